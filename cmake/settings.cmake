@@ -1,0 +1,35 @@
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR})
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_FLAGS_RELEASE -O2)
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+# A compiler that fuses a multiply and an add in one schedule and not in another changes a row's bits.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-Wall;-Wextra;-Wno-missing-field-initializers>")
+
+if(FORERUN_SANITIZE)
+  set(CMAKE_CXX_FLAGS_RELEASE "-Og -g1")
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+cmake_path(GET CMAKE_CURRENT_LIST_DIR PARENT_PATH FORERUN_ROOT)
+include_directories(${FORERUN_ROOT}/include ${FORERUN_ROOT}/src)
+
+# The static library forerun_<folder>, from every C++ file under src/<folder>, linked to the other arguments.
+function(forerun_folder folder)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${FORERUN_ROOT}/src/${folder}/*.cc)
+  add_library(forerun_${folder} STATIC ${sources})
+  target_link_libraries(forerun_${folder} PUBLIC ${ARGN})
+endfunction()

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <stdexcept>
+
+namespace forerun {
+
+// Bad input, or a machine that cannot do what was asked. The message names the cause and the fix.
+class Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+}  // namespace forerun

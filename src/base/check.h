@@ -1,0 +1,11 @@
+#pragma once
+
+namespace forerun {
+
+[[noreturn]] void abort_on_broken_invariant(const char* condition, const char* file, int line);
+
+}  // namespace forerun
+
+// For what no input can cause. Bad input throws instead: see fail().
+#define FORERUN_CHECK(condition) \
+  ((condition) ? void(0) : ::forerun::abort_on_broken_invariant(#condition, __FILE__, __LINE__))

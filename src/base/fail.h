@@ -1,0 +1,17 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <utility>
+
+#include "forerun/error.h"
+
+namespace forerun {
+
+// Refuses bad input. The message names the thing, its value and the fix.
+template <class... Args>
+[[noreturn]] void fail(fmt::format_string<Args...> message, Args&&... args) {
+  throw Error(fmt::format(message, std::forward<Args>(args)...));
+}
+
+}  // namespace forerun
