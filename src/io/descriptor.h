@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <span>
+
+namespace forerun {
+
+// An open file. Every failure throws an Error that names it.
+class Descriptor {
+ public:
+  // `flags` are those of open(2).
+  Descriptor(std::filesystem::path path, int flags);
+  Descriptor(Descriptor&& other) noexcept;
+  Descriptor& operator=(Descriptor&&) = delete;
+  ~Descriptor();
+
+  const std::filesystem::path& path() const { return path_; }
+  std::uint64_t size() const;
+
+  // Fills all of `out`. Threads may read at once.
+  void read(std::uint64_t offset, std::span<std::byte> out) const;
+
+ private:
+  std::filesystem::path path_;
+  int number_;
+};
+
+}  // namespace forerun

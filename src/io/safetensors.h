@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "io/descriptor.h"
+
+namespace forerun {
+
+inline constexpr const char* kWeightsFile = "model.safetensors";
+inline constexpr const char* kShardIndexFile = "model.safetensors.index.json";
+
+// Row-major and little-endian. `bytes` agrees with the dtype and the shape, and lies inside the file.
+struct StoredTensor {
+  std::string dtype;  // as in the file: "BF16", "F16", "F32", "I64", ...
+  std::vector<std::int64_t> shape;
+  std::size_t bytes = 0;
+  std::size_t shard = 0;     // which of the checkpoint's files
+  std::uint64_t offset = 0;  // from the start of that file
+};
+
+// The weights in a model folder. Opening checks every header and reads no tensor.
+class Checkpoint {
+ public:
+  explicit Checkpoint(const std::filesystem::path& folder);
+
+  // Null if there is no such tensor.
+  const StoredTensor* find(const std::string& name) const;
+
+  // Sorted.
+  std::vector<std::string> names() const;
+
+  // Fills `out` from `byte_offset` into the tensor. Threads may read at once. Nothing is mapped, so a
+  // tensor that is repacked piece by piece never counts twice towards the memory of the process.
+  void read(const StoredTensor& tensor, std::size_t byte_offset, std::span<std::byte> out) const;
+
+ private:
+  std::vector<Descriptor> shards_;
+  std::map<std::string, StoredTensor> tensors_;
+};
+
+// For each shard, the tensors that it supplies. No shard's name leads out of the index's folder.
+std::map<std::string, std::vector<std::string>> read_shard_index(const std::filesystem::path& path);
+
+}  // namespace forerun
