@@ -1,6 +1,7 @@
 #include "io/descriptor.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -39,6 +40,29 @@ void Descriptor::read(std::uint64_t offset, std::span<std::byte> out) const {
     offset += count;
     out = out.subspan(count);
   }
+}
+
+void Descriptor::write(std::uint64_t offset, std::span<const std::byte> data) const {
+  while (!data.empty()) {
+    const ssize_t count = ::pwrite(number_, data.data(), data.size(), static_cast<off_t>(offset));
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) fail("cannot write {}: {}", path_.string(), std::strerror(errno));
+    offset += count;
+    data = data.subspan(count);
+  }
+}
+
+void Descriptor::sync() const {
+  if (::fsync(number_) != 0) fail("cannot write {}: {}", path_.string(), std::strerror(errno));
+}
+
+bool Descriptor::try_lock() const {
+  if (::flock(number_, LOCK_EX | LOCK_NB) != 0) {
+    if (errno == EWOULDBLOCK) return false;
+    fail("cannot lock {}: {}", path_.string(), std::strerror(errno));
+  }
+  struct stat status{};
+  return ::fstat(number_, &status) == 0 && status.st_nlink > 0;
 }
 
 }  // namespace forerun

@@ -21,6 +21,14 @@ class Descriptor {
 
   // Fills all of `out`. Threads may read at once.
   void read(std::uint64_t offset, std::span<std::byte> out) const;
+  void write(std::uint64_t offset, std::span<const std::byte> data) const;
+
+  // Returns once what was written would survive a power cut.
+  void sync() const;
+
+  // Takes the exclusive flock(2), until the file is closed. False if another holds it or the file was
+  // deleted.
+  bool try_lock() const;
 
  private:
   std::filesystem::path path_;

@@ -31,8 +31,11 @@ constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;  // the format's own limi
 
 template <class... Args>
 [[noreturn]] void damaged(const fs::path& path, fmt::format_string<Args...> reason, Args&&... args) {
-  fail("{} is damaged: {}; delete it and download it again", path.string(),
-       fmt::format(reason, std::forward<Args>(args)...));
+  // In a Hugging Face cache the file is a link, and a download would link the same blob again.
+  std::error_code error;
+  const fs::path culprit = fs::is_symlink(path, error) ? fs::canonical(path, error) : "it";
+  fail("{} is damaged: {}; delete {} and download it again", path.string(),
+       fmt::format(reason, std::forward<Args>(args)...), culprit.string());
 }
 
 bool is_file(const fs::path& path) {

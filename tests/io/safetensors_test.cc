@@ -127,6 +127,11 @@ TEST_F(Safetensors, RefusesEveryTruncation) {
   }
 }
 
+TEST_F(Safetensors, BlamesTheTargetOfALink) {
+  fs::create_symlink("blob", folder_ / kWeightsFile);
+  EXPECT_THAT(refusal_of("abc", "blob"), HasSubstr("/blob and download it again"));
+}
+
 TEST_F(Safetensors, ReportsAFileThatShrinksLater) {
   write(kWeightsFile, pack(entry("w", "U8", "4", 0, 4), "abcd"));
   const Checkpoint checkpoint(folder_);

@@ -1,0 +1,126 @@
+#include "io/http.h"
+
+#include <curl/curl.h>
+
+#include <array>
+#include <cctype>
+#include <cstdlib>
+#include <exception>
+
+#include "base/fail.h"
+
+namespace forerun {
+namespace {
+
+struct Transfer {
+  CURL* curl;
+  const HttpSink& sink;
+  HttpReply reply;
+  std::exception_ptr thrown;  // an exception must not unwind through libcurl
+};
+
+std::size_t take_header(char* data, std::size_t /*one*/, std::size_t size, void* context) {
+  const std::string_view line(data, size);
+  const std::size_t colon = line.find(':');
+  if (colon == std::string_view::npos) return size;
+  std::string name(line.substr(0, colon)), value(line.substr(colon + 1));
+  for (char& c : name) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  value.erase(value.find_last_not_of(" \t\r\n") + 1);
+  value.erase(0, value.find_first_not_of(" \t"));
+  static_cast<Transfer*>(context)->reply.headers[name] = value;
+  return size;
+}
+
+std::size_t take_body(char* data, std::size_t /*one*/, std::size_t size, void* context) {
+  Transfer& transfer = *static_cast<Transfer*>(context);
+  curl_easy_getinfo(transfer.curl, CURLINFO_RESPONSE_CODE, &transfer.reply.status);
+  try {
+    if (transfer.reply.status / 100 == 2) transfer.sink(transfer.reply, {data, size});
+    return size;
+  } catch (...) {
+    transfer.thrown = std::current_exception();
+    return 0;
+  }
+}
+
+// libcurl reads the proxy variables itself, but not these. Later names outrank earlier ones.
+void pass_certificate_variables(CURL* curl) {
+  const std::pair<const char*, CURLoption> variables[] = {{"CURL_CA_BUNDLE", CURLOPT_CAINFO},
+                                                          {"REQUESTS_CA_BUNDLE", CURLOPT_CAINFO},
+                                                          {"SSL_CERT_FILE", CURLOPT_CAINFO},
+                                                          {"SSL_CERT_DIR", CURLOPT_CAPATH}};
+  for (const auto& [name, option] : variables) {
+    const char* value = std::getenv(name);
+    if (value != nullptr && *value != '\0') curl_easy_setopt(curl, option, value);
+  }
+}
+
+}  // namespace
+
+std::string HttpReply::header(const std::string& name) const {
+  const auto found = headers.find(name);
+  return found == headers.end() ? "" : found->second;
+}
+
+HttpClient::HttpClient() : curl_(nullptr, curl_easy_cleanup) {
+  static const CURLcode started = curl_global_init(CURL_GLOBAL_DEFAULT);
+  if (started == CURLE_OK) curl_.reset(curl_easy_init());
+  if (!curl_) fail("libcurl cannot start; reinstall it, or name a model folder");
+}
+
+HttpReply HttpClient::send(const HttpRequest& request) {
+  if (!request.url.starts_with("https://") && !request.url.starts_with("http://")) {
+    return {.failure = fmt::format("{} is not an HTTP address", request.url)};
+  }
+  std::unique_ptr<curl_slist, void (*)(curl_slist*)> headers(nullptr, curl_slist_free_all);
+  for (const std::string& line : request.headers) {
+    headers.reset(curl_slist_append(headers.release(), line.c_str()));
+  }
+  CURL* curl = curl_.get();
+  Transfer transfer{curl, request.sink};
+  std::array<char, CURL_ERROR_SIZE> detail{};
+  const long seconds = request.timeout.count();
+
+  pass_certificate_variables(curl);
+  curl_easy_setopt(curl, CURLOPT_URL, request.url.c_str());
+  curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers.get());
+  curl_easy_setopt(curl, CURLOPT_USERAGENT, "forerun");
+  curl_easy_setopt(curl, CURLOPT_NOBODY, request.sink ? 0L : 1L);
+  curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
+  curl_easy_setopt(curl, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
+  curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 512L * 1024);
+  curl_easy_setopt(curl, CURLOPT_TIMEOUT, request.sink ? 0L : seconds);
+  curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, seconds);
+  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, seconds);
+  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
+  curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, detail.data());
+  curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, take_header);
+  curl_easy_setopt(curl, CURLOPT_HEADERDATA, &transfer);
+  curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, take_body);
+  curl_easy_setopt(curl, CURLOPT_WRITEDATA, &transfer);
+  const CURLcode result = curl_easy_perform(curl);
+
+  HttpReply& reply = transfer.reply;
+  const char* redirect = nullptr;
+  curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &reply.status);
+  curl_easy_getinfo(curl, CURLINFO_REDIRECT_URL, &redirect);
+  if (redirect != nullptr) reply.redirect = redirect;
+  if (result != CURLE_OK) reply.failure = detail[0] != '\0' ? detail.data() : curl_easy_strerror(result);
+  curl_easy_reset(curl);  // the handle must not keep pointers into this frame
+  if (transfer.thrown) std::rethrow_exception(transfer.thrown);
+  return std::move(reply);
+}
+
+std::string url_escape(std::string_view text, std::string_view keep) {
+  std::string escaped;
+  for (const char c : text) {
+    const auto byte = static_cast<unsigned char>(c);
+    const bool unreserved =
+        (byte < 128 && std::isalnum(byte)) || c == '-' || c == '.' || c == '_' || c == '~';
+    const bool kept = unreserved || keep.find(c) != std::string_view::npos;
+    escaped += kept ? std::string(1, c) : fmt::format("%{:02X}", byte);
+  }
+  return escaped;
+}
+
+}  // namespace forerun

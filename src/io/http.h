@@ -1,0 +1,46 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace forerun {
+
+struct HttpReply {
+  long status = 0;
+  std::map<std::string, std::string> headers;  // names in lower case
+  std::string redirect;                        // an absolute URL, or empty
+  std::string failure;                         // why the reply is missing or cut short, or empty
+
+  // Empty if the reply has no such header.
+  std::string header(const std::string& name) const;
+};
+
+// Takes the next piece of a 2xx reply's body. What it throws ends the transfer and reaches the sender.
+using HttpSink = std::function<void(const HttpReply&, std::string_view piece)>;
+
+struct HttpRequest {
+  std::string url;
+  std::vector<std::string> headers;  // "Name: value"
+  std::chrono::seconds timeout{};    // for all of a HEAD; for connecting and for each silence of a GET
+  HttpSink sink;                     // a GET with one, a HEAD without
+};
+
+// Keeps connections open between requests. Follows no redirect: the caller decides who sees its headers.
+class HttpClient {
+ public:
+  HttpClient();
+  HttpReply send(const HttpRequest& request);
+
+ private:
+  std::unique_ptr<void, void (*)(void*)> curl_;
+};
+
+// Percent-encodes all but the unreserved characters and those in `keep`.
+std::string url_escape(std::string_view text, std::string_view keep = "");
+
+}  // namespace forerun

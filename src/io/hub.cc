@@ -1,0 +1,195 @@
+#include "io/hub.h"
+
+#include <algorithm>
+#include <array>
+#include <thread>
+#include <vector>
+
+#include "base/fail.h"
+#include "io/hub_cache.h"
+#include "io/hub_client.h"
+#include "io/hub_names.h"
+#include "io/hub_settings.h"
+#include "io/safetensors.h"
+
+namespace forerun {
+namespace {
+
+namespace fs = std::filesystem;
+using Patience = HubClient::Patience;
+
+constexpr const char* kConfigFile = "config.json";
+constexpr const char* kTokenizerFile = "tokenizer.json";
+constexpr std::array kOptionalFiles = {"generation_config.json", kTokenizerFile, "tokenizer_config.json",
+                                       "special_tokens_map.json", "chat_template.jinja"};
+constexpr std::chrono::milliseconds kLockPoll{50};
+
+// Brings one revision of one model into the cache.
+//
+// Optional files are linked first, then config.json, then the weights. So a download that was cut short
+// lacks a file that is required, and cannot pass for that of a model with fewer optional files.
+class Resolver {
+ public:
+  Resolver(const HubId& id, const HubSettings& settings, const HubRequest& request)
+      : id_(id), settings_(settings), request_(request), cache_(settings.cache, id.repo) {}
+
+  fs::path resolve() {
+    const std::optional<std::string> commit = cache_.commit_of(id_.revision);
+    const std::string missing = commit ? first_missing(*commit) : kConfigFile;
+    if (commit && missing.empty()) {
+      if (!settings_.offline) top_up(*commit);
+      return cache_.snapshot(*commit);
+    }
+    if (settings_.offline) {
+      fail(
+          "{} is not a folder, and the cache {} lacks {} of its revision {}; unset HF_HUB_OFFLINE and "
+          "TRANSFORMERS_OFFLINE to download it",
+          id_.repo, settings_.cache.string(), missing, id_.revision);
+    }
+    return cache_.snapshot(download());
+  }
+
+ private:
+  bool is_settled(const std::string& commit, const std::string& name) const {
+    return cache_.has(commit, name) || cache_.known_absent(commit, name);
+  }
+
+  std::vector<std::string> missing_weights(const std::string& commit) const {
+    std::vector<std::string> names;
+    if (cache_.has(commit, kShardIndexFile)) {
+      for (const auto& [shard, tensors] : read_shard_index(cache_.snapshot(commit) / kShardIndexFile)) {
+        names.push_back(shard);
+      }
+    } else {
+      names.emplace_back(kWeightsFile);
+    }
+    std::erase_if(names, [&](const std::string& name) { return cache_.has(commit, name); });
+    return names;
+  }
+
+  // A file that the request cannot do without, or empty.
+  std::string first_missing(const std::string& commit) const {
+    if (!cache_.has(commit, kConfigFile)) return kConfigFile;
+    if (!request_.weights && is_settled(commit, kTokenizerFile)) return "";
+    // Many programs fetch config.json alone. Beside weights, no tokenizer means a drafter.
+    const std::vector<std::string> weights = missing_weights(commit);
+    if (weights.empty()) return "";
+    return request_.weights ? weights.front() : kTokenizerFile;
+  }
+
+  // Returns the commit.
+  std::string download() {
+    const std::optional<HubFile> config = client().look_up(id_.revision, kConfigFile);
+    if (!config) {
+      fail(
+          "{} is not a folder, and {} has no config.json for it at revision {}; name a model in Hugging Face "
+          "format, not GGUF or an adapter",
+          id_.repo, settings_.endpoint, id_.revision);
+    }
+    const std::string& commit = config->commit;
+    std::vector<HubFile> files = look_up_optional(commit, Patience::kFull);
+    if (!cache_.has(commit, kConfigFile)) files.push_back(*config);
+    fetch(files);
+    if (request_.weights) download_weights(commit);
+    cache_.set_ref(id_.revision, commit);
+    return commit;
+  }
+
+  void download_weights(const std::string& commit) {
+    if (missing_weights(commit).empty()) return;
+    if (!cache_.has(commit, kShardIndexFile)) {
+      if (const auto index = look_up(commit, kShardIndexFile, Patience::kFull)) fetch({*index});
+    }
+    for (const std::string& name : missing_weights(commit)) {
+      if (const auto file = look_up(commit, name, Patience::kFull)) {
+        fetch({*file});
+      } else if (cache_.has(commit, kShardIndexFile)) {
+        fail("{} lacks {}, which its {} names; choose another revision", id_.repo, name, kShardIndexFile);
+      } else {
+        fail("{} has no {} or {}; choose a repository with safetensors weights", id_.repo, kWeightsFile,
+             kShardIndexFile);
+      }
+    }
+  }
+
+  // huggingface_hub leaves no mark for a file that nobody asked for, so only the hub knows if it exists.
+  void top_up(const std::string& commit) {
+    std::vector<HubFile> files;
+    try {
+      files = look_up_optional(commit, Patience::kBrief);
+    } catch (const Error&) {
+      return;  // a cached model opens without a network or a token
+    }
+    try {
+      fetch(files);
+    } catch (const Error& error) {
+      fail("{}; or set HF_HUB_OFFLINE=1 to use the cached part of {}", error.what(), id_.repo);
+    }
+  }
+
+  std::vector<HubFile> look_up_optional(const std::string& commit, Patience patience) {
+    std::vector<HubFile> files;
+    for (const char* name : kOptionalFiles) {
+      if (is_settled(commit, name)) continue;
+      if (auto file = look_up(commit, name, patience)) files.push_back(std::move(*file));
+    }
+    return files;
+  }
+
+  std::optional<HubFile> look_up(const std::string& commit, const std::string& name, Patience patience) {
+    std::optional<HubFile> file = client().look_up(commit, name, patience);
+    if (!file) cache_.mark_absent(commit, name);
+    return file;
+  }
+
+  // Links none until all have arrived: config.json may be in the snapshot already.
+  void fetch(const std::vector<HubFile>& files) {
+    for (const HubFile& file : files) fetch_blob(file);
+    for (const HubFile& file : files) cache_.link(file);
+  }
+
+  void fetch_blob(const HubFile& file) {
+    if (cache_.has_blob(file)) return;
+    const auto report = [&](std::uint64_t done) {
+      if (request_.on_progress) request_.on_progress({file.name, std::min(done, file.size), file.size});
+    };
+    for (std::uint64_t seen = 0;; std::this_thread::sleep_for(kLockPoll)) {
+      if (const std::optional<Descriptor> lock = cache_.try_lock(file)) {
+        if (cache_.has_blob(file)) return report(file.size);
+        const PartialBlob blob = cache_.open_partial(file);
+        client().download(file, blob, report);
+        return blob.finish();
+      }
+      seen = std::max(seen, cache_.partial_size(file));  // the progress of whoever holds the lock
+      report(seen);
+    }
+  }
+
+  // A cached model does not pay for starting TLS.
+  HubClient& client() { return client_ ? *client_ : client_.emplace(settings_, id_); }
+
+  const HubId& id_;
+  const HubSettings& settings_;
+  const HubRequest& request_;
+  HubCache cache_;
+  std::optional<HubClient> client_;
+};
+
+}  // namespace
+
+fs::path resolve_model(const std::string& model, const HubRequest& request) {
+  std::error_code error;
+  const fs::file_status status = fs::status(model, error);
+  if (fs::is_directory(status)) return model;
+  if (fs::exists(status)) {
+    fail("{} is a file; name the folder that holds the model's config.json and safetensors weights", model);
+  }
+  const std::optional<HubId> id = parse_hub_id(model);
+  if (!id || model.ends_with(".gguf") || model.ends_with(".safetensors")) {
+    fail("cannot open the model \"{}\": {}; name a folder, or a hub id as owner/name or owner/name@revision",
+         model, error.message());
+  }
+  return Resolver(*id, read_hub_settings(), request).resolve();
+}
+
+}  // namespace forerun

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <string>
+
+namespace forerun {
+
+// In bytes of one file. `done` starts where an earlier download ended, and reaches `total`.
+struct DownloadProgress {
+  std::string file;
+  std::uint64_t done, total;
+};
+
+struct HubRequest {
+  bool weights = true;  // false: configs and tokenizer only
+  // Called often, on the caller's thread. What it throws ends the download, which a later call resumes.
+  std::function<void(const DownloadProgress&)> on_progress;
+};
+
+// The folder of a model. `model` is that folder, or a hub id: owner/name, optionally with @revision.
+// What the Hugging Face cache lacks is downloaded into it. A cached revision is not checked for updates.
+std::filesystem::path resolve_model(const std::string& model, const HubRequest& request);
+
+}  // namespace forerun

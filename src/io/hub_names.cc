@@ -1,0 +1,48 @@
+#include "io/hub_names.h"
+
+#include <algorithm>
+#include <cctype>
+
+namespace forerun {
+namespace {
+
+bool is_plain_name(std::string_view text, std::size_t max_size) {
+  const auto plain = [](unsigned char c) {
+    return (c < 128 && std::isalnum(c)) || c == '_' || c == '-' || c == '.';
+  };
+  return !text.empty() && text.size() <= max_size && text.front() != '.' && std::ranges::all_of(text, plain);
+}
+
+// The cache joins the owner and the name with "--".
+bool is_repo_part(std::string_view text) {
+  return is_plain_name(text, 96) && text.find("--") == std::string_view::npos;
+}
+
+// As in Git, a revision may hold slashes (refs/pr/1), but no part is empty or starts with a dot.
+bool is_revision(std::string_view text) {
+  const std::string parts = '/' + std::string(text) + '/';
+  return parts.find("//") == std::string::npos && parts.find("/.") == std::string::npos &&
+         std::ranges::none_of(text, [](unsigned char c) { return c <= ' '; });
+}
+
+}  // namespace
+
+std::optional<HubId> parse_hub_id(std::string_view text) {
+  const std::size_t at = text.find('@');
+  const std::string_view repo = text.substr(0, at);
+  const std::string_view revision = at == std::string_view::npos ? "main" : text.substr(at + 1);
+  const std::size_t slash = repo.find('/');
+  if (slash == std::string_view::npos || !is_repo_part(repo.substr(0, slash)) ||
+      !is_repo_part(repo.substr(slash + 1)) || !is_revision(revision)) {
+    return std::nullopt;
+  }
+  return HubId{std::string(repo), std::string(revision)};
+}
+
+bool is_commit(std::string_view text) {
+  return text.size() == 40 && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+}
+
+bool is_etag(std::string_view text) { return is_plain_name(text, 200); }
+
+}  // namespace forerun

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace forerun {
+
+// The names here become parts of paths in the cache. None that passes these checks leads out of it.
+
+struct HubId {
+  std::string repo;      // owner/name
+  std::string revision;  // a branch, a tag or a commit
+};
+
+// One file at one commit.
+struct HubFile {
+  std::string name;
+  std::string commit;
+  std::string etag;
+  std::uint64_t size = 0;
+};
+
+// From owner/name or owner/name@revision.
+std::optional<HubId> parse_hub_id(std::string_view text);
+
+bool is_commit(std::string_view text);
+bool is_etag(std::string_view text);
+
+}  // namespace forerun
