@@ -1,0 +1,55 @@
+#include "text/bpe/added_tokens.h"
+
+namespace forerun::bpe {
+
+AddedTokens::AddedTokens(const Spec& list, const Vocabulary& vocabulary, const Normalizer& normalizer) {
+  std::map<Token, AddedToken> tokens;  // of two entries for one token, the later counts
+  Token next_id = vocabulary.count();
+  for (const Spec& entry : list.items()) {
+    const std::string& content = entry["content"].text();
+    if (content.empty()) continue;
+
+    // `tokenizers` numbers new tokens in order and ignores their "id", so that is what a model is trained
+    // with.
+    std::optional<Token> id = find(content);
+    if (!id) id = vocabulary.find(content);
+    if (!id) {
+      id = next_id++;
+      if (vocabulary.spelling(*id))
+        entry["content"].refuse("a gap in model.vocab gives it another token's id");
+    }
+
+    const bool special = entry["special"].flag(false);
+    const bool normalized = entry["normalized"].flag(!special);
+    std::string storage;
+    const std::string spelling(normalized ? normalizer.apply({content, true}, storage).text : content);
+    ids_[content] = *id;
+    spellings_[*id] = spelling;
+    if (special) special_.insert(content);
+    tokens[*id] = {.id = *id,
+                   .spelling = spelling,
+                   .is_normalized = normalized,
+                   .single_word = entry["single_word"].flag(false),
+                   .strip_left = entry["lstrip"].flag(false),
+                   .strip_right = entry["rstrip"].flag(false)};
+  }
+
+  std::vector<AddedToken> raw, normalized;
+  for (auto& [id, token] : tokens) (token.is_normalized ? normalized : raw).push_back(token);
+  in_raw_text_ = TokenFinder(std::move(raw));
+  in_normalized_text_ = TokenFinder(std::move(normalized));
+}
+
+std::optional<Token> AddedTokens::find(std::string_view content) const {
+  const auto found = ids_.find(content);
+  if (found == ids_.end()) return std::nullopt;
+  return found->second;
+}
+
+std::optional<std::string_view> AddedTokens::spelling(Token id) const {
+  const auto found = spellings_.find(id);
+  if (found == spellings_.end()) return std::nullopt;
+  return found->second;
+}
+
+}  // namespace forerun::bpe

@@ -1,0 +1,54 @@
+#include "text/bpe/decoder.h"
+
+#include "text/bpe/characters.h"
+
+namespace forerun::bpe {
+
+Decoder::Decoder(const Spec& spec) {
+  if (!spec) makers_.emplace_back(join_with_spaces);
+  for (const Spec& step : spec.steps("decoders")) add(step);
+}
+
+void Decoder::add(const Spec& spec) {
+  const std::string& type = spec["type"].text();
+  // After fusing, such a step would need the whole text at once.
+  const auto require_tokens = [&] {
+    if (fused_) spec["type"].refuse("it cannot be streamed after Fuse or ByteLevel");
+  };
+  if (type == "Fuse") {
+    fused_ = true;
+  } else if (type == "ByteLevel") {
+    require_tokens();
+    makers_.emplace_back([](bool) { return decode_byte_level(); });
+    fused_ = true;
+  } else if (type == "ByteFallback") {
+    require_tokens();
+    makers_.emplace_back([](bool) { return decode_byte_fallback(); });
+  } else if (type == "Metaspace") {
+    require_tokens();
+    makers_.emplace_back(std::bind_front(decode_metaspace, Metaspace(spec)));
+  } else if (type == "Replace") {
+    const Spec literal = spec["pattern"]["String"];
+    if (!literal || !is_one_character(literal.text())) require_tokens();
+    makers_.emplace_back([pattern = Pattern::from(spec["pattern"]), content = spec["content"].text()](bool) {
+      return replace_in_each(pattern, content);
+    });
+  } else if (type == "Strip") {
+    const StripRule rule{spec["content"].character(), spec["start"].integer(), spec["stop"].integer()};
+    makers_.emplace_back([rule, fused = fused_](bool continues_text) {
+      return fused ? strip_fused(rule, continues_text) : strip_each(rule);
+    });
+  } else {
+    spec["type"].refuse(
+        "supported are ByteLevel, ByteFallback, Metaspace, Replace, Fuse, Strip and Sequence");
+  }
+}
+
+std::vector<DecodeStepPtr> Decoder::start(bool continues_text) const {
+  std::vector<DecodeStepPtr> steps;
+  steps.reserve(makers_.size());
+  for (const auto& make : makers_) steps.push_back(make(continues_text));
+  return steps;
+}
+
+}  // namespace forerun::bpe

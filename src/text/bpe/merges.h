@@ -1,0 +1,32 @@
+#pragma once
+
+#include <vector>
+
+#include "forerun/token.h"
+#include "text/bpe/hash_index.h"
+#include "text/bpe/string_list.h"
+#include "text/bpe/vocabulary.h"
+
+namespace forerun::bpe {
+
+// The ranked rules that join two adjacent tokens into one.
+class Merges {
+ public:
+  // `halves` is left, right, left, right, ... from the first rank on.
+  Merges(const StringList& halves, const Vocabulary& vocabulary);
+
+  // Joins tokens[begin...] until no rule applies: lowest rank first, leftmost among equals. O(n log n).
+  void apply(std::vector<Token>& tokens, size_t begin) const;
+
+ private:
+  struct Rule {
+    Token left, right, joined;
+  };
+
+  int rank_of(Token left, Token right) const;  // or HashIndex::kAbsent
+
+  std::vector<Rule> rules_;  // by rank
+  HashIndex ranks_;
+};
+
+}  // namespace forerun::bpe

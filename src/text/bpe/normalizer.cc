@@ -1,0 +1,132 @@
+#include "text/bpe/normalizer.h"
+
+#include <utf8proc.h>
+
+#include <algorithm>
+
+#include "base/check.h"
+#include "text/bpe/characters.h"
+#include "text/bpe/pattern.h"
+
+namespace forerun::bpe {
+namespace {
+
+using Codes = std::vector<utf8proc_int32_t>;
+
+// utf8proc_decompose() would order a run of combining marks in quadratic time.
+Codes decompose(std::string_view text, bool compatibility) {
+  const auto options =
+      static_cast<utf8proc_option_t>(UTF8PROC_DECOMPOSE | (compatibility ? UTF8PROC_COMPAT : 0));
+  constexpr int kMaxParts = 18;  // of U+FDFA
+  Codes codes;
+  for (size_t offset = 0; offset < text.size();) {
+    const auto [code, size] = character_at(text, offset);
+    utf8proc_int32_t parts[kMaxParts];
+    const auto count =
+        utf8proc_decompose_char(static_cast<utf8proc_int32_t>(code), parts, kMaxParts, options, nullptr);
+    FORERUN_CHECK(count >= 0 && count <= kMaxParts);
+    codes.insert(codes.end(), parts, parts + count);
+    offset += size;
+  }
+  const auto order = [](utf8proc_int32_t code) { return utf8proc_get_property(code)->combining_class; };
+  for (auto run = codes.begin(); run != codes.end();) {
+    const auto end = std::find_if(run, codes.end(), [&](auto code) { return order(code) == 0; });
+    if (end - run > 1) std::stable_sort(run, end, [&](auto a, auto b) { return order(a) < order(b); });
+    run = end == run ? end + 1 : end;
+  }
+  return codes;
+}
+
+void append_composed(std::string& text, Codes codes) {
+  // U+11A7 composes with nothing, but utf8proc 2.8 drops it after a Hangul syllable, so it starts a new run.
+  constexpr utf8proc_int32_t kHangulOYae = 0x11A7;
+  constexpr auto kOptions = static_cast<utf8proc_option_t>(UTF8PROC_COMPOSE | UTF8PROC_STABLE);
+  for (auto run = codes.begin(); run != codes.end();) {
+    const auto end = std::find(run + 1, codes.end(), kHangulOYae);
+    const auto count = utf8proc_normalize_utf32(&*run, end - run, kOptions);
+    std::for_each(run, run + count, [&](auto code) { append(text, code); });
+    run = end;
+  }
+}
+
+Normalizer::Step unicode_form(bool compatibility, bool compose) {
+  return [=](Piece piece, std::string& out) -> Piece {
+    if (std::ranges::none_of(piece.text, [](char byte) { return (byte & 0x80) != 0; })) return piece;
+    if (compose) {
+      append_composed(out, decompose(piece.text, compatibility));
+    } else {
+      for (const auto code : decompose(piece.text, compatibility)) append(out, code);
+    }
+    return {out, piece.starts_input};
+  };
+}
+
+Piece lowercase(Piece piece, std::string& out) {
+  for (size_t offset = 0; offset < piece.text.size();) {
+    const auto [code, size] = character_at(piece.text, offset);
+    append(out, utf8proc_tolower(static_cast<utf8proc_int32_t>(code)));
+    if (code == U'İ') append(out, 0x307);  // the one letter whose lower case is two characters
+    offset += size;
+  }
+  return {out, piece.starts_input};
+}
+
+Normalizer::Step prepend(const Spec& spec) {
+  return [prefix = spec["prepend"].text()](Piece piece, std::string& out) -> Piece {
+    return {out.append(prefix).append(piece.text), piece.starts_input};
+  };
+}
+
+Normalizer::Step replace(const Spec& spec) {
+  return [pattern = Pattern::from(spec["pattern"]), content = spec["content"].text()](
+             Piece piece, std::string& out) -> Piece {
+    bool starts_input = piece.starts_input;
+    pattern.partition(piece.text, [&](std::string_view part, bool is_match) {
+      // `tokenizers` places a replacement at the last character that it replaces.
+      const bool at_start = is_match && !part.empty() && part.data() == piece.text.data();
+      if (at_start && (content.empty() || !is_one_character(part))) starts_input = false;
+      out += is_match ? std::string_view(content) : part;
+    });
+    return {out, starts_input};
+  };
+}
+
+Normalizer::Step strip(const Spec& spec) {
+  return [left = spec["strip_left"].flag(true), right = spec["strip_right"].flag(true)](Piece piece,
+                                                                                        std::string&) {
+    std::string_view kept = piece.text;
+    if (left) kept.remove_prefix(leading_space(kept));
+    if (right) kept.remove_suffix(trailing_space(kept));
+    return piece.narrowed_to(kept);
+  };
+}
+
+Normalizer::Step make_step(const Spec& spec) {
+  const std::string& type = spec["type"].text();
+  if (type == "NFC" || type == "NFD" || type == "NFKC" || type == "NFKD") {
+    return unicode_form(type.starts_with("NFK"), type.ends_with("C"));
+  }
+  if (type == "Lowercase") return lowercase;
+  if (type == "Prepend") return prepend(spec);
+  if (type == "Replace") return replace(spec);
+  if (type == "Strip") return strip(spec);
+  spec["type"].refuse("supported are NFC, NFD, NFKC, NFKD, Lowercase, Prepend, Replace, Strip and Sequence");
+}
+
+}  // namespace
+
+Normalizer::Normalizer(const Spec& spec) {
+  for (const Spec& step : spec.steps("normalizers")) steps_.push_back(make_step(step));
+}
+
+Piece Normalizer::apply(Piece piece, std::string& storage) const {
+  for (const Step& step : steps_) {
+    if (piece.text.empty()) break;
+    std::string written;
+    piece = step(piece, written);
+    if (piece.text.data() == written.data()) piece.text = storage = std::move(written);
+  }
+  return piece;
+}
+
+}  // namespace forerun::bpe

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <algorithm>
+
+#include "text/bpe/added_tokens.h"
+#include "text/bpe/decoder.h"
+#include "text/bpe/normalizer.h"
+#include "text/bpe/post_processor.h"
+#include "text/bpe/pre_tokenizer.h"
+#include "text/bpe/tokenizer_file.h"
+#include "text/bpe/word_encoder.h"
+
+namespace forerun::bpe {
+
+// The components of one tokenizer.json. Its "truncation" and "padding" are not among them: they are what the
+// last caller asked for before the file was saved, and `transformers` resets both on every call.
+struct Pipeline {
+  explicit Pipeline(TokenizerFile file)
+      : words(file),
+        normalizer(file.root()["normalizer"]),
+        added(file.root()["added_tokens"], words.vocabulary(), normalizer),
+        pre_tokenizer(file.root()["pre_tokenizer"]),
+        post_processor(file.root()["post_processor"], size()),
+        decoder(file.root()["decoder"]) {}
+
+  int size() const { return std::max(words.vocabulary().end(), added.end()); }
+
+  WordEncoder words;
+  Normalizer normalizer;
+  AddedTokens added;
+  PreTokenizer pre_tokenizer;
+  PostProcessor post_processor;
+  Decoder decoder;
+};
+
+}  // namespace forerun::bpe

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <vector>
+
+#include "forerun/token.h"
+#include "text/bpe/spec.h"
+
+namespace forerun::bpe {
+
+// The "post_processor" of tokenizer.json. For one text and no offsets, it only puts tokens around the text.
+struct PostProcessor {
+  PostProcessor(const Spec& spec, int vocabulary_size);
+
+  std::vector<Token> before;
+  std::vector<Token> after;
+};
+
+}  // namespace forerun::bpe

@@ -1,0 +1,82 @@
+#include "text/bpe/word_encoder.h"
+
+#include "base/fail.h"
+#include "text/bpe/characters.h"
+
+namespace forerun::bpe {
+namespace {
+
+Vocabulary take_vocabulary(TokenizerFile& file) {
+  const Spec model = file.root()["model"];
+  // Old files, GPT-2's among them, name no type; their merges tell it.
+  if (model["type"] && model["type"].text() != "BPE") model["type"].refuse("only BPE is supported");
+  if (!model["merges"] || !model["merges"].items().empty()) {
+    model["merges"].refuse("only BPE, which has a list of merges, is supported");
+  }
+  if (model["dropout"] && model["dropout"].number() != 0) model["dropout"].refuse("dropout is not supported");
+  for (const char* affix : {"continuing_subword_prefix", "end_of_word_suffix"}) {
+    if (model[affix] && !model[affix].text().empty()) model[affix].refuse("word affixes are not supported");
+  }
+  if (file.ids.empty()) model["vocab"].refuse("it must map at least one token to an id");
+  return {std::move(file.spellings), std::move(file.ids)};
+}
+
+}  // namespace
+
+WordEncoder::WordEncoder(TokenizerFile& file)
+    : vocabulary_(take_vocabulary(file)), merges_(file.merges, vocabulary_) {
+  const Spec model = file.root()["model"];
+  if (model["unk_token"]) unknown_ = model["unk_token"].text();
+  fuse_unknown_ = model["fuse_unk"].flag(false);
+  prefer_whole_word_ = model["ignore_merges"].flag(false);
+  if (model["byte_fallback"].flag(false)) {
+    for (int byte = 0; byte < 256; ++byte)
+      byte_tokens_[byte] = vocabulary_.find(fmt::format("<0x{:02X}>", byte));
+  }
+}
+
+void WordEncoder::encode(std::string_view word, std::vector<Token>& tokens) const {
+  if (prefer_whole_word_) {
+    if (const auto whole = vocabulary_.find(word)) return tokens.push_back(*whole);
+  }
+  const size_t begin = tokens.size();
+  bool owes_unknown = false;
+  while (!word.empty()) {
+    const std::string_view character = word.substr(0, character_at(word, 0).size);
+    word.remove_prefix(character.size());
+    if (const auto known = vocabulary_.find(character)) {
+      if (owes_unknown) tokens.push_back(unknown_token());
+      owes_unknown = false;
+      tokens.push_back(*known);
+    } else if (!append_bytes(character, tokens) && unknown_) {
+      // Byte tokens overtake an unknown token that is still owed, as in `tokenizers`.
+      if (owes_unknown && !fuse_unknown_) tokens.push_back(unknown_token());
+      owes_unknown = true;
+    }
+  }
+  if (owes_unknown) tokens.push_back(unknown_token());
+  merges_.apply(tokens, begin);
+}
+
+bool WordEncoder::append_bytes(std::string_view character, std::vector<Token>& tokens) const {
+  const size_t size = tokens.size();
+  for (const char byte : character) {
+    const std::optional<Token> token = byte_tokens_[static_cast<unsigned char>(byte)];
+    if (!token) {
+      tokens.resize(size);
+      return false;
+    }
+    tokens.push_back(*token);
+  }
+  return true;
+}
+
+// Looked up on use, because a vocabulary that covers every byte may name an unknown token that it lacks.
+Token WordEncoder::unknown_token() const {
+  const std::string name = unknown_.value_or("");
+  const std::optional<Token> token = vocabulary_.find(name);
+  if (!token) fail("the text needs the tokenizer's unk_token \"{}\", which its model.vocab lacks", name);
+  return *token;
+}
+
+}  // namespace forerun::bpe

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "text/bpe/merges.h"
+#include "text/bpe/tokenizer_file.h"
+#include "text/bpe/vocabulary.h"
+
+namespace forerun::bpe {
+
+// The "model" of tokenizer.json: turns one pre-tokenized word into tokens.
+class WordEncoder {
+ public:
+  // Takes the file's vocabulary.
+  explicit WordEncoder(TokenizerFile& file);
+
+  // Appends. A character that has no token, no byte tokens and no unknown token is dropped.
+  void encode(std::string_view word, std::vector<Token>& tokens) const;
+
+  const Vocabulary& vocabulary() const { return vocabulary_; }
+
+ private:
+  bool append_bytes(std::string_view character, std::vector<Token>& tokens) const;
+  Token unknown_token() const;
+
+  Vocabulary vocabulary_;
+  Merges merges_;
+  std::array<std::optional<Token>, 256> byte_tokens_;  // none without byte fallback
+  std::optional<std::string> unknown_;
+  bool fuse_unknown_ = false;
+  bool prefer_whole_word_ = false;
+};
+
+}  // namespace forerun::bpe

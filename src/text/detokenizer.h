@@ -1,0 +1,38 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "forerun/token.h"
+#include "text/tokenizer.h"
+
+namespace forerun {
+namespace bpe {
+class DecodeStep;
+}
+
+// Turns tokens into text as they arrive. Every string that it returns is valid UTF-8: bytes that are not
+// become U+FFFD. It may outlive its tokenizer.
+class Detokenizer {
+ public:
+  // With `continues_text` the tokens follow an earlier text, so a leading space is kept.
+  Detokenizer(const Tokenizer& tokenizer, bool continues_text);
+  Detokenizer(Detokenizer&&) noexcept;
+  Detokenizer& operator=(Detokenizer&&) noexcept;
+  ~Detokenizer();
+
+  // The text that no later token can change. Special tokens and ids without a token add nothing.
+  std::string push(Token token);
+
+  // Ends the text and returns what was held back.
+  std::string flush();
+
+ private:
+  std::string run(std::vector<std::string> strings, bool is_end);
+
+  std::shared_ptr<const bpe::Pipeline> pipeline_;
+  std::vector<std::unique_ptr<bpe::DecodeStep>> steps_;
+};
+
+}  // namespace forerun

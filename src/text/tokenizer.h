@@ -1,0 +1,38 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "forerun/token.h"
+
+namespace forerun {
+namespace bpe {
+struct Pipeline;
+}
+
+// The BPE tokenizer that a Hugging Face tokenizer.json describes. Threads may share one.
+class Tokenizer {
+ public:
+  // Refuses a file that is damaged or uses an unsupported component.
+  explicit Tokenizer(const std::filesystem::path& tokenizer_json);
+
+  // `text` must be valid UTF-8. Special tokens written in it are always recognised; `add_special_tokens` also
+  // puts the file's own around it, such as BOS.
+  std::vector<Token> encode(std::string_view text, bool add_special_tokens) const;
+
+  // `token` is spelled as in the file: "<|im_end|>", "Ġthe".
+  std::optional<Token> find(std::string_view token) const;
+
+  // The highest id + 1.
+  int size() const;
+
+ private:
+  friend class Detokenizer;
+
+  std::shared_ptr<const bpe::Pipeline> pipeline_;
+};
+
+}  // namespace forerun
