@@ -3,6 +3,7 @@
 #include <utf8proc.h>
 
 #include <algorithm>
+#include <list>
 
 #include "base/check.h"
 #include "text/bpe/characters.h"
@@ -31,7 +32,11 @@ Codes decompose(std::string_view text, bool compatibility) {
   const auto order = [](utf8proc_int32_t code) { return utf8proc_get_property(code)->combining_class; };
   for (auto run = codes.begin(); run != codes.end();) {
     const auto end = std::find_if(run, codes.end(), [&](auto code) { return order(code) == 0; });
-    if (end - run > 1) std::stable_sort(run, end, [&](auto a, auto b) { return order(a) < order(b); });
+    if (!std::ranges::is_sorted(run, end, {}, order)) {
+      std::list marks(run, end);  // its sort is stable
+      marks.sort([&](auto a, auto b) { return order(a) < order(b); });
+      std::ranges::copy(marks, run);
+    }
     run = end == run ? end + 1 : end;
   }
   return codes;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <span>
+#include <tuple>
 
 #include "text/bpe/characters.h"
 
@@ -17,7 +18,7 @@ bool touches_word(std::string_view text, size_t begin, size_t end) {
 
 TokenFinder::TokenFinder(std::vector<AddedToken> tokens) : tokens_(std::move(tokens)) {
   std::erase_if(tokens_, [](const AddedToken& token) { return token.spelling.empty(); });
-  std::ranges::stable_sort(tokens_, {}, &AddedToken::spelling);
+  std::ranges::sort(tokens_, {}, [](const AddedToken& token) { return std::tie(token.spelling, token.id); });
   for (const AddedToken& token : tokens_) first_bytes_.set(static_cast<unsigned char>(token.spelling[0]));
 }
 
