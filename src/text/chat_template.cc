@@ -1,0 +1,139 @@
+#include "text/chat_template.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/fail.h"
+#include "text/jinja/parser.h"
+#include "text/jinja/renderer.h"
+#include "text/special_tokens.h"
+#include "text/utf8.h"
+
+namespace forerun {
+namespace {
+
+namespace fs = std::filesystem;
+using Sources = std::map<std::string, std::string>;  // by the template's name
+
+constexpr int kMaxJsonDepth = 128;  // as deep as parse_json() goes
+
+struct Program {
+  jinja::Block block;
+  std::string error;  // empty if it parsed
+};
+
+bool is_present(const fs::path& path) {
+  std::error_code error;
+  return fs::exists(path, error);
+}
+
+Sources read_template_files(const fs::path& folder) {
+  Sources sources;
+  const auto read = [&](const char* name, const fs::path& path) {
+    if (is_present(path)) sources[name] = read_file(path);
+  };
+  read("default", folder / "chat_template.jinja");
+  read("default", folder / "additional_chat_templates/default.jinja");
+  read("tool_use", folder / "additional_chat_templates/tool_use.jinja");
+  for (auto& [name, source] : sources) {
+    if (source.starts_with("\xEF\xBB\xBF")) source.erase(0, 3);
+  }
+  return sources;
+}
+
+Sources read_config_templates(const fs::path& path) {
+  if (!is_present(path)) return {};
+  const Json field = read_json(path).value("chat_template", Json());
+  Sources sources;
+  try {
+    if (field.is_string()) {
+      sources["default"] = field.get<std::string>();
+    } else if (field.is_object()) {
+      field.get_to(sources);
+    } else {
+      for (const Json& entry : field)
+        entry.at("template").get_to(sources[entry.at("name").get<std::string>()]);
+    }
+  } catch (const Json::exception&) {
+    fail("chat_template in {} must be a string or a list of objects with a name and a template",
+         path.string());
+  }
+  return sources;
+}
+
+jinja::Value to_text(const std::string& text) {
+  if (!is_valid_utf8(text)) fail("a string in the conversation is not valid UTF-8");
+  return text;
+}
+
+jinja::Value to_value(const Json& json, int depth = 0) {
+  if (depth > kMaxJsonDepth) fail("the conversation nests deeper than {} levels", kMaxJsonDepth);
+  if (json.is_string()) return to_text(json.get_ref<const std::string&>());
+  if (json.is_boolean()) return json.get<bool>();
+  if (json.is_number_float()) return json.get<double>();
+  if (json.is_number_unsigned() && json.get<uint64_t>() > INT64_MAX) {
+    return {std::to_string(json.get<uint64_t>()), jinja::Kind::kHugeInt};
+  }
+  if (json.is_number()) return json.get<int64_t>();
+  if (json.is_array()) {
+    jinja::List items;
+    for (const Json& item : json) items.push_back(to_value(item, depth + 1));
+    return items;
+  }
+  if (json.is_object()) {
+    jinja::Dict entries;
+    for (const auto& [key, value] : json.items())
+      entries.emplace_back(to_text(key), to_value(value, depth + 1));
+    return entries;
+  }
+  return {};
+}
+
+}  // namespace
+
+struct ChatTemplate::Contents {
+  std::map<std::string, Program> programs;
+  jinja::Dict defaults;
+};
+
+std::optional<ChatTemplate> ChatTemplate::load(const fs::path& model_folder) {
+  Sources sources = read_template_files(model_folder);
+  if (sources.empty()) sources = read_config_templates(model_folder / "tokenizer_config.json");
+  if (sources.empty()) return std::nullopt;
+
+  auto contents = std::make_shared<Contents>();
+  for (const auto& [name, source] : sources) {
+    Program& program = contents->programs[name];
+    try {
+      program.block = jinja::parse(source);
+    } catch (const Error& error) {
+      program.error = error.what();
+    }
+  }
+  contents->defaults = {{"tools", {}}, {"documents", {}}, {"add_generation_prompt", false}};
+  for (const auto& [name, token] : read_special_tokens(model_folder))
+    jinja::put(contents->defaults, name, token);
+  return ChatTemplate(std::move(contents));
+}
+
+std::string ChatTemplate::render(const Json& messages, const Json& variables) const {
+  if (!messages.is_array()) fail("messages is {} where a list belongs", messages.type_name());
+  if (!variables.is_object() && !variables.is_null()) {
+    fail("the chat template's variables are {} where an object belongs", variables.type_name());
+  }
+  const auto& programs = contents_->programs;
+  const bool has_tools = variables.contains("tools") && !variables["tools"].is_null();
+  const auto chosen = programs.find(has_tools && programs.contains("tool_use") ? "tool_use" : "default");
+  if (chosen == programs.end()) fail("the model has no chat template named 'default'; pass a raw prompt");
+  const Program& program = chosen->second;
+  if (!program.error.empty()) fail("chat template: {}", program.error);
+  try {
+    jinja::Dict values = contents_->defaults;
+    for (const auto& [name, value] : variables.items()) jinja::put(values, name, to_value(value));
+    jinja::put(values, "messages", to_value(messages));
+    return jinja::render(program.block, values);
+  } catch (const Error& error) {
+    fail("chat template: {}", error.what());
+  }
+}
+
+}  // namespace forerun

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "io/files.h"
+
+namespace forerun {
+
+// Turns a conversation into a model's prompt, as apply_chat_template() in transformers does.
+class ChatTemplate {
+ public:
+  // Nothing if the folder has no template. chat_template.jinja and additional_chat_templates/ outrank
+  // tokenizer_config.json. A template that does not parse fails in render(), so raw prompts still work.
+  static std::optional<ChatTemplate> load(const std::filesystem::path& model_folder);
+
+  // `variables` is an object such as {"add_generation_prompt": true, "tools": [...]}; it may override the
+  // special tokens. Given tools, a template named tool_use is preferred to the default. Thread-safe.
+  std::string render(const Json& messages, const Json& variables) const;
+
+ private:
+  struct Contents;
+  explicit ChatTemplate(std::shared_ptr<const Contents> contents) : contents_(std::move(contents)) {}
+
+  std::shared_ptr<const Contents> contents_;
+};
+
+}  // namespace forerun

@@ -1,0 +1,45 @@
+#pragma once
+
+#include "text/jinja/arguments.h"
+#include "text/jinja/syntax.h"
+
+namespace forerun::jinja {
+
+// The variables of the template, of one pass through a loop, of a macro's call or of a captured block.
+struct Scope {
+  std::shared_ptr<Scope> parent;
+  std::vector<std::pair<std::string, Value>> variables;
+
+  Value get(const std::string& name) const;
+  void set(const std::string& name, Value value);
+};
+
+// Evaluates the expressions of one rendering and bounds its time and its depth.
+class Evaluator {
+ public:
+  Value evaluate(const Expression& expression, const Scope& scope);
+  // Where the work has got to, for errors.
+  int line() const { return line_; }
+
+  // Lives while one expression or statement runs.
+  class Step {
+   public:
+    Step(Evaluator& evaluator, int line);
+    ~Step() { --depth_; }
+
+   private:
+    int& depth_;
+  };
+
+ private:
+  Value first_operand(const Expression& expression, const Scope& scope);
+  Value compute(const Expression& expression, const Scope& scope);
+  Value combine(const Expression& expression, const List& operands);
+  Value invoke(const Expression& expression, const Scope& scope);
+
+  int line_ = 1;
+  int depth_ = 0;
+  size_t work_ = 0;
+};
+
+}  // namespace forerun::jinja

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "text/jinja/arguments.h"
+
+namespace forerun::jinja {
+
+// `input | name(arguments)`
+Value apply_filter(std::string_view name, const Value& input, const Arguments& arguments);
+
+}  // namespace forerun::jinja

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "text/jinja/arguments.h"
+
+// The methods of Python's str, list, tuple and dict.
+namespace forerun::jinja {
+
+bool has_method(const Value& self, std::string_view name);
+
+// Such methods, append and update among them, are undefined in the sandbox that transformers uses.
+bool changes_receiver(const Value& self, std::string_view name);
+
+Value call_method(const Value& self, std::string_view name, const Arguments& arguments = {});
+
+}  // namespace forerun::jinja

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "text/jinja/syntax.h"
+
+namespace forerun::jinja {
+
+// Errors name the line.
+Block parse(std::string_view source);
+
+}  // namespace forerun::jinja

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "text/jinja/arguments.h"
+
+namespace forerun::jinja {
+
+// `input is name(arguments)`
+bool apply_test(std::string_view name, const Value& input, const Arguments& arguments);
+
+}  // namespace forerun::jinja

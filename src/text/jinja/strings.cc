@@ -1,0 +1,171 @@
+#include "text/jinja/strings.h"
+
+#include <utf8proc.h>
+
+#include <algorithm>
+
+#include "base/fail.h"
+
+namespace forerun::jinja {
+namespace {
+
+bool continues(char byte) { return (byte & 0xC0) == 0x80; }
+
+bool within(char32_t point, utf8proc_category_t first, utf8proc_category_t last) {
+  const utf8proc_category_t category = utf8proc_category(point);
+  return first <= category && category <= last;
+}
+
+bool is_cased(char32_t point) { return within(point, UTF8PROC_CATEGORY_LU, UTF8PROC_CATEGORY_LT); }
+
+// A capital sigma has its own small form at the end of a word. Marks and apostrophes do not end one.
+bool ends_word(std::u32string_view points, size_t at) {
+  const auto counts = [](char32_t point) {
+    return !within(point, UTF8PROC_CATEGORY_MN, UTF8PROC_CATEGORY_MN) &&
+           std::u32string_view(U"'.:^`\u00B7\u2019\u00AD\u200D").find(point) == std::u32string_view::npos;
+  };
+  const auto before = std::find_if(points.rend() - at, points.rend(), counts);
+  const auto after = std::find_if(points.begin() + at + 1, points.end(), counts);
+  return before != points.rend() && is_cased(*before) && (after == points.end() || !is_cased(*after));
+}
+
+std::u32string lowered(std::u32string_view points, size_t at) {
+  if (points[at] == U'İ') return U"i\u0307";
+  if (points[at] == U'Σ' && ends_word(points, at)) return U"ς";
+  return {static_cast<char32_t>(utf8proc_tolower(points[at]))};
+}
+
+// utf8proc maps one code point to one. Letters whose capital is several (ß, ﬁ) also fold to several.
+std::u32string raised(char32_t point, bool title) {
+  utf8proc_int32_t folded[4];
+  const auto count = utf8proc_decompose_char(point, folded, 4, UTF8PROC_CASEFOLD, nullptr);
+  const utf8proc_int32_t single = title ? utf8proc_totitle(point) : utf8proc_toupper(point);
+  if (count < 2 || utf8proc_category(point) == UTF8PROC_CATEGORY_LU ||
+      (title && utf8proc_category(single) == UTF8PROC_CATEGORY_LT)) {
+    return {static_cast<char32_t>(single)};
+  }
+  std::u32string out;
+  for (int i = 0; i < count; ++i) out += title && i > 0 ? folded[i] : utf8proc_toupper(folded[i]);
+  return out;
+}
+
+}  // namespace
+
+std::u32string decode(std::string_view text) {
+  std::u32string points;
+  while (!text.empty()) {
+    utf8proc_int32_t point = 0;
+    const auto size = utf8proc_iterate(reinterpret_cast<const uint8_t*>(text.data()), text.size(), &point);
+    if (size < 0) fail("a string is not valid UTF-8");
+    points += point;
+    text.remove_prefix(size);
+  }
+  return points;
+}
+
+std::string encode(std::u32string_view points) {
+  std::string text;
+  for (const char32_t point : points) {
+    char bytes[4];
+    text.append(bytes, utf8proc_encode_char(point, reinterpret_cast<uint8_t*>(bytes)));
+  }
+  return text;
+}
+
+int64_t count_code_points(std::string_view text) {
+  return text.size() - std::count_if(text.begin(), text.end(), continues);
+}
+
+bool is_space(char32_t point) {
+  return (point >= '\t' && point <= '\r') || (point >= 0x1C && point <= 0x1F) || point == 0x85 ||
+         within(point, UTF8PROC_CATEGORY_ZS, UTF8PROC_CATEGORY_ZP);
+}
+
+bool is_printable(char32_t point) {
+  return point == ' ' || within(point, UTF8PROC_CATEGORY_LU, UTF8PROC_CATEGORY_SO);
+}
+
+bool is_letter(char32_t point) { return within(point, UTF8PROC_CATEGORY_LU, UTF8PROC_CATEGORY_LO); }
+
+bool is_digit(char32_t point) { return utf8proc_category(point) == UTF8PROC_CATEGORY_ND; }
+
+std::string_view strip(std::string_view text, Side side, const std::string* points) {
+  const auto unwanted = [&](std::string_view point) {
+    return points ? points->find(point) != std::string::npos : is_space(decode(point)[0]);
+  };
+  while (side != Side::kRight && !text.empty()) {
+    size_t end = 1;
+    while (end < text.size() && continues(text[end])) ++end;
+    if (!unwanted(text.substr(0, end))) break;
+    text.remove_prefix(end);
+  }
+  while (side != Side::kLeft && !text.empty()) {
+    size_t start = text.size() - 1;
+    while (start > 0 && continues(text[start])) --start;
+    if (!unwanted(text.substr(start))) break;
+    text = text.substr(0, start);
+  }
+  return text;
+}
+
+std::vector<std::string> split(std::string_view text, const std::string* separator, int64_t limit,
+                               Side from) {
+  if (separator && separator->empty()) fail("cannot split at an empty separator");
+  const auto orient = [&](std::u32string points) {
+    if (from == Side::kRight) std::reverse(points.begin(), points.end());
+    return points;
+  };
+  const std::u32string points = orient(decode(text));
+  const std::u32string gap = separator ? orient(decode(*separator)) : U"";
+  std::vector<std::string> parts;
+  for (size_t start = 0; start <= points.size();) {
+    size_t end = points.size();
+    const bool may_cut = limit < 0 || std::ssize(parts) < limit;
+    if (separator) {
+      if (may_cut) end = std::min(end, points.find(gap, start));
+    } else {
+      start = std::find_if_not(points.begin() + start, points.end(), is_space) - points.begin();
+      if (start == end) break;
+      if (may_cut) end = std::find_if(points.begin() + start, points.end(), is_space) - points.begin();
+    }
+    parts.push_back(encode(orient(points.substr(start, end - start))));
+    start = end + gap.size();
+  }
+  if (from == Side::kRight) std::reverse(parts.begin(), parts.end());
+  return parts;
+}
+
+std::vector<std::string> split_lines(std::string_view text, bool keep_ends) {
+  const std::u32string points = decode(text);
+  std::vector<std::string> lines;
+  for (std::u32string_view rest = points; !rest.empty();) {
+    const size_t end = std::min(rest.size(), rest.find_first_of(U"\n\r\v\f\x1C\x1D\x1E\x85\u2028\u2029"));
+    const size_t next = std::min(rest.size(), end + (rest.substr(end, 2) == U"\r\n" ? 2 : 1));
+    lines.push_back(encode(rest.substr(0, keep_ends ? next : end)));
+    rest.remove_prefix(next);
+  }
+  return lines;
+}
+
+std::string change_case(std::string_view text, Case to) {
+  const std::u32string points = decode(text);
+  std::u32string out;
+  for (size_t i = 0; i < points.size(); ++i) {
+    const bool initial = to != Case::kLower && (i == 0 || (to == Case::kTitle && !is_cased(points[i - 1])));
+    out += to == Case::kUpper || initial ? raised(points[i], to != Case::kUpper) : lowered(points, i);
+  }
+  return encode(out);
+}
+
+bool has_case(std::string_view text, Case wanted) {
+  const auto category = wanted == Case::kLower ? UTF8PROC_CATEGORY_LL : UTF8PROC_CATEGORY_LU;
+  bool found = false;
+  for (const char32_t point : decode(text)) {
+    if (!is_cased(point)) continue;
+    if (utf8proc_category(point) != category) return false;
+    found = true;
+  }
+  return found;
+}
+
+}  // namespace forerun::jinja
