@@ -10,19 +10,20 @@ namespace {
 
 using Type = Expression::Type;
 
-constexpr int kMaxNesting = 200;  // Python compiles no deeper
+constexpr int kMaxNesting = 100;  // parsing this many parentheses takes under a megabyte of stack
+constexpr int kMaxHeight = 200;   // of an expression, where a + b + c counts each operator
 
 // Loosest first. All group from the left, ** included.
 constexpr std::string_view kArithmetic[][4] = {{"+", "-"}, {"~"}, {"*", "/", "//", "%"}, {"**"}};
 
-[[noreturn]] void refuse_nesting(int line) {
-  fail_at(line, fmt::format("the template nests deeper than {} levels", kMaxNesting));
+[[noreturn]] void refuse_nesting(int line, int limit) {
+  fail_at(line, fmt::format("the template nests deeper than {} levels", limit));
 }
 
 }  // namespace
 
 ExpressionParser::Nesting::Nesting(ExpressionParser& parser) : depth_(parser.depth_) {
-  if (++depth_ > kMaxNesting) refuse_nesting(parser.peek().line);
+  if (++depth_ > kMaxNesting) refuse_nesting(parser.peek().line, kMaxNesting);
 }
 
 const Lexeme& ExpressionParser::peek(size_t ahead) const {
@@ -65,7 +66,7 @@ Expression ExpressionParser::literal(Value value) const {
 
 void ExpressionParser::attach(Expression& parent, Expression operand) {
   parent.height = std::max(parent.height, operand.height + 1);
-  if (parent.height > kMaxNesting) refuse_nesting(parent.line);
+  if (parent.height > kMaxHeight) refuse_nesting(parent.line, kMaxHeight);
   parent.operands.push_back(std::move(operand));
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <list>
 #include <numeric>
 
 #include "base/fail.h"
@@ -119,11 +120,9 @@ bool compare(std::string_view op, const Value& a, const Value& b) {
 }
 
 List sort_by(const List& items, const List& keys, bool descending) {
-  std::vector<size_t> order(items.size());
+  std::list<size_t> order(items.size());
   std::iota(order.begin(), order.end(), 0);
-  std::stable_sort(order.begin(), order.end(), [&](size_t i, size_t j) {
-    return less(keys[descending ? j : i], keys[descending ? i : j]);
-  });
+  order.sort([&](size_t i, size_t j) { return less(keys[descending ? j : i], keys[descending ? i : j]); });
   List sorted;
   sorted.reserve(order.size());
   for (const size_t i : order) sorted.push_back(items[i]);

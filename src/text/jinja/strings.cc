@@ -45,7 +45,9 @@ std::u32string raised(char32_t point, bool title) {
     return {static_cast<char32_t>(single)};
   }
   std::u32string out;
-  for (int i = 0; i < count; ++i) out += title && i > 0 ? folded[i] : utf8proc_toupper(folded[i]);
+  for (int i = 0; i < count; ++i) {
+    out += static_cast<char32_t>(title && i > 0 ? folded[i] : utf8proc_toupper(folded[i]));
+  }
   return out;
 }
 
@@ -57,7 +59,7 @@ std::u32string decode(std::string_view text) {
     utf8proc_int32_t point = 0;
     const auto size = utf8proc_iterate(reinterpret_cast<const uint8_t*>(text.data()), text.size(), &point);
     if (size < 0) fail("a string is not valid UTF-8");
-    points += point;
+    points += static_cast<char32_t>(point);
     text.remove_prefix(size);
   }
   return points;
