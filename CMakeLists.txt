@@ -3,20 +3,43 @@ project(forerun VERSION 0.1.0 LANGUAGES CXX)
 
 option(FORERUN_TESTS "Build the tests" ON)
 option(FORERUN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(FORERUN_BACKEND_ONLY "Build only the back ends, which need no outside library, as for testing another CPU" OFF)
+
+find_program(CMAKE_CUDA_COMPILER nvcc PATHS /usr/local/cuda/bin)
+include(CMakeDependentOption)
+cmake_dependent_option(FORERUN_CUDA "Build the CUDA back end" ON
+                       "CMAKE_CUDA_COMPILER;NOT FORERUN_SANITIZE;NOT CMAKE_CROSSCOMPILING" OFF)
 
 include(cmake/settings.cmake)
 
-find_package(fmt REQUIRED)
-find_package(nlohmann_json REQUIRED)
-find_package(CURL REQUIRED)
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(unicode REQUIRED IMPORTED_TARGET libpcre2-8 libutf8proc)
+find_package(Threads REQUIRED)
+forerun_folder(base Threads::Threads)
+include(cmake/backends.cmake)
 
-# Lowest first: a folder includes only from those before it.
-forerun_folder(base fmt::fmt)
-forerun_folder(io forerun_base nlohmann_json::nlohmann_json CURL::libcurl)
-forerun_folder(text forerun_io PkgConfig::unicode)
+if(NOT FORERUN_BACKEND_ONLY)
+  find_package(fmt REQUIRED)
+  find_package(nlohmann_json REQUIRED)
+  find_package(CLI11 REQUIRED)
+  find_package(CURL REQUIRED)
+  find_package(PkgConfig REQUIRED)
+  pkg_check_modules(unicode REQUIRED IMPORTED_TARGET libpcre2-8>=10.40 libutf8proc)
+
+  # Lowest first: a folder includes only from those before it.
+  forerun_folder(io forerun_base fmt::fmt nlohmann_json::nlohmann_json CURL::libcurl)
+  forerun_folder(text forerun_io PkgConfig::unicode)
+  forerun_folder(model forerun_io forerun_backend)
+  forerun_folder(draft forerun_backend)
+  forerun_folder(schedule forerun_base)
+  forerun_folder(engine forerun_text forerun_model forerun_draft forerun_schedule)
+  forerun_folder(bench forerun_engine)
+
+  file(GLOB sources CONFIGURE_DEPENDS src/cli/*.cc)
+  add_executable(forerun ${sources})
+  target_link_libraries(forerun forerun_bench CLI11::CLI11)
+  target_compile_definitions(forerun PRIVATE FORERUN_VERSION="${PROJECT_VERSION}")
+endif()
 
 if(FORERUN_TESTS)
+  enable_testing()
   add_subdirectory(tests)
 endif()

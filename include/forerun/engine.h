@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "forerun/error.h"
+#include "forerun/request.h"
+
+namespace forerun {
+
+struct EngineOptions {
+  std::string model;            // a folder or a hub id
+  std::string device = "auto";  // or "cpu", "cuda"
+  std::string draft = "auto";   // or "none", "lookup"
+
+  // The engine chooses what is unset.
+  std::optional<int> draft_tokens;  // the most drafts for one request in one round, up to 63
+  std::optional<int> threads;
+  std::optional<int> max_model_len;  // prompt and output together
+  std::optional<int> max_batch;
+  std::optional<int> prefill_chunk;    // prompt tokens in one round
+  std::optional<int> kv_cache_tokens;  // for all requests together
+
+  // Hears of every choice that the user might not expect.
+  std::function<void(const std::string& message)> on_notice;
+  std::function<void(const std::string& file, std::uint64_t done, std::uint64_t total)> on_download;
+};
+
+struct EngineInfo {
+  std::string device;  // "cpu" or "cuda"
+  std::string hardware;
+  std::string drafter;
+  int max_model_len = 0;
+  int max_batch = 0;
+  // What the model's generation_config.json recommends. Unless that says to sample, the model's authors
+  // decode greedily, and only the penalty is taken from it.
+  SamplingParams default_sampling;
+  bool samples_by_default = false;
+};
+
+// Runs requests on one model, batching them continuously. A request's tokens and log-probabilities do not
+// depend on the drafter or on the other requests. One thread at a time may use an engine. Bad input throws an
+// Error.
+class Engine {
+ public:
+  explicit Engine(const EngineOptions& options);
+  Engine(Engine&&) noexcept;
+  Engine& operator=(Engine&&) noexcept;
+  ~Engine();
+
+  const EngineInfo& info() const;
+
+  // Queues a request. One that is refused harms no other.
+  RequestId submit(const Request& request);
+  // No more updates come for it. Does nothing if it has ended.
+  void cancel(RequestId id);
+  // Requests that were submitted and have not ended.
+  int unfinished() const;
+  // Runs a round. A round of prompt chunks alone may give no update.
+  std::vector<Update> step();
+
+ private:
+  class Parts;
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace forerun

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "backend/operands.h"
+#include "base/host_memory.h"
+#include "step/lookup.h"
+#include "step/pick.h"
+#include "step/rule.h"
+
+namespace forerun {
+
+struct BackendTraits {
+  std::string name;    // "cpu", "cuda" or "reference"
+  std::string detail;  // the hardware, for people
+  DType activations;   // the type of a matmul's input
+  DType queries;       // and of rotated queries
+  // Ops return before they have run. The host then plans a round ahead and cannot know how many rows are in
+  // use, so it pads to sizes that it can capture. Otherwise ops run at once, in memory that the host may
+  // read.
+  bool queued;
+  int cheap_rows;    // about so many rows share one pass over the weights at little extra cost
+  int prompt_chunk;  // prompt rows in one round that keep the arithmetic units busy
+  int max_batch;     // a default
+};
+
+// Marks a place in the queue of ops.
+class Fence {
+ public:
+  virtual ~Fence() = default;
+  virtual void record() = 0;
+  virtual void wait() = 0;
+};
+
+// Enqueues again the ops that were captured, with the same arguments.
+using Graph = std::function<void()>;
+
+// One timed pass of the plainest kernels, in bytes and in floating-point operations a second.
+class Ceilings {
+ public:
+  virtual ~Ceilings() = default;
+  virtual double read_bandwidth() = 0;
+  virtual double peak_flops() = 0;
+};
+
+// Ops take effect in the order of the calls. A row's result never depends on the other rows, on their number
+// or on the number of threads: the arithmetic is fixed at load, and those choose only the schedule.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual const BackendTraits& traits() const = 0;
+  virtual std::unique_ptr<Ceilings> ceilings() = 0;
+
+  virtual std::size_t free_memory() const = 0;
+  virtual Memory allocate(std::size_t bytes) = 0;  // zeroed
+  virtual Memory allocate_download_target(std::size_t bytes) = 0;
+  virtual std::unique_ptr<Weight> pack(const WeightSource& source) = 0;
+
+  // `host` may be reused at once. Neither copy can be captured.
+  virtual void upload(void* device, const void* host, std::size_t bytes) = 0;
+  virtual void download(void* target, const void* device, std::size_t bytes) = 0;
+  virtual std::unique_ptr<Fence> make_fence() = 0;
+  // Calls `enqueue` once, and runs none of its ops. Only back ends that are queued capture.
+  virtual Graph capture(const std::function<void()>& enqueue) = 0;
+
+  virtual int head_stride(Heads heads) const = 0;  // refuses shapes that it has no kernels for
+  virtual std::size_t attention_scratch_bytes(Heads heads, const AttentionSpace& space) const = 0;
+  virtual std::size_t pick_scratch_bytes(int vocabulary) const = 0;
+
+  virtual void run(const Rule& rule, int count) = 0;
+
+  // out[i] = the row of `table` for rows[i].token, in fp32.
+  virtual void embed(const Weight& table, DeviceSpan<Row> rows, Matrix out) = 0;
+  // From fp32 to activations. With `chosen`, out[i] comes from in[chosen[i]].
+  virtual void rms_norm(Matrix in, Norm norm, Matrix out, DeviceSpan<int> chosen) = 0;
+  virtual void matmul(Matrix in, const Weight& weight, Matrix out, Write write) = 0;
+  // `projected` holds each row's queries, keys and values in fp32. Keys and values go to the row's cell.
+  virtual void rotate_and_store(Matrix projected, const Rotary& rotary, KvLayer cache, const Batch& batch,
+                                Matrix queries) = 0;
+  virtual void attend(Matrix queries, KvLayer cache, const Batch& batch, const AttentionSpace& space,
+                      Matrix out) = 0;
+
+  virtual void lookup(const LookupJob& job) = 0;
+  // Fills in the picks along each run's accepted path, and perhaps others.
+  virtual void pick(const PickJob& job) = 0;
+  // Copies each accepted node's KV to the index of its position.
+  virtual void move_kv(KvCache cache, const Batch& batch, DeviceSpan<Outcome> outcomes) = 0;
+};
+
+}  // namespace forerun

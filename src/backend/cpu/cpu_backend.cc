@@ -1,0 +1,188 @@
+#include "backend/cpu/cpu_backend.h"
+
+#include <fstream>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "backend/cpu/cpu_ceilings.h"
+#include "backend/cpu/kv_tiles.h"
+#include "backend/cpu/panels.h"
+#include "backend/host_backend.h"
+#include "step/team.h"
+
+namespace forerun::cpu {
+namespace {
+
+std::string processor_name() {
+  std::ifstream info("/proc/cpuinfo");
+  for (std::string line; std::getline(info, line);) {
+    if (line.starts_with("model name\t: ")) return line.substr(line.find(':') + 2);
+  }
+  return "CPU";
+}
+
+struct PickTeam : SoloTeam {
+  const Kernels& kernels;
+
+  LogitSummary summarize(const float* logits, int size) const {
+    const Summary summary = kernels.summarize(logits, size);
+    return {summary.best, summary.log_sum};
+  }
+};
+
+class CpuBackend final : public HostBackend {
+ public:
+  CpuBackend(int threads, const Kernels& kernels)
+      : kernels_(kernels),
+        pool_(threads),
+        traits_{.name = "cpu",
+                .detail = processor_name() + ", " + kernels.name + ", " + std::to_string(threads) +
+                          (threads == 1 ? " thread" : " threads"),
+                .activations = kernels.bf16_activations ? DType::kBf16 : DType::kF32,
+                .queries = DType::kF32,
+                .queued = false,
+                .cheap_rows = kernels.cheap_rows,
+                .prompt_chunk = 128,
+                .max_batch = 32} {}
+
+  const BackendTraits& traits() const override { return traits_; }
+  std::unique_ptr<Ceilings> ceilings() override { return make_ceilings(kernels_, pool_); }
+
+  std::unique_ptr<Weight> pack(const WeightSource& source) override {
+    return std::make_unique<Panels>(source, kernels_.panel_cols, pool_);
+  }
+
+  Graph capture(const std::function<void()>&) override {
+    abort_on_broken_invariant("queued", __FILE__, __LINE__);
+  }
+
+  int head_stride(Heads heads) const override { return round_up(heads.width, kSpan); }
+  std::size_t attention_scratch_bytes(Heads, const AttentionSpace& space) const override {
+    return sizeof(float) * pool_.size() * kernels_.tile_heads * score_stride(space);
+  }
+  std::size_t pick_scratch_bytes(int vocabulary) const override {
+    return pool_.size() * PickScratch::bytes(vocabulary);
+  }
+
+  void run(const Rule& rule, int count) override { loop_over(rule, count); }
+
+  void embed(const Weight& table, DeviceSpan<Row> rows, Matrix out) override {
+    pool_.split(rows.size, [&](int begin, int end) {
+      for (int row = begin; row < end; ++row)
+        static_cast<const Panels&>(table).read_row(rows[row].token, out.row<float>(row));
+    });
+  }
+
+  void rms_norm(Matrix in, Norm norm, Matrix out, DeviceSpan<int> chosen) override {
+    pool_.split(out.rows, [&](int begin, int end) {
+      for (int row = begin; row < end; ++row) {
+        const int source = chosen.data != nullptr ? chosen[row] : row;
+        if (source >= 0)
+          kernels_.rms_norm(in.row<float>(source), norm.scale, norm.epsilon, in.cols, element(out, row, 0));
+      }
+    });
+  }
+
+  void matmul(Matrix in, const Weight& weight, Matrix out, Write write) override {
+    const auto& panels = static_cast<const Panels&>(weight);
+    const MatmulTask task = panels.task(in, out, write);
+    pool_.split(panels.units(), [&](int begin, int end) { kernels_.matmul(task, begin, end); });
+  }
+
+  void rotate_and_store(Matrix projected, const Rotary& rotary, KvLayer cache, const Batch& batch,
+                        Matrix queries) override {
+    const int rows = batch.rows.size;
+    pool_.split(cache.heads.kv * rows, [&](int begin, int end) {
+      for (int item = begin; item < end; ++item) {
+        const int row = item % rows;
+        if (batch.rows[row].run < 0) continue;
+        cpu::rotate_and_store(projected.row<float>(row), rotary.rotations.row<float>(row), rotary, cache,
+                              item / rows, batch.rows[row].cell, queries.row<float>(row));
+      }
+    });
+  }
+
+  void attend(Matrix queries, KvLayer cache, const Batch& batch, const AttentionSpace& space,
+              Matrix out) override {
+    const Heads heads = cache.heads;
+    const int rows = batch.rows.size;
+    const int tiles = ceil_div(heads.group(), kernels_.tile_heads);
+    const auto attend_item = [&](int item, int thread) {
+      const int row = item / tiles % rows;
+      const int kv_head = item / tiles / rows;
+      if (batch.rows[row].run < 0) return;
+      const auto edge = [&](int tile) { return kv_head * heads.group() + heads.group() * tile / tiles; };
+      const int head = edge(item % tiles);
+      kernels_.attend(
+          {.queries = queries.row<float>(row) + head * heads.stride,
+           .heads = edge(item % tiles + 1) - head,
+           .width = heads.width,
+           .stride = heads.stride,
+           .keys = reinterpret_cast<const Pair*>(cache.keys(0, kv_head)),
+           .block_pairs = cache.block_size() / 2,
+           .blocks = batch.blocks[batch.runs[batch.rows[row].run].slot].data,
+           .near_cells = batch.near_cells[row].data,
+           .first_key = cache.first_key(batch.rows[row].position),
+           .position = batch.rows[row].position,
+           .scores = static_cast<float*>(space.scratch) + thread * kernels_.tile_heads * score_stride(space),
+           .score_stride = score_stride(space),
+           .out = element(out, row, head * heads.width)});
+    };
+    // Items go by KV head, then by row, so a thread's consecutive items find their keys in its cache.
+    const int items = heads.kv * rows * tiles;
+    const int piece = lesser(ceil_div(items, 2 * pool_.size()), 16);
+    pool_.share(ceil_div(items, piece), [&](int index, int thread) {
+      for (int item = index * piece; item < lesser(items, (index + 1) * piece); ++item)
+        attend_item(item, thread);
+    });
+  }
+
+  void lookup(const LookupJob& job) override {
+    pool_.share(job.turns.size, [&](int turn, int) {
+      SoloTeam team;
+      Matches matches;
+      look_up(team, job, turn, matches);
+    });
+  }
+
+  void pick(const PickJob& job) override {
+    pool_.share(job.batch.runs.size, [&](int run, int thread) {
+      PickTeam team{{}, kernels_};
+      Histogram histogram;
+      for (int node = job.batch.runs[run].logit_count > 0 ? 0 : -1; node >= 0;) {
+        const Pick pick = pick_at(team, job, run, node, PickScratch(job, thread), histogram);
+        job.picks[job.batch.runs[run].first_logit + node] = pick;
+        node = job.trees[run].find_child(node, pick.token);
+      }
+    });
+  }
+
+  void move_kv(KvCache cache, const Batch& batch, DeviceSpan<Outcome> outcomes) override {
+    pool_.split(cache.layers, [&](int begin, int end) {
+      for (int layer = begin; layer < end; ++layer) {
+        for_each_move(batch, outcomes, [&](int from, int to) { copy_cell(cache.layer(layer), from, to); });
+      }
+    });
+  }
+
+ private:
+  // The odd line keeps the heads' scores out of each other's cache sets.
+  static int score_stride(const AttentionSpace& space) { return round_up(space.max_length + kSpan, 32) + 16; }
+
+  static void* element(Matrix matrix, int row, int col) {
+    return static_cast<char*>(matrix.data) +
+           (std::size_t{1} * row * matrix.stride + col) * size_of(matrix.type);
+  }
+
+  const Kernels& kernels_;
+  ThreadPool pool_;
+  BackendTraits traits_;
+};
+
+}  // namespace
+}  // namespace forerun::cpu
+
+std::unique_ptr<forerun::Backend> forerun::make_cpu_backend(int threads, const cpu::Kernels& kernels) {
+  return std::make_unique<cpu::CpuBackend>(threads, kernels);
+}

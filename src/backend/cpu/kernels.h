@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+// The border between the CPU back end and the code that is compiled once for each instruction set. Only plain
+// data crosses it: an inline function seen by both sides could be linked in a form that this CPU cannot run.
+namespace forerun::cpu {
+
+// Two bf16 values, the first in the lower half.
+using Pair = std::uint32_t;
+
+// A panel holds Kernels::panel_cols outputs as [input pair][output]. Its pairs are padded to a multiple of
+// this.
+constexpr int kPairUnit = 2;
+
+enum class Epilogue { kStore, kAdd, kGate };
+
+struct MatmulTask {
+  const void* in;  // activations
+  int in_stride;
+  int rows;
+  const Pair* panels;  // with kGate, a panel of gates precedes each panel of the values that they gate
+  int pairs;
+  const float* bias;  // in the panels' order, or null
+  Epilogue epilogue;
+  void* out;
+  int out_stride;
+  int cols;
+};
+
+// A KV tile is a run of lines of kLinePairs pairs. Keys have a line for each pair of elements, with a pair
+// for each key. Values have a line for each span of kSpan elements and each key, pairing element i with i +
+// kLinePairs.
+constexpr int kLinePairs = 16;
+constexpr int kSpan = 2 * kLinePairs;
+constexpr int kNearCells = 16;
+
+// One row, and up to Kernels::tile_heads query heads that share a KV head.
+struct AttentionTask {
+  const float* queries;
+  int heads;
+  int width;
+  int stride;
+  const Pair* keys;  // this KV head's tile in block 0; its values follow
+  std::int64_t block_pairs;
+  const int* blocks;
+  const int* near_cells;
+  int first_key;
+  int position;
+  float* scores;  // scratch, with room for position + kSpan floats for each head
+  int score_stride;
+  void* out;  // activations, `width` for each head
+};
+
+struct Summary {
+  int best;
+  float log_sum;
+};
+
+struct Kernels {
+  const char* name;
+  bool bf16_activations;
+  int panel_cols;
+  int tile_heads;
+  int cheap_rows;
+
+  // The outputs from first * panel_cols to last * panel_cols.
+  void (*matmul)(const MatmulTask& task, int first, int last);
+  void (*attend)(const AttentionTask& task);
+  void (*rms_norm)(const float* in, const float* scale, float epsilon, int size, void* out);
+  Summary (*summarize)(const float* logits, int size);
+
+  // For measuring ceilings. The first returns a checksum, the second the operations that it did.
+  std::uint32_t (*read)(const void* data, std::size_t bytes, int streams);
+  double (*multiply)(int steps);
+};
+
+extern const Kernels kPortableKernels;
+extern const Kernels kAvx2Kernels;
+extern const Kernels kAvx512Kernels;
+extern const Kernels kAvx512Bf16Kernels;
+extern const Kernels kNeonKernels;
+
+}  // namespace forerun::cpu

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "backend/operands.h"
+#include "step/batch.h"
+
+// Writes to the cache, in the order that kernels.h describes.
+namespace forerun::cpu {
+
+// For one row and one KV head, with the query heads that share it.
+void rotate_and_store(const float* projected, const float* rotation, const Rotary& rotary, KvLayer cache,
+                      int kv_head, int cell, float* queries);
+
+void copy_cell(KvLayer cache, int from, int to);
+
+}  // namespace forerun::cpu

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <vector>
+
+#include "backend/cpu/kernels.h"
+#include "backend/operands.h"
+#include "base/host_memory.h"
+#include "base/thread_pool.h"
+
+namespace forerun::cpu {
+
+// A linear layer in the order in which the matmul streams it.
+class Panels : public Weight {
+ public:
+  Panels(const WeightSource& source, int panel_cols, ThreadPool& pool);
+
+  // Units are what threads share out: a panel, or a gate's panel with its partner.
+  int units() const { return ceil_div(cols, panel_cols_); }
+  MatmulTask task(Matrix in, Matrix out, Write write) const;
+
+  // One output's weights, which is how a tied head also serves as the embedding.
+  void read_row(int output, float* out) const;
+
+ private:
+  int panel_cols_;
+  int pairs_;
+  Memory panels_;
+  std::vector<float> bias_;
+};
+
+}  // namespace forerun::cpu

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "backend/cpu/simd/attention.h"
+#include "backend/cpu/simd/ceilings.h"
+#include "backend/cpu/simd/matmul.h"
+#include "backend/cpu/simd/reductions.h"
+
+namespace forerun::cpu {
+
+template <class Isa>
+constexpr Kernels kernels_for(const char* name, int cheap_rows) {
+  return {.name = name,
+          .bf16_activations = Simd<Isa>::kHasDot,
+          .panel_cols = Matmul<Isa>::kCols,
+          .tile_heads = Isa::kTileHeads,
+          .cheap_rows = cheap_rows,
+          .matmul = Matmul<Isa>::run,
+          .attend = Attention<Isa>::run,
+          .rms_norm = Reductions<Isa>::rms_norm,
+          .summarize = Reductions<Isa>::summarize,
+          .read = Ceiling<Isa>::read,
+          .multiply = Ceiling<Isa>::multiply};
+}
+
+}  // namespace forerun::cpu

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <cstdint>
+
+#include "backend/cpu/kernels.h"
+
+// The kernels are templates over an instruction set `Isa`: a struct in an unnamed namespace, so that every
+// instance stays in the file that was compiled for it. It has
+//   Floats, Words, Halves   vectors of kLanes floats, 32-bit and 16-bit integers
+//   kPanelVectors, kTileRows, kTileHeads   tile shapes that fill its registers
+//   fma(a, b, c)            a * b + c
+// and may have
+//   upper(words)            the upper bf16 of each word, if it knows a better way
+//   dot(a, b, c)            c plus the dot products of bf16 pairs; matmuls then take bf16 activations
+namespace forerun::cpu {
+
+template <class Isa>
+struct Simd {
+  using Floats = typename Isa::Floats;
+  using Words = typename Isa::Words;
+  static constexpr int kLanes = Isa::kLanes;
+  static constexpr bool kHasDot = requires(Words w, Floats f) { Isa::dot(w, w, f); };
+  static constexpr int kActivationBytes = kHasDot ? 2 : 4;
+  static constexpr float kInfinity = __builtin_inff();
+
+  static int min(int a, int b) { return a < b ? a : b; }
+
+  template <class Vector>
+  static Vector load(const void* from) {
+    Vector value;
+    __builtin_memcpy(&value, from, sizeof value);
+    return value;
+  }
+  static Floats floats(const float* from) { return load<Floats>(from); }
+  static Words words(const Pair* from) { return load<Words>(from); }
+  static void store(float* to, Floats value) { __builtin_memcpy(to, &value, sizeof value); }
+  static Floats all(float value) {
+    return value - Floats{};
+  }  // x - 0 is x for every x, so this is a broadcast
+
+  static Floats as_floats(Words value) { return __builtin_bit_cast(Floats, value); }
+  static Floats lower(Words pairs) { return as_floats(pairs << 16); }
+  static Floats upper(Words pairs) {
+    if constexpr (requires { Isa::upper(pairs); }) {
+      return Isa::upper(pairs);
+    } else {
+      return as_floats(pairs & 0xffff0000U);
+    }
+  }
+
+  // Writes elements `index` and on of an array of activations.
+  static void store_activations(void* array, std::int64_t index, Floats value) {
+    if constexpr (kHasDot) {
+      const auto bits = __builtin_bit_cast(Words, value);
+      const auto rounded =
+          __builtin_convertvector((bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16, typename Isa::Halves);
+      __builtin_memcpy(static_cast<std::uint16_t*>(array) + index, &rounded, sizeof rounded);
+    } else {
+      store(static_cast<float*>(array) + index, value);
+    }
+  }
+
+  static Floats max(Floats a, Floats b) { return a < b ? b : a; }
+
+  static float sum_of(Floats value) {
+    float sum = 0;
+    for (int lane = 0; lane < kLanes; ++lane) sum += value[lane];
+    return sum;
+  }
+
+  static float max_of(Floats value) {
+    float top = value[0];
+    for (int lane = 1; lane < kLanes; ++lane) top = top < value[lane] ? value[lane] : top;
+    return top;
+  }
+
+  // Within 3 units in the last place. Exactly 0 below -87, and no more than exp(88).
+  static Floats exp(Floats x) {
+    constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low bits
+    const Floats capped = x > 88.0F ? all(88.0F) : x;
+    const Floats shifted = Isa::fma(capped, all(1.44269504F), all(kRounder));
+    const Floats twos = shifted - kRounder;
+    // ln 2 in two parts, the first so short that its product is exact.
+    const Floats rest = Isa::fma(twos, all(2.12194440e-4F), Isa::fma(twos, all(-0.693359375F), capped));
+    Floats series = all(1.0F / 720);
+    series = Isa::fma(series, rest, all(1.0F / 120));
+    series = Isa::fma(series, rest, all(1.0F / 24));
+    series = Isa::fma(series, rest, all(1.0F / 6));
+    series = Isa::fma(series, rest, all(0.5F));
+    series = Isa::fma(series, rest, all(1.0F));
+    series = Isa::fma(series, rest, all(1.0F));
+    const Floats power = as_floats((__builtin_bit_cast(Words, shifted) + 127U) << 23);
+    return x < -87.0F ? Floats{} : series * power;
+  }
+};
+
+}  // namespace forerun::cpu

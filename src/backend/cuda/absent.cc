@@ -1,0 +1,21 @@
+// Takes the place of the CUDA back end in a build without nvcc.
+#include <filesystem>
+
+#include "backend/cuda/cuda_backend.h"
+#include "forerun/error.h"
+
+namespace forerun {
+namespace {
+
+constexpr const char* kReason =
+    "this build has no CUDA; put nvcc on PATH, delete the build folder and run make again";
+
+}  // namespace
+
+std::optional<GpuProblem> find_gpu_problem() {
+  return GpuProblem{std::filesystem::exists("/dev/nvidiactl"), kReason};
+}
+
+std::unique_ptr<Backend> make_cuda_backend(int) { throw Error(kReason); }
+
+}  // namespace forerun

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cmath>
+
+#include "backend/cuda/kernels.cuh"
+#include "backend/cuda/warp.cuh"
+
+// A row's far keys are cut into segments fixed by position. Each segment gives a partial softmax from a fresh
+// start, and these fold left to right, the near keys last. Who computes which segment changes no bit.
+namespace forerun::cuda {
+
+constexpr int kTileKeys = 64;
+
+// Segments grow with position: short ones spread a short context over the GPU, long ones keep their number
+// down. They have 128 keys up to position 2,048, then 512 up to 8,192, then 2,048.
+HOST_DEVICE constexpr int segment_of(int key) {
+  return key < 2048 ? key / 128 : key < 8192 ? 16 + (key - 2048) / 512 : 28 + (key - 8192) / 2048;
+}
+HOST_DEVICE constexpr int segment_start(int segment) {
+  return segment < 16   ? segment * 128
+         : segment < 28 ? 2048 + (segment - 16) * 512
+                        : 8192 + (segment - 28) * 2048;
+}
+
+HOST_DEVICE inline int far_end(int position) { return greater(position + 1 - kNearKeys, 0); }
+
+// The top score of some keys, in units of log 2, and the sum of their weights relative to it.
+struct __align__(8) Softmax {
+  float top = -INFINITY;
+  float total = 0;
+};
+
+__device__ inline float exp2_fast(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+// What scores are measured from, so that keys which are all masked weigh 0.
+__device__ inline float origin_for(float top) { return top == -INFINITY ? 0 : top; }
+
+// Folds `next` into `state`. The result then does the same for each element of their weighted values.
+struct Fold {
+  float old_share;
+  float new_share;
+
+  __device__ Fold(Softmax& state, Softmax next) {
+    const float top = fmaxf(state.top, next.top);
+    old_share = exp2_fast(state.top - origin_for(top));
+    new_share = exp2_fast(next.top - origin_for(top));
+    state = {top, (*this)(state.total, next.total)};
+  }
+  __device__ float operator()(float old_value, float new_value) const {
+    return fmaf(new_value, new_share, old_value * old_share);
+  }
+};
+
+struct AttentionArgs {
+  Matrix queries;
+  KvLayer cache;
+  Batch batch;
+  Matrix out;
+  float scale;  // from dot products to scores
+  // Partial results, by row, head and part. Spread, there is a part for each segment; else one, already
+  // folded.
+  bool spread;
+  int parts;
+  Softmax* softmaxes;
+  float* values;
+
+  __device__ std::int64_t part(int row, int head, int index) const {
+    return (std::int64_t{row} * cache.heads.queries + head) * parts + index;
+  }
+};
+
+// A block takes up to this many (row, query head) pairs of one run and one KV head.
+constexpr int kTileLines = 64;
+
+// A bound on the tiles of rows, since only the device knows each run's length.
+inline int row_tiles(const AttentionArgs& args) {
+  return args.batch.rows.size / (kTileLines / args.cache.heads.group()) + args.batch.runs.size;
+}
+
+// `workers` blocks share the segments of each tile and KV head.
+void attend_far(Stream& stream, const AttentionArgs& args, int workers);
+
+}  // namespace forerun::cuda

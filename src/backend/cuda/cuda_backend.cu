@@ -1,0 +1,195 @@
+#include "backend/cuda/cuda_backend.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <string>
+
+#include "backend/cuda/attention.cuh"
+#include "backend/cuda/kernels.cuh"
+#include "forerun/error.h"
+
+namespace forerun::cuda {
+namespace {
+
+cudaDeviceProp describe_gpu() {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, 0), "to describe the GPU");
+  return properties;
+}
+
+class Event final : public Fence {
+ public:
+  explicit Event(cudaStream_t stream) : stream_(stream) {
+    check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "to create an event");
+  }
+  ~Event() override { cudaEventDestroy(event_); }
+  Event(const Event&) = delete;
+  Event& operator=(const Event&) = delete;
+
+  void record() override { check(cudaEventRecord(event_, stream_), "to record an event"); }
+  void wait() override { check(cudaEventSynchronize(event_), "while running the model"); }
+
+ private:
+  cudaStream_t stream_;
+  cudaEvent_t event_ = nullptr;
+};
+
+// Copies from pageable memory may wait for the stream, so uploads pass through two pinned buffers in turn.
+class Uploader {
+ public:
+  explicit Uploader(cudaStream_t stream) : stream_(stream), drained_{Event(stream), Event(stream)} {}
+
+  void upload(char* device, const char* host, std::size_t bytes) {
+    for (std::size_t done = 0, piece = 0; done < bytes; done += piece) {
+      piece = std::min(bytes - done, kHalfBytes);
+      if (used_ + piece > kHalfBytes) {
+        drained_[half_].record();
+        half_ = 1 - half_;
+        drained_[half_].wait();
+        used_ = 0;
+      }
+      char* staged = static_cast<char*>(pinned_.get()) + half_ * kHalfBytes + used_;
+      std::memcpy(staged, host + done, piece);
+      check(cudaMemcpyAsync(device + done, staged, piece, cudaMemcpyHostToDevice, stream_), "to upload");
+      used_ += round_up<std::size_t>(piece, 16);
+    }
+  }
+
+ private:
+  static constexpr std::size_t kHalfBytes = 4 << 20;
+
+  cudaStream_t stream_;
+  std::array<Event, 2> drained_;
+  Memory pinned_ = allocate_pinned(2 * kHalfBytes);
+  int half_ = 0;
+  std::size_t used_ = 0;
+};
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(int threads) : pool_(threads) {}
+  ~CudaBackend() override { cudaStreamSynchronize(stream_.handle()); }
+
+  const BackendTraits& traits() const override { return traits_; }
+  std::unique_ptr<Ceilings> ceilings() override { return make_ceilings(stream_); }
+
+  std::size_t free_memory() const override {
+    std::size_t free = 0;
+    std::size_t total = 0;
+    check(cudaMemGetInfo(&free, &total), "to report its memory");
+    return free;
+  }
+
+  Memory allocate(std::size_t bytes) override {
+    Memory memory = allocate_device(bytes);
+    if (bytes > 0) check(cudaMemsetAsync(memory.get(), 0, bytes, stream_.handle()), "to clear memory");
+    return memory;
+  }
+  Memory allocate_download_target(std::size_t bytes) override { return allocate_pinned(bytes); }
+
+  std::unique_ptr<Weight> pack(const WeightSource& source) override {
+    return std::make_unique<WeightTiles>(source, pool_);
+  }
+
+  void upload(void* device, const void* host, std::size_t bytes) override {
+    uploader_.upload(static_cast<char*>(device), static_cast<const char*>(host), bytes);
+  }
+  void download(void* target, const void* device, std::size_t bytes) override {
+    check(cudaMemcpyAsync(target, device, bytes, cudaMemcpyDeviceToHost, stream_.handle()), "to download");
+  }
+  std::unique_ptr<Fence> make_fence() override { return std::make_unique<Event>(stream_.handle()); }
+
+  Graph capture(const std::function<void()>& enqueue) override {
+    check(cudaStreamBeginCapture(stream_.handle(), cudaStreamCaptureModeRelaxed), "to begin a graph");
+    enqueue();
+    cudaGraph_t graph = nullptr;
+    check(cudaStreamEndCapture(stream_.handle(), &graph), "to end a graph");
+    cudaGraphExec_t runnable = nullptr;
+    const cudaError_t status = cudaGraphInstantiate(&runnable, graph);
+    cudaGraphDestroy(graph);
+    check(status, "to build a graph");
+    return [owned = std::shared_ptr<CUgraphExec_st>(runnable, cudaGraphExecDestroy),
+            stream = stream_.handle()] { check(cudaGraphLaunch(owned.get(), stream), "to launch a graph"); };
+  }
+
+  int head_stride(Heads heads) const override {
+    if (heads.width > 128 || heads.group() > kTileLines) {
+      throw Error("the model has heads of width " + std::to_string(heads.width) + " in groups of " +
+                  std::to_string(heads.group()) +
+                  ", and the CUDA back end takes at most 128 and 64; use --device cpu");
+    }
+    return round_up(heads.width, 64);
+  }
+  std::size_t attention_scratch_bytes(Heads heads, const AttentionSpace& space) const override {
+    return cuda::attention_scratch_bytes(heads, space);
+  }
+  std::size_t pick_scratch_bytes(int vocabulary) const override {
+    return stream_.multiprocessors() * PickScratch::bytes(vocabulary);
+  }
+
+  void run(const Rule& rule, int count) override { cuda::run(stream_, rule, count); }
+  void embed(const Weight& table, DeviceSpan<Row> rows, Matrix out) override {
+    cuda::embed(stream_, static_cast<const WeightTiles&>(table), rows, out);
+  }
+  void rms_norm(Matrix in, Norm norm, Matrix out, DeviceSpan<int> chosen) override {
+    cuda::rms_norm(stream_, in, norm, out, chosen);
+  }
+  void matmul(Matrix in, const Weight& weight, Matrix out, Write write) override {
+    cuda::matmul(stream_, in, static_cast<const WeightTiles&>(weight), out, write);
+  }
+  void rotate_and_store(Matrix projected, const Rotary& rotary, KvLayer cache, const Batch& batch,
+                        Matrix queries) override {
+    cuda::rotate_and_store(stream_, projected, rotary, cache, batch, queries);
+  }
+  void attend(Matrix queries, KvLayer cache, const Batch& batch, const AttentionSpace& space,
+              Matrix out) override {
+    cuda::attend(stream_, queries, cache, batch, space, out);
+  }
+  void lookup(const LookupJob& job) override { cuda::lookup(stream_, job); }
+  void pick(const PickJob& job) override { cuda::pick(stream_, job); }
+  void move_kv(KvCache cache, const Batch& batch, DeviceSpan<Outcome> outcomes) override {
+    cuda::move_kv(stream_, cache, batch, outcomes);
+  }
+
+ private:
+  Stream stream_;
+  Uploader uploader_{stream_.handle()};
+  ThreadPool pool_;
+  BackendTraits traits_{.name = "cuda",
+                        .detail = describe_gpu().name,
+                        .activations = DType::kBf16,
+                        .queries = DType::kBf16,
+                        .queued = true,
+                        .cheap_rows = 128,
+                        .prompt_chunk = 2048,
+                        .max_batch = 256};
+};
+
+}  // namespace
+}  // namespace forerun::cuda
+
+namespace forerun {
+
+std::optional<GpuProblem> find_gpu_problem() {
+  int count = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    if (driver == 0 || status == cudaErrorNoDevice)
+      return GpuProblem{false, "this machine has no NVIDIA GPU or no driver for it"};
+    return GpuProblem{true, std::string("CUDA does not start: ") + cudaGetErrorString(status)};
+  }
+  const cudaDeviceProp gpu = cuda::describe_gpu();
+  if (gpu.major == 9) return std::nullopt;
+  return GpuProblem{
+      true, std::string("the CUDA back end needs a Hopper GPU (H100, H200), and this is ") + gpu.name};
+}
+
+std::unique_ptr<Backend> make_cuda_backend(int threads) {
+  if (const auto problem = find_gpu_problem())
+    throw Error("cannot use the GPU: " + problem->reason + "; use --device cpu");
+  return std::make_unique<cuda::CudaBackend>(threads);
+}
+
+}  // namespace forerun

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "backend/backend.h"
+
+namespace forerun {
+
+struct GpuProblem {
+  bool gpu_present;  // so the user may have expected it to work
+  std::string reason;
+};
+
+// Why make_cuda_backend() would fail, if it would.
+std::optional<GpuProblem> find_gpu_problem();
+
+// On the first visible GPU. The threads pack weights.
+std::unique_ptr<Backend> make_cuda_backend(int threads);
+
+}  // namespace forerun

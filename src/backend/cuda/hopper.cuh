@@ -1,0 +1,137 @@
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+// Hopper's asynchronous instructions: barriers in shared memory, bulk copies and warpgroup products.
+// Shared memory goes by its 32-bit addresses.
+namespace forerun::cuda {
+
+struct Barrier {
+  std::uint32_t address;
+
+  __device__ void init(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+  }
+  __device__ void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+  __device__ void arrive_expecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
+                 : "memory");
+  }
+  __device__ void wait(int parity) const {
+    for (std::uint32_t done = 0; done == 0;) {
+      asm volatile(
+          "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+          : "=r"(done)
+          : "r"(address), "r"(parity)
+          : "memory");
+    }
+  }
+};
+
+// Orders this thread's writes to shared memory before what the copy engine and the tensor cores do with it.
+__device__ inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// `once` marks data that nobody will want again soon, so that it leaves the L2 cache first.
+__device__ inline std::uint64_t cache_policy(bool once) {
+  std::uint64_t policy;
+  if (once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+__device__ inline void copy_flat(std::uint32_t to, const void* from, int bytes, Barrier done,
+                                 std::uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+      "[%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(done.address), "l"(policy)
+      : "memory");
+}
+
+__device__ inline void prefetch_flat(const void* from, int bytes, std::uint64_t policy) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes),
+               "l"(policy));
+}
+
+__device__ inline void prefetch_map(const CUtensorMap* map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(map));
+}
+
+// What lies outside the matrix arrives as zeros.
+__device__ inline void copy_box(std::uint32_t to, const CUtensorMap* map, int col, int row, Barrier done) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], "
+      "[%4];" ::"r"(to),
+      "l"(map), "r"(col), "r"(row), "r"(done.address)
+      : "memory");
+}
+
+__device__ inline void cluster_sync() {
+  asm volatile("barrier.cluster.arrive.release.aligned; barrier.cluster.wait.acquire.aligned;" ::: "memory");
+}
+
+// From the shared memory of block `rank` of the cluster.
+__device__ inline float4 load_from_block(std::uint32_t address, int rank) {
+  float4 value;
+  asm volatile(
+      "{ .reg .u32 a; mapa.shared::cluster.u32 a, %4, %5; ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [a]; }"
+      : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+      : "r"(address), "r"(rank));
+  return value;
+}
+
+// Describes rows of 64 bf16 values with the 128-byte swizzle: groups of 8 rows lie 1,024 bytes apart.
+__device__ inline std::uint64_t describe_operand(std::uint32_t address) {
+  return (address & 0x3ffffU) >> 4 | std::uint64_t{1} << 16 | std::uint64_t{1024 >> 4} << 32 |
+         std::uint64_t{1} << 62;
+}
+
+__device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int Pending>
+__device__ void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+// Keeps the compiler from moving uses of the sums across a wgmma fence or wait.
+template <int Size>
+__device__ void pin(float (&sums)[Size]) {
+#pragma unroll
+  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+}
+
+// clang-format off
+#define FORERUN_SUMS_4(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
+#define FORERUN_SUMS_8(i) FORERUN_SUMS_4(i), FORERUN_SUMS_4((i) + 4)
+#define FORERUN_SUMS_16(i) FORERUN_SUMS_8(i), FORERUN_SUMS_8((i) + 8)
+#define FORERUN_SUMS_32(i) FORERUN_SUMS_16(i), FORERUN_SUMS_16((i) + 16)
+#define FORERUN_SUMS_64(i) FORERUN_SUMS_32(i), FORERUN_SUMS_32((i) + 32)
+#define FORERUN_NAMES_4 "%3, %4, %5, %6"
+#define FORERUN_NAMES_8 FORERUN_NAMES_4 ", %7, %8, %9, %10"
+#define FORERUN_NAMES_16 FORERUN_NAMES_8 ", %11, %12, %13, %14, %15, %16, %17, %18"
+#define FORERUN_NAMES_32 FORERUN_NAMES_16 ", %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34"
+#define FORERUN_NAMES_64 FORERUN_NAMES_32 ", %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50" \
+                                          ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66"
+// d[64][n] = a[64][16] * b[n][16], plus d if `keep`. The inputs are listed as outputs so that they come first.
+#define FORERUN_WGMMA(n, sums)                                                                        \
+  __device__ inline void wgmma(float (&d)[sums], std::uint64_t a, std::uint64_t b, int keep) {        \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0;"                                              \
+                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" FORERUN_NAMES_##sums "}," \
+                 "%0, %1, p, 1, 1, 0, 0; }"                                                           \
+                 : "+l"(a), "+l"(b), "+r"(keep), FORERUN_SUMS_##sums(0));                             \
+  }
+FORERUN_WGMMA(8, 4)
+FORERUN_WGMMA(16, 8)
+FORERUN_WGMMA(32, 16)
+FORERUN_WGMMA(64, 32)
+FORERUN_WGMMA(128, 64)
+// clang-format on
+
+}  // namespace forerun::cuda

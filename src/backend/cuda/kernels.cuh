@@ -1,0 +1,33 @@
+#pragma once
+
+#include <memory>
+
+#include "backend/backend.h"
+#include "backend/cuda/stream.cuh"
+#include "backend/cuda/weight_tiles.cuh"
+
+// The launchers behind the ops of backend.h, one family to a file.
+namespace forerun::cuda {
+
+void matmul(Stream& stream, Matrix in, const WeightTiles& weight, Matrix out, Write write);
+
+void embed(Stream& stream, const WeightTiles& table, DeviceSpan<Row> rows, Matrix out);
+void rms_norm(Stream& stream, Matrix in, Norm norm, Matrix out, DeviceSpan<int> chosen);
+
+// A KV tile is [key][element].
+void rotate_and_store(Stream& stream, Matrix projected, const Rotary& rotary, KvLayer cache,
+                      const Batch& batch, Matrix queries);
+void move_kv(Stream& stream, KvCache cache, const Batch& batch, DeviceSpan<Outcome> outcomes);
+
+std::size_t attention_scratch_bytes(Heads heads, const AttentionSpace& space);
+void attend(Stream& stream, Matrix queries, KvLayer cache, const Batch& batch, const AttentionSpace& space,
+            Matrix out);
+
+void run(Stream& stream, const Rule& rule, int count);
+void lookup(Stream& stream, const LookupJob& job);
+// At most one team on each multiprocessor.
+void pick(Stream& stream, const PickJob& job);
+
+std::unique_ptr<Ceilings> make_ceilings(Stream& stream);
+
+}  // namespace forerun::cuda

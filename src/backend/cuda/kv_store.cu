@@ -1,0 +1,114 @@
+// Kernels that write to the cache.
+#include "backend/cuda/kernels.cuh"
+#include "backend/cuda/warp.cuh"
+
+namespace forerun::cuda {
+namespace {
+
+constexpr int kHeadsPerBlock = 4;
+constexpr int kPairsPerLane = 2;  // heads are at most 128 wide
+
+struct StoreArgs {
+  Matrix projected;
+  Rotary rotary;
+  KvLayer cache;
+  DeviceSpan<Row> rows;
+  Matrix queries;
+};
+
+// A warp for each row and each head of its queries, keys and values.
+__global__ void rotate_and_store_kernel(StoreArgs args) {
+  let_next_kernel_start();
+  const Heads heads = args.cache.heads;
+  const int row = static_cast<int>(blockIdx.x);
+  const int head = static_cast<int>(blockIdx.y * kHeadsPerBlock + threadIdx.x / kWarp);
+  const int half = heads.width / 2;
+  const int cell = args.rows[row].cell;
+  const bool is_query = head < heads.queries;
+  const bool is_value = head >= heads.queries + heads.kv;
+  const Norm norm = is_query ? args.rotary.query_norm : is_value ? Norm{} : args.rotary.key_norm;
+  const auto load = [&](const float* from, int i, float otherwise) {
+    const int pair = i * kWarp + static_cast<int>(threadIdx.x % kWarp);
+    return from != nullptr && pair < half ? float2{from[pair], from[half + pair]}
+                                          : float2{otherwise, otherwise};
+  };
+  float2 rotation[kPairsPerLane];
+  float2 scale[kPairsPerLane];
+#pragma unroll
+  for (int i = 0; i < kPairsPerLane; ++i) {
+    rotation[i] = is_value ? float2{1, 0} : load(args.rotary.rotations.row<float>(row), i, 0);
+    scale[i] = load(norm.scale, i, 1);
+  }
+  wait_for_earlier_kernels();
+  if (cell < 0 || head >= heads.queries + 2 * heads.kv) return;
+
+  float2 x[kPairsPerLane];
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < kPairsPerLane; ++i) {
+    x[i] = load(args.projected.row<float>(row) + head * heads.width, i, 0);
+    squares += x[i].x * x[i].x + x[i].y * x[i].y;
+  }
+  const float factor =
+      norm.scale == nullptr ? 1 : rsqrtf(warp_sum(squares) / static_cast<float>(heads.width) + norm.epsilon);
+  Bf16* out = args.queries.row<Bf16>(row) + head * heads.stride;
+  if (!is_query) {
+    out = args.cache.keys(cell / kBlockTokens, (head - heads.queries) % heads.kv) +
+          cell % kBlockTokens * heads.stride;
+    if (is_value) out += args.cache.tile_size();
+  }
+#pragma unroll
+  for (int i = 0; i < kPairsPerLane; ++i) {
+    const int pair = i * kWarp + static_cast<int>(threadIdx.x % kWarp);
+    if (pair >= half) break;
+    const float a = x[i].x * factor * scale[i].x;
+    const float b = x[i].y * factor * scale[i].y;
+    out[pair] = to_bf16(a * rotation[i].x - b * rotation[i].y);
+    out[half + pair] = to_bf16(b * rotation[i].x + a * rotation[i].y);
+  }
+}
+
+struct MoveArgs {
+  KvCache cache;
+  Batch batch;
+  DeviceSpan<Outcome> outcomes;
+};
+
+// A block for each run and layer. A thread moves its 16 bytes of every cell, in ascending order: the path
+// {0, 2, 3} must read index 2 before it overwrites it.
+__global__ void move_kernel(MoveArgs args) {
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+  const Outcome& outcome = args.outcomes[static_cast<int>(blockIdx.x)];
+  if (outcome.count < 2 || outcome.path[outcome.count - 1] == outcome.count - 1) return;
+  const Run run = args.batch.runs[static_cast<int>(blockIdx.x)];
+  const KvLayer layer = args.cache.layer(static_cast<int>(blockIdx.y));
+  const int pieces = layer.heads.stride / 8;
+  for (int item = static_cast<int>(threadIdx.x); item < 2 * layer.heads.kv * pieces;
+       item += static_cast<int>(blockDim.x)) {
+    const auto piece_at = [&](int node) {
+      const int cell = cell_of(args.batch.blocks[run.slot], run.cached + node);
+      Bf16* tile = layer.keys(cell / kBlockTokens, 0) + item / pieces * layer.tile_size();
+      return reinterpret_cast<uint4*>(tile + cell % kBlockTokens * layer.heads.stride) + item % pieces;
+    };
+    for (int depth = 1; depth < outcome.count; ++depth) {
+      if (outcome.path[depth] != depth) *piece_at(depth) = *piece_at(outcome.path[depth]);
+    }
+  }
+}
+
+}  // namespace
+
+void rotate_and_store(Stream& stream, Matrix projected, const Rotary& rotary, KvLayer cache,
+                      const Batch& batch, Matrix queries) {
+  const dim3 grid(batch.rows.size, ceil_div(cache.heads.queries + 2 * cache.heads.kv, kHeadsPerBlock));
+  stream.launch<rotate_and_store_kernel>({grid, kHeadsPerBlock * kWarp},
+                                         StoreArgs{projected, rotary, cache, batch.rows, queries});
+}
+
+void move_kv(Stream& stream, KvCache cache, const Batch& batch, DeviceSpan<Outcome> outcomes) {
+  stream.launch<move_kernel>({dim3(batch.runs.size, cache.layers), 256, Kind::kBookkeeping},
+                             MoveArgs{cache, batch, outcomes});
+}
+
+}  // namespace forerun::cuda

@@ -1,0 +1,92 @@
+// Kernels with a block for each row.
+#include "backend/cuda/kernels.cuh"
+#include "backend/cuda/warp.cuh"
+
+namespace forerun::cuda {
+namespace {
+
+struct EmbedArgs {
+  TileView table;
+  DeviceSpan<Row> rows;
+  Matrix out;
+};
+
+__global__ void embed_kernel(EmbedArgs args) {
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+  const int row = static_cast<int>(blockIdx.x);
+  const Token token = args.rows[row].token;
+  const Bf16* strip = args.table.strip(token / kTileCols);
+  for (int col = static_cast<int>(threadIdx.x) * 8; col < args.out.cols;
+       col += static_cast<int>(blockDim.x) * 8) {
+    const uint4 pairs = *reinterpret_cast<const uint4*>(strip + TileView::offset(token % kTileCols, col));
+    auto* out = reinterpret_cast<float4*>(args.out.row<float>(row) + col);
+    out[0] = {first_of(pairs.x), second_of(pairs.x), first_of(pairs.y), second_of(pairs.y)};
+    out[1] = {first_of(pairs.z), second_of(pairs.z), first_of(pairs.w), second_of(pairs.w)};
+  }
+}
+
+struct NormArgs {
+  Matrix in;
+  Norm norm;
+  Matrix out;
+  DeviceSpan<int> chosen;
+};
+
+// Each thread holds Quads groups of four elements, so the row is read once and all loads are in flight
+// together.
+template <int Quads>
+__global__ void norm_kernel(NormArgs args) {
+  __shared__ float warp_squares[kWarp];
+  let_next_kernel_start();
+  const int row = static_cast<int>(blockIdx.x);
+  const int source = args.chosen.data != nullptr ? max(args.chosen[row], 0) : row;
+  const auto col_of = [](int quad) { return static_cast<int>(quad * blockDim.x + threadIdx.x) * 4; };
+  const auto load = [&](const float* from, int quad) {
+    return col_of(quad) < args.in.cols ? *reinterpret_cast<const float4*>(from + col_of(quad)) : float4{};
+  };
+  float4 scale[Quads];
+  float4 x[Quads];
+#pragma unroll
+  for (int quad = 0; quad < Quads; ++quad) scale[quad] = load(args.norm.scale, quad);
+  wait_for_earlier_kernels();
+#pragma unroll
+  for (int quad = 0; quad < Quads; ++quad) x[quad] = load(args.in.row<float>(source), quad);
+
+  float squares = 0;
+#pragma unroll
+  for (const float4 v : x) squares += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
+  squares = warp_sum(squares);
+  const unsigned lane = threadIdx.x % kWarp;
+  if (lane == 0) warp_squares[threadIdx.x / kWarp] = squares;
+  __syncthreads();
+  squares = warp_sum(lane < blockDim.x / kWarp ? warp_squares[lane] : 0);
+  const float factor = rsqrtf(squares / static_cast<float>(args.in.cols) + args.norm.epsilon);
+#pragma unroll
+  for (int quad = 0; quad < Quads; ++quad) {
+    if (col_of(quad) >= args.in.cols) break;
+    const float4 v = x[quad];
+    const float4 s = scale[quad];
+    *reinterpret_cast<uint2*>(args.out.row<Bf16>(row) + col_of(quad)) =
+        pack_four({v.x * factor * s.x, v.y * factor * s.y, v.z * factor * s.z, v.w * factor * s.w});
+  }
+}
+
+template <int Quads>
+void launch_norm(Stream& stream, const NormArgs& args) {
+  stream.launch<norm_kernel<Quads>>({dim3(args.out.rows), round_up(ceil_div(args.in.cols, 4 * Quads), kWarp)},
+                                    args);
+}
+
+}  // namespace
+
+void embed(Stream& stream, const WeightTiles& table, DeviceSpan<Row> rows, Matrix out) {
+  stream.launch<embed_kernel>({dim3(rows.size), 256}, EmbedArgs{table.view(), rows, out});
+}
+
+void rms_norm(Stream& stream, Matrix in, Norm norm, Matrix out, DeviceSpan<int> chosen) {
+  const NormArgs args{in, norm, out, chosen};
+  in.cols <= 4096 ? launch_norm<4>(stream, args) : launch_norm<8>(stream, args);
+}
+
+}  // namespace forerun::cuda

@@ -1,0 +1,68 @@
+#include "backend/cuda/stream.cuh"
+
+#include <array>
+#include <string>
+
+#include "forerun/error.h"
+
+namespace forerun::cuda {
+
+void check(cudaError_t status, const char* doing) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  const bool memory = status == cudaErrorMemoryAllocation;
+  throw Error(std::string("CUDA failed ") + doing + ": " + cudaGetErrorString(status) +
+              (memory ? "; free the GPU, or use a smaller model, --max-model-len or --max-batch" : ""));
+}
+
+Memory allocate_device(std::size_t bytes) {
+  void* data = nullptr;
+  check(cudaMalloc(&data, bytes), "to allocate GPU memory");
+  return {data, [](void* start) { cudaFree(start); }};
+}
+
+Memory allocate_pinned(std::size_t bytes) {
+  void* data = nullptr;
+  check(cudaMallocHost(&data, bytes), "to allocate pinned memory");
+  return {data, [](void* start) { cudaFreeHost(start); }};
+}
+
+Stream::Stream() {
+  check(cudaStreamCreateWithFlags(&handle_, cudaStreamNonBlocking), "to start");
+  check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, 0), "to describe the GPU");
+}
+
+Stream::~Stream() { cudaStreamDestroy(handle_); }
+
+// Kernels share a multiprocessor only if they split its memory between cache and shared memory alike.
+bool Stream::prepare(const void* kernel) {
+  constexpr int kMaxShared = 200 * 1024;
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "to load a kernel");
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             kMaxShared - static_cast<int>(attributes.sharedSizeBytes)),
+        "to prepare a kernel");
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared),
+        "to prepare a kernel");
+  return true;
+}
+
+void Stream::enqueue(const void* kernel, const Launch& shape, void* args) {
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed =
+      shape.kind == Kind::kBookkeeping || last_kind_ == Kind::kLayer;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+  const cudaLaunchConfig_t config{.gridDim = shape.grid,
+                                  .blockDim = dim3(shape.threads),
+                                  .dynamicSmemBytes = static_cast<std::size_t>(shape.shared_bytes),
+                                  .stream = handle_,
+                                  .attrs = attributes.data(),
+                                  .numAttrs = shape.cluster > 1 ? 2U : 1U};
+  check(cudaLaunchKernelExC(&config, kernel, &args), "to launch a kernel");
+  last_kind_ = shape.kind;
+}
+
+}  // namespace forerun::cuda

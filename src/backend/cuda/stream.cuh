@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstddef>
+
+#include "base/host_memory.h"
+
+namespace forerun::cuda {
+
+// Throws an Error that says what failed `doing` what.
+void check(cudaError_t status, const char* doing);
+
+Memory allocate_device(std::size_t bytes);
+Memory allocate_pinned(std::size_t bytes);
+
+// A kernel starts while those before it still run, and may touch their inputs and outputs only after
+// wait_for_earlier_kernels(). Until then a layer's kernel fetches weights and reads the batch. That is safe
+// because the first one after a bookkeeping kernel does not start early.
+enum class Kind { kBookkeeping, kLayer };
+
+struct Launch {
+  dim3 grid;
+  int threads;
+  Kind kind = Kind::kLayer;
+  int shared_bytes = 0;
+  int cluster = 1;  // blocks along x
+};
+
+class Stream {
+ public:
+  Stream();
+  ~Stream();
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+
+  cudaStream_t handle() const { return handle_; }
+  int multiprocessors() const { return multiprocessors_; }
+
+  // A kernel takes one struct.
+  template <auto Kernel, class Args>
+  void launch(const Launch& shape, Args args) {
+    void (*const kernel)(Args) = Kernel;
+    static const bool prepared = prepare(reinterpret_cast<const void*>(kernel));
+    if (prepared) enqueue(reinterpret_cast<const void*>(kernel), shape, &args);
+  }
+
+ private:
+  static bool prepare(const void* kernel);
+  void enqueue(const void* kernel, const Launch& shape, void* args);
+
+  cudaStream_t handle_ = nullptr;
+  int multiprocessors_ = 0;
+  Kind last_kind_ = Kind::kBookkeeping;
+};
+
+// Every kernel calls both, in at least one block for the wait: that is what makes waiting transitive.
+__device__ inline void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+__device__ inline void wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+}  // namespace forerun::cuda

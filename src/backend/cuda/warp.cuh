@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+
+// Small helpers that all kernels share.
+namespace forerun::cuda {
+
+constexpr int kWarp = 32;
+constexpr unsigned kWholeWarp = 0xffffffffU;
+
+// Over groups of Lanes neighbouring lanes; every lane of a group gets the same bits.
+template <int Lanes = kWarp>
+__device__ float warp_sum(float value) {
+#pragma unroll
+  for (int distance = 1; distance < Lanes; distance *= 2)
+    value += __shfl_xor_sync(kWholeWarp, value, distance);
+  return value;
+}
+
+template <int Lanes = kWarp>
+__device__ float warp_max(float value) {
+#pragma unroll
+  for (int distance = 1; distance < Lanes; distance *= 2)
+    value = fmaxf(value, __shfl_xor_sync(kWholeWarp, value, distance));
+  return value;
+}
+
+// Two bf16 values in a word, the first in the lower half.
+__device__ inline std::uint32_t pack_pair(float first, float second) {
+  std::uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+__device__ inline float first_of(std::uint32_t pair) { return __uint_as_float(pair << 16); }
+__device__ inline float second_of(std::uint32_t pair) { return __uint_as_float(pair & 0xffff0000U); }
+
+__device__ inline uint2 pack_four(float4 value) {
+  return {pack_pair(value.x, value.y), pack_pair(value.z, value.w)};
+}
+
+__device__ inline std::uint32_t shared_address(const void* pointer) {
+  return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+}  // namespace forerun::cuda

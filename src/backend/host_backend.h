@@ -1,0 +1,57 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <memory>
+
+#include "backend/backend.h"
+
+namespace forerun {
+
+// Memory and copies for the back ends that compute on the host, where an op is done when it returns.
+class HostBackend : public Backend {
+ public:
+  std::size_t free_memory() const override { return free_host_memory(); }
+  Memory allocate(std::size_t bytes) override { return allocate_host(bytes, Pages::kSmall); }
+  Memory allocate_download_target(std::size_t bytes) override { return allocate(bytes); }
+
+  void upload(void* device, const void* host, std::size_t bytes) override {
+    std::copy_n(static_cast<const char*>(host), bytes, static_cast<char*>(device));
+  }
+  void download(void* target, const void* device, std::size_t bytes) override {
+    upload(target, device, bytes);
+  }
+
+  std::unique_ptr<Fence> make_fence() override {
+    struct Passed : Fence {
+      void record() override {}
+      void wait() override {}
+    };
+    return std::make_unique<Passed>();
+  }
+
+ protected:
+  static void loop_over(const Rule& rule, int count) {
+    std::visit(
+        [count](const auto& step) {
+          for (int i = 0; i < count; ++i) step(i);
+        },
+        rule);
+  }
+
+  // Calls move(from_cell, to_cell) for each accepted node that is not yet at the index of its position.
+  // Ascending order matters: the path {0, 2, 3} must read index 2 before it overwrites it.
+  template <class Move>
+  static void for_each_move(const Batch& batch, DeviceSpan<Outcome> outcomes, Move move) {
+    for (int i = 0; i < batch.runs.size; ++i) {
+      const Run& run = batch.runs[i];
+      for (int depth = 1; depth < outcomes[i].count; ++depth) {
+        const int node = outcomes[i].path[depth];
+        const DeviceSpan<int> blocks = batch.blocks[run.slot];
+        if (node != depth) move(cell_of(blocks, run.cached + node), cell_of(blocks, run.cached + depth));
+      }
+    }
+  }
+};
+
+}  // namespace forerun

@@ -1,0 +1,99 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "base/bf16.h"
+#include "base/views.h"
+#include "step/sequences.h"
+
+// What the ops of a back end take, beside matrices and batches.
+namespace forerun {
+
+// A linear layer on its way into a back end: [outputs][inputs], as checkpoints store it.
+struct WeightSource {
+  int outputs = 0;
+  int inputs = 0;
+  // The first half of the outputs gates the second: the product has outputs / 2 columns, silu(gate) * up.
+  bool gated = false;
+  std::vector<float> bias;  // empty, or one for each output
+  // Fills `count` rows from `first` on. Several threads may call it at once.
+  std::function<void(int first, int count, Bf16* rows)> read;
+
+  int cols() const { return gated ? outputs / 2 : outputs; }
+};
+
+// A linear layer, packed as its back end reads it.
+class Weight {
+ public:
+  explicit Weight(const WeightSource& source)
+      : cols(source.cols()), inputs(source.inputs), gated(source.gated) {}
+  virtual ~Weight() = default;
+
+  const int cols;
+  const int inputs;
+  const bool gated;
+};
+
+// How a product reaches its fp32 output. A gated one is stored as activations.
+enum class Write { kStore, kAdd };
+
+struct Norm {
+  const float* scale = nullptr;  // padded with zeros like a matrix row; null for no norm
+  float epsilon = 0;
+};
+
+struct Heads {
+  int queries = 0;
+  int kv = 0;
+  int width = 0;
+  int stride = 0;  // Backend::head_stride(): in the cache and in rotated queries, zeros follow each head
+
+  HOST_DEVICE int group() const { return queries / kv; }
+};
+
+// One layer's cache: [block][KV head][keys, then values][kBlockTokens * stride]. The order inside the last
+// dimension is the back end's.
+struct KvLayer {
+  Bf16* data = nullptr;
+  Heads heads;
+  int window = 0;  // a row sees this many keys, its own included; 0 for all
+
+  HOST_DEVICE int tile_size() const { return kBlockTokens * heads.stride; }
+  HOST_DEVICE std::int64_t block_size() const { return std::int64_t{2} * heads.kv * tile_size(); }
+  HOST_DEVICE Bf16* keys(int block, int head) const {
+    return data + block * block_size() + 2 * head * tile_size();
+  }
+  HOST_DEVICE Bf16* values(int block, int head) const { return keys(block, head) + tile_size(); }
+  HOST_DEVICE int first_key(int position) const { return window > 0 ? greater(position + 1 - window, 0) : 0; }
+};
+
+struct KvCache {
+  Bf16* data = nullptr;
+  Heads heads;
+  int layers = 0;
+  int blocks = 0;
+
+  HOST_DEVICE KvLayer layer(int index, int window = 0) const {
+    KvLayer view{data, heads, window};
+    view.data += view.block_size() * blocks * index;
+    return view;
+  }
+};
+
+// What happens to queries and keys between their projection and attention.
+struct Rotary {
+  Matrix rotations;  // for each row, width / 2 cosines and as many sines; element i pairs with i + width / 2
+  Norm query_norm;   // over each head, before the rotation
+  Norm key_norm;
+};
+
+// The most that attention will be asked to do, and its memory for that.
+struct AttentionSpace {
+  int max_rows = 0;
+  int max_length = 0;
+  void* scratch = nullptr;  // Backend::attention_scratch_bytes()
+};
+
+}  // namespace forerun

@@ -1,0 +1,147 @@
+#include "backend/reference/plain_layers.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace forerun::reference {
+namespace {
+
+Bf16* key_at(KvLayer cache, int cell, int head) {
+  return cache.keys(cell / kBlockTokens, head) + cell % kBlockTokens * cache.heads.stride;
+}
+
+Bf16* value_at(KvLayer cache, int cell, int head) { return key_at(cache, cell, head) + cache.tile_size(); }
+
+double dot(const float* a, const Bf16* b, int size) {
+  double sum = 0;
+  for (int i = 0; i < size; ++i) sum += double{a[i]} * to_float(b[i]);
+  return sum;
+}
+
+std::vector<float> normed(const float* x, int size, Norm norm) {
+  std::vector<float> result(x, x + size);
+  if (norm.scale == nullptr) return result;
+  double squares = 0;
+  for (const double value : result) squares += value * value;
+  for (int i = 0; i < size; ++i)
+    result[i] = static_cast<float>(x[i] / std::sqrt(squares / size + norm.epsilon) * norm.scale[i]);
+  return result;
+}
+
+std::vector<float> rotated(const std::vector<float>& x, const float* rotation) {
+  const std::size_t half = x.size() / 2;
+  std::vector<float> result(x.size());
+  for (std::size_t i = 0; i < half; ++i) {
+    result[i] = x[i] * rotation[i] - x[half + i] * rotation[half + i];
+    result[half + i] = x[half + i] * rotation[i] + x[i] * rotation[half + i];
+  }
+  return result;
+}
+
+// The cells of the keys that a row sees, oldest first.
+std::vector<int> visible_cells(KvLayer cache, const Batch& batch, int row) {
+  const int position = batch.rows[row].position;
+  const DeviceSpan<int> blocks = batch.blocks[batch.runs[batch.rows[row].run].slot];
+  std::vector<int> cells;
+  for (int key = cache.first_key(position); key <= position; ++key) {
+    const int near = key - (position - kNearKeys + 1);
+    cells.push_back(near >= 0 ? batch.near_cells[row][near] : cell_of(blocks, key));
+  }
+  return cells;
+}
+
+}  // namespace
+
+PlainWeight::PlainWeight(const WeightSource& source)
+    : Weight(source), values(std::size_t{1} * source.outputs * source.inputs), bias(source.bias) {
+  source.read(0, source.outputs, values.data());
+  bias.resize(source.outputs);
+}
+
+void embed(const PlainWeight& table, DeviceSpan<Row> rows, Matrix out) {
+  for (int row = 0; row < rows.size; ++row) {
+    const Bf16* entry = &table.values[std::size_t{1} * rows[row].token * table.inputs];
+    std::transform(entry, entry + table.inputs, out.row<float>(row), to_float);
+  }
+}
+
+void rms_norm(Matrix in, Norm norm, Matrix out, DeviceSpan<int> chosen) {
+  for (int row = 0; row < out.rows; ++row) {
+    const int source = chosen.data != nullptr ? chosen[row] : row;
+    if (source >= 0) std::ranges::copy(normed(in.row<float>(source), in.cols, norm), out.row<float>(row));
+  }
+}
+
+void matmul(Matrix in, const PlainWeight& weight, Matrix out, Write write) {
+  for (int row = 0; row < in.rows; ++row) {
+    const auto product = [&](std::size_t output) {
+      return dot(in.row<float>(row), &weight.values[output * weight.inputs], weight.inputs) +
+             weight.bias[output];
+    };
+    for (int col = 0; col < weight.cols; ++col) {
+      double value = product(col);
+      if (weight.gated) value = value / (1 + std::exp(-value)) * product(weight.cols + col);
+      float& target = out.row<float>(row)[col];
+      target = static_cast<float>(write == Write::kAdd ? target + value : value);
+    }
+  }
+}
+
+void rotate_and_store(Matrix projected, const Rotary& rotary, KvLayer cache, const Batch& batch,
+                      Matrix queries) {
+  const Heads heads = cache.heads;
+  for (int row = 0; row < batch.rows.size; ++row) {
+    if (batch.rows[row].run < 0) continue;
+    const float* rotation = rotary.rotations.row<float>(row);
+    const auto head_at = [&](int head) { return projected.row<float>(row) + head * heads.width; };
+    for (int head = 0; head < heads.queries; ++head) {
+      std::ranges::copy(rotated(normed(head_at(head), heads.width, rotary.query_norm), rotation),
+                        queries.row<float>(row) + head * heads.stride);
+    }
+    for (int head = 0; head < heads.kv; ++head) {
+      const auto key = rotated(normed(head_at(heads.queries + head), heads.width, rotary.key_norm), rotation);
+      std::ranges::transform(key, key_at(cache, batch.rows[row].cell, head), to_bf16);
+      const float* value = head_at(heads.queries + heads.kv + head);
+      std::transform(value, value + heads.width, value_at(cache, batch.rows[row].cell, head), to_bf16);
+    }
+  }
+}
+
+void attend(Matrix queries, KvLayer cache, const Batch& batch, Matrix out) {
+  const Heads heads = cache.heads;
+  for (int row = 0; row < batch.rows.size; ++row) {
+    if (batch.rows[row].run < 0) continue;
+    const std::vector<int> cells = visible_cells(cache, batch, row);
+    for (int head = 0; head < heads.queries; ++head) {
+      const int kv_head = head / heads.group();
+      std::vector<double> scores(cells.size());
+      std::ranges::transform(cells, scores.begin(), [&](int cell) {
+        const float* query = queries.row<float>(row) + head * heads.stride;
+        return dot(query, key_at(cache, cell, kv_head), heads.width) / std::sqrt(heads.width);
+      });
+      const double top = std::ranges::max(scores);
+      double total = 0;
+      std::vector<double> mixed(heads.width);
+      for (std::size_t key = 0; key < cells.size(); ++key) {
+        const double weight = std::exp(scores[key] - top);
+        const Bf16* value = value_at(cache, cells[key], kv_head);
+        total += weight;
+        for (int i = 0; i < heads.width; ++i) mixed[i] += weight * to_float(value[i]);
+      }
+      for (int i = 0; i < heads.width; ++i)
+        out.row<float>(row)[head * heads.width + i] = static_cast<float>(mixed[i] / total);
+    }
+  }
+}
+
+void copy_cell(KvCache cache, int from, int to) {
+  for (int index = 0; index < cache.layers; ++index) {
+    const KvLayer layer = cache.layer(index);
+    for (int head = 0; head < cache.heads.kv; ++head) {
+      std::copy_n(key_at(layer, from, head), cache.heads.width, key_at(layer, to, head));
+      std::copy_n(value_at(layer, from, head), cache.heads.width, value_at(layer, to, head));
+    }
+  }
+}
+
+}  // namespace forerun::reference

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <vector>
+
+#include "backend/operands.h"
+#include "step/batch.h"
+
+// The layers' arithmetic, as its formulas state it. All matrices are fp32.
+namespace forerun::reference {
+
+struct PlainWeight : Weight {
+  explicit PlainWeight(const WeightSource& source);
+
+  std::vector<Bf16> values;
+  std::vector<float> bias;
+};
+
+void embed(const PlainWeight& table, DeviceSpan<Row> rows, Matrix out);
+void rms_norm(Matrix in, Norm norm, Matrix out, DeviceSpan<int> chosen);
+void matmul(Matrix in, const PlainWeight& weight, Matrix out, Write write);
+void rotate_and_store(Matrix projected, const Rotary& rotary, KvLayer cache, const Batch& batch,
+                      Matrix queries);
+void attend(Matrix queries, KvLayer cache, const Batch& batch, Matrix out);
+void copy_cell(KvCache cache, int from, int to);
+
+}  // namespace forerun::reference

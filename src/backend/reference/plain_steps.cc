@@ -1,0 +1,123 @@
+#include "backend/reference/plain_steps.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <numeric>
+#include <utility>
+#include <vector>
+
+namespace forerun::reference {
+namespace {
+
+std::vector<Token> text_of(const Sequences& sequences, int slot) {
+  const Token* tokens = sequences.tokens[slot].data;
+  return {tokens, tokens + sequences.slots[slot].length};
+}
+
+void penalise(const Sequence& sequence, const std::vector<Token>& text, std::vector<float>& logits) {
+  const Sampling& sampling = sequence.sampling;
+  std::vector<int> anywhere(logits.size());
+  std::vector<int> in_output(logits.size());
+  for (int i = 0; i < std::ssize(text); ++i) {
+    ++anywhere[text[i]];
+    if (i >= sequence.prompt_length) ++in_output[text[i]];
+  }
+  for (std::size_t token = 0; token < logits.size(); ++token) {
+    float& logit = logits[token];
+    if (anywhere[token] > 0)
+      logit = logit > 0 ? logit / sampling.repetition_penalty : logit * sampling.repetition_penalty;
+    if (in_output[token] > 0)
+      logit -= sampling.frequency_penalty * static_cast<float>(in_output[token]) + sampling.presence_penalty;
+  }
+}
+
+Token choose(const std::vector<float>& logits, const Sampling& sampling, int position) {
+  std::vector<Token> order(logits.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::stable_sort(order.begin(), order.end(), [&](Token a, Token b) { return logits[a] > logits[b]; });
+  if (sampling.temperature == 0) return order[0];
+
+  const auto scaled = [&](Token token) {
+    return (double{logits[token]} - logits[order[0]]) / sampling.temperature;
+  };
+  if (sampling.top_k > 0 && sampling.top_k < std::ssize(order)) order.resize(sampling.top_k);
+  double total = 0;
+  for (const Token token : order) total += std::exp(scaled(token));
+
+  Token winner = order[0];
+  double top_score = -INFINITY;
+  double before = 0;
+  for (const Token token : order) {
+    const bool outside_nucleus = sampling.top_p < 1 && before >= total * sampling.top_p;
+    if (outside_nucleus || std::exp(scaled(token)) < sampling.min_p) break;
+    before += std::exp(scaled(token));
+    const double score = scaled(token) + gumbel(random_word(noise_key(sampling.seed, position), token));
+    if (score > top_score) {
+      top_score = score;
+      winner = token;
+    }
+  }
+  return winner;
+}
+
+Pick pick_at(const PickJob& job, int run, int node) {
+  const int slot = job.batch.runs[run].slot;
+  const Sequence& sequence = job.sequences.slots[slot];
+  std::vector<Token> text = text_of(job.sequences, slot);
+  for (int above = node; above > 0; above = job.trees[run].parent[above]) {
+    text.insert(text.begin() + sequence.length, job.trees[run].token[above]);
+  }
+
+  const float* raw = job.logits.row<float>(job.batch.runs[run].first_logit + node);
+  std::vector<float> logits(raw, raw + job.logits.cols);
+  const double best = *std::max_element(logits.begin(), logits.end());
+  double total = 0;
+  for (const float logit : logits) total += std::exp(logit - best);
+
+  for (int i = 0; i < sequence.sampling.bias_count; ++i) {
+    const TokenBias bias = job.sequences.biases[slot][i];
+    logits[bias.token] += bias.bias;
+  }
+  penalise(sequence, text, logits);
+  const Token token = choose(logits, sequence.sampling, static_cast<int>(text.size()));
+  return {token, static_cast<float>(raw[token] - best - std::log(total))};
+}
+
+}  // namespace
+
+void lookup(const LookupJob& job) {
+  for (int turn = 0; turn < job.turns.size; ++turn) {
+    if (!job.trees[turn].can_grow(0)) continue;
+    const std::vector<Token> text = text_of(job.sequences, job.turns[turn].slot);
+    std::vector<std::pair<int, int>> found;  // length and end
+    for (int end = 0; end + 1 < std::ssize(text); ++end) {
+      const auto differs = std::mismatch(text.rend() - end - 1, text.rend(), text.rbegin()).second;
+      const int length = std::min(static_cast<int>(differs - text.rbegin()), kMaxMatchLength);
+      if (length > 0) found.emplace_back(length, end);
+    }
+    std::sort(found.begin(), found.end(), std::greater());
+
+    Matches matches{.count = std::min(static_cast<int>(found.size()), kMaxMatches), .tree = job.trees[turn]};
+    for (int i = 0; i < matches.count; ++i) {
+      matches.length[i] = found[i].first;
+      std::vector<Token> copied = text;
+      for (int j = 0; j < kMaxNodes; ++j) {
+        matches.following[i][j] = copied[found[i].second + 1 + j];
+        copied.push_back(matches.following[i][j]);
+      }
+    }
+    grow_from_matches(matches, job.turns[turn].cheap_nodes);
+    job.trees[turn] = matches.tree;
+  }
+}
+
+void pick(const PickJob& job) {
+  for (int run = 0; run < job.batch.runs.size; ++run) {
+    for (int node = 0; node < job.batch.runs[run].logit_count; ++node) {
+      job.picks[job.batch.runs[run].first_logit + node] = pick_at(job, run, node);
+    }
+  }
+}
+
+}  // namespace forerun::reference

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "step/lookup.h"
+#include "step/pick.h"
+
+// The twins of the steps that teams run, by sorting.
+namespace forerun::reference {
+
+void lookup(const LookupJob& job);
+void pick(const PickJob& job);
+
+}  // namespace forerun::reference

@@ -1,0 +1,84 @@
+#include "base/host_memory.h"
+
+#include <sys/mman.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <cstdio>
+#include <fstream>
+#include <limits>
+#include <optional>
+
+#include "base/host_device.h"
+#include "forerun/error.h"
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(address, size)
+#define ASAN_UNPOISON_MEMORY_REGION(address, size)
+#endif
+
+namespace forerun {
+namespace {
+
+// The number after `label` in one of the kernel's status files, or its first number for no label.
+std::optional<std::size_t> read_figure(const char* path, const std::string& label = {}) {
+  std::ifstream file(path);
+  for (std::string word; word != label && file >> word;) {
+  }
+  std::size_t value = 0;
+  return file >> value ? std::optional(value) : std::nullopt;
+}
+
+}  // namespace
+
+Memory allocate_host(std::size_t bytes, Pages pages) {
+  // Linux aligns a mapping to huge pages when its length is a multiple of them. One spare byte makes room
+  // for the sanitizer's red zone.
+  const std::size_t mapped = round_up(bytes + 1, std::size_t{pages == Pages::kHuge ? 2U << 20 : 4096U});
+  void* data =
+      mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (data == MAP_FAILED) {
+    throw Error("out of memory: cannot take another " + format_bytes(static_cast<double>(bytes)) +
+                "; free some, or use a smaller model, --max-model-len or --max-batch");
+  }
+  madvise(data, mapped, MADV_NOHUGEPAGE);
+  if (pages == Pages::kHuge) madvise(data, bytes, MADV_HUGEPAGE);  // a partly used last one stays small
+  ASAN_POISON_MEMORY_REGION(static_cast<char*>(data) + bytes, mapped - bytes);
+  return {data, [=](void* start) {
+            ASAN_UNPOISON_MEMORY_REGION(static_cast<char*>(start) + bytes, mapped - bytes);
+            munmap(start, mapped);
+          }};
+}
+
+std::size_t free_host_memory() {
+  std::size_t free = std::numeric_limits<std::size_t>::max();
+  const auto respect = [&](std::size_t limit, std::size_t used) {
+    free = std::min(free, limit - std::min(limit, used));
+  };
+  if (const auto kib = read_figure("/proc/meminfo", "MemAvailable:")) respect(*kib * 1024, 0);
+  if (const auto limit = read_figure("/sys/fs/cgroup/memory.max")) {
+    respect(*limit, read_figure("/sys/fs/cgroup/memory.stat", "anon").value_or(0));
+  }
+  for (const auto& [resource, label] : {std::pair{RLIMIT_AS, "VmSize:"}, std::pair{RLIMIT_DATA, "VmData:"}}) {
+    rlimit limit{};
+    getrlimit(resource, &limit);
+    respect(limit.rlim_cur, read_figure("/proc/self/status", label).value_or(0) * 1024);
+  }
+  return free;
+}
+
+std::string format_bytes(double bytes) {
+  std::array<char, 48> text{};
+  if (bytes >= 1e9) {
+    std::snprintf(text.data(), text.size(), "%.1f GB", bytes / 1e9);
+  } else {
+    std::snprintf(text.data(), text.size(), bytes >= 1e7 ? "%.0f MB" : "%.1f MB", bytes / 1e6);
+  }
+  return text.data();
+}
+
+}  // namespace forerun

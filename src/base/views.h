@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/check.h"
+#include "base/host_device.h"
+
+namespace forerun {
+
+// Borrowed memory of a back end. Only rules and kernels index it: the host uploads and downloads.
+template <class T>
+struct DeviceSpan {
+  T* data = nullptr;
+  int size = 0;
+
+  HOST_DEVICE T& operator[](int i) const {
+#ifdef __SANITIZE_ADDRESS__
+    FORERUN_CHECK(i >= 0 && i < size);
+#endif
+    return data[i];
+  }
+  HOST_DEVICE DeviceSpan first(int count) const { return {data, count}; }
+};
+
+// Equally long rows, side by side in a back end's memory.
+template <class T>
+struct DeviceTable {
+  T* data = nullptr;
+  int width = 0;
+
+  HOST_DEVICE DeviceSpan<T> operator[](int row) const { return {data + std::int64_t{row} * width, width}; }
+};
+
+enum class DType { kF32, kBf16 };
+
+constexpr std::size_t size_of(DType type) { return type == DType::kF32 ? 4 : 2; }
+
+// Strides are multiples of this, so that kernels load whole vectors. The padding holds zeros.
+constexpr int kStrideUnit = 64;
+
+// Activations, one row for each token.
+struct Matrix {
+  void* data = nullptr;
+  DType type = DType::kF32;
+  int rows = 0;
+  int cols = 0;
+  int stride = 0;
+
+  template <class T>
+  HOST_DEVICE T* row(int i) const {
+    return static_cast<T*>(data) + std::int64_t{i} * stride;
+  }
+  Matrix first(int count) const { return {data, type, count, cols, stride}; }
+};
+
+}  // namespace forerun

@@ -1,0 +1,83 @@
+#include "bench/bench.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/fail.h"
+#include "bench/drafting.h"
+#include "bench/round_costs.h"
+#include "bench/shapes.h"
+#include "engine/jobs.h"
+#include "engine/loading.h"
+#include "engine/sizing.h"
+
+namespace forerun {
+namespace {
+
+void check(const BenchOptions& options) {
+  check_options(options.engine);
+  check_sampling(options.sampling);
+  for (const int rows : options.rows) check_range("--rows", rows, 1, kMaxNodes);
+  check_range("--repeats", options.repeats, 1, 1000);
+  check_range("--context", options.context, 1, 1 << 24);
+  check_range("--max-prompts", options.max_prompts, 0, 1 << 30);
+  if (const float chance = options.simulated_acceptance.value_or(0); !(chance >= 0 && chance <= 1)) {
+    fail("--simulate-acceptance is {}, but must be a probability, from 0 to 1", chance);
+  }
+}
+
+// The path is empty for a bare shape.
+ModelFolder open_model(const BenchOptions& options) {
+  const std::string& name = options.engine.model;
+  const std::optional<ModelConfig> shape = std::filesystem::exists(name) ? std::nullopt : find_shape(name);
+  if (shape && !options.random_weights)
+    fail("{} is a built-in shape, which has no weights; add --random-weights", name);
+  if (shape) return {{}, *shape};
+  if (options.random_weights && std::filesystem::is_regular_file(name))
+    return {{}, read_model_config(read_json(name), name)};
+  return open_model_folder(options.engine, !options.random_weights);
+}
+
+std::vector<BenchPrompt> random_prompts(const BenchOptions& options, int vocabulary, int max_length) {
+  std::vector<BenchPrompt> prompts;
+  const int length = std::min(options.context.value_or(256), max_length / 2);
+  for (int i = 0; i < options.max_prompts.value_or(options.engine.max_batch.value_or(1)); ++i) {
+    prompts.push_back({"random tokens", make_job(random_prompt(length, vocabulary, i), options.sampling,
+                                                 vocabulary, max_length)});
+  }
+  return prompts;
+}
+
+}  // namespace
+
+BenchReport run_bench(const BenchOptions& options) {
+  check(options);
+  const Notify notify = notifier_of(options.engine);
+  const std::unique_ptr<Backend> backend = choose_backend(options.engine, notify);
+  const auto [folder, config] = open_model(options);
+  const int max_length = options.engine.max_model_len.value_or(config.max_length);
+
+  // Text means nothing to random weights, so they get it only if the user insists.
+  std::optional<ModelText> text;
+  if (!folder.empty() && (!options.random_weights || !options.prompt_file.empty()))
+    text.emplace(folder, config.vocabulary, notify);
+  if (!text && !options.prompt_file.empty())
+    fail("--prompts needs a model folder, for its tokenizer; name one or leave the flag out");
+  const std::vector<BenchPrompt> prompts = text && (text->tokenizer() || !options.prompt_file.empty())
+                                               ? load_prompts(options, *text, config.vocabulary, max_length)
+                                               : random_prompts(options, config.vocabulary, max_length);
+
+  const auto tensors = options.random_weights ? make_random_tensors(0, !config.tied_head)
+                                              : open_stored_tensors(folder, notify);
+  const Model model(*backend, config, *tensors, notify);
+  return {.model = options.engine.model,
+          .device = backend->traits().name,
+          .hardware = backend->traits().detail,
+          .batch = options.engine.max_batch.value_or(1),
+          .random_weights = options.random_weights,
+          .simulated_acceptance = options.simulated_acceptance,
+          .costs = measure_round_costs(model, options),
+          .drafting =
+              compare_drafters(model, options, prompts, text ? text->eos_tokens() : std::vector<Token>())};
+}
+
+}  // namespace forerun

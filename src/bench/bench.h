@@ -1,0 +1,71 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "forerun/engine.h"
+
+namespace forerun {
+
+struct BenchOptions {
+  EngineOptions engine;  // max_batch is the number of requests that run together, 1 if unset
+  SamplingParams sampling{.max_tokens = 128, .seed = 0, .temperature = 0};
+  bool random_weights = false;
+  std::optional<float> simulated_acceptance;
+  std::string prompt_file;  // empty for the built-in prompts
+  std::optional<int> max_prompts;
+  std::optional<int> context;
+  std::vector<int> rows;  // empty for the back end's usual range
+  int repeats = 5;
+};
+
+struct RoundCost {
+  int rows;  // for each request
+  double seconds;
+  double relative;         // to a round of one row
+  double bandwidth_share;  // the weights and the KV that it must read, over the measured bandwidth
+};
+
+// Each figure is the median of the repeats. Each ratio is the median of the ratios within a repeat.
+struct RoundCosts {
+  int context;
+  double read_bandwidth;
+  double peak_flops;
+  double prefill_tokens_per_second;
+  double prefill_peak_share;
+  std::vector<RoundCost> rounds;
+};
+
+// One drafter on one category of prompts.
+struct DraftingResult {
+  std::string category;
+  std::string drafter;
+  int requests = 0;
+  int changed = 0;  // requests whose tokens or log-probabilities differ from plain decoding's
+  int tokens = 0;   // after each request's first, and so the rounds and the seconds
+  int rounds = 0;
+  double seconds = 0;
+  double speedup = 0;
+};
+
+struct BenchReport {
+  std::string model;
+  std::string device;
+  std::string hardware;
+  int batch;
+  bool random_weights;
+  std::optional<float> simulated_acceptance;
+  RoundCosts costs;
+  std::vector<DraftingResult> drafting;
+};
+
+BenchReport run_bench(const BenchOptions& options);
+
+std::string format_table(const BenchReport& report);
+std::string format_json(const BenchReport& report);
+
+// The names that MODEL may have with random weights, separated by commas.
+std::string built_in_shapes();
+
+}  // namespace forerun

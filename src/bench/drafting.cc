@@ -1,0 +1,134 @@
+#include "bench/drafting.h"
+
+#include <algorithm>
+#include <deque>
+#include <map>
+#include <span>
+
+#include "base/stopwatch.h"
+#include "draft/lookup_drafter.h"
+#include "draft/scripted_drafter.h"
+#include "engine/generator.h"
+#include "engine/loading.h"
+#include "engine/sizing.h"
+
+namespace forerun {
+namespace {
+
+struct Answer {
+  std::vector<Token> tokens;
+  std::vector<float> logprobs;
+
+  bool operator==(const Answer&) const = default;
+};
+
+struct Contender {
+  std::string name;
+  Generator generator;
+
+  Contender(std::string label, const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens,
+            Drafter* drafter)
+      : name(std::move(label)), generator(model, limits, eos_tokens, drafter) {}
+
+  // The clock runs from the first token of any request, so it leaves out the first prompt.
+  std::vector<Answer> run(std::span<const BenchPrompt> prompts, DraftingResult& result) {
+    std::map<JobId, std::size_t> index;
+    for (const BenchPrompt& prompt : prompts) index.emplace(generator.add(prompt.job), index.size());
+    std::vector<Answer> answers(prompts.size());
+    std::optional<Stopwatch> watch;
+    while (generator.scheduler().unfinished() > 0) {
+      for (const Progress& progress : generator.step().progress) {
+        if (!watch) watch.emplace();
+        Answer& answer = answers[index.at(progress.id)];
+        if (!answer.tokens.empty()) {
+          result.tokens += static_cast<int>(progress.picks.size());
+          result.rounds += 1;
+        }
+        for (const Pick& pick : progress.picks) {
+          answer.tokens.push_back(pick.token);
+          answer.logprobs.push_back(pick.logprob);
+        }
+      }
+    }
+    result.seconds += watch ? watch->seconds() : 0;
+    result.requests += static_cast<int>(prompts.size());
+    return answers;
+  }
+};
+
+// Only as much cache as the prompts need, since each contender has its own.
+Limits limits_for(const Model& model, const BenchOptions& options, const std::vector<BenchPrompt>& prompts,
+                  const char* draft) {
+  EngineOptions engine = options.engine;
+  engine.draft = draft;
+  engine.max_batch = engine.max_batch.value_or(1);
+  engine.max_model_len = std::ranges::max(prompts, {}, [](const BenchPrompt& prompt) {
+                           return prompt.job.max_length;
+                         }).job.max_length;
+  return choose_limits(model, engine, notifier_of(engine));
+}
+
+// `results` has one entry for each contender in each category.
+void add_totals(std::vector<DraftingResult>& results, std::size_t contenders) {
+  const std::size_t count = results.size();
+  for (std::size_t own = 0; own < contenders && count > contenders; ++own) {
+    DraftingResult all{.category = "all", .drafter = results[own].drafter};
+    for (std::size_t i = own; i < count; i += contenders) {
+      all.requests += results[i].requests;
+      all.changed += results[i].changed;
+      all.tokens += results[i].tokens;
+      all.rounds += results[i].rounds;
+      all.seconds += results[i].seconds;
+    }
+    results.push_back(all);
+  }
+  for (std::size_t i = 0; i < results.size(); ++i)
+    results[i].speedup = results[i - i % contenders].seconds / results[i].seconds;
+}
+
+}  // namespace
+
+std::vector<DraftingResult> compare_drafters(const Model& model, const BenchOptions& options,
+                                             const std::vector<BenchPrompt>& prompts,
+                                             const std::vector<Token>& eos_tokens) {
+  if (prompts.empty()) return {};
+  const Limits drafting = limits_for(model, options, prompts, "lookup");
+  LookupDrafter lookup(model.backend());
+  ScriptedDrafter scripted(model.backend(),
+                           {drafting.max_batch, drafting.max_length, model.config().vocabulary,
+                            options.simulated_acceptance.value_or(0)});
+  std::deque<Contender> contenders;
+  contenders.emplace_back("none", model, limits_for(model, options, prompts, "none"), eos_tokens, nullptr);
+  if (options.engine.draft != "none") contenders.emplace_back("lookup", model, drafting, eos_tokens, &lookup);
+  if (options.simulated_acceptance)
+    contenders.emplace_back("simulated", model, drafting, eos_tokens, &scripted);
+
+  if (model.backend().traits().queued) {  // so that no contender captures its graphs on the clock
+    DraftingResult unused;
+    for (Contender& contender : contenders)
+      contender.run(std::span(prompts).first(std::min<std::size_t>(drafting.max_batch, prompts.size())),
+                    unused);
+  }
+
+  std::vector<DraftingResult> results;
+  for (auto first = prompts.begin(), last = first; first != prompts.end(); first = last) {
+    while (last != prompts.end() && last - first < drafting.max_batch && last->category == first->category)
+      ++last;
+    const auto start =
+        std::ranges::find(results, first->category, &DraftingResult::category) - results.begin();
+    if (start == std::ssize(results)) {
+      for (const Contender& contender : contenders) results.push_back({first->category, contender.name});
+    }
+    const std::vector<Answer> plain = contenders[0].run({first, last}, results[start]);
+    for (int i = 0; i < std::ssize(plain); ++i) scripted.learn(first[i].job.tokens, plain[i].tokens);
+    for (std::size_t own = 1; own < contenders.size(); ++own) {
+      const std::vector<Answer> answers = contenders[own].run({first, last}, results[start + own]);
+      for (std::size_t i = 0; i < plain.size(); ++i)
+        results[start + own].changed += answers[i] != plain[i] ? 1 : 0;
+    }
+  }
+  add_totals(results, contenders.size());
+  return results;
+}
+
+}  // namespace forerun

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <vector>
+
+#include "bench/bench.h"
+#include "bench/prompts.h"
+#include "model/model.h"
+
+namespace forerun {
+
+// Runs each batch of prompts plainly and then with each drafter, before it goes on to the next. The results
+// are by category, then for all categories together if there are several.
+std::vector<DraftingResult> compare_drafters(const Model& model, const BenchOptions& options,
+                                             const std::vector<BenchPrompt>& prompts,
+                                             const std::vector<Token>& eos_tokens);
+
+}  // namespace forerun

@@ -1,0 +1,83 @@
+#include "bench/prompts.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/fail.h"
+#include "base/random.h"
+#include "engine/jobs.h"
+#include "engine/openai_body.h"
+#include "io/fields.h"
+#include "io/json_lines.h"
+
+namespace forerun {
+namespace {
+
+constexpr const char* kChatPrompt = "Explain how a refrigerator keeps food cold, step by step.";
+
+constexpr const char* kEditPrompt =
+    R"(Rename the variable `total` to `subtotal` in this code, and give the whole code back.
+
+```python
+def invoice_lines(orders, tax_rate):
+    lines = []
+    total = 0
+    for order in orders:
+        if order.cancelled:
+            continue
+        price = order.quantity * order.unit_price
+        if order.discount:
+            price = price * (1 - order.discount)
+        total = total + price
+        lines.append(f"{order.name}: {price:.2f}")
+    tax = total * tax_rate
+    lines.append(f"Tax: {tax:.2f}")
+    lines.append(f"To pay: {total + tax:.2f}")
+    return lines
+```)";
+
+Request read_line(const Json& line, const SamplingParams& defaults, bool has_template) {
+  if (!line.contains("turns")) return read_openai_body(line, defaults);
+  const Json& turns = line["turns"];
+  if (!turns.is_array() || turns.empty() || !turns[0].is_string())
+    Fields(line, "").refuse("turns", "a list of strings");
+  if (!has_template) return {turns[0].get<std::string>(), defaults};
+  return {Chat{Json::array({{{"role", "user"}, {"content", turns[0]}}}).dump()}, defaults};
+}
+
+}  // namespace
+
+std::vector<BenchPrompt> load_prompts(const BenchOptions& options, const ModelText& text, int vocabulary,
+                                      int max_length) {
+  std::vector<BenchPrompt> prompts;
+  const auto add = [&](const Json& line) {
+    const Request request = read_line(line, options.sampling, text.has_chat_template());
+    prompts.push_back({Fields(line, "").text("category").value_or("other"),
+                       make_job(text.encode(request.prompt), request.sampling, vocabulary, max_length)});
+  };
+  if (options.prompt_file.empty()) {
+    add({{"category", "chat"}, {"turns", {kChatPrompt}}});
+    add({{"category", "copy-and-edit"}, {"turns", {kEditPrompt}}});
+    prompts.resize(std::min<std::size_t>(prompts.size(), options.max_prompts.value_or(2)));
+    return prompts;
+  }
+  JsonLines lines(options.prompt_file);
+  for (auto line = lines.next(); line && std::ssize(prompts) != options.max_prompts; line = lines.next()) {
+    try {
+      add(parse_json(line->text, "the line"));
+    } catch (const Error& error) {
+      fail("{}, line {}: {}", options.prompt_file, line->number, error.what());
+    }
+  }
+  if (prompts.empty() && options.max_prompts != 0)
+    fail("{} has no prompts; put one JSON object on each line", options.prompt_file);
+  return prompts;
+}
+
+std::vector<Token> random_prompt(int length, int vocabulary, std::uint64_t seed) {
+  std::vector<Token> tokens(length);
+  for (int i = 0; i < length; ++i)
+    tokens[i] = static_cast<Token>(random_word(random_bits(seed, 0), i) % vocabulary);
+  return tokens;
+}
+
+}  // namespace forerun

@@ -1,0 +1,85 @@
+#include <fmt/core.h>
+
+#include <nlohmann/json.hpp>
+
+#include "bench/bench.h"
+#include "io/files.h"
+
+namespace forerun {
+namespace {
+
+double ratio(double a, double b) { return b > 0 ? a / b : 0; }
+
+}  // namespace
+
+std::string format_table(const BenchReport& report) {
+  const RoundCosts& costs = report.costs;
+  std::string table =
+      fmt::format("{}{} on {}, batch {}\n", report.model, report.random_weights ? " with RANDOM WEIGHTS" : "",
+                  report.hardware, report.batch);
+  table += fmt::format("measured: read bandwidth {:.1f} GB/s, peak {:.0f} GFLOP/s\n",
+                       costs.read_bandwidth / 1e9, costs.peak_flops / 1e9);
+  table += fmt::format("prefill of {} tokens: {:.0f} tokens/s, {:.0f}% of the peak\n\n", costs.context,
+                       costs.prefill_tokens_per_second, 100 * costs.prefill_peak_share);
+  table += fmt::format("a whole round at {} tokens of context\nrows        ms  x 1 row  of bandwidth\n",
+                       costs.context);
+  for (const RoundCost& round : costs.rounds) {
+    table += fmt::format("{:>4}  {:>8.3f}  {:>7.2f}  {:>11.1f}%\n", round.rows, 1e3 * round.seconds,
+                         round.relative, 100 * round.bandwidth_share);
+  }
+  if (report.drafting.empty()) return table;
+
+  table += "\nprompts          drafter    requests  tokens/s  x plain  tokens/round  changed\n";
+  for (const DraftingResult& result : report.drafting) {
+    table += fmt::format("{:<16} {:<10} {:>8}  {:>8.1f}  {:>7.2f}  {:>12.2f}  {:>7}\n", result.category,
+                         result.drafter, result.requests, ratio(result.tokens, result.seconds),
+                         result.speedup, ratio(result.tokens, result.rounds), result.changed);
+  }
+  if (report.simulated_acceptance) {
+    table += fmt::format(
+        "simulated: SIMULATED ACCEPTANCE of {} a token, by a drafter that knows the answers and costs "
+        "nothing\n",
+        *report.simulated_acceptance);
+  }
+  return table;
+}
+
+std::string format_json(const BenchReport& report) {
+  const RoundCosts& costs = report.costs;
+  Json rounds = Json::array();
+  for (const RoundCost& round : costs.rounds) {
+    rounds.push_back({{"rows", round.rows},
+                      {"seconds", round.seconds},
+                      {"relative_cost", round.relative},
+                      {"bandwidth_share", round.bandwidth_share}});
+  }
+  Json drafting = Json::array();
+  for (const DraftingResult& result : report.drafting) {
+    drafting.push_back({{"category", result.category},
+                        {"drafter", result.drafter},
+                        {"requests", result.requests},
+                        {"tokens", result.tokens},
+                        {"tokens_per_second", ratio(result.tokens, result.seconds)},
+                        {"speedup", result.speedup},
+                        {"tokens_per_round", ratio(result.tokens, result.rounds)},
+                        {"changed", result.changed}});
+  }
+  Json json{
+      {"model", report.model},
+      {"device", report.device},
+      {"hardware", report.hardware},
+      {"batch", report.batch},
+      {"random_weights", report.random_weights},
+      {"context", costs.context},
+      {"read_bytes_per_second", costs.read_bandwidth},
+      {"peak_flops", costs.peak_flops},
+      {"prefill",
+       {{"tokens_per_second", costs.prefill_tokens_per_second}, {"peak_share", costs.prefill_peak_share}}},
+      {"rounds", rounds},
+      {"drafting", drafting}};
+  if (report.simulated_acceptance)
+    json["simulated_acceptance"] = Json::parse(fmt::format("{}", *report.simulated_acceptance));
+  return json.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
+}
+
+}  // namespace forerun

@@ -1,0 +1,54 @@
+#include "bench/shapes.h"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <nlohmann/json.hpp>
+
+#include "bench/bench.h"
+
+namespace forerun {
+namespace {
+
+struct Shape {
+  const char* name;
+  const char* model_type;
+  int vocabulary, hidden, inner, layers, heads, kv_heads, head_width, positions;
+  bool tied;
+};
+
+constexpr std::array kShapes{
+    Shape{"smollm2-135m", "llama", 49152, 576, 1536, 30, 9, 3, 64, 8192, true},
+    Shape{"smollm2-360m", "llama", 49152, 960, 2560, 32, 15, 5, 64, 8192, true},
+    Shape{"smollm2-1.7b", "llama", 49152, 2048, 8192, 24, 32, 32, 64, 8192, true},
+    Shape{"qwen3-0.6b", "qwen3", 151936, 1024, 3072, 28, 16, 8, 128, 40960, true},
+    Shape{"qwen3-8b", "qwen3", 151936, 4096, 12288, 36, 32, 8, 128, 40960, false},
+    Shape{"llama-3.1-8b", "llama", 128256, 4096, 14336, 32, 32, 8, 128, 131072, false},
+};
+
+}  // namespace
+
+std::optional<ModelConfig> find_shape(std::string name) {
+  std::ranges::transform(name, name.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  const auto* shape = std::ranges::find(kShapes, name, &Shape::name);
+  if (shape == kShapes.end()) return std::nullopt;
+  return read_model_config({{"model_type", shape->model_type},
+                            {"vocab_size", shape->vocabulary},
+                            {"hidden_size", shape->hidden},
+                            {"intermediate_size", shape->inner},
+                            {"num_hidden_layers", shape->layers},
+                            {"num_attention_heads", shape->heads},
+                            {"num_key_value_heads", shape->kv_heads},
+                            {"head_dim", shape->head_width},
+                            {"max_position_embeddings", shape->positions},
+                            {"tie_word_embeddings", shape->tied}},
+                           name);
+}
+
+std::string built_in_shapes() {
+  std::string names;
+  for (const Shape& shape : kShapes) names += (names.empty() ? "" : ", ") + std::string(shape.name);
+  return names;
+}
+
+}  // namespace forerun

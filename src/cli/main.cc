@@ -1,0 +1,121 @@
+#include <CLI/CLI.hpp>
+#include <cstdio>
+#include <new>
+
+#include "bench/bench.h"
+#include "cli/run.h"
+#include "cli/terminal.h"
+#include "engine/jobs.h"
+
+namespace forerun::cli {
+namespace {
+
+void add_engine_flags(CLI::App& command, EngineOptions& options) {
+  options.on_notice = print_notice;
+  options.on_download = DownloadBar();
+  command.add_option("MODEL", options.model, "A model's folder, or its id on the Hugging Face hub")
+      ->required();
+  command.add_option("--draft", options.draft, "The drafter: auto, none or lookup")->capture_default_str();
+  command.add_option("--draft-tokens", options.draft_tokens,
+                     "The most drafts for a request in a round, up to 63");
+  command.add_option("--device", options.device, "auto, cpu or cuda")->capture_default_str();
+  command.add_option("--threads", options.threads, "CPU threads (default: one for each core)");
+  command.add_option("--max-model-len", options.max_model_len,
+                     "The most tokens in a prompt and its answer together");
+  command.add_option("--max-batch", options.max_batch, "The most requests that run together");
+  command.add_option("--prefill-chunk", options.prefill_chunk, "The most prompt tokens in a round");
+}
+
+void add_sampling_flags(CLI::App& command, SamplingFlags& flags) {
+  command.add_option("--max-tokens", flags.max_tokens, "The most tokens in an answer");
+  command.add_option("--temperature", flags.temperature, "0 is greedy");
+  command.add_option("--top-k", flags.top_k, "Sample from so many of the likeliest tokens");
+  command.add_option("--top-p", flags.top_p,
+                     "Sample from the likeliest tokens that have this much probability");
+  command.add_option("--min-p", flags.min_p, "Drop tokens less likely than this times the likeliest");
+  command.add_option("--seed", flags.seed, "The same seed gives the same answer, with any drafter");
+}
+
+void add_run(CLI::App& app, RunOptions& options) {
+  CLI::App& run = *app.add_subcommand("run", "Answer a prompt, chat, or answer a file of requests");
+  add_engine_flags(run, options.engine);
+  add_sampling_flags(run, options.sampling);
+  run.add_option("--kv-cache-tokens", options.engine.kv_cache_tokens,
+                 "The KV cache's size (default: what is needed and fits)");
+  CLI::Option* prompt =
+      run.add_option("PROMPT", options.prompt, "Without one: a chat on a terminal, else standard input");
+  CLI::Option* raw =
+      run.add_flag("--raw", options.raw, "Continue the prompt as it is, without the chat template");
+  CLI::Option* show = run.add_flag("--show-drafts", options.show_drafts, "Colour the accepted drafts");
+  run.add_option("--input", options.input,
+                 "A file with an OpenAI request body on each line; - for standard input")
+      ->excludes(prompt, raw, show);
+  run.callback([&options] {
+    check_sampling(options.sampling.over({}));
+    options.input ? run_batch(options) : run_prompt(options);
+  });
+}
+
+struct BenchFlags {
+  BenchOptions options;
+  SamplingFlags sampling;
+  bool json = false;
+};
+
+void add_bench(CLI::App& app, BenchFlags& flags) {
+  CLI::App& bench =
+      *app.add_subcommand("bench", "Measure plain decoding against each drafter and against the hardware");
+  BenchOptions& options = flags.options;
+  add_engine_flags(bench, options.engine);
+  add_sampling_flags(bench, flags.sampling);
+  bench.add_option("--prompts,--input", options.prompt_file,
+                   "A file of request bodies, or in Spec-Bench's format");
+  bench.add_option("--max-prompts", options.max_prompts, "Use only the first prompts; 0 times rounds alone");
+  bench.add_option("--context", options.context,
+                   "Tokens of context for timing rounds (default: 256, on a GPU 1024)");
+  bench.add_option("--rows", options.rows, "The sizes of the rounds to time, such as 1,8,32")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  bench.add_option("--repeats", options.repeats, "How often to time each")->capture_default_str();
+  bench.add_flag("--random-weights", options.random_weights,
+                 "MODEL may then be a config.json or one of " + built_in_shapes());
+  bench.add_option("--simulate-acceptance", options.simulated_acceptance,
+                   "Add a drafter that is right with this probability");
+  bench.add_flag("--json", flags.json, "Print JSON in place of a table");
+  bench.callback([&flags] {
+    flags.options.sampling = flags.sampling.over(flags.options.sampling);
+    const BenchReport report = run_bench(flags.options);
+    emit(flags.json ? format_json(report) : format_table(report));
+  });
+}
+
+int run_command(int argc, char** argv) {
+  CLI::App app("Forerun runs language models with exact speculative decoding.", "forerun");
+  app.set_version_flag("--version", "forerun " FORERUN_VERSION);
+  app.require_subcommand(1);
+  RunOptions run;
+  BenchFlags bench;
+  add_run(app, run);
+  add_bench(app, bench);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
+  }
+  return 0;
+}
+
+}  // namespace
+}  // namespace forerun::cli
+
+int main(int argc, char** argv) {
+  try {
+    return forerun::cli::run_command(argc, argv);
+  } catch (const std::bad_alloc&) {
+    std::fputs("forerun: out of memory; free some, or use a smaller model, --max-model-len or --max-batch\n",
+               stderr);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "forerun: %s\n", error.what());
+  }
+  return 1;
+}

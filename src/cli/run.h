@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "forerun/engine.h"
+
+namespace forerun::cli {
+
+// The sampling flags that were given.
+struct SamplingFlags {
+  std::optional<int> max_tokens;
+  std::optional<float> temperature;
+  std::optional<int> top_k;
+  std::optional<float> top_p;
+  std::optional<float> min_p;
+  std::optional<std::uint64_t> seed;
+
+  SamplingParams over(SamplingParams params) const {
+    if (max_tokens) params.max_tokens = max_tokens;
+    if (seed) params.seed = seed;
+    params.temperature = temperature.value_or(params.temperature);
+    params.top_k = top_k.value_or(params.top_k);
+    params.top_p = top_p.value_or(params.top_p);
+    params.min_p = min_p.value_or(params.min_p);
+    return params;
+  }
+
+  bool ask_for_sampling() const { return temperature || top_k || top_p || min_p || seed; }
+};
+
+struct RunOptions {
+  EngineOptions engine;
+  SamplingFlags sampling;
+  std::optional<std::string> prompt;
+  std::optional<std::string> input;
+  bool raw = false;
+  bool show_drafts = false;
+};
+
+// Streams the answer to the prompt. Without one, chats on a terminal, or else takes all of standard input.
+void run_prompt(RunOptions options);
+
+// Answers each line of the input with a line of JSON, in order.
+void run_batch(const RunOptions& options);
+
+}  // namespace forerun::cli

@@ -1,0 +1,115 @@
+#include <unistd.h>
+
+#include <csignal>
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "base/fail.h"
+#include "cli/run.h"
+#include "cli/terminal.h"
+#include "io/files.h"
+#include "text/utf8.h"
+
+namespace forerun::cli {
+namespace {
+
+volatile std::sig_atomic_t interrupted = 0;
+
+// Its turns so far, and how it answers the next.
+class Conversation {
+ public:
+  explicit Conversation(const RunOptions& options) : options_(options), engine_(options.engine) {
+    SamplingParams defaults = engine_.info().default_sampling;
+    if (!engine_.info().samples_by_default && !options.sampling.ask_for_sampling()) defaults.temperature = 0;
+    sampling_ = options.sampling.over(defaults);
+  }
+
+  const EngineInfo& info() const { return engine_.info(); }
+  void clear() { messages_.clear(); }
+
+  void answer(const std::string& text) {
+    if (!is_valid_utf8(text)) fail("the prompt is not valid UTF-8; convert it, with iconv for example");
+    Json messages = messages_;
+    messages.push_back({{"role", "user"}, {"content", text}});
+    const RequestId id =
+        engine_.submit(options_.raw ? Request{text, sampling_} : Request{Chat{messages.dump()}, sampling_});
+    messages.push_back({{"role", "assistant"}, {"content", stream(id)}});
+    messages_ = std::move(messages);
+  }
+
+ private:
+  std::string stream(RequestId id) {
+    std::string shown;
+    while (interrupted == 0) {
+      for (const Update& update : engine_.step()) {
+        const std::size_t drafted = options_.show_drafts ? update.drafted_bytes : 0;
+        if (drafted > 0) emit("\x1b[32m" + update.text.substr(0, drafted) + "\x1b[0m");
+        emit(update.text.substr(drafted));
+        shown += update.text;
+        if (!update.completion) continue;
+        emit("\n");
+        summarize(*update.completion);
+        return shown;
+      }
+    }
+    engine_.cancel(id);
+    emit("\n");
+    return shown;
+  }
+
+  void summarize(const Completion& completion) const {
+    if (completion.finish_reason == FinishReason::kError) throw Error(completion.error);
+    const auto tokens = static_cast<double>(completion.token_ids.size());
+    const Stats& stats = completion.stats;
+    if (completion.finish_reason == FinishReason::kLength &&
+        sampling_.max_tokens != std::ssize(completion.token_ids)) {
+      print_notice(
+          fmt::format("the answer is cut, since the context of {} tokens is full", info().max_model_len));
+    }
+    const double rate = tokens > 1 ? (tokens - 1) / stats.decode_seconds : 1 / stats.prefill_seconds;
+    fmt::print(stderr, "{:.1f} tokens/s, {:.2f} tokens per round, drafter: {} ({} tokens on {})\n", rate,
+               tokens / stats.rounds, info().drafter, tokens, info().hardware);
+  }
+
+  const RunOptions& options_;
+  Engine engine_;
+  SamplingParams sampling_;
+  Json messages_ = Json::array();
+};
+
+void chat(Conversation& conversation) {
+  fmt::print(stderr,
+             "Type a message. Ctrl-C stops an answer, /clear forgets the conversation, Ctrl-D leaves.\n");
+  for (std::string line; fmt::print(stderr, "\n> "), std::getline(std::cin, line) && line != "/exit";) {
+    if (line == "/clear") conversation.clear();
+    if (line.empty() || line == "/clear") continue;
+    interrupted = 0;
+    std::signal(SIGINT, [](int) { interrupted = 1; });
+    try {
+      conversation.answer(line);
+    } catch (const Error& error) {
+      fmt::print(stderr, "forerun: {}\n", error.what());
+    }
+    std::signal(SIGINT, SIG_DFL);
+  }
+  fmt::print(stderr, "\n");
+}
+
+std::string read_prompt_from_input() {
+  std::string text = read_file("/dev/stdin");
+  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
+  if (text.empty())
+    fail("there is no prompt; give one as an argument or on standard input, or use --input FILE.jsonl");
+  return text;
+}
+
+}  // namespace
+
+void run_prompt(RunOptions options) {
+  if (!options.prompt && isatty(STDIN_FILENO) == 0) options.prompt = read_prompt_from_input();
+  options.engine.max_batch = 1;
+  Conversation conversation(options);
+  options.prompt ? conversation.answer(*options.prompt) : chat(conversation);
+}
+
+}  // namespace forerun::cli

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "draft/drafter.h"
+
+namespace forerun {
+
+// Guesses that the text goes on as it did where its last tokens stood before, in the prompt or the output.
+class LookupDrafter final : public Drafter {
+ public:
+  explicit LookupDrafter(Backend& backend) : backend_(backend) {}
+
+  void propose(const Sequences& sequences, DeviceSpan<Turn> turns, DeviceSpan<DraftTree> trees) override {
+    backend_.lookup({sequences, turns, trees});
+  }
+
+ private:
+  Backend& backend_;
+};
+
+}  // namespace forerun

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <vector>
+
+#include "backend/arena.h"
+#include "draft/drafter.h"
+
+namespace forerun {
+
+// Knows the answers from an earlier run, and hides them in random trees of the full size. Verification is the
+// real one, so this gives benchmarks any acceptance that they want and tests trees of every shape.
+class ScriptedDrafter final : public Drafter {
+ public:
+  struct Options {
+    int slots;
+    int max_length;
+    int vocabulary;
+    float acceptance;  // the chance that the right path goes one node deeper
+    std::uint64_t seed = 0;
+  };
+
+  ScriptedDrafter(Backend& backend, const Options& options);
+
+  // A request whose prompt is `prompt` will produce `output`.
+  void learn(std::vector<Token> prompt, const std::vector<Token>& output);
+
+  void admit(int slot, std::span<const Token> tokens) override;
+  void propose(const Sequences& sequences, DeviceSpan<Turn> turns, DeviceSpan<DraftTree> trees) override;
+
+ private:
+  Backend& backend_;
+  Options options_;
+  Arena arena_;
+  DeviceTable<Token> scripts_;
+  std::vector<std::vector<Token>> known_;
+};
+
+}  // namespace forerun

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <deque>
+#include <vector>
+
+#include "engine/round.h"
+#include "schedule/scheduler.h"
+
+namespace forerun {
+
+// What one round gave one job.
+struct Progress {
+  JobId id;
+  std::vector<Pick> picks;  // all but the last were drafted
+  int drafted;
+  Finish finish;
+};
+
+struct StepReport {
+  std::vector<JobId> admitted;  // their first round began in this step; again after a preemption
+  std::vector<Progress> progress;
+};
+
+// The request loop, in tokens. On a queued back end it keeps a round in flight while it plans the next.
+class Generator {
+ public:
+  // The model and the drafter, which may be null, must outlive it.
+  Generator(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens, Drafter* drafter);
+
+  JobId add(Job job) { return scheduler_.add(std::move(job)); }
+  void cancel(JobId id) { scheduler_.cancel(id); }
+  StepReport step();
+
+  const Scheduler& scheduler() const { return scheduler_; }
+  const Rounds& rounds() const { return rounds_; }
+
+ private:
+  Scheduler scheduler_;
+  Rounds rounds_;
+  std::size_t lookahead_;
+  std::deque<StepPlan> in_flight_;
+};
+
+}  // namespace forerun

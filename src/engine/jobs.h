@@ -1,0 +1,16 @@
+#pragma once
+
+#include <vector>
+
+#include "forerun/request.h"
+#include "schedule/plan.h"
+
+namespace forerun {
+
+// Refuses values that are wrong for any model.
+void check_sampling(const SamplingParams& params);
+
+// A request ends at max_tokens or at `max_length`, whichever comes first.
+Job make_job(std::vector<Token> prompt, const SamplingParams& params, int vocabulary, int max_length);
+
+}  // namespace forerun

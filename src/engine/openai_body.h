@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "forerun/request.h"
+#include "io/files.h"
+
+namespace forerun {
+
+// Reads the body of an OpenAI chat or text completion request. Fields that would change the answer and are
+// not supported are refused.
+Request read_openai_body(const Json& body, const SamplingParams& defaults);
+
+// The body's fields that mean nothing to read_openai_body() or to OpenAI.
+std::vector<std::string> unknown_fields(const Json& body);
+
+}  // namespace forerun

@@ -1,0 +1,111 @@
+#include "engine/sizing.h"
+
+#include <algorithm>
+
+#include "backend/cpu/cpu_backend.h"
+#include "backend/cuda/cuda_backend.h"
+#include "base/fail.h"
+#include "base/thread_pool.h"
+#include "engine/round.h"
+
+namespace forerun {
+namespace {
+
+constexpr int kDefaultNodes = 16;
+constexpr int kMaxTreeRows = 1024;    // bounds the memory for logits
+constexpr double kMemoryShare = 0.9;  // the rest is for graphs, text and other programs
+
+DraftBudget choose_budget(const BackendTraits& traits, const EngineOptions& options) {
+  if (options.draft == "none") return {};
+  if (options.draft_tokens) return {*options.draft_tokens + 1, kMaxTreeRows, kMaxTreeRows};
+  // A queued back end pays for the rows that it offers, the others only for those that the drafter takes.
+  return {kDefaultNodes, traits.queued ? traits.cheap_rows : kMaxTreeRows, traits.cheap_rows};
+}
+
+// With the largest draft budget and no blocks.
+double bytes_beside_kv(const Model& model, Limits limits) {
+  limits.drafts = {kMaxNodes, kMaxTreeRows, kMaxTreeRows};
+  Arena arena = Arena::counting();
+  const RoundMemory memory(arena, model, limits, {});
+  return static_cast<double>(arena.bytes());
+}
+
+double bytes_per_block(const Model& model) {
+  Arena arena = Arena::counting();
+  model.make_cache(arena, 1);
+  return static_cast<double>(arena.bytes() + sizeof(BlockGrant));
+}
+
+}  // namespace
+
+void check_range(const char* flag, std::optional<int> value, int least, int most) {
+  if (value && (*value < least || *value > most))
+    fail("{} is {}, but must be from {} to {}", flag, *value, least, most);
+}
+
+void check_options(const EngineOptions& options) {
+  if (options.device != "auto" && options.device != "cpu" && options.device != "cuda") {
+    fail("--device is \"{}\", but must be auto, cpu or cuda", options.device);
+  }
+  if (options.draft != "auto" && options.draft != "none" && options.draft != "lookup") {
+    fail("--draft is \"{}\", but must be auto, none or lookup", options.draft);
+  }
+  check_range("--draft-tokens", options.draft_tokens, 0, kMaxNodes - 1);
+  check_range("--threads", options.threads, 1, 1024);
+  check_range("--max-model-len", options.max_model_len, 2, 1 << 24);
+  check_range("--max-batch", options.max_batch, 1, 1 << 20);
+  check_range("--prefill-chunk", options.prefill_chunk, 1, 1 << 16);
+  check_range("--kv-cache-tokens", options.kv_cache_tokens, kBlockTokens, 1 << 30);
+}
+
+std::unique_ptr<Backend> choose_backend(const EngineOptions& options, const Notify& notify) {
+  const int threads = options.threads.value_or(usable_cores());
+  if (options.device == "cuda") return make_cuda_backend(threads);
+  if (options.device == "auto") {
+    const std::optional<GpuProblem> problem = find_gpu_problem();
+    if (!problem) return make_cuda_backend(threads);
+    if (problem->gpu_present) notify(fmt::format("running on the CPU, since {}", problem->reason));
+  }
+  return make_cpu_backend(threads);
+}
+
+Limits choose_limits(const Model& model, const EngineOptions& options, const Notify& notify) {
+  const BackendTraits& traits = model.backend().traits();
+  const int model_length = model.config().max_length;
+  Limits limits{.max_batch = options.max_batch.value_or(traits.max_batch),
+                .max_length = options.max_model_len.value_or(model_length),
+                .prompt_chunk = options.prefill_chunk.value_or(traits.prompt_chunk),
+                .drafts = choose_budget(traits, options)};
+  if (limits.max_length > model_length) {
+    fail("--max-model-len is {}, but the model's context has {} tokens; ask for no more", limits.max_length,
+         model_length);
+  }
+
+  const double free = kMemoryShare * static_cast<double>(model.backend().free_memory());
+  const double fixed = bytes_beside_kv(model, limits);
+  const double block_bytes = bytes_per_block(model);
+  const double fitting = std::min((free - fixed) / block_bytes, double{(1 << 30) / kBlockTokens});
+  const int asked = options.kv_cache_tokens.value_or(options.max_model_len.value_or(kBlockTokens));
+  const int needed = ceil_div(asked, kBlockTokens);
+  if (fitting < needed) {
+    fail(
+        "not enough memory: {} tokens of KV cache take {} and a batch of {} takes {}, but only {} is free "
+        "beside the weights; "
+        "free some, or lower {} or --max-batch",
+        asked, format_bytes(needed * block_bytes), limits.max_batch, format_bytes(fixed), format_bytes(free),
+        options.kv_cache_tokens ? "--kv-cache-tokens" : "--max-model-len");
+  }
+  const double useful = static_cast<double>(limits.max_batch) * limits.blocks_per_sequence();
+  limits.blocks = options.kv_cache_tokens ? needed : static_cast<int>(std::min(fitting, useful));
+
+  if (const int capacity = limits.blocks * kBlockTokens; capacity < limits.max_length) {
+    if (options.max_model_len)
+      fail("--kv-cache-tokens is {}, but must be at least --max-model-len, {}", asked, limits.max_length);
+    notify(fmt::format("the KV cache holds {} tokens, so requests may have that many and not the model's {}",
+                       capacity, model_length));
+    limits.max_length = capacity;
+  }
+  return limits;
+}
+
+}  // namespace forerun

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <memory>
+
+#include "base/notices.h"
+#include "forerun/engine.h"
+#include "model/model.h"
+#include "schedule/plan.h"
+
+// The choices that an engine makes at start-up, so that users need not.
+namespace forerun {
+
+void check_range(const char* flag, std::optional<int> value, int least, int most);
+
+// Refuses options that are wrong on any machine, before anything is downloaded or loaded.
+void check_options(const EngineOptions& options);
+
+std::unique_ptr<Backend> choose_backend(const EngineOptions& options, const Notify& notify);
+
+// Sized for the memory that the model has left free. The length limit does not depend on the drafter.
+Limits choose_limits(const Model& model, const EngineOptions& options, const Notify& notify);
+
+}  // namespace forerun

@@ -1,0 +1,59 @@
+#include "engine/transcript.h"
+
+#include <cmath>
+#include <utility>
+
+namespace forerun {
+
+Transcript::Transcript(std::vector<Token> prompt, std::optional<Detokenizer> detokenizer,
+                       std::vector<std::string> stops)
+    : detokenizer_(std::move(detokenizer)),
+      stops_(std::move(stops)),
+      completion_{.prompt_token_ids = std::move(prompt)} {}
+
+void Transcript::note_admission(double now) { admitted_ = admitted_.value_or(now); }
+
+Update Transcript::add(const Progress& progress, double now) {
+  Stats& stats = completion_.stats;
+  if (stats.rounds++ == 0) {
+    first_token_ = now;
+    stats.prefill_seconds = now - admitted_.value_or(now);
+  }
+  stats.decode_seconds = now - first_token_;
+  stats.drafted += progress.drafted;
+
+  Update update{.id = progress.id};
+  std::optional<FinishReason> reason;
+  for (std::size_t i = 0; i < progress.picks.size() && !reason; ++i) {
+    if (i > 0) ++stats.accepted;
+    update.drafted_bytes = update.text.size();
+    reason = take(progress.picks[i], i + 1 == progress.picks.size() ? progress.finish : Finish::kNone,
+                  update.text);
+  }
+  completion_.text += update.text;
+  if (reason) {
+    completion_.finish_reason = *reason;
+    update.completion = std::move(completion_);
+  }
+  return update;
+}
+
+std::optional<FinishReason> Transcript::take(Pick pick, Finish finish, std::string& text) {
+  if (!std::isfinite(pick.logprob)) {
+    completion_.error =
+        "the model gave logits that are not finite; its weights are damaged, so fetch them again";
+    return FinishReason::kError;
+  }
+  completion_.token_ids.push_back(pick.token);
+  completion_.logprobs.push_back(pick.logprob);
+  if (detokenizer_) {
+    if (finish != Finish::kStop) text += stops_.push(detokenizer_->push(pick.token));
+    if (finish != Finish::kNone) text += stops_.push(detokenizer_->flush());
+  }
+  if (stops_.stopped()) return FinishReason::kStop;
+  if (finish == Finish::kNone) return std::nullopt;
+  text += stops_.flush();
+  return finish == Finish::kStop ? FinishReason::kStop : FinishReason::kLength;
+}
+
+}  // namespace forerun

@@ -1,0 +1,83 @@
+#include "io/fields.h"
+
+#include <cmath>
+#include <limits>
+#include <nlohmann/json.hpp>
+
+#include "base/fail.h"
+
+namespace forerun {
+
+std::optional<int> as_integer(const Json& value) {
+  if (!value.is_number()) return std::nullopt;
+  const auto number = value.get<double>();
+  if (number != std::floor(number) || std::abs(number) > std::numeric_limits<int>::max()) return std::nullopt;
+  return static_cast<int>(number);
+}
+
+std::string quote(const Json& value) {
+  constexpr std::size_t kLongest = 60;
+  const std::string text = value.dump(-1, ' ', true);
+  return text.size() <= kLongest ? text : text.substr(0, kLongest) + "...";
+}
+
+const Json* Fields::find(const std::string& key) const {
+  const auto found = object_->find(key);
+  return found == object_->end() || found->is_null() ? nullptr : &*found;
+}
+
+bool Fields::is_null(const std::string& key) const { return object_->contains(key) && find(key) == nullptr; }
+
+void Fields::refuse(const std::string& key, const std::string& wanted) const {
+  const Json* value = find(key);
+  fail("{}{} is {}, but must be {}", prefix_, key, value == nullptr ? "missing" : quote(*value), wanted);
+}
+
+std::optional<bool> Fields::flag(const std::string& key) const {
+  const Json* value = find(key);
+  if (value == nullptr) return std::nullopt;
+  if (!value->is_boolean()) refuse(key, "true or false");
+  return value->get<bool>();
+}
+
+std::optional<int> Fields::integer(const std::string& key) const {
+  const Json* value = find(key);
+  if (value == nullptr) return std::nullopt;
+  if (!as_integer(*value)) refuse(key, "a whole number below 2^31");
+  return as_integer(*value);
+}
+
+std::optional<double> Fields::number(const std::string& key) const {
+  const Json* value = find(key);
+  if (value == nullptr) return std::nullopt;
+  if (!value->is_number()) refuse(key, "a number");
+  return value->get<double>();
+}
+
+std::optional<std::string> Fields::text(const std::string& key) const {
+  const Json* value = find(key);
+  if (value == nullptr) return std::nullopt;
+  if (!value->is_string()) refuse(key, "a string");
+  return value->get<std::string>();
+}
+
+std::optional<Fields> Fields::object(const std::string& key) const {
+  const Json* value = find(key);
+  if (value == nullptr) return std::nullopt;
+  if (!value->is_object()) refuse(key, "an object");
+  return Fields(*value, prefix_ + key + ".");
+}
+
+int Fields::count(const std::string& key, std::optional<int> otherwise) const {
+  const int value = integer(key).value_or(otherwise.value_or(0));
+  if (value <= 0) refuse(key, "a whole number above 0");
+  return value;
+}
+
+double Fields::positive(const std::string& key, std::optional<double> otherwise) const {
+  const double value = number(key).value_or(otherwise.value_or(0));
+  if (value <= 0) refuse(key, "a number above 0");
+  return value;
+}
+
+}  // namespace forerun

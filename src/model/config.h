@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "backend/operands.h"
+#include "io/files.h"
+#include "model/rope.h"
+
+namespace forerun {
+
+struct LayerConfig {
+  int window = 0;  // 0 for full attention
+  int rope = 0;    // in ModelConfig::ropes
+};
+
+// The shape of a decoder of the Llama kind.
+struct ModelConfig {
+  std::string architecture;
+  int vocabulary = 0;
+  int hidden = 0;
+  int inner = 0;
+  Heads heads;  // the stride is the back end's to set
+  std::vector<LayerConfig> layers;
+  std::vector<Rope> ropes;
+  int max_length = 0;
+  float norm_epsilon = 0;
+  bool tied_head = false;
+  bool qkv_bias = false;
+  bool output_bias = false;
+  bool mlp_bias = false;
+  bool head_norms = false;
+
+  // Of the layers' matrices, and of one table the size of the head.
+  std::int64_t layer_parameters() const;
+  std::int64_t head_parameters() const { return std::int64_t{vocabulary} * hidden; }
+};
+
+// `source` names the config.json in errors.
+ModelConfig read_model_config(const Json& config, const std::string& source);
+
+// The config with the fields of its text_config, if it has one, laid over its own.
+Json text_config_of(const Json& config);
+
+}  // namespace forerun

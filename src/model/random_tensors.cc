@@ -1,0 +1,60 @@
+#include <algorithm>
+#include <cmath>
+
+#include "base/random.h"
+#include "model/tensors.h"
+
+namespace forerun {
+namespace {
+
+class RandomTensors final : public Tensors {
+ public:
+  RandomTensors(std::uint64_t seed, bool with_head) : seed_(seed), with_head_(with_head) {}
+
+  bool has(const std::string& name) const override { return with_head_ || name != "lm_head.weight"; }
+
+  // Billions of values take too long to draw one by one, so a row is made of pieces from a pool of them.
+  RowReader matrix(const std::string& name, int, int cols) override {
+    constexpr int kPool = 1 << 16;
+    constexpr int kPiece = 16;
+    const std::uint64_t key = key_of(name);
+    std::vector<Bf16> pool(kPool + kPiece);
+    const float half_range = std::sqrt(3.0F / static_cast<float>(cols));
+    for (int i = 0; i < std::ssize(pool); ++i)
+      pool[i] = to_bf16((2 * random_fraction(~key, i) - 1) * half_range);
+    return [pool = std::move(pool), key, cols](int first, int count, Bf16* out) {
+      for (int row = first; row < first + count; ++row) {
+        const std::uint64_t row_key = random_bits(key, row);
+        for (int col = 0; col < cols; col += kPiece) {
+          out = std::copy_n(&pool[random_word(row_key, col) % kPool], lesser(kPiece, cols - col), out);
+        }
+      }
+    };
+  }
+
+  std::vector<float> vector(const std::string& name, int size) override {
+    const float centre = name.ends_with(".bias") ? 0 : 1;
+    const std::uint64_t key = key_of(name);
+    std::vector<float> values(size);
+    for (int i = 0; i < size; ++i) values[i] = centre + random_fraction(key, i) - 0.5F;
+    return values;
+  }
+
+ private:
+  std::uint64_t key_of(const std::string& name) const {
+    std::uint64_t key = seed_;
+    for (const unsigned char letter : name) key = random_bits(key, letter);
+    return key;
+  }
+
+  std::uint64_t seed_;
+  bool with_head_;
+};
+
+}  // namespace
+
+std::unique_ptr<Tensors> make_random_tensors(std::uint64_t seed, bool with_head) {
+  return std::make_unique<RandomTensors>(seed, with_head);
+}
+
+}  // namespace forerun

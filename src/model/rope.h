@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "io/fields.h"
+
+namespace forerun {
+
+struct Rope {
+  std::vector<float> frequencies;  // radians a position, for each pair of a head's elements
+  float magnitude = 1;             // of the cosines and sines
+  int reach = 0;                   // the positions that its scaling is meant for
+
+  bool operator==(const Rope&) const = default;
+};
+
+// Reads rope_theta with rope_scaling, or rope_parameters, either of which may be split by `layer_type`.
+Rope read_rope(const Fields& config, const std::string& layer_type, int head_width, int max_positions);
+
+}  // namespace forerun

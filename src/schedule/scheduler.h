@@ -1,0 +1,68 @@
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <vector>
+
+#include "schedule/block_pool.h"
+#include "schedule/plan.h"
+
+namespace forerun {
+
+// Decides who runs, first come first served. It may plan a round before it has heard of the one before, so it
+// reserves for the most that rounds in flight can accept. Rounds run in order, so a slot or block that is
+// given away while an earlier round still names it is not touched before that round ends.
+class Scheduler {
+ public:
+  explicit Scheduler(const Limits& limits);
+
+  JobId add(Job job);
+  void cancel(JobId id);
+
+  int unfinished() const { return static_cast<int>(waiting_.size() + running_.size()); }
+  int free_blocks() const { return blocks_.free(); }
+  int preemptions() const { return preemptions_; }
+
+  // Without turns if nothing can run until the rounds in flight are heard of.
+  StepPlan plan();
+
+  // Takes the outcome of turn `index`, and names its job. Nothing if that was cancelled, ended or preempted
+  // since.
+  std::optional<JobId> consume(const StepPlan& plan, int index, const Outcome& outcome);
+
+ private:
+  struct Entry {
+    JobId id;
+    Job job;
+    // While it runs:
+    std::int64_t ticket = 0;
+    int slot = -1;
+    std::vector<int> blocks;
+    int prompt_left = 0;      // rows that no plan has yet
+    int least_in_flight = 0;  // tokens that planned rounds will give
+    int most_in_flight = 0;
+
+    int length() const { return static_cast<int>(job.tokens.size()); }
+    bool decodes() const { return prompt_left == 0 && length() + least_in_flight < job.max_length; }
+    // A bound on the index of the next tree's root.
+    int last_root_index() const { return lesser(length() + most_in_flight, job.max_length - 1) - 1; }
+  };
+
+  bool reserve(Entry& entry, int cells, StepPlan& plan);
+  void release(Entry& entry);
+  bool make_room_for_roots(StepPlan& plan);
+  void plan_trees(StepPlan& plan);
+  void plan_prompts(StepPlan& plan, bool may_admit);
+  bool admit_next(StepPlan& plan);
+
+  Limits limits_;
+  BlockPool slots_;
+  BlockPool blocks_;
+  std::deque<Entry> waiting_;
+  std::vector<Entry> running_;  // by ticket, so oldest first
+  JobId next_id_ = 0;
+  std::int64_t next_ticket_ = 0;
+  int preemptions_ = 0;
+};
+
+}  // namespace forerun

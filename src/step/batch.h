@@ -1,0 +1,88 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/views.h"
+#include "step/draft_tree.h"
+#include "step/sequences.h"
+
+namespace forerun {
+
+// The host's word on one sequence in one round: a chunk of its prompt, or a tree.
+struct Turn {
+  int slot = -1;        // -1 pads a graph's batch
+  int prompt_rows = 0;  // 0 for a tree
+  int cheap_nodes = 1;  // up to here a node costs little; beyond, it must be likely to pay
+  int max_nodes = 1;
+};
+
+struct BlockGrant {
+  int slot;
+  int index;  // in the slot's block table
+  int block;
+};
+
+// The rows of one turn. A sequence that finished in the round before has none.
+struct Run {
+  int slot;
+  int cached;  // before this round
+  int rows;
+  int logit_count;  // its last rows need logits: all of a tree, one at the end of a prompt, else none
+  int first_row;
+  int first_logit;
+  bool is_prompt;
+};
+
+struct Row {
+  Token token;
+  int position;
+  int cell;
+  int run;  // -1 pads a graph's rows: nothing is stored for them, and what they compute means nothing
+};
+
+// What one forward pass works on. The spans' sizes are the host's, the contents the device's.
+struct Batch {
+  DeviceSpan<Run> runs;
+  DeviceSpan<Row> rows;
+  DeviceTable<int> near_cells;  // [row][j]: the key at position - kNearKeys + 1 + j; -1 before the start
+  DeviceSpan<int> logit_rows;   // the row behind each row of logits; -1 for padding
+  DeviceTable<int> blocks;      // by slot
+};
+
+// The rows that are in use, which only the device knows.
+struct BatchTotals {
+  int rows;
+  int logits;
+};
+
+// The last run for which first(run) <= wanted. `first` must not fall from run to run.
+template <class First>
+HOST_DEVICE int find_run(int runs, int wanted, First first) {
+  int low = 0;
+  for (int high = runs - 1; low < high;) {
+    const int middle = (low + high + 1) / 2;
+    if (first(middle) <= wanted) {
+      low = middle;
+    } else {
+      high = middle - 1;
+    }
+  }
+  return low;
+}
+
+// The target's token after one row.
+struct Pick {
+  Token token;
+  float logprob;
+};
+
+// What one turn gave. All tokens but the last were drafted.
+struct Outcome {
+  int count;
+  int drafted;
+  Finish finish;
+  std::int8_t path[kMaxNodes];  // the node at which each token was picked
+  Pick picks[kMaxNodes];
+};
+
+}  // namespace forerun

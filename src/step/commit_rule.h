@@ -1,0 +1,48 @@
+#pragma once
+
+#include "step/batch.h"
+
+namespace forerun {
+
+// For each run: follows the target's picks down the tree, and commits them one at a time until a stop.
+struct Commit {
+  Sequences sequences;
+  DeviceSpan<Run> runs;
+  DeviceSpan<DraftTree> trees;
+  DeviceSpan<Pick> picks;
+  DeviceSpan<Outcome> outcomes;
+
+  HOST_DEVICE void operator()(int i) const {
+    const Run run = runs[i];
+    Outcome& outcome = outcomes[i];
+    outcome.count = 0;
+    outcome.drafted = greater(run.logit_count - 1, 0);
+    outcome.finish = Finish::kNone;
+    if (run.rows == 0) return;
+
+    Sequence sequence = sequences.slots[run.slot];
+    int count = 0;
+    // The end of a prompt has the tree of a root alone, so the walk ends after one pick.
+    for (int node = run.logit_count > 0 ? 0 : -1; node >= 0 && sequence.finish == Finish::kNone; ++count) {
+      const Pick pick = picks[run.first_logit + node];
+      outcome.path[count] = static_cast<std::int8_t>(node);
+      outcome.picks[count] = pick;
+      sequences.tokens[run.slot][sequence.length++] = pick.token;
+      sequence.finish = finish_after(sequence, pick.token);
+      node = trees[i].find_child(node, pick.token);
+    }
+    sequence.cached += run.is_prompt ? run.rows : count;
+    sequences.slots[run.slot] = sequence;
+    outcome.count = count;
+    outcome.finish = sequence.finish;
+  }
+
+  HOST_DEVICE Finish finish_after(const Sequence& sequence, Token token) const {
+    for (int i = 0; i < sequences.eos_tokens.size && !sequence.sampling.ignore_eos; ++i) {
+      if (token == sequences.eos_tokens[i]) return Finish::kStop;
+    }
+    return sequence.length >= sequence.max_length ? Finish::kLength : Finish::kNone;
+  }
+};
+
+}  // namespace forerun

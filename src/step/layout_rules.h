@@ -1,0 +1,130 @@
+#pragma once
+
+#include <cmath>
+
+#include "step/batch.h"
+
+// The rules that lead from the host's plan to a batch, in the order in which they run.
+namespace forerun {
+
+// For each grant.
+struct GrantBlock {
+  DeviceSpan<BlockGrant> grants;
+  DeviceTable<int> blocks;
+
+  HOST_DEVICE void operator()(int i) const { blocks[grants[i].slot][grants[i].index] = grants[i].block; }
+};
+
+// For each turn: a tree of the root alone, which a drafter may grow. Turns that verify nothing get no room.
+struct PlantRoot {
+  Sequences sequences;
+  DeviceSpan<Turn> turns;
+  DeviceSpan<DraftTree> trees;
+
+  HOST_DEVICE void operator()(int i) const {
+    const Turn turn = turns[i];
+    if (turn.slot < 0) return trees[i].plant(0, 1, 0);
+    const Sequence& sequence = sequences.slots[turn.slot];
+    const bool decodes = turn.prompt_rows == 0 && sequence.finish == Finish::kNone;
+    const int room = decodes ? sequence.max_length - sequence.length - 1 : 0;
+    trees[i].plant(sequences.tokens[turn.slot][sequence.length - 1], turn.max_nodes, room);
+  }
+};
+
+// For each turn, once its tree is grown.
+struct SizeRun {
+  Sequences sequences;
+  DeviceSpan<Turn> turns;
+  DeviceSpan<DraftTree> trees;
+  DeviceSpan<Run> runs;
+
+  HOST_DEVICE void operator()(int i) const {
+    const Turn turn = turns[i];
+    Run run{};
+    run.slot = turn.slot;
+    if (turn.slot >= 0 && sequences.slots[turn.slot].finish == Finish::kNone) {
+      const Sequence& sequence = sequences.slots[turn.slot];
+      run.cached = sequence.cached;
+      run.is_prompt = turn.prompt_rows > 0;
+      if (run.is_prompt) {
+        run.rows = turn.prompt_rows;
+        run.logit_count = run.cached + run.rows == sequence.length ? 1 : 0;
+      } else {
+        if (!trees[i].far_keys_in_place()) trees[i].put_trunk_first();
+        run.rows = run.logit_count = trees[i].size;
+      }
+    }
+    runs[i] = run;
+  }
+};
+
+// For each run.
+struct PlaceRun {
+  DeviceSpan<Run> runs;
+  DeviceSpan<BatchTotals> totals;
+
+  HOST_DEVICE void operator()(int i) const {
+    BatchTotals before{0, 0};
+    for (int earlier = 0; earlier < i; ++earlier) {
+      before.rows += runs[earlier].rows;
+      before.logits += runs[earlier].logit_count;
+    }
+    runs[i].first_row = before.rows;
+    runs[i].first_logit = before.logits;
+    if (i == runs.size - 1) totals[0] = {before.rows + runs[i].rows, before.logits + runs[i].logit_count};
+  }
+};
+
+// For each row.
+struct LayOutRow {
+  Sequences sequences;
+  DeviceSpan<DraftTree> trees;
+  DeviceSpan<BatchTotals> totals;
+  Batch batch;
+
+  HOST_DEVICE void operator()(int row) const {
+    if (row >= totals[0].logits && row < batch.logit_rows.size) batch.logit_rows[row] = -1;
+    if (row >= totals[0].rows) {
+      batch.rows[row] = {0, 0, -1, -1};
+      return;
+    }
+    const int owner = find_run(batch.runs.size, row, [this](int i) { return batch.runs[i].first_row; });
+    const Run run = batch.runs[owner];
+    const DraftTree& tree = trees[owner];
+    const DeviceSpan<int> blocks = batch.blocks[run.slot];
+    const int node = row - run.first_row;
+    const int index = run.cached + node;
+    batch.rows[row] =
+        run.is_prompt ? Row{sequences.tokens[run.slot][index], index, cell_of(blocks, index), owner}
+                      : Row{tree.token[node], run.cached + tree.depth[node], cell_of(blocks, index), owner};
+
+    const int logit = node - (run.rows - run.logit_count);
+    if (logit >= 0) batch.logit_rows[run.first_logit + logit] = row;
+
+    int cells[kNearKeys];
+    int above = node;  // counts from the run's first index, and turns negative in what was cached before
+    for (int j = kNearKeys - 1; j >= 0; --j) {
+      cells[j] = run.cached + above >= 0 ? cell_of(blocks, run.cached + above) : -1;
+      above = run.is_prompt || above <= 0 ? above - 1 : tree.parent[above];
+    }
+    for (int j = 0; j < kNearKeys; ++j) batch.near_cells[row][j] = cells[j];
+  }
+};
+
+// For each row and frequency: a row of `rotations` gets the cosines, then the sines.
+struct FillRotations {
+  DeviceSpan<Row> rows;
+  DeviceSpan<float> frequencies;
+  float magnitude;
+  Matrix rotations;
+
+  HOST_DEVICE void operator()(int i) const {
+    const int row = i / frequencies.size;
+    const int pair = i % frequencies.size;
+    const float angle = static_cast<float>(rows[row].position) * frequencies[pair];
+    rotations.row<float>(row)[pair] = cosf(angle) * magnitude;
+    rotations.row<float>(row)[frequencies.size + pair] = sinf(angle) * magnitude;
+  }
+};
+
+}  // namespace forerun

@@ -1,0 +1,115 @@
+#pragma once
+
+#include "step/batch.h"
+
+// The lookup drafter's work: find where the text's last tokens stood before, and guess what followed there.
+namespace forerun {
+
+constexpr int kMaxMatches = 8;
+constexpr int kMaxMatchLength = 32;  // a longer match says no more about what comes next
+
+constexpr float kCheapNodeChance = 0.1F;   // the least that pays for one of a turn's cheap nodes
+constexpr float kCostlyNodeChance = 0.7F;  // and for a node beyond them
+
+struct LookupJob {
+  Sequences sequences;
+  DeviceSpan<Turn> turns;
+  DeviceSpan<DraftTree> trees;
+};
+
+// What a team shares while it works on one turn.
+struct Matches {
+  int count;
+  int length[kMaxMatches];  // longest first, then latest first
+  Token following[kMaxMatches][kMaxNodes];
+  int node[kMaxMatches];  // how far down the tree each match has been followed
+  float chance[kMaxMatches];
+  DraftTree tree;
+};
+
+// The chance that a copy which has run for `length` tokens goes on for one more.
+HOST_DEVICE inline float chance_to_continue(int length) {
+  return static_cast<float>(length) / (static_cast<float>(length) + 2.2F) * (length == 1 ? 0.6F : 1.0F);
+}
+
+template <class Team>
+HOST_DEVICE void find_matches(Team& team, DeviceSpan<Token> text, Matches& matches) {
+  const int last = text.size - 1;
+  const Token last_token = text[last];
+  std::uint64_t previous = ~std::uint64_t{0};
+  int count = 0;
+  for (; count < kMaxMatches; ++count) {
+    std::uint64_t best = 0;  // length in the upper half, end in the lower
+    for (int end = team.rank(); end < last; end += team.size()) {
+      if (text[end] != last_token) continue;
+      int length = 1;
+      while (length < kMaxMatchLength && length <= end && text[end - length] == text[last - length]) ++length;
+      const std::uint64_t key = static_cast<std::uint64_t>(length) << 32 | static_cast<std::uint64_t>(end);
+      if (key < previous) best = greater(best, key);
+    }
+    previous = team.max(best);
+    if (previous == 0) break;
+    const int end = static_cast<int>(previous & 0xffffffffU);
+    if (team.rank() == 0) matches.length[count] = static_cast<int>(previous >> 32);
+    // A copy that reaches the end of the text goes on with what it has just produced.
+    for (int i = team.rank(); i < kMaxNodes; i += team.size())
+      matches.following[count][i] = text[end + 1 + i % (last - end)];
+  }
+  if (team.rank() == 0) matches.count = count;
+  team.sync();
+}
+
+// For the matches that stand at `node`: the chance that each one's next token is accepted. They vote, a
+// longer match with more weight.
+HOST_DEVICE inline void rate_guesses(Matches& matches, int node) {
+  const int depth = matches.tree.depth[node];
+  for (int i = 0; i < matches.count; ++i) {
+    if (matches.node[i] != node) continue;
+    float votes = 0;
+    float all_votes = 0;
+    for (int j = 0; j < matches.count; ++j) {
+      if (matches.node[j] != node) continue;
+      const auto length = static_cast<float>(matches.length[j]);
+      all_votes += length * length * length;
+      if (matches.following[j][depth] == matches.following[i][depth]) votes += length * length * length;
+    }
+    const float chance =
+        matches.tree.score[node] * chance_to_continue(matches.length[i] + depth) * votes / all_votes;
+    matches.chance[i] = depth < matches.tree.max_depth ? chance : 0;
+  }
+}
+
+// Adds the likeliest guess again and again, while it pays.
+HOST_DEVICE inline void grow_from_matches(Matches& matches, int cheap_nodes) {
+  DraftTree& tree = matches.tree;
+  for (int i = 0; i < matches.count; ++i) matches.node[i] = 0;
+  while (matches.count > 0 && tree.size < tree.max_size) {
+    rate_guesses(matches, tree.size - 1);
+    int best = 0;
+    for (int i = 1; i < matches.count; ++i) {
+      if (matches.chance[i] > matches.chance[best]) best = i;
+    }
+    if (matches.chance[best] < (tree.size < cheap_nodes ? kCheapNodeChance : kCostlyNodeChance)) return;
+    const int parent = matches.node[best];
+    const int depth = tree.depth[parent];
+    const int child = tree.add_child(parent, matches.following[best][depth], matches.chance[best]);
+    for (int i = 0; i < matches.count; ++i) {
+      if (matches.node[i] == parent && matches.following[i][depth] == tree.token[child])
+        matches.node[i] = child;
+    }
+  }
+}
+
+template <class Team>
+HOST_DEVICE void look_up(Team& team, const LookupJob& job, int turn, Matches& matches) {
+  if (!job.trees[turn].can_grow(0)) return;
+  const int slot = job.turns[turn].slot;
+  find_matches(team, job.sequences.tokens[slot].first(job.sequences.slots[slot].length), matches);
+  if (team.rank() != 0) return;
+  const DraftTree& planted = job.trees[turn];
+  matches.tree.plant(planted.token[0], planted.max_size, planted.max_depth);
+  grow_from_matches(matches, job.turns[turn].cheap_nodes);
+  if (matches.tree.size > 1) job.trees[turn] = matches.tree;
+}
+
+}  // namespace forerun

@@ -1,0 +1,146 @@
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "base/random.h"
+#include "step/batch.h"
+#include "step/threshold.h"
+
+// The target's token at a node: the argmax of its processed logits plus Gumbel noise keyed by seed, position
+// and token. That is an exact sample, and the same one whatever was drafted.
+namespace forerun {
+
+struct PickJob {
+  Sequences sequences;
+  Batch batch;
+  DeviceSpan<DraftTree> trees;
+  Matrix logits;
+  DeviceSpan<Pick> picks;  // one for each row of logits
+  void* scratch;           // Backend::pick_scratch_bytes()
+};
+
+struct LogitSummary {
+  Token best;     // the lowest id among equals
+  float log_sum;  // log of the sum of exp(logit - best logit)
+};
+
+// A team's own part of the job's scratch.
+struct PickScratch {
+  float* logits;
+  std::uint32_t* uses;  // of each token: twice those in the output, plus 1 if it is in the prompt
+
+  static constexpr std::size_t bytes(int vocabulary) {
+    return std::size_t{8} * round_up(vocabulary, kStrideUnit);
+  }
+
+  HOST_DEVICE PickScratch(const PickJob& job, int team_number)
+      : logits(static_cast<float*>(job.scratch) + std::int64_t{2} * team_number * job.logits.stride),
+        uses(reinterpret_cast<std::uint32_t*>(logits + job.logits.stride)) {}
+};
+
+// A value and a token in one word, so that the larger word has the larger value, then the lower id.
+HOST_DEVICE inline std::uint64_t contender(float value, Token token) {
+  const std::uint32_t bits = bits_of(value + 0.0F);
+  const std::uint32_t rising = (bits >> 31) != 0 ? ~bits : bits | 0x80000000U;
+  return std::uint64_t{rising} << 32 | ~static_cast<std::uint32_t>(token);
+}
+
+HOST_DEVICE inline Token token_of(std::uint64_t contender) {
+  return static_cast<Token>(~contender & 0xffffffffU);
+}
+
+// Counts the text up to a node. Nothing is kept between rounds, so a rejected draft leaves no trace.
+template <class Team>
+HOST_DEVICE void count_uses(Team& team, const PickJob& job, int run, int node, std::uint32_t* uses) {
+  const int slot = job.batch.runs[run].slot;
+  const Sequence& sequence = job.sequences.slots[slot];
+  const DeviceSpan<Token> text = job.sequences.tokens[slot];
+  for (int token = team.rank(); token < job.logits.cols; token += team.size()) uses[token] = 0;
+  team.sync();
+  for (int i = team.rank(); i < sequence.prompt_length; i += team.size()) uses[text[i]] = 1;
+  team.sync();
+  for (int i = sequence.prompt_length + team.rank(); i < sequence.length; i += team.size())
+    team.add(&uses[text[i]], 2U);
+  const DraftTree& tree = job.trees[run];
+  for (; team.rank() == 0 && node > 0; node = tree.parent[node]) team.add(&uses[tree.token[node]], 2U);
+  team.sync();
+}
+
+// Writes the logits after bias and penalties to the scratch.
+template <class Team>
+HOST_DEVICE void adjust_logits(Team& team, const PickJob& job, int run, int node, PickScratch scratch) {
+  const int slot = job.batch.runs[run].slot;
+  const Sampling sampling = job.sequences.slots[slot].sampling;
+  const float* raw = job.logits.row<float>(job.batch.runs[run].first_logit + node);
+  for (int token = team.rank(); token < job.logits.cols; token += team.size())
+    scratch.logits[token] = raw[token];
+  team.sync();
+  const DeviceSpan<TokenBias> biases = job.sequences.biases[slot];
+  for (int i = team.rank(); i < sampling.bias_count; i += team.size())
+    scratch.logits[biases[i].token] += biases[i].bias;
+  team.sync();
+  if (!sampling.has_penalties()) return;
+
+  count_uses(team, job, run, node, scratch.uses);
+  for (int token = team.rank(); token < job.logits.cols; token += team.size()) {
+    if (scratch.uses[token] == 0) continue;
+    float logit = scratch.logits[token];
+    logit = logit > 0 ? logit / sampling.repetition_penalty : logit * sampling.repetition_penalty;
+    const std::uint32_t in_output = scratch.uses[token] / 2;
+    if (in_output > 0)
+      logit -= sampling.frequency_penalty * static_cast<float>(in_output) + sampling.presence_penalty;
+    scratch.logits[token] = logit;
+  }
+  team.sync();
+}
+
+// Filters apply in the order of `transformers`: top-k, top-p on what is left, min-p.
+template <class Team>
+HOST_DEVICE Token sample(Team& team, const Ranking& ranking, Token best, const Sampling& sampling,
+                         int position, Histogram& shared) {
+  constexpr std::uint64_t kAll = ~std::uint64_t{0};
+  std::uint64_t limit = kAll;
+  if (sampling.top_k > 0) limit = find_threshold(team, ranking, limit, {sampling.top_k, 0}, shared);
+  if (sampling.top_p < 1) limit = find_threshold(team, ranking, limit, {0, sampling.top_p}, shared);
+  const float max_gap = sampling.min_p > 0 ? -logf(sampling.min_p) : kMaxGap;
+
+  const std::uint64_t key = noise_key(sampling.seed, position);
+  float top_score = gumbel(random_word(key, best));
+  std::uint64_t winner = contender(top_score, best);
+  for (int token = team.rank(); token < ranking.size; token += team.size()) {
+    const float gap = ranking.gap(token);
+    if (!(gap < kMaxGap && gap <= max_gap) || (limit != kAll && ranking.key(token) > limit)) continue;
+    const std::uint32_t word = random_word(key, token);
+    if (gumbel_bound(word) - gap < top_score) continue;
+    const float score = gumbel(word) - gap;
+    top_score = greater(top_score, score);
+    winner = greater(winner, contender(score, token));
+  }
+  return token_of(team.max(winner));
+}
+
+// Beside the calls of a team, `team` has summarize(logits, size), the one pass that greedy decoding needs.
+template <class Team>
+HOST_DEVICE Pick pick_at(Team& team, const PickJob& job, int run, int node, PickScratch scratch,
+                         Histogram& shared) {
+  const Sequence& sequence = job.sequences.slots[job.batch.runs[run].slot];
+  const Sampling sampling = sequence.sampling;
+  const float* raw = job.logits.row<float>(job.batch.runs[run].first_logit + node);
+  const LogitSummary summary = team.summarize(raw, job.logits.cols);
+
+  const float* logits = raw;
+  Token token = summary.best;
+  if (sampling.bias_count > 0 || sampling.has_penalties()) {
+    adjust_logits(team, job, run, node, scratch);
+    logits = scratch.logits;
+    token = team.summarize(logits, job.logits.cols).best;
+  }
+  if (sampling.temperature > 0) {
+    const Ranking ranking{logits, job.logits.cols, logits[token], lesser(1 / sampling.temperature, 1e30F)};
+    token = sample(team, ranking, token, sampling, sequence.length + job.trees[run].depth[node], shared);
+  }
+  return {token, raw[token] - raw[summary.best] - summary.log_sum};
+}
+
+}  // namespace forerun

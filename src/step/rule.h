@@ -1,0 +1,15 @@
+#pragma once
+
+#include <variant>
+
+#include "step/commit_rule.h"
+#include "step/layout_rules.h"
+#include "step/script_rule.h"
+
+namespace forerun {
+
+// Bookkeeping, written once: a CPU loops over a rule's operator(), and a GPU launches it.
+using Rule =
+    std::variant<GrantBlock, PlantRoot, SizeRun, PlaceRun, LayOutRow, FillRotations, Commit, GrowFromScript>;
+
+}  // namespace forerun

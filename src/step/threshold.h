@@ -1,0 +1,133 @@
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "base/bf16.h"
+
+// Top-k and top-p as a threshold on a total order of the tokens. All sums are integers, so the result does
+// not depend on the order in which a team adds them.
+namespace forerun {
+
+constexpr int kTokenBits = 21;
+constexpr int kDigitBits = 11;
+constexpr int kBuckets = 1 << kDigitBits;
+constexpr int kShortlist = 256;
+
+// A token this far below the best, after temperature, has no mass, and no noise lifts it to the top.
+constexpr float kMaxGap = 32;
+
+// Processed logits. Keys order the tokens, best first and ties by id.
+struct Ranking {
+  const float* logits;
+  int size;
+  float best;
+  float inverse_temperature;
+
+  HOST_DEVICE float gap(int token) const { return (best - logits[token]) * inverse_temperature; }
+
+  // The first digit is the gap, coarsely, which spreads the tokens over the buckets as a float's bits would
+  // not.
+  HOST_DEVICE std::uint64_t key(int token) const {
+    const auto coarse = static_cast<std::uint64_t>(gap(token) * (kBuckets / kMaxGap));
+    const std::uint32_t bits = bits_of(logits[token] + 0.0F);  // -0 ties with 0
+    const std::uint32_t falling = (bits >> 31) != 0 ? bits : ~bits & 0x7fffffffU;
+    return (coarse << 32 | falling) << kTokenBits | static_cast<std::uint64_t>(token);
+  }
+
+  HOST_DEVICE std::uint64_t mass(int token) const {
+    return static_cast<std::uint64_t>(expf(-gap(token)) * 0x1p40F);
+  }
+};
+
+// What a team shares while it finds one threshold.
+struct Histogram {
+  std::uint64_t mass[kBuckets];
+  std::uint32_t count[kBuckets];
+  std::uint64_t shortlist[kShortlist];
+  std::uint64_t shortlist_weight[kShortlist];
+  std::uint32_t listed;
+  int bucket;            // where the running weight reaches the goal
+  std::uint64_t before;  // the weight of the buckets before it
+};
+
+// How much to keep: `tokens` of them if that is not 0, else `share` of their mass.
+struct Quota {
+  int tokens;
+  float share;
+};
+
+// Calls visit(token, key) for this member's part of the tokens that have a key in [low, high].
+template <class Team, class Visit>
+HOST_DEVICE void for_each_ranked(Team& team, const Ranking& ranking, std::uint64_t low, std::uint64_t high,
+                                 Visit visit) {
+  for (int token = team.rank(); token < ranking.size; token += team.size()) {
+    if (!(ranking.gap(token) < kMaxGap)) continue;
+    const std::uint64_t key = ranking.key(token);
+    if (key >= low && key <= high) visit(token, key);
+  }
+}
+
+// Among the tokens with keys up to `limit`: the key of the last one that the quota keeps. Radix selection
+// narrows the range until few tokens are left in it, and these are then compared in pairs.
+template <class Team>
+HOST_DEVICE std::uint64_t find_threshold(Team& team, const Ranking& ranking, std::uint64_t limit, Quota quota,
+                                         Histogram& shared) {
+  const bool by_mass = quota.tokens == 0;
+  const auto weight_of = [&](int bucket) { return by_mass ? shared.mass[bucket] : shared.count[bucket]; };
+  std::uint64_t low = 0;
+  std::uint64_t high = limit;
+  std::uint64_t goal = quota.tokens;                         // the weight still to keep, from `low` on
+  for (int shift = 64 - kDigitBits;; shift -= kDigitBits) {  // ends by shift 0, where a bucket is one token
+    shift = greater(shift, 0);
+    team.sync();
+    for (int bucket = team.rank(); bucket < kBuckets; bucket += team.size())
+      shared.mass[bucket] = shared.count[bucket] = 0;
+    if (team.rank() == 0) shared.listed = 0;
+    team.sync();
+    for_each_ranked(team, ranking, low, high, [&](int token, std::uint64_t key) {
+      const auto bucket = static_cast<int>((key - low) >> shift);
+      team.add(&shared.count[bucket], 1U);
+      if (by_mass) team.add(&shared.mass[bucket], ranking.mass(token));
+    });
+    team.sync();
+
+    const int own = kBuckets / team.size();
+    std::uint64_t own_weight = 0;
+    for (int i = 0; i < own; ++i) own_weight += weight_of(team.rank() * own + i);
+    std::uint64_t total = 0;
+    std::uint64_t before = team.sum_before(own_weight, total);
+    if (goal == 0)
+      goal = greater<std::uint64_t>(
+          static_cast<std::uint64_t>(ceil(static_cast<double>(total) * quota.share)), 1);
+    if (goal > total) return limit;
+    for (int bucket = team.rank() * own; bucket < (team.rank() + 1) * own; before += weight_of(bucket++)) {
+      if (before >= goal || before + weight_of(bucket) < goal) continue;
+      shared.bucket = bucket;
+      shared.before = before;
+    }
+    team.sync();
+    goal -= shared.before;
+    low += static_cast<std::uint64_t>(shared.bucket) << shift;
+    high = lesser(high, low + ((std::uint64_t{1} << shift) - 1));
+    if (shared.count[shared.bucket] <= kShortlist) break;
+  }
+
+  for_each_ranked(team, ranking, low, high, [&](int token, std::uint64_t key) {
+    const std::uint32_t place = team.add(&shared.listed, 1U);
+    shared.shortlist[place] = key;
+    shared.shortlist_weight[place] = by_mass ? ranking.mass(token) : 1;
+  });
+  team.sync();
+  const auto listed = static_cast<int>(shared.listed);
+  std::uint64_t last_kept = 0;
+  for (int i = team.rank(); i < listed; i += team.size()) {
+    std::uint64_t before = 0;
+    for (int j = 0; j < listed; ++j)
+      before += shared.shortlist[j] < shared.shortlist[i] ? shared.shortlist_weight[j] : 0;
+    if (before < goal) last_kept = greater(last_kept, shared.shortlist[i]);
+  }
+  return team.max(last_kept);
+}
+
+}  // namespace forerun

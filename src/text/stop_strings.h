@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace forerun {
+
+// Passes a stream of text on, up to the first stop string that it completes.
+class StopStrings {
+ public:
+  explicit StopStrings(std::vector<std::string> stops) : stops_(std::move(stops)) {}
+
+  // The text that can no longer be part of a stop string. Nothing comes after a stop.
+  std::string push(std::string_view text);
+  // Ends the stream, and returns what was held back.
+  std::string flush();
+
+  bool stopped() const { return stopped_; }
+
+ private:
+  std::vector<std::string> stops_;
+  std::string held_;
+  bool stopped_ = false;
+};
+
+}  // namespace forerun

@@ -1,0 +1,126 @@
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "base/random.h"
+#include "support/backends.h"
+#include "support/buffers.h"
+#include "support/stage.h"
+
+namespace forerun {
+namespace {
+
+TEST(Noise, IsFiniteAndBoundedForExtremeWords) {
+  std::vector<std::uint32_t> words{0, ~0U, ~0U - 1, ~0U - 127, ~0U - 128, ~0U - 255};
+  for (int bit = 0; bit < 32; ++bit) words.insert(words.end(), {1U << bit, (1U << bit) - 1, (1U << bit) + 1});
+  for (const std::uint32_t word : words) {
+    EXPECT_GT(gumbel(word), -2.9F) << word;
+    EXPECT_LT(gumbel(word), 22.9F) << word;
+    EXPECT_LE(gumbel(word), gumbel_bound(word)) << word;
+  }
+  EXPECT_LT(gumbel(0) - gumbel(~0U), kMaxGap);
+}
+
+TEST(Halves, ConvertExactly) {
+  EXPECT_EQ(half_to_float(0x3c00), 1.0F);
+  EXPECT_EQ(half_to_float(0xfbff), -65504.0F);
+  EXPECT_EQ(half_to_float(0x0001), 0x1p-24F);
+  EXPECT_EQ(half_to_float(0x7c00), INFINITY);
+  EXPECT_EQ(to_float(to_bf16(1 + 0x1p-8F)), 1.0F);  // ties go to even
+  EXPECT_EQ(to_float(to_bf16(1 + 0x3p-8F)), 1 + 0x1p-6F);
+  EXPECT_TRUE(std::isnan(to_float(to_bf16(float_from_bits(0x7fffffff)))));
+}
+
+std::set<std::vector<Token>> paths_of(const DraftTree& tree) {
+  std::vector<std::vector<Token>> paths(tree.size);
+  for (int node = 1; node < tree.size; ++node) {
+    EXPECT_LT(tree.parent[node], node);
+    paths[node] = paths[tree.parent[node]];
+    paths[node].push_back(tree.token[node]);
+    EXPECT_EQ(std::ssize(paths[node]), tree.depth[node]);
+  }
+  return {paths.begin(), paths.end()};
+}
+
+TEST(DraftTrees, PuttingTheTrunkFirstKeepsTheDeepestPathAndAllShallowOnes) {
+  std::mt19937 random(1);
+  int repaired = 0;
+  int pruned = 0;
+  for (int trial = 0; trial < 500; ++trial) {
+    DraftTree tree = decoding({0}).tree;
+    grow_randomly(tree, kMaxNodes, 1 << 20, random);
+    const auto before = paths_of(tree);
+    const int depth = *std::max_element(tree.depth, tree.depth + tree.size);
+    repaired += tree.far_keys_in_place() ? 0 : 1;
+    tree.put_trunk_first();
+    const auto after = paths_of(tree);
+    pruned += after.size() < before.size() ? 1 : 0;
+    ASSERT_TRUE(tree.far_keys_in_place());
+    ASSERT_EQ(tree.depth[depth], depth);
+    ASSERT_TRUE(std::ranges::includes(before, after));
+    for (const auto& path : before) ASSERT_TRUE(path.size() > kNearKeys || after.contains(path));
+  }
+  EXPECT_GT(repaired, 50);
+  EXPECT_GT(pruned, 10);
+}
+
+using Rules = OnEachBackend;
+
+TEST_P(Rules, LayOutAPromptChunkATreeAndPadding) {
+  Stage stage(backend(), 3, 64);
+  Part tree = decoding({10, 11, 12});
+  tree.tree.add_child(0, 20, 0);
+  tree.tree.add_child(0, 21, 0);
+  tree.tree.add_child(2, 22, 0);
+  const Batch batch = stage.lay_out({prefilling({1, 2, 3, 4}, 1, 2), tree, prefilling({5, 6}, 0, 2)}, 1);
+  std::vector<std::array<int, 3>> rows;
+  for (const Row& row : download(backend(), batch.rows)) rows.push_back({row.token, row.position, row.run});
+  EXPECT_EQ(rows, (decltype(rows){{2, 1, 0},
+                                  {3, 2, 0},
+                                  {12, 2, 1},
+                                  {20, 3, 1},
+                                  {21, 3, 1},
+                                  {22, 4, 1},
+                                  {5, 0, 2},
+                                  {6, 1, 2},
+                                  {0, 0, -1}}));
+  EXPECT_EQ(download(backend(), batch.logit_rows), (std::vector{2, 3, 4, 5, 7, -1}));
+
+  const int first = download(backend(), batch.blocks[1])[0] * kBlockTokens;
+  std::vector<int> near(kNearKeys - 5, -1);
+  near.insert(near.end(), {first, first + 1, first + 2, first + 4, first + 5});  // node 3 skips its uncle
+  EXPECT_EQ(download(backend(), batch.near_cells[5]), near);
+}
+
+TEST_P(Rules, CommitStopsAtAnAcceptedEosOnly) {
+  Part part = decoding({10, 11});
+  const Token eos = 99;
+  part.tree.add_child(0, eos, 0);  // drafted, and not picked
+  part.tree.add_child(part.tree.add_child(part.tree.add_child(0, 20, 0), eos, 0), 21, 0);
+  for (const bool ignore_eos : {false, true}) {
+    part.sampling.ignore_eos = ignore_eos;
+    Stage stage(backend(), 1, 64);
+    stage.sequences.eos_tokens = stage.arena.copy_of(std::vector<Token>{98, eos});
+    const Batch batch = stage.lay_out({part});
+    const DeviceSpan<Outcome> outcomes = stage.arena.span<Outcome>(1);
+    const DeviceSpan<Pick> picks =
+        stage.arena.copy_of(std::vector<Pick>{{20, -1}, {0, -2}, {eos, -3}, {21, -4}, {30, -5}});
+    backend().run(Commit{stage.sequences, batch.runs, stage.trees, picks, outcomes}, 1);
+
+    const Outcome outcome = download(backend(), outcomes)[0];
+    const Sequence sequence = download(backend(), stage.sequences.slots)[0];
+    const auto expected =
+        ignore_eos ? std::vector<Token>{10, 11, 20, eos, 21, 30} : std::vector<Token>{10, 11, 20, eos};
+    EXPECT_EQ(download(backend(), stage.sequences.tokens[0].first(sequence.length)), expected);
+    EXPECT_EQ(sequence.cached, sequence.length - 1);
+    EXPECT_EQ(outcome.finish, ignore_eos ? Finish::kNone : Finish::kStop);
+    EXPECT_EQ(outcome.count, sequence.length - 2);
+    EXPECT_EQ(outcome.picks[1].logprob, -3);
+    EXPECT_EQ(outcome.drafted, 4);
+  }
+}
+
+FORERUN_TEST_ON(Rules, (std::vector<std::string>{"reference", "cuda"}));
+
+}  // namespace
+}  // namespace forerun

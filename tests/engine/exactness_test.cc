@@ -1,0 +1,181 @@
+// The promise: nothing but the model, the prompt and the seed decides a request's tokens and
+// log-probabilities.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "draft/lookup_drafter.h"
+#include "draft/scripted_drafter.h"
+#include "engine/jobs.h"
+#include "engine/tiny_model.h"
+#include "support/backends.h"
+#include "support/buffers.h"
+#include "support/stage.h"
+
+namespace forerun {
+namespace {
+
+constexpr int kMaxLength = 200;
+
+Job job_of(std::vector<Token> prompt, const SamplingParams& params) {
+  return make_job(std::move(prompt), params, kTinyVocabulary, kMaxLength);
+}
+
+// Greedy and seeded, with every option. The last runs into the end of the context.
+std::vector<Job> varied_jobs() {
+  std::mt19937 random(1);
+  const auto prompt = [&](int length) { return random_tokens(length, kTinyVocabulary, random); };
+  return {
+      job_of(prompt(1), {.max_tokens = 60, .temperature = 0}),
+      job_of(prompt(8), {.max_tokens = 50, .seed = 1}),
+      job_of(prompt(33),
+             {.max_tokens = 40, .seed = 2, .temperature = 0.7F, .top_k = 20, .top_p = 0.9F, .min_p = 0.02F}),
+      job_of(prompt(16), {.max_tokens = 45,
+                          .temperature = 0,
+                          .presence_penalty = 0.5F,
+                          .frequency_penalty = 0.3F,
+                          .repetition_penalty = 1.2F}),
+      job_of(prompt(5), {.max_tokens = 1, .temperature = 0}),
+      job_of(prompt(17),
+             {.max_tokens = 30, .seed = 3, .frequency_penalty = 1, .logit_bias = {{4, 6}, {9, -100}}}),
+      job_of(prompt(150), {.seed = 4, .temperature = 0.2F})};
+}
+
+class Exactness : public OnEachBackend {
+ protected:
+  void SetUp() override {
+    OnEachBackend::SetUp();
+    if (IsSkipped()) return;
+    model_ = std::make_unique<Model>(make_tiny_model(backend()));
+    plain_ = generate(*model_, roomy_limits(1, kMaxLength, kMaxLength, 1), jobs_, nullptr).each;
+  }
+
+  Answers with_random_trees(const Model& model, const Limits& limits, float acceptance,
+                            const std::vector<Token>& eos_tokens = {}) {
+    ScriptedDrafter drafter(model.backend(),
+                            {limits.max_batch, kMaxLength, kTinyVocabulary, acceptance, seed_++});
+    for (std::size_t i = 0; i < jobs_.size(); ++i) drafter.learn(jobs_[i].tokens, plain_[i].tokens);
+    return generate(model, limits, jobs_, &drafter, eos_tokens);
+  }
+
+  std::vector<Job> jobs_ = varied_jobs();
+  std::unique_ptr<Model> model_;
+  std::vector<Answer> plain_;
+  std::uint64_t seed_ = 0;
+};
+
+TEST_P(Exactness, HoldsForRandomTreesBatchesChunksAndThreads) {
+  for (std::size_t i = 0; i < jobs_.size(); ++i)
+    ASSERT_EQ(jobs_[i].prompt_length + std::ssize(plain_[i].tokens), jobs_[i].max_length);
+  struct Case {
+    int threads, batch, chunk, nodes;
+    float acceptance;
+  };
+  int longest_run = 0;
+  for (const auto& [threads, batch, chunk, nodes, acceptance] :
+       {Case{1, 1, 1, 2, 0.6F}, Case{2, 3, 7, 8, 0.7F}, Case{3, 7, 64, 21, 0.85F}, Case{1, 2, 19, 64, 0.95F},
+        Case{2, 7, 300, 64, 1}}) {
+    const auto threaded = with_threads(threads);
+    const Answers answers = with_random_trees(make_tiny_model(*threaded),
+                                              roomy_limits(batch, kMaxLength, chunk, nodes), acceptance);
+    EXPECT_EQ(answers.each, plain_) << nodes << " nodes";
+    EXPECT_GT(answers.accepted, 60) << nodes << " nodes";
+    EXPECT_EQ(answers.graphs > 0, backend().traits().queued);
+    longest_run = std::max(longest_run, answers.longest_run);
+  }
+  EXPECT_GT(longest_run, 2 * kNearKeys);
+}
+
+TEST_P(Exactness, HoldsInABatchWithoutDraftsAndWithLookup) {
+  EXPECT_EQ(generate(*model_, roomy_limits(5, kMaxLength, 13, 1), jobs_, nullptr).each, plain_);
+  LookupDrafter lookup(backend());
+  const Answers answers = generate(*model_, roomy_limits(4, kMaxLength, 40, 12), jobs_, &lookup);
+  EXPECT_EQ(answers.each, plain_);
+  EXPECT_GT(answers.accepted, 20);
+}
+
+TEST_P(Exactness, HoldsThroughPreemption) {
+  Limits limits = roomy_limits(6, kMaxLength, 32, 6);
+  limits.blocks = ceil_div(kMaxLength, kBlockTokens);
+  const Answers answers = with_random_trees(*model_, limits, 0.5F);
+  EXPECT_EQ(answers.each, plain_);
+  EXPECT_GT(answers.preemptions, 0);
+  EXPECT_GT(answers.accepted, 50);
+}
+
+TEST_P(Exactness, AnEndTokenCutsAnAcceptedRun) {
+  const Token eos = plain_[1].tokens[20];
+  jobs_[3].sampling.ignore_eos = true;
+  const Answers answers = with_random_trees(*model_, roomy_limits(3, kMaxLength, 64, 48), 1, {eos});
+  for (std::size_t i = 0; i < jobs_.size(); ++i) {
+    Answer expected = plain_[i];
+    if (const auto end = std::ranges::find(expected.tokens, eos); end != expected.tokens.end() && i != 3) {
+      expected.tokens.erase(end + 1, expected.tokens.end());
+      expected.logprobs.resize(expected.tokens.size());
+      expected.finish = Finish::kStop;
+    }
+    EXPECT_EQ(answers.each[i], expected) << i;
+  }
+  EXPECT_GT(answers.accepted, 44);
+}
+
+TEST_P(Exactness, AnOutputGivenAsAPromptGoesOnTheSame) {
+  Job job = jobs_[1];
+  job.tokens.insert(job.tokens.end(), plain_[1].tokens.begin(), plain_[1].tokens.end() - 1);
+  const Answer last = generate(*model_, roomy_limits(1, kMaxLength, 64, 1), {job}, nullptr).each[0];
+  EXPECT_EQ(last, (Answer{{plain_[1].tokens.back()}, {plain_[1].logprobs.back()}, Finish::kLength}));
+}
+
+FORERUN_TEST_ON(Exactness, all_backends());
+
+using WholeModel = OnEachBackend;
+
+Floats logits_after(Backend& backend, const std::vector<Token>& prompt) {
+  const Model model = make_tiny_model(backend);
+  Generator generator(model, roomy_limits(1, kMaxLength, 64, 1), {}, nullptr);
+  generator.add(job_of(prompt, {.max_tokens = 1}));
+  while (generator.scheduler().unfinished() > 0) generator.step();
+  return download_rows(backend, generator.rounds().logits().first(1))[0];
+}
+
+TEST_P(WholeModel, MatchesTheReference) {
+  const std::vector<Token> prompt = varied_jobs().back().tokens;
+  const float tolerance = backend().traits().activations == DType::kBf16 ? 2e-2F : 1e-3F;
+  EXPECT_LE(relative_error({logits_after(backend(), prompt)}, {logits_after(*reference_, prompt)}),
+            tolerance);
+}
+
+// The token after an accepted draft comes from a tree's second row. Its distribution must still be the
+// target's.
+TEST_P(WholeModel, SamplesFromTheTargetsDistributionUnderSpeculation) {
+  const std::vector<Token> prompt{3, 4, 5, 7, 7, 7, 7, 7};
+  const std::vector<Token> allowed{7, 20, 30, 40};
+  SamplingParams params{
+      .max_tokens = 3, .temperature = 1.5F, .logit_bias = {{7, 53}, {20, 50}, {30, 50}, {40, 50}}};
+  std::vector<Job> jobs;
+  for (params.seed = 0; *params.seed < 1200; ++*params.seed) jobs.push_back(job_of(prompt, params));
+  const Model model = make_tiny_model(backend());
+  LookupDrafter lookup(backend());
+  const Answers answers = generate(model, roomy_limits(100, 16, 512, 4), jobs, &lookup);
+
+  std::vector<double> counts(kTinyVocabulary);
+  for (const Answer& answer : answers.each)
+    counts[answer.tokens[2]] += answer.tokens[0] == 7 && answer.tokens[1] == 7 ? 1 : 0;
+  const double draws = std::reduce(counts.begin(), counts.end());
+  ASSERT_GT(draws, 200);
+  ASSERT_GE(answers.accepted, draws);
+
+  const Floats logits = logits_after(*reference_, {3, 4, 5, 7, 7, 7, 7, 7, 7, 7});
+  const auto weight = [&](Token token) { return std::exp((logits[token] + params.logit_bias[token]) / 1.5); };
+  const double total = std::transform_reduce(allowed.begin(), allowed.end(), 0.0, std::plus(), weight);
+  double chi_square = 0;
+  for (const Token token : allowed)
+    chi_square +=
+        std::pow(counts[token] - draws * weight(token) / total, 2) / (draws * weight(token) / total);
+  EXPECT_LT(chi_square, 16.27);  // the 99.9th percentile for 3 degrees of freedom
+}
+
+FORERUN_TEST_ON(WholeModel, fast_backends());
+
+}  // namespace
+}  // namespace forerun

@@ -1,0 +1,140 @@
+#include "schedule/scheduler.h"
+
+#include <gtest/gtest.h>
+
+#include <deque>
+#include <map>
+#include <random>
+
+namespace forerun {
+namespace {
+
+Job job_of(int prompt_length, int max_length) {
+  return {std::vector<Token>(prompt_length), prompt_length, max_length};
+}
+
+// Plays the device: accepts any number of drafts, and checks that each row has a cell that is its slot's
+// alone.
+class Device {
+ public:
+  explicit Device(const Limits& limits) : limits_(limits), slots_(limits.max_batch), owners_(limits.blocks) {}
+
+  std::vector<Outcome> run(const StepPlan& plan, std::mt19937& random) {
+    for (const auto& [id, slot, job] : plan.admissions)
+      slots_.at(slot) = {static_cast<int>(job->tokens.size()), 0, job->max_length};
+    for (const BlockGrant& grant : plan.grants) {
+      EXPECT_EQ(grant.index, std::ssize(slots_[grant.slot].blocks));
+      EXPECT_LT(grant.index, limits_.blocks_per_sequence());
+      slots_[grant.slot].blocks.push_back(grant.block);
+      owners_.at(grant.block) = grant.slot;
+    }
+    int tree_rows = 0;
+    std::vector<Outcome> outcomes;
+    for (const Turn& turn : plan.turns) {
+      tree_rows += turn.prompt_rows > 0 ? 0 : turn.max_nodes;
+      outcomes.push_back(run(turn, random));
+    }
+    EXPECT_LE(tree_rows, limits_.max_tree_rows());
+    EXPECT_LE(plan.max_rows - tree_rows, limits_.prompt_chunk);
+    return outcomes;
+  }
+
+ private:
+  struct Slot {
+    int length, cached, max_length;
+    bool finished = false;
+    std::vector<int> blocks;
+  };
+
+  Outcome run(const Turn& turn, std::mt19937& random) {
+    Slot& slot = slots_[turn.slot];
+    Outcome outcome{};
+    if (slot.finished) return outcome;
+    EXPECT_GE(std::ssize(slot.blocks) * kBlockTokens,
+              slot.cached + (turn.prompt_rows > 0 ? turn.prompt_rows : turn.max_nodes));
+    for (const int block : slot.blocks) EXPECT_EQ(owners_[block], turn.slot);
+    if (turn.prompt_rows > 0) {
+      slot.cached += turn.prompt_rows;
+      outcome.count = slot.cached == slot.length ? 1 : 0;
+    } else {
+      EXPECT_EQ(slot.cached, slot.length - 1);
+      outcome.count =
+          std::min(1 + static_cast<int>(random() % turn.max_nodes), slot.max_length - slot.length);
+      slot.cached += outcome.count;
+    }
+    slot.length += outcome.count;
+    slot.finished = slot.length == slot.max_length;
+    outcome.finish = slot.finished ? Finish::kLength : Finish::kNone;
+    return outcome;
+  }
+
+  Limits limits_;
+  std::vector<Slot> slots_;
+  std::vector<int> owners_;
+};
+
+TEST(Scheduler, EndsEveryJobUnderAnyPressureWhileARoundIsInFlight) {
+  std::mt19937 random(1);
+  const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
+  int preemptions = 0;
+  for (int trial = 0; trial < 150; ++trial) {
+    const Limits limits{up_to(9), 160, up_to(70), 9 + up_to(30), {up_to(kMaxNodes), up_to(200), 8}};
+    Scheduler scheduler(limits);
+    Device device(limits);
+    std::map<JobId, int> owed;
+    for (int i = 0; i < 14; ++i) {
+      const int prompt = up_to(100);
+      const int output = up_to(60);
+      owed[scheduler.add(job_of(prompt, prompt + output))] = output;
+    }
+    std::deque<std::pair<StepPlan, std::vector<Outcome>>> in_flight;
+    for (int step = 0; scheduler.unfinished() > 0; ++step) {
+      ASSERT_LT(step, 20'000) << trial;
+      if (step % 37 == 36) scheduler.cancel(owed.extract(owed.begin()).key());
+      const StepPlan plan = scheduler.plan();
+      in_flight.emplace_back(plan, device.run(plan, random));
+      if (in_flight.size() < 2) continue;
+      const auto& [done, outcomes] = in_flight.front();
+      for (int turn = 0; turn < std::ssize(outcomes); ++turn) {
+        const std::optional<JobId> id = scheduler.consume(done, turn, outcomes[turn]);
+        if (id && (owed.at(*id) -= outcomes[turn].count) == 0) owed.erase(*id);
+      }
+      in_flight.pop_front();
+    }
+    ASSERT_TRUE(owed.empty()) << trial;
+    ASSERT_EQ(scheduler.free_blocks(), limits.blocks);
+    preemptions += scheduler.preemptions();
+  }
+  EXPECT_GT(preemptions, 20);
+}
+
+TEST(Scheduler, ShrinksDraftsBeforeItPreempts) {
+  Scheduler scheduler(
+      {.max_batch = 2, .max_length = 48, .prompt_chunk = 64, .blocks = 3, .drafts = {16, 64, 64}});
+  scheduler.add(job_of(10, 48));
+  scheduler.add(job_of(10, 48));
+  EXPECT_EQ(scheduler.plan().admissions.size(), 2);
+  const StepPlan plan = scheduler.plan();
+  ASSERT_EQ(plan.turns.size(), 2);
+  EXPECT_EQ(plan.turns[0].max_nodes, 16);
+  EXPECT_EQ(plan.turns[1].max_nodes, 6);  // what its one block has left
+  EXPECT_EQ(scheduler.preemptions(), 0);
+}
+
+TEST(Scheduler, MixesPromptChunksWithDecodingAndPlansNoRoundPastTheEnd) {
+  Scheduler scheduler({.max_batch = 2, .max_length = 64, .prompt_chunk = 8, .blocks = 10});
+  scheduler.add(job_of(3, 5));
+  scheduler.add(job_of(20, 21));
+  const auto prompt_rows = [&] {
+    std::vector<int> rows;
+    for (const Turn& turn : scheduler.plan().turns) rows.push_back(turn.prompt_rows);
+    return rows;
+  };
+  EXPECT_EQ(prompt_rows(), (std::vector{3, 5}));
+  EXPECT_EQ(prompt_rows(), (std::vector{0, 8}));
+  EXPECT_EQ(prompt_rows(), (std::vector{7}));
+  EXPECT_EQ(prompt_rows(), std::vector<int>());
+}
+
+}  // namespace
+}  // namespace forerun

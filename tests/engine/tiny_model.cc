@@ -1,0 +1,57 @@
+#include "engine/tiny_model.h"
+
+#include <algorithm>
+
+namespace forerun {
+
+Model make_tiny_model(Backend& backend) {
+  const ModelConfig config{.vocabulary = kTinyVocabulary,
+                           .hidden = 26,
+                           .inner = 41,
+                           .heads = {4, 2, 8},
+                           .layers = {{}, {.window = 45}},
+                           .ropes = {{.frequencies = {1, 0.2F, 0.04F, 0.008F}}},
+                           .max_length = 512,
+                           .norm_epsilon = 1e-6F,
+                           .qkv_bias = true,
+                           .head_norms = true};
+  return {backend, config, *make_random_tensors(1, true), {}};
+}
+
+std::ostream& operator<<(std::ostream& out, const Answer& answer) {
+  for (std::size_t i = 0; i < answer.tokens.size(); ++i)
+    out << answer.tokens[i] << ':' << std::hexfloat << answer.logprobs[i] << ' ';
+  return out;
+}
+
+Limits roomy_limits(int max_batch, int max_length, int prompt_chunk, int nodes) {
+  Limits limits{max_batch, max_length, prompt_chunk, 0, {nodes, max_batch * nodes, max_batch * nodes}};
+  limits.blocks = max_batch * (limits.blocks_per_sequence() + 1);
+  return limits;
+}
+
+Answers generate(const Model& model, const Limits& limits, const std::vector<Job>& jobs, Drafter* drafter,
+                 const std::vector<Token>& eos_tokens) {
+  Generator generator(model, limits, eos_tokens, drafter);
+  for (const Job& job : jobs) generator.add(job);
+  Answers answers{.each = std::vector<Answer>(jobs.size())};
+  while (generator.scheduler().unfinished() > 0) {
+    for (const Progress& progress : generator.step().progress) {
+      Answer& answer = answers.each[progress.id];
+      FORERUN_CHECK(answer.finish == Finish::kNone);
+      for (const Pick& pick : progress.picks) {
+        answer.tokens.push_back(pick.token);
+        answer.logprobs.push_back(pick.logprob);
+      }
+      answer.finish = progress.finish;
+      answers.accepted += static_cast<int>(progress.picks.size()) - 1;
+      answers.longest_run = std::max(answers.longest_run, static_cast<int>(progress.picks.size()));
+    }
+  }
+  FORERUN_CHECK(generator.scheduler().free_blocks() == limits.blocks);
+  answers.preemptions = generator.scheduler().preemptions();
+  answers.graphs = generator.rounds().graphs();
+  return answers;
+}
+
+}  // namespace forerun

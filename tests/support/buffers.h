@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <vector>
+
+#include "backend/arena.h"
+
+namespace forerun {
+
+using Floats = std::vector<float>;
+using Rows = std::vector<Floats>;
+
+// Uniform in [-scale, scale], and exact in bf16, so that every back end is given the same numbers.
+Floats random_floats(std::uint64_t seed, int size, float scale = 1);
+Rows random_rows(std::uint64_t seed, int rows, int cols, float scale = 1);
+
+Matrix upload_rows(Backend& backend, Arena& arena, DType type, const Rows& rows);
+// Checks that the padding still holds zeros.
+Rows download_rows(Backend& backend, Matrix matrix);
+
+void download_bytes(Backend& backend, void* host, const void* device, std::size_t bytes);
+
+template <class T>
+std::vector<T> download(Backend& backend, DeviceSpan<T> span) {
+  std::vector<T> values(span.size);
+  download_bytes(backend, values.data(), span.data, sizeof(T) * span.size);
+  return values;
+}
+
+// The largest difference between two elements, over the largest magnitude in `expected`. NaN if there is one.
+float relative_error(const Rows& actual, const Rows& expected);
+
+// What one rounding of an output to `type` may cost, with room for sums in fp32.
+inline float tolerance_of(DType type) { return type == DType::kBf16 ? 0x1p-8F + 2e-5F : 2e-5F; }
+
+}  // namespace forerun

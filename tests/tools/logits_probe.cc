@@ -1,0 +1,46 @@
+// logits_probe FOLDER DEVICE: for each line of token ids on standard input, prints the logits after the last
+// one.
+#include <iostream>
+#include <iterator>
+#include <sstream>
+
+#include "backend/reference/reference_backend.h"
+#include "engine/generator.h"
+#include "engine/jobs.h"
+#include "engine/loading.h"
+#include "engine/sizing.h"
+#include "support/buffers.h"
+
+namespace forerun {
+namespace {
+
+void print_logits(const EngineOptions& options) {
+  const Notify quiet = notifier_of(options);
+  const auto backend =
+      options.device == "reference" ? make_reference_backend() : choose_backend(options, quiet);
+  const ModelFolder folder = open_model_folder(options, true);
+  const Model model(*backend, folder.config, *open_stored_tensors(folder.path, quiet), quiet);
+  const Limits limits = choose_limits(model, options, quiet);
+  Generator generator(model, limits, {}, nullptr);
+  for (std::string line; std::getline(std::cin, line);) {
+    std::istringstream ids(line);
+    generator.add(make_job({std::istream_iterator<Token>(ids), {}}, {.max_tokens = 1},
+                           folder.config.vocabulary, limits.max_length));
+    while (generator.scheduler().unfinished() > 0) generator.step();
+    const Rows logits = download_rows(*backend, generator.rounds().logits().first(1));
+    for (const float logit : logits[0]) std::printf("%.9g ", logit);
+    std::printf("\n");
+  }
+}
+
+}  // namespace
+}  // namespace forerun
+
+int main(int argc, char** argv) try {
+  if (argc != 3) return 2;
+  forerun::print_logits({.model = argv[1], .device = argv[2], .draft = "none", .max_batch = 1});
+  return 0;
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}
