@@ -50,7 +50,7 @@ class CpuBackend final : public HostBackend {
   std::unique_ptr<Ceilings> ceilings() override { return make_ceilings(kernels_, pool_); }
 
   std::unique_ptr<Weight> pack(const WeightSource& source) override {
-    return std::make_unique<Panels>(source, kernels_.panel_cols, pool_);
+    return std::make_unique<Panels>(source, kernels_, pool_);
   }
 
   Graph capture(const std::function<void()>&) override {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "base/stopwatch.h"
@@ -20,10 +21,10 @@ class CpuCeilings final : public Ceilings {
 
   double read_bandwidth() override {
     double best = 0;
-    for (const int streams : {1, 2, 4}) {
+    for (const auto& [streams, prefetch] : {std::pair{1, true}, {4, true}, {4, false}}) {
       const Stopwatch watch;
       pool_.split(kPieces, [&](int begin, int end) {
-        kernels_.read(piece(begin), (end - begin) * kPieceBytes, streams);
+        kernels_.read(piece(begin), (end - begin) * kPieceBytes, streams, prefetch);
       });
       best = std::max(best, kPieces * kPieceBytes / watch.seconds());
     }

@@ -12,7 +12,9 @@ std::vector<const Kernels*> supported_kernels() {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
     found.push_back(&kAvx512Kernels);
-    if (__builtin_cpu_supports("avx512bf16")) found.insert(found.begin(), &kAvx512Bf16Kernels);
+    // Intel's bf16 dot product has half the throughput of its fp32 FMAs, and AMD's twice.
+    const auto place = __builtin_cpu_is("intel") ? found.end() : found.begin();
+    if (__builtin_cpu_supports("avx512bf16")) found.insert(place, &kAvx512Bf16Kernels);
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&kAvx2Kernels);
 #elif defined(__aarch64__)

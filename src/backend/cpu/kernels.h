@@ -10,8 +10,9 @@ namespace forerun::cpu {
 // Two bf16 values, the first in the lower half.
 using Pair = std::uint32_t;
 
-// A panel holds Kernels::panel_cols outputs as [input pair][output]. Its pairs are padded to a multiple of
-// this.
+// A panel is Kernels::panel_cols outputs, a few vectors wide. Each vector lies in its own plane, as
+// [panel][input pair][lane], since a core reaches its bandwidth only on several streams at once. A panel's
+// pairs are padded to a multiple of this.
 constexpr int kPairUnit = 2;
 
 enum class Epilogue { kStore, kAdd, kGate };
@@ -20,7 +21,8 @@ struct MatmulTask {
   const void* in;  // activations
   int in_stride;
   int rows;
-  const Pair* panels;  // with kGate, a panel of gates precedes each panel of the values that they gate
+  const Pair* planes;  // with kGate, a panel of gates precedes each panel of the values that they gate
+  std::int64_t plane_pairs;
   int pairs;
   const float* bias;  // in the panels' order, or null
   Epilogue epilogue;
@@ -61,6 +63,7 @@ struct Summary {
 struct Kernels {
   const char* name;
   bool bf16_activations;
+  int lanes;
   int panel_cols;
   int tile_heads;
   int cheap_rows;
@@ -72,7 +75,7 @@ struct Kernels {
   Summary (*summarize)(const float* logits, int size);
 
   // For measuring ceilings. The first returns a checksum, the second the operations that it did.
-  std::uint32_t (*read)(const void* data, std::size_t bytes, int streams);
+  std::uint32_t (*read)(const void* data, std::size_t bytes, int streams, bool prefetch);
   double (*multiply)(int steps);
 };
 

@@ -1,35 +1,42 @@
 #include "backend/cpu/panels.h"
 
 #include <algorithm>
-#include <cstring>
 
 namespace forerun::cpu {
 
-Panels::Panels(const WeightSource& source, int panel_cols, ThreadPool& pool)
-    : Weight(source), panel_cols_(panel_cols), pairs_(round_up(ceil_div(inputs, 2), kPairUnit)) {
+Panels::Panels(const WeightSource& source, const Kernels& kernels, ThreadPool& pool)
+    : Weight(source),
+      lanes_(kernels.lanes),
+      panel_cols_(kernels.panel_cols),
+      pairs_(round_up(ceil_div(inputs, 2), kPairUnit)) {
   const int parts = gated ? 2 : 1;
   const int count = units() * parts;
-  const std::size_t panel_size = std::size_t{1} * pairs_ * panel_cols;
-  panels_ = allocate_host(count * panel_size * sizeof(Pair), Pages::kHuge);
-  if (!source.bias.empty()) bias_.resize(std::size_t{1} * count * panel_cols);
+  plane_pairs_ = std::int64_t{count} * pairs_ * lanes_;
+  planes_ = allocate_host(sizeof(Pair) * plane_pairs_ * (panel_cols_ / lanes_), Pages::kHuge);
+  if (!source.bias.empty()) bias_.resize(std::size_t{1} * count * panel_cols_);
 
   pool.split(count, [&](int begin, int end) {
-    std::vector<Bf16> stored(std::size_t{1} * panel_cols * inputs);
+    std::vector<Bf16> stored(std::size_t{1} * panel_cols_ * inputs);
     for (int panel = begin; panel < end; ++panel) {
-      const int first_col = panel / parts * panel_cols;
+      const int first_col = panel / parts * panel_cols_;
       const int first = panel % parts * cols + first_col;
-      const int width = std::min(panel_cols, cols - first_col);
+      const int width = std::min(panel_cols_, cols - first_col);
       source.read(first, width, stored.data());
-      if (!bias_.empty()) std::copy_n(&source.bias[first], width, &bias_[panel * panel_cols]);
-      Pair* target = static_cast<Pair*>(panels_.get()) + panel * panel_size;
-      for (int input = 0; input < inputs; input += 2, target += panel_cols) {
-        for (int col = 0; col < width; ++col) {
-          const Bf16* pair = &stored[col * inputs + input];
-          target[col] = pair[0].bits | (input + 1 < inputs ? Pair{pair[1].bits} << 16 : 0);
-        }
+      if (!bias_.empty()) std::copy_n(&source.bias[first], width, &bias_[panel * panel_cols_]);
+      for (int col = 0; col < width; ++col) {
+        const Bf16* values = &stored[col * inputs];
+        Pair* target = column(panel, col);
+        for (int pair = 0; pair < inputs / 2; ++pair)
+          memcpy(target + pair * lanes_, values + 2 * pair, sizeof(Pair));
+        if (inputs % 2 != 0) target[inputs / 2 * lanes_] = values[inputs - 1].bits;
       }
     }
   });
+}
+
+Pair* Panels::column(int panel, int col) const {
+  return static_cast<Pair*>(planes_.get()) + col / lanes_ * plane_pairs_ +
+         std::int64_t{panel} * pairs_ * lanes_ + col % lanes_;
 }
 
 MatmulTask Panels::task(Matrix in, Matrix out, Write write) const {
@@ -37,7 +44,8 @@ MatmulTask Panels::task(Matrix in, Matrix out, Write write) const {
   return {.in = in.data,
           .in_stride = in.stride,
           .rows = in.rows,
-          .panels = static_cast<const Pair*>(panels_.get()),
+          .planes = column(0, 0),
+          .plane_pairs = plane_pairs_,
           .pairs = pairs_,
           .bias = bias_.empty() ? nullptr : bias_.data(),
           .epilogue = gated ? Epilogue::kGate : ungated,
@@ -47,10 +55,9 @@ MatmulTask Panels::task(Matrix in, Matrix out, Write write) const {
 }
 
 void Panels::read_row(int output, float* out) const {
-  const Pair* first = static_cast<const Pair*>(panels_.get()) +
-                      std::size_t{1} * (output / panel_cols_) * pairs_ * panel_cols_ + output % panel_cols_;
+  const Pair* pairs = column(output / panel_cols_, output % panel_cols_);
   for (int input = 0; input < inputs; ++input) {
-    out[input] = to_float({static_cast<std::uint16_t>(first[input / 2 * panel_cols_] >> (input % 2 * 16))});
+    out[input] = to_float({static_cast<std::uint16_t>(pairs[input / 2 * lanes_] >> (input % 2 * 16))});
   }
 }
 

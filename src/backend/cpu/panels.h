@@ -12,7 +12,7 @@ namespace forerun::cpu {
 // A linear layer in the order in which the matmul streams it.
 class Panels : public Weight {
  public:
-  Panels(const WeightSource& source, int panel_cols, ThreadPool& pool);
+  Panels(const WeightSource& source, const Kernels& kernels, ThreadPool& pool);
 
   // Units are what threads share out: a panel, or a gate's panel with its partner.
   int units() const { return ceil_div(cols, panel_cols_); }
@@ -22,9 +22,14 @@ class Panels : public Weight {
   void read_row(int output, float* out) const;
 
  private:
+  // The first pair of an output; the others follow `lanes_` apart.
+  Pair* column(int panel, int col) const;
+
+  int lanes_;
   int panel_cols_;
   int pairs_;
-  Memory panels_;
+  std::int64_t plane_pairs_;
+  Memory planes_;
   std::vector<float> bias_;
 };
 

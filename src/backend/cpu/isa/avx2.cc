@@ -6,15 +6,22 @@
 namespace forerun::cpu {
 namespace {
 
+// A full tile has no register to spare. Given intrinsics, GCC keeps the mask in one and spills sums.
 struct Avx2 : Shape256 {
   static Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
-  // A full tile has no register to spare, so the mask must stay in memory.
   static Floats upper(Words pairs) {
     static constexpr Words kMask = Words{} + 0xffff0000U;
     Floats result;
     asm("vpand %2, %1, %0" : "=x"(result) : "x"(pairs), "m"(kMask));
     return result;
+  }
+
+  static void add_row(Floats (&sums)[3], const Floats (&weights)[3], const float& x) {
+    Floats spread;
+    asm("vbroadcastss %7, %3; vfmadd231ps %3, %4, %0; vfmadd231ps %3, %5, %1; vfmadd231ps %3, %6, %2"
+        : "+x"(sums[0]), "+x"(sums[1]), "+x"(sums[2]), "=&x"(spread)
+        : "x"(weights[0]), "x"(weights[1]), "x"(weights[2]), "m"(x));
   }
 };
 

@@ -11,15 +11,15 @@ struct Ceiling : Simd<Isa> {
   using typename S::Floats;
   using typename S::Words;
 
-  // Reads `streams` equal parts side by side, since some CPUs need several to reach their bandwidth.
-  static std::uint32_t read(const void* data, std::size_t bytes, int streams) {
+  // Reads `streams` equal parts side by side. CPUs differ in which way is fastest.
+  static std::uint32_t read(const void* data, std::size_t bytes, int streams, bool prefetch) {
     constexpr std::size_t kAhead = 4096;
     const std::size_t part = bytes / streams;
     Words sum{};
     for (std::size_t offset = 0; offset < part; offset += 64) {
       for (int stream = 0; stream < streams; ++stream) {
         const char* line = static_cast<const char*>(data) + stream * part + offset;
-        __builtin_prefetch(offset + kAhead < part ? line + kAhead : line, 0, 2);
+        if (prefetch && offset + kAhead < part) __builtin_prefetch(line + kAhead, 0, 2);
 #pragma GCC unroll 4
         for (std::size_t i = 0; i < 64; i += sizeof(Words)) sum ^= S::template load<Words>(line + i);
       }
@@ -42,7 +42,7 @@ struct Ceiling : Simd<Isa> {
         if constexpr (S::kHasDot) {
           sum = Isa::dot(__builtin_bit_cast(Words, factor), __builtin_bit_cast(Words, factor), sum);
         } else {
-          sum = Isa::fma(sum, factor, factor);
+          sum = Isa::fma(factor, factor, sum);
         }
       }
     }

@@ -11,6 +11,7 @@ template <class Isa>
 constexpr Kernels kernels_for(const char* name, int cheap_rows) {
   return {.name = name,
           .bf16_activations = Simd<Isa>::kHasDot,
+          .lanes = Isa::kLanes,
           .panel_cols = Matmul<Isa>::kCols,
           .tile_heads = Isa::kTileHeads,
           .cheap_rows = cheap_rows,

@@ -31,31 +31,45 @@ class Matmul : Simd<Isa> {
  private:
   static constexpr int kBlockRows = 64;
   // A chunk of a panel stays in the L1 cache while all row tiles pass over it.
-  static constexpr int kChunkPairs = 12 * 1024 / (kCols * 4) / kPairUnit * kPairUnit;
-  static constexpr int kLinesPerStep = (kPairUnit * kCols * 4 + 63) / 64;
+  static constexpr int kChunkPairs = 24 * 1024 / (kCols * 4) / kPairUnit * kPairUnit;
+  static constexpr int kStepBytes = kPairUnit * sizeof(Words);  // of one plane
+  static constexpr int kStepLines = (kStepBytes + 63) / 64;
 
   struct Pass {
     const char* in;
     std::int64_t in_stride;  // in bytes
     const Pair* weights;
+    std::int64_t plane_pairs;
     int pairs;
-    bool fresh;  // the sums start from zero
-    std::uintptr_t
-        ahead;  // the tiles of a chunk take turns to fetch the next, so memory never waits for arithmetic
+    // The tiles of a chunk take turns to fetch the next, so that memory never waits for arithmetic.
+    std::uintptr_t ahead;
     int ahead_step;
     Floats (*sums)[kVectors];
   };
 
+  [[gnu::always_inline]] static void add_row(Floats (&sums)[kVectors], const Floats (&weights)[kVectors],
+                                             const float& x) {
+    if constexpr (requires { Isa::add_row(sums, weights, x); }) {
+      Isa::add_row(sums, weights, x);
+    } else {
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) sums[v] = Isa::fma(weights[v], S::all(x), sums[v]);
+    }
+  }
+
   template <int Rows>
-  [[gnu::always_inline]] static void add_pair(Floats (&sums)[Rows][kVectors], const char* in,
-                                              std::int64_t stride, const Pair* weights) {
+  [[gnu::always_inline]] static void add_pair(Floats (&sums)[Rows][kVectors], const Pass& pass, int pair) {
+    const char* in = pass.in + pair * 2 * S::kActivationBytes;
+    const auto weights = [&](int v) {
+      return S::words(pass.weights + v * pass.plane_pairs + pair * S::kLanes);
+    };
     if constexpr (S::kHasDot) {
       Words w[kVectors];
 #pragma GCC unroll 8
-      for (int v = 0; v < kVectors; ++v) w[v] = S::words(weights + v * S::kLanes);
+      for (int v = 0; v < kVectors; ++v) w[v] = weights(v);
 #pragma GCC unroll 8
       for (int row = 0; row < Rows; ++row) {
-        const Words x = Words{} + S::template load<Pair>(in + row * stride);
+        const Words x = Words{} + S::template load<Pair>(in + row * pass.in_stride);
 #pragma GCC unroll 8
         for (int v = 0; v < kVectors; ++v) sums[row][v] = Isa::dot(w[v], x, sums[row][v]);
       }
@@ -64,45 +78,41 @@ class Matmul : Simd<Isa> {
       for (int half = 0; half < 2; ++half) {
         Floats w[kVectors];
 #pragma GCC unroll 8
-        for (int v = 0; v < kVectors; ++v) {
-          const Words pairs = S::words(weights + v * S::kLanes);
-          w[v] = half == 0 ? S::lower(pairs) : S::upper(pairs);
-        }
+        for (int v = 0; v < kVectors; ++v) w[v] = half == 0 ? S::lower(weights(v)) : S::upper(weights(v));
 #pragma GCC unroll 8
-        for (int row = 0; row < Rows; ++row) {
-          const Floats x = S::all(S::template load<float>(in + row * stride + 4 * half));
-#pragma GCC unroll 8
-          for (int v = 0; v < kVectors; ++v) sums[row][v] = Isa::fma(w[v], x, sums[row][v]);
-        }
+        for (int row = 0; row < Rows; ++row)
+          add_row(sums[row], w, reinterpret_cast<const float*>(in + row * pass.in_stride)[half]);
         asm volatile("" ::: "memory");  // loading the pairs again is cheaper than the registers to keep them
       }
     }
   }
 
   template <int Rows>
-  static void multiply_tile(const Pass& pass, int rows) {
+  [[gnu::noinline]] static void multiply_tile(const Pass& given, int rows) {
     if constexpr (Rows > 1) {
-      if (rows < Rows) return multiply_tile<Rows - 1>(pass, rows);
+      if (rows < Rows) return multiply_tile<Rows - 1>(given, rows);
     }
+    Pass pass = given;
     Floats sums[Rows][kVectors];
 #pragma GCC unroll 32
-    for (int i = 0; i < Rows * kVectors; ++i) {
-      sums[i / kVectors][i % kVectors] = pass.fresh ? Floats{} : pass.sums[i / kVectors][i % kVectors];
-    }
-    const char* in = pass.in;
-    const std::int64_t stride = pass.in_stride;
-    const int step = pass.ahead_step;
-    std::uintptr_t ahead = pass.ahead;
-    const Pair* const end = pass.weights + pass.pairs * kCols;
-    for (const Pair* weights = pass.weights; weights != end;) {
-#pragma GCC unroll 8
-      for (int line = 0; line < kLinesPerStep; ++line, ahead += step) {
-        __builtin_prefetch(__builtin_bit_cast(const void*, ahead), 0, 2);
-      }
+    for (int i = 0; i < Rows * kVectors; ++i)
+      sums[i / kVectors][i % kVectors] = pass.sums[i / kVectors][i % kVectors];
+    const Pair* const end = pass.weights + pass.pairs * S::kLanes;
+    do {
 #pragma GCC unroll 2
-      for (int i = 0; i < kPairUnit; ++i, weights += kCols, in += 2 * S::kActivationBytes)
-        add_pair(sums, in, stride, weights);
-    }
+      for (int line = 0; line < kStepLines; ++line, pass.ahead += pass.ahead_step) {
+#pragma GCC unroll 8
+        for (int v = 0; v < kVectors; ++v) {
+          __builtin_prefetch(
+              __builtin_bit_cast(const void*, pass.ahead + v * pass.plane_pairs * sizeof(Pair)), 0, 2);
+        }
+      }
+      static_assert(kPairUnit == 2);
+      add_pair(sums, pass, 0);
+      add_pair(sums, pass, 1);
+      pass.weights += kPairUnit * S::kLanes;
+      pass.in += kPairUnit * 2 * S::kActivationBytes;
+    } while (pass.weights != end);
 #pragma GCC unroll 32
     for (int i = 0; i < Rows * kVectors; ++i)
       pass.sums[i / kVectors][i % kVectors] = sums[i / kVectors][i % kVectors];
@@ -110,22 +120,24 @@ class Matmul : Simd<Isa> {
 
   static void multiply_panel(const MatmulTask& task, int panel, int first_row, int rows,
                              Floats (*sums)[kVectors]) {
+    __builtin_memset(sums, 0, rows * sizeof *sums);
     const int tiles = (rows + Isa::kTileRows - 1) / Isa::kTileRows;
     const std::int64_t stride = std::int64_t{task.in_stride} * S::kActivationBytes;
+    const int ahead_step = (kStepBytes / kStepLines + tiles - 1) / tiles;
     for (int pair = 0; pair < task.pairs; pair += kChunkPairs) {
       Pass pass{.in_stride = stride,
-                .weights = task.panels + (std::int64_t{panel} * task.pairs + pair) * kCols,
+                .weights = task.planes + (std::int64_t{panel} * task.pairs + pair) * S::kLanes,
+                .plane_pairs = task.plane_pairs,
                 .pairs = S::min(kChunkPairs, task.pairs - pair),
-                .fresh = pair == 0,
-                .ahead_step = (64 + tiles - 1) / tiles};
-      pass.ahead = __builtin_bit_cast(std::uintptr_t, pass.weights) + kChunkPairs * kCols * sizeof(Pair);
+                .ahead_step = ahead_step};
+      pass.ahead = __builtin_bit_cast(std::uintptr_t, pass.weights) + kChunkPairs * sizeof(Words);
       for (int tile = 0, row = 0; tile < tiles; ++tile) {
         const int end = rows * (tile + 1) / tiles;
         pass.in =
             static_cast<const char*>(task.in) + (first_row + row) * stride + pair * 2 * S::kActivationBytes;
         pass.sums = sums + row;
         multiply_tile<Isa::kTileRows>(pass, end - row);
-        pass.ahead += pass.pairs / kPairUnit * kLinesPerStep * pass.ahead_step;
+        pass.ahead += pass.pairs / kPairUnit * kStepLines * ahead_step;
         row = end;
       }
     }

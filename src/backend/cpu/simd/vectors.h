@@ -11,6 +11,7 @@
 //   fma(a, b, c)            a * b + c
 // and may have
 //   upper(words)            the upper bf16 of each word, if it knows a better way
+//   add_row(sums, w, x)     sums[v] += w[v] * x for a panel's vectors, likewise
 //   dot(a, b, c)            c plus the dot products of bf16 pairs; matmuls then take bf16 activations
 namespace forerun::cpu {
 
