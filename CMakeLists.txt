@@ -1,14 +1,10 @@
 cmake_minimum_required(VERSION 3.22)
 project(forerun VERSION 0.1.0 LANGUAGES CXX)
 
-option(FORERUN_TESTS "Build the tests" ON)
+option(FORERUN_CUDA "Build the CUDA back end if nvcc is there" ON)
+option(FORERUN_TESTS "Build the tests" OFF)
 option(FORERUN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(FORERUN_BACKEND_ONLY "Build only the back ends, which need no outside library, as for testing another CPU" OFF)
-
-find_program(CMAKE_CUDA_COMPILER nvcc PATHS /usr/local/cuda/bin)
-include(CMakeDependentOption)
-cmake_dependent_option(FORERUN_CUDA "Build the CUDA back end" ON
-                       "CMAKE_CUDA_COMPILER;NOT FORERUN_SANITIZE;NOT CMAKE_CROSSCOMPILING" OFF)
 
 include(cmake/settings.cmake)
 

@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+from command import Forerun
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -13,9 +14,41 @@ def build():
 
 
 @pytest.fixture(scope="session")
-def smol():
-    """The folder of a real model, SmolLM2-135M-Instruct."""
+def forerun(build):
+    return Forerun(build / "forerun")
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """Gives the folder of a SmolLM2 model, by its size."""
     from huggingface_hub import snapshot_download
 
-    files = ["*.json", "model.safetensors"]
-    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files))
+    files = ["config.json", "generation_config.json", "*token*.json", "model.safetensors"]
+    return lambda size: Path(
+        snapshot_download(f"HuggingFaceTB/SmolLM2-{size}-Instruct", allow_patterns=files)
+    )
+
+
+@pytest.fixture(scope="session")
+def smol(real_model):
+    return real_model("135M")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A small random Llama with a tokenizer and a chat template. Copy it before changing it."""
+    from tiny_models import make_model, save_tokenizer
+
+    folder = tmp_path_factory.mktemp("tiny")
+    make_model("llama").bfloat16().save_pretrained(folder)
+    save_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture(scope="session", params=["cpu", "cuda"])
+def device(request, forerun, tiny):
+    if request.param == "cuda":
+        result = forerun("run", tiny, "a", "--max-tokens", 1, "--device", "cuda")
+        if "cannot use the GPU" in result.stderr:
+            pytest.skip(result.stderr.strip())
+    return request.param

@@ -1,0 +1,68 @@
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+PROMPT ?= Write a Python class Stack with the methods push, pop, peek and is_empty.
+JOBS ?= $(shell nproc)
+
+.PHONY: all run test test-native test-sanitized test-arm test-gpu-sanitized lint format clean
+.NOTPARALLEL:
+
+all: build/build.ninja
+	cmake --build build -j $(JOBS) --target forerun
+
+run: build-packages all
+	build/forerun run $(MODEL) "$(PROMPT)" --max-tokens 256
+
+test: test-native test-sanitized test-arm
+
+test-native: test-packages .venv/installed
+	cmake -B build -G Ninja -DFORERUN_TESTS=ON
+	cmake --build build -j $(JOBS)
+	ctest --test-dir build -j $(JOBS) --verbose
+	.venv/bin/pytest -n $(JOBS)
+
+test-sanitized: test-packages .venv/installed
+	cmake -B build-sanitized -G Ninja -DFORERUN_TESTS=ON -DFORERUN_SANITIZE=ON
+	cmake --build build-sanitized -j $(JOBS)
+	ctest --test-dir build-sanitized -j $(JOBS) --output-on-failure
+	FORERUN_BUILD=build-sanitized .venv/bin/pytest -n $(JOBS) -m "not full_size"
+
+# On an Arm machine, test-native covers NEON.
+test-arm: test-packages
+ifeq ($(shell uname -m),x86_64)
+	cmake -B build-arm -G Ninja -DFORERUN_TESTS=ON -DFORERUN_BACKEND_ONLY=ON --toolchain cmake/aarch64.cmake
+	cmake --build build-arm -j $(JOBS)
+	ctest --test-dir build-arm --verbose
+endif
+
+# Needs a GPU, and test-native's build.
+test-gpu-sanitized:
+	scripts/gpu-sanitize.sh build
+
+lint: lint-packages .venv/installed
+	cmake -B build -G Ninja -DFORERUN_TESTS=ON
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy scripts
+	.venv/bin/python scripts/lint_cpp.py
+
+format: lint-packages .venv/installed
+	.venv/bin/ruff format
+	.venv/bin/python scripts/lint_cpp.py --format
+
+clean:
+	rm -rf build build-*
+
+.PHONY: build-packages test-packages lint-packages
+build-packages:
+	@scripts/install-packages.sh build
+test-packages:
+	@scripts/install-packages.sh build test
+lint-packages:
+	@scripts/install-packages.sh build test lint
+
+build/build.ninja:
+	cmake -B build -G Ninja
+
+.venv/installed: requirements-test.txt
+	python3 -m venv .venv
+	.venv/bin/pip install --quiet --requirement $<
+	touch $@

@@ -1,0 +1,34 @@
+#!/usr/bin/env bash
+# Installs the missing Debian or Ubuntu packages of the groups named: build, test, lint.
+set -euo pipefail
+
+build=(ca-certificates cmake g++ ninja-build pkg-config libcli11-dev libcurl4-openssl-dev libfmt-dev libpcre2-dev
+  libutf8proc-dev nlohmann-json3-dev)
+test=(ccache libgmock-dev libgtest-dev python3-venv time)
+lint=(clang-format-22 clang-tidy-22 git)
+if [[ $(uname -m) == x86_64 ]]; then
+  test+=(g++-aarch64-linux-gnu qemu-user)
+fi
+
+packages=()
+for group in "$@"; do
+  declare -n listed=$group
+  packages+=("${listed[@]}")
+done
+
+if ! command -v apt-get >/dev/null; then
+  echo "This system has no apt-get. If the build fails, install its equivalents of: ${packages[*]}" >&2
+  exit 0
+fi
+
+missing=()
+for package in "${packages[@]}"; do
+  [[ $(dpkg-query --show --showformat='${db:Status-Status}\n' "$package" 2>/dev/null) == installed* ]] || missing+=("$package")
+done
+((${#missing[@]} > 0)) || exit 0
+
+echo "Installing ${missing[*]}" >&2
+as_root=()
+((EUID == 0)) || as_root=(sudo)
+"${as_root[@]}" apt-get update -qq
+"${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"

@@ -1,0 +1,43 @@
+"""Runs the forerun command as a user would."""
+
+import json
+import subprocess
+
+
+class Forerun:
+    def __init__(self, path):
+        self.path = path
+
+    def __call__(self, *arguments, stdin=b"", **options):
+        command = [self.path, *map(str, arguments)]
+        result = subprocess.run(command, input=stdin, capture_output=True, timeout=300, **options)
+        result.stdout, result.stderr = result.stdout.decode(), result.stderr.decode(errors="replace")
+        return result
+
+    def lines(self, model, text, *flags):
+        """The answers to the bytes of an input file."""
+        result = self("run", model, "--input", "-", *flags, stdin=text)
+        assert result.returncode == 0, result.stderr
+        return [json.loads(line) for line in result.stdout.split("\n")[:-1]]
+
+    def answers(self, model, requests, *flags):
+        answers = self.lines(model, "".join(json.dumps(body) + "\n" for body in requests).encode(), *flags)
+        assert len(answers) == len(requests)
+        return answers
+
+    def refusal(self, *arguments, **options):
+        """The message of a command that must fail cleanly."""
+        result = self(*arguments, **options)
+        assert (result.returncode, result.stdout) == (1, ""), result.stderr
+        assert "Sanitizer" not in result.stderr and "runtime error" not in result.stderr
+        assert result.stderr.splitlines()[-1].startswith("forerun: ")
+        return result.stderr
+
+
+def outputs(answers):
+    """What must not depend on how the answers were computed."""
+    return [{key: value for key, value in answer.items() if key != "stats"} for answer in answers]
+
+
+def accepted(answers):
+    return sum(answer["stats"]["accepted"] for answer in answers)

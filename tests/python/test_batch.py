@@ -1,0 +1,196 @@
+"""forerun run --input."""
+
+import json
+
+import pytest
+import torch
+from command import accepted, outputs
+from tiny_models import BOS, CONTEXT, EOS, load_tokenizer
+from transformers import AutoModelForCausalLM
+
+GREEDY = {"temperature": 0, "ignore_eos": True}
+HELLO = [{"role": "user", "content": "héllo ✓"}]
+
+
+@pytest.fixture(scope="module")
+def letters(tiny):
+    """A greedy request that writes only a few letters, so that lookup guesses long runs of them."""
+    bias = {str(token): 50 for token in load_tokenizer(tiny).encode("abcde", add_special_tokens=False).ids}
+    return GREEDY | {"prompt": "abc", "max_tokens": 120, "logit_bias": bias}
+
+
+def test_nothing_but_the_request_decides_the_answer(forerun, tiny, device, letters):
+    requests = [
+        letters,
+        letters | {"temperature": 0.3, "seed": -5, "frequency_penalty": 0.01},
+        GREEDY | {"messages": HELLO, "max_tokens": 90, "repetition_penalty": 0.8},
+        {"prompt": [5] * 9, "seed": 2**63 + 1, "top_k": 2, "top_p": 0.9, "min_p": 0.1, "max_tokens": 70},
+        GREEDY | {"prompt": "xy" * 100},
+    ]
+    plain = forerun.answers(tiny, requests, "--device", device, "--draft", "none", "--max-batch", 1)
+    assert {answer["stats"]["drafted"] for answer in plain} == {0}
+    for flags in (
+        ["--max-batch", 1, "--threads", 3],
+        ["--draft", "lookup", "--draft-tokens", 1, "--prefill-chunk", 1],
+        ["--draft-tokens", 63, "--max-batch", 2, "--prefill-chunk", 17, "--threads", 1],
+        ["--kv-cache-tokens", CONTEXT],
+    ):
+        answers = forerun.answers(tiny, requests, "--device", device, *flags)
+        assert outputs(answers) == outputs(plain)
+        assert accepted(answers) > 50
+        for answer in answers:
+            stats = answer["stats"]
+            assert stats["rounds"] + stats["accepted"] == len(answer["token_ids"]) == len(answer["logprobs"])
+            assert stats["accepted"] <= stats["drafted"]
+            assert stats["prefill_seconds"] > 0 and stats["decode_seconds"] > 0
+
+
+def test_logprobs_are_the_models_own_and_penalties_steer_the_tokens(forerun, tiny):
+    penalties = {"presence_penalty": 0.5, "frequency_penalty": 0.25, "repetition_penalty": 1.3}
+    request = GREEDY | penalties | {"prompt": "abcabc", "max_tokens": 40, "logit_bias": {"7": 6}}
+    [answer] = forerun.answers(tiny, [request], "--device", "cpu")
+    prompt, tokens = answer["prompt_token_ids"], answer["token_ids"]
+    with torch.no_grad():
+        model = AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.float32)
+        rows = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+    assert answer["logprobs"] == pytest.approx(rows.log_softmax(-1)[range(40), tokens].tolist(), abs=0.1)
+    assert 1 < tokens.count(7) < 30
+    for step, logits in enumerate(rows):
+        logits[7] += 6
+        seen = list(set(prompt + tokens[:step]))
+        logits[seen] = torch.where(logits[seen] > 0, logits[seen] / 1.3, logits[seen] * 1.3)
+        for token in set(tokens[:step]):
+            logits[token] -= 0.5 + 0.25 * tokens[:step].count(token)
+        assert logits[tokens[step]] > logits.max() - 0.1
+
+
+def test_a_stop_string_cuts_everything_at_its_last_token(forerun, tiny, device, letters):
+    [whole] = forerun.answers(tiny, [letters], "--device", device, "--draft", "none")
+    text = whole["text"]
+    cuts = range(60, 76)
+    requests = [letters | {"stop": ["zzz", text[5:cut]]} for cut in cuts]
+    requests += [letters | {"stop": text[5:70], "max_tokens": limit} for limit in (69, 70)]
+    *answers, unfinished, just_in_time = forerun.answers(
+        tiny, requests, "--device", device, "--draft-tokens", 8
+    )
+    assert len({answer["stats"]["rounds"] for answer in answers}) < len(cuts) - 4  # cuts inside accepted runs
+    for cut, answer in zip(cuts, answers, strict=True):
+        assert (answer["text"], answer["finish_reason"]) == (text[:5], "stop")
+        assert (answer["token_ids"], answer["logprobs"]) == (
+            whole["token_ids"][:cut],
+            whole["logprobs"][:cut],
+        )
+        assert answer["stats"]["rounds"] + answer["stats"]["accepted"] == cut
+    assert (unfinished["text"], unfinished["finish_reason"]) == (text[:69], "length")
+    assert (just_in_time["text"], just_in_time["finish_reason"]) == (text[:5], "stop")
+
+
+def test_an_end_token_stops_unless_it_is_ignored(forerun, tiny, device):
+    request = {"prompt": "a", "logit_bias": {str(EOS): 100}, "max_tokens": 5}
+    requests = [request, request | {"max_tokens": 1}, request | {"ignore_eos": True}]
+    answers = forerun.answers(tiny, requests, "--device", device)
+    assert [(a["token_ids"], a["finish_reason"], a["text"]) for a in answers] == [
+        ([EOS], "stop", ""),
+        ([EOS], "stop", ""),
+        ([EOS] * 5, "length", ""),
+    ]
+
+
+@pytest.mark.parametrize("draft", [["--draft", "none"], ["--draft-tokens", 63]])
+def test_the_last_legal_token_is_produced(forerun, tiny, device, letters, draft):
+    unlimited = letters | {"max_tokens": None}
+    requests = [unlimited, letters, unlimited | {"prompt": [1] * 79}, unlimited | {"prompt": [1] * 80}]
+    *answers, too_long = forerun.answers(tiny, requests, "--device", device, "--max-model-len", 80, *draft)
+    for answer in answers:
+        assert (len(answer["prompt_token_ids"] + answer["token_ids"]), answer["finish_reason"]) == (
+            80,
+            "length",
+        )
+    assert (accepted(answers) > 20) == (draft[1] != "none")
+    assert "too long" in too_long["error"] and "80" in too_long["error"]
+
+
+def test_prompts_and_text_equal_the_tokenizers(forerun, tiny):
+    tokenizer = load_tokenizer(tiny)
+    parts = [{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}]
+    extras = {"tools": [{"name": "é"}], "chat_template_kwargs": {"mood": "calm"}}
+    requests = [{"prompt": "héllo ✓"}, {"messages": HELLO}, {"messages": parts} | extras]
+    answers = forerun.answers(tiny, requests, "--max-tokens", 60, "--seed", 1)
+    rendered = ["héllo ✓", "user: héllo ✓<end>assistant: ", 'user: a\nb<end>[{"name": "é"}]calmassistant: ']
+    for answer, text in zip(answers, rendered, strict=True):
+        assert answer["prompt_token_ids"] == tokenizer.encode(text).ids
+        assert answer["prompt_token_ids"].count(BOS) == 1
+        assert answer["text"] == tokenizer.decode(answer["token_ids"])
+    assert any("\ufffd" in answer["text"] for answer in answers)
+
+
+def test_flags_are_defaults_and_unseeded_requests_differ(forerun, tiny):
+    request = {"prompt": "a", "ignore_eos": True}
+    requests = [request, request, request | {"max_completion_tokens": 3}, *[request | {"seed": 4}] * 2]
+    tokens = [answer["token_ids"] for answer in forerun.answers(tiny, requests, "--max-tokens", 20)]
+    assert [len(ids) for ids in tokens] == [20, 20, 3, 20, 20]
+    assert tokens[0] != tokens[1] and tokens[3] == tokens[4]
+
+
+BAD_LINES = {
+    b"{not json": "not valid JSON",
+    b'{"prompt": "\xff"}': "not valid JSON",
+    b"[1]": "must be an object",
+    b"[" * 100_000: "nests deeper",
+    b"{}": "either messages or prompt",
+    b'{"prompt": []}': "prompt is empty",
+    b'{"prompt": [263]}': "token id 263",
+    b'{"prompt": [-1]}': "token id -1",
+    b'{"prompt": ["a"]}': "list of token ids",
+    b'{"prompt": 7}': "list of token ids",
+    b'{"messages": []}': "at least one message",
+    b'{"messages": ["hi"]}': "messages[0]",
+    b'{"messages": [{"content": "hi"}]}': "messages[0].role",
+    b'{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}': "messages[0].content",
+    b'{"prompt": "a", "max_tokens": 0}': "max_tokens is 0",
+    b'{"prompt": "a", "max_tokens": 1.5}': "max_tokens is 1.5",
+    b'{"prompt": "a", "temperature": -1}': "temperature is -1",
+    b'{"prompt": "a", "temperature": 1e300}': "temperature is inf",
+    b'{"prompt": "a", "temperature": "0"}': "must be a number",
+    b'{"prompt": "a", "top_p": 1.5}': "top_p is 1.5",
+    b'{"prompt": "a", "top_k": -2}': "top_k is -2",
+    b'{"prompt": "a", "seed": 0.5}': "seed is 0.5",
+    b'{"prompt": "a", "repetition_penalty": 0}': "repetition_penalty is 0",
+    b'{"prompt": "a", "stop": [""]}': "stop string is empty",
+    b'{"prompt": "a", "stop": [1]}': "list of strings",
+    b'{"prompt": "a", "logit_bias": {"x": 1}}': "from token ids",
+    b'{"prompt": "a", "logit_bias": {"9999": 1}}': "token id 9999",
+    b'{"prompt": "a", "logit_bias": {"1": 101}}': "-100 to 100",
+    b'{"prompt": "a", "n": 2}': "n is 2",
+}
+
+
+def test_a_bad_line_is_named_and_harms_no_other(forerun, tiny):
+    good = json.dumps(GREEDY | {"prompt": "a", "max_tokens": 9, "stop": None}).encode()
+    [expected] = outputs(forerun.lines(tiny, good))
+    text = b"".join(bad + b"\n\n" + good + b"\n" for bad in BAD_LINES)
+    answers = forerun.lines(tiny, text, "--max-batch", 2)
+    assert outputs(answers[1::2]) == [expected] * len(BAD_LINES)
+    for index, (answer, cause) in enumerate(zip(answers[::2], BAD_LINES.values(), strict=True)):
+        assert answer["error"].startswith(f"line {3 * index + 1}: ") and cause in answer["error"]
+
+
+def test_files_as_editors_save_them(forerun, tiny, tmp_path):
+    line = json.dumps(GREEDY | {"prompt": "é", "max_tokens": 4, "temprature": 1}, ensure_ascii=False).encode()
+    clean = outputs(forerun.lines(tiny, line + b"\n" + line + b"\n"))
+    (tmp_path / "in.jsonl").write_bytes(b"\xef\xbb\xbf\r\n" + line + b"\r\n \t\r\n\r\n" + line)
+    result = forerun("run", tiny, "--input", tmp_path / "in.jsonl")
+    assert outputs(map(json.loads, result.stdout.splitlines())) == clean and len(clean) == 2
+    assert result.stderr.count('"temprature" is unknown') == 1
+    assert forerun.lines(tiny, b"") == []
+    for path in (tmp_path / "absent.jsonl", tmp_path):
+        assert f"cannot read {path}" in forerun.refusal("run", tiny, "--input", path)
+
+
+def test_a_large_batch_keeps_its_order(forerun, tiny, device):
+    requests = [GREEDY | {"prompt": [i % 250, i // 250], "max_tokens": 1 + i * 7 % 5} for i in range(1100)]
+    answers = forerun.answers(
+        tiny, requests, "--device", device, "--max-batch", 1100, "--prefill-chunk", 4096
+    )
+    assert [answer["prompt_token_ids"] for answer in answers] == [request["prompt"] for request in requests]
+    assert outputs(answers[-9:]) == outputs(forerun.answers(tiny, requests[-9:], "--device", device))

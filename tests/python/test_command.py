@@ -1,0 +1,153 @@
+"""forerun run with a prompt or a chat, and forerun bench."""
+
+import json
+import os
+import pty
+import re
+import subprocess
+
+import pytest
+from tiny_models import load_tokenizer
+
+SUMMARY = re.compile(r"[\d.]+ tokens/s, ([\d.]+) tokens per round, drafter: (\w+) \(.*\)\n")
+GREEN = re.compile("\x1b\\[32m(.*?)\x1b\\[0m", re.DOTALL)
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def greedy_text(forerun, model, tokens, **request):
+    return forerun.answers(model, [request | {"temperature": 0, "max_tokens": tokens}])[0]["text"]
+
+
+def test_a_prompt_streams_the_answer_and_one_line(forerun, tiny):
+    expected = greedy_text(forerun, tiny, 150, messages=[user("hi")]) + "\n"
+    plain = forerun("run", tiny, "hi", "--max-tokens", 150, "--draft", "none")
+    assert plain.stdout == expected and SUMMARY.fullmatch(plain.stderr).groups() == ("1.00", "none")
+
+    shown = forerun("run", tiny, "--max-tokens", 150, "--show-drafts", stdin=b"hi")
+    assert GREEN.search(shown.stdout) and GREEN.sub(r"\1", shown.stdout) == expected
+    per_round, drafter = SUMMARY.fullmatch(shown.stderr).groups()
+    assert float(per_round) > 1 and drafter == "lookup"
+
+    raw = forerun("run", tiny, "hi", "--raw", "--max-tokens", 9)
+    assert raw.stdout == greedy_text(forerun, tiny, 9, prompt="hi") + "\n"
+
+
+def test_sampling_flags_mean_what_the_fields_do(forerun, tiny):
+    fields = {"temperature": 1.5, "top_k": 40, "top_p": 0.8, "min_p": 0.05, "seed": 7, "max_tokens": 40}
+    flags = [word for key, value in fields.items() for word in ("--" + key.replace("_", "-"), value)]
+    [answer] = forerun.answers(tiny, [fields | {"prompt": "hi"}])
+    assert forerun("run", tiny, "hi", "--raw", *flags).stdout == answer["text"] + "\n"
+
+
+def test_a_terminal_gets_a_chat_that_remembers(forerun, tiny):
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, b"one\n\n" + b"x" * 300 + b"\ntwo\n/clear\none\n\x04")
+    command = [forerun.path, "run", tiny, "--max-tokens", "6"]
+    result = subprocess.run(command, stdin=terminal, capture_output=True, timeout=60, check=True)
+    os.close(keyboard)
+    os.close(terminal)
+    first = greedy_text(forerun, tiny, 6, messages=[user("one")])
+    history = [user("one"), {"role": "assistant", "content": first}, user("two")]
+    second = greedy_text(forerun, tiny, 6, messages=history)
+    assert result.stdout.decode() == f"{first}\n{second}\n{first}\n"
+    assert b"too long" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["a", "--draft", "eagle"], "auto, none or lookup"),
+        (["a", "--draft-tokens", 64], "from 0 to 63"),
+        (["a", "--device", "tpu"], "auto, cpu or cuda"),
+        (["a", "--threads", 0], "--threads is 0"),
+        (["a", "--temperature", "nan"], "temperature is nan"),
+        (["a", "--top-p", 2], "top_p is 2"),
+        (["a" * 300], "prompt is too long"),
+        (["\udcff"], "not valid UTF-8"),
+        ([], "there is no prompt"),
+    ],
+)
+def test_bad_arguments(forerun, tiny, flags, cause):
+    assert cause in forerun.refusal("run", tiny, *flags)
+
+
+def test_without_a_gpu_auto_takes_the_cpu_and_cuda_is_refused(forerun, tiny):
+    hidden = {"env": os.environ | {"CUDA_VISIBLE_DEVICES": ""}}
+    assert re.search(r"threads?\)", forerun("run", tiny, "a", "--max-tokens", 1, **hidden).stderr)
+    assert "use --device cpu" in forerun.refusal("run", tiny, "a", "--device", "cuda", **hidden)
+
+
+def test_an_instruction_set_can_be_named(forerun, tiny):
+    command = ["run", tiny, "a", "--max-tokens", 1, "--device", "cpu"]
+    assert ", portable, " in forerun(*command, env=os.environ | {"FORERUN_CPU": "portable"}).stderr
+    assert "runs only" in forerun.refusal(*command, env=os.environ | {"FORERUN_CPU": "z80"})
+
+
+def test_a_full_disk_is_an_error(forerun, tiny):
+    with open("/dev/full", "w") as full:
+        result = subprocess.run(
+            [forerun.path, "run", tiny, "a"], stdout=full, stderr=subprocess.PIPE, text=True
+        )
+    assert result.returncode == 1 and "No space left" in result.stderr
+
+
+@pytest.mark.full_size
+def test_peak_memory_stays_near_the_weights(forerun, real_model):
+    folder = real_model("360M")
+    prompt = "Count on: " + " ".join(f"n{i}" for i in range(70))
+    command = [forerun.path, "run", folder, prompt, "--raw", "--max-tokens", "16", "--device", "cpu"]
+    # A child's high-water mark starts at its parent's size, so a small process must stand between.
+    result = subprocess.run(["time", "-f", "%M", *command, "--threads", "2"], capture_output=True, check=True)
+    kv_bytes = (len(load_tokenizer(folder).encode(prompt).ids) + 16) * 32 * 2 * 320 * 2
+    weights = (folder / "model.safetensors").stat().st_size
+    assert weights < int(result.stderr.split()[-1]) * 1024 < 1.2 * weights + kv_bytes
+
+
+QUICK = ["--repeats", 1, "--context", 32, "--rows", "4,8", "--max-tokens", 100]
+
+
+def test_bench_compares_drafters_on_a_prompt_file(forerun, tiny, tmp_path, device):
+    lines = [{"category": "qa", "turns": ["hi", "unused"]}, {"prompt": "abab", "ignore_eos": True}]
+    (tmp_path / "prompts.jsonl").write_text("".join(json.dumps(line) + "\r\n" for line in lines))
+    flags = [
+        "--prompts",
+        tmp_path / "prompts.jsonl",
+        "--device",
+        device,
+        "--simulate-acceptance",
+        0.8,
+        "--json",
+    ]
+    report = json.loads(forerun("bench", tiny, *QUICK, *flags).stdout)
+    assert (report["random_weights"], report["simulated_acceptance"], report["device"]) == (
+        False,
+        0.8,
+        device,
+    )
+    assert [cost["rows"] for cost in report["rounds"]] == [1, 4, 8]
+    assert report["rounds"][0]["relative_cost"] == 1
+
+    # The share is the bytes of one round over the bandwidth of the same run.
+    values = 2 * 48 * (2 * 48 + 2 * 24 + 3 * 70) + 263 * 48 + 2 * 2 * 24 * 32
+    first = report["rounds"][0]
+    assert first["bandwidth_share"] == pytest.approx(
+        2 * values / first["seconds"] / report["read_bytes_per_second"]
+    )
+
+    results = {(result["category"], result["drafter"]): result for result in report["drafting"]}
+    assert list(results) == [(c, d) for c in ("qa", "other", "all") for d in ("none", "lookup", "simulated")]
+    assert {result["changed"] for result in results.values()} == {0}
+    assert results["other", "lookup"]["tokens"] == 99
+    assert results["all", "none"]["tokens_per_round"] == 1 < results["all", "lookup"]["tokens_per_round"]
+    assert 3 < results["all", "simulated"]["tokens_per_round"] < 7
+
+
+def test_bench_labels_random_weights_and_simulation(forerun, tiny):
+    flags = ["--random-weights", "--simulate-acceptance", 0.5, "--max-batch", 3]
+    table = forerun("bench", tiny / "config.json", *QUICK, *flags).stdout
+    assert "RANDOM WEIGHTS" in table and "SIMULATED ACCEPTANCE of 0.5" in table and "batch 3" in table
+    assert "add --random-weights" in forerun.refusal("bench", "Qwen3-8B")
+    assert "--rows is 65" in forerun.refusal("bench", tiny, "--rows", 65)
