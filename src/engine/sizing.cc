@@ -12,8 +12,9 @@ namespace forerun {
 namespace {
 
 constexpr int kDefaultNodes = 16;
-constexpr int kMaxTreeRows = 1024;    // bounds the memory for logits
-constexpr double kMemoryShare = 0.9;  // the rest is for graphs, text and other programs
+constexpr int kMaxCacheTokens = 1 << 30;  // a cell is an int
+constexpr int kMaxTreeRows = 1024;        // bounds the memory for logits
+constexpr double kMemoryShare = 0.9;      // the rest is for graphs, text and other programs
 
 DraftBudget choose_budget(const BackendTraits& traits, const EngineOptions& options) {
   if (options.draft == "none") return {};
@@ -55,7 +56,7 @@ void check_options(const EngineOptions& options) {
   check_range("--max-model-len", options.max_model_len, 2, 1 << 24);
   check_range("--max-batch", options.max_batch, 1, 1 << 20);
   check_range("--prefill-chunk", options.prefill_chunk, 1, 1 << 16);
-  check_range("--kv-cache-tokens", options.kv_cache_tokens, kBlockTokens, 1 << 30);
+  check_range("--kv-cache-tokens", options.kv_cache_tokens, kBlockTokens, kMaxCacheTokens);
 }
 
 std::unique_ptr<Backend> choose_backend(const EngineOptions& options, const Notify& notify) {
@@ -84,7 +85,7 @@ Limits choose_limits(const Model& model, const EngineOptions& options, const Not
   const double free = kMemoryShare * static_cast<double>(model.backend().free_memory());
   const double fixed = bytes_beside_kv(model, limits);
   const double block_bytes = bytes_per_block(model);
-  const double fitting = std::min((free - fixed) / block_bytes, double{(1 << 30) / kBlockTokens});
+  const double fitting = std::min((free - fixed) / block_bytes, double{kMaxCacheTokens} / kBlockTokens);
   const int asked = options.kv_cache_tokens.value_or(options.max_model_len.value_or(kBlockTokens));
   const int needed = ceil_div(asked, kBlockTokens);
   if (fitting < needed) {

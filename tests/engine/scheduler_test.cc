@@ -97,7 +97,9 @@ TEST(Scheduler, EndsEveryJobUnderAnyPressureWhileARoundIsInFlight) {
       const auto& [done, outcomes] = in_flight.front();
       for (int turn = 0; turn < std::ssize(outcomes); ++turn) {
         const std::optional<JobId> id = scheduler.consume(done, turn, outcomes[turn]);
-        if (id && (owed.at(*id) -= outcomes[turn].count) == 0) owed.erase(*id);
+        if (!id) continue;
+        owed.at(*id) -= outcomes[turn].count;
+        if (owed[*id] == 0) owed.erase(*id);
       }
       in_flight.pop_front();
     }

@@ -53,16 +53,15 @@ __global__ void __launch_bounds__(kThreads) multiply_kernel(Words words) {
   __syncthreads();
   const std::uint64_t operand = describe_operand(shared_address(tile));
   float sums[64] = {};
-  pin(sums);
-  wgmma_fence();
-  for (int step = 0; step < kProductSteps; step += 4) {
+  for (int step = 0; step < kProductSteps; step += 16) {
+    pin(sums);
+    wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < 4; ++i) wgmma(sums, operand + 2 * i, operand + 2 * i, 1);
+    for (int i = 0; i < 16; ++i) wgmma(sums, operand + i % 4 * 2, operand + i % 4 * 2, 1);
     wgmma_commit();
-    wgmma_wait<1>();
+    wgmma_wait<0>();
+    pin(sums);
   }
-  wgmma_wait<0>();
-  pin(sums);
   if (sums[0] == 1) *words.sink = 1;
 }
 
@@ -74,7 +73,8 @@ class CudaCeilings final : public Ceilings {
 
   double peak_flops() override {
     const int blocks = 2 * stream_.multiprocessors();
-    return 2.0 * 64 * 128 * 16 * kProductSteps * (kThreads / 128) * blocks / time<multiply_kernel>(blocks, 2);
+    constexpr int kWarpgroups = kThreads / 128;
+    return 2.0 * 64 * 128 * 16 * kProductSteps * kWarpgroups * blocks / time<multiply_kernel>(blocks, 2);
   }
 
  private:

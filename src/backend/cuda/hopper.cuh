@@ -55,11 +55,6 @@ __device__ inline void copy_flat(std::uint32_t to, const void* from, int bytes, 
       : "memory");
 }
 
-__device__ inline void prefetch_flat(const void* from, int bytes, std::uint64_t policy) {
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes),
-               "l"(policy));
-}
-
 __device__ inline void prefetch_map(const CUtensorMap* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map));
 }
@@ -73,18 +68,24 @@ __device__ inline void copy_box(std::uint32_t to, const CUtensorMap* map, int co
       : "memory");
 }
 
-__device__ inline void cluster_sync() {
-  asm volatile("barrier.cluster.arrive.release.aligned; barrier.cluster.wait.acquire.aligned;" ::: "memory");
+// Makes this thread's new barriers known to the cluster by the next cluster_sync().
+__device__ inline void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-// From the shared memory of block `rank` of the cluster.
-__device__ inline float4 load_from_block(std::uint32_t address, int rank) {
-  float4 value;
+// Publishes no other writes, which would take a fence as wide as the GPU.
+__device__ inline void cluster_sync() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// To the shared memory of block `rank` of the cluster, whose barrier counts the bytes.
+__device__ inline void send_to_block(int rank, std::uint32_t to, float4 value, Barrier done) {
   asm volatile(
-      "{ .reg .u32 a; mapa.shared::cluster.u32 a, %4, %5; ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [a]; }"
-      : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
-      : "r"(address), "r"(rank));
-  return value;
+      "{ .reg .u32 a, b; mapa.shared::cluster.u32 a, %1, %0; mapa.shared::cluster.u32 b, %2, %0;"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [a], {%3, %4, %5, %6}, [b]; }" ::"r"(
+          rank),
+      "r"(to), "r"(done.address), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
+      : "memory");
 }
 
 // Describes rows of 64 bf16 values with the 128-byte swizzle: groups of 8 rows lie 1,024 bytes apart.

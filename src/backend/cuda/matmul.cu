@@ -16,9 +16,9 @@ namespace {
 constexpr int kMaxSegments = 8;  // the largest portable cluster
 constexpr int kMaxStages = 8;
 constexpr int kConsumerWarps = 8;  // two warpgroups, each with half of a tile's outputs
-constexpr int kThreads = (kConsumerWarps + 1) * kWarp;
+constexpr int kConsumers = kConsumerWarps * kWarp;
+constexpr int kThreads = kConsumers + kWarp;
 constexpr int kTileBytes = kTileSize * sizeof(Bf16);
-constexpr int kResultStride = kTileCols + 4;  // in floats; the 4 spread a fragment over all banks
 
 enum class Schedule { kSpread, kInTurn };
 enum class Epilogue { kStore, kAdd, kGate };
@@ -31,7 +31,6 @@ struct MatmulArgs {
   Epilogue epilogue;
   int segments;
   int stages;
-  int prefetch_tiles;
 
   __device__ int segment_start(int segment) const { return weights.depth_tiles * segment / segments; }
 };
@@ -71,9 +70,6 @@ __device__ void produce(const MatmulArgs& args, Ring<Rows> ring, int begin, int 
   Ring<Rows> early = ring;
   for (int tile = begin; tile < early_end; ++tile, early.advance()) load_weights(early, tile);
   prefetch_map(&args.in);
-  for (int tile = early_end; tile < min(early_end + args.prefetch_tiles, end); ++tile) {
-    prefetch_flat(strip + tile * kTileSize, kTileBytes, policy);
-  }
   wait_for_earlier_kernels();
   for (int tile = begin; tile < end; ++tile, ring.advance()) {
     if (tile >= early_end) {
@@ -109,128 +105,143 @@ __device__ void sum_segment(Ring<Rows>& ring, int tiles, float (&sums)[Rows / 2]
   if (signals && kPending > 0) previous.arrive();
 }
 
-// Leaves the block's sums in `result` as [row][output], in place of the ring.
-template <int Rows, Schedule Order>
-__device__ void consume(const MatmulArgs& args, Ring<Rows> ring, int first_segment, int last_segment,
-                        float* result) {
+template <int Rows>
+__device__ void sum_in_turn(const MatmulArgs& args, Ring<Rows> ring, float (&total)[Rows / 2]) {
   float sums[Rows / 2] = {};
-  const auto tiles_of = [&](int segment) {
-    return args.segment_start(segment + 1) - args.segment_start(segment);
-  };
-  if constexpr (Order == Schedule::kSpread) {
-    sum_segment(ring, tiles_of(first_segment), sums);
-  } else {
-    float part[Rows / 2] = {};
-    for (int segment = first_segment; segment < last_segment; ++segment) {
-      sum_segment(ring, tiles_of(segment), part);
+  for (int segment = 0; segment < args.segments; ++segment) {
+    sum_segment(ring, args.segment_start(segment + 1) - args.segment_start(segment), sums);
 #pragma unroll
-      for (int i = 0; i < Rows / 2; ++i) sums[i] += part[i];
-    }
-  }
-  asm volatile("bar.sync 1, %0;" ::"n"(kConsumerWarps * kWarp) : "memory");
-  const int lane = threadIdx.x % kWarp;
-  float* mine = result + lane % 4 * 2 * kResultStride + threadIdx.x / kWarp * 16 + lane / 4;
-#pragma unroll
-  for (int i = 0; i < Rows / 2; ++i) {
-    mine[(i / 4 * 8 + i % 2) * kResultStride + i % 4 / 2 * 8] = sums[i];
+    for (int i = 0; i < Rows / 2; ++i) total[i] += sums[i];
   }
 }
 
-__device__ float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
-
-__device__ float gate(float gate, float value) { return __fdividef(gate, 1 + __expf(-gate)) * value; }
-
-// Four outputs of one row, summed over the blocks of the cluster.
-__device__ float4 gather(const MatmulArgs& args, const float* result, int row, int col) {
-  const float* own = result + row * kResultStride + col;
-  float4 total{};
-  if (gridDim.x == 1) {
-    total = total + *reinterpret_cast<const float4*>(own);
-  } else {
-    float4 parts[kMaxSegments];
-#pragma unroll
-    for (int rank = 0; rank < kMaxSegments; ++rank) {
-      if (rank < gridDim.x) parts[rank] = load_from_block(shared_address(own), rank);
-    }
-#pragma unroll
-    for (int rank = 0; rank < kMaxSegments; ++rank) {
-      if (rank < gridDim.x) total = total + parts[rank];
-    }
-  }
-  return args.bias == nullptr
-             ? total
-             : total + *reinterpret_cast<const float4*>(args.bias + blockIdx.z * kTileCols + col);
+// A quad is what one consumer thread has of a group of 8 rows: two neighbouring outputs of two neighbouring
+// rows, the first output in x and y.
+template <int Size>
+__device__ float4 quad_of(const float (&sums)[Size], int group) {
+  return {sums[4 * group], sums[4 * group + 1], sums[4 * group + 2], sums[4 * group + 3]};
 }
 
-// The cluster's threads share the outputs. Past the last column the weights are zero, and so is what is
-// written.
-__device__ void write_out(const MatmulArgs& args, const float* result, int tile_rows) {
-  const int cols = args.epilogue == Epilogue::kGate ? kTileCols / 2 : kTileCols;
-  const int first_row = static_cast<int>(blockIdx.y) * tile_rows;
-  const int items = min(tile_rows, args.out.rows - first_row) * (cols / 4);
-  const int first_item =
-      static_cast<int>((threadIdx.x / kWarp * gridDim.x + blockIdx.x) * kWarp + threadIdx.x % kWarp);
-  for (int item = first_item; item < items; item += static_cast<int>(gridDim.x) * kThreads) {
-    const int row = item / (cols / 4);
-    const int col = item % (cols / 4) * 4;
-    const int out_col = static_cast<int>(blockIdx.z) * cols + col;
-    if (out_col >= args.out.cols) continue;
-    if (args.epilogue == Epilogue::kGate) {
-      const float4 g = gather(args, result, row, col);
-      const float4 v = gather(args, result, row, cols + col);
-      *reinterpret_cast<uint2*>(args.out.row<Bf16>(first_row + row) + out_col) =
-          pack_four({gate(g.x, v.x), gate(g.y, v.y), gate(g.z, v.z), gate(g.w, v.w)});
+// Past the last column the weights are zero, and so is what is written.
+__device__ void write_pair(const MatmulArgs& args, int row, int col, float2 pair) {
+  if (row >= args.out.rows) return;
+  if (args.epilogue == Epilogue::kGate) {
+    const float value = __fdividef(pair.x, 1 + __expf(-pair.x)) * pair.y;
+    if (col / 2 < args.out.cols)
+      args.out.row<Bf16>(row)[col / 2] = {static_cast<std::uint16_t>(pack_pair(value, 0))};
+  } else if (col < args.out.cols) {
+    auto* out = reinterpret_cast<float2*>(args.out.row<float>(row) + col);
+    // An output has this one addend, so there is no order to vary. The atomic only saves a trip to memory.
+    if (args.epilogue == Epilogue::kAdd) {
+      asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(out), "f"(pair.x), "f"(pair.y));
     } else {
-      auto* out = reinterpret_cast<float4*>(args.out.row<float>(first_row + row) + out_col);
-      const float4 before = args.epilogue == Epilogue::kAdd ? *out : float4{};
-      *out = before + gather(args, result, row, col);
+      *out = pair;
     }
+  }
+}
+
+template <int Rows>
+__device__ void write_quad(const MatmulArgs& args, int consumer, int group, float4 quad) {
+  const int row = static_cast<int>(blockIdx.y) * Rows + group * 8 + consumer % 4 * 2;
+  const int col = static_cast<int>(blockIdx.z) * kTileCols + consumer / 4 * 2;
+  const float2 bias =
+      args.bias == nullptr ? float2{} : __ldg(reinterpret_cast<const float2*>(args.bias + col));
+  write_pair(args, row, col, {quad.x + bias.x, quad.z + bias.y});
+  write_pair(args, row + 1, col, {quad.y + bias.x, quad.w + bias.y});
+}
+
+// Each block of the cluster finishes the quads of an equal share of the consumer threads. The blocks send it
+// their sums, to where its ring was, as [sender][group][consumer of the share].
+template <int Rows>
+__device__ void finish_in_cluster(const MatmulArgs& args, const float (&sums)[Rows / 2], float4* inbox,
+                                  Barrier arrived) {
+  constexpr int kGroups = Rows / 8;
+  const int thread = static_cast<int>(threadIdx.x);
+  const int share_bits = __ffs(kConsumers) - __ffs(args.segments);
+  const int share = 1 << share_bits;
+  const int quads = kGroups * share;
+  const int rank = static_cast<int>(blockIdx.x);
+  cluster_sync();
+#pragma unroll
+  for (int group = 0; group < kGroups; ++group) {
+    const float4* to = inbox + rank * quads + group * share + (thread & (share - 1));
+    send_to_block(thread >> share_bits, shared_address(to), quad_of(sums, group), arrived);
+  }
+  arrived.wait(0);
+  for (int quad = thread; quad < quads; quad += kConsumers) {
+    float4 total{};
+#pragma unroll
+    for (int sender = 0; sender < kMaxSegments; ++sender) {
+      if (sender >= args.segments) break;
+      const float4 part = inbox[sender * quads + quad];
+      total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+    }
+    write_quad<Rows>(args, rank * share + (quad & (share - 1)), quad >> share_bits, total);
   }
 }
 
 // The grid is (segment if spread, row tile, strip).
 template <int Rows, Schedule Order>
-__global__ void __launch_bounds__(kThreads, Order == Schedule::kInTurn ? 1
-                                            : Rows > 32                ? 2
-                                                                       : 3)
+__global__ void __launch_bounds__(kThreads, Order == Schedule::kInTurn ? 1 : 2)
     matmul_kernel(const __grid_constant__ MatmulArgs args) {
   extern __shared__ __align__(1024) unsigned char memory[];
   const std::uint32_t base = shared_address(memory);
-  const Ring<Rows> ring{base, base + args.stages * Ring<Rows>::kStageBytes, args.stages};
+  Ring<Rows> ring{base, base + args.stages * Ring<Rows>::kStageBytes, args.stages};
+  const Barrier sums_arrived{ring.barriers + 16 * kMaxStages};
+  const bool in_cluster = Order == Schedule::kSpread && args.segments > 1;
   let_next_kernel_start();
-  if (threadIdx.x < args.stages) {
-    Ring<Rows> own = ring;
-    own.stage = static_cast<int>(threadIdx.x);
-    own.full().init(1);
-    own.empty().init(kConsumerWarps);
-    fence_async_proxy();
+  if (threadIdx.x == 0) {
+    for (Ring<Rows> each = ring; each.parity == 0; each.advance()) {
+      each.full().init(1);
+      each.empty().init(kConsumerWarps);
+    }
+    sums_arrived.init(1);
+    if (in_cluster) sums_arrived.arrive_expecting(Rows * kTileCols * sizeof(float));
+    publish_barriers();
   }
   __syncthreads();
 
-  const int first_segment = static_cast<int>(blockIdx.x);
-  const int last_segment = Order == Schedule::kSpread ? first_segment + 1 : args.segments;
-  auto* result = reinterpret_cast<float*>(memory);
+  const int begin = args.segment_start(static_cast<int>(blockIdx.x));
+  const int end =
+      args.segment_start(Order == Schedule::kSpread ? static_cast<int>(blockIdx.x) + 1 : args.segments);
   // The shuffle tells the compiler that a warp takes one branch, which wgmma needs to stay asynchronous.
-  if (__shfl_sync(kWholeWarp, threadIdx.x / kWarp, 0) < kConsumerWarps) {
-    consume<Rows, Order>(args, ring, first_segment, last_segment, result);
-  } else if (threadIdx.x % kWarp == 0) {
-    produce(args, ring, args.segment_start(first_segment), args.segment_start(last_segment));
+  if (__shfl_sync(kWholeWarp, threadIdx.x / kWarp, 0) == kConsumerWarps) {
+    if (threadIdx.x == kConsumers) produce(args, ring, begin, end);
+    __syncwarp();
+    if (in_cluster) cluster_sync();
+    return;
   }
-  __syncwarp();
+
   wait_for_earlier_kernels();
-  gridDim.x > 1 ? cluster_sync() : __syncthreads();
-  write_out(args, result, Rows);
-  __syncwarp();
-  if (gridDim.x > 1) cluster_sync();  // the others may still be reading this block's sums
+  float sums[Rows / 2] = {};
+  if constexpr (Order == Schedule::kSpread) {
+    sum_segment(ring, end - begin, sums);
+    if (in_cluster)
+      return finish_in_cluster<Rows>(args, sums, reinterpret_cast<float4*>(memory), sums_arrived);
+  } else {
+    sum_in_turn(args, ring, sums);
+  }
+#pragma unroll
+  for (int group = 0; group < Rows / 8; ++group)
+    write_quad<Rows>(args, static_cast<int>(threadIdx.x), group, quad_of(sums, group));
 }
 
-// Enough for about one block on each of an H100's multiprocessors. A constant, since it decides the bits.
+// Enough for about two blocks on each of an H100's multiprocessors, with at least two tiles each. The GPU at
+// hand has no say, since the segments decide the bits.
 int segments_of(const WeightTiles& weight) {
   int segments = 1;
-  while (segments < kMaxSegments && weight.strips() * segments < 128 &&
+  while (segments < kMaxSegments && weight.strips() * segments < 256 &&
          weight.view().depth_tiles >= 4 * segments)
     segments *= 2;
   return segments;
+}
+
+// Three blocks of few rows fit a multiprocessor, so the next kernel's weights arrive while this one ends. A
+// short segment is fetched whole before its inputs exist.
+int stages_for(int rows, Schedule order, int tiles) {
+  if (order == Schedule::kInTurn) return 6;
+  if (rows <= 32 && tiles <= 5) return tiles;
+  return lesser(rows <= 16 ? 4 : 3, tiles);
 }
 
 CUtensorMap describe_rows(Matrix in, int tile_rows) {
@@ -256,16 +267,13 @@ template <int Rows, Schedule Order>
 void launch(Stream& stream, Matrix in, const WeightTiles& weight, MatmulArgs args) {
   const int cluster = Order == Schedule::kSpread ? args.segments : 1;
   const int row_tiles = ceil_div(in.rows, Rows);
-  // Two or three blocks fit a multiprocessor, so the next kernel's weights arrive while this one ends.
-  const int room = Order == Schedule::kInTurn ? 6 : Rows > 64 ? 3 : Rows > 16 ? 4 : 4;
-  constexpr int kResultStages = ceil_div<int>(Rows * kResultStride * sizeof(float), Ring<Rows>::kStageBytes);
-  args.stages = greater(lesser(room, ceil_div(args.weights.depth_tiles, cluster)), kResultStages);
-  args.prefetch_tiles = row_tiles == 1 ? 0 : 0;
+  constexpr int kInboxStages = ceil_div<int>(Rows * kTileCols * sizeof(float), Ring<Rows>::kStageBytes);
+  args.stages = greater(stages_for(Rows, Order, ceil_div(args.weights.depth_tiles, cluster)), kInboxStages);
   args.in = describe_rows(in, Rows);
   stream.launch<matmul_kernel<Rows, Order>>(
       {.grid = dim3(cluster, row_tiles, weight.strips()),
        .threads = kThreads,
-       .shared_bytes = args.stages * Ring<Rows>::kStageBytes + 16 * kMaxStages,
+       .shared_bytes = args.stages * Ring<Rows>::kStageBytes + 16 * kMaxStages + 8,
        .cluster = cluster},
       args);
 }
@@ -283,7 +291,7 @@ void matmul(Stream& stream, Matrix in, const WeightTiles& weight, Matrix out, Wr
   if (in.rows <= 16) return launch<16, Schedule::kSpread>(stream, in, weight, args);
   if (in.rows <= 32) return launch<32, Schedule::kSpread>(stream, in, weight, args);
   if (in.rows <= 64) return launch<64, Schedule::kSpread>(stream, in, weight, args);
-  const bool fills_gpu = weight.strips() * ceil_div(in.rows, 128) >= 128;
+  const bool fills_gpu = weight.strips() * ceil_div(in.rows, 128) >= stream.multiprocessors() * 3 / 4;
   if (args.segments > 1 && fills_gpu) return launch<128, Schedule::kInTurn>(stream, in, weight, args);
   launch<128, Schedule::kSpread>(stream, in, weight, args);
 }

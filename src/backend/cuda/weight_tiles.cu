@@ -11,7 +11,8 @@ WeightTiles::WeightTiles(const WeightSource& source, ThreadPool& pool) : Weight(
   const std::size_t strip_size = std::size_t{1} * view().depth_tiles * kTileSize;
   tiles_ = allocate_device(strips() * strip_size * sizeof(Bf16));
   std::vector<float> bias(source.bias.empty() ? 0 : strips() * kTileCols);
-  const int part_cols = gated ? kTileCols / 2 : kTileCols;
+  const int parts = gated ? 2 : 1;
+  const int part_cols = kTileCols / parts;
 
   pool.split(strips(), [&](int begin, int end) {
     std::vector<Bf16> stored(std::size_t{1} * part_cols * inputs);
@@ -19,15 +20,14 @@ WeightTiles::WeightTiles(const WeightSource& source, ThreadPool& pool) : Weight(
     for (int strip = begin; strip < end; ++strip) {
       const int count = std::min(part_cols, cols - strip * part_cols);
       if (count < part_cols) std::ranges::fill(packed, Bf16{});
-      for (int part = 0; part * part_cols < kTileCols; ++part) {
+      for (int part = 0; part < parts; ++part) {
         const int first = part * cols + strip * part_cols;
         source.read(first, count, stored.data());
-        if (!bias.empty())
-          std::copy_n(&source.bias[first], count, &bias[strip * kTileCols + part * part_cols]);
         for (int col = 0; col < count; ++col) {
+          if (!bias.empty()) bias[strip * kTileCols + col * parts + part] = source.bias[first + col];
           for (int input = 0; input < inputs; input += 8) {
             const Bf16* from = &stored[col * inputs + input];
-            Bf16* to = &packed[TileView::offset(part * part_cols + col, input)];
+            Bf16* to = &packed[TileView::offset(col * parts + part, input)];
             // The constant length makes the common copy one instruction.
             input + 8 <= inputs ? memcpy(to, from, 8 * sizeof(Bf16))
                                 : memcpy(to, from, (inputs - input) * sizeof(Bf16));

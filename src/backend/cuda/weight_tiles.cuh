@@ -9,7 +9,7 @@
 namespace forerun::cuda {
 
 // A tile holds kTileDepth inputs of kTileCols outputs, just as the tensor cores read it from shared memory,
-// so that loading it is one flat copy. A gated tile has its gates in the first half of the outputs.
+// so that loading it is one flat copy. In a gated tile, gates and the values that they gate alternate.
 constexpr int kTileCols = 128;
 constexpr int kTileDepth = 64;
 constexpr int kTileSize = kTileCols * kTileDepth;
@@ -19,9 +19,11 @@ struct TileView {
   const Bf16* data;
   int depth_tiles;
 
-  // Where a strip keeps the 8 inputs from `input` on: the 128-byte swizzle.
+  // Where a strip keeps the 8 inputs from `input` on, with the 128-byte swizzle. A thread gets the sums of
+  // lines i and i + 8 of every 16, so those hold neighbouring outputs.
   HOST_DEVICE static int offset(int col, int input) {
-    return input / kTileDepth * kTileSize + col * kTileDepth + (input % kTileDepth / 8 ^ col % 8) * 8;
+    const int line = col / 16 * 16 + col % 2 * 8 + col % 16 / 2;
+    return input / kTileDepth * kTileSize + line * kTileDepth + (input % kTileDepth / 8 ^ line % 8) * 8;
   }
   HOST_DEVICE const Bf16* strip(int index) const {
     return data + std::int64_t{index} * depth_tiles * kTileSize;

@@ -35,7 +35,7 @@ void penalise(const Sequence& sequence, const std::vector<Token>& text, std::vec
 Token choose(const std::vector<float>& logits, const Sampling& sampling, int position) {
   std::vector<Token> order(logits.size());
   std::iota(order.begin(), order.end(), 0);
-  std::stable_sort(order.begin(), order.end(), [&](Token a, Token b) { return logits[a] > logits[b]; });
+  std::ranges::sort(order, {}, [&](Token token) { return std::pair(-logits[token], token); });
   if (sampling.temperature == 0) return order[0];
 
   const auto scaled = [&](Token token) {
