@@ -34,30 +34,44 @@ class ThreadPool {
   void split(int count, const Work& work) {
     if (count == 1) return work(0, 1);
     on_all([&](int thread) {
-      const auto edge = [&](int i) { return static_cast<int>(std::int64_t{count} * i / size_); };
-      if (edge(thread) < edge(thread + 1)) work(edge(thread), edge(thread + 1));
+      if (edge(count, thread) < edge(count, thread + 1)) work(edge(count, thread), edge(count, thread + 1));
     });
   }
 
-  // Calls work(item, thread) for each item of [0, count), on whichever thread is free.
+  // Calls work(item, thread) for each item of [0, count). A thread takes its own contiguous share in order,
+  // and then helps the others, since cores differ in speed and some are shared.
   template <class Work>
   void share(int count, const Work& work) {
     if (count == 1) return work(0, 0);
-    std::atomic<int> next = 0;
+    for (int thread = 0; thread < size_; ++thread)
+      cursors_[thread].next.store(edge(count, thread), std::memory_order_relaxed);
     on_all([&](int thread) {
-      for (int item = next++; item < count; item = next++) work(item, thread);
+      for (int helped = 0; helped < size_ && helped <= kMaxHelped; ++helped) {
+        const int owner = (thread + helped) % size_;
+        const int end = edge(count, owner + 1);
+        const auto take = [&] { return cursors_[owner].next.fetch_add(1, std::memory_order_relaxed); };
+        for (int item = take(); item < end; item = take()) work(item, thread);
+      }
     });
   }
 
  private:
   using Call = void (*)(const void* job, int thread);
 
+  static constexpr int kMaxHelped = 3;  // each look at another's share costs a cache miss
+
+  struct alignas(64) Cursor {
+    std::atomic<int> next;
+  };
+
+  int edge(int count, int thread) const { return static_cast<int>(std::int64_t{count} * thread / size_); }
   void run(const void* job, Call call);
   void serve(int thread);
   void do_share(int thread);
   void stop();
 
   int size_;
+  std::vector<Cursor> cursors_;
   std::vector<std::thread> workers_;
   std::mutex error_mutex_;
   std::exception_ptr error_;

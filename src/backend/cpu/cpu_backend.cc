@@ -87,7 +87,7 @@ class CpuBackend final : public HostBackend {
   void matmul(Matrix in, const Weight& weight, Matrix out, Write write) override {
     const auto& panels = static_cast<const Panels&>(weight);
     const MatmulTask task = panels.task(in, out, write);
-    pool_.split(panels.units(), [&](int begin, int end) { kernels_.matmul(task, begin, end); });
+    pool_.share(panels.units(), [&](int unit, int) { kernels_.matmul(task, unit); });
   }
 
   void rotate_and_store(Matrix projected, const Rotary& rotary, KvLayer cache, const Batch& batch,
@@ -108,7 +108,8 @@ class CpuBackend final : public HostBackend {
     const Heads heads = cache.heads;
     const int rows = batch.rows.size;
     const int tiles = ceil_div(heads.group(), kernels_.tile_heads);
-    const auto attend_item = [&](int item, int thread) {
+    // Items go by KV head, then by row, so a thread's consecutive items find their keys in its cache.
+    pool_.share(heads.kv * rows * tiles, [&](int item, int thread) {
       const int row = item / tiles % rows;
       const int kv_head = item / tiles / rows;
       if (batch.rows[row].run < 0) return;
@@ -128,13 +129,6 @@ class CpuBackend final : public HostBackend {
            .scores = static_cast<float*>(space.scratch) + thread * kernels_.tile_heads * score_stride(space),
            .score_stride = score_stride(space),
            .out = element(out, row, head * heads.width)});
-    };
-    // Items go by KV head, then by row, so a thread's consecutive items find their keys in its cache.
-    const int items = heads.kv * rows * tiles;
-    const int piece = lesser(ceil_div(items, 2 * pool_.size()), 16);
-    pool_.share(ceil_div(items, piece), [&](int index, int thread) {
-      for (int item = index * piece; item < lesser(items, (index + 1) * piece); ++item)
-        attend_item(item, thread);
     });
   }
 

@@ -68,8 +68,8 @@ struct Kernels {
   int tile_heads;
   int cheap_rows;
 
-  // The outputs from first * panel_cols to last * panel_cols.
-  void (*matmul)(const MatmulTask& task, int first, int last);
+  // The panel_cols outputs from unit * panel_cols on.
+  void (*matmul)(const MatmulTask& task, int unit);
   void (*attend)(const AttentionTask& task);
   void (*rms_norm)(const float* in, const float* scale, float epsilon, int size, void* out);
   Summary (*summarize)(const float* logits, int size);

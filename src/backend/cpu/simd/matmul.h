@@ -16,15 +16,13 @@ class Matmul : Simd<Isa> {
  public:
   static constexpr int kCols = kVectors * S::kLanes;
 
-  static void run(const MatmulTask& task, int first, int last) {
+  static void run(const MatmulTask& task, int unit) {
     const int panels = task.epilogue == Epilogue::kGate ? 2 : 1;
     Floats sums[2][kBlockRows][kVectors];
-    for (int unit = first; unit < last; ++unit) {
-      for (int row = 0; row < task.rows; row += kBlockRows) {
-        const int rows = S::min(kBlockRows, task.rows - row);
-        for (int i = 0; i < panels; ++i) multiply_panel(task, unit * panels + i, row, rows, sums[i]);
-        finish(task, unit, row, rows, sums[0], sums[1]);
-      }
+    for (int row = 0; row < task.rows; row += kBlockRows) {
+      const int rows = S::min(kBlockRows, task.rows - row);
+      for (int i = 0; i < panels; ++i) multiply_panel(task, unit * panels + i, row, rows, sums[i]);
+      finish(task, unit, row, rows, sums[0], sums[1]);
     }
   }
 
