@@ -84,6 +84,9 @@ bool Scheduler::make_room_for_roots(StepPlan& plan) {
 
 void Scheduler::plan_trees(StepPlan& plan) {
   const auto decoding = static_cast<int>(std::ranges::count_if(running_, &Entry::decodes));
+  // Once the roots alone fill the cheap rows, a draft costs as much as the token that it may save.
+  const float load = std::min(
+      static_cast<float>(decoding) / static_cast<float>(std::max(limits_.drafts.cheap_rows, 1)), 1.0F);
   for (Entry& entry : running_) {
     if (!entry.decodes()) continue;
     const int root = entry.last_root_index();
@@ -93,7 +96,8 @@ void Scheduler::plan_trees(StepPlan& plan) {
                           : static_cast<int>(entry.blocks.size()) * kBlockTokens - root;
     plan.turns.push_back({.slot = entry.slot,
                           .cheap_nodes = std::clamp(limits_.drafts.cheap_rows / decoding, 1, nodes),
-                          .max_nodes = nodes});
+                          .max_nodes = nodes,
+                          .costly_chance = 0.25F + 0.6F * load});
     plan.tickets.push_back(entry.ticket);
     plan.max_rows += nodes;
     plan.max_logit_rows += nodes;

@@ -8,8 +8,7 @@ namespace forerun {
 constexpr int kMaxMatches = 8;
 constexpr int kMaxMatchLength = 32;  // a longer match says no more about what comes next
 
-constexpr float kCheapNodeChance = 0.1F;   // the least that pays for one of a turn's cheap nodes
-constexpr float kCostlyNodeChance = 0.7F;  // and for a node beyond them
+constexpr float kCheapNodeChance = 0.1F;  // the least that pays for one of a turn's cheap nodes
 
 struct LookupJob {
   Sequences sequences;
@@ -80,7 +79,7 @@ HOST_DEVICE inline void rate_guesses(Matches& matches, int node) {
 }
 
 // Adds the likeliest guess again and again, while it pays.
-HOST_DEVICE inline void grow_from_matches(Matches& matches, int cheap_nodes) {
+HOST_DEVICE inline void grow_from_matches(Matches& matches, Turn turn) {
   DraftTree& tree = matches.tree;
   for (int i = 0; i < matches.count; ++i) matches.node[i] = 0;
   while (matches.count > 0 && tree.size < tree.max_size) {
@@ -89,7 +88,7 @@ HOST_DEVICE inline void grow_from_matches(Matches& matches, int cheap_nodes) {
     for (int i = 1; i < matches.count; ++i) {
       if (matches.chance[i] > matches.chance[best]) best = i;
     }
-    if (matches.chance[best] < (tree.size < cheap_nodes ? kCheapNodeChance : kCostlyNodeChance)) return;
+    if (matches.chance[best] < (tree.size < turn.cheap_nodes ? kCheapNodeChance : turn.costly_chance)) return;
     const int parent = matches.node[best];
     const int depth = tree.depth[parent];
     const int child = tree.add_child(parent, matches.following[best][depth], matches.chance[best]);
@@ -108,7 +107,7 @@ HOST_DEVICE void look_up(Team& team, const LookupJob& job, int turn, Matches& ma
   if (team.rank() != 0) return;
   const DraftTree& planted = job.trees[turn];
   matches.tree.plant(planted.token[0], planted.max_size, planted.max_depth);
-  grow_from_matches(matches, job.turns[turn].cheap_nodes);
+  grow_from_matches(matches, job.turns[turn]);
   if (matches.tree.size > 1) job.trees[turn] = matches.tree;
 }
 

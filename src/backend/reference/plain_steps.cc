@@ -107,7 +107,7 @@ void lookup(const LookupJob& job) {
         copied.push_back(matches.following[i][j]);
       }
     }
-    grow_from_matches(matches, job.turns[turn].cheap_nodes);
+    grow_from_matches(matches, job.turns[turn]);
     job.trees[turn] = matches.tree;
   }
 }

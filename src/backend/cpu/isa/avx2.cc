@@ -27,6 +27,6 @@ struct Avx2 : Shape256 {
 
 }  // namespace
 
-constinit const Kernels kAvx2Kernels = kernels_for<Avx2>("avx2", 8);
+constinit const Kernels kAvx2Kernels = kernels_for<Avx2>("avx2", 4);
 
 }  // namespace forerun::cpu
