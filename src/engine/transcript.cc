@@ -48,7 +48,10 @@ std::optional<FinishReason> Transcript::take(Pick pick, Finish finish, std::stri
   completion_.logprobs.push_back(pick.logprob);
   if (detokenizer_) {
     if (finish != Finish::kStop) text += stops_.push(detokenizer_->push(pick.token));
-    if (finish != Finish::kNone) text += stops_.push(detokenizer_->flush());
+    // A stop string can end in bytes that are held back. Twice the reach leaves room for what decoding
+    // strips.
+    if (finish != Finish::kNone || stops_.would_stop(detokenizer_->peek(2 * stops_.reach())))
+      text += stops_.push(detokenizer_->flush());
   }
   if (stops_.stopped()) return FinishReason::kStop;
   if (finish == Finish::kNone) return std::nullopt;

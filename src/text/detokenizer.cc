@@ -1,8 +1,19 @@
 #include "text/detokenizer.h"
 
+#include <utility>
+
 #include "text/bpe/pipeline.h"
 
 namespace forerun {
+namespace {
+
+std::string join(const std::vector<std::string>& strings) {
+  std::string text;
+  for (const std::string& string : strings) text += string;
+  return text;
+}
+
+}  // namespace
 
 Detokenizer::Detokenizer(const Tokenizer& tokenizer, bool continues_text)
     : pipeline_(tokenizer.pipeline_), steps_(pipeline_->decoder.start(continues_text)) {}
@@ -18,6 +29,12 @@ std::string Detokenizer::push(Token token) {
   return run({std::string(*spelling)}, false);
 }
 
+std::string Detokenizer::peek(std::size_t bytes) const {
+  std::vector<std::string> strings;
+  for (const bpe::DecodeStepPtr& step : steps_) step->peek(std::exchange(strings, {}), bytes, strings);
+  return join(strings);
+}
+
 std::string Detokenizer::flush() { return run({}, true); }
 
 std::string Detokenizer::run(std::vector<std::string> strings, bool is_end) {
@@ -27,9 +44,7 @@ std::string Detokenizer::run(std::vector<std::string> strings, bool is_end) {
     if (is_end) step->flush(out);
     strings = std::move(out);
   }
-  std::string text;
-  for (const std::string& string : strings) text += string;
-  return text;
+  return join(strings);
 }
 
 }  // namespace forerun

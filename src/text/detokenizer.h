@@ -25,6 +25,10 @@ class Detokenizer {
   // The text that no later token can change. Special tokens and ids without a token add nothing.
   std::string push(Token token);
 
+  // The end of what flush() would return now: all of it, or about its last `bytes` bytes. Empty if the bytes
+  // held back are not valid UTF-8 as they stand.
+  std::string peek(std::size_t bytes) const;
+
   // Ends the text and returns what was held back.
   std::string flush();
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "text/utf8.h"
+
 namespace forerun {
 
 std::string StopStrings::push(std::string_view text) {
@@ -26,6 +28,19 @@ std::string StopStrings::push(std::string_view text) {
   std::string passed = held_.substr(0, safe);
   held_.erase(0, safe);
   return passed;
+}
+
+bool StopStrings::would_stop(std::string_view tail) const {
+  if (tail.empty()) return false;
+  const std::string text = (tail.size() < reach() ? held_ : "") + std::string(tail);
+  return std::ranges::any_of(stops_,
+                             [&](const std::string& stop) { return text.find(stop) != std::string::npos; });
+}
+
+std::size_t StopStrings::reach() const {
+  std::size_t longest = 0;
+  for (const std::string& stop : stops_) longest = std::max(longest, stop.size());
+  return longest + kMaxCharacterBytes;
 }
 
 std::string StopStrings::flush() { return std::exchange(held_, {}); }

@@ -16,6 +16,11 @@ class StopStrings {
   // Ends the stream, and returns what was held back.
   std::string flush();
 
+  // Whether pushing a text that ends in `tail` would stop, given that it would not without its last
+  // character. `tail` is that whole text, or at least reach() bytes of it.
+  bool would_stop(std::string_view tail) const;
+  std::size_t reach() const;
+
   bool stopped() const { return stopped_; }
 
  private:

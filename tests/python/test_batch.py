@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from command import accepted, outputs
-from tiny_models import BOS, CONTEXT, EOS, load_tokenizer
+from tiny_models import BOS, CONTEXT, EOS, copy_model, load_tokenizer, save_byte_fallback_tokenizer
 from transformers import AutoModelForCausalLM
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -83,6 +83,30 @@ def test_a_stop_string_cuts_everything_at_its_last_token(forerun, tiny, device, 
         assert answer["stats"]["rounds"] + answer["stats"]["accepted"] == cut
     assert (unfinished["text"], unfinished["finish_reason"]) == (text[:69], "length")
     assert (just_in_time["text"], just_in_time["finish_reason"]) == (text[:5], "stop")
+
+
+@pytest.mark.parametrize("letters", ["\nab", "\né▁", "\n \x00"])
+def test_a_stop_string_ends_inside_a_run_of_byte_tokens(forerun, tiny, tmp_path, letters):
+    folder = copy_model(tiny, tmp_path)
+    save_byte_fallback_tokenizer(folder)
+    tokenizer = load_tokenizer(folder)
+    bias = {str(token): 50 for letter in letters for token in tokenizer.encode(letter).ids}
+    base = {"messages": HELLO, "max_tokens": 100, "logit_bias": bias, "temperature": 3}
+    seeded = [base | {"seed": seed} for seed in range(8)]
+    first, second, third = letters.replace("▁", " ")
+    stops = [first, second, first + third, third + first + first, second + first + second + third]
+    cases = [
+        (request | {"stop": stop}, whole)
+        for request, whole in zip(seeded, forerun.answers(folder, seeded), strict=True)
+        for stop in stops
+    ]
+    answers = forerun.answers(folder, [request for request, _ in cases])
+    for (request, whole), answer in zip(cases, answers, strict=True):
+        ids, stop = whole["token_ids"], request["stop"]
+        end = next((n for n in range(len(ids)) if stop in tokenizer.decode(ids[:n])), len(ids))
+        assert (answer["token_ids"], answer["logprobs"]) == (ids[:end], whole["logprobs"][:end])
+        assert answer["text"] == tokenizer.decode(ids[:end]).split(stop)[0]
+    assert sum(answer["finish_reason"] == "stop" for answer in answers) > 15
 
 
 def test_an_end_token_stops_unless_it_is_ignored(forerun, tiny, device):

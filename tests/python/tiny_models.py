@@ -58,6 +58,17 @@ def save_tokenizer(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
+def save_byte_fallback_tokenizer(folder):
+    """Decodes as Llama 2 does. All but two letters are spelled in byte tokens."""
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    vocabulary |= {token: 256 + i for i, token in enumerate(["<s>", "</s>", "<end>", "a", "▁"])}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.add_special_tokens(["<s>", "</s>", "<end>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
 def load_tokenizer(folder):
     return Tokenizer.from_file(str(folder / "tokenizer.json"))
 

@@ -1,5 +1,6 @@
 #include "text/bpe/decode_steps.h"
 
+#include <algorithm>
 #include <charconv>
 #include <optional>
 #include <utility>
@@ -12,12 +13,22 @@ namespace {
 
 constexpr std::string_view kReplacement = "\uFFFD";
 
+template <class Step>
+void push_to_copy(const Step& step, const DecodeStep::Strings& in, DecodeStep::Strings& out) {
+  if (in.empty()) return;
+  Step copy = step;
+  for (const std::string& text : in) copy.push(text, out);
+}
+
 // A step that holds nothing back.
 template <class Function>
 DecodeStepPtr map_each(Function function) {
   struct Step : DecodeStep {
     explicit Step(Function function) : function(std::move(function)) {}
     void push(std::string text, Strings& out) override { out.push_back(function(std::move(text))); }
+    void peek(const Strings& in, size_t /*bytes*/, Strings& out) const override {
+      push_to_copy(*this, in, out);
+    }
     Function function;
   };
   return std::make_unique<Step>(std::move(function));
@@ -47,6 +58,10 @@ class ByteLevel : public DecodeStep {
     held_.clear();
   }
 
+  void peek(const Strings& in, size_t /*bytes*/, Strings& out) const override {
+    push_to_copy(*this, in, out);
+  }
+
  private:
   // 0 if no character begins with this byte.
   static size_t character_size(unsigned char lead) {
@@ -67,19 +82,34 @@ class ByteLevel : public DecodeStep {
 class ByteFallback : public DecodeStep {
  public:
   void push(std::string token, Strings& out) override {
-    if (const std::optional<char> byte = byte_of(token)) return run_.push_back(*byte);
+    if (const std::optional<char> byte = byte_of(token)) {
+      run_.push_back(*byte);
+      const std::string_view open = std::string_view(run_).substr(valid_);
+      if (open.size() <= kMaxCharacterBytes && is_valid_utf8(open)) valid_ = run_.size();
+      return;
+    }
     flush(out);
     out.push_back(std::move(token));
   }
 
   void flush(Strings& out) override {
     if (run_.empty()) return;
-    if (is_valid_utf8(run_)) {
+    if (valid_ == run_.size()) {
       out.push_back(run_);
     } else {
       out.insert(out.end(), run_.size(), std::string(kReplacement));
     }
     run_.clear();
+    valid_ = 0;
+  }
+
+  void peek(const Strings& in, size_t bytes, Strings& out) const override {
+    if (!run_.empty() && valid_ == run_.size()) {
+      size_t start = run_.size() - std::min(run_.size(), bytes);
+      while ((run_[start] & 0xC0) == 0x80) --start;
+      out.push_back(run_.substr(start));
+    }
+    out.insert(out.end(), in.begin(), in.end());
   }
 
  private:
@@ -91,6 +121,7 @@ class ByteFallback : public DecodeStep {
   }
 
   std::string run_;
+  size_t valid_ = 0;  // the length of its longest beginning that is valid UTF-8
 };
 
 // Returns how many of the `count` copies are left to remove.

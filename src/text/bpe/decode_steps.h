@@ -19,6 +19,9 @@ class DecodeStep {
 
   virtual void push(std::string text, Strings& out) = 0;
   virtual void flush(Strings& /*out*/) {}
+  // Maps what earlier steps hold back, without a change of state. A step that holds back valid text adds its
+  // last `bytes` bytes, in whole characters.
+  virtual void peek(const Strings& in, std::size_t bytes, Strings& out) const = 0;
 };
 
 using DecodeStepPtr = std::unique_ptr<DecodeStep>;
