@@ -46,8 +46,8 @@ class BatchRun {
     }
     fmt::print(stderr,
                "{:.1f} tokens/s, {:.2f} tokens per round, drafter: {} ({} requests answered, {} failed)\n",
-               tokens_ / watch.seconds(), tokens_ / std::max(rounds_, 1.0), engine_.info().drafter, answered_,
-               failed_);
+               tokens_ / (watch.seconds() - idle_seconds_), tokens_ / std::max(rounds_, 1.0),
+               engine_.info().drafter, answered_, failed_);
   }
 
  private:
@@ -56,10 +56,18 @@ class BatchRun {
     std::string json;  // empty until it is known
   };
 
-  // Keeps enough requests waiting to fill every slot that a round frees.
+  std::optional<JsonLines::Line> wait_for_line() {
+    const Stopwatch watch;
+    std::optional<JsonLines::Line> line = lines_.next();
+    idle_seconds_ += watch.seconds();
+    return line;
+  }
+
+  // Keeps enough requests waiting to fill every slot that a round frees. A client may hold its next line
+  // until it has an answer, so this waits only when none is owed.
   void read_more() {
     while (engine_.unfinished() < 2 * engine_.info().max_batch) {
-      const std::optional<JsonLines::Line> line = lines_.next();
+      const std::optional<JsonLines::Line> line = answers_.empty() ? wait_for_line() : lines_.next_if_ready();
       if (!line) return;
       Answer& answer = answers_.emplace_back(Answer{line->number});
       try {
@@ -98,6 +106,7 @@ class BatchRun {
   std::deque<Answer> answers_;  // not yet written, in the order of the input
   std::map<RequestId, Answer*> running_;
   std::set<std::string> ignored_;
+  double idle_seconds_ = 0;
   double tokens_ = 0;
   double rounds_ = 0;
   int answered_ = 0;

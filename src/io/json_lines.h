@@ -1,8 +1,9 @@
 #pragma once
 
-#include <fstream>
 #include <optional>
 #include <string>
+
+#include "io/input.h"
 
 namespace forerun {
 
@@ -17,10 +18,19 @@ class JsonLines {
   // "-" is standard input.
   explicit JsonLines(const std::string& path);
 
-  std::optional<Line> next();
+  // Waits for a line. Nothing at the end.
+  std::optional<Line> next() { return take(true); }
+  // Nothing unless a whole line has arrived.
+  std::optional<Line> next_if_ready() { return take(false); }
 
  private:
-  std::ifstream file_;
+  std::optional<Line> take(bool wait);
+
+  Input input_;
+  std::string buffer_;
+  std::size_t start_ = 0;     // of the next line in the buffer
+  std::size_t searched_ = 0;  // there is no newline from start_ up to here
+  bool ended_ = false;
   int number_ = 0;
 };
 

@@ -1,6 +1,9 @@
 """forerun run --input."""
 
 import json
+import os
+import socket
+import subprocess
 
 import pytest
 import torch
@@ -209,6 +212,36 @@ def test_files_as_editors_save_them(forerun, tiny, tmp_path):
     assert forerun.lines(tiny, b"") == []
     for path in (tmp_path / "absent.jsonl", tmp_path):
         assert f"cannot read {path}" in forerun.refusal("run", tiny, "--input", path)
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+def test_a_client_may_wait_for_each_answer(forerun, tiny, blocking):
+    ours, theirs = socket.socketpair()
+    ours.settimeout(60)
+    os.set_blocking(theirs.fileno(), blocking)
+    command = [forerun.path, "run", tiny, "--input", "-", "--max-tokens", "5"]
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs) as process, ours, ours.makefile() as answers:
+        theirs.close()
+        ours.sendall(b'{"prompt": [1]}\n\n{"prom')
+        assert json.loads(answers.readline())["prompt_token_ids"] == [1]
+        ours.sendall(b'pt": [2]}\n')
+        assert json.loads(answers.readline())["prompt_token_ids"] == [2]
+        ours.sendall(b"bad\n")
+        assert json.loads(answers.readline())["line"] == 4
+        ours.shutdown(socket.SHUT_WR)
+        assert answers.read() == ""
+    assert process.returncode == 0
+
+
+def test_a_read_error_is_not_the_end_of_the_input(forerun, tiny):
+    ours, theirs = socket.socketpair()
+    ours.sendall(b'{"prompt": [1], "max_tokens": 1}\n')
+    theirs.sendall(b"unread, so that closing resets the connection")
+    ours.close()
+    with theirs:
+        command = [forerun.path, "run", tiny, "--input", "-"]
+        result = subprocess.run(command, stdin=theirs, capture_output=True, text=True, timeout=60)
+    assert result.returncode == 1 and "cannot read standard input: Connection reset" in result.stderr
 
 
 def test_a_large_batch_keeps_its_order(forerun, tiny, device):
