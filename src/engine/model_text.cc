@@ -4,12 +4,17 @@
 #include <set>
 
 #include "base/fail.h"
+#include "engine/jobs.h"
 #include "io/fields.h"
 #include "model/config.h"
+#include "text/chat_messages.h"
 #include "text/special_tokens.h"
 
 namespace forerun {
 namespace {
+
+// Real tokenizers add a few tokens, such as one for padding, that the weights lack.
+constexpr int kSpareTokens = 64;
 
 void read_eos_tokens(const Fields& fields, std::set<Token>& tokens) {
   const Json* listed = fields.find("eos_token_id");
@@ -21,22 +26,6 @@ void read_eos_tokens(const Fields& fields, std::set<Token>& tokens) {
   }
 }
 
-// Clients send content as a list of parts, which the templates of text models do not expect.
-void join_text_parts(Json& message, std::size_t index) {
-  const Fields fields(message, fmt::format("messages[{}].", index));
-  if (!fields.text("role")) fields.refuse("role", "a string");
-  const Json* content = fields.find("content");
-  if (content != nullptr ? content->is_string() : fields.find("tool_calls") != nullptr) return;
-  const char* wanted = "a string or a list of text parts";
-  if (content == nullptr || !content->is_array()) fields.refuse("content", wanted);
-  std::string joined;
-  for (const Json& part : *content) {
-    if (!part.contains("text") || !part["text"].is_string()) fields.refuse("content", wanted);
-    joined += (&part == &content->front() ? "" : "\n") + part["text"].get<std::string>();
-  }
-  message["content"] = joined;
-}
-
 }  // namespace
 
 ModelText::ModelText(const std::filesystem::path& folder, int vocabulary, const Notify& notify)
@@ -45,7 +34,7 @@ ModelText::ModelText(const std::filesystem::path& folder, int vocabulary, const 
   read_eos_tokens(
       Fields(text_config_of(read_json(folder / "config.json")), (folder / "config.json: ").string()), eos);
 
-  if (const auto path = folder / "generation_config.json"; std::filesystem::exists(path)) {
+  if (const auto path = folder / "generation_config.json"; is_present(path)) {
     const Json config = read_json(path);
     const Fields fields(config, path.string() + ": ");
     read_eos_tokens(fields, eos);
@@ -58,10 +47,20 @@ ModelText::ModelText(const std::filesystem::path& folder, int vocabulary, const 
       default_sampling_.top_p = static_cast<float>(fields.number("top_p").value_or(1));
       default_sampling_.min_p = static_cast<float>(fields.number("min_p").value_or(0));
     }
+    try {
+      check_sampling(default_sampling_);
+    } catch (const Error& error) {
+      fail("{}: {}", path.string(), error.what());
+    }
   }
 
-  if (const auto path = folder / "tokenizer.json"; std::filesystem::exists(path)) {
+  if (const auto path = folder / "tokenizer.json"; is_present(path)) {
     const Tokenizer& tokenizer = tokenizer_.emplace(path);
+    if (tokenizer.size() > vocabulary + kSpareTokens) {
+      notify(
+          fmt::format("{} has {} tokens, but the model has only {}; check that it is this model's tokenizer",
+                      path.string(), tokenizer.size(), vocabulary));
+    }
     if (const auto token = tokenizer.find(read_special_tokens(folder)["eos_token"])) eos.insert(*token);
   } else {
     notify(fmt::format("{} has no tokenizer.json, so prompts must be token ids and answers have no text",
@@ -96,18 +95,18 @@ std::vector<Token> ModelText::tokenize(const std::string& text, bool add_special
 std::string ModelText::render(const Chat& chat) const {
   if (!chat_template_) fail("the model has no chat template; use --raw, or `prompt` in place of `messages`");
   Json messages = parse_json(chat.messages_json, "messages");
-  if (!messages.is_array() || messages.empty())
-    fail("messages is {}, but must be a list with at least one message", quote(messages));
-  for (std::size_t i = 0; i < messages.size(); ++i) {
-    if (!messages[i].is_object())
-      fail("messages[{}] is {}, but must be an object with role and content", i, quote(messages[i]));
-    join_text_parts(messages[i], i);
-  }
+  adapt_messages(messages, chat_template_->mentions("developer"));
   Json variables = parse_json(chat.variables_json, "the template's variables");
   if (!variables.is_object())
     fail("the template's variables are {}, but must be an object", quote(variables));
   variables.emplace("add_generation_prompt", true);
-  return chat_template_->render(messages, variables);
+  std::string prompt = chat_template_->render(messages, variables);
+  if (prompt.empty()) {
+    fail(
+        "the chat template is empty, or writes nothing for these messages; "
+        "check chat_template.jinja or tokenizer_config.json, or use --raw or `prompt`");
+  }
+  return prompt;
 }
 
 }  // namespace forerun

@@ -17,6 +17,7 @@ using namespace std::string_view_literals;
 constexpr std::array kRead{"messages"sv,
                            "prompt"sv,
                            "tools"sv,
+                           "tool_choice"sv,
                            "chat_template_kwargs"sv,
                            "max_tokens"sv,
                            "max_completion_tokens"sv,
@@ -40,11 +41,21 @@ constexpr std::array kHarmless{"model"sv, "user"sv,     "stream"sv,  "stream_opt
 const Json& unsupported_fields() {
   static const Json neutral = Json::parse(R"({
     "n": 1, "best_of": 1, "echo": false, "suffix": "", "min_tokens": 0, "top_logprobs": 0, "stop_token_ids": [],
-    "tool_choice": "auto", "response_format": {"type": "text"}})");
+    "response_format": {"type": "text"}})");
   return neutral;
 }
 
+// Nothing can force the model to call a tool.
+const Json* offered_tools(const Fields& fields) {
+  const Json* choice = fields.find("tool_choice");
+  if (choice == nullptr || *choice == "auto") return fields.find("tools");
+  if (*choice != "none")
+    fields.refuse("tool_choice", R"("auto", "none" or absent: nothing else is supported)");
+  return nullptr;
+}
+
 decltype(Request::prompt) read_prompt(const Fields& fields) {
+  const Json* tools = offered_tools(fields);
   const Json* messages = fields.find("messages");
   const Json* prompt = fields.find("prompt");
   if ((messages == nullptr) == (prompt == nullptr))
@@ -52,7 +63,7 @@ decltype(Request::prompt) read_prompt(const Fields& fields) {
   if (messages != nullptr) {
     Json variables =
         fields.object("chat_template_kwargs") ? *fields.find("chat_template_kwargs") : Json::object();
-    if (const Json* tools = fields.find("tools")) variables["tools"] = *tools;
+    if (tools != nullptr) variables["tools"] = *tools;
     return Chat{messages->dump(), variables.dump()};
   }
   if (prompt->is_string()) return prompt->get<std::string>();

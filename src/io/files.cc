@@ -1,12 +1,9 @@
 #include "io/files.h"
 
-#include <cerrno>
-#include <cstring>
-#include <fstream>
 #include <nlohmann/json.hpp>
-#include <sstream>
 
 #include "base/fail.h"
+#include "io/input.h"
 
 namespace forerun {
 namespace {
@@ -16,12 +13,23 @@ constexpr int kMaxJsonDepth = 128;
 
 }  // namespace
 
-std::string read_file(const std::filesystem::path& path) {
-  std::ifstream file(path, std::ios::binary);
-  if (!file) fail("cannot read {}: {}", path.string(), std::strerror(errno));
-  std::ostringstream content;
-  content << file.rdbuf();
-  return std::move(content).str();
+bool is_present(const std::filesystem::path& path) {
+  std::error_code error;
+  if (std::filesystem::exists(path, error)) return true;
+  if (std::filesystem::is_symlink(path, error)) {
+    fail("{} is a broken link to {}; fetch the file again, or copy the folder with cp -L", path.string(),
+         std::filesystem::read_symlink(path).string());
+  }
+  return false;
+}
+
+std::string read_file(const std::filesystem::path& path) { return Input(path).read_all(); }
+
+std::string describe_json_error(const std::exception& error) {
+  std::string message = error.what();
+  if (message.starts_with("[json.exception")) message.erase(0, message.find(' ') + 1);
+  if (message.find("ill-formed UTF-8") != std::string::npos) message += "; files must be UTF-8";
+  return message;
 }
 
 Json parse_json(std::string_view text, std::string_view source) {
@@ -32,7 +40,12 @@ Json parse_json(std::string_view text, std::string_view source) {
   try {
     return Json::parse(text, limit_depth);
   } catch (const Json::exception& error) {
-    fail("{} is not valid JSON: {}", source, error.what());
+    std::string message = describe_json_error(error);
+    // A text of one line is often a line of a file, whose number the caller gives.
+    constexpr std::string_view kFirstLine = "parse error at line 1, ";
+    if (message.starts_with(kFirstLine) && text.find('\n') == std::string_view::npos)
+      message.replace(0, kFirstLine.size(), "parse error at ");
+    fail("{} is not valid JSON: {}", source, message);
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <exception>
 #include <filesystem>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
@@ -10,7 +11,13 @@ namespace forerun {
 // Objects keep their order, which chat templates print. Finding a key takes linear time.
 using Json = nlohmann::ordered_json;
 
+// For a file that may be left out. A broken link is an error, since its file was meant to be there.
+bool is_present(const std::filesystem::path& path);
+
 std::string read_file(const std::filesystem::path& path);
+
+// The JSON library's message, for users.
+std::string describe_json_error(const std::exception& error);
 
 // `source` names the text in errors. A byte-order mark is skipped.
 Json parse_json(std::string_view text, std::string_view source);

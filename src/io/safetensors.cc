@@ -40,7 +40,7 @@ template <class... Args>
 
 bool is_file(const fs::path& path) {
   std::error_code error;
-  return fs::is_regular_file(path, error);
+  return is_present(path) && fs::is_regular_file(path, error);
 }
 
 SortedJson parse_object(std::string_view text, const fs::path& path, std::string_view part) {

@@ -1,5 +1,6 @@
 #include "text/chat_template.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
@@ -17,14 +18,10 @@ using Sources = std::map<std::string, std::string>;  // by the template's name
 constexpr int kMaxJsonDepth = 128;  // as deep as parse_json() goes
 
 struct Program {
+  std::string source;
   jinja::Block block;
   std::string error;  // empty if it parsed
 };
-
-bool is_present(const fs::path& path) {
-  std::error_code error;
-  return fs::exists(path, error);
-}
 
 Sources read_template_files(const fs::path& folder) {
   Sources sources;
@@ -103,6 +100,7 @@ std::optional<ChatTemplate> ChatTemplate::load(const fs::path& model_folder) {
   auto contents = std::make_shared<Contents>();
   for (const auto& [name, source] : sources) {
     Program& program = contents->programs[name];
+    program.source = source;
     try {
       program.block = jinja::parse(source);
     } catch (const Error& error) {
@@ -113,6 +111,12 @@ std::optional<ChatTemplate> ChatTemplate::load(const fs::path& model_folder) {
   for (const auto& [name, token] : read_special_tokens(model_folder))
     jinja::put(contents->defaults, name, token);
   return ChatTemplate(std::move(contents));
+}
+
+bool ChatTemplate::mentions(std::string_view word) const {
+  return std::ranges::any_of(contents_->programs, [&](const auto& named) {
+    return named.second.source.find(word) != std::string::npos;
+  });
 }
 
 std::string ChatTemplate::render(const Json& messages, const Json& variables) const {

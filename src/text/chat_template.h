@@ -20,6 +20,9 @@ class ChatTemplate {
   // special tokens. Given tools, a template named tool_use is preferred to the default. Thread-safe.
   std::string render(const Json& messages, const Json& variables) const;
 
+  // Whether the source of any of the templates has this word.
+  bool mentions(std::string_view word) const;
+
  private:
   struct Contents;
   explicit ChatTemplate(std::shared_ptr<const Contents> contents) : contents_(std::move(contents)) {}

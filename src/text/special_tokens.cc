@@ -26,8 +26,7 @@ void merge(const Json& file, Tokens& tokens) {
 }
 
 Json read_if_present(const std::filesystem::path& path) {
-  std::error_code error;
-  return std::filesystem::exists(path, error) ? read_json(path) : Json::object();
+  return is_present(path) ? read_json(path) : Json::object();
 }
 
 }  // namespace

@@ -151,6 +151,32 @@ def test_prompts_and_text_equal_the_tokenizers(forerun, tiny):
     assert any("\ufffd" in answer["text"] for answer in answers)
 
 
+def test_messages_are_given_to_the_template_as_it_expects(forerun, tiny, tmp_path):
+    def prompts(template, *requests):
+        (folder / "chat_template.jinja").write_text(template)
+        answers = forerun.answers(folder, requests, "--max-tokens", 1)
+        return [load_tokenizer(tiny).decode(answer["prompt_token_ids"]) for answer in answers]
+
+    def call(arguments):
+        calls = [{"function": {"name": "f", "arguments": arguments}}]
+        return {"messages": [{"role": "assistant", "content": None, "tool_calls": calls}]}
+
+    folder = copy_model(tiny, tmp_path)
+    template = "{{ messages[0].content + '|' }}{{ messages[0].tool_calls[0].function.arguments.city }}"
+    assert prompts(template, call('{"city": "Oslo"}'), call({"city": "Rome"})) == ["|Oslo", "|Rome"]
+    [refused] = forerun.answers(folder, [call("{city")])
+    assert "messages[0].tool_calls[0].function.arguments is not valid JSON" in refused["error"]
+
+    developer = {"messages": [{"role": "developer", "content": "x"}]}
+    assert prompts("{{ messages[0].role }}", developer) == ["system"]
+    assert prompts("{{ messages[0].role }}{% if role == 'developer' %}{% endif %}", developer) == [
+        "developer"
+    ]
+
+    offers = [{"messages": HELLO, "tools": [1], "tool_choice": choice} for choice in ("auto", "none")]
+    assert prompts("{{ tools }}", *offers) == ["[1]", "None"]
+
+
 def test_flags_are_defaults_and_unseeded_requests_differ(forerun, tiny):
     request = {"prompt": "a", "ignore_eos": True}
     requests = [request, request, request | {"max_completion_tokens": 3}, *[request | {"seed": 4}] * 2]
@@ -160,7 +186,11 @@ def test_flags_are_defaults_and_unseeded_requests_differ(forerun, tiny):
 
 
 BAD_LINES = {
-    b"{not json": "not valid JSON",
+    b"{not json": "not valid JSON: parse error at column 3: ",
+    b'{"prompt": "caf\xe9"}': "files must be UTF-8",
+    b'{"prompt": "a", "top_p": 1e999}': "not valid JSON: number overflow",
+    b'{"prompt": "a", "tool_choice": "required"}': 'tool_choice is "required"',
+    b'{"messages": [{"role": "assistant", "tool_calls": 1}]}': "messages[0].tool_calls is 1",
     b'{"prompt": "\xff"}': "not valid JSON",
     b"[1]": "must be an object",
     b"[" * 100_000: "nests deeper",

@@ -131,7 +131,48 @@ def test_a_truncated_file_is_named(forerun, tiny, tmp_path, name):
     whole = (folder / name).read_bytes()
     for size in (0, 5, len(whole) // 2, len(whole) - 3):
         (folder / name).write_bytes(whole[:size])
-        assert name in forerun.refusal("run", folder, "a")
+        message = forerun.refusal("run", folder, "a")
+        assert name in message and "json.exception" not in message
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "generation_config.json",
+        "chat_template.jinja",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "model.safetensors",
+    ],
+)
+def test_a_broken_link_is_named(forerun, tiny, tmp_path, name):
+    path = copy_model(tiny, tmp_path) / name
+    path.unlink(missing_ok=True)
+    path.symlink_to("../blobs/gone")
+    assert f"{path} is a broken link to ../blobs/gone" in forerun.refusal("run", path.parent, "a")
+
+
+@pytest.mark.parametrize(("added", "noted"), [(8, False), (500, True)])
+def test_a_tokenizer_far_larger_than_the_model_gets_a_note(forerun, tiny, tmp_path, added, noted):
+    folder = copy_model(tiny, tmp_path)
+    tokenizer = load_tokenizer(folder)
+    tokenizer.add_tokens([f"<extra{i}>" for i in range(added)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    result = forerun("run", folder, "a", "--max-tokens", 1)
+    assert (result.returncode, "but the model has only 263" in result.stderr) == (0, noted)
+
+
+def test_bad_recommended_sampling_is_refused_at_load(forerun, tiny, tmp_path):
+    folder = copy_model(tiny, tmp_path)
+    edit_json(folder / "generation_config.json", do_sample=True, top_p=2)
+    assert "generation_config.json: top_p is 2" in forerun.refusal("run", folder, "--input", "-")
+
+
+def test_an_empty_template_is_named(forerun, tiny, tmp_path):
+    folder = copy_model(tiny, tmp_path)
+    (folder / "chat_template.jinja").write_text("\n")
+    assert "the chat template is empty" in forerun.refusal("run", folder, "a")
+    assert forerun("run", folder, "a", "--raw", "--max-tokens", 1).returncode == 0
 
 
 def test_a_folder_that_is_no_model(forerun, tmp_path):

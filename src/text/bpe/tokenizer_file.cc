@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
+#include "io/files.h"
 
 namespace forerun::bpe {
 namespace {
@@ -75,7 +76,7 @@ class Reader final : public json::json_sax_t {
   }
 
   bool parse_error(size_t, const std::string&, const json::exception& error) override {
-    fail("not valid JSON: {}", error.what());
+    fail("not valid JSON: {}", describe_json_error(error));
   }
 
  private:
