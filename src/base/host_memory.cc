@@ -7,11 +7,11 @@
 #include <array>
 #include <cstdint>
 #include <cstdio>
-#include <fstream>
 #include <limits>
-#include <optional>
 
+#include "base/cgroup.h"
 #include "base/host_device.h"
+#include "base/status_file.h"
 #include "forerun/error.h"
 
 #ifdef __SANITIZE_ADDRESS__
@@ -22,18 +22,6 @@
 #endif
 
 namespace forerun {
-namespace {
-
-// The number after `label` in one of the kernel's status files, or its first number for no label.
-std::optional<std::size_t> read_figure(const char* path, const std::string& label = {}) {
-  std::ifstream file(path);
-  for (std::string word; word != label && file >> word;) {
-  }
-  std::size_t value = 0;
-  return file >> value ? std::optional(value) : std::nullopt;
-}
-
-}  // namespace
 
 Memory allocate_host(std::size_t bytes, Pages pages) {
   // Linux aligns a mapping to huge pages when its length is a multiple of them. One spare byte makes room
@@ -60,9 +48,7 @@ std::size_t free_host_memory() {
     free = std::min(free, limit - std::min(limit, used));
   };
   if (const auto kib = read_figure("/proc/meminfo", "MemAvailable:")) respect(*kib * 1024, 0);
-  if (const auto limit = read_figure("/sys/fs/cgroup/memory.max")) {
-    respect(*limit, read_figure("/sys/fs/cgroup/memory.stat", "anon").value_or(0));
-  }
+  if (const auto allowed = cgroup_free_memory()) respect(*allowed, 0);
   for (const auto& [resource, label] : {std::pair{RLIMIT_AS, "VmSize:"}, std::pair{RLIMIT_DATA, "VmData:"}}) {
     rlimit limit{};
     getrlimit(resource, &limit);
@@ -75,6 +61,8 @@ std::string format_bytes(double bytes) {
   std::array<char, 48> text{};
   if (bytes >= 1e9) {
     std::snprintf(text.data(), text.size(), "%.1f GB", bytes / 1e9);
+  } else if (bytes < 1e6) {
+    std::snprintf(text.data(), text.size(), bytes >= 1e4 ? "%.0f kB" : "%.1f kB", bytes / 1e3);
   } else {
     std::snprintf(text.data(), text.size(), bytes >= 1e7 ? "%.0f MB" : "%.1f MB", bytes / 1e6);
   }

@@ -10,7 +10,7 @@
 #include <system_error>
 #include <utility>
 
-#include "base/host_device.h"
+#include "base/cgroup.h"
 #include "forerun/error.h"
 
 namespace forerun {
@@ -40,12 +40,8 @@ int usable_cores() {
     int first = 0;
     cores.insert(siblings >> first ? first : cpu);
   }
-  int count = static_cast<int>(cores.size());
-  int quota = 0;
-  int period = 0;
-  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period)
-    count = std::min(count, ceil_div(quota, period));
-  return std::max(count, 1);
+  const std::size_t count = std::min(cores.size(), cgroup_cores().value_or(cores.size()));
+  return std::max(static_cast<int>(count), 1);
 }
 
 ThreadPool::ThreadPool(int threads) : size_(threads), cursors_(threads) {
