@@ -19,6 +19,7 @@ if(NOT FORERUN_BACKEND_ONLY)
   find_package(CURL REQUIRED)
   find_package(PkgConfig REQUIRED)
   pkg_check_modules(unicode REQUIRED IMPORTED_TARGET libpcre2-8>=10.40 libutf8proc)
+  pkg_check_modules(libedit REQUIRED IMPORTED_TARGET libedit)
 
   # Lowest first: a folder includes only from those before it.
   forerun_folder(io forerun_base fmt::fmt nlohmann_json::nlohmann_json CURL::libcurl)
@@ -31,7 +32,7 @@ if(NOT FORERUN_BACKEND_ONLY)
 
   file(GLOB sources CONFIGURE_DEPENDS src/cli/*.cc)
   add_executable(forerun ${sources})
-  target_link_libraries(forerun forerun_bench CLI11::CLI11)
+  target_link_libraries(forerun forerun_bench CLI11::CLI11 PkgConfig::libedit)
   target_compile_definitions(forerun PRIVATE FORERUN_VERSION="${PROJECT_VERSION}")
 endif()
 

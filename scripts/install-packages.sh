@@ -2,8 +2,8 @@
 # Installs the missing Debian or Ubuntu packages of the groups named: build, test, lint.
 set -euo pipefail
 
-build=(ca-certificates cmake g++ ninja-build pkg-config libcli11-dev libcurl4-openssl-dev libfmt-dev libpcre2-dev
-  libutf8proc-dev nlohmann-json3-dev)
+build=(ca-certificates cmake g++ ninja-build pkg-config libcli11-dev libcurl4-openssl-dev libedit-dev libfmt-dev
+  libpcre2-dev libutf8proc-dev nlohmann-json3-dev)
 test=(ccache libgmock-dev libgtest-dev python3-venv time)
 lint=(clang-format-22 clang-tidy-22 git)
 if [[ $(uname -m) == x86_64 ]]; then

@@ -3,6 +3,7 @@
 #include <new>
 
 #include "bench/bench.h"
+#include "cli/integer_flags.h"
 #include "cli/run.h"
 #include "cli/terminal.h"
 #include "engine/jobs.h"
@@ -97,6 +98,7 @@ int run_command(int argc, char** argv) {
   BenchFlags bench;
   add_run(app, run);
   add_bench(app, bench);
+  make_integer_flags_decimal(app);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

@@ -1,13 +1,18 @@
 #include <unistd.h>
 
+#include <algorithm>
+#include <cctype>
 #include <csignal>
-#include <iostream>
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
+#include "cli/line_editor.h"
 #include "cli/run.h"
 #include "cli/terminal.h"
+#include "engine/jobs.h"
+#include "engine/sizing.h"
 #include "io/files.h"
+#include "io/input.h"
 #include "text/utf8.h"
 
 namespace forerun::cli {
@@ -25,6 +30,7 @@ class Conversation {
   }
 
   const EngineInfo& info() const { return engine_.info(); }
+  bool has_history() const { return !options_.raw && !messages_.empty(); }
   void clear() { messages_.clear(); }
 
   void answer(const std::string& text) {
@@ -77,26 +83,56 @@ class Conversation {
   Json messages_ = Json::array();
 };
 
+std::string_view trim(std::string_view text) {
+  constexpr std::string_view kSpace = " \t\r\n";
+  text.remove_prefix(std::min(text.find_first_not_of(kSpace), text.size()));
+  return text.substr(0, text.find_last_not_of(kSpace) + 1);
+}
+
+// One line that starts with a slash and a plain word. A path or a comment is a message.
+bool is_command(std::string_view text) {
+  if (!text.starts_with('/') || text.find('\n') != std::string_view::npos) return false;
+  return std::ranges::all_of(text.substr(0, text.find(' ')).substr(1),
+                             [](unsigned char letter) { return std::isalpha(letter) != 0 || letter == '?'; });
+}
+
+void take_turn(Conversation& conversation, const std::string& message) {
+  interrupted = 0;
+  std::signal(SIGINT, [](int) { interrupted = 1; });
+  try {
+    conversation.answer(message);
+  } catch (const PromptTooLong& error) {
+    fmt::print(
+        stderr, "forerun: {}{}\n", error.what(),
+        conversation.has_history() ? ". It includes the conversation so far, which /clear forgets" : "");
+  } catch (const Error& error) {
+    fmt::print(stderr, "forerun: {}\n", error.what());
+  }
+  std::signal(SIGINT, SIG_DFL);
+}
+
 void chat(Conversation& conversation) {
-  fmt::print(stderr,
-             "Type a message. Ctrl-C stops an answer, /clear forgets the conversation, Ctrl-D leaves.\n");
-  for (std::string line; fmt::print(stderr, "\n> "), std::getline(std::cin, line) && line != "/exit";) {
-    if (line == "/clear") conversation.clear();
-    if (line.empty() || line == "/clear") continue;
-    interrupted = 0;
-    std::signal(SIGINT, [](int) { interrupted = 1; });
-    try {
-      conversation.answer(line);
-    } catch (const Error& error) {
-      fmt::print(stderr, "forerun: {}\n", error.what());
+  constexpr const char* kHelp =
+      "Type a message. Ctrl-C stops an answer, /clear forgets the conversation, /exit or Ctrl-D leaves.\n";
+  LineEditor editor;
+  fmt::print(stderr, "{}\n", kHelp);
+  while (const std::optional<std::string> message = editor.read()) {
+    const std::string_view trimmed = trim(*message);
+    if (trimmed == "/exit") return;
+    if (trimmed == "/clear") {
+      conversation.clear();
+    } else if (is_command(trimmed)) {
+      std::fputs(kHelp, stderr);
+    } else if (!trimmed.empty()) {
+      take_turn(conversation, *message);
     }
-    std::signal(SIGINT, SIG_DFL);
+    fmt::print(stderr, "\n");
   }
   fmt::print(stderr, "\n");
 }
 
 std::string read_prompt_from_input() {
-  std::string text = read_file("/dev/stdin");
+  std::string text = Input::standard().read_all();
   if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
   if (text.empty())
     fail("there is no prompt; give one as an argument or on standard input, or use --input FILE.jsonl");
@@ -106,6 +142,7 @@ std::string read_prompt_from_input() {
 }  // namespace
 
 void run_prompt(RunOptions options) {
+  check_options(options.engine);
   if (!options.prompt && isatty(STDIN_FILENO) == 0) options.prompt = read_prompt_from_input();
   options.engine.max_batch = 1;
   Conversation conversation(options);

@@ -49,11 +49,10 @@ void check_sampling(const SamplingParams& params) {
 Job make_job(std::vector<Token> prompt, const SamplingParams& params, int vocabulary, int max_length) {
   check_sampling(params);
   if (std::ssize(prompt) >= max_length) {
-    fail(
-        "the prompt is too long: it has {} tokens, and the context holds {} with the answer; shorten it, or "
-        "raise "
-        "--max-model-len if the model allows",
-        prompt.size(), max_length);
+    throw PromptTooLong(
+        fmt::format("the prompt is too long: it has {} tokens, and the context holds {} with the answer; "
+                    "shorten it, or raise --max-model-len if the model allows",
+                    prompt.size(), max_length));
   }
   const auto length = static_cast<int>(prompt.size());
   Job job{.tokens = std::move(prompt),

@@ -2,10 +2,17 @@
 
 #include <vector>
 
+#include "forerun/error.h"
 #include "forerun/request.h"
 #include "schedule/plan.h"
 
 namespace forerun {
+
+// A prompt leaves no room in the context for an answer.
+class PromptTooLong : public Error {
+ public:
+  using Error::Error;
+};
 
 // Refuses values that are wrong for any model.
 void check_sampling(const SamplingParams& params);

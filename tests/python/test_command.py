@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import re
+import socket
 import subprocess
 
 import pytest
@@ -63,6 +64,7 @@ def test_a_terminal_gets_a_chat_that_remembers(forerun, tiny):
         (["a", "--draft-tokens", 64], "from 0 to 63"),
         (["a", "--device", "tpu"], "auto, cpu or cuda"),
         (["a", "--threads", 0], "--threads is 0"),
+        (["a", "--max-batch", 0], "--max-batch is 0"),
         (["a", "--temperature", "nan"], "temperature is nan"),
         (["a", "--top-p", 2], "top_p is 2"),
         (["a" * 300], "prompt is too long"),
@@ -72,6 +74,31 @@ def test_a_terminal_gets_a_chat_that_remembers(forerun, tiny):
 )
 def test_bad_arguments(forerun, tiny, flags, cause):
     assert cause in forerun.refusal("run", tiny, *flags)
+
+
+def test_a_prompt_may_come_from_a_socket(forerun, tiny):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        ours.sendall(b"hi")
+        ours.shutdown(socket.SHUT_WR)
+        command = [forerun.path, "run", tiny, "--max-tokens", "6"]
+        result = subprocess.run(command, stdin=theirs, capture_output=True, timeout=60, check=True)
+    assert result.stdout.decode() == greedy_text(forerun, tiny, 6, messages=[user("hi")]) + "\n"
+
+
+def test_integer_flags_are_decimal_and_checked(forerun, tiny):
+    def tokens(fields, *flags):
+        return forerun.answers(tiny, [{"prompt": "a", "ignore_eos": True} | fields], *flags)[0]["token_ids"]
+
+    for flag, seed in (("010", 10), ("-5", -5), (2**64 - 1, 2**64 - 1)):
+        assert tokens({}, "--seed", flag, "--max-tokens", "020") == tokens({"seed": seed, "max_tokens": 20})
+    for flag, value, cause in (
+        ("--seed", 2**64, "out of range"),
+        ("--top-k", 2**31, "out of range"),
+        ("--threads", "0x2", "not a whole decimal number"),
+    ):
+        result = forerun("run", tiny, "a", flag, value)
+        assert result.returncode == 2 and f"{flag}: {value} is {cause}" in result.stderr
 
 
 def test_without_a_gpu_auto_takes_the_cpu_and_cuda_is_refused(forerun, tiny):
