@@ -15,7 +15,8 @@ namespace forerun {
 struct EngineOptions {
   std::string model;            // a folder or a hub id
   std::string device = "auto";  // or "cpu", "cuda"
-  std::string draft = "auto";   // or "none", "lookup"
+  std::string draft = "auto";   // or "none", "lookup", or a trained drafter's folder or hub id
+  bool with_lookup = true;      // lookup adds its guesses to a trained drafter's
 
   // The engine chooses what is unset.
   std::optional<int> draft_tokens;  // the most drafts for one request in one round, up to 63

@@ -75,8 +75,8 @@ class Backend {
 
   // out[i] = the row of `table` for rows[i].token, in fp32.
   virtual void embed(const Weight& table, DeviceSpan<Row> rows, Matrix out) = 0;
-  // From fp32 to activations. With `chosen`, out[i] comes from in[chosen[i]].
-  virtual void rms_norm(Matrix in, Norm norm, Matrix out, DeviceSpan<int> chosen) = 0;
+  // From fp32 to fp32, perhaps in place, or to activations. Without a scale it only copies.
+  virtual void rms_norm(Matrix in, Norm norm, Matrix out, RowMap rows) = 0;
   virtual void matmul(Matrix in, const Weight& weight, Matrix out, Write write) = 0;
   // `projected` holds each row's queries, keys and values in fp32. Keys and values go to the row's cell.
   virtual void rotate_and_store(Matrix projected, const Rotary& rotary, KvLayer cache, const Batch& batch,
@@ -85,6 +85,10 @@ class Backend {
                       Matrix out) = 0;
 
   virtual void lookup(const LookupJob& job) = 0;
+  virtual void guess(const GuessJob& job) = 0;
+  // Returns the rows that the next level has: on a queued back end job.width for each turn, else those in
+  // use.
+  virtual int grow(const GrowJob& job) = 0;
   // Fills in the picks along each run's accepted path, and perhaps others.
   virtual void pick(const PickJob& job) = 0;
   // Copies each accepted node's KV to the index of its position.

@@ -44,6 +44,17 @@ struct Norm {
   float epsilon = 0;
 };
 
+// Step i of an op reads row from[i] and writes row to[i], and is skipped if either is -1. A list that is left
+// out stands for i itself. There is a step for each of `to`, or else for each row of the output.
+struct RowMap {
+  DeviceSpan<int> from;
+  DeviceSpan<int> to;
+
+  int steps(Matrix out) const { return to.data != nullptr ? to.size : out.rows; }
+  HOST_DEVICE int source(int i) const { return from.data != nullptr ? from[i] : i; }
+  HOST_DEVICE int target(int i) const { return source(i) < 0 ? -1 : to.data != nullptr ? to[i] : i; }
+};
+
 struct Heads {
   int queries = 0;
   int kv = 0;

@@ -52,6 +52,16 @@ struct Matrix {
     return static_cast<T*>(data) + std::int64_t{i} * stride;
   }
   Matrix first(int count) const { return {data, type, count, cols, stride}; }
+
+  // Of several vectors of `width` side by side, each padded like a row.
+  Matrix part(int index, int width) const {
+    return {static_cast<char*>(data) + size_of(type) * index * round_up(width, kStrideUnit), type, rows,
+            width, stride};
+  }
 };
+
+constexpr int width_of_parts(int parts, int width) {
+  return (parts - 1) * round_up(width, kStrideUnit) + width;
+}
 
 }  // namespace forerun

@@ -6,6 +6,7 @@
 #include "bench/drafting.h"
 #include "bench/round_costs.h"
 #include "bench/shapes.h"
+#include "engine/drafters.h"
 #include "engine/jobs.h"
 #include "engine/loading.h"
 #include "engine/sizing.h"
@@ -47,6 +48,13 @@ std::vector<BenchPrompt> random_prompts(const BenchOptions& options, int vocabul
   return prompts;
 }
 
+// Requests that run together have no speed of their own, so they form one category. Too few are repeated.
+void fill_batch(std::vector<BenchPrompt>& prompts, int batch) {
+  if (batch == 1 || prompts.empty()) return;
+  for (std::size_t i = 0; std::ssize(prompts) < batch; ++i) prompts.push_back(prompts[i]);
+  for (BenchPrompt& prompt : prompts) prompt.category = "all";
+}
+
 }  // namespace
 
 BenchReport run_bench(const BenchOptions& options) {
@@ -54,6 +62,7 @@ BenchReport run_bench(const BenchOptions& options) {
   const Notify notify = notifier_of(options.engine);
   const std::unique_ptr<Backend> backend = choose_backend(options.engine, notify);
   const auto [folder, config] = open_model(options);
+  check_range("--max-model-len", options.engine.max_model_len, 2, config.max_length);
   const int max_length = options.engine.max_model_len.value_or(config.max_length);
 
   // Text means nothing to random weights, so they get it only if the user insists.
@@ -62,13 +71,16 @@ BenchReport run_bench(const BenchOptions& options) {
     text.emplace(folder, config.vocabulary, notify);
   if (!text && !options.prompt_file.empty())
     fail("--prompts needs a model folder, for its tokenizer; name one or leave the flag out");
-  const std::vector<BenchPrompt> prompts = text && (text->tokenizer() || !options.prompt_file.empty())
-                                               ? load_prompts(options, *text, config.vocabulary, max_length)
-                                               : random_prompts(options, config.vocabulary, max_length);
+  std::vector<BenchPrompt> prompts = text && (text->tokenizer() || !options.prompt_file.empty())
+                                         ? load_prompts(options, *text, config.vocabulary, max_length)
+                                         : random_prompts(options, config.vocabulary, max_length);
+
+  fill_batch(prompts, options.engine.max_batch.value_or(1));
 
   const auto tensors = options.random_weights ? make_random_tensors(0, !config.tied_head)
-                                              : open_stored_tensors(folder, notify);
+                                              : open_stored_tensors(folder, Role::kTarget, notify);
   const Model model(*backend, config, *tensors, notify);
+  const std::unique_ptr<EagleModel> trained = load_trained_drafter(options.engine, model, *tensors, notify);
   return {.model = options.engine.model,
           .device = backend->traits().name,
           .hardware = backend->traits().detail,
@@ -76,8 +88,8 @@ BenchReport run_bench(const BenchOptions& options) {
           .random_weights = options.random_weights,
           .simulated_acceptance = options.simulated_acceptance,
           .costs = measure_round_costs(model, options),
-          .drafting =
-              compare_drafters(model, options, prompts, text ? text->eos_tokens() : std::vector<Token>())};
+          .drafting = compare_drafters(model, trained.get(), options, prompts,
+                                       text ? text->eos_tokens() : std::vector<Token>())};
 }
 
 }  // namespace forerun

@@ -5,9 +5,11 @@
 #include <map>
 #include <span>
 
+#include "base/fail.h"
 #include "base/stopwatch.h"
-#include "draft/lookup_drafter.h"
+
 #include "draft/scripted_drafter.h"
+#include "engine/drafters.h"
 #include "engine/generator.h"
 #include "engine/loading.h"
 #include "engine/sizing.h"
@@ -65,7 +67,7 @@ Limits limits_for(const Model& model, const BenchOptions& options, const std::ve
   engine.max_model_len = std::ranges::max(prompts, {}, [](const BenchPrompt& prompt) {
                            return prompt.job.max_length;
                          }).job.max_length;
-  return choose_limits(model, engine, notifier_of(engine));
+  return choose_limits(model, nullptr, engine, notifier_of(engine));
 }
 
 // `results` has one entry for each contender in each category.
@@ -82,24 +84,34 @@ void add_totals(std::vector<DraftingResult>& results, std::size_t contenders) {
     }
     results.push_back(all);
   }
-  for (std::size_t i = 0; i < results.size(); ++i)
-    results[i].speedup = results[i - i % contenders].seconds / results[i].seconds;
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    if (results[i].tokens > 0) results[i].speedup = results[i - i % contenders].seconds / results[i].seconds;
+  }
 }
 
 }  // namespace
 
-std::vector<DraftingResult> compare_drafters(const Model& model, const BenchOptions& options,
+std::vector<DraftingResult> compare_drafters(const Model& model, const EagleModel* trained,
+                                             const BenchOptions& options,
                                              const std::vector<BenchPrompt>& prompts,
                                              const std::vector<Token>& eos_tokens) {
   if (prompts.empty()) return {};
   const Limits drafting = limits_for(model, options, prompts, "lookup");
-  LookupDrafter lookup(model.backend());
+  if (drafting.drafts.max_nodes == 1 && options.engine.draft != "none")
+    fail("--draft-tokens is 0, which leaves nothing to compare; use --draft none");
+  std::vector<std::unique_ptr<Drafter>> drafters;
   ScriptedDrafter scripted(model.backend(),
                            {drafting.max_batch, drafting.max_length, model.config().vocabulary,
                             options.simulated_acceptance.value_or(0)});
   std::deque<Contender> contenders;
   contenders.emplace_back("none", model, limits_for(model, options, prompts, "none"), eos_tokens, nullptr);
-  if (options.engine.draft != "none") contenders.emplace_back("lookup", model, drafting, eos_tokens, &lookup);
+  const auto enter = [&](const EagleModel* neural, bool with_lookup) {
+    Drafter* drafter = drafters.emplace_back(make_drafter(model, neural, with_lookup, drafting)).get();
+    contenders.emplace_back(drafter_name(neural, with_lookup), model, drafting, eos_tokens, drafter);
+  };
+  if (options.engine.draft != "none") enter(nullptr, true);
+  if (trained != nullptr) enter(trained, false);
+  if (trained != nullptr) enter(trained, true);
   if (options.simulated_acceptance)
     contenders.emplace_back("simulated", model, drafting, eos_tokens, &scripted);
 
@@ -110,17 +122,19 @@ std::vector<DraftingResult> compare_drafters(const Model& model, const BenchOpti
                     unused);
   }
 
+  // One at a time, the contenders take turns. A batch runs all prompts at once, continuously.
+  const std::ptrdiff_t group = drafting.max_batch == 1 ? 1 : std::ssize(prompts);
   std::vector<DraftingResult> results;
-  for (auto first = prompts.begin(), last = first; first != prompts.end(); first = last) {
-    while (last != prompts.end() && last - first < drafting.max_batch && last->category == first->category)
-      ++last;
+  for (auto first = prompts.begin(); first != prompts.end(); first += group) {
+    const auto last = first + group;
     const auto start =
         std::ranges::find(results, first->category, &DraftingResult::category) - results.begin();
     if (start == std::ssize(results)) {
       for (const Contender& contender : contenders) results.push_back({first->category, contender.name});
     }
     const std::vector<Answer> plain = contenders[0].run({first, last}, results[start]);
-    for (int i = 0; i < std::ssize(plain); ++i) scripted.learn(first[i].job.tokens, plain[i].tokens);
+    for (int i = 0; i < std::ssize(plain); ++i)
+      scripted.learn(first[i].job.tokens, first[i].job.sampling.seed, plain[i].tokens);
     for (std::size_t own = 1; own < contenders.size(); ++own) {
       const std::vector<Answer> answers = contenders[own].run({first, last}, results[start + own]);
       for (std::size_t i = 0; i < plain.size(); ++i)

@@ -4,13 +4,14 @@
 
 #include "bench/bench.h"
 #include "bench/prompts.h"
-#include "model/model.h"
+#include "draft/eagle_model.h"
 
 namespace forerun {
 
-// Runs each batch of prompts plainly and then with each drafter, before it goes on to the next. The results
-// are by category, then for all categories together if there are several.
-std::vector<DraftingResult> compare_drafters(const Model& model, const BenchOptions& options,
+// Runs each prompt, or a whole batch, plainly and then with each drafter, before it goes on to the next. The
+// results are by category, then for all categories together if there are several.
+std::vector<DraftingResult> compare_drafters(const Model& model, const EagleModel* trained,
+                                             const BenchOptions& options,
                                              const std::vector<BenchPrompt>& prompts,
                                              const std::vector<Token>& eos_tokens);
 

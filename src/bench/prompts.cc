@@ -55,9 +55,14 @@ std::vector<BenchPrompt> load_prompts(const BenchOptions& options, const ModelTe
                        make_job(text.encode(request.prompt), request.sampling, vocabulary, max_length)});
   };
   if (options.prompt_file.empty()) {
-    add({{"category", "chat"}, {"turns", {kChatPrompt}}});
-    add({{"category", "copy-and-edit"}, {"turns", {kEditPrompt}}});
-    prompts.resize(std::min<std::size_t>(prompts.size(), options.max_prompts.value_or(2)));
+    for (const auto& [category, turn] : {std::pair{"chat", kChatPrompt}, {"copy-and-edit", kEditPrompt}}) {
+      try {
+        if (std::ssize(prompts) != options.max_prompts) add({{"category", category}, {"turns", {turn}}});
+      } catch (const Error& error) {
+        fail("the built-in {} prompt does not suit this model, so give --prompts or --max-prompts 0: {}",
+             category, error.what());
+      }
+    }
     return prompts;
   }
   JsonLines lines(options.prompt_file);

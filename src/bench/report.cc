@@ -29,9 +29,9 @@ std::string format_table(const BenchReport& report) {
   }
   if (report.drafting.empty()) return table;
 
-  table += "\nprompts          drafter    requests  tokens/s  x plain  tokens/round  changed\n";
+  table += "\nprompts          drafter        requests  tokens/s  x plain  tokens/round  changed\n";
   for (const DraftingResult& result : report.drafting) {
-    table += fmt::format("{:<16} {:<10} {:>8}  {:>8.1f}  {:>7.2f}  {:>12.2f}  {:>7}\n", result.category,
+    table += fmt::format("{:<16} {:<14} {:>8}  {:>8.1f}  {:>7.2f}  {:>12.2f}  {:>7}\n", result.category,
                          result.drafter, result.requests, ratio(result.tokens, result.seconds),
                          result.speedup, ratio(result.tokens, result.rounds), result.changed);
   }

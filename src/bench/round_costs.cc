@@ -1,7 +1,6 @@
 #include "bench/round_costs.h"
 
 #include <algorithm>
-#include <deque>
 #include <set>
 
 #include "base/fail.h"
@@ -10,6 +9,7 @@
 #include "draft/scripted_drafter.h"
 #include "engine/generator.h"
 #include "engine/jobs.h"
+#include "engine/sizing.h"
 
 namespace forerun {
 namespace {
@@ -23,65 +23,90 @@ double median(std::vector<double> values) {
   return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
 }
 
-Limits limits_for(const Model& model, const BenchOptions& options, int batch, int max_length, int nodes) {
-  Limits limits{.max_batch = batch,
-                .max_length = max_length,
-                .prompt_chunk = options.engine.prefill_chunk.value_or(model.backend().traits().prompt_chunk),
-                .drafts = {nodes, batch * nodes, batch * nodes}};
-  limits.blocks = batch * (limits.blocks_per_sequence() + 1);
-  return limits;
-}
-
-// Requests that stay in decoding, with full trees in which every guess is wrong: a round adds one token to
-// each.
-class SteadyRounds {
+// One generator serves all measurements, so that they share one cache.
+class Timings {
  public:
-  SteadyRounds(const Model& model, const BenchOptions& options, int context, int rows)
-      : limits_(
-            limits_for(model, options, options.engine.max_batch.value_or(1), context + slack(options), rows)),
+  Timings(const Model& model, const BenchOptions& options, int context, const std::set<int>& sizes)
+      : model_(model),
+        params_(options.sampling),
+        context_(context),
+        sizes_(sizes),
+        rounds_(static_cast<int>(sizes.size()) * (kWarmUpRounds + kTimedRounds)),
+        limits_(limits_for(options)),
         drafter_(model.backend(), {limits_.max_batch, limits_.max_length, model.config().vocabulary, 0}),
-        generator_(model, limits_, {}, rows > 1 ? &drafter_ : nullptr) {
-    // The context grows as the repeats go on, and passes the stated one half way.
-    const int length = std::max(context - options.repeats * (kWarmUpRounds + kTimedRounds) / 2, 1);
-    SamplingParams params = options.sampling;
-    params.max_tokens.reset();
-    for (int i = 0; i < limits_.max_batch; ++i) {
-      generator_.add(make_job(random_prompt(length, model.config().vocabulary, i), params,
-                              model.config().vocabulary, limits_.max_length));
-    }
-    while (std::ssize(generator_.step().progress) < limits_.max_batch) {
-    }
+        generator_(model, limits_, {}, &drafter_) {}
+
+  double prefill_seconds() {
+    const Job job = job_of(context_, 0, 1);
+    const Stopwatch watch;
+    generator_.add(job);
+    while (generator_.scheduler().unfinished() > 0) generator_.step();
+    return watch.seconds();
   }
 
-  double seconds_per_round() {
-    for (int i = 0; i < kWarmUpRounds; ++i) generator_.step();
-    const Stopwatch watch;
-    for (int i = 0; i < kTimedRounds; ++i)
-      FORERUN_CHECK(std::ssize(generator_.step().progress) == limits_.max_batch);
-    return watch.seconds() / kTimedRounds;
+  // For each size. Every guess is wrong, so a round adds one token, and the context passes the stated one
+  // half way.
+  std::vector<double> round_seconds() {
+    std::vector<JobId> ids(limits_.max_batch);
+    for (int i = 0; i < limits_.max_batch; ++i)
+      ids[i] = generator_.add(job_of(std::max(context_ - rounds_ / 2, 1), i, limits_.max_length));
+    generator_.limit_nodes(0);
+    for (std::size_t started = 0; started < ids.size();) started += generator_.step().progress.size();
+
+    std::vector<double> seconds;
+    for (const int rows : sizes_) {
+      generator_.limit_nodes(rows);
+      for (int i = 0; i < kWarmUpRounds; ++i) generator_.step();
+      const Stopwatch watch;
+      for (int i = 0; i < kTimedRounds; ++i) {
+        if (generator_.step().progress.size() < ids.size())
+          fail("the vocabulary is so small that wrong guesses come true; lower --rows");
+      }
+      seconds.push_back(watch.seconds() / kTimedRounds);
+    }
+    for (const JobId id : ids) generator_.cancel(id);
+    generator_.step();  // hears of the round in flight
+    return seconds;
   }
 
  private:
-  // Room for all rounds, for those that early requests run while later ones prefill, and for lucky guesses.
-  static int slack(const BenchOptions& options) {
-    const int chunks = options.engine.max_batch.value_or(1) *
-                       ceil_div(options.context.value_or(1024), options.engine.prefill_chunk.value_or(128));
-    return kMaxNodes + 4 * (chunks + options.repeats * (kWarmUpRounds + kTimedRounds));
+  Limits limits_for(const BenchOptions& options) const {
+    const int batch = options.engine.max_batch.value_or(1);
+    const int nodes = *sizes_.rbegin();
+    Limits limits{
+        .max_batch = batch,
+        .max_length = context_ + 2 * rounds_,  // with room for lucky guesses
+        .prompt_chunk = options.engine.prefill_chunk.value_or(model_.backend().traits().prompt_chunk),
+        .drafts = {nodes, batch * nodes, batch * nodes}};
+    const double blocks = static_cast<double>(batch) * (limits.blocks_per_sequence() + 1);
+    const double fixed = round_bytes(model_, nullptr, limits, 0);
+    const double bytes = fixed + blocks * (round_bytes(model_, nullptr, limits, 1) - fixed);
+    const auto free = static_cast<double>(model_.backend().free_memory());
+    if (bytes > free || blocks * kBlockTokens > kMaxCacheTokens) {
+      fail(
+          "not enough memory: timing these rounds takes {}, and {} is free; lower --max-batch, --context or "
+          "--rows",
+          format_bytes(bytes), format_bytes(free));
+    }
+    limits.blocks = static_cast<int>(blocks);
+    return limits;
   }
 
+  Job job_of(int length, int seed, int max_tokens) {
+    const int vocabulary = model_.config().vocabulary;
+    params_.max_tokens = max_tokens;
+    return make_job(random_prompt(length, vocabulary, seed), params_, vocabulary, limits_.max_length);
+  }
+
+  const Model& model_;
+  SamplingParams params_;
+  int context_;
+  std::set<int> sizes_;
+  int rounds_;
   Limits limits_;
   ScriptedDrafter drafter_;
   Generator generator_;
 };
-
-double seconds_to_prefill(Generator& generator, const ModelConfig& config, int length) {
-  const Job job = make_job(random_prompt(length, config.vocabulary, 0), {.max_tokens = 1, .temperature = 0},
-                           config.vocabulary, length + 1);
-  const Stopwatch watch;
-  generator.add(job);
-  while (generator.scheduler().unfinished() > 0) generator.step();
-  return watch.seconds();
-}
 
 double prefill_flops(const ModelConfig& config, double length) {
   const double attention =
@@ -90,7 +115,7 @@ double prefill_flops(const ModelConfig& config, double length) {
               static_cast<double>(config.head_parameters()));
 }
 
-double round_bytes(const ModelConfig& config, int context, int batch) {
+double bytes_read(const ModelConfig& config, int context, int batch) {
   double values = static_cast<double>(config.layer_parameters() + config.head_parameters());
   for (const LayerConfig& layer : config.layers) {
     values += 2.0 * config.heads.kv * config.heads.width * batch *
@@ -112,19 +137,17 @@ RoundCosts measure_round_costs(const Model& model, const BenchOptions& options) 
   sizes.insert(1);
 
   const std::unique_ptr<Ceilings> ceilings = model.backend().ceilings();
-  Generator prefiller(model, limits_for(model, options, 1, context + 1, 1), {}, nullptr);
-  std::deque<SteadyRounds> steady;
-  for (const int rows : sizes) steady.emplace_back(model, options, context, rows);
+  Timings timings(model, options, context, sizes);
 
   std::vector<double> bandwidth;
   std::vector<double> peak;
   std::vector<double> prefill;
-  std::vector<std::vector<double>> rounds(sizes.size());
+  std::vector<std::vector<double>> rounds;
   for (int repeat = 0; repeat < options.repeats; ++repeat) {
-    bandwidth.push_back(ceilings->read_bandwidth());
-    for (std::size_t i = 0; i < sizes.size(); ++i) rounds[i].push_back(steady[i].seconds_per_round());
     peak.push_back(ceilings->peak_flops());
-    prefill.push_back(seconds_to_prefill(prefiller, config, context));
+    prefill.push_back(timings.prefill_seconds());
+    rounds.push_back(timings.round_seconds());
+    bandwidth.push_back(ceilings->read_bandwidth());
   }
 
   const auto median_of = [&](auto figure) {
@@ -138,14 +161,14 @@ RoundCosts measure_round_costs(const Model& model, const BenchOptions& options) 
                    .prefill_tokens_per_second = context / median(prefill),
                    .prefill_peak_share = median_of(
                        [&](int r) { return prefill_flops(config, context) / prefill[r] / peak[r]; })};
-  const double bytes = round_bytes(config, context, options.engine.max_batch.value_or(1));
+  const double bytes = bytes_read(config, context, options.engine.max_batch.value_or(1));
   for (const int rows : sizes) {
-    const std::vector<double>& seconds = rounds[costs.rounds.size()];
+    const auto seconds = [&, size = costs.rounds.size()](int r) { return rounds[r][size]; };
     costs.rounds.push_back(
         {.rows = rows,
-         .seconds = median(seconds),
-         .relative = median_of([&](int r) { return seconds[r] / rounds[0][r]; }),
-         .bandwidth_share = median_of([&](int r) { return bytes / seconds[r] / bandwidth[r]; })});
+         .seconds = median_of(seconds),
+         .relative = median_of([&](int r) { return seconds(r) / rounds[r][0]; }),
+         .bandwidth_share = median_of([&](int r) { return bytes / seconds(r) / bandwidth[r]; })});
   }
   return costs;
 }

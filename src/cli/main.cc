@@ -16,7 +16,8 @@ void add_engine_flags(CLI::App& command, EngineOptions& options) {
   options.on_download = DownloadBar();
   command.add_option("MODEL", options.model, "A model's folder, or its id on the Hugging Face hub")
       ->required();
-  command.add_option("--draft", options.draft, "The drafter: auto, none or lookup")->capture_default_str();
+  command.add_option("--draft", options.draft, "auto, none, lookup, or a trained drafter's folder or hub id")
+      ->capture_default_str();
   command.add_option("--draft-tokens", options.draft_tokens,
                      "The most drafts for a request in a round, up to 63");
   command.add_option("--device", options.device, "auto, cpu or cuda")->capture_default_str();
@@ -41,6 +42,7 @@ void add_run(CLI::App& app, RunOptions& options) {
   CLI::App& run = *app.add_subcommand("run", "Answer a prompt, chat, or answer a file of requests");
   add_engine_flags(run, options.engine);
   add_sampling_flags(run, options.sampling);
+  run.add_flag("!--no-lookup", options.engine.with_lookup, "Use a trained drafter alone");
   run.add_option("--kv-cache-tokens", options.engine.kv_cache_tokens,
                  "The KV cache's size (default: what is needed and fits)");
   CLI::Option* prompt =

@@ -9,8 +9,8 @@ class LookupDrafter final : public Drafter {
  public:
   explicit LookupDrafter(Backend& backend) : backend_(backend) {}
 
-  void propose(const Sequences& sequences, DeviceSpan<Turn> turns, DeviceSpan<DraftTree> trees) override {
-    backend_.lookup({sequences, turns, trees});
+  void propose(const Proposal& proposal) override {
+    backend_.lookup({proposal.sequences, proposal.turns, proposal.trees});
   }
 
  private:

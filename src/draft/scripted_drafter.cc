@@ -11,22 +11,23 @@ ScriptedDrafter::ScriptedDrafter(Backend& backend, const Options& options)
       arena_(backend),
       scripts_(arena_.table<Token>(options.slots, options.max_length)) {}
 
-void ScriptedDrafter::learn(std::vector<Token> prompt, const std::vector<Token>& output) {
+void ScriptedDrafter::learn(std::vector<Token> prompt, std::uint64_t seed, const std::vector<Token>& output) {
   prompt.insert(prompt.end(), output.begin(), output.end());
-  known_.push_back(std::move(prompt));
+  known_.emplace(seed, std::move(prompt));
 }
 
-void ScriptedDrafter::admit(int slot, std::span<const Token> tokens) {
-  const auto found = std::ranges::find_if(known_, [&](const std::vector<Token>& text) {
-    return text.size() >= tokens.size() && std::equal(tokens.begin(), tokens.end(), text.begin());
+void ScriptedDrafter::admit(int slot, std::span<const Token> tokens, const Sampling& sampling) {
+  const auto [first, last] = known_.equal_range(sampling.seed);
+  const auto found = std::find_if(first, last, [&](const auto& known) {
+    return std::ranges::mismatch(tokens, known.second).in1 == tokens.end();
   });
-  std::vector<Token> script = found == known_.end() ? std::vector<Token>() : *found;
+  std::vector<Token> script = found == last ? std::vector<Token>() : found->second;
   script.resize(scripts_.width, -1);
   upload(backend_, scripts_[slot], script);
 }
 
-void ScriptedDrafter::propose(const Sequences& sequences, DeviceSpan<Turn> turns,
-                              DeviceSpan<DraftTree> trees) {
+void ScriptedDrafter::propose(const Proposal& proposal) {
+  const auto& [sequences, turns, trees, max_nodes] = proposal;
   backend_.run(GrowFromScript{sequences, turns, trees, scripts_, options_.vocabulary, options_.acceptance,
                               options_.seed},
                turns.size);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include "backend/arena.h"
@@ -21,18 +22,18 @@ class ScriptedDrafter final : public Drafter {
 
   ScriptedDrafter(Backend& backend, const Options& options);
 
-  // A request whose prompt is `prompt` will produce `output`.
-  void learn(std::vector<Token> prompt, const std::vector<Token>& output);
+  // A request with this prompt and seed will produce `output`.
+  void learn(std::vector<Token> prompt, std::uint64_t seed, const std::vector<Token>& output);
 
-  void admit(int slot, std::span<const Token> tokens) override;
-  void propose(const Sequences& sequences, DeviceSpan<Turn> turns, DeviceSpan<DraftTree> trees) override;
+  void admit(int slot, std::span<const Token> tokens, const Sampling& sampling) override;
+  void propose(const Proposal& proposal) override;
 
  private:
   Backend& backend_;
   Options options_;
   Arena arena_;
   DeviceTable<Token> scripts_;
-  std::vector<std::vector<Token>> known_;
+  std::multimap<std::uint64_t, std::vector<Token>> known_;  // by seed
 };
 
 }  // namespace forerun

@@ -5,7 +5,7 @@
 
 #include "base/fail.h"
 #include "base/stopwatch.h"
-#include "draft/lookup_drafter.h"
+#include "engine/drafters.h"
 #include "engine/jobs.h"
 #include "engine/loading.h"
 #include "engine/model_text.h"
@@ -20,13 +20,15 @@ class Engine::Parts {
       : backend(choose_backend(options, notify)),
         folder(open_model_folder(options, true)),
         text(folder.path, folder.config.vocabulary, notify),
-        model(*backend, folder.config, *open_stored_tensors(folder.path, notify), notify),
-        limits(choose_limits(model, options, notify)),
-        drafter(limits.drafts.max_nodes > 1 ? std::make_unique<LookupDrafter>(*backend) : nullptr),
+        tensors(open_stored_tensors(folder.path, Role::kTarget, notify)),
+        model(*backend, folder.config, *tensors, notify),
+        trained(load_trained_drafter(options, model, *tensors, notify)),
+        limits(choose_limits(model, trained.get(), options, notify)),
+        drafter(make_drafter(model, trained.get(), options.with_lookup, limits)),
         generator(model, limits, text.eos_tokens(), drafter.get()),
         info{.device = backend->traits().name,
              .hardware = backend->traits().detail,
-             .drafter = drafter ? "lookup" : "none",
+             .drafter = drafter ? drafter_name(trained.get(), options.with_lookup) : "none",
              .max_model_len = limits.max_length,
              .max_batch = limits.max_batch,
              .default_sampling = text.default_sampling(),
@@ -35,7 +37,9 @@ class Engine::Parts {
   std::unique_ptr<Backend> backend;
   ModelFolder folder;
   ModelText text;
+  std::unique_ptr<Tensors> tensors;
   Model model;
+  std::unique_ptr<EagleModel> trained;
   Limits limits;
   std::unique_ptr<Drafter> drafter;
   Generator generator;

@@ -29,6 +29,7 @@ class Generator {
 
   JobId add(Job job) { return scheduler_.add(std::move(job)); }
   void cancel(JobId id) { scheduler_.cancel(id); }
+  void limit_nodes(int nodes) { scheduler_.limit_nodes(nodes); }
   StepReport step();
 
   const Scheduler& scheduler() const { return scheduler_; }

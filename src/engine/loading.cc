@@ -11,23 +11,23 @@ Notify notifier_of(const EngineOptions& options) {
   return options.on_notice ? options.on_notice : [](const std::string&) {};
 }
 
-ModelFolder open_model_folder(const EngineOptions& options, bool with_weights) {
-  const auto resolve = [&](bool weights) {
-    return resolve_model(options.model, {weights, [&](const DownloadProgress& progress) {
-                                           if (options.on_download)
-                                             options.on_download(progress.file, progress.done,
-                                                                 progress.total);
-                                         }});
+std::filesystem::path fetch(const std::string& name, const EngineOptions& options, bool with_weights) {
+  const auto report = [&](const DownloadProgress& progress) {
+    if (options.on_download) options.on_download(progress.file, progress.done, progress.total);
   };
+  return resolve_model(name, {with_weights, report});
+}
+
+ModelFolder open_model_folder(const EngineOptions& options, bool with_weights) {
   const auto describe = [](const std::filesystem::path& folder) {
     const std::filesystem::path config = folder / "config.json";
     if (!std::filesystem::exists(config))
       fail("{} has no config.json; name the folder of a Hugging Face model", folder.string());
     return ModelFolder{folder, read_model_config(read_json(config), config.string())};
   };
-  ModelFolder folder = describe(resolve(false));
+  ModelFolder folder = describe(fetch(options.model, options, false));
   if (!with_weights) return folder;
-  const std::filesystem::path complete = resolve(true);
+  const std::filesystem::path complete = fetch(options.model, options, true);
   return complete == folder.path ? folder : describe(complete);
 }
 

@@ -11,6 +11,9 @@ namespace forerun {
 // Never empty.
 Notify notifier_of(const EngineOptions& options);
 
+// The folder of a model or drafter, downloaded if need be.
+std::filesystem::path fetch(const std::string& name, const EngineOptions& options, bool with_weights);
+
 struct ModelFolder {
   std::filesystem::path path;
   ModelConfig config;

@@ -15,13 +15,21 @@ int bucket(int count) {
 
 }  // namespace
 
-RoundMemory::RoundMemory(Arena& arena, const Model& model, const Limits& limits,
-                         const std::vector<Token>& eos_tokens) {
-  const int slots = limits.max_batch;
-  const int max_turns = bucket(slots);
+RoundSizes sizes_of(const Limits& limits) {
   const int tree_rows = bucket(limits.max_tree_rows());
-  const int max_rows = tree_rows + limits.prompt_chunk;
-  const int logit_rows = tree_rows + std::min(slots, limits.prompt_chunk);
+  return {.slots = limits.max_batch,
+          .turns = bucket(limits.max_batch),
+          .rows = tree_rows + limits.prompt_chunk,
+          .logit_rows = tree_rows + std::min(limits.max_batch, limits.prompt_chunk),
+          .max_length = limits.max_length,
+          .blocks = limits.blocks};
+}
+
+RoundMemory::RoundMemory(Arena& arena, const Model& model, const Limits& limits,
+                         const std::vector<Token>& eos_tokens)
+    : activations(model.make_activations(arena, sizes_of(limits).rows, sizes_of(limits).logit_rows,
+                                         limits.max_length)) {
+  const auto [slots, max_turns, max_rows, logit_rows, max_length, blocks] = sizes_of(limits);
   sequences = {.slots = arena.span<Sequence>(slots),
                .tokens = arena.table<Token>(slots, limits.max_length),
                .blocks = arena.table<int>(slots, limits.blocks_per_sequence()),
@@ -36,7 +44,7 @@ RoundMemory::RoundMemory(Arena& arena, const Model& model, const Limits& limits,
            .logit_rows = arena.span<int>(logit_rows),
            .blocks = sequences.blocks};
   totals = arena.span<BatchTotals>(1);
-  activations = model.make_activations(arena, max_rows, logit_rows, limits.max_length);
+
   cache = model.make_cache(arena, limits.blocks);
   picks = arena.span<Pick>(logit_rows);
   pick_scratch = arena.raw(model.backend().pick_scratch_bytes(model.config().vocabulary));
@@ -48,6 +56,7 @@ Rounds::Rounds(const Model& model, const Limits& limits, const std::vector<Token
     : model_(model),
       backend_(model.backend()),
       drafter_(drafter),
+      taps_(drafter != nullptr ? drafter->taps() : Taps()),
       arena_(backend_),
       memory_(arena_, model, limits, eos_tokens) {
   for (Landing& landing : landings_) {
@@ -68,13 +77,13 @@ void Rounds::enqueue(const StepPlan& plan) {
   if (backend_.traits().queued && !plan.has_prompts) {
     const Shape shape{bucket(turns), bucket(plan.max_rows), bucket(plan.max_rows)};
     apply(plan, shape.turns);
-    replay({kDraft, shape.turns, plan.has_drafts ? 1 : 0}, [&] { draft(shape.turns, plan.has_drafts); });
+    replay({kDraft, shape.turns, plan.max_nodes}, [&] { draft(shape.turns, plan.max_nodes); });
     replay({kForward, shape.turns, shape.rows}, [&] { forward(shape); });
     replay({kFinish, shape.turns, shape.rows}, [&] { finish(shape); });
   } else {
     Shape shape{turns, plan.max_rows, plan.max_logit_rows};
     apply(plan, turns);
-    draft(turns, plan.has_drafts);
+    draft(turns, plan.max_nodes);
     if (!backend_.traits().queued) shape = {turns, memory_.totals[0].rows, memory_.totals[0].logits};
     forward(shape);
     finish(shape);
@@ -100,7 +109,7 @@ void Rounds::apply(const StepPlan& plan, int turns) {
     backend_.upload(sequences.slots.data + slot, &sequence, sizeof sequence);
     upload(backend_, sequences.tokens[slot], job->tokens);
     upload(backend_, sequences.biases[slot], job->biases);
-    if (drafter_ != nullptr) drafter_->admit(slot, job->tokens);
+    if (drafter_ != nullptr) drafter_->admit(slot, job->tokens, job->sampling);
   }
   upload(backend_, memory_.grants, plan.grants);
   if (!plan.grants.empty())
@@ -110,11 +119,11 @@ void Rounds::apply(const StepPlan& plan, int turns) {
   upload(backend_, memory_.turns, padded);
 }
 
-void Rounds::draft(int turns, bool has_drafts) {
+void Rounds::draft(int turns, int max_nodes) {
   const DeviceSpan<Turn> planned = memory_.turns.first(turns);
   const DeviceSpan<Run> runs = memory_.batch.runs.first(turns);
   backend_.run(PlantRoot{memory_.sequences, planned, memory_.trees}, turns);
-  if (has_drafts) drafter_->propose(memory_.sequences, planned, memory_.trees);
+  if (max_nodes > 1) drafter_->propose({memory_.sequences, planned, memory_.trees, max_nodes});
   backend_.run(SizeRun{memory_.sequences, planned, memory_.trees, runs}, turns);
   backend_.run(PlaceRun{runs, memory_.totals}, turns);
 }
@@ -122,7 +131,7 @@ void Rounds::draft(int turns, bool has_drafts) {
 void Rounds::forward(Shape shape) {
   const Batch batch = batch_of(shape);
   backend_.run(LayOutRow{memory_.sequences, memory_.trees, memory_.totals, batch}, shape.rows);
-  model_.forward(batch, memory_.cache, memory_.activations);
+  model_.forward(batch, memory_.cache, memory_.activations, taps_);
 }
 
 void Rounds::finish(Shape shape) {
@@ -133,7 +142,9 @@ void Rounds::finish(Shape shape) {
   }
   backend_.run(Commit{memory_.sequences, batch.runs, memory_.trees, memory_.picks, memory_.outcomes},
                shape.turns);
-  if (drafter_ != nullptr) backend_.move_kv(memory_.cache, batch, memory_.outcomes);
+  if (drafter_ == nullptr) return;
+  backend_.move_kv(memory_.cache, batch, memory_.outcomes);
+  drafter_->observe({memory_.sequences, batch, memory_.trees, memory_.outcomes});
 }
 
 Batch Rounds::batch_of(Shape shape) const {

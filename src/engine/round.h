@@ -12,17 +12,19 @@
 
 namespace forerun {
 
+RoundSizes sizes_of(const Limits& limits);
+
 // Everything that rounds keep in a back end's memory, sized once.
 struct RoundMemory {
   RoundMemory(Arena& arena, const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens);
 
+  Activations activations;
   Sequences sequences;
   DeviceSpan<BlockGrant> grants;
   DeviceSpan<Turn> turns;
   DeviceSpan<DraftTree> trees;
   Batch batch;
   DeviceSpan<BatchTotals> totals;
-  Activations activations;
   KvCache cache;
   DeviceSpan<Pick> picks;
   void* pick_scratch;
@@ -42,8 +44,8 @@ class Rounds {
   const Outcome* collect();
 
   int graphs() const { return static_cast<int>(graphs_.size()); }
-  // Of the last round. For tests, which must download them.
-  Matrix logits() const { return memory_.activations.logits; }
+  // For tests, which must download from it.
+  const RoundMemory& memory() const { return memory_; }
 
  private:
   struct Shape {
@@ -59,7 +61,7 @@ class Rounds {
   };
 
   void apply(const StepPlan& plan, int turns);
-  void draft(int turns, bool has_drafts);
+  void draft(int turns, int max_nodes);
   void forward(Shape shape);
   void finish(Shape shape);
   Batch batch_of(Shape shape) const;
@@ -70,9 +72,10 @@ class Rounds {
   const Model& model_;
   Backend& backend_;
   Drafter* drafter_;
+  Taps taps_;
   Arena arena_;
   RoundMemory memory_;
-  std::map<std::array<int, 3>, Graph> graphs_;  // by stage, turns and rows
+  std::map<std::array<int, 3>, Graph> graphs_;  // by stage, turns, and nodes or rows
   std::array<Landing, kMaxInFlight> landings_;
   std::size_t enqueued_ = 0;
   std::size_t collected_ = 0;

@@ -151,7 +151,7 @@ ModelConfig read_model_config(const Json& config_json, const std::string& source
   if (activation != "silu" && activation != "swish") fields.refuse("hidden_act", "silu");
 
   ModelConfig config;
-  config.architecture = family.architecture;
+
   config.vocabulary = size_of(fields, "vocab_size", (1 << kTokenBits) - 1);
   config.hidden = size_of(fields, "hidden_size", 32'768);
   config.inner = size_of(fields, "intermediate_size", kMaxWidth);
@@ -161,6 +161,7 @@ ModelConfig read_model_config(const Json& config_json, const std::string& source
   config.tied_head = fields.flag("tie_word_embeddings").value_or(false);
   family.read_own(fields, config);
   read_ropes(fields, fields.count("max_position_embeddings", family.max_positions), config);
+  if (config.max_length < 2) fields.refuse("max_position_embeddings", "at least 2");
   return config;
 }
 

@@ -17,7 +17,6 @@ struct LayerConfig {
 
 // The shape of a decoder of the Llama kind.
 struct ModelConfig {
-  std::string architecture;
   int vocabulary = 0;
   int hidden = 0;
   int inner = 0;

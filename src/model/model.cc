@@ -1,82 +1,94 @@
 #include "model/model.h"
 
+#include <algorithm>
+#include <cstring>
 #include <utility>
+
+#include "base/fail.h"
+#include "model/weight_loader.h"
 
 namespace forerun {
 namespace {
 
-ModelConfig with_head_stride(ModelConfig config, const Backend& backend) {
-  config.heads.stride = backend.head_stride(config.heads);
-  return config;
+bool same_values(const WeightSource& a, const WeightSource& b) {
+  constexpr int kRows = 64;
+  std::vector<Bf16> first(std::size_t{kRows} * a.inputs);
+  std::vector<Bf16> second(first.size());
+  for (int row = 0; row < a.outputs; row += kRows) {
+    a.read(row, std::min(kRows, a.outputs - row), first.data());
+    b.read(row, std::min(kRows, a.outputs - row), second.data());
+    if (std::memcmp(first.data(), second.data(), first.size() * sizeof(Bf16)) != 0) return false;
+  }
+  return true;
 }
 
 }  // namespace
 
-Model::Model(Backend& backend, ModelConfig config, Tensors& tensors, const Notify& notify)
-    : backend_(&backend),
-      config_(with_head_stride(std::move(config), backend)),
-      weights_(load_weights(backend, config_, tensors, notify)) {}
+Model::Model(Backend& backend, ModelConfig shape, Tensors& tensors, const Notify& notify)
+    : vectors_(backend), layers_(backend, std::move(shape), vectors_) {
+  WeightLoader loader(layers_, tensors, vectors_);
+  const int hidden = config().hidden;
+  load_embedding_and_head(loader, tensors, notify);
+  for (std::size_t i = 0; i < layers_.weights.size(); ++i) {
+    const std::string prefix = fmt::format("model.layers.{}.", i);
+    layers_.weights[i].attention_norm = loader.norm(prefix + "input_layernorm", hidden);
+    loader.layer(prefix, {hidden}, layers_.weights[i]);
+  }
+  final_norm_ = loader.norm("model.norm", hidden);
+  loader.pack_all();
+  if (!head_) head_ = embedding_;
+}
+
+void Model::load_embedding_and_head(WeightLoader& loader, const Tensors& tensors, const Notify& notify) {
+  const auto table = [&](const char* module) {
+    return loader.linear({{module, config().vocabulary}}, {config().hidden});
+  };
+  const bool tied = config().tied_head;
+  const bool has_head = tensors.has("lm_head.weight");
+  if (!has_head && !tied)
+    fail(
+        "the weights lack lm_head.weight, and tie_word_embeddings in config.json is not true; fetch both "
+        "again");
+  const bool only_head = tied && has_head && !tensors.has("model.embed_tokens.weight");
+  WeightSource embedding = table(only_head ? "lm_head" : "model.embed_tokens");
+  if (has_head && !only_head) {
+    WeightSource head = table("lm_head");
+    if (!tied || !same_values(embedding, head)) {
+      if (tied)
+        notify("config.json ties the embeddings, but lm_head.weight differs from them, so it is used");
+      loader.defer(head_, std::move(head));
+    }
+  }
+  loader.defer(embedding_, std::move(embedding));
+}
 
 Activations Model::make_activations(Arena& arena, int max_rows, int max_logit_rows, int max_length) const {
-  const BackendTraits& traits = backend_->traits();
-  const Heads heads = config_.heads;
-  Activations memory{
-      .stream = arena.matrix(DType::kF32, max_rows, config_.hidden),
-      .normed = arena.matrix(traits.activations, max_rows, config_.hidden),
-      .projected = arena.matrix(DType::kF32, max_rows, (heads.queries + 2 * heads.kv) * heads.width),
-      .queries = arena.matrix(traits.queries, max_rows, heads.queries * heads.stride),
-      .attended = arena.matrix(traits.activations, max_rows, heads.queries * heads.width),
-      .inner = arena.matrix(traits.activations, max_rows, config_.inner),
-      .logits = arena.matrix(DType::kF32, max_logit_rows, config_.vocabulary),
-      .attention = {.max_rows = max_rows, .max_length = max_length}};
-  memory.attention.scratch = arena.raw(backend_->attention_scratch_bytes(heads, memory.attention));
-  for (std::size_t i = 0; i < config_.ropes.size(); ++i)
-    memory.rotations.push_back(arena.matrix(DType::kF32, max_rows, heads.width));
-  return memory;
+  return {.layers = LayerMemory(arena, backend(), config(), max_rows, max_length),
+          .stream = arena.matrix(DType::kF32, max_rows, config().hidden),
+          .logits = arena.matrix(DType::kF32, max_logit_rows, config().vocabulary)};
 }
 
-KvCache Model::make_cache(Arena& arena, int blocks) const {
-  KvCache cache{.heads = config_.heads, .layers = static_cast<int>(config_.layers.size()), .blocks = blocks};
-  cache.data = static_cast<Bf16*>(
-      arena.raw(sizeof(Bf16) * KvLayer{.heads = cache.heads}.block_size() * blocks * cache.layers));
-  return cache;
-}
-
-Matrix Model::forward(const Batch& batch, KvCache cache, const Activations& memory) const {
-  Backend& ops = *backend_;
-  const int rows = batch.rows.size;
-  const Matrix stream = memory.stream.first(rows);
-  const Matrix normed = memory.normed.first(rows);
-  const Matrix projected = memory.projected.first(rows);
-  const Matrix queries = memory.queries.first(rows);
-  const Matrix attended = memory.attended.first(rows);
-  const Matrix inner = memory.inner.first(rows);
-
-  for (std::size_t i = 0; i < config_.ropes.size(); ++i) {
-    const DeviceSpan<float> frequencies = weights_.frequencies[i];
-    ops.run(FillRotations{batch.rows, frequencies, config_.ropes[i].magnitude, memory.rotations[i]},
-            rows * frequencies.size);
-  }
-  ops.embed(*weights_.embedding, batch.rows, stream);
+void Model::forward(const Batch& batch, KvCache cache, const Activations& memory, const Taps& taps) const {
+  Backend& ops = backend();
+  const Matrix stream = memory.stream.first(batch.rows.size);
+  const auto tap_after = [&](int layers) {
+    for (int i = 0; i < std::ssize(taps.layers); ++i) {
+      if (taps.layers[i] == layers)
+        ops.rms_norm(stream, {}, taps.features.first(stream.rows).part(i, stream.cols), {});
+    }
+  };
+  layers_.fill_rotations(batch, memory.layers);
+  ops.embed(*embedding_, batch.rows, stream);
+  tap_after(0);
   for (int i = 0; i < cache.layers; ++i) {
-    const LayerWeights& layer = weights_.layers[i];
-    const KvLayer kv = cache.layer(i, config_.layers[i].window);
-    const Rotary rotary{memory.rotations[config_.layers[i].rope], layer.query_norm, layer.key_norm};
-    ops.rms_norm(stream, layer.attention_norm, normed, {});
-    ops.matmul(normed, *layer.qkv, projected, Write::kStore);
-    ops.rotate_and_store(projected, rotary, kv, batch, queries);
-    ops.attend(queries, kv, batch, memory.attention, attended);
-    ops.matmul(attended, *layer.output, stream, Write::kAdd);
-    ops.rms_norm(stream, layer.mlp_norm, normed, {});
-    ops.matmul(normed, *layer.gate_up, inner, Write::kStore);
-    ops.matmul(inner, *layer.down, stream, Write::kAdd);
+    layers_.run(i, stream, batch, cache, memory.layers);
+    tap_after(i + 1);
   }
 
-  const Matrix logits = memory.logits.first(batch.logit_rows.size);
-  if (logits.rows == 0) return logits;
-  ops.rms_norm(stream, weights_.final_norm, normed.first(logits.rows), batch.logit_rows);
-  ops.matmul(normed.first(logits.rows), *weights_.head, logits, Write::kStore);
-  return logits;
+  if (batch.logit_rows.size == 0) return;
+  const Matrix normed = memory.layers.normed.first(batch.logit_rows.size);
+  ops.rms_norm(stream, final_norm_, normed, {.from = batch.logit_rows});
+  ops.matmul(normed, *head_, memory.logits.first(normed.rows), Write::kStore);
 }
 
 }  // namespace forerun

@@ -1,24 +1,27 @@
 #pragma once
 
+#include <memory>
 #include <vector>
 
-#include "backend/arena.h"
-#include "model/config.h"
-#include "model/weights.h"
+#include "model/layer.h"
+#include "model/tensors.h"
 
 namespace forerun {
 
+class WeightLoader;
+
 // The memory of a forward pass.
 struct Activations {
-  std::vector<Matrix> rotations;  // for each of the config's ropes
-  Matrix stream;                  // the residual stream
-  Matrix normed;
-  Matrix projected;
-  Matrix queries;
-  Matrix attended;
-  Matrix inner;
+  LayerMemory layers;
+  Matrix stream;  // the residual stream
   Matrix logits;
-  AttentionSpace attention;
+};
+
+// The residual streams that a drafter wants. Tap i is the stream after layers[i] layers, in part i of
+// `features`.
+struct Taps {
+  std::vector<int> layers;
+  Matrix features;
 };
 
 // A decoder of the Llama kind, loaded into one back end.
@@ -26,19 +29,28 @@ class Model {
  public:
   Model(Backend& backend, ModelConfig config, Tensors& tensors, const Notify& notify);
 
-  Backend& backend() const { return *backend_; }
-  const ModelConfig& config() const { return config_; }
+  Backend& backend() const { return *layers_.backend; }
+  const ModelConfig& config() const { return layers_.config; }
+
+  // What drafters may borrow.
+  const std::shared_ptr<Weight>& embedding() const { return embedding_; }
+  const std::shared_ptr<Weight>& head() const { return head_; }
+  Norm final_norm() const { return final_norm_; }
 
   Activations make_activations(Arena& arena, int max_rows, int max_logit_rows, int max_length) const;
-  KvCache make_cache(Arena& arena, int blocks) const;
+  KvCache make_cache(Arena& arena, int blocks) const { return layers_.make_cache(arena, blocks); }
 
-  // Stores the rows' keys and values, and returns a row of logits for each of batch.logit_rows.
-  Matrix forward(const Batch& batch, KvCache cache, const Activations& memory) const;
+  // Stores the rows' keys and values, and fills a row of memory.logits for each of batch.logit_rows.
+  void forward(const Batch& batch, KvCache cache, const Activations& memory, const Taps& taps) const;
 
  private:
-  Backend* backend_;
-  ModelConfig config_;
-  Weights weights_;
+  void load_embedding_and_head(WeightLoader& loader, const Tensors& tensors, const Notify& notify);
+
+  Arena vectors_;
+  Layers layers_;
+  std::shared_ptr<Weight> embedding_;
+  Norm final_norm_;
+  std::shared_ptr<Weight> head_;
 };
 
 }  // namespace forerun

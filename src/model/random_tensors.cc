@@ -40,6 +40,8 @@ class RandomTensors final : public Tensors {
     return values;
   }
 
+  std::vector<std::int64_t> integers(const std::string&) override { return {}; }
+
  private:
   std::uint64_t key_of(const std::string& name) const {
     std::uint64_t key = seed_;

@@ -13,14 +13,15 @@ namespace {
 
 class StoredTensors final : public Tensors {
  public:
-  StoredTensors(const std::filesystem::path& folder, Notify notify)
-      : folder_(folder.string()), checkpoint_(folder), notify_(std::move(notify)) {}
+  StoredTensors(const std::filesystem::path& folder, Role role, Notify notify)
+      : folder_(folder.string()), checkpoint_(folder), role_(role), notify_(std::move(notify)) {}
 
   bool has(const std::string& name) const override { return checkpoint_.find(name) != nullptr; }
 
   RowReader matrix(const std::string& name, int rows, int cols) override {
+    if (role_ == Role::kDrafter && has(name + "_scale")) return scaled_matrix(name, rows, cols);
     const StoredTensor& tensor = take(name, {rows, cols});
-    if (tensor.dtype != "BF16" && !std::exchange(told_of_rounding_, true)) {
+    if (role_ == Role::kTarget && tensor.dtype != "BF16" && !std::exchange(told_of_rounding_, true)) {
       notify_(fmt::format("the weights are stored as {}, and rounded to bf16",
                           tensor.dtype == "F16" ? "fp16" : "fp32"));
     }
@@ -37,11 +38,18 @@ class StoredTensors final : public Tensors {
     return read_floats(take(name, {size}), 0, size);
   }
 
+  std::vector<std::int64_t> integers(const std::string& name) override {
+    const StoredTensor* found = checkpoint_.find(name);
+    std::vector<std::int64_t> values(found == nullptr ? 0 : found->bytes / sizeof(std::int64_t));
+    checkpoint_.read(take(name, {std::ssize(values)}, {"I64"}), 0, std::as_writable_bytes(std::span(values)));
+    return values;
+  }
+
   void account_for_the_rest() const override {
     std::vector<std::string> unused;
     for (const std::string& name : checkpoint_.names()) {
-      if (taken_.contains(name) || name.ends_with("rotary_emb.inv_freq")) continue;
-      if (name.starts_with("model.layers.")) {
+      if (taken_.contains(name) || name.ends_with("rotary_emb.inv_freq") || name == "t2d") continue;
+      if (role_ == Role::kDrafter || name.starts_with("model.layers.")) {
         fail("{}: the weights have {}, for which config.json has no place; they belong to different models",
              folder_, name);
       }
@@ -52,12 +60,25 @@ class StoredTensors final : public Tensors {
   }
 
  private:
-  const StoredTensor& take(const std::string& name, const std::vector<std::int64_t>& shape) {
+  RowReader scaled_matrix(const std::string& name, int rows, int cols) {
+    const StoredTensor& tensor = take(name, {rows, cols}, {"I8"});
+    return [this, &tensor, cols, scales = read_floats(take(name + "_scale", {rows, 1}), 0, rows)](
+               int first, int count, Bf16* out) {
+      std::vector<std::int8_t> steps(std::size_t{1} * count * cols);
+      checkpoint_.read(tensor, std::size_t{1} * first * cols, std::as_writable_bytes(std::span(steps)));
+      for (std::size_t i = 0; i < steps.size(); ++i)
+        out[i] = to_bf16(scales[first + i / cols] * static_cast<float>(steps[i]));
+    };
+  }
+
+  const StoredTensor& take(const std::string& name, const std::vector<std::int64_t>& shape,
+                           const std::set<std::string>& types = {"BF16", "F16", "F32"}) {
     const StoredTensor* tensor = checkpoint_.find(name);
     if (tensor == nullptr)
       fail("{}: the weights lack {}, which config.json calls for; fetch both again", folder_, name);
-    if (tensor->dtype != "BF16" && tensor->dtype != "F16" && tensor->dtype != "F32") {
-      fail("{}: {} is stored as {}; use a model in bf16, fp16 or fp32", folder_, name, tensor->dtype);
+    if (!types.contains(tensor->dtype)) {
+      fail("{}: {} is stored as {}; use weights that have it as {}", folder_, name, tensor->dtype,
+           fmt::join(types, " or "));
     }
     if (tensor->shape != shape) {
       fail("{}: {} has the shape [{}], but config.json implies [{}]; they belong to different models",
@@ -83,6 +104,7 @@ class StoredTensors final : public Tensors {
 
   std::string folder_;
   Checkpoint checkpoint_;
+  Role role_;
   Notify notify_;
   std::set<std::string> taken_;
   bool told_of_rounding_ = false;
@@ -90,8 +112,9 @@ class StoredTensors final : public Tensors {
 
 }  // namespace
 
-std::unique_ptr<Tensors> open_stored_tensors(const std::filesystem::path& folder, const Notify& notify) {
-  return std::make_unique<StoredTensors>(folder, notify);
+std::unique_ptr<Tensors> open_stored_tensors(const std::filesystem::path& folder, Role role,
+                                             const Notify& notify) {
+  return std::make_unique<StoredTensors>(folder, role, notify);
 }
 
 }  // namespace forerun

@@ -12,6 +12,7 @@ struct DraftBudget {
   int max_nodes = 1;   // for one request
   int max_rows = 0;    // for all
   int cheap_rows = 0;  // for all; see Turn::cheap_nodes
+  float cheap_chance = 0;
 };
 
 struct Limits {
@@ -53,7 +54,7 @@ struct StepPlan {
   int max_rows = 0;
   int max_logit_rows = 0;
   bool has_prompts = false;
-  bool has_drafts = false;
+  int max_nodes = 1;  // of any turn
 };
 
 }  // namespace forerun

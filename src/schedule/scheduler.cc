@@ -30,7 +30,7 @@ void Scheduler::cancel(JobId id) {
 StepPlan Scheduler::plan() {
   StepPlan plan;
   const bool all_fit = make_room_for_roots(plan);
-  plan_trees(plan);
+  if (max_nodes_ > 0) plan_trees(plan);
   plan_prompts(plan, all_fit);
   return plan;
 }
@@ -90,18 +90,19 @@ void Scheduler::plan_trees(StepPlan& plan) {
   for (Entry& entry : running_) {
     if (!entry.decodes()) continue;
     const int root = entry.last_root_index();
-    const int share = std::clamp(limits_.drafts.max_rows / decoding, 1, limits_.drafts.max_nodes);
+    const int share = std::clamp(limits_.drafts.max_rows / decoding, 1, max_nodes_);
     const int nodes = reserve(entry, root + share, plan)
                           ? share
                           : static_cast<int>(entry.blocks.size()) * kBlockTokens - root;
     plan.turns.push_back({.slot = entry.slot,
                           .cheap_nodes = std::clamp(limits_.drafts.cheap_rows / decoding, 1, nodes),
                           .max_nodes = nodes,
+                          .cheap_chance = limits_.drafts.cheap_chance,
                           .costly_chance = 0.25F + 0.6F * load});
     plan.tickets.push_back(entry.ticket);
     plan.max_rows += nodes;
     plan.max_logit_rows += nodes;
-    plan.has_drafts |= nodes > 1;
+    plan.max_nodes = std::max(plan.max_nodes, share);
     entry.least_in_flight += 1;
     entry.most_in_flight += nodes;
   }

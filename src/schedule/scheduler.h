@@ -19,6 +19,9 @@ class Scheduler {
   JobId add(Job job);
   void cancel(JobId id);
 
+  // Caps the trees of later plans, below the limits. At 0, only prompts run.
+  void limit_nodes(int nodes) { max_nodes_ = lesser(nodes, limits_.drafts.max_nodes); }
+
   int unfinished() const { return static_cast<int>(waiting_.size() + running_.size()); }
   int free_blocks() const { return blocks_.free(); }
   int preemptions() const { return preemptions_; }
@@ -56,6 +59,7 @@ class Scheduler {
   bool admit_next(StepPlan& plan);
 
   Limits limits_;
+  int max_nodes_ = limits_.drafts.max_nodes;
   BlockPool slots_;
   BlockPool blocks_;
   std::deque<Entry> waiting_;

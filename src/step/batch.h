@@ -14,7 +14,8 @@ struct Turn {
   int prompt_rows = 0;  // 0 for a tree
   int cheap_nodes = 1;  // up to here a node costs little; beyond, it must be likely to pay
   int max_nodes = 1;
-  float costly_chance = 1;  // how likely
+  float cheap_chance = 0;   // the least that pays for a neural drafter's cheap node
+  float costly_chance = 1;  // and for any other
 };
 
 struct BlockGrant {

@@ -2,14 +2,16 @@
 
 #include <variant>
 
+#include "step/catch_up_rules.h"
 #include "step/commit_rule.h"
+#include "step/growth.h"
 #include "step/layout_rules.h"
 #include "step/script_rule.h"
 
 namespace forerun {
 
 // Bookkeeping, written once: a CPU loops over a rule's operator(), and a GPU launches it.
-using Rule =
-    std::variant<GrantBlock, PlantRoot, SizeRun, PlaceRun, LayOutRow, FillRotations, Commit, GrowFromScript>;
+using Rule = std::variant<GrantBlock, PlantRoot, SizeRun, PlaceRun, LayOutRow, FillRotations, Commit,
+                          GrowFromScript, StartGrowth, SizeCatchUp, TraceCatchUp>;
 
 }  // namespace forerun

@@ -12,7 +12,7 @@ Rows normalise(Backend& backend, int cols, const std::vector<int>& chosen) {
       arena.matrix(backend.traits().activations, chosen.empty() ? 5 : static_cast<int>(chosen.size()), cols);
   backend.rms_norm(upload_rows(backend, arena, DType::kF32, values),
                    {arena.copy_of(random_floats(3, cols)).data, 1e-5F}, out,
-                   chosen.empty() ? DeviceSpan<int>() : arena.copy_of(chosen));
+                   {.from = chosen.empty() ? DeviceSpan<int>() : arena.copy_of(chosen)});
   return download_rows(backend, out);
 }
 

@@ -54,7 +54,8 @@ class Exactness : public OnEachBackend {
                             const std::vector<Token>& eos_tokens = {}) {
     ScriptedDrafter drafter(model.backend(),
                             {limits.max_batch, kMaxLength, kTinyVocabulary, acceptance, seed_++});
-    for (std::size_t i = 0; i < jobs_.size(); ++i) drafter.learn(jobs_[i].tokens, plain_[i].tokens);
+    for (std::size_t i = 0; i < jobs_.size(); ++i)
+      drafter.learn(jobs_[i].tokens, jobs_[i].sampling.seed, plain_[i].tokens);
     return generate(model, limits, jobs_, &drafter, eos_tokens);
   }
 
@@ -135,7 +136,7 @@ Floats logits_after(Backend& backend, const std::vector<Token>& prompt) {
   Generator generator(model, roomy_limits(1, kMaxLength, 64, 1), {}, nullptr);
   generator.add(job_of(prompt, {.max_tokens = 1}));
   while (generator.scheduler().unfinished() > 0) generator.step();
-  return download_rows(backend, generator.rounds().logits().first(1))[0];
+  return download_rows(backend, generator.rounds().memory().activations.logits.first(1))[0];
 }
 
 TEST_P(WholeModel, MatchesTheReference) {

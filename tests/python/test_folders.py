@@ -6,7 +6,7 @@ import pytest
 import torch
 from command import outputs
 from safetensors.torch import load_file, save_file
-from tiny_models import END_OF_TURN, EOS, copy_model, edit_json, load_tokenizer
+from tiny_models import END_OF_TURN, EOS, copy_model, edit_json, load_tokenizer, make_model
 
 REQUEST = {"prompt": "abc", "temperature": 0, "max_tokens": 8, "ignore_eos": True}
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
@@ -121,6 +121,15 @@ def test_a_config_that_does_not_fit(forerun, tiny, tmp_path, changes, cause):
 def test_weights_that_do_not_fit(forerun, tiny, tmp_path, device, change, cause):
     result = forerun("run", edit_weights(copy_model(tiny, tmp_path), change), "a", "--device", device)
     assert result.returncode == 1 and cause in result.stderr and result.stdout.strip() == ""
+
+
+def test_a_request_that_meets_damaged_weights_harms_no_other(forerun, tmp_path, device):
+    make_model("qwen3", hidden_size=21, intermediate_size=19).bfloat16().save_pretrained(tmp_path)
+    edit_weights(tmp_path, lambda tensors: tensors[EMBEDDING][9].fill_(float("nan")))
+    requests = [REQUEST | {"prompt": [token] * 20, "logit_bias": {"9": -100}} for token in (1, 9, 1)]
+    before, damaged, after = forerun.answers(tmp_path, requests, "--device", device, "--max-batch", 1)
+    assert "not finite" in damaged["error"] and len(before["token_ids"]) == 8
+    assert outputs([after]) == outputs([before])
 
 
 @pytest.mark.parametrize(

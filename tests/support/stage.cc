@@ -61,7 +61,7 @@ Batch Stage::lay_out(const std::vector<Part>& parts, int padding) {
     slots.push_back({static_cast<int>(part.tokens.size()), part.cached, part.prompt_length,
                      sequences.tokens.width, Finish::kNone, part.sampling});
     slots.back().sampling.bias_count = static_cast<int>(part.biases.size());
-    planned.push_back({slot, part.prompt_rows, part.tree.max_size / 2, part.tree.max_size, 0.7F});
+    planned.push_back({slot, part.prompt_rows, part.tree.max_size / 2, part.tree.max_size, 0, 0.7F});
     planted.push_back(part.tree);
     upload(backend, sequences.tokens[slot], part.tokens);
     upload(backend, sequences.biases[slot], part.biases);

@@ -19,15 +19,15 @@ void print_logits(const EngineOptions& options) {
   const auto backend =
       options.device == "reference" ? make_reference_backend() : choose_backend(options, quiet);
   const ModelFolder folder = open_model_folder(options, true);
-  const Model model(*backend, folder.config, *open_stored_tensors(folder.path, quiet), quiet);
-  const Limits limits = choose_limits(model, options, quiet);
+  const Model model(*backend, folder.config, *open_stored_tensors(folder.path, Role::kTarget, quiet), quiet);
+  const Limits limits = choose_limits(model, nullptr, options, quiet);
   Generator generator(model, limits, {}, nullptr);
   for (std::string line; std::getline(std::cin, line);) {
     std::istringstream ids(line);
     generator.add(make_job({std::istream_iterator<Token>(ids), {}}, {.max_tokens = 1},
                            folder.config.vocabulary, limits.max_length));
     while (generator.scheduler().unfinished() > 0) generator.step();
-    const Rows logits = download_rows(*backend, generator.rounds().logits().first(1));
+    const Rows logits = download_rows(*backend, generator.rounds().memory().activations.logits.first(1));
     for (const float logit : logits[0]) std::printf("%.9g ", logit);
     std::printf("\n");
   }

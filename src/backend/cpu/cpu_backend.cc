@@ -74,12 +74,12 @@ class CpuBackend final : public HostBackend {
     });
   }
 
-  void rms_norm(Matrix in, Norm norm, Matrix out, DeviceSpan<int> chosen) override {
-    pool_.split(out.rows, [&](int begin, int end) {
-      for (int row = begin; row < end; ++row) {
-        const int source = chosen.data != nullptr ? chosen[row] : row;
-        if (source >= 0)
-          kernels_.rms_norm(in.row<float>(source), norm.scale, norm.epsilon, in.cols, element(out, row, 0));
+  void rms_norm(Matrix in, Norm norm, Matrix out, RowMap rows) override {
+    pool_.split(rows.steps(out), [&](int begin, int end) {
+      for (int i = begin; i < end; ++i) {
+        if (rows.target(i) < 0) continue;
+        kernels_.rms_norm(in.row<float>(rows.source(i)), norm.scale, norm.epsilon, in.cols,
+                          element(out, rows.target(i), 0), out.type == DType::kF32);
       }
     });
   }
@@ -138,6 +138,22 @@ class CpuBackend final : public HostBackend {
       Matches matches;
       look_up(team, job, turn, matches);
     });
+  }
+
+  void guess(const GuessJob& job) override {
+    pool_.share(job.batch.rows.size, [&](int row, int) {
+      PickTeam team{{}, kernels_};
+      GuessList list;
+      guess_at(team, job, row, list);
+    });
+  }
+
+  int grow(const GrowJob& job) override {
+    SoloTeam team;
+    Nursery nursery;
+    int rows = 0;
+    for (int turn = 0; turn < job.turns.size; ++turn) rows += grow_level(team, job, turn, rows, nursery);
+    return rows;
   }
 
   void pick(const PickJob& job) override {

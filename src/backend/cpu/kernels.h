@@ -71,7 +71,8 @@ struct Kernels {
   // The panel_cols outputs from unit * panel_cols on.
   void (*matmul)(const MatmulTask& task, int unit);
   void (*attend)(const AttentionTask& task);
-  void (*rms_norm)(const float* in, const float* scale, float epsilon, int size, void* out);
+  void (*rms_norm)(const float* in, const float* scale, float epsilon, int size, void* out,
+                   bool as_floats);  // copies if `scale` is null
   Summary (*summarize)(const float* logits, int size);
 
   // For measuring ceilings. The first returns a checksum, the second the operations that it did.

@@ -132,8 +132,8 @@ class CudaBackend final : public Backend {
   void embed(const Weight& table, DeviceSpan<Row> rows, Matrix out) override {
     cuda::embed(stream_, static_cast<const WeightTiles&>(table), rows, out);
   }
-  void rms_norm(Matrix in, Norm norm, Matrix out, DeviceSpan<int> chosen) override {
-    cuda::rms_norm(stream_, in, norm, out, chosen);
+  void rms_norm(Matrix in, Norm norm, Matrix out, RowMap rows) override {
+    cuda::rms_norm(stream_, in, norm, out, rows);
   }
   void matmul(Matrix in, const Weight& weight, Matrix out, Write write) override {
     cuda::matmul(stream_, in, static_cast<const WeightTiles&>(weight), out, write);
@@ -147,6 +147,11 @@ class CudaBackend final : public Backend {
     cuda::attend(stream_, queries, cache, batch, space, out);
   }
   void lookup(const LookupJob& job) override { cuda::lookup(stream_, job); }
+  void guess(const GuessJob& job) override { cuda::guess(stream_, job); }
+  int grow(const GrowJob& job) override {
+    cuda::grow(stream_, job);
+    return job.turns.size * job.width;
+  }
   void pick(const PickJob& job) override { cuda::pick(stream_, job); }
   void move_kv(KvCache cache, const Batch& batch, DeviceSpan<Outcome> outcomes) override {
     cuda::move_kv(stream_, cache, batch, outcomes);

@@ -12,7 +12,7 @@ namespace forerun::cuda {
 void matmul(Stream& stream, Matrix in, const WeightTiles& weight, Matrix out, Write write);
 
 void embed(Stream& stream, const WeightTiles& table, DeviceSpan<Row> rows, Matrix out);
-void rms_norm(Stream& stream, Matrix in, Norm norm, Matrix out, DeviceSpan<int> chosen);
+void rms_norm(Stream& stream, Matrix in, Norm norm, Matrix out, RowMap rows);
 
 // A KV tile is [key][element].
 void rotate_and_store(Stream& stream, Matrix projected, const Rotary& rotary, KvLayer cache,
@@ -25,6 +25,8 @@ void attend(Stream& stream, Matrix queries, KvLayer cache, const Batch& batch, c
 
 void run(Stream& stream, const Rule& rule, int count);
 void lookup(Stream& stream, const LookupJob& job);
+void guess(Stream& stream, const GuessJob& job);
+void grow(Stream& stream, const GrowJob& job);
 // At most one team on each multiprocessor.
 void pick(Stream& stream, const PickJob& job);
 

@@ -122,7 +122,7 @@ __device__ float4 quad_of(const float (&sums)[Size], int group) {
   return {sums[4 * group], sums[4 * group + 1], sums[4 * group + 2], sums[4 * group + 3]};
 }
 
-// Past the last column the weights are zero, and so is what is written.
+// The padding keeps its zeros, even for a row that is not finite.
 __device__ void write_pair(const MatmulArgs& args, int row, int col, float2 pair) {
   if (row >= args.out.rows) return;
   if (args.epilogue == Epilogue::kGate) {
@@ -130,6 +130,7 @@ __device__ void write_pair(const MatmulArgs& args, int row, int col, float2 pair
     if (col / 2 < args.out.cols)
       args.out.row<Bf16>(row)[col / 2] = {static_cast<std::uint16_t>(pack_pair(value, 0))};
   } else if (col < args.out.cols) {
+    if (col + 1 == args.out.cols) pair.y = 0;
     auto* out = reinterpret_cast<float2*>(args.out.row<float>(row) + col);
     // An output has this one addend, so there is no order to vary. The atomic only saves a trip to memory.
     if (args.epilogue == Epilogue::kAdd) {

@@ -1,6 +1,7 @@
 // Kernels with a block for each row.
 #include "backend/cuda/kernels.cuh"
 #include "backend/cuda/warp.cuh"
+#include "forerun/error.h"
 
 namespace forerun::cuda {
 namespace {
@@ -30,17 +31,18 @@ struct NormArgs {
   Matrix in;
   Norm norm;
   Matrix out;
-  DeviceSpan<int> chosen;
+  RowMap rows;
 };
 
 // Each thread holds Quads groups of four elements, so the row is read once and all loads are in flight
 // together.
 template <int Quads>
-__global__ void norm_kernel(NormArgs args) {
+__global__ void __launch_bounds__(1024) norm_kernel(NormArgs args) {
   __shared__ float warp_squares[kWarp];
   let_next_kernel_start();
-  const int row = static_cast<int>(blockIdx.x);
-  const int source = args.chosen.data != nullptr ? max(args.chosen[row], 0) : row;
+  const int source = args.rows.source(static_cast<int>(blockIdx.x));
+  const int target = args.rows.target(static_cast<int>(blockIdx.x));
+  const bool copies = args.norm.scale == nullptr;
   const auto col_of = [](int quad) { return static_cast<int>(quad * blockDim.x + threadIdx.x) * 4; };
   const auto load = [&](const float* from, int quad) {
     return col_of(quad) < args.in.cols ? *reinterpret_cast<const float4*>(from + col_of(quad)) : float4{};
@@ -48,8 +50,10 @@ __global__ void norm_kernel(NormArgs args) {
   float4 scale[Quads];
   float4 x[Quads];
 #pragma unroll
-  for (int quad = 0; quad < Quads; ++quad) scale[quad] = load(args.norm.scale, quad);
+  for (int quad = 0; quad < Quads; ++quad)
+    scale[quad] = copies ? float4{1, 1, 1, 1} : load(args.norm.scale, quad);
   wait_for_earlier_kernels();
+  if (target < 0) return;
 #pragma unroll
   for (int quad = 0; quad < Quads; ++quad) x[quad] = load(args.in.row<float>(source), quad);
 
@@ -61,21 +65,28 @@ __global__ void norm_kernel(NormArgs args) {
   if (lane == 0) warp_squares[threadIdx.x / kWarp] = squares;
   __syncthreads();
   squares = warp_sum(lane < blockDim.x / kWarp ? warp_squares[lane] : 0);
-  const float factor = rsqrtf(squares / static_cast<float>(args.in.cols) + args.norm.epsilon);
+  const float factor = copies ? 1 : rsqrtf(squares / static_cast<float>(args.in.cols) + args.norm.epsilon);
 #pragma unroll
   for (int quad = 0; quad < Quads; ++quad) {
     if (col_of(quad) >= args.in.cols) break;
     const float4 v = x[quad];
     const float4 s = scale[quad];
-    *reinterpret_cast<uint2*>(args.out.row<Bf16>(row) + col_of(quad)) =
-        pack_four({v.x * factor * s.x, v.y * factor * s.y, v.z * factor * s.z, v.w * factor * s.w});
+    const auto scaled = [&](int i, float element, float by) {
+      return col_of(quad) + i < args.in.cols ? element * factor * by : 0;
+    };
+    const float4 value{scaled(0, v.x, s.x), scaled(1, v.y, s.y), scaled(2, v.z, s.z), scaled(3, v.w, s.w)};
+    if (args.out.type == DType::kF32) {
+      *reinterpret_cast<float4*>(args.out.row<float>(target) + col_of(quad)) = value;
+    } else {
+      *reinterpret_cast<uint2*>(args.out.row<Bf16>(target) + col_of(quad)) = pack_four(value);
+    }
   }
 }
 
 template <int Quads>
 void launch_norm(Stream& stream, const NormArgs& args) {
-  stream.launch<norm_kernel<Quads>>({dim3(args.out.rows), round_up(ceil_div(args.in.cols, 4 * Quads), kWarp)},
-                                    args);
+  stream.launch<norm_kernel<Quads>>(
+      {dim3(args.rows.steps(args.out)), round_up(ceil_div(args.in.cols, 4 * Quads), kWarp)}, args);
 }
 
 }  // namespace
@@ -84,9 +95,11 @@ void embed(Stream& stream, const WeightTiles& table, DeviceSpan<Row> rows, Matri
   stream.launch<embed_kernel>({dim3(rows.size), 256}, EmbedArgs{table.view(), rows, out});
 }
 
-void rms_norm(Stream& stream, Matrix in, Norm norm, Matrix out, DeviceSpan<int> chosen) {
-  const NormArgs args{in, norm, out, chosen};
-  in.cols <= 4096 ? launch_norm<4>(stream, args) : launch_norm<8>(stream, args);
+void rms_norm(Stream& stream, Matrix in, Norm norm, Matrix out, RowMap rows) {
+  const NormArgs args{in, norm, out, rows};
+  if (in.cols > 8 * 4 * 1024)
+    throw Error("a norm is wider than the CUDA back end's 32,768; use --device cpu");
+  in.cols <= 16384 ? launch_norm<4>(stream, args) : launch_norm<8>(stream, args);
 }
 
 }  // namespace forerun::cuda

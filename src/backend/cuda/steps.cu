@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kRuleThreads = 64;
 constexpr int kLookupThreads = 256;
+constexpr int kGrowThreads = 128;
 constexpr int kPickThreads = 1024;
 
 template <class Step>
@@ -120,6 +121,24 @@ __global__ void __launch_bounds__(kLookupThreads) lookup_kernel(const __grid_con
   look_up(team, job, static_cast<int>(blockIdx.x), matches);
 }
 
+__global__ void __launch_bounds__(kPickThreads) guess_kernel(const __grid_constant__ GuessJob job) {
+  __shared__ BlockTeam<kPickThreads>::Shared shared;
+  __shared__ GuessList list;
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+  BlockTeam<kPickThreads> team{shared};
+  guess_at(team, job, static_cast<int>(blockIdx.x), list);
+}
+
+__global__ void __launch_bounds__(kGrowThreads) grow_kernel(const __grid_constant__ GrowJob job) {
+  __shared__ BlockTeam<kGrowThreads>::Shared shared;
+  __shared__ Nursery nursery;
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+  BlockTeam<kGrowThreads> team{shared};
+  grow_level(team, job, static_cast<int>(blockIdx.x), static_cast<int>(blockIdx.x) * job.width, nursery);
+}
+
 __global__ void __launch_bounds__(kPickThreads) pick_kernel(const __grid_constant__ PickJob job) {
   __shared__ BlockTeam<kPickThreads>::Shared shared;
   __shared__ Histogram histogram;
@@ -151,6 +170,14 @@ void run(Stream& stream, const Rule& rule, int count) {
 
 void lookup(Stream& stream, const LookupJob& job) {
   stream.launch<lookup_kernel>({dim3(job.turns.size), kLookupThreads, Kind::kBookkeeping}, job);
+}
+
+void guess(Stream& stream, const GuessJob& job) {
+  stream.launch<guess_kernel>({dim3(job.batch.rows.size), kPickThreads, Kind::kBookkeeping}, job);
+}
+
+void grow(Stream& stream, const GrowJob& job) {
+  stream.launch<grow_kernel>({dim3(job.turns.size), kGrowThreads, Kind::kBookkeeping}, job);
 }
 
 void pick(Stream& stream, const PickJob& job) {

@@ -35,7 +35,7 @@ Stream::Stream() {
 Stream::~Stream() { cudaStreamDestroy(handle_); }
 
 // Kernels share a multiprocessor only if they split its memory between cache and shared memory alike.
-bool Stream::prepare(const void* kernel) {
+void Stream::prepare(const void* kernel) {
   constexpr int kMaxShared = 200 * 1024;
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "to load a kernel");
@@ -45,7 +45,6 @@ bool Stream::prepare(const void* kernel) {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                              cudaSharedmemCarveoutMaxShared),
         "to prepare a kernel");
-  return true;
 }
 
 void Stream::enqueue(const void* kernel, const Launch& shape, void* args) {

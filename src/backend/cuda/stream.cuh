@@ -3,6 +3,7 @@
 #include <cuda_runtime.h>
 
 #include <cstddef>
+#include <mutex>
 
 #include "base/host_memory.h"
 
@@ -41,12 +42,13 @@ class Stream {
   template <auto Kernel, class Args>
   void launch(const Launch& shape, Args args) {
     void (*const kernel)(Args) = Kernel;
-    static const bool prepared = prepare(reinterpret_cast<const void*>(kernel));
-    if (prepared) enqueue(reinterpret_cast<const void*>(kernel), shape, &args);
+    static std::once_flag prepared;
+    std::call_once(prepared, prepare, reinterpret_cast<const void*>(kernel));
+    enqueue(reinterpret_cast<const void*>(kernel), shape, &args);
   }
 
  private:
-  static bool prepare(const void* kernel);
+  static void prepare(const void* kernel);
   void enqueue(const void* kernel, const Launch& shape, void* args);
 
   cudaStream_t handle_ = nullptr;
@@ -54,7 +56,7 @@ class Stream {
   Kind last_kind_ = Kind::kBookkeeping;
 };
 
-// Every kernel calls both, in at least one block for the wait: that is what makes waiting transitive.
+// At least one block of every kernel must wait: that is what makes waiting transitive.
 __device__ inline void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 __device__ inline void wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 

@@ -65,10 +65,10 @@ void embed(const PlainWeight& table, DeviceSpan<Row> rows, Matrix out) {
   }
 }
 
-void rms_norm(Matrix in, Norm norm, Matrix out, DeviceSpan<int> chosen) {
-  for (int row = 0; row < out.rows; ++row) {
-    const int source = chosen.data != nullptr ? chosen[row] : row;
-    if (source >= 0) std::ranges::copy(normed(in.row<float>(source), in.cols, norm), out.row<float>(row));
+void rms_norm(Matrix in, Norm norm, Matrix out, RowMap rows) {
+  for (int i = 0; i < rows.steps(out); ++i) {
+    if (rows.target(i) >= 0)
+      std::ranges::copy(normed(in.row<float>(rows.source(i)), in.cols, norm), out.row<float>(rows.target(i)));
   }
 }
 

@@ -16,7 +16,7 @@ struct PlainWeight : Weight {
 };
 
 void embed(const PlainWeight& table, DeviceSpan<Row> rows, Matrix out);
-void rms_norm(Matrix in, Norm norm, Matrix out, DeviceSpan<int> chosen);
+void rms_norm(Matrix in, Norm norm, Matrix out, RowMap rows);
 void matmul(Matrix in, const PlainWeight& weight, Matrix out, Write write);
 void rotate_and_store(Matrix projected, const Rotary& rotary, KvLayer cache, const Batch& batch,
                       Matrix queries);

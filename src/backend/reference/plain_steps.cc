@@ -4,6 +4,7 @@
 #include <cmath>
 #include <functional>
 #include <numeric>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -109,6 +110,37 @@ void lookup(const LookupJob& job) {
     }
     grow_from_matches(matches, job.turns[turn]);
     job.trees[turn] = matches.tree;
+  }
+}
+
+void guess(const GuessJob& job) {
+  for (int row = 0; row < job.batch.rows.size; ++row) {
+    const Row info = job.batch.rows[row];
+    if (info.run < 0) continue;
+    const Sampling& sampling = job.sequences.slots[job.batch.runs[info.run].slot].sampling;
+    const std::span logits(job.logits.row<float>(row), job.logits.cols);
+    const double top = std::ranges::max(logits);
+    double total = 0;
+    for (const float logit : logits) total += std::exp(logit - top);
+
+    std::vector<std::pair<double, Token>> likely;  // weights negated, so that sorting puts the best first
+    double listed = 0;
+    double noisy_total = 0;
+    for (int column = 0; column < job.logits.cols; ++column) {
+      const double chance = std::exp(logits[column] - top) / total;
+      if (chance * kRarestGuess < 1 && logits[column] != top) continue;
+      const float noise =
+          gumbel(random_word(noise_key(sampling.seed, info.position + 2), job.tokens[column]));
+      likely.emplace_back(-chance * std::exp(std::min(sampling.temperature, kMaxGuessNoise) * noise),
+                          job.tokens[column]);
+      listed += chance;
+      noisy_total += likely.back().first;
+    }
+    std::ranges::sort(likely);
+    likely.resize(job.guesses.width);
+    for (int i = 0; i < job.guesses.width; ++i) {
+      job.guesses[row][i] = {likely[i].second, static_cast<float>(listed * likely[i].first / noisy_total)};
+    }
   }
 }
 

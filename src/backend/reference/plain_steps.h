@@ -1,5 +1,6 @@
 #pragma once
 
+#include "step/guesses.h"
 #include "step/lookup.h"
 #include "step/pick.h"
 
@@ -7,6 +8,7 @@
 namespace forerun::reference {
 
 void lookup(const LookupJob& job);
+void guess(const GuessJob& job);
 void pick(const PickJob& job);
 
 }  // namespace forerun::reference

@@ -8,6 +8,7 @@
 #include "backend/reference/plain_layers.h"
 #include "backend/reference/plain_steps.h"
 #include "forerun/error.h"
+#include "step/team.h"
 
 namespace forerun {
 namespace {
@@ -47,8 +48,8 @@ class ReferenceBackend final : public HostBackend {
   void embed(const Weight& table, DeviceSpan<Row> rows, Matrix out) override {
     enqueue([=, &table] { reference::embed(static_cast<const PlainWeight&>(table), rows, out); });
   }
-  void rms_norm(Matrix in, Norm norm, Matrix out, DeviceSpan<int> chosen) override {
-    enqueue([=] { reference::rms_norm(in, norm, out, chosen); });
+  void rms_norm(Matrix in, Norm norm, Matrix out, RowMap rows) override {
+    enqueue([=] { reference::rms_norm(in, norm, out, rows); });
   }
   void matmul(Matrix in, const Weight& weight, Matrix out, Write write) override {
     enqueue([=, &weight] { reference::matmul(in, static_cast<const PlainWeight&>(weight), out, write); });
@@ -62,6 +63,18 @@ class ReferenceBackend final : public HostBackend {
   }
   void lookup(const LookupJob& job) override {
     enqueue([=] { reference::lookup(job); });
+  }
+  void guess(const GuessJob& job) override {
+    enqueue([=] { reference::guess(job); });
+  }
+  int grow(const GrowJob& job) override {
+    enqueue([=] {
+      SoloTeam team;
+      Nursery nursery;
+      for (int turn = 0; turn < job.turns.size; ++turn)
+        grow_level(team, job, turn, turn * job.width, nursery);
+    });
+    return job.turns.size * job.width;
   }
   void pick(const PickJob& job) override {
     enqueue([=] { reference::pick(job); });

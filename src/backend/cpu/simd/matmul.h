@@ -141,7 +141,9 @@ class Matmul : Simd<Isa> {
     }
   }
 
-  // Whole vectors are written: past the last column the weights are zero, and so is the result.
+  // Whole vectors are written. Past the last column they hold zeros, even for a row that is not finite, since
+  // the
+  // padding outlives the row.
   static void finish(const MatmulTask& task, int unit, int first_row, int rows, Floats (*sums)[kVectors],
                      Floats (*gated)[kVectors]) {
     const bool gate = task.epilogue == Epilogue::kGate;
@@ -152,12 +154,14 @@ class Matmul : Simd<Isa> {
       for (int v = 0, col = unit * kCols; v < kVectors && col < task.cols; ++v, col += S::kLanes) {
         const std::int64_t index = std::int64_t{first_row + row} * task.out_stride + col;
         const Floats value = biased(sums[row][v], gate ? 2 * unit : unit, v);
+        const auto result =
+            gate ? value / (1.0F + S::exp(-value)) * biased(gated[row][v], 2 * unit + 1, v) : value;
+        const Floats masked = S::first_lanes(result, task.cols - col);
         if (gate) {
-          S::store_activations(task.out, index,
-                               value / (1.0F + S::exp(-value)) * biased(gated[row][v], 2 * unit + 1, v));
+          S::store_activations(task.out, index, masked);
         } else {
           float* out = static_cast<float*>(task.out) + index;
-          S::store(out, task.epilogue == Epilogue::kAdd ? S::floats(out) + value : value);
+          S::store(out, task.epilogue == Epilogue::kAdd ? S::floats(out) + masked : masked);
         }
       }
     }

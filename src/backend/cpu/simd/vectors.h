@@ -61,6 +61,14 @@ struct Simd {
     }
   }
 
+  // Zeros from lane `count` on.
+  static Floats first_lanes(Floats value, int count) {
+    if (count >= kLanes) return value;
+    Floats kept{};
+    for (int lane = 0; lane < count; ++lane) kept[lane] = value[lane];
+    return kept;
+  }
+
   static Floats max(Floats a, Floats b) { return a < b ? b : a; }
 
   static float sum_of(Floats value) {

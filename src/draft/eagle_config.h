@@ -1,0 +1,31 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "model/config.h"
+#include "model/tensors.h"
+
+namespace forerun {
+
+// How an EAGLE checkpoint is wired, whichever trainer wrote it.
+struct EagleConfig {
+  int version = 3;  // 1 stands for EAGLE-2 as well, which has the same weights
+  ModelConfig shape;
+  std::string first_layer;  // the prefix of its tensors
+  // The target's streams after these numbers of layers. Without `fuses_taps`, the one tap is the target's
+  // last stream, which gets the target's final norm.
+  std::vector<int> taps;
+  bool fuses_taps = true;
+  bool norm_each_tap = false;
+  bool norm_all_taps = false;
+  bool norm_before_residual = false;
+  bool norm_output = false;
+};
+
+// Configs name neither the version nor the dialect reliably, so the tensors decide. `source` names the config
+// in errors.
+EagleConfig read_eagle_config(const Json& config, const std::string& source, const Tensors& tensors,
+                              const ModelConfig& target, const Notify& notify);
+
+}  // namespace forerun

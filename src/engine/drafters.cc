@@ -1,0 +1,80 @@
+#include "engine/drafters.h"
+
+#include <cstdlib>
+#include <nlohmann/json.hpp>
+#include <span>
+
+#include "base/fail.h"
+#include "draft/lookup_drafter.h"
+#include "engine/loading.h"
+#include "engine/round.h"
+#include "io/fields.h"
+
+namespace forerun {
+namespace {
+
+namespace fs = std::filesystem;
+
+// FNV-1a over the final norm, which training changes and adapters leave alone. The trainer computes the same.
+std::string fingerprint_of(Tensors& tensors, int hidden) {
+  const std::vector<float> scale = tensors.vector("model.norm.weight", hidden);
+  std::uint64_t hash = 0xcbf29ce484222325;
+  for (const std::byte byte : std::as_bytes(std::span(scale)))
+    hash = (hash ^ std::to_integer<std::uint64_t>(byte)) * 0x100000001b3;
+  return fmt::format("{:016x}", hash);
+}
+
+fs::path users_drafters() {
+  const char* cache = std::getenv("XDG_CACHE_HOME");
+  const char* home = std::getenv("HOME");
+  const fs::path root =
+      cache != nullptr && *cache != 0 ? fs::path(cache) : fs::path(home != nullptr ? home : "") / ".cache";
+  return root / "forerun/drafters";
+}
+
+std::optional<fs::path> find_drafter(const std::string& fingerprint) {
+  std::error_code absent;
+  std::vector<fs::path> folders{users_drafters() / fingerprint};
+  for (const fs::path& shipped : fs::directory_iterator(
+           fs::read_symlink("/proc/self/exe", absent).parent_path() / "drafters", absent)) {
+    folders.push_back(shipped);
+  }
+  for (const fs::path& folder : folders) {
+    if (!fs::exists(folder / "config.json", absent)) continue;
+    const Json config = read_json(folder / "config.json");
+    const std::optional<Fields> own = Fields(config, (folder / "config.json: ").string()).object("forerun");
+    if (own && own->text("target") == fingerprint) return folder;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::unique_ptr<EagleModel> load_trained_drafter(const EngineOptions& options, const Model& target,
+                                                 Tensors& target_tensors, const Notify& notify) {
+  if (options.draft == "none" || options.draft == "lookup" || options.draft_tokens == 0) return nullptr;
+  const std::optional<fs::path> folder =
+      options.draft == "auto" ? find_drafter(fingerprint_of(target_tensors, target.config().hidden))
+                              : fetch(options.draft, options, true);
+  if (!folder) return nullptr;
+  const fs::path config = *folder / "config.json";
+  const Json json = read_json(config);
+  const std::unique_ptr<Tensors> tensors = open_stored_tensors(*folder, Role::kDrafter, notify);
+  return std::make_unique<EagleModel>(
+      target, target_tensors, read_eagle_config(json, config.string(), *tensors, target.config(), notify),
+      *tensors);
+}
+
+std::unique_ptr<Drafter> make_drafter(const Model& target, const EagleModel* trained, bool with_lookup,
+                                      const Limits& limits) {
+  if (limits.drafts.max_nodes == 1) return nullptr;
+  if (trained == nullptr) return std::make_unique<LookupDrafter>(target.backend());
+  return std::make_unique<EagleDrafter>(*trained, sizes_of(limits), with_lookup);
+}
+
+std::string drafter_name(const EagleModel* trained, bool with_lookup) {
+  if (trained == nullptr) return "lookup";
+  return fmt::format("eagle{}{}", trained->config().version, with_lookup ? "+lookup" : "");
+}
+
+}  // namespace forerun

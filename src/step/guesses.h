@@ -1,0 +1,83 @@
+#pragma once
+
+#include <cmath>
+
+#include "step/pick.h"
+
+// From a drafter's logits to its best guesses for each row.
+namespace forerun {
+
+constexpr int kMaxGuesses = 8;
+
+// Less likely tokens never pay for a row. It also bounds how many there are to sort.
+constexpr int kRarestGuess = 256;
+
+constexpr float kMaxGuessNoise = 2;  // keeps the weights finite at any temperature
+
+struct Guess {
+  Token token;
+  float chance;  // 0 for no guess
+};
+
+struct GuessJob {
+  Sequences sequences;
+  Batch batch;  // a row at position p predicts the token at p + 2
+  Matrix logits;
+  DeviceSpan<Token> tokens;    // the target's id for each column
+  DeviceTable<Guess> guesses;  // by row, best first
+};
+
+// What a team shares while it works on one row.
+struct GuessList {
+  static constexpr int kRoom = kRarestGuess + 8;  // rounding may admit a few more
+  std::uint32_t size;
+  int column[kRoom];
+  float weight[kRoom];
+};
+
+// A sampled request's likely tokens get the noise that the target will add to them, so that the guess is the
+// token that it would pick if it agreed with the drafter. The others keep their share of the probability.
+template <class Team>
+HOST_DEVICE void guess_at(Team& team, const GuessJob& job, int row, GuessList& list) {
+  const Row info = job.batch.rows[row];
+  if (info.run < 0) return;
+  const Sampling& sampling = job.sequences.slots[job.batch.runs[info.run].slot].sampling;
+  const float* logits = job.logits.row<float>(row);
+  const DeviceSpan<Guess> guesses = job.guesses[row];
+  if (team.rank() == 0) list.size = 0;
+  for (int i = team.rank(); i < guesses.size; i += team.size()) guesses[i] = {0, 0};
+  const LogitSummary summary = team.summarize(logits, job.logits.cols);
+  const float top = logits[summary.best];
+  const float floor = lesser(top + summary.log_sum - logf(kRarestGuess), top);
+  for (int column = team.rank(); column < job.logits.cols; column += team.size()) {
+    if (!(logits[column] >= floor)) continue;
+    if (const std::uint32_t place = team.add(&list.size, 1U); place < GuessList::kRoom)
+      list.column[place] = column;
+  }
+  team.sync();
+
+  const int size = lesser<int>(static_cast<int>(list.size), GuessList::kRoom);
+  const std::uint64_t key = noise_key(sampling.seed, info.position + 2);
+  const float noise = lesser(sampling.temperature, kMaxGuessNoise);
+  for (int i = team.rank(); i < size; i += team.size()) {
+    const Token token = job.tokens[list.column[i]];
+    list.weight[i] = logits[list.column[i]] - top + (noise > 0 ? noise * gumbel(random_word(key, token)) : 0);
+  }
+  team.sync();
+  for (int i = team.rank(); i < size; i += team.size()) {
+    int rank = 0;
+    for (int j = 0; j < size; ++j) {
+      rank += contender(list.weight[j], list.column[j]) > contender(list.weight[i], list.column[i]) ? 1 : 0;
+    }
+    if (rank >= guesses.size) continue;
+    double listed = 0;
+    double total = 0;
+    for (int j = 0; j < size; ++j) {
+      listed += expf(logits[list.column[j]] - top - summary.log_sum);
+      total += expf(list.weight[j] - list.weight[i]);
+    }
+    guesses[rank] = {job.tokens[list.column[i]], lesser(static_cast<float>(listed / total), 1.0F)};
+  }
+}
+
+}  // namespace forerun

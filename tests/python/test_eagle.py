@@ -1,0 +1,155 @@
+"""EAGLE drafters in the engine. A wiring fault leaves the text right, so these check the drafts themselves."""
+
+import json
+import math
+import os
+import random
+import subprocess
+from collections import Counter
+
+import pytest
+import torch
+from command import accepted, outputs
+from plain_eagle import Eagle
+from safetensors.torch import load_file, save_file
+from tiny_models import VOCABULARY, copy_model, make_model
+
+PROMPTS = [random.Random(n).choices(range(VOCABULARY), k=n) for n in (1, 30, 11, 2, 45)]
+REQUESTS = [{"prompt": prompt, "temperature": 0, "max_tokens": 24, "ignore_eos": True} for prompt in PROMPTS]
+
+EAGLE_1 = {"version": 1, "taps": (), "own_head": False, "reduced": False, "own_embedding": True}
+DRAFTERS = {
+    "original": ("original", Eagle(taps=(2, 3, 4))),
+    "original-v1": ("original", Eagle(**EAGLE_1, layers=2)),
+    "specforge-narrow": ("specforge", Eagle(hidden=36, own_embedding=True, taps=(1, 3, 6))),
+    "specforge-last-state": ("specforge", Eagle(taps=())),
+    "deepspec": ("deepspec", Eagle(taps=(1, 2, 3, 5, 6), head_norms=True, reduced=False)),
+    "speculators-3.1": ("speculators", Eagle(flags={"fc_norm": True, "norm_output": True}, own_head=False)),
+    "speculators-window": (
+        "speculators",
+        Eagle(
+            taps=(0, 3, 7), layers=2, window=6, flags={"norm_before_fc": True, "norm_before_residual": True}
+        ),
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def target(forerun, tmp_path_factory):
+    """A folder, its model, and the tokens that it says most, which random drafters then often guess."""
+    folder = tmp_path_factory.mktemp("target")
+    model = make_model("llama", num_hidden_layers=7).bfloat16()
+    model.lm_head.weight.data[12:] *= 0.125
+    model.save_pretrained(folder)
+    said = Counter(token for answer in forerun.answers(folder, REQUESTS) for token in answer["token_ids"])
+    return folder, model.float().requires_grad_(False), [token for token, _ in said.most_common(8)]
+
+
+def grown_trees(build, target, drafter, device):
+    text = "".join(" ".join(map(str, prompt)) + "\n" for prompt in PROMPTS)
+    command = [build / "draft_probe", target, drafter, device]
+    result = subprocess.run(command, input=text, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stderr
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+@pytest.mark.parametrize("name", DRAFTERS)
+def test_draft_probabilities_at_every_depth(build, target, tmp_path, device, name):
+    folder, model, favourites = target
+    dialect, eagle = DRAFTERS[name]
+    drafter = eagle.draw(model, favourites).save(tmp_path / "drafter", dialect)
+    errors, depths = [], Counter()
+    for backend in (device, "reference"):
+        for tree in grown_trees(build, folder, drafter, backend)[::4]:
+            texts, ran = {0: tree["text"]}, {}
+            for node, (token, parent) in list(enumerate(zip(tree["tokens"], tree["parents"], strict=True)))[
+                1:
+            ]:
+                if parent not in ran:
+                    states = ran[tree["parents"][parent]][1] if parent else eagle.states(tree["text"])
+                    ran[parent] = eagle.step(texts[parent], states)
+                texts[node] = [*texts[parent], token]
+                errors.append(
+                    abs(math.log(tree["scores"][node] / tree["scores"][parent] / ran[parent][0][token]))
+                )
+                depths[len(texts[node]) - len(texts[0])] += 1
+            assert ran[0][0][tree["tokens"][1]] > 0.8 * ran[0][0].max()
+    # Rounding to bf16 moves a log-probability by hundredths, and any fault by about 1.
+    assert sum(errors) / len(errors) < 0.03 and max(errors) < 0.3
+    assert depths[1] > 100 and depths[2] > 30 and (depths[3] > 10 or not eagle.reduced)
+
+
+def test_output_is_that_of_plain_decoding(forerun, target, tmp_path, device):
+    folder, model, favourites = target
+    drafter = Eagle().draw(model, favourites).save(tmp_path / "drafter", "speculators")
+    requests = [*REQUESTS, *(request | {"temperature": 0.6, "seed": 3} for request in REQUESTS)]
+    requests.append(REQUESTS[1] | {"max_tokens": None})
+    limit = ["--device", device, "--max-model-len", 96]
+    plain = forerun.answers(folder, requests, *limit, "--draft", "none")
+    for flags in (
+        ["--max-batch", 1],
+        ["--draft-tokens", 1, "--no-lookup"],
+        ["--draft-tokens", 63, "--prefill-chunk", 5, "--threads", 3],
+        ["--draft-tokens", 12, "--kv-cache-tokens", 128, "--no-lookup"],
+    ):
+        answers = forerun.answers(folder, requests, *limit, "--draft", drafter, *flags)
+        assert outputs(answers) == outputs(plain)
+        assert accepted(answers) > 10
+
+
+def test_thousands_of_requests_draft_together(forerun, target, tmp_path, device):
+    folder, model, favourites = target
+    drafter = Eagle().draw(model, favourites).save(tmp_path / "drafter", "speculators")
+    requests = [REQUESTS[0] | {"prompt": [i % 256], "max_tokens": 4} for i in range(2048)]
+    flags = ["--device", device, "--max-batch", 2048, "--prefill-chunk", 2048, "--max-model-len", 16]
+    answers = forerun.answers(folder, requests, *flags, "--draft", drafter, "--draft-tokens", 1)
+    assert outputs(answers) == outputs(forerun.answers(folder, requests[:256], *flags, "--draft", "none")) * 8
+    assert accepted(answers) > 100
+
+
+def test_a_drafter_that_does_not_fit_is_refused(forerun, target, tmp_path):
+    folder, model, favourites = target
+    good = Eagle().draw(model, favourites).save(tmp_path / "drafter", "speculators")
+
+    def refusal(change=lambda tensors: None, **config):
+        drafter = copy_model(good, tmp_path, **config)
+        tensors = load_file(drafter / "model.safetensors")
+        change(tensors)
+        save_file(tensors, drafter / "model.safetensors")
+        return forerun.refusal("run", folder, "--input", "-", "--draft", drafter)
+
+    assert "lack norm.weight" in refusal(lambda t: t.pop("norm.weight"))
+    assert "have input_norm.weight" in refusal(lambda t: t.update({"input_norm.weight": torch.ones(144)}))
+    assert "lack fc_norm.0.weight" in refusal(fc_norm=True)
+    assert "fc.weight has the shape [48, 144]" in refusal(eagle_aux_hidden_state_layer_ids=[1, 2])
+    assert "from 0 to 7" in refusal(eagle_aux_hidden_state_layer_ids=[1, 2, 8])
+    assert "leads outside the model's 263 tokens" in refusal(lambda t: t["d2t"].add_(260))
+    assert "target_hidden_size is 64" in refusal(target_hidden_size=64)
+    assert 'speculators_model_type is "peagle"' in refusal(speculators_model_type="peagle")
+    assert "update Forerun" in refusal(forerun={"format": 2})
+    assert "not an EAGLE drafter's" in forerun.refusal("run", folder, "--input", "-", "--draft", folder)
+
+
+QUESTIONS = [
+    "Explain how vaccines train the immune system.",
+    "Write a Python function that merges two sorted lists.",
+    "Give me five tips for a job interview.",
+    "A shirt costs $25 and is 20% off. What do three shirts cost?",
+]
+
+
+@pytest.mark.full_size
+@pytest.mark.parametrize(("temperature", "least"), [(0, 2.6), (0.7, 2.2)])
+def test_the_shipped_drafter_is_found_and_keeps_its_acceptance(
+    forerun, real_model, tmp_path, device, temperature, least
+):
+    settings = {"max_tokens": 48, "temperature": temperature, "seed": 0}
+    lines = "".join(
+        json.dumps({"messages": [{"role": "user", "content": q}]} | settings) + "\n" for q in QUESTIONS
+    )
+    flags = ["--input", "-", "--device", device, "--draft-tokens", 15, "--no-lookup"]
+    without_own = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    result = forerun("run", real_model("360M"), *flags, stdin=lines.encode(), env=without_own)
+    assert "drafter: eagle3 " in result.stderr
+    stats = [json.loads(line)["stats"] for line in result.stdout.splitlines()]
+    assert 1 + sum(s["accepted"] for s in stats) / sum(s["rounds"] - 1 for s in stats) > least

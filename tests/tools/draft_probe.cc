@@ -1,0 +1,77 @@
+// draft_probe MODEL DRAFTER DEVICE: runs the lines of token ids on standard input greedily, three at a time
+// and in short chunks, and prints a line of JSON for every tree that the drafter grows.
+#include <iostream>
+#include <iterator>
+#include <nlohmann/json.hpp>
+#include <sstream>
+
+#include "backend/reference/reference_backend.h"
+#include "engine/drafters.h"
+#include "engine/generator.h"
+#include "engine/jobs.h"
+#include "engine/loading.h"
+#include "engine/sizing.h"
+#include "support/buffers.h"
+
+namespace forerun {
+namespace {
+
+constexpr int kTokens = 24;
+constexpr int kNodes = 16;
+
+// Reads the trees between two steps. Rounds in flight end first, so the tables are those after the last
+// round.
+void print_trees(Backend& backend, const RoundMemory& memory) {
+  const std::vector<Run> runs = download(backend, memory.batch.runs);
+  const std::vector<DraftTree> trees = download(backend, memory.trees);
+  for (std::size_t turn = 0; turn < runs.size(); ++turn) {
+    const DraftTree& tree = trees[turn];
+    if (runs[turn].is_prompt || runs[turn].rows < 2) continue;
+    const Json line{
+        {"text", download(backend, memory.sequences.tokens[runs[turn].slot].first(runs[turn].cached + 1))},
+        {"tokens", std::vector<int>(tree.token, tree.token + tree.size)},
+        {"parents", std::vector<int>(tree.parent, tree.parent + tree.size)},
+        {"scores", std::vector<float>(tree.score, tree.score + tree.size)}};
+    std::cout << line << '\n';
+  }
+  upload(backend, memory.batch.runs, std::vector<Run>(runs.size()));  // so that none is printed twice
+}
+
+void run(const EngineOptions& options) {
+  const Notify quiet = notifier_of(options);
+  const auto backend =
+      options.device == "reference" ? make_reference_backend() : choose_backend(options, quiet);
+  const ModelFolder folder = open_model_folder(options, true);
+  const auto tensors = open_stored_tensors(folder.path, Role::kTarget, quiet);
+  const Model model(*backend, folder.config, *tensors, quiet);
+  const auto trained = load_trained_drafter(options, model, *tensors, quiet);
+  const Limits limits = choose_limits(model, trained.get(), options, quiet);
+  const auto drafter = make_drafter(model, trained.get(), false, limits);
+  Generator generator(model, limits, {}, drafter.get());
+  for (std::string line; std::getline(std::cin, line);) {
+    std::istringstream ids(line);
+    generator.add(make_job({std::istream_iterator<Token>(ids), {}}, {.max_tokens = kTokens, .temperature = 0},
+                           folder.config.vocabulary, limits.max_length));
+  }
+  while (generator.scheduler().unfinished() > 0) {
+    generator.step();
+    print_trees(*backend, generator.rounds().memory());
+  }
+}
+
+}  // namespace
+}  // namespace forerun
+
+int main(int argc, char** argv) try {
+  if (argc != 4) return 2;
+  forerun::run({.model = argv[1],
+                .device = argv[3],
+                .draft = argv[2],
+                .draft_tokens = forerun::kNodes - 1,
+                .max_batch = 3,
+                .prefill_chunk = 11});
+  return 0;
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}
