@@ -29,10 +29,11 @@ if(NOT FORERUN_BACKEND_ONLY)
   forerun_folder(schedule forerun_base)
   forerun_folder(engine forerun_text forerun_model forerun_draft forerun_schedule)
   forerun_folder(bench forerun_engine)
+  forerun_folder(inspect forerun_engine)
 
   file(GLOB sources CONFIGURE_DEPENDS src/cli/*.cc)
   add_executable(forerun ${sources})
-  target_link_libraries(forerun forerun_bench CLI11::CLI11 PkgConfig::libedit)
+  target_link_libraries(forerun forerun_bench forerun_inspect CLI11::CLI11 PkgConfig::libedit)
   target_compile_definitions(forerun PRIVATE FORERUN_VERSION="${PROJECT_VERSION}")
   # `--draft auto` looks beside the command.
   file(CREATE_LINK ${PROJECT_SOURCE_DIR}/drafters ${CMAKE_BINARY_DIR}/drafters SYMBOLIC)

@@ -18,6 +18,8 @@ struct EngineOptions {
   std::string draft = "auto";   // or "none", "lookup", or a trained drafter's folder or hub id
   bool with_lookup = true;      // lookup adds its guesses to a trained drafter's
 
+  TreeChoices tree;  // for a trained drafter; empty lets each tree grow where it is likeliest
+
   // The engine chooses what is unset.
   std::optional<int> draft_tokens;  // the most drafts for one request in one round, up to 63
   std::optional<int> threads;

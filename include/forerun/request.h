@@ -34,9 +34,14 @@ struct Chat {
   std::string variables_json = "{}";  // more of the template's variables, such as `tools`
 };
 
+// A static draft tree, as TensorRT-LLM's eagle_choices: each node by the ranks of the guesses that lead to
+// it.
+using TreeChoices = std::vector<std::vector<int>>;
+
 struct Request {
   std::variant<std::string, std::vector<Token>, Chat> prompt;
   SamplingParams sampling;
+  TreeChoices tree;  // empty for the engine's
 };
 
 using RequestId = std::int64_t;

@@ -15,7 +15,9 @@ namespace forerun {
 namespace {
 
 void check(const BenchOptions& options) {
-  check_options(options.engine);
+  EngineOptions engine = options.engine;
+  if (options.random_weights && engine.draft == "eagle3") engine.draft = "auto";
+  check_options(engine);
   check_sampling(options.sampling);
   for (const int rows : options.rows) check_range("--rows", rows, 1, kMaxNodes);
   check_range("--repeats", options.repeats, 1, 1000);
@@ -80,7 +82,10 @@ BenchReport run_bench(const BenchOptions& options) {
   const auto tensors = options.random_weights ? make_random_tensors(0, !config.tied_head)
                                               : open_stored_tensors(folder, Role::kTarget, notify);
   const Model model(*backend, config, *tensors, notify);
-  const std::unique_ptr<EagleModel> trained = load_trained_drafter(options.engine, model, *tensors, notify);
+  const bool random_drafter = options.random_weights && options.engine.draft == "eagle3";
+  const std::unique_ptr<EagleModel> trained =
+      random_drafter ? make_random_eagle(model, *tensors)
+                     : load_trained_drafter(options.engine, model, *tensors, notify);
   return {.model = options.engine.model,
           .device = backend->traits().name,
           .hardware = backend->traits().detail,

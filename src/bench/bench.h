@@ -12,6 +12,7 @@ struct BenchOptions {
   EngineOptions engine;  // max_batch is the number of requests that run together, 1 if unset
   SamplingParams sampling{.max_tokens = 128, .seed = 0, .temperature = 0};
   bool random_weights = false;
+  bool skip_loops = false;
   std::optional<float> simulated_acceptance;
   std::string prompt_file;  // empty for the built-in prompts
   std::optional<int> max_prompts;

@@ -24,9 +24,17 @@ struct Answer {
   bool operator==(const Answer&) const = default;
 };
 
+// Whether the last 32 tokens stand earlier in the answer too. Any drafter has an easy time with such a text.
+bool loops(const std::vector<Token>& tokens) {
+  constexpr int kRun = 32;
+  return std::ssize(tokens) > kRun &&
+         std::search(tokens.begin(), tokens.end(), tokens.end() - kRun, tokens.end()) < tokens.end() - kRun;
+}
+
 struct Contender {
   std::string name;
   Generator generator;
+  TreeShape tree;
 
   Contender(std::string label, const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens,
             Drafter* drafter)
@@ -35,7 +43,11 @@ struct Contender {
   // The clock runs from the first token of any request, so it leaves out the first prompt.
   std::vector<Answer> run(std::span<const BenchPrompt> prompts, DraftingResult& result) {
     std::map<JobId, std::size_t> index;
-    for (const BenchPrompt& prompt : prompts) index.emplace(generator.add(prompt.job), index.size());
+    for (const BenchPrompt& prompt : prompts) {
+      Job job = prompt.job;
+      job.tree = tree;
+      index.emplace(generator.add(std::move(job)), index.size());
+    }
     std::vector<Answer> answers(prompts.size());
     std::optional<Stopwatch> watch;
     while (generator.scheduler().unfinished() > 0) {
@@ -59,15 +71,15 @@ struct Contender {
 };
 
 // Only as much cache as the prompts need, since each contender has its own.
-Limits limits_for(const Model& model, const BenchOptions& options, const std::vector<BenchPrompt>& prompts,
-                  const char* draft) {
+Limits limits_for(const Model& model, const EagleModel* trained, const BenchOptions& options,
+                  const std::vector<BenchPrompt>& prompts, const char* draft) {
   EngineOptions engine = options.engine;
   engine.draft = draft;
   engine.max_batch = engine.max_batch.value_or(1);
   engine.max_model_len = std::ranges::max(prompts, {}, [](const BenchPrompt& prompt) {
                            return prompt.job.max_length;
                          }).job.max_length;
-  return choose_limits(model, nullptr, engine, notifier_of(engine));
+  return choose_limits(model, trained, engine, notifier_of(engine));
 }
 
 // `results` has one entry for each contender in each category.
@@ -96,7 +108,7 @@ std::vector<DraftingResult> compare_drafters(const Model& model, const EagleMode
                                              const std::vector<BenchPrompt>& prompts,
                                              const std::vector<Token>& eos_tokens) {
   if (prompts.empty()) return {};
-  const Limits drafting = limits_for(model, options, prompts, "lookup");
+  const Limits drafting = limits_for(model, nullptr, options, prompts, "lookup");
   if (drafting.drafts.max_nodes == 1 && options.engine.draft != "none")
     fail("--draft-tokens is 0, which leaves nothing to compare; use --draft none");
   std::vector<std::unique_ptr<Drafter>> drafters;
@@ -104,14 +116,21 @@ std::vector<DraftingResult> compare_drafters(const Model& model, const EagleMode
                            {drafting.max_batch, drafting.max_length, model.config().vocabulary,
                             options.simulated_acceptance.value_or(0)});
   std::deque<Contender> contenders;
-  contenders.emplace_back("none", model, limits_for(model, options, prompts, "none"), eos_tokens, nullptr);
+  contenders.emplace_back("none", model, limits_for(model, nullptr, options, prompts, "none"), eos_tokens,
+                          nullptr);
   const auto enter = [&](const EagleModel* neural, bool with_lookup) {
-    Drafter* drafter = drafters.emplace_back(make_drafter(model, neural, with_lookup, drafting)).get();
-    contenders.emplace_back(drafter_name(neural, with_lookup), model, drafting, eos_tokens, drafter);
+    const Limits limits = limits_for(model, neural, options, prompts, "auto");
+    Drafter* drafter = drafters.emplace_back(make_drafter(model, neural, with_lookup, limits)).get();
+    contenders.emplace_back(drafter_name(neural, with_lookup), model, limits, eos_tokens, drafter);
   };
   if (options.engine.draft != "none") enter(nullptr, true);
   if (trained != nullptr) enter(trained, false);
   if (trained != nullptr) enter(trained, true);
+  if (const TreeShape tree = static_tree(options.engine.tree, trained); tree.size > 0) {
+    enter(trained, false);
+    contenders.back().name += " static";
+    contenders.back().tree = tree;
+  }
   if (options.simulated_acceptance)
     contenders.emplace_back("simulated", model, drafting, eos_tokens, &scripted);
 
@@ -132,7 +151,12 @@ std::vector<DraftingResult> compare_drafters(const Model& model, const EagleMode
     if (start == std::ssize(results)) {
       for (const Contender& contender : contenders) results.push_back({first->category, contender.name});
     }
+    const DraftingResult before = results[start];
     const std::vector<Answer> plain = contenders[0].run({first, last}, results[start]);
+    if (options.skip_loops && group == 1 && loops(plain[0].tokens)) {
+      results[start] = before;
+      continue;
+    }
     for (int i = 0; i < std::ssize(plain); ++i)
       scripted.learn(first[i].job.tokens, first[i].job.sampling.seed, plain[i].tokens);
     for (std::size_t own = 1; own < contenders.size(); ++own) {

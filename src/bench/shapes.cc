@@ -45,6 +45,16 @@ std::optional<ModelConfig> find_shape(std::string name) {
                            name);
 }
 
+std::unique_ptr<EagleModel> make_random_eagle(const Model& target, Tensors& target_tensors) {
+  const auto layers = static_cast<int>(target.config().layers.size());
+  EagleConfig config{.shape = target.config(),
+                     .first_layer = "layers.0.",
+                     .taps = {std::min(2, layers), layers / 2, std::max(layers - 3, 0)}};
+  config.shape.layers.resize(1);
+  config.shape.vocabulary = std::min(config.shape.vocabulary, 32'000);
+  return std::make_unique<EagleModel>(target, target_tensors, config, *make_random_tensors(1, true));
+}
+
 std::string built_in_shapes() {
   std::string names;
   for (const Shape& shape : kShapes) names += (names.empty() ? "" : ", ") + std::string(shape.name);

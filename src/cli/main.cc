@@ -6,7 +6,10 @@
 #include "cli/integer_flags.h"
 #include "cli/run.h"
 #include "cli/terminal.h"
+#include "cli/train.h"
 #include "engine/jobs.h"
+#include "engine/tree_json.h"
+#include "inspect/inspect.h"
 
 namespace forerun::cli {
 namespace {
@@ -20,6 +23,9 @@ void add_engine_flags(CLI::App& command, EngineOptions& options) {
       ->capture_default_str();
   command.add_option("--draft-tokens", options.draft_tokens,
                      "The most drafts for a request in a round, up to 63");
+  command.add_option_function<std::string>(
+      "--tree", [&options](const std::string& json) { options.tree = read_tree_choices(json); },
+      "A static tree for a trained drafter, as eagle_choices: [[0],[1],[0,0]]");
   command.add_option("--device", options.device, "auto, cpu or cuda")->capture_default_str();
   command.add_option("--threads", options.threads, "CPU threads (default: one for each core)");
   command.add_option("--max-model-len", options.max_model_len,
@@ -84,6 +90,8 @@ void add_bench(CLI::App& app, BenchFlags& flags) {
                  "MODEL may then be a config.json or one of " + built_in_shapes());
   bench.add_option("--simulate-acceptance", options.simulated_acceptance,
                    "Add a drafter that is right with this probability");
+  bench.add_flag("--skip-loops", options.skip_loops, "Leave out prompts whose answers end in a loop")
+      ->excludes("--max-batch");
   bench.add_flag("--json", flags.json, "Print JSON in place of a table");
   bench.callback([&flags] {
     flags.options.sampling = flags.sampling.over(flags.options.sampling);
@@ -92,7 +100,15 @@ void add_bench(CLI::App& app, BenchFlags& flags) {
   });
 }
 
+void add_inspect(CLI::App& app, EngineOptions& options) {
+  CLI::App& command =
+      *app.add_subcommand("inspect", "Describe a model and its drafter, and check that the drafter works");
+  add_engine_flags(command, options);
+  command.callback([&options] { emit(inspect(options)); });
+}
+
 int run_command(int argc, char** argv) {
+  if (argc > 1 && std::string_view(argv[1]) == "train") become_trainer({argv + 2, argv + argc});
   CLI::App app("Forerun runs language models with exact speculative decoding.", "forerun");
   app.set_version_flag("--version", "forerun " FORERUN_VERSION);
   app.require_subcommand(1);
@@ -100,6 +116,9 @@ int run_command(int argc, char** argv) {
   BenchFlags bench;
   add_run(app, run);
   add_bench(app, bench);
+  EngineOptions inspected;
+  add_inspect(app, inspected);
+  app.add_subcommand("train", "Train a drafter for a model");
   make_integer_flags_decimal(app);
   try {
     app.parse(argc, argv);

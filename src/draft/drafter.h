@@ -22,7 +22,7 @@ struct Proposal {
   Sequences sequences;
   DeviceSpan<Turn> turns;
   DeviceSpan<DraftTree> trees;
-  int max_nodes;  // of any turn
+  TreeBounds bounds;
 };
 
 // One round, committed.
@@ -42,7 +42,8 @@ class Drafter {
   virtual Taps taps() const { return {}; }
 
   // A request takes `slot`, with these tokens known.
-  virtual void admit(int /*slot*/, std::span<const Token> /*tokens*/, const Sampling& /*sampling*/) {}
+  virtual void admit(int /*slot*/, std::span<const Token> /*tokens*/, const Sampling& /*sampling*/,
+                     const TreeShape& /*shape*/) {}
 
   // Enqueues ops that grow the trees.
   virtual void propose(const Proposal& proposal) = 0;

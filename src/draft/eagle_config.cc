@@ -66,8 +66,8 @@ EagleConfig read_eagle_config(const Json& config, const std::string& source, con
   if (const auto own = top.object("forerun"); own && own->count("format") > kNewestFormat) {
     own->refuse("format", fmt::format("at most {}; update Forerun", kNewestFormat));
   }
-  if (top.text("speculators_model_type").value_or("eagle3") != "eagle3")
-    top.refuse("speculators_model_type", "eagle3");
+  const std::string type = top.text("speculators_model_type").value_or("eagle3");
+  if (type != "eagle3" && type != "peagle") top.refuse("speculators_model_type", "eagle3 or peagle");
 
   EagleConfig eagle;
   eagle.first_layer = tensors.has("midlayer.self_attn.q_proj.weight") ? "midlayer." : "layers.0.";
@@ -95,6 +95,20 @@ EagleConfig read_eagle_config(const Json& config, const std::string& source, con
   eagle.norm_before_residual = top.flag("norm_before_residual").value_or(false);
   eagle.norm_output = top.flag("norm_output").value_or(false);
   if (eagle.norm_each_tap && eagle.norm_all_taps) top.refuse("norm_before_fc", "false where fc_norm is true");
+  if (type == "peagle") {
+    eagle.mask_token = top.integer("mask_token_id").value_or(-1);
+    if (eagle.mask_token < 0 || eagle.mask_token >= target.vocabulary)
+      top.refuse("mask_token_id", "one of the model's token ids");
+    if (!eagle.fuses_taps) top.refuse("speculators_model_type", "eagle3 for a drafter without taps");
+  }
+  if (Fields(layer_config, "").find("rope_theta") == nullptr &&
+      Fields(layer_config, "").find("rope_parameters") == nullptr) {
+    notify("the drafter names no RoPE base, so it gets 10000");
+  }
+  for (const char* name : {"embed_tokens.weight", "lm_head.weight"}) {
+    if (!tensors.has(name) && top.find("forerun") == nullptr)
+      notify(fmt::format("the drafter has no {}, so it takes the model's", name));
+  }
   return eagle;
 }
 

@@ -21,6 +21,9 @@ struct EagleConfig {
   bool norm_all_taps = false;
   bool norm_before_residual = false;
   bool norm_output = false;
+  Token mask_token = -1;  // P-EAGLE's, which guesses all depths in one pass
+
+  bool is_parallel() const { return mask_token >= 0; }
 };
 
 // Configs name neither the version nor the dialect reliably, so the tensors decide. `source` names the config

@@ -18,24 +18,30 @@ struct EagleMemory {
   std::array<Matrix, 2> streams;  // the levels of a tree take turns
   Matrix roots;                   // by slot: the output of its last committed row
   Batch batch;
+  DeviceSpan<Run> mask_runs;
   DeviceSpan<BatchTotals> totals;
   DeviceSpan<int> sources;
   DeviceSpan<int> root_slots;
+  DeviceSpan<TreeShape> shapes;
   DeviceSpan<Growth> growths;
   DeviceTable<Guess> guesses;
 };
 
-// Grows dynamic trees with an EAGLE model, and keeps its KV in step with the committed tokens.
+// Grows trees with an EAGLE model, and keeps its KV in step with the committed tokens.
 class EagleDrafter final : public Drafter {
  public:
   // With `with_lookup`, that drafter's branches compete for the same nodes.
   EagleDrafter(const EagleModel& model, const RoundSizes& sizes, bool with_lookup);
 
   Taps taps() const override { return {model_.config().taps, memory_.features}; }
+  void admit(int slot, std::span<const Token> tokens, const Sampling& sampling,
+             const TreeShape& shape) override;
   void propose(const Proposal& proposal) override;
   void observe(const Observation& observation) override;
 
  private:
+  void guess(const Sequences& sequences, const Batch& batch, Matrix outputs, DeviceSpan<int> sources);
+  void guess_in_parallel(const Proposal& proposal, int steps);
   Batch batch_of(const Sequences& sequences, int turns, int rows) const;
 
   const EagleModel& model_;

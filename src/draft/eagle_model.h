@@ -29,6 +29,9 @@ class EagleModel {
   const Layers& layers() const { return layers_; }
   DeviceSpan<Token> tokens() const { return tokens_; }  // the target's id for each column of the logits
 
+  Matrix mask_features() const { return mask_features_; }  // one row that stands for the taps
+  std::size_t bytes() const { return bytes_; }
+
   EagleActivations make_activations(Arena& arena, int max_rows, int max_logit_rows, int max_length) const;
 
   // Each fills `stream` with states, its row i from row sources[i] of the first argument.
@@ -59,6 +62,8 @@ class EagleModel {
   Norm final_norm_;
   std::shared_ptr<Weight> head_;
   DeviceSpan<Token> tokens_;
+  Matrix mask_features_;
+  std::size_t bytes_ = 0;
 };
 
 }  // namespace forerun

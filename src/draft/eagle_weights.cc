@@ -28,7 +28,7 @@ EagleModel::EagleModel(const Model& target, Tensors& target_tensors, EagleConfig
   }
   if (config_.version == 3) final_norm_ = loader.norm("norm", hidden);
   load_head(loader, tensors, target_tensors);
-  loader.pack_all();
+  bytes_ = loader.pack_all();
 }
 
 void EagleModel::require_targets_width(const char* borrowed) const {
@@ -49,16 +49,23 @@ void EagleModel::load_input(WeightLoader& loader, Tensors& tensors) {
   const int width = target_.config().hidden;
   const auto taps = static_cast<int>(config_.taps.size());
   loader.defer(fc_, loader.linear({{"fc", hidden}}, std::vector(taps, width)));
+  const auto padded = [&](const std::vector<float>& stored, float factor) {
+    std::vector<float> values(width_of_parts(taps, width));
+    for (int i = 0; i < taps * width; ++i)
+      values[i / width * round_up(width, kStrideUnit) + i % width] = stored[i] * factor;
+    return vectors_.copy_of(values);
+  };
+  if (config_.is_parallel()) {
+    const DeviceSpan<float> row = padded(tensors.vector("mask_hidden", taps * width), 1);
+    mask_features_ = {row.data, DType::kF32, 1, row.size, round_up(row.size, kStrideUnit)};
+  }
   if (config_.norm_each_tap) {
     for (int i = 0; i < taps; ++i) tap_norms_.push_back(loader.norm(fmt::format("fc_norm.{}", i), width));
   } else if (config_.norm_all_taps) {
     // The zeros between the taps count in the mean, which the scale and epsilon make up for.
-    const std::vector<float> stored = tensors.vector("input_norm.weight", taps * width);
-    std::vector<float> scale(width_of_parts(taps, width));
-    const float filled = static_cast<float>(stored.size()) / static_cast<float>(scale.size());
-    for (int i = 0; i < taps * width; ++i)
-      scale[i / width * round_up(width, kStrideUnit) + i % width] = stored[i] * std::sqrt(filled);
-    tap_norms_.push_back({vectors_.copy_of(scale).data, layers_.config.norm_epsilon * filled});
+    const float filled = static_cast<float>(taps * width) / static_cast<float>(width_of_parts(taps, width));
+    tap_norms_.push_back({padded(tensors.vector("input_norm.weight", taps * width), std::sqrt(filled)).data,
+                          layers_.config.norm_epsilon * filled});
   } else {
     tap_norms_.emplace_back();
   }

@@ -16,7 +16,8 @@ void ScriptedDrafter::learn(std::vector<Token> prompt, std::uint64_t seed, const
   known_.emplace(seed, std::move(prompt));
 }
 
-void ScriptedDrafter::admit(int slot, std::span<const Token> tokens, const Sampling& sampling) {
+void ScriptedDrafter::admit(int slot, std::span<const Token> tokens, const Sampling& sampling,
+                            const TreeShape&) {
   const auto [first, last] = known_.equal_range(sampling.seed);
   const auto found = std::find_if(first, last, [&](const auto& known) {
     return std::ranges::mismatch(tokens, known.second).in1 == tokens.end();
@@ -27,7 +28,7 @@ void ScriptedDrafter::admit(int slot, std::span<const Token> tokens, const Sampl
 }
 
 void ScriptedDrafter::propose(const Proposal& proposal) {
-  const auto& [sequences, turns, trees, max_nodes] = proposal;
+  const auto& [sequences, turns, trees, bounds] = proposal;
   backend_.run(GrowFromScript{sequences, turns, trees, scripts_, options_.vocabulary, options_.acceptance,
                               options_.seed},
                turns.size);

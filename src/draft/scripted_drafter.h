@@ -25,7 +25,8 @@ class ScriptedDrafter final : public Drafter {
   // A request with this prompt and seed will produce `output`.
   void learn(std::vector<Token> prompt, std::uint64_t seed, const std::vector<Token>& output);
 
-  void admit(int slot, std::span<const Token> tokens, const Sampling& sampling) override;
+  void admit(int slot, std::span<const Token> tokens, const Sampling& sampling,
+             const TreeShape& shape) override;
   void propose(const Proposal& proposal) override;
 
  private:

@@ -6,6 +6,7 @@
 
 #include "base/fail.h"
 #include "draft/lookup_drafter.h"
+#include "draft/tree_choices.h"
 #include "engine/loading.h"
 #include "engine/round.h"
 #include "io/fields.h"
@@ -50,19 +51,30 @@ std::optional<fs::path> find_drafter(const std::string& fingerprint) {
 
 }  // namespace
 
-std::unique_ptr<EagleModel> load_trained_drafter(const EngineOptions& options, const Model& target,
-                                                 Tensors& target_tensors, const Notify& notify) {
-  if (options.draft == "none" || options.draft == "lookup" || options.draft_tokens == 0) return nullptr;
+std::unique_ptr<EagleModel> DrafterFolder::load(const Model& target, Tensors& target_tensors,
+                                                const EagleConfig& wiring) const {
+  return std::make_unique<EagleModel>(target, target_tensors, wiring,
+                                      *open_stored_tensors(path, Role::kDrafter, {}));
+}
+
+std::optional<DrafterFolder> find_trained_drafter(const EngineOptions& options, const Model& target,
+                                                  Tensors& target_tensors, const Notify& notify) {
+  if (options.draft == "none" || options.draft == "lookup" || options.draft_tokens == 0) return std::nullopt;
   const std::optional<fs::path> folder =
       options.draft == "auto" ? find_drafter(fingerprint_of(target_tensors, target.config().hidden))
                               : fetch(options.draft, options, true);
-  if (!folder) return nullptr;
+  if (!folder) return std::nullopt;
   const fs::path config = *folder / "config.json";
   const Json json = read_json(config);
-  const std::unique_ptr<Tensors> tensors = open_stored_tensors(*folder, Role::kDrafter, notify);
-  return std::make_unique<EagleModel>(
-      target, target_tensors, read_eagle_config(json, config.string(), *tensors, target.config(), notify),
-      *tensors);
+  return DrafterFolder{
+      *folder, read_eagle_config(json, config.string(), *open_stored_tensors(*folder, Role::kDrafter, {}),
+                                 target.config(), notify)};
+}
+
+std::unique_ptr<EagleModel> load_trained_drafter(const EngineOptions& options, const Model& target,
+                                                 Tensors& target_tensors, const Notify& notify) {
+  const std::optional<DrafterFolder> folder = find_trained_drafter(options, target, target_tensors, notify);
+  return folder ? folder->load(target, target_tensors, folder->config) : nullptr;
 }
 
 std::unique_ptr<Drafter> make_drafter(const Model& target, const EagleModel* trained, bool with_lookup,
@@ -72,9 +84,16 @@ std::unique_ptr<Drafter> make_drafter(const Model& target, const EagleModel* tra
   return std::make_unique<EagleDrafter>(*trained, sizes_of(limits), with_lookup);
 }
 
+TreeShape static_tree(const TreeChoices& choices, const EagleModel* trained) {
+  if (!choices.empty() && trained == nullptr)
+    fail("a static tree needs a trained drafter; name one with --draft, or leave the tree out");
+  return shape_from_choices(choices);
+}
+
 std::string drafter_name(const EagleModel* trained, bool with_lookup) {
   if (trained == nullptr) return "lookup";
-  return fmt::format("eagle{}{}", trained->config().version, with_lookup ? "+lookup" : "");
+  return fmt::format("{}eagle{}{}", trained->config().is_parallel() ? "p-" : "", trained->config().version,
+                     with_lookup ? "+lookup" : "");
 }
 
 }  // namespace forerun

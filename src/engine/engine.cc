@@ -23,6 +23,7 @@ class Engine::Parts {
         tensors(open_stored_tensors(folder.path, Role::kTarget, notify)),
         model(*backend, folder.config, *tensors, notify),
         trained(load_trained_drafter(options, model, *tensors, notify)),
+        tree(static_tree(options.tree, trained.get())),
         limits(choose_limits(model, trained.get(), options, notify)),
         drafter(make_drafter(model, trained.get(), options.with_lookup, limits)),
         generator(model, limits, text.eos_tokens(), drafter.get()),
@@ -40,6 +41,7 @@ class Engine::Parts {
   std::unique_ptr<Tensors> tensors;
   Model model;
   std::unique_ptr<EagleModel> trained;
+  TreeShape tree;
   Limits limits;
   std::unique_ptr<Drafter> drafter;
   Generator generator;
@@ -69,8 +71,9 @@ RequestId Engine::submit(const Request& request) {
     fail("stop strings need a tokenizer.json, which the model lacks; add it to the folder");
   }
   std::vector<Token> prompt = parts_->text.encode(request.prompt);
-  const RequestId id = parts_->generator.add(
-      make_job(prompt, request.sampling, parts_->folder.config.vocabulary, parts_->limits.max_length));
+  Job job = make_job(prompt, request.sampling, parts_->folder.config.vocabulary, parts_->limits.max_length);
+  job.tree = request.tree.empty() ? parts_->tree : static_tree(request.tree, parts_->trained.get());
+  const RequestId id = parts_->generator.add(std::move(job));
   parts_->transcripts.try_emplace(id, std::move(prompt), std::move(detokenizer), request.sampling.stop);
   return id;
 }

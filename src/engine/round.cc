@@ -65,7 +65,7 @@ Rounds::Rounds(const Model& model, const Limits& limits, const std::vector<Token
 }
 
 template <class Enqueue>
-void Rounds::replay(std::array<int, 3> key, Enqueue enqueue_stage) {
+void Rounds::replay(GraphKey key, Enqueue enqueue_stage) {
   Graph& graph = graphs_[key];
   if (!graph) graph = backend_.capture(enqueue_stage);
   graph();
@@ -77,13 +77,14 @@ void Rounds::enqueue(const StepPlan& plan) {
   if (backend_.traits().queued && !plan.has_prompts) {
     const Shape shape{bucket(turns), bucket(plan.max_rows), bucket(plan.max_rows)};
     apply(plan, shape.turns);
-    replay({kDraft, shape.turns, plan.max_nodes}, [&] { draft(shape.turns, plan.max_nodes); });
+    replay({kDraft, shape.turns, plan.trees.dynamic_nodes, plan.trees.static_depth, plan.trees.static_width},
+           [&] { draft(shape.turns, plan.trees); });
     replay({kForward, shape.turns, shape.rows}, [&] { forward(shape); });
     replay({kFinish, shape.turns, shape.rows}, [&] { finish(shape); });
   } else {
     Shape shape{turns, plan.max_rows, plan.max_logit_rows};
     apply(plan, turns);
-    draft(turns, plan.max_nodes);
+    draft(turns, plan.trees);
     if (!backend_.traits().queued) shape = {turns, memory_.totals[0].rows, memory_.totals[0].logits};
     forward(shape);
     finish(shape);
@@ -109,7 +110,7 @@ void Rounds::apply(const StepPlan& plan, int turns) {
     backend_.upload(sequences.slots.data + slot, &sequence, sizeof sequence);
     upload(backend_, sequences.tokens[slot], job->tokens);
     upload(backend_, sequences.biases[slot], job->biases);
-    if (drafter_ != nullptr) drafter_->admit(slot, job->tokens, job->sampling);
+    if (drafter_ != nullptr) drafter_->admit(slot, job->tokens, job->sampling, job->tree);
   }
   upload(backend_, memory_.grants, plan.grants);
   if (!plan.grants.empty())
@@ -119,11 +120,11 @@ void Rounds::apply(const StepPlan& plan, int turns) {
   upload(backend_, memory_.turns, padded);
 }
 
-void Rounds::draft(int turns, int max_nodes) {
+void Rounds::draft(int turns, TreeBounds bounds) {
   const DeviceSpan<Turn> planned = memory_.turns.first(turns);
   const DeviceSpan<Run> runs = memory_.batch.runs.first(turns);
   backend_.run(PlantRoot{memory_.sequences, planned, memory_.trees}, turns);
-  if (max_nodes > 1) drafter_->propose({memory_.sequences, planned, memory_.trees, max_nodes});
+  if (bounds.has_drafts()) drafter_->propose({memory_.sequences, planned, memory_.trees, bounds});
   backend_.run(SizeRun{memory_.sequences, planned, memory_.trees, runs}, turns);
   backend_.run(PlaceRun{runs, memory_.totals}, turns);
 }

@@ -48,6 +48,8 @@ class Rounds {
   const RoundMemory& memory() const { return memory_; }
 
  private:
+  using GraphKey = std::array<int, 5>;  // the stage, then the sizes that it depends on
+
   struct Shape {
     int turns;
     int rows;
@@ -61,13 +63,13 @@ class Rounds {
   };
 
   void apply(const StepPlan& plan, int turns);
-  void draft(int turns, int max_nodes);
+  void draft(int turns, TreeBounds bounds);
   void forward(Shape shape);
   void finish(Shape shape);
   Batch batch_of(Shape shape) const;
 
   template <class Enqueue>
-  void replay(std::array<int, 3> key, Enqueue enqueue_stage);
+  void replay(GraphKey key, Enqueue enqueue_stage);
 
   const Model& model_;
   Backend& backend_;
@@ -75,7 +77,7 @@ class Rounds {
   Taps taps_;
   Arena arena_;
   RoundMemory memory_;
-  std::map<std::array<int, 3>, Graph> graphs_;  // by stage, turns, and nodes or rows
+  std::map<GraphKey, Graph> graphs_;
   std::array<Landing, kMaxInFlight> landings_;
   std::size_t enqueued_ = 0;
   std::size_t collected_ = 0;

@@ -1,6 +1,7 @@
 #include "engine/sizing.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cuda/cuda_backend.h"
@@ -78,6 +79,8 @@ Limits choose_limits(const Model& model, const EagleModel* trained, const Engine
                 .max_length = options.max_model_len.value_or(model_length),
                 .prompt_chunk = options.prefill_chunk.value_or(traits.prompt_chunk)};
   limits.drafts = choose_budget(traits, options, limits.max_batch);
+  // A request's static tree may be larger than the usual one.
+  if (trained != nullptr) limits.drafts.usual_nodes = std::exchange(limits.drafts.max_nodes, kMaxNodes);
   if (limits.max_length > model_length) {
     fail("--max-model-len is {}, but the model's context has {} tokens; ask for no more", limits.max_length,
          model_length);

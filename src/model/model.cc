@@ -35,7 +35,7 @@ Model::Model(Backend& backend, ModelConfig shape, Tensors& tensors, const Notify
     loader.layer(prefix, {hidden}, layers_.weights[i]);
   }
   final_norm_ = loader.norm("model.norm", hidden);
-  loader.pack_all();
+  bytes_ = loader.pack_all();
   if (!head_) head_ = embedding_;
 }
 

@@ -32,6 +32,8 @@ class Model {
   Backend& backend() const { return *layers_.backend; }
   const ModelConfig& config() const { return layers_.config; }
 
+  std::size_t bytes() const { return bytes_; }
+
   // What drafters may borrow.
   const std::shared_ptr<Weight>& embedding() const { return embedding_; }
   const std::shared_ptr<Weight>& head() const { return head_; }
@@ -51,6 +53,7 @@ class Model {
   std::shared_ptr<Weight> embedding_;
   Norm final_norm_;
   std::shared_ptr<Weight> head_;
+  std::size_t bytes_ = 0;
 };
 
 }  // namespace forerun

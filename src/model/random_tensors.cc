@@ -11,7 +11,9 @@ class RandomTensors final : public Tensors {
  public:
   RandomTensors(std::uint64_t seed, bool with_head) : seed_(seed), with_head_(with_head) {}
 
-  bool has(const std::string& name) const override { return with_head_ || name != "lm_head.weight"; }
+  bool has(const std::string& name) const override {
+    return name == "model.embed_tokens.weight" || (with_head_ && name == "lm_head.weight");
+  }
 
   // Billions of values take too long to draw one by one, so a row is made of pieces from a pool of them.
   RowReader matrix(const std::string& name, int, int cols) override {

@@ -73,6 +73,16 @@ Fields scaling_of(const Fields& config, const std::string& layer_type) {
 
 }  // namespace
 
+Rope plain_rope(double base, int head_width) {
+  Rope rope{.base = base};
+  for (int element = 0; element < head_width; element += 2) {
+    // In float, as models were trained: over thousands of positions the last bit matters.
+    rope.frequencies.push_back(
+        1 / std::pow(static_cast<float>(base), static_cast<float>(element) / static_cast<float>(head_width)));
+  }
+  return rope;
+}
+
 Rope read_rope(const Fields& config, const std::string& layer_type, int head_width, int max_positions) {
   const Fields scaling = scaling_of(config, layer_type);
   for (const Fields* fields : {&config, &scaling}) {
@@ -80,12 +90,8 @@ Rope read_rope(const Fields& config, const std::string& layer_type, int head_wid
       fields->refuse("partial_rotary_factor", "1 for this architecture");
   }
   const double theta = scaling.positive("rope_theta", config.positive("rope_theta", 10'000));
-  Rope rope{.reach = max_positions};
-  for (int element = 0; element < head_width; element += 2) {
-    // In float, as models were trained: over thousands of positions the last bit matters.
-    rope.frequencies.push_back(1 / std::pow(static_cast<float>(theta),
-                                            static_cast<float>(element) / static_cast<float>(head_width)));
-  }
+  Rope rope = plain_rope(theta, head_width);
+  rope.reach = max_positions;
 
   const char* type_key = scaling.find("rope_type") != nullptr ? "rope_type" : "type";
   const std::string type = scaling.text(type_key).value_or("default");

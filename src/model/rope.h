@@ -12,8 +12,12 @@ struct Rope {
   float magnitude = 1;             // of the cosines and sines
   int reach = 0;                   // the positions that its scaling is meant for
 
+  double base = 0;
+
   bool operator==(const Rope&) const = default;
 };
+
+Rope plain_rope(double base, int head_width);
 
 // Reads rope_theta with rope_scaling, or rope_parameters, either of which may be split by `layer_type`.
 Rope read_rope(const Fields& config, const std::string& layer_type, int head_width, int max_positions);

@@ -35,7 +35,11 @@ class StoredTensors final : public Tensors {
   }
 
   std::vector<float> vector(const std::string& name, int size) override {
-    return read_floats(take(name, {size}), 0, size);
+    const StoredTensor* found = checkpoint_.find(name);
+    std::vector<std::int64_t> shape(found == nullptr ? 1 : std::max<std::size_t>(found->shape.size(), 1),
+                                    1);  // [1, 1, size] is one too
+    shape.back() = size;
+    return read_floats(take(name, shape), 0, size);
   }
 
   std::vector<std::int64_t> integers(const std::string& name) override {

@@ -20,6 +20,7 @@ class Tensors {
  public:
   virtual ~Tensors() = default;
 
+  // For tensors that may be absent.
   virtual bool has(const std::string& name) const = 0;
   virtual RowReader matrix(const std::string& name, int rows, int cols) = 0;
   virtual std::vector<float> vector(const std::string& name, int size) = 0;

@@ -83,7 +83,7 @@ void WeightLoader::layer(const std::string& prefix, const std::vector<int>& atte
   defer(layer.down, linear({{mlp + "down_proj", config.hidden}}, {config.inner}, config.mlp_bias));
 }
 
-void WeightLoader::pack_all() {
+std::size_t WeightLoader::pack_all() {
   tensors_.account_for_the_rest();
   const Backend& backend = *layers_.backend;
   if (bytes_ > backend.free_memory()) {
@@ -94,6 +94,7 @@ void WeightLoader::pack_all() {
         backend.traits().name);
   }
   for (const auto& pack : deferred_) pack();
+  return bytes_;
 }
 
 }  // namespace forerun

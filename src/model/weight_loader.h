@@ -38,7 +38,8 @@ class WeightLoader {
         [this, &handle, source = std::move(source)] { handle = layers_.backend->pack(source); });
   }
 
-  void pack_all();
+  // Returns the matrices' bytes.
+  std::size_t pack_all();
 
  private:
   const Layers& layers_;

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "step/batch.h"
+#include "step/tree_shape.h"
 
 namespace forerun {
 
@@ -13,6 +14,7 @@ struct DraftBudget {
   int max_rows = 0;    // for all
   int cheap_rows = 0;  // for all; see Turn::cheap_nodes
   float cheap_chance = 0;
+  int usual_nodes = kMaxNodes;  // for a request without a static tree, if that is less than max_nodes
 };
 
 struct Limits {
@@ -38,6 +40,7 @@ struct Job {
   int max_length = 0;
   Sampling sampling;
   std::vector<TokenBias> biases;
+  TreeShape tree;
 };
 
 struct Admission {
@@ -54,7 +57,7 @@ struct StepPlan {
   int max_rows = 0;
   int max_logit_rows = 0;
   bool has_prompts = false;
-  int max_nodes = 1;  // of any turn
+  TreeBounds trees;
 };
 
 }  // namespace forerun

@@ -90,7 +90,9 @@ void Scheduler::plan_trees(StepPlan& plan) {
   for (Entry& entry : running_) {
     if (!entry.decodes()) continue;
     const int root = entry.last_root_index();
-    const int share = std::clamp(limits_.drafts.max_rows / decoding, 1, max_nodes_);
+    const TreeShape& shape = entry.job.tree;
+    const int wanted = shape.size > 0 ? std::min(shape.size, limits_.drafts.max_nodes) : max_nodes_;
+    const int share = std::clamp(limits_.drafts.max_rows / decoding, 1, wanted);
     const int nodes = reserve(entry, root + share, plan)
                           ? share
                           : static_cast<int>(entry.blocks.size()) * kBlockTokens - root;
@@ -102,7 +104,9 @@ void Scheduler::plan_trees(StepPlan& plan) {
     plan.tickets.push_back(entry.ticket);
     plan.max_rows += nodes;
     plan.max_logit_rows += nodes;
-    plan.max_nodes = std::max(plan.max_nodes, share);
+    if (shape.size == 0) plan.trees.dynamic_nodes = std::max(plan.trees.dynamic_nodes, share);
+    plan.trees.static_depth = std::max(plan.trees.static_depth, std::min(shape.depth, share - 1));
+    plan.trees.static_width = std::max(plan.trees.static_width, shape.width);
     entry.least_in_flight += 1;
     entry.most_in_flight += nodes;
   }

@@ -59,7 +59,7 @@ class Scheduler {
   bool admit_next(StepPlan& plan);
 
   Limits limits_;
-  int max_nodes_ = limits_.drafts.max_nodes;
+  int max_nodes_ = lesser(limits_.drafts.max_nodes, limits_.drafts.usual_nodes);
   BlockPool slots_;
   BlockPool blocks_;
   std::deque<Entry> waiting_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "step/guesses.h"
+#include "step/tree_shape.h"
 
 // Grows trees level by level from a neural drafter's guesses. Each level adds the guesses of the nodes that
 // were just run, keeps the likeliest nodes of all so far, and chooses which of the newest to run next.
@@ -10,7 +11,7 @@ namespace forerun {
 struct Candidate {
   Token token;
   float score;
-  std::int16_t id;  // the root's is 0
+  std::int16_t id;  // the root's is 0; in a static tree, the node of the shape
   std::int16_t parent;
   int depth;
 };
@@ -24,6 +25,7 @@ struct Shoot {
 
 // One turn's state between the levels.
 struct Growth {
+  bool is_static;
   int size;
   Candidate nodes[kMaxNodes];  // without the root
   Shoot shoots[kMaxGuesses];   // one for each row of the turn's run
@@ -31,11 +33,13 @@ struct Growth {
   std::int8_t cell_above[kMaxNodes];
 };
 
-// For each turn: takes over what is in its tree already, and gives its root a row of logits.
+// For each turn: takes over what is in its tree already, unless that is to be static, and gives its root a
+// row of logits.
 struct StartGrowth {
   Sequences sequences;
   DeviceSpan<Turn> turns;
   DeviceSpan<DraftTree> trees;
+  DeviceSpan<TreeShape> shapes;  // by slot
   DeviceSpan<Growth> growths;
   Batch batch;
   DeviceSpan<int> sources;  // gets the slot of each row
@@ -49,10 +53,11 @@ struct StartGrowth {
     batch.rows[i] = {0, cached - 1, -1, grows ? i : -1};
     sources[i] = grows ? slot : -1;
     Growth& growth = growths[i];
-    growth.size = tree.size - 1;
+    growth.is_static = grows && shapes[slot].size > 0;
+    growth.size = growth.is_static ? 0 : tree.size - 1;
     growth.cells = 0;
     growth.shoots[0] = {1, 0, -1};
-    for (int node = 1; node < tree.size; ++node) {
+    for (int node = 1; node <= growth.size; ++node) {
       growth.nodes[node - 1] = {tree.token[node], tree.score[node], static_cast<std::int16_t>(node),
                                 tree.parent[node], tree.depth[node]};
     }
@@ -62,8 +67,10 @@ struct StartGrowth {
 struct GrowJob {
   DeviceSpan<Turn> turns;
   DeviceSpan<DraftTree> trees;
+  DeviceSpan<TreeShape> shapes;
   DeviceSpan<Growth> growths;
   DeviceTable<Guess> guesses;
+  int mask_steps;           // if not 0, a turn's nodes all share the guesses of its row of LayOutMasks
   int depth;                // of the guesses
   int width;                // the most rows that a turn runs next, 0 after the last level
   float shoot_chance;       // the least that pays for running a node
@@ -83,19 +90,23 @@ struct Nursery {
 // Fills shared.all with the old nodes and the new guesses, and returns their number. A guess that repeats a
 // node, which lookup found, only raises its score.
 template <class Team>
-HOST_DEVICE int gather_candidates(Team& team, const GrowJob& job, const Growth& growth, Run run,
-                                  Nursery& shared) {
+HOST_DEVICE int gather_candidates(Team& team, const GrowJob& job, int turn, Run run, Nursery& shared) {
+  const Growth& growth = job.growths[turn];
   const int old = growth.size;
   const int each = job.guesses.width;
   for (int i = team.rank(); i < old; i += team.size()) shared.all[i] = growth.nodes[i];
   team.sync();
   for (int i = team.rank(); i < run.rows * each; i += team.size()) {
     const Shoot shoot = growth.shoots[i / each];
-    const Guess guess = job.guesses[run.first_row + i / each][i % each];
-    Candidate fresh{guess.token, shoot.score * guess.chance,
-                    static_cast<std::int16_t>(job.depth * kMaxNodes + i), static_cast<std::int16_t>(shoot.id),
-                    job.depth};
-    if (!(fresh.score > 0)) fresh.score = -1;
+    const int turn_row =
+        job.mask_steps > 0 ? turn * job.mask_steps + job.depth - 2 : run.first_row + i / each;
+    const Guess guess = job.guesses[turn_row][i % each];
+    const int id = growth.is_static ? job.shapes[run.slot].first_child[shoot.id] + i % each
+                                    : job.depth * kMaxGuesses * kMaxGuesses + i;
+    Candidate fresh{guess.token, shoot.score * guess.chance, static_cast<std::int16_t>(id),
+                    static_cast<std::int16_t>(shoot.id), job.depth};
+    if (!(fresh.score > 0) || (growth.is_static && i % each >= job.shapes[run.slot].children[shoot.id]))
+      fresh.score = -1;
     for (int j = 0; j < old && fresh.score > 0; ++j) {
       if (shared.all[j].parent != fresh.parent || shared.all[j].token != fresh.token) continue;
       shared.all[j].score = greater(shared.all[j].score, fresh.score);
@@ -145,7 +156,9 @@ HOST_DEVICE inline void choose_shoots(const GrowJob& job, const Growth& growth, 
   // The last node of a full tree could have no child that stays.
   for (int i = 0; i < lesser(next.size, tree.max_size - 2) && shared.chosen < room; ++i) {
     const Candidate node = next.nodes[i];
-    if (node.depth != job.depth || node.score < job.shoot_chance) continue;
+    if (node.depth != job.depth) continue;
+    if (growth.is_static ? job.shapes[run.slot].children[node.id] == 0 : node.score < job.shoot_chance)
+      continue;
     for (int row = 0; row < run.rows; ++row) {
       if (growth.shoots[row].id != node.parent) continue;
       next.cell_above[next.cells] = static_cast<std::int8_t>(growth.shoots[row].cell);
@@ -165,8 +178,9 @@ HOST_DEVICE int grow_level(Team& team, const GrowJob& job, int turn, int first_r
   if (run.rows > 0) {
     for (int i = team.rank(); i < growth.cells; i += team.size())
       shared.next.cell_above[i] = growth.cell_above[i];
-    keep_likeliest(team, gather_candidates(team, job, growth, run, shared), job.turns[turn], job.trees[turn],
-                   shared);
+    Turn budget = job.turns[turn];
+    if (growth.is_static) budget.cheap_chance = budget.costly_chance = 0;
+    keep_likeliest(team, gather_candidates(team, job, turn, run, shared), budget, job.trees[turn], shared);
     if (team.rank() == 0) choose_shoots(job, growth, run, job.trees[turn], shared);
     team.sync();
     chosen = shared.chosen;

@@ -7,7 +7,7 @@
 // From a drafter's logits to its best guesses for each row.
 namespace forerun {
 
-constexpr int kMaxGuesses = 8;
+constexpr int kMaxGuesses = 10;
 
 // Less likely tokens never pay for a row. It also bounds how many there are to sort.
 constexpr int kRarestGuess = 256;

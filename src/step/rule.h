@@ -6,12 +6,13 @@
 #include "step/commit_rule.h"
 #include "step/growth.h"
 #include "step/layout_rules.h"
+#include "step/mask_rule.h"
 #include "step/script_rule.h"
 
 namespace forerun {
 
 // Bookkeeping, written once: a CPU loops over a rule's operator(), and a GPU launches it.
 using Rule = std::variant<GrantBlock, PlantRoot, SizeRun, PlaceRun, LayOutRow, FillRotations, Commit,
-                          GrowFromScript, StartGrowth, SizeCatchUp, TraceCatchUp>;
+                          GrowFromScript, StartGrowth, SizeCatchUp, TraceCatchUp, LayOutMasks>;
 
 }  // namespace forerun

@@ -9,6 +9,9 @@ from safetensors.torch import save_file
 HEADS, KV_HEADS, HEAD, INNER, EPSILON, THETA = 4, 2, 10, 50, 1e-3, 500.0
 
 
+MASK = 262
+
+
 @dataclass
 class Eagle:
     version: int = 3
@@ -21,6 +24,7 @@ class Eagle:
     own_embedding: bool = False
     own_head: bool = True
     reduced: bool = True
+    parallel: bool = False
 
     def draw(self, target, favourites):
         """Random weights, exact in bf16. A reduced vocabulary holds only the favourite tokens."""
@@ -53,6 +57,7 @@ class Eagle:
             values = torch.randn(shape) / shape[1] ** 0.5 if len(shape) == 2 else 1 + 0.3 * torch.randn(shape)
             self.w[name + ".weight"] = values * (2 if name == "lm_head" else 1)
         self.w |= {"fc.bias": torch.randn(h)} if self.version == 1 else {}
+        self.w |= {"mask_hidden": torch.randn(1, 1, len(self.taps) * wide)} if self.parallel else {}
         self.w = {name: values.bfloat16().float() for name, values in self.w.items()}
         return self
 
@@ -88,6 +93,8 @@ class Eagle:
         if self.reduced:
             tensors["d2t"] = self.tokens - torch.arange(len(self.tokens))
             tensors["t2d"] = torch.isin(torch.arange(self.target.config.vocab_size), self.tokens)
+        if self.parallel:
+            config |= {"speculators_model_type": "peagle", "mask_token_id": MASK}
         folder.mkdir()
         (folder / "config.json").write_text(json.dumps(config | self.flags))
         save_file(tensors, folder / "model.safetensors")
@@ -133,7 +140,9 @@ class Eagle:
         hook.remove()
         if not self.taps:
             return normed[0]
-        taps = [[*streams, *last][tap][0] for tap in self.taps]
+        return self.fuse([[*streams, *last][tap][0] for tap in self.taps])
+
+    def fuse(self, taps):
         if self.flags.get("fc_norm"):
             taps = [self.norm(tap, f"fc_norm.{i}") for i, tap in enumerate(taps)]
         joined = torch.cat(taps, -1)
@@ -141,8 +150,10 @@ class Eagle:
             self.norm(joined, "input_norm") if self.flags.get("norm_before_fc") else joined, "fc"
         )
 
-    def step(self, text, states):
+    def step(self, text, states, depth=0):
         """The chance of each token after `text`, and the states that its children run on."""
+        if self.parallel:
+            text = text[: len(text) - depth] + [MASK] * depth
         embedded = self.w.get("embed_tokens.weight", self.target.model.embed_tokens.weight)[text[1:]]
         if self.version == 1:
             z = self.linear(torch.cat([embedded, states], -1), "fc")
@@ -158,4 +169,6 @@ class Eagle:
         chances = torch.zeros(self.target.config.vocab_size).index_put(
             (self.tokens,), (head @ final).softmax(-1)
         )
+        if self.parallel:
+            return chances, torch.cat([states, self.fuse(self.w["mask_hidden"][0].chunk(len(self.taps), -1))])
         return chances, torch.cat([states, (final if self.flags.get("norm_output") else out[-1])[None]])

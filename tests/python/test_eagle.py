@@ -17,6 +17,8 @@ from tiny_models import VOCABULARY, copy_model, make_model
 PROMPTS = [random.Random(n).choices(range(VOCABULARY), k=n) for n in (1, 30, 11, 2, 45)]
 REQUESTS = [{"prompt": prompt, "temperature": 0, "max_tokens": 24, "ignore_eos": True} for prompt in PROMPTS]
 
+CHOICES = [[0, 0], [0], [1], [2], [0, 1], [2, 0], [0, 0, 0], [2, 0, 0]]
+
 EAGLE_1 = {"version": 1, "taps": (), "own_head": False, "reduced": False, "own_embedding": True}
 DRAFTERS = {
     "original": ("original", Eagle(taps=(2, 3, 4))),
@@ -25,6 +27,7 @@ DRAFTERS = {
     "specforge-last-state": ("specforge", Eagle(taps=())),
     "deepspec": ("deepspec", Eagle(taps=(1, 2, 3, 5, 6), head_norms=True, reduced=False)),
     "speculators-3.1": ("speculators", Eagle(flags={"fc_norm": True, "norm_output": True}, own_head=False)),
+    "p-eagle": ("speculators", Eagle(parallel=True, layers=2, own_embedding=True, flags={"fc_norm": True})),
     "speculators-window": (
         "speculators",
         Eagle(
@@ -45,9 +48,9 @@ def target(forerun, tmp_path_factory):
     return folder, model.float().requires_grad_(False), [token for token, _ in said.most_common(8)]
 
 
-def grown_trees(build, target, drafter, device):
+def grown_trees(build, target, drafter, device, choices=()):
     text = "".join(" ".join(map(str, prompt)) + "\n" for prompt in PROMPTS)
-    command = [build / "draft_probe", target, drafter, device]
+    command = [build / "draft_probe", target, drafter, device, json.dumps(choices)]
     result = subprocess.run(command, input=text, capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stderr
     return [json.loads(line) for line in result.stdout.splitlines()]
@@ -67,7 +70,7 @@ def test_draft_probabilities_at_every_depth(build, target, tmp_path, device, nam
             ]:
                 if parent not in ran:
                     states = ran[tree["parents"][parent]][1] if parent else eagle.states(tree["text"])
-                    ran[parent] = eagle.step(texts[parent], states)
+                    ran[parent] = eagle.step(texts[parent], states, len(texts[parent]) - len(texts[0]))
                 texts[node] = [*texts[parent], token]
                 errors.append(
                     abs(math.log(tree["scores"][node] / tree["scores"][parent] / ran[parent][0][token]))
@@ -79,6 +82,40 @@ def test_draft_probabilities_at_every_depth(build, target, tmp_path, device, nam
     assert depths[1] > 100 and depths[2] > 30 and (depths[3] > 10 or not eagle.reduced)
 
 
+def test_a_static_tree_has_the_ranks_of_its_choices(build, target, tmp_path, device):
+    folder, model, favourites = target
+    drafter = Eagle(own_head=False).draw(model, favourites).save(tmp_path / "drafter", "speculators")
+    shapes = Counter()
+    for tree in grown_trees(build, folder, drafter, device, CHOICES):
+        paths, children = [()], Counter()
+        for parent in tree["parents"][1:]:  # nodes go by score, so siblings go by rank
+            paths.append((*paths[parent], children[parent]))
+            children[parent] += 1
+        shapes[frozenset(paths[1:])] += 1
+    whole = frozenset(map(tuple, CHOICES))
+    assert all(shape <= whole for shape in shapes) and shapes.most_common(1)[0][0] == whole
+
+
+def test_a_request_brings_its_own_tree(forerun, target, tmp_path):
+    folder, model, favourites = target
+    drafter = Eagle().draw(model, favourites).save(tmp_path / "drafter", "speculators")
+    trees = [[[0]], CHOICES, [[0, 0]], [[0], [2]], [[0], [0]], [[0] * n for n in range(1, 18)], [0]]
+    one, own, *bad = forerun.answers(
+        folder, [REQUESTS[1] | {"eagle_choices": t} for t in trees], "--draft", drafter
+    )
+    assert one["stats"]["rounds"] - 2 <= one["stats"]["drafted"] < one["stats"]["rounds"]
+    assert 4 * own["stats"]["rounds"] < own["stats"]["drafted"] < 8 * own["stats"]["rounds"]
+    causes = [
+        "without its parent",
+        "where rank 1 belongs",
+        "where rank 1 belongs",
+        "too large",
+        "list of lists",
+    ]
+    assert all(cause in answer["error"] for cause, answer in zip(causes, bad, strict=True))
+    assert "needs a trained drafter" in forerun.refusal("run", folder, "a", "--tree", "[[0]]")
+
+
 def test_output_is_that_of_plain_decoding(forerun, target, tmp_path, device):
     folder, model, favourites = target
     drafter = Eagle().draw(model, favourites).save(tmp_path / "drafter", "speculators")
@@ -88,6 +125,7 @@ def test_output_is_that_of_plain_decoding(forerun, target, tmp_path, device):
     plain = forerun.answers(folder, requests, *limit, "--draft", "none")
     for flags in (
         ["--max-batch", 1],
+        ["--tree", json.dumps(CHOICES)],
         ["--draft-tokens", 1, "--no-lookup"],
         ["--draft-tokens", 63, "--prefill-chunk", 5, "--threads", 3],
         ["--draft-tokens", 12, "--kv-cache-tokens", 128, "--no-lookup"],
@@ -125,7 +163,8 @@ def test_a_drafter_that_does_not_fit_is_refused(forerun, target, tmp_path):
     assert "from 0 to 7" in refusal(eagle_aux_hidden_state_layer_ids=[1, 2, 8])
     assert "leads outside the model's 263 tokens" in refusal(lambda t: t["d2t"].add_(260))
     assert "target_hidden_size is 64" in refusal(target_hidden_size=64)
-    assert 'speculators_model_type is "peagle"' in refusal(speculators_model_type="peagle")
+    assert 'speculators_model_type is "medusa"' in refusal(speculators_model_type="medusa")
+    assert "mask_token_id is missing" in refusal(speculators_model_type="peagle")
     assert "update Forerun" in refusal(forerun={"format": 2})
     assert "not an EAGLE drafter's" in forerun.refusal("run", folder, "--input", "-", "--draft", folder)
 
@@ -153,3 +192,15 @@ def test_the_shipped_drafter_is_found_and_keeps_its_acceptance(
     assert "drafter: eagle3 " in result.stderr
     stats = [json.loads(line)["stats"] for line in result.stdout.splitlines()]
     assert 1 + sum(s["accepted"] for s in stats) / sum(s["rounds"] - 1 for s in stats) > least
+
+
+@pytest.mark.full_size
+def test_inspect_finds_a_miswired_drafter(forerun, build, real_model, tmp_path):
+    shipped = build / "drafters/SmolLM2-360M-Instruct"
+    flag = not json.loads((shipped / "config.json").read_text())["norm_before_residual"]
+    drafter = copy_model(shipped, tmp_path, norm_before_residual=flag)
+    report = forerun("inspect", real_model("360M"), "--draft", drafter).stdout
+    assert "drafter: weights" in report and "acceptance at depths 1 to 4" in report
+    assert report.endswith(
+        f"looks mis-wired. It does better with norm_before_residual {str(not flag).lower()}.\n"
+    )

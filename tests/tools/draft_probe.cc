@@ -1,5 +1,5 @@
-// draft_probe MODEL DRAFTER DEVICE: runs the lines of token ids on standard input greedily, three at a time
-// and in short chunks, and prints a line of JSON for every tree that the drafter grows.
+// draft_probe MODEL DRAFTER DEVICE CHOICES: runs the lines of token ids on standard input greedily, three at
+// a time and in short chunks, and prints a line of JSON for every tree that the drafter grows.
 #include <iostream>
 #include <iterator>
 #include <nlohmann/json.hpp>
@@ -11,6 +11,7 @@
 #include "engine/jobs.h"
 #include "engine/loading.h"
 #include "engine/sizing.h"
+#include "engine/tree_json.h"
 #include "support/buffers.h"
 
 namespace forerun {
@@ -50,8 +51,10 @@ void run(const EngineOptions& options) {
   Generator generator(model, limits, {}, drafter.get());
   for (std::string line; std::getline(std::cin, line);) {
     std::istringstream ids(line);
-    generator.add(make_job({std::istream_iterator<Token>(ids), {}}, {.max_tokens = kTokens, .temperature = 0},
-                           folder.config.vocabulary, limits.max_length));
+    Job job = make_job({std::istream_iterator<Token>(ids), {}}, {.max_tokens = kTokens, .temperature = 0},
+                       folder.config.vocabulary, limits.max_length);
+    job.tree = static_tree(options.tree, trained.get());
+    generator.add(job);
   }
   while (generator.scheduler().unfinished() > 0) {
     generator.step();
@@ -63,10 +66,11 @@ void run(const EngineOptions& options) {
 }  // namespace forerun
 
 int main(int argc, char** argv) try {
-  if (argc != 4) return 2;
+  if (argc != 5) return 2;
   forerun::run({.model = argv[1],
                 .device = argv[3],
                 .draft = argv[2],
+                .tree = forerun::read_tree_choices(argv[4]),
                 .draft_tokens = forerun::kNodes - 1,
                 .max_batch = 3,
                 .prefill_chunk = 11});

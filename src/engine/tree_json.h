@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string_view>
+
+#include "forerun/request.h"
+
+namespace forerun {
+
+// From JSON such as [[0], [1], [0, 0]].
+TreeChoices read_tree_choices(std::string_view json);
+
+}  // namespace forerun

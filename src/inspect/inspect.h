@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string>
+
+#include "forerun/engine.h"
+
+namespace forerun {
+
+// What was detected and what it takes in memory, then the drafter's acceptance by depth on a few prompts. A
+// trained drafter is also tried with the settings that trainers are known to record wrongly.
+std::string inspect(const EngineOptions& options);
+
+}  // namespace forerun

@@ -1,0 +1,72 @@
+#include "inspect/probe.h"
+
+#include <algorithm>
+#include <array>
+#include <nlohmann/json.hpp>
+#include <numeric>
+#include <set>
+
+#include "draft/tree_choices.h"
+#include "engine/drafters.h"
+#include "engine/generator.h"
+#include "engine/jobs.h"
+
+namespace forerun {
+namespace {
+
+constexpr int kDepth = 4;
+constexpr int kTokens = 48;
+constexpr std::array kPrompts{"Why do the seasons change?", "Write a Python function that reverses a string.",
+                              "Suggest a weekend plan for a rainy city.",
+                              "What is 15% of 240? Show your steps."};
+
+std::vector<Token> encode(const ModelText& text, const char* prompt, int vocabulary) {
+  if (text.has_chat_template())
+    return text.encode(Chat{Json::array({{{"role", "user"}, {"content", prompt}}}).dump()});
+  if (text.tokenizer()) return text.encode(prompt);
+  std::vector<Token> tokens;
+  for (const char letter : std::string_view(prompt)) tokens.push_back(letter % vocabulary);
+  return tokens;
+}
+
+}  // namespace
+
+double Acceptance::tokens_per_round() const { return std::reduce(by_depth.begin(), by_depth.end(), 1.0); }
+
+Acceptance probe(const Model& model, const EagleModel* trained, const ModelText& text) {
+  const ModelConfig& config = model.config();
+  constexpr int kBatch = kPrompts.size();
+  constexpr int kRows = kBatch * (kDepth + 1);
+  Limits limits{.max_batch = kBatch,
+                .prompt_chunk = model.backend().traits().prompt_chunk,
+                .drafts = {kDepth + 1, kRows, kRows}};
+  std::vector<std::vector<int>> chain;
+  for (int depth = 1; depth <= kDepth && trained != nullptr; ++depth) chain.emplace_back(depth, 0);
+  std::vector<Job> jobs;
+  for (const char* prompt : kPrompts) {
+    jobs.push_back(make_job(encode(text, prompt, config.vocabulary),
+                            {.max_tokens = kTokens, .temperature = 0}, config.vocabulary, config.max_length));
+    jobs.back().tree = shape_from_choices(chain);
+    limits.max_length = std::max(limits.max_length, jobs.back().max_length);
+  }
+  limits.blocks = kBatch * (limits.blocks_per_sequence() + 1);
+
+  const std::unique_ptr<Drafter> drafter = make_drafter(model, trained, false, limits);
+  Generator generator(model, limits, text.eos_tokens(), drafter.get());
+  for (const Job& job : jobs) generator.add(job);
+  Acceptance acceptance{std::vector<double>(kDepth)};
+  std::set<JobId> started;
+  int rounds = 0;
+  while (generator.scheduler().unfinished() > 0) {
+    for (const Progress& progress : generator.step().progress) {
+      // A request's first round has no drafts, and its last may be cut short.
+      if (started.insert(progress.id).second || progress.finish != Finish::kNone) continue;
+      ++rounds;
+      for (std::size_t depth = 1; depth < progress.picks.size(); ++depth) acceptance.by_depth[depth - 1] += 1;
+    }
+  }
+  for (double& share : acceptance.by_depth) share /= std::max(rounds, 1);
+  return acceptance;
+}
+
+}  // namespace forerun

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <vector>
+
+#include "draft/eagle_model.h"
+#include "engine/model_text.h"
+
+namespace forerun {
+
+struct Acceptance {
+  std::vector<double> by_depth;  // the share of rounds that accepted at least 1, 2, ... drafts
+  double tokens_per_round() const;
+};
+
+// Greedy chains on a few built-in prompts. Without `trained`, lookup's trees.
+Acceptance probe(const Model& model, const EagleModel* trained, const ModelText& text);
+
+}  // namespace forerun
