@@ -41,7 +41,7 @@ lint: lint-packages .venv/installed
 	cmake -B build -G Ninja -DFORERUN_TESTS=ON
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
-	.venv/bin/mypy scripts
+	.venv/bin/mypy scripts python
 	.venv/bin/python scripts/lint_cpp.py
 
 format: lint-packages .venv/installed

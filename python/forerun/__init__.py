@@ -1,0 +1,1 @@
+"""The parts of Forerun that need PyTorch."""

@@ -1,0 +1,70 @@
+"""Plays greedy speculation with chains over held-out answers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn import functional
+
+from .corpus import Conversation, group_by_length, make_batch
+from .drafter import Drafter
+from .target import Teacher
+from .team import Team
+from .trainer import draft_head
+
+MAX_DEPTH = 7
+
+
+@dataclass(frozen=True)
+class Depth:
+    depth: int
+    tried: int  # rounds of the longest chain in which all earlier drafts were accepted
+    acceptance: float  # the share of those in which this one was too
+    tokens_per_round: float  # with chains of this depth
+
+
+@torch.no_grad()
+def find_hits(
+    drafter: Drafter, teacher: Teacher, team: Team, conversations: list[Conversation]
+) -> list[NDArray[np.bool_]]:
+    """For each answer, [depths, tokens after the first]: whether the token is drafted at that depth."""
+    head, vocabulary = draft_head(drafter, teacher), drafter.vocabulary.to(team.device)
+    hits = []
+    for group in group_by_length(conversations, team.batch_tokens):
+        batch = make_batch(group, team.device)
+        taps, _ = teacher(batch.tokens)
+        embedded = functional.embedding(batch.tokens[:, 1:], teacher.embedding)
+        drafts = [
+            vocabulary[(output.flatten(0, 1)[batch.scored] @ head.T).argmax(-1)]
+            for output in drafter.unroll(taps, embedded, batch.positions, MAX_DEPTH)
+        ]
+        right = (torch.stack(drafts) == batch.labels).cpu()
+        hits += [part.numpy() for part in right.split([len(each.scored_columns()) for each in group], 1)]
+    return hits
+
+
+def play(hits: list[NDArray[np.bool_]], chain: int) -> tuple[list[int], list[int]]:
+    """Drafts tried and accepted at each depth. A round starts where the last one ended, as in the engine."""
+    tried, accepted = [0] * chain, [0] * chain
+    for answer in hits:
+        token, length = 0, answer.shape[1]
+        while token < length:
+            for depth in range(min(chain, length - token)):
+                tried[depth] += 1
+                if not answer[depth, token]:
+                    break
+                accepted[depth] += 1
+                token += 1
+            token += 1
+    return tried, accepted
+
+
+def measure(drafter: Drafter, teacher: Teacher, team: Team, held_out: list[Conversation]) -> list[Depth]:
+    hits = find_hits(drafter, teacher, team, held_out)
+    tokens = sum(answer.shape[1] for answer in hits)
+    table = []
+    for depth, (tried, accepted) in enumerate(zip(*play(hits, MAX_DEPTH), strict=True), 1):
+        rounds = play(hits, depth)[0][0]
+        table.append(Depth(depth, tried, round(accepted / max(tried, 1), 4), round(tokens / rounds, 4)))
+    return table

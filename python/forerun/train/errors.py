@@ -1,0 +1,2 @@
+class TrainError(Exception):
+    """Bad input, with a message that names the cause and the fix."""

@@ -1,0 +1,58 @@
+"""The command line. Imports no PyTorch, so that a mistake is reported at once."""
+
+import argparse
+import math
+import shlex
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from .errors import TrainError
+
+
+@dataclass(frozen=True)
+class Options:
+    model: str
+    out: Path
+    minutes: float
+    prompts: Path | None
+    start: str | None
+    draft_vocab: int | None
+    compact: bool
+    engine: str
+
+    def command(self) -> str:
+        """What to type to train the same drafter. The engine's path belongs to one machine."""
+        words = ["forerun", "train", self.model, "--out", str(self.out), "--minutes", f"{self.minutes:g}"]
+        optional = {"--prompts": self.prompts, "--from": self.start, "--draft-vocab": self.draft_vocab}
+        for flag, value in optional.items():
+            if value is not None:
+                words += [flag, str(value)]
+        return shlex.join(words + ["--compact"] * self.compact)
+
+
+def parse_options() -> Options:
+    parser = argparse.ArgumentParser(
+        prog="forerun train",
+        description="Trains an EAGLE-3 drafter for MODEL. The same command resumes an interrupted run.",
+    )
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="the target: a folder or a hub id")
+    add("--out", metavar="DIR", type=Path, required=True, help="the drafter's folder")
+    add("--minutes", metavar="N", type=float, default=10, help="for making data and training (default: 10)")
+    add("--prompts", metavar="FILE", type=Path, help="a request body or a prompt on each line")
+    add("--from", metavar="DRAFTER", dest="start", help="a drafter to start from: a folder or a hub id")
+    add("--draft-vocab", metavar="N", type=int, help="how many of the commonest tokens can be drafted")
+    add("--compact", action="store_true", help="write 8-bit matrices, without the embedding and the head")
+    add("--engine", metavar="PATH", default="forerun", help="the forerun command (default: the one on PATH)")
+    options = Options(**vars(parser.parse_args()))
+
+    if not 0 < options.minutes < math.inf:
+        parser.error(f"--minutes is {options.minutes:g}; it must be above 0")
+    if options.draft_vocab is not None and options.draft_vocab < 2:
+        parser.error(f"--draft-vocab is {options.draft_vocab}; it must be at least 2")
+    if options.draft_vocab is not None and options.start is not None:
+        parser.error("--from keeps that drafter's vocabulary; leave out --draft-vocab")
+    if shutil.which(options.engine) is None:
+        raise TrainError(f"cannot run the engine '{options.engine}'; give the forerun command with --engine")
+    return options

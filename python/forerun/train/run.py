@@ -1,0 +1,131 @@
+"""A run from start to end: prompts, answers, training, the drafter's files and its acceptance."""
+
+import fcntl
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict
+
+import torch
+
+from .acceptance import measure
+from .corpus import Conversation, commonest_tokens, load_corpus
+from .drafter import Drafter, Shape
+from .engine import Engine
+from .errors import TrainError
+from .files import register, replacing, write_json
+from .formats import describe, read_drafter, stored_tensors, write_drafter
+from .generate import answer_prompts, fill_journal, invent_prompts, invented_prompts
+from .options import Options
+from .prompts import Json
+from .report import as_svg, as_text
+from .target import Target, Teacher, find_folder
+from .team import Team
+from .trainer import Trainer
+
+# Shares of --minutes. The engine makes tokens a few times slower than training reads them.
+DATA_SHARE = 0.38
+INVENTING_SHARE = 0.09  # part of DATA_SHARE
+
+INVENTED_CONTEXT = 1024
+GIVEN_CONTEXT = 4096
+
+
+def run(options: Options, prompts: list[Json] | None) -> None:
+    target = Target(options.model)
+    drafter = read_drafter(find_folder(options.start), target) if options.start else None
+    team = Team()
+    work = options.out / "work"
+    with claim(options, target, prompts) if team.leads else nullcontext():
+        team.wait()
+        make_data(options, target, prompts, team)
+        team.wait()
+        training, held_out = load_corpus(sorted(work.glob("answers-*.jsonl")))
+
+        shape = drafter.shape if drafter else Shape.like(target.config)
+        teacher = Teacher(target, shape.taps, team.device, team.dtype)
+        if drafter is None:
+            vocab_size = target.config.vocab_size
+            count = options.draft_vocab or (16_384 if vocab_size <= 65_536 else 32_000)
+            torch.manual_seed(0)  # every process starts from the same weights
+            drafter = Drafter(shape, commonest_tokens(training, vocab_size, count))
+            drafter.norm.weight.data.copy_(teacher.final_norm)  # the scale that the head expects
+        trainer = Trainer(drafter, teacher, team, work / "checkpoint.pt")
+        trainer.train(training, options.minutes * 60 * (1 - DATA_SHARE))
+        team.close()
+        if team.leads:
+            finish(options, target, trainer, training, held_out)
+
+
+@contextmanager
+def claim(options: Options, target: Target, prompts: list[Json] | None) -> Iterator[None]:
+    """Locks the output folder, once sure that what it holds belongs to this run."""
+    work = options.out / "work"
+    record = work / "run.json"
+    if not record.exists() and any((options.out / n).exists() for n in ("config.json", "model.safetensors")):
+        raise TrainError(f"{options.out} already holds a model; choose another --out")
+    work.mkdir(parents=True, exist_ok=True)
+    identity = {
+        "MODEL": target.fingerprint,
+        "--prompts": hashlib.sha256(json.dumps(prompts).encode()).hexdigest(),
+        "--from": options.start,
+        "--draft-vocab": options.draft_vocab,
+    }
+    with (work / "lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise TrainError(f"another run is training in {options.out}; choose another --out") from None
+        earlier = json.loads(record.read_text()) if record.exists() else identity
+        for name, value in identity.items():
+            if earlier.get(name) != value:
+                raise TrainError(f"{options.out} holds a run with another {name}; choose another --out")
+        write_json(record, identity)
+        yield
+
+
+def make_data(options: Options, target: Target, prompts: list[Json] | None, team: Team) -> None:
+    """Each process runs an engine and keeps its own journals."""
+    work, seconds = options.out / "work", options.minutes * 60
+    context = min(GIVEN_CONTEXT if prompts else INVENTED_CONTEXT, target.config.max_position_embeddings)
+    engine = Engine(options.engine, target.folder, context, team.gpu)
+    if prompts:
+        own, budget = prompts[team.rank :: team.size] or prompts, seconds * DATA_SHARE
+    else:
+        journal = work / f"prompts-{team.rank}.jsonl"
+        fill_journal(journal, seconds * INVENTING_SHARE, team.leads, lambda _: invent_prompts(engine))
+        own, budget = invented_prompts(journal), seconds * (DATA_SHARE - INVENTING_SHARE)
+    journal = work / f"answers-{team.rank}.jsonl"
+    fill_journal(journal, budget, team.leads, lambda done: answer_prompts(engine, own, done))
+
+
+def finish(
+    options: Options,
+    target: Target,
+    trainer: Trainer,
+    training: list[Conversation],
+    held_out: list[Conversation],
+) -> None:
+    out, teacher, team = options.out, trainer.teacher, trainer.team
+    config = describe(trainer.drafter, target, options.command())
+    write_drafter(out, config, stored_tensors(trainer.drafter, teacher, options.compact))
+
+    # Read back, so that the figures include the rounding.
+    table = measure(read_drafter(out, target).to(team.device), teacher, team, held_out)
+    results = {
+        "hardware": f"{team.size} x {team.hardware}",
+        "training_answers": len(training),
+        "training_tokens": sum(len(each.scored_columns()) for each in training),
+        "steps": trainer.steps,
+        "tokens_seen": trainer.tokens,
+        "held_out_answers": len(held_out),
+        "held_out_tokens": sum(len(each.scored_columns()) for each in held_out),
+        "depths": [asdict(row) for row in table],
+    }
+    write_json(out / "acceptance.json", results)
+    with replacing(out / "acceptance.svg") as partial:
+        partial.write_text(as_svg(table))
+    register(out, target.fingerprint)
+    print(f"Acceptance on {len(held_out)} held-out greedy answers\n{as_text(table)}")
+    print(f"The drafter is in {out}, and --draft auto now uses it for {options.model}.")
