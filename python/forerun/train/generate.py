@@ -48,9 +48,10 @@ def fill_journal(
             count, spent, tokens = count + 1, entry["seconds"], tokens + entry["generated"]
     if spent >= budget and count >= MIN_ENTRIES:
         return
-    progress = Progress(path.stem.split("-")[0], budget, spent, speaks)
     with path.open("ab") as file, closing(produce(count)) as entries:
-        for entry in entries:
+        first = next(entries)  # loading the model is off the clock, or it could take all the time
+        progress = Progress(path.stem.split("-")[0], budget, spent, speaks)
+        for entry in itertools.chain([first], entries):
             count, spent, tokens = count + 1, progress.seconds(), tokens + entry["generated"]
             file.write(json.dumps(entry | {"seconds": spent}, separators=(",", ":")).encode() + b"\n")
             finished = spent >= budget and count >= MIN_ENTRIES
