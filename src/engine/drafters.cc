@@ -10,6 +10,7 @@
 #include "engine/loading.h"
 #include "engine/round.h"
 #include "io/fields.h"
+#include "text/tokenizer.h"
 
 namespace forerun {
 namespace {
@@ -49,6 +50,20 @@ std::optional<fs::path> find_drafter(const std::string& fingerprint) {
   return std::nullopt;
 }
 
+// Most drafters bring none.
+void compare_tokenizers(const fs::path& drafter, const EngineOptions& options) {
+  if (!is_present(drafter / "tokenizer.json") || options.draft == "auto") return;
+  const fs::path targets = fetch(options.model, options, false) / "tokenizer.json";
+  if (!is_present(targets)) return;
+  if (const std::optional<Token> id =
+          Tokenizer(drafter / "tokenizer.json").first_difference(Tokenizer(targets))) {
+    fail(
+        "the drafter's tokenizer differs from the model's, first at token {}; use a drafter that was made "
+        "for it",
+        *id);
+  }
+}
+
 }  // namespace
 
 std::unique_ptr<EagleModel> DrafterFolder::load(const Model& target, Tensors& target_tensors,
@@ -64,6 +79,7 @@ std::optional<DrafterFolder> find_trained_drafter(const EngineOptions& options, 
       options.draft == "auto" ? find_drafter(fingerprint_of(target_tensors, target.config().hidden))
                               : fetch(options.draft, options, true);
   if (!folder) return std::nullopt;
+  compare_tokenizers(*folder, options);
   const fs::path config = *folder / "config.json";
   const Json json = read_json(config);
   return DrafterFolder{

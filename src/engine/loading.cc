@@ -21,7 +21,7 @@ std::filesystem::path fetch(const std::string& name, const EngineOptions& option
 ModelFolder open_model_folder(const EngineOptions& options, bool with_weights) {
   const auto describe = [](const std::filesystem::path& folder) {
     const std::filesystem::path config = folder / "config.json";
-    if (!std::filesystem::exists(config))
+    if (!is_present(config))
       fail("{} has no config.json; name the folder of a Hugging Face model", folder.string());
     return ModelFolder{folder, read_model_config(read_json(config), config.string())};
   };

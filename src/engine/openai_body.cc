@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "base/fail.h"
+#include "engine/tree_json.h"
 #include "io/fields.h"
 
 namespace forerun {
@@ -31,7 +32,8 @@ constexpr std::array kRead{"messages"sv,
                            "presence_penalty"sv,
                            "frequency_penalty"sv,
                            "repetition_penalty"sv,
-                           "logit_bias"sv};
+                           "logit_bias"sv,
+                           "eagle_choices"sv};
 
 // They say how to deliver or file an answer, or ask for what every answer has.
 constexpr std::array kHarmless{"model"sv, "user"sv,     "stream"sv,  "stream_options"sv,
@@ -112,6 +114,7 @@ Request read_openai_body(const Json& body, const SamplingParams& defaults) {
   }
 
   Request request{read_prompt(fields), defaults};
+  if (const Json* choices = fields.find("eagle_choices")) request.tree = read_tree_choices(choices->dump());
   SamplingParams& params = request.sampling;
   for (const auto& [key, target] : {std::pair{"temperature", &params.temperature},
                                     {"top_p", &params.top_p},

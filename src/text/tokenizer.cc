@@ -45,6 +45,15 @@ std::optional<Token> Tokenizer::find(std::string_view token) const {
   return pipeline_->words.vocabulary().find(token);
 }
 
+std::optional<Token> Tokenizer::first_difference(const Tokenizer& other) const {
+  for (Token id = 0; id < size(); ++id) {
+    const auto own = pipeline_->words.vocabulary().spelling(id);
+    const auto theirs = other.pipeline_->words.vocabulary().spelling(id);
+    if (own && theirs && own != theirs) return id;
+  }
+  return std::nullopt;
+}
+
 int Tokenizer::size() const { return pipeline_->size(); }
 
 }  // namespace forerun

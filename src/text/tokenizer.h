@@ -29,6 +29,9 @@ class Tokenizer {
   // The highest id + 1.
   int size() const;
 
+  // The first id that both vocabularies have and spell differently.
+  std::optional<Token> first_difference(const Tokenizer& other) const;
+
  private:
   friend class Detokenizer;
 

@@ -12,7 +12,7 @@ import torch
 from command import accepted, outputs
 from plain_eagle import Eagle
 from safetensors.torch import load_file, save_file
-from tiny_models import VOCABULARY, copy_model, make_model
+from tiny_models import VOCABULARY, copy_model, make_model, save_tokenizer
 
 PROMPTS = [random.Random(n).choices(range(VOCABULARY), k=n) for n in (1, 30, 11, 2, 45)]
 REQUESTS = [{"prompt": prompt, "temperature": 0, "max_tokens": 24, "ignore_eos": True} for prompt in PROMPTS]
@@ -167,6 +167,18 @@ def test_a_drafter_that_does_not_fit_is_refused(forerun, target, tmp_path):
     assert "mask_token_id is missing" in refusal(speculators_model_type="peagle")
     assert "update Forerun" in refusal(forerun={"format": 2})
     assert "not an EAGLE drafter's" in forerun.refusal("run", folder, "--input", "-", "--draft", folder)
+
+
+def test_a_drafter_with_another_tokenizer_is_refused(forerun, target, tmp_path):
+    folder, model, favourites = target
+    folder = copy_model(folder, tmp_path)
+    drafter = Eagle().draw(model, favourites).save(tmp_path / "drafter", "speculators")
+    save_tokenizer(folder)
+    save_tokenizer(drafter)
+    assert forerun.lines(folder, b"", "--draft", drafter) == []
+    path = drafter / "tokenizer.json"
+    path.write_text(path.read_text().replace('"A"', '"other"'))
+    assert "first at token 32" in forerun.refusal("run", folder, "a", "--draft", drafter)
 
 
 QUESTIONS = [

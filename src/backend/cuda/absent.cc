@@ -16,6 +16,8 @@ std::optional<GpuProblem> find_gpu_problem() {
   return GpuProblem{std::filesystem::exists("/dev/nvidiactl"), kReason};
 }
 
-std::unique_ptr<Backend> make_cuda_backend(int) { throw Error(kReason); }
+std::unique_ptr<Backend> make_cuda_backend(int) {
+  throw Error(std::string("cannot use the GPU: ") + kReason + ", or use --device cpu");
+}
 
 }  // namespace forerun
