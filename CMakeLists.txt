@@ -20,9 +20,10 @@ if(NOT FORERUN_BACKEND_ONLY)
   find_package(PkgConfig REQUIRED)
   pkg_check_modules(unicode REQUIRED IMPORTED_TARGET libpcre2-8>=10.40 libutf8proc)
   pkg_check_modules(libedit REQUIRED IMPORTED_TARGET libedit)
+  pkg_check_modules(zip REQUIRED IMPORTED_TARGET libzip)
 
   # Lowest first: a folder includes only from those before it.
-  forerun_folder(io forerun_base fmt::fmt nlohmann_json::nlohmann_json CURL::libcurl)
+  forerun_folder(io forerun_base fmt::fmt nlohmann_json::nlohmann_json CURL::libcurl PkgConfig::zip)
   forerun_folder(text forerun_io PkgConfig::unicode)
   forerun_folder(model forerun_io forerun_backend)
   forerun_folder(draft forerun_model)

@@ -3,7 +3,7 @@
 set -euo pipefail
 
 build=(ca-certificates cmake g++ ninja-build pkg-config libcli11-dev libcurl4-openssl-dev libedit-dev libfmt-dev
-  libpcre2-dev libutf8proc-dev nlohmann-json3-dev)
+  libpcre2-dev libutf8proc-dev libzip-dev nlohmann-json3-dev)
 test=(ccache libgmock-dev libgtest-dev python3-venv time)
 lint=(clang-format-22 clang-tidy-22 git)
 if [[ $(uname -m) == x86_64 ]]; then

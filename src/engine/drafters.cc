@@ -77,7 +77,7 @@ std::optional<DrafterFolder> find_trained_drafter(const EngineOptions& options, 
   if (options.draft == "none" || options.draft == "lookup" || options.draft_tokens == 0) return std::nullopt;
   const std::optional<fs::path> folder =
       options.draft == "auto" ? find_drafter(fingerprint_of(target_tensors, target.config().hidden))
-                              : fetch(options.draft, options, true);
+                              : fetch(options.draft, options, true, /*or_torch_archive=*/true);
   if (!folder) return std::nullopt;
   compare_tokenizers(*folder, options);
   const fs::path config = *folder / "config.json";

@@ -11,11 +11,12 @@ Notify notifier_of(const EngineOptions& options) {
   return options.on_notice ? options.on_notice : [](const std::string&) {};
 }
 
-std::filesystem::path fetch(const std::string& name, const EngineOptions& options, bool with_weights) {
+std::filesystem::path fetch(const std::string& name, const EngineOptions& options, bool with_weights,
+                            bool or_torch_archive) {
   const auto report = [&](const DownloadProgress& progress) {
     if (options.on_download) options.on_download(progress.file, progress.done, progress.total);
   };
-  return resolve_model(name, {with_weights, report});
+  return resolve_model(name, {with_weights, report, or_torch_archive});
 }
 
 ModelFolder open_model_folder(const EngineOptions& options, bool with_weights) {

@@ -12,7 +12,8 @@ namespace forerun {
 Notify notifier_of(const EngineOptions& options);
 
 // The folder of a model or drafter, downloaded if need be.
-std::filesystem::path fetch(const std::string& name, const EngineOptions& options, bool with_weights);
+std::filesystem::path fetch(const std::string& name, const EngineOptions& options, bool with_weights,
+                            bool or_torch_archive = false);
 
 struct ModelFolder {
   std::filesystem::path path;

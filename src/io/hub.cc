@@ -11,6 +11,7 @@
 #include "io/hub_names.h"
 #include "io/hub_settings.h"
 #include "io/safetensors.h"
+#include "io/torch_archive.h"
 
 namespace forerun {
 namespace {
@@ -60,7 +61,7 @@ class Resolver {
       for (const auto& [shard, tensors] : read_shard_index(cache_.snapshot(commit) / kShardIndexFile)) {
         names.push_back(shard);
       }
-    } else {
+    } else if (!request_.or_torch_archive || !cache_.has(commit, kTorchArchiveFile)) {
       names.emplace_back(kWeightsFile);
     }
     std::erase_if(names, [&](const std::string& name) { return cache_.has(commit, name); });
@@ -105,6 +106,12 @@ class Resolver {
         fetch({*file});
       } else if (cache_.has(commit, kShardIndexFile)) {
         fail("{} lacks {}, which its {} names; choose another revision", id_.repo, name, kShardIndexFile);
+      } else if (request_.or_torch_archive) {
+        const auto archive = look_up(commit, kTorchArchiveFile, Patience::kFull);
+        if (!archive)
+          fail("{} has no {} or {}; choose a repository with weights", id_.repo, kWeightsFile,
+               kTorchArchiveFile);
+        fetch({*archive});
       } else {
         fail("{} has no {} or {}; choose a repository with safetensors weights", id_.repo, kWeightsFile,
              kShardIndexFile);

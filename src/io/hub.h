@@ -17,6 +17,7 @@ struct HubRequest {
   bool weights = true;  // false: configs and tokenizer only
   // Called often, on the caller's thread. What it throws ends the download, which a later call resumes.
   std::function<void(const DownloadProgress&)> on_progress;
+  bool or_torch_archive = false;  // pytorch_model.bin will do where there are no safetensors
 };
 
 // The folder of a model. `model` is that folder, or a hub id: owner/name, optionally with @revision.

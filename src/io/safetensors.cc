@@ -13,6 +13,7 @@
 #include "base/check.h"
 #include "base/fail.h"
 #include "io/files.h"
+#include "io/torch_archive.h"
 
 namespace forerun {
 namespace {
@@ -174,8 +175,15 @@ Tensors read_header(const Descriptor& file) {
 
 }  // namespace
 
-Checkpoint::Checkpoint(const fs::path& folder) {
+Checkpoint::Checkpoint(const fs::path& folder, bool or_torch_archive) {
   if (!is_file(folder / kShardIndexFile)) {
+    if (or_torch_archive && !is_file(folder / kWeightsFile) && is_file(folder / kTorchArchiveFile)) {
+      for (auto& [name, tensor] : read_torch_archive(folder / kTorchArchiveFile)) {
+        tensors_[name] = {tensor.dtype, tensor.shape, tensor.data.size(), held_.size()};
+        held_.push_back(std::move(tensor.data));
+      }
+      return;
+    }
     if (!is_file(folder / kWeightsFile)) explain_missing_weights(folder);
     tensors_ = read_header(shards_.emplace_back(folder / kWeightsFile, O_RDONLY));
     return;
@@ -210,7 +218,8 @@ std::vector<std::string> Checkpoint::names() const {
 
 void Checkpoint::read(const StoredTensor& tensor, std::size_t byte_offset, std::span<std::byte> out) const {
   FORERUN_CHECK(byte_offset <= tensor.bytes && out.size() <= tensor.bytes - byte_offset);
-  shards_[tensor.shard].read(tensor.offset + byte_offset, out);
+  if (held_.empty()) return shards_[tensor.shard].read(tensor.offset + byte_offset, out);
+  std::copy_n(held_[tensor.shard].data() + byte_offset, out.size(), out.data());
 }
 
 std::map<std::string, std::vector<std::string>> read_shard_index(const fs::path& path) {

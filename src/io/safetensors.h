@@ -27,7 +27,8 @@ struct StoredTensor {
 // The weights in a model folder. Opening checks every header and reads no tensor.
 class Checkpoint {
  public:
-  explicit Checkpoint(const std::filesystem::path& folder);
+  // With `or_torch_archive`, a folder without safetensors may have pytorch_model.bin, which is read whole.
+  explicit Checkpoint(const std::filesystem::path& folder, bool or_torch_archive = false);
 
   // Null if there is no such tensor.
   const StoredTensor* find(const std::string& name) const;
@@ -41,6 +42,7 @@ class Checkpoint {
 
  private:
   std::vector<Descriptor> shards_;
+  std::vector<std::vector<std::byte>> held_;  // in place of shards_, one for each tensor of a torch archive
   std::map<std::string, StoredTensor> tensors_;
 };
 

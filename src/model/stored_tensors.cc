@@ -14,7 +14,10 @@ namespace {
 class StoredTensors final : public Tensors {
  public:
   StoredTensors(const std::filesystem::path& folder, Role role, Notify notify)
-      : folder_(folder.string()), checkpoint_(folder), role_(role), notify_(std::move(notify)) {}
+      : folder_(folder.string()),
+        checkpoint_(folder, /*or_torch_archive=*/role == Role::kDrafter),
+        role_(role),
+        notify_(std::move(notify)) {}
 
   bool has(const std::string& name) const override { return checkpoint_.find(name) != nullptr; }
 

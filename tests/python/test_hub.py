@@ -125,6 +125,20 @@ def test_configs_alone_and_weights_later(hub, probe):
     assert contents(probe.folder()) == MODEL
 
 
+def test_a_drafter_falls_back_to_a_torch_archive(hub, probe):
+    assert contents(probe.folder(REPO, "--drafter")) == MODEL
+    hub.publish({"config.json": b"[]"}, "bare")
+    assert "no model.safetensors or pytorch_model.bin" in probe.error(f"{REPO}@bare", "--drafter")
+    files, name = {"config.json": b"{}", "pytorch_model.bin": b"zip"}, f"{REPO}@archive"
+    hub.publish(files, "archive")
+    folder = probe.folder(name, "--drafter")
+    assert contents(folder) == files
+    assert "with safetensors weights" in probe.error(name)
+    hub.requests.clear()
+    assert probe.folder(name, "--drafter") == probe.folder(name, "--drafter", HF_HUB_OFFLINE="1") == folder
+    assert not hub.requests
+
+
 def test_shards_at_a_revision(hub, probe):
     files = sharded("a #1.safetensors", "deep/b.safetensors")
     commit = hub.publish(files | STRAYS, "refs/pr/1")

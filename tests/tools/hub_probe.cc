@@ -1,4 +1,5 @@
-// hub_probe MODEL [--no-weights] prints "progress FILE DONE TOTAL" lines, then the model's folder.
+// hub_probe MODEL [--no-weights | --drafter] prints "progress FILE DONE TOTAL" lines, then the model's
+// folder.
 
 #include <iostream>
 #include <string_view>
@@ -8,7 +9,7 @@
 
 int main(int argc, char** argv) {
   if (argc < 2) {
-    std::cerr << "usage: hub_probe MODEL [--no-weights]\n";
+    std::cerr << "usage: hub_probe MODEL [--no-weights | --drafter]\n";
     return 2;
   }
   const auto print = [](const forerun::DownloadProgress& progress) {
@@ -16,8 +17,10 @@ int main(int argc, char** argv) {
               << std::flush;
   };
   try {
-    const bool weights = argc < 3 || std::string_view(argv[2]) != "--no-weights";
-    std::cout << forerun::resolve_model(argv[1], {.weights = weights, .on_progress = print}).string() << '\n';
+    const std::string_view flag = argc < 3 ? "" : argv[2];
+    const forerun::HubRequest request{
+        .weights = flag != "--no-weights", .on_progress = print, .or_torch_archive = flag == "--drafter"};
+    std::cout << forerun::resolve_model(argv[1], request).string() << '\n';
   } catch (const forerun::Error& error) {
     std::cerr << error.what() << '\n';
     return 1;
