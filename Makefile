@@ -62,7 +62,8 @@ lint-packages:
 build/build.ninja:
 	cmake -B build -G Ninja
 
-.venv/installed: requirements-test.txt
+.venv/installed: requirements-test.txt requirements-oracle.txt
 	python3 -m venv .venv
-	.venv/bin/pip install --quiet --requirement $<
+	.venv/bin/pip install --quiet --requirement requirements-test.txt
+	.venv/bin/pip install --quiet --no-deps --requirement requirements-oracle.txt
 	touch $@

@@ -157,8 +157,11 @@ HOST_DEVICE inline void choose_shoots(const GrowJob& job, const Growth& growth, 
   for (int i = 0; i < lesser(next.size, tree.max_size - 2) && shared.chosen < room; ++i) {
     const Candidate node = next.nodes[i];
     if (node.depth != job.depth) continue;
-    if (growth.is_static ? job.shapes[run.slot].children[node.id] == 0 : node.score < job.shoot_chance)
-      continue;
+    // Running a node gains at most what its children from lookup leave open.
+    float open = node.score;
+    for (int j = i + 1; j < next.size && job.shoot_chance > 0; ++j)
+      open -= next.nodes[j].parent == node.id ? next.nodes[j].score : 0;
+    if (growth.is_static ? job.shapes[run.slot].children[node.id] == 0 : open < job.shoot_chance) continue;
     for (int row = 0; row < run.rows; ++row) {
       if (growth.shoots[row].id != node.parent) continue;
       next.cell_above[next.cells] = static_cast<std::int8_t>(growth.shoots[row].cell);

@@ -4,8 +4,10 @@
 #include <cmath>
 #include <numeric>
 
+#include "draft/eagle_drafter.h"
 #include "draft/lookup_drafter.h"
 #include "draft/scripted_drafter.h"
+#include "draft/tree_choices.h"
 #include "engine/jobs.h"
 #include "engine/tiny_model.h"
 #include "support/backends.h"
@@ -91,6 +93,19 @@ TEST_P(Exactness, HoldsInABatchWithoutDraftsAndWithLookup) {
   EXPECT_EQ(generate(*model_, roomy_limits(5, kMaxLength, 13, 1), jobs_, nullptr).each, plain_);
   LookupDrafter lookup(backend());
   const Answers answers = generate(*model_, roomy_limits(4, kMaxLength, 40, 12), jobs_, &lookup);
+  EXPECT_EQ(answers.each, plain_);
+  EXPECT_GT(answers.accepted, 20);
+}
+
+TEST_P(Exactness, HoldsWithEagleAndAStaticTree) {
+  const auto tensors = make_random_tensors(2, true);
+  const EagleModel eagle(*model_, *tensors,
+                         {.shape = model_->config(), .first_layer = "layers.0.", .taps = {0, 1, 2}},
+                         *tensors);
+  jobs_[1].tree = shape_from_choices({{0}, {1}, {0, 0}});
+  const Limits limits = roomy_limits(4, kMaxLength, 40, 12);
+  EagleDrafter drafter(eagle, sizes_of(limits), true);
+  const Answers answers = generate(*model_, limits, jobs_, &drafter);
   EXPECT_EQ(answers.each, plain_);
   EXPECT_GT(answers.accepted, 20);
 }

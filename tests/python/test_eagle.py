@@ -1,4 +1,4 @@
-"""EAGLE drafters in the engine. A wiring fault leaves the text right, so these check the drafts themselves."""
+"""EAGLE drafters in the engine. A wiring fault leaves the text right, so these check the drafts."""
 
 import json
 import math
@@ -43,6 +43,8 @@ def target(forerun, tmp_path_factory):
     folder = tmp_path_factory.mktemp("target")
     model = make_model("llama", num_hidden_layers=7).bfloat16()
     model.lm_head.weight.data[12:] *= 0.125
+    for layer in model.model.layers:  # seven layers of sharp attention would blow rounding up
+        layer.self_attn.q_proj.weight.data *= 0.25
     model.save_pretrained(folder)
     said = Counter(token for answer in forerun.answers(folder, REQUESTS) for token in answer["token_ids"])
     return folder, model.float().requires_grad_(False), [token for token, _ in said.most_common(8)]
@@ -177,8 +179,8 @@ def test_a_drafter_with_another_tokenizer_is_refused(forerun, target, tmp_path):
     save_tokenizer(drafter)
     assert forerun.lines(folder, b"", "--draft", drafter) == []
     path = drafter / "tokenizer.json"
-    path.write_text(path.read_text().replace('"A"', '"other"'))
-    assert "first at token 32" in forerun.refusal("run", folder, "a", "--draft", drafter)
+    path.write_text(path.read_text().replace('"B"', '"other"'))
+    assert "first at token 33" in forerun.refusal("run", folder, "a", "--draft", drafter)
 
 
 QUESTIONS = [
