@@ -16,8 +16,9 @@ namespace forerun {
 
 class Engine::Parts {
  public:
-  Parts(const EngineOptions& options, const Notify& notify)
-      : backend(choose_backend(options, notify)),
+  Parts(const EngineOptions& options, Notify tell)
+      : notify(std::move(tell)),
+        backend(choose_backend(options, notify)),
         folder(open_model_folder(options, true)),
         text(folder.path, folder.config.vocabulary, notify),
         tensors(open_stored_tensors(folder.path, Role::kTarget, notify)),
@@ -35,6 +36,18 @@ class Engine::Parts {
              .default_sampling = text.default_sampling(),
              .samples_by_default = text.samples_by_default()} {}
 
+  // A mis-wired drafter leaves the text right, so nothing else would show it.
+  void watch_acceptance(const Progress& progress) {
+    constexpr int kRounds = 200;
+    if (!trained || progress.drafted == 0 || drafted_rounds == kRounds) return;
+    lucky_rounds += progress.picks.size() > 1 ? 1 : 0;
+    if (++drafted_rounds == kRounds && lucky_rounds < kRounds / 10) {
+      notify(fmt::format("only {} of {} rounds accepted a draft; `forerun inspect` checks the drafter",
+                         lucky_rounds, kRounds));
+    }
+  }
+
+  Notify notify;
   std::unique_ptr<Backend> backend;
   ModelFolder folder;
   ModelText text;
@@ -48,6 +61,8 @@ class Engine::Parts {
   EngineInfo info;
   std::map<RequestId, Transcript> transcripts;
   Stopwatch clock;
+  int drafted_rounds = 0;
+  int lucky_rounds = 0;
 };
 
 Engine::Engine(const EngineOptions& options) {
@@ -90,6 +105,7 @@ std::vector<Update> Engine::step() {
   for (const JobId id : report.admitted) parts_->transcripts.at(id).note_admission(start);
   std::vector<Update> updates;
   for (const Progress& progress : report.progress) {
+    parts_->watch_acceptance(progress);
     updates.push_back(parts_->transcripts.at(progress.id).add(progress, end));
     if (updates.back().completion) cancel(progress.id);  // after a stop string, the device would go on
   }

@@ -147,6 +147,16 @@ def test_thousands_of_requests_draft_together(forerun, target, tmp_path, device)
     assert accepted(answers) > 100
 
 
+def test_a_drafter_that_is_never_right_is_reported(forerun, target, tmp_path):
+    folder, model, favourites = target
+    request = json.dumps(REQUESTS[0] | {"max_tokens": 250}).encode()
+    for tokens, reported in ((favourites, False), (range(200, 204), True)):
+        drafter = Eagle().draw(model, tokens).save(tmp_path / str(reported), "speculators")
+        flags = ["--draft", drafter, "--draft-tokens", 8, "--no-lookup"]
+        result = forerun("run", folder, "--input", "-", *flags, stdin=request + b"\n" + request)
+        assert ("`forerun inspect` checks the drafter" in result.stderr) == reported
+
+
 def test_a_drafter_that_does_not_fit_is_refused(forerun, target, tmp_path):
     folder, model, favourites = target
     good = Eagle().draw(model, favourites).save(tmp_path / "drafter", "speculators")

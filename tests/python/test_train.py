@@ -13,11 +13,13 @@ import numpy as np
 import pytest
 import torch
 from forerun.train.__main__ import main
-from forerun.train.acceptance import play
+from forerun.train.acceptance import measure, play
+from forerun.train.corpus import Conversation
 from forerun.train.drafter import Drafter, Shape
 from forerun.train.formats import read_drafter
 from forerun.train.generate import before_loop, fill_journal, read_journal
-from forerun.train.target import Target
+from forerun.train.target import Target, Teacher
+from forerun.train.team import Team
 from safetensors.torch import load_file
 from tiny_models import VOCABULARY, copy_model, load_tokenizer
 
@@ -117,6 +119,36 @@ def test_a_killed_run_resumes_learns_and_writes_both_forms(train, forerun, tiny,
     assert "another --draft-vocab" in train(tiny, "--out", out, status=1)
     shallow = copy_model(tiny, tmp_path, num_hidden_layers=1)
     assert "start from a drafter of this model" in train(shallow, "--out", out, "--from", out, status=1)
+
+
+def test_the_engine_accepts_what_the_trainer_predicts(forerun, build, real_model):
+    folder, shipped, depths = real_model("360M"), build / "drafters/SmolLM2-360M-Instruct", (1, 2, 4)
+    questions = ["How do tides work?", "Write a Python function that counts vowels."]
+    requests = [
+        {
+            "messages": [{"role": "user", "content": question}],
+            "eagle_choices": [[0] * (n + 1) for n in range(depth)],
+        }
+        for depth in depths
+        for question in questions
+    ]
+    answers = forerun.answers(folder, requests, "--draft", shipped, "--temperature", 0, "--max-tokens", 60)
+    texts = [(a["prompt_token_ids"], a["token_ids"]) for a in answers[:2]]
+    conversations = [
+        Conversation(np.array(prompt + output, np.int32), len(prompt)) for prompt, output in texts
+    ]
+    team, target = Team(), Target(str(folder))
+    drafter = read_drafter(shipped, target).to(team.device)
+    table = measure(
+        drafter, Teacher(target, drafter.shape.taps, team.device, team.dtype), team, conversations
+    )
+    for index, depth in enumerate(depths):
+        pair = answers[2 * index : 2 * index + 2]
+        tokens, rounds = (
+            sum(len(a["token_ids"]) - 1 for a in pair),
+            sum(a["stats"]["rounds"] - 1 for a in pair),
+        )
+        assert tokens / rounds == pytest.approx(table[depth - 1].tokens_per_round, rel=0.03)
 
 
 def test_given_prompts_are_answered_in_place_of_invented_ones(train, tiny, tmp_path):
