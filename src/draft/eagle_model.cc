@@ -19,7 +19,7 @@ void EagleModel::read_target(Matrix features, DeviceSpan<int> sources, Matrix st
   Backend& ops = target_.backend();
   if (!config_.fuses_taps) return ops.rms_norm(features, target_.final_norm(), stream, {.from = sources});
   const Matrix taps = memory.taps.first(stream.rows);
-  const int width = tap_norms_.size() == 1 ? features.cols : target_.config().hidden;
+  const int width = config_.norm_all_taps ? features.cols : target_.config().hidden;
   for (int i = 0; i < std::ssize(tap_norms_); ++i)
     ops.rms_norm(features.part(i, width), tap_norms_[i], taps.part(i, width), {.from = sources});
   ops.matmul(taps, *fc_, stream, Write::kStore);

@@ -67,7 +67,7 @@ void EagleModel::load_input(WeightLoader& loader, Tensors& tensors) {
     tap_norms_.push_back({padded(tensors.vector("input_norm.weight", taps * width), std::sqrt(filled)).data,
                           layers_.config.norm_epsilon * filled});
   } else {
-    tap_norms_.emplace_back();
+    tap_norms_.resize(taps);
   }
 }
 

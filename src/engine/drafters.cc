@@ -9,6 +9,7 @@
 #include "draft/tree_choices.h"
 #include "engine/loading.h"
 #include "engine/round.h"
+#include "engine/sizing.h"
 #include "io/fields.h"
 #include "text/tokenizer.h"
 
@@ -89,8 +90,23 @@ std::optional<DrafterFolder> find_trained_drafter(const EngineOptions& options, 
 
 std::unique_ptr<EagleModel> load_trained_drafter(const EngineOptions& options, const Model& target,
                                                  Tensors& target_tensors, const Notify& notify) {
-  const std::optional<DrafterFolder> folder = find_trained_drafter(options, target, target_tensors, notify);
-  return folder ? folder->load(target, target_tensors, folder->config) : nullptr;
+  try {
+    const std::optional<DrafterFolder> folder = find_trained_drafter(options, target, target_tensors, notify);
+    if (!folder) return nullptr;
+    std::unique_ptr<EagleModel> trained = folder->load(target, target_tensors, folder->config);
+    const int wanted = options.max_model_len.value_or(target.config().max_length);
+    if (options.draft == "auto" && !options.kv_cache_tokens &&
+        choose_limits(target, trained.get(), options, [](auto&) {}).max_length < wanted) {
+      fail("its memory would shorten the context; lower --max-model-len to use it");
+    }
+    return trained;
+  } catch (const Error& error) {
+    if (options.draft != "auto") throw;
+    notify(
+        fmt::format("drafting with lookup alone, since the trained drafter for this model does not fit: {}",
+                    error.what()));
+    return nullptr;
+  }
 }
 
 std::unique_ptr<Drafter> make_drafter(const Model& target, const EagleModel* trained, bool with_lookup,
@@ -102,7 +118,9 @@ std::unique_ptr<Drafter> make_drafter(const Model& target, const EagleModel* tra
 
 TreeShape static_tree(const TreeChoices& choices, const EagleModel* trained) {
   if (!choices.empty() && trained == nullptr)
-    fail("a static tree needs a trained drafter; name one with --draft, or leave the tree out");
+    fail(
+        "a static tree needs a trained drafter; name one with --draft and allow it --draft-tokens, or leave "
+        "the tree out");
   return shape_from_choices(choices);
 }
 

@@ -24,7 +24,8 @@ struct DrafterFolder {
 std::optional<DrafterFolder> find_trained_drafter(const EngineOptions& options, const Model& target,
                                                   Tensors& target_tensors, const Notify& notify);
 
-// Both steps. Null if there is none.
+// Both steps. Null if there is none. One that nobody asked for must not stop the model or shorten its
+// context, so it is then left out, with a notice.
 std::unique_ptr<EagleModel> load_trained_drafter(const EngineOptions& options, const Model& target,
                                                  Tensors& target_tensors, const Notify& notify);
 

@@ -5,6 +5,8 @@
 namespace forerun {
 namespace {
 
+constexpr std::size_t kMaxGraphs = 512;
+
 enum Stage { kDraft, kForward, kFinish };
 
 // The size of the graph that serves `count` turns or rows.
@@ -66,6 +68,8 @@ Rounds::Rounds(const Model& model, const Limits& limits, const std::vector<Token
 
 template <class Enqueue>
 void Rounds::replay(GraphKey key, Enqueue enqueue_stage) {
+  // Requests that bring trees of their own could otherwise add graphs without end.
+  if (graphs_.size() >= kMaxGraphs && !graphs_.contains(key)) graphs_.clear();
   Graph& graph = graphs_[key];
   if (!graph) graph = backend_.capture(enqueue_stage);
   graph();

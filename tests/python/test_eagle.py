@@ -228,3 +228,16 @@ def test_inspect_finds_a_miswired_drafter(forerun, build, real_model, tmp_path):
     assert report.endswith(
         f"looks mis-wired. It does better with norm_before_residual {str(not flag).lower()}.\n"
     )
+
+
+@pytest.mark.full_size
+def test_auto_leaves_out_a_drafter_that_does_not_fit(forerun, build, real_model, tmp_path):
+    shipped = build / "drafters/SmolLM2-360M-Instruct"
+    own = (
+        tmp_path / "forerun/drafters" / json.loads((shipped / "config.json").read_text())["forerun"]["target"]
+    )
+    own.parent.mkdir(parents=True)
+    own.symlink_to(copy_model(shipped, tmp_path, eagle_aux_hidden_state_layer_ids=[1, 2, 99]))
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    result = forerun("run", real_model("360M"), "Hi", "--max-tokens", 2, env=environment)
+    assert result.returncode == 0 and "from 0 to 32" in result.stderr and "drafter: lookup " in result.stderr

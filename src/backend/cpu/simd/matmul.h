@@ -141,9 +141,8 @@ class Matmul : Simd<Isa> {
     }
   }
 
-  // Whole vectors are written. Past the last column they hold zeros, even for a row that is not finite, since
-  // the
-  // padding outlives the row.
+  // Whole vectors are written. Past the last column they hold zeros, even for a row that is not finite,
+  // since the padding outlives the row.
   static void finish(const MatmulTask& task, int unit, int first_row, int rows, Floats (*sums)[kVectors],
                      Floats (*gated)[kVectors]) {
     const bool gate = task.epilogue == Epilogue::kGate;
