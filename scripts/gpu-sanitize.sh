@@ -1,10 +1,15 @@
 #!/usr/bin/env bash
-# Runs the CUDA tests of a build folder under each of compute-sanitizer's tools.
+# Runs the CUDA tests of a build folder under compute-sanitizer.
 set -euo pipefail
 
+check() {
+  echo "== $1 $2"
+  compute-sanitizer --tool "$1" --error-exitcode 1 "$2" --gtest_brief=1 --gtest_filter='*/cuda'
+}
+
 for tool in memcheck racecheck synccheck initcheck; do
-  for program in backend_test engine_test; do
-    echo "== $tool $program"
-    compute-sanitizer --tool "$tool" --error-exitcode 1 "$1/$program" --gtest_brief=1 --gtest_filter='*/cuda'
-  done
+  check "$tool" "$1/backend_test"
 done
+# Whole rounds launch the same kernels thousands of times, on which synccheck runs out of GPU memory and the
+# other two are very slow.
+check memcheck "$1/engine_test"
