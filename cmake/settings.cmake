@@ -18,6 +18,11 @@ endif()
 # A compiler that fuses a multiply and an add in one schedule and not in another changes a row's bits.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-Wall;-Wextra;-Wno-missing-field-initializers>")
 
+# It takes any reference that a call with a temporary argument returns for one into that temporary.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wno-dangling-reference>)
+endif()
+
 if(FORERUN_SANITIZE)
   set(CMAKE_CXX_FLAGS_RELEASE "-Og -g1")
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all)

@@ -151,6 +151,15 @@ def test_the_engine_accepts_what_the_trainer_predicts(forerun, build, real_model
         assert tokens / rounds == pytest.approx(table[depth - 1].tokens_per_round, rel=0.03)
 
 
+def test_the_command_starts_the_trainer_or_says_how_to_install_it(forerun, tmp_path):
+    environment = os.environ | {"PATH": str(Path(sys.executable).parent), "PYTHONPATH": str(PACKAGE)}
+    result = forerun("train", "--help", env=environment)
+    assert result.returncode == 0 and "--minutes" in result.stdout
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True)
+    bare = os.environ | {"PATH": str(tmp_path / "bin"), "PYTHONPATH": ""}
+    assert 'pip install ".[train]"' in forerun.refusal("train", "--help", env=bare)
+
+
 def test_given_prompts_are_answered_in_place_of_invented_ones(train, tiny, tmp_path):
     prompts = [f"Question {n}?" for n in range(8)]
     (tmp_path / "prompts").write_text("\n".join(prompts))
