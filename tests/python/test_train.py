@@ -21,7 +21,7 @@ from forerun.train.generate import before_loop, fill_journal, read_journal
 from forerun.train.target import Target, Teacher
 from forerun.train.team import Team
 from safetensors.torch import load_file
-from tiny_models import VOCABULARY, copy_model, load_tokenizer
+from tiny_models import VOCABULARY, copy_model, edit_json, load_tokenizer
 
 pytestmark = pytest.mark.full_size
 
@@ -161,6 +161,10 @@ def test_the_command_starts_the_trainer_or_says_how_to_install_it(forerun, tmp_p
 
 
 def test_given_prompts_are_answered_in_place_of_invented_ones(train, tiny, tmp_path):
+    # Without end tokens, no sampled answer is too short to count.
+    tiny = copy_model(tiny, tmp_path, eos_token_id=None)
+    (tiny / "generation_config.json").unlink()
+    edit_json(tiny / "tokenizer_config.json", "eos_token")
     prompts = [f"Question {n}?" for n in range(8)]
     (tmp_path / "prompts").write_text("\n".join(prompts))
     train(tiny, "--out", tmp_path / "out", "--minutes", 1e-6, "--prompts", tmp_path / "prompts")
