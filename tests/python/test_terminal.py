@@ -36,7 +36,9 @@ class Terminal:
         return self.wait_for_prompt()
 
     def wait_for_prompt(self):
-        return self.read_until(b"\r\n\r\n> ")
+        shown = self.read_until(b"\r\n\r\n> ")
+        assert not termios.tcgetattr(self.keyboard)[3] & termios.ICANON, "a paste could be cut"
+        return shown
 
 
 @contextmanager
