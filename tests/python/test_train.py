@@ -1,7 +1,9 @@
 """The drafter trainer, on a tiny model."""
 
 import json
+import math
 import os
+import random
 import shutil
 import struct
 import subprocess
@@ -14,14 +16,18 @@ import pytest
 import torch
 from forerun.train.__main__ import main
 from forerun.train.acceptance import measure, play
-from forerun.train.corpus import Conversation
-from forerun.train.drafter import Drafter, Shape
-from forerun.train.formats import read_drafter
+from forerun.train.corpus import Conversation, make_batch
+from forerun.train.dialects import describe
+from forerun.train.drafter import Lesson
+from forerun.train.dspark import Blocks, random_offsets
+from forerun.train.eagle import Eagle, EagleShape
+from forerun.train.formats import read_drafter, stored_tensors
 from forerun.train.generate import before_loop, fill_journal, read_journal
 from forerun.train.target import Target, Teacher
 from forerun.train.team import Team
+from plain_block import Block
 from safetensors.torch import load_file
-from tiny_models import VOCABULARY, copy_model, edit_json, load_tokenizer
+from tiny_models import VOCABULARY, copy_model, edit_json, load_tokenizer, make_model
 
 pytestmark = pytest.mark.full_size
 
@@ -176,8 +182,10 @@ def test_given_prompts_are_answered_in_place_of_invented_ones(train, tiny, tmp_p
 
 def test_unrolled_depths_equal_drafting_one_token_at_a_time():
     torch.manual_seed(0)
-    shape = Shape(16, 24, heads=4, kv_heads=2, head_width=8, norm_eps=1e-5, rope_theta=100, taps=(0, 1, 2))
-    drafter = Drafter(shape, torch.arange(4))
+    shape = EagleShape(
+        16, 24, heads=4, kv_heads=2, head_width=8, norm_eps=1e-5, rope_theta=100, taps=(0, 1, 2)
+    )
+    drafter = Eagle(shape, torch.arange(4))
     taps, embedded = list(torch.randn(3, 1, 9, 16)), torch.randn(1, 9, 16)
     unrolled = list(drafter.unroll(taps, embedded, torch.arange(9)[None], 4))
 
@@ -201,6 +209,160 @@ def test_unrolled_depths_equal_drafting_one_token_at_a_time():
             ]
             torch.testing.assert_close(unrolled[depth][:, root + depth], output[:, 0])
             states = torch.cat([states, output], 1)
+
+
+def test_dspark_learns_and_writes_both_forms(train, tiny, tmp_path):
+    tiny = copy_model(tiny, tmp_path, max_position_embeddings=64)
+    out, method = tmp_path / "drafter", ["--method", "dspark", "--draft-vocab", DRAFT_VOCABULARY]
+    arguments = [tiny, "--out", out, "--minutes", 0.2, *method]
+    train(*arguments)
+    config, full = json.loads((out / "config.json").read_text()), load_file(out / "model.safetensors")
+    assert (config["block_size"], config["markov_rank"], config["sample_from_anchor"]) == (7, 64, True)
+    assert config["transformer_layer_config"]["num_hidden_layers"] == 2
+    assert "--method dspark" in config["forerun"]["command"]
+    assert [row["depth"] for row in results(out)["depths"]] == list(range(1, 8))
+    trained = first_acceptance(out)
+
+    train(*arguments, "--compact")
+    assert first_acceptance(out) == pytest.approx(trained, abs=0.02)
+    compact, kept = load_file(out / "model.safetensors"), full.keys() - {"lm_head.weight", "t2d"}
+    matrices = {name for name in kept if full[name].ndim == 2}
+    assert compact.keys() == kept | {name + "_scale" for name in matrices}
+    for name in matrices:
+        scale = compact[name + "_scale"]
+        assert compact[name].dtype == torch.int8
+        assert ((compact[name] * scale - full[name]).abs() <= scale).all()
+
+    def start_of_training(name, *flags):
+        shutil.copytree(
+            out / "work", tmp_path / name / "work", ignore=lambda *_: ["run.json", "checkpoint.pt"]
+        )
+        train(tiny, "--out", tmp_path / name, "--minutes", 1e-6, *flags)
+        return first_acceptance(tmp_path / name)
+
+    assert trained > start_of_training("fresh", *method, "--layers", 3) + 0.02
+    assert "layers.2.mlp.up_proj.weight" in load_file(tmp_path / "fresh/model.safetensors")
+    assert start_of_training("continued", "--from", out) == pytest.approx(trained, abs=0.02)
+
+    assert "another --method" in train(tiny, "--out", out, "--draft-vocab", DRAFT_VOCABULARY, status=1)
+    assert "another --layers" in train(*arguments, "--layers", 1, status=1)
+    start = [tiny, "--out", tmp_path / "refused", "--from"]
+    assert "leave out --method" in train(*start, out, "--method", "eagle3", status=1)
+    assert "only vanilla" in train(*start, copy_model(out, tmp_path, markov_head_type="rnn"), status=1)
+
+
+@pytest.mark.parametrize("flags", [["--layers", 2], ["--method", "dspark", "--layers", 0]])
+def test_bad_layers_are_refused(train, tiny, tmp_path, capsys, flags):
+    with pytest.raises(SystemExit):
+        train(tiny, "--out", tmp_path, *flags)
+    assert "error: --layers" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("draft_vocabulary", [DRAFT_VOCABULARY, VOCABULARY])
+def test_speculators_loads_a_trained_dspark(train, tiny, tmp_path, draft_vocabulary):
+    from speculators import SpeculatorModel
+
+    tiny, out = copy_model(tiny, tmp_path, max_position_embeddings=64), tmp_path / "drafter"
+    train(tiny, "--out", out, "--minutes", 1e-6, "--method", "dspark", "--draft-vocab", draft_vocabulary)
+    loaded, stored = SpeculatorModel.from_pretrained(out), load_file(out / "model.safetensors")
+    assert type(loaded).__name__ == "DSparkDraftModel" and loaded.config.sample_from_anchor
+    weights = loaded.state_dict()
+    for name, tensor in stored.items():
+        assert torch.equal(weights[name].to(tensor.dtype), tensor), name
+    borrowed = {"embed_tokens.weight", "lm_head.weight", "verifier_lm_head.weight", "verifier_norm.weight"}
+    assert weights.keys() - stored.keys() <= borrowed
+
+
+class Twins:
+    """One random DSpark as plain_block and as the trainer have it, and a batch of unequal conversations."""
+
+    def __init__(self, folder, reduced):
+        model = make_model("llama", num_hidden_layers=7).requires_grad_(False)
+        model.lm_head.weight.copy_(model.lm_head.weight.bfloat16())  # as a drafter stores it
+        model.save_pretrained(folder / "target")
+        self.plain = Block(markov="vanilla", confidence="with markov", reduced=reduced)
+        self.plain.draw(model, range(0, DRAFT_VOCABULARY, 2))
+        self.plain.w["fc.weight"][:, :48] *= 4  # so that the taps get different scales
+        if reduced:
+            self.plain.w["lm_head.weight"] = model.lm_head.weight[self.plain.tokens]
+        self.folder, self.target = self.plain.save(folder / "drafter"), Target(str(folder / "target"))
+        self.drafter = read_drafter(self.folder, self.target)
+        self.teacher = Teacher(self.target, self.plain.taps, torch.device("cpu"), torch.float32)
+        self.conversations = [
+            Conversation(np.array(random.Random(n).choices(range(VOCABULARY), k=n), np.int32), prompt_length)
+            for n, prompt_length in ((18, 9), (5, 1), (12, 4))
+        ]
+        batch = make_batch(self.conversations, torch.device("cpu"))
+        self.lesson = Lesson.of(batch, self.teacher, self.drafter.head(self.teacher))
+
+    def drafts(self, offsets):
+        """For each draft inside an answer: its index in Blocks, the text through it, q and the confidence."""
+        for row, conversation in enumerate(self.conversations):
+            text = conversation.tokens.tolist()
+            for block, offset in enumerate(offsets[row].tolist()):
+                anchor = conversation.prompt_length + offset
+                depths = range(min(self.plain.size, len(text) - anchor - 1))
+                states = self.plain.states(text[: anchor + 1]) if depths else None
+                for k in depths:
+                    path = text[anchor : anchor + k + 1]
+                    q, confidence = self.plain.chances(states, path), self.plain.trust(states, path)
+                    yield (row, block, k), text[: anchor + k + 2], q, confidence
+
+
+@pytest.fixture(params=[False, True], ids=["whole", "reduced"])
+def twins(request, tmp_path):
+    return Twins(tmp_path, request.param)
+
+
+@torch.no_grad()
+def test_dspark_drafts_as_its_formulas_state(twins):
+    drafter, lesson, offsets = twins.drafter, twins.lesson, torch.arange(8).expand(3, -1)
+    blocks = Blocks(lesson.batch, offsets, twins.plain.size)
+    states, before = drafter.states(lesson, blocks)
+    confidences, choices = drafter.confidence_head(torch.cat([states, before], -1)), drafter.choices(lesson)
+    drafts = list(twins.drafts(offsets))
+    assert [list(index) for index, *_ in drafts] == blocks.valid.nonzero().tolist()
+    for index, text, q, confidence in drafts:
+        logits = drafter.logits(states[index][None], before[index][None], lesson.head)[0]
+        torch.testing.assert_close(logits.log_softmax(-1), q[drafter.vocabulary].log(), atol=1e-4, rtol=0)
+        torch.testing.assert_close(confidences[index].sigmoid(), confidence)
+        assert lesson.batch.labels[blocks.scored[index]] == text[-1]
+        assert drafter.vocabulary[choices[index[2], blocks.scored[index]]] == q.argmax()
+
+
+def test_dspark_follows_the_gradient_of_its_loss(twins):
+    drafter, plain = twins.drafter, twins.plain
+    torch.manual_seed(0)
+    drafter.find_gradients(twins.lesson, 0.5)
+    torch.manual_seed(0)
+    offsets = random_offsets(twins.lesson.batch)
+    for weight in plain.w.values():
+        weight.requires_grad_()
+    loss = 0
+    for (*_, k), text, q, confidence in twins.drafts(offsets):
+        p = plain.target(torch.tensor([text[:-1]])).logits[0, -1, plain.tokens].softmax(-1)
+        distance = (q[plain.tokens] - p).abs().sum()
+        surprise = -q[text[-1]].log() if text[-1] in plain.tokens else 0
+        doubt = torch.nn.functional.binary_cross_entropy(confidence, 1 - distance.detach() / 2)
+        loss = loss + 0.5 * math.exp(-k / 4) * (0.1 * surprise + 0.9 * distance + doubt)
+    loss.backward()
+    plain.w["fc.weight"].grad *= drafter.tap_scales.repeat_interleave(48)
+    torch.testing.assert_close(
+        {name: weight.grad for name, weight in drafter.named_parameters()},
+        {name: weight.grad for name, weight in plain.w.items() if name != "lm_head.weight"},
+        atol=1e-4,
+        rtol=1e-4,
+    )
+
+
+def test_dspark_is_written_as_it_was_read(twins):
+    tensors = stored_tensors(twins.drafter, twins.teacher, compact=False)
+    torch.testing.assert_close(tensors, load_file(twins.folder / "model.safetensors"), atol=0, rtol=0)
+    config, plain = describe(twins.drafter, twins.target, ""), twins.plain.config()
+    layer, plain_layer = config["transformer_layer_config"], plain.pop("transformer_layer_config")
+    assert {key: config[key] for key in plain} == plain
+    differing = {key for key, value in plain_layer.items() if layer.get(key) != value}
+    assert differing == {"max_position_embeddings", "layer_types", "use_sliding_window"}
 
 
 def test_a_round_starts_where_the_last_one_ended():

@@ -1,1 +1,1 @@
-"""Trains an EAGLE-3 drafter on the answers of its target."""
+"""Trains an EAGLE-3 or DSpark drafter on the answers of its target."""

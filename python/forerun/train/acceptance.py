@@ -5,15 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.nn import functional
 
 from .corpus import Conversation, group_by_length, make_batch
-from .drafter import Drafter
+from .drafter import Drafter, Lesson
 from .target import Teacher
 from .team import Team
-from .trainer import draft_head
-
-MAX_DEPTH = 7
 
 
 @dataclass(frozen=True)
@@ -29,17 +25,11 @@ def find_hits(
     drafter: Drafter, teacher: Teacher, team: Team, conversations: list[Conversation]
 ) -> list[NDArray[np.bool_]]:
     """For each answer, [depths, tokens after the first]: whether the token is drafted at that depth."""
-    head, vocabulary = draft_head(drafter, teacher), drafter.vocabulary.to(team.device)
+    head, vocabulary = drafter.head(teacher), drafter.vocabulary.to(team.device)
     hits = []
     for group in group_by_length(conversations, team.batch_tokens):
         batch = make_batch(group, team.device)
-        taps, _ = teacher(batch.tokens)
-        embedded = functional.embedding(batch.tokens[:, 1:], teacher.embedding)
-        drafts = [
-            vocabulary[(output.flatten(0, 1)[batch.scored] @ head.T).argmax(-1)]
-            for output in drafter.unroll(taps, embedded, batch.positions, MAX_DEPTH)
-        ]
-        right = (torch.stack(drafts) == batch.labels).cpu()
+        right = (vocabulary[drafter.choices(Lesson.of(batch, teacher, head))] == batch.labels).cpu()
         hits += [part.numpy() for part in right.split([len(each.scored_columns()) for each in group], 1)]
     return hits
 
@@ -64,7 +54,7 @@ def measure(drafter: Drafter, teacher: Teacher, team: Team, held_out: list[Conve
     hits = find_hits(drafter, teacher, team, held_out)
     tokens = sum(answer.shape[1] for answer in hits)
     table = []
-    for depth, (tried, accepted) in enumerate(zip(*play(hits, MAX_DEPTH), strict=True), 1):
+    for depth, (tried, accepted) in enumerate(zip(*play(hits, len(hits[0])), strict=True), 1):
         rounds = play(hits, depth)[0][0]
         table.append(Depth(depth, tried, round(accepted / max(tried, 1), 4), round(tokens / rounds, 4)))
     return table

@@ -43,6 +43,8 @@ class Batch:
     positions: Tensor  # [conversations, columns], the drafter's
     scored: Tensor  # [rows], indices into the flattened columns
     labels: Tensor  # [rows], the token that came next
+    starts: Tensor  # [conversations], the first scored column
+    lengths: Tensor  # [conversations], how many are scored
 
 
 def load_corpus(journals: list[Path]) -> tuple[list[Conversation], list[Conversation]]:
@@ -99,7 +101,8 @@ def make_batch(group: list[Conversation], device: torch.device, jumps: random.Ra
         if jumps and jumps.random() < JUMP_SHARE:
             positions[row, jumps.randrange(conversation.prompt_length) :] += jumps.randrange(MAX_JUMP)
     arrays = tokens[:, :-1].copy(), positions, np.flatnonzero(scored), tokens[:, 2:][scored]
-    return Batch(*(torch.from_numpy(array).to(device, non_blocking=True) for array in arrays))
+    spans = scored.argmax(1), scored.sum(1)
+    return Batch(*(torch.from_numpy(array).to(device, non_blocking=True) for array in arrays + spans))
 
 
 def training_groups(conversations: list[Conversation], batch_tokens: int) -> Iterator[list[Conversation]]:

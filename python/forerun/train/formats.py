@@ -1,4 +1,4 @@
-"""Drafters on disk: the EAGLE-3 dialect of `speculators`, and its compact form."""
+"""Drafters on disk: the tensors of `speculators`, and their compact form."""
 
 import json
 from pathlib import Path
@@ -8,71 +8,33 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from .drafter import Drafter, Shape, default_taps
+from .dialects import read_shape
+from .drafter import Drafter
+from .dspark import DSpark, DSparkShape
+from .eagle import Eagle
 from .errors import TrainError
 from .files import replacing, write_json
 from .prompts import Json
 from .target import Target, Teacher
 
-FLAGS = ("norm_before_residual", "fc_norm", "norm_output")
-LAYER_KEYS = {
-    "width": "hidden_size",
-    "inner_width": "intermediate_size",
-    "heads": "num_attention_heads",
-    "kv_heads": "num_key_value_heads",
-    "head_width": "head_dim",
-    "norm_eps": "rms_norm_eps",
-}
-
-
-def describe(drafter: Drafter, target: Target, command: str) -> Json:
-    shape = drafter.shape
-    return {
-        "architectures": ["Eagle3DraftModel"],
-        "speculators_model_type": "eagle3",
-        "speculators_config": {
-            "algorithm": "eagle3",
-            "default_proposal_method": "greedy",
-            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": 4}],
-            "verifier": {"name_or_path": target.name, "architectures": target.config.architectures or []},
-        },
-        "transformer_layer_config": {
-            "model_type": "llama",
-            "num_hidden_layers": 1,
-            **{key: getattr(shape, field) for field, key in LAYER_KEYS.items()},
-            "hidden_act": "silu",
-            "attention_bias": False,
-            "mlp_bias": False,
-            "rope_parameters": {"rope_type": "default", "rope_theta": shape.rope_theta},
-            "rope_theta": shape.rope_theta,
-            "max_position_embeddings": target.config.max_position_embeddings,
-            "vocab_size": target.config.vocab_size,
-            "tie_word_embeddings": False,
-        },
-        "draft_vocab_size": len(drafter.vocabulary),
-        "target_hidden_size": shape.width,
-        "eagle_aux_hidden_state_layer_ids": list(shape.taps),
-        **{flag: getattr(shape, flag) for flag in FLAGS},
-        "norm_before_fc": False,
-        "tie_word_embeddings": False,
-        "dtype": "bfloat16",
-        "forerun": {"format": 1, "target": target.fingerprint, "command": command},
-    }
-
 
 def stored_tensors(drafter: Drafter, teacher: Teacher, compact: bool) -> dict[str, Tensor]:
     vocabulary = drafter.vocabulary
     tensors = {"d2t": vocabulary - torch.arange(len(vocabulary))}
-    for name, weight in drafter.state_dict().items():
+    for name, weight in drafter.stored_weights().items():
         if compact and weight.ndim == 2:
             scale = weight.abs().amax(1, keepdim=True).clamp(min=1e-12) / 127
             tensors[name], tensors[name + "_scale"] = (weight / scale).round().to(torch.int8), scale
         else:
             tensors[name] = weight.bfloat16()
     if not compact:
-        tensors["embed_tokens.weight"] = teacher.embedding.bfloat16()
         tensors["lm_head.weight"] = teacher.head[vocabulary].bfloat16()
         tensors["t2d"] = torch.zeros(len(teacher.head), dtype=torch.bool).index_fill(0, vocabulary, True)
+    if isinstance(drafter, Eagle) and not compact:
+        tensors["embed_tokens.weight"] = teacher.embedding.bfloat16()
+    if isinstance(drafter, DSpark) and len(vocabulary) == len(teacher.head):
+        for name in ("d2t", "t2d", "lm_head.weight"):  # this dialect has them only for a reduced vocabulary
+            tensors.pop(name, None)
     return {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
 
 
@@ -86,9 +48,7 @@ def read_drafter(folder: Path, target: Target) -> Drafter:
     """Reads either form. A stored embedding or head is left out in favour of the target's."""
     try:
         config = json.loads((folder / "config.json").read_text())
-        if config.get("speculators_model_type") != "eagle3":
-            raise TrainError(f'{folder} is not a drafter with "speculators_model_type": "eagle3"')
-        shape = read_shape(config, target)
+        shape = read_shape(config, target, folder)
         vocab_size = config["transformer_layer_config"]["vocab_size"]
         tensors = load_file(folder / "model.safetensors")
     except (OSError, KeyError, ValueError, SafetensorError) as error:
@@ -102,27 +62,20 @@ def read_drafter(folder: Path, target: Target) -> Drafter:
             "layers; start from a drafter of this model or of a fine-tune of it"
         )
     offsets = tensors.pop("d2t", torch.zeros(vocab_size, dtype=torch.int64))
-    drafter = Drafter(shape, offsets + torch.arange(len(offsets)))
+    vocabulary = offsets + torch.arange(len(offsets))
+    drafter: Drafter = (
+        DSpark(shape, vocabulary, vocab_size) if isinstance(shape, DSparkShape) else Eagle(shape, vocabulary)
+    )
     weights = {
         name: tensor.float() * tensors.get(name + "_scale", 1.0)
         for name, tensor in tensors.items()
         if name not in ("embed_tokens.weight", "lm_head.weight", "t2d") and not name.endswith("_scale")
     }
     try:
-        drafter.load_state_dict(weights)
+        drafter.load_stored_weights(weights)
     except RuntimeError as error:
         reason = " ".join(str(error).split())
-        raise TrainError(f"{folder} is not a drafter of one Llama layer: {reason}") from error
+        raise TrainError(
+            f"{folder} is not a drafter that can be trained as {drafter.method}: {reason}"
+        ) from error
     return drafter
-
-
-def read_shape(config: Json, target: Target) -> Shape:
-    layer = config["transformer_layer_config"]
-    layer = {"head_dim": layer["hidden_size"] // layer["num_attention_heads"]} | layer
-    taps = config.get("eagle_aux_hidden_state_layer_ids") or default_taps(target.config.num_hidden_layers)
-    return Shape(
-        **{field: layer[key] for field, key in LAYER_KEYS.items()},
-        rope_theta=(layer.get("rope_parameters") or layer).get("rope_theta", 10_000.0),
-        taps=tuple(taps),
-        **{flag: config.get(flag, False) for flag in FLAGS},
-    )

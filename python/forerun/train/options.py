@@ -9,12 +9,17 @@ from pathlib import Path
 
 from .errors import TrainError
 
+METHODS = ("eagle3", "dspark")
+DSPARK_LAYERS = 2
+
 
 @dataclass(frozen=True)
 class Options:
     model: str
     out: Path
     minutes: float
+    method: str | None
+    layers: int | None
     prompts: Path | None
     start: str | None
     draft_vocab: int | None
@@ -24,7 +29,13 @@ class Options:
     def command(self) -> str:
         """What to type to train the same drafter. The engine's path belongs to one machine."""
         words = ["forerun", "train", self.model, "--out", str(self.out), "--minutes", f"{self.minutes:g}"]
-        optional = {"--prompts": self.prompts, "--from": self.start, "--draft-vocab": self.draft_vocab}
+        optional = {
+            "--method": self.method,
+            "--layers": self.layers,
+            "--prompts": self.prompts,
+            "--from": self.start,
+            "--draft-vocab": self.draft_vocab,
+        }
         for flag, value in optional.items():
             if value is not None:
                 words += [flag, str(value)]
@@ -34,12 +45,14 @@ class Options:
 def parse_options() -> Options:
     parser = argparse.ArgumentParser(
         prog="forerun train",
-        description="Trains an EAGLE-3 drafter for MODEL. The same command resumes an interrupted run.",
+        description="Trains a drafter for MODEL. The same command resumes an interrupted run.",
     )
     add = parser.add_argument
     add("model", metavar="MODEL", help="the target: a folder or a hub id")
     add("--out", metavar="DIR", type=Path, required=True, help="the drafter's folder")
     add("--minutes", metavar="N", type=float, default=10, help="for making data and training (default: 10)")
+    add("--method", choices=METHODS, help="the kind of drafter (default: that of --from, or eagle3)")
+    add("--layers", metavar="N", type=int, help=f"of a new DSpark drafter (default: {DSPARK_LAYERS})")
     add("--prompts", metavar="FILE", type=Path, help="a request body or a prompt on each line")
     add("--from", metavar="DRAFTER", dest="start", help="a drafter to start from: a folder or a hub id")
     add("--draft-vocab", metavar="N", type=int, help="how many of the commonest tokens can be drafted")
@@ -53,6 +66,10 @@ def parse_options() -> Options:
         parser.error(f"--draft-vocab is {options.draft_vocab}; it must be at least 2")
     if options.draft_vocab is not None and options.start is not None:
         parser.error("--from keeps that drafter's vocabulary; leave out --draft-vocab")
+    if options.layers is not None and options.layers < 1:
+        parser.error(f"--layers is {options.layers}; it must be at least 1")
+    if options.layers is not None and (options.method != "dspark" or options.start is not None):
+        parser.error("--layers needs --method dspark, without --from")
     if shutil.which(options.engine) is None:
         raise TrainError(f"cannot run the engine '{options.engine}'; give the forerun command with --engine")
     return options

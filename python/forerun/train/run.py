@@ -10,14 +10,18 @@ from dataclasses import asdict
 import torch
 
 from .acceptance import measure
-from .corpus import Conversation, commonest_tokens, load_corpus
-from .drafter import Drafter, Shape
+from .corpus import Conversation, commonest_tokens, group_by_length, load_corpus, make_batch
+from .dialects import describe
+from .drafter import Drafter
+from .dspark import DSpark
+from .eagle import Eagle
 from .engine import Engine
 from .errors import TrainError
 from .files import register, replacing, write_json
-from .formats import describe, read_drafter, stored_tensors, write_drafter
+from .formats import read_drafter, stored_tensors, write_drafter
 from .generate import answer_prompts, fill_journal, invent_prompts, invented_prompts
-from .options import Options
+from .layers import default_taps
+from .options import DSPARK_LAYERS, Options
 from .prompts import Json
 from .report import as_svg, as_text
 from .target import Target, Teacher, find_folder
@@ -35,6 +39,10 @@ GIVEN_CONTEXT = 4096
 def run(options: Options, prompts: list[Json] | None) -> None:
     target = Target(options.model)
     drafter = read_drafter(find_folder(options.start), target) if options.start else None
+    if drafter and options.method not in (None, drafter.method):
+        raise TrainError(
+            f"--method is {options.method}, but {options.start} is {drafter.method}; leave out --method"
+        )
     team = Team()
     work = options.out / "work"
     with claim(options, target, prompts) if team.leads else nullcontext():
@@ -43,14 +51,9 @@ def run(options: Options, prompts: list[Json] | None) -> None:
         team.wait()
         training, held_out = load_corpus(sorted(work.glob("answers-*.jsonl")))
 
-        shape = drafter.shape if drafter else Shape.like(target.config)
-        teacher = Teacher(target, shape.taps, team.device, team.dtype)
-        if drafter is None:
-            vocab_size = target.config.vocab_size
-            count = options.draft_vocab or (16_384 if vocab_size <= 65_536 else 32_000)
-            torch.manual_seed(0)  # every process starts from the same weights
-            drafter = Drafter(shape, commonest_tokens(training, vocab_size, count))
-            drafter.norm.weight.data.copy_(teacher.final_norm)  # the scale that the head expects
+        taps = drafter.shape.taps if drafter else default_taps(target.config.num_hidden_layers)
+        teacher = Teacher(target, taps, team.device, team.dtype)
+        drafter = drafter or fresh_drafter(options, target, teacher, team, training)
         trainer = Trainer(drafter, teacher, team, work / "checkpoint.pt")
         trainer.train(training, options.minutes * 60 * (1 - DATA_SHARE))
         team.close()
@@ -71,6 +74,8 @@ def claim(options: Options, target: Target, prompts: list[Json] | None) -> Itera
         "--prompts": hashlib.sha256(json.dumps(prompts).encode()).hexdigest(),
         "--from": options.start,
         "--draft-vocab": options.draft_vocab,
+        "--method": None if options.start or options.method == Eagle.method else options.method,
+        "--layers": options.layers,
     }
     with (work / "lock").open("w") as lock:
         try:
@@ -98,6 +103,19 @@ def make_data(options: Options, target: Target, prompts: list[Json] | None, team
         own, budget = invented_prompts(journal), seconds * (DATA_SHARE - INVENTING_SHARE)
     journal = work / f"answers-{team.rank}.jsonl"
     fill_journal(journal, budget, team.leads, lambda done: answer_prompts(engine, own, done))
+
+
+def fresh_drafter(
+    options: Options, target: Target, teacher: Teacher, team: Team, training: list[Conversation]
+) -> Drafter:
+    vocab_size = target.config.vocab_size
+    count = options.draft_vocab or (16_384 if vocab_size <= 65_536 else 32_000)
+    vocabulary = commonest_tokens(training, vocab_size, count)
+    torch.manual_seed(0)  # every process starts from the same weights
+    if options.method != DSpark.method:
+        return Eagle.fresh(target.config, teacher, vocabulary)
+    sample = make_batch(group_by_length(training, team.batch_tokens)[-1], team.device)
+    return DSpark.fresh(target.config, teacher, vocabulary, sample, options.layers or DSPARK_LAYERS)
 
 
 def finish(

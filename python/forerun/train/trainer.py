@@ -3,45 +3,43 @@
 import itertools
 import random
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn import functional
 
-from .corpus import Batch, Conversation, make_batch, training_groups
-from .drafter import Drafter
+from .corpus import Conversation, make_batch, training_groups
+from .drafter import Drafter, Lesson
 from .files import replacing
 from .progress import Progress
 from .target import Teacher
 from .team import Team
 
-DEPTH_WEIGHTS = (1.0, 0.8, 0.64, 0.512)  # a deeper draft counts only when those before it are accepted
-TEACHER_TEMPERATURE = 0.6  # between greedy serving and the richer signal of the whole distribution
 LEARNING_RATE = 0.062  # over the root of the width, as the weights are: 2e-3 at 960
+TABLE_RATE = 3  # times that, for rows that few steps reach
 WARM_UP = 0.02  # shares of the time
 COOL_DOWN = 0.7
-
-
-def draft_head(drafter: Drafter, teacher: Teacher) -> Tensor:
-    """Without its mean row: no softmax changes, but logits are smaller and so finer in bf16."""
-    head = teacher.head[drafter.vocabulary].float()
-    return (head - head.mean(0)).to(teacher.head.dtype)
 
 
 class Trainer:
     def __init__(self, drafter: Drafter, teacher: Teacher, team: Team, checkpoint: Path) -> None:
         self.drafter, self.teacher, self.team = drafter.to(team.device), teacher, team
         self.checkpoint = checkpoint
-        matrices = [weight for weight in drafter.parameters() if weight.ndim == 2]
-        norms = [weight for weight in drafter.parameters() if weight.ndim == 1]
+        tables = drafter.tables()
+        matrices = [
+            weight for weight in drafter.parameters() if weight.ndim == 2 and weight not in set(tables)
+        ]
+        vectors = [weight for weight in drafter.parameters() if weight.ndim == 1]
+        groups: list[dict[str, Any]] = [{"params": vectors}]
+        if tables:
+            groups.append({"params": tables, "rate": TABLE_RATE})
         self.optimizers = [
             torch.optim.Muon(matrices, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
-            torch.optim.AdamW(norms, betas=(0.9, 0.95), weight_decay=0),
+            torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0),
         ]
         self.steps, self.tokens, self.seconds = 0, 0, 0.0
         if checkpoint.exists():
             self.restore()
-        self.head = draft_head(drafter, teacher)
+        self.head = drafter.head(teacher)
 
     def save(self) -> None:
         state = {
@@ -74,7 +72,9 @@ class Trainer:
             if self.seconds >= budget:
                 break
             batch = make_batch(group, team.device, random.Random(self.steps * team.size + team.rank))
-            agreements.append(self.find_gradients(batch))
+            self.drafter.zero_grad()
+            lesson = Lesson.of(batch, self.teacher, self.head)
+            agreements.append(self.drafter.find_gradients(lesson, 1 / team.batch_tokens))
             done = self.seconds / budget
             self.update(peak * min(0.01 + done / WARM_UP, 1, (1 - done) / COOL_DOWN))
             self.steps += 1
@@ -89,30 +89,10 @@ class Trainer:
                 )
                 agreements.clear()
 
-    def find_gradients(self, batch: Batch) -> Tensor:
-        """Of the cross-entropy with the target. Returns how often the first draft is the target's choice."""
-        taps, final = self.teacher(batch.tokens)
-        wanted = (final.flatten(0, 1)[batch.scored] / TEACHER_TEMPERATURE @ self.head.T).softmax(-1)
-        embedded = functional.embedding(batch.tokens[:, 1:], self.teacher.embedding)
-        outputs = list(self.drafter.unroll(taps, embedded, batch.positions, len(DEPTH_WEIGHTS)))
-
-        # The head is frozen, so the gradient at its input is (q - p) @ head, and no logits need be kept.
-        gradients: list[Tensor] = []
-        with torch.no_grad():
-            for output, weight in zip(outputs, DEPTH_WEIGHTS, strict=True):
-                columns = output.flatten(0, 1)
-                drafted = (columns[batch.scored] @ self.head.T).softmax(-1)
-                if not gradients:
-                    agreement = (drafted.argmax(-1) == wanted.argmax(-1)).float().mean()
-                rows = drafted.sub_(wanted) @ self.head * (weight / self.team.batch_tokens)
-                gradients.append(torch.zeros_like(columns).index_copy_(0, batch.scored, rows).view_as(output))
-        self.drafter.zero_grad()
-        torch.autograd.backward(outputs, gradients)
-        return agreement
-
     def update(self, learning_rate: float) -> None:
         self.team.average([weight.grad for weight in self.drafter.parameters() if weight.grad is not None])
         torch.nn.utils.clip_grad_norm_(self.drafter.parameters(), 1.0)
         for optimizer in self.optimizers:
-            optimizer.param_groups[0]["lr"] = learning_rate
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate * group.get("rate", 1)
             optimizer.step()
