@@ -25,6 +25,7 @@ struct BackendTraits {
   int cheap_rows;    // about so many rows share one pass over the weights at little extra cost
   int prompt_chunk;  // prompt rows in one round that keep the arithmetic units busy
   int max_batch;     // a default
+  Precision drafters = Precision::kBf16;  // the fastest that leaves their guesses as they were
 };
 
 // Marks a place in the queue of ops.

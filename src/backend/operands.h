@@ -11,6 +11,14 @@
 // What the ops of a back end take, beside matrices and batches.
 namespace forerun {
 
+// The bits that a back end keeps of each weight. Only drafters are quantised: see quantize.h.
+enum class Precision { kBf16 = 16, kInt8 = 8, kInt4 = 4 };
+
+constexpr int bits_in(Precision precision) { return static_cast<int>(precision); }
+
+// So many inputs of one output share a scale, which takes a word.
+constexpr int kGroupInputs = kStrideUnit;
+
 // A linear layer on its way into a back end: [outputs][inputs], as checkpoints store it.
 struct WeightSource {
   int outputs = 0;
@@ -21,19 +29,32 @@ struct WeightSource {
   // Fills `count` rows from `first` on. Several threads may call it at once.
   std::function<void(int first, int count, Bf16* rows)> read;
 
+  Precision precision = Precision::kBf16;
+
   int cols() const { return gated ? outputs / 2 : outputs; }
+  std::size_t bytes() const {
+    if (precision == Precision::kBf16) return sizeof(Bf16) * outputs * inputs;
+    return std::size_t{1} * outputs * ceil_div(inputs, kGroupInputs) *
+           (kGroupInputs * bits_in(precision) / 8 + 4);
+  }
 };
 
 // A linear layer, packed as its back end reads it.
 class Weight {
  public:
   explicit Weight(const WeightSource& source)
-      : cols(source.cols()), inputs(source.inputs), gated(source.gated) {}
+      : cols(source.cols()),
+        inputs(source.inputs),
+        gated(source.gated),
+        precision(source.precision),
+        bytes(source.bytes()) {}
   virtual ~Weight() = default;
 
   const int cols;
   const int inputs;
   const bool gated;
+  const Precision precision;
+  const std::size_t bytes;
 };
 
 // How a product reaches its fp32 output. A gated one is stored as activations.

@@ -13,6 +13,7 @@ struct Layer {
   bool gated = false;
   bool biased = false;
   Write write = Write::kStore;
+  Precision precision = Precision::kBf16;
 
   Rows values() const {
     return random_rows(1, gated ? 2 * cols : cols, inputs, 2 / std::sqrt(static_cast<float>(inputs)));
@@ -25,11 +26,24 @@ struct Layer {
                          [&](int first, int count, Bf16* out) {
                            for (int row = first; row < first + count; ++row)
                              out = std::ranges::transform(rows[row], out, to_bf16).out;
-                         }});
+                         },
+                         precision});
   }
 
   DType output_type(const Backend& backend) const {
     return gated ? backend.traits().activations : DType::kF32;
+  }
+
+  // For a quantised weight, values that rounding to bytes leaves as they are.
+  Rows input(int rows) const {
+    Rows values = random_rows(3, rows, inputs);
+    for (int i = 0; i < rows * inputs && precision != Precision::kBf16; ++i) {
+      float& value = values[i / inputs][i % inputs];
+      const float steps =
+          i % inputs % kGroupInputs == 0 ? -127 : std::clamp(std::round(value * 100), -127.0F, 127.0F);
+      value = std::ldexp(steps, -6 - (i / inputs + i % inputs / kGroupInputs) % 3);
+    }
+    return values;
   }
 
   // Row i's input, and what its output holds before, do not depend on `rows`. A spare row must stay as it
@@ -38,8 +52,8 @@ struct Layer {
     Arena arena(backend);
     const Rows before = random_rows(4, rows + 1, cols);
     const Matrix out = upload_rows(backend, arena, output_type(backend), before);
-    backend.matmul(upload_rows(backend, arena, backend.traits().activations, random_rows(3, rows, inputs)),
-                   weight, out.first(rows), write);
+    backend.matmul(upload_rows(backend, arena, backend.traits().activations, input(rows)), weight,
+                   out.first(rows), write);
     Rows result = download_rows(backend, out);
     EXPECT_EQ(result.back(), before.back());
     result.pop_back();
@@ -53,7 +67,12 @@ const Layer kLayers[] = {{1, 1},
                          {129, 200, false, false, Write::kAdd},
                          {67, 131, true, true},
                          {70, 1090, true},
-                         {130, 2100, false, true, Write::kAdd}};
+                         {130, 2100, false, true, Write::kAdd},
+                         {1, 1, false, false, Write::kStore, Precision::kInt4},
+                         {67, 131, true, true, Write::kStore, Precision::kInt4},
+                         {130, 700, false, true, Write::kAdd, Precision::kInt4},
+                         {50, 200, false, true, Write::kAdd, Precision::kInt8},
+                         {70, 330, true, false, Write::kStore, Precision::kInt8}};
 
 using Matmul = OnEachBackend;
 
@@ -72,7 +91,7 @@ TEST_P(Matmul, MatchesThePlainProduct) {
 
 TEST_P(Matmul, GivesARowTheSameBitsWithAnyRowsAndThreads) {
   const auto threaded = with_threads(3);
-  for (const Layer& layer : {kLayers[2], kLayers[4]}) {
+  for (const Layer& layer : {kLayers[2], kLayers[4], kLayers[7], kLayers[9]}) {
     const Rows all = layer.multiply(backend(), *layer.pack(backend()), 140);
     const auto weight = layer.pack(*threaded);
     for (const int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 16, 17, 33, 65}) {
@@ -102,6 +121,20 @@ TEST_P(Matmul, WeightsServeAsAnEmbedding) {
   backend().embed(*table, arena.copy_of(std::vector<Row>{{299}, {0}, {133}}), out);
   const Rows values = layer.values();
   EXPECT_EQ(download_rows(backend(), out), (Rows{values[299], values[0], values[133]}));
+}
+
+// The values are uniform, so the best grid of n codes is off by at most 1 / n of the largest.
+TEST_P(Matmul, QuantisedWeightsStayWithinAStep) {
+  for (const Precision precision : {Precision::kInt4, Precision::kInt8}) {
+    const Layer layer{.cols = 40, .inputs = 150, .precision = precision};
+    Arena arena(backend());
+    const Matrix out = arena.matrix(DType::kF32, 2, layer.inputs);
+    backend().embed(*layer.pack(backend()), arena.copy_of(std::vector<Row>{{39}, {4}}), out);
+    const float error =
+        relative_error(download_rows(backend(), out), {layer.values()[39], layer.values()[4]});
+    EXPECT_GT(error, 0.5F / static_cast<float>(1 << bits_in(precision)));
+    EXPECT_LT(error, 2.0F / static_cast<float>(1 << bits_in(precision)));
+  }
 }
 
 FORERUN_TEST_ON(Matmul, fast_backends());

@@ -44,13 +44,17 @@ class CpuBackend final : public HostBackend {
                 .queued = false,
                 .cheap_rows = kernels.cheap_rows,
                 .prompt_chunk = 128,
-                .max_batch = 32} {}
+                .max_batch = 32,
+                .drafters = Precision::kInt8} {}
 
   const BackendTraits& traits() const override { return traits_; }
   std::unique_ptr<Ceilings> ceilings() override { return make_ceilings(kernels_, pool_); }
 
   std::unique_ptr<Weight> pack(const WeightSource& source) override {
-    return std::make_unique<Panels>(source, kernels_, pool_);
+    auto panels = std::make_unique<Panels>(source, kernels_, pool_);
+    if (source.precision != Precision::kBf16)
+      rounded_.resize(std::max<std::size_t>(rounded_.size(), kBlockRows * panels->groups()));
+    return panels;
   }
 
   Graph capture(const std::function<void()>&) override {
@@ -86,8 +90,21 @@ class CpuBackend final : public HostBackend {
 
   void matmul(Matrix in, const Weight& weight, Matrix out, Write write) override {
     const auto& panels = static_cast<const Panels&>(weight);
-    const MatmulTask task = panels.task(in, out, write);
-    pool_.share(panels.units(), [&](int unit, int) { kernels_.matmul(task, unit); });
+    MatmulTask task = panels.task(in, out, write);
+    const auto multiply = [&] {
+      pool_.share(panels.units(), [&](int unit, int) { kernels_.matmul(task, unit); });
+    };
+    if (weight.precision == Precision::kBf16) return multiply();
+    task.in = rounded_.data();
+    for (int first = 0; first < in.rows; first += kBlockRows) {
+      task.rows = std::min(kBlockRows, in.rows - first);
+      task.out = element(out, first, 0);
+      pool_.split(task.rows, [&](int begin, int end) {
+        for (int row = begin; row < end; ++row)
+          kernels_.round_to_bytes(element(in, first + row, 0), panels.groups(), &rounded_[row], task.rows);
+      });
+      multiply();
+    }
   }
 
   void rotate_and_store(Matrix projected, const Rotary& rotary, KvLayer cache, const Batch& batch,
@@ -188,6 +205,7 @@ class CpuBackend final : public HostBackend {
   const Kernels& kernels_;
   ThreadPool pool_;
   BackendTraits traits_;
+  std::vector<ByteGroup> rounded_;  // the input of a quantised matmul
 };
 
 }  // namespace

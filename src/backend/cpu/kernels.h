@@ -15,15 +15,31 @@ using Pair = std::uint32_t;
 // pairs are padded to a multiple of this.
 constexpr int kPairUnit = 2;
 
+// A quantised panel has words in place of pairs: for each group of inputs the codes, then a pair of step and
+// low. An 8-bit word holds four inputs. A 4-bit word holds eight, the first four in the low halves of its
+// bytes.
+constexpr int kGroupSize = 64;
+
+// A group of one row's activations, rounded for a quantised panel.
+struct ByteGroup {
+  std::int8_t values[kGroupSize];
+  float scale;
+  float sum;  // of the values, scaled
+};
+
+constexpr int kBlockRows = 64;  // rows that share a pass over a panel
+
 enum class Epilogue { kStore, kAdd, kGate };
 
 struct MatmulTask {
-  const void* in;  // activations
+  const void*
+      in;  // activations, or for a quantised weight ByteGroups as [group][row], of at most kBlockRows rows
   int in_stride;
   int rows;
   const Pair* planes;  // with kGate, a panel of gates precedes each panel of the values that they gate
   std::int64_t plane_pairs;
   int pairs;
+  int bits;           // of a weight
   const float* bias;  // in the panels' order, or null
   Epilogue epilogue;
   void* out;
@@ -70,6 +86,8 @@ struct Kernels {
 
   // The panel_cols outputs from unit * panel_cols on.
   void (*matmul)(const MatmulTask& task, int unit);
+  // Group i of a row of activations goes to out[i * out_stride].
+  void (*round_to_bytes)(const void* in, int groups, ByteGroup* out, int out_stride);
   void (*attend)(const AttentionTask& task);
   void (*rms_norm)(const float* in, const float* scale, float epsilon, int size, void* out,
                    bool as_floats);  // copies if `scale` is null

@@ -2,13 +2,18 @@
 
 #include <algorithm>
 
+#include "backend/quantize.h"
+
 namespace forerun::cpu {
+
+static_assert(kGroupSize == kGroupInputs);
 
 Panels::Panels(const WeightSource& source, const Kernels& kernels, ThreadPool& pool)
     : Weight(source),
       lanes_(kernels.lanes),
       panel_cols_(kernels.panel_cols),
-      pairs_(round_up(ceil_div(inputs, 2), kPairUnit)) {
+      pairs_(precision == Precision::kBf16 ? round_up(ceil_div(inputs, 2), kPairUnit)
+                                           : groups() * (2 * bits_in(precision) + 1)) {
   const int parts = gated ? 2 : 1;
   const int count = units() * parts;
   plane_pairs_ = std::int64_t{count} * pairs_ * lanes_;
@@ -25,13 +30,30 @@ Panels::Panels(const WeightSource& source, const Kernels& kernels, ThreadPool& p
       if (!bias_.empty()) std::copy_n(&source.bias[first], width, &bias_[panel * panel_cols_]);
       for (int col = 0; col < width; ++col) {
         const Bf16* values = &stored[col * inputs];
-        Pair* target = column(panel, col);
-        for (int pair = 0; pair < inputs / 2; ++pair)
-          memcpy(target + pair * lanes_, values + 2 * pair, sizeof(Pair));
-        if (inputs % 2 != 0) target[inputs / 2 * lanes_] = values[inputs - 1].bits;
+        precision == Precision::kBf16 ? write_pairs(values, column(panel, col))
+                                      : write_groups(values, column(panel, col));
       }
     }
   });
+}
+
+void Panels::write_pairs(const Bf16* values, Pair* target) const {
+  for (int pair = 0; pair < inputs / 2; ++pair)
+    memcpy(target + pair * lanes_, values + 2 * pair, sizeof(Pair));
+  if (inputs % 2 != 0) target[inputs / 2 * lanes_] = values[inputs - 1].bits;
+}
+
+void Panels::write_groups(const Bf16* values, Pair* target) const {
+  const int lanes = lanes_;
+  for (int index = 0; index < groups(); ++index, target += lanes) {
+    const WeightGroup group = quantize(values, inputs, index, precision);
+    const auto fours = __builtin_bit_cast(std::array<Pair, kGroupInputs / 4>, group.codes);
+    for (std::size_t i = 0; i < fours.size(); ++i, target += lanes) {
+      *target = fours[i];
+      if (precision == Precision::kInt4) *target |= fours[++i] << 4;
+    }
+    *target = group.step.bits | Pair{group.low.bits} << 16;
+  }
 }
 
 Pair* Panels::column(int panel, int col) const {
@@ -47,6 +69,7 @@ MatmulTask Panels::task(Matrix in, Matrix out, Write write) const {
           .planes = column(0, 0),
           .plane_pairs = plane_pairs_,
           .pairs = pairs_,
+          .bits = bits_in(precision),
           .bias = bias_.empty() ? nullptr : bias_.data(),
           .epilogue = gated ? Epilogue::kGate : ungated,
           .out = out.data,
@@ -56,8 +79,20 @@ MatmulTask Panels::task(Matrix in, Matrix out, Write write) const {
 
 void Panels::read_row(int output, float* out) const {
   const Pair* pairs = column(output / panel_cols_, output % panel_cols_);
+  const auto half = [&](int pair, int which) {
+    return to_float({static_cast<std::uint16_t>(pairs[pair * lanes_] >> (which * 16))});
+  };
+  const int bits = bits_in(precision);
   for (int input = 0; input < inputs; ++input) {
-    out[input] = to_float({static_cast<std::uint16_t>(pairs[input / 2 * lanes_] >> (input % 2 * 16))});
+    if (precision == Precision::kBf16) {
+      out[input] = half(input / 2, input % 2);
+      continue;
+    }
+    const int first = input / kGroupInputs * (2 * bits + 1);
+    const int i = input % kGroupInputs;
+    const int shift = i % 4 * 8 + (precision == Precision::kInt4 ? i & 4 : 0);
+    const Pair code = pairs[(first + i * bits / 32) * lanes_] >> shift & ((1U << bits) - 1);
+    out[input] = half(first + 2 * bits, 1) + half(first + 2 * bits, 0) * static_cast<float>(code);
   }
 }
 

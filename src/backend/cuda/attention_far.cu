@@ -7,14 +7,6 @@ namespace {
 
 constexpr int kThreads = kTileLines / 16 * kWarp;  // a warp has 16 lines, and a thread two of them
 
-// Adds a[16][16] * b[16][8] to d.
-__device__ void mma(float (&d)[4], const std::uint32_t (&a)[4], std::uint32_t b0, std::uint32_t b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-      "{%0, %1, %2, %3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
 // kTileKeys keys and as many values in shared memory, as [key][element] in swizzled pieces of 8 elements.
 template <int Width>
 struct KvTile {

@@ -89,6 +89,7 @@ class CudaBackend final : public Backend {
   Memory allocate_download_target(std::size_t bytes) override { return allocate_pinned(bytes); }
 
   std::unique_ptr<Weight> pack(const WeightSource& source) override {
+    if (source.precision != Precision::kBf16) return std::make_unique<CodeTiles>(source, pool_);
     return std::make_unique<WeightTiles>(source, pool_);
   }
 
@@ -130,12 +131,16 @@ class CudaBackend final : public Backend {
 
   void run(const Rule& rule, int count) override { cuda::run(stream_, rule, count); }
   void embed(const Weight& table, DeviceSpan<Row> rows, Matrix out) override {
+    if (table.precision != Precision::kBf16)
+      return cuda::embed(stream_, static_cast<const CodeTiles&>(table), rows, out);
     cuda::embed(stream_, static_cast<const WeightTiles&>(table), rows, out);
   }
   void rms_norm(Matrix in, Norm norm, Matrix out, RowMap rows) override {
     cuda::rms_norm(stream_, in, norm, out, rows);
   }
   void matmul(Matrix in, const Weight& weight, Matrix out, Write write) override {
+    if (weight.precision != Precision::kBf16)
+      return cuda::matmul(stream_, in, static_cast<const CodeTiles&>(weight), out, write);
     cuda::matmul(stream_, in, static_cast<const WeightTiles&>(weight), out, write);
   }
   void rotate_and_store(Matrix projected, const Rotary& rotary, KvLayer cache, const Batch& batch,

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "backend/backend.h"
+#include "backend/cuda/code_tiles.cuh"
 #include "backend/cuda/stream.cuh"
 #include "backend/cuda/weight_tiles.cuh"
 
@@ -10,8 +11,10 @@
 namespace forerun::cuda {
 
 void matmul(Stream& stream, Matrix in, const WeightTiles& weight, Matrix out, Write write);
+void matmul(Stream& stream, Matrix in, const CodeTiles& weight, Matrix out, Write write);
 
 void embed(Stream& stream, const WeightTiles& table, DeviceSpan<Row> rows, Matrix out);
+void embed(Stream& stream, const CodeTiles& table, DeviceSpan<Row> rows, Matrix out);
 void rms_norm(Stream& stream, Matrix in, Norm norm, Matrix out, RowMap rows);
 
 // A KV tile is [key][element].

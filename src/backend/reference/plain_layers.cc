@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backend/quantize.h"
+
 namespace forerun::reference {
 namespace {
 
@@ -54,14 +56,23 @@ std::vector<int> visible_cells(KvLayer cache, const Batch& batch, int row) {
 
 PlainWeight::PlainWeight(const WeightSource& source)
     : Weight(source), values(std::size_t{1} * source.outputs * source.inputs), bias(source.bias) {
-  source.read(0, source.outputs, values.data());
+  std::vector<Bf16> stored(inputs);
+  for (int output = 0; output < source.outputs; ++output) {
+    source.read(output, 1, stored.data());
+    float* row = &values[std::size_t{1} * output * inputs];
+    std::ranges::transform(stored, row, to_float);
+    for (int first = 0; first < inputs && precision != Precision::kBf16; first += kGroupInputs) {
+      const WeightGroup group = quantize(stored.data(), inputs, first / kGroupInputs, precision);
+      for (int i = 0; i < std::min(kGroupInputs, inputs - first); ++i) row[first + i] = group.value(i);
+    }
+  }
   bias.resize(source.outputs);
 }
 
 void embed(const PlainWeight& table, DeviceSpan<Row> rows, Matrix out) {
   for (int row = 0; row < rows.size; ++row) {
-    const Bf16* entry = &table.values[std::size_t{1} * rows[row].token * table.inputs];
-    std::transform(entry, entry + table.inputs, out.row<float>(row), to_float);
+    std::copy_n(&table.values[std::size_t{1} * rows[row].token * table.inputs], table.inputs,
+                out.row<float>(row));
   }
 }
 
@@ -75,8 +86,10 @@ void rms_norm(Matrix in, Norm norm, Matrix out, RowMap rows) {
 void matmul(Matrix in, const PlainWeight& weight, Matrix out, Write write) {
   for (int row = 0; row < in.rows; ++row) {
     const auto product = [&](std::size_t output) {
-      return dot(in.row<float>(row), &weight.values[output * weight.inputs], weight.inputs) +
-             weight.bias[output];
+      double sum = 0;
+      for (int i = 0; i < weight.inputs; ++i)
+        sum += double{in.row<float>(row)[i]} * weight.values[output * weight.inputs + i];
+      return sum + weight.bias[output];
     };
     for (int col = 0; col < weight.cols; ++col) {
       double value = product(col);

@@ -11,7 +11,7 @@ namespace forerun::reference {
 struct PlainWeight : Weight {
   explicit PlainWeight(const WeightSource& source);
 
-  std::vector<Bf16> values;
+  std::vector<float> values;  // after quantisation
   std::vector<float> bias;
 };
 

@@ -10,6 +10,14 @@ namespace {
 struct Avx2 : Shape256 {
   static Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
+  static Shorts byte_products(Words a, Words b) {
+    return __builtin_bit_cast(
+        Shorts, _mm256_maddubs_epi16(__builtin_bit_cast(__m256i, a), __builtin_bit_cast(__m256i, b)));
+  }
+  static Ints add_neighbours(Shorts a) {
+    return __builtin_bit_cast(Ints, _mm256_madd_epi16(__builtin_bit_cast(__m256i, a), _mm256_set1_epi16(1)));
+  }
+
   static Floats upper(Words pairs) {
     static constexpr Words kMask = Words{} + 0xffff0000U;
     Floats result;

@@ -1,14 +1,10 @@
-#include <immintrin.h>
-
-#include "backend/cpu/isa/shapes.h"
+#include "backend/cpu/isa/avx512.h"
 #include "backend/cpu/simd/kernel_table.h"
 
 namespace forerun::cpu {
 namespace {
 
-struct Avx512 : Shape512 {
-  static Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-};
+struct Avx512 : Avx512Base<Avx512> {};
 
 }  // namespace
 

@@ -1,13 +1,10 @@
-#include <immintrin.h>
-
-#include "backend/cpu/isa/shapes.h"
+#include "backend/cpu/isa/avx512.h"
 #include "backend/cpu/simd/kernel_table.h"
 
 namespace forerun::cpu {
 namespace {
 
-struct Avx512Bf16 : Shape512 {
-  static Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+struct Avx512Bf16 : Avx512Base<Avx512Bf16> {
   static Floats dot(Words a, Words b, Floats c) {
     return _mm512_dpbf16_ps(c, __builtin_bit_cast(__m512bh, a), __builtin_bit_cast(__m512bh, b));
   }

@@ -9,6 +9,8 @@ struct Vectors128 {
   static constexpr int kLanes = 4;
   using Floats [[gnu::vector_size(16)]] = float;
   using Words [[gnu::vector_size(16)]] = std::uint32_t;
+  using Ints [[gnu::vector_size(16)]] = std::int32_t;
+  using Shorts [[gnu::vector_size(16)]] = std::int16_t;
   using Halves [[gnu::vector_size(8)]] = std::uint16_t;
 };
 
@@ -20,6 +22,8 @@ struct Shape256 {
   static constexpr int kTileHeads = 3;
   using Floats [[gnu::vector_size(32)]] = float;
   using Words [[gnu::vector_size(32)]] = std::uint32_t;
+  using Ints [[gnu::vector_size(32)]] = std::int32_t;
+  using Shorts [[gnu::vector_size(32)]] = std::int16_t;
   using Halves [[gnu::vector_size(16)]] = std::uint16_t;
 };
 
@@ -31,6 +35,8 @@ struct Shape512 {
   static constexpr int kTileHeads = 8;
   using Floats [[gnu::vector_size(64)]] = float;
   using Words [[gnu::vector_size(64)]] = std::uint32_t;
+  using Ints [[gnu::vector_size(64)]] = std::int32_t;
+  using Shorts [[gnu::vector_size(64)]] = std::int16_t;
   using Halves [[gnu::vector_size(32)]] = std::uint16_t;
 };
 

@@ -16,6 +16,7 @@ constexpr Kernels kernels_for(const char* name, int cheap_rows) {
           .tile_heads = Isa::kTileHeads,
           .cheap_rows = cheap_rows,
           .matmul = Matmul<Isa>::run,
+          .round_to_bytes = QuantizedMatmul<Isa>::round_to_bytes,
           .attend = Attention<Isa>::run,
           .rms_norm = Reductions<Isa>::rms_norm,
           .summarize = Reductions<Isa>::summarize,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backend/cpu/simd/quantized_matmul.h"
 #include "backend/cpu/simd/vectors.h"
 
 namespace forerun::cpu {
@@ -27,7 +28,6 @@ class Matmul : Simd<Isa> {
   }
 
  private:
-  static constexpr int kBlockRows = 64;
   // A chunk of a panel stays in the L1 cache while all row tiles pass over it.
   static constexpr int kChunkPairs = 24 * 1024 / (kCols * 4) / kPairUnit * kPairUnit;
   static constexpr int kStepBytes = kPairUnit * sizeof(Words);  // of one plane
@@ -119,6 +119,7 @@ class Matmul : Simd<Isa> {
   static void multiply_panel(const MatmulTask& task, int panel, int first_row, int rows,
                              Floats (*sums)[kVectors]) {
     __builtin_memset(sums, 0, rows * sizeof *sums);
+    if (task.bits < 16) return QuantizedMatmul<Isa>::multiply_panel(task, panel, sums);
     const int tiles = (rows + Isa::kTileRows - 1) / Isa::kTileRows;
     const std::int64_t stride = std::int64_t{task.in_stride} * S::kActivationBytes;
     const int ahead_step = (kStepBytes / kStepLines + tiles - 1) / tiles;

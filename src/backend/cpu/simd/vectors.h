@@ -7,12 +7,15 @@
 // The kernels are templates over an instruction set `Isa`: a struct in an unnamed namespace, so that every
 // instance stays in the file that was compiled for it. It has
 //   Floats, Words, Halves   vectors of kLanes floats, 32-bit and 16-bit integers
+//   Ints, Shorts            a register of signed 32-bit and 16-bit integers
 //   kPanelVectors, kTileRows, kTileHeads   tile shapes that fill its registers
 //   fma(a, b, c)            a * b + c
 // and may have
 //   upper(words)            the upper bf16 of each word, if it knows a better way
 //   add_row(sums, w, x)     sums[v] += w[v] * x for a panel's vectors, likewise
 //   dot(a, b, c)            c plus the dot products of bf16 pairs; matmuls then take bf16 activations
+//   byte_products(a, b)     unsigned bytes times signed bytes, neighbours added
+//   add_neighbours(shorts)  the same addition for 16-bit integers
 namespace forerun::cpu {
 
 template <class Isa>
@@ -46,6 +49,16 @@ struct Simd {
       return Isa::upper(pairs);
     } else {
       return as_floats(pairs & 0xffff0000U);
+    }
+  }
+
+  // Reads elements `index` and on of an array of activations.
+  static Floats activations(const void* array, int index) {
+    if constexpr (kHasDot) {
+      return lower(__builtin_convertvector(
+          load<typename Isa::Halves>(static_cast<const std::uint16_t*>(array) + index), Words));
+    } else {
+      return floats(static_cast<const float*>(array) + index);
     }
   }
 

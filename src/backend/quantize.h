@@ -1,0 +1,23 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "backend/operands.h"
+
+// Rounds weights at load, alike for every back end.
+namespace forerun {
+
+// Weight i is low + step * codes[i].
+struct WeightGroup {
+  std::array<std::uint8_t, kGroupInputs> codes;
+  Bf16 step;
+  Bf16 low;
+
+  float value(int i) const { return to_float(low) + to_float(step) * static_cast<float>(codes[i]); }
+};
+
+// Group `index` of one output's weights. The last is filled up with zeros.
+WeightGroup quantize(const Bf16* weights, int inputs, int index, Precision precision);
+
+}  // namespace forerun
