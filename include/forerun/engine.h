@@ -15,13 +15,14 @@ namespace forerun {
 struct EngineOptions {
   std::string model;            // a folder or a hub id
   std::string device = "auto";  // or "cpu", "cuda"
-  std::string draft = "auto";   // or "none", "lookup", or a trained drafter's folder or hub id
-  bool with_lookup = true;      // lookup adds its guesses to a trained drafter's
+  std::string draft =
+      "auto";               // or "none", "lookup", "self", or a drafter's or smaller model's folder or hub id
+  bool with_lookup = true;  // lookup adds its guesses to a neural drafter's
 
-  TreeChoices tree;  // for a trained drafter; empty lets each tree grow where it is likeliest
+  TreeChoices tree;  // for a neural drafter; empty lets each tree grow where it is likeliest
 
   // The engine chooses what is unset.
-  std::optional<int> draft_tokens;  // the most drafts for one request in one round, up to 63
+  std::optional<int> draft_tokens;  // fixes the most drafts for one request in one round, up to 63
   std::optional<int> threads;
   std::optional<int> max_model_len;  // prompt and output together
   std::optional<int> max_batch;

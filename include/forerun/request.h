@@ -41,7 +41,8 @@ using TreeChoices = std::vector<std::vector<int>>;
 struct Request {
   std::variant<std::string, std::vector<Token>, Chat> prompt;
   SamplingParams sampling;
-  TreeChoices tree;  // empty for the engine's
+  TreeChoices tree;                 // empty for the engine's
+  std::optional<int> draft_tokens;  // the most drafts in a round, up to 63; 0 turns speculation off
 };
 
 using RequestId = std::int64_t;
@@ -54,8 +55,9 @@ struct Stats {
   int rounds = 0;
   int drafted = 0;
   int accepted = 0;
-  double prefill_seconds = 0;  // from the request's first round to its first token
-  double decode_seconds = 0;   // from there to its last token
+  double prefill_seconds = 0;          // from the request's first round to its first token
+  double decode_seconds = 0;           // from there to its last token
+  std::vector<int> accepted_by_depth;  // entry d: the rounds that accepted more than d drafts
 };
 
 struct Completion {

@@ -10,6 +10,7 @@
 #include "step/lookup.h"
 #include "step/pick.h"
 #include "step/rule.h"
+#include "step/trim.h"
 
 namespace forerun {
 
@@ -90,6 +91,7 @@ class Backend {
   // Returns the rows that the next level has: on a queued back end job.width for each turn, else those in
   // use.
   virtual int grow(const GrowJob& job) = 0;
+  virtual void trim(const TrimJob& job) = 0;
   // Fills in the picks along each run's accepted path, and perhaps others.
   virtual void pick(const PickJob& job) = 0;
   // Copies each accepted node's KV to the index of its position.

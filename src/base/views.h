@@ -53,11 +53,12 @@ struct Matrix {
   }
   Matrix first(int count) const { return {data, type, count, cols, stride}; }
 
-  // Of several vectors of `width` side by side, each padded like a row.
-  Matrix part(int index, int width) const {
-    return {static_cast<char*>(data) + size_of(type) * index * round_up(width, kStrideUnit), type, rows,
-            width, stride};
+  // `start` is a multiple of kStrideUnit.
+  Matrix columns(int start, int count) const {
+    return {static_cast<char*>(data) + size_of(type) * start, type, rows, count, stride};
   }
+  // Of several vectors of `width` side by side, each padded like a row.
+  Matrix part(int index, int width) const { return columns(index * round_up(width, kStrideUnit), width); }
 };
 
 constexpr int width_of_parts(int parts, int width) {

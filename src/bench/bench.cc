@@ -14,12 +14,17 @@
 namespace forerun {
 namespace {
 
+bool wants_random_drafter(const BenchOptions& options) {
+  return options.random_weights && (options.engine.draft == "eagle3" || options.engine.draft == "dspark");
+}
+
 void check(const BenchOptions& options) {
   EngineOptions engine = options.engine;
-  if (options.random_weights && engine.draft == "eagle3") engine.draft = "auto";
+  if (wants_random_drafter(options)) engine.draft = "auto";
   check_options(engine);
   check_sampling(options.sampling);
   for (const int rows : options.rows) check_range("--rows", rows, 1, kMaxNodes);
+  for (const int drafts : options.fixed_drafts) check_range("--fixed", drafts, 1, kMaxNodes - 1);
   check_range("--repeats", options.repeats, 1, 1000);
   check_range("--context", options.context, 1, 1 << 24);
   check_range("--max-prompts", options.max_prompts, 0, 1 << 30);
@@ -82,10 +87,10 @@ BenchReport run_bench(const BenchOptions& options) {
   const auto tensors = options.random_weights ? make_random_tensors(0, !config.tied_head)
                                               : open_stored_tensors(folder, Role::kTarget, notify);
   const Model model(*backend, config, *tensors, notify);
-  const bool random_drafter = options.random_weights && options.engine.draft == "eagle3";
-  const std::unique_ptr<EagleModel> trained =
-      random_drafter ? make_random_eagle(model, *tensors)
-                     : load_trained_drafter(options.engine, model, *tensors, notify);
+
+  const std::unique_ptr<DraftModel> neural = wants_random_drafter(options)
+                                                 ? make_random_drafter(options.engine.draft, model, *tensors)
+                                                 : load_draft_model(options.engine, model, *tensors, notify);
   return {.model = options.engine.model,
           .device = backend->traits().name,
           .hardware = backend->traits().detail,
@@ -93,7 +98,7 @@ BenchReport run_bench(const BenchOptions& options) {
           .random_weights = options.random_weights,
           .simulated_acceptance = options.simulated_acceptance,
           .costs = measure_round_costs(model, options),
-          .drafting = compare_drafters(model, trained.get(), options, prompts,
+          .drafting = compare_drafters(model, neural.get(), options, prompts,
                                        text ? text->eos_tokens() : std::vector<Token>())};
 }
 

@@ -19,6 +19,7 @@ struct BenchOptions {
   std::optional<int> context;
   std::vector<int> rows;  // empty for the back end's usual range
   int repeats = 5;
+  std::vector<int> fixed_drafts;  // to compare the controller with
 };
 
 struct RoundCost {

@@ -17,6 +17,8 @@
 namespace forerun {
 namespace {
 
+constexpr int kSimulatedDrafts = 15;
+
 struct Answer {
   std::vector<Token> tokens;
   std::vector<float> logprobs;
@@ -31,55 +33,91 @@ bool loops(const std::vector<Token>& tokens) {
          std::search(tokens.begin(), tokens.end(), tokens.end() - kRun, tokens.end()) < tokens.end() - kRun;
 }
 
-struct Contender {
-  std::string name;
-  Generator generator;
-  TreeShape tree;
-
+class Contender {
+ public:
   Contender(std::string label, const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens,
             Drafter* drafter)
-      : name(std::move(label)), generator(model, limits, eos_tokens, drafter) {}
+      : name(std::move(label)), generator_(model, limits, eos_tokens, drafter) {}
 
-  // The clock runs from the first token of any request, so it leaves out the first prompt.
-  std::vector<Answer> run(std::span<const BenchPrompt> prompts, DraftingResult& result) {
-    std::map<JobId, std::size_t> index;
+  void start(std::span<const BenchPrompt> prompts) {
+    index_.clear();
     for (const BenchPrompt& prompt : prompts) {
       Job job = prompt.job;
       job.tree = tree;
-      index.emplace(generator.add(std::move(job)), index.size());
+      index_.emplace(generator_.add(std::move(job)), index_.size());
     }
-    std::vector<Answer> answers(prompts.size());
-    std::optional<Stopwatch> watch;
-    while (generator.scheduler().unfinished() > 0) {
-      for (const Progress& progress : generator.step().progress) {
-        if (!watch) watch.emplace();
-        Answer& answer = answers[index.at(progress.id)];
-        if (!answer.tokens.empty()) {
-          result.tokens += static_cast<int>(progress.picks.size());
-          result.rounds += 1;
-        }
-        for (const Pick& pick : progress.picks) {
-          answer.tokens.push_back(pick.token);
-          answer.logprobs.push_back(pick.logprob);
-        }
+    answers.assign(prompts.size(), {});
+    tally = {.requests = static_cast<int>(prompts.size())};
+    started_ = false;
+  }
+
+  bool is_done() const { return generator_.scheduler().unfinished() == 0; }
+
+  // The clock runs from the first token of any request, so it leaves out the first prompt.
+  void step() {
+    const Stopwatch watch;
+    const StepReport report = generator_.step();
+    if (started_) tally.seconds += watch.seconds();
+    ++steps;
+    for (const Progress& progress : report.progress) {
+      started_ = true;
+      Answer& answer = answers[index_.at(progress.id)];
+      if (!answer.tokens.empty()) {
+        tally.tokens += static_cast<int>(progress.picks.size());
+        tally.rounds += 1;
+      }
+      for (const Pick& pick : progress.picks) {
+        answer.tokens.push_back(pick.token);
+        answer.logprobs.push_back(pick.logprob);
       }
     }
-    result.seconds += watch ? watch->seconds() : 0;
-    result.requests += static_cast<int>(prompts.size());
-    return answers;
   }
+
+  void finish() {
+    while (!is_done()) step();
+  }
+
+  std::string name;
+  TreeShape tree;
+  std::vector<Answer> answers;
+  DraftingResult tally;
+  int steps = 0;
+
+ private:
+  Generator generator_;
+  std::map<JobId, std::size_t> index_;
+  bool started_ = false;
 };
 
+// Round by round, the one that is furthest behind goes next, so all meet the same moods of a shared machine.
+void race(std::vector<Contender*> racing) {
+  while (std::erase_if(racing, [](const Contender* contender) { return contender->is_done(); }),
+         !racing.empty())
+    std::ranges::min(racing, {}, [](const Contender* contender) {
+      return std::pair(contender->tally.tokens, contender->steps);
+    })->step();
+}
+
+void add(DraftingResult& sum, const DraftingResult& part) {
+  sum.requests += part.requests;
+  sum.changed += part.changed;
+  sum.tokens += part.tokens;
+  sum.rounds += part.rounds;
+  sum.seconds += part.seconds;
+}
+
 // Only as much cache as the prompts need, since each contender has its own.
-Limits limits_for(const Model& model, const EagleModel* trained, const BenchOptions& options,
-                  const std::vector<BenchPrompt>& prompts, const char* draft) {
+Limits limits_for(const Model& model, const DraftModel* neural, const BenchOptions& options,
+                  const std::vector<BenchPrompt>& prompts, const char* draft,
+                  std::optional<int> draft_tokens) {
   EngineOptions engine = options.engine;
   engine.draft = draft;
+  engine.draft_tokens = draft_tokens;
   engine.max_batch = engine.max_batch.value_or(1);
   engine.max_model_len = std::ranges::max(prompts, {}, [](const BenchPrompt& prompt) {
                            return prompt.job.max_length;
                          }).job.max_length;
-  return choose_limits(model, trained, engine, notifier_of(engine));
+  return choose_limits(model, neural, engine, notifier_of(engine));
 }
 
 // `results` has one entry for each contender in each category.
@@ -87,13 +125,7 @@ void add_totals(std::vector<DraftingResult>& results, std::size_t contenders) {
   const std::size_t count = results.size();
   for (std::size_t own = 0; own < contenders && count > contenders; ++own) {
     DraftingResult all{.category = "all", .drafter = results[own].drafter};
-    for (std::size_t i = own; i < count; i += contenders) {
-      all.requests += results[i].requests;
-      all.changed += results[i].changed;
-      all.tokens += results[i].tokens;
-      all.rounds += results[i].rounds;
-      all.seconds += results[i].seconds;
-    }
+    for (std::size_t i = own; i < count; i += contenders) add(all, results[i]);
     results.push_back(all);
   }
   for (std::size_t i = 0; i < results.size(); ++i) {
@@ -103,46 +135,51 @@ void add_totals(std::vector<DraftingResult>& results, std::size_t contenders) {
 
 }  // namespace
 
-std::vector<DraftingResult> compare_drafters(const Model& model, const EagleModel* trained,
+std::vector<DraftingResult> compare_drafters(const Model& model, const DraftModel* neural,
                                              const BenchOptions& options,
                                              const std::vector<BenchPrompt>& prompts,
                                              const std::vector<Token>& eos_tokens) {
   if (prompts.empty()) return {};
-  const Limits drafting = limits_for(model, nullptr, options, prompts, "lookup");
-  if (drafting.drafts.max_nodes == 1 && options.engine.draft != "none")
+  const std::optional<int> asked = options.engine.draft_tokens;
+  if (asked == 0 && options.engine.draft != "none")
     fail("--draft-tokens is 0, which leaves nothing to compare; use --draft none");
+  const Limits simulated =
+      limits_for(model, nullptr, options, prompts, "lookup", asked.value_or(kSimulatedDrafts));
   std::vector<std::unique_ptr<Drafter>> drafters;
   ScriptedDrafter scripted(model.backend(),
-                           {drafting.max_batch, drafting.max_length, model.config().vocabulary,
+                           {simulated.max_batch, simulated.max_length, model.config().vocabulary,
                             options.simulated_acceptance.value_or(0)});
   std::deque<Contender> contenders;
-  contenders.emplace_back("none", model, limits_for(model, nullptr, options, prompts, "none"), eos_tokens,
+  contenders.emplace_back("none", model, limits_for(model, nullptr, options, prompts, "none", {}), eos_tokens,
                           nullptr);
-  const auto enter = [&](const EagleModel* neural, bool with_lookup) {
-    const Limits limits = limits_for(model, neural, options, prompts, "auto");
-    Drafter* drafter = drafters.emplace_back(make_drafter(model, neural, with_lookup, limits)).get();
-    contenders.emplace_back(drafter_name(neural, with_lookup), model, limits, eos_tokens, drafter);
+  const auto enter = [&](const DraftModel* own, bool with_lookup, std::optional<int> drafts) -> Contender& {
+    const Limits limits = limits_for(model, own, options, prompts, "auto", drafts);
+    Drafter* drafter = drafters.emplace_back(make_drafter(model, own, with_lookup, limits)).get();
+    return contenders.emplace_back(drafter_name(own, with_lookup), model, limits, eos_tokens, drafter);
   };
-  if (options.engine.draft != "none") enter(nullptr, true);
-  if (trained != nullptr) enter(trained, false);
-  if (trained != nullptr) enter(trained, true);
-  if (const TreeShape tree = static_tree(options.engine.tree, trained); tree.size > 0) {
-    enter(trained, false);
-    contenders.back().name += " static";
+  if (options.engine.draft != "none") enter(nullptr, true, asked);
+  if (neural != nullptr) enter(neural, false, asked);
+  if (neural != nullptr) enter(neural, true, asked);
+  for (const int drafts : options.fixed_drafts)
+    enter(neural, true, drafts).name = fmt::format("fixed {}", drafts);
+  if (const TreeShape tree = static_tree(options.engine.tree, neural); tree.size > 0) {
+    enter(neural, false, asked).name += " static";
     contenders.back().tree = tree;
   }
+  std::vector<Contender*> unscripted;
+  for (Contender& contender : contenders) unscripted.push_back(&contender);
   if (options.simulated_acceptance)
-    contenders.emplace_back("simulated", model, drafting, eos_tokens, &scripted);
+    contenders.emplace_back("simulated", model, simulated, eos_tokens, &scripted);
 
-  if (model.backend().traits().queued) {  // so that no contender captures its graphs on the clock
-    DraftingResult unused;
-    for (Contender& contender : contenders)
-      contender.run(std::span(prompts).first(std::min<std::size_t>(drafting.max_batch, prompts.size())),
-                    unused);
+  const bool queued = model.backend().traits().queued;
+  for (auto contender = contenders.begin(); queued && contender != contenders.end(); ++contender) {
+    // So that it does not capture its graphs on the clock.
+    contender->start(std::span(prompts).first(std::min<std::size_t>(simulated.max_batch, prompts.size())));
+    contender->finish();
   }
 
   // One at a time, the contenders take turns. A batch runs all prompts at once, continuously.
-  const std::ptrdiff_t group = drafting.max_batch == 1 ? 1 : std::ssize(prompts);
+  const std::ptrdiff_t group = simulated.max_batch == 1 ? 1 : std::ssize(prompts);
   std::vector<DraftingResult> results;
   for (auto first = prompts.begin(); first != prompts.end(); first += group) {
     const auto last = first + group;
@@ -151,18 +188,25 @@ std::vector<DraftingResult> compare_drafters(const Model& model, const EagleMode
     if (start == std::ssize(results)) {
       for (const Contender& contender : contenders) results.push_back({first->category, contender.name});
     }
-    const DraftingResult before = results[start];
-    const std::vector<Answer> plain = contenders[0].run({first, last}, results[start]);
-    if (options.skip_loops && group == 1 && loops(plain[0].tokens)) {
-      results[start] = before;
-      continue;
+    const std::vector<Answer>& plain = contenders[0].answers;
+    if (options.skip_loops && group == 1) {
+      contenders[0].start({first, last});
+      contenders[0].finish();
+      if (loops(plain[0].tokens)) continue;
     }
-    for (int i = 0; i < std::ssize(plain); ++i)
-      scripted.learn(first[i].job.tokens, first[i].job.sampling.seed, plain[i].tokens);
-    for (std::size_t own = 1; own < contenders.size(); ++own) {
-      const std::vector<Answer> answers = contenders[own].run({first, last}, results[start + own]);
+    for (Contender* contender : unscripted) contender->start({first, last});
+    if (!queued) race(unscripted);  // else one's round in flight would run on another's clock
+    for (Contender* contender : unscripted) contender->finish();
+    if (options.simulated_acceptance) {
+      for (int i = 0; i < std::ssize(plain); ++i)
+        scripted.learn(first[i].job.tokens, first[i].job.sampling.seed, plain[i].tokens);
+      contenders.back().start({first, last});
+      contenders.back().finish();
+    }
+    for (std::size_t own = 0; own < contenders.size(); ++own) {
       for (std::size_t i = 0; i < plain.size(); ++i)
-        results[start + own].changed += answers[i] != plain[i] ? 1 : 0;
+        contenders[own].tally.changed += contenders[own].answers[i] != plain[i] ? 1 : 0;
+      add(results[start + own], contenders[own].tally);
     }
   }
   add_totals(results, contenders.size());

@@ -77,7 +77,7 @@ class Timings {
         .max_batch = batch,
         .max_length = context_ + 2 * rounds_,  // with room for lucky guesses
         .prompt_chunk = options.engine.prefill_chunk.value_or(model_.backend().traits().prompt_chunk),
-        .drafts = {nodes, batch * nodes, batch * nodes}};
+        .drafts = {nodes, batch * nodes}};
     const double blocks = static_cast<double>(batch) * (limits.blocks_per_sequence() + 1);
     const double fixed = round_bytes(model_, nullptr, limits, 0);
     const double bytes = fixed + blocks * (round_bytes(model_, nullptr, limits, 1) - fixed);

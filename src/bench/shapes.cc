@@ -6,6 +6,8 @@
 #include <nlohmann/json.hpp>
 
 #include "bench/bench.h"
+#include "draft/block_model.h"
+#include "draft/eagle_model.h"
 
 namespace forerun {
 namespace {
@@ -45,14 +47,32 @@ std::optional<ModelConfig> find_shape(std::string name) {
                            name);
 }
 
-std::unique_ptr<EagleModel> make_random_eagle(const Model& target, Tensors& target_tensors) {
+std::unique_ptr<DraftModel> make_random_drafter(const std::string& method, const Model& target,
+                                                Tensors& target_tensors) {
   const auto layers = static_cast<int>(target.config().layers.size());
+  const Precision precision = target.backend().traits().drafters;
+  if (method == "dspark") {
+    constexpr int kLayers = 5;
+    BlockConfig block{.shape = target.config(),
+                      .causal = std::vector(kLayers, false),
+                      .size = 7,
+                      .shifted = true,
+                      .markov = Markov::kVanilla,
+                      .rank = 256,
+                      .has_confidence = true,
+                      .confidence_sees_markov = true};
+    block.shape.layers.resize(kLayers);
+    for (int i = 0; i < kLayers; ++i) block.taps.push_back(layers * (2 * i + 1) / (2 * kLayers));
+    return std::make_unique<BlockModel>(target, target_tensors, block, *make_random_tensors(1, false),
+                                        precision);
+  }
   EagleConfig config{.shape = target.config(),
                      .first_layer = "layers.0.",
                      .taps = {std::min(2, layers), layers / 2, std::max(layers - 3, 0)}};
   config.shape.layers.resize(1);
   config.shape.vocabulary = std::min(config.shape.vocabulary, 32'000);
-  return std::make_unique<EagleModel>(target, target_tensors, config, *make_random_tensors(1, true));
+  return std::make_unique<EagleModel>(target, target_tensors, config, *make_random_tensors(1, true),
+                                      precision);
 }
 
 std::string built_in_shapes() {

@@ -3,14 +3,16 @@
 #include <optional>
 #include <string>
 
-#include "draft/eagle_model.h"
+#include "draft/draft_model.h"
 
 namespace forerun {
 
 // The shape of a well-known model, by a name in any case such as "Qwen3-8B".
 std::optional<ModelConfig> find_shape(std::string name);
 
-// With random weights in the published shape: one layer like the target's, and at most 32,000 draft tokens.
-std::unique_ptr<EagleModel> make_random_eagle(const Model& target, Tensors& target_tensors);
+// With random weights in the published shapes, and layers like the target's. "eagle3" has one, and at most
+// 32,000 draft tokens. "dspark" has five, a block of 7, a Markov head of rank 256 and a confidence head.
+std::unique_ptr<DraftModel> make_random_drafter(const std::string& method, const Model& target,
+                                                Tensors& target_tensors);
 
 }  // namespace forerun

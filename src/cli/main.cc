@@ -19,13 +19,16 @@ void add_engine_flags(CLI::App& command, EngineOptions& options) {
   options.on_download = DownloadBar();
   command.add_option("MODEL", options.model, "A model's folder, or its id on the Hugging Face hub")
       ->required();
-  command.add_option("--draft", options.draft, "auto, none, lookup, or a trained drafter's folder or hub id")
+  command
+      .add_option("--draft", options.draft,
+                  "auto, none, lookup, self, or the folder or hub id of a drafter or a smaller model")
       ->capture_default_str();
-  command.add_option("--draft-tokens", options.draft_tokens,
-                     "The most drafts for a request in a round, up to 63");
+  command.add_option(
+      "--draft-tokens", options.draft_tokens,
+      "A fixed number of drafts for a request in a round, up to 63 (default: sized by measurement)");
   command.add_option_function<std::string>(
       "--tree", [&options](const std::string& json) { options.tree = read_tree_choices(json); },
-      "A static tree for a trained drafter, as eagle_choices: [[0],[1],[0,0]]");
+      "A static tree for a neural drafter, as eagle_choices: [[0],[1],[0,0]]");
   command.add_option("--device", options.device, "auto, cpu or cuda")->capture_default_str();
   command.add_option("--threads", options.threads, "CPU threads (default: one for each core)");
   command.add_option("--max-model-len", options.max_model_len,
@@ -48,7 +51,7 @@ void add_run(CLI::App& app, RunOptions& options) {
   CLI::App& run = *app.add_subcommand("run", "Answer a prompt, chat, or answer a file of requests");
   add_engine_flags(run, options.engine);
   add_sampling_flags(run, options.sampling);
-  run.add_flag("!--no-lookup", options.engine.with_lookup, "Use a trained drafter alone");
+  run.add_flag("!--no-lookup", options.engine.with_lookup, "Use a neural drafter alone");
   run.add_option("--kv-cache-tokens", options.engine.kv_cache_tokens,
                  "The KV cache's size (default: what is needed and fits)");
   CLI::Option* prompt =
@@ -90,6 +93,11 @@ void add_bench(CLI::App& app, BenchFlags& flags) {
                  "MODEL may then be a config.json or one of " + built_in_shapes());
   bench.add_option("--simulate-acceptance", options.simulated_acceptance,
                    "Add a drafter that is right with this probability");
+  bench
+      .add_option("--fixed", options.fixed_drafts,
+                  "Add the drafter with these fixed numbers of drafts, such as 1,3,7")
+      ->delimiter(',')
+      ->allow_extra_args(false);
   bench.add_flag("--skip-loops", options.skip_loops, "Leave out prompts whose answers end in a loop")
       ->excludes("--max-batch");
   bench.add_flag("--json", flags.json, "Print JSON in place of a table");

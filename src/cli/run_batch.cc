@@ -24,6 +24,7 @@ Json to_json(const Completion& completion) {
            {{"rounds", stats.rounds},
             {"drafted", stats.drafted},
             {"accepted", stats.accepted},
+            {"accepted_by_depth", stats.accepted_by_depth},
             {"prefill_seconds", stats.prefill_seconds},
             {"decode_seconds", stats.decode_seconds}}}};
 }

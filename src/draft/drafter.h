@@ -4,6 +4,7 @@
 
 #include "backend/backend.h"
 #include "model/model.h"
+#include "step/draft_profile.h"
 
 namespace forerun {
 
@@ -22,7 +23,9 @@ struct Proposal {
   Sequences sequences;
   DeviceSpan<Turn> turns;
   DeviceSpan<DraftTree> trees;
+  DeviceSpan<Steering> steering;
   TreeBounds bounds;
+  KvCache cache;  // the target's
 };
 
 // One round, committed.
@@ -33,6 +36,19 @@ struct Observation {
   DeviceSpan<Outcome> outcomes;
 };
 
+// A batch for a drafter's own passes, and the part that one pass uses.
+inline Batch make_batch(Arena& arena, int turns, int rows) {
+  return {.runs = arena.span<Run>(turns),
+          .rows = arena.span<Row>(rows),
+          .near_cells = arena.table<int>(rows, kNearKeys)};
+}
+inline Batch part_of(const Batch& batch, const Sequences& sequences, int turns, int rows) {
+  return {.runs = batch.runs.first(turns),
+          .rows = batch.rows.first(rows),
+          .near_cells = batch.near_cells,
+          .blocks = sequences.blocks};
+}
+
 // Guesses tokens. Nothing that it does can change a request's output, only the time that it takes. What it
 // enqueues may be captured in a graph, and so may depend only on the sizes that it is given.
 class Drafter {
@@ -40,13 +56,17 @@ class Drafter {
   virtual ~Drafter() = default;
 
   virtual Taps taps() const { return {}; }
+  virtual std::size_t bytes() const { return 0; }  // of its KV and activations
 
   // A request takes `slot`, with these tokens known.
   virtual void admit(int /*slot*/, std::span<const Token> /*tokens*/, const Sampling& /*sampling*/,
                      const TreeShape& /*shape*/) {}
 
+  // For a drafter that lags: reads about so many tokens that it has missed. Never captured.
+  virtual void catch_up(const Proposal& /*proposal*/, int /*tokens*/) {}
+
   // Enqueues ops that grow the trees.
-  virtual void propose(const Proposal& proposal) = 0;
+  virtual DraftWork propose(const Proposal& proposal) = 0;
 
   // Follows every round, also those without drafts.
   virtual void observe(const Observation& /*observation*/) {}

@@ -6,29 +6,10 @@
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
-#include "io/fields.h"
+#include "draft/drafter_config.h"
 
 namespace forerun {
 namespace {
-
-constexpr int kNewestFormat = 1;
-
-// Drafters' layers are Llama's or Qwen3's whatever their configs call them, and any of them may slide.
-ModelConfig read_shape(const Json& layer_config, const std::string& source, bool head_norms) {
-  Json plain = layer_config;
-  for (const char* key : {"architectures", "layer_types", "use_sliding_window", "quantization_config"})
-    plain.erase(key);
-  plain["model_type"] = head_norms ? "qwen3" : "llama";
-  ModelConfig shape = read_model_config(plain, source);
-
-  const Fields fields(layer_config, source + ": ");
-  const Json* types = fields.find("layer_types");
-  for (std::size_t i = 0;
-       types != nullptr && types->is_array() && i < std::min(types->size(), shape.layers.size()); ++i) {
-    if ((*types)[i] == "sliding_attention") shape.layers[i].window = fields.count("sliding_window");
-  }
-  return shape;
-}
 
 // `speculators` numbers the streams by the layers before them, and other trainers by the layer that wrote
 // them, which is one less. A list that reaches the number of layers can only mean the first.
@@ -60,31 +41,24 @@ std::vector<int> read_taps(const Fields& top, int layers, const Notify& notify) 
 
 }  // namespace
 
+bool is_eagle(const Tensors& tensors) {
+  return tensors.has("fc.weight") || tensors.has("midlayer.hidden_norm.weight") ||
+         tensors.has("layers.0.hidden_norm.weight");
+}
+
 EagleConfig read_eagle_config(const Json& config, const std::string& source, const Tensors& tensors,
                               const ModelConfig& target, const Notify& notify) {
   const Fields top(config, source + ": ");
-  if (const auto own = top.object("forerun"); own && own->count("format") > kNewestFormat) {
-    own->refuse("format", fmt::format("at most {}; update Forerun", kNewestFormat));
-  }
+  check_drafter_config(top, target);
   const std::string type = top.text("speculators_model_type").value_or("eagle3");
-  if (type != "eagle3" && type != "peagle") top.refuse("speculators_model_type", "eagle3 or peagle");
+  if (type != "eagle3" && type != "peagle")
+    top.refuse("speculators_model_type", "eagle3, peagle, dflash, dflash2 or dspark");
 
   EagleConfig eagle;
   eagle.first_layer = tensors.has("midlayer.self_attn.q_proj.weight") ? "midlayer." : "layers.0.";
   eagle.version = tensors.has(eagle.first_layer + "hidden_norm.weight") ? 3 : 1;
-  if (eagle.version == 1 && !tensors.has("fc.weight")) {
-    fail(
-        "{}: the weights are not an EAGLE drafter's, which have fc.weight or a layer with hidden_norm; name "
-        "one that is",
-        source);
-  }
-  const Json& layer_config =
-      top.object("transformer_layer_config") ? config["transformer_layer_config"] : config;
-  eagle.shape = read_shape(layer_config, source, tensors.has(eagle.first_layer + "self_attn.q_norm.weight"));
-  if (top.count("target_hidden_size", target.hidden) != target.hidden) {
-    top.refuse("target_hidden_size",
-               fmt::format("{}, the model's; use a drafter that was made for it", target.hidden));
-  }
+  eagle.shape = read_drafter_shape(layer_config_of(config), source,
+                                   tensors.has(eagle.first_layer + "self_attn.q_norm.weight"), notify);
 
   const auto layers = static_cast<int>(target.layers.size());
   eagle.fuses_taps = eagle.version == 3 &&
@@ -101,14 +75,7 @@ EagleConfig read_eagle_config(const Json& config, const std::string& source, con
       top.refuse("mask_token_id", "one of the model's token ids");
     if (!eagle.fuses_taps) top.refuse("speculators_model_type", "eagle3 for a drafter without taps");
   }
-  if (Fields(layer_config, "").find("rope_theta") == nullptr &&
-      Fields(layer_config, "").find("rope_parameters") == nullptr) {
-    notify("the drafter names no RoPE base, so it gets 10000");
-  }
-  for (const char* name : {"embed_tokens.weight", "lm_head.weight"}) {
-    if (!tensors.has(name) && top.find("forerun") == nullptr)
-      notify(fmt::format("the drafter has no {}, so it takes the model's", name));
-  }
+  note_borrowed_tables(top, tensors, notify);
   return eagle;
 }
 

@@ -26,6 +26,8 @@ struct EagleConfig {
   bool is_parallel() const { return mask_token >= 0; }
 };
 
+bool is_eagle(const Tensors& tensors);
+
 // Configs name neither the version nor the dialect reliably, so the tensors decide. `source` names the config
 // in errors.
 EagleConfig read_eagle_config(const Json& config, const std::string& source, const Tensors& tensors,

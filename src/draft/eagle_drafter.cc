@@ -1,139 +1,90 @@
-#include "draft/eagle_drafter.h"
-
+// Grows trees with an EagleModel, and keeps its KV in step with the committed tokens.
 #include <algorithm>
+#include <array>
+#include <utility>
+
+#include "draft/committed_rows.h"
+#include "draft/eagle_model.h"
+#include "draft/neural_drafter.h"
 
 namespace forerun {
 namespace {
 
-// A queued back end runs every level whatever it holds. The others stop when no node is likely enough to pay
-// for another pass over the drafter's weights, and so may go deeper.
-constexpr int kQueuedDepth = 5;
-constexpr int kImmediateDepth = 8;
-constexpr float kShootChance = 0.25F;
-static_assert(kImmediateDepth <= kNearKeys);
+class EagleDrafter final : public NeuralDrafter {
+ public:
+  EagleDrafter(const EagleModel& model, Arena arena, const RoundSizes& sizes, bool with_lookup)
+      : NeuralDrafter(model.target().backend(), std::move(arena), sizes, with_lookup, 0),
+        model_(model),
+        activations_(
+            model.make_activations(arena_, std::max(sizes.rows, level_rows_), level_rows_, sizes.max_length)),
+        cache_(model.layers().make_cache(arena_, sizes.blocks)),
+        committed_(arena_, sizes, activations_.taps.cols),
+        roots_(arena_.matrix(DType::kF32, sizes.slots, activations_.embedded.cols)),
+        masks_(make_batch(arena_, sizes.turns, level_rows_)),
+        mask_sources_(arena_.span<int>(level_rows_)) {
+    for (Matrix& stream : streams_)
+      stream = arena_.matrix(DType::kF32, activations_.embedded.rows, roots_.cols);
+  }
 
-constexpr int kDynamicWidth = 8;
+  Taps taps() const override { return {model_.config().taps, committed_.features}; }
+
+  void observe(const Observation& observation) override {
+    const Batch batch = committed_.lay_out(backend_, observation, true);
+    const Matrix stream = streams_[0].first(batch.rows.size);
+    model_.read_target(committed_.features, committed_.sources, stream, activations_);
+    backend_.rms_norm(stream, {}, roots_, {.to = committed_.last_slots.first(stream.rows)});
+    model_.forward(batch, cache_, stream, activations_, /*only_store=*/true);
+  }
+
+ private:
+  int max_depth(int turns) const override {
+    return model_.config().is_parallel() ? std::min(level_rows_ / turns + 1, kNearKeys) : kNearKeys;
+  }
+
+  int guess(const Proposal& proposal, const Level& level) override {
+    if (model_.config().is_parallel() && level.depth > 1) {
+      if (level.depth == 2) guess_in_parallel(proposal, level.last_depth - 1);
+      return level.last_depth - 1;
+    }
+    const Matrix stream = streams_[level.depth % 2].first(level.batch.rows.size);
+    if (level.depth == 1) {
+      backend_.rms_norm(roots_, {}, stream, {.from = level.sources});
+    } else {
+      model_.read_parents(streams_[1 - level.depth % 2], level.sources, stream);
+    }
+    run(proposal.sequences, level.batch, stream);
+    return 0;
+  }
+
+  void guess_in_parallel(const Proposal& proposal, int steps) {
+    const Batch batch = part_of(masks_, proposal.sequences, proposal.turns.size, proposal.turns.size * steps);
+    const Matrix stream = streams_[0].first(batch.rows.size);
+    backend_.run(LayOutMasks{proposal.sequences, proposal.turns, proposal.trees, model_.config().mask_token,
+                             steps, batch, mask_sources_},
+                 stream.rows);
+    model_.read_target(model_.mask_features(), mask_sources_, stream, activations_);
+    run(proposal.sequences, batch, stream);
+  }
+
+  void run(const Sequences& sequences, const Batch& batch, Matrix stream) {
+    model_.forward(batch, cache_, stream, activations_);
+    backend_.guess(guess_job(sequences, batch, model_.predict(stream, activations_), model_.tokens()));
+  }
+
+  const EagleModel& model_;
+  EagleActivations activations_;
+  KvCache cache_;
+  CommittedRows committed_;
+  Matrix roots_;                   // by slot: the state of its last committed row
+  std::array<Matrix, 2> streams_;  // the levels of a tree take turns
+  Batch masks_;
+  DeviceSpan<int> mask_sources_;
+};
 
 }  // namespace
 
-EagleMemory::EagleMemory(Arena& arena, const EagleModel& model, const RoundSizes& sizes)
-    : max_tree_rows(std::clamp(sizes.logit_rows, sizes.turns, sizes.turns * kNearKeys)),
-      activations(model.make_activations(arena, std::max(sizes.rows, max_tree_rows), max_tree_rows,
-                                         sizes.max_length)),
-      cache(model.layers().make_cache(arena, sizes.blocks)) {
-  const int rows = activations.embedded.rows;
-  const int hidden = model.layers().config.hidden;
-  features = arena.matrix(DType::kF32, sizes.rows, activations.taps.cols);
-  for (Matrix& stream : streams) stream = arena.matrix(DType::kF32, rows, hidden);
-  roots = arena.matrix(DType::kF32, sizes.slots, hidden);
-  batch = {.runs = arena.span<Run>(sizes.turns),
-           .rows = arena.span<Row>(rows),
-           .near_cells = arena.table<int>(rows, kNearKeys)};
-  totals = arena.span<BatchTotals>(1);
-  sources = arena.span<int>(rows);
-  root_slots = arena.span<int>(rows);
-  mask_runs = arena.span<Run>(sizes.turns);
-  shapes = arena.span<TreeShape>(sizes.slots);
-  growths = arena.span<Growth>(sizes.turns);
-  guesses = arena.table<Guess>(max_tree_rows, kMaxGuesses);
-}
-
-EagleDrafter::EagleDrafter(const EagleModel& model, const RoundSizes& sizes, bool with_lookup)
-    : model_(model),
-      backend_(model.target().backend()),
-      arena_(backend_),
-      memory_(arena_, model, sizes),
-      with_lookup_(with_lookup) {}
-
-Batch EagleDrafter::batch_of(const Sequences& sequences, int turns, int rows) const {
-  return {.runs = memory_.batch.runs.first(turns),
-          .rows = memory_.batch.rows.first(rows),
-          .near_cells = memory_.batch.near_cells,
-          .blocks = sequences.blocks};
-}
-
-void EagleDrafter::admit(int slot, std::span<const Token>, const Sampling&, const TreeShape& shape) {
-  backend_.upload(memory_.shapes.data + slot, &shape, sizeof shape);
-}
-
-void EagleDrafter::guess(const Sequences& sequences, const Batch& batch, Matrix outputs,
-                         DeviceSpan<int> sources) {
-  const Matrix logits = model_.predict(outputs, batch.rows.size, sources, memory_.activations);
-  backend_.guess({sequences, batch, logits, model_.tokens(), memory_.guesses});
-}
-
-void EagleDrafter::guess_in_parallel(const Proposal& proposal, int steps) {
-  Batch batch = batch_of(proposal.sequences, proposal.turns.size, proposal.turns.size * steps);
-  batch.runs = memory_.mask_runs.first(batch.runs.size);
-  const Matrix stream = memory_.streams[0].first(batch.rows.size);
-  backend_.run(LayOutMasks{proposal.sequences, proposal.turns, proposal.trees, model_.config().mask_token,
-                           steps, batch, memory_.sources},
-               stream.rows);
-  model_.read_target(model_.mask_features(), memory_.sources, stream, memory_.activations);
-  model_.forward(batch, memory_.cache, stream, memory_.activations);
-  guess(proposal.sequences, batch, stream, {});
-}
-
-void EagleDrafter::propose(const Proposal& proposal) {
-  const auto& [sequences, turns, trees, bounds] = proposal;
-  const bool queued = backend_.traits().queued;
-  const bool parallel = model_.config().is_parallel();
-  const int rows_each = memory_.max_tree_rows / turns.size;
-  const int dynamic_depth =
-      std::min(queued || parallel ? kQueuedDepth : kImmediateDepth, bounds.dynamic_nodes - 1);
-  const int last_depth =
-      std::min(std::max(dynamic_depth, bounds.static_depth), parallel ? rows_each + 1 : kNearKeys);
-  const int width = std::min(
-      std::max(std::clamp(bounds.dynamic_nodes / 4, 1, kDynamicWidth), bounds.static_width), rows_each);
-  if (with_lookup_) backend_.lookup({sequences, turns, trees});
-
-  const Batch roots = batch_of(sequences, turns.size, turns.size);
-  backend_.run(StartGrowth{sequences, turns, trees, memory_.shapes, memory_.growths, roots, memory_.sources},
-               turns.size);
-  guess(sequences, roots, memory_.roots, memory_.sources);
-  GrowJob job{.turns = turns,
-              .trees = trees,
-              .shapes = memory_.shapes,
-              .growths = memory_.growths,
-              .guesses = memory_.guesses,
-              .shoot_chance = queued || parallel ? 0 : kShootChance,
-              .batch = batch_of(sequences, turns.size, turns.size * width),
-              .sources = memory_.sources};
-  Matrix outputs = memory_.roots;
-  for (job.depth = 1;; ++job.depth) {
-    job.width = job.depth < last_depth ? width : 0;
-    const int rows = backend_.grow(job);
-    if (rows == 0) return;
-    if (parallel) {
-      job.mask_steps = last_depth - 1;
-      if (job.depth == 1) guess_in_parallel(proposal, job.mask_steps);
-      continue;
-    }
-    const Batch batch = batch_of(sequences, turns.size, rows);
-    const Matrix stream = memory_.streams[job.depth % 2].first(rows);
-    model_.read_parents(outputs, memory_.sources, stream);
-    model_.forward(batch, memory_.cache, stream, memory_.activations);
-    guess(sequences, batch, outputs = stream, {});
-  }
-}
-
-void EagleDrafter::observe(const Observation& observation) {
-  const DeviceSpan<Run> verified = observation.batch.runs;
-  const DeviceSpan<Run> runs = memory_.batch.runs.first(verified.size);
-  backend_.run(SizeCatchUp{verified, observation.outcomes, runs}, runs.size);
-  backend_.run(PlaceRun{runs, memory_.totals}, runs.size);
-  const int rows = backend_.traits().queued ? observation.batch.rows.size : memory_.totals[0].rows;
-  const Batch batch = batch_of(observation.sequences, runs.size, rows);
-  Sequences shifted = observation.sequences;
-  ++shifted.tokens.data;
-  backend_.run(LayOutRow{shifted, observation.trees, memory_.totals, batch}, rows);
-  backend_.run(TraceCatchUp{verified, observation.outcomes, batch, memory_.sources, memory_.root_slots},
-               rows);
-
-  const Matrix stream = memory_.streams[0].first(rows);
-  model_.read_target(memory_.features, memory_.sources, stream, memory_.activations);
-  model_.forward(batch, memory_.cache, stream, memory_.activations);
-  backend_.rms_norm(stream, {}, memory_.roots, {.to = memory_.root_slots.first(rows)});
+std::unique_ptr<Drafter> EagleModel::start(Arena arena, const RoundSizes& sizes, bool with_lookup) const {
+  return std::make_unique<EagleDrafter>(*this, std::move(arena), sizes, with_lookup);
 }
 
 }  // namespace forerun

@@ -1,6 +1,32 @@
 #include "draft/eagle_model.h"
 
+#include <fmt/ranges.h>
+
 namespace forerun {
+
+std::string EagleModel::name() const {
+  return fmt::format("{}eagle{}", config_.is_parallel() ? "p-" : "", config_.version);
+}
+
+std::string EagleModel::describe() const {
+  return fmt::format(
+      "  {}; {} draft tokens\n  reads the model's streams after {} layers\n"
+      "  fc_norm {}, norm_before_fc {}, norm_before_residual {}, norm_output {}\n",
+      forerun::describe(config_.shape), tokens().size, fmt::join(config_.taps, ", "), config_.norm_each_tap,
+      config_.norm_all_taps, config_.norm_before_residual, config_.norm_output);
+}
+
+DraftProfile EagleModel::profile() const {
+  DraftProfile profile =
+      stepwise_profile(target_, config_.shape, layers_.pass_bytes() + vocabulary_.head->bytes);
+  if (!config_.is_parallel()) return profile;
+  constexpr int kDepth = 5;
+  return {.max_depth = kDepth,
+          .usual_depth = kDepth,
+          .pass = 2 * profile.level,
+          .pass_rows = kDepth / 2,
+          .level = profile.level / 10};
+}
 
 EagleActivations EagleModel::make_activations(Arena& arena, int max_rows, int max_logit_rows,
                                               int max_length) const {
@@ -11,7 +37,7 @@ EagleActivations EagleModel::make_activations(Arena& arena, int max_rows, int ma
           .taps = arena.matrix(type, max_rows, width_of_parts(taps, target_.config().hidden)),
           .embedded = arena.matrix(DType::kF32, max_rows, layers_.config.hidden),
           .joined = arena.matrix(type, max_rows, width_of_parts(2, layers_.config.hidden)),
-          .logits = arena.matrix(DType::kF32, max_logit_rows, head_->cols)};
+          .logits = arena.matrix(DType::kF32, max_logit_rows, tokens().size)};
 }
 
 void EagleModel::read_target(Matrix features, DeviceSpan<int> sources, Matrix stream,
@@ -29,32 +55,36 @@ void EagleModel::read_parents(Matrix outputs, DeviceSpan<int> sources, Matrix st
   target_.backend().rms_norm(outputs, config_.norm_output ? final_norm_ : Norm{}, stream, {.from = sources});
 }
 
-void EagleModel::forward(const Batch& batch, KvCache cache, Matrix stream,
-                         const EagleActivations& memory) const {
+void EagleModel::forward(const Batch& batch, KvCache cache, Matrix stream, const EagleActivations& memory,
+                         bool only_store) const {
   Backend& ops = target_.backend();
   const Matrix embedded = memory.embedded.first(stream.rows);
   const Matrix joined = memory.joined.first(stream.rows);
   layers_.fill_rotations(batch, memory.layers);
-  ops.embed(*embedding_, batch.rows, embedded);
+  ops.embed(*vocabulary_.embedding, batch.rows, embedded);
   // Version 1 has neither of these norms, nor one before its first attention.
   ops.rms_norm(embedded, layers_.weights[0].attention_norm, joined.part(0, stream.cols), {});
   ops.rms_norm(stream, state_norm_, joined.part(1, stream.cols), {});
-  if (config_.version == 1) {
-    ops.matmul(joined, *fc_, stream, Write::kStore);
-    layers_.run(0, stream, batch, cache, memory.layers);
-  } else {
-    if (config_.norm_before_residual) ops.rms_norm(stream, state_norm_, stream, {});
-    layers_.run(0, stream, batch, cache, memory.layers, joined);
+  if (config_.version == 1) ops.matmul(joined, *fc_, stream, Write::kStore);
+  if (config_.version == 3 && config_.norm_before_residual) ops.rms_norm(stream, state_norm_, stream, {});
+  for (int i = 0; i < cache.layers; ++i) {
+    Matrix input = i == 0 && config_.version == 3 ? joined : Matrix{};
+    if (i + 1 < cache.layers || !only_store) {
+      layers_.run(i, stream, batch, cache, memory.layers, input);
+      continue;
+    }
+    if (input.data == nullptr)
+      ops.rms_norm(stream, layers_.weights[i].attention_norm, input = memory.layers.normed.first(stream.rows),
+                   {});
+    layers_.store(i, input, batch, cache, memory.layers);
   }
-  for (int i = 1; i < cache.layers; ++i) layers_.run(i, stream, batch, cache, memory.layers);
 }
 
-Matrix EagleModel::predict(Matrix outputs, int rows, DeviceSpan<int> sources,
-                           const EagleActivations& memory) const {
-  const Matrix normed = memory.layers.normed.first(rows);
-  Matrix logits = memory.logits.first(rows);
-  target_.backend().rms_norm(outputs, final_norm_, normed, {.from = sources});
-  target_.backend().matmul(normed, *head_, logits, Write::kStore);
+Matrix EagleModel::predict(Matrix outputs, const EagleActivations& memory) const {
+  const Matrix normed = memory.layers.normed.first(outputs.rows);
+  Matrix logits = memory.logits.first(outputs.rows);
+  target_.backend().rms_norm(outputs, final_norm_, normed, {});
+  target_.backend().matmul(normed, *vocabulary_.head, logits, Write::kStore);
   return logits;
 }
 

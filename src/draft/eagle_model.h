@@ -4,8 +4,9 @@
 #include <string>
 #include <vector>
 
+#include "draft/draft_model.h"
+#include "draft/draft_vocabulary.h"
 #include "draft/eagle_config.h"
-#include "model/model.h"
 
 namespace forerun {
 
@@ -19,18 +20,23 @@ struct EagleActivations {
 
 // An EAGLE drafter's weights. Its row i takes token i + 1 and a state for token i, and predicts token i + 2.
 // The state comes from the target's taps or, inside a tree, from the row of the parent.
-class EagleModel {
+class EagleModel final : public DraftModel {
  public:
-  // The target must outlive it. Its tensors are read only if the drafter takes some rows of its head.
-  EagleModel(const Model& target, Tensors& target_tensors, EagleConfig config, Tensors& tensors);
+  EagleModel(const Model& target, Tensors& target_tensors, EagleConfig config, Tensors& tensors,
+             Precision precision);
+
+  std::string name() const override;
+  std::string describe() const override;
+  std::size_t bytes() const override { return bytes_; }
+  DraftProfile profile() const override;
+  std::unique_ptr<Drafter> start(Arena arena, const RoundSizes& sizes, bool with_lookup) const override;
 
   const Model& target() const { return target_; }
   const EagleConfig& config() const { return config_; }
   const Layers& layers() const { return layers_; }
-  DeviceSpan<Token> tokens() const { return tokens_; }  // the target's id for each column of the logits
+  DeviceSpan<Token> tokens() const { return vocabulary_.tokens; }
 
   Matrix mask_features() const { return mask_features_; }  // one row that stands for the taps
-  std::size_t bytes() const { return bytes_; }
 
   EagleActivations make_activations(Arena& arena, int max_rows, int max_logit_rows, int max_length) const;
 
@@ -39,17 +45,14 @@ class EagleModel {
                    const EagleActivations& memory) const;
   void read_parents(Matrix outputs, DeviceSpan<int> sources, Matrix stream) const;
 
-  // Turns the states in `stream` into outputs.
-  void forward(const Batch& batch, KvCache cache, Matrix stream, const EagleActivations& memory) const;
+  // Turns the states in `stream` into outputs, or with `only_store` stops once the rows have their KV.
+  void forward(const Batch& batch, KvCache cache, Matrix stream, const EagleActivations& memory,
+               bool only_store = false) const;
 
-  // With `sources`, row i of the result is for outputs[sources[i]].
-  Matrix predict(Matrix outputs, int rows, DeviceSpan<int> sources, const EagleActivations& memory) const;
+  Matrix predict(Matrix outputs, const EagleActivations& memory) const;
 
  private:
   void load_input(WeightLoader& loader, Tensors& tensors);
-  void load_embedding(WeightLoader& loader, const Tensors& tensors);
-  void load_head(WeightLoader& loader, Tensors& tensors, Tensors& target_tensors);
-  void require_targets_width(const char* borrowed) const;
 
   const Model& target_;
   EagleConfig config_;
@@ -57,11 +60,10 @@ class EagleModel {
   Layers layers_;
   std::vector<Norm> tap_norms_;  // one for each tap, or one for all
   std::unique_ptr<Weight> fc_;
-  std::shared_ptr<Weight> embedding_;
+  DraftVocabulary vocabulary_;
   Norm state_norm_;
   Norm final_norm_;
-  std::shared_ptr<Weight> head_;
-  DeviceSpan<Token> tokens_;
+
   Matrix mask_features_;
   std::size_t bytes_ = 0;
 };

@@ -9,8 +9,9 @@ class LookupDrafter final : public Drafter {
  public:
   explicit LookupDrafter(Backend& backend) : backend_(backend) {}
 
-  void propose(const Proposal& proposal) override {
-    backend_.lookup({proposal.sequences, proposal.turns, proposal.trees});
+  DraftWork propose(const Proposal& proposal) override {
+    backend_.lookup({proposal.sequences, proposal.turns, proposal.trees, proposal.steering});
+    return {};
   }
 
  private:

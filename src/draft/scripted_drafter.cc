@@ -27,11 +27,11 @@ void ScriptedDrafter::admit(int slot, std::span<const Token> tokens, const Sampl
   upload(backend_, scripts_[slot], script);
 }
 
-void ScriptedDrafter::propose(const Proposal& proposal) {
-  const auto& [sequences, turns, trees, bounds] = proposal;
-  backend_.run(GrowFromScript{sequences, turns, trees, scripts_, options_.vocabulary, options_.acceptance,
-                              options_.seed},
-               turns.size);
+DraftWork ScriptedDrafter::propose(const Proposal& proposal) {
+  backend_.run(GrowFromScript{proposal.sequences, proposal.turns, proposal.trees, scripts_,
+                              options_.vocabulary, options_.acceptance, options_.seed},
+               proposal.turns.size);
+  return {};
 }
 
 }  // namespace forerun

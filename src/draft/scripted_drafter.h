@@ -27,7 +27,7 @@ class ScriptedDrafter final : public Drafter {
 
   void admit(int slot, std::span<const Token> tokens, const Sampling& sampling,
              const TreeShape& shape) override;
-  void propose(const Proposal& proposal) override;
+  DraftWork propose(const Proposal& proposal) override;
 
  private:
   Backend& backend_;

@@ -5,7 +5,10 @@
 #include <span>
 
 #include "base/fail.h"
+#include "draft/block_model.h"
+#include "draft/eagle_model.h"
 #include "draft/lookup_drafter.h"
+#include "draft/model_drafter.h"
 #include "draft/tree_choices.h"
 #include "engine/loading.h"
 #include "engine/round.h"
@@ -35,7 +38,7 @@ fs::path users_drafters() {
   return root / "forerun/drafters";
 }
 
-std::optional<fs::path> find_drafter(const std::string& fingerprint) {
+std::optional<fs::path> find_trained(const std::string& fingerprint) {
   std::error_code absent;
   std::vector<fs::path> folders{users_drafters() / fingerprint};
   for (const fs::path& shipped : fs::directory_iterator(
@@ -65,69 +68,122 @@ void compare_tokenizers(const fs::path& drafter, const EngineOptions& options) {
   }
 }
 
-}  // namespace
-
-std::unique_ptr<EagleModel> DrafterFolder::load(const Model& target, Tensors& target_tensors,
-                                                const EagleConfig& wiring) const {
-  return std::make_unique<EagleModel>(target, target_tensors, wiring,
-                                      *open_stored_tensors(path, Role::kDrafter, {}));
+decltype(DrafterFolder::config) read_config(const fs::path& folder, const ModelConfig& target,
+                                            const Notify& notify) {
+  const std::string source = (folder / "config.json").string();
+  const Json json = read_json(source);
+  const std::unique_ptr<Tensors> tensors = open_stored_tensors(folder, Role::kDrafter, {});
+  if (is_block_drafter(json, *tensors)) return read_block_config(json, source, *tensors, target, notify);
+  if (is_eagle(*tensors) || Fields(json, "").find("speculators_model_type") != nullptr)
+    return read_eagle_config(json, source, *tensors, target, notify);
+  if (!tensors->has("model.norm.weight"))
+    fail(
+        "{}: the weights are not those of an EAGLE, DFlash or DSpark drafter, nor of a model; name a folder "
+        "that has such",
+        folder.string());
+  const ModelConfig config = read_model_config(json, source);
+  if (!is_present(folder / "tokenizer.json") && config.vocabulary != target.vocabulary)
+    fail("{} has {} tokens and the model {}, and no tokenizer.json shows that they mean the same; add it",
+         folder.string(), config.vocabulary, target.vocabulary);
+  return config;
 }
 
-std::optional<DrafterFolder> find_trained_drafter(const EngineOptions& options, const Model& target,
-                                                  Tensors& target_tensors, const Notify& notify) {
-  if (options.draft == "none" || options.draft == "lookup" || options.draft_tokens == 0) return std::nullopt;
-  const std::optional<fs::path> folder =
-      options.draft == "auto" ? find_drafter(fingerprint_of(target_tensors, target.config().hidden))
-                              : fetch(options.draft, options, true, /*or_torch_archive=*/true);
-  if (!folder) return std::nullopt;
-  compare_tokenizers(*folder, options);
-  const fs::path config = *folder / "config.json";
-  const Json json = read_json(config);
-  return DrafterFolder{
-      *folder, read_eagle_config(json, config.string(), *open_stored_tensors(*folder, Role::kDrafter, {}),
-                                 target.config(), notify)};
+// Its memory counts with the rounds'.
+bool shortens_context(const EngineOptions& options, const Model& target, const DraftModel& neural) {
+  return !options.kv_cache_tokens && choose_limits(target, &neural, options, [](auto&) {}).max_length <
+                                         options.max_model_len.value_or(target.config().max_length);
 }
 
-std::unique_ptr<EagleModel> load_trained_drafter(const EngineOptions& options, const Model& target,
-                                                 Tensors& target_tensors, const Notify& notify) {
+// Smaller models lose too much in 4 bits. On a GPU the copy's kernels have not been timed.
+bool self_may_pay(const Model& target) {
+  constexpr double kLeastBytes = 5e8;
+  return target.backend().traits().name == "cpu" && target.config().step_bytes() >= kLeastBytes;
+}
+
+std::unique_ptr<DraftModel> choose_draft_model(const EngineOptions& options, const Model& target,
+                                               Tensors& target_tensors, const Notify& notify) {
+  const char* candidate = "the trained drafter for this model";
   try {
-    const std::optional<DrafterFolder> folder = find_trained_drafter(options, target, target_tensors, notify);
-    if (!folder) return nullptr;
-    std::unique_ptr<EagleModel> trained = folder->load(target, target_tensors, folder->config);
-    const int wanted = options.max_model_len.value_or(target.config().max_length);
-    if (options.draft == "auto" && !options.kv_cache_tokens &&
-        choose_limits(target, trained.get(), options, [](auto&) {}).max_length < wanted) {
-      fail("its memory would shorten the context; lower --max-model-len to use it");
+    std::unique_ptr<DraftModel> neural;
+    if (const auto folder = find_drafter(options, target, target_tensors, notify)) {
+      neural = folder->load(target, target_tensors, target.backend().traits().drafters);
+    } else if (self_may_pay(target)) {
+      candidate = "a 4-bit copy of the model";
+      const std::size_t bytes = self_drafter_bytes(target.config());
+      if (2 * bytes > target.backend().free_memory())
+        fail("its {} are more than half of the free memory; --draft self takes it anyway",
+             format_bytes(static_cast<double>(bytes)));
+      neural = make_self_drafter(target, target_tensors);
     }
-    return trained;
+    if (neural && shortens_context(options, target, *neural))
+      fail("its memory would shorten the context; lower --max-model-len to use it");
+    if (neural && neural->name() == "self")
+      notify(fmt::format(
+          "drafting with {} ({}), since it has no trained drafter; `forerun train` makes a faster one",
+          candidate, format_bytes(static_cast<double>(neural->bytes()))));
+    return neural;
   } catch (const Error& error) {
-    if (options.draft != "auto") throw;
-    notify(
-        fmt::format("drafting with lookup alone, since the trained drafter for this model does not fit: {}",
-                    error.what()));
+    notify(fmt::format("drafting with lookup alone, since {} does not fit: {}", candidate, error.what()));
     return nullptr;
   }
 }
 
-std::unique_ptr<Drafter> make_drafter(const Model& target, const EagleModel* trained, bool with_lookup,
-                                      const Limits& limits) {
-  if (limits.drafts.max_nodes == 1) return nullptr;
-  if (trained == nullptr) return std::make_unique<LookupDrafter>(target.backend());
-  return std::make_unique<EagleDrafter>(*trained, sizes_of(limits), with_lookup);
+}  // namespace
+
+std::unique_ptr<DraftModel> DrafterFolder::load(const Model& target, Tensors& target_tensors,
+                                                Precision precision) const {
+  if (const auto* whole = std::get_if<ModelConfig>(&config))
+    return make_model_drafter(
+        target, *whole, *open_stored_tensors(path, Role::kTarget, [](const std::string&) {}), precision);
+  const std::unique_ptr<Tensors> tensors = open_stored_tensors(path, Role::kDrafter, {});
+  if (const auto* block = std::get_if<BlockConfig>(&config))
+    return std::make_unique<BlockModel>(target, target_tensors, *block, *tensors, precision);
+  return std::make_unique<EagleModel>(target, target_tensors, std::get<EagleConfig>(config), *tensors,
+                                      precision);
 }
 
-TreeShape static_tree(const TreeChoices& choices, const EagleModel* trained) {
-  if (!choices.empty() && trained == nullptr)
+std::optional<DrafterFolder> find_drafter(const EngineOptions& options, const Model& target,
+                                          Tensors& target_tensors, const Notify& notify) {
+  if (options.draft == "none" || options.draft == "lookup" || options.draft == "self") return std::nullopt;
+  std::optional<fs::path> folder;
+  if (options.draft == "auto") {
+    folder = find_trained(fingerprint_of(target_tensors, target.config().hidden));
+    if (!folder) return std::nullopt;
+  } else {
+    const fs::path config = fetch(options.draft, options, false) / "config.json";
+    refuse_foreign_block_drafter(read_json(config), config.string());
+    folder = fetch(options.draft, options, true, /*or_torch_archive=*/true);
+  }
+  compare_tokenizers(*folder, options);
+  return DrafterFolder{*folder, read_config(*folder, target.config(), notify)};
+}
+
+std::unique_ptr<DraftModel> load_draft_model(const EngineOptions& options, const Model& target,
+                                             Tensors& target_tensors, const Notify& notify) {
+  if (options.draft_tokens == 0) return nullptr;
+  if (options.draft == "auto") return choose_draft_model(options, target, target_tensors, notify);
+  if (options.draft == "self") return make_self_drafter(target, target_tensors);
+  const std::optional<DrafterFolder> folder = find_drafter(options, target, target_tensors, notify);
+  return folder ? folder->load(target, target_tensors, target.backend().traits().drafters) : nullptr;
+}
+
+std::unique_ptr<Drafter> make_drafter(const Model& target, const DraftModel* neural, bool with_lookup,
+                                      const Limits& limits) {
+  if (limits.drafts.max_nodes == 1) return nullptr;
+  if (neural == nullptr) return std::make_unique<LookupDrafter>(target.backend());
+  return neural->start(Arena(target.backend()), sizes_of(limits), with_lookup);
+}
+
+TreeShape static_tree(const TreeChoices& choices, const DraftModel* neural) {
+  if (!choices.empty() && neural == nullptr)
     fail(
-        "a static tree needs a trained drafter; name one with --draft and allow it --draft-tokens, or leave "
-        "the tree out");
+        "a static tree needs a trained drafter or a model; name one with --draft and allow it "
+        "--draft-tokens, or leave the tree out");
   return shape_from_choices(choices);
 }
 
-std::string drafter_name(const EagleModel* trained, bool with_lookup) {
-  if (trained == nullptr) return "lookup";
-  return fmt::format("{}eagle{}{}", trained->config().is_parallel() ? "p-" : "", trained->config().version,
-                     with_lookup ? "+lookup" : "");
+std::string drafter_name(const DraftModel* neural, bool with_lookup) {
+  return neural == nullptr ? "lookup" : neural->name() + (with_lookup ? "+lookup" : "");
 }
 
 }  // namespace forerun

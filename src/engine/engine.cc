@@ -23,23 +23,26 @@ class Engine::Parts {
         text(folder.path, folder.config.vocabulary, notify),
         tensors(open_stored_tensors(folder.path, Role::kTarget, notify)),
         model(*backend, folder.config, *tensors, notify),
-        trained(load_trained_drafter(options, model, *tensors, notify)),
-        tree(static_tree(options.tree, trained.get())),
-        limits(choose_limits(model, trained.get(), options, notify)),
-        drafter(make_drafter(model, trained.get(), options.with_lookup, limits)),
+        neural(load_draft_model(options, model, *tensors, notify)),
+        tree(static_tree(options.tree, neural.get())),
+        limits(choose_limits(model, neural.get(), options, notify)),
+        drafter(make_drafter(model, neural.get(), options.with_lookup, limits)),
         generator(model, limits, text.eos_tokens(), drafter.get()),
         info{.device = backend->traits().name,
              .hardware = backend->traits().detail,
-             .drafter = drafter ? drafter_name(trained.get(), options.with_lookup) : "none",
+             .drafter = drafter ? drafter_name(neural.get(), options.with_lookup) : "none",
              .max_model_len = limits.max_length,
              .max_batch = limits.max_batch,
              .default_sampling = text.default_sampling(),
-             .samples_by_default = text.samples_by_default()} {}
+             .samples_by_default = text.samples_by_default()} {
+    if (drafter && !neural && !options.with_lookup)
+      notify("--no-lookup is ignored, since lookup is the only drafter");
+  }
 
   // A mis-wired drafter leaves the text right, so nothing else would show it.
   void watch_acceptance(const Progress& progress) {
     constexpr int kRounds = 200;
-    if (!trained || progress.drafted == 0 || drafted_rounds == kRounds) return;
+    if (!neural || progress.drafted == 0 || drafted_rounds == kRounds) return;
     lucky_rounds += progress.picks.size() > 1 ? 1 : 0;
     if (++drafted_rounds == kRounds && lucky_rounds < kRounds / 10) {
       notify(fmt::format("only {} of {} rounds accepted a draft; `forerun inspect` checks the drafter",
@@ -53,7 +56,7 @@ class Engine::Parts {
   ModelText text;
   std::unique_ptr<Tensors> tensors;
   Model model;
-  std::unique_ptr<EagleModel> trained;
+  std::unique_ptr<DraftModel> neural;
   TreeShape tree;
   Limits limits;
   std::unique_ptr<Drafter> drafter;
@@ -87,7 +90,9 @@ RequestId Engine::submit(const Request& request) {
   }
   std::vector<Token> prompt = parts_->text.encode(request.prompt);
   Job job = make_job(prompt, request.sampling, parts_->folder.config.vocabulary, parts_->limits.max_length);
-  job.tree = request.tree.empty() ? parts_->tree : static_tree(request.tree, parts_->trained.get());
+  job.tree = request.tree.empty() ? parts_->tree : static_tree(request.tree, parts_->neural.get());
+  check_range("draft_tokens", request.draft_tokens, 0, kMaxNodes - 1);
+  job.max_nodes = request.draft_tokens.value_or(kMaxNodes - 1) + 1;
   const RequestId id = parts_->generator.add(std::move(job));
   parts_->transcripts.try_emplace(id, std::move(prompt), std::move(detokenizer), request.sampling.stop);
   return id;

@@ -6,8 +6,9 @@ namespace forerun {
 
 Generator::Generator(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens,
                      Drafter* drafter)
-    : scheduler_(limits),
-      rounds_(model, limits, eos_tokens, drafter),
+    : controller_(limits.drafts.hints ? std::make_unique<Controller>(limits) : nullptr),
+      scheduler_(limits, controller_.get()),
+      rounds_(model, limits, eos_tokens, drafter, controller_.get()),
       lookahead_(model.backend().traits().queued ? 1 : 0) {}
 
 StepReport Generator::step() {
@@ -23,7 +24,8 @@ StepReport Generator::step() {
   if (in_flight_.empty()) return report;
 
   const StepPlan& plan = in_flight_.front();
-  const Outcome* outcomes = rounds_.collect();
+  const auto [outcomes, trees, time] = rounds_.collect();
+  if (controller_) controller_->learn(plan, trees, outcomes, time);
   for (int turn = 0; turn < std::ssize(plan.turns); ++turn) {
     const Outcome& outcome = outcomes[turn];
     const std::optional<JobId> id = scheduler_.consume(plan, turn, outcome);

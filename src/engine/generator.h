@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <memory>
 #include <vector>
 
 #include "engine/round.h"
@@ -36,6 +37,7 @@ class Generator {
   const Rounds& rounds() const { return rounds_; }
 
  private:
+  std::unique_ptr<Controller> controller_;  // null for trees of a fixed size
   Scheduler scheduler_;
   Rounds rounds_;
   std::size_t lookahead_;

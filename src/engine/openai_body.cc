@@ -33,7 +33,9 @@ constexpr std::array kRead{"messages"sv,
                            "frequency_penalty"sv,
                            "repetition_penalty"sv,
                            "logit_bias"sv,
-                           "eagle_choices"sv};
+                           "eagle_choices"sv,
+                           "speculative"sv,
+                           "draft_tokens"sv};
 
 // They say how to deliver or file an answer, or ask for what every answer has.
 constexpr std::array kHarmless{"model"sv, "user"sv,     "stream"sv,  "stream_options"sv,
@@ -115,6 +117,7 @@ Request read_openai_body(const Json& body, const SamplingParams& defaults) {
 
   Request request{read_prompt(fields), defaults};
   if (const Json* choices = fields.find("eagle_choices")) request.tree = read_tree_choices(choices->dump());
+  request.draft_tokens = fields.flag("speculative").value_or(true) ? fields.integer("draft_tokens") : 0;
   SamplingParams& params = request.sampling;
   for (const auto& [key, target] : {std::pair{"temperature", &params.temperature},
                                     {"top_p", &params.top_p},

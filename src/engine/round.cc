@@ -1,6 +1,7 @@
 #include "engine/round.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace forerun {
 namespace {
@@ -8,12 +9,6 @@ namespace {
 constexpr std::size_t kMaxGraphs = 512;
 
 enum Stage { kDraft, kForward, kFinish };
-
-// The size of the graph that serves `count` turns or rows.
-int bucket(int count) {
-  if (count <= 2) return count;
-  return round_up(count, count <= 4 ? 4 : count <= 64 ? 8 : count <= 256 ? 32 : 128);
-}
 
 }  // namespace
 
@@ -40,6 +35,7 @@ RoundMemory::RoundMemory(Arena& arena, const Model& model, const Limits& limits,
   grants = arena.span<BlockGrant>(limits.blocks);
   turns = arena.span<Turn>(max_turns);
   trees = arena.span<DraftTree>(max_turns);
+  steering = arena.span<Steering>(1);
   batch = {.runs = arena.span<Run>(max_turns),
            .rows = arena.span<Row>(max_rows),
            .near_cells = arena.table<int>(max_rows, kNearKeys),
@@ -54,15 +50,18 @@ RoundMemory::RoundMemory(Arena& arena, const Model& model, const Limits& limits,
 }
 
 Rounds::Rounds(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens,
-               Drafter* drafter)
+               Drafter* drafter, const Controller* controller)
     : model_(model),
       backend_(model.backend()),
       drafter_(drafter),
+      controller_(controller),
       taps_(drafter != nullptr ? drafter->taps() : Taps()),
       arena_(backend_),
       memory_(arena_, model, limits, eos_tokens) {
   for (Landing& landing : landings_) {
-    landing = {backend_.allocate_download_target(sizeof(Outcome) * limits.max_batch), backend_.make_fence()};
+    landing = {backend_.allocate_download_target(sizeof(Outcome) * limits.max_batch),
+               backend_.allocate_download_target(sizeof(DraftTree) * limits.max_batch),
+               backend_.make_fence()};
   }
 }
 
@@ -71,37 +70,70 @@ void Rounds::replay(GraphKey key, Enqueue enqueue_stage) {
   // Requests that bring trees of their own could otherwise add graphs without end.
   if (graphs_.size() >= kMaxGraphs && !graphs_.contains(key)) graphs_.clear();
   Graph& graph = graphs_[key];
-  if (!graph) graph = backend_.capture(enqueue_stage);
+  if (!graph) {
+    graph = backend_.capture(enqueue_stage);
+    first_typical_ = enqueued_ + 2;
+  }
   graph();
 }
 
 void Rounds::enqueue(const StepPlan& plan) {
   FORERUN_CHECK(enqueued_ - collected_ < kMaxInFlight);
-  const auto turns = static_cast<int>(plan.turns.size());
-  if (backend_.traits().queued && !plan.has_prompts) {
-    const Shape shape{bucket(turns), bucket(plan.max_rows), bucket(plan.max_rows)};
-    apply(plan, shape.turns);
-    replay({kDraft, shape.turns, plan.trees.dynamic_nodes, plan.trees.static_depth, plan.trees.static_width},
-           [&] { draft(shape.turns, plan.trees); });
-    replay({kForward, shape.turns, shape.rows}, [&] { forward(shape); });
-    replay({kFinish, shape.turns, shape.rows}, [&] { finish(shape); });
-  } else {
-    Shape shape{turns, plan.max_rows, plan.max_logit_rows};
-    apply(plan, turns);
-    draft(turns, plan.trees);
-    if (!backend_.traits().queued) shape = {turns, memory_.totals[0].rows, memory_.totals[0].logits};
-    forward(shape);
-    finish(shape);
-  }
-  const Landing& landing = landings_[enqueued_++ % kMaxInFlight];
+  if (enqueued_ == collected_) first_typical_ = std::max(first_typical_, enqueued_ + 1);
+  const RoundTime time = backend_.traits().queued && !plan.has_prompts ? replay_round(plan) : run_round(plan);
+  Landing& landing = landings_[enqueued_++ % kMaxInFlight];
+  const std::size_t turns = plan.turns.size();
+  const std::size_t trees = plan.trees.is_trimmed && plan.trees.has_drafts ? turns : 0;
   backend_.download(landing.outcomes.get(), memory_.outcomes.data, sizeof(Outcome) * turns);
+  if (trees > 0) backend_.download(landing.trees.get(), memory_.trees.data, sizeof(DraftTree) * trees);
+  landing.result = {{static_cast<const Outcome*>(landing.outcomes.get()), turns},
+                    {static_cast<const DraftTree*>(landing.trees.get()), trees},
+                    time};
   landing.arrived->record();
 }
 
-const Outcome* Rounds::collect() {
-  const Landing& landing = landings_[collected_++ % kMaxInFlight];
+RoundTime Rounds::replay_round(const StepPlan& plan) {
+  const Shape shape{bucket(static_cast<int>(plan.turns.size())), bucket(plan.max_rows),
+                    bucket(plan.max_rows)};
+  TreeBounds bounds = plan.trees;
+  bounds.neural_turns = bucket(bounds.neural_turns);
+  apply(plan, shape.turns);
+  replay({kDraft, shape.turns, bounds.has_drafts ? 1 : 0, bounds.neural_turns, bounds.depth, bounds.width},
+         [&] {
+           draft(shape.turns, bounds);
+           size_runs(shape.turns, bounds);
+         });
+  replay({kForward, shape.turns, shape.rows}, [&] { forward(shape); });
+  replay({kFinish, shape.turns, shape.rows}, [&] { finish(shape); });
+  return {.rows = shape.rows};
+}
+
+RoundTime Rounds::run_round(const StepPlan& plan) {
+  const Stopwatch watch;
+  Shape shape{static_cast<int>(plan.turns.size()), plan.max_rows, plan.max_logit_rows};
+  const bool queued = backend_.traits().queued;
+  apply(plan, shape.turns);
+  const DraftWork work = draft(shape.turns, plan.trees);
+  const double draft_seconds = work.turns > 0 ? watch.seconds() : 0;
+  if (!queued && plan.trees.is_trimmed)
+    steer(controller_->rows_for(plan, {memory_.trees.data, plan.turns.size()}));
+  size_runs(shape.turns, plan.trees);
+  if (!queued) shape = {shape.turns, memory_.totals[0].rows, memory_.totals[0].logits};
+  forward(shape);
+  finish(shape);
+  return queued ? RoundTime{} : RoundTime{shape.rows, work, draft_seconds, watch.seconds()};
+}
+
+RoundResult Rounds::collect() {
+  const Landing& landing = landings_[collected_ % kMaxInFlight];
   landing.arrived->wait();
-  return static_cast<const Outcome*>(landing.outcomes.get());
+  RoundResult result = landing.result;
+  if (backend_.traits().queued) {
+    result.time.seconds = std::exchange(since_arrival_, {}).seconds();
+    result.time.is_typical = collected_ >= first_typical_;
+  }
+  ++collected_;
+  return result;
 }
 
 void Rounds::apply(const StepPlan& plan, int turns) {
@@ -122,13 +154,30 @@ void Rounds::apply(const StepPlan& plan, int turns) {
   std::vector<Turn> padded = plan.turns;
   padded.resize(turns);
   upload(backend_, memory_.turns, padded);
+  if (plan.trees.is_trimmed) steer(plan.draft_rows);
+  if (plan.lag > 0) drafter_->catch_up(proposal_for(plan.trees.neural_turns, plan.trees), plan.lag);
 }
 
-void Rounds::draft(int turns, TreeBounds bounds) {
+void Rounds::steer(int draft_rows) {
+  Steering steering = controller_->steering();
+  steering.draft_rows = draft_rows;
+  backend_.upload(memory_.steering.data, &steering, sizeof steering);
+}
+
+Proposal Rounds::proposal_for(int turns, TreeBounds bounds) const {
+  return {memory_.sequences, memory_.turns.first(turns), memory_.trees, memory_.steering, bounds,
+          memory_.cache};
+}
+
+DraftWork Rounds::draft(int turns, TreeBounds bounds) {
+  backend_.run(PlantRoot{memory_.sequences, memory_.turns, memory_.trees}, turns);
+  return bounds.has_drafts ? drafter_->propose(proposal_for(turns, bounds)) : DraftWork{};
+}
+
+void Rounds::size_runs(int turns, TreeBounds bounds) {
   const DeviceSpan<Turn> planned = memory_.turns.first(turns);
   const DeviceSpan<Run> runs = memory_.batch.runs.first(turns);
-  backend_.run(PlantRoot{memory_.sequences, planned, memory_.trees}, turns);
-  if (bounds.has_drafts()) drafter_->propose({memory_.sequences, planned, memory_.trees, bounds});
+  if (bounds.has_drafts && bounds.is_trimmed) backend_.trim({planned, memory_.trees, memory_.steering});
   backend_.run(SizeRun{memory_.sequences, planned, memory_.trees, runs}, turns);
   backend_.run(PlaceRun{runs, memory_.totals}, turns);
 }

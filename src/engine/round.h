@@ -6,9 +6,10 @@
 #include <span>
 
 #include "backend/arena.h"
+#include "base/stopwatch.h"
 #include "draft/drafter.h"
 #include "model/model.h"
-#include "schedule/plan.h"
+#include "schedule/controller.h"
 
 namespace forerun {
 
@@ -23,6 +24,7 @@ struct RoundMemory {
   DeviceSpan<BlockGrant> grants;
   DeviceSpan<Turn> turns;
   DeviceSpan<DraftTree> trees;
+  DeviceSpan<Steering> steering;
   Batch batch;
   DeviceSpan<BatchTotals> totals;
   KvCache cache;
@@ -31,24 +33,32 @@ struct RoundMemory {
   DeviceSpan<Outcome> outcomes;
 };
 
+// A round, back on the host. It lasts until the next enqueue().
+struct RoundResult {
+  std::span<const Outcome> outcomes;
+  std::span<const DraftTree> trees;  // only for the controller
+  RoundTime time;
+};
+
 // Turns plans into ops: draft, forward and finish, back to back, with nothing read back between them.
 class Rounds {
  public:
   static constexpr int kMaxInFlight = 2;
 
-  // `drafter` may be null.
-  Rounds(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens, Drafter* drafter);
+  // `drafter` and `controller` may be null.
+  Rounds(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens, Drafter* drafter,
+         const Controller* controller);
 
   void enqueue(const StepPlan& plan);
-  // Waits for the oldest round in flight. Its outcomes, one for each turn, last until the next enqueue().
-  const Outcome* collect();
+  // Waits for the oldest round in flight.
+  RoundResult collect();
 
   int graphs() const { return static_cast<int>(graphs_.size()); }
   // For tests, which must download from it.
   const RoundMemory& memory() const { return memory_; }
 
  private:
-  using GraphKey = std::array<int, 5>;  // the stage, then the sizes that it depends on
+  using GraphKey = std::array<int, 6>;  // the stage, then the sizes that it depends on
 
   struct Shape {
     int turns;
@@ -59,11 +69,18 @@ class Rounds {
   // Where a round's outcomes reach the host.
   struct Landing {
     Memory outcomes;
+    Memory trees;
     std::unique_ptr<Fence> arrived;
+    RoundResult result;
   };
 
   void apply(const StepPlan& plan, int turns);
-  void draft(int turns, TreeBounds bounds);
+  void steer(int draft_rows);
+  Proposal proposal_for(int turns, TreeBounds bounds) const;
+  DraftWork draft(int turns, TreeBounds bounds);
+  void size_runs(int turns, TreeBounds bounds);
+  RoundTime replay_round(const StepPlan& plan);
+  RoundTime run_round(const StepPlan& plan);
   void forward(Shape shape);
   void finish(Shape shape);
   Batch batch_of(Shape shape) const;
@@ -74,6 +91,7 @@ class Rounds {
   const Model& model_;
   Backend& backend_;
   Drafter* drafter_;
+  const Controller* controller_;
   Taps taps_;
   Arena arena_;
   RoundMemory memory_;
@@ -81,6 +99,9 @@ class Rounds {
   std::array<Landing, kMaxInFlight> landings_;
   std::size_t enqueued_ = 0;
   std::size_t collected_ = 0;
+  // On a queued back end, a round's time is that between its arrival and the one before.
+  Stopwatch since_arrival_;
+  std::size_t first_typical_ = 1;  // the rounds before it waited for the host
 };
 
 }  // namespace forerun

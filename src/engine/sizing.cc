@@ -7,35 +7,40 @@
 #include "backend/cuda/cuda_backend.h"
 #include "base/fail.h"
 #include "base/thread_pool.h"
-#include "draft/eagle_drafter.h"
 #include "engine/round.h"
 
 namespace forerun {
 namespace {
-
-constexpr int kDefaultNodes = 16;
 
 constexpr double kMemoryShare = 0.9;  // the rest is for graphs, text and other programs
 
 // Bounds the memory for logits, and leaves every request of a batch a draft.
 int most_tree_rows(int batch) { return std::max(1024, 2 * batch); }
 
-DraftBudget choose_budget(const BackendTraits& traits, const EngineOptions& options, int batch) {
+DraftBudget choose_budget(const Model& model, const DraftModel* neural, const EngineOptions& options,
+                          int batch) {
   if (options.draft == "none") return {};
-  if (options.draft_tokens) return {*options.draft_tokens + 1, most_tree_rows(batch), most_tree_rows(batch)};
-  // A queued back end pays for the rows that it offers, the others only for those that the drafter takes.
-  if (traits.queued) return {kDefaultNodes, traits.cheap_rows, traits.cheap_rows};
-  return {kDefaultNodes, most_tree_rows(batch), traits.cheap_rows, kCheapNodeChance};
+  DraftBudget budget{kMaxNodes, most_tree_rows(batch), options.draft_tokens.value_or(kMaxNodes - 1) + 1};
+  if (neural != nullptr) budget.drafter = neural->profile();
+  // Only with a neural drafter may a request's static tree be larger than the usual one.
+  if (neural == nullptr) budget.max_nodes = budget.usual_nodes;
+  if (options.draft_tokens) return budget;
+  const ModelConfig& config = model.config();
+  const BackendTraits& traits = model.backend().traits();
+  const double keys = config.token_bytes() / config.step_bytes();
+  budget.hints = {traits.queued, traits.cheap_rows, keys, keys * config.heads.group()};
+  return budget;
 }
 
 }  // namespace
 
-double round_bytes(const Model& model, const EagleModel* trained, Limits limits, int blocks) {
+double round_bytes(const Model& model, const DraftModel* neural, Limits limits, int blocks) {
   limits.blocks = blocks;
   Arena arena = Arena::counting();
   const RoundMemory memory(arena, model, limits, {});
-  if (trained != nullptr) const EagleMemory drafters(arena, *trained, sizes_of(limits));
-  return static_cast<double>(arena.bytes());
+  return static_cast<double>(
+      arena.bytes() +
+      (neural != nullptr ? neural->start(Arena::counting(), sizes_of(limits), false)->bytes() : 0));
 }
 
 void check_range(const char* flag, std::optional<int> value, int least, int most) {
@@ -47,10 +52,13 @@ void check_options(const EngineOptions& options) {
   if (options.device != "auto" && options.device != "cpu" && options.device != "cuda") {
     fail("--device is \"{}\", but must be auto, cpu or cuda", options.device);
   }
-  const bool built_in = options.draft == "auto" || options.draft == "none" || options.draft == "lookup";
+  const bool built_in = options.draft == "auto" || options.draft == "none" || options.draft == "lookup" ||
+                        options.draft == "self";
   if (!built_in && options.draft.find('/') == std::string::npos && !std::filesystem::exists(options.draft)) {
-    fail("--draft is \"{}\", but must be auto, none or lookup, or a drafter's folder or hub id",
-         options.draft);
+    fail(
+        "--draft is \"{}\", but must be auto, none, lookup or self, or the folder or hub id of a drafter or "
+        "a smaller model",
+        options.draft);
   }
   check_range("--draft-tokens", options.draft_tokens, 0, kMaxNodes - 1);
   check_range("--threads", options.threads, 1, 1024);
@@ -71,16 +79,14 @@ std::unique_ptr<Backend> choose_backend(const EngineOptions& options, const Noti
   return make_cpu_backend(threads);
 }
 
-Limits choose_limits(const Model& model, const EagleModel* trained, const EngineOptions& options,
+Limits choose_limits(const Model& model, const DraftModel* neural, const EngineOptions& options,
                      const Notify& notify) {
   const BackendTraits& traits = model.backend().traits();
   const int model_length = model.config().max_length;
   Limits limits{.max_batch = options.max_batch.value_or(traits.max_batch),
                 .max_length = options.max_model_len.value_or(model_length),
                 .prompt_chunk = options.prefill_chunk.value_or(traits.prompt_chunk)};
-  limits.drafts = choose_budget(traits, options, limits.max_batch);
-  // A request's static tree may be larger than the usual one.
-  if (trained != nullptr) limits.drafts.usual_nodes = std::exchange(limits.drafts.max_nodes, kMaxNodes);
+  limits.drafts = choose_budget(model, neural, options, limits.max_batch);
   if (limits.max_length > model_length) {
     fail("--max-model-len is {}, but the model's context has {} tokens; ask for no more", limits.max_length,
          model_length);
@@ -90,8 +96,8 @@ Limits choose_limits(const Model& model, const EagleModel* trained, const Engine
   // The largest draft budget is counted, so that the budget does not decide how long a request may be.
   Limits widest = limits;
   widest.drafts = {kMaxNodes, most_tree_rows(limits.max_batch)};
-  const double fixed = round_bytes(model, trained, widest, 0);
-  const double block_bytes = round_bytes(model, trained, widest, 1) - fixed;
+  const double fixed = round_bytes(model, neural, widest, 0);
+  const double block_bytes = round_bytes(model, neural, widest, 1) - fixed;
   const double fitting = std::min((free - fixed) / block_bytes, double{kMaxCacheTokens} / kBlockTokens);
   const int asked = options.kv_cache_tokens.value_or(options.max_model_len.value_or(kBlockTokens));
   const int needed = ceil_div(asked, kBlockTokens);

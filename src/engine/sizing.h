@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "base/notices.h"
-#include "draft/eagle_model.h"
+#include "draft/draft_model.h"
 #include "forerun/engine.h"
 #include "model/model.h"
 #include "schedule/plan.h"
@@ -13,8 +13,8 @@ namespace forerun {
 
 constexpr int kMaxCacheTokens = 1 << 30;  // a cell is an int
 
-// What the rounds of a generator take, with so many blocks. `trained` may be null.
-double round_bytes(const Model& model, const EagleModel* trained, Limits limits, int blocks);
+// What the rounds of a generator take, with so many blocks. `neural` may be null.
+double round_bytes(const Model& model, const DraftModel* neural, Limits limits, int blocks);
 
 void check_range(const char* flag, std::optional<int> value, int least, int most);
 
@@ -24,7 +24,7 @@ void check_options(const EngineOptions& options);
 std::unique_ptr<Backend> choose_backend(const EngineOptions& options, const Notify& notify);
 
 // Sized for the memory that the model has left free. The length limit does not depend on the drafter.
-Limits choose_limits(const Model& model, const EagleModel* trained, const EngineOptions& options,
+Limits choose_limits(const Model& model, const DraftModel* neural, const EngineOptions& options,
                      const Notify& notify);
 
 }  // namespace forerun

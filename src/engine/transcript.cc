@@ -25,7 +25,11 @@ Update Transcript::add(const Progress& progress, double now) {
   Update update{.id = progress.id};
   std::optional<FinishReason> reason;
   for (std::size_t i = 0; i < progress.picks.size() && !reason; ++i) {
-    if (i > 0) ++stats.accepted;
+    if (i > 0) {
+      ++stats.accepted;
+      if (stats.accepted_by_depth.size() < i) stats.accepted_by_depth.push_back(0);
+      ++stats.accepted_by_depth[i - 1];
+    }
     update.drafted_bytes = update.text.size();
     reason = take(progress.picks[i], i + 1 == progress.picks.size() ? progress.finish : Finish::kNone,
                   update.text);

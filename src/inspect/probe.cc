@@ -33,15 +33,17 @@ std::vector<Token> encode(const ModelText& text, const char* prompt, int vocabul
 
 double Acceptance::tokens_per_round() const { return std::reduce(by_depth.begin(), by_depth.end(), 1.0); }
 
-Acceptance probe(const Model& model, const EagleModel* trained, const ModelText& text) {
+Acceptance probe(const Model& model, const DraftModel* neural, const ModelText& text) {
   const ModelConfig& config = model.config();
   constexpr int kBatch = kPrompts.size();
   constexpr int kRows = kBatch * (kDepth + 1);
   Limits limits{.max_batch = kBatch,
                 .prompt_chunk = model.backend().traits().prompt_chunk,
-                .drafts = {kDepth + 1, kRows, kRows}};
+                .drafts = {.max_nodes = kDepth + 1,
+                           .max_rows = kRows,
+                           .drafter = neural != nullptr ? neural->profile() : DraftProfile{}}};
   std::vector<std::vector<int>> chain;
-  for (int depth = 1; depth <= kDepth && trained != nullptr; ++depth) chain.emplace_back(depth, 0);
+  for (int depth = 1; depth <= kDepth && neural != nullptr; ++depth) chain.emplace_back(depth, 0);
   std::vector<Job> jobs;
   for (const char* prompt : kPrompts) {
     jobs.push_back(make_job(encode(text, prompt, config.vocabulary),
@@ -49,9 +51,9 @@ Acceptance probe(const Model& model, const EagleModel* trained, const ModelText&
     jobs.back().tree = shape_from_choices(chain);
     limits.max_length = std::max(limits.max_length, jobs.back().max_length);
   }
-  limits.blocks = kBatch * (limits.blocks_per_sequence() + 1);
+  limits.blocks = limits.ample_blocks();
 
-  const std::unique_ptr<Drafter> drafter = make_drafter(model, trained, false, limits);
+  const std::unique_ptr<Drafter> drafter = make_drafter(model, neural, false, limits);
   Generator generator(model, limits, text.eos_tokens(), drafter.get());
   for (const Job& job : jobs) generator.add(job);
   Acceptance acceptance{std::vector<double>(kDepth)};

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "draft/eagle_model.h"
+#include "draft/draft_model.h"
 #include "engine/model_text.h"
 
 namespace forerun {
@@ -12,7 +12,7 @@ struct Acceptance {
   double tokens_per_round() const;
 };
 
-// Greedy chains on a few built-in prompts. Without `trained`, lookup's trees.
-Acceptance probe(const Model& model, const EagleModel* trained, const ModelText& text);
+// Greedy chains on a few built-in prompts. Without `neural`, lookup's trees.
+Acceptance probe(const Model& model, const DraftModel* neural, const ModelText& text);
 
 }  // namespace forerun

@@ -133,6 +133,14 @@ std::int64_t ModelConfig::layer_parameters() const {
   return outputs * hidden * std::ssize(layers);
 }
 
+std::string describe(const ModelConfig& config) {
+  const auto sliding =
+      std::ranges::count_if(config.layers, [](const LayerConfig& layer) { return layer.window > 0; });
+  return fmt::format("{} layers ({} sliding), width {}, {} heads of {} on {} KV heads, RoPE base {}",
+                     config.layers.size(), sliding, config.hidden, config.heads.queries, config.heads.width,
+                     config.heads.kv, config.ropes[0].base);
+}
+
 Json text_config_of(const Json& config) {
   Json merged = config;
   if (const auto nested = config.find("text_config"); nested != config.end() && nested->is_object())

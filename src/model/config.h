@@ -34,7 +34,13 @@ struct ModelConfig {
   // Of the layers' matrices, and of one table the size of the head.
   std::int64_t layer_parameters() const;
   std::int64_t head_parameters() const { return std::int64_t{vocabulary} * hidden; }
+  // What a step reads in bf16: of the weights, and of the KV for each token of context.
+  double step_bytes() const { return 2.0 * static_cast<double>(layer_parameters() + head_parameters()); }
+  double token_bytes() const { return 4.0 * heads.kv * heads.width * static_cast<double>(layers.size()); }
 };
+
+// The shape, for people.
+std::string describe(const ModelConfig& config);
 
 // `source` names the config.json in errors.
 ModelConfig read_model_config(const Json& config, const std::string& source);

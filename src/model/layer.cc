@@ -41,24 +41,49 @@ void Layers::fill_rotations(const Batch& batch, const LayerMemory& memory) const
 
 void Layers::run(int index, Matrix stream, const Batch& batch, KvCache cache, const LayerMemory& memory,
                  Matrix input) const {
-  Backend& ops = *backend;
-  const LayerWeights& layer = weights[index];
-  const KvLayer kv = cache.layer(index, config.layers[index].window);
-  const Rotary rotary{memory.rotations[config.layers[index].rope], layer.query_norm, layer.key_norm};
   const Matrix normed = memory.normed.first(stream.rows);
-  const Matrix projected = memory.projected.first(stream.rows);
-  const Matrix queries = memory.queries.first(stream.rows);
-  const Matrix attended = memory.attended.first(stream.rows);
-  const Matrix inner = memory.inner.first(stream.rows);
+  if (input.data == nullptr) backend->rms_norm(stream, weights[index].attention_norm, input = normed, {});
+  attend(index, input, batch, batch, cache, memory, stream, Write::kAdd);
+  backend->rms_norm(stream, weights[index].mlp_norm, normed, {});
+  feed_forward(index, normed, memory, stream, Write::kAdd);
+}
 
-  if (input.data == nullptr) ops.rms_norm(stream, layer.attention_norm, input = normed, {});
-  ops.matmul(input, *layer.qkv, projected, Write::kStore);
-  ops.rotate_and_store(projected, rotary, kv, batch, queries);
-  ops.attend(queries, kv, batch, memory.attention, attended);
-  ops.matmul(attended, *layer.output, stream, Write::kAdd);
-  ops.rms_norm(stream, layer.mlp_norm, normed, {});
-  ops.matmul(normed, *layer.gate_up, inner, Write::kStore);
-  ops.matmul(inner, *layer.down, stream, Write::kAdd);
+void Layers::attend(int index, Matrix input, const Batch& batch, const Batch& seen, KvCache cache,
+                    const LayerMemory& memory, Matrix out, Write write) const {
+  const KvLayer kv = cache.layer(index, config.layers[index].window);
+  const Matrix projected = memory.projected.first(input.rows);
+  const Matrix queries = memory.queries.first(input.rows);
+  const Matrix attended = memory.attended.first(input.rows);
+  backend->matmul(input, *weights[index].qkv, projected, Write::kStore);
+  backend->rotate_and_store(projected, rotary_of(index, memory), kv, batch, queries);
+  backend->attend(queries, kv, seen, memory.attention, attended);
+  backend->matmul(attended, *weights[index].output, out, write);
+}
+
+void Layers::feed_forward(int index, Matrix input, const LayerMemory& memory, Matrix out, Write write) const {
+  const Matrix inner = memory.inner.first(input.rows);
+  backend->matmul(input, *weights[index].gate_up, inner, Write::kStore);
+  backend->matmul(inner, *weights[index].down, out, write);
+}
+
+void Layers::store(int index, Matrix input, const Batch& batch, KvCache cache,
+                   const LayerMemory& memory) const {
+  KvLayer kv = cache.layer(index);
+  kv.heads.queries = 0;
+  const Matrix projected = memory.projected.first(input.rows).columns(0, weights[index].kv->cols);
+  backend->matmul(input, *weights[index].kv, projected, Write::kStore);
+  backend->rotate_and_store(projected, rotary_of(index, memory), kv, batch, memory.queries);
+}
+
+std::size_t Layers::pass_bytes() const {
+  std::size_t bytes = 0;
+  for (const LayerWeights& layer : weights)
+    bytes += layer.qkv->bytes + layer.output->bytes + layer.gate_up->bytes + layer.down->bytes;
+  return bytes;
+}
+
+Rotary Layers::rotary_of(int index, const LayerMemory& memory) const {
+  return {memory.rotations[config.layers[index].rope], weights[index].query_norm, weights[index].key_norm};
 }
 
 }  // namespace forerun

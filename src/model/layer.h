@@ -11,6 +11,7 @@ namespace forerun {
 struct LayerWeights {
   Norm attention_norm;
   std::unique_ptr<Weight> qkv;
+  std::unique_ptr<Weight> kv;  // a drafter's second copy, for rows that are only stored
   Norm query_norm;
   Norm key_norm;
   std::unique_ptr<Weight> output;
@@ -49,6 +50,19 @@ struct Layers {
   // Adds layer `index` to `stream`. Attention reads `input` if there is one, else the normed stream.
   void run(int index, Matrix stream, const Batch& batch, KvCache cache, const LayerMemory& memory,
            Matrix input = {}) const;
+
+  // The halves of a layer, from their normed inputs. `seen` says which keys the batch's rows attend to.
+  void attend(int index, Matrix input, const Batch& batch, const Batch& seen, KvCache cache,
+              const LayerMemory& memory, Matrix out, Write write) const;
+  void feed_forward(int index, Matrix input, const LayerMemory& memory, Matrix out, Write write) const;
+
+  // Stores the rows' keys and values, and computes nothing else.
+  void store(int index, Matrix input, const Batch& batch, KvCache cache, const LayerMemory& memory) const;
+
+  std::size_t pass_bytes() const;  // of the weights that run() reads, in all layers
+
+ private:
+  Rotary rotary_of(int index, const LayerMemory& memory) const;
 };
 
 }  // namespace forerun

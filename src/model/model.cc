@@ -24,11 +24,14 @@ bool same_values(const WeightSource& a, const WeightSource& b) {
 
 }  // namespace
 
-Model::Model(Backend& backend, ModelConfig shape, Tensors& tensors, const Notify& notify)
-    : vectors_(backend), layers_(backend, std::move(shape), vectors_) {
-  WeightLoader loader(layers_, tensors, vectors_);
+Model::Model(Backend& backend, ModelConfig shape, Tensors& tensors, const Notify& notify,
+             const ModelForm& form)
+    : vectors_(backend), layers_(backend, std::move(shape), vectors_), embedding_(form.embedding) {
+  WeightLoader loader(layers_, tensors, vectors_, form.precision);
   const int hidden = config().hidden;
-  load_embedding_and_head(loader, tensors, notify);
+  const int vocabulary = form.vocabulary > 0 ? form.vocabulary : config().vocabulary;
+  load_embedding_and_head(loader, tensors, vocabulary, notify);
+  layers_.config.vocabulary = vocabulary;
   for (std::size_t i = 0; i < layers_.weights.size(); ++i) {
     const std::string prefix = fmt::format("model.layers.{}.", i);
     layers_.weights[i].attention_norm = loader.norm(prefix + "input_layernorm", hidden);
@@ -39,9 +42,10 @@ Model::Model(Backend& backend, ModelConfig shape, Tensors& tensors, const Notify
   if (!head_) head_ = embedding_;
 }
 
-void Model::load_embedding_and_head(WeightLoader& loader, const Tensors& tensors, const Notify& notify) {
+void Model::load_embedding_and_head(WeightLoader& loader, const Tensors& tensors, int vocabulary,
+                                    const Notify& notify) {
   const auto table = [&](const char* module) {
-    return loader.linear({{module, config().vocabulary}}, {config().hidden});
+    return loader.table(module, config().vocabulary, vocabulary, config().hidden);
   };
   const bool tied = config().tied_head;
   const bool has_head = tensors.has("lm_head.weight");
@@ -51,6 +55,7 @@ void Model::load_embedding_and_head(WeightLoader& loader, const Tensors& tensors
         "again");
   const bool only_head = tied && has_head && !tensors.has("model.embed_tokens.weight");
   WeightSource embedding = table(only_head ? "lm_head" : "model.embed_tokens");
+  if (embedding_) return loader.defer(head_, has_head ? table("lm_head") : embedding);
   if (has_head && !only_head) {
     WeightSource head = table("lm_head");
     if (!tied || !same_values(embedding, head)) {

@@ -24,15 +24,24 @@ struct Taps {
   Matrix features;
 };
 
+// How a model that serves as a drafter differs from its files.
+struct ModelForm {
+  Precision precision = Precision::kBf16;
+  int vocabulary = 0;                 // 0 for its own
+  std::shared_ptr<Weight> embedding;  // null for its own
+};
+
 // A decoder of the Llama kind, loaded into one back end.
 class Model {
  public:
-  Model(Backend& backend, ModelConfig config, Tensors& tensors, const Notify& notify);
+  Model(Backend& backend, ModelConfig config, Tensors& tensors, const Notify& notify,
+        const ModelForm& form = {});
 
   Backend& backend() const { return *layers_.backend; }
   const ModelConfig& config() const { return layers_.config; }
 
   std::size_t bytes() const { return bytes_; }
+  std::size_t step_bytes() const { return layers_.pass_bytes() + head_->bytes; }
 
   // What drafters may borrow.
   const std::shared_ptr<Weight>& embedding() const { return embedding_; }
@@ -46,7 +55,8 @@ class Model {
   void forward(const Batch& batch, KvCache cache, const Activations& memory, const Taps& taps) const;
 
  private:
-  void load_embedding_and_head(WeightLoader& loader, const Tensors& tensors, const Notify& notify);
+  void load_embedding_and_head(WeightLoader& loader, const Tensors& tensors, int vocabulary,
+                               const Notify& notify);
 
   Arena vectors_;
   Layers layers_;

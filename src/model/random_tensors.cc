@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "base/random.h"
 #include "model/tensors.h"
@@ -40,6 +41,11 @@ class RandomTensors final : public Tensors {
     std::vector<float> values(size);
     for (int i = 0; i < size; ++i) values[i] = centre + random_fraction(key, i) - 0.5F;
     return values;
+  }
+
+  std::vector<float> array(const std::string& name, const std::vector<std::int64_t>& shape) override {
+    return vector(
+        name, static_cast<int>(std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies())));
   }
 
   std::vector<std::int64_t> integers(const std::string&) override { return {}; }

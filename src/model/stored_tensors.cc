@@ -1,6 +1,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <numeric>
 #include <set>
 #include <span>
 
@@ -42,7 +43,12 @@ class StoredTensors final : public Tensors {
     std::vector<std::int64_t> shape(found == nullptr ? 1 : std::max<std::size_t>(found->shape.size(), 1),
                                     1);  // [1, 1, size] is one too
     shape.back() = size;
-    return read_floats(take(name, shape), 0, size);
+    return array(name, shape);
+  }
+
+  std::vector<float> array(const std::string& name, const std::vector<std::int64_t>& shape) override {
+    return read_floats(take(name, shape), 0,
+                       std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies()));
   }
 
   std::vector<std::int64_t> integers(const std::string& name) override {

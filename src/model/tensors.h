@@ -24,6 +24,7 @@ class Tensors {
   virtual bool has(const std::string& name) const = 0;
   virtual RowReader matrix(const std::string& name, int rows, int cols) = 0;
   virtual std::vector<float> vector(const std::string& name, int size) = 0;
+  virtual std::vector<float> array(const std::string& name, const std::vector<std::int64_t>& shape) = 0;
   virtual std::vector<std::int64_t> integers(const std::string& name) = 0;
   // Call when the model has all it wants.
   virtual void account_for_the_rest() const {}

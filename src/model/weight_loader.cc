@@ -38,7 +38,7 @@ Norm WeightLoader::norm(const std::string& module, int size) {
 
 WeightSource WeightLoader::linear(const std::vector<Part>& parts, const std::vector<int>& inputs,
                                   bool biased) {
-  WeightSource source{.inputs = std::reduce(inputs.begin(), inputs.end())};
+  WeightSource source{.inputs = std::reduce(inputs.begin(), inputs.end()), .precision = precision_};
   std::vector<std::pair<int, RowReader>> readers;
   for (const Part& part : parts) {
     readers.emplace_back(part.outputs, tensors_.matrix(part.module + ".weight", part.outputs, source.inputs));
@@ -57,6 +57,31 @@ WeightSource WeightLoader::linear(const std::vector<Part>& parts, const std::vec
     }
   };
   return pad_inputs(std::move(source), inputs);
+}
+
+WeightSource WeightLoader::fusion(const std::string& module, int outputs, int taps, int width) {
+  WeightSource source = linear({{module, outputs}}, std::vector(taps, width));
+  source.precision = Precision::kBf16;
+  return source;
+}
+
+WeightSource WeightLoader::table(const std::string& module, int stored, int wanted, int width) {
+  WeightSource source = linear({{module, stored}}, {width});
+  source.outputs = wanted;
+  if (wanted <= stored) return source;
+  source.read = [=, read = source.read](int first, int count, Bf16* rows) {
+    std::fill_n(rows, std::size_t{1} * count * width, Bf16{});
+    if (first < stored) read(first, std::min(count, stored - first), rows);
+  };
+  return source;
+}
+
+void WeightLoader::keys_and_values(const std::string& prefix, const std::vector<int>& inputs,
+                                   LayerWeights& layer) {
+  const ModelConfig& config = layers_.config;
+  const int width = config.heads.kv * config.heads.width;
+  defer(layer.kv, linear({{prefix + "self_attn.k_proj", width}, {prefix + "self_attn.v_proj", width}}, inputs,
+                         config.qkv_bias));
 }
 
 void WeightLoader::layer(const std::string& prefix, const std::vector<int>& attention_inputs,

@@ -19,8 +19,10 @@ class WeightLoader {
     int outputs;
   };
 
-  WeightLoader(const Layers& layers, Tensors& tensors, Arena& vectors)
-      : layers_(layers), tensors_(tensors), vectors_(vectors) {}
+  WeightLoader(const Layers& layers, Tensors& tensors, Arena& vectors, Precision precision)
+      : layers_(layers), tensors_(tensors), vectors_(vectors), precision_(precision) {}
+
+  Precision precision() const { return precision_; }
 
   Norm norm(const std::string& module, int size);
 
@@ -28,12 +30,22 @@ class WeightLoader {
   // side, which the result takes each padded like a matrix row.
   WeightSource linear(const std::vector<Part>& parts, const std::vector<int>& inputs, bool biased = false);
 
-  // All of a layer but its attention_norm.
+  // Takes several of the target's streams. It is never quantised: their outliers would drown their
+  // neighbours.
+  WeightSource fusion(const std::string& module, int outputs, int taps, int width);
+
+  // A row for each token. Vocabularies may differ in their padding, so `wanted` rows are made of the stored
+  // ones: the last are dropped, or zeros follow them.
+  WeightSource table(const std::string& module, int stored, int wanted, int width);
+
+  // All of a layer but its attention_norm and kv.
   void layer(const std::string& prefix, const std::vector<int>& attention_inputs, LayerWeights& layer);
+
+  void keys_and_values(const std::string& prefix, const std::vector<int>& inputs, LayerWeights& layer);
 
   template <class Handle>
   void defer(Handle& handle, WeightSource source) {
-    bytes_ += sizeof(Bf16) * source.outputs * source.inputs;
+    bytes_ += source.bytes();
     deferred_.emplace_back(
         [this, &handle, source = std::move(source)] { handle = layers_.backend->pack(source); });
   }
@@ -45,6 +57,7 @@ class WeightLoader {
   const Layers& layers_;
   Tensors& tensors_;
   Arena& vectors_;
+  Precision precision_;
   std::vector<std::function<void()>> deferred_;
   std::size_t bytes_ = 0;
 };

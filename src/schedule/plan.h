@@ -1,20 +1,41 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "step/batch.h"
+#include "step/draft_profile.h"
 #include "step/tree_shape.h"
 
 namespace forerun {
 
-// How many rows the trees of a round may have, their roots included. Each request gets an equal share.
+constexpr int kDynamicWidth = 8;  // the most nodes that a neural drafter runs for a dynamic tree at a level
+
+// The size of the graph that serves `count` turns or rows on a queued back end.
+constexpr int bucket(int count) {
+  if (count <= 2) return count;
+  return round_up(count, count <= 4 ? 4 : count <= 64 ? 8 : count <= 256 ? 32 : 128);
+}
+
+// What the controller guesses costs from, until it has measured them.
+struct CostHints {
+  bool queued = false;
+  int cheap_rows = 1;
+  // For a token of context: the bytes of its KV over those of the weights, and the same for a row's
+  // arithmetic.
+  double keys = 0;
+  double scores = 0;
+};
+
+// How many rows the trees of a round may have, their roots included.
 struct DraftBudget {
-  int max_nodes = 1;   // for one request
-  int max_rows = 0;    // for all
-  int cheap_rows = 0;  // for all; see Turn::cheap_nodes
-  float cheap_chance = 0;
+  int max_nodes = 1;            // for one request
+  int max_rows = 0;             // for all
   int usual_nodes = kMaxNodes;  // for a request without a static tree, if that is less than max_nodes
+  DraftProfile drafter;
+  // With these, the controller sizes each round. Without, each request gets an equal share of the rows.
+  std::optional<CostHints> hints;
 };
 
 struct Limits {
@@ -28,7 +49,11 @@ struct Limits {
     return greater(max_batch, lesser(max_batch * drafts.max_nodes, drafts.max_rows));
   }
   // A tree's nodes lie side by side, so their indices can pass the last position.
-  int blocks_per_sequence() const { return ceil_div(max_length + drafts.max_nodes, kBlockTokens); }
+  int blocks_per_sequence() const {
+    return ceil_div(max_length + greater(drafts.max_nodes, drafts.drafter.scratch_cells), kBlockTokens);
+  }
+  // So that no request ever waits for one.
+  int ample_blocks() const { return max_batch * (blocks_per_sequence() + 1); }
 };
 
 using JobId = std::int64_t;
@@ -41,12 +66,34 @@ struct Job {
   Sampling sampling;
   std::vector<TokenBias> biases;
   TreeShape tree;
+  int max_nodes = kMaxNodes;  // the request's own cap
 };
 
 struct Admission {
   JobId id;
   int slot;
   const Job* job;  // valid until the scheduler's next call
+};
+
+// What a round has to do, before its trees are sized.
+struct Load {
+  int turns = 0;       // that decode
+  int drafting = 0;    // those of them that may have a dynamic tree
+  int prompts = 0;     // running requests that do not decode yet
+  int other_rows = 0;  // of prompts and static trees
+  double context = 0;  // the mean over the turns
+  double lag = 0;      // likewise: the tokens that a neural drafter would have to read first
+};
+
+// For a round's dynamic trees.
+struct Sizing {
+  int nodes = 1;          // the most for one turn
+  int draft_rows = 0;     // the most for all, without their roots
+  int neural_turns = 0;   // the most that the neural drafter works on
+  float least_trust = 0;  // of those
+  int depth = 0;          // these three as in TreeBounds
+  int width = 0;
+  float shoot_chance = 0;
 };
 
 struct StepPlan {
@@ -58,6 +105,9 @@ struct StepPlan {
   int max_logit_rows = 0;
   bool has_prompts = false;
   TreeBounds trees;
+  Load load;
+  int draft_rows = 0;  // see Steering
+  int lag = 0;         // tokens that the neural drafter must read first
 };
 
 }  // namespace forerun

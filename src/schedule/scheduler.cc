@@ -5,8 +5,8 @@
 
 namespace forerun {
 
-Scheduler::Scheduler(const Limits& limits)
-    : limits_(limits), slots_(limits.max_batch), blocks_(limits.blocks) {
+Scheduler::Scheduler(const Limits& limits, Controller* controller)
+    : limits_(limits), controller_(controller), slots_(limits.max_batch), blocks_(limits.blocks) {
   FORERUN_CHECK(limits.blocks >= ceil_div(limits.max_length, kBlockTokens));  // so the oldest job always ends
   running_.reserve(limits.max_batch);                                         // admissions point into it
 }
@@ -41,6 +41,7 @@ std::optional<JobId> Scheduler::consume(const StepPlan& plan, int index, const O
   const JobId id = entry->id;
   for (int i = 0; i < outcome.count; ++i) entry->job.tokens.push_back(outcome.picks[i].token);
   if (outcome.count > 0) {
+    if (!plan.turns[index].neural && plan.turns[index].prompt_rows == 0) entry->lag += outcome.count;
     entry->least_in_flight -= 1;
     entry->most_in_flight -= plan.turns[index].max_nodes;
   }
@@ -82,34 +83,107 @@ bool Scheduler::make_room_for_roots(StepPlan& plan) {
   return preemptions_ == preempted_before;
 }
 
-void Scheduler::plan_trees(StepPlan& plan) {
-  const auto decoding = static_cast<int>(std::ranges::count_if(running_, &Entry::decodes));
-  // Once the roots alone fill the cheap rows, a draft costs as much as the token that it may save.
-  const float load = std::min(
-      static_cast<float>(decoding) / static_cast<float>(std::max(limits_.drafts.cheap_rows, 1)), 1.0F);
-  for (Entry& entry : running_) {
-    if (!entry.decodes()) continue;
-    const int root = entry.last_root_index();
-    const TreeShape& shape = entry.job.tree;
-    const int wanted = shape.size > 0 ? std::min(shape.size, limits_.drafts.max_nodes) : max_nodes_;
-    const int share = std::clamp(limits_.drafts.max_rows / decoding, 1, wanted);
-    const int nodes = reserve(entry, root + share, plan)
-                          ? share
-                          : static_cast<int>(entry.blocks.size()) * kBlockTokens - root;
-    plan.turns.push_back({.slot = entry.slot,
-                          .cheap_nodes = std::clamp(limits_.drafts.cheap_rows / decoding, 1, nodes),
-                          .max_nodes = nodes,
-                          .cheap_chance = limits_.drafts.cheap_chance,
-                          .costly_chance = 0.25F + 0.6F * load});
-    plan.tickets.push_back(entry.ticket);
-    plan.max_rows += nodes;
-    plan.max_logit_rows += nodes;
-    if (shape.size == 0) plan.trees.dynamic_nodes = std::max(plan.trees.dynamic_nodes, share);
-    plan.trees.static_depth = std::max(plan.trees.static_depth, std::min(shape.depth, share - 1));
-    plan.trees.static_width = std::max(plan.trees.static_width, shape.width);
-    entry.least_in_flight += 1;
-    entry.most_in_flight += nodes;
+int Scheduler::static_nodes(const Entry& entry, int turns) const {
+  return std::clamp(limits_.drafts.max_rows / turns, 1,
+                    std::min({entry.job.tree.size, entry.job.max_nodes, max_nodes_}));
+}
+
+Load Scheduler::load_of(const std::vector<Entry*>& decoding) const {
+  Load load{.turns = static_cast<int>(decoding.size())};
+  int prompt_rows = waiting_.empty() || slots_.free() == 0 ? 0 : waiting_.front().length();
+  for (const Entry& entry : running_) {
+    load.prompts += entry.prompt_left > 0 ? 1 : 0;
+    prompt_rows = std::min(prompt_rows + entry.prompt_left, limits_.prompt_chunk);
   }
+  load.other_rows = prompt_rows;
+  for (const Entry* entry : decoding) {
+    if (entry->is_static()) load.other_rows += static_nodes(*entry, load.turns) - 1;
+    if (!entry->is_static() && entry->job.max_nodes > 1) ++load.drafting;
+    load.context += static_cast<double>(entry->length()) / load.turns;
+    if (limits_.drafts.drafter.lags) load.lag += static_cast<double>(entry->lag) / load.turns;
+  }
+  return load;
+}
+
+Sizing Scheduler::fixed_sizing(int turns) const {
+  const DraftProfile& drafter = limits_.drafts.drafter;
+  const int nodes =
+      std::clamp(limits_.drafts.max_rows / turns, 1, std::min(max_nodes_, limits_.drafts.usual_nodes));
+  return {.nodes = nodes,
+          .draft_rows = (nodes - 1) * turns,
+          .neural_turns = turns,
+          .depth = std::min(drafter.usual_depth, nodes - 1),
+          .width = std::clamp(nodes / 4, 1, kDynamicWidth),
+          .shoot_chance = drafter.usual_shoot_chance};
+}
+
+// The turns that the neural drafter works on come first, so that it runs no rows for the others.
+void Scheduler::plan_trees(StepPlan& plan) {
+  std::vector<Entry*> decoding;
+  for (Entry& entry : running_) {
+    if (entry.decodes()) decoding.push_back(&entry);
+  }
+  if (decoding.empty()) return;
+  const int turns = (plan.load = load_of(decoding)).turns;
+  const Sizing sizing = controller_ != nullptr ? controller_->plan(plan.load) : fixed_sizing(turns);
+  if (sizing.depth > 0 && sizing.neural_turns < plan.load.drafting) {
+    probed_ = (probed_ + sizing.neural_turns) % decoding.size();
+    std::ranges::rotate(decoding, decoding.begin() + static_cast<std::ptrdiff_t>(probed_));
+  }
+
+  plan.trees = {.is_trimmed = controller_ != nullptr, .shoot_chance = sizing.shoot_chance};
+  const auto widen = [&](int depth, int width) {
+    plan.trees.depth = std::max(plan.trees.depth, depth);
+    plan.trees.width = std::max(plan.trees.width, width);
+  };
+  const auto dynamic_nodes = [&](const Entry& entry) {
+    return std::min({sizing.nodes, entry.job.max_nodes, max_nodes_});
+  };
+  std::vector<Entry*> others;
+  int neural_left = sizing.depth > 0 ? sizing.neural_turns : 0;
+  int static_rows = 0;
+  for (Entry* entry : decoding) {
+    if (entry->is_static()) {
+      const int nodes = static_nodes(*entry, turns);
+      add_tree(*entry, nodes, nodes > 1, plan);
+      widen(std::min(entry->job.tree.depth, nodes - 1), entry->job.tree.width);
+      static_rows += plan.turns.back().max_nodes - 1;
+    } else if (neural_left > 0 && dynamic_nodes(*entry) > 1 &&
+               (controller_ == nullptr || controller_->trust(entry->slot) >= sizing.least_trust)) {
+      --neural_left;
+      add_tree(*entry, dynamic_nodes(*entry), true, plan);
+      widen(sizing.depth, sizing.width);
+    } else {
+      others.push_back(entry);
+    }
+  }
+  for (Entry* entry : others) add_tree(*entry, dynamic_nodes(*entry), false, plan);
+
+  const int fixed_rows = turns + static_rows;
+  plan.draft_rows =
+      std::min({sizing.draft_rows, plan.max_rows - fixed_rows, limits_.max_tree_rows() - fixed_rows});
+  plan.max_rows = plan.max_logit_rows = fixed_rows + plan.draft_rows;
+}
+
+// If blocks are short, the tree gets the cells that its request has.
+void Scheduler::add_tree(Entry& entry, int wanted, bool neural, StepPlan& plan) {
+  const int root = entry.last_root_index();
+  const int scratch = neural ? limits_.drafts.drafter.scratch_cells : 0;
+  reserve(entry, root + std::max(wanted, scratch), plan);
+  const int cells = static_cast<int>(entry.blocks.size()) * kBlockTokens - root;
+  const Turn turn{.slot = entry.slot,
+                  .max_nodes = std::min(wanted, cells),
+                  .neural = neural && cells >= std::max(scratch, 2),
+                  .is_static = entry.is_static(),
+                  .trust = controller_ != nullptr ? controller_->trust(entry.slot) : 1};
+  plan.turns.push_back(turn);
+  plan.tickets.push_back(entry.ticket);
+  plan.max_rows += turn.max_nodes;
+  plan.trees.has_drafts |= turn.max_nodes > 1;
+  if (turn.neural) plan.trees.neural_turns = static_cast<int>(plan.turns.size());
+  if (turn.neural && limits_.drafts.drafter.lags) plan.lag += std::exchange(entry.lag, 0);
+  entry.least_in_flight += 1;
+  entry.most_in_flight += turn.max_nodes;
 }
 
 void Scheduler::plan_prompts(StepPlan& plan, bool may_admit) {
@@ -139,7 +213,8 @@ bool Scheduler::admit_next(StepPlan& plan) {
   waiting_.pop_front();
   entry.ticket = next_ticket_++;
   entry.slot = slots_.take();
-  entry.prompt_left = entry.length();
+  entry.prompt_left = entry.lag = entry.length();
+  if (controller_ != nullptr) controller_->admit(entry.slot);
   reserve(entry, entry.length(), plan);
   plan.admissions.push_back({entry.id, entry.slot, &entry.job});
   return true;

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "schedule/block_pool.h"
-#include "schedule/plan.h"
+#include "schedule/controller.h"
 
 namespace forerun {
 
@@ -14,7 +14,8 @@ namespace forerun {
 // given away while an earlier round still names it is not touched before that round ends.
 class Scheduler {
  public:
-  explicit Scheduler(const Limits& limits);
+  // `controller` is null for trees of a fixed size.
+  explicit Scheduler(const Limits& limits, Controller* controller = nullptr);
 
   JobId add(Job job);
   void cancel(JobId id);
@@ -44,9 +45,11 @@ class Scheduler {
     int prompt_left = 0;      // rows that no plan has yet
     int least_in_flight = 0;  // tokens that planned rounds will give
     int most_in_flight = 0;
+    int lag = 0;  // confirmed tokens that the neural drafter has not been asked to read
 
     int length() const { return static_cast<int>(job.tokens.size()); }
     bool decodes() const { return prompt_left == 0 && length() + least_in_flight < job.max_length; }
+    bool is_static() const { return job.tree.size > 0; }
     // A bound on the index of the next tree's root.
     int last_root_index() const { return lesser(length() + most_in_flight, job.max_length - 1) - 1; }
   };
@@ -54,12 +57,17 @@ class Scheduler {
   bool reserve(Entry& entry, int cells, StepPlan& plan);
   void release(Entry& entry);
   bool make_room_for_roots(StepPlan& plan);
+  Load load_of(const std::vector<Entry*>& decoding) const;
+  Sizing fixed_sizing(int turns) const;
+  int static_nodes(const Entry& entry, int turns) const;
   void plan_trees(StepPlan& plan);
+  void add_tree(Entry& entry, int wanted, bool neural, StepPlan& plan);
   void plan_prompts(StepPlan& plan, bool may_admit);
   bool admit_next(StepPlan& plan);
 
   Limits limits_;
-  int max_nodes_ = lesser(limits_.drafts.max_nodes, limits_.drafts.usual_nodes);
+  Controller* controller_;
+  int max_nodes_ = limits_.drafts.max_nodes;
   BlockPool slots_;
   BlockPool blocks_;
   std::deque<Entry> waiting_;
@@ -67,6 +75,7 @@ class Scheduler {
   JobId next_id_ = 0;
   std::int64_t next_ticket_ = 0;
   int preemptions_ = 0;
+  std::size_t probed_ = 0;  // requests take turns at being probed
 };
 
 }  // namespace forerun

@@ -12,10 +12,10 @@ namespace forerun {
 struct Turn {
   int slot = -1;        // -1 pads a graph's batch
   int prompt_rows = 0;  // 0 for a tree
-  int cheap_nodes = 1;  // up to here a node costs little; beyond, it must be likely to pay
   int max_nodes = 1;
-  float cheap_chance = 0;   // the least that pays for a neural drafter's cheap node
-  float costly_chance = 1;  // and for any other
+  bool neural = false;     // the neural drafter works on it
+  bool is_static = false;  // its tree has the request's shape, and is never trimmed
+  float trust = 1;         // the neural drafter's guesses come true so much more often here than elsewhere
 };
 
 struct BlockGrant {
@@ -39,7 +39,10 @@ struct Row {
   Token token;
   int position;
   int cell;
-  int run;  // -1 pads a graph's rows: nothing is stored for them, and what they compute means nothing
+  int run;         // -1 pads a graph's rows: nothing is stored for them, and what they compute means nothing
+  int extra_keys;  // a sliding window reaches so much further back
+
+  HOST_DEVICE int window_end() const { return position - extra_keys; }
 };
 
 // What one forward pass works on. The spans' sizes are the host's, the contents the device's.
@@ -50,6 +53,15 @@ struct Batch {
   DeviceSpan<int> logit_rows;   // the row behind each row of logits; -1 for padding
   DeviceTable<int> blocks;      // by slot
 };
+
+// Lays out a row whose keys all lie at the indices of their positions.
+HOST_DEVICE inline void lay_out_in_line(const Batch& batch, int row, int run, int slot, int position,
+                                        Token token) {
+  const DeviceSpan<int> blocks = batch.blocks[slot];
+  batch.rows[row] = {token, position, cell_of(blocks, position), run};
+  for (int j = 0, index = position - kNearKeys + 1; j < kNearKeys; ++j, ++index)
+    batch.near_cells[row][j] = index >= 0 ? cell_of(blocks, index) : -1;
+}
 
 // The rows that are in use, which only the device knows.
 struct BatchTotals {

@@ -4,6 +4,7 @@
 
 #include "base/host_device.h"
 #include "forerun/token.h"
+#include "step/steering.h"
 
 namespace forerun {
 
@@ -16,15 +17,20 @@ constexpr int kNearKeys = 16;
 // cached + i and rotated for position cached + depth[i].
 struct DraftTree {
   int size;
-  int max_size;   // the rows that this round has for it
-  int max_depth;  // deeper nodes would give tokens past the request's limit
+  int trimmed;     // so many nodes after those were drafted, but got no row
+  bool consulted;  // a neural drafter guessed at the root
+  int max_size;    // the cells that this round has for it
+  int max_depth;   // deeper nodes would give tokens past the request's limit
   Token token[kMaxNodes];
   float score[kMaxNodes];  // the drafter's estimate that the node is accepted
   std::int8_t parent[kMaxNodes];
   std::int8_t depth[kMaxNodes];
+  Clues clues[kMaxNodes];
 
   HOST_DEVICE void plant(Token root, int size_limit, int depth_limit) {
     size = 1;
+    trimmed = 0;
+    consulted = false;
     max_size = size_limit;
     max_depth = depth_limit;
     token[0] = root;
@@ -35,8 +41,9 @@ struct DraftTree {
 
   HOST_DEVICE bool can_grow(int node) const { return size < max_size && depth[node] < max_depth; }
 
-  HOST_DEVICE int add_child(int node, Token guess, float chance) {
+  HOST_DEVICE int add_child(int node, Token guess, float chance, Clues said = {}) {
     token[size] = guess;
+    clues[size] = said;
     score[size] = chance;
     parent[size] = static_cast<std::int8_t>(node);
     depth[size] = static_cast<std::int8_t>(depth[node] + 1);
@@ -75,15 +82,17 @@ struct DraftTree {
     }
     for (int node = tip; node > 0; node = old.parent[node]) renamed[node] = old.depth[node];
     size = 1;
+    trimmed = 0;
     for (int node = 1; node < old.size; ++node) {
-      if (renamed[node] > 0) add_child(size - 1, old.token[node], old.score[node]);
+      if (renamed[node] > 0) add_child(size - 1, old.token[node], old.score[node], old.clues[node]);
     }
     std::int8_t off_trunk[kMaxNodes] = {};  // by new number
     for (int node = 1; node < old.size; ++node) {
       const int above = renamed[old.parent[node]];
       if (renamed[node] > 0 || above < 0 || off_trunk[above] == kNearKeys) continue;
       off_trunk[size] = static_cast<std::int8_t>(off_trunk[above] + 1);
-      renamed[node] = static_cast<std::int8_t>(add_child(above, old.token[node], old.score[node]));
+      renamed[node] =
+          static_cast<std::int8_t>(add_child(above, old.token[node], old.score[node], old.clues[node]));
     }
   }
 };

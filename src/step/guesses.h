@@ -21,10 +21,22 @@ struct Guess {
 
 struct GuessJob {
   Sequences sequences;
-  Batch batch;  // a row at position p predicts the token at p + 2
+  Batch batch;
   Matrix logits;
   DeviceSpan<Token> tokens;    // the target's id for each column
   DeviceTable<Guess> guesses;  // by row, best first
+  int ahead = 2;               // a row at position p predicts the token at p + ahead
+
+  // Each may be left out.
+  DeviceSpan<int> logit_rows;  // for each row; -1 if it has no logits
+  Matrix biases;               // by row; gets the sum with the logits
+  int candidates = 0;          // with biases: only so many of the best logits stay
+  Matrix confidences;          // by row: the logit of a factor on all its chances
+
+  HOST_DEVICE int logit_row(int row) const { return logit_rows.data != nullptr ? logit_rows[row] : row; }
+  HOST_DEVICE float confidence(int row) const {
+    return confidences.data != nullptr ? 1 / (1 + expf(-confidences.row<float>(row)[0])) : 1;
+  }
 };
 
 // What a team shares while it works on one row.
@@ -33,7 +45,26 @@ struct GuessList {
   std::uint32_t size;
   int column[kRoom];
   float weight[kRoom];
+  Histogram histogram;
 };
+
+template <class Team>
+HOST_DEVICE const float* add_bias(Team& team, const GuessJob& job, int row, Histogram& shared) {
+  const float* logits = job.logits.row<float>(job.logit_row(row));
+  if (job.biases.data == nullptr) return logits;
+  const int size = job.logits.cols;
+  float* sums = job.biases.row<float>(row);
+  for (int column = team.rank(); column < size; column += team.size()) sums[column] += logits[column];
+  if (job.candidates > 0) {
+    const Ranking ranking{logits, size, logits[team.summarize(logits, size).best], 1};
+    const std::uint64_t limit = find_threshold(team, ranking, ~std::uint64_t{0}, {job.candidates, 0}, shared);
+    for (int column = team.rank(); column < size; column += team.size()) {
+      if (!(ranking.gap(column) < kMaxGap) || ranking.key(column) > limit) sums[column] = -INFINITY;
+    }
+  }
+  team.sync();
+  return sums;
+}
 
 // A sampled request's likely tokens get the noise that the target will add to them, so that the guess is the
 // token that it would pick if it agreed with the drafter. The others keep their share of the probability.
@@ -42,10 +73,11 @@ HOST_DEVICE void guess_at(Team& team, const GuessJob& job, int row, GuessList& l
   const Row info = job.batch.rows[row];
   if (info.run < 0) return;
   const Sampling& sampling = job.sequences.slots[job.batch.runs[info.run].slot].sampling;
-  const float* logits = job.logits.row<float>(row);
   const DeviceSpan<Guess> guesses = job.guesses[row];
   if (team.rank() == 0) list.size = 0;
   for (int i = team.rank(); i < guesses.size; i += team.size()) guesses[i] = {0, 0};
+  if (job.logit_row(row) < 0) return;
+  const float* logits = add_bias(team, job, row, list.histogram);
   const LogitSummary summary = team.summarize(logits, job.logits.cols);
   const float top = logits[summary.best];
   const float floor = lesser(top + summary.log_sum - logf(kRarestGuess), top);
@@ -57,7 +89,7 @@ HOST_DEVICE void guess_at(Team& team, const GuessJob& job, int row, GuessList& l
   team.sync();
 
   const int size = lesser<int>(static_cast<int>(list.size), GuessList::kRoom);
-  const std::uint64_t key = noise_key(sampling.seed, info.position + 2);
+  const std::uint64_t key = noise_key(sampling.seed, info.position + job.ahead);
   const float noise = lesser(sampling.temperature, kMaxGuessNoise);
   for (int i = team.rank(); i < size; i += team.size()) {
     const Token token = job.tokens[list.column[i]];
@@ -76,7 +108,8 @@ HOST_DEVICE void guess_at(Team& team, const GuessJob& job, int row, GuessList& l
       listed += expf(logits[list.column[j]] - top - summary.log_sum);
       total += expf(list.weight[j] - list.weight[i]);
     }
-    guesses[rank] = {job.tokens[list.column[i]], lesser(static_cast<float>(listed / total), 1.0F)};
+    guesses[rank] = {job.tokens[list.column[i]],
+                     lesser(static_cast<float>(listed / total), 1.0F) * job.confidence(row)};
   }
 }
 

@@ -8,12 +8,13 @@ namespace forerun {
 constexpr int kMaxMatches = 8;
 constexpr int kMaxMatchLength = 32;  // a longer match says no more about what comes next
 
-constexpr float kCheapNodeChance = 0.1F;  // the least that pays for one of a turn's cheap nodes
+constexpr float kRarestCopy = 0.1F;  // less likely nodes are left out
 
 struct LookupJob {
   Sequences sequences;
   DeviceSpan<Turn> turns;
   DeviceSpan<DraftTree> trees;
+  DeviceSpan<Steering> steering;
 };
 
 // What a team shares while it works on one turn.
@@ -23,6 +24,7 @@ struct Matches {
   Token following[kMaxMatches][kMaxNodes];
   int node[kMaxMatches];  // how far down the tree each match has been followed
   float chance[kMaxMatches];
+  Clues clues[kMaxMatches];
   DraftTree tree;
 };
 
@@ -60,7 +62,7 @@ HOST_DEVICE void find_matches(Team& team, DeviceSpan<Token> text, Matches& match
 
 // For the matches that stand at `node`: the chance that each one's next token is accepted. They vote, a
 // longer match with more weight.
-HOST_DEVICE inline void rate_guesses(Matches& matches, int node) {
+HOST_DEVICE inline void rate_guesses(Matches& matches, int node, const Steering& steering) {
   const int depth = matches.tree.depth[node];
   for (int i = 0; i < matches.count; ++i) {
     if (matches.node[i] != node) continue;
@@ -72,26 +74,31 @@ HOST_DEVICE inline void rate_guesses(Matches& matches, int node) {
       all_votes += length * length * length;
       if (matches.following[j][depth] == matches.following[i][depth]) votes += length * length * length;
     }
-    const float chance =
-        matches.tree.score[node] * chance_to_continue(matches.length[i] + depth) * votes / all_votes;
-    matches.chance[i] = depth < matches.tree.max_depth ? chance : 0;
+    const float claimed = chance_to_continue(matches.length[i] + depth) * votes / all_votes;
+    const float above = matches.tree.score[node];
+    matches.clues[i] = {Clues::of(claimed), 0};
+    // The claim decides, so that guesses which have been failing stay in sight and can win their standing
+    // back.
+    const bool stays = depth < matches.tree.max_depth && above * claimed >= kRarestCopy;
+    matches.chance[i] = stays ? above * steering.chance(claimed, matches.clues[i]) : 0;
   }
 }
 
-// Adds the likeliest guess again and again, while it pays.
-HOST_DEVICE inline void grow_from_matches(Matches& matches, Turn turn) {
+// Adds the likeliest guess again and again.
+HOST_DEVICE inline void grow_from_matches(Matches& matches, const Steering& steering) {
   DraftTree& tree = matches.tree;
   for (int i = 0; i < matches.count; ++i) matches.node[i] = 0;
   while (matches.count > 0 && tree.size < tree.max_size) {
-    rate_guesses(matches, tree.size - 1);
+    rate_guesses(matches, tree.size - 1, steering);
     int best = 0;
     for (int i = 1; i < matches.count; ++i) {
       if (matches.chance[i] > matches.chance[best]) best = i;
     }
-    if (matches.chance[best] < (tree.size < turn.cheap_nodes ? kCheapNodeChance : turn.costly_chance)) return;
+    if (matches.chance[best] <= 0) return;
     const int parent = matches.node[best];
     const int depth = tree.depth[parent];
-    const int child = tree.add_child(parent, matches.following[best][depth], matches.chance[best]);
+    const int child =
+        tree.add_child(parent, matches.following[best][depth], matches.chance[best], matches.clues[best]);
     for (int i = 0; i < matches.count; ++i) {
       if (matches.node[i] == parent && matches.following[i][depth] == tree.token[child])
         matches.node[i] = child;
@@ -107,7 +114,7 @@ HOST_DEVICE void look_up(Team& team, const LookupJob& job, int turn, Matches& ma
   if (team.rank() != 0) return;
   const DraftTree& planted = job.trees[turn];
   matches.tree.plant(planted.token[0], planted.max_size, planted.max_depth);
-  grow_from_matches(matches, job.turns[turn]);
+  grow_from_matches(matches, job.steering[0]);
   if (matches.tree.size > 1) job.trees[turn] = matches.tree;
 }
 

@@ -18,17 +18,14 @@ struct LayOutMasks {
   HOST_DEVICE void operator()(int row) const {
     const int turn = row / steps;
     const int step = row % steps;
-    const int rows = greater(lesser(steps, lesser(trees[turn].max_size - 1, trees[turn].max_depth) - 1), 0);
+    const DraftTree& tree = trees[turn];
+    const int rows = tree.consulted ? lesser(steps, lesser(tree.max_size - 1, tree.max_depth) - 1) : 0;
     const int slot = turns[turn].slot;
     const int cached = rows > 0 ? sequences.slots[slot].cached : 0;
     if (step == 0) batch.runs[turn] = {.slot = slot, .cached = cached, .rows = rows, .first_row = row};
     sources[row] = 0;
     batch.rows[row] = {0, 0, -1, -1};
-    if (step >= rows) return;
-    batch.rows[row] = {mask, cached + step, cell_of(batch.blocks[slot], cached + step), turn};
-    for (int j = 0, index = cached + step - kNearKeys + 1; j < kNearKeys; ++j, ++index) {
-      batch.near_cells[row][j] = index >= 0 ? cell_of(batch.blocks[slot], index) : -1;
-    }
+    if (step < rows) lay_out_in_line(batch, row, turn, slot, cached + step, mask);
   }
 };
 

@@ -2,9 +2,11 @@
 
 #include <variant>
 
+#include "step/block_rules.h"
 #include "step/catch_up_rules.h"
 #include "step/commit_rule.h"
 #include "step/growth.h"
+#include "step/lag_rules.h"
 #include "step/layout_rules.h"
 #include "step/mask_rule.h"
 #include "step/script_rule.h"
@@ -13,6 +15,7 @@ namespace forerun {
 
 // Bookkeeping, written once: a CPU loops over a rule's operator(), and a GPU launches it.
 using Rule = std::variant<GrantBlock, PlantRoot, SizeRun, PlaceRun, LayOutRow, FillRotations, Commit,
-                          GrowFromScript, StartGrowth, SizeCatchUp, TraceCatchUp, LayOutMasks>;
+                          GrowFromScript, StartGrowth, SizeCatchUp, TraceCatchUp, LayOutMasks, SizeLag,
+                          CloseLag, LayOutBlock, TraceBlock, Convolve, MixMarkov>;
 
 }  // namespace forerun

@@ -18,11 +18,12 @@ struct TreeShape {
 
 // Over the trees of one round.
 struct TreeBounds {
-  int dynamic_nodes = 1;
-  int static_depth = 0;
-  int static_width = 0;
-
-  bool has_drafts() const { return dynamic_nodes > 1 || static_depth > 0; }
+  bool has_drafts = false;
+  bool is_trimmed = false;  // to Steering::draft_rows
+  int neural_turns = 0;     // those that the neural drafter works on are among so many first ones
+  int depth = 0;            // its levels
+  int width = 0;            // the most nodes that it runs for a turn at a level
+  float shoot_chance = 0;   // the least that pays for running a node; 0 on a queued back end
 };
 
 }  // namespace forerun

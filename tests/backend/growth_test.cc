@@ -8,7 +8,8 @@
 namespace forerun {
 namespace {
 
-std::vector<Guess> guess(Backend& backend, const Floats& logits, float temperature) {
+std::vector<Guess> guess(Backend& backend, const Floats& logits, float temperature,
+                         std::optional<int> candidates) {
   Stage stage(backend, 1, 8);
   Part part = decoding({1, 2});
   part.sampling = {.seed = 5, .temperature = temperature};
@@ -16,8 +17,16 @@ std::vector<Guess> guess(Backend& backend, const Floats& logits, float temperatu
   for (int i = 0; i < std::ssize(tokens); ++i) tokens[i] = 3 * i;
   const Batch batch = stage.lay_out({part});
   const DeviceTable<Guess> guesses = stage.arena.table<Guess>(1, kMaxGuesses);
-  backend.guess({stage.sequences, batch, upload_rows(backend, stage.arena, DType::kF32, {logits}),
-                 stage.arena.copy_of(tokens), guesses});
+  const auto matrix = [&](const Rows& rows) { return upload_rows(backend, stage.arena, DType::kF32, rows); };
+  GuessJob job{stage.sequences, batch, matrix({logits}), stage.arena.copy_of(tokens), guesses};
+  if (candidates) {
+    job.logits = matrix({Floats(logits.size()), logits});
+    job.logit_rows = stage.arena.copy_of(std::vector{1});
+    job.biases = matrix({random_floats(1, job.logits.cols)});
+    job.candidates = *candidates;
+    job.confidences = matrix({{0.5F}});
+  }
+  backend.guess(job);
   return download(backend, guesses[0]);
 }
 
@@ -25,10 +34,11 @@ using Growing = OnEachBackend;
 
 TEST_P(Growing, GuessesAgreeWithSorting) {
   for (const auto& [size, spread] : {std::pair{4, 1.0F}, {200, 3.0F}, {5003, 60.0F}}) {
-    for (const float temperature : {0.0F, 0.7F}) {
+    for (const auto& [temperature, candidates] :
+         {std::pair{0.0F, std::optional<int>()}, {0.7F, {}}, {0.7F, 0}, {0.0F, 6}}) {
       const Floats logits = random_floats(size, size, spread);
-      const std::vector<Guess> actual = guess(backend(), logits, temperature);
-      const std::vector<Guess> expected = guess(*reference_, logits, temperature);
+      const std::vector<Guess> actual = guess(backend(), logits, temperature, candidates);
+      const std::vector<Guess> expected = guess(*reference_, logits, temperature, candidates);
       ASSERT_GT(expected[3].chance, 0);
       for (int i = 0; i < kMaxGuesses; ++i) {
         EXPECT_EQ(actual[i].token, expected[i].token) << size << ' ' << i;
@@ -49,12 +59,13 @@ TEST_P(Growing, KeepsTheLikeliestNodesOfAllLevels) {
   Part part = decoding({9, 0});
   part.tree.plant(0, 7, 63);
   stage.lay_out({part});
-  upload(backend(), stage.turns, {Turn{.slot = 0, .cheap_nodes = 7, .max_nodes = 7}});
+
   Arena& arena = stage.arena;
   GrowJob job{.turns = stage.turns,
               .trees = stage.trees,
               .shapes = arena.span<TreeShape>(1),
               .growths = arena.span<Growth>(1),
+              .steering = stage.steering,
               .guesses = arena.table<Guess>(2, 2),
               .batch = {arena.span<forerun::Run>(1),
                         arena.span<Row>(2),
@@ -62,8 +73,8 @@ TEST_P(Growing, KeepsTheLikeliestNodesOfAllLevels) {
                         {},
                         stage.sequences.blocks},
               .sources = arena.span<int>(2)};
-  backend().run(
-      StartGrowth{stage.sequences, job.turns, job.trees, job.shapes, job.growths, job.batch, job.sources}, 1);
+  backend().run(StartGrowth{stage.sequences, job.turns, job.trees, job.growths, 0, 0, job.batch, job.sources},
+                1);
   std::string ran;
   for (job.depth = 1; job.depth <= 3; ++job.depth) {
     const std::vector<Row> rows = download(backend(), job.batch.rows.first(job.depth == 1 ? 1 : 2));
@@ -79,6 +90,65 @@ TEST_P(Growing, KeepsTheLikeliestNodesOfAllLevels) {
   EXPECT_EQ(std::string(tree.token + 1, tree.token + tree.size), "ACBEIG");
   EXPECT_EQ(std::vector<int>(tree.parent, tree.parent + tree.size), (std::vector{-1, 0, 1, 0, 3, 4, 2}));
   EXPECT_NEAR(std::reduce(tree.score, tree.score + tree.size), 2.986, 1e-6);
+}
+
+// Lookup found the chain A, B, C. The neural drafter is surer of A, and that lifts B and C above its own D.
+TEST_P(Growing, AGuessThatLookupFoundLiftsItsBranch) {
+  Stage stage(backend(), 1, 64);
+  Part part = decoding({9, 0});
+  part.tree.plant(0, 4, 63);
+  for (int node = 0; node < 3; ++node)
+    part.tree.add_child(node, 'A' + node, 0.2F / static_cast<float>(1 << node),
+                        {Clues::of(node == 0 ? 0.2F : 0.5F), 0});
+  const Batch batch = stage.lay_out({part});
+  const GrowJob job{.turns = stage.turns,
+                    .trees = stage.trees,
+                    .growths = stage.arena.span<Growth>(1),
+                    .steering = stage.steering,
+                    .guesses = stage.arena.table<Guess>(1, 2),
+                    .depth = 1,
+                    .batch = batch,
+                    .sources = stage.arena.span<int>(1)};
+  backend().run(StartGrowth{stage.sequences, job.turns, job.trees, job.growths, 0, 0, batch, job.sources}, 1);
+  upload(backend(), job.guesses[0], {{'A', 0.8F}, {'D', 0.15F}});
+  backend().grow(job);
+  const DraftTree tree = download(backend(), stage.trees)[0];
+  EXPECT_EQ(std::string(tree.token + 1, tree.token + tree.size), "ABC");
+  EXPECT_NEAR(tree.score[3], 0.2F, 1e-6);
+}
+
+// The sizes of 40 trees after trimming. The first is static.
+std::vector<int> trimmed_sizes(Backend& backend, int rows) {
+  std::mt19937 random(1);
+  Arena arena(backend);
+  std::vector<DraftTree> trees(40);
+  for (DraftTree& tree : trees) {
+    tree.plant(0, kMaxNodes, kMaxNodes);
+    for (int node = 0, size = 1 + static_cast<int>(random() % 63); node < size; ++node)
+      tree.add_child(node, 0, tree.score[node] * (1 - static_cast<float>(random() % 1000) / 2000));
+  }
+  std::vector<Turn> turns(trees.size());
+  turns[0].is_static = true;
+  const TrimJob job{arena.copy_of(turns), arena.copy_of(trees),
+                    arena.copy_of(std::vector{Steering{.draft_rows = rows}})};
+  backend.trim(job);
+  std::vector<int> sizes;
+  for (const DraftTree& tree : download(backend, job.trees)) {
+    EXPECT_EQ(tree.size + tree.trimmed, trees[sizes.size()].size);
+    sizes.push_back(tree.size);
+  }
+  EXPECT_EQ(sizes[0], trees[0].size);
+  return sizes;
+}
+
+TEST_P(Growing, TrimmingAgreesWithSortingAndFillsItsRows) {
+  for (const int rows : {0, 1, 17, 200, 5000}) {
+    const std::vector<int> sizes = trimmed_sizes(backend(), rows);
+    EXPECT_EQ(sizes, trimmed_sizes(*reference_, rows));
+    const int used = std::reduce(sizes.begin() + 1, sizes.end()) - 39;
+    EXPECT_LE(used, rows);
+    EXPECT_GE(used, std::min(rows, 1000) - 2);  // but for ties
+  }
 }
 
 FORERUN_TEST_ON(Growing, fast_backends());

@@ -14,7 +14,7 @@ using Paths = std::set<std::vector<Token>>;
 std::vector<Paths> propose(Backend& backend, const std::vector<Part>& parts) {
   Stage stage(backend, static_cast<int>(parts.size()), 1500);
   stage.lay_out(parts);
-  backend.lookup({stage.sequences, stage.turns, stage.trees});
+  backend.lookup({stage.sequences, stage.turns, stage.trees, stage.steering});
   std::vector<Paths> proposals;
   for (const DraftTree& tree : download(backend, stage.trees)) {
     std::vector<std::vector<Token>> paths(tree.size);
@@ -41,7 +41,7 @@ using Lookup = OnEachBackend;
 TEST_P(Lookup, GuessesWhatFollowedTheSameTokens) {
   const auto guesses = [&](const Part& part) { return propose(backend(), {part})[0]; };
   const std::vector<Token> copy{1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 0, 1, 2, 3, 4, 5, 6};
-  EXPECT_EQ(guesses(limited(copy, 8, 63)), (Paths{{7, 8, 9}}));  // the fourth guess would be a costly one
+  EXPECT_EQ(guesses(limited(copy, 4, 63)), (Paths{{7, 8, 9}}));
   EXPECT_EQ(guesses(limited(copy, 64, 2)), (Paths{{7, 8}}));
   EXPECT_EQ(guesses(limited(copy, 64, 0)), Paths());
   EXPECT_EQ(guesses(limited({1, 2, 3, 4}, 64, 63)), Paths());

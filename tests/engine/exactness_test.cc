@@ -4,8 +4,10 @@
 #include <cmath>
 #include <numeric>
 
-#include "draft/eagle_drafter.h"
+#include "draft/block_model.h"
+#include "draft/eagle_model.h"
 #include "draft/lookup_drafter.h"
+#include "draft/model_drafter.h"
 #include "draft/scripted_drafter.h"
 #include "draft/tree_choices.h"
 #include "engine/jobs.h"
@@ -61,6 +63,11 @@ class Exactness : public OnEachBackend {
     return generate(model, limits, jobs_, &drafter, eos_tokens);
   }
 
+  Answers with_neural(const DraftModel& neural, Limits limits) {
+    limits.drafts.drafter = neural.profile();
+    return generate(*model_, limits, jobs_, neural.start(Arena(backend()), sizes_of(limits), true).get());
+  }
+
   std::vector<Job> jobs_ = varied_jobs();
   std::unique_ptr<Model> model_;
   std::vector<Answer> plain_;
@@ -97,17 +104,69 @@ TEST_P(Exactness, HoldsInABatchWithoutDraftsAndWithLookup) {
   EXPECT_GT(answers.accepted, 20);
 }
 
-TEST_P(Exactness, HoldsWithEagleAndAStaticTree) {
-  const auto tensors = make_random_tensors(2, true);
-  const EagleModel eagle(*model_, *tensors,
-                         {.shape = model_->config(), .first_layer = "layers.0.", .taps = {0, 1, 2}},
-                         *tensors);
+std::vector<std::unique_ptr<DraftModel>> neural_drafters(const Model& target) {
+  const auto own = make_random_tensors(1, true);
+  const auto other = make_random_tensors(2, true);
+  const Precision precision = target.backend().traits().drafters;
+  const EagleConfig eagle{.shape = target.config(), .first_layer = "layers.0.", .taps = {0, 1, 2}};
+  const BlockConfig block{.shape = target.config(),
+                          .causal = {false, true},
+                          .taps = {0, 2},
+                          .size = 19,
+                          .shifted = true,
+                          .markov = Markov::kRnn,
+                          .rank = 5,
+                          .has_confidence = true};
+  std::vector<std::unique_ptr<DraftModel>> drafters;
+  drafters.push_back(std::make_unique<EagleModel>(target, *own, eagle, *other, precision));
+  drafters.push_back(std::make_unique<BlockModel>(target, *own, block, *other, precision));
+  drafters.push_back(make_self_drafter(target, *own));
+  drafters.push_back(make_model_drafter(target, target.config(), *other, precision));
+  return drafters;
+}
+
+TEST_P(Exactness, HoldsWithEveryNeuralDrafterAndAStaticTree) {
   jobs_[1].tree = shape_from_choices({{0}, {1}, {0, 0}});
-  const Limits limits = roomy_limits(4, kMaxLength, 40, 12);
-  EagleDrafter drafter(eagle, sizes_of(limits), true);
-  const Answers answers = generate(*model_, limits, jobs_, &drafter);
-  EXPECT_EQ(answers.each, plain_);
-  EXPECT_GT(answers.accepted, 20);
+  for (const auto& neural : neural_drafters(*model_)) {
+    const Answers answers = with_neural(*neural, roomy_limits(4, kMaxLength, 40, 12));
+    EXPECT_EQ(answers.each, plain_) << neural->name();
+    EXPECT_GT(answers.accepted, 20) << neural->name();
+  }
+}
+
+TEST_P(Exactness, HoldsUnderTheControllerWhileBlocksAreShort) {
+  jobs_[2].tree = shape_from_choices({{0}, {1}, {0, 0}});
+  jobs_[3].max_nodes = 2;
+  Limits limits = roomy_limits(5, kMaxLength, 40, kMaxNodes);
+  limits.drafts.hints = {backend().traits().queued, backend().traits().cheap_rows};
+  limits.blocks = ceil_div(kMaxLength, kBlockTokens);
+  for (const auto& neural : neural_drafters(*model_))
+    EXPECT_EQ(with_neural(*neural, limits).each, plain_) << neural->name();
+}
+
+// With the target's own weights, a wrong guess means that the drafter has not read the text as it is.
+TEST_P(Exactness, ASmallerModelCatchesUpAfterRoundsWithoutIt) {
+  const auto twin =
+      make_model_drafter(*model_, model_->config(), *make_random_tensors(1, true), Precision::kBf16);
+  Limits limits = roomy_limits(2, kMaxLength, 9, 4);
+  limits.drafts.drafter = twin->profile();
+  limits.drafts.drafter.usual_shoot_chance = 0;
+  const auto drafter = twin->start(Arena(backend()), sizes_of(limits), false);
+  Generator generator(*model_, limits, {}, drafter.get());
+  for (const int i : {6, 2, 0}) {
+    Job job = job_of(jobs_[i].tokens, {.max_tokens = 45, .temperature = 0});
+    job.tree = shape_from_choices({{0}, {0, 0}, {0, 0, 0}});
+    generator.add(job);
+  }
+  int whole = 0;
+  for (int step = 0; generator.scheduler().unfinished() > 0; ++step) {
+    generator.limit_nodes(step % 17 < 12 ? 1 : 4);
+    for (const Progress& progress : generator.step().progress) {
+      EXPECT_EQ(std::ssize(progress.picks), progress.drafted + 1);
+      whole += progress.drafted == 3 ? 1 : 0;
+    }
+  }
+  EXPECT_GT(whole, 12);
 }
 
 TEST_P(Exactness, HoldsThroughPreemption) {

@@ -52,6 +52,8 @@ class Device {
     if (slot.finished) return outcome;
     EXPECT_GE(std::ssize(slot.blocks) * kBlockTokens,
               slot.cached + (turn.prompt_rows > 0 ? turn.prompt_rows : turn.max_nodes));
+    EXPECT_GE(std::ssize(slot.blocks) * kBlockTokens,
+              slot.cached + (turn.neural ? limits_.drafts.drafter.scratch_cells : 0));
     for (const int block : slot.blocks) EXPECT_EQ(owners_[block], turn.slot);
     if (turn.prompt_rows > 0) {
       slot.cached += turn.prompt_rows;
@@ -78,7 +80,9 @@ TEST(Scheduler, EndsEveryJobUnderAnyPressureWhileARoundIsInFlight) {
   const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
   int preemptions = 0;
   for (int trial = 0; trial < 150; ++trial) {
-    const Limits limits{up_to(9), 160, up_to(70), 9 + up_to(30), {up_to(kMaxNodes), up_to(200), 8}};
+    Limits limits{up_to(9), 160, up_to(70), 9 + up_to(30), {up_to(kMaxNodes), up_to(200)}};
+    if (trial % 2 == 0)
+      limits.drafts.drafter = {.max_depth = 4, .scratch_cells = up_to(kMaxNodes), .usual_depth = 4};
     Scheduler scheduler(limits);
     Device device(limits);
     std::map<JobId, int> owed;
@@ -112,7 +116,7 @@ TEST(Scheduler, EndsEveryJobUnderAnyPressureWhileARoundIsInFlight) {
 
 TEST(Scheduler, ShrinksDraftsBeforeItPreempts) {
   Scheduler scheduler(
-      {.max_batch = 2, .max_length = 48, .prompt_chunk = 64, .blocks = 3, .drafts = {16, 64, 64}});
+      {.max_batch = 2, .max_length = 48, .prompt_chunk = 64, .blocks = 3, .drafts = {16, 64}});
   scheduler.add(job_of(10, 48));
   scheduler.add(job_of(10, 48));
   EXPECT_EQ(scheduler.plan().admissions.size(), 2);

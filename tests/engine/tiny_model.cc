@@ -25,8 +25,8 @@ std::ostream& operator<<(std::ostream& out, const Answer& answer) {
 }
 
 Limits roomy_limits(int max_batch, int max_length, int prompt_chunk, int nodes) {
-  Limits limits{max_batch, max_length, prompt_chunk, 0, {nodes, max_batch * nodes, max_batch * nodes}};
-  limits.blocks = max_batch * (limits.blocks_per_sequence() + 1);
+  Limits limits{max_batch, max_length, prompt_chunk, 0, {nodes, max_batch * nodes}};
+  limits.blocks = limits.ample_blocks();
   return limits;
 }
 

@@ -50,9 +50,9 @@ def target(forerun, tmp_path_factory):
     return folder, model.float().requires_grad_(False), [token for token, _ in said.most_common(8)]
 
 
-def grown_trees(build, target, drafter, device, choices=()):
+def grown_trees(build, target, drafter, device, choices=(), *flags):
     text = "".join(" ".join(map(str, prompt)) + "\n" for prompt in PROMPTS)
-    command = [build / "draft_probe", target, drafter, device, json.dumps(choices)]
+    command = [build / "draft_probe", target, drafter, device, json.dumps(choices), *flags]
     result = subprocess.run(command, input=text, capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stderr
     return [json.loads(line) for line in result.stdout.splitlines()]
@@ -178,7 +178,7 @@ def test_a_drafter_that_does_not_fit_is_refused(forerun, target, tmp_path):
     assert 'speculators_model_type is "medusa"' in refusal(speculators_model_type="medusa")
     assert "mask_token_id is missing" in refusal(speculators_model_type="peagle")
     assert "update Forerun" in refusal(forerun={"format": 2})
-    assert "not an EAGLE drafter's" in forerun.refusal("run", folder, "--input", "-", "--draft", folder)
+    assert "not those of an EAGLE, DFlash or DSpark" in refusal(lambda t: t.clear(), speculators_model_type=None)
 
 
 def test_a_drafter_with_another_tokenizer_is_refused(forerun, target, tmp_path):

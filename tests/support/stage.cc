@@ -45,7 +45,8 @@ Stage::Stage(Backend& own, int slots, int max_length)
                 .blocks = arena.table<int>(slots, blocks / slots),
                 .biases = arena.table<TokenBias>(slots, kMaxBiases)},
       turns(arena.span<Turn>(slots)),
-      trees(arena.span<DraftTree>(slots)) {
+      trees(arena.span<DraftTree>(slots)),
+      steering(arena.span<Steering>(1)) {
   std::vector<int> shuffled(blocks);
   std::iota(shuffled.begin(), shuffled.end(), 0);
   std::shuffle(shuffled.begin(), shuffled.end(), std::mt19937(blocks));
@@ -61,7 +62,7 @@ Batch Stage::lay_out(const std::vector<Part>& parts, int padding) {
     slots.push_back({static_cast<int>(part.tokens.size()), part.cached, part.prompt_length,
                      sequences.tokens.width, Finish::kNone, part.sampling});
     slots.back().sampling.bias_count = static_cast<int>(part.biases.size());
-    planned.push_back({slot, part.prompt_rows, part.tree.max_size / 2, part.tree.max_size, 0, 0.7F});
+    planned.push_back({slot, part.prompt_rows, part.tree.max_size, true});
     planted.push_back(part.tree);
     upload(backend, sequences.tokens[slot], part.tokens);
     upload(backend, sequences.biases[slot], part.biases);

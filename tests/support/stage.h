@@ -41,6 +41,7 @@ class Stage {
   Sequences sequences;
   DeviceSpan<Turn> turns;
   DeviceSpan<DraftTree> trees;
+  DeviceSpan<Steering> steering;
 };
 
 }  // namespace forerun

@@ -1,5 +1,6 @@
-// draft_probe MODEL DRAFTER DEVICE CHOICES: runs the lines of token ids on standard input greedily, three at
-// a time and in short chunks, and prints a line of JSON for every tree that the drafter grows.
+// draft_probe MODEL DRAFTER DEVICE CHOICES [bf16]: runs the lines of token ids on standard input greedily,
+// three at a time and in short chunks, and prints a line of JSON for every tree that the drafter grows. With
+// bf16, no back end quantises the drafter.
 #include <iostream>
 #include <iterator>
 #include <nlohmann/json.hpp>
@@ -38,22 +39,25 @@ void print_trees(Backend& backend, const RoundMemory& memory) {
   upload(backend, memory.batch.runs, std::vector<Run>(runs.size()));  // so that none is printed twice
 }
 
-void run(const EngineOptions& options) {
+void run(const EngineOptions& options, bool unquantised) {
   const Notify quiet = notifier_of(options);
   const auto backend =
       options.device == "reference" ? make_reference_backend() : choose_backend(options, quiet);
   const ModelFolder folder = open_model_folder(options, true);
   const auto tensors = open_stored_tensors(folder.path, Role::kTarget, quiet);
   const Model model(*backend, folder.config, *tensors, quiet);
-  const auto trained = load_trained_drafter(options, model, *tensors, quiet);
-  const Limits limits = choose_limits(model, trained.get(), options, quiet);
-  const auto drafter = make_drafter(model, trained.get(), false, limits);
+  const auto folder_of_drafter = find_drafter(options, model, *tensors, quiet);
+  const Precision precision = unquantised ? Precision::kBf16 : backend->traits().drafters;
+  const auto neural = folder_of_drafter ? folder_of_drafter->load(model, *tensors, precision)
+                                        : load_draft_model(options, model, *tensors, quiet);
+  const Limits limits = choose_limits(model, neural.get(), options, quiet);
+  const auto drafter = make_drafter(model, neural.get(), false, limits);
   Generator generator(model, limits, {}, drafter.get());
   for (std::string line; std::getline(std::cin, line);) {
     std::istringstream ids(line);
     Job job = make_job({std::istream_iterator<Token>(ids), {}}, {.max_tokens = kTokens, .temperature = 0},
                        folder.config.vocabulary, limits.max_length);
-    job.tree = static_tree(options.tree, trained.get());
+    job.tree = static_tree(options.tree, neural.get());
     generator.add(job);
   }
   while (generator.scheduler().unfinished() > 0) {
@@ -66,14 +70,15 @@ void run(const EngineOptions& options) {
 }  // namespace forerun
 
 int main(int argc, char** argv) try {
-  if (argc != 5) return 2;
+  if (argc != 5 && argc != 6) return 2;
   forerun::run({.model = argv[1],
                 .device = argv[3],
                 .draft = argv[2],
                 .tree = forerun::read_tree_choices(argv[4]),
                 .draft_tokens = forerun::kNodes - 1,
                 .max_batch = 3,
-                .prefill_chunk = 11});
+                .prefill_chunk = 11},
+               argc == 6);
   return 0;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

@@ -141,7 +141,7 @@ class CpuBackend final : public HostBackend {
            .block_pairs = cache.block_size() / 2,
            .blocks = batch.blocks[batch.runs[batch.rows[row].run].slot].data,
            .near_cells = batch.near_cells[row].data,
-           .first_key = cache.first_key(batch.rows[row].position),
+           .first_key = cache.first_key(batch.rows[row].window_end()),
            .position = batch.rows[row].position,
            .scores = static_cast<float*>(space.scratch) + thread * kernels_.tile_heads * score_stride(space),
            .score_stride = score_stride(space),
@@ -171,6 +171,11 @@ class CpuBackend final : public HostBackend {
     int rows = 0;
     for (int turn = 0; turn < job.turns.size; ++turn) rows += grow_level(team, job, turn, rows, nursery);
     return rows;
+  }
+
+  void trim(const TrimJob& job) override {
+    SoloTeam team;
+    forerun::trim(team, job);
   }
 
   void pick(const PickJob& job) override {

@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kHeadsPerBlock* kWarp)
   const int head = static_cast<int>(blockIdx.y * kHeadsPerBlock + threadIdx.x / kWarp);
   const int lane = static_cast<int>(threadIdx.x % kWarp);
   const Row info = args.batch.rows[row];
-  const int begin = cache.first_key(info.position);
+  const int begin = cache.first_key(info.window_end());
   const int end = far_end(info.position);
   const bool visible = info.position - kNearKeys + 1 + lane / 2 >= begin;
   const int cell = args.batch.near_cells[row][visible ? lane / 2 : kNearKeys - 1];

@@ -179,9 +179,9 @@ struct RowTile {
     const int group = args.cache.heads.group();
     if (index >= rows * group) return {};
     const int row = first_row + index / group;
-    const int position = args.batch.rows[row].position;
-    return {row, static_cast<int>(blockIdx.y) * group + index % group, args.cache.first_key(position),
-            far_end(position)};
+    const Row info = args.batch.rows[row];
+    return {row, static_cast<int>(blockIdx.y) * group + index % group,
+            args.cache.first_key(info.window_end()), far_end(info.position)};
   }
 
   // The keys that any of the lines sees.

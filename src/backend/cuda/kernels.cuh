@@ -30,6 +30,7 @@ void run(Stream& stream, const Rule& rule, int count);
 void lookup(Stream& stream, const LookupJob& job);
 void guess(Stream& stream, const GuessJob& job);
 void grow(Stream& stream, const GrowJob& job);
+void trim(Stream& stream, const TrimJob& job);
 // At most one team on each multiprocessor.
 void pick(Stream& stream, const PickJob& job);
 

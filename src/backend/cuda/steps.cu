@@ -139,6 +139,14 @@ __global__ void __launch_bounds__(kGrowThreads) grow_kernel(const __grid_constan
   grow_level(team, job, static_cast<int>(blockIdx.x), static_cast<int>(blockIdx.x) * job.width, nursery);
 }
 
+__global__ void __launch_bounds__(kPickThreads) trim_kernel(const __grid_constant__ TrimJob job) {
+  __shared__ BlockTeam<kPickThreads>::Shared shared;
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+  BlockTeam<kPickThreads> team{shared};
+  forerun::trim(team, job);
+}
+
 __global__ void __launch_bounds__(kPickThreads) pick_kernel(const __grid_constant__ PickJob job) {
   __shared__ BlockTeam<kPickThreads>::Shared shared;
   __shared__ Histogram histogram;
@@ -178,6 +186,10 @@ void guess(Stream& stream, const GuessJob& job) {
 
 void grow(Stream& stream, const GrowJob& job) {
   stream.launch<grow_kernel>({dim3(job.turns.size), kGrowThreads, Kind::kBookkeeping}, job);
+}
+
+void trim(Stream& stream, const TrimJob& job) {
+  stream.launch<trim_kernel>({dim3(1), kPickThreads, Kind::kBookkeeping}, job);
 }
 
 void pick(Stream& stream, const PickJob& job) {

@@ -45,7 +45,7 @@ std::vector<int> visible_cells(KvLayer cache, const Batch& batch, int row) {
   const int position = batch.rows[row].position;
   const DeviceSpan<int> blocks = batch.blocks[batch.runs[batch.rows[row].run].slot];
   std::vector<int> cells;
-  for (int key = cache.first_key(position); key <= position; ++key) {
+  for (int key = cache.first_key(batch.rows[row].window_end()); key <= position; ++key) {
     const int near = key - (position - kNearKeys + 1);
     cells.push_back(near >= 0 ? batch.near_cells[row][near] : cell_of(blocks, key));
   }

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <functional>
 #include <numeric>
-#include <span>
+
 #include <utility>
 #include <vector>
 
@@ -85,6 +85,20 @@ Pick pick_at(const PickJob& job, int run, int node) {
   return {token, static_cast<float>(raw[token] - best - std::log(total))};
 }
 
+std::vector<float> biased_logits(const GuessJob& job, int row) {
+  const float* base = job.logits.row<float>(job.logit_row(row));
+  std::vector<float> logits(base, base + job.logits.cols);
+  if (job.biases.data == nullptr) return logits;
+  std::vector<int> order(logits.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](int column) { return std::pair(-base[column], column); });
+  for (int rank = 0; const int column : order) {
+    const bool stays = job.candidates == 0 || rank++ < job.candidates;
+    logits[column] = stays ? base[column] + job.biases.row<float>(row)[column] : -INFINITY;
+  }
+  return logits;
+}
+
 }  // namespace
 
 void lookup(const LookupJob& job) {
@@ -108,7 +122,7 @@ void lookup(const LookupJob& job) {
         copied.push_back(matches.following[i][j]);
       }
     }
-    grow_from_matches(matches, job.turns[turn]);
+    grow_from_matches(matches, job.steering[0]);
     job.trees[turn] = matches.tree;
   }
 }
@@ -118,7 +132,9 @@ void guess(const GuessJob& job) {
     const Row info = job.batch.rows[row];
     if (info.run < 0) continue;
     const Sampling& sampling = job.sequences.slots[job.batch.runs[info.run].slot].sampling;
-    const std::span logits(job.logits.row<float>(row), job.logits.cols);
+    std::fill_n(job.guesses[row].data, job.guesses.width, Guess{});
+    if (job.logit_row(row) < 0) continue;
+    const std::vector<float> logits = biased_logits(job, row);
     const double top = std::ranges::max(logits);
     double total = 0;
     for (const float logit : logits) total += std::exp(logit - top);
@@ -130,7 +146,7 @@ void guess(const GuessJob& job) {
       const double chance = std::exp(logits[column] - top) / total;
       if (chance * kRarestGuess < 1 && logits[column] != top) continue;
       const float noise =
-          gumbel(random_word(noise_key(sampling.seed, info.position + 2), job.tokens[column]));
+          gumbel(random_word(noise_key(sampling.seed, info.position + job.ahead), job.tokens[column]));
       likely.emplace_back(-chance * std::exp(std::min(sampling.temperature, kMaxGuessNoise) * noise),
                           job.tokens[column]);
       listed += chance;
@@ -139,8 +155,24 @@ void guess(const GuessJob& job) {
     std::ranges::sort(likely);
     likely.resize(job.guesses.width);
     for (int i = 0; i < job.guesses.width; ++i) {
-      job.guesses[row][i] = {likely[i].second, static_cast<float>(listed * likely[i].first / noisy_total)};
+      job.guesses[row][i] = {
+          likely[i].second, static_cast<float>(listed * likely[i].first / noisy_total) * job.confidence(row)};
     }
+  }
+}
+
+void trim(const TrimJob& job) {
+  std::vector<std::pair<int, int>> nodes;  // grade and turn
+  for (int turn = 0; turn < job.turns.size; ++turn) {
+    for (int node = 1; node < job.trees[turn].size && !job.turns[turn].is_static; ++node)
+      nodes.emplace_back(grade_of(job.trees[turn].score[node]), turn);
+  }
+  std::sort(nodes.begin(), nodes.end(), std::greater());
+  const int rows = job.steering[0].draft_rows;
+  for (const auto& [grade, turn] : nodes) {
+    if (std::ssize(nodes) <= rows || grade > nodes[rows].first) continue;
+    --job.trees[turn].size;
+    ++job.trees[turn].trimmed;
   }
 }
 

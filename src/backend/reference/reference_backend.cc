@@ -76,6 +76,9 @@ class ReferenceBackend final : public HostBackend {
     });
     return job.turns.size * job.width;
   }
+  void trim(const TrimJob& job) override {
+    enqueue([=] { reference::trim(job); });
+  }
   void pick(const PickJob& job) override {
     enqueue([=] { reference::pick(job); });
   }

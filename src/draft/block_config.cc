@@ -1,0 +1,155 @@
+#include "draft/block_config.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "base/fail.h"
+#include "draft/drafter_config.h"
+
+namespace forerun {
+namespace {
+
+constexpr int kMaxRank = 4096;
+
+// `speculators` saves the class names of other dialects too, so its own key comes first.
+std::string method_of(const Json& config) {
+  const Fields top(config, "");
+  const Json* named = top.find("speculators_model_type");
+  if (named == nullptr) named = top.find("architectures");
+  std::string method = named != nullptr ? named->dump() : "";
+  std::ranges::transform(method, method.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  return method;
+}
+
+bool mentions(const std::string& text, const char* word) { return text.find(word) != std::string::npos; }
+
+bool has_tensor(const Tensors& tensors, const std::string& name) {
+  return tensors.has(name) || tensors.has("model." + name);
+}
+
+// Some trainers copy partial_rotary_factor from the target, and rotate the whole head all the same.
+ModelConfig read_shape(const Json& config, const std::string& source, const Notify& notify) {
+  Json layers = layer_config_of(config);
+  layers.erase("partial_rotary_factor");
+  if (const auto rope = layers.find("rope_parameters"); rope != layers.end() && rope->is_object())
+    rope->erase("partial_rotary_factor");
+  ModelConfig shape = read_drafter_shape(layers, source, true, notify);
+  for (LayerConfig& layer : shape.layers) layer.window += layer.window > 0 ? 1 : 0;
+  return shape;
+}
+
+// `speculators` numbers the streams by the layers before them, and the others by the layer that wrote them.
+std::vector<int> read_taps(const Fields& fields, bool speculators, int own_layers, int layers,
+                           const Notify& notify) {
+  if (fields.count("num_target_layers", layers) != layers)
+    fields.refuse("num_target_layers",
+                  fmt::format("{}, the model's; use a drafter that was made for it", layers));
+  const char* key = speculators ? "aux_hidden_state_layer_ids" : "target_layer_ids";
+  const int offset = speculators ? 0 : 1;
+  std::vector<int> taps;
+  if (const Json* listed = fields.find(key)) {
+    for (const Json& entry : *listed)
+      taps.push_back(std::min(as_integer(entry).value_or(-2), layers + 1) + offset);
+  } else if (!speculators && layers >= 4) {
+    for (int i = 0; i < own_layers; ++i)
+      taps.push_back(1 + (own_layers == 1
+                              ? layers / 2
+                              : static_cast<int>(std::nearbyint(1 + i * (layers - 4.0) / (own_layers - 1)))));
+    notify(fmt::format("the drafter names no layers to read, so it gets the streams after {} layers",
+                       fmt::join(taps, ", ")));
+  }
+  if (taps.empty() || std::ranges::min(taps) < 0 || std::ranges::max(taps) > layers)
+    fields.refuse(key, fmt::format("a list of numbers from {} to {}, for the target's layers", -offset,
+                                   layers - offset));
+  return taps;
+}
+
+int read_size(const Fields& fields, const char* key, int least, int most, std::optional<int> otherwise = {}) {
+  const int value = fields.integer(key).value_or(otherwise.value_or(least - 1));
+  if (value < least || value > most) fields.refuse(key, fmt::format("a number from {} to {}", least, most));
+  return value;
+}
+
+void read_dflash2(const Fields& fields, BlockConfig& block) {
+  block.markov = Markov::kSelector;
+  block.rank = read_size(fields, "selector_rank", 1, kMaxRank, 256);
+  block.candidates = fields.count("selector_top_k", 16);
+  block.conv_taps = read_size(fields, "conv_kernel_size", 1, kMaxNodes, 2);
+  block.conv_group = fields.count("conv_group_size", 16);
+  if (block.shape.hidden % block.conv_group != 0)
+    fields.refuse("conv_group_size", "a divisor of hidden_size");
+}
+
+void read_dspark(const Fields& fields, const Tensors& tensors, BlockConfig& block) {
+  block.rank = read_size(fields, "markov_rank", 0, kMaxRank,
+                         has_tensor(tensors, "markov_head.markov_w1.weight") ? 256 : 0);
+  const std::string type = fields.text("markov_head_type").value_or("vanilla");
+  if (type != "vanilla" && type != "gated" && type != "rnn")
+    fields.refuse("markov_head_type", "vanilla, gated or rnn");
+  if (block.rank > 0)
+    block.markov = type == "vanilla" ? Markov::kVanilla : type == "gated" ? Markov::kGated : Markov::kRnn;
+  block.has_confidence =
+      fields.flag("enable_confidence_head").value_or(has_tensor(tensors, "confidence_head.proj.weight"));
+  block.confidence_sees_markov = block.rank > 0 && fields.flag("confidence_head_with_markov").value_or(true);
+}
+
+}  // namespace
+
+void refuse_foreign_block_drafter(const Json& config, const std::string& source) {
+  const auto refuse = [&](const char* family) {
+    fail(
+        "{}: {} drafters are not supported, since their layers are not of Qwen3's kind; use another drafter, "
+        "or --draft self",
+        source, family);
+  };
+  const Json* type = Fields(layer_config_of(config), "").find("model_type");
+  const std::string names = method_of(config) + (type != nullptr ? type->dump() : "");
+  if (config.contains("dspark_block_size") || mentions(names, "deepseek_v4") || mentions(names, "deepseekv4"))
+    refuse("DeepSeek-V4");
+  if (mentions(names, "gemma4") &&
+      (mentions(names, "dspark") || mentions(names, "dflash") || config.contains("dflash_config")))
+    refuse("Gemma 4");
+}
+
+bool is_block_drafter(const Json& config, const Tensors& tensors) {
+  const std::string method = method_of(config);
+  if (mentions(method, "dflash") || mentions(method, "dspark")) return true;
+  return !config.contains("speculators_model_type") && has_tensor(tensors, "hidden_norm.weight");
+}
+
+BlockConfig read_block_config(const Json& config, const std::string& source, const Tensors& tensors,
+                              const ModelConfig& target, const Notify& notify) {
+  // The dialects put the same keys at different levels.
+  Json merged = config;
+  if (Fields(config, source + ": ").object("dflash_config")) merged.update(config["dflash_config"]);
+  const Fields fields(merged, source + ": ");
+  check_drafter_config(fields, target);
+  for (const char* key : {"final_logit_softcapping", "attn_logit_softcapping"}) {
+    if (fields.find(key) != nullptr) fields.refuse(key, "absent, since it is not supported");
+  }
+  const std::string method = method_of(config);
+  const bool speculators = config.contains("speculators_model_type");
+  const bool dflash2 = mentions(method, "dflash2") || fields.find("selector_rank") != nullptr;
+
+  BlockConfig block{.shape = read_shape(config, source, notify), .moving_edge = !speculators};
+  block.adjacent_pairs =
+      !fields.flag("rope_is_neox_style").value_or(fields.flag("is_neox_style").value_or(true));
+  block.taps = read_taps(fields, speculators, static_cast<int>(block.shape.layers.size()),
+                         static_cast<int>(target.layers.size()), notify);
+  block.mask_token = read_size(fields, "mask_token_id", 0, target.vocabulary - 1);
+  block.shifted = fields.flag("sample_from_anchor").value_or(mentions(method, "dspark"));
+  block.size = read_size(fields, "block_size", block.shifted ? 1 : 2, kMaxNodes);
+  const bool sliding_causal = !fields.flag("sliding_window_non_causal").value_or(speculators && dflash2);
+  for (const LayerConfig& layer : block.shape.layers)
+    block.causal.push_back(fields.flag("is_causal")
+                               .value_or(fields.flag("causal").value_or(layer.window > 0 && sliding_causal)));
+  dflash2 ? read_dflash2(fields, block) : read_dspark(fields, tensors, block);
+  if (!has_tensor(tensors, "embed_tokens.weight") || tensors.has("embed_tokens.weight"))
+    note_borrowed_tables(fields, tensors, notify);
+  return block;
+}
+
+}  // namespace forerun

@@ -1,0 +1,143 @@
+// Grows trees with a BlockModel, and injects the target's streams into its KV.
+#include <algorithm>
+#include <utility>
+
+#include "draft/block_heads.h"
+#include "draft/block_model.h"
+#include "draft/committed_rows.h"
+#include "draft/neural_drafter.h"
+
+namespace forerun {
+namespace {
+
+class BlockDrafter final : public NeuralDrafter {
+ public:
+  BlockDrafter(const BlockModel& model, Arena arena, const RoundSizes& sizes, bool with_lookup)
+      : NeuralDrafter(model.target.backend(), std::move(arena), sizes, with_lookup, 1),
+        model_(model),
+        config_(model.config),
+        block_rows_(sizes.turns * config_.size),
+        memory_(arena_, backend_, model.layers.config, std::max(sizes.rows, block_rows_),
+                sizes.max_length + config_.size),
+        cache_(model.layers.make_cache(arena_, sizes.blocks)),
+        committed_(arena_, sizes, model.fusion->inputs),
+        heads_(model, arena_, level_rows_),
+        causal_(make_batch(arena_, sizes.turns, block_rows_)),
+        whole_(make_batch(arena_, sizes.turns, block_rows_)),
+        logit_rows_(arena_.span<int>(level_rows_)),
+        taps_(arena_.matrix(backend_.traits().activations, sizes.rows, model.fusion->inputs)),
+        stream_(arena_.matrix(DType::kF32, memory_.normed.rows, config_.shape.hidden)),
+        logits_(arena_.matrix(DType::kF32, block_rows_, model.vocabulary.tokens.size)) {
+    if (config_.conv_taps == 0) return;
+    unconvolved_ = arena_.matrix(DType::kF32, block_rows_, stream_.cols);
+    convolved_ = arena_.matrix(DType::kF32, block_rows_, stream_.cols);
+    kernels_ = arena_.matrix(DType::kF32, block_rows_, model.convolutions[0][0].projection->cols);
+  }
+
+  Taps taps() const override { return {config_.taps, committed_.features}; }
+
+  void observe(const Observation& observation) override {
+    const Batch batch = committed_.lay_out(backend_, observation, false);
+    const Matrix taps = taps_.first(batch.rows.size);
+    const Matrix fused = stream_.first(taps.rows);
+    const Matrix context = memory_.normed.first(taps.rows);
+    const int width = model_.target.config().hidden;
+    model_.layers.fill_rotations(batch, memory_);
+    for (int i = 0; i < std::ssize(config_.taps); ++i)
+      backend_.rms_norm(committed_.features.part(i, width), {}, taps.part(i, width),
+                        {.from = committed_.sources});
+    backend_.matmul(taps, *model_.fusion, fused, Write::kStore);
+    backend_.rms_norm(fused, model_.context_norm, context, {});
+    for (int layer = 0; layer < cache_.layers; ++layer)
+      model_.layers.store(layer, context, batch, cache_, memory_);
+  }
+
+ private:
+  int max_depth(int) const override { return std::min(config_.drafts(), kNearKeys); }
+
+  int guess(const Proposal& proposal, const Level& level) override {
+    if (level.depth == 1) run_blocks(proposal);
+    const int step = config_.shifted ? level.depth - 1 : level.depth;
+    backend_.run(TraceBlock{level.batch.rows, config_.size, step, logit_rows_}, level.batch.rows.size);
+    GuessJob job = guess_job(proposal.sequences, level.batch, logits_, model_.vocabulary.tokens);
+    job.logit_rows = logit_rows_;
+    heads_.run(stream_, level.depth, level.sources, job);
+    backend_.guess(job);
+    return 0;
+  }
+
+  // Leaves the normed outputs in stream_, and their logits in logits_.
+  void run_blocks(const Proposal& proposal) {
+    const Layers& layers = model_.layers;
+    const Matrix stream = stream_.first(proposal.turns.size * config_.size);
+    const Matrix normed = memory_.normed.first(stream.rows);
+    const Batch causal = part_of(causal_, proposal.sequences, proposal.turns.size, stream.rows);
+    Batch whole = part_of(whole_, proposal.sequences, proposal.turns.size, stream.rows);
+    whole.runs = causal.runs;
+    backend_.run(LayOutBlock{proposal.sequences, proposal.turns, proposal.trees, config_.mask_token,
+                             config_.size, config_.moving_edge, causal, whole},
+                 stream.rows);
+    layers.fill_rotations(causal, memory_);
+    backend_.embed(*model_.vocabulary.embedding, causal.rows, stream);
+    for (int i = 0; i < cache_.layers; ++i) {
+      add_sublayer(i, 0, stream, [&](Matrix out, Write write) {
+        layers.attend(i, normed, causal, config_.causal[i] ? causal : whole, cache_, memory_, out, write);
+      });
+      add_sublayer(i, 1, stream,
+                   [&](Matrix out, Write write) { layers.feed_forward(i, normed, memory_, out, write); });
+    }
+    backend_.rms_norm(stream, model_.final_norm, stream, {});
+    backend_.rms_norm(stream, {}, normed, {});
+    backend_.matmul(normed, *model_.vocabulary.head, logits_.first(stream.rows), Write::kStore);
+  }
+
+  // Half 0 of a layer is attention, and half 1 the MLP. `sublayer` reads memory_.normed.
+  template <class Sublayer>
+  void add_sublayer(int layer, int half, Matrix stream, Sublayer sublayer) {
+    const LayerWeights& weights = model_.layers.weights[layer];
+    const Norm norm = half == 0 ? weights.attention_norm : weights.mlp_norm;
+    const Matrix normed = memory_.normed.first(stream.rows);
+    backend_.rms_norm(stream, norm, normed, {});
+    if (config_.conv_taps == 0) return sublayer(stream, Write::kAdd);
+
+    const BlockModel::Convolution& convolution = model_.convolutions[layer][half];
+    const Matrix values = unconvolved_.first(stream.rows);
+    const auto convolve = [&](int side, Matrix out) {
+      const int first = side * config_.conv_taps * stream.cols;
+      backend_.run(Convolve{values, convolution.base + first, kernels_, first / config_.conv_group,
+                            config_.conv_taps, config_.conv_group, config_.size, out, side == 1},
+                   stream.rows * stream.cols);
+    };
+    backend_.matmul(normed, *convolution.projection, kernels_.first(stream.rows), Write::kStore);
+    backend_.rms_norm(stream, norm, values, {});
+    convolve(0, convolved_);
+    backend_.rms_norm(convolved_, {}, normed, {});
+    sublayer(values, Write::kStore);
+    convolve(1, stream);
+  }
+
+  const BlockModel& model_;
+  const BlockConfig& config_;
+  int block_rows_;
+  LayerMemory memory_;
+  KvCache cache_;
+  CommittedRows committed_;
+  BlockHeads heads_;
+  Batch causal_;
+  Batch whole_;
+  DeviceSpan<int> logit_rows_;
+  Matrix taps_;
+  Matrix stream_;
+  Matrix logits_;
+  Matrix unconvolved_;
+  Matrix convolved_;
+  Matrix kernels_;
+};
+
+}  // namespace
+
+std::unique_ptr<Drafter> BlockModel::start(Arena arena, const RoundSizes& sizes, bool with_lookup) const {
+  return std::make_unique<BlockDrafter>(*this, std::move(arena), sizes, with_lookup);
+}
+
+}  // namespace forerun

@@ -1,0 +1,66 @@
+#include "draft/block_heads.h"
+
+namespace forerun {
+
+BlockHeads::BlockHeads(const BlockModel& model, Arena& arena, int max_rows)
+    : model_(model), backend_(model.target.backend()) {
+  const BlockConfig& config = model.config;
+  const DType type = backend_.traits().activations;
+  joined_ = arena.matrix(type, max_rows, round_up(config.shape.hidden, kStrideUnit) + config.rank);
+  if (model.confidence) confidences_ = arena.matrix(DType::kF32, max_rows, 1);
+  if (!model.successors) return;
+  embedded_ = arena.matrix(DType::kF32, max_rows, config.rank);
+  biases_ = arena.matrix(DType::kF32, max_rows, model.successors->cols);
+  if (model.mixer) projected_ = arena.matrix(DType::kF32, max_rows, model.mixer->cols);
+  if (config.markov != Markov::kRnn) return;
+  recurrent_ = arena.matrix(type, max_rows, model.mixer->inputs);
+  for (Matrix& state : states_) state = arena.matrix(DType::kF32, max_rows, config.rank);
+}
+
+void BlockHeads::run(Matrix outputs, int depth, DeviceSpan<int> parents, GuessJob& job) const {
+  const BlockConfig& config = model_.config;
+  const int rows = job.batch.rows.size;
+  const Matrix joined = joined_.first(rows);
+  const Matrix embedded = embedded_.first(rows);
+  const Matrix before = joined.columns(round_up(outputs.cols, kStrideUnit), config.rank);
+  if (model_.confidence || model_.mixer)
+    backend_.rms_norm(outputs, {}, joined.columns(0, outputs.cols), {.from = job.logit_rows});
+  if (model_.successors) {
+    backend_.embed(*model_.predecessors, job.batch.rows, embedded);
+    backend_.rms_norm(embedded, {}, before, {});
+  }
+  if (model_.confidence) {
+    job.confidences = confidences_.first(rows);
+    backend_.matmul(joined.columns(0, model_.confidence->inputs), *model_.confidence, job.confidences,
+                    Write::kStore);
+  }
+  if (model_.mixer) {
+    const Matrix input = config.markov == Markov::kRnn ? recur(outputs, depth, parents, job)
+                                                       : joined.columns(0, model_.mixer->inputs);
+    backend_.matmul(input, *model_.mixer, projected_.first(rows), Write::kStore);
+    backend_.run(MixMarkov{config.markov, embedded, projected_, states_[depth % 2]}, rows * config.rank);
+    backend_.rms_norm(embedded, {}, before, {});
+  }
+  if (!model_.successors) return;
+  job.biases = biases_.first(rows);
+  job.candidates = config.candidates;
+  backend_.matmul(before, *model_.successors, job.biases, Write::kStore);
+}
+
+Matrix BlockHeads::recur(Matrix outputs, int depth, DeviceSpan<int> parents, const GuessJob& job) const {
+  const int rank = model_.config.rank;
+  const Matrix input = recurrent_.first(job.batch.rows.size);
+  const Matrix state = states_[depth % 2].first(input.rows);
+  if (depth == 1) {
+    backend_.rms_norm(states_[2], {}, state, {});
+  } else {
+    backend_.rms_norm(states_[1 - depth % 2], {}, state, {.from = parents});
+  }
+  backend_.rms_norm(state, {}, input.part(0, rank), {});
+  backend_.rms_norm(embedded_, {}, input.part(1, rank), {});
+  backend_.rms_norm(outputs, {}, input.columns(2 * round_up(rank, kStrideUnit), outputs.cols),
+                    {.from = job.logit_rows});
+  return input;
+}
+
+}  // namespace forerun

@@ -1,0 +1,17 @@
+#include "draft/draft_model.h"
+
+namespace forerun {
+
+// A queued back end runs every level whatever it holds. The others stop when no node is likely enough to pay
+// for another pass over the drafter's weights, and so may go deeper.
+DraftProfile stepwise_profile(const Model& target, const ModelConfig& layers, std::size_t bytes) {
+  constexpr int kMaxDepth = 8;
+  const bool queued = target.backend().traits().queued;
+  return {.max_depth = kMaxDepth,
+          .usual_depth = queued ? 5 : kMaxDepth,
+          .usual_shoot_chance = queued ? 0 : 0.25F,
+          .level = static_cast<double>(bytes) / target.config().step_bytes(),
+          .keys = layers.token_bytes() / target.config().step_bytes()};
+}
+
+}  // namespace forerun

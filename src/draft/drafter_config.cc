@@ -1,0 +1,50 @@
+#include "draft/drafter_config.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "base/fail.h"
+
+namespace forerun {
+
+void check_drafter_config(const Fields& top, const ModelConfig& target) {
+  constexpr int kNewestFormat = 1;
+  if (const auto own = top.object("forerun"); own && own->count("format") > kNewestFormat)
+    own->refuse("format", fmt::format("at most {}; update Forerun", kNewestFormat));
+  if (top.count("target_hidden_size", target.hidden) != target.hidden)
+    top.refuse("target_hidden_size",
+               fmt::format("{}, the model's; use a drafter that was made for it", target.hidden));
+}
+
+const Json& layer_config_of(const Json& config) {
+  const auto nested = config.find("transformer_layer_config");
+  return nested != config.end() && nested->is_object() ? *nested : config;
+}
+
+ModelConfig read_drafter_shape(const Json& layer_config, const std::string& source, bool head_norms,
+                               const Notify& notify) {
+  Json plain = layer_config;
+  for (const char* key : {"architectures", "layer_types", "use_sliding_window", "quantization_config"})
+    plain.erase(key);
+  plain["model_type"] = head_norms ? "qwen3" : "llama";
+  ModelConfig shape = read_model_config(plain, source);
+
+  const Fields fields(layer_config, source + ": ");
+  const Json* types = fields.find("layer_types");
+  for (std::size_t i = 0;
+       types != nullptr && types->is_array() && i < std::min(types->size(), shape.layers.size()); ++i) {
+    if ((*types)[i] == "sliding_attention") shape.layers[i].window = fields.count("sliding_window");
+  }
+  if (fields.find("rope_theta") == nullptr && fields.find("rope_parameters") == nullptr)
+    notify("the drafter names no RoPE base, so it gets 10000");
+  return shape;
+}
+
+void note_borrowed_tables(const Fields& top, const Tensors& tensors, const Notify& notify) {
+  for (const char* name : {"embed_tokens.weight", "lm_head.weight"}) {
+    if (!tensors.has(name) && top.find("forerun") == nullptr)
+      notify(fmt::format("the drafter has no {}, so it takes the model's", name));
+  }
+}
+
+}  // namespace forerun

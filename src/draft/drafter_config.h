@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+
+#include "io/fields.h"
+#include "model/config.h"
+#include "model/tensors.h"
+
+// What the configs of all trained drafters share.
+namespace forerun {
+
+// Refuses a newer format of Forerun's trainer, and a drafter for a model of another width.
+void check_drafter_config(const Fields& top, const ModelConfig& target);
+
+// The part of a config that describes its layers.
+const Json& layer_config_of(const Json& config);
+
+// Drafters' layers are Llama's or Qwen3's whatever their configs call them, and any of them may slide.
+ModelConfig read_drafter_shape(const Json& layer_config, const std::string& source, bool head_norms,
+                               const Notify& notify);
+
+// Tells of an embedding or head that the drafter lacks.
+void note_borrowed_tables(const Fields& top, const Tensors& tensors, const Notify& notify);
+
+}  // namespace forerun

@@ -1,0 +1,164 @@
+#include "draft/model_drafter.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "draft/neural_drafter.h"
+
+namespace forerun {
+namespace {
+
+std::vector<int> count_up(int size) {
+  std::vector<int> numbers(size);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  return numbers;
+}
+
+// On the target's KV.
+class SelfDrafter : public NeuralDrafter {
+ public:
+  SelfDrafter(const Model& model, Arena arena, const RoundSizes& sizes, bool with_lookup, int rows = 0)
+      : NeuralDrafter(model.backend(), std::move(arena), sizes, with_lookup, 1),
+        model_(model),
+        activations_(
+            model.make_activations(arena_, std::max(rows, level_rows_), level_rows_, sizes.max_length)),
+        numbers_(arena_.copy_of(count_up(std::max(level_rows_, model.config().vocabulary)))) {}
+
+ protected:
+  int guess(const Proposal& proposal, const Level& level) override {
+    run_level(proposal.sequences, level.batch, proposal.cache);
+    return 0;
+  }
+
+  void run_level(const Sequences& sequences, Batch batch, KvCache cache) {
+    batch.logit_rows = numbers_.first(batch.rows.size);
+    model_.forward(batch, cache, activations_, {});
+    backend_.guess(guess_job(sequences, batch, activations_.logits, numbers_));
+  }
+
+  const Model& model_;
+  Activations activations_;
+  DeviceSpan<int> numbers_;  // every row has logits, and every token a column
+};
+
+// With a KV of its own. The roots' pass also reads the tokens that were accepted since the last one.
+class SmallerDrafter final : public SelfDrafter {
+ public:
+  SmallerDrafter(const Model& model, Arena arena, const RoundSizes& sizes, bool with_lookup)
+      : SelfDrafter(model, std::move(arena), sizes, with_lookup, sizes.rows),
+        cache_(model.make_cache(arena_, sizes.blocks)),
+        batch_(make_batch(arena_, sizes.turns, sizes.rows)),
+        totals_(arena_.span<BatchTotals>(1)),
+        logit_rows_(arena_.span<int>(sizes.turns)),
+        root_logits_(arena_.span<int>(sizes.turns)),
+        known_(arena_.span<int>(sizes.slots)) {}
+
+  void admit(int slot, std::span<const Token> tokens, const Sampling& sampling,
+             const TreeShape& shape) override {
+    SelfDrafter::admit(slot, tokens, sampling, shape);
+    const int none = 0;
+    backend_.upload(known_.data + slot, &none, sizeof none);
+  }
+
+  void catch_up(const Proposal& proposal, int tokens) override {
+    for (; tokens > 0; tokens -= batch_.rows.size)
+      read_tokens(proposal, std::min(tokens, batch_.rows.size), false);
+  }
+
+ private:
+  // What a queued back end pads the roots' pass to. After a longer run of accepted tokens, a turn may miss a
+  // round.
+  static constexpr int kRowsForATurn = 8;
+
+  int guess(const Proposal& proposal, const Level& level) override {
+    if (level.depth > 1) {
+      run_level(proposal.sequences, level.batch, cache_);
+      return 0;
+    }
+    const int rows = batch_.rows.size;
+    read_tokens(proposal,
+                backend_.traits().queued ? std::min(kRowsForATurn * proposal.turns.size, rows) : rows, true);
+    GuessJob job = guess_job(proposal.sequences, level.batch, activations_.logits, numbers_);
+    job.logit_rows = root_logits_;
+    backend_.guess(job);
+    return 0;
+  }
+
+  void read_tokens(const Proposal& proposal, int rows, bool with_root) {
+    const int turns = proposal.turns.size;
+    const DeviceSpan<Run> runs = batch_.runs.first(turns);
+    backend_.run(SizeLag{proposal.sequences, proposal.turns, known_, with_root, rows, runs}, turns);
+    backend_.run(PlaceRun{runs, totals_}, turns);
+    backend_.run(CloseLag{runs, known_, root_logits_}, turns);
+    const BatchTotals used = backend_.traits().queued ? BatchTotals{rows, with_root ? turns : 0} : totals_[0];
+    if (used.rows == 0) return;
+    Batch batch = part_of(batch_, proposal.sequences, turns, used.rows);
+    batch.logit_rows = logit_rows_.first(used.logits);
+    backend_.run(LayOutRow{proposal.sequences, proposal.trees, totals_, batch}, used.rows);
+    model_.forward(batch, cache_, activations_, {});
+  }
+
+  KvCache cache_;
+  Batch batch_;
+  DeviceSpan<BatchTotals> totals_;
+  DeviceSpan<int> logit_rows_;
+  DeviceSpan<int> root_logits_;
+  DeviceSpan<int> known_;
+};
+
+class WholeModel final : public DraftModel {
+ public:
+  WholeModel(const Model& target, const ModelConfig& config, Tensors& tensors, const ModelForm& form)
+      : target_(target),
+        model_(
+            target.backend(), config, tensors, [](const std::string&) {}, form),
+        is_self_(form.embedding != nullptr) {}
+
+  std::string name() const override { return is_self_ ? "self" : "model"; }
+  std::size_t bytes() const override { return model_.bytes(); }
+
+  std::string describe() const override {
+    return fmt::format("  {}\n  {} bits a weight, on {} KV\n", forerun::describe(model_.config()),
+                       bits_in(model_.head()->precision), is_self_ ? "the model's" : "its own");
+  }
+
+  DraftProfile profile() const override {
+    DraftProfile profile = stepwise_profile(target_, model_.config(), model_.step_bytes());
+    profile.lags = !is_self_;
+    return profile;
+  }
+
+  std::unique_ptr<Drafter> start(Arena arena, const RoundSizes& sizes, bool with_lookup) const override {
+    if (is_self_) return std::make_unique<SelfDrafter>(model_, std::move(arena), sizes, with_lookup);
+    return std::make_unique<SmallerDrafter>(model_, std::move(arena), sizes, with_lookup);
+  }
+
+ private:
+  const Model& target_;
+  Model model_;
+  bool is_self_;
+};
+
+}  // namespace
+
+std::unique_ptr<DraftModel> make_self_drafter(const Model& target, Tensors& target_tensors) {
+  return std::make_unique<WholeModel>(
+      target, target.config(), target_tensors,
+      ModelForm{.precision = Precision::kInt4, .embedding = target.embedding()});
+}
+
+std::size_t self_drafter_bytes(const ModelConfig& target) {
+  const WeightSource group{.outputs = 1, .inputs = kGroupInputs, .precision = Precision::kInt4};
+  return (target.layer_parameters() + target.head_parameters()) / kGroupInputs * group.bytes();
+}
+
+std::unique_ptr<DraftModel> make_model_drafter(const Model& target, const ModelConfig& config,
+                                               Tensors& tensors, Precision precision) {
+  return std::make_unique<WholeModel>(target, config, tensors,
+                                      ModelForm{precision, target.config().vocabulary});
+}
+
+}  // namespace forerun

@@ -1,0 +1,50 @@
+#pragma once
+
+#include "backend/arena.h"
+#include "draft/drafter.h"
+
+namespace forerun {
+
+// Grows trees level by level from a model's guesses. A drafter's KV lies under the target's block numbers, so
+// one block table serves both.
+class NeuralDrafter : public Drafter {
+ public:
+  std::size_t bytes() const final { return arena_.bytes(); }
+  void admit(int slot, std::span<const Token> tokens, const Sampling& sampling,
+             const TreeShape& shape) override;
+  DraftWork propose(const Proposal& proposal) final;
+
+ protected:
+  // The nodes whose children are wanted.
+  struct Level {
+    Batch batch;
+    DeviceSpan<int> sources;  // each row's parent in the level before; for a root, its slot
+    int depth;                // of the children
+    int last_depth;
+  };
+
+  // For `lead`, see StartGrowth.
+  NeuralDrafter(Backend& backend, Arena arena, const RoundSizes& sizes, bool with_lookup, int lead);
+
+  virtual int max_depth(int /*turns*/) const { return kNearKeys; }
+  // Fills in the guesses, and returns GrowJob::mask_steps.
+  virtual int guess(const Proposal& proposal, const Level& level) = 0;
+
+  GuessJob guess_job(const Sequences& sequences, const Batch& batch, Matrix logits,
+                     DeviceSpan<Token> tokens) const;
+
+  Backend& backend_;
+  Arena arena_;
+  const int level_rows_;  // the most
+
+ private:
+  bool with_lookup_;
+  int lead_;
+  Batch batch_;
+  DeviceSpan<int> sources_;
+  DeviceSpan<TreeShape> shapes_;
+  DeviceSpan<Growth> growths_;
+  DeviceTable<Guess> guesses_;
+};
+
+}  // namespace forerun

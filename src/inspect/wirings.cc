@@ -1,0 +1,65 @@
+#include "inspect/wirings.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <set>
+
+namespace forerun {
+namespace {
+
+template <class Config>
+struct Variants {
+  const DrafterFolder& folder;
+  const Config& config;
+  Wirings all;
+
+  Config& add(std::string change) {
+    return std::get<Config>(all.emplace_back(std::move(change), folder).second.config);
+  }
+
+  void flip(bool Config::* flag, const char* key, bool inverted = false) {
+    add(fmt::format("{} {}", key, config.*flag == inverted)).*flag ^= true;
+  }
+
+  void move_taps(const ModelConfig& target) {
+    for (const int shift : {-1, 1}) {
+      std::vector<int> taps = config.taps;
+      for (int& tap : taps) tap += shift;
+      if (std::ranges::min(taps) < 0 || std::ranges::max(taps) > std::ssize(target.layers)) continue;
+      add(fmt::format("the streams after {} layers (add {} to its layer ids)", fmt::join(taps, ", "), shift))
+          .taps = taps;
+    }
+  }
+
+  void change_rope(const ModelConfig& target) {
+    for (const double base : std::set{10'000.0, target.ropes[0].base}) {
+      if (base == config.shape.ropes[0].base) continue;
+      for (Rope& rope : add(fmt::format("RoPE base {} (set rope_theta)", base)).shape.ropes)
+        rope = plain_rope(base, config.shape.heads.width);
+    }
+  }
+};
+
+}  // namespace
+
+Wirings other_wirings(const DrafterFolder& folder, const ModelConfig& target) {
+  if (const auto* block = std::get_if<BlockConfig>(&folder.config)) {
+    Variants<BlockConfig> variants{folder, *block};
+    variants.move_taps(target);
+    variants.change_rope(target);
+    variants.flip(&BlockConfig::adjacent_pairs, "rope_is_neox_style", true);
+    if (block->size > 1) variants.flip(&BlockConfig::shifted, "sample_from_anchor");
+    return variants.all;
+  }
+  Variants<EagleConfig> variants{folder, std::get<EagleConfig>(folder.config)};
+  if (variants.config.fuses_taps) variants.move_taps(target);
+  variants.change_rope(target);
+  if (variants.config.version == 3) {
+    variants.flip(&EagleConfig::norm_before_residual, "norm_before_residual");
+    variants.flip(&EagleConfig::norm_output, "norm_output");
+  }
+  return variants.all;
+}
+
+}  // namespace forerun

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "schedule/calibration.h"
+#include "schedule/cost_model.h"
+#include "schedule/prospects.h"
+
+namespace forerun {
+
+// What a round turned out to be, and how long it took.
+struct RoundTime {
+  int rows = 0;
+  DraftWork draft;           // only a back end that is not queued tells
+  double draft_seconds = 0;  // likewise
+  double seconds = 0;        // of the whole round
+  bool is_typical = true;    // nothing that happens only once delayed it
+};
+
+// Sizes rounds for the most tokens in a second. A node or a level is worth its time if it promises more
+// tokens than that time gives otherwise. The controller has no clock of its own: it is told what rounds took.
+class Controller {
+ public:
+  // The limits must have CostHints.
+  explicit Controller(const Limits& limits);
+
+  void admit(int slot) { calibration_.admit(slot); }
+  float trust(int slot) const { return calibration_.trust(slot); }
+  const Steering& steering() const { return calibration_.steering(); }
+
+  Sizing plan(const Load& load);
+  // Where the host sees the trees before they are verified: the rows that their nodes deserve.
+  int rows_for(const StepPlan& plan, std::span<const DraftTree> trees) const;
+
+  // Without trees for a round that had no drafts.
+  void learn(const StepPlan& plan, std::span<const DraftTree> trees, std::span<const Outcome> outcomes,
+             const RoundTime& time);
+
+ private:
+  struct Option {
+    int choice;  // among Prospects::depths()
+    int draft_rows;
+    double tokens;
+    double seconds;
+  };
+
+  std::vector<Option> options_for(const Load& load) const;
+  int width_for(const Load& load, int draft_rows) const;
+  DraftWork work_for(int turns, int depth, int width) const;
+  double verify_seconds(const Load& load, int draft_rows) const;
+  double draft_seconds(const Load& load, const DraftWork& work) const;
+  float shoot_chance(const Load& load, int draft_rows) const;
+  void vary(const Load& load, Option& option);
+  bool can_afford_probe(const Load& load, int turns, int depth);
+
+  bool queued_;
+  int max_rows_;
+  DraftProfile drafter_;
+  CostModel costs_;
+  Calibration calibration_;
+  Prospects prospects_;
+  DraftWork usual_work_;     // for one turn, where levels stop early
+  double rate_ = 0;          // tokens for a unit of time, at best
+  double probe_credit_ = 0;  // in plain steps
+  int rounds_ = 0;
+};
+
+}  // namespace forerun
