@@ -13,6 +13,7 @@ struct BenchOptions {
   SamplingParams sampling{.max_tokens = 128, .seed = 0, .temperature = 0};
   bool random_weights = false;
   bool skip_loops = false;
+  bool brief = false;  // leaves out lookup and the neural drafter on their own
   std::optional<float> simulated_acceptance;
   std::string prompt_file;  // empty for the built-in prompts
   std::optional<int> max_prompts;

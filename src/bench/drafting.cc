@@ -157,8 +157,8 @@ std::vector<DraftingResult> compare_drafters(const Model& model, const DraftMode
     Drafter* drafter = drafters.emplace_back(make_drafter(model, own, with_lookup, limits)).get();
     return contenders.emplace_back(drafter_name(own, with_lookup), model, limits, eos_tokens, drafter);
   };
-  if (options.engine.draft != "none") enter(nullptr, true, asked);
-  if (neural != nullptr) enter(neural, false, asked);
+  if (options.engine.draft != "none" && !(options.brief && neural != nullptr)) enter(nullptr, true, asked);
+  if (neural != nullptr && !options.brief) enter(neural, false, asked);
   if (neural != nullptr) enter(neural, true, asked);
   for (const int drafts : options.fixed_drafts)
     enter(neural, true, drafts).name = fmt::format("fixed {}", drafts);
@@ -189,14 +189,11 @@ std::vector<DraftingResult> compare_drafters(const Model& model, const DraftMode
       for (const Contender& contender : contenders) results.push_back({first->category, contender.name});
     }
     const std::vector<Answer>& plain = contenders[0].answers;
-    if (options.skip_loops && group == 1) {
-      contenders[0].start({first, last});
-      contenders[0].finish();
-      if (loops(plain[0].tokens)) continue;
-    }
+
     for (Contender* contender : unscripted) contender->start({first, last});
     if (!queued) race(unscripted);  // else one's round in flight would run on another's clock
     for (Contender* contender : unscripted) contender->finish();
+    if (options.skip_loops && group == 1 && loops(plain[0].tokens)) continue;
     if (options.simulated_acceptance) {
       for (int i = 0; i < std::ssize(plain); ++i)
         scripted.learn(first[i].job.tokens, first[i].job.sampling.seed, plain[i].tokens);

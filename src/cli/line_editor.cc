@@ -46,7 +46,8 @@ LineEditor::LineEditor() {
 
 std::optional<std::string> LineEditor::read() {
   // libedit shows the prompt first, and until it takes the terminal a pasted line is cut at 4,095 bytes.
-  el_set(editor_.get(), EL_PREP_TERM, 1);
+  // Where it cannot draw, it leaves the editing to the terminal.
+  if (isatty(STDERR_FILENO) != 0) el_set(editor_.get(), EL_PREP_TERM, 1);
   int count = 0;
   const char* line = el_gets(editor_.get(), &count);
   if (line == nullptr || count <= 0) return std::nullopt;

@@ -100,6 +100,7 @@ void add_bench(CLI::App& app, BenchFlags& flags) {
       ->allow_extra_args(false);
   bench.add_flag("--skip-loops", options.skip_loops, "Leave out prompts whose answers end in a loop")
       ->excludes("--max-batch");
+  bench.add_flag("--brief", options.brief, "Leave out lookup and the neural drafter on their own");
   bench.add_flag("--json", flags.json, "Print JSON in place of a table");
   bench.callback([&flags] {
     flags.options.sampling = flags.sampling.over(flags.options.sampling);

@@ -15,6 +15,7 @@ class Calibration {
 
   void admit(int slot) { requests_[slot] = {}; }
   void learn(int slot, const DraftTree& tree, const Outcome& outcome);
+  void age();  // once in a round
 
   const Steering& steering() const { return steering_; }
   // See Turn::trust. It returns to 1 while a request is not drafted for.
@@ -25,7 +26,6 @@ class Calibration {
     float expected = 0;
     float hits = 0;
 
-    float ratio(float prior) const { return (hits + prior) / (expected + prior); }
     void fade(float keep) {
       expected *= keep;
       hits *= keep;

@@ -9,10 +9,17 @@
 namespace forerun {
 namespace {
 
-constexpr double kProbeShare = 0.01;  // of the time, for a neural drafter that does not pay
+constexpr double kProbeShare = 0.006;  // of the time, for a neural drafter that does not pay
 constexpr int kProbeTurns = 4;
-constexpr int kProbeDepth = 2;  // on a queued back end
 
+constexpr double kMargin =
+    0.015;  // by which a neural drafter must win, since its gain is less certain than its cost
+
+constexpr double kToll = 0.002;  // tokens that a row must promise even where it seems to be free
+constexpr double kDoubtfulGain = 1.2;
+
+constexpr double kMostTrustAsked =
+    0.7;                            // of the mean, so some request always gets the drafter that was chosen
 constexpr double kSureGuess = 0.9;  // what running a node yields at best
 constexpr double kMostShootChance = 0.8;
 
@@ -25,6 +32,10 @@ std::vector<int> depth_choices(const DraftBudget& budget) {
   return depths;
 }
 
+double tokens_for(const Load& load, const Prospects::Curve& curve, int draft_rows) {
+  return load.turns + load.drafting * Prospects::at(curve, static_cast<double>(draft_rows) / load.drafting);
+}
+
 }  // namespace
 
 Controller::Controller(const Limits& limits)
@@ -33,8 +44,7 @@ Controller::Controller(const Limits& limits)
       drafter_(limits.drafts.drafter),
       costs_(*limits.drafts.hints, drafter_),
       calibration_(limits.max_batch),
-      prospects_(depth_choices(limits.drafts)),
-      usual_work_{1, 3, 3} {}
+      prospects_(depth_choices(limits.drafts)) {}
 
 double Controller::verify_seconds(const Load& load, int draft_rows) const {
   return costs_.predict({.context = load.context,
@@ -57,7 +67,7 @@ DraftWork Controller::work_for(int turns, int depth, int width) const {
   if (depth == 0 || turns == 0) return {};
   const double count = queued_ ? bucket(turns) : turns;
   if (queued_) return {count, static_cast<double>(depth), count * (1 + (depth - 1) * width)};
-  return {count, usual_work_.levels, count * usual_work_.rows};
+  return {count, prospects_.usual_work().levels, count * prospects_.usual_work().rows};
 }
 
 std::vector<Controller::Option> Controller::options_for(const Load& load) const {
@@ -73,10 +83,7 @@ std::vector<Controller::Option> Controller::options_for(const Load& load) const 
     for (int choice = 0; choice < std::ssize(curves); ++choice) {
       const DraftWork work = work_for(load.drafting, prospects_.depths()[choice], width_for(load, rows));
       options.push_back(
-          {choice, rows,
-           load.turns +
-               load.drafting * Prospects::at(curves[choice], static_cast<double>(rows) / load.drafting),
-           verifying + draft_seconds(load, work)});
+          {choice, rows, tokens_for(load, curves[choice], rows), verifying + draft_seconds(load, work)});
     }
   }
   return options;
@@ -91,15 +98,24 @@ Sizing Controller::plan(const Load& load) {
   for (const Option& option : options_for(steady)) rate_ = std::max(rate_, option.tokens / option.seconds);
 
   const std::vector<Option> options = options_for(load);
-  const auto worth = [&](const Option& option) { return option.tokens - rate_ * option.seconds; };
-  Option best = std::ranges::max(options, {}, worth);
-  const double surplus = worth(best) - worth(std::ranges::max(options, {}, [&](const Option& option) {
-                           return option.choice == 0 ? worth(option) : -INFINITY;
-                         }));
-  if (queued_) vary(load, best);
+  const auto worth = [&](const Option& option) {
+    return option.tokens * (option.choice > 0 ? 1 - kMargin : 1) - kToll * option.draft_rows -
+           rate_ * option.seconds;
+  };
+  const auto best_of = [&](bool neural) {
+    return std::ranges::max(options, {}, [&](const Option& option) {
+      return (option.choice > 0) == neural ? worth(option) : -INFINITY;
+    });
+  };
+  const Option without = best_of(false);
+  const Option with = best_of(true);
+  const double surplus = worth(with) - worth(without);
+  const bool probes = with.choice > 0 && surplus <= 0 && can_afford_probe(load, with, -surplus);
+  Option best = surplus > 0 ? with : without;
+  const bool varied = !probes && vary(load, best);
 
   Sizing sizing{.nodes = std::min(8 + 4 * ceil_div(best.draft_rows, load.drafting), kMaxNodes),
-                .draft_rows = queued_ ? best.draft_rows : max_rows_,
+                .draft_rows = queued_ || varied ? best.draft_rows : max_rows_,
                 .neural_turns = load.drafting,
                 .depth = prospects_.depths()[best.choice],
                 .width = width_for(load, best.draft_rows),
@@ -110,12 +126,12 @@ Sizing Controller::plan(const Load& load) {
       return rate_ * draft_seconds(load, work_for(turns, sizing.depth, sizing.width));
     };
     const double gain = (surplus + price(load.drafting)) / load.drafting;
-    sizing.least_trust = static_cast<float>((price(load.drafting) - price(load.drafting - 1)) / gain);
-    sizing.least_trust = std::min(sizing.least_trust, 0.7F);
-  } else if (drafter_.max_depth > 0) {
+    const double part = (price(load.drafting) - price(load.drafting - 1)) / gain;
+    sizing.least_trust = static_cast<float>(std::min(part, kMostTrustAsked) * load.trust);
+  } else if (probes) {
     sizing.neural_turns = std::min(load.drafting, kProbeTurns);
-    const int depth = queued_ ? std::min(kProbeDepth, drafter_.max_depth) : drafter_.max_depth;
-    if (can_afford_probe(load, sizing.neural_turns, depth)) sizing.depth = depth;
+    sizing.depth = prospects_.depths()[with.choice];
+    if (queued_ && sizing.neural_turns == load.drafting) sizing.draft_rows = with.draft_rows;
   }
   return sizing;
 }
@@ -127,27 +143,41 @@ float Controller::shoot_chance(const Load& load, int draft_rows) const {
   return static_cast<float>(std::min(rate_ * (node + level) / kSureGuess, kMostShootChance));
 }
 
-// Rounds of one size tell nothing of others, so a few try a neighbour. Where the host sees the trees, sizes
-// vary anyway.
-void Controller::vary(const Load& load, Option& option) {
+// Rounds of one size tell nothing of others, so a few try a neighbour, or no drafts where those gain little.
+bool Controller::vary(const Load& load, Option& option) {
   const int spacing = ++rounds_ < 64 ? 2 : 16;
-  if (rounds_ % spacing != 0) return;
+  if (rounds_ % spacing != 0) return false;
+  const int step = rounds_ / spacing % 4;
+  if (step == 1 && option.tokens / option.seconds < kDoubtfulGain * load.turns / verify_seconds(load, 0)) {
+    option = {};
+    return true;
+  }
+  if (!queued_) return false;  // sizes vary with the trees anyway
   const auto fitted = [&](int rows) {
     return std::max(std::min(bucket(load.turns + rows), max_rows_) - load.turns, 0);
   };
-  const int step = rounds_ / spacing % 4;
-  if (step == 0) option.draft_rows = fitted(option.draft_rows + 1);
+  if (step == 0) {
+    // Only if the rows would pay at a third of their expected cost.
+    const int more = fitted(option.draft_rows + 1);
+    const double tokens = tokens_for(load, prospects_.curve(option.choice), more) - option.tokens;
+    if (3 * tokens > rate_ * (verify_seconds(load, more) - verify_seconds(load, option.draft_rows)))
+      option.draft_rows = more;
+  }
   if (step == 1) option.draft_rows = fitted(option.draft_rows / 2);
   if (step == 2 && option.choice > 0) option.choice = std::min(option.choice + 1, drafter_.max_depth);
   if (step == 3 && option.choice > 1) --option.choice;
+  return true;
 }
 
-bool Controller::can_afford_probe(const Load& load, int turns, int depth) {
-  DraftWork work = work_for(turns, depth, 1);
+// A probe costs the drafter's work, less what its guesses bring. So a drafter that nearly pays is tried
+// often.
+bool Controller::can_afford_probe(const Load& load, const Option& option, double loss) {
+  const int turns = std::min(load.drafting, kProbeTurns);
+  const double work = draft_seconds(load, work_for(turns, prospects_.depths()[option.choice], 1));
+  const double net = turns == load.drafting ? std::clamp(loss / rate_, work / 4, work) : work;
   const double reading = draft_seconds({}, {.rows = load.lag * turns});
-  const double price = (draft_seconds(load, work) + reading) / verify_seconds(load, 0);
   probe_credit_ += kProbeShare;
-  if (probe_credit_ < price) return false;
+  if (probe_credit_ * verify_seconds(load, 0) < net + reading) return false;
   probe_credit_ = 0;
   return true;
 }
@@ -181,12 +211,8 @@ void Controller::learn(const StepPlan& plan, std::span<const DraftTree> trees,
     calibration_.learn(plan.turns[i].slot, trees[i], outcomes[i]);
     dynamic.push_back(&trees[i]);
   }
-  prospects_.learn(dynamic, steering(), plan.trees.depth);
-  if (time.draft.turns > 0) {
-    constexpr double kNews = 0.05;
-    usual_work_.levels = std::lerp(usual_work_.levels, time.draft.levels, kNews);
-    usual_work_.rows = std::lerp(usual_work_.rows, time.draft.rows / time.draft.turns, kNews);
-  }
+  calibration_.age();
+  prospects_.learn(dynamic, steering(), plan.trees.depth, time.draft);
 
   if (plan.has_prompts || !time.is_typical || time.rows == 0) return;
   RoundWork work{plan.load.context, static_cast<double>(plan.load.turns), static_cast<double>(time.rows)};

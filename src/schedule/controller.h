@@ -51,8 +51,8 @@ class Controller {
   double verify_seconds(const Load& load, int draft_rows) const;
   double draft_seconds(const Load& load, const DraftWork& work) const;
   float shoot_chance(const Load& load, int draft_rows) const;
-  void vary(const Load& load, Option& option);
-  bool can_afford_probe(const Load& load, int turns, int depth);
+  bool vary(const Load& load, Option& option);
+  bool can_afford_probe(const Load& load, const Option& option, double loss);
 
   bool queued_;
   int max_rows_;
@@ -60,7 +60,7 @@ class Controller {
   CostModel costs_;
   Calibration calibration_;
   Prospects prospects_;
-  DraftWork usual_work_;     // for one turn, where levels stop early
+
   double rate_ = 0;          // tokens for a unit of time, at best
   double probe_credit_ = 0;  // in plain steps
   int rounds_ = 0;

@@ -83,6 +83,7 @@ struct Load {
   int other_rows = 0;  // of prompts and static trees
   double context = 0;  // the mean over the turns
   double lag = 0;      // likewise: the tokens that a neural drafter would have to read first
+  double trust = 0;    // the mean over those that may draft
 };
 
 // For a round's dynamic trees.

@@ -69,13 +69,17 @@ double Prospects::at(const Curve& curve, double share) {
   return std::lerp(curve[i - 1], curve[i], (share - kShares[i - 1]) / (kShares[i] - kShares[i - 1]));
 }
 
-void Prospects::Mean::add(const Curve& seen, std::size_t turns) {
+double Prospects::Mean::add(const Curve& seen, std::size_t turns) {
   const auto own = static_cast<double>(std::min(turns, kMostWeight));
-  weight = std::max(weight, kLeastWeight) + own;
+  // The first rounds' scores were not calibrated yet, so they fade faster.
+  rounds = std::min(rounds + 1, 1000);
+  weight = std::max(std::min(weight, own * rounds / 5), kLeastWeight * rounds / (rounds + 8)) + own;
   for (std::size_t i = 0; i < curve.size(); ++i) curve[i] += (seen[i] - curve[i]) * own / weight;
+  return own / weight;
 }
 
-void Prospects::learn(std::span<const DraftTree* const> trees, const Steering& steering, int depth) {
+void Prospects::learn(std::span<const DraftTree* const> trees, const Steering& steering, int depth,
+                      const DraftWork& work) {
   if (trees.empty()) return;
   for (Mean& step : steps_) step.weight *= kFading;
   steps_[0].add(curve_of(trees, steering, 0), trees.size());
@@ -87,7 +91,10 @@ void Prospects::learn(std::span<const DraftTree* const> trees, const Steering& s
   for (std::size_t i = 1; i < depths_.size() && depths_[i] <= depth; ++i) {
     const Curve after = curve_of(grown, steering, depths_[i]);
     std::ranges::transform(after, before, before.begin(), std::minus());
-    steps_[i].add(std::exchange(before, after), grown.size());
+    const double news = steps_[i].add(std::exchange(before, after), grown.size());
+    if (work.turns == 0) continue;
+    usual_work_.levels = std::lerp(usual_work_.levels, work.levels, news);
+    usual_work_.rows = std::lerp(usual_work_.rows, work.rows / work.turns, news);
   }
 }
 

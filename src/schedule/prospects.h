@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "step/draft_profile.h"
 #include "step/draft_tree.h"
 
 namespace forerun {
@@ -22,21 +23,27 @@ class Prospects {
 
   const std::vector<int>& depths() const { return depths_; }
   Curve curve(int choice) const;
+  // Where levels stop early: the work for one turn that goes with the deepest curve.
+  const DraftWork& usual_work() const { return usual_work_; }
   static double at(const Curve& curve, double share);
 
   // The trees of one round, of which the neural drafter grew some to `depth`.
-  void learn(std::span<const DraftTree* const> trees, const Steering& steering, int depth);
+  void learn(std::span<const DraftTree* const> trees, const Steering& steering, int depth,
+             const DraftWork& work);
 
  private:
   struct Mean {
     Curve curve{};
     double weight = 0;
+    int rounds = 0;
 
-    void add(const Curve& seen, std::size_t turns);
+    // Returns the share that the round gets.
+    double add(const Curve& seen, std::size_t turns);
   };
 
   std::vector<int> depths_;
   std::vector<Mean> steps_;  // what each choice adds to the one before, on the same trees
+  DraftWork usual_work_{1, 3, 3};
 };
 
 }  // namespace forerun

@@ -98,7 +98,10 @@ Load Scheduler::load_of(const std::vector<Entry*>& decoding) const {
   load.other_rows = prompt_rows;
   for (const Entry* entry : decoding) {
     if (entry->is_static()) load.other_rows += static_nodes(*entry, load.turns) - 1;
-    if (!entry->is_static() && entry->job.max_nodes > 1) ++load.drafting;
+    if (!entry->is_static() && entry->job.max_nodes > 1) {
+      ++load.drafting;
+      load.trust += (trust_of(*entry) - load.trust) / load.drafting;
+    }
     load.context += static_cast<double>(entry->length()) / load.turns;
     if (limits_.drafts.drafter.lags) load.lag += static_cast<double>(entry->lag) / load.turns;
   }
@@ -148,8 +151,7 @@ void Scheduler::plan_trees(StepPlan& plan) {
       add_tree(*entry, nodes, nodes > 1, plan);
       widen(std::min(entry->job.tree.depth, nodes - 1), entry->job.tree.width);
       static_rows += plan.turns.back().max_nodes - 1;
-    } else if (neural_left > 0 && dynamic_nodes(*entry) > 1 &&
-               (controller_ == nullptr || controller_->trust(entry->slot) >= sizing.least_trust)) {
+    } else if (neural_left > 0 && dynamic_nodes(*entry) > 1 && trust_of(*entry) >= sizing.least_trust) {
       --neural_left;
       add_tree(*entry, dynamic_nodes(*entry), true, plan);
       widen(sizing.depth, sizing.width);
@@ -175,7 +177,7 @@ void Scheduler::add_tree(Entry& entry, int wanted, bool neural, StepPlan& plan) 
                   .max_nodes = std::min(wanted, cells),
                   .neural = neural && cells >= std::max(scratch, 2),
                   .is_static = entry.is_static(),
-                  .trust = controller_ != nullptr ? controller_->trust(entry.slot) : 1};
+                  .trust = trust_of(entry)};
   plan.turns.push_back(turn);
   plan.tickets.push_back(entry.ticket);
   plan.max_rows += turn.max_nodes;

@@ -58,6 +58,9 @@ class Scheduler {
   void release(Entry& entry);
   bool make_room_for_roots(StepPlan& plan);
   Load load_of(const std::vector<Entry*>& decoding) const;
+  float trust_of(const Entry& entry) const {
+    return controller_ != nullptr ? controller_->trust(entry.slot) : 1;
+  }
   Sizing fixed_sizing(int turns) const;
   int static_nodes(const Entry& entry, int turns) const;
   void plan_trees(StepPlan& plan);

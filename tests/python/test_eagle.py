@@ -178,7 +178,9 @@ def test_a_drafter_that_does_not_fit_is_refused(forerun, target, tmp_path):
     assert 'speculators_model_type is "medusa"' in refusal(speculators_model_type="medusa")
     assert "mask_token_id is missing" in refusal(speculators_model_type="peagle")
     assert "update Forerun" in refusal(forerun={"format": 2})
-    assert "not those of an EAGLE, DFlash or DSpark" in refusal(lambda t: t.clear(), speculators_model_type=None)
+    assert "not those of an EAGLE, DFlash or DSpark" in refusal(
+        lambda t: t.clear(), speculators_model_type=None
+    )
 
 
 def test_a_drafter_with_another_tokenizer_is_refused(forerun, target, tmp_path):

@@ -1,0 +1,94 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+#include "engine/simulation.h"
+
+namespace forerun {
+namespace {
+
+// As measured with AVX2 and AVX-512, and on an H100 with a large and a small model.
+const Machine kNarrowCpu{{false, 4}, 4, 0.05, 0.19};
+const Machine kWideCpu{{false, 8}, 8, 0.025, 0.05};
+const Machine kGpu{{true, 128}, 64, 0.0044, 0.006};
+const Machine kGpuWithASmallModel{{true, 128}, 32, 0.009, 0.016};
+
+const Guesser kGood{};
+const Guesser kCostly{.level = 0.3, .claimed = 0.85F, .chance = [](JobId, int) { return 0.85F; }};
+const Guesser kBoastful{.level = 0.1, .claimed = 0.9F, .chance = [](JobId, int) { return 0.01F; }};
+
+// A run's first rounds, in which the controller knows nothing, count too.
+void expect_near_the_best(const Machine& machine, const Guesser& guesser, int batch, int context = 256) {
+  const int rounds = batch == 1 ? 600 : batch < 64 ? 200 : 100;
+  const auto speed = [&](std::optional<int> nodes) {
+    return Simulation(machine, guesser, batch, nodes, context).run(nodes ? rounds / 2 : rounds);
+  };
+  const double controlled = speed({});
+  const auto about = testing::Message() << "batch " << batch << ", rows at " << machine.costly_row
+                                        << ", levels at " << guesser.level;
+  EXPECT_GE(controlled, 0.97 * speed(1)) << about;
+  for (const int nodes : {2, 4, 8})
+    EXPECT_GE(controlled, 0.9 * speed(nodes)) << about << ", " << nodes << " nodes";
+}
+
+TEST(Controller, IsNeverSlowerAndStaysNearTheBestFixedSize) {
+  for (const Guesser& guesser : {kGood, kCostly, kBoastful}) {
+    for (const int batch : {1, 4, 32}) {
+      for (const Machine& machine : {kNarrowCpu, kWideCpu, kGpu, kGpuWithASmallModel})
+        expect_near_the_best(machine, guesser, batch);
+    }
+    expect_near_the_best(kGpu, guesser, 256);
+  }
+}
+
+TEST(Controller, LearnsThatRowsCostMoreInALongContext) {
+  Machine machine = kWideCpu;
+  machine.score = 1e-4;
+  machine.hints.scores = 1e-4;  // an eighth of the truth
+  expect_near_the_best(machine, kGood, 2, 8000);
+  Simulation in_short(machine, kGood, 2, {}, 100);
+  Simulation in_long(machine, kGood, 2, {}, 8000);
+  in_short.run(200);
+  in_long.run(200);
+  EXPECT_GT(in_short.drafts[0], 2 * in_long.drafts[0]);
+}
+
+TEST(Controller, TurnsAFailingDrafterOffAndProbesToComeBack) {
+  for (const Machine& machine : {kNarrowCpu, kGpu}) {
+    Simulation simulation(
+        machine, {.level = 0.1, .chance = [](JobId, int round) { return round < 400 ? 0.0F : 0.7F; }}, 1);
+    simulation.run(200);
+    EXPECT_GT(simulation.run(200), 0.97);
+    EXPECT_LT(simulation.neural_rounds[0], 25);
+    simulation.run(400);
+    EXPECT_GT(simulation.run(200), 1.4);
+  }
+}
+
+TEST(Controller, GivesTheRowsToTheRequestsThatAcceptThem) {
+  for (const Machine& machine : {kWideCpu, kGpuWithASmallModel}) {
+    Simulation simulation(
+        machine, {.level = 0.05, .chance = [](JobId id, int) { return id % 2 == 0 ? 0.8F : 0.02F; }}, 8);
+    simulation.run(100);
+    simulation.run(100);
+    for (int good = 0; good < 8; good += 2)
+      EXPECT_GT(simulation.drafts[good], 4 * simulation.drafts[good + 1]);
+  }
+}
+
+TEST(CostModel, FindsAStepInTheCostsThroughNoiseAndADriftingPace) {
+  const auto truth = [](int rows) { return 0.02 * (1 + 0.02 * rows + 0.2 * std::max(rows - 6, 0)); };
+  CostModel costs({false, 4}, {});
+  std::mt19937 random(1);
+  for (int round = 0; round < 600; ++round) {
+    const int rows = 1 + static_cast<int>(random() % 16);
+    costs.learn({.turns = 1, .rows = static_cast<double>(rows)},
+                truth(rows) * (round < 300 ? 1 : 1.3) * std::normal_distribution(1.0, 0.05)(random));
+  }
+  for (const int rows : {1, 4, 6, 8, 16})
+    EXPECT_NEAR(costs.predict({.turns = 1, .rows = static_cast<double>(rows)}) / truth(rows), 1.3, 0.1)
+        << rows;
+}
+
+}  // namespace
+}  // namespace forerun

@@ -1,0 +1,134 @@
+#include "engine/simulation.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "step/team.h"
+#include "step/trim.h"
+
+namespace forerun {
+namespace {
+
+Limits limits_of(const Machine& machine, const Guesser& guesser, int batch, std::optional<int> nodes,
+                 int context) {
+  Limits limits{
+      batch, context + 20'000, batch * context, 0, {nodes.value_or(kMaxNodes), std::max(1024, 4 * batch)}};
+  // The guess of the drafter's cost is off by half.
+  limits.drafts.drafter = {.max_depth = 8,
+                           .usual_depth = 5,
+                           .usual_shoot_chance = machine.hints.queued ? 0 : 0.25F,
+                           .level = guesser.level / 2};
+  if (!nodes) limits.drafts.hints = machine.hints;
+  limits.blocks = limits.ample_blocks();
+  return limits;
+}
+
+}  // namespace
+
+Simulation::Simulation(const Machine& machine, Guesser guesser, int batch, std::optional<int> nodes,
+                       int context)
+    : machine_(machine),
+      guesser_(std::move(guesser)),
+      limits_(limits_of(machine, guesser_, batch, nodes, context)),
+      controller_(nodes ? std::nullopt : std::optional<Controller>(limits_)),
+      scheduler_(limits_, controller_ ? &*controller_ : nullptr) {
+  for (int i = 0; i < batch; ++i) scheduler_.add({std::vector<Token>(context), context, limits_.max_length});
+  const StepPlan prompts = scheduler_.plan();
+  for (int i = 0; i < batch; ++i) scheduler_.consume(prompts, i, {.count = 1});
+}
+
+// Token 0 is the first guess, and token 1 the second.
+DraftWork Simulation::grow(const StepPlan& plan, std::vector<DraftTree>& trees) const {
+  const Steering steering = controller_ ? controller_->steering() : Steering{};
+  DraftWork work;
+  for (std::size_t i = 0; i < trees.size(); ++i) {
+    const Turn turn = plan.turns[i];
+    DraftTree& tree = trees[i];
+    tree.plant(0, turn.max_nodes, kMaxNodes);
+    tree.consulted = turn.neural;
+    if (!turn.neural) continue;
+    std::vector<std::tuple<float, int, Token, float>> guesses;  // minus the score, depth, token and claim
+    int depth = 0;
+    for (float score = 1; depth < plan.trees.depth && score >= plan.trees.shoot_chance;
+         score = -get<0>(guesses.back())) {
+      ++depth;
+      for (const auto& [token, claim] : {std::pair{1, (1 - guesser_.claimed) / 3}, {0, guesser_.claimed}})
+        guesses.emplace_back(-score * steering.chance(claim, {0, Clues::of(claim)}, turn.trust), depth, token,
+                             claim);
+    }
+    work = {work.turns + 1, std::max<double>(work.levels, depth), work.rows + depth};
+    std::ranges::sort(guesses);
+    std::vector<int> chain{0};
+    for (const auto& [score, level, token, claim] : guesses) {
+      if (tree.size == tree.max_size) break;
+      const int node = tree.add_child(chain[level - 1], token, -score, {0, Clues::of(claim)});
+      if (token == 0) chain.push_back(node);
+    }
+  }
+  return work;
+}
+
+Outcome Simulation::verify(JobId id, const DraftTree& tree) {
+  const float chance = guesser_.chance(id, round_);
+  Outcome outcome{};
+  for (int node = 0; node >= 0; ++outcome.count) {
+    const float draw = std::uniform_real_distribution<float>()(random_);
+    const Token token = draw < chance ? 0 : draw < chance + std::min(chance, 1 - chance) / 3 ? 1 : 2;
+    outcome.path[outcome.count] = static_cast<std::int8_t>(node);
+    outcome.picks[outcome.count].token = token;
+    node = tree.find_child(node, token);
+  }
+  return outcome;
+}
+
+// Returns the time without its noise, which now and then is a long interruption.
+double Simulation::cost(const StepPlan& plan, RoundTime& time) {
+  if (machine_.hints.queued) {
+    const double turns = bucket(plan.trees.neural_turns);
+    time.rows = bucket(plan.max_rows);
+    time.draft = {turns, turns > 0 ? plan.trees.depth : 0.0,
+                  turns * (1 + (plan.trees.depth - 1) * plan.trees.width)};
+  }
+  const double drafting = guesser_.level * (time.draft.levels + time.draft.rows * machine_.costly_row / 3);
+  const double verifying = 1 + machine_.cheap_row * (std::min(time.rows, machine_.free_rows) - 1) +
+                           machine_.costly_row * std::max(time.rows - machine_.free_rows, 0) +
+                           machine_.score * time.rows * plan.load.context;
+  const double noise = 0.01 * (random_() % 50 == 0 ? 5 : std::normal_distribution<double>(1, 0.05)(random_));
+  time.seconds = noise * (drafting + verifying);
+  time.draft_seconds = noise * drafting;
+  if (machine_.hints.queued) time = {.rows = time.rows, .seconds = time.seconds};
+  return drafting + verifying;
+}
+
+double Simulation::run(int rounds) {
+  drafts.assign(limits_.max_batch, 0);
+  neural_rounds = drafts;
+  double tokens = 0;
+  double clock = 0;
+  for (const int end = round_ + rounds; round_ < end; ++round_) {
+    StepPlan plan = scheduler_.plan();
+    const auto turns = static_cast<int>(plan.turns.size());
+    std::vector<DraftTree> trees(turns);
+    RoundTime time{.draft = grow(plan, trees)};
+    Steering steering{.draft_rows = controller_ && !machine_.hints.queued ? controller_->rows_for(plan, trees)
+                                                                          : plan.draft_rows};
+    SoloTeam team;
+    trim(team, {{plan.turns.data(), turns}, {trees.data(), turns}, {&steering, 1}});
+    std::vector<Outcome> outcomes;
+    for (int i = 0; i < turns; ++i) {
+      const JobId id = plan.tickets[i];  // no job is admitted twice
+      outcomes.push_back(verify(id, trees[i]));
+      tokens += outcomes[i].count;
+      time.rows += trees[i].size;
+      drafts[id] += trees[i].size - 1;
+      neural_rounds[id] += plan.turns[i].neural ? 1 : 0;
+    }
+    FORERUN_CHECK(time.rows <= plan.max_rows && plan.max_rows <= limits_.max_tree_rows());
+    clock += cost(plan, time);
+    if (controller_) controller_->learn(plan, trees, outcomes, time);
+    for (int i = 0; i < turns; ++i) scheduler_.consume(plan, i, outcomes[i]);
+  }
+  return tokens / clock;
+}
+
+}  // namespace forerun
