@@ -67,7 +67,8 @@ DraftWork Controller::work_for(int turns, int depth, int width) const {
   if (depth == 0 || turns == 0) return {};
   const double count = queued_ ? bucket(turns) : turns;
   if (queued_) return {count, static_cast<double>(depth), count * (1 + (depth - 1) * width)};
-  return {count, prospects_.usual_work().levels, count * prospects_.usual_work().rows};
+  return {count * prospects_.usual_work().turns, prospects_.usual_work().levels,
+          count * prospects_.usual_work().rows};
 }
 
 std::vector<Controller::Option> Controller::options_for(const Load& load) const {
@@ -206,13 +207,15 @@ int Controller::rows_for(const StepPlan& plan, std::span<const DraftTree> trees)
 void Controller::learn(const StepPlan& plan, std::span<const DraftTree> trees,
                        std::span<const Outcome> outcomes, const RoundTime& time) {
   std::vector<const DraftTree*> dynamic;
+  int neural = 0;
   for (std::size_t i = 0; i < trees.size(); ++i) {
     if (plan.turns[i].max_nodes == 1 || plan.turns[i].is_static || outcomes[i].count == 0) continue;
     calibration_.learn(plan.turns[i].slot, trees[i], outcomes[i]);
     dynamic.push_back(&trees[i]);
+    if (plan.turns[i].neural) neural = static_cast<int>(dynamic.size());
   }
   calibration_.age();
-  prospects_.learn(dynamic, steering(), plan.trees.depth, time.draft);
+  prospects_.learn(dynamic, neural, steering(), plan.trees.depth, time.draft);
 
   if (plan.has_prompts || !time.is_typical || time.rows == 0) return;
   RoundWork work{plan.load.context, static_cast<double>(plan.load.turns), static_cast<double>(time.rows)};

@@ -20,7 +20,8 @@ double dot(const Vector& a, const Vector& b) {
 
 }  // namespace
 
-CostModel::CostModel(const CostHints& hints, const DraftProfile& drafter) {
+CostModel::CostModel(const CostHints& hints, const DraftProfile& drafter)
+    : tile_(hints.queued ? 1 : hints.cheap_rows) {
   const double row = 1.0 / hints.cheap_rows;  // a row's arithmetic, at most
   Vector doubt{};
   for (int i = 0; i < kSlopes; ++i) {
@@ -30,6 +31,7 @@ CostModel::CostModel(const CostHints& hints, const DraftProfile& drafter) {
   }
   guess_[kStep] = 1;
   doubt[kStep] = 0.05;
+  guess_[kIdleRows] = 0.25 * row;
   guess_[kKeys] = hints.keys;
   guess_[kScores] = hints.scores * row;
   guess_[kPass] = drafter.pass + 0.005;
@@ -37,7 +39,7 @@ CostModel::CostModel(const CostHints& hints, const DraftProfile& drafter) {
   guess_[kLevels] = drafter.level + 0.005;
   guess_[kDraftRows] = drafter.level * row / 3;
   guess_[kDraftKeys] = drafter.keys;
-  for (int i = kKeys; i < kFeatures; ++i) doubt[i] = guess_[i] + (i == kPass || i == kLevels ? 0.02 : 0);
+  for (int i = kIdleRows; i < kFeatures; ++i) doubt[i] = guess_[i] + (i == kPass || i == kLevels ? 0.02 : 0);
   mean_ = guess_;
   for (int i = 0; i < kFeatures; ++i) {
     for (int j = 0; j < kFeatures; ++j) {
@@ -49,16 +51,17 @@ CostModel::CostModel(const CostHints& hints, const DraftProfile& drafter) {
   }
 }
 
-CostModel::Vector CostModel::features_of(const RoundWork& work) {
+CostModel::Vector CostModel::features_of(const RoundWork& work) const {
   Vector x{};
   for (int i = 0; i < kSlopes; ++i)
     x[i] = std::clamp<double>(work.rows, kKnots[i], kKnots[i + 1]) - kKnots[i];
   if (work.rows > 0) {
     x[kStep] = 1;
+    if (work.rows > tile_) x[kIdleRows] = std::ceil(work.rows / tile_) * tile_ - work.rows;
     x[kKeys] = work.turns * work.context;
     x[kScores] = work.rows * work.context;
   }
-  x[kPass] = work.draft.turns > 0 ? 1 : 0;
+  x[kPass] = std::min(work.draft.turns, 1.0);
   x[kDraftTurns] = work.draft.turns;
   x[kLevels] = work.draft.levels;
   x[kDraftRows] = work.draft.rows;

@@ -30,6 +30,7 @@ class CostModel {
   static constexpr int kSlopes = kKnots.size() - 1;
   enum Feature {
     kStep = kSlopes,
+    kIdleRows,
     kKeys,
     kScores,
     kPass,
@@ -41,9 +42,10 @@ class CostModel {
   };
   using Vector = std::array<double, kFeatures>;
 
-  static Vector features_of(const RoundWork& work);
+  Vector features_of(const RoundWork& work) const;
   void drift();
 
+  int tile_;  // a CPU takes rows in tiles, and pays for much of a tile that is not full
   Vector guess_{};
   Vector mean_{};
   std::array<Vector, kFeatures> first_covariance_{};

@@ -60,6 +60,9 @@ Prospects::Prospects(std::vector<int> depths) : depths_(std::move(depths)), step
 Curve Prospects::curve(int choice) const {
   Curve sum{};
   for (int i = 0; i <= choice; ++i) std::ranges::transform(sum, steps_[i].curve, sum.begin(), std::plus());
+  // The steps come from different rounds, and together may promise more than a token for a row.
+  std::ranges::transform(sum, kShares, sum.begin(),
+                         [](double tokens, double rows) { return std::min(tokens, 0.98 * rows); });
   return sum;
 }
 
@@ -78,23 +81,22 @@ double Prospects::Mean::add(const Curve& seen, std::size_t turns) {
   return own / weight;
 }
 
-void Prospects::learn(std::span<const DraftTree* const> trees, const Steering& steering, int depth,
-                      const DraftWork& work) {
+void Prospects::learn(std::span<const DraftTree* const> trees, int neural, const Steering& steering,
+                      int depth, const DraftWork& work) {
   if (trees.empty()) return;
   for (Mean& step : steps_) step.weight *= kFading;
   steps_[0].add(curve_of(trees, steering, 0), trees.size());
 
-  std::vector<const DraftTree*> grown;
-  std::ranges::copy_if(trees, std::back_inserter(grown), &DraftTree::consulted);
+  const auto grown = trees.first(neural);
   if (grown.empty()) return;
   Curve before = curve_of(grown, steering, 0);
   for (std::size_t i = 1; i < depths_.size() && depths_[i] <= depth; ++i) {
     const Curve after = curve_of(grown, steering, depths_[i]);
     std::ranges::transform(after, before, before.begin(), std::minus());
     const double news = steps_[i].add(std::exchange(before, after), grown.size());
-    if (work.turns == 0) continue;
+    usual_work_.turns = std::lerp(usual_work_.turns, work.turns / neural, news);
     usual_work_.levels = std::lerp(usual_work_.levels, work.levels, news);
-    usual_work_.rows = std::lerp(usual_work_.rows, work.rows / work.turns, news);
+    usual_work_.rows = std::lerp(usual_work_.rows, work.rows / neural, news);
   }
 }
 

@@ -27,8 +27,8 @@ class Prospects {
   const DraftWork& usual_work() const { return usual_work_; }
   static double at(const Curve& curve, double share);
 
-  // The trees of one round, of which the neural drafter grew some to `depth`.
-  void learn(std::span<const DraftTree* const> trees, const Steering& steering, int depth,
+  // The trees of one round, of which the neural drafter was asked to grow the first `neural` to `depth`.
+  void learn(std::span<const DraftTree* const> trees, int neural, const Steering& steering, int depth,
              const DraftWork& work);
 
  private:
