@@ -32,6 +32,9 @@ struct EngineOptions {
   // Hears of every choice that the user might not expect.
   std::function<void(const std::string& message)> on_notice;
   std::function<void(const std::string& file, std::uint64_t done, std::uint64_t total)> on_download;
+
+  // A neural drafter attends to at most so many recent tokens, which makes it cheaper in a long context.
+  std::optional<int> draft_window;
 };
 
 struct EngineInfo {

@@ -50,6 +50,8 @@ struct DraftingResult {
   int rounds = 0;
   double seconds = 0;
   double speedup = 0;
+  double first_token_seconds = 0;  // the sum over the runs, each of a request or a batch
+  int runs = 0;
 };
 
 struct BenchReport {

@@ -47,7 +47,7 @@ class Contender {
       index_.emplace(generator_.add(std::move(job)), index_.size());
     }
     answers.assign(prompts.size(), {});
-    tally = {.requests = static_cast<int>(prompts.size())};
+    tally = {.requests = static_cast<int>(prompts.size()), .runs = 1};
     started_ = false;
   }
 
@@ -57,7 +57,7 @@ class Contender {
   void step() {
     const Stopwatch watch;
     const StepReport report = generator_.step();
-    if (started_) tally.seconds += watch.seconds();
+    (started_ ? tally.seconds : tally.first_token_seconds) += watch.seconds();
     ++steps;
     for (const Progress& progress : report.progress) {
       started_ = true;
@@ -104,6 +104,8 @@ void add(DraftingResult& sum, const DraftingResult& part) {
   sum.tokens += part.tokens;
   sum.rounds += part.rounds;
   sum.seconds += part.seconds;
+  sum.first_token_seconds += part.first_token_seconds;
+  sum.runs += part.runs;
 }
 
 // Only as much cache as the prompts need, since each contender has its own.

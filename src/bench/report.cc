@@ -29,11 +29,15 @@ std::string format_table(const BenchReport& report) {
   }
   if (report.drafting.empty()) return table;
 
-  table += "\nprompts          drafter        requests  tokens/s  x plain  tokens/round  changed\n";
+  table +=
+      "\nprompts          drafter        requests  tokens/s  x plain  tokens/round  first token, ms  "
+      "changed\n";
   for (const DraftingResult& result : report.drafting) {
-    table += fmt::format("{:<16} {:<14} {:>8}  {:>8.1f}  {:>7.2f}  {:>12.2f}  {:>7}\n", result.category,
-                         result.drafter, result.requests, ratio(result.tokens, result.seconds),
-                         result.speedup, ratio(result.tokens, result.rounds), result.changed);
+    table +=
+        fmt::format("{:<16} {:<14} {:>8}  {:>8.1f}  {:>7.2f}  {:>12.2f}  {:>15.1f}  {:>7}\n", result.category,
+                    result.drafter, result.requests, ratio(result.tokens, result.seconds), result.speedup,
+                    ratio(result.tokens, result.rounds), 1e3 * ratio(result.first_token_seconds, result.runs),
+                    result.changed);
   }
   if (report.simulated_acceptance) {
     table += fmt::format(
@@ -62,6 +66,7 @@ std::string format_json(const BenchReport& report) {
                         {"tokens_per_second", ratio(result.tokens, result.seconds)},
                         {"speedup", result.speedup},
                         {"tokens_per_round", ratio(result.tokens, result.rounds)},
+                        {"first_token_seconds", ratio(result.first_token_seconds, result.runs)},
                         {"changed", result.changed}});
   }
   Json json{

@@ -29,6 +29,8 @@ void add_engine_flags(CLI::App& command, EngineOptions& options) {
   command.add_option_function<std::string>(
       "--tree", [&options](const std::string& json) { options.tree = read_tree_choices(json); },
       "A static tree for a neural drafter, as eagle_choices: [[0],[1],[0,0]]");
+  command.add_option("--draft-window", options.draft_window,
+                     "The most recent tokens that a neural drafter attends to");
   command.add_option("--device", options.device, "auto, cpu or cuda")->capture_default_str();
   command.add_option("--threads", options.threads, "CPU threads (default: one for each core)");
   command.add_option("--max-model-len", options.max_model_len,

@@ -54,6 +54,7 @@ class BlockDrafter final : public NeuralDrafter {
 
  private:
   int max_depth(int) const override { return std::min(config_.drafts(), kNearKeys); }
+  bool shoots_are_free() const override { return true; }
 
   int guess(const Proposal& proposal, const Level& level) override {
     if (level.depth == 1) run_blocks(proposal);

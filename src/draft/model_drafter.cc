@@ -11,6 +11,9 @@
 namespace forerun {
 namespace {
 
+// The rows for each turn in the roots' pass of a smaller model. A queued back end pads to them.
+int rows_to_read(const Backend& backend) { return backend.traits().queued ? 8 : kMaxNodes; }
+
 std::vector<int> count_up(int size) {
   std::vector<int> numbers(size);
   std::iota(numbers.begin(), numbers.end(), 0);
@@ -69,18 +72,12 @@ class SmallerDrafter final : public SelfDrafter {
   }
 
  private:
-  // What a queued back end pads the roots' pass to. After a longer run of accepted tokens, a turn may miss a
-  // round.
-  static constexpr int kRowsForATurn = 8;
-
   int guess(const Proposal& proposal, const Level& level) override {
     if (level.depth > 1) {
       run_level(proposal.sequences, level.batch, cache_);
       return 0;
     }
-    const int rows = batch_.rows.size;
-    read_tokens(proposal,
-                backend_.traits().queued ? std::min(kRowsForATurn * proposal.turns.size, rows) : rows, true);
+    read_tokens(proposal, std::min(rows_to_read(backend_) * proposal.turns.size, batch_.rows.size), true);
     GuessJob job = guess_job(proposal.sequences, level.batch, activations_.logits, numbers_);
     job.logit_rows = root_logits_;
     backend_.guess(job);
@@ -127,7 +124,7 @@ class WholeModel final : public DraftModel {
 
   DraftProfile profile() const override {
     DraftProfile profile = stepwise_profile(target_, model_.config(), model_.step_bytes());
-    profile.lags = !is_self_;
+    profile.reads = is_self_ ? 0 : rows_to_read(target_.backend());
     return profile;
   }
 
@@ -144,9 +141,10 @@ class WholeModel final : public DraftModel {
 
 }  // namespace
 
-std::unique_ptr<DraftModel> make_self_drafter(const Model& target, Tensors& target_tensors) {
+std::unique_ptr<DraftModel> make_self_drafter(const Model& target, const ModelConfig& config,
+                                              Tensors& target_tensors) {
   return std::make_unique<WholeModel>(
-      target, target.config(), target_tensors,
+      target, config, target_tensors,
       ModelForm{.precision = Precision::kInt4, .embedding = target.embedding()});
 }
 

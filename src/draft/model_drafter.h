@@ -8,8 +8,9 @@
 namespace forerun {
 
 // A 4-bit copy of the target. It attends to the target's KV, and writes only cells that verification
-// overwrites.
-std::unique_ptr<DraftModel> make_self_drafter(const Model& target, Tensors& target_tensors);
+// overwrites. `config` is the target's, but for its windows.
+std::unique_ptr<DraftModel> make_self_drafter(const Model& target, const ModelConfig& config,
+                                              Tensors& target_tensors);
 std::size_t self_drafter_bytes(const ModelConfig& target);
 
 // Another model with the target's token ids.

@@ -50,6 +50,7 @@ DraftWork NeuralDrafter::propose(const Proposal& proposal) {
               .steering = steering,
               .guesses = guesses_,
               .lead = lead_,
+              .shoots_are_free = shoots_are_free(),
               .shoot_chance = bounds.shoot_chance,
               .batch = part_of(batch_, sequences, turns.size, turns.size * width),
               .sources = sources_};

@@ -88,6 +88,19 @@ decltype(DrafterFolder::config) read_config(const fs::path& folder, const ModelC
   return config;
 }
 
+void narrow(ModelConfig& shape, std::optional<int> window) {
+  for (LayerConfig& layer : shape.layers) {
+    if (window && (layer.window == 0 || layer.window > *window)) layer.window = *window;
+  }
+}
+
+std::unique_ptr<DraftModel> copy_of(const Model& target, Tensors& target_tensors,
+                                    const EngineOptions& options) {
+  ModelConfig config = target.config();
+  narrow(config, options.draft_window);
+  return make_self_drafter(target, config, target_tensors);
+}
+
 // Its memory counts with the rounds'.
 bool shortens_context(const EngineOptions& options, const Model& target, const DraftModel& neural) {
   return !options.kv_cache_tokens && choose_limits(target, &neural, options, [](auto&) {}).max_length <
@@ -113,7 +126,7 @@ std::unique_ptr<DraftModel> choose_draft_model(const EngineOptions& options, con
       if (2 * bytes > target.backend().free_memory())
         fail("its {} are more than half of the free memory; --draft self takes it anyway",
              format_bytes(static_cast<double>(bytes)));
-      neural = make_self_drafter(target, target_tensors);
+      neural = copy_of(target, target_tensors, options);
     }
     if (neural && shortens_context(options, target, *neural))
       fail("its memory would shorten the context; lower --max-model-len to use it");
@@ -155,14 +168,24 @@ std::optional<DrafterFolder> find_drafter(const EngineOptions& options, const Mo
     folder = fetch(options.draft, options, true, /*or_torch_archive=*/true);
   }
   compare_tokenizers(*folder, options);
-  return DrafterFolder{*folder, read_config(*folder, target.config(), notify)};
+  DrafterFolder found{*folder, read_config(*folder, target.config(), notify)};
+  std::visit(
+      [&](auto& config) {
+        if constexpr (requires { config.shape; }) {
+          narrow(config.shape, options.draft_window);
+        } else {
+          narrow(config, options.draft_window);
+        }
+      },
+      found.config);
+  return found;
 }
 
 std::unique_ptr<DraftModel> load_draft_model(const EngineOptions& options, const Model& target,
                                              Tensors& target_tensors, const Notify& notify) {
   if (options.draft_tokens == 0) return nullptr;
   if (options.draft == "auto") return choose_draft_model(options, target, target_tensors, notify);
-  if (options.draft == "self") return make_self_drafter(target, target_tensors);
+  if (options.draft == "self") return copy_of(target, target_tensors, options);
   const std::optional<DrafterFolder> folder = find_drafter(options, target, target_tensors, notify);
   return folder ? folder->load(target, target_tensors, target.backend().traits().drafters) : nullptr;
 }

@@ -6,7 +6,7 @@
 namespace forerun {
 namespace {
 
-constexpr std::size_t kMaxGraphs = 512;
+constexpr int kMaxDraftGraphs = 256;
 
 enum Stage { kDraft, kForward, kFinish };
 
@@ -68,7 +68,10 @@ Rounds::Rounds(const Model& model, const Limits& limits, const std::vector<Token
 template <class Enqueue>
 void Rounds::replay(GraphKey key, Enqueue enqueue_stage) {
   // Requests that bring trees of their own could otherwise add graphs without end.
-  if (graphs_.size() >= kMaxGraphs && !graphs_.contains(key)) graphs_.clear();
+  if (key[0] == kDraft && !graphs_.contains(key)) {
+    const auto others = graphs_.lower_bound({kForward});
+    if (std::distance(graphs_.begin(), others) >= kMaxDraftGraphs) graphs_.erase(graphs_.begin(), others);
+  }
   Graph& graph = graphs_[key];
   if (!graph) {
     graph = backend_.capture(enqueue_stage);

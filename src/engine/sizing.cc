@@ -61,6 +61,7 @@ void check_options(const EngineOptions& options) {
         options.draft);
   }
   check_range("--draft-tokens", options.draft_tokens, 0, kMaxNodes - 1);
+  check_range("--draft-window", options.draft_window, 1, 1 << 24);
   check_range("--threads", options.threads, 1, 1024);
   check_range("--max-model-len", options.max_model_len, 2, 1 << 24);
   check_range("--max-batch", options.max_batch, 1, 1 << 20);

@@ -16,11 +16,13 @@ constexpr double kMargin =
     0.015;  // by which a neural drafter must win, since its gain is less certain than its cost
 
 constexpr double kToll = 0.002;  // tokens that a row must promise even where it seems to be free
+constexpr double kTrialDiscount = 0.3;
 constexpr double kDoubtfulGain = 1.2;
 
 constexpr double kMostTrustAsked =
-    0.7;                            // of the mean, so some request always gets the drafter that was chosen
-constexpr double kSureGuess = 0.9;  // what running a node yields at best
+    0.7;                              // of the mean, so some request always gets the drafter that was chosen
+constexpr double kLongestWait = 100;  // rounds that a request can be expected to last
+constexpr double kSureGuess = 0.9;    // what running a node yields at best
 constexpr double kMostShootChance = 0.8;
 
 // A queued back end runs every level, so their number is chosen. Others stop when no node is worth its price.
@@ -75,6 +77,9 @@ std::vector<Controller::Option> Controller::options_for(const Load& load) const 
   std::vector<Prospects::Curve> curves;
   for (int choice = 0; choice < std::ssize(prospects_.depths()); ++choice)
     curves.push_back(prospects_.curve(choice));
+  // Reading what the drafter has missed must pay within the rounds that are left.
+  const double reading =
+      draft_seconds({}, {.rows = load.lag * load.drafting}) / std::clamp(load.left / 2, 1.0, kLongestWait);
   std::vector<Option> options;
   for (const double share : Prospects::kShares) {
     const int wanted = load.turns + static_cast<int>(std::ceil(share * load.drafting));
@@ -83,15 +88,16 @@ std::vector<Controller::Option> Controller::options_for(const Load& load) const 
     const double verifying = verify_seconds(load, rows);
     for (int choice = 0; choice < std::ssize(curves); ++choice) {
       const DraftWork work = work_for(load.drafting, prospects_.depths()[choice], width_for(load, rows));
-      options.push_back(
-          {choice, rows, tokens_for(load, curves[choice], rows), verifying + draft_seconds(load, work)});
+      options.push_back({choice, rows, tokens_for(load, curves[choice], rows),
+                         verifying + draft_seconds(load, work) + (choice > 0 ? reading : 0)});
     }
   }
   return options;
 }
 
 Sizing Controller::plan(const Load& load) {
-  if (load.drafting == 0) return {};
+  // The first round that is measured is a plain one, which all others are then held against.
+  if (load.drafting == 0 || (!costs_.is_measured() && load.other_rows == 0)) return {};
   // Time that this round takes is lost to the requests that still read their prompts too.
   const Load steady{
       .turns = load.turns + load.prompts, .drafting = load.drafting + load.prompts, .context = load.context};
@@ -113,6 +119,7 @@ Sizing Controller::plan(const Load& load) {
   const double surplus = worth(with) - worth(without);
   const bool probes = with.choice > 0 && surplus <= 0 && can_afford_probe(load, with, -surplus);
   Option best = surplus > 0 ? with : without;
+  row_discount_ = probes ? kTrialDiscount : 0;
   const bool varied = !probes && vary(load, best);
 
   Sizing sizing{.nodes = std::min(8 + 4 * ceil_div(best.draft_rows, load.drafting), kMaxNodes),
@@ -134,6 +141,10 @@ Sizing Controller::plan(const Load& load) {
     sizing.depth = prospects_.depths()[with.choice];
     if (queued_ && sizing.neural_turns == load.drafting) sizing.draft_rows = with.draft_rows;
   }
+  // An untried drafter starts small.
+  if (rounds_ < 5) sizing.nodes = std::min(sizing.nodes, 1 + (1 << rounds_));
+  // Without rows, lookup only keeps the estimates fresh.
+  if (queued_ && sizing.draft_rows == 0 && sizing.depth == 0 && rounds_ % 4 != 0) sizing.nodes = 1;
   return sizing;
 }
 
@@ -148,12 +159,16 @@ float Controller::shoot_chance(const Load& load, int draft_rows) const {
 bool Controller::vary(const Load& load, Option& option) {
   const int spacing = ++rounds_ < 64 ? 2 : 16;
   if (rounds_ % spacing != 0) return false;
-  const int step = rounds_ / spacing % 4;
+  const auto step = rounds_ / spacing % 4;
   if (step == 1 && option.tokens / option.seconds < kDoubtfulGain * load.turns / verify_seconds(load, 0)) {
     option = {};
     return true;
   }
-  if (!queued_) return false;  // sizes vary with the trees anyway
+  if (!queued_) {
+    // Fewer rows are tried anyway, by trees with unlikely nodes.
+    if (step == 0) row_discount_ = kTrialDiscount;
+    return false;
+  }
   const auto fitted = [&](int rows) {
     return std::max(std::min(bucket(load.turns + rows), max_rows_) - load.turns, 0);
   };
@@ -192,11 +207,12 @@ int Controller::rows_for(const StepPlan& plan, std::span<const DraftTree> trees)
   std::ranges::sort(scores, std::greater());
   const int most = std::min(static_cast<int>(scores.size()), plan.draft_rows);
   int best = 0;
-  double best_worth = -rate_ * verify_seconds(plan.load, 0);
+  const double price = rate_ * (1 - row_discount_);
+  double best_worth = -price * verify_seconds(plan.load, 0);
   double tokens = 0;
   for (int rows = 1; rows <= most; ++rows) {
     tokens += scores[rows - 1];
-    const double worth = tokens - rate_ * verify_seconds(plan.load, rows);
+    const double worth = tokens - price * verify_seconds(plan.load, rows);
     if (worth <= best_worth) continue;
     best = rows;
     best_worth = worth;

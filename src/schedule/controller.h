@@ -62,8 +62,9 @@ class Controller {
   Prospects prospects_;
 
   double rate_ = 0;          // tokens for a unit of time, at best
+  double row_discount_ = 0;  // in this round, to try more rows than seem to pay
   double probe_credit_ = 0;  // in plain steps
-  int rounds_ = 0;
+  std::int64_t rounds_ = 0;
 };
 
 }  // namespace forerun

@@ -21,6 +21,7 @@ class CostModel {
  public:
   CostModel(const CostHints& hints, const DraftProfile& drafter);
 
+  bool is_measured() const { return unit_ > 0; }
   double predict(const RoundWork& work) const;
   void learn(const RoundWork& work, double seconds);
 

@@ -82,8 +82,10 @@ struct Load {
   int prompts = 0;     // running requests that do not decode yet
   int other_rows = 0;  // of prompts and static trees
   double context = 0;  // the mean over the turns
-  double lag = 0;      // likewise: the tokens that a neural drafter would have to read first
-  double trust = 0;    // the mean over those that may draft
+  // Means over those that may draft.
+  double lag = 0;   // the tokens that a neural drafter would have to read first
+  double left = 0;  // the most tokens that are still to come
+  double trust = 0;
 };
 
 // For a round's dynamic trees.

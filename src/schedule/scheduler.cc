@@ -41,7 +41,8 @@ std::optional<JobId> Scheduler::consume(const StepPlan& plan, int index, const O
   const JobId id = entry->id;
   for (int i = 0; i < outcome.count; ++i) entry->job.tokens.push_back(outcome.picks[i].token);
   if (outcome.count > 0) {
-    if (!plan.turns[index].neural && plan.turns[index].prompt_rows == 0) entry->lag += outcome.count;
+    if (const Turn turn = plan.turns[index]; turn.prompt_rows == 0)
+      entry->lag += std::max(outcome.count - (turn.neural ? limits_.drafts.drafter.reads : 0), 0);
     entry->least_in_flight -= 1;
     entry->most_in_flight -= plan.turns[index].max_nodes;
   }
@@ -101,9 +102,10 @@ Load Scheduler::load_of(const std::vector<Entry*>& decoding) const {
     if (!entry->is_static() && entry->job.max_nodes > 1) {
       ++load.drafting;
       load.trust += (trust_of(*entry) - load.trust) / load.drafting;
+      if (limits_.drafts.drafter.reads > 0) load.lag += (entry->lag - load.lag) / load.drafting;
+      load.left += (entry->job.max_length - entry->length() - load.left) / load.drafting;
     }
     load.context += static_cast<double>(entry->length()) / load.turns;
-    if (limits_.drafts.drafter.lags) load.lag += static_cast<double>(entry->lag) / load.turns;
   }
   return load;
 }
@@ -183,7 +185,7 @@ void Scheduler::add_tree(Entry& entry, int wanted, bool neural, StepPlan& plan) 
   plan.max_rows += turn.max_nodes;
   plan.trees.has_drafts |= turn.max_nodes > 1;
   if (turn.neural) plan.trees.neural_turns = static_cast<int>(plan.turns.size());
-  if (turn.neural && limits_.drafts.drafter.lags) plan.lag += std::exchange(entry.lag, 0);
+  if (turn.neural && limits_.drafts.drafter.reads > 0) plan.lag += std::exchange(entry.lag, 0);
   entry.least_in_flight += 1;
   entry.most_in_flight += turn.max_nodes;
 }

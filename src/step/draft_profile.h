@@ -6,7 +6,8 @@ namespace forerun {
 struct DraftProfile {
   int max_depth = 0;      // 0 for no neural drafter
   int scratch_cells = 0;  // that it needs from the root's on, however small the tree
-  bool lags = false;      // it reads a request's tokens only when it drafts for it
+  // Not 0 if it reads a request's tokens only when it drafts for it: so many, unless it is told to catch up.
+  int reads = 0;
 
   // For trees of a fixed size.
   int usual_depth = 0;

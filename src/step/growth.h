@@ -21,7 +21,7 @@ struct Candidate {
 struct Shoot {
   float score;
   int id;
-  int cell;  // -1 for the root
+  int cell;  // -1 for the root, and for a node that needs none
 };
 
 // One turn's state between the levels.
@@ -76,6 +76,7 @@ struct GrowJob {
   DeviceSpan<Steering> steering;
   DeviceTable<Guess> guesses;
   int lead;                 // as for StartGrowth
+  bool shoots_are_free;     // running a node stores no KV
   int mask_steps;           // if not 0, a turn's nodes all share the guesses of its row of LayOutMasks
   int depth;                // of the guesses
   int width;                // the most rows that a turn runs next, 0 after the last level
@@ -176,7 +177,8 @@ HOST_DEVICE inline void choose_shoots(const GrowJob& job, int turn, Run run, Nur
   Growth& next = shared.next;
   next.cells = growth.cells;
   shared.chosen = 0;
-  const int room = job.depth < tree.max_depth ? lesser(job.width, tree.max_size - job.lead - next.cells) : 0;
+  const int cells = job.shoots_are_free ? job.width : tree.max_size - job.lead - next.cells;
+  const int room = job.depth < tree.max_depth ? lesser(job.width, cells) : 0;
   // The last node of a full tree could have no child that stays.
   for (int i = 0; i < lesser(next.size, tree.max_size - 2) && shared.chosen < room; ++i) {
     const Candidate node = next.nodes[i];
@@ -189,8 +191,9 @@ HOST_DEVICE inline void choose_shoots(const GrowJob& job, int turn, Run run, Nur
       continue;
     for (int row = 0; row < run.rows; ++row) {
       if (growth.shoots[row].id != node.parent) continue;
-      next.cell_above[next.cells] = static_cast<std::int8_t>(growth.shoots[row].cell);
-      next.shoots[shared.chosen] = {node.score, node.id, next.cells++};
+      if (!job.shoots_are_free)
+        next.cell_above[next.cells] = static_cast<std::int8_t>(growth.shoots[row].cell);
+      next.shoots[shared.chosen] = {node.score, node.id, job.shoots_are_free ? -1 : next.cells++};
       shared.token[shared.chosen] = node.token;
       shared.source[shared.chosen++] = run.first_row + row;
     }

@@ -13,7 +13,7 @@ struct TrimJob {
   DeviceSpan<Steering> steering;
 };
 
-// The upper bits of a score, which order like it. Nodes of one grade stay or go together.
+// The upper bits of a score, which order like it. Within a grade, earlier turns go first.
 constexpr int kGradeBits = 16;
 HOST_DEVICE inline int grade_of(float score) { return static_cast<int>(bits_of(score) >> (30 - kGradeBits)); }
 
@@ -38,11 +38,23 @@ HOST_DEVICE void trim(Team& team, const TrimJob& job) {
   int too_low = 0;
   for (int bit = 1 << (kGradeBits - 1); bit > 0; bit /= 2)
     too_low += count_from(too_low + bit) > rows ? bit : 0;
-  for (int turn = team.rank(); turn < job.turns.size; turn += team.size()) {
+  const int for_ties = rows - count_from(too_low + 1);
+
+  const int first = job.turns.size * team.rank() / team.size();
+  const int last = job.turns.size * (team.rank() + 1) / team.size();
+  std::uint64_t ties = 0;
+  for (int turn = first; turn < last; ++turn) {
+    for (int node = 1; node < job.trees[turn].size && !job.turns[turn].is_static; ++node)
+      ties += grade_of(job.trees[turn].score[node]) == too_low ? 1 : 0;
+  }
+  std::uint64_t all_ties = 0;
+  int left = for_ties - static_cast<int>(team.sum_before(ties, all_ties));
+  for (int turn = first; turn < last; ++turn) {
     if (job.turns[turn].is_static) continue;
     DraftTree& tree = job.trees[turn];
     int kept = 1;
     while (kept < tree.size && grade_of(tree.score[kept]) > too_low) ++kept;
+    for (; kept < tree.size && grade_of(tree.score[kept]) == too_low && left > 0; --left) ++kept;
     tree.trimmed = tree.size - kept;
     tree.size = kept;
   }

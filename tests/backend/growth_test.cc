@@ -117,7 +117,7 @@ TEST_P(Growing, AGuessThatLookupFoundLiftsItsBranch) {
   EXPECT_NEAR(tree.score[3], 0.2F, 1e-6);
 }
 
-// The sizes of 40 trees after trimming. The first is static.
+// The sizes of 40 trees after trimming. The first is static, and many scores tie.
 std::vector<int> trimmed_sizes(Backend& backend, int rows) {
   std::mt19937 random(1);
   Arena arena(backend);
@@ -125,7 +125,7 @@ std::vector<int> trimmed_sizes(Backend& backend, int rows) {
   for (DraftTree& tree : trees) {
     tree.plant(0, kMaxNodes, kMaxNodes);
     for (int node = 0, size = 1 + static_cast<int>(random() % 63); node < size; ++node)
-      tree.add_child(node, 0, tree.score[node] * (1 - static_cast<float>(random() % 1000) / 2000));
+      tree.add_child(node, 0, tree.score[node] * (1 - static_cast<float>(random() % 4) / 8));
   }
   std::vector<Turn> turns(trees.size());
   turns[0].is_static = true;
@@ -142,12 +142,10 @@ std::vector<int> trimmed_sizes(Backend& backend, int rows) {
 }
 
 TEST_P(Growing, TrimmingAgreesWithSortingAndFillsItsRows) {
-  for (const int rows : {0, 1, 17, 200, 5000}) {
+  for (const int rows : {0, 1, 17, 200, 700}) {
     const std::vector<int> sizes = trimmed_sizes(backend(), rows);
     EXPECT_EQ(sizes, trimmed_sizes(*reference_, rows));
-    const int used = std::reduce(sizes.begin() + 1, sizes.end()) - 39;
-    EXPECT_LE(used, rows);
-    EXPECT_GE(used, std::min(rows, 1000) - 2);  // but for ties
+    EXPECT_EQ(std::reduce(sizes.begin() + 1, sizes.end()) - 39, rows);
   }
 }
 

@@ -121,6 +121,42 @@ TEST_P(Rules, CommitStopsAtAnAcceptedEosOnly) {
   }
 }
 
+// A partly accepted chain, a prompt chunk, a wholly accepted chain and a rejected one.
+TEST_P(Rules, ADrafterCatchesUpOnTheCommittedRowsWithShiftedTokens) {
+  const auto chain = [](int cached, Token root, int drafts) {
+    Part part = decoding(std::vector(cached + 1, root));
+    for (int node = 0; node < drafts; ++node) part.tree.add_child(node, root + node + 1, 1);
+    return part;
+  };
+  Stage stage(backend(), 4, 64);
+  const Batch verified = stage.lay_out(
+      {chain(7, 10, 3), prefilling({20, 21, 22, 23, 24, 25}, 0, 5), chain(15, 30, 2), chain(30, 40, 3)});
+  Arena& arena = stage.arena;
+  const auto picks = arena.copy_of(std::vector<Pick>{{11}, {19}, {}, {}, {31}, {32}, {39}, {49}, {}, {}, {}});
+  const auto outcomes = arena.span<Outcome>(4);
+  backend().run(Commit{stage.sequences, verified.runs, stage.trees, picks, outcomes}, 4);
+
+  const Batch batch{
+      arena.span<forerun::Run>(4), arena.span<Row>(11), arena.table<int>(11, kNearKeys), {}, verified.blocks};
+  const auto totals = arena.span<BatchTotals>(1);
+  const TraceCatchUp trace{verified.runs, outcomes, batch, arena.span<int>(11), arena.span<int>(11)};
+  ++stage.sequences.tokens.data;
+  backend().run(SizeCatchUp{verified.runs, outcomes, batch.runs}, 4);
+  backend().run(PlaceRun{batch.runs, totals}, 4);
+  backend().run(LayOutRow{stage.sequences, stage.trees, totals, batch}, 11);
+  backend().run(trace, 11);
+  std::vector<int> tokens;
+  std::vector<int> positions;
+  for (const Row& row : download(backend(), batch.rows)) {
+    tokens.push_back(row.token);
+    positions.push_back(row.position);
+  }
+  EXPECT_EQ(tokens, (std::vector{11, 19, 21, 22, 23, 24, 25, 31, 32, 39, 49}));
+  EXPECT_EQ(positions, (std::vector{7, 8, 0, 1, 2, 3, 4, 15, 16, 17, 30}));
+  EXPECT_EQ(download(backend(), trace.sources), (std::vector{0, 1, 4, 5, 6, 7, 8, 9, 10, 11, 12}));
+  EXPECT_EQ(download(backend(), trace.slots), (std::vector{-1, 0, -1, -1, -1, -1, 1, -1, -1, 2, 3}));
+}
+
 FORERUN_TEST_ON(Rules, (std::vector<std::string>{"reference", "cuda"}));
 
 }  // namespace

@@ -37,7 +37,7 @@ TEST(Controller, IsNeverSlowerAndStaysNearTheBestFixedSize) {
       for (const Machine& machine : {kNarrowCpu, kWideCpu, kGpu, kGpuWithASmallModel})
         expect_near_the_best(machine, guesser, batch);
     }
-    expect_near_the_best(kGpu, guesser, 256);
+    for (const int batch : {256, 512}) expect_near_the_best(kGpu, guesser, batch);
   }
 }
 
@@ -46,6 +46,7 @@ TEST(Controller, LearnsThatRowsCostMoreInALongContext) {
   machine.score = 1e-4;
   machine.hints.scores = 1e-4;  // an eighth of the truth
   expect_near_the_best(machine, kGood, 2, 8000);
+  expect_near_the_best(machine, kBoastful, 2, 8000);
   Simulation in_short(machine, kGood, 2, {}, 100);
   Simulation in_long(machine, kGood, 2, {}, 8000);
   in_short.run(200);

@@ -120,7 +120,7 @@ std::vector<std::unique_ptr<DraftModel>> neural_drafters(const Model& target) {
   std::vector<std::unique_ptr<DraftModel>> drafters;
   drafters.push_back(std::make_unique<EagleModel>(target, *own, eagle, *other, precision));
   drafters.push_back(std::make_unique<BlockModel>(target, *own, block, *other, precision));
-  drafters.push_back(make_self_drafter(target, *own));
+  drafters.push_back(make_self_drafter(target, target.config(), *own));
   drafters.push_back(make_model_drafter(target, target.config(), *other, precision));
   return drafters;
 }

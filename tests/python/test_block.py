@@ -22,6 +22,7 @@ DRAFTERS = {
     "z-lab": Block("z-lab", **DFLASH),
     "z-lab-default-taps": Block("z-lab", **DFLASH, taps=(2, 5), names_taps=False, nested_size=True),
     "z-lab-window": Block("z-lab", **DFLASH, **WINDOW, prefix="model."),
+    "z-lab-far-window": Block("z-lab", **DFLASH, window=21, sliding=(0, 1), is_causal=False),
     "z-lab-causal": Block("z-lab", **DFLASH, causal=True),
     "z-lab-dflash2": Block("z-lab", "dflash2", shifted=False, nested_size=True, is_causal=False, **WINDOW),
     "deepspec-dflash": Block("deepspec", "dflash", taps=(0, 2, 3, 5, 6)),

@@ -112,6 +112,12 @@ def test_a_request_caps_its_drafts_or_refuses_them(forerun, target):  # noqa: F8
     assert "from 0 to 63" in many["error"] and "speculative" in text["error"]
 
 
+def test_a_drafter_window_hides_older_tokens(forerun, target):  # noqa: F811
+    flags = ["--draft", target[0], "--draft-tokens", 3, "--no-lookup", "--draft-window"]
+    wide, narrow = (forerun.answers(target[0], REQUESTS, *flags, window) for window in (200, 2))
+    assert outputs(wide) == outputs(narrow) and accepted(wide) > 1.2 * accepted(narrow)
+
+
 def test_a_model_with_other_tokens_is_refused(forerun, target, tmp_path):  # noqa: F811
     make_model("llama", vocab_size=VOCABULARY + 1).save_pretrained(tmp_path)
     assert "no tokenizer.json shows" in forerun.refusal("run", target[0], "a", "--draft", tmp_path)

@@ -162,17 +162,15 @@ void guess(const GuessJob& job) {
 }
 
 void trim(const TrimJob& job) {
-  std::vector<std::pair<int, int>> nodes;  // grade and turn
+  std::vector<std::pair<int, int>> nodes;  // minus the grade, and the turn
   for (int turn = 0; turn < job.turns.size; ++turn) {
     for (int node = 1; node < job.trees[turn].size && !job.turns[turn].is_static; ++node)
-      nodes.emplace_back(grade_of(job.trees[turn].score[node]), turn);
+      nodes.emplace_back(-grade_of(job.trees[turn].score[node]), turn);
   }
-  std::sort(nodes.begin(), nodes.end(), std::greater());
-  const int rows = job.steering[0].draft_rows;
-  for (const auto& [grade, turn] : nodes) {
-    if (std::ssize(nodes) <= rows || grade > nodes[rows].first) continue;
-    --job.trees[turn].size;
-    ++job.trees[turn].trimmed;
+  std::ranges::sort(nodes);
+  for (std::size_t i = job.steering[0].draft_rows; i < nodes.size(); ++i) {
+    --job.trees[nodes[i].second].size;
+    ++job.trees[nodes[i].second].trimmed;
   }
 }
 
