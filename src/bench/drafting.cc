@@ -169,6 +169,7 @@ std::vector<DraftingResult> compare_drafters(const Model& model, const DraftMode
     contenders.back().tree = tree;
   }
   std::vector<Contender*> unscripted;
+  unscripted.reserve(contenders.size());
   for (Contender& contender : contenders) unscripted.push_back(&contender);
   if (options.simulated_acceptance)
     contenders.emplace_back("simulated", model, simulated, eos_tokens, &scripted);

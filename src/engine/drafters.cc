@@ -81,7 +81,7 @@ decltype(DrafterFolder::config) read_config(const fs::path& folder, const ModelC
         "{}: the weights are not those of an EAGLE, DFlash or DSpark drafter, nor of a model; name a folder "
         "that has such",
         folder.string());
-  const ModelConfig config = read_model_config(json, source);
+  ModelConfig config = read_model_config(json, source);
   if (!is_present(folder / "tokenizer.json") && config.vocabulary != target.vocabulary)
     fail("{} has {} tokens and the model {}, and no tokenizer.json shows that they mean the same; add it",
          folder.string(), config.vocabulary, target.vocabulary);

@@ -6,7 +6,7 @@ namespace forerun {
 
 Generator::Generator(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens,
                      Drafter* drafter)
-    : controller_(limits.drafts.hints ? std::make_unique<Controller>(limits) : nullptr),
+    : controller_(limits.drafts.hints ? std::make_unique<Controller>(limits, *limits.drafts.hints) : nullptr),
       scheduler_(limits, controller_.get()),
       rounds_(model, limits, eos_tokens, drafter, controller_.get()),
       lookahead_(model.backend().traits().queued ? 1 : 0) {}

@@ -26,9 +26,8 @@ constexpr double kSureGuess = 0.9;    // what running a node yields at best
 constexpr double kMostShootChance = 0.8;
 
 // A queued back end runs every level, so their number is chosen. Others stop when no node is worth its price.
-std::vector<int> depth_choices(const DraftBudget& budget) {
-  const int most = budget.drafter.max_depth;
-  if (most > 0 && !budget.hints->queued) return {0, most};
+std::vector<int> depth_choices(int most, bool queued) {
+  if (most > 0 && !queued) return {0, most};
   std::vector<int> depths(most + 1);
   std::iota(depths.begin(), depths.end(), 0);
   return depths;
@@ -40,13 +39,13 @@ double tokens_for(const Load& load, const Prospects::Curve& curve, int draft_row
 
 }  // namespace
 
-Controller::Controller(const Limits& limits)
-    : queued_(limits.drafts.hints->queued),
+Controller::Controller(const Limits& limits, const CostHints& hints)
+    : queued_(hints.queued),
       max_rows_(limits.max_tree_rows()),
       drafter_(limits.drafts.drafter),
-      costs_(*limits.drafts.hints, drafter_),
+      costs_(hints, drafter_),
       calibration_(limits.max_batch),
-      prospects_(depth_choices(limits.drafts)) {}
+      prospects_(depth_choices(drafter_.max_depth, queued_)) {}
 
 double Controller::verify_seconds(const Load& load, int draft_rows) const {
   return costs_.predict({.context = load.context,
@@ -74,9 +73,8 @@ DraftWork Controller::work_for(int turns, int depth, int width) const {
 }
 
 std::vector<Controller::Option> Controller::options_for(const Load& load) const {
-  std::vector<Prospects::Curve> curves;
-  for (int choice = 0; choice < std::ssize(prospects_.depths()); ++choice)
-    curves.push_back(prospects_.curve(choice));
+  std::vector<Prospects::Curve> curves(prospects_.depths().size());
+  for (int choice = 0; choice < std::ssize(curves); ++choice) curves[choice] = prospects_.curve(choice);
   // Reading what the drafter has missed must pay within the rounds that are left.
   const double reading =
       draft_seconds({}, {.rows = load.lag * load.drafting}) / std::clamp(load.left / 2, 1.0, kLongestWait);

@@ -22,8 +22,7 @@ struct RoundTime {
 // tokens than that time gives otherwise. The controller has no clock of its own: it is told what rounds took.
 class Controller {
  public:
-  // The limits must have CostHints.
-  explicit Controller(const Limits& limits);
+  Controller(const Limits& limits, const CostHints& hints);
 
   void admit(int slot) { calibration_.admit(slot); }
   float trust(int slot) const { return calibration_.trust(slot); }

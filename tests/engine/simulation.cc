@@ -30,7 +30,7 @@ Simulation::Simulation(const Machine& machine, Guesser guesser, int batch, std::
     : machine_(machine),
       guesser_(std::move(guesser)),
       limits_(limits_of(machine, guesser_, batch, nodes, context)),
-      controller_(nodes ? std::nullopt : std::optional<Controller>(limits_)),
+      controller_(nodes ? std::nullopt : std::optional(Controller(limits_, machine.hints))),
       scheduler_(limits_, controller_ ? &*controller_ : nullptr) {
   for (int i = 0; i < batch; ++i) scheduler_.add({std::vector<Token>(context), context, limits_.max_length});
   const StepPlan prompts = scheduler_.plan();
@@ -49,12 +49,13 @@ DraftWork Simulation::grow(const StepPlan& plan, std::vector<DraftTree>& trees) 
     if (!turn.neural) continue;
     std::vector<std::tuple<float, int, Token, float>> guesses;  // minus the score, depth, token and claim
     int depth = 0;
-    for (float score = 1; depth < plan.trees.depth && score >= plan.trees.shoot_chance;
-         score = -get<0>(guesses.back())) {
+    float reach = 1;
+    while (depth < plan.trees.depth && reach >= plan.trees.shoot_chance) {
       ++depth;
       for (const auto& [token, claim] : {std::pair{1, (1 - guesser_.claimed) / 3}, {0, guesser_.claimed}})
-        guesses.emplace_back(-score * steering.chance(claim, {0, Clues::of(claim)}, turn.trust), depth, token,
+        guesses.emplace_back(-reach * steering.chance(claim, {0, Clues::of(claim)}, turn.trust), depth, token,
                              claim);
+      reach = -get<0>(guesses.back());
     }
     work = {work.turns + 1, std::max<double>(work.levels, depth), work.rows + depth};
     std::ranges::sort(guesses);

@@ -4,7 +4,8 @@
 namespace forerun::cpu {
 namespace {
 
-struct Avx512 : Avx512Base<Avx512> {};
+struct Tag;
+struct Avx512 : Avx512Base<Tag> {};
 
 }  // namespace
 

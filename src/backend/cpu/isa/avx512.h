@@ -6,8 +6,8 @@
 
 namespace forerun::cpu {
 
-// `Own` is the instruction set that builds on this one, so that each file gets its own copy.
-template <class Own>
+// `Tag` is a type that only one file has, so that each file gets its own copy.
+template <class Tag>
 struct Avx512Base : Shape512 {
   static Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
   static Shorts byte_products(Words a, Words b) {
