@@ -25,6 +25,8 @@ if(NOT FORERUN_BACKEND_ONLY)
   # Lowest first: a folder includes only from those before it.
   forerun_folder(io forerun_base fmt::fmt nlohmann_json::nlohmann_json CURL::libcurl PkgConfig::zip)
   forerun_folder(text forerun_io PkgConfig::unicode)
+  file(GLOB jinja src/text/jinja/*.cc src/text/chat_template.cc)  # their private names do not mix
+  set_source_files_properties(${jinja} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   forerun_folder(model forerun_io forerun_backend)
   forerun_folder(draft forerun_model)
   forerun_folder(schedule forerun_base)

@@ -38,7 +38,7 @@ test-gpu-sanitized:
 	scripts/gpu-sanitize.sh build
 
 lint: lint-packages .venv/installed
-	cmake -B build -G Ninja -DFORERUN_TESTS=ON
+	cmake -B build-lint -G Ninja -DFORERUN_TESTS=ON -DCMAKE_UNITY_BUILD=OFF
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy scripts python

@@ -7,7 +7,7 @@ target_link_libraries(forerun_backend PUBLIC forerun_base)
 # Only this file is compiled with the flags that follow its name; the CPU is asked at run time.
 function(forerun_instruction_set name)
   target_sources(forerun_backend PRIVATE ${backend}/cpu/isa/${name}.cc)
-  set_source_files_properties(${backend}/cpu/isa/${name}.cc PROPERTIES COMPILE_OPTIONS "${ARGN}")
+  set_source_files_properties(${backend}/cpu/isa/${name}.cc PROPERTIES COMPILE_OPTIONS "${ARGN}" SKIP_UNITY_BUILD_INCLUSION ON)
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
@@ -57,6 +57,7 @@ if(with_cuda)
   enable_language(CUDA)
   file(GLOB sources CONFIGURE_DEPENDS ${backend}/cuda/*.cu)
   target_sources(forerun_backend PRIVATE ${sources})
+  set_source_files_properties(${sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   # Before 3.25.2, CMake knows neither sm_90a nor how to ask nvcc for C++20.
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)

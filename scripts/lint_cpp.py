@@ -1,4 +1,4 @@
-"""Runs clang-format and clang-tidy on all C++ and CUDA files. It needs build/ configured with the tests."""
+"""Runs clang-format and clang-tidy on all C++ and CUDA files. It needs build-lint/ of `make lint`."""
 
 import argparse
 import json
@@ -28,7 +28,7 @@ def tidy_arguments(path: Path, commands: dict[Path, str]) -> list[str] | None:
         flags = ["-xcuda", "--cuda-host-only", f"--cuda-path={cuda}", "-Wno-unknown-cuda-version"]
         return ["--", *COMMON_FLAGS, *flags, f"-isystem{cuda}/include/cccl"]
     if path in commands:
-        return ["-p", "build", "--extra-arg=-Wno-unknown-warning-option"]
+        return ["-p", "build-lint", "--extra-arg=-Wno-unknown-warning-option"]
     if path.parent.name == "isa":
         return ["--", *COMMON_FLAGS, "--target=aarch64-linux-gnu"] if path.stem == "neon" else None
     return ["--", *COMMON_FLAGS]
@@ -54,7 +54,7 @@ def main() -> int:
         return subprocess.call(["clang-format-22", "-i", *files])
     formatted = subprocess.call(["clang-format-22", "--dry-run", "-Werror", *files]) == 0
 
-    database = json.loads((ROOT / "build/compile_commands.json").read_text())
+    database = json.loads((ROOT / "build-lint/compile_commands.json").read_text())
     commands = {Path(entry["file"]).resolve(): entry["command"] for entry in database}
     units = [path for path in files if path.suffix in {".cc", ".cu"}]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:

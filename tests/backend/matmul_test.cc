@@ -7,7 +7,7 @@
 namespace forerun {
 namespace {
 
-struct Layer {
+struct Linear {
   int cols;
   int inputs;
   bool gated = false;
@@ -62,22 +62,22 @@ struct Layer {
 };
 
 // Awkward sizes, and some deep enough for several chunks and segments.
-const Layer kLayers[] = {{1, 1},
-                         {50, 37, false, true},
-                         {129, 200, false, false, Write::kAdd},
-                         {67, 131, true, true},
-                         {70, 1090, true},
-                         {130, 2100, false, true, Write::kAdd},
-                         {1, 1, false, false, Write::kStore, Precision::kInt4},
-                         {67, 131, true, true, Write::kStore, Precision::kInt4},
-                         {130, 700, false, true, Write::kAdd, Precision::kInt4},
-                         {50, 200, false, true, Write::kAdd, Precision::kInt8},
-                         {70, 330, true, false, Write::kStore, Precision::kInt8}};
+const Linear kLayers[] = {{1, 1},
+                          {50, 37, false, true},
+                          {129, 200, false, false, Write::kAdd},
+                          {67, 131, true, true},
+                          {70, 1090, true},
+                          {130, 2100, false, true, Write::kAdd},
+                          {1, 1, false, false, Write::kStore, Precision::kInt4},
+                          {67, 131, true, true, Write::kStore, Precision::kInt4},
+                          {130, 700, false, true, Write::kAdd, Precision::kInt4},
+                          {50, 200, false, true, Write::kAdd, Precision::kInt8},
+                          {70, 330, true, false, Write::kStore, Precision::kInt8}};
 
 using Matmul = OnEachBackend;
 
 TEST_P(Matmul, MatchesThePlainProduct) {
-  for (const Layer& layer : kLayers) {
+  for (const Linear& layer : kLayers) {
     const auto weight = layer.pack(backend());
     const auto plain = layer.pack(*reference_);
     for (const int rows : {1, 3, 17}) {
@@ -91,7 +91,7 @@ TEST_P(Matmul, MatchesThePlainProduct) {
 
 TEST_P(Matmul, GivesARowTheSameBitsWithAnyRowsAndThreads) {
   const auto threaded = with_threads(3);
-  for (const Layer& layer : {kLayers[2], kLayers[4], kLayers[7], kLayers[9]}) {
+  for (const Linear& layer : {kLayers[2], kLayers[4], kLayers[7], kLayers[9]}) {
     const Rows all = layer.multiply(backend(), *layer.pack(backend()), 140);
     const auto weight = layer.pack(*threaded);
     for (const int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 16, 17, 33, 65}) {
@@ -103,7 +103,7 @@ TEST_P(Matmul, GivesARowTheSameBitsWithAnyRowsAndThreads) {
 
 TEST_P(Matmul, GivesTheSameBitsInTheWideSchedule) {
   if (GetParam() != "cuda") GTEST_SKIP() << "only CUDA has a second schedule";
-  for (const Layer& layer : {Layer{2100, 4200, false, true, Write::kAdd}, Layer{1030, 1500, true, true}}) {
+  for (const Linear& layer : {Linear{2100, 4200, false, true, Write::kAdd}, Linear{1030, 1500, true, true}}) {
     const auto weight = layer.pack(backend());
     const Rows all = layer.multiply(backend(), *weight, 1100);
     EXPECT_LE(relative_error({all[0]}, layer.multiply(*reference_, *layer.pack(*reference_), 1)),
@@ -114,7 +114,7 @@ TEST_P(Matmul, GivesTheSameBitsInTheWideSchedule) {
 }
 
 TEST_P(Matmul, WeightsServeAsAnEmbedding) {
-  const Layer layer{300, 75};
+  const Linear layer{300, 75};
   const auto table = layer.pack(backend());
   Arena arena(backend());
   const Matrix out = arena.matrix(DType::kF32, 3, layer.inputs);
@@ -126,7 +126,7 @@ TEST_P(Matmul, WeightsServeAsAnEmbedding) {
 // The values are uniform, so the best grid of n codes is off by at most 1 / n of the largest.
 TEST_P(Matmul, QuantisedWeightsStayWithinAStep) {
   for (const Precision precision : {Precision::kInt4, Precision::kInt8}) {
-    const Layer layer{.cols = 40, .inputs = 150, .precision = precision};
+    const Linear layer{.cols = 40, .inputs = 150, .precision = precision};
     Arena arena(backend());
     const Matrix out = arena.matrix(DType::kF32, 2, layer.inputs);
     backend().embed(*layer.pack(backend()), arena.copy_of(std::vector<Row>{{39}, {4}}), out);

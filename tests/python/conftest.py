@@ -4,6 +4,9 @@ from pathlib import Path
 import pytest
 from command import Forerun
 
+# The workers fill the cores, and PyTorch's idle threads spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 ROOT = Path(__file__).resolve().parents[2]
 
 
