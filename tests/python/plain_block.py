@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 
 import torch
-from plain_eagle import EPSILON, HEAD, HEADS, INNER, KV_HEADS, MASK, THETA
+from plain_eagle import EPSILON, HEAD, HEADS, INNER, KV_HEADS, MASK, THETA, Weights
 from safetensors.torch import save_file
 from torch.nn import functional
 
@@ -12,7 +12,7 @@ RANK, CONV_TAPS, CONV_GROUP, CANDIDATES = 12, 2, 16, 6
 
 
 @dataclass
-class Block:
+class Block(Weights):
     dialect: str = "speculators"  # or "z-lab", "deepspec", "mixed"
     method: str = "dspark"  # or "dflash", "dflash2"
     size: int = 5
@@ -147,12 +147,6 @@ class Block:
         (folder / "config.json").write_text(json.dumps(self.config()))
         save_file(tensors, folder / "model.safetensors")
         return folder
-
-    def norm(self, x, name):
-        return x * (x.square().mean(-1, keepdim=True) + EPSILON).rsqrt() * self.w[name + ".weight"]
-
-    def linear(self, x, name):
-        return x @ self.w[name + ".weight"].T + self.w.get(name + ".bias", 0)
 
     def rotate(self, heads, positions):
         angles = positions[:, None] * THETA ** -(torch.arange(0, HEAD, 2) / HEAD)

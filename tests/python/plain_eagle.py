@@ -12,8 +12,18 @@ HEADS, KV_HEADS, HEAD, INNER, EPSILON, THETA = 4, 2, 10, 50, 1e-3, 500.0
 MASK = 262
 
 
+class Weights:
+    """Applies the tensors in `w` by their module's name."""
+
+    def norm(self, x, name):
+        return x * (x.square().mean(-1, keepdim=True) + EPSILON).rsqrt() * self.w[name + ".weight"]
+
+    def linear(self, x, name):
+        return x @ self.w[name + ".weight"].T + self.w.get(name + ".bias", 0)
+
+
 @dataclass
-class Eagle:
+class Eagle(Weights):
     version: int = 3
     hidden: int = 48
     layers: int = 1
@@ -99,12 +109,6 @@ class Eagle:
         (folder / "config.json").write_text(json.dumps(config | self.flags))
         save_file(tensors, folder / "model.safetensors")
         return folder
-
-    def norm(self, x, name):
-        return x * (x.square().mean(-1, keepdim=True) + EPSILON).rsqrt() * self.w[name + ".weight"]
-
-    def linear(self, x, name):
-        return x @ self.w[name + ".weight"].T + self.w.get(name + ".bias", 0)
 
     def block(self, prefix, residual, x):
         rows = torch.arange(len(x))

@@ -12,7 +12,7 @@ from command import accepted, outputs
 from plain_block import CANDIDATES, Block
 from plain_eagle import HEAD, MASK
 from safetensors.torch import load_file, save_file
-from test_eagle import PROMPTS, REQUESTS, grown_trees, target  # noqa: F401
+from test_eagle import MIXED_REQUESTS, PROMPTS, REQUESTS, grown_trees, target  # noqa: F401
 from tiny_models import copy_model, make_model
 
 DFLASH = {"method": "dflash", "shifted": False}
@@ -137,10 +137,8 @@ def test_the_compact_form_drafts_as_its_rounded_weights(build, target, make, dev
 @pytest.mark.parametrize("name", ["speculators-dflash", "speculators-vanilla"])
 def test_output_is_that_of_plain_decoding(forerun, target, make, device, name):  # noqa: F811
     folder, drafter = target[0], make(DRAFTERS[name])[1]
-    requests = [*REQUESTS, *(request | {"temperature": 0.6, "seed": 3} for request in REQUESTS)]
-    requests.append(REQUESTS[1] | {"max_tokens": None})  # the last blocks reach past the context
     limit = ["--device", device, "--max-model-len", 96]
-    plain = forerun.answers(folder, requests, *limit, "--draft", "none")
+    plain = forerun.answers(folder, MIXED_REQUESTS, *limit, "--draft", "none")
     for flags in (
         ["--draft-tokens", 15, "--max-batch", 1],
         ["--tree", json.dumps(two_chains(4))],
@@ -148,10 +146,10 @@ def test_output_is_that_of_plain_decoding(forerun, target, make, device, name): 
         ["--draft-tokens", 63, "--prefill-chunk", 5, "--threads", 3],
         ["--draft-tokens", 12, "--kv-cache-tokens", 128, "--no-lookup"],
     ):
-        answers = forerun.answers(folder, requests, *limit, "--draft", drafter, *flags)
+        answers = forerun.answers(folder, MIXED_REQUESTS, *limit, "--draft", drafter, *flags)
         assert outputs(answers) == outputs(plain)
         assert accepted(answers) > 5
-    assert outputs(forerun.answers(folder, requests, *limit, "--draft", drafter)) == outputs(plain)
+    assert outputs(forerun.answers(folder, MIXED_REQUESTS, *limit, "--draft", drafter)) == outputs(plain)
 
 
 def test_a_drafter_that_cannot_run_is_refused(forerun, target, make, tmp_path):  # noqa: F811

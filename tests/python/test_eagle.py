@@ -16,6 +16,12 @@ from tiny_models import VOCABULARY, copy_model, make_model, save_tokenizer
 
 PROMPTS = [random.Random(n).choices(range(VOCABULARY), k=n) for n in (1, 30, 11, 2, 45)]
 REQUESTS = [{"prompt": prompt, "temperature": 0, "max_tokens": 24, "ignore_eos": True} for prompt in PROMPTS]
+# Greedy, sampled, and one whose last drafts reach past the context.
+MIXED_REQUESTS = [
+    *REQUESTS,
+    *(request | {"temperature": 0.6, "seed": 3} for request in REQUESTS),
+    REQUESTS[1] | {"max_tokens": None},
+]
 
 CHOICES = [[0, 0], [0], [1], [2], [0, 1], [2, 0], [0, 0, 0], [2, 0, 0]]
 
@@ -121,10 +127,8 @@ def test_a_request_brings_its_own_tree(forerun, target, tmp_path):
 def test_output_is_that_of_plain_decoding(forerun, target, tmp_path, device):
     folder, model, favourites = target
     drafter = Eagle().draw(model, favourites).save(tmp_path / "drafter", "speculators")
-    requests = [*REQUESTS, *(request | {"temperature": 0.6, "seed": 3} for request in REQUESTS)]
-    requests.append(REQUESTS[1] | {"max_tokens": None})
     limit = ["--device", device, "--max-model-len", 96]
-    plain = forerun.answers(folder, requests, *limit, "--draft", "none")
+    plain = forerun.answers(folder, MIXED_REQUESTS, *limit, "--draft", "none")
     for flags in (
         ["--max-batch", 1],
         ["--tree", json.dumps(CHOICES)],
@@ -132,7 +136,7 @@ def test_output_is_that_of_plain_decoding(forerun, target, tmp_path, device):
         ["--draft-tokens", 63, "--prefill-chunk", 5, "--threads", 3],
         ["--draft-tokens", 12, "--kv-cache-tokens", 128, "--no-lookup"],
     ):
-        answers = forerun.answers(folder, requests, *limit, "--draft", drafter, *flags)
+        answers = forerun.answers(folder, MIXED_REQUESTS, *limit, "--draft", drafter, *flags)
         assert outputs(answers) == outputs(plain)
         assert accepted(answers) > 10
 

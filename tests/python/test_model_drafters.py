@@ -10,7 +10,7 @@ import pytest
 import torch
 from command import accepted, outputs
 from test_block import BF16_ERRORS, INT8_ERRORS
-from test_eagle import REQUESTS, grown_trees, target  # noqa: F401
+from test_eagle import MIXED_REQUESTS, REQUESTS, grown_trees, target  # noqa: F401
 from tiny_models import VOCABULARY, copy_model, make_model, save_tokenizer
 from torch.nn import functional
 
@@ -89,16 +89,14 @@ def test_a_smaller_model_drafts_as_transformers_runs_it(build, target, tmp_path,
 
 def test_output_is_that_of_plain_decoding(forerun, target, device):  # noqa: F811
     folder = target[0]
-    requests = [*REQUESTS, *(request | {"temperature": 0.6, "seed": 3} for request in REQUESTS)]
-    requests.append(REQUESTS[1] | {"max_tokens": None})
     limit = ["--device", device, "--max-model-len", 96]
-    plain = forerun.answers(folder, requests, *limit, "--draft", "none")
+    plain = forerun.answers(folder, MIXED_REQUESTS, *limit, "--draft", "none")
     for drafter in ("self", folder):
         flags = ["--draft-tokens", 7, "--kv-cache-tokens", 160, "--prefill-chunk", 5, "--no-lookup"]
-        answers = forerun.answers(folder, requests, *limit, "--draft", drafter, *flags)
+        answers = forerun.answers(folder, MIXED_REQUESTS, *limit, "--draft", drafter, *flags)
         assert outputs(answers) == outputs(plain)
         assert accepted(answers) > 120
-        assert outputs(forerun.answers(folder, requests, *limit, "--draft", drafter)) == outputs(plain)
+        assert outputs(forerun.answers(folder, MIXED_REQUESTS, *limit, "--draft", drafter)) == outputs(plain)
 
 
 def test_a_request_caps_its_drafts_or_refuses_them(forerun, target):  # noqa: F811
