@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "backend/operands.h"
 #include "base/host_memory.h"
@@ -48,6 +49,19 @@ class Ceilings {
   virtual double peak_flops() = 0;
 };
 
+struct TimedPart {
+  std::string name;
+  double seconds;
+};
+
+// Tells what the device spends its time on. It sees the graphs that are captured while it lives, and slows
+// them.
+class Meter {
+ public:
+  virtual ~Meter() = default;
+  virtual std::vector<TimedPart> read() = 0;  // since the last call, the first of which says nothing
+};
+
 // Ops take effect in the order of the calls. A row's result never depends on the other rows, on their number
 // or on the number of threads: the arithmetic is fixed at load, and those choose only the schedule.
 class Backend {
@@ -56,6 +70,7 @@ class Backend {
 
   virtual const BackendTraits& traits() const = 0;
   virtual std::unique_ptr<Ceilings> ceilings() = 0;
+  virtual std::unique_ptr<Meter> meter() { return nullptr; }
 
   virtual std::size_t free_memory() const = 0;
   virtual Memory allocate(std::size_t bytes) = 0;  // zeroed

@@ -33,8 +33,13 @@ class HostBackend : public Backend {
  protected:
   static void loop_over(const Rule& rule, int count) {
     std::visit(
-        [count](const auto& step) {
-          for (int i = 0; i < count; ++i) step(i);
+        [count]<class Step>(const Step& step) {
+          if constexpr (TeamRule<Step>) {
+            SoloTeam team;
+            step(team, count);
+          } else {
+            for (int i = 0; i < count; ++i) step(i);
+          }
         },
         rule);
   }

@@ -13,7 +13,7 @@ Batch CommittedRows::lay_out(Backend& backend, const Observation& observation, b
   const DeviceSpan<Run> verified = observation.batch.runs;
   const DeviceSpan<Run> runs = batch_.runs.first(verified.size);
   backend.run(SizeCatchUp{verified, observation.outcomes, runs}, runs.size);
-  backend.run(PlaceRun{runs, totals_}, runs.size);
+  backend.run(PlaceRuns{runs, totals_}, runs.size);
   const int rows = backend.traits().queued ? observation.batch.rows.size : totals_[0].rows;
   const Batch batch = part_of(batch_, observation.sequences, runs.size, rows);
   Sequences sequences = observation.sequences;

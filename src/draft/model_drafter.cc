@@ -88,7 +88,7 @@ class SmallerDrafter final : public SelfDrafter {
     const int turns = proposal.turns.size;
     const DeviceSpan<Run> runs = batch_.runs.first(turns);
     backend_.run(SizeLag{proposal.sequences, proposal.turns, known_, with_root, rows, runs}, turns);
-    backend_.run(PlaceRun{runs, totals_}, turns);
+    backend_.run(PlaceRuns{runs, totals_}, turns);
     backend_.run(CloseLag{runs, known_, root_logits_}, turns);
     const BatchTotals used = backend_.traits().queued ? BatchTotals{rows, with_root ? turns : 0} : totals_[0];
     if (used.rows == 0) return;

@@ -182,7 +182,7 @@ void Rounds::size_runs(int turns, TreeBounds bounds) {
   const DeviceSpan<Run> runs = memory_.batch.runs.first(turns);
   if (bounds.has_drafts && bounds.is_trimmed) backend_.trim({planned, memory_.trees, memory_.steering});
   backend_.run(SizeRun{memory_.sequences, planned, memory_.trees, runs}, turns);
-  backend_.run(PlaceRun{runs, memory_.totals}, turns);
+  backend_.run(PlaceRuns{runs, memory_.totals}, turns);
 }
 
 void Rounds::forward(Shape shape) {

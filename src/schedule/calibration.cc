@@ -41,17 +41,17 @@ void Calibration::learn(int slot, const DraftTree& tree, const Outcome& outcome)
       if (tree.parent[node] != outcome.path[step]) continue;
       const Clues clues = tree.clues[node];
       const bool hit = tree.token[node] == outcome.picks[step].token;
-      if (clues.lookup > 0) record({clues.lookup, 0}, static_cast<float>(clues.lookup) / 255, hit);
+      if (clues.lookup > 0) record(clues.of_lookup(), hit);
       if (clues.neural == 0) continue;
-      const float claimed = static_cast<float>(std::max(clues.lookup, clues.neural)) / 255;
-      request.expected += steering_.chance(claimed, clues);
+      request.expected += steering_.chance(clues.claimed(), clues);
       request.hits += hit ? 1 : 0;
-      record(clues, claimed, hit);
+      record(clues, hit);
     }
   }
 }
 
-void Calibration::record(Clues clues, float claimed, bool hit) {
+void Calibration::record(Clues clues, bool hit) {
+  const float claimed = clues.claimed();
   Record& bin = bins_[clues.lookup_bin()][clues.neural_bin()];
   bin.fade(1 - claimed / kBinMemory);
   bin.expected += claimed;

@@ -32,7 +32,7 @@ class Calibration {
     }
   };
 
-  void record(Clues clues, float claimed, bool hit);
+  void record(Clues clues, bool hit);
 
   Steering steering_{};
   std::array<std::array<Record, Clues::kNeuralBins>, Clues::kLookupBins> bins_;

@@ -20,11 +20,10 @@ Curve curve_of(std::span<const DraftTree* const> trees, const Steering& steering
   for (const DraftTree* tree : trees) {
     std::array<float, kMaxNodes> scores{1};
     for (int node = 1; node < tree->size + tree->trimmed; ++node) {
-      const Clues copied{tree->clues[node].lookup, 0};
-      scores[node] =
-          tree->depth[node] <= depth
-              ? tree->score[node]
-              : scores[tree->parent[node]] * steering.chance(static_cast<float>(copied.lookup) / 255, copied);
+      const Clues copied = tree->clues[node].of_lookup();
+      scores[node] = tree->depth[node] <= depth
+                         ? tree->score[node]
+                         : scores[tree->parent[node]] * steering.chance(copied.claimed(), copied);
       if (scores[node] > 0) all.push_back(scores[node]);
     }
   }

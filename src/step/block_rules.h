@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "step/batch.h"
+#include "step/guesses.h"
 
 // The rules of block drafters.
 namespace forerun {
@@ -81,8 +81,6 @@ struct MixMarkov {
   Matrix embedded;
   Matrix projected;
   Matrix states;
-
-  HOST_DEVICE static float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
   HOST_DEVICE void operator()(int i) const {
     const int rank = embedded.cols;

@@ -3,7 +3,7 @@
 #include "step/batch.h"
 
 // After a commit, a drafter with its own KV runs the committed rows again, as a prompt chunk, on the target's
-// features. PlaceRun and LayOutRow run between these two rules.
+// features. PlaceRuns and LayOutRow run between these two rules.
 namespace forerun {
 
 // For each run.

@@ -60,6 +60,9 @@ struct DraftTree {
 
   // Whether every ancestor outside a node's near keys is stored at the index of its position.
   HOST_DEVICE bool far_keys_in_place() const {
+    int deepest = 0;
+    for (int node = kNearKeys + 1; node < size; ++node) deepest = greater<int>(deepest, depth[node]);
+    if (deepest <= kNearKeys) return true;
     int trunk = 0;  // nodes 0 to trunk form a chain
     while (trunk + 1 < size && parent[trunk + 1] == trunk) ++trunk;
     for (int node = trunk + 1; node < size; ++node) {

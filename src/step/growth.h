@@ -7,28 +7,16 @@
 // were just run, keeps the likeliest nodes of all so far, and chooses which of the newest to run next.
 namespace forerun {
 
-// No child is likelier than its parent, and ties go to the older node, so the likeliest always form a tree.
-struct Candidate {
-  Token token;
-  float score;
-  std::int16_t id;  // the root's is 0; in a static tree, the node of the shape
-  std::int16_t parent;
-  int depth;
-  Clues clues;
-};
-
 // A node that the drafter runs. Its KV goes to index Run::cached + cell, which the round's tree has reserved.
 struct Shoot {
-  float score;
-  int id;
-  int cell;  // -1 for the root, and for a node that needs none
+  std::int8_t node;
+  std::int8_t cell;      // -1 for the root, and for a node that needs none
+  std::int8_t in_shape;  // in a static tree, the node of the shape
 };
 
-// One turn's state between the levels.
+// One turn's state between the levels, beside its tree.
 struct Growth {
-  int size;
-  Candidate nodes[kMaxNodes];  // without the root
-  Shoot shoots[kMaxGuesses];   // one for each row of the turn's run
+  Shoot shoots[kMaxGuesses];  // one for each row of the turn's run
   int cells;
   std::int8_t cell_above[kMaxNodes];
 };
@@ -48,18 +36,14 @@ struct StartGrowth {
   HOST_DEVICE void operator()(int i) const {
     const Turn turn = turns[i];
     DraftTree& tree = trees[i];
-    Growth& growth = growths[i];
-    growth.size = turn.is_static ? 0 : tree.size - 1;
-    growth.cells = 0;
-    growth.shoots[0] = {1, 0, -1};
+    growths[i].cells = 0;
+    growths[i].shoots[0] = {0, -1, 0};
     float open = 1;
-    for (int node = 1; node <= growth.size; ++node) {
-      growth.nodes[node - 1] = {tree.token[node],  tree.score[node], static_cast<std::int16_t>(node),
-                                tree.parent[node], tree.depth[node], tree.clues[node]};
+    for (int node = 1; shoot_chance > 0 && !turn.is_static && node < tree.size; ++node)
       open -= tree.parent[node] == 0 ? tree.score[node] : 0;
-    }
     const bool grows = tree.consulted =
         turn.neural && tree.max_size > 1 && tree.max_depth > 0 && greater(open, 0.0F) >= shoot_chance;
+    if (grows && turn.is_static) tree.size = 1;
     const int cached = grows ? sequences.slots[turn.slot].cached + lead : 0;
     batch.runs[i] = {.slot = turn.slot, .cached = cached, .rows = grows ? 1 : 0, .first_row = i};
     batch.rows[i] = {0, 0, -1, -1};
@@ -85,166 +69,216 @@ struct GrowJob {
   DeviceSpan<int> sources;  // gets the row of each next row's parent
 };
 
-// What a team shares while it works on one turn.
-struct Nursery {
-  Candidate all[kMaxNodes + kMaxGuesses * kMaxGuesses];
-  Growth next;
-  int chosen;
-  Token token[kMaxGuesses];
-  int source[kMaxGuesses];
+struct Candidate {
+  Token token;
+  Clues clues;
+  std::int8_t parent;
+  std::int8_t depth;
+  std::int8_t source;    // for a node of the newest depth: the shoot that is its parent, or -1
+  std::int8_t in_shape;  // as for a shoot
+  std::int8_t place;     // in the new tree, or -1
 };
 
-// Fills shared.all with the old nodes and the new guesses, and returns their number. A guess that repeats a
-// node, which lookup found, only raises its score and those below it.
+// What a team shares while it works on one turn. The candidates are the tree's nodes, then the new guesses.
+// No child is likelier than its parent, and ties go to the earlier one, so the likeliest always form a tree.
+struct Nursery {
+  static constexpr int kRoom = kMaxNodes + kMaxGuesses * kMaxGuesses;
+  float score[kRoom];  // negative for a guess that is void
+  Candidate all[kRoom];
+  Growth before;
+  Growth after;
+  std::uint32_t kept;
+  std::uint32_t chosen;
+  bool may_shoot[kMaxNodes];           // by place
+  std::uint8_t shooting[kMaxGuesses];  // the candidate behind each new shoot
+};
+
+// One level of one turn.
 template <class Team>
-HOST_DEVICE int gather_candidates(Team& team, const GrowJob& job, int turn, Run run, Nursery& shared) {
-  const Growth& growth = job.growths[turn];
-  const int old = growth.size;
-  const int each = job.guesses.width;
-  const bool is_static = job.turns[turn].is_static;
-  const float trust = job.turns[turn].trust;
-  for (int i = team.rank(); i < old; i += team.size()) shared.all[i] = growth.nodes[i];
-  team.sync();
-  for (int i = team.rank(); i < run.rows * each; i += team.size()) {
-    const Shoot shoot = growth.shoots[i / each];
-    const int turn_row =
-        job.mask_steps > 0 ? turn * job.mask_steps + job.depth - 2 : run.first_row + i / each;
-    const Guess guess = job.guesses[turn_row][i % each];
-    const int id = is_static ? job.shapes[run.slot].first_child[shoot.id] + i % each
-                             : job.depth * kMaxGuesses * kMaxGuesses + i;
-    const Clues clues{0, Clues::of(guess.chance)};
-    Candidate fresh{guess.token,
-                    shoot.score * job.steering[0].chance(guess.chance, clues, trust),
-                    static_cast<std::int16_t>(id),
-                    static_cast<std::int16_t>(shoot.id),
-                    job.depth,
-                    clues};
-    if (!(fresh.score > 0) || (is_static && i % each >= job.shapes[run.slot].children[shoot.id]))
-      fresh.score = -1;
-    for (int j = 0; j < old && fresh.score > 0; ++j) {
-      if (shared.all[j].parent != fresh.parent || shared.all[j].token != fresh.token) continue;
-      Candidate& found = shared.all[j];
-      found.clues.neural = clues.neural;
-      const float claimed = greater(guess.chance, static_cast<float>(found.clues.lookup) / 255);
-      found.score = greater(found.score, shoot.score * job.steering[0].chance(claimed, found.clues, trust));
-      fresh.score = -1;
+struct Grower {
+  Team& team;
+  const GrowJob& job;
+  Nursery& shared;
+  int index;
+  Turn turn = job.turns[index];
+  Run run = job.batch.runs[index];
+  DraftTree& tree = job.trees[index];
+  int old = tree.size;
+  int max_size = tree.max_size;
+  int max_depth = tree.max_depth;
+  int count = old + run.rows * job.guesses.width;
+
+  HOST_DEVICE Guess guess_of(int shoot, int rank) const {
+    return job
+        .guesses[job.mask_steps > 0 ? index * job.mask_steps + job.depth - 2 : run.first_row + shoot][rank];
+  }
+
+  HOST_DEVICE void gather() const {
+    const Growth& growth = job.growths[index];
+    if (team.rank() == 0) shared.kept = shared.chosen = 0;
+    for (int i = team.rank(); i < count; i += team.size()) {
+      if (i < old) {
+        shared.all[i] = {tree.token[i], tree.clues[i], tree.parent[i], tree.depth[i], -1};
+        shared.score[i] = tree.score[i];
+        continue;
+      }
+      const int source = (i - old) / job.guesses.width;
+      const int rank = (i - old) % job.guesses.width;
+      const Shoot shoot = growth.shoots[source];
+      const Guess guess = guess_of(source, rank);
+      const Clues clues{0, Clues::of(guess.chance)};
+      const float score = tree.score[shoot.node] * job.steering[0].chance(guess.chance, clues, turn.trust);
+      const bool fits = !turn.is_static || rank < job.shapes[run.slot].children[shoot.in_shape];
+      const int in_shape = turn.is_static ? job.shapes[run.slot].first_child[shoot.in_shape] + rank : 0;
+      shared.all[i] = {guess.token,
+                       clues,
+                       shoot.node,
+                       static_cast<std::int8_t>(job.depth),
+                       static_cast<std::int8_t>(source),
+                       static_cast<std::int8_t>(in_shape)};
+      shared.score[i] = score > 0 && fits ? score : -1;
     }
-    shared.all[old + i] = fresh;
+    // The last members have no candidates.
+    for (int i = team.size() - 1 - team.rank(); i < kMaxNodes; i += team.size()) {
+      shared.may_shoot[i] = false;
+      shared.after.cell_above[i] = growth.cell_above[i];
+      if (i < run.rows) shared.before.shoots[i] = growth.shoots[i];
+      if (i == 0) shared.before.cells = growth.cells;
+    }
+    team.sync();
   }
-  team.sync();
-  const DraftTree& tree = job.trees[turn];
-  for (int node = 1 + team.rank(); node <= old; node += team.size()) {
-    int above = node;
-    while (tree.depth[above] > job.depth) above = tree.parent[above];
-    if (above != node && shared.all[above - 1].score > tree.score[above])
-      shared.all[node - 1].score = tree.score[node] / tree.score[above] * shared.all[above - 1].score;
-  }
-  team.sync();
-  return old + run.rows * each;
-}
 
-// Sorts the best candidates into shared.next, and writes them to the tree.
-template <class Team>
-HOST_DEVICE void keep_likeliest(Team& team, int count, DraftTree& tree, Nursery& shared) {
-  int kept = 0;
-  for (int i = team.rank(); i < count; i += team.size()) {
-    const float score = shared.all[i].score;
-    int rank = 0;
-    for (int j = 0; j < count; ++j)
-      rank += shared.all[j].score > score || (shared.all[j].score == score && j < i) ? 1 : 0;
-    if (rank + 1 >= tree.max_size || score < 0) continue;
-    shared.next.nodes[rank] = shared.all[i];
-    kept = greater(kept, rank + 1);
+  // A guess that repeats a node, which lookup found, only raises its score and those below it.
+  HOST_DEVICE void merge_with_lookup() const {
+    for (int node = team.rank(); node < old; node += team.size()) {
+      Candidate& found = shared.all[node];
+      for (int row = 0; found.depth == job.depth && row < run.rows; ++row) {
+        if (shared.before.shoots[row].node == found.parent) found.source = static_cast<std::int8_t>(row);
+      }
+      for (int rank = 0; found.source >= 0 && rank < job.guesses.width; ++rank) {
+        const int twin = old + found.source * job.guesses.width + rank;
+        if (shared.all[twin].token != found.token || shared.score[twin] < 0) continue;
+        const float claimed = greater(guess_of(found.source, rank).chance, found.clues.of_lookup().claimed());
+        found.clues.neural = shared.all[twin].clues.neural;
+        shared.score[node] =
+            greater(shared.score[node],
+                    shared.score[found.parent] * job.steering[0].chance(claimed, found.clues, turn.trust));
+        shared.score[twin] = -1;
+      }
+    }
+    team.sync();
+    for (int node = team.rank(); node < old; node += team.size()) {
+      int above = node;
+      while (shared.all[above].depth > job.depth) above = shared.all[above].parent;
+      if (above != node && shared.score[above] > tree.score[above])
+        shared.score[node] = shared.score[node] / tree.score[above] * shared.score[above];
+    }
+    team.sync();
   }
-  kept = static_cast<int>(team.max(kept));
-  for (int i = team.rank(); i < kept; i += team.size()) {
-    const Candidate node = shared.next.nodes[i];
-    int parent = 0;
-    for (int j = 0; j < i; ++j) parent = shared.next.nodes[j].id == node.parent ? j + 1 : parent;
-    tree.token[i + 1] = node.token;
-    tree.score[i + 1] = node.score;
-    tree.clues[i + 1] = node.clues;
-    tree.parent[i + 1] = static_cast<std::int8_t>(parent);
-    tree.depth[i + 1] = static_cast<std::int8_t>(node.depth);
-  }
-  if (team.rank() == 0) tree.size = 1 + (shared.next.size = kept);
-}
 
-// The likeliest of the newest nodes whose parents were run, as long as the turn has cells for them.
-HOST_DEVICE inline void choose_shoots(const GrowJob& job, int turn, Run run, Nursery& shared) {
-  const Growth& growth = job.growths[turn];
-  const DraftTree& tree = job.trees[turn];
-  Growth& next = shared.next;
-  next.cells = growth.cells;
-  shared.chosen = 0;
-  const int cells = job.shoots_are_free ? job.width : tree.max_size - job.lead - next.cells;
-  const int room = job.depth < tree.max_depth ? lesser(job.width, cells) : 0;
-  // The last node of a full tree could have no child that stays.
-  for (int i = 0; i < lesser(next.size, tree.max_size - 2) && shared.chosen < room; ++i) {
-    const Candidate node = next.nodes[i];
-    if (node.depth != job.depth) continue;
+  HOST_DEVICE void keep_likeliest() const {
+    for (int i = team.rank(); i < count; i += team.size()) {
+      const float score = shared.score[i];
+      int place = score < 0 ? max_size : 0;
+      for (int j = 0; score >= 0 && j < count; ++j)
+        place +=
+            static_cast<int>(shared.score[j] > score) | static_cast<int>(shared.score[j] == score && j < i);
+      shared.all[i].place = static_cast<std::int8_t>(place < max_size ? place : -1);
+      if (place < max_size) team.add(&shared.kept, 1U);
+    }
+    team.sync();
+    if (team.rank() == 0) tree.size = static_cast<int>(shared.kept);
+    for (int i = team.rank(); i < count; i += team.size()) {
+      const Candidate node = shared.all[i];
+      if (node.place <= 0) continue;
+      tree.token[node.place] = node.token;
+      tree.score[node.place] = shared.score[i];
+      tree.clues[node.place] = node.clues;
+      tree.parent[node.place] = shared.all[node.parent].place;
+      tree.depth[node.place] = node.depth;
+      shared.may_shoot[node.place] = is_worth_running(i);
+    }
+    team.sync();
+  }
+
+  HOST_DEVICE bool is_worth_running(int i) const {
+    const Candidate node = shared.all[i];
+    // The last node of a full tree could have no child that stays.
+    if (node.source < 0 || node.place == max_size - 1) return false;
+    if (turn.is_static) return job.shapes[run.slot].children[node.in_shape] > 0;
     // Running a node gains at most what its children from lookup leave open.
-    float open = node.score;
-    for (int j = i + 1; j < next.size && job.shoot_chance > 0; ++j)
-      open -= next.nodes[j].parent == node.id ? next.nodes[j].score : 0;
-    if (job.turns[turn].is_static ? job.shapes[run.slot].children[node.id] == 0 : open < job.shoot_chance)
-      continue;
-    for (int row = 0; row < run.rows; ++row) {
-      if (growth.shoots[row].id != node.parent) continue;
-      if (!job.shoots_are_free)
-        next.cell_above[next.cells] = static_cast<std::int8_t>(growth.shoots[row].cell);
-      next.shoots[shared.chosen] = {node.score, node.id, job.shoots_are_free ? -1 : next.cells++};
-      shared.token[shared.chosen] = node.token;
-      shared.source[shared.chosen++] = run.first_row + row;
-    }
+    float open = shared.score[i];
+    for (int j = i + 1; j < old && job.shoot_chance > 0; ++j)
+      open -= shared.all[j].parent == i && shared.all[j].place > 0 ? shared.score[j] : 0;
+    return open >= job.shoot_chance;
   }
-}
+
+  // The likeliest of those, as long as the turn has cells for them.
+  HOST_DEVICE int choose_shoots() const {
+    Growth& growth = job.growths[index];
+    const int cells = job.shoots_are_free ? job.width : max_size - job.lead - shared.before.cells;
+    const int room = job.depth < max_depth ? lesser(job.width, cells) : 0;
+    for (int i = team.rank(); i < count && room > 0; i += team.size()) {
+      const Candidate node = shared.all[i];
+      if (node.place <= 0 || !shared.may_shoot[node.place]) continue;
+      int row = 0;
+      for (int place = 0; place < node.place; ++place) row += shared.may_shoot[place] ? 1 : 0;
+      if (row >= room) continue;
+      const int cell = job.shoots_are_free ? -1 : shared.before.cells + row;
+      if (cell >= 0)
+        growth.cell_above[cell] = shared.after.cell_above[cell] = shared.before.shoots[node.source].cell;
+      growth.shoots[row] =
+          shared.after.shoots[row] = {node.place, static_cast<std::int8_t>(cell), node.in_shape};
+      shared.shooting[row] = static_cast<std::uint8_t>(i);
+      team.add(&shared.chosen, 1U);
+    }
+    team.sync();
+    const auto chosen = static_cast<int>(shared.chosen);
+    if (team.rank() == 0 && !job.shoots_are_free) growth.cells = shared.before.cells + chosen;
+    return chosen;
+  }
+
+  HOST_DEVICE void lay_out(int first_row, int chosen) const {
+    for (int i = team.rank(); i < job.width * kNearKeys; i += team.size()) {
+      const int row = i / kNearKeys;
+      const int back = i % kNearKeys;
+      if (row >= chosen) {
+        if (back == 0) job.batch.rows[first_row + row] = {0, 0, -1, -1};
+        if (back == 0) job.sources[first_row + row] = -1;
+        continue;
+      }
+      int above =
+          shared.after.shoots[row].cell;  // counts from `cached`, and is negative in the rows before it
+      int steps = back;
+      for (; steps > 0 && above >= 0; --steps) above = shared.after.cell_above[above];
+      const int at = run.cached + above - steps;
+      const int cell = at >= 0 ? cell_of(job.batch.blocks[run.slot], at) : -1;
+      job.batch.near_cells[first_row + row][kNearKeys - 1 - back] = cell;
+      if (back > 0) continue;
+      const Candidate node = shared.all[shared.shooting[row]];
+      job.batch.rows[first_row + row] = {node.token, run.cached + job.depth - 1, cell, index};
+      job.sources[first_row + row] = run.first_row + node.source;
+    }
+    if (team.rank() != 0) return;
+    job.batch.runs[index].rows = chosen;
+    job.batch.runs[index].first_row = first_row;
+  }
+};
 
 // Lays out the turn's next rows from `first_row` on, padded to job.width, and returns the number in use.
 template <class Team>
 HOST_DEVICE int grow_level(Team& team, const GrowJob& job, int turn, int first_row, Nursery& shared) {
-  Run run = job.batch.runs[turn];
-  Growth& growth = job.growths[turn];
+  const Grower<Team> grower{team, job, shared, turn};
   int chosen = 0;
-  if (run.rows > 0) {
-    for (int i = team.rank(); i < growth.cells; i += team.size())
-      shared.next.cell_above[i] = growth.cell_above[i];
-
-    keep_likeliest(team, gather_candidates(team, job, turn, run, shared), job.trees[turn], shared);
-    if (team.rank() == 0) choose_shoots(job, turn, run, shared);
-    team.sync();
-    chosen = shared.chosen;
-    for (int i = team.rank(); i < shared.next.size; i += team.size()) growth.nodes[i] = shared.next.nodes[i];
-    for (int i = team.rank(); i < shared.next.cells; i += team.size())
-      growth.cell_above[i] = shared.next.cell_above[i];
-    for (int i = team.rank(); i < chosen; i += team.size()) growth.shoots[i] = shared.next.shoots[i];
-    if (team.rank() == 0) {
-      growth.size = shared.next.size;
-      growth.cells = shared.next.cells;
-    }
+  if (grower.run.rows > 0) {
+    grower.gather();
+    grower.merge_with_lookup();
+    grower.keep_likeliest();
+    chosen = grower.choose_shoots();
+  } else {
+    team.sync();  // all have read the run before it changes
   }
-  team.sync();
-
-  for (int i = team.rank(); i < job.width * kNearKeys; i += team.size()) {
-    const int row = i / kNearKeys;
-    const int back = i % kNearKeys;
-    if (row >= chosen) {
-      if (back == 0) job.batch.rows[first_row + row] = {0, 0, -1, -1};
-      if (back == 0) job.sources[first_row + row] = -1;
-      continue;
-    }
-    int above =
-        shared.next.shoots[row].cell;  // counts from `cached`, and turns negative in the rows before it
-    for (int step = 0; step < back; ++step) above = above < 0 ? above - 1 : shared.next.cell_above[above];
-    const int cell = run.cached + above >= 0 ? cell_of(job.batch.blocks[run.slot], run.cached + above) : -1;
-    job.batch.near_cells[first_row + row][kNearKeys - 1 - back] = cell;
-    if (back > 0) continue;
-    job.batch.rows[first_row + row] = {shared.token[row], run.cached + job.depth - 1, cell, turn};
-    job.sources[first_row + row] = shared.source[row];
-  }
-  run.rows = chosen;
-  run.first_row = first_row;
-  if (team.rank() == 0) job.batch.runs[turn] = run;
+  grower.lay_out(first_row, chosen);
   return chosen;
 }
 

@@ -14,6 +14,8 @@ constexpr int kRarestGuess = 256;
 
 constexpr float kMaxGuessNoise = 2;  // keeps the weights finite at any temperature
 
+HOST_DEVICE inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
 struct Guess {
   Token token;
   float chance;  // 0 for no guess
@@ -35,7 +37,7 @@ struct GuessJob {
 
   HOST_DEVICE int logit_row(int row) const { return logit_rows.data != nullptr ? logit_rows[row] : row; }
   HOST_DEVICE float confidence(int row) const {
-    return confidences.data != nullptr ? 1 / (1 + expf(-confidences.row<float>(row)[0])) : 1;
+    return confidences.data != nullptr ? sigmoid(confidences.row<float>(row)[0]) : 1;
   }
 };
 
@@ -44,6 +46,7 @@ struct GuessList {
   static constexpr int kRoom = kRarestGuess + 8;  // rounding may admit a few more
   std::uint32_t size;
   int column[kRoom];
+  float share[kRoom];  // of the probability
   float weight[kRoom];
   Histogram histogram;
 };
@@ -54,13 +57,14 @@ HOST_DEVICE const float* add_bias(Team& team, const GuessJob& job, int row, Hist
   if (job.biases.data == nullptr) return logits;
   const int size = job.logits.cols;
   float* sums = job.biases.row<float>(row);
-  for (int column = team.rank(); column < size; column += team.size()) sums[column] += logits[column];
+  team.add_to(sums, logits, size);
   if (job.candidates > 0) {
     const Ranking ranking{logits, size, logits[team.summarize(logits, size).best], 1};
-    const std::uint64_t limit = find_threshold(team, ranking, ~std::uint64_t{0}, {job.candidates, 0}, shared);
-    for (int column = team.rank(); column < size; column += team.size()) {
+    const std::uint64_t limit =
+        find_threshold(team.squad(), ranking, ~std::uint64_t{0}, {job.candidates, 0}, shared);
+    team.for_each(logits, size, [&](float, int column) {
       if (!(ranking.gap(column) < kMaxGap) || ranking.key(column) > limit) sums[column] = -INFINITY;
-    }
+    });
   }
   team.sync();
   return sums;
@@ -69,30 +73,17 @@ HOST_DEVICE const float* add_bias(Team& team, const GuessJob& job, int row, Hist
 // A sampled request's likely tokens get the noise that the target will add to them, so that the guess is the
 // token that it would pick if it agreed with the drafter. The others keep their share of the probability.
 template <class Team>
-HOST_DEVICE void guess_at(Team& team, const GuessJob& job, int row, GuessList& list) {
+HOST_DEVICE void rank_guesses(Team& team, const GuessJob& job, int row, const Sampling& sampling,
+                              const float* logits, LogitSummary summary, GuessList& list) {
   const Row info = job.batch.rows[row];
-  if (info.run < 0) return;
-  const Sampling& sampling = job.sequences.slots[job.batch.runs[info.run].slot].sampling;
   const DeviceSpan<Guess> guesses = job.guesses[row];
-  if (team.rank() == 0) list.size = 0;
-  for (int i = team.rank(); i < guesses.size; i += team.size()) guesses[i] = {0, 0};
-  if (job.logit_row(row) < 0) return;
-  const float* logits = add_bias(team, job, row, list.histogram);
-  const LogitSummary summary = team.summarize(logits, job.logits.cols);
   const float top = logits[summary.best];
-  const float floor = lesser(top + summary.log_sum - logf(kRarestGuess), top);
-  for (int column = team.rank(); column < job.logits.cols; column += team.size()) {
-    if (!(logits[column] >= floor)) continue;
-    if (const std::uint32_t place = team.add(&list.size, 1U); place < GuessList::kRoom)
-      list.column[place] = column;
-  }
-  team.sync();
-
   const int size = lesser<int>(static_cast<int>(list.size), GuessList::kRoom);
   const std::uint64_t key = noise_key(sampling.seed, info.position + job.ahead);
   const float noise = lesser(sampling.temperature, kMaxGuessNoise);
   for (int i = team.rank(); i < size; i += team.size()) {
     const Token token = job.tokens[list.column[i]];
+    list.share[i] = expf(logits[list.column[i]] - top - summary.log_sum);
     list.weight[i] = logits[list.column[i]] - top + (noise > 0 ? noise * gumbel(random_word(key, token)) : 0);
   }
   team.sync();
@@ -105,12 +96,34 @@ HOST_DEVICE void guess_at(Team& team, const GuessJob& job, int row, GuessList& l
     double listed = 0;
     double total = 0;
     for (int j = 0; j < size; ++j) {
-      listed += expf(logits[list.column[j]] - top - summary.log_sum);
+      listed += list.share[j];
       total += expf(list.weight[j] - list.weight[i]);
     }
     guesses[rank] = {job.tokens[list.column[i]],
                      lesser(static_cast<float>(listed / total), 1.0F) * job.confidence(row)};
   }
+}
+
+template <class Team>
+HOST_DEVICE void guess_at(Team& team, const GuessJob& job, int row, GuessList& own) {
+  const Row info = job.batch.rows[row];
+  if (info.run < 0) return;
+  const Sampling sampling = job.sequences.slots[job.batch.runs[info.run].slot].sampling;
+  if (team.rank() == 0) own.size = 0;
+  for (int i = team.rank(); i < job.guesses.width; i += team.size()) job.guesses[row][i] = {0, 0};
+  if (job.logit_row(row) < 0) return;
+  const float* logits = add_bias(team, job, row, own.histogram);
+  const LogitSummary summary = team.summarize(logits, job.logits.cols);
+  const float top = logits[summary.best];
+  const float floor = lesser(top + summary.log_sum - logf(kRarestGuess), top);
+  GuessList& list = team.first_squads(own);
+  team.for_each(logits, job.logits.cols, [&](float logit, int column) {
+    if (!(logit >= floor)) return;
+    if (const std::uint32_t place = team.add(&list.size, 1U); place < GuessList::kRoom)
+      list.column[place] = column;
+  });
+  team.sync();
+  if (team.in_first_squad()) rank_guesses(team.squad(), job, row, sampling, logits, summary, own);
 }
 
 }  // namespace forerun

@@ -3,7 +3,7 @@
 #include "step/batch.h"
 
 // A drafter that needs nothing from the target reads a request's tokens only when it drafts for it, as a
-// prompt chunk. PlaceRun and LayOutRow run between these two rules.
+// prompt chunk. PlaceRuns and LayOutRow run between these two rules.
 namespace forerun {
 
 // For each turn. The first turns take the rows, and the others wait for the next pass.

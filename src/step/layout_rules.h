@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "step/batch.h"
+#include "step/team.h"
 
 // The rules that lead from the host's plan to a batch, in the order in which they run.
 namespace forerun {
@@ -58,20 +59,29 @@ struct SizeRun {
   }
 };
 
-// For each run.
-struct PlaceRun {
+// For all runs, by one team.
+struct PlaceRuns {
   DeviceSpan<Run> runs;
   DeviceSpan<BatchTotals> totals;
 
-  HOST_DEVICE void operator()(int i) const {
-    BatchTotals before{0, 0};
-    for (int earlier = 0; earlier < i; ++earlier) {
-      before.rows += runs[earlier].rows;
-      before.logits += runs[earlier].logit_count;
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int count) const {
+    const Share own(team, count);
+    const auto size_of = [&](int i) {
+      return static_cast<std::uint64_t>(runs[i].logit_count) << 32 | runs[i].rows;
+    };
+    const auto split = [](std::uint64_t both) {
+      return BatchTotals{static_cast<int>(both & 0xffffffffU), static_cast<int>(both >> 32)};
+    };
+    std::uint64_t sum = 0;
+    for (int i = own.first; i < own.end; ++i) sum += size_of(i);
+    std::uint64_t total = 0;
+    std::uint64_t before = team.sum_before(sum, total);
+    for (int i = own.first; i < own.end; before += size_of(i++)) {
+      runs[i].first_row = split(before).rows;
+      runs[i].first_logit = split(before).logits;
     }
-    runs[i].first_row = before.rows;
-    runs[i].first_logit = before.logits;
-    if (i == runs.size - 1) totals[0] = {before.rows + runs[i].rows, before.logits + runs[i].logit_count};
+    if (team.rank() == 0) totals[0] = split(total);
   }
 };
 

@@ -101,22 +101,22 @@ HOST_DEVICE Token sample(Team& team, const Ranking& ranking, Token best, const S
                          int position, Histogram& shared) {
   constexpr std::uint64_t kAll = ~std::uint64_t{0};
   std::uint64_t limit = kAll;
-  if (sampling.top_k > 0) limit = find_threshold(team, ranking, limit, {sampling.top_k, 0}, shared);
-  if (sampling.top_p < 1) limit = find_threshold(team, ranking, limit, {0, sampling.top_p}, shared);
+  if (sampling.top_k > 0) limit = find_threshold(team.squad(), ranking, limit, {sampling.top_k, 0}, shared);
+  if (sampling.top_p < 1) limit = find_threshold(team.squad(), ranking, limit, {0, sampling.top_p}, shared);
   const float max_gap = sampling.min_p > 0 ? -logf(sampling.min_p) : kMaxGap;
 
   const std::uint64_t key = noise_key(sampling.seed, position);
   float top_score = gumbel(random_word(key, best));
   std::uint64_t winner = contender(top_score, best);
-  for (int token = team.rank(); token < ranking.size; token += team.size()) {
-    const float gap = ranking.gap(token);
-    if (!(gap < kMaxGap && gap <= max_gap) || (limit != kAll && ranking.key(token) > limit)) continue;
+  team.for_each(ranking.logits, ranking.size, [&](float logit, int token) {
+    const float gap = ranking.gap_to(logit);
+    if (!(gap < kMaxGap && gap <= max_gap) || (limit != kAll && ranking.key(token) > limit)) return;
     const std::uint32_t word = random_word(key, token);
-    if (gumbel_bound(word) - gap < top_score) continue;
+    if (gumbel_bound(word) - gap < top_score) return;
     const float score = gumbel(word) - gap;
     top_score = greater(top_score, score);
     winner = greater(winner, contender(score, token));
-  }
+  });
   return token_of(team.max(winner));
 }
 

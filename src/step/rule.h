@@ -13,9 +13,13 @@
 
 namespace forerun {
 
-// Bookkeeping, written once: a CPU loops over a rule's operator(), and a GPU launches it.
-using Rule = std::variant<GrantBlock, PlantRoot, SizeRun, PlaceRun, LayOutRow, FillRotations, Commit,
+// Bookkeeping, written once: a CPU loops over a rule's operator(), and a GPU launches it. A rule that
+// takes a team is called once, with the count.
+using Rule = std::variant<GrantBlock, PlantRoot, SizeRun, PlaceRuns, LayOutRow, FillRotations, Commit,
                           GrowFromScript, StartGrowth, SizeCatchUp, TraceCatchUp, LayOutMasks, SizeLag,
                           CloseLag, LayOutBlock, TraceBlock, Convolve, MixMarkov>;
+
+template <class Step>
+concept TeamRule = requires(const Step& step, SoloTeam& team) { step(team, 0); };
 
 }  // namespace forerun

@@ -15,6 +15,10 @@ struct Clues {
     return static_cast<std::uint8_t>(greater(chance * 255 + 0.5F, 1.0F));
   }
 
+  // The larger of the two.
+  HOST_DEVICE float claimed() const { return static_cast<float>(greater(lookup, neural)) / 255; }
+  HOST_DEVICE Clues of_lookup() const { return {lookup, 0}; }
+
   // Drafters err alike within a bin. Bin 0 is for no guess.
   static constexpr int kLookupBins = 5;
   static constexpr int kNeuralBins = 9;

@@ -2,10 +2,12 @@
 
 #include <cstdint>
 
+#include "base/host_device.h"
+
 namespace forerun {
 
 // Steps that scan a vocabulary or a context are written once, for a team of threads that all make the same
-// calls. On a GPU the team is a thread block; this is the team of one.
+// calls. On a GPU the team is a thread block or a cluster; this is the team of one.
 struct SoloTeam {
   static int rank() { return 0; }
   static int size() { return 1; }
@@ -24,6 +26,35 @@ struct SoloTeam {
     *target = old + value;
     return old;
   }
+
+  // A GPU may give a row of logits to several thread blocks. Each of these squads has its own copy of what
+  // the team shares, and is a team itself.
+  SoloTeam& squad() { return *this; }
+  static bool in_first_squad() { return true; }
+  template <class T>
+  static T& first_squads(T& own) {
+    return own;
+  }
+
+  // Calls visit(logit, token) for this member's part, in ascending order.
+  template <class Visit>
+  static void for_each(const float* logits, int count, Visit visit) {
+    for (int token = 0; token < count; ++token) visit(logits[token], token);
+  }
+  static void add_to(float* sums, const float* logits, int count) {
+    for (int token = 0; token < count; ++token) sums[token] += logits[token];
+  }
+};
+
+// A member's part of `count` items, when each takes consecutive ones.
+struct Share {
+  int first;
+  int end;
+
+  template <class Team>
+  HOST_DEVICE Share(const Team& team, int count)
+      : first(lesser(ceil_div(count, team.size()) * team.rank(), count)),
+        end(lesser(first + ceil_div(count, team.size()), count)) {}
 };
 
 }  // namespace forerun

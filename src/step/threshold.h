@@ -24,7 +24,8 @@ struct Ranking {
   float best;
   float inverse_temperature;
 
-  HOST_DEVICE float gap(int token) const { return (best - logits[token]) * inverse_temperature; }
+  HOST_DEVICE float gap_to(float logit) const { return (best - logit) * inverse_temperature; }
+  HOST_DEVICE float gap(int token) const { return gap_to(logits[token]); }
 
   // The first digit is the gap, coarsely, which spreads the tokens over the buckets as a float's bits would
   // not.

@@ -33,7 +33,7 @@ std::vector<Guess> guess(Backend& backend, const Floats& logits, float temperatu
 using Growing = OnEachBackend;
 
 TEST_P(Growing, GuessesAgreeWithSorting) {
-  for (const auto& [size, spread] : {std::pair{4, 1.0F}, {200, 3.0F}, {5003, 60.0F}}) {
+  for (const auto& [size, spread] : {std::pair{4, 1.0F}, {200, 3.0F}, {5003, 60.0F}, {130'003, 900.0F}}) {
     for (const auto& [temperature, candidates] :
          {std::pair{0.0F, std::optional<int>()}, {0.7F, {}}, {0.7F, 0}, {0.0F, 6}}) {
       const Floats logits = random_floats(size, size, spread);

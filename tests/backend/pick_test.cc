@@ -81,6 +81,25 @@ TEST_P(Picking, AgreesWithSortingUnderEveryOption) {
   EXPECT_GT(accepted, 40);
 }
 
+// A GPU spreads few rows of a large vocabulary over clusters, whose size goes by the number of rows.
+TEST_P(Picking, ARowGetsTheSameBitsInAnyCompany) {
+  const Floats logits = random_floats(3, 130'003, 9);
+  for (const Sampling sampling :
+       {Sampling{}, Sampling{.seed = 4, .temperature = 2, .top_p = 0.9F, .repetition_penalty = 1.2F}}) {
+    Part part = decoding({5, 99'999});
+    part.sampling = sampling;
+    const Pick expected = verify(*reference_, {part}, logits)[0][0];
+    const Pick alone = verify(backend(), {part}, logits)[0][0];
+    EXPECT_EQ(alone.token, expected.token);
+    EXPECT_NEAR(alone.logprob, expected.logprob, 3e-5);
+    for (const int rows : backend().traits().queued ? std::vector{12, 24, 40} : std::vector{3}) {
+      const Pick together = verify(backend(), std::vector(rows, part), logits).back()[0];
+      EXPECT_EQ(together.token, alone.token);
+      EXPECT_EQ(together.logprob, alone.logprob);
+    }
+  }
+}
+
 TEST_P(Picking, FollowsTheFilteredDistribution) {
   const Floats logits{2.0F, 1.6F, 1.1F, 0.9F, 0.3F, 0.0F, -0.4F, -1.0F};
   struct Case {

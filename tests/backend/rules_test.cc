@@ -142,7 +142,7 @@ TEST_P(Rules, ADrafterCatchesUpOnTheCommittedRowsWithShiftedTokens) {
   const TraceCatchUp trace{verified.runs, outcomes, batch, arena.span<int>(11), arena.span<int>(11)};
   ++stage.sequences.tokens.data;
   backend().run(SizeCatchUp{verified.runs, outcomes, batch.runs}, 4);
-  backend().run(PlaceRun{batch.runs, totals}, 4);
+  backend().run(PlaceRuns{batch.runs, totals}, 4);
   backend().run(LayOutRow{stage.sequences, stage.trees, totals, batch}, 11);
   backend().run(trace, 11);
   std::vector<int> tokens;

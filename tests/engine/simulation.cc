@@ -114,7 +114,8 @@ double Simulation::run(int rounds) {
     Steering steering{.draft_rows = controller_ && !machine_.hints.queued ? controller_->rows_for(plan, trees)
                                                                           : plan.draft_rows};
     SoloTeam team;
-    trim(team, {{plan.turns.data(), turns}, {trees.data(), turns}, {&steering, 1}});
+    Grades grades;
+    trim(team, {{plan.turns.data(), turns}, {trees.data(), turns}, {&steering, 1}}, grades);
     std::vector<Outcome> outcomes;
     for (int i = 0; i < turns; ++i) {
       const JobId id = plan.tickets[i];  // no job is admitted twice

@@ -74,7 +74,7 @@ Batch Stage::lay_out(const std::vector<Part>& parts, int padding) {
   const DeviceSpan<Run> runs = arena.span<Run>(static_cast<int>(parts.size()));
   const DeviceSpan<BatchTotals> totals = arena.span<BatchTotals>(1);
   backend.run(SizeRun{sequences, turns, trees, runs}, runs.size);
-  backend.run(PlaceRun{runs, totals}, runs.size);
+  backend.run(PlaceRuns{runs, totals}, runs.size);
   const BatchTotals used = download(backend, totals)[0];
   const Batch batch{.runs = runs,
                     .rows = arena.span<Row>(used.rows + padding),

@@ -175,7 +175,8 @@ class CpuBackend final : public HostBackend {
 
   void trim(const TrimJob& job) override {
     SoloTeam team;
-    forerun::trim(team, job);
+    Grades grades;
+    forerun::trim(team, job, grades);
   }
 
   void pick(const PickJob& job) override {

@@ -73,6 +73,7 @@ class CudaBackend final : public Backend {
 
   const BackendTraits& traits() const override { return traits_; }
   std::unique_ptr<Ceilings> ceilings() override { return make_ceilings(stream_); }
+  std::unique_ptr<Meter> meter() override { return make_meter(stream_); }
 
   std::size_t free_memory() const override {
     std::size_t free = 0;
@@ -94,24 +95,30 @@ class CudaBackend final : public Backend {
   }
 
   void upload(void* device, const void* host, std::size_t bytes) override {
+    stream_.enter(Part::kBetween);
     uploader_.upload(static_cast<char*>(device), static_cast<const char*>(host), bytes);
   }
   void download(void* target, const void* device, std::size_t bytes) override {
+    stream_.enter(Part::kBetween);
     check(cudaMemcpyAsync(target, device, bytes, cudaMemcpyDeviceToHost, stream_.handle()), "to download");
   }
   std::unique_ptr<Fence> make_fence() override { return std::make_unique<Event>(stream_.handle()); }
 
   Graph capture(const std::function<void()>& enqueue) override {
+    stream_.enter(Part::kBetween);
     check(cudaStreamBeginCapture(stream_.handle(), cudaStreamCaptureModeRelaxed), "to begin a graph");
     enqueue();
+    stream_.enter(Part::kBetween);
     cudaGraph_t graph = nullptr;
     check(cudaStreamEndCapture(stream_.handle(), &graph), "to end a graph");
     cudaGraphExec_t runnable = nullptr;
     const cudaError_t status = cudaGraphInstantiate(&runnable, graph);
     cudaGraphDestroy(graph);
     check(status, "to build a graph");
-    return [owned = std::shared_ptr<CUgraphExec_st>(runnable, cudaGraphExecDestroy),
-            stream = stream_.handle()] { check(cudaGraphLaunch(owned.get(), stream), "to launch a graph"); };
+    return [this, owned = std::shared_ptr<CUgraphExec_st>(runnable, cudaGraphExecDestroy)] {
+      stream_.enter(Part::kBetween);
+      check(cudaGraphLaunch(owned.get(), stream_.handle()), "to launch a graph");
+    };
   }
 
   int head_stride(Heads heads) const override {

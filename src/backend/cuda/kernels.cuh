@@ -35,5 +35,6 @@ void trim(Stream& stream, const TrimJob& job);
 void pick(Stream& stream, const PickJob& job);
 
 std::unique_ptr<Ceilings> make_ceilings(Stream& stream);
+std::unique_ptr<Meter> make_meter(Stream& stream);
 
 }  // namespace forerun::cuda

@@ -107,7 +107,7 @@ void rotate_and_store(Stream& stream, Matrix projected, const Rotary& rotary, Kv
 }
 
 void move_kv(Stream& stream, KvCache cache, const Batch& batch, DeviceSpan<Outcome> outcomes) {
-  stream.launch<move_kernel>({dim3(batch.runs.size, cache.layers), 256, Kind::kBookkeeping},
+  stream.launch<move_kernel>({dim3(batch.runs.size, cache.layers), 256, Part::kBookkeeping},
                              MoveArgs{cache, batch, outcomes});
 }
 

@@ -20,7 +20,28 @@ struct QuantizedArgs {
   Matrix out;
   bool gated;
   Write write;
+  int strips;
+  int strips_ahead;  // so many are on their way to the L2 cache
 };
+
+__device__ void prefetch_strip(const QuantizedArgs& args, int strip) {
+  if (strip >= args.strips) return;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(args.weights.tile(strip, 0)),
+               "r"(args.weights.groups * args.weights.tile_words() * 4));
+}
+
+// One instruction. The compiler makes two of it, and those bound the kernel.
+__device__ std::uint32_t as_numbers(std::uint32_t codes) {
+  std::uint32_t pair;
+  asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;" : "=r"(pair) : "r"(codes), "r"(kBase));
+  return pair;
+}
+
+__device__ void multiply_step(const std::uint32_t (&a)[4], const uint4 (&inputs)[2], int step,
+                              float (&sums)[4]) {
+  const uint4 x = inputs[step / 2];
+  mma(sums, a, step % 2 == 0 ? x.x : x.z, step % 2 == 0 ? x.y : x.w);
+}
 
 // Four steps over the lane's 16 inputs.
 __device__ void multiply_plane(uint4 codes, const uint4 (&inputs)[2], float (&sums)[4]) {
@@ -29,51 +50,70 @@ __device__ void multiply_plane(uint4 codes, const uint4 (&inputs)[2], float (&su
   for (int step = 0; step < 4; ++step) {
     std::uint32_t a[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) a[i] = (words[step] >> 4 * i & 0x000f000fU) | kBase;
-    const uint4 x = inputs[step / 2];
-    mma(sums, a, step % 2 == 0 ? x.x : x.z, step % 2 == 0 ? x.y : x.w);
+    for (int i = 0; i < 4; ++i) a[i] = as_numbers(words[step] >> 4 * i);
+    multiply_step(a, inputs, step, sums);
   }
 }
 
-// Sum i is for output i / 2 of the lane's pair, and row i % 2 of its pair.
+// A lane's part of a tile, and of its rows' inputs.
+template <int Planes>
+struct Group {
+  uint4 codes[Planes];
+  uint2 grids;
+  uint4 inputs[2];
+
+  __device__ void load(const std::uint32_t* tile, const uint4* own_inputs) {
+    const unsigned lane = threadIdx.x % kWarp;
+#pragma unroll
+    for (int plane = 0; plane < Planes; ++plane)
+      codes[plane] = __ldg(reinterpret_cast<const uint4*>(tile) + plane * kWarp + lane);
+    grids = __ldg(reinterpret_cast<const uint2*>(tile + Planes * CodeView::kPlaneWords) + lane / 4);
+    inputs[0] = own_inputs[0];
+    inputs[1] = own_inputs[1];
+  }
+
+  // Sum i is for output i / 2 of the lane's pair, and row i % 2 of its pair.
+  __device__ void add_to(float (&totals)[4]) const {
+    float bases[4] = {};  // 128 times the sum of the inputs
+    float sums[Planes][4] = {};
+#pragma unroll
+    for (int step = 0; step < 4; ++step) multiply_step({kBase, kBase, kBase, kBase}, inputs, step, bases);
+#pragma unroll
+    for (int plane = 0; plane < Planes; ++plane) multiply_plane(codes[plane], inputs, sums[plane]);
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const std::uint32_t grid = j < 2 ? grids.x : grids.y;
+      float steps = sums[0][j] - bases[j];
+      if (Planes > 1) steps = fmaf(16, sums[Planes - 1][j] - bases[j], steps);
+      totals[j] = fmaf(first_of(grid), steps, fmaf(second_of(grid) / 128, bases[j], totals[j]));
+    }
+  }
+};
+
+// Rows past the last repeat it.
 template <int Planes>
 __device__ void sum_groups(const QuantizedArgs& args, int strip, int first_row, float (&totals)[4]) {
+  constexpr int kTileStep = kWarps * (Planes * CodeView::kPlaneWords + CodeView::kCols);
+  constexpr int kInputStep = kWarps * kGroupInputs / 8;
   const int lane = static_cast<int>(threadIdx.x % kWarp);
-  const int row = first_row + lane / 4;
-  for (int first = static_cast<int>(threadIdx.x / kWarp); first < args.weights.groups;
-       first += kWarps * kGroupsAtOnce) {
-    uint4 codes[kGroupsAtOnce][Planes] = {};
-    uint2 grids[kGroupsAtOnce] = {};
-    uint4 inputs[kGroupsAtOnce][2] = {};
+  const int warp = static_cast<int>(threadIdx.x / kWarp);
+  const Bf16* row = args.in.row<Bf16>(min(first_row + lane / 4, args.in.rows - 1));
+  const uint4* inputs = reinterpret_cast<const uint4*>(row + warp * kGroupInputs) + lane % 4 * 2;
+  const std::uint32_t* tile = args.weights.tile(strip, warp);
+  int left = ceil_div(args.weights.groups - warp, kWarps);
+  for (; left >= kGroupsAtOnce;
+       left -= kGroupsAtOnce, tile += kGroupsAtOnce * kTileStep, inputs += kGroupsAtOnce * kInputStep) {
+    Group<Planes> groups[kGroupsAtOnce];
 #pragma unroll
-    for (int i = 0; i < kGroupsAtOnce; ++i) {
-      const int group = first + i * kWarps;
-      if (group >= args.weights.groups) break;
-      const std::uint32_t* tile = args.weights.tile(strip, group);
+    for (int i = 0; i < kGroupsAtOnce; ++i) groups[i].load(tile + i * kTileStep, inputs + i * kInputStep);
 #pragma unroll
-      for (int plane = 0; plane < Planes; ++plane)
-        codes[i][plane] = __ldg(reinterpret_cast<const uint4*>(tile) + plane * kWarp + lane);
-      grids[i] = __ldg(reinterpret_cast<const uint2*>(tile + args.weights.grid_of(0)) + lane / 4);
-      if (row >= args.in.rows) continue;
-      const auto* own =
-          reinterpret_cast<const uint4*>(args.in.row<Bf16>(row) + group * kGroupInputs) + lane % 4 * 2;
-      inputs[i][0] = own[0];
-      inputs[i][1] = own[1];
-    }
-#pragma unroll
-    for (int i = 0; i < kGroupsAtOnce; ++i) {
-      float bases[4] = {};  // 128 times the sum of the inputs
-      float sums[Planes][4] = {};
-      multiply_plane(uint4{}, inputs[i], bases);
-#pragma unroll
-      for (int plane = 0; plane < Planes; ++plane) multiply_plane(codes[i][plane], inputs[i], sums[plane]);
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const std::uint32_t grid = j < 2 ? grids[i].x : grids[i].y;
-        const float steps = sums[0][j] - bases[j] + (Planes > 1 ? 16 * (sums[Planes - 1][j] - bases[j]) : 0);
-        totals[j] += first_of(grid) * steps + second_of(grid) * (bases[j] / 128);
-      }
-    }
+    for (const Group<Planes>& group : groups) group.add_to(totals);
+  }
+#pragma unroll 1
+  for (; left > 0; --left, tile += kTileStep, inputs += kInputStep) {
+    Group<Planes> group;
+    group.load(tile, inputs);
+    group.add_to(totals);
   }
 }
 
@@ -92,15 +132,20 @@ __device__ void write_outputs(const QuantizedArgs& args, int row, int col, float
 
 // A block for each strip and tile of rows. Those of one strip are neighbours, and so meet in the L2 cache.
 template <int Planes>
-__global__ void __launch_bounds__(kWarps* kWarp)
+__global__ void __launch_bounds__(kWarps* kWarp, Planes == 1 ? 3 : 2)
     quantized_kernel(const __grid_constant__ QuantizedArgs args) {
   __shared__ float4 parts[kWarps][kWarp];
   let_next_kernel_start();
-  wait_for_earlier_kernels();
   const int row_tiles = (args.in.rows + kRows - 1) / kRows;
   const int strip = static_cast<int>(blockIdx.x) / row_tiles;
   const int first_row = static_cast<int>(blockIdx.x) % row_tiles * kRows;
   const int lane = static_cast<int>(threadIdx.x % kWarp);
+  // A block is too short-lived to keep memory busy with its own loads.
+  if (threadIdx.x == 0 && first_row == 0) {
+    if (strip < args.strips_ahead) prefetch_strip(args, strip);
+    prefetch_strip(args, strip + args.strips_ahead);
+  }
+  wait_for_earlier_kernels();
   float sums[4] = {};
   sum_groups<Planes>(args, strip, first_row, sums);
   parts[threadIdx.x / kWarp][lane] = {sums[0], sums[1], sums[2], sums[3]};
@@ -143,7 +188,10 @@ __global__ void quantized_embed_kernel(TableArgs args) {
 }  // namespace
 
 void matmul(Stream& stream, Matrix in, const CodeTiles& weight, Matrix out, Write write) {
-  const QuantizedArgs args{in, weight.view(), weight.bias(), out, weight.gated, write};
+  constexpr int kAheadBytes = 8 << 20;
+  const int ahead = ceil_div(kAheadBytes, weight.view().groups * weight.view().tile_words() * 4);
+  const QuantizedArgs args{in,           weight.view(), weight.bias(),   out,
+                           weight.gated, write,         weight.strips(), ahead};
   const Launch shape{dim3(weight.strips() * ceil_div(in.rows, kRows)), kWarps * kWarp};
   args.weights.planes == 1 ? stream.launch<quantized_kernel<1>>(shape, args)
                            : stream.launch<quantized_kernel<2>>(shape, args);

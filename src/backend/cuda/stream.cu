@@ -2,6 +2,7 @@
 
 #include <array>
 #include <string>
+#include <utility>
 
 #include "forerun/error.h"
 
@@ -47,11 +48,27 @@ void Stream::prepare(const void* kernel) {
         "to prepare a kernel");
 }
 
+void Stream::stamp_with(void (*kernel)(Change)) {
+  if (kernel != nullptr) prepare(reinterpret_cast<const void*>(kernel));
+  stamp_ = kernel;
+}
+
+void Stream::enter(Part part) {
+  Change change{std::exchange(part_, part), part};
+  if (stamp_ != nullptr && change.from != change.to)
+    start(reinterpret_cast<const void*>(stamp_), {dim3(1), 1}, &change, true);
+}
+
 void Stream::enqueue(const void* kernel, const Launch& shape, void* args) {
+  const bool early = shape.part != Part::kLayers || part_ == Part::kLayers;
+  enter(shape.part);
+  start(kernel, shape, args, early);
+}
+
+void Stream::start(const void* kernel, const Launch& shape, void* args, bool early) const {
   std::array<cudaLaunchAttribute, 2> attributes{};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed =
-      shape.kind == Kind::kBookkeeping || last_kind_ == Kind::kLayer;
+  attributes[0].val.programmaticStreamSerializationAllowed = early ? 1 : 0;
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
   const cudaLaunchConfig_t config{.gridDim = shape.grid,
@@ -61,7 +78,6 @@ void Stream::enqueue(const void* kernel, const Launch& shape, void* args) {
                                   .attrs = attributes.data(),
                                   .numAttrs = shape.cluster > 1 ? 2U : 1U};
   check(cudaLaunchKernelExC(&config, kernel, &args), "to launch a kernel");
-  last_kind_ = shape.kind;
 }
 
 }  // namespace forerun::cuda

@@ -17,13 +17,18 @@ Memory allocate_pinned(std::size_t bytes);
 
 // A kernel starts while those before it still run, and may touch their inputs and outputs only after
 // wait_for_earlier_kernels(). Until then a layer's kernel fetches weights and reads the batch. That is safe
-// because the first one after a bookkeeping kernel does not start early.
-enum class Kind { kBookkeeping, kLayer };
+// because the first one after any other part does not start early.
+enum class Part { kLayers, kScans, kLookup, kBookkeeping, kBetween, kPaused };
+
+struct Change {
+  Part from;
+  Part to;
+};
 
 struct Launch {
   dim3 grid;
   int threads;
-  Kind kind = Kind::kLayer;
+  Part part = Part::kLayers;
   int shared_bytes = 0;
   int cluster = 1;  // blocks along x
 };
@@ -47,13 +52,20 @@ class Stream {
     enqueue(reinterpret_cast<const void*>(kernel), shape, &args);
   }
 
+  // Whatever is enqueued next belongs to `part`. Launches say so themselves.
+  void enter(Part part);
+  // Unless null, `kernel` is launched wherever the part changes.
+  void stamp_with(void (*kernel)(Change));
+
  private:
   static void prepare(const void* kernel);
   void enqueue(const void* kernel, const Launch& shape, void* args);
+  void start(const void* kernel, const Launch& shape, void* args, bool early) const;
 
   cudaStream_t handle_ = nullptr;
   int multiprocessors_ = 0;
-  Kind last_kind_ = Kind::kBookkeeping;
+  Part part_ = Part::kBetween;
+  void (*stamp_)(Change) = nullptr;
 };
 
 // At least one block of every kernel must wait: that is what makes waiting transitive.

@@ -1,0 +1,186 @@
+#pragma once
+
+#include <cooperative_groups.h>
+
+#include <cub/block/block_scan.cuh>
+
+#include "backend/cuda/warp.cuh"
+#include "step/pick.h"
+
+// The teams of a GPU. SoloTeam describes their calls.
+namespace forerun::cuda {
+
+struct Largest {
+  __device__ static std::uint64_t in_warp(std::uint64_t own) {
+    const std::uint32_t high = __reduce_max_sync(kWholeWarp, static_cast<std::uint32_t>(own >> 32));
+    return std::uint64_t{high} << 32 |
+           __reduce_max_sync(kWholeWarp, own >> 32 == high ? static_cast<std::uint32_t>(own) : 0);
+  }
+};
+
+// Stops at kFull.
+struct Sum {
+  static constexpr std::uint64_t kFull = std::uint64_t{1} << 62;
+
+  __device__ static std::uint64_t in_warp(std::uint64_t own) {
+#pragma unroll
+    for (int distance = 1; distance < kWarp; distance *= 2)
+      own = lesser(own + __shfl_xor_sync(kWholeWarp, own, distance), kFull + 0);
+    return own;
+  }
+};
+
+template <int Threads>
+struct BlockTeam {
+  using Scan = cub::BlockScan<std::uint64_t, Threads, cub::BLOCK_SCAN_WARP_SCANS>;
+  struct Shared {
+    typename Scan::TempStorage scan;
+    std::uint64_t words[Threads / kWarp];
+  };
+  Shared& shared;
+
+  __device__ static int rank() { return static_cast<int>(threadIdx.x); }
+  __device__ static int size() { return Threads; }
+  __device__ static void sync() { __syncthreads(); }
+
+  __device__ static std::uint32_t add(std::uint32_t* target, std::uint32_t value) {
+    return atomicAdd(target, value);
+  }
+  __device__ static std::uint64_t add(std::uint64_t* target, std::uint64_t value) {
+    return atomicAdd(reinterpret_cast<unsigned long long*>(target), value);
+  }
+
+  __device__ std::uint64_t max(std::uint64_t value) const { return reduce<Largest>(value); }
+
+  __device__ std::uint64_t sum_before(std::uint64_t value, std::uint64_t& total) const {
+    std::uint64_t before = 0;
+    Scan(shared.scan).ExclusiveSum(value, before, total);
+    sync();
+    return before;
+  }
+
+  template <class Reduction>
+  __device__ std::uint64_t reduce(std::uint64_t value) const {
+    value = Reduction::in_warp(value);
+    if (rank() % kWarp == 0) shared.words[rank() / kWarp] = value;
+    sync();
+    value = Reduction::in_warp(rank() % kWarp < Threads / kWarp ? shared.words[rank() % kWarp] : 0);
+    sync();
+    return value;
+  }
+};
+
+// Scans a row of logits with a cluster of any size. Its sums are integers, so the size changes no bit.
+class ClusterTeam {
+ public:
+  static constexpr int kThreads = 1024;
+  static constexpr int kMaxBlocks = 8;
+  using Squad = BlockTeam<kThreads>;
+  struct Shared {
+    Squad::Shared squad;
+    std::uint64_t words[2][kMaxBlocks];  // reductions take turns, so that one barrier serves each
+  };
+
+  // Ends when all blocks have started, and may be written to.
+  __device__ explicit ClusterTeam(Shared& shared) : shared_(shared), squad_{shared.squad} { sync(); }
+
+  __device__ static int blocks() { return static_cast<int>(Cluster::num_blocks()); }
+  __device__ static int rank() { return static_cast<int>(Cluster::block_rank()) * kThreads + Squad::rank(); }
+  __device__ static int size() { return blocks() * kThreads; }
+  __device__ static void sync() { blocks() == 1 ? Squad::sync() : Cluster::sync(); }
+  template <class T>
+  __device__ static T add(T* target, T value) {
+    return Squad::add(target, value);
+  }
+  __device__ std::uint64_t max(std::uint64_t value) { return reduce<Largest>(value); }
+
+  __device__ Squad& squad() { return squad_; }
+  __device__ static bool in_first_squad() { return Cluster::block_rank() == 0; }
+  template <class T>
+  __device__ static T& first_squads(T& own) {
+    return blocks() == 1 ? own : *Cluster::map_shared_rank(&own, 0);
+  }
+
+  template <class Visit>
+  __device__ static void for_each(const float* logits, int count, Visit visit) {
+    for (int first = rank() * 4; first < count; first += kLoads * size() * 4) {
+      const Quads quads(logits, first, count);
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        const float values[4] = {quads.at[i].x, quads.at[i].y, quads.at[i].z, quads.at[i].w};
+#pragma unroll
+        for (int j = 0, token = first + i * size() * 4; j < 4; ++j, ++token) {
+          if (token < count) visit(values[j], token);
+        }
+      }
+    }
+  }
+
+  __device__ static void add_to(float* sums, const float* logits, int count) {
+    for (int first = rank() * 4; first < count; first += kLoads * size() * 4) {
+      const Quads a(sums, first, count);
+      const Quads b(logits, first, count);
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        if (first + i * size() * 4 >= count) break;
+        *reinterpret_cast<float4*>(sums + first + i * size() * 4) = {
+            a.at[i].x + b.at[i].x, a.at[i].y + b.at[i].y, a.at[i].z + b.at[i].z, a.at[i].w + b.at[i].w};
+      }
+    }
+  }
+
+  __device__ LogitSummary summarize(const float* logits, int count) {
+    constexpr float kUnit = 0x1p40F;
+    float top = -INFINITY;
+    Token best = 0;
+    for_each(logits, count, [&](float logit, int token) {
+      if (logit > top) best = token;
+      top = fmaxf(top, logit);
+    });
+    best = token_of(max(contender(top, best)));
+    top = logits[best];
+    std::uint64_t sum = 0;
+    float rough = 0;  // only to notice a NaN
+    for_each(logits, count, [&](float logit, int) {
+      const float weight = __expf(logit - top);
+      sum += __float2ull_rn(weight * kUnit);
+      rough += weight;
+    });
+    sum = reduce<Sum>(isnan(rough) ? Sum::kFull + 0 : sum);
+    return {best, sum == Sum::kFull ? NAN : logf(static_cast<float>(sum) / kUnit)};
+  }
+
+ private:
+  using Cluster = cooperative_groups::cluster_group;
+  static constexpr int kLoads = 5;
+
+  // A member's next wide loads, all in flight together.
+  struct Quads {
+    float4 at[kLoads] = {};
+
+    __device__ Quads(const float* row, int first, int count) {
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        if (first + i * size() * 4 < count)
+          at[i] = *reinterpret_cast<const float4*>(row + first + i * size() * 4);
+      }
+    }
+  };
+
+  template <class Reduction>
+  __device__ std::uint64_t reduce(std::uint64_t value) {
+    value = squad_.reduce<Reduction>(value);
+    if (blocks() == 1) return value;
+    std::uint64_t* words = shared_.words[turn_ ^= 1];
+    if (Squad::rank() < blocks())
+      *Cluster::map_shared_rank(words + Cluster::block_rank(), Squad::rank()) = value;
+    sync();
+    return Reduction::in_warp(Squad::rank() % kWarp < blocks() ? words[Squad::rank() % kWarp] : 0);
+  }
+
+  Shared& shared_;
+  Squad squad_;
+  int turn_ = 0;
+};
+
+}  // namespace forerun::cuda
