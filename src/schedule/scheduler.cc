@@ -29,7 +29,7 @@ void Scheduler::cancel(JobId id) {
 
 StepPlan Scheduler::plan() {
   StepPlan plan;
-  const bool all_fit = make_room_for_roots(plan);
+  const bool all_fit = max_nodes_ == 0 || make_room_for_roots(plan);
   if (max_nodes_ > 0) plan_trees(plan);
   plan_prompts(plan, all_fit);
   return plan;

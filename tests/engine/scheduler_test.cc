@@ -127,6 +127,17 @@ TEST(Scheduler, ShrinksDraftsBeforeItPreempts) {
   EXPECT_EQ(scheduler.preemptions(), 0);
 }
 
+// A plan without turns is never run.
+TEST(Scheduler, GrantsNoBlockToAJobThatIsHeldBack) {
+  Scheduler scheduler({.max_batch = 1, .max_length = 48, .prompt_chunk = 64, .blocks = 4});
+  scheduler.add(job_of(kBlockTokens, 48));
+  scheduler.limit_nodes(0);
+  EXPECT_EQ(scheduler.plan().grants.size(), 1);
+  EXPECT_EQ(scheduler.plan().grants.size(), 0);
+  scheduler.limit_nodes(1);
+  EXPECT_EQ(scheduler.plan().grants.size(), 1);
+}
+
 TEST(Scheduler, MixesPromptChunksWithDecodingAndPlansNoRoundPastTheEnd) {
   Scheduler scheduler({.max_batch = 2, .max_length = 64, .prompt_chunk = 8, .blocks = 10});
   scheduler.add(job_of(3, 5));
