@@ -25,6 +25,7 @@ void check(const BenchOptions& options) {
   check_sampling(options.sampling);
   for (const int rows : options.rows) check_range("--rows", rows, 1, kMaxNodes);
   for (const int drafts : options.fixed_drafts) check_range("--fixed", drafts, 1, kMaxNodes - 1);
+  for (const int batch : options.batches) check_range("--batches", batch, 1, 1 << 20);
   check_range("--repeats", options.repeats, 1, 1000);
   check_range("--context", options.context, 1, 1 << 24);
   check_range("--max-prompts", options.max_prompts, 0, 1 << 30);
@@ -56,10 +57,10 @@ std::vector<BenchPrompt> random_prompts(const BenchOptions& options, int vocabul
 }
 
 // Requests that run together have no speed of their own, so they form one category. Too few are repeated.
-void fill_batch(std::vector<BenchPrompt>& prompts, int batch) {
-  if (batch == 1 || prompts.empty()) return;
-  for (std::size_t i = 0; std::ssize(prompts) < batch; ++i) prompts.push_back(prompts[i]);
-  for (BenchPrompt& prompt : prompts) prompt.category = "all";
+void fill_batch(std::vector<BenchPrompt>& prompts, int batch, const std::string& category) {
+  for (std::size_t i = 0; i < prompts.size() && std::ssize(prompts) < batch; ++i)
+    prompts.push_back(prompts[i]);
+  for (BenchPrompt& prompt : prompts) prompt.category = category;
 }
 
 }  // namespace
@@ -78,11 +79,9 @@ BenchReport run_bench(const BenchOptions& options) {
     text.emplace(folder, config.vocabulary, notify);
   if (!text && !options.prompt_file.empty())
     fail("--prompts needs a model folder, for its tokenizer; name one or leave the flag out");
-  std::vector<BenchPrompt> prompts = text && (text->tokenizer() || !options.prompt_file.empty())
-                                         ? load_prompts(options, *text, config.vocabulary, max_length)
-                                         : random_prompts(options, config.vocabulary, max_length);
-
-  fill_batch(prompts, options.engine.max_batch.value_or(1));
+  const bool has_text = text && (text->tokenizer() || !options.prompt_file.empty());
+  const std::vector<BenchPrompt> prompts =
+      has_text ? load_prompts(options, *text, config.vocabulary, max_length) : std::vector<BenchPrompt>();
 
   const auto tensors = options.random_weights ? make_random_tensors(0, !config.tied_head)
                                               : open_stored_tensors(folder, Role::kTarget, notify);
@@ -91,15 +90,27 @@ BenchReport run_bench(const BenchOptions& options) {
   const std::unique_ptr<DraftModel> neural = wants_random_drafter(options)
                                                  ? make_random_drafter(options.engine.draft, model, *tensors)
                                                  : load_draft_model(options.engine, model, *tensors, notify);
-  return {.model = options.engine.model,
-          .device = backend->traits().name,
-          .hardware = backend->traits().detail,
-          .batch = options.engine.max_batch.value_or(1),
-          .random_weights = options.random_weights,
-          .simulated_acceptance = options.simulated_acceptance,
-          .costs = measure_round_costs(model, options),
-          .drafting = compare_drafters(model, neural.get(), options, prompts,
-                                       text ? text->eos_tokens() : std::vector<Token>())};
+  BenchReport report{.model = options.engine.model,
+                     .device = backend->traits().name,
+                     .hardware = backend->traits().detail,
+                     .batch = options.engine.max_batch.value_or(1),
+                     .random_weights = options.random_weights,
+                     .simulated_acceptance = options.simulated_acceptance,
+                     .costs = measure_round_costs(model, options)};
+  for (const int batch : options.batches.empty() ? std::vector{report.batch} : options.batches) {
+    BenchOptions own = options;
+    own.engine.max_batch = batch;
+    std::vector<BenchPrompt> filled = has_text ? prompts : random_prompts(own, config.vocabulary, max_length);
+    if (!options.batches.empty()) {
+      fill_batch(filled, batch, fmt::format("batch {}", batch));
+    } else if (batch > 1) {
+      fill_batch(filled, batch, "all");
+    }
+    std::ranges::move(
+        compare_drafters(model, neural.get(), own, filled, text ? text->eos_tokens() : std::vector<Token>()),
+        std::back_inserter(report.drafting));
+  }
+  return report;
 }
 
 }  // namespace forerun

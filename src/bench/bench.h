@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "backend/backend.h"
 #include "forerun/engine.h"
 
 namespace forerun {
@@ -21,6 +22,9 @@ struct BenchOptions {
   std::vector<int> rows;  // empty for the back end's usual range
   int repeats = 5;
   std::vector<int> fixed_drafts;  // to compare the controller with
+  std::vector<int> batches;       // compares the drafters at each, in place of engine.max_batch
+  bool prompts_first = false;     // a batch's clock starts when it has read all its prompts
+  bool profile = false;
 };
 
 struct RoundCost {
@@ -48,10 +52,13 @@ struct DraftingResult {
   int changed = 0;  // requests whose tokens or log-probabilities differ from plain decoding's
   int tokens = 0;   // after each request's first, and so the rounds and the seconds
   int rounds = 0;
+  int drafted = 0;
+  int steps = 0;  // rounds of the whole batch
   double seconds = 0;
   double speedup = 0;
   double first_token_seconds = 0;  // the sum over the runs, each of a request or a batch
   int runs = 0;
+  std::vector<TimedPart> parts;
 };
 
 struct BenchReport {

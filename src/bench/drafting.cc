@@ -2,15 +2,12 @@
 
 #include <algorithm>
 #include <deque>
-#include <map>
 #include <span>
 
 #include "base/fail.h"
-#include "base/stopwatch.h"
-
+#include "bench/contender.h"
 #include "draft/scripted_drafter.h"
 #include "engine/drafters.h"
-#include "engine/generator.h"
 #include "engine/loading.h"
 #include "engine/sizing.h"
 
@@ -19,13 +16,6 @@ namespace {
 
 constexpr int kSimulatedDrafts = 15;
 
-struct Answer {
-  std::vector<Token> tokens;
-  std::vector<float> logprobs;
-
-  bool operator==(const Answer&) const = default;
-};
-
 // Whether the last 32 tokens stand earlier in the answer too. Any drafter has an easy time with such a text.
 bool loops(const std::vector<Token>& tokens) {
   constexpr int kRun = 32;
@@ -33,68 +23,12 @@ bool loops(const std::vector<Token>& tokens) {
          std::search(tokens.begin(), tokens.end(), tokens.end() - kRun, tokens.end()) < tokens.end() - kRun;
 }
 
-class Contender {
- public:
-  Contender(std::string label, const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens,
-            Drafter* drafter)
-      : name(std::move(label)), generator_(model, limits, eos_tokens, drafter) {}
-
-  void start(std::span<const BenchPrompt> prompts) {
-    index_.clear();
-    for (const BenchPrompt& prompt : prompts) {
-      Job job = prompt.job;
-      job.tree = tree;
-      index_.emplace(generator_.add(std::move(job)), index_.size());
-    }
-    answers.assign(prompts.size(), {});
-    tally = {.requests = static_cast<int>(prompts.size()), .runs = 1};
-    started_ = false;
-  }
-
-  bool is_done() const { return generator_.scheduler().unfinished() == 0; }
-
-  // The clock runs from the first token of any request, so it leaves out the first prompt.
-  void step() {
-    const Stopwatch watch;
-    const StepReport report = generator_.step();
-    (started_ ? tally.seconds : tally.first_token_seconds) += watch.seconds();
-    ++steps;
-    for (const Progress& progress : report.progress) {
-      started_ = true;
-      Answer& answer = answers[index_.at(progress.id)];
-      if (!answer.tokens.empty()) {
-        tally.tokens += static_cast<int>(progress.picks.size());
-        tally.rounds += 1;
-      }
-      for (const Pick& pick : progress.picks) {
-        answer.tokens.push_back(pick.token);
-        answer.logprobs.push_back(pick.logprob);
-      }
-    }
-  }
-
-  void finish() {
-    while (!is_done()) step();
-  }
-
-  std::string name;
-  TreeShape tree;
-  std::vector<Answer> answers;
-  DraftingResult tally;
-  int steps = 0;
-
- private:
-  Generator generator_;
-  std::map<JobId, std::size_t> index_;
-  bool started_ = false;
-};
-
 // Round by round, the one that is furthest behind goes next, so all meet the same moods of a shared machine.
 void race(std::vector<Contender*> racing) {
   while (std::erase_if(racing, [](const Contender* contender) { return contender->is_done(); }),
          !racing.empty())
     std::ranges::min(racing, {}, [](const Contender* contender) {
-      return std::pair(contender->tally.tokens, contender->steps);
+      return std::pair(contender->tally().tokens, contender->tally().steps);
     })->step();
 }
 
@@ -103,9 +37,14 @@ void add(DraftingResult& sum, const DraftingResult& part) {
   sum.changed += part.changed;
   sum.tokens += part.tokens;
   sum.rounds += part.rounds;
+  sum.drafted += part.drafted;
+  sum.steps += part.steps;
   sum.seconds += part.seconds;
   sum.first_token_seconds += part.first_token_seconds;
   sum.runs += part.runs;
+  sum.parts.resize(std::max(sum.parts.size(), part.parts.size()));
+  for (std::size_t i = 0; i < part.parts.size(); ++i)
+    sum.parts[i] = {part.parts[i].name, sum.parts[i].seconds + part.parts[i].seconds};
 }
 
 // Only as much cache as the prompts need, since each contender has its own.
@@ -135,6 +74,64 @@ void add_totals(std::vector<DraftingResult>& results, std::size_t contenders) {
   }
 }
 
+// Plain decoding comes first.
+std::vector<Contender::Entry> entries_for(const Model& model, const DraftModel* neural,
+                                          const BenchOptions& options,
+                                          const std::vector<BenchPrompt>& prompts) {
+  const std::optional<int> asked = options.engine.draft_tokens;
+  if (asked == 0 && options.engine.draft != "none")
+    fail("--draft-tokens is 0, which leaves nothing to compare; use --draft none");
+  std::vector<Contender::Entry> entries;
+  const auto enter = [&](const char* draft, const DraftModel* own, bool with_lookup,
+                         std::optional<int> drafts) {
+    entries.push_back(
+        {drafter_name(own, with_lookup),
+         [=, &model, &options, &prompts] { return limits_for(model, own, options, prompts, draft, drafts); },
+         [=, &model](const Limits& limits) { return make_drafter(model, own, with_lookup, limits); }});
+    return &entries.back();
+  };
+  enter("none", nullptr, false, {})->name = "none";
+  const bool with_lookup = options.engine.with_lookup || neural == nullptr;
+  const bool with_parts = neural != nullptr && with_lookup && !options.brief;
+  if (with_parts) enter("auto", nullptr, true, asked);
+  if (with_parts) enter("auto", neural, false, asked);
+  if (options.engine.draft != "none") enter("auto", neural, with_lookup, asked);
+  for (const int drafts : options.fixed_drafts)
+    enter("auto", neural, with_lookup, drafts)->name = fmt::format("fixed {}", drafts);
+  if (const TreeShape tree = static_tree(options.engine.tree, neural); tree.size > 0) {
+    enter("auto", neural, false, asked)->name += " static";
+    entries.back().tree = tree;
+  }
+  return entries;
+}
+
+// It knows the answers.
+Contender::Entry simulated_entry(const Model& model, const BenchOptions& options, const Limits& limits,
+                                 std::span<const BenchPrompt> prompts, const std::vector<Answer>& answers) {
+  return {"simulated", [limits] { return limits; },
+          [&, prompts](const Limits& own) {
+            auto drafter = std::make_unique<ScriptedDrafter>(
+                model.backend(),
+                ScriptedDrafter::Options{own.max_batch, own.max_length, model.config().vocabulary,
+                                         options.simulated_acceptance.value_or(0)});
+            for (std::size_t i = 0; i < prompts.size(); ++i)
+              drafter->learn(prompts[i].job.tokens, prompts[i].job.sampling.seed, answers[i].tokens);
+            return drafter;
+          }};
+}
+
+// On a queued back end they run one after the other, and a batch has all the memory.
+void run_all(std::deque<Contender>& contenders, std::span<const BenchPrompt> prompts, bool queued) {
+  std::vector<Contender*> racing;
+  for (Contender& contender : contenders) {
+    contender.start(prompts);
+    racing.push_back(&contender);
+    if (queued) contender.finish();
+    if (queued && prompts.size() > 1) contender.retire();
+  }
+  if (!queued) race(racing);
+}
+
 }  // namespace
 
 std::vector<DraftingResult> compare_drafters(const Model& model, const DraftModel* neural,
@@ -142,74 +139,40 @@ std::vector<DraftingResult> compare_drafters(const Model& model, const DraftMode
                                              const std::vector<BenchPrompt>& prompts,
                                              const std::vector<Token>& eos_tokens) {
   if (prompts.empty()) return {};
-  const std::optional<int> asked = options.engine.draft_tokens;
-  if (asked == 0 && options.engine.draft != "none")
-    fail("--draft-tokens is 0, which leaves nothing to compare; use --draft none");
-  const Limits simulated =
-      limits_for(model, nullptr, options, prompts, "lookup", asked.value_or(kSimulatedDrafts));
-  std::vector<std::unique_ptr<Drafter>> drafters;
-  ScriptedDrafter scripted(model.backend(),
-                           {simulated.max_batch, simulated.max_length, model.config().vocabulary,
-                            options.simulated_acceptance.value_or(0)});
+  const std::unique_ptr<Meter> meter = options.profile ? model.backend().meter() : nullptr;
+  if (options.profile && !meter) fail("--profile needs a GPU; on a CPU, use perf");
+  const Contender::Track track{model, eos_tokens, options.prompts_first || options.profile, meter.get()};
   std::deque<Contender> contenders;
-  contenders.emplace_back("none", model, limits_for(model, nullptr, options, prompts, "none", {}), eos_tokens,
-                          nullptr);
-  const auto enter = [&](const DraftModel* own, bool with_lookup, std::optional<int> drafts) -> Contender& {
-    const Limits limits = limits_for(model, own, options, prompts, "auto", drafts);
-    Drafter* drafter = drafters.emplace_back(make_drafter(model, own, with_lookup, limits)).get();
-    return contenders.emplace_back(drafter_name(own, with_lookup), model, limits, eos_tokens, drafter);
-  };
-  if (options.engine.draft != "none" && !(options.brief && neural != nullptr)) enter(nullptr, true, asked);
-  if (neural != nullptr && !options.brief) enter(neural, false, asked);
-  if (neural != nullptr) enter(neural, true, asked);
-  for (const int drafts : options.fixed_drafts)
-    enter(neural, true, drafts).name = fmt::format("fixed {}", drafts);
-  if (const TreeShape tree = static_tree(options.engine.tree, neural); tree.size > 0) {
-    enter(neural, false, asked).name += " static";
-    contenders.back().tree = tree;
-  }
-  std::vector<Contender*> unscripted;
-  unscripted.reserve(contenders.size());
-  for (Contender& contender : contenders) unscripted.push_back(&contender);
-  if (options.simulated_acceptance)
-    contenders.emplace_back("simulated", model, simulated, eos_tokens, &scripted);
-
-  const bool queued = model.backend().traits().queued;
-  for (auto contender = contenders.begin(); queued && contender != contenders.end(); ++contender) {
-    // So that it does not capture its graphs on the clock.
-    contender->start(std::span(prompts).first(std::min<std::size_t>(simulated.max_batch, prompts.size())));
-    contender->finish();
-  }
+  for (Contender::Entry& entry : entries_for(model, neural, options, prompts))
+    contenders.emplace_back(track, std::move(entry));
 
   // One at a time, the contenders take turns. A batch runs all prompts at once, continuously.
-  const std::ptrdiff_t group = simulated.max_batch == 1 ? 1 : std::ssize(prompts);
+  const std::size_t group = options.engine.max_batch.value_or(1) == 1 ? 1 : prompts.size();
   std::vector<DraftingResult> results;
-  for (auto first = prompts.begin(); first != prompts.end(); first += group) {
-    const auto last = first + group;
-    const auto start =
-        std::ranges::find(results, first->category, &DraftingResult::category) - results.begin();
-    if (start == std::ssize(results)) {
-      for (const Contender& contender : contenders) results.push_back({first->category, contender.name});
-    }
-    const std::vector<Answer>& plain = contenders[0].answers;
-
-    for (Contender* contender : unscripted) contender->start({first, last});
-    if (!queued) race(unscripted);  // else one's round in flight would run on another's clock
-    for (Contender* contender : unscripted) contender->finish();
-    if (options.skip_loops && group == 1 && loops(plain[0].tokens)) continue;
-    if (options.simulated_acceptance) {
-      for (int i = 0; i < std::ssize(plain); ++i)
-        scripted.learn(first[i].job.tokens, first[i].job.sampling.seed, plain[i].tokens);
-      contenders.back().start({first, last});
-      contenders.back().finish();
-    }
-    for (std::size_t own = 0; own < contenders.size(); ++own) {
+  for (std::size_t first = 0; first < prompts.size(); first += group) {
+    const auto part = std::span(prompts).subspan(first, group);
+    run_all(contenders, part, model.backend().traits().queued);
+    const std::vector<Answer>& plain = contenders[0].answers();
+    auto own = static_cast<std::size_t>(
+        std::ranges::find(results, part[0].category, &DraftingResult::category) - results.begin());
+    const auto record = [&](const Contender& contender) {
+      if (own == results.size()) results.push_back({part[0].category, contender.name()});
+      DraftingResult tally = contender.tally();
       for (std::size_t i = 0; i < plain.size(); ++i)
-        contenders[own].tally.changed += contenders[own].answers[i] != plain[i] ? 1 : 0;
-      add(results[start + own], contenders[own].tally);
-    }
+        tally.changed += contender.answers()[i] != plain[i] ? 1 : 0;
+      add(results[own++], tally);
+    };
+    if (options.skip_loops && group == 1 && loops(plain[0].tokens)) continue;
+    std::ranges::for_each(contenders, record);
+    if (!options.simulated_acceptance) continue;
+    const Limits limits = limits_for(model, nullptr, options, prompts, "lookup",
+                                     options.engine.draft_tokens.value_or(kSimulatedDrafts));
+    Contender simulated(track, simulated_entry(model, options, limits, part, plain));
+    simulated.start(part);
+    simulated.finish();
+    record(simulated);
   }
-  add_totals(results, contenders.size());
+  add_totals(results, contenders.size() + (options.simulated_acceptance ? 1 : 0));
   return results;
 }
 

@@ -10,6 +10,19 @@ namespace {
 
 double ratio(double a, double b) { return b > 0 ? a / b : 0; }
 
+std::string format_parts(const std::vector<DraftingResult>& results) {
+  if (results[0].parts.empty()) return "";
+  std::string table = "\nmicroseconds a round            running";
+  for (const TimedPart& part : results[0].parts) table += fmt::format("{:>13}", part.name);
+  for (const DraftingResult& result : results) {
+    table += fmt::format("\n{:<16} {:<14} {:>7.1f}", result.category, result.drafter,
+                         ratio(result.rounds, result.steps));
+    for (const TimedPart& part : result.parts)
+      table += fmt::format("{:>13.1f}", 1e6 * ratio(part.seconds, result.steps));
+  }
+  return table + '\n';
+}
+
 }  // namespace
 
 std::string format_table(const BenchReport& report) {
@@ -30,15 +43,17 @@ std::string format_table(const BenchReport& report) {
   if (report.drafting.empty()) return table;
 
   table +=
-      "\nprompts          drafter        requests  tokens/s  x plain  tokens/round  first token, ms  "
+      "\nprompts          drafter        requests  tokens/s  x plain  tokens/round  drafts/round  first "
+      "token, ms  "
       "changed\n";
   for (const DraftingResult& result : report.drafting) {
     table +=
-        fmt::format("{:<16} {:<14} {:>8}  {:>8.1f}  {:>7.2f}  {:>12.2f}  {:>15.1f}  {:>7}\n", result.category,
-                    result.drafter, result.requests, ratio(result.tokens, result.seconds), result.speedup,
-                    ratio(result.tokens, result.rounds), 1e3 * ratio(result.first_token_seconds, result.runs),
-                    result.changed);
+        fmt::format("{:<16} {:<14} {:>8}  {:>8.1f}  {:>7.2f}  {:>12.2f}  {:>12.2f}  {:>15.1f}  {:>7}\n",
+                    result.category, result.drafter, result.requests, ratio(result.tokens, result.seconds),
+                    result.speedup, ratio(result.tokens, result.rounds), ratio(result.drafted, result.rounds),
+                    1e3 * ratio(result.first_token_seconds, result.runs), result.changed);
   }
+  table += format_parts(report.drafting);
   if (report.simulated_acceptance) {
     table += fmt::format(
         "simulated: SIMULATED ACCEPTANCE of {} a token, by a drafter that knows the answers and costs "
@@ -66,8 +81,11 @@ std::string format_json(const BenchReport& report) {
                         {"tokens_per_second", ratio(result.tokens, result.seconds)},
                         {"speedup", result.speedup},
                         {"tokens_per_round", ratio(result.tokens, result.rounds)},
+                        {"drafts_per_round", ratio(result.drafted, result.rounds)},
                         {"first_token_seconds", ratio(result.first_token_seconds, result.runs)},
                         {"changed", result.changed}});
+    for (const TimedPart& part : result.parts)
+      drafting.back()["round_seconds"][part.name] = ratio(part.seconds, result.steps);
   }
   Json json{
       {"model", report.model},

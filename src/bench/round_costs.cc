@@ -116,12 +116,12 @@ double prefill_flops(const ModelConfig& config, double length) {
 }
 
 double bytes_read(const ModelConfig& config, int context, int batch) {
-  double values = static_cast<double>(config.layer_parameters() + config.head_parameters());
+  double values = 0;
   for (const LayerConfig& layer : config.layers) {
     values += 2.0 * config.heads.kv * config.heads.width * batch *
               (layer.window > 0 ? std::min(layer.window, context) : context);
   }
-  return values * sizeof(Bf16);
+  return config.step_bytes() + values * sizeof(Bf16);
 }
 
 }  // namespace

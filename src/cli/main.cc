@@ -49,11 +49,15 @@ void add_sampling_flags(CLI::App& command, SamplingFlags& flags) {
   command.add_option("--seed", flags.seed, "The same seed gives the same answer, with any drafter");
 }
 
+void add_lookup_flag(CLI::App& command, EngineOptions& options) {
+  command.add_flag("!--no-lookup", options.with_lookup, "Use a neural drafter alone");
+}
+
 void add_run(CLI::App& app, RunOptions& options) {
   CLI::App& run = *app.add_subcommand("run", "Answer a prompt, chat, or answer a file of requests");
   add_engine_flags(run, options.engine);
   add_sampling_flags(run, options.sampling);
-  run.add_flag("!--no-lookup", options.engine.with_lookup, "Use a neural drafter alone");
+  add_lookup_flag(run, options.engine);
   run.add_option("--kv-cache-tokens", options.engine.kv_cache_tokens,
                  "The KV cache's size (default: what is needed and fits)");
   CLI::Option* prompt =
@@ -82,6 +86,7 @@ void add_bench(CLI::App& app, BenchFlags& flags) {
   BenchOptions& options = flags.options;
   add_engine_flags(bench, options.engine);
   add_sampling_flags(bench, flags.sampling);
+  add_lookup_flag(bench, options.engine);
   bench.add_option("--prompts,--input", options.prompt_file,
                    "A file of request bodies, or in Spec-Bench's format");
   bench.add_option("--max-prompts", options.max_prompts, "Use only the first prompts; 0 times rounds alone");
@@ -100,8 +105,18 @@ void add_bench(CLI::App& app, BenchFlags& flags) {
                   "Add the drafter with these fixed numbers of drafts, such as 1,3,7")
       ->delimiter(',')
       ->allow_extra_args(false);
+  CLI::Option* batches = bench
+                             .add_option("--batches", options.batches,
+                                         "Compare the drafters at each of these batch sizes, such as 1,8,64")
+                             ->delimiter(',')
+                             ->allow_extra_args(false)
+                             ->excludes("--max-batch");
+  bench.add_flag("--prompts-first", options.prompts_first,
+                 "Start a batch's clock when it has read all its prompts");
+  bench.add_flag("--profile", options.profile, "Split a GPU's time for a round into its parts");
   bench.add_flag("--skip-loops", options.skip_loops, "Leave out prompts whose answers end in a loop")
-      ->excludes("--max-batch");
+      ->excludes("--max-batch")
+      ->excludes(batches);
   bench.add_flag("--brief", options.brief, "Leave out lookup and the neural drafter on their own");
   bench.add_flag("--json", flags.json, "Print JSON in place of a table");
   bench.callback([&flags] {

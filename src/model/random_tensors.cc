@@ -37,9 +37,11 @@ class RandomTensors final : public Tensors {
 
   std::vector<float> vector(const std::string& name, int size) override {
     const float centre = name.ends_with(".bias") ? 0 : 1;
+    // A drafter's final norm. With flat logits it would guess one token, and grow no trees.
+    const float gain = name == "norm.weight" ? 4 : 1;
     const std::uint64_t key = key_of(name);
     std::vector<float> values(size);
-    for (int i = 0; i < size; ++i) values[i] = centre + random_fraction(key, i) - 0.5F;
+    for (int i = 0; i < size; ++i) values[i] = gain * (centre + random_fraction(key, i) - 0.5F);
     return values;
   }
 

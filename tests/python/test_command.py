@@ -172,6 +172,23 @@ def test_bench_compares_drafters_on_a_prompt_file(forerun, tiny, tmp_path, devic
     assert 3 < results["all", "simulated"]["tokens_per_round"] < 7
 
 
+def test_bench_sweeps_batches_and_splits_a_gpus_time(forerun, tiny, device):
+    flags = ["--random-weights", "--draft", "eagle3", "--draft-tokens", 7, "--brief", "--device", device]
+    flags += [*QUICK, "--batches", "1,5", "--prompts-first", "--json"]
+    if device == "cpu":
+        assert "--profile needs a GPU" in forerun.refusal("bench", tiny / "config.json", *flags, "--profile")
+    else:
+        flags.append("--profile")
+    results = json.loads(forerun("bench", tiny / "config.json", *flags).stdout)["drafting"]
+    assert [(each["category"], each["tokens"], each["changed"]) for each in results] == [
+        (f"batch {batch}", 99 * batch, 0) for batch in (1, 1, 5, 5)
+    ]
+    assert [round(each["drafts_per_round"]) for each in results] == [0, 7, 0, 7]
+    if device == "cuda":
+        plain, drafted = (each["round_seconds"] for each in results[:2])
+        assert plain["lookup"] == 0 < drafted["lookup"] and min(drafted.values()) > 0
+
+
 def test_bench_labels_random_weights_and_simulation(forerun, tiny):
     flags = ["--random-weights", "--simulate-acceptance", 0.5, "--max-batch", 3]
     table = forerun("bench", tiny / "config.json", *QUICK, *flags).stdout
