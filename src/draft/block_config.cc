@@ -26,10 +26,6 @@ std::string method_of(const Json& config) {
 
 bool mentions(const std::string& text, const char* word) { return text.find(word) != std::string::npos; }
 
-bool has_tensor(const Tensors& tensors, const std::string& name) {
-  return tensors.has(name) || tensors.has("model." + name);
-}
-
 // Some trainers copy partial_rotary_factor from the target, and rotate the whole head all the same.
 ModelConfig read_shape(const Json& config, const std::string& source, const Notify& notify) {
   Json layers = layer_config_of(config);
@@ -147,8 +143,7 @@ BlockConfig read_block_config(const Json& config, const std::string& source, con
     block.causal.push_back(fields.flag("is_causal")
                                .value_or(fields.flag("causal").value_or(layer.window > 0 && sliding_causal)));
   dflash2 ? read_dflash2(fields, block) : read_dspark(fields, tensors, block);
-  if (!has_tensor(tensors, "embed_tokens.weight") || tensors.has("embed_tokens.weight"))
-    note_borrowed_tables(fields, tensors, notify);
+  note_borrowed_tables(fields, tensors, notify);
   return block;
 }
 

@@ -40,9 +40,13 @@ ModelConfig read_drafter_shape(const Json& layer_config, const std::string& sour
   return shape;
 }
 
+bool has_tensor(const Tensors& tensors, const std::string& name) {
+  return tensors.has(name) || tensors.has("model." + name);
+}
+
 void note_borrowed_tables(const Fields& top, const Tensors& tensors, const Notify& notify) {
   for (const char* name : {"embed_tokens.weight", "lm_head.weight"}) {
-    if (!tensors.has(name) && top.find("forerun") == nullptr)
+    if (!has_tensor(tensors, name) && top.find("forerun") == nullptr)
       notify(fmt::format("the drafter has no {}, so it takes the model's", name));
   }
 }

@@ -19,6 +19,9 @@ const Json& layer_config_of(const Json& config);
 ModelConfig read_drafter_shape(const Json& layer_config, const std::string& source, bool head_norms,
                                const Notify& notify);
 
+// Some dialects put "model." before the name.
+bool has_tensor(const Tensors& tensors, const std::string& name);
+
 // Tells of an embedding or head that the drafter lacks.
 void note_borrowed_tables(const Fields& top, const Tensors& tensors, const Notify& notify);
 

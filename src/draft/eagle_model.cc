@@ -68,15 +68,12 @@ void EagleModel::forward(const Batch& batch, KvCache cache, Matrix stream, const
   if (config_.version == 1) ops.matmul(joined, *fc_, stream, Write::kStore);
   if (config_.version == 3 && config_.norm_before_residual) ops.rms_norm(stream, state_norm_, stream, {});
   for (int i = 0; i < cache.layers; ++i) {
-    Matrix input = i == 0 && config_.version == 3 ? joined : Matrix{};
+    const Matrix input = i == 0 && config_.version == 3 ? joined : Matrix{};
     if (i + 1 < cache.layers || !only_store) {
       layers_.run(i, stream, batch, cache, memory.layers, input);
-      continue;
+    } else {
+      layers_.store(i, layers_.attention_input(i, stream, memory.layers, input), batch, cache, memory.layers);
     }
-    if (input.data == nullptr)
-      ops.rms_norm(stream, layers_.weights[i].attention_norm, input = memory.layers.normed.first(stream.rows),
-                   {});
-    layers_.store(i, input, batch, cache, memory.layers);
   }
 }
 

@@ -107,10 +107,9 @@ bool shortens_context(const EngineOptions& options, const Model& target, const D
                                          options.max_model_len.value_or(target.config().max_length);
 }
 
-// Smaller models lose too much in 4 bits. On a GPU the copy's kernels have not been timed.
+// Below these sizes the weights are too little of a step's time: on a GPU, the kernels' latencies bound it.
 bool self_may_pay(const Model& target) {
-  constexpr double kLeastBytes = 5e8;
-  return target.backend().traits().name == "cpu" && target.config().step_bytes() >= kLeastBytes;
+  return target.config().step_bytes() >= (target.backend().traits().queued ? 5e9 : 5e8);
 }
 
 std::unique_ptr<DraftModel> choose_draft_model(const EngineOptions& options, const Model& target,

@@ -39,11 +39,18 @@ void Layers::fill_rotations(const Batch& batch, const LayerMemory& memory) const
   }
 }
 
+Matrix Layers::attention_input(int index, Matrix stream, const LayerMemory& memory, Matrix given) const {
+  if (given.data != nullptr) return given;
+  const Matrix normed = memory.normed.first(stream.rows);
+  backend->rms_norm(stream, weights[index].attention_norm, normed, {});
+  return normed;
+}
+
 void Layers::run(int index, Matrix stream, const Batch& batch, KvCache cache, const LayerMemory& memory,
                  Matrix input) const {
   const Matrix normed = memory.normed.first(stream.rows);
-  if (input.data == nullptr) backend->rms_norm(stream, weights[index].attention_norm, input = normed, {});
-  attend(index, input, batch, batch, cache, memory, stream, Write::kAdd);
+  attend(index, attention_input(index, stream, memory, input), batch, batch, cache, memory, stream,
+         Write::kAdd);
   backend->rms_norm(stream, weights[index].mlp_norm, normed, {});
   feed_forward(index, normed, memory, stream, Write::kAdd);
 }

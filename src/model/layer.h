@@ -47,7 +47,10 @@ struct Layers {
   // Once for each batch, before its layers.
   void fill_rotations(const Batch& batch, const LayerMemory& memory) const;
 
-  // Adds layer `index` to `stream`. Attention reads `input` if there is one, else the normed stream.
+  // `given` if there is one, else the normed stream.
+  Matrix attention_input(int index, Matrix stream, const LayerMemory& memory, Matrix given) const;
+
+  // Adds layer `index` to `stream`. For `input`, see attention_input().
   void run(int index, Matrix stream, const Batch& batch, KvCache cache, const LayerMemory& memory,
            Matrix input = {}) const;
 

@@ -72,6 +72,12 @@ DraftWork Controller::work_for(int turns, int depth, int width) const {
           count * prospects_.usual_work().rows};
 }
 
+// Rows that a graph would pad with are free.
+int Controller::fitted(const Load& load, int draft_rows) const {
+  const int rows = load.turns + draft_rows;
+  return std::max(std::min(queued_ ? bucket(rows) : rows, max_rows_) - load.turns, 0);
+}
+
 std::vector<Controller::Option> Controller::options_for(const Load& load) const {
   std::vector<Prospects::Curve> curves(prospects_.depths().size());
   for (int choice = 0; choice < std::ssize(curves); ++choice) curves[choice] = prospects_.curve(choice);
@@ -80,8 +86,7 @@ std::vector<Controller::Option> Controller::options_for(const Load& load) const 
       draft_seconds({}, {.rows = load.lag * load.drafting}) / std::clamp(load.left / 2, 1.0, kLongestWait);
   std::vector<Option> options;
   for (const double share : Prospects::kShares) {
-    const int wanted = load.turns + static_cast<int>(std::ceil(share * load.drafting));
-    const int rows = std::max(std::min(queued_ ? bucket(wanted) : wanted, max_rows_) - load.turns, 0);
+    const int rows = fitted(load, static_cast<int>(std::ceil(share * load.drafting)));
     if (!options.empty() && options.back().draft_rows == rows) continue;
     const double verifying = verify_seconds(load, rows);
     for (int choice = 0; choice < std::ssize(curves); ++choice) {
@@ -167,17 +172,14 @@ bool Controller::vary(const Load& load, Option& option) {
     if (step == 0) row_discount_ = kTrialDiscount;
     return false;
   }
-  const auto fitted = [&](int rows) {
-    return std::max(std::min(bucket(load.turns + rows), max_rows_) - load.turns, 0);
-  };
   if (step == 0) {
     // Only if the rows would pay at a third of their expected cost.
-    const int more = fitted(option.draft_rows + 1);
+    const int more = fitted(load, option.draft_rows + 1);
     const double tokens = tokens_for(load, prospects_.curve(option.choice), more) - option.tokens;
     if (3 * tokens > rate_ * (verify_seconds(load, more) - verify_seconds(load, option.draft_rows)))
       option.draft_rows = more;
   }
-  if (step == 1) option.draft_rows = fitted(option.draft_rows / 2);
+  if (step == 1) option.draft_rows = fitted(load, option.draft_rows / 2);
   if (step == 2 && option.choice > 0) option.choice = std::min(option.choice + 1, drafter_.max_depth);
   if (step == 3 && option.choice > 1) --option.choice;
   return true;

@@ -45,6 +45,7 @@ class Controller {
   };
 
   std::vector<Option> options_for(const Load& load) const;
+  int fitted(const Load& load, int draft_rows) const;
   int width_for(const Load& load, int draft_rows) const;
   DraftWork work_for(int turns, int depth, int width) const;
   double verify_seconds(const Load& load, int draft_rows) const;
