@@ -140,6 +140,7 @@ Sizing Controller::plan(const Load& load) {
     const double part = (price(load.drafting) - price(load.drafting - 1)) / gain;
     sizing.least_trust = static_cast<float>(std::min(part, kMostTrustAsked) * load.trust);
   } else if (probes) {
+    sizing.is_probe = true;
     sizing.neural_turns = std::min(load.drafting, kProbeTurns);
     sizing.depth = prospects_.depths()[with.choice];
     if (queued_ && sizing.neural_turns == load.drafting) sizing.draft_rows = with.draft_rows;
@@ -185,7 +186,7 @@ bool Controller::vary(const Load& load, Option& option) {
   return true;
 }
 
-// A probe costs the drafter's work, less what its guesses bring. So a drafter that nearly pays is tried
+// A probe costs the drafter's work, less what its guesses promise. So a drafter that nearly pays is tried
 // often.
 bool Controller::can_afford_probe(const Load& load, const Option& option, double loss) {
   const int turns = std::min(load.drafting, kProbeTurns);
@@ -195,6 +196,7 @@ bool Controller::can_afford_probe(const Load& load, const Option& option, double
   probe_credit_ += kProbeShare;
   if (probe_credit_ * verify_seconds(load, 0) < net + reading) return false;
   probe_credit_ = 0;
+  probe_promise_ = (work - net) / verify_seconds(load, 0);
   return true;
 }
 
@@ -224,12 +226,16 @@ void Controller::learn(const StepPlan& plan, std::span<const DraftTree> trees,
                        std::span<const Outcome> outcomes, const RoundTime& time) {
   std::vector<const DraftTree*> dynamic;
   int neural = 0;
+  int gained = 0;
   for (std::size_t i = 0; i < trees.size(); ++i) {
     if (plan.turns[i].max_nodes == 1 || plan.turns[i].is_static || outcomes[i].count == 0) continue;
     calibration_.learn(plan.turns[i].slot, trees[i], outcomes[i]);
     dynamic.push_back(&trees[i]);
-    if (plan.turns[i].neural) neural = static_cast<int>(dynamic.size());
+    if (!plan.turns[i].neural) continue;
+    neural = static_cast<int>(dynamic.size());
+    gained += outcomes[i].count - 1;
   }
+  if (plan.is_probe && gained == 0) probe_credit_ -= probe_promise_;
   calibration_.age();
   prospects_.learn(dynamic, neural, steering(), plan.trees.depth, time.draft);
 

@@ -61,9 +61,10 @@ class Controller {
   Calibration calibration_;
   Prospects prospects_;
 
-  double rate_ = 0;          // tokens for a unit of time, at best
-  double row_discount_ = 0;  // in this round, to try more rows than seem to pay
-  double probe_credit_ = 0;  // in plain steps
+  double rate_ = 0;           // tokens for a unit of time, at best
+  double row_discount_ = 0;   // in this round, to try more rows than seem to pay
+  double probe_credit_ = 0;   // in plain steps
+  double probe_promise_ = 0;  // of the last probe, which is owed if it brings nothing
   std::int64_t rounds_ = 0;
 };
 

@@ -97,6 +97,7 @@ struct Sizing {
   int depth = 0;          // these three as in TreeBounds
   int width = 0;
   float shoot_chance = 0;
+  bool is_probe = false;  // of a neural drafter that does not pay
 };
 
 struct StepPlan {
@@ -111,6 +112,7 @@ struct StepPlan {
   Load load;
   int draft_rows = 0;  // see Steering
   int lag = 0;         // tokens that the neural drafter must read first
+  bool is_probe = false;
 };
 
 }  // namespace forerun

@@ -136,6 +136,7 @@ void Scheduler::plan_trees(StepPlan& plan) {
     std::ranges::rotate(decoding, decoding.begin() + static_cast<std::ptrdiff_t>(probed_));
   }
 
+  plan.is_probe = sizing.is_probe;
   plan.trees = {.is_trimmed = controller_ != nullptr, .shoot_chance = sizing.shoot_chance};
   const auto widen = [&](int depth, int width) {
     plan.trees.depth = std::max(plan.trees.depth, depth);
