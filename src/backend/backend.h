@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <string>
@@ -28,6 +29,8 @@ struct BackendTraits {
   int prompt_chunk;  // prompt rows in one round that keep the arithmetic units busy
   int max_batch;     // a default
   Precision drafters = Precision::kBf16;  // the fastest that leaves their guesses as they were
+  // A drafter's head of at least this size also gets an 8-bit copy, which is faster for few rows only.
+  std::size_t thin_head_bytes = SIZE_MAX;
 };
 
 // Marks a place in the queue of ops.

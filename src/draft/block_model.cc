@@ -149,7 +149,7 @@ DraftProfile BlockModel::profile() const {
   return {.max_depth = depth,
           .scratch_cells = config.size,
           .usual_depth = depth,
-          .pass = static_cast<double>(layers.pass_bytes() + vocabulary.head->bytes) / step,
+          .pass = static_cast<double>(layers.pass_bytes() + vocabulary.head_for(config.size).bytes) / step,
           .pass_rows = config.size,
           .level = static_cast<double>(scan + (successors ? successors->bytes : 0)) / step,
           .keys = config.shape.token_bytes() / step};

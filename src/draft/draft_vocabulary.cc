@@ -66,11 +66,17 @@ void DraftVocabulary::load(WeightLoader& loader, Tensors& tensors, const ModelCo
   }
   tokens = vectors.copy_of(ids);
   stored_columns = reduced ? tokens.size : shape.vocabulary;
-  if (own_head) return loader.defer(head, loader.table("lm_head", stored_columns, tokens.size, shape.hidden));
-  require_targets_width(shape, target, "head");
-  head = target.head();
-  if (reduced || loader.precision() != Precision::kBf16)
-    loader.defer(head, rows_of_head(target.config(), target_tensors, ids, loader.precision()));
+  if (!own_head) require_targets_width(shape, target, "head");
+  WeightSource source = own_head ? loader.table("lm_head", stored_columns, tokens.size, shape.hidden)
+                                 : rows_of_head(target.config(), target_tensors, ids, loader.precision());
+  if (own_head || reduced || loader.precision() != Precision::kBf16) {
+    loader.defer(head, source);
+  } else {
+    head = target.head();
+  }
+  if (source.bytes() < target.backend().traits().thin_head_bytes) return;
+  source.precision = Precision::kInt8;
+  loader.defer(thin_head, std::move(source));
 }
 
 }  // namespace forerun

@@ -44,13 +44,20 @@ struct GuessJob {
 // What a team shares while it works on one row.
 struct GuessList {
   static constexpr int kRoom = kRarestGuess + 8;  // rounding may admit a few more
+  // The list's order varies, which sums of doubles all but hide.
+  struct Entry {
+    std::uint64_t order;
+    double share;  // of the probability
+    double odds;   // with the noise
+    Token token;
+  };
   std::uint32_t size;
   int column[kRoom];
-  float share[kRoom];  // of the probability
-  float weight[kRoom];
+  Entry entries[kRoom];
   Histogram histogram;
 };
 
+// Until the team's next sync(), a member may read only its own part of the result.
 template <class Team>
 HOST_DEVICE const float* add_bias(Team& team, const GuessJob& job, int row, Histogram& shared) {
   const float* logits = job.logits.row<float>(job.logit_row(row));
@@ -59,14 +66,13 @@ HOST_DEVICE const float* add_bias(Team& team, const GuessJob& job, int row, Hist
   float* sums = job.biases.row<float>(row);
   team.add_to(sums, logits, size);
   if (job.candidates > 0) {
-    const Ranking ranking{logits, size, logits[team.summarize(logits, size).best], 1};
+    const Ranking ranking{logits, size, team.summarize(logits, size).top, 1};
     const std::uint64_t limit =
         find_threshold(team.squad(), ranking, ~std::uint64_t{0}, {job.candidates, 0}, shared);
     team.for_each(logits, size, [&](float, int column) {
       if (!(ranking.gap(column) < kMaxGap) || ranking.key(column) > limit) sums[column] = -INFINITY;
     });
   }
-  team.sync();
   return sums;
 }
 
@@ -77,30 +83,30 @@ HOST_DEVICE void rank_guesses(Team& team, const GuessJob& job, int row, const Sa
                               const float* logits, LogitSummary summary, GuessList& list) {
   const Row info = job.batch.rows[row];
   const DeviceSpan<Guess> guesses = job.guesses[row];
-  const float top = logits[summary.best];
+  const float confidence = job.confidence(row);
   const int size = lesser<int>(static_cast<int>(list.size), GuessList::kRoom);
   const std::uint64_t key = noise_key(sampling.seed, info.position + job.ahead);
   const float noise = lesser(sampling.temperature, kMaxGuessNoise);
   for (int i = team.rank(); i < size; i += team.size()) {
-    const Token token = job.tokens[list.column[i]];
-    list.share[i] = expf(logits[list.column[i]] - top - summary.log_sum);
-    list.weight[i] = logits[list.column[i]] - top + (noise > 0 ? noise * gumbel(random_word(key, token)) : 0);
+    const int column = list.column[i];
+    const Token token = job.tokens[column];
+    const float below = logits[column] - summary.top;
+    const float weight = below + (noise > 0 ? noise * gumbel(random_word(key, token)) : 0);
+    list.entries[i] = {contender(weight, column), expf(below - summary.log_sum), expf(weight), token};
   }
   team.sync();
   for (int i = team.rank(); i < size; i += team.size()) {
+    const GuessList::Entry own = list.entries[i];
     int rank = 0;
-    for (int j = 0; j < size; ++j) {
-      rank += contender(list.weight[j], list.column[j]) > contender(list.weight[i], list.column[i]) ? 1 : 0;
-    }
-    if (rank >= guesses.size) continue;
     double listed = 0;
-    double total = 0;
+    double odds = 0;
     for (int j = 0; j < size; ++j) {
-      listed += list.share[j];
-      total += expf(list.weight[j] - list.weight[i]);
+      rank += list.entries[j].order > own.order ? 1 : 0;
+      listed += list.entries[j].share;
+      odds += list.entries[j].odds;
     }
-    guesses[rank] = {job.tokens[list.column[i]],
-                     lesser(static_cast<float>(listed / total), 1.0F) * job.confidence(row)};
+    const float chance = static_cast<float>(listed * own.odds) / static_cast<float>(odds);
+    if (rank < guesses.size) guesses[rank] = {own.token, lesser(chance, 1.0F) * confidence};
   }
 }
 
@@ -114,7 +120,7 @@ HOST_DEVICE void guess_at(Team& team, const GuessJob& job, int row, GuessList& o
   if (job.logit_row(row) < 0) return;
   const float* logits = add_bias(team, job, row, own.histogram);
   const LogitSummary summary = team.summarize(logits, job.logits.cols);
-  const float top = logits[summary.best];
+  const float top = summary.top;
   const float floor = lesser(top + summary.log_sum - logf(kRarestGuess), top);
   GuessList& list = team.first_squads(own);
   team.for_each(logits, job.logits.cols, [&](float logit, int column) {

@@ -22,7 +22,8 @@ struct PickJob {
 
 struct LogitSummary {
   Token best;     // the lowest id among equals
-  float log_sum;  // log of the sum of exp(logit - best logit)
+  float top;      // its logit
+  float log_sum;  // log of the sum of exp(logit - top)
 };
 
 // A team's own part of the job's scratch.
@@ -44,6 +45,11 @@ HOST_DEVICE inline std::uint64_t contender(float value, Token token) {
   const std::uint32_t bits = bits_of(value + 0.0F);
   const std::uint32_t rising = (bits >> 31) != 0 ? ~bits : bits | 0x80000000U;
   return std::uint64_t{rising} << 32 | ~static_cast<std::uint32_t>(token);
+}
+
+HOST_DEVICE inline float value_of(std::uint64_t contender) {
+  const auto rising = static_cast<std::uint32_t>(contender >> 32);
+  return float_from_bits((rising >> 31) != 0 ? rising & 0x7fffffffU : ~rising);
 }
 
 HOST_DEVICE inline Token token_of(std::uint64_t contender) {
@@ -140,7 +146,7 @@ HOST_DEVICE Pick pick_at(Team& team, const PickJob& job, int run, int node, Pick
     const Ranking ranking{logits, job.logits.cols, logits[token], lesser(1 / sampling.temperature, 1e30F)};
     token = sample(team, ranking, token, sampling, sequence.length + job.trees[run].depth[node], shared);
   }
-  return {token, raw[token] - raw[summary.best] - summary.log_sum};
+  return {token, raw[token] - summary.top - summary.log_sum};
 }
 
 }  // namespace forerun

@@ -72,6 +72,7 @@ const Linear kLayers[] = {{1, 1},
                           {67, 131, true, true, Write::kStore, Precision::kInt4},
                           {130, 700, false, true, Write::kAdd, Precision::kInt4},
                           {50, 200, false, true, Write::kAdd, Precision::kInt8},
+                          {18, 5300, false, false, Write::kStore, Precision::kInt4},
                           {70, 330, true, false, Write::kStore, Precision::kInt8}};
 
 using Matmul = OnEachBackend;

@@ -27,7 +27,7 @@ struct PickTeam : SoloTeam {
 
   LogitSummary summarize(const float* logits, int size) const {
     const Summary summary = kernels.summarize(logits, size);
-    return {summary.best, summary.log_sum};
+    return {summary.best, logits[summary.best], summary.log_sum};
   }
 };
 

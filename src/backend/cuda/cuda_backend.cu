@@ -181,7 +181,8 @@ class CudaBackend final : public Backend {
                         .queued = true,
                         .cheap_rows = 128,
                         .prompt_chunk = 2048,
-                        .max_batch = 256};
+                        .max_batch = 256,
+                        .thin_head_bytes = 128 << 20};
 };
 
 }  // namespace

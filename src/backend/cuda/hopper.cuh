@@ -88,6 +88,14 @@ __device__ inline void send_to_block(int rank, std::uint32_t to, float4 value, B
       : "memory");
 }
 
+__device__ inline void send_to_block(int rank, std::uint32_t to, std::uint64_t value, Barrier done) {
+  asm volatile(
+      "{ .reg .u32 a, b; mapa.shared::cluster.u32 a, %1, %0; mapa.shared::cluster.u32 b, %2, %0;"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u64 [a], %3, [b]; }" ::"r"(rank),
+      "r"(to), "r"(done.address), "l"(value)
+      : "memory");
+}
+
 // Describes rows of 64 bf16 values with the 128-byte swizzle: groups of 8 rows lie 1,024 bytes apart.
 __device__ inline std::uint64_t describe_operand(std::uint32_t address) {
   return (address & 0x3ffffU) >> 4 | std::uint64_t{1} << 16 | std::uint64_t{1024 >> 4} << 32 |

@@ -1,5 +1,6 @@
 // Quantised weights times a few rows. Codes go through the tensor cores as exact bf16 integers, and a group's
 // step and low are applied to the sums.
+#include "backend/cuda/hopper.cuh"
 #include "backend/cuda/kernels.cuh"
 #include "backend/cuda/warp.cuh"
 
@@ -8,7 +9,9 @@ namespace {
 
 constexpr int kWarps = 8;  // each sums every eighth group, and their sums are added in order
 constexpr int kRows = 8;
-constexpr int kGroupsAtOnce = 4;
+constexpr int kGroupsAtOnce = 2;  // for each warp
+constexpr int kStageGroups = kWarps * kGroupsAtOnce;
+constexpr int kStages = 4;
 
 // A code in the low bits of this bf16 pair reads as 128 + code.
 constexpr std::uint32_t kBase = 0x43004300U;
@@ -20,15 +23,7 @@ struct QuantizedArgs {
   Matrix out;
   bool gated;
   Write write;
-  int strips;
-  int strips_ahead;  // so many are on their way to the L2 cache
 };
-
-__device__ void prefetch_strip(const QuantizedArgs& args, int strip) {
-  if (strip >= args.strips) return;
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(args.weights.tile(strip, 0)),
-               "r"(args.weights.groups * args.weights.tile_words() * 4));
-}
 
 // One instruction. The compiler makes two of it, and those bound the kernel.
 __device__ std::uint32_t as_numbers(std::uint32_t codes) {
@@ -55,21 +50,43 @@ __device__ void multiply_plane(uint4 codes, const uint4 (&inputs)[2], float (&su
   }
 }
 
-// A lane's part of a tile, and of its rows' inputs.
+// A strip's tiles pass through a ring in shared memory. Loads would have too little of the L1 cache to land
+// in.
+struct Strip {
+  const char* tiles;
+  int groups;
+  int tile_bytes;
+  unsigned char* memory;
+  std::uint32_t barriers;
+
+  __device__ int chunks() const { return ceil_div(groups, kStageGroups); }
+  __device__ unsigned char* stage(int chunk) const {
+    return memory + chunk % kStages * kStageGroups * tile_bytes;
+  }
+  __device__ Barrier arrived(int chunk) const { return {barriers + chunk % kStages * 8}; }
+
+  __device__ void fetch(int chunk, std::uint64_t policy) const {
+    const int bytes = min(groups - chunk * kStageGroups, kStageGroups) * tile_bytes;
+    arrived(chunk).arrive_expecting(bytes);
+    copy_flat(shared_address(stage(chunk)), tiles + chunk * kStageGroups * tile_bytes, bytes, arrived(chunk),
+              policy);
+  }
+};
+
+// A lane's part of a tile, and of its row's inputs.
 template <int Planes>
 struct Group {
+  static constexpr int kTileBytes = 4 * (Planes * CodeView::kPlaneWords + CodeView::kCols);
   uint4 codes[Planes];
   uint2 grids;
   uint4 inputs[2];
 
-  __device__ void load(const std::uint32_t* tile, const uint4* own_inputs) {
+  __device__ void load(const unsigned char* tile) {
     const unsigned lane = threadIdx.x % kWarp;
 #pragma unroll
     for (int plane = 0; plane < Planes; ++plane)
-      codes[plane] = __ldg(reinterpret_cast<const uint4*>(tile) + plane * kWarp + lane);
-    grids = __ldg(reinterpret_cast<const uint2*>(tile + Planes * CodeView::kPlaneWords) + lane / 4);
-    inputs[0] = own_inputs[0];
-    inputs[1] = own_inputs[1];
+      codes[plane] = reinterpret_cast<const uint4*>(tile)[plane * kWarp + lane];
+    grids = reinterpret_cast<const uint2*>(tile + 4 * Planes * CodeView::kPlaneWords)[lane / 4];
   }
 
   // Sum i is for output i / 2 of the lane's pair, and row i % 2 of its pair.
@@ -90,30 +107,36 @@ struct Group {
   }
 };
 
-// Rows past the last repeat it.
 template <int Planes>
-__device__ void sum_groups(const QuantizedArgs& args, int strip, int first_row, float (&totals)[4]) {
-  constexpr int kTileStep = kWarps * (Planes * CodeView::kPlaneWords + CodeView::kCols);
-  constexpr int kInputStep = kWarps * kGroupInputs / 8;
+__device__ void sum_groups(const QuantizedArgs& args, const Strip& strip, int first_row, std::uint64_t policy,
+                           float (&totals)[4]) {
   const int lane = static_cast<int>(threadIdx.x % kWarp);
   const int warp = static_cast<int>(threadIdx.x / kWarp);
-  const Bf16* row = args.in.row<Bf16>(min(first_row + lane / 4, args.in.rows - 1));
-  const uint4* inputs = reinterpret_cast<const uint4*>(row + warp * kGroupInputs) + lane % 4 * 2;
-  const std::uint32_t* tile = args.weights.tile(strip, warp);
-  int left = ceil_div(args.weights.groups - warp, kWarps);
-  for (; left >= kGroupsAtOnce;
-       left -= kGroupsAtOnce, tile += kGroupsAtOnce * kTileStep, inputs += kGroupsAtOnce * kInputStep) {
-    Group<Planes> groups[kGroupsAtOnce];
+  const int row = first_row + lane / 4;
+  const uint4* inputs = reinterpret_cast<const uint4*>(args.in.row<Bf16>(row)) + lane % 4 * 2;
+  // A group's inputs are asked for a whole chunk before their use.
+  uint4 ahead[kGroupsAtOnce][2] = {};
+  const auto load_inputs = [&](int i, int group) {
+    if (row >= args.in.rows || group >= strip.groups) return;
+    ahead[i][0] = inputs[group * (kGroupInputs / 8)];
+    ahead[i][1] = inputs[group * (kGroupInputs / 8) + 1];
+  };
 #pragma unroll
-    for (int i = 0; i < kGroupsAtOnce; ++i) groups[i].load(tile + i * kTileStep, inputs + i * kInputStep);
+  for (int i = 0; i < kGroupsAtOnce; ++i) load_inputs(i, warp + i * kWarps);
+  for (int chunk = 0; chunk < strip.chunks(); ++chunk) {
+    strip.arrived(chunk).wait(chunk / kStages % 2);
 #pragma unroll
-    for (const Group<Planes>& group : groups) group.add_to(totals);
-  }
-#pragma unroll 1
-  for (; left > 0; --left, tile += kTileStep, inputs += kInputStep) {
-    Group<Planes> group;
-    group.load(tile, inputs);
-    group.add_to(totals);
+    for (int i = 0; i < kGroupsAtOnce; ++i) {
+      const int index = chunk * kStageGroups + warp + i * kWarps;
+      if (index >= strip.groups) break;
+      Group<Planes> group{.inputs = {ahead[i][0], ahead[i][1]}};
+      load_inputs(i, index + kStageGroups);
+      group.load(strip.stage(chunk) + (warp + i * kWarps) * Group<Planes>::kTileBytes);
+      group.add_to(totals);
+    }
+    if (chunk + kStages >= strip.chunks()) continue;
+    __syncthreads();
+    if (threadIdx.x == 0) strip.fetch(chunk + kStages, policy);
   }
 }
 
@@ -132,29 +155,35 @@ __device__ void write_outputs(const QuantizedArgs& args, int row, int col, float
 
 // A block for each strip and tile of rows. Those of one strip are neighbours, and so meet in the L2 cache.
 template <int Planes>
-__global__ void __launch_bounds__(kWarps* kWarp, Planes == 1 ? 3 : 2)
+__global__ void __launch_bounds__(kWarps* kWarp, Planes == 1 ? 4 : 3)
     quantized_kernel(const __grid_constant__ QuantizedArgs args) {
+  extern __shared__ __align__(128) unsigned char memory[];
   __shared__ float4 parts[kWarps][kWarp];
+  __shared__ std::uint64_t barriers[kStages];
   let_next_kernel_start();
-  const int row_tiles = (args.in.rows + kRows - 1) / kRows;
-  const int strip = static_cast<int>(blockIdx.x) / row_tiles;
+  const int row_tiles = ceil_div(args.in.rows, kRows);
+  const int index = static_cast<int>(blockIdx.x) / row_tiles;
   const int first_row = static_cast<int>(blockIdx.x) % row_tiles * kRows;
   const int lane = static_cast<int>(threadIdx.x % kWarp);
-  // A block is too short-lived to keep memory busy with its own loads.
-  if (threadIdx.x == 0 && first_row == 0) {
-    if (strip < args.strips_ahead) prefetch_strip(args, strip);
-    prefetch_strip(args, strip + args.strips_ahead);
+  const Strip strip{reinterpret_cast<const char*>(args.weights.tile(index, 0)), args.weights.groups,
+                    Group<Planes>::kTileBytes, memory, shared_address(barriers)};
+  const std::uint64_t policy = cache_policy(row_tiles == 1);
+  if (threadIdx.x == 0) {
+    for (int stage = 0; stage < kStages; ++stage) strip.arrived(stage).init(1);
+    publish_barriers();
+    for (int chunk = 0; chunk < min(strip.chunks(), kStages); ++chunk) strip.fetch(chunk, policy);
   }
+  __syncthreads();
   wait_for_earlier_kernels();
   float sums[4] = {};
-  sum_groups<Planes>(args, strip, first_row, sums);
+  sum_groups<Planes>(args, strip, first_row, policy, sums);
   parts[threadIdx.x / kWarp][lane] = {sums[0], sums[1], sums[2], sums[3]};
   __syncthreads();
   if (threadIdx.x >= kWarp) return;
   float4 total{};
   for (const auto& part : parts)
     total = {total.x + part[lane].x, total.y + part[lane].y, total.z + part[lane].z, total.w + part[lane].w};
-  const int col = strip * CodeView::kCols + lane / 4 * 2;
+  const int col = index * CodeView::kCols + lane / 4 * 2;
   write_outputs(args, first_row + lane % 4 * 2, col, {total.x, total.z});
   write_outputs(args, first_row + lane % 4 * 2 + 1, col, {total.y, total.w});
 }
@@ -188,11 +217,11 @@ __global__ void quantized_embed_kernel(TableArgs args) {
 }  // namespace
 
 void matmul(Stream& stream, Matrix in, const CodeTiles& weight, Matrix out, Write write) {
-  constexpr int kAheadBytes = 8 << 20;
-  const int ahead = ceil_div(kAheadBytes, weight.view().groups * weight.view().tile_words() * 4);
-  const QuantizedArgs args{in,           weight.view(), weight.bias(),   out,
-                           weight.gated, write,         weight.strips(), ahead};
-  const Launch shape{dim3(weight.strips() * ceil_div(in.rows, kRows)), kWarps * kWarp};
+  const QuantizedArgs args{in, weight.view(), weight.bias(), out, weight.gated, write};
+  const Launch shape{
+      .grid = dim3(weight.strips() * ceil_div(in.rows, kRows)),
+      .threads = kWarps * kWarp,
+      .shared_bytes = lesser(args.weights.groups, kStages * kStageGroups) * args.weights.tile_words() * 4};
   args.weights.planes == 1 ? stream.launch<quantized_kernel<1>>(shape, args)
                            : stream.launch<quantized_kernel<2>>(shape, args);
 }

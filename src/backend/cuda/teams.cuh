@@ -4,6 +4,7 @@
 
 #include <cub/block/block_scan.cuh>
 
+#include "backend/cuda/hopper.cuh"
 #include "backend/cuda/warp.cuh"
 #include "step/pick.h"
 
@@ -78,11 +79,18 @@ class ClusterTeam {
   using Squad = BlockTeam<kThreads>;
   struct Shared {
     Squad::Shared squad;
-    std::uint64_t words[2][kMaxBlocks];  // reductions take turns, so that one barrier serves each
+    // Reductions take turns, since one block may be a reduction ahead of another.
+    std::uint64_t words[2][kMaxBlocks];
+    std::uint64_t arrived[2];
   };
 
   // Ends when all blocks have started, and may be written to.
-  __device__ explicit ClusterTeam(Shared& shared) : shared_(shared), squad_{shared.squad} { sync(); }
+  __device__ explicit ClusterTeam(Shared& shared) : shared_(shared), squad_{shared.squad} {
+    if (blocks() == 1) return;
+    if (Squad::rank() < 2) Barrier{shared_address(shared.arrived + Squad::rank())}.init(1);
+    publish_barriers();
+    sync();
+  }
 
   __device__ static int blocks() { return static_cast<int>(Cluster::num_blocks()); }
   __device__ static int rank() { return static_cast<int>(Cluster::block_rank()) * kThreads + Squad::rank(); }
@@ -137,8 +145,8 @@ class ClusterTeam {
       if (logit > top) best = token;
       top = fmaxf(top, logit);
     });
-    best = token_of(max(contender(top, best)));
-    top = logits[best];
+    const std::uint64_t winner = max(contender(top, best));
+    top = value_of(winner);
     std::uint64_t sum = 0;
     float rough = 0;  // only to notice a NaN
     for_each(logits, count, [&](float logit, int) {
@@ -147,7 +155,7 @@ class ClusterTeam {
       rough += weight;
     });
     sum = reduce<Sum>(isnan(rough) ? Sum::kFull + 0 : sum);
-    return {best, sum == Sum::kFull ? NAN : logf(static_cast<float>(sum) / kUnit)};
+    return {token_of(winner), top, sum == Sum::kFull ? NAN : logf(static_cast<float>(sum) / kUnit)};
   }
 
  private:
@@ -167,14 +175,17 @@ class ClusterTeam {
     }
   };
 
+  // Unlike sync(), it publishes no writes to other blocks, which would take a fence as wide as the GPU.
   template <class Reduction>
   __device__ std::uint64_t reduce(std::uint64_t value) {
     value = squad_.reduce<Reduction>(value);
     if (blocks() == 1) return value;
-    std::uint64_t* words = shared_.words[turn_ ^= 1];
+    std::uint64_t* words = shared_.words[turn_ % 2];
+    const Barrier arrived{shared_address(shared_.arrived + turn_ % 2)};
+    if (Squad::rank() == 0) arrived.arrive_expecting(blocks() * sizeof value);
     if (Squad::rank() < blocks())
-      *Cluster::map_shared_rank(words + Cluster::block_rank(), Squad::rank()) = value;
-    sync();
+      send_to_block(Squad::rank(), shared_address(words + Cluster::block_rank()), value, arrived);
+    arrived.wait(turn_++ / 2 % 2);
     return Reduction::in_warp(Squad::rank() % kWarp < blocks() ? words[Squad::rank() % kWarp] : 0);
   }
 
