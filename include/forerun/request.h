@@ -58,6 +58,10 @@ struct Stats {
   double prefill_seconds = 0;          // from the request's first round to its first token
   double decode_seconds = 0;           // from there to its last token
   std::vector<int> accepted_by_depth;  // entry d: the rounds that accepted more than d drafts
+  // `drafted` counts the drafts that were verified, and this also those that were not worth a row.
+  int proposed = 0;
+  std::vector<int> drafted_by_depth;  // entry d: the rounds that had such a draft deeper than d
+  std::vector<int> proposed_by_depth;
 };
 
 struct Completion {

@@ -72,7 +72,7 @@ void Contender::step() {
       ++started_;
     } else {
       tally_.tokens += static_cast<int>(progress.picks.size());
-      tally_.drafted += progress.drafted;
+      tally_.drafted += progress.drafts.verified;
       tally_.rounds += 1;
     }
     for (const Pick& pick : progress.picks) {

@@ -25,6 +25,9 @@ Json to_json(const Completion& completion) {
             {"drafted", stats.drafted},
             {"accepted", stats.accepted},
             {"accepted_by_depth", stats.accepted_by_depth},
+            {"proposed", stats.proposed},
+            {"drafted_by_depth", stats.drafted_by_depth},
+            {"proposed_by_depth", stats.proposed_by_depth},
             {"prefill_seconds", stats.prefill_seconds},
             {"decode_seconds", stats.decode_seconds}}}};
 }

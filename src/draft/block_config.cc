@@ -122,7 +122,7 @@ BlockConfig read_block_config(const Json& config, const std::string& source, con
   Json merged = config;
   if (Fields(config, source + ": ").object("dflash_config")) merged.update(config["dflash_config"]);
   const Fields fields(merged, source + ": ");
-  check_drafter_config(fields, target);
+  check_drafter_config(fields, tensors, target);
   for (const char* key : {"final_logit_softcapping", "attn_logit_softcapping"}) {
     if (fields.find(key) != nullptr) fields.refuse(key, "absent, since it is not supported");
   }
@@ -131,18 +131,27 @@ BlockConfig read_block_config(const Json& config, const std::string& source, con
   const bool dflash2 = mentions(method, "dflash2") || fields.find("selector_rank") != nullptr;
 
   BlockConfig block{.shape = read_shape(config, source, notify), .moving_edge = !speculators};
+  Switches switches;
+  const auto either = [&](const char* key, const char* other) {
+    return fields.flag(key) ? fields.flag(key) : fields.flag(other);
+  };
   block.adjacent_pairs =
-      !fields.flag("rope_is_neox_style").value_or(fields.flag("is_neox_style").value_or(true));
+      !switches.flag(either("rope_is_neox_style", "is_neox_style"), "rope_is_neox_style", true);
   block.taps = read_taps(fields, speculators, static_cast<int>(block.shape.layers.size()),
                          static_cast<int>(target.layers.size()), notify);
   block.mask_token = read_size(fields, "mask_token_id", 0, target.vocabulary - 1);
-  block.shifted = fields.flag("sample_from_anchor").value_or(mentions(method, "dspark"));
+  block.shifted = switches.flag(fields, "sample_from_anchor", mentions(method, "dspark"));
   block.size = read_size(fields, "block_size", block.shifted ? 1 : 2, kMaxNodes);
   const bool sliding_causal = !fields.flag("sliding_window_non_causal").value_or(speculators && dflash2);
+  const std::optional<bool> causal = either("is_causal", "causal");
   for (const LayerConfig& layer : block.shape.layers)
-    block.causal.push_back(fields.flag("is_causal")
-                               .value_or(fields.flag("causal").value_or(layer.window > 0 && sliding_causal)));
+    block.causal.push_back(causal.value_or(layer.window > 0 && sliding_causal));
+  if (!causal)
+    switches.took("is_causal", std::ranges::count(block.causal, true) > 0 ? "in sliding layers" : "false");
   dflash2 ? read_dflash2(fields, block) : read_dspark(fields, tensors, block);
+  if (block.markov == Markov::kVanilla && fields.find("markov_head_type") == nullptr)
+    switches.took("markov_head_type", "vanilla");
+  switches.tell(fields, notify);
   note_borrowed_tables(fields, tensors, notify);
   return block;
 }

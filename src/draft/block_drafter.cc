@@ -53,7 +53,7 @@ class BlockDrafter final : public NeuralDrafter {
   }
 
  private:
-  int max_depth(int) const override { return std::min(config_.drafts(), kNearKeys); }
+  int max_depth(int) const override { return model_.deepest(); }
   bool shoots_are_free() const override { return true; }
 
   int guess(const Proposal& proposal, const Level& level) override {

@@ -143,7 +143,7 @@ std::string BlockModel::describe() const {
 
 DraftProfile BlockModel::profile() const {
   const double step = target.config().step_bytes();
-  const int depth = std::min(config.drafts(), kNearKeys);
+  const int depth = deepest();
   const std::size_t scan =
       sizeof(float) * kNearKeys * vocabulary.tokens.size;  // several passes over a row of logits
   return {.max_depth = depth,

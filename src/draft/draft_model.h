@@ -16,6 +16,7 @@ class DraftModel {
   virtual std::string describe() const = 0;  // whole lines, indented
   virtual std::size_t bytes() const = 0;
   virtual DraftProfile profile() const = 0;
+  virtual int deepest() const { return kNearKeys; }  // of any tree
 
   // Its memory comes from `arena`. With `with_lookup`, that drafter's branches compete for the same nodes.
   virtual std::unique_ptr<Drafter> start(Arena arena, const RoundSizes& sizes, bool with_lookup) const = 0;

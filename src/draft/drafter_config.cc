@@ -7,13 +7,32 @@
 
 namespace forerun {
 
-void check_drafter_config(const Fields& top, const ModelConfig& target) {
+void check_drafter_config(const Fields& top, const Tensors& tensors, const ModelConfig& target) {
   constexpr int kNewestFormat = 1;
+  const int vocabulary =
+      std::min(target.vocabulary,
+               top.object("transformer_layer_config").value_or(top).count("vocab_size", target.vocabulary));
   if (const auto own = top.object("forerun"); own && own->count("format") > kNewestFormat)
     own->refuse("format", fmt::format("at most {}; update Forerun", kNewestFormat));
+  if (top.count("draft_vocab_size", target.vocabulary) < vocabulary && !has_tensor(tensors, "d2t"))
+    top.refuse("draft_vocab_size", fmt::format("{}, since the weights lack d2t", vocabulary));
   if (top.count("target_hidden_size", target.hidden) != target.hidden)
     top.refuse("target_hidden_size",
                fmt::format("{}, the model's; use a drafter that was made for it", target.hidden));
+}
+
+bool Switches::flag(std::optional<bool> given, const char* key, bool otherwise) {
+  if (!given) took(key, otherwise ? "true" : "false");
+  return given.value_or(otherwise);
+}
+
+void Switches::took(const char* key, const std::string& value) {
+  taken_ += fmt::format("{}{} {}", taken_.empty() ? "" : ", ", key, value);
+}
+
+// Forerun's own trainer leaves out only what it means to.
+void Switches::tell(const Fields& top, const Notify& notify) const {
+  if (!taken_.empty() && top.find("forerun") == nullptr) notify("the drafter gets these defaults: " + taken_);
 }
 
 const Json& layer_config_of(const Json& config) {
@@ -35,7 +54,8 @@ ModelConfig read_drafter_shape(const Json& layer_config, const std::string& sour
        types != nullptr && types->is_array() && i < std::min(types->size(), shape.layers.size()); ++i) {
     if ((*types)[i] == "sliding_attention") shape.layers[i].window = fields.count("sliding_window");
   }
-  if (fields.find("rope_theta") == nullptr && fields.find("rope_parameters") == nullptr)
+  if (fields.find("rope_theta") == nullptr &&
+      fields.object("rope_parameters").value_or(fields).find("rope_theta") == nullptr)
     notify("the drafter names no RoPE base, so it gets 10000");
   return shape;
 }

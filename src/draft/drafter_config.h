@@ -9,8 +9,23 @@
 // What the configs of all trained drafters share.
 namespace forerun {
 
-// Refuses a newer format of Forerun's trainer, and a drafter for a model of another width.
-void check_drafter_config(const Fields& top, const ModelConfig& target);
+// Refuses a newer format of Forerun's trainer, a drafter for a model of another width, and a reduced
+// vocabulary without its table.
+void check_drafter_config(const Fields& top, const Tensors& tensors, const ModelConfig& target);
+
+// Reads the switches that no tensor's shape checks, and tells of those that a config leaves out.
+class Switches {
+ public:
+  bool flag(std::optional<bool> given, const char* key, bool otherwise);
+  bool flag(const Fields& fields, const char* key, bool otherwise) {
+    return flag(fields.flag(key), key, otherwise);
+  }
+  void took(const char* key, const std::string& value);
+  void tell(const Fields& top, const Notify& notify) const;
+
+ private:
+  std::string taken_;
+};
 
 // The part of a config that describes its layers.
 const Json& layer_config_of(const Json& config);

@@ -27,11 +27,12 @@ std::vector<int> read_taps(const Fields& top, int layers, const Notify& notify) 
                        fmt::join(taps, ", ")));
     return taps;
   }
-  for (const Json& entry : *listed) taps.push_back(as_integer(entry).value_or(-1));
-  if (taps.empty() || std::ranges::min(taps) < 0 || std::ranges::max(taps) > layers) {
+  for (const Json& entry : *listed) taps.push_back(as_integer(entry).value_or(-2));
+  const bool are_outputs = !speculators && !taps.empty() && std::ranges::max(taps) < layers;
+  if (taps.empty() || std::ranges::min(taps) < (are_outputs ? -1 : 0) || std::ranges::max(taps) > layers) {
     fields.refuse(key, fmt::format("a list of numbers from 0 to {}, the target's layers", layers));
   }
-  if (!speculators && std::ranges::max(taps) < layers) {
+  if (are_outputs) {
     for (int& tap : taps) ++tap;
     notify(fmt::format("the drafter's {} are taken as layers' outputs: the streams after {} layers", key,
                        fmt::join(taps, ", ")));
@@ -49,7 +50,7 @@ bool is_eagle(const Tensors& tensors) {
 EagleConfig read_eagle_config(const Json& config, const std::string& source, const Tensors& tensors,
                               const ModelConfig& target, const Notify& notify) {
   const Fields top(config, source + ": ");
-  check_drafter_config(top, target);
+  check_drafter_config(top, tensors, target);
   const std::string type = top.text("speculators_model_type").value_or("eagle3");
   if (type != "eagle3" && type != "peagle")
     top.refuse("speculators_model_type", "eagle3, peagle, dflash, dflash2 or dspark");
@@ -57,23 +58,33 @@ EagleConfig read_eagle_config(const Json& config, const std::string& source, con
   EagleConfig eagle;
   eagle.first_layer = tensors.has("midlayer.self_attn.q_proj.weight") ? "midlayer." : "layers.0.";
   eagle.version = tensors.has(eagle.first_layer + "hidden_norm.weight") ? 3 : 1;
-  eagle.shape = read_drafter_shape(layer_config_of(config), source,
-                                   tensors.has(eagle.first_layer + "self_attn.q_norm.weight"), notify);
+  // Flat configs may have the target's model_type, whatever their own layers are.
+  const std::optional<Fields> nested = top.object("transformer_layer_config");
+  const Json* classes = top.find("architectures");
+  const bool head_norms = tensors.has(eagle.first_layer + "self_attn.q_norm.weight") ||
+                          (nested && nested->text("model_type") == "qwen3") ||
+                          (classes != nullptr && *classes == Json::array({"Qwen3Eagle3Model"}));
+  eagle.shape = read_drafter_shape(layer_config_of(config), source, head_norms, notify);
+  eagle.has_bias = eagle.version == 1 && top.flag("bias").value_or(tensors.has("fc.bias"));
 
   const auto layers = static_cast<int>(target.layers.size());
   eagle.fuses_taps = eagle.version == 3 &&
                      top.object("eagle_config").value_or(top).flag("use_aux_hidden_state").value_or(true);
   eagle.taps = eagle.fuses_taps ? read_taps(top, layers, notify) : std::vector{layers};
-  eagle.norm_each_tap = top.flag("fc_norm").value_or(false);
-  eagle.norm_all_taps = top.flag("norm_before_fc").value_or(false);
-  eagle.norm_before_residual = top.flag("norm_before_residual").value_or(false);
-  eagle.norm_output = top.flag("norm_output").value_or(false);
+  Switches switches;
+  eagle.norm_each_tap = switches.flag(top, "fc_norm", false);
+  eagle.norm_all_taps = switches.flag(top, "norm_before_fc", false);
+  eagle.norm_before_residual = switches.flag(top, "norm_before_residual", false);
+  eagle.norm_output = switches.flag(top, "norm_output", false);
+  if (eagle.version == 3) switches.tell(top, notify);
   if (eagle.norm_each_tap && eagle.norm_all_taps) top.refuse("norm_before_fc", "false where fc_norm is true");
   if (type == "peagle") {
     eagle.mask_token = top.integer("mask_token_id").value_or(-1);
     if (eagle.mask_token < 0 || eagle.mask_token >= target.vocabulary)
       top.refuse("mask_token_id", "one of the model's token ids");
     if (!eagle.fuses_taps) top.refuse("speculators_model_type", "eagle3 for a drafter without taps");
+    if (!tensors.has("embed_tokens.weight"))
+      fail("{}: the weights lack embed_tokens.weight, which P-EAGLE trains; fetch them again", source);
   }
   note_borrowed_tables(top, tensors, notify);
   return eagle;

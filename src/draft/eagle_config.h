@@ -21,6 +21,7 @@ struct EagleConfig {
   bool norm_all_taps = false;
   bool norm_before_residual = false;
   bool norm_output = false;
+  bool has_bias = false;  // in version 1's fc
   Token mask_token = -1;  // P-EAGLE's, which guesses all depths in one pass
 
   bool is_parallel() const { return mask_token >= 0; }

@@ -39,7 +39,7 @@ void EagleModel::load_input(WeightLoader& loader, Tensors& tensors) {
   if (!config_.fuses_taps) {
     require_targets_width(layers_.config, target_, "last hidden state");
     if (config_.version == 1)
-      loader.defer(fc_, loader.linear({{"fc", hidden}}, {hidden, hidden}, tensors.has("fc.bias")));
+      loader.defer(fc_, loader.linear({{"fc", hidden}}, {hidden, hidden}, config_.has_bias));
     return;
   }
   const int width = target_.config().hidden;

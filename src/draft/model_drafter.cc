@@ -23,12 +23,15 @@ std::vector<int> count_up(int size) {
 // On the target's KV.
 class SelfDrafter : public NeuralDrafter {
  public:
-  SelfDrafter(const Model& model, Arena arena, const RoundSizes& sizes, bool with_lookup, int rows = 0)
+  // Only the first `tokens` of the model's are guessed.
+  SelfDrafter(const Model& model, int tokens, Arena arena, const RoundSizes& sizes, bool with_lookup,
+              int rows = 0)
       : NeuralDrafter(model.backend(), std::move(arena), sizes, with_lookup, 1),
         model_(model),
         activations_(
             model.make_activations(arena_, std::max(rows, level_rows_), level_rows_, sizes.max_length)),
-        numbers_(arena_.copy_of(count_up(std::max(level_rows_, model.config().vocabulary)))) {}
+        numbers_(arena_.copy_of(count_up(std::max(level_rows_, tokens)))),
+        logits_(activations_.logits.columns(0, tokens)) {}
 
  protected:
   int guess(const Proposal& proposal, const Level& level) override {
@@ -39,19 +42,20 @@ class SelfDrafter : public NeuralDrafter {
   void run_level(const Sequences& sequences, Batch batch, KvCache cache) {
     batch.logit_rows = numbers_.first(batch.rows.size);
     model_.forward(batch, cache, activations_, {});
-    backend_.guess(guess_job(sequences, batch, activations_.logits, numbers_));
+    backend_.guess(guess_job(sequences, batch, logits_, numbers_));
   }
 
   const Model& model_;
   Activations activations_;
   DeviceSpan<int> numbers_;  // every row has logits, and every token a column
+  Matrix logits_;
 };
 
 // With a KV of its own. The roots' pass also reads the tokens that were accepted since the last one.
 class SmallerDrafter final : public SelfDrafter {
  public:
-  SmallerDrafter(const Model& model, Arena arena, const RoundSizes& sizes, bool with_lookup)
-      : SelfDrafter(model, std::move(arena), sizes, with_lookup, sizes.rows),
+  SmallerDrafter(const Model& model, int tokens, Arena arena, const RoundSizes& sizes, bool with_lookup)
+      : SelfDrafter(model, tokens, std::move(arena), sizes, with_lookup, sizes.rows),
         cache_(model.make_cache(arena_, sizes.blocks)),
         batch_(make_batch(arena_, sizes.turns, sizes.rows)),
         totals_(arena_.span<BatchTotals>(1)),
@@ -78,7 +82,7 @@ class SmallerDrafter final : public SelfDrafter {
       return 0;
     }
     read_tokens(proposal, std::min(rows_to_read(backend_) * proposal.turns.size, batch_.rows.size), true);
-    GuessJob job = guess_job(proposal.sequences, level.batch, activations_.logits, numbers_);
+    GuessJob job = guess_job(proposal.sequences, level.batch, logits_, numbers_);
     job.logit_rows = root_logits_;
     backend_.guess(job);
     return 0;
@@ -112,7 +116,8 @@ class WholeModel final : public DraftModel {
       : target_(target),
         model_(
             target.backend(), config, tensors, [](const std::string&) {}, form),
-        is_self_(form.embedding != nullptr) {}
+        is_self_(form.embedding != nullptr),
+        tokens_(std::min(config.vocabulary, target.config().vocabulary)) {}
 
   std::string name() const override { return is_self_ ? "self" : "model"; }
   std::size_t bytes() const override { return model_.bytes(); }
@@ -129,14 +134,15 @@ class WholeModel final : public DraftModel {
   }
 
   std::unique_ptr<Drafter> start(Arena arena, const RoundSizes& sizes, bool with_lookup) const override {
-    if (is_self_) return std::make_unique<SelfDrafter>(model_, std::move(arena), sizes, with_lookup);
-    return std::make_unique<SmallerDrafter>(model_, std::move(arena), sizes, with_lookup);
+    if (is_self_) return std::make_unique<SelfDrafter>(model_, tokens_, std::move(arena), sizes, with_lookup);
+    return std::make_unique<SmallerDrafter>(model_, tokens_, std::move(arena), sizes, with_lookup);
   }
 
  private:
   const Model& target_;
   Model model_;
   bool is_self_;
+  int tokens_;  // the rest of its table only pads it to the target's
 };
 
 }  // namespace

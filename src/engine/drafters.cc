@@ -59,13 +59,22 @@ void compare_tokenizers(const fs::path& drafter, const EngineOptions& options) {
   if (!is_present(drafter / "tokenizer.json") || options.draft == "auto") return;
   const fs::path targets = fetch(options.model, options, false) / "tokenizer.json";
   if (!is_present(targets)) return;
-  if (const std::optional<Token> id =
-          Tokenizer(drafter / "tokenizer.json").first_difference(Tokenizer(targets))) {
+  if (const auto difference = Tokenizer(drafter / "tokenizer.json").first_difference(Tokenizer(targets))) {
     fail(
-        "the drafter's tokenizer differs from the model's, first at token {}; use a drafter that was made "
-        "for it",
-        *id);
+        "the drafter's tokenizer differs from the model's, first at token {}, which is {} and not {}; use a "
+        "drafter that was made for it",
+        difference->id, quote(difference->own), quote(difference->other));
   }
+}
+
+// Without a tokenizer, the size is the only sign. A trained drafter's config may be of a sibling of the
+// model, whose table has other padding.
+void compare_vocabularies(const fs::path& drafter, int own, int targets, int padding) {
+  if (std::abs(own - targets) <= padding || is_present(drafter / "tokenizer.json")) return;
+  fail(
+      "{} has {} tokens and the model {}, and no tokenizer.json shows that they mean the same; add it, or "
+      "use a drafter that was made for the model",
+      drafter.string(), own, targets);
 }
 
 decltype(DrafterFolder::config) read_config(const fs::path& folder, const ModelConfig& target,
@@ -73,18 +82,22 @@ decltype(DrafterFolder::config) read_config(const fs::path& folder, const ModelC
   const std::string source = (folder / "config.json").string();
   const Json json = read_json(source);
   const std::unique_ptr<Tensors> tensors = open_stored_tensors(folder, Role::kDrafter, {});
-  if (is_block_drafter(json, *tensors)) return read_block_config(json, source, *tensors, target, notify);
+  const auto trained = [&](auto config) {
+    constexpr int kMostPadding = 1024;
+    compare_vocabularies(folder, config.shape.vocabulary, target.vocabulary, kMostPadding);
+    return config;
+  };
+  if (is_block_drafter(json, *tensors))
+    return trained(read_block_config(json, source, *tensors, target, notify));
   if (is_eagle(*tensors) || Fields(json, "").find("speculators_model_type") != nullptr)
-    return read_eagle_config(json, source, *tensors, target, notify);
+    return trained(read_eagle_config(json, source, *tensors, target, notify));
   if (!tensors->has("model.norm.weight"))
     fail(
         "{}: the weights are not those of an EAGLE, DFlash or DSpark drafter, nor of a model; name a folder "
         "that has such",
         folder.string());
   ModelConfig config = read_model_config(json, source);
-  if (!is_present(folder / "tokenizer.json") && config.vocabulary != target.vocabulary)
-    fail("{} has {} tokens and the model {}, and no tokenizer.json shows that they mean the same; add it",
-         folder.string(), config.vocabulary, target.vocabulary);
+  compare_vocabularies(folder, config.vocabulary, target.vocabulary, 0);
   return config;
 }
 
@@ -182,7 +195,11 @@ std::optional<DrafterFolder> find_drafter(const EngineOptions& options, const Mo
 
 std::unique_ptr<DraftModel> load_draft_model(const EngineOptions& options, const Model& target,
                                              Tensors& target_tensors, const Notify& notify) {
-  if (options.draft_tokens == 0) return nullptr;
+  if (options.draft_tokens == 0) {
+    if (options.draft != "auto" && options.draft != "none")
+      notify(fmt::format("--draft {} is not used, since --draft-tokens is 0", options.draft));
+    return nullptr;
+  }
   if (options.draft == "auto") return choose_draft_model(options, target, target_tensors, notify);
   if (options.draft == "self") return copy_of(target, target_tensors, options);
   const std::optional<DrafterFolder> folder = find_drafter(options, target, target_tensors, notify);
@@ -201,7 +218,11 @@ TreeShape static_tree(const TreeChoices& choices, const DraftModel* neural) {
     fail(
         "a static tree needs a trained drafter or a model; name one with --draft and allow it "
         "--draft-tokens, or leave the tree out");
-  return shape_from_choices(choices);
+  const TreeShape shape = shape_from_choices(choices);
+  if (neural != nullptr && shape.depth > neural->deepest())
+    fail("the static tree is {} deep, but the drafter's block gives {} drafts; make it shallower",
+         shape.depth, neural->deepest());
+  return shape;
 }
 
 std::string drafter_name(const DraftModel* neural, bool with_lookup) {

@@ -5,6 +5,7 @@
 
 #include "base/fail.h"
 #include "base/stopwatch.h"
+#include "engine/drafter_watch.h"
 #include "engine/drafters.h"
 #include "engine/jobs.h"
 #include "engine/loading.h"
@@ -35,19 +36,9 @@ class Engine::Parts {
              .max_batch = limits.max_batch,
              .default_sampling = text.default_sampling(),
              .samples_by_default = text.samples_by_default()} {
+    if (neural) watch.emplace(notify, options.draft != "auto");
     if (drafter && !neural && !options.with_lookup)
       notify("--no-lookup is ignored, since lookup is the only drafter");
-  }
-
-  // A mis-wired drafter leaves the text right, so nothing else would show it.
-  void watch_acceptance(const Progress& progress) {
-    constexpr int kRounds = 200;
-    if (!neural || progress.drafted == 0 || drafted_rounds == kRounds) return;
-    lucky_rounds += progress.picks.size() > 1 ? 1 : 0;
-    if (++drafted_rounds == kRounds && lucky_rounds < kRounds / 10) {
-      notify(fmt::format("only {} of {} rounds accepted a draft; `forerun inspect` checks the drafter",
-                         lucky_rounds, kRounds));
-    }
   }
 
   Notify notify;
@@ -64,8 +55,7 @@ class Engine::Parts {
   EngineInfo info;
   std::map<RequestId, Transcript> transcripts;
   Stopwatch clock;
-  int drafted_rounds = 0;
-  int lucky_rounds = 0;
+  std::optional<DrafterWatch> watch;
 };
 
 Engine::Engine(const EngineOptions& options) {
@@ -110,7 +100,7 @@ std::vector<Update> Engine::step() {
   for (const JobId id : report.admitted) parts_->transcripts.at(id).note_admission(start);
   std::vector<Update> updates;
   for (const Progress& progress : report.progress) {
-    parts_->watch_acceptance(progress);
+    if (parts_->watch) parts_->watch->add(progress);
     updates.push_back(parts_->transcripts.at(progress.id).add(progress, end));
     if (updates.back().completion) cancel(progress.id);  // after a stop string, the device would go on
   }

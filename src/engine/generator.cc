@@ -31,7 +31,7 @@ StepReport Generator::step() {
     const std::optional<JobId> id = scheduler_.consume(plan, turn, outcome);
     if (id && outcome.count > 0) {
       report.progress.push_back(
-          {*id, {outcome.picks, outcome.picks + outcome.count}, outcome.drafted, outcome.finish});
+          {*id, {outcome.picks, outcome.picks + outcome.count}, outcome.drafts, outcome.finish});
     }
   }
   in_flight_.pop_front();

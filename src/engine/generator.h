@@ -13,7 +13,7 @@ namespace forerun {
 struct Progress {
   JobId id;
   std::vector<Pick> picks;  // all but the last were drafted
-  int drafted;
+  DraftCounts drafts;
   Finish finish;
 };
 

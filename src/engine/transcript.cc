@@ -4,6 +4,14 @@
 #include <utility>
 
 namespace forerun {
+namespace {
+
+void count_round(std::vector<int>& by_depth, int depth) {
+  if (std::ssize(by_depth) < depth) by_depth.resize(depth);
+  for (int i = 0; i < depth; ++i) ++by_depth[i];
+}
+
+}  // namespace
 
 Transcript::Transcript(std::vector<Token> prompt, std::optional<Detokenizer> detokenizer,
                        std::vector<std::string> stops)
@@ -20,20 +28,22 @@ Update Transcript::add(const Progress& progress, double now) {
     stats.prefill_seconds = now - admitted_.value_or(now);
   }
   stats.decode_seconds = now - first_token_;
-  stats.drafted += progress.drafted;
+  stats.drafted += progress.drafts.verified;
+  stats.proposed += progress.drafts.proposed;
+  count_round(stats.drafted_by_depth, progress.drafts.verified_depth);
+  count_round(stats.proposed_by_depth, progress.drafts.proposed_depth);
 
   Update update{.id = progress.id};
   std::optional<FinishReason> reason;
+  int accepted = 0;
   for (std::size_t i = 0; i < progress.picks.size() && !reason; ++i) {
-    if (i > 0) {
-      ++stats.accepted;
-      if (stats.accepted_by_depth.size() < i) stats.accepted_by_depth.push_back(0);
-      ++stats.accepted_by_depth[i - 1];
-    }
+    accepted = static_cast<int>(i);
     update.drafted_bytes = update.text.size();
     reason = take(progress.picks[i], i + 1 == progress.picks.size() ? progress.finish : Finish::kNone,
                   update.text);
   }
+  stats.accepted += accepted;
+  count_round(stats.accepted_by_depth, accepted);
   completion_.text += update.text;
   if (reason) {
     completion_.finish_reason = *reason;

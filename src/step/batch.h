@@ -90,10 +90,21 @@ struct Pick {
   float logprob;
 };
 
+// Whether the neural drafter guessed the token after the root, with or without a row for it.
+enum class FirstDraft : std::int8_t { kNone, kWrong, kRight };
+
+struct DraftCounts {
+  std::int8_t verified;
+  std::int8_t proposed;  // with those that got no row
+  std::int8_t verified_depth;
+  std::int8_t proposed_depth;
+  FirstDraft first;
+};
+
 // What one turn gave. All tokens but the last were drafted.
 struct Outcome {
   int count;
-  int drafted;
+  DraftCounts drafts;
   Finish finish;
   std::int8_t path[kMaxNodes];  // the node at which each token was picked
   Pick picks[kMaxNodes];

@@ -16,7 +16,8 @@ struct Commit {
     const Run run = runs[i];
     Outcome& outcome = outcomes[i];
     outcome.count = 0;
-    outcome.drafted = greater(run.logit_count - 1, 0);
+    outcome.drafts =
+        run.logit_count > 0 ? count_drafts(trees[i], picks[run.first_logit].token) : DraftCounts{};
     outcome.finish = Finish::kNone;
     if (run.rows == 0) return;
 
@@ -35,6 +36,20 @@ struct Commit {
     sequences.slots[run.slot] = sequence;
     outcome.count = count;
     outcome.finish = sequence.finish;
+  }
+
+  HOST_DEVICE static DraftCounts count_drafts(const DraftTree& tree, Token picked) {
+    const int size = tree.size;
+    const int all = size + tree.trimmed;
+    DraftCounts counts{static_cast<std::int8_t>(size - 1), static_cast<std::int8_t>(all - 1)};
+    for (int node = 1; node < all; ++node) {
+      counts.proposed_depth = greater(counts.proposed_depth, tree.depth[node]);
+      if (node < size) counts.verified_depth = counts.proposed_depth;
+      if (tree.depth[node] == 1 && tree.clues[node].neural > 0)
+        counts.first =
+            greater(counts.first, tree.token[node] == picked ? FirstDraft::kRight : FirstDraft::kWrong);
+    }
+    return counts;
   }
 
   HOST_DEVICE Finish finish_after(const Sequence& sequence, Token token) const {

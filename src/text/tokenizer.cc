@@ -45,11 +45,11 @@ std::optional<Token> Tokenizer::find(std::string_view token) const {
   return pipeline_->words.vocabulary().find(token);
 }
 
-std::optional<Token> Tokenizer::first_difference(const Tokenizer& other) const {
+std::optional<Tokenizer::Difference> Tokenizer::first_difference(const Tokenizer& other) const {
   for (Token id = 0; id < size(); ++id) {
     const auto own = pipeline_->words.vocabulary().spelling(id);
     const auto theirs = other.pipeline_->words.vocabulary().spelling(id);
-    if (own && theirs && own != theirs) return id;
+    if (own && theirs && own != theirs) return Difference{id, std::string(*own), std::string(*theirs)};
   }
   return std::nullopt;
 }

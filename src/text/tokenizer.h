@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -29,8 +30,13 @@ class Tokenizer {
   // The highest id + 1.
   int size() const;
 
+  struct Difference {
+    Token id;
+    std::string own;
+    std::string other;
+  };
   // The first id that both vocabularies have and spell differently.
-  std::optional<Token> first_difference(const Tokenizer& other) const;
+  std::optional<Difference> first_difference(const Tokenizer& other) const;
 
  private:
   friend class Detokenizer;

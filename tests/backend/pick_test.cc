@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 
@@ -124,6 +125,31 @@ TEST_P(Picking, FollowsTheFilteredDistribution) {
     EXPECT_LT(chi_square, limit) << kept;
     EXPECT_EQ(std::reduce(counts.begin() + kept, counts.end()), 0) << kept;
   }
+}
+
+// With p = (0.5, 0.3, 0.2) and q = (0.3, 0.3, 0.4). Independent draws would agree in 0.32 of the cases.
+TEST_P(Picking, AgreesWithADrafterThatSharesItsNoise) {
+  constexpr int kDraws = 2000;
+  std::vector<Part> parts(kDraws, decoding({0, 0}));
+  for (int i = 0; i < kDraws; ++i)
+    parts[i].sampling = {.seed = static_cast<std::uint64_t>(i), .temperature = 1};
+  const auto picks = verify(backend(), parts, {std::log(0.5F), std::log(0.3F), std::log(0.2F)});
+  Stage stage(backend(), kDraws, 16);
+  const Batch batch = stage.lay_out(parts);
+  const Rows logits(kDraws, {std::log(0.3F), std::log(0.3F), std::log(0.4F)});
+  const DeviceSpan<Guess> best_two = stage.arena.span<Guess>(2 * kDraws);
+  backend().guess({stage.sequences,
+                   batch,
+                   upload_rows(backend(), stage.arena, DType::kF32, logits),
+                   stage.arena.copy_of(std::vector<Token>{0, 1, 2}),
+                   {best_two.data, 2},
+                   1});
+  const std::vector<Guess> guesses = download(backend(), best_two);
+  std::array<double, 2> right{};
+  for (int i = 0; i < 2 * kDraws; ++i)
+    right[i % 2] += guesses[i].token == picks[i / 2][0].token ? 1.0 / kDraws : 0;
+  EXPECT_NEAR(right[0], 0.75, 0.03);
+  EXPECT_NEAR(right[0] + right[1], 0.96, 0.015);
 }
 
 TEST_P(Picking, BreaksTiesByIdEvenAmongThousands) {

@@ -117,8 +117,63 @@ TEST_P(Rules, CommitStopsAtAnAcceptedEosOnly) {
     EXPECT_EQ(outcome.finish, ignore_eos ? Finish::kNone : Finish::kStop);
     EXPECT_EQ(outcome.count, sequence.length - 2);
     EXPECT_EQ(outcome.picks[1].logprob, -3);
-    EXPECT_EQ(outcome.drafted, 4);
+    EXPECT_EQ(outcome.drafts.verified, 4);
   }
+}
+
+// For each row.
+struct CatchUp {
+  std::vector<int> tokens;
+  std::vector<int> positions;
+  std::vector<int> sources;
+  std::vector<int> slots;
+};
+
+CatchUp catch_up(Stage& stage, const Batch& verified, DeviceSpan<Outcome> outcomes, int rows) {
+  Arena& arena = stage.arena;
+  Backend& backend = stage.backend;
+  const int runs = verified.runs.size;
+  const Batch batch{
+      arena.span<Run>(runs), arena.span<Row>(rows), arena.table<int>(rows, kNearKeys), {}, verified.blocks};
+  const auto totals = arena.span<BatchTotals>(1);
+  const TraceCatchUp trace{verified.runs, outcomes, batch, arena.span<int>(rows), arena.span<int>(rows)};
+  ++stage.sequences.tokens.data;
+  backend.run(SizeCatchUp{verified.runs, outcomes, batch.runs}, runs);
+  backend.run(PlaceRuns{batch.runs, totals}, runs);
+  backend.run(LayOutRow{stage.sequences, stage.trees, totals, batch}, rows);
+  backend.run(trace, rows);
+  CatchUp next{.sources = download(backend, trace.sources), .slots = download(backend, trace.slots)};
+  for (const Row& row : download(backend, batch.rows)) {
+    next.tokens.push_back(row.token);
+    next.positions.push_back(row.position);
+  }
+  return next;
+}
+
+TEST_P(Rules, TheWalkTakesALaterBranchAndTheDrafterCatchesUpAlongIt) {
+  Part part = decoding({9, 100});
+  for (const auto& [parent, token] :
+       {std::pair{0, 11}, {0, 12}, {0, 13}, {1, 21}, {1, 22}, {3, 23}, {4, 31}, {6, 32}})
+    part.tree.add_child(parent, token, 1, {0, 9});
+  part.tree.add_child(8, 41, 1);
+  part.tree.size -= part.tree.trimmed = 1;
+  Stage stage(backend(), 1, 64);
+  Arena& arena = stage.arena;
+  const Batch verified = stage.lay_out({part});
+  const auto picks = arena.copy_of(std::vector<Pick>{{13}, {21}, {5}, {23}, {31}, {6}, {77}, {7}, {8}});
+  const auto outcomes = arena.span<Outcome>(1);
+  backend().run(Commit{stage.sequences, verified.runs, stage.trees, picks, outcomes}, 1);
+  EXPECT_EQ(download(backend(), stage.sequences.tokens[0].first(5)), (std::vector{9, 100, 13, 23, 77}));
+  const DraftCounts counts = download(backend(), outcomes)[0].drafts;
+  EXPECT_EQ(
+      (std::vector<int>{counts.verified, counts.verified_depth, counts.proposed, counts.proposed_depth}),
+      (std::vector{8, 3, 9, 4}));
+  EXPECT_EQ(counts.first, FirstDraft::kRight);
+
+  const CatchUp next = catch_up(stage, verified, outcomes, 3);
+  EXPECT_EQ(next.tokens, (std::vector{13, 23, 77}));
+  EXPECT_EQ(next.positions, (std::vector{1, 2, 3}));
+  EXPECT_EQ(next.sources, (std::vector{0, 3, 6}));
 }
 
 // A partly accepted chain, a prompt chunk, a wholly accepted chain and a rejected one.
@@ -136,25 +191,11 @@ TEST_P(Rules, ADrafterCatchesUpOnTheCommittedRowsWithShiftedTokens) {
   const auto outcomes = arena.span<Outcome>(4);
   backend().run(Commit{stage.sequences, verified.runs, stage.trees, picks, outcomes}, 4);
 
-  const Batch batch{
-      arena.span<forerun::Run>(4), arena.span<Row>(11), arena.table<int>(11, kNearKeys), {}, verified.blocks};
-  const auto totals = arena.span<BatchTotals>(1);
-  const TraceCatchUp trace{verified.runs, outcomes, batch, arena.span<int>(11), arena.span<int>(11)};
-  ++stage.sequences.tokens.data;
-  backend().run(SizeCatchUp{verified.runs, outcomes, batch.runs}, 4);
-  backend().run(PlaceRuns{batch.runs, totals}, 4);
-  backend().run(LayOutRow{stage.sequences, stage.trees, totals, batch}, 11);
-  backend().run(trace, 11);
-  std::vector<int> tokens;
-  std::vector<int> positions;
-  for (const Row& row : download(backend(), batch.rows)) {
-    tokens.push_back(row.token);
-    positions.push_back(row.position);
-  }
-  EXPECT_EQ(tokens, (std::vector{11, 19, 21, 22, 23, 24, 25, 31, 32, 39, 49}));
-  EXPECT_EQ(positions, (std::vector{7, 8, 0, 1, 2, 3, 4, 15, 16, 17, 30}));
-  EXPECT_EQ(download(backend(), trace.sources), (std::vector{0, 1, 4, 5, 6, 7, 8, 9, 10, 11, 12}));
-  EXPECT_EQ(download(backend(), trace.slots), (std::vector{-1, 0, -1, -1, -1, -1, 1, -1, -1, 2, 3}));
+  const CatchUp next = catch_up(stage, verified, outcomes, 11);
+  EXPECT_EQ(next.tokens, (std::vector{11, 19, 21, 22, 23, 24, 25, 31, 32, 39, 49}));
+  EXPECT_EQ(next.positions, (std::vector{7, 8, 0, 1, 2, 3, 4, 15, 16, 17, 30}));
+  EXPECT_EQ(next.sources, (std::vector{0, 1, 4, 5, 6, 7, 8, 9, 10, 11, 12}));
+  EXPECT_EQ(next.slots, (std::vector{-1, 0, -1, -1, -1, -1, 1, -1, -1, 2, 3}));
 }
 
 FORERUN_TEST_ON(Rules, (std::vector<std::string>{"reference", "cuda"}));

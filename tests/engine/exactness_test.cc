@@ -162,8 +162,8 @@ TEST_P(Exactness, ASmallerModelCatchesUpAfterRoundsWithoutIt) {
   for (int step = 0; generator.scheduler().unfinished() > 0; ++step) {
     generator.limit_nodes(step % 17 < 12 ? 1 : 4);
     for (const Progress& progress : generator.step().progress) {
-      EXPECT_EQ(std::ssize(progress.picks), progress.drafted + 1);
-      whole += progress.drafted == 3 ? 1 : 0;
+      EXPECT_EQ(std::ssize(progress.picks), progress.drafts.verified + 1);
+      whole += progress.drafts.verified == 3 ? 1 : 0;
     }
   }
   EXPECT_GT(whole, 12);

@@ -35,6 +35,8 @@ class Eagle(Weights):
     own_head: bool = True
     reduced: bool = True
     parallel: bool = False
+    biases: bool = False  # in attention
+    stretch: float = 1.0  # linear RoPE scaling
 
     def draw(self, target, favourites):
         """Random weights, exact in bf16. A reduced vocabulary holds only the favourite tokens."""
@@ -66,6 +68,9 @@ class Eagle(Weights):
         for name, shape in shapes.items():
             values = torch.randn(shape) / shape[1] ** 0.5 if len(shape) == 2 else 1 + 0.3 * torch.randn(shape)
             self.w[name + ".weight"] = values * (2 if name == "lm_head" else 1)
+        self.w |= {
+            f"{n}.bias": torch.randn(s[0]) / 2 for n, s in shapes.items() if self.biases and "attn" in n
+        }
         self.w |= {"fc.bias": torch.randn(h)} if self.version == 1 else {}
         self.w |= {"mask_hidden": torch.randn(1, 1, len(self.taps) * wide)} if self.parallel else {}
         self.w = {name: values.bfloat16().float() for name, values in self.w.items()}
@@ -85,6 +90,10 @@ class Eagle(Weights):
             "rope_theta": THETA,
             "max_position_embeddings": 16,  # a training length, and no limit
         }
+        if self.biases:
+            layer |= {"attention_bias": True}
+        if self.stretch != 1:
+            layer |= {"rope_scaling": {"rope_type": "linear", "factor": self.stretch}}
         if self.window:
             layer |= {"sliding_window": self.window, "layer_types": ["sliding_attention"] * self.layers}
         key, outputs = "eagle_aux_hidden_state_layer_ids", [tap - 1 for tap in self.taps]
@@ -95,10 +104,13 @@ class Eagle(Weights):
                 key: self.taps,
             },
             "original": layer | {"architectures": ["LlamaForCausalLM"], "tie_word_embeddings": True},
+            "angelslim": layer | {"architectures": ["Eagle3LlamaForCausalLM"], "target_model_type": "qwen3"},
             "specforge": layer | {"eagle_config": {key: outputs, "use_aux_hidden_state": bool(self.taps)}},
             "deepspec": layer | {"architectures": ["Qwen3Eagle3Model"], "target_layer_ids": outputs},
         }[dialect]
-        first = "midlayer." if self.version == 3 and dialect in ("original", "specforge") else "layers.0."
+        first = (
+            "midlayer." if self.version == 3 and dialect not in ("speculators", "deepspec") else "layers.0."
+        )
         tensors = {name.replace("layers.0.", first): values.bfloat16() for name, values in self.w.items()}
         if self.reduced:
             tensors["d2t"] = self.tokens - torch.arange(len(self.tokens))
@@ -112,7 +124,7 @@ class Eagle(Weights):
 
     def block(self, prefix, residual, x):
         rows = torch.arange(len(x))
-        angles = rows[:, None] * THETA ** -(torch.arange(0, HEAD, 2) / HEAD)
+        angles = rows[:, None] / self.stretch * THETA ** -(torch.arange(0, HEAD, 2) / HEAD)
         q, k, v = (
             self.linear(x, f"{prefix}self_attn.{n}_proj").view(len(x), -1, HEAD).transpose(0, 1)
             for n in "qkv"

@@ -134,7 +134,7 @@ def test_the_compact_form_drafts_as_its_rounded_weights(build, target, make, dev
         assert assert_scores(block, trees[::4], backend)[block.size] > 10
 
 
-@pytest.mark.parametrize("name", ["speculators-dflash", "speculators-vanilla"])
+@pytest.mark.parametrize("name", ["speculators-dflash", "speculators-dflash2", "speculators-vanilla"])
 def test_output_is_that_of_plain_decoding(forerun, target, make, device, name):  # noqa: F811
     folder, drafter = target[0], make(DRAFTERS[name])[1]
     limit = ["--device", device, "--max-model-len", 96]
@@ -171,6 +171,8 @@ def test_a_drafter_that_cannot_run_is_refused(forerun, target, make, tmp_path): 
     assert "markov_head_type" in refusal(good, markov_head_type="lstm")
     assert "markov_head.gate_proj" in refusal(good, markov_head_type="gated")
     assert "fc.weight" in refusal(good, aux_hidden_state_layer_ids=[1, 2])
+    too_deep = json.dumps(two_chains(9))
+    assert "is 9 deep" in forerun.refusal("run", target[0], "a", "--draft", good, "--tree", too_deep)
 
 
 @pytest.mark.parametrize(

@@ -28,10 +28,11 @@ CHOICES = [[0, 0], [0], [1], [2], [0, 1], [2, 0], [0, 0, 0], [2, 0, 0]]
 EAGLE_1 = {"version": 1, "taps": (), "own_head": False, "reduced": False, "own_embedding": True}
 DRAFTERS = {
     "original": ("original", Eagle(taps=(2, 3, 4))),
+    "angelslim": ("angelslim", Eagle(taps=(2, 3, 4), biases=True, stretch=3.0)),
     "original-v1": ("original", Eagle(**EAGLE_1, layers=2)),
     "specforge-narrow": ("specforge", Eagle(hidden=36, own_embedding=True, taps=(1, 3, 6))),
     "specforge-last-state": ("specforge", Eagle(taps=())),
-    "deepspec": ("deepspec", Eagle(taps=(1, 2, 3, 5, 6), head_norms=True, reduced=False)),
+    "deepspec": ("deepspec", Eagle(taps=(0, 2, 3, 5, 6), head_norms=True, reduced=False)),
     "speculators-3.1": ("speculators", Eagle(flags={"fc_norm": True, "norm_output": True}, own_head=False)),
     "p-eagle": ("speculators", Eagle(parallel=True, layers=2, own_embedding=True, flags={"fc_norm": True})),
     "speculators-window": (
@@ -141,6 +142,17 @@ def test_output_is_that_of_plain_decoding(forerun, target, tmp_path, device):
         assert accepted(answers) > 10
 
 
+@pytest.mark.parametrize("name", ["original-v1", "p-eagle"])
+def test_other_methods_leave_the_output_too(forerun, target, tmp_path, device, name):
+    folder, model, favourites = target
+    dialect, eagle = DRAFTERS[name]
+    drafter = eagle.draw(model, favourites).save(tmp_path / "drafter", dialect)
+    limit = ["--device", device, "--max-model-len", 96]
+    answers = forerun.answers(folder, MIXED_REQUESTS, *limit, "--draft", drafter, "--draft-tokens", 15)
+    assert outputs(answers) == outputs(forerun.answers(folder, MIXED_REQUESTS, *limit, "--draft", "none"))
+    assert accepted(answers) > 10
+
+
 def test_thousands_of_requests_draft_together(forerun, target, tmp_path, device):
     folder, model, favourites = target
     drafter = Eagle().draw(model, favourites).save(tmp_path / "drafter", "speculators")
@@ -153,12 +165,21 @@ def test_thousands_of_requests_draft_together(forerun, target, tmp_path, device)
 
 def test_a_drafter_that_is_never_right_is_reported(forerun, target, tmp_path):
     folder, model, favourites = target
-    request = json.dumps(REQUESTS[0] | {"max_tokens": 250}).encode()
+    request = json.dumps(REQUESTS[0] | {"max_tokens": 250}).encode() + b"\n"
     for tokens, reported in ((favourites, False), (range(200, 204), True)):
         drafter = Eagle().draw(model, tokens).save(tmp_path / str(reported), "speculators")
-        flags = ["--draft", drafter, "--draft-tokens", 8, "--no-lookup"]
-        result = forerun("run", folder, "--input", "-", *flags, stdin=request + b"\n" + request)
-        assert ("`forerun inspect` checks the drafter" in result.stderr) == reported
+        for flags in (["--draft-tokens", 8, "--no-lookup"], ["--draft-tokens", 8], []):
+            result = forerun("run", folder, "--input", "-", "--draft", drafter, *flags, stdin=request * 16)
+            assert ("`forerun inspect` checks the drafter" in result.stderr) == reported, flags
+
+
+def test_defaults_and_an_unused_drafter_get_notes(forerun, target, tmp_path):
+    folder, model, favourites = target
+    drafter = Eagle(flags={"fc_norm": True}).draw(model, favourites).save(tmp_path / "drafter", "speculators")
+    command = ["run", folder, "--input", "-", "--draft", drafter]
+    defaults = "defaults: norm_before_fc false, norm_before_residual false, norm_output false\n"
+    assert defaults in forerun(*command).stderr
+    assert f"--draft {drafter} is not used" in forerun(*command, "--draft-tokens", 0).stderr
 
 
 def test_a_drafter_that_does_not_fit_is_refused(forerun, target, tmp_path):
@@ -181,10 +202,22 @@ def test_a_drafter_that_does_not_fit_is_refused(forerun, target, tmp_path):
     assert "target_hidden_size is 64" in refusal(target_hidden_size=64)
     assert 'speculators_model_type is "medusa"' in refusal(speculators_model_type="medusa")
     assert "mask_token_id is missing" in refusal(speculators_model_type="peagle")
+    assert "lack embed_tokens.weight" in refusal(speculators_model_type="peagle", mask_token_id=1)
+    assert "the weights lack d2t" in refusal(lambda t: t.pop("d2t"), draft_vocab_size=8)
+    layer = json.loads((good / "config.json").read_text())["transformer_layer_config"]
+    assert "lack layers.0.self_attn.q_norm" in refusal(
+        transformer_layer_config=layer | {"model_type": "qwen3"}
+    )
+    assert "has 32000 tokens and the model 263" in refusal(
+        transformer_layer_config=layer | {"vocab_size": 32000}
+    )
     assert "update Forerun" in refusal(forerun={"format": 2})
     assert "not those of an EAGLE, DFlash or DSpark" in refusal(
         lambda t: t.clear(), speculators_model_type=None
     )
+    good = Eagle(**EAGLE_1).draw(model, favourites).save(tmp_path / "version-1", "original")
+    assert "lack fc.bias" in refusal(lambda t: t.pop("fc.bias"), bias=True)
+    assert "have fc.bias" in refusal(bias=False)
 
 
 def test_a_drafter_with_another_tokenizer_is_refused(forerun, target, tmp_path):
@@ -196,7 +229,9 @@ def test_a_drafter_with_another_tokenizer_is_refused(forerun, target, tmp_path):
     assert forerun.lines(folder, b"", "--draft", drafter) == []
     path = drafter / "tokenizer.json"
     path.write_text(path.read_text().replace('"B"', '"other"'))
-    assert "first at token 33" in forerun.refusal("run", folder, "a", "--draft", drafter)
+    assert 'first at token 33, which is "other" and not "B"' in forerun.refusal(
+        "run", folder, "a", "--draft", drafter
+    )
 
 
 QUESTIONS = [
@@ -234,6 +269,16 @@ def test_inspect_finds_a_miswired_drafter(forerun, build, real_model, tmp_path):
     assert report.endswith(
         f"looks mis-wired. It does better with norm_before_residual {str(not flag).lower()}.\n"
     )
+
+
+@pytest.mark.full_size
+def test_inspect_finds_shifted_taps_and_tries_another_rope_base(forerun, build, real_model, tmp_path):
+    shipped, key = build / "drafters/SmolLM2-360M-Instruct", "eagle_aux_hidden_state_layer_ids"
+    taps = json.loads((shipped / "config.json").read_text())[key]
+    drafter = copy_model(shipped, tmp_path, **{key: [tap + 1 for tap in taps]})
+    report = forerun("inspect", real_model("360M"), "--draft", drafter).stdout
+    assert "with RoPE base 10000 (set rope_theta): " in report
+    assert report.endswith("layers (add -1 to its layer ids).\n")
 
 
 @pytest.mark.full_size

@@ -80,7 +80,8 @@ def test_a_smaller_model_drafts_as_transformers_runs_it(build, target, tmp_path,
     table = functional.pad(small.model.embed_tokens.weight, (0, 0, 0, -padding))
 
     def logits_after(context, path):
-        return functional.pad(small(inputs_embeds=table[None, context + path]).logits[0, -1], (0, -padding))
+        logits = small(inputs_embeds=table[None, context + path]).logits[0, -1]
+        return functional.pad(logits, (0, -padding), value=-math.inf)
 
     for backend in (device, "reference"):
         trees = grown_trees(build, folder, tmp_path / "small", backend, CHOICES, "bf16")
@@ -107,6 +108,7 @@ def test_a_request_caps_its_drafts_or_refuses_them(forerun, target):  # noqa: F8
     assert len(free["stats"]["accepted_by_depth"]) > 1 and off["stats"]["drafted"] == 0
     assert sum(free["stats"]["accepted_by_depth"]) == free["stats"]["accepted"]
     assert 0 < one["stats"]["drafted"] < one["stats"]["rounds"]
+    assert one["stats"]["drafted_by_depth"] == one["stats"]["proposed_by_depth"] == [one["stats"]["proposed"]]
     assert "from 0 to 63" in many["error"] and "speculative" in text["error"]
 
 

@@ -273,6 +273,25 @@ def test_speculators_loads_a_trained_dspark(train, tiny, tmp_path, draft_vocabul
     assert weights.keys() - stored.keys() <= borrowed
 
 
+def test_speculators_loads_an_eagle_that_two_processes_trained(forerun, tiny, tmp_path):
+    from speculators import SpeculatorModel
+
+    tiny, out = copy_model(tiny, tmp_path, max_position_embeddings=64), tmp_path / "drafter"
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    command += ["-m", "forerun.train", tiny, "--out", out, "--minutes", "0.02", "--engine", forerun.path]
+    command += ["--draft-vocab", str(DRAFT_VOCABULARY)]
+    settings = {"PYTHONPATH": str(PACKAGE), "XDG_CACHE_HOME": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run(command, env=os.environ | settings | {"GLOO_SOCKET_IFNAME": "lo"}, check=True, timeout=300)
+    assert results(out)["hardware"] == "2 x CPU" and results(out)["steps"] > 0
+    assert sorted(path.name for path in out.glob("work/answers-*")) == ["answers-0.jsonl", "answers-1.jsonl"]
+
+    loaded = SpeculatorModel.from_pretrained(out)
+    assert type(loaded).__name__ == "Eagle3DraftModel"
+    for name, tensor in load_file(out / "model.safetensors").items():
+        assert torch.equal(loaded.state_dict()[name].to(tensor.dtype), tensor), name
+
+
 class Twins:
     """One random DSpark as plain_block and as the trainer have it, and a batch of unequal conversations."""
 
