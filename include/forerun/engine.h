@@ -35,6 +35,8 @@ struct EngineOptions {
 
   // A neural drafter attends to at most so many recent tokens, which makes it cheaper in a long context.
   std::optional<int> draft_window;
+
+  bool prefix_cache = true;  // requests that start alike share their KV, also after the first has ended
 };
 
 struct EngineInfo {

@@ -62,6 +62,7 @@ struct Stats {
   int proposed = 0;
   std::vector<int> drafted_by_depth;  // entry d: the rounds that had such a draft deeper than d
   std::vector<int> proposed_by_depth;
+  int cached_tokens = 0;  // of the prompt, that the prefix cache had
 };
 
 struct Completion {

@@ -53,6 +53,7 @@ Limits limits_for(const Model& model, const DraftModel* neural, const BenchOptio
                   std::optional<int> draft_tokens) {
   EngineOptions engine = options.engine;
   engine.draft = draft;
+  engine.prefix_cache = false;  // prompts may be repeated
   engine.draft_tokens = draft_tokens;
   engine.max_batch = engine.max_batch.value_or(1);
   engine.max_model_len = std::ranges::max(prompts, {}, [](const BenchPrompt& prompt) {

@@ -58,6 +58,7 @@ void add_run(CLI::App& app, RunOptions& options) {
   add_engine_flags(run, options.engine);
   add_sampling_flags(run, options.sampling);
   add_lookup_flag(run, options.engine);
+  run.add_flag("!--no-prefix-cache", options.engine.prefix_cache, "Compute every prompt from its start");
   run.add_option("--kv-cache-tokens", options.engine.kv_cache_tokens,
                  "The KV cache's size (default: what is needed and fits)");
   CLI::Option* prompt =

@@ -28,6 +28,7 @@ Json to_json(const Completion& completion) {
             {"proposed", stats.proposed},
             {"drafted_by_depth", stats.drafted_by_depth},
             {"proposed_by_depth", stats.proposed_by_depth},
+            {"cached_tokens", stats.cached_tokens},
             {"prefill_seconds", stats.prefill_seconds},
             {"decode_seconds", stats.decode_seconds}}}};
 }

@@ -97,7 +97,7 @@ std::vector<Update> Engine::step() {
   const double start = parts_->clock.seconds();
   const StepReport report = parts_->generator.step();
   const double end = parts_->clock.seconds();
-  for (const JobId id : report.admitted) parts_->transcripts.at(id).note_admission(start);
+  for (const auto& [id, cached] : report.admitted) parts_->transcripts.at(id).note_admission(start, cached);
   std::vector<Update> updates;
   for (const Progress& progress : report.progress) {
     if (parts_->watch) parts_->watch->add(progress);

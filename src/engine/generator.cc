@@ -17,7 +17,8 @@ StepReport Generator::step() {
   while (in_flight_.size() <= lookahead_) {
     StepPlan plan = scheduler_.plan();
     if (plan.turns.empty()) break;
-    for (const Admission& admission : plan.admissions) report.admitted.push_back(admission.id);
+    for (const Admission& admission : plan.admissions)
+      report.admitted.push_back({admission.id, admission.cached});
     rounds_.enqueue(plan);
     in_flight_.push_back(std::move(plan));
   }

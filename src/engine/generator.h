@@ -17,8 +17,13 @@ struct Progress {
   Finish finish;
 };
 
+struct Arrival {
+  JobId id;
+  int cached;  // as in Admission
+};
+
 struct StepReport {
-  std::vector<JobId> admitted;  // their first round began in this step; again after a preemption
+  std::vector<Arrival> admitted;  // their first round began in this step; again after a preemption
   std::vector<Progress> progress;
 };
 

@@ -141,8 +141,9 @@ RoundResult Rounds::collect() {
 
 void Rounds::apply(const StepPlan& plan, int turns) {
   const Sequences& sequences = memory_.sequences;
-  for (const auto& [id, slot, job] : plan.admissions) {
+  for (const auto& [id, slot, job, cached] : plan.admissions) {
     const Sequence sequence{.length = static_cast<int>(job->tokens.size()),
+                            .cached = cached,
                             .prompt_length = job->prompt_length,
                             .max_length = job->max_length,
                             .sampling = job->sampling};
@@ -151,9 +152,12 @@ void Rounds::apply(const StepPlan& plan, int turns) {
     upload(backend_, sequences.biases[slot], job->biases);
     if (drafter_ != nullptr) drafter_->admit(slot, job->tokens, job->sampling, job->tree);
   }
-  upload(backend_, memory_.grants, plan.grants);
-  if (!plan.grants.empty())
-    backend_.run(GrantBlock{memory_.grants, sequences.blocks}, static_cast<int>(plan.grants.size()));
+  // A shared block is granted to several slots, so there may be more grants than blocks.
+  for (int first = 0; first < std::ssize(plan.grants); first += memory_.grants.size) {
+    const int count = std::min(static_cast<int>(plan.grants.size()) - first, memory_.grants.size);
+    backend_.upload(memory_.grants.data, &plan.grants[first], sizeof(BlockGrant) * count);
+    backend_.run(GrantBlock{memory_.grants, sequences.blocks}, count);
+  }
   std::vector<Turn> padded = plan.turns;
   padded.resize(turns);
   upload(backend_, memory_.turns, padded);

@@ -13,6 +13,7 @@ namespace forerun {
 namespace {
 
 constexpr double kMemoryShare = 0.9;  // the rest is for graphs, text and other programs
+constexpr double kHostIdleBytes = 2e9;
 
 // Bounds the memory for logits, and leaves every request of a batch a draft.
 int most_tree_rows(int batch) { return std::max(1024, 2 * batch); }
@@ -120,6 +121,11 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
                        capacity, model_length));
     limits.max_length = capacity;
   }
+  // A CPU's cache takes memory only as it is used, which other programs may want.
+  const double idle = traits.queued
+                          ? limits.blocks
+                          : std::max(kHostIdleBytes / block_bytes, 1.0 * limits.blocks_per_sequence());
+  if (options.prefix_cache) limits.idle_blocks = static_cast<int>(std::min<double>(idle, limits.blocks));
   return limits;
 }
 

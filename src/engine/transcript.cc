@@ -19,7 +19,11 @@ Transcript::Transcript(std::vector<Token> prompt, std::optional<Detokenizer> det
       stops_(std::move(stops)),
       completion_{.prompt_token_ids = std::move(prompt)} {}
 
-void Transcript::note_admission(double now) { admitted_ = admitted_.value_or(now); }
+void Transcript::note_admission(double now, int cached) {
+  if (admitted_) return;
+  admitted_ = now;
+  completion_.stats.cached_tokens = cached;
+}
 
 Update Transcript::add(const Progress& progress, double now) {
   Stats& stats = completion_.stats;

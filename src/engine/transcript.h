@@ -19,7 +19,7 @@ class Transcript {
   Transcript(std::vector<Token> prompt, std::optional<Detokenizer> detokenizer,
              std::vector<std::string> stops);
 
-  void note_admission(double now);
+  void note_admission(double now, int cached);
   Update add(const Progress& progress, double now);
 
  private:

@@ -44,6 +44,7 @@ struct Limits {
   int prompt_chunk = 0;
   int blocks = 0;
   DraftBudget drafts;
+  int idle_blocks = 0;  // the most that are kept for later requests; 0 turns the prefix cache off
 
   int max_tree_rows() const {
     return greater(max_batch, lesser(max_batch * drafts.max_nodes, drafts.max_rows));
@@ -73,6 +74,7 @@ struct Admission {
   JobId id;
   int slot;
   const Job* job;  // valid until the scheduler's next call
+  int cached;      // its first tokens, whose KV the prefix cache had
 };
 
 // What a round has to do, before its trees are sized.

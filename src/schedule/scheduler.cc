@@ -6,7 +6,10 @@
 namespace forerun {
 
 Scheduler::Scheduler(const Limits& limits, Controller* controller)
-    : limits_(limits), controller_(controller), slots_(limits.max_batch), blocks_(limits.blocks) {
+    : limits_(limits),
+      controller_(controller),
+      slots_(limits.max_batch),
+      blocks_(limits.blocks, limits.idle_blocks) {
   FORERUN_CHECK(limits.blocks >= ceil_div(limits.max_length, kBlockTokens));  // so the oldest job always ends
   running_.reserve(limits.max_batch);                                         // admissions point into it
 }
@@ -40,6 +43,9 @@ std::optional<JobId> Scheduler::consume(const StepPlan& plan, int index, const O
   if (entry == running_.end() || entry->ticket != plan.tickets[index]) return std::nullopt;
   const JobId id = entry->id;
   for (int i = 0; i < outcome.count; ++i) entry->job.tokens.push_back(outcome.picks[i].token);
+  const int prompt_rows = plan.turns[index].prompt_rows;
+  entry->cached += prompt_rows > 0 ? prompt_rows : outcome.count;
+  blocks_.publish(entry->chain, entry->job.tokens, entry->cached);
   if (outcome.count > 0) {
     if (const Turn turn = plan.turns[index]; turn.prompt_rows == 0)
       entry->lag += std::max(outcome.count - (turn.neural ? limits_.drafts.drafter.reads : 0), 0);
@@ -55,21 +61,21 @@ std::optional<JobId> Scheduler::consume(const StepPlan& plan, int index, const O
 
 bool Scheduler::reserve(Entry& entry, int cells, StepPlan& plan) {
   const int wanted = ceil_div(cells, kBlockTokens);
-  if (wanted - std::ssize(entry.blocks) > blocks_.free()) return false;
-  for (auto index = static_cast<int>(entry.blocks.size()); index < wanted; ++index) {
-    entry.blocks.push_back(blocks_.take());
-    plan.grants.push_back({entry.slot, index, entry.blocks.back()});
+  if (wanted - entry.chain.size() > blocks_.free()) return false;
+  for (int index = entry.chain.size(); index < wanted; ++index) {
+    blocks_.extend(entry.chain);
+    plan.grants.push_back({entry.slot, index, entry.chain.blocks.back()});
   }
   return true;
 }
 
 void Scheduler::release(Entry& entry) {
-  for (auto block = entry.blocks.rbegin(); block != entry.blocks.rend(); ++block) blocks_.give_back(*block);
+  blocks_.release(entry.chain);
   slots_.give_back(entry.slot);
 }
 
 // Every decoding job gets its one row before any gets drafts. If blocks run out, the youngest jobs go back to
-// the queue, to be computed again from their tokens.
+// the queue, to be computed again from their tokens, as far as the prefix cache loses them.
 bool Scheduler::make_room_for_roots(StepPlan& plan) {
   const int preempted_before = preemptions_;
   for (std::size_t i = 0; i < running_.size(); ++i) {
@@ -175,7 +181,7 @@ void Scheduler::add_tree(Entry& entry, int wanted, bool neural, StepPlan& plan) 
   const int root = entry.last_root_index();
   const int scratch = neural ? limits_.drafts.drafter.scratch_cells : 0;
   reserve(entry, root + std::max(wanted, scratch), plan);
-  const int cells = static_cast<int>(entry.blocks.size()) * kBlockTokens - root;
+  const int cells = entry.chain.size() * kBlockTokens - root;
   const Turn turn{.slot = entry.slot,
                   .max_nodes = std::min(wanted, cells),
                   .neural = neural && cells >= std::max(scratch, 2),
@@ -211,17 +217,26 @@ void Scheduler::plan_prompts(StepPlan& plan, bool may_admit) {
 
 bool Scheduler::admit_next(StepPlan& plan) {
   if (waiting_.empty() || slots_.free() == 0) return false;
+  BlockChain chain = blocks_.share(waiting_.front().job.tokens);
   // A spare block for each running job keeps the newcomer from being preempted at once.
-  if (ceil_div(waiting_.front().length() + 1, kBlockTokens) + std::ssize(running_) > blocks_.free())
+  if (ceil_div(waiting_.front().length() + 1, kBlockTokens) - chain.size() + std::ssize(running_) >
+      blocks_.free()) {
+    blocks_.release(chain);
     return false;
+  }
   Entry& entry = running_.emplace_back(std::move(waiting_.front()));
   waiting_.pop_front();
   entry.ticket = next_ticket_++;
   entry.slot = slots_.take();
-  entry.prompt_left = entry.lag = entry.length();
+  for (int index = 0; index < chain.size(); ++index)
+    plan.grants.push_back({entry.slot, index, chain.blocks[index]});
+  entry.cached = chain.size() * kBlockTokens;
+  entry.chain = std::move(chain);
+  entry.lag = entry.length();
+  entry.prompt_left = entry.length() - entry.cached;
   if (controller_ != nullptr) controller_->admit(entry.slot);
   reserve(entry, entry.length(), plan);
-  plan.admissions.push_back({entry.id, entry.slot, &entry.job});
+  plan.admissions.push_back({entry.id, entry.slot, &entry.job, entry.cached});
   return true;
 }
 

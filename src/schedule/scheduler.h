@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "schedule/block_pool.h"
+#include "schedule/block_cache.h"
 #include "schedule/controller.h"
 
 namespace forerun {
@@ -41,7 +41,8 @@ class Scheduler {
     // While it runs:
     std::int64_t ticket = 0;
     int slot = -1;
-    std::vector<int> blocks;
+    BlockChain chain;
+    int cached = 0;           // by the rounds that have been heard of
     int prompt_left = 0;      // rows that no plan has yet
     int least_in_flight = 0;  // tokens that planned rounds will give
     int most_in_flight = 0;
@@ -72,7 +73,7 @@ class Scheduler {
   Controller* controller_;
   int max_nodes_ = limits_.drafts.max_nodes;
   BlockPool slots_;
-  BlockPool blocks_;
+  BlockCache blocks_;
   std::deque<Entry> waiting_;
   std::vector<Entry> running_;  // by ticket, so oldest first
   JobId next_id_ = 0;

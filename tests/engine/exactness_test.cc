@@ -178,6 +178,42 @@ TEST_P(Exactness, HoldsThroughPreemption) {
   EXPECT_GT(answers.accepted, 50);
 }
 
+// Later jobs repeat a prompt, or go on from the middle of an answer.
+TEST_P(Exactness, HoldsWhileBlocksAreSharedEvictedAndPreempted) {
+  for (const auto& [i, known] : {std::pair{6, 0}, {6, 30}, {1, 41}, {2, 0}, {6, 10}, {0, 48}, {6, 0}}) {
+    Job job = jobs_[i];
+    Answer rest = plain_[i];
+    job.tokens.insert(job.tokens.end(), rest.tokens.begin(), rest.tokens.begin() + known);
+    rest.tokens.erase(rest.tokens.begin(), rest.tokens.begin() + known);
+    rest.logprobs.erase(rest.logprobs.begin(), rest.logprobs.begin() + known);
+    jobs_.push_back(job);
+    plain_.push_back(rest);
+  }
+  for (const int blocks : {ceil_div(kMaxLength, kBlockTokens), 100}) {
+    Limits limits = roomy_limits(4, kMaxLength, 40, 9);
+    limits.idle_blocks = limits.blocks = blocks;
+    const Answers answers = with_random_trees(*model_, limits, 0.7F);
+    EXPECT_EQ(answers.each, plain_) << blocks;
+    EXPECT_GT(answers.cached, 300) << blocks;
+    EXPECT_EQ(answers.preemptions > 0, blocks < 100);
+  }
+}
+
+TEST_P(Exactness, ADrafterGuessesAsWellFromSharedBlocks) {
+  const Job job = job_of(jobs_[6].tokens, {.max_tokens = 30, .seed = 5, .temperature = 1.5F});
+  jobs_ = {job, job, job};
+  for (const auto& neural : neural_drafters(*model_)) {
+    Limits limits = roomy_limits(1, kMaxLength, 64, 16);
+    const Answers cold = with_neural(*neural, limits);
+    limits.idle_blocks = limits.blocks;
+    const Answers warm = with_neural(*neural, limits);
+    EXPECT_EQ(warm.cached, 2 * 9 * kBlockTokens);
+    EXPECT_EQ(warm.each, cold.each) << neural->name();
+    EXPECT_EQ(warm.accepted, cold.accepted) << neural->name();
+    EXPECT_GT(warm.accepted, 0) << neural->name();
+  }
+}
+
 TEST_P(Exactness, AnEndTokenCutsAnAcceptedRun) {
   const Token eos = plain_[1].tokens[20];
   jobs_[3].sampling.ignore_eos = true;

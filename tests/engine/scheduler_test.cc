@@ -20,8 +20,8 @@ class Device {
   explicit Device(const Limits& limits) : limits_(limits), slots_(limits.max_batch), owners_(limits.blocks) {}
 
   std::vector<Outcome> run(const StepPlan& plan, std::mt19937& random) {
-    for (const auto& [id, slot, job] : plan.admissions)
-      slots_.at(slot) = {static_cast<int>(job->tokens.size()), 0, job->max_length};
+    for (const auto& [id, slot, job, cached] : plan.admissions)
+      slots_.at(slot) = {static_cast<int>(job->tokens.size()), cached, job->max_length};
     for (const BlockGrant& grant : plan.grants) {
       EXPECT_EQ(grant.index, std::ssize(slots_[grant.slot].blocks));
       EXPECT_LT(grant.index, limits_.blocks_per_sequence());

@@ -36,7 +36,9 @@ Answers generate(const Model& model, const Limits& limits, const std::vector<Job
   for (const Job& job : jobs) generator.add(job);
   Answers answers{.each = std::vector<Answer>(jobs.size())};
   while (generator.scheduler().unfinished() > 0) {
-    for (const Progress& progress : generator.step().progress) {
+    const StepReport report = generator.step();
+    for (const Arrival& arrival : report.admitted) answers.cached += arrival.cached;
+    for (const Progress& progress : report.progress) {
       Answer& answer = answers.each[progress.id];
       FORERUN_CHECK(answer.finish == Finish::kNone);
       for (const Pick& pick : progress.picks) {

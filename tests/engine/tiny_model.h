@@ -27,6 +27,7 @@ struct Answers {
   int longest_run = 0;
   int preemptions = 0;
   int graphs = 0;
+  int cached = 0;  // tokens that the prefix cache had
 };
 
 // With enough blocks for every slot.

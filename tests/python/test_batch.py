@@ -48,6 +48,14 @@ def test_nothing_but_the_request_decides_the_answer(forerun, tiny, device, lette
             assert stats["prefill_seconds"] > 0 and stats["decode_seconds"] > 0
 
 
+def test_requests_that_start_alike_share_their_start(forerun, tiny, device):
+    requests = [GREEDY | {"prompt": [*range(100), last], "max_tokens": 9} for last in (1, 2)]
+    flags = ["--device", device, "--max-batch", 1]
+    warm, cold = (forerun.answers(tiny, requests, *flags, *off) for off in ([], ["--no-prefix-cache"]))
+    assert outputs(warm) == outputs(cold)
+    assert [answer["stats"]["cached_tokens"] for answer in warm + cold] == [0, 96, 0, 0]
+
+
 def test_logprobs_are_the_models_own_and_penalties_steer_the_tokens(forerun, tiny):
     penalties = {"presence_penalty": 0.5, "frequency_penalty": 0.25, "repetition_penalty": 1.3}
     request = GREEDY | penalties | {"prompt": "abcabc", "max_tokens": 40, "logit_bias": {"7": 6}}
