@@ -2,10 +2,9 @@
 # Runs the CUDA tests of a build folder under compute-sanitizer.
 set -euo pipefail
 
-# The tool counts too few barriers where one instruction makes several.
 check() {
   echo "== $1 $2"
-  compute-sanitizer --tool "$1" --num-cuda-barriers 24 --error-exitcode 1 "$2" --gtest_brief=1 --gtest_filter='*/cuda'
+  compute-sanitizer --tool "$1" --error-exitcode 1 "$2" --gtest_brief=1 --gtest_filter='*/cuda'
 }
 
 for tool in memcheck racecheck synccheck initcheck; do

@@ -20,7 +20,8 @@ void DrafterWatch::add(const Progress& progress) {
                     hits_, guesses_));
   } else if (rounds_ == kRounds && is_named_) {
     notify_(
-        fmt::format("the drafter has run in only {} of {} rounds, since it saves no time on these requests",
+        fmt::format("the drafter has run in only {} of {} rounds; it is left out where it saves no time, or "
+                    "a request turns it off",
                     guesses_, rounds_));
   }
   is_done_ = is_wrong || guesses_ == kMostGuesses || rounds_ == kRounds;

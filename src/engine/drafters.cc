@@ -54,37 +54,37 @@ std::optional<fs::path> find_trained(const std::string& fingerprint) {
   return std::nullopt;
 }
 
-// Most drafters bring none.
-void compare_tokenizers(const fs::path& drafter, const EngineOptions& options) {
-  if (!is_present(drafter / "tokenizer.json") || options.draft == "auto") return;
+// Returns whether there were two. Most drafters bring none.
+bool compare_tokenizers(const fs::path& drafter, const EngineOptions& options) {
+  if (!is_present(drafter / "tokenizer.json") || options.draft == "auto") return false;
   const fs::path targets = fetch(options.model, options, false) / "tokenizer.json";
-  if (!is_present(targets)) return;
+  if (!is_present(targets)) return false;
   if (const auto difference = Tokenizer(drafter / "tokenizer.json").first_difference(Tokenizer(targets))) {
     fail(
         "the drafter's tokenizer differs from the model's, first at token {}, which is {} and not {}; use a "
         "drafter that was made for it",
         difference->id, quote(difference->own), quote(difference->other));
   }
-}
-
-// Without a tokenizer, the size is the only sign. A trained drafter's config may be of a sibling of the
-// model, whose table has other padding.
-void compare_vocabularies(const fs::path& drafter, int own, int targets, int padding) {
-  if (std::abs(own - targets) <= padding || is_present(drafter / "tokenizer.json")) return;
-  fail(
-      "{} has {} tokens and the model {}, and no tokenizer.json shows that they mean the same; add it, or "
-      "use a drafter that was made for the model",
-      drafter.string(), own, targets);
+  return true;
 }
 
 decltype(DrafterFolder::config) read_config(const fs::path& folder, const ModelConfig& target,
-                                            const Notify& notify) {
+                                            bool same_tokens, const Notify& notify) {
+  // Without tokenizers, the size is the only sign. A trained drafter's config may be of a sibling of the
+  // model, whose table has other padding.
+  const auto compare_sizes = [&](int own, int padding) {
+    if (same_tokens || std::abs(own - target.vocabulary) <= padding) return;
+    fail(
+        "{} has {} tokens and the model {}, and no tokenizer.json shows that they mean the same; give both "
+        "one, or use a drafter that was made for the model",
+        folder.string(), own, target.vocabulary);
+  };
   const std::string source = (folder / "config.json").string();
   const Json json = read_json(source);
   const std::unique_ptr<Tensors> tensors = open_stored_tensors(folder, Role::kDrafter, {});
   const auto trained = [&](auto config) {
     constexpr int kMostPadding = 1024;
-    compare_vocabularies(folder, config.shape.vocabulary, target.vocabulary, kMostPadding);
+    compare_sizes(config.shape.vocabulary, kMostPadding);
     return config;
   };
   if (is_block_drafter(json, *tensors))
@@ -97,7 +97,7 @@ decltype(DrafterFolder::config) read_config(const fs::path& folder, const ModelC
         "that has such",
         folder.string());
   ModelConfig config = read_model_config(json, source);
-  compare_vocabularies(folder, config.vocabulary, target.vocabulary, 0);
+  compare_sizes(config.vocabulary, 0);
   return config;
 }
 
@@ -179,8 +179,8 @@ std::optional<DrafterFolder> find_drafter(const EngineOptions& options, const Mo
     refuse_foreign_block_drafter(read_json(config), config.string());
     folder = fetch(options.draft, options, true, /*or_torch_archive=*/true);
   }
-  compare_tokenizers(*folder, options);
-  DrafterFolder found{*folder, read_config(*folder, target.config(), notify)};
+  DrafterFolder found{*folder,
+                      read_config(*folder, target.config(), compare_tokenizers(*folder, options), notify)};
   std::visit(
       [&](auto& config) {
         if constexpr (requires { config.shape; }) {

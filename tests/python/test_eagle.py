@@ -252,6 +252,7 @@ def test_the_shipped_drafter_is_found_and_keeps_its_acceptance(
         json.dumps({"messages": [{"role": "user", "content": q}]} | settings) + "\n" for q in QUESTIONS
     )
     flags = ["--input", "-", "--device", device, "--draft-tokens", 15, "--no-lookup"]
+    flags += ["--max-batch", len(QUESTIONS)]  # the default's KV would fill a GPU that other tests use too
     without_own = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
     result = forerun("run", real_model("360M"), *flags, stdin=lines.encode(), env=without_own)
     assert "drafter: eagle3 " in result.stderr

@@ -101,7 +101,7 @@ def test_real_models(build, forerun, real_model, device, size):
     chat = {"messages": [{"role": "user", "content": EDIT}], "max_tokens": 30}
     requests = [chat | {"temperature": 0}, chat | {"temperature": 0.7, "top_p": 0.9, "seed": 1}]
     plain = forerun.answers(folder, requests, "--device", device, "--draft", "none", "--max-batch", 1)
-    drafted = forerun.answers(folder, requests, "--device", device, "--prefill-chunk", 24)
+    drafted = forerun.answers(folder, requests, "--device", device, "--prefill-chunk", 24, "--max-batch", 2)
     assert outputs(drafted) == outputs(plain)
     assert accepted(plain) == 0 and accepted(drafted) >= 10
 
