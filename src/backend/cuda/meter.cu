@@ -37,6 +37,7 @@ class StampMeter final : public Meter {
     check(cudaStreamSynchronize(stream_.handle()), "while running the model");
     check(cudaMemcpyFromSymbol(&now, ledger, sizeof now), "to download");
     std::vector<TimedPart> parts;
+    parts.reserve(kNames.size());
     for (std::size_t i = 0; i < kNames.size(); ++i)
       parts.push_back({kNames[i], 1e-9 * static_cast<double>(now.nanoseconds[i] - before_.nanoseconds[i])});
     before_ = now;
