@@ -5,14 +5,13 @@
 namespace forerun {
 
 void DrafterWatch::add(const Progress& progress) {
-  constexpr int kLeastGuesses = 24;  // the controller soon stops asking a drafter that is wrong
   constexpr int kMostGuesses = 200;
   constexpr int kRounds = 4000;
   if (is_done_) return;
   ++rounds_;
   guesses_ += progress.drafts.first != FirstDraft::kNone ? 1 : 0;
   hits_ += progress.drafts.first == FirstDraft::kRight ? 1 : 0;
-  const bool is_wrong = guesses_ >= kLeastGuesses && 10 * hits_ < guesses_;
+  const bool is_wrong = guesses_ >= kTellingGuesses && 10 * hits_ < guesses_;
   if (is_wrong) {
     notify_(
         fmt::format("the drafter had the next token among its guesses in only {} of {} rounds; "

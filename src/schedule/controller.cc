@@ -120,6 +120,14 @@ Sizing Controller::plan(const Load& load) {
   const Option without = best_of(false);
   const Option with = best_of(true);
   const double surplus = worth(with) - worth(without);
+  if (with.choice > 0 && owes_hearing(load)) {
+    row_discount_ = 0;
+    return {.nodes = kMaxNodes,  // or lookup may leave no room for its guesses
+            .draft_rows = queued_ ? without.draft_rows : max_rows_,
+            .neural_turns = std::min(load.drafting, kProbeTurns),
+            .depth = 1,
+            .width = 1};
+  }
   const bool probes = with.choice > 0 && surplus <= 0 && can_afford_probe(load, with, -surplus);
   Option best = surplus > 0 ? with : without;
   row_discount_ = probes ? kTrialDiscount : 0;
@@ -150,6 +158,20 @@ Sizing Controller::plan(const Load& load) {
   // Without rows, lookup only keeps the estimates fresh.
   if (queued_ && sizing.draft_rows == 0 && sizing.depth == 0 && rounds_ % 4 != 0) sizing.nodes = 1;
   return sizing;
+}
+
+// A drafter that is dropped or passed over at once would never show whether it is broken. So it gets a few
+// rounds of one level, unless it would first have to read a long text.
+bool Controller::owes_hearing(const Load& load) {
+  constexpr int kFirstTurns = 64;  // in which one that pays is heard anyway
+  constexpr int kMostHearings = 48;
+  constexpr double kMostLag = 256;
+  turns_ += load.drafting;
+  if (guesses_ >= kTellingGuesses || turns_ < kFirstTurns || hearings_ == kMostHearings ||
+      load.lag > kMostLag)
+    return false;
+  ++hearings_;
+  return true;
 }
 
 float Controller::shoot_chance(const Load& load, int draft_rows) const {
@@ -232,6 +254,7 @@ void Controller::learn(const StepPlan& plan, std::span<const DraftTree> trees,
     calibration_.learn(plan.turns[i].slot, trees[i], outcomes[i]);
     dynamic.push_back(&trees[i]);
     if (!plan.turns[i].neural) continue;
+    guesses_ += outcomes[i].drafts.first != FirstDraft::kNone ? 1 : 0;
     neural = static_cast<int>(dynamic.size());
     gained += outcomes[i].count - 1;
   }

@@ -9,6 +9,8 @@
 
 namespace forerun {
 
+constexpr int kTellingGuesses = 24;  // enough rounds to tell a broken drafter from a weak one
+
 // What a round turned out to be, and how long it took.
 struct RoundTime {
   int rows = 0;
@@ -51,6 +53,7 @@ class Controller {
   double verify_seconds(const Load& load, int draft_rows) const;
   double draft_seconds(const Load& load, const DraftWork& work) const;
   float shoot_chance(const Load& load, int draft_rows) const;
+  bool owes_hearing(const Load& load);
   bool vary(const Load& load, Option& option);
   bool can_afford_probe(const Load& load, const Option& option, double loss);
 
@@ -66,6 +69,9 @@ class Controller {
   double probe_credit_ = 0;   // in plain steps
   double probe_promise_ = 0;  // of the last probe, which is owed if it brings nothing
   std::int64_t rounds_ = 0;
+  std::int64_t turns_ = 0;
+  std::int64_t guesses_ = 0;  // turns in which the neural drafter guessed
+  int hearings_ = 0;
 };
 
 }  // namespace forerun

@@ -1,6 +1,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "engine/simulation.h"
 
@@ -63,6 +64,17 @@ TEST(Controller, TurnsAFailingDrafterOffAndProbesToComeBack) {
     EXPECT_LT(simulation.neural_rounds[0], 25);
     simulation.run(400);
     EXPECT_GT(simulation.run(200), 1.4);
+  }
+}
+
+TEST(Controller, HearsAHopelessDrafterOftenEnoughToJudgeIt) {
+  for (const Machine& machine : {kNarrowCpu, kGpu}) {
+    for (const int batch : {1, 16}) {
+      Simulation simulation(machine, {.level = 1, .chance = [](JobId, int) { return 0.0F; }}, batch);
+      simulation.run(100 / batch + 10);
+      EXPECT_GE(std::reduce(simulation.neural_rounds.begin(), simulation.neural_rounds.end()),
+                kTellingGuesses);
+    }
   }
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "step/commit_rule.h"
 #include "step/team.h"
 #include "step/trim.h"
 
@@ -79,6 +80,7 @@ Outcome Simulation::verify(JobId id, const DraftTree& tree) {
     outcome.picks[outcome.count].token = token;
     node = tree.find_child(node, token);
   }
+  outcome.drafts = Commit::count_drafts(tree, outcome.picks[0].token);
   return outcome;
 }
 
