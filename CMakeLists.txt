@@ -6,6 +6,8 @@ option(FORERUN_TESTS "Build the tests" OFF)
 option(FORERUN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(FORERUN_BACKEND_ONLY "Build only the back ends, which need no outside library, as for testing another CPU" OFF)
 
+set(FORERUN_XGRAMMAR_LIBRARY "" CACHE FILEPATH "The libxgrammar.a of another build folder, to save compiling it")
+
 include(cmake/settings.cmake)
 
 find_package(Threads REQUIRED)
@@ -21,10 +23,11 @@ if(NOT FORERUN_BACKEND_ONLY)
   pkg_check_modules(unicode REQUIRED IMPORTED_TARGET libpcre2-8>=10.40 libutf8proc)
   pkg_check_modules(libedit REQUIRED IMPORTED_TARGET libedit)
   pkg_check_modules(zip REQUIRED IMPORTED_TARGET libzip)
+  include(cmake/xgrammar.cmake)
 
   # Lowest first: a folder includes only from those before it.
   forerun_folder(io forerun_base fmt::fmt nlohmann_json::nlohmann_json CURL::libcurl PkgConfig::zip)
-  forerun_folder(text forerun_io PkgConfig::unicode)
+  forerun_folder(text forerun_io PkgConfig::unicode xgrammar)
   file(GLOB jinja src/text/jinja/*.cc src/text/chat_template.cc)  # their private names do not mix
   set_source_files_properties(${jinja} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   forerun_folder(model forerun_io forerun_backend)

@@ -37,6 +37,9 @@ struct EngineOptions {
   std::optional<int> draft_window;
 
   bool prefix_cache = true;  // requests that start alike share their KV, also after the first has ended
+
+  std::optional<double> memory_share;        // of the free memory, for the KV cache and the rounds
+  std::optional<std::string> chat_template;  // Jinja source, in place of the model's
 };
 
 struct EngineInfo {
@@ -51,9 +54,28 @@ struct EngineInfo {
   bool samples_by_default = false;
 };
 
+struct EngineLoad {
+  int running = 0;
+  int waiting = 0;
+  int blocks = 0;  // of the KV cache
+  int used_blocks = 0;
+  int preemptions = 0;  // since the start
+};
+
+// A request that is checked and tokenized, with its grammar compiled. Only its own engine can start it.
+class PreparedRequest {
+ public:
+  const std::vector<Token>& prompt_token_ids() const;
+
+ private:
+  friend class Engine;
+  struct Contents;
+  std::shared_ptr<const Contents> contents_;
+};
+
 // Runs requests on one model, batching them continuously. A request's tokens and log-probabilities do not
-// depend on the drafter or on the other requests. One thread at a time may use an engine. Bad input throws an
-// Error.
+// depend on the drafter or on the other requests. One thread at a time may use an engine, but any may call
+// info(), prepare() and the last three. Bad input throws an Error.
 class Engine {
  public:
   explicit Engine(const EngineOptions& options);
@@ -65,12 +87,21 @@ class Engine {
 
   // Queues a request. One that is refused harms no other.
   RequestId submit(const Request& request);
+  // submit() in two steps, of which the first may be slow. Choice `i` has the request's seed plus `i`.
+  PreparedRequest prepare(const Request& request) const;
+  RequestId start(const PreparedRequest& request, int choice = 0);
   // No more updates come for it. Does nothing if it has ended.
   void cancel(RequestId id);
   // Requests that were submitted and have not ended.
   int unfinished() const;
   // Runs a round. A round of prompt chunks alone may give no update.
   std::vector<Update> step();
+  EngineLoad load() const;
+
+  // `add_special_tokens` concerns only a prompt of text.
+  std::vector<Token> tokenize(const decltype(Request::prompt)& prompt, bool add_special_tokens = true) const;
+  std::string detokenize(const std::vector<Token>& tokens) const;  // with the special ones
+  std::string token_bytes(Token token) const;                      // they need not be whole characters
 
  private:
   class Parts;

@@ -10,4 +10,10 @@ class Error : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// A prompt leaves no room in the context for an answer.
+class PromptTooLong : public Error {
+ public:
+  using Error::Error;
+};
+
 }  // namespace forerun

@@ -26,12 +26,31 @@ struct SamplingParams {
   std::map<Token, float> logit_bias;
   std::vector<std::string> stop;
   bool ignore_eos = false;
+  int min_tokens = 0;  // before so many, no end token or stop token comes and no stop string counts
+  std::vector<Token> stop_token_ids;
+  bool include_stop_str_in_output = false;
+  bool skip_special_tokens = true;
+  int top_logprobs = 0;          // the likeliest tokens to report at each position, up to 20
+  bool prompt_logprobs = false;  // such a prompt takes nothing from the prefix cache
 };
 
 // A conversation, for the model's chat template.
 struct Chat {
   std::string messages_json;          // as OpenAI's `messages`
   std::string variables_json = "{}";  // more of the template's variables, such as `tools`
+  bool requires_tool_call = false;
+  std::string required_tool;  // if not empty, the answer is one call of this tool
+  bool parallel_tool_calls = true;
+  bool continue_final_message = false;
+};
+
+// What the answer must match, after any reasoning.
+struct Grammar {
+  enum class Kind { kJsonSchema, kRegex, kEbnf };
+
+  Kind kind = Kind::kJsonSchema;
+  std::string text;
+  bool is_strict = false;  // a part that cannot be enforced is an error, and not a notice
 };
 
 // A static draft tree, as TensorRT-LLM's eagle_choices: each node by the ranks of the guesses that lead to
@@ -43,6 +62,8 @@ struct Request {
   SamplingParams sampling;
   TreeChoices tree;                 // empty for the engine's
   std::optional<int> draft_tokens;  // the most drafts in a round, up to 63; 0 turns speculation off
+  std::optional<Grammar> grammar;
+  std::string prediction;  // text that the answer is expected to follow in large parts; lookup drafts from it
 };
 
 using RequestId = std::int64_t;
@@ -63,6 +84,28 @@ struct Stats {
   std::vector<int> drafted_by_depth;  // entry d: the rounds that had such a draft deeper than d
   std::vector<int> proposed_by_depth;
   int cached_tokens = 0;  // of the prompt, that the prefix cache had
+  int reasoning_tokens = 0;
+};
+
+struct Logprob {
+  Token token = 0;
+  float logprob = 0;
+};
+
+struct ScoredToken {
+  Token token = 0;
+  float logprob = 0;
+  std::vector<Logprob> alternatives;  // top_logprobs of them, likeliest first
+};
+
+// A piece of an answer, taken apart. A call has a tool's name, and the pieces of its JSON arguments follow.
+struct ReplyPart {
+  enum class Kind { kContent, kReasoning, kCall, kArguments };
+
+  Kind kind = Kind::kContent;
+  std::string text;
+
+  bool operator==(const ReplyPart&) const = default;
 };
 
 struct Completion {
@@ -73,6 +116,9 @@ struct Completion {
   FinishReason finish_reason = FinishReason::kStop;
   std::string error;  // with kError
   Stats stats;
+  std::vector<std::vector<Logprob>> alternatives;  // for each token, with top_logprobs
+  std::vector<ReplyPart> parts;
+  std::variant<std::monostate, std::string, Token> stopped_by;  // one of the request's own stops
 };
 
 // What one round added to one request. The texts of all updates join to the completion's.
@@ -81,6 +127,11 @@ struct Update {
   std::string text;
   std::size_t drafted_bytes = 0;         // so much of the text came with accepted drafts
   std::optional<Completion> completion;  // in a request's last update
+  std::vector<ScoredToken> tokens;       // all but the last were drafted
+  int drafted = 0;                       // as in Stats
+  std::vector<ReplyPart> parts;          // of `text`, less what may yet turn out to be a mark
+  // With prompt_logprobs, in a request's first update: the prompt from its second token on.
+  std::vector<ScoredToken> prompt_tokens;
 };
 
 }  // namespace forerun

@@ -12,6 +12,7 @@
 #include "step/lookup.h"
 #include "step/pick.h"
 #include "step/rule.h"
+#include "step/score.h"
 #include "step/trim.h"
 
 namespace forerun {
@@ -112,6 +113,7 @@ class Backend {
   virtual void trim(const TrimJob& job) = 0;
   // Fills in the picks along each run's accepted path, and perhaps others.
   virtual void pick(const PickJob& job) = 0;
+  virtual void score(const ScoreJob& job) = 0;
   // Copies each accepted node's KV to the index of its position.
   virtual void move_kv(KvCache cache, const Batch& batch, DeviceSpan<Outcome> outcomes) = 0;
 };

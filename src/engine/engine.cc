@@ -1,6 +1,7 @@
 #include "forerun/engine.h"
 
 #include <map>
+#include <set>
 #include <utility>
 
 #include "base/fail.h"
@@ -9,11 +10,14 @@
 #include "engine/drafters.h"
 #include "engine/jobs.h"
 #include "engine/loading.h"
-#include "engine/model_text.h"
+#include "engine/preparation.h"
 #include "engine/sizing.h"
-#include "engine/transcript.h"
 
 namespace forerun {
+
+struct PreparedRequest::Contents : Preparation {};
+
+const std::vector<Token>& PreparedRequest::prompt_token_ids() const { return contents_->job.tokens; }
 
 class Engine::Parts {
  public:
@@ -21,7 +25,7 @@ class Engine::Parts {
       : notify(std::move(tell)),
         backend(choose_backend(options, notify)),
         folder(open_model_folder(options, true)),
-        text(folder.path, folder.config.vocabulary, notify),
+        text(folder.path, folder.config.vocabulary, notify, options.chat_template),
         tensors(open_stored_tensors(folder.path, Role::kTarget, notify)),
         model(*backend, folder.config, *tensors, notify),
         neural(load_draft_model(options, model, *tensors, notify)),
@@ -41,7 +45,14 @@ class Engine::Parts {
       notify("--no-lookup is ignored, since lookup is the only drafter");
   }
 
+  // Requests can make up any number of notices, so only the first few are told.
+  void tell_once(const std::string& notice) {
+    constexpr std::size_t kMostNotices = 100;
+    if (told.size() < kMostNotices && told.insert(notice).second) notify(notice);
+  }
+
   Notify notify;
+  std::set<std::string> told;
   std::unique_ptr<Backend> backend;
   ModelFolder folder;
   ModelText text;
@@ -71,21 +82,57 @@ const EngineInfo& Engine::info() const { return parts_->info; }
 
 int Engine::unfinished() const { return static_cast<int>(parts_->transcripts.size()); }
 
-RequestId Engine::submit(const Request& request) {
-  std::optional<Detokenizer> detokenizer;
-  if (const auto& tokenizer = parts_->text.tokenizer()) {
-    detokenizer.emplace(*tokenizer, !std::holds_alternative<Chat>(request.prompt));
-  } else if (!request.sampling.stop.empty()) {
-    fail("stop strings need a tokenizer.json, which the model lacks; add it to the folder");
-  }
-  std::vector<Token> prompt = parts_->text.encode(request.prompt);
-  Job job = make_job(prompt, request.sampling, parts_->folder.config.vocabulary, parts_->limits.max_length);
-  job.tree = request.tree.empty() ? parts_->tree : static_tree(request.tree, parts_->neural.get());
+EngineLoad Engine::load() const {
+  const Scheduler& scheduler = parts_->generator.scheduler();
+  const int blocks = parts_->limits.blocks;
+  return {scheduler.unfinished() - scheduler.waiting(), scheduler.waiting(), blocks,
+          blocks - scheduler.free_blocks(), scheduler.preemptions()};
+}
+
+RequestId Engine::submit(const Request& request) { return start(prepare(request)); }
+
+PreparedRequest Engine::prepare(const Request& request) const {
   check_range("draft_tokens", request.draft_tokens, 0, kMaxNodes - 1);
-  job.max_nodes = request.draft_tokens.value_or(kMaxNodes - 1) + 1;
-  const RequestId id = parts_->generator.add(std::move(job));
-  parts_->transcripts.try_emplace(id, std::move(prompt), std::move(detokenizer), request.sampling.stop);
+  Preparation own =
+      prepare_request(request, parts_->text, parts_->folder.config.vocabulary, parts_->limits.max_length);
+  own.job.tree = request.tree.empty() ? parts_->tree : static_tree(request.tree, parts_->neural.get());
+  own.job.max_nodes = request.draft_tokens.value_or(kMaxNodes - 1) + 1;
+  if (!request.prediction.empty() && !info().drafter.ends_with("lookup"))
+    own.notices.emplace_back("a request's prediction is not used, since lookup is off");
+  PreparedRequest prepared;
+  prepared.contents_ =
+      std::make_shared<const PreparedRequest::Contents>(PreparedRequest::Contents{std::move(own)});
+  return prepared;
+}
+
+RequestId Engine::start(const PreparedRequest& request, int choice) {
+  const Preparation& prepared = *request.contents_;
+  for (const std::string& notice : prepared.notices) parts_->tell_once(notice);
+  Job job = prepared.job;
+  job.sampling.seed = prepared.wording.params.seed ? job.sampling.seed + choice : fresh_seed();
+  const RequestId id =
+      parts_->generator.add(std::move(job), prepared.make_constraint ? prepared.make_constraint() : nullptr);
+  parts_->transcripts.try_emplace(id, prepared.job.tokens, parts_->text.tokenizer(), prepared.wording,
+                                  prepared.job.sampling.alternatives);
   return id;
+}
+
+std::vector<Token> Engine::tokenize(const decltype(Request::prompt)& prompt, bool add_special_tokens) const {
+  const auto* text = std::get_if<std::string>(&prompt);
+  return text != nullptr ? parts_->text.tokenize(*text, add_special_tokens) : parts_->text.encode(prompt);
+}
+
+std::string Engine::detokenize(const std::vector<Token>& tokens) const {
+  parts_->text.check_tokens(tokens, "tokens");
+  Detokenizer detokenizer(parts_->text.need_tokenizer(), false);
+  std::string text;
+  for (const Token token : tokens) text += detokenizer.push(token, true);
+  return text + detokenizer.flush();
+}
+
+std::string Engine::token_bytes(Token token) const {
+  const std::optional<Tokenizer>& tokenizer = parts_->text.tokenizer();
+  return tokenizer ? tokenizer->bytes_of(token) : "";
 }
 
 void Engine::cancel(RequestId id) {
@@ -98,6 +145,7 @@ std::vector<Update> Engine::step() {
   const StepReport report = parts_->generator.step();
   const double end = parts_->clock.seconds();
   for (const auto& [id, cached] : report.admitted) parts_->transcripts.at(id).note_admission(start, cached);
+  for (const ScoredChunk& chunk : report.scored) parts_->transcripts.at(chunk.id).add(chunk);
   std::vector<Update> updates;
   for (const Progress& progress : report.progress) {
     if (parts_->watch) parts_->watch->add(progress);

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <memory>
 #include <vector>
 
 #include "engine/round.h"
 #include "schedule/scheduler.h"
+#include "text/constraint.h"
 
 namespace forerun {
 
@@ -15,6 +17,15 @@ struct Progress {
   std::vector<Pick> picks;  // all but the last were drafted
   DraftCounts drafts;
   Finish finish;
+  std::vector<Score> scores;  // for each pick, in a round that has any
+  bool is_stuck = false;      // its grammar allows no token at all, so the last pick is void
+};
+
+// The scores of a chunk of a prompt. After a preemption they come again.
+struct ScoredChunk {
+  JobId id;
+  int position;  // of the first token that is scored
+  std::vector<Score> scores;
 };
 
 struct Arrival {
@@ -24,6 +35,7 @@ struct Arrival {
 
 struct StepReport {
   std::vector<Arrival> admitted;  // their first round began in this step; again after a preemption
+  std::vector<ScoredChunk> scored;
   std::vector<Progress> progress;
 };
 
@@ -33,8 +45,8 @@ class Generator {
   // The model and the drafter, which may be null, must outlive it.
   Generator(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens, Drafter* drafter);
 
-  JobId add(Job job) { return scheduler_.add(std::move(job)); }
-  void cancel(JobId id) { scheduler_.cancel(id); }
+  JobId add(Job job, std::unique_ptr<Constraint> constraint = nullptr);
+  void cancel(JobId id);
   void limit_nodes(int nodes) { scheduler_.limit_nodes(nodes); }
   StepReport step();
 
@@ -42,11 +54,18 @@ class Generator {
   const Rounds& rounds() const { return rounds_; }
 
  private:
+  Constraint* constraint_of(const StepPlan& plan, int turn) const;
+  void mask(const StepPlan& plan);
+  void hear_oldest(StepReport& report);
+  void follow_grammar(Progress& progress);
+
   std::unique_ptr<Controller> controller_;  // null for trees of a fixed size
   Scheduler scheduler_;
   Rounds rounds_;
   std::size_t lookahead_;
   std::deque<StepPlan> in_flight_;
+  std::map<JobId, std::unique_ptr<Constraint>> constraints_;
+  std::vector<std::uint32_t> masks_;
 };
 
 }  // namespace forerun

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/fail.h"
+#include "step/score.h"
 #include "text/utf8.h"
 
 namespace forerun {
@@ -16,12 +17,12 @@ void require(bool holds, const char* name, Value value, const char* wanted) {
   if (!holds) fail("{} is {}, but must be {}", name, value, wanted);
 }
 
+}  // namespace
+
 std::uint64_t fresh_seed() {
   std::random_device entropy;
   return std::uniform_int_distribution<std::uint64_t>()(entropy);
 }
-
-}  // namespace
 
 // Each test is written so that NaN fails it.
 void check_sampling(const SamplingParams& params) {
@@ -41,6 +42,12 @@ void check_sampling(const SamplingParams& params) {
     fail("logit_bias has {} entries; the most is {}", params.logit_bias.size(), kMaxBiases);
   for (const auto& [token, bias] : params.logit_bias)
     require(std::abs(bias) <= 100, "a value of logit_bias", bias, "from -100 to 100");
+  require(params.min_tokens >= 0 && params.min_tokens <= params.max_tokens.value_or(params.min_tokens),
+          "min_tokens", params.min_tokens, "from 0 to max_tokens");
+  require(params.top_logprobs >= 0 && params.top_logprobs <= kMaxAlternatives, "top_logprobs",
+          params.top_logprobs, "from 0 to 20");
+  if (params.stop_token_ids.size() > kMaxStopTokens)
+    fail("stop_token_ids has {} entries; the most is {}", params.stop_token_ids.size(), kMaxStopTokens);
   for (const std::string& stop : params.stop) {
     if (stop.empty() || !is_valid_utf8(stop)) fail("a stop string is empty or not UTF-8; leave it out");
   }
@@ -67,7 +74,12 @@ Job make_job(std::vector<Token> prompt, const SamplingParams& params, int vocabu
                        .frequency_penalty = params.frequency_penalty,
                        .repetition_penalty = params.repetition_penalty,
                        .bias_count = static_cast<int>(params.logit_bias.size()),
-                       .ignore_eos = params.ignore_eos}};
+                       .ignore_eos = params.ignore_eos,
+                       .min_length = length + std::min(params.min_tokens, max_length),
+                       .stop_count = static_cast<int>(params.stop_token_ids.size()),
+                       .alternatives = std::min(params.top_logprobs, vocabulary)},
+          .stop_tokens = params.stop_token_ids,
+          .scores_prompt = params.prompt_logprobs};
   for (const auto& [token, bias] : params.logit_bias) {
     if (token < 0 || token >= vocabulary)
       fail("logit_bias has the token id {}, but the model's ids are 0 to {}", token, vocabulary - 1);

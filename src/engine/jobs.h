@@ -8,11 +8,7 @@
 
 namespace forerun {
 
-// A prompt leaves no room in the context for an answer.
-class PromptTooLong : public Error {
- public:
-  using Error::Error;
-};
+std::uint64_t fresh_seed();
 
 // Refuses values that are wrong for any model.
 void check_sampling(const SamplingParams& params);

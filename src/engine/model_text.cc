@@ -1,5 +1,6 @@
 #include "engine/model_text.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -28,8 +29,9 @@ void read_eos_tokens(const Fields& fields, std::set<Token>& tokens) {
 
 }  // namespace
 
-ModelText::ModelText(const std::filesystem::path& folder, int vocabulary, const Notify& notify)
-    : vocabulary_(vocabulary), chat_template_(ChatTemplate::load(folder)) {
+ModelText::ModelText(const std::filesystem::path& folder, int vocabulary, const Notify& notify,
+                     const std::optional<std::string>& chat_template)
+    : vocabulary_(vocabulary), chat_template_(ChatTemplate::load(folder, chat_template)) {
   std::set<Token> eos;
   read_eos_tokens(
       Fields(text_config_of(read_json(folder / "config.json")), (folder / "config.json: ").string()), eos);
@@ -62,6 +64,11 @@ ModelText::ModelText(const std::filesystem::path& folder, int vocabulary, const 
                       path.string(), tokenizer.size(), vocabulary));
     }
     if (const auto token = tokenizer.find(read_special_tokens(folder)["eos_token"])) eos.insert(*token);
+    const ToolForm form = chat_template_ ? tool_form_of(*chat_template_) : ToolForm::kUnknown;
+    for (const std::string_view mark : {kThinkOpen, kThinkClose, mark_of(form), {"</tool_call>"}}) {
+      const std::optional<Token> token = tokenizer.find(mark);
+      if (token && tokenizer.is_special(*token)) marks_.push_back(*token);
+    }
   } else {
     notify(fmt::format("{} has no tokenizer.json, so prompts must be token ids and answers have no text",
                        folder.string()));
@@ -69,42 +76,74 @@ ModelText::ModelText(const std::filesystem::path& folder, int vocabulary, const 
   eos_tokens_.assign(eos.begin(), eos.end());
 }
 
-std::vector<Token> ModelText::encode(const decltype(Request::prompt)& prompt) const {
+std::vector<Token> ModelText::encode(const decltype(Request::prompt)& prompt, ReplyRules* rules) const {
   std::vector<Token> tokens;
   if (const auto* chat = std::get_if<Chat>(&prompt)) {
-    tokens = tokenize(render(*chat), false);  // the template writes BOS itself
+    tokens = tokenize(render(*chat, rules), false);  // the template writes BOS itself
   } else if (const auto* text = std::get_if<std::string>(&prompt)) {
     tokens = tokenize(*text, true);
   } else {
     tokens = std::get<std::vector<Token>>(prompt);
   }
   if (tokens.empty()) fail("the prompt is empty; give it at least one token");
-  for (const Token token : tokens) {
-    if (token < 0 || token >= vocabulary_)
-      fail("the prompt has the token id {}, but the model's ids are 0 to {}", token, vocabulary_ - 1);
-  }
+  check_tokens(tokens, "the prompt");
   return tokens;
 }
 
-std::vector<Token> ModelText::tokenize(const std::string& text, bool add_special_tokens) const {
-  if (!tokenizer_)
-    fail("the model has no tokenizer.json; add it to the folder, or give the prompt as token ids");
-  return tokenizer_->encode(text, add_special_tokens);
+void ModelText::check_tokens(const std::vector<Token>& tokens, const char* name) const {
+  for (const Token token : tokens) {
+    if (token < 0 || token >= vocabulary_)
+      fail("{} has the token id {}, but the model's ids are 0 to {}", name, token, vocabulary_ - 1);
+  }
 }
 
-std::string ModelText::render(const Chat& chat) const {
+const Tokenizer& ModelText::need_tokenizer() const {
+  if (!tokenizer_)
+    fail("the model has no tokenizer.json; add it to the folder, or give the prompt as token ids");
+  return *tokenizer_;
+}
+
+std::vector<Token> ModelText::tokenize(const std::string& text, bool add_special_tokens) const {
+  return need_tokenizer().encode(text, add_special_tokens);
+}
+
+const GrammarCompiler& ModelText::grammars() const {
+  const std::scoped_lock lock(grammars_mutex_);
+  if (grammars_) return *grammars_;
+  const Tokenizer& tokenizer = need_tokenizer();
+  std::vector<std::string> bytes(vocabulary_);
+  for (Token token = 0; token < vocabulary_; ++token) {
+    if (!tokenizer.is_special(token) || std::ranges::count(marks_, token) > 0)
+      bytes[token] = tokenizer.bytes_of(token);
+  }
+  return grammars_.emplace(bytes, eos_tokens_);
+}
+
+std::string ModelText::render(const Chat& chat, ReplyRules* rules) const {
+  // Finds the end of the final message, whatever the template writes after it.
+  constexpr std::string_view kGoesOn = "FORERUN_GOES_ON_HERE";
   if (!chat_template_) fail("the model has no chat template; use --raw, or `prompt` in place of `messages`");
   Json messages = parse_json(chat.messages_json, "messages");
   adapt_messages(messages, chat_template_->mentions("developer"));
   Json variables = parse_json(chat.variables_json, "the template's variables");
   if (!variables.is_object())
     fail("the template's variables are {}, but must be an object", quote(variables));
-  variables.emplace("add_generation_prompt", true);
+  variables.emplace("add_generation_prompt", !chat.continue_final_message);
+  if (chat.continue_final_message) messages.back()["content"].get_ref<std::string&>() += kGoesOn;
   std::string prompt = chat_template_->render(messages, variables);
   if (prompt.empty()) {
     fail(
         "the chat template is empty, or writes nothing for these messages; "
         "check chat_template.jinja or tokenizer_config.json, or use --raw or `prompt`");
+  }
+  if (chat.continue_final_message) {
+    if (prompt.rfind(kGoesOn) == std::string::npos)
+      fail("the chat template leaves out the final message, so it cannot be continued; end with the user's");
+    prompt.erase(prompt.rfind(kGoesOn));
+  }
+  if (rules != nullptr) {
+    *rules = {thinking_after(prompt, *chat_template_), tool_form_of(*chat_template_),
+              read_tools(variables.value("tools", Json()))};
   }
   return prompt;
 }

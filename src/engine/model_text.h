@@ -1,21 +1,26 @@
 #pragma once
 
 #include <filesystem>
+#include <mutex>
 #include <optional>
 #include <vector>
 
 #include "base/notices.h"
 #include "forerun/request.h"
 #include "text/chat_template.h"
+#include "text/grammar.h"
+#include "text/reply/rules.h"
 #include "text/tokenizer.h"
 
 namespace forerun {
 
 // What a model folder says about text: its tokenizer, chat template, end tokens and recommended sampling.
+// Threads may share one.
 class ModelText {
  public:
   // `vocabulary` is the number of tokens that the weights have.
-  ModelText(const std::filesystem::path& folder, int vocabulary, const Notify& notify);
+  ModelText(const std::filesystem::path& folder, int vocabulary, const Notify& notify,
+            const std::optional<std::string>& chat_template = {});
 
   // Without one, prompts must be token ids and completions have no text.
   const std::optional<Tokenizer>& tokenizer() const { return tokenizer_; }
@@ -26,11 +31,20 @@ class ModelText {
   bool samples_by_default() const { return samples_by_default_; }
 
   // At least one token, all of them in the weights' vocabulary.
-  std::vector<Token> encode(const decltype(Request::prompt)& prompt) const;
+  // For a chat, it fills in the `rules` of the answer.
+  std::vector<Token> encode(const decltype(Request::prompt)& prompt, ReplyRules* rules = nullptr) const;
+  std::vector<Token> tokenize(const std::string& text, bool add_special_tokens) const;
+  const Tokenizer& need_tokenizer() const;
+  void check_tokens(const std::vector<Token>& tokens, const char* name) const;
+
+  bool shows_tools() const { return chat_template_ && chat_template_->mentions("tools"); }
+  // The special tokens that mark reasoning or tool calls, which grammars and parsers must see.
+  const std::vector<Token>& marks() const { return marks_; }
+  // Made when first needed.
+  const GrammarCompiler& grammars() const;
 
  private:
-  std::vector<Token> tokenize(const std::string& text, bool add_special_tokens) const;
-  std::string render(const Chat& chat) const;
+  std::string render(const Chat& chat, ReplyRules* rules) const;
 
   int vocabulary_;
   std::optional<Tokenizer> tokenizer_;
@@ -38,6 +52,9 @@ class ModelText {
   std::vector<Token> eos_tokens_;
   SamplingParams default_sampling_;
   bool samples_by_default_ = false;
+  std::vector<Token> marks_;
+  mutable std::mutex grammars_mutex_;
+  mutable std::optional<GrammarCompiler> grammars_;
 };
 
 }  // namespace forerun

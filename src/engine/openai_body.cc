@@ -7,8 +7,8 @@
 #include <string_view>
 
 #include "base/fail.h"
+#include "engine/grammar_fields.h"
 #include "engine/tree_json.h"
-#include "io/fields.h"
 
 namespace forerun {
 namespace {
@@ -35,49 +35,86 @@ constexpr std::array kRead{"messages"sv,
                            "logit_bias"sv,
                            "eagle_choices"sv,
                            "speculative"sv,
-                           "draft_tokens"sv};
+                           "draft_tokens"sv,
+                           "min_tokens"sv,
+                           "top_logprobs"sv,
+                           "stop_token_ids"sv,
+                           "response_format"sv,
+                           "structured_outputs"sv,
+                           "guided_json"sv,
+                           "guided_regex"sv,
+                           "guided_choice"sv,
+                           "guided_grammar"sv,
+                           "json_schema"sv,
+                           "grammar"sv,
+                           "prediction"sv,
+                           "parallel_tool_calls"sv,
+                           "skip_special_tokens"sv,
+                           "include_stop_str_in_output"sv,
+                           "add_generation_prompt"sv,
+                           "continue_final_message"sv,
+                           "reasoning_effort"sv,
+                           "documents"sv};
 
 // They say how to deliver or file an answer, or ask for what every answer has.
 constexpr std::array kHarmless{"model"sv, "user"sv,     "stream"sv,  "stream_options"sv,
                                "store"sv, "metadata"sv, "logprobs"sv};
 
-// Accepted only with the value that asks for nothing.
+// Accepted only with the value that asks for nothing. The server takes some out of a body first.
 const Json& unsupported_fields() {
-  static const Json neutral = Json::parse(R"({
-    "n": 1, "best_of": 1, "echo": false, "suffix": "", "min_tokens": 0, "top_logprobs": 0, "stop_token_ids": [],
-    "response_format": {"type": "text"}})");
+  static const Json neutral = Json::parse(R"({"n": 1, "best_of": 1, "echo": false, "suffix": ""})");
   return neutral;
 }
 
-// Nothing can force the model to call a tool.
-const Json* offered_tools(const Fields& fields) {
+// Returns whether the model is offered the tools.
+bool read_tool_choice(const Fields& fields, Chat& chat) {
   const Json* choice = fields.find("tool_choice");
-  if (choice == nullptr || *choice == "auto") return fields.find("tools");
-  if (*choice != "none")
-    fields.refuse("tool_choice", R"("auto", "none" or absent: nothing else is supported)");
-  return nullptr;
+  if (choice == nullptr || *choice == "auto" || *choice == "none")
+    return choice == nullptr || *choice == "auto";
+  if (fields.find("messages") == nullptr)
+    fields.refuse("tool_choice", R"("auto" or "none" without messages)");
+  chat.requires_tool_call = true;
+  if (*choice == "required") return true;
+  const auto function =
+      choice->is_object() ? Fields(*choice, "tool_choice.").object("function") : std::nullopt;
+  if (!function) fields.refuse("tool_choice", R"("auto", "none", "required" or {"function": {"name": ...}})");
+  chat.required_tool = function->required_text("name");
+  return true;
 }
 
 decltype(Request::prompt) read_prompt(const Fields& fields) {
-  const Json* tools = offered_tools(fields);
+  Chat chat;
+  const bool offers_tools = read_tool_choice(fields, chat);
   const Json* messages = fields.find("messages");
   const Json* prompt = fields.find("prompt");
   if ((messages == nullptr) == (prompt == nullptr))
     fail("a request needs either messages or prompt, and not both");
-  if (messages != nullptr) {
-    Json variables =
-        fields.object("chat_template_kwargs") ? *fields.find("chat_template_kwargs") : Json::object();
-    if (tools != nullptr) variables["tools"] = *tools;
-    return Chat{messages->dump(), variables.dump()};
+  if (prompt != nullptr && prompt->is_string()) return prompt->get<std::string>();
+  if (prompt != nullptr) return read_token_ids(fields, "prompt", "a string or a list of token ids");
+
+  const std::optional<Fields> given = fields.object("chat_template_kwargs");
+  Json variables = given ? given->json() : Json::object();
+  if (const Json* tools = fields.find("tools"); tools != nullptr && offers_tools) variables["tools"] = *tools;
+  if (const Json* documents = fields.find("documents")) variables.emplace("documents", Json(*documents));
+  if (const auto adds = fields.flag("add_generation_prompt"))
+    variables.emplace("add_generation_prompt", *adds);
+  if (const auto effort = fields.text("reasoning_effort")) {
+    variables.emplace("reasoning_effort", *effort);
+    variables.emplace("enable_thinking", *effort != "none");
   }
-  if (prompt->is_string()) return prompt->get<std::string>();
-  std::vector<Token> tokens;
-  for (const Json& entry : *prompt) {
-    const std::optional<int> token = as_integer(entry);
-    if (!token || !prompt->is_array()) fields.refuse("prompt", "a string or a list of token ids");
-    tokens.push_back(*token);
-  }
-  return tokens;
+  chat.messages_json = messages->dump();
+  chat.variables_json = variables.dump();
+  chat.parallel_tool_calls = fields.flag("parallel_tool_calls").value_or(true);
+  chat.continue_final_message = fields.flag("continue_final_message").value_or(false);
+  return chat;
+}
+
+std::string read_prediction(const Fields& prediction) {
+  const Json* content = prediction.find("content");
+  if (content == nullptr || !content->is_array()) return prediction.required_text("content");
+  std::string joined;
+  for (const Fields& part : prediction.objects("content")) joined += part.required_text("text");
+  return joined;
 }
 
 std::vector<std::string> read_stops(const Fields& fields, const Json& listed) {
@@ -105,6 +142,18 @@ std::map<Token, float> read_biases(const Fields& fields, const Json& listed) {
 
 }  // namespace
 
+std::vector<Token> read_token_ids(const Fields& fields, const char* key, const char* wanted) {
+  std::vector<Token> tokens;
+  const Json* listed = fields.find(key);
+  if (listed == nullptr || !listed->is_array()) fields.refuse(key, wanted);
+  for (const Json& entry : *listed) {
+    const std::optional<int> token = as_integer(entry);
+    if (!token) fields.refuse(key, wanted);
+    tokens.push_back(*token);
+  }
+  return tokens;
+}
+
 Request read_openai_body(const Json& body, const SamplingParams& defaults) {
   if (!body.is_object())
     fail("the request is {}, but must be an object with messages or prompt", quote(body));
@@ -118,6 +167,9 @@ Request read_openai_body(const Json& body, const SamplingParams& defaults) {
   Request request{read_prompt(fields), defaults};
   if (const Json* choices = fields.find("eagle_choices")) request.tree = read_tree_choices(choices->dump());
   request.draft_tokens = fields.flag("speculative").value_or(true) ? fields.integer("draft_tokens") : 0;
+  request.grammar = read_grammar(fields);
+  if (const std::optional<Fields> prediction = fields.object("prediction"))
+    request.prediction = read_prediction(*prediction);
   SamplingParams& params = request.sampling;
   for (const auto& [key, target] : {std::pair{"temperature", &params.temperature},
                                     {"top_p", &params.top_p},
@@ -130,8 +182,18 @@ Request read_openai_body(const Json& body, const SamplingParams& defaults) {
   for (const char* key : {"max_tokens", "max_completion_tokens"}) {
     if (const std::optional<int> limit = fields.integer(key)) params.max_tokens = limit;
   }
-  params.top_k = fields.integer("top_k").value_or(params.top_k);
-  params.ignore_eos = fields.flag("ignore_eos").value_or(params.ignore_eos);
+  for (const auto& [key, target] : {std::pair{"top_k", &params.top_k},
+                                    {"min_tokens", &params.min_tokens},
+                                    {"top_logprobs", &params.top_logprobs}}) {
+    *target = fields.integer(key).value_or(*target);
+  }
+  for (const auto& [key, target] : {std::pair{"ignore_eos", &params.ignore_eos},
+                                    {"skip_special_tokens", &params.skip_special_tokens},
+                                    {"include_stop_str_in_output", &params.include_stop_str_in_output}}) {
+    *target = fields.flag(key).value_or(*target);
+  }
+  if (fields.find("stop_token_ids") != nullptr)
+    params.stop_token_ids = read_token_ids(fields, "stop_token_ids", "a list of token ids");
   if (const Json* seed = fields.find("seed")) {
     if (!seed->is_number_integer() && !as_integer(*seed))
       fields.refuse("seed", "a whole number of at most 64 bits");

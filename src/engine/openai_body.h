@@ -4,13 +4,15 @@
 #include <vector>
 
 #include "forerun/request.h"
-#include "io/files.h"
+#include "io/fields.h"
 
 namespace forerun {
 
 // Reads the body of an OpenAI chat or text completion request. Fields that would change the answer and are
 // not supported are refused.
 Request read_openai_body(const Json& body, const SamplingParams& defaults);
+
+std::vector<Token> read_token_ids(const Fields& fields, const char* key, const char* wanted);
 
 // The body's fields that mean nothing to read_openai_body() or to OpenAI.
 std::vector<std::string> unknown_fields(const Json& body);

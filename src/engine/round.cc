@@ -17,7 +17,7 @@ RoundSizes sizes_of(const Limits& limits) {
   return {.slots = limits.max_batch,
           .turns = bucket(limits.max_batch),
           .rows = tree_rows + limits.prompt_chunk,
-          .logit_rows = tree_rows + std::min(limits.max_batch, limits.prompt_chunk),
+          .logit_rows = tree_rows + limits.prompt_logit_rows(),
           .max_length = limits.max_length,
           .blocks = limits.blocks};
 }
@@ -31,7 +31,9 @@ RoundMemory::RoundMemory(Arena& arena, const Model& model, const Limits& limits,
                .tokens = arena.table<Token>(slots, limits.max_length),
                .blocks = arena.table<int>(slots, limits.blocks_per_sequence()),
                .biases = arena.table<TokenBias>(slots, kMaxBiases),
-               .eos_tokens = arena.copy_of(eos_tokens)};
+               .eos_tokens = arena.copy_of(eos_tokens),
+               .stop_tokens = arena.table<Token>(slots, kMaxStopTokens),
+               .predictions = arena.table<Token>(slots, limits.max_length)};
   grants = arena.span<BlockGrant>(limits.blocks);
   turns = arena.span<Turn>(max_turns);
   trees = arena.span<DraftTree>(max_turns);
@@ -46,7 +48,9 @@ RoundMemory::RoundMemory(Arena& arena, const Model& model, const Limits& limits,
   cache = model.make_cache(arena, limits.blocks);
   picks = arena.span<Pick>(logit_rows);
   pick_scratch = arena.raw(model.backend().pick_scratch_bytes(model.config().vocabulary));
+  masks = arena.table<std::uint32_t>(logit_rows, ceil_div(model.config().vocabulary, 32));
   outcomes = arena.span<Outcome>(max_turns);
+  scores = arena.span<Score>(logit_rows);
 }
 
 Rounds::Rounds(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens,
@@ -57,11 +61,14 @@ Rounds::Rounds(const Model& model, const Limits& limits, const std::vector<Token
       controller_(controller),
       taps_(drafter != nullptr ? drafter->taps() : Taps()),
       arena_(backend_),
-      memory_(arena_, model, limits, eos_tokens) {
+      memory_(arena_, model, limits, eos_tokens),
+      runs_to_mask_(backend_.allocate_download_target(sizeof(Run) * limits.max_batch)),
+      trees_to_mask_(backend_.allocate_download_target(sizeof(DraftTree) * limits.max_batch)),
+      layout_arrived_(backend_.make_fence()) {
   for (Landing& landing : landings_) {
     landing = {backend_.allocate_download_target(sizeof(Outcome) * limits.max_batch),
                backend_.allocate_download_target(sizeof(DraftTree) * limits.max_batch),
-               backend_.make_fence()};
+               backend_.allocate_download_target(sizeof(Score) * memory_.scores.size), backend_.make_fence()};
   }
 }
 
@@ -80,51 +87,85 @@ void Rounds::replay(GraphKey key, Enqueue enqueue_stage) {
   graph();
 }
 
-void Rounds::enqueue(const StepPlan& plan) {
+template <class T>
+std::span<const T> Rounds::download(const Memory& target, DeviceSpan<T> source, int count) {
+  if (count > 0) backend_.download(target.get(), source.data, sizeof(T) * count);
+  return {static_cast<const T*>(target.get()), static_cast<std::size_t>(count)};
+}
+
+void Rounds::start(const StepPlan& plan, const std::function<void(std::span<DraftTree>)>& prune) {
   FORERUN_CHECK(enqueued_ - collected_ < kMaxInFlight);
   if (enqueued_ == collected_) first_typical_ = std::max(first_typical_, enqueued_ + 1);
-  const RoundTime time = backend_.traits().queued && !plan.has_prompts ? replay_round(plan) : run_round(plan);
+  since_start_ = {};
+  is_replayed(plan) ? replay_draft(plan) : run_draft(plan, prune);
+  if (plan.has_masks) {
+    const auto turns = static_cast<int>(plan.turns.size());
+    layout_ = {download(runs_to_mask_, memory_.batch.runs, turns),
+               download(trees_to_mask_, memory_.trees, turns)};
+    layout_arrived_->record();
+  }
+  if (!is_replayed(plan)) return forward(shape_);
+  replay({kForward, shape_.turns, shape_.rows}, [&] { forward(shape_); });
+}
+
+Layout Rounds::layout() {
+  layout_arrived_->wait();
+  return layout_;
+}
+
+void Rounds::mask(const Run& run, std::span<const std::uint32_t> masks) {
+  FORERUN_CHECK(std::ssize(masks) == run.logit_count * mask_words());
+  backend_.upload(memory_.masks[run.first_logit].data, masks.data(), masks.size_bytes());
+}
+
+void Rounds::finish(const StepPlan& plan) {
+  if (is_replayed(plan)) {
+    replay({kFinish, shape_.turns, shape_.rows}, [&] { verify(shape_); });
+  } else {
+    verify(shape_);
+  }
+  const int scored = plan.has_scores ? shape_.logit_rows : 0;
+  if (scored > 0) {
+    backend_.score({memory_.sequences, batch_of(shape_), memory_.outcomes,
+                    memory_.activations.logits.first(scored), memory_.scores});
+  }
+  if (!backend_.traits().queued) time_.seconds = since_start_.seconds();
   Landing& landing = landings_[enqueued_++ % kMaxInFlight];
-  const std::size_t turns = plan.turns.size();
-  const std::size_t trees = plan.trees.is_trimmed && plan.trees.has_drafts ? turns : 0;
-  backend_.download(landing.outcomes.get(), memory_.outcomes.data, sizeof(Outcome) * turns);
-  if (trees > 0) backend_.download(landing.trees.get(), memory_.trees.data, sizeof(DraftTree) * trees);
-  landing.result = {{static_cast<const Outcome*>(landing.outcomes.get()), turns},
-                    {static_cast<const DraftTree*>(landing.trees.get()), trees},
-                    time};
+  const auto turns = static_cast<int>(plan.turns.size());
+  landing.result = {
+      download(landing.outcomes, memory_.outcomes, turns),
+      download(landing.trees, memory_.trees, plan.trees.is_trimmed && plan.trees.has_drafts ? turns : 0),
+      time_, download(landing.scores, memory_.scores, scored)};
   landing.arrived->record();
 }
 
-RoundTime Rounds::replay_round(const StepPlan& plan) {
-  const Shape shape{bucket(static_cast<int>(plan.turns.size())), bucket(plan.max_rows),
-                    bucket(plan.max_rows)};
+void Rounds::replay_draft(const StepPlan& plan) {
+  shape_ = {bucket(static_cast<int>(plan.turns.size())), bucket(plan.max_rows), bucket(plan.max_rows)};
+  time_ = {.rows = shape_.rows};
   TreeBounds bounds = plan.trees;
   bounds.neural_turns = bucket(bounds.neural_turns);
-  apply(plan, shape.turns);
-  replay({kDraft, shape.turns, bounds.has_drafts ? 1 : 0, bounds.neural_turns, bounds.depth, bounds.width},
+  apply(plan, shape_.turns);
+  replay({kDraft, shape_.turns, bounds.has_drafts ? 1 : 0, bounds.neural_turns, bounds.depth, bounds.width},
          [&] {
-           draft(shape.turns, bounds);
-           size_runs(shape.turns, bounds);
+           draft(shape_.turns, bounds);
+           size_runs(shape_.turns, bounds);
          });
-  replay({kForward, shape.turns, shape.rows}, [&] { forward(shape); });
-  replay({kFinish, shape.turns, shape.rows}, [&] { finish(shape); });
-  return {.rows = shape.rows};
 }
 
-RoundTime Rounds::run_round(const StepPlan& plan) {
-  const Stopwatch watch;
-  Shape shape{static_cast<int>(plan.turns.size()), plan.max_rows, plan.max_logit_rows};
-  const bool queued = backend_.traits().queued;
-  apply(plan, shape.turns);
-  const DraftWork work = draft(shape.turns, plan.trees);
-  const double draft_seconds = work.turns > 0 ? watch.seconds() : 0;
-  if (!queued && plan.trees.is_trimmed)
-    steer(controller_->rows_for(plan, {memory_.trees.data, plan.turns.size()}));
-  size_runs(shape.turns, plan.trees);
-  if (!queued) shape = {shape.turns, memory_.totals[0].rows, memory_.totals[0].logits};
-  forward(shape);
-  finish(shape);
-  return queued ? RoundTime{} : RoundTime{shape.rows, work, draft_seconds, watch.seconds()};
+void Rounds::run_draft(const StepPlan& plan, const std::function<void(std::span<DraftTree>)>& prune) {
+  shape_ = {static_cast<int>(plan.turns.size()), plan.max_rows, plan.max_logit_rows};
+  time_ = {};
+  apply(plan, shape_.turns);
+  const DraftWork work = draft(shape_.turns, plan.trees);
+  if (backend_.traits().queued) return size_runs(shape_.turns, plan.trees);
+
+  const double draft_seconds = work.turns > 0 ? since_start_.seconds() : 0;
+  const std::span trees(memory_.trees.data, plan.turns.size());
+  if (plan.has_masks) prune(trees);
+  if (plan.trees.is_trimmed) steer(controller_->rows_for(plan, trees));
+  size_runs(shape_.turns, plan.trees);
+  shape_ = {shape_.turns, memory_.totals[0].rows, memory_.totals[0].logits};
+  time_ = {shape_.rows, work, draft_seconds};
 }
 
 RoundResult Rounds::collect() {
@@ -146,10 +187,13 @@ void Rounds::apply(const StepPlan& plan, int turns) {
                             .cached = cached,
                             .prompt_length = job->prompt_length,
                             .max_length = job->max_length,
-                            .sampling = job->sampling};
+                            .sampling = job->sampling,
+                            .predicted = static_cast<int>(job->prediction.size())};
     backend_.upload(sequences.slots.data + slot, &sequence, sizeof sequence);
     upload(backend_, sequences.tokens[slot], job->tokens);
     upload(backend_, sequences.biases[slot], job->biases);
+    upload(backend_, sequences.stop_tokens[slot], job->stop_tokens);
+    upload(backend_, sequences.predictions[slot], job->prediction);
     if (drafter_ != nullptr) drafter_->admit(slot, job->tokens, job->sampling, job->tree);
   }
   // A shared block is granted to several slots, so there may be more grants than blocks.
@@ -195,11 +239,12 @@ void Rounds::forward(Shape shape) {
   model_.forward(batch, memory_.cache, memory_.activations, taps_);
 }
 
-void Rounds::finish(Shape shape) {
+void Rounds::verify(Shape shape) {
   const Batch batch = batch_of(shape);
   if (shape.logit_rows > 0) {
     const Matrix logits = memory_.activations.logits.first(shape.logit_rows);
-    backend_.pick({memory_.sequences, batch, memory_.trees, logits, memory_.picks, memory_.pick_scratch});
+    backend_.pick({memory_.sequences, batch, memory_.trees, logits, memory_.picks, memory_.pick_scratch,
+                   memory_.masks});
   }
   backend_.run(Commit{memory_.sequences, batch.runs, memory_.trees, memory_.picks, memory_.outcomes},
                shape.turns);

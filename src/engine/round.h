@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <map>
 #include <memory>
 #include <span>
@@ -30,14 +31,23 @@ struct RoundMemory {
   KvCache cache;
   DeviceSpan<Pick> picks;
   void* pick_scratch;
+  DeviceTable<std::uint32_t> masks;
   DeviceSpan<Outcome> outcomes;
+  DeviceSpan<Score> scores;
 };
 
-// A round, back on the host. It lasts until the next enqueue().
+// A round, back on the host. It lasts until the next finish().
 struct RoundResult {
   std::span<const Outcome> outcomes;
   std::span<const DraftTree> trees;  // only for the controller
   RoundTime time;
+  std::span<const Score> scores;  // by row of logits, if the plan has any
+};
+
+// What is being verified, for each turn.
+struct Layout {
+  std::span<const Run> runs;
+  std::span<const DraftTree> trees;
 };
 
 // Turns plans into ops: draft, forward and finish, back to back, with nothing read back between them.
@@ -49,7 +59,16 @@ class Rounds {
   Rounds(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens, Drafter* drafter,
          const Controller* controller);
 
-  void enqueue(const StepPlan& plan);
+  // Enqueues the draft and the forward pass. Where the host sees the trees before they get rows, it may
+  // `prune` them.
+  void start(const StepPlan& plan, const std::function<void(std::span<DraftTree>)>& prune);
+  // For a plan with masks. Waits for the draft, while the forward pass runs.
+  Layout layout();
+  void mask(const Run& run,
+            std::span<const std::uint32_t> masks);  // one for each of its rows that get a pick
+  int mask_words() const { return memory_.masks.width; }
+  // Enqueues the rest.
+  void finish(const StepPlan& plan);
   // Waits for the oldest round in flight.
   RoundResult collect();
 
@@ -70,6 +89,7 @@ class Rounds {
   struct Landing {
     Memory outcomes;
     Memory trees;
+    Memory scores;
     std::unique_ptr<Fence> arrived;
     RoundResult result;
   };
@@ -79,10 +99,13 @@ class Rounds {
   Proposal proposal_for(int turns, TreeBounds bounds) const;
   DraftWork draft(int turns, TreeBounds bounds);
   void size_runs(int turns, TreeBounds bounds);
-  RoundTime replay_round(const StepPlan& plan);
-  RoundTime run_round(const StepPlan& plan);
+  void replay_draft(const StepPlan& plan);
+  void run_draft(const StepPlan& plan, const std::function<void(std::span<DraftTree>)>& prune);
+  bool is_replayed(const StepPlan& plan) const { return backend_.traits().queued && !plan.has_prompts; }
   void forward(Shape shape);
-  void finish(Shape shape);
+  void verify(Shape shape);
+  template <class T>
+  std::span<const T> download(const Memory& target, DeviceSpan<T> source, int count);
   Batch batch_of(Shape shape) const;
 
   template <class Enqueue>
@@ -97,6 +120,14 @@ class Rounds {
   RoundMemory memory_;
   std::map<GraphKey, Graph> graphs_;
   std::array<Landing, kMaxInFlight> landings_;
+  Memory runs_to_mask_;
+  Memory trees_to_mask_;
+  Layout layout_;
+  std::unique_ptr<Fence> layout_arrived_;
+  // Of the round that has started:
+  Shape shape_{};
+  RoundTime time_;
+  Stopwatch since_start_;
   std::size_t enqueued_ = 0;
   std::size_t collected_ = 0;
   // On a queued back end, a round's time is that between its arrival and the one before.

@@ -63,6 +63,8 @@ void check_options(const EngineOptions& options) {
   }
   check_range("--draft-tokens", options.draft_tokens, 0, kMaxNodes - 1);
   check_range("--draft-window", options.draft_window, 1, 1 << 24);
+  if (const double share = options.memory_share.value_or(1); !(share > 0 && share <= 1))
+    fail("--gpu-memory-utilization is {}, but must be above 0 and at most 1", share);
   check_range("--threads", options.threads, 1, 1024);
   check_range("--max-model-len", options.max_model_len, 2, 1 << 24);
   check_range("--max-batch", options.max_batch, 1, 1 << 20);
@@ -94,7 +96,8 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
          model_length);
   }
 
-  const double free = kMemoryShare * static_cast<double>(model.backend().free_memory());
+  const double free =
+      options.memory_share.value_or(kMemoryShare) * static_cast<double>(model.backend().free_memory());
   // The largest draft budget is counted, so that the budget does not decide how long a request may be.
   Limits widest = limits;
   widest.drafts = {kMaxNodes, most_tree_rows(limits.max_batch)};

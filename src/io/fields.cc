@@ -68,6 +68,24 @@ std::optional<Fields> Fields::object(const std::string& key) const {
   return Fields(*value, prefix_ + key + ".");
 }
 
+std::vector<Fields> Fields::objects(const std::string& key) const {
+  const Json* list = find(key);
+  if (list == nullptr) return {};
+  std::vector<Fields> objects;
+  if (!list->is_array()) refuse(key, "a list of objects");
+  for (const Json& entry : *list) {
+    if (!entry.is_object()) refuse(key, "a list of objects");
+    objects.emplace_back(entry, fmt::format("{}{}[{}].", prefix_, key, objects.size()));
+  }
+  return objects;
+}
+
+std::string Fields::required_text(const std::string& key) const {
+  std::optional<std::string> value = text(key);
+  if (!value) refuse(key, "a string");
+  return *std::move(value);
+}
+
 int Fields::count(const std::string& key, std::optional<int> otherwise) const {
   const int value = integer(key).value_or(otherwise.value_or(0));
   if (value <= 0) refuse(key, "a whole number above 0");

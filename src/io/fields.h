@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "io/files.h"
 
@@ -23,6 +24,11 @@ class Fields {
   std::optional<double> number(const std::string& key) const;
   std::optional<std::string> text(const std::string& key) const;
   std::optional<Fields> object(const std::string& key) const;
+
+  std::vector<Fields> objects(const std::string& key) const;  // of a list, which may be absent
+  std::string required_text(const std::string& key) const;
+
+  const Json& json() const { return *object_; }
 
   // These must be above zero, and present unless there is a default.
   int count(const std::string& key, std::optional<int> otherwise = {}) const;

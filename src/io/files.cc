@@ -1,15 +1,27 @@
 #include "io/files.h"
 
 #include <nlohmann/json.hpp>
+#include <vector>
 
 #include "base/fail.h"
 #include "io/input.h"
+#include "io/json_scanner.h"
 
 namespace forerun {
 namespace {
 
-// Copying and printing a value recurse, so the stack bounds its depth.
-constexpr int kMaxJsonDepth = 128;
+void check_shape(std::string_view text, std::string_view source, JsonLimits limits) {
+  JsonScanner scanner;
+  std::vector<int> keys(limits.depth + 1);  // of the open objects
+  for (const char byte : text) {
+    if (!scanner.take(byte)) continue;
+    if (scanner.depth() < 0) return;  // the parser stops there too
+    if (scanner.depth() > limits.depth) fail("{} nests deeper than {} levels", source, limits.depth);
+    if (byte == '{') keys[scanner.depth()] = 0;
+    if (byte == ':' && ++keys[scanner.depth()] > limits.keys)
+      fail("{} has an object with more than {} keys", source, limits.keys);
+  }
+}
 
 }  // namespace
 
@@ -32,13 +44,10 @@ std::string describe_json_error(const std::exception& error) {
   return message;
 }
 
-Json parse_json(std::string_view text, std::string_view source) {
-  const auto limit_depth = [&](int depth, Json::parse_event_t, Json&) {
-    if (depth > kMaxJsonDepth) fail("{} nests deeper than {} levels", source, kMaxJsonDepth);
-    return true;
-  };
+Json parse_json(std::string_view text, std::string_view source, JsonLimits limits) {
+  check_shape(text, source, limits);
   try {
-    return Json::parse(text, limit_depth);
+    return Json::parse(text);
   } catch (const Json::exception& error) {
     std::string message = describe_json_error(error);
     // A text of one line is often a line of a file, whose number the caller gives.
@@ -47,6 +56,18 @@ Json parse_json(std::string_view text, std::string_view source) {
       message.replace(0, kFirstLine.size(), "parse error at ");
     fail("{} is not valid JSON: {}", source, message);
   }
+}
+
+Json try_parse_json(std::string_view text) {
+  try {
+    return parse_json(text, "", kUntrustedJson);
+  } catch (const Error&) {
+    return Json::value_t::discarded;
+  }
+}
+
+std::string dump_json(const Json& value) {
+  return value.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
 Json read_json(const std::filesystem::path& path) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <climits>
 #include <exception>
 #include <filesystem>
 #include <nlohmann/json_fwd.hpp>
@@ -19,8 +20,19 @@ std::string read_file(const std::filesystem::path& path);
 // The JSON library's message, for users.
 std::string describe_json_error(const std::exception& error);
 
+struct JsonLimits {
+  int depth = 128;     // copying and printing a value recurse
+  int keys = INT_MAX;  // of one object
+};
+constexpr JsonLimits kUntrustedJson{.keys = 4096};
+
 // `source` names the text in errors. A byte-order mark is skipped.
-Json parse_json(std::string_view text, std::string_view source);
+Json parse_json(std::string_view text, std::string_view source, JsonLimits limits = {});
+// For what a model wrote. The result is_discarded() if that is no JSON.
+Json try_parse_json(std::string_view text);
+
+// On one line. Bytes that are not UTF-8 become U+FFFD.
+std::string dump_json(const Json& value);
 
 // The file must hold an object.
 Json read_json(const std::filesystem::path& path);

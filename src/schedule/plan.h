@@ -49,6 +49,8 @@ struct Limits {
   int max_tree_rows() const {
     return greater(max_batch, lesser(max_batch * drafts.max_nodes, drafts.max_rows));
   }
+  // For the ends of prompts, and the rows of those that are scored.
+  int prompt_logit_rows() const { return lesser(greater(max_batch, 64), prompt_chunk); }
   // A tree's nodes lie side by side, so their indices can pass the last position.
   int blocks_per_sequence() const {
     return ceil_div(max_length + greater(drafts.max_nodes, drafts.drafter.scratch_cells), kBlockTokens);
@@ -68,6 +70,9 @@ struct Job {
   std::vector<TokenBias> biases;
   TreeShape tree;
   int max_nodes = kMaxNodes;  // the request's own cap
+  std::vector<Token> stop_tokens;
+  std::vector<Token> prediction;
+  bool scores_prompt = false;
 };
 
 struct Admission {
@@ -110,6 +115,8 @@ struct StepPlan {
   int max_rows = 0;
   int max_logit_rows = 0;
   bool has_prompts = false;
+  bool has_masks = false;
+  bool has_scores = false;
   TreeBounds trees;
   Load load;
   int draft_rows = 0;  // see Steering

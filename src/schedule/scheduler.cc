@@ -38,9 +38,20 @@ StepPlan Scheduler::plan() {
   return plan;
 }
 
+std::ptrdiff_t Scheduler::place_of(std::int64_t ticket) const {
+  const auto entry = std::ranges::lower_bound(running_, ticket, {}, &Entry::ticket);
+  return entry != running_.end() && entry->ticket == ticket ? entry - running_.begin() : -1;
+}
+
+std::optional<JobId> Scheduler::job_of(const StepPlan& plan, int index) const {
+  const std::ptrdiff_t place = place_of(plan.tickets[index]);
+  return place < 0 ? std::nullopt : std::optional(running_[place].id);
+}
+
 std::optional<JobId> Scheduler::consume(const StepPlan& plan, int index, const Outcome& outcome) {
-  const auto entry = std::ranges::lower_bound(running_, plan.tickets[index], {}, &Entry::ticket);
-  if (entry == running_.end() || entry->ticket != plan.tickets[index]) return std::nullopt;
+  const std::ptrdiff_t place = place_of(plan.tickets[index]);
+  if (place < 0) return std::nullopt;
+  const auto entry = running_.begin() + place;
   const JobId id = entry->id;
   for (int i = 0; i < outcome.count; ++i) entry->job.tokens.push_back(outcome.picks[i].token);
   const int prompt_rows = plan.turns[index].prompt_rows;
@@ -187,8 +198,7 @@ void Scheduler::add_tree(Entry& entry, int wanted, bool neural, StepPlan& plan) 
                   .neural = neural && cells >= std::max(scratch, 2),
                   .is_static = entry.is_static(),
                   .trust = trust_of(entry)};
-  plan.turns.push_back(turn);
-  plan.tickets.push_back(entry.ticket);
+  add_turn(entry, turn, plan);
   plan.max_rows += turn.max_nodes;
   plan.trees.has_drafts |= turn.max_nodes > 1;
   if (turn.neural) plan.trees.neural_turns = static_cast<int>(plan.turns.size());
@@ -197,30 +207,52 @@ void Scheduler::add_tree(Entry& entry, int wanted, bool neural, StepPlan& plan) 
   entry.most_in_flight += turn.max_nodes;
 }
 
+void Scheduler::add_turn(const Entry& entry, Turn turn, StepPlan& plan) {
+  plan.turns.push_back(turn);
+  plan.tickets.push_back(entry.ticket);
+  plan.has_masks |= entry.job.sampling.is_masked;
+  plan.has_scores |= turn.scores || entry.job.sampling.alternatives > 0;
+}
+
 void Scheduler::plan_prompts(StepPlan& plan, bool may_admit) {
   int room = limits_.prompt_chunk;
-  for (std::size_t i = 0; room > 0 && (i < running_.size() || (may_admit && admit_next(plan))); ++i) {
+  int logit_room = limits_.prompt_logit_rows();
+  for (std::size_t i = 0;
+       room > 0 && logit_room > 0 && (i < running_.size() || (may_admit && admit_next(plan))); ++i) {
     Entry& entry = running_[i];
-    const int rows = std::min(entry.prompt_left, room);
+    const int rows = std::min({entry.prompt_left, room, entry.scores() ? logit_room : room});
     if (rows == 0) continue;
-    plan.turns.push_back({.slot = entry.slot, .prompt_rows = rows});
-    plan.tickets.push_back(entry.ticket);
+    add_turn(entry, {.slot = entry.slot, .prompt_rows = rows, .scores = entry.scores()}, plan);
     plan.max_rows += rows;
     plan.has_prompts = true;
     room -= rows;
     entry.prompt_left -= rows;
-    if (entry.prompt_left > 0) continue;
-    plan.max_logit_rows += 1;
-    entry.least_in_flight = entry.most_in_flight = 1;
+    const int logit_rows = entry.scores() ? rows : entry.prompt_left == 0 ? 1 : 0;
+    plan.max_logit_rows += logit_rows;
+    logit_room -= logit_rows;
+    if (entry.prompt_left == 0) entry.least_in_flight = entry.most_in_flight = 1;
   }
+}
+
+// Whether a running job is about to put so much more of the newcomer's prompt into the cache that it pays to
+// wait, as for the choices of one request.
+bool Scheduler::is_being_read(const Entry& newcomer, int cached) const {
+  const int worth = cached + 2 * kBlockTokens;
+  if (limits_.idle_blocks == 0 || newcomer.scores() || newcomer.length() <= worth) return false;
+  const auto start = newcomer.job.tokens.begin();
+  return std::ranges::any_of(running_, [&](const Entry& entry) {
+    return entry.cached < worth && entry.length() > worth &&
+           std::equal(start, start + worth + 1, entry.job.tokens.begin());
+  });
 }
 
 bool Scheduler::admit_next(StepPlan& plan) {
   if (waiting_.empty() || slots_.free() == 0) return false;
-  BlockChain chain = blocks_.share(waiting_.front().job.tokens);
+  const Entry& next = waiting_.front();
+  BlockChain chain = next.scores() ? BlockChain() : blocks_.share(next.job.tokens);
   // A spare block for each running job keeps the newcomer from being preempted at once.
-  if (ceil_div(waiting_.front().length() + 1, kBlockTokens) - chain.size() + std::ssize(running_) >
-      blocks_.free()) {
+  if (ceil_div(next.length() + 1, kBlockTokens) - chain.size() + std::ssize(running_) > blocks_.free() ||
+      is_being_read(next, chain.size() * kBlockTokens)) {
     blocks_.release(chain);
     return false;
   }

@@ -24,14 +24,16 @@ class Scheduler {
   void limit_nodes(int nodes) { max_nodes_ = lesser(nodes, limits_.drafts.max_nodes); }
 
   int unfinished() const { return static_cast<int>(waiting_.size() + running_.size()); }
+  int waiting() const { return static_cast<int>(waiting_.size()); }
   int free_blocks() const { return blocks_.free(); }
   int preemptions() const { return preemptions_; }
 
   // Without turns if nothing can run until the rounds in flight are heard of.
   StepPlan plan();
 
-  // Takes the outcome of turn `index`, and names its job. Nothing if that was cancelled, ended or preempted
-  // since.
+  // The job of turn `index`. Nothing if that was cancelled, ended or preempted since.
+  std::optional<JobId> job_of(const StepPlan& plan, int index) const;
+  // Takes that turn's outcome, and returns job_of().
   std::optional<JobId> consume(const StepPlan& plan, int index, const Outcome& outcome);
 
  private:
@@ -50,11 +52,13 @@ class Scheduler {
 
     int length() const { return static_cast<int>(job.tokens.size()); }
     bool decodes() const { return prompt_left == 0 && length() + least_in_flight < job.max_length; }
+    bool scores() const { return job.scores_prompt && length() == job.prompt_length; }
     bool is_static() const { return job.tree.size > 0; }
     // A bound on the index of the next tree's root.
     int last_root_index() const { return lesser(length() + most_in_flight, job.max_length - 1) - 1; }
   };
 
+  std::ptrdiff_t place_of(std::int64_t ticket) const;  // in running_, or -1
   bool reserve(Entry& entry, int cells, StepPlan& plan);
   void release(Entry& entry);
   bool make_room_for_roots(StepPlan& plan);
@@ -66,7 +70,9 @@ class Scheduler {
   int static_nodes(const Entry& entry, int turns) const;
   void plan_trees(StepPlan& plan);
   void add_tree(Entry& entry, int wanted, bool neural, StepPlan& plan);
+  static void add_turn(const Entry& entry, Turn turn, StepPlan& plan);
   void plan_prompts(StepPlan& plan, bool may_admit);
+  bool is_being_read(const Entry& newcomer, int cached) const;
   bool admit_next(StepPlan& plan);
 
   Limits limits_;

@@ -16,6 +16,7 @@ struct Turn {
   bool neural = false;     // the neural drafter works on it
   bool is_static = false;  // its tree has the request's shape, and is never trimmed
   float trust = 1;         // the neural drafter's guesses come true so much more often here than elsewhere
+  bool scores = false;     // the log-probabilities of the prompt's tokens are wanted
 };
 
 struct BlockGrant {
@@ -29,10 +30,11 @@ struct Run {
   int slot;
   int cached;  // before this round
   int rows;
-  int logit_count;  // its last rows need logits: all of a tree, one at the end of a prompt, else none
+  int logit_count;  // its last rows get a pick: all of a tree, one at the end of a prompt, else none
   int first_row;
   int first_logit;
   bool is_prompt;
+  int scored;  // so many rows before those also get logits, which lie before first_logit
 };
 
 struct Row {
@@ -106,6 +108,8 @@ struct Outcome {
   int count;
   DraftCounts drafts;
   Finish finish;
+  int cached;  // these two as in its run
+  int first_logit;
   std::int8_t path[kMaxNodes];  // the node at which each token was picked
   Pick picks[kMaxNodes];
 };

@@ -16,6 +16,8 @@ struct Commit {
     const Run run = runs[i];
     Outcome& outcome = outcomes[i];
     outcome.count = 0;
+    outcome.cached = run.cached;
+    outcome.first_logit = run.first_logit;
     outcome.drafts =
         run.logit_count > 0 ? count_drafts(trees[i], picks[run.first_logit].token) : DraftCounts{};
     outcome.finish = Finish::kNone;

@@ -110,12 +110,12 @@ HOST_DEVICE void rank_guesses(Team& team, const GuessJob& job, int row, const Sa
   }
 }
 
+// The list must be empty, and the whole team must know that.
 template <class Team>
 HOST_DEVICE void guess_at(Team& team, const GuessJob& job, int row, GuessList& own) {
   const Row info = job.batch.rows[row];
   if (info.run < 0) return;
   const Sampling sampling = job.sequences.slots[job.batch.runs[info.run].slot].sampling;
-  if (team.rank() == 0) own.size = 0;
   for (int i = team.rank(); i < job.guesses.width; i += team.size()) job.guesses[row][i] = {0, 0};
   if (job.logit_row(row) < 0) return;
   const float* logits = add_bias(team, job, row, own.histogram);

@@ -50,6 +50,7 @@ struct SizeRun {
       if (run.is_prompt) {
         run.rows = turn.prompt_rows;
         run.logit_count = run.cached + run.rows == sequence.length ? 1 : 0;
+        run.scored = turn.scores ? run.rows - run.logit_count : 0;
       } else {
         if (!trees[i].far_keys_in_place()) trees[i].put_trunk_first();
         run.rows = run.logit_count = trees[i].size;
@@ -68,7 +69,7 @@ struct PlaceRuns {
   HOST_DEVICE void operator()(Team& team, int count) const {
     const Share own(team, count);
     const auto size_of = [&](int i) {
-      return static_cast<std::uint64_t>(runs[i].logit_count) << 32 | runs[i].rows;
+      return static_cast<std::uint64_t>(runs[i].scored + runs[i].logit_count) << 32 | runs[i].rows;
     };
     const auto split = [](std::uint64_t both) {
       return BatchTotals{static_cast<int>(both & 0xffffffffU), static_cast<int>(both >> 32)};
@@ -79,7 +80,7 @@ struct PlaceRuns {
     std::uint64_t before = team.sum_before(sum, total);
     for (int i = own.first; i < own.end; before += size_of(i++)) {
       runs[i].first_row = split(before).rows;
-      runs[i].first_logit = split(before).logits;
+      runs[i].first_logit = split(before).logits + runs[i].scored;
     }
     if (team.rank() == 0) totals[0] = split(total);
   }
@@ -109,7 +110,7 @@ struct LayOutRow {
                       : Row{tree.token[node], run.cached + tree.depth[node], cell_of(blocks, index), owner};
 
     const int logit = node - (run.rows - run.logit_count);
-    if (logit >= 0) batch.logit_rows[run.first_logit + logit] = row;
+    if (logit >= -run.scored) batch.logit_rows[run.first_logit + logit] = row;
 
     int cells[kNearKeys];
     int above = node;  // counts from the run's first index, and turns negative in what was cached before

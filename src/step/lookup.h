@@ -20,7 +20,7 @@ struct LookupJob {
 // What a team shares while it works on one turn.
 struct Matches {
   int count;
-  int length[kMaxMatches];  // longest first, then latest first
+  int length[kMaxMatches];  // longest first, then those in the prediction, then latest first
   Token following[kMaxMatches][kMaxNodes];
   int node[kMaxMatches];  // how far down the tree each match has been followed
   float chance[kMaxMatches];
@@ -33,28 +33,42 @@ HOST_DEVICE inline float chance_to_continue(int length) {
   return static_cast<float>(length) / (static_cast<float>(length) + 2.2F) * (length == 1 ? 0.6F : 1.0F);
 }
 
+// The best match in `source` for the end of `text` that is worse than `previous`, among this member's. A
+// match has its length in the upper half, and `mark` and its end in the lower.
 template <class Team>
-HOST_DEVICE void find_matches(Team& team, DeviceSpan<Token> text, Matches& matches) {
+HOST_DEVICE std::uint64_t next_match(Team& team, DeviceSpan<Token> text, DeviceSpan<Token> source,
+                                     std::uint32_t mark, std::uint64_t previous) {
   const int last = text.size - 1;
   const Token last_token = text[last];
+  std::uint64_t best = 0;
+  for (int end = team.rank(); end < source.size - 1; end += team.size()) {
+    if (source[end] != last_token) continue;
+    const int most = lesser(kMaxMatchLength, lesser(end, last) + 1);
+    int length = 1;
+    while (length < most && source[end - length] == text[last - length]) ++length;
+    const std::uint64_t key =
+        static_cast<std::uint64_t>(length) << 32 | mark | static_cast<std::uint32_t>(end);
+    if (key < previous) best = greater(best, key);
+  }
+  return best;
+}
+
+template <class Team>
+HOST_DEVICE void find_matches(Team& team, DeviceSpan<Token> text, DeviceSpan<Token> prediction,
+                              Matches& matches) {
+  constexpr std::uint32_t kPredicted = 1U << 31;
   std::uint64_t previous = ~std::uint64_t{0};
   int count = 0;
   for (; count < kMaxMatches; ++count) {
-    std::uint64_t best = 0;  // length in the upper half, end in the lower
-    for (int end = team.rank(); end < last; end += team.size()) {
-      if (text[end] != last_token) continue;
-      int length = 1;
-      while (length < kMaxMatchLength && length <= end && text[end - length] == text[last - length]) ++length;
-      const std::uint64_t key = static_cast<std::uint64_t>(length) << 32 | static_cast<std::uint64_t>(end);
-      if (key < previous) best = greater(best, key);
-    }
-    previous = team.max(best);
+    previous = team.max(greater(next_match(team, text, text, 0, previous),
+                                next_match(team, text, prediction, kPredicted, previous)));
     if (previous == 0) break;
-    const int end = static_cast<int>(previous & 0xffffffffU);
+    const DeviceSpan<Token> source = (previous & kPredicted) != 0 ? prediction : text;
+    const int end = static_cast<int>(previous & (kPredicted - 1));
     if (team.rank() == 0) matches.length[count] = static_cast<int>(previous >> 32);
-    // A copy that reaches the end of the text goes on with what it has just produced.
+    // A copy that reaches the end of its source goes on with what it has just produced.
     for (int i = team.rank(); i < kMaxNodes; i += team.size())
-      matches.following[count][i] = text[end + 1 + i % (last - end)];
+      matches.following[count][i] = source[end + 1 + i % (source.size - 1 - end)];
   }
   if (team.rank() == 0) matches.count = count;
   team.sync();
@@ -110,7 +124,9 @@ template <class Team>
 HOST_DEVICE void look_up(Team& team, const LookupJob& job, int turn, Matches& matches) {
   if (!job.trees[turn].can_grow(0)) return;
   const int slot = job.turns[turn].slot;
-  find_matches(team, job.sequences.tokens[slot].first(job.sequences.slots[slot].length), matches);
+  const Sequence& sequence = job.sequences.slots[slot];
+  find_matches(team, job.sequences.tokens[slot].first(sequence.length),
+               job.sequences.predictions[slot].first(sequence.predicted), matches);
   if (team.rank() != 0) return;
   const DraftTree& planted = job.trees[turn];
   matches.tree.plant(planted.token[0], planted.max_size, planted.max_depth);

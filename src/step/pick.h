@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 #include <cstdint>
 
@@ -18,12 +19,16 @@ struct PickJob {
   Matrix logits;
   DeviceSpan<Pick> picks;  // one for each row of logits
   void* scratch;           // Backend::pick_scratch_bytes()
+  // For each row of logits whose sequence is masked: a bit for each token, set if it may follow.
+  DeviceTable<std::uint32_t> masks;
 };
 
 struct LogitSummary {
   Token best;     // the lowest id among equals
   float top;      // its logit
   float log_sum;  // log of the sum of exp(logit - top)
+
+  HOST_DEVICE float logprob_of(float logit) const { return logit - top - log_sum; }
 };
 
 // A team's own part of the job's scratch.
@@ -101,6 +106,25 @@ HOST_DEVICE void adjust_logits(Team& team, const PickJob& job, int run, int node
   team.sync();
 }
 
+// An end token that comes too early still beats a masked one, so a grammar that has ended ends the request.
+template <class Team>
+HOST_DEVICE void forbid_ending(Team& team, const PickJob& job, int slot, float* logits) {
+  const int stops = job.sequences.slots[slot].sampling.stop_count;
+  const DeviceSpan<Token> ends = job.sequences.eos_tokens;
+  for (int i = team.rank(); i < ends.size + stops; i += team.size()) {
+    const Token token = i < ends.size ? ends[i] : job.sequences.stop_tokens[slot][i - ends.size];
+    if (token >= 0 && token < job.logits.cols) logits[token] = -FLT_MAX;
+  }
+  team.sync();
+}
+
+template <class Team>
+HOST_DEVICE void apply_mask(Team& team, DeviceSpan<std::uint32_t> mask, int size, float* logits) {
+  for (int token = team.rank(); token < size; token += team.size())
+    logits[token] = (mask[token / 32] >> token % 32 & 1) != 0 ? logits[token] : -INFINITY;
+  team.sync();
+}
+
 // Filters apply in the order of `transformers`: top-k, top-p on what is left, min-p.
 template <class Team>
 HOST_DEVICE Token sample(Team& team, const Ranking& ranking, Token best, const Sampling& sampling,
@@ -130,23 +154,28 @@ HOST_DEVICE Token sample(Team& team, const Ranking& ranking, Token best, const S
 template <class Team>
 HOST_DEVICE Pick pick_at(Team& team, const PickJob& job, int run, int node, PickScratch scratch,
                          Histogram& shared) {
-  const Sequence& sequence = job.sequences.slots[job.batch.runs[run].slot];
-  const Sampling sampling = sequence.sampling;
-  const float* raw = job.logits.row<float>(job.batch.runs[run].first_logit + node);
+  const int slot = job.batch.runs[run].slot;
+  const int row = job.batch.runs[run].first_logit + node;
+  const Sampling sampling = job.sequences.slots[slot].sampling;
+  const int position = job.sequences.slots[slot].length + job.trees[run].depth[node];
+  const float* raw = job.logits.row<float>(row);
   const LogitSummary summary = team.summarize(raw, job.logits.cols);
 
   const float* logits = raw;
   Token token = summary.best;
-  if (sampling.bias_count > 0 || sampling.has_penalties()) {
+  const bool is_early = position < sampling.min_length;
+  if (sampling.bias_count > 0 || sampling.has_penalties() || is_early || sampling.is_masked) {
     adjust_logits(team, job, run, node, scratch);
+    if (is_early) forbid_ending(team, job, slot, scratch.logits);
+    if (sampling.is_masked) apply_mask(team, job.masks[row], job.logits.cols, scratch.logits);
     logits = scratch.logits;
     token = team.summarize(logits, job.logits.cols).best;
   }
   if (sampling.temperature > 0) {
     const Ranking ranking{logits, job.logits.cols, logits[token], lesser(1 / sampling.temperature, 1e30F)};
-    token = sample(team, ranking, token, sampling, sequence.length + job.trees[run].depth[node], shared);
+    token = sample(team, ranking, token, sampling, position, shared);
   }
-  return {token, raw[token] - summary.top - summary.log_sum};
+  return {token, summary.logprob_of(raw[token])};
 }
 
 }  // namespace forerun

@@ -10,6 +10,7 @@ namespace forerun {
 // A block holds the KV of this many consecutive indices of one sequence, a cell for each.
 constexpr int kBlockTokens = 16;
 constexpr int kMaxBiases = 1024;
+constexpr int kMaxStopTokens = 256;
 
 struct TokenBias {
   Token token;
@@ -27,13 +28,18 @@ struct Sampling {
   float repetition_penalty = 1;
   int bias_count = 0;
   bool ignore_eos = false;
+  bool is_masked = false;  // a grammar says at each node which tokens may follow
+  int min_length = 0;      // no end token and no stop token stands before this position
+  int stop_count = 0;
+  int alternatives = 0;  // the likeliest tokens to report beside each one
 
   HOST_DEVICE bool has_penalties() const {
     return presence_penalty != 0 || frequency_penalty != 0 || repetition_penalty != 1;
   }
 };
 
-enum class Finish { kNone, kStop, kLength };
+// Only the host says kClosed: the last token that the length allows has also ended the grammar.
+enum class Finish { kNone, kStop, kLength, kClosed };
 
 // The host writes this once, at admission. From then on it is the device's.
 struct Sequence {
@@ -43,6 +49,7 @@ struct Sequence {
   int max_length = 0;
   Finish finish = Finish::kNone;
   Sampling sampling;
+  int predicted = 0;  // the length of its prediction
 };
 
 // The running requests, one fixed slot for each.
@@ -52,6 +59,8 @@ struct Sequences {
   DeviceTable<int> blocks;
   DeviceTable<TokenBias> biases;
   DeviceSpan<Token> eos_tokens;
+  DeviceTable<Token> stop_tokens;  // the host stops at them
+  DeviceTable<Token> predictions;  // text that the user expects, for lookup
 };
 
 HOST_DEVICE inline int cell_of(DeviceSpan<int> blocks, int index) {

@@ -10,7 +10,7 @@ namespace {
 
 std::string content_of(const Fields& message) {
   const Json* content = message.find("content");
-  if (content == nullptr && message.find("tool_calls") != nullptr) return "";
+  if (content == nullptr && message.text("role") == "assistant") return "";
   if (content != nullptr && content->is_string()) return content->get<std::string>();
   const char* wanted = "a string or a list of text parts";
   if (content == nullptr || !content->is_array()) message.refuse("content", wanted);
@@ -26,9 +26,10 @@ void parse_arguments(Json& calls, const std::string& prefix) {
   for (std::size_t i = 0; i < calls.size(); ++i) {
     if (!calls[i].contains("function") || !calls[i]["function"].contains("arguments")) continue;
     Json& arguments = calls[i]["function"]["arguments"];
+    if (arguments == "") arguments = Json::object();
     if (arguments.is_string()) {
       arguments = parse_json(arguments.get<std::string>(),
-                             fmt::format("{}tool_calls[{}].function.arguments", prefix, i));
+                             fmt::format("{}tool_calls[{}].function.arguments", prefix, i), kUntrustedJson);
     }
   }
 }
@@ -48,6 +49,10 @@ void adapt_messages(Json& messages, bool keep_developer) {
     if (!role) fields.refuse("role", "a string");
     if (role == "developer" && !keep_developer) message["role"] = "system";
     message["content"] = content_of(fields);
+    if (const auto reasoning = fields.text("reasoning")) message.emplace("reasoning_content", *reasoning);
+    // Templates ask whether the key is there.
+    if (fields.is_null("tool_calls") || message.value("tool_calls", Json()) == Json::array())
+      message.erase("tool_calls");
     if (const Json* calls = fields.find("tool_calls")) {
       if (!calls->is_array()) fields.refuse("tool_calls", "a list");
       parse_arguments(message["tool_calls"], prefix);

@@ -31,9 +31,6 @@ Sources read_template_files(const fs::path& folder) {
   read("default", folder / "chat_template.jinja");
   read("default", folder / "additional_chat_templates/default.jinja");
   read("tool_use", folder / "additional_chat_templates/tool_use.jinja");
-  for (auto& [name, source] : sources) {
-    if (source.starts_with("\xEF\xBB\xBF")) source.erase(0, 3);
-  }
   return sources;
 }
 
@@ -92,18 +89,21 @@ struct ChatTemplate::Contents {
   jinja::Dict defaults;
 };
 
-std::optional<ChatTemplate> ChatTemplate::load(const fs::path& model_folder) {
-  Sources sources = read_template_files(model_folder);
+std::optional<ChatTemplate> ChatTemplate::load(const fs::path& model_folder,
+                                               const std::optional<std::string>& given) {
+  Sources sources = given ? Sources{{"default", *given}} : read_template_files(model_folder);
   if (sources.empty()) sources = read_config_templates(model_folder / "tokenizer_config.json");
   if (sources.empty()) return std::nullopt;
 
   auto contents = std::make_shared<Contents>();
-  for (const auto& [name, source] : sources) {
+  for (auto& [name, source] : sources) {
+    if (source.starts_with("\xEF\xBB\xBF")) source.erase(0, 3);
     Program& program = contents->programs[name];
     program.source = source;
     try {
       program.block = jinja::parse(source);
     } catch (const Error& error) {
+      if (given) fail("--chat-template: {}", error.what());
       program.error = error.what();
     }
   }

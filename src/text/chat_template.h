@@ -14,7 +14,9 @@ class ChatTemplate {
  public:
   // Nothing if the folder has no template. chat_template.jinja and additional_chat_templates/ outrank
   // tokenizer_config.json. A template that does not parse fails in render(), so raw prompts still work.
-  static std::optional<ChatTemplate> load(const std::filesystem::path& model_folder);
+  // A source that is `given` outranks them all, and must parse.
+  static std::optional<ChatTemplate> load(const std::filesystem::path& model_folder,
+                                          const std::optional<std::string>& given = {});
 
   // `variables` is an object such as {"add_generation_prompt": true, "tools": [...]}; it may override the
   // special tokens. Given tools, a template named tool_use is preferred to the default. Thread-safe.

@@ -22,8 +22,9 @@ class Detokenizer {
   Detokenizer& operator=(Detokenizer&&) noexcept;
   ~Detokenizer();
 
-  // The text that no later token can change. Special tokens and ids without a token add nothing.
-  std::string push(Token token);
+  // The text that no later token can change. Ids without a token add nothing, nor do special tokens unless
+  // `if_special`.
+  std::string push(Token token, bool if_special = false);
 
   // The end of what flush() would return now: all of it, or about its last `bytes` bytes. Empty if the bytes
   // held back are not valid UTF-8 as they stand.
@@ -33,9 +34,7 @@ class Detokenizer {
   std::string flush();
 
  private:
-  std::string run(std::vector<std::string> strings, bool is_end);
-
-  std::shared_ptr<const bpe::Pipeline> pipeline_;
+  Tokenizer tokenizer_;
   std::vector<std::unique_ptr<bpe::DecodeStep>> steps_;
 };
 

@@ -8,7 +8,7 @@
 namespace forerun {
 
 std::string StopStrings::push(std::string_view text) {
-  if (stopped_) return {};
+  if (stopped()) return {};
   held_ += text;
   // The stop that ends first wins, so that the result does not depend on how the stream is cut into pieces.
   std::pair first{std::string::npos, std::string::npos};  // end and start
@@ -16,8 +16,10 @@ std::string StopStrings::push(std::string_view text) {
     if (const std::size_t start = held_.find(stop); start != std::string::npos)
       first = std::min(first, {start + stop.size(), start});
   }
-  stopped_ = first.second != std::string::npos;
-  if (stopped_) return flush().substr(0, first.second);
+  if (const auto [end, start] = first; start != std::string::npos) {
+    found_ = held_.substr(start, end - start);
+    return flush().substr(0, start);
+  }
 
   const auto begins_a_stop = [&](std::size_t start) {
     const std::string_view tail = std::string_view(held_).substr(start);

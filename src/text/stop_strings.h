@@ -21,12 +21,13 @@ class StopStrings {
   bool would_stop(std::string_view tail) const;
   std::size_t reach() const;
 
-  bool stopped() const { return stopped_; }
+  bool stopped() const { return !found_.empty(); }
+  const std::string& found() const { return found_; }
 
  private:
   std::vector<std::string> stops_;
   std::string held_;
-  bool stopped_ = false;
+  std::string found_;
 };
 
 }  // namespace forerun

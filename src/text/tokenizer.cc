@@ -45,6 +45,21 @@ std::optional<Token> Tokenizer::find(std::string_view token) const {
   return pipeline_->words.vocabulary().find(token);
 }
 
+std::optional<std::string_view> Tokenizer::spelling(Token token) const {
+  if (const auto added = pipeline_->added.spelling(token)) return added;
+  return pipeline_->words.vocabulary().spelling(token);
+}
+
+bool Tokenizer::is_special(Token token) const {
+  const std::optional<std::string_view> spelled = spelling(token);
+  return spelled && pipeline_->added.is_special(*spelled);
+}
+
+std::string Tokenizer::bytes_of(Token token) const {
+  const std::optional<std::string_view> spelled = spelling(token);
+  return spelled ? pipeline_->decoder.bytes_of(*spelled) : "";
+}
+
 std::optional<Tokenizer::Difference> Tokenizer::first_difference(const Tokenizer& other) const {
   for (Token id = 0; id < size(); ++id) {
     const auto own = pipeline_->words.vocabulary().spelling(id);

@@ -27,6 +27,10 @@ class Tokenizer {
   // `token` is spelled as in the file: "<|im_end|>", "Ġthe".
   std::optional<Token> find(std::string_view token) const;
 
+  bool is_special(Token token) const;
+  // What the token adds in the middle of a text, also if it is special. Nothing for an id without a token.
+  std::string bytes_of(Token token) const;
+
   // The highest id + 1.
   int size() const;
 
@@ -40,6 +44,8 @@ class Tokenizer {
 
  private:
   friend class Detokenizer;
+
+  std::optional<std::string_view> spelling(Token token) const;
 
   std::shared_ptr<const bpe::Pipeline> pipeline_;
 };

@@ -43,7 +43,9 @@ Stage::Stage(Backend& own, int slots, int max_length)
       sequences{.slots = arena.span<Sequence>(slots),
                 .tokens = arena.table<Token>(slots, max_length + kMaxNodes),
                 .blocks = arena.table<int>(slots, blocks / slots),
-                .biases = arena.table<TokenBias>(slots, kMaxBiases)},
+                .biases = arena.table<TokenBias>(slots, kMaxBiases),
+                .stop_tokens = arena.table<Token>(slots, kMaxStopTokens),
+                .predictions = arena.table<Token>(slots, max_length)},
       turns(arena.span<Turn>(slots)),
       trees(arena.span<DraftTree>(slots)),
       steering(arena.span<Steering>(1)) {

@@ -161,6 +161,7 @@ class CpuBackend final : public HostBackend {
     pool_.share(job.batch.rows.size, [&](int row, int) {
       PickTeam team{{}, kernels_};
       GuessList list;
+      list.size = 0;
       guess_at(team, job, row, list);
     });
   }
@@ -188,6 +189,13 @@ class CpuBackend final : public HostBackend {
         job.picks[job.batch.runs[run].first_logit + node] = pick;
         node = job.trees[run].find_child(node, pick.token);
       }
+    });
+  }
+
+  void score(const ScoreJob& job) override {
+    pool_.share(job.batch.logit_rows.size, [&](int index, int) {
+      PickTeam team{{}, kernels_};
+      score_row(team, job, index);
     });
   }
 

@@ -166,6 +166,7 @@ class CudaBackend final : public Backend {
   }
   void trim(const TrimJob& job) override { cuda::trim(stream_, job); }
   void pick(const PickJob& job) override { cuda::pick(stream_, job); }
+  void score(const ScoreJob& job) override { cuda::score(stream_, job); }
   void move_kv(KvCache cache, const Batch& batch, DeviceSpan<Outcome> outcomes) override {
     cuda::move_kv(stream_, cache, batch, outcomes);
   }

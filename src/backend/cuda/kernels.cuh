@@ -33,6 +33,7 @@ void grow(Stream& stream, const GrowJob& job);
 void trim(Stream& stream, const TrimJob& job);
 // At most one team on each multiprocessor.
 void pick(Stream& stream, const PickJob& job);
+void score(Stream& stream, const ScoreJob& job);
 
 std::unique_ptr<Ceilings> make_ceilings(Stream& stream);
 std::unique_ptr<Meter> make_meter(Stream& stream);

@@ -60,6 +60,7 @@ __global__ void __launch_bounds__(ClusterTeam::kThreads) guess_kernel(const __gr
   __shared__ ClusterTeam::Shared shared;
   __shared__ GuessList list;
   let_next_kernel_start();
+  if (threadIdx.x == 0) list.size = 0;
   ClusterTeam team(shared);
   wait_for_earlier_kernels();
   guess_at(team, job, static_cast<int>(blockIdx.y), list);
@@ -77,8 +78,21 @@ __global__ void __launch_bounds__(ClusterTeam::kThreads) pick_kernel(const __gri
     const int row = job.batch.logit_rows[index];
     if (row < 0) return;
     const int run = job.batch.rows[row].run;
-    const Pick pick = pick_at(team, job, run, index - job.batch.runs[run].first_logit, scratch, histogram);
+    const int node = index - job.batch.runs[run].first_logit;
+    if (node < 0) continue;  // a scored row
+    const Pick pick = pick_at(team, job, run, node, scratch, histogram);
     if (team.rank() == 0) job.picks[index] = pick;
+  }
+}
+
+__global__ void __launch_bounds__(ClusterTeam::kThreads) score_kernel(const __grid_constant__ ScoreJob job) {
+  __shared__ ClusterTeam::Shared shared;
+  let_next_kernel_start();
+  ClusterTeam team(shared);
+  wait_for_earlier_kernels();
+  for (int index = static_cast<int>(blockIdx.y); index < job.batch.logit_rows.size;
+       index += static_cast<int>(gridDim.y)) {
+    score_row(team, job, index);
   }
 }
 
@@ -125,6 +139,11 @@ void trim(Stream& stream, const TrimJob& job) {
 void pick(Stream& stream, const PickJob& job) {
   const int teams = lesser(job.batch.logit_rows.size, stream.multiprocessors());
   stream.launch<pick_kernel>(scan_of(stream, teams, job.logits.cols), job);
+}
+
+void score(Stream& stream, const ScoreJob& job) {
+  const int teams = lesser(job.batch.logit_rows.size, stream.multiprocessors());
+  stream.launch<score_kernel>(scan_of(stream, teams, job.logits.cols), job);
 }
 
 }  // namespace forerun::cuda

@@ -87,7 +87,7 @@ class ClusterTeam {
   // Ends when all blocks have started, and may be written to.
   __device__ explicit ClusterTeam(Shared& shared) : shared_(shared), squad_{shared.squad} {
     if (blocks() == 1) return;
-    if (Squad::rank() < 2) Barrier{shared_address(shared.arrived + Squad::rank())}.init(1);
+    for (int i = 0; Squad::rank() == 0 && i < 2; ++i) Barrier{shared_address(shared.arrived + i)}.init(1);
     publish_barriers();
     sync();
   }

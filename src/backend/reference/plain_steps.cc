@@ -1,10 +1,12 @@
 #include "backend/reference/plain_steps.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <functional>
 #include <numeric>
-
+#include <span>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -33,10 +35,22 @@ void penalise(const Sequence& sequence, const std::vector<Token>& text, std::vec
   }
 }
 
-Token choose(const std::vector<float>& logits, const Sampling& sampling, int position) {
+std::vector<Token> best_first(const std::vector<float>& logits) {
   std::vector<Token> order(logits.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, {}, [&](Token token) { return std::pair(-logits[token], token); });
+  return order;
+}
+
+double log_total(const std::vector<float>& logits) {
+  const double best = std::ranges::max(logits);
+  double total = 0;
+  for (const float logit : logits) total += std::exp(logit - best);
+  return best + std::log(total);
+}
+
+Token choose(const std::vector<float>& logits, const Sampling& sampling, int position) {
+  std::vector<Token> order = best_first(logits);
   if (sampling.temperature == 0) return order[0];
 
   const auto scaled = [&](Token token) {
@@ -70,29 +84,35 @@ Pick pick_at(const PickJob& job, int run, int node) {
     text.insert(text.begin() + sequence.length, job.trees[run].token[above]);
   }
 
-  const float* raw = job.logits.row<float>(job.batch.runs[run].first_logit + node);
+  const int row = job.batch.runs[run].first_logit + node;
+  const float* raw = job.logits.row<float>(row);
   std::vector<float> logits(raw, raw + job.logits.cols);
-  const double best = *std::max_element(logits.begin(), logits.end());
-  double total = 0;
-  for (const float logit : logits) total += std::exp(logit - best);
+  const double total = log_total(logits);
 
   for (int i = 0; i < sequence.sampling.bias_count; ++i) {
     const TokenBias bias = job.sequences.biases[slot][i];
     logits[bias.token] += bias.bias;
   }
   penalise(sequence, text, logits);
+  const DeviceSpan<Token> ends = job.sequences.eos_tokens;
+  for (Token token = 0; token < job.logits.cols; ++token) {
+    const bool stops =
+        std::count(ends.data, ends.data + ends.size, token) > 0 ||
+        std::ranges::count(std::span(job.sequences.stop_tokens[slot].data, sequence.sampling.stop_count),
+                           token) > 0;
+    if (stops && std::ssize(text) < sequence.sampling.min_length) logits[token] = -FLT_MAX;
+    if (sequence.sampling.is_masked && (job.masks[row][token / 32] & 1U << token % 32) == 0)
+      logits[token] = -INFINITY;
+  }
   const Token token = choose(logits, sequence.sampling, static_cast<int>(text.size()));
-  return {token, static_cast<float>(raw[token] - best - std::log(total))};
+  return {token, static_cast<float>(raw[token] - total)};
 }
 
 std::vector<float> biased_logits(const GuessJob& job, int row) {
   const float* base = job.logits.row<float>(job.logit_row(row));
   std::vector<float> logits(base, base + job.logits.cols);
   if (job.biases.data == nullptr) return logits;
-  std::vector<int> order(logits.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::sort(order, {}, [&](int column) { return std::pair(-base[column], column); });
-  for (int rank = 0; const int column : order) {
+  for (int rank = 0; const int column : best_first(logits)) {
     const bool stays = job.candidates == 0 || rank++ < job.candidates;
     logits[column] = stays ? base[column] + job.biases.row<float>(row)[column] : -INFINITY;
   }
@@ -104,21 +124,30 @@ std::vector<float> biased_logits(const GuessJob& job, int row) {
 void lookup(const LookupJob& job) {
   for (int turn = 0; turn < job.turns.size; ++turn) {
     if (!job.trees[turn].can_grow(0)) continue;
-    const std::vector<Token> text = text_of(job.sequences, job.turns[turn].slot);
-    std::vector<std::pair<int, int>> found;  // length and end
-    for (int end = 0; end + 1 < std::ssize(text); ++end) {
-      const auto differs = std::mismatch(text.rend() - end - 1, text.rend(), text.rbegin()).second;
-      const int length = std::min(static_cast<int>(differs - text.rbegin()), kMaxMatchLength);
-      if (length > 0) found.emplace_back(length, end);
+    const int slot = job.turns[turn].slot;
+    const Token* predicted = job.sequences.predictions[slot].data;
+    const std::vector<Token> sources[] = {text_of(job.sequences, slot),
+                                          {predicted, predicted + job.sequences.slots[slot].predicted}};
+    const std::vector<Token>& text = sources[0];
+    std::vector<std::tuple<int, int, int>> found;  // length, source and end
+    for (const int which : {0, 1}) {
+      const std::vector<Token>& source = sources[which];
+      for (int end = 0; end + 1 < std::ssize(source); ++end) {
+        const auto differs =
+            std::mismatch(source.rend() - end - 1, source.rend(), text.rbegin(), text.rend()).second;
+        const int length = std::min(static_cast<int>(differs - text.rbegin()), kMaxMatchLength);
+        if (length > 0) found.emplace_back(length, which, end);
+      }
     }
     std::sort(found.begin(), found.end(), std::greater());
 
     Matches matches{.count = std::min(static_cast<int>(found.size()), kMaxMatches), .tree = job.trees[turn]};
     for (int i = 0; i < matches.count; ++i) {
-      matches.length[i] = found[i].first;
-      std::vector<Token> copied = text;
+      const auto [length, which, end] = found[i];
+      matches.length[i] = length;
+      std::vector<Token> copied = sources[which];
       for (int j = 0; j < kMaxNodes; ++j) {
-        matches.following[i][j] = copied[found[i].second + 1 + j];
+        matches.following[i][j] = copied[end + 1 + j];
         copied.push_back(matches.following[i][j]);
       }
     }
@@ -178,6 +207,24 @@ void pick(const PickJob& job) {
   for (int run = 0; run < job.batch.runs.size; ++run) {
     for (int node = 0; node < job.batch.runs[run].logit_count; ++node) {
       job.picks[job.batch.runs[run].first_logit + node] = pick_at(job, run, node);
+    }
+  }
+}
+
+void score(const ScoreJob& job) {
+  for (int i = 0; i < job.batch.runs.size; ++i) {
+    const Run run = job.batch.runs[i];
+    for (int node = -run.scored; node < run.logit_count; ++node) {
+      const float* raw = job.logits.row<float>(run.first_logit + node);
+      const std::vector<float> logits(raw, raw + job.logits.cols);
+      const double total = log_total(logits);
+      const std::vector<Token> order = best_first(logits);
+      Score& score = job.scores[run.first_logit + node];
+      if (node < 0)
+        score.logprob = static_cast<float>(
+            raw[job.sequences.tokens[run.slot][run.cached + run.scored + node + 1]] - total);
+      for (int rank = 0; rank < job.sequences.slots[run.slot].sampling.alternatives; ++rank)
+        score.alternatives[rank] = {order[rank], static_cast<float>(raw[order[rank]] - total)};
     }
   }
 }

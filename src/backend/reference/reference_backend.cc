@@ -82,6 +82,9 @@ class ReferenceBackend final : public HostBackend {
   void pick(const PickJob& job) override {
     enqueue([=] { reference::pick(job); });
   }
+  void score(const ScoreJob& job) override {
+    enqueue([=] { reference::score(job); });
+  }
   void move_kv(KvCache cache, const Batch& batch, DeviceSpan<Outcome> outcomes) override {
     enqueue([=] {
       for_each_move(batch, outcomes, [&](int from, int to) { reference::copy_cell(cache, from, to); });

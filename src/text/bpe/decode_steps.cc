@@ -113,13 +113,6 @@ class ByteFallback : public DecodeStep {
   }
 
  private:
-  static std::optional<char> byte_of(std::string_view token) {
-    if (token.size() != 6 || !token.starts_with("<0x") || !token.ends_with('>')) return std::nullopt;
-    unsigned char byte = 0;
-    if (std::from_chars(&token[3], &token[5], byte, 16).ptr != &token[5]) return std::nullopt;
-    return static_cast<char>(byte);
-  }
-
   std::string run_;
   size_t valid_ = 0;  // the length of its longest beginning that is valid UTF-8
 };
@@ -146,6 +139,13 @@ DecodeStepPtr join_with_spaces(bool continues_text) {
   return map_each([started = continues_text](const std::string& token) mutable {
     return std::exchange(started, true) ? " " + token : token;
   });
+}
+
+std::optional<char> byte_of(std::string_view token) {
+  if (token.size() != 6 || !token.starts_with("<0x") || !token.ends_with('>')) return std::nullopt;
+  unsigned char byte = 0;
+  if (std::from_chars(&token[3], &token[5], byte, 16).ptr != &token[5]) return std::nullopt;
+  return static_cast<char>(byte);
 }
 
 DecodeStepPtr decode_byte_level() { return std::make_unique<ByteLevel>(); }

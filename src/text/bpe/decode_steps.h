@@ -1,7 +1,9 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "text/bpe/metaspace.h"
@@ -31,6 +33,9 @@ struct StripRule {
   std::string character;
   int start, stop;
 };
+
+// Of a token such as <0x0A>.
+std::optional<char> byte_of(std::string_view token);
 
 DecodeStepPtr join_with_spaces(bool continues_text);
 DecodeStepPtr decode_byte_level();

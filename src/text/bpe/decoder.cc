@@ -1,5 +1,9 @@
 #include "text/bpe/decoder.h"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "text/bpe/byte_alphabet.h"
 #include "text/bpe/characters.h"
 
 namespace forerun::bpe {
@@ -20,10 +24,11 @@ void Decoder::add(const Spec& spec) {
   } else if (type == "ByteLevel") {
     require_tokens();
     makers_.emplace_back([](bool) { return decode_byte_level(); });
-    fused_ = true;
+    fused_ = spells_bytes_ = true;
   } else if (type == "ByteFallback") {
     require_tokens();
     makers_.emplace_back([](bool) { return decode_byte_fallback(); });
+    has_byte_tokens_ = true;
   } else if (type == "Metaspace") {
     require_tokens();
     makers_.emplace_back(std::bind_front(decode_metaspace, Metaspace(spec)));
@@ -49,6 +54,22 @@ std::vector<DecodeStepPtr> Decoder::start(bool continues_text) const {
   steps.reserve(makers_.size());
   for (const auto& make : makers_) steps.push_back(make(continues_text));
   return steps;
+}
+
+std::string Decoder::run(const std::vector<DecodeStepPtr>& steps, DecodeStep::Strings tokens, bool is_end) {
+  for (const DecodeStepPtr& step : steps) {
+    DecodeStep::Strings out;
+    for (std::string& token : tokens) step->push(std::move(token), out);
+    if (is_end) step->flush(out);
+    tokens = std::move(out);
+  }
+  return fmt::to_string(fmt::join(tokens, ""));
+}
+
+std::string Decoder::bytes_of(std::string_view token) const {
+  if (spells_bytes_) return read_spelled_bytes(token).value_or(std::string(token));
+  if (const std::optional<char> byte = byte_of(token); byte && has_byte_tokens_) return {*byte};
+  return run(start(true), {std::string(token)}, true);
 }
 
 }  // namespace forerun::bpe

@@ -1,0 +1,26 @@
+# The target xgrammar, from its source archive. Its own CMake file would turn on -Werror and link-time
+# optimisation, and build the Python bindings.
+include(FetchContent)
+if(POLICY CMP0135)
+  cmake_policy(SET CMP0135 NEW)
+endif()
+FetchContent_Declare(xgrammar
+  URL https://files.pythonhosted.org/packages/3a/2f/5bf8e8fa6619cff534932f79b0abc81a417d354bc5093252c1a6081d0a93/xgrammar-0.2.9.tar.gz
+  URL_HASH SHA256=87b466bca2475e29bb0323abc62c6c33cbcbcff47e5fb800a3e2099ac9620b90
+  SOURCE_SUBDIR none)
+FetchContent_MakeAvailable(xgrammar)
+
+set(root ${xgrammar_SOURCE_DIR})
+set(headers ${root}/include ${root}/3rdparty/dlpack/include)
+if(FORERUN_XGRAMMAR_LIBRARY)
+  add_library(xgrammar INTERFACE)
+  target_link_libraries(xgrammar INTERFACE ${FORERUN_XGRAMMAR_LIBRARY})
+  target_include_directories(xgrammar SYSTEM INTERFACE ${headers})
+  return()
+endif()
+file(GLOB sources ${root}/cpp/*.cc ${root}/cpp/support/*.cc ${root}/cpp/converter_ext/*.cc)
+add_library(xgrammar STATIC ${sources})
+target_include_directories(xgrammar SYSTEM PUBLIC ${headers} PRIVATE ${root}/3rdparty/picojson)
+target_compile_definitions(xgrammar PRIVATE XGRAMMAR_LOG_CUSTOMIZE=1)
+target_compile_options(xgrammar PRIVATE -w -O1)
+set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 15)

@@ -1,0 +1,69 @@
+#include "engine/preparation.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/fail.h"
+#include "engine/jobs.h"
+#include "step/lookup.h"
+#include "text/reply/structure.h"
+
+namespace forerun {
+namespace {
+
+// It follows the end of the prompt, so lookup matches it from the answer's first token on.
+std::vector<Token> prediction_after(const Job& job, const std::string& prediction, const ModelText& text,
+                                    int max_length) {
+  std::vector<Token> tokens(job.tokens.end() - std::min(job.prompt_length, kMaxMatchLength),
+                            job.tokens.end());
+  const std::vector<Token> own = text.tokenize(prediction, false);
+  text.check_tokens(own, "the prediction");
+  tokens.insert(tokens.end(), own.begin(), own.end());
+  if (std::ssize(tokens) > max_length) tokens.resize(max_length);
+  return tokens;
+}
+
+void constrain(ReplyStructure structure, const ModelText& text, Preparation& prepared) {
+  prepared.make_constraint = text.grammars().compile(structure.tag, structure.gaps);
+  prepared.job.sampling.ignore_eos = false;  // nothing may follow the end token
+  for (const std::string& gap : structure.gaps) {
+    if (structure.is_strict)
+      fail("a part of the schema cannot be enforced: {:.200}; remove it, or set strict to false", gap);
+    prepared.notices.push_back(fmt::format("a part of a request's schema is not enforced: {:.200}", gap));
+  }
+}
+
+}  // namespace
+
+Preparation prepare_request(const Request& request, const ModelText& text, int vocabulary, int max_length) {
+  if (!text.tokenizer() && !request.sampling.stop.empty())
+    fail("stop strings need a tokenizer.json, which the model lacks; add it to the folder");
+  const Chat* chat = std::get_if<Chat>(&request.prompt);
+  const auto rules = std::make_shared<ReplyRules>();
+  Preparation prepared{
+      make_job(text.encode(request.prompt, rules.get()), request.sampling, vocabulary, max_length),
+      {.params = request.sampling,
+       .continues_text = chat == nullptr || chat->continue_final_message,
+       .rules = rules,
+       .ends_after_call = chat != nullptr && !chat->parallel_tool_calls}};
+  text.check_tokens(request.sampling.stop_token_ids, "stop_token_ids");
+  if (!request.prediction.empty())
+    prepared.job.prediction = prediction_after(prepared.job, request.prediction, text, max_length);
+  if (std::optional<ReplyStructure> structure = structure_of(*rules, chat, request.grammar))
+    constrain(*std::move(structure), text, prepared);
+  if (prepared.make_constraint || !rules->tools.empty() || rules->thinking != Thinking::kNever)
+    prepared.wording.shown = text.marks();
+
+  if (!rules->tools.empty() && !text.shows_tools()) {
+    prepared.notices.emplace_back(
+        "the chat template does not show tools to the model; describe them in a message, or use "
+        "--chat-template");
+  } else if (!rules->tools.empty() && rules->form == ToolForm::kUnknown) {
+    prepared.notices.emplace_back(
+        "the chat template's form of tool calls is unknown, so only a JSON object with name and arguments is "
+        "one");
+  }
+  return prepared;
+}
+
+}  // namespace forerun

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "engine/model_text.h"
+#include "engine/transcript.h"
+
+namespace forerun {
+
+// All that a request becomes before it runs, but for its drafts' shape.
+struct Preparation {
+  Job job;
+  Wording wording;
+  ConstraintMaker make_constraint;  // empty if the answer is free
+  std::vector<std::string> notices;
+};
+
+Preparation prepare_request(const Request& request, const ModelText& text, int vocabulary, int max_length);
+
+}  // namespace forerun

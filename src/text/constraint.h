@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "forerun/token.h"
+
+namespace forerun {
+
+// Where one request's output stands in its grammar.
+class Constraint {
+ public:
+  virtual ~Constraint() = default;
+
+  // Changes nothing if the token may not follow.
+  virtual bool accept(Token token) = 0;
+  virtual void take_back() = 0;  // the last token
+  // Sets a bit for each token that may follow, and clears the others.
+  virtual void allow(std::span<std::uint32_t> mask) = 0;
+  // Whether the text is whole, and nothing but an end token may follow.
+  virtual bool is_closed() = 0;
+};
+
+}  // namespace forerun

@@ -1,0 +1,81 @@
+#include <nlohmann/json.hpp>
+
+#include "io/json_scanner.h"
+#include "text/reply/call_reader.h"
+
+namespace forerun {
+namespace {
+
+class JsonCall final : public CallReader {
+ public:
+  explicit JsonCall(const ReplyRules& rules) : rules_(rules) {}
+
+  bool has_name() const override { return has_name_; }
+
+  Verdict take(char byte, ReplyParts& parts) override {
+    if (expects_value_ && !is_blank(byte)) {
+      expects_value_ = false;
+      if (!begin_value(byte, parts)) return Verdict::kNoCall;
+    }
+    const bool is_outside = scanner_.take(byte);
+    if (in_arguments_) add_part(parts, ReplyPart::Kind::kArguments, {&byte, 1});
+    in_arguments_ = in_arguments_ && scanner_.depth() > 1;
+    if (!has_name_) {
+      text_ += byte;
+      expects_value_ =
+          expects_value_ || (is_outside && byte == ':' && scanner_.depth() == 1 && ++keys_ <= kFirstKeys);
+    }
+    if (scanner_.depth() > 0) return Verdict::kGoesOn;
+    return has_name_ || take_whole(parts) ? Verdict::kEnded : Verdict::kNoCall;
+  }
+
+ private:
+  static constexpr int kFirstKeys = 4;  // arguments that come later wait for the end of the call
+
+  static bool holds_arguments(const std::string& key) { return key == "arguments" || key == "parameters"; }
+
+  // Without a mark before it, only the name tells a call from an answer in JSON.
+  bool give_name(const Json& call, ReplyParts& parts) {
+    const Json name = call.value("name", Json());
+    has_name_ = name.is_string() && name != "" &&
+                (!mark_of(rules_.form).empty() || rules_.find(name.get<std::string>()) != nullptr);
+    if (has_name_) add_part(parts, ReplyPart::Kind::kCall, name.get<std::string>());
+    return has_name_;
+  }
+
+  // Returns whether this may still be a call.
+  bool begin_value(char first, ReplyParts& parts) {
+    const Json so_far = try_parse_json(text_ + "null}");
+    if (!so_far.is_object()) return false;
+    const std::string& key = std::prev(so_far.end()).key();
+    in_arguments_ = holds_arguments(key) && first == '{' && give_name(so_far, parts);
+    return !mark_of(rules_.form).empty() || holds_arguments(key) || key == "name" || key == "type";
+  }
+
+  bool take_whole(ReplyParts& parts) {
+    const Json call = try_parse_json(text_);
+    if (!call.is_object()) return false;
+    Json arguments = call.value("arguments", call.value("parameters", Json()));
+    if (arguments.is_string()) arguments = try_parse_json(arguments.get<std::string>());
+    if (arguments.is_null() && !mark_of(rules_.form).empty()) arguments = Json::object();
+    if (!arguments.is_object() || !give_name(call, parts)) return false;
+    add_part(parts, ReplyPart::Kind::kArguments, dump_json(arguments));
+    return true;
+  }
+
+  const ReplyRules& rules_;
+  JsonScanner scanner_;
+  std::string text_;
+  int keys_ = 0;
+  bool expects_value_ = false;
+  bool has_name_ = false;
+  bool in_arguments_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<CallReader> read_json_call(const ReplyRules& rules) {
+  return std::make_unique<JsonCall>(rules);
+}
+
+}  // namespace forerun

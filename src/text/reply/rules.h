@@ -1,0 +1,57 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "io/files.h"
+
+namespace forerun {
+
+class ChatTemplate;
+
+inline constexpr std::string_view kThinkOpen = "<think>";
+inline constexpr std::string_view kThinkClose = "</think>";
+
+// How a model writes tool calls.
+enum class ToolForm {
+  kUnknown,  // the template does not say, so the form is {"name": ..., "arguments": ...}
+  kHermes,   // <tool_call> {"name": ..., "arguments": ...} </tool_call>
+  kLlama,    // {"name": ..., "parameters": ...} as the whole answer
+  kGranite,  // <|tool_call|> [{"name": ..., "arguments": ...}]
+  kQwenXml,  // <tool_call> <function=...> <parameter=...> ... </parameter> </function> </tool_call>
+};
+
+ToolForm tool_form_of(const ChatTemplate& chat_template);
+
+// What comes before a call. Empty where a call is the whole answer.
+std::string_view mark_of(ToolForm form);
+
+enum class Thinking {
+  kNever,
+  kMayOpen,  // at the start of the answer
+  kIsOpen,   // by the prompt
+};
+
+Thinking thinking_after(std::string_view prompt, const ChatTemplate& chat_template);
+
+struct Tool {
+  std::string name;
+  std::shared_ptr<const Json> parameters;  // a JSON schema
+  bool is_strict = false;
+};
+
+// From OpenAI's `tools`. Entries without a name are left to the template.
+std::vector<Tool> read_tools(const Json& tools);
+
+// What one answer may hold beside content.
+struct ReplyRules {
+  Thinking thinking = Thinking::kNever;
+  ToolForm form = ToolForm::kUnknown;
+  std::vector<Tool> tools;
+
+  const Tool* find(std::string_view name) const;
+};
+
+}  // namespace forerun

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "forerun/request.h"
+
+namespace forerun {
+
+using ReplyParts = std::vector<ReplyPart>;
+
+inline bool is_blank(char byte) { return byte == ' ' || byte == '\n' || byte == '\t' || byte == '\r'; }
+
+// Joins the text to the last part, if that is of its kind.
+inline void add_part(ReplyParts& parts, ReplyPart::Kind kind, std::string_view text) {
+  if (text.empty()) return;
+  if (parts.empty() || parts.back().kind != kind || kind == ReplyPart::Kind::kCall) parts.push_back({kind});
+  parts.back().text += text;
+}
+
+// Looks for a mark that has no blank and no second '<', and holds back the blanks before it.
+class MarkScanner {
+ public:
+  // Adds to `passed` what cannot belong to the mark. Returns whether the byte completes it.
+  bool take(char byte, std::string_view mark, std::string& passed) {
+    if (byte != mark[matched_] && matched_ > 0) passed += flush(mark);
+    if (byte == mark[matched_]) return ++matched_ == mark.size();
+    blanks_ += byte;
+    if (!is_blank(byte)) passed += flush(mark);
+    return false;
+  }
+
+  // What is held back.
+  std::string flush(std::string_view mark) {
+    return std::exchange(blanks_, {}).append(mark.substr(0, std::exchange(matched_, 0)));
+  }
+
+ private:
+  std::string blanks_;
+  std::size_t matched_ = 0;
+};
+
+}  // namespace forerun
