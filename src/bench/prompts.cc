@@ -1,5 +1,6 @@
 #include "bench/prompts.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
@@ -36,45 +37,57 @@ def invoice_lines(orders, tax_rate):
 ```)";
 
 Request read_line(const Json& line, const SamplingParams& defaults, bool has_template) {
-  if (!line.contains("turns")) return read_openai_body(line, defaults);
-  const Json& turns = line["turns"];
-  if (!turns.is_array() || turns.empty() || !turns[0].is_string())
-    Fields(line, "").refuse("turns", "a list of strings");
-  if (!has_template) return {turns[0].get<std::string>(), defaults};
+  const std::vector<std::string> turns = read_turns(line);
+  if (turns.empty()) return read_openai_body(line, defaults);
+  if (!has_template) return {turns[0], defaults};
   return {Chat{Json::array({{{"role", "user"}, {"content", turns[0]}}}).dump()}, defaults};
 }
 
 }  // namespace
 
-std::vector<BenchPrompt> load_prompts(const BenchOptions& options, const ModelText& text, int vocabulary,
-                                      int max_length) {
-  std::vector<BenchPrompt> prompts;
-  const auto add = [&](const Json& line) {
-    const Request request = read_line(line, options.sampling, text.has_chat_template());
-    prompts.push_back({Fields(line, "").text("category").value_or("other"),
-                       make_job(text.encode(request.prompt), request.sampling, vocabulary, max_length)});
-  };
-  if (options.prompt_file.empty()) {
+void read_prompt_lines(const std::string& file, std::optional<int> most,
+                       const std::function<void(const Json&)>& add) {
+  int count = 0;
+  if (file.empty()) {
     for (const auto& [category, turn] : {std::pair{"chat", kChatPrompt}, {"copy-and-edit", kEditPrompt}}) {
+      if (count++ == most) break;
       try {
-        if (std::ssize(prompts) != options.max_prompts) add({{"category", category}, {"turns", {turn}}});
+        add({{"category", category}, {"turns", {turn}}});
       } catch (const Error& error) {
         fail("the built-in {} prompt does not suit this model, so give --prompts or --max-prompts 0: {}",
              category, error.what());
       }
     }
-    return prompts;
+    return;
   }
-  JsonLines lines(options.prompt_file);
-  for (auto line = lines.next(); line && std::ssize(prompts) != options.max_prompts; line = lines.next()) {
+  JsonLines lines(file);
+  for (auto line = lines.next(); line && count != most; line = lines.next(), ++count) {
     try {
       add(parse_json(line->text, "the line"));
     } catch (const Error& error) {
-      fail("{}, line {}: {}", options.prompt_file, line->number, error.what());
+      fail("{}, line {}: {}", file, line->number, error.what());
     }
   }
-  if (prompts.empty() && options.max_prompts != 0)
-    fail("{} has no prompts; put one JSON object on each line", options.prompt_file);
+  if (count == 0 && most != 0) fail("{} has no prompts; put one JSON object on each line", file);
+}
+
+std::vector<std::string> read_turns(const Json& line) {
+  if (!line.contains("turns")) return {};
+  const Json& turns = line["turns"];
+  if (!turns.is_array() || turns.empty() ||
+      !std::all_of(turns.begin(), turns.end(), std::mem_fn(&Json::is_string)))
+    Fields(line, "").refuse("turns", "a list of strings");
+  return turns.get<std::vector<std::string>>();
+}
+
+std::vector<BenchPrompt> load_prompts(const BenchOptions& options, const ModelText& text, int vocabulary,
+                                      int max_length) {
+  std::vector<BenchPrompt> prompts;
+  read_prompt_lines(options.prompt_file, options.max_prompts, [&](const Json& line) {
+    const Request request = read_line(line, options.sampling, text.has_chat_template());
+    prompts.push_back({Fields(line, "").text("category").value_or("other"),
+                       make_job(text.encode(request.prompt), request.sampling, vocabulary, max_length)});
+  });
   return prompts;
 }
 

@@ -1,10 +1,13 @@
 #pragma once
 
+#include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "bench/bench.h"
 #include "engine/model_text.h"
+#include "io/files.h"
 #include "schedule/plan.h"
 
 namespace forerun {
@@ -13,6 +16,14 @@ struct BenchPrompt {
   std::string category;
   Job job;
 };
+
+// Gives `add` the first lines of the file, or the built-in ones if its name is empty. An Error that `add`
+// throws gains the line's place.
+void read_prompt_lines(const std::string& file, std::optional<int> most,
+                       const std::function<void(const Json&)>& add);
+
+// The user's side of a line in Spec-Bench's format. Empty for any other line.
+std::vector<std::string> read_turns(const Json& line);
 
 // From the options' prompt file, or the built-in ones. A line is a request body, or has Spec-Bench's `turns`,
 // of which the first is used. Stop strings are ignored.

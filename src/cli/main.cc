@@ -3,6 +3,7 @@
 #include <new>
 
 #include "bench/bench.h"
+#include "cli/bench_url.h"
 #include "cli/integer_flags.h"
 #include "cli/run.h"
 #include "cli/terminal.h"
@@ -77,13 +78,14 @@ void add_run(CLI::App& app, RunOptions& options) {
 
 struct BenchFlags {
   BenchOptions options;
+  UrlFlags url;
   SamplingFlags sampling;
   bool json = false;
 };
 
 void add_bench(CLI::App& app, BenchFlags& flags) {
-  CLI::App& bench =
-      *app.add_subcommand("bench", "Measure plain decoding against each drafter and against the hardware");
+  CLI::App& bench = *app.add_subcommand(
+      "bench", "Measure plain decoding against each drafter and the hardware, or a server under load");
   BenchOptions& options = flags.options;
   add_engine_flags(bench, options.engine);
   add_sampling_flags(bench, flags.sampling);
@@ -120,8 +122,11 @@ void add_bench(CLI::App& app, BenchFlags& flags) {
       ->excludes(batches);
   bench.add_flag("--brief", options.brief, "Leave out lookup and the neural drafter on their own");
   bench.add_flag("--json", flags.json, "Print JSON in place of a table");
-  bench.callback([&flags] {
+  add_url_flags(bench, flags.url);
+  bench.callback([&flags, &bench] {
     flags.options.sampling = flags.sampling.over(flags.options.sampling);
+    if (!flags.url.load.urls.empty()) return bench_url(flags.url, flags.options, flags.sampling, flags.json);
+    if (bench.count("MODEL") == 0) throw CLI::RequiredError("MODEL");
     const BenchReport report = run_bench(flags.options);
     emit(flags.json ? format_json(report) : format_table(report));
   });

@@ -12,6 +12,8 @@
 namespace forerun {
 namespace {
 
+constexpr std::size_t kLongestErrorBody = 64 << 10;
+
 struct Transfer {
   CURL* curl;
   const HttpSink& sink;
@@ -35,7 +37,11 @@ std::size_t take_body(char* data, std::size_t /*one*/, std::size_t size, void* c
   Transfer& transfer = *static_cast<Transfer*>(context);
   curl_easy_getinfo(transfer.curl, CURLINFO_RESPONSE_CODE, &transfer.reply.status);
   try {
-    if (transfer.reply.status / 100 == 2) transfer.sink(transfer.reply, {data, size});
+    if (transfer.reply.status / 100 == 2) {
+      transfer.sink(transfer.reply, {data, size});
+    } else if (transfer.reply.error_body.size() < kLongestErrorBody) {
+      transfer.reply.error_body.append(data, size);
+    }
     return size;
   } catch (...) {
     transfer.thrown = std::current_exception();
@@ -76,6 +82,9 @@ HttpReply HttpClient::send(const HttpRequest& request) {
   for (const std::string& line : request.headers) {
     headers.reset(curl_slist_append(headers.release(), line.c_str()));
   }
+  const bool posts = !request.body.empty();
+  // Otherwise libcurl asks leave to send a long body, and waits up to a second for it.
+  if (posts) headers.reset(curl_slist_append(headers.release(), "Expect:"));
   CURL* curl = curl_.get();
   Transfer transfer{curl, request.sink};
   std::array<char, CURL_ERROR_SIZE> detail{};
@@ -88,7 +97,12 @@ HttpReply HttpClient::send(const HttpRequest& request) {
   curl_easy_setopt(curl, CURLOPT_NOBODY, request.sink ? 0L : 1L);
   curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
   curl_easy_setopt(curl, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
-  curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 512L * 1024);
+  if (posts) {
+    curl_easy_setopt(curl, CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(request.body.size()));
+    curl_easy_setopt(curl, CURLOPT_POSTFIELDS, request.body.c_str());
+  } else {
+    curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 512L * 1024);  // only downloads gain from a large one
+  }
   curl_easy_setopt(curl, CURLOPT_TIMEOUT, request.sink ? 0L : seconds);
   curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, seconds);
   curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, seconds);

@@ -15,6 +15,7 @@ struct HttpReply {
   std::map<std::string, std::string> headers;  // names in lower case
   std::string redirect;                        // an absolute URL, or empty
   std::string failure;                         // why the reply is missing or cut short, or empty
+  std::string error_body;                      // the start of the body, unless the status is 2xx
 
   // Empty if the reply has no such header.
   std::string header(const std::string& name) const;
@@ -26,8 +27,9 @@ using HttpSink = std::function<void(const HttpReply&, std::string_view piece)>;
 struct HttpRequest {
   std::string url;
   std::vector<std::string> headers;  // "Name: value"
-  std::chrono::seconds timeout{};    // for all of a HEAD; for connecting and for each silence of a GET
+  std::chrono::seconds timeout{};    // for all of a HEAD; for connecting and for each silence of the others
   HttpSink sink;                     // a GET with one, a HEAD without
+  std::string body;                  // makes it a POST, which needs a sink
 };
 
 // Keeps connections open between requests. Follows no redirect: the caller decides who sees its headers.

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <array>
+#include <nlohmann/json.hpp>
+#include <string>
+#include <vector>
+
+#include "base/fail.h"
+#include "bench/load.h"
+#include "bench/prompts.h"
+#include "io/fields.h"
+
+namespace forerun {
+
+// The body of a client's next request, which grows with each answer.
+class Conversation {
+ public:
+  // From a line of a prompts file. `extra` is merged in last.
+  Conversation(const Json& line, const LoadOptions& options, const Json& extra)
+      : questions_(read_turns(line)), body_(sampling_fields(options)) {
+    if (!line.is_object())
+      fail("the request is {}, but must be an object with messages, prompt or turns", quote(line));
+    if (questions_.empty()) {
+      take_body(line, options.turns);
+    } else {
+      body_["messages"] = Json::array({message("user", questions_.front())});
+      questions_.erase(questions_.begin());
+    }
+    body_["stream_options"] = {{"include_usage", true}};
+    body_.merge_patch(extra);
+    if (body_.contains("max_completion_tokens") && !extra.contains("max_tokens")) body_.erase("max_tokens");
+    body_["stream"] = true;
+  }
+
+  const char* path() const { return is_chat() ? "/v1/chat/completions" : "/v1/completions"; }
+  std::string body() const { return body_.dump(-1, ' ', false, Json::error_handler_t::replace); }
+  void set_model(const std::string& name) { body_["model"] = name; }
+
+  // Adds the answer and the next question.
+  void go_on(const std::string& answer) {
+    const std::string question = asked_ < questions_.size()
+                                     ? questions_[asked_]
+                                     : kFollowUps[(asked_ - questions_.size()) % kFollowUps.size()];
+    ++asked_;
+    if (is_chat()) {
+      body_["messages"].push_back(message("assistant", answer));
+      body_["messages"].push_back(message("user", question));
+    } else {
+      body_["prompt"].get_ref<std::string&>() += answer + "\n\n" + question + "\n\n";
+    }
+  }
+
+ private:
+  // They suit any topic, and ask for long answers that are not copies of the last.
+  static constexpr std::array kFollowUps{
+      "Explain the most important part of that in more detail.",
+      "Give a concrete example, and go through it step by step.",
+      "What are the most common mistakes here, and how does one avoid them?",
+      "Describe a different approach, and compare the two.",
+      "How would you explain all this to a child of ten?",
+      "What would an expert criticise in your answers so far?",
+      "Suggest three related questions, and answer one of them."};
+
+  static Json message(const char* role, const std::string& content) {
+    return {{"role", role}, {"content", content}};
+  }
+
+  static Json sampling_fields(const LoadOptions& options) {
+    // Widened to a double, 0.7 would be sent as 0.699999988079071.
+    const auto decimal = [](float value) { return Json::parse(fmt::format("{}", value)); };
+    const SamplingParams& params = options.sampling;
+    Json fields{{"temperature", decimal(params.temperature)}, {"top_p", decimal(params.top_p)}};
+    if (params.max_tokens) fields["max_tokens"] = *params.max_tokens;
+    if (params.seed) fields["seed"] = static_cast<std::int64_t>(*params.seed);
+    if (options.sends_top_k) fields["top_k"] = params.top_k;
+    if (options.sends_min_p) fields["min_p"] = decimal(params.min_p);
+    return fields;
+  }
+
+  // Checks only what going on relies on. The rest is for the server to judge.
+  void take_body(const Json& line, int turns) {
+    const Fields fields(line, "");
+    const Json* messages = fields.find("messages");
+    const Json* prompt = fields.find("prompt");
+    if ((messages == nullptr) == (prompt == nullptr))
+      fail("a request needs either messages or prompt, and not both");
+    if (messages != nullptr && !messages->is_array()) fields.refuse("messages", "a list");
+    if (prompt != nullptr && turns > 1 && !prompt->is_string())
+      fields.refuse("prompt", "a string, for --turns to add to it");
+    for (const auto& [key, value] : line.items()) {
+      if (key != "category" && !value.is_null()) body_[key] = value;
+    }
+  }
+
+  bool is_chat() const { return body_.contains("messages"); }
+
+  std::vector<std::string> questions_;  // after the first
+  std::size_t asked_ = 0;
+  Json body_;
+};
+
+}  // namespace forerun

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "io/http.h"
+
+namespace forerun {
+
+// Times are in seconds since the request was sent.
+struct StreamedAnswer {
+  std::string text;
+  std::vector<double> chunk_times;  // of those with content, reasoning or a tool call
+  double end_time = 0;              // of the last of them, or of the finish reason
+  int prompt_tokens = 0;
+  int output_tokens = 0;
+  std::optional<int> cached_tokens;
+};
+
+// One connection to a server that speaks OpenAI's API.
+class OpenAiClient {
+ public:
+  // The URL may end in /v1 or a slash. The key may be empty.
+  OpenAiClient(std::string url, const std::string& api_key);
+
+  const std::string& url() const { return url_; }
+
+  // `wanted`, or the server's first model if that is empty. Either way it throws if no server is there.
+  std::string choose_model(const std::string& wanted);
+
+  // Throws the cause unless the answer is whole and its tokens are counted.
+  StreamedAnswer stream(const char* path, std::string body);
+
+ private:
+  std::string url_;
+  std::vector<std::string> headers_;
+  HttpClient http_;
+};
+
+}  // namespace forerun
