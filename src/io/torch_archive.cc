@@ -225,9 +225,12 @@ std::map<std::string, ArchivedTensor> read_torch_archive(const fs::path& path) {
     fail("{} is not little-endian; use a safetensors copy of the weights", path.string());
 
   std::uint64_t room = kMaxGrowth * file.size();
+  // One limit for all storages, since records may overlap and so each inflate the same bytes.
+  std::uint64_t unread = room;
   std::map<std::string, ArchivedTensor> tensors;
   for (const auto& [key, views] : read_views(records, path)) {
-    const std::string storage = records.read("data/" + key, kMaxGrowth * file.size());
+    const std::string storage = records.read("data/" + key, unread);
+    unread -= storage.size();
     for (const auto& [name, view] : views) {
       const std::uint64_t bytes = count_bytes(view);
       if (bytes > 0 && !lies_within(view, storage))

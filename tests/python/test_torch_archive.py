@@ -172,6 +172,17 @@ def test_refused_files(probe, tmp_path):
         assert reason in probe()[0]
 
 
+def test_the_storages_together_may_not_inflate_beyond_the_limit(probe, tmp_path):
+    path = tmp_path / FILE
+    torch.save({str(i): torch.zeros(4000)[:1] for i in range(50)}, path)
+    records = records_of(path)
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in records.items():
+            archive.writestr(f"top/{name}", content)
+    assert 16000 < 8 * path.stat().st_size < 50 * 16000
+    assert "claims 16000 bytes" in probe()[0]
+
+
 def test_a_garbled_pickle_is_read_or_refused(probe, tmp_path):
     torch.save(torch.nn.Linear(3, 2).state_dict(keep_vars=True), tmp_path / FILE)
     records, draw = records_of(tmp_path / FILE), random.Random(0)
