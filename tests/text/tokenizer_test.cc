@@ -92,6 +92,19 @@ TEST(Tokenizer, RefusesEveryTruncatedFile) {
   EXPECT_EQ(load(content).size(), 11);
 }
 
+TEST(Tokenizer, RefusesStepsThatKeepDoublingTheText) {
+  const auto encode = [](std::string_view part, std::string_view members, std::string_view step) {
+    std::string steps(step);
+    for (int i = 1; i < 20; ++i) steps.append(",").append(step);
+    load(with_model(fmt::format(R"("{}": {{"type": "Sequence", "{}": [{}]}})", part, members, steps)))
+        .encode("é", false);
+  };
+  const auto grows = testing::ThrowsMessage<Error>(HasSubstr("grows"));
+  constexpr const char* kReplace = R"({"type": "Replace", "pattern": {"String": "é"}, "content": "éé"})";
+  EXPECT_THAT([&] { encode("normalizer", "normalizers", kReplace); }, grows);
+  EXPECT_THAT([&] { encode("pre_tokenizer", "pretokenizers", R"({"type": "ByteLevel"})"); }, grows);
+}
+
 TEST(Tokenizer, RefusesInvalidUtf8) {
   const Tokenizer tokenizer = load(splitting_on("b"));
   for (const char* text : {"a\xFF", "\xE2\x82", "\xC0\x80", "\xED\xA0\x80", "\xF4\x90\x80\x80"}) {

@@ -6,13 +6,20 @@
 #include <list>
 
 #include "base/check.h"
+#include "base/fail.h"
 #include "text/bpe/characters.h"
+#include "text/bpe/growth.h"
 #include "text/bpe/pattern.h"
 
 namespace forerun::bpe {
 namespace {
 
 using Codes = std::vector<utf8proc_int32_t>;
+
+void check_growth(size_t before, size_t after) {
+  if (after > max_grown_size(before))
+    fail("the tokenizer's normalizer grows a text of {} bytes beyond {}", before, max_grown_size(before));
+}
 
 // utf8proc_decompose() would order a run of combining marks in quadratic time.
 Codes decompose(std::string_view text, bool compatibility) {
@@ -91,6 +98,7 @@ Normalizer::Step replace(const Spec& spec) {
       const bool at_start = is_match && !part.empty() && part.data() == piece.text.data();
       if (at_start && (content.empty() || !is_one_character(part))) starts_input = false;
       out += is_match ? std::string_view(content) : part;
+      check_growth(piece.text.size(), out.size());
     });
     return {out, starts_input};
   };
@@ -125,10 +133,12 @@ Normalizer::Normalizer(const Spec& spec) {
 }
 
 Piece Normalizer::apply(Piece piece, std::string& storage) const {
+  const size_t size = piece.text.size();
   for (const Step& step : steps_) {
     if (piece.text.empty()) break;
     std::string written;
     piece = step(piece, written);
+    check_growth(size, piece.text.size());
     if (piece.text.data() == written.data()) piece.text = storage = std::move(written);
   }
   return piece;

@@ -2,8 +2,10 @@
 
 #include <string>
 
+#include "base/fail.h"
 #include "text/bpe/byte_alphabet.h"
 #include "text/bpe/characters.h"
+#include "text/bpe/growth.h"
 #include "text/bpe/metaspace.h"
 #include "text/bpe/pattern.h"
 
@@ -106,10 +108,17 @@ void PreTokenizer::add_metaspace(const Spec& spec) {
   }
 }
 
-void PreTokenizer::run(size_t step, Piece piece, const PieceSink& on_word) const {
+void PreTokenizer::split(Piece piece, const PieceSink& on_word) const {
+  size_t room = (steps_.size() + 1) * max_grown_size(piece.text.size());
+  run(0, piece, room, on_word);
+}
+
+void PreTokenizer::run(size_t step, Piece piece, size_t& room, const PieceSink& on_word) const {
   if (piece.text.empty()) return;
+  if (piece.text.size() > room) fail("the tokenizer's pre_tokenizer grows the text too many times over");
+  room -= piece.text.size();
   if (step == steps_.size()) return on_word(piece);
-  const auto next = [&](Piece part) { run(step + 1, part, on_word); };
+  const auto next = [&](Piece part) { run(step + 1, part, room, on_word); };
   steps_[step](piece, std::cref(next));  // a reference spares std::function an allocation for each word
 }
 

@@ -16,13 +16,14 @@ class PreTokenizer {
   explicit PreTokenizer(const Spec& spec);
 
   // Passes on the words in order. None is empty.
-  void split(Piece piece, const PieceSink& on_word) const { run(0, piece, on_word); }
+  void split(Piece piece, const PieceSink& on_word) const;
 
  private:
   void add(const Spec& spec);
   void add_byte_level(const Spec& spec);
   void add_metaspace(const Spec& spec);
-  void run(size_t step, Piece piece, const PieceSink& on_word) const;
+  // `room` is how many more bytes may pass from step to step.
+  void run(size_t step, Piece piece, size_t& room, const PieceSink& on_word) const;
 
   std::vector<Step> steps_;
 };
