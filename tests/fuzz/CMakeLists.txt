@@ -13,6 +13,7 @@ add_compile_options(-fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-re
 add_link_options(-fsanitize=fuzzer,address,undefined)
 # AddressSanitizer misses an index that is past a container's size and inside its memory.
 add_compile_definitions(_GLIBCXX_ASSERTIONS)
+add_compile_definitions(FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION)  # lowers the limits of a chat template
 
 find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)

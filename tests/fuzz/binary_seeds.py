@@ -21,7 +21,9 @@ def tensor(kind: str, storage: str, offset: int, shape: list[int], strides: list
 
 
 def main() -> None:
-    parameter = b"ctorch._utils\n_rebuild_parameter\n" + tensor("Half", "1", 0, [2, 3], [0, 1]) + b"\x88}\x87R"
+    parameter = (
+        b"ctorch._utils\n_rebuild_parameter\n" + tensor("Half", "1", 0, [2, 3], [0, 1]) + b"\x88}\x87R"
+    )
     strided = tensor("Float", "0", 1, [2, 3, 2], [1, 4, 2])
     small = b"}" + text("a") + tensor("Long", "0", 0, [3, 4], [4, 1]) + b"s."
     entries = text("a") + strided + b"q\x01" + text("b") + b"h\x01" + text("c") + parameter

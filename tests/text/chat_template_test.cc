@@ -83,6 +83,31 @@ TEST_F(ChatTemplateTest, RefusesBytesThatAreNotText) {
   EXPECT_THAT([&] { render(); }, ThrowsMessage<Error>(HasSubstr("UTF-8")));
 }
 
+// Each would run for minutes or hours in a few steps. All but the last hundredth of the budget is spent
+// beforehand, on reading a string.
+TEST_F(ChatTemplateTest, WorkInsideOneExpressionCounts) {
+  const std::string start =
+      "{% set t = 'a' * 10 ** 6 %}{% for i in range(12670) %}{% set u = t %}{% endfor %}";
+  write("chat_template.jinja", start);
+  EXPECT_EQ(render(), "");
+  for (const char* expression :
+       {"range(99999)|unique", "([[1]] * 99999)|sum(start=[])", "range(99999)|select('in', range(99999))",
+        "range(9999)|sort(attribute=',' * 9999)", "t ~ 'b' in t * 9", "(t * 9).rfind(t ~ 'b')",
+        "t.strip('b' * 10 ** 7 ~ 'a')", "range(9999)|join(attribute=t)"}) {
+    write("chat_template.jinja", start + "{% set u = " + expression + " %}");
+    EXPECT_THAT([&] { render(); }, ThrowsMessage<Error>(HasSubstr("steps"))) << expression;
+  }
+}
+
+TEST_F(ChatTemplateTest, WhatIsHeldAtOnceCounts) {
+  for (const char* source :
+       {"{% for i in range(12) %}{% set ns = namespace(t='a' * 6 * 10 ** 7) %}{% endfor %}",
+        "{% macro f() %}{{ 'a' * 10 ** 7 }}{{ f() }}{% endmacro %}{{ f() }}"}) {
+    write("chat_template.jinja", source);
+    EXPECT_THAT([&] { render(); }, ThrowsMessage<Error>(HasSubstr("512 MiB at once"))) << source;
+  }
+}
+
 TEST_F(ChatTemplateTest, ThreadsShareOneTemplate) {
   write("chat_template.jinja",
         "{% set ns = namespace(sum=0) %}{% for i in range(5000) %}{% set ns.sum = ns.sum + messages[0] %}"

@@ -2,6 +2,7 @@
 
 #include "base/fail.h"
 #include "text/jinja/access.h"
+#include "text/jinja/budget.h"
 #include "text/jinja/filters.h"
 #include "text/jinja/methods.h"
 #include "text/jinja/operators.h"
@@ -13,9 +14,6 @@ namespace {
 using Type = Expression::Type;
 
 constexpr int kMaxDepth = 1000;  // about a megabyte of stack
-// A few seconds. Some real templates are quadratic in the number of messages.
-constexpr size_t kMaxWork = 50'000'000;
-constexpr size_t kBytesPerWork = 256;  // copied in about the time of one step
 
 }  // namespace
 
@@ -40,14 +38,15 @@ void Scope::set(const std::string& name, Value value) {
 
 Evaluator::Step::Step(Evaluator& evaluator, int line) : depth_(evaluator.depth_) {
   evaluator.line_ = line;
-  if (++evaluator.work_ > kMaxWork) fail("the template takes more than {} steps", kMaxWork);
+  spend(kStepWork);
   if (++depth_ > kMaxDepth) fail("the template recurses deeper than {} levels", kMaxDepth);
 }
 
 Value Evaluator::evaluate(const Expression& expression, const Scope& scope) {
   const Step step(*this, expression.line);
   Value value = compute(expression, scope);
-  work_ += value.own_size() / kBytesPerWork;
+  // This pays for one pass over the value by whatever uses it. A sum has paid as much for being made.
+  if (expression.type != Type::kArithmetic) spend(value.own_size());
   return value;
 }
 
@@ -134,6 +133,7 @@ Value Evaluator::combine(const Expression& expression, const List& operands) {
 Value Evaluator::invoke(const Expression& expression, const Scope& scope) {
   const Value subject = first_operand(expression, scope);
   Arguments arguments;
+  Lease spread;
   for (size_t i = 1; i < expression.operands.size(); ++i) {
     const Expression& argument = expression.operands[i];
     const Value value = evaluate(argument, scope);
@@ -147,6 +147,7 @@ Value Evaluator::invoke(const Expression& expression, const Scope& scope) {
     } else {
       for (const auto& [name, item] : value.entries()) arguments.named.emplace_back(name.text(), item);
     }
+    spread.resize((arguments.positional.size() + 2 * arguments.named.size()) * sizeof(Value));
   }
   line_ = expression.line;
   if (expression.type == Type::kFilter) return apply_filter(expression.name, subject, arguments);

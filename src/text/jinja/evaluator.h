@@ -14,7 +14,7 @@ struct Scope {
   void set(const std::string& name, Value value);
 };
 
-// Evaluates the expressions of one rendering and bounds its time and its depth.
+// Evaluates the expressions of one rendering and bounds its depth.
 class Evaluator {
  public:
   Value evaluate(const Expression& expression, const Scope& scope);
@@ -39,7 +39,6 @@ class Evaluator {
 
   int line_ = 1;
   int depth_ = 0;
-  size_t work_ = 0;
 };
 
 }  // namespace forerun::jinja

@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "base/fail.h"
+#include "text/jinja/budget.h"
 #include "text/jinja/print.h"
 #include "text/jinja/strings.h"
 
@@ -20,6 +21,7 @@ std::string_view take_span(std::string_view& text, std::string_view allowed) {
 size_t take_number(std::string_view& text) {
   const size_t number = std::strtoull(std::string(take_span(text, "0123456789")).c_str(), nullptr, 10);
   check_size(number);
+  spend(number * kItemWork);  // so many digits may be computed and then dropped
   return number;
 }
 
@@ -57,6 +59,7 @@ std::string format_field(std::string_view& rest, const Value& value) {
 }  // namespace
 
 std::string format_percent(std::string_view pattern, const Value& values) {
+  spend(pattern.size() * kItemWork);
   const List items = values.is(Kind::kTuple) ? values.items() : List(1, values);
   std::string out;
   size_t used = 0;
@@ -85,6 +88,7 @@ std::string format_percent(std::string_view pattern, const Value& values) {
 }
 
 std::string format_braces(std::string_view pattern, const Arguments& arguments) {
+  spend(pattern.size() * kItemWork);
   std::string out;
   size_t used = 0;
   for (size_t at = 0; (at = pattern.find_first_of("{}")) != std::string_view::npos; check_size(out.size())) {

@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "base/fail.h"
+#include "text/jinja/budget.h"
 #include "text/jinja/print.h"
 
 namespace forerun::jinja {
@@ -20,6 +21,7 @@ class Namespace : public Object {
   }
 
   Dict attributes;
+  Lease lease;
 };
 
 namespace {
@@ -78,6 +80,7 @@ Value format_now(const Arguments& arguments) {
   std::tm local{};
   localtime_r(&now, &local);
   check_size(format.size(), 16);
+  spend(format.size() * kItemWork);
   std::string text(16 * format.size() + 64, '\0');  // the longest field, %c, is 12 times its own size
   text.resize(std::strftime(text.data(), text.size(), format.c_str(), &local));
   return text;
@@ -99,6 +102,7 @@ Globals::Globals() {
       fail("the template makes more than {} namespaces", kMaxNamespaces);
     namespaces_.push_back(std::make_shared<Namespace>());
     namespaces_.back()->attributes = collect(arguments);
+    namespaces_.back()->lease.resize(namespaces_.back()->attributes.size() * sizeof(Dict::value_type));
     return Value(namespaces_.back());
   });
 }

@@ -32,8 +32,9 @@ bool Loop::reaches(int64_t index) {
 }
 
 void Loop::finish() {
-  candidates_.clear();
-  items_.clear();
+  candidates_ = List();
+  items_ = List();
+  lease_.resize(0);
   condition_ = nullptr;
   finished_ = true;
 }

@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "text/jinja/budget.h"
 #include "text/jinja/value.h"
 
 namespace forerun::jinja {
@@ -11,7 +12,9 @@ class Loop : public Object {
  public:
   using Condition = std::function<bool(const Value&)>;
   Loop(List candidates, Condition condition)
-      : candidates_(std::move(candidates)), condition_(std::move(condition)) {}
+      : lease_(2 * candidates.size() * sizeof(Value)),
+        candidates_(std::move(candidates)),
+        condition_(std::move(condition)) {}
 
   // Moves to the next item, the first time to the first. False if there is none.
   bool advance() { return reaches(++index_); }
@@ -25,6 +28,7 @@ class Loop : public Object {
  private:
   bool reaches(int64_t index);
 
+  Lease lease_;  // for both lists
   List candidates_;
   size_t tested_ = 0;
   Condition condition_;

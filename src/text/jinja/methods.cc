@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "text/jinja/access.h"
+#include "text/jinja/budget.h"
 #include "text/jinja/format.h"
 #include "text/jinja/print.h"
 #include "text/jinja/strings.h"
@@ -19,10 +20,7 @@ struct Method {
   Value (*call)(Self, Args);
 };
 
-Value to_list(const std::vector<std::string>& texts) {
-  check_size(sizeof(Value), texts.size());
-  return List(texts.begin(), texts.end());
-}
+Value to_list(const std::vector<std::string>& texts) { return List(texts.begin(), texts.end()); }
 
 template <Side side>
 Value stripped(Self self, Args args) {
@@ -76,6 +74,7 @@ Value has_affix(Self self, Args args) {
   const Search search(self, args);
   const std::string& text = search.window.text();
   for (const Value& affix : search.needle.is(Kind::kTuple) ? search.needle.items() : List(1, search.needle)) {
+    spend(affix.own_size());
     if (side == Side::kLeft ? text.starts_with(affix.text()) : text.ends_with(affix.text())) return true;
   }
   return false;
@@ -92,7 +91,8 @@ template <Side from, bool required>
 Value position(Self self, Args args) {
   const Search search(self, args);
   const std::string_view text = search.window.text();
-  const size_t at = from == Side::kLeft ? text.find(search.needle.text()) : text.rfind(search.needle.text());
+  const std::string& needle = search.needle.text();
+  const size_t at = from == Side::kLeft ? find_text(text, needle) : find_last_text(text, needle);
   if (at != std::string_view::npos) return search.skipped + count_code_points(text.substr(0, at));
   if (required) fail("the string does not contain {}", repr(search.needle));
   return int64_t{-1};
@@ -112,8 +112,8 @@ Value replace(Self self, Args args) {
   std::string out;
   size_t copied = 0;
   uint64_t left = a[2].integer();
-  for (size_t at = text.find(old); at != std::string::npos && left > 0;
-       at = text.find(old, at + std::max<size_t>(1, old.size()))) {
+  for (size_t at = find_text(text, old); at != std::string::npos && left > 0;
+       at = find_text(text, old, at + std::max<size_t>(1, old.size()))) {
     if ((text[at] & 0xC0) == 0x80) continue;  // the empty string also matches inside a code point
     out.append(text, copied, at - copied).append(replacement);
     check_size(out.size());

@@ -6,8 +6,10 @@
 #include <numeric>
 
 #include "base/fail.h"
+#include "text/jinja/budget.h"
 #include "text/jinja/format.h"
 #include "text/jinja/print.h"
+#include "text/jinja/strings.h"
 
 namespace forerun::jinja {
 namespace {
@@ -60,8 +62,9 @@ Value repeat(const Value& unit, int64_t count) {
   if (count < 0 || !unit.is_true()) count = 0;
   check_size(unit.own_size(), count);
   if (unit.is(Kind::kString)) {
-    std::string text;
-    for (const std::string& piece = unit.text(); count > 0; --count) text += piece;
+    const size_t size = unit.text().size() * count;
+    std::string text = unit.text().substr(0, size);
+    while (text.size() < size) text.append(text, 0, size - text.size());
     return text;
   }
   List items;
@@ -70,6 +73,7 @@ Value repeat(const Value& unit, int64_t count) {
 }
 
 bool less(const Value& a, const Value& b) {
+  spend(kItemWork + std::min(a.own_size(), b.own_size()));
   if (a.is_integral() && b.is_integral()) return a.integer() < b.integer();
   if (a.is_number() && b.is_number()) return a.real() < b.real();
   // UTF-8 bytes sort as their code points do.
@@ -81,7 +85,7 @@ bool less(const Value& a, const Value& b) {
 }
 
 bool contains(const Value& whole, const Value& part) {
-  if (whole.is(Kind::kString)) return whole.text().find(part.text()) != std::string::npos;
+  if (whole.is(Kind::kString)) return find_text(whole.text(), part.text()) != std::string::npos;
   if (whole.is(Kind::kDict)) check_key(part);
   const List items = whole.iterate();
   return std::any_of(items.begin(), items.end(), [&](const Value& item) { return equal(item, part); });

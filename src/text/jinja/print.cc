@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "base/fail.h"
+#include "text/jinja/budget.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/strings.h"
 
@@ -64,6 +65,7 @@ std::string json_scalar(const Value& value, bool ascii) {
 }
 
 void write_json(const Value& value, const JsonStyle& style, int depth, std::string& out) {
+  spend(kStepWork);
   const bool is_dict = value.is(Kind::kDict);
   if (!is_dict && !value.is_array()) {
     out += json_scalar(value, style.ascii);
@@ -102,6 +104,7 @@ std::string str(const Value& value) {
 }
 
 std::string repr(const Value& value) {
+  spend(kStepWork + value.full_size());
   std::string inner;
   switch (value.kind()) {
     case Kind::kUndefined:
@@ -137,7 +140,9 @@ std::string escape_html(const Value& value) {
   if (value.is_markup()) return value.text();
   static constexpr const char* kEntities[] = {"&amp;", "&lt;", "&gt;", "&#39;", "&#34;"};
   std::string out;
-  for (const char& byte : str(value)) {
+  const std::string text = str(value);
+  spend(text.size() * kItemWork);
+  for (const char& byte : text) {
     const size_t i = std::string_view("&<>'\"").find(byte);
     out += i == std::string_view::npos ? std::string_view(&byte, 1) : kEntities[i];
   }

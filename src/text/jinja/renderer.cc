@@ -1,6 +1,7 @@
 #include "text/jinja/renderer.h"
 
 #include "base/fail.h"
+#include "text/jinja/budget.h"
 #include "text/jinja/evaluator.h"
 #include "text/jinja/globals.h"
 #include "text/jinja/lexer.h"
@@ -17,11 +18,20 @@ enum class Flow { kOnward, kBreak, kContinue };
 
 ScopePtr inside(const ScopePtr& parent) { return std::make_shared<Scope>(Scope{parent}); }
 
-void write(const Value& value, std::string& out) { check_size(out.append(str(value)).size()); }
+// The text of the template, of a macro's call or of a captured block.
+struct Output {
+  std::string text;
+  Lease lease;
+};
+
+void write(const Value& value, Output& out) {
+  check_size(out.text.append(str(value)).size());
+  out.lease.resize(out.text.size());
+}
 
 class Renderer : public Evaluator {
  public:
-  Flow run(const Block& block, const ScopePtr& scope, std::string& out) {
+  Flow run(const Block& block, const ScopePtr& scope, Output& out) {
     for (const Statement& statement : block) {
       if (const Flow flow = run(statement, scope, out); flow != Flow::kOnward) return flow;
     }
@@ -29,9 +39,9 @@ class Renderer : public Evaluator {
   }
 
  private:
-  Flow run(const Statement& statement, const ScopePtr& scope, std::string& out);
-  Flow loop(const Statement& statement, const ScopePtr& scope, std::string& out);
-  Flow capture(const Statement& statement, const ScopePtr& scope, std::string& out);
+  Flow run(const Statement& statement, const ScopePtr& scope, Output& out);
+  Flow loop(const Statement& statement, const ScopePtr& scope, Output& out);
+  Flow capture(const Statement& statement, const ScopePtr& scope, Output& out);
   void assign(const Expression& target, const Value& value, Scope& scope);
 };
 
@@ -54,9 +64,9 @@ class Macro : public Object {
       const Expression& parameter = signature[i + 1];
       scope->set(parameter.name, given[i] ? *given[i] : renderer_.evaluate(parameter, *scope));
     }
-    std::string out;
+    Output out;
     renderer_.run(definition_.body, scope, out);
-    return out;
+    return std::move(out.text);
   }
 
  private:
@@ -65,7 +75,7 @@ class Macro : public Object {
   std::weak_ptr<Scope> home_;
 };
 
-Flow Renderer::run(const Statement& statement, const ScopePtr& scope, std::string& out) {
+Flow Renderer::run(const Statement& statement, const ScopePtr& scope, Output& out) {
   const Step step(*this, statement.line);
   const std::vector<Expression>& expressions = statement.expressions;
   switch (statement.type) {
@@ -93,7 +103,7 @@ Flow Renderer::run(const Statement& statement, const ScopePtr& scope, std::strin
   return Flow::kOnward;
 }
 
-Flow Renderer::loop(const Statement& statement, const ScopePtr& scope, std::string& out) {
+Flow Renderer::loop(const Statement& statement, const ScopePtr& scope, Output& out) {
   const std::vector<Expression>& expressions = statement.expressions;
   const auto state =
       std::make_shared<Loop>(evaluate(expressions[1], *scope).iterate(), [&](const Value& item) {
@@ -116,11 +126,11 @@ Flow Renderer::loop(const Statement& statement, const ScopePtr& scope, std::stri
   return completed ? Flow::kOnward : run(statement.otherwise, inside(scope), out);
 }
 
-Flow Renderer::capture(const Statement& statement, const ScopePtr& scope, std::string& out) {
+Flow Renderer::capture(const Statement& statement, const ScopePtr& scope, Output& out) {
   const ScopePtr inner = inside(scope);
-  std::string text;
-  if (const Flow flow = run(statement.body, inner, text); flow != Flow::kOnward) return flow;
-  inner->set("", std::move(text));  // kCaptured is the variable without a name
+  Output captured;
+  if (const Flow flow = run(statement.body, inner, captured); flow != Flow::kOnward) return flow;
+  inner->set("", std::move(captured.text));  // kCaptured is the variable without a name
   const Value value = evaluate(statement.expressions[0], *inner);
   if (statement.expressions.size() > 1) {
     assign(statement.expressions[1], value, *scope);
@@ -148,18 +158,19 @@ void Renderer::assign(const Expression& target, const Value& value, Scope& scope
 }  // namespace
 
 std::string render(const Block& program, const Dict& variables) {
+  Budget budget;
   Globals globals;
   const ScopePtr scope = inside(nullptr);
   for (const auto& [name, value] : globals.functions()) scope->set(name.text(), value);
   for (const auto& [name, value] : variables) scope->set(name.text(), value);
   Renderer renderer;
-  std::string out;
+  Output out;
   try {
     renderer.run(program, scope, out);
   } catch (const Error& error) {
     fail_at(renderer.line(), error.what());
   }
-  return out;
+  return std::move(out.text);
 }
 
 }  // namespace forerun::jinja

@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "text/jinja/access.h"
+#include "text/jinja/budget.h"
 #include "text/jinja/filters.h"
 #include "text/jinja/methods.h"
 #include "text/jinja/operators.h"
@@ -17,12 +18,20 @@ namespace {
 using Input = const Value&;
 using Args = const Arguments&;
 
+// What the evaluator would charge for calling a filter or a test.
+void pay_for_call(Input input, Args args) {
+  spend(kStepWork + input.own_size());
+  for (const Value& value : args.positional) spend(kItemWork + value.own_size());
+  for (const auto& [name, value] : args.named) spend(kItemWork + value.own_size());
+}
+
 // Follows a path such as "function.name" or "0". None is the empty path.
 Value follow(Value item, const Value& path, const Value& fallback = {}) {
   if (path.is(Kind::kNone)) return item;
   for (const Value& part :
        path.is(Kind::kString) ? call_method(path, "split", {{"."}}).iterate() : List(1, path)) {
     const bool is_index = part.is(Kind::kString) && call_method(part, "isdigit").is_true();
+    spend(kStepWork);
     item = get_item(item, is_index ? apply_filter("int", part, {}) : part);
     if (item.is(Kind::kUndefined) && !fallback.is(Kind::kNone)) item = fallback;
   }
@@ -45,6 +54,7 @@ Value map(Input input, Args args) {
   List out;
   size_t size = 0;
   for (const Value& item : input.is_true() ? input.iterate() : List()) {
+    pay_for_call(item, args);
     if (args.positional.empty()) {
       const List a = args.bind({{"attribute"}, {"default", Value()}});
       out.push_back(follow(item, a[0], a[1]));
@@ -64,6 +74,7 @@ Value select(Input input, Args args) {
   List out;
   for (const Value& item : input.is_true() ? input.iterate() : List()) {
     const Value subject = by_attribute ? follow(item, args.at(0)) : item;
+    pay_for_call(subject, rest);
     const bool passes =
         args.positional.size() > test ? apply_test(args.at(test).text(), subject, rest) : subject.is_true();
     if (passes == wanted) out.push_back(item);

@@ -5,6 +5,8 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "text/jinja/budget.h"
+#include "text/jinja/value.h"
 
 namespace forerun::jinja {
 namespace {
@@ -51,9 +53,25 @@ std::u32string raised(char32_t point, bool title) {
   return out;
 }
 
+template <class View>
+bool starts_with(View text, View part) {
+  const auto end = std::ranges::mismatch(text, part).in2;
+  spend(kItemWork + 2 * (end - part.begin()));
+  return end == part.end();
+}
+
+template <class View>
+size_t find_first(View text, View part, size_t from) {
+  const View head = part.substr(0, 1);
+  size_t at = text.find(head, from);
+  while (at != View::npos && !starts_with(text.substr(at), part)) at = text.find(head, at + 1);
+  return at;
+}
+
 }  // namespace
 
 std::u32string decode(std::string_view text) {
+  spend(text.size() * kItemWork);
   std::u32string points;
   while (!text.empty()) {
     utf8proc_int32_t point = 0;
@@ -75,7 +93,20 @@ std::string encode(std::u32string_view points) {
 }
 
 int64_t count_code_points(std::string_view text) {
+  spend(text.size());
   return text.size() - std::count_if(text.begin(), text.end(), continues);
+}
+
+size_t find_text(std::string_view text, std::string_view part, size_t from) {
+  return find_first(text, part, from);
+}
+
+size_t find_last_text(std::string_view text, std::string_view part) {
+  const std::string_view head = part.substr(0, 1);
+  size_t at = text.rfind(head);
+  while (at != std::string_view::npos && !starts_with(text.substr(at), part))
+    at = at == 0 ? std::string_view::npos : text.rfind(head, at - 1);
+  return at;
 }
 
 bool is_space(char32_t point) {
@@ -93,7 +124,8 @@ bool is_digit(char32_t point) { return utf8proc_category(point) == UTF8PROC_CATE
 
 std::string_view strip(std::string_view text, Side side, const std::string* points) {
   const auto unwanted = [&](std::string_view point) {
-    return points ? points->find(point) != std::string::npos : is_space(decode(point)[0]);
+    if (points) spend(points->size());
+    return points ? find_text(*points, point) != std::string::npos : is_space(decode(point)[0]);
   };
   while (side != Side::kRight && !text.empty()) {
     size_t end = 1;
@@ -124,13 +156,14 @@ std::vector<std::string> split(std::string_view text, const std::string* separat
     size_t end = points.size();
     const bool may_cut = limit < 0 || std::ssize(parts) < limit;
     if (separator) {
-      if (may_cut) end = std::min(end, points.find(gap, start));
+      if (may_cut) end = std::min(end, find_first<std::u32string_view>(points, gap, start));
     } else {
       start = std::find_if_not(points.begin() + start, points.end(), is_space) - points.begin();
       if (start == end) break;
       if (may_cut) end = std::find_if(points.begin() + start, points.end(), is_space) - points.begin();
     }
     parts.push_back(encode(orient(points.substr(start, end - start))));
+    check_size(sizeof(Value), parts.size());
     start = end + gap.size();
   }
   if (from == Side::kRight) std::reverse(parts.begin(), parts.end());
@@ -144,6 +177,7 @@ std::vector<std::string> split_lines(std::string_view text, bool keep_ends) {
     const size_t end = std::min(rest.size(), rest.find_first_of(U"\n\r\v\f\x1C\x1D\x1E\x85\u2028\u2029"));
     const size_t next = std::min(rest.size(), end + (rest.substr(end, 2) == U"\r\n" ? 2 : 1));
     lines.push_back(encode(rest.substr(0, keep_ends ? next : end)));
+    check_size(sizeof(Value), lines.size());
     rest.remove_prefix(next);
   }
   return lines;

@@ -12,6 +12,10 @@ std::u32string decode(std::string_view text);
 std::string encode(std::u32string_view points);
 int64_t count_code_points(std::string_view text);
 
+// As find() and rfind() of std::string, which are quadratic at worst; these pay for each false start.
+size_t find_text(std::string_view text, std::string_view part, size_t from = 0);
+size_t find_last_text(std::string_view text, std::string_view part);
+
 bool is_space(char32_t point);
 bool is_printable(char32_t point);
 bool is_letter(char32_t point);

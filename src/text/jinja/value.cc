@@ -4,13 +4,27 @@
 #include <bit>
 
 #include "base/fail.h"
+#include "text/jinja/budget.h"
 #include "text/jinja/strings.h"
 
 namespace forerun::jinja {
 namespace {
 
-constexpr size_t kMaxBytes = 64 << 20;  // the text of a million tokens, many times over
-constexpr uint32_t kMaxDepth = 200;     // printing, comparing and freeing recurse
+constexpr uint32_t kMaxDepth = 200;  // printing, comparing and freeing recurse
+
+// Moves `contents` to the heap, at the rendering's cost.
+template <class Contents>
+std::shared_ptr<void> share(Contents contents) {
+  struct Held {
+    Held(Contents&& contents, size_t bytes) : lease(sizeof(Held) + bytes), contents(std::move(contents)) {}
+    Lease lease;
+    Contents contents;
+  };
+  const size_t bytes = contents.size() * sizeof(typename Contents::value_type);
+  spend(2 * kItemWork + bytes);
+  const auto held = std::make_shared<Held>(std::move(contents), bytes);
+  return {held, &held->contents};
+}
 
 }  // namespace
 
@@ -23,12 +37,12 @@ Value::Value(std::shared_ptr<Object> object) : kind_(Kind::kObject), contents_(s
 
 Value::Value(std::string text, Kind kind) : kind_(kind), size_(text.size()) {
   check_size(size_);
-  contents_ = std::make_shared<std::string>(std::move(text));
+  contents_ = share(std::move(text));
 }
 
 Value::Value(List items, Kind kind) : kind_(kind) {
   for (const Value& item : items) contain(item);
-  contents_ = std::make_shared<List>(std::move(items));
+  contents_ = share(std::move(items));
 }
 
 Value::Value(Dict entries) : kind_(Kind::kDict) {
@@ -36,7 +50,7 @@ Value::Value(Dict entries) : kind_(Kind::kDict) {
     contain(key);
     contain(value);
   }
-  contents_ = std::make_shared<Dict>(std::move(entries));
+  contents_ = share(std::move(entries));
 }
 
 Value Value::undefined(std::string reason) { return {std::move(reason), Kind::kUndefined}; }
@@ -129,8 +143,12 @@ List Value::iterate(size_t limit) const {
     List& all = *static_cast<List*>(contents_.get());
     const auto end = all.begin() + std::min(limit, all.size());
     out.assign(all.begin(), end);
-    if (is(Kind::kGenerator)) all.erase(all.begin(), end);
+    if (is(Kind::kGenerator)) {
+      spend(all.size() * kItemWork);
+      all.erase(all.begin(), end);
+    }
   }
+  spend(out.size() * kItemWork);
   return out;
 }
 
@@ -150,6 +168,7 @@ void Object::assign(const std::string& name, const Value&) {
 Value Object::call(const Arguments&) { fail("cannot call a {}", type_name()); }
 
 bool equal(const Value& a, const Value& b) {
+  spend(kItemWork);
   if (a.is_integral() && b.is_integral()) return a.integer() == b.integer();
   if (a.is_number() && b.is_number()) return a.real() == b.real();
   if (a.kind() != b.kind()) return false;
@@ -159,6 +178,7 @@ bool equal(const Value& a, const Value& b) {
       return true;
     case Kind::kHugeInt:
     case Kind::kString:
+      if (a.text().size() == b.text().size()) spend(a.text().size());
       return a.text() == b.text();
     case Kind::kGenerator:
       return false;
@@ -198,7 +218,8 @@ void put(Dict& dict, const Value& key, const Value& value) {
 }
 
 void check_size(size_t bytes, size_t count) {
-  if (count > 0 && bytes > kMaxBytes / count) fail("a value or the output exceeds {} MiB", kMaxBytes >> 20);
+  if (count > 0 && bytes > kMaxValueBytes / count)
+    fail("a value or the output exceeds {} MiB", kMaxValueBytes >> 20);
 }
 
 }  // namespace forerun::jinja

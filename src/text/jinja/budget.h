@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstddef>
+
+namespace forerun::jinja {
+
+#ifdef FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION
+// An instrumented build takes minutes to reach the real limits, which a fuzzer cannot tell from a hang.
+inline constexpr size_t kMaxSteps = 100'000;
+inline constexpr size_t kMaxValueBytes = 1 << 20;
+#else
+// Some seconds. Some real templates are quadratic in the number of messages.
+inline constexpr size_t kMaxSteps = 50'000'000;
+inline constexpr size_t kMaxValueBytes = 64 << 20;  // the text of a million tokens, many times over
+#endif
+
+// Work is counted in the time that copying a byte takes.
+inline constexpr size_t kStepWork = 256;  // an expression or a statement
+inline constexpr size_t kItemWork = 32;   // copying or comparing an item, or decoding a byte
+
+// Bounds the time and the memory of the rendering on this thread. It is found through the thread because
+// every operation on values pays, however deep inside a filter. It must outlive the values made under it.
+class Budget {
+ public:
+  Budget();
+  Budget(const Budget&) = delete;
+  Budget& operator=(const Budget&) = delete;
+  ~Budget();
+
+ private:
+  friend class Lease;
+  friend void spend(size_t work);
+
+  size_t work_ = 0;
+  size_t held_ = 0;
+};
+
+// Fails once the rendering has worked too long. Outside a rendering, work is free.
+void spend(size_t work);
+
+// Counts bytes against the rendering's memory for as long as it lives.
+class Lease {
+ public:
+  explicit Lease(size_t bytes = 0);
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+  ~Lease();
+
+  void resize(size_t bytes);
+
+ private:
+  Budget* budget_;
+  size_t bytes_ = 0;
+};
+
+}  // namespace forerun::jinja
