@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# Installs the missing Debian or Ubuntu packages of the groups named: build, test, lint.
+# Installs the missing Debian or Ubuntu packages of the groups named: build, test, lint, fuzz.
 set -euo pipefail
 
-build=(ca-certificates cmake g++ ninja-build pkg-config libcli11-dev libcurl4-openssl-dev libedit-dev libfmt-dev
-  libpcre2-dev libutf8proc-dev libzip-dev nlohmann-json3-dev)
-test=(ccache libgmock-dev libgtest-dev python3-venv time)
+build=(ca-certificates cmake g++ ninja-build pkg-config libboost-dev libcli11-dev libcurl4-openssl-dev libedit-dev
+  libfmt-dev libpcre2-dev libutf8proc-dev libzip-dev nlohmann-json3-dev prometheus-cpp-dev)
+test=(ccache chromium chromium-driver libgmock-dev libgtest-dev python3-venv time)
+fuzz=(clang-22 libclang-rt-22-dev)
 lint=(clang-format-22 clang-tidy-22 git)
 if [[ $(uname -m) == x86_64 ]]; then
   test+=(g++-aarch64-linux-gnu qemu-user)

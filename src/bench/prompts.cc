@@ -37,7 +37,7 @@ def invoice_lines(orders, tax_rate):
 ```)";
 
 Request read_line(const Json& line, const SamplingParams& defaults, bool has_template) {
-  const std::vector<std::string> turns = read_turns(line);
+  const std::vector<std::string> turns = read_turns(line, 1);
   if (turns.empty()) return read_openai_body(line, defaults);
   if (!has_template) return {turns[0], defaults};
   return {Chat{Json::array({{{"role", "user"}, {"content", turns[0]}}}).dump()}, defaults};
@@ -71,13 +71,16 @@ void read_prompt_lines(const std::string& file, std::optional<int> most,
   if (count == 0 && most != 0) fail("{} has no prompts; put one JSON object on each line", file);
 }
 
-std::vector<std::string> read_turns(const Json& line) {
-  if (!line.contains("turns")) return {};
+std::vector<std::string> read_turns(const Json& line, std::size_t most) {
+  std::vector<std::string> texts;
+  if (!line.contains("turns")) return texts;
   const Json& turns = line["turns"];
-  if (!turns.is_array() || turns.empty() ||
-      !std::all_of(turns.begin(), turns.end(), std::mem_fn(&Json::is_string)))
-    Fields(line, "").refuse("turns", "a list of strings");
-  return turns.get<std::vector<std::string>>();
+  while (texts.empty() || texts.size() < std::min(turns.size(), most)) {
+    if (!turns.is_array() || turns.empty() || !turns[texts.size()].is_string())
+      Fields(line, "").refuse("turns", "a list of strings");
+    texts.push_back(turns[texts.size()].get<std::string>());
+  }
+  return texts;
 }
 
 std::vector<BenchPrompt> load_prompts(const BenchOptions& options, const ModelText& text, int vocabulary,

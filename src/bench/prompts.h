@@ -23,7 +23,7 @@ void read_prompt_lines(const std::string& file, std::optional<int> most,
                        const std::function<void(const Json&)>& add);
 
 // The user's side of a line in Spec-Bench's format. Empty for any other line.
-std::vector<std::string> read_turns(const Json& line);
+std::vector<std::string> read_turns(const Json& line, std::size_t most = SIZE_MAX);
 
 // From the options' prompt file, or the built-in ones. A line is a request body, or has Spec-Bench's `turns`,
 // of which the first is used. Stop strings are ignored.

@@ -6,6 +6,7 @@
 #include "cli/bench_url.h"
 #include "cli/integer_flags.h"
 #include "cli/run.h"
+#include "cli/serve_flags.h"
 #include "cli/terminal.h"
 #include "cli/train.h"
 #include "engine/jobs.h"
@@ -21,7 +22,7 @@ void add_engine_flags(CLI::App& command, EngineOptions& options) {
   command.add_option("MODEL", options.model, "A model's folder, or its id on the Hugging Face hub")
       ->required();
   command
-      .add_option("--draft", options.draft,
+      .add_option("--draft,--model-draft", options.draft,
                   "auto, none, lookup, self, or the folder or hub id of a drafter or a smaller model")
       ->capture_default_str();
   command.add_option(
@@ -36,7 +37,7 @@ void add_engine_flags(CLI::App& command, EngineOptions& options) {
   command.add_option("--threads", options.threads, "CPU threads (default: one for each core)");
   command.add_option("--max-model-len", options.max_model_len,
                      "The most tokens in a prompt and its answer together");
-  command.add_option("--max-batch", options.max_batch, "The most requests that run together");
+  command.add_option("--max-batch,--max-num-seqs", options.max_batch, "The most requests that run together");
   command.add_option("--prefill-chunk", options.prefill_chunk, "The most prompt tokens in a round");
 }
 
@@ -54,14 +55,19 @@ void add_lookup_flag(CLI::App& command, EngineOptions& options) {
   command.add_flag("!--no-lookup", options.with_lookup, "Use a neural drafter alone");
 }
 
+void add_cache_flags(CLI::App& command, EngineOptions& options) {
+  command.add_flag("!--no-prefix-cache", options.prefix_cache, "Compute every prompt from its start");
+  command.add_flag("--enable-prefix-caching,!--no-enable-prefix-caching", options.prefix_cache)->group("");
+  command.add_option("--kv-cache-tokens", options.kv_cache_tokens,
+                     "The KV cache's size (default: what is needed and fits)");
+}
+
 void add_run(CLI::App& app, RunOptions& options) {
   CLI::App& run = *app.add_subcommand("run", "Answer a prompt, chat, or answer a file of requests");
   add_engine_flags(run, options.engine);
   add_sampling_flags(run, options.sampling);
   add_lookup_flag(run, options.engine);
-  run.add_flag("!--no-prefix-cache", options.engine.prefix_cache, "Compute every prompt from its start");
-  run.add_option("--kv-cache-tokens", options.engine.kv_cache_tokens,
-                 "The KV cache's size (default: what is needed and fits)");
+  add_cache_flags(run, options.engine);
   CLI::Option* prompt =
       run.add_option("PROMPT", options.prompt, "Without one: a chat on a terminal, else standard input");
   CLI::Option* raw =
@@ -74,6 +80,16 @@ void add_run(CLI::App& app, RunOptions& options) {
     check_sampling(options.sampling.over({}));
     options.input ? run_batch(options) : run_prompt(options);
   });
+}
+
+void add_serve(CLI::App& app, ServeFlags& flags) {
+  CLI::App& serve = *app.add_subcommand("serve", "Serve OpenAI and Anthropic clients");
+  EngineOptions& options = flags.options.engine;
+  add_engine_flags(serve, options);
+  add_sampling_flags(serve, flags.sampling);
+  add_lookup_flag(serve, options);
+  add_cache_flags(serve, options);
+  add_serve_flags(serve, flags);
 }
 
 struct BenchFlags {
@@ -147,11 +163,14 @@ int run_command(int argc, char** argv) {
   RunOptions run;
   BenchFlags bench;
   add_run(app, run);
+  ServeFlags serve;
+  add_serve(app, serve);
   add_bench(app, bench);
   EngineOptions inspected;
   add_inspect(app, inspected);
   app.add_subcommand("train", "Train a drafter for a model");
   make_integer_flags_decimal(app);
+  rename_md(argc, argv);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

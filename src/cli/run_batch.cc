@@ -1,5 +1,6 @@
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <deque>
 #include <map>
 #include <nlohmann/json.hpp>
@@ -7,6 +8,7 @@
 
 #include "cli/run.h"
 #include "cli/terminal.h"
+#include "engine/answer_json.h"
 #include "engine/openai_body.h"
 #include "io/json_lines.h"
 
@@ -15,22 +17,24 @@ namespace {
 
 Json to_json(const Completion& completion) {
   const Stats& stats = completion.stats;
-  return {{"text", completion.text},
-          {"prompt_token_ids", completion.prompt_token_ids},
-          {"token_ids", completion.token_ids},
-          {"logprobs", completion.logprobs},
-          {"finish_reason", completion.finish_reason == FinishReason::kStop ? "stop" : "length"},
-          {"stats",
-           {{"rounds", stats.rounds},
-            {"drafted", stats.drafted},
-            {"accepted", stats.accepted},
-            {"accepted_by_depth", stats.accepted_by_depth},
-            {"proposed", stats.proposed},
-            {"drafted_by_depth", stats.drafted_by_depth},
-            {"proposed_by_depth", stats.proposed_by_depth},
-            {"cached_tokens", stats.cached_tokens},
-            {"prefill_seconds", stats.prefill_seconds},
-            {"decode_seconds", stats.decode_seconds}}}};
+  Json line{{"text", completion.text},
+            {"prompt_token_ids", completion.prompt_token_ids},
+            {"token_ids", completion.token_ids},
+            {"logprobs", completion.logprobs},
+            {"finish_reason", completion.finish_reason == FinishReason::kStop ? "stop" : "length"},
+            {"stats", speculation_json(stats)}};
+  line["stats"].update({{"cached_tokens", stats.cached_tokens},
+                        {"prefill_seconds", stats.prefill_seconds},
+                        {"decode_seconds", stats.decode_seconds}});
+  for (const std::vector<Logprob>& alternatives : completion.alternatives) {
+    Json& list = line["top_logprobs"].emplace_back();
+    for (const auto& [token, logprob] : alternatives)
+      list.push_back(Json{{"token_id", token}, {"logprob", logprob}});
+  }
+  if (std::ranges::count(completion.parts, ReplyPart::Kind::kContent, &ReplyPart::kind) <
+      std::ssize(completion.parts))
+    line["message"] = message_json(completion.parts, [](int index) { return fmt::format("call_{}", index); });
+  return line;
 }
 
 class BatchRun {
@@ -92,16 +96,15 @@ class BatchRun {
   void finish(RequestId id, const Completion& completion) {
     Answer& answer = *running_.extract(id).mapped();
     if (completion.finish_reason == FinishReason::kError) return refuse(answer, completion.error);
-    answer.json = to_json(completion).dump() + '\n';
+    answer.json = dump_json(to_json(completion)) + '\n';
     tokens_ += static_cast<double>(completion.token_ids.size());
     rounds_ += completion.stats.rounds;
     ++answered_;
   }
 
-  // A parser's message can quote bytes that are not UTF-8.
   void refuse(Answer& answer, const std::string& why) {
     const Json line{{"error", fmt::format("line {}: {}", answer.line, why)}, {"line", answer.line}};
-    answer.json = line.dump(-1, ' ', false, Json::error_handler_t::replace) + '\n';
+    answer.json = dump_json(line) + '\n';
     ++failed_;
   }
 

@@ -1,7 +1,6 @@
 #include "forerun/engine.h"
 
 #include <map>
-#include <set>
 #include <utility>
 
 #include "base/fail.h"
@@ -45,14 +44,8 @@ class Engine::Parts {
       notify("--no-lookup is ignored, since lookup is the only drafter");
   }
 
-  // Requests can make up any number of notices, so only the first few are told.
-  void tell_once(const std::string& notice) {
-    constexpr std::size_t kMostNotices = 100;
-    if (told.size() < kMostNotices && told.insert(notice).second) notify(notice);
-  }
-
   Notify notify;
-  std::set<std::string> told;
+  Notify tell_once = each_once(notify);
   std::unique_ptr<Backend> backend;
   ModelFolder folder;
   ModelText text;

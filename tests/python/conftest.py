@@ -55,3 +55,12 @@ def device(request, forerun, tiny):
         if "cannot use the GPU" in result.stderr:
             pytest.skip(result.stderr.strip())
     return request.param
+
+
+@pytest.fixture(scope="session")
+def parrot(tmp_path_factory):
+    from parrot import SCRIPTS, save_parrot
+
+    folder = tmp_path_factory.mktemp("parrot")
+    save_parrot(folder, SCRIPTS)
+    return folder

@@ -103,6 +103,8 @@ TEST(Tokenizer, RefusesStepsThatKeepDoublingTheText) {
   constexpr const char* kReplace = R"({"type": "Replace", "pattern": {"String": "é"}, "content": "éé"})";
   EXPECT_THAT([&] { encode("normalizer", "normalizers", kReplace); }, grows);
   EXPECT_THAT([&] { encode("pre_tokenizer", "pretokenizers", R"({"type": "ByteLevel"})"); }, grows);
+  EXPECT_THAT([&] { encode("decoder", "decoders", kReplace); },
+              testing::ThrowsMessage<Error>(HasSubstr("thousand times")));
 }
 
 TEST(Tokenizer, RefusesInvalidUtf8) {

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include "text/bpe/growth.h"
 
 #include "text/bpe/byte_alphabet.h"
 #include "text/bpe/characters.h"
@@ -35,6 +36,9 @@ void Decoder::add(const Spec& spec) {
   } else if (type == "Replace") {
     const Spec literal = spec["pattern"]["String"];
     if (!literal || !is_one_character(literal.text())) require_tokens();
+    growth_ *= spec["content"].text().size() + 1;
+    if (growth_ > max_grown_size(1))
+      spec["content"].refuse("with the steps before, it could make a text a thousand times as long");
     makers_.emplace_back([pattern = Pattern::from(spec["pattern"]), content = spec["content"].text()](bool) {
       return replace_in_each(pattern, content);
     });

@@ -24,7 +24,8 @@ class Decoder {
   void add(const Spec& spec);
 
   std::vector<std::function<DecodeStepPtr(bool continues_text)>> makers_;
-  bool fused_ = false;  // by the steps added so far
+  bool fused_ = false;      // by the steps added so far
+  std::size_t growth_ = 1;  // the most bytes that they make of one
   bool spells_bytes_ = false;
   bool has_byte_tokens_ = false;
 };

@@ -1,0 +1,68 @@
+#include "server/api/answer.h"
+
+#include <fmt/core.h>
+
+#include <ctime>
+#include <utility>
+
+#include "engine/jobs.h"
+
+namespace forerun::server {
+namespace {
+
+void add_stats(Stats& sum, const Stats& own, bool counts_prompt) {
+  for (const auto count :
+       {&Stats::rounds, &Stats::drafted, &Stats::accepted, &Stats::proposed, &Stats::reasoning_tokens})
+    sum.*count += own.*count;
+  for (const auto counts : {&Stats::accepted_by_depth, &Stats::drafted_by_depth, &Stats::proposed_by_depth}) {
+    (sum.*counts).resize(std::max((sum.*counts).size(), (own.*counts).size()));
+    for (std::size_t depth = 0; depth < (own.*counts).size(); ++depth)
+      (sum.*counts)[depth] += (own.*counts)[depth];
+  }
+  if (counts_prompt) sum.cached_tokens += own.cached_tokens;
+}
+
+}  // namespace
+
+std::string fresh_id(std::string_view prefix) {
+  return fmt::format("{}{:016x}{:08x}", prefix, fresh_seed(), fresh_seed() >> 32);
+}
+
+Answer::Answer(Order order, const Served& served, const char* id_prefix)
+    : served_(served), id_(fresh_id(id_prefix)), created_(std::time(nullptr)), order_(std::move(order)) {}
+
+void Answer::prepare() {
+  for (const Request& request : order_.requests) {
+    prepared_.push_back(served_.engine.prepare(request));
+    usage_.prompt_tokens += std::ssize(prepared_.back().prompt_token_ids());
+  }
+}
+
+std::string Answer::begin() {
+  on_begin();
+  return std::exchange(events_, {});
+}
+
+std::string Answer::add(int sequence, Update update) {
+  trim(update);
+  usage_.tokens += std::ssize(update.tokens);
+  if (update.completion) {
+    ++ended_;
+    add_stats(usage_.stats, update.completion->stats, sequence % order_.n == 0);
+  }
+  on_update(sequence, std::move(update));
+  return std::exchange(events_, {});
+}
+
+std::string Answer::abort(const Refusal& refusal) {
+  on_abort(refusal);
+  return std::exchange(events_, {});
+}
+
+void Answer::send(std::string_view data, std::string_view event) {
+  if (!order_.streams) return;
+  if (!event.empty()) events_ += fmt::format("event: {}\n", event);
+  events_ += fmt::format("data: {}\n\n", data);
+}
+
+}  // namespace forerun::server

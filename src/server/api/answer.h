@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "server/api/order.h"
+#include "server/api/refusal.h"
+
+namespace forerun::server {
+
+// Over all of a call's sequences. A prompt counts once, however many choices it has.
+struct Usage {
+  std::int64_t prompt_tokens = 0;
+  std::int64_t tokens = 0;
+  Stats stats;  // of the sequences that have ended
+};
+
+// Puts the answer to one call in the words of an API. Sequence `i` is choice `i % n` of request `i / n`.
+class Answer {
+ public:
+  Answer(Order order, const Served& served, const char* id_prefix);
+  virtual ~Answer() = default;
+
+  const Order& order() const { return order_; }
+  int sequences() const { return static_cast<int>(order_.requests.size()) * order_.n; }
+  bool is_complete() const { return ended_ == sequences(); }
+  const std::vector<PreparedRequest>& prepared() const { return prepared_; }
+
+  // Checks and tokenizes the requests, which may be slow.
+  void prepare();
+  // These return the events of a stream, and nothing if there is none.
+  std::string begin();
+  std::string add(int sequence, Update update);
+  std::string abort(const Refusal& refusal);
+  // Of a complete answer.
+  virtual Json whole() = 0;
+
+ protected:
+  virtual void trim(Update& /*update*/) const {}
+  virtual void on_begin() = 0;
+  // The update is already in usage() and is_complete().
+  virtual void on_update(int sequence, Update update) = 0;
+  virtual void on_abort(const Refusal& refusal) = 0;
+
+  void send(std::string_view data, std::string_view event = "");
+  const Usage& usage() const { return usage_; }
+  const std::vector<Token>& prompt_of(int sequence) const {
+    return prepared_[sequence / order_.n].prompt_token_ids();
+  }
+
+  const Served& served_;
+  const std::string id_;
+  const std::int64_t created_;
+
+ private:
+  Order order_;
+  std::vector<PreparedRequest> prepared_;
+  Usage usage_;
+  int ended_ = 0;
+  std::string events_;
+};
+
+// `prefix` and 24 random digits.
+std::string fresh_id(std::string_view prefix);
+
+// Each reads a route's body.
+std::unique_ptr<Answer> answer_chat(Json body, const Served& served);
+std::unique_ptr<Answer> answer_completion(Json body, const Served& served);
+std::unique_ptr<Answer> answer_response(Json body, const Served& served);
+std::unique_ptr<Answer> answer_message(Json body, const Served& served);
+
+}  // namespace forerun::server

@@ -1,0 +1,85 @@
+// /v1/chat/completions
+#include <nlohmann/json.hpp>
+
+#include "base/fail.h"
+#include "engine/answer_json.h"
+#include "server/api/choices.h"
+
+namespace forerun::server {
+namespace {
+
+class ChatAnswer final : public ChoicesAnswer {
+ public:
+  ChatAnswer(Order order, const Served& served, Delivery delivery)
+      : ChoicesAnswer(std::move(order), served, delivery,
+                      {"chatcmpl-", "chat.completion", "chat.completion.chunk"}),
+        calls_(sequences()) {}
+
+  Json whole() override { return with_prompt(ChoicesAnswer::whole()); }
+
+ private:
+  Json with_prompt(Json answer) const {
+    if (delivery_.has_token_ids) answer["prompt_token_ids"] = prompt_of(0);
+    return answer;
+  }
+
+  void on_begin() override {
+    for (int sequence = 0; order().streams && sequence < sequences(); ++sequence) {
+      const Json delta{{"role", "assistant"}, {"content", ""}};
+      const Json choice{
+          {"index", sequence}, {"logprobs", nullptr}, {"finish_reason", nullptr}, {"delta", delta}};
+      Json chunk = envelope(Json::array({choice}));
+      if (delivery_.ends_with_usage) chunk["usage"] = delivery_.always_has_usage ? usage_json() : Json();
+      send_chunk(sequence == 0 ? with_prompt(chunk) : chunk);
+    }
+  }
+
+  const char* finish_reason(const Completion& completion) const override {
+    return ends_with_calls(completion) ? "tool_calls" : ChoicesAnswer::finish_reason(completion);
+  }
+
+  Json choice_of(int sequence, const Update& update) override {
+    Json choice;
+    if (order().streams) {
+      choice["delta"] = delta_of(update.parts, calls_[sequence]);
+    } else if (update.completion) {
+      choice["message"] = message_json(update.completion->parts, [](int) { return fresh_id("call_"); });
+    }
+    if (delivery_.has_logprobs) choice["logprobs"] = {{"content", logprobs_.entries(update.tokens)}};
+    return choice;
+  }
+
+  static Json delta_of(const std::vector<ReplyPart>& parts, int& calls) {
+    Json delta = Json::object();
+    for (const auto& [kind, text] : parts) {
+      if (kind == ReplyPart::Kind::kCall) {
+        delta["tool_calls"].push_back(Json{{"index", calls++},
+                                           {"id", fresh_id("call_")},
+                                           {"type", "function"},
+                                           {"function", {{"name", text}, {"arguments", ""}}}});
+      } else if (kind == ReplyPart::Kind::kArguments) {
+        if (!delta.contains("tool_calls")) delta["tool_calls"].push_back(Json{{"index", calls - 1}});
+        delta["tool_calls"].back()["function"]["arguments"] = text;
+      } else {
+        add_text(delta, kind, text);
+      }
+    }
+    return delta;
+  }
+
+  std::vector<int> calls_;  // so far, by sequence
+};
+
+}  // namespace
+
+std::unique_ptr<Answer> answer_chat(Json body, const Served& served) {
+  const Fields fields(body, "");
+  if (fields.find("messages") == nullptr) fields.refuse("messages", "a list with at least one message");
+  Delivery delivery = Delivery::take_from(body);
+  delivery.has_logprobs = fields.flag("logprobs").value_or(false);
+  if (!delivery.has_logprobs && fields.integer("top_logprobs").value_or(0) > 0)
+    fields.refuse("logprobs", "true with top_logprobs");
+  return std::make_unique<ChatAnswer>(read_order(std::move(body), served), served, delivery);
+}
+
+}  // namespace forerun::server

@@ -1,0 +1,112 @@
+#include "server/api/choices.h"
+
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "engine/answer_json.h"
+
+namespace forerun::server {
+
+Delivery Delivery::take_from(Json& body) {
+  const Fields fields(body, "");
+  Delivery delivery{.has_token_ids = fields.flag("return_token_ids").value_or(false),
+                    .names_tokens_by_id = fields.flag("return_tokens_as_token_ids").value_or(false)};
+  if (const std::optional<Fields> options = fields.object("stream_options")) {
+    delivery.ends_with_usage = options->flag("include_usage").value_or(false);
+    delivery.always_has_usage = options->flag("continuous_usage_stats").value_or(false);
+    delivery.shows_rounds = options->flag("include_rounds").value_or(false);
+  }
+  erase_fields(body, {"return_token_ids", "return_tokens_as_token_ids"});
+  return delivery;
+}
+
+ChoicesAnswer::ChoicesAnswer(Order order, const Served& served, Delivery delivery, Names names)
+    : Answer(std::move(order), served, names.id_prefix),
+      delivery_(delivery),
+      logprobs_{served.engine, delivery.names_tokens_by_id},
+      names_(names),
+      gathered_(sequences()) {}
+
+const char* ChoicesAnswer::finish_reason(const Completion& completion) const {
+  return completion.finish_reason == FinishReason::kLength ? "length" : "stop";
+}
+
+Json ChoicesAnswer::envelope(Json choices) const {
+  return {{"id", id_},
+          {"object", order().streams ? names_.chunk : names_.whole},
+          {"created", created_},
+          {"model", order().model},
+          {"choices", std::move(choices)}};
+}
+
+Json ChoicesAnswer::usage_json() const {
+  const auto& [prompt_tokens, tokens, stats] = usage();
+  return {{"prompt_tokens", prompt_tokens},
+          {"completion_tokens", tokens},
+          {"total_tokens", prompt_tokens + tokens},
+          {"prompt_tokens_details", {{"cached_tokens", stats.cached_tokens}}},
+          {"completion_tokens_details", {{"reasoning_tokens", stats.reasoning_tokens}}}};
+}
+
+Json ChoicesAnswer::full_choice(int sequence, const Update& update) {
+  Json choice{{"index", sequence}, {"logprobs", nullptr}, {"finish_reason", nullptr}};
+  if (delivery_.has_token_ids) {
+    Json& ids = choice["token_ids"] = Json::array();
+    for (const ScoredToken& scored : update.tokens) ids.push_back(scored.token);
+  }
+  if (const std::optional<Completion>& completion = update.completion) {
+    choice["finish_reason"] = finish_reason(*completion);
+    Json& stop = choice["stop_reason"];
+    if (const auto* text = std::get_if<std::string>(&completion->stopped_by)) stop = *text;
+    if (const auto* token = std::get_if<Token>(&completion->stopped_by)) stop = *token;
+  }
+  choice.update(choice_of(sequence, update));
+  return choice;
+}
+
+void ChoicesAnswer::gather(Update& all, Update update) const {
+  if (!update.prompt_tokens.empty()) all.prompt_tokens = std::move(update.prompt_tokens);
+  if (delivery_.has_logprobs || delivery_.has_token_ids)
+    std::ranges::move(update.tokens, std::back_inserter(all.tokens));
+  if (!update.completion) return;
+  all.text = std::move(update.completion->text);
+  all.completion = std::move(update.completion);
+}
+
+void ChoicesAnswer::send_chunk(const Json& chunk) { send(dump_json(chunk)); }
+
+void ChoicesAnswer::on_update(int sequence, Update update) {
+  if (!order().streams) return gather(gathered_[sequence], std::move(update));
+  Json chunk = envelope(Json::array({full_choice(sequence, update)}));
+  if (delivery_.shows_rounds) {
+    chunk["round"] = {{"drafted", update.drafted},
+                      {"accepted", std::max(std::ssize(update.tokens) - 1, 0L)},
+                      {"last_text", update.text.substr(update.drafted_bytes)}};
+  }
+  if (delivery_.ends_with_usage) chunk["usage"] = delivery_.always_has_usage ? usage_json() : Json();
+  if (is_complete()) chunk["speculation"] = speculation_json(usage().stats);
+  send_chunk(chunk);
+  if (!is_complete()) return;
+  if (delivery_.ends_with_usage) {
+    chunk = envelope(Json::array());
+    chunk.update({{"usage", usage_json()}, {"speculation", speculation_json(usage().stats)}});
+    send_chunk(chunk);
+  }
+  send("[DONE]");
+}
+
+void ChoicesAnswer::on_abort(const Refusal& refusal) {
+  send_chunk(refusal.for_openai());
+  send("[DONE]");
+}
+
+Json ChoicesAnswer::whole() {
+  Json choices = Json::array();
+  for (int sequence = 0; sequence < sequences(); ++sequence)
+    choices.push_back(full_choice(sequence, gathered_[sequence]));
+  Json answer = envelope(std::move(choices));
+  answer.update({{"usage", usage_json()}, {"speculation", speculation_json(usage().stats)}});
+  return answer;
+}
+
+}  // namespace forerun::server

@@ -1,0 +1,54 @@
+#pragma once
+
+#include "server/api/answer.h"
+#include "server/api/logprobs.h"
+
+namespace forerun::server {
+
+// How a chat or text completion is to be delivered.
+struct Delivery {
+  bool has_logprobs = false;
+  bool has_token_ids = false;
+  bool names_tokens_by_id = false;
+  bool ends_with_usage = false;
+  bool always_has_usage = false;
+  bool shows_rounds = false;
+
+  // Takes its fields out of the body, but for `logprobs`.
+  static Delivery take_from(Json& body);
+};
+
+// What chat and text completions share: a list of choices, whole or in chunks.
+class ChoicesAnswer : public Answer {
+ public:
+  struct Names {
+    const char* id_prefix;
+    const char* whole;
+    const char* chunk;
+  };
+
+  ChoicesAnswer(Order order, const Served& served, Delivery delivery, Names names);
+  Json whole() override;
+
+ protected:
+  // The fields that differ between the two. Without a stream, one update has all of a sequence.
+  virtual Json choice_of(int sequence, const Update& update) = 0;
+  virtual const char* finish_reason(const Completion& completion) const;
+  Json envelope(Json choices) const;
+  Json usage_json() const;
+  void send_chunk(const Json& chunk);
+
+  const Delivery delivery_;
+  const LogprobWriter logprobs_;
+
+ private:
+  void on_update(int sequence, Update update) override;
+  void on_abort(const Refusal& refusal) override;
+  void gather(Update& all, Update update) const;
+  Json full_choice(int sequence, const Update& update);
+
+  Names names_;
+  std::vector<Update> gathered_;
+};
+
+}  // namespace forerun::server

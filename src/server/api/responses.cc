@@ -1,0 +1,194 @@
+// /v1/responses
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "engine/answer_json.h"
+#include "server/api/blocks.h"
+#include "server/api/logprobs.h"
+#include "server/api/responses_input.h"
+
+namespace forerun::server {
+namespace {
+
+class ResponseAnswer final : public BlocksAnswer {
+ public:
+  ResponseAnswer(Order order, const Served& served, Json settings, ToolOrigins origins, bool has_logprobs)
+      : BlocksAnswer(std::move(order), served, "resp_"),
+        response_(std::move(settings)),
+        origins_(std::move(origins)),
+        has_logprobs_(has_logprobs) {}
+
+  Json whole() override { return response_; }
+
+ private:
+  void announce(const std::string& what, const Json& fields) {
+    if (!order().streams) return;
+    Json event{{"type", "response." + what}, {"sequence_number", events_++}};
+    event.update(fields);
+    send(dump_json(event), "response." + what);
+  }
+
+  void announce_inside(const Block& block, const std::string& what, Json fields) {
+    fields.update({{"item_id", item()["id"]}, {"output_index", block.index}});
+    if (block.kind != Kind::kCall) fields["content_index"] = 0;
+    announce(what, fields);
+  }
+
+  Json& item() { return response_["output"].back(); }
+  bool is_custom() { return item()["type"] == "custom_tool_call"; }
+
+  Json part_of(const Block& block) const {
+    if (block.kind == Kind::kReasoning) return {{"type", "reasoning_text"}, {"text", block.text}};
+    return {{"type", "output_text"},
+            {"text", block.text},
+            {"annotations", Json::array()},
+            {"logprobs", logprobs_}};
+  }
+
+  void on_begin() override {
+    const SamplingParams& sampling = order().requests[0].sampling;
+    response_.update({{"id", id_},
+                      {"object", "response"},
+                      {"created_at", created_},
+                      {"model", order().model},
+                      {"status", "in_progress"},
+                      {"output", Json::array()},
+                      {"error", nullptr},
+                      {"incomplete_details", nullptr},
+                      {"usage", nullptr},
+                      {"store", false}});
+    response_.emplace("temperature", sampling.temperature);
+    response_.emplace("top_p", sampling.top_p);
+    announce("created", {{"response", response_}});
+    announce("in_progress", {{"response", response_}});
+  }
+
+  Json new_call(const std::string& name) const {
+    const ToolOrigin origin = origins_.contains(name) ? origins_.at(name) : ToolOrigin{.name = name};
+    Json call{{"id", fresh_id(origin.is_custom ? "ctc_" : "fc_")},
+              {"type", origin.is_custom ? "custom_tool_call" : "function_call"},
+              {"call_id", fresh_id("call_")},
+              {"name", origin.name},
+              {origin.is_custom ? "input" : "arguments", ""}};
+    if (!origin.group.empty()) call["namespace"] = origin.group;
+    return call;
+  }
+
+  void open(const Block& block) override {
+    logprobs_ = Json::array();
+    response_["output"].push_back(block.kind == Kind::kCall        ? new_call(block.name)
+                                  : block.kind == Kind::kReasoning ? Json{{"id", fresh_id("rs_")},
+                                                                          {"type", "reasoning"},
+                                                                          {"summary", Json::array()},
+                                                                          {"content", Json::array()}}
+                                                                   : Json{{"id", fresh_id("msg_")},
+                                                                          {"type", "message"},
+                                                                          {"role", "assistant"},
+                                                                          {"content", Json::array()}});
+    item()["status"] = "in_progress";
+    announce("output_item.added", {{"output_index", block.index}, {"item", item()}});
+    if (block.kind != Kind::kCall) announce_inside(block, "content_part.added", {{"part", part_of(block)}});
+  }
+
+  Json take_logprobs() {
+    const std::vector<ScoredToken> tokens = take_tokens();
+    Json entries = has_logprobs_ ? LogprobWriter{served_.engine}.entries(tokens) : Json::array();
+    logprobs_.insert(logprobs_.end(), entries.begin(), entries.end());
+    return entries;
+  }
+
+  void grow(const Block& block, const std::string& text) override {
+    const Json logprobs = take_logprobs();
+    if (block.kind == Kind::kContent) {
+      announce_inside(block, "output_text.delta", {{"delta", text}, {"logprobs", logprobs}});
+    } else if (!is_custom()) {
+      announce_inside(block,
+                      block.kind == Kind::kCall ? "function_call_arguments.delta" : "reasoning_text.delta",
+                      {{"delta", text}});
+    }
+  }
+
+  void close_call(const Block& block) {
+    if (!is_custom()) {
+      item()["arguments"] = block.text;
+      return announce_inside(block, "function_call_arguments.done",
+                             {{"name", item()["name"]}, {"arguments", block.text}});
+    }
+    const Json arguments = try_parse_json(block.text);
+    const bool is_wrapped = arguments.contains("input") && arguments["input"].is_string();
+    const Json input = item()["input"] = is_wrapped ? arguments["input"] : Json(block.text);
+    announce_inside(block, "custom_tool_call_input.delta", {{"delta", input}});
+    announce_inside(block, "custom_tool_call_input.done", {{"input", input}});
+  }
+
+  void close(const Block& block, bool is_cut) override {
+    if (block.kind == Kind::kCall) {
+      close_call(block);
+    } else {
+      const Json& part = item()["content"].emplace_back(part_of(block));
+      Json whole{{"text", block.text}};
+      if (block.kind == Kind::kContent) whole["logprobs"] = logprobs_;
+      announce_inside(block, part["type"].get<std::string>() + ".done", whole);
+      announce_inside(block, "content_part.done", {{"part", part}});
+    }
+    item()["status"] = is_cut ? "incomplete" : "completed";
+    announce("output_item.done", {{"output_index", block.index}, {"item", item()}});
+  }
+
+  void end(const Completion& completion) override {
+    const auto& [prompt_tokens, tokens, stats] = usage();
+    const bool is_cut = completion.finish_reason == FinishReason::kLength;
+    if (is_cut) response_["incomplete_details"]["reason"] = "max_output_tokens";
+    response_["usage"] = {
+        {"input_tokens", prompt_tokens},
+        {"input_tokens_details", {{"cached_tokens", stats.cached_tokens}, {"cache_write_tokens", 0}}},
+        {"output_tokens", tokens},
+        {"output_tokens_details", {{"reasoning_tokens", stats.reasoning_tokens}}},
+        {"total_tokens", prompt_tokens + tokens}};
+    response_["speculation"] = speculation_json(stats);
+    finish(is_cut ? "incomplete" : "completed");
+  }
+
+  void on_abort(const Refusal& refusal) override {
+    response_["error"] = {{"code", "server_error"}, {"message", refusal.what()}};
+    finish("failed");
+  }
+
+  void finish(const char* status) {
+    response_["status"] = status;
+    announce(status, {{"response", response_}});
+  }
+
+  Json response_;
+  ToolOrigins origins_;
+  bool has_logprobs_;
+  Json logprobs_;  // of the open block
+  int events_ = 0;
+};
+
+// A response repeats them.
+Json settings_of(const Fields& body) {
+  Json settings{{"instructions", nullptr},     {"max_output_tokens", nullptr}, {"metadata", Json::object()},
+                {"parallel_tool_calls", true}, {"tool_choice", "auto"},        {"tools", Json::array()}};
+  for (const char* key : {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls",
+                          "tool_choice", "tools", "temperature", "top_p", "text", "reasoning"}) {
+    if (const Json* value = body.find(key)) settings[key] = *value;
+  }
+  return settings;
+}
+
+}  // namespace
+
+std::unique_ptr<Answer> answer_response(Json body, const Served& served) {
+  const Fields fields(body, "");
+  if (fields.count("n", 1) != 1) fields.refuse("n", "absent on this route");
+  const Json included = body.value("include", Json());
+  const bool has_logprobs = std::ranges::count(included, Json("message.output_text.logprobs")) > 0;
+  Json settings = settings_of(fields);
+  ToolOrigins origins;
+  Order order = read_order(chat_of_response(std::move(body), served.notify, origins), served);
+  return std::make_unique<ResponseAnswer>(std::move(order), served, std::move(settings), std::move(origins),
+                                          has_logprobs);
+}
+
+}  // namespace forerun::server

@@ -1,0 +1,106 @@
+#include "server/api/responses_input.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/fail.h"
+#include "server/api/blocks.h"
+
+namespace forerun::server {
+namespace {
+
+std::string full_name(const std::string& group, const std::string& name) {
+  return group.empty() ? name : group + '.' + name;
+}
+
+// Reasoning, text and calls that follow each other are one turn of the assistant.
+Json& assistant_turn(Json& messages, bool adds_text) {
+  const bool goes_on =
+      !messages.empty() && messages.back()["role"] == "assistant" &&
+      (!adds_text || (messages.back()["content"] == "" && !messages.back().contains("tool_calls")));
+  if (!goes_on) add_message(messages, "assistant", "");
+  return messages.back();
+}
+
+void add_item(const Fields& item, Json& messages) {
+  const std::string type = item.text("type").value_or("message");
+  if (type == "message" && item.required_text("role") == "assistant") {
+    assistant_turn(messages, true)["content"] = text_of_parts(item, "content");
+  } else if (type == "message") {
+    add_message(messages, item.required_text("role"), text_of_parts(item, "content"));
+  } else if (type == "reasoning") {
+    const std::string text = text_of_parts(item, "content");
+    assistant_turn(messages, true)["reasoning_content"] =
+        text.empty() ? text_of_parts(item, "summary") : text;
+  } else if (type == "function_call" || type == "custom_tool_call") {
+    const Json arguments = type == "function_call" ? Json(item.required_text("arguments"))
+                                                   : Json{{"input", item.required_text("input")}};
+    const std::string name = full_name(item.text("namespace").value_or(""), item.required_text("name"));
+    assistant_turn(messages, false)["tool_calls"].push_back(
+        chat_call(item.required_text("call_id"), name, arguments));
+  } else if (type == "function_call_output" || type == "custom_tool_call_output") {
+    add_message(messages, "tool", text_of_parts(item, "output"));
+    messages.back()["tool_call_id"] = item.required_text("call_id");
+  } else {
+    item.refuse("type", "a message, reasoning, a tool call or its output, sent in full");
+  }
+}
+
+Json read_items(const Fields& fields) {
+  Json messages = Json::array();
+  if (const auto instructions = fields.text("instructions")) add_message(messages, "system", *instructions);
+  const Json* input = fields.find("input");
+  if (input == nullptr || input->empty()) fields.refuse("input", "a string or a list of items");
+  if (input->is_string()) {
+    add_message(messages, "user", input->get<std::string>());
+  } else {
+    for (const Fields& item : fields.objects("input")) add_item(item, messages);
+  }
+  return messages;
+}
+
+void add_tools(const Fields& owner, const std::string& group, const Notify& notify, Json& chat,
+               ToolOrigins& origins) {
+  static const Json one_string = Json::parse(
+      R"({"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]})");
+  for (const Fields& tool : owner.objects("tools")) {
+    const std::string type = tool.required_text("type");
+    if (type == "namespace") {
+      add_tools(tool, tool.required_text("name"), notify, chat, origins);
+    } else if (type == "function" || type == "custom") {
+      const ToolOrigin origin{type == "custom", group, tool.required_text("name")};
+      Json& function = chat["tools"].emplace_back(chat_tool(tool, "parameters"))["function"];
+      function["name"] = full_name(group, origin.name);
+      if (origin.is_custom) function["parameters"] = one_string;
+      origins[full_name(group, origin.name)] = origin;
+    } else {
+      notify(fmt::format("a tool of the type {} is left out, since the server runs no tools", quote(type)));
+    }
+  }
+}
+
+}  // namespace
+
+Json chat_of_response(Json body, const Notify& notify, ToolOrigins& origins) {
+  const Fields fields(body, "");
+  for (const char* key : {"previous_response_id", "conversation", "prompt", "background"}) {
+    if (const Json* value = fields.find(key); value != nullptr && *value != false)
+      fail("{} needs stored state, and the server keeps none; send the whole conversation as input", key);
+  }
+  Json chat{{"messages", read_items(fields)}};
+  add_tools(fields, "", notify, chat, origins);
+  if (const Json* choice = fields.find("tool_choice"); choice != nullptr && choice->is_object())
+    chat["tool_choice"]["function"]["name"] = Fields(*choice, "tool_choice.").required_text("name");
+  if (fields.find("max_output_tokens") != nullptr) chat["max_tokens"] = fields.count("max_output_tokens");
+  if (const auto text = fields.object("text")) {
+    if (const auto format = text->object("format")) chat["response_format"] = format->json();
+  }
+  if (const auto reasoning = fields.object("reasoning")) {
+    if (const auto effort = reasoning->text("effort")) chat["reasoning_effort"] = *effort;
+  }
+  erase_fields(body, {"input", "instructions", "tools", "max_output_tokens", "text", "reasoning", "include",
+                      "truncation", "previous_response_id", "conversation", "prompt", "background"});
+  body.update(chat);
+  return body;
+}
+
+}  // namespace forerun::server

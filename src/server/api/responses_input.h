@@ -1,0 +1,21 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "server/api/order.h"
+
+namespace forerun::server {
+
+// The model sees every tool as a function. A custom one has a single string argument, `input`.
+struct ToolOrigin {
+  bool is_custom = false;
+  std::string group;  // its namespace
+  std::string name;
+};
+using ToolOrigins = std::map<std::string, ToolOrigin>;  // by the names that the model sees
+
+// The chat completion that the body of a response asks for. Fields of neither API pass through.
+Json chat_of_response(Json body, const Notify& notify, ToolOrigins& origins);
+
+}  // namespace forerun::server

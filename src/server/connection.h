@@ -1,0 +1,72 @@
+#pragma once
+
+#include <array>
+#include <utility>  // Boost 1.74 uses it without including it
+// clang-format off
+#include <boost/asio/ip/tcp.hpp>
+// clang-format on
+#include <boost/beast/http/parser.hpp>
+#include <boost/beast/http/string_body.hpp>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "base/stopwatch.h"
+#include "server/http.h"
+
+namespace forerun::server {
+
+// One client's socket. It goes on reading while it answers, which is how it learns of a hang-up.
+class Connection final : public Channel, public std::enable_shared_from_this<Connection> {
+ public:
+  Connection(boost::asio::ip::tcp::socket socket, Handler& handler, HttpLimits limits);
+
+  void read();
+  // Enforces the time limits, and keeps a silent stream alive.
+  void tick();
+  // Takes no call after the one that has begun.
+  void drain();
+  bool is_closed() const { return state_ == State::kClosed; }
+
+  void send(const Reply& reply) override;
+  void open_stream() override;
+  void stream(std::string_view events) override;
+  void close_stream() override;
+  void on_hang_up(std::function<void()> action) override;
+
+ private:
+  enum class State { kReading, kAnswering, kStreaming, kClosing, kClosed };
+  using Parser = boost::beast::http::request_parser<boost::beast::http::string_body>;
+
+  void parse();
+  void read_head();
+  void take_head();
+  void turn_away(const Reply& reply);
+  void write_head(const Reply& reply, const std::string& framing);
+  void end_answer();
+  void flush();
+  void close();
+
+  boost::asio::ip::tcp::socket socket_;
+  Handler& handler_;
+  HttpLimits limits_;
+  State state_ = State::kReading;
+  std::array<char, 16 << 10> received_;
+  std::string inbox_;
+  std::optional<Parser> parser_;
+  Call call_;
+  Headers common_headers_;
+  std::function<void()> on_hang_up_;
+  std::string outbox_;
+  std::string sending_;
+  std::size_t sent_ = 0;
+  bool is_reading_ = false;
+  bool is_writing_ = false;
+  bool keeps_alive_ = true;
+  bool has_chunks_ = true;
+  bool has_body_ = true;
+  Stopwatch since_read_;
+  Stopwatch since_write_;
+};
+
+}  // namespace forerun::server

@@ -1,0 +1,162 @@
+#include "server/exchanges.h"
+
+#include <fmt/core.h>
+
+#include <atomic>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+namespace forerun::server {
+namespace {
+
+bool may_have_grammar(const Request& request) {
+  const Chat* chat = std::get_if<Chat>(&request.prompt);
+  return request.grammar ||
+         (chat != nullptr &&
+          (chat->requires_tool_call || chat->variables_json.find(R"("strict":true)") != std::string::npos));
+}
+
+}  // namespace
+
+struct Exchanges::Exchange {
+  Call call;
+  std::shared_ptr<Channel> channel;
+  Stopwatch since_arrival;
+  std::unique_ptr<Answer> answer;
+  std::optional<Ticket> first_ticket;  // once it runs
+  std::atomic<bool> is_dropped = false;
+};
+
+Exchanges::Exchanges(HttpServer& server, Engine& engine, const Served& served, int max_queue)
+    : server_(server),
+      served_(served),
+      capacity_(engine.info().max_batch + max_queue),
+      metrics_(served.names[0]),
+      runner_(engine, [this](RoundReport report) {
+        server_.post([this, report = std::move(report)]() mutable { deliver(std::move(report)); });
+      }) {}
+
+Exchanges::Shared Exchanges::open(Call call, std::shared_ptr<Channel> channel) {
+  auto exchange = std::make_shared<Exchange>();
+  exchange->call = std::move(call);
+  exchange->channel = std::move(channel);
+  exchange->channel->on_hang_up([this, weak = std::weak_ptr(exchange)] {
+    if (const Shared exchange = weak.lock()) drop(*exchange);
+  });
+  return exchange;
+}
+
+void Exchanges::hand_off(Workers& workers, const Shared& exchange, std::function<void()> work,
+                         std::function<void()> next) {
+  ++with_workers_;
+  workers.run([this, exchange, work = std::move(work), next = std::move(next)] {
+    std::optional<Refusal> refusal;
+    try {
+      if (!exchange->is_dropped) work();
+    } catch (const std::exception& error) {
+      refusal = Refusal::of(error);
+    }
+    server_.post([this, exchange, next, refusal] {
+      --with_workers_;
+      if (!exchange->is_dropped) refusal ? abort(*exchange, *refusal) : next();
+    });
+  });
+}
+
+void Exchanges::reply(const Shared& exchange, std::function<Json()> make_body) {
+  const auto reply = std::make_shared<Reply>();
+  hand_off(
+      workers_, exchange, [reply, make_body = std::move(make_body)] { reply->body = dump_json(make_body()); },
+      [exchange, reply] { exchange->channel->send(*reply); });
+}
+
+bool Exchanges::has_room(Exchange& exchange, int sequences) {
+  if (std::ssize(sequences_) + with_workers_ + sequences <= capacity_) return true;
+  if (sequences > capacity_) {
+    abort(exchange,
+          {400,
+           fmt::format(
+               "the request has {} sequences, and the server holds {}; ask for fewer, or raise --max-queue",
+               sequences, capacity_)});
+  } else {
+    abort(exchange, {429, "the queue is full; try again soon, or raise --max-queue", "rate_limit_exceeded"});
+  }
+  return false;
+}
+
+void Exchanges::query(Query answer, Call call, std::shared_ptr<Channel> channel) {
+  const Shared exchange = open(std::move(call), std::move(channel));
+  reply(exchange, [this, exchange, answer] { return answer(parse_body(exchange->call.body), served_); });
+}
+
+void Exchanges::generate(Reader read, Call call, std::shared_ptr<Channel> channel) {
+  const Shared exchange = open(std::move(call), std::move(channel));
+  if (!has_room(*exchange, 1)) return;
+  const auto read_body = [this, exchange, read] {
+    exchange->answer = read(parse_body(std::exchange(exchange->call.body, {})), served_);
+    if (!may_have_grammar(exchange->answer->order().requests[0])) exchange->answer->prepare();
+  };
+  hand_off(workers_, exchange, read_body, [this, exchange] {
+    if (!exchange->answer->prepared().empty()) return start(exchange);
+    hand_off(
+        grammar_workers_, exchange, [exchange] { exchange->answer->prepare(); },
+        [this, exchange] { start(exchange); });
+  });
+}
+
+void Exchanges::start(const Shared& exchange) {
+  Answer& answer = *exchange->answer;
+  if (!has_room(*exchange, answer.sequences())) return;
+  exchange->first_ticket = next_ticket_;
+  for (const PreparedRequest& prepared : answer.prepared()) {
+    runner_.start(next_ticket_, prepared, answer.order().n);
+    const Timing timing{exchange->since_arrival, static_cast<int>(prepared.prompt_token_ids().size())};
+    for (int choice = 0; choice < answer.order().n; ++choice) sequences_[next_ticket_++] = {exchange, timing};
+  }
+  if (answer.order().streams) exchange->channel->open_stream();
+  exchange->channel->stream(answer.begin());
+}
+
+void Exchanges::deliver(RoundReport report) {
+  if (report.failure) std::rethrow_exception(report.failure);
+  metrics_.observe(report);
+  for (Update& update : report.updates) {
+    const auto found = sequences_.find(update.id);
+    if (found == sequences_.end()) continue;
+    const Shared exchange = found->second.exchange;
+    metrics_.observe(update, found->second.timing);
+    if (update.completion) sequences_.erase(found);
+    if (update.completion && update.completion->finish_reason == FinishReason::kError) {
+      abort(*exchange, {500, update.completion->error});
+      continue;
+    }
+    Answer& answer = *exchange->answer;
+    const auto sequence = static_cast<int>(update.id - exchange->first_ticket.value_or(0));
+    exchange->channel->stream(answer.add(sequence, std::move(update)));
+    if (!answer.is_complete()) continue;
+    if (answer.order().streams) {
+      exchange->channel->close_stream();
+    } else {
+      reply(exchange, [exchange] { return exchange->answer->whole(); });
+    }
+  }
+}
+
+void Exchanges::abort(Exchange& exchange, const Refusal& refusal) {
+  drop(exchange);
+  if (!exchange.first_ticket || !exchange.answer->order().streams)
+    return exchange.channel->send(refusal.reply_to(exchange.call));
+  exchange.channel->stream(exchange.answer->abort(refusal));
+  exchange.channel->close_stream();
+}
+
+void Exchanges::drop(Exchange& exchange) {
+  exchange.is_dropped = true;
+  for (int i = 0; exchange.first_ticket && i < exchange.answer->sequences(); ++i) {
+    if (sequences_.erase(*exchange.first_ticket + i) == 0) continue;
+    runner_.cancel(*exchange.first_ticket + i);
+    metrics_.observe_abort();
+  }
+}
+
+}  // namespace forerun::server

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+
+#include "server/api/answer.h"
+#include "server/http.h"
+#include "server/metrics.h"
+#include "server/runner.h"
+#include "server/workers.h"
+
+namespace forerun::server {
+
+// Takes calls from their body to their answer. Its state belongs to the connections' thread: workers read
+// and prepare a call, and the runner generates.
+class Exchanges {
+ public:
+  using Reader = std::unique_ptr<Answer> (*)(Json body, const Served& served);
+  using Query = Json (*)(Json body, const Served& served);
+
+  // `max_queue` sequences may wait beside a full batch.
+  Exchanges(HttpServer& server, Engine& engine, const Served& served, int max_queue);
+
+  void generate(Reader read, Call call, std::shared_ptr<Channel> channel);
+  void query(Query answer, Call call, std::shared_ptr<Channel> channel);
+  const Metrics& metrics() const { return metrics_; }
+
+ private:
+  struct Exchange;
+  using Shared = std::shared_ptr<Exchange>;
+  struct Sequence {
+    Shared exchange;
+    Timing timing;
+  };
+
+  Shared open(Call call, std::shared_ptr<Channel> channel);
+  // Runs `work` on a worker, and then `next` here, unless the work throws or the client has gone.
+  void hand_off(Workers& workers, const Shared& exchange, std::function<void()> work,
+                std::function<void()> next);
+  void reply(const Shared& exchange, std::function<Json()> make_body);
+  bool has_room(Exchange& exchange, int sequences);  // else it is refused
+  void start(const Shared& exchange);
+  void deliver(RoundReport report);
+  void abort(Exchange& exchange, const Refusal& refusal);
+  void drop(Exchange& exchange);
+
+  HttpServer& server_;
+  const Served& served_;
+  int capacity_;
+  int with_workers_ = 0;
+  Ticket next_ticket_ = 0;
+  std::map<Ticket, Sequence> sequences_;
+  Metrics metrics_;
+  Runner runner_;
+  Workers workers_{4};
+  Workers grammar_workers_{
+      4};  // a grammar can take seconds to compile, and no other call is to wait for that
+};
+
+}  // namespace forerun::server

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace forerun::server {
+
+using Headers = std::map<std::string, std::string>;
+
+struct Call {
+  std::string method;
+  std::string path;  // without the query
+  Headers headers;   // by their names in lower case
+  std::string body;
+
+  std::string header(const std::string& name) const { return headers.contains(name) ? headers.at(name) : ""; }
+};
+
+struct Reply {
+  int status = 200;
+  std::string body;
+  std::string type = "application/json";
+  Headers headers;
+};
+
+// The way back to the client of one call: either one reply, or a stream of events. Nothing blocks, and all of
+// it does nothing once the client is gone.
+class Channel {
+ public:
+  virtual ~Channel() = default;
+
+  virtual void send(const Reply& reply) = 0;
+  virtual void open_stream() = 0;
+  virtual void stream(std::string_view events) = 0;
+  virtual void close_stream() = 0;
+  // It is called if the client goes before the answer is complete, and never from inside another method.
+  virtual void on_hang_up(std::function<void()> action) = 0;
+};
+
+class Handler {
+ public:
+  virtual ~Handler() = default;
+
+  virtual Headers common_headers(const Call& call) const = 0;
+  // May answer a call before its body is read.
+  virtual std::optional<Reply> screen(const Call& call) const = 0;
+  virtual Reply refuse(const Call& call, int status, const std::string& why) const = 0;
+  virtual void handle(Call call, std::shared_ptr<Channel> channel) = 0;
+};
+
+struct HttpLimits {
+  std::size_t body_bytes;
+  double idle_seconds;
+};
+
+// HTTP/1.1 on the one thread that calls run().
+class HttpServer {
+ public:
+  // Listens at once. Port 0 takes a free one.
+  HttpServer(const std::string& host, int port, HttpLimits limits);
+  ~HttpServer();
+
+  std::string url() const;
+  // After SIGTERM or SIGINT it finishes the calls that have begun, and returns. A second signal kills.
+  void run(Handler& handler, const std::function<void()>& on_ready, const std::function<void()>& on_signal);
+  // From any thread. What the task throws, run() throws.
+  void post(std::function<void()> task);
+
+ private:
+  class Listener;
+  std::unique_ptr<Listener> listener_;
+};
+
+}  // namespace forerun::server

@@ -1,0 +1,143 @@
+#include "server/routes.h"
+
+#include <curl/curl.h>
+#include <fmt/chrono.h>
+
+#include <algorithm>
+#include <ctime>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "server/api/tokens.h"
+
+namespace forerun::server {
+namespace {
+
+constexpr std::string_view kPage =
+#include "page.inc"
+    ;
+constexpr std::string_view kOneModel = "/v1/models/";
+
+const std::map<std::string, Exchanges::Reader> kGenerating{{"/v1/chat/completions", answer_chat},
+                                                           {"/chat/completions", answer_chat},
+                                                           {"/v1/completions", answer_completion},
+                                                           {"/v1/responses", answer_response},
+                                                           {"/v1/messages", answer_message}};
+const std::map<std::string, Exchanges::Query> kQueries{
+    {"/tokenize", tokenize}, {"/detokenize", detokenize}, {"/v1/messages/count_tokens", count_tokens}};
+const std::set<std::string> kGets{"/", "/health", "/metrics", "/v1/models", "/models"};
+
+// Its time does not tell how much of a key is right.
+bool is_same_secret(std::string_view given, std::string_view key) {
+  std::size_t difference = given.size() ^ key.size();
+  for (std::size_t i = 0; i < given.size(); ++i)
+    difference |= static_cast<unsigned char>(given[i] ^ key[i % key.size()]);
+  return difference == 0;
+}
+
+std::string unescape(const std::string& text) {
+  const std::unique_ptr<char, decltype(&curl_free)> plain(
+      curl_easy_unescape(nullptr, text.c_str(), 0, nullptr), curl_free);
+  return plain.get();
+}
+
+}  // namespace
+
+Routes::Routes(Exchanges& exchanges, const Served& served, const ServeOptions& options)
+    : exchanges_(exchanges), served_(served), options_(options), started_(std::time(nullptr)) {}
+
+Headers Routes::common_headers(const Call& call) const {
+  const std::string origin = call.header("origin");
+  const std::vector<std::string>& allowed = options_.allowed_origins;
+  if (origin.empty() || std::ranges::count(allowed, origin) + std::ranges::count(allowed, "*") == 0)
+    return {};
+  Headers headers{{"Access-Control-Allow-Origin", origin}, {"Vary", "Origin"}};
+  if (call.method == "OPTIONS")
+    headers["Access-Control-Allow-Headers"] = call.header("access-control-request-headers");
+  return headers;
+}
+
+bool Routes::has_key(const Call& call) const {
+  const std::string authorization = call.header("authorization");
+  const std::string bearer = authorization.substr(authorization.find(' ') + 1);
+  return options_.api_keys.empty() || std::ranges::any_of(options_.api_keys, [&](const std::string& key) {
+           return is_same_secret(bearer, key) || is_same_secret(call.header("x-api-key"), key);
+         });
+}
+
+std::optional<Reply> Routes::screen(const Call& call) const {
+  // A browser asks this before it sends any key.
+  if (call.method == "OPTIONS" && call.headers.contains("origin")) {
+    return !common_headers(call).empty()
+               ? Reply{}
+               : refuse(call, 403, "pages of this origin may not call; add it to --allowed-origins");
+  }
+  if (call.path != "/" && call.path != "/health" && !has_key(call)) {
+    return Refusal(401, "the API key is missing or wrong; send it as `Authorization: Bearer` or `x-api-key`",
+                   "invalid_api_key")
+        .reply_to(call);
+  }
+  const bool takes_post = kGenerating.contains(call.path) || kQueries.contains(call.path);
+  if (!takes_post && !kGets.contains(call.path) && !call.path.starts_with(kOneModel)) {
+    return refuse(call, 404,
+                  fmt::format("there is no route {:.200}; those that generate are /v1/chat/completions, "
+                              "/v1/completions, /v1/responses and /v1/messages",
+                              call.path));
+  }
+  const char* method = takes_post ? "POST" : "GET";
+  if (call.method == method) return std::nullopt;
+  Reply reply = refuse(call, 405, fmt::format("this route takes only {}", method));
+  reply.headers["Allow"] = method;
+  return reply;
+}
+
+Reply Routes::refuse(const Call& call, int status, const std::string& why) const {
+  return Refusal(status, why).reply_to(call);
+}
+
+void Routes::handle(Call call, std::shared_ptr<Channel> channel) {
+  if (const auto route = kGenerating.find(call.path); route != kGenerating.end())
+    return exchanges_.generate(route->second, std::move(call), std::move(channel));
+  if (const auto route = kQueries.find(call.path); route != kQueries.end())
+    return exchanges_.query(route->second, std::move(call), std::move(channel));
+  channel->send(get(call));
+}
+
+// With the fields of both APIs.
+Json Routes::describe(const std::string& name) const {
+  return {{"id", name},
+          {"object", "model"},
+          {"created", started_},
+          {"owned_by", "forerun"},
+          {"root", options_.engine.model},
+          {"max_model_len", served_.engine.info().max_model_len},
+          {"drafter", served_.engine.info().drafter},
+          {"type", "model"},
+          {"display_name", name},
+          {"created_at", fmt::format("{:%FT%TZ}", fmt::gmtime(started_))}};
+}
+
+Reply Routes::get(const Call& call) const {
+  if (call.path == "/health") return {.body = R"({"status":"ok"})"};
+  if (call.path == "/metrics")
+    return {.body = exchanges_.metrics().text(), .type = "text/plain; version=0.0.4; charset=utf-8"};
+  if (call.path == "/") {
+    return {.body = std::string(kPage),
+            .type = "text/html; charset=utf-8",
+            .headers = {{"Content-Security-Policy",
+                         "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
+                         "connect-src 'self'; img-src data:"}}};
+  }
+  const std::vector<std::string>& names = served_.names;
+  if (call.path.starts_with(kOneModel)) {
+    const std::string name = unescape(call.path.substr(kOneModel.size()));
+    if (std::ranges::count(names, name) > 0) return {.body = dump_json(describe(name))};
+    return Refusal(404, fmt::format("that model is not served here; ask for {}", names[0]), "model_not_found")
+        .reply_to(call);
+  }
+  Json list{{"object", "list"}, {"has_more", false}, {"first_id", names.front()}, {"last_id", names.back()}};
+  for (const std::string& name : names) list["data"].push_back(describe(name));
+  return {.body = dump_json(list)};
+}
+
+}  // namespace forerun::server

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+
+#include "server/exchanges.h"
+#include "server/serve.h"
+
+namespace forerun::server {
+
+// Decides who may call what, and answers what needs no work.
+class Routes final : public Handler {
+ public:
+  Routes(Exchanges& exchanges, const Served& served, const ServeOptions& options);
+
+  Headers common_headers(const Call& call) const override;
+  std::optional<Reply> screen(const Call& call) const override;
+  Reply refuse(const Call& call, int status, const std::string& why) const override;
+  void handle(Call call, std::shared_ptr<Channel> channel) override;
+
+ private:
+  bool has_key(const Call& call) const;
+  Reply get(const Call& call) const;
+  Json describe(const std::string& name) const;
+
+  Exchanges& exchanges_;
+  const Served& served_;
+  const ServeOptions& options_;
+  std::int64_t started_;
+};
+
+}  // namespace forerun::server

@@ -1,0 +1,37 @@
+#include "server/serve.h"
+
+#include <algorithm>
+
+#include "base/fail.h"
+#include "engine/sizing.h"
+#include "server/routes.h"
+
+namespace forerun::server {
+
+void serve(const ServeOptions& options) {
+  check_options(options.engine);
+  check_range("--port", options.port, 0, 65535);
+  check_range("--max-queue", options.max_queue, 0, 1 << 24);
+  check_range("--max-body-bytes", options.max_body_bytes, 1, 1 << 30);
+  if (!(options.idle_seconds > 0)) fail("--idle-timeout is {}, but must be above 0", options.idle_seconds);
+  if (std::ranges::count(options.api_keys, "") > 0)
+    fail("an API key is empty; give one, or leave the flag out");
+
+  // Before the model loads, so that a port in use is told at once.
+  HttpServer server(options.host, options.port,
+                    {static_cast<std::size_t>(options.max_body_bytes), options.idle_seconds});
+  Engine engine(options.engine);
+  const Served served{
+      .engine = engine,
+      .names = options.model_names.empty() ? std::vector{options.engine.model} : options.model_names,
+      .checks_names = !options.model_names.empty(),
+      .defaults = options.choose_defaults(engine.info().default_sampling),
+      .notify = each_once(options.engine.on_notice)};
+  Exchanges exchanges(server, engine, served, options.max_queue);
+  Routes routes(exchanges, served, options);
+  server.run(
+      routes, [&] { options.on_ready(server.url(), engine.info()); },
+      [&] { options.engine.on_notice("finishing the open requests; a second signal stops at once"); });
+}
+
+}  // namespace forerun::server

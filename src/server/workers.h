@@ -1,0 +1,24 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+namespace boost::asio {
+class thread_pool;
+}
+
+namespace forerun::server {
+
+// Threads for what would hold up the connections. The destructor drops the tasks that have not begun.
+class Workers {
+ public:
+  explicit Workers(int threads);
+  ~Workers();
+
+  void run(std::function<void()> task);
+
+ private:
+  std::unique_ptr<boost::asio::thread_pool> pool_;
+};
+
+}  // namespace forerun::server

@@ -1,0 +1,44 @@
+// The input is a byte that chooses the rules, and then an answer with reasoning and tool calls.
+#include <nlohmann/json.hpp>
+
+#include "harness.h"
+#include "text/reply/parser.h"
+#include "text/utf8.h"
+
+namespace forerun::fuzz {
+namespace {
+
+void run(std::string_view input) {
+  static const std::vector<Tool> tools =
+      read_tools(Json::parse(R"([{"name": "look"}, {"name": "edit", "parameters":
+      {"properties": {"code": {"type": "string"}, "line": {"type": ["integer", "null"]}, "tags": {"type": "array"}}}}])"));
+  if (input.empty() || !is_valid_utf8(input.substr(1))) return;
+  const auto choice = static_cast<unsigned char>(input[0]);
+  const auto rules = std::make_shared<const ReplyRules>(
+      ReplyRules{static_cast<Thinking>(choice / 5 % 3), static_cast<ToolForm>(choice % 5), tools});
+  ReplyParser parser(rules);
+  ReplyParts whole;
+  for (std::size_t at = 1, size = 1; at < input.size(); at += size) {
+    for (size = 1; at + size < input.size() && (input[at + size] & 0xC0) == 0x80;) ++size;
+    ReplyParts parts;
+    parser.push(input.substr(at, size), parts);
+    for (const ReplyPart& part : parts) {
+      FORERUN_CHECK(is_valid_utf8(part.text));  // it goes out as a JSON string
+      add_part(whole, part.kind, part.text);
+    }
+  }
+  parser.flush(whole);
+  for (std::size_t i = 0; i < whole.size(); ++i) {
+    if (whole[i].kind == ReplyPart::Kind::kArguments)
+      FORERUN_CHECK(i > 0 && whole[i - 1].kind == ReplyPart::Kind::kCall);
+  }
+}
+
+}  // namespace
+}  // namespace forerun::fuzz
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  forerun::fuzz::run(forerun::fuzz::as_text(data, size));
+  return 0;
+}

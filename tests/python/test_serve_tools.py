@@ -1,0 +1,184 @@
+"""Reasoning, tool calls and grammars."""
+
+import json
+
+import pydantic
+import pytest
+from parrot import CALLS, CHAT_TOOLS, SCRIPTS, SPECULATING, THOUGHT, cue, template
+from served import Server
+
+CHAT = "/v1/chat/completions"
+MENTIONS = {
+    "hermes": "<tool_call>",
+    "llama": "ipython",
+    "granite": "<|tool_call|>",
+    "xml": "<function= <parameter=",
+}
+
+
+@pytest.fixture(scope="module", params=MENTIONS)
+def form(request, forerun, parrot, device):
+    flags = ["--device", device, "--chat-template", template(MENTIONS[request.param]), *SPECULATING]
+    with Server(forerun, parrot, *flags) as server:
+        yield request.param, server
+
+
+@pytest.fixture(scope="module")
+def server(forerun, parrot, device):
+    with Server(forerun, parrot, "--device", device, *SPECULATING) as running:
+        yield running
+
+
+def gist(choice):
+    message = choice.message
+    calls = [(call.function.name, call.function.arguments) for call in message.tool_calls or []]
+    return getattr(message, "reasoning_content", None), message.content or None, calls, choice.finish_reason
+
+
+def ask(server, name, **options):
+    """The answer, which must be the same streamed, and without drafts."""
+    chat = server.openai().chat.completions
+    options = {"model": "any", "messages": cue(name), "tools": CHAT_TOOLS, "max_tokens": 900} | options
+    whole = chat.create(**options)
+    reasoning, content, calls, reasons = "", "", [], []
+    for chunk in chat.create(**options, stream=True):
+        [choice] = chunk.choices
+        reasoning += getattr(choice.delta, "reasoning_content", "")
+        content += choice.delta.content or ""
+        reasons += filter(None, [choice.finish_reason])
+        for call in choice.delta.tool_calls or []:
+            assert (call.index == len(calls)) == bool(call.id) == bool(call.function.name)
+            name, arguments = (call.function.name, "") if call.id else calls.pop(call.index)
+            calls.append((name, arguments + call.function.arguments))
+    assert (reasoning or None, content or None, calls, *reasons) == gist(whole.choices[0])
+    options["extra_body"] = options.get("extra_body", {}) | {"speculative": False}
+    assert gist(chat.create(**options).choices[0]) == gist(whole.choices[0])
+    return whole
+
+
+def calls_of(answer):
+    return [(name, json.loads(arguments)) for name, arguments in gist(answer.choices[0])[2]]
+
+
+def test_calls_in_each_form(form):
+    name, server = form
+    answer = ask(server, name)
+    [choice] = answer.choices
+    assert calls_of(answer) == (CALLS[:1] if name == "llama" else CALLS)
+    assert choice.finish_reason == "tool_calls" and answer.speculation["accepted"] > 5
+    assert choice.message.content == ("On it." if name == "hermes" else None)
+    assert len({call.id for call in choice.message.tool_calls}) == len(choice.message.tool_calls)
+    assert calls_of(ask(server, name, parallel_tool_calls=False)) == CALLS[:1]
+    assert gist(ask(server, "prose").choices[0]) == (None, SCRIPTS["[prose]"], [], "stop")
+    assert calls_of(ask(server, name, tool_choice="none")) == []
+
+
+def test_a_call_can_be_demanded_of_a_model_that_would_talk(form):
+    _, server = form
+    # It neither thinks nor pads, and ends as soon as it may.
+    options = {
+        "logit_bias": {str(ord(" ")): -50, str(ord("\n")): -20, str(ord("]")): 50, "257": 100},
+        "extra_body": {"chat_template_kwargs": {"opens": True}},
+    }
+    answer = ask(server, "prose", tool_choice="required", **options)
+    assert calls_of(answer) and answer.choices[0].finish_reason == "tool_calls"
+    assert answer.speculation["accepted"] > 0
+    [(name, arguments)] = calls_of(
+        ask(server, "prose", tool_choice={"type": "function", "function": {"name": "look"}}, **options)
+    )
+    assert name == "look" and arguments in ({"city": "Zürich"}, {"city": "Oslo"})
+
+
+def test_strict_tools_leave_the_model_its_choice(server):
+    tools = [{"type": "function", "function": each["function"] | {"strict": True}} for each in CHAT_TOOLS[:1]]
+    assert ask(server, "prose", tools=tools).choices[0].message.content == SCRIPTS["[prose]"]
+    calls = gist(ask(server, "hermes", tools=tools, max_tokens=150).choices[0])[2]
+    assert json.loads(calls[0][1]) == CALLS[0][1] and [name for name, _ in calls[:2]] == ["look", "look"]
+
+
+def test_a_call_that_is_cut_ends_with_length(server):
+    tokens = ask(server, "hermes").usage.completion_tokens
+    [choice] = ask(server, "hermes", max_tokens=tokens - 9).choices
+    assert choice.finish_reason == "length" and len(choice.message.tool_calls) == 2
+
+
+def test_reasoning_is_apart_and_counted_up_to_a_stop(server):
+    answer = ask(server, "hermes", extra_body={"return_token_ids": True})
+    [choice] = answer.choices
+    assert choice.message.reasoning_content == choice.message.reasoning == THOUGHT
+    assert 3 < answer.usage.completion_tokens_details.reasoning_tokens < 20
+    stopped = ask(server, "hermes", stop="steps")
+    assert gist(stopped.choices[0]) == ("Two", None, [], "stop")
+    assert (
+        stopped.usage.completion_tokens_details.reasoning_tokens
+        < answer.usage.completion_tokens_details.reasoning_tokens
+    )
+
+
+class Verdict(pydantic.BaseModel):
+    ok: bool
+
+
+def test_a_grammar_starts_at_the_token_after_the_thinking(server):
+    opens = {"chat_template_kwargs": {"opens": True}}
+    parsed = server.openai().chat.completions.parse(
+        model="any", messages=cue("x"), response_format=Verdict, extra_body=opens
+    )
+    assert parsed.choices[0].message.parsed == Verdict(ok=True)
+    assert parsed.speculation["rounds"] < parsed.usage.completion_tokens / 2
+    answer = ask(
+        server, "x", tools=None, extra_body=opens | {"guided_choice": ["yes", "no"]}, logit_bias={"10": -100}
+    )
+    reasoning, content, _, reason = gist(answer.choices[0])
+    assert (reasoning, reason) == ('Let me see, {"ok": maybe}.', "stop") and content in ("yes", "no")
+
+
+def test_a_random_model_writes_what_the_schema_says(forerun, tiny, device):
+    item = {
+        "type": "object",
+        "properties": {"k": {"enum": ["é", 3]}, "v": {"type": "boolean"}},
+        "required": ["k", "v"],
+    }
+    schema = {"type": "array", "items": item | {"additionalProperties": False}, "minItems": 2, "maxItems": 3}
+    body = {"messages": cue("x"), "n": 8, "seed": 1}
+    with Server(forerun, tiny, "--device", device, "--draft", "self", "--draft-tokens", 20) as server:
+        blanks = dict.fromkeys(server.post("/tokenize", {"content": " \n\t\r"})["tokens"], -5)
+        body |= {
+            "logit_bias": blanks,
+            "response_format": {"type": "json_schema", "json_schema": {"schema": schema}},
+        }
+        answer = server.post(CHAT, body)
+        assert answer["choices"] == server.post(CHAT, body | {"speculative": False})["choices"]
+        assert answer["speculation"]["accepted"] > 0
+        for choice in answer["choices"]:
+            items = json.loads(choice["message"]["content"])
+            assert len(items) in (2, 3)
+            assert all(
+                set(each) == {"k", "v"} and each["k"] in ("é", 3) and isinstance(each["v"], bool)
+                for each in items
+            )
+        closers = dict.fromkeys(server.post("/tokenize", {"content": '"}'})["tokens"], 5)
+        body |= {"logit_bias": blanks | closers, "response_format": {"type": "json_object"}}
+        for choice in server.post(CHAT, body)["choices"]:
+            assert isinstance(json.loads(choice["message"]["content"]), dict)
+
+
+def test_run_gives_the_calls_too(forerun, parrot):
+    [answer] = forerun.answers(parrot, [{"messages": cue("hermes"), "tools": CHAT_TOOLS, "temperature": 0}])
+    assert answer["text"] == SCRIPTS["[hermes]"]
+    assert [call["function"]["name"] for call in answer["message"]["tool_calls"]] == ["look", "edit"]
+
+
+@pytest.mark.full_size
+def test_a_real_model_fills_a_schema_with_its_drafts(forerun, smol):
+    class Person(pydantic.BaseModel):
+        name: str
+        age: int
+
+    messages = [{"role": "user", "content": "Give as JSON: Ada Lovelace is 36 years old."}]
+    with Server(forerun, smol, "--draft", "self", "--draft-tokens", 3, "--temperature", 0) as server:
+        answer = server.openai().chat.completions.parse(
+            model="any", messages=messages, response_format=Person
+        )
+    assert answer.choices[0].message.parsed.name == "Ada Lovelace"
+    assert answer.speculation["accepted"] > 3
