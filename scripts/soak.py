@@ -26,7 +26,7 @@ MOST_GROWTH = 1.02  # of memory, in the second half
 
 def send(port: int, path: str, body: Body | None = None) -> http.client.HTTPConnection:
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=600)
-    connection.request("POST" if body else "GET", path, body and json.dumps(body))
+    connection.request("POST" if body else "GET", path, json.dumps(body) if body else None)
     return connection
 
 
