@@ -1,8 +1,9 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PROMPT ?= Write a Python class Stack with the methods push, pop, peek and is_empty.
+SECONDS ?= 60
 JOBS ?= $(shell nproc)
 
-.PHONY: all run test test-native test-sanitized test-arm test-gpu-sanitized lint format clean
+.PHONY: all run test test-native test-sanitized test-arm test-gpu-sanitized fuzz lint format clean
 .NOTPARALLEL:
 
 all: build/build.ninja
@@ -19,8 +20,10 @@ test-native: test-packages .venv/installed
 	ctest --test-dir build -j $(JOBS) --verbose
 	.venv/bin/pytest -n $(JOBS)
 
-test-sanitized: test-packages .venv/installed
-	cmake -B build-sanitized -G Ninja -DFORERUN_TESTS=ON -DFORERUN_SANITIZE=ON
+test-sanitized: test-packages .venv/installed build/build.ninja
+	cmake --build build -j $(JOBS) --target xgrammar
+	cmake -B build-sanitized -G Ninja -DFORERUN_TESTS=ON -DFORERUN_SANITIZE=ON \
+	  -DFORERUN_XGRAMMAR_LIBRARY=$(CURDIR)/build/libxgrammar.a
 	cmake --build build-sanitized -j $(JOBS)
 	ctest --test-dir build-sanitized -j $(JOBS) --output-on-failure
 	FORERUN_BUILD=build-sanitized .venv/bin/pytest -n $(JOBS) -m "not full_size"
@@ -37,8 +40,12 @@ endif
 test-gpu-sanitized:
 	scripts/gpu-sanitize.sh build
 
+fuzz:
+	@scripts/install-packages.sh build fuzz
+	scripts/fuzz.sh $(SECONDS)
+
 lint: lint-packages .venv/installed
-	cmake -B build-lint -G Ninja -DFORERUN_TESTS=ON -DCMAKE_UNITY_BUILD=OFF
+	cmake -B build-lint -G Ninja -DFORERUN_TESTS=ON -DCMAKE_UNITY_BUILD=ON
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy scripts python

@@ -29,7 +29,12 @@ def tidy_arguments(path: Path, commands: dict[Path, str]) -> list[str] | None:
         flags.append("-D_CG_CLUSTER_INTRINSICS_AVAILABLE")  # else only nvcc sees clusters
         return ["--", *COMMON_FLAGS, *flags, f"-isystem{cuda}/include/cccl"]
     if path in commands:
-        return ["-p", "build-lint", "--extra-arg=-Wno-unknown-warning-option"]
+        return [
+            "-p",
+            "build-lint",
+            "--extra-arg=-Wno-unknown-warning-option",
+            "--checks=-bugprone-suspicious-include",
+        ]
     if path.parent.name == "isa":
         return ["--", *COMMON_FLAGS, "--target=aarch64-linux-gnu"] if path.stem == "neon" else None
     return ["--", *COMMON_FLAGS]
@@ -40,7 +45,7 @@ def tidy(path: Path, commands: dict[Path, str]) -> bool:
     if arguments is None:
         print(f"skipped {path.relative_to(ROOT)}, which this machine does not build")
         return True
-    command = ["clang-tidy-22", "--quiet", str(path), *arguments]
+    command = ["clang-tidy-22", "--quiet", "--config-file=.clang-tidy", str(path), *arguments]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     if result.returncode != 0:
         print(result.stdout, result.stderr, flush=True)
@@ -57,7 +62,12 @@ def main() -> int:
 
     database = json.loads((ROOT / "build-lint/compile_commands.json").read_text())
     commands = {Path(entry["file"]).resolve(): entry["command"] for entry in database}
-    units = [path for path in files if path.suffix in {".cc", ".cu"}]
+    # Most of the time goes to headers, so a folder that compiles as one file is checked as one.
+    units = [
+        path for path in commands if path.parent.name == "Unity" and path.parents[1].name != "xgrammar.dir"
+    ]
+    covered = "".join(path.read_text() for path in units)
+    units += [path for path in files if path.suffix in {".cc", ".cu"} and f'"{path}"' not in covered]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         clean = list(pool.map(lambda path: tidy(path, commands), units))
     print(f"clang-tidy found faults in {clean.count(False)} of {len(units)} files")

@@ -119,6 +119,7 @@ struct Completion {
   std::vector<std::vector<Logprob>> alternatives;  // for each token, with top_logprobs
   std::vector<ReplyPart> parts;
   std::variant<std::monostate, std::string, Token> stopped_by;  // one of the request's own stops
+  bool blames_request = false;                                  // for the error, and not the model
 };
 
 // What one round added to one request. The texts of all updates join to the completion's.

@@ -2,8 +2,6 @@
 
 #include <utility>
 
-#include "engine/tree_masks.h"
-
 namespace forerun {
 
 Generator::Generator(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens,
@@ -16,13 +14,13 @@ Generator::Generator(const Model& model, const Limits& limits, const std::vector
 JobId Generator::add(Job job, std::unique_ptr<Constraint> constraint) {
   job.sampling.is_masked = constraint != nullptr;
   const JobId id = scheduler_.add(std::move(job));
-  if (constraint) constraints_[id] = std::move(constraint);
+  if (constraint) guides_.emplace(id, std::move(constraint));
   return id;
 }
 
 void Generator::cancel(JobId id) {
   scheduler_.cancel(id);
-  constraints_.erase(id);
+  guides_.erase(id);
 }
 
 StepReport Generator::step() {
@@ -35,7 +33,7 @@ StepReport Generator::step() {
       report.admitted.push_back({admission.id, admission.cached});
     rounds_.start(plan, [&](std::span<DraftTree> trees) {
       for (int turn = 0; turn < std::ssize(trees); ++turn) {
-        if (Constraint* constraint = constraint_of(plan, turn)) prune(*constraint, trees[turn]);
+        if (Guide* guide = guide_of(plan, turn)) guide->prune(trees[turn]);
       }
     });
     if (plan.has_masks) {
@@ -52,18 +50,18 @@ StepReport Generator::step() {
   return report;
 }
 
-Constraint* Generator::constraint_of(const StepPlan& plan, int turn) const {
-  const auto found = constraints_.find(scheduler_.job_of(plan, turn).value_or(-1));
-  return found == constraints_.end() ? nullptr : found->second.get();
+Guide* Generator::guide_of(const StepPlan& plan, int turn) {
+  const auto found = guides_.find(scheduler_.job_of(plan, turn).value_or(-1));
+  return found == guides_.end() ? nullptr : &found->second;
 }
 
 void Generator::mask(const StepPlan& plan) {
   const auto [runs, trees] = rounds_.layout();
   for (int turn = 0; turn < std::ssize(runs); ++turn) {
-    Constraint* constraint = constraint_of(plan, turn);
-    if (constraint == nullptr || runs[turn].logit_count == 0) continue;
+    Guide* guide = guide_of(plan, turn);
+    if (guide == nullptr || runs[turn].logit_count == 0) continue;
     masks_.assign(runs[turn].logit_count * rounds_.mask_words(), ~0U);
-    fill_masks(*constraint, trees[turn], masks_);
+    guide->fill_masks(trees[turn], masks_);
     rounds_.mask(runs[turn], masks_);
   }
 }
@@ -92,16 +90,14 @@ void Generator::hear_oldest(StepReport& report) {
 }
 
 void Generator::follow_grammar(Progress& progress) {
-  const auto found = constraints_.find(progress.id);
-  if (found == constraints_.end()) return;
-  Constraint& constraint = *found->second;
-  for (std::size_t i = 0; i < progress.picks.size(); ++i) {
-    if (constraint.accept(progress.picks[i].token)) continue;
-    progress.picks.resize(i + 1);
-    progress.is_stuck = true;
+  const auto found = guides_.find(progress.id);
+  if (found == guides_.end()) return;
+  const bool is_slow = found->second.follow(progress);
+  if (progress.failure != nullptr || progress.finish != Finish::kNone) {
+    cancel(progress.id);
+  } else if (is_slow) {
+    scheduler_.cap_nodes(progress.id, progress.drafts.proposed / 2 + 1);
   }
-  if (progress.finish == Finish::kLength && constraint.is_closed()) progress.finish = Finish::kClosed;
-  if (progress.is_stuck || progress.finish != Finish::kNone) cancel(progress.id);
 }
 
 }  // namespace forerun

@@ -5,9 +5,9 @@
 #include <memory>
 #include <vector>
 
+#include "engine/guide.h"
 #include "engine/round.h"
 #include "schedule/scheduler.h"
-#include "text/constraint.h"
 
 namespace forerun {
 
@@ -17,8 +17,8 @@ struct Progress {
   std::vector<Pick> picks;  // all but the last were drafted
   DraftCounts drafts;
   Finish finish;
-  std::vector<Score> scores;  // for each pick, in a round that has any
-  bool is_stuck = false;      // its grammar allows no token at all, so the last pick is void
+  std::vector<Score> scores;      // for each pick, in a round that has any
+  const char* failure = nullptr;  // of its grammar, which makes the last pick void
 };
 
 // The scores of a chunk of a prompt. After a preemption they come again.
@@ -54,7 +54,7 @@ class Generator {
   const Rounds& rounds() const { return rounds_; }
 
  private:
-  Constraint* constraint_of(const StepPlan& plan, int turn) const;
+  Guide* guide_of(const StepPlan& plan, int turn);
   void mask(const StepPlan& plan);
   void hear_oldest(StepReport& report);
   void follow_grammar(Progress& progress);
@@ -64,7 +64,7 @@ class Generator {
   Rounds rounds_;
   std::size_t lookahead_;
   std::deque<StepPlan> in_flight_;
-  std::map<JobId, std::unique_ptr<Constraint>> constraints_;
+  std::map<JobId, Guide> guides_;
   std::vector<std::uint32_t> masks_;
 };
 

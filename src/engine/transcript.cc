@@ -86,8 +86,9 @@ std::optional<FinishReason> Transcript::take(const Progress& progress, std::size
         "the model gave logits that are not finite; its weights are damaged, so fetch them again";
     return FinishReason::kError;
   }
-  if (is_last && progress.is_stuck) {
-    completion_.error = "no token of the model can continue the grammar; check that some text satisfies it";
+  if (is_last && progress.failure != nullptr) {
+    completion_.error = progress.failure;
+    completion_.blames_request = true;
     return FinishReason::kError;
   }
   update.tokens.push_back(alternatives_ > 0 ? scored(token, logprob, progress.scores[index])

@@ -30,6 +30,11 @@ void Scheduler::cancel(JobId id) {
   }
 }
 
+void Scheduler::cap_nodes(JobId id, int nodes) {
+  Job& job = std::ranges::find(running_, id, &Entry::id)->job;
+  job.max_nodes = std::min(job.max_nodes, nodes);
+}
+
 StepPlan Scheduler::plan() {
   StepPlan plan;
   const bool all_fit = max_nodes_ == 0 || make_room_for_roots(plan);

@@ -23,6 +23,9 @@ class Scheduler {
   // Caps the trees of later plans, below the limits. At 0, only prompts run.
   void limit_nodes(int nodes) { max_nodes_ = lesser(nodes, limits_.drafts.max_nodes); }
 
+  // The same for one running job.
+  void cap_nodes(JobId id, int nodes);
+
   int unfinished() const { return static_cast<int>(waiting_.size() + running_.size()); }
   int waiting() const { return static_cast<int>(waiting_.size()); }
   int free_blocks() const { return blocks_.free(); }

@@ -127,7 +127,7 @@ void Exchanges::deliver(RoundReport report) {
     metrics_.observe(update, found->second.timing);
     if (update.completion) sequences_.erase(found);
     if (update.completion && update.completion->finish_reason == FinishReason::kError) {
-      abort(*exchange, {500, update.completion->error});
+      abort(*exchange, {update.completion->blames_request ? 400 : 500, update.completion->error});
       continue;
     }
     Answer& answer = *exchange->answer;

@@ -1,8 +1,11 @@
 #include "text/grammar.h"
 
+#include <pthread.h>
 #include <xgrammar/xgrammar.h>
 
 #include <algorithm>
+#include <future>
+#include <ranges>
 #include <utility>
 
 #include "base/fail.h"
@@ -13,6 +16,10 @@ namespace {
 
 constexpr std::int64_t kCacheBytes = 256 << 20;
 constexpr int kMaxRecursion = 1000;  // XGrammar's own limit outruns the stack
+
+// Compiling takes time and memory with the square of these, and cannot be interrupted.
+constexpr int kMaxRules = 8192;
+constexpr int kMaxRuleBytes = 128 << 10;
 
 thread_local std::vector<std::string>* heard_gaps = nullptr;
 
@@ -44,6 +51,34 @@ class Matcher final : public Constraint {
   int words_;
 };
 
+// XGrammar recurses along $ref chains without a limit. Only the part of a stack that is used takes memory.
+ConstraintMaker on_a_deep_stack(std::packaged_task<ConstraintMaker()> task) {
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, 512 << 20);
+  pthread_t thread{};
+  const auto run = [](void* given) -> void* {
+    (*static_cast<decltype(task)*>(given))();
+    return nullptr;
+  };
+  const int error = pthread_create(&thread, &attributes, run, &task);
+  pthread_attr_destroy(&attributes);
+  if (error != 0)
+    throw std::system_error(error, std::generic_category(), "cannot start a thread for a grammar");
+  pthread_join(thread, nullptr);
+  return task.get_future().get();
+}
+
+void check_size(const xgrammar::Grammar& grammar) {
+  const std::string text = grammar.ToString();
+  int rules = 0;
+  for (const auto rule : std::views::split(text, '\n')) {
+    if (++rules > kMaxRules) fail("it makes more than {} rules; split it up", kMaxRules);
+    if (std::ssize(rule) > kMaxRuleBytes)
+      fail("one of its lists or texts is over {} bytes; shorten it", kMaxRuleBytes);
+  }
+}
+
 }  // namespace
 
 GrammarCompiler::GrammarCompiler(const std::vector<std::string>& token_bytes, std::vector<Token> end_tokens) {
@@ -58,20 +93,23 @@ GrammarCompiler::GrammarCompiler(const std::vector<std::string>& token_bytes, st
 
 ConstraintMaker GrammarCompiler::compile(const std::string& structural_tag,
                                          std::vector<std::string>& gaps) const {
-  std::string problem;
-  heard_gaps = &gaps;
-  try {
-    // Unlike the compiled grammar, this is not cached, so it tells of gaps every time.
-    const auto grammar = xgrammar::Grammar::FromStructuralTag(structural_tag);
-    heard_gaps = nullptr;
-    if (const auto* good = std::get_if<xgrammar::Grammar>(&grammar))
-      return [compiled = compiler_->CompileGrammar(*good)] { return std::make_unique<Matcher>(compiled); };
-    problem = std::visit([](const auto& error) { return error.what(); }, std::get<1>(grammar));
-  } catch (const std::exception& error) {
-    heard_gaps = nullptr;
-    problem = error.what();
-  }
-  fail("the grammar or schema cannot be used: {:.400}", problem);
+  const auto compile_here = [&]() -> ConstraintMaker {
+    heard_gaps = &gaps;
+    try {
+      // Unlike the compiled grammar, this is not cached, so it tells of gaps every time.
+      const auto grammar = xgrammar::Grammar::FromStructuralTag(structural_tag);
+      heard_gaps = nullptr;
+      if (grammar.index() != 0)
+        throw Error(std::visit([](const auto& error) { return error.what(); }, std::get<1>(grammar)));
+      check_size(std::get<0>(grammar));
+      return [compiled = compiler_->CompileGrammar(std::get<0>(grammar))] {
+        return std::make_unique<Matcher>(compiled);
+      };
+    } catch (const std::exception& error) {
+      fail("the grammar or schema cannot be used: {:.400}", error.what());
+    }
+  };
+  return on_a_deep_stack(std::packaged_task<ConstraintMaker()>(compile_here));
 }
 
 }  // namespace forerun

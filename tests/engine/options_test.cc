@@ -83,7 +83,7 @@ class Options : public OnEachBackend {
             flatten(score.logprob, score, jobs_[chunk.id].sampling.alternatives));
     }
     for (const Progress& progress : report.progress) {
-      EXPECT_FALSE(progress.is_stuck);
+      EXPECT_EQ(progress.failure, nullptr);
       accepted_ += static_cast<int>(progress.picks.size()) - 1;
       const int alternatives = jobs_[progress.id].sampling.alternatives;
       for (std::size_t i = 0; i < progress.picks.size(); ++i) {

@@ -257,6 +257,11 @@ def test_bad_input_is_named_and_harms_no_other_request(server):
     for _ in range(40):
         deep = {"type": "array", "items": deep}
 
+    # Each link takes a few levels of the compiler's stack.
+    chain = {str(i): {"items": {"items": {"items": {"$ref": f"#/$defs/{i + 1}"}}}} for i in range(4000)} | {
+        "4000": {}
+    }
+
     def schema(value, **more):
         return {
             "response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": value} | more}
@@ -282,6 +287,9 @@ def test_bad_input_is_named_and_harms_no_other_request(server):
         ({"response_format": {"type": "yaml"}}, "response_format.type"),
         (schema({"type": "teapot"}), "teapot"),
         (schema(deep), "deeper than 32"),
+        (schema({"$ref": "#/$defs/0", "$defs": chain}), "more than 8192 rules"),
+        (schema({"const": "a" * 200_000}), "shorten it"),
+        ({"guided_regex": "a?" * 5000}, "regular expression"),
         (schema({"type": "array", "uniqueItems": True}, strict=True), "uniqueItems"),
     ]:
         error = server.refusal(CHAT, {"messages": HELLO, "stream": True} | change)
@@ -299,6 +307,17 @@ def test_bad_input_is_named_and_harms_no_other_request(server):
         assert server.refusal(TEXT, data)["message"]
     assert "2048" in server.refusal(TEXT, {"prompt": ["a"] * 17, "n": 128})["message"]
     assert json.load(running.getresponse())["choices"] == server.post(TEXT, good)["choices"]
+
+
+def test_a_grammar_that_is_stuck_or_too_slow_fails_its_request_alone(server, client):
+    stuck = {"prompt": "a", "guided_grammar": 'root ::= "ab" root2\nroot2 ::= root2'}
+    assert "no token" in server.refusal(TEXT, stuck)["message"]
+    with pytest.raises(openai.APIError, match="no token"):
+        list(client.completions.create(model="any", prompt="a", stream=True, extra_body=stuck))
+    ambiguous = "root ::= x\nx ::= [a-z] | " + " | ".join("x " * count for count in range(2, 30))
+    slow = {"prompt": "a", "guided_grammar": ambiguous, "min_tokens": 250, "max_tokens": 250}
+    assert "less ambiguous" in server.refusal(TEXT, slow)["message"]
+    server.wait_for_rest()
 
 
 def test_tokenize_detokenize_and_models(server, client, tiny):

@@ -11,6 +11,13 @@ namespace {
 
 constexpr int kMostBlanks = 48;  // in a row, or a model may write nothing else
 
+constexpr std::size_t kMaxRegexBytes = 8 << 10;
+
+void check_regex(std::string_view text) {
+  if (text.size() > kMaxRegexBytes)
+    fail("a regular expression has {} bytes, and the most is {}; shorten it", text.size(), kMaxRegexBytes);
+}
+
 Json literal(std::string_view text) { return {{"type", "const_string"}, {"value", text}}; }
 Json pattern(std::string_view text) { return {{"type", "regex"}, {"pattern", text}}; }
 Json maybe(const Json& format) { return {{"type", "optional"}, {"content", format}}; }
@@ -29,6 +36,7 @@ void find_gaps(const Json& schema, int depth, std::vector<std::string>& gaps) {
   if (!schema.is_object()) return;
   if (depth > kMaxSchemaDepth)
     fail("a JSON schema nests deeper than {} levels; flatten it with $ref", kMaxSchemaDepth);
+  if (schema.value("pattern", Json()).is_string()) check_regex(schema["pattern"].get<std::string>());
   for (const char* keyword :
        {"not", "if", "dependentRequired", "dependentSchemas", "uniqueItems", "contains"}) {
     if (schema.contains(keyword) && schema[keyword] != false)
@@ -53,7 +61,10 @@ Json schema_format(const Json& schema, const char* style, ReplyStructure& struct
 }
 
 Json content_format(const Grammar& grammar, ReplyStructure& structure) {
-  if (grammar.kind == Grammar::Kind::kRegex) return pattern(grammar.text);
+  if (grammar.kind == Grammar::Kind::kRegex) {
+    check_regex(grammar.text);
+    return pattern(grammar.text);
+  }
   if (grammar.kind == Grammar::Kind::kEbnf) return {{"type", "grammar"}, {"grammar", grammar.text}};
   return schema_format(parse_json(grammar.text, "the JSON schema", kUntrustedJson), "json", structure);
 }
