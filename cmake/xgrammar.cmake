@@ -19,8 +19,18 @@ if(FORERUN_XGRAMMAR_LIBRARY)
   return()
 endif()
 file(GLOB sources ${root}/cpp/*.cc ${root}/cpp/support/*.cc ${root}/cpp/converter_ext/*.cc)
+
+# Its strings with a minLength or maxLength can hold no escape, and can hold control characters.
+file(READ ${root}/cpp/json_schema_converter.cc converter)
+set(fault [=[builder_.AddCharacterClass({{'"', '"'}, {'\\', '\\'}, {'\r', '\r'}, {'\n', '\n'}}, true)]=])
+set(mend [=[Choice({builder_.AddCharacterClass({{0, 0x1f}, {'"', '"'}, {'\\', '\\'}}, true),
+  Sequence({ByteString("\\"), RuleRef(kBasicEscape)})})]=])
+string(REPLACE "${fault}" "${mend}" converter "${converter}")
+file(CONFIGURE OUTPUT generated/json_schema_converter.cc CONTENT "@converter@" @ONLY)
+list(TRANSFORM sources REPLACE ".*/json_schema_converter.cc" ${CMAKE_BINARY_DIR}/generated/json_schema_converter.cc)
+
 add_library(xgrammar STATIC ${sources})
-target_include_directories(xgrammar SYSTEM PUBLIC ${headers} PRIVATE ${root}/3rdparty/picojson)
+target_include_directories(xgrammar SYSTEM PUBLIC ${headers} PRIVATE ${root}/cpp ${root}/3rdparty/picojson)
 target_compile_definitions(xgrammar PRIVATE XGRAMMAR_LOG_CUSTOMIZE=1)
 target_compile_options(xgrammar PRIVATE -w -O1)
 set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 15)

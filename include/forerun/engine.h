@@ -52,6 +52,7 @@ struct EngineInfo {
   // decode greedily, and only the penalty is taken from it.
   SamplingParams default_sampling;
   bool samples_by_default = false;
+  std::string memory;  // how the model and the drafter split it, as lines for people
 };
 
 struct EngineLoad {

@@ -120,6 +120,7 @@ struct Completion {
   std::vector<ReplyPart> parts;
   std::variant<std::monostate, std::string, Token> stopped_by;  // one of the request's own stops
   bool blames_request = false;                                  // for the error, and not the model
+  bool ends_inside_call = false;
 };
 
 // What one round added to one request. The texts of all updates join to the completion's.

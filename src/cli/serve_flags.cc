@@ -50,6 +50,7 @@ void start_server(const ServeFlags& flags) {
     return flags.sampling.over(recommended);
   };
   options.on_ready = [&](const std::string& url, const EngineInfo& info) {
+    fmt::print(stderr, "forerun: {}", info.memory);
     fmt::print(stderr, "forerun: serving {} at {} ({}, drafter: {}, context: {} tokens, batch: {})\n",
                options.engine.model, url, info.device, info.drafter, info.max_model_len, info.max_batch);
   };

@@ -43,7 +43,7 @@ Json message_json(const std::vector<ReplyPart>& parts, const std::function<std::
 }
 
 bool ends_with_calls(const Completion& completion) {
-  return completion.finish_reason == FinishReason::kStop &&
+  return completion.finish_reason == FinishReason::kStop && !completion.ends_inside_call &&
          !std::holds_alternative<std::string>(completion.stopped_by) &&
          std::ranges::count(completion.parts, ReplyPart::Kind::kCall, &ReplyPart::kind) > 0;
 }

@@ -18,7 +18,7 @@ void add_text(Json& message, ReplyPart::Kind kind, const std::string& text);
 // As an OpenAI message. `id_of` names each tool call, by its index.
 Json message_json(const std::vector<ReplyPart>& parts, const std::function<std::string(int)>& id_of);
 
-// Whether the model has called tools and has stopped by itself.
+// Whether the model has made whole calls and has stopped by itself.
 bool ends_with_calls(const Completion& completion);
 
 }  // namespace forerun

@@ -38,7 +38,8 @@ class Engine::Parts {
              .max_model_len = limits.max_length,
              .max_batch = limits.max_batch,
              .default_sampling = text.default_sampling(),
-             .samples_by_default = text.samples_by_default()} {
+             .samples_by_default = text.samples_by_default(),
+             .memory = describe_memory(model, neural.get(), limits)} {
     if (neural) watch.emplace(notify, options.draft != "auto");
     if (drafter && !neural && !options.with_lookup)
       notify("--no-lookup is ignored, since lookup is the only drafter");

@@ -16,6 +16,7 @@ namespace {
 
 // Real tokenizers add a few tokens, such as one for padding, that the weights lack.
 constexpr int kSpareTokens = 64;
+constexpr std::size_t kLongestToken = 256;  // in bytes; those of real tokenizers are runs of blanks or dashes
 
 void read_eos_tokens(const Fields& fields, std::set<Token>& tokens) {
   const Json* listed = fields.find("eos_token_id");
@@ -76,12 +77,21 @@ ModelText::ModelText(const std::filesystem::path& folder, int vocabulary, const 
   eos_tokens_.assign(eos.begin(), eos.end());
 }
 
-std::vector<Token> ModelText::encode(const decltype(Request::prompt)& prompt, ReplyRules* rules) const {
+std::vector<Token> ModelText::encode(const decltype(Request::prompt)& prompt, ReplyRules* rules,
+                                     int max_length) const {
+  const auto tokenize_prompt = [&](const std::string& text, bool add_special_tokens) {
+    if (text.size() / kLongestToken > static_cast<std::size_t>(max_length)) {
+      throw PromptTooLong(
+          fmt::format("the prompt is too long: it has {} bytes, and the context holds {} tokens; shorten it",
+                      text.size(), max_length));
+    }
+    return tokenize(text, add_special_tokens);
+  };
   std::vector<Token> tokens;
   if (const auto* chat = std::get_if<Chat>(&prompt)) {
-    tokens = tokenize(render(*chat, rules), false);  // the template writes BOS itself
+    tokens = tokenize_prompt(render(*chat, rules), false);  // the template writes BOS itself
   } else if (const auto* text = std::get_if<std::string>(&prompt)) {
-    tokens = tokenize(*text, true);
+    tokens = tokenize_prompt(*text, true);
   } else {
     tokens = std::get<std::vector<Token>>(prompt);
   }
@@ -129,6 +139,7 @@ std::string ModelText::render(const Chat& chat, ReplyRules* rules) const {
   if (!variables.is_object())
     fail("the template's variables are {}, but must be an object", quote(variables));
   variables.emplace("add_generation_prompt", !chat.continue_final_message);
+  const std::string begun = chat.continue_final_message ? messages.back()["content"].get<std::string>() : "";
   if (chat.continue_final_message) messages.back()["content"].get_ref<std::string&>() += kGoesOn;
   std::string prompt = chat_template_->render(messages, variables);
   if (prompt.empty()) {
@@ -142,7 +153,7 @@ std::string ModelText::render(const Chat& chat, ReplyRules* rules) const {
     prompt.erase(prompt.rfind(kGoesOn));
   }
   if (rules != nullptr) {
-    *rules = {thinking_after(prompt, *chat_template_), tool_form_of(*chat_template_),
+    *rules = {thinking_after(prompt, begun, *chat_template_), tool_form_of(*chat_template_),
               read_tools(variables.value("tools", Json()))};
   }
   return prompt;

@@ -31,8 +31,10 @@ class ModelText {
   bool samples_by_default() const { return samples_by_default_; }
 
   // At least one token, all of them in the weights' vocabulary.
-  // For a chat, it fills in the `rules` of the answer.
-  std::vector<Token> encode(const decltype(Request::prompt)& prompt, ReplyRules* rules = nullptr) const;
+  // For a chat, it fills in the `rules` of the answer. A text that cannot fit `max_length` is refused before
+  // it is tokenized, which would take seconds.
+  std::vector<Token> encode(const decltype(Request::prompt)& prompt, ReplyRules* rules = nullptr,
+                            int max_length = INT_MAX) const;
   std::vector<Token> tokenize(const std::string& text, bool add_special_tokens) const;
   const Tokenizer& need_tokenizer() const;
   void check_tokens(const std::vector<Token>& tokens, const char* name) const;

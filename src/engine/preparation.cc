@@ -40,12 +40,12 @@ Preparation prepare_request(const Request& request, const ModelText& text, int v
     fail("stop strings need a tokenizer.json, which the model lacks; add it to the folder");
   const Chat* chat = std::get_if<Chat>(&request.prompt);
   const auto rules = std::make_shared<ReplyRules>();
-  Preparation prepared{
-      make_job(text.encode(request.prompt, rules.get()), request.sampling, vocabulary, max_length),
-      {.params = request.sampling,
-       .continues_text = chat == nullptr || chat->continue_final_message,
-       .rules = rules,
-       .ends_after_call = chat != nullptr && !chat->parallel_tool_calls}};
+  Preparation prepared{make_job(text.encode(request.prompt, rules.get(), max_length), request.sampling,
+                                vocabulary, max_length),
+                       {.params = request.sampling,
+                        .continues_text = chat == nullptr || chat->continue_final_message,
+                        .rules = rules,
+                        .ends_after_call = chat != nullptr && !chat->parallel_tool_calls}};
   text.check_tokens(request.sampling.stop_token_ids, "stop_token_ids");
   if (!request.prediction.empty())
     prepared.job.prediction = prediction_after(prepared.job, request.prediction, text, max_length);

@@ -44,6 +44,22 @@ double round_bytes(const Model& model, const DraftModel* neural, Limits limits, 
       (neural != nullptr ? neural->start(Arena::counting(), sizes_of(limits), false)->bytes() : 0));
 }
 
+std::string describe_memory(const Model& model, const DraftModel* neural, const Limits& limits) {
+  const auto fixed = [&](const DraftModel* with) { return round_bytes(model, with, limits, 0); };
+  const auto cache = [&](const DraftModel* with) {
+    return round_bytes(model, with, limits, limits.blocks) - fixed(with);
+  };
+  std::string text = fmt::format(
+      "memory, for {} requests and {} tokens of KV:\n  model: weights {}, KV {}, activations {}\n",
+      limits.max_batch, limits.blocks * kBlockTokens, format_bytes(static_cast<double>(model.bytes())),
+      format_bytes(cache(nullptr)), format_bytes(fixed(nullptr)));
+  if (neural == nullptr) return text;
+  return text + fmt::format("  drafter: weights {}, KV {}, activations {}\n",
+                            format_bytes(static_cast<double>(neural->bytes())),
+                            format_bytes(cache(neural) - cache(nullptr)),
+                            format_bytes(fixed(neural) - fixed(nullptr)));
+}
+
 void check_range(const char* flag, std::optional<int> value, int least, int most) {
   if (value && (*value < least || *value > most))
     fail("{} is {}, but must be from {} to {}", flag, *value, least, most);

@@ -16,6 +16,9 @@ constexpr int kMaxCacheTokens = 1 << 30;  // a cell is an int
 // What the rounds of a generator take, with so many blocks. `neural` may be null.
 double round_bytes(const Model& model, const DraftModel* neural, Limits limits, int blocks);
 
+// Whole lines, for people.
+std::string describe_memory(const Model& model, const DraftModel* neural, const Limits& limits);
+
 void check_range(const char* flag, std::optional<int> value, int least, int most);
 
 // Refuses options that are wrong on any machine, before anything is downloaded or loaded.

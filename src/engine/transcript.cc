@@ -69,6 +69,7 @@ Update Transcript::add(const Progress& progress, double now) {
   stats.accepted += accepted;
   count_round(stats.accepted_by_depth, accepted);
   completion_.text += update.text;
+  completion_.ends_inside_call = parser_.is_in_call();
   if (reason) parser_.flush(update.parts);
   for (const ReplyPart& part : update.parts) add_part(completion_.parts, part.kind, part.text);
   if (reason) {

@@ -18,22 +18,6 @@ namespace {
 constexpr double kPoorFirstDraft = 0.25;  // working drafters have about 0.6 and more
 constexpr double kClearGain = 1.08;       // beyond the probe's noise
 
-std::string describe_memory(const Model& model, const DraftModel* neural, const Limits& limits) {
-  const auto fixed = [&](const DraftModel* with) { return round_bytes(model, with, limits, 0); };
-  const auto cache = [&](const DraftModel* with) {
-    return round_bytes(model, with, limits, limits.blocks) - fixed(with);
-  };
-  std::string text = fmt::format(
-      "memory, for {} requests and {} tokens of KV:\n  model: weights {}, KV {}, activations {}\n",
-      limits.max_batch, limits.blocks * kBlockTokens, format_bytes(static_cast<double>(model.bytes())),
-      format_bytes(cache(nullptr)), format_bytes(fixed(nullptr)));
-  if (neural == nullptr) return text;
-  return text + fmt::format("  drafter: weights {}, KV {}, activations {}\n",
-                            format_bytes(static_cast<double>(neural->bytes())),
-                            format_bytes(cache(neural) - cache(nullptr)),
-                            format_bytes(fixed(neural) - fixed(nullptr)));
-}
-
 }  // namespace
 
 std::string inspect(const EngineOptions& options) {

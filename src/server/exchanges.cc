@@ -9,6 +9,8 @@
 namespace forerun::server {
 namespace {
 
+constexpr int kMostQueries = 1024;
+
 bool may_have_grammar(const Request& request) {
   const Chat* chat = std::get_if<Chat>(&request.prompt);
   return request.grammar ||
@@ -21,6 +23,7 @@ bool may_have_grammar(const Request& request) {
 struct Exchanges::Exchange {
   Call call;
   std::shared_ptr<Channel> channel;
+  int* count = nullptr;  // of its kind with the workers
   Stopwatch since_arrival;
   std::unique_ptr<Answer> answer;
   std::optional<Ticket> first_ticket;  // once it runs
@@ -36,8 +39,9 @@ Exchanges::Exchanges(HttpServer& server, Engine& engine, const Served& served, i
         server_.post([this, report = std::move(report)]() mutable { deliver(std::move(report)); });
       }) {}
 
-Exchanges::Shared Exchanges::open(Call call, std::shared_ptr<Channel> channel) {
+Exchanges::Shared Exchanges::open(int& count, Call call, std::shared_ptr<Channel> channel) {
   auto exchange = std::make_shared<Exchange>();
+  exchange->count = &count;
   exchange->call = std::move(call);
   exchange->channel = std::move(channel);
   exchange->channel->on_hang_up([this, weak = std::weak_ptr(exchange)] {
@@ -48,7 +52,7 @@ Exchanges::Shared Exchanges::open(Call call, std::shared_ptr<Channel> channel) {
 
 void Exchanges::hand_off(Workers& workers, const Shared& exchange, std::function<void()> work,
                          std::function<void()> next) {
-  ++with_workers_;
+  ++*exchange->count;
   workers.run([this, exchange, work = std::move(work), next = std::move(next)] {
     std::optional<Refusal> refusal;
     try {
@@ -57,7 +61,7 @@ void Exchanges::hand_off(Workers& workers, const Shared& exchange, std::function
       refusal = Refusal::of(error);
     }
     server_.post([this, exchange, next, refusal] {
-      --with_workers_;
+      --*exchange->count;
       if (!exchange->is_dropped) refusal ? abort(*exchange, *refusal) : next();
     });
   });
@@ -71,7 +75,7 @@ void Exchanges::reply(const Shared& exchange, std::function<Json()> make_body) {
 }
 
 bool Exchanges::has_room(Exchange& exchange, int sequences) {
-  if (std::ssize(sequences_) + with_workers_ + sequences <= capacity_) return true;
+  if (std::ssize(sequences_) + preparing_ + sequences <= capacity_) return true;
   if (sequences > capacity_) {
     abort(exchange,
           {400,
@@ -85,12 +89,15 @@ bool Exchanges::has_room(Exchange& exchange, int sequences) {
 }
 
 void Exchanges::query(Query answer, Call call, std::shared_ptr<Channel> channel) {
-  const Shared exchange = open(std::move(call), std::move(channel));
+  const Shared exchange = open(queries_, std::move(call), std::move(channel));
+  if (queries_ >= kMostQueries)
+    return abort(*exchange,
+                 {429, "too many texts wait to be tokenized; try again soon", "rate_limit_exceeded"});
   reply(exchange, [this, exchange, answer] { return answer(parse_body(exchange->call.body), served_); });
 }
 
 void Exchanges::generate(Reader read, Call call, std::shared_ptr<Channel> channel) {
-  const Shared exchange = open(std::move(call), std::move(channel));
+  const Shared exchange = open(preparing_, std::move(call), std::move(channel));
   if (!has_room(*exchange, 1)) return;
   const auto read_body = [this, exchange, read] {
     exchange->answer = read(parse_body(std::exchange(exchange->call.body, {})), served_);

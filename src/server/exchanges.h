@@ -34,7 +34,7 @@ class Exchanges {
     Timing timing;
   };
 
-  Shared open(Call call, std::shared_ptr<Channel> channel);
+  Shared open(int& count, Call call, std::shared_ptr<Channel> channel);
   // Runs `work` on a worker, and then `next` here, unless the work throws or the client has gone.
   void hand_off(Workers& workers, const Shared& exchange, std::function<void()> work,
                 std::function<void()> next);
@@ -48,7 +48,8 @@ class Exchanges {
   HttpServer& server_;
   const Served& served_;
   int capacity_;
-  int with_workers_ = 0;
+  int preparing_ = 0;
+  int queries_ = 0;
   Ticket next_ticket_ = 0;
   std::map<Ticket, Sequence> sequences_;
   Metrics metrics_;

@@ -66,12 +66,16 @@ bool Routes::has_key(const Call& call) const {
 }
 
 std::optional<Reply> Routes::screen(const Call& call) const {
-  // A browser asks this before it sends any key.
-  if (call.method == "OPTIONS" && call.headers.contains("origin")) {
-    return !common_headers(call).empty()
-               ? Reply{}
-               : refuse(call, 403, "pages of this origin may not call; add it to --allowed-origins");
-  }
+  // A page may send a plain POST anywhere without asking first. Desktop programs have origins of other
+  // schemes.
+  const std::string origin = call.header("origin");
+  const bool is_own =
+      origin.ends_with("://" + call.header("host")) || call.header("sec-fetch-site") == "same-origin";
+  const bool asks_first = call.method == "OPTIONS" && !origin.empty();
+  if (common_headers(call).empty() &&
+      (asks_first || (!is_own && (origin.starts_with("http") || origin == "null"))))
+    return refuse(call, 403, "pages of this origin may not call; add it to --allowed-origins");
+  if (asks_first) return Reply{};  // a browser sends no key with it
   if (call.path != "/" && call.path != "/health" && !has_key(call)) {
     return Refusal(401, "the API key is missing or wrong; send it as `Authorization: Bearer` or `x-api-key`",
                    "invalid_api_key")

@@ -10,7 +10,8 @@ namespace {
 
 std::string content_of(const Fields& message) {
   const Json* content = message.find("content");
-  if (content == nullptr && message.text("role") == "assistant") return "";
+  if (content == nullptr && (message.text("role") == "assistant" || message.text("role") == "tool"))
+    return "";
   if (content != nullptr && content->is_string()) return content->get<std::string>();
   const char* wanted = "a string or a list of text parts";
   if (content == nullptr || !content->is_array()) message.refuse("content", wanted);
@@ -22,15 +23,15 @@ std::string content_of(const Fields& message) {
   return joined;
 }
 
-void parse_arguments(Json& calls, const std::string& prefix) {
+void parse_arguments(Json& calls) {
   for (std::size_t i = 0; i < calls.size(); ++i) {
     if (!calls[i].contains("function") || !calls[i]["function"].contains("arguments")) continue;
     Json& arguments = calls[i]["function"]["arguments"];
     if (arguments == "") arguments = Json::object();
-    if (arguments.is_string()) {
-      arguments = parse_json(arguments.get<std::string>(),
-                             fmt::format("{}tool_calls[{}].function.arguments", prefix, i), kUntrustedJson);
-    }
+    if (!arguments.is_string()) continue;
+    // A call that was cut comes back as it was given.
+    if (Json parsed = try_parse_json(arguments.get<std::string>()); !parsed.is_discarded())
+      arguments = std::move(parsed);
   }
 }
 
@@ -55,7 +56,7 @@ void adapt_messages(Json& messages, bool keep_developer) {
       message.erase("tool_calls");
     if (const Json* calls = fields.find("tool_calls")) {
       if (!calls->is_array()) fields.refuse("tool_calls", "a list");
-      parse_arguments(message["tool_calls"], prefix);
+      parse_arguments(message["tool_calls"]);
     }
   }
 }

@@ -4,8 +4,6 @@
 #include <cmath>
 #include <numeric>
 
-#include "draft/block_model.h"
-#include "draft/eagle_model.h"
 #include "draft/lookup_drafter.h"
 #include "draft/model_drafter.h"
 #include "draft/scripted_drafter.h"
@@ -104,27 +102,6 @@ TEST_P(Exactness, HoldsInABatchWithoutDraftsAndWithLookup) {
   EXPECT_GT(answers.accepted, 20);
 }
 
-std::vector<std::unique_ptr<DraftModel>> neural_drafters(const Model& target) {
-  const auto own = make_random_tensors(1, true);
-  const auto other = make_random_tensors(2, true);
-  const Precision precision = target.backend().traits().drafters;
-  const EagleConfig eagle{.shape = target.config(), .first_layer = "layers.0.", .taps = {0, 1, 2}};
-  const BlockConfig block{.shape = target.config(),
-                          .causal = {false, true},
-                          .taps = {0, 2},
-                          .size = 19,
-                          .shifted = true,
-                          .markov = Markov::kRnn,
-                          .rank = 5,
-                          .has_confidence = true};
-  std::vector<std::unique_ptr<DraftModel>> drafters;
-  drafters.push_back(std::make_unique<EagleModel>(target, *own, eagle, *other, precision));
-  drafters.push_back(std::make_unique<BlockModel>(target, *own, block, *other, precision));
-  drafters.push_back(make_self_drafter(target, target.config(), *own));
-  drafters.push_back(make_model_drafter(target, target.config(), *other, precision));
-  return drafters;
-}
-
 TEST_P(Exactness, HoldsWithEveryNeuralDrafterAndAStaticTree) {
   jobs_[1].tree = shape_from_choices({{0}, {1}, {0, 0}});
   for (const auto& neural : neural_drafters(*model_)) {
@@ -211,6 +188,13 @@ TEST_P(Exactness, ADrafterGuessesAsWellFromSharedBlocks) {
     EXPECT_EQ(warm.each, cold.each) << neural->name();
     EXPECT_EQ(warm.accepted, cold.accepted) << neural->name();
     EXPECT_GT(warm.accepted, 0) << neural->name();
+
+    jobs_[0].max_nodes = 1;  // its blocks must still get the drafter's side
+    EXPECT_EQ(3 * with_neural(*neural, limits).accepted, 2 * cold.accepted) << neural->name();
+    jobs_[0] = job;
+    Limits plain = limits;
+    plain.drafts = {};
+    EXPECT_EQ(generate(*model_, plain, jobs_, nullptr).cached, warm.cached);
   }
 }
 

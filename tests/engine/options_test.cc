@@ -64,8 +64,8 @@ class Options : public OnEachBackend {
   }
 
   std::vector<Heard> run(const Limits& limits, Drafter* drafter = nullptr) {
-    const Model model = make_tiny_model(backend());
-    Generator generator(model, limits, {kEnd}, drafter);
+    if (!model_) model_ = std::make_unique<Model>(make_tiny_model(backend()));
+    Generator generator(*model_, limits, {kEnd}, drafter);
     for (std::size_t i = 0; i < jobs_.size(); ++i)
       generator.add(jobs_[i], have_grammars_[i] ? std::make_unique<SumRule>() : nullptr);
     std::vector<Heard> all(jobs_.size());
@@ -110,6 +110,7 @@ class Options : public OnEachBackend {
     }
   }
 
+  std::unique_ptr<Model> model_;
   std::mt19937 random_{1};
   std::vector<Job> jobs_;
   std::vector<bool> have_grammars_;
@@ -166,6 +167,20 @@ TEST_P(Options, ScoringATextGivesWhatGeneratingItGave) {
     const Scores& all = scored[i].prompt_scores;
     ASSERT_EQ(all.size(), jobs_[i].tokens.size() - 1);
     EXPECT_EQ(Scores(all.end() - std::ssize(plain[i].scores), all.end()), plain[i].scores);
+  }
+}
+
+TEST_P(Options, NoNeuralDrafterDisturbsAMaskOrAScore) {
+  add(30, {.max_tokens = 40, .seed = 1, .ignore_eos = true, .top_logprobs = 2, .prompt_logprobs = true},
+      true);
+  add(45, {.max_tokens = 40, .seed = 2, .ignore_eos = true, .top_logprobs = 5, .prompt_logprobs = true});
+  const std::vector<Heard> plain = run_plainly();
+  for (const auto& neural : neural_drafters(*model_)) {
+    Limits limits = roomy_limits(2, kLongest, 17, 12);
+    limits.drafts.drafter = neural->profile();
+    EXPECT_EQ(run(limits, neural->start(Arena(backend()), sizes_of(limits), true).get()), plain)
+        << neural->name();
+    EXPECT_GT(accepted_, 5) << neural->name();
   }
 }
 

@@ -2,6 +2,10 @@
 
 #include <algorithm>
 
+#include "draft/block_model.h"
+#include "draft/eagle_model.h"
+#include "draft/model_drafter.h"
+
 namespace forerun {
 
 Model make_tiny_model(Backend& backend) {
@@ -16,6 +20,27 @@ Model make_tiny_model(Backend& backend) {
                            .qkv_bias = true,
                            .head_norms = true};
   return {backend, config, *make_random_tensors(1, true), {}};
+}
+
+std::vector<std::unique_ptr<DraftModel>> neural_drafters(const Model& target) {
+  const auto own = make_random_tensors(1, true);
+  const auto other = make_random_tensors(2, true);
+  const Precision precision = target.backend().traits().drafters;
+  const EagleConfig eagle{.shape = target.config(), .first_layer = "layers.0.", .taps = {0, 1, 2}};
+  const BlockConfig block{.shape = target.config(),
+                          .causal = {false, true},
+                          .taps = {0, 2},
+                          .size = 19,
+                          .shifted = true,
+                          .markov = Markov::kRnn,
+                          .rank = 5,
+                          .has_confidence = true};
+  std::vector<std::unique_ptr<DraftModel>> drafters;
+  drafters.push_back(std::make_unique<EagleModel>(target, *own, eagle, *other, precision));
+  drafters.push_back(std::make_unique<BlockModel>(target, *own, block, *other, precision));
+  drafters.push_back(make_self_drafter(target, target.config(), *own));
+  drafters.push_back(make_model_drafter(target, target.config(), *other, precision));
+  return drafters;
 }
 
 std::ostream& operator<<(std::ostream& out, const Answer& answer) {

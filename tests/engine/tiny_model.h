@@ -3,6 +3,7 @@
 #include <ostream>
 #include <vector>
 
+#include "draft/draft_model.h"
 #include "engine/generator.h"
 
 namespace forerun {
@@ -11,6 +12,9 @@ constexpr int kTinyVocabulary = 101;
 
 // Two layers with random weights, odd sizes, biases and head norms. The second has a window.
 Model make_tiny_model(Backend& backend);
+
+// One of each kind, with random weights.
+std::vector<std::unique_ptr<DraftModel>> neural_drafters(const Model& target);
 
 struct Answer {
   std::vector<Token> tokens;

@@ -172,8 +172,7 @@ def test_messages_are_given_to_the_template_as_it_expects(forerun, tiny, tmp_pat
     folder = copy_model(tiny, tmp_path)
     template = "{{ messages[0].content + '|' }}{{ messages[0].tool_calls[0].function.arguments.city }}"
     assert prompts(template, call('{"city": "Oslo"}'), call({"city": "Rome"})) == ["|Oslo", "|Rome"]
-    [refused] = forerun.answers(folder, [call("{city")])
-    assert "messages[0].tool_calls[0].function.arguments is not valid JSON" in refused["error"]
+    assert prompts("{{ messages[0].tool_calls[0].function.arguments }}", call("{city")) == ["{city"]
 
     developer = {"messages": [{"role": "developer", "content": "x"}]}
     assert prompts("{{ messages[0].role }}", developer) == ["system"]

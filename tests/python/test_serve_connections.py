@@ -58,12 +58,15 @@ def test_a_closed_connection_frees_its_request_within_two_rounds(forerun, roomy,
         assert metrics["forerun:rounds_total"] <= rounds + 2 and metrics["generation_tokens_total"] == tokens
 
 
-def test_a_reader_that_never_reads_stalls_nobody_and_is_dropped(forerun, roomy):
-    with Server(forerun, roomy, "--idle-timeout", 2) as server, socket.socket() as stuck:
+@pytest.mark.parametrize("idle", [2, pytest.param(600, marks=pytest.mark.full_size, id="until-64-MiB")])
+def test_a_reader_that_never_reads_stalls_nobody_and_is_dropped(forerun, roomy, idle):
+    with Server(forerun, roomy, "--idle-timeout", idle) as server, socket.socket() as stuck:
         expected = server.post(TEXT, SHORT)["choices"]
         stuck.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         stuck.connect(("127.0.0.1", server.port))
-        stuck.sendall(raw_post(ENDLESS | {"stream": True, "n": 16, "logprobs": 20}))
+        stuck.sendall(
+            raw_post(ENDLESS | {"stream": True, "n": 16, "logprobs": 20, "return_tokens_as_token_ids": True})
+        )
 
         def is_dropped():
             assert server.post(TEXT, SHORT)["choices"] == expected
@@ -89,6 +92,14 @@ def test_a_full_queue_gets_429_and_a_waiting_stream_gets_comments(forerun, roomy
         running.close()
         assert events_of(waiting.read().decode())[-1] == "[DONE]"
         assert "--max-queue" in server.refusal(TEXT, SHORT | {"n": 3})["message"]
+
+
+def test_a_long_prefill_gets_comments(forerun, roomy):
+    with Server(forerun, roomy, "--idle-timeout", 1.5) as server:
+        reading = server.send(TEXT, SHORT | {"prompt": [5] * 190_000, "stream": True})
+        assert reading.getresponse().readline() == b": keep-alive\n"
+        assert server.metrics()["num_requests_running"] == 1
+        reading.close()
 
 
 def test_http_as_clients_speak_it(forerun, tiny):
@@ -170,6 +181,8 @@ def test_a_key_guards_all_but_health_and_the_page(forerun, tiny):
         assert server.openai().models.list().data and server.anthropic().models.list().data
         with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
             server.anthropic().with_options(api_key="three").models.list()
+        for origin, status in (("http://b.test", 403), (server.url, 200), ("app://editor", 200)):
+            assert server.call(TEXT, SHORT, {"x-api-key": "one", "Origin": origin}).status == status
         for origin, status in (("http://a.test", 200), ("http://b.test", 403)):
             reply = server.call(
                 TEXT,

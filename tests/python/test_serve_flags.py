@@ -26,6 +26,7 @@ def test_vllms_command_line(forerun, tiny, tmp_path):
     flags += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--no-enable-prefix-caching"]
     with Server(forerun, tiny, *flags, key="k", env=os.environ | {"VLLM_API_KEY": "k"}) as server:
         assert "batch: 3" in server.log() and "draft_tensor_parallel_size is ignored" in server.log()
+        assert "model: weights" in server.log() and "drafter: weights" in server.log()
         assert server.call("/metrics", headers={}).status == 401
         assert [model.id for model in server.openai().models.list()] == ["a", "b"]
         answer = server.post(TEXT, LONG | {"model": "b"})

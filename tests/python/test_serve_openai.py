@@ -114,7 +114,7 @@ def test_choices_and_unseeded_requests_each_have_their_own_stream(client):
     assert len({*texts(n=4), *texts(n=4), *texts(seed=-1), *texts(seed=-1)}) == 10
     seeded = texts(n=4, seed=5)
     assert len(set(seeded)) == 4 and seeded == texts(n=4, seed=5) and seeded[:1] == texts(seed=5)
-    assert {len(tokens) for tokens in seeded} == {16}
+    assert {len(tokens) for tokens in seeded + texts(max_tokens=None)} == {16}
 
 
 def test_a_list_of_prompts(client):
@@ -281,6 +281,12 @@ def test_bad_input_is_named_and_harms_no_other_request(server):
         ({"logit_bias": {"9999": 1}}, "9999"),
         ({"min_tokens": 9, "max_tokens": 3}, "min_tokens"),
         ({"tool_choice": "required"}, "no tools"),
+        ({"tools": "abc"}, "tools"),
+        ({"tools": [{"type": "custom", "custom": {}}]}, "tools[0].function"),
+        ({"stop": ["x"] * 257}, "stop strings"),
+        ({"metadata": dict.fromkeys(range(4097))}, "4096"),
+        ({"messages": [{"role": "user", "content": "a" * 70_000}]}, "bytes, and the context"),
+        (schema({"properties": {}, "anyOf": [{}]}, strict=True), "anyOf together"),
         ({"bad_words": ["x"]}, "not supported"),
         ({"guided_regex": "(a"}, "cannot be used"),
         ({"guided_grammar": "root ::= missing"}, "missing"),

@@ -4,7 +4,7 @@ import json
 
 import pydantic
 import pytest
-from parrot import CALLS, CHAT_TOOLS, SCRIPTS, SPECULATING, THOUGHT, cue, template
+from parrot import CALLS, CHAT_TOOLS, SCRIPTS, SPECULATING, THOUGHT, TOOLS, cue, save_parrot, template
 from served import Server
 
 CHAT = "/v1/chat/completions"
@@ -68,6 +68,8 @@ def test_calls_in_each_form(form):
     assert choice.finish_reason == "tool_calls" and answer.speculation["accepted"] > 5
     assert choice.message.content == ("On it." if name == "hermes" else None)
     assert len({call.id for call in choice.message.tool_calls}) == len(choice.message.tool_calls)
+    strict = [{"type": "function", "function": each | {"strict": True}} for each in TOOLS]
+    assert calls_of(ask(server, name, tools=strict)) == calls_of(answer)
     assert calls_of(ask(server, name, parallel_tool_calls=False)) == CALLS[:1]
     assert gist(ask(server, "prose").choices[0]) == (None, SCRIPTS["[prose]"], [], "stop")
     assert calls_of(ask(server, name, tool_choice="none")) == []
@@ -100,6 +102,41 @@ def test_a_call_that_is_cut_ends_with_length(server):
     tokens = ask(server, "hermes").usage.completion_tokens
     [choice] = ask(server, "hermes", max_tokens=tokens - 9).choices
     assert choice.finish_reason == "length" and len(choice.message.tool_calls) == 2
+    assert ask(server, "prose", messages=[choice.message, *cue("prose")]).choices[0].finish_reason == "stop"
+    ids = ask(server, "hermes", extra_body={"return_token_ids": True}).choices[0].token_ids
+    assert ask(server, "hermes", extra_body={"stop_token_ids": [ids[-9]]}).choices[0].finish_reason == "stop"
+
+
+def test_a_loose_tool_is_not_held_to_its_schema_beside_a_strict_one(server):
+    loose = {"name": "edit", "parameters": {"properties": {"code": {"type": "string", "pattern": "(?<=a)b"}}}}
+    tools = [{"type": "function", "function": each} for each in (TOOLS[0] | {"strict": True}, loose)]
+    assert calls_of(ask(server, "hermes", tools=tools)) == CALLS
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "string", "minLength": 1, "maxLength": 3}, r'"\"\n\\"', '"\t"'),
+        ({"type": "string", "maxLength": 2}, r'"é\u00e9"', r'"\n\n\n"'),
+        ({"type": "string", "pattern": "^https://"}, '"https://a.b"', '"http://a.b"'),
+        ({"type": "object", "required": ["a"]}, '{"a": [1], "b": 2}', "{}"),
+        ({"type": "object"}, '{"a": 1}', "[]"),
+        ({"type": "array", "minItems": 1}, '[1, "a"]', "[]"),
+        (
+            {"properties": {"x": {"const": 1}}, "required": ["x"], "anyOf": [{"type": "object"}]},
+            '{"x": 1}',
+            "{}",
+        ),
+    ],
+)
+def test_schemas_mean_what_json_schema_says(forerun, tmp_path, schema, good, bad):
+    save_parrot(tmp_path, {"[good]": good, "[bad]": bad})
+    requests = [
+        {"prompt": name, "guided_json": schema, "temperature": 0, "max_tokens": 30}
+        for name in ("[good]", "[bad]")
+    ]
+    kept, changed = forerun.answers(tmp_path, requests)
+    assert kept["text"] == good and changed["text"].strip() != bad
 
 
 def test_reasoning_is_apart_and_counted_up_to_a_stop(server):
@@ -107,6 +144,9 @@ def test_reasoning_is_apart_and_counted_up_to_a_stop(server):
     [choice] = answer.choices
     assert choice.message.reasoning_content == choice.message.reasoning == THOUGHT
     assert 3 < answer.usage.completion_tokens_details.reasoning_tokens < 20
+    begun = [*cue("x"), {"role": "assistant", "content": "<think>So far\n"}]
+    goes_on = ask(server, "x", messages=begun, extra_body={"continue_final_message": True})
+    assert goes_on.choices[0].message.content == '{"ok": true}'
     stopped = ask(server, "hermes", stop="steps")
     assert gist(stopped.choices[0]) == ("Two", None, [], "stop")
     assert (

@@ -12,7 +12,8 @@ std::shared_ptr<const ReplyRules> rules_for(ToolForm form, Thinking thinking = T
   const Json tools =
       Json::parse(R"([{"function": {"name": "look"}}, {"function": {"name": "edit", "parameters":
       {"properties": {"code": {"type": "string"}, "line": {"type": "integer"}, "id": {"type": "string"},
-                      "dry": {"type": "boolean"}, "tags": {"anyOf": [{"type": "array"}, {"type": "null"}]}}}}}])");
+                      "dry": {"type": "boolean"}, "tags": {"anyOf": [{"type": "array"}, {"type": "null"}]},
+                      "size": {"$ref": "#/$defs/Size"}}, "$defs": {"Size": {"enum": ["12", "XL"]}}}}}])");
   return std::make_shared<const ReplyRules>(ReplyRules{thinking, form, read_tools(tools)});
 }
 
@@ -108,6 +109,12 @@ TEST(Reply, QwenXmlValuesKeepTheirBlanksAndTakeTheSchemasTypes) {
                                                    {"dry", true},
                                                    {"tags", {"x"}}}));
   EXPECT_EQ((Words{words[0], words[2], words[3]}), (Words{"c:edit", "c:look", "a:{}"}));
+}
+
+TEST(Reply, AQwenXmlValueOfAnEnumIsFoundThroughItsReferenceAndTrimmed) {
+  EXPECT_EQ(parse(rules_for(ToolForm::kQwenXml),
+                  "<tool_call><function=edit><parameter=size>  \n12\n\t</parameter></function>"),
+            (Words{"c:edit", R"(a:{"size": "12"})"}));
 }
 
 }  // namespace

@@ -20,7 +20,9 @@ void BlocksAnswer::on_update(int /*sequence*/, Update update) {
     grow(*block_, text);
   }
   if (!update.completion) return;
-  if (block_) close(*block_, update.completion->finish_reason == FinishReason::kLength);
+  if (block_)
+    close(*block_,
+          update.completion->finish_reason == FinishReason::kLength || update.completion->ends_inside_call);
   end(*update.completion);
 }
 

@@ -75,6 +75,11 @@ class ChatAnswer final : public ChoicesAnswer {
 std::unique_ptr<Answer> answer_chat(Json body, const Served& served) {
   const Fields fields(body, "");
   if (fields.find("messages") == nullptr) fields.refuse("messages", "a list with at least one message");
+  for (const Fields& tool : fields.objects("tools")) {
+    const std::optional<Fields> function = tool.object("function");
+    if (!function) tool.refuse("function", "an object, since only functions can be called");
+    function->required_text("name");
+  }
   Delivery delivery = Delivery::take_from(body);
   delivery.has_logprobs = fields.flag("logprobs").value_or(false);
   if (!delivery.has_logprobs && fields.integer("top_logprobs").value_or(0) > 0)

@@ -10,6 +10,7 @@ namespace forerun::server {
 namespace {
 
 constexpr int kDefaultMaxTokens = 16;  // OpenAI's and vLLM's
+constexpr std::size_t kMostRepeatedBytes = 32 << 20;
 
 std::size_t count_characters(std::string_view bytes) {
   return std::ranges::count_if(bytes, [](char byte) { return (byte & 0xC0) != 0x80; });
@@ -110,8 +111,8 @@ std::unique_ptr<Answer> answer_completion(Json body, const Served& served) {
   const bool adds_special_tokens = fields.flag("add_special_tokens").value_or(true);
   Echoes echoes{.stand_alone = echoes_prompt && fields.integer("max_tokens") == 0};
   if (echoes.stand_alone) body["max_tokens"] = 1;
-  if (!body.contains("n_predict"))
-    body.emplace("max_tokens", served.defaults.max_tokens.value_or(kDefaultMaxTokens));
+  if (fields.find("max_tokens") == nullptr && fields.find("n_predict") == nullptr)
+    body["max_tokens"] = served.defaults.max_tokens.value_or(kDefaultMaxTokens);
   const auto prompts = read_prompts(fields);
   body["prompt"] = "";
   erase_fields(body, {"echo", "add_special_tokens"});
@@ -120,6 +121,11 @@ std::unique_ptr<Answer> answer_completion(Json body, const Served& served) {
   if (prompts.size() * order.n > kMaxSequences)
     fail("the prompts times n are {}, and the most is {}; send several requests", prompts.size() * order.n,
          kMaxSequences);
+  const Request& first = order.requests[0];
+  if ((prompts.size() - 1) * (first.prediction.size() + first.grammar.value_or(Grammar{}).text.size()) >
+      kMostRepeatedBytes)
+    fail("the prediction and the grammar, once for each prompt, are over {} bytes; send fewer prompts",
+         kMostRepeatedBytes);
   order.requests[0].sampling.top_logprobs = alternatives;
   order.requests[0].sampling.prompt_logprobs = echoes_prompt && delivery.has_logprobs;
   order.requests.resize(prompts.size(), order.requests[0]);

@@ -32,7 +32,7 @@ void add_turn(const Fields& turn, Json& messages) {
       block.refuse("type", "text, thinking, tool_use or tool_result, since the model reads nothing else");
     }
   }
-  if (!text && more.empty()) return;
+  if (!text && more.empty() && !content->empty()) return;
   add_message(messages, role, text.value_or(""));
   messages.back().update(more);
 }

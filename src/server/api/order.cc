@@ -25,10 +25,22 @@ void refuse_unsupported(const Fields& fields) {
   }
 }
 
+// Every token of every request waits for the search.
+void check_stops(const std::vector<std::string>& stops) {
+  constexpr std::size_t kMostStops = 256;
+  constexpr std::size_t kMostBytes = 16 << 10;
+  std::size_t bytes = 0;
+  for (const std::string& stop : stops) bytes += stop.size();
+  if (stops.size() > kMostStops || bytes > kMostBytes)
+    fail("there are {} stop strings of {} bytes, and the most is {} of {}; send fewer", stops.size(), bytes,
+         kMostStops, kMostBytes);
+}
+
 void adopt_llama_cpp_names(Json& body) {
   for (const auto& [theirs, ours] :
        {std::pair{"n_predict", "max_tokens"}, {"repeat_penalty", "repetition_penalty"}}) {
-    if (body.contains(theirs)) body.emplace(ours, Json(body[theirs]));
+    if (const Json value = body.value(theirs, Json()); body.value(ours, Json()).is_null() && !value.is_null())
+      body[ours] = value;
     body.erase(theirs);
   }
   // There, -1 stands for no limit and for no seed. vLLM reads such a seed alike.
@@ -70,6 +82,7 @@ Order read_order(Json body, const Served& served) {
   erase_fields(body,
                {"n", "best_of", "service_tier", "safety_identifier", "prompt_cache_key", "cache_prompt"});
   order.requests.push_back(read_openai_body(body, served.defaults));
+  check_stops(order.requests[0].sampling.stop);
   for (const std::string& field : unknown_fields(body))
     served.notify(fmt::format("a request's field {} is unknown, and ignored", quote(field)));
   return order;

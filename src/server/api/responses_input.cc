@@ -88,8 +88,11 @@ Json chat_of_response(Json body, const Notify& notify, ToolOrigins& origins) {
   }
   Json chat{{"messages", read_items(fields)}};
   add_tools(fields, "", notify, chat, origins);
-  if (const Json* choice = fields.find("tool_choice"); choice != nullptr && choice->is_object())
-    chat["tool_choice"]["function"]["name"] = Fields(*choice, "tool_choice.").required_text("name");
+  if (const Json* choice = fields.find("tool_choice"); choice != nullptr && choice->is_object()) {
+    const Fields named(*choice, "tool_choice.");
+    chat["tool_choice"]["function"]["name"] =
+        full_name(named.text("namespace").value_or(""), named.required_text("name"));
+  }
   if (fields.find("max_output_tokens") != nullptr) chat["max_tokens"] = fields.count("max_output_tokens");
   if (const auto text = fields.object("text")) {
     if (const auto format = text->object("format")) chat["response_format"] = format->json();

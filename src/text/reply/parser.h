@@ -20,6 +20,7 @@ class ReplyParser {
   void flush(ReplyParts& parts);
 
   bool is_thinking() const { return state_ == State::kThinking; }
+  bool is_in_call() const { return state_ == State::kCall && call_->has_name(); }
   int whole_calls() const { return whole_calls_; }
 
  private:

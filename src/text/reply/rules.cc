@@ -22,8 +22,10 @@ std::string_view mark_of(ToolForm form) {
   return form == ToolForm::kHermes || form == ToolForm::kQwenXml ? "<tool_call>" : "";
 }
 
-Thinking thinking_after(std::string_view prompt, const ChatTemplate& chat_template) {
+Thinking thinking_after(std::string_view prompt, std::string_view begun, const ChatTemplate& chat_template) {
   if (!chat_template.mentions(kThinkOpen) && !chat_template.mentions(kThinkClose)) return Thinking::kNever;
+  if (begun.find(kThinkClose) != std::string_view::npos) return Thinking::kNever;
+  if (begun.find(kThinkOpen) != std::string_view::npos) return Thinking::kIsOpen;
   prompt = prompt.substr(0, prompt.find_last_not_of(" \n") + 1);
   if (prompt.ends_with(kThinkOpen)) return Thinking::kIsOpen;
   return prompt.ends_with(kThinkClose) ? Thinking::kNever : Thinking::kMayOpen;

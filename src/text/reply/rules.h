@@ -34,7 +34,8 @@ enum class Thinking {
   kIsOpen,   // by the prompt
 };
 
-Thinking thinking_after(std::string_view prompt, const ChatTemplate& chat_template);
+// `begun` is the part of the answer that ends the prompt.
+Thinking thinking_after(std::string_view prompt, std::string_view begun, const ChatTemplate& chat_template);
 
 struct Tool {
   std::string name;

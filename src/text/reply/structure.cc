@@ -5,18 +5,12 @@
 
 #include "base/fail.h"
 #include "io/fields.h"
+#include "text/reply/schema.h"
 
 namespace forerun {
 namespace {
 
 constexpr int kMostBlanks = 48;  // in a row, or a model may write nothing else
-
-constexpr std::size_t kMaxRegexBytes = 8 << 10;
-
-void check_regex(std::string_view text) {
-  if (text.size() > kMaxRegexBytes)
-    fail("a regular expression has {} bytes, and the most is {}; shorten it", text.size(), kMaxRegexBytes);
-}
 
 Json literal(std::string_view text) { return {{"type", "const_string"}, {"value", text}}; }
 Json pattern(std::string_view text) { return {{"type", "regex"}, {"pattern", text}}; }
@@ -28,34 +22,9 @@ Json text_without(std::string_view mark) {
   return {{"type", "any_text"}, {"excludes", mark.empty() ? Json::array() : Json::array({mark})}};
 }
 
-// XGrammar passes over these keywords without a word.
-void find_gaps(const Json& schema, int depth, std::vector<std::string>& gaps) {
-  if (schema.is_array()) {
-    for (const Json& entry : schema) find_gaps(entry, depth, gaps);
-  }
-  if (!schema.is_object()) return;
-  if (depth > kMaxSchemaDepth)
-    fail("a JSON schema nests deeper than {} levels; flatten it with $ref", kMaxSchemaDepth);
-  if (schema.value("pattern", Json()).is_string()) check_regex(schema["pattern"].get<std::string>());
-  for (const char* keyword :
-       {"not", "if", "dependentRequired", "dependentSchemas", "uniqueItems", "contains"}) {
-    if (schema.contains(keyword) && schema[keyword] != false)
-      gaps.push_back(fmt::format("the keyword {}", keyword));
-  }
-  for (const char* key : {"items", "prefixItems", "additionalProperties", "unevaluatedProperties",
-                          "unevaluatedItems", "propertyNames", "anyOf", "oneOf", "allOf"}) {
-    if (schema.contains(key)) find_gaps(schema[key], depth + 1, gaps);
-  }
-  for (const char* key : {"properties", "patternProperties", "$defs", "definitions"}) {
-    if (!schema.contains(key)) continue;
-    for (const Json& entry : schema[key]) find_gaps(entry, depth + 1, gaps);
-  }
-}
-
 Json schema_format(const Json& schema, const char* style, ReplyStructure& structure) {
-  find_gaps(schema, 1, structure.gaps);
   return {{"type", "json_schema"},
-          {"json_schema", schema},
+          {"json_schema", adapt_schema(schema, structure.gaps)},
           {"style", style},
           {"max_whitespace_cnt", kMostBlanks}};
 }
@@ -90,7 +59,9 @@ Json calls_format(const ReplyRules& rules, const Chat& chat, ReplyStructure& str
   Json tags = Json::array();
   for (const Tool& tool : rules.tools) {
     if (!chat.required_tool.empty() && tool.name != chat.required_tool) continue;
-    tags.push_back(call_format(rules.form, tool, structure));
+    const bool is_bound = tool.is_strict || chat.requires_tool_call || !chat.required_tool.empty();
+    const Tool loose{tool.name, std::make_shared<const Json>(Json{{"type", "object"}})};
+    tags.push_back(call_format(rules.form, is_bound ? tool : loose, structure));
   }
   // Llama's template refuses a message with several calls.
   const bool is_single =
@@ -133,7 +104,7 @@ std::optional<ReplyStructure> structure_of(const ReplyRules& rules, const Chat* 
 
   // Loose tools beside strict ones must not get the request refused.
   ReplyStructure structure{.is_strict = (!grammar || grammar->is_strict) &&
-                                        std::ranges::all_of(rules.tools, &Tool::is_strict)};
+                                        (!must_call || std::ranges::all_of(rules.tools, &Tool::is_strict))};
   Json answer = chat == nullptr || rules.tools.empty() ? Json() : calls_format(rules, *chat, structure);
   if (grammar && !must_call) {
     const Json content = content_format(*grammar, structure);

@@ -9,7 +9,6 @@
 
 namespace forerun {
 
-constexpr int kMaxSchemaDepth = 32;
 constexpr std::size_t kMaxGrammarBytes = 1 << 20;
 
 // All that a request demands of its answer, as one of XGrammar's structural tags.

@@ -8,26 +8,42 @@ namespace {
 
 using Types = std::set<std::string>;
 
-// As the JSON library names them.
-void collect_types(const Json& schema, Types& types) {
+// As the JSON library names them, and "word" for a string of a set form, around which blanks mean nothing.
+void collect_types(const Json& schema, const Json& root, int& references_left, Types& types) {
   if (!schema.is_object()) return;
+  const bool is_word = schema.contains("enum") || schema.contains("const") || schema.contains("pattern");
+  const auto add = [&](const std::string& type) {
+    types.insert(type == "integer" ? "number" : type == "string" && is_word ? "word" : type);
+  };
   for (const Json& type : schema.value("type", Json())) {  // a string iterates as a list of one
-    if (type.is_string()) types.insert(type == "integer" ? "number" : type.get<std::string>());
+    if (type.is_string()) add(type.get<std::string>());
   }
-  for (const Json& value : schema.value("enum", Json())) types.insert(value.type_name());
-  if (schema.contains("const")) types.insert(schema["const"].type_name());
-  if (schema.contains("$ref") || schema.contains("properties")) types.insert("object");
+  for (const Json& value : schema.value("enum", Json())) add(value.type_name());
+  if (schema.contains("const")) add(schema["const"].type_name());
+  if (schema.contains("properties")) add("object");
   for (const char* key : {"anyOf", "oneOf", "allOf"}) {
-    for (const Json& option : schema.value(key, Json())) collect_types(option, types);
+    for (const Json& option : schema.value(key, Json())) collect_types(option, root, references_left, types);
+  }
+  if (!schema.contains("$ref") || !schema["$ref"].is_string() || --references_left < 0) return;
+  try {
+    collect_types(root.at(Json::json_pointer(schema["$ref"].get<std::string>().erase(0, 1))), root,
+                  references_left, types);
+  } catch (const Json::exception&) {
+    add("object");  // what most references are to
   }
 }
 
 // Models also write Python's constants. What is not of a wanted type stays a string.
 Json typed_value(const std::string& text, const Types& types) {
   static const Json python{{"True", true}, {"False", false}, {"None", nullptr}};
-  Json value = python.contains(text) ? python[text] : try_parse_json(text);
-  const bool fits = !types.contains("string") || (!value.is_string() && types.contains(value.type_name()));
-  return fits && !value.is_discarded() ? std::move(value) : Json(text);
+  std::string word = text.substr(0, text.find_last_not_of(" \n\t\r") + 1);
+  word.erase(0, word.find_first_not_of(" \n\t\r"));
+  Json value = python.contains(word) ? python[word] : try_parse_json(word);
+  const bool takes_text = types.contains("string") || types.contains("word");
+  const bool fits = !takes_text || (!value.is_string() && types.contains(value.type_name()));
+  return fits && !value.is_discarded()
+             ? std::move(value)
+             : Json(types.contains("word") && !types.contains("string") ? word : text);
 }
 
 // A value lies between two newlines, which are not part of it. The tool's schema says what it means.
@@ -79,7 +95,9 @@ class XmlCall final : public CallReader {
     types_.clear();
     if (tool_ != nullptr && tool_->parameters->contains("properties")) {
       const Json& properties = (*tool_->parameters)["properties"];
-      if (properties.contains(text_)) collect_types(properties[text_], types_);
+      int references_left = 32;
+      if (properties.contains(text_))
+        collect_types(properties[text_], *tool_->parameters, references_left, types_);
     }
     streams_ = types_.empty() || types_ == Types{"string"};
     write(std::exchange(separator_, ", ") + dump_json(text_) + (streams_ ? ": \"" : ": "), parts);
