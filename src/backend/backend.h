@@ -11,6 +11,7 @@
 #include "base/host_memory.h"
 #include "step/lookup.h"
 #include "step/pick.h"
+#include "step/row_rule.h"
 #include "step/rule.h"
 #include "step/score.h"
 #include "step/trim.h"
@@ -32,6 +33,7 @@ struct BackendTraits {
   Precision drafters = Precision::kBf16;  // the fastest that leaves their guesses as they were
   // A drafter's head of at least this size also gets an 8-bit copy, which is faster for few rows only.
   std::size_t thin_head_bytes = SIZE_MAX;
+  bool has_w8a8 = true;  // else such weights are widened to bf16
 };
 
 // Marks a place in the queue of ops.
@@ -89,21 +91,28 @@ class Backend {
   virtual Graph capture(const std::function<void()>& enqueue) = 0;
 
   virtual int head_stride(Heads heads) const = 0;  // refuses shapes that it has no kernels for
+  // Without query heads, it is for attend_latent().
   virtual std::size_t attention_scratch_bytes(Heads heads, const AttentionSpace& space) const = 0;
   virtual std::size_t pick_scratch_bytes(int vocabulary) const = 0;
 
   virtual void run(const Rule& rule, int count) = 0;
+  virtual void run_teams(const RowRule& rule, int count) = 0;
 
   // out[i] = the row of `table` for rows[i].token, in fp32.
   virtual void embed(const Weight& table, DeviceSpan<Row> rows, Matrix out) = 0;
   // From fp32 to fp32, perhaps in place, or to activations. Without a scale it only copies.
   virtual void rms_norm(Matrix in, Norm norm, Matrix out, RowMap rows) = 0;
-  virtual void matmul(Matrix in, const Weight& weight, Matrix out, Write write) = 0;
+  void matmul(Matrix in, const Weight& weight, Matrix out, Write write) {
+    grouped_matmul(in, weight, {}, out, write);
+  }
+  // Only the weights of groups that have rows are read.
+  virtual void grouped_matmul(Matrix in, const Weight& weight, RowGroups groups, Matrix out, Write write) = 0;
   // `projected` holds each row's queries, keys and values in fp32. Keys and values go to the row's cell.
   virtual void rotate_and_store(Matrix projected, const Rotary& rotary, KvLayer cache, const Batch& batch,
                                 Matrix queries) = 0;
   virtual void attend(Matrix queries, KvLayer cache, const Batch& batch, const AttentionSpace& space,
                       Matrix out) = 0;
+  virtual void attend_latent(const LatentJob& job) = 0;
 
   virtual void lookup(const LookupJob& job) = 0;
   virtual void guess(const GuessJob& job) = 0;

@@ -44,6 +44,11 @@ class HostBackend : public Backend {
         rule);
   }
 
+  static void loop_over(const RowRule& rule, int begin, int end) {
+    SoloTeam team;
+    for (int i = begin; i < end; ++i) std::visit([&](const auto& step) { step(team, i); }, rule);
+  }
+
   // Calls move(from_cell, to_cell) for each accepted node that is not yet at the index of its position.
   // Ascending order matters: the path {0, 2, 3} must read index 2 before it overwrites it.
   template <class Move>

@@ -11,10 +11,14 @@
 // What the ops of a back end take, beside matrices and batches.
 namespace forerun {
 
-// The bits that a back end keeps of each weight. Only drafters are quantised: see quantize.h.
-enum class Precision { kBf16 = 16, kInt8 = 8, kInt4 = 4 };
+// What a back end keeps of each weight. kInt8 and kInt4 are rounded at load, for drafters: see quantize.h.
+// kW8A8 is a checkpoint's bytes with a scale for each output; each row of activations is rounded to bytes
+// too.
+enum class Precision { kBf16, kInt8, kInt4, kW8A8 };
 
-constexpr int bits_in(Precision precision) { return static_cast<int>(precision); }
+constexpr int bits_in(Precision precision) {
+  return precision == Precision::kBf16 ? 16 : precision == Precision::kInt4 ? 4 : 8;
+}
 
 // So many inputs of one output share a scale, which takes a word.
 constexpr int kGroupInputs = kStrideUnit;
@@ -31,11 +35,16 @@ struct WeightSource {
 
   Precision precision = Precision::kBf16;
 
+  // So many layers of this shape follow each other, each for its own rows. They have no bias.
+  int groups = 1;
+  std::vector<float> scales;  // with kW8A8, of each output of each group; read() then gives whole numbers
+
   int cols() const { return gated ? outputs / 2 : outputs; }
   std::size_t bytes() const {
-    if (precision == Precision::kBf16) return sizeof(Bf16) * outputs * inputs;
-    return std::size_t{1} * outputs * ceil_div(inputs, kGroupInputs) *
-           (kGroupInputs * bits_in(precision) / 8 + 4);
+    const std::size_t rows = std::size_t{1} * groups * outputs;
+    if (precision == Precision::kBf16) return sizeof(Bf16) * rows * inputs;
+    if (precision == Precision::kW8A8) return rows * (inputs + sizeof(float));
+    return rows * ceil_div(inputs, kGroupInputs) * (kGroupInputs * bits_in(precision) / 8 + 4);
   }
 };
 
@@ -47,6 +56,7 @@ class Weight {
         inputs(source.inputs),
         gated(source.gated),
         precision(source.precision),
+        groups(source.groups),
         bytes(source.bytes()) {}
   virtual ~Weight() = default;
 
@@ -54,7 +64,17 @@ class Weight {
   const int inputs;
   const bool gated;
   const Precision precision;
+  const int groups;
   const std::size_t bytes;
+};
+
+// The rows of a matmul, cut into consecutive groups.
+struct RowGroups {
+  DeviceSpan<int> starts;  // one more than there are groups; if left out, the groups are equal
+
+  HOST_DEVICE int start(int group, int groups, int rows) const {
+    return starts.data != nullptr ? starts[group] : rows / groups * group;
+  }
 };
 
 // How a product reaches its fp32 output. A gated one is stored as activations.
@@ -63,6 +83,7 @@ enum class Write { kStore, kAdd };
 struct Norm {
   const float* scale = nullptr;  // padded with zeros like a matrix row; null for no norm
   float epsilon = 0;
+  const float* shift = nullptr;  // added last, by rms_norm() alone
 };
 
 // Step i of an op reads row from[i] and writes row to[i], and is skipped if either is -1. A list that is left
@@ -106,6 +127,9 @@ struct KvCache {
   Heads heads;
   int layers = 0;
   int blocks = 0;
+
+  // For latent attention, whose cells are plain rows. Its heads are one KV head, half as wide as a cell.
+  DeviceTable<Bf16> cells(int index) const { return {layer(index).data, 2 * heads.stride}; }
 
   HOST_DEVICE KvLayer layer(int index, int window = 0) const {
     KvLayer view{data, heads, window};

@@ -23,6 +23,11 @@ double median(std::vector<double> values) {
   return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
 }
 
+struct TimedRound {
+  double seconds;
+  double experts;  // that it touched, in all layers
+};
+
 // One generator serves all measurements, so that they share one cache.
 class Timings {
  public:
@@ -46,30 +51,48 @@ class Timings {
 
   // For each size. Every guess is wrong, so a round adds one token, and the context passes the stated one
   // half way.
-  std::vector<double> round_seconds() {
+  std::vector<TimedRound> time_rounds() {
     std::vector<JobId> ids(limits_.max_batch);
     for (int i = 0; i < limits_.max_batch; ++i)
       ids[i] = generator_.add(job_of(std::max(context_ - rounds_ / 2, 1), i, limits_.max_length));
     generator_.limit_nodes(0);
     for (std::size_t started = 0; started < ids.size();) started += generator_.step().progress.size();
 
-    std::vector<double> seconds;
+    std::vector<TimedRound> timed;
     for (const int rows : sizes_) {
       generator_.limit_nodes(rows);
       for (int i = 0; i < kWarmUpRounds; ++i) generator_.step();
+      note_touched(0);
       const Stopwatch watch;
       for (int i = 0; i < kTimedRounds; ++i) {
         if (generator_.step().progress.size() < ids.size())
           fail("the vocabulary is so small that wrong guesses come true; lower --rows");
       }
-      seconds.push_back(watch.seconds() / kTimedRounds);
+      const double seconds = watch.seconds();
+      timed.push_back({seconds / kTimedRounds, touched_since() / kTimedRounds});
     }
     for (const JobId id : ids) generator_.cancel(id);
     generator_.step();  // hears of the round in flight
-    return seconds;
+    return timed;
   }
 
  private:
+  void note_touched(int index) {
+    const DeviceSpan<std::uint32_t> counter = generator_.rounds().memory().activations.layers.experts.touched;
+    if (counter.size > 0) model_.backend().download(noted() + index, counter.data, sizeof(std::uint32_t));
+  }
+
+  double touched_since() {
+    if (model_.config().expert_parameters() == 0) return 0;
+    note_touched(1);
+    const std::unique_ptr<Fence> fence = model_.backend().make_fence();
+    fence->record();
+    fence->wait();
+    return noted()[1] - noted()[0];
+  }
+
+  std::uint32_t* noted() const { return static_cast<std::uint32_t*>(noted_.get()); }
+
   Limits limits_for(const BenchOptions& options) const {
     const int batch = options.engine.max_batch.value_or(1);
     const int nodes = *sizes_.rbegin();
@@ -106,22 +129,33 @@ class Timings {
   Limits limits_;
   ScriptedDrafter drafter_;
   Generator generator_;
+  Memory noted_ = model_.backend().allocate_download_target(2 * sizeof(std::uint32_t));
 };
 
 double prefill_flops(const ModelConfig& config, double length) {
+  const int width =
+      config.latent ? config.latent->shape.rank + config.latent->shape.rotated / 2 : config.heads.width;
   const double attention =
-      length * length * config.heads.queries * config.heads.width * static_cast<double>(config.layers.size());
+      length * length * config.heads.queries * width * static_cast<double>(config.layers.size());
   return 2 * (length * static_cast<double>(config.layer_parameters()) + attention +
               static_cast<double>(config.head_parameters()));
 }
 
-double bytes_read(const ModelConfig& config, int context, int batch) {
-  double values = 0;
+double bytes_read(const Model& model, int context, int batch, double experts) {
+  const ModelConfig& config = model.config();
+  const LatentShape latent = config.latent.value_or(LatentConfig{}).shape;
+  const int top = latent.index_top;
+  const double index = 2.0 * latent.index_width;
+  double kv = 0;
   for (const LayerConfig& layer : config.layers) {
-    values += 2.0 * config.heads.kv * config.heads.width * batch *
-              (layer.window > 0 ? std::min(layer.window, context) : context);
+    const int most = top > 0 ? top : layer.window > 0 ? layer.window : context;
+    kv += batch * ((config.cell_bytes() - index) * std::min(most, context) + index * context);
   }
-  return config.step_bytes() + values * sizeof(Bf16);
+  const auto layers = std::ranges::count(config.layers, true, &LayerConfig::has_experts);
+  const double more = layers > 0 ? experts / static_cast<double>(layers) - config.experts.routing.chosen : 0;
+  return static_cast<double>(model.step_bytes()) *
+             (1 + 2 * more * static_cast<double>(config.expert_parameters()) / config.step_bytes()) +
+         kv;
 }
 
 }  // namespace
@@ -142,11 +176,11 @@ RoundCosts measure_round_costs(const Model& model, const BenchOptions& options) 
   std::vector<double> bandwidth;
   std::vector<double> peak;
   std::vector<double> prefill;
-  std::vector<std::vector<double>> rounds;
+  std::vector<std::vector<TimedRound>> rounds;
   for (int repeat = 0; repeat < options.repeats; ++repeat) {
     peak.push_back(ceilings->peak_flops());
     prefill.push_back(timings.prefill_seconds());
-    rounds.push_back(timings.round_seconds());
+    rounds.push_back(timings.time_rounds());
     bandwidth.push_back(ceilings->read_bandwidth());
   }
 
@@ -161,14 +195,17 @@ RoundCosts measure_round_costs(const Model& model, const BenchOptions& options) 
                    .prefill_tokens_per_second = context / median(prefill),
                    .prefill_peak_share = median_of(
                        [&](int r) { return prefill_flops(config, context) / prefill[r] / peak[r]; })};
-  const double bytes = bytes_read(config, context, options.engine.max_batch.value_or(1));
   for (const int rows : sizes) {
-    const auto seconds = [&, size = costs.rounds.size()](int r) { return rounds[r][size]; };
+    const std::size_t size = costs.rounds.size();
+    const auto seconds = [&](int r) { return rounds[r][size].seconds; };
+    const auto bytes = [&](int r) {
+      return bytes_read(model, context, options.engine.max_batch.value_or(1), rounds[r][size].experts);
+    };
     costs.rounds.push_back(
         {.rows = rows,
          .seconds = median_of(seconds),
-         .relative = median_of([&](int r) { return seconds(r) / rounds[r][0]; }),
-         .bandwidth_share = median_of([&](int r) { return bytes / seconds(r) / bandwidth[r]; })});
+         .relative = median_of([&](int r) { return seconds(r) / rounds[r][0].seconds; }),
+         .bandwidth_share = median_of([&](int r) { return bytes(r) / seconds(r) / bandwidth[r]; })});
   }
   return costs;
 }

@@ -17,6 +17,7 @@ struct Shape {
   const char* model_type;
   int vocabulary, hidden, inner, layers, heads, kv_heads, head_width, positions;
   bool tied;
+  const char* more = "{}";  // of config.json
 };
 
 constexpr std::array kShapes{
@@ -26,6 +27,11 @@ constexpr std::array kShapes{
     Shape{"qwen3-0.6b", "qwen3", 151936, 1024, 3072, 28, 16, 8, 128, 40960, true},
     Shape{"qwen3-8b", "qwen3", 151936, 4096, 12288, 36, 32, 8, 128, 40960, false},
     Shape{"llama-3.1-8b", "llama", 128256, 4096, 14336, 32, 32, 8, 128, 131072, false},
+    Shape{"qwen3-30b-a3b", "qwen3_moe", 151936, 2048, 6144, 48, 32, 4, 128, 40960, false,
+          R"({"norm_topk_prob": true})"},
+    // As many of its layers with experts as an H100 holds.
+    Shape{"deepseek-v3.2-3-layers", "deepseek_v32", 129280, 7168, 18432, 3, 128, 128, 64, 8192, false,
+          R"({"first_k_dense_replace": 0, "moe_intermediate_size": 2048})"},
 };
 
 }  // namespace
@@ -34,17 +40,18 @@ std::optional<ModelConfig> find_shape(std::string name) {
   std::ranges::transform(name, name.begin(), [](unsigned char letter) { return std::tolower(letter); });
   const auto* shape = std::ranges::find(kShapes, name, &Shape::name);
   if (shape == kShapes.end()) return std::nullopt;
-  return read_model_config({{"model_type", shape->model_type},
-                            {"vocab_size", shape->vocabulary},
-                            {"hidden_size", shape->hidden},
-                            {"intermediate_size", shape->inner},
-                            {"num_hidden_layers", shape->layers},
-                            {"num_attention_heads", shape->heads},
-                            {"num_key_value_heads", shape->kv_heads},
-                            {"head_dim", shape->head_width},
-                            {"max_position_embeddings", shape->positions},
-                            {"tie_word_embeddings", shape->tied}},
-                           name);
+  Json config{{"model_type", shape->model_type},
+              {"vocab_size", shape->vocabulary},
+              {"hidden_size", shape->hidden},
+              {"intermediate_size", shape->inner},
+              {"num_hidden_layers", shape->layers},
+              {"num_attention_heads", shape->heads},
+              {"num_key_value_heads", shape->kv_heads},
+              {"head_dim", shape->head_width},
+              {"max_position_embeddings", shape->positions},
+              {"tie_word_embeddings", shape->tied}};
+  config.update(Json::parse(shape->more));
+  return read_model_config(config, name);
 }
 
 std::unique_ptr<DraftModel> make_random_drafter(const std::string& method, const Model& target,

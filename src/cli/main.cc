@@ -23,7 +23,7 @@ void add_engine_flags(CLI::App& command, EngineOptions& options) {
       ->required();
   command
       .add_option("--draft,--model-draft", options.draft,
-                  "auto, none, lookup, self, or the folder or hub id of a drafter or a smaller model")
+                  "auto, none, lookup, self, mtp, or the folder or hub id of a drafter or a smaller model")
       ->capture_default_str();
   command.add_option(
       "--draft-tokens", options.draft_tokens,

@@ -22,6 +22,8 @@ void read_speculative_config(const std::string& text, EngineOptions& options) {
     options.draft = "lookup";
   } else if (!model.empty()) {
     options.draft = model;
+  } else if (method.ends_with("mtp")) {
+    options.draft = "mtp";
   } else if (!method.empty()) {
     fields.refuse("model", fmt::format("the folder or hub id of the {} drafter", method));
   }

@@ -69,6 +69,26 @@ int read_size(const Fields& fields, const char* key, int least, int most, std::o
   return value;
 }
 
+void read_latent_layers(const Fields& fields, BlockConfig& block) {
+  ModelConfig& shape = block.shape;
+  const int width = shape.heads.width;
+  const int rotated = read_size(fields, "qk_rope_head_dim", 2, width);
+  const int groups = fields.count("o_groups");
+  if (rotated % 2 != 0) fields.refuse("qk_rope_head_dim", "even");
+  if (shape.heads.queries % groups != 0) fields.refuse("o_groups", "a divisor of num_attention_heads");
+  shape.latent = {
+      .shape = {.heads = shape.heads.queries, .rank = width - rotated, .rotated = rotated, .value = width},
+      .query_rank = read_size(fields, "q_lora_rank", 1, kMaxRank),
+      .output_groups = groups,
+      .output_rank = read_size(fields, "o_lora_rank", 1, kMaxRank)};
+  shape.heads = {.queries = shape.heads.queries, .kv = 1, .width = rotated};
+  shape.ropes = {plain_rope(shape.ropes[0].base, rotated)};
+  for (LayerConfig& layer : shape.layers)
+    layer = {.window = read_size(fields, "sliding_window", 1, 1 << 16) + 1};
+  block.causal.assign(shape.layers.size(), false);
+  block.moving_edge = block.adjacent_pairs = false;  // its own steps pair neighbours
+}
+
 void read_dflash2(const Fields& fields, BlockConfig& block) {
   block.markov = Markov::kSelector;
   block.rank = read_size(fields, "selector_rank", 1, kMaxRank, 256);
@@ -148,6 +168,8 @@ BlockConfig read_block_config(const Json& config, const std::string& source, con
     block.causal.push_back(causal.value_or(layer.window > 0 && sliding_causal));
   if (!causal)
     switches.took("is_causal", std::ranges::count(block.causal, true) > 0 ? "in sliding layers" : "false");
+  if (has_tensor(tensors, "layers.0.self_attn.wkv.weight"))
+    read_latent_layers(Fields(layer_config_of(config), source + ": "), block);
   dflash2 ? read_dflash2(fields, block) : read_dspark(fields, tensors, block);
   if (block.markov == Markov::kVanilla && fields.find("markov_head_type") == nullptr)
     switches.took("markov_head_type", "vanilla");

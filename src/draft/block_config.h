@@ -28,6 +28,8 @@ struct BlockConfig {
   int conv_taps = 0;  // 0 for no convolutions
   int conv_group = 0;
 
+  // Not 0 if the layers are latent: their KV is then a ring for each request, of so many tokens and a block.
+  int ring_window() const { return shape.latent ? shape.layers[0].window - 1 : 0; }
   int drafts() const { return shifted ? size : size - 1; }
 };
 

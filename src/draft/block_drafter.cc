@@ -10,6 +10,20 @@
 namespace forerun {
 namespace {
 
+int ring_blocks(const BlockConfig& config) {
+  return ceil_div(config.ring_window() + config.size, kBlockTokens);
+}
+
+// A block table for each slot that goes round and round the slot's own ring.
+DeviceTable<int> make_rings(Arena& arena, const BlockConfig& config, const RoundSizes& sizes) {
+  if (config.ring_window() == 0) return {};
+  const int width = ceil_div(sizes.max_length + config.size, kBlockTokens);
+  std::vector<int> blocks(std::size_t{1} * sizes.slots * width);
+  for (int i = 0; i < std::ssize(blocks); ++i)
+    blocks[i] = i / width * ring_blocks(config) + i % width % ring_blocks(config);
+  return {arena.copy_of(blocks).data, width};
+}
+
 class BlockDrafter final : public NeuralDrafter {
  public:
   BlockDrafter(const BlockModel& model, Arena arena, const RoundSizes& sizes, bool with_lookup)
@@ -19,7 +33,9 @@ class BlockDrafter final : public NeuralDrafter {
         block_rows_(sizes.turns * config_.size),
         memory_(arena_, backend_, model.layers.config, std::max(sizes.rows, block_rows_),
                 sizes.max_length + config_.size),
-        cache_(model.layers.make_cache(arena_, sizes.blocks)),
+        rings_(make_rings(arena_, config_, sizes)),
+        cache_(model.layers.make_cache(arena_,
+                                       rings_.width > 0 ? sizes.slots * ring_blocks(config_) : sizes.blocks)),
         committed_(arena_, sizes, model.fusion->inputs),
         heads_(model, arena_, level_rows_),
         causal_(make_batch(arena_, sizes.turns, block_rows_)),
@@ -37,7 +53,10 @@ class BlockDrafter final : public NeuralDrafter {
   Taps taps() const override { return {config_.taps, committed_.features}; }
 
   void observe(const Observation& observation) override {
-    const Batch batch = committed_.lay_out(backend_, observation, false);
+    const Sequences sequences = in_own_blocks(observation.sequences);
+    const Batch batch = committed_.lay_out(
+        backend_, {sequences, observation.batch, observation.trees, observation.outcomes}, false);
+    if (rings_.width > 0) backend_.run(MaskOldRows{batch, config_.ring_window()}, batch.rows.size);
     const Matrix taps = taps_.first(batch.rows.size);
     const Matrix fused = stream_.first(taps.rows);
     const Matrix context = memory_.normed.first(taps.rows);
@@ -53,6 +72,11 @@ class BlockDrafter final : public NeuralDrafter {
   }
 
  private:
+  Sequences in_own_blocks(Sequences sequences) const {
+    if (rings_.width > 0) sequences.blocks = rings_;
+    return sequences;
+  }
+
   int max_depth(int) const override { return model_.deepest(); }
   bool shoots_are_free() const override { return true; }
 
@@ -72,11 +96,12 @@ class BlockDrafter final : public NeuralDrafter {
     const Layers& layers = model_.layers;
     const Matrix stream = stream_.first(proposal.turns.size * config_.size);
     const Matrix normed = memory_.normed.first(stream.rows);
-    const Batch causal = part_of(causal_, proposal.sequences, proposal.turns.size, stream.rows);
-    Batch whole = part_of(whole_, proposal.sequences, proposal.turns.size, stream.rows);
+    const Sequences sequences = in_own_blocks(proposal.sequences);
+    const Batch causal = part_of(causal_, sequences, proposal.turns.size, stream.rows);
+    Batch whole = part_of(whole_, sequences, proposal.turns.size, stream.rows);
     whole.runs = causal.runs;
-    backend_.run(LayOutBlock{proposal.sequences, proposal.turns, proposal.trees, config_.mask_token,
-                             config_.size, config_.moving_edge, causal, whole},
+    backend_.run(LayOutBlock{sequences, proposal.turns, proposal.trees, config_.mask_token, config_.size,
+                             config_.moving_edge, causal, whole},
                  stream.rows);
     layers.fill_rotations(causal, memory_);
     backend_.embed(*model_.vocabulary.embedding, causal.rows, stream);
@@ -122,6 +147,7 @@ class BlockDrafter final : public NeuralDrafter {
   const BlockConfig& config_;
   int block_rows_;
   LayerMemory memory_;
+  DeviceTable<int> rings_;
   KvCache cache_;
   CommittedRows committed_;
   BlockHeads heads_;

@@ -148,11 +148,12 @@ DraftProfile BlockModel::profile() const {
       sizeof(float) * kNearKeys * vocabulary.tokens.size;  // several passes over a row of logits
   return {.max_depth = depth,
           .scratch_cells = config.size,
+          .recomputes = config.ring_window(),
           .usual_depth = depth,
           .pass = static_cast<double>(layers.pass_bytes() + vocabulary.head_for(config.size).bytes) / step,
           .pass_rows = config.size,
           .level = static_cast<double>(scan + (successors ? successors->bytes : 0)) / step,
-          .keys = config.shape.token_bytes() / step};
+          .keys = config.shape.latent ? 0 : config.shape.token_bytes() / step};
 }
 
 }  // namespace forerun

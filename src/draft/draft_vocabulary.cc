@@ -48,7 +48,8 @@ void require_targets_width(const ModelConfig& shape, const Model& target, const 
 }
 
 void DraftVocabulary::load(WeightLoader& loader, Tensors& tensors, const ModelConfig& shape,
-                           const Model& target, Tensors& target_tensors, Arena& vectors) {
+                           const Model& target, Tensors& target_tensors, Arena& vectors,
+                           const std::string& head_module) {
   const int vocabulary = target.config().vocabulary;
   if (tensors.has("embed_tokens.weight")) {
     loader.defer(embedding, loader.table("embed_tokens", shape.vocabulary, vocabulary, shape.hidden));
@@ -57,7 +58,7 @@ void DraftVocabulary::load(WeightLoader& loader, Tensors& tensors, const ModelCo
     embedding = target.embedding();
   }
 
-  const bool own_head = tensors.has("lm_head.weight");
+  const bool own_head = tensors.has(head_module + ".weight");
   std::vector<Token> ids = read_reduced(tensors, vocabulary);
   const bool reduced = !ids.empty();
   if (!reduced) {
@@ -67,7 +68,7 @@ void DraftVocabulary::load(WeightLoader& loader, Tensors& tensors, const ModelCo
   tokens = vectors.copy_of(ids);
   stored_columns = reduced ? tokens.size : shape.vocabulary;
   if (!own_head) require_targets_width(shape, target, "head");
-  WeightSource source = own_head ? loader.table("lm_head", stored_columns, tokens.size, shape.hidden)
+  WeightSource source = own_head ? loader.table(head_module, stored_columns, tokens.size, shape.hidden)
                                  : rows_of_head(target.config(), target_tensors, ids, loader.precision());
   if (own_head || reduced || loader.precision() != Precision::kBf16) {
     loader.defer(head, source);

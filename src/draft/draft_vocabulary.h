@@ -18,7 +18,7 @@ struct DraftVocabulary {
   // `target_tensors` are read if the drafter needs a head of its own making: fewer rows of the target's, or
   // fewer bits.
   void load(WeightLoader& loader, Tensors& tensors, const ModelConfig& shape, const Model& target,
-            Tensors& target_tensors, Arena& vectors);
+            Tensors& target_tensors, Arena& vectors, const std::string& head_module = "lm_head");
 
   const Weight& head_for(int rows) const { return thin_head && rows <= kThinRows ? *thin_head : *head; }
 

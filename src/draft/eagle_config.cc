@@ -53,7 +53,7 @@ EagleConfig read_eagle_config(const Json& config, const std::string& source, con
   check_drafter_config(top, tensors, target);
   const std::string type = top.text("speculators_model_type").value_or("eagle3");
   if (type != "eagle3" && type != "peagle")
-    top.refuse("speculators_model_type", "eagle3, peagle, dflash, dflash2 or dspark");
+    top.refuse("speculators_model_type", "eagle3, peagle, mtp, dflash, dflash2 or dspark");
 
   EagleConfig eagle;
   eagle.first_layer = tensors.has("midlayer.self_attn.q_proj.weight") ? "midlayer." : "layers.0.";

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -7,6 +8,14 @@
 #include "model/tensors.h"
 
 namespace forerun {
+
+struct MtpNames {
+  std::string token_norm;
+  std::string state_norm;
+  std::string projection;
+  std::string final_norm;
+  std::string head = "lm_head";
+};
 
 // How an EAGLE checkpoint is wired, whichever trainer wrote it.
 struct EagleConfig {
@@ -23,6 +32,8 @@ struct EagleConfig {
   bool norm_output = false;
   bool has_bias = false;  // in version 1's fc
   Token mask_token = -1;  // P-EAGLE's, which guesses all depths in one pass
+  std::optional<MtpNames> mtp;
+  bool state_first = false;  // and then the token, in the input of version 1's fc
 
   bool is_parallel() const { return mask_token >= 0; }
 };

@@ -5,10 +5,14 @@
 namespace forerun {
 
 std::string EagleModel::name() const {
+  if (config_.mtp) return "mtp";
   return fmt::format("{}eagle{}", config_.is_parallel() ? "p-" : "", config_.version);
 }
 
 std::string EagleModel::describe() const {
+  if (config_.mtp)
+    return fmt::format("  {}\n  takes the {} first\n", forerun::describe(config_.shape),
+                       config_.state_first ? "state" : "token");
   return fmt::format(
       "  {}; {} draft tokens\n  reads the model's streams after {} layers\n"
       "  fc_norm {}, norm_before_fc {}, norm_before_residual {}, norm_output {}\n",
@@ -62,9 +66,9 @@ void EagleModel::forward(const Batch& batch, KvCache cache, Matrix stream, const
   const Matrix joined = memory.joined.first(stream.rows);
   layers_.fill_rotations(batch, memory.layers);
   ops.embed(*vocabulary_.embedding, batch.rows, embedded);
-  // Version 1 has neither of these norms, nor one before its first attention.
-  ops.rms_norm(embedded, layers_.weights[0].attention_norm, joined.part(0, stream.cols), {});
-  ops.rms_norm(stream, state_norm_, joined.part(1, stream.cols), {});
+  // EAGLE-1 has neither of these norms, nor one before its first attention.
+  ops.rms_norm(embedded, token_norm_, joined.part(config_.state_first ? 1 : 0, stream.cols), {});
+  ops.rms_norm(stream, state_norm_, joined.part(config_.state_first ? 0 : 1, stream.cols), {});
   if (config_.version == 1) ops.matmul(joined, *fc_, stream, Write::kStore);
   if (config_.version == 3 && config_.norm_before_residual) ops.rms_norm(stream, state_norm_, stream, {});
   for (int i = 0; i < cache.layers; ++i) {

@@ -61,6 +61,7 @@ class EagleModel final : public DraftModel {
   std::vector<Norm> tap_norms_;  // one for each tap, or one for all
   std::unique_ptr<Weight> fc_;
   DraftVocabulary vocabulary_;
+  Norm token_norm_;
   Norm state_norm_;
   Norm final_norm_;
 

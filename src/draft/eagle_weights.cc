@@ -23,14 +23,19 @@ EagleModel::EagleModel(const Model& target, Tensors& target_tensors, EagleConfig
   for (std::size_t i = 0; i < layers_.weights.size(); ++i) {
     const std::string prefix = i == 0 ? config_.first_layer : fmt::format("layers.{}.", i);
     const bool joins = i == 0 && config_.version == 3;
-    if (i > 0 || joins) layers_.weights[i].attention_norm = loader.norm(prefix + "input_layernorm", hidden);
-    if (joins) state_norm_ = loader.norm(prefix + "hidden_norm", hidden);
+    if (i > 0 || joins || config_.mtp)
+      layers_.weights[i].attention_norm = loader.shifted_norm(prefix + "input_layernorm", hidden);
+    if (joins) {
+      token_norm_ = layers_.weights[0].attention_norm;
+      state_norm_ = loader.norm(prefix + "hidden_norm", hidden);
+    }
     loader.layer(prefix, std::vector(joins ? 2 : 1, hidden), layers_.weights[i]);
     if (i + 1 == layers_.weights.size())
       loader.keys_and_values(prefix, std::vector(joins ? 2 : 1, hidden), layers_.weights[i]);
   }
   if (config_.version == 3) final_norm_ = loader.norm("norm", hidden);
-  vocabulary_.load(loader, tensors, layers_.config, target, target_tensors, vectors_);
+  vocabulary_.load(loader, tensors, layers_.config, target, target_tensors, vectors_,
+                   config_.mtp ? config_.mtp->head : "lm_head");
   bytes_ = loader.pack_all();
 }
 
@@ -38,8 +43,14 @@ void EagleModel::load_input(WeightLoader& loader, Tensors& tensors) {
   const int hidden = layers_.config.hidden;
   if (!config_.fuses_taps) {
     require_targets_width(layers_.config, target_, "last hidden state");
+    if (const std::optional<MtpNames>& names = config_.mtp) {
+      token_norm_ = loader.norm(names->token_norm, hidden);
+      state_norm_ = loader.norm(names->state_norm, hidden);
+      final_norm_ = loader.shifted_norm(names->final_norm, hidden);
+    }
     if (config_.version == 1)
-      loader.defer(fc_, loader.linear({{"fc", hidden}}, {hidden, hidden}, config_.has_bias));
+      loader.defer(fc_, loader.linear({{config_.mtp ? config_.mtp->projection : "fc", hidden}},
+                                      {hidden, hidden}, config_.has_bias));
     return;
   }
   const int width = target_.config().hidden;

@@ -156,7 +156,10 @@ std::unique_ptr<DraftModel> make_self_drafter(const Model& target, const ModelCo
 
 std::size_t self_drafter_bytes(const ModelConfig& target) {
   const WeightSource group{.outputs = 1, .inputs = kGroupInputs, .precision = Precision::kInt4};
-  return (target.layer_parameters() + target.head_parameters()) / kGroupInputs * group.bytes();
+  const Routing& routing = target.experts.routing;
+  return (target.layer_parameters() + (routing.experts - routing.chosen) * target.expert_parameters() +
+          target.head_parameters()) /
+         kGroupInputs * group.bytes();
 }
 
 std::unique_ptr<DraftModel> make_model_drafter(const Model& target, const ModelConfig& config,

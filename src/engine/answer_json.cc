@@ -37,7 +37,7 @@ Json message_json(const std::vector<ReplyPart>& parts, const std::function<std::
     }
   }
   if (calls.empty()) return message;
-  if (message["content"] == "") message["content"] = nullptr;
+  if (message["content"] == Json("")) message["content"] = nullptr;
   message["tool_calls"] = std::move(calls);
   return message;
 }

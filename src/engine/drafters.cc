@@ -9,6 +9,7 @@
 #include "draft/eagle_model.h"
 #include "draft/lookup_drafter.h"
 #include "draft/model_drafter.h"
+#include "draft/mtp_config.h"
 #include "draft/tree_choices.h"
 #include "engine/loading.h"
 #include "engine/round.h"
@@ -87,6 +88,8 @@ decltype(DrafterFolder::config) read_config(const fs::path& folder, const ModelC
     compare_sizes(config.shape.vocabulary, kMostPadding);
     return config;
   };
+  if (json.value("speculators_model_type", Json()) == "mtp")
+    return trained(read_mtp_config(json, source, target));
   if (is_block_drafter(json, *tensors))
     return trained(read_block_config(json, source, *tensors, target, notify));
   if (is_eagle(*tensors) || Fields(json, "").find("speculators_model_type") != nullptr)
@@ -99,6 +102,17 @@ decltype(DrafterFolder::config) read_config(const fs::path& folder, const ModelC
   ModelConfig config = read_model_config(json, source);
   compare_sizes(config.vocabulary, 0);
   return config;
+}
+
+std::optional<DrafterFolder> find_mtp(const EngineOptions& options, const ModelConfig& target,
+                                      const Tensors& tensors, const Notify& notify) {
+  if (std::optional<OwnMtp> own = find_own_mtp(target, tensors))
+    return DrafterFolder{fetch(options.model, options, true), own->config, own->prefix};
+  if (options.draft == "mtp")
+    fail("the model's files have no MTP layer; leave --draft out, or use a copy that has kept it");
+  if (target.announces_mtp)
+    notify("config.json announces an MTP layer, but the files lack it, so it cannot draft");
+  return std::nullopt;
 }
 
 void narrow(ModelConfig& shape, std::optional<int> window) {
@@ -122,7 +136,10 @@ bool shortens_context(const EngineOptions& options, const Model& target, const D
 
 // Below these sizes the weights are too little of a step's time: on a GPU, the kernels' latencies bound it.
 bool self_may_pay(const Model& target) {
-  return target.config().step_bytes() >= (target.backend().traits().queued ? 5e9 : 5e8);
+  // A GPU has no kernel for quantised groups.
+  if (target.backend().traits().queued && (target.config().latent || target.config().expert_parameters() > 0))
+    return false;
+  return static_cast<double>(target.step_bytes()) >= (target.backend().traits().queued ? 5e9 : 5e8);
 }
 
 std::unique_ptr<DraftModel> choose_draft_model(const EngineOptions& options, const Model& target,
@@ -160,7 +177,7 @@ std::unique_ptr<DraftModel> DrafterFolder::load(const Model& target, Tensors& ta
   if (const auto* whole = std::get_if<ModelConfig>(&config))
     return make_model_drafter(
         target, *whole, *open_stored_tensors(path, Role::kTarget, [](const std::string&) {}), precision);
-  const std::unique_ptr<Tensors> tensors = open_stored_tensors(path, Role::kDrafter, {});
+  const std::unique_ptr<Tensors> tensors = open_stored_tensors(path, Role::kDrafter, {}, prefix);
   if (const auto* block = std::get_if<BlockConfig>(&config))
     return std::make_unique<BlockModel>(target, target_tensors, *block, *tensors, precision);
   return std::make_unique<EagleModel>(target, target_tensors, std::get<EagleConfig>(config), *tensors,
@@ -173,14 +190,16 @@ std::optional<DrafterFolder> find_drafter(const EngineOptions& options, const Mo
   std::optional<fs::path> folder;
   if (options.draft == "auto") {
     folder = find_trained(fingerprint_of(target_tensors, target.config().hidden));
-    if (!folder) return std::nullopt;
-  } else {
+  } else if (options.draft != "mtp") {
     const fs::path config = fetch(options.draft, options, false) / "config.json";
     refuse_foreign_block_drafter(read_json(config), config.string());
     folder = fetch(options.draft, options, true, /*or_torch_archive=*/true);
   }
-  DrafterFolder found{*folder,
-                      read_config(*folder, target.config(), compare_tokenizers(*folder, options), notify)};
+  std::optional<DrafterFolder> found =
+      folder ? DrafterFolder{*folder, read_config(*folder, target.config(),
+                                                  compare_tokenizers(*folder, options), notify)}
+             : find_mtp(options, target.config(), target_tensors, notify);
+  if (!found) return std::nullopt;
   std::visit(
       [&](auto& config) {
         if constexpr (requires { config.shape; }) {
@@ -189,7 +208,7 @@ std::optional<DrafterFolder> find_drafter(const EngineOptions& options, const Mo
           narrow(config, options.draft_window);
         }
       },
-      found.config);
+      found->config);
   return found;
 }
 

@@ -17,12 +17,13 @@ namespace forerun {
 struct DrafterFolder {
   std::filesystem::path path;
   std::variant<EagleConfig, BlockConfig, ModelConfig> config;
+  std::string prefix;  // of its tensors, if they lie among the target's
 
   std::unique_ptr<DraftModel> load(const Model& target, Tensors& target_tensors, Precision precision) const;
 };
 
 // The folder that options.draft names or, for "auto", a drafter that was made for these weights: the user's
-// own before one that comes with Forerun.
+// own before one that comes with Forerun, and those before the model's own MTP layer.
 std::optional<DrafterFolder> find_drafter(const EngineOptions& options, const Model& target,
                                           Tensors& target_tensors, const Notify& notify);
 

@@ -249,7 +249,7 @@ void Rounds::verify(Shape shape) {
   backend_.run(Commit{memory_.sequences, batch.runs, memory_.trees, memory_.picks, memory_.outcomes},
                shape.turns);
   if (drafter_ == nullptr) return;
-  backend_.move_kv(memory_.cache, batch, memory_.outcomes);
+  model_.move_kv(memory_.cache, batch, memory_.outcomes);
   drafter_->observe({memory_.sequences, batch, memory_.trees, memory_.outcomes});
 }
 

@@ -29,7 +29,13 @@ DraftBudget choose_budget(const Model& model, const DraftModel* neural, const En
   const ModelConfig& config = model.config();
   const BackendTraits& traits = model.backend().traits();
   const double keys = config.token_bytes() / config.step_bytes();
-  budget.hints = {traits.queued, traits.cheap_rows, keys, keys * config.heads.group()};
+  budget.hints = {traits.queued,
+                  traits.cheap_rows,
+                  keys,
+                  keys * config.heads.group(),
+                  config.experts.routing.experts,
+                  config.experts.routing.chosen,
+                  2.0 * static_cast<double>(config.expert_parameters()) / config.step_bytes()};
   return budget;
 }
 
@@ -70,10 +76,11 @@ void check_options(const EngineOptions& options) {
     fail("--device is \"{}\", but must be auto, cpu or cuda", options.device);
   }
   const bool built_in = options.draft == "auto" || options.draft == "none" || options.draft == "lookup" ||
-                        options.draft == "self";
+                        options.draft == "self" || options.draft == "mtp";
   if (!built_in && options.draft.find('/') == std::string::npos && !std::filesystem::exists(options.draft)) {
     fail(
-        "--draft is \"{}\", but must be auto, none, lookup or self, or the folder or hub id of a drafter or "
+        "--draft is \"{}\", but must be auto, none, lookup, self or mtp, or the folder or hub id of a "
+        "drafter or "
         "a smaller model",
         options.draft);
   }

@@ -53,6 +53,10 @@ Wirings other_wirings(const DrafterFolder& folder, const ModelConfig& target) {
     return variants.all;
   }
   Variants<EagleConfig> variants{folder, std::get<EagleConfig>(folder.config)};
+  if (variants.config.mtp) {
+    variants.add("the token and the state in the other order").state_first ^= true;
+    return variants.all;
+  }
   if (variants.config.fuses_taps) variants.move_taps(target);
   variants.change_rope(target);
   if (variants.config.version == 3) {

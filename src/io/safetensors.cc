@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
+#include <optional>
 
 #include <algorithm>
 #include <bit>
@@ -173,30 +174,43 @@ Tensors read_header(const Descriptor& file) {
   fail("{}; download the model's weights into it", lack);
 }
 
+// ModelSlim's files have the format in their names.
+std::optional<std::string> model_slim_name(const fs::path& folder, std::string_view ending) {
+  if (!is_file(folder / kModelSlimFile)) return std::nullopt;
+  for (const fs::path& path : fs::directory_iterator(folder)) {
+    std::string name = path.filename().string();
+    if (name.starts_with("quant_model_weight") && name.ends_with(ending)) return name;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 Checkpoint::Checkpoint(const fs::path& folder, bool or_torch_archive) {
-  if (!is_file(folder / kShardIndexFile)) {
-    if (or_torch_archive && !is_file(folder / kWeightsFile) && is_file(folder / kTorchArchiveFile)) {
+  const std::string index =
+      model_slim_name(folder, ".safetensors.index.json").value_or(std::string(kShardIndexFile));
+  const std::string single = model_slim_name(folder, ".safetensors").value_or(std::string(kWeightsFile));
+  if (!is_file(folder / index)) {
+    if (or_torch_archive && !is_file(folder / single) && is_file(folder / kTorchArchiveFile)) {
       for (auto& [name, tensor] : read_torch_archive(folder / kTorchArchiveFile)) {
         tensors_[name] = {tensor.dtype, tensor.shape, tensor.data.size(), held_.size()};
         held_.push_back(std::move(tensor.data));
       }
       return;
     }
-    if (!is_file(folder / kWeightsFile)) explain_missing_weights(folder);
-    tensors_ = read_header(shards_.emplace_back(folder / kWeightsFile, O_RDONLY));
+    if (!is_file(folder / single)) explain_missing_weights(folder);
+    tensors_ = read_header(shards_.emplace_back(folder / single, O_RDONLY));
     return;
   }
-  for (const auto& [shard, supplied] : read_shard_index(folder / kShardIndexFile)) {
+  for (const auto& [shard, supplied] : read_shard_index(folder / index)) {
     const fs::path path = folder / shard;
-    if (!is_file(path)) fail("{} is missing, and {} names it; download it", path.string(), kShardIndexFile);
+    if (!is_file(path)) fail("{} is missing, and {} names it; download it", path.string(), index);
     Tensors held = read_header(shards_.emplace_back(path, O_RDONLY));
     for (const std::string& name : supplied) {
       auto node = held.extract(name);
       if (!node) {
         fail("{} lacks tensor {}, which {} places there; download both from the same revision", path.string(),
-             name, kShardIndexFile);
+             name, index);
       }
       node.mapped().shard = shards_.size() - 1;
       tensors_.insert(std::move(node));

@@ -14,6 +14,7 @@ namespace forerun {
 
 inline constexpr const char* kWeightsFile = "model.safetensors";
 inline constexpr const char* kShardIndexFile = "model.safetensors.index.json";
+inline constexpr const char* kModelSlimFile = "quant_model_description.json";
 
 // Row-major and little-endian. `bytes` agrees with the dtype and the shape, and lies inside the file.
 struct StoredTensor {

@@ -1,107 +1,18 @@
 #include "model/config.h"
 
 #include <algorithm>
-#include <array>
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
+#include "model/families.h"
 #include "step/threshold.h"
 
 namespace forerun {
 namespace {
 
-// Far above any real model, and low enough that no product of sizes overflows.
-constexpr int kMaxWidth = 1 << 18;
-constexpr int kMaxHeads = 1024;
 constexpr int kMaxLayers = 1024;
 constexpr int kMaxLength = 1 << 24;
-
-// What sets a family apart. The defaults are those of its config class in `transformers`.
-struct Family {
-  const char* architecture;
-  const char* model_type;
-  int max_positions;
-  int head_width;  // 0: hidden_size / num_attention_heads
-  void (*read_own)(const Fields& fields, ModelConfig& config);
-};
-
-int window_of(const Fields& fields) {
-  return fields.is_null("sliding_window") ? 0 : fields.count("sliding_window", 4096);
-}
-
-void read_attention_bias(const Fields& fields, ModelConfig& config) {
-  config.qkv_bias = config.output_bias = fields.flag("attention_bias").value_or(false);
-}
-
-void read_qwen_windows(const Fields& fields, ModelConfig& config) {
-  const int window = fields.flag("use_sliding_window").value_or(false) ? window_of(fields) : 0;
-  const Json* types = fields.find("layer_types");
-  if (types != nullptr && (!types->is_array() || types->size() != config.layers.size())) {
-    fields.refuse("layer_types", "a list with num_hidden_layers entries");
-  }
-  for (int layer = 0; layer < std::ssize(config.layers); ++layer) {
-    const bool slides = types != nullptr ? (*types)[layer] != "full_attention"
-                                         : layer >= fields.integer("max_window_layers").value_or(28);
-    if (types != nullptr && slides && ((*types)[layer] != "sliding_attention" || window == 0)) {
-      fields.refuse("layer_types",
-                    "full_attention, or sliding_attention with use_sliding_window, in every entry");
-    }
-    config.layers[layer].window = slides ? window : 0;
-  }
-}
-
-constexpr std::array kFamilies{
-    Family{"LlamaForCausalLM", "llama", 2048, 0,
-           [](const Fields& fields, ModelConfig& config) {
-             read_attention_bias(fields, config);
-             config.mlp_bias = fields.flag("mlp_bias").value_or(false);
-           }},
-    Family{"MistralForCausalLM", "mistral", 131072, 0,
-           [](const Fields& fields, ModelConfig& config) {
-             if (fields.find("layer_types") != nullptr)
-               fields.refuse("layer_types", "absent for this architecture");
-             for (LayerConfig& layer : config.layers) layer.window = window_of(fields);
-           }},
-    Family{"Qwen2ForCausalLM", "qwen2", 32768, 0,
-           [](const Fields& fields, ModelConfig& config) {
-             config.qkv_bias = true;
-             read_qwen_windows(fields, config);
-           }},
-    Family{"Qwen3ForCausalLM", "qwen3", 32768, 128,
-           [](const Fields& fields, ModelConfig& config) {
-             config.head_norms = true;
-             read_attention_bias(fields, config);
-             read_qwen_windows(fields, config);
-           }},
-};
-
-const Family& family_of(const Fields& fields, const std::string& source) {
-  const Json* listed = fields.find("architectures");
-  const Json* architecture =
-      listed != nullptr && listed->is_array() && !listed->empty() ? &listed->front() : listed;
-  const Json* type = fields.find("model_type");
-  if (architecture == nullptr && type == nullptr)
-    fields.refuse("architectures", "a list such as [\"LlamaForCausalLM\"]");
-  std::string supported;
-  for (const Family& family : kFamilies) {
-    if (architecture != nullptr ? *architecture == family.architecture : *type == family.model_type) {
-      if (type != nullptr && *type != family.model_type) {
-        fields.refuse("model_type",
-                      fmt::format("\"{}\" for the architecture {}", family.model_type, family.architecture));
-      }
-      return family;
-    }
-    supported += fmt::format("{}{}", supported.empty() ? "" : ", ", family.architecture);
-  }
-  fail("{}: the architecture {} is not supported; use a model of one of these: {}", source,
-       quote(architecture != nullptr ? *architecture : *type), supported);
-}
-
-int size_of(const Fields& fields, const char* key, int limit, std::optional<int> otherwise = {}) {
-  const int value = fields.count(key, otherwise);
-  if (value > limit) fields.refuse(key, fmt::format("at most {}", limit));
-  return value;
-}
 
 Heads read_heads(const Fields& fields, const Family& family, int hidden) {
   Heads heads;
@@ -118,27 +29,79 @@ Heads read_heads(const Fields& fields, const Family& family, int hidden) {
 void read_ropes(const Fields& fields, int max_positions, ModelConfig& config) {
   config.max_length = kMaxLength;
   for (LayerConfig& layer : config.layers) {
-    const Rope rope = read_rope(fields, layer.window > 0 ? "sliding_attention" : "full_attention",
-                                config.heads.width, max_positions);
+    Rope rope = read_rope(fields, layer.window > 0 ? "sliding_attention" : "full_attention",
+                          config.heads.width, max_positions);
+    rope.magnitude *= std::sqrt(config.gains.scores);  // it scales both queries and keys
     layer.rope = static_cast<int>(std::ranges::find(config.ropes, rope) - config.ropes.begin());
     if (layer.rope == std::ssize(config.ropes)) config.ropes.push_back(rope);
     config.max_length = std::min(config.max_length, rope.reach);
   }
 }
 
+// The tensors say which layers are quantised, and how. Returns whether int8 layers leave their inputs as they
+// are.
+bool read_quantization(const Fields& quantization, const std::string& source) {
+  const std::string method = quantization.text("quant_method").value_or("");
+  const std::string format = quantization.text("format").value_or("");
+  if (method != "fp8" &&
+      (method != "compressed-tensors" ||
+       (format != "int-quantized" && format != "float-quantized" && format != "naive-quantized"))) {
+    fail(
+        "{}: the model is quantised as {}, which is not supported; use its original, or a copy in FP8 or "
+        "W8A8",
+        source, quote(format.empty() ? method : method + ", " + format));
+  }
+  if (const Json* block = quantization.find("weight_block_size");
+      block != nullptr && *block != Json{128, 128})
+    quantization.refuse("weight_block_size", "[128, 128]");
+  const Json groups = quantization.json().value("config_groups", Json());
+  return std::any_of(groups.begin(), groups.end(), [](const Json& group) {
+    return group.is_object() && group.value("input_activations", Json()).is_null();
+  });
+}
+
+std::int64_t attention_parameters(const ModelConfig& config) {
+  const std::int64_t hidden = config.hidden;
+  if (!config.latent) return 2 * hidden * (config.heads.queries + config.heads.kv) * config.heads.width;
+  const LatentShape shape = config.latent->shape;
+  const std::int64_t narrow = config.latent->query_rank;
+  const std::int64_t queries =
+      shape.heads * (shape.plain + shape.rotated) + shape.index_heads * shape.index_width;
+  return hidden * (shape.rank + shape.rotated + shape.heads * shape.value + shape.index_width +
+                   shape.index_heads + narrow) +
+         queries * (narrow > 0 ? narrow : hidden) +
+         std::int64_t{shape.rank} * shape.heads * (shape.plain + shape.value);
+}
+
 }  // namespace
 
+std::int64_t ModelConfig::expert_parameters() const {
+  return std::int64_t{3} * hidden * experts.inner *
+         std::ranges::count(layers, true, &LayerConfig::has_experts);
+}
+
 std::int64_t ModelConfig::layer_parameters() const {
-  const std::int64_t outputs = 2 * (heads.queries + heads.kv) * heads.width + 3 * inner;
-  return outputs * hidden * std::ssize(layers);
+  std::int64_t count = experts.routing.chosen * expert_parameters();
+  for (const LayerConfig& layer : layers)
+    count += attention_parameters(*this) +
+             std::int64_t{hidden} *
+                 (layer.has_experts ? experts.routing.experts + 3 * experts.shared_inner : 3 * inner);
+  return count;
 }
 
 std::string describe(const ModelConfig& config) {
   const auto sliding =
       std::ranges::count_if(config.layers, [](const LayerConfig& layer) { return layer.window > 0; });
-  return fmt::format("{} layers ({} sliding), width {}, {} heads of {} on {} KV heads, RoPE base {}",
-                     config.layers.size(), sliding, config.hidden, config.heads.queries, config.heads.width,
-                     config.heads.kv, config.ropes[0].base);
+  std::string heads = fmt::format("of {} on {} KV heads", config.heads.width, config.heads.kv);
+  if (config.latent) heads = fmt::format("on a latent vector of {}", config.latent->shape.rank);
+  if (config.latent && config.latent->shape.index_top > 0)
+    heads += fmt::format(", of the best {} tokens", config.latent->shape.index_top);
+  const Routing& routing = config.experts.routing;
+  return fmt::format("{} layers ({} sliding), width {}, {} heads {}, RoPE base {}{}", config.layers.size(),
+                     sliding, config.hidden, config.heads.queries, heads, config.ropes[0].base,
+                     config.expert_parameters() > 0
+                         ? fmt::format(", {} of {} experts", routing.chosen, routing.experts)
+                         : "");
 }
 
 Json text_config_of(const Json& config) {
@@ -152,18 +115,17 @@ ModelConfig read_model_config(const Json& config_json, const std::string& source
   const Family& family = family_of(Fields(config_json, source + ": "), source);
   const Json merged = text_config_of(config_json);
   const Fields fields(merged, source + ": ");
-  if (fields.find("quantization_config") != nullptr) {
-    fail("{}: the model is quantised, which is not supported; use its bf16, fp16 or fp32 original", source);
-  }
   const std::string activation = fields.text("hidden_act").value_or("silu");
   if (activation != "silu" && activation != "swish") fields.refuse("hidden_act", "silu");
 
   ModelConfig config;
-
+  if (const auto quantization = fields.object("quantization_config"))
+    config.widens_int8 = read_quantization(*quantization, source);
+  config.announces_mtp = fields.integer("num_nextn_predict_layers").value_or(0) > 0;
   config.vocabulary = size_of(fields, "vocab_size", (1 << kTokenBits) - 1);
   config.hidden = size_of(fields, "hidden_size", 32'768);
   config.inner = size_of(fields, "intermediate_size", kMaxWidth);
-  config.heads = read_heads(fields, family, config.hidden);
+  if (family.head_width >= 0) config.heads = read_heads(fields, family, config.hidden);
   config.layers.resize(size_of(fields, "num_hidden_layers", kMaxLayers));
   config.norm_epsilon = static_cast<float>(fields.positive("rms_norm_eps", 1e-6));
   config.tied_head = fields.flag("tie_word_embeddings").value_or(false);

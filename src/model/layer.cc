@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "model/weight_loader.h"
+
 namespace forerun {
 
 LayerMemory::LayerMemory(Arena& arena, const Backend& backend, const ModelConfig& config, int max_rows,
@@ -12,16 +14,23 @@ LayerMemory::LayerMemory(Arena& arena, const Backend& backend, const ModelConfig
   for (std::size_t i = 0; i < config.ropes.size(); ++i)
     rotations.push_back(arena.matrix(DType::kF32, max_rows, heads.width));
   normed = arena.matrix(traits.activations, max_rows, config.hidden);
+  inner = arena.matrix(traits.activations, max_rows, config.inner);
+  if (config.gains.branches != 1) branch = arena.matrix(DType::kF32, max_rows, config.hidden);
+  if (config.expert_parameters() > 0) experts = {arena, traits.activations, config, max_rows};
+  if (config.latent) {
+    latent = {arena, traits.activations, *config.latent, max_rows, max_length};
+    attention.scratch = arena.raw(backend.attention_scratch_bytes({}, attention));
+    return;
+  }
   projected = arena.matrix(DType::kF32, max_rows, (heads.queries + 2 * heads.kv) * heads.width);
   queries = arena.matrix(traits.queries, max_rows, heads.queries * heads.stride);
   attended = arena.matrix(traits.activations, max_rows, heads.queries * heads.width);
-  inner = arena.matrix(traits.activations, max_rows, config.inner);
   attention.scratch = arena.raw(backend.attention_scratch_bytes(heads, attention));
 }
 
 Layers::Layers(Backend& own, ModelConfig shape, Arena& vectors)
     : backend(&own), config(std::move(shape)), weights(config.layers.size()) {
-  config.heads.stride = own.head_stride(config.heads);
+  config.heads.stride = config.latent ? config.latent->shape.cell_width() / 2 : own.head_stride(config.heads);
   for (const Rope& rope : config.ropes) frequencies.push_back(vectors.copy_of(rope.frequencies));
 }
 
@@ -49,14 +58,23 @@ Matrix Layers::attention_input(int index, Matrix stream, const LayerMemory& memo
 void Layers::run(int index, Matrix stream, const Batch& batch, KvCache cache, const LayerMemory& memory,
                  Matrix input) const {
   const Matrix normed = memory.normed.first(stream.rows);
-  attend(index, attention_input(index, stream, memory, input), batch, batch, cache, memory, stream,
-         Write::kAdd);
-  backend->rms_norm(stream, weights[index].mlp_norm, normed, {});
+  const bool has_gain = config.gains.branches != 1;
+  attend(index, attention_input(index, stream, memory, input), batch, batch, cache, memory,
+         has_gain ? memory.branch.first(stream.rows) : stream, has_gain ? Write::kStore : Write::kAdd);
+  if (has_gain) backend->run_teams(Blend{memory.branch, config.gains.branches, stream, 1}, stream.rows);
+  const LayerWeights& layer = weights[index];
+  backend->rms_norm(stream, layer.mlp_norm, normed, {});
+  if (layer.experts)
+    return layer.experts->run(*backend, stream, layer.mlp_norm, normed, batch.rows, memory.experts);
   feed_forward(index, normed, memory, stream, Write::kAdd);
 }
 
 void Layers::attend(int index, Matrix input, const Batch& batch, const Batch& seen, KvCache cache,
                     const LayerMemory& memory, Matrix out, Write write) const {
+  if (const auto& latent = weights[index].latent) {
+    store(index, input, batch, cache, memory);
+    return latent->attend(latent_pass(index, seen, cache, memory), input, out, write);
+  }
   const KvLayer kv = cache.layer(index, config.layers[index].window);
   const Matrix projected = memory.projected.first(input.rows);
   const Matrix queries = memory.queries.first(input.rows);
@@ -75,6 +93,8 @@ void Layers::feed_forward(int index, Matrix input, const LayerMemory& memory, Ma
 
 void Layers::store(int index, Matrix input, const Batch& batch, KvCache cache,
                    const LayerMemory& memory) const {
+  if (const auto& latent = weights[index].latent)
+    return latent->store(latent_pass(index, batch, cache, memory), input);
   KvLayer kv = cache.layer(index);
   kv.heads.queries = 0;
   const Matrix projected = memory.projected.first(input.rows).columns(0, weights[index].kv->cols);
@@ -82,11 +102,27 @@ void Layers::store(int index, Matrix input, const Batch& batch, KvCache cache,
   backend->rotate_and_store(projected, rotary_of(index, memory), kv, batch, memory.queries);
 }
 
+void Layers::move_kv(KvCache cache, const Batch& batch, DeviceSpan<Outcome> outcomes) const {
+  if (!config.latent) return backend->move_kv(cache, batch, outcomes);
+  backend->run_teams(MoveLatents{batch, outcomes, cache.cells(0), cache.layer(0).block_size() * cache.blocks},
+                     cache.layers * batch.runs.size);
+}
+
 std::size_t Layers::pass_bytes() const {
   std::size_t bytes = 0;
-  for (const LayerWeights& layer : weights)
-    bytes += layer.qkv->bytes + layer.output->bytes + layer.gate_up->bytes + layer.down->bytes;
+  for (const LayerWeights& layer : weights) {
+    bytes += bytes_of({&layer.qkv, &layer.output, &layer.gate_up, &layer.down}) +
+             (layer.latent ? layer.latent->pass_bytes() : 0) +
+             (layer.experts ? layer.experts->pass_bytes() : 0);
+  }
   return bytes;
+}
+
+LatentPass Layers::latent_pass(int index, const Batch& batch, KvCache cache,
+                               const LayerMemory& memory) const {
+  const LayerConfig& layer = config.layers[index];
+  return {*backend,         batch,       memory.rotations[layer.rope], cache.cells(index), memory.latent,
+          memory.attention, layer.window};
 }
 
 Rotary Layers::rotary_of(int index, const LayerMemory& memory) const {

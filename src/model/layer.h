@@ -3,7 +3,8 @@
 #include <memory>
 
 #include "backend/arena.h"
-#include "model/config.h"
+#include "model/experts.h"
+#include "model/latent_attention.h"
 
 // One decoder layer, for targets and drafters.
 namespace forerun {
@@ -18,6 +19,8 @@ struct LayerWeights {
   Norm mlp_norm;
   std::unique_ptr<Weight> gate_up;
   std::unique_ptr<Weight> down;
+  std::unique_ptr<LatentAttention> latent;  // in place of qkv, kv, the head norms and output
+  std::unique_ptr<Experts> experts;         // in place of gate_up and down
 };
 
 // What the layers of one model share in a pass.
@@ -30,7 +33,10 @@ struct LayerMemory {
   Matrix queries;
   Matrix attended;
   Matrix inner;
+  Matrix branch;  // before its gain, if there is one
   AttentionSpace attention;
+  LatentMemory latent;
+  ExpertMemory experts;
 };
 
 // A model's layers, loaded into one back end.
@@ -62,9 +68,13 @@ struct Layers {
   // Stores the rows' keys and values, and computes nothing else.
   void store(int index, Matrix input, const Batch& batch, KvCache cache, const LayerMemory& memory) const;
 
-  std::size_t pass_bytes() const;  // of the weights that run() reads, in all layers
+  // Copies each accepted node's KV to the index of its position.
+  void move_kv(KvCache cache, const Batch& batch, DeviceSpan<Outcome> outcomes) const;
+
+  std::size_t pass_bytes() const;  // of the weights that run() reads for one row, in all layers
 
  private:
+  LatentPass latent_pass(int index, const Batch& batch, KvCache cache, const LayerMemory& memory) const;
   Rotary rotary_of(int index, const LayerMemory& memory) const;
 };
 

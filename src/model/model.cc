@@ -10,6 +10,8 @@
 namespace forerun {
 namespace {
 
+constexpr std::size_t kMostMtpLayers = 8;
+
 bool same_values(const WeightSource& a, const WeightSource& b) {
   constexpr int kRows = 64;
   std::vector<Bf16> first(std::size_t{kRows} * a.inputs);
@@ -34,10 +36,17 @@ Model::Model(Backend& backend, ModelConfig shape, Tensors& tensors, const Notify
   layers_.config.vocabulary = vocabulary;
   for (std::size_t i = 0; i < layers_.weights.size(); ++i) {
     const std::string prefix = fmt::format("model.layers.{}.", i);
-    layers_.weights[i].attention_norm = loader.norm(prefix + "input_layernorm", hidden);
+    layers_.weights[i].attention_norm = loader.shifted_norm(prefix + "input_layernorm", hidden);
     loader.layer(prefix, {hidden}, layers_.weights[i]);
   }
-  final_norm_ = loader.norm("model.norm", hidden);
+  final_norm_ = loader.shifted_norm("model.norm", hidden);
+  // Multi-token prediction layers follow the last one.
+  for (std::size_t i = 0; config().announces_mtp && i < kMostMtpLayers; ++i)
+    tensors.set_aside(fmt::format("model.layers.{}.", config().layers.size() + i));
+  tensors.set_aside("model.mtp_layers.");
+  if (loader.has_widened_int8())
+    notify(
+        "int8 weights are widened to bf16, which takes twice their memory, and their inputs are not rounded");
   bytes_ = loader.pack_all();
   if (!head_) head_ = embedding_;
 }
@@ -84,6 +93,8 @@ void Model::forward(const Batch& batch, KvCache cache, const Activations& memory
   };
   layers_.fill_rotations(batch, memory.layers);
   ops.embed(*embedding_, batch.rows, stream);
+  const Gains& gains = config().gains;
+  if (gains.embedding != 1) ops.run_teams(Blend{stream, gains.embedding, stream, 0}, stream.rows);
   tap_after(0);
   for (int i = 0; i < cache.layers; ++i) {
     layers_.run(i, stream, batch, cache, memory.layers);
@@ -93,7 +104,9 @@ void Model::forward(const Batch& batch, KvCache cache, const Activations& memory
   if (batch.logit_rows.size == 0) return;
   const Matrix normed = memory.layers.normed.first(batch.logit_rows.size);
   ops.rms_norm(stream, final_norm_, normed, {.from = batch.logit_rows});
-  ops.matmul(normed, *head_, memory.logits.first(normed.rows), Write::kStore);
+  const Matrix logits = memory.logits.first(normed.rows);
+  ops.matmul(normed, *head_, logits, Write::kStore);
+  if (gains.logits != 1) ops.run_teams(Blend{logits, gains.logits, logits, 0}, logits.rows);
 }
 
 }  // namespace forerun

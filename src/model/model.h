@@ -31,7 +31,7 @@ struct ModelForm {
   std::shared_ptr<Weight> embedding;  // null for its own
 };
 
-// A decoder of the Llama kind, loaded into one back end.
+// A decoder, loaded into one back end.
 class Model {
  public:
   Model(Backend& backend, ModelConfig config, Tensors& tensors, const Notify& notify,
@@ -50,6 +50,9 @@ class Model {
 
   Activations make_activations(Arena& arena, int max_rows, int max_logit_rows, int max_length) const;
   KvCache make_cache(Arena& arena, int blocks) const { return layers_.make_cache(arena, blocks); }
+  void move_kv(KvCache cache, const Batch& batch, DeviceSpan<Outcome> outcomes) const {
+    layers_.move_kv(cache, batch, outcomes);
+  }
 
   // Stores the rows' keys and values, and fills a row of memory.logits for each of batch.logit_rows.
   void forward(const Batch& batch, KvCache cache, const Activations& memory, const Taps& taps) const;

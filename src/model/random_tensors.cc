@@ -13,7 +13,8 @@ class RandomTensors final : public Tensors {
   RandomTensors(std::uint64_t seed, bool with_head) : seed_(seed), with_head_(with_head) {}
 
   bool has(const std::string& name) const override {
-    return name == "model.embed_tokens.weight" || (with_head_ && name == "lm_head.weight");
+    return name.ends_with("experts.gate_up_proj") || name == "model.embed_tokens.weight" ||
+           (with_head_ && name == "lm_head.weight");
   }
 
   // Billions of values take too long to draw one by one, so a row is made of pieces from a pool of them.
@@ -36,9 +37,9 @@ class RandomTensors final : public Tensors {
   }
 
   std::vector<float> vector(const std::string& name, int size) override {
-    const float centre = name.ends_with(".bias") ? 0 : 1;
+    const float centre = name.ends_with("bias") ? 0 : 1;
     // A drafter's final norm. With flat logits it would guess one token, and grow no trees.
-    const float gain = name == "norm.weight" ? 4 : 1;
+    const float gain = name == "norm.weight" ? 4 : name.ends_with("correction_bias") ? 0.02F : 1;
     const std::uint64_t key = key_of(name);
     std::vector<float> values(size);
     for (int i = 0; i < size; ++i) values[i] = gain * (centre + random_fraction(key, i) - 0.5F);

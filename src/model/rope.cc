@@ -53,6 +53,7 @@ void scale_yarn(Rope& rope, const Fields& scaling, double trained, double theta)
   const double shared = scaling.number("mscale_all_dim").value_or(0);
   const double implied = own != 0 && shared != 0 ? sharpening(own) / sharpening(shared) : sharpening(1);
   rope.magnitude = static_cast<float>(scaling.positive("attention_factor", implied));
+  rope.latent_gain = static_cast<float>(sharpening(shared) * sharpening(shared));
   // Model cards tell users to add YaRN to a config without raising max_position_embeddings.
   rope.reach = std::max(rope.reach, static_cast<int>(std::min(trained * factor, 1e9)));
 }

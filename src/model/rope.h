@@ -13,6 +13,7 @@ struct Rope {
   int reach = 0;                   // the positions that its scaling is meant for
 
   double base = 0;
+  float latent_gain = 1;  // of the scores, in latent attention alone
 
   bool operator==(const Rope&) const = default;
 };

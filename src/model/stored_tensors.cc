@@ -1,45 +1,63 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <numeric>
 #include <set>
 #include <span>
 
 #include "base/fail.h"
+#include "io/files.h"
 #include "io/safetensors.h"
-#include "model/tensors.h"
+#include "model/scaled_matrix.h"
 
 namespace forerun {
 namespace {
 
 class StoredTensors final : public Tensors {
  public:
-  StoredTensors(const std::filesystem::path& folder, Role role, Notify notify)
+  StoredTensors(const std::filesystem::path& folder, Role role, const Notify& notify, std::string prefix)
       : folder_(folder.string()),
         checkpoint_(folder, /*or_torch_archive=*/role == Role::kDrafter),
         role_(role),
-        notify_(std::move(notify)) {}
-
-  bool has(const std::string& name) const override { return checkpoint_.find(name) != nullptr; }
-
-  RowReader matrix(const std::string& name, int rows, int cols) override {
-    if (role_ == Role::kDrafter && has(name + "_scale")) return scaled_matrix(name, rows, cols);
-    const StoredTensor& tensor = take(name, {rows, cols});
-    if (role_ == Role::kTarget && tensor.dtype != "BF16" && !std::exchange(told_of_rounding_, true)) {
-      notify_(fmt::format("the weights are stored as {}, and rounded to bf16",
-                          tensor.dtype == "F16" ? "fp16" : "fp32"));
+        notify_(role == Role::kTarget ? each_once(notify) : [](const std::string&) {}),
+        prefix_(std::move(prefix)) {
+    if (!is_present(folder / kModelSlimFile)) return;
+    // A map that keeps its order would take minutes for the keys of a large model.
+    const nlohmann::json types = nlohmann::json::parse(read_file(folder / kModelSlimFile), nullptr, false);
+    if (!types.is_object()) fail("{}: {} is not a JSON object; fetch it again", folder_, kModelSlimFile);
+    for (const auto& [name, type] : types.items()) {
+      if (name.ends_with(".weight") && type != "FLOAT" && type != "W8A8_DYNAMIC")
+        fail("{}: {} is quantised as {}, which is not supported; use a copy in W8A8_DYNAMIC", folder_, name,
+             type.dump());
     }
-    return [this, &tensor, cols](int first, int count, Bf16* out) {
-      const std::size_t start = std::size_t{1} * first * cols;
-      const std::span target(out, std::size_t{1} * count * cols);
-      if (tensor.dtype == "BF16")
-        return checkpoint_.read(tensor, start * sizeof(Bf16), std::as_writable_bytes(target));
-      std::ranges::transform(read_floats(tensor, start, target.size()), out, to_bf16);
-    };
   }
 
+  bool has(const std::string& name) const override { return find(name) != nullptr; }
+  bool has_any(const std::string& prefix) const override {
+    return std::ranges::any_of(checkpoint_.names(),
+                               [&](const std::string& name) { return name.starts_with(prefix_ + prefix); });
+  }
+
+  RowReader matrix(const std::string& name, int rows, int cols) override {
+    if (!is_scaled(name)) return rows_of(take(name, {rows, cols}), cols);
+    const ScaledMatrix scaled = scaled_matrix(name, rows, cols);
+    if (scaled.is_fp8) notify_("the FP8 weights are widened to bf16, which takes twice their memory");
+    return scaled.widened();
+  }
+
+  std::optional<ByteRows> byte_rows(const std::string& name, int rows, int cols) override {
+    if (!is_scaled(name) || find(name)->dtype != "I8") return std::nullopt;
+    return scaled_matrix(name, rows, cols).whole_numbers();
+  }
+
+  RowReader stack(const std::string& name, int count, int rows, int cols) override {
+    return rows_of(take(name, {count, rows, cols}), cols);
+  }
+  void set_aside(const std::string& prefix) override { aside_.push_back(prefix_ + prefix); }
+
   std::vector<float> vector(const std::string& name, int size) override {
-    const StoredTensor* found = checkpoint_.find(name);
+    const StoredTensor* found = find(name);
     std::vector<std::int64_t> shape(found == nullptr ? 1 : std::max<std::size_t>(found->shape.size(), 1),
                                     1);  // [1, 1, size] is one too
     shape.back() = size;
@@ -52,7 +70,7 @@ class StoredTensors final : public Tensors {
   }
 
   std::vector<std::int64_t> integers(const std::string& name) override {
-    const StoredTensor* found = checkpoint_.find(name);
+    const StoredTensor* found = find(name);
     std::vector<std::int64_t> values(found == nullptr ? 0 : found->bytes / sizeof(std::int64_t));
     checkpoint_.read(take(name, {std::ssize(values)}, {"I64"}), 0, std::as_writable_bytes(std::span(values)));
     return values;
@@ -62,6 +80,9 @@ class StoredTensors final : public Tensors {
     std::vector<std::string> unused;
     for (const std::string& name : checkpoint_.names()) {
       if (taken_.contains(name) || name.ends_with("rotary_emb.inv_freq") || name == "t2d") continue;
+      if (name.ends_with(".k_scale") || name.ends_with(".v_scale")) continue;  // of an 8-bit KV cache
+      const auto covers = [&](const std::string& prefix) { return name.starts_with(prefix); };
+      if (!covers(prefix_) || std::ranges::any_of(aside_, covers)) continue;
       if (role_ == Role::kDrafter || name.starts_with("model.layers.")) {
         fail("{}: the weights have {}, for which config.json has no place; they belong to different models",
              folder_, name);
@@ -73,31 +94,79 @@ class StoredTensors final : public Tensors {
   }
 
  private:
-  RowReader scaled_matrix(const std::string& name, int rows, int cols) {
-    const StoredTensor& tensor = take(name, {rows, cols}, {"I8"});
-    return [this, &tensor, cols, scales = read_floats(take(name + "_scale", {rows, 1}), 0, rows)](
-               int first, int count, Bf16* out) {
-      std::vector<std::int8_t> steps(std::size_t{1} * count * cols);
-      checkpoint_.read(tensor, std::size_t{1} * first * cols, std::as_writable_bytes(std::span(steps)));
-      for (std::size_t i = 0; i < steps.size(); ++i)
-        out[i] = to_bf16(scales[first + i / cols] * static_cast<float>(steps[i]));
+  const StoredTensor* find(const std::string& name) const { return checkpoint_.find(prefix_ + name); }
+  bool is_scaled(const std::string& name) const {
+    return has(name) && (has(name + "_scale") || has(name + "_scale_inv"));
+  }
+
+  RowReader rows_of(const StoredTensor& tensor, int cols) {
+    if (tensor.dtype != "BF16")
+      notify_(fmt::format("the weights are stored as {}, and rounded to bf16",
+                          tensor.dtype == "F16" ? "fp16" : "fp32"));
+    return [this, &tensor, cols](int first, int count, Bf16* out) {
+      const std::size_t start = std::size_t{1} * first * cols;
+      const std::span target(out, std::size_t{1} * count * cols);
+      if (tensor.dtype == "BF16")
+        return checkpoint_.read(tensor, start * sizeof(Bf16), std::as_writable_bytes(target));
+      std::ranges::transform(read_floats(tensor, start, target.size()), out, to_bf16);
     };
+  }
+
+  // There is one scale, one for each row, or in FP8 one for each square block.
+  ScaledMatrix scaled_matrix(const std::string& name, int rows, int cols) {
+    constexpr int kBlock = 128;
+    const StoredTensor& tensor = take(name, {rows, cols}, {"F8_E4M3", "I8"});
+    const auto read = [this, &tensor, cols](int first, int count, std::uint8_t* out) {
+      checkpoint_.read(tensor, std::size_t{1} * first * cols,
+                       std::as_writable_bytes(std::span(out, std::size_t{1} * count * cols)));
+    };
+    ScaledMatrix matrix{rows, cols, tensor.dtype != "I8", read, 1, cols};
+    const std::string scale = name + (has(name + "_scale") ? "_scale" : "_scale_inv");
+    std::vector<std::int64_t> shape = find(scale)->shape;
+    if (std::ranges::count(shape, 1) == std::ssize(shape)) {
+      matrix.block_rows = rows;
+    } else if (matrix.is_fp8 &&
+               shape == std::vector<std::int64_t>{ceil_div(rows, kBlock), ceil_div(cols, kBlock)}) {
+      matrix.block_rows = matrix.block_cols = kBlock;
+    } else if (shape != std::vector<std::int64_t>{rows}) {
+      shape = {rows, 1};
+    }
+    matrix.scales = array(scale, shape);
+    for (const char* suffix : {"_offset", "_zero_point"}) require_zeros(name + suffix);
+    const std::string module = name.substr(0, name.rfind('.') + 1);
+    for (const char* unused : {"input_scale", "input_zero_point"}) {
+      if (!has(module + unused)) continue;
+      taken_.insert(prefix_ + module + unused);
+      notify_("the checkpoint's fixed scales for activations are not used");
+    }
+    return matrix;
+  }
+
+  void require_zeros(const std::string& name) {
+    const StoredTensor* tensor = find(name);
+    if (tensor == nullptr) return;
+    std::vector<std::byte> bytes(tensor->bytes);
+    checkpoint_.read(*tensor, 0, bytes);
+    if (std::ranges::count(bytes, std::byte{}) != std::ssize(bytes))
+      fail("{}: {}{} is not zero, and only symmetric weights are supported; use a copy that has such",
+           folder_, prefix_, name);
+    taken_.insert(prefix_ + name);
   }
 
   const StoredTensor& take(const std::string& name, const std::vector<std::int64_t>& shape,
                            const std::set<std::string>& types = {"BF16", "F16", "F32"}) {
-    const StoredTensor* tensor = checkpoint_.find(name);
+    const StoredTensor* tensor = find(name);
     if (tensor == nullptr)
-      fail("{}: the weights lack {}, which config.json calls for; fetch both again", folder_, name);
+      fail("{}: the weights lack {}, which config.json calls for; fetch both again", folder_, prefix_ + name);
     if (!types.contains(tensor->dtype)) {
-      fail("{}: {} is stored as {}; use weights that have it as {}", folder_, name, tensor->dtype,
+      fail("{}: {} is stored as {}; use weights that have it as {}", folder_, prefix_ + name, tensor->dtype,
            fmt::join(types, " or "));
     }
     if (tensor->shape != shape) {
       fail("{}: {} has the shape [{}], but config.json implies [{}]; they belong to different models",
-           folder_, name, fmt::join(tensor->shape, ", "), fmt::join(shape, ", "));
+           folder_, prefix_ + name, fmt::join(tensor->shape, ", "), fmt::join(shape, ", "));
     }
-    taken_.insert(name);
+    taken_.insert(prefix_ + name);
     return *tensor;
   }
 
@@ -120,14 +189,15 @@ class StoredTensors final : public Tensors {
   Role role_;
   Notify notify_;
   std::set<std::string> taken_;
-  bool told_of_rounding_ = false;
+  std::string prefix_;
+  std::vector<std::string> aside_;
 };
 
 }  // namespace
 
 std::unique_ptr<Tensors> open_stored_tensors(const std::filesystem::path& folder, Role role,
-                                             const Notify& notify) {
-  return std::make_unique<StoredTensors>(folder, role, notify);
+                                             const Notify& notify, const std::string& prefix) {
+  return std::make_unique<StoredTensors>(folder, role, notify, prefix);
 }
 
 }  // namespace forerun

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,12 @@ namespace forerun {
 // Fills `count` rows from `first` on. Several threads may call it at once.
 using RowReader = std::function<void(int first, int count, Bf16* rows)>;
 
+// An int8 matrix as it is stored.
+struct ByteRows {
+  RowReader read;
+  std::vector<float> scales;  // of each row
+};
+
 // A model's tensors by name. Asking for one that is missing or has another shape is an error that names it.
 class Tensors {
  public:
@@ -22,21 +29,31 @@ class Tensors {
 
   // For tensors that may be absent.
   virtual bool has(const std::string& name) const = 0;
+  virtual bool has_any(const std::string& /*prefix*/) const { return false; }
+  // A quantised one is widened.
   virtual RowReader matrix(const std::string& name, int rows, int cols) = 0;
+  virtual std::optional<ByteRows> byte_rows(const std::string& /*name*/, int /*rows*/, int /*cols*/) {
+    return {};
+  }
+  // The rows of `count` matrices in one tensor.
+  virtual RowReader stack(const std::string& name, int count, int rows, int cols) {
+    return matrix(name, count * rows, cols);
+  }
   virtual std::vector<float> vector(const std::string& name, int size) = 0;
   virtual std::vector<float> array(const std::string& name, const std::vector<std::int64_t>& shape) = 0;
   virtual std::vector<std::int64_t> integers(const std::string& name) = 0;
   // Call when the model has all it wants.
   virtual void account_for_the_rest() const {}
+  virtual void set_aside(const std::string& /*prefix*/) {}  // these need no account
 };
 
-// A drafter that misses a tensor only guesses badly, so none of its tensors may go unused. Its matrices may
-// also be int8, with a float scale for each output in NAME_scale.
+// A drafter that misses a tensor only guesses badly, so none of its tensors may go unused.
 enum class Role { kTarget, kDrafter };
 
-// From a folder's safetensors files, in bf16, fp16 or fp32.
+// From a folder's safetensors files: in bf16, fp16 or fp32, and matrices also in int8 or FP8 with scales.
+// Only the tensors under `prefix` are seen, without it.
 std::unique_ptr<Tensors> open_stored_tensors(const std::filesystem::path& folder, Role role,
-                                             const Notify& notify);
+                                             const Notify& notify, const std::string& prefix = "");
 
 // Matrices scaled by 1 / sqrt(cols), and vectors around 1 for norms and 0 for biases.
 std::unique_ptr<Tensors> make_random_tensors(std::uint64_t seed, bool with_head);

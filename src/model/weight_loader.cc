@@ -32,16 +32,62 @@ WeightSource pad_inputs(WeightSource source, const std::vector<int>& widths) {
 
 }  // namespace
 
+std::size_t bytes_of(std::initializer_list<const std::unique_ptr<Weight>*> weights) {
+  std::size_t bytes = 0;
+  for (const std::unique_ptr<Weight>* weight : weights) bytes += *weight ? (*weight)->bytes : 0;
+  return bytes;
+}
+
+const float* WeightLoader::vector(const std::string& name, int size) {
+  return vectors_.copy_of(tensors_.vector(name, size)).data;
+}
+
 Norm WeightLoader::norm(const std::string& module, int size) {
-  return {vectors_.copy_of(tensors_.vector(module + ".weight", size)).data, layers_.config.norm_epsilon};
+  return {vector(module + ".weight", size), layers_.config.norm_epsilon};
+}
+
+Norm WeightLoader::shifted_norm(const std::string& module, int size) {
+  Norm result = norm(module, size);
+  if (has(module + ".bias")) result.shift = vector(module + ".bias", size);
+  return result;
+}
+
+WeightSource WeightLoader::unrounded(const std::string& module, int outputs, int inputs) {
+  return {.outputs = outputs, .inputs = inputs, .read = tensors_.matrix(module + ".weight", outputs, inputs)};
+}
+
+WeightSource WeightLoader::stack(const std::string& name, int groups, int outputs, int inputs) {
+  return {.outputs = outputs,
+          .inputs = inputs,
+          .read = tensors_.stack(name, groups, outputs, inputs),
+          .precision = precision_,
+          .groups = groups};
 }
 
 WeightSource WeightLoader::linear(const std::vector<Part>& parts, const std::vector<int>& inputs,
                                   bool biased) {
   WeightSource source{.inputs = std::reduce(inputs.begin(), inputs.end()), .precision = precision_};
   std::vector<std::pair<int, RowReader>> readers;
+  std::vector<ByteRows> bytes;
   for (const Part& part : parts) {
-    readers.emplace_back(part.outputs, tensors_.matrix(part.module + ".weight", part.outputs, source.inputs));
+    if (auto own = tensors_.byte_rows(part.module + ".weight", part.outputs, source.inputs))
+      bytes.push_back(*std::move(own));
+  }
+  if (precision_ == Precision::kBf16 && !bytes.empty()) {
+    const bool keeps =
+        bytes.size() == parts.size() && !layers_.config.widens_int8 && layers_.backend->traits().has_w8a8;
+    if (keeps) source.precision = Precision::kW8A8;
+    has_widened_int8_ |= !keeps;
+  }
+  for (const Part& part : parts) {
+    if (source.precision == Precision::kW8A8) {
+      const ByteRows& own = bytes[readers.size()];
+      source.scales.insert(source.scales.end(), own.scales.begin(), own.scales.end());
+      readers.emplace_back(part.outputs, own.read);
+    } else {
+      readers.emplace_back(part.outputs,
+                           tensors_.matrix(part.module + ".weight", part.outputs, source.inputs));
+    }
     source.outputs += part.outputs;
     if (!biased) continue;
     const std::vector<float> bias = tensors_.vector(part.module + ".bias", part.outputs);
@@ -60,13 +106,12 @@ WeightSource WeightLoader::linear(const std::vector<Part>& parts, const std::vec
 }
 
 WeightSource WeightLoader::fusion(const std::string& module, int outputs, int taps, int width) {
-  WeightSource source = linear({{module, outputs}}, std::vector(taps, width));
-  source.precision = Precision::kBf16;
-  return source;
+  return pad_inputs(unrounded(module, outputs, taps * width), std::vector(taps, width));
 }
 
 WeightSource WeightLoader::table(const std::string& module, int stored, int wanted, int width) {
-  WeightSource source = linear({{module, stored}}, {width});
+  WeightSource source = unrounded(module, stored, width);
+  source.precision = precision_;
   source.outputs = wanted;
   if (wanted <= stored) return source;
   source.read = [=, read = source.read](int first, int count, Bf16* rows) {
@@ -79,6 +124,7 @@ WeightSource WeightLoader::table(const std::string& module, int stored, int want
 void WeightLoader::keys_and_values(const std::string& prefix, const std::vector<int>& inputs,
                                    LayerWeights& layer) {
   const ModelConfig& config = layers_.config;
+  if (config.latent) return;  // its keys have a weight of their own anyway
   const int width = config.heads.kv * config.heads.width;
   defer(layer.kv, linear({{prefix + "self_attn.k_proj", width}, {prefix + "self_attn.v_proj", width}}, inputs,
                          config.qkv_bias));
@@ -90,8 +136,17 @@ void WeightLoader::layer(const std::string& prefix, const std::vector<int>& atte
   const int query_width = config.heads.queries * config.heads.width;
   const int kv_width = config.heads.kv * config.heads.width;
   const std::string attention = prefix + "self_attn.";
-  const std::string mlp = prefix + "mlp.";
-  layer.mlp_norm = norm(prefix + "post_attention_layernorm", config.hidden);
+  layer.mlp_norm = shifted_norm(prefix + "post_attention_layernorm", config.hidden);
+  if (config.layers[&layer - layers_.weights.data()].has_experts) {
+    layer.experts = std::make_unique<Experts>(*this, config, prefix);
+  } else {
+    mlp(prefix + "mlp.", config.inner, layer.gate_up, layer.down);
+  }
+  if (config.latent) {
+    const auto load = config.latent->output_groups > 0 ? load_window_attention : load_absorbed_attention;
+    layer.latent = load(*this, config, *config.latent, attention);
+    return;
+  }
   if (config.head_norms) {
     layer.query_norm = norm(attention + "q_norm", config.heads.width);
     layer.key_norm = norm(attention + "k_norm", config.heads.width);
@@ -101,11 +156,14 @@ void WeightLoader::layer(const std::string& prefix, const std::vector<int>& atte
                               {attention + "v_proj", kv_width}};
   defer(layer.qkv, linear(qkv, attention_inputs, config.qkv_bias));
   defer(layer.output, linear({{attention + "o_proj", config.hidden}}, {query_width}, config.output_bias));
-  WeightSource gate_up = linear({{mlp + "gate_proj", config.inner}, {mlp + "up_proj", config.inner}},
-                                {config.hidden}, config.mlp_bias);
-  gate_up.gated = true;
-  defer(layer.gate_up, std::move(gate_up));
-  defer(layer.down, linear({{mlp + "down_proj", config.hidden}}, {config.inner}, config.mlp_bias));
+}
+
+void WeightLoader::mlp(const std::string& prefix, int inner, std::unique_ptr<Weight>& gate_up,
+                       std::unique_ptr<Weight>& down) {
+  const ModelConfig& config = layers_.config;
+  defer(gate_up, gated(linear({{prefix + "gate_proj", inner}, {prefix + "up_proj", inner}}, {config.hidden},
+                              config.mlp_bias)));
+  defer(down, linear({{prefix + "down_proj", config.hidden}}, {inner}, config.mlp_bias));
 }
 
 std::size_t WeightLoader::pack_all() {

@@ -10,6 +10,20 @@
 
 namespace forerun {
 
+inline WeightSource gated(WeightSource source) {
+  source.gated = true;
+  return source;
+}
+
+inline WeightSource in_groups(WeightSource source, int groups) {
+  source.outputs /= groups;
+  source.groups = groups;
+  return source;
+}
+
+// Null ones count for nothing.
+std::size_t bytes_of(std::initializer_list<const std::unique_ptr<Weight>*> weights);
+
 // Reads small tensors at once and keeps the matrices for pack_all(), so that every name and shape, and the
 // memory, is checked before the long work begins. Tensors go by module: the name without ".weight".
 class WeightLoader {
@@ -24,11 +38,21 @@ class WeightLoader {
 
   Precision precision() const { return precision_; }
 
+  bool has(const std::string& name) const { return tensors_.has(name); }
+  bool has_widened_int8() const { return has_widened_int8_; }
+
+  const float* vector(const std::string& name, int size);
   Norm norm(const std::string& module, int size);
+  Norm shifted_norm(const std::string& module, int size);  // with the bias that a quantiser may have given it
 
   // Linear layers with the same inputs, stacked into one. The inputs are vectors of the given widths side by
-  // side, which the result takes each padded like a matrix row.
+  // side, which the result takes each padded like a matrix row. A checkpoint's int8 stays so if all parts
+  // have it.
   WeightSource linear(const std::vector<Part>& parts, const std::vector<int>& inputs, bool biased = false);
+
+  // In bf16, whatever is stored or asked for.
+  WeightSource unrounded(const std::string& module, int outputs, int inputs);
+  WeightSource stack(const std::string& name, int groups, int outputs, int inputs);
 
   // Takes several of the target's streams. It is never quantised: their outliers would drown their
   // neighbours.
@@ -40,6 +64,8 @@ class WeightLoader {
 
   // All of a layer but its attention_norm and kv.
   void layer(const std::string& prefix, const std::vector<int>& attention_inputs, LayerWeights& layer);
+  void mlp(const std::string& prefix, int inner, std::unique_ptr<Weight>& gate_up,
+           std::unique_ptr<Weight>& down);
 
   void keys_and_values(const std::string& prefix, const std::vector<int>& inputs, LayerWeights& layer);
 
@@ -60,6 +86,7 @@ class WeightLoader {
   Precision precision_;
   std::vector<std::function<void()>> deferred_;
   std::size_t bytes_ = 0;
+  bool has_widened_int8_ = false;
 };
 
 }  // namespace forerun

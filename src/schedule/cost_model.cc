@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "step/experts.h"
+
 namespace forerun {
 namespace {
 
@@ -28,6 +30,11 @@ CostModel::CostModel(const CostHints& hints, const DraftProfile& drafter)
     const bool cheap = kKnots[i] < hints.cheap_rows;
     guess_[i] = (cheap ? 0.2 : 0.6) * row;
     doubt[i] = (cheap ? 0.3 : 0.4) * row;
+    const auto touched = [&](int rows) { return touched_experts(hints.experts, hints.chosen, rows); };
+    const double reading =
+        hints.expert * (touched(kKnots[i + 1]) - touched(kKnots[i])) / (kKnots[i + 1] - kKnots[i]);
+    guess_[i] += 0.8 * reading;  // neighbouring tokens choose somewhat alike
+    doubt[i] += 0.3 * reading;
   }
   guess_[kStep] = 1;
   doubt[kStep] = 0.05;

@@ -26,6 +26,10 @@ struct CostHints {
   // arithmetic.
   double keys = 0;
   double scores = 0;
+  // More rows touch more experts. `expert` is the bytes of one, in all layers, over those that one row reads.
+  int experts = 0;
+  int chosen = 0;
+  double expert = 0;
 };
 
 // How many rows the trees of a round may have, their roots included.

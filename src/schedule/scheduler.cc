@@ -254,7 +254,8 @@ bool Scheduler::is_being_read(const Entry& newcomer, int cached) const {
 bool Scheduler::admit_next(StepPlan& plan) {
   if (waiting_.empty() || slots_.free() == 0) return false;
   const Entry& next = waiting_.front();
-  BlockChain chain = next.scores() ? BlockChain() : blocks_.share(next.job.tokens);
+  const int known = std::clamp(next.length() + 1 - limits_.drafts.drafter.recomputes, 0, next.length());
+  BlockChain chain = next.scores() ? BlockChain() : blocks_.share(std::span(next.job.tokens).first(known));
   // A spare block for each running job keeps the newcomer from being preempted at once.
   if (ceil_div(next.length() + 1, kBlockTokens) - chain.size() + std::ssize(running_) > blocks_.free() ||
       is_being_read(next, chain.size() * kBlockTokens)) {

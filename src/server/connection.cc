@@ -66,7 +66,7 @@ void Connection::parse() {
     } else if (!had_head) {
       take_head();
     }
-    if (state_ == State::kReading && parser_->is_done()) {
+    if (parser_ && parser_->is_done()) {
       call_.body = std::move(parser_->get().body());
       parser_.reset();
       state_ = State::kAnswering;

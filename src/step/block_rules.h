@@ -36,6 +36,19 @@ struct LayOutBlock {
   }
 };
 
+// For each committed row: makes it padding if it is already outside the window. In a ring it would race with
+// a later row for its cell.
+struct MaskOldRows {
+  Batch batch;
+  int window;
+
+  HOST_DEVICE void operator()(int i) const {
+    Row& row = batch.rows[i];
+    if (row.run >= 0 && row.position < batch.runs[row.run].cached + batch.runs[row.run].rows - window)
+      row.run = -1;
+  }
+};
+
 // For each row of a tree's level: the row of its turn's block that predicts its children.
 struct TraceBlock {
   DeviceSpan<Row> rows;

@@ -8,6 +8,7 @@ struct DraftProfile {
   int scratch_cells = 0;  // that it needs from the root's on, however small the tree
   // Not 0 if it reads a request's tokens only when it drafts for it: so many, unless it is told to catch up.
   int reads = 0;
+  int recomputes = 0;  // the last tokens of a prompt, which the prefix cache does not hold for it
 
   // For trees of a fixed size.
   int usual_depth = 0;

@@ -5,6 +5,7 @@
 #include "step/block_rules.h"
 #include "step/catch_up_rules.h"
 #include "step/commit_rule.h"
+#include "step/experts.h"
 #include "step/growth.h"
 #include "step/lag_rules.h"
 #include "step/layout_rules.h"
@@ -17,7 +18,7 @@ namespace forerun {
 // takes a team is called once, with the count.
 using Rule = std::variant<GrantBlock, PlantRoot, SizeRun, PlaceRuns, LayOutRow, FillRotations, Commit,
                           GrowFromScript, StartGrowth, SizeCatchUp, TraceCatchUp, LayOutMasks, SizeLag,
-                          CloseLag, LayOutBlock, TraceBlock, Convolve, MixMarkov>;
+                          CloseLag, LayOutBlock, TraceBlock, Convolve, MixMarkov, GroupByExpert, MaskOldRows>;
 
 template <class Step>
 concept TeamRule = requires(const Step& step, SoloTeam& team) { step(team, 0); };

@@ -27,7 +27,7 @@ void parse_arguments(Json& calls) {
   for (std::size_t i = 0; i < calls.size(); ++i) {
     if (!calls[i].contains("function") || !calls[i]["function"].contains("arguments")) continue;
     Json& arguments = calls[i]["function"]["arguments"];
-    if (arguments == "") arguments = Json::object();
+    if (arguments == Json("")) arguments = Json::object();
     if (!arguments.is_string()) continue;
     // A call that was cut comes back as it was given.
     if (Json parsed = try_parse_json(arguments.get<std::string>()); !parsed.is_discarded())

@@ -55,6 +55,23 @@ TEST(Controller, LearnsThatRowsCostMoreInALongContext) {
   EXPECT_GT(in_short.drafts[0], 2 * in_long.drafts[0]);
 }
 
+TEST(Controller, LearnsThatMoreRowsTouchMoreExperts) {
+  for (Machine machine : {kWideCpu, kGpu}) {
+    Simulation dense(machine, kGood, 1);
+    machine.hints.experts = 128;
+    machine.hints.chosen = 8;
+    machine.hints.expert = 0.03;
+    machine.expert = 0.06;
+    for (const int batch : {1, 4, 64}) {
+      for (const Guesser& guesser : {kGood, kBoastful}) expect_near_the_best(machine, guesser, batch);
+    }
+    Simulation routed(machine, kGood, 1);
+    dense.run(200);
+    routed.run(200);
+    EXPECT_GT(dense.drafts[0], 2 * routed.drafts[0]);
+  }
+}
+
 TEST(Controller, TurnsAFailingDrafterOffAndProbesToComeBack) {
   for (const Machine& machine : {kNarrowCpu, kGpu}) {
     Simulation simulation(

@@ -195,7 +195,7 @@ TEST_P(Options, TheAlternativesAreTheLikeliestTokens) {
   have_grammars_.resize(jobs_.size());
   std::vector<Heard> forced = run(roomy_limits(32, kLongest, kLongest, 1));
   forced.erase(forced.begin());
-  std::ranges::stable_sort(forced, std::greater(), [](const Heard& heard) { return heard.scores[0][0]; });
+  std::ranges::sort(forced, std::greater(), [](const Heard& heard) { return heard.scores[0][0]; });
   for (int i = 0; i < kMaxAlternatives; ++i) {
     EXPECT_EQ(numbers[1 + 2 * i], forced[i].tokens[0]);
     EXPECT_EQ(numbers[2 + 2 * i], forced[i].scores[0][0]);

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "step/commit_rule.h"
+#include "step/experts.h"
 #include "step/team.h"
 #include "step/trim.h"
 
@@ -93,9 +94,12 @@ double Simulation::cost(const StepPlan& plan, RoundTime& time) {
                   turns * (1 + (plan.trees.depth - 1) * plan.trees.width)};
   }
   const double drafting = guesser_.level * (time.draft.levels + time.draft.rows * machine_.costly_row / 3);
-  const double verifying = 1 + machine_.cheap_row * (std::min(time.rows, machine_.free_rows) - 1) +
-                           machine_.costly_row * std::max(time.rows - machine_.free_rows, 0) +
-                           machine_.score * time.rows * plan.load.context;
+  const double verifying =
+      1 + machine_.cheap_row * (std::min(time.rows, machine_.free_rows) - 1) +
+      machine_.costly_row * std::max(time.rows - machine_.free_rows, 0) +
+      machine_.score * time.rows * plan.load.context +
+      machine_.expert *
+          (touched_experts(machine_.hints.experts, machine_.hints.chosen, time.rows) - machine_.hints.chosen);
   const double noise = 0.01 * (random_() % 50 == 0 ? 5 : std::normal_distribution<double>(1, 0.05)(random_));
   time.seconds = noise * (drafting + verifying);
   time.draft_seconds = noise * drafting;

@@ -15,7 +15,8 @@ struct Machine {
   int free_rows;
   double cheap_row;
   double costly_row;
-  double score = 0;  // for a row and a token of context
+  double score = 0;   // for a row and a token of context
+  double expert = 0;  // for each that is touched
 };
 
 // A neural drafter that gives a chain, with a second guess at each level.

@@ -60,7 +60,7 @@ def test_a_terminal_gets_a_chat_that_remembers(forerun, tiny):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["a", "--draft", "eagle"], "auto, none, lookup or self, or the folder"),
+        (["a", "--draft", "eagle"], "auto, none, lookup, self or mtp, or the folder"),
         (["a", "--draft-tokens", 64], "from 0 to 63"),
         (["a", "--device", "tpu"], "auto, cpu or cuda"),
         (["a", "--threads", 0], "--threads is 0"),

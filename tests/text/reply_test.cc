@@ -94,6 +94,12 @@ TEST(Reply, LlamaAndGraniteCalls) {
       two);
 }
 
+TEST(Reply, GraniteMayStartWithTheOtherMark) {
+  const auto rules = rules_for(ToolForm::kGranite);
+  EXPECT_EQ(parse(rules, R"(<tool_call>[{"arguments": {}, "name": "look"}])"), (Words{"c:look", "a:{}"}));
+  EXPECT_EQ(parse(rules, " <b>Hi"), (Words{"t: <b>Hi"}));
+}
+
 TEST(Reply, QwenXmlValuesKeepTheirBlanksAndTakeTheSchemasTypes) {
   const Words words =
       parse(rules_for(ToolForm::kQwenXml),

@@ -7,7 +7,7 @@
 
 #include "backend/cpu/cpu_ceilings.h"
 #include "backend/cpu/kv_tiles.h"
-#include "backend/cpu/panels.h"
+#include "backend/cpu/products.h"
 #include "backend/host_backend.h"
 #include "step/team.h"
 
@@ -51,10 +51,7 @@ class CpuBackend final : public HostBackend {
   std::unique_ptr<Ceilings> ceilings() override { return make_ceilings(kernels_, pool_); }
 
   std::unique_ptr<Weight> pack(const WeightSource& source) override {
-    auto panels = std::make_unique<Panels>(source, kernels_, pool_);
-    if (source.precision != Precision::kBf16)
-      rounded_.resize(std::max<std::size_t>(rounded_.size(), kBlockRows * panels->groups()));
-    return panels;
+    return std::make_unique<Panels>(source, kernels_, pool_);
   }
 
   Graph capture(const std::function<void()>&) override {
@@ -63,13 +60,17 @@ class CpuBackend final : public HostBackend {
 
   int head_stride(Heads heads) const override { return round_up(heads.width, kSpan); }
   std::size_t attention_scratch_bytes(Heads, const AttentionSpace& space) const override {
-    return sizeof(float) * pool_.size() * kernels_.tile_heads * score_stride(space);
+    return sizeof(float) * pool_.size() * (kernels_.tile_heads + 1) *
+           score_stride(space);  // one list of cells
   }
   std::size_t pick_scratch_bytes(int vocabulary) const override {
     return pool_.size() * PickScratch::bytes(vocabulary);
   }
 
   void run(const Rule& rule, int count) override { loop_over(rule, count); }
+  void run_teams(const RowRule& rule, int count) override {
+    pool_.split(count, [&](int begin, int end) { loop_over(rule, begin, end); });
+  }
 
   void embed(const Weight& table, DeviceSpan<Row> rows, Matrix out) override {
     pool_.split(rows.size, [&](int begin, int end) {
@@ -82,29 +83,14 @@ class CpuBackend final : public HostBackend {
     pool_.split(rows.steps(out), [&](int begin, int end) {
       for (int i = begin; i < end; ++i) {
         if (rows.target(i) < 0) continue;
-        kernels_.rms_norm(in.row<float>(rows.source(i)), norm.scale, norm.epsilon, in.cols,
+        kernels_.rms_norm(in.row<float>(rows.source(i)), norm.scale, norm.shift, norm.epsilon, in.cols,
                           element(out, rows.target(i), 0), out.type == DType::kF32);
       }
     });
   }
 
-  void matmul(Matrix in, const Weight& weight, Matrix out, Write write) override {
-    const auto& panels = static_cast<const Panels&>(weight);
-    MatmulTask task = panels.task(in, out, write);
-    const auto multiply = [&] {
-      pool_.share(panels.units(), [&](int unit, int) { kernels_.matmul(task, unit); });
-    };
-    if (weight.precision == Precision::kBf16) return multiply();
-    task.in = rounded_.data();
-    for (int first = 0; first < in.rows; first += kBlockRows) {
-      task.rows = std::min(kBlockRows, in.rows - first);
-      task.out = element(out, first, 0);
-      pool_.split(task.rows, [&](int begin, int end) {
-        for (int row = begin; row < end; ++row)
-          kernels_.round_to_bytes(element(in, first + row, 0), panels.groups(), &rounded_[row], task.rows);
-      });
-      multiply();
-    }
+  void grouped_matmul(Matrix in, const Weight& weight, RowGroups groups, Matrix out, Write write) override {
+    products_.multiply(in, static_cast<const Panels&>(weight), groups, out, write);
   }
 
   void rotate_and_store(Matrix projected, const Rotary& rotary, KvLayer cache, const Batch& batch,
@@ -146,6 +132,34 @@ class CpuBackend final : public HostBackend {
            .scores = static_cast<float*>(space.scratch) + thread * kernels_.tile_heads * score_stride(space),
            .score_stride = score_stride(space),
            .out = element(out, row, head * heads.width)});
+    });
+  }
+
+  void attend_latent(const LatentJob& job) override {
+    const int rows = job.batch.rows.size;
+    const int tiles = ceil_div(job.heads(), kernels_.tile_heads);
+    const int stride = score_stride({.max_length = job.max_length});
+    pool_.share(rows * tiles, [&](int item, int thread) {
+      const int row = item / tiles;
+      const int head = item % tiles * kernels_.tile_heads;
+      if (job.batch.rows[row].run < 0) return;
+      int* cells = static_cast<int*>(job.scratch) + thread * (kernels_.tile_heads + 1) * stride;
+      for (int i = 0; i < job.keys(row); ++i) cells[i] = job.cell(row, i);
+      kernels_.attend_latent({.queries = job.queries.row<float>(head * rows + row),
+                              .query_stride = std::int64_t{rows} * job.queries.stride,
+                              .heads = std::min(kernels_.tile_heads, job.heads() - head),
+                              .key_width = job.queries.cols,
+                              .value_width = job.out.cols,
+                              .scale = job.scale,
+                              .sinks = job.sinks != nullptr ? job.sinks + head : nullptr,
+                              .cache = &job.cells.data->bits,
+                              .cell_width = job.cells.width,
+                              .cells = cells,
+                              .keys = job.keys(row),
+                              .scores = reinterpret_cast<float*>(cells + stride),
+                              .score_stride = stride,
+                              .out = element(job.out, head * rows + row, 0),
+                              .out_stride = std::int64_t{rows} * job.out.stride});
     });
   }
 
@@ -211,15 +225,10 @@ class CpuBackend final : public HostBackend {
   // The odd line keeps the heads' scores out of each other's cache sets.
   static int score_stride(const AttentionSpace& space) { return round_up(space.max_length + kSpan, 32) + 16; }
 
-  static void* element(Matrix matrix, int row, int col) {
-    return static_cast<char*>(matrix.data) +
-           (std::size_t{1} * row * matrix.stride + col) * size_of(matrix.type);
-  }
-
   const Kernels& kernels_;
   ThreadPool pool_;
   BackendTraits traits_;
-  std::vector<ByteGroup> rounded_;  // the input of a quantised matmul
+  Products products_{kernels_, pool_};
 };
 
 }  // namespace

@@ -17,14 +17,14 @@ constexpr int kPairUnit = 2;
 
 // A quantised panel has words in place of pairs: for each group of inputs the codes, then a pair of step and
 // low. An 8-bit word holds four inputs. A 4-bit word holds eight, the first four in the low halves of its
-// bytes.
+// bytes. A W8A8 panel has no such pairs: its codes are the weights plus 128, and a float scale ends it.
 constexpr int kGroupSize = 64;
 
 // A group of one row's activations, rounded for a quantised panel.
 struct ByteGroup {
   std::int8_t values[kGroupSize];
   float scale;
-  float sum;  // of the values, scaled
+  float sum;  // of the values; scaled, unless the whole row has one scale
 };
 
 constexpr int kBlockRows = 64;  // rows that share a pass over a panel
@@ -39,7 +39,8 @@ struct MatmulTask {
   const Pair* planes;  // with kGate, a panel of gates precedes each panel of the values that they gate
   std::int64_t plane_pairs;
   int pairs;
-  int bits;           // of a weight
+  int bits;  // of a weight
+  bool is_w8a8;
   const float* bias;  // in the panels' order, or null
   Epilogue epilogue;
   void* out;
@@ -71,6 +72,25 @@ struct AttentionTask {
   void* out;  // activations, `width` for each head
 };
 
+// One row, and up to Kernels::tile_heads heads. Widths are read up to a multiple of kSpan.
+struct LatentTask {
+  const float* queries;
+  std::int64_t query_stride;
+  int heads;
+  int key_width;
+  int value_width;
+  float scale;
+  const float* sinks;  // or null
+  const std::uint16_t* cache;
+  int cell_width;
+  const int* cells;
+  int keys;
+  float* scores;  // scratch, with room for keys + kSpan floats for each of tile_heads
+  int score_stride;
+  void* out;  // activations
+  std::int64_t out_stride;
+};
+
 struct Summary {
   int best;
   float log_sum;
@@ -86,10 +106,12 @@ struct Kernels {
 
   // The panel_cols outputs from unit * panel_cols on.
   void (*matmul)(const MatmulTask& task, int unit);
-  // Group i of a row of activations goes to out[i * out_stride].
-  void (*round_to_bytes)(const void* in, int groups, ByteGroup* out, int out_stride);
+  // Group i of a row of activations goes to out[i * out_stride]. With `as_one`, all get one scale.
+  void (*round_to_bytes)(const void* in, int groups, bool as_one, ByteGroup* out, int out_stride);
   void (*attend)(const AttentionTask& task);
-  void (*rms_norm)(const float* in, const float* scale, float epsilon, int size, void* out,
+  void (*attend_latent)(const LatentTask& task);
+  void (*rms_norm)(const float* in, const float* scale, const float* shift, float epsilon, int size,
+                   void* out,
                    bool as_floats);  // copies if `scale` is null
   Summary (*summarize)(const float* logits, int size);
 

@@ -12,10 +12,11 @@ Panels::Panels(const WeightSource& source, const Kernels& kernels, ThreadPool& p
     : Weight(source),
       lanes_(kernels.lanes),
       panel_cols_(kernels.panel_cols),
-      pairs_(precision == Precision::kBf16 ? round_up(ceil_div(inputs, 2), kPairUnit)
-                                           : groups() * (2 * bits_in(precision) + 1)) {
+      pairs_(precision == Precision::kBf16   ? round_up(ceil_div(inputs, 2), kPairUnit)
+             : precision == Precision::kW8A8 ? input_groups() * 16 + 1
+                                             : input_groups() * (2 * bits_in(precision) + 1)) {
   const int parts = gated ? 2 : 1;
-  const int count = units() * parts;
+  const int count = groups * units() * parts;
   plane_pairs_ = std::int64_t{count} * pairs_ * lanes_;
   planes_ = allocate_host(sizeof(Pair) * plane_pairs_ * (panel_cols_ / lanes_), Pages::kHuge);
   if (!source.bias.empty()) bias_.resize(std::size_t{1} * count * panel_cols_);
@@ -23,15 +24,19 @@ Panels::Panels(const WeightSource& source, const Kernels& kernels, ThreadPool& p
   pool.split(count, [&](int begin, int end) {
     std::vector<Bf16> stored(std::size_t{1} * panel_cols_ * inputs);
     for (int panel = begin; panel < end; ++panel) {
-      const int first_col = panel / parts * panel_cols_;
-      const int first = panel % parts * cols + first_col;
+      const int first_col = panel / parts % units() * panel_cols_;
+      const int first = panel / parts / units() * source.outputs + panel % parts * cols + first_col;
       const int width = std::min(panel_cols_, cols - first_col);
       source.read(first, width, stored.data());
       if (!bias_.empty()) std::copy_n(&source.bias[first], width, &bias_[panel * panel_cols_]);
       for (int col = 0; col < width; ++col) {
         const Bf16* values = &stored[col * inputs];
-        precision == Precision::kBf16 ? write_pairs(values, column(panel, col))
-                                      : write_groups(values, column(panel, col));
+        if (precision == Precision::kW8A8) {
+          write_bytes(values, source.scales[first + col], column(panel, col));
+        } else {
+          precision == Precision::kBf16 ? write_pairs(values, column(panel, col))
+                                        : write_groups(values, column(panel, col));
+        }
       }
     }
   });
@@ -45,7 +50,7 @@ void Panels::write_pairs(const Bf16* values, Pair* target) const {
 
 void Panels::write_groups(const Bf16* values, Pair* target) const {
   const int lanes = lanes_;
-  for (int index = 0; index < groups(); ++index, target += lanes) {
+  for (int index = 0; index < input_groups(); ++index, target += lanes) {
     const WeightGroup group = quantize(values, inputs, index, precision);
     const auto fours = __builtin_bit_cast(std::array<Pair, kGroupInputs / 4>, group.codes);
     for (std::size_t i = 0; i < fours.size(); ++i, target += lanes) {
@@ -56,20 +61,31 @@ void Panels::write_groups(const Bf16* values, Pair* target) const {
   }
 }
 
+void Panels::write_bytes(const Bf16* values, float scale, Pair* target) const {
+  for (int word = 0; word < pairs_ - 1; ++word) {
+    Pair codes = 0;
+    for (int i = 4 * word; i < 4 * word + 4; ++i)
+      codes |= static_cast<Pair>((i < inputs ? to_float(values[i]) : 0) + 128) << i % 4 * 8;
+    target[word * lanes_] = codes;
+  }
+  target[(pairs_ - 1) * lanes_] = bits_of(scale);
+}
+
 Pair* Panels::column(int panel, int col) const {
   return static_cast<Pair*>(planes_.get()) + col / lanes_ * plane_pairs_ +
          std::int64_t{panel} * pairs_ * lanes_ + col % lanes_;
 }
 
-MatmulTask Panels::task(Matrix in, Matrix out, Write write) const {
+MatmulTask Panels::task(int group, Matrix in, Matrix out, Write write) const {
   const Epilogue ungated = write == Write::kAdd ? Epilogue::kAdd : Epilogue::kStore;
   return {.in = in.data,
           .in_stride = in.stride,
           .rows = in.rows,
-          .planes = column(0, 0),
+          .planes = column(group * units() * (gated ? 2 : 1), 0),
           .plane_pairs = plane_pairs_,
           .pairs = pairs_,
           .bits = bits_in(precision),
+          .is_w8a8 = precision == Precision::kW8A8,
           .bias = bias_.empty() ? nullptr : bias_.data(),
           .epilogue = gated ? Epilogue::kGate : ungated,
           .out = out.data,

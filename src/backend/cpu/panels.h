@@ -16,8 +16,8 @@ class Panels : public Weight {
 
   // Units are what threads share out: a panel, or a gate's panel with its partner.
   int units() const { return ceil_div(cols, panel_cols_); }
-  int groups() const { return ceil_div(inputs, kGroupInputs); }
-  MatmulTask task(Matrix in, Matrix out, Write write) const;
+  int input_groups() const { return ceil_div(inputs, kGroupInputs); }
+  MatmulTask task(int group, Matrix in, Matrix out, Write write) const;
 
   // One output's weights, which is how a tied head also serves as the embedding.
   void read_row(int output, float* out) const;
@@ -27,6 +27,7 @@ class Panels : public Weight {
   Pair* column(int panel, int col) const;
   void write_pairs(const Bf16* values, Pair* target) const;
   void write_groups(const Bf16* values, Pair* target) const;
+  void write_bytes(const Bf16* values, float scale, Pair* target) const;
 
   int lanes_;
   int panel_cols_;

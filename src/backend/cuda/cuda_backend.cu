@@ -90,8 +90,10 @@ class CudaBackend final : public Backend {
   Memory allocate_download_target(std::size_t bytes) override { return allocate_pinned(bytes); }
 
   std::unique_ptr<Weight> pack(const WeightSource& source) override {
-    if (source.precision != Precision::kBf16) return std::make_unique<CodeTiles>(source, pool_);
-    return std::make_unique<WeightTiles>(source, pool_);
+    if (source.precision == Precision::kBf16) return std::make_unique<WeightTiles>(source, pool_);
+    if (source.groups > 1)
+      throw Error("the CUDA back end has no quantised experts or latent heads; use another drafter");
+    return std::make_unique<CodeTiles>(source, pool_);
   }
 
   void upload(void* device, const void* host, std::size_t bytes) override {
@@ -130,13 +132,14 @@ class CudaBackend final : public Backend {
     return round_up(heads.width, 64);
   }
   std::size_t attention_scratch_bytes(Heads heads, const AttentionSpace& space) const override {
-    return cuda::attention_scratch_bytes(heads, space);
+    return heads.queries == 0 ? 0 : cuda::attention_scratch_bytes(heads, space);
   }
   std::size_t pick_scratch_bytes(int vocabulary) const override {
     return stream_.multiprocessors() * PickScratch::bytes(vocabulary);
   }
 
   void run(const Rule& rule, int count) override { cuda::run(stream_, rule, count); }
+  void run_teams(const RowRule& rule, int count) override { cuda::run_teams(stream_, rule, count); }
   void embed(const Weight& table, DeviceSpan<Row> rows, Matrix out) override {
     if (table.precision != Precision::kBf16)
       return cuda::embed(stream_, static_cast<const CodeTiles&>(table), rows, out);
@@ -145,10 +148,10 @@ class CudaBackend final : public Backend {
   void rms_norm(Matrix in, Norm norm, Matrix out, RowMap rows) override {
     cuda::rms_norm(stream_, in, norm, out, rows);
   }
-  void matmul(Matrix in, const Weight& weight, Matrix out, Write write) override {
+  void grouped_matmul(Matrix in, const Weight& weight, RowGroups groups, Matrix out, Write write) override {
     if (weight.precision != Precision::kBf16)
       return cuda::matmul(stream_, in, static_cast<const CodeTiles&>(weight), out, write);
-    cuda::matmul(stream_, in, static_cast<const WeightTiles&>(weight), out, write);
+    cuda::matmul(stream_, in, static_cast<const WeightTiles&>(weight), groups, out, write);
   }
   void rotate_and_store(Matrix projected, const Rotary& rotary, KvLayer cache, const Batch& batch,
                         Matrix queries) override {
@@ -158,6 +161,7 @@ class CudaBackend final : public Backend {
               Matrix out) override {
     cuda::attend(stream_, queries, cache, batch, space, out);
   }
+  void attend_latent(const LatentJob& job) override { cuda::attend_latent(stream_, job); }
   void lookup(const LookupJob& job) override { cuda::lookup(stream_, job); }
   void guess(const GuessJob& job) override { cuda::guess(stream_, job); }
   int grow(const GrowJob& job) override {
@@ -183,7 +187,8 @@ class CudaBackend final : public Backend {
                         .cheap_rows = 128,
                         .prompt_chunk = 2048,
                         .max_batch = 256,
-                        .thin_head_bytes = 128 << 20};
+                        .thin_head_bytes = 128 << 20,
+                        .has_w8a8 = false};
 };
 
 }  // namespace

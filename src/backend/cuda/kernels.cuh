@@ -10,7 +10,7 @@
 // The launchers behind the ops of backend.h, one family to a file.
 namespace forerun::cuda {
 
-void matmul(Stream& stream, Matrix in, const WeightTiles& weight, Matrix out, Write write);
+void matmul(Stream& stream, Matrix in, const WeightTiles& weight, RowGroups groups, Matrix out, Write write);
 void matmul(Stream& stream, Matrix in, const CodeTiles& weight, Matrix out, Write write);
 
 void embed(Stream& stream, const WeightTiles& table, DeviceSpan<Row> rows, Matrix out);
@@ -25,8 +25,10 @@ void move_kv(Stream& stream, KvCache cache, const Batch& batch, DeviceSpan<Outco
 std::size_t attention_scratch_bytes(Heads heads, const AttentionSpace& space);
 void attend(Stream& stream, Matrix queries, KvLayer cache, const Batch& batch, const AttentionSpace& space,
             Matrix out);
+void attend_latent(Stream& stream, const LatentJob& job);
 
 void run(Stream& stream, const Rule& rule, int count);
+void run_teams(Stream& stream, const RowRule& rule, int count);
 void lookup(Stream& stream, const LookupJob& job);
 void guess(Stream& stream, const GuessJob& job);
 void grow(Stream& stream, const GrowJob& job);

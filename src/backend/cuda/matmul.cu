@@ -31,9 +31,46 @@ struct MatmulArgs {
   Epilogue epilogue;
   int segments;
   int stages;
+  RowGroups groups;
+  int group_count;
 
   __device__ int segment_start(int segment) const { return weights.depth_tiles * segment / segments; }
 };
+
+// The rows of a block, which are all of one group.
+struct RowTile {
+  int group;
+  int first;
+  int end;  // of the group
+};
+
+// The groups are cut into tiles one after the other, and the grid has enough for any counts. Those were
+// written by an earlier part. Every warp finds the same, and an empty tile past the last.
+template <int Rows>
+__device__ RowTile find_tile(const MatmulArgs& args) {
+  int wanted = static_cast<int>(blockIdx.y);
+  if (args.group_count == 1) return {0, wanted * Rows, args.out.rows};
+  const int lane = static_cast<int>(threadIdx.x) % kWarp;
+  for (int base = 0; base < args.group_count; base += kWarp) {
+    const int first = args.groups.start(min(base + lane, args.group_count), args.group_count, args.out.rows);
+    const int end =
+        args.groups.start(min(base + lane + 1, args.group_count), args.group_count, args.out.rows);
+    const int own = ceil_div(end - first, Rows);
+    int through = own;
+#pragma unroll
+    for (int distance = 1; distance < kWarp; distance *= 2) {
+      const int before = __shfl_up_sync(kWholeWarp, through, distance);
+      if (lane >= distance) through += before;
+    }
+    const int owner = __ffs(static_cast<int>(__ballot_sync(kWholeWarp, through > wanted))) - 1;
+    if (owner >= 0) {
+      return {base + owner, __shfl_sync(kWholeWarp, first + (wanted - through + own) * Rows, owner),
+              __shfl_sync(kWholeWarp, end, owner)};
+    }
+    wanted -= __shfl_sync(kWholeWarp, through, kWarp - 1);
+  }
+  return {};
+}
 
 // A ring of stages, each a weight tile and the matching inputs of Rows rows.
 template <int Rows>
@@ -59,9 +96,9 @@ struct Ring {
 
 // One thread's work. Weights depend on no other kernel, so they are under way before those have ended.
 template <int Rows>
-__device__ void produce(const MatmulArgs& args, Ring<Rows> ring, int begin, int end) {
-  const Bf16* strip = args.weights.strip(static_cast<int>(blockIdx.z));
-  const std::uint64_t policy = cache_policy(gridDim.y == 1);
+__device__ void produce(const MatmulArgs& args, RowTile rows, Ring<Rows> ring, int begin, int end) {
+  const Bf16* strip = args.weights.strip(static_cast<int>(rows.group * gridDim.z + blockIdx.z));
+  const std::uint64_t policy = cache_policy(gridDim.y == 1 || (args.group_count > 1 && Rows < 128));
   const auto load_weights = [&](const Ring<Rows>& at, int tile) {
     at.full().arrive_expecting(Ring<Rows>::kStageBytes);
     copy_flat(at.weights(), strip + tile * kTileSize, kTileBytes, at.full(), policy);
@@ -76,7 +113,7 @@ __device__ void produce(const MatmulArgs& args, Ring<Rows> ring, int begin, int 
       ring.empty().wait(ring.parity ^ 1);
       load_weights(ring, tile);
     }
-    copy_box(ring.inputs(), &args.in, tile * kTileDepth, static_cast<int>(blockIdx.y) * Rows, ring.full());
+    copy_box(ring.inputs(), &args.in, tile * kTileDepth, rows.first, ring.full());
   }
 }
 
@@ -124,7 +161,6 @@ __device__ float4 quad_of(const float (&sums)[Size], int group) {
 
 // The padding keeps its zeros, even for a row that is not finite.
 __device__ void write_pair(const MatmulArgs& args, int row, int col, float2 pair) {
-  if (row >= args.out.rows) return;
   if (args.epilogue == Epilogue::kGate) {
     const float value = __fdividef(pair.x, 1 + __expf(-pair.x)) * pair.y;
     if (col / 2 < args.out.cols)
@@ -141,21 +177,20 @@ __device__ void write_pair(const MatmulArgs& args, int row, int col, float2 pair
   }
 }
 
-template <int Rows>
-__device__ void write_quad(const MatmulArgs& args, int consumer, int group, float4 quad) {
-  const int row = static_cast<int>(blockIdx.y) * Rows + group * 8 + consumer % 4 * 2;
+__device__ void write_quad(const MatmulArgs& args, RowTile rows, int consumer, int group, float4 quad) {
+  const int row = rows.first + group * 8 + consumer % 4 * 2;
   const int col = static_cast<int>(blockIdx.z) * kTileCols + consumer / 4 * 2;
   const float2 bias =
       args.bias == nullptr ? float2{} : __ldg(reinterpret_cast<const float2*>(args.bias + col));
-  write_pair(args, row, col, {quad.x + bias.x, quad.z + bias.y});
-  write_pair(args, row + 1, col, {quad.y + bias.x, quad.w + bias.y});
+  if (row < rows.end) write_pair(args, row, col, {quad.x + bias.x, quad.z + bias.y});
+  if (row + 1 < rows.end) write_pair(args, row + 1, col, {quad.y + bias.x, quad.w + bias.y});
 }
 
 // Each block of the cluster finishes the quads of an equal share of the consumer threads. The blocks send it
 // their sums, to where its ring was, as [sender][group][consumer of the share].
 template <int Rows>
-__device__ void finish_in_cluster(const MatmulArgs& args, const float (&sums)[Rows / 2], float4* inbox,
-                                  Barrier arrived) {
+__device__ void finish_in_cluster(const MatmulArgs& args, RowTile rows, const float (&sums)[Rows / 2],
+                                  float4* inbox, Barrier arrived) {
   constexpr int kGroups = Rows / 8;
   const int thread = static_cast<int>(threadIdx.x);
   const int share_bits = __ffs(kConsumers) - __ffs(args.segments);
@@ -177,7 +212,7 @@ __device__ void finish_in_cluster(const MatmulArgs& args, const float (&sums)[Ro
       const float4 part = inbox[sender * quads + quad];
       total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
     }
-    write_quad<Rows>(args, rank * share + (quad & (share - 1)), quad >> share_bits, total);
+    write_quad(args, rows, rank * share + (quad & (share - 1)), quad >> share_bits, total);
   }
 }
 
@@ -191,6 +226,8 @@ __global__ void __launch_bounds__(kThreads, Order == Schedule::kInTurn ? 1 : 2)
   const Barrier sums_arrived{ring.barriers + 16 * kMaxStages};
   const bool in_cluster = Order == Schedule::kSpread && args.segments > 1;
   let_next_kernel_start();
+  const RowTile rows = find_tile<Rows>(args);
+  if (rows.first == rows.end) return wait_for_earlier_kernels();
   if (threadIdx.x == 0) {
     for (Ring<Rows> each = ring; each.parity == 0; each.advance()) {
       each.full().init(1);
@@ -207,7 +244,7 @@ __global__ void __launch_bounds__(kThreads, Order == Schedule::kInTurn ? 1 : 2)
       args.segment_start(Order == Schedule::kSpread ? static_cast<int>(blockIdx.x) + 1 : args.segments);
   // The shuffle tells the compiler that a warp takes one branch, which wgmma needs to stay asynchronous.
   if (__shfl_sync(kWholeWarp, threadIdx.x / kWarp, 0) == kConsumerWarps) {
-    if (threadIdx.x == kConsumers) produce(args, ring, begin, end);
+    if (threadIdx.x == kConsumers) produce(args, rows, ring, begin, end);
     __syncwarp();
     if (in_cluster) cluster_sync();
     return;
@@ -218,21 +255,21 @@ __global__ void __launch_bounds__(kThreads, Order == Schedule::kInTurn ? 1 : 2)
   if constexpr (Order == Schedule::kSpread) {
     sum_segment(ring, end - begin, sums);
     if (in_cluster)
-      return finish_in_cluster<Rows>(args, sums, reinterpret_cast<float4*>(memory), sums_arrived);
+      return finish_in_cluster<Rows>(args, rows, sums, reinterpret_cast<float4*>(memory), sums_arrived);
   } else {
     sum_in_turn(args, ring, sums);
   }
 #pragma unroll
   for (int group = 0; group < Rows / 8; ++group)
-    write_quad<Rows>(args, static_cast<int>(threadIdx.x), group, quad_of(sums, group));
+    write_quad(args, rows, static_cast<int>(threadIdx.x), group, quad_of(sums, group));
 }
 
 // Enough for about two blocks on each of an H100's multiprocessors, with at least two tiles each. The GPU at
 // hand has no say, since the segments decide the bits.
 int segments_of(const WeightTiles& weight) {
+  const int strips = weight.strips() * lesser(weight.groups, 8);  // about so many experts serve a row
   int segments = 1;
-  while (segments < kMaxSegments && weight.strips() * segments < 256 &&
-         weight.view().depth_tiles >= 4 * segments)
+  while (segments < kMaxSegments && strips * segments < 256 && weight.view().depth_tiles >= 4 * segments)
     segments *= 2;
   return segments;
 }
@@ -267,7 +304,10 @@ CUtensorMap describe_rows(Matrix in, int tile_rows) {
 template <int Rows, Schedule Order>
 void launch(Stream& stream, Matrix in, const WeightTiles& weight, MatmulArgs args) {
   const int cluster = Order == Schedule::kSpread ? args.segments : 1;
-  const int row_tiles = ceil_div(in.rows, Rows);
+  const int busy = lesser(weight.groups, in.rows);  // each may end with a tile that is not full
+  const int row_tiles = args.groups.starts.data == nullptr
+                            ? weight.groups * ceil_div(in.rows / weight.groups, Rows)
+                            : busy + (in.rows - busy) / Rows;
   constexpr int kInboxStages = ceil_div<int>(Rows * kTileCols * sizeof(float), Ring<Rows>::kStageBytes);
   args.stages = greater(stages_for(Rows, Order, ceil_div(args.weights.depth_tiles, cluster)), kInboxStages);
   args.in = describe_rows(in, Rows);
@@ -281,17 +321,21 @@ void launch(Stream& stream, Matrix in, const WeightTiles& weight, MatmulArgs arg
 
 }  // namespace
 
-void matmul(Stream& stream, Matrix in, const WeightTiles& weight, Matrix out, Write write) {
+void matmul(Stream& stream, Matrix in, const WeightTiles& weight, RowGroups groups, Matrix out, Write write) {
   const Epilogue ungated = write == Write::kAdd ? Epilogue::kAdd : Epilogue::kStore;
   const MatmulArgs args{.weights = weight.view(),
                         .bias = weight.bias(),
                         .out = out.first(in.rows),
                         .epilogue = weight.gated ? Epilogue::kGate : ungated,
-                        .segments = segments_of(weight)};
-  if (in.rows <= 8) return launch<8, Schedule::kSpread>(stream, in, weight, args);
-  if (in.rows <= 16) return launch<16, Schedule::kSpread>(stream, in, weight, args);
-  if (in.rows <= 32) return launch<32, Schedule::kSpread>(stream, in, weight, args);
-  if (in.rows <= 64) return launch<64, Schedule::kSpread>(stream, in, weight, args);
+                        .segments = segments_of(weight),
+                        .groups = groups,
+                        .group_count = weight.groups};
+  // Uneven groups get tiles of twice their mean.
+  const int rows = (groups.starts.data != nullptr ? 2 : 1) * in.rows / weight.groups;
+  if (rows <= 8) return launch<8, Schedule::kSpread>(stream, in, weight, args);
+  if (rows <= 16) return launch<16, Schedule::kSpread>(stream, in, weight, args);
+  if (rows <= 32) return launch<32, Schedule::kSpread>(stream, in, weight, args);
+  if (rows <= 64) return launch<64, Schedule::kSpread>(stream, in, weight, args);
   const bool fills_gpu = weight.strips() * ceil_div(in.rows, 128) >= stream.multiprocessors() * 3 / 4;
   if (args.segments > 1 && fills_gpu) return launch<128, Schedule::kInTurn>(stream, in, weight, args);
   launch<128, Schedule::kSpread>(stream, in, weight, args);

@@ -72,7 +72,9 @@ __global__ void __launch_bounds__(1024) norm_kernel(NormArgs args) {
     const float4 v = x[quad];
     const float4 s = scale[quad];
     const auto scaled = [&](int i, float element, float by) {
-      return col_of(quad) + i < args.in.cols ? element * factor * by : 0;
+      if (col_of(quad) + i >= args.in.cols) return 0.0F;
+      return args.norm.shift == nullptr ? element * factor * by
+                                        : element * factor * by + args.norm.shift[col_of(quad) + i];
     };
     const float4 value{scaled(0, v.x, s.x), scaled(1, v.y, s.y), scaled(2, v.z, s.z), scaled(3, v.w, s.w)};
     if (args.out.type == DType::kF32) {

@@ -29,6 +29,15 @@ __global__ void rule_kernel(const __grid_constant__ RuleArgs<Step> args) {
   }
 }
 
+template <class Step>
+__global__ void __launch_bounds__(kTeamThreads) teams_kernel(const __grid_constant__ Step step) {
+  __shared__ Team::Shared shared;
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+  Team team{shared};
+  step(team, static_cast<int>(blockIdx.x));
+}
+
 __global__ void __launch_bounds__(kTeamThreads) lookup_kernel(const __grid_constant__ LookupJob job) {
   __shared__ Team::Shared shared;
   __shared__ Matches matches;
@@ -116,6 +125,15 @@ void run(Stream& stream, const Rule& rule, int count) {
         stream.launch<rule_kernel<Step>>(
             {dim3(blocks), TeamRule<Step> ? kTeamThreads : kRuleThreads, Part::kBookkeeping},
             RuleArgs<Step>{step, count});
+      },
+      rule);
+}
+
+void run_teams(Stream& stream, const RowRule& rule, int count) {
+  const Part part = std::holds_alternative<MoveLatents>(rule) ? Part::kBookkeeping : Part::kLayers;
+  std::visit(
+      [&]<class Step>(const Step& step) {
+        stream.launch<teams_kernel<Step>>({dim3(count), kTeamThreads, part}, step);
       },
       rule);
 }

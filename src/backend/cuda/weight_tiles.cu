@@ -9,19 +9,19 @@ namespace forerun::cuda {
 
 WeightTiles::WeightTiles(const WeightSource& source, ThreadPool& pool) : Weight(source) {
   const std::size_t strip_size = std::size_t{1} * view().depth_tiles * kTileSize;
-  tiles_ = allocate_device(strips() * strip_size * sizeof(Bf16));
+  tiles_ = allocate_device(strip_size * groups * strips() * sizeof(Bf16));
   std::vector<float> bias(source.bias.empty() ? 0 : strips() * kTileCols);
   const int parts = gated ? 2 : 1;
   const int part_cols = kTileCols / parts;
 
-  pool.split(strips(), [&](int begin, int end) {
+  pool.split(groups * strips(), [&](int begin, int end) {
     std::vector<Bf16> stored(std::size_t{1} * part_cols * inputs);
     std::vector<Bf16> packed(strip_size);
     for (int strip = begin; strip < end; ++strip) {
-      const int count = std::min(part_cols, cols - strip * part_cols);
+      const int count = std::min(part_cols, cols - strip % strips() * part_cols);
       if (count < part_cols) std::ranges::fill(packed, Bf16{});
       for (int part = 0; part < parts; ++part) {
-        const int first = part * cols + strip * part_cols;
+        const int first = strip / strips() * source.outputs + part * cols + strip % strips() * part_cols;
         source.read(first, count, stored.data());
         for (int col = 0; col < count; ++col) {
           if (!bias.empty()) bias[strip * kTileCols + col * parts + part] = source.bias[first + col];

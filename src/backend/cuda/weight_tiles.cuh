@@ -35,7 +35,7 @@ class WeightTiles : public Weight {
   WeightTiles(const WeightSource& source, ThreadPool& pool);
 
   TileView view() const { return {static_cast<const Bf16*>(tiles_.get()), ceil_div(inputs, kTileDepth)}; }
-  int strips() const { return ceil_div(cols, gated ? kTileCols / 2 : kTileCols); }
+  int strips() const { return ceil_div(cols, gated ? kTileCols / 2 : kTileCols); }  // of a group
   const float* bias() const {
     return static_cast<const float*>(bias_.get());
   }  // in the strips' order, or null

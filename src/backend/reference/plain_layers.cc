@@ -26,7 +26,8 @@ std::vector<float> normed(const float* x, int size, Norm norm) {
   double squares = 0;
   for (const double value : result) squares += value * value;
   for (int i = 0; i < size; ++i)
-    result[i] = static_cast<float>(x[i] / std::sqrt(squares / size + norm.epsilon) * norm.scale[i]);
+    result[i] = static_cast<float>(x[i] / std::sqrt(squares / size + norm.epsilon) * norm.scale[i] +
+                                   (norm.shift != nullptr ? norm.shift[i] : 0));
   return result;
 }
 
@@ -38,6 +39,14 @@ std::vector<float> rotated(const std::vector<float>& x, const float* rotation) {
     result[half + i] = x[half + i] * rotation[i] + x[i] * rotation[half + i];
   }
   return result;
+}
+
+// To whole numbers up to 127. Returns their step.
+float round_row(std::vector<float>& values) {
+  float step = 0;
+  for (const float value : values) step = std::max(step, std::abs(value) / 127);
+  for (float& value : values) value = step > 0 ? std::nearbyint(value * (1 / step)) : 0;
+  return step;
 }
 
 // The cells of the keys that a row sees, oldest first.
@@ -55,18 +64,23 @@ std::vector<int> visible_cells(KvLayer cache, const Batch& batch, int row) {
 }  // namespace
 
 PlainWeight::PlainWeight(const WeightSource& source)
-    : Weight(source), values(std::size_t{1} * source.outputs * source.inputs), bias(source.bias) {
+    : Weight(source),
+      values(std::size_t{1} * groups * source.outputs * inputs),
+      bias(source.bias),
+      scales(source.scales) {
+  const bool rounds = precision == Precision::kInt8 || precision == Precision::kInt4;
   std::vector<Bf16> stored(inputs);
-  for (int output = 0; output < source.outputs; ++output) {
+  for (int output = 0; output < groups * source.outputs; ++output) {
     source.read(output, 1, stored.data());
     float* row = &values[std::size_t{1} * output * inputs];
     std::ranges::transform(stored, row, to_float);
-    for (int first = 0; first < inputs && precision != Precision::kBf16; first += kGroupInputs) {
+    for (int first = 0; first < inputs && rounds; first += kGroupInputs) {
       const WeightGroup group = quantize(stored.data(), inputs, first / kGroupInputs, precision);
       for (int i = 0; i < std::min(kGroupInputs, inputs - first); ++i) row[first + i] = group.value(i);
     }
   }
-  bias.resize(source.outputs);
+  bias.resize(std::size_t{1} * groups * source.outputs);
+  scales.resize(bias.size(), 1);
 }
 
 void embed(const PlainWeight& table, DeviceSpan<Row> rows, Matrix out) {
@@ -83,13 +97,17 @@ void rms_norm(Matrix in, Norm norm, Matrix out, RowMap rows) {
   }
 }
 
-void matmul(Matrix in, const PlainWeight& weight, Matrix out, Write write) {
-  for (int row = 0; row < in.rows; ++row) {
+void matmul(Matrix in, const PlainWeight& weight, RowGroups groups, Matrix out, Write write) {
+  for (int row = 0, group = 0; row < groups.start(weight.groups, weight.groups, in.rows); ++row) {
+    while (row >= groups.start(group + 1, weight.groups, in.rows)) ++group;
+    std::vector<float> inputs(in.row<float>(row), in.row<float>(row) + weight.inputs);
+    const double step = weight.precision == Precision::kW8A8 ? round_row(inputs) : 1;
     const auto product = [&](std::size_t output) {
+      output += group * weight.bias.size() / weight.groups;
       double sum = 0;
       for (int i = 0; i < weight.inputs; ++i)
-        sum += double{in.row<float>(row)[i]} * weight.values[output * weight.inputs + i];
-      return sum + weight.bias[output];
+        sum += double{inputs[i]} * weight.values[output * weight.inputs + i];
+      return sum * step * weight.scales[output] + weight.bias[output];
     };
     for (int col = 0; col < weight.cols; ++col) {
       double value = product(col);
@@ -144,6 +162,29 @@ void attend(Matrix queries, KvLayer cache, const Batch& batch, Matrix out) {
       for (int i = 0; i < heads.width; ++i)
         out.row<float>(row)[head * heads.width + i] = static_cast<float>(mixed[i] / total);
     }
+  }
+}
+
+void attend_latent(const LatentJob& job) {
+  for (int item = 0; item < job.queries.rows; ++item) {
+    const int row = item % job.batch.rows.size;
+    if (job.batch.rows[row].run < 0) continue;
+    std::vector<double> scores;
+    scores.reserve(job.keys(row));
+    for (int i = 0; i < job.keys(row); ++i)
+      scores.push_back(job.scale *
+                       dot(job.queries.row<float>(item), job.cells[job.cell(row, i)].data, job.queries.cols));
+    const double top = std::ranges::max(scores);
+    double total = job.sinks != nullptr ? std::exp(job.sinks[item / job.batch.rows.size] - top) : 0;
+    std::vector<double> mixed(job.out.cols);
+    for (int i = 0; i < job.keys(row); ++i) {
+      const double weight = std::exp(scores[i] - top);
+      const Bf16* value = job.cells[job.cell(row, i)].data;
+      total += weight;
+      for (int col = 0; col < job.out.cols; ++col) mixed[col] += weight * to_float(value[col]);
+    }
+    for (int col = 0; col < job.out.cols; ++col)
+      job.out.row<float>(item)[col] = static_cast<float>(mixed[col] / total);
   }
 }
 

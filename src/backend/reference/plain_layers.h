@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "backend/operands.h"
-#include "step/batch.h"
+#include "step/latent.h"
 
 // The layers' arithmetic, as its formulas state it. All matrices are fp32.
 namespace forerun::reference {
@@ -13,14 +13,16 @@ struct PlainWeight : Weight {
 
   std::vector<float> values;  // after quantisation
   std::vector<float> bias;
+  std::vector<float> scales;
 };
 
 void embed(const PlainWeight& table, DeviceSpan<Row> rows, Matrix out);
 void rms_norm(Matrix in, Norm norm, Matrix out, RowMap rows);
-void matmul(Matrix in, const PlainWeight& weight, Matrix out, Write write);
+void matmul(Matrix in, const PlainWeight& weight, RowGroups groups, Matrix out, Write write);
 void rotate_and_store(Matrix projected, const Rotary& rotary, KvLayer cache, const Batch& batch,
                       Matrix queries);
 void attend(Matrix queries, KvLayer cache, const Batch& batch, Matrix out);
+void attend_latent(const LatentJob& job);
 void copy_cell(KvCache cache, int from, int to);
 
 }  // namespace forerun::reference

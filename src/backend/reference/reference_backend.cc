@@ -45,14 +45,18 @@ class ReferenceBackend final : public HostBackend {
   void run(const Rule& rule, int count) override {
     enqueue([=] { loop_over(rule, count); });
   }
+  void run_teams(const RowRule& rule, int count) override {
+    enqueue([=] { loop_over(rule, 0, count); });
+  }
   void embed(const Weight& table, DeviceSpan<Row> rows, Matrix out) override {
     enqueue([=, &table] { reference::embed(static_cast<const PlainWeight&>(table), rows, out); });
   }
   void rms_norm(Matrix in, Norm norm, Matrix out, RowMap rows) override {
     enqueue([=] { reference::rms_norm(in, norm, out, rows); });
   }
-  void matmul(Matrix in, const Weight& weight, Matrix out, Write write) override {
-    enqueue([=, &weight] { reference::matmul(in, static_cast<const PlainWeight&>(weight), out, write); });
+  void grouped_matmul(Matrix in, const Weight& weight, RowGroups groups, Matrix out, Write write) override {
+    enqueue(
+        [=, &weight] { reference::matmul(in, static_cast<const PlainWeight&>(weight), groups, out, write); });
   }
   void rotate_and_store(Matrix projected, const Rotary& rotary, KvLayer cache, const Batch& batch,
                         Matrix queries) override {
@@ -60,6 +64,9 @@ class ReferenceBackend final : public HostBackend {
   }
   void attend(Matrix queries, KvLayer cache, const Batch& batch, const AttentionSpace&, Matrix out) override {
     enqueue([=] { reference::attend(queries, cache, batch, out); });
+  }
+  void attend_latent(const LatentJob& job) override {
+    enqueue([=] { reference::attend_latent(job); });
   }
   void lookup(const LookupJob& job) override {
     enqueue([=] { reference::lookup(job); });

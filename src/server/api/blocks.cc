@@ -15,7 +15,7 @@ void BlocksAnswer::on_update(int /*sequence*/, Update update) {
       block_ = {kind, block_ ? block_->index + 1 : 0, kind == Kind::kCall ? text : ""};
       open(*block_);
     }
-    if (kind == Kind::kCall) continue;
+    if (kind == Kind::kCall || !block_) continue;
     block_->text += text;
     grow(*block_, text);
   }

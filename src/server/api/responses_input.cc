@@ -16,7 +16,7 @@ std::string full_name(const std::string& group, const std::string& name) {
 Json& assistant_turn(Json& messages, bool adds_text) {
   const bool goes_on =
       !messages.empty() && messages.back()["role"] == "assistant" &&
-      (!adds_text || (messages.back()["content"] == "" && !messages.back().contains("tool_calls")));
+      (!adds_text || (messages.back()["content"] == Json("") && !messages.back().contains("tool_calls")));
   if (!goes_on) add_message(messages, "assistant", "");
   return messages.back();
 }

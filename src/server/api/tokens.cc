@@ -36,8 +36,8 @@ Json tokenize(Json body, const Served& served) {
   return answer;
 }
 
-Json detokenize(Json body,
-                const Served& served) {  // NOLINT(performance-unnecessary-value-param): as the others
+// NOLINTNEXTLINE(performance-unnecessary-value-param): all routes have one signature
+Json detokenize(Json body, const Served& served) {
   const Fields fields(body, "");
   served.name_for(fields.text("model"));
   const std::string text = served.engine.detokenize(read_token_ids(fields, "tokens", "a list of token ids"));

@@ -37,7 +37,7 @@ class JsonCall final : public CallReader {
   // Without a mark before it, only the name tells a call from an answer in JSON.
   bool give_name(const Json& call, ReplyParts& parts) {
     const Json name = call.value("name", Json());
-    has_name_ = name.is_string() && name != "" &&
+    has_name_ = name.is_string() && name != Json("") &&
                 (!mark_of(rules_.form).empty() || rules_.find(name.get<std::string>()) != nullptr);
     if (has_name_) add_part(parts, ReplyPart::Kind::kCall, name.get<std::string>());
     return has_name_;

@@ -74,8 +74,13 @@ void ReplyParser::add_reasoning(std::string_view text, ReplyParts& parts) {
 
 void ReplyParser::take_opening(char byte, ReplyParts& parts) {
   if (is_blank(byte) && has_thought_) return;
-  const bool may_be_call = !rules_->tools.empty() && mark_.empty() && (byte == '{' || is_blank(byte));
-  if (may_be_call && byte == '{') return take_near_calls(byte, parts);
+  const char opener = mark_.empty() ? '{' : '<';
+  const bool may_be_call = !rules_->tools.empty() && (mark_.empty() || rules_->form == ToolForm::kGranite) &&
+                           (byte == opener || is_blank(byte));
+  if (may_be_call && byte == opener) {
+    state_ = State::kNearCalls;
+    return take_near_calls(byte, parts);
+  }
   held_ += byte;
   if (may_be_call) return;
   state_ = State::kContent;
@@ -95,7 +100,7 @@ void ReplyParser::take_near_calls(char byte, ReplyParts& parts) {
     return;
   }
   tag_ += byte;
-  const std::array<std::string_view, 3> tags{mark_, "</tool_call>", kFunction};
+  const std::array<std::string_view, 4> tags{mark_, kCallOpen, "</tool_call>", kFunction};
   if (std::ranges::count(tags, tag_) > 0) {
     if (tag_ == kFunction) {
       call_ = read_xml_call(*rules_);

@@ -19,7 +19,7 @@ ToolForm tool_form_of(const ChatTemplate& chat_template) {
 
 std::string_view mark_of(ToolForm form) {
   if (form == ToolForm::kGranite) return "<|tool_call|>";
-  return form == ToolForm::kHermes || form == ToolForm::kQwenXml ? "<tool_call>" : "";
+  return form == ToolForm::kHermes || form == ToolForm::kQwenXml ? kCallOpen : "";
 }
 
 Thinking thinking_after(std::string_view prompt, std::string_view begun, const ChatTemplate& chat_template) {

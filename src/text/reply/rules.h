@@ -28,6 +28,9 @@ ToolForm tool_form_of(const ChatTemplate& chat_template);
 // What comes before a call. Empty where a call is the whole answer.
 std::string_view mark_of(ToolForm form);
 
+// Granite 3.1 is told to write its own mark, and starts its answer with this one.
+inline constexpr std::string_view kCallOpen = "<tool_call>";
+
 enum class Thinking {
   kNever,
   kMayOpen,  // at the start of the answer

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "base/fail.h"
 #include "io/fields.h"
@@ -19,7 +20,7 @@ Json joined(const char* how, const std::vector<Json>& formats) {
   return {{"type", how}, {"elements", formats}};
 }
 Json text_without(std::string_view mark) {
-  return {{"type", "any_text"}, {"excludes", mark.empty() ? Json::array() : Json::array({mark})}};
+  return {{"type", "any_text"}, {"excludes", mark.empty() ? Json::array() : Json(std::set{mark, kCallOpen})}};
 }
 
 Json schema_format(const Json& schema, const char* style, ReplyStructure& structure) {
@@ -72,7 +73,8 @@ Json calls_format(const ReplyRules& rules, const Chat& chat, ReplyStructure& str
              {"at_least_one", true},
              {"stop_after_first", is_single}};
   if (rules.form != ToolForm::kGranite) return calls;
-  return joined("sequence", {literal("<|tool_call|>["), calls, literal("]")});
+  return joined("sequence", {joined("or", {literal(mark_of(rules.form)), literal(kCallOpen)}), literal("["),
+                             calls, literal("]")});
 }
 
 Json calls_or_text(const Json& calls, std::string_view mark) {

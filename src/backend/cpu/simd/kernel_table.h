@@ -2,6 +2,7 @@
 
 #include "backend/cpu/simd/attention.h"
 #include "backend/cpu/simd/ceilings.h"
+#include "backend/cpu/simd/latent_attention.h"
 #include "backend/cpu/simd/matmul.h"
 #include "backend/cpu/simd/reductions.h"
 
@@ -18,6 +19,7 @@ constexpr Kernels kernels_for(const char* name, int cheap_rows) {
           .matmul = Matmul<Isa>::run,
           .round_to_bytes = QuantizedMatmul<Isa>::round_to_bytes,
           .attend = Attention<Isa>::run,
+          .attend_latent = LatentAttention<Isa>::run,
           .rms_norm = Reductions<Isa>::rms_norm,
           .summarize = Reductions<Isa>::summarize,
           .read = Ceiling<Isa>::read,

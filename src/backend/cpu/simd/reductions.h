@@ -10,16 +10,17 @@ struct Reductions : Simd<Isa> {
   using S = Simd<Isa>;
   using typename S::Floats;
 
-  static void rms_norm(const float* in, const float* scale, float epsilon, int size, void* out,
-                       bool as_floats) {
+  static void rms_norm(const float* in, const float* scale, const float* shift, float epsilon, int size,
+                       void* out, bool as_floats) {
     Floats squares{};
     for (int i = 0; i < size && scale != nullptr; i += S::kLanes)
       squares = Isa::fma(S::floats(in + i), S::floats(in + i), squares);
     const float factor = 1 / __builtin_sqrtf(S::sum_of(squares) / static_cast<float>(size) + epsilon);
     for (int i = 0; i < size; i += S::kLanes) {
-      const Floats value = scale == nullptr
-                               ? S::floats(in + i)
-                               : S::first_lanes(S::floats(in + i) * factor * S::floats(scale + i), size - i);
+      Floats value = scale == nullptr
+                         ? S::floats(in + i)
+                         : S::first_lanes(S::floats(in + i) * factor * S::floats(scale + i), size - i);
+      if (shift != nullptr) value += S::floats(shift + i);
       as_floats ? S::store(static_cast<float*>(out) + i, value) : S::store_activations(out, i, value);
     }
   }

@@ -1,0 +1,42 @@
+#include "backend/cpu/products.h"
+
+#include <algorithm>
+
+namespace forerun::cpu {
+
+void Products::multiply(Matrix in, const Panels& panels, RowGroups groups, Matrix out, Write write) {
+  const bool is_quantised = panels.precision != Precision::kBf16;
+  tasks_.clear();
+  first_rows_.clear();
+  for (int group = 0; group < panels.groups; ++group) {
+    const int end = groups.start(group + 1, panels.groups, in.rows);
+    for (int row = groups.start(group, panels.groups, in.rows); row < end; row += tasks_.back().rows) {
+      MatmulTask& task = tasks_.emplace_back(panels.task(group, in, out, write));
+      task.in = element(in, row, 0);
+      task.out = element(out, row, 0);
+      task.rows = is_quantised ? std::min(kBlockRows, end - row) : end - row;
+      first_rows_.push_back(row);
+    }
+  }
+  if (tasks_.empty()) return;
+  if (is_quantised) round_inputs(panels, in);
+  const int units = panels.units();
+  pool_.share(static_cast<int>(tasks_.size()) * units,
+              [&](int item, int) { kernels_.matmul(tasks_[item / units], item % units); });
+}
+
+void Products::round_inputs(const Panels& panels, Matrix in) {
+  const std::size_t width = panels.input_groups();
+  rounded_.resize(std::max(rounded_.size(), width * in.rows));
+  for (std::size_t i = 0; i < tasks_.size(); ++i) tasks_[i].in = &rounded_[width * first_rows_[i]];
+  pool_.split(first_rows_.back() + tasks_.back().rows, [&](int begin, int end) {
+    for (int row = begin; row < end; ++row) {
+      const auto task = std::ranges::upper_bound(first_rows_, row) - first_rows_.begin() - 1;
+      kernels_.round_to_bytes(
+          element(in, row, 0), panels.input_groups(), panels.precision == Precision::kW8A8,
+          &rounded_[width * first_rows_[task] + row - first_rows_[task]], tasks_[task].rows);
+    }
+  });
+}
+
+}  // namespace forerun::cpu

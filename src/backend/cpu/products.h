@@ -1,0 +1,31 @@
+#pragma once
+
+#include <vector>
+
+#include "backend/cpu/panels.h"
+
+namespace forerun::cpu {
+
+inline void* element(Matrix matrix, int row, int col) {
+  return static_cast<char*>(matrix.data) +
+         (std::size_t{1} * row * matrix.stride + col) * size_of(matrix.type);
+}
+
+// Shares a matmul's panels out to the threads: those of all groups that have rows, in one go.
+class Products {
+ public:
+  Products(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
+
+  void multiply(Matrix in, const Panels& panels, RowGroups groups, Matrix out, Write write);
+
+ private:
+  void round_inputs(const Panels& panels, Matrix in);
+
+  const Kernels& kernels_;
+  ThreadPool& pool_;
+  std::vector<MatmulTask> tasks_;
+  std::vector<int> first_rows_;     // of each task
+  std::vector<ByteGroup> rounded_;  // the input of a quantised matmul
+};
+
+}  // namespace forerun::cpu

@@ -1,0 +1,105 @@
+#include "model/families.h"
+
+#include <array>
+#include <nlohmann/json.hpp>
+
+#include "base/fail.h"
+
+namespace forerun {
+namespace {
+
+int window_of(const Fields& fields) {
+  return fields.is_null("sliding_window") ? 0 : fields.count("sliding_window", 4096);
+}
+
+void read_attention_bias(const Fields& fields, ModelConfig& config) {
+  config.qkv_bias = config.output_bias = fields.flag("attention_bias").value_or(false);
+}
+
+void read_qwen_windows(const Fields& fields, ModelConfig& config) {
+  const int window = fields.flag("use_sliding_window").value_or(false) ? window_of(fields) : 0;
+  const Json* types = fields.find("layer_types");
+  if (types != nullptr && (!types->is_array() || types->size() != config.layers.size())) {
+    fields.refuse("layer_types", "a list with num_hidden_layers entries");
+  }
+  for (int layer = 0; layer < std::ssize(config.layers); ++layer) {
+    const bool slides = types != nullptr ? (*types)[layer] != "full_attention"
+                                         : layer >= fields.integer("max_window_layers").value_or(28);
+    if (types != nullptr && slides && ((*types)[layer] != "sliding_attention" || window == 0)) {
+      fields.refuse("layer_types",
+                    "full_attention, or sliding_attention with use_sliding_window, in every entry");
+    }
+    config.layers[layer].window = slides ? window : 0;
+  }
+}
+
+void read_qwen2(const Fields& fields, ModelConfig& config) {
+  config.qkv_bias = true;
+  read_qwen_windows(fields, config);
+}
+
+constexpr std::array kFamilies{
+    Family{"LlamaForCausalLM", "llama", 2048, 0,
+           [](const Fields& fields, ModelConfig& config) {
+             read_attention_bias(fields, config);
+             config.mlp_bias = fields.flag("mlp_bias").value_or(false);
+           }},
+    Family{"MistralForCausalLM", "mistral", 131072, 0,
+           [](const Fields& fields, ModelConfig& config) {
+             if (fields.find("layer_types") != nullptr)
+               fields.refuse("layer_types", "absent for this architecture");
+             for (LayerConfig& layer : config.layers) layer.window = window_of(fields);
+           }},
+    Family{"Qwen2ForCausalLM", "qwen2", 32768, 0, read_qwen2},
+    Family{"MiMoForCausalLM", "mimo", 32768, 0, read_qwen2},
+    Family{"Qwen3ForCausalLM", "qwen3", 32768, 128,
+           [](const Fields& fields, ModelConfig& config) {
+             config.head_norms = true;
+             read_attention_bias(fields, config);
+             read_qwen_windows(fields, config);
+           }},
+    Family{"Qwen3MoeForCausalLM", "qwen3_moe", 32768, 0,
+           [](const Fields& fields, ModelConfig& config) {
+             config.head_norms = true;
+             read_attention_bias(fields, config);
+             for (LayerConfig& layer : config.layers)
+               layer.window = fields.flag("use_sliding_window").value_or(false) ? window_of(fields) : 0;
+             read_qwen3_experts(fields, config);
+           }},
+    Family{"GraniteMoeForCausalLM", "granitemoe", 2048, 0, read_granite_moe},
+    Family{"DeepseekV2ForCausalLM", "deepseek_v2", 2048, -1, read_deepseek_v2},
+    Family{"DeepseekV3ForCausalLM", "deepseek_v3", 4096, -1, read_deepseek_v3},
+    Family{"DeepseekV32ForCausalLM", "deepseek_v32", 163840, -1, read_deepseek_v32},
+};
+
+}  // namespace
+
+const Family& family_of(const Fields& fields, const std::string& source) {
+  const Json* listed = fields.find("architectures");
+  const Json* architecture =
+      listed != nullptr && listed->is_array() && !listed->empty() ? &listed->front() : listed;
+  const Json* type = fields.find("model_type");
+  if (architecture == nullptr && type == nullptr)
+    fields.refuse("architectures", "a list such as [\"LlamaForCausalLM\"]");
+  std::string supported;
+  for (const Family& family : kFamilies) {
+    if (architecture != nullptr ? *architecture == family.architecture : *type == family.model_type) {
+      if (type != nullptr && *type != family.model_type) {
+        fields.refuse("model_type",
+                      fmt::format("\"{}\" for the architecture {}", family.model_type, family.architecture));
+      }
+      return family;
+    }
+    supported += fmt::format("{}{}", supported.empty() ? "" : ", ", family.architecture);
+  }
+  fail("{}: the architecture {} is not supported; use a model of one of these: {}", source,
+       quote(architecture != nullptr ? *architecture : *type), supported);
+}
+
+int size_of(const Fields& fields, const char* key, int limit, std::optional<int> otherwise) {
+  const int value = fields.count(key, otherwise);
+  if (value > limit) fields.refuse(key, fmt::format("at most {}", limit));
+  return value;
+}
+
+}  // namespace forerun

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "model/tensors.h"
+
+namespace forerun {
+
+// A matrix that is stored as bytes, int8 or FP8, with a scale for each block of them.
+struct ScaledMatrix {
+  int rows = 0;
+  int cols = 0;
+  bool is_fp8 = false;
+  std::function<void(int first, int count, std::uint8_t* rows)> read;
+  int block_rows = 1;
+  int block_cols = 0;
+  std::vector<float> scales;
+
+  RowReader widened() const;
+  // For int8 with one block in a row.
+  ByteRows whole_numbers() const;
+};
+
+}  // namespace forerun

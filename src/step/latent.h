@@ -1,0 +1,246 @@
+#pragma once
+
+#include <cmath>
+
+#include "step/pick.h"
+#include "step/team.h"
+
+// The steps around latent attention. All heads share one cached vector for each token, which is their key
+// and, up to `rank`, their value. Matrices with a row for each head and row of the batch are [head][row], so
+// that a head's own weights are one group of a grouped matmul.
+namespace forerun {
+
+struct LatentShape {
+  int heads = 0;
+  int rank = 0;
+  int plain = 0;  // the parts of a query before it is absorbed
+  int rotated = 0;
+  int value = 0;
+  bool adjacent_pairs = true;  // of RoPE
+  // The indexer of sparse attention, if there is one, chooses the keys of each row.
+  int index_heads = 0;
+  int index_width = 0;
+  int index_top = 0;
+
+  // A cell is the latent vector, the rotated key and the indexer's key, with zeros between.
+  HOST_DEVICE int rotated_at() const { return round_up(rank, kStrideUnit); }
+  HOST_DEVICE int key_width() const { return rotated_at() + round_up(rotated, kStrideUnit / 2); }
+  HOST_DEVICE int cell_width() const { return round_up(key_width() + index_width, kStrideUnit); }
+};
+
+HOST_DEVICE inline void store(Matrix matrix, int row, int col, float value) {
+  if (matrix.type == DType::kF32) {
+    matrix.row<float>(row)[col] = value;
+  } else {
+    matrix.row<Bf16>(row)[col] = to_bf16(value);
+  }
+}
+
+// Calls put(element, value) with the first `width` of at(element), rotated.
+template <class Team, class At, class Put>
+HOST_DEVICE void rotate_pairs(Team& team, const float* rotation, int width, bool adjacent, At at, Put put) {
+  const int half = width / 2;
+  for (int pair = team.rank(); pair < half; pair += team.size()) {
+    const int first = adjacent ? 2 * pair : pair;
+    const int second = adjacent ? first + 1 : pair + half;
+    const float a = at(first);
+    const float b = at(second);
+    put(first, a * rotation[pair] - b * rotation[half + pair]);
+    put(second, b * rotation[pair] + a * rotation[half + pair]);
+  }
+}
+
+// What an RMS norm multiplies by. Every member adds all, in order.
+HOST_DEVICE inline float inverse_size(const float* values, int count, float mean, float epsilon) {
+  float squares = 0;
+  for (int i = 0; i < count; ++i) squares += (values[i] - mean) * (values[i] - mean);
+  return 1 / sqrtf(squares / static_cast<float>(count) + epsilon);
+}
+
+// The cell of a row's key at a position.
+HOST_DEVICE inline int cell_at(const Batch& batch, int row, int key) {
+  const int near = key - (batch.rows[row].position - kNearKeys + 1);
+  return near >= 0 ? batch.near_cells[row][near]
+                   : cell_of(batch.blocks[batch.runs[batch.rows[row].run].slot], key);
+}
+
+// For each row: writes its cell.
+struct StoreLatent {
+  static constexpr float kEpsilon = 1e-6F;  // of the latent norms, whatever the config says
+
+  LatentShape shape;
+  DeviceSpan<Row> rows;
+  Matrix rotations;
+  Matrix keys;  // the latent vector before its norm, and the key to rotate
+  const float* scale;
+  Matrix index_keys;  // before their layer norm
+  const float* index_scale;
+  const float* index_bias;
+  DeviceTable<Bf16> cells;
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int row) const {
+    if (rows[row].run < 0) return;
+    Bf16* cell = cells[rows[row].cell].data;
+    const float* key = keys.row<float>(row);
+    const float factor = inverse_size(key, shape.rank, 0, kEpsilon);
+    for (int i = team.rank(); i < shape.rank; i += team.size()) cell[i] = to_bf16(key[i] * factor * scale[i]);
+    rotate_pairs(
+        team, rotations.row<float>(row), shape.rotated, shape.adjacent_pairs,
+        [&](int i) { return key[shape.rank + i]; },
+        [&](int i, float value) { cell[shape.rotated_at() + i] = to_bf16(value); });
+    if (shape.index_heads == 0) return;
+
+    const float* index = index_keys.row<float>(row);
+    float mean = 0;
+    for (int i = 0; i < shape.index_width; ++i) mean += index[i];
+    mean /= static_cast<float>(shape.index_width);
+    const float spread = inverse_size(index, shape.index_width, mean, kEpsilon);
+    const auto normed = [&](int i) { return (index[i] - mean) * spread * index_scale[i] + index_bias[i]; };
+    const auto put = [&](int i, float value) { cell[shape.key_width() + i] = to_bf16(value); };
+    rotate_pairs(team, rotations.row<float>(row), shape.rotated, false, normed, put);
+    for (int i = shape.rotated + team.rank(); i < shape.index_width; i += team.size()) put(i, normed(i));
+  }
+};
+
+// For each head and row: takes a query apart.
+struct SplitQuery {
+  LatentShape shape;
+  Matrix rotations;
+  Matrix projected;
+  Matrix plain;    // to be absorbed
+  Matrix queries;  // gets the rotated part, where a cell has the rotated key
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int item) const {
+    const int row = item % projected.rows;
+    const float* query = projected.row<float>(row) + item / projected.rows * (shape.plain + shape.rotated);
+    for (int i = team.rank(); i < shape.plain; i += team.size()) store(plain, item, i, query[i]);
+    rotate_pairs(
+        team, rotations.row<float>(row), shape.rotated, shape.adjacent_pairs,
+        [&](int i) { return query[shape.plain + i]; },
+        [&](int i, float value) { queries.row<float>(item)[shape.rotated_at() + i] = value; });
+  }
+};
+
+// For each row: puts its groups side by side.
+struct JoinGroups {
+  Matrix groups;
+  Matrix out;
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int row) const {
+    for (int col = team.rank(); col < out.cols; col += team.size())
+      store(out, row, col, groups.row<float>(col / groups.cols * out.rows + row)[col % groups.cols]);
+  }
+};
+
+// For each row that has more keys than it may attend to: lists the cells of the best, oldest first. A tree's
+// rows each get their own list, and ties go to the older key.
+struct SelectKeys {
+  LatentShape shape;
+  Batch batch;
+  Matrix rotations;
+  Matrix queries;  // they are rotated in place
+  Matrix weights;  // of the heads
+  DeviceTable<Bf16> cells;
+  DeviceTable<float> scores;  // scratch
+  DeviceTable<int> selected;
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int row) const {
+    const int count = batch.rows[row].position + 1;
+    if (batch.rows[row].run < 0 || count <= shape.index_top) return;
+    for (int head = 0; head < shape.index_heads; ++head) {
+      float* query = queries.row<float>(row) + head * shape.index_width;
+      rotate_pairs(
+          team, rotations.row<float>(row), shape.rotated, false, [&](int i) { return query[i]; },
+          [&](int i, float value) { query[i] = value; });
+    }
+    team.sync();
+    const Share share(team, count);
+    for (int key = share.first; key < share.end; ++key)
+      scores[row][key] = score(row, cells[cell_at(batch, row, key)].data + shape.key_width());
+
+    const auto count_from = [&](std::uint64_t least, std::uint64_t& total) {
+      std::uint64_t own = 0;
+      for (int key = share.first; key < share.end; ++key)
+        own += contender(scores[row][key], key) >= least ? 1 : 0;
+      return static_cast<int>(team.sum_before(own, total));
+    };
+    const auto wanted = static_cast<std::uint64_t>(shape.index_top);
+    std::uint64_t least = 0;
+    int place = 0;
+    for (std::uint64_t bit = std::uint64_t{1} << 63, total = 0; total != wanted;
+         bit >>= 1) {  // all keys differ
+      place = count_from(least | bit, total);
+      if (total >= wanted) least |= bit;
+    }
+    for (int key = share.first; key < share.end; ++key) {
+      if (contender(scores[row][key], key) >= least) selected[row][place++] = cell_at(batch, row, key);
+    }
+  }
+
+  // Without the constant factors, which change no order.
+  HOST_DEVICE float score(int row, const Bf16* key) const {
+    float sum = 0;
+    for (int head = 0; head < shape.index_heads; ++head) {
+      const float* query = queries.row<float>(row) + head * shape.index_width;
+      float product = 0;
+      for (int i = 0; i < shape.index_width; ++i) product += query[i] * to_float(key[i]);
+      sum += weights.row<float>(row)[head] * greater(product, 0.0F);
+    }
+    return sum;
+  }
+};
+
+struct LatentJob {
+  Batch batch;
+  DeviceTable<Bf16> cells;
+  Matrix queries;  // fp32, laid out like the start of a cell
+  float scale;
+  Matrix out;  // activations: a mix of the first out.cols elements of the cells
+  // If its width is not 0, a row with more keys than that attends to these.
+  DeviceTable<int> selected;
+  int window = 0;                // as in KvLayer
+  const float* sinks = nullptr;  // by head: a score that takes weight and brings no value
+  void* scratch = nullptr;       // Backend::attention_scratch_bytes()
+  int max_length = 0;
+
+  HOST_DEVICE int heads() const { return queries.rows / batch.rows.size; }
+  HOST_DEVICE bool selects(int row) const {
+    return selected.width > 0 && batch.rows[row].position >= selected.width;
+  }
+  HOST_DEVICE int first_key(int row) const {
+    return window > 0 ? greater(batch.rows[row].window_end() + 1 - window, 0) : 0;
+  }
+  HOST_DEVICE int keys(int row) const {
+    return selects(row) ? selected.width : batch.rows[row].position + 1 - first_key(row);
+  }
+  HOST_DEVICE int cell(int row, int i) const {
+    return selects(row) ? selected[row][i] : cell_at(batch, row, first_key(row) + i);
+  }
+};
+
+// For each layer and run: copies each accepted node's cell to the index of its position, in ascending order.
+struct MoveLatents {
+  Batch batch;
+  DeviceSpan<Outcome> outcomes;
+  DeviceTable<Bf16> cells;  // of all layers
+  std::int64_t layer_size;
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int item) const {
+    const Run run = batch.runs[item % batch.runs.size];
+    const Outcome& outcome = outcomes[item % batch.runs.size];
+    const DeviceTable<Bf16> layer{cells.data + item / batch.runs.size * layer_size, cells.width};
+    for (int depth = 1; depth < outcome.count; ++depth) {
+      if (outcome.path[depth] == depth) continue;
+      const Bf16* from = layer[cell_of(batch.blocks[run.slot], run.cached + outcome.path[depth])].data;
+      Bf16* to = layer[cell_of(batch.blocks[run.slot], run.cached + depth)].data;
+      for (int i = team.rank(); i < cells.width; i += team.size()) to[i] = from[i];
+    }
+  }
+};
+
+}  // namespace forerun

@@ -1,0 +1,113 @@
+#include <algorithm>
+#include <numeric>
+
+#include "support/backends.h"
+#include "support/buffers.h"
+#include "support/stage.h"
+
+namespace forerun {
+namespace {
+
+// A tree, a prompt chunk and a padding row over random cells.
+class LatentScene {
+ public:
+  LatentScene(Backend& backend, LatentShape shape) : stage(backend, 2, 300), shape_(shape) {
+    std::mt19937 random(1);
+    Part tree = decoding(std::vector<Token>(200));
+    grow_randomly(tree.tree, 12, 50, random);
+    batch = stage.lay_out({tree, prefilling(std::vector<Token>(30), 0, 21)}, 1);
+    stored = random_rows(2, stage.blocks * kBlockTokens, shape.cell_width());
+    cells = {static_cast<Bf16*>(upload_rows(backend, stage.arena, DType::kBf16, stored).data),
+             shape.cell_width()};
+  }
+
+  Matrix random_matrix(int seed, int rows, int cols) {
+    return upload_rows(stage.backend, stage.arena, DType::kF32, random_rows(seed, rows, cols));
+  }
+
+  // Without a rotation, so that the test can state the scores.
+  DeviceTable<int> select() {
+    const int rows = batch.rows.size;
+    Floats unturned(shape_.rotated);
+    std::fill_n(unturned.begin(), shape_.rotated / 2, 1);
+    const SelectKeys rule{shape_,
+                          batch,
+                          upload_rows(stage.backend, stage.arena, DType::kF32, Rows(rows, unturned)),
+                          random_matrix(3, rows, shape_.index_heads * shape_.index_width),
+                          random_matrix(4, rows, shape_.index_heads),
+                          cells,
+                          stage.arena.table<float>(rows, 300),
+                          stage.arena.table<int>(rows, shape_.index_top)};
+    stage.backend.run_teams(rule, rows);
+    return rule.selected;
+  }
+
+  Rows attend(int window, bool has_sinks) {
+    const int items = shape_.heads * batch.rows.size;
+    const Matrix out = stage.arena.matrix(stage.backend.traits().activations, items, shape_.rank);
+    stage.backend.attend_latent(
+        {batch, cells, random_matrix(5, items, shape_.key_width()), 0.3F, out,
+         shape_.index_top > 0 ? select() : DeviceTable<int>{}, window,
+         has_sinks ? stage.arena.copy_of(random_floats(6, shape_.heads, 4)).data : nullptr,
+         stage.arena.raw(stage.backend.attention_scratch_bytes({}, {.max_length = 300})), 300});
+    return download_rows(stage.backend, out);
+  }
+
+  Stage stage;
+  Batch batch;
+  Rows stored;
+  DeviceTable<Bf16> cells;
+
+ private:
+  LatentShape shape_;
+};
+
+using Latent = OnEachBackend;
+
+constexpr LatentShape kSparse{
+    .heads = 3, .rank = 40, .rotated = 8, .index_heads = 2, .index_width = 12, .index_top = 17};
+
+TEST_P(Latent, MatchesThePlainFormula) {
+  for (const LatentShape shape : {kSparse, LatentShape{.heads = 9, .rank = 512, .rotated = 64}}) {
+    for (const int window : {0, shape.index_top > 0 ? 0 : 19}) {
+      EXPECT_LE(relative_error(LatentScene(backend(), shape).attend(window, window > 0),
+                               LatentScene(*reference_, shape).attend(window, window > 0)),
+                tolerance_of(backend().traits().activations));
+    }
+  }
+}
+
+// With two heads, many scores are exactly 0.
+TEST_P(Latent, EachRowOfATreeSelectsItsOwnBestKeysAsSortingDoes) {
+  LatentScene scene(backend(), kSparse);
+  LatentScene plain(*reference_, kSparse);
+  const int rows = plain.batch.rows.size;
+  const std::vector<int> selected =
+      download(backend(), DeviceSpan<int>{scene.select().data, rows * kSparse.index_top});
+  const Rows queries = random_rows(3, rows, 24);
+  const Rows weights = random_rows(4, rows, 2);
+  int checked = 0;
+  for (int row = 0; row < rows - 1; ++row) {
+    std::vector<int> keys(plain.batch.rows[row].position + 1);
+    if (std::ssize(keys) <= kSparse.index_top) continue;
+    std::iota(keys.begin(), keys.end(), 0);
+    std::ranges::sort(keys, std::greater(), [&](int key) {
+      const float* cell = &plain.stored[cell_at(plain.batch, row, key)][kSparse.key_width()];
+      double score = 0;
+      for (int head = 0; head < 2; ++head)
+        score += weights[row][head] *
+                 std::max(std::inner_product(cell, cell + 12, &queries[row][12 * head], 0.0), 0.0);
+      return std::pair(score, -key);
+    });
+    keys.resize(kSparse.index_top);
+    std::ranges::sort(keys);
+    for (int i = 0; i < kSparse.index_top; ++i, ++checked)
+      EXPECT_EQ(selected[row * kSparse.index_top + i], cell_at(plain.batch, row, keys[i]));
+  }
+  EXPECT_EQ(checked, 16 * kSparse.index_top);
+}
+
+FORERUN_TEST_ON(Latent, fast_backends());
+
+}  // namespace
+}  // namespace forerun

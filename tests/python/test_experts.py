@@ -1,0 +1,200 @@
+"""Mixtures of experts, latent and sparse attention, and quantised checkpoints."""
+
+import json
+import random
+import shutil
+
+import pytest
+import torch
+from command import accepted, outputs
+from expert_models import FAMILIES, edit_tensors, make_family, quantise, round_the_cache, save
+from test_models import EDIT, error, our_logits
+from tiny_models import VOCABULARY, copy_model, make_model
+from transformers import AutoModelForCausalLM
+
+PROMPTS = [
+    random.Random(n).choices(range(VOCABULARY), k=n) for n in (1, 2, 9, 10, 17, 33, 60, 100, 150, 201, 255)
+]
+FORMS = ["w8a8", "modelslim", "w8a16", "block-fp8", "channel-fp8"]
+
+
+def load(folder, dtype):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
+
+
+@torch.no_grad()
+def last_logits(model):
+    return torch.stack([model(torch.tensor([prompt])).logits[0, -1].float() for prompt in PROMPTS])
+
+
+def usual_error(actual, expected):
+    """Rounding can tip the choice of an expert or a key in any engine, so a few rows may be far off."""
+    return sorted(error(own, theirs) for own, theirs in zip(actual, expected, strict=True))[-4]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_logits(build, tmp_path, monkeypatch, device, name):
+    save(make_family(name), tmp_path)
+    expected = last_logits(load(tmp_path, torch.float32))
+    rounding = usual_error(last_logits(load(tmp_path, torch.bfloat16)), expected)
+    assert usual_error(our_logits(build, tmp_path, device, PROMPTS), expected) < rounding < 0.2
+    model = load(tmp_path, torch.float32)
+    round_the_cache(monkeypatch, model)
+    limit = 1e-3 if name.startswith("v") else 0.01
+    assert usual_error(our_logits(build, tmp_path, "reference", PROMPTS), last_logits(model)) < limit
+
+
+def test_the_indexer_matters_in_that_test(build, tmp_path):
+    sparse = save(make_family("v3.2"), tmp_path / "sparse")
+    dense = our_logits(build, copy_model(sparse, tmp_path, index_topk=256), "cpu", PROMPTS)
+    ours = our_logits(build, sparse, "cpu", PROMPTS)
+    assert torch.equal(ours[:3], dense[:3]) and usual_error(ours, dense) > 0.3
+
+
+def check_exactness(forerun, folder, device):
+    bias = {str(token): 9 for token in range(4)}  # so that lookup guesses trees of them
+    requests = [
+        {
+            "prompt": prompt,
+            "max_tokens": 50,
+            "ignore_eos": True,
+            "seed": 1,
+            "temperature": i % 2,
+            "logit_bias": bias,
+        }
+        for i, prompt in enumerate(PROMPTS[1:8])
+    ]
+    plain = forerun.answers(folder, requests, "--device", device, "--draft", "none", "--max-batch", 1)
+    for flags in (
+        ["--draft", "lookup", "--draft-tokens", 40, "--prefill-chunk", 7, "--threads", 3],
+        ["--draft", "self" if device == "cpu" else folder, "--draft-tokens", 9, "--kv-cache-tokens", 256],
+    ):
+        answers = forerun.answers(folder, requests, "--device", device, *flags)
+        assert outputs(answers) == outputs(plain)
+        assert accepted(answers) > 50
+
+
+@pytest.mark.parametrize("name", ["granite", "qwen3", "v2-lite", "v3.2"])
+def test_nothing_but_the_request_decides_the_answer(forerun, tmp_path, device, name):
+    check_exactness(forerun, save(make_family(name), tmp_path), device)
+
+
+def round_inputs(_, inputs):
+    step = inputs[0].abs().amax(-1, keepdim=True) / 127
+    return (inputs[0] / step).round() * step
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_quantised_model(build, forerun, tmp_path, device, form):
+    sizes = {"hidden_size": 136, "kv_lora_rank": 140}  # blocks of scales, and some that are not whole
+    folder = save(make_family("v3.2", **sizes, index_topk=40), tmp_path / "quantised")
+    widened = shutil.copytree(folder, tmp_path / "widened")
+    plain = quantise(folder, form)
+    edit_tensors(widened, lambda _: plain)
+    expected = last_logits(load(widened, torch.float32))
+    rounding = usual_error(last_logits(load(widened, torch.bfloat16)), expected)
+    ours = our_logits(build, folder, device, PROMPTS)
+    rounds_inputs = form in ("w8a8", "modelslim") and device == "cpu"
+    assert torch.equal(ours, our_logits(build, widened, device, PROMPTS)) != rounds_inputs
+    assert usual_error(ours, expected) < (0.15 if rounds_inputs else rounding)
+    assert ("widened" in forerun("run", folder, "--input", "-", "--device", device).stderr) != rounds_inputs
+    check_exactness(forerun, folder, device)
+
+
+def test_w8a8_rounds_each_token_as_its_formula_says(build, tmp_path):
+    """One token, so that no KV is rounded. Rounding inputs moves the logits far more than the tolerance."""
+    model = make_model("llama", num_hidden_layers=1, attention_bias=True).bfloat16().float()
+    save(model, tmp_path)
+    model.load_state_dict(quantise(tmp_path, "w8a8"))
+    prompts = [[token] for token in range(20)]
+    with torch.no_grad():
+        unrounded = model(torch.tensor(prompts)).logits[:, 0]
+        for name, module in model.named_modules():
+            if name.endswith("_proj"):
+                module.register_forward_pre_hook(round_inputs)
+            if name.endswith("v_proj"):
+                module.register_forward_hook(lambda _, __, values: values.bfloat16().float())
+        expected = model(torch.tensor(prompts)).logits[:, 0]
+    assert usual_error(unrounded, expected) > 0.005
+    assert usual_error(our_logits(build, tmp_path, "reference", prompts), expected) < 1e-4
+
+
+def test_a_norm_may_have_gained_a_bias(build, tmp_path, device):
+    model = make_family("qwen3")
+    save(model, tmp_path)
+    biases = {}
+    for name, module in model.named_modules():
+        if name.endswith(("layernorm", "model.norm")):
+            bias = biases[name + ".bias"] = 0.5 * torch.randn(48)
+            module.register_forward_hook(lambda _, __, values, bias=bias: values + bias)
+    edit_tensors(tmp_path, lambda tensors: tensors | biases)
+    assert usual_error(our_logits(build, tmp_path, device, PROMPTS), last_logits(model)) < 0.03
+
+
+def test_what_cannot_run_is_named(forerun, tmp_path):
+    folder = save(make_family("v3"), tmp_path / "v3")
+    for change, words in [
+        ({"n_group": 5}, "n_group"),
+        ({"topk_group": 1, "num_experts_per_tok": 4}, "topk_group"),
+        ({"num_experts_per_tok": 13}, "num_experts_per_tok"),
+        ({"scoring_func": "softmax"}, "scoring_func"),
+        ({"n_routed_experts": 16}, "mlp.gate.weight has the shape"),
+        ({"quantization_config": {"quant_method": "awq"}}, '"awq"'),
+        (
+            {"quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 64]}},
+            "weight_block_size",
+        ),
+        ({"architectures": ["DeepseekV4ForCausalLM"], "model_type": "deepseek_v4"}, "DeepseekV32ForCausalLM"),
+    ]:
+        assert words in forerun.refusal("run", copy_model(folder, tmp_path, **change), "--input", "-")
+    quantise(folder, "modelslim")
+    name = "model.layers.0.mlp.up_proj.weight"
+    (folder / "quant_model_weight_w8a8_dynamic.safetensors").rename(folder / "model.safetensors")
+    edit_tensors(folder, lambda tensors: tensors | {name + "_offset": tensors[name + "_scale"]})
+    assert name + "_offset is not zero" in forerun.refusal("run", folder, "--input", "-")
+    (folder / "quant_model_description.json").write_text(json.dumps({name: "W4A8_DYNAMIC"}))
+    assert "W4A8_DYNAMIC" in forerun.refusal("run", folder, "--input", "-")
+
+
+@pytest.mark.full_size
+def test_the_real_granite(build, forerun, device):
+    from huggingface_hub import snapshot_download
+
+    folder = snapshot_download(
+        "ibm-granite/granite-3.1-1b-a400m-instruct", allow_patterns=["*.json", "*.safetensors"]
+    )
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    tools = [
+        {
+            "type": "function",
+            "function": {"name": "get_weather", "description": "The weather now.", "parameters": city},
+        }
+    ]
+    requests = [
+        {"messages": [{"role": "user", "content": EDIT}], "max_tokens": 30, "temperature": 0},
+        {
+            "messages": [{"role": "user", "content": "What is the weather in Oslo?"}],
+            "tools": tools,
+            "max_tokens": 40,
+            "temperature": 0,
+        },
+    ]
+    plain = forerun.answers(folder, requests, "--device", device, "--draft", "none", "--max-batch", 1)
+    drafted = forerun.answers(folder, requests, "--device", device, "--draft", "lookup", "--draft-tokens", 5)
+    assert outputs(drafted) == outputs(plain) and accepted(drafted) >= 10
+    [call] = plain[1]["message"]["tool_calls"]
+    assert (call["function"]["name"], json.loads(call["function"]["arguments"])) == (
+        "get_weather",
+        {"city": "Oslo"},
+    )
+
+    text = plain[0]["prompt_token_ids"] + plain[0]["token_ids"]
+    ends = range(len(text) - 30, len(text), 6)
+    with torch.no_grad():
+        expected = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(
+            torch.tensor([text])
+        ).logits[0]
+    assert (
+        error(our_logits(build, folder, device, [text[: end + 1] for end in ends]), expected[list(ends)])
+        < 0.02
+    )

@@ -1,0 +1,198 @@
+"""MTP layers as drafters. A wiring fault leaves the text right, so these check the drafts."""
+
+import copy
+import json
+import math
+import random
+
+import pytest
+import torch
+from command import accepted, outputs
+from expert_models import draw, edit_tensors, make_family, round_the_cache, save, unstack
+from safetensors.torch import load_file, save_file
+from test_eagle import CHOICES, MIXED_REQUESTS, grown_trees
+from tiny_models import copy_model, edit_json, make_model
+from transformers.modeling_layers import MtpLayer
+
+MIMO_NAMES = {
+    "enorm": "token_layernorm",
+    "hnorm": "hidden_layernorm",
+    "eh_proj": "input_proj",
+    "post_norm": "final_layernorm",
+}
+
+
+class WithMtp(torch.nn.Module):
+    """A model and `transformers`' MTP layer for it."""
+
+    def __init__(self, layout):
+        super().__init__()
+        self.layout = layout
+        dense = {"mimo": "qwen2", "speculators": "qwen3"}
+        self.target = draw(make_model(dense[layout])) if layout in dense else make_family(layout)
+        self.target.lm_head.weight.data[12:] *= 0.125  # so that random drafts are often right
+        config = copy.deepcopy(self.target.config)
+        config.mtp_hidden_states_first = layout == "mimo"
+        body = self.target.model
+        self.layer = MtpLayer(config, type(body.layers[0]), type(body.norm), 1)
+        for values in self.layer.parameters():
+            values.data.normal_(*((0, 1 / values.shape[-1] ** 0.5) if values.ndim > 1 else (1, 0.3)))
+        draw(self.layer).eval()
+
+    def states(self, tokens):
+        return self.target.model(tokens).last_hidden_state
+
+    def step(self, tokens, states):
+        """Row i takes token i + 1 and state i."""
+        body, rows = self.target.model, tokens.shape[1] - 1
+        positions = torch.arange(1, rows + 1)[None]
+        mask = torch.full((rows, rows), -1e9).triu(1)[None, None]
+        return self.layer(
+            body.embed_tokens(tokens[:, 1:]),
+            states[:, :rows],
+            body.rotary_emb(states, positions),
+            mask,
+            positions,
+            None,
+        )
+
+    def save(self, folder):
+        """Returns the value for --draft."""
+        save(self.target, folder)
+        names = {"post_norm": "shared_head.norm"} if self.layout.startswith("v") else MIMO_NAMES
+        tensors = {}
+        for name, values in unstack(self.layer.state_dict()):
+            module, _, rest = name.removeprefix("mtp_block.").partition(".")
+            tensors[f"{names.get(module, module)}.{rest}"] = values.bfloat16()
+        if self.layout == "speculators":
+            (folder / "drafter").mkdir()
+            save_file(
+                {"mtp_layers.0." + name: values for name, values in tensors.items()},
+                folder / "drafter/model.safetensors",
+            )
+            config = {
+                "speculators_model_type": "mtp",
+                "transformer_layer_config": self.target.config.to_diff_dict(),
+            }
+            (folder / "drafter/config.json").write_text(json.dumps(config))
+            return folder / "drafter"
+        prefix = "model.layers.2."
+        if self.layout == "mimo":
+            prefix = "model.mtp_layers.0."
+            edit_json(folder / "config.json", architectures=["MiMoForCausalLM"], model_type="mimo")
+        else:
+            tensors["embed_tokens.weight"] = self.target.model.embed_tokens.weight.data.bfloat16()
+            tensors["shared_head.head.weight"] = self.target.lm_head.weight.data.bfloat16()
+        edit_json(folder / "config.json", num_nextn_predict_layers=1)
+        edit_tensors(folder, lambda own: own | {prefix + name: values for name, values in tensors.items()})
+        return "auto"
+
+
+@torch.no_grad()
+def draft_errors(model, tree):
+    """For each draft, its depth and how far its log-probability is off."""
+    texts = {0: torch.tensor([tree["text"]])}
+    states = {0: model.states(texts[0])[:, :-1]}
+    for node, (token, parent) in list(enumerate(zip(tree["tokens"], tree["parents"], strict=True)))[1:]:
+        last = model.step(texts[parent], states[parent])[:, -1:]
+        chance = model.target.lm_head(last).softmax(-1)[0, 0, token]
+        texts[node] = torch.cat([texts[parent], torch.tensor([[token]])], 1)
+        states[node] = torch.cat([states[parent], last], 1)
+        yield (
+            texts[node].shape[1] - texts[0].shape[1],
+            abs(math.log(tree["scores"][node] / tree["scores"][parent] / chance)),
+        )
+
+
+@pytest.mark.parametrize("layout", ["v3", "v3.2", "mimo", "speculators"])
+def test_draft_probabilities_at_every_depth(build, forerun, tmp_path, monkeypatch, device, layout):
+    """The probe's requests come and go in short chunks, so rows change places between rounds."""
+    model = WithMtp(layout)
+    drafter = model.save(tmp_path)
+    round_the_cache(monkeypatch, model.target, model.layer)
+    for backend in (device, "reference"):
+        trees = grown_trees(build, tmp_path, drafter, backend, CHOICES, "bf16")
+        found = [each for tree in trees[::5] for each in draft_errors(model, tree)]
+        for depth in (1, 2, 3):
+            errors = sorted(error for own, error in found if own == depth)
+            # A fault moves all by about 1. Activations in bf16 tip an expert or a key in many.
+            share, limit = (0.9, 0.02) if backend == "reference" else (0.3, 0.05)
+            assert len(errors) > 12 and errors[int(share * len(errors))] < limit, (backend, depth)
+
+    plain = forerun.answers(tmp_path, MIXED_REQUESTS, "--device", device, "--draft", "none")
+    for flags in (
+        ["--draft-tokens", 20],
+        ["--tree", "[[0], [0, 0], [0, 0, 0]]", "--max-batch", 3, "--prefill-chunk", 5],
+    ):
+        answers = forerun.answers(
+            tmp_path, MIXED_REQUESTS, "--device", device, "--draft", drafter, "--no-lookup", *flags
+        )
+        assert outputs(answers) == outputs(plain) and accepted(answers) > 5
+
+
+def test_speculators_saves_the_names_that_are_read(tmp_path):
+    from speculators.models.mtp import MTPDraftModel, MTPSpeculatorConfig
+
+    model = WithMtp("speculators")
+    drafter = model.save(tmp_path)
+    theirs = MTPDraftModel(MTPSpeculatorConfig(transformer_layer_config=model.target.config))
+    assert {name for name in theirs.state_dict() if name.startswith("mtp")} == set(
+        load_file(drafter / "model.safetensors")
+    )
+
+
+def test_a_layer_that_is_missing_or_incomplete(forerun, tmp_path):
+    folder = tmp_path / "whole"
+    WithMtp("v3").save(folder)
+    assert "drafter: mtp+lookup" in forerun("run", folder, "--input", "-").stderr
+    assert "takes the token first" in forerun("inspect", folder).stdout
+    for lost, words in [
+        ("model.layers.2.", "no MTP layer"),
+        ("model.layers.2.hnorm", "lack model.layers.2.hnorm.weight"),
+    ]:
+        broken = copy_model(folder, tmp_path)
+        edit_tensors(
+            broken, lambda own, lost=lost: {name: values for name, values in own.items() if lost not in name}
+        )
+        assert words in forerun.refusal("run", broken, "--input", "-", "--draft", "mtp")
+        result = forerun("run", broken, "--input", "-")
+        assert result.returncode == 0 and "lack" in result.stderr and "drafter: lookup" in result.stderr
+    edit_tensors(folder, lambda own: own | {"model.layers.2.stray.weight": torch.ones(1)})
+    assert "stray" in forerun.refusal("run", folder, "--input", "-", "--draft", "mtp")
+
+
+@pytest.mark.full_size
+def test_a_model_trained_with_its_layer_accepts_its_drafts(forerun, tmp_path, device):
+    """In this language a token follows from the two before it, so the layer needs the model's state."""
+    chance = random.Random(0)
+    rule = {(a, b): (a + 2 * b + a * b) % 7 for a in range(7) for b in range(7)}
+
+    def text(length):
+        tokens = chance.choices(range(7), k=2)
+        while len(tokens) < length:
+            tokens.append(rule[tokens[-2], tokens[-1]] if chance.random() < 0.85 else chance.randrange(7))
+        return tokens
+
+    model = WithMtp("v3")
+    requests = [{"prompt": text(4), "max_tokens": 20, "seed": seed, "temperature": 0.5} for seed in range(16)]
+
+    def tokens_per_round(name):
+        model.save(tmp_path / name)
+        answers = forerun.answers(
+            tmp_path / name, requests, "--device", device, "--no-lookup", "--tree", "[[0], [0, 0], [0, 0, 0]]"
+        )
+        return 1 + accepted(answers) / sum(answer["stats"]["rounds"] - 1 for answer in answers)
+
+    before = tokens_per_round("before")
+    optimiser = torch.optim.Adam(model.parameters(), 5e-3)
+    for _ in range(200):
+        tokens = torch.tensor([text(24) for _ in range(16)])
+        states = model.states(tokens)
+        guesses = [(states[:, :-1], tokens[:, 1:]), (model.step(tokens, states)[:, :-1], tokens[:, 2:])]
+        sum(
+            torch.nn.functional.cross_entropy(model.target.lm_head(own).transpose(1, 2), right)
+            for own, right in guesses
+        ).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+    assert before < 1.5 and tokens_per_round("after") > 2.5
