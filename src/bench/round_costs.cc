@@ -149,7 +149,8 @@ double bytes_read(const Model& model, int context, int batch, double experts) {
   double kv = 0;
   for (const LayerConfig& layer : config.layers) {
     const int most = top > 0 ? top : layer.window > 0 ? layer.window : context;
-    kv += batch * ((config.cell_bytes() - index) * std::min(most, context) + index * context);
+    kv += batch *
+          ((config.cell_bytes() - index) * std::min(most, context) + (context > top ? index * context : 0));
   }
   const auto layers = std::ranges::count(config.layers, true, &LayerConfig::has_experts);
   const double more = layers > 0 ? experts / static_cast<double>(layers) - config.experts.routing.chosen : 0;

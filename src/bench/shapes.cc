@@ -4,6 +4,7 @@
 #include <array>
 #include <cctype>
 #include <nlohmann/json.hpp>
+#include <numeric>
 
 #include "bench/bench.h"
 #include "draft/block_model.h"
@@ -34,6 +35,19 @@ constexpr std::array kShapes{
           R"({"first_k_dense_replace": 0, "moe_intermediate_size": 2048})"},
 };
 
+// Published drafters have ordinary layers, whatever their target has.
+ModelConfig dense_shape(ModelConfig shape) {
+  if (shape.latent) {
+    const int heads = ceil_div(shape.hidden, 128);
+    shape.heads = {heads, std::gcd(heads, 8), 128};
+    shape.ropes = {plain_rope(shape.ropes[0].base, 128)};
+  }
+  shape.latent.reset();
+  shape.gains = {};
+  for (LayerConfig& layer : shape.layers) layer.has_experts = false;
+  return shape;
+}
+
 }  // namespace
 
 std::optional<ModelConfig> find_shape(std::string name) {
@@ -60,7 +74,7 @@ std::unique_ptr<DraftModel> make_random_drafter(const std::string& method, const
   const Precision precision = target.backend().traits().drafters;
   if (method == "dspark") {
     constexpr int kLayers = 5;
-    BlockConfig block{.shape = target.config(),
+    BlockConfig block{.shape = dense_shape(target.config()),
                       .causal = std::vector(kLayers, false),
                       .size = 7,
                       .shifted = true,
@@ -73,7 +87,7 @@ std::unique_ptr<DraftModel> make_random_drafter(const std::string& method, const
     return std::make_unique<BlockModel>(target, target_tensors, block, *make_random_tensors(1, false),
                                         precision);
   }
-  EagleConfig config{.shape = target.config(),
+  EagleConfig config{.shape = dense_shape(target.config()),
                      .first_layer = "layers.0.",
                      .taps = {std::min(2, layers), layers / 2, std::max(layers - 3, 0)}};
   config.shape.layers.resize(1);

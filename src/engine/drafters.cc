@@ -134,11 +134,12 @@ bool shortens_context(const EngineOptions& options, const Model& target, const D
                                          options.max_model_len.value_or(target.config().max_length);
 }
 
+// The trainer knows no such model, and a GPU has no kernel for its 4-bit copy.
+bool has_groups(const ModelConfig& config) { return config.latent || config.expert_parameters() > 0; }
+
 // Below these sizes the weights are too little of a step's time: on a GPU, the kernels' latencies bound it.
 bool self_may_pay(const Model& target) {
-  // A GPU has no kernel for quantised groups.
-  if (target.backend().traits().queued && (target.config().latent || target.config().expert_parameters() > 0))
-    return false;
+  if (target.backend().traits().queued && has_groups(target.config())) return false;
   return static_cast<double>(target.step_bytes()) >= (target.backend().traits().queued ? 5e9 : 5e8);
 }
 
@@ -160,9 +161,9 @@ std::unique_ptr<DraftModel> choose_draft_model(const EngineOptions& options, con
     if (neural && shortens_context(options, target, *neural))
       fail("its memory would shorten the context; lower --max-model-len to use it");
     if (neural && neural->name() == "self")
-      notify(fmt::format(
-          "drafting with {} ({}), since it has no trained drafter; `forerun train` makes a faster one",
-          candidate, format_bytes(static_cast<double>(neural->bytes()))));
+      notify(fmt::format("drafting with {} ({}), since it has no trained drafter{}", candidate,
+                         format_bytes(static_cast<double>(neural->bytes())),
+                         has_groups(target.config()) ? "" : "; `forerun train` makes a faster one"));
     return neural;
   } catch (const Error& error) {
     notify(fmt::format("drafting with lookup alone, since {} does not fit: {}", candidate, error.what()));
@@ -196,9 +197,9 @@ std::optional<DrafterFolder> find_drafter(const EngineOptions& options, const Mo
     folder = fetch(options.draft, options, true, /*or_torch_archive=*/true);
   }
   std::optional<DrafterFolder> found =
-      folder ? DrafterFolder{*folder, read_config(*folder, target.config(),
-                                                  compare_tokenizers(*folder, options), notify)}
-             : find_mtp(options, target.config(), target_tensors, notify);
+      folder ? DrafterFolder{*folder} : find_mtp(options, target.config(), target_tensors, notify);
+  if (found && folder)
+    found->config = read_config(*folder, target.config(), compare_tokenizers(*folder, options), notify);
   if (!found) return std::nullopt;
   std::visit(
       [&](auto& config) {

@@ -43,7 +43,7 @@ void read_ropes(const Fields& fields, int max_positions, ModelConfig& config) {
 bool read_quantization(const Fields& quantization, const std::string& source) {
   const std::string method = quantization.text("quant_method").value_or("");
   const std::string format = quantization.text("format").value_or("");
-  if (method != "fp8" &&
+  if (method != "fp8" && method != "ascend" && method != "modelslim" &&
       (method != "compressed-tensors" ||
        (format != "int-quantized" && format != "float-quantized" && format != "naive-quantized"))) {
     fail(

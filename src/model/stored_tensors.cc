@@ -27,7 +27,7 @@ class StoredTensors final : public Tensors {
     const nlohmann::json types = nlohmann::json::parse(read_file(folder / kModelSlimFile), nullptr, false);
     if (!types.is_object()) fail("{}: {} is not a JSON object; fetch it again", folder_, kModelSlimFile);
     for (const auto& [name, type] : types.items()) {
-      if (name.ends_with(".weight") && type != "FLOAT" && type != "W8A8_DYNAMIC")
+      if (name.ends_with(".weight") && type != "FLOAT" && type != "W8A8" && type != "W8A8_DYNAMIC")
         fail("{}: {} is quantised as {}, which is not supported; use a copy in W8A8_DYNAMIC", folder_, name,
              type.dump());
     }
@@ -95,8 +95,10 @@ class StoredTensors final : public Tensors {
 
  private:
   const StoredTensor* find(const std::string& name) const { return checkpoint_.find(prefix_ + name); }
+  static std::string module_of(const std::string& name) { return name.substr(0, name.rfind('.') + 1); }
   bool is_scaled(const std::string& name) const {
-    return has(name) && (has(name + "_scale") || has(name + "_scale_inv"));
+    return has(name) &&
+           (has(name + "_scale") || has(name + "_scale_inv") || has(module_of(name) + "deq_scale"));
   }
 
   RowReader rows_of(const StoredTensor& tensor, int cols) {
@@ -112,34 +114,45 @@ class StoredTensors final : public Tensors {
     };
   }
 
-  // There is one scale, one for each row, or in FP8 one for each square block.
   ScaledMatrix scaled_matrix(const std::string& name, int rows, int cols) {
-    constexpr int kBlock = 128;
     const StoredTensor& tensor = take(name, {rows, cols}, {"F8_E4M3", "I8"});
     const auto read = [this, &tensor, cols](int first, int count, std::uint8_t* out) {
       checkpoint_.read(tensor, std::size_t{1} * first * cols,
                        std::as_writable_bytes(std::span(out, std::size_t{1} * count * cols)));
     };
     ScaledMatrix matrix{rows, cols, tensor.dtype != "I8", read, 1, cols};
-    const std::string scale = name + (has(name + "_scale") ? "_scale" : "_scale_inv");
-    std::vector<std::int64_t> shape = find(scale)->shape;
-    if (std::ranges::count(shape, 1) == std::ssize(shape)) {
-      matrix.block_rows = rows;
-    } else if (matrix.is_fp8 &&
-               shape == std::vector<std::int64_t>{ceil_div(rows, kBlock), ceil_div(cols, kBlock)}) {
-      matrix.block_rows = matrix.block_cols = kBlock;
-    } else if (shape != std::vector<std::int64_t>{rows}) {
-      shape = {rows, 1};
+    const std::string module = module_of(name);
+    if (has(name + "_scale") || has(name + "_scale_inv")) {
+      read_scales(name + (has(name + "_scale") ? "_scale" : "_scale_inv"), matrix);
+    } else {  // ModelSlim's static layers have only the product of the two scales
+      read_scales(module + "deq_scale", matrix);
+      const float input_scale = vector(module + "input_scale", 1)[0];
+      for (float& scale : matrix.scales) scale /= input_scale;
     }
-    matrix.scales = array(scale, shape);
     for (const char* suffix : {"_offset", "_zero_point"}) require_zeros(name + suffix);
-    const std::string module = name.substr(0, name.rfind('.') + 1);
-    for (const char* unused : {"input_scale", "input_zero_point"}) {
+    for (const char* unused :
+         {"input_scale", "input_zero_point", "input_offset", "deq_scale", "quant_bias"}) {
       if (!has(module + unused)) continue;
       taken_.insert(prefix_ + module + unused);
       notify_("the checkpoint's fixed scales for activations are not used");
     }
     return matrix;
+  }
+
+  // There is one, one for each row, or in FP8 one for each square block.
+  void read_scales(const std::string& name, ScaledMatrix& matrix) {
+    using Shape = std::vector<std::int64_t>;
+    constexpr int kBlock = 128;
+    Shape shape = find(name)->shape;
+    if (std::ranges::count(shape, 1) == std::ssize(shape)) {
+      matrix.block_rows = matrix.rows;
+    } else if (matrix.is_fp8 &&
+               shape == Shape{ceil_div(matrix.rows, kBlock), ceil_div(matrix.cols, kBlock)}) {
+      matrix.block_rows = matrix.block_cols = kBlock;
+    } else if (shape != Shape{matrix.rows}) {
+      shape = {matrix.rows, 1};
+    }
+    matrix.scales = array(name, shape);
   }
 
   void require_zeros(const std::string& name) {

@@ -59,10 +59,10 @@ struct ChooseExperts {
     const auto is_kept = [&](int expert) {
       return (groups >> expert / (routing.experts / routing.groups) & 1) != 0;
     };
-    std::uint64_t last = kAny;
+    std::uint64_t last = 0;
     float total = 0;
     for (int i = 0; i < own.size; ++i) {
-      last = next_best(team, routing.experts, last,
+      last = next_best(team, routing.experts, last - 1,
                        [&](int expert) { return is_kept(expert) ? rank_of(scores, expert) : 0; });
       total += scores[token_of(last)];
       if (team.rank() == 0) own[i].expert = token_of(last);
@@ -78,11 +78,12 @@ struct ChooseExperts {
  private:
   static constexpr std::uint64_t kAny = ~std::uint64_t{0};
 
+  // The largest key up to `most`. One less than 0 is kAny.
   template <class Team, class Key>
-  HOST_DEVICE static std::uint64_t next_best(Team& team, int count, std::uint64_t below, Key key_of) {
+  HOST_DEVICE static std::uint64_t next_best(Team& team, int count, std::uint64_t most, Key key_of) {
     std::uint64_t best = 0;
     for (int i = team.rank(); i < count; i += team.size()) {
-      if (const std::uint64_t key = key_of(i); key < below) best = greater(best, key);
+      if (const std::uint64_t key = key_of(i); key <= most) best = greater(best, key);
     }
     return team.max(best);
   }
@@ -106,9 +107,9 @@ struct ChooseExperts {
       return contender(routing.group_best == 1 ? value_of(first) : value_of(first) + value_of(second), group);
     };
     std::uint64_t kept = 0;
-    std::uint64_t last = kAny;
+    std::uint64_t last = 0;
     for (int i = 0; i < routing.kept_groups; ++i) {
-      last = next_best(team, routing.groups, last, key_of);
+      last = next_best(team, routing.groups, last - 1, key_of);
       kept |= std::uint64_t{1} << token_of(last);
     }
     return kept;
@@ -163,12 +164,11 @@ struct MixExperts {
 
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int row) const {
-    float* sums = out.row<float>(row);
-    for (int i = 0; i < choices.width && choices[row][i].expert >= 0; ++i) {
-      const Choice choice = choices[row][i];
-      const float* result = results.row<float>(choice.place);
-      for (int col = team.rank(); col < out.cols; col += team.size())
-        sums[col] += choice.weight * result[col];
+    const DeviceSpan<Choice> own = choices[row];
+    for (int col = team.rank(); col < out.cols && own[0].expert >= 0; col += team.size()) {
+      float sum = out.row<float>(row)[col];
+      for (int i = 0; i < own.size; ++i) sum += own[i].weight * results.row<float>(own[i].place)[col];
+      out.row<float>(row)[col] = sum;
     }
   }
 };

@@ -148,7 +148,14 @@ def quantise(folder, form):
             stored[name] = (steps.round() if is_int8 else steps).to(dtype)
             stored[name + ("_scale_inv" if form == "block-fp8" else "_scale")] = scales
             plain[name], types[name] = stored[name].float() * spread, "W8A8_DYNAMIC"
-            if form == "modelslim":
+            if form == "modelslim" and "self_attn" in name:
+                module, types[name] = name.removesuffix("weight"), "W8A8"
+                stored[module + "deq_scale"] = stored.pop(name + "_scale")[:, 0] / 32
+                stored[module + "input_scale"], stored[module + "input_offset"] = torch.tensor(
+                    [[1 / 32], [3]]
+                )
+                stored[module + "quant_bias"] = -3 * stored[name].sum(1, dtype=torch.int32)
+            elif form == "modelslim":
                 stored[name + "_offset"] = torch.zeros(rows, 1)
         return stored
 

@@ -28,8 +28,12 @@ def last_logits(model):
 
 
 def usual_error(actual, expected):
-    """Rounding can tip the choice of an expert or a key in any engine, so a few rows may be far off."""
-    return sorted(error(own, theirs) for own, theirs in zip(actual, expected, strict=True))[-4]
+    """Rounding can tip the choice of an expert or a key in any engine, so a few rows may be far off.
+
+    The three longest may not all be.
+    """
+    errors = [error(own, theirs) for own, theirs in zip(actual, expected, strict=True)]
+    return max(sorted(errors)[-4], min(errors[-3:]))
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -77,6 +81,25 @@ def check_exactness(forerun, folder, device):
 @pytest.mark.parametrize("name", ["granite", "qwen3", "v2-lite", "v3.2"])
 def test_nothing_but_the_request_decides_the_answer(forerun, tmp_path, device, name):
     check_exactness(forerun, save(make_family(name), tmp_path), device)
+
+
+@pytest.mark.parametrize("drafter", ["eagle3", "dspark"])
+def test_bench_gives_random_weights_a_dense_drafter(forerun, tmp_path, drafter):
+    flags = [
+        "--random-weights",
+        "--draft",
+        drafter,
+        "--draft-tokens",
+        3,
+        "--context",
+        40,
+        "--rows",
+        4,
+        "--max-tokens",
+        8,
+    ]
+    result = forerun("bench", save(make_family("v3.2"), tmp_path) / "config.json", *flags, "--repeats", 1)
+    assert result.returncode == 0 and drafter + "+lookup" in result.stdout, result.stderr
 
 
 def round_inputs(_, inputs):

@@ -116,7 +116,9 @@ def test_draft_probabilities_at_every_depth(build, forerun, tmp_path, monkeypatc
         for depth in (1, 2, 3):
             errors = sorted(error for own, error in found if own == depth)
             # A fault moves all by about 1. Activations in bf16 tip an expert or a key in many.
-            share, limit = (0.9, 0.02) if backend == "reference" else (0.3, 0.05)
+            share, limit = (
+                (0.9, 0.02) if backend == "reference" else (0.3 if layout == "v3.2" else 0.66, 0.05)
+            )
             assert len(errors) > 12 and errors[int(share * len(errors))] < limit, (backend, depth)
 
     plain = forerun.answers(tmp_path, MIXED_REQUESTS, "--device", device, "--draft", "none")

@@ -59,6 +59,8 @@ class Target:
             raise TrainError(f"{self.folder}/config.json is not of a {', '.join(FAMILIES)} model") from error
         if self.config.model_type not in FAMILIES:
             raise TrainError(f"{name} is a {self.config.model_type}; supported are {', '.join(FAMILIES)}")
+        if getattr(self.config, "quantization_config", None):
+            raise TrainError(f"{name} is quantised; train for its original, and use that with --draft")
         self.fingerprint = fingerprint(self.folder)
 
 

@@ -60,18 +60,19 @@ __device__ void attend_in_turn(const LatentJob& job, int row, int item, Partial&
   }
 }
 
-// The grid is (head, row), so the blocks that run together share their keys in the L2 cache.
+// A row's heads are neighbouring blocks, so they share their keys in the L2 cache.
 __global__ void __launch_bounds__(kWarps* kWarp) latent_kernel(const __grid_constant__ LatentJob job) {
   __shared__ Partial partials[kWarps];
   let_next_kernel_start();
   wait_for_earlier_kernels();
-  const int row = static_cast<int>(blockIdx.y);
-  const int item = static_cast<int>(blockIdx.x) * job.batch.rows.size + row;
+  const int row = static_cast<int>(blockIdx.x) / job.heads();
+  const int head = static_cast<int>(blockIdx.x) % job.heads();
+  const int item = head * job.batch.rows.size + row;
   if (job.batch.rows[row].run < 0) return;
   attend_in_turn(job, row, item, partials[threadIdx.x / kWarp]);
   __syncthreads();
 
-  const float sink = job.sinks != nullptr ? job.sinks[blockIdx.x] : -INFINITY;
+  const float sink = job.sinks != nullptr ? job.sinks[head] : -INFINITY;
   float top = sink;
   for (const Partial& partial : partials) top = fmaxf(top, partial.top);
   float total = __expf(sink - top);
@@ -88,7 +89,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) latent_kernel(const __grid_cons
 void attend_latent(Stream& stream, const LatentJob& job) {
   if (job.queries.cols > kWidest)
     throw Error("the latent keys are wider than the CUDA back end's 576; use --device cpu");
-  stream.launch<latent_kernel>({dim3(job.heads(), job.batch.rows.size), kWarps * kWarp}, job);
+  stream.launch<latent_kernel>({dim3(job.queries.rows), kWarps * kWarp}, job);
 }
 
 }  // namespace forerun::cuda

@@ -25,7 +25,8 @@ struct QuantizedArgs {
   Write write;
 };
 
-// One instruction. The compiler makes two of it, and those bound the kernel.
+// Masks two codes and makes them bf16, in one instruction. From C++ it would take two, which bound the
+// kernel.
 __device__ std::uint32_t as_numbers(std::uint32_t codes) {
   std::uint32_t pair;
   asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;" : "=r"(pair) : "r"(codes), "r"(kBase));
