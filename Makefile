@@ -33,7 +33,7 @@ test-arm: test-packages
 ifeq ($(shell uname -m),x86_64)
 	cmake -B build-arm -G Ninja -DFORERUN_TESTS=ON -DFORERUN_BACKEND_ONLY=ON --toolchain cmake/aarch64.cmake
 	cmake --build build-arm -j $(JOBS)
-	ctest --test-dir build-arm --verbose
+	ctest --test-dir build-arm -j $(JOBS) --verbose
 endif
 
 # Needs a GPU, and test-native's build.

@@ -19,7 +19,10 @@ function(forerun_tests folder)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cc)
   add_executable(${folder}_test ${sources})
   target_link_libraries(${folder}_test forerun_${folder} test_support GTest::gmock GTest::gtest_main)
-  add_test(NAME ${folder} COMMAND ${folder}_test --gtest_brief=1)
+  foreach(shard 0 1)  # so that the slowest program does not leave a core idle
+    add_test(NAME ${folder}_${shard} COMMAND ${folder}_test --gtest_brief=1)
+    set_tests_properties(${folder}_${shard} PROPERTIES ENVIRONMENT "GTEST_TOTAL_SHARDS=2;GTEST_SHARD_INDEX=${shard}")
+  endforeach()
 endfunction()
 
 forerun_tests(backend)

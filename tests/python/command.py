@@ -3,6 +3,8 @@
 import json
 import subprocess
 
+import pytest
+
 
 class Forerun:
     def __init__(self, path):
@@ -32,6 +34,14 @@ class Forerun:
         assert "Sanitizer" not in result.stderr and "runtime error" not in result.stderr
         assert result.stderr.splitlines()[-1].startswith("forerun: ")
         return result.stderr
+
+
+def few_sanitized(cases):
+    """For slow cases that run much the same code: the sanitized build takes every sixth, from the last."""
+    return [
+        pytest.param(case, marks=[pytest.mark.full_size] if i % 6 else [])
+        for i, case in enumerate(reversed(cases))
+    ]
 
 
 def outputs(answers):

@@ -8,7 +8,7 @@ from itertools import combinations, pairwise
 
 import pytest
 import torch
-from command import accepted, outputs
+from command import accepted, few_sanitized, outputs
 from plain_block import CANDIDATES, Block
 from plain_eagle import HEAD, MASK
 from safetensors.torch import load_file, save_file
@@ -93,7 +93,7 @@ def assert_scores(block, trees, backend):
     return Counter(depths)
 
 
-@pytest.mark.parametrize("name", DRAFTERS)
+@pytest.mark.parametrize("name", few_sanitized(DRAFTERS))
 def test_draft_probabilities_at_every_depth(build, target, make, device, name):  # noqa: F811
     block, drafter = make(DRAFTERS[name])
     drafts = block.size if block.shifted else block.size - 1
@@ -217,6 +217,7 @@ def counting_pair(shifted):
 
 
 @pytest.mark.parametrize("shifted", [False, True])
+@pytest.mark.full_size
 def test_inspect_finds_the_wrong_layout(forerun, tmp_path, shifted):
     model, block = counting_pair(shifted)
     model.bfloat16().save_pretrained(tmp_path / "target")

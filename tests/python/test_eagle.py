@@ -9,7 +9,7 @@ from collections import Counter
 
 import pytest
 import torch
-from command import accepted, outputs
+from command import accepted, few_sanitized, outputs
 from plain_eagle import Eagle
 from safetensors.torch import load_file, save_file
 from tiny_models import VOCABULARY, copy_model, make_model, save_tokenizer
@@ -65,7 +65,7 @@ def grown_trees(build, target, drafter, device, choices=(), *flags):
     return [json.loads(line) for line in result.stdout.splitlines()]
 
 
-@pytest.mark.parametrize("name", DRAFTERS)
+@pytest.mark.parametrize("name", few_sanitized(DRAFTERS))
 def test_draft_probabilities_at_every_depth(build, target, tmp_path, device, name):
     folder, model, favourites = target
     dialect, eagle = DRAFTERS[name]
@@ -163,6 +163,7 @@ def test_thousands_of_requests_draft_together(forerun, target, tmp_path, device)
     assert accepted(answers) > 100
 
 
+@pytest.mark.full_size
 def test_a_drafter_that_is_never_right_is_reported(forerun, target, tmp_path):
     folder, model, favourites = target
     request = json.dumps(REQUESTS[0] | {"max_tokens": 250}).encode() + b"\n"

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from command import accepted, outputs
+from command import accepted, few_sanitized, outputs
 from expert_models import FAMILIES, edit_tensors, make_family, quantise, round_the_cache, save
 from test_models import EDIT, error, our_logits
 from tiny_models import VOCABULARY, copy_model, make_model
@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 PROMPTS = [
     random.Random(n).choices(range(VOCABULARY), k=n) for n in (1, 2, 9, 10, 17, 33, 60, 100, 150, 201, 255)
 ]
-FORMS = ["w8a8", "modelslim", "w8a16", "block-fp8", "channel-fp8"]
+FORMS = ["w8a8", "w8a16", "block-fp8", "channel-fp8", "modelslim"]
 
 
 def load(folder, dtype):
@@ -107,7 +107,7 @@ def round_inputs(_, inputs):
     return (inputs[0] / step).round() * step
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", few_sanitized(FORMS))
 def test_a_quantised_model(build, forerun, tmp_path, device, form):
     sizes = {"hidden_size": 136, "kv_lora_rank": 140}  # blocks of scales, and some that are not whole
     folder = save(make_family("v3.2", **sizes, index_topk=40), tmp_path / "quantised")

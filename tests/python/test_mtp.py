@@ -7,7 +7,7 @@ import random
 
 import pytest
 import torch
-from command import accepted, outputs
+from command import accepted, few_sanitized, outputs
 from expert_models import draw, edit_tensors, make_family, round_the_cache, save, unstack
 from safetensors.torch import load_file, save_file
 from test_eagle import CHOICES, MIXED_REQUESTS, grown_trees
@@ -104,7 +104,7 @@ def draft_errors(model, tree):
         )
 
 
-@pytest.mark.parametrize("layout", ["v3", "v3.2", "mimo", "speculators"])
+@pytest.mark.parametrize("layout", few_sanitized(["v3", "mimo", "speculators", "v3.2"]))
 def test_draft_probabilities_at_every_depth(build, forerun, tmp_path, monkeypatch, device, layout):
     """The probe's requests come and go in short chunks, so rows change places between rounds."""
     model = WithMtp(layout)
