@@ -9,6 +9,7 @@
 
 #include "backend/operands.h"
 #include "base/host_memory.h"
+#include "step/indexer.h"
 #include "step/lookup.h"
 #include "step/pick.h"
 #include "step/row_rule.h"
@@ -33,7 +34,7 @@ struct BackendTraits {
   Precision drafters = Precision::kBf16;  // the fastest that leaves their guesses as they were
   // A drafter's head of at least this size also gets an 8-bit copy, which is faster for few rows only.
   std::size_t thin_head_bytes = SIZE_MAX;
-  bool has_w8a8 = true;  // else such weights are widened to bf16
+  bool has_fp8 = true;  // else such weights are widened to bf16
 };
 
 // Marks a place in the queue of ops.
@@ -107,11 +108,18 @@ class Backend {
   }
   // Only the weights of groups that have rows are read.
   virtual void grouped_matmul(Matrix in, const Weight& weight, RowGroups groups, Matrix out, Write write) = 0;
+  virtual void route(const RouteJob& job) {
+    const int rows = job.choose.rows.size;
+    run_teams(job.choose, rows);
+    run(job.group, rows * job.choose.routing.chosen);
+    run_teams(job.copy, rows * job.choose.routing.chosen);
+  }
   // `projected` holds each row's queries, keys and values in fp32. Keys and values go to the row's cell.
   virtual void rotate_and_store(Matrix projected, const Rotary& rotary, KvLayer cache, const Batch& batch,
                                 Matrix queries) = 0;
   virtual void attend(Matrix queries, KvLayer cache, const Batch& batch, const AttentionSpace& space,
                       Matrix out) = 0;
+  virtual void select_keys(const IndexJob& job) = 0;
   virtual void attend_latent(const LatentJob& job) = 0;
 
   virtual void lookup(const LookupJob& job) = 0;

@@ -49,6 +49,13 @@ class HostBackend : public Backend {
     for (int i = begin; i < end; ++i) std::visit([&](const auto& step) { step(team, i); }, rule);
   }
 
+  static void select_keys_of(const IndexJob& job, int row) {
+    SoloTeam team;
+    Histogram histogram;
+    for (int key = 0; key < job.keys_to_rank(row); ++key) job.scores[row][key] = job.score(row, key);
+    keep_best_keys(team, job, row, histogram);
+  }
+
   // Calls move(from_cell, to_cell) for each accepted node that is not yet at the index of its position.
   // Ascending order matters: the path {0, 2, 3} must read index 2 before it overwrites it.
   template <class Move>

@@ -12,9 +12,13 @@
 namespace forerun {
 
 // What a back end keeps of each weight. kInt8 and kInt4 are rounded at load, for drafters: see quantize.h.
-// kW8A8 is a checkpoint's bytes with a scale for each output; each row of activations is rounded to bytes
-// too.
-enum class Precision { kBf16, kInt8, kInt4, kW8A8 };
+// kW8A8 and kFp8 are a checkpoint's bytes with their scales, and each row of activations is rounded to the same
+// type, by its largest magnitude.
+enum class Precision { kBf16, kInt8, kInt4, kW8A8, kFp8 };
+
+constexpr bool keeps_bytes(Precision precision) {
+  return precision == Precision::kW8A8 || precision == Precision::kFp8;
+}
 
 constexpr int bits_in(Precision precision) {
   return precision == Precision::kBf16 ? 16 : precision == Precision::kInt4 ? 4 : 8;
@@ -23,6 +27,16 @@ constexpr int bits_in(Precision precision) {
 // So many inputs of one output share a scale, which takes a word.
 constexpr int kGroupInputs = kStrideUnit;
 
+constexpr int kFp8Inputs = 128;  // and so many in FP8; in kW8A8, all do
+
+constexpr int scales_in_row(Precision precision, int inputs) {
+  return precision == Precision::kFp8 ? ceil_div(inputs, kFp8Inputs) : 1;
+}
+
+// These fill `count` rows from `first` on. Several threads may call them at once.
+using RowReader = std::function<void(int first, int count, Bf16* rows)>;
+using ByteReader = std::function<void(int first, int count, std::uint8_t* rows, float* scales)>;
+
 // A linear layer on its way into a back end: [outputs][inputs], as checkpoints store it.
 struct WeightSource {
   int outputs = 0;
@@ -30,20 +44,19 @@ struct WeightSource {
   // The first half of the outputs gates the second: the product has outputs / 2 columns, silu(gate) * up.
   bool gated = false;
   std::vector<float> bias;  // empty, or one for each output
-  // Fills `count` rows from `first` on. Several threads may call it at once.
-  std::function<void(int first, int count, Bf16* rows)> read;
+  RowReader read;
 
   Precision precision = Precision::kBf16;
 
   // So many layers of this shape follow each other, each for its own rows. They have no bias.
   int groups = 1;
-  std::vector<float> scales;  // with kW8A8, of each output of each group; read() then gives whole numbers
+  ByteReader read_bytes;  // in place of read(), where the precision keeps bytes
 
   int cols() const { return gated ? outputs / 2 : outputs; }
   std::size_t bytes() const {
     const std::size_t rows = std::size_t{1} * groups * outputs;
     if (precision == Precision::kBf16) return sizeof(Bf16) * rows * inputs;
-    if (precision == Precision::kW8A8) return rows * (inputs + sizeof(float));
+    if (keeps_bytes(precision)) return rows * (inputs + sizeof(float) * scales_in_row(precision, inputs));
     return rows * ceil_div(inputs, kGroupInputs) * (kGroupInputs * bits_in(precision) / 8 + 4);
   }
 };
@@ -71,6 +84,7 @@ class Weight {
 // The rows of a matmul, cut into consecutive groups.
 struct RowGroups {
   DeviceSpan<int> starts;  // one more than there are groups; if left out, the groups are equal
+  bool are_fresh = false;  // no matmul has run since the starts were written
 
   HOST_DEVICE int start(int group, int groups, int rows) const {
     return starts.data != nullptr ? starts[group] : rows / groups * group;

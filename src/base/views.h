@@ -34,7 +34,7 @@ struct DeviceTable {
 
 enum class DType { kF32, kBf16 };
 
-constexpr std::size_t size_of(DType type) { return type == DType::kF32 ? 4 : 2; }
+HOST_DEVICE constexpr std::size_t size_of(DType type) { return type == DType::kF32 ? 4 : 2; }
 
 // Strides are multiples of this, so that kernels load whole vectors. The padding holds zeros.
 constexpr int kStrideUnit = 64;
@@ -52,6 +52,9 @@ struct Matrix {
     return static_cast<T*>(data) + std::int64_t{i} * stride;
   }
   Matrix first(int count) const { return {data, type, count, cols, stride}; }
+  Matrix from(int start) const {
+    return {static_cast<char*>(data) + size_of(type) * start * stride, type, rows - start, cols, stride};
+  }
 
   // `start` is a multiple of kStrideUnit.
   Matrix columns(int start, int count) const {

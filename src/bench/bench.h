@@ -13,6 +13,7 @@ struct BenchOptions {
   EngineOptions engine;  // max_batch is the number of requests that run together, 1 if unset
   SamplingParams sampling{.max_tokens = 128, .seed = 0, .temperature = 0};
   bool random_weights = false;
+  Precision random_format = Precision::kBf16;
   bool skip_loops = false;
   bool brief = false;  // leaves out lookup and the neural drafter on their own
   std::optional<float> simulated_acceptance;

@@ -154,9 +154,7 @@ double bytes_read(const Model& model, int context, int batch, double experts) {
   }
   const auto layers = std::ranges::count(config.layers, true, &LayerConfig::has_experts);
   const double more = layers > 0 ? experts / static_cast<double>(layers) - config.experts.routing.chosen : 0;
-  return static_cast<double>(model.step_bytes()) *
-             (1 + 2 * more * static_cast<double>(config.expert_parameters()) / config.step_bytes()) +
-         kv;
+  return static_cast<double>(model.step_bytes()) + more * static_cast<double>(model.expert_bytes()) + kv;
 }
 
 }  // namespace

@@ -52,26 +52,43 @@ class BlockDrafter final : public NeuralDrafter {
 
   Taps taps() const override { return {config_.taps, committed_.features}; }
 
-  void observe(const Observation& observation) override {
-    const Sequences sequences = in_own_blocks(observation.sequences);
-    const Batch batch = committed_.lay_out(
-        backend_, {sequences, observation.batch, observation.trees, observation.outcomes}, false);
-    if (rings_.width > 0) backend_.run(MaskOldRows{batch, config_.ring_window()}, batch.rows.size);
-    const Matrix taps = taps_.first(batch.rows.size);
-    const Matrix fused = stream_.first(taps.rows);
-    const Matrix context = memory_.normed.first(taps.rows);
-    const int width = model_.target.config().hidden;
-    model_.layers.fill_rotations(batch, memory_);
-    for (int i = 0; i < std::ssize(config_.taps); ++i)
-      backend_.rms_norm(committed_.features.part(i, width), {}, taps.part(i, width),
-                        {.from = committed_.sources});
-    backend_.matmul(taps, *model_.fusion, fused, Write::kStore);
-    backend_.rms_norm(fused, model_.context_norm, context, {});
-    for (int layer = 0; layer < cache_.layers; ++layer)
-      model_.layers.store(layer, context, batch, cache_, memory_);
+  void observe(const Observation& observation) override { inject(collect(observation, 0)); }
+
+  // A ring's rows would meet in their cells.
+  bool can_postpone() const override { return rings_.width == 0; }
+  void postpone(const Observation& observation) override {
+    if (waiting_ + observation.batch.rows.size > taps_.rows) settle();
+    waiting_ += collect(observation, waiting_);
+    if (waiting_ >= backend_.traits().cheap_rows) settle();
+  }
+  void settle() override {
+    if (waiting_ > 0) inject(std::exchange(waiting_, 0));
   }
 
  private:
+  // Lays out the committed rows and their taps from row `first` on, and returns their number.
+  int collect(const Observation& observation, int first) {
+    const Batch batch = committed_.lay_out(
+        backend_, {in_own_blocks(observation.sequences), observation.batch, observation.trees, observation.outcomes},
+        false, first);
+    if (rings_.width > 0) backend_.run(MaskOldRows{batch, config_.ring_window()}, batch.rows.size);
+    const Matrix taps = taps_.from(first).first(batch.rows.size);
+    const int width = model_.target.config().hidden;
+    for (int i = 0; i < std::ssize(config_.taps); ++i)
+      backend_.rms_norm(committed_.features.part(i, width), {}, taps.part(i, width), {.from = committed_.sources});
+    return taps.rows;
+  }
+
+  void inject(int rows) {
+    const Batch batch = committed_.first(rows);
+    const Matrix fused = stream_.first(rows);
+    const Matrix context = memory_.normed.first(rows);
+    model_.layers.fill_rotations(batch, memory_);
+    backend_.matmul(taps_.first(rows), *model_.fusion, fused, Write::kStore);
+    backend_.rms_norm(fused, model_.context_norm, context, {});
+    for (int layer = 0; layer < cache_.layers; ++layer) model_.layers.store(layer, context, batch, cache_, memory_);
+  }
+
   Sequences in_own_blocks(Sequences sequences) const {
     if (rings_.width > 0) sequences.blocks = rings_;
     return sequences;
@@ -160,6 +177,7 @@ class BlockDrafter final : public NeuralDrafter {
   Matrix unconvolved_;
   Matrix convolved_;
   Matrix kernels_;
+  int waiting_ = 0;  // rows that are collected and not injected
 };
 
 }  // namespace

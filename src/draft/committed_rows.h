@@ -11,8 +11,9 @@ class CommittedRows {
  public:
   CommittedRows(Arena& arena, const RoundSizes& sizes, int feature_width);
 
-  // With `shifted`, a row carries the token after its own.
-  Batch lay_out(Backend& backend, const Observation& observation, bool shifted) const;
+  // With `shifted`, a row carries the token after its own. The first `kept` rows of earlier calls stay.
+  Batch lay_out(Backend& backend, const Observation& observation, bool shifted, int kept = 0) const;
+  Batch first(int rows) const { return {.rows = batch_.rows.first(rows)}; }  // enough to store them
 
   Matrix features;             // the target's taps
   DeviceSpan<int> sources;     // each row's among them

@@ -47,6 +47,7 @@ ModelConfig read_drafter_shape(const Json& layer_config, const std::string& sour
     plain.erase(key);
   plain["model_type"] = head_norms ? "qwen3" : "llama";
   ModelConfig shape = read_model_config(plain, source);
+  shape.widens_bytes = true;  // they only keep its files small
 
   const Fields fields(layer_config, source + ": ");
   const Json* types = fields.find("layer_types");

@@ -134,13 +134,13 @@ bool shortens_context(const EngineOptions& options, const Model& target, const D
                                          options.max_model_len.value_or(target.config().max_length);
 }
 
-// The trainer knows no such model, and a GPU has no kernel for its 4-bit copy.
-bool has_groups(const ModelConfig& config) { return config.latent || config.expert_parameters() > 0; }
+bool is_trainable(const ModelConfig& config) { return !config.latent && config.expert_parameters() == 0; }
 
 // Below these sizes the weights are too little of a step's time: on a GPU, the kernels' latencies bound it.
+// Against 8-bit weights, 4 bits save too little.
 bool self_may_pay(const Model& target) {
-  if (target.backend().traits().queued && has_groups(target.config())) return false;
-  return static_cast<double>(target.step_bytes()) >= (target.backend().traits().queued ? 5e9 : 5e8);
+  const auto bytes = static_cast<double>(target.step_bytes());
+  return bytes >= (target.backend().traits().queued ? 5e9 : 5e8) && bytes > 0.8 * target.config().step_bytes();
 }
 
 std::unique_ptr<DraftModel> choose_draft_model(const EngineOptions& options, const Model& target,
@@ -163,7 +163,7 @@ std::unique_ptr<DraftModel> choose_draft_model(const EngineOptions& options, con
     if (neural && neural->name() == "self")
       notify(fmt::format("drafting with {} ({}), since it has no trained drafter{}", candidate,
                          format_bytes(static_cast<double>(neural->bytes())),
-                         has_groups(target.config()) ? "" : "; `forerun train` makes a faster one"));
+                         is_trainable(target.config()) ? "; `forerun train` makes a faster one" : ""));
     return neural;
   } catch (const Error& error) {
     notify(fmt::format("drafting with lookup alone, since {} does not fit: {}", candidate, error.what()));

@@ -97,6 +97,11 @@ void Rounds::start(const StepPlan& plan, const std::function<void(std::span<Draf
   FORERUN_CHECK(enqueued_ - collected_ < kMaxInFlight);
   if (enqueued_ == collected_) first_typical_ = std::max(first_typical_, enqueued_ + 1);
   since_start_ = {};
+  // Postponed rows must be stored before the drafter reads them, and before their blocks change hands.
+  postpones_ = drafter_ != nullptr && drafter_->can_postpone() && plan.trees.neural_turns == 0 && !plan.has_prompts &&
+               std::ranges::is_permutation(plan.tickets, tickets_);
+  tickets_ = plan.tickets;
+  if (drafter_ != nullptr && !postpones_) drafter_->settle();
   is_replayed(plan) ? replay_draft(plan) : run_draft(plan, prune);
   if (plan.has_masks) {
     const auto turns = static_cast<int>(plan.turns.size());
@@ -120,10 +125,11 @@ void Rounds::mask(const Run& run, std::span<const std::uint32_t> masks) {
 
 void Rounds::finish(const StepPlan& plan) {
   if (is_replayed(plan)) {
-    replay({kFinish, shape_.turns, shape_.rows}, [&] { verify(shape_); });
+    replay({kFinish, shape_.turns, shape_.rows, postpones_ ? 1 : 0}, [&] { verify(shape_); });
   } else {
     verify(shape_);
   }
+  if (postpones_) drafter_->postpone(observation_of(shape_));
   const int scored = plan.has_scores ? shape_.logit_rows : 0;
   if (scored > 0) {
     backend_.score({memory_.sequences, batch_of(shape_), memory_.outcomes,
@@ -250,7 +256,11 @@ void Rounds::verify(Shape shape) {
                shape.turns);
   if (drafter_ == nullptr) return;
   model_.move_kv(memory_.cache, batch, memory_.outcomes);
-  drafter_->observe({memory_.sequences, batch, memory_.trees, memory_.outcomes});
+  if (!postpones_) drafter_->observe(observation_of(shape));
+}
+
+Observation Rounds::observation_of(Shape shape) const {
+  return {memory_.sequences, batch_of(shape), memory_.trees, memory_.outcomes};
 }
 
 Batch Rounds::batch_of(Shape shape) const {

@@ -107,6 +107,7 @@ class Rounds {
   template <class T>
   std::span<const T> download(const Memory& target, DeviceSpan<T> source, int count);
   Batch batch_of(Shape shape) const;
+  Observation observation_of(Shape shape) const;
 
   template <class Enqueue>
   void replay(GraphKey key, Enqueue enqueue_stage);
@@ -126,6 +127,8 @@ class Rounds {
   std::unique_ptr<Fence> layout_arrived_;
   // Of the round that has started:
   Shape shape_{};
+  std::vector<std::int64_t> tickets_;
+  bool postpones_ = false;
   RoundTime time_;
   Stopwatch since_start_;
   std::size_t enqueued_ = 0;

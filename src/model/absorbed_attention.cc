@@ -110,9 +110,9 @@ void AbsorbedAttention::select_keys(const LatentPass& pass, Matrix input, Matrix
   const LatentMemory& memory = pass.memory;
   pass.ops.matmul(narrow, *index_queries_, memory.index_queries.first(input.rows), Write::kStore);
   pass.ops.matmul(input, *index_weights_, memory.index_weights.first(input.rows), Write::kStore);
-  pass.ops.run_teams(SelectKeys{shape_, pass.batch, pass.rotations, memory.index_queries,
-                                memory.index_weights, pass.cells, memory.index_scores, memory.selected},
-                     input.rows);
+  pass.ops.run_teams(RotateIndexQuery{shape_, pass.rotations, memory.index_queries}, input.rows * shape_.index_heads);
+  pass.ops.select_keys({shape_, pass.batch, memory.index_queries, memory.index_weights, pass.cells,
+                        memory.index_scores, memory.selected});
 }
 
 void AbsorbedAttention::attend(const LatentPass& pass, Matrix input, Matrix out, Write write) const {
@@ -135,7 +135,7 @@ void AbsorbedAttention::attend(const LatentPass& pass, Matrix input, Matrix out,
   ops.matmul(memory.plain.first(items), *absorb_, queries.columns(0, shape_.rank), Write::kStore);
   ops.attend_latent(pass.job(scale_, mixed));
   ops.matmul(mixed, *expand_, memory.values.first(items), Write::kStore);
-  ops.run_teams(JoinGroups{memory.values, attended}, input.rows);
+  ops.run_teams(JoinGroups{memory.values, attended}, Piece::count(attended));
   ops.matmul(attended, *output_, out, write);
 }
 

@@ -38,7 +38,7 @@ void read_ropes(const Fields& fields, int max_positions, ModelConfig& config) {
   }
 }
 
-// The tensors say which layers are quantised, and how. Returns whether int8 layers leave their inputs as they
+// The tensors say which layers are quantised, and how. Returns whether 8-bit layers leave their inputs as they
 // are.
 bool read_quantization(const Fields& quantization, const std::string& source) {
   const std::string method = quantization.text("quant_method").value_or("");
@@ -120,7 +120,7 @@ ModelConfig read_model_config(const Json& config_json, const std::string& source
 
   ModelConfig config;
   if (const auto quantization = fields.object("quantization_config"))
-    config.widens_int8 = read_quantization(*quantization, source);
+    config.widens_bytes = read_quantization(*quantization, source);
   config.announces_mtp = fields.integer("num_nextn_predict_layers").value_or(0) > 0;
   config.vocabulary = size_of(fields, "vocab_size", (1 << kTokenBits) - 1);
   config.hidden = size_of(fields, "hidden_size", 32'768);

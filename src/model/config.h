@@ -60,7 +60,7 @@ struct ModelConfig {
   ExpertConfig experts;
   std::optional<LatentConfig> latent;
   Gains gains;
-  bool widens_int8 = false;  // the checkpoint's int8 layers take their inputs unrounded
+  bool widens_bytes = false;  // the checkpoint's 8-bit layers take their inputs unrounded
   bool announces_mtp = false;
 
   // Of the layers' matrices that one row meets, of one expert in all layers, and of one table the size of the

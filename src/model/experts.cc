@@ -11,6 +11,7 @@ namespace forerun {
 ExpertMemory::ExpertMemory(Arena& arena, DType activations, const ModelConfig& config, int max_rows)
     : logits(arena.matrix(DType::kF32, max_rows, config.experts.routing.experts)),
       choices(arena.table<Choice>(max_rows, config.experts.routing.chosen)),
+      standings(arena.table<std::uint32_t>(max_rows, logits.cols)),
       counts(arena.span<std::uint32_t>(logits.cols)),
       starts(arena.span<int>(logits.cols + 1)),
       sources(arena.span<int>(max_rows * choices.width)),
@@ -51,27 +52,27 @@ Experts::Experts(WeightLoader& loader, const ModelConfig& config, const std::str
     loader.mlp(mlp + "shared_experts.", own.shared_inner, shared_gate_up_, shared_down_);
 }
 
-void Experts::run(Backend& ops, Matrix stream, Norm norm, Matrix normed, DeviceSpan<Row> rows,
+void Experts::run(Backend& ops, Matrix normed, Matrix stream, DeviceSpan<Row> rows,
                   const ExpertMemory& memory) const {
   const int places = rows.size * routing_.chosen;
   const DeviceSpan<int> sources = memory.sources.first(places);
   const Matrix logits = memory.logits.first(rows.size);
+  const Matrix inputs = memory.inputs.first(places);
+  const Matrix inner = memory.inner.first(places);
   ops.matmul(normed, *router_, logits, Write::kStore);
-  ops.run_teams(ChooseExperts{routing_, bias_, rows, logits, memory.choices}, rows.size);
-  ops.run(GroupByExpert{memory.choices, memory.counts, memory.starts, sources, memory.touched}, places);
-  ops.rms_norm(stream, norm, memory.inputs.first(places), {.from = sources});
-  ops.grouped_matmul(memory.inputs.first(places), *gate_up_, {memory.starts}, memory.inner.first(places),
-                     Write::kStore);
-  ops.grouped_matmul(memory.inner.first(places), *down_, {memory.starts}, memory.results.first(places),
-                     Write::kStore);
-  ops.run_teams(MixExperts{memory.choices, memory.results, stream}, rows.size);
+  ops.route({{routing_, bias_, rows, logits, memory.choices, memory.standings},
+             {memory.choices, memory.counts, memory.starts, sources, memory.touched},
+             {normed, sources, inputs}});
+  ops.grouped_matmul(inputs, *gate_up_, {memory.starts, true}, inner, Write::kStore);
+  ops.grouped_matmul(inner, *down_, {memory.starts}, memory.results.first(places), Write::kStore);
+  ops.run_teams(MixExperts{memory.choices, memory.results, stream}, Piece::count(stream));
   if (!shared_down_) return;
   ops.matmul(normed, *shared_gate_up_, memory.shared_inner.first(rows.size), Write::kStore);
   ops.matmul(memory.shared_inner.first(rows.size), *shared_down_, stream, Write::kAdd);
 }
 
 std::size_t Experts::pass_bytes() const {
-  return router_->bytes + (gate_up_->bytes + down_->bytes) / routing_.experts * routing_.chosen +
+  return router_->bytes + expert_bytes() * routing_.chosen +
          (shared_down_ ? shared_gate_up_->bytes + shared_down_->bytes : 0);
 }
 

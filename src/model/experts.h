@@ -17,6 +17,7 @@ struct ExpertMemory {
 
   Matrix logits;
   DeviceTable<Choice> choices;
+  DeviceTable<std::uint32_t> standings;
   DeviceSpan<std::uint32_t> counts;
   DeviceSpan<int> starts;
   DeviceSpan<int> sources;
@@ -34,10 +35,10 @@ class Experts {
   // `prefix` is that of the layer.
   Experts(WeightLoader& loader, const ModelConfig& config, const std::string& prefix);
 
-  // Adds their output to the stream. `normed` is the stream after `norm`.
-  void run(Backend& ops, Matrix stream, Norm norm, Matrix normed, DeviceSpan<Row> rows,
-           const ExpertMemory& memory) const;
+  // Adds their output to the stream.
+  void run(Backend& ops, Matrix normed, Matrix stream, DeviceSpan<Row> rows, const ExpertMemory& memory) const;
 
+  std::size_t expert_bytes() const { return (gate_up_->bytes + down_->bytes) / routing_.experts; }
   std::size_t pass_bytes() const;  // for one row
 
  private:

@@ -44,9 +44,9 @@ Model::Model(Backend& backend, ModelConfig shape, Tensors& tensors, const Notify
   for (std::size_t i = 0; config().announces_mtp && i < kMostMtpLayers; ++i)
     tensors.set_aside(fmt::format("model.layers.{}.", config().layers.size() + i));
   tensors.set_aside("model.mtp_layers.");
-  if (loader.has_widened_int8())
+  if (loader.has_widened_bytes())
     notify(
-        "int8 weights are widened to bf16, which takes twice their memory, and their inputs are not rounded");
+        "8-bit weights are widened to bf16, which takes twice their memory, and their inputs are not rounded");
   bytes_ = loader.pack_all();
   if (!head_) head_ = embedding_;
 }
@@ -76,6 +76,12 @@ void Model::load_embedding_and_head(WeightLoader& loader, const Tensors& tensors
   loader.defer(embedding_, std::move(embedding));
 }
 
+std::size_t Model::expert_bytes() const {
+  std::size_t bytes = 0;
+  for (const LayerWeights& layer : layers_.weights) bytes += layer.experts ? layer.experts->expert_bytes() : 0;
+  return bytes;
+}
+
 Activations Model::make_activations(Arena& arena, int max_rows, int max_logit_rows, int max_length) const {
   return {.layers = LayerMemory(arena, backend(), config(), max_rows, max_length),
           .stream = arena.matrix(DType::kF32, max_rows, config().hidden),
@@ -94,7 +100,7 @@ void Model::forward(const Batch& batch, KvCache cache, const Activations& memory
   layers_.fill_rotations(batch, memory.layers);
   ops.embed(*embedding_, batch.rows, stream);
   const Gains& gains = config().gains;
-  if (gains.embedding != 1) ops.run_teams(Blend{stream, gains.embedding, stream, 0}, stream.rows);
+  if (gains.embedding != 1) ops.run_teams(Blend{stream, gains.embedding, stream, 0}, Piece::count(stream));
   tap_after(0);
   for (int i = 0; i < cache.layers; ++i) {
     layers_.run(i, stream, batch, cache, memory.layers);
@@ -106,7 +112,7 @@ void Model::forward(const Batch& batch, KvCache cache, const Activations& memory
   ops.rms_norm(stream, final_norm_, normed, {.from = batch.logit_rows});
   const Matrix logits = memory.logits.first(normed.rows);
   ops.matmul(normed, *head_, logits, Write::kStore);
-  if (gains.logits != 1) ops.run_teams(Blend{logits, gains.logits, logits, 0}, logits.rows);
+  if (gains.logits != 1) ops.run_teams(Blend{logits, gains.logits, logits, 0}, Piece::count(logits));
 }
 
 }  // namespace forerun

@@ -42,6 +42,7 @@ class Model {
 
   std::size_t bytes() const { return bytes_; }
   std::size_t step_bytes() const { return layers_.pass_bytes() + head_->bytes; }
+  std::size_t expert_bytes() const;  // of one in each layer
 
   // What drafters may borrow.
   const std::shared_ptr<Weight>& embedding() const { return embedding_; }

@@ -8,31 +8,52 @@
 namespace forerun {
 namespace {
 
+constexpr int kPool = 1 << 16;
+constexpr int kPiece = 16;
+
+// Billions of values take too long to draw one by one, so a row is made of pieces from a pool of them.
+template <class T>
+void fill_from(const std::vector<T>& pool, std::uint64_t key, int first, int count, int cols, T* out) {
+  for (int row = first; row < first + count; ++row) {
+    const std::uint64_t row_key = random_bits(key, row);
+    for (int col = 0; col < cols; col += kPiece)
+      out = std::copy_n(&pool[random_word(row_key, col) % kPool], lesser(kPiece, cols - col), out);
+  }
+}
+
 class RandomTensors final : public Tensors {
  public:
-  RandomTensors(std::uint64_t seed, bool with_head) : seed_(seed), with_head_(with_head) {}
-
-  bool has(const std::string& name) const override {
-    return name.ends_with("experts.gate_up_proj") || name == "model.embed_tokens.weight" ||
-           (with_head_ && name == "lm_head.weight");
+  RandomTensors(std::uint64_t seed, bool with_head, Precision format)
+      : seed_(seed), with_head_(with_head), format_(format) {
+    for (int i = 0; i < kPool + kPiece && keeps_bytes(format); ++i) {
+      const std::uint32_t word = random_word(seed, i);
+      bytes_.push_back(format == Precision::kFp8 ? word & 0xbf : word);  // in FP8, sizes under 2
+    }
   }
 
-  // Billions of values take too long to draw one by one, so a row is made of pieces from a pool of them.
+  bool has(const std::string& name) const override {
+    return (name.ends_with("experts.gate_up_proj") && !keeps_bytes(format_)) ||
+           name == "model.embed_tokens.weight" || (with_head_ && name == "lm_head.weight");
+  }
+
   RowReader matrix(const std::string& name, int, int cols) override {
-    constexpr int kPool = 1 << 16;
-    constexpr int kPiece = 16;
     const std::uint64_t key = key_of(name);
     std::vector<Bf16> pool(kPool + kPiece);
     const float half_range = std::sqrt(3.0F / static_cast<float>(cols));
     for (int i = 0; i < std::ssize(pool); ++i)
       pool[i] = to_bf16((2 * random_fraction(~key, i) - 1) * half_range);
     return [pool = std::move(pool), key, cols](int first, int count, Bf16* out) {
-      for (int row = first; row < first + count; ++row) {
-        const std::uint64_t row_key = random_bits(key, row);
-        for (int col = 0; col < cols; col += kPiece) {
-          out = std::copy_n(&pool[random_word(row_key, col) % kPool], lesser(kPiece, cols - col), out);
-        }
-      }
+      fill_from(pool, key, first, count, cols, out);
+    };
+  }
+
+  Precision format_of(const std::string&) const override { return format_; }
+
+  ByteReader byte_rows(const std::string& name, int, int cols) override {
+    const float spread = format_ == Precision::kFp8 ? 0.6F : 74;  // of the bytes' values
+    return [this, key = key_of(name), cols, spread](int first, int count, std::uint8_t* out, float* scales) {
+      fill_from(bytes_, key, first, count, cols, out);
+      std::fill_n(scales, count * scales_in_row(format_, cols), 1 / (spread * std::sqrt(static_cast<float>(cols))));
     };
   }
 
@@ -62,12 +83,14 @@ class RandomTensors final : public Tensors {
 
   std::uint64_t seed_;
   bool with_head_;
+  Precision format_;
+  std::vector<std::uint8_t> bytes_;
 };
 
 }  // namespace
 
-std::unique_ptr<Tensors> make_random_tensors(std::uint64_t seed, bool with_head) {
-  return std::make_unique<RandomTensors>(seed, with_head);
+std::unique_ptr<Tensors> make_random_tensors(std::uint64_t seed, bool with_head, Precision format) {
+  return std::make_unique<RandomTensors>(seed, with_head, format);
 }
 
 }  // namespace forerun

@@ -2,22 +2,16 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
+
+#include "base/fp8.h"
 
 namespace forerun {
 namespace {
 
-// E4M3 has no infinities, and only its largest pattern is NaN.
 std::array<float, 256> values_of_bytes(bool is_fp8) {
   std::array<float, 256> values{};
-  for (int byte = 0; byte < 256; ++byte) {
-    const int exponent = byte >> 3 & 15;
-    const float size =
-        (byte & 127) == 127
-            ? NAN
-            : std::ldexp(static_cast<float>((byte & 7) + (exponent > 0 ? 8 : 0)), std::max(exponent, 1) - 10);
-    values[byte] = !is_fp8 ? static_cast<float>(static_cast<std::int8_t>(byte)) : byte < 128 ? size : -size;
-  }
+  for (int byte = 0; byte < 256; ++byte)
+    values[byte] = is_fp8 ? fp8_to_float(byte) : static_cast<float>(static_cast<std::int8_t>(byte));
   return values;
 }
 
@@ -40,10 +34,14 @@ RowReader ScaledMatrix::widened() const {
   };
 }
 
-ByteRows ScaledMatrix::whole_numbers() const {
-  ByteRows result{ScaledMatrix{rows, cols, is_fp8, read, rows, cols, {1}}.widened()};
-  for (int row = 0; row < rows; ++row) result.scales.push_back(scales[row / block_rows]);
-  return result;
+ByteReader ScaledMatrix::as_stored() const {
+  return [*this](int first, int count, std::uint8_t* out, float* out_scales) {
+    read(first, count, out);
+    for (int row = first; row < first + count; ++row) {
+      for (int col = 0; col < cols; col += is_fp8 ? kFp8Inputs : cols)
+        *out_scales++ = scales[row / block_rows * ceil_div(cols, block_cols) + col / block_cols];
+    }
+  };
 }
 
 }  // namespace forerun

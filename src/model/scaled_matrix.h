@@ -19,8 +19,7 @@ struct ScaledMatrix {
   std::vector<float> scales;
 
   RowReader widened() const;
-  // For int8 with one block in a row.
-  ByteRows whole_numbers() const;
+  ByteReader as_stored() const;
 };
 
 }  // namespace forerun

@@ -40,15 +40,14 @@ class StoredTensors final : public Tensors {
   }
 
   RowReader matrix(const std::string& name, int rows, int cols) override {
-    if (!is_scaled(name)) return rows_of(take(name, {rows, cols}), cols);
-    const ScaledMatrix scaled = scaled_matrix(name, rows, cols);
-    if (scaled.is_fp8) notify_("the FP8 weights are widened to bf16, which takes twice their memory");
-    return scaled.widened();
+    return is_scaled(name) ? scaled_matrix(name, rows, cols).widened() : rows_of(take(name, {rows, cols}), cols);
   }
 
-  std::optional<ByteRows> byte_rows(const std::string& name, int rows, int cols) override {
-    if (!is_scaled(name) || find(name)->dtype != "I8") return std::nullopt;
-    return scaled_matrix(name, rows, cols).whole_numbers();
+  Precision format_of(const std::string& name) const override {
+    return !is_scaled(name) ? Precision::kBf16 : find(name)->dtype == "I8" ? Precision::kW8A8 : Precision::kFp8;
+  }
+  ByteReader byte_rows(const std::string& name, int rows, int cols) override {
+    return scaled_matrix(name, rows, cols).as_stored();
   }
 
   RowReader stack(const std::string& name, int count, int rows, int cols) override {
@@ -142,13 +141,12 @@ class StoredTensors final : public Tensors {
   // There is one, one for each row, or in FP8 one for each square block.
   void read_scales(const std::string& name, ScaledMatrix& matrix) {
     using Shape = std::vector<std::int64_t>;
-    constexpr int kBlock = 128;
     Shape shape = find(name)->shape;
     if (std::ranges::count(shape, 1) == std::ssize(shape)) {
       matrix.block_rows = matrix.rows;
     } else if (matrix.is_fp8 &&
-               shape == Shape{ceil_div(matrix.rows, kBlock), ceil_div(matrix.cols, kBlock)}) {
-      matrix.block_rows = matrix.block_cols = kBlock;
+               shape == Shape{ceil_div(matrix.rows, kFp8Inputs), ceil_div(matrix.cols, kFp8Inputs)}) {
+      matrix.block_rows = matrix.block_cols = kFp8Inputs;
     } else if (shape != Shape{matrix.rows}) {
       shape = {matrix.rows, 1};
     }

@@ -2,25 +2,14 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <functional>
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
-#include "base/bf16.h"
+#include "backend/operands.h"
 #include "base/notices.h"
 
 namespace forerun {
-
-// Fills `count` rows from `first` on. Several threads may call it at once.
-using RowReader = std::function<void(int first, int count, Bf16* rows)>;
-
-// An int8 matrix as it is stored.
-struct ByteRows {
-  RowReader read;
-  std::vector<float> scales;  // of each row
-};
 
 // A model's tensors by name. Asking for one that is missing or has another shape is an error that names it.
 class Tensors {
@@ -32,9 +21,9 @@ class Tensors {
   virtual bool has_any(const std::string& /*prefix*/) const { return false; }
   // A quantised one is widened.
   virtual RowReader matrix(const std::string& name, int rows, int cols) = 0;
-  virtual std::optional<ByteRows> byte_rows(const std::string& /*name*/, int /*rows*/, int /*cols*/) {
-    return {};
-  }
+  // kW8A8 or kFp8 for a matrix that byte_rows() gives as it is stored.
+  virtual Precision format_of(const std::string& /*name*/) const { return Precision::kBf16; }
+  virtual ByteReader byte_rows(const std::string& /*name*/, int /*rows*/, int /*cols*/) { return {}; }
   // The rows of `count` matrices in one tensor.
   virtual RowReader stack(const std::string& name, int count, int rows, int cols) {
     return matrix(name, count * rows, cols);
@@ -55,7 +44,8 @@ enum class Role { kTarget, kDrafter };
 std::unique_ptr<Tensors> open_stored_tensors(const std::filesystem::path& folder, Role role,
                                              const Notify& notify, const std::string& prefix = "");
 
-// Matrices scaled by 1 / sqrt(cols), and vectors around 1 for norms and 0 for biases.
-std::unique_ptr<Tensors> make_random_tensors(std::uint64_t seed, bool with_head);
+// Matrices scaled by 1 / sqrt(cols), and vectors around 1 for norms and 0 for biases. `format` is
+// that of the layers' matrices.
+std::unique_ptr<Tensors> make_random_tensors(std::uint64_t seed, bool with_head, Precision format = Precision::kBf16);
 
 }  // namespace forerun

@@ -2,16 +2,42 @@
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 
 #include "base/fail.h"
 
 namespace forerun {
 namespace {
 
+// The readers of matrices that lie one below the other.
+template <class Reader>
+class Stacked {
+ public:
+  void add(int rows, Reader read) { parts_.emplace_back(rows, std::move(read)); }
+
+  // Calls visit(reader, its first row, its count, the rows before them) for each that has some of the rows.
+  template <class Visit>
+  void for_each(int first, int count, Visit visit) const {
+    for (int done = 0; const auto& [rows, read] : parts_) {
+      const int own = std::clamp(rows - first, 0, count - done);
+      if (own > 0) visit(read, first, own, done);
+      done += own;
+      first = std::max(first - rows, 0);
+    }
+  }
+
+ private:
+  std::vector<std::pair<int, Reader>> parts_;
+};
+
+int padded_width(const std::vector<int>& widths) {
+  return std::transform_reduce(widths.begin(), widths.end() - 1, widths.back(), std::plus(),
+                               [](int width) { return round_up(width, kStrideUnit); });
+}
+
 WeightSource pad_inputs(WeightSource source, const std::vector<int>& widths) {
   const int stored = source.inputs;
-  const int padded = std::transform_reduce(widths.begin(), widths.end() - 1, widths.back(), std::plus(),
-                                           [](int width) { return round_up(width, kStrideUnit); });
+  const int padded = padded_width(widths);
   if (padded == stored) return source;
   source.inputs = padded;
   source.read = [=, read = source.read](int first, int count, Bf16* rows) {
@@ -64,43 +90,42 @@ WeightSource WeightLoader::stack(const std::string& name, int groups, int output
           .groups = groups};
 }
 
+Precision WeightLoader::precision_for(const std::vector<Part>& parts, bool is_padded) {
+  std::set<Precision> formats;
+  for (const Part& part : parts) formats.insert(tensors_.format_of(part.module + ".weight"));
+  const Precision stored = *formats.rbegin();
+  if (precision_ != Precision::kBf16 || stored == Precision::kBf16) return precision_;
+  const bool keeps = formats.size() == 1 && !is_padded && !layers_.config.widens_bytes &&
+                     (stored != Precision::kFp8 || layers_.backend->traits().has_fp8);
+  has_widened_bytes_ |= !keeps;
+  return keeps ? stored : Precision::kBf16;
+}
+
 WeightSource WeightLoader::linear(const std::vector<Part>& parts, const std::vector<int>& inputs,
                                   bool biased) {
-  WeightSource source{.inputs = std::reduce(inputs.begin(), inputs.end()), .precision = precision_};
-  std::vector<std::pair<int, RowReader>> readers;
-  std::vector<ByteRows> bytes;
+  const int width = std::reduce(inputs.begin(), inputs.end());
+  WeightSource source{.inputs = width, .precision = precision_for(parts, padded_width(inputs) != width)};
+  Stacked<RowReader> values;
+  Stacked<ByteReader> bytes;
   for (const Part& part : parts) {
-    if (auto own = tensors_.byte_rows(part.module + ".weight", part.outputs, source.inputs))
-      bytes.push_back(*std::move(own));
-  }
-  if (precision_ == Precision::kBf16 && !bytes.empty()) {
-    const bool keeps =
-        bytes.size() == parts.size() && !layers_.config.widens_int8 && layers_.backend->traits().has_w8a8;
-    if (keeps) source.precision = Precision::kW8A8;
-    has_widened_int8_ |= !keeps;
-  }
-  for (const Part& part : parts) {
-    if (source.precision == Precision::kW8A8) {
-      const ByteRows& own = bytes[readers.size()];
-      source.scales.insert(source.scales.end(), own.scales.begin(), own.scales.end());
-      readers.emplace_back(part.outputs, own.read);
-    } else {
-      readers.emplace_back(part.outputs,
-                           tensors_.matrix(part.module + ".weight", part.outputs, source.inputs));
-    }
+    const std::string name = part.module + ".weight";
+    keeps_bytes(source.precision) ? bytes.add(part.outputs, tensors_.byte_rows(name, part.outputs, width))
+                                  : values.add(part.outputs, tensors_.matrix(name, part.outputs, width));
     source.outputs += part.outputs;
     if (!biased) continue;
     const std::vector<float> bias = tensors_.vector(part.module + ".bias", part.outputs);
     source.bias.insert(source.bias.end(), bias.begin(), bias.end());
   }
-  source.read = [readers = std::move(readers), width = source.inputs](int first, int count, Bf16* rows) {
-    for (const auto& [outputs, read] : readers) {
-      const int own = std::clamp(outputs - first, 0, count);
-      if (own > 0) read(first, own, rows);
-      rows += std::int64_t{own} * width;
-      count -= own;
-      first = std::max(first - outputs, 0);
-    }
+  source.read = [values = std::move(values), width](int first, int count, Bf16* rows) {
+    values.for_each(first, count, [&](const RowReader& read, int from, int own, std::int64_t done) {
+      read(from, own, rows + done * width);
+    });
+  };
+  source.read_bytes = [bytes = std::move(bytes), width, per_row = scales_in_row(source.precision, width)](
+                          int first, int count, std::uint8_t* rows, float* scales) {
+    bytes.for_each(first, count, [&](const ByteReader& read, int from, int own, std::int64_t done) {
+      read(from, own, rows + done * width, scales + done * per_row);
+    });
   };
   return pad_inputs(std::move(source), inputs);
 }

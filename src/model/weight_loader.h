@@ -39,15 +39,15 @@ class WeightLoader {
   Precision precision() const { return precision_; }
 
   bool has(const std::string& name) const { return tensors_.has(name); }
-  bool has_widened_int8() const { return has_widened_int8_; }
+  bool has_widened_bytes() const { return has_widened_bytes_; }
 
   const float* vector(const std::string& name, int size);
   Norm norm(const std::string& module, int size);
   Norm shifted_norm(const std::string& module, int size);  // with the bias that a quantiser may have given it
 
   // Linear layers with the same inputs, stacked into one. The inputs are vectors of the given widths side by
-  // side, which the result takes each padded like a matrix row. A checkpoint's int8 stays so if all parts
-  // have it.
+  // side, which the result takes each padded like a matrix row. A checkpoint's int8 or FP8 stays so if all
+  // parts have it.
   WeightSource linear(const std::vector<Part>& parts, const std::vector<int>& inputs, bool biased = false);
 
   // In bf16, whatever is stored or asked for.
@@ -80,13 +80,15 @@ class WeightLoader {
   std::size_t pack_all();
 
  private:
+  Precision precision_for(const std::vector<Part>& parts, bool is_padded);
+
   const Layers& layers_;
   Tensors& tensors_;
   Arena& vectors_;
   Precision precision_;
   std::vector<std::function<void()>> deferred_;
   std::size_t bytes_ = 0;
-  bool has_widened_int8_ = false;
+  bool has_widened_bytes_ = false;
 };
 
 }  // namespace forerun

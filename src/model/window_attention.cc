@@ -53,7 +53,7 @@ class WindowAttention final : public LatentAttention {
     ops.attend_latent(job);
     ops.run_teams(TurnBack{shape_, pass.rotations, mixed, grouped}, items);
     ops.matmul(grouped, *groups_, memory.values.first(grouped.rows), Write::kStore);
-    ops.run_teams(JoinGroups{memory.values, attended}, input.rows);
+    ops.run_teams(JoinGroups{memory.values, attended}, Piece::count(attended));
     ops.matmul(attended, *output_, out, write);
   }
 

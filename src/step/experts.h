@@ -40,6 +40,7 @@ struct ChooseExperts {
   DeviceSpan<Row> rows;
   Matrix logits;
   DeviceTable<Choice> choices;
+  DeviceTable<std::uint32_t> standings;  // scratch, by expert
 
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int row) const {
@@ -49,69 +50,76 @@ struct ChooseExperts {
       return;
     }
     float* scores = logits.row<float>(row);
-    const float top =
-        value_of(next_best(team, routing.experts, kAny, [&](int i) { return contender(scores[i], i); }));
-    for (int i = team.rank(); i < routing.experts; i += team.size())
-      scores[i] = routing.is_sigmoid ? sigmoid(scores[i]) : expf(scores[i] - top);
-    team.sync();
-
-    const std::uint64_t groups = best_groups(team, scores);
-    const auto is_kept = [&](int expert) {
-      return (groups >> expert / (routing.experts / routing.groups) & 1) != 0;
-    };
-    std::uint64_t last = 0;
+    std::uint32_t* standing = standings[row].data;
+    to_scores(team, scores);
+    const std::uint64_t groups = best_groups(team, scores, standing);
+    for (int i = team.rank(); i < routing.experts; i += team.size()) {
+      const bool is_kept = groups == kAll || (groups >> i / (routing.experts / routing.groups) & 1) != 0;
+      standing[i] = is_kept ? standing_of(steered(scores, i)) : 0;
+    }
     float total = 0;
     for (int i = 0; i < own.size; ++i) {
-      last = next_best(team, routing.experts, last - 1,
-                       [&](int expert) { return is_kept(expert) ? rank_of(scores, expert) : 0; });
-      total += scores[token_of(last)];
-      if (team.rank() == 0) own[i].expert = token_of(last);
+      const int expert = take_best(team, standing, routing.experts);
+      total += scores[expert];
+      if (i % team.size() == team.rank()) own[i].expert = expert;
     }
-    if (team.rank() != 0) return;
+    if (team.rank() >= own.size) return;
     if (!routing.normalizes) total = routing.is_sigmoid ? 1 : 0;
-    for (int i = 0; i < routing.experts && !routing.normalizes && !routing.is_sigmoid; ++i)
-      total += scores[i];
-    for (int i = 0; i < own.size; ++i)
+    for (int i = 0; i < routing.experts && !routing.normalizes && !routing.is_sigmoid; ++i) total += scores[i];
+    for (int i = team.rank(); i < own.size; i += team.size())
       own[i].weight = scores[own[i].expert] / (total + 1e-20F) * routing.scale;
   }
 
  private:
-  static constexpr std::uint64_t kAny = ~std::uint64_t{0};
+  static constexpr std::uint64_t kAll = ~std::uint64_t{0};
 
-  // The largest key up to `most`. One less than 0 is kAny.
-  template <class Team, class Key>
-  HOST_DEVICE static std::uint64_t next_best(Team& team, int count, std::uint64_t most, Key key_of) {
-    std::uint64_t best = 0;
-    for (int i = team.rank(); i < count; i += team.size()) {
-      if (const std::uint64_t key = key_of(i); key <= most) best = greater(best, key);
-    }
-    return team.max(best);
+  // It rises with the score. 0 is for those that are out.
+  HOST_DEVICE static std::uint32_t standing_of(float score) {
+    return greater(static_cast<std::uint32_t>(contender(score, 0) >> 32), 1U);
   }
 
-  HOST_DEVICE std::uint64_t rank_of(const float* scores, int expert) const {
-    return contender(bias != nullptr ? scores[expert] + bias[expert] : scores[expert], expert);
+  // A member touches only the standings that it wrote.
+  template <class Team>
+  HOST_DEVICE static int take_best(Team& team, std::uint32_t* standing, int count) {
+    std::uint64_t best = 0;
+    for (int i = team.rank(); i < count; i += team.size())
+      best = greater(best, std::uint64_t{standing[i]} << 32 | ~static_cast<std::uint32_t>(i));
+    const int winner = token_of(team.max(best));
+    if (winner % team.size() == team.rank()) standing[winner] = 0;
+    return winner;
+  }
+
+  HOST_DEVICE float steered(const float* scores, int expert) const {
+    return bias != nullptr ? scores[expert] + bias[expert] : scores[expert];
+  }
+
+  // A softmax still lacks its divisor.
+  template <class Team>
+  HOST_DEVICE void to_scores(Team& team, float* values) const {
+    float top = -INFINITY;
+    for (int i = team.rank(); i < routing.experts; i += team.size()) top = fmaxf(top, values[i]);
+    top = value_of(team.max(contender(top, 0)));
+    for (int i = team.rank(); i < routing.experts; i += team.size())
+      values[i] = routing.is_sigmoid ? sigmoid(values[i]) : expf(values[i] - top);
+    team.sync();
   }
 
   // A bit for each.
   template <class Team>
-  HOST_DEVICE std::uint64_t best_groups(Team& team, const float* scores) const {
-    if (routing.kept_groups == routing.groups) return kAny;
+  HOST_DEVICE std::uint64_t best_groups(Team& team, const float* scores, std::uint32_t* standing) const {
+    if (routing.kept_groups == routing.groups) return kAll;
     const int size = routing.experts / routing.groups;
-    const auto key_of = [&](int group) {
-      std::uint64_t first = 0;
-      std::uint64_t second = 0;
+    for (int group = team.rank(); group < routing.groups; group += team.size()) {
+      float first = -INFINITY;
+      float second = -INFINITY;
       for (int expert = group * size; expert < (group + 1) * size; ++expert) {
-        second = greater(second, lesser(first, rank_of(scores, expert)));
-        first = greater(first, rank_of(scores, expert));
+        second = fmaxf(second, fminf(first, steered(scores, expert)));
+        first = fmaxf(first, steered(scores, expert));
       }
-      return contender(routing.group_best == 1 ? value_of(first) : value_of(first) + value_of(second), group);
-    };
-    std::uint64_t kept = 0;
-    std::uint64_t last = 0;
-    for (int i = 0; i < routing.kept_groups; ++i) {
-      last = next_best(team, routing.groups, last - 1, key_of);
-      kept |= std::uint64_t{1} << token_of(last);
+      standing[group] = standing_of(routing.group_best == 1 ? first : first + second);
     }
+    std::uint64_t kept = 0;
+    for (int i = 0; i < routing.kept_groups; ++i) kept |= std::uint64_t{1} << take_best(team, standing, routing.groups);
     return kept;
   }
 };
@@ -156,19 +164,57 @@ struct GroupByExpert {
   }
 };
 
-// For each row: adds its experts' results to `out`, in the order of the routing.
+// For each place: copies the row that has it.
+struct CopyToPlace {
+  struct alignas(16) Unit {
+    std::uint32_t words[4];
+  };
+
+  Matrix in;
+  DeviceSpan<int> sources;
+  Matrix out;
+
+  HOST_DEVICE int units() const { return ceil_div<int>(in.cols * size_of(in.type), sizeof(Unit)); }
+  HOST_DEVICE static Unit* units_of(Matrix matrix, int row) {
+    return static_cast<Unit*>(matrix.data) + std::int64_t{row} * (matrix.stride * size_of(matrix.type) / sizeof(Unit));
+  }
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int place) const {
+    const int row = sources[place];
+    for (int i = team.rank(); i < units() && row >= 0; i += team.size()) units_of(out, place)[i] = units_of(in, row)[i];
+  }
+};
+
+// From the router's logits to the experts' inputs.
+struct RouteJob {
+  ChooseExperts choose;
+  GroupByExpert group;
+  CopyToPlace copy;
+};
+
+// For each piece of `out`: adds its row's experts' results, in the order of the routing.
 struct MixExperts {
   DeviceTable<Choice> choices;
   Matrix results;
   Matrix out;
 
   template <class Team>
-  HOST_DEVICE void operator()(Team& team, int row) const {
-    const DeviceSpan<Choice> own = choices[row];
-    for (int col = team.rank(); col < out.cols && own[0].expert >= 0; col += team.size()) {
-      float sum = out.row<float>(row)[col];
-      for (int i = 0; i < own.size; ++i) sum += own[i].weight * results.row<float>(own[i].place)[col];
-      out.row<float>(row)[col] = sum;
+  HOST_DEVICE void operator()(Team& team, int item) const {
+    constexpr int kAtOnce = 8;  // so that a GPU has their loads in flight together
+    const Piece piece(out, item);
+    const DeviceSpan<Choice> own = choices[piece.row];
+    for (int first = 0; first < own.size; first += kAtOnce) {
+      Choice some[kAtOnce];
+      for (int i = 0; i < kAtOnce; ++i) some[i] = own[lesser(first + i, own.size - 1)];
+      for (int col = piece.first + team.rank(); col < piece.end && some[0].expert >= 0; col += team.size()) {
+        float sum = out.row<float>(piece.row)[col];
+        for (int i = 0; i < kAtOnce; ++i) {
+          const float term = some[i].weight * results.row<float>(some[i].place)[col];
+          sum += first + i < own.size ? term : 0;
+        }
+        out.row<float>(piece.row)[col] = sum;
+      }
     }
   }
 };

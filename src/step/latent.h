@@ -123,74 +123,16 @@ struct SplitQuery {
   }
 };
 
-// For each row: puts its groups side by side.
+// For each piece of `out`: puts a row's groups side by side.
 struct JoinGroups {
   Matrix groups;
   Matrix out;
 
   template <class Team>
-  HOST_DEVICE void operator()(Team& team, int row) const {
-    for (int col = team.rank(); col < out.cols; col += team.size())
+  HOST_DEVICE void operator()(Team& team, int item) const {
+    const auto [row, first, end] = Piece(out, item);
+    for (int col = first + team.rank(); col < end; col += team.size())
       store(out, row, col, groups.row<float>(col / groups.cols * out.rows + row)[col % groups.cols]);
-  }
-};
-
-// For each row that has more keys than it may attend to: lists the cells of the best, oldest first. A tree's
-// rows each get their own list, and ties go to the older key.
-struct SelectKeys {
-  LatentShape shape;
-  Batch batch;
-  Matrix rotations;
-  Matrix queries;  // they are rotated in place
-  Matrix weights;  // of the heads
-  DeviceTable<Bf16> cells;
-  DeviceTable<float> scores;  // scratch
-  DeviceTable<int> selected;
-
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, int row) const {
-    const int count = batch.rows[row].position + 1;
-    if (batch.rows[row].run < 0 || count <= shape.index_top) return;
-    for (int head = 0; head < shape.index_heads; ++head) {
-      float* query = queries.row<float>(row) + head * shape.index_width;
-      rotate_pairs(
-          team, rotations.row<float>(row), shape.rotated, false, [&](int i) { return query[i]; },
-          [&](int i, float value) { query[i] = value; });
-    }
-    team.sync();
-    const Share share(team, count);
-    for (int key = share.first; key < share.end; ++key)
-      scores[row][key] = score(row, cells[cell_at(batch, row, key)].data + shape.key_width());
-
-    const auto count_from = [&](std::uint64_t least, std::uint64_t& total) {
-      std::uint64_t own = 0;
-      for (int key = share.first; key < share.end; ++key)
-        own += contender(scores[row][key], key) >= least ? 1 : 0;
-      return static_cast<int>(team.sum_before(own, total));
-    };
-    const auto wanted = static_cast<std::uint64_t>(shape.index_top);
-    std::uint64_t least = 0;
-    int place = 0;
-    for (std::uint64_t bit = std::uint64_t{1} << 63, total = 0; total != wanted;
-         bit >>= 1) {  // all keys differ
-      place = count_from(least | bit, total);
-      if (total >= wanted) least |= bit;
-    }
-    for (int key = share.first; key < share.end; ++key) {
-      if (contender(scores[row][key], key) >= least) selected[row][place++] = cell_at(batch, row, key);
-    }
-  }
-
-  // Without the constant factors, which change no order.
-  HOST_DEVICE float score(int row, const Bf16* key) const {
-    float sum = 0;
-    for (int head = 0; head < shape.index_heads; ++head) {
-      const float* query = queries.row<float>(row) + head * shape.index_width;
-      float product = 0;
-      for (int i = 0; i < shape.index_width; ++i) product += query[i] * to_float(key[i]);
-      sum += weights.row<float>(row)[head] * greater(product, 0.0F);
-    }
-    return sum;
   }
 };
 

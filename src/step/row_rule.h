@@ -3,11 +3,12 @@
 #include <variant>
 
 #include "step/experts.h"
+#include "step/indexer.h"
 #include "step/window_latent.h"
 
 namespace forerun {
 
-// For each row, in fp32: out = keep * out + gain * in.
+// For each piece of `out`, in fp32: out = keep * out + gain * in.
 struct Blend {
   Matrix in;
   float gain;
@@ -15,16 +16,17 @@ struct Blend {
   float keep;
 
   template <class Team>
-  HOST_DEVICE void operator()(Team& team, int row) const {
-    const float* from = in.row<float>(row);
-    float* to = out.row<float>(row);
-    for (int col = team.rank(); col < out.cols; col += team.size())
+  HOST_DEVICE void operator()(Team& team, int item) const {
+    const Piece piece(out, item);
+    const float* from = in.row<float>(piece.row);
+    float* to = out.row<float>(piece.row);
+    for (int col = piece.first + team.rank(); col < piece.end; col += team.size())
       to[col] = keep * to[col] + gain * from[col];
   }
 };
 
 // Light work inside a layer, written once: each item gets a team of its own.
-using RowRule = std::variant<Blend, ChooseExperts, MixExperts, StoreLatent, SplitQuery, JoinGroups,
-                             SelectKeys, MoveLatents, StoreWindowLatent, PlaceWindowQuery, TurnBack>;
+using RowRule = std::variant<Blend, ChooseExperts, CopyToPlace, MixExperts, StoreLatent, SplitQuery, JoinGroups,
+                             RotateIndexQuery, MoveLatents, StoreWindowLatent, PlaceWindowQuery, TurnBack>;
 
 }  // namespace forerun

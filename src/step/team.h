@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "base/host_device.h"
+#include "base/views.h"
 
 namespace forerun {
 
@@ -55,6 +55,22 @@ struct Share {
   HOST_DEVICE Share(const Team& team, int count)
       : first(lesser(ceil_div(count, team.size()) * team.rank(), count)),
         end(lesser(first + ceil_div(count, team.size()), count)) {}
+};
+
+// A part of a matrix's row, small enough that a GPU's team takes it in one step.
+struct Piece {
+  static constexpr int kCols = 256;
+
+  int row;
+  int first;
+  int end;
+
+  static int count(Matrix matrix) { return matrix.rows * ceil_div(matrix.cols, kCols); }
+
+  HOST_DEVICE Piece(Matrix matrix, int index)
+      : row(index / ceil_div(matrix.cols, kCols)),
+        first(index % ceil_div(matrix.cols, kCols) * kCols),
+        end(lesser(first + kCols, matrix.cols)) {}
 };
 
 }  // namespace forerun

@@ -26,6 +26,7 @@ struct Ranking {
 
   HOST_DEVICE float gap_to(float logit) const { return (best - logit) * inverse_temperature; }
   HOST_DEVICE float gap(int token) const { return gap_to(logits[token]); }
+  HOST_DEVICE bool has(int token) const { return gap(token) < kMaxGap; }
 
   // The first digit is the gap, coarsely, which spreads the tokens over the buckets as a float's bits would
   // not.
@@ -59,20 +60,21 @@ struct Quota {
 };
 
 // Calls visit(token, key) for this member's part of the tokens that have a key in [low, high].
-template <class Team, class Visit>
-HOST_DEVICE void for_each_ranked(Team& team, const Ranking& ranking, std::uint64_t low, std::uint64_t high,
+template <class Team, class Order, class Visit>
+HOST_DEVICE void for_each_ranked(Team& team, const Order& ranking, std::uint64_t low, std::uint64_t high,
                                  Visit visit) {
   for (int token = team.rank(); token < ranking.size; token += team.size()) {
-    if (!(ranking.gap(token) < kMaxGap)) continue;
+    if (!ranking.has(token)) continue;
     const std::uint64_t key = ranking.key(token);
     if (key >= low && key <= high) visit(token, key);
   }
 }
 
 // Among the tokens with keys up to `limit`: the key of the last one that the quota keeps. Radix selection
-// narrows the range until few tokens are left in it, and these are then compared in pairs.
-template <class Team>
-HOST_DEVICE std::uint64_t find_threshold(Team& team, const Ranking& ranking, std::uint64_t limit, Quota quota,
+// narrows the range until few tokens are left in it, and these are then compared in pairs. The order has the
+// calls of a Ranking.
+template <class Team, class Order>
+HOST_DEVICE std::uint64_t find_threshold(Team& team, const Order& ranking, std::uint64_t limit, Quota quota,
                                          Histogram& shared) {
   const bool by_mass = quota.tokens == 0;
   const auto weight_of = [&](int bucket) { return by_mass ? shared.mass[bucket] : shared.count[bucket]; };

@@ -18,7 +18,7 @@ std::vector<Choice> choose(Backend& backend, const Routing& routing, const Rows&
   const DeviceTable<Choice> choices = arena.table<Choice>(count, routing.chosen);
   backend.run_teams(
       ChooseExperts{routing, bias.empty() ? nullptr : arena.copy_of(bias).data, arena.span<Row>(count),
-                    upload_rows(backend, arena, DType::kF32, logits), choices},
+                    upload_rows(backend, arena, DType::kF32, logits), choices, arena.table<std::uint32_t>(count, routing.experts)},
       count);
   return download(backend, DeviceSpan<Choice>{choices.data, count * routing.chosen});
 }
@@ -75,26 +75,54 @@ TEST_P(Routed, GroupingPlacesEveryChoiceAndNoPadding) {
   EXPECT_EQ(download(backend(), rule.touched)[0], 2 * (std::set(starts.begin(), starts.end()).size() - 1));
 }
 
+TEST_P(Routed, EveryChoiceFindsItsRowAmongItsExperts) {
+  const Routing routing{.experts = 40, .chosen = 3, .is_sigmoid = true, .groups = 4, .kept_groups = 2, .group_best = 2};
+  for (const int count : {1, 9, 32, 33}) {
+    Arena arena(backend());
+    std::vector<Row> rows(count);
+    rows.back().run = count > 1 ? -1 : 0;
+    const Rows logits = random_rows(1, count, 40, 4);
+    const Rows in = random_rows(2, count, 2500);
+    const Floats bias = random_floats(3, 40, 0.2F);
+    const DType type = backend().traits().activations;
+    const DeviceTable<Choice> choices = arena.table<Choice>(count, 3);
+    const DeviceSpan<int> sources = arena.span<int>(3 * count);
+    const RouteJob job{
+        {routing, arena.copy_of(bias).data, arena.copy_of(rows), upload_rows(backend(), arena, DType::kF32, logits), choices, arena.table<std::uint32_t>(count, 40)},
+        {choices, arena.span<std::uint32_t>(40), arena.span<int>(41), sources, arena.span<std::uint32_t>(1)},
+        {upload_rows(backend(), arena, type, in), sources, arena.matrix(type, 3 * count, 2500)}};
+    backend().route(job);
+    const std::vector<Choice> alone = choose(backend(), routing, logits, bias);
+    const std::vector<int> starts = download(backend(), job.group.starts);
+    const Rows placed = download_rows(backend(), job.copy.out);
+    EXPECT_EQ(starts.back(), 3 * std::max(count - 1, 1));
+    for (int i = 0; const Choice& choice : download(backend(), DeviceSpan<Choice>{choices.data, 3 * count})) {
+      const Choice expected = alone[i];
+      const int row = i++ / 3;
+      ASSERT_EQ(choice.expert, rows[row].run < 0 ? -1 : expected.expert);
+      if (choice.expert < 0) continue;
+      EXPECT_EQ(choice.weight, expected.weight);
+      ASSERT_TRUE(choice.place >= starts[choice.expert] && choice.place < starts[choice.expert + 1]);
+      EXPECT_EQ(placed[choice.place], in[row]);
+    }
+    EXPECT_EQ(download(backend(), job.group.touched)[0], std::set(starts.begin(), starts.end()).size() - 1);
+  }
+}
+
 struct Stack {
-  static constexpr int kGroups = 40;
+  static constexpr int kGroups = 140;
   static constexpr int kInputs = 300;
 
   Precision precision;
   bool gated;
 
-  // Whole numbers, so that they serve every precision.
   WeightSource source(int first_group, int groups) const {
     const int outputs = gated ? 134 : 70;
-    const auto read = [=, *this](int first, int count, Bf16* out) {
-      for (int row = first; row < first + count; ++row) {
-        for (const float value : random_floats(first_group * outputs + row, kInputs, 128))
-          *out++ = to_bf16(std::min(std::floor(value), 127.0F) / (precision == Precision::kW8A8 ? 1 : 1024));
-      }
+    const auto read = [=](int first, int count, Bf16* out) {
+      for (int row = first; row < first + count; ++row)
+        out = std::ranges::transform(random_floats(first_group * outputs + row, kInputs, 0.125F), out, to_bf16).out;
     };
-    WeightSource result{outputs, kInputs, gated, {}, read, precision, groups};
-    for (int row = 0; row < groups * outputs && precision == Precision::kW8A8; ++row)
-      result.scales.push_back(1e-3F + 1e-5F * static_cast<float>((first_group * outputs + row) % 31));
-    return result;
+    return {outputs, kInputs, gated, {}, read, precision, groups, random_bytes(first_group * outputs, precision, kInputs)};
   }
 
   Rows multiply(Backend& backend, const WeightSource& weights, const Rows& in,
@@ -112,24 +140,37 @@ struct Stack {
 TEST_P(Routed, AGroupedMatmulMatchesThePlainOneAndGivesARowTheSameBitsInAnyCompany) {
   std::vector<int> starts(Stack::kGroups + 1);
   for (int group = 0; group < Stack::kGroups; ++group)
-    starts[group + 1] = starts[group] + (group == 35 ? 140 : group % 5 == 1 ? group / 3 : 0);
+    starts[group + 1] = starts[group] + (group == 35 ? 140 : group % 5 == 1 ? group % 14 : 0);
   Rows in = random_rows(1, starts.back() + 3, Stack::kInputs);
   in[starts[35]].assign(Stack::kInputs, 0);
   for (const Stack stack : {Stack{Precision::kBf16, false},
                             {Precision::kBf16, true},
                             {Precision::kW8A8, false},
-                            {Precision::kW8A8, true}}) {
-    if (stack.precision == Precision::kW8A8 && !backend().traits().has_w8a8) continue;
+                            {Precision::kW8A8, true},
+                            {Precision::kFp8, false},
+                            {Precision::kFp8, true},
+                            {Precision::kInt4, true}}) {
+    if (stack.precision == Precision::kFp8 && !backend().traits().has_fp8) continue;
     const WeightSource all = stack.source(0, Stack::kGroups);
     const Rows together = stack.multiply(backend(), all, in, starts);
     const Rows expected = stack.multiply(*reference_, all, in, starts);
     EXPECT_LE(relative_error(together, expected),
-              tolerance_of(stack.gated ? backend().traits().activations : DType::kF32));
+              tolerance_of(stack.gated ? backend().traits().activations : DType::kF32, stack.precision) +
+                  (stack.precision == Precision::kInt4 ? 0.02F : 0));  // the CPU rounds their inputs to bytes
     EXPECT_EQ(together.back(), Floats(all.cols()));
     const Floats& row = in[starts[36] - 1];
     EXPECT_EQ(expected[starts[36] - 1], stack.multiply(*reference_, stack.source(35, 1), {row}, {})[0]);
     EXPECT_EQ(together[starts[36] - 1], stack.multiply(backend(), all, Rows(Stack::kGroups, row), {})[35]);
   }
+}
+
+TEST_P(Routed, RowsBeyondTheRoomForRoundedInputsGetTheSameBits) {
+  if (GetParam() != "cuda") GTEST_SKIP() << "only CUDA has such a room";
+  const Stack stack{Precision::kW8A8, false};
+  const Rows in = random_rows(1, 40'000, Stack::kInputs);
+  const Rows all = stack.multiply(backend(), stack.source(0, 3), in, {0, 100, 35'000, 40'000});
+  for (const auto& [group, row] : {std::pair{0, 99}, {1, 32'767}, {1, 32'768}, {2, 39'999}})
+    EXPECT_EQ(all[row], stack.multiply(backend(), stack.source(group, 1), {in[row]}, {})[0]);
 }
 
 FORERUN_TEST_ON(Routed, fast_backends());

@@ -11,9 +11,9 @@ namespace {
 // A tree, a prompt chunk and a padding row over random cells.
 class LatentScene {
  public:
-  LatentScene(Backend& backend, LatentShape shape) : stage(backend, 2, 300), shape_(shape) {
+  LatentScene(Backend& backend, LatentShape shape) : stage(backend, 2, 1100), shape_(shape) {
     std::mt19937 random(1);
-    Part tree = decoding(std::vector<Token>(200));
+    Part tree = decoding(std::vector<Token>(shape.index_top > 0 ? 1000 : 300));
     grow_randomly(tree.tree, 12, 50, random);
     batch = stage.lay_out({tree, prefilling(std::vector<Token>(30), 0, 21)}, 1);
     stored = random_rows(2, stage.blocks * kBlockTokens, shape.cell_width());
@@ -25,21 +25,17 @@ class LatentScene {
     return upload_rows(stage.backend, stage.arena, DType::kF32, random_rows(seed, rows, cols));
   }
 
-  // Without a rotation, so that the test can state the scores.
   DeviceTable<int> select() {
     const int rows = batch.rows.size;
-    Floats unturned(shape_.rotated);
-    std::fill_n(unturned.begin(), shape_.rotated / 2, 1);
-    const SelectKeys rule{shape_,
-                          batch,
-                          upload_rows(stage.backend, stage.arena, DType::kF32, Rows(rows, unturned)),
-                          random_matrix(3, rows, shape_.index_heads * shape_.index_width),
-                          random_matrix(4, rows, shape_.index_heads),
-                          cells,
-                          stage.arena.table<float>(rows, 300),
-                          stage.arena.table<int>(rows, shape_.index_top)};
-    stage.backend.run_teams(rule, rows);
-    return rule.selected;
+    const IndexJob job{shape_,
+                       batch,
+                       random_matrix(3, rows, shape_.index_heads * shape_.index_width),
+                       random_matrix(4, rows, shape_.index_heads),
+                       cells,
+                       stage.arena.table<float>(rows, 1100),
+                       stage.arena.table<int>(rows, shape_.index_top)};
+    stage.backend.select_keys(job);
+    return job.selected;
   }
 
   Rows attend(int window, bool has_sinks) {
@@ -49,7 +45,7 @@ class LatentScene {
         {batch, cells, random_matrix(5, items, shape_.key_width()), 0.3F, out,
          shape_.index_top > 0 ? select() : DeviceTable<int>{}, window,
          has_sinks ? stage.arena.copy_of(random_floats(6, shape_.heads, 4)).data : nullptr,
-         stage.arena.raw(stage.backend.attention_scratch_bytes({}, {.max_length = 300})), 300});
+         stage.arena.raw(stage.backend.attention_scratch_bytes({}, {.max_length = 1100})), 1100});
     return download_rows(stage.backend, out);
   }
 
@@ -68,7 +64,7 @@ constexpr LatentShape kSparse{
     .heads = 3, .rank = 40, .rotated = 8, .index_heads = 2, .index_width = 12, .index_top = 17};
 
 TEST_P(Latent, MatchesThePlainFormula) {
-  for (const LatentShape shape : {kSparse, LatentShape{.heads = 9, .rank = 512, .rotated = 64}}) {
+  for (const LatentShape shape : {kSparse, LatentShape{.heads = 19, .rank = 512, .rotated = 64}}) {
     for (const int window : {0, shape.index_top > 0 ? 0 : 19}) {
       EXPECT_LE(relative_error(LatentScene(backend(), shape).attend(window, window > 0),
                                LatentScene(*reference_, shape).attend(window, window > 0)),
@@ -77,34 +73,40 @@ TEST_P(Latent, MatchesThePlainFormula) {
   }
 }
 
-// With two heads, many scores are exactly 0.
-TEST_P(Latent, EachRowOfATreeSelectsItsOwnBestKeysAsSortingDoes) {
-  LatentScene scene(backend(), kSparse);
-  LatentScene plain(*reference_, kSparse);
+void expect_the_keys_that_sorting_selects(Backend& backend, Backend& reference, LatentShape shape) {
+  LatentScene scene(backend, shape);
+  LatentScene plain(reference, shape);
   const int rows = plain.batch.rows.size;
   const std::vector<int> selected =
-      download(backend(), DeviceSpan<int>{scene.select().data, rows * kSparse.index_top});
-  const Rows queries = random_rows(3, rows, 24);
-  const Rows weights = random_rows(4, rows, 2);
+      download(backend, DeviceSpan<int>{scene.select().data, rows * shape.index_top});
+  const Rows queries = random_rows(3, rows, shape.index_heads * shape.index_width);
+  const Rows weights = random_rows(4, rows, shape.index_heads);
   int checked = 0;
   for (int row = 0; row < rows - 1; ++row) {
     std::vector<int> keys(plain.batch.rows[row].position + 1);
-    if (std::ssize(keys) <= kSparse.index_top) continue;
+    if (std::ssize(keys) <= shape.index_top) continue;
     std::iota(keys.begin(), keys.end(), 0);
     std::ranges::sort(keys, std::greater(), [&](int key) {
-      const float* cell = &plain.stored[cell_at(plain.batch, row, key)][kSparse.key_width()];
+      const float* cell = &plain.stored[cell_at(plain.batch, row, key)][shape.key_width()];
       double score = 0;
-      for (int head = 0; head < 2; ++head)
+      for (int head = 0; head < shape.index_heads; ++head)
         score += weights[row][head] *
-                 std::max(std::inner_product(cell, cell + 12, &queries[row][12 * head], 0.0), 0.0);
+                 std::max(std::inner_product(cell, cell + shape.index_width, &queries[row][shape.index_width * head], 0.0), 0.0);
       return std::pair(score, -key);
     });
-    keys.resize(kSparse.index_top);
+    keys.resize(shape.index_top);
     std::ranges::sort(keys);
-    for (int i = 0; i < kSparse.index_top; ++i, ++checked)
-      EXPECT_EQ(selected[row * kSparse.index_top + i], cell_at(plain.batch, row, keys[i]));
+    for (int i = 0; i < shape.index_top; ++i, ++checked)
+      EXPECT_EQ(selected[row * shape.index_top + i], cell_at(plain.batch, row, keys[i]));
   }
-  EXPECT_EQ(checked, 16 * kSparse.index_top);
+  EXPECT_EQ(checked, 16 * shape.index_top);
+}
+
+// With two heads, hundreds of scores are exactly 0.
+TEST_P(Latent, EachRowOfATreeSelectsItsOwnBestKeys) {
+  expect_the_keys_that_sorting_selects(backend(), *reference_, kSparse);
+  expect_the_keys_that_sorting_selects(
+      backend(), *reference_, {.rank = 8, .rotated = 8, .index_heads = 10, .index_width = 128, .index_top = 17});
 }
 
 FORERUN_TEST_ON(Latent, fast_backends());

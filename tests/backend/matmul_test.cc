@@ -27,17 +27,19 @@ struct Linear {
                            for (int row = first; row < first + count; ++row)
                              out = std::ranges::transform(rows[row], out, to_bf16).out;
                          },
-                         precision});
+                         precision, 1, random_bytes(0, precision, inputs)});
   }
+
+  bool runs_on(const Backend& backend) const { return precision != Precision::kFp8 || backend.traits().has_fp8; }
 
   DType output_type(const Backend& backend) const {
     return gated ? backend.traits().activations : DType::kF32;
   }
 
-  // For a quantised weight, values that rounding to bytes leaves as they are.
+  // For a weight that is quantised at load, values that rounding to bytes leaves as they are.
   Rows input(int rows) const {
     Rows values = random_rows(3, rows, inputs);
-    for (int i = 0; i < rows * inputs && precision != Precision::kBf16; ++i) {
+    for (int i = 0; i < rows * inputs && precision != Precision::kBf16 && !keeps_bytes(precision); ++i) {
       float& value = values[i / inputs][i % inputs];
       const float steps =
           i % inputs % kGroupInputs == 0 ? -127 : std::clamp(std::round(value * 100), -127.0F, 127.0F);
@@ -73,18 +75,24 @@ const Linear kLayers[] = {{1, 1},
                           {130, 700, false, true, Write::kAdd, Precision::kInt4},
                           {50, 200, false, true, Write::kAdd, Precision::kInt8},
                           {18, 5300, false, false, Write::kStore, Precision::kInt4},
-                          {70, 330, true, false, Write::kStore, Precision::kInt8}};
+                          {70, 330, true, false, Write::kStore, Precision::kInt8},
+                          {130, 2100, false, true, Write::kAdd, Precision::kW8A8},
+                          {67, 131, true, true, Write::kStore, Precision::kW8A8},
+                          {3, 17'000, false, false, Write::kStore, Precision::kW8A8},
+                          {130, 2100, false, true, Write::kAdd, Precision::kFp8},
+                          {67, 131, true, true, Write::kStore, Precision::kFp8}};
 
 using Matmul = OnEachBackend;
 
 TEST_P(Matmul, MatchesThePlainProduct) {
   for (const Linear& layer : kLayers) {
+    if (!layer.runs_on(backend())) continue;
     const auto weight = layer.pack(backend());
     const auto plain = layer.pack(*reference_);
     for (const int rows : {1, 3, 17}) {
       EXPECT_LE(
           relative_error(layer.multiply(backend(), *weight, rows), layer.multiply(*reference_, *plain, rows)),
-          tolerance_of(layer.output_type(backend())))
+          tolerance_of(layer.output_type(backend()), layer.precision))
           << rows << " x " << layer.inputs << " x " << layer.cols;
     }
   }
@@ -92,7 +100,8 @@ TEST_P(Matmul, MatchesThePlainProduct) {
 
 TEST_P(Matmul, GivesARowTheSameBitsWithAnyRowsAndThreads) {
   const auto threaded = with_threads(3);
-  for (const Linear& layer : {kLayers[2], kLayers[4], kLayers[7], kLayers[9]}) {
+  for (const Linear& layer : {kLayers[2], kLayers[4], kLayers[7], kLayers[9], kLayers[12], kLayers[15]}) {
+    if (!layer.runs_on(backend())) continue;
     const Rows all = layer.multiply(backend(), *layer.pack(backend()), 140);
     const auto weight = layer.pack(*threaded);
     for (const int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 16, 17, 33, 65}) {
@@ -104,11 +113,12 @@ TEST_P(Matmul, GivesARowTheSameBitsWithAnyRowsAndThreads) {
 
 TEST_P(Matmul, GivesTheSameBitsInTheWideSchedule) {
   if (GetParam() != "cuda") GTEST_SKIP() << "only CUDA has a second schedule";
-  for (const Linear& layer : {Linear{2100, 4200, false, true, Write::kAdd}, Linear{1030, 1500, true, true}}) {
+  for (const Linear& layer : {Linear{2100, 4200, false, true, Write::kAdd}, Linear{1030, 1500, true, true},
+ Linear{2100, 4200, false, true, Write::kAdd, Precision::kW8A8}, Linear{1030, 1500, true, true, Write::kStore, Precision::kFp8}}) {
     const auto weight = layer.pack(backend());
     const Rows all = layer.multiply(backend(), *weight, 1100);
     EXPECT_LE(relative_error({all[0]}, layer.multiply(*reference_, *layer.pack(*reference_), 1)),
-              tolerance_of(layer.output_type(backend())));
+              tolerance_of(layer.output_type(backend()), layer.precision));
     for (const int rows : {1, 64, 300})
       EXPECT_EQ(layer.multiply(backend(), *weight, rows), Rows(all.begin(), all.begin() + rows));
   }

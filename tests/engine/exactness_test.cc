@@ -146,6 +146,35 @@ TEST_P(Exactness, ASmallerModelCatchesUpAfterRoundsWithoutIt) {
   EXPECT_GT(whole, 12);
 }
 
+// A static tree is drafted whatever it promises, so its scores show the drafter's KV.
+TEST_P(Exactness, RoundsWithoutDraftsLeaveADrafterAsPromptsDo) {
+  for (const auto& neural : neural_drafters(*model_)) {
+    const auto scores_after = [&](Job job, int plain_rounds) {
+      Limits limits = roomy_limits(1, kMaxLength, 40, 4);
+      limits.drafts.drafter = neural->profile();
+      const auto drafter = neural->start(Arena(backend()), sizes_of(limits), false);
+      Generator generator(*model_, limits, {}, drafter.get());
+      job.tree = shape_from_choices({{0}, {1}, {0, 0}});
+      generator.add(job);
+      const RoundMemory& memory = generator.rounds().memory();
+      for (int step = 0; step < 100; ++step) {
+        generator.limit_nodes(step < plain_rounds ? 1 : 4);
+        generator.step();
+        const auto run = download(backend(), memory.batch.runs)[0];
+        if (run.is_prompt || run.rows < 4) continue;
+        const DraftTree tree = download(backend(), memory.trees)[0];
+        return std::pair(download(backend(), memory.sequences.tokens[0].first(run.cached + 1)), Floats(tree.score, tree.score + 4));
+      }
+      return std::pair(std::vector<Token>(), Floats());
+    };
+    const SamplingParams greedy{.max_tokens = 50, .temperature = 0};
+    auto [text, scores] = scores_after(job_of({1, 2, 3}, greedy), 37);
+    ASSERT_GT(text.size(), 37);
+    text.pop_back();
+    EXPECT_EQ(scores_after(job_of(text, greedy), 0).second, scores) << neural->name();
+  }
+}
+
 TEST_P(Exactness, HoldsThroughPreemption) {
   Limits limits = roomy_limits(6, kMaxLength, 32, 6);
   limits.blocks = ceil_div(kMaxLength, kBlockTokens);

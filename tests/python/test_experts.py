@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -71,7 +72,7 @@ def check_exactness(forerun, folder, device):
     plain = forerun.answers(folder, requests, "--device", device, "--draft", "none", "--max-batch", 1)
     for flags in (
         ["--draft", "lookup", "--draft-tokens", 40, "--prefill-chunk", 7, "--threads", 3],
-        ["--draft", "self" if device == "cpu" else folder, "--draft-tokens", 9, "--kv-cache-tokens", 256],
+        ["--draft", "self", "--draft-tokens", 9, "--kv-cache-tokens", 256],
     ):
         answers = forerun.answers(folder, requests, "--device", device, *flags)
         assert outputs(answers) == outputs(plain)
@@ -102,42 +103,80 @@ def test_bench_gives_random_weights_a_dense_drafter(forerun, tmp_path, drafter):
     assert result.returncode == 0 and drafter + "+lookup" in result.stdout, result.stderr
 
 
-def round_inputs(_, inputs):
-    step = inputs[0].abs().amax(-1, keepdim=True) / 127
-    return (inputs[0] / step).round() * step
+@pytest.mark.parametrize("form", ["w8a8", "fp8"])
+def test_bench_makes_random_weights_of_8_bits(forerun, tmp_path, device, form):
+    flags = ["--random-format", form, "--device", device, "--context", 40, "--rows", 4, "--max-tokens", 8]
+    config = save(make_family("qwen3"), tmp_path) / "config.json"
+    result = forerun("bench", config, "--random-weights", *flags, "--repeats", 1, "--json")
+    assert [run["changed"] for run in json.loads(result.stdout)["drafting"]] == [0, 0], result.stderr
+    assert ("widened" in result.stderr) == (form == "fp8" and device == "cpu")
+
+
+def to_int8(values):
+    step = values.abs().amax(-1, keepdim=True) / 127
+    return (values / step).round() * step
+
+
+def to_fp8(values):
+    scale = values.abs().amax(-1, keepdim=True) / 448
+    return (values / scale).to(torch.float8_e4m3fn).float() * scale
+
+
+class RoundedInputs(torch.overrides.TorchFunctionMode):
+    """Rounds the inputs of the layers that quantise() rewrites. Experts are not modules, so hooks miss them."""
+
+    def __init__(self, rounded, model):
+        super().__init__()
+        self.rounded = rounded
+        own = [values for name, values in model.named_parameters() if "_proj" in name and "kv_b_proj" not in name]
+        self.storages = {values.untyped_storage().data_ptr() for values in own}
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        if function is torch.nn.functional.linear and arguments[1].untyped_storage().data_ptr() in self.storages:
+            arguments = (self.rounded(arguments[0].float()).to(arguments[0].dtype), *arguments[1:])
+        return function(*arguments, **options or {})
 
 
 @pytest.mark.parametrize("form", few_sanitized(FORMS))
-def test_a_quantised_model(build, forerun, tmp_path, device, form):
+def test_a_quantised_model_has_the_error_of_its_format(build, forerun, tmp_path, device, form):
+    """Every row takes all experts and keys, so that rounding tips no choice and every prompt counts."""
     sizes = {"hidden_size": 136, "kv_lora_rank": 140}  # blocks of scales, and some that are not whole
-    folder = save(make_family("v3.2", **sizes, index_topk=40), tmp_path / "quantised")
+    everything = {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1, "index_topk": 256}
+    folder = save(make_family("v3.2", **sizes, **everything), tmp_path / "quantised")
     widened = shutil.copytree(folder, tmp_path / "widened")
     plain = quantise(folder, form)
     edit_tensors(widened, lambda _: plain)
     expected = last_logits(load(widened, torch.float32))
-    rounding = usual_error(last_logits(load(widened, torch.bfloat16)), expected)
     ours = our_logits(build, folder, device, PROMPTS)
-    rounds_inputs = form in ("w8a8", "modelslim") and device == "cpu"
+    rounds_inputs = form in ("w8a8", "modelslim") or ("fp8" in form and device == "cuda")
     assert torch.equal(ours, our_logits(build, widened, device, PROMPTS)) != rounds_inputs
-    assert usual_error(ours, expected) < (0.15 if rounds_inputs else rounding)
     assert ("widened" in forerun("run", folder, "--input", "-", "--device", device).stderr) != rounds_inputs
+
+    theirs = load(widened, torch.bfloat16)
+    with RoundedInputs(to_fp8 if "fp8" in form else to_int8, theirs) if rounds_inputs else nullcontext():
+        rounding = error(last_logits(theirs), expected)
+    assert error(ours, expected) < (1.25 if rounds_inputs else 1) * rounding
+
+
+@pytest.mark.parametrize("form", few_sanitized(FORMS))
+def test_a_quantised_model_gives_a_request_one_answer(forerun, tmp_path, device, form):
+    folder = save(make_family("v3.2", hidden_size=136, index_topk=40), tmp_path)
+    quantise(folder, form)
     check_exactness(forerun, folder, device)
 
 
-def test_w8a8_rounds_each_token_as_its_formula_says(build, tmp_path):
+@pytest.mark.parametrize(("form", "round_inputs"), [("w8a8", to_int8), ("block-fp8", to_fp8), ("channel-fp8", to_fp8)])
+def test_each_token_is_rounded_as_the_formula_says(build, tmp_path, form, round_inputs):
     """One token, so that no KV is rounded. Rounding inputs moves the logits far more than the tolerance."""
-    model = make_model("llama", num_hidden_layers=1, attention_bias=True).bfloat16().float()
+    model = make_model("llama", num_hidden_layers=1, attention_bias=True, intermediate_size=300).bfloat16().float()
     save(model, tmp_path)
-    model.load_state_dict(quantise(tmp_path, "w8a8"))
+    model.load_state_dict(quantise(tmp_path, form))
     prompts = [[token] for token in range(20)]
     with torch.no_grad():
         unrounded = model(torch.tensor(prompts)).logits[:, 0]
-        for name, module in model.named_modules():
-            if name.endswith("_proj"):
-                module.register_forward_pre_hook(round_inputs)
-            if name.endswith("v_proj"):
-                module.register_forward_hook(lambda _, __, values: values.bfloat16().float())
-        expected = model(torch.tensor(prompts)).logits[:, 0]
+        model.model.layers[0].self_attn.v_proj.register_forward_hook(lambda _, __, values: values.bfloat16().float())
+        with RoundedInputs(round_inputs, model):
+            expected = model(torch.tensor(prompts)).logits[:, 0]
     assert usual_error(unrounded, expected) > 0.005
     assert usual_error(our_logits(build, tmp_path, "reference", prompts), expected) < 1e-4
 

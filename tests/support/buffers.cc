@@ -20,6 +20,20 @@ Rows random_rows(std::uint64_t seed, int rows, int cols, float scale) {
   return values;
 }
 
+ByteReader random_bytes(int seed, Precision precision, int inputs) {
+  return [=](int first, int count, std::uint8_t* bytes, float* scales) {
+    for (int row = first; row < first + count; ++row) {
+      const std::uint64_t key = random_bits(7, seed + row);
+      for (int i = 0; i < inputs; ++i) {
+        const auto byte = static_cast<std::uint8_t>(random_word(key, i));
+        *bytes++ = precision == Precision::kFp8 && (byte & 127) == 127 ? 0 : byte;  // that one is NaN
+      }
+      for (int i = 0; i < scales_in_row(precision, inputs); ++i)
+        *scales++ = (1 + random_fraction(~key, i)) / (100 * std::sqrt(static_cast<float>(inputs)));
+    }
+  };
+}
+
 Matrix upload_rows(Backend& backend, Arena& arena, DType type, const Rows& rows) {
   const Matrix matrix = arena.matrix(type, static_cast<int>(rows.size()), static_cast<int>(rows[0].size()));
   Floats flat(rows.size() * matrix.stride);

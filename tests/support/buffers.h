@@ -15,6 +15,9 @@ using Rows = std::vector<Floats>;
 Floats random_floats(std::uint64_t seed, int size, float scale = 1);
 Rows random_rows(std::uint64_t seed, int rows, int cols, float scale = 1);
 
+// Row i depends on `seed` + i alone.
+ByteReader random_bytes(int seed, Precision precision, int inputs);
+
 Matrix upload_rows(Backend& backend, Arena& arena, DType type, const Rows& rows);
 // Checks that the padding still holds zeros.
 Rows download_rows(Backend& backend, Matrix matrix);
@@ -32,6 +35,9 @@ std::vector<T> download(Backend& backend, DeviceSpan<T> span) {
 float relative_error(const Rows& actual, const Rows& expected);
 
 // What one rounding of an output to `type` may cost, with room for sums in fp32.
-inline float tolerance_of(DType type) { return type == DType::kBf16 ? 0x1p-8F + 2e-5F : 2e-5F; }
+// Tensor cores sum FP8 products with about 14 bits.
+inline float tolerance_of(DType type, Precision precision = Precision::kBf16) {
+  return (type == DType::kBf16 ? 0x1p-8F : 0) + (precision == Precision::kFp8 ? 1e-3F : 2e-5F);
+}
 
 }  // namespace forerun

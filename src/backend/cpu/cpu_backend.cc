@@ -45,7 +45,8 @@ class CpuBackend final : public HostBackend {
                 .cheap_rows = kernels.cheap_rows,
                 .prompt_chunk = 128,
                 .max_batch = 32,
-                .drafters = Precision::kInt8} {}
+                .drafters = Precision::kInt8,
+                .has_fp8 = false} {}
 
   const BackendTraits& traits() const override { return traits_; }
   std::unique_ptr<Ceilings> ceilings() override { return make_ceilings(kernels_, pool_); }
@@ -133,6 +134,10 @@ class CpuBackend final : public HostBackend {
            .score_stride = score_stride(space),
            .out = element(out, row, head * heads.width)});
     });
+  }
+
+  void select_keys(const IndexJob& job) override {
+    pool_.share(job.batch.rows.size, [&](int row, int) { select_keys_of(job, row); });
   }
 
   void attend_latent(const LatentJob& job) override {

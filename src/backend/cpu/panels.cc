@@ -27,16 +27,15 @@ Panels::Panels(const WeightSource& source, const Kernels& kernels, ThreadPool& p
       const int first_col = panel / parts % units() * panel_cols_;
       const int first = panel / parts / units() * source.outputs + panel % parts * cols + first_col;
       const int width = std::min(panel_cols_, cols - first_col);
-      source.read(first, width, stored.data());
       if (!bias_.empty()) std::copy_n(&source.bias[first], width, &bias_[panel * panel_cols_]);
+      if (precision == Precision::kW8A8) {
+        write_bytes(source.read_bytes, first, width, panel);
+        continue;
+      }
+      source.read(first, width, stored.data());
       for (int col = 0; col < width; ++col) {
-        const Bf16* values = &stored[col * inputs];
-        if (precision == Precision::kW8A8) {
-          write_bytes(values, source.scales[first + col], column(panel, col));
-        } else {
-          precision == Precision::kBf16 ? write_pairs(values, column(panel, col))
-                                        : write_groups(values, column(panel, col));
-        }
+        precision == Precision::kBf16 ? write_pairs(&stored[col * inputs], column(panel, col))
+                                      : write_groups(&stored[col * inputs], column(panel, col));
       }
     }
   });
@@ -61,14 +60,19 @@ void Panels::write_groups(const Bf16* values, Pair* target) const {
   }
 }
 
-void Panels::write_bytes(const Bf16* values, float scale, Pair* target) const {
-  for (int word = 0; word < pairs_ - 1; ++word) {
-    Pair codes = 0;
-    for (int i = 4 * word; i < 4 * word + 4; ++i)
-      codes |= static_cast<Pair>((i < inputs ? to_float(values[i]) : 0) + 128) << i % 4 * 8;
-    target[word * lanes_] = codes;
+void Panels::write_bytes(const ByteReader& read, int first, int count, int panel) const {
+  std::vector<std::uint8_t> bytes(std::size_t{1} * count * inputs);
+  std::vector<float> scales(count);
+  read(first, count, bytes.data(), scales.data());
+  for (int col = 0; col < count; ++col) {
+    Pair* target = column(panel, col);
+    for (int word = 0; word < pairs_ - 1; ++word) {
+      Pair codes = 0;
+      if (4 * word < inputs) memcpy(&codes, &bytes[col * inputs + 4 * word], std::min(inputs - 4 * word, 4));
+      target[word * lanes_] = codes ^ 0x80808080U;  // the kernel takes them plus 128
+    }
+    target[(pairs_ - 1) * lanes_] = bits_of(scales[col]);
   }
-  target[(pairs_ - 1) * lanes_] = bits_of(scale);
 }
 
 Pair* Panels::column(int panel, int col) const {

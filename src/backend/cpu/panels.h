@@ -27,7 +27,7 @@ class Panels : public Weight {
   Pair* column(int panel, int col) const;
   void write_pairs(const Bf16* values, Pair* target) const;
   void write_groups(const Bf16* values, Pair* target) const;
-  void write_bytes(const Bf16* values, float scale, Pair* target) const;
+  void write_bytes(const ByteReader& read, int first, int count, int panel) const;
 
   int lanes_;
   int panel_cols_;

@@ -2,7 +2,6 @@
 // ones.
 #include "backend/cuda/attention.cuh"
 
-#include <numbers>
 
 namespace forerun::cuda {
 namespace {
@@ -132,7 +131,7 @@ void attend(Stream& stream, Matrix queries, KvLayer cache, const Batch& batch, c
                      .cache = cache,
                      .batch = batch,
                      .out = out,
-                     .scale = std::numbers::log2e_v<float> / std::sqrt(static_cast<float>(heads.width)),
+                     .scale = kLog2E / std::sqrt(static_cast<float>(heads.width)),
                      .softmaxes = reinterpret_cast<Softmax*>(values + max_parts(heads, space) * heads.stride),
                      .values = values};
   const int wanted = ceil_div(2 * stream.multiprocessors(), row_tiles(args) * heads.kv);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cmath>
+#include <numbers>
 
 #include "backend/cuda/kernels.cuh"
 #include "backend/cuda/warp.cuh"
@@ -10,6 +11,7 @@
 namespace forerun::cuda {
 
 constexpr int kTileKeys = 64;
+constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 // Segments grow with position: short ones spread a short context over the GPU, long ones keep their number
 // down. They have 128 keys up to position 2,048, then 512 up to 8,192, then 2,048.
@@ -52,6 +54,62 @@ struct Fold {
   }
   __device__ float operator()(float old_value, float new_value) const {
     return fmaf(new_value, new_share, old_value * old_share);
+  }
+};
+
+// A warp's running softmax over tiles of keys, for 16 lines. A thread has two lines, and of every 8 keys or
+// elements two for each.
+template <int Width>
+struct RunningMix {
+  Softmax softmax[2];  // until end_segment(), each of a line's four threads holds a part of its total
+  float values[Width / 8][4] = {};
+
+  // Turns one line's dot products into weights. If it sees none of the tile's keys, it keeps every bit.
+  template <int Which, int Eights, class Sees>
+  __device__ void weigh(float (&scores)[Eights][4], float scale, Sees sees) {
+    Softmax& state = softmax[Which];
+    float top = state.top;
+#pragma unroll
+    for (int i = 0; i < 2 * Eights; ++i) {
+      float& score = scores[i / 2][2 * Which + i % 2];
+      score = sees(i / 2 * 8 + static_cast<int>(threadIdx.x % 4) * 2 + i % 2) ? score * scale : -INFINITY;
+      top = fmaxf(top, score);
+    }
+    top = warp_max<4>(top);
+    const float shrink = exp2_fast(state.top - origin_for(top));
+    state = {top, state.total * shrink};
+#pragma unroll
+    for (int i = 0; i < 2 * Eights; ++i) {
+      float& score = scores[i / 2][2 * Which + i % 2];
+      score = exp2_fast(score - origin_for(top));
+      state.total += score;
+    }
+#pragma unroll
+    for (int i = 0; i < Width / 4; ++i) values[i / 2][2 * Which + i % 2] *= shrink;
+  }
+
+  // operands(key, element) gives those of 16 keys and 16 elements: x and y serve the first 8 elements.
+  template <int Eights, class Operands>
+  __device__ void mix(const float (&weights)[Eights][4], int width, Operands operands) {
+#pragma unroll
+    for (int key = 0; key < 8 * Eights; key += 16) {
+      const auto& low = weights[key / 8];
+      const auto& high = weights[key / 8 + 1];
+      const std::uint32_t a[4] = {pack_pair(low[0], low[1]), pack_pair(low[2], low[3]),
+                                  pack_pair(high[0], high[1]), pack_pair(high[2], high[3])};
+#pragma unroll
+      for (int element = 0; element < Width; element += 16) {
+        if (element >= width) continue;
+        const uint4 b = operands(key, element);
+        mma(values[element / 8], a, b.x, b.y);
+        mma(values[element / 8 + 1], a, b.z, b.w);
+      }
+    }
+  }
+
+  __device__ void end_segment() {
+#pragma unroll
+    for (Softmax& state : softmax) state.total = warp_sum<4>(state.total);
   }
 };
 

@@ -31,13 +31,8 @@ struct KvTile {
       for (int i = 0; i < kBlockTokens * kPieces / kThreads; ++i) {
         const int item = i * kThreads + static_cast<int>(threadIdx.x);
         const std::uint32_t to = at(block * kBlockTokens + item / kPieces, item % kPieces);
-        const int bytes = start + item / kPieces < end ? 16 : 0;
-        asm volatile(
-            "cp.async.cg.shared.global [%0], [%1], 16, %4; cp.async.cg.shared.global [%2], [%3], 16, %4;" ::
-                "r"(to),
-            "l"(keys + item * 8), "r"(to + kHalfBytes), "l"(keys + kBlockTokens * Width + item * 8),
-            "r"(bytes)
-            : "memory");
+        copy_async(to, keys + item * 8, start + item / kPieces < end);
+        copy_async(to + kHalfBytes, keys + kBlockTokens * Width + item * 8, start + item / kPieces < end);
       }
     }
   }
@@ -45,21 +40,12 @@ struct KvTile {
   // The second operands for 16 keys and 16 elements: words x and y serve the first 8 keys, z and w the rest.
   __device__ uint4 keys(int key, int element) const {
     const int lane = threadIdx.x % kWarp;
-    uint4 b;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(b.x), "=r"(b.y), "=r"(b.z), "=r"(b.w)
-                 : "r"(at(key + lane % 8 + lane / 16 * 8, element / 8 + lane / 8 % 2)));
-    return b;
+    return load_operands(at(key + lane % 8 + lane / 16 * 8, element / 8 + lane / 8 % 2));
   }
 
-  // Here x and y serve the first 8 elements.
   __device__ uint4 values(int key, int element) const {
     const int lane = threadIdx.x % kWarp;
-    uint4 b;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(b.x), "=r"(b.y), "=r"(b.z), "=r"(b.w)
-                 : "r"(at(key + lane % 16, element / 8 + lane / 16) + kHalfBytes));
-    return b;
+    return load_transposed(at(key + lane % 16, element / 8 + lane / 16) + kHalfBytes);
   }
 };
 
@@ -71,13 +57,11 @@ struct Line {
   int end = 0;
 };
 
-// A thread's share of its two lines' partial results: of every 8 elements, two for each line.
 template <int Width>
-struct Partial {
-  Softmax softmax[2];
-  float values[Width / 8][4] = {};
+struct Partial : RunningMix<Width> {
+  using RunningMix<Width>::softmax;
+  using RunningMix<Width>::values;
 
-  // While keys are being added, each of a line's four threads holds a part of its total.
   __device__ void add_keys(const std::uint32_t (&queries)[Width / 16][4], const Line (&lines)[2],
                            KvTile<Width> tile, int first_key, float scale) {
     float scores[kTileKeys / 8][4] = {};
@@ -90,51 +74,12 @@ struct Partial {
         mma(scores[key / 8 + 1], queries[step], b.z, b.w);
       }
     }
-    weigh<0>(scores, lines[0], first_key, scale);
-    weigh<1>(scores, lines[1], first_key, scale);
-#pragma unroll
-    for (int key = 0; key < kTileKeys; key += 16) {
-      const auto& low = scores[key / 8];
-      const auto& high = scores[key / 8 + 1];
-      const std::uint32_t weights[4] = {pack_pair(low[0], low[1]), pack_pair(low[2], low[3]),
-                                        pack_pair(high[0], high[1]), pack_pair(high[2], high[3])};
-#pragma unroll
-      for (int element = 0; element < Width; element += 16) {
-        const uint4 b = tile.values(key, element);
-        mma(values[element / 8], weights, b.x, b.y);
-        mma(values[element / 8 + 1], weights, b.z, b.w);
-      }
-    }
-  }
-
-  // Turns one line's dot products into weights. If all are masked, its partial result keeps every bit.
-  template <int Which>
-  __device__ void weigh(float (&scores)[kTileKeys / 8][4], const Line& line, int first_key, float scale) {
-    Softmax& state = softmax[Which];
-    float top = state.top;
-#pragma unroll
-    for (int i = 0; i < kTileKeys / 4; ++i) {
-      const int key = first_key + i / 2 * 8 + static_cast<int>(threadIdx.x % 4) * 2 + i % 2;
-      float& score = scores[i / 2][2 * Which + i % 2];
-      score = key >= line.begin && key < line.end ? score * scale : -INFINITY;
-      top = fmaxf(top, score);
-    }
-    top = warp_max<4>(top);
-    const float shrink = exp2_fast(state.top - origin_for(top));
-    state = {top, state.total * shrink};
-#pragma unroll
-    for (int i = 0; i < kTileKeys / 4; ++i) {
-      float& score = scores[i / 2][2 * Which + i % 2];
-      score = exp2_fast(score - origin_for(top));
-      state.total += score;
-    }
-#pragma unroll
-    for (int i = 0; i < Width / 4; ++i) values[i / 2][2 * Which + i % 2] *= shrink;
-  }
-
-  __device__ void end_segment() {
-#pragma unroll
-    for (Softmax& state : softmax) state.total = warp_sum<4>(state.total);
+    const auto seen_by = [first_key](const Line& line) {
+      return [first_key, &line](int key) { return first_key + key >= line.begin && first_key + key < line.end; };
+    };
+    this->template weigh<0>(scores, scale, seen_by(lines[0]));
+    this->template weigh<1>(scores, scale, seen_by(lines[1]));
+    this->mix(scores, Width, [tile](int key, int element) { return tile.values(key, element); });
   }
 
   __device__ void fold_in(const Partial& next) {
@@ -236,7 +181,7 @@ __global__ void __launch_bounds__(kThreads) far_kernel(const __grid_constant__ A
   };
   const auto fetch = [&](int step, int first) {
     if (first < all.end) tile_at(step).fetch(args.cache, args.batch.blocks[rows.run.slot], first, all.end);
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    commit_copies();
   };
   if (all.end > rows.run.cached) wait_for_earlier_kernels();  // else earlier rounds wrote all these keys
   fetch(0, key);
@@ -253,7 +198,7 @@ __global__ void __launch_bounds__(kThreads) far_kernel(const __grid_constant__ A
   Partial<Width> folded;
   for (int step = 0; key < all.end; ++step) {
     const int next = next_key(key);
-    asm volatile("cp.async.wait_group 1;" ::: "memory");
+    await_copies<1>();
     __syncthreads();
     if (has_lines) segment.add_keys(queries, lines, tile_at(step), key, args.scale);
     __syncthreads();

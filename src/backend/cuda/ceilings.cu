@@ -46,9 +46,9 @@ __global__ void read_kernel(Words words) {
 }
 
 __global__ void __launch_bounds__(kThreads) multiply_kernel(Words words) {
-  __shared__ __align__(1024) uint4 tile[kTileSize / 8];
+  __shared__ __align__(1024) uint4 tile[kOperandBytes / 16];
   wait_for_earlier_kernels();
-  for (int i = static_cast<int>(threadIdx.x); i < kTileSize / 8; i += kThreads) tile[i] = random_pairs(i);
+  for (int i = static_cast<int>(threadIdx.x); i < kOperandBytes / 16; i += kThreads) tile[i] = random_pairs(i);
   fence_async_proxy();
   __syncthreads();
   const std::uint64_t operand = describe_operand(shared_address(tile));
@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kThreads) multiply_kernel(Words words) {
     pin(sums);
     wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < 16; ++i) wgmma(sums, operand + i % 4 * 2, operand + i % 4 * 2, 1);
+    for (int i = 0; i < 16; ++i) wgmma(OfBf16{}, sums, operand + i % 4 * 2, operand + i % 4 * 2, 1);
     wgmma_commit();
     wgmma_wait<0>();
     pin(sums);

@@ -23,16 +23,16 @@ void put_group(const WeightGroup& group, CodeView layout, int col, std::uint32_t
 CodeTiles::CodeTiles(const WeightSource& source, ThreadPool& pool) : Weight(source) {
   const CodeView layout = view();
   const std::size_t strip_words = std::size_t{1} * layout.groups * layout.tile_words();
-  std::vector<std::uint32_t> packed(strips() * strip_words);
+  std::vector<std::uint32_t> packed(groups * strips() * strip_words);
   std::vector<float> bias(source.bias.empty() ? 0 : strips() * CodeView::kCols);
   const int parts = gated ? 2 : 1;
   const int part_cols = CodeView::kCols / parts;
-  pool.split(strips(), [&](int begin, int end) {
+  pool.split(groups * strips(), [&](int begin, int end) {
     std::vector<Bf16> stored(std::size_t{1} * part_cols * inputs);
     for (int piece = begin * parts; piece < end * parts; ++piece) {
       const int strip = piece / parts;
-      const int first = piece % parts * cols + strip * part_cols;
-      const int count = std::min(part_cols, cols - strip * part_cols);
+      const int first = strip / strips() * source.outputs + piece % parts * cols + strip % strips() * part_cols;
+      const int count = std::min(part_cols, cols - strip % strips() * part_cols);
       source.read(first, count, stored.data());
       for (int i = 0; i < count; ++i) {
         const int col = i * parts + piece % parts;
@@ -43,14 +43,8 @@ CodeTiles::CodeTiles(const WeightSource& source, ThreadPool& pool) : Weight(sour
       }
     }
   });
-  const auto upload = [](const auto& values) {
-    const std::size_t size = values.size() * sizeof values[0];
-    Memory memory = allocate_device(size);
-    check(cudaMemcpy(memory.get(), values.data(), size, cudaMemcpyHostToDevice), "to upload weights");
-    return memory;
-  };
-  tiles_ = upload(packed);
-  if (!bias.empty()) bias_ = upload(bias);
+  tiles_ = copy_to_device(packed);
+  bias_ = copy_to_device(bias);
   check(cudaStreamSynchronize(nullptr), "to upload weights");
 }
 

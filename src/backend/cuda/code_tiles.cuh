@@ -41,7 +41,7 @@ class CodeTiles : public Weight {
     return {static_cast<const std::uint32_t*>(tiles_.get()), ceil_div(inputs, kGroupInputs),
             bits_in(precision) / 4};
   }
-  int strips() const { return ceil_div(gated ? 2 * cols : cols, CodeView::kCols); }
+  int strips() const { return ceil_div(gated ? 2 * cols : cols, CodeView::kCols); }  // of a group of rows
   // In the strips' order, or null.
   const float* bias() const { return static_cast<const float*>(bias_.get()); }
 

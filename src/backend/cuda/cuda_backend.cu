@@ -5,6 +5,7 @@
 #include <cstring>
 #include <string>
 
+#include "backend/arena.h"
 #include "backend/cuda/attention.cuh"
 #include "backend/cuda/kernels.cuh"
 #include "forerun/error.h"
@@ -17,6 +18,8 @@ cudaDeviceProp describe_gpu() {
   check(cudaGetDeviceProperties(&properties, 0), "to describe the GPU");
   return properties;
 }
+
+bool has_codes(Precision precision) { return precision == Precision::kInt8 || precision == Precision::kInt4; }
 
 class Event final : public Fence {
  public:
@@ -90,10 +93,10 @@ class CudaBackend final : public Backend {
   Memory allocate_download_target(std::size_t bytes) override { return allocate_pinned(bytes); }
 
   std::unique_ptr<Weight> pack(const WeightSource& source) override {
-    if (source.precision == Precision::kBf16) return std::make_unique<WeightTiles>(source, pool_);
-    if (source.groups > 1)
-      throw Error("the CUDA back end has no quantised experts or latent heads; use another drafter");
-    return std::make_unique<CodeTiles>(source, pool_);
+    if (has_codes(source.precision)) return std::make_unique<CodeTiles>(source, pool_);
+    if (keeps_bytes(source.precision) && byte_inputs_.bytes == nullptr)
+      byte_inputs_ = {arena_.span<std::uint8_t>(ByteInputs::kBytes).data, arena_.span<float>(ByteInputs::kRows).data};
+    return std::make_unique<WeightTiles>(source, pool_);
   }
 
   void upload(void* device, const void* host, std::size_t bytes) override {
@@ -141,7 +144,7 @@ class CudaBackend final : public Backend {
   void run(const Rule& rule, int count) override { cuda::run(stream_, rule, count); }
   void run_teams(const RowRule& rule, int count) override { cuda::run_teams(stream_, rule, count); }
   void embed(const Weight& table, DeviceSpan<Row> rows, Matrix out) override {
-    if (table.precision != Precision::kBf16)
+    if (has_codes(table.precision))
       return cuda::embed(stream_, static_cast<const CodeTiles&>(table), rows, out);
     cuda::embed(stream_, static_cast<const WeightTiles&>(table), rows, out);
   }
@@ -149,9 +152,12 @@ class CudaBackend final : public Backend {
     cuda::rms_norm(stream_, in, norm, out, rows);
   }
   void grouped_matmul(Matrix in, const Weight& weight, RowGroups groups, Matrix out, Write write) override {
-    if (weight.precision != Precision::kBf16)
-      return cuda::matmul(stream_, in, static_cast<const CodeTiles&>(weight), out, write);
-    cuda::matmul(stream_, in, static_cast<const WeightTiles&>(weight), groups, out, write);
+    if (has_codes(weight.precision))
+      return cuda::matmul(stream_, in, static_cast<const CodeTiles&>(weight), groups, out, write);
+    cuda::matmul(stream_, in, static_cast<const WeightTiles&>(weight), groups, out, write, byte_inputs_);
+  }
+  void route(const RouteJob& job) override {
+    if (!route_few(stream_, job)) Backend::route(job);
   }
   void rotate_and_store(Matrix projected, const Rotary& rotary, KvLayer cache, const Batch& batch,
                         Matrix queries) override {
@@ -161,6 +167,7 @@ class CudaBackend final : public Backend {
               Matrix out) override {
     cuda::attend(stream_, queries, cache, batch, space, out);
   }
+  void select_keys(const IndexJob& job) override { cuda::select_keys(stream_, job); }
   void attend_latent(const LatentJob& job) override { cuda::attend_latent(stream_, job); }
   void lookup(const LookupJob& job) override { cuda::lookup(stream_, job); }
   void guess(const GuessJob& job) override { cuda::guess(stream_, job); }
@@ -179,6 +186,8 @@ class CudaBackend final : public Backend {
   Stream stream_;
   Uploader uploader_{stream_.handle()};
   ThreadPool pool_;
+  Arena arena_{*this};
+  ByteInputs byte_inputs_{};
   BackendTraits traits_{.name = "cuda",
                         .detail = describe_gpu().name,
                         .activations = DType::kBf16,
@@ -187,8 +196,7 @@ class CudaBackend final : public Backend {
                         .cheap_rows = 128,
                         .prompt_chunk = 2048,
                         .max_batch = 256,
-                        .thin_head_bytes = 128 << 20,
-                        .has_w8a8 = false};
+                        .thin_head_bytes = 128 << 20};
 };
 
 }  // namespace

@@ -96,7 +96,13 @@ __device__ inline void send_to_block(int rank, std::uint32_t to, std::uint64_t v
       : "memory");
 }
 
-// Describes rows of 64 bf16 values with the 128-byte swizzle: groups of 8 rows lie 1,024 bytes apart.
+__device__ inline float2 load_shared_pair(std::uint32_t address) {
+  float2 pair;
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "r"(address) : "memory");
+  return pair;
+}
+
+// Describes rows of 128 bytes with the 128-byte swizzle: groups of 8 rows lie 1,024 bytes apart.
 __device__ inline std::uint64_t describe_operand(std::uint32_t address) {
   return (address & 0x3ffffU) >> 4 | std::uint64_t{1} << 16 | std::uint64_t{1024 >> 4} << 32 |
          std::uint64_t{1} << 62;
@@ -116,26 +122,40 @@ __device__ void pin(float (&sums)[Size]) {
   for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
 }
 
+template <int Size>
+__device__ void pin(int (&sums)[Size]) {
+#pragma unroll
+  for (int& sum : sums) asm volatile("" : "+r"(sum)::"memory");
+}
+
+// The types of both operands.
+struct OfBf16 {};
+struct OfInt8 {};
+struct OfFp8 {};
+
 // clang-format off
-#define FORERUN_SUMS_4(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
-#define FORERUN_SUMS_8(i) FORERUN_SUMS_4(i), FORERUN_SUMS_4((i) + 4)
-#define FORERUN_SUMS_16(i) FORERUN_SUMS_8(i), FORERUN_SUMS_8((i) + 8)
-#define FORERUN_SUMS_32(i) FORERUN_SUMS_16(i), FORERUN_SUMS_16((i) + 16)
-#define FORERUN_SUMS_64(i) FORERUN_SUMS_32(i), FORERUN_SUMS_32((i) + 32)
+#define FORERUN_SUMS_4(c, i) c(d[i]), c(d[(i) + 1]), c(d[(i) + 2]), c(d[(i) + 3])
+#define FORERUN_SUMS_8(c, i) FORERUN_SUMS_4(c, i), FORERUN_SUMS_4(c, (i) + 4)
+#define FORERUN_SUMS_16(c, i) FORERUN_SUMS_8(c, i), FORERUN_SUMS_8(c, (i) + 8)
+#define FORERUN_SUMS_32(c, i) FORERUN_SUMS_16(c, i), FORERUN_SUMS_16(c, (i) + 16)
+#define FORERUN_SUMS_64(c, i) FORERUN_SUMS_32(c, i), FORERUN_SUMS_32(c, (i) + 32)
 #define FORERUN_NAMES_4 "%3, %4, %5, %6"
 #define FORERUN_NAMES_8 FORERUN_NAMES_4 ", %7, %8, %9, %10"
 #define FORERUN_NAMES_16 FORERUN_NAMES_8 ", %11, %12, %13, %14, %15, %16, %17, %18"
 #define FORERUN_NAMES_32 FORERUN_NAMES_16 ", %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34"
 #define FORERUN_NAMES_64 FORERUN_NAMES_32 ", %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50" \
                                           ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66"
-// d[64][n] = a[64][16] * b[n][16], plus d if `keep`. The inputs are listed as outputs so that they come first.
-#define FORERUN_WGMMA(n, sums)                                                                        \
-  __device__ inline void wgmma(float (&d)[sums], std::uint64_t a, std::uint64_t b, int keep) {        \
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0;"                                              \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" FORERUN_NAMES_##sums "}," \
-                 "%0, %1, p, 1, 1, 0, 0; }"                                                           \
-                 : "+l"(a), "+l"(b), "+r"(keep), FORERUN_SUMS_##sums(0));                             \
+// d[64][n] = a[64][32 bytes] * b[n][32 bytes], plus d if `keep`. The inputs are listed as outputs so that they come first.
+#define FORERUN_WGMMA_OF(Of, Sum, constraint, types, flags, n, sums)                                   \
+  __device__ inline void wgmma(Of, Sum (&d)[sums], std::uint64_t a, std::uint64_t b, int keep) {       \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0;"                                               \
+                 "wgmma.mma_async.sync.aligned.m64n" #n types " {" FORERUN_NAMES_##sums "}, %0, %1, p" flags "; }" \
+                 : "+l"(a), "+l"(b), "+r"(keep), FORERUN_SUMS_##sums(constraint, 0));                  \
   }
+#define FORERUN_WGMMA(n, sums)                                                       \
+  FORERUN_WGMMA_OF(OfBf16, float, "+f", "k16.f32.bf16.bf16", ", 1, 1, 0, 0", n, sums) \
+  FORERUN_WGMMA_OF(OfInt8, int, "+r", "k32.s32.s8.s8", "", n, sums)                  \
+  FORERUN_WGMMA_OF(OfFp8, float, "+f", "k32.f32.e4m3.e4m3", ", 1, 1", n, sums)
 FORERUN_WGMMA(8, 4)
 FORERUN_WGMMA(16, 8)
 FORERUN_WGMMA(32, 16)

@@ -10,8 +10,20 @@
 // The launchers behind the ops of backend.h, one family to a file.
 namespace forerun::cuda {
 
-void matmul(Stream& stream, Matrix in, const WeightTiles& weight, RowGroups groups, Matrix out, Write write);
-void matmul(Stream& stream, Matrix in, const CodeTiles& weight, Matrix out, Write write);
+// Room for rounded inputs, laid out like the matrix that they come from. A matmul with more takes them in parts.
+struct ByteInputs {
+  static constexpr int kBytes = 64 << 20;
+  static constexpr int kRows = 1 << 15;
+
+  std::uint8_t* bytes;
+  float* scales;  // of each row
+};
+
+void round_to_bytes(Stream& stream, Matrix in, Precision precision, ByteInputs out);
+void matmul(Stream& stream, Matrix in, const WeightTiles& weight, RowGroups groups, Matrix out, Write write, ByteInputs room);
+void matmul(Stream& stream, Matrix in, const CodeTiles& weight, RowGroups groups, Matrix out, Write write);
+// Returns whether there were few enough rows and experts.
+bool route_few(Stream& stream, const RouteJob& job);
 
 void embed(Stream& stream, const WeightTiles& table, DeviceSpan<Row> rows, Matrix out);
 void embed(Stream& stream, const CodeTiles& table, DeviceSpan<Row> rows, Matrix out);
@@ -25,6 +37,7 @@ void move_kv(Stream& stream, KvCache cache, const Batch& batch, DeviceSpan<Outco
 std::size_t attention_scratch_bytes(Heads heads, const AttentionSpace& space);
 void attend(Stream& stream, Matrix queries, KvLayer cache, const Batch& batch, const AttentionSpace& space,
             Matrix out);
+void select_keys(Stream& stream, const IndexJob& job);
 void attend_latent(Stream& stream, const LatentJob& job);
 
 void run(Stream& stream, const Rule& rule, int count);

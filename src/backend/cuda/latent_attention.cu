@@ -1,95 +1,211 @@
-// A block takes one head of one row. Its warps take the keys of the list in turn, each with a running
-// softmax, and these are folded in order. So the cells in which the keys lie change no bit.
-#include "backend/cuda/kernels.cuh"
-#include "backend/cuda/warp.cuh"
+// A cluster takes 16 heads of one row. Its blocks take the tiles of the row's list of keys in turn, each with a
+// running softmax, and these are folded in order. So the cells in which the keys lie change no bit. A warp has a
+// slice of the cells' elements, both for the scores and for the values.
+#include <cooperative_groups.h>
+
+#include "backend/cuda/attention.cuh"
 #include "forerun/error.h"
 
 namespace forerun::cuda {
 namespace {
 
-constexpr int kWarps = 8;
-constexpr int kLanePairs = 9;
-constexpr int kWidest = 2 * kLanePairs * kWarp;
+constexpr int kBlocks = 4;
+constexpr int kWarps = 4;
+constexpr int kHeads = 16;
+constexpr int kKeys = kWarp;  // of a tile
+constexpr int kSteps = 9;
+constexpr int kSlice = 16 * kSteps;
+constexpr int kPitch = kSlice / 8 + 1;  // in pieces of 8 elements; odd, so that 8 keys lie in different banks
 
-struct Partial {
-  float top;
-  float total;
-  float sums[kWidest];
+struct Shared {
+  struct OfWarp {
+    union {
+      uint4 tiles[2][kKeys * kPitch];
+      float4 values[2 * kSteps][kWarp];
+    };
+    float4 scores[2][kKeys / 8][kWarp];  // over its slice
+  } warps[kWarps];
+  float4 softmaxes[kWarps * kWarp];
 };
 
-__device__ void attend_in_turn(const LatentJob& job, int row, int item, Partial& partial) {
-  const int lane = static_cast<int>(threadIdx.x) % kWarp;
-  const auto col_of = [=](int pair) { return 2 * (pair * kWarp + lane); };
-  float2 query[kLanePairs];
-  float2 sums[kLanePairs] = {};
-#pragma unroll
-  for (int pair = 0; pair < kLanePairs; ++pair)
-    query[pair] = col_of(pair) < job.queries.cols
-                      ? *reinterpret_cast<const float2*>(job.queries.row<float>(item) + col_of(pair))
-                      : float2{};
-  float top = -INFINITY;
-  float total = 0;
-  for (int i = static_cast<int>(threadIdx.x) / kWarp, count = job.keys(row); i < count; i += kWarps) {
-    const Bf16* cell = job.cells[job.cell(row, i)].data;
-    std::uint32_t key[kLanePairs];
-    float score = 0;
-#pragma unroll
-    for (int pair = 0; pair < kLanePairs; ++pair) {
-      key[pair] =
-          col_of(pair) < job.queries.cols ? *reinterpret_cast<const std::uint32_t*>(cell + col_of(pair)) : 0;
-      score = fmaf(query[pair].y, second_of(key[pair]), fmaf(query[pair].x, first_of(key[pair]), score));
-    }
-    score = warp_sum(score) * job.scale;
-    const float fade = __expf(top - fmaxf(top, score));
-    top = fmaxf(top, score);
-    const float weight = __expf(score - top);
-    total = fmaf(total, fade, weight);
-#pragma unroll
-    for (int pair = 0; pair < kLanePairs; ++pair)
-      sums[pair] = {fmaf(weight, first_of(key[pair]), sums[pair].x * fade),
-                    fmaf(weight, second_of(key[pair]), sums[pair].y * fade)};
-  }
-  if (lane == 0) {
-    partial.top = top;
-    partial.total = total;
-  }
-#pragma unroll
-  for (int pair = 0; pair < kLanePairs; ++pair) {
-    partial.sums[col_of(pair)] = sums[pair].x;
-    partial.sums[col_of(pair) + 1] = sums[pair].y;
-  }
-}
+__device__ int lane() { return static_cast<int>(threadIdx.x) % kWarp; }
+__device__ int warp() { return static_cast<int>(threadIdx.x) / kWarp; }
 
-// A row's heads are neighbouring blocks, so they share their keys in the L2 cache.
-__global__ void __launch_bounds__(kWarps* kWarp) latent_kernel(const __grid_constant__ LatentJob job) {
-  __shared__ Partial partials[kWarps];
+// A thread has two heads, 8 apart, and two neighbours of every 8 keys or elements.
+class Attention {
+ public:
+  __device__ Attention(const LatentJob& job, Shared& shared)
+      : job_(job),
+        shared_(shared),
+        row_(static_cast<int>(blockIdx.x) / kBlocks / ceil_div(job.heads(), kHeads)),
+        head_(static_cast<int>(blockIdx.x) / kBlocks % ceil_div(job.heads(), kHeads) * kHeads + lane() / 4),
+        first_col_(warp() * kSlice),
+        steps_(min(max(job.queries.cols - first_col_, 0) / 16, kSteps)) {}
+
+  __device__ void run() {
+    if (job_.batch.rows[row_].run < 0) return;
+    const int count = job_.keys(row_);
+    const auto cell_of_lane = [&](int first) { return first + lane() < count ? job_.cell(row_, first + lane()) : -1; };
+    int first = static_cast<int>(blockIdx.x) % kBlocks * kKeys;
+    int next = cell_of_lane(first + kBlocks * kKeys);
+    if (first < count) {
+      fetch(cell_of_lane(first), 0);
+      load_queries();
+    }
+    for (int turn = 0; first < count; first += kBlocks * kKeys, turn ^= 1) {
+      __syncwarp();
+      if (first + kBlocks * kKeys < count) fetch(next, turn ^ 1);
+      next = cell_of_lane(first + 2 * kBlocks * kKeys);
+      first + kBlocks * kKeys < count ? await_copies<1>() : await_copies<0>();
+      __syncwarp();
+      add_tile(turn, count - first);
+    }
+    finish();
+  }
+
+ private:
+  __device__ int item(int which) const { return (head_ + 8 * which) * job_.batch.rows.size + row_; }
+  __device__ bool has(int which) const { return head_ + 8 * which < job_.heads(); }
+  __device__ std::uint32_t at(int turn, int key, int piece) const {
+    return shared_address(shared_.warps[warp()].tiles[turn] + key * kPitch + piece);
+  }
+
+  __device__ void load_queries() {
+#pragma unroll
+    for (int i = 0; i < 4 * kSteps; ++i) {
+      const int col = first_col_ + i / 2 * 8 + lane() % 4 * 2;
+      const float2 pair = has(i % 2) && i / 4 < steps_
+                              ? *reinterpret_cast<const float2*>(job_.queries.row<float>(item(i % 2)) + col)
+                              : float2{};
+      queries_[i / 4][i % 4] = pack_pair(pair.x, pair.y);
+    }
+  }
+
+  // Each lane names the cell of one key. A key that does not exist arrives as zeros.
+  __device__ void fetch(int own_cell, int turn) const {
+    const Bf16* own_piece = job_.cells.data + first_col_ + 8 * lane();
+#pragma unroll
+    for (int key = 0; key < kKeys; ++key) {
+      const int cell = __shfl_sync(kWholeWarp, own_cell, key);
+      if (lane() < 2 * steps_) copy_async(at(turn, key, lane()), own_piece + std::int64_t{max(cell, 0)} * job_.cells.width, cell >= 0);
+    }
+    commit_copies();
+  }
+
+  __device__ void add_tile(int turn, int count) {
+    float scores[kKeys / 8][4] = {};
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+#pragma unroll
+      for (int key = 0; key < kKeys && step < steps_; key += 16) {
+        const uint4 b = load_operands(at(turn, key + lane() % 8 + lane() / 16 * 8, 2 * step + lane() / 8 % 2));
+        mma(scores[key / 8], queries_[step], b.x, b.y);
+        mma(scores[key / 8 + 1], queries_[step], b.z, b.w);
+      }
+    }
+    add_slices(turn, scores);
+    const auto is_key = [count](int key) { return key < count; };
+    partial_.weigh<0>(scores, job_.scale * kLog2E, is_key);
+    partial_.weigh<1>(scores, job_.scale * kLog2E, is_key);
+    partial_.mix(scores, 16 * steps_, [&](int key, int element) {
+      return load_transposed(at(turn, key + lane() % 16, element / 8 + lane() / 16));
+    });
+  }
+
+  __device__ void add_slices(int turn, float (&scores)[kKeys / 8][4]) const {
+#pragma unroll
+    for (int i = 0; i < kKeys / 8; ++i)
+      shared_.warps[warp()].scores[turn][i][lane()] = {scores[i][0], scores[i][1], scores[i][2], scores[i][3]};
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kKeys / 8; ++i) {
+      float4 sum{};
+#pragma unroll
+      for (const Shared::OfWarp& other : shared_.warps) {
+        const float4 part = other.scores[turn][i][lane()];
+        sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+      }
+      scores[i][0] = sum.x, scores[i][1] = sum.y, scores[i][2] = sum.z, scores[i][3] = sum.w;
+    }
+  }
+
+  // Each block folds and writes a share of the elements.
+  __device__ void finish() {
+    using Cluster = cooperative_groups::cluster_group;
+    partial_.end_segment();
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 2 * kSteps; ++i) {
+      const float(&own)[4] = partial_.values[i];
+      shared_.warps[warp()].values[i][lane()] = {own[0], own[1], own[2], own[3]};
+    }
+    const auto& [low, high] = partial_.softmax;
+    shared_.softmaxes[threadIdx.x] = {low.top, low.total, high.top, high.total};
+    Cluster::sync();
+    constexpr int kOwn = ceil_div(2 * kSteps, kBlocks);
+    const int rank = static_cast<int>(Cluster::block_rank());
+    Softmax states[2];
+    float4 sums[kOwn] = {};
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      if (job_.sinks != nullptr && has(which)) states[which] = {job_.sinks[head_ + 8 * which] * kLog2E, 1};
+    }
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      const Shared& other = *Cluster::map_shared_rank(&shared_, block);
+      const float4 theirs = other.softmaxes[threadIdx.x];
+      const Fold first(states[0], {theirs.x, theirs.y});
+      const Fold second(states[1], {theirs.z, theirs.w});
+#pragma unroll
+      for (int i = 0; i < kOwn; ++i) {
+        const float4 part = other.warps[warp()].values[min(rank + i * kBlocks, 2 * kSteps - 1)][lane()];
+        sums[i] = {first(sums[i].x, part.x), first(sums[i].y, part.y), second(sums[i].z, part.z), second(sums[i].w, part.w)};
+      }
+    }
+    Cluster::sync();
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      if (rank + i * kBlocks >= 2 * kSteps) break;
+      const int col = first_col_ + (rank + i * kBlocks) * 8 + lane() % 4 * 2;
+      write(0, col, sums[i].x / states[0].total, sums[i].y / states[0].total);
+      write(1, col, sums[i].z / states[1].total, sums[i].w / states[1].total);
+    }
+  }
+
+  __device__ void write(int which, int col, float first, float second) const {
+    if (!has(which) || col >= job_.out.cols) return;
+    *reinterpret_cast<std::uint32_t*>(job_.out.row<Bf16>(item(which)) + col) =
+        pack_pair(first, col + 1 < job_.out.cols ? second : 0);
+  }
+
+  const LatentJob& job_;
+  Shared& shared_;
+  int row_;
+  int head_;
+  int first_col_;
+  int steps_;  // of 16 elements, that the slice really has
+  std::uint32_t queries_[kSteps][4];
+  RunningMix<kSlice> partial_;
+};
+
+// A row's clusters are neighbours, so they share their keys in the L2 cache.
+__global__ void __launch_bounds__(kWarps* kWarp, 2) latent_kernel(const __grid_constant__ LatentJob job) {
+  extern __shared__ __align__(16) unsigned char memory[];
   let_next_kernel_start();
   wait_for_earlier_kernels();
-  const int row = static_cast<int>(blockIdx.x) / job.heads();
-  const int head = static_cast<int>(blockIdx.x) % job.heads();
-  const int item = head * job.batch.rows.size + row;
-  if (job.batch.rows[row].run < 0) return;
-  attend_in_turn(job, row, item, partials[threadIdx.x / kWarp]);
-  __syncthreads();
-
-  const float sink = job.sinks != nullptr ? job.sinks[head] : -INFINITY;
-  float top = sink;
-  for (const Partial& partial : partials) top = fmaxf(top, partial.top);
-  float total = __expf(sink - top);
-  for (const Partial& partial : partials) total = fmaf(partial.total, __expf(partial.top - top), total);
-  for (int col = static_cast<int>(threadIdx.x); col < job.out.cols; col += kWarps * kWarp) {
-    float sum = 0;
-    for (const Partial& partial : partials) sum = fmaf(partial.sums[col], __expf(partial.top - top), sum);
-    store(job.out, item, col, sum / total);
-  }
+  Attention(job, *reinterpret_cast<Shared*>(memory)).run();
 }
 
 }  // namespace
 
 void attend_latent(Stream& stream, const LatentJob& job) {
-  if (job.queries.cols > kWidest)
+  if (job.queries.cols > kWarps * kSlice)
     throw Error("the latent keys are wider than the CUDA back end's 576; use --device cpu");
-  stream.launch<latent_kernel>({dim3(job.queries.rows), kWarps * kWarp}, job);
+  stream.launch<latent_kernel>({.grid = dim3(job.batch.rows.size * ceil_div(job.heads(), kHeads) * kBlocks),
+                                .threads = kWarps * kWarp,
+                                .shared_bytes = sizeof(Shared),
+                                .cluster = kBlocks},
+                               job);
 }
 
 }  // namespace forerun::cuda

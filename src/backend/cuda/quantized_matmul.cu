@@ -2,7 +2,7 @@
 // step and low are applied to the sums.
 #include "backend/cuda/hopper.cuh"
 #include "backend/cuda/kernels.cuh"
-#include "backend/cuda/warp.cuh"
+#include "backend/cuda/row_tiles.cuh"
 
 namespace forerun::cuda {
 namespace {
@@ -23,6 +23,8 @@ struct QuantizedArgs {
   Matrix out;
   bool gated;
   Write write;
+  RowTiles tiles;
+  int strips;
 };
 
 // Masks two codes and makes them bf16, in one instruction. From C++ it would take two, which bound the
@@ -109,16 +111,16 @@ struct Group {
 };
 
 template <int Planes>
-__device__ void sum_groups(const QuantizedArgs& args, const Strip& strip, int first_row, std::uint64_t policy,
+__device__ void sum_groups(const QuantizedArgs& args, const Strip& strip, RowSpan rows, std::uint64_t policy,
                            float (&totals)[4]) {
   const int lane = static_cast<int>(threadIdx.x % kWarp);
   const int warp = static_cast<int>(threadIdx.x / kWarp);
-  const int row = first_row + lane / 4;
+  const int row = rows.first + lane / 4;
   const uint4* inputs = reinterpret_cast<const uint4*>(args.in.row<Bf16>(row)) + lane % 4 * 2;
   // A group's inputs are asked for a whole chunk before their use.
   uint4 ahead[kGroupsAtOnce][2] = {};
   const auto load_inputs = [&](int i, int group) {
-    if (row >= args.in.rows || group >= strip.groups) return;
+    if (row >= rows.end || group >= strip.groups) return;
     ahead[i][0] = inputs[group * (kGroupInputs / 8)];
     ahead[i][1] = inputs[group * (kGroupInputs / 8) + 1];
   };
@@ -142,7 +144,6 @@ __device__ void sum_groups(const QuantizedArgs& args, const Strip& strip, int fi
 }
 
 __device__ void write_outputs(const QuantizedArgs& args, int row, int col, float2 pair) {
-  if (row >= args.in.rows) return;
   if (args.bias != nullptr) pair = {pair.x + args.bias[col], pair.y + args.bias[col + 1]};
   if (args.gated) {
     if (col / 2 < args.out.cols)
@@ -161,14 +162,16 @@ __global__ void __launch_bounds__(kWarps* kWarp, Planes == 1 ? 4 : 3)
   extern __shared__ __align__(128) unsigned char memory[];
   __shared__ float4 parts[kWarps][kWarp];
   __shared__ std::uint64_t barriers[kStages];
+  if (args.tiles.groups.are_fresh) wait_for_earlier_kernels();
   let_next_kernel_start();
-  const int row_tiles = ceil_div(args.in.rows, kRows);
+  const int row_tiles = args.tiles.most(kRows);
   const int index = static_cast<int>(blockIdx.x) / row_tiles;
-  const int first_row = static_cast<int>(blockIdx.x) % row_tiles * kRows;
+  const RowSpan rows = args.tiles.find<kRows>(static_cast<int>(blockIdx.x) % row_tiles);
+  if (rows.first == rows.end) return wait_for_earlier_kernels();
   const int lane = static_cast<int>(threadIdx.x % kWarp);
-  const Strip strip{reinterpret_cast<const char*>(args.weights.tile(index, 0)), args.weights.groups,
+  const Strip strip{reinterpret_cast<const char*>(args.weights.tile(rows.group * args.strips + index, 0)), args.weights.groups,
                     Group<Planes>::kTileBytes, memory, shared_address(barriers)};
-  const std::uint64_t policy = cache_policy(row_tiles == 1);
+  const std::uint64_t policy = cache_policy(row_tiles <= args.tiles.group_count);
   if (threadIdx.x == 0) {
     for (int stage = 0; stage < kStages; ++stage) strip.arrived(stage).init(1);
     publish_barriers();
@@ -177,7 +180,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, Planes == 1 ? 4 : 3)
   __syncthreads();
   wait_for_earlier_kernels();
   float sums[4] = {};
-  sum_groups<Planes>(args, strip, first_row, policy, sums);
+  sum_groups<Planes>(args, strip, rows, policy, sums);
   parts[threadIdx.x / kWarp][lane] = {sums[0], sums[1], sums[2], sums[3]};
   __syncthreads();
   if (threadIdx.x >= kWarp) return;
@@ -185,8 +188,9 @@ __global__ void __launch_bounds__(kWarps* kWarp, Planes == 1 ? 4 : 3)
   for (const auto& part : parts)
     total = {total.x + part[lane].x, total.y + part[lane].y, total.z + part[lane].z, total.w + part[lane].w};
   const int col = index * CodeView::kCols + lane / 4 * 2;
-  write_outputs(args, first_row + lane % 4 * 2, col, {total.x, total.z});
-  write_outputs(args, first_row + lane % 4 * 2 + 1, col, {total.y, total.w});
+  const int row = rows.first + lane % 4 * 2;
+  if (row < rows.end) write_outputs(args, row, col, {total.x, total.z});
+  if (row + 1 < rows.end) write_outputs(args, row + 1, col, {total.y, total.w});
 }
 
 struct TableArgs {
@@ -217,10 +221,10 @@ __global__ void quantized_embed_kernel(TableArgs args) {
 
 }  // namespace
 
-void matmul(Stream& stream, Matrix in, const CodeTiles& weight, Matrix out, Write write) {
-  const QuantizedArgs args{in, weight.view(), weight.bias(), out, weight.gated, write};
+void matmul(Stream& stream, Matrix in, const CodeTiles& weight, RowGroups groups, Matrix out, Write write) {
+  const QuantizedArgs args{in, weight.view(), weight.bias(), out, weight.gated, write, {groups, weight.groups, in.rows}, weight.strips()};
   const Launch shape{
-      .grid = dim3(weight.strips() * ceil_div(in.rows, kRows)),
+      .grid = dim3(weight.strips() * args.tiles.most(kRows)),
       .threads = kWarps * kWarp,
       .shared_bytes = lesser(args.weights.groups, kStages * kStageGroups) * args.weights.tile_words() * 4};
   args.weights.planes == 1 ? stream.launch<quantized_kernel<1>>(shape, args)

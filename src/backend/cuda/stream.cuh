@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <mutex>
+#include <vector>
 
 #include "base/host_memory.h"
 
@@ -14,6 +15,15 @@ void check(cudaError_t status, const char* doing);
 
 Memory allocate_device(std::size_t bytes);
 Memory allocate_pinned(std::size_t bytes);
+
+// Null for no values. The copy is on the default stream.
+template <class T>
+Memory copy_to_device(const std::vector<T>& values) {
+  if (values.empty()) return {};
+  Memory memory = allocate_device(values.size() * sizeof(T));
+  check(cudaMemcpy(memory.get(), values.data(), values.size() * sizeof(T), cudaMemcpyHostToDevice), "to upload weights");
+  return memory;
+}
 
 // A kernel starts while those before it still run, and may touch their inputs and outputs only after
 // wait_for_earlier_kernels(). Until then a layer's kernel fetches weights and reads the batch. That is safe

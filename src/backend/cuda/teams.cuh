@@ -31,8 +31,19 @@ struct Sum {
   }
 };
 
+struct WarpTeam {
+  __device__ static int rank() { return static_cast<int>(threadIdx.x) % kWarp; }
+  __device__ static int size() { return kWarp; }
+  __device__ static void sync() { __syncwarp(); }
+  __device__ static std::uint64_t max(std::uint64_t value) {
+    sync();
+    return Largest::in_warp(value);
+  }
+};
+
 template <int Threads>
 struct BlockTeam {
+  static constexpr int kSize = Threads;
   using Scan = cub::BlockScan<std::uint64_t, Threads, cub::BLOCK_SCAN_WARP_SCANS>;
   struct Shared {
     typename Scan::TempStorage scan;

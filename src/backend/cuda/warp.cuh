@@ -25,6 +25,16 @@ __device__ float warp_max(float value) {
   return value;
 }
 
+// Of this lane and those before it.
+__device__ inline int warp_sum_through(int value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    const int before = __shfl_up_sync(kWholeWarp, value, distance);
+    if (threadIdx.x % kWarp >= distance) value += before;
+  }
+  return value;
+}
+
 // Two bf16 values in a word, the first in the lower half.
 __device__ inline std::uint32_t pack_pair(float first, float second) {
   std::uint32_t pair;
@@ -48,6 +58,32 @@ __device__ inline void mma(float (&d)[4], const std::uint32_t (&a)[4], std::uint
 
 __device__ inline std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Four 8 by 8 matrices of bf16, from the lines whose addresses the lanes give.
+__device__ inline uint4 load_operands(std::uint32_t address) {
+  uint4 b;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(b.x), "=r"(b.y), "=r"(b.z), "=r"(b.w)
+               : "r"(address));
+  return b;
+}
+__device__ inline uint4 load_transposed(std::uint32_t address) {
+  uint4 b;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(b.x), "=r"(b.y), "=r"(b.z), "=r"(b.w)
+               : "r"(address));
+  return b;
+}
+
+// 16 bytes to shared memory, or zeros unless they `exist`.
+__device__ inline void copy_async(std::uint32_t to, const void* from, bool exist) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exist ? 16 : 0) : "memory");
+}
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int Pending>
+__device__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
 }  // namespace forerun::cuda

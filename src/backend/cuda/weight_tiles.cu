@@ -6,44 +6,60 @@
 #include "backend/cuda/stream.cuh"
 
 namespace forerun::cuda {
+namespace {
+
+void put_row(const std::uint8_t* row, int size, TileView layout, int col, char* strip) {
+  for (int byte = 0; byte < size; byte += 16) {
+    char* to = strip + layout.offset(col, byte);
+    // The constant length makes the common copy one instruction.
+    byte + 16 <= size ? memcpy(to, row + byte, 16) : memcpy(to, row + byte, size - byte);
+  }
+}
+
+void put_fp8_scales(const float* scales, TileView layout, int col, char* strip) {
+  for (int tile = 0; tile < layout.depth_tiles; ++tile)
+    memcpy(strip + tile * layout.tile_bytes + kOperandBytes + col * sizeof(float), scales + tile, sizeof(float));
+}
+
+}  // namespace
 
 WeightTiles::WeightTiles(const WeightSource& source, ThreadPool& pool) : Weight(source) {
-  const std::size_t strip_size = std::size_t{1} * view().depth_tiles * kTileSize;
-  tiles_ = allocate_device(strip_size * groups * strips() * sizeof(Bf16));
+  const TileView layout = view();
+  const std::size_t strip_bytes = std::size_t{1} * layout.depth_tiles * layout.tile_bytes;
+  tiles_ = allocate_device(strip_bytes * groups * strips());
   std::vector<float> bias(source.bias.empty() ? 0 : strips() * kTileCols);
+  std::vector<float> scales(precision == Precision::kW8A8 ? groups * strips() * kTileCols : 0);
   const int parts = gated ? 2 : 1;
   const int part_cols = kTileCols / parts;
+  const int row_scales = scales_in_row(precision, inputs);
 
   pool.split(groups * strips(), [&](int begin, int end) {
     std::vector<Bf16> stored(std::size_t{1} * part_cols * inputs);
-    std::vector<Bf16> packed(strip_size);
+    auto* stored_bytes = reinterpret_cast<std::uint8_t*>(stored.data());
+    std::vector<float> stored_scales(part_cols * row_scales);
+    std::vector<char> packed(strip_bytes);
     for (int strip = begin; strip < end; ++strip) {
       const int count = std::min(part_cols, cols - strip % strips() * part_cols);
-      if (count < part_cols) std::ranges::fill(packed, Bf16{});
+      if (count < part_cols) std::ranges::fill(packed, 0);
       for (int part = 0; part < parts; ++part) {
         const int first = strip / strips() * source.outputs + part * cols + strip % strips() * part_cols;
-        source.read(first, count, stored.data());
-        for (int col = 0; col < count; ++col) {
-          if (!bias.empty()) bias[strip * kTileCols + col * parts + part] = source.bias[first + col];
-          for (int input = 0; input < inputs; input += 8) {
-            const Bf16* from = &stored[col * inputs + input];
-            Bf16* to = &packed[TileView::offset(col * parts + part, input)];
-            // The constant length makes the common copy one instruction.
-            input + 8 <= inputs ? memcpy(to, from, 8 * sizeof(Bf16))
-                                : memcpy(to, from, (inputs - input) * sizeof(Bf16));
-          }
+        keeps_bytes(precision) ? source.read_bytes(first, count, stored_bytes, stored_scales.data())
+                               : source.read(first, count, stored.data());
+        for (int i = 0; i < count; ++i) {
+          const int col = i * parts + part;
+          put_row(stored_bytes + i * row_bytes(), row_bytes(), layout, col, packed.data());
+          if (!bias.empty()) bias[strip * kTileCols + col] = source.bias[first + i];
+          if (!scales.empty()) scales[strip * kTileCols + col] = stored_scales[i];
+          if (precision == Precision::kFp8) put_fp8_scales(&stored_scales[i * row_scales], layout, col, packed.data());
         }
       }
-      check(cudaMemcpy(static_cast<Bf16*>(tiles_.get()) + strip * strip_size, packed.data(),
-                       strip_size * sizeof(Bf16), cudaMemcpyHostToDevice),
+      check(cudaMemcpy(static_cast<char*>(tiles_.get()) + strip * strip_bytes, packed.data(), strip_bytes,
+                       cudaMemcpyHostToDevice),
             "to upload weights");
     }
   });
-  if (!bias.empty()) {
-    bias_ = allocate_device(bias.size() * sizeof(float));
-    check(cudaMemcpy(bias_.get(), bias.data(), bias.size() * sizeof(float), cudaMemcpyHostToDevice),
-          "to upload a bias");
-  }
+  bias_ = copy_to_device(bias);
+  scales_ = copy_to_device(scales);
   check(cudaStreamSynchronize(nullptr), "to upload weights");
 }
 

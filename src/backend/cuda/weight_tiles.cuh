@@ -8,41 +8,51 @@
 
 namespace forerun::cuda {
 
-// A tile holds kTileDepth inputs of kTileCols outputs, just as the tensor cores read it from shared memory,
-// so that loading it is one flat copy. In a gated tile, gates and the values that they gate alternate.
+// A tile holds kLineBytes of each of kTileCols outputs, just as the tensor cores read them from shared memory,
+// so that loading it is one flat copy. In FP8, each output's scale follows. In a gated tile, gates and the
+// values that they gate alternate.
 constexpr int kTileCols = 128;
-constexpr int kTileDepth = 64;
-constexpr int kTileSize = kTileCols * kTileDepth;
+constexpr int kLineBytes = 128;
+constexpr int kOperandBytes = kTileCols * kLineBytes;
+static_assert(kLineBytes == kFp8Inputs);
+
+HOST_DEVICE constexpr int tile_bytes_of(Precision precision) {
+  return kOperandBytes + (precision == Precision::kFp8 ? kTileCols * static_cast<int>(sizeof(float)) : 0);
+}
 
 // The tiles of a strip, all with the same outputs, follow one another.
 struct TileView {
-  const Bf16* data;
+  const char* data;
   int depth_tiles;
+  int tile_bytes;
 
-  // Where a strip keeps the 8 inputs from `input` on, with the 128-byte swizzle. A thread gets the sums of
-  // lines i and i + 8 of every 16, so those hold neighbouring outputs.
-  HOST_DEVICE static int offset(int col, int input) {
+  // Where a strip keeps an output's 16 bytes from `byte` on, with the 128-byte swizzle. A thread gets the sums
+  // of lines i and i + 8 of every 16, so those hold neighbouring outputs.
+  HOST_DEVICE int offset(int col, int byte) const {
     const int line = col / 16 * 16 + col % 2 * 8 + col % 16 / 2;
-    return input / kTileDepth * kTileSize + line * kTileDepth + (input % kTileDepth / 8 ^ line % 8) * 8;
+    return byte / kLineBytes * tile_bytes + line * kLineBytes + (byte % kLineBytes / 16 ^ line % 8) * 16;
   }
-  HOST_DEVICE const Bf16* strip(int index) const {
-    return data + std::int64_t{index} * depth_tiles * kTileSize;
-  }
+  HOST_DEVICE const char* strip(int index) const { return data + std::int64_t{index} * depth_tiles * tile_bytes; }
 };
 
+// In bf16, W8A8 or FP8.
 class WeightTiles : public Weight {
  public:
   WeightTiles(const WeightSource& source, ThreadPool& pool);
 
-  TileView view() const { return {static_cast<const Bf16*>(tiles_.get()), ceil_div(inputs, kTileDepth)}; }
+  TileView view() const {
+    return {static_cast<const char*>(tiles_.get()), ceil_div(row_bytes(), kLineBytes), tile_bytes_of(precision)};
+  }
+  int row_bytes() const { return inputs * bits_in(precision) / 8; }
   int strips() const { return ceil_div(cols, gated ? kTileCols / 2 : kTileCols); }  // of a group
-  const float* bias() const {
-    return static_cast<const float*>(bias_.get());
-  }  // in the strips' order, or null
+  // In the strips' order, or null.
+  const float* bias() const { return static_cast<const float*>(bias_.get()); }
+  const float* scales() const { return static_cast<const float*>(scales_.get()); }  // of W8A8
 
  private:
   Memory tiles_;
   Memory bias_;
+  Memory scales_;
 };
 
 }  // namespace forerun::cuda

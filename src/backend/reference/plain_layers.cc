@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "backend/quantize.h"
+#include "base/fp8.h"
 
 namespace forerun::reference {
 namespace {
@@ -41,12 +43,37 @@ std::vector<float> rotated(const std::vector<float>& x, const float* rotation) {
   return result;
 }
 
-// To whole numbers up to 127. Returns their step.
-float round_row(std::vector<float>& values) {
-  float step = 0;
-  for (const float value : values) step = std::max(step, std::abs(value) / 127);
-  for (float& value : values) value = step > 0 ? std::nearbyint(value * (1 / step)) : 0;
-  return step;
+// To whole numbers up to 127, or to FP8. Returns their scale.
+float round_row(std::vector<float>& values, bool to_fp8) {
+  float scale = 0;
+  for (const float value : values) scale = std::max(scale, std::abs(value) / (to_fp8 ? kLargestFp8 : 127));
+  for (float& value : values) {
+    value = scale > 0 ? value * (1 / scale) : 0;
+    value = to_fp8 ? nearest_fp8(value) : std::nearbyint(value);
+  }
+  return scale;
+}
+
+std::vector<double> weights_of(const WeightSource& source, int output) {
+  std::vector<double> row(source.inputs);
+  if (keeps_bytes(source.precision)) {
+    std::vector<std::uint8_t> bytes(source.inputs);
+    std::vector<float> scales(scales_in_row(source.precision, source.inputs));
+    source.read_bytes(output, 1, bytes.data(), scales.data());
+    for (int i = 0; i < source.inputs; ++i) {
+      row[i] = source.precision == Precision::kFp8 ? double{scales[i / kFp8Inputs]} * fp8_to_float(bytes[i])
+                                                   : double{scales[0]} * static_cast<std::int8_t>(bytes[i]);
+    }
+    return row;
+  }
+  std::vector<Bf16> stored(source.inputs);
+  source.read(output, 1, stored.data());
+  std::ranges::transform(stored, row.begin(), to_float);
+  for (int first = 0; first < source.inputs && source.precision != Precision::kBf16; first += kGroupInputs) {
+    const WeightGroup group = quantize(stored.data(), source.inputs, first / kGroupInputs, source.precision);
+    for (int i = 0; i < std::min(kGroupInputs, source.inputs - first); ++i) row[first + i] = group.value(i);
+  }
+  return row;
 }
 
 // The cells of the keys that a row sees, oldest first.
@@ -63,31 +90,13 @@ std::vector<int> visible_cells(KvLayer cache, const Batch& batch, int row) {
 
 }  // namespace
 
-PlainWeight::PlainWeight(const WeightSource& source)
-    : Weight(source),
-      values(std::size_t{1} * groups * source.outputs * inputs),
-      bias(source.bias),
-      scales(source.scales) {
-  const bool rounds = precision == Precision::kInt8 || precision == Precision::kInt4;
-  std::vector<Bf16> stored(inputs);
-  for (int output = 0; output < groups * source.outputs; ++output) {
-    source.read(output, 1, stored.data());
-    float* row = &values[std::size_t{1} * output * inputs];
-    std::ranges::transform(stored, row, to_float);
-    for (int first = 0; first < inputs && rounds; first += kGroupInputs) {
-      const WeightGroup group = quantize(stored.data(), inputs, first / kGroupInputs, precision);
-      for (int i = 0; i < std::min(kGroupInputs, inputs - first); ++i) row[first + i] = group.value(i);
-    }
-  }
-  bias.resize(std::size_t{1} * groups * source.outputs);
-  scales.resize(bias.size(), 1);
+PlainWeight::PlainWeight(const WeightSource& source) : Weight(source), bias(source.bias) {
+  for (int output = 0; output < groups * source.outputs; ++output) values.push_back(weights_of(source, output));
+  bias.resize(values.size());
 }
 
 void embed(const PlainWeight& table, DeviceSpan<Row> rows, Matrix out) {
-  for (int row = 0; row < rows.size; ++row) {
-    std::copy_n(&table.values[std::size_t{1} * rows[row].token * table.inputs], table.inputs,
-                out.row<float>(row));
-  }
+  for (int row = 0; row < rows.size; ++row) std::ranges::copy(table.values[rows[row].token], out.row<float>(row));
 }
 
 void rms_norm(Matrix in, Norm norm, Matrix out, RowMap rows) {
@@ -101,13 +110,11 @@ void matmul(Matrix in, const PlainWeight& weight, RowGroups groups, Matrix out, 
   for (int row = 0, group = 0; row < groups.start(weight.groups, weight.groups, in.rows); ++row) {
     while (row >= groups.start(group + 1, weight.groups, in.rows)) ++group;
     std::vector<float> inputs(in.row<float>(row), in.row<float>(row) + weight.inputs);
-    const double step = weight.precision == Precision::kW8A8 ? round_row(inputs) : 1;
+    const double scale = keeps_bytes(weight.precision) ? round_row(inputs, weight.precision == Precision::kFp8) : 1;
     const auto product = [&](std::size_t output) {
       output += group * weight.bias.size() / weight.groups;
-      double sum = 0;
-      for (int i = 0; i < weight.inputs; ++i)
-        sum += double{inputs[i]} * weight.values[output * weight.inputs + i];
-      return sum * step * weight.scales[output] + weight.bias[output];
+      return std::inner_product(inputs.begin(), inputs.end(), weight.values[output].begin(), 0.0) * scale +
+             weight.bias[output];
     };
     for (int col = 0; col < weight.cols; ++col) {
       double value = product(col);

@@ -11,9 +11,8 @@ namespace forerun::reference {
 struct PlainWeight : Weight {
   explicit PlainWeight(const WeightSource& source);
 
-  std::vector<float> values;  // after quantisation
+  std::vector<std::vector<double>> values;  // by output, after quantisation
   std::vector<float> bias;
-  std::vector<float> scales;
 };
 
 void embed(const PlainWeight& table, DeviceSpan<Row> rows, Matrix out);

@@ -65,6 +65,11 @@ class ReferenceBackend final : public HostBackend {
   void attend(Matrix queries, KvLayer cache, const Batch& batch, const AttentionSpace&, Matrix out) override {
     enqueue([=] { reference::attend(queries, cache, batch, out); });
   }
+  void select_keys(const IndexJob& job) override {
+    enqueue([=] {
+      for (int row = 0; row < job.batch.rows.size; ++row) select_keys_of(job, row);
+    });
+  }
   void attend_latent(const LatentJob& job) override {
     enqueue([=] { reference::attend_latent(job); });
   }

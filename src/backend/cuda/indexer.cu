@@ -1,0 +1,99 @@
+// Scores keys for sparse attention on tensor cores, and keeps each row's best.
+#include "backend/cuda/kernels.cuh"
+#include "backend/cuda/teams.cuh"
+#include "forerun/error.h"
+
+namespace forerun::cuda {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kWidest = 128;
+constexpr int kChunks = kWidest / 32;  // of a key; a lane has 8 elements of each, which serve two steps
+constexpr int kPitch = kWidest / 8 + 4;  // of a query in shared memory, in pieces of 8 elements
+constexpr int kMostHeads = 128;
+using Team = BlockTeam<1024>;
+
+__device__ void load_queries(const IndexJob& job, int row, uint4* queries, float* weights) {
+  const int heads = round_up(job.shape.index_heads, 8);
+  const int width = job.shape.index_width;
+#pragma unroll 4
+  for (int i = static_cast<int>(threadIdx.x); i < heads * kWidest / 2; i += kWarps * kWarp) {
+    const int head = i / (kWidest / 2);
+    const int col = i % (kWidest / 2) * 2;
+    const float* query = job.queries.row<float>(row) + head * width;
+    const auto at = [&](int j) { return head < job.shape.index_heads && j < width ? __ldcg(query + j) : 0; };
+    reinterpret_cast<std::uint32_t*>(queries + head * kPitch)[col / 2] = pack_pair(at(col), at(col + 1));
+  }
+  if (threadIdx.x < heads) weights[threadIdx.x] = job.weights.row<float>(row)[threadIdx.x];  // zeros pad them
+}
+
+// The grid is (row, share of its keys). A warp takes 16 keys at a time, as the tall operand.
+__global__ void __launch_bounds__(kWarps* kWarp) index_kernel(const __grid_constant__ IndexJob job) {
+  extern __shared__ uint4 queries[];
+  __shared__ float weights[kMostHeads];
+  let_next_kernel_start();
+  const int row = static_cast<int>(blockIdx.x);
+  const int count = job.keys_to_rank(row);
+  const int lane = static_cast<int>(threadIdx.x) % kWarp;
+  wait_for_earlier_kernels();
+  if (blockIdx.y * kWarps * 16 >= count) return;
+  load_queries(job, row, queries, weights);
+  __syncthreads();
+  for (int first = static_cast<int>(blockIdx.y * kWarps + threadIdx.x / kWarp) * 16; first < count;
+       first += static_cast<int>(gridDim.y) * kWarps * 16) {
+    uint4 keys[2][kChunks];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const auto* key = reinterpret_cast<const uint4*>(job.key(row, min(first + 8 * half + lane / 4, count - 1)));
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk)
+        keys[half][chunk] = 32 * chunk < job.shape.index_width ? key[4 * chunk + lane % 4] : uint4{};
+    }
+    float scores[2] = {};
+#pragma unroll 4
+    for (int head = 0; head < job.shape.index_heads; head += 8) {
+      float products[4] = {};
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        const uint4 query = queries[(head + lane / 4) * kPitch + 4 * chunk + lane % 4];
+        const uint4 low = keys[0][chunk];
+        const uint4 high = keys[1][chunk];
+        mma(products, {low.x, high.x, low.y, high.y}, query.x, query.y);
+        mma(products, {low.z, high.z, low.w, high.w}, query.z, query.w);
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        scores[i / 2] = fmaf(weights[head + lane % 4 * 2 + i % 2], fmaxf(products[i], 0), scores[i / 2]);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float score = warp_sum<4>(scores[half]);
+      if (const int key = first + 8 * half + lane / 4; lane % 4 == 0 && key < count) job.scores[row][key] = score;
+    }
+  }
+}
+
+__global__ void __launch_bounds__(1024) keep_kernel(const __grid_constant__ IndexJob job) {
+  __shared__ Team::Shared shared;
+  __shared__ Histogram histogram;
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+  Team team{shared};
+  keep_best_keys(team, job, static_cast<int>(blockIdx.x), histogram);
+}
+
+}  // namespace
+
+void select_keys(Stream& stream, const IndexJob& job) {
+  if (job.shape.index_width > kWidest || job.shape.index_heads > kMostHeads)
+    throw Error("the indexer has more than the CUDA back end's 128 heads of width 128; use --device cpu");
+  const int rows = job.batch.rows.size;
+  const int shares = lesser(ceil_div(3 * stream.multiprocessors(), rows), ceil_div(job.scores.width, kWarps * 16));
+  stream.launch<index_kernel>({.grid = dim3(rows, shares),
+                               .threads = kWarps * kWarp,
+                               .shared_bytes = round_up(job.shape.index_heads, 8) * kPitch * 16},
+                              job);
+  stream.launch<keep_kernel>({dim3(rows), Team::kSize}, job);
+}
+
+}  // namespace forerun::cuda

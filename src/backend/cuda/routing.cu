@@ -1,0 +1,109 @@
+// Routes a few rows in one kernel, since each step alone would take longer to start than to run. A block copies
+// one row. To know where, it chooses for all rows itself.
+#include "backend/cuda/kernels.cuh"
+#include "backend/cuda/teams.cuh"
+
+namespace forerun::cuda {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarp;
+constexpr int kMostRows = 32;  // a bit for each
+constexpr int kMostExperts = 512;
+constexpr int kMostChosen = 16;
+
+struct Shared {
+  Row rows[kMostRows];
+  float bias[kMostExperts];
+  float scores[kWarps][kMostExperts];
+  std::uint32_t standings[kWarps][kMostExperts];
+  Choice choices[kMostRows * kMostChosen];
+  std::uint32_t takers[kMostExperts];  // the rows that chose an expert
+  int starts[kMostExperts + 1];
+};
+
+// The rule, on copies in shared memory.
+__device__ void choose_for_all(const ChooseExperts& rule, Shared& shared) {
+  const int warp = static_cast<int>(threadIdx.x) / kWarp;
+  const ChooseExperts near{rule.routing,
+                           rule.bias != nullptr ? shared.bias : nullptr,
+                           {shared.rows, rule.rows.size},
+                           {.data = shared.scores[warp]},
+                           {shared.choices, rule.choices.width},
+ {shared.standings[warp]}};
+  WarpTeam team;
+  for (int row = warp; row < rule.rows.size; row += kWarps) {
+#pragma unroll 4
+    for (int i = team.rank(); i < rule.routing.experts; i += kWarp) shared.scores[warp][i] = __ldcg(rule.logits.row<float>(row) + i);
+    near(team, row);
+    team.sync();
+    const int expert = team.rank() < near.choices.width ? near.choices[row][team.rank()].expert : -1;
+    if (expert >= 0) atomicOr(&shared.takers[expert], 1U << row);
+  }
+}
+
+// For one warp. Returns the number of experts that have rows.
+__device__ int find_starts(int experts, Shared& shared) {
+  WarpTeam team;
+  const Share share(team, experts);
+  int own = 0;
+  int busy = 0;
+  for (int expert = share.first; expert < share.end; ++expert) {
+    own += __popc(shared.takers[expert]);
+    busy += shared.takers[expert] != 0 ? 1 : 0;
+  }
+  int start = warp_sum_through(own) - own;
+  for (int expert = share.first; expert < share.end; start += __popc(shared.takers[expert++])) shared.starts[expert] = start;
+  if (team.rank() == kWarp - 1) shared.starts[experts] = start;
+  return __reduce_add_sync(kWholeWarp, busy);
+}
+
+__global__ void __launch_bounds__(kThreads) route_kernel(const __grid_constant__ RouteJob job) {
+  __shared__ Shared shared;
+  let_next_kernel_start();
+  const int thread = static_cast<int>(threadIdx.x);
+  const int row = static_cast<int>(blockIdx.x);
+  const int experts = job.choose.routing.experts;
+  const int chosen = job.choose.routing.chosen;
+  if (thread < job.choose.rows.size) shared.rows[thread] = job.choose.rows[thread];
+  for (int i = thread; i < experts; i += kThreads) {
+    shared.takers[i] = 0;
+    if (job.choose.bias != nullptr) shared.bias[i] = job.choose.bias[i];
+  }
+  __syncthreads();
+  wait_for_earlier_kernels();
+  const CopyToPlace::Unit* input = CopyToPlace::units_of(job.copy.in, row);
+  CopyToPlace::Unit unit = input[min(thread, job.copy.units() - 1)];
+  choose_for_all(job.choose, shared);
+  __syncthreads();
+  if (thread < kWarp) {
+    const int busy = find_starts(experts, shared);
+    if (row == 0 && thread == 0) atomicAdd(job.group.touched.data, busy);
+  }
+  __syncthreads();
+  for (int i = thread; i <= experts && row == 0; i += kThreads) job.group.starts[i] = shared.starts[i];
+
+  Choice* own = shared.choices + row * chosen;
+  if (thread < chosen) {
+    Choice& choice = own[thread];
+    if (choice.expert >= 0) choice.place = shared.starts[choice.expert] + __popc(shared.takers[choice.expert] & ((1U << row) - 1));
+    job.choose.choices[row][thread] = choice;
+  }
+  __syncthreads();
+  for (int i = thread; i < job.copy.units() && own[0].expert >= 0; i += kThreads) {
+    const CopyToPlace::Unit next = input[min(i + kThreads, job.copy.units() - 1)];
+    for (int k = 0; k < chosen; ++k) CopyToPlace::units_of(job.copy.out, own[k].place)[i] = unit;
+    unit = next;
+  }
+}
+
+}  // namespace
+
+bool route_few(Stream& stream, const RouteJob& job) {
+  const Routing& routing = job.choose.routing;
+  if (job.choose.rows.size > kMostRows || routing.experts > kMostExperts || routing.chosen > kMostChosen) return false;
+  stream.launch<route_kernel>({dim3(job.choose.rows.size), kThreads}, job);
+  return true;
+}
+
+}  // namespace forerun::cuda

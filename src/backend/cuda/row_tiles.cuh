@@ -1,0 +1,67 @@
+#pragma once
+
+#include "backend/cuda/warp.cuh"
+#include "backend/operands.h"
+
+namespace forerun::cuda {
+
+// The rows of one of a matmul's blocks, which are all of one group.
+struct RowSpan {
+  int group;
+  int first;
+  int end;  // of the group
+};
+
+// Cuts the groups into tiles, one after the other. A launch has the `rows` from `skipped` on, and counts from
+// there.
+struct RowTiles {
+  RowGroups groups;
+  int group_count;
+  int all_rows;
+  int rows = all_rows;
+  int skipped = 0;
+
+  // For any counts: each group may end with a tile that is not full.
+  HOST_DEVICE int most(int tile_rows) const {
+    const int busy = lesser(group_count, rows);
+    return busy + (rows - busy) / tile_rows;
+  }
+
+  __device__ int start(int group) const {
+    return min(max(groups.start(min(group, group_count), group_count, all_rows) - skipped, 0), rows);
+  }
+
+  // Every warp finds the same, and an empty tile past the last.
+  template <int Rows>
+  __device__ RowSpan find(int wanted) const {
+    if (group_count == 1) return {0, wanted * Rows, rows};
+    constexpr int kOwn = 4;  // groups of a lane, whose starts are all loaded at once
+    const int lane = static_cast<int>(threadIdx.x) % kWarp;
+    for (int base = 0; base < group_count; base += kOwn * kWarp) {
+      int edges[kOwn + 1];
+#pragma unroll
+      for (int i = 0; i <= kOwn; ++i) edges[i] = start(base + kOwn * lane + i);
+      int through = 0;
+#pragma unroll
+      for (int i = 0; i < kOwn; ++i) through += ceil_div(edges[i + 1] - edges[i], Rows);
+      through = warp_sum_through(through);
+      const int owner = __ffs(static_cast<int>(__ballot_sync(kWholeWarp, through > wanted))) - 1;
+      if (owner < 0) {
+        wanted -= __shfl_sync(kWholeWarp, through, kWarp - 1);
+        continue;
+      }
+      RowSpan own{};
+#pragma unroll
+      for (int i = kOwn - 1; i >= 0; --i) {
+        const bool reaches = through > wanted;
+        through -= ceil_div(edges[i + 1] - edges[i], Rows);
+        if (reaches) own = {base + kOwn * lane + i, edges[i] + (wanted - through) * Rows, edges[i + 1]};
+      }
+      return {__shfl_sync(kWholeWarp, own.group, owner), __shfl_sync(kWholeWarp, own.first, owner),
+              __shfl_sync(kWholeWarp, own.end, owner)};
+    }
+    return {};
+  }
+};
+
+}  // namespace forerun::cuda
