@@ -1,6 +1,6 @@
 """Measures what the server costs against `forerun run --input`, and what a JSON schema costs in the server.
 
-The two sides of a ratio take turns, one batch of requests at a time, greedy and without the prefix cache. The
+The two sides of a ratio take turns, with the same requests all at once, greedy and without the prefix cache. The
 server streams to `forerun bench --url`. The schema is timed on the prompts that get the same tokens without
 it, so that both sides do the same work.
 """
@@ -92,7 +92,8 @@ def speed_of_server(forerun: str, url: str, bodies: list[Body]) -> float:
 def compare(name: str, sides: tuple[Side, Side], bodies: list[Body], options: argparse.Namespace) -> None:
     speeds, ratios = [], []
     for turn in range(options.turns + 1):
-        batch = [bodies[(turn * options.batch + i) % len(bodies)] for i in range(options.batch)]
+        count = options.requests or options.batch
+        batch = [bodies[(turn * count + i) % len(bodies)] for i in range(count)]
         pair = {side: sides[side](batch) for side in (turn % 2, 1 - turn % 2)}
         if turn > 0:  # the first warms up
             speeds.append(pair[0])
@@ -127,6 +128,7 @@ def measure(run: subprocess.Popen[str], url: str, options: argparse.Namespace) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch", type=int, default=1, help="requests that run together")
+    parser.add_argument("--requests", type=int, help="in a turn; by default one batch")
     parser.add_argument("--turns", type=int, default=24, help="for each side of a ratio")
     parser.add_argument("--only", choices=["server", "schema"])
     parser.add_argument("forerun", help="the command")

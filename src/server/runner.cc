@@ -38,6 +38,8 @@ void Runner::run(const std::stop_token& stop) {
   try {
     while (!stop.stop_requested()) {
       report_(step());
+      // A round that is still in flight holds the blocks of the requests that have ended.
+      if (engine_.unfinished() == 0) report_(step());
       std::unique_lock lock(mutex_);
       has_commands_.wait(lock, stop, [&] { return !commands_.empty() || engine_.unfinished() > 0; });
       const auto commands = std::exchange(commands_, {});
@@ -51,12 +53,8 @@ void Runner::run(const std::stop_token& stop) {
 
 RoundReport Runner::step() {
   RoundReport report;
-  if (engine_.unfinished() > 0) {
-    report.updates = engine_.step();
-    ++rounds_;
-  }
-  // A round that is still in flight holds the blocks of the requests that have ended.
-  if (engine_.unfinished() == 0) engine_.step();
+  rounds_ += engine_.unfinished() > 0 ? 1 : 0;
+  report.updates = engine_.step();
   for (Update& update : report.updates) {
     const RequestId id = std::exchange(update.id, tickets_.at(update.id));
     if (!update.completion) continue;

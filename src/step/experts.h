@@ -201,20 +201,12 @@ struct MixExperts {
 
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int item) const {
-    constexpr int kAtOnce = 8;  // so that a GPU has their loads in flight together
-    const Piece piece(out, item);
-    const DeviceSpan<Choice> own = choices[piece.row];
-    for (int first = 0; first < own.size; first += kAtOnce) {
-      Choice some[kAtOnce];
-      for (int i = 0; i < kAtOnce; ++i) some[i] = own[lesser(first + i, own.size - 1)];
-      for (int col = piece.first + team.rank(); col < piece.end && some[0].expert >= 0; col += team.size()) {
-        float sum = out.row<float>(piece.row)[col];
-        for (int i = 0; i < kAtOnce; ++i) {
-          const float term = some[i].weight * results.row<float>(some[i].place)[col];
-          sum += first + i < own.size ? term : 0;
-        }
-        out.row<float>(piece.row)[col] = sum;
-      }
+    const auto [row, first, end] = Piece(out, item);
+    const DeviceSpan<Choice> own = choices[row];
+    for (int i = 0; i < own.size && own[0].expert >= 0; ++i) {
+      const float weight = own[i].weight;
+      const float* result = results.row<float>(own[i].place);
+      for (int col = first + team.rank(); col < end; col += team.size()) out.row<float>(row)[col] += weight * result[col];
     }
   }
 };

@@ -15,6 +15,7 @@ namespace forerun {
 namespace {
 
 constexpr std::int64_t kCacheBytes = 256 << 20;
+constexpr std::size_t kKnownBytes = 32 << 20;
 constexpr int kMaxRecursion = 1000;  // XGrammar's own limit outruns the stack
 
 // Compiling takes time and memory with the square of these, and cannot be interrupted.
@@ -52,7 +53,8 @@ class Matcher final : public Constraint {
 };
 
 // XGrammar recurses along $ref chains without a limit. Only the part of a stack that is used takes memory.
-ConstraintMaker on_a_deep_stack(std::packaged_task<ConstraintMaker()> task) {
+template <class Result>
+Result on_a_deep_stack(std::packaged_task<Result()> task) {
   pthread_attr_t attributes;
   pthread_attr_init(&attributes);
   pthread_attr_setstacksize(&attributes, 512 << 20);
@@ -93,8 +95,27 @@ GrammarCompiler::GrammarCompiler(const std::vector<std::string>& token_bytes, st
 
 ConstraintMaker GrammarCompiler::compile(const std::string& structural_tag,
                                          std::vector<std::string>& gaps) const {
-  const auto compile_here = [&]() -> ConstraintMaker {
-    heard_gaps = &gaps;
+  std::unique_lock lock(mutex_);
+  auto found = known_.find(structural_tag);
+  if (found == known_.end()) {
+    lock.unlock();
+    Compiled compiled = compile_afresh(structural_tag);
+    lock.lock();
+    known_bytes_ += compiled.bytes;
+    if (known_bytes_ > kKnownBytes) {
+      known_.clear();
+      known_bytes_ = compiled.bytes;
+    }
+    found = known_.emplace(structural_tag, std::move(compiled)).first;
+  }
+  gaps.insert(gaps.end(), found->second.gaps.begin(), found->second.gaps.end());
+  return found->second.make;
+}
+
+GrammarCompiler::Compiled GrammarCompiler::compile_afresh(const std::string& structural_tag) const {
+  const auto compile_here = [&] {
+    Compiled result;
+    heard_gaps = &result.gaps;
     try {
       // Unlike the compiled grammar, this is not cached, so it tells of gaps every time.
       const auto grammar = xgrammar::Grammar::FromStructuralTag(structural_tag);
@@ -102,14 +123,15 @@ ConstraintMaker GrammarCompiler::compile(const std::string& structural_tag,
       if (grammar.index() != 0)
         throw Error(std::visit([](const auto& error) { return error.what(); }, std::get<1>(grammar)));
       check_size(std::get<0>(grammar));
-      return [compiled = compiler_->CompileGrammar(std::get<0>(grammar))] {
-        return std::make_unique<Matcher>(compiled);
-      };
+      const xgrammar::CompiledGrammar compiled = compiler_->CompileGrammar(std::get<0>(grammar));
+      result.make = [compiled] { return std::make_unique<Matcher>(compiled); };
+      result.bytes = compiled.MemorySizeBytes() + structural_tag.size();
+      return result;
     } catch (const std::exception& error) {
       fail("the grammar or schema cannot be used: {:.400}", error.what());
     }
   };
-  return on_a_deep_stack(std::packaged_task<ConstraintMaker()>(compile_here));
+  return on_a_deep_stack(std::packaged_task<Compiled()>(compile_here));
 }
 
 }  // namespace forerun

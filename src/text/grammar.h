@@ -1,7 +1,9 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -26,7 +28,19 @@ class GrammarCompiler {
   ConstraintMaker compile(const std::string& structural_tag, std::vector<std::string>& gaps) const;
 
  private:
+  struct Compiled {
+    ConstraintMaker make;
+    std::vector<std::string> gaps;
+    std::size_t bytes;
+  };
+
+  Compiled compile_afresh(const std::string& structural_tag) const;
+
   std::shared_ptr<xgrammar::GrammarCompiler> compiler_;
+  // Even with XGrammar's cache, a known grammar takes a millisecond, which is a round on a GPU.
+  mutable std::mutex mutex_;
+  mutable std::map<std::string, Compiled> known_;
+  mutable std::size_t known_bytes_ = 0;
 };
 
 }  // namespace forerun

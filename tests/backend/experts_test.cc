@@ -106,6 +106,16 @@ TEST_P(Routed, EveryChoiceFindsItsRowAmongItsExperts) {
       EXPECT_EQ(placed[choice.place], in[row]);
     }
     EXPECT_EQ(download(backend(), job.group.touched)[0], std::set(starts.begin(), starts.end()).size() - 1);
+
+    const Rows results = random_rows(4, 3 * count, 300);
+    Rows expected = random_rows(5, count, 300);
+    const Matrix out = upload_rows(backend(), arena, DType::kF32, expected);
+    backend().run_teams(MixExperts{choices, upload_rows(backend(), arena, DType::kF32, results), out}, Piece::count(out));
+    for (int i = 0; const Choice& choice : download(backend(), DeviceSpan<Choice>{choices.data, 3 * count})) {
+      for (int col = 0; col < 300 && choice.expert >= 0; ++col) expected[i / 3][col] += choice.weight * results[choice.place][col];
+      ++i;
+    }
+    EXPECT_EQ(download_rows(backend(), out), expected);
   }
 }
 

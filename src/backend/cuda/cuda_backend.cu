@@ -142,7 +142,10 @@ class CudaBackend final : public Backend {
   }
 
   void run(const Rule& rule, int count) override { cuda::run(stream_, rule, count); }
-  void run_teams(const RowRule& rule, int count) override { cuda::run_teams(stream_, rule, count); }
+  void run_teams(const RowRule& rule, int count) override {
+    const auto* mix = std::get_if<MixExperts>(&rule);
+    if (mix == nullptr || !mix_few(stream_, *mix)) cuda::run_teams(stream_, rule, count);
+  }
   void embed(const Weight& table, DeviceSpan<Row> rows, Matrix out) override {
     if (has_codes(table.precision))
       return cuda::embed(stream_, static_cast<const CodeTiles&>(table), rows, out);

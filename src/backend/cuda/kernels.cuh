@@ -22,7 +22,8 @@ struct ByteInputs {
 void round_to_bytes(Stream& stream, Matrix in, Precision precision, ByteInputs out);
 void matmul(Stream& stream, Matrix in, const WeightTiles& weight, RowGroups groups, Matrix out, Write write, ByteInputs room);
 void matmul(Stream& stream, Matrix in, const CodeTiles& weight, RowGroups groups, Matrix out, Write write);
-// Returns whether there were few enough rows and experts.
+// These return whether there were few enough rows and experts; else the rules must run.
+bool mix_few(Stream& stream, const MixExperts& rule);
 bool route_few(Stream& stream, const RouteJob& job);
 
 void embed(Stream& stream, const WeightTiles& table, DeviceSpan<Row> rows, Matrix out);

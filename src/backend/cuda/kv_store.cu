@@ -39,32 +39,38 @@ __global__ void rotate_and_store_kernel(StoreArgs args) {
     rotation[i] = is_value ? float2{1, 0} : load(args.rotary.rotations.row<float>(row), i, 0);
     scale[i] = load(norm.scale, i, 1);
   }
-  wait_for_earlier_kernels();
-  if (cell < 0 || head >= heads.queries + 2 * heads.kv) return;
-
-  float2 x[kPairsPerLane];
-  float squares = 0;
-#pragma unroll
-  for (int i = 0; i < kPairsPerLane; ++i) {
-    x[i] = load(args.projected.row<float>(row) + head * heads.width, i, 0);
-    squares += x[i].x * x[i].x + x[i].y * x[i].y;
-  }
-  const float factor =
-      norm.scale == nullptr ? 1 : rsqrtf(warp_sum(squares) / static_cast<float>(heads.width) + norm.epsilon);
   Bf16* out = args.queries.row<Bf16>(row) + head * heads.stride;
   if (!is_query) {
     out = args.cache.keys(cell / kBlockTokens, (head - heads.queries) % heads.kv) +
           cell % kBlockTokens * heads.stride;
     if (is_value) out += args.cache.tile_size();
   }
+  const float* in = args.projected.row<float>(row) + head * heads.width;
+  wait_for_earlier_kernels();
+  if (cell < 0 || head >= heads.queries + 2 * heads.kv) return;
+
+  // Without a branch, the loads are in flight together.
+  float2 x[kPairsPerLane];
+#pragma unroll
+  for (int i = 0; i < kPairsPerLane; ++i) {
+    const int pair = min(i * kWarp + static_cast<int>(threadIdx.x % kWarp), half - 1);
+    x[i] = {in[pair], in[half + pair]};
+  }
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < kPairsPerLane; ++i)
+    squares += i * kWarp + threadIdx.x % kWarp < half ? x[i].x * x[i].x + x[i].y * x[i].y : 0;
+  const float factor =
+      norm.scale == nullptr ? 1 : rsqrtf(warp_sum(squares) / static_cast<float>(heads.width) + norm.epsilon);
 #pragma unroll
   for (int i = 0; i < kPairsPerLane; ++i) {
     const int pair = i * kWarp + static_cast<int>(threadIdx.x % kWarp);
     if (pair >= half) break;
     const float a = x[i].x * factor * scale[i].x;
     const float b = x[i].y * factor * scale[i].y;
-    out[pair] = to_bf16(a * rotation[i].x - b * rotation[i].y);
-    out[half + pair] = to_bf16(b * rotation[i].x + a * rotation[i].y);
+    const std::uint32_t both = pack_pair(a * rotation[i].x - b * rotation[i].y, b * rotation[i].x + a * rotation[i].y);
+    out[pair] = {static_cast<std::uint16_t>(both)};
+    out[half + pair] = {static_cast<std::uint16_t>(both >> 16)};
   }
 }
 

@@ -1,4 +1,6 @@
 // Chooses a matmul's schedule.
+#include <utility>
+
 #include "backend/cuda/matmul_kernel.cuh"
 
 namespace forerun::cuda {
@@ -24,10 +26,10 @@ int segments_of(const WeightTiles& weight) {
 }
 
 // Three blocks of few rows fit a multiprocessor, so the next kernel's weights arrive while this one ends. A
-// short segment is fetched whole before its inputs exist.
-int stages_for(int rows, Schedule order, int tiles) {
+// short segment is fetched whole before its inputs exist, and a block that is alone fetches as much.
+int stages_for(int rows, Schedule order, int tiles, bool is_alone) {
   if (order == Schedule::kInTurn) return 6;
-  if (rows <= 32 && tiles <= 5) return tiles;
+  if (rows <= 32 && (tiles <= 5 || is_alone)) return lesser(tiles, 5);
   return lesser(rows <= 16 ? 4 : 3, tiles);
 }
 
@@ -55,9 +57,11 @@ void launch(Stream& stream, Inputs in, const WeightTiles& weight, Args args) {
   using S = Shape<Format, Rows>;
   const int cluster = Order == Schedule::kSpread ? args.segments : 1;
   constexpr int kInboxStages = ceil_div<int>(Rows * kTileCols * sizeof(float), S::kStageBytes);
-  args.stages = greater(stages_for(Rows, Order, ceil_div(args.weights.depth_tiles, cluster)), kInboxStages);
+  const dim3 grid(cluster, args.tiles.most(Rows), weight.strips());
+  const bool is_alone = std::cmp_less_equal(grid.x * grid.y * grid.z, stream.multiprocessors());
+  args.stages = greater(stages_for(Rows, Order, ceil_div(args.weights.depth_tiles, cluster), is_alone), kInboxStages);
   args.in = describe_rows(in, bits_in(Format) / 8, Rows);
-  stream.launch<matmul_kernel<S, Order>>({.grid = dim3(cluster, args.tiles.most(Rows), weight.strips()),
+  stream.launch<matmul_kernel<S, Order>>({.grid = grid,
                                           .threads = kThreads,
                                           .shared_bytes = args.stages * S::kStageBytes + S::kTailBytes,
                                           .cluster = cluster},

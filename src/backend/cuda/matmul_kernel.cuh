@@ -102,7 +102,6 @@ __device__ void produce(const Args& args, RowSpan rows, Ring<S> ring, int begin,
   const int early_end = min(begin + ring.stages, end);
   Ring<S> early = ring;
   for (int tile = begin; tile < early_end; ++tile, early.advance()) load_weights(early, tile);
-  prefetch_map(&args.in);
   wait_for_earlier_kernels();
   for (int tile = begin; tile < end; ++tile, ring.advance()) {
     if (tile >= early_end) {
@@ -275,10 +274,7 @@ __global__ void __launch_bounds__(kThreads, Order == Schedule::kInTurn ? 1 : 2)
   const Barrier sums_arrived{ring.barriers + 16 * kMaxStages};
   auto* row_scales = reinterpret_cast<float*>(memory + (sums_arrived.address - base) + 16);
   const bool in_cluster = Order == Schedule::kSpread && args.segments > 1;
-  if (args.tiles.groups.are_fresh) wait_for_earlier_kernels();
-  let_next_kernel_start();
-  const RowSpan rows = args.tiles.find<S::kRows>(static_cast<int>(blockIdx.y));
-  if (rows.first == rows.end) return wait_for_earlier_kernels();
+  if (!args.tiles.groups.are_fresh) let_next_kernel_start();
   if (threadIdx.x == 0) {
     for (Ring<S> each = ring; each.parity == 0; each.advance()) {
       each.full().init(1);
@@ -287,8 +283,15 @@ __global__ void __launch_bounds__(kThreads, Order == Schedule::kInTurn ? 1 : 2)
     sums_arrived.init(1);
     if (in_cluster) sums_arrived.arrive_expecting(S::kRows * kTileCols * sizeof(float));
     publish_barriers();
+    prefetch_map(&args.in);
   }
   __syncthreads();
+  if (args.tiles.groups.are_fresh) {
+    wait_for_earlier_kernels();
+    let_next_kernel_start();
+  }
+  const RowSpan rows = args.tiles.find<S::kRows>(static_cast<int>(blockIdx.y));
+  if (rows.first == rows.end) return wait_for_earlier_kernels();
 
   const int begin = args.segment_start(static_cast<int>(blockIdx.x));
   const int end =

@@ -1,4 +1,4 @@
-// Routes a few rows in one kernel, since each step alone would take longer to start than to run. A block copies
+// The steps around the experts, where latency counts. A few rows are routed in one kernel, since each step alone would take longer to start than to run. A block copies
 // one row. To know where, it chooses for all rows itself.
 #include "backend/cuda/kernels.cuh"
 #include "backend/cuda/teams.cuh"
@@ -23,9 +23,12 @@ struct Shared {
 };
 
 // The rule, on copies in shared memory.
+template <int Experts>
 __device__ void choose_for_all(const ChooseExperts& rule, Shared& shared) {
   const int warp = static_cast<int>(threadIdx.x) / kWarp;
-  const ChooseExperts near{rule.routing,
+  Routing routing = rule.routing;
+  if (Experts > 0) routing.experts = Experts;
+  const ChooseExperts near{routing,
                            rule.bias != nullptr ? shared.bias : nullptr,
                            {shared.rows, rule.rows.size},
                            {.data = shared.scores[warp]},
@@ -34,7 +37,7 @@ __device__ void choose_for_all(const ChooseExperts& rule, Shared& shared) {
   WarpTeam team;
   for (int row = warp; row < rule.rows.size; row += kWarps) {
 #pragma unroll 4
-    for (int i = team.rank(); i < rule.routing.experts; i += kWarp) shared.scores[warp][i] = __ldcg(rule.logits.row<float>(row) + i);
+    for (int i = team.rank(); i < routing.experts; i += kWarp) shared.scores[warp][i] = __ldcg(rule.logits.row<float>(row) + i);
     near(team, row);
     team.sync();
     const int expert = team.rank() < near.choices.width ? near.choices[row][team.rank()].expert : -1;
@@ -58,12 +61,14 @@ __device__ int find_starts(int experts, Shared& shared) {
   return __reduce_add_sync(kWholeWarp, busy);
 }
 
+// With the number of experts known, and not 0, their loops unroll.
+template <int Experts>
 __global__ void __launch_bounds__(kThreads) route_kernel(const __grid_constant__ RouteJob job) {
   __shared__ Shared shared;
   let_next_kernel_start();
   const int thread = static_cast<int>(threadIdx.x);
   const int row = static_cast<int>(blockIdx.x);
-  const int experts = job.choose.routing.experts;
+  const int experts = Experts > 0 ? Experts : job.choose.routing.experts;
   const int chosen = job.choose.routing.chosen;
   if (thread < job.choose.rows.size) shared.rows[thread] = job.choose.rows[thread];
   for (int i = thread; i < experts; i += kThreads) {
@@ -71,10 +76,10 @@ __global__ void __launch_bounds__(kThreads) route_kernel(const __grid_constant__
     if (job.choose.bias != nullptr) shared.bias[i] = job.choose.bias[i];
   }
   __syncthreads();
+  const CopyToPlace::Unit* input = CopyToPlace::units_of(job.copy.in, row) ;
   wait_for_earlier_kernels();
-  const CopyToPlace::Unit* input = CopyToPlace::units_of(job.copy.in, row);
   CopyToPlace::Unit unit = input[min(thread, job.copy.units() - 1)];
-  choose_for_all(job.choose, shared);
+  choose_for_all<Experts>(job.choose, shared);
   __syncthreads();
   if (thread < kWarp) {
     const int busy = find_starts(experts, shared);
@@ -97,12 +102,46 @@ __global__ void __launch_bounds__(kThreads) route_kernel(const __grid_constant__
   }
 }
 
+// The choices are older than the experts' first product, which let no kernel start before they were written.
+__global__ void __launch_bounds__(Piece::kCols) mix_kernel(const __grid_constant__ MixExperts rule) {
+  __shared__ Choice choices[kMostChosen];
+  let_next_kernel_start();
+  const Piece piece(rule.out, static_cast<int>(blockIdx.x));
+  if (threadIdx.x < rule.choices.width) choices[threadIdx.x] = rule.choices[piece.row][static_cast<int>(threadIdx.x)];
+  __syncthreads();
+  const int col = piece.first + static_cast<int>(threadIdx.x);
+  const bool has_work = col < piece.end && choices[0].expert >= 0;
+  const float* sources[kMostChosen];
+#pragma unroll
+  for (int i = 0; i < kMostChosen; ++i)
+    sources[i] = rule.results.row<float>(choices[min(i, rule.choices.width - 1)].place) + col;
+  float* target = rule.out.row<float>(piece.row) + col;
+  wait_for_earlier_kernels();
+  if (!has_work) return;
+  float sum = *target;
+  float results[kMostChosen];
+#pragma unroll
+  for (int i = 0; i < kMostChosen; ++i) results[i] = i < rule.choices.width ? *sources[i] : 0;
+#pragma unroll
+  for (int i = 0; i < kMostChosen; ++i) {
+    if (i < rule.choices.width) sum += choices[i].weight * results[i];
+  }
+  *target = sum;
+}
+
 }  // namespace
+
+bool mix_few(Stream& stream, const MixExperts& rule) {
+  if (rule.choices.width > kMostChosen) return false;
+  stream.launch<mix_kernel>({dim3(Piece::count(rule.out)), Piece::kCols}, rule);
+  return true;
+}
 
 bool route_few(Stream& stream, const RouteJob& job) {
   const Routing& routing = job.choose.routing;
   if (job.choose.rows.size > kMostRows || routing.experts > kMostExperts || routing.chosen > kMostChosen) return false;
-  stream.launch<route_kernel>({dim3(job.choose.rows.size), kThreads}, job);
+  const Launch shape{dim3(job.choose.rows.size), kThreads};
+  routing.experts == 128 ? stream.launch<route_kernel<128>>(shape, job) : stream.launch<route_kernel<0>>(shape, job);
   return true;
 }
 

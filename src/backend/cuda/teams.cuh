@@ -32,7 +32,7 @@ struct Sum {
 };
 
 struct WarpTeam {
-  __device__ static int rank() { return static_cast<int>(threadIdx.x) % kWarp; }
+  __device__ static int rank() { return static_cast<int>(threadIdx.x % kWarp); }
   __device__ static int size() { return kWarp; }
   __device__ static void sync() { __syncwarp(); }
   __device__ static std::uint64_t max(std::uint64_t value) {
