@@ -12,8 +12,8 @@
 namespace forerun {
 
 // What a back end keeps of each weight. kInt8 and kInt4 are rounded at load, for drafters: see quantize.h.
-// kW8A8 and kFp8 are a checkpoint's bytes with their scales, and each row of activations is rounded to the same
-// type, by its largest magnitude.
+// kW8A8 and kFp8 are a checkpoint's bytes with their scales, and each row of activations is rounded to the
+// same type, by its largest magnitude.
 enum class Precision { kBf16, kInt8, kInt4, kW8A8, kFp8 };
 
 constexpr bool keeps_bytes(Precision precision) {

@@ -12,7 +12,8 @@ constexpr float kLargestFp8 = 448;
 inline float fp8_to_float(std::uint8_t byte) {
   if ((byte & 127) == 127) return NAN;
   const int exponent = byte >> 3 & 15;
-  const float size = std::ldexp(static_cast<float>((byte & 7) + (exponent > 0 ? 8 : 0)), std::max(exponent, 1) - 10);
+  const float size =
+      std::ldexp(static_cast<float>((byte & 7) + (exponent > 0 ? 8 : 0)), std::max(exponent, 1) - 10);
   return byte < 128 ? size : -size;
 }
 

@@ -83,8 +83,9 @@ BenchReport run_bench(const BenchOptions& options) {
   const std::vector<BenchPrompt> prompts =
       has_text ? load_prompts(options, *text, config.vocabulary, max_length) : std::vector<BenchPrompt>();
 
-  const auto tensors = options.random_weights ? make_random_tensors(0, !config.tied_head, options.random_format)
-                                              : open_stored_tensors(folder, Role::kTarget, notify);
+  const auto tensors = options.random_weights
+                           ? make_random_tensors(0, !config.tied_head, options.random_format)
+                           : open_stored_tensors(folder, Role::kTarget, notify);
   const Model model(*backend, config, *tensors, notify);
 
   const std::unique_ptr<DraftModel> neural = wants_random_drafter(options)

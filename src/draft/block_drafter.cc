@@ -69,13 +69,15 @@ class BlockDrafter final : public NeuralDrafter {
   // Lays out the committed rows and their taps from row `first` on, and returns their number.
   int collect(const Observation& observation, int first) {
     const Batch batch = committed_.lay_out(
-        backend_, {in_own_blocks(observation.sequences), observation.batch, observation.trees, observation.outcomes},
+        backend_,
+        {in_own_blocks(observation.sequences), observation.batch, observation.trees, observation.outcomes},
         false, first);
     if (rings_.width > 0) backend_.run(MaskOldRows{batch, config_.ring_window()}, batch.rows.size);
     const Matrix taps = taps_.from(first).first(batch.rows.size);
     const int width = model_.target.config().hidden;
     for (int i = 0; i < std::ssize(config_.taps); ++i)
-      backend_.rms_norm(committed_.features.part(i, width), {}, taps.part(i, width), {.from = committed_.sources});
+      backend_.rms_norm(committed_.features.part(i, width), {}, taps.part(i, width),
+                        {.from = committed_.sources});
     return taps.rows;
   }
 
@@ -86,7 +88,8 @@ class BlockDrafter final : public NeuralDrafter {
     model_.layers.fill_rotations(batch, memory_);
     backend_.matmul(taps_.first(rows), *model_.fusion, fused, Write::kStore);
     backend_.rms_norm(fused, model_.context_norm, context, {});
-    for (int layer = 0; layer < cache_.layers; ++layer) model_.layers.store(layer, context, batch, cache_, memory_);
+    for (int layer = 0; layer < cache_.layers; ++layer)
+      model_.layers.store(layer, context, batch, cache_, memory_);
   }
 
   Sequences in_own_blocks(Sequences sequences) const {

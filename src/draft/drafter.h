@@ -71,8 +71,8 @@ class Drafter {
   // Follows every round, also those without drafts.
   virtual void observe(const Observation& /*observation*/) {}
 
-  // Observing reads weights, which rounds without drafts can share. If a drafter can, postpone() takes the place
-  // of observe(), and settle() makes up for it. Neither is captured.
+  // Observing reads weights, which rounds without drafts can share. If a drafter can, postpone() takes the
+  // place of observe(), and settle() makes up for it. Neither is captured.
   virtual bool can_postpone() const { return false; }
   virtual void postpone(const Observation& /*observation*/) {}
   virtual void settle() {}

@@ -140,7 +140,8 @@ bool is_trainable(const ModelConfig& config) { return !config.latent && config.e
 // Against 8-bit weights, 4 bits save too little.
 bool self_may_pay(const Model& target) {
   const auto bytes = static_cast<double>(target.step_bytes());
-  return bytes >= (target.backend().traits().queued ? 5e9 : 5e8) && bytes > 0.8 * target.config().step_bytes();
+  return bytes >= (target.backend().traits().queued ? 5e9 : 5e8) &&
+         bytes > 0.8 * target.config().step_bytes();
 }
 
 std::unique_ptr<DraftModel> choose_draft_model(const EngineOptions& options, const Model& target,

@@ -8,7 +8,7 @@ Generator::Generator(const Model& model, const Limits& limits, const std::vector
                      Drafter* drafter)
     : controller_(limits.drafts.hints ? std::make_unique<Controller>(limits, *limits.drafts.hints) : nullptr),
       scheduler_(limits, controller_.get()),
-      rounds_(model, limits, eos_tokens, drafter, controller_.get()),
+      rounds_(model, limits, eos_tokens, drafter),
       lookahead_(model.backend().traits().queued ? 1 : 0) {}
 
 JobId Generator::add(Job job, std::unique_ptr<Constraint> constraint) {

@@ -54,11 +54,10 @@ RoundMemory::RoundMemory(Arena& arena, const Model& model, const Limits& limits,
 }
 
 Rounds::Rounds(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens,
-               Drafter* drafter, const Controller* controller)
+               Drafter* drafter)
     : model_(model),
       backend_(model.backend()),
       drafter_(drafter),
-      controller_(controller),
       taps_(drafter != nullptr ? drafter->taps() : Taps()),
       arena_(backend_),
       memory_(arena_, model, limits, eos_tokens),
@@ -98,8 +97,8 @@ void Rounds::start(const StepPlan& plan, const std::function<void(std::span<Draf
   if (enqueued_ == collected_) first_typical_ = std::max(first_typical_, enqueued_ + 1);
   since_start_ = {};
   // Postponed rows must be stored before the drafter reads them, and before their blocks change hands.
-  postpones_ = drafter_ != nullptr && drafter_->can_postpone() && plan.trees.neural_turns == 0 && !plan.has_prompts &&
-               std::ranges::is_permutation(plan.tickets, tickets_);
+  postpones_ = drafter_ != nullptr && drafter_->can_postpone() && plan.trees.neural_turns == 0 &&
+               !plan.has_prompts && std::ranges::is_permutation(plan.tickets, tickets_);
   tickets_ = plan.tickets;
   if (drafter_ != nullptr && !postpones_) drafter_->settle();
   is_replayed(plan) ? replay_draft(plan) : run_draft(plan, prune);
@@ -168,7 +167,7 @@ void Rounds::run_draft(const StepPlan& plan, const std::function<void(std::span<
   const double draft_seconds = work.turns > 0 ? since_start_.seconds() : 0;
   const std::span trees(memory_.trees.data, plan.turns.size());
   if (plan.has_masks) prune(trees);
-  if (plan.trees.is_trimmed) steer(controller_->rows_for(plan, trees));
+  if (plan.trees.is_trimmed) steer(plan, rows_for(plan, trees));
   size_runs(shape_.turns, plan.trees);
   shape_ = {shape_.turns, memory_.totals[0].rows, memory_.totals[0].logits};
   time_ = {shape_.rows, work, draft_seconds};
@@ -211,12 +210,12 @@ void Rounds::apply(const StepPlan& plan, int turns) {
   std::vector<Turn> padded = plan.turns;
   padded.resize(turns);
   upload(backend_, memory_.turns, padded);
-  if (plan.trees.is_trimmed) steer(plan.draft_rows);
+  if (plan.trees.is_trimmed) steer(plan, plan.draft_rows);
   if (plan.lag > 0) drafter_->catch_up(proposal_for(plan.trees.neural_turns, plan.trees), plan.lag);
 }
 
-void Rounds::steer(int draft_rows) {
-  Steering steering = controller_->steering();
+void Rounds::steer(const StepPlan& plan, int draft_rows) {
+  Steering steering = plan.steering;
   steering.draft_rows = draft_rows;
   backend_.upload(memory_.steering.data, &steering, sizeof steering);
 }

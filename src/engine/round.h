@@ -55,9 +55,8 @@ class Rounds {
  public:
   static constexpr int kMaxInFlight = 2;
 
-  // `drafter` and `controller` may be null.
-  Rounds(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens, Drafter* drafter,
-         const Controller* controller);
+  // `drafter` may be null.
+  Rounds(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens, Drafter* drafter);
 
   // Enqueues the draft and the forward pass. Where the host sees the trees before they get rows, it may
   // `prune` them.
@@ -95,7 +94,7 @@ class Rounds {
   };
 
   void apply(const StepPlan& plan, int turns);
-  void steer(int draft_rows);
+  void steer(const StepPlan& plan, int draft_rows);
   Proposal proposal_for(int turns, TreeBounds bounds) const;
   DraftWork draft(int turns, TreeBounds bounds);
   void size_runs(int turns, TreeBounds bounds);
@@ -115,7 +114,6 @@ class Rounds {
   const Model& model_;
   Backend& backend_;
   Drafter* drafter_;
-  const Controller* controller_;
   Taps taps_;
   Arena arena_;
   RoundMemory memory_;

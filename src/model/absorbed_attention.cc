@@ -110,7 +110,8 @@ void AbsorbedAttention::select_keys(const LatentPass& pass, Matrix input, Matrix
   const LatentMemory& memory = pass.memory;
   pass.ops.matmul(narrow, *index_queries_, memory.index_queries.first(input.rows), Write::kStore);
   pass.ops.matmul(input, *index_weights_, memory.index_weights.first(input.rows), Write::kStore);
-  pass.ops.run_teams(RotateIndexQuery{shape_, pass.rotations, memory.index_queries}, input.rows * shape_.index_heads);
+  pass.ops.run_teams(RotateIndexQuery{shape_, pass.rotations, memory.index_queries},
+                     input.rows * shape_.index_heads);
   pass.ops.select_keys({shape_, pass.batch, memory.index_queries, memory.index_weights, pass.cells,
                         memory.index_scores, memory.selected});
 }

@@ -38,8 +38,8 @@ void read_ropes(const Fields& fields, int max_positions, ModelConfig& config) {
   }
 }
 
-// The tensors say which layers are quantised, and how. Returns whether 8-bit layers leave their inputs as they
-// are.
+// The tensors say which layers are quantised, and how. Returns whether 8-bit layers leave their inputs as
+// they are.
 bool read_quantization(const Fields& quantization, const std::string& source) {
   const std::string method = quantization.text("quant_method").value_or("");
   const std::string format = quantization.text("format").value_or("");

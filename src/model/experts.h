@@ -36,7 +36,8 @@ class Experts {
   Experts(WeightLoader& loader, const ModelConfig& config, const std::string& prefix);
 
   // Adds their output to the stream.
-  void run(Backend& ops, Matrix normed, Matrix stream, DeviceSpan<Row> rows, const ExpertMemory& memory) const;
+  void run(Backend& ops, Matrix normed, Matrix stream, DeviceSpan<Row> rows,
+           const ExpertMemory& memory) const;
 
   std::size_t expert_bytes() const { return (gate_up_->bytes + down_->bytes) / routing_.experts; }
   std::size_t pass_bytes() const;  // for one row

@@ -61,11 +61,11 @@ void Layers::run(int index, Matrix stream, const Batch& batch, KvCache cache, co
   const bool has_gain = config.gains.branches != 1;
   attend(index, attention_input(index, stream, memory, input), batch, batch, cache, memory,
          has_gain ? memory.branch.first(stream.rows) : stream, has_gain ? Write::kStore : Write::kAdd);
-  if (has_gain) backend->run_teams(Blend{memory.branch, config.gains.branches, stream, 1}, Piece::count(stream));
+  if (has_gain)
+    backend->run_teams(Blend{memory.branch, config.gains.branches, stream, 1}, Piece::count(stream));
   const LayerWeights& layer = weights[index];
   backend->rms_norm(stream, layer.mlp_norm, normed, {});
-  if (layer.experts)
-    return layer.experts->run(*backend, normed, stream, batch.rows, memory.experts);
+  if (layer.experts) return layer.experts->run(*backend, normed, stream, batch.rows, memory.experts);
   feed_forward(index, normed, memory, stream, Write::kAdd);
 }
 

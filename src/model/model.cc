@@ -46,7 +46,8 @@ Model::Model(Backend& backend, ModelConfig shape, Tensors& tensors, const Notify
   tensors.set_aside("model.mtp_layers.");
   if (loader.has_widened_bytes())
     notify(
-        "8-bit weights are widened to bf16, which takes twice their memory, and their inputs are not rounded");
+        "8-bit weights are widened to bf16, which takes twice their memory, and their inputs are not "
+        "rounded");
   bytes_ = loader.pack_all();
   if (!head_) head_ = embedding_;
 }
@@ -78,7 +79,8 @@ void Model::load_embedding_and_head(WeightLoader& loader, const Tensors& tensors
 
 std::size_t Model::expert_bytes() const {
   std::size_t bytes = 0;
-  for (const LayerWeights& layer : layers_.weights) bytes += layer.experts ? layer.experts->expert_bytes() : 0;
+  for (const LayerWeights& layer : layers_.weights)
+    bytes += layer.experts ? layer.experts->expert_bytes() : 0;
   return bytes;
 }
 

@@ -53,7 +53,8 @@ class RandomTensors final : public Tensors {
     const float spread = format_ == Precision::kFp8 ? 0.6F : 74;  // of the bytes' values
     return [this, key = key_of(name), cols, spread](int first, int count, std::uint8_t* out, float* scales) {
       fill_from(bytes_, key, first, count, cols, out);
-      std::fill_n(scales, count * scales_in_row(format_, cols), 1 / (spread * std::sqrt(static_cast<float>(cols))));
+      std::fill_n(scales, count * scales_in_row(format_, cols),
+                  1 / (spread * std::sqrt(static_cast<float>(cols))));
     };
   }
 

@@ -40,11 +40,14 @@ class StoredTensors final : public Tensors {
   }
 
   RowReader matrix(const std::string& name, int rows, int cols) override {
-    return is_scaled(name) ? scaled_matrix(name, rows, cols).widened() : rows_of(take(name, {rows, cols}), cols);
+    return is_scaled(name) ? scaled_matrix(name, rows, cols).widened()
+                           : rows_of(take(name, {rows, cols}), cols);
   }
 
   Precision format_of(const std::string& name) const override {
-    return !is_scaled(name) ? Precision::kBf16 : find(name)->dtype == "I8" ? Precision::kW8A8 : Precision::kFp8;
+    return !is_scaled(name)            ? Precision::kBf16
+           : find(name)->dtype == "I8" ? Precision::kW8A8
+                                       : Precision::kFp8;
   }
   ByteReader byte_rows(const std::string& name, int rows, int cols) override {
     return scaled_matrix(name, rows, cols).as_stored();

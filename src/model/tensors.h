@@ -46,6 +46,7 @@ std::unique_ptr<Tensors> open_stored_tensors(const std::filesystem::path& folder
 
 // Matrices scaled by 1 / sqrt(cols), and vectors around 1 for norms and 0 for biases. `format` is
 // that of the layers' matrices.
-std::unique_ptr<Tensors> make_random_tensors(std::uint64_t seed, bool with_head, Precision format = Precision::kBf16);
+std::unique_ptr<Tensors> make_random_tensors(std::uint64_t seed, bool with_head,
+                                             Precision format = Precision::kBf16);
 
 }  // namespace forerun

@@ -15,6 +15,11 @@ constexpr int kProbeTurns = 4;
 constexpr double kMargin =
     0.015;  // by which a neural drafter must win, since its gain is less certain than its cost
 
+// If lookup gains less than this, it ends only some of a batch's requests sooner. If none waits for their places,
+// the batch then takes as many rounds as without drafts, and longer ones.
+constexpr double kClosedGain = 1.05;
+constexpr int kLeastClosedTurns = 4;
+
 constexpr double kToll = 0.002;  // tokens that a row must promise even where it seems to be free
 constexpr double kTrialDiscount = 0.3;
 constexpr double kDoubtfulGain = 1.2;
@@ -128,13 +133,17 @@ Sizing Controller::plan(const Load& load) {
             .depth = 1,
             .width = 1};
   }
-  const bool probes = with.choice > 0 && surplus <= 0 && can_afford_probe(load, with, -surplus);
   Option best = surplus > 0 ? with : without;
+  const bool gains_too_little =
+      best.choice == 0 && load.is_closed && load.turns >= kLeastClosedTurns &&
+      best.tokens / best.seconds < kClosedGain * load.turns / verify_seconds(load, 0);
+  if (gains_too_little) best = options.front();
+  const bool probes = with.choice > 0 && best.choice == 0 && can_afford_probe(load, with, -surplus);
   row_discount_ = probes ? kTrialDiscount : 0;
   const bool varied = !probes && vary(load, best);
 
   Sizing sizing{.nodes = std::min(8 + 4 * ceil_div(best.draft_rows, load.drafting), kMaxNodes),
-                .draft_rows = queued_ || varied ? best.draft_rows : max_rows_,
+                .draft_rows = queued_ || varied || (gains_too_little && !probes) ? best.draft_rows : max_rows_,
                 .neural_turns = load.drafting,
                 .depth = prospects_.depths()[best.choice],
                 .width = width_for(load, best.draft_rows),
@@ -222,7 +231,13 @@ bool Controller::can_afford_probe(const Load& load, const Option& option, double
   return true;
 }
 
-int Controller::rows_for(const StepPlan& plan, std::span<const DraftTree> trees) const {
+void Controller::steer(StepPlan& plan) const {
+  plan.steering = steering();
+  for (int rows = 0; rows <= plan.draft_rows && !queued_; ++rows)
+    plan.row_prices.push_back(rate_ * (1 - row_discount_) * verify_seconds(plan.load, rows));
+}
+
+int rows_for(const StepPlan& plan, std::span<const DraftTree> trees) {
   std::vector<float> scores;
   for (std::size_t i = 0; i < trees.size(); ++i) {
     if (!plan.turns[i].is_static)
@@ -231,12 +246,11 @@ int Controller::rows_for(const StepPlan& plan, std::span<const DraftTree> trees)
   std::ranges::sort(scores, std::greater());
   const int most = std::min(static_cast<int>(scores.size()), plan.draft_rows);
   int best = 0;
-  const double price = rate_ * (1 - row_discount_);
-  double best_worth = -price * verify_seconds(plan.load, 0);
+  double best_worth = most > 0 ? -plan.row_prices[0] : 0;
   double tokens = 0;
   for (int rows = 1; rows <= most; ++rows) {
     tokens += scores[rows - 1];
-    const double worth = tokens - price * verify_seconds(plan.load, rows);
+    const double worth = tokens - plan.row_prices[rows];
     if (worth <= best_worth) continue;
     best = rows;
     best_worth = worth;

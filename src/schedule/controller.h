@@ -20,6 +20,9 @@ struct RoundTime {
   bool is_typical = true;    // nothing that happens only once delayed it
 };
 
+// The rows that the nodes deserve at the plan's prices.
+int rows_for(const StepPlan& plan, std::span<const DraftTree> trees);
+
 // Sizes rounds for the most tokens in a second. A node or a level is worth its time if it promises more
 // tokens than that time gives otherwise. The controller has no clock of its own: it is told what rounds took.
 class Controller {
@@ -31,8 +34,7 @@ class Controller {
   const Steering& steering() const { return calibration_.steering(); }
 
   Sizing plan(const Load& load);
-  // Where the host sees the trees before they are verified: the rows that their nodes deserve.
-  int rows_for(const StepPlan& plan, std::span<const DraftTree> trees) const;
+  void steer(StepPlan& plan) const;  // fills in its steering and row prices
 
   // Without trees for a round that had no drafts.
   void learn(const StepPlan& plan, std::span<const DraftTree> trees, std::span<const Outcome> outcomes,

@@ -97,6 +97,7 @@ struct Load {
   double lag = 0;   // the tokens that a neural drafter would have to read first
   double left = 0;  // the most tokens that are still to come
   double trust = 0;
+  bool is_closed = false;  // no request waits for the place of one that ends
 };
 
 // For a round's dynamic trees.
@@ -124,7 +125,10 @@ struct StepPlan {
   TreeBounds trees;
   Load load;
   int draft_rows = 0;  // see Steering
-  int lag = 0;         // tokens that the neural drafter must read first
+  Steering steering{};
+  // Where the host sees the trees before they are verified: the tokens that so many draft rows must promise.
+  std::vector<double> row_prices;
+  int lag = 0;  // tokens that the neural drafter must read first
   bool is_probe = false;
 };
 

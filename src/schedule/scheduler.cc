@@ -112,7 +112,7 @@ int Scheduler::static_nodes(const Entry& entry, int turns) const {
 }
 
 Load Scheduler::load_of(const std::vector<Entry*>& decoding) const {
-  Load load{.turns = static_cast<int>(decoding.size())};
+  Load load{.turns = static_cast<int>(decoding.size()), .is_closed = waiting_.empty()};
   int prompt_rows = waiting_.empty() || slots_.free() == 0 ? 0 : waiting_.front().length();
   for (const Entry& entry : running_) {
     load.prompts += entry.prompt_left > 0 ? 1 : 0;
@@ -190,6 +190,7 @@ void Scheduler::plan_trees(StepPlan& plan) {
   plan.draft_rows =
       std::min({sizing.draft_rows, plan.max_rows - fixed_rows, limits_.max_tree_rows() - fixed_rows});
   plan.max_rows = plan.max_logit_rows = fixed_rows + plan.draft_rows;
+  if (controller_ != nullptr) controller_->steer(plan);
 }
 
 // If blocks are short, the tree gets the cells that its request has.

@@ -65,7 +65,8 @@ struct ChooseExperts {
     }
     if (team.rank() >= own.size) return;
     if (!routing.normalizes) total = routing.is_sigmoid ? 1 : 0;
-    for (int i = 0; i < routing.experts && !routing.normalizes && !routing.is_sigmoid; ++i) total += scores[i];
+    for (int i = 0; i < routing.experts && !routing.normalizes && !routing.is_sigmoid; ++i)
+      total += scores[i];
     for (int i = team.rank(); i < own.size; i += team.size())
       own[i].weight = scores[own[i].expert] / (total + 1e-20F) * routing.scale;
   }
@@ -119,7 +120,8 @@ struct ChooseExperts {
       standing[group] = standing_of(routing.group_best == 1 ? first : first + second);
     }
     std::uint64_t kept = 0;
-    for (int i = 0; i < routing.kept_groups; ++i) kept |= std::uint64_t{1} << take_best(team, standing, routing.groups);
+    for (int i = 0; i < routing.kept_groups; ++i)
+      kept |= std::uint64_t{1} << take_best(team, standing, routing.groups);
     return kept;
   }
 };
@@ -176,13 +178,15 @@ struct CopyToPlace {
 
   HOST_DEVICE int units() const { return ceil_div<int>(in.cols * size_of(in.type), sizeof(Unit)); }
   HOST_DEVICE static Unit* units_of(Matrix matrix, int row) {
-    return static_cast<Unit*>(matrix.data) + std::int64_t{row} * (matrix.stride * size_of(matrix.type) / sizeof(Unit));
+    return static_cast<Unit*>(matrix.data) +
+           std::int64_t{row} * (matrix.stride * size_of(matrix.type) / sizeof(Unit));
   }
 
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int place) const {
     const int row = sources[place];
-    for (int i = team.rank(); i < units() && row >= 0; i += team.size()) units_of(out, place)[i] = units_of(in, row)[i];
+    for (int i = team.rank(); i < units() && row >= 0; i += team.size())
+      units_of(out, place)[i] = units_of(in, row)[i];
   }
 };
 
@@ -206,7 +210,8 @@ struct MixExperts {
     for (int i = 0; i < own.size && own[0].expert >= 0; ++i) {
       const float weight = own[i].weight;
       const float* result = results.row<float>(own[i].place);
-      for (int col = first + team.rank(); col < end; col += team.size()) out.row<float>(row)[col] += weight * result[col];
+      for (int col = first + team.rank(); col < end; col += team.size())
+        out.row<float>(row)[col] += weight * result[col];
     }
   }
 };

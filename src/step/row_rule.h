@@ -26,7 +26,8 @@ struct Blend {
 };
 
 // Light work inside a layer, written once: each item gets a team of its own.
-using RowRule = std::variant<Blend, ChooseExperts, CopyToPlace, MixExperts, StoreLatent, SplitQuery, JoinGroups,
-                             RotateIndexQuery, MoveLatents, StoreWindowLatent, PlaceWindowQuery, TurnBack>;
+using RowRule =
+    std::variant<Blend, ChooseExperts, CopyToPlace, MixExperts, StoreLatent, SplitQuery, JoinGroups,
+                 RotateIndexQuery, MoveLatents, StoreWindowLatent, PlaceWindowQuery, TurnBack>;
 
 }  // namespace forerun

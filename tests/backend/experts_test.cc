@@ -16,10 +16,10 @@ std::vector<Choice> choose(Backend& backend, const Routing& routing, const Rows&
   Arena arena(backend);
   const auto count = static_cast<int>(logits.size());
   const DeviceTable<Choice> choices = arena.table<Choice>(count, routing.chosen);
-  backend.run_teams(
-      ChooseExperts{routing, bias.empty() ? nullptr : arena.copy_of(bias).data, arena.span<Row>(count),
-                    upload_rows(backend, arena, DType::kF32, logits), choices, arena.table<std::uint32_t>(count, routing.experts)},
-      count);
+  backend.run_teams(ChooseExperts{routing, bias.empty() ? nullptr : arena.copy_of(bias).data,
+                                  arena.span<Row>(count), upload_rows(backend, arena, DType::kF32, logits),
+                                  choices, arena.table<std::uint32_t>(count, routing.experts)},
+                    count);
   return download(backend, DeviceSpan<Choice>{choices.data, count * routing.chosen});
 }
 
@@ -76,7 +76,8 @@ TEST_P(Routed, GroupingPlacesEveryChoiceAndNoPadding) {
 }
 
 TEST_P(Routed, EveryChoiceFindsItsRowAmongItsExperts) {
-  const Routing routing{.experts = 40, .chosen = 3, .is_sigmoid = true, .groups = 4, .kept_groups = 2, .group_best = 2};
+  const Routing routing{
+      .experts = 40, .chosen = 3, .is_sigmoid = true, .groups = 4, .kept_groups = 2, .group_best = 2};
   for (const int count : {1, 9, 32, 33}) {
     Arena arena(backend());
     std::vector<Row> rows(count);
@@ -88,7 +89,8 @@ TEST_P(Routed, EveryChoiceFindsItsRowAmongItsExperts) {
     const DeviceTable<Choice> choices = arena.table<Choice>(count, 3);
     const DeviceSpan<int> sources = arena.span<int>(3 * count);
     const RouteJob job{
-        {routing, arena.copy_of(bias).data, arena.copy_of(rows), upload_rows(backend(), arena, DType::kF32, logits), choices, arena.table<std::uint32_t>(count, 40)},
+        {routing, arena.copy_of(bias).data, arena.copy_of(rows),
+         upload_rows(backend(), arena, DType::kF32, logits), choices, arena.table<std::uint32_t>(count, 40)},
         {choices, arena.span<std::uint32_t>(40), arena.span<int>(41), sources, arena.span<std::uint32_t>(1)},
         {upload_rows(backend(), arena, type, in), sources, arena.matrix(type, 3 * count, 2500)}};
     backend().route(job);
@@ -110,9 +112,11 @@ TEST_P(Routed, EveryChoiceFindsItsRowAmongItsExperts) {
     const Rows results = random_rows(4, 3 * count, 300);
     Rows expected = random_rows(5, count, 300);
     const Matrix out = upload_rows(backend(), arena, DType::kF32, expected);
-    backend().run_teams(MixExperts{choices, upload_rows(backend(), arena, DType::kF32, results), out}, Piece::count(out));
+    backend().run_teams(MixExperts{choices, upload_rows(backend(), arena, DType::kF32, results), out},
+                        Piece::count(out));
     for (int i = 0; const Choice& choice : download(backend(), DeviceSpan<Choice>{choices.data, 3 * count})) {
-      for (int col = 0; col < 300 && choice.expert >= 0; ++col) expected[i / 3][col] += choice.weight * results[choice.place][col];
+      for (int col = 0; col < 300 && choice.expert >= 0; ++col)
+        expected[i / 3][col] += choice.weight * results[choice.place][col];
       ++i;
     }
     EXPECT_EQ(download_rows(backend(), out), expected);
@@ -130,9 +134,12 @@ struct Stack {
     const int outputs = gated ? 134 : 70;
     const auto read = [=](int first, int count, Bf16* out) {
       for (int row = first; row < first + count; ++row)
-        out = std::ranges::transform(random_floats(first_group * outputs + row, kInputs, 0.125F), out, to_bf16).out;
+        out =
+            std::ranges::transform(random_floats(first_group * outputs + row, kInputs, 0.125F), out, to_bf16)
+                .out;
     };
-    return {outputs, kInputs, gated, {}, read, precision, groups, random_bytes(first_group * outputs, precision, kInputs)};
+    return {outputs, kInputs,   gated,  {},
+            read,    precision, groups, random_bytes(first_group * outputs, precision, kInputs)};
   }
 
   Rows multiply(Backend& backend, const WeightSource& weights, const Rows& in,

@@ -90,8 +90,10 @@ void expect_the_keys_that_sorting_selects(Backend& backend, Backend& reference, 
       const float* cell = &plain.stored[cell_at(plain.batch, row, key)][shape.key_width()];
       double score = 0;
       for (int head = 0; head < shape.index_heads; ++head)
-        score += weights[row][head] *
-                 std::max(std::inner_product(cell, cell + shape.index_width, &queries[row][shape.index_width * head], 0.0), 0.0);
+        score +=
+            weights[row][head] * std::max(std::inner_product(cell, cell + shape.index_width,
+                                                             &queries[row][shape.index_width * head], 0.0),
+                                          0.0);
       return std::pair(score, -key);
     });
     keys.resize(shape.index_top);
@@ -106,7 +108,8 @@ void expect_the_keys_that_sorting_selects(Backend& backend, Backend& reference, 
 TEST_P(Latent, EachRowOfATreeSelectsItsOwnBestKeys) {
   expect_the_keys_that_sorting_selects(backend(), *reference_, kSparse);
   expect_the_keys_that_sorting_selects(
-      backend(), *reference_, {.rank = 8, .rotated = 8, .index_heads = 10, .index_width = 128, .index_top = 17});
+      backend(), *reference_,
+      {.rank = 8, .rotated = 8, .index_heads = 10, .index_width = 128, .index_top = 17});
 }
 
 FORERUN_TEST_ON(Latent, fast_backends());

@@ -30,7 +30,9 @@ struct Linear {
                          precision, 1, random_bytes(0, precision, inputs)});
   }
 
-  bool runs_on(const Backend& backend) const { return precision != Precision::kFp8 || backend.traits().has_fp8; }
+  bool runs_on(const Backend& backend) const {
+    return precision != Precision::kFp8 || backend.traits().has_fp8;
+  }
 
   DType output_type(const Backend& backend) const {
     return gated ? backend.traits().activations : DType::kF32;
@@ -114,7 +116,8 @@ TEST_P(Matmul, GivesARowTheSameBitsWithAnyRowsAndThreads) {
 TEST_P(Matmul, GivesTheSameBitsInTheWideSchedule) {
   if (GetParam() != "cuda") GTEST_SKIP() << "only CUDA has a second schedule";
   for (const Linear& layer : {Linear{2100, 4200, false, true, Write::kAdd}, Linear{1030, 1500, true, true},
- Linear{2100, 4200, false, true, Write::kAdd, Precision::kW8A8}, Linear{1030, 1500, true, true, Write::kStore, Precision::kFp8}}) {
+                              Linear{2100, 4200, false, true, Write::kAdd, Precision::kW8A8},
+                              Linear{1030, 1500, true, true, Write::kStore, Precision::kFp8}}) {
     const auto weight = layer.pack(backend());
     const Rows all = layer.multiply(backend(), *weight, 1100);
     EXPECT_LE(relative_error({all[0]}, layer.multiply(*reference_, *layer.pack(*reference_), 1)),

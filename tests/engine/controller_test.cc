@@ -106,6 +106,19 @@ TEST(Controller, GivesTheRowsToTheRequestsThatAcceptThem) {
   }
 }
 
+TEST(Controller, SpendsNoRowsOnASmallGainThatLeavesTheLastRequestAsSlow) {
+  const auto drafts = [](bool one_waits) {
+    Simulation simulation(
+        kNarrowCpu, {.chance = [](JobId id, int) { return id < 4 ? 0.97F : 0.3F; }, .is_lookup = true}, 32);
+    if (one_waits) simulation.add_request();
+    simulation.run(100);
+    simulation.run(100);
+    return std::reduce(simulation.drafts.begin(), simulation.drafts.end());
+  };
+  EXPECT_GT(drafts(true), 100);
+  EXPECT_LT(drafts(false), 10);
+}
+
 TEST(CostModel, FindsAStepInTheCostsThroughNoiseAndADriftingPace) {
   const auto truth = [](int rows) { return 0.02 * (1 + 0.02 * rows + 0.2 * std::max(rows - 6, 0)); };
   CostModel costs({false, 4}, {});

@@ -163,7 +163,8 @@ TEST_P(Exactness, RoundsWithoutDraftsLeaveADrafterAsPromptsDo) {
         const auto run = download(backend(), memory.batch.runs)[0];
         if (run.is_prompt || run.rows < 4) continue;
         const DraftTree tree = download(backend(), memory.trees)[0];
-        return std::pair(download(backend(), memory.sequences.tokens[0].first(run.cached + 1)), Floats(tree.score, tree.score + 4));
+        return std::pair(download(backend(), memory.sequences.tokens[0].first(run.cached + 1)),
+                         Floats(tree.score, tree.score + 4));
       }
       return std::pair(std::vector<Token>(), Floats());
     };

@@ -20,6 +20,7 @@ Limits limits_of(const Machine& machine, const Guesser& guesser, int batch, std:
                            .usual_depth = 5,
                            .usual_shoot_chance = machine.hints.queued ? 0 : 0.25F,
                            .level = guesser.level / 2};
+  if (guesser.is_lookup) limits.drafts.drafter = {};
   if (!nodes) limits.drafts.hints = machine.hints;
   limits.blocks = limits.ample_blocks();
   return limits;
@@ -34,9 +35,13 @@ Simulation::Simulation(const Machine& machine, Guesser guesser, int batch, std::
       limits_(limits_of(machine, guesser_, batch, nodes, context)),
       controller_(nodes ? std::nullopt : std::optional(Controller(limits_, machine.hints))),
       scheduler_(limits_, controller_ ? &*controller_ : nullptr) {
-  for (int i = 0; i < batch; ++i) scheduler_.add({std::vector<Token>(context), context, limits_.max_length});
+  for (int i = 0; i < batch; ++i) add_request(context);
   const StepPlan prompts = scheduler_.plan();
   for (int i = 0; i < batch; ++i) scheduler_.consume(prompts, i, {.count = 1});
+}
+
+void Simulation::add_request(int context) {
+  scheduler_.add({std::vector<Token>(context), context, limits_.max_length});
 }
 
 // Token 0 is the first guess, and token 1 the second.
@@ -48,6 +53,8 @@ DraftWork Simulation::grow(const StepPlan& plan, std::vector<DraftTree>& trees) 
     DraftTree& tree = trees[i];
     tree.plant(0, turn.max_nodes, kMaxNodes);
     tree.consulted = turn.neural;
+    if (const float claim = guesser_.chance(plan.tickets[i], round_); guesser_.is_lookup && turn.max_nodes > 1)
+      tree.add_child(0, 0, claim, {Clues::of(claim), 0});
     if (!turn.neural) continue;
     std::vector<std::tuple<float, int, Token, float>> guesses;  // minus the score, depth, token and claim
     int depth = 0;
@@ -117,8 +124,8 @@ double Simulation::run(int rounds) {
     const auto turns = static_cast<int>(plan.turns.size());
     std::vector<DraftTree> trees(turns);
     RoundTime time{.draft = grow(plan, trees)};
-    Steering steering{.draft_rows = controller_ && !machine_.hints.queued ? controller_->rows_for(plan, trees)
-                                                                          : plan.draft_rows};
+    Steering steering{.draft_rows =
+                          controller_ && !machine_.hints.queued ? rows_for(plan, trees) : plan.draft_rows};
     SoloTeam team;
     Grades grades;
     trim(team, {{plan.turns.data(), turns}, {trees.data(), turns}, {&steering, 1}}, grades);

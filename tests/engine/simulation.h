@@ -25,6 +25,7 @@ struct Guesser {
   float claimed = 0.7F;
   // The true chance of a first guess, by request and round.
   std::function<float(JobId, int)> chance = [](JobId, int) { return 0.7F; };
+  bool is_lookup = false;  // then it has one free guess, and knows its chance
 };
 
 // Runs the scheduler and the controller against a made-up device, on a simulated clock with noise.
@@ -33,6 +34,8 @@ class Simulation {
   // Without `nodes`, the controller sizes the trees.
   Simulation(const Machine& machine, Guesser guesser, int batch, std::optional<int> nodes = {},
              int context = 256);
+
+  void add_request(int context = 256);
 
   // Returns tokens for each unit of time.
   double run(int rounds);

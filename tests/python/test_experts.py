@@ -128,11 +128,16 @@ class RoundedInputs(torch.overrides.TorchFunctionMode):
     def __init__(self, rounded, model):
         super().__init__()
         self.rounded = rounded
-        own = [values for name, values in model.named_parameters() if "_proj" in name and "kv_b_proj" not in name]
+        own = [
+            values for name, values in model.named_parameters() if "_proj" in name and "kv_b_proj" not in name
+        ]
         self.storages = {values.untyped_storage().data_ptr() for values in own}
 
     def __torch_function__(self, function, types, arguments=(), options=None):
-        if function is torch.nn.functional.linear and arguments[1].untyped_storage().data_ptr() in self.storages:
+        if (
+            function is torch.nn.functional.linear
+            and arguments[1].untyped_storage().data_ptr() in self.storages
+        ):
             arguments = (self.rounded(arguments[0].float()).to(arguments[0].dtype), *arguments[1:])
         return function(*arguments, **options or {})
 
@@ -141,7 +146,13 @@ class RoundedInputs(torch.overrides.TorchFunctionMode):
 def test_a_quantised_model_has_the_error_of_its_format(build, forerun, tmp_path, device, form):
     """Every row takes all experts and keys, so that rounding tips no choice and every prompt counts."""
     sizes = {"hidden_size": 136, "kv_lora_rank": 140}  # blocks of scales, and some that are not whole
-    everything = {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1, "index_topk": 256}
+    everything = {
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 4,
+        "n_group": 1,
+        "topk_group": 1,
+        "index_topk": 256,
+    }
     folder = save(make_family("v3.2", **sizes, **everything), tmp_path / "quantised")
     widened = shutil.copytree(folder, tmp_path / "widened")
     plain = quantise(folder, form)
@@ -165,16 +176,24 @@ def test_a_quantised_model_gives_a_request_one_answer(forerun, tmp_path, device,
     check_exactness(forerun, folder, device)
 
 
-@pytest.mark.parametrize(("form", "round_inputs"), [("w8a8", to_int8), ("block-fp8", to_fp8), ("channel-fp8", to_fp8)])
+@pytest.mark.parametrize(
+    ("form", "round_inputs"), [("w8a8", to_int8), ("block-fp8", to_fp8), ("channel-fp8", to_fp8)]
+)
 def test_each_token_is_rounded_as_the_formula_says(build, tmp_path, form, round_inputs):
     """One token, so that no KV is rounded. Rounding inputs moves the logits far more than the tolerance."""
-    model = make_model("llama", num_hidden_layers=1, attention_bias=True, intermediate_size=300).bfloat16().float()
+    model = (
+        make_model("llama", num_hidden_layers=1, attention_bias=True, intermediate_size=300)
+        .bfloat16()
+        .float()
+    )
     save(model, tmp_path)
     model.load_state_dict(quantise(tmp_path, form))
     prompts = [[token] for token in range(20)]
     with torch.no_grad():
         unrounded = model(torch.tensor(prompts)).logits[:, 0]
-        model.model.layers[0].self_attn.v_proj.register_forward_hook(lambda _, __, values: values.bfloat16().float())
+        model.model.layers[0].self_attn.v_proj.register_forward_hook(
+            lambda _, __, values: values.bfloat16().float()
+        )
         with RoundedInputs(round_inputs, model):
             expected = model(torch.tensor(prompts)).logits[:, 0]
     assert usual_error(unrounded, expected) > 0.005

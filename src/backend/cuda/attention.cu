@@ -2,7 +2,6 @@
 // ones.
 #include "backend/cuda/attention.cuh"
 
-
 namespace forerun::cuda {
 namespace {
 

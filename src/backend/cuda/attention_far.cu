@@ -75,7 +75,8 @@ struct Partial : RunningMix<Width> {
       }
     }
     const auto seen_by = [first_key](const Line& line) {
-      return [first_key, &line](int key) { return first_key + key >= line.begin && first_key + key < line.end; };
+      return
+          [first_key, &line](int key) { return first_key + key >= line.begin && first_key + key < line.end; };
     };
     this->template weigh<0>(scores, scale, seen_by(lines[0]));
     this->template weigh<1>(scores, scale, seen_by(lines[1]));

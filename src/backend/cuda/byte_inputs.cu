@@ -1,5 +1,5 @@
-// Rounds a matmul's inputs to int8 or FP8. That takes a row's largest magnitude, so it cannot be the epilogue of
-// the product before, whose blocks each have a few columns.
+// Rounds a matmul's inputs to int8 or FP8. That takes a row's largest magnitude, so it cannot be the epilogue
+// of the product before, whose blocks each have a few columns.
 #include <cfloat>
 
 #include "backend/cuda/kernels.cuh"
@@ -45,11 +45,13 @@ __global__ void __launch_bounds__(kMostThreads) round_kernel(const __grid_consta
   wait_for_earlier_kernels();
   uint4 kept[kPieces];
 #pragma unroll
-  for (int i = 0; i < kPieces; ++i) kept[i] = thread + i * threads < pieces ? in[thread + i * threads] : uint4{};
+  for (int i = 0; i < kPieces; ++i)
+    kept[i] = thread + i * threads < pieces ? in[thread + i * threads] : uint4{};
   std::uint32_t top = 0;
 #pragma unroll
   for (const uint4 pairs : kept) top = __vmaxu2(top, magnitudes_of(pairs));
-  for (int piece = thread + kPieces * threads; piece < pieces; piece += threads) top = __vmaxu2(top, magnitudes_of(in[piece]));
+  for (int piece = thread + kPieces * threads; piece < pieces; piece += threads)
+    top = __vmaxu2(top, magnitudes_of(in[piece]));
   top = __reduce_max_sync(kWholeWarp, max(top >> 16, top & 0xffffU));
   if (thread % kWarp == 0) warp_tops[thread / kWarp] = top;
   __syncthreads();
@@ -62,7 +64,8 @@ __global__ void __launch_bounds__(kMostThreads) round_kernel(const __grid_consta
     const auto four = [&](std::uint32_t a, std::uint32_t b) {
       return __byte_perm(round_pair(a, factor, args.to_fp8), round_pair(b, factor, args.to_fp8), 0x5410);
     };
-    reinterpret_cast<uint2*>(args.out.bytes + row * args.in.stride)[piece] = {four(pairs.x, pairs.y), four(pairs.z, pairs.w)};
+    reinterpret_cast<uint2*>(args.out.bytes + row * args.in.stride)[piece] = {four(pairs.x, pairs.y),
+                                                                              four(pairs.z, pairs.w)};
   };
 #pragma unroll
   for (int i = 0; i < kPieces; ++i) {

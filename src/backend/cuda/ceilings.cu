@@ -48,7 +48,8 @@ __global__ void read_kernel(Words words) {
 __global__ void __launch_bounds__(kThreads) multiply_kernel(Words words) {
   __shared__ __align__(1024) uint4 tile[kOperandBytes / 16];
   wait_for_earlier_kernels();
-  for (int i = static_cast<int>(threadIdx.x); i < kOperandBytes / 16; i += kThreads) tile[i] = random_pairs(i);
+  for (int i = static_cast<int>(threadIdx.x); i < kOperandBytes / 16; i += kThreads)
+    tile[i] = random_pairs(i);
   fence_async_proxy();
   __syncthreads();
   const std::uint64_t operand = describe_operand(shared_address(tile));

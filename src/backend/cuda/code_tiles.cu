@@ -31,7 +31,8 @@ CodeTiles::CodeTiles(const WeightSource& source, ThreadPool& pool) : Weight(sour
     std::vector<Bf16> stored(std::size_t{1} * part_cols * inputs);
     for (int piece = begin * parts; piece < end * parts; ++piece) {
       const int strip = piece / parts;
-      const int first = strip / strips() * source.outputs + piece % parts * cols + strip % strips() * part_cols;
+      const int first =
+          strip / strips() * source.outputs + piece % parts * cols + strip % strips() * part_cols;
       const int count = std::min(part_cols, cols - strip % strips() * part_cols);
       source.read(first, count, stored.data());
       for (int i = 0; i < count; ++i) {

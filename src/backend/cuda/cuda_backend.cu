@@ -95,7 +95,8 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Weight> pack(const WeightSource& source) override {
     if (has_codes(source.precision)) return std::make_unique<CodeTiles>(source, pool_);
     if (keeps_bytes(source.precision) && byte_inputs_.bytes == nullptr)
-      byte_inputs_ = {arena_.span<std::uint8_t>(ByteInputs::kBytes).data, arena_.span<float>(ByteInputs::kRows).data};
+      byte_inputs_ = {arena_.span<std::uint8_t>(ByteInputs::kBytes).data,
+                      arena_.span<float>(ByteInputs::kRows).data};
     return std::make_unique<WeightTiles>(source, pool_);
   }
 

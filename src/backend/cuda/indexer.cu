@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kWarps = 8;
 constexpr int kWidest = 128;
-constexpr int kChunks = kWidest / 32;  // of a key; a lane has 8 elements of each, which serve two steps
+constexpr int kChunks = kWidest / 32;    // of a key; a lane has 8 elements of each, which serve two steps
 constexpr int kPitch = kWidest / 8 + 4;  // of a query in shared memory, in pieces of 8 elements
 constexpr int kMostHeads = 128;
 using Team = BlockTeam<1024>;
@@ -44,7 +44,8 @@ __global__ void __launch_bounds__(kWarps* kWarp) index_kernel(const __grid_const
     uint4 keys[2][kChunks];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const auto* key = reinterpret_cast<const uint4*>(job.key(row, min(first + 8 * half + lane / 4, count - 1)));
+      const auto* key =
+          reinterpret_cast<const uint4*>(job.key(row, min(first + 8 * half + lane / 4, count - 1)));
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk)
         keys[half][chunk] = 32 * chunk < job.shape.index_width ? key[4 * chunk + lane % 4] : uint4{};
@@ -68,7 +69,8 @@ __global__ void __launch_bounds__(kWarps* kWarp) index_kernel(const __grid_const
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float score = warp_sum<4>(scores[half]);
-      if (const int key = first + 8 * half + lane / 4; lane % 4 == 0 && key < count) job.scores[row][key] = score;
+      if (const int key = first + 8 * half + lane / 4; lane % 4 == 0 && key < count)
+        job.scores[row][key] = score;
     }
   }
 }
@@ -88,7 +90,8 @@ void select_keys(Stream& stream, const IndexJob& job) {
   if (job.shape.index_width > kWidest || job.shape.index_heads > kMostHeads)
     throw Error("the indexer has more than the CUDA back end's 128 heads of width 128; use --device cpu");
   const int rows = job.batch.rows.size;
-  const int shares = lesser(ceil_div(3 * stream.multiprocessors(), rows), ceil_div(job.scores.width, kWarps * 16));
+  const int shares =
+      lesser(ceil_div(3 * stream.multiprocessors(), rows), ceil_div(job.scores.width, kWarps * 16));
   stream.launch<index_kernel>({.grid = dim3(rows, shares),
                                .threads = kWarps * kWarp,
                                .shared_bytes = round_up(job.shape.index_heads, 8) * kPitch * 16},

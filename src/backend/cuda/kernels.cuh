@@ -10,7 +10,8 @@
 // The launchers behind the ops of backend.h, one family to a file.
 namespace forerun::cuda {
 
-// Room for rounded inputs, laid out like the matrix that they come from. A matmul with more takes them in parts.
+// Room for rounded inputs, laid out like the matrix that they come from. A matmul with more takes them in
+// parts.
 struct ByteInputs {
   static constexpr int kBytes = 64 << 20;
   static constexpr int kRows = 1 << 15;
@@ -20,7 +21,8 @@ struct ByteInputs {
 };
 
 void round_to_bytes(Stream& stream, Matrix in, Precision precision, ByteInputs out);
-void matmul(Stream& stream, Matrix in, const WeightTiles& weight, RowGroups groups, Matrix out, Write write, ByteInputs room);
+void matmul(Stream& stream, Matrix in, const WeightTiles& weight, RowGroups groups, Matrix out, Write write,
+            ByteInputs room);
 void matmul(Stream& stream, Matrix in, const CodeTiles& weight, RowGroups groups, Matrix out, Write write);
 // These return whether there were few enough rows and experts; else the rules must run.
 bool mix_few(Stream& stream, const MixExperts& rule);

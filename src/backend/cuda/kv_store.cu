@@ -68,7 +68,8 @@ __global__ void rotate_and_store_kernel(StoreArgs args) {
     if (pair >= half) break;
     const float a = x[i].x * factor * scale[i].x;
     const float b = x[i].y * factor * scale[i].y;
-    const std::uint32_t both = pack_pair(a * rotation[i].x - b * rotation[i].y, b * rotation[i].x + a * rotation[i].y);
+    const std::uint32_t both =
+        pack_pair(a * rotation[i].x - b * rotation[i].y, b * rotation[i].x + a * rotation[i].y);
     out[pair] = {static_cast<std::uint16_t>(both)};
     out[half + pair] = {static_cast<std::uint16_t>(both >> 16)};
   }

@@ -1,6 +1,6 @@
-// A cluster takes 16 heads of one row. Its blocks take the tiles of the row's list of keys in turn, each with a
-// running softmax, and these are folded in order. So the cells in which the keys lie change no bit. A warp has a
-// slice of the cells' elements, both for the scores and for the values.
+// A cluster takes 16 heads of one row. Its blocks take the tiles of the row's list of keys in turn, each with
+// a running softmax, and these are folded in order. So the cells in which the keys lie change no bit. A warp
+// has a slice of the cells' elements, both for the scores and for the values.
 #include <cooperative_groups.h>
 
 #include "backend/cuda/attention.cuh"
@@ -45,7 +45,9 @@ class Attention {
   __device__ void run() {
     if (job_.batch.rows[row_].run < 0) return;
     const int count = job_.keys(row_);
-    const auto cell_of_lane = [&](int first) { return first + lane() < count ? job_.cell(row_, first + lane()) : -1; };
+    const auto cell_of_lane = [&](int first) {
+      return first + lane() < count ? job_.cell(row_, first + lane()) : -1;
+    };
     int first = static_cast<int>(blockIdx.x) % kBlocks * kKeys;
     int next = cell_of_lane(first + kBlocks * kKeys);
     if (first < count) {
@@ -56,7 +58,7 @@ class Attention {
       __syncwarp();
       if (first + kBlocks * kKeys < count) fetch(next, turn ^ 1);
       next = cell_of_lane(first + 2 * kBlocks * kKeys);
-      first + kBlocks * kKeys < count ? await_copies<1>() : await_copies<0>();
+      first + kBlocks* kKeys < count ? await_copies<1>() : await_copies<0>();
       __syncwarp();
       add_tile(turn, count - first);
     }
@@ -87,7 +89,9 @@ class Attention {
 #pragma unroll
     for (int key = 0; key < kKeys; ++key) {
       const int cell = __shfl_sync(kWholeWarp, own_cell, key);
-      if (lane() < 2 * steps_) copy_async(at(turn, key, lane()), own_piece + std::int64_t{max(cell, 0)} * job_.cells.width, cell >= 0);
+      if (lane() < 2 * steps_)
+        copy_async(at(turn, key, lane()), own_piece + std::int64_t{max(cell, 0)} * job_.cells.width,
+                   cell >= 0);
     }
     commit_copies();
   }
@@ -98,7 +102,8 @@ class Attention {
     for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
       for (int key = 0; key < kKeys && step < steps_; key += 16) {
-        const uint4 b = load_operands(at(turn, key + lane() % 8 + lane() / 16 * 8, 2 * step + lane() / 8 % 2));
+        const uint4 b =
+            load_operands(at(turn, key + lane() % 8 + lane() / 16 * 8, 2 * step + lane() / 8 % 2));
         mma(scores[key / 8], queries_[step], b.x, b.y);
         mma(scores[key / 8 + 1], queries_[step], b.z, b.w);
       }
@@ -115,7 +120,8 @@ class Attention {
   __device__ void add_slices(int turn, float (&scores)[kKeys / 8][4]) const {
 #pragma unroll
     for (int i = 0; i < kKeys / 8; ++i)
-      shared_.warps[warp()].scores[turn][i][lane()] = {scores[i][0], scores[i][1], scores[i][2], scores[i][3]};
+      shared_.warps[warp()].scores[turn][i][lane()] = {scores[i][0], scores[i][1], scores[i][2],
+                                                       scores[i][3]};
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < kKeys / 8; ++i) {
@@ -136,7 +142,7 @@ class Attention {
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < 2 * kSteps; ++i) {
-      const float(&own)[4] = partial_.values[i];
+      const float (&own)[4] = partial_.values[i];
       shared_.warps[warp()].values[i][lane()] = {own[0], own[1], own[2], own[3]};
     }
     const auto& [low, high] = partial_.softmax;
@@ -159,7 +165,8 @@ class Attention {
 #pragma unroll
       for (int i = 0; i < kOwn; ++i) {
         const float4 part = other.warps[warp()].values[min(rank + i * kBlocks, 2 * kSteps - 1)][lane()];
-        sums[i] = {first(sums[i].x, part.x), first(sums[i].y, part.y), second(sums[i].z, part.z), second(sums[i].w, part.w)};
+        sums[i] = {first(sums[i].x, part.x), first(sums[i].y, part.y), second(sums[i].z, part.z),
+                   second(sums[i].w, part.w)};
       }
     }
     Cluster::sync();

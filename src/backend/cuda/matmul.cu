@@ -42,12 +42,14 @@ CUtensorMap describe_rows(Inputs in, int element_bytes, int tile_rows) {
   }();
   const cuuint64_t extent[] = {static_cast<cuuint64_t>(in.cols), static_cast<cuuint64_t>(in.rows)};
   const cuuint64_t stride[] = {static_cast<cuuint64_t>(in.stride) * element_bytes};
-  const cuuint32_t box[] = {static_cast<cuuint32_t>(kLineBytes / element_bytes), static_cast<cuuint32_t>(tile_rows)};
+  const cuuint32_t box[] = {static_cast<cuuint32_t>(kLineBytes / element_bytes),
+                            static_cast<cuuint32_t>(tile_rows)};
   const cuuint32_t step[] = {1, 1};
   CUtensorMap map;
-  const CUresult status = encode(&map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, in.data, extent, stride, box,
-                                 step, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      encode(&map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2,
+             in.data, extent, stride, box, step, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   FORERUN_CHECK(status == CUDA_SUCCESS);
   return map;
 }
@@ -59,7 +61,8 @@ void launch(Stream& stream, Inputs in, const WeightTiles& weight, Args args) {
   constexpr int kInboxStages = ceil_div<int>(Rows * kTileCols * sizeof(float), S::kStageBytes);
   const dim3 grid(cluster, args.tiles.most(Rows), weight.strips());
   const bool is_alone = std::cmp_less_equal(grid.x * grid.y * grid.z, stream.multiprocessors());
-  args.stages = greater(stages_for(Rows, Order, ceil_div(args.weights.depth_tiles, cluster), is_alone), kInboxStages);
+  args.stages =
+      greater(stages_for(Rows, Order, ceil_div(args.weights.depth_tiles, cluster), is_alone), kInboxStages);
   args.in = describe_rows(in, bits_in(Format) / 8, Rows);
   stream.launch<matmul_kernel<S, Order>>({.grid = grid,
                                           .threads = kThreads,
@@ -79,7 +82,8 @@ void multiply(Stream& stream, Inputs in, const WeightTiles& weight, const Args& 
   if (rows <= 64 || Format == Precision::kFp8) return launch<Format, 64>(stream, in, weight, args);
   if constexpr (Format != Precision::kFp8) {
     const bool fills_gpu = weight.strips() * ceil_div(in.rows, 128) >= stream.multiprocessors() * 3 / 4;
-    if (args.segments > 1 && fills_gpu) return launch<Format, 128, Schedule::kInTurn>(stream, in, weight, args);
+    if (args.segments > 1 && fills_gpu)
+      return launch<Format, 128, Schedule::kInTurn>(stream, in, weight, args);
     launch<Format, 128>(stream, in, weight, args);
   }
 }

@@ -83,7 +83,8 @@ struct Ring {
     pin(sums);
     wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < kLineBytes / 32; ++step) wgmma(Of{}, sums, a + 2 * step, b + 2 * step, keep || step > 0);
+    for (int step = 0; step < kLineBytes / 32; ++step)
+      wgmma(Of{}, sums, a + 2 * step, b + 2 * step, keep || step > 0);
     wgmma_commit();
   }
 };
@@ -194,7 +195,8 @@ class Writer {
       const int row = group * 8 + consumer_ % 4 * 2 + i;
       if (rows_.first + row >= rows_.end) return;
       float2 pair{static_cast<float>(quad.at[i]), static_cast<float>(quad.at[2 + i])};
-      if constexpr (S::kHasScales) pair = {pair.x * row_scales_[row] * scales_.x, pair.y * row_scales_[row] * scales_.y};
+      if constexpr (S::kHasScales)
+        pair = {pair.x * row_scales_[row] * scales_.x, pair.y * row_scales_[row] * scales_.y};
       write_pair(rows_.first + row, {pair.x + bias_.x, pair.y + bias_.y});
     }
   }
@@ -248,7 +250,8 @@ __device__ void finish_in_cluster(const Args& args, const Writer<S>& writer, con
 #pragma unroll
   for (int group = 0; group < kGroups; ++group) {
     const Own* to = inbox + blockIdx.x * quads + group * share + (thread & (share - 1));
-    send_to_block(thread >> share_bits, shared_address(to), __builtin_bit_cast(float4, Own::of(sums, group)), arrived);
+    send_to_block(thread >> share_bits, shared_address(to), __builtin_bit_cast(float4, Own::of(sums, group)),
+                  arrived);
   }
   arrived.wait(0);
   for (int quad = thread; quad < quads; quad += kConsumers) {
@@ -307,7 +310,8 @@ __global__ void __launch_bounds__(kThreads, Order == Schedule::kInTurn ? 1 : 2)
   const Writer<S> writer(args, rows, consumer_to_finish(static_cast<int>(gridDim.x)), row_scales);
   wait_for_earlier_kernels();
   if constexpr (S::kHasScales) {
-    if (threadIdx.x < min(S::kRows, rows.end - rows.first)) row_scales[threadIdx.x] = args.row_scales[rows.first + threadIdx.x];
+    if (threadIdx.x < min(S::kRows, rows.end - rows.first))
+      row_scales[threadIdx.x] = args.row_scales[rows.first + threadIdx.x];
     asm volatile("bar.sync 1, %0;" ::"n"(kConsumers) : "memory");
   }
   typename S::Sums sums = {};
@@ -318,7 +322,8 @@ __global__ void __launch_bounds__(kThreads, Order == Schedule::kInTurn ? 1 : 2)
     sum_in_turn(args, ring, sums);
   }
 #pragma unroll
-  for (int group = 0; group < S::kRows / 8; ++group) writer.write(group, Quad<typename S::Sum>::of(sums, group));
+  for (int group = 0; group < S::kRows / 8; ++group)
+    writer.write(group, Quad<typename S::Sum>::of(sums, group));
 }
 
 }  // namespace forerun::cuda::tiled

@@ -169,8 +169,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, Planes == 1 ? 4 : 3)
   const RowSpan rows = args.tiles.find<kRows>(static_cast<int>(blockIdx.x) % row_tiles);
   if (rows.first == rows.end) return wait_for_earlier_kernels();
   const int lane = static_cast<int>(threadIdx.x % kWarp);
-  const Strip strip{reinterpret_cast<const char*>(args.weights.tile(rows.group * args.strips + index, 0)), args.weights.groups,
-                    Group<Planes>::kTileBytes, memory, shared_address(barriers)};
+  const Strip strip{reinterpret_cast<const char*>(args.weights.tile(rows.group * args.strips + index, 0)),
+                    args.weights.groups, Group<Planes>::kTileBytes, memory, shared_address(barriers)};
   const std::uint64_t policy = cache_policy(row_tiles <= args.tiles.group_count);
   if (threadIdx.x == 0) {
     for (int stage = 0; stage < kStages; ++stage) strip.arrived(stage).init(1);
@@ -222,7 +222,14 @@ __global__ void quantized_embed_kernel(TableArgs args) {
 }  // namespace
 
 void matmul(Stream& stream, Matrix in, const CodeTiles& weight, RowGroups groups, Matrix out, Write write) {
-  const QuantizedArgs args{in, weight.view(), weight.bias(), out, weight.gated, write, {groups, weight.groups, in.rows}, weight.strips()};
+  const QuantizedArgs args{in,
+                           weight.view(),
+                           weight.bias(),
+                           out,
+                           weight.gated,
+                           write,
+                           {groups, weight.groups, in.rows},
+                           weight.strips()};
   const Launch shape{
       .grid = dim3(weight.strips() * args.tiles.most(kRows)),
       .threads = kWarps * kWarp,

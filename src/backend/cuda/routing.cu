@@ -1,5 +1,6 @@
-// The steps around the experts, where latency counts. A few rows are routed in one kernel, since each step alone would take longer to start than to run. A block copies
-// one row. To know where, it chooses for all rows itself.
+// The steps around the experts, where latency counts. A few rows are routed in one kernel, since each step
+// alone would take longer to start than to run. A block copies one row. To know where, it chooses for all
+// rows itself.
 #include "backend/cuda/kernels.cuh"
 #include "backend/cuda/teams.cuh"
 
@@ -33,11 +34,12 @@ __device__ void choose_for_all(const ChooseExperts& rule, Shared& shared) {
                            {shared.rows, rule.rows.size},
                            {.data = shared.scores[warp]},
                            {shared.choices, rule.choices.width},
- {shared.standings[warp]}};
+                           {shared.standings[warp]}};
   WarpTeam team;
   for (int row = warp; row < rule.rows.size; row += kWarps) {
 #pragma unroll 4
-    for (int i = team.rank(); i < routing.experts; i += kWarp) shared.scores[warp][i] = __ldcg(rule.logits.row<float>(row) + i);
+    for (int i = team.rank(); i < routing.experts; i += kWarp)
+      shared.scores[warp][i] = __ldcg(rule.logits.row<float>(row) + i);
     near(team, row);
     team.sync();
     const int expert = team.rank() < near.choices.width ? near.choices[row][team.rank()].expert : -1;
@@ -56,7 +58,8 @@ __device__ int find_starts(int experts, Shared& shared) {
     busy += shared.takers[expert] != 0 ? 1 : 0;
   }
   int start = warp_sum_through(own) - own;
-  for (int expert = share.first; expert < share.end; start += __popc(shared.takers[expert++])) shared.starts[expert] = start;
+  for (int expert = share.first; expert < share.end; start += __popc(shared.takers[expert++]))
+    shared.starts[expert] = start;
   if (team.rank() == kWarp - 1) shared.starts[experts] = start;
   return __reduce_add_sync(kWholeWarp, busy);
 }
@@ -76,7 +79,7 @@ __global__ void __launch_bounds__(kThreads) route_kernel(const __grid_constant__
     if (job.choose.bias != nullptr) shared.bias[i] = job.choose.bias[i];
   }
   __syncthreads();
-  const CopyToPlace::Unit* input = CopyToPlace::units_of(job.copy.in, row) ;
+  const CopyToPlace::Unit* input = CopyToPlace::units_of(job.copy.in, row);
   wait_for_earlier_kernels();
   CopyToPlace::Unit unit = input[min(thread, job.copy.units() - 1)];
   choose_for_all<Experts>(job.choose, shared);
@@ -91,7 +94,8 @@ __global__ void __launch_bounds__(kThreads) route_kernel(const __grid_constant__
   Choice* own = shared.choices + row * chosen;
   if (thread < chosen) {
     Choice& choice = own[thread];
-    if (choice.expert >= 0) choice.place = shared.starts[choice.expert] + __popc(shared.takers[choice.expert] & ((1U << row) - 1));
+    if (choice.expert >= 0)
+      choice.place = shared.starts[choice.expert] + __popc(shared.takers[choice.expert] & ((1U << row) - 1));
     job.choose.choices[row][thread] = choice;
   }
   __syncthreads();
@@ -107,7 +111,8 @@ __global__ void __launch_bounds__(Piece::kCols) mix_kernel(const __grid_constant
   __shared__ Choice choices[kMostChosen];
   let_next_kernel_start();
   const Piece piece(rule.out, static_cast<int>(blockIdx.x));
-  if (threadIdx.x < rule.choices.width) choices[threadIdx.x] = rule.choices[piece.row][static_cast<int>(threadIdx.x)];
+  if (threadIdx.x < rule.choices.width)
+    choices[threadIdx.x] = rule.choices[piece.row][static_cast<int>(threadIdx.x)];
   __syncthreads();
   const int col = piece.first + static_cast<int>(threadIdx.x);
   const bool has_work = col < piece.end && choices[0].expert >= 0;
@@ -139,9 +144,11 @@ bool mix_few(Stream& stream, const MixExperts& rule) {
 
 bool route_few(Stream& stream, const RouteJob& job) {
   const Routing& routing = job.choose.routing;
-  if (job.choose.rows.size > kMostRows || routing.experts > kMostExperts || routing.chosen > kMostChosen) return false;
+  if (job.choose.rows.size > kMostRows || routing.experts > kMostExperts || routing.chosen > kMostChosen)
+    return false;
   const Launch shape{dim3(job.choose.rows.size), kThreads};
-  routing.experts == 128 ? stream.launch<route_kernel<128>>(shape, job) : stream.launch<route_kernel<0>>(shape, job);
+  routing.experts == 128 ? stream.launch<route_kernel<128>>(shape, job)
+                         : stream.launch<route_kernel<0>>(shape, job);
   return true;
 }
 

@@ -20,7 +20,8 @@ __global__ void embed_kernel(EmbedArgs args) {
   const char* strip = args.table.strip(token / kTileCols);
   for (int col = static_cast<int>(threadIdx.x) * 8; col < args.out.cols;
        col += static_cast<int>(blockDim.x) * 8) {
-    const uint4 pairs = *reinterpret_cast<const uint4*>(strip + args.table.offset(token % kTileCols, 2 * col));
+    const uint4 pairs =
+        *reinterpret_cast<const uint4*>(strip + args.table.offset(token % kTileCols, 2 * col));
     auto* out = reinterpret_cast<float4*>(args.out.row<float>(row) + col);
     out[0] = {first_of(pairs.x), second_of(pairs.x), first_of(pairs.y), second_of(pairs.y)};
     out[1] = {first_of(pairs.z), second_of(pairs.z), first_of(pairs.w), second_of(pairs.w)};

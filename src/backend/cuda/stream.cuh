@@ -21,7 +21,8 @@ template <class T>
 Memory copy_to_device(const std::vector<T>& values) {
   if (values.empty()) return {};
   Memory memory = allocate_device(values.size() * sizeof(T));
-  check(cudaMemcpy(memory.get(), values.data(), values.size() * sizeof(T), cudaMemcpyHostToDevice), "to upload weights");
+  check(cudaMemcpy(memory.get(), values.data(), values.size() * sizeof(T), cudaMemcpyHostToDevice),
+        "to upload weights");
   return memory;
 }
 

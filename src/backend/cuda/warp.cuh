@@ -78,7 +78,8 @@ __device__ inline uint4 load_transposed(std::uint32_t address) {
 
 // 16 bytes to shared memory, or zeros unless they `exist`.
 __device__ inline void copy_async(std::uint32_t to, const void* from, bool exist) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exist ? 16 : 0) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exist ? 16 : 0)
+               : "memory");
 }
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int Pending>

@@ -18,7 +18,8 @@ void put_row(const std::uint8_t* row, int size, TileView layout, int col, char* 
 
 void put_fp8_scales(const float* scales, TileView layout, int col, char* strip) {
   for (int tile = 0; tile < layout.depth_tiles; ++tile)
-    memcpy(strip + tile * layout.tile_bytes + kOperandBytes + col * sizeof(float), scales + tile, sizeof(float));
+    memcpy(strip + tile * layout.tile_bytes + kOperandBytes + col * sizeof(float), scales + tile,
+           sizeof(float));
 }
 
 }  // namespace
@@ -50,7 +51,8 @@ WeightTiles::WeightTiles(const WeightSource& source, ThreadPool& pool) : Weight(
           put_row(stored_bytes + i * row_bytes(), row_bytes(), layout, col, packed.data());
           if (!bias.empty()) bias[strip * kTileCols + col] = source.bias[first + i];
           if (!scales.empty()) scales[strip * kTileCols + col] = stored_scales[i];
-          if (precision == Precision::kFp8) put_fp8_scales(&stored_scales[i * row_scales], layout, col, packed.data());
+          if (precision == Precision::kFp8)
+            put_fp8_scales(&stored_scales[i * row_scales], layout, col, packed.data());
         }
       }
       check(cudaMemcpy(static_cast<char*>(tiles_.get()) + strip * strip_bytes, packed.data(), strip_bytes,

@@ -8,9 +8,9 @@
 
 namespace forerun::cuda {
 
-// A tile holds kLineBytes of each of kTileCols outputs, just as the tensor cores read them from shared memory,
-// so that loading it is one flat copy. In FP8, each output's scale follows. In a gated tile, gates and the
-// values that they gate alternate.
+// A tile holds kLineBytes of each of kTileCols outputs, just as the tensor cores read them from shared
+// memory, so that loading it is one flat copy. In FP8, each output's scale follows. In a gated tile, gates
+// and the values that they gate alternate.
 constexpr int kTileCols = 128;
 constexpr int kLineBytes = 128;
 constexpr int kOperandBytes = kTileCols * kLineBytes;
@@ -26,13 +26,15 @@ struct TileView {
   int depth_tiles;
   int tile_bytes;
 
-  // Where a strip keeps an output's 16 bytes from `byte` on, with the 128-byte swizzle. A thread gets the sums
-  // of lines i and i + 8 of every 16, so those hold neighbouring outputs.
+  // Where a strip keeps an output's 16 bytes from `byte` on, with the 128-byte swizzle. A thread gets the
+  // sums of lines i and i + 8 of every 16, so those hold neighbouring outputs.
   HOST_DEVICE int offset(int col, int byte) const {
     const int line = col / 16 * 16 + col % 2 * 8 + col % 16 / 2;
     return byte / kLineBytes * tile_bytes + line * kLineBytes + (byte % kLineBytes / 16 ^ line % 8) * 16;
   }
-  HOST_DEVICE const char* strip(int index) const { return data + std::int64_t{index} * depth_tiles * tile_bytes; }
+  HOST_DEVICE const char* strip(int index) const {
+    return data + std::int64_t{index} * depth_tiles * tile_bytes;
+  }
 };
 
 // In bf16, W8A8 or FP8.
@@ -41,7 +43,8 @@ class WeightTiles : public Weight {
   WeightTiles(const WeightSource& source, ThreadPool& pool);
 
   TileView view() const {
-    return {static_cast<const char*>(tiles_.get()), ceil_div(row_bytes(), kLineBytes), tile_bytes_of(precision)};
+    return {static_cast<const char*>(tiles_.get()), ceil_div(row_bytes(), kLineBytes),
+            tile_bytes_of(precision)};
   }
   int row_bytes() const { return inputs * bits_in(precision) / 8; }
   int strips() const { return ceil_div(cols, gated ? kTileCols / 2 : kTileCols); }  // of a group

@@ -91,12 +91,14 @@ std::vector<int> visible_cells(KvLayer cache, const Batch& batch, int row) {
 }  // namespace
 
 PlainWeight::PlainWeight(const WeightSource& source) : Weight(source), bias(source.bias) {
-  for (int output = 0; output < groups * source.outputs; ++output) values.push_back(weights_of(source, output));
+  for (int output = 0; output < groups * source.outputs; ++output)
+    values.push_back(weights_of(source, output));
   bias.resize(values.size());
 }
 
 void embed(const PlainWeight& table, DeviceSpan<Row> rows, Matrix out) {
-  for (int row = 0; row < rows.size; ++row) std::ranges::copy(table.values[rows[row].token], out.row<float>(row));
+  for (int row = 0; row < rows.size; ++row)
+    std::ranges::copy(table.values[rows[row].token], out.row<float>(row));
 }
 
 void rms_norm(Matrix in, Norm norm, Matrix out, RowMap rows) {
@@ -110,7 +112,8 @@ void matmul(Matrix in, const PlainWeight& weight, RowGroups groups, Matrix out, 
   for (int row = 0, group = 0; row < groups.start(weight.groups, weight.groups, in.rows); ++row) {
     while (row >= groups.start(group + 1, weight.groups, in.rows)) ++group;
     std::vector<float> inputs(in.row<float>(row), in.row<float>(row) + weight.inputs);
-    const double scale = keeps_bytes(weight.precision) ? round_row(inputs, weight.precision == Precision::kFp8) : 1;
+    const double scale =
+        keeps_bytes(weight.precision) ? round_row(inputs, weight.precision == Precision::kFp8) : 1;
     const auto product = [&](std::size_t output) {
       output += group * weight.bias.size() / weight.groups;
       return std::inner_product(inputs.begin(), inputs.end(), weight.values[output].begin(), 0.0) * scale +
