@@ -12,6 +12,16 @@
 
 namespace forerun {
 
+// For a program that mpirun starts tensor * data * context times. See Engine::follow().
+struct ParallelOptions {
+  int tensor = 1;
+  int data = 1;  // max_batch and kv_cache_tokens are for each of these replicas
+  int context = 1;
+  std::optional<int> experts;    // by default 1, or all ranks if there are several replicas
+  bool spreads_experts = false;  // makes that default all ranks
+  std::string exchange = "auto";  // or "all-gather", "all-to-all", "low-latency", "fused"
+};
+
 struct EngineOptions {
   std::string model;            // a folder or a hub id
   std::string device = "auto";  // or "cpu", "cuda"
@@ -40,6 +50,9 @@ struct EngineOptions {
 
   std::optional<double> memory_share;        // of the free memory, for the KV cache and the rounds
   std::optional<std::string> chat_template;  // Jinja source, in place of the model's
+
+  bool mtp_zero_first = false;  // an MTP layer sees zeros for the embedding at position 0, as in vLLM
+  ParallelOptions parallel;
 };
 
 struct EngineInfo {
@@ -83,6 +96,10 @@ class Engine {
   Engine(Engine&&) noexcept;
   Engine& operator=(Engine&&) noexcept;
   ~Engine();
+
+  // With several ranks, each calls this first, with the same options. On the first it returns false at once, and
+  // that one makes the engine. The others work for it until it is destroyed, and then get true.
+  static bool follow(const EngineOptions& options);
 
   const EngineInfo& info() const;
 

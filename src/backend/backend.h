@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "backend/link.h"
 #include "backend/operands.h"
 #include "base/host_memory.h"
 #include "step/indexer.h"
@@ -22,6 +23,7 @@ namespace forerun {
 struct BackendTraits {
   std::string name;    // "cpu", "cuda" or "reference"
   std::string detail;  // the hardware, for people
+  std::string arithmetic;  // back ends of one build give the same bits if this is the same
   DType activations;   // the type of a matmul's input
   DType queries;       // and of rotated queries
   // Ops return before they have run. The host then plans a round ahead and cannot know how many rows are in
@@ -91,7 +93,11 @@ class Backend {
   // Calls `enqueue` once, and runs none of its ops. Only back ends that are queued capture.
   virtual Graph capture(const std::function<void()>& enqueue) = 0;
 
+  // Between the memory of ranks that each have a device, if that is not the host's. Its calls are ops.
+  virtual std::unique_ptr<Link> link(int /*rank*/, int /*size*/, Link& /*hosts*/) { return nullptr; }
+
   virtual int head_stride(Heads heads) const = 0;  // refuses shapes that it has no kernels for
+  virtual void check_latent(const LatentShape& /*shape*/) const {}  // likewise
   // Without query heads, it is for attend_latent().
   virtual std::size_t attention_scratch_bytes(Heads heads, const AttentionSpace& space) const = 0;
   virtual std::size_t pick_scratch_bytes(int vocabulary) const = 0;

@@ -51,9 +51,10 @@ struct Matrix {
   HOST_DEVICE T* row(int i) const {
     return static_cast<T*>(data) + std::int64_t{i} * stride;
   }
+  HOST_DEVICE std::size_t row_bytes() const { return size_of(type) * stride; }
   Matrix first(int count) const { return {data, type, count, cols, stride}; }
   Matrix from(int start) const {
-    return {static_cast<char*>(data) + size_of(type) * start * stride, type, rows - start, cols, stride};
+    return {static_cast<char*>(data) + start * row_bytes(), type, rows - start, cols, stride};
   }
 
   // `start` is a multiple of kStrideUnit.

@@ -9,6 +9,7 @@
 #include "engine/drafters.h"
 #include "engine/jobs.h"
 #include "engine/loading.h"
+#include "engine/site.h"
 #include "engine/sizing.h"
 
 namespace forerun {
@@ -68,7 +69,8 @@ void fill_batch(std::vector<BenchPrompt>& prompts, int batch, const std::string&
 BenchReport run_bench(const BenchOptions& options) {
   check(options);
   const Notify notify = notifier_of(options.engine);
-  const std::unique_ptr<Backend> backend = choose_backend(options.engine, notify);
+  const auto [backend, ranks] = open_site(options.engine, [&] { return open_model(options).config; }, notify);
+  if (!ranks && !options.exchanges.empty()) fail("--exchanges needs ranks; add --ep, and run it with mpirun");
   const auto [folder, config] = open_model(options);
   check_range("--max-model-len", options.engine.max_model_len, 2, config.max_length);
   const int max_length = options.engine.max_model_len.value_or(config.max_length);
@@ -86,9 +88,10 @@ BenchReport run_bench(const BenchOptions& options) {
   const auto tensors = options.random_weights
                            ? make_random_tensors(0, !config.tied_head, options.random_format)
                            : open_stored_tensors(folder, Role::kTarget, notify);
-  const Model model(*backend, config, *tensors, notify);
+  const Model model(*backend, config, *tensors, notify, {.ranks = ranks.get()});
 
-  const std::unique_ptr<DraftModel> neural = wants_random_drafter(options)
+  if (ranks) notify("with ranks, only rounds are timed; bench --url compares servers with any drafter");
+  const std::unique_ptr<DraftModel> neural = ranks ? nullptr : wants_random_drafter(options)
                                                  ? make_random_drafter(options.engine.draft, model, *tensors)
                                                  : load_draft_model(options.engine, model, *tensors, notify);
   BenchReport report{.model = options.engine.model,
@@ -98,6 +101,7 @@ BenchReport run_bench(const BenchOptions& options) {
                      .random_weights = options.random_weights,
                      .simulated_acceptance = options.simulated_acceptance,
                      .costs = measure_round_costs(model, options)};
+  if (ranks) return report;
   for (const int batch : options.batches.empty() ? std::vector{report.batch} : options.batches) {
     BenchOptions own = options;
     own.engine.max_batch = batch;
@@ -112,6 +116,14 @@ BenchReport run_bench(const BenchOptions& options) {
         std::back_inserter(report.drafting));
   }
   return report;
+}
+
+bool follow_bench(const BenchOptions& options) {
+  return work_as_follower(options.engine, [&](const EngineOptions& quiet) {
+    BenchOptions own = options;
+    own.engine = quiet;
+    run_bench(own);
+  });
 }
 
 }  // namespace forerun

@@ -24,6 +24,7 @@ struct BenchOptions {
   int repeats = 5;
   std::vector<int> fixed_drafts;  // to compare the controller with
   std::vector<int> batches;       // compares the drafters at each, in place of engine.max_batch
+  std::vector<std::string> exchanges;  // of experts between ranks, to compare
   bool prompts_first = false;     // a batch's clock starts when it has read all its prompts
   bool profile = false;
 };
@@ -33,6 +34,7 @@ struct RoundCost {
   double seconds;
   double relative;         // to a round of one row
   double bandwidth_share;  // the weights and the KV that it must read, over the measured bandwidth
+  std::string exchange;  // empty unless they are compared
 };
 
 // Each figure is the median of the repeats. Each ratio is the median of the ratios within a repeat.
@@ -73,7 +75,9 @@ struct BenchReport {
   std::vector<DraftingResult> drafting;
 };
 
+// With ranks, it times rounds alone. The others call follow_bench(), as for Engine::follow().
 BenchReport run_bench(const BenchOptions& options);
+bool follow_bench(const BenchOptions& options);
 
 std::string format_table(const BenchReport& report);
 std::string format_json(const BenchReport& report);

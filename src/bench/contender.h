@@ -39,7 +39,7 @@ class Contender {
   Contender(const Track& track, Entry entry) : track_(track), entry_(std::move(entry)) {}
 
   void start(std::span<const BenchPrompt> prompts);
-  bool is_done() const { return generator_->scheduler().unfinished() == 0; }
+  bool is_done() const { return generator_->unfinished() == 0; }
   void step();
   void finish();
   // Gives the memory back.

@@ -37,8 +37,8 @@ std::string format_table(const BenchReport& report) {
   table += fmt::format("a whole round at {} tokens of context\nrows        ms  x 1 row  of bandwidth\n",
                        costs.context);
   for (const RoundCost& round : costs.rounds) {
-    table += fmt::format("{:>4}  {:>8.3f}  {:>7.2f}  {:>11.1f}%\n", round.rows, 1e3 * round.seconds,
-                         round.relative, 100 * round.bandwidth_share);
+    table += fmt::format("{:>4}  {:>8.3f}  {:>7.2f}  {:>11.1f}%{}\n", round.rows, 1e3 * round.seconds,
+                         round.relative, 100 * round.bandwidth_share, round.exchange.empty() ? "" : "  " + round.exchange);
   }
   if (report.drafting.empty()) return table;
 
@@ -71,6 +71,7 @@ std::string format_json(const BenchReport& report) {
                       {"seconds", round.seconds},
                       {"relative_cost", round.relative},
                       {"bandwidth_share", round.bandwidth_share}});
+    if (!round.exchange.empty()) rounds.back()["exchange"] = round.exchange;
   }
   Json drafting = Json::array();
   for (const DraftingResult& result : report.drafting) {

@@ -9,6 +9,7 @@
 #include "draft/scripted_drafter.h"
 #include "engine/generator.h"
 #include "engine/jobs.h"
+#include "engine/site.h"
 #include "engine/sizing.h"
 
 namespace forerun {
@@ -23,6 +24,11 @@ double median(std::vector<double> values) {
   return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
 }
 
+struct RoundKind {
+  int rows;
+  std::string exchange;
+};
+
 struct TimedRound {
   double seconds;
   double experts;  // that it touched, in all layers
@@ -31,7 +37,7 @@ struct TimedRound {
 // One generator serves all measurements, so that they share one cache.
 class Timings {
  public:
-  Timings(const Model& model, const BenchOptions& options, int context, const std::set<int>& sizes)
+  Timings(const Model& model, const BenchOptions& options, int context, const std::vector<RoundKind>& sizes)
       : model_(model),
         params_(options.sampling),
         context_(context),
@@ -41,11 +47,13 @@ class Timings {
         drafter_(model.backend(), {limits_.max_batch, limits_.max_length, model.config().vocabulary, 0}),
         generator_(model, limits_, {}, &drafter_) {}
 
+  void follow() { generator_.follow(); }
+
   double prefill_seconds() {
     const Job job = job_of(context_, 0, 1);
     const Stopwatch watch;
     generator_.add(job);
-    while (generator_.scheduler().unfinished() > 0) generator_.step();
+    while (generator_.unfinished() > 0) generator_.step();
     return watch.seconds();
   }
 
@@ -59,7 +67,8 @@ class Timings {
     for (std::size_t started = 0; started < ids.size();) started += generator_.step().progress.size();
 
     std::vector<TimedRound> timed;
-    for (const int rows : sizes_) {
+    for (const auto& [rows, exchange] : sizes_) {
+      if (!exchange.empty()) model_.ranks()->forced = exchange_named(exchange);
       generator_.limit_nodes(rows);
       for (int i = 0; i < kWarmUpRounds; ++i) generator_.step();
       note_touched(0);
@@ -95,7 +104,7 @@ class Timings {
 
   Limits limits_for(const BenchOptions& options) const {
     const int batch = options.engine.max_batch.value_or(1);
-    const int nodes = *sizes_.rbegin();
+    const int nodes = sizes_.back().rows;
     Limits limits{
         .max_batch = batch,
         .max_length = context_ + 2 * rounds_,  // with room for lucky guesses
@@ -104,7 +113,7 @@ class Timings {
     const double blocks = static_cast<double>(batch) * (limits.blocks_per_sequence() + 1);
     const double fixed = round_bytes(model_, nullptr, limits, 0);
     const double bytes = fixed + blocks * (round_bytes(model_, nullptr, limits, 1) - fixed);
-    const auto free = static_cast<double>(model_.backend().free_memory());
+    const auto free = static_cast<double>(model_.free_memory());
     if (bytes > free || blocks * kBlockTokens > kMaxCacheTokens) {
       fail(
           "not enough memory: timing these rounds takes {}, and {} is free; lower --max-batch, --context or "
@@ -124,7 +133,7 @@ class Timings {
   const Model& model_;
   SamplingParams params_;
   int context_;
-  std::set<int> sizes_;
+  std::vector<RoundKind> sizes_;
   int rounds_;
   Limits limits_;
   ScriptedDrafter drafter_;
@@ -169,8 +178,20 @@ RoundCosts measure_round_costs(const Model& model, const BenchOptions& options) 
   if (sizes.empty()) sizes = queued ? std::set{8, 16, 32, 64} : std::set{2, 4, 8, 16};
   sizes.insert(1);
 
-  const std::unique_ptr<Ceilings> ceilings = model.backend().ceilings();
-  Timings timings(model, options, context, sizes);
+  std::vector<RoundKind> kinds;
+  for (const std::string& name : options.exchanges) check_exchange(*model.ranks(), config, exchange_named(name));
+  for (const int rows : sizes) {
+    for (const std::string& name : options.exchanges) kinds.push_back({rows, name});
+    if (options.exchanges.empty()) kinds.push_back({rows, ""});
+  }
+
+  const bool follows = model.ranks() != nullptr && model.ranks()->rank() > 0;
+  const std::unique_ptr<Ceilings> ceilings = follows ? nullptr : model.backend().ceilings();
+  Timings timings(model, options, context, kinds);
+  if (follows) {
+    timings.follow();
+    return {};
+  }
 
   std::vector<double> bandwidth;
   std::vector<double> peak;
@@ -194,17 +215,18 @@ RoundCosts measure_round_costs(const Model& model, const BenchOptions& options) 
                    .prefill_tokens_per_second = context / median(prefill),
                    .prefill_peak_share = median_of(
                        [&](int r) { return prefill_flops(config, context) / prefill[r] / peak[r]; })};
-  for (const int rows : sizes) {
+  for (const RoundKind& kind : kinds) {
     const std::size_t size = costs.rounds.size();
     const auto seconds = [&](int r) { return rounds[r][size].seconds; };
     const auto bytes = [&](int r) {
       return bytes_read(model, context, options.engine.max_batch.value_or(1), rounds[r][size].experts);
     };
     costs.rounds.push_back(
-        {.rows = rows,
+        {.rows = kind.rows,
          .seconds = median_of(seconds),
          .relative = median_of([&](int r) { return seconds(r) / rounds[r][0].seconds; }),
-         .bandwidth_share = median_of([&](int r) { return bytes(r) / seconds(r) / bandwidth[r]; })});
+         .bandwidth_share = median_of([&](int r) { return bytes(r) / seconds(r) / bandwidth[r]; }),
+ .exchange = kind.exchange});
   }
   return costs;
 }

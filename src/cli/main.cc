@@ -33,6 +33,7 @@ void add_engine_flags(CLI::App& command, EngineOptions& options) {
       "A static tree for a neural drafter, as eagle_choices: [[0],[1],[0,0]]");
   command.add_option("--draft-window", options.draft_window,
                      "The most recent tokens that a neural drafter attends to");
+  command.add_flag("--mtp-zero-first", options.mtp_zero_first, "An MTP layer gets zeros for its first embedding, as in vLLM");
   command.add_option("--device", options.device, "auto, cpu or cuda")->capture_default_str();
   command.add_option("--threads", options.threads, "CPU threads (default: one for each core)");
   command.add_option("--max-model-len", options.max_model_len,
@@ -62,12 +63,23 @@ void add_cache_flags(CLI::App& command, EngineOptions& options) {
                      "The KV cache's size (default: what is needed and fits)");
 }
 
+void add_rank_flags(CLI::App& command, ParallelOptions& options) {
+  command.add_option("--tp,--tensor-parallel-size", options.tensor, "Under mpirun: ranks that split heads and MLPs");
+  command.add_option("--dp,--data-parallel-size", options.data, "Replicas, each with its own requests");
+  command.add_option("--cp,--prefill-context-parallel-size", options.context, "Ranks that split prompts");
+  command.add_option("--ep,--expert-parallel-size", options.experts, "Parts into which the experts are dealt");
+  command.add_flag("--enable-expert-parallel", options.spreads_experts, "As many parts as ranks");
+  command.add_option("--expert-exchange", options.exchange, "auto, all-gather, all-to-all, low-latency or fused")
+      ->capture_default_str();
+}
+
 void add_run(CLI::App& app, RunOptions& options) {
   CLI::App& run = *app.add_subcommand("run", "Answer a prompt, chat, or answer a file of requests");
   add_engine_flags(run, options.engine);
   add_sampling_flags(run, options.sampling);
   add_lookup_flag(run, options.engine);
   add_cache_flags(run, options.engine);
+  add_rank_flags(run, options.engine.parallel);
   CLI::Option* prompt =
       run.add_option("PROMPT", options.prompt, "Without one: a chat on a terminal, else standard input");
   CLI::Option* raw =
@@ -89,6 +101,7 @@ void add_serve(CLI::App& app, ServeFlags& flags) {
   add_sampling_flags(serve, flags.sampling);
   add_lookup_flag(serve, options);
   add_cache_flags(serve, options);
+  add_rank_flags(serve, options.parallel);
   add_serve_flags(serve, flags);
 }
 
@@ -106,6 +119,11 @@ void add_bench(CLI::App& app, BenchFlags& flags) {
   add_engine_flags(bench, options.engine);
   add_sampling_flags(bench, flags.sampling);
   add_lookup_flag(bench, options.engine);
+  add_rank_flags(bench, options.engine.parallel);
+  bench.add_option("--exchanges", options.exchanges, "Time the rounds with each of these expert exchanges")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->excludes("--expert-exchange");
   bench.add_option("--prompts,--input", options.prompt_file,
                    "A file of request bodies, or in Spec-Bench's format");
   bench.add_option("--max-prompts", options.max_prompts, "Use only the first prompts; 0 times rounds alone");
@@ -152,6 +170,7 @@ void add_bench(CLI::App& app, BenchFlags& flags) {
     flags.options.sampling = flags.sampling.over(flags.options.sampling);
     if (!flags.url.load.urls.empty()) return bench_url(flags.url, flags.options, flags.sampling, flags.json);
     if (bench.count("MODEL") == 0) throw CLI::RequiredError("MODEL");
+    if (follow_bench(flags.options)) return;
     const BenchReport report = run_bench(flags.options);
     emit(flags.json ? format_json(report) : format_table(report));
   });

@@ -123,6 +123,8 @@ class BatchRun {
 
 }  // namespace
 
-void run_batch(const RunOptions& options) { BatchRun(options).run(); }
+void run_batch(const RunOptions& options) {
+  if (!Engine::follow(options.engine)) BatchRun(options).run();
+}
 
 }  // namespace forerun::cli

@@ -142,9 +142,10 @@ std::string read_prompt_from_input() {
 }  // namespace
 
 void run_prompt(RunOptions options) {
+  options.engine.max_batch = 1;
+  if (Engine::follow(options.engine)) return;
   check_options(options.engine);
   if (!options.prompt && isatty(STDIN_FILENO) == 0) options.prompt = read_prompt_from_input();
-  options.engine.max_batch = 1;
   Conversation conversation(options);
   options.prompt ? conversation.answer(*options.prompt) : chat(conversation);
 }

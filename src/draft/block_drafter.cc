@@ -31,7 +31,7 @@ class BlockDrafter final : public NeuralDrafter {
         model_(model),
         config_(model.config),
         block_rows_(sizes.turns * config_.size),
-        memory_(arena_, backend_, model.layers.config, std::max(sizes.rows, block_rows_),
+        memory_(arena_, model.layers, std::max(sizes.rows, block_rows_),
                 sizes.max_length + config_.size),
         rings_(make_rings(arena_, config_, sizes)),
         cache_(model.layers.make_cache(arena_,

@@ -10,7 +10,7 @@ DraftProfile stepwise_profile(const Model& target, const ModelConfig& layers, st
   return {.max_depth = kMaxDepth,
           .usual_depth = queued ? 5 : kMaxDepth,
           .usual_shoot_chance = queued ? 0 : 0.25F,
-          .level = static_cast<double>(bytes) / target.config().step_bytes(),
+          .level = static_cast<double>(bytes) / static_cast<double>(target.step_bytes()),
           .keys = layers.token_bytes() / target.config().step_bytes()};
 }
 

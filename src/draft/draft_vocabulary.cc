@@ -70,7 +70,7 @@ void DraftVocabulary::load(WeightLoader& loader, Tensors& tensors, const ModelCo
   if (!own_head) require_targets_width(shape, target, "head");
   WeightSource source = own_head ? loader.table(head_module, stored_columns, tokens.size, shape.hidden)
                                  : rows_of_head(target.config(), target_tensors, ids, loader.precision());
-  if (own_head || reduced || loader.precision() != Precision::kBf16) {
+  if (own_head || reduced || target.splits_head() || loader.precision() != Precision::kBf16) {
     loader.defer(head, source);
   } else {
     head = target.head();

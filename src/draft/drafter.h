@@ -68,6 +68,9 @@ class Drafter {
   // Enqueues ops that grow the trees.
   virtual DraftWork propose(const Proposal& proposal) = 0;
 
+  // One pass without rows, for a drafter whose experts also serve other replicas.
+  virtual void serve_idly() {}
+
   // Follows every round, also those without drafts.
   virtual void observe(const Observation& /*observation*/) {}
 

@@ -36,6 +36,8 @@ class EagleDrafter final : public NeuralDrafter {
     model_.forward(batch, cache_, stream, activations_, /*only_store=*/true);
   }
 
+  void serve_idly() override { model_.layers().serve_idly(activations_.layers); }
+
  private:
   int max_depth(int turns) const override {
     return model_.config().is_parallel() ? std::min(level_rows_ / turns + 1, kNearKeys) : kNearKeys;

@@ -37,7 +37,7 @@ EagleActivations EagleModel::make_activations(Arena& arena, int max_rows, int ma
   const Backend& backend = target_.backend();
   const DType type = backend.traits().activations;
   const auto taps = static_cast<int>(config_.taps.size());
-  return {.layers = LayerMemory(arena, backend, layers_.config, max_rows, max_length),
+  return {.layers = LayerMemory(arena, layers_, max_rows, max_length),
           .taps = arena.matrix(type, max_rows, width_of_parts(taps, target_.config().hidden)),
           .embedded = arena.matrix(DType::kF32, max_rows, layers_.config.hidden),
           .joined = arena.matrix(type, max_rows, width_of_parts(2, layers_.config.hidden)),
@@ -64,8 +64,10 @@ void EagleModel::forward(const Batch& batch, KvCache cache, Matrix stream, const
   Backend& ops = target_.backend();
   const Matrix embedded = memory.embedded.first(stream.rows);
   const Matrix joined = memory.joined.first(stream.rows);
+  if (!only_store) layers_.begin_pass(Pass::Kind::kDraft, batch);
   layers_.fill_rotations(batch, memory.layers);
   ops.embed(*vocabulary_.embedding, batch.rows, embedded);
+  if (config_.zeroes_first) ops.run_teams(ZeroFirst{batch.rows, embedded}, embedded.rows);
   // EAGLE-1 has neither of these norms, nor one before its first attention.
   ops.rms_norm(embedded, token_norm_, joined.part(config_.state_first ? 1 : 0, stream.cols), {});
   ops.rms_norm(stream, state_norm_, joined.part(config_.state_first ? 0 : 1, stream.cols), {});

@@ -9,13 +9,24 @@
 #include "model/weight_loader.h"
 
 namespace forerun {
+namespace {
+
+// An MTP layer with experts is too large for every rank to have it whole, and fits the target's layout.
+bool is_shared_out(const EagleConfig& config, const ModelConfig& target) {
+  const ModelConfig& own = config.shape;
+  return config.mtp && own.expert_parameters() > 0 && target.expert_parameters() > 0 &&
+         own.experts.routing.experts == target.experts.routing.experts && own.heads.queries == target.heads.queries &&
+         own.heads.kv == target.heads.kv;
+}
+
+}  // namespace
 
 EagleModel::EagleModel(const Model& target, Tensors& target_tensors, EagleConfig config, Tensors& tensors,
                        Precision precision)
     : target_(target),
       config_(std::move(config)),
       vectors_(target.backend()),
-      layers_(target.backend(), config_.shape, vectors_) {
+      layers_(target.backend(), config_.shape, vectors_, is_shared_out(config_, target.config()) ? target.ranks() : nullptr) {
   WeightLoader loader(layers_, tensors, vectors_, precision);
   const int hidden = layers_.config.hidden;
   load_input(loader, tensors);
@@ -44,8 +55,8 @@ void EagleModel::load_input(WeightLoader& loader, Tensors& tensors) {
   if (!config_.fuses_taps) {
     require_targets_width(layers_.config, target_, "last hidden state");
     if (const std::optional<MtpNames>& names = config_.mtp) {
-      token_norm_ = loader.norm(names->token_norm, hidden);
-      state_norm_ = loader.norm(names->state_norm, hidden);
+      token_norm_ = loader.shifted_norm(names->token_norm, hidden);
+      state_norm_ = loader.shifted_norm(names->state_norm, hidden);
       final_norm_ = loader.shifted_norm(names->final_norm, hidden);
     }
     if (config_.version == 1)

@@ -33,6 +33,8 @@ class SelfDrafter : public NeuralDrafter {
         numbers_(arena_.copy_of(count_up(std::max(level_rows_, tokens)))),
         logits_(activations_.logits.columns(0, tokens)) {}
 
+  void serve_idly() override { model_.serve_idly(activations_); }
+
  protected:
   int guess(const Proposal& proposal, const Level& level) override {
     run_level(proposal.sequences, level.batch, proposal.cache);
@@ -151,15 +153,16 @@ std::unique_ptr<DraftModel> make_self_drafter(const Model& target, const ModelCo
                                               Tensors& target_tensors) {
   return std::make_unique<WholeModel>(
       target, config, target_tensors,
-      ModelForm{.precision = Precision::kInt4, .embedding = target.embedding()});
+      ModelForm{.precision = Precision::kInt4, .embedding = target.embedding(), .ranks = target.ranks()});
 }
 
-std::size_t self_drafter_bytes(const ModelConfig& target) {
+std::size_t self_drafter_bytes(const Model& target) {
   const WeightSource group{.outputs = 1, .inputs = kGroupInputs, .precision = Precision::kInt4};
-  const Routing& routing = target.experts.routing;
-  return (target.layer_parameters() + (routing.experts - routing.chosen) * target.expert_parameters() +
-          target.head_parameters()) /
-         kGroupInputs * group.bytes();
+  const ModelConfig& config = target.config();
+  const Routing& routing = config.experts.routing;
+  const RankLayout layout = target.ranks() != nullptr ? target.ranks()->layout() : RankLayout{};
+  const std::int64_t others = config.layer_parameters() - routing.chosen * config.expert_parameters() + config.head_parameters();
+  return (others / layout.tp + routing.experts * config.expert_parameters() / layout.ranks()) / kGroupInputs * group.bytes();
 }
 
 std::unique_ptr<DraftModel> make_model_drafter(const Model& target, const ModelConfig& config,

@@ -11,7 +11,7 @@ namespace forerun {
 // overwrites. `config` is the target's, but for its windows.
 std::unique_ptr<DraftModel> make_self_drafter(const Model& target, const ModelConfig& config,
                                               Tensors& target_tensors);
-std::size_t self_drafter_bytes(const ModelConfig& target);
+std::size_t self_drafter_bytes(const Model& target);
 
 // Another model with the target's token ids.
 std::unique_ptr<DraftModel> make_model_drafter(const Model& target, const ModelConfig& config,

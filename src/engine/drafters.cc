@@ -22,15 +22,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// FNV-1a over the final norm, which training changes and adapters leave alone. The trainer computes the same.
-std::string fingerprint_of(Tensors& tensors, int hidden) {
-  const std::vector<float> scale = tensors.vector("model.norm.weight", hidden);
-  std::uint64_t hash = 0xcbf29ce484222325;
-  for (const std::byte byte : std::as_bytes(std::span(scale)))
-    hash = (hash ^ std::to_integer<std::uint64_t>(byte)) * 0x100000001b3;
-  return fmt::format("{:016x}", hash);
-}
-
 fs::path users_drafters() {
   const char* cache = std::getenv("XDG_CACHE_HOME");
   const char* home = std::getenv("HOME");
@@ -139,9 +130,8 @@ bool is_trainable(const ModelConfig& config) { return !config.latent && config.e
 // Below these sizes the weights are too little of a step's time: on a GPU, the kernels' latencies bound it.
 // Against 8-bit weights, 4 bits save too little.
 bool self_may_pay(const Model& target) {
-  const auto bytes = static_cast<double>(target.step_bytes());
-  return bytes >= (target.backend().traits().queued ? 5e9 : 5e8) &&
-         bytes > 0.8 * target.config().step_bytes();
+  const int parts = target.ranks() != nullptr ? target.ranks()->layout().tp : 1;
+  return !target.is_quantised() && target.config().step_bytes() / parts >= (target.backend().traits().queued ? 5e9 : 5e8);
 }
 
 std::unique_ptr<DraftModel> choose_draft_model(const EngineOptions& options, const Model& target,
@@ -153,8 +143,8 @@ std::unique_ptr<DraftModel> choose_draft_model(const EngineOptions& options, con
       neural = folder->load(target, target_tensors, target.backend().traits().drafters);
     } else if (self_may_pay(target)) {
       candidate = "a 4-bit copy of the model";
-      const std::size_t bytes = self_drafter_bytes(target.config());
-      if (2 * bytes > target.backend().free_memory())
+      const std::size_t bytes = self_drafter_bytes(target);
+      if (2 * bytes > target.free_memory())
         fail("its {} are more than half of the free memory; --draft self takes it anyway",
              format_bytes(static_cast<double>(bytes)));
       neural = copy_of(target, target_tensors, options);
@@ -173,6 +163,14 @@ std::unique_ptr<DraftModel> choose_draft_model(const EngineOptions& options, con
 }
 
 }  // namespace
+
+std::string fingerprint_of(Tensors& tensors, int hidden) {
+  const std::vector<float> scale = tensors.vector("model.norm.weight", hidden);
+  std::uint64_t hash = 0xcbf29ce484222325;
+  for (const std::byte byte : std::as_bytes(std::span(scale)))
+    hash = (hash ^ std::to_integer<std::uint64_t>(byte)) * 0x100000001b3;
+  return fmt::format("{:016x}", hash);
+}
 
 std::unique_ptr<DraftModel> DrafterFolder::load(const Model& target, Tensors& target_tensors,
                                                 Precision precision) const {
@@ -202,6 +200,7 @@ std::optional<DrafterFolder> find_drafter(const EngineOptions& options, const Mo
   if (found && folder)
     found->config = read_config(*folder, target.config(), compare_tokenizers(*folder, options), notify);
   if (!found) return std::nullopt;
+  if (auto* eagle = std::get_if<EagleConfig>(&found->config)) eagle->zeroes_first = eagle->mtp && options.mtp_zero_first;
   std::visit(
       [&](auto& config) {
         if constexpr (requires { config.shape; }) {

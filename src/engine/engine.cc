@@ -10,6 +10,7 @@
 #include "engine/jobs.h"
 #include "engine/loading.h"
 #include "engine/preparation.h"
+#include "engine/site.h"
 #include "engine/sizing.h"
 
 namespace forerun {
@@ -22,24 +23,25 @@ class Engine::Parts {
  public:
   Parts(const EngineOptions& options, Notify tell)
       : notify(std::move(tell)),
-        backend(choose_backend(options, notify)),
+        site(open_site(options, [&] { return open_model_folder(options, false).config; }, notify)),
         folder(open_model_folder(options, true)),
         text(folder.path, folder.config.vocabulary, notify, options.chat_template),
         tensors(open_stored_tensors(folder.path, Role::kTarget, notify)),
-        model(*backend, folder.config, *tensors, notify),
+        model(*site.backend, folder.config, *tensors, notify, {.ranks = site.ranks.get()}),
         neural(load_draft_model(options, model, *tensors, notify)),
         tree(static_tree(options.tree, neural.get())),
         limits(choose_limits(model, neural.get(), options, notify)),
         drafter(make_drafter(model, neural.get(), options.with_lookup, limits)),
         generator(model, limits, text.eos_tokens(), drafter.get()),
-        info{.device = backend->traits().name,
-             .hardware = backend->traits().detail,
+        info{.device = site.backend->traits().name,
+             .hardware = site.backend->traits().detail,
              .drafter = drafter ? drafter_name(neural.get(), options.with_lookup) : "none",
              .max_model_len = limits.max_length,
-             .max_batch = limits.max_batch,
+             .max_batch = limits.max_batch * generator.replicas(),
              .default_sampling = text.default_sampling(),
              .samples_by_default = text.samples_by_default(),
              .memory = describe_memory(model, neural.get(), limits)} {
+    check_agreement(model, fmt::format("the model {} and the drafter {}", fingerprint_of(*tensors, folder.config.hidden), info.drafter), limits);
     if (neural) watch.emplace(notify, options.draft != "auto");
     if (drafter && !neural && !options.with_lookup)
       notify("--no-lookup is ignored, since lookup is the only drafter");
@@ -47,7 +49,7 @@ class Engine::Parts {
 
   Notify notify;
   Notify tell_once = each_once(notify);
-  std::unique_ptr<Backend> backend;
+  Site site;
   ModelFolder folder;
   ModelText text;
   std::unique_ptr<Tensors> tensors;
@@ -65,7 +67,16 @@ class Engine::Parts {
 
 Engine::Engine(const EngineOptions& options) {
   check_options(options);
+  if (wants_ranks(options.parallel) && launched().rank > 0)
+    fail("only the first rank makes an Engine; call Engine::follow() before");
   parts_ = std::make_unique<Parts>(options, notifier_of(options));
+}
+
+bool Engine::follow(const EngineOptions& options) {
+  return work_as_follower(options, [](const EngineOptions& quiet) {
+    check_options(quiet);
+    Parts(quiet, notifier_of(quiet)).generator.follow();
+  });
 }
 
 Engine::Engine(Engine&&) noexcept = default;
@@ -77,10 +88,11 @@ const EngineInfo& Engine::info() const { return parts_->info; }
 int Engine::unfinished() const { return static_cast<int>(parts_->transcripts.size()); }
 
 EngineLoad Engine::load() const {
-  const Scheduler& scheduler = parts_->generator.scheduler();
-  const int blocks = parts_->limits.blocks;
-  return {scheduler.unfinished() - scheduler.waiting(), scheduler.waiting(), blocks,
-          blocks - scheduler.free_blocks(), scheduler.preemptions()};
+  const Generator& generator = parts_->generator;
+  const int blocks = parts_->limits.blocks * generator.replicas();
+  const int waiting = generator.total(&Scheduler::waiting);
+  return {generator.unfinished() - waiting, waiting, blocks, blocks - generator.total(&Scheduler::free_blocks),
+          generator.total(&Scheduler::preemptions)};
 }
 
 RequestId Engine::submit(const Request& request) { return start(prepare(request)); }

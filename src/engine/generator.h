@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "engine/guide.h"
-#include "engine/round.h"
+#include "engine/replicas.h"
 #include "schedule/scheduler.h"
 
 namespace forerun {
@@ -47,23 +47,35 @@ class Generator {
 
   JobId add(Job job, std::unique_ptr<Constraint> constraint = nullptr);
   void cancel(JobId id);
-  void limit_nodes(int nodes) { scheduler_.limit_nodes(nodes); }
+  void limit_nodes(int nodes);
   StepReport step();
+  // In place of all those, on any rank but the first.
+  void follow() { replicas_.follow(); }
 
-  const Scheduler& scheduler() const { return scheduler_; }
-  const Rounds& rounds() const { return rounds_; }
+  int unfinished() const { return total(&Scheduler::unfinished); }
+  int total(int (Scheduler::*count)() const) const;  // over the replicas
+  int replicas() const { return replicas_.size(); }
+  const Rounds& rounds() const { return replicas_.own(); }
 
  private:
-  Guide* guide_of(const StepPlan& plan, int turn);
-  void mask(const StepPlan& plan);
+  // The host's side of a replica.
+  struct Planner {
+    std::unique_ptr<Controller> controller;  // null for trees of a fixed size
+    Scheduler scheduler;
+  };
+  using Plans = std::vector<StepPlan>;  // by replica
+
+  Scheduler& scheduler_of(JobId id) { return planners_[id % planners_.size()].scheduler; }
+  Guide* guide_of(int replica, const StepPlan& plan, int turn);
+  void mask(int replica, const StepPlan& plan);
   void hear_oldest(StepReport& report);
+  void hear(int replica, const StepPlan& plan, StepReport& report);
   void follow_grammar(Progress& progress);
 
-  std::unique_ptr<Controller> controller_;  // null for trees of a fixed size
-  Scheduler scheduler_;
-  Rounds rounds_;
+  Replicas replicas_;
+  std::deque<Planner> planners_;
   std::size_t lookahead_;
-  std::deque<StepPlan> in_flight_;
+  std::deque<Plans> in_flight_;
   std::map<JobId, Guide> guides_;
   std::vector<std::uint32_t> masks_;
 };

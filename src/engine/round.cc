@@ -59,6 +59,7 @@ Rounds::Rounds(const Model& model, const Limits& limits, const std::vector<Token
       backend_(model.backend()),
       drafter_(drafter),
       taps_(drafter != nullptr ? drafter->taps() : Taps()),
+      max_tree_rows_(limits.max_tree_rows()),
       arena_(backend_),
       memory_(arena_, model, limits, eos_tokens),
       runs_to_mask_(backend_.allocate_download_target(sizeof(Run) * limits.max_batch)),
@@ -73,6 +74,7 @@ Rounds::Rounds(const Model& model, const Limits& limits, const std::vector<Token
 
 template <class Enqueue>
 void Rounds::replay(GraphKey key, Enqueue enqueue_stage) {
+  if (!captures_) return enqueue_stage();
   // Requests that bring trees of their own could otherwise add graphs without end.
   if (key[0] == kDraft && !graphs_.contains(key)) {
     const auto others = graphs_.lower_bound({kForward});
@@ -93,6 +95,12 @@ std::span<const T> Rounds::download(const Memory& target, DeviceSpan<T> source, 
 }
 
 void Rounds::start(const StepPlan& plan, const std::function<void(std::span<DraftTree>)>& prune) {
+  if (Ranks* ranks = model_.ranks()) {
+    ranks->begin_round({plan.has_prompts, max_tree_rows_, [this] { drafter_->serve_idly(); }});
+    if (plan.turns.empty()) return model_.serve_idly(memory_.activations);
+    const int most_rows = std::max(bucket(plan.max_rows), bucket(plan.trees.neural_turns) * plan.trees.width);
+    captures_ = ranks->can_capture(most_rows, model_.config().expert_parameters() > 0);
+  }
   FORERUN_CHECK(enqueued_ - collected_ < kMaxInFlight);
   if (enqueued_ == collected_) first_typical_ = std::max(first_typical_, enqueued_ + 1);
   since_start_ = {};
@@ -109,7 +117,12 @@ void Rounds::start(const StepPlan& plan, const std::function<void(std::span<Draf
     layout_arrived_->record();
   }
   if (!is_replayed(plan)) return forward(shape_);
-  replay({kForward, shape_.turns, shape_.rows}, [&] { forward(shape_); });
+  replay({kForward, shape_.turns, shape_.rows, forced_exchange()}, [&] { forward(shape_); });
+}
+
+int Rounds::forced_exchange() const {
+  const std::optional<Exchange> forced = model_.ranks() != nullptr ? model_.ranks()->forced : std::nullopt;
+  return forced ? static_cast<int>(*forced) : -1;
 }
 
 Layout Rounds::layout() {
@@ -123,6 +136,7 @@ void Rounds::mask(const Run& run, std::span<const std::uint32_t> masks) {
 }
 
 void Rounds::finish(const StepPlan& plan) {
+  if (plan.turns.empty()) return;
   if (is_replayed(plan)) {
     replay({kFinish, shape_.turns, shape_.rows, postpones_ ? 1 : 0}, [&] { verify(shape_); });
   } else {

@@ -59,7 +59,7 @@ class Rounds {
   Rounds(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens, Drafter* drafter);
 
   // Enqueues the draft and the forward pass. Where the host sees the trees before they get rows, it may
-  // `prune` them.
+  // `prune` them. A plan without turns is that of an idle replica, and has nothing to collect.
   void start(const StepPlan& plan, const std::function<void(std::span<DraftTree>)>& prune);
   // For a plan with masks. Waits for the draft, while the forward pass runs.
   Layout layout();
@@ -101,6 +101,7 @@ class Rounds {
   void replay_draft(const StepPlan& plan);
   void run_draft(const StepPlan& plan, const std::function<void(std::span<DraftTree>)>& prune);
   bool is_replayed(const StepPlan& plan) const { return backend_.traits().queued && !plan.has_prompts; }
+  int forced_exchange() const;
   void forward(Shape shape);
   void verify(Shape shape);
   template <class T>
@@ -115,6 +116,7 @@ class Rounds {
   Backend& backend_;
   Drafter* drafter_;
   Taps taps_;
+  int max_tree_rows_;
   Arena arena_;
   RoundMemory memory_;
   std::map<GraphKey, Graph> graphs_;
@@ -127,6 +129,7 @@ class Rounds {
   Shape shape_{};
   std::vector<std::int64_t> tickets_;
   bool postpones_ = false;
+  bool captures_ = true;
   RoundTime time_;
   Stopwatch since_start_;
   std::size_t enqueued_ = 0;

@@ -88,6 +88,9 @@ void check_options(const EngineOptions& options) {
   check_range("--draft-window", options.draft_window, 1, 1 << 24);
   if (const double share = options.memory_share.value_or(1); !(share > 0 && share <= 1))
     fail("--gpu-memory-utilization is {}, but must be above 0 and at most 1", share);
+  for (const auto& [flag, size] : {std::pair<const char*, std::optional<int>>{"--tp", options.parallel.tensor}, {"--dp", options.parallel.data},
+                                   {"--cp", options.parallel.context}, {"--ep", options.parallel.experts}})
+    check_range(flag, size, 1, 1024);
   check_range("--threads", options.threads, 1, 1024);
   check_range("--max-model-len", options.max_model_len, 2, 1 << 24);
   check_range("--max-batch", options.max_batch, 1, 1 << 20);
@@ -95,12 +98,12 @@ void check_options(const EngineOptions& options) {
   check_range("--kv-cache-tokens", options.kv_cache_tokens, kBlockTokens, kMaxCacheTokens);
 }
 
-std::unique_ptr<Backend> choose_backend(const EngineOptions& options, const Notify& notify) {
+std::unique_ptr<Backend> choose_backend(const EngineOptions& options, const Notify& notify, int gpu) {
   const int threads = options.threads.value_or(usable_cores());
-  if (options.device == "cuda") return make_cuda_backend(threads);
+  if (options.device == "cuda") return make_cuda_backend(threads, gpu);
   if (options.device == "auto") {
     const std::optional<GpuProblem> problem = find_gpu_problem();
-    if (!problem) return make_cuda_backend(threads);
+    if (!problem) return make_cuda_backend(threads, gpu);
     if (problem->gpu_present) notify(fmt::format("running on the CPU, since {}", problem->reason));
   }
   return make_cpu_backend(threads);
@@ -120,7 +123,7 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
   }
 
   const double free =
-      options.memory_share.value_or(kMemoryShare) * static_cast<double>(model.backend().free_memory());
+      options.memory_share.value_or(kMemoryShare) * static_cast<double>(model.free_memory());
   // The largest draft budget is counted, so that the budget does not decide how long a request may be.
   Limits widest = limits;
   widest.drafts = {kMaxNodes, most_tree_rows(limits.max_batch)};

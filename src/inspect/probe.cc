@@ -59,7 +59,7 @@ Acceptance probe(const Model& model, const DraftModel* neural, const ModelText& 
   Acceptance acceptance{std::vector<double>(kDepth)};
   std::set<JobId> started;
   int rounds = 0;
-  while (generator.scheduler().unfinished() > 0) {
+  while (generator.unfinished() > 0) {
     for (const Progress& progress : generator.step().progress) {
       // A request's first round has no drafts, and its last may be cut short.
       if (started.insert(progress.id).second || progress.finish != Finish::kNone) continue;

@@ -51,7 +51,7 @@ class AbsorbedAttention final : public LatentAttention {
   LatentShape shape_;
   float scale_;
   std::unique_ptr<Weight> keys_;
-  const float* key_scale_;
+  Norm key_norm_;
   std::unique_ptr<Weight> narrow_;  // null where queries have no latent vector
   Norm narrow_norm_;
   std::unique_ptr<Weight> queries_;
@@ -69,7 +69,7 @@ AbsorbedAttention::AbsorbedAttention(WeightLoader& loader, const ModelConfig& co
                                      const std::string& name)
     : shape_(own.shape),
       scale_(config.ropes[0].latent_gain / std::sqrt(static_cast<float>(shape_.plain + shape_.rotated))),
-      key_scale_(loader.vector(name + "kv_a_layernorm.weight", shape_.rank)) {
+      key_norm_(loader.shifted_norm(name + "kv_a_layernorm", shape_.rank)) {
   const int hidden = config.hidden;
   const int query_width = shape_.heads * (shape_.plain + shape_.rotated);
   loader.defer(keys_, loader.linear({{name + "kv_a_proj_with_mqa", shape_.rank + shape_.rotated}}, {hidden}));
@@ -101,9 +101,15 @@ void AbsorbedAttention::store(const LatentPass& pass, Matrix input) const {
   const LatentMemory& memory = pass.memory;
   pass.ops.matmul(input, *keys_, memory.keys.first(input.rows), Write::kStore);
   if (index_keys_) pass.ops.matmul(input, *index_keys_, memory.index_keys.first(input.rows), Write::kStore);
-  pass.ops.run_teams(StoreLatent{shape_, pass.batch.rows, pass.rotations, memory.keys, key_scale_,
-                                 memory.index_keys, index_scale_, index_bias_, pass.cells},
-                     input.rows);
+  StoreLatent rule{shape_, pass.batch.rows, pass.rotations, memory.keys.first(input.rows), key_norm_.scale, key_norm_.shift,
+                   memory.index_keys.first(input.rows), index_scale_, index_bias_, pass.cells};
+  if (pass.split != nullptr) {
+    rule.rows = pass.split->all_rows(pass.batch);
+    rule.rotations = pass.split->rotations[pass.rope];
+    rule.keys = pass.split->gather(rule.keys, 0, rule.keys.cols);
+    if (index_keys_) rule.index_keys = pass.split->gather(rule.index_keys, 0, rule.index_keys.cols, 1);
+  }
+  pass.ops.run_teams(rule, rule.rows.size);
 }
 
 void AbsorbedAttention::select_keys(const LatentPass& pass, Matrix input, Matrix narrow) const {

@@ -18,12 +18,22 @@ struct LayerConfig {
   bool has_experts = false;
 };
 
+// A part of so many things.
+struct Slice {
+  int first;
+  int count;
+  int whole;
+};
+
 struct ExpertConfig {
   Routing routing;
   int inner = 0;
   int shared_inner = 0;  // of an MLP that every row gets beside them
   bool has_bias = false;
   bool has_granite_names = false;
+  std::optional<Slice> own;  // in the shape of a shard
+
+  Slice held() const { return own.value_or(Slice{0, routing.experts, routing.experts}); }
 };
 
 struct LatentConfig {

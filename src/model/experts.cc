@@ -2,35 +2,43 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "model/weight_loader.h"
 
 namespace forerun {
 
-ExpertMemory::ExpertMemory(Arena& arena, DType activations, const ModelConfig& config, int max_rows)
+ExpertMemory::ExpertMemory(Arena& arena, DType activations, const ModelConfig& config, int max_rows, const Ranks* ranks)
     : logits(arena.matrix(DType::kF32, max_rows, config.experts.routing.experts)),
       choices(arena.table<Choice>(max_rows, config.experts.routing.chosen)),
       standings(arena.table<std::uint32_t>(max_rows, logits.cols)),
-      counts(arena.span<std::uint32_t>(logits.cols)),
-      starts(arena.span<int>(logits.cols + 1)),
-      sources(arena.span<int>(max_rows * choices.width)),
+      counts(arena.span<std::uint32_t>(config.experts.held().count)),
+      starts(arena.span<int>(counts.size + 1)),
       touched(arena.span<std::uint32_t>(1)),
-      inputs(arena.matrix(activations, sources.size, config.hidden)),
-      inner(arena.matrix(activations, sources.size, config.experts.inner)),
-      results(arena.matrix(DType::kF32, sources.size, config.hidden)),
-      shared_inner(arena.matrix(activations, max_rows, config.experts.shared_inner)) {}
+      shared_inner(arena.matrix(activations, max_rows, config.experts.shared_inner)),
+      most_served(max_rows) {
+  if (ranks != nullptr) {
+    exchange = {arena, activations, ranks->layout(), max_rows, config.hidden, choices.width};
+    most_served = std::min(exchange.received.rows, 2 * max_rows);
+    served_choices = arena.table<Choice>(most_served, choices.width);
+  }
+  sources = arena.span<int>(most_served * choices.width);
+  inputs = arena.matrix(activations, sources.size, config.hidden);
+  inner = arena.matrix(activations, sources.size, config.experts.inner);
+  results = arena.matrix(DType::kF32, sources.size, config.hidden);
+}
 
 Experts::Experts(WeightLoader& loader, const ModelConfig& config, const std::string& prefix)
-    : routing_(config.experts.routing) {
+    : routing_(config.experts.routing), held_(config.experts.held()) {
   const ExpertConfig& own = config.experts;
-  const int count = routing_.experts;
+  const int count = held_.count;
   const int hidden = config.hidden;
   routing_.scale *= config.gains.branches;
   const bool is_granite = own.has_granite_names;
   const std::string mlp = prefix + (is_granite ? "block_sparse_moe." : "mlp.");
-  loader.defer(router_, loader.unrounded(mlp + (is_granite ? "router.layer" : "gate"), count, hidden));
-  if (own.has_bias) bias_ = loader.vector(mlp + "gate.e_score_correction_bias", count);
+  loader.defer(router_, loader.unrounded(mlp + (is_granite ? "router.layer" : "gate"), held_.whole, hidden));
+  if (own.has_bias) bias_ = loader.vector(mlp + "gate.e_score_correction_bias", held_.whole);
 
   const std::string stacked = mlp + (is_granite ? "input_linear.weight" : "experts.gate_up_proj");
   if (is_granite || loader.has(stacked)) {
@@ -38,10 +46,11 @@ Experts::Experts(WeightLoader& loader, const ModelConfig& config, const std::str
     loader.defer(down_, loader.stack(mlp + (is_granite ? "output_linear.weight" : "experts.down_proj"), count,
                                      hidden, own.inner));
   } else {
+    if (count < held_.whole) loader.set_aside(mlp + "experts.");
     std::vector<WeightLoader::Part> ups;
     std::vector<WeightLoader::Part> downs;
     for (int expert = 0; expert < count; ++expert) {
-      const std::string name = fmt::format("{}experts.{}.", mlp, expert);
+      const std::string name = fmt::format("{}experts.{}.", mlp, held_.first + expert);
       ups.insert(ups.end(), {{name + "gate_proj", own.inner}, {name + "up_proj", own.inner}});
       downs.push_back({name + "down_proj", hidden});
     }
@@ -52,23 +61,57 @@ Experts::Experts(WeightLoader& loader, const ModelConfig& config, const std::str
     loader.mlp(mlp + "shared_experts.", own.shared_inner, shared_gate_up_, shared_down_);
 }
 
-void Experts::run(Backend& ops, Matrix normed, Matrix stream, DeviceSpan<Row> rows,
-                  const ExpertMemory& memory) const {
-  const int places = rows.size * routing_.chosen;
-  const DeviceSpan<int> sources = memory.sources.first(places);
+ChooseExperts Experts::score(Backend& ops, Matrix normed, DeviceSpan<Row> rows, const ExpertMemory& memory) const {
   const Matrix logits = memory.logits.first(rows.size);
-  const Matrix inputs = memory.inputs.first(places);
-  const Matrix inner = memory.inner.first(places);
   ops.matmul(normed, *router_, logits, Write::kStore);
-  ops.route({{routing_, bias_, rows, logits, memory.choices, memory.standings},
+  return {routing_, bias_, rows, logits, memory.choices, memory.standings};
+}
+
+void Experts::multiply(Backend& ops, const MixExperts& mix, const ExpertMemory& memory) const {
+  const int places = mix.out.rows * routing_.chosen;
+  const Matrix inner = memory.inner.first(places);
+  ops.grouped_matmul(memory.inputs.first(places), *gate_up_, {memory.starts, true}, inner, Write::kStore);
+  ops.grouped_matmul(inner, *down_, {memory.starts}, mix.results.first(places), Write::kStore);
+  ops.run_teams(mix, Piece::count(mix.out));
+}
+
+void Experts::run(Backend& ops, Matrix normed, Matrix stream, DeviceSpan<Row> rows, const ExpertMemory& memory) const {
+  const DeviceSpan<int> sources = memory.sources.first(rows.size * routing_.chosen);
+  ops.route({score(ops, normed, rows, memory),
              {memory.choices, memory.counts, memory.starts, sources, memory.touched},
-             {normed, sources, inputs}});
-  ops.grouped_matmul(inputs, *gate_up_, {memory.starts, true}, inner, Write::kStore);
-  ops.grouped_matmul(inner, *down_, {memory.starts}, memory.results.first(places), Write::kStore);
-  ops.run_teams(MixExperts{memory.choices, memory.results, stream}, Piece::count(stream));
-  if (!shared_down_) return;
-  ops.matmul(normed, *shared_gate_up_, memory.shared_inner.first(rows.size), Write::kStore);
-  ops.matmul(memory.shared_inner.first(rows.size), *shared_down_, stream, Write::kAdd);
+             {normed, sources, memory.inputs}});
+  multiply(ops, {memory.choices, memory.results, stream}, memory);
+}
+
+void Experts::serve(Backend& ops, Matrix in, ChoiceRows choices, Matrix out, const ExpertMemory& memory) const {
+  const DeviceTable<Choice> own = memory.served_choices;
+  for (int first = 0; first < in.rows; first += memory.most_served) {
+    const int rows = std::min(in.rows - first, memory.most_served);
+    const DeviceSpan<int> sources = memory.sources.first(rows * routing_.chosen);
+    ops.run(KeepOwnChoices{{choices[first], choices.row_bytes}, held_.first, held_.count, own}, sources.size);
+    ops.run(GroupByExpert{own, memory.counts, memory.starts, sources, memory.touched}, sources.size);
+    ops.run_teams(CopyToPlace{in.from(first), sources, memory.inputs}, sources.size);
+    multiply(ops, {own, memory.results, out.from(first).first(rows), false}, memory);
+  }
+}
+
+void Experts::run_among(Ranks& ranks, Backend& ops, Matrix normed, Matrix stream, const Batch& batch,
+                        const ExpertMemory& memory, const SumMemory& sums) const {
+  const auto choose = [&](int first, int count) {
+    ops.run_teams(score(ops, normed.from(first).first(count), {batch.rows.data + first, count}, memory), count);
+    return memory.choices;
+  };
+  const auto serve_own = [&](Matrix in, ChoiceRows choices, Matrix out) { serve(ops, in, choices, out, memory); };
+  const ExpertFormat format = gate_up_->precision == Precision::kW8A8   ? ExpertFormat::kW8A8
+                              : gate_up_->precision == Precision::kInt4 ? ExpertFormat::kW4A8
+                                                                        : ExpertFormat::kOther;
+  exchange_with_experts({ops, ranks, memory.exchange, sums, {routing_, format, choose, serve_own}, normed, stream, batch.is_split});
+}
+
+void Experts::run_shared(Backend& ops, Matrix normed, const ExpertMemory& memory, Matrix out, Write write) const {
+  const Matrix inner = memory.shared_inner.first(normed.rows);
+  ops.matmul(normed, *shared_gate_up_, inner, Write::kStore);
+  ops.matmul(inner, *shared_down_, out, write);
 }
 
 std::size_t Experts::pass_bytes() const {

@@ -5,6 +5,7 @@
 
 #include "backend/arena.h"
 #include "model/config.h"
+#include "model/expert_exchange.h"
 
 // A mixture of experts in place of a layer's MLP.
 namespace forerun {
@@ -13,7 +14,7 @@ class WeightLoader;
 
 struct ExpertMemory {
   ExpertMemory() = default;
-  ExpertMemory(Arena& arena, DType activations, const ModelConfig& config, int max_rows);
+  ExpertMemory(Arena& arena, DType activations, const ModelConfig& config, int max_rows, const Ranks* ranks);
 
   Matrix logits;
   DeviceTable<Choice> choices;
@@ -28,6 +29,11 @@ struct ExpertMemory {
   Matrix results;
 
   Matrix shared_inner;
+
+  // Among ranks. Rows that come are served in parts of up to `most_served`.
+  ExchangeMemory exchange;
+  int most_served = 0;
+  DeviceTable<Choice> served_choices;
 };
 
 class Experts {
@@ -35,15 +41,24 @@ class Experts {
   // `prefix` is that of the layer.
   Experts(WeightLoader& loader, const ModelConfig& config, const std::string& prefix);
 
-  // Adds their output to the stream.
-  void run(Backend& ops, Matrix normed, Matrix stream, DeviceSpan<Row> rows,
-           const ExpertMemory& memory) const;
+  // These two add the routed experts' output to the stream.
+  void run(Backend& ops, Matrix normed, Matrix stream, DeviceSpan<Row> rows, const ExpertMemory& memory) const;
+  void run_among(Ranks& ranks, Backend& ops, Matrix normed, Matrix stream, const Batch& batch,
+                 const ExpertMemory& memory, const SumMemory& sums) const;
 
-  std::size_t expert_bytes() const { return (gate_up_->bytes + down_->bytes) / routing_.experts; }
+  bool has_shared() const { return shared_down_ != nullptr; }
+  void run_shared(Backend& ops, Matrix normed, const ExpertMemory& memory, Matrix out, Write write) const;
+
+  std::size_t expert_bytes() const { return (gate_up_->bytes + down_->bytes) / held_.count; }
   std::size_t pass_bytes() const;  // for one row
 
  private:
+  ChooseExperts score(Backend& ops, Matrix normed, DeviceSpan<Row> rows, const ExpertMemory& memory) const;
+  void serve(Backend& ops, Matrix in, ChoiceRows choices, Matrix out, const ExpertMemory& memory) const;
+  void multiply(Backend& ops, const MixExperts& mix, const ExpertMemory& memory) const;
+
   Routing routing_;
+  Slice held_;
   const float* bias_ = nullptr;
   std::unique_ptr<Weight> router_;
   std::unique_ptr<Weight> gate_up_;

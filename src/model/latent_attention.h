@@ -4,7 +4,7 @@
 #include <string>
 
 #include "backend/arena.h"
-#include "model/config.h"
+#include "model/context_split.h"
 
 // Attention in which all heads share one cached vector for each token.
 namespace forerun {
@@ -43,6 +43,8 @@ struct LatentPass {
   const LatentMemory& memory;
   AttentionSpace space;
   int window;
+  const ContextSplit* split;  // null unless the batch is
+  int rope;
 
   LatentJob job(float scale, Matrix out) const {
     return {batch,           cells,   memory.queries.first(out.rows),

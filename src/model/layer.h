@@ -1,10 +1,12 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "backend/arena.h"
 #include "model/experts.h"
 #include "model/latent_attention.h"
+#include "model/shard.h"
 
 // One decoder layer, for targets and drafters.
 namespace forerun {
@@ -23,9 +25,11 @@ struct LayerWeights {
   std::unique_ptr<Experts> experts;         // in place of gate_up and down
 };
 
+struct Layers;
+
 // What the layers of one model share in a pass.
 struct LayerMemory {
-  LayerMemory(Arena& arena, const Backend& backend, const ModelConfig& config, int max_rows, int max_length);
+  LayerMemory(Arena& arena, const Layers& layers, int max_rows, int max_length);
 
   std::vector<Matrix> rotations;  // for each of the config's ropes
   Matrix normed;
@@ -37,21 +41,34 @@ struct LayerMemory {
   AttentionSpace attention;
   LatentMemory latent;
   ExpertMemory experts;
+  SumMemory sums;
+  std::optional<ContextSplit> context;
+
+  const ContextSplit* split_of(const Batch& batch) const { return batch.is_split && context ? &*context : nullptr; }
 };
 
 // A model's layers, loaded into one back end.
 struct Layers {
   Backend* backend;
-  ModelConfig config;  // with the back end's head stride
+  Ranks* ranks;  // null if this process has them whole
+  std::optional<Shard> shard;
+  ModelConfig config;  // of the shard, with the back end's head stride
   std::vector<LayerWeights> weights;
   std::vector<DeviceSpan<float>> frequencies;  // for each of the config's ropes
 
-  Layers(Backend& own, ModelConfig shape, Arena& vectors);
+  Layers(Backend& own, ModelConfig shape, Arena& vectors, Ranks* among = nullptr);
+
+  std::size_t free_memory() const { return ranks != nullptr ? ranks->free_memory() : backend->free_memory(); }
 
   KvCache make_cache(Arena& arena, int blocks) const;
 
   // Once for each batch, before its layers.
   void fill_rotations(const Batch& batch, const LayerMemory& memory) const;
+
+  // Before each pass that calls run().
+  void begin_pass(Pass::Kind kind, const Batch& batch) const;
+  // In place of such a pass, for the sake of other replicas.
+  void serve_idly(const LayerMemory& memory) const;
 
   // `given` if there is one, else the normed stream.
   Matrix attention_input(int index, Matrix stream, const LayerMemory& memory, Matrix given) const;
@@ -74,6 +91,9 @@ struct Layers {
   std::size_t pass_bytes() const;  // of the weights that run() reads for one row, in all layers
 
  private:
+  // Calls product(out, write) for this rank's part of the inputs, and adds up the ranks' results.
+  template <class Product>
+  void add_up(const LayerMemory& memory, Matrix out, Write write, Product product) const;
   LatentPass latent_pass(int index, const Batch& batch, KvCache cache, const LayerMemory& memory) const;
   Rotary rotary_of(int index, const LayerMemory& memory) const;
 };

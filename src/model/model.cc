@@ -28,12 +28,17 @@ bool same_values(const WeightSource& a, const WeightSource& b) {
 
 Model::Model(Backend& backend, ModelConfig shape, Tensors& tensors, const Notify& notify,
              const ModelForm& form)
-    : vectors_(backend), layers_(backend, std::move(shape), vectors_), embedding_(form.embedding) {
-  WeightLoader loader(layers_, tensors, vectors_, form.precision);
+    : config_(std::move(shape)),
+      kind_(form.embedding ? Pass::Kind::kDraft : Pass::Kind::kTarget),
+      vectors_(backend),
+      layers_(backend, config_, vectors_, form.ranks),
+      embedding_(form.embedding) {
+  WeightLoader loader(layers_, tensors, vectors_, form.precision, notify);
   const int hidden = config().hidden;
   const int vocabulary = form.vocabulary > 0 ? form.vocabulary : config().vocabulary;
   load_embedding_and_head(loader, tensors, vocabulary, notify);
-  layers_.config.vocabulary = vocabulary;
+  config_.vocabulary = vocabulary;
+  config_.heads.stride = layers_.config.heads.stride;
   for (std::size_t i = 0; i < layers_.weights.size(); ++i) {
     const std::string prefix = fmt::format("model.layers.{}.", i);
     layers_.weights[i].attention_norm = loader.shifted_norm(prefix + "input_layernorm", hidden);
@@ -48,6 +53,7 @@ Model::Model(Backend& backend, ModelConfig shape, Tensors& tensors, const Notify
     notify(
         "8-bit weights are widened to bf16, which takes twice their memory, and their inputs are not "
         "rounded");
+  is_quantised_ = loader.has_kept_bytes();
   bytes_ = loader.pack_all();
   if (!head_) head_ = embedding_;
 }
@@ -65,16 +71,17 @@ void Model::load_embedding_and_head(WeightLoader& loader, const Tensors& tensors
         "again");
   const bool only_head = tied && has_head && !tensors.has("model.embed_tokens.weight");
   WeightSource embedding = table(only_head ? "lm_head" : "model.embed_tokens");
-  if (embedding_) return loader.defer(head_, has_head ? table("lm_head") : embedding);
-  if (has_head && !only_head) {
-    WeightSource head = table("lm_head");
-    if (!tied || !same_values(embedding, head)) {
-      if (tied)
-        notify("config.json ties the embeddings, but lm_head.weight differs from them, so it is used");
-      loader.defer(head_, std::move(head));
-    }
+  WeightSource head = has_head && !only_head ? table("lm_head") : embedding;
+  const bool differs = has_head && !only_head && (!tied || embedding_ || !same_values(embedding, head));
+  if (tied && differs && !embedding_)
+    notify("config.json ties the embeddings, but lm_head.weight differs from them, so it is used");
+  if (splits_head()) {
+    const Slice own = head_slice(vocabulary, ranks()->tensor().rank(), ranks()->tensor().size());
+    head.outputs = own.count;
+    head.read = [own, read = head.read](int first, int count, Bf16* rows) { read(own.first + first, count, rows); };
   }
-  loader.defer(embedding_, std::move(embedding));
+  if (differs || embedding_ || splits_head()) loader.defer(head_, std::move(head));
+  if (!embedding_) loader.defer(embedding_, std::move(embedding));
 }
 
 std::size_t Model::expert_bytes() const {
@@ -85,36 +92,60 @@ std::size_t Model::expert_bytes() const {
 }
 
 Activations Model::make_activations(Arena& arena, int max_rows, int max_logit_rows, int max_length) const {
-  return {.layers = LayerMemory(arena, backend(), config(), max_rows, max_length),
-          .stream = arena.matrix(DType::kF32, max_rows, config().hidden),
-          .logits = arena.matrix(DType::kF32, max_logit_rows, config().vocabulary)};
+  Activations memory{.layers = LayerMemory(arena, layers_, max_rows, max_length),
+                     .stream = arena.matrix(DType::kF32, max_rows, config().hidden),
+                     .logits = arena.matrix(DType::kF32, max_logit_rows, config().vocabulary)};
+  if (!splits_head()) return memory;
+  const int parts = ranks()->layout().tp;
+  memory.own_logits = arena.matrix(DType::kF32, max_logit_rows, head_slice(config().vocabulary, 0, parts).count);
+  memory.gathered_logits = arena.matrix(DType::kF32, parts * max_logit_rows, memory.own_logits.cols);
+  return memory;
 }
 
-void Model::forward(const Batch& batch, KvCache cache, const Activations& memory, const Taps& taps) const {
+void Model::forward(const Batch& whole, KvCache cache, const Activations& memory, const Taps& taps) const {
   Backend& ops = backend();
-  const Matrix stream = memory.stream.first(batch.rows.size);
+  const std::optional<ContextSplit>& context = memory.layers.context;
+  const bool splits = context && kind_ == Pass::Kind::kTarget && ranks()->round().has_prompts && context->is_worth(whole.rows.size);
+  const Batch batch = splits ? context->split(whole) : whole;
+  const ContextSplit* split = memory.layers.split_of(batch);
+  const Matrix stream = (split != nullptr ? split->stream : memory.stream).first(batch.rows.size);
   const auto tap_after = [&](int layers) {
     for (int i = 0; i < std::ssize(taps.layers); ++i) {
-      if (taps.layers[i] == layers)
-        ops.rms_norm(stream, {}, taps.features.first(stream.rows).part(i, stream.cols), {});
+      if (taps.layers[i] != layers) continue;
+      const Matrix tap = taps.features.first(whole.rows.size).part(i, stream.cols);
+      split != nullptr ? split->restore(stream, tap) : ops.rms_norm(stream, {}, tap, {});
     }
   };
+  layers_.begin_pass(kind_, batch);
   layers_.fill_rotations(batch, memory.layers);
   ops.embed(*embedding_, batch.rows, stream);
-  const Gains& gains = config().gains;
-  if (gains.embedding != 1) ops.run_teams(Blend{stream, gains.embedding, stream, 0}, Piece::count(stream));
+  if (const float gain = config().gains.embedding; gain != 1) ops.run_teams(Blend{stream, gain, stream, 0}, Piece::count(stream));
   tap_after(0);
   for (int i = 0; i < cache.layers; ++i) {
     layers_.run(i, stream, batch, cache, memory.layers);
     tap_after(i + 1);
   }
 
-  if (batch.logit_rows.size == 0) return;
-  const Matrix normed = memory.layers.normed.first(batch.logit_rows.size);
-  ops.rms_norm(stream, final_norm_, normed, {.from = batch.logit_rows});
+  if (whole.logit_rows.size == 0) return;
+  if (split != nullptr) split->restore(stream, memory.stream);
+  const Matrix normed = memory.layers.normed.first(whole.logit_rows.size);
+  ops.rms_norm(memory.stream, final_norm_, normed, {.from = whole.logit_rows});
+  predict(normed, memory);
+}
+
+void Model::serve_idly(const Activations& memory) const {
+  if (kind_ == Pass::Kind::kTarget) layers_.begin_pass(kind_, {});
+  layers_.serve_idly(memory.layers);
+}
+
+void Model::predict(Matrix normed, const Activations& memory) const {
+  Backend& ops = backend();
   const Matrix logits = memory.logits.first(normed.rows);
-  ops.matmul(normed, *head_, logits, Write::kStore);
-  if (gains.logits != 1) ops.run_teams(Blend{logits, gains.logits, logits, 0}, Piece::count(logits));
+  const Matrix own = splits_head() ? memory.own_logits.first(normed.rows) : logits;
+  ops.matmul(normed, *head_, own.columns(0, head_->cols), Write::kStore);
+  if (splits_head())
+    ops.run_teams(JoinGroups{ranks()->tensor().gather(own, memory.gathered_logits), logits}, Piece::count(logits));
+  if (const float gain = config().gains.logits; gain != 1) ops.run_teams(Blend{logits, gain, logits, 0}, Piece::count(logits));
 }
 
 }  // namespace forerun

@@ -15,6 +15,8 @@ struct Activations {
   LayerMemory layers;
   Matrix stream;  // the residual stream
   Matrix logits;
+  Matrix own_logits;  // these two if the head is split
+  Matrix gathered_logits;
 };
 
 // The residual streams that a drafter wants. Tap i is the stream after layers[i] layers, in part i of
@@ -24,11 +26,12 @@ struct Taps {
   Matrix features;
 };
 
-// How a model that serves as a drafter differs from its files.
+// How a model differs from its files.
 struct ModelForm {
   Precision precision = Precision::kBf16;
   int vocabulary = 0;                 // 0 for its own
   std::shared_ptr<Weight> embedding;  // null for its own
+  Ranks* ranks = nullptr;  // that share it
 };
 
 // A decoder, loaded into one back end.
@@ -38,7 +41,10 @@ class Model {
         const ModelForm& form = {});
 
   Backend& backend() const { return *layers_.backend; }
-  const ModelConfig& config() const { return layers_.config; }
+  const ModelConfig& config() const { return config_; }  // of the whole
+  Ranks* ranks() const { return layers_.ranks; }
+  std::size_t free_memory() const { return layers_.free_memory(); }  // all ranks must ask
+  bool is_quantised() const { return is_quantised_; }
 
   std::size_t bytes() const { return bytes_; }
   std::size_t step_bytes() const { return layers_.pass_bytes() + head_->bytes; }
@@ -47,6 +53,7 @@ class Model {
   // What drafters may borrow.
   const std::shared_ptr<Weight>& embedding() const { return embedding_; }
   const std::shared_ptr<Weight>& head() const { return head_; }
+  bool splits_head() const { return ranks() != nullptr && ranks()->layout().tp > 1; }
   Norm final_norm() const { return final_norm_; }
 
   Activations make_activations(Arena& arena, int max_rows, int max_logit_rows, int max_length) const;
@@ -57,11 +64,18 @@ class Model {
 
   // Stores the rows' keys and values, and fills a row of memory.logits for each of batch.logit_rows.
   void forward(const Batch& batch, KvCache cache, const Activations& memory, const Taps& taps) const;
+  // In place of that, for the sake of other replicas. A drafter's pass has begun already.
+  void serve_idly(const Activations& memory) const;
 
  private:
   void load_embedding_and_head(WeightLoader& loader, const Tensors& tensors, int vocabulary,
                                const Notify& notify);
 
+  void predict(Matrix normed, const Activations& memory) const;
+
+  ModelConfig config_;
+  Pass::Kind kind_;
+  bool is_quantised_ = false;
   Arena vectors_;
   Layers layers_;
   std::shared_ptr<Weight> embedding_;

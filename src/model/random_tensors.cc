@@ -47,7 +47,7 @@ class RandomTensors final : public Tensors {
     };
   }
 
-  Precision format_of(const std::string&) const override { return format_; }
+  Precision format_of(const std::string&, int) const override { return format_; }
 
   ByteReader byte_rows(const std::string& name, int, int cols) override {
     const float spread = format_ == Precision::kFp8 ? 0.6F : 74;  // of the bytes' values

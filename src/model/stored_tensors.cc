@@ -44,7 +44,7 @@ class StoredTensors final : public Tensors {
                            : rows_of(take(name, {rows, cols}), cols);
   }
 
-  Precision format_of(const std::string& name) const override {
+  Precision format_of(const std::string& name, int) const override {
     return !is_scaled(name)            ? Precision::kBf16
            : find(name)->dtype == "I8" ? Precision::kW8A8
                                        : Precision::kFp8;

@@ -22,7 +22,7 @@ class Tensors {
   // A quantised one is widened.
   virtual RowReader matrix(const std::string& name, int rows, int cols) = 0;
   // kW8A8 or kFp8 for a matrix that byte_rows() gives as it is stored.
-  virtual Precision format_of(const std::string& /*name*/) const { return Precision::kBf16; }
+  virtual Precision format_of(const std::string& /*name*/, int /*cols*/) const { return Precision::kBf16; }
   virtual ByteReader byte_rows(const std::string& /*name*/, int /*rows*/, int /*cols*/) { return {}; }
   // The rows of `count` matrices in one tensor.
   virtual RowReader stack(const std::string& name, int count, int rows, int cols) {

@@ -64,6 +64,13 @@ std::size_t bytes_of(std::initializer_list<const std::unique_ptr<Weight>*> weigh
   return bytes;
 }
 
+WeightLoader::WeightLoader(const Layers& layers, Tensors& tensors, Arena& vectors, Precision precision, const Notify& notify)
+    : layers_(layers),
+      cut_(layers.shard ? layers.shard->cut(tensors, notify) : nullptr),
+      tensors_(cut_ ? *cut_ : tensors),
+      vectors_(vectors),
+      precision_(precision) {}
+
 const float* WeightLoader::vector(const std::string& name, int size) {
   return vectors_.copy_of(tensors_.vector(name, size)).data;
 }
@@ -90,21 +97,22 @@ WeightSource WeightLoader::stack(const std::string& name, int groups, int output
           .groups = groups};
 }
 
-Precision WeightLoader::precision_for(const std::vector<Part>& parts, bool is_padded) {
+Precision WeightLoader::precision_for(const std::vector<Part>& parts, int width, bool is_padded) {
   std::set<Precision> formats;
-  for (const Part& part : parts) formats.insert(tensors_.format_of(part.module + ".weight"));
+  for (const Part& part : parts) formats.insert(tensors_.format_of(part.module + ".weight", width));
   const Precision stored = *formats.rbegin();
   if (precision_ != Precision::kBf16 || stored == Precision::kBf16) return precision_;
   const bool keeps = formats.size() == 1 && !is_padded && !layers_.config.widens_bytes &&
                      (stored != Precision::kFp8 || layers_.backend->traits().has_fp8);
   has_widened_bytes_ |= !keeps;
+  has_kept_bytes_ |= keeps;
   return keeps ? stored : Precision::kBf16;
 }
 
 WeightSource WeightLoader::linear(const std::vector<Part>& parts, const std::vector<int>& inputs,
                                   bool biased) {
   const int width = std::reduce(inputs.begin(), inputs.end());
-  WeightSource source{.inputs = width, .precision = precision_for(parts, padded_width(inputs) != width)};
+  WeightSource source{.inputs = width, .precision = precision_for(parts, width, padded_width(inputs) != width)};
   Stacked<RowReader> values;
   Stacked<ByteReader> bytes;
   for (const Part& part : parts) {
@@ -193,13 +201,12 @@ void WeightLoader::mlp(const std::string& prefix, int inner, std::unique_ptr<Wei
 
 std::size_t WeightLoader::pack_all() {
   tensors_.account_for_the_rest();
-  const Backend& backend = *layers_.backend;
-  if (bytes_ > backend.free_memory()) {
+  if (const std::size_t free = layers_.free_memory(); bytes_ > free) {
     fail(
         "not enough memory: the weights take {}, and {} is free on the device \"{}\"; free some or use a "
         "smaller model",
-        format_bytes(static_cast<double>(bytes_)), format_bytes(static_cast<double>(backend.free_memory())),
-        backend.traits().name);
+        format_bytes(static_cast<double>(bytes_)), format_bytes(static_cast<double>(free)),
+        layers_.backend->traits().name);
   }
   for (const auto& pack : deferred_) pack();
   return bytes_;

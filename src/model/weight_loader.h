@@ -33,12 +33,15 @@ class WeightLoader {
     int outputs;
   };
 
-  WeightLoader(const Layers& layers, Tensors& tensors, Arena& vectors, Precision precision)
-      : layers_(layers), tensors_(tensors), vectors_(vectors), precision_(precision) {}
+  // Shapes are those of the layers, which may be a shard's.
+  WeightLoader(const Layers& layers, Tensors& tensors, Arena& vectors, Precision precision,
+               const Notify& notify = [](const std::string&) {});
 
   Precision precision() const { return precision_; }
 
   bool has(const std::string& name) const { return tensors_.has(name); }
+  void set_aside(const std::string& prefix) { tensors_.set_aside(prefix); }
+  bool has_kept_bytes() const { return has_kept_bytes_; }
   bool has_widened_bytes() const { return has_widened_bytes_; }
 
   const float* vector(const std::string& name, int size);
@@ -80,14 +83,16 @@ class WeightLoader {
   std::size_t pack_all();
 
  private:
-  Precision precision_for(const std::vector<Part>& parts, bool is_padded);
+  Precision precision_for(const std::vector<Part>& parts, int width, bool is_padded);
 
   const Layers& layers_;
+  std::unique_ptr<Tensors> cut_;
   Tensors& tensors_;
   Arena& vectors_;
   Precision precision_;
   std::vector<std::function<void()>> deferred_;
   std::size_t bytes_ = 0;
+  bool has_kept_bytes_ = false;
   bool has_widened_bytes_ = false;
 };
 

@@ -136,14 +136,14 @@ Sizing Controller::plan(const Load& load) {
   Option best = surplus > 0 ? with : without;
   const bool gains_too_little =
       best.choice == 0 && load.is_closed && load.turns >= kLeastClosedTurns &&
-      best.tokens / best.seconds < kClosedGain * load.turns / verify_seconds(load, 0);
+      best.tokens / best.seconds < kClosedGain * load.turns / verify_seconds(load, fitted(load, 0));
   if (gains_too_little) best = options.front();
   const bool probes = with.choice > 0 && best.choice == 0 && can_afford_probe(load, with, -surplus);
   row_discount_ = probes ? kTrialDiscount : 0;
   const bool varied = !probes && vary(load, best);
 
   Sizing sizing{.nodes = std::min(8 + 4 * ceil_div(best.draft_rows, load.drafting), kMaxNodes),
-                .draft_rows = queued_ || varied || (gains_too_little && !probes) ? best.draft_rows : max_rows_,
+                .draft_rows = queued_ || varied || (gains_too_little && row_discount_ == 0) ? best.draft_rows : max_rows_,
                 .neural_turns = load.drafting,
                 .depth = prospects_.depths()[best.choice],
                 .width = width_for(load, best.draft_rows),
@@ -195,7 +195,7 @@ bool Controller::vary(const Load& load, Option& option) {
   const int spacing = ++rounds_ < 64 ? 2 : 16;
   if (rounds_ % spacing != 0) return false;
   const auto step = rounds_ / spacing % 4;
-  if (step == 1 && option.tokens / option.seconds < kDoubtfulGain * load.turns / verify_seconds(load, 0)) {
+  if (step == 1 && option.tokens / option.seconds < kDoubtfulGain * load.turns / verify_seconds(load, fitted(load, 0))) {
     option = {};
     return true;
   }

@@ -5,11 +5,11 @@
 
 namespace forerun {
 
-Scheduler::Scheduler(const Limits& limits, Controller* controller)
+Scheduler::Scheduler(const Limits& limits, Controller* controller, int replica, int replicas)
     : limits_(limits),
       controller_(controller),
       slots_(limits.max_batch),
-      blocks_(limits.blocks, limits.idle_blocks) {
+      blocks_(limits.blocks, limits.idle_blocks), next_id_(replica), id_step_(replicas) {
   FORERUN_CHECK(limits.blocks >= ceil_div(limits.max_length, kBlockTokens));  // so the oldest job always ends
   running_.reserve(limits.max_batch);                                         // admissions point into it
 }
@@ -18,7 +18,7 @@ JobId Scheduler::add(Job job) {
   FORERUN_CHECK(!job.tokens.empty() && std::ssize(job.tokens) < job.max_length &&
                 job.max_length <= limits_.max_length);
   waiting_.push_back({next_id_, std::move(job)});
-  return next_id_++;
+  return std::exchange(next_id_, next_id_ + id_step_);
 }
 
 void Scheduler::cancel(JobId id) {
@@ -113,7 +113,7 @@ int Scheduler::static_nodes(const Entry& entry, int turns) const {
 
 Load Scheduler::load_of(const std::vector<Entry*>& decoding) const {
   Load load{.turns = static_cast<int>(decoding.size()), .is_closed = waiting_.empty()};
-  int prompt_rows = waiting_.empty() || slots_.free() == 0 ? 0 : waiting_.front().length();
+  int prompt_rows = waiting_.empty() || slots_.free() == 0 || is_next_held_ ? 0 : waiting_.front().length();
   for (const Entry& entry : running_) {
     load.prompts += entry.prompt_left > 0 ? 1 : 0;
     prompt_rows = std::min(prompt_rows + entry.prompt_left, limits_.prompt_chunk);
@@ -253,6 +253,7 @@ bool Scheduler::is_being_read(const Entry& newcomer, int cached) const {
 }
 
 bool Scheduler::admit_next(StepPlan& plan) {
+  is_next_held_ = false;
   if (waiting_.empty() || slots_.free() == 0) return false;
   const Entry& next = waiting_.front();
   const int known = std::clamp(next.length() + 1 - limits_.drafts.drafter.recomputes, 0, next.length());
@@ -261,6 +262,7 @@ bool Scheduler::admit_next(StepPlan& plan) {
   if (ceil_div(next.length() + 1, kBlockTokens) - chain.size() + std::ssize(running_) > blocks_.free() ||
       is_being_read(next, chain.size() * kBlockTokens)) {
     blocks_.release(chain);
+    is_next_held_ = true;
     return false;
   }
   Entry& entry = running_.emplace_back(std::move(waiting_.front()));

@@ -14,8 +14,8 @@ namespace forerun {
 // given away while an earlier round still names it is not touched before that round ends.
 class Scheduler {
  public:
-  // `controller` is null for trees of a fixed size.
-  explicit Scheduler(const Limits& limits, Controller* controller = nullptr);
+  // `controller` is null for trees of a fixed size. The ids of replica i of n leave the remainder i.
+  explicit Scheduler(const Limits& limits, Controller* controller = nullptr, int replica = 0, int replicas = 1);
 
   JobId add(Job job);
   void cancel(JobId id);
@@ -85,9 +85,11 @@ class Scheduler {
   BlockCache blocks_;
   std::deque<Entry> waiting_;
   std::vector<Entry> running_;  // by ticket, so oldest first
-  JobId next_id_ = 0;
+  JobId next_id_;
+  int id_step_;
   std::int64_t next_ticket_ = 0;
   int preemptions_ = 0;
+  bool is_next_held_ = false;  // the first waiting job was last passed over, though a slot was free
   std::size_t probed_ = 0;  // requests take turns at being probed
 };
 

@@ -38,7 +38,7 @@ void Runner::run(const std::stop_token& stop) {
   try {
     while (!stop.stop_requested()) {
       report_(step());
-      // A round that is still in flight holds the blocks of the requests that have ended.
+      // Hears of a round that is still in flight, or the wait for the next request would count as its time.
       if (engine_.unfinished() == 0) report_(step());
       std::unique_lock lock(mutex_);
       has_commands_.wait(lock, stop, [&] { return !commands_.empty() || engine_.unfinished() > 0; });

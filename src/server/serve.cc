@@ -9,6 +9,7 @@
 namespace forerun::server {
 
 void serve(const ServeOptions& options) {
+  if (Engine::follow(options.engine)) return;
   check_options(options.engine);
   check_range("--port", options.port, 0, 65535);
   check_range("--max-queue", options.max_queue, 0, 1 << 24);

@@ -28,7 +28,7 @@ inline double touched_experts(double experts, double chosen, double rows) {
 }
 
 struct Choice {
-  int expert;  // -1 for a padding row
+  int expert;  // -1 for a padding row, or for an expert of another rank
   float weight;
   int place;  // among the rows of all experts
 };
@@ -166,27 +166,29 @@ struct GroupByExpert {
   }
 };
 
+struct alignas(16) RowUnit {
+  std::uint32_t words[4];
+
+  HOST_DEVICE static int count_in(Matrix matrix) { return ceil_div<int>(matrix.cols * size_of(matrix.type), sizeof(RowUnit)); }
+  HOST_DEVICE static RowUnit* of(Matrix matrix, int row) {
+    return static_cast<RowUnit*>(matrix.data) + row * (matrix.row_bytes() / sizeof(RowUnit));
+  }
+};
+
+template <class Team>
+HOST_DEVICE void copy_row(Team& team, Matrix in, int from, Matrix out, int to) {
+  for (int i = team.rank(); i < RowUnit::count_in(in); i += team.size()) RowUnit::of(out, to)[i] = RowUnit::of(in, from)[i];
+}
+
 // For each place: copies the row that has it.
 struct CopyToPlace {
-  struct alignas(16) Unit {
-    std::uint32_t words[4];
-  };
-
   Matrix in;
   DeviceSpan<int> sources;
   Matrix out;
 
-  HOST_DEVICE int units() const { return ceil_div<int>(in.cols * size_of(in.type), sizeof(Unit)); }
-  HOST_DEVICE static Unit* units_of(Matrix matrix, int row) {
-    return static_cast<Unit*>(matrix.data) +
-           std::int64_t{row} * (matrix.stride * size_of(matrix.type) / sizeof(Unit));
-  }
-
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int place) const {
-    const int row = sources[place];
-    for (int i = team.rank(); i < units() && row >= 0; i += team.size())
-      units_of(out, place)[i] = units_of(in, row)[i];
+    if (sources[place] >= 0) copy_row(team, in, sources[place], out, place);
   }
 };
 
@@ -202,12 +204,15 @@ struct MixExperts {
   DeviceTable<Choice> choices;
   Matrix results;
   Matrix out;
+  bool adds = true;  // else to zero
 
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int item) const {
     const auto [row, first, end] = Piece(out, item);
     const DeviceSpan<Choice> own = choices[row];
-    for (int i = 0; i < own.size && own[0].expert >= 0; ++i) {
+    for (int col = first + team.rank(); col < end && !adds; col += team.size()) out.row<float>(row)[col] = 0;
+    for (int i = 0; i < own.size; ++i) {
+      if (own[i].expert < 0) continue;
       const float weight = own[i].weight;
       const float* result = results.row<float>(own[i].place);
       for (int col = first + team.rank(); col < end; col += team.size())

@@ -2,7 +2,8 @@
 
 #include <variant>
 
-#include "step/experts.h"
+#include "step/context_split.h"
+#include "step/exchange.h"
 #include "step/indexer.h"
 #include "step/window_latent.h"
 
@@ -25,9 +26,20 @@ struct Blend {
   }
 };
 
+// For each row: zeroes it if it is at position 0.
+struct ZeroFirst {
+  DeviceSpan<Row> rows;
+  Matrix values;
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int row) const {
+    for (int col = team.rank(); col < values.cols && rows[row].position == 0; col += team.size()) values.row<float>(row)[col] = 0;
+  }
+};
+
 // Light work inside a layer, written once: each item gets a team of its own.
 using RowRule =
     std::variant<Blend, ChooseExperts, CopyToPlace, MixExperts, StoreLatent, SplitQuery, JoinGroups,
-                 RotateIndexQuery, MoveLatents, StoreWindowLatent, PlaceWindowQuery, TurnBack>;
+                 RotateIndexQuery, MoveLatents, StoreWindowLatent, PlaceWindowQuery, TurnBack, AddParts, AddressRows, PackRows, CopyColumns, ZeroFirst>;
 
 }  // namespace forerun

@@ -5,7 +5,8 @@
 #include "step/block_rules.h"
 #include "step/catch_up_rules.h"
 #include "step/commit_rule.h"
-#include "step/experts.h"
+#include "step/context_split.h"
+#include "step/exchange.h"
 #include "step/growth.h"
 #include "step/lag_rules.h"
 #include "step/layout_rules.h"
@@ -18,7 +19,7 @@ namespace forerun {
 // takes a team is called once, with the count.
 using Rule = std::variant<GrantBlock, PlantRoot, SizeRun, PlaceRuns, LayOutRow, FillRotations, Commit,
                           GrowFromScript, StartGrowth, SizeCatchUp, TraceCatchUp, LayOutMasks, SizeLag,
-                          CloseLag, LayOutBlock, TraceBlock, Convolve, MixMarkov, GroupByExpert, MaskOldRows>;
+                          CloseLag, LayOutBlock, TraceBlock, Convolve, MixMarkov, GroupByExpert, MaskOldRows, KeepOwnChoices, SplitRuns, SplitRows>;
 
 template <class Step>
 concept TeamRule = requires(const Step& step, SoloTeam& team) { step(team, 0); };

@@ -101,7 +101,7 @@ ConstraintMaker GrammarCompiler::compile(const std::string& structural_tag,
     lock.unlock();
     Compiled compiled = compile_afresh(structural_tag);
     lock.lock();
-    known_bytes_ += compiled.bytes;
+    known_bytes_ += known_.contains(structural_tag) ? 0 : compiled.bytes;
     if (known_bytes_ > kKnownBytes) {
       known_.clear();
       known_bytes_ = compiled.bytes;

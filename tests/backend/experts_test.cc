@@ -76,22 +76,22 @@ TEST_P(Routed, GroupingPlacesEveryChoiceAndNoPadding) {
 }
 
 TEST_P(Routed, EveryChoiceFindsItsRowAmongItsExperts) {
+  for (const auto& [count, experts] : {std::pair{1, 128}, {9, 40}, {32, 128}, {32, 256}, {33, 40}}) {
   const Routing routing{
-      .experts = 40, .chosen = 3, .is_sigmoid = true, .groups = 4, .kept_groups = 2, .group_best = 2};
-  for (const int count : {1, 9, 32, 33}) {
+      .experts = experts, .chosen = 3, .is_sigmoid = true, .groups = 4, .kept_groups = 2, .group_best = 2};
     Arena arena(backend());
     std::vector<Row> rows(count);
     rows.back().run = count > 1 ? -1 : 0;
-    const Rows logits = random_rows(1, count, 40, 4);
+    const Rows logits = random_rows(1, count, experts, 4);
     const Rows in = random_rows(2, count, 2500);
-    const Floats bias = random_floats(3, 40, 0.2F);
+    const Floats bias = random_floats(3, experts, 0.2F);
     const DType type = backend().traits().activations;
     const DeviceTable<Choice> choices = arena.table<Choice>(count, 3);
     const DeviceSpan<int> sources = arena.span<int>(3 * count);
     const RouteJob job{
         {routing, arena.copy_of(bias).data, arena.copy_of(rows),
-         upload_rows(backend(), arena, DType::kF32, logits), choices, arena.table<std::uint32_t>(count, 40)},
-        {choices, arena.span<std::uint32_t>(40), arena.span<int>(41), sources, arena.span<std::uint32_t>(1)},
+         upload_rows(backend(), arena, DType::kF32, logits), choices, arena.table<std::uint32_t>(count, experts)},
+        {choices, arena.span<std::uint32_t>(experts), arena.span<int>(experts + 1), sources, arena.span<std::uint32_t>(1)},
         {upload_rows(backend(), arena, type, in), sources, arena.matrix(type, 3 * count, 2500)}};
     backend().route(job);
     const std::vector<Choice> alone = choose(backend(), routing, logits, bias);

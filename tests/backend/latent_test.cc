@@ -109,7 +109,7 @@ TEST_P(Latent, EachRowOfATreeSelectsItsOwnBestKeys) {
   expect_the_keys_that_sorting_selects(backend(), *reference_, kSparse);
   expect_the_keys_that_sorting_selects(
       backend(), *reference_,
-      {.rank = 8, .rotated = 8, .index_heads = 10, .index_width = 128, .index_top = 17});
+      {.rank = 8, .rotated = 8, .index_heads = 64, .index_width = 128, .index_top = 17});
 }
 
 FORERUN_TEST_ON(Latent, fast_backends());

@@ -116,7 +116,7 @@ TEST(Controller, SpendsNoRowsOnASmallGainThatLeavesTheLastRequestAsSlow) {
     return std::reduce(simulation.drafts.begin(), simulation.drafts.end());
   };
   EXPECT_GT(drafts(true), 100);
-  EXPECT_LT(drafts(false), 10);
+  EXPECT_LT(drafts(false), 10);  // what two trials of more rows take
 }
 
 TEST(CostModel, FindsAStepInTheCostsThroughNoiseAndADriftingPace) {

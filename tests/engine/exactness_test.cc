@@ -136,7 +136,7 @@ TEST_P(Exactness, ASmallerModelCatchesUpAfterRoundsWithoutIt) {
     generator.add(job);
   }
   int whole = 0;
-  for (int step = 0; generator.scheduler().unfinished() > 0; ++step) {
+  for (int step = 0; generator.unfinished() > 0; ++step) {
     generator.limit_nodes(step % 17 < 12 ? 1 : 4);
     for (const Progress& progress : generator.step().progress) {
       EXPECT_EQ(std::ssize(progress.picks), progress.drafts.verified + 1);
@@ -174,6 +174,26 @@ TEST_P(Exactness, RoundsWithoutDraftsLeaveADrafterAsPromptsDo) {
     text.pop_back();
     EXPECT_EQ(scores_after(job_of(text, greedy), 0).second, scores) << neural->name();
   }
+}
+
+TEST_P(Exactness, PostponedRowsAreSettledBeforeTheirBlocksChangeHands) {
+  struct Postponer : Drafter {
+    int waiting = 0;
+    DraftWork propose(const Proposal& /*proposal*/) override { return {}; }
+    bool can_postpone() const override { return true; }
+    void postpone(const Observation& /*observation*/) override { ++waiting; }
+    void settle() override { waiting = 0; }
+  } drafter;
+  Generator generator(*model_, roomy_limits(2, kMaxLength, 40, 2), {}, &drafter);
+  generator.limit_nodes(1);
+  const Job job = job_of({1, 2, 3}, {.max_tokens = 50, .temperature = 0});
+  const JobId first = generator.add(job);
+  generator.add(job);
+  for (int step = 0; step < 9; ++step) generator.step();
+  EXPECT_GT(drafter.waiting, 5);
+  generator.cancel(first);
+  generator.step();
+  EXPECT_EQ(drafter.waiting, 0);
 }
 
 TEST_P(Exactness, HoldsThroughPreemption) {
@@ -259,7 +279,7 @@ Floats logits_after(Backend& backend, const std::vector<Token>& prompt) {
   const Model model = make_tiny_model(backend);
   Generator generator(model, roomy_limits(1, kMaxLength, 64, 1), {}, nullptr);
   generator.add(job_of(prompt, {.max_tokens = 1}));
-  while (generator.scheduler().unfinished() > 0) generator.step();
+  while (generator.unfinished() > 0) generator.step();
   return download_rows(backend, generator.rounds().memory().activations.logits.first(1))[0];
 }
 

@@ -70,8 +70,8 @@ class Options : public OnEachBackend {
       generator.add(jobs_[i], have_grammars_[i] ? std::make_unique<SumRule>() : nullptr);
     std::vector<Heard> all(jobs_.size());
     accepted_ = 0;
-    while (generator.scheduler().unfinished() > 0) note(generator.step(), all);
-    preemptions_ = generator.scheduler().preemptions();
+    while (generator.unfinished() > 0) note(generator.step(), all);
+    preemptions_ = generator.total(&Scheduler::preemptions);
     return all;
   }
 

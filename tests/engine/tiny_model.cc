@@ -60,7 +60,7 @@ Answers generate(const Model& model, const Limits& limits, const std::vector<Job
   Generator generator(model, limits, eos_tokens, drafter);
   for (const Job& job : jobs) generator.add(job);
   Answers answers{.each = std::vector<Answer>(jobs.size())};
-  while (generator.scheduler().unfinished() > 0) {
+  while (generator.unfinished() > 0) {
     const StepReport report = generator.step();
     for (const Arrival& arrival : report.admitted) answers.cached += arrival.cached;
     for (const Progress& progress : report.progress) {
@@ -75,8 +75,8 @@ Answers generate(const Model& model, const Limits& limits, const std::vector<Job
       answers.longest_run = std::max(answers.longest_run, static_cast<int>(progress.picks.size()));
     }
   }
-  FORERUN_CHECK(generator.scheduler().free_blocks() == limits.blocks);
-  answers.preemptions = generator.scheduler().preemptions();
+  FORERUN_CHECK(generator.total(&Scheduler::free_blocks) == limits.blocks);
+  answers.preemptions = generator.total(&Scheduler::preemptions);
   answers.graphs = generator.rounds().graphs();
   return answers;
 }

@@ -7,11 +7,12 @@ import pytest
 
 
 class Forerun:
-    def __init__(self, path):
+    def __init__(self, path, launcher=()):
         self.path = path
+        self.command = [*launcher, path]
 
     def __call__(self, *arguments, stdin=b"", **options):
-        command = [self.path, *map(str, arguments)]
+        command = [*self.command, *map(str, arguments)]
         result = subprocess.run(command, input=stdin, capture_output=True, timeout=300, **options)
         result.stdout, result.stderr = result.stdout.decode(), result.stderr.decode(errors="replace")
         return result

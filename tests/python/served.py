@@ -22,7 +22,7 @@ class Server:
     def __init__(self, forerun, model, *flags, key=None, **options):
         self.key = key
         self.log_file = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        command = [forerun.path, "serve", model, "--port", 0, "--threads", 1, *flags]
+        command = [*forerun.command, "serve", model, "--port", 0, "--threads", 1, *flags]
         self.process = subprocess.Popen(list(map(str, command)), stderr=self.log_file, **options)
         wait_until(lambda: "serving" in self.log() or self.process.poll() is not None)
         assert self.process.poll() is None, self.log()

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 from command import accepted, few_sanitized, outputs
-from expert_models import FAMILIES, edit_tensors, make_family, quantise, round_the_cache, save
+from expert_models import EVERYTHING, FAMILIES, edit_tensors, make_family, quantise, round_the_cache, save
 from test_models import EDIT, error, our_logits
 from tiny_models import VOCABULARY, copy_model, make_model
 from transformers import AutoModelForCausalLM
@@ -144,16 +144,8 @@ class RoundedInputs(torch.overrides.TorchFunctionMode):
 
 @pytest.mark.parametrize("form", few_sanitized(FORMS))
 def test_a_quantised_model_has_the_error_of_its_format(build, forerun, tmp_path, device, form):
-    """Every row takes all experts and keys, so that rounding tips no choice and every prompt counts."""
     sizes = {"hidden_size": 136, "kv_lora_rank": 140}  # blocks of scales, and some that are not whole
-    everything = {
-        "n_routed_experts": 4,
-        "num_experts_per_tok": 4,
-        "n_group": 1,
-        "topk_group": 1,
-        "index_topk": 256,
-    }
-    folder = save(make_family("v3.2", **sizes, **everything), tmp_path / "quantised")
+    folder = save(make_family("v3.2", **sizes, **EVERYTHING), tmp_path / "quantised")
     widened = shutil.copytree(folder, tmp_path / "widened")
     plain = quantise(folder, form)
     edit_tensors(widened, lambda _: plain)
@@ -201,12 +193,12 @@ def test_each_token_is_rounded_as_the_formula_says(build, tmp_path, form, round_
 
 
 def test_a_norm_may_have_gained_a_bias(build, tmp_path, device):
-    model = make_family("qwen3")
+    model = make_family("v3")
     save(model, tmp_path)
     biases = {}
     for name, module in model.named_modules():
         if name.endswith(("layernorm", "model.norm")):
-            bias = biases[name + ".bias"] = 0.5 * torch.randn(48)
+            bias = biases[name + ".bias"] = 0.5 * torch.randn_like(module.weight)
             module.register_forward_hook(lambda _, __, values, bias=bias: values + bias)
     edit_tensors(tmp_path, lambda tensors: tensors | biases)
     assert usual_error(our_logits(build, tmp_path, device, PROMPTS), last_logits(model)) < 0.03

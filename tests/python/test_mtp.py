@@ -8,7 +8,7 @@ import random
 import pytest
 import torch
 from command import accepted, few_sanitized, outputs
-from expert_models import draw, edit_tensors, make_family, round_the_cache, save, unstack
+from expert_models import EVERYTHING, quantise, draw, edit_tensors, make_family, round_the_cache, save, unstack
 from safetensors.torch import load_file, save_file
 from test_eagle import CHOICES, MIXED_REQUESTS, grown_trees
 from tiny_models import copy_model, edit_json, make_model
@@ -25,11 +25,12 @@ MIMO_NAMES = {
 class WithMtp(torch.nn.Module):
     """A model and `transformers`' MTP layer for it."""
 
-    def __init__(self, layout):
+    def __init__(self, layout, **changes):
         super().__init__()
         self.layout = layout
+        self.zeroes_first = False
         dense = {"mimo": "qwen2", "speculators": "qwen3"}
-        self.target = draw(make_model(dense[layout])) if layout in dense else make_family(layout)
+        self.target = draw(make_model(dense[layout])) if layout in dense else make_family(layout, **changes)
         self.target.lm_head.weight.data[12:] *= 0.125  # so that random drafts are often right
         config = copy.deepcopy(self.target.config)
         config.mtp_hidden_states_first = layout == "mimo"
@@ -48,7 +49,7 @@ class WithMtp(torch.nn.Module):
         positions = torch.arange(1, rows + 1)[None]
         mask = torch.full((rows, rows), -1e9).triu(1)[None, None]
         return self.layer(
-            body.embed_tokens(tokens[:, 1:]),
+            body.embed_tokens(tokens[:, 1:]) * (positions[..., None] > self.zeroes_first),
             states[:, :rows],
             body.rotary_emb(states, positions),
             mask,
@@ -130,6 +131,28 @@ def test_draft_probabilities_at_every_depth(build, forerun, tmp_path, monkeypatc
             tmp_path, MIXED_REQUESTS, "--device", device, "--draft", drafter, "--no-lookup", *flags
         )
         assert outputs(answers) == outputs(plain) and accepted(answers) > 5
+
+
+def test_every_draft_is_right_where_no_choice_can_tip(build, tmp_path, device):
+    model = WithMtp("v3.2", **EVERYTHING)
+    drafter = model.save(tmp_path)
+    for model.zeroes_first in (False, True):
+        flags = ["bf16", *["zero-first"] * model.zeroes_first]
+        trees = grown_trees(build, tmp_path, drafter, device, CHOICES, *flags)
+        errors = [error for tree in trees[::9] for _, error in draft_errors(model, tree)]
+        print("ERR", len(errors), max(errors), sum(errors) / len(errors))
+        assert len(errors) > 30 and max(errors) < 0.3 and sum(errors) / len(errors) < 0.03
+
+
+@pytest.mark.parametrize("form", few_sanitized(["w8a8", "block-fp8"]))
+def test_a_quantised_checkpoint_drafts_with_its_layer(forerun, tmp_path, device, form):
+    WithMtp("v3").save(tmp_path)
+    flags = ["--device", device, "--no-lookup", "--draft-tokens", 8]
+    before = accepted(forerun.answers(tmp_path, MIXED_REQUESTS, *flags))
+    quantise(tmp_path, form)
+    answers = forerun.answers(tmp_path, MIXED_REQUESTS, *flags)
+    assert outputs(answers) == outputs(forerun.answers(tmp_path, MIXED_REQUESTS, "--device", device, "--draft", "none"))
+    assert accepted(answers) > before / 2 > 5
 
 
 def test_speculators_saves_the_names_that_are_read(tmp_path):

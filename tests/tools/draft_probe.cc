@@ -1,4 +1,4 @@
-// draft_probe MODEL DRAFTER DEVICE CHOICES [bf16]: runs the lines of token ids on standard input greedily,
+// draft_probe MODEL DRAFTER DEVICE CHOICES [bf16 [zero-first]]: runs the lines of token ids on standard input greedily,
 // three at a time and in short chunks, and prints a line of JSON for every tree that the drafter grows. With
 // bf16, no back end quantises the drafter.
 #include <iostream>
@@ -60,7 +60,7 @@ void run(const EngineOptions& options, bool unquantised) {
     job.tree = static_tree(options.tree, neural.get());
     generator.add(job);
   }
-  while (generator.scheduler().unfinished() > 0) {
+  while (generator.unfinished() > 0) {
     generator.step();
     print_trees(*backend, generator.rounds().memory());
   }
@@ -70,15 +70,15 @@ void run(const EngineOptions& options, bool unquantised) {
 }  // namespace forerun
 
 int main(int argc, char** argv) try {
-  if (argc != 5 && argc != 6) return 2;
+  if (argc < 5 || argc > 7) return 2;
   forerun::run({.model = argv[1],
                 .device = argv[3],
                 .draft = argv[2],
                 .tree = forerun::read_tree_choices(argv[4]),
                 .draft_tokens = forerun::kNodes - 1,
                 .max_batch = 3,
-                .prefill_chunk = 11},
-               argc == 6);
+                .prefill_chunk = 11, .mtp_zero_first = argc == 7},
+               argc >= 6);
   return 0;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

@@ -26,7 +26,7 @@ void print_logits(const EngineOptions& options) {
     std::istringstream ids(line);
     generator.add(make_job({std::istream_iterator<Token>(ids), {}}, {.max_tokens = 1},
                            folder.config.vocabulary, limits.max_length));
-    while (generator.scheduler().unfinished() > 0) generator.step();
+    while (generator.unfinished() > 0) generator.step();
     const Rows logits = download_rows(*backend, generator.rounds().memory().activations.logits.first(1));
     for (const float logit : logits[0]) std::printf("%.9g ", logit);
     std::printf("\n");

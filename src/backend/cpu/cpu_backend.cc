@@ -39,6 +39,7 @@ class CpuBackend final : public HostBackend {
         traits_{.name = "cpu",
                 .detail = processor_name() + ", " + kernels.name + ", " + std::to_string(threads) +
                           (threads == 1 ? " thread" : " threads"),
+                .arithmetic = kernels.name,
                 .activations = kernels.bf16_activations ? DType::kBf16 : DType::kF32,
                 .queries = DType::kF32,
                 .queued = false,

@@ -13,9 +13,9 @@
 namespace forerun::cuda {
 namespace {
 
-cudaDeviceProp describe_gpu() {
+cudaDeviceProp describe_gpu(int device) {
   cudaDeviceProp properties{};
-  check(cudaGetDeviceProperties(&properties, 0), "to describe the GPU");
+  check(cudaGetDeviceProperties(&properties, device), "to describe the GPU");
   return properties;
 }
 
@@ -71,7 +71,9 @@ class Uploader {
 
 class CudaBackend final : public Backend {
  public:
-  explicit CudaBackend(int threads) : pool_(threads) {}
+  CudaBackend(int threads, int device) : stream_(device), pool_(threads) {
+    pool_.split(pool_.size(), [&](int, int) { stream_.make_current(); });
+  }
   ~CudaBackend() override { cudaStreamSynchronize(stream_.handle()); }
 
   const BackendTraits& traits() const override { return traits_; }
@@ -127,6 +129,8 @@ class CudaBackend final : public Backend {
     };
   }
 
+  std::unique_ptr<Link> link(int rank, int size, Link& hosts) override { return make_link(stream_, rank, size, hosts); }
+
   int head_stride(Heads heads) const override {
     if (heads.width > 128 || heads.group() > kTileLines) {
       throw Error("the model has heads of width " + std::to_string(heads.width) + " in groups of " +
@@ -134,6 +138,12 @@ class CudaBackend final : public Backend {
                   ", and the CUDA back end takes at most 128 and 64; use --device cpu");
     }
     return round_up(heads.width, 64);
+  }
+  void check_latent(const LatentShape& shape) const override {
+    if (shape.key_width() > kWidestLatentKey)
+      throw Error("the latent keys are wider than the CUDA back end's 576; use --device cpu");
+    if (shape.index_width > kWidestIndexKey || shape.index_heads > kMostIndexHeads)
+      throw Error("the indexer has more than the CUDA back end's 128 heads of width 128; use --device cpu");
   }
   std::size_t attention_scratch_bytes(Heads heads, const AttentionSpace& space) const override {
     return heads.queries == 0 ? 0 : cuda::attention_scratch_bytes(heads, space);
@@ -193,7 +203,8 @@ class CudaBackend final : public Backend {
   Arena arena_{*this};
   ByteInputs byte_inputs_{};
   BackendTraits traits_{.name = "cuda",
-                        .detail = describe_gpu().name,
+                        .detail = describe_gpu(stream_.device()).name,
+ .arithmetic = "Hopper",
                         .activations = DType::kBf16,
                         .queries = DType::kBf16,
                         .queued = true,
@@ -217,16 +228,22 @@ std::optional<GpuProblem> find_gpu_problem() {
       return GpuProblem{false, "this machine has no NVIDIA GPU or no driver for it"};
     return GpuProblem{true, std::string("CUDA does not start: ") + cudaGetErrorString(status)};
   }
-  const cudaDeviceProp gpu = cuda::describe_gpu();
+  const cudaDeviceProp gpu = cuda::describe_gpu(0);
   if (gpu.major == 9) return std::nullopt;
   return GpuProblem{
       true, std::string("the CUDA back end needs a Hopper GPU (H100, H200), and this is ") + gpu.name};
 }
 
-std::unique_ptr<Backend> make_cuda_backend(int threads) {
+int count_gpus() {
+  int count = 0;
+  cudaGetDeviceCount(&count);
+  return count;
+}
+
+std::unique_ptr<Backend> make_cuda_backend(int threads, int index) {
   if (const auto problem = find_gpu_problem())
     throw Error("cannot use the GPU: " + problem->reason + "; use --device cpu");
-  return std::make_unique<cuda::CudaBackend>(threads);
+  return std::make_unique<cuda::CudaBackend>(threads, index % count_gpus());
 }
 
 }  // namespace forerun

@@ -1,25 +1,22 @@
 // Scores keys for sparse attention on tensor cores, and keeps each row's best.
 #include "backend/cuda/kernels.cuh"
 #include "backend/cuda/teams.cuh"
-#include "forerun/error.h"
 
 namespace forerun::cuda {
 namespace {
 
 constexpr int kWarps = 8;
-constexpr int kWidest = 128;
-constexpr int kChunks = kWidest / 32;    // of a key; a lane has 8 elements of each, which serve two steps
-constexpr int kPitch = kWidest / 8 + 4;  // of a query in shared memory, in pieces of 8 elements
-constexpr int kMostHeads = 128;
+constexpr int kChunks = kWidestIndexKey / 32;    // of a key; a lane has 8 elements of each, which serve two steps
+constexpr int kPitch = kWidestIndexKey / 8 + 4;  // of a query in shared memory, in pieces of 8 elements
 using Team = BlockTeam<1024>;
 
 __device__ void load_queries(const IndexJob& job, int row, uint4* queries, float* weights) {
   const int heads = round_up(job.shape.index_heads, 8);
   const int width = job.shape.index_width;
 #pragma unroll 4
-  for (int i = static_cast<int>(threadIdx.x); i < heads * kWidest / 2; i += kWarps * kWarp) {
-    const int head = i / (kWidest / 2);
-    const int col = i % (kWidest / 2) * 2;
+  for (int i = static_cast<int>(threadIdx.x); i < heads * kWidestIndexKey / 2; i += kWarps * kWarp) {
+    const int head = i / (kWidestIndexKey / 2);
+    const int col = i % (kWidestIndexKey / 2) * 2;
     const float* query = job.queries.row<float>(row) + head * width;
     const auto at = [&](int j) { return head < job.shape.index_heads && j < width ? __ldcg(query + j) : 0; };
     reinterpret_cast<std::uint32_t*>(queries + head * kPitch)[col / 2] = pack_pair(at(col), at(col + 1));
@@ -30,7 +27,7 @@ __device__ void load_queries(const IndexJob& job, int row, uint4* queries, float
 // The grid is (row, share of its keys). A warp takes 16 keys at a time, as the tall operand.
 __global__ void __launch_bounds__(kWarps* kWarp) index_kernel(const __grid_constant__ IndexJob job) {
   extern __shared__ uint4 queries[];
-  __shared__ float weights[kMostHeads];
+  __shared__ float weights[kMostIndexHeads];
   let_next_kernel_start();
   const int row = static_cast<int>(blockIdx.x);
   const int count = job.keys_to_rank(row);
@@ -87,8 +84,6 @@ __global__ void __launch_bounds__(1024) keep_kernel(const __grid_constant__ Inde
 }  // namespace
 
 void select_keys(Stream& stream, const IndexJob& job) {
-  if (job.shape.index_width > kWidest || job.shape.index_heads > kMostHeads)
-    throw Error("the indexer has more than the CUDA back end's 128 heads of width 128; use --device cpu");
   const int rows = job.batch.rows.size;
   const int shares =
       lesser(ceil_div(3 * stream.multiprocessors(), rows), ceil_div(job.scores.width, kWarps * 16));

@@ -40,6 +40,9 @@ void move_kv(Stream& stream, KvCache cache, const Batch& batch, DeviceSpan<Outco
 std::size_t attention_scratch_bytes(Heads heads, const AttentionSpace& space);
 void attend(Stream& stream, Matrix queries, KvLayer cache, const Batch& batch, const AttentionSpace& space,
             Matrix out);
+constexpr int kWidestLatentKey = 576;
+constexpr int kWidestIndexKey = 128;
+constexpr int kMostIndexHeads = 128;
 void select_keys(Stream& stream, const IndexJob& job);
 void attend_latent(Stream& stream, const LatentJob& job);
 
@@ -53,6 +56,7 @@ void trim(Stream& stream, const TrimJob& job);
 void pick(Stream& stream, const PickJob& job);
 void score(Stream& stream, const ScoreJob& job);
 
+std::unique_ptr<Link> make_link(Stream& stream, int rank, int size, Link& hosts);
 std::unique_ptr<Ceilings> make_ceilings(Stream& stream);
 std::unique_ptr<Meter> make_meter(Stream& stream);
 

@@ -4,7 +4,6 @@
 #include <cooperative_groups.h>
 
 #include "backend/cuda/attention.cuh"
-#include "forerun/error.h"
 
 namespace forerun::cuda {
 namespace {
@@ -206,8 +205,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2) latent_kernel(const __grid_c
 }  // namespace
 
 void attend_latent(Stream& stream, const LatentJob& job) {
-  if (job.queries.cols > kWarps * kSlice)
-    throw Error("the latent keys are wider than the CUDA back end's 576; use --device cpu");
+  static_assert(kWarps * kSlice == kWidestLatentKey);
   stream.launch<latent_kernel>({.grid = dim3(job.batch.rows.size * ceil_div(job.heads(), kHeads) * kBlocks),
                                 .threads = kWarps * kWarp,
                                 .shared_bytes = sizeof(Shared),

@@ -79,9 +79,9 @@ __global__ void __launch_bounds__(kThreads) route_kernel(const __grid_constant__
     if (job.choose.bias != nullptr) shared.bias[i] = job.choose.bias[i];
   }
   __syncthreads();
-  const CopyToPlace::Unit* input = CopyToPlace::units_of(job.copy.in, row);
+  const RowUnit* input = RowUnit::of(job.copy.in, row);
   wait_for_earlier_kernels();
-  CopyToPlace::Unit unit = input[min(thread, job.copy.units() - 1)];
+  RowUnit unit = input[min(thread, RowUnit::count_in(job.copy.in) - 1)];
   choose_for_all<Experts>(job.choose, shared);
   __syncthreads();
   if (thread < kWarp) {
@@ -99,9 +99,9 @@ __global__ void __launch_bounds__(kThreads) route_kernel(const __grid_constant__
     job.choose.choices[row][thread] = choice;
   }
   __syncthreads();
-  for (int i = thread; i < job.copy.units() && own[0].expert >= 0; i += kThreads) {
-    const CopyToPlace::Unit next = input[min(i + kThreads, job.copy.units() - 1)];
-    for (int k = 0; k < chosen; ++k) CopyToPlace::units_of(job.copy.out, own[k].place)[i] = unit;
+  for (int i = thread; i < RowUnit::count_in(job.copy.in) && own[0].expert >= 0; i += kThreads) {
+    const RowUnit next = input[min(i + kThreads, RowUnit::count_in(job.copy.in) - 1)];
+    for (int k = 0; k < chosen; ++k) RowUnit::of(job.copy.out, own[k].place)[i] = unit;
     unit = next;
   }
 }
@@ -115,21 +115,22 @@ __global__ void __launch_bounds__(Piece::kCols) mix_kernel(const __grid_constant
     choices[threadIdx.x] = rule.choices[piece.row][static_cast<int>(threadIdx.x)];
   __syncthreads();
   const int col = piece.first + static_cast<int>(threadIdx.x);
-  const bool has_work = col < piece.end && choices[0].expert >= 0;
   const float* sources[kMostChosen];
 #pragma unroll
-  for (int i = 0; i < kMostChosen; ++i)
-    sources[i] = rule.results.row<float>(choices[min(i, rule.choices.width - 1)].place) + col;
+  for (int i = 0; i < kMostChosen; ++i) {
+    const bool counts = i < rule.choices.width && choices[i].expert >= 0;
+    sources[i] = counts ? rule.results.row<float>(choices[i].place) + col : nullptr;
+  }
   float* target = rule.out.row<float>(piece.row) + col;
   wait_for_earlier_kernels();
-  if (!has_work) return;
-  float sum = *target;
+  if (col >= piece.end) return;
+  float sum = rule.adds ? *target : 0;
   float results[kMostChosen];
 #pragma unroll
-  for (int i = 0; i < kMostChosen; ++i) results[i] = i < rule.choices.width ? *sources[i] : 0;
+  for (int i = 0; i < kMostChosen; ++i) results[i] = sources[i] != nullptr ? *sources[i] : 0;
 #pragma unroll
   for (int i = 0; i < kMostChosen; ++i) {
-    if (i < rule.choices.width) sum += choices[i].weight * results[i];
+    if (sources[i] != nullptr) sum += choices[i].weight * results[i];
   }
   *target = sum;
 }

@@ -28,9 +28,15 @@ Memory allocate_pinned(std::size_t bytes) {
   return {data, [](void* start) { cudaFreeHost(start); }};
 }
 
-Stream::Stream() {
+void Stream::make_current() const {
+  thread_local int current = 0;
+  if (std::exchange(current, device_) != device_) check(cudaSetDevice(device_), "to choose a GPU");
+}
+
+Stream::Stream(int device) : device_(device) {
+  make_current();
   check(cudaStreamCreateWithFlags(&handle_, cudaStreamNonBlocking), "to start");
-  check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, 0), "to describe the GPU");
+  check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, device), "to describe the GPU");
 }
 
 Stream::~Stream() { cudaStreamDestroy(handle_); }
@@ -54,6 +60,7 @@ void Stream::stamp_with(void (*kernel)(Change)) {
 }
 
 void Stream::enter(Part part) {
+  make_current();
   Change change{std::exchange(part_, part), part};
   if (stamp_ != nullptr && change.from != change.to)
     start(reinterpret_cast<const void*>(stamp_), {dim3(1), 1}, &change, true);

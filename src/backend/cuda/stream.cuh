@@ -46,12 +46,14 @@ struct Launch {
 
 class Stream {
  public:
-  Stream();
+  explicit Stream(int device);
   ~Stream();
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
 
   cudaStream_t handle() const { return handle_; }
+  int device() const { return device_; }
+  void make_current() const;  // its GPU, for this thread
   int multiprocessors() const { return multiprocessors_; }
 
   // A kernel takes one struct.
@@ -73,6 +75,7 @@ class Stream {
   void enqueue(const void* kernel, const Launch& shape, void* args);
   void start(const void* kernel, const Launch& shape, void* args, bool early) const;
 
+  int device_;
   cudaStream_t handle_ = nullptr;
   int multiprocessors_ = 0;
   Part part_ = Part::kBetween;

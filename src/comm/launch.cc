@@ -1,0 +1,29 @@
+#include <dlfcn.h>
+
+#include <cstdlib>
+#include <filesystem>
+
+#include "base/fail.h"
+#include "comm/peers.h"
+
+namespace forerun {
+
+Launched launched() {
+  for (const auto& [rank, size] :
+       {std::pair{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"}, std::pair{"PMI_RANK", "PMI_SIZE"}}) {
+    const char* own = std::getenv(rank);
+    const char* all = std::getenv(size);
+    if (own != nullptr && all != nullptr) return {std::stoi(own), std::stoi(all)};
+  }
+  return {};
+}
+
+std::unique_ptr<Peers> join_launch() {
+  const auto path = std::filesystem::read_symlink("/proc/self/exe").parent_path() / "libforerun_mpi.so";
+  void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL);  // MPI's own plug-ins need its symbols
+  if (module == nullptr)
+    fail("cannot load MPI: {}; install libopenmpi-dev, and build again", dlerror());
+  return std::unique_ptr<Peers>(reinterpret_cast<Peers* (*)()>(dlsym(module, "forerun_join_launch"))());
+}
+
+}  // namespace forerun

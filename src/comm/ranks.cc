@@ -1,0 +1,81 @@
+#include "comm/ranks.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+namespace forerun {
+
+Ranks::Ranks(Backend& backend, std::unique_ptr<Peers> world, RankLayout layout, int sharers, bool is_one_host)
+    : backend_(backend),
+      world_(std::move(world)),
+      layout_(layout),
+      sharers_(sharers),
+      is_one_host_(is_one_host),
+      is_direct_(std::ranges::max(world_->gather(sharers)) == 1),
+      tensor_(group(rank() / layout.tp, layout.tp)),
+      context_(group(rank() / layout.replica_ranks() * layout.tp + rank() % layout.tp, layout.cp)),
+      replica_(group(rank() / layout.replica_ranks(), layout.replica_ranks())),
+      experts_(backend, world_->split(0), is_direct_),
+      fetched_(backend.allocate_download_target(sizeof(int) * layout.ranks())),
+      fetch_done_(backend.make_fence()) {}
+
+// A group of one is never used, and a direct link takes long to make.
+Group Ranks::group(int colour, int size) const { return {backend_, world_->split(colour), is_direct_ && size > 1}; }
+
+std::size_t Ranks::free_memory() const {
+  world_->gather(0);  // the others have taken what they were taking
+  return std::ranges::min(world_->gather(backend_.free_memory() / sharers_));
+}
+
+bool Ranks::can_capture(int rows, bool has_experts) const {
+  if (!is_direct_ || !has_experts) return is_direct_;
+  const ExchangeFacts worst{.layout = layout_,
+                            .is_fast = is_one_host_,
+                            .capacity = low_latency_capacity(round_.max_tree_rows, layout_.tp),
+                            .rows = rows,
+                            .format = ExpertFormat::kW4A8};
+  return layout_.dp == 1 && forced.value_or(choose_exchange(worst)) != Exchange::kAllToAll;
+}
+
+void Ranks::begin_pass(Pass::Kind kind, int rows, bool is_split) {
+  const Pass own{kind, rows, ceil_div(rows, twins(is_split).size()), round_.has_prompts};
+  pass_ = own;
+  while (layout_.dp > 1) {
+    const std::vector<Pass> all = world_->gather(own);
+    pass_ = {std::ranges::min(all, {}, &Pass::kind).kind};
+    for (const Pass& other : all) {
+      pass_.is_prefill |= other.is_prefill;
+      if (other.kind != pass_.kind) continue;
+      pass_.rows = std::max(pass_.rows, other.rows);
+      pass_.slice_rows = std::max(pass_.slice_rows, other.slice_rows);
+    }
+    if (pass_.kind == kind) return;
+    round_.draft_idly();
+  }
+}
+
+Exchange Ranks::exchange_for(int chosen, ExpertFormat format) const {
+  return forced.value_or(choose_exchange({layout_, is_one_host_, has_fused(), chosen,
+                                          low_latency_capacity(round_.max_tree_rows, layout_.tp), pass_.rows,
+                                          pass_.is_prefill, format}));
+}
+
+std::vector<int> Ranks::fetch(DeviceSpan<int> values) const {
+  backend_.download(fetched_.get(), values.data, sizeof(int) * values.size);
+  fetch_done_->record();
+  fetch_done_->wait();
+  const int* first = static_cast<const int*>(fetched_.get());
+  return {first, first + values.size};
+}
+
+Ranks::Mailboxes Ranks::mailboxes(std::size_t slot_bytes) {
+  if (slot_bytes > slot_bytes_) {
+    window_.reset();
+    slot_bytes_ = std::bit_ceil(slot_bytes);
+    window_ = experts_.peers().open_window(2 * slot_bytes_ * layout_.ranks());
+  }
+  return {*window_, slot_bytes_, ++window_turns_};
+}
+
+}  // namespace forerun

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "comm/group.h"
+#include "comm/layout.h"
+
+namespace forerun {
+
+// One pass over a model's layers, as far as the experts' exchange must know it.
+struct Pass {
+  enum class Kind { kDraft, kTarget };
+
+  Kind kind = Kind::kTarget;
+  int rows = 0;        // these two are the most of any replica
+  int slice_rows = 0;  // that a rank sends to the experts
+  bool is_prefill = false;
+};
+
+// This process's place among several, and its groups. All make the same calls, except where noted.
+class Ranks {
+ public:
+  // So many ranks, this one included, share the back end's memory.
+  Ranks(Backend& backend, std::unique_ptr<Peers> world, RankLayout layout, int sharers, bool is_one_host);
+
+  const RankLayout& layout() const { return layout_; }
+  int rank() const { return world_->rank(); }
+  Peers& world() const { return *world_; }  // for words between the hosts
+
+  const Group& tensor() const { return tensor_; }
+  const Group& context() const { return context_; }
+  const Group& experts() const { return experts_; }
+  // Those that have the same rows as this rank. Only they call it.
+  const Group& twins(bool is_split) const { return is_split ? tensor_ : replica_; }
+
+  std::size_t free_memory() const;  // of the rank that has least
+  // Whether passes of up to so many rows can be captured: nothing in them then waits for a host.
+  bool can_capture(int rows, bool has_experts) const;
+
+  struct RoundFacts {
+    bool has_prompts = false;  // in this replica
+    int max_tree_rows = 0;
+    std::function<void()> draft_idly;  // a drafter's pass without rows
+  };
+  void begin_round(RoundFacts facts) { round_ = std::move(facts); }
+  const RoundFacts& round() const { return round_; }
+
+  // For layers with experts, which also serve the other replicas. Those may be drafting still, so this rank
+  // first joins their passes idly. A round's last pass is the target's, with no rows in an idle replica.
+  void begin_pass(Pass::Kind kind, int rows, bool is_split);
+  const Pass& pass() const { return pass_; }
+  Exchange exchange_for(int chosen, ExpertFormat format) const;
+  bool has_fused() const { return is_one_host_ && !backend_.traits().queued; }
+  std::optional<Exchange> forced;
+
+  std::vector<int> fetch(DeviceSpan<int> values) const;  // one for each rank; it waits for the device
+
+  // For the fused exchange: two slots of at least this size for each rank, and a number that tells this use from
+  // earlier ones.
+  struct Mailboxes {
+    Window& window;
+    std::size_t slot_bytes;
+    std::int64_t turn;
+  };
+  Mailboxes mailboxes(std::size_t slot_bytes);
+
+ private:
+  Group group(int colour, int size) const;
+
+  Backend& backend_;
+  std::unique_ptr<Peers> world_;
+  RankLayout layout_;
+  int sharers_;
+  bool is_one_host_;
+  bool is_direct_;
+  Group tensor_;
+  Group context_;
+  Group replica_;
+  Group experts_;
+  Memory fetched_;
+  std::unique_ptr<Fence> fetch_done_;
+  RoundFacts round_;
+  Pass pass_;
+  std::unique_ptr<Window> window_;
+  std::size_t slot_bytes_ = 0;
+  std::int64_t window_turns_ = 0;
+};
+
+}  // namespace forerun

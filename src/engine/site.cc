@@ -1,0 +1,118 @@
+#include "engine/site.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <thread>
+
+#include "backend/cuda/cuda_backend.h"
+#include "base/fail.h"
+#include "base/thread_pool.h"
+#include "engine/sizing.h"
+#include "model/shard.h"
+
+namespace forerun {
+namespace {
+
+std::string flags_of(const RankLayout& layout) {
+  std::string flags;
+  for (const auto& [flag, size] : {std::pair{"tp", layout.tp}, {"dp", layout.dp}, {"cp", layout.cp}, {"ep", layout.ep}}) {
+    if (size > 1) flags += fmt::format("{}--{} {}", flags.empty() ? "" : " ", flag, size);
+  }
+  return flags.empty() ? "none of these flags" : flags;
+}
+
+RankLayout checked_layout(const ParallelOptions& options, const ModelConfig& config) {
+  RankLayout layout{options.tensor, options.data, options.context};
+  const bool spreads = options.spreads_experts || (layout.dp > 1 && config.expert_parameters() > 0);
+  layout.ep = options.experts.value_or(spreads ? layout.ranks() : 1);
+  const int size = launched().size;
+  std::optional<std::string> fault = find_fault(layout, config);
+  if (!fault && size == 0)
+    fail("{} needs a launcher; put `mpirun -n {}` before the command", flags_of(layout), layout.ranks());
+  if (!fault && size != layout.ranks())
+    fault = fmt::format("--tp times --dp times --cp is {}, but there are {} ranks", layout.ranks(), size);
+  if (!fault) return layout;
+  const int ranks = size > 0 ? size : layout.ranks();
+  const std::optional<RankLayout> other = suggest_layout(ranks, config);
+  fail("{}; {}", *fault, other ? fmt::format("for {} ranks, use {}", ranks, flags_of(*other)) : "use fewer ranks");
+}
+
+}  // namespace
+
+bool wants_ranks(const ParallelOptions& options) {
+  return options.tensor > 1 || options.data > 1 || options.context > 1 || options.experts > 1 || options.exchange != "auto";
+}
+
+std::optional<Exchange> exchange_named(const std::string& name) {
+  const auto* found = std::ranges::find(kExchangeNames, name);
+  if (found != kExchangeNames.end()) return static_cast<Exchange>(found - kExchangeNames.begin());
+  if (name != "auto") fail("--expert-exchange is \"{}\", but must be auto or one of {}", name, fmt::join(kExchangeNames, ", "));
+  return std::nullopt;
+}
+
+Site open_site(const EngineOptions& options, const std::function<ModelConfig()>& config, const Notify& notify) {
+  if (!wants_ranks(options.parallel)) {
+    if (launched().size > 1) notify("without --tp, --dp or --cp, each rank runs the whole command by itself");
+    return {choose_backend(options, notify), nullptr};
+  }
+  const std::optional<Exchange> forced = exchange_named(options.parallel.exchange);
+  const RankLayout layout = checked_layout(options.parallel, config());
+  std::unique_ptr<Peers> world = join_launch();
+  const std::unique_ptr<Peers> host = world->on_this_host();
+  EngineOptions own = options;
+  // A launcher may have given this rank cores of its own, or all ranks the same.
+  const int share = std::max(static_cast<int>(std::thread::hardware_concurrency()) / host->size(), 1);
+  own.threads = options.threads.value_or(std::min(usable_cores(), share));
+  Site site{choose_backend(own, notify, host->rank()), nullptr};
+  const int devices = site.backend->traits().queued ? count_gpus() : 1;
+  const int sharers = (host->size() - host->rank() % devices + devices - 1) / devices;
+  if (site.backend->traits().queued && host->size() > devices)
+    notify(fmt::format("{} ranks share {} GPUs, so their rows pass through the host, which is slow; give each its own", host->size(), devices));
+  if (!site.backend->traits().queued && !options.threads && own.threads < share / 2)
+    notify(fmt::format("each rank is bound to {} of the host's cores; give mpirun --bind-to none", *own.threads));
+  const bool is_one_host = host->size() == world->size();
+  site.ranks = std::make_unique<Ranks>(*site.backend, std::move(world), layout, sharers, is_one_host);
+  site.ranks->forced = forced;
+  check_exchange(*site.ranks, config(), forced);
+  return site;
+}
+
+void check_exchange(const Ranks& ranks, const ModelConfig& config, std::optional<Exchange> exchange) {
+  if (!exchange) return;
+  if (config.expert_parameters() == 0) fail("the model has no experts; leave --expert-exchange out");
+  if (exchange != Exchange::kAllGather && ranks.layout().expert_split() > 1)
+    fail("experts that are split over ranks allow only the all-gather exchange; use that, or --ep {}", ranks.layout().ranks());
+  if (exchange == Exchange::kFused && !ranks.has_fused())
+    fail("the fused exchange needs CPUs on one host; use low-latency, or leave --expert-exchange out");
+}
+
+void check_agreement(const Model& model, const std::string& about, const Limits& limits) {
+  if (model.ranks() == nullptr) return;
+  const std::string own = fmt::format("{} with {}, {}, a batch of {}, {} tokens, chunks of {}, {} blocks and {} nodes",
+      model.backend().traits().name, model.backend().traits().arithmetic, about, limits.max_batch, limits.max_length,
+      limits.prompt_chunk, limits.blocks, limits.drafts.max_nodes);
+  const std::vector<std::size_t> all = model.ranks()->world().gather(std::hash<std::string>()(own));
+  const auto other = std::ranges::find_if(all, [&](std::size_t hash) { return hash != all[0]; });
+  if (other != all.end()) {
+    fail("rank {} is unlike rank 0, and this rank has {}; give all the same files and flags, and on CPUs that differ the same FORERUN_CPU",
+         other - all.begin(), own);
+  }
+}
+
+bool work_as_follower(const EngineOptions& options, const std::function<void(const EngineOptions&)>& work) {
+  if (!wants_ranks(options.parallel) || launched().rank == 0) return false;
+  EngineOptions quiet = options;
+  quiet.on_notice = nullptr;
+  quiet.on_download = nullptr;
+  try {
+    work(quiet);
+  } catch (const std::exception& error) {
+    // If the first rank has the same fault, it says so and ends the job before this one repeats it.
+    std::this_thread::sleep_for(std::chrono::seconds(5));
+    fail("rank {}: {}", launched().rank, error.what());
+  }
+  return true;
+}
+
+}  // namespace forerun

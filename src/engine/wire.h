@@ -1,0 +1,71 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <type_traits>
+#include <vector>
+
+#include "base/check.h"
+
+// Messages between ranks, which run the same build: values go as their bytes.
+namespace forerun {
+
+class WireWriter {
+ public:
+  template <class... Values>
+  WireWriter& operator()(const Values&... values) {
+    (put(values), ...);
+    return *this;
+  }
+  const std::string& bytes() const { return bytes_; }
+
+ private:
+  template <class T>
+  void put(const T& value) {
+    static_assert(std::is_trivially_copyable_v<T>);
+    bytes_.append(reinterpret_cast<const char*>(&value), sizeof value);
+  }
+  template <class T>
+  void put(const std::span<const T>& values) {
+    put(values.size());
+    bytes_.append(reinterpret_cast<const char*>(values.data()), values.size_bytes());
+  }
+  template <class T>
+  void put(const std::vector<T>& values) {
+    put(std::span(values));
+  }
+
+  std::string bytes_;
+};
+
+class WireReader {
+ public:
+  explicit WireReader(std::string bytes) : bytes_(std::move(bytes)) {}
+
+  template <class... Values>
+  void operator()(Values&... values) {
+    (get(values), ...);
+  }
+
+ private:
+  void take(void* to, std::size_t size) {
+    FORERUN_CHECK(size <= bytes_.size() - read_);
+    read_ += bytes_.copy(static_cast<char*>(to), size, read_);
+  }
+  template <class T>
+  void get(T& value) {
+    take(&value, sizeof value);
+  }
+  template <class T>
+  void get(std::vector<T>& values) {
+    std::size_t size = 0;
+    get(size);
+    values.resize(size);
+    take(values.data(), size * sizeof(T));
+  }
+
+  std::string bytes_;
+  std::size_t read_ = 0;
+};
+
+}  // namespace forerun
