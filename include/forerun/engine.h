@@ -17,8 +17,8 @@ struct ParallelOptions {
   int tensor = 1;
   int data = 1;  // max_batch and kv_cache_tokens are for each of these replicas
   int context = 1;
-  std::optional<int> experts;    // by default 1, or all ranks if there are several replicas
-  bool spreads_experts = false;  // makes that default all ranks
+  std::optional<int> experts;     // by default 1, or all ranks if there are several replicas
+  bool spreads_experts = false;   // makes that default all ranks
   std::string exchange = "auto";  // or "all-gather", "all-to-all", "low-latency", "fused"
 };
 
@@ -97,8 +97,8 @@ class Engine {
   Engine& operator=(Engine&&) noexcept;
   ~Engine();
 
-  // With several ranks, each calls this first, with the same options. On the first it returns false at once, and
-  // that one makes the engine. The others work for it until it is destroyed, and then get true.
+  // With several ranks, each calls this first, with the same options. On the first it returns false at once,
+  // and that one makes the engine. The others work for it until it is destroyed, and then get true.
   static bool follow(const EngineOptions& options);
 
   const EngineInfo& info() const;

@@ -21,11 +21,11 @@
 namespace forerun {
 
 struct BackendTraits {
-  std::string name;    // "cpu", "cuda" or "reference"
-  std::string detail;  // the hardware, for people
+  std::string name;        // "cpu", "cuda" or "reference"
+  std::string detail;      // the hardware, for people
   std::string arithmetic;  // back ends of one build give the same bits if this is the same
-  DType activations;   // the type of a matmul's input
-  DType queries;       // and of rotated queries
+  DType activations;       // the type of a matmul's input
+  DType queries;           // and of rotated queries
   // Ops return before they have run. The host then plans a round ahead and cannot know how many rows are in
   // use, so it pads to sizes that it can capture. Otherwise ops run at once, in memory that the host may
   // read.

@@ -91,7 +91,8 @@ BenchReport run_bench(const BenchOptions& options) {
   const Model model(*backend, config, *tensors, notify, {.ranks = ranks.get()});
 
   if (ranks) notify("with ranks, only rounds are timed; bench --url compares servers with any drafter");
-  const std::unique_ptr<DraftModel> neural = ranks ? nullptr : wants_random_drafter(options)
+  const std::unique_ptr<DraftModel> neural = ranks ? nullptr
+                                             : wants_random_drafter(options)
                                                  ? make_random_drafter(options.engine.draft, model, *tensors)
                                                  : load_draft_model(options.engine, model, *tensors, notify);
   BenchReport report{.model = options.engine.model,

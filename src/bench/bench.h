@@ -22,10 +22,10 @@ struct BenchOptions {
   std::optional<int> context;
   std::vector<int> rows;  // empty for the back end's usual range
   int repeats = 5;
-  std::vector<int> fixed_drafts;  // to compare the controller with
-  std::vector<int> batches;       // compares the drafters at each, in place of engine.max_batch
+  std::vector<int> fixed_drafts;       // to compare the controller with
+  std::vector<int> batches;            // compares the drafters at each, in place of engine.max_batch
   std::vector<std::string> exchanges;  // of experts between ranks, to compare
-  bool prompts_first = false;     // a batch's clock starts when it has read all its prompts
+  bool prompts_first = false;          // a batch's clock starts when it has read all its prompts
   bool profile = false;
 };
 
@@ -34,7 +34,7 @@ struct RoundCost {
   double seconds;
   double relative;         // to a round of one row
   double bandwidth_share;  // the weights and the KV that it must read, over the measured bandwidth
-  std::string exchange;  // empty unless they are compared
+  std::string exchange;    // empty unless they are compared
 };
 
 // Each figure is the median of the repeats. Each ratio is the median of the ratios within a repeat.

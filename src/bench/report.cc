@@ -38,7 +38,8 @@ std::string format_table(const BenchReport& report) {
                        costs.context);
   for (const RoundCost& round : costs.rounds) {
     table += fmt::format("{:>4}  {:>8.3f}  {:>7.2f}  {:>11.1f}%{}\n", round.rows, 1e3 * round.seconds,
-                         round.relative, 100 * round.bandwidth_share, round.exchange.empty() ? "" : "  " + round.exchange);
+                         round.relative, 100 * round.bandwidth_share,
+                         round.exchange.empty() ? "" : "  " + round.exchange);
   }
   if (report.drafting.empty()) return table;
 

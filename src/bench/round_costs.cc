@@ -179,7 +179,8 @@ RoundCosts measure_round_costs(const Model& model, const BenchOptions& options) 
   sizes.insert(1);
 
   std::vector<RoundKind> kinds;
-  for (const std::string& name : options.exchanges) check_exchange(*model.ranks(), config, exchange_named(name));
+  for (const std::string& name : options.exchanges)
+    check_exchange(*model.ranks(), config, exchange_named(name));
   for (const int rows : sizes) {
     for (const std::string& name : options.exchanges) kinds.push_back({rows, name});
     if (options.exchanges.empty()) kinds.push_back({rows, ""});
@@ -226,7 +227,7 @@ RoundCosts measure_round_costs(const Model& model, const BenchOptions& options) 
          .seconds = median_of(seconds),
          .relative = median_of([&](int r) { return seconds(r) / rounds[r][0].seconds; }),
          .bandwidth_share = median_of([&](int r) { return bytes(r) / seconds(r) / bandwidth[r]; }),
- .exchange = kind.exchange});
+         .exchange = kind.exchange});
   }
   return costs;
 }

@@ -33,7 +33,8 @@ void add_engine_flags(CLI::App& command, EngineOptions& options) {
       "A static tree for a neural drafter, as eagle_choices: [[0],[1],[0,0]]");
   command.add_option("--draft-window", options.draft_window,
                      "The most recent tokens that a neural drafter attends to");
-  command.add_flag("--mtp-zero-first", options.mtp_zero_first, "An MTP layer gets zeros for its first embedding, as in vLLM");
+  command.add_flag("--mtp-zero-first", options.mtp_zero_first,
+                   "An MTP layer gets zeros for its first embedding, as in vLLM");
   command.add_option("--device", options.device, "auto, cpu or cuda")->capture_default_str();
   command.add_option("--threads", options.threads, "CPU threads (default: one for each core)");
   command.add_option("--max-model-len", options.max_model_len,
@@ -64,12 +65,15 @@ void add_cache_flags(CLI::App& command, EngineOptions& options) {
 }
 
 void add_rank_flags(CLI::App& command, ParallelOptions& options) {
-  command.add_option("--tp,--tensor-parallel-size", options.tensor, "Under mpirun: ranks that split heads and MLPs");
+  command.add_option("--tp,--tensor-parallel-size", options.tensor,
+                     "Under mpirun: ranks that split heads and MLPs");
   command.add_option("--dp,--data-parallel-size", options.data, "Replicas, each with its own requests");
   command.add_option("--cp,--prefill-context-parallel-size", options.context, "Ranks that split prompts");
-  command.add_option("--ep,--expert-parallel-size", options.experts, "Parts into which the experts are dealt");
+  command.add_option("--ep,--expert-parallel-size", options.experts,
+                     "Parts into which the experts are dealt");
   command.add_flag("--enable-expert-parallel", options.spreads_experts, "As many parts as ranks");
-  command.add_option("--expert-exchange", options.exchange, "auto, all-gather, all-to-all, low-latency or fused")
+  command
+      .add_option("--expert-exchange", options.exchange, "auto, all-gather, all-to-all, low-latency or fused")
       ->capture_default_str();
 }
 

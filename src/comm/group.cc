@@ -12,7 +12,8 @@ constexpr int kFewRows = 32;
 // For ranks that share a GPU, which NCCL refuses.
 class StagedLink final : public Link {
  public:
-  StagedLink(Backend& backend, Peers& peers) : backend_(backend), peers_(peers), arrived_(backend.make_fence()) {}
+  StagedLink(Backend& backend, Peers& peers)
+      : backend_(backend), peers_(peers), arrived_(backend.make_fence()) {}
 
   void all_gather(const void* own, void* all, std::size_t bytes) override {
     in_.resize(bytes * peers_.size());
@@ -20,14 +21,18 @@ class StagedLink final : public Link {
     backend_.upload(all, in_.data(), in_.size());
   }
 
-  void all_to_all(const void* from, std::span<const Extent> sent, void* to, std::span<const Extent> received) override {
+  void all_to_all(const void* from, std::span<const Extent> sent, void* to,
+                  std::span<const Extent> received) override {
     in_.resize(end_of(received));
     peers_.all_to_all(fetch(from, end_of(sent)), sent, in_.data(), received);
-    for (const auto& [offset, bytes] : received) backend_.upload(static_cast<char*>(to) + offset, in_.data() + offset, bytes);
+    for (const auto& [offset, bytes] : received)
+      backend_.upload(static_cast<char*>(to) + offset, in_.data() + offset, bytes);
   }
 
  private:
-  static std::size_t end_of(std::span<const Extent> extents) { return extents.back().offset + extents.back().bytes; }
+  static std::size_t end_of(std::span<const Extent> extents) {
+    return extents.back().offset + extents.back().bytes;
+  }
 
   const void* fetch(const void* device, std::size_t bytes) {
     if (bytes > out_bytes_) {
@@ -76,7 +81,8 @@ Matrix Group::gather(Matrix own, Matrix all) const {
   return all.first(own.rows * size());
 }
 
-void Group::swap(Matrix from, const std::vector<Rows>& sent, Matrix to, const std::vector<Rows>& received) const {
+void Group::swap(Matrix from, const std::vector<Rows>& sent, Matrix to,
+                 const std::vector<Rows>& received) const {
   link().all_to_all(from.data, extents_of(from, sent), to.data, extents_of(to, received));
 }
 

@@ -21,8 +21,7 @@ Launched launched() {
 std::unique_ptr<Peers> join_launch() {
   const auto path = std::filesystem::read_symlink("/proc/self/exe").parent_path() / "libforerun_mpi.so";
   void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL);  // MPI's own plug-ins need its symbols
-  if (module == nullptr)
-    fail("cannot load MPI: {}; install libopenmpi-dev, and build again", dlerror());
+  if (module == nullptr) fail("cannot load MPI: {}; install libopenmpi-dev, and build again", dlerror());
   return std::unique_ptr<Peers>(reinterpret_cast<Peers* (*)()>(dlsym(module, "forerun_join_launch"))());
 }
 

@@ -21,7 +21,9 @@ Ranks::Ranks(Backend& backend, std::unique_ptr<Peers> world, RankLayout layout, 
       fetch_done_(backend.make_fence()) {}
 
 // A group of one is never used, and a direct link takes long to make.
-Group Ranks::group(int colour, int size) const { return {backend_, world_->split(colour), is_direct_ && size > 1}; }
+Group Ranks::group(int colour, int size) const {
+  return {backend_, world_->split(colour), is_direct_ && size > 1};
+}
 
 std::size_t Ranks::free_memory() const {
   world_->gather(0);  // the others have taken what they were taking

@@ -57,8 +57,8 @@ class Ranks {
 
   std::vector<int> fetch(DeviceSpan<int> values) const;  // one for each rank; it waits for the device
 
-  // For the fused exchange: two slots of at least this size for each rank, and a number that tells this use from
-  // earlier ones.
+  // For the fused exchange: two slots of at least this size for each rank, and a number that tells this use
+  // from earlier ones.
   struct Mailboxes {
     Window& window;
     std::size_t slot_bytes;

@@ -34,7 +34,7 @@ struct EagleConfig {
   Token mask_token = -1;  // P-EAGLE's, which guesses all depths in one pass
   std::optional<MtpNames> mtp;
   bool zeroes_first = false;  // the embedding of the row at position 0
-  bool state_first = false;  // and then the token, in the input of version 1's fc
+  bool state_first = false;   // and then the token, in the input of version 1's fc
 
   bool is_parallel() const { return mask_token >= 0; }
 };

@@ -15,8 +15,8 @@ namespace {
 bool is_shared_out(const EagleConfig& config, const ModelConfig& target) {
   const ModelConfig& own = config.shape;
   return config.mtp && own.expert_parameters() > 0 && target.expert_parameters() > 0 &&
-         own.experts.routing.experts == target.experts.routing.experts && own.heads.queries == target.heads.queries &&
-         own.heads.kv == target.heads.kv;
+         own.experts.routing.experts == target.experts.routing.experts &&
+         own.heads.queries == target.heads.queries && own.heads.kv == target.heads.kv;
 }
 
 }  // namespace
@@ -26,7 +26,8 @@ EagleModel::EagleModel(const Model& target, Tensors& target_tensors, EagleConfig
     : target_(target),
       config_(std::move(config)),
       vectors_(target.backend()),
-      layers_(target.backend(), config_.shape, vectors_, is_shared_out(config_, target.config()) ? target.ranks() : nullptr) {
+      layers_(target.backend(), config_.shape, vectors_,
+              is_shared_out(config_, target.config()) ? target.ranks() : nullptr) {
   WeightLoader loader(layers_, tensors, vectors_, precision);
   const int hidden = layers_.config.hidden;
   load_input(loader, tensors);

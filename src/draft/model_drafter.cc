@@ -161,8 +161,10 @@ std::size_t self_drafter_bytes(const Model& target) {
   const ModelConfig& config = target.config();
   const Routing& routing = config.experts.routing;
   const RankLayout layout = target.ranks() != nullptr ? target.ranks()->layout() : RankLayout{};
-  const std::int64_t others = config.layer_parameters() - routing.chosen * config.expert_parameters() + config.head_parameters();
-  return (others / layout.tp + routing.experts * config.expert_parameters() / layout.ranks()) / kGroupInputs * group.bytes();
+  const std::int64_t others =
+      config.layer_parameters() - routing.chosen * config.expert_parameters() + config.head_parameters();
+  return (others / layout.tp + routing.experts * config.expert_parameters() / layout.ranks()) / kGroupInputs *
+         group.bytes();
 }
 
 std::unique_ptr<DraftModel> make_model_drafter(const Model& target, const ModelConfig& config,

@@ -131,7 +131,8 @@ bool is_trainable(const ModelConfig& config) { return !config.latent && config.e
 // Against 8-bit weights, 4 bits save too little.
 bool self_may_pay(const Model& target) {
   const int parts = target.ranks() != nullptr ? target.ranks()->layout().tp : 1;
-  return !target.is_quantised() && target.config().step_bytes() / parts >= (target.backend().traits().queued ? 5e9 : 5e8);
+  return !target.is_quantised() &&
+         target.config().step_bytes() / parts >= (target.backend().traits().queued ? 5e9 : 5e8);
 }
 
 std::unique_ptr<DraftModel> choose_draft_model(const EngineOptions& options, const Model& target,
@@ -200,7 +201,8 @@ std::optional<DrafterFolder> find_drafter(const EngineOptions& options, const Mo
   if (found && folder)
     found->config = read_config(*folder, target.config(), compare_tokenizers(*folder, options), notify);
   if (!found) return std::nullopt;
-  if (auto* eagle = std::get_if<EagleConfig>(&found->config)) eagle->zeroes_first = eagle->mtp && options.mtp_zero_first;
+  if (auto* eagle = std::get_if<EagleConfig>(&found->config))
+    eagle->zeroes_first = eagle->mtp && options.mtp_zero_first;
   std::visit(
       [&](auto& config) {
         if constexpr (requires { config.shape; }) {

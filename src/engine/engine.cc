@@ -23,7 +23,8 @@ class Engine::Parts {
  public:
   Parts(const EngineOptions& options, Notify tell)
       : notify(std::move(tell)),
-        site(open_site(options, [&] { return open_model_folder(options, false).config; }, notify)),
+        site(open_site(
+            options, [&] { return open_model_folder(options, false).config; }, notify)),
         folder(open_model_folder(options, true)),
         text(folder.path, folder.config.vocabulary, notify, options.chat_template),
         tensors(open_stored_tensors(folder.path, Role::kTarget, notify)),
@@ -41,7 +42,10 @@ class Engine::Parts {
              .default_sampling = text.default_sampling(),
              .samples_by_default = text.samples_by_default(),
              .memory = describe_memory(model, neural.get(), limits)} {
-    check_agreement(model, fmt::format("the model {} and the drafter {}", fingerprint_of(*tensors, folder.config.hidden), info.drafter), limits);
+    check_agreement(model,
+                    fmt::format("the model {} and the drafter {}",
+                                fingerprint_of(*tensors, folder.config.hidden), info.drafter),
+                    limits);
     if (neural) watch.emplace(notify, options.draft != "auto");
     if (drafter && !neural && !options.with_lookup)
       notify("--no-lookup is ignored, since lookup is the only drafter");
@@ -91,8 +95,8 @@ EngineLoad Engine::load() const {
   const Generator& generator = parts_->generator;
   const int blocks = parts_->limits.blocks * generator.replicas();
   const int waiting = generator.total(&Scheduler::waiting);
-  return {generator.unfinished() - waiting, waiting, blocks, blocks - generator.total(&Scheduler::free_blocks),
-          generator.total(&Scheduler::preemptions)};
+  return {generator.unfinished() - waiting, waiting, blocks,
+          blocks - generator.total(&Scheduler::free_blocks), generator.total(&Scheduler::preemptions)};
 }
 
 RequestId Engine::submit(const Request& request) { return start(prepare(request)); }

@@ -9,7 +9,8 @@ Generator::Generator(const Model& model, const Limits& limits, const std::vector
                      Drafter* drafter)
     : replicas_(model, limits, eos_tokens, drafter), lookahead_(model.backend().traits().queued ? 1 : 0) {
   for (int replica = 0; replica < replicas(); ++replica) {
-    auto controller = limits.drafts.hints ? std::make_unique<Controller>(limits, *limits.drafts.hints) : nullptr;
+    auto controller =
+        limits.drafts.hints ? std::make_unique<Controller>(limits, *limits.drafts.hints) : nullptr;
     Scheduler scheduler(limits, controller.get(), replica, replicas());
     planners_.push_back({std::move(controller), std::move(scheduler)});
   }
@@ -17,7 +18,8 @@ Generator::Generator(const Model& model, const Limits& limits, const std::vector
 
 JobId Generator::add(Job job, std::unique_ptr<Constraint> constraint) {
   job.sampling.is_masked = constraint != nullptr;
-  const auto idlest = std::ranges::min_element(planners_, {}, [](const Planner& own) { return own.scheduler.unfinished(); });
+  const auto idlest =
+      std::ranges::min_element(planners_, {}, [](const Planner& own) { return own.scheduler.unfinished(); });
   const JobId id = idlest->scheduler.add(std::move(job));
   if (constraint) guides_.emplace(id, std::move(constraint));
   return id;
@@ -45,7 +47,8 @@ StepReport Generator::step() {
     Plans plans;
     for (Planner& planner : planners_) {
       plans.push_back(planner.scheduler.plan());
-      for (const Admission& admission : plans.back().admissions) report.admitted.push_back({admission.id, admission.cached});
+      for (const Admission& admission : plans.back().admissions)
+        report.admitted.push_back({admission.id, admission.cached});
     }
     if (std::ranges::all_of(plans, [](const StepPlan& plan) { return plan.turns.empty(); })) break;
     replicas_.start(plans, [&](std::span<DraftTree> trees) {

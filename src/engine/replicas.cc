@@ -11,20 +11,23 @@ namespace {
 // What Rounds reads of them. Admissions point at jobs, which follow the plan.
 template <class Wire, class Plan>
 void pass_plan(Wire& wire, Plan& plan) {
-  wire(plan.admissions, plan.grants, plan.turns, plan.tickets, plan.max_rows, plan.max_logit_rows, plan.has_prompts,
-       plan.has_masks, plan.has_scores, plan.trees, plan.draft_rows, plan.steering, plan.row_prices, plan.lag);
+  wire(plan.admissions, plan.grants, plan.turns, plan.tickets, plan.max_rows, plan.max_logit_rows,
+       plan.has_prompts, plan.has_masks, plan.has_scores, plan.trees, plan.draft_rows, plan.steering,
+       plan.row_prices, plan.lag);
 }
 
 template <class Wire, class Request>
 void pass_job(Wire& wire, Request& job) {
-  wire(job.tokens, job.prompt_length, job.max_length, job.sampling, job.biases, job.tree, job.stop_tokens, job.prediction);
+  wire(job.tokens, job.prompt_length, job.max_length, job.sampling, job.biases, job.tree, job.stop_tokens,
+       job.prediction);
 }
 
 void keep_all(std::span<DraftTree> /*trees*/) {}
 
 }  // namespace
 
-Replicas::Replicas(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens, Drafter* drafter)
+Replicas::Replicas(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens,
+                   Drafter* drafter)
     : ranks_(model.ranks()), rounds_(model, limits, eos_tokens, drafter) {}
 
 Replicas::~Replicas() {
@@ -37,7 +40,8 @@ void Replicas::tell(int replica, const std::string& message) const {
     ranks_->world().send(rank, message);
 }
 
-void Replicas::start(std::span<const StepPlan> plans, const std::function<void(std::span<DraftTree>)>& prune) {
+void Replicas::start(std::span<const StepPlan> plans,
+                     const std::function<void(std::span<DraftTree>)>& prune) {
   if (ranks_ == nullptr) return rounds_.start(plans[0], prune);
   for (int replica = 0; replica < size(); ++replica) {
     WireWriter wire;

@@ -10,8 +10,8 @@
 namespace forerun {
 
 // The rounds of all replicas, with the calls of Rounds. The first rank plans for all, and the others do as it
-// says. The ranks of a replica reach the same trees and tokens, so its first speaks for it. Without ranks, there
-// is one replica and nothing is sent.
+// says. The ranks of a replica reach the same trees and tokens, so its first speaks for it. Without ranks,
+// there is one replica and nothing is sent.
 class Replicas {
  public:
   Replicas(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens, Drafter* drafter);

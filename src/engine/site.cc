@@ -16,7 +16,8 @@ namespace {
 
 std::string flags_of(const RankLayout& layout) {
   std::string flags;
-  for (const auto& [flag, size] : {std::pair{"tp", layout.tp}, {"dp", layout.dp}, {"cp", layout.cp}, {"ep", layout.ep}}) {
+  for (const auto& [flag, size] :
+       {std::pair{"tp", layout.tp}, {"dp", layout.dp}, {"cp", layout.cp}, {"ep", layout.ep}}) {
     if (size > 1) flags += fmt::format("{}--{} {}", flags.empty() ? "" : " ", flag, size);
   }
   return flags.empty() ? "none of these flags" : flags;
@@ -35,23 +36,27 @@ RankLayout checked_layout(const ParallelOptions& options, const ModelConfig& con
   if (!fault) return layout;
   const int ranks = size > 0 ? size : layout.ranks();
   const std::optional<RankLayout> other = suggest_layout(ranks, config);
-  fail("{}; {}", *fault, other ? fmt::format("for {} ranks, use {}", ranks, flags_of(*other)) : "use fewer ranks");
+  fail("{}; {}", *fault,
+       other ? fmt::format("for {} ranks, use {}", ranks, flags_of(*other)) : "use fewer ranks");
 }
 
 }  // namespace
 
 bool wants_ranks(const ParallelOptions& options) {
-  return options.tensor > 1 || options.data > 1 || options.context > 1 || options.experts > 1 || options.exchange != "auto";
+  return options.tensor > 1 || options.data > 1 || options.context > 1 || options.experts > 1 ||
+         options.exchange != "auto";
 }
 
 std::optional<Exchange> exchange_named(const std::string& name) {
   const auto* found = std::ranges::find(kExchangeNames, name);
   if (found != kExchangeNames.end()) return static_cast<Exchange>(found - kExchangeNames.begin());
-  if (name != "auto") fail("--expert-exchange is \"{}\", but must be auto or one of {}", name, fmt::join(kExchangeNames, ", "));
+  if (name != "auto")
+    fail("--expert-exchange is \"{}\", but must be auto or one of {}", name, fmt::join(kExchangeNames, ", "));
   return std::nullopt;
 }
 
-Site open_site(const EngineOptions& options, const std::function<ModelConfig()>& config, const Notify& notify) {
+Site open_site(const EngineOptions& options, const std::function<ModelConfig()>& config,
+               const Notify& notify) {
   if (!wants_ranks(options.parallel)) {
     if (launched().size > 1) notify("without --tp, --dp or --cp, each rank runs the whole command by itself");
     return {choose_backend(options, notify), nullptr};
@@ -68,9 +73,12 @@ Site open_site(const EngineOptions& options, const std::function<ModelConfig()>&
   const int devices = site.backend->traits().queued ? count_gpus() : 1;
   const int sharers = (host->size() - host->rank() % devices + devices - 1) / devices;
   if (site.backend->traits().queued && host->size() > devices)
-    notify(fmt::format("{} ranks share {} GPUs, so their rows pass through the host, which is slow; give each its own", host->size(), devices));
+    notify(fmt::format(
+        "{} ranks share {} GPUs, so their rows pass through the host, which is slow; give each its own",
+        host->size(), devices));
   if (!site.backend->traits().queued && !options.threads && own.threads < share / 2)
-    notify(fmt::format("each rank is bound to {} of the host's cores; give mpirun --bind-to none", *own.threads));
+    notify(fmt::format("each rank is bound to {} of the host's cores; give mpirun --bind-to none",
+                       *own.threads));
   const bool is_one_host = host->size() == world->size();
   site.ranks = std::make_unique<Ranks>(*site.backend, std::move(world), layout, sharers, is_one_host);
   site.ranks->forced = forced;
@@ -82,21 +90,25 @@ void check_exchange(const Ranks& ranks, const ModelConfig& config, std::optional
   if (!exchange) return;
   if (config.expert_parameters() == 0) fail("the model has no experts; leave --expert-exchange out");
   if (exchange != Exchange::kAllGather && ranks.layout().expert_split() > 1)
-    fail("experts that are split over ranks allow only the all-gather exchange; use that, or --ep {}", ranks.layout().ranks());
+    fail("experts that are split over ranks allow only the all-gather exchange; use that, or --ep {}",
+         ranks.layout().ranks());
   if (exchange == Exchange::kFused && !ranks.has_fused())
     fail("the fused exchange needs CPUs on one host; use low-latency, or leave --expert-exchange out");
 }
 
 void check_agreement(const Model& model, const std::string& about, const Limits& limits) {
   if (model.ranks() == nullptr) return;
-  const std::string own = fmt::format("{} with {}, {}, a batch of {}, {} tokens, chunks of {}, {} blocks and {} nodes",
-      model.backend().traits().name, model.backend().traits().arithmetic, about, limits.max_batch, limits.max_length,
-      limits.prompt_chunk, limits.blocks, limits.drafts.max_nodes);
+  const std::string own =
+      fmt::format("{} with {}, {}, a batch of {}, {} tokens, chunks of {}, {} blocks and {} nodes",
+                  model.backend().traits().name, model.backend().traits().arithmetic, about, limits.max_batch,
+                  limits.max_length, limits.prompt_chunk, limits.blocks, limits.drafts.max_nodes);
   const std::vector<std::size_t> all = model.ranks()->world().gather(std::hash<std::string>()(own));
   const auto other = std::ranges::find_if(all, [&](std::size_t hash) { return hash != all[0]; });
   if (other != all.end()) {
-    fail("rank {} is unlike rank 0, and this rank has {}; give all the same files and flags, and on CPUs that differ the same FORERUN_CPU",
-         other - all.begin(), own);
+    fail(
+        "rank {} is unlike rank 0, and this rank has {}; give all the same files and flags, and on CPUs that "
+        "differ the same FORERUN_CPU",
+        other - all.begin(), own);
   }
 }
 

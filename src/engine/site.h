@@ -22,7 +22,8 @@ bool wants_ranks(const ParallelOptions& options);
 std::optional<Exchange> exchange_named(const std::string& name);  // nothing for "auto"
 
 // Refuses a layout that the launch or the model does not allow. `config` is called only for ranks.
-Site open_site(const EngineOptions& options, const std::function<ModelConfig()>& config, const Notify& notify);
+Site open_site(const EngineOptions& options, const std::function<ModelConfig()>& config,
+               const Notify& notify);
 
 void check_exchange(const Ranks& ranks, const ModelConfig& config, std::optional<Exchange> exchange);
 // Ranks compute some things each for itself, and rely on getting the same bits.

@@ -88,8 +88,11 @@ void check_options(const EngineOptions& options) {
   check_range("--draft-window", options.draft_window, 1, 1 << 24);
   if (const double share = options.memory_share.value_or(1); !(share > 0 && share <= 1))
     fail("--gpu-memory-utilization is {}, but must be above 0 and at most 1", share);
-  for (const auto& [flag, size] : {std::pair<const char*, std::optional<int>>{"--tp", options.parallel.tensor}, {"--dp", options.parallel.data},
-                                   {"--cp", options.parallel.context}, {"--ep", options.parallel.experts}})
+  for (const auto& [flag, size] :
+       {std::pair<const char*, std::optional<int>>{"--tp", options.parallel.tensor},
+        {"--dp", options.parallel.data},
+        {"--cp", options.parallel.context},
+        {"--ep", options.parallel.experts}})
     check_range(flag, size, 1, 1024);
   check_range("--threads", options.threads, 1, 1024);
   check_range("--max-model-len", options.max_model_len, 2, 1 << 24);
@@ -122,8 +125,7 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
          model_length);
   }
 
-  const double free =
-      options.memory_share.value_or(kMemoryShare) * static_cast<double>(model.free_memory());
+  const double free = options.memory_share.value_or(kMemoryShare) * static_cast<double>(model.free_memory());
   // The largest draft budget is counted, so that the budget does not decide how long a request may be.
   Limits widest = limits;
   widest.drafts = {kMaxNodes, most_tree_rows(limits.max_batch)};

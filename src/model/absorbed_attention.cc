@@ -101,8 +101,16 @@ void AbsorbedAttention::store(const LatentPass& pass, Matrix input) const {
   const LatentMemory& memory = pass.memory;
   pass.ops.matmul(input, *keys_, memory.keys.first(input.rows), Write::kStore);
   if (index_keys_) pass.ops.matmul(input, *index_keys_, memory.index_keys.first(input.rows), Write::kStore);
-  StoreLatent rule{shape_, pass.batch.rows, pass.rotations, memory.keys.first(input.rows), key_norm_.scale, key_norm_.shift,
-                   memory.index_keys.first(input.rows), index_scale_, index_bias_, pass.cells};
+  StoreLatent rule{shape_,
+                   pass.batch.rows,
+                   pass.rotations,
+                   memory.keys.first(input.rows),
+                   key_norm_.scale,
+                   key_norm_.shift,
+                   memory.index_keys.first(input.rows),
+                   index_scale_,
+                   index_bias_,
+                   pass.cells};
   if (pass.split != nullptr) {
     rule.rows = pass.split->all_rows(pass.batch);
     rule.rotations = pass.split->rotations[pass.rope];

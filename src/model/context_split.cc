@@ -12,7 +12,8 @@ Matrix with_width(Matrix room, int cols) {
 
 }  // namespace
 
-ContextSplit::ContextSplit(Arena& arena, Backend& backend, const Group& group, const ModelConfig& config, int max_rows)
+ContextSplit::ContextSplit(Arena& arena, Backend& backend, const Group& group, const ModelConfig& config,
+                           int max_rows)
     : backend_(&backend), group_(&group) {
   const int all = round_up(max_rows, 2 * group.size());
   const int own = all / group.size();
@@ -20,7 +21,9 @@ ContextSplit::ContextSplit(Arena& arena, Backend& backend, const Group& group, c
   stream = arena.matrix(DType::kF32, own, config.hidden);
   for (std::size_t i = 0; i < config.ropes.size(); ++i)
     rotations.push_back(arena.matrix(DType::kF32, all, config.heads.width));
-  own_ = {.runs = arena.span<Run>(2 * max_rows), .rows = arena.span<Row>(own), .near_cells = arena.table<int>(own, kNearKeys)};
+  own_ = {.runs = arena.span<Run>(2 * max_rows),
+          .rows = arena.span<Row>(own),
+          .near_cells = arena.table<int>(own, kNearKeys)};
   rows_ = arena.span<Row>(all);
   origins_ = arena.span<int>(all);
   sent_ = arena.matrix(DType::kF32, own, widest);

@@ -8,8 +8,8 @@
 
 namespace forerun {
 
-// Shares a batch out among the ranks of a context group. Each runs its rows through the layers, and stores the
-// keys of all.
+// Shares a batch out among the ranks of a context group. Each runs its rows through the layers, and stores
+// the keys of all.
 class ContextSplit {
  public:
   ContextSplit(Arena& arena, Backend& backend, const Group& group, const ModelConfig& config, int max_rows);

@@ -24,11 +24,13 @@ class Courier : ExchangeJob {
 
   void pack() const {
     const int slabs = spots_.width;
-    const DeviceTable<Choice> choices =
-        slice_.rows > 0 ? experts.choose(first_, slice_.rows) : DeviceTable<Choice>{nullptr, experts.routing.chosen};
+    const DeviceTable<Choice> choices = slice_.rows > 0
+                                            ? experts.choose(first_, slice_.rows)
+                                            : DeviceTable<Choice>{nullptr, experts.routing.chosen};
     const AddressRows address{choices, slice_.rows, experts.routing.experts / slabs, spots_, memory.counts};
     ops.run_teams(address, slabs);
-    ops.run_teams(PackRows{slice_, address, slab_rows_, memory.sent, ChoiceRows::in(memory.sent)}, slabs * slab_rows_);
+    ops.run_teams(PackRows{slice_, address, slab_rows_, memory.sent, ChoiceRows::in(memory.sent)},
+                  slabs * slab_rows_);
   }
 
   // These two move whole slabs, so no count leaves the device.
@@ -58,17 +60,20 @@ class Courier : ExchangeJob {
     all_.swap(memory.served, received, memory.returned, sent);
   }
 
-  // Each rank writes into the others' memory, and serves the slabs that have come. Every slab and every answer
-  // is signalled and awaited, even an empty one, so nothing is overwritten before it is read.
+  // Each rank writes into the others' memory, and serves the slabs that have come. Every slab and every
+  // answer is signalled and awaited, even an empty one, so nothing is overwritten before it is read.
   void by_fused_writes() const {
-    const Mail mail{ranks.mailboxes(slab_rows_ * std::max(memory.sent.row_bytes(), memory.served.row_bytes()))};
+    const Mail mail{
+        ranks.mailboxes(slab_rows_ * std::max(memory.sent.row_bytes(), memory.served.row_bytes()))};
     const std::vector<int> counts = ranks.fetch(memory.counts);
     std::vector<int> waiting(all_.size());
     std::iota(waiting.begin(), waiting.end(), 0);
-    for (const int rank : waiting) mail.post(rank, all_.rank(), memory.sent.from(rank * slab_rows_).first(counts[rank]));
+    for (const int rank : waiting)
+      mail.post(rank, all_.rank(), memory.sent.from(rank * slab_rows_).first(counts[rank]));
     while (!waiting.empty()) serve_arrivals(mail, waiting);
     for (int rank = 0; rank < all_.size(); ++rank) {
-      while (!mail.take(all_.size() + rank, memory.returned.from(rank * slab_rows_))) std::this_thread::yield();
+      while (!mail.take(all_.size() + rank, memory.returned.from(rank * slab_rows_)))
+        std::this_thread::yield();
     }
   }
 
@@ -76,7 +81,8 @@ class Courier : ExchangeJob {
     const bool is_alone = twins_.size() == 1;
     const Matrix sum = is_alone ? stream : sums.part.first(slice_.rows);
     if (slice_.rows > 0)
-      ops.run_teams(AddParts{memory.returned, all_.size(), slab_rows_, spots_, sum, is_alone}, Piece::count(sum));
+      ops.run_teams(AddParts{memory.returned, all_.size(), slab_rows_, spots_, sum, is_alone},
+                    Piece::count(sum));
     if (is_alone || stream.rows == 0) return;
     const Matrix slices = twins_.gather(sums.part.first(slab_rows_), memory.served);
     ops.run_teams(AddParts{slices, 1, 0, {}, stream, true}, Piece::count(stream));
@@ -85,7 +91,8 @@ class Courier : ExchangeJob {
  private:
   struct Mail : Ranks::Mailboxes {
     void post(int rank, int slot, Matrix rows) const {
-      window.put(rank, slot * slot_bytes, rows.data, rows.rows * rows.row_bytes(), slot, turn << 32 | rows.rows);
+      window.put(rank, slot * slot_bytes, rows.data, rows.rows * rows.row_bytes(), slot,
+                 turn << 32 | rows.rows);
     }
     // Returns the number of rows, if they have come.
     std::optional<int> take(int slot, Matrix to) const {
@@ -102,7 +109,8 @@ class Courier : ExchangeJob {
     constexpr double kPatience = 200e-6;
     std::vector<std::pair<int, Group::Rows>> arrivals;
     int rows = 0;
-    for (Stopwatch since_first; !waiting.empty() && (arrivals.empty() || since_first.seconds() < kPatience);) {
+    for (Stopwatch since_first;
+         !waiting.empty() && (arrivals.empty() || since_first.seconds() < kPatience);) {
       if (arrivals.empty()) since_first = {};
       std::erase_if(waiting, [&](int rank) {
         const std::optional<int> count = mail.take(rank, memory.received.from(rows));
@@ -135,9 +143,11 @@ class Courier : ExchangeJob {
 
 }  // namespace
 
-ExchangeMemory::ExchangeMemory(Arena& arena, DType activations, const RankLayout& layout, int max_rows, int hidden, int chosen) {
+ExchangeMemory::ExchangeMemory(Arena& arena, DType activations, const RankLayout& layout, int max_rows,
+                               int hidden, int chosen) {
   const int rows = layout.ranks() * ceil_div(max_rows, layout.tp);
-  const int width = round_up(hidden, kStrideUnit) + static_cast<int>(chosen * sizeof(Choice) / size_of(activations));
+  const int width =
+      round_up(hidden, kStrideUnit) + static_cast<int>(chosen * sizeof(Choice) / size_of(activations));
   sent = arena.matrix(activations, rows, width).columns(0, hidden);
   received = arena.matrix(activations, rows, width).columns(0, hidden);
   served = arena.matrix(DType::kF32, rows, hidden);
@@ -148,7 +158,8 @@ ExchangeMemory::ExchangeMemory(Arena& arena, DType activations, const RankLayout
 
 void exchange_with_experts(const ExchangeJob& job) {
   const Exchange exchange = job.ranks.exchange_for(job.experts.routing.chosen, job.experts.format);
-  if (exchange == Exchange::kAllGather && job.ranks.twins(job.is_split).size() == job.ranks.layout().ranks()) {
+  if (exchange == Exchange::kAllGather &&
+      job.ranks.twins(job.is_split).size() == job.ranks.layout().ranks()) {
     // Every rank has every row already.
     const DeviceTable<Choice> choices = job.experts.choose(0, job.normed.rows);
     job.experts.serve(job.normed, {choices.data, static_cast<std::int64_t>(sizeof(Choice)) * choices.width},

@@ -4,13 +4,15 @@
 
 #include "comm/ranks.h"
 
-// Brings rows to the ranks that hold their experts, and the results back. A rank returns one sum for a row, in the
-// order of the routing, and these are added in the order of the ranks. So the four ways give the same bits.
+// Brings rows to the ranks that hold their experts, and the results back. A rank returns one sum for a row,
+// in the order of the routing, and these are added in the order of the ranks. So the four ways give the same
+// bits.
 namespace forerun {
 
 struct ExchangeMemory {
   ExchangeMemory() = default;
-  ExchangeMemory(Arena& arena, DType activations, const RankLayout& layout, int max_rows, int hidden, int chosen);
+  ExchangeMemory(Arena& arena, DType activations, const RankLayout& layout, int max_rows, int hidden,
+                 int chosen);
 
   // A slab for each rank. Each has room for every row, so no routing overflows it.
   Matrix sent;

@@ -9,7 +9,8 @@
 
 namespace forerun {
 
-ExpertMemory::ExpertMemory(Arena& arena, DType activations, const ModelConfig& config, int max_rows, const Ranks* ranks)
+ExpertMemory::ExpertMemory(Arena& arena, DType activations, const ModelConfig& config, int max_rows,
+                           const Ranks* ranks)
     : logits(arena.matrix(DType::kF32, max_rows, config.experts.routing.experts)),
       choices(arena.table<Choice>(max_rows, config.experts.routing.chosen)),
       standings(arena.table<std::uint32_t>(max_rows, logits.cols)),
@@ -61,7 +62,8 @@ Experts::Experts(WeightLoader& loader, const ModelConfig& config, const std::str
     loader.mlp(mlp + "shared_experts.", own.shared_inner, shared_gate_up_, shared_down_);
 }
 
-ChooseExperts Experts::score(Backend& ops, Matrix normed, DeviceSpan<Row> rows, const ExpertMemory& memory) const {
+ChooseExperts Experts::score(Backend& ops, Matrix normed, DeviceSpan<Row> rows,
+                             const ExpertMemory& memory) const {
   const Matrix logits = memory.logits.first(rows.size);
   ops.matmul(normed, *router_, logits, Write::kStore);
   return {routing_, bias_, rows, logits, memory.choices, memory.standings};
@@ -75,7 +77,8 @@ void Experts::multiply(Backend& ops, const MixExperts& mix, const ExpertMemory& 
   ops.run_teams(mix, Piece::count(mix.out));
 }
 
-void Experts::run(Backend& ops, Matrix normed, Matrix stream, DeviceSpan<Row> rows, const ExpertMemory& memory) const {
+void Experts::run(Backend& ops, Matrix normed, Matrix stream, DeviceSpan<Row> rows,
+                  const ExpertMemory& memory) const {
   const DeviceSpan<int> sources = memory.sources.first(rows.size * routing_.chosen);
   ops.route({score(ops, normed, rows, memory),
              {memory.choices, memory.counts, memory.starts, sources, memory.touched},
@@ -83,7 +86,8 @@ void Experts::run(Backend& ops, Matrix normed, Matrix stream, DeviceSpan<Row> ro
   multiply(ops, {memory.choices, memory.results, stream}, memory);
 }
 
-void Experts::serve(Backend& ops, Matrix in, ChoiceRows choices, Matrix out, const ExpertMemory& memory) const {
+void Experts::serve(Backend& ops, Matrix in, ChoiceRows choices, Matrix out,
+                    const ExpertMemory& memory) const {
   const DeviceTable<Choice> own = memory.served_choices;
   for (int first = 0; first < in.rows; first += memory.most_served) {
     const int rows = std::min(in.rows - first, memory.most_served);
@@ -98,17 +102,28 @@ void Experts::serve(Backend& ops, Matrix in, ChoiceRows choices, Matrix out, con
 void Experts::run_among(Ranks& ranks, Backend& ops, Matrix normed, Matrix stream, const Batch& batch,
                         const ExpertMemory& memory, const SumMemory& sums) const {
   const auto choose = [&](int first, int count) {
-    ops.run_teams(score(ops, normed.from(first).first(count), {batch.rows.data + first, count}, memory), count);
+    ops.run_teams(score(ops, normed.from(first).first(count), {batch.rows.data + first, count}, memory),
+                  count);
     return memory.choices;
   };
-  const auto serve_own = [&](Matrix in, ChoiceRows choices, Matrix out) { serve(ops, in, choices, out, memory); };
+  const auto serve_own = [&](Matrix in, ChoiceRows choices, Matrix out) {
+    serve(ops, in, choices, out, memory);
+  };
   const ExpertFormat format = gate_up_->precision == Precision::kW8A8   ? ExpertFormat::kW8A8
                               : gate_up_->precision == Precision::kInt4 ? ExpertFormat::kW4A8
                                                                         : ExpertFormat::kOther;
-  exchange_with_experts({ops, ranks, memory.exchange, sums, {routing_, format, choose, serve_own}, normed, stream, batch.is_split});
+  exchange_with_experts({ops,
+                         ranks,
+                         memory.exchange,
+                         sums,
+                         {routing_, format, choose, serve_own},
+                         normed,
+                         stream,
+                         batch.is_split});
 }
 
-void Experts::run_shared(Backend& ops, Matrix normed, const ExpertMemory& memory, Matrix out, Write write) const {
+void Experts::run_shared(Backend& ops, Matrix normed, const ExpertMemory& memory, Matrix out,
+                         Write write) const {
   const Matrix inner = memory.shared_inner.first(normed.rows);
   ops.matmul(normed, *shared_gate_up_, inner, Write::kStore);
   ops.matmul(inner, *shared_down_, out, write);

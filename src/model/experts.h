@@ -42,7 +42,8 @@ class Experts {
   Experts(WeightLoader& loader, const ModelConfig& config, const std::string& prefix);
 
   // These two add the routed experts' output to the stream.
-  void run(Backend& ops, Matrix normed, Matrix stream, DeviceSpan<Row> rows, const ExpertMemory& memory) const;
+  void run(Backend& ops, Matrix normed, Matrix stream, DeviceSpan<Row> rows,
+           const ExpertMemory& memory) const;
   void run_among(Ranks& ranks, Backend& ops, Matrix normed, Matrix stream, const Batch& batch,
                  const ExpertMemory& memory, const SumMemory& sums) const;
 

@@ -51,7 +51,8 @@ KvCache Layers::make_cache(Arena& arena, int blocks) const {
 void Layers::fill_rotations(const Batch& batch, const LayerMemory& memory) const {
   for (std::size_t i = 0; i < frequencies.size(); ++i) {
     const auto fill = [&](DeviceSpan<Row> rows, Matrix out) {
-      backend->run(FillRotations{rows, frequencies[i], config.ropes[i].magnitude, out}, rows.size * frequencies[i].size);
+      backend->run(FillRotations{rows, frequencies[i], config.ropes[i].magnitude, out},
+                   rows.size * frequencies[i].size);
     };
     fill(batch.rows, memory.rotations[i]);
     if (const ContextSplit* split = memory.split_of(batch)) fill(split->all_rows(batch), split->rotations[i]);
@@ -59,7 +60,8 @@ void Layers::fill_rotations(const Batch& batch, const LayerMemory& memory) const
 }
 
 void Layers::begin_pass(Pass::Kind kind, const Batch& batch) const {
-  if (ranks != nullptr && config.expert_parameters() > 0) ranks->begin_pass(kind, batch.rows.size, batch.is_split);
+  if (ranks != nullptr && config.expert_parameters() > 0)
+    ranks->begin_pass(kind, batch.rows.size, batch.is_split);
 }
 
 void Layers::serve_idly(const LayerMemory& memory) const {
@@ -94,8 +96,9 @@ void Layers::run(int index, Matrix stream, const Batch& batch, KvCache cache, co
   const LayerWeights& layer = weights[index];
   backend->rms_norm(stream, layer.mlp_norm, normed, {});
   if (!layer.experts) return feed_forward(index, normed, memory, stream, Write::kAdd);
-  ranks != nullptr ? layer.experts->run_among(*ranks, *backend, normed, stream, batch, memory.experts, memory.sums)
-                   : layer.experts->run(*backend, normed, stream, batch.rows, memory.experts);
+  ranks != nullptr
+      ? layer.experts->run_among(*ranks, *backend, normed, stream, batch, memory.experts, memory.sums)
+      : layer.experts->run(*backend, normed, stream, batch.rows, memory.experts);
   if (!layer.experts->has_shared()) return;
   add_up(memory, stream, Write::kAdd,
          [&](Matrix to, Write how) { layer.experts->run_shared(*backend, normed, memory.experts, to, how); });
@@ -105,7 +108,9 @@ void Layers::attend(int index, Matrix input, const Batch& batch, const Batch& se
                     const LayerMemory& memory, Matrix out, Write write) const {
   if (const auto& latent = weights[index].latent) {
     store(index, input, batch, cache, memory);
-    return add_up(memory, out, write, [&](Matrix to, Write how) { latent->attend(latent_pass(index, seen, cache, memory), input, to, how); });
+    return add_up(memory, out, write, [&](Matrix to, Write how) {
+      latent->attend(latent_pass(index, seen, cache, memory), input, to, how);
+    });
   }
   const KvLayer kv = cache.layer(index, config.layers[index].window);
   const Matrix projected = memory.projected.first(input.rows);
@@ -123,13 +128,15 @@ void Layers::attend(int index, Matrix input, const Batch& batch, const Batch& se
                               {.rows = split->all_rows(batch)}, {});
   }
   backend->attend(queries, kv, seen, memory.attention, attended);
-  add_up(memory, out, write, [&](Matrix to, Write how) { backend->matmul(attended, *weights[index].output, to, how); });
+  add_up(memory, out, write,
+         [&](Matrix to, Write how) { backend->matmul(attended, *weights[index].output, to, how); });
 }
 
 void Layers::feed_forward(int index, Matrix input, const LayerMemory& memory, Matrix out, Write write) const {
   const Matrix inner = memory.inner.first(input.rows);
   backend->matmul(input, *weights[index].gate_up, inner, Write::kStore);
-  add_up(memory, out, write, [&](Matrix to, Write how) { backend->matmul(inner, *weights[index].down, to, how); });
+  add_up(memory, out, write,
+         [&](Matrix to, Write how) { backend->matmul(inner, *weights[index].down, to, how); });
 }
 
 void Layers::store(int index, Matrix input, const Batch& batch, KvCache cache,
@@ -162,8 +169,8 @@ std::size_t Layers::pass_bytes() const {
 LatentPass Layers::latent_pass(int index, const Batch& batch, KvCache cache,
                                const LayerMemory& memory) const {
   const LayerConfig& layer = config.layers[index];
-  return {*backend,         batch,       memory.rotations[layer.rope], cache.cells(index), memory.latent,
-          memory.attention, layer.window, memory.split_of(batch), layer.rope};
+  return {*backend,         batch,        memory.rotations[layer.rope], cache.cells(index), memory.latent,
+          memory.attention, layer.window, memory.split_of(batch),       layer.rope};
 }
 
 Rotary Layers::rotary_of(int index, const LayerMemory& memory) const {

@@ -44,7 +44,9 @@ struct LayerMemory {
   SumMemory sums;
   std::optional<ContextSplit> context;
 
-  const ContextSplit* split_of(const Batch& batch) const { return batch.is_split && context ? &*context : nullptr; }
+  const ContextSplit* split_of(const Batch& batch) const {
+    return batch.is_split && context ? &*context : nullptr;
+  }
 };
 
 // A model's layers, loaded into one back end.

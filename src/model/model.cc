@@ -78,7 +78,9 @@ void Model::load_embedding_and_head(WeightLoader& loader, const Tensors& tensors
   if (splits_head()) {
     const Slice own = head_slice(vocabulary, ranks()->tensor().rank(), ranks()->tensor().size());
     head.outputs = own.count;
-    head.read = [own, read = head.read](int first, int count, Bf16* rows) { read(own.first + first, count, rows); };
+    head.read = [own, read = head.read](int first, int count, Bf16* rows) {
+      read(own.first + first, count, rows);
+    };
   }
   if (differs || embedding_ || splits_head()) loader.defer(head_, std::move(head));
   if (!embedding_) loader.defer(embedding_, std::move(embedding));
@@ -97,7 +99,8 @@ Activations Model::make_activations(Arena& arena, int max_rows, int max_logit_ro
                      .logits = arena.matrix(DType::kF32, max_logit_rows, config().vocabulary)};
   if (!splits_head()) return memory;
   const int parts = ranks()->layout().tp;
-  memory.own_logits = arena.matrix(DType::kF32, max_logit_rows, head_slice(config().vocabulary, 0, parts).count);
+  memory.own_logits =
+      arena.matrix(DType::kF32, max_logit_rows, head_slice(config().vocabulary, 0, parts).count);
   memory.gathered_logits = arena.matrix(DType::kF32, parts * max_logit_rows, memory.own_logits.cols);
   return memory;
 }
@@ -105,7 +108,8 @@ Activations Model::make_activations(Arena& arena, int max_rows, int max_logit_ro
 void Model::forward(const Batch& whole, KvCache cache, const Activations& memory, const Taps& taps) const {
   Backend& ops = backend();
   const std::optional<ContextSplit>& context = memory.layers.context;
-  const bool splits = context && kind_ == Pass::Kind::kTarget && ranks()->round().has_prompts && context->is_worth(whole.rows.size);
+  const bool splits = context && kind_ == Pass::Kind::kTarget && ranks()->round().has_prompts &&
+                      context->is_worth(whole.rows.size);
   const Batch batch = splits ? context->split(whole) : whole;
   const ContextSplit* split = memory.layers.split_of(batch);
   const Matrix stream = (split != nullptr ? split->stream : memory.stream).first(batch.rows.size);
@@ -119,7 +123,8 @@ void Model::forward(const Batch& whole, KvCache cache, const Activations& memory
   layers_.begin_pass(kind_, batch);
   layers_.fill_rotations(batch, memory.layers);
   ops.embed(*embedding_, batch.rows, stream);
-  if (const float gain = config().gains.embedding; gain != 1) ops.run_teams(Blend{stream, gain, stream, 0}, Piece::count(stream));
+  if (const float gain = config().gains.embedding; gain != 1)
+    ops.run_teams(Blend{stream, gain, stream, 0}, Piece::count(stream));
   tap_after(0);
   for (int i = 0; i < cache.layers; ++i) {
     layers_.run(i, stream, batch, cache, memory.layers);
@@ -144,8 +149,10 @@ void Model::predict(Matrix normed, const Activations& memory) const {
   const Matrix own = splits_head() ? memory.own_logits.first(normed.rows) : logits;
   ops.matmul(normed, *head_, own.columns(0, head_->cols), Write::kStore);
   if (splits_head())
-    ops.run_teams(JoinGroups{ranks()->tensor().gather(own, memory.gathered_logits), logits}, Piece::count(logits));
-  if (const float gain = config().gains.logits; gain != 1) ops.run_teams(Blend{logits, gain, logits, 0}, Piece::count(logits));
+    ops.run_teams(JoinGroups{ranks()->tensor().gather(own, memory.gathered_logits), logits},
+                  Piece::count(logits));
+  if (const float gain = config().gains.logits; gain != 1)
+    ops.run_teams(Blend{logits, gain, logits, 0}, Piece::count(logits));
 }
 
 }  // namespace forerun

@@ -31,7 +31,7 @@ struct ModelForm {
   Precision precision = Precision::kBf16;
   int vocabulary = 0;                 // 0 for its own
   std::shared_ptr<Weight> embedding;  // null for its own
-  Ranks* ranks = nullptr;  // that share it
+  Ranks* ranks = nullptr;             // that share it
 };
 
 // A decoder, loaded into one back end.

@@ -51,12 +51,14 @@ std::optional<std::string> find_fault(const RankLayout& layout, const ModelConfi
   if (heads.queries % layout.tp != 0)
     return fmt::format("--tp {} does not divide the model's {} heads", layout.tp, heads.queries);
   if (heads.kv % layout.tp != 0 && layout.tp % heads.kv != 0)
-    return fmt::format("--tp {} neither divides the model's {} KV heads nor is a multiple of them", layout.tp, heads.kv);
+    return fmt::format("--tp {} neither divides the model's {} KV heads nor is a multiple of them", layout.tp,
+                       heads.kv);
   if (config.inner < layout.tp || (experts.shared_inner > 0 && experts.shared_inner < layout.tp) ||
       head_slice(config.vocabulary, layout.tp - 1, layout.tp).count < 1)
     return fmt::format("the model is too narrow for --tp {}", layout.tp);
   if (config.expert_parameters() == 0)
-    return layout.ep == 1 ? std::nullopt : std::optional(fmt::format("--ep is {}, but the model has no experts", layout.ep));
+    return layout.ep == 1 ? std::nullopt
+                          : std::optional(fmt::format("--ep is {}, but the model has no experts", layout.ep));
   if (layout.ranks() % layout.ep != 0)
     return fmt::format("--ep {} does not divide the {} ranks", layout.ep, layout.ranks());
   if (experts.routing.experts % layout.ep != 0)

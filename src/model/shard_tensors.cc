@@ -46,9 +46,11 @@ class ShardTensors final : public Tensors {
     const Precision format = format_of(name, cols);
     const Slice scales{format == Precision::kFp8 ? inputs.first / kFp8Inputs : 0, scales_in_row(format, cols),
                        scales_in_row(format, inputs.whole)};
-    return [=, read = whole_.byte_rows(name, outputs.whole, inputs.whole)](int first, int count, std::uint8_t* out, float* out_scales) {
+    return [=, read = whole_.byte_rows(name, outputs.whole, inputs.whole)](
+               int first, int count, std::uint8_t* out, float* out_scales) {
       read_columns(scales, count, out_scales, [&](float* all_scales) {
-        read_columns(inputs, count, out, [&](std::uint8_t* to) { read(outputs.first + first, count, to, all_scales); });
+        read_columns(inputs, count, out,
+                     [&](std::uint8_t* to) { read(outputs.first + first, count, to, all_scales); });
       });
     };
   }
@@ -60,10 +62,13 @@ class ShardTensors final : public Tensors {
     const Slice outputs = is_first ? shard_.expert_inner : Slice{0, rows, rows};
     const Slice inputs = is_first ? Slice{0, cols, cols} : shard_.expert_inner;
     return [=, experts = shard_.experts,
-            read = whole_.stack(name, shard_.experts.whole, halves * outputs.whole, inputs.whole)](int first, int count, Bf16* out) {
-      for (int row = first, own = 0; row < first + count; row += own, out += std::int64_t{own} * inputs.count) {
+            read = whole_.stack(name, shard_.experts.whole, halves * outputs.whole, inputs.whole)](
+               int first, int count, Bf16* out) {
+      for (int row = first, own = 0; row < first + count;
+           row += own, out += std::int64_t{own} * inputs.count) {
         own = std::min(first + count - row, outputs.count - row % outputs.count);
-        const int stored = (experts.first * halves + row / outputs.count) * outputs.whole + outputs.first + row % outputs.count;
+        const int stored = (experts.first * halves + row / outputs.count) * outputs.whole + outputs.first +
+                           row % outputs.count;
         read_columns(inputs, own, out, [&](Bf16* to) { read(stored, own, to); });
       }
     };
@@ -84,7 +89,9 @@ class ShardTensors final : public Tensors {
   void set_aside(const std::string& prefix) override { whole_.set_aside(prefix); }
 
  private:
-  static bool names(const std::string& name, const char* part) { return name.find(part) != std::string::npos; }
+  static bool names(const std::string& name, const char* part) {
+    return name.find(part) != std::string::npos;
+  }
 
   // From heads to their `count` elements.
   static Slice widen(std::optional<Slice> slice, int count) {
@@ -100,7 +107,8 @@ class ShardTensors final : public Tensors {
   }
 
   std::optional<Slice> outputs_of(const std::string& name) const {
-    if (names(name, ".q_proj.") || names(name, ".q_b_proj.") || names(name, ".kv_b_proj.")) return shard_.queries;
+    if (names(name, ".q_proj.") || names(name, ".q_b_proj.") || names(name, ".kv_b_proj."))
+      return shard_.queries;
     if (names(name, ".k_proj.") || names(name, ".v_proj.")) return shard_.kv;
     if (names(name, ".gate_proj.") || names(name, ".up_proj.")) return inner_of(name);
     return std::nullopt;

@@ -64,7 +64,8 @@ std::size_t bytes_of(std::initializer_list<const std::unique_ptr<Weight>*> weigh
   return bytes;
 }
 
-WeightLoader::WeightLoader(const Layers& layers, Tensors& tensors, Arena& vectors, Precision precision, const Notify& notify)
+WeightLoader::WeightLoader(const Layers& layers, Tensors& tensors, Arena& vectors, Precision precision,
+                           const Notify& notify)
     : layers_(layers),
       cut_(layers.shard ? layers.shard->cut(tensors, notify) : nullptr),
       tensors_(cut_ ? *cut_ : tensors),
@@ -112,7 +113,8 @@ Precision WeightLoader::precision_for(const std::vector<Part>& parts, int width,
 WeightSource WeightLoader::linear(const std::vector<Part>& parts, const std::vector<int>& inputs,
                                   bool biased) {
   const int width = std::reduce(inputs.begin(), inputs.end());
-  WeightSource source{.inputs = width, .precision = precision_for(parts, width, padded_width(inputs) != width)};
+  WeightSource source{.inputs = width,
+                      .precision = precision_for(parts, width, padded_width(inputs) != width)};
   Stacked<RowReader> values;
   Stacked<ByteReader> bytes;
   for (const Part& part : parts) {

@@ -34,8 +34,9 @@ class WeightLoader {
   };
 
   // Shapes are those of the layers, which may be a shard's.
-  WeightLoader(const Layers& layers, Tensors& tensors, Arena& vectors, Precision precision,
-               const Notify& notify = [](const std::string&) {});
+  WeightLoader(
+      const Layers& layers, Tensors& tensors, Arena& vectors, Precision precision,
+      const Notify& notify = [](const std::string&) {});
 
   Precision precision() const { return precision_; }
 

@@ -14,7 +14,8 @@ namespace {
 
 enum Tag { kMessage, kData };
 
-// A rank that fails may leave others in a collective call. It then makes none itself, and its exit ends the job.
+// A rank that fails may leave others in a collective call. It then makes none itself, and its exit ends the
+// job.
 bool has_failed = false;
 bool is_failing() { return has_failed |= std::uncaught_exceptions() > 0; }
 
@@ -27,7 +28,8 @@ class MpiWindow final : public Window {
  public:
   MpiWindow(MPI_Comm group, int rank, int size, std::size_t bytes)
       : rank_(rank), start_(sizeof(std::int64_t) * 2 * size) {
-    MPI_Win_allocate(static_cast<MPI_Aint>(start_ + bytes), 1, MPI_INFO_NULL, group, static_cast<void*>(&base_), &window_);
+    MPI_Win_allocate(static_cast<MPI_Aint>(start_ + bytes), 1, MPI_INFO_NULL, group,
+                     static_cast<void*>(&base_), &window_);
     std::memset(base_, 0, start_);
     MPI_Win_lock_all(MPI_MODE_NOCHECK, window_);
     MPI_Win_sync(window_);
@@ -45,7 +47,8 @@ class MpiWindow final : public Window {
 
   void put(int rank, std::size_t offset, const void* data, std::size_t bytes, int signal,
            std::int64_t value) override {
-    MPI_Put(data, count_of(bytes), MPI_BYTE, rank, static_cast<MPI_Aint>(start_ + offset), count_of(bytes), MPI_BYTE, window_);
+    MPI_Put(data, count_of(bytes), MPI_BYTE, rank, static_cast<MPI_Aint>(start_ + offset), count_of(bytes),
+            MPI_BYTE, window_);
     MPI_Win_flush(rank, window_);
     MPI_Accumulate(&value, 1, MPI_INT64_T, rank, place_of(signal), 1, MPI_INT64_T, MPI_REPLACE, window_);
     MPI_Win_flush(rank, window_);
@@ -102,15 +105,18 @@ class MpiPeers final : public Peers {
   }
 
   // MPI_Alltoallv would limit the offsets to 2 GiB.
-  void all_to_all(const void* from, std::span<const Extent> sent, void* to, std::span<const Extent> received) override {
+  void all_to_all(const void* from, std::span<const Extent> sent, void* to,
+                  std::span<const Extent> received) override {
     std::vector<MPI_Request> requests(2 * sent.size(), MPI_REQUEST_NULL);
     for (int rank = 0; rank < size_; ++rank) {
       if (const auto [offset, bytes] = received[rank]; bytes > 0)
-        MPI_Irecv(static_cast<char*>(to) + offset, count_of(bytes), MPI_BYTE, rank, kData, group_, &requests[rank]);
+        MPI_Irecv(static_cast<char*>(to) + offset, count_of(bytes), MPI_BYTE, rank, kData, group_,
+                  &requests[rank]);
     }
     for (int rank = 0; rank < size_; ++rank) {
       if (const auto [offset, bytes] = sent[rank]; bytes > 0)
-        MPI_Isend(static_cast<const char*>(from) + offset, count_of(bytes), MPI_BYTE, rank, kData, group_, &requests[size_ + rank]);
+        MPI_Isend(static_cast<const char*>(from) + offset, count_of(bytes), MPI_BYTE, rank, kData, group_,
+                  &requests[size_ + rank]);
     }
     MPI_Waitall(2 * size_, requests.data(), MPI_STATUSES_IGNORE);
   }
@@ -124,7 +130,8 @@ class MpiPeers final : public Peers {
     const auto start = std::chrono::steady_clock::now();
     MPI_Status status;
     for (int found = 0; MPI_Iprobe(rank, kMessage, group_, &found, &status), found == 0;) {
-      if (std::chrono::steady_clock::now() - start > kEager) std::this_thread::sleep_for(std::chrono::microseconds(300));
+      if (std::chrono::steady_clock::now() - start > kEager)
+        std::this_thread::sleep_for(std::chrono::microseconds(300));
     }
     int bytes = 0;
     MPI_Get_count(&status, MPI_BYTE, &bytes);

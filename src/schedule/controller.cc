@@ -15,8 +15,8 @@ constexpr int kProbeTurns = 4;
 constexpr double kMargin =
     0.015;  // by which a neural drafter must win, since its gain is less certain than its cost
 
-// If lookup gains less than this, it ends only some of a batch's requests sooner. If none waits for their places,
-// the batch then takes as many rounds as without drafts, and longer ones.
+// If lookup gains less than this, it ends only some of a batch's requests sooner. If none waits for their
+// places, the batch then takes as many rounds as without drafts, and longer ones.
 constexpr double kClosedGain = 1.05;
 constexpr int kLeastClosedTurns = 4;
 
@@ -143,7 +143,8 @@ Sizing Controller::plan(const Load& load) {
   const bool varied = !probes && vary(load, best);
 
   Sizing sizing{.nodes = std::min(8 + 4 * ceil_div(best.draft_rows, load.drafting), kMaxNodes),
-                .draft_rows = queued_ || varied || (gains_too_little && row_discount_ == 0) ? best.draft_rows : max_rows_,
+                .draft_rows = queued_ || varied || (gains_too_little && row_discount_ == 0) ? best.draft_rows
+                                                                                            : max_rows_,
                 .neural_turns = load.drafting,
                 .depth = prospects_.depths()[best.choice],
                 .width = width_for(load, best.draft_rows),
@@ -195,7 +196,8 @@ bool Controller::vary(const Load& load, Option& option) {
   const int spacing = ++rounds_ < 64 ? 2 : 16;
   if (rounds_ % spacing != 0) return false;
   const auto step = rounds_ / spacing % 4;
-  if (step == 1 && option.tokens / option.seconds < kDoubtfulGain * load.turns / verify_seconds(load, fitted(load, 0))) {
+  if (step == 1 &&
+      option.tokens / option.seconds < kDoubtfulGain * load.turns / verify_seconds(load, fitted(load, 0))) {
     option = {};
     return true;
   }

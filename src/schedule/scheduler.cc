@@ -9,7 +9,9 @@ Scheduler::Scheduler(const Limits& limits, Controller* controller, int replica, 
     : limits_(limits),
       controller_(controller),
       slots_(limits.max_batch),
-      blocks_(limits.blocks, limits.idle_blocks), next_id_(replica), id_step_(replicas) {
+      blocks_(limits.blocks, limits.idle_blocks),
+      next_id_(replica),
+      id_step_(replicas) {
   FORERUN_CHECK(limits.blocks >= ceil_div(limits.max_length, kBlockTokens));  // so the oldest job always ends
   running_.reserve(limits.max_batch);                                         // admissions point into it
 }

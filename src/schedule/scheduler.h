@@ -15,7 +15,8 @@ namespace forerun {
 class Scheduler {
  public:
   // `controller` is null for trees of a fixed size. The ids of replica i of n leave the remainder i.
-  explicit Scheduler(const Limits& limits, Controller* controller = nullptr, int replica = 0, int replicas = 1);
+  explicit Scheduler(const Limits& limits, Controller* controller = nullptr, int replica = 0,
+                     int replicas = 1);
 
   JobId add(Job job);
   void cancel(JobId id);
@@ -90,7 +91,7 @@ class Scheduler {
   std::int64_t next_ticket_ = 0;
   int preemptions_ = 0;
   bool is_next_held_ = false;  // the first waiting job was last passed over, though a slot was free
-  std::size_t probed_ = 0;  // requests take turns at being probed
+  std::size_t probed_ = 0;     // requests take turns at being probed
 };
 
 }  // namespace forerun

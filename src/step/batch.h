@@ -54,7 +54,7 @@ struct Batch {
   DeviceTable<int> near_cells;  // [row][j]: the key at position - kNearKeys + 1 + j; -1 before the start
   DeviceSpan<int> logit_rows;   // the row behind each row of logits; -1 for padding
   DeviceTable<int> blocks;      // by slot
-  bool is_split = false;  // other ranks have the round's other rows, whose keys must be stored too
+  bool is_split = false;        // other ranks have the round's other rows, whose keys must be stored too
 };
 
 // Lays out a row whose keys all lie at the indices of their positions.

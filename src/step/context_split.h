@@ -3,15 +3,17 @@
 #include "step/batch.h"
 #include "step/team.h"
 
-// Context parallelism cuts a batch's rows into two chunks for each rank. A rank takes one from each end, so that
-// all have as many keys to attend to.
+// Context parallelism cuts a batch's rows into two chunks for each rank. A rank takes one from each end, so
+// that all have as many keys to attend to.
 namespace forerun {
 
 struct Zigzag {
   int ranks;
   int chunk;  // rows
 
-  HOST_DEVICE int start(int rank, int half) const { return (half == 0 ? rank : 2 * ranks - 1 - rank) * chunk; }
+  HOST_DEVICE int start(int rank, int half) const {
+    return (half == 0 ? rank : 2 * ranks - 1 - rank) * chunk;
+  }
 };
 
 // For each half and run: the part of it that this rank has, which may be empty.
@@ -23,7 +25,9 @@ struct SplitRuns {
 
   HOST_DEVICE void operator()(int i) const {
     const int half = i / runs.size;
-    const auto inside = [&](int row) { return lesser(greater(row - zigzag.start(rank, half), 0), zigzag.chunk); };
+    const auto inside = [&](int row) {
+      return lesser(greater(row - zigzag.start(rank, half), 0), zigzag.chunk);
+    };
     Run run = runs[i % runs.size];
     run.rows = inside(run.first_row + run.rows) - inside(run.first_row);
     run.first_row = half * zigzag.chunk + inside(run.first_row);
@@ -50,7 +54,8 @@ struct SplitRows {
     if (i / own.rows.size != rank) return;
     if (row.run >= 0) row.run += half * batch.runs.size;
     own.rows[i % own.rows.size] = row;
-    for (int j = 0; j < kNearKeys && exists; ++j) own.near_cells[i % own.rows.size][j] = batch.near_cells[origin][j];
+    for (int j = 0; j < kNearKeys && exists; ++j)
+      own.near_cells[i % own.rows.size][j] = batch.near_cells[origin][j];
   }
 };
 

@@ -2,12 +2,12 @@
 
 #include "step/experts.h"
 
-// The steps around the moving of rows between ranks. A packet is a row of activations, and after its padding the
-// row's choices. A slab is the packets for one rank, or its results for them.
+// The steps around the moving of rows between ranks. A packet is a row of activations, and after its padding
+// the row's choices. A slab is the packets for one rank, or its results for them.
 namespace forerun {
 
-// For each piece of `out`: the sum of the parts, which lie `part_rows` apart, in their order. A part that is left
-// out gives the bits of one that is zero.
+// For each piece of `out`: the sum of the parts, which lie `part_rows` apart, in their order. A part that is
+// left out gives the bits of one that is zero.
 struct AddParts {
   Matrix parts;
   int count;
@@ -89,7 +89,8 @@ struct PackRows {
     if (row >= in.rows || address.spots[row][slab] < 0) return;
     const int packet = slab * slab_rows + address.spots[row][slab];
     copy_row(team, in, row, packets, packet);
-    for (int i = team.rank(); i < address.choices.width; i += team.size()) packed_choices[packet][i] = address.choices[row][i];
+    for (int i = team.rank(); i < address.choices.width; i += team.size())
+      packed_choices[packet][i] = address.choices[row][i];
   }
 };
 

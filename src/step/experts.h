@@ -169,7 +169,9 @@ struct GroupByExpert {
 struct alignas(16) RowUnit {
   std::uint32_t words[4];
 
-  HOST_DEVICE static int count_in(Matrix matrix) { return ceil_div<int>(matrix.cols * size_of(matrix.type), sizeof(RowUnit)); }
+  HOST_DEVICE static int count_in(Matrix matrix) {
+    return ceil_div<int>(matrix.cols * size_of(matrix.type), sizeof(RowUnit));
+  }
   HOST_DEVICE static RowUnit* of(Matrix matrix, int row) {
     return static_cast<RowUnit*>(matrix.data) + row * (matrix.row_bytes() / sizeof(RowUnit));
   }
@@ -177,7 +179,8 @@ struct alignas(16) RowUnit {
 
 template <class Team>
 HOST_DEVICE void copy_row(Team& team, Matrix in, int from, Matrix out, int to) {
-  for (int i = team.rank(); i < RowUnit::count_in(in); i += team.size()) RowUnit::of(out, to)[i] = RowUnit::of(in, from)[i];
+  for (int i = team.rank(); i < RowUnit::count_in(in); i += team.size())
+    RowUnit::of(out, to)[i] = RowUnit::of(in, from)[i];
 }
 
 // For each place: copies the row that has it.

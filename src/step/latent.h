@@ -74,7 +74,7 @@ struct StoreLatent {
   Matrix keys;  // the latent vector before its norm, and the key to rotate
   const float* scale;
   const float* shift;  // may be null
-  Matrix index_keys;  // before their layer norm
+  Matrix index_keys;   // before their layer norm
   const float* index_scale;
   const float* index_bias;
   DeviceTable<Bf16> cells;
@@ -85,7 +85,8 @@ struct StoreLatent {
     Bf16* cell = cells[rows[row].cell].data;
     const float* key = keys.row<float>(row);
     const float factor = inverse_size(key, shape.rank, 0, kEpsilon);
-    for (int i = team.rank(); i < shape.rank; i += team.size()) cell[i] = to_bf16(key[i] * factor * scale[i] + (shift != nullptr ? shift[i] : 0));
+    for (int i = team.rank(); i < shape.rank; i += team.size())
+      cell[i] = to_bf16(key[i] * factor * scale[i] + (shift != nullptr ? shift[i] : 0));
     rotate_pairs(
         team, rotations.row<float>(row), shape.rotated, shape.adjacent_pairs,
         [&](int i) { return key[shape.rank + i]; },
@@ -132,9 +133,11 @@ struct JoinGroups {
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int item) const {
     const auto [row, first, end] = Piece(out, item);
-    for (int group = first / groups.cols, start = group * groups.cols; start < end; ++group, start += groups.cols) {
+    for (int group = first / groups.cols, start = group * groups.cols; start < end;
+         ++group, start += groups.cols) {
       const float* own = groups.row<float>(group * out.rows + row);
-      for (int col = greater(first, start) + team.rank(); col < lesser(end, start + groups.cols); col += team.size())
+      for (int col = greater(first, start) + team.rank(); col < lesser(end, start + groups.cols);
+           col += team.size())
         store(out, row, col, own[col - start]);
     }
   }

@@ -33,13 +33,14 @@ struct ZeroFirst {
 
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int row) const {
-    for (int col = team.rank(); col < values.cols && rows[row].position == 0; col += team.size()) values.row<float>(row)[col] = 0;
+    for (int col = team.rank(); col < values.cols && rows[row].position == 0; col += team.size())
+      values.row<float>(row)[col] = 0;
   }
 };
 
 // Light work inside a layer, written once: each item gets a team of its own.
-using RowRule =
-    std::variant<Blend, ChooseExperts, CopyToPlace, MixExperts, StoreLatent, SplitQuery, JoinGroups,
-                 RotateIndexQuery, MoveLatents, StoreWindowLatent, PlaceWindowQuery, TurnBack, AddParts, AddressRows, PackRows, CopyColumns, ZeroFirst>;
+using RowRule = std::variant<Blend, ChooseExperts, CopyToPlace, MixExperts, StoreLatent, SplitQuery,
+                             JoinGroups, RotateIndexQuery, MoveLatents, StoreWindowLatent, PlaceWindowQuery,
+                             TurnBack, AddParts, AddressRows, PackRows, CopyColumns, ZeroFirst>;
 
 }  // namespace forerun

@@ -19,7 +19,8 @@ namespace forerun {
 // takes a team is called once, with the count.
 using Rule = std::variant<GrantBlock, PlantRoot, SizeRun, PlaceRuns, LayOutRow, FillRotations, Commit,
                           GrowFromScript, StartGrowth, SizeCatchUp, TraceCatchUp, LayOutMasks, SizeLag,
-                          CloseLag, LayOutBlock, TraceBlock, Convolve, MixMarkov, GroupByExpert, MaskOldRows, KeepOwnChoices, SplitRuns, SplitRows>;
+                          CloseLag, LayOutBlock, TraceBlock, Convolve, MixMarkov, GroupByExpert, MaskOldRows,
+                          KeepOwnChoices, SplitRuns, SplitRows>;
 
 template <class Step>
 concept TeamRule = requires(const Step& step, SoloTeam& team) { step(team, 0); };

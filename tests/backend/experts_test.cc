@@ -77,8 +77,8 @@ TEST_P(Routed, GroupingPlacesEveryChoiceAndNoPadding) {
 
 TEST_P(Routed, EveryChoiceFindsItsRowAmongItsExperts) {
   for (const auto& [count, experts] : {std::pair{1, 128}, {9, 40}, {32, 128}, {32, 256}, {33, 40}}) {
-  const Routing routing{
-      .experts = experts, .chosen = 3, .is_sigmoid = true, .groups = 4, .kept_groups = 2, .group_best = 2};
+    const Routing routing{
+        .experts = experts, .chosen = 3, .is_sigmoid = true, .groups = 4, .kept_groups = 2, .group_best = 2};
     Arena arena(backend());
     std::vector<Row> rows(count);
     rows.back().run = count > 1 ? -1 : 0;
@@ -90,8 +90,10 @@ TEST_P(Routed, EveryChoiceFindsItsRowAmongItsExperts) {
     const DeviceSpan<int> sources = arena.span<int>(3 * count);
     const RouteJob job{
         {routing, arena.copy_of(bias).data, arena.copy_of(rows),
-         upload_rows(backend(), arena, DType::kF32, logits), choices, arena.table<std::uint32_t>(count, experts)},
-        {choices, arena.span<std::uint32_t>(experts), arena.span<int>(experts + 1), sources, arena.span<std::uint32_t>(1)},
+         upload_rows(backend(), arena, DType::kF32, logits), choices,
+         arena.table<std::uint32_t>(count, experts)},
+        {choices, arena.span<std::uint32_t>(experts), arena.span<int>(experts + 1), sources,
+         arena.span<std::uint32_t>(1)},
         {upload_rows(backend(), arena, type, in), sources, arena.matrix(type, 3 * count, 2500)}};
     backend().route(job);
     const std::vector<Choice> alone = choose(backend(), routing, logits, bias);

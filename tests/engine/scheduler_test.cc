@@ -115,7 +115,8 @@ TEST(Scheduler, EndsEveryJobUnderAnyPressureWhileARoundIsInFlight) {
 }
 
 TEST(Scheduler, BucketsCoverEveryCountAndWasteLittle) {
-  for (const auto& [count, size] : {std::pair{1, 1}, {2, 2}, {3, 4}, {5, 8}, {9, 16}, {20, 24}}) EXPECT_EQ(bucket(count), size);
+  for (const auto& [count, size] : {std::pair{1, 1}, {2, 2}, {3, 4}, {5, 8}, {9, 16}, {20, 24}})
+    EXPECT_EQ(bucket(count), size);
   for (int count = 1; count < 5000; ++count) {
     ASSERT_TRUE(bucket(count) >= count && bucket(count) < 2 * count + 1);
     ASSERT_EQ(bucket(bucket(count)), bucket(count));

@@ -53,7 +53,8 @@ DraftWork Simulation::grow(const StepPlan& plan, std::vector<DraftTree>& trees) 
     DraftTree& tree = trees[i];
     tree.plant(0, turn.max_nodes, kMaxNodes);
     tree.consulted = turn.neural;
-    if (const float claim = guesser_.chance(plan.tickets[i], round_); guesser_.is_lookup && turn.max_nodes > 1)
+    if (const float claim = guesser_.chance(plan.tickets[i], round_);
+        guesser_.is_lookup && turn.max_nodes > 1)
       tree.add_child(0, 0, claim, {Clues::of(claim), 0});
     if (!turn.neural) continue;
     std::vector<std::tuple<float, int, Token, float>> guesses;  // minus the score, depth, token and claim

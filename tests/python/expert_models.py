@@ -32,7 +32,13 @@ GAINS = {
 }
 SPARSE = {"index_topk": 9, "index_n_heads": 16, "index_head_dim": 20}
 # Every row takes all experts and keys, so that rounding tips no choice.
-EVERYTHING = {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1, "index_topk": 256}
+EVERYTHING = {
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 4,
+    "n_group": 1,
+    "topk_group": 1,
+    "index_topk": 256,
+}
 
 FAMILIES = {
     "granite": ("granitemoe", EXPERTS | GAINS | {"num_local_experts": 7, "tie_word_embeddings": True}),

@@ -8,7 +8,16 @@ import random
 import pytest
 import torch
 from command import accepted, few_sanitized, outputs
-from expert_models import EVERYTHING, quantise, draw, edit_tensors, make_family, round_the_cache, save, unstack
+from expert_models import (
+    EVERYTHING,
+    quantise,
+    draw,
+    edit_tensors,
+    make_family,
+    round_the_cache,
+    save,
+    unstack,
+)
 from safetensors.torch import load_file, save_file
 from test_eagle import CHOICES, MIXED_REQUESTS, grown_trees
 from tiny_models import copy_model, edit_json, make_model
@@ -140,8 +149,7 @@ def test_every_draft_is_right_where_no_choice_can_tip(build, tmp_path, device):
         flags = ["bf16", *["zero-first"] * model.zeroes_first]
         trees = grown_trees(build, tmp_path, drafter, device, CHOICES, *flags)
         errors = [error for tree in trees[::9] for _, error in draft_errors(model, tree)]
-        print("ERR", len(errors), max(errors), sum(errors) / len(errors))
-        assert len(errors) > 30 and max(errors) < 0.3 and sum(errors) / len(errors) < 0.03
+        assert len(errors) > 30 and max(errors) < 0.15 and sum(errors) / len(errors) < 0.03
 
 
 @pytest.mark.parametrize("form", few_sanitized(["w8a8", "block-fp8"]))
@@ -151,7 +159,9 @@ def test_a_quantised_checkpoint_drafts_with_its_layer(forerun, tmp_path, device,
     before = accepted(forerun.answers(tmp_path, MIXED_REQUESTS, *flags))
     quantise(tmp_path, form)
     answers = forerun.answers(tmp_path, MIXED_REQUESTS, *flags)
-    assert outputs(answers) == outputs(forerun.answers(tmp_path, MIXED_REQUESTS, "--device", device, "--draft", "none"))
+    assert outputs(answers) == outputs(
+        forerun.answers(tmp_path, MIXED_REQUESTS, "--device", device, "--draft", "none")
+    )
     assert accepted(answers) > before / 2 > 5
 
 

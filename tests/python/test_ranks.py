@@ -22,7 +22,16 @@ from tiny_models import make_model, save_tokenizer
 
 pytestmark = pytest.mark.full_size  # MPI itself leaks
 
-MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"]
+MPIRUN = [
+    "mpirun",
+    "--allow-run-as-root",
+    "--oversubscribe",
+    "--bind-to",
+    "none",
+    "--mca",
+    "mpi_yield_when_idle",
+    "1",
+]
 EXCHANGES = ["all-gather", "all-to-all", "low-latency", "fused"]
 # The first is so much longer that its replica ends up alone. The bias makes lookup and random drafters right.
 REQUESTS = [
@@ -83,12 +92,14 @@ def models(tmp_path_factory):
         ("llama", "--dp 2 --cp 2", "lookup"),
         ("granite", "--tp 2 --cp 2 --ep 2", "self"),
         ("granite", "--dp 2 --cp 2", "self"),
-        ("fp8", "--tp 2", "lookup"),
+        ("fp8", "--dp 2", "lookup"),
         ("deepseek", "--tp 2 --dp 2 --ep 4", "mtp"),
         ("deepseek", "--cp 2 --ep 2", "mtp"),
     ],
 )
-def test_a_layout_gives_what_one_rank_gives_and_drafts_change_no_bit(forerun, models, device, model, layout, drafter):
+def test_a_layout_gives_what_one_rank_gives_and_drafts_change_no_bit(
+    forerun, models, device, model, layout, drafter
+):
     folder, ranks = models / model, Ranks(forerun, layout, device)
     drafting = ["--draft", drafter, "--draft-tokens", 6, "--no-lookup", "--prefill-chunk", 45]
     alone = forerun.answers(folder, REQUESTS, "--device", device, *drafting)
@@ -96,6 +107,13 @@ def test_a_layout_gives_what_one_rank_gives_and_drafts_change_no_bit(forerun, mo
     assert_alike(drafted, alone)
     assert accepted(drafted) > 0.7 * accepted(alone) > 2
     assert outputs(ranks.answers(folder, REQUESTS, "--draft", "none", "--max-batch", 2)) == outputs(drafted)
+
+
+@pytest.mark.parametrize("model", ["w8a8", "fp8"])
+def test_8_bit_weights_are_cut_with_their_scales(forerun, models, model):
+    """On the CPU. A shard rounds its inputs by its own scale, which in a GPU's FP8 drowns the comparison."""
+    alone = forerun.answers(models / model, REQUESTS, "--device", "cpu")
+    assert_alike(Ranks(forerun, "--tp 2").answers(models / model, REQUESTS), alone)
 
 
 def test_splitting_prompts_or_requests_changes_no_bit_of_a_dense_model(forerun, models, device):
@@ -117,14 +135,16 @@ def test_a_trained_drafter_guesses_as_on_one_rank(forerun, target, tmp_path, dev
     assert accepted(drafted) > 0.7 * accepted(alone) > 10
 
 
-@pytest.mark.parametrize(("model", "layout"), [("w8a8", "--tp 2 --dp 2 --ep 4"), ("granite", "--tp 2 --ep 2")])
+@pytest.mark.parametrize(("model", "layout"), [("w8a8", "--dp 4"), ("granite", "--tp 2 --dp 2 --ep 4")])
 def test_the_exchange_changes_no_bit(forerun, models, device, model, layout):
     """With 4 ranks, each has one expert in W8A8, whose rows each need their own scale."""
     ranks = Ranks(forerun, layout, device)
     chosen = ranks.answers(models / model, REQUESTS)
     assert_alike(chosen, forerun.answers(models / model, REQUESTS, "--device", device))
     for exchange in EXCHANGES[: 4 if device == "cpu" else 3]:
-        assert outputs(ranks.answers(models / model, REQUESTS, "--expert-exchange", exchange)) == outputs(chosen)
+        assert outputs(ranks.answers(models / model, REQUESTS, "--expert-exchange", exchange)) == outputs(
+            chosen
+        )
 
 
 def test_replicas_agree_on_the_exchange_when_only_one_passes_its_capacity(forerun, models, device):
@@ -162,7 +182,9 @@ def test_one_rank_takes_every_exchange_through_its_devices_own_link(forerun, mod
 
 
 def test_an_impossible_layout_is_refused_with_one_that_works(forerun, models):
-    assert "mpirun -n 2" in forerun.refusal("run", models / "llama", "--input", "-", "--tensor-parallel-size", 2)
+    assert "mpirun -n 2" in forerun.refusal(
+        "run", models / "llama", "--input", "-", "--tensor-parallel-size", 2
+    )
     assert "from 1 to" in forerun.refusal("run", models / "llama", "--input", "-", "--dp", 0)
     for model, layout, ranks, words in [
         ("llama", "--tp 3", 3, "does not divide the model's 4 heads; for 3 ranks, use --dp 3"),
@@ -183,12 +205,19 @@ def ranks_of(launcher):
 
 def test_the_server_runs_on_rank_0_and_a_dead_rank_ends_it(forerun, models):
     ranks = Ranks(forerun, "--dp 2")
-    schema = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": ["a"], "additionalProperties": False}
+    schema = {
+        "type": "object",
+        "properties": {"a": {"enum": [1, 2]}},
+        "required": ["a"],
+        "additionalProperties": False,
+    }
     bound = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
     server = Server(ranks, models / "granite", *ranks.flags, "--draft", "self", "--draft-tokens", 5)
     try:
         messages = [{"role": "user", "content": "Hello"}]
-        reply = server.openai().chat.completions.create(model="any", messages=messages, n=4, response_format=bound, seed=1)
+        reply = server.openai().chat.completions.create(
+            model="any", messages=messages, n=4, response_format=bound, seed=1
+        )
         assert all(json.loads(choice.message.content)["a"] in (1, 2) for choice in reply.choices)
         assert server.log().count("serving") == 1
         os.kill(ranks_of(server.process)[1], signal.SIGKILL)
@@ -206,8 +235,21 @@ def test_sigterm_to_rank_0_ends_all_cleanly(forerun, models):
 
 
 def test_bench_compares_the_exchanges(forerun, models):
-    flags = ["--random-weights", "--random-format", "w8a8", "--context", 20, "--rows", 4, "--repeats", 1, "--json"]
-    result = Ranks(forerun, "--tp 2 --ep 2")("bench", models / "w8a8", *flags, "--exchanges", ",".join(EXCHANGES))
+    flags = [
+        "--random-weights",
+        "--random-format",
+        "w8a8",
+        "--context",
+        20,
+        "--rows",
+        4,
+        "--repeats",
+        1,
+        "--json",
+    ]
+    result = Ranks(forerun, "--tp 2 --ep 2")(
+        "bench", models / "w8a8", *flags, "--exchanges", ",".join(EXCHANGES)
+    )
     rounds = [(each["rows"], each["exchange"]) for each in json.loads(result.stdout)["rounds"]]
     assert rounds == [(rows, exchange) for rows in (1, 4) for exchange in EXCHANGES]
 
@@ -219,15 +261,32 @@ def two_hosts(tmp_path):
     if subprocess.run(["ip", "netns", "add", names[0]], capture_output=True).returncode != 0:
         pytest.skip("only root may make network namespaces")
     try:
-        commands = [f"netns add {names[1]}", f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}"]
+        commands = [
+            f"netns add {names[1]}",
+            f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}",
+        ]
         for i, name in enumerate(names):
-            commands += [f"-n {name} {words}" for words in (f"addr add 10.9.0.{i + 1}/24 dev cable", "link set cable up", "link set lo up")]
+            commands += [
+                f"-n {name} {words}"
+                for words in (f"addr add 10.9.0.{i + 1}/24 dev cable", "link set cable up", "link set lo up")
+            ]
         for command in commands:
             subprocess.run(["ip", *command.split()], check=True)
         agent = tmp_path / "agent"  # in place of ssh
-        agent.write_text(f'#!/bin/sh\nshift\nexec ip netns exec {names[1]} unshare --uts sh -c "hostname other; $*"\n')
+        agent.write_text(
+            f'#!/bin/sh\nshift\nexec ip netns exec {names[1]} unshare --uts sh -c "hostname other; $*"\n'
+        )
         agent.chmod(0o755)
-        settings = ["--mca", "plm_rsh_agent", str(agent), "--mca", "btl", "tcp,self", "--host", "10.9.0.1,10.9.0.2"]
+        settings = [
+            "--mca",
+            "plm_rsh_agent",
+            str(agent),
+            "--mca",
+            "btl",
+            "tcp,self",
+            "--host",
+            "10.9.0.1,10.9.0.2",
+        ]
         yield ["ip", "netns", "exec", names[0], *MPIRUN, *settings]
     finally:
         for name in names:
@@ -237,14 +296,18 @@ def two_hosts(tmp_path):
 def test_two_hosts_over_tcp(forerun, models, two_hosts):
     folder, layout = models / "w8a8", "--dp 2 --ep 2"
     apart = Ranks(forerun, layout, launcher=two_hosts)
-    assert outputs(apart.answers(folder, REQUESTS)) == outputs(Ranks(forerun, layout).answers(folder, REQUESTS))
+    assert outputs(apart.answers(folder, REQUESTS)) == outputs(
+        Ranks(forerun, layout).answers(folder, REQUESTS)
+    )
     assert "on one host" in apart("run", folder, "--input", "-", "--expert-exchange", "fused").stderr
 
 
 def test_each_rank_holds_its_half_of_the_real_granite(forerun):
     from huggingface_hub import snapshot_download
 
-    folder = snapshot_download("ibm-granite/granite-3.1-1b-a400m-instruct", allow_patterns=["*.json", "*.safetensors"])
+    folder = snapshot_download(
+        "ibm-granite/granite-3.1-1b-a400m-instruct", allow_patterns=["*.json", "*.safetensors"]
+    )
     request = {"prompt": "The capital of Norway is", "max_tokens": 3, "temperature": 0}
     ranks = Ranks(forerun, "--dp 2 --ep 2")
     ranks.command[-1:-1] = [shutil.which("time"), "--format", "peak %M"]

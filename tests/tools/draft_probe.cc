@@ -1,6 +1,6 @@
-// draft_probe MODEL DRAFTER DEVICE CHOICES [bf16 [zero-first]]: runs the lines of token ids on standard input greedily,
-// three at a time and in short chunks, and prints a line of JSON for every tree that the drafter grows. With
-// bf16, no back end quantises the drafter.
+// draft_probe MODEL DRAFTER DEVICE CHOICES [bf16 [zero-first]]: runs the lines of token ids on standard input
+// greedily, three at a time and in short chunks, and prints a line of JSON for every tree that the drafter
+// grows. With bf16, no back end quantises the drafter.
 #include <iostream>
 #include <iterator>
 #include <nlohmann/json.hpp>
@@ -77,7 +77,8 @@ int main(int argc, char** argv) try {
                 .tree = forerun::read_tree_choices(argv[4]),
                 .draft_tokens = forerun::kNodes - 1,
                 .max_batch = 3,
-                .prefill_chunk = 11, .mtp_zero_first = argc == 7},
+                .prefill_chunk = 11,
+                .mtp_zero_first = argc == 7},
                argc >= 6);
   return 0;
 } catch (const std::exception& error) {

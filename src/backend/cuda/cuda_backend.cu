@@ -129,7 +129,9 @@ class CudaBackend final : public Backend {
     };
   }
 
-  std::unique_ptr<Link> link(int rank, int size, Link& hosts) override { return make_link(stream_, rank, size, hosts); }
+  std::unique_ptr<Link> link(int rank, int size, Link& hosts) override {
+    return make_link(stream_, rank, size, hosts);
+  }
 
   int head_stride(Heads heads) const override {
     if (heads.width > 128 || heads.group() > kTileLines) {
@@ -204,7 +206,7 @@ class CudaBackend final : public Backend {
   ByteInputs byte_inputs_{};
   BackendTraits traits_{.name = "cuda",
                         .detail = describe_gpu(stream_.device()).name,
- .arithmetic = "Hopper",
+                        .arithmetic = "Hopper",
                         .activations = DType::kBf16,
                         .queries = DType::kBf16,
                         .queued = true,

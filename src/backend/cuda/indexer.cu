@@ -6,7 +6,8 @@ namespace forerun::cuda {
 namespace {
 
 constexpr int kWarps = 8;
-constexpr int kChunks = kWidestIndexKey / 32;    // of a key; a lane has 8 elements of each, which serve two steps
+constexpr int kChunks =
+    kWidestIndexKey / 32;  // of a key; a lane has 8 elements of each, which serve two steps
 constexpr int kPitch = kWidestIndexKey / 8 + 4;  // of a query in shared memory, in pieces of 8 elements
 using Team = BlockTeam<1024>;
 

@@ -1,6 +1,4 @@
 // Chooses a matmul's schedule.
-#include <utility>
-
 #include "backend/cuda/matmul_kernel.cuh"
 
 namespace forerun::cuda {
@@ -33,6 +31,12 @@ int stages_for(int rows, Schedule order, int tiles, bool is_alone) {
   return lesser(rows <= 16 ? 4 : 3, tiles);
 }
 
+// Early tiles that are all asked for at once hold up the loads of the short kernels before. The memory gives
+// a tile in about 10 cycles. Blocks that do not all start together are not early.
+int pace_for(int blocks, int multiprocessors) {
+  return blocks * (blocks <= multiprocessors ? 16 : blocks <= 3 * multiprocessors ? 7 : 0);
+}
+
 CUtensorMap describe_rows(Inputs in, int element_bytes, int tile_rows) {
   static const auto encode = [] {
     void* function = nullptr;
@@ -60,9 +64,11 @@ void launch(Stream& stream, Inputs in, const WeightTiles& weight, Args args) {
   const int cluster = Order == Schedule::kSpread ? args.segments : 1;
   constexpr int kInboxStages = ceil_div<int>(Rows * kTileCols * sizeof(float), S::kStageBytes);
   const dim3 grid(cluster, args.tiles.most(Rows), weight.strips());
-  const bool is_alone = std::cmp_less_equal(grid.x * grid.y * grid.z, stream.multiprocessors());
+  const auto blocks = static_cast<int>(grid.x * grid.y * grid.z);
+  const bool is_alone = blocks <= stream.multiprocessors();
   args.stages =
       greater(stages_for(Rows, Order, ceil_div(args.weights.depth_tiles, cluster), is_alone), kInboxStages);
+  if (Rows <= 32 && weight.groups == 1) args.pace = pace_for(blocks, stream.multiprocessors());
   args.in = describe_rows(in, bits_in(Format) / 8, Rows);
   stream.launch<matmul_kernel<S, Order>>({.grid = grid,
                                           .threads = kThreads,

@@ -52,6 +52,7 @@ struct Args {
   Epilogue epilogue;
   int segments;
   int stages;
+  int pace;  // cycles between the tiles that are fetched early
   RowTiles tiles;
 
   __device__ int segment_start(int segment) const { return weights.depth_tiles * segment / segments; }
@@ -102,7 +103,11 @@ __device__ void produce(const Args& args, RowSpan rows, Ring<S> ring, int begin,
   };
   const int early_end = min(begin + ring.stages, end);
   Ring<S> early = ring;
-  for (int tile = begin; tile < early_end; ++tile, early.advance()) load_weights(early, tile);
+  const std::int64_t start = clock64();
+  for (int tile = begin; tile < early_end; ++tile, early.advance()) {
+    while (clock64() - start < std::int64_t{tile - begin} * args.pace) continue;
+    load_weights(early, tile);
+  }
   wait_for_earlier_kernels();
   for (int tile = begin; tile < end; ++tile, ring.advance()) {
     if (tile >= early_end) {

@@ -42,12 +42,14 @@ class NcclLink final : public Link {
     check(ncclAllGather(own, all, bytes, ncclChar, group_, stream_.handle()));
   }
 
-  void all_to_all(const void* from, std::span<const Extent> sent, void* to, std::span<const Extent> received) override {
+  void all_to_all(const void* from, std::span<const Extent> sent, void* to,
+                  std::span<const Extent> received) override {
     stream_.enter(Part::kBetween);
     check(ncclGroupStart());
     for (int rank = 0; rank < std::ssize(sent); ++rank) {
       if (const auto [offset, bytes] = sent[rank]; bytes > 0)
-        check(ncclSend(static_cast<const char*>(from) + offset, bytes, ncclChar, rank, group_, stream_.handle()));
+        check(ncclSend(static_cast<const char*>(from) + offset, bytes, ncclChar, rank, group_,
+                       stream_.handle()));
       if (const auto [offset, bytes] = received[rank]; bytes > 0)
         check(ncclRecv(static_cast<char*>(to) + offset, bytes, ncclChar, rank, group_, stream_.handle()));
     }

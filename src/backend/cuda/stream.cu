@@ -36,7 +36,8 @@ void Stream::make_current() const {
 Stream::Stream(int device) : device_(device) {
   make_current();
   check(cudaStreamCreateWithFlags(&handle_, cudaStreamNonBlocking), "to start");
-  check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, device), "to describe the GPU");
+  check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, device),
+        "to describe the GPU");
 }
 
 Stream::~Stream() { cudaStreamDestroy(handle_); }
