@@ -1,8 +1,8 @@
 """Measures what the server costs against `forerun run --input`, and what a JSON schema costs in the server.
 
-The two sides of a ratio take turns, with the same requests all at once, greedy and without the prefix cache. The
-server streams to `forerun bench --url`. The schema is timed on the prompts that get the same tokens without
-it, so that both sides do the same work.
+The two sides of a ratio take turns, with the same requests all at once, greedy and without the prefix cache.
+The server streams to `forerun bench --url`. The schema is timed on the prompts that get the same tokens
+without it, so that both sides do the same work.
 """
 
 import argparse

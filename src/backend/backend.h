@@ -36,7 +36,8 @@ struct BackendTraits {
   Precision drafters = Precision::kBf16;  // the fastest that leaves their guesses as they were
   // A drafter's head of at least this size also gets an 8-bit copy, which is faster for few rows only.
   std::size_t thin_head_bytes = SIZE_MAX;
-  bool has_fp8 = true;  // else such weights are widened to bf16
+  std::size_t memory_id = 0;  // the same for a host's back ends that share their memory
+  bool has_fp8 = true;        // else such weights are widened to bf16
 };
 
 // Marks a place in the queue of ops.

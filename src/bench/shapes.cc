@@ -33,6 +33,13 @@ constexpr std::array kShapes{
     // As many of its layers with experts as an H100 holds.
     Shape{"deepseek-v3.2-3-layers", "deepseek_v32", 129280, 7168, 18432, 3, 128, 128, 64, 8192, false,
           R"({"first_k_dense_replace": 0, "moe_intermediate_size": 2048})"},
+    Shape{"qwen3-30b-a3b-4-layers", "qwen3_moe", 4096, 2048, 6144, 4, 32, 4, 128, 40960, false,
+          R"({"norm_topk_prob": true})"},
+    // What one rank has, with --tp 8 and with --dp 32. Each of the 8 experts gets as many rows as it would
+    // there.
+    Shape{"llama-3.1-70b-rank", "llama", 16032, 8192, 3584, 80, 8, 1, 128, 8192, false},
+    Shape{"deepseek-v3.2-rank", "deepseek_v32", 129280, 7168, 18432, 61, 128, 128, 64, 8192, false,
+          R"({"moe_intermediate_size": 2048, "n_routed_experts": 8, "n_group": 1, "topk_group": 1})"},
 };
 
 // Published drafters have ordinary layers, whatever their target has.

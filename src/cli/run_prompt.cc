@@ -142,9 +142,9 @@ std::string read_prompt_from_input() {
 }  // namespace
 
 void run_prompt(RunOptions options) {
+  check_options(options.engine);
   options.engine.max_batch = 1;
   if (Engine::follow(options.engine)) return;
-  check_options(options.engine);
   if (!options.prompt && isatty(STDIN_FILENO) == 0) options.prompt = read_prompt_from_input();
   Conversation conversation(options);
   options.prompt ? conversation.answer(*options.prompt) : chat(conversation);

@@ -18,8 +18,8 @@ class Window {
   virtual const char* memory() const = 0;
   // Writes to another's memory, and once that has arrived sets one of its signals.
   virtual void put(int rank, std::size_t offset, const void* data, std::size_t bytes, int signal,
-                   std::int64_t value) = 0;
-  virtual std::int64_t signal(int index) = 0;  // 0 at first
+                   std::uint64_t value) = 0;
+  virtual std::uint64_t signal(int index) = 0;  // 0 at first
 };
 
 // A group of processes, and a link between their hosts' memory.

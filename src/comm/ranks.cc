@@ -4,7 +4,19 @@
 #include <bit>
 #include <utility>
 
+#include "base/fail.h"
+
 namespace forerun {
+
+void require_same(Peers& world, const std::string& facts) {
+  const std::vector<std::size_t> all = world.gather(std::hash<std::string>()(facts));
+  const auto other = std::ranges::find_if(all, [&](std::size_t hash) { return hash != all[0]; });
+  if (other == all.end()) return;
+  fail(
+      "rank {} is unlike rank 0 (here: {}); give all ranks the same flags, model files and trained drafters, "
+      "and CPUs that differ the same FORERUN_CPU",
+      other - all.begin(), facts);
+}
 
 Ranks::Ranks(Backend& backend, std::unique_ptr<Peers> world, RankLayout layout, int sharers, bool is_one_host)
     : backend_(backend),
@@ -26,18 +38,19 @@ Group Ranks::group(int colour, int size) const {
 }
 
 std::size_t Ranks::free_memory() const {
-  world_->gather(0);  // the others have taken what they were taking
+  // Then the others have taken what they were taking. One that has loaded other things is not at this step.
+  require_same(*world_, "about to size its memory");
   return std::ranges::min(world_->gather(backend_.free_memory() / sharers_));
 }
 
-bool Ranks::can_capture(int rows, bool has_experts) const {
-  if (!is_direct_ || !has_experts) return is_direct_;
-  const ExchangeFacts worst{.layout = layout_,
+bool Ranks::can_capture(int rows, std::optional<ExpertFormat> experts) const {
+  if (!is_direct_ || !experts) return is_direct_;
+  const ExchangeFacts facts{.layout = layout_,
                             .is_fast = is_one_host_,
                             .capacity = low_latency_capacity(round_.max_tree_rows, layout_.tp),
                             .rows = rows,
-                            .format = ExpertFormat::kW4A8};
-  return layout_.dp == 1 && forced.value_or(choose_exchange(worst)) != Exchange::kAllToAll;
+                            .format = *experts};
+  return layout_.dp == 1 && forced.value_or(choose_exchange(facts)) != Exchange::kAllToAll;
 }
 
 void Ranks::begin_pass(Pass::Kind kind, int rows, bool is_split) {
@@ -74,6 +87,7 @@ std::vector<int> Ranks::fetch(DeviceSpan<int> values) const {
 Ranks::Mailboxes Ranks::mailboxes(std::size_t slot_bytes) {
   if (slot_bytes > slot_bytes_) {
     window_.reset();
+    window_turns_ = 0;
     slot_bytes_ = std::bit_ceil(slot_bytes);
     window_ = experts_.peers().open_window(2 * slot_bytes_ * layout_.ranks());
   }

@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string>
 
 #include "comm/group.h"
 #include "comm/layout.h"
@@ -18,6 +19,9 @@ struct Pass {
   int slice_rows = 0;  // that a rank sends to the experts
   bool is_prefill = false;
 };
+
+// Fails on every rank unless all give the same `facts`, which name this rank's in the message.
+void require_same(Peers& world, const std::string& facts);
 
 // This process's place among several, and its groups. All make the same calls, except where noted.
 class Ranks {
@@ -37,7 +41,7 @@ class Ranks {
 
   std::size_t free_memory() const;  // of the rank that has least
   // Whether passes of up to so many rows can be captured: nothing in them then waits for a host.
-  bool can_capture(int rows, bool has_experts) const;
+  bool can_capture(int rows, std::optional<ExpertFormat> experts) const;
 
   struct RoundFacts {
     bool has_prompts = false;  // in this replica
@@ -62,7 +66,7 @@ class Ranks {
   struct Mailboxes {
     Window& window;
     std::size_t slot_bytes;
-    std::int64_t turn;
+    std::uint32_t turn;  // it wraps round
   };
   Mailboxes mailboxes(std::size_t slot_bytes);
 
@@ -85,7 +89,7 @@ class Ranks {
   Pass pass_;
   std::unique_ptr<Window> window_;
   std::size_t slot_bytes_ = 0;
-  std::int64_t window_turns_ = 0;
+  std::uint32_t window_turns_ = 0;
 };
 
 }  // namespace forerun

@@ -99,7 +99,10 @@ void Rounds::start(const StepPlan& plan, const std::function<void(std::span<Draf
     ranks->begin_round({plan.has_prompts, max_tree_rows_, [this] { drafter_->serve_idly(); }});
     if (plan.turns.empty()) return model_.serve_idly(memory_.activations);
     const int most_rows = std::max(bucket(plan.max_rows), bucket(plan.trees.neural_turns) * plan.trees.width);
-    captures_ = ranks->can_capture(most_rows, model_.config().expert_parameters() > 0);
+    const ExpertFormat format =
+        plan.trees.neural_turns > 0 ? ExpertFormat::kW4A8 : ExpertFormat::kOther;  // at worst
+    captures_ = ranks->can_capture(
+        most_rows, model_.config().expert_parameters() > 0 ? std::optional(format) : std::nullopt);
   }
   FORERUN_CHECK(enqueued_ - collected_ < kMaxInFlight);
   if (enqueued_ == collected_) first_typical_ = std::max(first_typical_, enqueued_ + 1);

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <thread>
 
-#include "backend/cuda/cuda_backend.h"
 #include "base/fail.h"
 #include "base/thread_pool.h"
 #include "engine/sizing.h"
@@ -44,7 +43,7 @@ RankLayout checked_layout(const ParallelOptions& options, const ModelConfig& con
 
 bool wants_ranks(const ParallelOptions& options) {
   return options.tensor > 1 || options.data > 1 || options.context > 1 || options.experts > 1 ||
-         options.exchange != "auto";
+         options.exchange != "auto" || (options.spreads_experts && launched().size > 1);
 }
 
 std::optional<Exchange> exchange_named(const std::string& name) {
@@ -70,13 +69,14 @@ Site open_site(const EngineOptions& options, const std::function<ModelConfig()>&
   const int share = std::max(static_cast<int>(std::thread::hardware_concurrency()) / host->size(), 1);
   own.threads = options.threads.value_or(std::min(usable_cores(), share));
   Site site{choose_backend(own, notify, host->rank()), nullptr};
-  const int devices = site.backend->traits().queued ? count_gpus() : 1;
-  const int sharers = (host->size() - host->rank() % devices + devices - 1) / devices;
-  if (site.backend->traits().queued && host->size() > devices)
+  const BackendTraits& traits = site.backend->traits();
+  require_same(*world, fmt::format("{} on {} with {}", flags_of(layout), traits.name, traits.arithmetic));
+  const auto sharers = static_cast<int>(std::ranges::count(host->gather(traits.memory_id), traits.memory_id));
+  if (traits.queued && sharers > 1)
     notify(fmt::format(
-        "{} ranks share {} GPUs, so their rows pass through the host, which is slow; give each its own",
-        host->size(), devices));
-  if (!site.backend->traits().queued && !options.threads && own.threads < share / 2)
+        "{} ranks share a GPU, so their rows pass through the host, which is slow; give each its own",
+        sharers));
+  if (!traits.queued && !options.threads && own.threads < share / 2)
     notify(fmt::format("each rank is bound to {} of the host's cores; give mpirun --bind-to none",
                        *own.threads));
   const bool is_one_host = host->size() == world->size();
@@ -98,18 +98,10 @@ void check_exchange(const Ranks& ranks, const ModelConfig& config, std::optional
 
 void check_agreement(const Model& model, const std::string& about, const Limits& limits) {
   if (model.ranks() == nullptr) return;
-  const std::string own =
-      fmt::format("{} with {}, {}, a batch of {}, {} tokens, chunks of {}, {} blocks and {} nodes",
-                  model.backend().traits().name, model.backend().traits().arithmetic, about, limits.max_batch,
-                  limits.max_length, limits.prompt_chunk, limits.blocks, limits.drafts.max_nodes);
-  const std::vector<std::size_t> all = model.ranks()->world().gather(std::hash<std::string>()(own));
-  const auto other = std::ranges::find_if(all, [&](std::size_t hash) { return hash != all[0]; });
-  if (other != all.end()) {
-    fail(
-        "rank {} is unlike rank 0, and this rank has {}; give all the same files and flags, and on CPUs that "
-        "differ the same FORERUN_CPU",
-        other - all.begin(), own);
-  }
+  require_same(model.ranks()->world(),
+               fmt::format("{}, a batch of {}, {} tokens, chunks of {}, {} blocks and {} nodes", about,
+                           limits.max_batch, limits.max_length, limits.prompt_chunk, limits.blocks,
+                           limits.drafts.max_nodes));
 }
 
 bool work_as_follower(const EngineOptions& options, const std::function<void(const EngineOptions&)>& work) {

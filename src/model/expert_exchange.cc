@@ -92,11 +92,11 @@ class Courier : ExchangeJob {
   struct Mail : Ranks::Mailboxes {
     void post(int rank, int slot, Matrix rows) const {
       window.put(rank, slot * slot_bytes, rows.data, rows.rows * rows.row_bytes(), slot,
-                 turn << 32 | rows.rows);
+                 std::uint64_t{turn} << 32 | rows.rows);
     }
     // Returns the number of rows, if they have come.
     std::optional<int> take(int slot, Matrix to) const {
-      const std::int64_t signal = window.signal(slot);
+      const std::uint64_t signal = window.signal(slot);
       if (signal >> 32 != turn) return std::nullopt;
       const auto rows = static_cast<int>(signal & 0xffffffff);
       std::memcpy(to.data, window.memory() + slot * slot_bytes, rows * to.row_bytes());

@@ -27,7 +27,7 @@ int count_of(std::size_t bytes) {
 class MpiWindow final : public Window {
  public:
   MpiWindow(MPI_Comm group, int rank, int size, std::size_t bytes)
-      : rank_(rank), start_(sizeof(std::int64_t) * 2 * size) {
+      : rank_(rank), start_(sizeof(std::uint64_t) * 2 * size) {
     MPI_Win_allocate(static_cast<MPI_Aint>(start_ + bytes), 1, MPI_INFO_NULL, group,
                      static_cast<void*>(&base_), &window_);
     std::memset(base_, 0, start_);
@@ -46,24 +46,24 @@ class MpiWindow final : public Window {
   const char* memory() const override { return base_ + start_; }
 
   void put(int rank, std::size_t offset, const void* data, std::size_t bytes, int signal,
-           std::int64_t value) override {
+           std::uint64_t value) override {
     MPI_Put(data, count_of(bytes), MPI_BYTE, rank, static_cast<MPI_Aint>(start_ + offset), count_of(bytes),
             MPI_BYTE, window_);
     MPI_Win_flush(rank, window_);
-    MPI_Accumulate(&value, 1, MPI_INT64_T, rank, place_of(signal), 1, MPI_INT64_T, MPI_REPLACE, window_);
+    MPI_Accumulate(&value, 1, MPI_UINT64_T, rank, place_of(signal), 1, MPI_UINT64_T, MPI_REPLACE, window_);
     MPI_Win_flush(rank, window_);
   }
 
-  std::int64_t signal(int index) override {
-    std::int64_t value = 0;
-    MPI_Fetch_and_op(nullptr, &value, MPI_INT64_T, rank_, place_of(index), MPI_NO_OP, window_);
+  std::uint64_t signal(int index) override {
+    std::uint64_t value = 0;
+    MPI_Fetch_and_op(nullptr, &value, MPI_UINT64_T, rank_, place_of(index), MPI_NO_OP, window_);
     MPI_Win_flush(rank_, window_);
     MPI_Win_sync(window_);
     return value;
   }
 
  private:
-  static MPI_Aint place_of(int signal) { return signal * static_cast<MPI_Aint>(sizeof(std::int64_t)); }
+  static MPI_Aint place_of(int signal) { return signal * static_cast<MPI_Aint>(sizeof(std::uint64_t)); }
 
   int rank_;
   std::size_t start_;  // after the signals

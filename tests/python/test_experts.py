@@ -123,7 +123,7 @@ def to_fp8(values):
 
 
 class RoundedInputs(torch.overrides.TorchFunctionMode):
-    """Rounds the inputs of the layers that quantise() rewrites. Experts are not modules, so hooks miss them."""
+    """Rounds the inputs of the layers that quantise() rewrites. Hooks would miss the experts."""
 
     def __init__(self, rounded, model):
         super().__init__()

@@ -10,10 +10,10 @@ import torch
 from command import accepted, few_sanitized, outputs
 from expert_models import (
     EVERYTHING,
-    quantise,
     draw,
     edit_tensors,
     make_family,
+    quantise,
     round_the_cache,
     save,
     unstack,

@@ -15,8 +15,8 @@ from command import Forerun, accepted, outputs
 from expert_models import edit_tensors, make_family, quantise, save
 from plain_block import Block
 from plain_eagle import Eagle
-from test_eagle import MIXED_REQUESTS, target  # noqa: F401
 from served import Server, wait_until
+from test_eagle import MIXED_REQUESTS, target  # noqa: F401
 from test_mtp import WithMtp
 from tiny_models import make_model, save_tokenizer
 
@@ -32,6 +32,7 @@ MPIRUN = [
     "mpi_yield_when_idle",
     "1",
 ]
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 EXCHANGES = ["all-gather", "all-to-all", "low-latency", "fused"]
 # The first is so much longer that its replica ends up alone. The bias makes lookup and random drafters right.
 REQUESTS = [
@@ -62,7 +63,7 @@ class Ranks(Forerun):
 
 
 def assert_alike(answers, expected):
-    """Rounding may tip a token, after which the texts differ. A fault moves the log-probabilities by tenths."""
+    """Rounding may tip a token, and so the rest. A fault moves the log-probabilities by tenths."""
     errors = []
     for own, theirs in zip(answers, expected, strict=True):
         for i, token in enumerate(theirs["token_ids"]):
@@ -166,8 +167,8 @@ def test_all_rows_may_choose_one_expert_while_a_replica_is_idle(forerun, tmp_pat
 
     edit_tensors(folder, favour_the_last)
     alone = forerun.answers(folder, REQUESTS[:1], "--device", device)
-    for exchange in ("low-latency", "fused" if device == "cpu" else "all-to-all"):
-        ranks = Ranks(forerun, f"--dp 2 --expert-exchange {exchange}", device)
+    for replicas, exchange in [(2, "low-latency"), (4, "fused" if device == "cpu" else "all-to-all")]:
+        ranks = Ranks(forerun, f"--dp {replicas} --expert-exchange {exchange}", device)
         assert_alike(ranks.answers(folder, REQUESTS[:1]), alone)
 
 
@@ -196,6 +197,14 @@ def test_an_impossible_layout_is_refused_with_one_that_works(forerun, models):
     ]:
         result = Ranks(forerun, layout, ranks=ranks)("run", models / model, "--input", "-")
         assert result.returncode != 0 and result.stderr.count(words) == 1, result.stderr
+
+
+def test_ranks_that_differ_are_refused(forerun, models):
+    common = [forerun.path, "run", models / "granite", "--input", "-", "--device", "cpu", "--tp", "2"]
+    for flags in (["--ep", "2"], ["--draft", "self"]):
+        command = [*MPIRUN, "-n", "1", *common, *flags, ":", "-n", "1", *common]
+        result = subprocess.run(command, input="", capture_output=True, text=True, timeout=60)
+        assert result.returncode != 0 and "rank 1 is unlike rank 0" in result.stderr, result.stderr
 
 
 def ranks_of(launcher):
@@ -302,16 +311,24 @@ def test_two_hosts_over_tcp(forerun, models, two_hosts):
     assert "on one host" in apart("run", folder, "--input", "-", "--expert-exchange", "fused").stderr
 
 
-def test_each_rank_holds_its_half_of_the_real_granite(forerun):
-    from huggingface_hub import snapshot_download
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        (GRANITE, "--dp 2 --ep 2"),
+        (GRANITE, "--tp 2 --ep 2"),
+        ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "--tp 2"),
+    ],
+)
+def test_each_rank_holds_its_half_of_a_real_model(forerun, tmp_path, name, layout):
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
 
-    folder = snapshot_download(
-        "ibm-granite/granite-3.1-1b-a400m-instruct", allow_patterns=["*.json", "*.safetensors"]
-    )
+    if name != GRANITE and not try_to_load_from_cache(name, "model.safetensors"):
+        pytest.skip(f"{name} is large, and runs only if it is downloaded")
+    folder = snapshot_download(name, allow_patterns=["*.json", "model.safetensors"])
     request = {"prompt": "The capital of Norway is", "max_tokens": 3, "temperature": 0}
-    ranks = Ranks(forerun, "--dp 2 --ep 2")
-    ranks.command[-1:-1] = [shutil.which("time"), "--format", "peak %M"]
+    ranks = Ranks(forerun, layout)
+    ranks.command[-1:-1] = [shutil.which("time"), "--format", "%M", "--append", "--output", tmp_path / "peaks"]
     result = ranks("run", folder, "--input", "-", "--draft", "none", stdin=json.dumps(request).encode())
     assert "Oslo" in json.loads(result.stdout)["text"]
-    peaks = [1024 * int(line.split()[1]) for line in result.stderr.splitlines() if line.startswith("peak")]
+    peaks = [1024 * int(line) for line in (tmp_path / "peaks").read_text().split()]
     assert len(peaks) == 2 and max(peaks) < 0.6 * (Path(folder) / "model.safetensors").stat().st_size

@@ -16,8 +16,6 @@ std::optional<GpuProblem> find_gpu_problem() {
   return GpuProblem{std::filesystem::exists("/dev/nvidiactl"), kReason};
 }
 
-int count_gpus() { return 0; }
-
 std::unique_ptr<Backend> make_cuda_backend(int, int) {
   throw Error(std::string("cannot use the GPU: ") + kReason + ", or use --device cpu");
 }

@@ -19,6 +19,10 @@ cudaDeviceProp describe_gpu(int device) {
   return properties;
 }
 
+std::size_t id_of(const cudaDeviceProp& gpu) {
+  return std::hash<std::string_view>()({gpu.uuid.bytes, sizeof gpu.uuid.bytes});
+}
+
 bool has_codes(Precision precision) { return precision == Precision::kInt8 || precision == Precision::kInt4; }
 
 class Event final : public Fence {
@@ -213,7 +217,8 @@ class CudaBackend final : public Backend {
                         .cheap_rows = 128,
                         .prompt_chunk = 2048,
                         .max_batch = 256,
-                        .thin_head_bytes = 128 << 20};
+                        .thin_head_bytes = 128 << 20,
+                        .memory_id = id_of(describe_gpu(stream_.device()))};
 };
 
 }  // namespace
@@ -236,16 +241,12 @@ std::optional<GpuProblem> find_gpu_problem() {
       true, std::string("the CUDA back end needs a Hopper GPU (H100, H200), and this is ") + gpu.name};
 }
 
-int count_gpus() {
-  int count = 0;
-  cudaGetDeviceCount(&count);
-  return count;
-}
-
 std::unique_ptr<Backend> make_cuda_backend(int threads, int index) {
   if (const auto problem = find_gpu_problem())
     throw Error("cannot use the GPU: " + problem->reason + "; use --device cpu");
-  return std::make_unique<cuda::CudaBackend>(threads, index % count_gpus());
+  int count = 0;
+  cuda::check(cudaGetDeviceCount(&count), "to count the GPUs");
+  return std::make_unique<cuda::CudaBackend>(threads, index % count);
 }
 
 }  // namespace forerun

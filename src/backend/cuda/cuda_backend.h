@@ -16,8 +16,6 @@ struct GpuProblem {
 // Why make_cuda_backend() would fail, if it would.
 std::optional<GpuProblem> find_gpu_problem();
 
-int count_gpus();
-
 // On the visible GPU with this index, counted round and round. The threads pack weights.
 std::unique_ptr<Backend> make_cuda_backend(int threads, int index = 0);
 

@@ -21,6 +21,7 @@ void* find_in_nccl(const char* name) {
   return dlsym(library, name);
 }
 
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares the name
 #define FORERUN_NCCL(name) decltype(&::name) name = reinterpret_cast<decltype(&::name)>(find_in_nccl(#name))
 
 class NcclLink final : public Link {
