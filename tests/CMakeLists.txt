@@ -33,6 +33,7 @@ forerun_tests(base)
 forerun_tests(io)
 forerun_tests(text)
 forerun_tests(engine)
+set_tests_properties(engine_0 engine_1 PROPERTIES COST 1)  # the slowest start first
 
 file(GLOB probes CONFIGURE_DEPENDS tools/*.cc)
 foreach(source ${probes})

@@ -29,7 +29,7 @@ RankLayout checked_layout(const ParallelOptions& options, const ModelConfig& con
   const int size = launched().size;
   std::optional<std::string> fault = find_fault(layout, config);
   if (!fault && size == 0)
-    fail("{} needs a launcher; put `mpirun -n {}` before the command", flags_of(layout), layout.ranks());
+    fail("the flags for ranks need a launcher; put `mpirun -n {}` before the command", layout.ranks());
   if (!fault && size != layout.ranks())
     fault = fmt::format("--tp times --dp times --cp is {}, but there are {} ranks", layout.ranks(), size);
   if (!fault) return layout;

@@ -126,7 +126,6 @@ TEST_P(Routed, EveryChoiceFindsItsRowAmongItsExperts) {
 }
 
 struct Stack {
-  static constexpr int kGroups = 140;
   static constexpr int kInputs = 300;
 
   Precision precision;
@@ -157,8 +156,9 @@ struct Stack {
 };
 
 TEST_P(Routed, AGroupedMatmulMatchesThePlainOneAndGivesARowTheSameBitsInAnyCompany) {
-  std::vector<int> starts(Stack::kGroups + 1);
-  for (int group = 0; group < Stack::kGroups; ++group)
+  const int groups = GetParam() == "cuda" ? 140 : 37;  // a warp searches 128 at a time
+  std::vector<int> starts(groups + 1);
+  for (int group = 0; group < groups; ++group)
     starts[group + 1] = starts[group] + (group == 35 ? 140 : group % 5 == 1 ? group % 14 : 0);
   Rows in = random_rows(1, starts.back() + 3, Stack::kInputs);
   in[starts[35]].assign(Stack::kInputs, 0);
@@ -170,7 +170,7 @@ TEST_P(Routed, AGroupedMatmulMatchesThePlainOneAndGivesARowTheSameBitsInAnyCompa
                             {Precision::kFp8, true},
                             {Precision::kInt4, true}}) {
     if (stack.precision == Precision::kFp8 && !backend().traits().has_fp8) continue;
-    const WeightSource all = stack.source(0, Stack::kGroups);
+    const WeightSource all = stack.source(0, groups);
     const Rows together = stack.multiply(backend(), all, in, starts);
     const Rows expected = stack.multiply(*reference_, all, in, starts);
     EXPECT_LE(relative_error(together, expected),
@@ -179,7 +179,7 @@ TEST_P(Routed, AGroupedMatmulMatchesThePlainOneAndGivesARowTheSameBitsInAnyCompa
     EXPECT_EQ(together.back(), Floats(all.cols()));
     const Floats& row = in[starts[36] - 1];
     EXPECT_EQ(expected[starts[36] - 1], stack.multiply(*reference_, stack.source(35, 1), {row}, {})[0]);
-    EXPECT_EQ(together[starts[36] - 1], stack.multiply(backend(), all, Rows(Stack::kGroups, row), {})[35]);
+    EXPECT_EQ(together[starts[36] - 1], stack.multiply(backend(), all, Rows(groups, row), {})[35]);
   }
 }
 

@@ -86,16 +86,16 @@ void expect_the_keys_that_sorting_selects(Backend& backend, Backend& reference, 
     std::vector<int> keys(plain.batch.rows[row].position + 1);
     if (std::ssize(keys) <= shape.index_top) continue;
     std::iota(keys.begin(), keys.end(), 0);
-    std::ranges::sort(keys, std::greater(), [&](int key) {
+    std::vector<double> scores(keys.size());
+    for (const int key : keys) {
       const float* cell = &plain.stored[cell_at(plain.batch, row, key)][shape.key_width()];
-      double score = 0;
-      for (int head = 0; head < shape.index_heads; ++head)
-        score +=
-            weights[row][head] * std::max(std::inner_product(cell, cell + shape.index_width,
-                                                             &queries[row][shape.index_width * head], 0.0),
-                                          0.0);
-      return std::pair(score, -key);
-    });
+      for (int head = 0; head < shape.index_heads; ++head) {
+        const float* query = &queries[row][shape.index_width * head];
+        scores[key] += weights[row][head] *
+                       std::max(std::inner_product(cell, cell + shape.index_width, query, 0.0), 0.0);
+      }
+    }
+    std::ranges::sort(keys, std::greater(), [&](int key) { return std::pair(scores[key], -key); });
     keys.resize(shape.index_top);
     std::ranges::sort(keys);
     for (int i = 0; i < shape.index_top; ++i, ++checked)
@@ -107,6 +107,7 @@ void expect_the_keys_that_sorting_selects(Backend& backend, Backend& reference, 
 // With two heads, hundreds of scores are exactly 0.
 TEST_P(Latent, EachRowOfATreeSelectsItsOwnBestKeys) {
   expect_the_keys_that_sorting_selects(backend(), *reference_, kSparse);
+  if (GetParam() != "cuda" && GetParam() != "portable") return;  // the CPUs share their code for it
   expect_the_keys_that_sorting_selects(
       backend(), *reference_,
       {.rank = 8, .rotated = 8, .index_heads = 64, .index_width = 128, .index_top = 17});

@@ -40,7 +40,9 @@ class Forerun:
 def few_sanitized(cases):
     """For slow cases that run much the same code: the sanitized build takes every sixth, from the last."""
     return [
-        pytest.param(case, marks=[pytest.mark.full_size] if i % 6 else [])
+        pytest.param(
+            *case if isinstance(case, tuple) else [case], marks=[pytest.mark.full_size] if i % 6 else []
+        )
         for i, case in enumerate(reversed(cases))
     ]
 

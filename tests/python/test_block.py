@@ -134,7 +134,9 @@ def test_the_compact_form_drafts_as_its_rounded_weights(build, target, make, dev
         assert assert_scores(block, trees[::4], backend)[block.size] > 10
 
 
-@pytest.mark.parametrize("name", ["speculators-dflash", "speculators-dflash2", "speculators-vanilla"])
+@pytest.mark.parametrize(
+    "name", few_sanitized(["speculators-dflash", "speculators-dflash2", "speculators-vanilla"])
+)
 def test_output_is_that_of_plain_decoding(forerun, target, make, device, name):  # noqa: F811
     folder, drafter = target[0], make(DRAFTERS[name])[1]
     limit = ["--device", device, "--max-model-len", 96]
@@ -177,11 +179,13 @@ def test_a_drafter_that_cannot_run_is_refused(forerun, target, make, tmp_path): 
 
 @pytest.mark.parametrize(
     ("name", "layout"),
-    [
-        ("z-lab", "block of 5, in place"),
-        ("speculators-dflash2", "block of 5, in place"),
-        ("deepspec-dspark", "block of 7, shifted"),
-    ],
+    few_sanitized(
+        [
+            ("z-lab", "block of 5, in place"),
+            ("speculators-dflash2", "block of 5, in place"),
+            ("deepspec-dspark", "block of 7, shifted"),
+        ]
+    ),
 )
 def test_inspect_names_the_method_and_the_layout(forerun, target, make, name, layout):  # noqa: F811
     block, drafter = make(DRAFTERS[name])

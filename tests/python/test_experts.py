@@ -37,7 +37,7 @@ def usual_error(actual, expected):
     return max(sorted(errors)[-4], min(errors[-3:]))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", few_sanitized(list(FAMILIES)))
 def test_logits(build, tmp_path, monkeypatch, device, name):
     save(make_family(name), tmp_path)
     expected = last_logits(load(tmp_path, torch.float32))
@@ -79,7 +79,7 @@ def check_exactness(forerun, folder, device):
         assert accepted(answers) > 50
 
 
-@pytest.mark.parametrize("name", ["granite", "qwen3", "v2-lite", "v3.2"])
+@pytest.mark.parametrize("name", few_sanitized(["granite", "qwen3", "v2-lite", "v3.2"]))
 def test_nothing_but_the_request_decides_the_answer(forerun, tmp_path, device, name):
     check_exactness(forerun, save(make_family(name), tmp_path), device)
 

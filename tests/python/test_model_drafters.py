@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 import torch
-from command import accepted, outputs
+from command import accepted, few_sanitized, outputs
 from test_block import BF16_ERRORS, INT8_ERRORS
 from test_eagle import MIXED_REQUESTS, REQUESTS, grown_trees, target  # noqa: F401
 from tiny_models import VOCABULARY, copy_model, make_model, save_tokenizer
@@ -68,7 +68,7 @@ def test_self_runs_four_bit_weights_on_the_targets_cache(build, target, device):
         assert_scores(grown_trees(build, folder, "self", backend, CHOICES)[::3], logits_after, *errors)
 
 
-@pytest.mark.parametrize("padding", [0, 9, -4])
+@pytest.mark.parametrize("padding", few_sanitized([0, 9, -4]))
 def test_a_smaller_model_drafts_as_transformers_runs_it(build, target, tmp_path, device, padding):  # noqa: F811
     """Models with one tokenizer may pad their tables to different sizes."""
     folder = copy_model(target[0], tmp_path)

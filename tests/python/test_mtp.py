@@ -152,7 +152,8 @@ def test_every_draft_is_right_where_no_choice_can_tip(build, tmp_path, device):
         assert len(errors) > 30 and max(errors) < 0.15 and sum(errors) / len(errors) < 0.03
 
 
-@pytest.mark.parametrize("form", few_sanitized(["w8a8", "block-fp8"]))
+@pytest.mark.full_size
+@pytest.mark.parametrize("form", ["w8a8", "block-fp8"])
 def test_a_quantised_checkpoint_drafts_with_its_layer(forerun, tmp_path, device, form):
     WithMtp("v3").save(tmp_path)
     flags = ["--device", device, "--no-lookup", "--draft-tokens", 8]

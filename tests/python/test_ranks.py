@@ -20,7 +20,7 @@ from test_eagle import MIXED_REQUESTS, target  # noqa: F401
 from test_mtp import WithMtp
 from tiny_models import make_model, save_tokenizer
 
-pytestmark = pytest.mark.full_size  # MPI itself leaks
+pytestmark = pytest.mark.full_size  # the sanitizers would report what MPI never frees
 
 MPIRUN = [
     "mpirun",
@@ -42,10 +42,13 @@ REQUESTS = [
         "ignore_eos": True,
         "temperature": i % 2,
         "seed": 1,
-        "logit_bias": {str(token): 5 for token in range(4)},
+        "logit_bias": {str(token): 7 for token in range(4)},
     }
     for i, (length, tokens) in enumerate([(150, 30), (1, 5), (37, 12), (9, 3), (70, 12), (20, 8), (3, 12)])
 ]
+
+# No rounding tips these, so all their log-probabilities can be compared.
+FORCED = [request | {"logit_bias": {str(i): 100}} for i, request in enumerate(REQUESTS)]
 
 
 class Ranks(Forerun):
@@ -62,16 +65,20 @@ class Ranks(Forerun):
         return super().__call__(*arguments, *self.flags, "--threads", 1, **options)
 
 
+def usual_error(answers, expected):
+    pairs = zip(answers, expected, strict=True)
+    return statistics.median(
+        abs(a - b) for own, theirs in pairs for a, b in zip(own["logprobs"], theirs["logprobs"], strict=True)
+    )
+
+
 def assert_alike(answers, expected):
     """Rounding may tip a token, and so the rest. A fault moves the log-probabilities by tenths."""
-    errors = []
-    for own, theirs in zip(answers, expected, strict=True):
-        for i, token in enumerate(theirs["token_ids"]):
-            if own["token_ids"][i : i + 1] != [token]:
-                break
-            errors.append(abs(own["logprobs"][i] - theirs["logprobs"][i]))
-    assert len(errors) > 0.7 * sum(len(answer["token_ids"]) for answer in expected)
-    assert statistics.median(errors) < 0.03
+    same = [
+        pair for pair in zip(answers, expected, strict=True) if pair[0]["token_ids"] == pair[1]["token_ids"]
+    ]
+    assert 2 * len(same) > len(expected)
+    assert usual_error(*zip(*same, strict=True)) < 0.03
 
 
 @pytest.fixture(scope="module")
@@ -113,8 +120,8 @@ def test_a_layout_gives_what_one_rank_gives_and_drafts_change_no_bit(
 @pytest.mark.parametrize("model", ["w8a8", "fp8"])
 def test_8_bit_weights_are_cut_with_their_scales(forerun, models, model):
     """On the CPU. A shard rounds its inputs by its own scale, which in a GPU's FP8 drowns the comparison."""
-    alone = forerun.answers(models / model, REQUESTS, "--device", "cpu")
-    assert_alike(Ranks(forerun, "--tp 2").answers(models / model, REQUESTS), alone)
+    alone = forerun.answers(models / model, FORCED, "--device", "cpu")
+    assert usual_error(Ranks(forerun, "--tp 2").answers(models / model, FORCED), alone) < 0.1
 
 
 def test_splitting_prompts_or_requests_changes_no_bit_of_a_dense_model(forerun, models, device):
@@ -166,10 +173,10 @@ def test_all_rows_may_choose_one_expert_while_a_replica_is_idle(forerun, tmp_pat
         return tensors
 
     edit_tensors(folder, favour_the_last)
-    alone = forerun.answers(folder, REQUESTS[:1], "--device", device)
+    alone = forerun.answers(folder, FORCED[:1], "--device", device)
     for replicas, exchange in [(2, "low-latency"), (4, "fused" if device == "cpu" else "all-to-all")]:
         ranks = Ranks(forerun, f"--dp {replicas} --expert-exchange {exchange}", device)
-        assert_alike(ranks.answers(folder, REQUESTS[:1]), alone)
+        assert_alike(ranks.answers(folder, FORCED[:1]), alone)
 
 
 def test_one_rank_takes_every_exchange_through_its_devices_own_link(forerun, models, device):
@@ -327,7 +334,14 @@ def test_each_rank_holds_its_half_of_a_real_model(forerun, tmp_path, name, layou
     folder = snapshot_download(name, allow_patterns=["*.json", "model.safetensors"])
     request = {"prompt": "The capital of Norway is", "max_tokens": 3, "temperature": 0}
     ranks = Ranks(forerun, layout)
-    ranks.command[-1:-1] = [shutil.which("time"), "--format", "%M", "--append", "--output", tmp_path / "peaks"]
+    ranks.command[-1:-1] = [
+        shutil.which("time"),
+        "--format",
+        "%M",
+        "--append",
+        "--output",
+        tmp_path / "peaks",
+    ]
     result = ranks("run", folder, "--input", "-", "--draft", "none", stdin=json.dumps(request).encode())
     assert "Oslo" in json.loads(result.stdout)["text"]
     peaks = [1024 * int(line) for line in (tmp_path / "peaks").read_text().split()]

@@ -8,6 +8,7 @@ import unicodedata
 from pathlib import Path
 
 import pytest
+from command import few_sanitized
 from huggingface_hub import hf_hub_download
 from tokenizer_families import (
     FAMILIES,
@@ -230,7 +231,7 @@ def test_continued_text_keeps_its_leading_space(probe, save, name):
     assert ["a" + "".join(strings) for strings in replies] == [oracle.decode(prompt + ids) for ids in lists]
 
 
-@pytest.mark.parametrize("name", ["llama2", "qwen", "tekken"])
+@pytest.mark.parametrize("name", few_sanitized(["llama2", "qwen", "tekken"]))
 def test_long_words_take_no_quadratic_time(probe, save, name):
     """Quadratic work on any of these would take minutes."""
     texts = ["the" * 350_000, "A" * 200_000, " " * 200_000 + "x", "a" + "\u0307\u0323" * 50_000]
