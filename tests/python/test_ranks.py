@@ -42,7 +42,7 @@ REQUESTS = [
         "ignore_eos": True,
         "temperature": i % 2,
         "seed": 1,
-        "logit_bias": {str(token): 7 for token in range(4)},
+        "logit_bias": {str(token): 5 for token in range(4)},
     }
     for i, (length, tokens) in enumerate([(150, 30), (1, 5), (37, 12), (9, 3), (70, 12), (20, 8), (3, 12)])
 ]
@@ -109,12 +109,13 @@ def test_a_layout_gives_what_one_rank_gives_and_drafts_change_no_bit(
     forerun, models, device, model, layout, drafter
 ):
     folder, ranks = models / model, Ranks(forerun, layout, device)
+    requests = [request | {"logit_bias": {}} for request in REQUESTS] if drafter == "self" else REQUESTS
     drafting = ["--draft", drafter, "--draft-tokens", 6, "--no-lookup", "--prefill-chunk", 45]
-    alone = forerun.answers(folder, REQUESTS, "--device", device, *drafting)
-    drafted = ranks.answers(folder, REQUESTS, *drafting)
+    alone = forerun.answers(folder, requests, "--device", device, *drafting)
+    drafted = ranks.answers(folder, requests, *drafting)
     assert_alike(drafted, alone)
-    assert accepted(drafted) > 0.7 * accepted(alone) > 2
-    assert outputs(ranks.answers(folder, REQUESTS, "--draft", "none", "--max-batch", 2)) == outputs(drafted)
+    assert accepted(drafted) > 0.7 * accepted(alone) > 10
+    assert outputs(ranks.answers(folder, requests, "--draft", "none", "--max-batch", 2)) == outputs(drafted)
 
 
 @pytest.mark.parametrize("model", ["w8a8", "fp8"])
