@@ -39,10 +39,10 @@ std::unique_ptr<Drafter> make_drafter(const Model& target, const DraftModel* neu
 // Refuses choices that are no tree, or that no neural drafter could follow.
 TreeShape static_tree(const TreeChoices& choices, const DraftModel* neural);
 
-// "lookup", "eagle3+lookup" and so on.
 // FNV-1a over the final norm, which training changes and adapters leave alone. The trainer computes the same.
 std::string fingerprint_of(Tensors& tensors, int hidden);
 
+// "lookup", "eagle3+lookup" and so on.
 std::string drafter_name(const DraftModel* neural, bool with_lookup);
 
 }  // namespace forerun
