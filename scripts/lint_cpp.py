@@ -10,6 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 SUFFIXES = {".cc", ".h", ".cu", ".cuh"}
+UNITY_CHECKS = "--checks=-bugprone-suspicious-include"
 COMMON_FLAGS = ["-std=c++20", "-Iinclude", "-Isrc"]
 
 
@@ -27,13 +28,13 @@ def tidy_arguments(path: Path, commands: dict[Path, str]) -> list[str] | None:
         cuda = Path(nvcc).resolve().parents[1]
         flags = ["-xcuda", "--cuda-host-only", f"--cuda-path={cuda}", "-Wno-unknown-cuda-version"]
         flags.append("-D_CG_CLUSTER_INTRINSICS_AVAILABLE")  # else only nvcc sees clusters
-        return ["--", *COMMON_FLAGS, *flags, f"-isystem{cuda}/include/cccl"]
+        return [UNITY_CHECKS, "--", *COMMON_FLAGS, *flags, f"-isystem{cuda}/include/cccl"]
     if path in commands:
         return [
             "-p",
             "build-lint",
             "--extra-arg=-Wno-unknown-warning-option",
-            "--checks=-bugprone-suspicious-include",
+            UNITY_CHECKS,
         ]
     if path.parent.name == "isa":
         return ["--", *COMMON_FLAGS, "--target=aarch64-linux-gnu"] if path.stem == "neon" else None

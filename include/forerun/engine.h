@@ -53,6 +53,11 @@ struct EngineOptions {
 
   bool mtp_zero_first = false;  // an MTP layer sees zeros for the embedding at position 0, as in vLLM
   ParallelOptions parallel;
+
+  // Rounding at load. The first and the last change the model's output; a drafter's weights never do.
+  std::string quant = "none";           // or "int8", "int4", "fp8"
+  std::string draft_quant = "auto";     // or one of those; "auto" follows `quant` unless that is "none"
+  std::string kv_cache_dtype = "auto";  // which is "bf16", or "int8"
 };
 
 struct EngineInfo {

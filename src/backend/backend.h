@@ -34,10 +34,8 @@ struct BackendTraits {
   int prompt_chunk;  // prompt rows in one round that keep the arithmetic units busy
   int max_batch;     // a default
   Precision drafters = Precision::kBf16;  // the fastest that leaves their guesses as they were
-  // A drafter's head of at least this size also gets an 8-bit copy, which is faster for few rows only.
-  std::size_t thin_head_bytes = SIZE_MAX;
-  std::size_t memory_id = 0;  // the same for a host's back ends that share their memory
-  bool has_fp8 = true;        // else such weights are widened to bf16
+  std::size_t memory_id = 0;              // the same for a host's back ends that share their memory
+  bool has_fp8 = true;                    // else such weights are widened to bf16
 };
 
 // Marks a place in the queue of ops.
@@ -57,6 +55,7 @@ class Ceilings {
   virtual ~Ceilings() = default;
   virtual double read_bandwidth() = 0;
   virtual double peak_flops() = 0;
+  virtual double library_flops() { return 0; }  // of a large product in cuBLAS, if that is installed
 };
 
 struct TimedPart {

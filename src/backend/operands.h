@@ -4,6 +4,7 @@
 #include <functional>
 #include <vector>
 
+#include "backend/precision.h"
 #include "base/bf16.h"
 #include "base/views.h"
 #include "step/sequences.h"
@@ -11,16 +12,15 @@
 // What the ops of a back end take, beside matrices and batches.
 namespace forerun {
 
-// What a back end keeps of each weight. kInt8 and kInt4 are rounded at load, for drafters: see quantize.h.
-// kW8A8 and kFp8 are a checkpoint's bytes with their scales, and each row of activations is rounded to the
-// same type, by its largest magnitude.
-enum class Precision { kBf16, kInt8, kInt4, kW8A8, kFp8 };
-
 constexpr bool keeps_bytes(Precision precision) {
   return precision == Precision::kW8A8 || precision == Precision::kFp8;
 }
 
-constexpr int bits_in(Precision precision) {
+HOST_DEVICE constexpr bool has_codes(Precision precision) {
+  return precision == Precision::kInt8 || precision == Precision::kInt4;
+}
+
+HOST_DEVICE constexpr int bits_in(Precision precision) {
   return precision == Precision::kBf16 ? 16 : precision == Precision::kInt4 ? 4 : 8;
 }
 
@@ -116,23 +116,42 @@ struct Heads {
   int kv = 0;
   int width = 0;
   int stride = 0;  // Backend::head_stride(): in the cache and in rotated queries, zeros follow each head
+  bool in_bytes = false;  // the cache has int8 in place of bf16, with a scale for each key and each value
 
   HOST_DEVICE int group() const { return queries / kv; }
 };
 
-// One layer's cache: [block][KV head][keys, then values][kBlockTokens * stride]. The order inside the last
-// dimension is the back end's.
+// How a key or a value becomes bytes. Its scale is a bf16, in which a GPU multiplies.
+struct KvScale {
+  float scale;
+  float inverse;
+
+  HOST_DEVICE explicit KvScale(float largest)
+      : scale(to_float(to_bf16(largest / 127))), inverse(scale > 1e-30F ? 1 / scale : 0) {}
+  HOST_DEVICE std::int8_t code(float value) const {
+    return static_cast<std::int8_t>(rintf(fminf(fmaxf(value * inverse, -127), 127)));
+  }
+};
+
+// One layer's cache: [block][KV head][keys, then values][tile]. A tile has kBlockTokens * stride elements, in
+// an order that is the back end's. If they are bytes, a float for each token follows.
 struct KvLayer {
   Bf16* data = nullptr;
   Heads heads;
   int window = 0;  // a row sees this many keys, its own included; 0 for all
 
-  HOST_DEVICE int tile_size() const { return kBlockTokens * heads.stride; }
+  HOST_DEVICE int tile_size() const {
+    return kBlockTokens * (heads.in_bytes ? heads.stride / 2 + 2 : heads.stride);
+  }
   HOST_DEVICE std::int64_t block_size() const { return std::int64_t{2} * heads.kv * tile_size(); }
   HOST_DEVICE Bf16* keys(int block, int head) const {
     return data + block * block_size() + 2 * head * tile_size();
   }
   HOST_DEVICE Bf16* values(int block, int head) const { return keys(block, head) + tile_size(); }
+  HOST_DEVICE static std::int8_t* codes(Bf16* tile) { return reinterpret_cast<std::int8_t*>(tile); }
+  HOST_DEVICE float* scales(Bf16* tile) const {
+    return reinterpret_cast<float*>(tile + kBlockTokens * heads.stride / 2);
+  }
   HOST_DEVICE int first_key(int position) const { return window > 0 ? greater(position + 1 - window, 0) : 0; }
 };
 

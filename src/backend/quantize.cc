@@ -2,69 +2,53 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
+
+#include "backend/code_grid.h"
+#include "base/fp8.h"
 
 namespace forerun {
 namespace {
 
 // Billions of weights pass through here before the first token, and no compiler may vectorise a float sum by
 // itself.
-constexpr int kLanes = 4;
-using Floats [[gnu::vector_size(16)]] = float;
-using Values = std::array<Floats, kGroupInputs / kLanes>;
+struct Vectors {
+  using Four [[gnu::vector_size(16)]] = float;
 
-constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low bits
-
-Floats least(Floats a, Floats b) { return a < b ? a : b; }
-Floats most(Floats a, Floats b) { return a > b ? a : b; }
-float sum_of(Floats x) { return x[0] + x[1] + x[2] + x[3]; }
-
-struct Grid {
-  float low;
-  float step;
-  float top;  // the largest code
-
-  // Each code plus kRounder.
-  Values nearest(const Values& values) const {
-    const float inverse = step > 0 ? 1 / step : 0;
-    Values codes;
-    for (std::size_t i = 0; i < values.size(); ++i)
-      codes[i] = least(most((values[i] - low) * inverse, Floats{}), Floats{} + top) + kRounder;
-    return codes;
-  }
-
-  // Least squares, with each value kept at its nearest code.
-  void fit(const Values& values) {
-    const Values codes = nearest(values);
-    Floats q{};
-    Floats qq{};
-    Floats x{};
-    Floats qx{};
-    for (std::size_t i = 0; i < values.size(); ++i) {
-      const Floats code = codes[i] - kRounder;
-      q += code;
-      qq += code * code;
-      x += values[i];
-      qx += code * values[i];
-    }
-    const float spread = kGroupInputs * sum_of(qq) - sum_of(q) * sum_of(q);
-    if (spread <= 0) return;
-    step = (kGroupInputs * sum_of(qx) - sum_of(q) * sum_of(x)) / spread;
-    low = (sum_of(x) - step * sum_of(q)) / kGroupInputs;
-  }
+  static Four least(Four a, Four b) { return a < b ? a : b; }
+  static Four most(Four a, Four b) { return a > b ? a : b; }
 };
 
-Grid spanning(const Values& values, float top) {
-  Floats lows = values[0];
-  Floats highs = values[0];
-  for (const Floats& value : values) {
-    lows = least(lows, value);
-    highs = most(highs, value);
-  }
-  const float low = std::min({lows[0], lows[1], lows[2], lows[3]});
-  return {low, (std::max({highs[0], highs[1], highs[2], highs[3]}) - low) / top, top};
+// Of a magnitude up to kLargestFp8. Ties go to even.
+std::uint32_t fp8_code(float size) {
+  constexpr float kSubnormalRounder = 0x1p14F;  // its last place is FP8's least step
+  const std::uint32_t bits = bits_of(size);
+  const std::uint32_t normal = ((bits + 0x7ffffU + (bits >> 20 & 1U)) >> 20) - (120U << 3);
+  return size < 0x1p-6F ? bits_of(size + kSubnormalRounder) & 15U : normal;
+}
+
+float round_to_fp8(const Bf16* weights, int count, std::uint8_t* bytes) {
+  std::uint16_t top = 0;
+  for (int i = 0; i < count; ++i) top = std::max<std::uint16_t>(top, weights[i].bits & 0x7fffU);
+  const float scale = to_float({top}) / kLargestFp8;
+  const float inverse = scale > 1e-30F ? 1 / scale : 0;
+  for (int i = 0; i < count; ++i)
+    bytes[i] = (weights[i].bits >> 8 & 0x80U) | fp8_code(std::abs(to_float(weights[i])) * inverse);
+  return scale;
 }
 
 }  // namespace
+
+ByteReader as_fp8(RowReader read, int inputs) {
+  return [read = std::move(read), inputs](int first, int count, std::uint8_t* bytes, float* scales) {
+    std::vector<Bf16> stored(std::size_t{1} * count * inputs);
+    read(first, count, stored.data());
+    for (std::size_t row = 0; row < stored.size(); row += inputs) {
+      for (int col = 0; col < inputs; col += kFp8Inputs)
+        *scales++ = round_to_fp8(&stored[row + col], std::min(kFp8Inputs, inputs - col), bytes + row + col);
+    }
+  };
+}
 
 WeightGroup quantize(const Bf16* weights, int inputs, int index, Precision precision) {
   std::array<std::uint16_t, kGroupInputs> stored{};
@@ -72,14 +56,13 @@ WeightGroup quantize(const Bf16* weights, int inputs, int index, Precision preci
   std::memcpy(stored.data(), weights + first, sizeof(Bf16) * std::min(kGroupInputs, inputs - first));
   std::array<std::uint32_t, kGroupInputs> words;
   for (int i = 0; i < kGroupInputs; ++i) words[i] = std::uint32_t{stored[i]} << 16;
-  const auto values = __builtin_bit_cast(Values, words);
+  CodeGrid<Vectors>::Values values;
+  std::memcpy(values, words.data(), sizeof values);
 
-  Grid grid = spanning(values, static_cast<float>((1 << bits_in(precision)) - 1));
-  // With 16 codes it pays to give up the extremes for a finer step.
-  for (int pass = 0; pass < 2 && precision == Precision::kInt4; ++pass) grid.fit(values);
-  WeightGroup group{.step = to_bf16(grid.step), .low = to_bf16(grid.low)};
-  words = __builtin_bit_cast(decltype(words),
-                             (Grid{to_float(group.low), to_float(group.step), grid.top}.nearest(values)));
+  const CodeGrid<Vectors> grid(values, bits_in(precision));
+  for (Vectors::Four& four : values) four = grid.codes_of(four);
+  std::memcpy(words.data(), values, sizeof values);
+  WeightGroup group{.step = grid.step(), .low = grid.low()};
   for (int i = 0; i < kGroupInputs; ++i) group.codes[i] = static_cast<std::uint8_t>(words[i]);
   return group;
 }

@@ -7,6 +7,7 @@
 #include "bench/round_costs.h"
 #include "bench/shapes.h"
 #include "engine/drafters.h"
+#include "engine/formats.h"
 #include "engine/jobs.h"
 #include "engine/loading.h"
 #include "engine/site.h"
@@ -88,12 +89,12 @@ BenchReport run_bench(const BenchOptions& options) {
   const auto tensors = options.random_weights
                            ? make_random_tensors(0, !config.tied_head, options.random_format)
                            : open_stored_tensors(folder, Role::kTarget, notify);
-  const Model model(*backend, config, *tensors, notify, {.ranks = ranks.get()});
+  const Model model(*backend, config, *tensors, notify, target_form(options.engine, *backend, ranks.get()));
 
   if (ranks) notify("with ranks, only rounds are timed; bench --url compares servers with any drafter");
   const std::unique_ptr<DraftModel> neural = ranks ? nullptr
                                              : wants_random_drafter(options)
-                                                 ? make_random_drafter(options.engine.draft, model, *tensors)
+                                                 ? make_random_drafter(options.engine, model, *tensors)
                                                  : load_draft_model(options.engine, model, *tensors, notify);
   BenchReport report{.model = options.engine.model,
                      .device = backend->traits().name,

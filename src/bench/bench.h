@@ -44,6 +44,8 @@ struct RoundCosts {
   double peak_flops;
   double prefill_tokens_per_second;
   double prefill_peak_share;
+  double library_flops = 0;  // 0 without cuBLAS
+  double prefill_library_share = 0;
   std::vector<RoundCost> rounds;
 };
 

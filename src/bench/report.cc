@@ -32,9 +32,12 @@ std::string format_table(const BenchReport& report) {
                   report.hardware, report.batch);
   table += fmt::format("measured: read bandwidth {:.1f} GB/s, peak {:.0f} GFLOP/s\n",
                        costs.read_bandwidth / 1e9, costs.peak_flops / 1e9);
-  table += fmt::format("prefill of {} tokens: {:.0f} tokens/s, {:.0f}% of the peak\n\n", costs.context,
+  table += fmt::format("prefill of {} tokens: {:.0f} tokens/s, {:.0f}% of the peak\n", costs.context,
                        costs.prefill_tokens_per_second, 100 * costs.prefill_peak_share);
-  table += fmt::format("a whole round at {} tokens of context\nrows        ms  x 1 row  of bandwidth\n",
+  if (costs.library_flops > 0)
+    table += fmt::format("that is {:.1f}% of cuBLAS's {:.0f} GFLOP/s\n", 100 * costs.prefill_library_share,
+                         costs.library_flops / 1e9);
+  table += fmt::format("\na whole round at {} tokens of context\nrows        ms  x 1 row  of bandwidth\n",
                        costs.context);
   for (const RoundCost& round : costs.rounds) {
     table += fmt::format("{:>4}  {:>8.3f}  {:>7.2f}  {:>11.1f}%{}\n", round.rows, 1e3 * round.seconds,
@@ -102,6 +105,10 @@ std::string format_json(const BenchReport& report) {
        {{"tokens_per_second", costs.prefill_tokens_per_second}, {"peak_share", costs.prefill_peak_share}}},
       {"rounds", rounds},
       {"drafting", drafting}};
+  if (costs.library_flops > 0) {
+    json["cublas_flops"] = costs.library_flops;
+    json["prefill"]["cublas_share"] = costs.prefill_library_share;
+  }
   if (report.simulated_acceptance)
     json["simulated_acceptance"] = Json::parse(fmt::format("{}", *report.simulated_acceptance));
   return json.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';

@@ -216,6 +216,9 @@ RoundCosts measure_round_costs(const Model& model, const BenchOptions& options) 
                    .prefill_tokens_per_second = context / median(prefill),
                    .prefill_peak_share = median_of(
                        [&](int r) { return prefill_flops(config, context) / prefill[r] / peak[r]; })};
+  costs.library_flops = ceilings->library_flops();  // last, since it heats the GPU
+  if (costs.library_flops > 0)
+    costs.prefill_library_share = prefill_flops(config, context) / median(prefill) / costs.library_flops;
   for (const RoundKind& kind : kinds) {
     const std::size_t size = costs.rounds.size();
     const auto seconds = [&](int r) { return rounds[r][size].seconds; };

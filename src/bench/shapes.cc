@@ -9,6 +9,7 @@
 #include "bench/bench.h"
 #include "draft/block_model.h"
 #include "draft/eagle_model.h"
+#include "engine/formats.h"
 
 namespace forerun {
 namespace {
@@ -51,6 +52,7 @@ ModelConfig dense_shape(ModelConfig shape) {
   }
   shape.latent.reset();
   shape.gains = {};
+  shape.heads.in_bytes = false;
   for (LayerConfig& layer : shape.layers) layer.has_experts = false;
   return shape;
 }
@@ -75,11 +77,11 @@ std::optional<ModelConfig> find_shape(std::string name) {
   return read_model_config(config, name);
 }
 
-std::unique_ptr<DraftModel> make_random_drafter(const std::string& method, const Model& target,
+std::unique_ptr<DraftModel> make_random_drafter(const EngineOptions& options, const Model& target,
                                                 Tensors& target_tensors) {
   const auto layers = static_cast<int>(target.config().layers.size());
-  const Precision precision = target.backend().traits().drafters;
-  if (method == "dspark") {
+  const Precision precision = drafter_precision(options, target.backend());
+  if (options.draft == "dspark") {
     constexpr int kLayers = 5;
     BlockConfig block{.shape = dense_shape(target.config()),
                       .causal = std::vector(kLayers, false),

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "draft/draft_model.h"
+#include "forerun/engine.h"
 
 namespace forerun {
 
@@ -12,7 +13,7 @@ std::optional<ModelConfig> find_shape(std::string name);
 
 // With random weights in the published shapes, and layers like the target's. "eagle3" has one, and at most
 // 32,000 draft tokens. "dspark" has five, a block of 7, a Markov head of rank 256 and a confidence head.
-std::unique_ptr<DraftModel> make_random_drafter(const std::string& method, const Model& target,
+std::unique_ptr<DraftModel> make_random_drafter(const EngineOptions& options, const Model& target,
                                                 Tensors& target_tensors);
 
 }  // namespace forerun

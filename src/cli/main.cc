@@ -35,6 +35,14 @@ void add_engine_flags(CLI::App& command, EngineOptions& options) {
                      "The most recent tokens that a neural drafter attends to");
   command.add_flag("--mtp-zero-first", options.mtp_zero_first,
                    "An MTP layer gets zeros for its first embedding, as in vLLM");
+  command
+      .add_option("--quant,--quantization", options.quant,
+                  "Round the weights at load: none, int8, int4 or fp8")
+      ->capture_default_str();
+  command.add_option("--draft-quant", options.draft_quant,
+                     "The same for a drafter and its head (default: as the model, or the fastest)");
+  command.add_option("--kv-cache-dtype", options.kv_cache_dtype, "auto, which is bf16, or int8")
+      ->capture_default_str();
   command.add_option("--device", options.device, "auto, cpu or cuda")->capture_default_str();
   command.add_option("--threads", options.threads, "CPU threads (default: one for each core)");
   command.add_option("--max-model-len", options.max_model_len,

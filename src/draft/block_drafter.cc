@@ -133,8 +133,7 @@ class BlockDrafter final : public NeuralDrafter {
     }
     backend_.rms_norm(stream, model_.final_norm, stream, {});
     backend_.rms_norm(stream, {}, normed, {});
-    backend_.matmul(normed, model_.vocabulary.head_for(normed.rows), logits_.first(stream.rows),
-                    Write::kStore);
+    backend_.matmul(normed, *model_.vocabulary.head, logits_.first(stream.rows), Write::kStore);
   }
 
   // Half 0 of a layer is attention, and half 1 the MLP. `sublayer` reads memory_.normed.

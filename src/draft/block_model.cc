@@ -142,7 +142,7 @@ std::string BlockModel::describe() const {
 }
 
 DraftProfile BlockModel::profile() const {
-  const double step = target.config().step_bytes();
+  const auto step = static_cast<double>(target.step_bytes());
   const int depth = deepest();
   const std::size_t scan =
       sizeof(float) * kNearKeys * vocabulary.tokens.size;  // several passes over a row of logits
@@ -150,7 +150,7 @@ DraftProfile BlockModel::profile() const {
           .scratch_cells = config.size,
           .recomputes = config.ring_window(),
           .usual_depth = depth,
-          .pass = static_cast<double>(layers.pass_bytes() + vocabulary.head_for(config.size).bytes) / step,
+          .pass = static_cast<double>(layers.pass_bytes() + vocabulary.head->bytes) / step,
           .pass_rows = config.size,
           .level = static_cast<double>(scan + (successors ? successors->bytes : 0)) / step,
           .keys = config.shape.latent ? 0 : config.shape.token_bytes() / step};

@@ -7,11 +7,12 @@ namespace forerun {
 DraftProfile stepwise_profile(const Model& target, const ModelConfig& layers, std::size_t bytes) {
   constexpr int kMaxDepth = 8;
   const bool queued = target.backend().traits().queued;
+  const auto step = static_cast<double>(target.step_bytes());
   return {.max_depth = kMaxDepth,
           .usual_depth = queued ? 5 : kMaxDepth,
           .usual_shoot_chance = queued ? 0 : 0.25F,
-          .level = static_cast<double>(bytes) / static_cast<double>(target.step_bytes()),
-          .keys = layers.token_bytes() / target.config().step_bytes()};
+          .level = static_cast<double>(bytes) / step,
+          .keys = layers.token_bytes() / step};
 }
 
 }  // namespace forerun

@@ -24,18 +24,14 @@ std::vector<Token> read_reduced(Tensors& tensors, int vocabulary) {
   return tokens;
 }
 
-WeightSource rows_of_head(const ModelConfig& target, Tensors& tensors, const std::vector<Token>& tokens,
-                          Precision precision) {
+WeightSource rows_of_head(const ModelConfig& target, Tensors& tensors, const std::vector<Token>& tokens) {
   const int width = target.hidden;
   const char* name = tensors.has("lm_head.weight") ? "lm_head.weight" : "model.embed_tokens.weight";
   const auto read_chosen = [tokens, width, read = tensors.matrix(name, target.vocabulary, width)](
                                int first, int count, Bf16* rows) {
     for (int i = 0; i < count; ++i) read(tokens[first + i], 1, rows + std::int64_t{i} * width);
   };
-  return {.outputs = static_cast<int>(tokens.size()),
-          .inputs = width,
-          .read = read_chosen,
-          .precision = precision};
+  return {.outputs = static_cast<int>(tokens.size()), .inputs = width, .read = read_chosen};
 }
 
 }  // namespace
@@ -69,15 +65,14 @@ void DraftVocabulary::load(WeightLoader& loader, Tensors& tensors, const ModelCo
   stored_columns = reduced ? tokens.size : shape.vocabulary;
   if (!own_head) require_targets_width(shape, target, "head");
   WeightSource source = own_head ? loader.table(head_module, stored_columns, tokens.size, shape.hidden)
-                                 : rows_of_head(target.config(), target_tensors, ids, loader.precision());
-  if (own_head || reduced || target.splits_head() || loader.precision() != Precision::kBf16) {
+                                 : rows_of_head(target.config(), target_tensors, ids);
+  source.precision = loader.precision();
+  if (own_head || reduced || target.splits_head() ||
+      bits_in(source.precision) < bits_in(target.head()->precision)) {
     loader.defer(head, source);
   } else {
     head = target.head();
   }
-  if (source.bytes() < target.backend().traits().thin_head_bytes) return;
-  source.precision = Precision::kInt8;
-  loader.defer(thin_head, std::move(source));
 }
 
 }  // namespace forerun

@@ -22,7 +22,7 @@ std::string EagleModel::describe() const {
 
 DraftProfile EagleModel::profile() const {
   DraftProfile profile =
-      stepwise_profile(target_, config_.shape, layers_.pass_bytes() + vocabulary_.head_for(1).bytes);
+      stepwise_profile(target_, config_.shape, layers_.pass_bytes() + vocabulary_.head->bytes);
   if (!config_.is_parallel()) return profile;
   constexpr int kDepth = 5;
   return {.max_depth = kDepth,
@@ -87,7 +87,7 @@ Matrix EagleModel::predict(Matrix outputs, const EagleActivations& memory) const
   const Matrix normed = memory.layers.normed.first(outputs.rows);
   Matrix logits = memory.logits.first(outputs.rows);
   target_.backend().rms_norm(outputs, final_norm_, normed, {});
-  target_.backend().matmul(normed, vocabulary_.head_for(normed.rows), logits, Write::kStore);
+  target_.backend().matmul(normed, *vocabulary_.head, logits, Write::kStore);
   return logits;
 }
 

@@ -150,14 +150,14 @@ class WholeModel final : public DraftModel {
 }  // namespace
 
 std::unique_ptr<DraftModel> make_self_drafter(const Model& target, const ModelConfig& config,
-                                              Tensors& target_tensors) {
+                                              Tensors& target_tensors, Precision precision) {
   return std::make_unique<WholeModel>(
       target, config, target_tensors,
-      ModelForm{.precision = Precision::kInt4, .embedding = target.embedding(), .ranks = target.ranks()});
+      ModelForm{.precision = precision, .embedding = target.embedding(), .ranks = target.ranks()});
 }
 
-std::size_t self_drafter_bytes(const Model& target) {
-  const WeightSource group{.outputs = 1, .inputs = kGroupInputs, .precision = Precision::kInt4};
+std::size_t self_drafter_bytes(const Model& target, Precision precision) {
+  const WeightSource group{.outputs = 1, .inputs = kGroupInputs, .precision = precision};
   const ModelConfig& config = target.config();
   const Routing& routing = config.experts.routing;
   const RankLayout layout = target.ranks() != nullptr ? target.ranks()->layout() : RankLayout{};

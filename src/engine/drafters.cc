@@ -11,6 +11,7 @@
 #include "draft/model_drafter.h"
 #include "draft/mtp_config.h"
 #include "draft/tree_choices.h"
+#include "engine/formats.h"
 #include "engine/loading.h"
 #include "engine/round.h"
 #include "engine/sizing.h"
@@ -116,7 +117,7 @@ std::unique_ptr<DraftModel> copy_of(const Model& target, Tensors& target_tensors
                                     const EngineOptions& options) {
   ModelConfig config = target.config();
   narrow(config, options.draft_window);
-  return make_self_drafter(target, config, target_tensors);
+  return make_self_drafter(target, config, target_tensors, self_precision(options, target.backend()));
 }
 
 // Its memory counts with the rounds'.
@@ -137,14 +138,17 @@ bool self_may_pay(const Model& target) {
 
 std::unique_ptr<DraftModel> choose_draft_model(const EngineOptions& options, const Model& target,
                                                Tensors& target_tensors, const Notify& notify) {
-  const char* candidate = "the trained drafter for this model";
+  std::string candidate = "the trained drafter for this model";
   try {
     std::unique_ptr<DraftModel> neural;
     if (const auto folder = find_drafter(options, target, target_tensors, notify)) {
-      neural = folder->load(target, target_tensors, target.backend().traits().drafters);
+      neural = folder->load(target, target_tensors, drafter_precision(options, target.backend()));
     } else if (self_may_pay(target)) {
-      candidate = "a 4-bit copy of the model";
-      const std::size_t bytes = self_drafter_bytes(target);
+      const Precision precision = self_precision(options, target.backend());
+      candidate = fmt::format("{}-bit copy of the model", precision == Precision::kInt4   ? "a 4"
+                                                          : precision == Precision::kBf16 ? "a 16"
+                                                                                          : "an 8");
+      const std::size_t bytes = self_drafter_bytes(target, precision);
       if (2 * bytes > target.free_memory())
         fail("its {} are more than half of the free memory; --draft self takes it anyway",
              format_bytes(static_cast<double>(bytes)));
@@ -225,7 +229,8 @@ std::unique_ptr<DraftModel> load_draft_model(const EngineOptions& options, const
   if (options.draft == "auto") return choose_draft_model(options, target, target_tensors, notify);
   if (options.draft == "self") return copy_of(target, target_tensors, options);
   const std::optional<DrafterFolder> folder = find_drafter(options, target, target_tensors, notify);
-  return folder ? folder->load(target, target_tensors, target.backend().traits().drafters) : nullptr;
+  return folder ? folder->load(target, target_tensors, drafter_precision(options, target.backend()))
+                : nullptr;
 }
 
 std::unique_ptr<Drafter> make_drafter(const Model& target, const DraftModel* neural, bool with_lookup,

@@ -7,6 +7,7 @@
 #include "base/stopwatch.h"
 #include "engine/drafter_watch.h"
 #include "engine/drafters.h"
+#include "engine/formats.h"
 #include "engine/jobs.h"
 #include "engine/loading.h"
 #include "engine/preparation.h"
@@ -28,7 +29,8 @@ class Engine::Parts {
         folder(open_model_folder(options, true)),
         text(folder.path, folder.config.vocabulary, notify, options.chat_template),
         tensors(open_stored_tensors(folder.path, Role::kTarget, notify)),
-        model(*site.backend, folder.config, *tensors, notify, {.ranks = site.ranks.get()}),
+        model(*site.backend, folder.config, *tensors, notify,
+              target_form(options, *site.backend, site.ranks.get())),
         neural(load_draft_model(options, model, *tensors, notify)),
         tree(static_tree(options.tree, neural.get())),
         limits(choose_limits(model, neural.get(), options, notify)),
@@ -43,8 +45,9 @@ class Engine::Parts {
              .samples_by_default = text.samples_by_default(),
              .memory = describe_memory(model, neural.get(), limits)} {
     check_agreement(model,
-                    fmt::format("the model {} and the drafter {}",
-                                fingerprint_of(*tensors, folder.config.hidden), info.drafter),
+                    fmt::format("the model {}, --quant {}, --kv-cache-dtype {} and the drafter {}",
+                                fingerprint_of(*tensors, folder.config.hidden), options.quant,
+                                options.kv_cache_dtype, info.drafter),
                     limits);
     if (neural) watch.emplace(notify, options.draft != "auto");
     if (drafter && !neural && !options.with_lookup)

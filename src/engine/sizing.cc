@@ -7,6 +7,7 @@
 #include "backend/cuda/cuda_backend.h"
 #include "base/fail.h"
 #include "base/thread_pool.h"
+#include "engine/formats.h"
 #include "engine/round.h"
 
 namespace forerun {
@@ -28,7 +29,7 @@ DraftBudget choose_budget(const Model& model, const DraftModel* neural, const En
   if (options.draft_tokens) return budget;
   const ModelConfig& config = model.config();
   const BackendTraits& traits = model.backend().traits();
-  const double keys = config.token_bytes() / config.step_bytes();
+  const double keys = config.token_bytes() / static_cast<double>(model.step_bytes());
   budget.hints = {traits.queued,
                   traits.cheap_rows,
                   keys,
@@ -84,6 +85,7 @@ void check_options(const EngineOptions& options) {
         "a smaller model",
         options.draft);
   }
+  check_formats(options);
   check_range("--draft-tokens", options.draft_tokens, 0, kMaxNodes - 1);
   check_range("--draft-window", options.draft_window, 1, 1 << 24);
   if (const double share = options.memory_share.value_or(1); !(share > 0 && share <= 1))

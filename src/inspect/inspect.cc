@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "engine/drafters.h"
+#include "engine/formats.h"
 #include "engine/loading.h"
 #include "engine/sizing.h"
 #include "inspect/probe.h"
@@ -28,8 +29,8 @@ std::string inspect(const EngineOptions& options) {
   const ModelFolder folder = open_model_folder(options, true);
   const ModelText text(folder.path, folder.config.vocabulary, notify);
   const std::unique_ptr<Tensors> tensors = open_stored_tensors(folder.path, Role::kTarget, notify);
-  const Model model(*backend, folder.config, *tensors, notify);
-  const Precision precision = backend->traits().drafters;
+  const Model model(*backend, folder.config, *tensors, notify, target_form(options, *backend));
+  const Precision precision = drafter_precision(options, *backend);
   const std::optional<DrafterFolder> found = find_drafter(options, model, *tensors, notify);
   const std::unique_ptr<DraftModel> neural =
       found ? found->load(model, *tensors, precision) : load_draft_model(options, model, *tensors, notify);

@@ -78,10 +78,11 @@ struct ModelConfig {
   std::int64_t layer_parameters() const;
   std::int64_t expert_parameters() const;
   std::int64_t head_parameters() const { return std::int64_t{vocabulary} * hidden; }
-  // What a step reads in bf16: of the weights, and of the KV for each token of context.
+  // What a step reads: of the weights if they are in bf16, and of the KV for each token of context.
   double step_bytes() const { return 2.0 * static_cast<double>(layer_parameters() + head_parameters()); }
   double cell_bytes() const {
-    return latent ? 2.0 * latent->shape.cell_width() : 4.0 * heads.kv * heads.width;
+    if (latent) return 2.0 * latent->shape.cell_width();
+    return 2.0 * heads.kv * (heads.in_bytes ? heads.width + 4 : 2 * heads.width);
   }
   double token_bytes() const { return cell_bytes() * static_cast<double>(layers.size()); }
 };

@@ -17,7 +17,9 @@ ContextSplit::ContextSplit(Arena& arena, Backend& backend, const Group& group, c
     : backend_(&backend), group_(&group) {
   const int all = round_up(max_rows, 2 * group.size());
   const int own = all / group.size();
-  const int widest = std::max(config.hidden, static_cast<int>(config.cell_bytes() / sizeof(Bf16)));
+  const int cell =
+      config.latent ? config.latent->shape.cell_width() : 2 * config.heads.kv * config.heads.width;
+  const int widest = std::max(config.hidden, cell);
   stream = arena.matrix(DType::kF32, own, config.hidden);
   for (std::size_t i = 0; i < config.ropes.size(); ++i)
     rotations.push_back(arena.matrix(DType::kF32, all, config.heads.width));

@@ -24,11 +24,18 @@ bool same_values(const WeightSource& a, const WeightSource& b) {
   return true;
 }
 
+ModelConfig with_cache(ModelConfig config, const ModelForm& form) {
+  if (form.kv_in_bytes && config.latent)
+    fail("the model has latent attention, whose cache is kept in bf16 only; leave --kv-cache-dtype out");
+  config.heads.in_bytes |= form.kv_in_bytes;
+  return config;
+}
+
 }  // namespace
 
 Model::Model(Backend& backend, ModelConfig shape, Tensors& tensors, const Notify& notify,
              const ModelForm& form)
-    : config_(std::move(shape)),
+    : config_(with_cache(std::move(shape), form)),
       kind_(form.embedding ? Pass::Kind::kDraft : Pass::Kind::kTarget),
       vectors_(backend),
       layers_(backend, config_, vectors_, form.ranks),
@@ -36,7 +43,7 @@ Model::Model(Backend& backend, ModelConfig shape, Tensors& tensors, const Notify
   WeightLoader loader(layers_, tensors, vectors_, form.precision, notify);
   const int hidden = config().hidden;
   const int vocabulary = form.vocabulary > 0 ? form.vocabulary : config().vocabulary;
-  load_embedding_and_head(loader, tensors, vocabulary, notify);
+  load_embedding_and_head(loader, tensors, vocabulary, form.tables, notify);
   config_.vocabulary = vocabulary;
   config_.heads.stride = layers_.config.heads.stride;
   for (std::size_t i = 0; i < layers_.weights.size(); ++i) {
@@ -53,15 +60,17 @@ Model::Model(Backend& backend, ModelConfig shape, Tensors& tensors, const Notify
     notify(
         "8-bit weights are widened to bf16, which takes twice their memory, and their inputs are not "
         "rounded");
-  is_quantised_ = loader.has_kept_bytes();
+  is_quantised_ = loader.has_kept_bytes() || form.precision != Precision::kBf16;
   bytes_ = loader.pack_all();
   if (!head_) head_ = embedding_;
 }
 
 void Model::load_embedding_and_head(WeightLoader& loader, const Tensors& tensors, int vocabulary,
-                                    const Notify& notify) {
+                                    std::optional<Precision> precision, const Notify& notify) {
   const auto table = [&](const char* module) {
-    return loader.table(module, config().vocabulary, vocabulary, config().hidden);
+    WeightSource source = loader.table(module, config().vocabulary, vocabulary, config().hidden);
+    source.precision = precision.value_or(source.precision);
+    return source;
   };
   const bool tied = config().tied_head;
   const bool has_head = tensors.has("lm_head.weight");

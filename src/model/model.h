@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "model/layer.h"
@@ -32,6 +33,8 @@ struct ModelForm {
   int vocabulary = 0;                 // 0 for its own
   std::shared_ptr<Weight> embedding;  // null for its own
   Ranks* ranks = nullptr;             // that share it
+  std::optional<Precision> tables;    // of the embedding and the head, if not `precision`
+  bool kv_in_bytes = false;
 };
 
 // A decoder, loaded into one back end.
@@ -69,7 +72,7 @@ class Model {
 
  private:
   void load_embedding_and_head(WeightLoader& loader, const Tensors& tensors, int vocabulary,
-                               const Notify& notify);
+                               std::optional<Precision> precision, const Notify& notify);
 
   void predict(Matrix normed, const Activations& memory) const;
 

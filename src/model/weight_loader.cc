@@ -98,29 +98,31 @@ WeightSource WeightLoader::stack(const std::string& name, int groups, int output
           .groups = groups};
 }
 
-Precision WeightLoader::precision_for(const std::vector<Part>& parts, int width, bool is_padded) {
+std::optional<Precision> WeightLoader::bytes_to_keep(const std::vector<Part>& parts, int width,
+                                                     bool is_padded) {
   std::set<Precision> formats;
   for (const Part& part : parts) formats.insert(tensors_.format_of(part.module + ".weight", width));
   const Precision stored = *formats.rbegin();
-  if (precision_ != Precision::kBf16 || stored == Precision::kBf16) return precision_;
+  if (stored == Precision::kBf16 || (precision_ != Precision::kBf16 && precision_ != stored))
+    return std::nullopt;
   const bool keeps = formats.size() == 1 && !is_padded && !layers_.config.widens_bytes &&
                      (stored != Precision::kFp8 || layers_.backend->traits().has_fp8);
-  has_widened_bytes_ |= !keeps;
+  has_widened_bytes_ |= !keeps && precision_ == Precision::kBf16;
   has_kept_bytes_ |= keeps;
-  return keeps ? stored : Precision::kBf16;
+  return keeps ? std::optional(stored) : std::nullopt;
 }
 
 WeightSource WeightLoader::linear(const std::vector<Part>& parts, const std::vector<int>& inputs,
                                   bool biased) {
   const int width = std::reduce(inputs.begin(), inputs.end());
-  WeightSource source{.inputs = width,
-                      .precision = precision_for(parts, width, padded_width(inputs) != width)};
+  const std::optional<Precision> kept = bytes_to_keep(parts, width, padded_width(inputs) != width);
+  WeightSource source{.inputs = width, .precision = kept.value_or(precision_)};
   Stacked<RowReader> values;
   Stacked<ByteReader> bytes;
   for (const Part& part : parts) {
     const std::string name = part.module + ".weight";
-    keeps_bytes(source.precision) ? bytes.add(part.outputs, tensors_.byte_rows(name, part.outputs, width))
-                                  : values.add(part.outputs, tensors_.matrix(name, part.outputs, width));
+    kept ? bytes.add(part.outputs, tensors_.byte_rows(name, part.outputs, width))
+         : values.add(part.outputs, tensors_.matrix(name, part.outputs, width));
     source.outputs += part.outputs;
     if (!biased) continue;
     const std::vector<float> bias = tensors_.vector(part.module + ".bias", part.outputs);
@@ -131,13 +133,14 @@ WeightSource WeightLoader::linear(const std::vector<Part>& parts, const std::vec
       read(from, own, rows + done * width);
     });
   };
+  if (!kept) return pad_inputs(std::move(source), inputs);
   source.read_bytes = [bytes = std::move(bytes), width, per_row = scales_in_row(source.precision, width)](
                           int first, int count, std::uint8_t* rows, float* scales) {
     bytes.for_each(first, count, [&](const ByteReader& read, int from, int own, std::int64_t done) {
       read(from, own, rows + done * width, scales + done * per_row);
     });
   };
-  return pad_inputs(std::move(source), inputs);
+  return source;
 }
 
 WeightSource WeightLoader::fusion(const std::string& module, int outputs, int taps, int width) {
@@ -146,7 +149,7 @@ WeightSource WeightLoader::fusion(const std::string& module, int outputs, int ta
 
 WeightSource WeightLoader::table(const std::string& module, int stored, int wanted, int width) {
   WeightSource source = unrounded(module, stored, width);
-  source.precision = precision_;
+  source.precision = precision_ == Precision::kFp8 ? Precision::kInt8 : precision_;
   source.outputs = wanted;
   if (wanted <= stored) return source;
   source.read = [=, read = source.read](int first, int count, Bf16* rows) {

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "backend/quantize.h"
 #include "model/layer.h"
 #include "model/tensors.h"
 
@@ -51,7 +53,7 @@ class WeightLoader {
 
   // Linear layers with the same inputs, stacked into one. The inputs are vectors of the given widths side by
   // side, which the result takes each padded like a matrix row. A checkpoint's int8 or FP8 stays so if all
-  // parts have it.
+  // parts have it, and no other precision is asked for.
   WeightSource linear(const std::vector<Part>& parts, const std::vector<int>& inputs, bool biased = false);
 
   // In bf16, whatever is stored or asked for.
@@ -63,7 +65,8 @@ class WeightLoader {
   WeightSource fusion(const std::string& module, int outputs, int taps, int width);
 
   // A row for each token. Vocabularies may differ in their padding, so `wanted` rows are made of the stored
-  // ones: the last are dropped, or zeros follow them.
+  // ones: the last are dropped, or zeros follow them. It takes int8 in place of FP8, which embed() cannot
+  // read.
   WeightSource table(const std::string& module, int stored, int wanted, int width);
 
   // All of a layer but its attention_norm and kv.
@@ -75,6 +78,8 @@ class WeightLoader {
 
   template <class Handle>
   void defer(Handle& handle, WeightSource source) {
+    if (source.precision == Precision::kFp8 && !source.read_bytes)
+      source.read_bytes = as_fp8(source.read, source.inputs);
     bytes_ += source.bytes();
     deferred_.emplace_back(
         [this, &handle, source = std::move(source)] { handle = layers_.backend->pack(source); });
@@ -84,7 +89,7 @@ class WeightLoader {
   std::size_t pack_all();
 
  private:
-  Precision precision_for(const std::vector<Part>& parts, int width, bool is_padded);
+  std::optional<Precision> bytes_to_keep(const std::vector<Part>& parts, int width, bool is_padded);
 
   const Layers& layers_;
   std::unique_ptr<Tensors> cut_;

@@ -15,7 +15,12 @@ struct Shape {
   bool normed = false;
 };
 
-const Shape kShapes[] = {{{15, 5, 64}}, {{8, 2, 128}, 0, true}, {{2, 2, 6}, 5}, {{9, 1, 80}, 150, true}};
+const Shape kShapes[] = {{{15, 5, 64}},
+                         {{8, 2, 128}, 0, true},
+                         {{2, 2, 6}, 5},
+                         {{9, 1, 80}, 150, true},
+                         {{.queries = 6, .kv = 2, .width = 128, .in_bytes = true}, 0, true},
+                         {{.queries = 3, .kv = 3, .width = 38, .in_bytes = true}, 70}};
 
 // One attention layer, whose rows' queries, keys and values follow from their tokens.
 class Layer {
@@ -107,7 +112,7 @@ TEST_P(Attention, MatchesThePlainFormulaInAMixedBatch) {
 TEST_P(Attention, GivesARowTheSameBitsInAnyChunk) {
   std::mt19937 random(2);
   const auto threaded = with_threads(3);
-  for (const Shape& shape : {kShapes[1], kShapes[2], kShapes[3]}) {
+  for (const Shape& shape : {kShapes[1], kShapes[2], kShapes[3], kShapes[5]}) {
     const std::vector<Token> tokens = random_tokens(290, kVocabulary, random);
     const Rows whole = Layer(backend(), shape, 1, 290).run({prefilling(tokens, 0, 290)});
     Layer layer(*threaded, shape, 1, 290);
@@ -122,7 +127,7 @@ TEST_P(Attention, GivesARowTheSameBitsInAnyChunk) {
 
 TEST_P(Attention, GivesATreeNodeTheBitsOfItsPathAsAPromptAndCommitsIt) {
   std::mt19937 random(3);
-  for (int trial = 0; trial < 8; ++trial) {
+  for (int trial = 0; trial < 10; ++trial) {
     const Shape& shape = kShapes[trial % std::size(kShapes)];
     const int length =
         trial < 4 ? 1 + static_cast<int>(random() % 20) : 110 + static_cast<int>(random() % 40);
@@ -147,7 +152,7 @@ TEST_P(Attention, GivesATreeNodeTheBitsOfItsPathAsAPromptAndCommitsIt) {
   }
 }
 
-// Past the positions at which CUDA's segments grow, alone and in a chunk too wide to be spread.
+// Past the positions at which CUDA's segments grow, alone and in a chunk for each of its schedules.
 TEST_P(Attention, HoldsInALongContext) {
   std::mt19937 random(4);
   const int length = 10'400;
@@ -161,8 +166,9 @@ TEST_P(Attention, HoldsInALongContext) {
         results.push_back(layer.run({prefilling(tokens, length - rows, rows)}).back());
       return results;
     };
-    const Rows results = last_row(backend(), {1, backend().traits().queued ? 130 : 9});
-    EXPECT_EQ(results[0], results[1]);
+    const Rows results =
+        backend().traits().queued ? last_row(backend(), {1, 30, 128, 130}) : last_row(backend(), {1, 9});
+    EXPECT_EQ(results, Rows(results.size(), results[0]));
     EXPECT_LE(relative_error({results[0]}, last_row(*reference_, {1})), tolerance(backend()));
   }
 }

@@ -160,8 +160,8 @@ TEST_P(Routed, AGroupedMatmulMatchesThePlainOneAndGivesARowTheSameBitsInAnyCompa
   std::vector<int> starts(groups + 1);
   for (int group = 0; group < groups; ++group)
     starts[group + 1] = starts[group] + (group == 35 ? 140 : group % 5 == 1 ? group % 14 : 0);
-  Rows in = random_rows(1, starts.back() + 3, Stack::kInputs);
-  in[starts[35]].assign(Stack::kInputs, 0);
+  Rows values = random_rows(1, starts.back() + 3, Stack::kInputs);
+  values[starts[35]].assign(Stack::kInputs, 0);
   for (const Stack stack : {Stack{Precision::kBf16, false},
                             {Precision::kBf16, true},
                             {Precision::kW8A8, false},
@@ -171,6 +171,8 @@ TEST_P(Routed, AGroupedMatmulMatchesThePlainOneAndGivesARowTheSameBitsInAnyCompa
                             {Precision::kInt4, true}}) {
     if (stack.precision == Precision::kFp8 && !backend().traits().has_fp8) continue;
     const WeightSource all = stack.source(0, groups);
+    // A CPU does not round its inputs to FP8.
+    const Rows in = stack.precision == Precision::kFp8 && GetParam() != "cuda" ? on_fp8_grid(values) : values;
     const Rows together = stack.multiply(backend(), all, in, starts);
     const Rows expected = stack.multiply(*reference_, all, in, starts);
     EXPECT_LE(relative_error(together, expected),

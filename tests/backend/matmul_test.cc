@@ -1,11 +1,25 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backend/quantize.h"
 #include "support/backends.h"
 #include "support/buffers.h"
 
 namespace forerun {
 namespace {
+
+Rows values_of_codes(Rows rows, Precision precision) {
+  for (Floats& row : rows) {
+    std::vector<Bf16> stored(row.size());
+    std::ranges::transform(row, stored.begin(), to_bf16);
+    const auto inputs = static_cast<int>(row.size());
+    for (int first = 0; first < inputs; first += kGroupInputs) {
+      const WeightGroup group = quantize(stored.data(), inputs, first / kGroupInputs, precision);
+      for (int i = first; i < std::min(first + kGroupInputs, inputs); ++i) row[i] = group.value(i - first);
+    }
+  }
+  return rows;
+}
 
 struct Linear {
   int cols;
@@ -14,13 +28,24 @@ struct Linear {
   bool biased = false;
   Write write = Write::kStore;
   Precision precision = Precision::kBf16;
+  bool rounds_inputs = true;  // to FP8, as a GPU and the reference do
 
   Rows values() const {
     return random_rows(1, gated ? 2 * cols : cols, inputs, 2 / std::sqrt(static_cast<float>(inputs)));
   }
 
-  std::unique_ptr<Weight> pack(Backend& backend) const {
-    const Rows rows = values();
+  // For the reference, to stand for `other`. A GPU widens codes to bf16, and so rounds their values once
+  // more.
+  std::unique_ptr<Weight> pack_like(const Backend& other, Backend& reference) const {
+    if (other.traits().name != "cuda" || !has_codes(precision)) return pack(reference);
+    Linear widened = *this;
+    widened.precision = Precision::kBf16;
+    return widened.pack(reference, values_of_codes(values(), precision));
+  }
+
+  std::unique_ptr<Weight> pack(Backend& backend) const { return pack(backend, values()); }
+
+  std::unique_ptr<Weight> pack(Backend& backend, const Rows& rows) const {
     const auto outputs = static_cast<int>(rows.size());
     return backend.pack({outputs, inputs, gated, biased ? random_floats(2, outputs) : Floats(),
                          [&](int first, int count, Bf16* out) {
@@ -38,13 +63,15 @@ struct Linear {
     return gated ? backend.traits().activations : DType::kF32;
   }
 
-  // For a weight that is quantised at load, values that rounding to bytes leaves as they are.
+  // For a weight that is quantised at load, values that rounding to bytes leaves as they are: no two
+  // neighbours add up to more than a group's largest.
   Rows input(int rows) const {
     Rows values = random_rows(3, rows, inputs);
+    if (precision == Precision::kFp8 && !rounds_inputs) return on_fp8_grid(values);
     for (int i = 0; i < rows * inputs && precision != Precision::kBf16 && !keeps_bytes(precision); ++i) {
       float& value = values[i / inputs][i % inputs];
-      const float steps =
-          i % inputs % kGroupInputs == 0 ? -127 : std::clamp(std::round(value * 100), -127.0F, 127.0F);
+      const int place = i % inputs % kGroupInputs;
+      const float steps = place == 0 ? -127 : place == 1 ? 127 : std::round(value * 63);
       value = std::ldexp(steps, -6 - (i / inputs + i % inputs / kGroupInputs) % 3);
     }
     return values;
@@ -87,16 +114,31 @@ const Linear kLayers[] = {{1, 1},
 using Matmul = OnEachBackend;
 
 TEST_P(Matmul, MatchesThePlainProduct) {
-  for (const Linear& layer : kLayers) {
+  for (Linear layer : kLayers) {
     if (!layer.runs_on(backend())) continue;
+    layer.rounds_inputs = GetParam() == "cuda";
     const auto weight = layer.pack(backend());
-    const auto plain = layer.pack(*reference_);
+    const auto plain = layer.pack_like(backend(), *reference_);
     for (const int rows : {1, 3, 17}) {
       EXPECT_LE(
           relative_error(layer.multiply(backend(), *weight, rows), layer.multiply(*reference_, *plain, rows)),
           tolerance_of(layer.output_type(backend()), layer.precision))
           << rows << " x " << layer.inputs << " x " << layer.cols;
     }
+  }
+}
+
+TEST_P(Matmul, TheLargestCodesTimesTheLargestInputsDoNotOverflow) {
+  for (const Precision precision : {Precision::kInt4, Precision::kInt8}) {
+    const Linear layer{.cols = 1, .inputs = kGroupInputs, .precision = precision};
+    Floats weights(kGroupInputs, 1);
+    weights[0] = -1;
+    Arena arena(backend());
+    const Rows in{Floats(kGroupInputs, 1), Floats(kGroupInputs, -1)};
+    const Matrix out = arena.matrix(DType::kF32, 2, 1);
+    backend().matmul(upload_rows(backend(), arena, backend().traits().activations, in),
+                     *layer.pack(backend(), {weights}), out, Write::kStore);
+    EXPECT_LE(relative_error(download_rows(backend(), out), {{kGroupInputs - 2}, {2 - kGroupInputs}}), 0.02F);
   }
 }
 
@@ -115,13 +157,18 @@ TEST_P(Matmul, GivesARowTheSameBitsWithAnyRowsAndThreads) {
 
 TEST_P(Matmul, GivesTheSameBitsInTheWideSchedule) {
   if (GetParam() != "cuda") GTEST_SKIP() << "only CUDA has a second schedule";
-  for (const Linear& layer : {Linear{2100, 4200, false, true, Write::kAdd}, Linear{1030, 1500, true, true},
-                              Linear{2100, 4200, false, true, Write::kAdd, Precision::kW8A8},
-                              Linear{1030, 1500, true, true, Write::kStore, Precision::kFp8}}) {
+  for (const Linear& layer :
+       {Linear{2100, 4200, false, true, Write::kAdd}, Linear{1030, 1500, true, true},
+        Linear{2100, 4200, false, true, Write::kAdd, Precision::kW8A8},
+        Linear{1030, 1500, true, true, Write::kStore, Precision::kFp8},
+        Linear{2100, 2100, false, true, Write::kAdd, Precision::kInt4},
+        Linear{1030, 1500, true, true, Write::kStore, Precision::kInt8}, Linear{12'340, 150, true, true}}) {
+    if (!layer.runs_on(backend())) continue;
     const auto weight = layer.pack(backend());
     const Rows all = layer.multiply(backend(), *weight, 1100);
-    EXPECT_LE(relative_error({all[0]}, layer.multiply(*reference_, *layer.pack(*reference_), 1)),
-              tolerance_of(layer.output_type(backend()), layer.precision));
+    EXPECT_LE(
+        relative_error({all[0]}, layer.multiply(*reference_, *layer.pack_like(backend(), *reference_), 1)),
+        tolerance_of(layer.output_type(backend()), layer.precision));
     for (const int rows : {1, 64, 300})
       EXPECT_EQ(layer.multiply(backend(), *weight, rows), Rows(all.begin(), all.begin() + rows));
   }

@@ -94,6 +94,23 @@ TEST_P(Exactness, HoldsForRandomTreesBatchesChunksAndThreads) {
   EXPECT_GT(longest_run, 2 * kNearKeys);
 }
 
+TEST_P(Exactness, HoldsWithSmallerWeightsAndCaches) {
+  jobs_.resize(3);
+  const std::vector<Answer> unrounded(plain_.begin(), plain_.begin() + 3);
+  for (const ModelForm& form :
+       {ModelForm{.kv_in_bytes = true}, ModelForm{.precision = Precision::kInt8, .tables = Precision::kInt8},
+        ModelForm{.precision = Precision::kInt4, .kv_in_bytes = true},
+        ModelForm{.precision = Precision::kFp8}}) {
+    if (form.precision == Precision::kFp8 && !backend().traits().has_fp8) continue;
+    const Model model = make_tiny_model(backend(), form);
+    plain_ = generate(model, roomy_limits(1, kMaxLength, kMaxLength, 1), jobs_, nullptr).each;
+    EXPECT_NE(plain_, unrounded);
+    const Answers answers = with_random_trees(model, roomy_limits(3, kMaxLength, 19, 21), 0.85F);
+    EXPECT_EQ(answers.each, plain_);
+    EXPECT_GT(answers.accepted, 60);
+  }
+}
+
 TEST_P(Exactness, HoldsInABatchWithoutDraftsAndWithLookup) {
   EXPECT_EQ(generate(*model_, roomy_limits(5, kMaxLength, 13, 1), jobs_, nullptr).each, plain_);
   LookupDrafter lookup(backend());

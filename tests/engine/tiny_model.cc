@@ -8,7 +8,7 @@
 
 namespace forerun {
 
-Model make_tiny_model(Backend& backend) {
+Model make_tiny_model(Backend& backend, const ModelForm& form) {
   const ModelConfig config{.vocabulary = kTinyVocabulary,
                            .hidden = 26,
                            .inner = 41,
@@ -19,7 +19,7 @@ Model make_tiny_model(Backend& backend) {
                            .norm_epsilon = 1e-6F,
                            .qkv_bias = true,
                            .head_norms = true};
-  return {backend, config, *make_random_tensors(1, true), {}};
+  return {backend, config, *make_random_tensors(1, true), {}, form};
 }
 
 std::vector<std::unique_ptr<DraftModel>> neural_drafters(const Model& target) {

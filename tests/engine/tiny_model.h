@@ -11,7 +11,7 @@ namespace forerun {
 constexpr int kTinyVocabulary = 101;
 
 // Two layers with random weights, odd sizes, biases and head norms. The second has a window.
-Model make_tiny_model(Backend& backend);
+Model make_tiny_model(Backend& backend, const ModelForm& form = {});
 
 // One of each kind, with random weights.
 std::vector<std::unique_ptr<DraftModel>> neural_drafters(const Model& target);

@@ -109,7 +109,7 @@ def test_bench_makes_random_weights_of_8_bits(forerun, tmp_path, device, form):
     config = save(make_family("qwen3"), tmp_path) / "config.json"
     result = forerun("bench", config, "--random-weights", *flags, "--repeats", 1, "--json")
     assert [run["changed"] for run in json.loads(result.stdout)["drafting"]] == [0, 0], result.stderr
-    assert ("widened" in result.stderr) == (form == "fp8" and device == "cpu")
+    assert "widened" not in result.stderr
 
 
 def to_int8(values):
@@ -152,8 +152,9 @@ def test_a_quantised_model_has_the_error_of_its_format(build, forerun, tmp_path,
     expected = last_logits(load(widened, torch.float32))
     ours = our_logits(build, folder, device, PROMPTS)
     rounds_inputs = form in ("w8a8", "modelslim") or ("fp8" in form and device == "cuda")
-    assert torch.equal(ours, our_logits(build, widened, device, PROMPTS)) != rounds_inputs
-    assert ("widened" in forerun("run", folder, "--input", "-", "--device", device).stderr) != rounds_inputs
+    is_widened = form == "w8a16"
+    assert torch.equal(ours, our_logits(build, widened, device, PROMPTS)) == is_widened
+    assert ("widened" in forerun("run", folder, "--input", "-", "--device", device).stderr) == is_widened
 
     theirs = load(widened, torch.bfloat16)
     with RoundedInputs(to_fp8 if "fp8" in form else to_int8, theirs) if rounds_inputs else nullcontext():

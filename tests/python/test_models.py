@@ -41,9 +41,9 @@ MODELS = {
 PROMPTS = [random.Random(length).choices(range(VOCABULARY), k=length) for length in (1, 2, 17, 60, 150, 255)]
 
 
-def our_logits(build, folder, device, prompts):
+def our_logits(build, folder, device, prompts, *formats):
     text = "".join(" ".join(map(str, prompt)) + "\n" for prompt in prompts)
-    command = [build / "logits_probe", folder, device]
+    command = [build / "logits_probe", folder, device, *formats]
     result = subprocess.run(command, input=text, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
     return torch.tensor([[float(word) for word in line.split()] for line in result.stdout.splitlines()])

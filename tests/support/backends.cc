@@ -12,7 +12,16 @@ std::vector<std::string> fast_backends() {
 #ifdef __aarch64__
   return {"neon", "portable"};
 #else
-  return {"avx2", "avx512", "avx512_bf16", "emulated_avx512", "emulated_avx512_bf16", "portable", "cuda"};
+  return {"avx2",
+          "avx512",
+          "avx512_vnni",
+          "avx512_bf16",
+          "amx",
+          "emulated_avx512",
+          "emulated_avx512_bf16",
+          "emulated_amx",
+          "portable",
+          "cuda"};
 #endif
 }
 
@@ -28,7 +37,8 @@ std::unique_ptr<Backend> OnEachBackend::with_threads(int threads) {
   if (name == "cuda") return find_gpu_problem() ? nullptr : make_cuda_backend(threads);
   std::ranges::replace(name, '_', '-');
   std::vector<const cpu::Kernels*> available = cpu::supported_kernels();
-  available.insert(available.end(), {&cpu::kEmulatedAvx512Kernels, &cpu::kEmulatedAvx512Bf16Kernels});
+  available.insert(available.end(), {&cpu::kEmulatedAvx512Kernels, &cpu::kEmulatedAvx512Bf16Kernels,
+                                     &cpu::kEmulatedAmxKernels});
   const auto found = std::ranges::find(available, name, &cpu::Kernels::name);
   return found == available.end() ? nullptr : make_cpu_backend(threads, **found);
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/fp8.h"
 #include "base/random.h"
 
 namespace forerun {
@@ -18,6 +19,14 @@ Rows random_rows(std::uint64_t seed, int rows, int cols, float scale) {
   Rows values(rows);
   for (int row = 0; row < rows; ++row) values[row] = random_floats(random_bits(seed, row), cols, scale);
   return values;
+}
+
+Rows on_fp8_grid(Rows rows) {
+  for (Floats& row : rows) {
+    for (float& value : row) value = nearest_fp8(value * 512) / 512;
+    if (row[0] != 0 || row.back() != 0) row[0] = kLargestFp8 / 512;
+  }
+  return rows;
 }
 
 ByteReader random_bytes(int seed, Precision precision, int inputs) {

@@ -15,6 +15,9 @@ using Rows = std::vector<Floats>;
 Floats random_floats(std::uint64_t seed, int size, float scale = 1);
 Rows random_rows(std::uint64_t seed, int rows, int cols, float scale = 1);
 
+// Near those, and such that rounding a row to FP8 leaves it as it is.
+Rows on_fp8_grid(Rows rows);
+
 // Row i depends on `seed` + i alone.
 ByteReader random_bytes(int seed, Precision precision, int inputs);
 

@@ -8,5 +8,6 @@ namespace forerun::cpu {
 
 extern const Kernels kEmulatedAvx512Kernels;
 extern const Kernels kEmulatedAvx512Bf16Kernels;
+extern const Kernels kEmulatedAmxKernels;
 
 }  // namespace forerun::cpu

@@ -1,10 +1,11 @@
-// logits_probe FOLDER DEVICE: for each line of token ids on standard input, prints the logits after the last
-// one.
+// logits_probe FOLDER DEVICE [QUANT KV_CACHE_DTYPE]: for each line of token ids on standard input, prints the
+// logits after the last one.
 #include <iostream>
 #include <iterator>
 #include <sstream>
 
 #include "backend/reference/reference_backend.h"
+#include "engine/formats.h"
 #include "engine/generator.h"
 #include "engine/jobs.h"
 #include "engine/loading.h"
@@ -19,7 +20,8 @@ void print_logits(const EngineOptions& options) {
   const auto backend =
       options.device == "reference" ? make_reference_backend() : choose_backend(options, quiet);
   const ModelFolder folder = open_model_folder(options, true);
-  const Model model(*backend, folder.config, *open_stored_tensors(folder.path, Role::kTarget, quiet), quiet);
+  const Model model(*backend, folder.config, *open_stored_tensors(folder.path, Role::kTarget, quiet), quiet,
+                    target_form(options, *backend, nullptr));
   const Limits limits = choose_limits(model, nullptr, options, quiet);
   Generator generator(model, limits, {}, nullptr);
   for (std::string line; std::getline(std::cin, line);) {
@@ -37,8 +39,13 @@ void print_logits(const EngineOptions& options) {
 }  // namespace forerun
 
 int main(int argc, char** argv) try {
-  if (argc != 3) return 2;
-  forerun::print_logits({.model = argv[1], .device = argv[2], .draft = "none", .max_batch = 1});
+  if (argc != 3 && argc != 5) return 2;
+  forerun::EngineOptions options{.model = argv[1], .device = argv[2], .draft = "none", .max_batch = 1};
+  if (argc == 5) {
+    options.quant = argv[3];
+    options.kv_cache_dtype = argv[4];
+  }
+  forerun::print_logits(options);
   return 0;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

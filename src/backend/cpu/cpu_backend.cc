@@ -46,8 +46,7 @@ class CpuBackend final : public HostBackend {
                 .cheap_rows = kernels.cheap_rows,
                 .prompt_chunk = 128,
                 .max_batch = 32,
-                .drafters = Precision::kInt8,
-                .has_fp8 = false} {}
+                .drafters = Precision::kInt8} {}
 
   const BackendTraits& traits() const override { return traits_; }
   std::unique_ptr<Ceilings> ceilings() override { return make_ceilings(kernels_, pool_); }
@@ -125,8 +124,10 @@ class CpuBackend final : public HostBackend {
            .heads = edge(item % tiles + 1) - head,
            .width = heads.width,
            .stride = heads.stride,
-           .keys = reinterpret_cast<const Pair*>(cache.keys(0, kv_head)),
-           .block_pairs = cache.block_size() / 2,
+           .keys = reinterpret_cast<const char*>(cache.keys(0, kv_head)),
+           .in_bytes = heads.in_bytes,
+           .tile_bytes = 2 * cache.tile_size(),
+           .block_bytes = 2 * cache.block_size(),
            .blocks = batch.blocks[batch.runs[batch.rows[row].run].slot].data,
            .near_cells = batch.near_cells[row].data,
            .first_key = cache.first_key(batch.rows[row].window_end()),

@@ -1,5 +1,11 @@
 #include "backend/cpu/dispatch.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 #include <cstdlib>
 #include <string>
 
@@ -7,14 +13,37 @@
 
 namespace forerun::cpu {
 
+namespace {
+
+#ifdef __x86_64__
+// Linux keeps the tile registers only for a process that has asked for them.
+bool may_use_amx() {
+  constexpr unsigned kBf16TilesAndInt8 = 1U << 22 | 1U << 24 | 1U << 25;
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kTileData = 18;
+  unsigned unused = 0;
+  unsigned features = 0;
+  __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
+  return (features & kBf16TilesAndInt8) == kBf16TilesAndInt8 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
+
+}  // namespace
+
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> found;
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
-    found.push_back(&kAvx512Kernels);
+    const bool has_vnni = __builtin_cpu_supports("avx512vnni");
+    const bool has_bf16 = has_vnni && __builtin_cpu_supports("avx512bf16");
     // Intel's bf16 dot product has half the throughput of its fp32 FMAs, and AMD's twice.
-    const auto place = __builtin_cpu_is("intel") ? found.end() : found.begin();
-    if (__builtin_cpu_supports("avx512bf16")) found.insert(place, &kAvx512Bf16Kernels);
+    const bool is_intel = __builtin_cpu_is("intel");
+    if (has_bf16 && may_use_amx()) found.push_back(&kAmxKernels);
+    if (has_bf16 && !is_intel) found.push_back(&kAvx512Bf16Kernels);
+    if (has_vnni) found.push_back(&kAvx512VnniKernels);
+    found.push_back(&kAvx512Kernels);
+    if (has_bf16 && is_intel) found.push_back(&kAvx512Bf16Kernels);
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&kAvx2Kernels);
 #elif defined(__aarch64__)

@@ -3,6 +3,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backend/precision.h"
+
 // The border between the CPU back end and the code that is compiled once for each instruction set. Only plain
 // data crosses it: an inline function seen by both sides could be linked in a form that this CPU cannot run.
 namespace forerun::cpu {
@@ -12,7 +14,7 @@ using Pair = std::uint32_t;
 
 // A panel is Kernels::panel_cols outputs, a few vectors wide. Each vector lies in its own plane, as
 // [panel][input pair][lane], since a core reaches its bandwidth only on several streams at once. A panel's
-// pairs are padded to a multiple of this.
+// pairs are padded to a multiple of Kernels::pair_unit, which is a multiple of this.
 constexpr int kPairUnit = 2;
 
 // A quantised panel has words in place of pairs: for each group of inputs the codes, then a pair of step and
@@ -20,11 +22,17 @@ constexpr int kPairUnit = 2;
 // bytes. A W8A8 panel has no such pairs: its codes are the weights plus 128, and a float scale ends it.
 constexpr int kGroupSize = 64;
 
+// An FP8 panel has so many words and then a float scale, for each of its blocks of inputs. A word's upper
+// bytes are one pair and its lower bytes the next. The last block may have half the words.
+constexpr int kFp8Words = 32;
+// Widened, a byte reads as a normal bf16 of this share of its value. The scale makes up for it.
+constexpr float kFp8Share = 0x1p-8F;
+
 // A group of one row's activations, rounded for a quantised panel.
 struct ByteGroup {
   std::int8_t values[kGroupSize];
   float scale;
-  float sum;  // of the values; scaled, unless the whole row has one scale
+  float sum;  // of the scaled values; if the whole row has one scale, of its bytes up to here
 };
 
 constexpr int kBlockRows = 64;  // rows that share a pass over a panel
@@ -33,14 +41,13 @@ enum class Epilogue { kStore, kAdd, kGate };
 
 struct MatmulTask {
   const void*
-      in;  // activations, or for a quantised weight ByteGroups as [group][row], of at most kBlockRows rows
+      in;  // activations, or for integer weights ByteGroups as [group][row], of at most kBlockRows rows
   int in_stride;
   int rows;
   const Pair* planes;  // with kGate, a panel of gates precedes each panel of the values that they gate
   std::int64_t plane_pairs;
   int pairs;
-  int bits;  // of a weight
-  bool is_w8a8;
+  Precision precision;
   const float* bias;  // in the panels' order, or null
   Epilogue epilogue;
   void* out;
@@ -50,7 +57,7 @@ struct MatmulTask {
 
 // A KV tile is a run of lines of kLinePairs pairs. Keys have a line for each pair of elements, with a pair
 // for each key. Values have a line for each span of kSpan elements and each key, pairing element i with i +
-// kLinePairs.
+// kLinePairs. In a cache of bytes, the pairs are of bytes.
 constexpr int kLinePairs = 16;
 constexpr int kSpan = 2 * kLinePairs;
 constexpr int kNearCells = 16;
@@ -61,8 +68,10 @@ struct AttentionTask {
   int heads;
   int width;
   int stride;
-  const Pair* keys;  // this KV head's tile in block 0; its values follow
-  std::int64_t block_pairs;
+  const char* keys;  // this KV head's tile in block 0; its values follow
+  bool in_bytes;
+  int tile_bytes;
+  std::int64_t block_bytes;
   const int* blocks;
   const int* near_cells;
   int first_key;
@@ -101,6 +110,7 @@ struct Kernels {
   bool bf16_activations;
   int lanes;
   int panel_cols;
+  int pair_unit;
   int tile_heads;
   int cheap_rows;
 
@@ -123,7 +133,9 @@ struct Kernels {
 extern const Kernels kPortableKernels;
 extern const Kernels kAvx2Kernels;
 extern const Kernels kAvx512Kernels;
+extern const Kernels kAvx512VnniKernels;
 extern const Kernels kAvx512Bf16Kernels;
+extern const Kernels kAmxKernels;
 extern const Kernels kNeonKernels;
 
 }  // namespace forerun::cpu

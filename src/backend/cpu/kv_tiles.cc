@@ -10,18 +10,50 @@ namespace {
 
 static_assert(kLinePairs == kBlockTokens && kNearCells == kNearKeys);
 
-Bf16* key_of(KvLayer cache, int head, int cell) {
-  return cache.keys(cell / kBlockTokens, head) + cell % kBlockTokens * 2;
-}
-Bf16* value_of(KvLayer cache, int head, int cell) {
-  return cache.values(cell / kBlockTokens, head) + cell % kBlockTokens * kSpan;
-}
+// One key or value, of bf16 or of bytes.
+template <bool IsKey>
+struct Entry {
+  KvLayer cache;
+  Bf16* tile;
+  int token;
 
-int key_offset(unsigned element) { return static_cast<int>(element / 2 * kSpan + element % 2); }
-int value_offset(unsigned element) {
-  return static_cast<int>(element / kSpan * kBlockTokens * kSpan + element % kLinePairs * 2 +
-                          element % kSpan / kLinePairs);
-}
+  Entry(KvLayer layer, int head, int cell)
+      : cache(layer),
+        tile(IsKey ? layer.keys(cell / kBlockTokens, head) : layer.values(cell / kBlockTokens, head)),
+        token(cell % kBlockTokens) {}
+
+  int place(unsigned element) const {
+    if (IsKey) return static_cast<int>(element / 2 * kSpan + element % 2) + token * 2;
+    return static_cast<int>(element / kSpan * kBlockTokens * kSpan + element % kLinePairs * 2 +
+                            element % kSpan / kLinePairs) +
+           token * kSpan;
+  }
+
+  // each(put) calls put(element, value) for all elements.
+  template <class Each>
+  void store(Each each) const {
+    if (!cache.heads.in_bytes) return each([*this](int i, float x) { tile[place(i)] = to_bf16(x); });
+    float largest = 0;
+    each([&](int, float x) { largest = std::max(largest, std::abs(x)); });
+    const KvScale rounding(largest);
+    cache.scales(tile)[token] = rounding.scale;
+    each([*this, rounding](int i, float x) { KvLayer::codes(tile)[place(i)] = rounding.code(x); });
+  }
+
+  void copy_to(const Entry& other) const {
+    constexpr int kTogether = IsKey ? 2 : kSpan;
+    for (int i = 0; i < cache.heads.stride; i += kTogether) {
+      if (cache.heads.in_bytes) {
+        std::copy_n(KvLayer::codes(tile) + place(i), kTogether, KvLayer::codes(other.tile) + other.place(i));
+      } else {
+        std::copy_n(tile + place(i), kTogether, other.tile + other.place(i));
+      }
+    }
+    if (cache.heads.in_bytes) cache.scales(other.tile)[other.token] = cache.scales(tile)[token];
+  }
+};
+using KeyEntry = Entry<true>;
+using ValueEntry = Entry<false>;
 
 // Calls put(element, value) for a head after its norm and rotation.
 template <class Put>
@@ -47,12 +79,14 @@ void rotate(const float* head, int width, Norm norm, const float* rotation, Put 
 void rotate_and_store(const float* projected, const float* rotation, const Rotary& rotary, KvLayer cache,
                       int kv_head, int cell, float* queries) {
   const Heads heads = cache.heads;
-  Bf16* key = key_of(cache, kv_head, cell);
-  rotate(projected + (heads.queries + kv_head) * heads.width, heads.width, rotary.key_norm, rotation,
-         [=](int i, float x) { key[key_offset(i)] = to_bf16(x); });
-  const float* source = projected + (heads.queries + heads.kv + kv_head) * heads.width;
-  Bf16* value = value_of(cache, kv_head, cell);
-  for (int i = 0; i < heads.width; ++i) value[value_offset(i)] = to_bf16(source[i]);
+  const float* key = projected + (heads.queries + kv_head) * heads.width;
+  const float* value = key + heads.kv * heads.width;
+  KeyEntry(cache, kv_head, cell).store([&](auto put) {
+    rotate(key, heads.width, rotary.key_norm, rotation, put);
+  });
+  ValueEntry(cache, kv_head, cell).store([&](auto put) {
+    for (int i = 0; i < heads.width; ++i) put(i, value[i]);
+  });
   for (int head = kv_head * heads.group(); head < (kv_head + 1) * heads.group(); ++head) {
     float* query = queries + head * heads.stride;
     rotate(projected + head * heads.width, heads.width, rotary.query_norm, rotation,
@@ -62,13 +96,8 @@ void rotate_and_store(const float* projected, const float* rotation, const Rotar
 
 void copy_cell(KvLayer cache, int from, int to) {
   for (int head = 0; head < cache.heads.kv; ++head) {
-    for (int i = 0; i < cache.heads.stride; i += 2) {
-      std::copy_n(key_of(cache, head, from) + key_offset(i), 2, key_of(cache, head, to) + key_offset(i));
-    }
-    for (int i = 0; i < cache.heads.stride; i += kSpan) {
-      std::copy_n(value_of(cache, head, from) + value_offset(i), kSpan,
-                  value_of(cache, head, to) + value_offset(i));
-    }
+    KeyEntry(cache, head, from).copy_to({cache, head, to});
+    ValueEntry(cache, head, from).copy_to({cache, head, to});
   }
 }
 

@@ -6,15 +6,31 @@
 
 namespace forerun::cpu {
 
-static_assert(kGroupSize == kGroupInputs);
+namespace {
+
+static_assert(kGroupSize == kGroupInputs && 4 * kFp8Words == kFp8Inputs);
+
+int words_of_output(Precision precision, int inputs, int pair_unit) {
+  const int groups = ceil_div(inputs, kGroupInputs);
+  if (precision == Precision::kBf16) return round_up(ceil_div(inputs, 2), pair_unit);
+  if (keeps_bytes(precision)) return groups * kGroupInputs / 4 + scales_in_row(precision, inputs);
+  return groups * (2 * bits_in(precision) + 1);
+}
+
+// The kernels read every byte as a normal number, so an exponent of 0 starts at 2^-7. That holds the larger
+// four subnormals exactly. The others, and zero, become 2^-7: one 57,344th of the largest.
+Pair as_normal_fp8(Pair byte) {
+  const Pair size = byte & 127;
+  return size >= 8 ? byte : (byte & 128) | (size > 4 ? 2 * size - 8 : 0);
+}
+
+}  // namespace
 
 Panels::Panels(const WeightSource& source, const Kernels& kernels, ThreadPool& pool)
     : Weight(source),
       lanes_(kernels.lanes),
       panel_cols_(kernels.panel_cols),
-      pairs_(precision == Precision::kBf16   ? round_up(ceil_div(inputs, 2), kPairUnit)
-             : precision == Precision::kW8A8 ? input_groups() * 16 + 1
-                                             : input_groups() * (2 * bits_in(precision) + 1)) {
+      pairs_(words_of_output(precision, inputs, kernels.pair_unit)) {
   const int parts = gated ? 2 : 1;
   const int count = groups * units() * parts;
   plane_pairs_ = std::int64_t{count} * pairs_ * lanes_;
@@ -28,7 +44,7 @@ Panels::Panels(const WeightSource& source, const Kernels& kernels, ThreadPool& p
       const int first = panel / parts / units() * source.outputs + panel % parts * cols + first_col;
       const int width = std::min(panel_cols_, cols - first_col);
       if (!bias_.empty()) std::copy_n(&source.bias[first], width, &bias_[panel * panel_cols_]);
-      if (precision == Precision::kW8A8) {
+      if (keeps_bytes(precision)) {
         write_bytes(source.read_bytes, first, width, panel);
         continue;
       }
@@ -61,17 +77,24 @@ void Panels::write_groups(const Bf16* values, Pair* target) const {
 }
 
 void Panels::write_bytes(const ByteReader& read, int first, int count, int panel) const {
+  const int row_scales = scales_in_row(precision, inputs);
   std::vector<std::uint8_t> bytes(std::size_t{1} * count * inputs);
-  std::vector<float> scales(count);
+  std::vector<float> scales(std::size_t{1} * count * row_scales);
   read(first, count, bytes.data(), scales.data());
+  const int words = pairs_ - row_scales;
+  const bool is_fp8 = precision == Precision::kFp8;
   for (int col = 0; col < count; ++col) {
     Pair* target = column(panel, col);
-    for (int word = 0; word < pairs_ - 1; ++word) {
+    const float* scale = &scales[col * row_scales];
+    for (int word = 0; word < words; ++word, target += lanes_) {
       Pair codes = 0;
       if (4 * word < inputs) memcpy(&codes, &bytes[col * inputs + 4 * word], std::min(inputs - 4 * word, 4));
-      target[word * lanes_] = codes ^ 0x80808080U;  // the kernel takes them plus 128
+      const auto fp8 = [codes](int i) { return as_normal_fp8(codes >> 8 * i & 255); };
+      *target = is_fp8 ? fp8(2) | fp8(0) << 8 | fp8(3) << 16 | fp8(1) << 24 : codes ^ 0x80808080U;
+      if (word + 1 < words && (!is_fp8 || (word + 1) % kFp8Words != 0)) continue;
+      target += lanes_;
+      *target = bits_of(*scale++ / (is_fp8 ? kFp8Share : 1));
     }
-    target[(pairs_ - 1) * lanes_] = bits_of(scales[col]);
   }
 }
 
@@ -88,8 +111,7 @@ MatmulTask Panels::task(int group, Matrix in, Matrix out, Write write) const {
           .planes = column(group * units() * (gated ? 2 : 1), 0),
           .plane_pairs = plane_pairs_,
           .pairs = pairs_,
-          .bits = bits_in(precision),
-          .is_w8a8 = precision == Precision::kW8A8,
+          .precision = precision,
           .bias = bias_.empty() ? nullptr : bias_.data(),
           .epilogue = gated ? Epilogue::kGate : ungated,
           .out = out.data,

@@ -5,7 +5,7 @@
 namespace forerun::cpu {
 
 void Products::multiply(Matrix in, const Panels& panels, RowGroups groups, Matrix out, Write write) {
-  const bool is_quantised = panels.precision != Precision::kBf16;
+  const bool is_quantised = panels.precision != Precision::kBf16 && panels.precision != Precision::kFp8;
   tasks_.clear();
   first_rows_.clear();
   for (int group = 0; group < panels.groups; ++group) {

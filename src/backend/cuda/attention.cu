@@ -1,110 +1,174 @@
 // Attention's schedule, and its second part: a row's near keys, merged with the partial results of its far
 // ones.
 #include "backend/cuda/attention.cuh"
+#include "backend/cuda/kv_tile.cuh"
 
 namespace forerun::cuda {
 namespace {
 
-constexpr int kHeadsPerBlock = 4;
+constexpr int kNearHeads = 8;
 constexpr int kMaxSpreadRows = 128;  // beyond, the partial results would cost more than spreading gains
-constexpr int kPartsAtOnce = 8;
+constexpr int kPartsAtOnce = 9;
 
-template <class T, int Size>
-struct alignas(sizeof(T) * Size) Vector {
-  T at[Size];
+template <int Size>
+struct alignas(sizeof(float) * Size) Elements {
+  float at[Size];
 };
 
-__device__ float dot_pairs(std::uint32_t a, std::uint32_t b, float sum) {
-  return fmaf(second_of(a), second_of(b), fmaf(first_of(a), first_of(b), sum));
-}
+// The near keys of one row, for up to kNearHeads query heads that share them.
+template <int Width, bool InBytes>
+struct Near {
+  using Keys = Lines<kNearKeys, Width>;
+  using Queries = Lines<kNearHeads, Width>;
+  static constexpr int kPieces = Keys::kPieces;
 
-// A warp for each row and query head. Two lanes share a near key's score, and each lane has Width / 32
-// elements of the result. The kernel is a chain of memory latencies, so every load goes out before the first
-// use.
+  struct Shared {
+    union {
+      uint4 keys_and_queries[(Keys::kBytes + Queries::kBytes) / 16];
+      Elements<Width / kWarp> mixed[kNearHeads][kWarp + 2];
+    };
+    uint4 values[Keys::kBytes / 16];
+    float2 softmaxes[kNearHeads];
+  };
+  Shared& shared;
+
+  __device__ Keys keys() const { return {shared_address(shared.keys_and_queries)}; }
+  __device__ Queries queries() const { return {keys().base + Keys::kBytes}; }
+  __device__ Keys values() const { return {shared_address(shared.values)}; }
+
+  // By the whole block. Lane i has the cell of key i, and a warp its own head's query.
+  __device__ void fetch(KvLayer cache, int kv_head, int own_cell, const Bf16* query) const {
+    const int lane = static_cast<int>(threadIdx.x % kWarp);
+    if (lane < kPieces)
+      copy_async(queries().at(static_cast<int>(threadIdx.x / kWarp), lane), query + 8 * lane, true);
+#pragma unroll 2
+    for (int item = static_cast<int>(threadIdx.x); item < kNearKeys * kPieces;
+         item += static_cast<int>(blockDim.x)) {
+      const int key = item / kPieces;
+      const int cell = __shfl_sync(kWholeWarp, own_cell, key);
+      const int token = cell % kBlockTokens;
+      const int piece = token * kPieces + item % kPieces;
+      Bf16* const tiles[] = {cache.keys(cell / kBlockTokens, kv_head),
+                             cache.values(cell / kBlockTokens, kv_head)};
+      if constexpr (InBytes) {
+        const auto load = [&](Bf16* tile) {
+          return widen_piece(reinterpret_cast<const uint2*>(tile)[piece], cache.scales(tile)[token]);
+        };
+        const uint4 both[] = {load(tiles[0]), load(tiles[1])};
+        keys().put(key, item % kPieces, both[0]);
+        values().put(key, item % kPieces, both[1]);
+      } else {
+        copy_async(keys().at(key, item % kPieces), tiles[0] + 8 * piece, true);
+        copy_async(values().at(key, item % kPieces), tiles[1] + 8 * piece, true);
+      }
+    }
+    commit_copies();
+  }
+
+  // By one warp, of whose 16 lines the first are the heads. The others' results go nowhere.
+  __device__ void mix(int first_seen, float scale) const {
+    const int lane = static_cast<int>(threadIdx.x % kWarp);
+    float scores[2][4] = {};
+#pragma unroll
+    for (int element = 0; element < Width; element += 32) {
+      const uint4 query =
+          load_operands(queries().at(lane % 8 % (blockDim.x / kWarp), element / 8 + lane / 8));
+      const auto step = [&](std::uint32_t low, std::uint32_t high, uint4 b) {
+        mma(scores[0], {low, 0, high, 0}, b.x, b.y);
+        mma(scores[1], {low, 0, high, 0}, b.z, b.w);
+      };
+      step(query.x, query.y, keys().as_keys(0, element));
+      step(query.z, query.w, keys().as_keys(0, element + 16));
+    }
+    Softmax softmax;
+    weigh_line<0>(softmax, scores, scale, [first_seen](int key) { return key >= first_seen; });
+    softmax.total = warp_sum<4>(softmax.total);
+    if (lane % 4 == 0) shared.softmaxes[lane / 4] = {softmax.top, softmax.total};
+    std::uint32_t weights[4];
+    pack_weights(scores, 0, weights);
+    __syncwarp();
+    auto* out = reinterpret_cast<float2*>(shared.mixed[lane / 4]) + lane % 4;
+#pragma unroll
+    for (int element = 0; element < Width; element += 16) {
+      const uint4 b = values().as_values(0, element);
+      float sums[2][4] = {};
+      mma(sums[0], weights, b.x, b.y);
+      mma(sums[1], weights, b.z, b.w);
+      out[element / 2] = {sums[0][0], sums[0][1]};
+      out[element / 2 + 4] = {sums[1][0], sums[1][1]};
+    }
+  }
+};
+
+// One head's result, of which each lane has Width / 32 elements.
 template <int Width>
-__global__ void __launch_bounds__(kHeadsPerBlock* kWarp)
+struct Mixture {
+  using Own = Elements<Width / kWarp>;
+  Softmax state;
+  Own mixed{};
+
+  __device__ void fold_in(Softmax softmax, const Own& values) {
+    const Fold fold(state, softmax);
+#pragma unroll
+    for (int e = 0; e < Width / kWarp; ++e) mixed.at[e] = fold(mixed.at[e], values.at[e]);
+  }
+
+  // The loads go out together. A part that does not exist weighs nothing.
+  template <int AtOnce>
+  __device__ void fold_parts(const AttentionArgs& args, std::int64_t first, int count) {
+    const int lane = static_cast<int>(threadIdx.x % kWarp);
+    const Softmax own = lane < min(count, AtOnce) ? args.softmaxes[first + lane] : Softmax{};
+    Own values[AtOnce];
+#pragma unroll
+    for (int i = 0; i < AtOnce; ++i)
+      values[i] = i < count ? reinterpret_cast<const Own*>(args.values + (first + i) * Width)[lane] : Own{};
+#pragma unroll
+    for (int i = 0; i < AtOnce; ++i)
+      fold_in({__shfl_sync(kWholeWarp, own.top, i), __shfl_sync(kWholeWarp, own.total, i)}, values[i]);
+  }
+};
+
+// The grid is (row, KV head, part of its query heads), with a warp for each query head.
+template <int Width, bool InBytes>
+__global__ void __launch_bounds__(kNearHeads* kWarp, 4)
     merge_kernel(const __grid_constant__ AttentionArgs args) {
   constexpr int kOwn = Width / kWarp;
+  __shared__ __align__(128) typename Near<Width, InBytes>::Shared shared;
   let_next_kernel_start();
   const KvLayer cache = args.cache;
   const int row = static_cast<int>(blockIdx.x);
-  const int head = static_cast<int>(blockIdx.y * kHeadsPerBlock + threadIdx.x / kWarp);
+  const int warp = static_cast<int>(threadIdx.x / kWarp);
   const int lane = static_cast<int>(threadIdx.x % kWarp);
+  const int group = cache.heads.group();
+  const int in_group = static_cast<int>(blockIdx.z) * kNearHeads + warp;
+  const int head = static_cast<int>(blockIdx.y) * group + min(in_group, group - 1);
   const Row info = args.batch.rows[row];
+  const int listed = args.batch.near_cells[row][lane % kNearKeys];
   const int begin = cache.first_key(info.window_end());
   const int end = far_end(info.position);
-  const bool visible = info.position - kNearKeys + 1 + lane / 2 >= begin;
-  const int cell = args.batch.near_cells[row][visible ? lane / 2 : kNearKeys - 1];
+  const int first_seen = begin - (info.position - kNearKeys + 1);
+  const int cell = __shfl_sync(kWholeWarp, listed, lane >= first_seen ? lane : kNearKeys - 1);
   wait_for_earlier_kernels();
-  if (info.run < 0 || head >= cache.heads.queries) return;
+  if (info.run < 0) return;
 
-  const auto key_at = [&](int at) {
-    return cache.keys(at / kBlockTokens, head / cache.heads.group()) + at % kBlockTokens * Width;
-  };
-  uint4 query[Width / 16];
-  uint4 key[Width / 16];
-  Vector<std::uint32_t, kOwn / 2> near_values[kNearKeys];
-#pragma unroll
-  for (int i = 0; i < Width / 16; ++i) {
-    query[i] = reinterpret_cast<const uint4*>(args.queries.row<Bf16>(row) + head * Width)[2 * i + lane % 2];
-    key[i] = reinterpret_cast<const uint4*>(key_at(cell))[2 * i + lane % 2];
-  }
-#pragma unroll
-  for (int j = 0; j < kNearKeys; ++j) {
-    const Bf16* value = key_at(__shfl_sync(kWholeWarp, cell, 2 * j)) + kBlockTokens * Width;
-    near_values[j] = reinterpret_cast<const Vector<std::uint32_t, kOwn / 2>*>(value)[lane];
-  }
+  const Near<Width, InBytes> near{shared};
+  near.fetch(cache, static_cast<int>(blockIdx.y), cell, args.queries.row<Bf16>(row) + head * Width);
+  Mixture<Width> mixture;
+  if (begin < end && !args.spread) mixture.template fold_parts<1>(args, args.part(row, head, 0), 1);
+  const int parts_end = begin < end && args.spread ? segment_of(end - 1) + 1 : 0;
+  for (int part = segment_of(begin); part < parts_end; part += kPartsAtOnce)
+    mixture.template fold_parts<kPartsAtOnce>(args, args.part(row, head, part), parts_end - part);
+  await_copies<0>();
+  __syncthreads();
+  if (warp == 0) near.mix(first_seen, args.scale);
+  __syncthreads();
+  mixture.fold_in({shared.softmaxes[warp].x, shared.softmaxes[warp].y}, shared.mixed[warp][lane]);
 
-  Softmax state;
-  float mixed[kOwn] = {};
-  const int last_part = begin >= end ? -1 : args.spread ? segment_of(end - 1) : 0;
-  for (int first = args.spread ? segment_of(begin) : 0; first <= last_part; first += kPartsAtOnce) {
-    Softmax softmaxes[kPartsAtOnce];
-    Vector<float, kOwn> values[kPartsAtOnce];
-#pragma unroll
-    for (int i = 0; i < kPartsAtOnce; ++i) {
-      if (first + i > last_part) break;
-      const std::int64_t part = args.part(row, head, first + i);
-      softmaxes[i] = args.softmaxes[part];
-      values[i] = reinterpret_cast<const Vector<float, kOwn>*>(args.values + part * Width)[lane];
-    }
-#pragma unroll
-    for (int i = 0; i < kPartsAtOnce; ++i) {
-      if (first + i > last_part) break;
-      const Fold fold(state, softmaxes[i]);
-#pragma unroll
-      for (int e = 0; e < kOwn; ++e) mixed[e] = fold(mixed[e], values[i].at[e]);
-    }
-  }
-
-  float4 dots{};
-#pragma unroll
-  for (int i = 0; i < Width / 16; ++i) {
-    dots = {dot_pairs(query[i].x, key[i].x, dots.x), dot_pairs(query[i].y, key[i].y, dots.y),
-            dot_pairs(query[i].z, key[i].z, dots.z), dot_pairs(query[i].w, key[i].w, dots.w)};
-  }
-  const float dot = warp_sum<2>((dots.x + dots.y) + (dots.z + dots.w));
-  const float score = visible ? dot * args.scale : -INFINITY;
-  Softmax near{warp_max(score), 0};
-  const float own_weight = exp2_fast(score - near.top);
-  float near_mixed[kOwn] = {};
-#pragma unroll
-  for (int j = 0; j < kNearKeys; ++j) {
-    const float weight = __shfl_sync(kWholeWarp, own_weight, 2 * j);
-    near.total += weight;
-#pragma unroll
-    for (int e = 0; e < kOwn; ++e) {
-      const std::uint32_t pair = near_values[j].at[e / 2];
-      near_mixed[e] = fmaf(weight, e % 2 == 0 ? first_of(pair) : second_of(pair), near_mixed[e]);
-    }
-  }
-
-  const Fold fold(state, near);
-  const auto result = [&](int e) { return __fdividef(fold(mixed[e], near_mixed[e]), state.total); };
+  const auto result = [&](int e) { return __fdividef(mixture.mixed.at[e], mixture.state.total); };
   Bf16* out = args.out.row<Bf16>(row) + head * cache.heads.width + lane * kOwn;
 #pragma unroll
   for (int e = 0; e < kOwn; e += 2) {
-    if (lane * kOwn + e < cache.heads.width)
+    if (in_group < group && lane * kOwn + e < cache.heads.width)
       *reinterpret_cast<std::uint32_t*>(out + e) = pack_pair(result(e), result(e + 1));
   }
 }
@@ -133,15 +197,20 @@ void attend(Stream& stream, Matrix queries, KvLayer cache, const Batch& batch, c
                      .scale = kLog2E / std::sqrt(static_cast<float>(heads.width)),
                      .softmaxes = reinterpret_cast<Softmax*>(values + max_parts(heads, space) * heads.stride),
                      .values = values};
-  const int wanted = ceil_div(2 * stream.multiprocessors(), row_tiles(args) * heads.kv);
-  const int workers = batch.rows.size <= kMaxSpreadRows ? lesser(wanted, max_segments(space)) : 1;
+  const int lines = batch.rows.size * heads.group();
+  const bool is_wide =
+      stream.is_hopper() && !heads.in_bytes && lines * heads.stride >= kWideLines * 128 * batch.runs.size;
+  const int wanted = is_wide ? stream.multiprocessors() / (ceil_div(lines, kWideLines) * heads.kv)
+                             : ceil_div(2 * stream.multiprocessors(), row_tiles(args, kTileLines) * heads.kv);
+  const int workers = batch.rows.size <= kMaxSpreadRows ? lesser(greater(wanted, 1), max_segments(space)) : 1;
   args.spread = workers > 1;
   args.parts = args.spread ? max_segments(space) : 1;
-  attend_far(stream, args, workers);
+  is_wide ? attend_far_wide(stream, args, workers) : attend_far(stream, args, workers);
 
-  const Launch shape{dim3(batch.rows.size, ceil_div(heads.queries, kHeadsPerBlock)), kHeadsPerBlock * kWarp};
-  heads.stride == 64 ? stream.launch<merge_kernel<64>>(shape, args)
-                     : stream.launch<merge_kernel<128>>(shape, args);
+  const Launch shape{dim3(batch.rows.size, heads.kv, ceil_div(heads.group(), kNearHeads)),
+                     lesser(heads.group(), kNearHeads) * kWarp};
+  with_cache_shape(
+      heads, [&]<int Width, bool InBytes> { stream.launch<merge_kernel<Width, InBytes>>(shape, args); });
 }
 
 }  // namespace forerun::cuda

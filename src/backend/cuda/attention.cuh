@@ -57,33 +57,48 @@ struct Fold {
   }
 };
 
+// Turns the dot products of one of a thread's two lines into weights, and returns by how much the earlier
+// ones shrink. If the line sees none of these keys, it keeps every bit. Each of its four threads holds a part
+// of the total.
+template <int Which, int Eights, class Sees>
+__device__ float weigh_line(Softmax& state, float (&scores)[Eights][4], float scale, Sees sees) {
+  float top = -INFINITY;
+#pragma unroll
+  for (int i = 0; i < 2 * Eights; ++i) {
+    float& score = scores[i / 2][2 * Which + i % 2];
+    if (!sees(i / 2 * 8 + static_cast<int>(threadIdx.x % 4) * 2 + i % 2)) score = -INFINITY;
+    top = fmaxf(top, score);
+  }
+  top = fmaxf(warp_max<4>(top) * scale, state.top);
+  const float shrink = exp2_fast(state.top - origin_for(top));
+  state = {top, state.total * shrink};
+#pragma unroll
+  for (int i = 0; i < 2 * Eights; ++i) {
+    float& score = scores[i / 2][2 * Which + i % 2];
+    score = exp2_fast(fmaf(score, scale, -origin_for(top)));
+    state.total += score;
+  }
+  return shrink;
+}
+
+// The first operand for the 16 keys from `key` on.
+template <int Eights>
+__device__ void pack_weights(const float (&weights)[Eights][4], int key, std::uint32_t (&a)[4]) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    a[i] = pack_pair(weights[key / 8 + i / 2][i % 2 * 2], weights[key / 8 + i / 2][i % 2 * 2 + 1]);
+}
+
 // A warp's running softmax over tiles of keys, for 16 lines. A thread has two lines, and of every 8 keys or
 // elements two for each.
 template <int Width>
 struct RunningMix {
-  Softmax softmax[2];  // until end_segment(), each of a line's four threads holds a part of its total
+  Softmax softmax[2];  // whole only after end_segment()
   float values[Width / 8][4] = {};
 
-  // Turns one line's dot products into weights. If it sees none of the tile's keys, it keeps every bit.
   template <int Which, int Eights, class Sees>
   __device__ void weigh(float (&scores)[Eights][4], float scale, Sees sees) {
-    Softmax& state = softmax[Which];
-    float top = state.top;
-#pragma unroll
-    for (int i = 0; i < 2 * Eights; ++i) {
-      float& score = scores[i / 2][2 * Which + i % 2];
-      score = sees(i / 2 * 8 + static_cast<int>(threadIdx.x % 4) * 2 + i % 2) ? score * scale : -INFINITY;
-      top = fmaxf(top, score);
-    }
-    top = warp_max<4>(top);
-    const float shrink = exp2_fast(state.top - origin_for(top));
-    state = {top, state.total * shrink};
-#pragma unroll
-    for (int i = 0; i < 2 * Eights; ++i) {
-      float& score = scores[i / 2][2 * Which + i % 2];
-      score = exp2_fast(score - origin_for(top));
-      state.total += score;
-    }
+    const float shrink = weigh_line<Which>(softmax[Which], scores, scale, sees);
 #pragma unroll
     for (int i = 0; i < Width / 4; ++i) values[i / 2][2 * Which + i % 2] *= shrink;
   }
@@ -93,10 +108,8 @@ struct RunningMix {
   __device__ void mix(const float (&weights)[Eights][4], int width, Operands operands) {
 #pragma unroll
     for (int key = 0; key < 8 * Eights; key += 16) {
-      const auto& low = weights[key / 8];
-      const auto& high = weights[key / 8 + 1];
-      const std::uint32_t a[4] = {pack_pair(low[0], low[1]), pack_pair(low[2], low[3]),
-                                  pack_pair(high[0], high[1]), pack_pair(high[2], high[3])};
+      std::uint32_t a[4];
+      pack_weights(weights, key, a);
 #pragma unroll
       for (int element = 0; element < Width; element += 16) {
         if (element >= width) continue;
@@ -131,15 +144,26 @@ struct AttentionArgs {
   }
 };
 
+// Calls launch.operator()<Width, InBytes>().
+template <class Launch>
+void with_cache_shape(Heads heads, Launch launch) {
+  if (heads.stride == 64)
+    return heads.in_bytes ? launch.template operator()<64, true>() : launch.template operator()<64, false>();
+  heads.in_bytes ? launch.template operator()<128, true>() : launch.template operator()<128, false>();
+}
+
 // A block takes up to this many (row, query head) pairs of one run and one KV head.
 constexpr int kTileLines = 64;
+constexpr int kWideLines = 128;
 
 // A bound on the tiles of rows, since only the device knows each run's length.
-inline int row_tiles(const AttentionArgs& args) {
-  return args.batch.rows.size / (kTileLines / args.cache.heads.group()) + args.batch.runs.size;
+inline int row_tiles(const AttentionArgs& args, int lines) {
+  return args.batch.rows.size / (lines / args.cache.heads.group()) + args.batch.runs.size;
 }
 
 // `workers` blocks share the segments of each tile and KV head.
 void attend_far(Stream& stream, const AttentionArgs& args, int workers);
+void attend_far_wide(Stream& stream, const AttentionArgs& args,
+                     int workers);  // on Hopper, for a cache in bf16
 
 }  // namespace forerun::cuda

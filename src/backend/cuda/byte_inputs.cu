@@ -28,9 +28,10 @@ __device__ std::uint32_t magnitudes_of(uint4 pairs) {
 __device__ std::uint32_t round_pair(std::uint32_t pair, float factor, bool to_fp8) {
   const float first = first_of(pair) * factor;
   const float second = second_of(pair) * factor;
-  if (!to_fp8) return __byte_perm(__float2int_rn(first), __float2int_rn(second), 0x40);
-  std::uint16_t bytes;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(second), "f"(first));
+  if (!kIsHopper || !to_fp8) return __byte_perm(__float2int_rn(first), __float2int_rn(second), 0x40);
+  std::uint16_t bytes = 0;
+  if constexpr (kIsHopper)
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(second), "f"(first));
   return bytes;
 }
 

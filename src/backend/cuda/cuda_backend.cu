@@ -8,6 +8,7 @@
 #include "backend/arena.h"
 #include "backend/cuda/attention.cuh"
 #include "backend/cuda/kernels.cuh"
+#include "backend/cuda/packer.cuh"
 #include "forerun/error.h"
 
 namespace forerun::cuda {
@@ -22,8 +23,6 @@ cudaDeviceProp describe_gpu(int device) {
 std::size_t id_of(const cudaDeviceProp& gpu) {
   return std::hash<std::string_view>()({gpu.uuid.bytes, sizeof gpu.uuid.bytes});
 }
-
-bool has_codes(Precision precision) { return precision == Precision::kInt8 || precision == Precision::kInt4; }
 
 class Event final : public Fence {
  public:
@@ -75,9 +74,7 @@ class Uploader {
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(int threads, int device) : stream_(device), pool_(threads) {
-    pool_.split(pool_.size(), [&](int, int) { stream_.make_current(); });
-  }
+  CudaBackend(int threads, int device) : stream_(device), packer_(threads, device) {}
   ~CudaBackend() override { cudaStreamSynchronize(stream_.handle()); }
 
   const BackendTraits& traits() const override { return traits_; }
@@ -99,11 +96,10 @@ class CudaBackend final : public Backend {
   Memory allocate_download_target(std::size_t bytes) override { return allocate_pinned(bytes); }
 
   std::unique_ptr<Weight> pack(const WeightSource& source) override {
-    if (has_codes(source.precision)) return std::make_unique<CodeTiles>(source, pool_);
     if (keeps_bytes(source.precision) && byte_inputs_.bytes == nullptr)
       byte_inputs_ = {arena_.span<std::uint8_t>(ByteInputs::kBytes).data,
                       arena_.span<float>(ByteInputs::kRows).data};
-    return std::make_unique<WeightTiles>(source, pool_);
+    return packer_.pack(source);
   }
 
   void upload(void* device, const void* host, std::size_t bytes) override {
@@ -164,16 +160,12 @@ class CudaBackend final : public Backend {
     if (mix == nullptr || !mix_few(stream_, *mix)) cuda::run_teams(stream_, rule, count);
   }
   void embed(const Weight& table, DeviceSpan<Row> rows, Matrix out) override {
-    if (has_codes(table.precision))
-      return cuda::embed(stream_, static_cast<const CodeTiles&>(table), rows, out);
     cuda::embed(stream_, static_cast<const WeightTiles&>(table), rows, out);
   }
   void rms_norm(Matrix in, Norm norm, Matrix out, RowMap rows) override {
     cuda::rms_norm(stream_, in, norm, out, rows);
   }
   void grouped_matmul(Matrix in, const Weight& weight, RowGroups groups, Matrix out, Write write) override {
-    if (has_codes(weight.precision))
-      return cuda::matmul(stream_, in, static_cast<const CodeTiles&>(weight), groups, out, write);
     cuda::matmul(stream_, in, static_cast<const WeightTiles&>(weight), groups, out, write, byte_inputs_);
   }
   void route(const RouteJob& job) override {
@@ -205,20 +197,22 @@ class CudaBackend final : public Backend {
  private:
   Stream stream_;
   Uploader uploader_{stream_.handle()};
-  ThreadPool pool_;
+  Packer packer_;
   Arena arena_{*this};
   ByteInputs byte_inputs_{};
   BackendTraits traits_{.name = "cuda",
-                        .detail = describe_gpu(stream_.device()).name,
-                        .arithmetic = "Hopper",
+                        .detail = describe_gpu(stream_.device()).name +
+                                  std::string(stream_.is_hopper() ? "" : ", sm_80 kernels"),
+                        .arithmetic = stream_.is_hopper() ? "Hopper" : "sm_80",
                         .activations = DType::kBf16,
                         .queries = DType::kBf16,
                         .queued = true,
-                        .cheap_rows = 128,
+                        .cheap_rows = stream_.is_hopper() ? 128 : 32,
                         .prompt_chunk = 2048,
                         .max_batch = 256,
-                        .thin_head_bytes = 128 << 20,
-                        .memory_id = id_of(describe_gpu(stream_.device()))};
+                        .drafters = Precision::kInt8,
+                        .memory_id = id_of(describe_gpu(stream_.device())),
+                        .has_fp8 = stream_.is_hopper()};
 };
 
 }  // namespace
@@ -236,9 +230,11 @@ std::optional<GpuProblem> find_gpu_problem() {
     return GpuProblem{true, std::string("CUDA does not start: ") + cudaGetErrorString(status)};
   }
   const cudaDeviceProp gpu = cuda::describe_gpu(0);
-  if (gpu.major == 9) return std::nullopt;
+  if (gpu.major >= 8) return std::nullopt;
   return GpuProblem{
-      true, std::string("the CUDA back end needs a Hopper GPU (H100, H200), and this is ") + gpu.name};
+      true,
+      std::string("the CUDA back end needs compute capability 8.0 or later (A100, RTX 30), and this is ") +
+          gpu.name};
 }
 
 std::unique_ptr<Backend> make_cuda_backend(int threads, int index) {

@@ -17,6 +17,17 @@ struct Barrier {
   __device__ void arrive() const {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
+  // When this thread's copy_async() calls so far have ended.
+  __device__ void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
+  __device__ void arrive_in_block(int rank) const {
+    asm volatile(
+        "{ .reg .u32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a]; }" ::
+            "r"(address),
+        "r"(rank)
+        : "memory");
+  }
   __device__ void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
                  : "memory");
@@ -68,6 +79,16 @@ __device__ inline void copy_box(std::uint32_t to, const CUtensorMap* map, int co
       : "memory");
 }
 
+// To the same place in both blocks of a cluster, and counted by the barrier of each.
+__device__ inline void copy_box_to_pair(std::uint32_t to, const CUtensorMap* map, int col, int row,
+                                        Barrier done) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], "
+      "[%1, {%2, %3}], [%4], %5;" ::"r"(to),
+      "l"(map), "r"(col), "r"(row), "r"(done.address), "h"(std::uint16_t{3})
+      : "memory");
+}
+
 // Makes this thread's new barriers known to the cluster by the next cluster_sync().
 __device__ inline void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
@@ -102,10 +123,11 @@ __device__ inline float2 load_shared_pair(std::uint32_t address) {
   return pair;
 }
 
-// Describes rows of 128 bytes with the 128-byte swizzle: groups of 8 rows lie 1,024 bytes apart.
-__device__ inline std::uint64_t describe_operand(std::uint32_t address) {
-  return (address & 0x3ffffU) >> 4 | std::uint64_t{1} << 16 | std::uint64_t{1024 >> 4} << 32 |
-         std::uint64_t{1} << 62;
+// Describes lines of 128 bytes with the 128-byte swizzle: groups of 8 lines lie 1,024 bytes apart. The lines
+// of a transposed operand go on `rest` bytes later.
+__device__ inline std::uint64_t describe_operand(std::uint32_t address, int rest = 16) {
+  return (address & 0x3ffffU) >> 4 | static_cast<std::uint64_t>(rest >> 4) << 16 |
+         std::uint64_t{1024 >> 4} << 32 | std::uint64_t{1} << 62;
 }
 
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -115,18 +137,21 @@ __device__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
-// Keeps the compiler from moving uses of the sums across a wgmma fence or wait.
+// Keeps the compiler from moving uses of the sums across a wgmma fence or wait. It unrolls a range-based loop
+// too late to keep them in registers. NOLINTBEGIN(modernize-loop-convert)
 template <int Size>
 __device__ void pin(float (&sums)[Size]) {
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (int i = 0; i < Size; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
 template <int Size>
 __device__ void pin(int (&sums)[Size]) {
 #pragma unroll
-  for (int& sum : sums) asm volatile("" : "+r"(sum)::"memory");
+  for (int i = 0; i < Size; ++i) asm volatile("" : "+r"(sums[i])::"memory");
 }
+
+// NOLINTEND(modernize-loop-convert)
 
 // The types of both operands.
 struct OfBf16 {};
@@ -139,28 +164,42 @@ struct OfFp8 {};
 #define FORERUN_SUMS_16(c, i) FORERUN_SUMS_8(c, i), FORERUN_SUMS_8(c, (i) + 8)
 #define FORERUN_SUMS_32(c, i) FORERUN_SUMS_16(c, i), FORERUN_SUMS_16(c, (i) + 16)
 #define FORERUN_SUMS_64(c, i) FORERUN_SUMS_32(c, i), FORERUN_SUMS_32(c, (i) + 32)
-#define FORERUN_NAMES_4 "%3, %4, %5, %6"
-#define FORERUN_NAMES_8 FORERUN_NAMES_4 ", %7, %8, %9, %10"
-#define FORERUN_NAMES_16 FORERUN_NAMES_8 ", %11, %12, %13, %14, %15, %16, %17, %18"
-#define FORERUN_NAMES_32 FORERUN_NAMES_16 ", %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34"
-#define FORERUN_NAMES_64 FORERUN_NAMES_32 ", %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50" \
-                                          ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66"
-// d[64][n] = a[64][32 bytes] * b[n][32 bytes], plus d if `keep`. The inputs are listed as outputs so that they come first.
-#define FORERUN_WGMMA_OF(Of, Sum, constraint, types, flags, n, sums)                                   \
+#define FORERUN_SUMS_128(c, i) FORERUN_SUMS_64(c, i), FORERUN_SUMS_64(c, (i) + 64)
+#define FORERUN_TEN(tens) "%" #tens "0, %" #tens "1, %" #tens "2, %" #tens "3, %" #tens "4, %" #tens "5, %" #tens "6, %" #tens "7, %" #tens "8, %" #tens "9, "
+#define FORERUN_THIRTY FORERUN_TEN() FORERUN_TEN(1) FORERUN_TEN(2)
+#define FORERUN_SIXTY FORERUN_THIRTY FORERUN_TEN(3) FORERUN_TEN(4) FORERUN_TEN(5)
+#define FORERUN_NAMES_4 "%0, %1, %2, %3"
+#define FORERUN_NAMES_8 FORERUN_NAMES_4 ", %4, %5, %6, %7"
+#define FORERUN_NAMES_16 FORERUN_TEN() "%10, %11, %12, %13, %14, %15"
+#define FORERUN_NAMES_32 FORERUN_THIRTY "%30, %31"
+#define FORERUN_NAMES_64 FORERUN_SIXTY "%60, %61, %62, %63"
+#define FORERUN_NAMES_128 FORERUN_SIXTY FORERUN_TEN(6) FORERUN_TEN(7) FORERUN_TEN(8) FORERUN_TEN(9) FORERUN_TEN(10) FORERUN_TEN(11) \
+                          "%120, %121, %122, %123, %124, %125, %126, %127"
+// d[64][n] = a[64][32 bytes] * b[n][32 bytes], plus d if `keep`. The inputs have the numbers `sums`, i1, i2 and so on.
+#define FORERUN_WGMMA_OF(Of, Sum, constraint, types, flags, n, sums, i1, i2)                           \
   __device__ inline void wgmma(Of, Sum (&d)[sums], std::uint64_t a, std::uint64_t b, int keep) {       \
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0;"                                               \
-                 "wgmma.mma_async.sync.aligned.m64n" #n types " {" FORERUN_NAMES_##sums "}, %0, %1, p" flags "; }" \
-                 : "+l"(a), "+l"(b), "+r"(keep), FORERUN_SUMS_##sums(constraint, 0));                  \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #sums ", 0;"                                       \
+                 "wgmma.mma_async.sync.aligned.m64n" #n types " {" FORERUN_NAMES_##sums "}, %" #i2 ", %" #i1 ", p" flags "; }" \
+                 : FORERUN_SUMS_##sums(constraint, 0) : "r"(keep), "l"(b), "l"(a));                    \
   }
-#define FORERUN_WGMMA(n, sums)                                                       \
-  FORERUN_WGMMA_OF(OfBf16, float, "+f", "k16.f32.bf16.bf16", ", 1, 1, 0, 0", n, sums) \
-  FORERUN_WGMMA_OF(OfInt8, int, "+r", "k32.s32.s8.s8", "", n, sums)                  \
-  FORERUN_WGMMA_OF(OfFp8, float, "+f", "k32.f32.e4m3.e4m3", ", 1, 1", n, sums)
-FORERUN_WGMMA(8, 4)
-FORERUN_WGMMA(16, 8)
-FORERUN_WGMMA(32, 16)
-FORERUN_WGMMA(64, 32)
-FORERUN_WGMMA(128, 64)
+#define FORERUN_WGMMA(n, sums, i1, i2, i3, i4, i5, i6)                                       \
+  FORERUN_WGMMA_OF(OfBf16, float, "+f", "k16.f32.bf16.bf16", ", 1, 1, 0, 0", n, sums, i1, i2) \
+  FORERUN_WGMMA_OF(OfInt8, int, "+r", "k32.s32.s8.s8", "", n, sums, i1, i2)                  \
+  FORERUN_WGMMA_OF(OfFp8, float, "+f", "k32.f32.e4m3.e4m3", ", 1, 1", n, sums, i1, i2)       \
+  template <int Transposed>                                                                  \
+  __device__ void wgmma_from_registers(float (&d)[sums], const std::uint32_t (&a)[4], std::uint64_t b, int keep) { \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #sums ", 0;"                             \
+                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" FORERUN_NAMES_##sums "}, " \
+                 "{%" #i2 ", %" #i3 ", %" #i4 ", %" #i5 "}, %" #i1 ", p, 1, 1, %" #i6 "; }"  \
+                 : FORERUN_SUMS_##sums("+f", 0)                                              \
+                 : "r"(keep), "l"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "n"(Transposed)); \
+  }
+FORERUN_WGMMA(8, 4, 5, 6, 7, 8, 9, 10)
+FORERUN_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)
+FORERUN_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
+FORERUN_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
+FORERUN_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
+FORERUN_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 
 }  // namespace forerun::cuda

@@ -5,28 +5,28 @@
 namespace forerun::cuda {
 namespace {
 
-constexpr int kWarps = 8;
+constexpr int kIndexWarps = 8;
 constexpr int kChunks =
     kWidestIndexKey / 32;  // of a key; a lane has 8 elements of each, which serve two steps
-constexpr int kPitch = kWidestIndexKey / 8 + 4;  // of a query in shared memory, in pieces of 8 elements
-using Team = BlockTeam<1024>;
+constexpr int kIndexPitch = kWidestIndexKey / 8 + 4;  // of a query in shared memory, in pieces of 8 elements
+using IndexTeam = BlockTeam<1024>;
 
 __device__ void load_queries(const IndexJob& job, int row, uint4* queries, float* weights) {
   const int heads = round_up(job.shape.index_heads, 8);
   const int width = job.shape.index_width;
 #pragma unroll 4
-  for (int i = static_cast<int>(threadIdx.x); i < heads * kWidestIndexKey / 2; i += kWarps * kWarp) {
+  for (int i = static_cast<int>(threadIdx.x); i < heads * kWidestIndexKey / 2; i += kIndexWarps * kWarp) {
     const int head = i / (kWidestIndexKey / 2);
     const int col = i % (kWidestIndexKey / 2) * 2;
     const float* query = job.queries.row<float>(row) + head * width;
     const auto at = [&](int j) { return head < job.shape.index_heads && j < width ? __ldcg(query + j) : 0; };
-    reinterpret_cast<std::uint32_t*>(queries + head * kPitch)[col / 2] = pack_pair(at(col), at(col + 1));
+    reinterpret_cast<std::uint32_t*>(queries + head * kIndexPitch)[col / 2] = pack_pair(at(col), at(col + 1));
   }
   if (threadIdx.x < heads) weights[threadIdx.x] = job.weights.row<float>(row)[threadIdx.x];  // zeros pad them
 }
 
 // The grid is (row, share of its keys). A warp takes 16 keys at a time, as the tall operand.
-__global__ void __launch_bounds__(kWarps* kWarp) index_kernel(const __grid_constant__ IndexJob job) {
+__global__ void __launch_bounds__(kIndexWarps* kWarp) index_kernel(const __grid_constant__ IndexJob job) {
   extern __shared__ uint4 queries[];
   __shared__ float weights[kMostIndexHeads];
   let_next_kernel_start();
@@ -34,11 +34,11 @@ __global__ void __launch_bounds__(kWarps* kWarp) index_kernel(const __grid_const
   const int count = job.keys_to_rank(row);
   const int lane = static_cast<int>(threadIdx.x) % kWarp;
   wait_for_earlier_kernels();
-  if (blockIdx.y * kWarps * 16 >= count) return;
+  if (blockIdx.y * kIndexWarps * 16 >= count) return;
   load_queries(job, row, queries, weights);
   __syncthreads();
-  for (int first = static_cast<int>(blockIdx.y * kWarps + threadIdx.x / kWarp) * 16; first < count;
-       first += static_cast<int>(gridDim.y) * kWarps * 16) {
+  for (int first = static_cast<int>(blockIdx.y * kIndexWarps + threadIdx.x / kWarp) * 16; first < count;
+       first += static_cast<int>(gridDim.y) * kIndexWarps * 16) {
     uint4 keys[2][kChunks];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) index_kernel(const __grid_const
       float products[4] = {};
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
-        const uint4 query = queries[(head + lane / 4) * kPitch + 4 * chunk + lane % 4];
+        const uint4 query = queries[(head + lane / 4) * kIndexPitch + 4 * chunk + lane % 4];
         const uint4 low = keys[0][chunk];
         const uint4 high = keys[1][chunk];
         mma(products, {low.x, high.x, low.y, high.y}, query.x, query.y);
@@ -74,11 +74,11 @@ __global__ void __launch_bounds__(kWarps* kWarp) index_kernel(const __grid_const
 }
 
 __global__ void __launch_bounds__(1024) keep_kernel(const __grid_constant__ IndexJob job) {
-  __shared__ Team::Shared shared;
+  __shared__ IndexTeam::Shared shared;
   __shared__ Histogram histogram;
   let_next_kernel_start();
   wait_for_earlier_kernels();
-  Team team{shared};
+  IndexTeam team{shared};
   keep_best_keys(team, job, static_cast<int>(blockIdx.x), histogram);
 }
 
@@ -87,12 +87,12 @@ __global__ void __launch_bounds__(1024) keep_kernel(const __grid_constant__ Inde
 void select_keys(Stream& stream, const IndexJob& job) {
   const int rows = job.batch.rows.size;
   const int shares =
-      lesser(ceil_div(3 * stream.multiprocessors(), rows), ceil_div(job.scores.width, kWarps * 16));
+      lesser(ceil_div(3 * stream.multiprocessors(), rows), ceil_div(job.scores.width, kIndexWarps * 16));
   stream.launch<index_kernel>({.grid = dim3(rows, shares),
-                               .threads = kWarps * kWarp,
-                               .shared_bytes = round_up(job.shape.index_heads, 8) * kPitch * 16},
+                               .threads = kIndexWarps * kWarp,
+                               .shared_bytes = round_up(job.shape.index_heads, 8) * kIndexPitch * 16},
                               job);
-  stream.launch<keep_kernel>({dim3(rows), Team::kSize}, job);
+  stream.launch<keep_kernel>({dim3(rows), IndexTeam::kSize}, job);
 }
 
 }  // namespace forerun::cuda

@@ -3,7 +3,6 @@
 #include <memory>
 
 #include "backend/backend.h"
-#include "backend/cuda/code_tiles.cuh"
 #include "backend/cuda/stream.cuh"
 #include "backend/cuda/weight_tiles.cuh"
 
@@ -23,13 +22,11 @@ struct ByteInputs {
 void round_to_bytes(Stream& stream, Matrix in, Precision precision, ByteInputs out);
 void matmul(Stream& stream, Matrix in, const WeightTiles& weight, RowGroups groups, Matrix out, Write write,
             ByteInputs room);
-void matmul(Stream& stream, Matrix in, const CodeTiles& weight, RowGroups groups, Matrix out, Write write);
 // These return whether there were few enough rows and experts; else the rules must run.
 bool mix_few(Stream& stream, const MixExperts& rule);
 bool route_few(Stream& stream, const RouteJob& job);
 
 void embed(Stream& stream, const WeightTiles& table, DeviceSpan<Row> rows, Matrix out);
-void embed(Stream& stream, const CodeTiles& table, DeviceSpan<Row> rows, Matrix out);
 void rms_norm(Stream& stream, Matrix in, Norm norm, Matrix out, RowMap rows);
 
 // A KV tile is [key][element].

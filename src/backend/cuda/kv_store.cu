@@ -17,6 +17,7 @@ struct StoreArgs {
 };
 
 // A warp for each row and each head of its queries, keys and values.
+template <bool InBytes>
 __global__ void rotate_and_store_kernel(StoreArgs args) {
   let_next_kernel_start();
   const Heads heads = args.cache.heads;
@@ -39,12 +40,10 @@ __global__ void rotate_and_store_kernel(StoreArgs args) {
     rotation[i] = is_value ? float2{1, 0} : load(args.rotary.rotations.row<float>(row), i, 0);
     scale[i] = load(norm.scale, i, 1);
   }
-  Bf16* out = args.queries.row<Bf16>(row) + head * heads.stride;
-  if (!is_query) {
-    out = args.cache.keys(cell / kBlockTokens, (head - heads.queries) % heads.kv) +
-          cell % kBlockTokens * heads.stride;
-    if (is_value) out += args.cache.tile_size();
-  }
+  const int token = cell % kBlockTokens;
+  Bf16* tile = args.cache.keys(cell / kBlockTokens, head - heads.queries - (is_value ? heads.kv : 0)) +
+               (is_value ? args.cache.tile_size() : 0);
+  Bf16* out = is_query ? args.queries.row<Bf16>(row) + head * heads.stride : tile + token * heads.stride;
   const float* in = args.projected.row<float>(row) + head * heads.width;
   wait_for_earlier_kernels();
   if (cell < 0 || head >= heads.queries + 2 * heads.kv) return;
@@ -62,23 +61,39 @@ __global__ void rotate_and_store_kernel(StoreArgs args) {
     squares += i * kWarp + threadIdx.x % kWarp < half ? x[i].x * x[i].x + x[i].y * x[i].y : 0;
   const float factor =
       norm.scale == nullptr ? 1 : rsqrtf(warp_sum(squares) / static_cast<float>(heads.width) + norm.epsilon);
+  float largest = 0;
 #pragma unroll
   for (int i = 0; i < kPairsPerLane; ++i) {
-    const int pair = i * kWarp + static_cast<int>(threadIdx.x % kWarp);
-    if (pair >= half) break;
     const float a = x[i].x * factor * scale[i].x;
     const float b = x[i].y * factor * scale[i].y;
-    const std::uint32_t both =
-        pack_pair(a * rotation[i].x - b * rotation[i].y, b * rotation[i].x + a * rotation[i].y);
-    out[pair] = {static_cast<std::uint16_t>(both)};
-    out[half + pair] = {static_cast<std::uint16_t>(both >> 16)};
+    x[i] = {a * rotation[i].x - b * rotation[i].y, b * rotation[i].x + a * rotation[i].y};
+    if (i * kWarp + threadIdx.x % kWarp < half) largest = fmaxf(largest, fmaxf(fabsf(x[i].x), fabsf(x[i].y)));
   }
+  const auto store = [&](auto* to, auto convert) {
+#pragma unroll
+    for (int i = 0; i < kPairsPerLane; ++i) {
+      const int pair = i * kWarp + static_cast<int>(threadIdx.x % kWarp);
+      if (pair >= half) break;
+      to[pair] = convert(x[i].x);
+      to[half + pair] = convert(x[i].y);
+    }
+  };
+  if (is_query || !InBytes)
+    return store(out, [](float value) { return Bf16{static_cast<std::uint16_t>(pack_pair(value, 0))}; });
+  const KvScale rounding(warp_max(largest));
+  if (threadIdx.x % kWarp == 0) args.cache.scales(tile)[token] = rounding.scale;
+  store(KvLayer::codes(tile) + token * heads.stride, [&](float value) { return rounding.code(value); });
 }
 
 struct MoveArgs {
   KvCache cache;
   Batch batch;
   DeviceSpan<Outcome> outcomes;
+};
+
+struct Place {
+  uint4* piece;
+  float* scale;
 };
 
 // A block for each run and layer. A thread moves its 16 bytes of every cell, in ascending order: the path
@@ -90,16 +105,21 @@ __global__ void move_kernel(MoveArgs args) {
   if (outcome.count < 2 || outcome.path[outcome.count - 1] == outcome.count - 1) return;
   const Run run = args.batch.runs[static_cast<int>(blockIdx.x)];
   const KvLayer layer = args.cache.layer(static_cast<int>(blockIdx.y));
-  const int pieces = layer.heads.stride / 8;
+  const int pieces = layer.heads.stride / (layer.heads.in_bytes ? 16 : 8);
   for (int item = static_cast<int>(threadIdx.x); item < 2 * layer.heads.kv * pieces;
        item += static_cast<int>(blockDim.x)) {
-    const auto piece_at = [&](int node) {
+    const auto place_of = [&](int node) {
       const int cell = cell_of(args.batch.blocks[run.slot], run.cached + node);
       Bf16* tile = layer.keys(cell / kBlockTokens, 0) + item / pieces * layer.tile_size();
-      return reinterpret_cast<uint4*>(tile + cell % kBlockTokens * layer.heads.stride) + item % pieces;
+      return Place{reinterpret_cast<uint4*>(tile) + cell % kBlockTokens * pieces + item % pieces,
+                   layer.scales(tile) + cell % kBlockTokens};
     };
     for (int depth = 1; depth < outcome.count; ++depth) {
-      if (outcome.path[depth] != depth) *piece_at(depth) = *piece_at(outcome.path[depth]);
+      if (outcome.path[depth] == depth) continue;
+      const Place from = place_of(outcome.path[depth]);
+      const Place to = place_of(depth);
+      *to.piece = *from.piece;
+      if (layer.heads.in_bytes && item % pieces == 0) *to.scale = *from.scale;
     }
   }
 }
@@ -109,8 +129,10 @@ __global__ void move_kernel(MoveArgs args) {
 void rotate_and_store(Stream& stream, Matrix projected, const Rotary& rotary, KvLayer cache,
                       const Batch& batch, Matrix queries) {
   const dim3 grid(batch.rows.size, ceil_div(cache.heads.queries + 2 * cache.heads.kv, kHeadsPerBlock));
-  stream.launch<rotate_and_store_kernel>({grid, kHeadsPerBlock * kWarp},
-                                         StoreArgs{projected, rotary, cache, batch.rows, queries});
+  const StoreArgs args{projected, rotary, cache, batch.rows, queries};
+  const Launch shape{grid, kHeadsPerBlock * kWarp};
+  cache.heads.in_bytes ? stream.launch<rotate_and_store_kernel<true>>(shape, args)
+                       : stream.launch<rotate_and_store_kernel<false>>(shape, args);
 }
 
 void move_kv(Stream& stream, KvCache cache, const Batch& batch, DeviceSpan<Outcome> outcomes) {

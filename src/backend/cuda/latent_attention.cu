@@ -1,14 +1,14 @@
 // A cluster takes 16 heads of one row. Its blocks take the tiles of the row's list of keys in turn, each with
 // a running softmax, and these are folded in order. So the cells in which the keys lie change no bit. A warp
 // has a slice of the cells' elements, both for the scores and for the values.
-#include <cooperative_groups.h>
-
 #include "backend/cuda/attention.cuh"
+#include "backend/cuda/cluster.cuh"
 
 namespace forerun::cuda {
 namespace {
 
-constexpr int kBlocks = 4;
+constexpr int kHopperBlocks = 4;
+constexpr int kBlocks = kIsHopper ? kHopperBlocks : 1;
 constexpr int kWarps = 4;
 constexpr int kHeads = 16;
 constexpr int kKeys = kWarp;  // of a tile
@@ -136,7 +136,6 @@ class Attention {
 
   // Each block folds and writes a share of the elements.
   __device__ void finish() {
-    using Cluster = cooperative_groups::cluster_group;
     partial_.end_segment();
     __syncwarp();
 #pragma unroll
@@ -148,7 +147,7 @@ class Attention {
     shared_.softmaxes[threadIdx.x] = {low.top, low.total, high.top, high.total};
     Cluster::sync();
     constexpr int kOwn = ceil_div(2 * kSteps, kBlocks);
-    const int rank = static_cast<int>(Cluster::block_rank());
+    const int rank = Cluster::rank();
     Softmax states[2];
     float4 sums[kOwn] = {};
 #pragma unroll
@@ -157,7 +156,7 @@ class Attention {
     }
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      const Shared& other = *Cluster::map_shared_rank(&shared_, block);
+      const Shared& other = Cluster::in_block(block, shared_);
       const float4 theirs = other.softmaxes[threadIdx.x];
       const Fold first(states[0], {theirs.x, theirs.y});
       const Fold second(states[1], {theirs.z, theirs.w});
@@ -206,10 +205,11 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2) latent_kernel(const __grid_c
 
 void attend_latent(Stream& stream, const LatentJob& job) {
   static_assert(kWarps * kSlice == kWidestLatentKey);
-  stream.launch<latent_kernel>({.grid = dim3(job.batch.rows.size * ceil_div(job.heads(), kHeads) * kBlocks),
+  const int blocks = stream.is_hopper() ? kHopperBlocks : 1;
+  stream.launch<latent_kernel>({.grid = dim3(job.batch.rows.size * ceil_div(job.heads(), kHeads) * blocks),
                                 .threads = kWarps * kWarp,
                                 .shared_bytes = sizeof(Shared),
-                                .cluster = kBlocks},
+                                .cluster = blocks},
                                job);
 }
 

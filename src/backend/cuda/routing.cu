@@ -7,17 +7,17 @@
 namespace forerun::cuda {
 namespace {
 
-constexpr int kWarps = 8;
-constexpr int kThreads = kWarps * kWarp;
+constexpr int kRouteWarps = 8;
+constexpr int kRouteThreads = kRouteWarps * kWarp;
 constexpr int kMostRows = 32;  // a bit for each
 constexpr int kMostExperts = 512;
 constexpr int kMostChosen = 16;
 
-struct Shared {
+struct RouteTables {
   Row rows[kMostRows];
   float bias[kMostExperts];
-  float scores[kWarps][kMostExperts];
-  std::uint32_t standings[kWarps][kMostExperts];
+  float scores[kRouteWarps][kMostExperts];
+  std::uint32_t standings[kRouteWarps][kMostExperts];
   Choice choices[kMostRows * kMostChosen];
   std::uint32_t takers[kMostExperts];  // the rows that chose an expert
   int starts[kMostExperts + 1];
@@ -25,7 +25,7 @@ struct Shared {
 
 // The rule, on copies in shared memory.
 template <int Experts>
-__device__ void choose_for_all(const ChooseExperts& rule, Shared& shared) {
+__device__ void choose_for_all(const ChooseExperts& rule, RouteTables& shared) {
   const int warp = static_cast<int>(threadIdx.x) / kWarp;
   Routing routing = rule.routing;
   if (Experts > 0) routing.experts = Experts;
@@ -36,7 +36,7 @@ __device__ void choose_for_all(const ChooseExperts& rule, Shared& shared) {
                            {shared.choices, rule.choices.width},
                            {shared.standings[warp]}};
   WarpTeam team;
-  for (int row = warp; row < rule.rows.size; row += kWarps) {
+  for (int row = warp; row < rule.rows.size; row += kRouteWarps) {
 #pragma unroll 4
     for (int i = team.rank(); i < routing.experts; i += kWarp)
       shared.scores[warp][i] = __ldcg(rule.logits.row<float>(row) + i);
@@ -48,7 +48,7 @@ __device__ void choose_for_all(const ChooseExperts& rule, Shared& shared) {
 }
 
 // For one warp. Returns the number of experts that have rows.
-__device__ int find_starts(int experts, Shared& shared) {
+__device__ int find_starts(int experts, RouteTables& shared) {
   WarpTeam team;
   const Share share(team, experts);
   int own = 0;
@@ -66,15 +66,15 @@ __device__ int find_starts(int experts, Shared& shared) {
 
 // With the number of experts known, and not 0, their loops unroll.
 template <int Experts>
-__global__ void __launch_bounds__(kThreads) route_kernel(const __grid_constant__ RouteJob job) {
-  __shared__ Shared shared;
+__global__ void __launch_bounds__(kRouteThreads) route_kernel(const __grid_constant__ RouteJob job) {
+  __shared__ RouteTables shared;
   let_next_kernel_start();
   const int thread = static_cast<int>(threadIdx.x);
   const int row = static_cast<int>(blockIdx.x);
   const int experts = Experts > 0 ? Experts : job.choose.routing.experts;
   const int chosen = job.choose.routing.chosen;
   if (thread < job.choose.rows.size) shared.rows[thread] = job.choose.rows[thread];
-  for (int i = thread; i < experts; i += kThreads) {
+  for (int i = thread; i < experts; i += kRouteThreads) {
     shared.takers[i] = 0;
     if (job.choose.bias != nullptr) shared.bias[i] = job.choose.bias[i];
   }
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kThreads) route_kernel(const __grid_constant__
     if (row == 0 && thread == 0) atomicAdd(job.group.touched.data, busy);
   }
   __syncthreads();
-  for (int i = thread; i <= experts && row == 0; i += kThreads) job.group.starts[i] = shared.starts[i];
+  for (int i = thread; i <= experts && row == 0; i += kRouteThreads) job.group.starts[i] = shared.starts[i];
 
   Choice* own = shared.choices + row * chosen;
   if (thread < chosen) {
@@ -99,8 +99,8 @@ __global__ void __launch_bounds__(kThreads) route_kernel(const __grid_constant__
     job.choose.choices[row][thread] = choice;
   }
   __syncthreads();
-  for (int i = thread; i < RowUnit::count_in(job.copy.in) && own[0].expert >= 0; i += kThreads) {
-    const RowUnit next = input[min(i + kThreads, RowUnit::count_in(job.copy.in) - 1)];
+  for (int i = thread; i < RowUnit::count_in(job.copy.in) && own[0].expert >= 0; i += kRouteThreads) {
+    const RowUnit next = input[min(i + kRouteThreads, RowUnit::count_in(job.copy.in) - 1)];
     for (int k = 0; k < chosen; ++k) RowUnit::of(job.copy.out, own[k].place)[i] = unit;
     unit = next;
   }
@@ -147,7 +147,7 @@ bool route_few(Stream& stream, const RouteJob& job) {
   const Routing& routing = job.choose.routing;
   if (job.choose.rows.size > kMostRows || routing.experts > kMostExperts || routing.chosen > kMostChosen)
     return false;
-  const Launch shape{dim3(job.choose.rows.size), kThreads};
+  const Launch shape{dim3(job.choose.rows.size), kRouteThreads};
   routing.experts == 128 ? stream.launch<route_kernel<128>>(shape, job)
                          : stream.launch<route_kernel<0>>(shape, job);
   return true;

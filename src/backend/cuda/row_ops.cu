@@ -28,6 +28,24 @@ __global__ void embed_kernel(EmbedArgs args) {
   }
 }
 
+__global__ void embed_codes_kernel(EmbedArgs args) {
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+  const int row = static_cast<int>(blockIdx.x);
+  const TileView table = args.table;
+  const int col = args.rows[row].token % kTileCols;
+  const auto* strip = reinterpret_cast<const std::uint8_t*>(table.strip(args.rows[row].token / kTileCols));
+  for (int input = static_cast<int>(threadIdx.x); input < args.out.cols;
+       input += static_cast<int>(blockDim.x)) {
+    const int bit = table.code_bit(col, input % kGroupInputs);
+    const int code = strip[table.codes_at(col, input / kGroupInputs) + bit / 8] >> bit % 8 &
+                     ((1 << bits_in(table.precision)) - 1);
+    const std::uint32_t grid =
+        *reinterpret_cast<const std::uint32_t*>(strip + table.grid_at(col, input / kGroupInputs));
+    args.out.row<float>(row)[input] = second_of(grid) + first_of(grid) * static_cast<float>(code);
+  }
+}
+
 struct NormArgs {
   Matrix in;
   Norm norm;
@@ -95,7 +113,9 @@ void launch_norm(Stream& stream, const NormArgs& args) {
 }  // namespace
 
 void embed(Stream& stream, const WeightTiles& table, DeviceSpan<Row> rows, Matrix out) {
-  stream.launch<embed_kernel>({dim3(rows.size), 256}, EmbedArgs{table.view(), rows, out});
+  const EmbedArgs args{table.view(), rows, out};
+  has_codes(table.precision) ? stream.launch<embed_codes_kernel>({dim3(rows.size), 1024}, args)
+                             : stream.launch<embed_kernel>({dim3(rows.size), 256}, args);
 }
 
 void rms_norm(Stream& stream, Matrix in, Norm norm, Matrix out, RowMap rows) {

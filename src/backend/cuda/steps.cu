@@ -109,7 +109,7 @@ __global__ void __launch_bounds__(ClusterTeam::kThreads) score_kernel(const __gr
 // at once.
 Launch scan_of(const Stream& stream, int teams, int columns) {
   constexpr int kLeastColumns = 16'000;  // of a block, to pay for the cluster's barriers
-  int blocks = ClusterTeam::kMaxBlocks;
+  int blocks = stream.is_hopper() ? ClusterTeam::kMaxBlocks : 1;
   while (blocks > 1 && (2 * teams * blocks > stream.multiprocessors() || columns < blocks * kLeastColumns))
     blocks /= 2;
   return {

@@ -7,6 +7,11 @@
 #include "forerun/error.h"
 
 namespace forerun::cuda {
+namespace {
+
+__global__ void empty_kernel() {}
+
+}  // namespace
 
 void check(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
@@ -38,17 +43,20 @@ Stream::Stream(int device) : device_(device) {
   check(cudaStreamCreateWithFlags(&handle_, cudaStreamNonBlocking), "to start");
   check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, device),
         "to describe the GPU");
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, empty_kernel), "to load a kernel");
+  is_hopper_ = attributes.ptxVersion >= 90;
 }
 
 Stream::~Stream() { cudaStreamDestroy(handle_); }
 
 // Kernels share a multiprocessor only if they split its memory between cache and shared memory alike.
-void Stream::prepare(const void* kernel) {
-  constexpr int kMaxShared = 200 * 1024;
+void Stream::prepare(const void* kernel) const {
+  const int most_shared = (is_hopper_ ? 227 : 99) * 1024;  // what consumer cards give a block
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "to load a kernel");
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             kMaxShared - static_cast<int>(attributes.sharedSizeBytes)),
+                             most_shared - static_cast<int>(attributes.sharedSizeBytes)),
         "to prepare a kernel");
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                              cudaSharedmemCarveoutMaxShared),
@@ -84,7 +92,9 @@ void Stream::start(const void* kernel, const Launch& shape, void* args, bool ear
                                   .dynamicSmemBytes = static_cast<std::size_t>(shape.shared_bytes),
                                   .stream = handle_,
                                   .attrs = attributes.data(),
-                                  .numAttrs = shape.cluster > 1 ? 2U : 1U};
+                                  .numAttrs = !is_hopper_         ? 0U
+                                              : shape.cluster > 1 ? 2U
+                                                                  : 1U};
   check(cudaLaunchKernelExC(&config, kernel, &args), "to launch a kernel");
 }
 

@@ -10,6 +10,13 @@
 
 namespace forerun::cuda {
 
+// In device code: whether this is the build for Hopper, or the one for sm_80 that all other GPUs run.
+#if __CUDA_ARCH__ >= 900
+constexpr bool kIsHopper = true;
+#else
+constexpr bool kIsHopper = false;
+#endif
+
 // Throws an Error that says what failed `doing` what.
 void check(cudaError_t status, const char* doing);
 
@@ -26,9 +33,9 @@ Memory copy_to_device(const std::vector<T>& values) {
   return memory;
 }
 
-// A kernel starts while those before it still run, and may touch their inputs and outputs only after
-// wait_for_earlier_kernels(). Until then a layer's kernel fetches weights and reads the batch. That is safe
-// because the first one after any other part does not start early.
+// On Hopper, a kernel starts while those before it still run, and may touch their inputs and outputs only
+// after wait_for_earlier_kernels(). Until then a layer's kernel fetches weights and reads the batch. That is
+// safe because the first one after any other part does not start early.
 enum class Part { kLayers, kScans, kLookup, kBookkeeping, kBetween, kPaused };
 
 struct Change {
@@ -55,13 +62,14 @@ class Stream {
   int device() const { return device_; }
   void make_current() const;  // its GPU, for this thread
   int multiprocessors() const { return multiprocessors_; }
+  bool is_hopper() const { return is_hopper_; }  // kIsHopper of the kernels that the driver loads
 
   // A kernel takes one struct.
   template <auto Kernel, class Args>
   void launch(const Launch& shape, Args args) {
     void (*const kernel)(Args) = Kernel;
     static std::once_flag prepared;
-    std::call_once(prepared, prepare, reinterpret_cast<const void*>(kernel));
+    std::call_once(prepared, &Stream::prepare, this, reinterpret_cast<const void*>(kernel));
     enqueue(reinterpret_cast<const void*>(kernel), shape, &args);
   }
 
@@ -71,19 +79,24 @@ class Stream {
   void stamp_with(void (*kernel)(Change));
 
  private:
-  static void prepare(const void* kernel);
+  void prepare(const void* kernel) const;
   void enqueue(const void* kernel, const Launch& shape, void* args);
   void start(const void* kernel, const Launch& shape, void* args, bool early) const;
 
   int device_;
   cudaStream_t handle_ = nullptr;
   int multiprocessors_ = 0;
+  bool is_hopper_ = false;
   Part part_ = Part::kBetween;
   void (*stamp_)(Change) = nullptr;
 };
 
 // At least one block of every kernel must wait: that is what makes waiting transitive.
-__device__ inline void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
-__device__ inline void wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+__device__ inline void let_next_kernel_start() {
+  if constexpr (kIsHopper) asm volatile("griddepcontrol.launch_dependents;");
+}
+__device__ inline void wait_for_earlier_kernels() {
+  if constexpr (kIsHopper) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
 
 }  // namespace forerun::cuda

@@ -1,9 +1,8 @@
 #pragma once
 
-#include <cooperative_groups.h>
-
 #include <cub/block/block_scan.cuh>
 
+#include "backend/cuda/cluster.cuh"
 #include "backend/cuda/hopper.cuh"
 #include "backend/cuda/warp.cuh"
 #include "step/pick.h"
@@ -97,14 +96,16 @@ class ClusterTeam {
 
   // Ends when all blocks have started, and may be written to.
   __device__ explicit ClusterTeam(Shared& shared) : shared_(shared), squad_{shared.squad} {
-    if (blocks() == 1) return;
-    for (int i = 0; Squad::rank() == 0 && i < 2; ++i) Barrier{shared_address(shared.arrived + i)}.init(1);
-    publish_barriers();
-    sync();
+    if constexpr (kIsHopper) {
+      if (blocks() == 1) return;
+      for (int i = 0; Squad::rank() == 0 && i < 2; ++i) Barrier{shared_address(shared.arrived + i)}.init(1);
+      publish_barriers();
+      sync();
+    }
   }
 
-  __device__ static int blocks() { return static_cast<int>(Cluster::num_blocks()); }
-  __device__ static int rank() { return static_cast<int>(Cluster::block_rank()) * kThreads + Squad::rank(); }
+  __device__ static int blocks() { return Cluster::blocks(); }
+  __device__ static int rank() { return Cluster::rank() * kThreads + Squad::rank(); }
   __device__ static int size() { return blocks() * kThreads; }
   __device__ static void sync() { blocks() == 1 ? Squad::sync() : Cluster::sync(); }
   template <class T>
@@ -114,10 +115,10 @@ class ClusterTeam {
   __device__ std::uint64_t max(std::uint64_t value) { return reduce<Largest>(value); }
 
   __device__ Squad& squad() { return squad_; }
-  __device__ static bool in_first_squad() { return Cluster::block_rank() == 0; }
+  __device__ static bool in_first_squad() { return Cluster::rank() == 0; }
   template <class T>
   __device__ static T& first_squads(T& own) {
-    return blocks() == 1 ? own : *Cluster::map_shared_rank(&own, 0);
+    return blocks() == 1 ? own : Cluster::in_block(0, own);
   }
 
   template <class Visit>
@@ -170,7 +171,6 @@ class ClusterTeam {
   }
 
  private:
-  using Cluster = cooperative_groups::cluster_group;
   static constexpr int kLoads = 5;
 
   // A member's next wide loads, all in flight together.
@@ -190,12 +190,12 @@ class ClusterTeam {
   template <class Reduction>
   __device__ std::uint64_t reduce(std::uint64_t value) {
     value = squad_.reduce<Reduction>(value);
-    if (blocks() == 1) return value;
+    if (!kIsHopper || blocks() == 1) return value;
     std::uint64_t* words = shared_.words[turn_ % 2];
     const Barrier arrived{shared_address(shared_.arrived + turn_ % 2)};
     if (Squad::rank() == 0) arrived.arrive_expecting(blocks() * sizeof value);
     if (Squad::rank() < blocks())
-      send_to_block(Squad::rank(), shared_address(words + Cluster::block_rank()), value, arrived);
+      send_to_block(Squad::rank(), shared_address(words + Cluster::rank()), value, arrived);
     arrived.wait(turn_++ / 2 % 2);
     return Reduction::in_warp(Squad::rank() % kWarp < blocks() ? words[Squad::rank() % kWarp] : 0);
   }

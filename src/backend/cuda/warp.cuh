@@ -8,6 +8,12 @@ namespace forerun::cuda {
 constexpr int kWarp = 32;
 constexpr unsigned kWholeWarp = 0xffffffffU;
 
+// The warp's number. The shuffle tells the compiler that a warp takes one branch, which wgmma needs to stay
+// asynchronous.
+__device__ inline int uniform_warp() {
+  return __shfl_sync(kWholeWarp, static_cast<int>(threadIdx.x / kWarp), 0);
+}
+
 // Over groups of Lanes neighbouring lanes; every lane of a group gets the same bits.
 template <int Lanes = kWarp>
 __device__ float warp_sum(float value) {
@@ -48,6 +54,24 @@ __device__ inline uint2 pack_four(float4 value) {
   return {pack_pair(value.x, value.y), pack_pair(value.z, value.w)};
 }
 
+__device__ inline std::uint32_t fma_pairs(std::uint32_t a, std::uint32_t b, std::uint32_t c) {
+  std::uint32_t pair;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  return pair;
+}
+__device__ inline std::uint32_t add_pairs(std::uint32_t a, std::uint32_t b) {
+  return fma_pairs(a, 0x3f803f80U, b);
+}
+
+// The pair 128 + (half & Mask) for the halves of a word, if the mask is one of 7 low bits or the eighth
+// alone. From C++ it would take two instructions.
+template <std::uint32_t Mask>
+__device__ std::uint32_t above_128(std::uint32_t halves) {
+  std::uint32_t pair;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(pair) : "r"(halves), "n"(Mask * 0x10001U), "r"(0x43004300U));
+  return pair;
+}
+
 // Adds a[16][16] * b[16][8] to d.
 __device__ inline void mma(float (&d)[4], const std::uint32_t (&a)[4], std::uint32_t b0, std::uint32_t b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
@@ -58,6 +82,15 @@ __device__ inline void mma(float (&d)[4], const std::uint32_t (&a)[4], std::uint
 
 __device__ inline std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+__device__ inline uint4 load_shared(std::uint32_t address) {
+  uint4 words;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(address)
+               : "memory");
+  return words;
 }
 
 // Four 8 by 8 matrices of bf16, from the lines whose addresses the lanes give.
@@ -76,10 +109,12 @@ __device__ inline uint4 load_transposed(std::uint32_t address) {
   return b;
 }
 
-// 16 bytes to shared memory, or zeros unless they `exist`.
+// 16 bytes to shared memory: the first `size`, and then zeros.
+__device__ inline void copy_some_async(std::uint32_t to, const void* from, int size) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(size) : "memory");
+}
 __device__ inline void copy_async(std::uint32_t to, const void* from, bool exist) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exist ? 16 : 0)
-               : "memory");
+  copy_some_async(to, from, exist ? 16 : 0);
 }
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int Pending>

@@ -4,55 +4,90 @@
 
 #include "backend/operands.h"
 #include "base/host_memory.h"
-#include "base/thread_pool.h"
 
+// A tile holds some inputs of kTileCols outputs, so arranged that loading it is one flat copy. Each of 8
+// warps takes 16 outputs, and a thread two neighbours. In a gated tile, gates and the values that they gate
+// alternate.
+//
+// In bf16, W8A8 and FP8, an output has a line, just as the tensor cores read it from shared memory. In FP8,
+// each output's scale follows the lines. Codes lie in the order in which each thread widens them, and a
+// warp's are followed by their steps and lows.
 namespace forerun::cuda {
 
-// A tile holds kLineBytes of each of kTileCols outputs, just as the tensor cores read them from shared
-// memory, so that loading it is one flat copy. In FP8, each output's scale follows. In a gated tile, gates
-// and the values that they gate alternate.
 constexpr int kTileCols = 128;
+constexpr int kTileWarps = 8;
 constexpr int kLineBytes = 128;
 constexpr int kOperandBytes = kTileCols * kLineBytes;
-static_assert(kLineBytes == kFp8Inputs);
+constexpr int kCodeGroups = 2;  // in a tile
+static_assert(kLineBytes == kFp8Inputs && kLineBytes == kCodeGroups * kGroupInputs);
+
+HOST_DEVICE constexpr int tile_depth_of(Precision precision) {
+  return precision == Precision::kBf16 ? kLineBytes / 2 : kLineBytes;
+}
 
 HOST_DEVICE constexpr int tile_bytes_of(Precision precision) {
-  return kOperandBytes + (precision == Precision::kFp8 ? kTileCols * static_cast<int>(sizeof(float)) : 0);
+  const int words = has_codes(precision) ? kCodeGroups : precision == Precision::kFp8 ? 1 : 0;
+  return kTileCols * (tile_depth_of(precision) * bits_in(precision) / 8 + 4 * words);
 }
 
 // The tiles of a strip, all with the same outputs, follow one another.
 struct TileView {
   const char* data;
   int depth_tiles;
-  int tile_bytes;
+  Precision precision;
+
+  HOST_DEVICE int tile_bytes() const { return tile_bytes_of(precision); }
+  HOST_DEVICE const char* strip(int index) const {
+    return data + std::int64_t{index} * depth_tiles * tile_bytes();
+  }
 
   // Where a strip keeps an output's 16 bytes from `byte` on, with the 128-byte swizzle. A thread gets the
   // sums of lines i and i + 8 of every 16, so those hold neighbouring outputs.
   HOST_DEVICE int offset(int col, int byte) const {
     const int line = col / 16 * 16 + col % 2 * 8 + col % 16 / 2;
-    return byte / kLineBytes * tile_bytes + line * kLineBytes + (byte % kLineBytes / 16 ^ line % 8) * 16;
+    return byte / kLineBytes * tile_bytes() + line * kLineBytes + (byte % kLineBytes / 16 ^ line % 8) * 16;
   }
-  HOST_DEVICE const char* strip(int index) const {
-    return data + std::int64_t{index} * depth_tiles * tile_bytes;
+
+  // The byte at which a strip keeps a group's codes for the warp that has `col`, and their step and low.
+  HOST_DEVICE int codes_at(int col, int group) const {
+    return slice_at(col, group) + group % kCodeGroups * warp_code_bytes();
+  }
+  HOST_DEVICE int grid_at(int col, int group) const {
+    return slice_at(col, group) + kCodeGroups * warp_code_bytes() + col % 16 / 2 * 16 +
+           group % kCodeGroups * 8 + col % 2 * 4;
+  }
+  // A code's first bit among those. A lane has 16 bytes of every 512. Shifting and masking one of its words
+  // gives the pairs of codes that make up an operand's registers.
+  HOST_DEVICE int code_bit(int col, int input) const {
+    const int bits = bits_in(precision);
+    const int lane = col % 16 / 2 * 4 + input % 8 / 2;
+    const int pair = input / 8 * 2 + col % 2;
+    const int word = pair * bits / 16;
+    return word / 4 * 4096 + lane * 128 + word % 4 * 32 + input % 2 * 16 + pair * bits % 16;
+  }
+
+ private:
+  HOST_DEVICE int warp_code_bytes() const { return 16 * kGroupInputs * bits_in(precision) / 8; }
+  HOST_DEVICE int slice_at(int col, int group) const {
+    return (group / kCodeGroups * kTileWarps + col / 16) * (tile_bytes() / kTileWarps);
   }
 };
 
-// In bf16, W8A8 or FP8.
 class WeightTiles : public Weight {
  public:
-  WeightTiles(const WeightSource& source, ThreadPool& pool);
+  using Weight::Weight;
 
   TileView view() const {
-    return {static_cast<const char*>(tiles_.get()), ceil_div(row_bytes(), kLineBytes),
-            tile_bytes_of(precision)};
+    return {static_cast<const char*>(tiles_.get()), ceil_div(inputs, tile_depth_of(precision)), precision};
   }
-  int row_bytes() const { return inputs * bits_in(precision) / 8; }
   int strips() const { return ceil_div(cols, gated ? kTileCols / 2 : kTileCols); }  // of a group
   // In the strips' order, or null.
   const float* bias() const { return static_cast<const float*>(bias_.get()); }
   const float* scales() const { return static_cast<const float*>(scales_.get()); }  // of W8A8
 
  private:
+  friend class Packer;
+
   Memory tiles_;
   Memory bias_;
   Memory scales_;

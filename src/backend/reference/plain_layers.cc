@@ -10,11 +10,51 @@
 namespace forerun::reference {
 namespace {
 
-Bf16* key_at(KvLayer cache, int cell, int head) {
-  return cache.keys(cell / kBlockTokens, head) + cell % kBlockTokens * cache.heads.stride;
+// A key or a value in the cache.
+struct Entry {
+  KvLayer cache;
+  Bf16* tile;
+  int token;
+
+  void write(const std::vector<float>& values) const {
+    float largest = 0;
+    for (const float value : values) largest = std::max(largest, std::abs(value));
+    const KvScale rounding(largest);
+    if (cache.heads.in_bytes) cache.scales(tile)[token] = rounding.scale;
+    for (int at = token * cache.heads.stride; const float value : values) {
+      if (cache.heads.in_bytes) {
+        KvLayer::codes(tile)[at++] = rounding.code(value);
+      } else {
+        tile[at++] = to_bf16(value);
+      }
+    }
+  }
+
+  double operator[](int element) const {
+    const int at = token * cache.heads.stride + element;
+    return cache.heads.in_bytes ? double{cache.scales(tile)[token]} * KvLayer::codes(tile)[at]
+                                : to_float(tile[at]);
+  }
+
+  void copy_to(const Entry& other) const {
+    const int stride = cache.heads.stride;
+    if (cache.heads.in_bytes) {
+      std::copy_n(KvLayer::codes(tile) + token * stride, stride,
+                  KvLayer::codes(other.tile) + other.token * stride);
+      cache.scales(other.tile)[other.token] = cache.scales(tile)[token];
+    } else {
+      std::copy_n(tile + token * stride, stride, other.tile + other.token * stride);
+    }
+  }
+};
+
+Entry key_at(KvLayer cache, int cell, int head) {
+  return {cache, cache.keys(cell / kBlockTokens, head), cell % kBlockTokens};
 }
 
-Bf16* value_at(KvLayer cache, int cell, int head) { return key_at(cache, cell, head) + cache.tile_size(); }
+Entry value_at(KvLayer cache, int cell, int head) {
+  return {cache, cache.values(cell / kBlockTokens, head), cell % kBlockTokens};
+}
 
 double dot(const float* a, const Bf16* b, int size) {
   double sum = 0;
@@ -141,9 +181,9 @@ void rotate_and_store(Matrix projected, const Rotary& rotary, KvLayer cache, con
     }
     for (int head = 0; head < heads.kv; ++head) {
       const auto key = rotated(normed(head_at(heads.queries + head), heads.width, rotary.key_norm), rotation);
-      std::ranges::transform(key, key_at(cache, batch.rows[row].cell, head), to_bf16);
+      key_at(cache, batch.rows[row].cell, head).write(key);
       const float* value = head_at(heads.queries + heads.kv + head);
-      std::transform(value, value + heads.width, value_at(cache, batch.rows[row].cell, head), to_bf16);
+      value_at(cache, batch.rows[row].cell, head).write({value, value + heads.width});
     }
   }
 }
@@ -158,16 +198,19 @@ void attend(Matrix queries, KvLayer cache, const Batch& batch, Matrix out) {
       std::vector<double> scores(cells.size());
       std::ranges::transform(cells, scores.begin(), [&](int cell) {
         const float* query = queries.row<float>(row) + head * heads.stride;
-        return dot(query, key_at(cache, cell, kv_head), heads.width) / std::sqrt(heads.width);
+        const Entry key = key_at(cache, cell, kv_head);
+        double sum = 0;
+        for (int i = 0; i < heads.width; ++i) sum += query[i] * key[i];
+        return sum / std::sqrt(heads.width);
       });
       const double top = std::ranges::max(scores);
       double total = 0;
       std::vector<double> mixed(heads.width);
       for (std::size_t key = 0; key < cells.size(); ++key) {
         const double weight = std::exp(scores[key] - top);
-        const Bf16* value = value_at(cache, cells[key], kv_head);
+        const Entry value = value_at(cache, cells[key], kv_head);
         total += weight;
-        for (int i = 0; i < heads.width; ++i) mixed[i] += weight * to_float(value[i]);
+        for (int i = 0; i < heads.width; ++i) mixed[i] += weight * value[i];
       }
       for (int i = 0; i < heads.width; ++i)
         out.row<float>(row)[head * heads.width + i] = static_cast<float>(mixed[i] / total);
@@ -202,8 +245,8 @@ void copy_cell(KvCache cache, int from, int to) {
   for (int index = 0; index < cache.layers; ++index) {
     const KvLayer layer = cache.layer(index);
     for (int head = 0; head < cache.heads.kv; ++head) {
-      std::copy_n(key_at(layer, from, head), cache.heads.width, key_at(layer, to, head));
-      std::copy_n(value_at(layer, from, head), cache.heads.width, value_at(layer, to, head));
+      key_at(layer, from, head).copy_to(key_at(layer, to, head));
+      value_at(layer, from, head).copy_to(value_at(layer, to, head));
     }
   }
 }

@@ -18,6 +18,12 @@ struct Avx2 : Shape256 {
     return __builtin_bit_cast(Ints, _mm256_madd_epi16(__builtin_bit_cast(__m256i, a), _mm256_set1_epi16(1)));
   }
 
+  static void settle(auto& sums) { asm("" : "+x"(sums)); }
+  static Words widen(const void* halves) {
+    return __builtin_bit_cast(Words,
+                              _mm256_cvtepu16_epi32(_mm_loadu_si128(static_cast<const __m128i*>(halves))));
+  }
+
   static Floats upper(Words pairs) {
     static constexpr Words kMask = Words{} + 0xffff0000U;
     Floats result;

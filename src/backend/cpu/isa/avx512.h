@@ -17,6 +17,28 @@ struct Avx512Base : Shape512 {
   static Ints add_neighbours(Shorts a) {
     return __builtin_bit_cast(Ints, _mm512_madd_epi16(__builtin_bit_cast(__m512i, a), _mm512_set1_epi16(1)));
   }
+  static void settle(auto& sums) { asm("" : "+v"(sums)); }
+  static Words widen(const void* halves) {
+    return __builtin_bit_cast(
+        Words, _mm512_maskz_cvtepu16_epi32(0xffff, _mm256_loadu_si256(static_cast<const __m256i*>(halves))));
+  }
+};
+
+// Given intrinsics, GCC copies the sums back and forth.
+template <class Tag>
+struct WithVnni : Avx512Base<Tag> {
+  static Shape512::Ints byte_dot(Shape512::Words a, Shape512::Words b, Shape512::Ints c) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+    return c;
+  }
+};
+
+template <class Tag>
+struct WithBf16 : WithVnni<Tag> {
+  static Shape512::Floats dot(Shape512::Words a, Shape512::Words b, Shape512::Floats c) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+    return c;
+  }
 };
 
 }  // namespace forerun::cpu

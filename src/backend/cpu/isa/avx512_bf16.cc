@@ -5,11 +5,7 @@ namespace forerun::cpu {
 namespace {
 
 struct Tag;
-struct Avx512Bf16 : Avx512Base<Tag> {
-  static Floats dot(Words a, Words b, Floats c) {
-    return _mm512_dpbf16_ps(c, __builtin_bit_cast(__m512bh, a), __builtin_bit_cast(__m512bh, b));
-  }
-};
+struct Avx512Bf16 : WithBf16<Tag> {};
 
 }  // namespace
 

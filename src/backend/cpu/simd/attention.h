@@ -6,18 +6,19 @@ namespace forerun::cpu {
 
 // A score is computed in one lane, alike in every lane, and then put at its key's position. All that follows
 // goes by position, so the cells in which a tree's keys lie change no bit.
-template <class Isa, int Heads = Isa::kTileHeads>
+template <class Isa, bool InBytes, int Heads = Isa::kTileHeads>
 class Attention : Simd<Isa> {
   using S = Simd<Isa>;
   using typename S::Floats;
   using typename S::Words;
   static constexpr int kVectors = kLinePairs / S::kLanes;
   static constexpr int kBlockKeys = kLinePairs;
+  static constexpr int kLineBytes = kLinePairs * (InBytes ? 2 : 4);
 
  public:
   static void run(const AttentionTask& task) {
     if constexpr (Heads > 1) {
-      if (task.heads < Heads) return Attention<Isa, Heads - 1>::run(task);
+      if (task.heads < Heads) return Attention<Isa, InBytes, Heads - 1>::run(task);
     }
     const int far_end = task.position + 1 > kNearCells ? task.position + 1 - kNearCells : 0;
     const int begin = S::min(task.first_key, far_end) / kBlockKeys * kBlockKeys;
@@ -25,6 +26,7 @@ class Attention : Simd<Isa> {
     float totals[Heads];
     for (int head = 0; head < Heads; ++head)
       totals[head] = weigh(task, task.scores + head * task.score_stride, begin);
+    if constexpr (InBytes) scale_weights(task, far_end);
     for (int span = 0; span * kSpan < task.width; ++span) mix_values(task, span, far_end, totals);
   }
 
@@ -36,14 +38,16 @@ class Attention : Simd<Isa> {
 
     // Head h takes the halves times factors[h * stride] and factors[h * stride + Offset].
     template <int Offset>
-    [[gnu::always_inline]] void add(const Pair* line, const float* factors, int stride) {
+    [[gnu::always_inline]] void add(const char* line, const float* factors, int stride) {
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) {
-        const Words pairs = S::words(line + v * S::kLanes);
+        const char* pairs = line + v * (kLineBytes / kVectors);
+        const Floats low =
+            InBytes ? S::template byte_of_pairs<0>(pairs) : S::lower(S::template load<Words>(pairs));
 #pragma GCC unroll 8
-        for (int h = 0; h < Heads; ++h)
-          lower[h][v] = Isa::fma(S::lower(pairs), S::all(factors[h * stride]), lower[h][v]);
-        const Floats high = S::upper(pairs);
+        for (int h = 0; h < Heads; ++h) lower[h][v] = Isa::fma(low, S::all(factors[h * stride]), lower[h][v]);
+        const Floats high =
+            InBytes ? S::template byte_of_pairs<1>(pairs) : S::upper(S::template load<Words>(pairs));
 #pragma GCC unroll 8
         for (int h = 0; h < Heads; ++h)
           upper[h][v] = Isa::fma(high, S::all(factors[h * stride + Offset]), upper[h][v]);
@@ -51,27 +55,46 @@ class Attention : Simd<Isa> {
     }
   };
 
-  static const Pair* keys_of(const AttentionTask& task, int block) {
-    return task.keys + block * task.block_pairs;
+  static const char* keys_of(const AttentionTask& task, int block) {
+    return task.keys + block * task.block_bytes;
   }
-  static int tile_pairs(const AttentionTask& task) { return task.stride / 2 * kBlockKeys; }
+  static const float* scales_of(const AttentionTask& task, const char* tile) {
+    return reinterpret_cast<const float*>(tile + task.tile_bytes) - kBlockKeys;
+  }
+
+  // Calls visit(first key, end, its value's tile, its place there) for each run of keys in consecutive cells:
+  // the rest of a far block, or one near key.
+  template <class Visit>
+  [[gnu::always_inline]] static void for_each_run(const AttentionTask& task, int far_end, Visit visit) {
+    for (int key = task.first_key; key <= task.position;) {
+      const bool far = key < far_end;
+      const int cell = far ? task.blocks[key / kBlockKeys] * kBlockKeys + key % kBlockKeys
+                           : task.near_cells[key - task.position + kNearCells - 1];
+      const int end = far ? S::min(far_end, (key / kBlockKeys + 1) * kBlockKeys) : key + 1;
+      visit(key, end, keys_of(task, cell / kBlockKeys) + task.tile_bytes, cell % kBlockKeys);
+      key = end;
+    }
+  }
 
   // Blocks lie apart, where no hardware prefetcher follows: meanwhile this fetches the block's values and
   // `next`.
-  static void score_block(const AttentionTask& task, const Pair* keys, const Pair* next, float* out,
+  static void score_block(const AttentionTask& task, const char* keys, const char* next, float* out,
                           int out_stride) {
     Sums sums;
-    const Pair* values = keys + tile_pairs(task);
+    const char* values = keys + task.tile_bytes;
     for (int pair = 0; pair < task.stride / 2; ++pair) {
-      __builtin_prefetch(next + pair * kLinePairs, 0, 3);
-      __builtin_prefetch(values + pair * kLinePairs, 0, 2);
-      sums.template add<1>(keys + pair * kLinePairs, task.queries + 2 * pair, task.stride);
+      __builtin_prefetch(next + pair * kLineBytes, 0, 3);
+      __builtin_prefetch(values + pair * kLineBytes, 0, 2);
+      sums.template add<1>(keys + pair * kLineBytes, task.queries + 2 * pair, task.stride);
     }
 #pragma GCC unroll 8
     for (int h = 0; h < Heads; ++h) {
 #pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v)
-        S::store(out + h * out_stride + v * S::kLanes, sums.lower[h][v] + sums.upper[h][v]);
+      for (int v = 0; v < kVectors; ++v) {
+        Floats scores = sums.lower[h][v] + sums.upper[h][v];
+        if constexpr (InBytes) scores *= S::floats(scales_of(task, keys) + v * S::kLanes);
+        S::store(out + h * out_stride + v * S::kLanes, scores);
+      }
     }
   }
 
@@ -112,19 +135,24 @@ class Attention : Simd<Isa> {
     return S::sum_of(totals);
   }
 
+  static void scale_weights(const AttentionTask& task, int far_end) {
+    for_each_run(task, far_end, [&](int first, int end, const char* tile, int place) {
+      const float* scales = scales_of(task, tile) + place;
+      for (int h = 0; h < Heads; ++h) {
+        for (int key = first; key < end; ++key)
+          task.scores[h * task.score_stride + key] *= scales[key - first];
+      }
+    });
+  }
+
   static void mix_values(const AttentionTask& task, int span, int far_end, const float* totals) {
     Sums sums;
-    const int offset = tile_pairs(task) + span * kBlockKeys * kLinePairs;
-    for (int key = task.first_key; key <= task.position;) {
-      // A run of keys in consecutive cells: the rest of a far block, or one near key.
-      const bool far = key < far_end;
-      const int cell = far ? task.blocks[key / kBlockKeys] * kBlockKeys + key % kBlockKeys
-                           : task.near_cells[key - task.position + kNearCells - 1];
-      const int end = far ? S::min(far_end, (key / kBlockKeys + 1) * kBlockKeys) : key + 1;
-      const Pair* line = keys_of(task, cell / kBlockKeys) + offset + cell % kBlockKeys * kLinePairs;
-      for (; key < end; ++key, line += kLinePairs)
-        sums.template add<0>(line, task.scores + key, task.score_stride);
-    }
+    for_each_run(task, far_end,
+                 [&](int key, int end, const char* tile, int place) __attribute__((always_inline)) {
+                   for (const char* line = tile + (span * kBlockKeys + place) * kLineBytes; key < end;
+                        ++key, line += kLineBytes)
+                     sums.template add<0>(line, task.scores + key, task.score_stride);
+                 });
     float result[Heads][kSpan];  // room for activations of either type
 #pragma GCC unroll 8
     for (int h = 0; h < Heads; ++h) {

@@ -29,7 +29,29 @@ struct Ceiling : Simd<Isa> {
     return checksum;
   }
 
-  static double multiply(int steps) {
+  static double multiply(int steps)
+    requires S::kHasTiles
+  {
+    using Tiles = typename Isa::Tiles;
+    Words operand[16];
+    for (int i = 0; i < 16 * S::kLanes; ++i)
+      operand[i / S::kLanes][i % S::kLanes] = 0x3c003c00U | (i * 0x9e3779b9U & 0x81ff81ffU);
+    Tiles::configure({16, 16, 16, 16, 16, 16, 16, 16});
+    Tiles::template load<4>(operand, sizeof(Words));
+    Tiles::template load<6>(operand, sizeof(Words));
+    const int rounds = steps / 4;
+    for (int round = 0; round < rounds; ++round) {
+      Tiles::template dot_pairs<0, 4, 6>();
+      Tiles::template dot_pairs<1, 4, 6>();
+      Tiles::template dot_pairs<2, 4, 6>();
+      Tiles::template dot_pairs<3, 4, 6>();
+    }
+    return 2.0 * 16 * 16 * 32 * 4 * rounds;
+  }
+
+  static double multiply(int steps)
+    requires(!S::kHasTiles)
+  {
     constexpr int kChains = Isa::kTileRows * Isa::kPanelVectors;
     volatile float unknown = 0.999F;
     const Floats factor = S::all(unknown);

@@ -14,16 +14,20 @@ constexpr Kernels kernels_for(const char* name, int cheap_rows) {
           .bf16_activations = Simd<Isa>::kHasDot,
           .lanes = Isa::kLanes,
           .panel_cols = Matmul<Isa>::kCols,
+          .pair_unit = Simd<Isa>::kHasTiles ? kTileWords : kPairUnit,
           .tile_heads = Isa::kTileHeads,
           .cheap_rows = cheap_rows,
           .matmul = Matmul<Isa>::run,
-          .round_to_bytes = QuantizedMatmul<Isa>::round_to_bytes,
-          .attend = Attention<Isa>::run,
+          .round_to_bytes = ByteRows<Isa>::round,
+          .attend =
+              [](const AttentionTask& task) {
+                task.in_bytes ? Attention<Isa, true>::run(task) : Attention<Isa, false>::run(task);
+              },
           .attend_latent = LatentAttention<Isa>::run,
           .rms_norm = Reductions<Isa>::rms_norm,
           .summarize = Reductions<Isa>::summarize,
           .read = Ceiling<Isa>::read,
-          .multiply = Ceiling<Isa>::multiply};
+          .multiply = [](int steps) { return Ceiling<Isa>::multiply(steps); }};
 }
 
 }  // namespace forerun::cpu

@@ -1,17 +1,19 @@
 #pragma once
 
+#include <type_traits>
+
+#include "backend/cpu/simd/byte_rows.h"
+#include "backend/cpu/simd/pair_matmul.h"
 #include "backend/cpu/simd/quantized_matmul.h"
-#include "backend/cpu/simd/vectors.h"
+#include "backend/cpu/simd/tile_matmul.h"
 
 namespace forerun::cpu {
 
-// Every output is one running sum over its inputs in order. Tiles and chunks only decide when a sum is put
-// down and taken up again, so a row has the same bits in any company.
+// Takes a unit's panels through the products of their format, and writes the outputs.
 template <class Isa>
 class Matmul : Simd<Isa> {
   using S = Simd<Isa>;
   using typename S::Floats;
-  using typename S::Words;
   static constexpr int kVectors = Isa::kPanelVectors;
 
  public:
@@ -21,124 +23,31 @@ class Matmul : Simd<Isa> {
     const int panels = task.epilogue == Epilogue::kGate ? 2 : 1;
     Floats sums[2][kBlockRows][kVectors];
     for (int row = 0; row < task.rows; row += kBlockRows) {
-      const int rows = S::min(kBlockRows, task.rows - row);
-      for (int i = 0; i < panels; ++i) multiply_panel(task, unit * panels + i, row, rows, sums[i]);
-      finish(task, unit, row, rows, sums[0], sums[1]);
+      MatmulTask block = task;
+      block.in = static_cast<const char*>(task.in) + std::int64_t{row} * task.in_stride * S::kActivationBytes;
+      block.rows = S::min(kBlockRows, task.rows - row);
+      for (int i = 0; i < panels; ++i)
+        multiply(block, task.planes + std::int64_t{unit * panels + i} * task.pairs * S::kLanes, sums[i]);
+      finish(task, unit, row, block.rows, sums[0], sums[1]);
     }
   }
 
  private:
-  // A chunk of a panel stays in the L1 cache while all row tiles pass over it.
-  static constexpr int kChunkPairs = 24 * 1024 / (kCols * 4) / kPairUnit * kPairUnit;
-  static constexpr int kStepBytes = kPairUnit * sizeof(Words);  // of one plane
-  static constexpr int kStepLines = (kStepBytes + 63) / 64;
-
-  struct Pass {
-    const char* in;
-    std::int64_t in_stride;  // in bytes
-    const Pair* weights;
-    std::int64_t plane_pairs;
-    int pairs;
-    // The tiles of a chunk take turns to fetch the next, so that memory never waits for arithmetic.
-    std::uintptr_t ahead;
-    int ahead_step;
-    Floats (*sums)[kVectors];
-  };
-
-  [[gnu::always_inline]] static void add_row(Floats (&sums)[kVectors], const Floats (&weights)[kVectors],
-                                             const float& x) {
-    if constexpr (requires { Isa::add_row(sums, weights, x); }) {
-      Isa::add_row(sums, weights, x);
-    } else {
-#pragma GCC unroll 8
-      for (int v = 0; v < kVectors; ++v) sums[v] = Isa::fma(weights[v], S::all(x), sums[v]);
-    }
-  }
-
-  template <int Rows>
-  [[gnu::always_inline]] static void add_pair(Floats (&sums)[Rows][kVectors], const Pass& pass, int pair) {
-    const char* in = pass.in + pair * 2 * S::kActivationBytes;
-    const auto weights = [&](int v) {
-      return S::words(pass.weights + v * pass.plane_pairs + pair * S::kLanes);
-    };
-    if constexpr (S::kHasDot) {
-      Words w[kVectors];
-#pragma GCC unroll 8
-      for (int v = 0; v < kVectors; ++v) w[v] = weights(v);
-#pragma GCC unroll 8
-      for (int row = 0; row < Rows; ++row) {
-        const Words x = Words{} + S::template load<Pair>(in + row * pass.in_stride);
-#pragma GCC unroll 8
-        for (int v = 0; v < kVectors; ++v) sums[row][v] = Isa::dot(w[v], x, sums[row][v]);
-      }
-    } else {
-#pragma GCC unroll 2
-      for (int half = 0; half < 2; ++half) {
-        Floats w[kVectors];
-#pragma GCC unroll 8
-        for (int v = 0; v < kVectors; ++v) w[v] = half == 0 ? S::lower(weights(v)) : S::upper(weights(v));
-#pragma GCC unroll 8
-        for (int row = 0; row < Rows; ++row)
-          add_row(sums[row], w, reinterpret_cast<const float*>(in + row * pass.in_stride)[half]);
-        asm volatile("" ::: "memory");  // loading the pairs again is cheaper than the registers to keep them
-      }
-    }
-  }
-
-  template <int Rows>
-  [[gnu::noinline]] static void multiply_tile(const Pass& given, int rows) {
-    if constexpr (Rows > 1) {
-      if (rows < Rows) return multiply_tile<Rows - 1>(given, rows);
-    }
-    Pass pass = given;
-    Floats sums[Rows][kVectors];
-#pragma GCC unroll 32
-    for (int i = 0; i < Rows * kVectors; ++i)
-      sums[i / kVectors][i % kVectors] = pass.sums[i / kVectors][i % kVectors];
-    const Pair* const end = pass.weights + pass.pairs * S::kLanes;
-    do {
-#pragma GCC unroll 2
-      for (int line = 0; line < kStepLines; ++line, pass.ahead += pass.ahead_step) {
-#pragma GCC unroll 8
-        for (int v = 0; v < kVectors; ++v) {
-          __builtin_prefetch(
-              __builtin_bit_cast(const void*, pass.ahead + v * pass.plane_pairs * sizeof(Pair)), 0, 2);
-        }
-      }
-      static_assert(kPairUnit == 2);
-      add_pair(sums, pass, 0);
-      add_pair(sums, pass, 1);
-      pass.weights += kPairUnit * S::kLanes;
-      pass.in += kPairUnit * 2 * S::kActivationBytes;
-    } while (pass.weights != end);
-#pragma GCC unroll 32
-    for (int i = 0; i < Rows * kVectors; ++i)
-      pass.sums[i / kVectors][i % kVectors] = sums[i / kVectors][i % kVectors];
-  }
-
-  static void multiply_panel(const MatmulTask& task, int panel, int first_row, int rows,
-                             Floats (*sums)[kVectors]) {
-    __builtin_memset(sums, 0, rows * sizeof *sums);
-    if (task.bits < 16) return QuantizedMatmul<Isa>::multiply_panel(task, panel, sums);
-    const int tiles = (rows + Isa::kTileRows - 1) / Isa::kTileRows;
-    const std::int64_t stride = std::int64_t{task.in_stride} * S::kActivationBytes;
-    const int ahead_step = (kStepBytes / kStepLines + tiles - 1) / tiles;
-    for (int pair = 0; pair < task.pairs; pair += kChunkPairs) {
-      Pass pass{.in_stride = stride,
-                .weights = task.planes + (std::int64_t{panel} * task.pairs + pair) * S::kLanes,
-                .plane_pairs = task.plane_pairs,
-                .pairs = S::min(kChunkPairs, task.pairs - pair),
-                .ahead_step = ahead_step};
-      pass.ahead = __builtin_bit_cast(std::uintptr_t, pass.weights) + kChunkPairs * sizeof(Words);
-      for (int tile = 0, row = 0; tile < tiles; ++tile) {
-        const int end = rows * (tile + 1) / tiles;
-        pass.in =
-            static_cast<const char*>(task.in) + (first_row + row) * stride + pair * 2 * S::kActivationBytes;
-        pass.sums = sums + row;
-        multiply_tile<Isa::kTileRows>(pass, end - row);
-        pass.ahead += pass.pairs / kPairUnit * kStepLines * ahead_step;
-        row = end;
-      }
+  static void multiply(const MatmulTask& task, const Pair* panel, Floats (*sums)[kVectors]) {
+    using Pairs = std::conditional_t<S::kHasTiles, TileMatmul<Isa>, PairMatmul<Isa>>;
+    using Bytes = std::conditional_t<S::kHasTiles, TileMatmul<Isa>, QuantizedMatmul<Isa>>;
+    __builtin_memset(sums, 0, task.rows * sizeof *sums);
+    switch (task.precision) {
+      case Precision::kBf16:
+        return Pairs::add_bf16(task, panel, sums);
+      case Precision::kFp8:
+        return Pairs::add_fp8(task, panel, sums);
+      case Precision::kInt8:
+        return Bytes::template add_codes<8>(task, panel, sums);
+      case Precision::kInt4:
+        return Bytes::template add_codes<4>(task, panel, sums);
+      case Precision::kW8A8:
+        return Bytes::add_w8a8(task, panel, sums);
     }
   }
 

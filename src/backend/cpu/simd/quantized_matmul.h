@@ -1,11 +1,10 @@
 #pragma once
 
-#include "backend/cpu/simd/vectors.h"
+#include "backend/cpu/simd/byte_rows.h"
 
 namespace forerun::cpu {
 
-// Products of bytes, summed exactly within a group and then scaled. Weights go in as two 4-bit halves, so
-// that eight steps fit 16 bits: an 8-bit code's halves meet the same inputs, and 4-bit codes the next ones.
+// Products of bytes, summed exactly within a group and then scaled.
 template <class Isa>
 class QuantizedMatmul : Simd<Isa> {
   using S = Simd<Isa>;
@@ -16,60 +15,46 @@ class QuantizedMatmul : Simd<Isa> {
   static constexpr int kVectors = Isa::kPanelVectors;
 
  public:
-  static void round_to_bytes(const void* in, int groups, bool as_one, ByteGroup* out, int out_stride) {
-    constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low bits
-    const float row_scale = as_one ? scale_of(in, 0, groups * kGroupSize) : 0;
-    for (int group = 0; group < groups; ++group, out += out_stride) {
-      Floats values[kGroupSize / S::kLanes];
-      for (int i = 0; i < kGroupSize / S::kLanes; ++i)
-        values[i] = S::activations(in, group * kGroupSize + i * S::kLanes);
-      out->scale = as_one ? row_scale : scale_of(in, group * kGroupSize, (group + 1) * kGroupSize);
-      const float inverse = out->scale > 1e-30F ? 1 / out->scale : 0;
-      Floats sums{};
-      for (Floats& value : values) {
-        value = value * inverse + kRounder;
-        sums += value - kRounder;
-      }
-      out->sum = S::sum_of(sums) * (as_one ? 1 : out->scale);
-      std::uint32_t words[kGroupSize];
-      __builtin_memcpy(words, values, sizeof words);
-      for (int i = 0; i < kGroupSize; ++i) out->values[i] = static_cast<std::int8_t>(words[i]);
-    }
+  template <int Bits>
+  [[gnu::noinline]] static void add_codes(const MatmulTask& task, const Pair* panel,
+                                          Floats (*sums)[kVectors]) {
+    for_each_group<Bits == 4 ? Precision::kInt4 : Precision::kInt8, 2 * Bits + 1>(
+        task, panel, [sums](int row, int v, Ints products, const Pair* words, const ByteGroup& in) {
+          sums[row][v] =
+              ByteRows<Isa>::add_group(sums[row][v], products, S::words(words + 2 * Bits * S::kLanes), in);
+        });
   }
 
-  static void multiply_panel(const MatmulTask& task, int panel, Floats (*sums)[kVectors]) {
-    if (task.is_w8a8) return multiply_w8a8(task, panel, sums);
-    task.bits == 4 ? multiply<4>(task, panel, sums) : multiply<8>(task, panel, sums);
+  [[gnu::noinline]] static void add_w8a8(const MatmulTask& task, const Pair* panel,
+                                         Floats (*sums)[kVectors]) {
+    for_each_group<Precision::kW8A8, 16>(
+        task, panel, [sums](int row, int v, Ints products, const Pair*, const ByteGroup&) {
+          sums[row][v] =
+              S::as_floats(__builtin_bit_cast(Words, sums[row][v]) + __builtin_bit_cast(Words, products));
+        });
+    ByteRows<Isa>::scale_products(task, panel, sums);
   }
 
  private:
-  static constexpr int kSteps = 8;
-  static constexpr int kTileRows = Isa::kTileRows < 4 ? Isa::kTileRows : 4;
-  static constexpr int kAheadBytes = 2048;
+  static constexpr int kSteps = kGroupSize / 4;
+  static constexpr int kTileRows = S::kHasByteDot ? Isa::kTileRows : 8;
+  static constexpr int kTileVectors = S::kHasByteDot ? kVectors : 1;
 
-  static float scale_of(const void* in, int begin, int end) {
-    Floats tops{};
-    for (int i = begin; i < end; i += S::kLanes)
-      tops = S::max(tops, S::max(S::activations(in, i), -S::activations(in, i)));
-    return S::max_of(tops) / 127;
-  }
+  template <int Rows>
+  using Products = Ints[Rows][kTileVectors];
 
-  [[gnu::always_inline]] static void fetch_ahead(const Pair* words, std::size_t count) {
-#pragma GCC unroll 32
-    for (std::size_t line = 0; line < count * sizeof(Pair); line += 64)
-      __builtin_prefetch(
-          __builtin_bit_cast(const void*, __builtin_bit_cast(std::uintptr_t, words) + kAheadBytes + line), 0,
-          2);
+  [[gnu::always_inline]] static Words spread(const std::int8_t* four) {
+    return Words{} + S::template load<std::uint32_t>(four);
   }
 
   [[gnu::always_inline]] static Shorts byte_products(Words codes, const std::int8_t* four) {
-    const Words x = Words{} + S::template load<std::uint32_t>(four);
+    const Words x = spread(four);
     if constexpr (requires { Isa::byte_products(codes, x); }) {
       return Isa::byte_products(codes, x);
     } else {
       const auto a = __builtin_bit_cast(Shorts, codes);
       return (a & 0xff) * (__builtin_bit_cast(Shorts, x << 8) >> 8) +
-             (a >> 8) * (__builtin_bit_cast(Shorts, x) >> 8);
+             (a >> 8 & 0xff) * (__builtin_bit_cast(Shorts, x) >> 8);
     }
   }
 
@@ -82,85 +67,94 @@ class QuantizedMatmul : Simd<Isa> {
     }
   }
 
-  // One group of one vector of outputs.
-  template <int Bits, int Rows>
-  [[gnu::always_inline]] static void add_codes(const Pair* words, const ByteGroup* in, Ints* totals) {
-#pragma GCC unroll 2
-    for (int part = 0; part < Bits / 4; ++part) {
-      Shorts lower[Rows] = {};
-      Shorts upper[Rows] = {};
-#pragma GCC unroll 2
-      for (int step = part * kSteps; step < (part + 1) * kSteps; ++step) {
-        const Words codes = S::words(words + step * S::kLanes);
-#pragma GCC unroll 4
-        for (int row = 0; row < Rows; ++row) {
-          const std::int8_t* x = in[row].values + step * (32 / Bits);
-          lower[row] += byte_products(codes & 0x0f0f0f0fU, x);
-          upper[row] += byte_products(codes >> 4 & 0x0f0f0f0fU, Bits == 4 ? x + 4 : x);
+  template <Precision Format>
+  [[gnu::always_inline]] static Words codes_at(const Pair* words, int step) {
+    if (Format != Precision::kInt4) return S::words(words + step * S::kLanes);
+    return S::words(words + step / 2 * S::kLanes) >> step % 2 * 4 & 0x0f0f0f0fU;
+  }
+
+  template <class Sums>
+  [[gnu::always_inline]] static void add_to(Sums& sums, Sums more) {
+    sums += more;
+    if constexpr (requires { Isa::settle(sums); }) Isa::settle(sums);
+  }
+
+  // A group's scale lets one step of 8-bit codes fit 16 bits, and all steps of 4-bit ones. W8A8 has no such
+  // scale, so its codes go in without their upper bit, and then that alone.
+  template <Precision Format, int Rows>
+  [[gnu::always_inline]] static void multiply(const Pair* words, std::int64_t /*plane_pairs*/,
+                                              const ByteGroup* in, Products<Rows>& totals) {
+    Shorts shorts[Rows] = {};
+#pragma GCC unroll 16
+    for (int step = 0; step < kSteps; ++step) {
+      const Words codes = codes_at<Format>(words, step);
+#pragma GCC unroll 8
+      for (int row = 0; row < Rows; ++row) {
+        const std::int8_t* x = in[row].values + 4 * step;
+        if constexpr (Format == Precision::kInt4) {
+          add_to(shorts[row], byte_products(codes, x));
+        } else if constexpr (Format == Precision::kInt8) {
+          add_to(totals[row][0], add_neighbours(byte_products(codes, x)));
+        } else {
+          add_to(totals[row][0], add_neighbours(byte_products(codes & 0x7f7f7f7fU, x)) +
+                                     add_neighbours(byte_products(codes & 0x80808080U, x)));
         }
       }
-#pragma GCC unroll 4
-      for (int row = 0; row < Rows; ++row)
-        totals[row] += add_neighbours(lower[row]) + add_neighbours(upper[row]) * (Bits == 4 ? 1 : 16);
     }
+    if constexpr (Format != Precision::kInt4) return;
+#pragma GCC unroll 8
+    for (int row = 0; row < Rows; ++row) totals[row][0] = add_neighbours(shorts[row]);
   }
 
-  template <int Bits, int Rows>
-  [[gnu::always_inline]] static void add_group(const Pair* words, const ByteGroup* in,
-                                               Floats (*sums)[kVectors], int v) {
-    Ints totals[Rows] = {};
-    add_codes<Bits, Rows>(words, in, totals);
-    const Words grid = S::words(words + 2 * Bits * S::kLanes);
+  template <Precision Format, int Rows>
+    requires S::kHasByteDot
+  [[gnu::always_inline]] static void multiply(const Pair* words, std::int64_t plane_pairs,
+                                              const ByteGroup* in, Products<Rows>& totals) {
+#pragma GCC unroll 16
+    for (int step = 0; step < kSteps; ++step) {
+      Words codes[kVectors];
 #pragma GCC unroll 4
-    for (int row = 0; row < Rows; ++row) {
-      const Floats offset = Isa::fma(S::upper(grid), S::all(in[row].sum), sums[row][v]);
-      sums[row][v] =
-          Isa::fma(__builtin_convertvector(totals[row], Floats), S::lower(grid) * in[row].scale, offset);
-    }
-  }
-
-  template <int Bits>
-  [[gnu::noinline]] static void multiply(const MatmulTask& task, int panel, Floats (*sums)[kVectors]) {
-    constexpr int kGroupWords = (2 * Bits + 1) * S::kLanes;
-    const int rows = task.rows;
-    const auto* in = static_cast<const ByteGroup*>(task.in);
-    const Pair* group = task.planes + std::int64_t{panel} * task.pairs * S::kLanes;
-    for (const Pair* end = group + task.pairs * S::kLanes; group != end; group += kGroupWords, in += rows) {
-      for (int v = 0; v < kVectors; ++v) {
-        const Pair* words = group + v * task.plane_pairs;
-        fetch_ahead(words, kGroupWords);
-        int row = 0;
-        for (; row + kTileRows <= rows; row += kTileRows)
-          add_group<Bits, kTileRows>(words, in + row, sums + row, v);
-        for (; row < rows; ++row) add_group<Bits, 1>(words, in + row, sums + row, v);
+      for (int v = 0; v < kVectors; ++v) codes[v] = codes_at<Format>(words + v * plane_pairs, step);
+#pragma GCC unroll 8
+      for (int row = 0; row < Rows; ++row) {
+        const Words x = spread(in[row].values + 4 * step);
+#pragma GCC unroll 4
+        for (int v = 0; v < kVectors; ++v) totals[row][v] = Isa::byte_dot(codes[v], x, totals[row][v]);
       }
     }
   }
 
-  // The whole sum is an integer. It fits, since a group's share of the 128 goes before the next is added.
-  [[gnu::noinline]] static void multiply_w8a8(const MatmulTask& task, int panel, Floats (*sums)[kVectors]) {
-    constexpr int kGroupWords = 16 * S::kLanes;
-    const int rows = task.rows;
-    Ints totals[kVectors][kBlockRows];
-    for (Ints* own : totals) __builtin_memset(own, 0, rows * sizeof *own);
-    const auto* in = static_cast<const ByteGroup*>(task.in);
-    const Pair* group = task.planes + std::int64_t{panel} * task.pairs * S::kLanes;
-    for (const Pair* end = group + (task.pairs - 1) * S::kLanes; group != end;
-         group += kGroupWords, in += rows) {
-      for (int v = 0; v < kVectors; ++v) {
-        const Pair* words = group + v * task.plane_pairs;
-        fetch_ahead(words, kGroupWords);
-        int row = 0;
-        for (; row + kTileRows <= rows; row += kTileRows)
-          add_codes<8, kTileRows>(words, in + row, totals[v] + row);
-        for (; row < rows; ++row) add_codes<8, 1>(words, in + row, totals[v] + row);
-        for (row = 0; row < rows; ++row) totals[v][row] -= 128 * static_cast<int>(in[row].sum);
+  // The rows from `row` on, in tiles of this size and then of half.
+  template <Precision Format, int Rows, class Take>
+  [[gnu::always_inline]] static void multiply_rows(const MatmulTask& task, const Pair* words,
+                                                   const ByteGroup* in, int row, int first_vector,
+                                                   Take take) {
+    for (; row + Rows <= task.rows; row += Rows) {
+      Products<Rows> totals = {};
+      multiply<Format, Rows>(words, task.plane_pairs, in + row, totals);
+#pragma GCC unroll 32
+      for (int i = 0; i < Rows * kTileVectors; ++i) {
+        const int v = i / Rows;
+        take(row + i % Rows, first_vector + v, totals[i % Rows][v], words + v * task.plane_pairs,
+             in[row + i % Rows]);
       }
     }
-    for (int v = 0; v < kVectors; ++v) {
-      const Floats scales = S::as_floats(S::words(group + v * task.plane_pairs));
-      for (int row = 0; row < rows; ++row)
-        sums[row][v] = __builtin_convertvector(totals[v][row], Floats) * in[row - rows].scale * scales;
+    if constexpr (Rows > 1) multiply_rows<Format, Rows / 2>(task, words, in, row, first_vector, take);
+  }
+
+  // Calls take(row, vector, products, the vector's words, the row's group).
+  template <Precision Format, int GroupWords, class Take>
+  [[gnu::always_inline]] static void for_each_group(const MatmulTask& given, const Pair* group, Take take) {
+    const MatmulTask task = given;
+    const auto* in = static_cast<const ByteGroup*>(task.in);
+    for (int left = task.pairs / GroupWords; left > 0;
+         --left, group += GroupWords * S::kLanes, in += task.rows) {
+      for (int first = 0; first < kVectors; first += kTileVectors) {
+        const Pair* words = group + first * task.plane_pairs;
+        for (int v = 0; v < kTileVectors; ++v)
+          S::fetch_ahead(words + v * task.plane_pairs, GroupWords * sizeof(Words));
+        multiply_rows<Format, kTileRows>(task, words, in, 0, first, take);
+      }
     }
   }
 };

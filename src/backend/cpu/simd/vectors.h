@@ -16,6 +16,10 @@
 //   dot(a, b, c)            c plus the dot products of bf16 pairs; matmuls then take bf16 activations
 //   byte_products(a, b)     unsigned bytes times signed bytes, neighbours added
 //   add_neighbours(shorts)  the same addition for 16-bit integers
+//   settle(sums)          keeps the compiler from regrouping a sum, which would spill its terms
+//   byte_dot(a, b, c)       c plus the dot products of four unsigned and four signed bytes
+//   widen(halves)           loads 16-bit integers as words, if it knows a better way
+//   Tiles                   a matrix unit: see tile_matmul.h
 namespace forerun::cpu {
 
 template <class Isa>
@@ -24,6 +28,8 @@ struct Simd {
   using Words = typename Isa::Words;
   static constexpr int kLanes = Isa::kLanes;
   static constexpr bool kHasDot = requires(Words w, Floats f) { Isa::dot(w, w, f); };
+  static constexpr bool kHasByteDot = requires(Words w, typename Isa::Ints i) { Isa::byte_dot(w, w, i); };
+  static constexpr bool kHasTiles = requires { typename Isa::Tiles; };
   static constexpr int kActivationBytes = kHasDot ? 2 : 4;
   static constexpr float kInfinity = __builtin_inff();
 
@@ -42,6 +48,15 @@ struct Simd {
     return value - Floats{};
   }  // x - 0 is x for every x, so this is a broadcast
 
+  // Asks for `bytes` that lie so far ahead of `words`, which may be past their end.
+  [[gnu::always_inline]] static void fetch_ahead(const Pair* words, std::size_t bytes,
+                                                 std::size_t ahead = 2048) {
+#pragma GCC unroll 32
+    for (std::size_t line = 0; line < bytes; line += 64)
+      __builtin_prefetch(
+          __builtin_bit_cast(const void*, __builtin_bit_cast(std::uintptr_t, words) + ahead + line), 0, 2);
+  }
+
   static Floats as_floats(Words value) { return __builtin_bit_cast(Floats, value); }
   static Floats lower(Words pairs) { return as_floats(pairs << 16); }
   static Floats upper(Words pairs) {
@@ -52,11 +67,26 @@ struct Simd {
     }
   }
 
+  // The lower or the upper of each pair of signed bytes.
+  template <int Which>
+  static Floats byte_of_pairs(const void* from) {
+    using Ints = typename Isa::Ints;
+    const Words pairs = widen(from);
+    return __builtin_convertvector(__builtin_bit_cast(Ints, pairs << (24 - 8 * Which)) >> 24, Floats);
+  }
+
+  static Words widen(const void* halves) {
+    if constexpr (requires { Isa::widen(halves); }) {
+      return Isa::widen(halves);
+    } else {
+      return __builtin_convertvector(load<typename Isa::Halves>(halves), Words);
+    }
+  }
+
   // Reads elements `index` and on of an array of activations.
   static Floats activations(const void* array, int index) {
     if constexpr (kHasDot) {
-      return lower(__builtin_convertvector(
-          load<typename Isa::Halves>(static_cast<const std::uint16_t*>(array) + index), Words));
+      return lower(widen(static_cast<const std::uint16_t*>(array) + index));
     } else {
       return floats(static_cast<const float*>(array) + index);
     }

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <utility>
+
+#include "backend/cpu/simd/vectors.h"
+
+namespace forerun::cpu {
+
+// Rows of activations as bytes, and what their integer products with a panel stand for.
+template <class Isa>
+class ByteRows : Simd<Isa> {
+  using S = Simd<Isa>;
+  using typename S::Floats;
+  using typename S::Words;
+  using Ints = typename Isa::Ints;
+
+ public:
+  static void round(const void* in, int groups, bool as_one, ByteGroup* out, int out_stride) {
+    constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low bits
+    const float row_scale = as_one ? scale_of<false>(in, 0, groups * kGroupSize) : 0;
+    float row_sum = 0;  // exact up to 132,000 inputs
+    for (int group = 0; group < groups; ++group, out += out_stride) {
+      Floats values[kGroupSize / S::kLanes];
+      for (int i = 0; i < kGroupSize / S::kLanes; ++i)
+        values[i] = S::activations(in, group * kGroupSize + i * S::kLanes);
+      out->scale =
+          as_one ? row_scale : scale_of<!S::kHasByteDot>(in, group * kGroupSize, (group + 1) * kGroupSize);
+      const float inverse = out->scale > 1e-30F ? 1 / out->scale : 0;
+      Floats sums{};
+      for (Floats& value : values) {
+        value = value * inverse + kRounder;
+        sums += value - kRounder;
+      }
+      out->sum = as_one ? row_sum += S::sum_of(sums) : S::sum_of(sums) * out->scale;
+      std::uint32_t words[kGroupSize];
+      __builtin_memcpy(words, values, sizeof words);
+      for (int i = 0; i < kGroupSize; ++i) out->values[i] = static_cast<std::int8_t>(words[i]);
+    }
+  }
+
+  // Adds a group's share to `sum`. `grid` has the steps and lows.
+  [[gnu::always_inline]] static Floats add_group(Floats sum, Ints products, Words grid, const ByteGroup& in) {
+    return Isa::fma(__builtin_convertvector(products, Floats), S::lower(grid) * in.scale,
+                    Isa::fma(S::upper(grid), S::all(in.sum), sum));
+  }
+
+  // Of W8A8, from the products of whole rows. These may have wrapped around, and do so again without the
+  // codes' 128.
+  static void scale_products(const MatmulTask& task, const Pair* panel, Floats (*sums)[Isa::kPanelVectors]) {
+    const auto* in = static_cast<const ByteGroup*>(task.in);
+    const int groups = task.pairs / (kGroupSize / 4);
+    for (int row = 0; row < task.rows; ++row) {
+      const auto excess =
+          128 * static_cast<std::uint32_t>(static_cast<int>(in[(groups - 1) * task.rows + row].sum));
+      for (int v = 0; v < Isa::kPanelVectors; ++v) {
+        const auto total = __builtin_bit_cast(Ints, __builtin_bit_cast(Words, sums[row][v]) - excess);
+        const Floats scales =
+            S::as_floats(S::words(panel + v * task.plane_pairs + (task.pairs - 1) * S::kLanes));
+        sums[row][v] = __builtin_convertvector(total, Floats) * in[row].scale * scales;
+      }
+    }
+  }
+
+ private:
+  template <int... Lane>
+  static Floats swap_neighbours(Floats values, std::integer_sequence<int, Lane...> /*lanes*/) {
+    return __builtin_shufflevector(values, values, (Lane ^ 1)...);
+  }
+
+  // With `BoundsPairs`, no two neighbours add up to more than 128, so their products with any codes fit 16
+  // bits.
+  template <bool BoundsPairs>
+  static float scale_of(const void* in, int begin, int end) {
+    const auto size = [](Floats x) { return S::as_floats(__builtin_bit_cast(Words, x) & 0x7fffffffU); };
+    Floats tops{};
+    for (int i = begin; i < end; i += S::kLanes) {
+      const Floats x = S::activations(in, i);
+      tops = S::max(
+          tops,
+          BoundsPairs
+              ? S::max(size(x), size(x + swap_neighbours(x, std::make_integer_sequence<int, S::kLanes>())))
+              : size(x));
+    }
+    return S::max_of(tops) / 127;
+  }
+};
+
+}  // namespace forerun::cpu

@@ -1,0 +1,149 @@
+#pragma once
+
+#include "backend/cuda/attention.cuh"
+#include "backend/cuda/hopper.cuh"
+#include "backend/cuda/kv_tile.cuh"
+
+namespace forerun::cuda::far {
+
+constexpr int kThreads = kTileLines / 16 * kWarp;  // a warp has 16 lines, and a thread two of them
+
+template <int Width>
+struct KvTile {
+  using Half = Lines<kTileKeys, Width>;
+  static constexpr int kBytes = 2 * Half::kBytes;
+
+  std::uint32_t base;
+
+  __device__ Half keys() const { return {base}; }
+  __device__ Half values() const { return {base + Half::kBytes}; }
+};
+
+// A block's tiles of keys. It goes through its segments in order, and skips those of the other workers.
+struct Walk {
+  int end;
+  int key = end;
+  int segment = 0;
+  int stop = 0;  // of the segment
+
+  __device__ Walk(int begin, int all_end) : end(all_end) {
+    if (begin >= end) return;
+    enter(segment_of(begin) + static_cast<int>(blockIdx.z));
+    key = max(key, begin / kTileKeys * kTileKeys);
+  }
+  __device__ bool goes_on() const { return key < end; }
+  __device__ bool ends_segment() const { return key + kTileKeys >= stop; }
+  __device__ void advance() {
+    ends_segment() ? enter(segment + static_cast<int>(gridDim.z)) : void(key += kTileKeys);
+  }
+
+ private:
+  __device__ void enter(int next) {
+    segment = next;
+    key = segment_start(next);
+    stop = min(segment_start(next + 1), end);
+  }
+};
+
+// A ring of tiles on their way from the cache, of which each warp fetches one block. Keys from the walk's end
+// on become zeros: their cells may hold anything, and 0 times that must be 0.
+template <int Width, int Stages, bool InBytes>
+class Feed {
+  static_assert(kTileKeys / kBlockTokens == kThreads / kWarp);
+  static constexpr int kPieces = Width / 8;
+  static constexpr int kByteTile = kBlockTokens * (Width + sizeof(float));
+  static constexpr int kStageBytes =
+      InBytes ? 2 * kTileKeys / kBlockTokens * kByteTile : KvTile<Width>::kBytes;
+  static constexpr int kWidenedBytes = InBytes ? KvTile<Width>::kBytes : 0;
+
+ public:
+  static constexpr int kBytes = kWidenedBytes + Stages * kStageBytes;
+
+  __device__ Feed(const unsigned char* memory, KvLayer cache, DeviceSpan<int> blocks, Walk walk)
+      : memory_(memory),
+        first_block_(cache.keys(0, static_cast<int>(blockIdx.y)) + threadIdx.x % kWarp * 8),
+        block_size_(static_cast<int>(cache.block_size())),
+        blocks_(blocks.data),
+        ahead_(walk) {
+    look_up();
+  }
+
+  __device__ bool has_more() const { return ahead_.goes_on(); }
+
+  __device__ void fetch(unsigned step) {
+    if (has_more()) {
+      fetch_block(shared_address(stage(step)), first_block_ + std::int64_t{block_} * block_size_,
+                  ahead_.end - ahead_.key - own_key());
+      ahead_.advance();
+    }
+    look_up();
+    commit_copies();
+  }
+
+  // Waits for the tile that starts at key `first`, and sends for another in place of the last.
+  __device__ KvTile<Width> take(unsigned step, int first) {
+    await_copies<Stages - 2>();
+    if constexpr (kIsHopper && !InBytes) fence_async_proxy();
+    __syncthreads();
+    if (step > 0) fetch(step - 1);
+    if constexpr (InBytes) {
+      const KvTile<Width> tile{shared_address(memory_)};
+      widen(stage(step), tile.keys(), ahead_.end - first);
+      widen(stage(step) + kByteTile, tile.values(), ahead_.end - first);
+      if constexpr (kIsHopper) fence_async_proxy();
+      __syncthreads();
+    }
+    return {shared_address(InBytes ? memory_ : stage(step))};
+  }
+
+ private:
+  __device__ static int own_key() { return static_cast<int>(threadIdx.x / kWarp) * kBlockTokens; }
+  __device__ const unsigned char* stage(unsigned step) const {
+    return memory_ + kWidenedBytes + step % Stages * kStageBytes;
+  }
+  __device__ void look_up() {
+    block_ = blocks_[static_cast<unsigned>(min(ahead_.key + own_key(), ahead_.end - 1)) / kBlockTokens];
+  }
+
+  __device__ static void fetch_block(std::uint32_t stage, const Bf16* keys, int count) {
+    constexpr int kItems = InBytes ? 2 * kByteTile / 16 : kBlockTokens * kPieces;
+    const int lane = static_cast<int>(threadIdx.x % kWarp);
+    const std::uint32_t own =
+        InBytes ? stage + (threadIdx.x / kWarp * kItems + lane) * 16
+                : KvTile<Width>{stage}.keys().at(own_key() + lane / kPieces, lane % kPieces);
+#pragma unroll
+    for (int item = 0; item < kItems; item += kWarp) {
+      if constexpr (InBytes) {
+        if (item + lane < kItems) copy_async(own + item * 16, keys + item * 8, count > 0);
+      } else {
+        const int skipped = item / kPieces;  // lines, which change the swizzle
+        const std::uint32_t to = (own ^ skipped % 8 * 16) + skipped * 128;
+        const bool exists = skipped < count - lane / kPieces;
+        copy_async(to, keys + item * 8, exists);
+        copy_async(to + KvTile<Width>::Half::kBytes, keys + kBlockTokens * Width + item * 8, exists);
+      }
+    }
+  }
+
+  __device__ static void widen(const unsigned char* tiles, Lines<kTileKeys, Width> to, int count) {
+#pragma unroll
+    for (int i = 0; i < kTileKeys * kPieces / kThreads; ++i) {
+      const int key = i * (kThreads / kPieces) + static_cast<int>(threadIdx.x / kPieces);
+      const int piece = static_cast<int>(threadIdx.x % kPieces);
+      const unsigned char* tile = tiles + key / kBlockTokens * 2 * kByteTile;
+      const float scale = reinterpret_cast<const float*>(tile + kBlockTokens * Width)[key % kBlockTokens];
+      to.put(key, piece,
+             widen_piece(reinterpret_cast<const uint2*>(tile)[key % kBlockTokens * kPieces + piece],
+                         key < count ? scale : 0));
+    }
+  }
+
+  const unsigned char* memory_;
+  const Bf16* first_block_;
+  int block_size_;
+  const int* blocks_;
+  Walk ahead_;
+  int block_ = 0;  // of ahead_, looked up a step early
+};
+
+}  // namespace forerun::cuda::far

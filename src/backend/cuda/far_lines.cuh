@@ -1,0 +1,199 @@
+// The far keys, on tensor cores. All rows of a run share them, each up to its own end, so a tree needs no
+// mask.
+#pragma once
+
+#include "backend/cuda/far_feed.cuh"
+
+namespace forerun::cuda::far {
+
+// One query head of one row, and the far keys that it sees. The range is empty for a line that pads a tile.
+struct Line {
+  int row = -1;
+  int head = 0;
+  int begin = 0;
+  int end = 0;
+};
+
+template <int Width>
+struct Partial : RunningMix<Width> {
+  using RunningMix<Width>::softmax;
+  using RunningMix<Width>::values;
+
+  using Half = typename KvTile<Width>::Half;
+  using Scores = float[kTileKeys / 8][4];
+  using Queries = std::uint32_t[Width / 16][4];
+
+  // On Hopper the four warps multiply as one, so those without lines take part.
+
+  __device__ void add_keys(const Queries& queries, const Line (&lines)[2], bool has_lines, KvTile<Width> tile,
+                           int first_key, float scale) {
+    if (!kIsHopper && !has_lines) return;
+    Scores scores = {};
+    score(queries, tile, scores);
+    const auto sees_all = [first_key](const Line& line) {
+      return (line.row < 0) | ((first_key >= line.begin) & (first_key + kTileKeys <= line.end));
+    };
+    const auto seen_by = [first_key](const Line& line) {
+      return [begin = line.begin - first_key, end = line.end - first_key](int key) {
+        return key >= begin && key < end;
+      };
+    };
+
+    if (!__all_sync(kWholeWarp, sees_all(lines[0]) & sees_all(lines[1]))) {
+      this->template weigh<0>(scores, scale, seen_by(lines[0]));
+      this->template weigh<1>(scores, scale, seen_by(lines[1]));
+    } else if (has_lines) {
+      this->template weigh<0>(scores, scale, [](int) { return true; });
+      this->template weigh<1>(scores, scale, [](int) { return true; });
+    }
+    add_values(scores, tile);
+  }
+
+  __device__ static void score(const Queries& queries, KvTile<Width> tile, Scores& scores) {
+    if constexpr (kIsHopper) {
+      auto& sums = reinterpret_cast<float (&)[kTileKeys / 2]>(scores);
+      const std::uint64_t keys = describe_operand(tile.keys().base);
+      wgmma_fence();
+#pragma unroll
+      for (int step = 0; step < Width / 16; ++step)
+        wgmma_from_registers<0>(sums, queries[step], keys + Half{}.at(0, 2 * step) / 16, step > 0);
+      wgmma_commit();
+      wgmma_wait<0>();
+      pin(sums);
+    } else {
+#pragma unroll
+      for (int step = 0; step < Width / 16; ++step) {
+#pragma unroll
+        for (int key = 0; key < kTileKeys; key += 16) {
+          const uint4 b = tile.keys().as_keys(key, step * 16);
+          mma(scores[key / 8], queries[step], b.x, b.y);
+          mma(scores[key / 8 + 1], queries[step], b.z, b.w);
+        }
+      }
+    }
+  }
+
+  __device__ void add_values(const Scores& weights, KvTile<Width> tile) {
+    if constexpr (kIsHopper) {
+      auto& sums = reinterpret_cast<float (&)[Width / 2]>(values);
+      std::uint32_t a[kTileKeys / 16][4];
+#pragma unroll
+      for (int key = 0; key < kTileKeys; key += 16) pack_weights(weights, key, a[key / 16]);
+      const std::uint64_t b = describe_operand(tile.values().base, Half::kHalfBytes);
+      pin(sums);
+      wgmma_fence();
+#pragma unroll
+      for (int key = 0; key < kTileKeys; key += 16)
+        wgmma_from_registers<1>(sums, a[key / 16], b + Half{}.at(key, 0) / 16, 1);
+      wgmma_commit();
+      wgmma_wait<0>();
+      pin(sums);
+    } else {
+      this->mix(weights, Width,
+                [tile](int key, int element) { return tile.values().as_values(key, element); });
+    }
+  }
+
+  __device__ void fold_in(const Partial& next) {
+    const Fold folds[2] = {{softmax[0], next.softmax[0]}, {softmax[1], next.softmax[1]}};
+#pragma unroll
+    for (int i = 0; i < Width / 2; ++i)
+      values[i / 4][i % 4] = folds[i % 4 / 2](values[i / 4][i % 4], next.values[i / 4][i % 4]);
+  }
+
+  __device__ void store(const AttentionArgs& args, const Line (&lines)[2], int index) const {
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      if (lines[which].row < 0) continue;
+      const std::int64_t part = args.part(lines[which].row, lines[which].head, index);
+      if (threadIdx.x % 4 == 0) args.softmaxes[part] = softmax[which];
+      auto* out = reinterpret_cast<float2*>(args.values + part * Width) + threadIdx.x % 4;
+#pragma unroll
+      for (int i = 0; i < Width / 8; ++i) out[i * 4] = {values[i][2 * which], values[i][2 * which + 1]};
+    }
+  }
+};
+
+// The rows of a block with `Count` lines.
+template <int Count>
+struct RowTile {
+  Run run;
+  int first_row;
+  int rows;
+
+  // Run i's tiles are numbered from first_row / tile_rows + i, which needs no list and leaves few gaps.
+  __device__ explicit RowTile(const AttentionArgs& args) {
+    const int tile_rows = Count / args.cache.heads.group();
+    const DeviceSpan<Run> runs = args.batch.runs;
+    const auto first_tile = [&](int i) { return runs[i].first_row / tile_rows + i; };
+    const int index = find_run(runs.size, static_cast<int>(blockIdx.x), first_tile);
+    run = runs[index];
+    const int skipped = (static_cast<int>(blockIdx.x) - first_tile(index)) * tile_rows;
+    first_row = run.first_row + skipped;
+    rows = min(run.rows - skipped, tile_rows);
+  }
+
+  __device__ Line line(const AttentionArgs& args, int index) const {
+    const int group = args.cache.heads.group();
+    if (index >= rows * group) return {};
+    const int row = first_row + index / group;
+    const Row info = args.batch.rows[row];
+    return {row, static_cast<int>(blockIdx.y) * group + index % group,
+            args.cache.first_key(info.window_end()), far_end(info.position)};
+  }
+
+  // Over the keys that any of the lines sees.
+  __device__ Walk walk(const AttentionArgs& args) const {
+    int begin = INT_MAX;
+    int end = 0;
+#pragma unroll
+    for (int first = 0; first < Count; first += kWarp) {
+      const Line own = line(args, first + static_cast<int>(threadIdx.x % kWarp));
+      begin = min(begin, own.row < 0 ? INT_MAX : own.begin);
+      end = max(end, own.end);
+    }
+    return {__reduce_min_sync(kWholeWarp, begin), __reduce_max_sync(kWholeWarp, end)};
+  }
+};
+
+template <int Width>
+__device__ void load_queries(const AttentionArgs& args, const Line (&lines)[2],
+                             std::uint32_t (&queries)[Width / 16][4]) {
+#pragma unroll
+  for (int which = 0; which < 2; ++which) {
+    const Line& line = lines[which];
+    const auto* pairs =
+        reinterpret_cast<const std::uint32_t*>(args.queries.row<Bf16>(max(line.row, 0)) + line.head * Width);
+#pragma unroll
+    for (int i = 0; i < Width / 8; ++i)
+      queries[i / 2][i % 2 * 2 + which] = line.row < 0 ? 0 : pairs[i * 4 + threadIdx.x % 4];
+  }
+}
+
+// The work of the warp whose lines start at `first_line`. use_tile(step, key, use) calls `use` with those
+// keys.
+template <int Width, bool Spread, int Count, class UseTile>
+__device__ void attend_lines(const AttentionArgs& args, const RowTile<Count>& rows, int first_line, Walk walk,
+                             UseTile use_tile) {
+  const bool has_lines = first_line < rows.rows * args.cache.heads.group();
+  const int own_line = first_line + static_cast<int>(threadIdx.x % kWarp / 4);
+  const Line lines[2] = {rows.line(args, own_line), rows.line(args, own_line + 8)};
+  wait_for_earlier_kernels();
+  std::uint32_t queries[Width / 16][4];
+  load_queries<Width>(args, lines, queries);
+
+  Partial<Width> segment;
+  Partial<Width> folded;
+  for (int step = 0; walk.goes_on(); ++step, walk.advance()) {
+    use_tile(step, walk.key, [&](KvTile<Width> tile) {
+      segment.add_keys(queries, lines, has_lines, tile, walk.key, args.scale);
+    });
+    if (!walk.ends_segment()) continue;
+    segment.end_segment();
+    Spread ? segment.store(args, lines, walk.segment) : folded.fold_in(segment);
+    segment = {};
+  }
+  if (!Spread) folded.store(args, lines, 0);
+}
+
+}  // namespace forerun::cuda::far

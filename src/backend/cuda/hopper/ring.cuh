@@ -1,0 +1,167 @@
+// A matmul on Hopper: one thread fills a ring of stages, and two warpgroups each multiply half of a tile's
+// outputs.
+//
+// A product's inputs are cut into segments, fixed by the weight's shape. Each is summed from zero, and they
+// are added left to right. The few-row schedule spreads them over a cluster, so that even a small weight
+// keeps every multiprocessor reading. The wide schedule takes them in turn with a second accumulator. The
+// bits are the same.
+#pragma once
+
+#include "backend/cuda/hopper.cuh"
+#include "backend/cuda/product.cuh"
+
+namespace forerun::cuda::tiled {
+
+constexpr int kMaxSegments = 8;  // the largest portable cluster
+constexpr int kMaxStages = 12;
+constexpr int kBarrierBytes = 16 * kMaxStages;
+
+struct Args {
+  CUtensorMap in;
+  Product product;
+  int segments;
+  int stages;
+  int pace;  // cycles between the tiles that are fetched early
+
+  __device__ int segment_start(int segment) const { return product.weights.depth_tiles * segment / segments; }
+};
+
+CUtensorMap describe_rows(const Product& product, int box_rows);
+void multiply_spread(Stream& stream, Args args);
+void multiply_wide(Stream& stream, Args args);
+
+template <class S>
+constexpr int kStageBytes = round_up(S::kInputBytes + S::kTileBytes, 1024);
+
+// Each stage has the inputs of a tile of rows and the matching weight tile. If `Paired`, the two blocks of a
+// cluster have the same rows, and each fetches half of them for both.
+template <class S, bool Paired>
+struct Ring {
+  std::uint32_t base;
+  int stages;
+  int stage = 0;
+  int parity = 0;
+
+  __device__ std::uint32_t barriers() const { return base + stages * kStageBytes<S>; }
+  __device__ std::uint32_t inputs() const { return base + stage * kStageBytes<S>; }
+  __device__ std::uint32_t weights() const { return inputs() + S::kInputBytes; }
+  __device__ Barrier full() const { return {barriers() + 16 * stage}; }
+  __device__ Barrier empty() const { return {barriers() + 16 * stage + 8}; }
+  __device__ void advance() {
+    if (++stage < stages) return;
+    stage = 0;
+    parity ^= 1;
+  }
+
+  __device__ void set_up() const {
+    for (Ring each = *this; each.parity == 0; each.advance()) {
+      each.full().init(1);
+      each.empty().init((Paired ? 2 : 1) * S::kWarps);
+    }
+  }
+
+  __device__ void fetch_weights(const char* strip, int tile, std::uint64_t policy) const {
+    full().arrive_expecting(S::kInputBytes + S::kTileBytes);
+    copy_flat(weights(), strip + tile * tile_bytes_of(S::kFormat), S::kTileBytes, full(), policy);
+  }
+
+  __device__ void fetch_inputs(const CUtensorMap* map, int tile, int first_row) const {
+#pragma unroll
+    for (int box = 0; box < S::kBoxes; ++box) {
+      const std::uint32_t to = inputs() + box * S::kBoxBytes;
+      const int col = (tile * S::kBoxes + box) * (kLineBytes / S::kInputSize);
+      const int skipped = static_cast<int>(blockIdx.x % 2) * (S::kRows / 2);
+      Paired ? copy_box_to_pair(to + skipped * kLineBytes, map, col, first_row + skipped, full())
+             : copy_box(to, map, col, first_row, full());
+    }
+  }
+
+  // By a whole warp.
+  __device__ static void release(Barrier empty) {
+    const int lane = static_cast<int>(threadIdx.x % kWarp);
+    if (Paired && lane < 2) empty.arrive_in_block(lane);
+    if (!Paired && lane == 0) empty.arrive();
+  }
+
+  template <class Of>
+  __device__ void multiply(typename S::Sums& sums, bool keep) const {
+    const std::uint64_t a = describe_operand(weights() + threadIdx.x / 128 * (kOperandBytes / 2));
+    const std::uint64_t b = describe_operand(inputs());
+    pin(sums);
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < kLineBytes / 32; ++step)
+      wgmma(Of{}, sums, a + 2 * step, b + 2 * step, keep || step > 0);
+    wgmma_commit();
+  }
+};
+
+template <class S, bool Paired>
+__device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sums& sums) {
+  // Many rows keep one tile's products in flight while the next are issued. Few would rather free the stage.
+  constexpr int kPending = S::kRows > 64 ? 1 : 0;
+  Barrier previous{};
+  pin(sums);
+  for (int tile = 0; tile < tiles; ++tile, ring.advance()) {
+    ring.full().wait(ring.parity);
+    ring.template multiply<std::conditional_t<S::kHasScales, OfInt8, OfBf16>>(sums, tile > 0);
+    wgmma_wait<kPending>();
+    if (tile >= kPending) ring.release(kPending == 0 ? ring.empty() : previous);
+    previous = ring.empty();
+  }
+  wgmma_wait<0>();
+  pin(sums);
+  if (kPending > 0) ring.release(previous);
+}
+
+// Each tile is summed from zero and then scaled. That also keeps the tensor cores' FP8 sums short, which have
+// fewer bits than fp32.
+template <class S, bool Paired>
+  requires(S::kFormat == Precision::kFp8)
+__device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sums& sums) {
+  typename S::Sums part = {};
+#pragma unroll
+  for (float& sum : sums) sum = 0;
+  for (int tile = 0; tile < tiles; ++tile, ring.advance()) {
+    ring.full().wait(ring.parity);
+    const float2 scales = load_shared_pair(ring.weights() + kOperandBytes + threadIdx.x / 4 * sizeof(float2));
+    ring.template multiply<OfFp8>(part, false);
+    wgmma_wait<0>();
+    pin(part);
+    __syncwarp();
+    ring.release(ring.empty());
+#pragma unroll
+    for (int i = 0; i < S::kRows / 2; ++i) sums[i] = fmaf(part[i], i % 4 < 2 ? scales.x : scales.y, sums[i]);
+  }
+}
+
+// The tensor cores take the weights from registers. One group is widened while the other is multiplied.
+template <class S, bool Paired>
+  requires(S::kHasCodes)
+__device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sums& sums) {
+  Barrier previous{};
+  std::uint32_t operands[kCodeGroups][4][4];
+  pin(sums);
+  for (int tile = 0; tile < tiles; ++tile, ring.advance()) {
+    ring.full().wait(ring.parity);
+#pragma unroll
+    for (int group = 0; group < kCodeGroups; ++group) {
+      widen_codes<S>(ring.weights() + threadIdx.x / kWarp * (S::kTileBytes / kTileWarps), group,
+                     operands[group]);
+      const std::uint64_t b = describe_operand(ring.inputs() + group * S::kBoxBytes);
+      wgmma_fence();
+#pragma unroll
+      for (int step = 0; step < 4; ++step)
+        wgmma_from_registers<0>(sums, operands[group][step], b + 2 * step, tile + group + step > 0);
+      wgmma_commit();
+      wgmma_wait<1>();
+      if (group == 0 && tile > 0) ring.release(previous);
+    }
+    previous = ring.empty();
+  }
+  wgmma_wait<0>();
+  pin(sums);
+  ring.release(previous);
+}
+
+}  // namespace forerun::cuda::tiled

@@ -1,0 +1,195 @@
+// The few-row schedule: a block for each segment, tile of rows and strip, or half of one.
+#include "backend/cuda/hopper/ring.cuh"
+
+namespace forerun::cuda::tiled {
+namespace {
+
+template <class S>
+constexpr int kSpreadThreads = (S::kWarps + 1) * kWarp;
+
+template <class S>
+struct StripPart {
+  int strip = static_cast<int>(blockIdx.z / (kTileWarps / S::kWarps));
+  int index = static_cast<int>(blockIdx.z % (kTileWarps / S::kWarps));
+};
+
+// One thread's work. Weights depend on no other kernel, so they are under way before those have ended.
+template <class S>
+__device__ void produce(const Args& args, RowSpan rows, Ring<S, false> ring, int begin, int end) {
+  const Product& product = args.product;
+  const StripPart<S> part;
+  const char* strip =
+      product.weights.strip(rows.group * product.strips + part.strip) + part.index * S::kTileBytes;
+  const std::uint64_t policy =
+      cache_policy(gridDim.y == 1 || (product.tiles.group_count > 1 && S::kRows < 128));
+  const int early_end = min(begin + ring.stages, end);
+  Ring<S, false> early = ring;
+  const std::int64_t start = clock64();
+  for (int tile = begin; tile < early_end; ++tile, early.advance()) {
+    while (clock64() - start < std::int64_t{tile - begin} * args.pace) continue;
+    early.fetch_weights(strip, tile, policy);
+  }
+  wait_for_earlier_kernels();
+  for (int tile = begin; tile < end; ++tile, ring.advance()) {
+    if (tile >= early_end) {
+      ring.empty().wait(ring.parity ^ 1);
+      ring.fetch_weights(strip, tile, policy);
+    }
+    ring.fetch_inputs(&args.in, tile, rows.first);
+  }
+}
+
+// Each block of a cluster finishes the quads of an equal share of the consumer threads.
+__device__ int consumer_to_finish(int blocks) {
+  const int share = kConsumers / blocks;
+  return static_cast<int>(blockIdx.x * share + (threadIdx.x & (share - 1)));
+}
+
+// The blocks send it their sums, to where its ring was, as [sender][eight rows][consumer of the share].
+template <class S>
+__device__ void finish_in_cluster(const Args& args, const Writer<S>& writer, const typename S::Sums& sums,
+                                  void* memory, Barrier arrived) {
+  using Own = Quad<typename S::Sum>;
+  constexpr int kEights = S::kRows / 8;
+  const Own* inbox = static_cast<Own*>(memory);
+  const int thread = static_cast<int>(threadIdx.x);
+  const int share_bits = __ffs(kConsumers) - __ffs(args.segments);
+  const int share = 1 << share_bits;
+  const int quads = kEights * share;
+  cluster_sync();
+#pragma unroll
+  for (int eight = 0; eight < kEights; ++eight) {
+    const Own* to = inbox + blockIdx.x * quads + eight * share + (thread & (share - 1));
+    send_to_block(thread >> share_bits, shared_address(to), __builtin_bit_cast(float4, Own::of(sums, eight)),
+                  arrived);
+  }
+  arrived.wait(0);
+  for (int quad = thread; quad < quads; quad += kConsumers) {
+    Own total{};
+#pragma unroll
+    for (int sender = 0; sender < kMaxSegments; ++sender) {
+      if (sender >= args.segments) break;
+      const Own part = inbox[sender * quads + quad];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) total.at[i] += part.at[i];
+    }
+    writer.write(quad >> share_bits, total);
+  }
+}
+
+template <class S>
+constexpr int kResidentBlocks = S::kRows <= (S::kHasCodes || S::kFormat == Precision::kFp8 ? 16 : 64) ? 3 : 2;
+
+template <class S>
+__global__ void __launch_bounds__(kSpreadThreads<S>, kResidentBlocks<S>)
+    spread_kernel(const __grid_constant__ Args args) {
+  extern __shared__ __align__(1024) unsigned char memory[];
+  const Product& product = args.product;
+  Ring<S, false> ring{shared_address(memory), args.stages};
+  const Barrier sums_arrived{ring.barriers() + kBarrierBytes};
+  auto* row_scales = reinterpret_cast<float*>(memory + (sums_arrived.address - ring.base) + 16);
+  const bool in_cluster = S::kWarps == kTileWarps && args.segments > 1;
+  if (!product.tiles.groups.are_fresh) let_next_kernel_start();
+  if (threadIdx.x == 0) {
+    ring.set_up();
+    sums_arrived.init(1);
+    if (in_cluster) sums_arrived.arrive_expecting(S::kRows * kTileCols * sizeof(float));
+    publish_barriers();
+    prefetch_map(&args.in);
+  }
+  __syncthreads();
+  if (product.tiles.groups.are_fresh) {
+    wait_for_earlier_kernels();
+    let_next_kernel_start();
+  }
+  const RowSpan rows = product.tiles.find<S::kRows>(static_cast<int>(blockIdx.y));
+  if (rows.first == rows.end) return wait_for_earlier_kernels();
+
+  const int begin = args.segment_start(static_cast<int>(blockIdx.x));
+  const int end = args.segment_start(static_cast<int>(blockIdx.x) + 1);
+  if (uniform_warp() == S::kWarps) {
+    if (threadIdx.x == S::kWarps * kWarp) produce(args, rows, ring, begin, end);
+    __syncwarp();
+    if (in_cluster) cluster_sync();
+    return;
+  }
+
+  const StripPart<S> part;
+  const Writer<S> writer(product, rows, part.strip,
+                         part.index * S::kWarps * kWarp + consumer_to_finish(args.segments), row_scales);
+  wait_for_earlier_kernels();
+  if constexpr (S::kHasScales) {
+    if (threadIdx.x < min(S::kRows, rows.end - rows.first))
+      row_scales[threadIdx.x] = product.row_scales[rows.first + threadIdx.x];
+    asm volatile("bar.sync 1, %0;" ::"n"(kConsumers) : "memory");
+  }
+  typename S::Sums sums = {};
+  sum_segment(ring, end - begin, sums);
+  in_cluster ? finish_in_cluster(args, writer, sums, memory, sums_arrived) : writer.write_all(sums);
+}
+
+// Three blocks of few rows fit a multiprocessor, so the next kernel's weights arrive while this one ends. A
+// short segment is fetched whole before its inputs exist, and a block that is alone fetches as much.
+template <class S>
+int stages_for(int tiles, int blocks, int multiprocessors) {
+  const bool is_deep = S::kRows <= 32 && !S::kHasCodes && (tiles <= 5 || blocks <= multiprocessors);
+  const bool is_long = tiles >= 64 && blocks <= 2 * multiprocessors;  // a third would come last by far
+  const int fitting = (is_deep || is_long ? 104 : 74) * 1024 / kStageBytes<S>;
+  const int most = S::kTileBytes < kOperandBytes ? kMaxStages : 5;
+  return lesser(lesser(greater(fitting, S::kRows > 32 ? 3 : 2), most), tiles);
+}
+
+// Early tiles that are all asked for at once hold up the loads of the short kernels before. The memory gives
+// 16 KB in about 10 cycles. Blocks that do not all start together are not early.
+int pace_for(int blocks, int tile_bytes, int multiprocessors) {
+  const int cycles = blocks <= multiprocessors ? 16 : blocks <= 3 * multiprocessors ? 7 : 0;
+  return blocks * cycles * (tile_bytes / 1024) / 16;
+}
+
+template <Precision Format, int Rows, int Warps = kTileWarps>
+void launch_spread(Stream& stream, Args args) {
+  using S = Shape<Format, Rows, Warps>;
+  constexpr int kInboxStages = ceil_div<int>(Rows * kTileCols * sizeof(float), kStageBytes<S>);
+  const Product& product = args.product;
+  if constexpr (Format == Precision::kBf16 && Rows <= 64 && Warps == kTileWarps) {
+    // So few whole strips would load the multiprocessors unevenly.
+    const bool are_few =
+        product.strips > stream.multiprocessors() && product.strips < 2 * stream.multiprocessors();
+    if (args.segments == 1 && product.tiles.group_count == 1 && are_few)
+      return launch_spread<Format, Rows, Warps / 2>(stream, args);
+  }
+  const dim3 grid(args.segments, product.tiles.most(Rows), product.strips * kTileWarps / Warps);
+  const auto blocks = static_cast<int>(grid.x * grid.y * grid.z);
+  const int tiles = ceil_div(product.weights.depth_tiles, args.segments);
+  args.stages = greater(stages_for<S>(tiles, blocks, stream.multiprocessors()), kInboxStages);
+  if (Rows <= 32 && product.tiles.group_count == 1)
+    args.pace = pace_for(blocks, S::kTileBytes, stream.multiprocessors());
+  args.in = describe_rows(product, Rows);
+  const int tail = kBarrierBytes + 16 + (S::kHasScales ? Rows * sizeof(float) : 0);
+  stream.launch<spread_kernel<S>>({.grid = grid,
+                                   .threads = kSpreadThreads<S>,
+                                   .shared_bytes = args.stages * kStageBytes<S> + tail,
+                                   .cluster = args.segments},
+                                  args);
+}
+
+}  // namespace
+
+void multiply_spread(Stream& stream, Args args) {
+  int rows = args.product.usual_rows();
+  // A small weight is bound by latency, which is less with more blocks of fewer rows.
+  for (const int fewer : {64, 32}) {
+    if (args.segments * args.product.strips * args.product.tiles.most(fewer) <= stream.multiprocessors())
+      rows = lesser(rows, fewer);
+  }
+  with_format(args.product.weights.precision, [&]<Precision Format> {
+    if (rows <= 8) return launch_spread<Format, 8>(stream, args);
+    if (rows <= 16) return launch_spread<Format, 16>(stream, args);
+    if (rows <= 32) return launch_spread<Format, 32>(stream, args);
+    constexpr bool kHasRegisters = Format == Precision::kBf16 || Format == Precision::kW8A8;  // for more rows
+    rows <= 64 ? launch_spread<Format, 64>(stream, args)
+               : launch_spread<Format, kHasRegisters ? 128 : 64>(stream, args);
+  });
+}
+
+}  // namespace forerun::cuda::tiled

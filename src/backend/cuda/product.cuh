@@ -1,0 +1,204 @@
+// What all matmul kernels share. The weights are the tensor cores' tall operand and the rows their narrow
+// one, so 8 rows waste nothing.
+#pragma once
+
+#include <type_traits>
+
+#include "backend/cuda/row_tiles.cuh"
+#include "backend/cuda/stream.cuh"
+#include "backend/cuda/weight_tiles.cuh"
+
+namespace forerun::cuda {
+
+constexpr int kConsumers = kTileWarps * kWarp;
+
+enum class Epilogue { kStore, kAdd, kGate };
+
+// In bytes if the weight keeps bytes, else in bf16.
+struct Inputs {
+  void* data;
+  int rows;
+  int cols;
+  int stride;
+};
+
+struct Product {
+  Inputs in;
+  TileView weights;
+  int strips;  // of a group
+  const float* bias;
+  const float* weight_scales;
+  const float* row_scales;
+  Matrix out;
+  Epilogue epilogue;
+  RowTiles tiles;
+
+  // Uneven groups get tiles of twice their mean.
+  int usual_rows() const {
+    return (tiles.groups.starts.data != nullptr ? 2 : 1) * tiles.all_rows / tiles.group_count;
+  }
+};
+
+void multiply_on_hopper(Stream& stream, const Product& product);
+void multiply_on_ampere(Stream& stream, const Product& product);
+
+// Calls launch.operator()<Format>().
+template <class Launch>
+void with_format(Precision precision, Launch launch) {
+  switch (precision) {
+    case Precision::kBf16:
+      return launch.template operator()<Precision::kBf16>();
+    case Precision::kInt8:
+      return launch.template operator()<Precision::kInt8>();
+    case Precision::kInt4:
+      return launch.template operator()<Precision::kInt4>();
+    case Precision::kW8A8:
+      return launch.template operator()<Precision::kW8A8>();
+    case Precision::kFp8:
+      return launch.template operator()<Precision::kFp8>();
+  }
+}
+
+// What is fixed when a kernel is compiled. A tile's inputs come in boxes with a swizzled line for each row.
+template <Precision Format, int Rows, int Warps = kTileWarps>
+struct Shape {
+  static constexpr Precision kFormat = Format;
+  static constexpr int kRows = Rows;
+  static constexpr bool kHasScales = keeps_bytes(Format);
+  static constexpr bool kHasCodes = has_codes(Format);
+  static constexpr int kWarps = Warps;  // that multiply; fewer take only their part of a tile
+  static constexpr int kTileBytes = tile_bytes_of(Format) / kTileWarps * Warps;
+  static constexpr int kInputSize = kHasScales ? 1 : 2;
+  static constexpr int kBoxes = kHasCodes ? kCodeGroups : 1;
+  static constexpr int kBoxBytes = Rows * kLineBytes;
+  static constexpr int kInputBytes = kBoxes * kBoxBytes;
+
+  using Sum = std::conditional_t<Format == Precision::kW8A8, int, float>;
+  using Sums = Sum[Rows / 2];
+};
+
+// A thread's first operands for the four steps of a group: each weight is low + step * code, rounded to bf16.
+// `slice` is its warp's part of a tile in shared memory.
+template <class S>
+__device__ void widen_codes(std::uint32_t slice, int group, std::uint32_t (&operands)[4][4]) {
+  constexpr int kBits = bits_in(S::kFormat);
+  constexpr std::uint32_t kMinus128 = 0xc300c300U;
+  constexpr std::uint32_t kMinus256 = 0xc380c380U;
+  const unsigned lane = threadIdx.x % kWarp;
+  const uint4 both = load_shared(slice + kCodeGroups * kBits * 128 + lane / 4 * 16);
+  const std::uint32_t grids[2] = {group == 0 ? both.x : both.z, group == 0 ? both.y : both.w};
+#pragma unroll
+  for (int plane = 0; plane < kBits / 4; ++plane) {
+    const uint4 four = load_shared(slice + group * kBits * 128 + plane * 512 + lane * 16);
+    const std::uint32_t words[4] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+    for (int i = 0; i < 64 / kBits; ++i) {
+      const int pair = plane * 8 + i;
+      const std::uint32_t codes = words[i * kBits / 16] >> i * kBits % 16;
+      const std::uint32_t numbers =
+          kBits == 4 ? add_pairs(above_128<0xf>(codes), kMinus128)
+                     : add_pairs(above_128<0x7f>(codes), add_pairs(above_128<0x80>(codes), kMinus256));
+      const std::uint32_t grid = grids[pair % 2];
+      operands[pair / 4][pair % 4] =
+          fma_pairs(numbers, __byte_perm(grid, 0, 0x1010), __byte_perm(grid, 0, 0x3232));
+    }
+  }
+}
+
+// What one consumer thread has of 8 rows: two neighbouring outputs of two neighbouring rows, the first output
+// first.
+template <class Sum>
+struct __align__(16) Quad {
+  Sum at[4];
+
+  template <int Size>
+  __device__ static Quad of(const Sum (&sums)[Size], int eight) {
+    return {sums[4 * eight], sums[4 * eight + 1], sums[4 * eight + 2], sums[4 * eight + 3]};
+  }
+};
+
+// Turns the quads of one consumer thread into outputs. The padding keeps its zeros, even for a row that is
+// not finite.
+template <class S>
+class Writer {
+ public:
+  // `row_scales` start at the tile's first row.
+  __device__ Writer(const Product& product, RowSpan rows, int strip, int consumer, const float* row_scales)
+      : epilogue_(product.epilogue), row_scales_(row_scales + consumer % 4 * 2) {
+    const Matrix out = product.out;
+    const int pair = strip * (kTileCols / 2) + consumer / 4;
+    const int row = rows.first + consumer % 4 * 2;
+    const bool gates = epilogue_ == Epilogue::kGate;
+    rows_left_ = (gates ? pair : 2 * pair) < out.cols ? rows.end - row : 0;
+    has_second_ = 2 * pair + 1 < out.cols;
+    row_bytes_ = out.stride * (gates ? sizeof(Bf16) : sizeof(float));
+    first_ = static_cast<char*>(out.data) + std::int64_t{row} * row_bytes_ +
+             pair * (gates ? sizeof(Bf16) : sizeof(float2));
+    if (rows_left_ <= 0) return;
+    const int index = rows.group * product.strips * (kTileCols / 2) + pair;
+    if (product.bias != nullptr) bias_ = __ldg(reinterpret_cast<const float2*>(product.bias) + index);
+    if constexpr (S::kFormat == Precision::kW8A8)
+      scales_ = __ldg(reinterpret_cast<const float2*>(product.weight_scales) + index);
+  }
+
+  __device__ void write(int eight, Quad<typename S::Sum> quad) const {
+    epilogue_ == Epilogue::kGate ? write_as<true>(eight, quad) : write_as<false>(eight, quad);
+  }
+
+  __device__ void write_all(const typename S::Sums& sums) const {
+    epilogue_ == Epilogue::kGate ? write_all_as<true>(sums) : write_all_as<false>(sums);
+  }
+
+ private:
+  template <bool Gates>
+  __device__ void write_all_as(const typename S::Sums& sums) const {
+#pragma unroll
+    for (int eight = 0; eight < S::kRows / 8; ++eight)
+      write_as<Gates>(eight, Quad<typename S::Sum>::of(sums, eight));
+  }
+
+  template <bool Gates>
+  __device__ void write_as(int eight, Quad<typename S::Sum> quad) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int row = eight * 8 + i;
+      const bool exists = row < rows_left_;
+      float2 pair{static_cast<float>(quad.at[i]), static_cast<float>(quad.at[2 + i])};
+      if constexpr (S::kHasScales) {
+        const float scale = exists ? row_scales_[row] : 0;
+        pair = {pair.x * scale * scales_.x, pair.y * scale * scales_.y};
+      }
+      pair = {pair.x + bias_.x, pair.y + bias_.y};
+      char* to = first_ + std::int64_t{row} * row_bytes_;
+      if constexpr (Gates) {
+        const std::uint32_t value = pack_pair(__fdividef(pair.x, 1 + __expf(-pair.x)) * pair.y, 0);
+        if (exists) *reinterpret_cast<std::uint16_t*>(to) = static_cast<std::uint16_t>(value);
+      } else if (exists) {
+        put(reinterpret_cast<float2*>(to), {pair.x, has_second_ ? pair.y : 0});
+      }
+    }
+  }
+
+  // An output has this one addend, so there is no order to vary. The atomic only saves a trip to memory.
+  __device__ void put(float2* to, float2 pair) const {
+    if (epilogue_ == Epilogue::kStore) {
+      *to = pair;
+    } else if constexpr (kIsHopper) {
+      asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(pair.x), "f"(pair.y));
+    } else {
+      atomicAdd(&to->x, pair.x);
+      atomicAdd(&to->y, pair.y);
+    }
+  }
+
+  Epilogue epilogue_;
+  const float* row_scales_;
+  char* first_;
+  int row_bytes_;
+  int rows_left_;
+  bool has_second_;
+  float2 bias_{};
+  float2 scales_{1, 1};
+};
+
+}  // namespace forerun::cuda
