@@ -83,7 +83,7 @@ def test_a_drafters_format_changes_only_its_guesses(forerun, tiny, device, draft
     }
     assert all(outputs(answers) == outputs(runs["none"]) for answers in runs.values())
     assert all(answer["stats"]["accepted"] == answer["stats"]["drafted"] for answer in runs["none"])
-    assert accepted(runs["none"]) > accepted(runs["int4"]) > 20
+    assert accepted(runs["none"]) > accepted(runs["int4"]) > accepted(runs["none"]) / 4  # by chance, about 0
     assert min(accepted(runs["int8"]), accepted(runs["fp8"])) > 30
 
 

@@ -76,7 +76,10 @@ __global__ void __launch_bounds__(kCeilingThreads) multiply_kernel(Words words) 
     }
     pin(sums);
   }
-  if (sums[0] == 1) *words.sink = 1;
+  float total = 0;
+#pragma unroll
+  for (int i = 0; i < 64; i += 4) total += sums[i];
+  if (total == 1) *words.sink = 1;
 }
 
 // Loaded only here, and only if it is installed. Its enumerations are ints.

@@ -135,9 +135,34 @@ __device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sums& 
   }
 }
 
+// For so few rows, each warp's own instruction costs far less than wgmma, and gives the same bits.
+template <class S, bool Paired>
+  requires(S::kHasCodes && S::kRows <= 16)
+__device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sums& sums) {
+  const unsigned lane = threadIdx.x % kWarp;
+  for (int tile = 0; tile < tiles; ++tile, ring.advance()) {
+    ring.full().wait(ring.parity);
+#pragma unroll
+    for (int group = 0; group < kCodeGroups; ++group) {
+      std::uint32_t operands[4][4];
+      widen_codes<S>(ring.weights() + threadIdx.x / kWarp * (S::kTileBytes / kTileWarps), group, operands);
+#pragma unroll
+      for (int i = 0; i < S::kRows / 4; ++i) {
+        const int step = i % 2 * 2;
+        const uint4 b = load_operands(ring.inputs() + group * S::kBoxBytes + (i / 2 * 8 + lane % 8) * kLineBytes + ((2 * step + lane / 8) ^ lane % 8) * 16);
+        auto& own = reinterpret_cast<float (&)[4]>(sums[i / 2 * 4]);
+        mma(own, operands[step], b.x, b.y);
+        mma(own, operands[step + 1], b.z, b.w);
+      }
+    }
+    __syncwarp();
+    ring.release(ring.empty());
+  }
+}
+
 // The tensor cores take the weights from registers. One group is widened while the other is multiplied.
 template <class S, bool Paired>
-  requires(S::kHasCodes)
+  requires(S::kHasCodes && S::kRows > 16)
 __device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sums& sums) {
   Barrier previous{};
   std::uint32_t operands[kCodeGroups][4][4];
