@@ -11,7 +11,7 @@ set(FORERUN_XGRAMMAR_LIBRARY "" CACHE FILEPATH "The libxgrammar.a of another bui
 include(cmake/settings.cmake)
 
 find_package(Threads REQUIRED)
-forerun_folder(base Threads::Threads)
+forerun_folder(base Threads::Threads ${CMAKE_DL_LIBS})
 include(cmake/backends.cmake)
 
 if(NOT FORERUN_BACKEND_ONLY)

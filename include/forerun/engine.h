@@ -7,8 +7,10 @@
 #include <string>
 #include <vector>
 
+#include "forerun/drafts.h"
 #include "forerun/error.h"
 #include "forerun/request.h"
+#include "forerun/weights.h"
 
 namespace forerun {
 
@@ -58,6 +60,11 @@ struct EngineOptions {
   std::string quant = "none";           // or "int8", "int4", "fp8"
   std::string draft_quant = "auto";     // or one of those; "auto" follows `quant` unless that is "none"
   std::string kv_cache_dtype = "auto";  // which is "bf16", or "int8"
+
+  // A drafter of your own, in place of `draft`. It gets `draft_tokens` drafts a round, by default 7. If it
+  // throws or its drafts are malformed, the round goes without them and the next step() throws that; no
+  // request is harmed.
+  DraftFunction draft_function;
 };
 
 struct EngineInfo {
@@ -120,6 +127,11 @@ class Engine {
   // Runs a round. A round of prompt chunks alone may give no update.
   std::vector<Update> step();
   EngineLoad load() const;
+
+  // From then on, answers are those of an engine that was started on files with these tensors. The drafter in
+  // use stays, and the prefix cache is emptied. No request may be unfinished. The tensors are kept in host
+  // memory. If one is refused, nothing changes.
+  void update_weights(std::vector<NamedTensor> tensors, WeightsOf owner = WeightsOf::kModel);
 
   // `add_special_tokens` concerns only a prompt of text.
   std::vector<Token> tokenize(const decltype(Request::prompt)& prompt, bool add_special_tokens = true) const;

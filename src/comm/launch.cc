@@ -4,6 +4,7 @@
 #include <filesystem>
 
 #include "base/fail.h"
+#include "base/own_folder.h"
 #include "comm/peers.h"
 
 namespace forerun {
@@ -19,7 +20,7 @@ Launched launched() {
 }
 
 std::unique_ptr<Peers> join_launch() {
-  const auto path = std::filesystem::read_symlink("/proc/self/exe").parent_path() / "libforerun_mpi.so";
+  const auto path = own_folder() / "libforerun_mpi.so";
   void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL);  // MPI's own plug-ins need its symbols
   if (module == nullptr) fail("cannot load MPI: {}; install libopenmpi-dev, and build again", dlerror());
   return std::unique_ptr<Peers>(reinterpret_cast<Peers* (*)()>(dlsym(module, "forerun_join_launch"))());

@@ -65,6 +65,9 @@ class Drafter {
   // For a drafter that lags: reads about so many tokens that it has missed. Never captured.
   virtual void catch_up(const Proposal& /*proposal*/, int /*tokens*/) {}
 
+  // Then propose() may wait for the device, and is never captured.
+  virtual bool runs_on_host() const { return false; }
+
   // Enqueues ops that grow the trees.
   virtual DraftWork propose(const Proposal& proposal) = 0;
 

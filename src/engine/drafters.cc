@@ -5,6 +5,7 @@
 #include <span>
 
 #include "base/fail.h"
+#include "base/own_folder.h"
 #include "draft/block_model.h"
 #include "draft/eagle_model.h"
 #include "draft/lookup_drafter.h"
@@ -34,8 +35,7 @@ fs::path users_drafters() {
 std::optional<fs::path> find_trained(const std::string& fingerprint) {
   std::error_code absent;
   std::vector<fs::path> folders{users_drafters() / fingerprint};
-  for (const fs::path& shipped : fs::directory_iterator(
-           fs::read_symlink("/proc/self/exe", absent).parent_path() / "drafters", absent)) {
+  for (const fs::path& shipped : fs::directory_iterator(own_folder() / "drafters", absent)) {
     folders.push_back(shipped);
   }
   for (const fs::path& folder : folders) {
@@ -137,11 +137,13 @@ bool self_may_pay(const Model& target) {
 }
 
 std::unique_ptr<DraftModel> choose_draft_model(const EngineOptions& options, const Model& target,
-                                               Tensors& target_tensors, const Notify& notify) {
+                                               Tensors& target_tensors, const Notify& notify,
+                                               std::optional<DrafterFolder>& folder) {
   std::string candidate = "the trained drafter for this model";
   try {
     std::unique_ptr<DraftModel> neural;
-    if (const auto folder = find_drafter(options, target, target_tensors, notify)) {
+    folder = find_drafter(options, target, target_tensors, notify);
+    if (folder) {
       neural = folder->load(target, target_tensors, drafter_precision(options, target.backend()));
     } else if (self_may_pay(target)) {
       const Precision precision = self_precision(options, target.backend());
@@ -163,6 +165,7 @@ std::unique_ptr<DraftModel> choose_draft_model(const EngineOptions& options, con
     return neural;
   } catch (const Error& error) {
     notify(fmt::format("drafting with lookup alone, since {} does not fit: {}", candidate, error.what()));
+    folder.reset();
     return nullptr;
   }
 }
@@ -179,10 +182,11 @@ std::string fingerprint_of(Tensors& tensors, int hidden) {
 
 std::unique_ptr<DraftModel> DrafterFolder::load(const Model& target, Tensors& target_tensors,
                                                 Precision precision) const {
-  if (const auto* whole = std::get_if<ModelConfig>(&config))
-    return make_model_drafter(
-        target, *whole, *open_stored_tensors(path, Role::kTarget, [](const std::string&) {}), precision);
-  const std::unique_ptr<Tensors> tensors = open_stored_tensors(path, Role::kDrafter, {}, prefix);
+  const auto* whole = std::get_if<ModelConfig>(&config);
+  if (!tensors)
+    tensors = open_stored_tensors(
+        path, whole != nullptr ? Role::kTarget : Role::kDrafter, [](const std::string&) {}, prefix);
+  if (whole != nullptr) return make_model_drafter(target, *whole, *tensors, precision);
   if (const auto* block = std::get_if<BlockConfig>(&config))
     return std::make_unique<BlockModel>(target, target_tensors, *block, *tensors, precision);
   return std::make_unique<EagleModel>(target, target_tensors, std::get<EagleConfig>(config), *tensors,
@@ -220,15 +224,19 @@ std::optional<DrafterFolder> find_drafter(const EngineOptions& options, const Mo
 }
 
 std::unique_ptr<DraftModel> load_draft_model(const EngineOptions& options, const Model& target,
-                                             Tensors& target_tensors, const Notify& notify) {
+                                             Tensors& target_tensors, const Notify& notify,
+                                             std::optional<DrafterFolder>* source) {
+  if (options.draft_function) return nullptr;
   if (options.draft_tokens == 0) {
     if (options.draft != "auto" && options.draft != "none")
       notify(fmt::format("--draft {} is not used, since --draft-tokens is 0", options.draft));
     return nullptr;
   }
-  if (options.draft == "auto") return choose_draft_model(options, target, target_tensors, notify);
+  std::optional<DrafterFolder> unasked;
+  std::optional<DrafterFolder>& folder = source != nullptr ? *source : unasked;
+  if (options.draft == "auto") return choose_draft_model(options, target, target_tensors, notify, folder);
   if (options.draft == "self") return copy_of(target, target_tensors, options);
-  const std::optional<DrafterFolder> folder = find_drafter(options, target, target_tensors, notify);
+  folder = find_drafter(options, target, target_tensors, notify);
   return folder ? folder->load(target, target_tensors, drafter_precision(options, target.backend()))
                 : nullptr;
 }

@@ -19,6 +19,8 @@ struct DrafterFolder {
   std::variant<EagleConfig, BlockConfig, ModelConfig> config;
   std::string prefix;  // of its tensors, if they lie among the target's
 
+  mutable std::shared_ptr<Tensors> tensors;  // opened by the first load(), and read again by the next
+
   std::unique_ptr<DraftModel> load(const Model& target, Tensors& target_tensors, Precision precision) const;
 };
 
@@ -28,9 +30,10 @@ std::optional<DrafterFolder> find_drafter(const EngineOptions& options, const Mo
                                           Tensors& target_tensors, const Notify& notify);
 
 // The neural drafter that options.draft asks for, or null. One that "auto" chooses must not stop the model or
-// shorten its context, so it is then left out, with a notice.
+// shorten its context, so it is then left out, with a notice. `source` gets its folder, if it has one.
 std::unique_ptr<DraftModel> load_draft_model(const EngineOptions& options, const Model& target,
-                                             Tensors& target_tensors, const Notify& notify);
+                                             Tensors& target_tensors, const Notify& notify,
+                                             std::optional<DrafterFolder>* source = nullptr);
 
 // Null for limits without drafts. `neural` may be null.
 std::unique_ptr<Drafter> make_drafter(const Model& target, const DraftModel* neural, bool with_lookup,

@@ -167,6 +167,10 @@ void Rounds::replay_draft(const StepPlan& plan) {
   TreeBounds bounds = plan.trees;
   bounds.neural_turns = bucket(bounds.neural_turns);
   apply(plan, shape_.turns);
+  if (bounds.has_drafts && drafter_->runs_on_host()) {
+    draft(shape_.turns, bounds);
+    return size_runs(shape_.turns, bounds);
+  }
   replay({kDraft, shape_.turns, bounds.has_drafts ? 1 : 0, bounds.neural_turns, bounds.depth, bounds.width},
          [&] {
            draft(shape_.turns, bounds);

@@ -9,12 +9,14 @@
 #include "base/thread_pool.h"
 #include "engine/formats.h"
 #include "engine/round.h"
+#include "engine/site.h"
 
 namespace forerun {
 namespace {
 
 constexpr double kMemoryShare = 0.9;  // the rest is for graphs, text and other programs
 constexpr double kHostIdleBytes = 2e9;
+constexpr int kOwnDrafts = 7;  // of a user's drafter, which gives no chances to size a round by
 
 // Bounds the memory for logits, and leaves every request of a batch a draft.
 int most_tree_rows(int batch) { return std::max(1024, 2 * batch); }
@@ -22,6 +24,8 @@ int most_tree_rows(int batch) { return std::max(1024, 2 * batch); }
 DraftBudget choose_budget(const Model& model, const DraftModel* neural, const EngineOptions& options,
                           int batch) {
   if (options.draft == "none") return {};
+  if (const int nodes = options.draft_tokens.value_or(kOwnDrafts) + 1; options.draft_function)
+    return {nodes, most_tree_rows(batch), nodes};
   DraftBudget budget{kMaxNodes, most_tree_rows(batch), options.draft_tokens.value_or(kMaxNodes - 1) + 1};
   if (neural != nullptr) budget.drafter = neural->profile();
   // Only with a neural drafter may a request's static tree be larger than the usual one.
@@ -85,6 +89,10 @@ void check_options(const EngineOptions& options) {
         "a smaller model",
         options.draft);
   }
+  if (options.draft_function && options.draft != "auto")
+    fail("draft is \"{}\", but there is a draft function too; give only one", options.draft);
+  if (options.draft_function && wants_ranks(options.parallel))
+    fail("a draft function runs on one rank only; leave it or the parallel options out");
   check_formats(options);
   check_range("--draft-tokens", options.draft_tokens, 0, kMaxNodes - 1);
   check_range("--draft-window", options.draft_window, 1, 1 << 24);

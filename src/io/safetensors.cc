@@ -192,10 +192,8 @@ Checkpoint::Checkpoint(const fs::path& folder, bool or_torch_archive) {
   const std::string single = model_slim_name(folder, ".safetensors").value_or(std::string(kWeightsFile));
   if (!is_file(folder / index)) {
     if (or_torch_archive && !is_file(folder / single) && is_file(folder / kTorchArchiveFile)) {
-      for (auto& [name, tensor] : read_torch_archive(folder / kTorchArchiveFile)) {
-        tensors_[name] = {tensor.dtype, tensor.shape, tensor.data.size(), held_.size()};
-        held_.push_back(std::move(tensor.data));
-      }
+      for (auto& [name, tensor] : read_torch_archive(folder / kTorchArchiveFile))
+        hold({name, tensor.dtype, tensor.shape, std::move(tensor.data)});
       return;
     }
     if (!is_file(folder / single)) explain_missing_weights(folder);
@@ -232,8 +230,15 @@ std::vector<std::string> Checkpoint::names() const {
 
 void Checkpoint::read(const StoredTensor& tensor, std::size_t byte_offset, std::span<std::byte> out) const {
   FORERUN_CHECK(byte_offset <= tensor.bytes && out.size() <= tensor.bytes - byte_offset);
-  if (held_.empty()) return shards_[tensor.shard].read(tensor.offset + byte_offset, out);
-  std::copy_n(held_[tensor.shard].data() + byte_offset, out.size(), out.data());
+  if (tensor.held.size() < tensor.bytes) return shards_[tensor.shard].read(tensor.offset + byte_offset, out);
+  std::copy_n(tensor.held.data() + byte_offset, out.size(), out.data());
+}
+
+void Checkpoint::hold(NamedTensor tensor) {
+  tensors_[tensor.name] = {.dtype = tensor.dtype,
+                           .shape = tensor.shape,
+                           .bytes = tensor.data.size(),
+                           .held = std::move(tensor.data)};
 }
 
 std::map<std::string, std::vector<std::string>> read_shard_index(const fs::path& path) {

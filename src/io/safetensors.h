@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "forerun/weights.h"
 #include "io/descriptor.h"
 
 namespace forerun {
@@ -21,8 +22,9 @@ struct StoredTensor {
   std::string dtype;  // as in the file: "BF16", "F16", "F32", "I64", ...
   std::vector<std::int64_t> shape;
   std::size_t bytes = 0;
-  std::size_t shard = 0;     // which of the checkpoint's files
-  std::uint64_t offset = 0;  // from the start of that file
+  std::size_t shard = 0;        // which of the checkpoint's files
+  std::uint64_t offset = 0;     // from the start of that file
+  std::vector<std::byte> held;  // in place of a file, if it was replaced or came from a torch archive
 };
 
 // The weights in a model folder. Opening checks every header and reads no tensor.
@@ -41,9 +43,11 @@ class Checkpoint {
   // tensor that is repacked piece by piece never counts twice towards the memory of the process.
   void read(const StoredTensor& tensor, std::size_t byte_offset, std::span<std::byte> out) const;
 
+  // Takes the place of the tensor with that name, if there is one.
+  void hold(NamedTensor tensor);
+
  private:
   std::vector<Descriptor> shards_;
-  std::vector<std::vector<std::byte>> held_;  // in place of shards_, one for each tensor of a torch archive
   std::map<std::string, StoredTensor> tensors_;
 };
 

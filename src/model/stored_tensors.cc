@@ -1,6 +1,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 #include <numeric>
 #include <set>
@@ -95,7 +96,53 @@ class StoredTensors final : public Tensors {
       notify_(fmt::format("{} stored tensors are not used, such as {}", unused.size(), unused[0]));
   }
 
+  void replace(std::vector<NamedTensor>&& tensors) override {
+    for (NamedTensor& tensor : tensors) {
+      tensor.name = stored_name(tensor.name);
+      check_replacement(tensor);
+    }
+    for (NamedTensor& tensor : tensors) checkpoint_.hold(std::move(tensor));
+  }
+
  private:
+  // A model's state has both of two tied tables, and its files only one.
+  std::string stored_name(const std::string& name) const {
+    const std::array<std::string, 2> tied{"lm_head.weight", "model.embed_tokens.weight"};
+    if (role_ != Role::kTarget || has(name) || std::ranges::count(tied, name) == 0) return name;
+    return tied[name == tied[0] ? 1 : 0];
+  }
+
+  void check_replacement(const NamedTensor& tensor) const {
+    const StoredTensor* old = checkpoint_.find(tensor.name);
+    if (old == nullptr)
+      fail("the weights in {} have no tensor {}; use the names of their files", folder_, tensor.name);
+    if (tensor.shape != old->shape)
+      fail("{} has the shape [{}], but must have [{}]", tensor.name, fmt::join(tensor.shape, ", "),
+           fmt::join(old->shape, ", "));
+    const auto float_bytes = [](const std::string& dtype) {
+      return dtype == "F32" ? 4 : dtype == "F16" || dtype == "BF16" ? 2 : 0;
+    };
+    const int size = float_bytes(tensor.dtype);
+    const int old_size = float_bytes(old->dtype);
+    if (old_size > 0 ? size == 0 : tensor.dtype != old->dtype)
+      fail("{} has the type {}, but must have {}", tensor.name, tensor.dtype,
+           old_size > 0 ? "BF16, F16 or F32" : old->dtype);
+    if (const std::size_t bytes = old_size > 0 ? old->bytes / old_size * size : old->bytes;
+        tensor.data.size() != bytes)
+      fail("{} has {} bytes, but its shape and type call for {}", tensor.name, tensor.data.size(), bytes);
+    const bool is_offset = tensor.name.ends_with("_offset") || tensor.name.ends_with("_zero_point");
+    if (is_offset || (!old->dtype.starts_with('F') && old->dtype != "BF16" && old->dtype != "I8"))
+      check_unchanged(tensor, *old);
+  }
+
+  // Offsets and tables of ids could stop the load that follows.
+  void check_unchanged(const NamedTensor& tensor, const StoredTensor& old) const {
+    std::vector<std::byte> bytes(old.bytes);
+    checkpoint_.read(old, 0, bytes);
+    if (bytes != tensor.data)
+      fail("{} is no weight, and cannot change; start a new engine for that", tensor.name);
+  }
+
   const StoredTensor* find(const std::string& name) const { return checkpoint_.find(prefix_ + name); }
   static std::string module_of(const std::string& name) { return name.substr(0, name.rfind('.') + 1); }
   bool is_scaled(const std::string& name) const {

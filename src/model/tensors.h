@@ -8,6 +8,7 @@
 
 #include "backend/operands.h"
 #include "base/notices.h"
+#include "forerun/weights.h"
 
 namespace forerun {
 
@@ -34,6 +35,8 @@ class Tensors {
   // Call when the model has all it wants.
   virtual void account_for_the_rest() const {}
   virtual void set_aside(const std::string& /*prefix*/) {}  // these need no account
+  // For what is read from now on. Changes nothing if it refuses one.
+  virtual void replace(std::vector<NamedTensor>&& /*tensors*/) { FORERUN_CHECK(false); }
 };
 
 // A drafter that misses a tensor only guesses badly, so none of its tensors may go unused.

@@ -149,7 +149,9 @@ __device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sums& 
 #pragma unroll
       for (int i = 0; i < S::kRows / 4; ++i) {
         const int step = i % 2 * 2;
-        const uint4 b = load_operands(ring.inputs() + group * S::kBoxBytes + (i / 2 * 8 + lane % 8) * kLineBytes + ((2 * step + lane / 8) ^ lane % 8) * 16);
+        const uint4 b =
+            load_operands(ring.inputs() + group * S::kBoxBytes + (i / 2 * 8 + lane % 8) * kLineBytes +
+                          ((2 * step + lane / 8) ^ lane % 8) * 16);
         auto& own = reinterpret_cast<float (&)[4]>(sums[i / 2 * 4]);
         mma(own, operands[step], b.x, b.y);
         mma(own, operands[step + 1], b.z, b.w);

@@ -1,0 +1,61 @@
+#include "draft/function_drafter.h"
+
+#include "base/fail.h"
+
+namespace forerun {
+
+FunctionDrafter::FunctionDrafter(const Model& target, const RoundSizes& sizes, DraftFunction function)
+    : backend_(target.backend()),
+      vocabulary_(target.config().vocabulary),
+      function_(std::move(function)),
+      turns_(backend_.allocate_download_target(sizeof(Turn) * sizes.turns)),
+      trees_(backend_.allocate_download_target(sizeof(DraftTree) * sizes.turns)),
+      sequences_(backend_.allocate_download_target(sizeof(Sequence) * sizes.slots)),
+      text_(backend_.allocate_download_target(sizeof(Token) * sizes.max_length)),
+      arrived_(backend_.make_fence()) {}
+
+template <class T>
+std::span<T> FunctionDrafter::fetch(const Memory& target, DeviceSpan<T> source) {
+  backend_.download(target.get(), source.data, sizeof(T) * source.size);
+  arrived_->record();
+  arrived_->wait();
+  return {static_cast<T*>(target.get()), static_cast<std::size_t>(source.size)};
+}
+
+DraftWork FunctionDrafter::propose(const Proposal& proposal) {
+  const std::span turns = fetch(turns_, proposal.turns);
+  const std::span trees = fetch(trees_, proposal.trees.first(proposal.turns.size));
+  const std::span sequences = fetch(sequences_, proposal.sequences.slots);
+  for (std::size_t i = 0; i < turns.size() && !failure_; ++i) {
+    if (!trees[i].can_grow(0)) continue;
+    const int slot = turns[i].slot;
+    const std::span text = fetch(text_, proposal.sequences.tokens[slot].first(sequences[slot].length));
+    try {
+      grow(trees[i], function_(text, trees[i].max_size - 1));
+    } catch (...) {
+      failure_ = std::current_exception();
+    }
+  }
+  backend_.upload(proposal.trees.data, trees.data(), trees.size_bytes());
+  return {};
+}
+
+void FunctionDrafter::grow(DraftTree& tree, const Drafts& drafts) const {
+  if (!drafts.parents.empty() && drafts.parents.size() != drafts.tokens.size())
+    fail("the drafter gave {} tokens and {} parents; give one for each, or none for a chain",
+         drafts.tokens.size(), drafts.parents.size());
+  std::vector<int> nodes{0};  // of the text and of each draft; -1 for one that has no room
+  for (int i = 0; i < std::ssize(drafts.tokens); ++i) {
+    const Token token = drafts.tokens[i];
+    const int parent = drafts.parents.empty() ? i - 1 : drafts.parents[i];
+    if (token < 0 || token >= vocabulary_)
+      fail("the drafter gave the token id {}, but the model's ids are 0 to {}", token, vocabulary_ - 1);
+    if (parent < -1 || parent >= i)
+      fail("the drafter's draft {} has the parent {}, but must follow an earlier one or -1", i, parent);
+    const int above = nodes[parent + 1];
+    const int twin = above < 0 ? -1 : tree.find_child(above, token);
+    nodes.push_back(twin < 0 && above >= 0 && tree.can_grow(above) ? tree.add_child(above, token, 1) : twin);
+  }
+}
+
+}  // namespace forerun
