@@ -80,8 +80,10 @@ class Engine::Parts {
              drafter_folder->prefix);
       tensors->replace(std::move(changed));
       drafter_folder->tensors->replace(std::move(drafters));
+    } else if (owner == WeightsOf::kDrafter && drafter_folder) {
+      drafter_folder->tensors->replace(std::move(changed));
     } else {
-      (owner == WeightsOf::kDrafter ? *drafter_folder->tensors : *tensors).replace(std::move(changed));
+      tensors->replace(std::move(changed));
     }
     generator_.reset();
     first_id = next_id;

@@ -27,7 +27,7 @@ __global__ void stamp_kernel(Change change) {
 class StampMeter final : public Meter {
  public:
   explicit StampMeter(Stream& stream) : stream_(stream) { stream_.stamp_with(stamp_kernel); }
-  ~StampMeter() override { stream_.stamp_with(nullptr); }
+  ~StampMeter() override { stream_.stop_stamping(); }
   StampMeter(const StampMeter&) = delete;
   StampMeter& operator=(const StampMeter&) = delete;
 

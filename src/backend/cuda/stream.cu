@@ -64,7 +64,7 @@ void Stream::prepare(const void* kernel) const {
 }
 
 void Stream::stamp_with(void (*kernel)(Change)) {
-  if (kernel != nullptr) prepare(reinterpret_cast<const void*>(kernel));
+  prepare(reinterpret_cast<const void*>(kernel));
   stamp_ = kernel;
 }
 

@@ -75,8 +75,9 @@ class Stream {
 
   // Whatever is enqueued next belongs to `part`. Launches say so themselves.
   void enter(Part part);
-  // Unless null, `kernel` is launched wherever the part changes.
+  // `kernel` is launched wherever the part changes.
   void stamp_with(void (*kernel)(Change));
+  void stop_stamping() { stamp_ = nullptr; }
 
  private:
   void prepare(const void* kernel) const;
