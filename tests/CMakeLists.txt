@@ -34,6 +34,9 @@ forerun_tests(io)
 forerun_tests(text)
 forerun_tests(engine)
 set_tests_properties(engine_0 engine_1 PROPERTIES COST 1)  # the slowest start first
+if(FORERUN_SANITIZE)  # the op tests take the emulated kernels through the sanitizers
+  set_property(TEST engine_0 engine_1 APPEND PROPERTY ENVIRONMENT "GTEST_FILTER=-*emulated*")
+endif()
 
 file(GLOB probes CONFIGURE_DEPENDS tools/*.cc)
 foreach(source ${probes})

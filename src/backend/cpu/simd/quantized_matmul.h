@@ -110,7 +110,7 @@ class QuantizedMatmul : Simd<Isa> {
     requires S::kHasByteDot
   [[gnu::always_inline]] static void multiply(const Pair* words, std::int64_t plane_pairs,
                                               const ByteGroup* in, Products<Rows>& totals) {
-#pragma GCC unroll 16
+#pragma GCC unroll 2
     for (int step = 0; step < kSteps; ++step) {
       Words codes[kVectors];
 #pragma GCC unroll 4
