@@ -3,6 +3,7 @@ project(forerun VERSION 0.1.0 LANGUAGES CXX)
 
 option(FORERUN_CUDA "Build the CUDA back end if nvcc is there" ON)
 option(FORERUN_TESTS "Build the tests" OFF)
+option(FORERUN_PYTHON "Build the Python module, for the Python_EXECUTABLE that has pybind11" OFF)
 option(FORERUN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(FORERUN_BACKEND_ONLY "Build only the back ends, which need no outside library, as for testing another CPU" OFF)
 
@@ -59,6 +60,13 @@ if(NOT FORERUN_BACKEND_ONLY)
   endif()
   # `--draft auto` looks beside the command.
   file(CREATE_LINK ${PROJECT_SOURCE_DIR}/drafters ${CMAKE_BINARY_DIR}/drafters SYMBOLIC)
+
+  if(NOT FORERUN_SANITIZE)
+    include(cmake/install.cmake)
+  endif()
+  if(FORERUN_PYTHON)
+    include(cmake/python.cmake)
+  endif()
 endif()
 
 if(FORERUN_TESTS)

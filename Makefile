@@ -6,8 +6,10 @@ JOBS ?= $(shell nproc)
 .PHONY: all run test test-native test-sanitized test-arm test-gpu-sanitized fuzz lint format clean
 .NOTPARALLEL:
 
+PYTHON_MODULE = -DFORERUN_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python
+
 all: build/build.ninja
-	cmake --build build -j $(JOBS) --target forerun
+	cmake --build build -j $(JOBS) --target forerun forerun_library
 
 run: build-packages all
 	build/forerun run $(MODEL) "$(PROMPT)" --max-tokens 256
@@ -15,7 +17,7 @@ run: build-packages all
 test: test-native test-sanitized test-arm
 
 test-native: test-packages .venv/installed
-	cmake -B build -G Ninja -DFORERUN_TESTS=ON
+	cmake -B build -G Ninja -DFORERUN_TESTS=ON $(PYTHON_MODULE)
 	cmake --build build -j $(JOBS)
 	ctest --test-dir build -j $(JOBS) --verbose
 	.venv/bin/pytest -n $(JOBS)
@@ -45,10 +47,10 @@ fuzz:
 	scripts/fuzz.sh $(SECONDS)
 
 lint: lint-packages .venv/installed
-	cmake -B build-lint -G Ninja -DFORERUN_TESTS=ON -DCMAKE_UNITY_BUILD=ON
+	cmake -B build-lint -G Ninja -DFORERUN_TESTS=ON -DCMAKE_UNITY_BUILD=ON $(PYTHON_MODULE)
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
-	.venv/bin/mypy scripts python
+	.venv/bin/mypy examples scripts python
 	.venv/bin/python scripts/lint_cpp.py
 
 format: lint-packages .venv/installed

@@ -15,7 +15,7 @@ COMMON_FLAGS = ["-std=c++20", "-Iinclude", "-Isrc"]
 
 
 def sources() -> list[Path]:
-    folders = (ROOT / name for name in ("include", "src", "tests"))
+    folders = (ROOT / name for name in ("examples", "include", "src", "tests"))
     return sorted(path for folder in folders for path in folder.rglob("*") if path.suffix in SUFFIXES)
 
 

@@ -20,6 +20,10 @@
 
 namespace forerun {
 
+namespace ops {
+struct Rule;
+}
+
 struct BackendTraits {
   std::string name;        // "cpu", "cuda" or "reference"
   std::string detail;      // the hardware, for people
@@ -139,6 +143,10 @@ class Backend {
   virtual void score(const ScoreJob& job) = 0;
   // Copies each accepted node's KV to the index of its position.
   virtual void move_kv(KvCache cache, const Batch& batch, DeviceSpan<Outcome> outcomes) = 0;
+
+  // For other engines. The ops that follow go to this CUDA stream, whose other work may write their inputs.
+  virtual void use_stream(void* /*handle*/) {}
+  virtual void run_op(const ops::Rule& rule) = 0;
 };
 
 }  // namespace forerun

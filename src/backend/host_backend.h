@@ -56,17 +56,15 @@ class HostBackend : public Backend {
     keep_best_keys(team, job, row, histogram);
   }
 
-  // Calls move(from_cell, to_cell) for each accepted node that is not yet at the index of its position.
-  // Ascending order matters: the path {0, 2, 3} must read index 2 before it overwrites it.
+  // Calls move(from_cell, to_cell) for all runs.
   template <class Move>
-  static void for_each_move(const Batch& batch, DeviceSpan<Outcome> outcomes, Move move) {
+  static void for_each_cell_move(const Batch& batch, DeviceSpan<Outcome> outcomes, Move move) {
     for (int i = 0; i < batch.runs.size; ++i) {
       const Run& run = batch.runs[i];
-      for (int depth = 1; depth < outcomes[i].count; ++depth) {
-        const int node = outcomes[i].path[depth];
+      for_each_move(outcomes[i].path, outcomes[i].count, [&](int node, int depth) {
         const DeviceSpan<int> blocks = batch.blocks[run.slot];
-        if (node != depth) move(cell_of(blocks, run.cached + node), cell_of(blocks, run.cached + depth));
-      }
+        move(cell_of(blocks, run.cached + node), cell_of(blocks, run.cached + depth));
+      });
     }
   }
 };

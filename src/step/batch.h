@@ -66,6 +66,19 @@ HOST_DEVICE inline void lay_out_in_line(const Batch& batch, int row, int run, in
     batch.near_cells[row][j] = index >= 0 ? cell_of(blocks, index) : -1;
 }
 
+// For one node of a tree, or one row of a prompt.
+template <class ParentOf>
+HOST_DEVICE void list_near_cells(const Batch& batch, const Run& run, int node, ParentOf parent_of) {
+  const DeviceSpan<int> blocks = batch.blocks[run.slot];
+  int cells[kNearKeys];
+  int above = node;  // counts from the run's first index, and turns negative in what was cached before
+  for (int j = kNearKeys - 1; j >= 0; --j) {
+    cells[j] = run.cached + above >= 0 ? cell_of(blocks, run.cached + above) : -1;
+    above = run.is_prompt || above <= 0 ? above - 1 : parent_of(above);
+  }
+  for (int j = 0; j < kNearKeys; ++j) batch.near_cells[run.first_row + node][j] = cells[j];
+}
+
 // The rows that are in use, which only the device knows.
 struct BatchTotals {
   int rows;
@@ -114,5 +127,14 @@ struct Outcome {
   std::int8_t path[kMaxNodes];  // the node at which each token was picked
   Pick picks[kMaxNodes];
 };
+
+// Calls move(node, depth) for each node of an accepted path whose KV is not yet at the index of its position.
+// Ascending order matters: the path {0, 2, 3} must read index 2 before it overwrites it.
+template <class Index, class Move>
+HOST_DEVICE void for_each_move(const Index* path, int count, Move move) {
+  for (int depth = 1; depth < count; ++depth) {
+    if (path[depth] != depth) move(path[depth], depth);
+  }
+}
 
 }  // namespace forerun

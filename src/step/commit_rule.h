@@ -24,6 +24,7 @@ struct Commit {
     if (run.rows == 0) return;
 
     Sequence sequence = sequences.slots[run.slot];
+    const DeviceSpan<Token> ends = sequence.sampling.ignore_eos ? DeviceSpan<Token>{} : sequences.eos_tokens;
     int count = 0;
     // The end of a prompt has the tree of a root alone, so the walk ends after one pick.
     for (int node = run.logit_count > 0 ? 0 : -1; node >= 0 && sequence.finish == Finish::kNone; ++count) {
@@ -31,7 +32,7 @@ struct Commit {
       outcome.path[count] = static_cast<std::int8_t>(node);
       outcome.picks[count] = pick;
       sequences.tokens[run.slot][sequence.length++] = pick.token;
-      sequence.finish = finish_after(sequence, pick.token);
+      sequence.finish = finish_after(pick.token, ends, sequence.length, sequence.max_length);
       node = trees[i].find_child(node, pick.token);
     }
     sequence.cached += run.is_prompt ? run.rows : count;
@@ -52,13 +53,6 @@ struct Commit {
             greater(counts.first, tree.token[node] == picked ? FirstDraft::kRight : FirstDraft::kWrong);
     }
     return counts;
-  }
-
-  HOST_DEVICE Finish finish_after(const Sequence& sequence, Token token) const {
-    for (int i = 0; i < sequences.eos_tokens.size && !sequence.sampling.ignore_eos; ++i) {
-      if (token == sequences.eos_tokens[i]) return Finish::kStop;
-    }
-    return sequence.length >= sequence.max_length ? Finish::kLength : Finish::kNone;
   }
 };
 

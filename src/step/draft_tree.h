@@ -13,6 +13,15 @@ constexpr int kMaxNodes = 64;  // up to here a GPU verifies a tree for about the
 // Attention reads a row's last keys through a list of cells, and all older ones at index == position.
 constexpr int kNearKeys = 16;
 
+// The first child of `node` that carries `wanted`, or -1.
+template <class Index>
+HOST_DEVICE int find_child(const Index* parents, const Token* tokens, int size, int node, Token wanted) {
+  for (int child = node + 1; child < size; ++child) {
+    if (parents[child] == node && tokens[child] == wanted) return child;
+  }
+  return -1;
+}
+
 // Node 0 is the last emitted token, not yet cached. Parents precede their children. Node i is stored at index
 // cached + i and rotated for position cached + depth[i].
 struct DraftTree {
@@ -50,12 +59,8 @@ struct DraftTree {
     return size++;
   }
 
-  // The first child of `node` that carries `wanted`, or -1.
   HOST_DEVICE int find_child(int node, Token wanted) const {
-    for (int child = node + 1; child < size; ++child) {
-      if (parent[child] == node && token[child] == wanted) return child;
-    }
-    return -1;
+    return forerun::find_child(parent, token, size, node, wanted);
   }
 
   // Whether every ancestor outside a node's near keys is stored at the index of its position.

@@ -112,13 +112,7 @@ struct LayOutRow {
     const int logit = node - (run.rows - run.logit_count);
     if (logit >= -run.scored) batch.logit_rows[run.first_logit + logit] = row;
 
-    int cells[kNearKeys];
-    int above = node;  // counts from the run's first index, and turns negative in what was cached before
-    for (int j = kNearKeys - 1; j >= 0; --j) {
-      cells[j] = run.cached + above >= 0 ? cell_of(blocks, run.cached + above) : -1;
-      above = run.is_prompt || above <= 0 ? above - 1 : tree.parent[above];
-    }
-    for (int j = 0; j < kNearKeys; ++j) batch.near_cells[row][j] = cells[j];
+    list_near_cells(batch, run, node, [&](int child) { return tree.parent[child]; });
   }
 };
 

@@ -125,29 +125,41 @@ HOST_DEVICE void apply_mask(Team& team, DeviceSpan<std::uint32_t> mask, int size
   team.sync();
 }
 
+// Finds the token for which keyed Gumbel noise less its gap is largest, among those that one member enters.
+struct GumbelRace {
+  std::uint64_t key;
+  float top_score = -INFINITY;
+  std::uint64_t winner = 0;  // a contender
+
+  HOST_DEVICE void enter(Token token, float gap) {
+    const std::uint32_t word = random_word(key, token);
+    if (gumbel_bound(word) - gap < top_score) return;
+    const float score = gumbel(word) - gap;
+    top_score = greater(top_score, score);
+    winner = greater(winner, contender(score, token));
+  }
+};
+
 // Filters apply in the order of `transformers`: top-k, top-p on what is left, min-p.
 template <class Team>
-HOST_DEVICE Token sample(Team& team, const Ranking& ranking, Token best, const Sampling& sampling,
+HOST_DEVICE Token sample(Team& team, const float* logits, int size, Token best, const Sampling& sampling,
                          int position, Histogram& shared) {
+  if (!(sampling.temperature > 0)) return best;
+  const Ranking ranking{logits, size, logits[best], lesser(1 / sampling.temperature, 1e30F)};
   constexpr std::uint64_t kAll = ~std::uint64_t{0};
   std::uint64_t limit = kAll;
   if (sampling.top_k > 0) limit = find_threshold(team.squad(), ranking, limit, {sampling.top_k, 0}, shared);
   if (sampling.top_p < 1) limit = find_threshold(team.squad(), ranking, limit, {0, sampling.top_p}, shared);
   const float max_gap = sampling.min_p > 0 ? -logf(sampling.min_p) : kMaxGap;
 
-  const std::uint64_t key = noise_key(sampling.seed, position);
-  float top_score = gumbel(random_word(key, best));
-  std::uint64_t winner = contender(top_score, best);
-  team.for_each(ranking.logits, ranking.size, [&](float logit, int token) {
+  GumbelRace race{noise_key(sampling.seed, position)};
+  race.enter(best, 0);
+  team.for_each(logits, size, [&](float logit, int token) {
     const float gap = ranking.gap_to(logit);
-    if (!(gap < kMaxGap && gap <= max_gap) || (limit != kAll && ranking.key(token) > limit)) return;
-    const std::uint32_t word = random_word(key, token);
-    if (gumbel_bound(word) - gap < top_score) return;
-    const float score = gumbel(word) - gap;
-    top_score = greater(top_score, score);
-    winner = greater(winner, contender(score, token));
+    if (gap < kMaxGap && gap <= max_gap && (limit == kAll || ranking.key(token) <= limit))
+      race.enter(token, gap);
   });
-  return token_of(team.max(winner));
+  return token_of(team.max(race.winner));
 }
 
 // Beside the calls of a team, `team` has summarize(logits, size), the one pass that greedy decoding needs.
@@ -171,10 +183,7 @@ HOST_DEVICE Pick pick_at(Team& team, const PickJob& job, int run, int node, Pick
     logits = scratch.logits;
     token = team.summarize(logits, job.logits.cols).best;
   }
-  if (sampling.temperature > 0) {
-    const Ranking ranking{logits, job.logits.cols, logits[token], lesser(1 / sampling.temperature, 1e30F)};
-    token = sample(team, ranking, token, sampling, position, shared);
-  }
+  token = sample(team, logits, job.logits.cols, token, sampling, position, shared);
   return {token, summary.logprob_of(raw[token])};
 }
 

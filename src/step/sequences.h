@@ -63,8 +63,16 @@ struct Sequences {
   DeviceTable<Token> predictions;  // text that the user expects, for lookup
 };
 
-HOST_DEVICE inline int cell_of(DeviceSpan<int> blocks, int index) {
-  return blocks[index / kBlockTokens] * kBlockTokens + index % kBlockTokens;
+HOST_DEVICE inline int cell_of(DeviceSpan<int> blocks, int index, int block_tokens = kBlockTokens) {
+  return blocks[index / block_tokens] * block_tokens + index % block_tokens;
+}
+
+// `length` counts the token. A stop on the last allowed one is a stop.
+HOST_DEVICE inline Finish finish_after(Token token, DeviceSpan<Token> ends, int length, int max_length) {
+  for (int i = 0; i < ends.size; ++i) {
+    if (token == ends[i]) return Finish::kStop;
+  }
+  return length >= max_length ? Finish::kLength : Finish::kNone;
 }
 
 }  // namespace forerun

@@ -1,3 +1,4 @@
+import importlib
 import os
 from pathlib import Path
 
@@ -8,12 +9,19 @@ from command import Forerun
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("FORERUN_BUILD", ROOT / "build")).resolve()
+
+# The package's compiled module is in the build folder, which an installed package has in its own.
+importlib.import_module("forerun").__path__.append(str(BUILD))
+
+# A sanitized module would need a Python that was started with the sanitizer's runtime.
+collect_ignore = ["library"] if "sanitized" in BUILD.name else []
 
 
 @pytest.fixture(scope="session")
 def build():
     """The folder with the command and the probes: build/, or $FORERUN_BUILD."""
-    return Path(os.environ.get("FORERUN_BUILD", ROOT / "build")).resolve()
+    return BUILD
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,7 @@
 #include "backend/cpu/kv_tiles.h"
 #include "backend/cpu/products.h"
 #include "backend/host_backend.h"
+#include "step/ops/rule.h"
 #include "step/team.h"
 
 namespace forerun::cpu {
@@ -223,12 +224,35 @@ class CpuBackend final : public HostBackend {
   void move_kv(KvCache cache, const Batch& batch, DeviceSpan<Outcome> outcomes) override {
     pool_.split(cache.layers, [&](int begin, int end) {
       for (int layer = begin; layer < end; ++layer) {
-        for_each_move(batch, outcomes, [&](int from, int to) { copy_cell(cache.layer(layer), from, to); });
+        for_each_cell_move(batch, outcomes,
+                           [&](int from, int to) { copy_cell(cache.layer(layer), from, to); });
       }
     });
   }
 
+  void run_op(const ops::Rule& rule) override {
+    std::visit([this](const auto& step) { run_items_of(step); }, rule.step);
+  }
+
  private:
+  template <ops::ScansVocabulary Step>
+  void run_items_of(const Step& step) {
+    pool_.share(step.items(), [&](int item, int) {
+      PickTeam team{{}, kernels_};
+      Histogram histogram;
+      step(team, item, histogram);
+    });
+  }
+
+  template <class Step>
+  void run_items_of(const Step& step) {
+    pool_.split(step.items(), [&](int begin, int end) {
+      SoloTeam team;
+      std::vector<int> scratch(ops::scratch_words_of(step));
+      ops::run_items(team, step, begin, end, {scratch.data(), static_cast<int>(scratch.size())});
+    });
+  }
+
   // The odd line keeps the heads' scores out of each other's cache sets.
   static int score_stride(const AttentionSpace& space) { return round_up(space.max_length + kSpan, 32) + 16; }
 

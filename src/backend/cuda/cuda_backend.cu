@@ -75,13 +75,14 @@ class Uploader {
 class CudaBackend final : public Backend {
  public:
   CudaBackend(int threads, int device) : stream_(device), packer_(threads, device) {}
-  ~CudaBackend() override { cudaStreamSynchronize(stream_.handle()); }
+  ~CudaBackend() override { stream_.finish(); }
 
   const BackendTraits& traits() const override { return traits_; }
   std::unique_ptr<Ceilings> ceilings() override { return make_ceilings(stream_); }
   std::unique_ptr<Meter> meter() override { return make_meter(stream_); }
 
   std::size_t free_memory() const override {
+    stream_.make_current();
     std::size_t free = 0;
     std::size_t total = 0;
     check(cudaMemGetInfo(&free, &total), "to report its memory");
@@ -89,6 +90,7 @@ class CudaBackend final : public Backend {
   }
 
   Memory allocate(std::size_t bytes) override {
+    stream_.make_current();
     Memory memory = allocate_device(bytes);
     if (bytes > 0) check(cudaMemsetAsync(memory.get(), 0, bytes, stream_.handle()), "to clear memory");
     return memory;
@@ -193,6 +195,9 @@ class CudaBackend final : public Backend {
   void move_kv(KvCache cache, const Batch& batch, DeviceSpan<Outcome> outcomes) override {
     cuda::move_kv(stream_, cache, batch, outcomes);
   }
+
+  void use_stream(void* handle) override { stream_.borrow(static_cast<cudaStream_t>(handle)); }
+  void run_op(const ops::Rule& rule) override { cuda::run_op(stream_, rule); }
 
  private:
   Stream stream_;

@@ -52,6 +52,8 @@ void trim(Stream& stream, const TrimJob& job);
 // At most one team on each multiprocessor.
 void pick(Stream& stream, const PickJob& job);
 void score(Stream& stream, const ScoreJob& job);
+Launch scan_of(const Stream& stream, int teams, int columns);  // a ClusterTeam for each blockIdx.y
+void run_op(Stream& stream, const ops::Rule& rule);
 
 std::unique_ptr<Link> make_link(Stream& stream, int rank, int size, Link& hosts);
 std::unique_ptr<Ceilings> make_ceilings(Stream& stream);

@@ -96,8 +96,7 @@ struct Place {
   float* scale;
 };
 
-// A block for each run and layer. A thread moves its 16 bytes of every cell, in ascending order: the path
-// {0, 2, 3} must read index 2 before it overwrites it.
+// A block for each run and layer. A thread moves its 16 bytes of every cell.
 __global__ void move_kernel(MoveArgs args) {
   let_next_kernel_start();
   wait_for_earlier_kernels();
@@ -114,13 +113,12 @@ __global__ void move_kernel(MoveArgs args) {
       return Place{reinterpret_cast<uint4*>(tile) + cell % kBlockTokens * pieces + item % pieces,
                    layer.scales(tile) + cell % kBlockTokens};
     };
-    for (int depth = 1; depth < outcome.count; ++depth) {
-      if (outcome.path[depth] == depth) continue;
-      const Place from = place_of(outcome.path[depth]);
+    for_each_move(outcome.path, outcome.count, [&](int node, int depth) {
+      const Place from = place_of(node);
       const Place to = place_of(depth);
       *to.piece = *from.piece;
       if (layer.heads.in_bytes && item % pieces == 0) *to.scale = *from.scale;
-    }
+    });
   }
 }
 

@@ -105,6 +105,8 @@ __global__ void __launch_bounds__(ClusterTeam::kThreads) score_kernel(const __gr
   }
 }
 
+}  // namespace
+
 // Few rows of a large vocabulary get several multiprocessors each. Clusters that fill the GPU do not all fit
 // at once.
 Launch scan_of(const Stream& stream, int teams, int columns) {
@@ -115,8 +117,6 @@ Launch scan_of(const Stream& stream, int teams, int columns) {
   return {
       .grid = dim3(blocks, teams), .threads = ClusterTeam::kThreads, .part = Part::kScans, .cluster = blocks};
 }
-
-}  // namespace
 
 void run(Stream& stream, const Rule& rule, int count) {
   std::visit(

@@ -34,13 +34,15 @@ Memory allocate_pinned(std::size_t bytes) {
 }
 
 void Stream::make_current() const {
-  thread_local int current = 0;
-  if (std::exchange(current, device_) != device_) check(cudaSetDevice(device_), "to choose a GPU");
+  int current = 0;  // PyTorch in the same process may have changed it
+  check(cudaGetDevice(&current), "to start");
+  if (current != device_) check(cudaSetDevice(device_), "to choose a GPU");
 }
 
 Stream::Stream(int device) : device_(device) {
   make_current();
-  check(cudaStreamCreateWithFlags(&handle_, cudaStreamNonBlocking), "to start");
+  check(cudaStreamCreateWithFlags(&own_, cudaStreamNonBlocking), "to start");
+  handle_ = own_;
   check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, device),
         "to describe the GPU");
   cudaFuncAttributes attributes{};
@@ -48,10 +50,16 @@ Stream::Stream(int device) : device_(device) {
   is_hopper_ = attributes.ptxVersion >= 90;
 }
 
-Stream::~Stream() { cudaStreamDestroy(handle_); }
+Stream::~Stream() { cudaStreamDestroy(own_); }
+
+void Stream::borrow(cudaStream_t handle) {
+  handle_ = handle;
+  enter(Part::kBetween);
+}
 
 // Kernels share a multiprocessor only if they split its memory between cache and shared memory alike.
 void Stream::prepare(const void* kernel) const {
+  make_current();
   const int most_shared = (is_hopper_ ? 227 : 99) * 1024;  // what consumer cards give a block
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "to load a kernel");

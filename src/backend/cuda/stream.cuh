@@ -2,6 +2,7 @@
 
 #include <cuda_runtime.h>
 
+#include <array>
 #include <cstddef>
 #include <mutex>
 #include <vector>
@@ -61,6 +62,9 @@ class Stream {
   cudaStream_t handle() const { return handle_; }
   int device() const { return device_; }
   void make_current() const;  // its GPU, for this thread
+  // Launches go to another's stream from here on. The next layer's kernel waits for all that is in it.
+  void borrow(cudaStream_t handle);
+  void finish() const { cudaStreamSynchronize(own_); }
   int multiprocessors() const { return multiprocessors_; }
   bool is_hopper() const { return is_hopper_; }  // kIsHopper of the kernels that the driver loads
 
@@ -68,8 +72,8 @@ class Stream {
   template <auto Kernel, class Args>
   void launch(const Launch& shape, Args args) {
     void (*const kernel)(Args) = Kernel;
-    static std::once_flag prepared;
-    std::call_once(prepared, &Stream::prepare, this, reinterpret_cast<const void*>(kernel));
+    static std::array<std::once_flag, kMaxDevices> prepared;
+    std::call_once(prepared.at(device_), &Stream::prepare, this, reinterpret_cast<const void*>(kernel));
     enqueue(reinterpret_cast<const void*>(kernel), shape, &args);
   }
 
@@ -80,11 +84,14 @@ class Stream {
   void stop_stamping() { stamp_ = nullptr; }
 
  private:
+  static constexpr int kMaxDevices = 64;
+
   void prepare(const void* kernel) const;
   void enqueue(const void* kernel, const Launch& shape, void* args);
   void start(const void* kernel, const Launch& shape, void* args, bool early) const;
 
   int device_;
+  cudaStream_t own_ = nullptr;
   cudaStream_t handle_ = nullptr;
   int multiprocessors_ = 0;
   bool is_hopper_ = false;

@@ -99,9 +99,10 @@ class ReferenceBackend final : public HostBackend {
   }
   void move_kv(KvCache cache, const Batch& batch, DeviceSpan<Outcome> outcomes) override {
     enqueue([=] {
-      for_each_move(batch, outcomes, [&](int from, int to) { reference::copy_cell(cache, from, to); });
+      for_each_cell_move(batch, outcomes, [&](int from, int to) { reference::copy_cell(cache, from, to); });
     });
   }
+  void run_op(const ops::Rule&) override { throw Error("the reference back end serves no other engine"); }
 
  private:
   void enqueue(std::function<void()> op) {

@@ -1,0 +1,186 @@
+"""The engine, for programs that wait for their answers."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import random
+import sys
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Unpack
+
+from .calls import Call, Request, keeping_torch_device, logger
+from .drafts import Drafter, call_drafter
+from .errors import Error
+from .outputs import RequestOutput
+from .params import SamplingParams
+from .progress import Downloads, run_to_end, while_preparing
+from .prompts import Body, ChatOptions, Conversation, Prompt, chat_bodies, listed, prompt_body, to_json
+from .scoring import pair_up
+
+if TYPE_CHECKING:
+    from .weights import Weights
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """Runs a model from a folder or the Hugging Face hub.
+
+    Any threads may call it at once, and their requests share rounds. An answer depends on neither the drafter
+    nor the other requests. The arguments mean what the flags of `forerun run` do.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        draft: str | os.PathLike[str] | Drafter | None = "auto",
+        draft_tokens: int | None = None,
+        draft_window: int | None = None,
+        draft_quantization: str | None = None,
+        lookup: bool = True,
+        tree: Sequence[Sequence[int]] | None = None,
+        device: str = "auto",
+        threads: int | None = None,
+        dtype: str = "auto",
+        quantization: str | None = None,
+        kv_cache_dtype: str = "auto",
+        max_model_len: int | None = None,
+        max_num_seqs: int | None = None,
+        prefill_chunk: int | None = None,
+        kv_cache_tokens: int | None = None,
+        gpu_memory_utilization: float | None = None,
+        enable_prefix_caching: bool = True,
+        chat_template: str | None = None,
+        seed: int | None = None,
+        tensor_parallel_size: int = 1,
+        data_parallel_size: int = 1,
+        enable_expert_parallel: bool = False,
+    ) -> None:
+        """`draft` may be a function of your own, and `seed` gives seeds to the requests that have none.
+
+        With several ranks, start the program under mpirun. Only the first rank returns from here.
+        """
+        options = {name: value for name, value in locals().items() if name not in ("self", "dtype", "seed")}
+        from . import _core  # late, so that the trainer runs without it
+
+        if str(dtype).removeprefix("torch.") not in ("auto", "bfloat16"):
+            raise Error(f'dtype is {dtype!r}, but must be "auto" or "bfloat16"')
+        drafter = partial(call_drafter, draft) if callable(draft) else None
+        options["draft"] = "auto" if drafter else "none" if draft is None else draft
+        with keeping_torch_device():
+            engine = _core.make_engine(to_json(options), drafter, logger.warning, Downloads())
+        if engine is None:
+            sys.exit(0)
+        self._engine = engine
+        self._ids = itertools.count()
+        self._seeds = None if seed is None else random.Random(seed)
+        info = engine.describe()
+        self._default_sampling = info["default_sampling"]
+        self.device: str = info["device"]
+        self.hardware: str = info["hardware"]
+        self.drafter: str = info["drafter"]
+        self.max_model_len: int = info["max_model_len"]
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """With what the model's generation_config.json recommends."""
+        return SamplingParams(**self._default_sampling)
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """Continues each prompt. If one is refused, none runs."""
+        return self._finish([prompt_body(prompt) for prompt in listed(prompts)], sampling_params, use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        **options: Unpack[ChatOptions],
+    ) -> list[RequestOutput]:
+        """Answers each conversation, through the model's chat template."""
+        bodies = chat_bodies(messages, options)
+        return self._finish(bodies, sampling_params, use_tqdm)
+
+    def stream(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None
+    ) -> Generator[RequestOutput, None, None]:
+        """As generate(), with an output whenever a request has grown. Closing or dropping it cancels them."""
+        requests = self._prepare([prompt_body(prompt) for prompt in listed(prompts)], sampling_params)
+        return Call(self._engine, requests).stream()
+
+    def stream_chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        **options: Unpack[ChatOptions],
+    ) -> Generator[RequestOutput, None, None]:
+        """As chat(), and streamed like stream()."""
+        bodies = chat_bodies(messages, options)
+        return Call(self._engine, self._prepare(bodies, sampling_params)).stream()
+
+    def score(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        completions: Sequence[int] | Sequence[Sequence[int]],
+        *,
+        use_tqdm: bool = True,
+    ) -> list[list[float]]:
+        """The log-probability of each token id of each completion: bit for bit what generating it gave."""
+        starts = self._prepare([prompt_body(prompt) for prompt in listed(prompts)], None, use_tqdm)
+        pairs = pair_up(
+            [start.output.prompt_token_ids for start in starts], listed(completions), self.max_model_len
+        )
+        outputs = self._finish([pair.body() for pair in pairs], [pair.params() for pair in pairs], use_tqdm)
+        return [pair.logprobs(output) for pair, output in zip(pairs, outputs, strict=True)]
+
+    def update_weights(self, weights: Weights, *, drafter: bool = False) -> None:
+        """From then on, answers are those of a fresh start on files with these tensors.
+
+        They may be any of the model's or of the drafter's, on any device, under their names in the files. If
+        one is refused, nothing changes. The prefix cache is emptied.
+        """
+        from .weights import on_host
+
+        tensors = on_host(weights)
+        with keeping_torch_device():
+            self._engine.update_weights(tensors, drafter)
+
+    def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        return self._engine.tokenize(text, add_special_tokens)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        return self._engine.detokenize(token_ids)
+
+    def _finish(self, bodies: list[Body], params: Params, use_tqdm: bool) -> list[RequestOutput]:
+        requests = self._prepare(bodies, params, use_tqdm)
+        run_to_end(Call(self._engine, requests), use_tqdm)
+        return [request.output for request in requests]
+
+    def _prepare(self, bodies: list[Body], params: Params, use_tqdm: bool = False) -> list[Request]:
+        if params is None or isinstance(params, SamplingParams):
+            params = [params or self.get_default_sampling_params()] * len(bodies)
+        if not isinstance(params, Sequence) or not all(isinstance(one, SamplingParams) for one in params):
+            raise Error("sampling_params must be a SamplingParams, or a list with one for each prompt")
+        if len(params) != len(bodies):
+            raise Error(
+                f"there are {len(bodies)} prompts and {len(params)} sampling_params; give one for each"
+            )
+        requests: list[Request] = []
+        for body, own in while_preparing(list(zip(bodies, params, strict=True)), use_tqdm):
+            if own.seed is None and self._seeds:
+                own = replace(own, seed=self._seeds.getrandbits(62))
+            try:
+                prepared = self._engine.prepare(to_json(body | own.body()), own.prompt_logprobs is not None)
+            except Error as error:
+                raise type(error)(f"prompt {len(requests)}: {error}" if len(bodies) > 1 else error) from None
+            text = body.get("prompt")
+            name = str(next(self._ids))
+            requests.append(
+                Request(self._engine, prepared, own, name, text if isinstance(text, str) else None)
+            )
+        return requests

@@ -1,0 +1,1 @@
+"""Times the ops: `python -m forerun.ops.bench`."""

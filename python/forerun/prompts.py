@@ -1,0 +1,77 @@
+"""From the forms of a prompt or a conversation to the body of a request."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypedDict
+
+from .errors import Error
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: Sequence[int]
+
+
+class ChatOptions(TypedDict, total=False):
+    add_generation_prompt: bool
+    continue_final_message: bool
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    chat_template_kwargs: Mapping[str, Any] | None
+
+
+Prompt = str | Sequence[int] | TextPrompt | TokensPrompt
+Conversation = Sequence[Mapping[str, Any]]
+Body = dict[str, Any]
+
+
+def listed(given: Any) -> list[Any]:
+    """One prompt or many, as a list of prompts."""
+    given = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
+        return [given]
+    items = list(given)
+    return [items] if items and isinstance(items[0], int) else items
+
+
+def prompt_body(prompt: Prompt) -> Body:
+    if not isinstance(prompt, Mapping):
+        return {"prompt": prompt}
+    given: Mapping[str, Any] = prompt
+    if not given or not given.keys() <= {"prompt", "prompt_token_ids"}:
+        raise Error(f"a prompt has the keys {list(given)}, but must have prompt or prompt_token_ids")
+    return {"prompt": given.get("prompt_token_ids", given.get("prompt"))}
+
+
+def chat_bodies(messages: Conversation | Sequence[Conversation], options: ChatOptions) -> list[Body]:
+    for name in options.keys() - ChatOptions.__annotations__:
+        raise TypeError(f"a chat has no argument {name!r}; it takes {', '.join(ChatOptions.__annotations__)}")
+    is_many = isinstance(messages, Sequence) and all(isinstance(entry, list | tuple) for entry in messages)
+    return [{"messages": one, **options} for one in (messages if is_many else [messages])]
+
+
+def to_json(fields: Mapping[str, Any]) -> str:
+    """Arrays and numbers of NumPy and PyTorch count as lists and numbers, and paths as text."""
+
+    def plain(value: Any) -> Any:
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if isinstance(value, Mapping):
+            return dict(value)
+        if isinstance(value, Iterable) and not isinstance(value, bytes):
+            return list(value)
+        raise TypeError(f"it holds a {type(value).__name__}")
+
+    parts = []
+    for name, value in fields.items():
+        try:
+            parts.append(f'"{name}": {json.dumps(value, default=plain, allow_nan=False)}')
+        except (TypeError, ValueError) as error:
+            raise Error(f"{name} must consist of text, finite numbers, lists and dicts: {error}") from None
+    return "{" + ", ".join(parts) + "}"

@@ -1,0 +1,62 @@
+// Launches the rules of src/step/ops/, each as one kernel.
+#include "backend/cuda/kernels.cuh"
+#include "backend/cuda/teams.cuh"
+#include "step/ops/rule.h"
+
+namespace forerun::cuda {
+namespace {
+
+// One for each node of a usual tree, and few enough that a Hopper holds 4,096 teams at once.
+constexpr int kItemThreads = 64;
+
+template <class Step>
+__global__ void __launch_bounds__(kItemThreads, kIsHopper ? 32 : 16)
+    items_kernel(const __grid_constant__ Step step) {
+  extern __shared__ int item_scratch[];
+  __shared__ BlockTeam<kItemThreads>::Shared shared;
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+  BlockTeam<kItemThreads> team{shared};
+  const auto item = static_cast<int>(blockIdx.x);
+  ops::run_items(team, step, item, item + 1, {item_scratch, ops::scratch_words_of(step)});
+}
+
+template <class Step>
+struct ScanArgs {
+  Step step;
+  int items;
+};
+
+template <class Step>
+__global__ void __launch_bounds__(ClusterTeam::kThreads)
+    scans_kernel(const __grid_constant__ ScanArgs<Step> args) {
+  __shared__ ClusterTeam::Shared shared;
+  __shared__ Histogram histogram;
+  let_next_kernel_start();
+  ClusterTeam team(shared);
+  wait_for_earlier_kernels();
+  for (auto item = static_cast<int>(blockIdx.y); item < args.items; item += static_cast<int>(gridDim.y))
+    args.step(team, item, histogram);
+}
+
+template <class Step>
+void launch_op(Stream& stream, const Step& step) {
+  if (step.items() == 0) return;
+  if constexpr (ops::ScansVocabulary<Step>) {
+    const int teams = lesser(step.items(), stream.multiprocessors());
+    stream.launch<scans_kernel<Step>>(scan_of(stream, teams, step.vocabulary()),
+                                      ScanArgs<Step>{step, step.items()});
+  } else {
+    const int scratch_bytes = ops::scratch_words_of(step) * static_cast<int>(sizeof(int));
+    stream.launch<items_kernel<Step>>({dim3(step.items()), kItemThreads, Part::kBookkeeping, scratch_bytes},
+                                      step);
+  }
+}
+
+}  // namespace
+
+void run_op(Stream& stream, const ops::Rule& rule) {
+  std::visit([&](const auto& step) { launch_op(stream, step); }, rule.step);
+}
+
+}  // namespace forerun::cuda

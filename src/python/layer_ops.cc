@@ -1,0 +1,77 @@
+// The ops that are the engine's own kernels.
+#include "python/arguments.h"
+#include "step/ops/rule.h"
+
+namespace forerun::python {
+namespace {
+
+void linear(Backend& backend, const Arguments& a) {
+  backend.matmul(a["x"].matrix(), a["weight"].weight(), a["out"].matrix(), Write::kStore);
+}
+
+void rms_norm(Backend& backend, const Arguments& a) {
+  backend.rms_norm(a["x"].matrix(), {a["weight"].data<float>(), a["eps"].real()}, a["out"].matrix(), {});
+}
+
+// Python allocates these structs as rows of bytes.
+template <class T>
+DeviceSpan<T> structs_in(const Argument& bytes) {
+  FORERUN_CHECK(bytes.size(1) == sizeof(T));
+  return {bytes.data<T>(), bytes.size(0)};
+}
+
+Batch batch_in(const Arguments& a) {
+  return {.runs = structs_in<Run>(a["runs"]),
+          .rows = structs_in<Row>(a["rows"]),
+          .near_cells = {a["near_cells"].data<int>(), kNearKeys},
+          .blocks = {a["block_table"].data<int>(), a["block_table"].size(1)}};
+}
+
+KvCache cache_in(const Arguments& a) {
+  const Argument& cache = a["cache"];  // [layer][block][head][keys, then values][token * element]
+  return {cache.data<Bf16>(),
+          {a["query_heads"].integer(), cache.size(2), a["width"].integer(), cache.size(4) / kBlockTokens},
+          cache.size(0),
+          cache.size(1)};
+}
+
+void plan(Backend& backend, const Arguments& a) {
+  const Batch batch = batch_in(a);
+  backend.run_op({ops::PlanBatch{{a["starts"], batch.rows.size},
+                                 {a["lengths"], a["block_table"], kBlockTokens},
+                                 a["is_prompt"],
+                                 a["parents"],
+                                 a["offsets"],
+                                 batch}});
+}
+
+void store(Backend& backend, const Arguments& a) {
+  const Matrix projected = a["keys_and_values"].matrix();
+  const Matrix no_turn{a["no_turn"].data<float>(), DType::kF32, projected.rows, a["width"].integer(), 0};
+  KvLayer layer = cache_in(a).layer(a["layer"].integer());
+  layer.heads.queries = 0;
+  backend.rotate_and_store(projected, {no_turn}, layer, batch_in(a), {});
+}
+
+void attend(Backend& backend, const Arguments& a) {
+  const Batch batch = batch_in(a);
+  backend.attend(a["queries"].matrix(), cache_in(a).layer(a["layer"].integer(), a["window"].integer()), batch,
+                 {batch.rows.size, batch.blocks.width * kBlockTokens, a["scratch"].data<char>()},
+                 a["out"].matrix());
+}
+
+void commit(Backend& backend, const Arguments& a) {
+  const Batch batch = batch_in(a);
+  const DeviceSpan<Outcome> outcomes = structs_in<Outcome>(a["outcomes"]);
+  backend.run_op({ops::NoteOutcomes{batch.runs, a["path"], a["counts"], outcomes}});
+  backend.move_kv(cache_in(a), batch, outcomes);
+}
+
+}  // namespace
+
+OpTable layer_ops() {
+  return {{"linear", linear}, {"rms_norm", rms_norm}, {"plan", plan},
+          {"store", store},   {"attend", attend},     {"commit", commit}};
+}
+
+}  // namespace forerun::python

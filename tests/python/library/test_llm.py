@@ -1,0 +1,277 @@
+"""The Python package's engine, with the command as the oracle."""
+
+import asyncio
+import json
+import re
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from forerun import (
+    LLM,
+    AsyncLLM,
+    Drafts,
+    Error,
+    PromptTooLong,
+    RequestOutputKind,
+    SamplingParams,
+    StructuredOutputsParams,
+    progress,
+)
+from parrot import CHAT_TOOLS, cue
+from tiny_models import CONTEXT, VOCABULARY
+
+GREEDY = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True, logprobs=0)
+SEEDED = replace(GREEDY, temperature=0.9, seed=5)
+TEXTS = ["one two one two one", "naïve 😀", "x"]
+
+
+@pytest.fixture(scope="module")
+def llm(tiny, device):
+    return LLM(tiny, device=device, max_num_seqs=4, threads=2, kv_cache_tokens=2048)
+
+
+def own_logprobs(answer):
+    return [scores[token].logprob for token, scores in zip(answer.token_ids, answer.logprobs, strict=True)]
+
+
+def answers(outputs):
+    return [output.outputs for output in outputs]
+
+
+def test_answers_are_those_of_the_command(llm, forerun, tiny, device):
+    settings = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0.01, "seed": 3, "max_tokens": 30}
+    settings |= {
+        "repetition_penalty": 1.1,
+        "presence_penalty": 0.2,
+        "frequency_penalty": 0.1,
+        "min_tokens": 4,
+    }
+    settings |= {"logit_bias": {7: 2.5}, "stop": ["e"], "stop_token_ids": [9]}
+    messages = [{"role": "user", "content": "Hello"}]
+    bodies = [{"prompt": TEXTS[1]}, {"prompt": [5, 6, 7]}, {"messages": messages}]
+    expected = forerun.answers(
+        tiny, [body | settings | {"top_logprobs": 3} for body in bodies], "--device", device
+    )
+    params = SamplingParams(**settings, logprobs=3)
+    outputs = llm.generate([TEXTS[1], {"prompt_token_ids": [5, 6, 7]}], params) + llm.chat(messages, params)
+    assert [output.prompt for output in outputs] == [TEXTS[1], None, None]
+    assert len({output.request_id for output in outputs}) == 3
+    for output, line in zip(outputs, expected, strict=True):
+        [answer] = output.outputs
+        assert output.finished and output.prompt_token_ids == line["prompt_token_ids"]
+        assert (answer.text, answer.token_ids) == (line["text"], line["token_ids"])
+        assert (answer.finish_reason, own_logprobs(answer)) == (line["finish_reason"], line["logprobs"])
+        assert answer.cumulative_logprob == pytest.approx(sum(line["logprobs"]))
+        assert output.metrics.rounds + output.metrics.accepted == len(answer.token_ids)
+        for scores, top in zip(answer.logprobs, line["top_logprobs"], strict=True):
+            ranked = [(scores[entry["token_id"]].rank, scores[entry["token_id"]].logprob) for entry in top]
+            assert ranked == [(rank, entry["logprob"]) for rank, entry in enumerate(top, 1)]
+
+
+def test_every_form_of_a_prompt(llm):
+    ids = llm.tokenize("abc")
+    assert llm.detokenize(ids) == "<s>abc"
+    expected = answers(llm.generate("abc", GREEDY))
+    for prompt in (ids, [ids], tuple(ids), np.array(ids), [np.array(ids)], {"prompt": "abc"}, iter(["abc"])):
+        assert answers(llm.generate(prompt, GREEDY)) == expected
+    assert llm.generate([]) == llm.chat([]) == []
+    plain = llm.generate("abc")[0].outputs[0]
+    assert len(plain.token_ids) <= 16 and plain.logprobs is plain.cumulative_logprob is None
+
+
+def test_n_answers_have_consecutive_seeds_and_a_seed_of_the_engine_repeats(llm, tiny):
+    [several] = llm.generate("abc", replace(SEEDED, n=3))
+    alone = llm.generate(["abc"] * 3, [replace(SEEDED, seed=5 + i) for i in range(3)])
+    assert several.outputs == [replace(output.outputs[0], index=i) for i, output in enumerate(alone)]
+    first, second = (
+        answers(LLM(tiny, seed=1).generate(["abc"] * 2, replace(SEEDED, seed=None))) for _ in range(2)
+    )
+    assert first == second and first[0] != first[1]
+
+
+def test_stops_and_structured_outputs(llm):
+    whole = llm.generate("abc", GREEDY)[0].outputs[0]
+    stopped = llm.generate("abc", replace(GREEDY, stop_token_ids=whole.token_ids[:1]))[0].outputs[0]
+    assert (stopped.finish_reason, stopped.stop_reason) == ("stop", whole.token_ids[0])
+    digits = replace(SEEDED, structured_outputs=StructuredOutputsParams(regex="[0-9]{5}x[0-9]"), stop="x")
+    answer = llm.generate("abc", digits)[0].outputs[0]
+    assert re.fullmatch("[0-9]{5}", answer.text) and answer.stop_reason == "x"
+
+
+def test_tool_calls_are_taken_apart(parrot):
+    params = SamplingParams(temperature=0, max_tokens=None)
+    prose, calls = LLM(parrot).chat([cue("prose"), cue("hermes")], params, tools=CHAT_TOOLS)
+    assert prose.outputs[0].message == {"role": "assistant", "content": prose.outputs[0].text}
+    first = calls.outputs[0].message["tool_calls"][0]["function"]
+    assert (first["name"], json.loads(first["arguments"])) == ("look", {"city": "Zürich"})
+
+
+@pytest.mark.parametrize("kind", RequestOutputKind)
+def test_a_stream_adds_up_to_the_answers(llm, kind):
+    params = replace(SEEDED, n=2, output_kind=kind)
+    expected = llm.generate(TEXTS, params)
+    pieces = list(llm.stream(TEXTS, params))
+    for whole in expected:
+        own = [piece for piece in pieces if piece.prompt == whole.prompt]
+        assert [piece.finished for piece in own] == [False] * (len(own) - 1) + [True]
+        assert (len(own) == 1) == (kind is RequestOutputKind.FINAL_ONLY)
+        for answer in whole.outputs:
+            parts = [part for piece in own for part in piece.outputs if part.index == answer.index]
+            if kind is RequestOutputKind.DELTA:
+                assert "".join(part.text for part in parts) == answer.text
+                assert [scores for part in parts for scores in part.logprobs] == answer.logprobs
+            else:
+                assert parts[-1] == answer and (len(parts) == 1 or len(parts[0].token_ids) < 24)
+    messages = [{"role": "user", "content": "Hello"}]
+    assert list(llm.stream_chat(messages, SEEDED))[-1].outputs == llm.chat(messages, SEEDED)[0].outputs
+
+
+def test_threads_and_open_streams_share_the_engine(llm):
+    prompts = [[i + 1] * (i + 1) for i in range(30)]
+    expected = answers(llm.generate(prompts, SEEDED))
+    stream = llm.stream(prompts[3], SEEDED)
+    next(stream)
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(lambda prompt: llm.generate(prompt, SEEDED)[0].outputs, prompts)) == expected
+    assert list(stream)[-1].outputs == expected[3]
+
+
+def test_asyncio_streams_and_aborts(llm):
+    engine = AsyncLLM(llm)
+
+    async def last(text, name, stop_after=None):
+        outputs = []
+        async for output in engine.generate(text, SEEDED, name):
+            outputs.append(output)
+            if len(outputs) == stop_after:
+                with pytest.raises(Error, match="still running"):
+                    await anext(engine.generate(text, SEEDED, name))
+                await engine.abort(name)
+        return outputs[-1]
+
+    async def main():
+        return await asyncio.gather(*(last(text, text) for text in TEXTS), last("abc", "cut", 1))
+
+    *whole, cut = asyncio.run(main())
+    assert answers(whole) == answers(llm.generate(TEXTS, SEEDED))
+    assert [output.request_id for output in whole] == TEXTS and not cut.finished
+
+
+def test_calls_release_the_gil(llm):
+    """With so long an interval, the other thread runs only where this one lets go of the GIL."""
+    prepared = llm._engine.prepare(json.dumps({"prompt": [1] * 200, "ignore_eos": True}), True)
+    call, gate, ran = llm._engine.open([(prepared, 50)]), threading.Lock(), []
+    gate.acquire()
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)
+    try:
+        threading.Thread(target=lambda: ran.append(gate.acquire())).start()
+        gate.release()
+        assert not ran
+        for _ in range(2000):
+            llm._engine.wait(call)
+            if ran:
+                break
+        assert ran
+    finally:
+        sys.setswitchinterval(interval)
+        llm._engine.close(call)
+
+
+def test_ctrl_c_cancels_the_call_and_leaves_the_engine_usable(tiny):
+    rounds = []
+
+    def interrupt_once(text, most):
+        rounds.append(len(text))
+        if len(rounds) == 3:
+            signal.raise_signal(signal.SIGINT)
+        return []
+
+    for llm, interrupt in (LLM(tiny, draft=interrupt_once), None), (LLM(tiny), signal.SIGINT):
+        if interrupt:
+            threading.Timer(0.5, signal.pthread_kill, [threading.get_ident(), interrupt]).start()
+        with pytest.raises(KeyboardInterrupt):
+            llm.generate("abc", replace(SEEDED, n=200_000, max_tokens=None))
+        llm.update_weights({})  # refused if any request is left
+        assert answers(llm.generate("abc", GREEDY)) == answers(LLM(tiny).generate("abc", GREEDY))
+
+
+def test_a_long_batch_shows_progress(llm, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "DELAY_SECONDS", 1e6)
+    llm.generate(TEXTS, GREEDY)
+    monkeypatch.setattr(progress, "DELAY_SECONDS", 0)
+    llm.generate(TEXTS, GREEDY, use_tqdm=False)
+    assert capsys.readouterr() == ("", "")
+    llm.generate(TEXTS, GREEDY)
+    out, err = capsys.readouterr()
+    assert out == "" and re.search(r"Processed prompts: 100%.* 3/3 .*tokens/s", err)
+
+
+def test_a_drafter_in_python_changes_only_the_rounds(llm, tiny, device):
+    [plain] = llm.generate("abc", SEEDED)
+    truth = plain.prompt_token_ids + plain.outputs[0].token_ids
+
+    def chain(text, most):
+        return np.array(truth[len(text) :][:most])
+
+    def tree(text, most):
+        right = [*truth[len(text) :], 0, 0]
+        return Drafts([(right[0] + 1) % VOCABULARY, right[0], 3, right[1]], [-1, -1, 0, 1])
+
+    for drafter, rounds in (chain, 4), (tree, 9):
+        [output] = LLM(tiny, draft=drafter, device=device, kv_cache_tokens=512).generate("abc", SEEDED)
+        assert output.outputs == plain.outputs and output.metrics.rounds == rounds
+
+
+@pytest.mark.parametrize(
+    ("drafter", "error", "message"),
+    [
+        (lambda *_: 1 / 0, ZeroDivisionError, "division"),
+        (lambda *_: "ab", Error, "must give token ids"),
+        (lambda *_: None, Error, "must give token ids"),
+        (lambda *_: [VOCABULARY], Error, "the model's ids are"),
+        (lambda *_: [2**40], Error, "too large"),
+        (lambda *_: Drafts([1], [0]), Error, "must follow an earlier one"),
+    ],
+)
+def test_a_faulty_drafter_raises(tiny, drafter, error, message):
+    with pytest.raises(error, match=message):
+        LLM(tiny, draft=drafter).generate("abc", GREEDY)
+
+
+def test_a_drafter_cannot_use_its_engine(tiny):
+    llm = LLM(tiny, draft=lambda *_: llm.generate("a"))
+    with pytest.raises(Error, match="cannot use the engine"):
+        llm.generate("abc", GREEDY)
+
+
+def test_bad_input_names_its_cause(llm, tiny):
+    for call, message in [
+        (lambda: llm.generate(["a", [VOCABULARY]]), "prompt 1: .*263"),
+        (lambda: llm.generate({"text": "a"}), "must have prompt or prompt_token_ids"),
+        (lambda: llm.generate([b"a"]), "prompt must consist of"),
+        (lambda: llm.generate("a", SamplingParams(top_p=2)), "top_p is 2"),
+        (lambda: llm.generate("a", SamplingParams(temperature=float("nan"))), "temperature must"),
+        (lambda: llm.generate("a", SamplingParams(max_tokens="3")), "max_tokens"),
+        (lambda: llm.generate("a", SamplingParams(logprobs=21)), "logprobs is 21"),
+        (lambda: llm.generate("a", SamplingParams(n=0)), "n is 0"),
+        (lambda: llm.generate("a", {"top_p": 1}), "must be a SamplingParams"),
+        (lambda: llm.generate(["a", "b"], [GREEDY]), "2 prompts and 1 sampling_params"),
+        (lambda: llm.stream("\ud800"), "request"),
+        (lambda: llm.chat("Hello"), "messages"),
+        (lambda: LLM(tiny / "absent"), "absent"),
+        (lambda: LLM(tiny, threads="two"), "threads"),
+        (lambda: LLM(tiny, dtype="float16"), "dtype"),
+        (lambda: LLM(tiny, tensor_parallel_size=2), "mpirun"),
+    ]:
+        with pytest.raises(Error, match=message):
+            call()
+    with pytest.raises(PromptTooLong, match="prompt 1"):
+        llm.generate([[1], [1] * CONTEXT])
+    with pytest.raises(TypeError, match="no argument 'tool'"):
+        llm.chat([{"role": "user", "content": "a"}], tool=[])
