@@ -5,14 +5,14 @@ from html import escape
 from forerun import LLM, RequestOutputKind, SamplingParams
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-QUESTION = "How many minutes are there in a day?"
+QUESTION = "What is a binary search? Answer in two sentences."
 WIDTH, LETTER, LINE, MARGIN = 900, 8.4, 32, 16
 PLAIN, DRAFTED = "#1f2328", "#1a7f37"
 
 
 def passes(llm: LLM, draft_tokens: int | None) -> list[list[str]]:
     """The tokens that each pass of the model gave."""
-    params = SamplingParams(temperature=0, max_tokens=60, output_kind=RequestOutputKind.DELTA)
+    params = SamplingParams(temperature=0, max_tokens=80, output_kind=RequestOutputKind.DELTA)
     params.draft_tokens = draft_tokens
     stream = llm.stream_chat([{"role": "user", "content": QUESTION}], params)
     return [[llm.detokenize([token]) for token in output.outputs[0].token_ids] for output in stream]

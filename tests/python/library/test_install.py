@@ -32,20 +32,21 @@ def run(command, cwd, env=None):
     return result
 
 
-def new_environment(folder):
-    """Borrows this environment's packages. With its pybind11, a wheel's objects come from ccache."""
+def new_environment(folder, build):
+    """Borrows this environment's packages. With its pybind11 and compiler, a wheel's objects come from ccache."""
     run([sys.executable, "-m", "venv", "--without-pip", folder], ROOT)
     [packages] = folder.glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     (folder / "bin/pip").write_text(f'#!/bin/sh\nexec {folder}/bin/python -m pip "$@" --no-build-isolation\n')
     (folder / "bin/pip").chmod(0o755)
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("MAKE", "PYTHON"))}
-    return packages, inherited | {"PATH": f"{folder}/bin:{os.environ['PATH']}"}
+    compiler = re.search("CMAKE_CXX_COMPILER:.*=(.*)", (build / "CMakeCache.txt").read_text())[1]
+    return packages, inherited | {"CXX": compiler, "PATH": f"{folder}/bin:{os.environ['PATH']}"}
 
 
-def test_the_readme_and_the_installed_package(tmp_path, tiny, real_model):
+def test_the_readme_and_the_installed_package(build, tmp_path, tiny, real_model):
     real_model("360M")
-    packages, env = new_environment(tmp_path / "venv")
+    packages, env = new_environment(tmp_path / "venv", build)
     (tmp_path / "requests.jsonl").write_text('{"prompt": "1, 2, 3,", "max_tokens": 8, "temperature": 0}\n')
     said = {}
     for line in "".join(blocks("sh")).splitlines():
