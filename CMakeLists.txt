@@ -5,6 +5,7 @@ option(FORERUN_CUDA "Build the CUDA back end if nvcc is there" ON)
 option(FORERUN_TESTS "Build the tests" OFF)
 option(FORERUN_PYTHON "Build the Python module, for the Python_EXECUTABLE that has pybind11" OFF)
 option(FORERUN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(FORERUN_QUICK "Optimise only the back ends, and precompile common headers: builds soonest with Clang" OFF)
 option(FORERUN_BACKEND_ONLY "Build only the back ends, which need no outside library, as for testing another CPU" OFF)
 
 set(FORERUN_XGRAMMAR_LIBRARY "" CACHE FILEPATH "The libxgrammar.a of another build folder, to save compiling it")
@@ -50,6 +51,8 @@ if(NOT FORERUN_BACKEND_ONLY)
   add_executable(forerun ${sources})
   target_link_libraries(forerun forerun_bench forerun_inspect forerun_server CLI11::CLI11 PkgConfig::libedit)
   target_compile_definitions(forerun PRIVATE FORERUN_VERSION="${PROJECT_VERSION}")
+  forerun_precompile(forerun_io forerun_text forerun_model forerun_draft forerun_engine forerun_bench
+    forerun_inspect forerun_server forerun)
   # Only a run with several ranks loads it, from beside the command.
   set(MPI_CXX_SKIP_MPICXX ON)
   find_package(MPI COMPONENTS CXX)

@@ -3,6 +3,9 @@ set(backend ${FORERUN_ROOT}/src/backend)
 file(GLOB sources CONFIGURE_DEPENDS ${backend}/*.cc ${backend}/reference/*.cc ${backend}/cpu/*.cc)
 add_library(forerun_backend STATIC ${sources} ${backend}/cpu/isa/portable.cc)
 target_link_libraries(forerun_backend PUBLIC forerun_base)
+if(FORERUN_QUICK)
+  target_compile_options(forerun_backend PRIVATE -O1)
+endif()
 
 # Only this file is compiled with the flags that follow its name; the CPU is asked at run time.
 function(forerun_instruction_set name)

@@ -34,6 +34,11 @@ if(FORERUN_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
+if(FORERUN_QUICK)
+  set(CMAKE_CXX_FLAGS_RELEASE -g1)
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-fPIC>)  # also for programs, which share a precompiled header with libraries
+endif()
+
 cmake_path(GET CMAKE_CURRENT_LIST_DIR PARENT_PATH FORERUN_ROOT)
 include_directories(${FORERUN_ROOT}/include ${FORERUN_ROOT}/src)
 
@@ -42,4 +47,15 @@ function(forerun_folder folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${FORERUN_ROOT}/src/${folder}/*.cc)
   add_library(forerun_${folder} STATIC ${sources})
   target_link_libraries(forerun_${folder} PUBLIC ${ARGN})
+endfunction()
+
+# For targets that include nlohmann's JSON.
+function(forerun_precompile)
+  foreach(target ${ARGN})
+    if(FORERUN_QUICK AND NOT target STREQUAL forerun_io)
+      target_precompile_headers(${target} REUSE_FROM forerun_io)
+    elseif(FORERUN_QUICK)
+      target_precompile_headers(${target} PRIVATE ${FORERUN_ROOT}/cmake/precompiled.h)
+    endif()
+  endforeach()
 endfunction()

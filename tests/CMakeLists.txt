@@ -33,6 +33,7 @@ forerun_tests(base)
 forerun_tests(io)
 forerun_tests(text)
 forerun_tests(engine)
+forerun_precompile(io_test text_test engine_test)
 set_tests_properties(engine_0 engine_1 PROPERTIES COST 1)  # the slowest start first
 if(FORERUN_SANITIZE)  # the op tests take the emulated kernels through the sanitizers
   set_property(TEST engine_0 engine_1 APPEND PROPERTY ENVIRONMENT "GTEST_FILTER=-*emulated*")
@@ -43,4 +44,5 @@ foreach(source ${probes})
   cmake_path(GET source STEM name)
   add_executable(${name} ${source})
   target_link_libraries(${name} forerun_engine test_support)
+  forerun_precompile(${name})
 endforeach()

@@ -4,6 +4,7 @@
 #include <functional>
 #include <vector>
 
+#include "backend/codes.h"
 #include "backend/precision.h"
 #include "base/bf16.h"
 #include "base/views.h"
@@ -33,8 +34,7 @@ constexpr int scales_in_row(Precision precision, int inputs) {
   return precision == Precision::kFp8 ? ceil_div(inputs, kFp8Inputs) : 1;
 }
 
-// These fill `count` rows from `first` on. Several threads may call them at once.
-using RowReader = std::function<void(int first, int count, Bf16* rows)>;
+// Like a RowReader.
 using ByteReader = std::function<void(int first, int count, std::uint8_t* rows, float* scales)>;
 
 // A linear layer on its way into a back end: [outputs][inputs], as checkpoints store it.

@@ -241,6 +241,15 @@ void Checkpoint::hold(NamedTensor tensor) {
                            .held = std::move(tensor.data)};
 }
 
+void Checkpoint::rename(std::string (*name_for)(const std::string& name)) {
+  std::map<std::string, StoredTensor> renamed;
+  for (auto& [name, tensor] : tensors_) {
+    if (!renamed.emplace(name_for(name), std::move(tensor)).second)
+      fail("the weights have {} under two names; keep only one", name_for(name));
+  }
+  tensors_ = std::move(renamed);
+}
+
 std::map<std::string, std::vector<std::string>> read_shard_index(const fs::path& path) {
   const SortedJson index = parse_object(read_file(path), path, "its content");
   const auto map = index.find("weight_map");

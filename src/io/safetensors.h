@@ -46,6 +46,8 @@ class Checkpoint {
   // Takes the place of the tensor with that name, if there is one.
   void hold(NamedTensor tensor);
 
+  void rename(std::string (*name_for)(const std::string& name));
+
  private:
   std::vector<Descriptor> shards_;
   std::map<std::string, StoredTensor> tensors_;

@@ -23,6 +23,7 @@ class StoredTensors final : public Tensors {
         role_(role),
         notify_(role == Role::kTarget ? each_once(notify) : [](const std::string&) {}),
         prefix_(std::move(prefix)) {
+    checkpoint_.rename(text_model_name);
     if (!is_present(folder / kModelSlimFile)) return;
     // A map that keeps its order would take minutes for the keys of a large model.
     const nlohmann::json types = nlohmann::json::parse(read_file(folder / kModelSlimFile), nullptr, false);
@@ -56,6 +57,11 @@ class StoredTensors final : public Tensors {
 
   RowReader stack(const std::string& name, int count, int rows, int cols) override {
     return rows_of(take(name, {count, rows, cols}), cols);
+  }
+  RawReader raw(const std::string& name, const std::vector<std::int64_t>& shape) override {
+    return [this, &tensor = take(name, shape, {"U8"})](std::size_t offset, std::span<std::uint8_t> out) {
+      checkpoint_.read(tensor, offset, std::as_writable_bytes(out));
+    };
   }
   void set_aside(const std::string& prefix) override { aside_.push_back(prefix_ + prefix); }
 
@@ -98,7 +104,7 @@ class StoredTensors final : public Tensors {
 
   void replace(std::vector<NamedTensor>&& tensors) override {
     for (NamedTensor& tensor : tensors) {
-      tensor.name = stored_name(tensor.name);
+      tensor.name = stored_name(text_model_name(tensor.name));
       check_replacement(tensor);
     }
     for (NamedTensor& tensor : tensors) checkpoint_.hold(std::move(tensor));
@@ -255,6 +261,12 @@ class StoredTensors final : public Tensors {
 };
 
 }  // namespace
+
+std::string text_model_name(const std::string& name) {
+  constexpr std::string_view kPart = "language_model.";
+  const std::size_t start = name.starts_with("model.") ? 6 : 0;
+  return name.compare(start, kPart.size(), kPart) == 0 ? std::string(name).erase(start, kPart.size()) : name;
+}
 
 std::unique_ptr<Tensors> open_stored_tensors(const std::filesystem::path& folder, Role role,
                                              const Notify& notify, const std::string& prefix) {

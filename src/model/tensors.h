@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -29,6 +31,19 @@ class Tensors {
   virtual RowReader stack(const std::string& name, int count, int rows, int cols) {
     return matrix(name, count * rows, cols);
   }
+  // Those two as they are stored, if that is in codes.
+  virtual std::optional<CodedMatrix> coded_matrix(const std::string& /*name*/, int /*rows*/, int /*cols*/) {
+    return std::nullopt;
+  }
+  virtual std::optional<CodedMatrix> coded_stack(const std::string& /*name*/, int /*count*/, int /*rows*/,
+                                                 int /*cols*/) {
+    return std::nullopt;
+  }
+  // Of a tensor of unsigned bytes: fills `out` from an offset on.
+  using RawReader = std::function<void(std::size_t offset, std::span<std::uint8_t> out)>;
+  virtual RawReader raw(const std::string& /*name*/, const std::vector<std::int64_t>& /*shape*/) {
+    return {};
+  }
   virtual std::vector<float> vector(const std::string& name, int size) = 0;
   virtual std::vector<float> array(const std::string& name, const std::vector<std::int64_t>& shape) = 0;
   virtual std::vector<std::int64_t> integers(const std::string& name) = 0;
@@ -39,8 +54,52 @@ class Tensors {
   virtual void replace(std::vector<NamedTensor>&& /*tensors*/) { FORERUN_CHECK(false); }
 };
 
+// Passes every call on, for views that change some.
+class TensorsView : public Tensors {
+ public:
+  explicit TensorsView(Tensors& stored) : stored_(stored) {}
+
+  bool has(const std::string& name) const override { return stored_.has(name); }
+  bool has_any(const std::string& prefix) const override { return stored_.has_any(prefix); }
+  RowReader matrix(const std::string& name, int rows, int cols) override {
+    return stored_.matrix(name, rows, cols);
+  }
+  Precision format_of(const std::string& name, int cols) const override {
+    return stored_.format_of(name, cols);
+  }
+  ByteReader byte_rows(const std::string& name, int rows, int cols) override {
+    return stored_.byte_rows(name, rows, cols);
+  }
+  RowReader stack(const std::string& name, int count, int rows, int cols) override {
+    return stored_.stack(name, count, rows, cols);
+  }
+  std::optional<CodedMatrix> coded_matrix(const std::string& name, int rows, int cols) override {
+    return stored_.coded_matrix(name, rows, cols);
+  }
+  std::optional<CodedMatrix> coded_stack(const std::string& name, int count, int rows, int cols) override {
+    return stored_.coded_stack(name, count, rows, cols);
+  }
+  RawReader raw(const std::string& name, const std::vector<std::int64_t>& shape) override {
+    return stored_.raw(name, shape);
+  }
+  std::vector<float> vector(const std::string& name, int size) override { return stored_.vector(name, size); }
+  std::vector<float> array(const std::string& name, const std::vector<std::int64_t>& shape) override {
+    return stored_.array(name, shape);
+  }
+  std::vector<std::int64_t> integers(const std::string& name) override { return stored_.integers(name); }
+  void account_for_the_rest() const override { stored_.account_for_the_rest(); }
+  void set_aside(const std::string& prefix) override { stored_.set_aside(prefix); }
+  void replace(std::vector<NamedTensor>&& tensors) override { stored_.replace(std::move(tensors)); }
+
+ protected:
+  Tensors& stored_;
+};
+
 // A drafter that misses a tensor only guesses badly, so none of its tensors may go unused.
 enum class Role { kTarget, kDrafter };
+
+// The name that a tensor of a multimodal checkpoint has in its text model alone.
+std::string text_model_name(const std::string& name);
 
 // From a folder's safetensors files: in bf16, fp16 or fp32, and matrices also in int8 or FP8 with scales.
 // Only the tensors under `prefix` are seen, without it.

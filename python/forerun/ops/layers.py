@@ -32,7 +32,9 @@ class Linear:
         if quantization not in BITS:
             raise Error(f'quantization is {quantization!r}, but must be None, "int8" or "int4"')
         with call.on_device():
-            self._weight = call.backend.pack(torch.to_dlpack(weight.cpu().contiguous()), biases, BITS[quantization])
+            self._weight = call.backend.pack(
+                torch.to_dlpack(weight.cpu().contiguous()), biases, BITS[quantization]
+            )
 
     def __call__(self, x: Tensor) -> Tensor:
         """From bfloat16 [rows, inputs] to float32 [rows, outputs]."""

@@ -92,7 +92,10 @@ def test_the_examples_of_the_apis(real_model, smol):
 def test_cmake_finds_the_installed_library(build, tmp_path, tiny):
     run(["cmake", "--install", build, "--prefix", tmp_path / "staged"], ROOT)
     prefix = (tmp_path / "staged").rename(tmp_path / "moved")
-    run(["cmake", "-S", ROOT / "examples", "-B", "out", "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}"], tmp_path)
+    run(
+        ["cmake", "-S", ROOT / "examples", "-B", "out", "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}"],
+        tmp_path,
+    )
     run(["cmake", "--build", "out"], tmp_path)
 
     expected = LLM(tiny).generate(PROMPT, GREEDY)[0].outputs[0].text + "\n"

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "base/bf16.h"
+
+// Matrices that a checkpoint has rounded to a few bits: a weight is low + step * code.
+namespace forerun {
+
+constexpr int kLeastSpan = 16;
+
+using CodeTable = std::array<std::uint8_t, 16>;
+
+struct CodeFormat {
+  int bits = 0;                      // 2 to 6, or 8
+  int span = 0;                      // 16, 32 or 64 inputs of one output share a step and a low
+  int zero = -1;                     // if not negative, every low is -zero * step
+  const CodeTable* table = nullptr;  // the only codes that occur, for each of which 4 bits then stand
+
+  bool operator==(const CodeFormat&) const = default;
+
+  // Holds the codes of both.
+  CodeFormat with(const CodeFormat& other) const;
+};
+
+// Where a reader puts whole rows, one after the other. A row has a byte for each input, and a step and a low
+// for each kLeastSpan of them, whatever its format's span.
+struct CodeRows {
+  std::uint8_t* codes;
+  float* steps;
+  float* lows;
+
+  CodeRows from(std::int64_t input) const {
+    return {codes + input, steps + input / kLeastSpan, lows + input / kLeastSpan};
+  }
+};
+
+// These fill `count` rows from `first` on. Several threads may call them at once.
+using RowReader = std::function<void(int first, int count, Bf16* rows)>;
+using CodeReader = std::function<void(int first, int count, CodeRows rows)>;
+
+// Its inputs are a multiple of kLeastSpan.
+struct CodedMatrix {
+  CodeFormat format;
+  CodeReader read;
+};
+
+// The memory for so many inputs of such rows.
+class CodeBuffer {
+ public:
+  explicit CodeBuffer(std::size_t inputs)
+      : codes_(inputs), steps_(inputs / kLeastSpan), lows_(inputs / kLeastSpan) {}
+
+  CodeRows rows() { return {codes_.data(), steps_.data(), lows_.data()}; }
+  float value(std::size_t input) const {
+    return lows_[input / kLeastSpan] + steps_[input / kLeastSpan] * static_cast<float>(codes_[input]);
+  }
+
+ private:
+  std::vector<std::uint8_t> codes_;
+  std::vector<float> steps_;
+  std::vector<float> lows_;
+};
+
+RowReader widened(CodeReader read, int inputs);
+
+}  // namespace forerun
