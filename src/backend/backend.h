@@ -15,6 +15,7 @@
 #include "step/pick.h"
 #include "step/row_rule.h"
 #include "step/rule.h"
+#include "step/scan.h"
 #include "step/score.h"
 #include "step/trim.h"
 
@@ -40,6 +41,7 @@ struct BackendTraits {
   Precision drafters = Precision::kBf16;  // the fastest that leaves their guesses as they were
   std::size_t memory_id = 0;              // the same for a host's back ends that share their memory
   bool has_fp8 = true;                    // else such weights are widened to bf16
+  bool has_all_codes = true;              // else there is no Precision::kCodes
 };
 
 // Marks a place in the queue of ops.
@@ -124,13 +126,15 @@ class Backend {
     run(job.group, rows * job.choose.routing.chosen);
     run_teams(job.copy, rows * job.choose.routing.chosen);
   }
-  // `projected` holds each row's queries, keys and values in fp32. Keys and values go to the row's cell.
+  // `projected` holds each row's queries, keys and values in fp32. Keys and values go to the row's cell. The
+  // cache's heads may count no queries, or nothing else.
   virtual void rotate_and_store(Matrix projected, const Rotary& rotary, KvLayer cache, const Batch& batch,
                                 Matrix queries) = 0;
   virtual void attend(Matrix queries, KvLayer cache, const Batch& batch, const AttentionSpace& space,
                       Matrix out) = 0;
   virtual void select_keys(const IndexJob& job) = 0;
   virtual void attend_latent(const LatentJob& job) = 0;
+  virtual void scan(const ScanJob& job) = 0;
 
   virtual void lookup(const LookupJob& job) = 0;
   virtual void guess(const GuessJob& job) = 0;

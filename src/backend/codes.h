@@ -22,6 +22,9 @@ struct CodeFormat {
 
   bool operator==(const CodeFormat&) const = default;
 
+  // What a CPU keeps for 64 inputs, in units of four bytes.
+  int words_of_group() const { return 2 * bits + (zero < 0 ? 64 : 32) / span; }
+
   // Holds the codes of both.
   CodeFormat with(const CodeFormat& other) const;
 };
@@ -35,6 +38,17 @@ struct CodeRows {
 
   CodeRows from(std::int64_t input) const {
     return {codes + input, steps + input / kLeastSpan, lows + input / kLeastSpan};
+  }
+
+  // As the back ends keep them. The low follows the step's rounding, so that a weight of zero stays near it.
+  struct Grid {
+    Bf16 step;
+    Bf16 low;
+  };
+  Grid grid_at(std::int64_t input) const {
+    const float step = steps[input / kLeastSpan];
+    const Bf16 rounded = to_bf16(step);
+    return {rounded, to_bf16(lows[input / kLeastSpan] * (step != 0 ? to_float(rounded) / step : 1))};
   }
 };
 

@@ -56,6 +56,23 @@ class HostBackend : public Backend {
     keep_best_keys(team, job, row, histogram);
   }
 
+  static void scan_item(const ScanJob& job, int item, void (*take_step)(const DeltaStep&, float*)) {
+    struct Strip {
+      void (*take_step)(const DeltaStep&, float*);
+      int size;
+      alignas(64) float values[kWidestDeltaKey * kStripCols];
+
+      void load(const float* from) {
+        from != nullptr ? std::copy_n(from, size, values) : std::fill_n(values, size, 0);
+      }
+      void store(float* to) const { std::copy_n(values, size, to); }
+      void step(const DeltaStep& token) { take_step(token, values); }
+    } strip;
+    strip.take_step = take_step;
+    strip.size = job.pass.cache.shape.strip_floats();
+    Scan(job, item, strip)();
+  }
+
   // Calls move(from_cell, to_cell) for all runs.
   template <class Move>
   static void for_each_cell_move(const Batch& batch, DeviceSpan<Outcome> outcomes, Move move) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backend/codes.h"
+#include "backend/gate.h"
 #include "backend/precision.h"
 #include "base/bf16.h"
 #include "base/views.h"
@@ -41,23 +42,27 @@ using ByteReader = std::function<void(int first, int count, std::uint8_t* rows, 
 struct WeightSource {
   int outputs = 0;
   int inputs = 0;
-  // The first half of the outputs gates the second: the product has outputs / 2 columns, silu(gate) * up.
+  // The first half of the outputs gates the second: the product has outputs / 2 columns.
   bool gated = false;
   std::vector<float> bias;  // empty, or one for each output
   RowReader read;
 
   Precision precision = Precision::kBf16;
 
-  // So many layers of this shape follow each other, each for its own rows. They have no bias.
+  // So many layers of this shape follow each other, each for its own rows.
   int groups = 1;
   ByteReader read_bytes;  // in place of read(), where the precision keeps bytes
+  CodedMatrix codes;      // likewise: for kCodes, and for kInt4 if a checkpoint has such
+  Gate gate;
 
   int cols() const { return gated ? outputs / 2 : outputs; }
+  int bits() const { return codes.read ? codes.format.bits : bits_in(precision); }
   std::size_t bytes() const {
     const std::size_t rows = std::size_t{1} * groups * outputs;
     if (precision == Precision::kBf16) return sizeof(Bf16) * rows * inputs;
     if (keeps_bytes(precision)) return rows * (inputs + sizeof(float) * scales_in_row(precision, inputs));
-    return rows * ceil_div(inputs, kGroupInputs) * (kGroupInputs * bits_in(precision) / 8 + 4);
+    return rows * ceil_div(inputs, kGroupInputs) * 4 *
+           (precision == Precision::kCodes ? codes.format.words_of_group() : 2 * bits() + 1);
   }
 };
 
@@ -68,7 +73,9 @@ class Weight {
       : cols(source.cols()),
         inputs(source.inputs),
         gated(source.gated),
+        gate(source.gate),
         precision(source.precision),
+        bits(source.bits()),
         groups(source.groups),
         bytes(source.bytes()) {}
   virtual ~Weight() = default;
@@ -76,7 +83,9 @@ class Weight {
   const int cols;
   const int inputs;
   const bool gated;
+  const Gate gate;
   const Precision precision;
+  const int bits;
   const int groups;
   const std::size_t bytes;
 };
@@ -118,6 +127,8 @@ struct Heads {
   int stride = 0;  // Backend::head_stride(): in the cache and in rotated queries, zeros follow each head
   bool in_bytes = false;  // the cache has int8 in place of bf16, with a scale for each key and each value
 
+  bool operator==(const Heads&) const = default;
+
   HOST_DEVICE int group() const { return queries / kv; }
 };
 
@@ -138,7 +149,8 @@ struct KvScale {
 struct KvLayer {
   Bf16* data = nullptr;
   Heads heads;
-  int window = 0;  // a row sees this many keys, its own included; 0 for all
+  int window = 0;                // a row sees this many keys, its own included; 0 for all
+  const float* sinks = nullptr;  // for each query head, the score of one more key, whose value is zero
 
   HOST_DEVICE int tile_size() const {
     return kBlockTokens * (heads.in_bytes ? heads.stride / 2 + 2 : heads.stride);
@@ -176,6 +188,7 @@ struct Rotary {
   Matrix rotations;  // for each row, width / 2 cosines and as many sines; element i pairs with i + width / 2
   Norm query_norm;   // over each head, before the rotation
   Norm key_norm;
+  Norm value_norm;
 };
 
 // The most that attention will be asked to do, and its memory for that.

@@ -50,6 +50,13 @@ ByteReader as_fp8(RowReader read, int inputs) {
   };
 }
 
+WeightGroup group_of(CodeRows row, int index) {
+  const auto [step, low] = row.grid_at(index * kGroupInputs);
+  WeightGroup group{.step = step, .low = low};
+  std::memcpy(group.codes.data(), row.codes + index * kGroupInputs, kGroupInputs);
+  return group;
+}
+
 WeightGroup quantize(const Bf16* weights, int inputs, int index, Precision precision) {
   std::array<std::uint16_t, kGroupInputs> stored{};
   const int first = index * kGroupInputs;

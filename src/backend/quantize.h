@@ -20,6 +20,9 @@ struct WeightGroup {
 // Group `index` of one output's weights. The last is filled up with zeros.
 WeightGroup quantize(const Bf16* weights, int inputs, int index, Precision precision);
 
+// The same of codes that a checkpoint has rounded in such groups.
+WeightGroup group_of(CodeRows row, int index);
+
 // Rounds to FP8, with a scale for each kFp8Inputs of an output's weights.
 ByteReader as_fp8(RowReader read, int inputs);
 

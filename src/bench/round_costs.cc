@@ -144,8 +144,8 @@ class Timings {
 double prefill_flops(const ModelConfig& config, double length) {
   const int width =
       config.latent ? config.latent->shape.rank + config.latent->shape.rotated / 2 : config.heads.width;
-  const double attention =
-      length * length * config.heads.queries * width * static_cast<double>(config.layers.size());
+  const double attention = length * length * config.heads.queries * width *
+                           static_cast<double>(config.layers.size() - config.recurrent_layers());
   return 2 * (length * static_cast<double>(config.layer_parameters()) + attention +
               static_cast<double>(config.head_parameters()));
 }
@@ -155,11 +155,11 @@ double bytes_read(const Model& model, int context, int batch, double experts) {
   const LatentShape latent = config.latent.value_or(LatentConfig{}).shape;
   const int top = latent.index_top;
   const double index = 2.0 * latent.index_width;
-  double kv = 0;
+  double kv = 2 * batch * config.state_bytes();  // which is also written
   for (const LayerConfig& layer : config.layers) {
     const int most = top > 0 ? top : layer.window > 0 ? layer.window : context;
-    kv += batch *
-          ((config.cell_bytes() - index) * std::min(most, context) + (context > top ? index * context : 0));
+    kv += batch * ((config.cell_bytes(layer) - index) * std::min(most, context) +
+                   (context > top ? index * context : 0));
   }
   const auto layers = std::ranges::count(config.layers, true, &LayerConfig::has_experts);
   const double more = layers > 0 ? experts / static_cast<double>(layers) - config.experts.routing.chosen : 0;

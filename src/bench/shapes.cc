@@ -31,6 +31,15 @@ constexpr std::array kShapes{
     Shape{"llama-3.1-8b", "llama", 128256, 4096, 14336, 32, 32, 8, 128, 131072, false},
     Shape{"qwen3-30b-a3b", "qwen3_moe", 151936, 2048, 6144, 48, 32, 4, 128, 40960, false,
           R"({"norm_topk_prob": true})"},
+    Shape{"qwen3.5-0.8b", "qwen3_5_text", 248320, 1024, 3584, 24, 8, 2, 256, 262144, true,
+          R"({"linear_num_value_heads": 16})"},
+    Shape{"qwen3.5-9b", "qwen3_5_text", 248320, 4096, 12288, 32, 16, 4, 256, 262144, false},
+    Shape{"qwen3.5-35b-a3b", "qwen3_5_moe_text", 248320, 2048, 6144, 40, 16, 2, 256, 262144, false},
+    Shape{"gemma-4-31b", "gemma4_text", 262144, 5376, 21504, 60, 32, 16, 256, 262144, true,
+          R"({"sliding_window": 1024, "hidden_size_per_layer_input": 0, "attention_k_eq_v": true,
+              "num_global_key_value_heads": 4, "final_logit_softcapping": 30})"},
+    Shape{"gpt-oss-20b", "gpt_oss", 201088, 2880, 2880, 24, 64, 8, 64, 131072, false,
+          R"({"num_local_experts": 32})"},
     // As many of its layers with experts as an H100 holds.
     Shape{"deepseek-v3.2-3-layers", "deepseek_v32", 129280, 7168, 18432, 3, 128, 128, 64, 8192, false,
           R"({"first_k_dense_replace": 0, "moe_intermediate_size": 2048})"},
@@ -44,17 +53,18 @@ constexpr std::array kShapes{
 };
 
 // Published drafters have ordinary layers, whatever their target has.
-ModelConfig dense_shape(ModelConfig shape) {
-  if (shape.latent) {
-    const int heads = ceil_div(shape.hidden, 128);
-    shape.heads = {heads, std::gcd(heads, 8), 128};
-    shape.ropes = {plain_rope(shape.ropes[0].base, 128)};
-  }
-  shape.latent.reset();
-  shape.gains = {};
-  shape.heads.in_bytes = false;
-  for (LayerConfig& layer : shape.layers) layer.has_experts = false;
-  return shape;
+ModelConfig dense_shape(const ModelConfig& target) {
+  const int wide = ceil_div(target.hidden, 128);
+  const Heads heads = target.latent ? Heads{wide, std::gcd(wide, 8), 128} : target.heads;
+  return {.vocabulary = target.vocabulary,
+          .hidden = target.hidden,
+          .inner = target.inner,
+          .heads = {heads.queries, heads.kv, heads.width},
+          .layers = {{}},
+          .ropes = {plain_rope(target.ropes[0].base, heads.width)},
+          .max_length = target.max_length,
+          .norm_epsilon = target.norm_epsilon,
+          .head_norms = target.head_norms};
 }
 
 }  // namespace
@@ -99,7 +109,6 @@ std::unique_ptr<DraftModel> make_random_drafter(const EngineOptions& options, co
   EagleConfig config{.shape = dense_shape(target.config()),
                      .first_layer = "layers.0.",
                      .taps = {std::min(2, layers), layers / 2, std::max(layers - 3, 0)}};
-  config.shape.layers.resize(1);
   config.shape.vocabulary = std::min(config.shape.vocabulary, 32'000);
   return std::make_unique<EagleModel>(target, target_tensors, config, *make_random_tensors(1, true),
                                       precision);

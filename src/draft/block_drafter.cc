@@ -33,8 +33,8 @@ class BlockDrafter final : public NeuralDrafter {
         block_rows_(sizes.turns * config_.size),
         memory_(arena_, model.layers, std::max(sizes.rows, block_rows_), sizes.max_length + config_.size),
         rings_(make_rings(arena_, config_, sizes)),
-        cache_(model.layers.make_cache(arena_,
-                                       rings_.width > 0 ? sizes.slots * ring_blocks(config_) : sizes.blocks)),
+        caches_(model.layers.layout.allocate(
+            arena_, {rings_.width > 0 ? sizes.slots * ring_blocks(config_) : sizes.blocks})),
         committed_(arena_, sizes, model.fusion->inputs),
         heads_(model, arena_, level_rows_),
         causal_(make_batch(arena_, sizes.turns, block_rows_)),
@@ -87,8 +87,8 @@ class BlockDrafter final : public NeuralDrafter {
     model_.layers.fill_rotations(batch, memory_);
     backend_.matmul(taps_.first(rows), *model_.fusion, fused, Write::kStore);
     backend_.rms_norm(fused, model_.context_norm, context, {});
-    for (int layer = 0; layer < cache_.layers; ++layer)
-      model_.layers.store(layer, context, batch, cache_, memory_);
+    for (int layer = 0; layer < model_.layers.size(); ++layer)
+      model_.layers.store(layer, context, batch, caches_, memory_);
   }
 
   Sequences in_own_blocks(Sequences sequences) const {
@@ -96,7 +96,7 @@ class BlockDrafter final : public NeuralDrafter {
     return sequences;
   }
 
-  int max_depth(int) const override { return model_.deepest(); }
+  int max_depth(int, int) const override { return model_.deepest(); }
   bool shoots_are_free() const override { return true; }
 
   int guess(const Proposal& proposal, const Level& level) override {
@@ -124,9 +124,9 @@ class BlockDrafter final : public NeuralDrafter {
                  stream.rows);
     layers.fill_rotations(causal, memory_);
     backend_.embed(*model_.vocabulary.embedding, causal.rows, stream);
-    for (int i = 0; i < cache_.layers; ++i) {
+    for (int i = 0; i < model_.layers.size(); ++i) {
       add_sublayer(i, 0, stream, [&](Matrix out, Write write) {
-        layers.attend(i, normed, causal, config_.causal[i] ? causal : whole, cache_, memory_, out, write);
+        layers.attend(i, normed, causal, config_.causal[i] ? causal : whole, caches_, memory_, out, write);
       });
       add_sublayer(i, 1, stream,
                    [&](Matrix out, Write write) { layers.feed_forward(i, normed, memory_, out, write); });
@@ -166,7 +166,7 @@ class BlockDrafter final : public NeuralDrafter {
   int block_rows_;
   LayerMemory memory_;
   DeviceTable<int> rings_;
-  KvCache cache_;
+  Caches caches_;
   CommittedRows committed_;
   BlockHeads heads_;
   Batch causal_;

@@ -73,11 +73,11 @@ BlockModel::BlockModel(const Model& model, Tensors& target_tensors, BlockConfig 
   loader.defer(fusion,
                loader.fusion("fc", hidden, static_cast<int>(config.taps.size()), target.config().hidden));
   context_norm = loader.norm("hidden_norm", hidden);
-  for (std::size_t i = 0; i < layers.weights.size(); ++i) {
+  for (int i = 0; i < layers.size(); ++i) {
     const std::string prefix = fmt::format("layers.{}.", i);
     layers.weights[i].attention_norm = loader.norm(prefix + "input_layernorm", hidden);
-    loader.layer(prefix, {hidden}, layers.weights[i]);
-    loader.keys_and_values(prefix, {hidden}, layers.weights[i]);
+    loader.layer(i, prefix, {hidden});
+    loader.keys_and_values(i, prefix, {hidden});
   }
   if (config.conv_taps > 0) load_convolutions(loader, tensors);
   final_norm = loader.norm("norm", hidden);

@@ -64,11 +64,11 @@ void DraftVocabulary::load(WeightLoader& loader, Tensors& tensors, const ModelCo
   tokens = vectors.copy_of(ids);
   stored_columns = reduced ? tokens.size : shape.vocabulary;
   if (!own_head) require_targets_width(shape, target, "head");
-  WeightSource source = own_head ? loader.table(head_module, stored_columns, tokens.size, shape.hidden)
-                                 : rows_of_head(target.config(), target_tensors, ids);
-  source.precision = loader.precision();
-  if (own_head || reduced || target.splits_head() ||
-      bits_in(source.precision) < bits_in(target.head()->precision)) {
+  WeightSource source =
+      own_head ? loader.table(head_module, stored_columns, tokens.size, shape.hidden, loader.precision())
+               : rows_of_head(target.config(), target_tensors, ids);
+  if (!own_head) source.precision = loader.precision();
+  if (own_head || reduced || target.splits_head() || source.bits() < target.head()->bits) {
     loader.defer(head, source);
   } else {
     head = target.head();

@@ -25,7 +25,7 @@ struct Proposal {
   DeviceSpan<DraftTree> trees;
   DeviceSpan<Steering> steering;
   TreeBounds bounds;
-  KvCache cache;  // the target's
+  const Caches& caches;  // the target's
 };
 
 // One round, committed.

@@ -17,7 +17,7 @@ class EagleDrafter final : public NeuralDrafter {
         model_(model),
         activations_(
             model.make_activations(arena_, std::max(sizes.rows, level_rows_), level_rows_, sizes.max_length)),
-        cache_(model.layers().make_cache(arena_, sizes.blocks)),
+        caches_(model.layers().layout.allocate(arena_, {sizes.blocks})),
         committed_(arena_, sizes, activations_.taps.cols),
         roots_(arena_.matrix(DType::kF32, sizes.slots, activations_.embedded.cols)),
         masks_(make_batch(arena_, sizes.turns, level_rows_)),
@@ -33,13 +33,13 @@ class EagleDrafter final : public NeuralDrafter {
     const Matrix stream = streams_[0].first(batch.rows.size);
     model_.read_target(committed_.features, committed_.sources, stream, activations_);
     backend_.rms_norm(stream, {}, roots_, {.to = committed_.last_slots.first(stream.rows)});
-    model_.forward(batch, cache_, stream, activations_, /*only_store=*/true);
+    model_.forward(batch, caches_, stream, activations_, /*only_store=*/true);
   }
 
   void serve_idly() override { model_.layers().serve_idly(activations_.layers); }
 
  private:
-  int max_depth(int turns) const override {
+  int max_depth(int turns, int) const override {
     return model_.config().is_parallel() ? std::min(level_rows_ / turns + 1, kNearKeys) : kNearKeys;
   }
 
@@ -69,13 +69,13 @@ class EagleDrafter final : public NeuralDrafter {
   }
 
   void run(const Sequences& sequences, const Batch& batch, Matrix stream) {
-    model_.forward(batch, cache_, stream, activations_);
+    model_.forward(batch, caches_, stream, activations_);
     backend_.guess(guess_job(sequences, batch, model_.predict(stream, activations_), model_.tokens()));
   }
 
   const EagleModel& model_;
   EagleActivations activations_;
-  KvCache cache_;
+  Caches caches_;
   CommittedRows committed_;
   Matrix roots_;                   // by slot: the state of its last committed row
   std::array<Matrix, 2> streams_;  // the levels of a tree take turns

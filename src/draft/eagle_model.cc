@@ -59,8 +59,8 @@ void EagleModel::read_parents(Matrix outputs, DeviceSpan<int> sources, Matrix st
   target_.backend().rms_norm(outputs, config_.norm_output ? final_norm_ : Norm{}, stream, {.from = sources});
 }
 
-void EagleModel::forward(const Batch& batch, KvCache cache, Matrix stream, const EagleActivations& memory,
-                         bool only_store) const {
+void EagleModel::forward(const Batch& batch, const Caches& caches, Matrix stream,
+                         const EagleActivations& memory, bool only_store) const {
   Backend& ops = target_.backend();
   const Matrix embedded = memory.embedded.first(stream.rows);
   const Matrix joined = memory.joined.first(stream.rows);
@@ -73,12 +73,13 @@ void EagleModel::forward(const Batch& batch, KvCache cache, Matrix stream, const
   ops.rms_norm(stream, state_norm_, joined.part(config_.state_first ? 0 : 1, stream.cols), {});
   if (config_.version == 1) ops.matmul(joined, *fc_, stream, Write::kStore);
   if (config_.version == 3 && config_.norm_before_residual) ops.rms_norm(stream, state_norm_, stream, {});
-  for (int i = 0; i < cache.layers; ++i) {
+  for (int i = 0; i < layers_.size(); ++i) {
     const Matrix input = i == 0 && config_.version == 3 ? joined : Matrix{};
-    if (i + 1 < cache.layers || !only_store) {
-      layers_.run(i, stream, batch, cache, memory.layers, input);
+    if (i + 1 < layers_.size() || !only_store) {
+      layers_.run(i, stream, batch, caches, memory.layers, input);
     } else {
-      layers_.store(i, layers_.attention_input(i, stream, memory.layers, input), batch, cache, memory.layers);
+      layers_.store(i, layers_.attention_input(i, stream, memory.layers, input), batch, caches,
+                    memory.layers);
     }
   }
 }

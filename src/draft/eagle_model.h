@@ -46,7 +46,7 @@ class EagleModel final : public DraftModel {
   void read_parents(Matrix outputs, DeviceSpan<int> sources, Matrix stream) const;
 
   // Turns the states in `stream` into outputs, or with `only_store` stops once the rows have their KV.
-  void forward(const Batch& batch, KvCache cache, Matrix stream, const EagleActivations& memory,
+  void forward(const Batch& batch, const Caches& caches, Matrix stream, const EagleActivations& memory,
                bool only_store = false) const;
 
   Matrix predict(Matrix outputs, const EagleActivations& memory) const;

@@ -32,7 +32,7 @@ EagleModel::EagleModel(const Model& target, Tensors& target_tensors, EagleConfig
   const int hidden = layers_.config.hidden;
   load_input(loader, tensors);
 
-  for (std::size_t i = 0; i < layers_.weights.size(); ++i) {
+  for (int i = 0; i < layers_.size(); ++i) {
     const std::string prefix = i == 0 ? config_.first_layer : fmt::format("layers.{}.", i);
     const bool joins = i == 0 && config_.version == 3;
     if (i > 0 || joins || config_.mtp)
@@ -41,9 +41,8 @@ EagleModel::EagleModel(const Model& target, Tensors& target_tensors, EagleConfig
       token_norm_ = layers_.weights[0].attention_norm;
       state_norm_ = loader.norm(prefix + "hidden_norm", hidden);
     }
-    loader.layer(prefix, std::vector(joins ? 2 : 1, hidden), layers_.weights[i]);
-    if (i + 1 == layers_.weights.size())
-      loader.keys_and_values(prefix, std::vector(joins ? 2 : 1, hidden), layers_.weights[i]);
+    loader.layer(i, prefix, std::vector(joins ? 2 : 1, hidden));
+    if (i + 1 == layers_.size()) loader.keys_and_values(i, prefix, std::vector(joins ? 2 : 1, hidden));
   }
   if (config_.version == 3) final_norm_ = loader.norm("norm", hidden);
   vocabulary_.load(loader, tensors, layers_.config, target, target_tensors, vectors_,

@@ -28,27 +28,45 @@ class SelfDrafter : public NeuralDrafter {
               int rows = 0)
       : NeuralDrafter(model.backend(), std::move(arena), sizes, with_lookup, 1),
         model_(model),
-        activations_(
-            model.make_activations(arena_, std::max(rows, level_rows_), level_rows_, sizes.max_length)),
+        activations_(model.make_activations(arena_, std::max(rows, level_rows_), level_rows_,
+                                            sizes.max_length, sizes.logit_rows)),
+        parents_(
+            arena_.span<int>(model.config().recurrent_layers() > 0 ? level_rows_ + sizes.logit_rows : 0)),
         numbers_(arena_.copy_of(count_up(std::max(level_rows_, tokens)))),
         logits_(activations_.logits.columns(0, tokens)) {}
 
   void serve_idly() override { model_.serve_idly(activations_); }
 
  protected:
+  // Recurrent layers need an entry for each row of all levels.
+  int max_depth(int turns, int width) const override {
+    return parents_.size == 0 ? kNearKeys : std::min(1 + (parents_.size / turns - 1) / width, kNearKeys);
+  }
+
   int guess(const Proposal& proposal, const Level& level) override {
-    run_level(proposal.sequences, level.batch, proposal.cache);
+    run_level(proposal.sequences, level, proposal.caches, level.depth == 1);
     return 0;
   }
 
-  void run_level(const Sequences& sequences, Batch batch, KvCache cache) {
+  void run_level(const Sequences& sequences, const Level& level, const Caches& caches, bool follows_state) {
+    Batch batch = level.batch;
     batch.logit_rows = numbers_.first(batch.rows.size);
-    model_.forward(batch, cache, activations_, {});
+    if (parents_.size > 0) {
+      batch.ancestry = {parents_, follows_state ? 0 : end_of_level_, true};
+      backend_.run(LinkLevel{level.sources, follows_state ? -1 : first_of_level_, batch.ancestry},
+                   batch.rows.size);
+      first_of_level_ = batch.ancestry.first;
+      end_of_level_ = first_of_level_ + batch.rows.size;
+    }
+    model_.forward(batch, caches, activations_, {});
     backend_.guess(guess_job(sequences, batch, logits_, numbers_));
   }
 
   const Model& model_;
   Activations activations_;
+  DeviceSpan<int> parents_;
+  int first_of_level_ = 0;  // the entries of the last one
+  int end_of_level_ = 0;
   DeviceSpan<int> numbers_;  // every row has logits, and every token a column
   Matrix logits_;
 };
@@ -58,7 +76,7 @@ class SmallerDrafter final : public SelfDrafter {
  public:
   SmallerDrafter(const Model& model, int tokens, Arena arena, const RoundSizes& sizes, bool with_lookup)
       : SelfDrafter(model, tokens, std::move(arena), sizes, with_lookup, sizes.rows),
-        cache_(model.make_cache(arena_, sizes.blocks)),
+        caches_(model.make_caches(arena_, {sizes.blocks, sizes.slots})),
         batch_(make_batch(arena_, sizes.turns, sizes.rows)),
         totals_(arena_.span<BatchTotals>(1)),
         logit_rows_(arena_.span<int>(sizes.turns)),
@@ -80,7 +98,7 @@ class SmallerDrafter final : public SelfDrafter {
  private:
   int guess(const Proposal& proposal, const Level& level) override {
     if (level.depth > 1) {
-      run_level(proposal.sequences, level.batch, cache_);
+      run_level(proposal.sequences, level, caches_, level.depth == 2);
       return 0;
     }
     read_tokens(proposal, std::min(rows_to_read(backend_) * proposal.turns.size, batch_.rows.size), true);
@@ -101,10 +119,10 @@ class SmallerDrafter final : public SelfDrafter {
     Batch batch = part_of(batch_, proposal.sequences, turns, used.rows);
     batch.logit_rows = logit_rows_.first(used.logits);
     backend_.run(LayOutRow{proposal.sequences, proposal.trees, totals_, batch}, used.rows);
-    model_.forward(batch, cache_, activations_, {});
+    model_.forward(batch, caches_, activations_, {});
   }
 
-  KvCache cache_;
+  Caches caches_;
   Batch batch_;
   DeviceSpan<BatchTotals> totals_;
   DeviceSpan<int> logit_rows_;
@@ -126,7 +144,7 @@ class WholeModel final : public DraftModel {
 
   std::string describe() const override {
     return fmt::format("  {}\n  {} bits a weight, on {} KV\n", forerun::describe(model_.config()),
-                       bits_in(model_.head()->precision), is_self_ ? "the model's" : "its own");
+                       model_.head()->bits, is_self_ ? "the model's" : "its own");
   }
 
   DraftProfile profile() const override {
@@ -169,8 +187,9 @@ std::size_t self_drafter_bytes(const Model& target, Precision precision) {
 
 std::unique_ptr<DraftModel> make_model_drafter(const Model& target, const ModelConfig& config,
                                                Tensors& tensors, Precision precision) {
-  return std::make_unique<WholeModel>(target, config, tensors,
-                                      ModelForm{precision, target.config().vocabulary});
+  ModelConfig own = config;
+  for (LayerConfig& layer : own.layers) layer.expires = false;
+  return std::make_unique<WholeModel>(target, own, tensors, ModelForm{precision, target.config().vocabulary});
 }
 
 }  // namespace forerun

@@ -11,6 +11,7 @@ namespace {
 
 EagleConfig mtp_of(ModelConfig shape, const ModelConfig& target, MtpNames names, const std::string& layer) {
   shape.layers.erase(shape.layers.begin(), shape.layers.end() - 1);
+  shape.layers[0].is_recurrent = shape.layers[0].expires = false;
   for (std::string* name : {&names.token_norm, &names.state_norm, &names.projection, &names.final_norm})
     name->insert(0, layer);
   return {.version = 1,
@@ -33,6 +34,12 @@ std::optional<OwnMtp> find_own_mtp(const ModelConfig& target, const Tensors& ten
                                 {"enorm", "hnorm", "eh_proj", "shared_head.norm", "shared_head.head"}, "")};
     own.config.shape.layers[0].has_experts =
         target.experts.routing.experts > 0 && !tensors.has(deepseek + "mlp.up_proj.weight");
+    return own;
+  }
+  if (tensors.has_any("mtp.")) {
+    OwnMtp own{"mtp.",
+               mtp_of(target, target, {"pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"}, "")};
+    own.config.first_layer = "layers.0.";
     return own;
   }
   const std::string mimo = "model.mtp_layers.0.";

@@ -14,7 +14,7 @@ struct OwnMtp {
   EagleConfig config;
 };
 
-// The first such layer in a model's own files, in DeepSeek's layout or MiMo's.
+// The first such layer in a model's own files, in DeepSeek's layout, Qwen's or MiMo's.
 std::optional<OwnMtp> find_own_mtp(const ModelConfig& target, const Tensors& tensors);
 
 // Of a drafter that `speculators` saved.

@@ -28,13 +28,14 @@ GuessJob NeuralDrafter::guess_job(const Sequences& sequences, const Batch& batch
 }
 
 DraftWork NeuralDrafter::propose(const Proposal& proposal) {
-  const auto& [sequences, all_turns, trees, steering, bounds, cache] = proposal;
+  const auto& [sequences, all_turns, trees, steering, bounds, caches] = proposal;
   if (with_lookup_) backend_.lookup({sequences, all_turns, trees, steering});
   const DeviceSpan<Turn> turns = all_turns.first(bounds.neural_turns);
   if (turns.size == 0) return {};
 
+  const int width = std::min(bounds.width, level_rows_ / turns.size);
   Level level{part_of(batch_, sequences, turns.size, turns.size), sources_, 1,
-              std::min(bounds.depth, max_depth(turns.size))};
+              std::min(bounds.depth, max_depth(turns.size, width))};
   backend_.run(
       StartGrowth{sequences, turns, trees, growths_, lead_, bounds.shoot_chance, level.batch, sources_},
       turns.size);
@@ -42,7 +43,6 @@ DraftWork NeuralDrafter::propose(const Proposal& proposal) {
       std::ranges::none_of(std::span(trees.data, turns.size), &DraftTree::consulted))
     return {};
 
-  const int width = std::min(bounds.width, level_rows_ / turns.size);
   GrowJob job{.turns = turns,
               .trees = trees,
               .shapes = shapes_,
@@ -57,7 +57,7 @@ DraftWork NeuralDrafter::propose(const Proposal& proposal) {
   DraftWork work{.turns = static_cast<double>(turns.size)};
   for (int rows = turns.size; rows > 0; ++level.depth) {
     level.batch.rows = batch_.rows.first(rows);
-    job.mask_steps = guess({sequences, turns, trees, steering, bounds, cache}, level);
+    job.mask_steps = guess({sequences, turns, trees, steering, bounds, caches}, level);
     job.depth = level.depth;
     job.width = level.depth < level.last_depth ? width : 0;
     work.levels += 1;

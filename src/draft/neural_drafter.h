@@ -26,7 +26,7 @@ class NeuralDrafter : public Drafter {
   // For `lead`, see StartGrowth.
   NeuralDrafter(Backend& backend, Arena arena, const RoundSizes& sizes, bool with_lookup, int lead);
 
-  virtual int max_depth(int /*turns*/) const { return kNearKeys; }
+  virtual int max_depth(int /*turns*/, int /*width*/) const { return kNearKeys; }
   virtual bool shoots_are_free() const { return false; }
   // Fills in the guesses, and returns GrowJob::mask_steps.
   virtual int guess(const Proposal& proposal, const Level& level) = 0;

@@ -82,6 +82,7 @@ decltype(DrafterFolder::config) read_config(const fs::path& folder, const ModelC
   };
   if (json.value("speculators_model_type", Json()) == "mtp")
     return trained(read_mtp_config(json, source, target));
+  if (is_assistant(*tensors)) return trained(read_assistant_config(json, source, target));
   if (is_block_drafter(json, *tensors))
     return trained(read_block_config(json, source, *tensors, target, notify));
   if (is_eagle(*tensors) || Fields(json, "").find("speculators_model_type") != nullptr)
@@ -126,7 +127,9 @@ bool shortens_context(const EngineOptions& options, const Model& target, const D
                                          options.max_model_len.value_or(target.config().max_length);
 }
 
-bool is_trainable(const ModelConfig& config) { return !config.latent && config.expert_parameters() == 0; }
+bool is_trainable(const ModelConfig& config) {
+  return !config.latent && config.expert_parameters() == 0 && config.recurrent_layers() == 0 && !config.wire;
+}
 
 // Below these sizes the weights are too little of a step's time: on a GPU, the kernels' latencies bound it.
 // Against 8-bit weights, 4 bits save too little.
@@ -187,6 +190,8 @@ std::unique_ptr<DraftModel> DrafterFolder::load(const Model& target, Tensors& ta
     tensors = open_stored_tensors(
         path, whole != nullptr ? Role::kTarget : Role::kDrafter, [](const std::string&) {}, prefix);
   if (whole != nullptr) return make_model_drafter(target, *whole, *tensors, precision);
+  if (const auto* assistant = std::get_if<AssistantConfig>(&config))
+    return std::make_unique<AssistantModel>(target, *assistant, *tensors, precision);
   if (const auto* block = std::get_if<BlockConfig>(&config))
     return std::make_unique<BlockModel>(target, target_tensors, *block, *tensors, precision);
   return std::make_unique<EagleModel>(target, target_tensors, std::get<EagleConfig>(config), *tensors,

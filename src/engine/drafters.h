@@ -5,6 +5,7 @@
 #include <optional>
 #include <variant>
 
+#include "draft/assistant_model.h"
 #include "draft/block_config.h"
 #include "draft/draft_model.h"
 #include "draft/eagle_config.h"
@@ -16,7 +17,7 @@ namespace forerun {
 // A trained drafter or a smaller model, on disk.
 struct DrafterFolder {
   std::filesystem::path path;
-  std::variant<EagleConfig, BlockConfig, ModelConfig> config;
+  std::variant<EagleConfig, BlockConfig, AssistantConfig, ModelConfig> config;
   std::string prefix;  // of its tensors, if they lie among the target's
 
   mutable std::shared_ptr<Tensors> tensors;  // opened by the first load(), and read again by the next

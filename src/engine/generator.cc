@@ -11,7 +11,8 @@ Generator::Generator(const Model& model, const Limits& limits, const std::vector
   for (int replica = 0; replica < replicas(); ++replica) {
     auto controller =
         limits.drafts.hints ? std::make_unique<Controller>(limits, *limits.drafts.hints) : nullptr;
-    Scheduler scheduler(limits, controller.get(), replica, replicas());
+    Scheduler scheduler(limits, controller.get(), replica, replicas(),
+                        {model.config().expiring_window(), model.config().recurrent_layers() > 0});
     planners_.push_back({std::move(controller), std::move(scheduler)});
   }
 }

@@ -11,9 +11,9 @@ namespace {
 // What Rounds reads of them. Admissions point at jobs, which follow the plan.
 template <class Wire, class Plan>
 void pass_plan(Wire& wire, Plan& plan) {
-  wire(plan.admissions, plan.grants, plan.turns, plan.tickets, plan.max_rows, plan.max_logit_rows,
-       plan.has_prompts, plan.has_masks, plan.has_scores, plan.trees, plan.draft_rows, plan.steering,
-       plan.row_prices, plan.lag);
+  wire(plan.admissions, plan.grants, plan.window_grants, plan.turns, plan.tickets, plan.max_rows,
+       plan.max_logit_rows, plan.has_prompts, plan.has_masks, plan.has_scores, plan.trees, plan.draft_rows,
+       plan.steering, plan.row_prices, plan.lag);
 }
 
 template <class Wire, class Request>

@@ -42,10 +42,13 @@ RoundMemory::RoundMemory(Arena& arena, const Model& model, const Limits& limits,
            .rows = arena.span<Row>(max_rows),
            .near_cells = arena.table<int>(max_rows, kNearKeys),
            .logit_rows = arena.span<int>(logit_rows),
-           .blocks = sequences.blocks};
+           .blocks = sequences.blocks,
+           .ancestry = {arena.span<int>(model.config().recurrent_layers() > 0 ? max_rows : 0)}};
   totals = arena.span<BatchTotals>(1);
 
-  cache = model.make_cache(arena, limits.blocks);
+  caches =
+      model.make_caches(arena, {limits.blocks, slots, limits.blocks_per_sequence(),
+                                limits.window_blocks(model.config().expiring_window()), limits.snapshots});
   picks = arena.span<Pick>(logit_rows);
   pick_scratch = arena.raw(model.backend().pick_scratch_bytes(model.config().vocabulary));
   masks = arena.table<std::uint32_t>(logit_rows, ceil_div(model.config().vocabulary, 32));
@@ -206,28 +209,43 @@ RoundResult Rounds::collect() {
   return result;
 }
 
-void Rounds::apply(const StepPlan& plan, int turns) {
+void Rounds::admit(const Admission& admission) {
+  const auto& [id, slot, job, cached, snapshot, marks] = admission;
   const Sequences& sequences = memory_.sequences;
-  for (const auto& [id, slot, job, cached] : plan.admissions) {
-    const Sequence sequence{.length = static_cast<int>(job->tokens.size()),
-                            .cached = cached,
-                            .prompt_length = job->prompt_length,
-                            .max_length = job->max_length,
-                            .sampling = job->sampling,
-                            .predicted = static_cast<int>(job->prediction.size())};
-    backend_.upload(sequences.slots.data + slot, &sequence, sizeof sequence);
-    upload(backend_, sequences.tokens[slot], job->tokens);
-    upload(backend_, sequences.biases[slot], job->biases);
-    upload(backend_, sequences.stop_tokens[slot], job->stop_tokens);
-    upload(backend_, sequences.predictions[slot], job->prediction);
-    if (drafter_ != nullptr) drafter_->admit(slot, job->tokens, job->sampling, job->tree);
+  const Sequence sequence{.length = static_cast<int>(job->tokens.size()),
+                          .cached = cached,
+                          .prompt_length = job->prompt_length,
+                          .max_length = job->max_length,
+                          .sampling = job->sampling,
+                          .predicted = static_cast<int>(job->prediction.size())};
+  backend_.upload(sequences.slots.data + slot, &sequence, sizeof sequence);
+  upload(backend_, sequences.tokens[slot], job->tokens);
+  upload(backend_, sequences.biases[slot], job->biases);
+  upload(backend_, sequences.stop_tokens[slot], job->stop_tokens);
+  upload(backend_, sequences.predictions[slot], job->prediction);
+  if (drafter_ != nullptr) drafter_->admit(slot, job->tokens, job->sampling, job->tree);
+
+  const RecurrentCache& recurrent = memory_.caches.recurrent;
+  if (recurrent.marks.width > 0) backend_.upload(recurrent.marks[slot].data, marks.data(), sizeof marks);
+  if (snapshot < 0) return;
+  const Matrix state = recurrent.states.from(slot).first(1);
+  backend_.run_teams(CopyPieces{recurrent.states.from(recurrent.slots + snapshot), state},
+                     Piece::count(state));
+}
+
+// A shared block is granted to several slots, so there may be more grants than blocks.
+void Rounds::grant(const std::vector<BlockGrant>& grants, DeviceTable<int> table) {
+  for (int first = 0; first < std::ssize(grants); first += memory_.grants.size) {
+    const int count = std::min(static_cast<int>(grants.size()) - first, memory_.grants.size);
+    backend_.upload(memory_.grants.data, &grants[first], sizeof(BlockGrant) * count);
+    backend_.run(GrantBlock{memory_.grants, table}, count);
   }
-  // A shared block is granted to several slots, so there may be more grants than blocks.
-  for (int first = 0; first < std::ssize(plan.grants); first += memory_.grants.size) {
-    const int count = std::min(static_cast<int>(plan.grants.size()) - first, memory_.grants.size);
-    backend_.upload(memory_.grants.data, &plan.grants[first], sizeof(BlockGrant) * count);
-    backend_.run(GrantBlock{memory_.grants, sequences.blocks}, count);
-  }
+}
+
+void Rounds::apply(const StepPlan& plan, int turns) {
+  for (const Admission& admission : plan.admissions) admit(admission);
+  grant(plan.grants, memory_.sequences.blocks);
+  grant(plan.window_grants, memory_.caches.window_blocks);
   std::vector<Turn> padded = plan.turns;
   padded.resize(turns);
   upload(backend_, memory_.turns, padded);
@@ -243,7 +261,7 @@ void Rounds::steer(const StepPlan& plan, int draft_rows) {
 
 Proposal Rounds::proposal_for(int turns, TreeBounds bounds) const {
   return {memory_.sequences, memory_.turns.first(turns), memory_.trees, memory_.steering, bounds,
-          memory_.cache};
+          memory_.caches};
 }
 
 DraftWork Rounds::draft(int turns, TreeBounds bounds) {
@@ -262,7 +280,7 @@ void Rounds::size_runs(int turns, TreeBounds bounds) {
 void Rounds::forward(Shape shape) {
   const Batch batch = batch_of(shape);
   backend_.run(LayOutRow{memory_.sequences, memory_.trees, memory_.totals, batch}, shape.rows);
-  model_.forward(batch, memory_.cache, memory_.activations, taps_);
+  model_.forward(batch, memory_.caches, memory_.activations, taps_);
 }
 
 void Rounds::verify(Shape shape) {
@@ -275,7 +293,7 @@ void Rounds::verify(Shape shape) {
   backend_.run(Commit{memory_.sequences, batch.runs, memory_.trees, memory_.picks, memory_.outcomes},
                shape.turns);
   if (drafter_ == nullptr) return;
-  model_.move_kv(memory_.cache, batch, memory_.outcomes);
+  model_.commit(memory_.caches, batch, memory_.activations, memory_.outcomes);
   if (!postpones_) drafter_->observe(observation_of(shape));
 }
 

@@ -28,7 +28,7 @@ struct RoundMemory {
   DeviceSpan<Steering> steering;
   Batch batch;
   DeviceSpan<BatchTotals> totals;
-  KvCache cache;
+  Caches caches;
   DeviceSpan<Pick> picks;
   void* pick_scratch;
   DeviceTable<std::uint32_t> masks;
@@ -94,6 +94,8 @@ class Rounds {
   };
 
   void apply(const StepPlan& plan, int turns);
+  void admit(const Admission& admission);
+  void grant(const std::vector<BlockGrant>& grants, DeviceTable<int> table);
   void steer(const StepPlan& plan, int draft_rows);
   Proposal proposal_for(int turns, TreeBounds bounds) const;
   DraftWork draft(int turns, TreeBounds bounds);

@@ -18,15 +18,19 @@ constexpr double kMemoryShare = 0.9;  // the rest is for graphs, text and other 
 constexpr double kHostIdleBytes = 2e9;
 constexpr int kOwnDrafts = 7;  // of a user's drafter, which gives no chances to size a round by
 
-// Bounds the memory for logits, and leaves every request of a batch a draft.
-int most_tree_rows(int batch) { return std::max(1024, 2 * batch); }
+// Bounds the memory for logits and for the inputs of recurrent layers, and leaves every request of a batch a
+// draft.
+int most_tree_rows(const Model& model, int batch) {
+  return std::max(model.config().recurrent_layers() > 0 ? 256 : 1024, 2 * batch);
+}
 
 DraftBudget choose_budget(const Model& model, const DraftModel* neural, const EngineOptions& options,
                           int batch) {
   if (options.draft == "none") return {};
   if (const int nodes = options.draft_tokens.value_or(kOwnDrafts) + 1; options.draft_function)
-    return {nodes, most_tree_rows(batch), nodes};
-  DraftBudget budget{kMaxNodes, most_tree_rows(batch), options.draft_tokens.value_or(kMaxNodes - 1) + 1};
+    return {nodes, most_tree_rows(model, batch), nodes};
+  DraftBudget budget{kMaxNodes, most_tree_rows(model, batch),
+                     options.draft_tokens.value_or(kMaxNodes - 1) + 1};
   if (neural != nullptr) budget.drafter = neural->profile();
   // Only with a neural drafter may a request's static tree be larger than the usual one.
   if (neural == nullptr) budget.max_nodes = budget.usual_nodes;
@@ -42,6 +46,30 @@ DraftBudget choose_budget(const Model& model, const DraftModel* neural, const En
                   config.experts.routing.chosen,
                   2.0 * static_cast<double>(config.expert_parameters()) / config.step_bytes()};
   return budget;
+}
+
+// The default, unless what each request takes beside its blocks would leave too little for those.
+int choose_batch(const Model& model, Limits limits, double free) {
+  const ModelConfig& config = model.layers().config;
+  double window_bytes = 0;
+  for (const LayerConfig& layer : config.layers)
+    window_bytes += layer.expires && layer.has_kv ? config.cell_bytes(layer) : 0;
+  if (limits.max_length * config.token_bytes() < free / 2) window_bytes = 0;  // no need for them to expire
+  limits.blocks = kMaxCacheTokens / kBlockTokens;
+  limits.drafts.max_nodes = kMaxNodes;
+  const auto bytes = [&] {
+    return limits.max_batch * config.state_bytes() +
+           limits.window_blocks(config.expiring_window()) * window_bytes * kBlockTokens;
+  };
+  while (limits.max_batch > 1 && bytes() > free / 3) limits.max_batch = limits.max_batch * 3 / 4;
+  return limits.max_batch;
+}
+
+int choose_snapshots(const Model& model, const Limits& limits, double free) {
+  const double state = model.layers().config.state_bytes();
+  if (state == 0) return 0;
+  const double room = model.backend().traits().queued ? free / 8 : std::min(free / 8, kHostIdleBytes);
+  return static_cast<int>(std::min(room / state, 1.0 * kMaxMarks * std::max(limits.max_batch, 16)));
 }
 
 }  // namespace
@@ -64,6 +92,11 @@ std::string describe_memory(const Model& model, const DraftModel* neural, const 
       "memory, for {} requests and {} tokens of KV:\n  model: weights {}, KV {}, activations {}\n",
       limits.max_batch, limits.blocks * kBlockTokens, format_bytes(static_cast<double>(model.bytes())),
       format_bytes(cache(nullptr)), format_bytes(fixed(nullptr)));
+  if (const double state = model.layers().config.state_bytes(); state > 0) {
+    text +=
+        fmt::format("    of those, {} for the recurrent state of each request and of each of {} snapshots\n",
+                    format_bytes(state), limits.snapshots);
+  }
   if (neural == nullptr) return text;
   return text + fmt::format("  drafter: weights {}, KV {}, activations {}\n",
                             format_bytes(static_cast<double>(neural->bytes())),
@@ -129,19 +162,27 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
   Limits limits{.max_batch = options.max_batch.value_or(traits.max_batch),
                 .max_length = options.max_model_len.value_or(model_length),
                 .prompt_chunk = options.prefill_chunk.value_or(traits.prompt_chunk)};
-  limits.drafts = choose_budget(model, neural, options, limits.max_batch);
   if (limits.max_length > model_length) {
     fail("--max-model-len is {}, but the model's context has {} tokens; ask for no more", limits.max_length,
          model_length);
   }
 
   const double free = options.memory_share.value_or(kMemoryShare) * static_cast<double>(model.free_memory());
+  if (!options.max_batch) limits.max_batch = choose_batch(model, limits, free);
+  if (options.prefix_cache) limits.snapshots = choose_snapshots(model, limits, free);
+  limits.drafts = choose_budget(model, neural, options, limits.max_batch);
   // The largest draft budget is counted, so that the budget does not decide how long a request may be.
   Limits widest = limits;
-  widest.drafts = {kMaxNodes, most_tree_rows(limits.max_batch)};
+  widest.drafts = {kMaxNodes, most_tree_rows(model, limits.max_batch), kMaxNodes, limits.drafts.drafter};
   const double fixed = round_bytes(model, neural, widest, 0);
   const double block_bytes = round_bytes(model, neural, widest, 1) - fixed;
-  const double fitting = std::min((free - fixed) / block_bytes, double{kMaxCacheTokens} / kBlockTokens);
+  // Beyond so many, a block has no KV of expiring layers.
+  widest.blocks = kMaxCacheTokens / kBlockTokens;
+  const int whole = widest.window_blocks(model.config().expiring_window());
+  const double left = free - round_bytes(model, neural, widest, whole);
+  const double later_bytes = round_bytes(model, neural, widest, whole + 1) - (free - left);
+  const double fitting =
+      std::min<double>(whole + left / (left < 0 ? block_bytes : later_bytes), widest.blocks);
   const int asked = options.kv_cache_tokens.value_or(options.max_model_len.value_or(kBlockTokens));
   const int needed = ceil_div(asked, kBlockTokens);
   if (fitting < needed) {
@@ -149,7 +190,8 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
         "not enough memory: {} tokens of KV cache take {} and a batch of {} takes {}, but only {} is free "
         "beside the weights; "
         "free some, or lower {} or --max-batch",
-        asked, format_bytes(needed * block_bytes), limits.max_batch, format_bytes(fixed), format_bytes(free),
+        asked, format_bytes(round_bytes(model, neural, widest, needed) - fixed), limits.max_batch,
+        format_bytes(fixed), format_bytes(free),
         options.kv_cache_tokens ? "--kv-cache-tokens" : "--max-model-len");
   }
   const double useful = static_cast<double>(limits.max_batch) * limits.blocks_per_sequence();
@@ -165,7 +207,7 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
   // A CPU's cache takes memory only as it is used, which other programs may want.
   const double idle = traits.queued
                           ? limits.blocks
-                          : std::max(kHostIdleBytes / block_bytes, 1.0 * limits.blocks_per_sequence());
+                          : std::max(kHostIdleBytes / later_bytes, 1.0 * limits.blocks_per_sequence());
   if (options.prefix_cache) limits.idle_blocks = static_cast<int>(std::min<double>(idle, limits.blocks));
   return limits;
 }

@@ -49,7 +49,9 @@ std::string inspect(const EngineOptions& options) {
   const Acceptance own = probe(model, neural.get(), text);
   report += fmt::format("acceptance at depths 1 to {}: {:.2f}; {:.2f} tokens per round\n",
                         own.by_depth.size(), fmt::join(own.by_depth, ", "), own.tokens_per_round());
-  if (!found || std::holds_alternative<ModelConfig>(found->config)) return report;
+  if (!found || std::holds_alternative<ModelConfig>(found->config) ||
+      std::holds_alternative<AssistantConfig>(found->config))
+    return report;
   std::pair<double, std::string> best;
   for (const auto& [change, other] : other_wirings(*found, model.config())) {
     const double tokens = probe(model, other.load(model, *tensors, precision).get(), text).tokens_per_round();

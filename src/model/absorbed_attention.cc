@@ -82,7 +82,7 @@ AbsorbedAttention::AbsorbedAttention(WeightLoader& loader, const ModelConfig& co
     loader.defer(queries_, loader.linear({{name + "q_b_proj", query_width}}, {own.query_rank}));
   }
   const WeightSource both =
-      loader.unrounded(name + "kv_b_proj", shape_.heads * (shape_.plain + shape_.value), shape_.rank);
+      loader.unrounded({{name + "kv_b_proj", shape_.heads * (shape_.plain + shape_.value)}}, shape_.rank);
   loader.defer(absorb_, absorbing(both, shape_, loader.precision()));
   loader.defer(expand_, expanding(both, shape_, loader.precision()));
   loader.defer(output_, loader.linear({{name + "o_proj", hidden}}, {shape_.heads * shape_.value}));

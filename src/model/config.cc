@@ -30,7 +30,7 @@ void read_ropes(const Fields& fields, int max_positions, ModelConfig& config) {
   config.max_length = kMaxLength;
   for (LayerConfig& layer : config.layers) {
     Rope rope = read_rope(fields, layer.window > 0 ? "sliding_attention" : "full_attention",
-                          config.heads.width, max_positions);
+                          config.heads_of(layer).width, max_positions, config.rotated_width);
     rope.magnitude *= std::sqrt(config.gains.scores);  // it scales both queries and keys
     layer.rope = static_cast<int>(std::ranges::find(config.ropes, rope) - config.ropes.begin());
     if (layer.rope == std::ssize(config.ropes)) config.ropes.push_back(rope);
@@ -60,9 +60,12 @@ bool read_quantization(const Fields& quantization, const std::string& source) {
   });
 }
 
-std::int64_t attention_parameters(const ModelConfig& config) {
+std::int64_t attention_parameters(const ModelConfig& config, const LayerConfig& layer) {
   const std::int64_t hidden = config.hidden;
-  if (!config.latent) return 2 * hidden * (config.heads.queries + config.heads.kv) * config.heads.width;
+  if (layer.is_recurrent) return hidden * (config.recurrent.mixed_floats() + 2 * config.recurrent.values());
+  if (const Heads heads = config.heads_of(layer); !config.latent)
+    return hidden * ((config.gates_attention ? 3 : 2) * heads.queries + (layer.has_kv ? 2 * heads.kv : 0)) *
+           heads.width;
   const LatentShape shape = config.latent->shape;
   const std::int64_t narrow = config.latent->query_rank;
   const std::int64_t queries =
@@ -75,6 +78,40 @@ std::int64_t attention_parameters(const ModelConfig& config) {
 
 }  // namespace
 
+Heads ModelConfig::heads_of(const LayerConfig& layer) const {
+  Heads own = heads;
+  if (layer.kv_heads > 0) own.kv = layer.kv_heads;
+  if (layer.head_width > 0) own.width = layer.head_width;
+  return own;
+}
+
+int ModelConfig::expiring_window() const {
+  int window = 0;
+  for (const LayerConfig& layer : layers) window = std::max(window, layer.expires ? layer.window : 0);
+  return window;
+}
+
+int ModelConfig::recurrent_layers() const {
+  return static_cast<int>(std::ranges::count(layers, true, &LayerConfig::is_recurrent));
+}
+
+double ModelConfig::state_bytes() const {
+  return recurrent_layers() > 0 ? 4.0 * recurrent_layers() * recurrent.state_floats() : 0;
+}
+
+double ModelConfig::cell_bytes(const LayerConfig& layer) const {
+  if (layer.is_recurrent) return 0;
+  if (latent) return 2.0 * latent->shape.cell_width();
+  const Heads own = heads_of(layer);
+  return 2.0 * own.kv * (own.in_bytes ? own.width + 4 : 2 * own.width);
+}
+
+double ModelConfig::token_bytes() const {
+  double bytes = 0;
+  for (const LayerConfig& layer : layers) bytes += cell_bytes(layer);
+  return bytes;
+}
+
 std::int64_t ModelConfig::expert_parameters() const {
   return std::int64_t{3} * hidden * experts.inner *
          std::ranges::count(layers, true, &LayerConfig::has_experts);
@@ -83,9 +120,10 @@ std::int64_t ModelConfig::expert_parameters() const {
 std::int64_t ModelConfig::layer_parameters() const {
   std::int64_t count = experts.routing.chosen * expert_parameters();
   for (const LayerConfig& layer : layers)
-    count += attention_parameters(*this) +
+    count += attention_parameters(*this, layer) +
              std::int64_t{hidden} *
-                 (layer.has_experts ? experts.routing.experts + 3 * experts.shared_inner : 3 * inner);
+                 ((layer.has_experts ? experts.routing.experts + 3 * experts.shared_inner : 0) +
+                  (!layer.has_experts || experts.is_beside_mlp ? 3 * inner * layer.inner_factor : 0));
   return count;
 }
 
@@ -97,11 +135,12 @@ std::string describe(const ModelConfig& config) {
   if (config.latent && config.latent->shape.index_top > 0)
     heads += fmt::format(", of the best {} tokens", config.latent->shape.index_top);
   const Routing& routing = config.experts.routing;
-  return fmt::format("{} layers ({} sliding), width {}, {} heads {}, RoPE base {}{}", config.layers.size(),
-                     sliding, config.hidden, config.heads.queries, heads, config.ropes[0].base,
-                     config.expert_parameters() > 0
-                         ? fmt::format(", {} of {} experts", routing.chosen, routing.experts)
-                         : "");
+  return fmt::format(
+      "{} layers ({} sliding{}), width {}, {} heads {}, RoPE base {}{}", config.layers.size(), sliding,
+      config.recurrent_layers() > 0 ? fmt::format(", {} recurrent", config.recurrent_layers()) : "",
+      config.hidden, config.heads.queries, heads, config.ropes[0].base,
+      config.expert_parameters() > 0 ? fmt::format(", {} of {} experts", routing.chosen, routing.experts)
+                                     : "");
 }
 
 Json text_config_of(const Json& config) {
@@ -113,7 +152,11 @@ Json text_config_of(const Json& config) {
 
 ModelConfig read_model_config(const Json& config_json, const std::string& source) {
   const Family& family = family_of(Fields(config_json, source + ": "), source);
-  const Json merged = text_config_of(config_json);
+  Json merged = text_config_of(config_json);
+  const Json defaults = parse_json(family.defaults, family.architecture);
+  for (const auto& [key, value] : defaults.items()) {
+    if (merged.value(key, Json()).is_null()) merged[key] = value;
+  }
   const Fields fields(merged, source + ": ");
   const std::string activation = fields.text("hidden_act").value_or("silu");
   if (activation != "silu" && activation != "swish") fields.refuse("hidden_act", "silu");

@@ -17,12 +17,12 @@ ContextSplit::ContextSplit(Arena& arena, Backend& backend, const Group& group, c
     : backend_(&backend), group_(&group) {
   const int all = round_up(max_rows, 2 * group.size());
   const int own = all / group.size();
-  const int cell =
-      config.latent ? config.latent->shape.cell_width() : 2 * config.heads.kv * config.heads.width;
-  const int widest = std::max(config.hidden, cell);
+  int widest = std::max(config.hidden, config.latent ? config.latent->shape.cell_width() : 0);
+  for (const LayerConfig& layer : config.layers)
+    widest = std::max(widest, 2 * config.heads_of(layer).kv * config.heads_of(layer).width);
   stream = arena.matrix(DType::kF32, own, config.hidden);
-  for (std::size_t i = 0; i < config.ropes.size(); ++i)
-    rotations.push_back(arena.matrix(DType::kF32, all, config.heads.width));
+  for (const Rope& rope : config.ropes)
+    rotations.push_back(arena.matrix(DType::kF32, all, 2 * static_cast<int>(rope.frequencies.size())));
   own_ = {.runs = arena.span<Run>(2 * max_rows),
           .rows = arena.span<Row>(own),
           .near_cells = arena.table<int>(own, kNearKeys)};

@@ -8,14 +8,6 @@
 namespace forerun {
 namespace {
 
-constexpr int kMaxExperts = 4096;
-
-Routing read_choice(const Fields& fields, const char* key, int experts, int chosen) {
-  Routing routing{.experts = size_of(fields, key, kMaxExperts, experts)};
-  routing.chosen = size_of(fields, "num_experts_per_tok", std::min(routing.experts, 64), chosen);
-  return routing;
-}
-
 void read_groups(const Fields& fields, Routing& routing) {
   routing.groups = size_of(fields, "n_group", kMaxExpertGroups, 8);
   routing.kept_groups = size_of(fields, "topk_group", routing.groups, 4);
@@ -72,10 +64,17 @@ void read_latent(const Fields& fields, ModelConfig& config) {
 
 }  // namespace
 
+Routing read_choice(const Fields& fields, const char* key, int experts, int chosen) {
+  Routing routing{.experts = size_of(fields, key, kMaxExperts, experts)};
+  routing.chosen = size_of(fields, "num_experts_per_tok", std::min(routing.experts, 64), chosen);
+  return routing;
+}
+
 void read_granite_moe(const Fields& fields, ModelConfig& config) {
   config.experts = {.routing = read_choice(fields, "num_local_experts", 8, 2),
                     .inner = config.inner,
-                    .has_granite_names = true};
+                    .names = {"block_sparse_moe.router.layer", "block_sparse_moe.", "input_linear.weight",
+                              "output_linear.weight"}};
   config.experts.routing.normalizes = true;
   for (LayerConfig& layer : config.layers) layer.has_experts = true;
   config.qkv_bias = config.output_bias = fields.flag("attention_bias").value_or(false);

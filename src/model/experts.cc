@@ -18,6 +18,7 @@ ExpertMemory::ExpertMemory(Arena& arena, DType activations, const ModelConfig& c
       starts(arena.span<int>(counts.size + 1)),
       touched(arena.span<std::uint32_t>(1)),
       shared_inner(arena.matrix(activations, max_rows, config.experts.shared_inner)),
+      shared_gate(arena.matrix(DType::kF32, max_rows, config.experts.names.shared_gate.empty() ? 0 : 1)),
       most_served(max_rows) {
   if (ranks != nullptr) {
     exchange = {arena, activations, ranks->layout(), max_rows, config.hidden, choices.width};
@@ -36,30 +37,35 @@ Experts::Experts(WeightLoader& loader, const ModelConfig& config, const std::str
   const int count = held_.count;
   const int hidden = config.hidden;
   routing_.scale *= config.gains.branches;
-  const bool is_granite = own.has_granite_names;
-  const std::string mlp = prefix + (is_granite ? "block_sparse_moe." : "mlp.");
-  loader.defer(router_, loader.unrounded(mlp + (is_granite ? "router.layer" : "gate"), held_.whole, hidden));
-  if (own.has_bias) bias_ = loader.vector(mlp + "gate.e_score_correction_bias", held_.whole);
+  const ExpertNames& names = own.names;
+  loader.defer(router_,
+               loader.unrounded({{prefix + names.router, held_.whole}}, hidden, own.has_linear_biases));
+  if (own.has_bias) bias_ = loader.vector(prefix + names.router + ".e_score_correction_bias", held_.whole);
+  if (!names.gains.empty()) gains_ = loader.vector(prefix + names.gains, held_.whole);
 
-  const std::string stacked = mlp + (is_granite ? "input_linear.weight" : "experts.gate_up_proj");
-  if (is_granite || loader.has(stacked)) {
-    loader.defer(gate_up_, gated(loader.stack(stacked, count, 2 * own.inner, hidden)));
-    loader.defer(down_, loader.stack(mlp + (is_granite ? "output_linear.weight" : "experts.down_proj"), count,
-                                     hidden, own.inner));
+  const std::string all = prefix + names.experts;
+  if (loader.has(all + names.gate_up)) {
+    loader.defer(gate_up_,
+                 gated(loader.stack(all + names.gate_up, count, 2 * own.inner, hidden, own.has_linear_biases),
+                       config.gate));
+    loader.defer(down_, loader.stack(all + names.down, count, hidden, own.inner, own.has_linear_biases));
   } else {
-    if (count < held_.whole) loader.set_aside(mlp + "experts.");
+    if (count < held_.whole) loader.set_aside(all);
     std::vector<WeightLoader::Part> ups;
     std::vector<WeightLoader::Part> downs;
     for (int expert = 0; expert < count; ++expert) {
-      const std::string name = fmt::format("{}experts.{}.", mlp, held_.first + expert);
+      const std::string name = fmt::format("{}{}.", all, held_.first + expert);
       ups.insert(ups.end(), {{name + "gate_proj", own.inner}, {name + "up_proj", own.inner}});
       downs.push_back({name + "down_proj", hidden});
     }
-    loader.defer(gate_up_, gated(in_groups(loader.linear(ups, {hidden}), count)));
-    loader.defer(down_, in_groups(loader.linear(downs, {own.inner}), count));
+    loader.defer(gate_up_,
+                 gated(in_groups(loader.linear(ups, {hidden}, own.has_linear_biases), count), config.gate));
+    loader.defer(down_, in_groups(loader.linear(downs, {own.inner}, own.has_linear_biases), count));
   }
   if (own.shared_inner > 0)
-    loader.mlp(mlp + "shared_experts.", own.shared_inner, shared_gate_up_, shared_down_);
+    loader.mlp(prefix + names.shared, own.shared_inner, shared_gate_up_, shared_down_);
+  if (!names.shared_gate.empty())
+    loader.defer(shared_gate_, loader.unrounded({{prefix + names.shared_gate, 1}}, hidden));
 }
 
 ChooseExperts Experts::score(Backend& ops, Matrix normed, DeviceSpan<Row> rows,
@@ -67,6 +73,10 @@ ChooseExperts Experts::score(Backend& ops, Matrix normed, DeviceSpan<Row> rows,
   const Matrix logits = memory.logits.first(rows.size);
   ops.matmul(normed, *router_, logits, Write::kStore);
   return {routing_, bias_, rows, logits, memory.choices, memory.standings};
+}
+
+void Experts::weigh(Backend& ops, int rows, const ExpertMemory& memory) const {
+  if (gains_ != nullptr) ops.run(ScaleChoices{memory.choices, gains_}, rows * routing_.chosen);
 }
 
 void Experts::multiply(Backend& ops, const MixExperts& mix, const ExpertMemory& memory) const {
@@ -77,12 +87,13 @@ void Experts::multiply(Backend& ops, const MixExperts& mix, const ExpertMemory& 
   ops.run_teams(mix, Piece::count(mix.out));
 }
 
-void Experts::run(Backend& ops, Matrix normed, Matrix stream, DeviceSpan<Row> rows,
+void Experts::run(Backend& ops, ExpertInputs inputs, Matrix stream, DeviceSpan<Row> rows,
                   const ExpertMemory& memory) const {
   const DeviceSpan<int> sources = memory.sources.first(rows.size * routing_.chosen);
-  ops.route({score(ops, normed, rows, memory),
+  ops.route({score(ops, inputs.routed, rows, memory),
              {memory.choices, memory.counts, memory.starts, sources, memory.touched},
-             {normed, sources, memory.inputs}});
+             {inputs.normed, sources, memory.inputs}});
+  weigh(ops, rows.size, memory);
   multiply(ops, {memory.choices, memory.results, stream}, memory);
 }
 
@@ -99,11 +110,12 @@ void Experts::serve(Backend& ops, Matrix in, ChoiceRows choices, Matrix out,
   }
 }
 
-void Experts::run_among(Ranks& ranks, Backend& ops, Matrix normed, Matrix stream, const Batch& batch,
+void Experts::run_among(Ranks& ranks, Backend& ops, ExpertInputs inputs, Matrix stream, const Batch& batch,
                         const ExpertMemory& memory, const SumMemory& sums) const {
   const auto choose = [&](int first, int count) {
-    ops.run_teams(score(ops, normed.from(first).first(count), {batch.rows.data + first, count}, memory),
-                  count);
+    ops.run_teams(
+        score(ops, inputs.routed.from(first).first(count), {batch.rows.data + first, count}, memory), count);
+    weigh(ops, count, memory);
     return memory.choices;
   };
   const auto serve_own = [&](Matrix in, ChoiceRows choices, Matrix out) {
@@ -117,7 +129,7 @@ void Experts::run_among(Ranks& ranks, Backend& ops, Matrix normed, Matrix stream
                          memory.exchange,
                          sums,
                          {routing_, format, choose, serve_own},
-                         normed,
+                         inputs.normed,
                          stream,
                          batch.is_split});
 }
@@ -126,12 +138,16 @@ void Experts::run_shared(Backend& ops, Matrix normed, const ExpertMemory& memory
                          Write write) const {
   const Matrix inner = memory.shared_inner.first(normed.rows);
   ops.matmul(normed, *shared_gate_up_, inner, Write::kStore);
+  if (shared_gate_) {
+    ops.matmul(normed, *shared_gate_, memory.shared_gate.first(normed.rows), Write::kStore);
+    ops.run_teams(GateBySigmoid{inner, memory.shared_gate, 0, 0}, Piece::count(inner));
+  }
   ops.matmul(inner, *shared_down_, out, write);
 }
 
 std::size_t Experts::pass_bytes() const {
   return router_->bytes + expert_bytes() * routing_.chosen +
-         (shared_down_ ? shared_gate_up_->bytes + shared_down_->bytes : 0);
+         bytes_of({&shared_gate_up_, &shared_down_, &shared_gate_});
 }
 
 }  // namespace forerun

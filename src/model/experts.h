@@ -29,11 +29,17 @@ struct ExpertMemory {
   Matrix results;
 
   Matrix shared_inner;
+  Matrix shared_gate;
 
   // Among ranks. Rows that come are served in parts of up to `most_served`.
   ExchangeMemory exchange;
   int most_served = 0;
   DeviceTable<Choice> served_choices;
+};
+
+struct ExpertInputs {
+  Matrix normed;
+  Matrix routed;  // what the router reads
 };
 
 class Experts {
@@ -42,9 +48,9 @@ class Experts {
   Experts(WeightLoader& loader, const ModelConfig& config, const std::string& prefix);
 
   // These two add the routed experts' output to the stream.
-  void run(Backend& ops, Matrix normed, Matrix stream, DeviceSpan<Row> rows,
+  void run(Backend& ops, ExpertInputs inputs, Matrix stream, DeviceSpan<Row> rows,
            const ExpertMemory& memory) const;
-  void run_among(Ranks& ranks, Backend& ops, Matrix normed, Matrix stream, const Batch& batch,
+  void run_among(Ranks& ranks, Backend& ops, ExpertInputs inputs, Matrix stream, const Batch& batch,
                  const ExpertMemory& memory, const SumMemory& sums) const;
 
   bool has_shared() const { return shared_down_ != nullptr; }
@@ -55,17 +61,20 @@ class Experts {
 
  private:
   ChooseExperts score(Backend& ops, Matrix normed, DeviceSpan<Row> rows, const ExpertMemory& memory) const;
+  void weigh(Backend& ops, int rows, const ExpertMemory& memory) const;
   void serve(Backend& ops, Matrix in, ChoiceRows choices, Matrix out, const ExpertMemory& memory) const;
   void multiply(Backend& ops, const MixExperts& mix, const ExpertMemory& memory) const;
 
   Routing routing_;
   Slice held_;
   const float* bias_ = nullptr;
+  const float* gains_ = nullptr;
   std::unique_ptr<Weight> router_;
   std::unique_ptr<Weight> gate_up_;
   std::unique_ptr<Weight> down_;
   std::unique_ptr<Weight> shared_gate_up_;
   std::unique_ptr<Weight> shared_down_;
+  std::unique_ptr<Weight> shared_gate_;
 };
 
 }  // namespace forerun

@@ -38,6 +38,13 @@ void read_qwen2(const Fields& fields, ModelConfig& config) {
   read_qwen_windows(fields, config);
 }
 
+constexpr const char* kNoMlp = R"({"intermediate_size": 1024})";
+constexpr const char* kGemma4 = R"({"tie_word_embeddings": true, "rope_parameters": {
+  "sliding_attention": {"rope_theta": 1e4},
+  "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}})";
+constexpr const char* kGptOss = R"({"rms_norm_eps": 1e-5, "rope_theta": 150000, "rope_parameters": {
+  "rope_type": "yarn", "factor": 32, "truncate": false, "original_max_position_embeddings": 4096}})";
+
 constexpr std::array kFamilies{
     Family{"LlamaForCausalLM", "llama", 2048, 0,
            [](const Fields& fields, ModelConfig& config) {
@@ -70,6 +77,13 @@ constexpr std::array kFamilies{
     Family{"DeepseekV2ForCausalLM", "deepseek_v2", 2048, -1, read_deepseek_v2},
     Family{"DeepseekV3ForCausalLM", "deepseek_v3", 4096, -1, read_deepseek_v3},
     Family{"DeepseekV32ForCausalLM", "deepseek_v32", 163840, -1, read_deepseek_v32},
+    Family{"Qwen3_5ForCausalLM", "qwen3_5_text", 32768, 256, read_qwen3_5},
+    Family{"Qwen3_5ForConditionalGeneration", "qwen3_5", 32768, 256, read_qwen3_5},
+    Family{"Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", 32768, 256, read_qwen3_5_experts, kNoMlp},
+    Family{"Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe", 32768, 256, read_qwen3_5_experts, kNoMlp},
+    Family{"Gemma4ForCausalLM", "gemma4_text", 131072, 256, read_gemma4, kGemma4},
+    Family{"Gemma4ForConditionalGeneration", "gemma4", 131072, 256, read_gemma4, kGemma4},
+    Family{"GptOssForCausalLM", "gpt_oss", 131072, 64, read_gpt_oss, kGptOss},
 };
 
 }  // namespace
@@ -94,6 +108,19 @@ const Family& family_of(const Fields& fields, const std::string& source) {
   }
   fail("{}: the architecture {} is not supported; use a model of one of these: {}", source,
        quote(architecture != nullptr ? *architecture : *type), supported);
+}
+
+std::vector<bool> layers_of_type(const Fields& fields, const ModelConfig& config, const char* type,
+                                 int period) {
+  const Json* types = fields.find("layer_types");
+  std::vector<bool> has_type(config.layers.size());
+  for (std::size_t i = 0; i < has_type.size(); ++i) {
+    if (types != nullptr && (!types->is_array() || types->size() != has_type.size() ||
+                             ((*types)[i] != type && (*types)[i] != "full_attention")))
+      fields.refuse("layer_types", fmt::format("a list with {} or full_attention for each layer", type));
+    has_type[i] = types != nullptr ? (*types)[i] == type : (i + 1) % period != 0;
+  }
+  return has_type;
 }
 
 int size_of(const Fields& fields, const char* key, int limit, std::optional<int> otherwise) {

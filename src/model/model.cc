@@ -28,6 +28,14 @@ ModelConfig with_cache(ModelConfig config, const ModelForm& form) {
   if (form.kv_in_bytes && config.latent)
     fail("the model has latent attention, whose cache is kept in bf16 only; leave --kv-cache-dtype out");
   config.heads.in_bytes |= form.kv_in_bytes;
+  // Under context parallelism, ranks store the keys of rows whose block tables they do not see.
+  const bool frees =
+      form.frees_windows && !config.latent && (form.ranks == nullptr || form.ranks->layout().cp == 1);
+  for (LayerConfig& layer : config.layers) {
+    if (!layer.has_kv && layer.kv_from < 0)
+      fail("the model has no keys and values of its own, so it can only draft; name it in --draft");
+    layer.expires |= frees && layer.window > 0 && layer.window < config.max_length;
+  }
   return config;
 }
 
@@ -45,17 +53,22 @@ Model::Model(Backend& backend, ModelConfig shape, Tensors& tensors, const Notify
   const int vocabulary = form.vocabulary > 0 ? form.vocabulary : config().vocabulary;
   load_embedding_and_head(loader, tensors, vocabulary, form.tables, notify);
   config_.vocabulary = vocabulary;
-  config_.heads.stride = layers_.config.heads.stride;
-  for (std::size_t i = 0; i < layers_.weights.size(); ++i) {
+  if (config_.wire) layers_.wiring = config_.wire(loader, layers_);
+  for (int i = 0; i < layers_.size() && !layers_.wiring; ++i) {
     const std::string prefix = fmt::format("model.layers.{}.", i);
     layers_.weights[i].attention_norm = loader.shifted_norm(prefix + "input_layernorm", hidden);
-    loader.layer(prefix, {hidden}, layers_.weights[i]);
+    loader.layer(i, prefix, {hidden});
   }
   final_norm_ = loader.shifted_norm("model.norm", hidden);
   // Multi-token prediction layers follow the last one.
   for (std::size_t i = 0; config().announces_mtp && i < kMostMtpLayers; ++i)
     tensors.set_aside(fmt::format("model.layers.{}.", config().layers.size() + i));
-  tensors.set_aside("model.mtp_layers.");
+  for (const char* prefix : {"model.mtp_layers.", "mtp."}) tensors.set_aside(prefix);
+  if (loader.has_rounded_codes())
+    notify(
+        fmt::format("the device \"{}\" has no kernels for the checkpoint's format, so it gets the weights "
+                    "rounded to int8, which may take twice their memory",
+                    backend.traits().name));
   if (loader.has_widened_bytes())
     notify(
         "8-bit weights are widened to bf16, which takes twice their memory, and their inputs are not "
@@ -68,9 +81,7 @@ Model::Model(Backend& backend, ModelConfig shape, Tensors& tensors, const Notify
 void Model::load_embedding_and_head(WeightLoader& loader, const Tensors& tensors, int vocabulary,
                                     std::optional<Precision> precision, const Notify& notify) {
   const auto table = [&](const char* module) {
-    WeightSource source = loader.table(module, config().vocabulary, vocabulary, config().hidden);
-    source.precision = precision.value_or(source.precision);
-    return source;
+    return loader.table(module, config().vocabulary, vocabulary, config().hidden, precision);
   };
   const bool tied = config().tied_head;
   const bool has_head = tensors.has("lm_head.weight");
@@ -86,10 +97,7 @@ void Model::load_embedding_and_head(WeightLoader& loader, const Tensors& tensors
     notify("config.json ties the embeddings, but lm_head.weight differs from them, so it is used");
   if (splits_head()) {
     const Slice own = head_slice(vocabulary, ranks()->tensor().rank(), ranks()->tensor().size());
-    head.outputs = own.count;
-    head.read = [own, read = head.read](int first, int count, Bf16* rows) {
-      read(own.first + first, count, rows);
-    };
+    head = some_outputs(std::move(head), own.first, own.count);
   }
   if (differs || embedding_ || splits_head()) loader.defer(head_, std::move(head));
   if (!embedding_) loader.defer(embedding_, std::move(embedding));
@@ -102,10 +110,12 @@ std::size_t Model::expert_bytes() const {
   return bytes;
 }
 
-Activations Model::make_activations(Arena& arena, int max_rows, int max_logit_rows, int max_length) const {
-  Activations memory{.layers = LayerMemory(arena, layers_, max_rows, max_length),
-                     .stream = arena.matrix(DType::kF32, max_rows, config().hidden),
-                     .logits = arena.matrix(DType::kF32, max_logit_rows, config().vocabulary)};
+Activations Model::make_activations(Arena& arena, int max_rows, int max_logit_rows, int max_length,
+                                    int more_entries) const {
+  Activations memory{
+      .layers = LayerMemory(arena, layers_, max_rows, max_length, max_logit_rows + more_entries),
+      .stream = arena.matrix(DType::kF32, max_rows, config().hidden),
+      .logits = arena.matrix(DType::kF32, max_logit_rows, config().vocabulary)};
   if (!splits_head()) return memory;
   const int parts = ranks()->layout().tp;
   memory.own_logits =
@@ -114,7 +124,8 @@ Activations Model::make_activations(Arena& arena, int max_rows, int max_logit_ro
   return memory;
 }
 
-void Model::forward(const Batch& whole, KvCache cache, const Activations& memory, const Taps& taps) const {
+void Model::forward(const Batch& whole, const Caches& caches, const Activations& memory,
+                    const Taps& taps) const {
   Backend& ops = backend();
   const std::optional<ContextSplit>& context = memory.layers.context;
   const bool splits = context && kind_ == Pass::Kind::kTarget && ranks()->round().has_prompts &&
@@ -131,12 +142,13 @@ void Model::forward(const Batch& whole, KvCache cache, const Activations& memory
   };
   layers_.begin_pass(kind_, batch);
   layers_.fill_rotations(batch, memory.layers);
+  layers_.map_to_windows(batch, caches, memory.layers);
   ops.embed(*embedding_, batch.rows, stream);
   if (const float gain = config().gains.embedding; gain != 1)
     ops.run_teams(Blend{stream, gain, stream, 0}, Piece::count(stream));
   tap_after(0);
-  for (int i = 0; i < cache.layers; ++i) {
-    layers_.run(i, stream, batch, cache, memory.layers);
+  for (int i = 0; i < layers_.size(); ++i) {
+    layers_.run(i, stream, batch, caches, memory.layers);
     tap_after(i + 1);
   }
 
@@ -162,6 +174,7 @@ void Model::predict(Matrix normed, const Activations& memory) const {
                   Piece::count(logits));
   if (const float gain = config().gains.logits; gain != 1)
     ops.run_teams(Blend{logits, gain, logits, 0}, Piece::count(logits));
+  if (config().logit_cap > 0) ops.run_teams(CapLogits{logits, config().logit_cap}, Piece::count(logits));
 }
 
 }  // namespace forerun

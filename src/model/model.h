@@ -35,6 +35,7 @@ struct ModelForm {
   Ranks* ranks = nullptr;             // that share it
   std::optional<Precision> tables;    // of the embedding and the head, if not `precision`
   bool kv_in_bytes = false;
+  bool frees_windows = false;  // only a target can, since the scheduler hands out those blocks
 };
 
 // A decoder, loaded into one back end.
@@ -58,15 +59,21 @@ class Model {
   const std::shared_ptr<Weight>& head() const { return head_; }
   bool splits_head() const { return ranks() != nullptr && ranks()->layout().tp > 1; }
   Norm final_norm() const { return final_norm_; }
+  const Layers& layers() const { return layers_; }
 
-  Activations make_activations(Arena& arena, int max_rows, int max_logit_rows, int max_length) const;
-  KvCache make_cache(Arena& arena, int blocks) const { return layers_.make_cache(arena, blocks); }
-  void move_kv(KvCache cache, const Batch& batch, DeviceSpan<Outcome> outcomes) const {
-    layers_.move_kv(cache, batch, outcomes);
+  // Recurrent layers get an entry for each row of logits, and `more_entries`.
+  Activations make_activations(Arena& arena, int max_rows, int max_logit_rows, int max_length,
+                               int more_entries = 0) const;
+  Caches make_caches(Arena& arena, const CacheSizes& sizes) const {
+    return layers_.layout.allocate(arena, sizes);
+  }
+  void commit(const Caches& caches, const Batch& batch, const Activations& memory,
+              DeviceSpan<Outcome> outcomes) const {
+    layers_.commit(caches, batch, memory.layers, outcomes);
   }
 
   // Stores the rows' keys and values, and fills a row of memory.logits for each of batch.logit_rows.
-  void forward(const Batch& batch, KvCache cache, const Activations& memory, const Taps& taps) const;
+  void forward(const Batch& batch, const Caches& caches, const Activations& memory, const Taps& taps) const;
   // In place of that, for the sake of other replicas. A drafter's pass has begun already.
   void serve_idly(const Activations& memory) const;
 

@@ -59,7 +59,7 @@ class RandomTensors final : public Tensors {
   }
 
   std::vector<float> vector(const std::string& name, int size) override {
-    const float centre = name.ends_with("bias") ? 0 : 1;
+    const float centre = name.ends_with("bias") || name.ends_with("conv1d.weight") ? 0 : 1;
     // A drafter's final norm. With flat logits it would guess one token, and grow no trees.
     const float gain = name == "norm.weight" ? 4 : name.ends_with("correction_bias") ? 0.02F : 1;
     const std::uint64_t key = key_of(name);

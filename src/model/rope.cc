@@ -84,30 +84,42 @@ Rope plain_rope(double base, int head_width) {
   return rope;
 }
 
-Rope read_rope(const Fields& config, const std::string& layer_type, int head_width, int max_positions) {
+std::optional<double> rotated_share(const Fields& config, const std::string& layer_type) {
+  const std::optional<double> own = scaling_of(config, layer_type).number("partial_rotary_factor");
+  return own ? own : config.number("partial_rotary_factor");
+}
+
+Rope read_rope(const Fields& config, const std::string& layer_type, int head_width, int max_positions,
+               int rotated_width) {
   const Fields scaling = scaling_of(config, layer_type);
+  const char* type_key = scaling.find("rope_type") != nullptr ? "rope_type" : "type";
+  const std::string type = scaling.text(type_key).value_or("default");
   for (const Fields* fields : {&config, &scaling}) {
-    if (fields->number("partial_rotary_factor").value_or(1) != 1)
+    if (rotated_width == 0 && type != "proportional" &&
+        fields->number("partial_rotary_factor").value_or(1) != 1)
       fields->refuse("partial_rotary_factor", "1 for this architecture");
   }
   const double theta = scaling.positive("rope_theta", config.positive("rope_theta", 10'000));
-  Rope rope = plain_rope(theta, head_width);
+  Rope rope = plain_rope(theta, rotated_width > 0 ? rotated_width : head_width);
   rope.reach = max_positions;
 
-  const char* type_key = scaling.find("rope_type") != nullptr ? "rope_type" : "type";
-  const std::string type = scaling.text(type_key).value_or("default");
   const char* trained_key = "original_max_position_embeddings";
   const double trained = config.positive(trained_key, scaling.positive(trained_key, max_positions));
   if (type == "linear") {
     slow_down(rope, scaling.positive("factor"), [](std::size_t) { return 1.0; });
+  } else if (type == "proportional") {
+    slow_down(rope, scaling.positive("factor", 1), [](std::size_t) { return 1.0; });
+    rope.frequencies.resize(static_cast<int>(
+        std::clamp(rotated_share(config, layer_type).value_or(1), 0.0, 1.0) * head_width / 2));
   } else if (type == "llama3") {
     scale_llama3(rope, scaling, trained);
   } else if (type == "yarn") {
     scale_yarn(rope, scaling, trained, theta);
   } else if (type != "default" &&
              type != "dynamic") {  // dynamic scaling begins only past max_position_embeddings
-    scaling.refuse(type_key, "one of default, linear, dynamic, llama3, yarn");
+    scaling.refuse(type_key, "one of default, linear, dynamic, llama3, yarn, proportional");
   }
+  rope.frequencies.resize(head_width / 2);
   return rope;
 }
 

@@ -21,6 +21,11 @@ struct Rope {
 Rope plain_rope(double base, int head_width);
 
 // Reads rope_theta with rope_scaling, or rope_parameters, either of which may be split by `layer_type`.
-Rope read_rope(const Fields& config, const std::string& layer_type, int head_width, int max_positions);
+// With a `rotated_width`, the frequencies are those of such a head, and zeros follow them.
+Rope read_rope(const Fields& config, const std::string& layer_type, int head_width, int max_positions,
+               int rotated_width = 0);
+
+// Its partial_rotary_factor.
+std::optional<double> rotated_share(const Fields& config, const std::string& layer_type = "full_attention");
 
 }  // namespace forerun

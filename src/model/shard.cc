@@ -23,16 +23,27 @@ Slice equal_slice(int whole, int part, int parts) {
 Shard::Shard(const ModelConfig& whole, const RankLayout& layout, int rank)
     : queries(equal_slice(whole.heads.queries, rank % layout.tp, layout.tp)),
       kv(equal_slice(whole.heads.kv, rank % layout.tp, layout.tp)),
+      recurrent_keys(equal_slice(whole.recurrent.key_heads, rank % layout.tp, layout.tp)),
       inner(slice_of(whole.inner, rank % layout.tp, layout.tp)),
       shared_inner(slice_of(whole.experts.shared_inner, rank % layout.tp, layout.tp)),
       experts(equal_slice(whole.experts.routing.experts, rank / layout.expert_split(), layout.ep)),
       expert_inner(slice_of(whole.experts.inner, rank % layout.expert_split(), layout.expert_split())),
-      adds_biases(rank % layout.tp == 0) {}
+      adds_biases(rank % layout.tp == 0) {
+  for (int i = 0; i < std::ssize(whole.layers); ++i) {
+    if (const int own = whole.layers[i].kv_heads; own > 0)
+      layer_kv[i] = equal_slice(own, rank % layout.tp, layout.tp);
+  }
+}
 
 ModelConfig Shard::narrow(ModelConfig whole) const {
   whole.heads.queries = queries.count;
   whole.heads.kv = kv.count;
   if (whole.latent) whole.latent->shape.heads = queries.count;
+  for (const auto& [layer, own] : layer_kv) whole.layers[layer].kv_heads = own.count;
+  if (DeltaShape& shape = whole.recurrent; shape.key_heads > 0) {
+    shape.value_heads = shape.value_heads / shape.key_heads * recurrent_keys.count;
+    shape.key_heads = recurrent_keys.count;
+  }
   whole.inner = inner.count;
   whole.experts.shared_inner = shared_inner.count;
   whole.experts.inner = expert_inner.count;
@@ -50,9 +61,16 @@ std::optional<std::string> find_fault(const RankLayout& layout, const ModelConfi
   const ExpertConfig& experts = config.experts;
   if (heads.queries % layout.tp != 0)
     return fmt::format("--tp {} does not divide the model's {} heads", layout.tp, heads.queries);
-  if (heads.kv % layout.tp != 0 && layout.tp % heads.kv != 0)
-    return fmt::format("--tp {} neither divides the model's {} KV heads nor is a multiple of them", layout.tp,
-                       heads.kv);
+  for (const LayerConfig& layer : config.layers) {
+    if (const int kv = config.heads_of(layer).kv; kv % layout.tp != 0 && layout.tp % kv != 0)
+      return fmt::format("--tp {} neither divides the model's {} KV heads nor is a multiple of them",
+                         layout.tp, kv);
+  }
+  if (config.recurrent.key_heads % layout.tp != 0)
+    return fmt::format("--tp {} does not divide the {} key heads of the model's recurrent layers", layout.tp,
+                       config.recurrent.key_heads);
+  if (config.recurrent_layers() > 0 && layout.cp > 1)
+    return fmt::format("--cp is {}, but recurrent layers take their tokens in order", layout.cp);
   if (config.inner < layout.tp || (experts.shared_inner > 0 && experts.shared_inner < layout.tp) ||
       head_slice(config.vocabulary, layout.tp - 1, layout.tp).count < 1)
     return fmt::format("the model is too narrow for --tp {}", layout.tp);

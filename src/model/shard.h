@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -20,6 +21,8 @@ struct Shard {
 
   Slice queries;  // heads
   Slice kv;
+  std::map<int, Slice> layer_kv;  // of layers that have their own number
+  Slice recurrent_keys;
   Slice inner;
   Slice shared_inner;
   Slice experts;

@@ -13,21 +13,32 @@ namespace {
 template <class Reader>
 class Stacked {
  public:
-  void add(int rows, Reader read) { parts_.emplace_back(rows, std::move(read)); }
+  void add(const WeightLoader::Part& part, Reader read) {
+    parts_.push_back({part.outputs, part.stored_row, std::move(read)});
+  }
 
-  // Calls visit(reader, its first row, its count, the rows before them) for each that has some of the rows.
+  // Calls visit(reader, its first row, its count, the rows before them) for each run of consecutive stored
+  // rows.
   template <class Visit>
   void for_each(int first, int count, Visit visit) const {
-    for (int done = 0; const auto& [rows, read] : parts_) {
-      const int own = std::clamp(rows - first, 0, count - done);
-      if (own > 0) visit(read, first, own, done);
-      done += own;
-      first = std::max(first - rows, 0);
+    for (int done = 0; const auto& [rows, stored_row, read] : parts_) {
+      for (int run = 0; first < rows && done < count; first += run, done += run) {
+        const int most = std::min(rows - first, count - done);
+        const int start = stored_row ? stored_row(first) : first;
+        for (run = stored_row ? 1 : most; run < most && stored_row(first + run) == start + run;) ++run;
+        visit(read, start, run, done);
+      }
+      first -= rows;
     }
   }
 
  private:
-  std::vector<std::pair<int, Reader>> parts_;
+  struct Entry {
+    int rows;
+    std::function<int(int)> stored_row;
+    Reader read;
+  };
+  std::vector<Entry> parts_;
 };
 
 int padded_width(const std::vector<int>& widths) {
@@ -58,26 +69,39 @@ WeightSource pad_inputs(WeightSource source, const std::vector<int>& widths) {
 
 }  // namespace
 
+WeightSource some_outputs(WeightSource source, int first, int count) {
+  const auto shifted = [first](auto read) {
+    return [first, read](int from, int own, auto rows) { read(first + from, own, rows); };
+  };
+  source.outputs = count;
+  source.read = shifted(source.read);
+  if (source.codes.read) source.codes.read = shifted(source.codes.read);
+  return source;
+}
+
 std::size_t bytes_of(std::initializer_list<const std::unique_ptr<Weight>*> weights) {
   std::size_t bytes = 0;
   for (const std::unique_ptr<Weight>* weight : weights) bytes += *weight ? (*weight)->bytes : 0;
   return bytes;
 }
 
-WeightLoader::WeightLoader(const Layers& layers, Tensors& tensors, Arena& vectors, Precision precision,
+WeightLoader::WeightLoader(Layers& layers, Tensors& tensors, Arena& vectors, Precision precision,
                            const Notify& notify)
     : layers_(layers),
-      cut_(layers.shard ? layers.shard->cut(tensors, notify) : nullptr),
-      tensors_(cut_ ? *cut_ : tensors),
+      view_(layers.config.view ? layers.config.view(tensors) : std::make_unique<TensorsView>(tensors)),
+      cut_(layers.shard ? layers.shard->cut(*view_, notify) : nullptr),
+      tensors_(cut_ ? *cut_ : *view_),
       vectors_(vectors),
       precision_(precision) {}
 
 const float* WeightLoader::vector(const std::string& name, int size) {
-  return vectors_.copy_of(tensors_.vector(name, size)).data;
+  return keep(tensors_.vector(name, size));
 }
 
 Norm WeightLoader::norm(const std::string& module, int size) {
-  return {vector(module + ".weight", size), layers_.config.norm_epsilon};
+  std::vector<float> scale = tensors_.vector(module + ".weight", size);
+  for (float& value : scale) value += layers_.config.norm_offset;
+  return {keep(scale), layers_.config.norm_epsilon};
 }
 
 Norm WeightLoader::shifted_norm(const std::string& module, int size) {
@@ -86,16 +110,77 @@ Norm WeightLoader::shifted_norm(const std::string& module, int size) {
   return result;
 }
 
-WeightSource WeightLoader::unrounded(const std::string& module, int outputs, int inputs) {
-  return {.outputs = outputs, .inputs = inputs, .read = tensors_.matrix(module + ".weight", outputs, inputs)};
+WeightSource WeightLoader::shape_and_bias(const std::vector<Part>& parts, int inputs, bool biased) {
+  WeightSource source{.inputs = inputs};
+  for (const Part& part : parts) {
+    source.outputs += part.outputs;
+    if (!biased) continue;
+    const std::vector<float> bias = tensors_.vector(part.module + ".bias", part.stored);
+    for (int i = 0; i < part.outputs; ++i)
+      source.bias.push_back(bias[part.stored_row ? part.stored_row(i) : i]);
+  }
+  return source;
 }
 
-WeightSource WeightLoader::stack(const std::string& name, int groups, int outputs, int inputs) {
-  return {.outputs = outputs,
-          .inputs = inputs,
-          .read = tensors_.stack(name, groups, outputs, inputs),
-          .precision = precision_,
-          .groups = groups};
+WeightSource WeightLoader::unrounded(const std::vector<Part>& parts, int inputs, bool biased) {
+  Stacked<RowReader> values;
+  for (const Part& part : parts)
+    values.add(part, tensors_.matrix(part.module + ".weight", part.stored, inputs));
+  WeightSource source = shape_and_bias(parts, inputs, biased);
+  source.read = [values = std::move(values), inputs](int first, int count, Bf16* rows) {
+    values.for_each(first, count, [&](const RowReader& read, int from, int own, std::int64_t done) {
+      read(from, own, rows + done * inputs);
+    });
+  };
+  return source;
+}
+
+WeightSource WeightLoader::stack(const std::string& name, int groups, int outputs, int inputs, bool biased) {
+  WeightSource source{.outputs = outputs,
+                      .inputs = inputs,
+                      .read = tensors_.stack(name, groups, outputs, inputs),
+                      .precision = precision_,
+                      .groups = groups};
+  if (biased) source.bias = array(name + "_bias", {groups, outputs});
+  keep_codes(source, tensors_.coded_stack(name, groups, outputs, inputs));
+  return source;
+}
+
+std::optional<CodedMatrix> WeightLoader::codes_of(const std::vector<Part>& parts, int width) {
+  CodeFormat format;
+  Stacked<CodeReader> readers;
+  for (const Part& part : parts) {
+    const std::optional<CodedMatrix> codes =
+        tensors_.coded_matrix(part.module + ".weight", part.stored, width);
+    if (!codes) return std::nullopt;
+    format = &part == parts.data() ? codes->format : format.with(codes->format);
+    readers.add(part, codes->read);
+  }
+  return CodedMatrix{format, [readers = std::move(readers), width](int first, int count, CodeRows rows) {
+                       readers.for_each(first, count,
+                                        [&](const CodeReader& read, int from, int own, std::int64_t done) {
+                                          read(from, own, rows.from(done * width));
+                                        });
+                     }};
+}
+
+// source.precision is the one that is asked for.
+void WeightLoader::keep_codes(WeightSource& source, std::optional<CodedMatrix> codes) {
+  if (!codes || source.precision == Precision::kFp8 || codes->format.bits > bits_in(source.precision)) return;
+  CodeFormat& format = codes->format;
+  has_kept_bytes_ = true;
+  if (format.bits == 4 && format.span == kGroupInputs && format.table == nullptr &&
+      source.inputs % kGroupInputs == 0) {
+    source.precision = Precision::kInt4;
+  } else if (layers_.backend->traits().has_all_codes) {
+    source.precision = Precision::kCodes;
+    format.span = std::min(format.span, 32);
+  } else {
+    has_rounded_codes_ |= source.precision == Precision::kBf16;
+    if (source.precision == Precision::kBf16) source.precision = Precision::kInt8;
+    return;
+  }
+  source.codes = std::move(*codes);
 }
 
 std::optional<Precision> WeightLoader::bytes_to_keep(const std::vector<Part>& parts, int width,
@@ -115,25 +200,15 @@ std::optional<Precision> WeightLoader::bytes_to_keep(const std::vector<Part>& pa
 WeightSource WeightLoader::linear(const std::vector<Part>& parts, const std::vector<int>& inputs,
                                   bool biased) {
   const int width = std::reduce(inputs.begin(), inputs.end());
-  const std::optional<Precision> kept = bytes_to_keep(parts, width, padded_width(inputs) != width);
-  WeightSource source{.inputs = width, .precision = kept.value_or(precision_)};
-  Stacked<RowReader> values;
-  Stacked<ByteReader> bytes;
-  for (const Part& part : parts) {
-    const std::string name = part.module + ".weight";
-    kept ? bytes.add(part.outputs, tensors_.byte_rows(name, part.outputs, width))
-         : values.add(part.outputs, tensors_.matrix(name, part.outputs, width));
-    source.outputs += part.outputs;
-    if (!biased) continue;
-    const std::vector<float> bias = tensors_.vector(part.module + ".bias", part.outputs);
-    source.bias.insert(source.bias.end(), bias.begin(), bias.end());
-  }
-  source.read = [values = std::move(values), width](int first, int count, Bf16* rows) {
-    values.for_each(first, count, [&](const RowReader& read, int from, int own, std::int64_t done) {
-      read(from, own, rows + done * width);
-    });
-  };
+  const bool is_padded = padded_width(inputs) != width;
+  const std::optional<Precision> kept = bytes_to_keep(parts, width, is_padded);
+  WeightSource source = kept ? shape_and_bias(parts, width, biased) : unrounded(parts, width, biased);
+  source.precision = kept.value_or(precision_);
+  if (!kept && !is_padded) keep_codes(source, codes_of(parts, width));
   if (!kept) return pad_inputs(std::move(source), inputs);
+  Stacked<ByteReader> bytes;
+  for (const Part& part : parts)
+    bytes.add(part, tensors_.byte_rows(part.module + ".weight", part.stored, width));
   source.read_bytes = [bytes = std::move(bytes), width, per_row = scales_in_row(source.precision, width)](
                           int first, int count, std::uint8_t* rows, float* scales) {
     bytes.for_each(first, count, [&](const ByteReader& read, int from, int own, std::int64_t done) {
@@ -144,64 +219,23 @@ WeightSource WeightLoader::linear(const std::vector<Part>& parts, const std::vec
 }
 
 WeightSource WeightLoader::fusion(const std::string& module, int outputs, int taps, int width) {
-  return pad_inputs(unrounded(module, outputs, taps * width), std::vector(taps, width));
+  return pad_inputs(unrounded({{module, outputs}}, taps * width), std::vector(taps, width));
 }
 
-WeightSource WeightLoader::table(const std::string& module, int stored, int wanted, int width) {
-  WeightSource source = unrounded(module, stored, width);
-  source.precision = precision_ == Precision::kFp8 ? Precision::kInt8 : precision_;
+WeightSource WeightLoader::table(const std::string& module, int stored, int wanted, int width,
+                                 std::optional<Precision> precision) {
+  WeightSource source = unrounded({{module, stored}}, width);
+  source.precision = precision.value_or(precision_ == Precision::kFp8 ? Precision::kInt8 : precision_);
   source.outputs = wanted;
-  if (wanted <= stored) return source;
+  if (wanted <= stored) {
+    keep_codes(source, codes_of({{module, stored}}, width));
+    return source;
+  }
   source.read = [=, read = source.read](int first, int count, Bf16* rows) {
     std::fill_n(rows, std::size_t{1} * count * width, Bf16{});
     if (first < stored) read(first, std::min(count, stored - first), rows);
   };
   return source;
-}
-
-void WeightLoader::keys_and_values(const std::string& prefix, const std::vector<int>& inputs,
-                                   LayerWeights& layer) {
-  const ModelConfig& config = layers_.config;
-  if (config.latent) return;  // its keys have a weight of their own anyway
-  const int width = config.heads.kv * config.heads.width;
-  defer(layer.kv, linear({{prefix + "self_attn.k_proj", width}, {prefix + "self_attn.v_proj", width}}, inputs,
-                         config.qkv_bias));
-}
-
-void WeightLoader::layer(const std::string& prefix, const std::vector<int>& attention_inputs,
-                         LayerWeights& layer) {
-  const ModelConfig& config = layers_.config;
-  const int query_width = config.heads.queries * config.heads.width;
-  const int kv_width = config.heads.kv * config.heads.width;
-  const std::string attention = prefix + "self_attn.";
-  layer.mlp_norm = shifted_norm(prefix + "post_attention_layernorm", config.hidden);
-  if (config.layers[&layer - layers_.weights.data()].has_experts) {
-    layer.experts = std::make_unique<Experts>(*this, config, prefix);
-  } else {
-    mlp(prefix + "mlp.", config.inner, layer.gate_up, layer.down);
-  }
-  if (config.latent) {
-    const auto load = config.latent->output_groups > 0 ? load_window_attention : load_absorbed_attention;
-    layer.latent = load(*this, config, *config.latent, attention);
-    return;
-  }
-  if (config.head_norms) {
-    layer.query_norm = norm(attention + "q_norm", config.heads.width);
-    layer.key_norm = norm(attention + "k_norm", config.heads.width);
-  }
-  const std::vector<Part> qkv{{attention + "q_proj", query_width},
-                              {attention + "k_proj", kv_width},
-                              {attention + "v_proj", kv_width}};
-  defer(layer.qkv, linear(qkv, attention_inputs, config.qkv_bias));
-  defer(layer.output, linear({{attention + "o_proj", config.hidden}}, {query_width}, config.output_bias));
-}
-
-void WeightLoader::mlp(const std::string& prefix, int inner, std::unique_ptr<Weight>& gate_up,
-                       std::unique_ptr<Weight>& down) {
-  const ModelConfig& config = layers_.config;
-  defer(gate_up, gated(linear({{prefix + "gate_proj", inner}, {prefix + "up_proj", inner}}, {config.hidden},
-                              config.mlp_bias)));
-  defer(down, linear({{prefix + "down_proj", config.hidden}}, {inner}, config.mlp_bias));
 }
 
 std::size_t WeightLoader::pack_all() {
@@ -213,7 +247,7 @@ std::size_t WeightLoader::pack_all() {
         format_bytes(static_cast<double>(bytes_)), format_bytes(static_cast<double>(free)),
         layers_.backend->traits().name);
   }
-  for (const auto& pack : deferred_) pack();
+  for (auto& pack : deferred_) std::exchange(pack, {})();  // its readers may hold much
   return bytes_;
 }
 

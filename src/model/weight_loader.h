@@ -12,8 +12,9 @@
 
 namespace forerun {
 
-inline WeightSource gated(WeightSource source) {
+inline WeightSource gated(WeightSource source, Gate gate) {
   source.gated = true;
+  source.gate = gate;
   return source;
 }
 
@@ -22,6 +23,9 @@ inline WeightSource in_groups(WeightSource source, int groups) {
   source.groups = groups;
   return source;
 }
+
+// Only `count` of its outputs, from `first` on.
+WeightSource some_outputs(WeightSource source, int first, int count);
 
 // Null ones count for nothing.
 std::size_t bytes_of(std::initializer_list<const std::unique_ptr<Weight>*> weights);
@@ -33,11 +37,14 @@ class WeightLoader {
   struct Part {
     std::string module;
     int outputs;
+    // If they are not just its rows: their number, and the one behind each output.
+    int stored = outputs;
+    std::function<int(int)> stored_row;
   };
 
   // Shapes are those of the layers, which may be a shard's.
   WeightLoader(
-      const Layers& layers, Tensors& tensors, Arena& vectors, Precision precision,
+      Layers& layers, Tensors& tensors, Arena& vectors, Precision precision,
       const Notify& notify = [](const std::string&) {});
 
   Precision precision() const { return precision_; }
@@ -46,19 +53,24 @@ class WeightLoader {
   void set_aside(const std::string& prefix) { tensors_.set_aside(prefix); }
   bool has_kept_bytes() const { return has_kept_bytes_; }
   bool has_widened_bytes() const { return has_widened_bytes_; }
+  bool has_rounded_codes() const { return has_rounded_codes_; }
 
+  std::vector<float> array(const std::string& name, const std::vector<std::int64_t>& shape) {
+    return tensors_.array(name, shape);
+  }
+  const float* keep(const std::vector<float>& values) { return vectors_.copy_of(values).data; }
   const float* vector(const std::string& name, int size);
   Norm norm(const std::string& module, int size);
   Norm shifted_norm(const std::string& module, int size);  // with the bias that a quantiser may have given it
 
   // Linear layers with the same inputs, stacked into one. The inputs are vectors of the given widths side by
-  // side, which the result takes each padded like a matrix row. A checkpoint's int8 or FP8 stays so if all
-  // parts have it, and no other precision is asked for.
+  // side, which the result takes each padded like a matrix row. A checkpoint's int8, FP8 or codes stay so if
+  // all parts have them, and no other precision, or for codes no smaller one, is asked for.
   WeightSource linear(const std::vector<Part>& parts, const std::vector<int>& inputs, bool biased = false);
 
   // In bf16, whatever is stored or asked for.
-  WeightSource unrounded(const std::string& module, int outputs, int inputs);
-  WeightSource stack(const std::string& name, int groups, int outputs, int inputs);
+  WeightSource unrounded(const std::vector<Part>& parts, int inputs, bool biased = false);
+  WeightSource stack(const std::string& name, int groups, int outputs, int inputs, bool biased = false);
 
   // Takes several of the target's streams. It is never quantised: their outliers would drown their
   // neighbours.
@@ -67,14 +79,16 @@ class WeightLoader {
   // A row for each token. Vocabularies may differ in their padding, so `wanted` rows are made of the stored
   // ones: the last are dropped, or zeros follow them. It takes int8 in place of FP8, which embed() cannot
   // read.
-  WeightSource table(const std::string& module, int stored, int wanted, int width);
+  WeightSource table(const std::string& module, int stored, int wanted, int width,
+                     std::optional<Precision> precision = {});
 
   // All of a layer but its attention_norm and kv.
-  void layer(const std::string& prefix, const std::vector<int>& attention_inputs, LayerWeights& layer);
+  void layer(int index, const std::string& prefix, const std::vector<int>& attention_inputs);
+  void attention(int index, const std::string& name, const std::vector<int>& inputs);
   void mlp(const std::string& prefix, int inner, std::unique_ptr<Weight>& gate_up,
            std::unique_ptr<Weight>& down);
 
-  void keys_and_values(const std::string& prefix, const std::vector<int>& inputs, LayerWeights& layer);
+  void keys_and_values(int index, const std::string& prefix, const std::vector<int>& inputs);
 
   template <class Handle>
   void defer(Handle& handle, WeightSource source) {
@@ -90,8 +104,12 @@ class WeightLoader {
 
  private:
   std::optional<Precision> bytes_to_keep(const std::vector<Part>& parts, int width, bool is_padded);
+  WeightSource shape_and_bias(const std::vector<Part>& parts, int inputs, bool biased);
+  std::optional<CodedMatrix> codes_of(const std::vector<Part>& parts, int width);
+  void keep_codes(WeightSource& source, std::optional<CodedMatrix> codes);
 
-  const Layers& layers_;
+  Layers& layers_;
+  std::unique_ptr<Tensors> view_;
   std::unique_ptr<Tensors> cut_;
   Tensors& tensors_;
   Arena& vectors_;
@@ -100,6 +118,7 @@ class WeightLoader {
   std::size_t bytes_ = 0;
   bool has_kept_bytes_ = false;
   bool has_widened_bytes_ = false;
+  bool has_rounded_codes_ = false;
 };
 
 }  // namespace forerun

@@ -2,14 +2,15 @@
 
 #include <array>
 #include <cstdint>
+#include <deque>
 #include <list>
 #include <map>
 #include <span>
 #include <unordered_map>
 #include <vector>
 
-#include "schedule/block_pool.h"
-#include "step/sequences.h"
+#include "schedule/attachments.h"
+#include "schedule/plan.h"
 
 namespace forerun {
 
@@ -19,21 +20,41 @@ struct BlockChain {
   int known = 0;          // so many first ones the cache has been told of, or has given
   std::int64_t tail = 0;  // names the text of those
 
+  // The blocks of expiring layers, for those of `blocks` from `expired` on.
+  std::deque<int> windows;
+  int expired = 0;
+
+  int matched = 0;          // blocks that the cache had the KV of, if perhaps not all else
+  std::vector<Mark> marks;  // that are still to come, the first last
+
   int size() const { return static_cast<int>(blocks.size()); }
+  int windows_end() const { return expired + static_cast<int>(windows.size()); }
 };
 
 // Hands out KV blocks, and remembers what the full ones hold, so that requests which start alike share them.
 // A block that nobody uses counts as free, and keeps its contents until it is the oldest such and is needed.
+// A request can start from a block only if the window before it, and the recurrent state after it, are there
+// too.
 class BlockCache {
  public:
   // With a `most_idle` of 0, nothing is shared.
-  BlockCache(int capacity, int most_idle) : pool_(capacity), most_idle_(most_idle) {}
+  BlockCache(int capacity, int most_idle, CacheKinds kinds = {}, int window_blocks = 0, int snapshots = 0)
+      : pool_(capacity),
+        most_idle_(most_idle),
+        kinds_(kinds),
+        windows_(window_blocks),
+        snapshots_(snapshots) {}
 
   int free() const { return pool_.free() + static_cast<int>(idle_.size()); }
 
   // The blocks that hold the start of `tokens`, but never the last token. The chain uses them until released.
   BlockChain share(std::span<const Token> tokens);
   void extend(BlockChain& chain);
+  // Adds a window block if the chain has fewer than `blocks`, and says whether it did.
+  bool extend_windows(BlockChain& chain, int blocks);
+  // For a chain that has just been shared, with `length` tokens: returns the snapshot that its recurrent
+  // state starts from, or -1, and chooses its marks. That one may be written again from the same round on.
+  int plan_snapshots(BlockChain& chain, int length);
   // The chain's KV is final for `cached` tokens, and `tokens` has at least one more.
   void publish(BlockChain& chain, std::span<const Token> tokens, int cached);
   void release(BlockChain& chain);
@@ -54,10 +75,15 @@ class BlockCache {
   };
 
   static Key next_key(const BlockChain& chain, std::span<const Token> tokens);
+  int first_in_window(int cached) const { return greater(cached - kinds_.window, 0) / kBlockTokens; }
+  int usable(const std::vector<std::int64_t>& names) const;
   void forget_oldest();
 
   BlockPool pool_;
   int most_idle_;
+  CacheKinds kinds_;
+  Attachments windows_;
+  Attachments snapshots_;
   std::map<Key, int> by_key_;
   std::unordered_map<int, Content> contents_;  // by block
   std::list<int> idle_;                        // oldest first

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <vector>
@@ -49,6 +50,7 @@ struct Limits {
   int blocks = 0;
   DraftBudget drafts;
   int idle_blocks = 0;  // the most that are kept for later requests; 0 turns the prefix cache off
+  int snapshots = 0;    // of recurrent states, for the prefix cache
 
   int max_tree_rows() const {
     return greater(max_batch, lesser(max_batch * drafts.max_nodes, drafts.max_rows));
@@ -61,6 +63,24 @@ struct Limits {
   }
   // So that no request ever waits for one.
   int ample_blocks() const { return max_batch * (blocks_per_sequence() + 1); }
+
+  // For the layers whose KV expires. No request ever waits for one, with two rounds in flight, and what is
+  // left serves the prefix cache.
+  int window_blocks(int window) const {
+    constexpr int kSpareTokens = 4096;
+    const std::int64_t of_slot =
+        ceil_div(window + 2 * greater(drafts.max_nodes, drafts.drafter.scratch_cells), kBlockTokens) + 3;
+    return window == 0
+               ? 0
+               : static_cast<int>(lesser<std::int64_t>(
+                     max_batch * of_slot + ceil_div(2 * prompt_chunk + kSpareTokens, kBlockTokens), blocks));
+  }
+};
+
+// What a model keeps beside the KV of all its tokens.
+struct CacheKinds {
+  int window = 0;  // of the layers whose KV expires
+  bool is_recurrent = false;
 };
 
 using JobId = std::int64_t;
@@ -82,8 +102,10 @@ struct Job {
 struct Admission {
   JobId id;
   int slot;
-  const Job* job;  // valid until the scheduler's next call
-  int cached;      // its first tokens, whose KV the prefix cache had
+  const Job* job;     // valid until the scheduler's next call
+  int cached;         // its first tokens, whose KV the prefix cache had
+  int snapshot = -1;  // of the recurrent state after them
+  std::array<Mark, kMaxMarks> marks;
 };
 
 // What a round has to do, before its trees are sized.
@@ -115,6 +137,7 @@ struct Sizing {
 struct StepPlan {
   std::vector<Admission> admissions;
   std::vector<BlockGrant> grants;
+  std::vector<BlockGrant> window_grants;
   std::vector<Turn> turns;
   std::vector<std::int64_t> tickets;  // for each turn, the admission that it belongs to
   int max_rows = 0;

@@ -5,11 +5,13 @@
 
 namespace forerun {
 
-Scheduler::Scheduler(const Limits& limits, Controller* controller, int replica, int replicas)
+Scheduler::Scheduler(const Limits& limits, Controller* controller, int replica, int replicas,
+                     CacheKinds kinds)
     : limits_(limits),
+      kinds_(kinds),
       controller_(controller),
       slots_(limits.max_batch),
-      blocks_(limits.blocks, limits.idle_blocks),
+      blocks_(limits.blocks, limits.idle_blocks, kinds, limits.window_blocks(kinds.window), limits.snapshots),
       next_id_(replica),
       id_step_(replicas) {
   FORERUN_CHECK(limits.blocks >= ceil_div(limits.max_length, kBlockTokens));  // so the oldest job always ends
@@ -215,7 +217,13 @@ void Scheduler::add_tree(Entry& entry, int wanted, bool neural, StepPlan& plan) 
   entry.most_in_flight += turn.max_nodes;
 }
 
-void Scheduler::add_turn(const Entry& entry, Turn turn, StepPlan& plan) {
+void Scheduler::add_turn(Entry& entry, Turn turn, StepPlan& plan) {
+  BlockChain& chain = entry.chain;
+  const int blocks = turn.prompt_rows > 0
+                         ? ceil_div(entry.length() - entry.prompt_left + turn.prompt_rows, kBlockTokens)
+                         : chain.size();
+  while (blocks_.extend_windows(chain, blocks))
+    plan.window_grants.push_back({entry.slot, chain.windows_end() - 1, chain.windows.back()});
   plan.turns.push_back(turn);
   plan.tickets.push_back(entry.ticket);
   plan.has_masks |= entry.job.sampling.is_masked;
@@ -247,10 +255,15 @@ void Scheduler::plan_prompts(StepPlan& plan, bool may_admit) {
 bool Scheduler::is_being_read(const Entry& newcomer, int cached) const {
   const int worth = cached + 2 * kBlockTokens;
   if (limits_.idle_blocks == 0 || newcomer.scores() || newcomer.length() <= worth) return false;
-  const auto start = newcomer.job.tokens.begin();
   return std::ranges::any_of(running_, [&](const Entry& entry) {
-    return entry.cached < worth && entry.length() > worth &&
-           std::equal(start, start + worth + 1, entry.job.tokens.begin());
+    const auto will_give = [&](int length) {
+      const auto start = newcomer.job.tokens.begin();
+      return length >= worth && entry.cached < length &&
+             std::min(entry.length(), newcomer.length()) > length &&
+             std::equal(start, start + length + 1, entry.job.tokens.begin());
+    };
+    return kinds_.is_recurrent ? std::ranges::any_of(entry.chain.marks, will_give, &Mark::length)
+                               : will_give(worth);
   });
 }
 
@@ -273,13 +286,18 @@ bool Scheduler::admit_next(StepPlan& plan) {
   entry.slot = slots_.take();
   for (int index = 0; index < chain.size(); ++index)
     plan.grants.push_back({entry.slot, index, chain.blocks[index]});
+  for (int index = chain.expired; index < chain.windows_end(); ++index)
+    plan.window_grants.push_back({entry.slot, index, chain.windows[index - chain.expired]});
   entry.cached = chain.size() * kBlockTokens;
+  Admission admission{entry.id, entry.slot, &entry.job, entry.cached,
+                      blocks_.plan_snapshots(chain, entry.length())};
+  std::ranges::copy(chain.marks, admission.marks.begin());
   entry.chain = std::move(chain);
   entry.lag = entry.length();
   entry.prompt_left = entry.length() - entry.cached;
   if (controller_ != nullptr) controller_->admit(entry.slot);
   reserve(entry, entry.length(), plan);
-  plan.admissions.push_back({entry.id, entry.slot, &entry.job, entry.cached});
+  plan.admissions.push_back(admission);
   return true;
 }
 

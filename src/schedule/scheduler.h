@@ -16,7 +16,7 @@ class Scheduler {
  public:
   // `controller` is null for trees of a fixed size. The ids of replica i of n leave the remainder i.
   explicit Scheduler(const Limits& limits, Controller* controller = nullptr, int replica = 0,
-                     int replicas = 1);
+                     int replicas = 1, CacheKinds kinds = {});
 
   JobId add(Job job);
   void cancel(JobId id);
@@ -74,12 +74,13 @@ class Scheduler {
   int static_nodes(const Entry& entry, int turns) const;
   void plan_trees(StepPlan& plan);
   void add_tree(Entry& entry, int wanted, bool neural, StepPlan& plan);
-  static void add_turn(const Entry& entry, Turn turn, StepPlan& plan);
+  void add_turn(Entry& entry, Turn turn, StepPlan& plan);
   void plan_prompts(StepPlan& plan, bool may_admit);
   bool is_being_read(const Entry& newcomer, int cached) const;
   bool admit_next(StepPlan& plan);
 
   Limits limits_;
+  CacheKinds kinds_;
   Controller* controller_;
   int max_nodes_ = limits_.drafts.max_nodes;
   BlockPool slots_;

@@ -47,6 +47,21 @@ struct Row {
   HOST_DEVICE int window_end() const { return position - extra_keys; }
 };
 
+// A prompt's recurrent state after `length` tokens goes into a snapshot.
+struct Mark {
+  int length = 0;  // a whole number of blocks, 0 for no mark
+  int snapshot = 0;
+};
+constexpr int kMaxMarks = 6;
+
+// For recurrent layers, how the rows of trees hang together. Row i is entry first + i, and a drafter's
+// earlier levels have those before.
+struct Ancestry {
+  DeviceSpan<int> parents;  // by entry; -1 for a token that follows the slot's state
+  int first = 0;
+  bool is_drafters = false;  // then not even a root is sure
+};
+
 // What one forward pass works on. The spans' sizes are the host's, the contents the device's.
 struct Batch {
   DeviceSpan<Run> runs;
@@ -55,6 +70,7 @@ struct Batch {
   DeviceSpan<int> logit_rows;   // the row behind each row of logits; -1 for padding
   DeviceTable<int> blocks;      // by slot
   bool is_split = false;        // other ranks have the round's other rows, whose keys must be stored too
+  Ancestry ancestry;
 };
 
 // Lays out a row whose keys all lie at the indices of their positions.

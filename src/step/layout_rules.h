@@ -112,11 +112,35 @@ struct LayOutRow {
     const int logit = node - (run.rows - run.logit_count);
     if (logit >= -run.scored) batch.logit_rows[run.first_logit + logit] = row;
 
+    if (const DeviceSpan<int> parents = batch.ancestry.parents; !run.is_prompt && parents.size > 0)
+      parents[row] = node == 0 ? -1 : run.first_row + tree.parent[node];
     list_near_cells(batch, run, node, [&](int child) { return tree.parent[child]; });
   }
 };
 
-// For each row and frequency: a row of `rotations` gets the cosines, then the sines.
+// For each row and near key: the same batch in the blocks of sliding-window layers.
+struct MapToWindows {
+  Batch batch;
+  Batch windowed;
+
+  HOST_DEVICE void operator()(int i) const {
+    const int row = i / kNearKeys;
+    const int near = i % kNearKeys;
+    Row own = batch.rows[row];
+    own.cell = own.run < 0 ? -1 : batch.near_cells[row][near];
+    if (own.cell >= 0) {
+      const int slot = batch.runs[own.run].slot;
+      int index = (own.position - kNearKeys + 1 + near) / kBlockTokens;  // no key lies before its position
+      while (batch.blocks[slot][index] != own.cell / kBlockTokens) ++index;
+      own.cell = windowed.blocks[slot][index] * kBlockTokens + own.cell % kBlockTokens;
+    }
+    windowed.near_cells[row][near] = own.cell;
+    if (near == kNearKeys - 1) windowed.rows[row] = own;
+  }
+};
+
+// For each row and frequency: a row of `rotations` gets the cosines, then the sines. A pair that never turns
+// stays as it is.
 struct FillRotations {
   DeviceSpan<Row> rows;
   DeviceSpan<float> frequencies;
@@ -127,8 +151,9 @@ struct FillRotations {
     const int row = i / frequencies.size;
     const int pair = i % frequencies.size;
     const float angle = static_cast<float>(rows[row].position) * frequencies[pair];
-    rotations.row<float>(row)[pair] = cosf(angle) * magnitude;
-    rotations.row<float>(row)[frequencies.size + pair] = sinf(angle) * magnitude;
+    const float size = frequencies[pair] != 0 ? magnitude : 1;
+    rotations.row<float>(row)[pair] = cosf(angle) * size;
+    rotations.row<float>(row)[frequencies.size + pair] = sinf(angle) * size;
   }
 };
 

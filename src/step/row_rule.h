@@ -2,9 +2,12 @@
 
 #include <variant>
 
+#include "step/assistant_rules.h"
 #include "step/context_split.h"
 #include "step/exchange.h"
+#include "step/gating_rules.h"
 #include "step/indexer.h"
+#include "step/recurrent_rules.h"
 #include "step/window_latent.h"
 
 namespace forerun {
@@ -26,6 +29,17 @@ struct Blend {
   }
 };
 
+// For each piece.
+struct Clear {
+  Matrix values;
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int item) const {
+    const auto [row, first, end] = Piece(values, item);
+    for (int col = first + team.rank(); col < end; col += team.size()) values.row<float>(row)[col] = 0;
+  }
+};
+
 // For each row: zeroes it if it is at position 0.
 struct ZeroFirst {
   DeviceSpan<Row> rows;
@@ -39,8 +53,10 @@ struct ZeroFirst {
 };
 
 // Light work inside a layer, written once: each item gets a team of its own.
-using RowRule = std::variant<Blend, ChooseExperts, CopyToPlace, MixExperts, StoreLatent, SplitQuery,
-                             JoinGroups, RotateIndexQuery, MoveLatents, StoreWindowLatent, PlaceWindowQuery,
-                             TurnBack, AddParts, AddressRows, PackRows, CopyColumns, ZeroFirst>;
+using RowRule =
+    std::variant<Blend, ChooseExperts, CopyToPlace, MixExperts, StoreLatent, SplitQuery, JoinGroups,
+                 RotateIndexQuery, MoveLatents, StoreWindowLatent, PlaceWindowQuery, TurnBack, AddParts,
+                 AddressRows, PackRows, CopyColumns, Clear, ZeroFirst, MixChannels, KeepRawInputs, GateHeads,
+                 CopyPieces, GateBySigmoid, CapLogits, GateLayerInput, SpreadClusters>;
 
 }  // namespace forerun

@@ -13,6 +13,7 @@ struct Shape {
   Heads heads;
   int window = 0;
   bool normed = false;
+  bool has_sinks = false;  // and norms its values
 };
 
 const Shape kShapes[] = {{{15, 5, 64}},
@@ -20,7 +21,10 @@ const Shape kShapes[] = {{{15, 5, 64}},
                          {{2, 2, 6}, 5},
                          {{9, 1, 80}, 150, true},
                          {{.queries = 6, .kv = 2, .width = 128, .in_bytes = true}, 0, true},
-                         {{.queries = 3, .kv = 3, .width = 38, .in_bytes = true}, 70}};
+                         {{.queries = 3, .kv = 3, .width = 38, .in_bytes = true}, 70},
+ {{4, 2, 64}, 40, false, true},
+ {{2, 1, 256}, 0, true, true},
+ {{.queries = 1, .kv = 1, .width = 510, .in_bytes = true}, 90}};
 
 // One attention layer, whose rows' queries, keys and values follow from their tokens.
 class Layer {
@@ -49,6 +53,11 @@ class Layer {
       rotary.query_norm = {arena.copy_of(random_floats(1, heads.width, 2)).data, 1e-6F};
       rotary.key_norm = {arena.copy_of(random_floats(2, heads.width, 2)).data, 1e-6F};
     }
+    KvLayer seen = cache_.layer(0, shape_.window);
+    if (shape_.has_sinks) {
+      seen.sinks = arena.copy_of(random_floats(4, heads.queries, 6)).data;
+      rotary.value_norm = {arena.copy_of(random_floats(5, heads.width, 2)).data, 1e-6F};
+    }
     const Matrix in = upload_rows(backend, arena, DType::kF32, projected);
     const Matrix queries = arena.matrix(backend.traits().queries, rows, heads.queries * heads.stride);
     const Matrix out = arena.matrix(backend.traits().activations, rows, heads.queries * heads.width);
@@ -58,7 +67,7 @@ class Layer {
         FillRotations{batch_.rows, arena.copy_of(random_floats(3, heads.width / 2)), 1, rotary.rotations},
         rows * heads.width / 2);
     backend.rotate_and_store(in, rotary, cache_.layer(0), batch_, queries);
-    if (!store_only) backend.attend(queries, cache_.layer(0, shape_.window), batch_, space, out);
+    if (!store_only) backend.attend(queries, seen, batch_, space, out);
     return download_rows(backend, out.first(store_only ? 1 : rows - padding));
   }
 

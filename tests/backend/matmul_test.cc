@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "backend/quantize.h"
+#include "base/random.h"
 #include "support/backends.h"
 #include "support/buffers.h"
 
@@ -21,6 +22,24 @@ Rows values_of_codes(Rows rows, Precision precision) {
   return rows;
 }
 
+constexpr CodeTable kTable{1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 255};
+
+// Their steps and lows are exact in bf16.
+CodedMatrix random_codes(CodeFormat format, int inputs) {
+  if (format.bits == 0) return {};
+  return {format, [=](int first, int count, CodeRows out) {
+    for (int i = 0; i < count * inputs; ++i) {
+      const int row = first + i / inputs;
+      const std::uint32_t code = random_word(row, i % inputs) % (1U << format.bits);
+      const std::uint32_t grid = random_word(~row, i % inputs / format.span);
+      const int bits = format.table != nullptr ? 8 : format.bits;
+      out.codes[i] = format.table != nullptr ? (*format.table)[code] : code;
+      out.steps[i / kLeastSpan] = std::ldexp(static_cast<float>(grid % 16) - 7, -bits - 4);
+      out.lows[i / kLeastSpan] = format.zero < 0 ? static_cast<float>(grid / 16 % 32) / 64 - 0.25F : static_cast<float>(-format.zero) * out.steps[i / kLeastSpan];
+    }
+  }};
+}
+
 struct Linear {
   int cols;
   int inputs;
@@ -29,6 +48,8 @@ struct Linear {
   Write write = Write::kStore;
   Precision precision = Precision::kBf16;
   bool rounds_inputs = true;  // to FP8, as a GPU and the reference do
+  CodeFormat codes;           // of a checkpoint, if it has bits
+  Gate gate;
 
   Rows values() const {
     return random_rows(1, gated ? 2 * cols : cols, inputs, 2 / std::sqrt(static_cast<float>(inputs)));
@@ -38,25 +59,28 @@ struct Linear {
   // more.
   std::unique_ptr<Weight> pack_like(const Backend& other, Backend& reference) const {
     if (other.traits().name != "cuda" || !has_codes(precision)) return pack(reference);
-    Linear widened = *this;
-    widened.precision = Precision::kBf16;
-    return widened.pack(reference, values_of_codes(values(), precision));
+    const Rows rounded = values_of_codes(values(), precision);
+    WeightSource source = source_of(rounded);
+    source.precision = Precision::kBf16;
+    if (codes.bits > 0) source.read = widened(std::exchange(source.codes, {}).read, inputs);
+    return reference.pack(source);
   }
 
   std::unique_ptr<Weight> pack(Backend& backend) const { return pack(backend, values()); }
 
-  std::unique_ptr<Weight> pack(Backend& backend, const Rows& rows) const {
-    const auto outputs = static_cast<int>(rows.size());
-    return backend.pack({outputs, inputs, gated, biased ? random_floats(2, outputs) : Floats(),
-                         [&](int first, int count, Bf16* out) {
-                           for (int row = first; row < first + count; ++row)
-                             out = std::ranges::transform(rows[row], out, to_bf16).out;
-                         },
-                         precision, 1, random_bytes(0, precision, inputs)});
+    std::unique_ptr<Weight> pack(Backend& backend, const Rows& rows) const { return backend.pack(source_of(rows)); }
+
+  WeightSource source_of(const Rows& rows) const {
+    const int outputs = gated ? 2 * cols : cols;
+    return {outputs, inputs, gated, biased ? random_floats(2, outputs) : Floats(),
+            [&](int first, int count, Bf16* out) {
+              for (int row = first; row < first + count; ++row) out = std::ranges::transform(rows[row], out, to_bf16).out;
+            },
+            precision, 1, random_bytes(0, precision, inputs), random_codes(codes, inputs), gate};
   }
 
-  bool runs_on(const Backend& backend) const {
-    return precision != Precision::kFp8 || backend.traits().has_fp8;
+bool runs_on(const Backend& backend) const {
+    return (precision != Precision::kFp8 || backend.traits().has_fp8) && (precision != Precision::kCodes || backend.traits().has_all_codes);
   }
 
   DType output_type(const Backend& backend) const {
@@ -109,7 +133,16 @@ const Linear kLayers[] = {{1, 1},
                           {67, 131, true, true, Write::kStore, Precision::kW8A8},
                           {3, 17'000, false, false, Write::kStore, Precision::kW8A8},
                           {130, 2100, false, true, Write::kAdd, Precision::kFp8},
-                          {67, 131, true, true, Write::kStore, Precision::kFp8}};
+                          {67, 131, true, true, Write::kStore, Precision::kFp8},
+  {.cols = 50, .inputs = 192, .precision = Precision::kInt4, .codes = {4, 64}},
+  {.cols = 50, .inputs = 80, .precision = Precision::kCodes, .codes = {2, 16}},
+  {.cols = 3, .inputs = 128, .precision = Precision::kCodes, .codes = {3, 16, 4}},
+  {.cols = 19, .inputs = 96, .gated = true, .precision = Precision::kCodes, .codes = {4, 32, 128, &kTable}},
+  {.cols = 19, .inputs = 160, .biased = true, .precision = Precision::kCodes, .codes = {5, 32}},
+  {.cols = 50, .inputs = 128, .write = Write::kAdd, .precision = Precision::kCodes, .codes = {6, 16, 32}},
+  {.cols = 19, .inputs = 96, .precision = Precision::kCodes, .codes = {8, 32, 128}},
+  {.cols = 19, .inputs = 30, .gated = true, .gate = kGeluGate},
+  {.cols = 19, .inputs = 30, .gated = true, .biased = true, .gate = {.linear = 1.7F, .limit = 0.5F, .offset = 1}}};
 
 using Matmul = OnEachBackend;
 
@@ -125,6 +158,19 @@ TEST_P(Matmul, MatchesThePlainProduct) {
           tolerance_of(layer.output_type(backend()), layer.precision))
           << rows << " x " << layer.inputs << " x " << layer.cols;
     }
+  }
+}
+
+TEST_P(Matmul, ATableOfCodesGivesItsRowsBack) {
+  for (const Linear& layer : kLayers) {
+    if (layer.codes.bits == 0 || layer.gated || !layer.runs_on(backend())) continue;
+    const auto rows_of = [&](Backend& on) {
+      Arena arena(on);
+      const Matrix out = arena.matrix(DType::kF32, 2, layer.inputs);
+      on.embed(*layer.pack(on), arena.copy_of(std::vector<Row>{{0}, {layer.cols - 1}}), out);
+      return download_rows(on, out);
+    };
+    EXPECT_LE(relative_error(rows_of(backend()), rows_of(*reference_)), GetParam() == "cuda" ? 0x1p-8F : 0) << layer.codes.bits;
   }
 }
 
@@ -144,7 +190,7 @@ TEST_P(Matmul, TheLargestCodesTimesTheLargestInputsDoNotOverflow) {
 
 TEST_P(Matmul, GivesARowTheSameBitsWithAnyRowsAndThreads) {
   const auto threaded = with_threads(3);
-  for (const Linear& layer : {kLayers[2], kLayers[4], kLayers[7], kLayers[9], kLayers[12], kLayers[15]}) {
+  for (const Linear& layer : {kLayers[2], kLayers[4], kLayers[7], kLayers[9], kLayers[12], kLayers[15], kLayers[21]}) {
     if (!layer.runs_on(backend())) continue;
     const Rows all = layer.multiply(backend(), *layer.pack(backend()), 140);
     const auto weight = layer.pack(*threaded);

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from command import Forerun, accepted, outputs
 from expert_models import edit_tensors, make_family, quantise, save
+from family_models import make_recent, round_to_mxfp4
 from plain_block import Block
 from plain_eagle import Eagle
 from served import Server, wait_until
@@ -89,6 +90,9 @@ def models(tmp_path_factory):
     quantise(save(make_family("qwen3", num_experts=4), folder / "w8a8"), "w8a8")
     quantise(save(make_family("v3", intermediate_size=400, v_head_dim=64), folder / "fp8"), "block-fp8")
     WithMtp("v3.2", index_topk=40).save(folder / "deepseek")
+    for name in ("qwen3.5-experts", "gemma-experts", "gemma-shared"):
+        save(make_recent(name), folder / name)
+    round_to_mxfp4(oss := make_recent("gpt-oss", intermediate_size=128), save(oss, folder / "gpt-oss"))
     save_tokenizer(folder / "granite")
     return folder
 
@@ -116,6 +120,15 @@ def test_a_layout_gives_what_one_rank_gives_and_drafts_change_no_bit(
     assert_alike(drafted, alone)
     assert accepted(drafted) > 0.7 * accepted(alone) > 10
     assert outputs(ranks.answers(folder, requests, "--draft", "none", "--max-batch", 2)) == outputs(drafted)
+
+
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [("qwen3.5-experts", "--tp 2"), ("gemma-experts", "--tp 2 --ep 2"), ("gemma-shared", "--cp 2"), ("gpt-oss", "--tp 2")],
+)
+def test_recent_families_give_what_one_rank_gives(forerun, models, device, model, layout):
+    alone = forerun.answers(models / model, FORCED, "--device", device)
+    assert usual_error(Ranks(forerun, layout, device).answers(models / model, FORCED), alone) < 0.02
 
 
 @pytest.mark.parametrize("model", ["w8a8", "fp8"])

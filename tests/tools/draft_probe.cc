@@ -45,7 +45,7 @@ void run(const EngineOptions& options, bool unquantised) {
       options.device == "reference" ? make_reference_backend() : choose_backend(options, quiet);
   const ModelFolder folder = open_model_folder(options, true);
   const auto tensors = open_stored_tensors(folder.path, Role::kTarget, quiet);
-  const Model model(*backend, folder.config, *tensors, quiet);
+  const Model model(*backend, folder.config, *tensors, quiet, {.frees_windows = true});
   const auto folder_of_drafter = find_drafter(options, model, *tensors, quiet);
   const Precision precision = unquantised ? Precision::kBf16 : backend->traits().drafters;
   const auto neural = folder_of_drafter ? folder_of_drafter->load(model, *tensors, precision)

@@ -98,7 +98,7 @@ class CpuBackend final : public HostBackend {
   void rotate_and_store(Matrix projected, const Rotary& rotary, KvLayer cache, const Batch& batch,
                         Matrix queries) override {
     const int rows = batch.rows.size;
-    pool_.split(cache.heads.kv * rows, [&](int begin, int end) {
+    pool_.split(std::max(cache.heads.kv, 1) * rows, [&](int begin, int end) {
       for (int item = begin; item < end; ++item) {
         const int row = item % rows;
         if (batch.rows[row].run < 0) continue;
@@ -135,7 +135,8 @@ class CpuBackend final : public HostBackend {
            .position = batch.rows[row].position,
            .scores = static_cast<float*>(space.scratch) + thread * kernels_.tile_heads * score_stride(space),
            .score_stride = score_stride(space),
-           .out = element(out, row, head * heads.width)});
+           .out = element(out, row, head * heads.width),
+           .sinks = cache.sinks != nullptr ? cache.sinks + head : nullptr});
     });
   }
 
@@ -169,6 +170,10 @@ class CpuBackend final : public HostBackend {
                               .out = element(job.out, head * rows + row, 0),
                               .out_stride = std::int64_t{rows} * job.out.stride});
     });
+  }
+
+  void scan(const ScanJob& job) override {
+    pool_.share(job.items(), [&](int item, int) { scan_item(job, item, kernels_.delta_step); });
   }
 
   void lookup(const LookupJob& job) override {

@@ -3,7 +3,9 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backend/gate.h"
 #include "backend/precision.h"
+#include "step/delta_step.h"
 
 // The border between the CPU back end and the code that is compiled once for each instruction set. Only plain
 // data crosses it: an inline function seen by both sides could be linked in a form that this CPU cannot run.
@@ -22,6 +24,17 @@ constexpr int kPairUnit = 2;
 // bytes. A W8A8 panel has no such pairs: its codes are the weights plus 128, and a float scale ends it.
 constexpr int kGroupSize = 64;
 
+// A group of a kCodes panel. Its codes are cut into fields of 8, 4, 2 and 1 bits, the widest and lowest
+// first. A field's words hold four inputs in their bytes' lowest bits, the next four above those, and so on.
+// Then comes a pair of step and low for each span, or with a zero only the steps.
+struct CodeWords {
+  int bits;
+  int span;  // 16 or 32
+  int zero;
+  const std::uint8_t* table;
+  int group_words;
+};
+
 // An FP8 panel has so many words and then a float scale, for each of its blocks of inputs. A word's upper
 // bytes are one pair and its lower bytes the next. The last block may have half the words.
 constexpr int kFp8Words = 32;
@@ -32,7 +45,8 @@ constexpr float kFp8Share = 0x1p-8F;
 struct ByteGroup {
   std::int8_t values[kGroupSize];
   float scale;
-  float sum;  // of the scaled values; if the whole row has one scale, of its bytes up to here
+  float sum;          // of the scaled values; if the whole row has one scale, of its bytes up to here
+  float quarters[4];  // for kCodes, those of each 16
 };
 
 constexpr int kBlockRows = 64;  // rows that share a pass over a panel
@@ -53,6 +67,8 @@ struct MatmulTask {
   void* out;
   int out_stride;
   int cols;
+  Gate gate;
+  CodeWords codes;
 };
 
 // A KV tile is a run of lines of kLinePairs pairs. Keys have a line for each pair of elements, with a pair
@@ -78,7 +94,8 @@ struct AttentionTask {
   int position;
   float* scores;  // scratch, with room for position + kSpan floats for each head
   int score_stride;
-  void* out;  // activations, `width` for each head
+  void* out;           // activations, `width` for each head
+  const float* sinks;  // or null
 };
 
 // One row, and up to Kernels::tile_heads heads. Widths are read up to a multiple of kSpan.
@@ -116,10 +133,11 @@ struct Kernels {
 
   // The panel_cols outputs from unit * panel_cols on.
   void (*matmul)(const MatmulTask& task, int unit);
-  // Group i of a row of activations goes to out[i * out_stride]. With `as_one`, all get one scale.
-  void (*round_to_bytes)(const void* in, int groups, bool as_one, ByteGroup* out, int out_stride);
+  // Group i of a row of activations goes to out[i * out_stride]. For W8A8, all get one scale.
+  void (*round_to_bytes)(const void* in, int groups, Precision precision, ByteGroup* out, int out_stride);
   void (*attend)(const AttentionTask& task);
   void (*attend_latent)(const LatentTask& task);
+  void (*delta_step)(const DeltaStep& token, float* strip);
   void (*rms_norm)(const float* in, const float* scale, const float* shift, float epsilon, int size,
                    void* out,
                    bool as_floats);  // copies if `scale` is null

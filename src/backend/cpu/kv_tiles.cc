@@ -55,9 +55,8 @@ struct Entry {
 using KeyEntry = Entry<true>;
 using ValueEntry = Entry<false>;
 
-// Calls put(element, value) for a head after its norm and rotation.
-template <class Put>
-void rotate(const float* head, int width, Norm norm, const float* rotation, Put put) {
+// Returns a function that gives the head's elements after its norm.
+auto normed_head(const float* head, int width, Norm norm) {
   const int half = width / 2;
   float factor = 1;
   if (norm.scale != nullptr) {
@@ -65,7 +64,14 @@ void rotate(const float* head, int width, Norm norm, const float* rotation, Put 
     for (int i = 0; i < half; ++i) squares += head[i] * head[i] + head[half + i] * head[half + i];
     factor = 1 / std::sqrt(squares / static_cast<float>(width) + norm.epsilon);
   }
-  const auto at = [&](int i) { return norm.scale == nullptr ? head[i] : head[i] * factor * norm.scale[i]; };
+  return [=](int i) { return norm.scale == nullptr ? head[i] : head[i] * factor * norm.scale[i]; };
+}
+
+// Calls put(element, value) for a head after its norm and rotation.
+template <class Put>
+void rotate(const float* head, int width, Norm norm, const float* rotation, Put put) {
+  const int half = width / 2;
+  const auto at = normed_head(head, width, norm);
   for (int i = 0; i < half; ++i) {
     const float a = at(i);
     const float b = at(half + i);
@@ -79,15 +85,18 @@ void rotate(const float* head, int width, Norm norm, const float* rotation, Put 
 void rotate_and_store(const float* projected, const float* rotation, const Rotary& rotary, KvLayer cache,
                       int kv_head, int cell, float* queries) {
   const Heads heads = cache.heads;
-  const float* key = projected + (heads.queries + kv_head) * heads.width;
-  const float* value = key + heads.kv * heads.width;
-  KeyEntry(cache, kv_head, cell).store([&](auto put) {
-    rotate(key, heads.width, rotary.key_norm, rotation, put);
-  });
-  ValueEntry(cache, kv_head, cell).store([&](auto put) {
-    for (int i = 0; i < heads.width; ++i) put(i, value[i]);
-  });
-  for (int head = kv_head * heads.group(); head < (kv_head + 1) * heads.group(); ++head) {
+  if (heads.kv > 0) {
+    const float* key = projected + (heads.queries + kv_head) * heads.width;
+    const auto value = normed_head(key + heads.kv * heads.width, heads.width, rotary.value_norm);
+    KeyEntry(cache, kv_head, cell).store([&](auto put) {
+      rotate(key, heads.width, rotary.key_norm, rotation, put);
+    });
+    ValueEntry(cache, kv_head, cell).store([&](auto put) {
+      for (int i = 0; i < heads.width; ++i) put(i, value(i));
+    });
+  }
+  const int group = heads.kv > 0 ? heads.group() : heads.queries;
+  for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
     float* query = queries + head * heads.stride;
     rotate(projected + head * heads.width, heads.width, rotary.query_norm, rotation,
            [=](int i, float x) { query[i] = x; });

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/cpu/code_words.h"
 #include "backend/quantize.h"
 
 namespace forerun::cpu {
@@ -30,7 +31,9 @@ Panels::Panels(const WeightSource& source, const Kernels& kernels, ThreadPool& p
     : Weight(source),
       lanes_(kernels.lanes),
       panel_cols_(kernels.panel_cols),
-      pairs_(words_of_output(precision, inputs, kernels.pair_unit)) {
+      codes_(precision == Precision::kCodes ? words_for(source.codes.format) : CodeWords{}),
+      pairs_(precision == Precision::kCodes ? input_groups() * codes_.group_words
+                                            : words_of_output(precision, inputs, kernels.pair_unit)) {
   const int parts = gated ? 2 : 1;
   const int count = groups * units() * parts;
   plane_pairs_ = std::int64_t{count} * pairs_ * lanes_;
@@ -48,10 +51,16 @@ Panels::Panels(const WeightSource& source, const Kernels& kernels, ThreadPool& p
         write_bytes(source.read_bytes, first, width, panel);
         continue;
       }
+      if (source.codes.read) {
+        write_codes(source.codes.read, first, width, panel);
+        continue;
+      }
       source.read(first, width, stored.data());
       for (int col = 0; col < width; ++col) {
-        precision == Precision::kBf16 ? write_pairs(&stored[col * inputs], column(panel, col))
-                                      : write_groups(&stored[col * inputs], column(panel, col));
+        const Bf16* values = &stored[col * inputs];
+        const auto rounded = [&](int index) { return quantize(values, inputs, index, precision); };
+        precision == Precision::kBf16 ? write_pairs(values, column(panel, col))
+                                      : write_groups(rounded, column(panel, col));
       }
     }
   });
@@ -63,16 +72,28 @@ void Panels::write_pairs(const Bf16* values, Pair* target) const {
   if (inputs % 2 != 0) target[inputs / 2 * lanes_] = values[inputs - 1].bits;
 }
 
-void Panels::write_groups(const Bf16* values, Pair* target) const {
+template <class GroupAt>
+void Panels::write_groups(GroupAt group_at, Pair* target) const {
   const int lanes = lanes_;
   for (int index = 0; index < input_groups(); ++index, target += lanes) {
-    const WeightGroup group = quantize(values, inputs, index, precision);
+    const WeightGroup group = group_at(index);
     const auto fours = __builtin_bit_cast(std::array<Pair, kGroupInputs / 4>, group.codes);
     for (std::size_t i = 0; i < fours.size(); ++i, target += lanes) {
       *target = fours[i];
       if (precision == Precision::kInt4) *target |= fours[++i] << 4;
     }
     *target = group.step.bits | Pair{group.low.bits} << 16;
+  }
+}
+
+void Panels::write_codes(const CodeReader& read, int first, int count, int panel) const {
+  CodeBuffer buffer(std::size_t{1} * count * inputs);
+  read(first, count, buffer.rows());
+  for (int col = 0; col < count; ++col) {
+    const CodeRows row = buffer.rows().from(col * inputs);
+    precision == Precision::kCodes
+        ? write_code_words(codes_, row, inputs, column(panel, col), lanes_)
+        : write_groups([row](int index) { return group_of(row, index); }, column(panel, col));
   }
 }
 
@@ -105,26 +126,29 @@ Pair* Panels::column(int panel, int col) const {
 
 MatmulTask Panels::task(int group, Matrix in, Matrix out, Write write) const {
   const Epilogue ungated = write == Write::kAdd ? Epilogue::kAdd : Epilogue::kStore;
+  const int first_panel = group * units() * (gated ? 2 : 1);
   return {.in = in.data,
           .in_stride = in.stride,
           .rows = in.rows,
-          .planes = column(group * units() * (gated ? 2 : 1), 0),
+          .planes = column(first_panel, 0),
           .plane_pairs = plane_pairs_,
           .pairs = pairs_,
           .precision = precision,
-          .bias = bias_.empty() ? nullptr : bias_.data(),
+          .bias = bias_.empty() ? nullptr : &bias_[first_panel * panel_cols_],
           .epilogue = gated ? Epilogue::kGate : ungated,
           .out = out.data,
           .out_stride = out.stride,
-          .cols = cols};
+          .cols = cols,
+          .gate = gate,
+          .codes = codes_};
 }
 
 void Panels::read_row(int output, float* out) const {
   const Pair* pairs = column(output / panel_cols_, output % panel_cols_);
+  if (precision == Precision::kCodes) return read_code_words(codes_, pairs, lanes_, inputs, out);
   const auto half = [&](int pair, int which) {
     return to_float({static_cast<std::uint16_t>(pairs[pair * lanes_] >> (which * 16))});
   };
-  const int bits = bits_in(precision);
   for (int input = 0; input < inputs; ++input) {
     if (precision == Precision::kBf16) {
       out[input] = half(input / 2, input % 2);

@@ -26,11 +26,14 @@ class Panels : public Weight {
   // The first pair of an output; the others follow `lanes_` apart.
   Pair* column(int panel, int col) const;
   void write_pairs(const Bf16* values, Pair* target) const;
-  void write_groups(const Bf16* values, Pair* target) const;
+  template <class GroupAt>
+  void write_groups(GroupAt group_at, Pair* target) const;
+  void write_codes(const CodeReader& read, int first, int count, int panel) const;
   void write_bytes(const ByteReader& read, int first, int count, int panel) const;
 
   int lanes_;
   int panel_cols_;
+  CodeWords codes_;
   int pairs_;
   std::int64_t plane_pairs_;
   Memory planes_;

@@ -163,6 +163,7 @@ __global__ void __launch_bounds__(kNearHeads* kWarp, 4)
   if (warp == 0) near.mix(first_seen, args.scale);
   __syncthreads();
   mixture.fold_in({shared.softmaxes[warp].x, shared.softmaxes[warp].y}, shared.mixed[warp][lane]);
+  if (cache.sinks != nullptr) mixture.fold_in(sink_of(cache, head), {});
 
   const auto result = [&](int e) { return __fdividef(mixture.mixed.at[e], mixture.state.total); };
   Bf16* out = args.out.row<Bf16>(row) + head * cache.heads.width + lane * kOwn;
@@ -176,6 +177,7 @@ __global__ void __launch_bounds__(kNearHeads* kWarp, 4)
 int max_segments(const AttentionSpace& space) { return segment_of(space.max_length - 1) + 1; }
 
 std::size_t max_parts(Heads heads, const AttentionSpace& space) {
+  if (heads.stride > kWidestTiledHead) return 0;
   const int spread = lesser(space.max_rows, kMaxSpreadRows) * max_segments(space);
   return std::size_t{1} * heads.queries * greater(space.max_rows, spread);
 }
@@ -197,6 +199,7 @@ void attend(Stream& stream, Matrix queries, KvLayer cache, const Batch& batch, c
                      .scale = kLog2E / std::sqrt(static_cast<float>(heads.width)),
                      .softmaxes = reinterpret_cast<Softmax*>(values + max_parts(heads, space) * heads.stride),
                      .values = values};
+  if (heads.stride > kWidestTiledHead) return attend_broad(stream, args);
   const int lines = batch.rows.size * heads.group();
   const bool is_wide =
       stream.is_hopper() && !heads.in_bytes && lines * heads.stride >= kWideLines * 128 * batch.runs.size;

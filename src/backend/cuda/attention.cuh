@@ -11,6 +11,8 @@
 namespace forerun::cuda {
 
 constexpr int kTileKeys = 64;
+constexpr int kWidestTiledHead = 128;
+constexpr int kWidestHead = 512;
 constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 // Segments grow with position: short ones spread a short context over the GPU, long ones keep their number
@@ -31,6 +33,11 @@ struct __align__(8) Softmax {
   float top = -INFINITY;
   float total = 0;
 };
+
+// What a head's softmax starts from.
+__device__ inline Softmax sink_of(const KvLayer& cache, int head) {
+  return cache.sinks != nullptr ? Softmax{cache.sinks[head] * kLog2E, 1} : Softmax{};
+}
 
 __device__ inline float exp2_fast(float x) {
   float result;
@@ -160,6 +167,8 @@ constexpr int kWideLines = 128;
 inline int row_tiles(const AttentionArgs& args, int lines) {
   return args.batch.rows.size / (lines / args.cache.heads.group()) + args.batch.runs.size;
 }
+
+void attend_broad(Stream& stream, const AttentionArgs& args);
 
 // `workers` blocks share the segments of each tile and KV head.
 void attend_far(Stream& stream, const AttentionArgs& args, int workers);

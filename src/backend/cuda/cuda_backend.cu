@@ -136,10 +136,10 @@ class CudaBackend final : public Backend {
   }
 
   int head_stride(Heads heads) const override {
-    if (heads.width > 128 || heads.group() > kTileLines) {
+    if (heads.width > kWidestHead || heads.group() > kTileLines) {
       throw Error("the model has heads of width " + std::to_string(heads.width) + " in groups of " +
                   std::to_string(heads.group()) +
-                  ", and the CUDA back end takes at most 128 and 64; use --device cpu");
+                  ", and the CUDA back end takes at most 512 and 64; use --device cpu");
     }
     return round_up(heads.width, 64);
   }
@@ -183,6 +183,7 @@ class CudaBackend final : public Backend {
   }
   void select_keys(const IndexJob& job) override { cuda::select_keys(stream_, job); }
   void attend_latent(const LatentJob& job) override { cuda::attend_latent(stream_, job); }
+  void scan(const ScanJob& job) override { cuda::scan(stream_, job); }
   void lookup(const LookupJob& job) override { cuda::lookup(stream_, job); }
   void guess(const GuessJob& job) override { cuda::guess(stream_, job); }
   int grow(const GrowJob& job) override {
@@ -217,7 +218,8 @@ class CudaBackend final : public Backend {
                         .max_batch = 256,
                         .drafters = Precision::kInt8,
                         .memory_id = id_of(describe_gpu(stream_.device())),
-                        .has_fp8 = stream_.is_hopper()};
+                        .has_fp8 = stream_.is_hopper(),
+                        .has_all_codes = false};
 };
 
 }  // namespace

@@ -45,6 +45,7 @@ void attend_latent(Stream& stream, const LatentJob& job);
 
 void run(Stream& stream, const Rule& rule, int count);
 void run_teams(Stream& stream, const RowRule& rule, int count);
+void scan(Stream& stream, const ScanJob& job);
 void lookup(Stream& stream, const LookupJob& job);
 void guess(Stream& stream, const GuessJob& job);
 void grow(Stream& stream, const GrowJob& job);

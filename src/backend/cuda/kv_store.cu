@@ -1,12 +1,10 @@
 // Kernels that write to the cache.
-#include "backend/cuda/kernels.cuh"
-#include "backend/cuda/warp.cuh"
+#include "backend/cuda/attention.cuh"
 
 namespace forerun::cuda {
 namespace {
 
 constexpr int kHeadsPerBlock = 4;
-constexpr int kPairsPerLane = 2;  // heads are at most 128 wide
 
 struct StoreArgs {
   Matrix projected;
@@ -17,7 +15,7 @@ struct StoreArgs {
 };
 
 // A warp for each row and each head of its queries, keys and values.
-template <bool InBytes>
+template <bool InBytes, int PairsPerLane>
 __global__ void rotate_and_store_kernel(StoreArgs args) {
   let_next_kernel_start();
   const Heads heads = args.cache.heads;
@@ -27,16 +25,18 @@ __global__ void rotate_and_store_kernel(StoreArgs args) {
   const int cell = args.rows[row].cell;
   const bool is_query = head < heads.queries;
   const bool is_value = head >= heads.queries + heads.kv;
-  const Norm norm = is_query ? args.rotary.query_norm : is_value ? Norm{} : args.rotary.key_norm;
+  const Norm norm = is_query   ? args.rotary.query_norm
+                    : is_value ? args.rotary.value_norm
+                               : args.rotary.key_norm;
   const auto load = [&](const float* from, int i, float otherwise) {
     const int pair = i * kWarp + static_cast<int>(threadIdx.x % kWarp);
     return from != nullptr && pair < half ? float2{from[pair], from[half + pair]}
                                           : float2{otherwise, otherwise};
   };
-  float2 rotation[kPairsPerLane];
-  float2 scale[kPairsPerLane];
+  float2 rotation[PairsPerLane];
+  float2 scale[PairsPerLane];
 #pragma unroll
-  for (int i = 0; i < kPairsPerLane; ++i) {
+  for (int i = 0; i < PairsPerLane; ++i) {
     rotation[i] = is_value ? float2{1, 0} : load(args.rotary.rotations.row<float>(row), i, 0);
     scale[i] = load(norm.scale, i, 1);
   }
@@ -49,21 +49,21 @@ __global__ void rotate_and_store_kernel(StoreArgs args) {
   if (cell < 0 || head >= heads.queries + 2 * heads.kv) return;
 
   // Without a branch, the loads are in flight together.
-  float2 x[kPairsPerLane];
+  float2 x[PairsPerLane];
 #pragma unroll
-  for (int i = 0; i < kPairsPerLane; ++i) {
+  for (int i = 0; i < PairsPerLane; ++i) {
     const int pair = min(i * kWarp + static_cast<int>(threadIdx.x % kWarp), half - 1);
     x[i] = {in[pair], in[half + pair]};
   }
   float squares = 0;
 #pragma unroll
-  for (int i = 0; i < kPairsPerLane; ++i)
+  for (int i = 0; i < PairsPerLane; ++i)
     squares += i * kWarp + threadIdx.x % kWarp < half ? x[i].x * x[i].x + x[i].y * x[i].y : 0;
   const float factor =
       norm.scale == nullptr ? 1 : rsqrtf(warp_sum(squares) / static_cast<float>(heads.width) + norm.epsilon);
   float largest = 0;
 #pragma unroll
-  for (int i = 0; i < kPairsPerLane; ++i) {
+  for (int i = 0; i < PairsPerLane; ++i) {
     const float a = x[i].x * factor * scale[i].x;
     const float b = x[i].y * factor * scale[i].y;
     x[i] = {a * rotation[i].x - b * rotation[i].y, b * rotation[i].x + a * rotation[i].y};
@@ -71,7 +71,7 @@ __global__ void rotate_and_store_kernel(StoreArgs args) {
   }
   const auto store = [&](auto* to, auto convert) {
 #pragma unroll
-    for (int i = 0; i < kPairsPerLane; ++i) {
+    for (int i = 0; i < PairsPerLane; ++i) {
       const int pair = i * kWarp + static_cast<int>(threadIdx.x % kWarp);
       if (pair >= half) break;
       to[pair] = convert(x[i].x);
@@ -129,8 +129,12 @@ void rotate_and_store(Stream& stream, Matrix projected, const Rotary& rotary, Kv
   const dim3 grid(batch.rows.size, ceil_div(cache.heads.queries + 2 * cache.heads.kv, kHeadsPerBlock));
   const StoreArgs args{projected, rotary, cache, batch.rows, queries};
   const Launch shape{grid, kHeadsPerBlock * kWarp};
-  cache.heads.in_bytes ? stream.launch<rotate_and_store_kernel<true>>(shape, args)
-                       : stream.launch<rotate_and_store_kernel<false>>(shape, args);
+  const auto launch = [&]<int Pairs> {
+    cache.heads.in_bytes ? stream.launch<rotate_and_store_kernel<true, Pairs>>(shape, args)
+                         : stream.launch<rotate_and_store_kernel<false, Pairs>>(shape, args);
+  };
+  cache.heads.width <= kWidestTiledHead ? launch.operator()<kWidestTiledHead / (2 * kWarp)>()
+                                        : launch.operator()<kWidestHead / (2 * kWarp)>();
 }
 
 void move_kv(Stream& stream, KvCache cache, const Batch& batch, DeviceSpan<Outcome> outcomes) {

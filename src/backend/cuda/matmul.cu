@@ -16,7 +16,8 @@ void matmul(Stream& stream, Matrix in, const WeightTiles& weight, RowGroups grou
                   .row_scales = room.scales,
                   .out = out,
                   .epilogue = weight.gated ? Epilogue::kGate : ungated,
-                  .tiles = {groups, weight.groups, in.rows}};
+                  .tiles = {groups, weight.groups, in.rows},
+                  .gate = weight.gate};
   if (!keeps_bytes(weight.precision)) return multiply(stream, product);
   const int most = lesser(ByteInputs::kBytes / in.stride, ByteInputs::kRows);
   for (RowTiles& tiles = product.tiles; tiles.skipped < in.rows; tiles.skipped += most) {

@@ -18,7 +18,7 @@ struct Stored {
   char* data;
   int inputs;
   int row_bytes;
-  int row_scales;  // 0 unless the precision keeps bytes
+  int row_scales;  // 0 for bf16; for codes, each is a pair of step and low
   bool gated;
 
   HOST_DEVICE std::size_t bytes() const { return kTileCols * (row_bytes + sizeof(float) * row_scales); }
@@ -90,7 +90,7 @@ struct Scalars {
   }
 };
 
-// A thread rounds one group of one output. Neighbouring outputs share words.
+// A thread rounds one group of one output, unless the checkpoint has. Neighbouring outputs share words.
 __global__ void __launch_bounds__(kPackThreads) pack_codes_kernel(PackArgs args) {
   __shared__ std::uint32_t words[tile_bytes_of(Precision::kInt8) / 4];
   wait_for_earlier_kernels();
@@ -102,23 +102,44 @@ __global__ void __launch_bounds__(kPackThreads) pack_codes_kernel(PackArgs args)
   const int col = thread / kCodeGroups;
   const int group = thread % kCodeGroups;
   const int first = (static_cast<int>(blockIdx.x) * kCodeGroups + group) * kGroupInputs;
-  const auto* row = reinterpret_cast<const Bf16*>(args.stored.strip(static_cast<int>(blockIdx.y)).row(col));
-  CodeGrid<Scalars>::Values values;
-#pragma unroll
-  for (int i = 0; i < kGroupInputs; ++i)
-    values[i / 4].at[i % 4] = first + i < args.stored.inputs ? to_float(row[first + i]) : 0;
-  const CodeGrid<Scalars> grid(values, bits_in(args.tiles.precision));
-#pragma unroll
-  for (int i = 0; i < kGroupInputs; i += 2) {
-    const Scalars::Four codes = grid.codes_of(values[i / 4]);
-    const std::uint32_t pair = (bits_of(codes[i % 4]) & 255) | (bits_of(codes[i % 4 + 1]) & 255) << 16;
+  const Stored stored = args.stored.strip(static_cast<int>(blockIdx.y));
+  const auto put = [&](int i, std::uint32_t code, std::uint32_t next) {
     const int bit = args.tiles.code_bit(col, i);
-    atomicOr(&words[args.tiles.codes_at(col, group) / 4 + bit / 32], pair << bit % 32);
+    atomicOr(&words[args.tiles.codes_at(col, group) / 4 + bit / 32], ((code & 255) | (next & 255) << 16)
+                                                                         << bit % 32);
+  };
+  std::uint32_t& pair = words[args.tiles.grid_at(col, group) / 4];
+  if (stored.row_scales == 0) {
+    const auto* row = reinterpret_cast<const Bf16*>(stored.row(col));
+    CodeGrid<Scalars>::Values values;
+#pragma unroll
+    for (int i = 0; i < kGroupInputs; ++i)
+      values[i / 4].at[i % 4] = first + i < stored.inputs ? to_float(row[first + i]) : 0;
+    const CodeGrid<Scalars> grid(values, bits_in(args.tiles.precision));
+#pragma unroll
+    for (int i = 0; i < kGroupInputs; i += 2) {
+      const Scalars::Four codes = grid.codes_of(values[i / 4]);
+      put(i, bits_of(codes[i % 4]), bits_of(codes[i % 4 + 1]));
+    }
+    pair = grid.step().bits | std::uint32_t{grid.low().bits} << 16;
+  } else if (first < stored.inputs) {
+    const auto* codes = reinterpret_cast<const std::uint8_t*>(stored.row(col)) + first;
+    for (int i = 0; i < kGroupInputs; i += 2) put(i, codes[i], codes[i + 1]);
+    pair = bits_of(stored.scales(col)[first / kGroupInputs]);
   }
-  words[args.tiles.grid_at(col, group) / 4] = grid.step().bits | std::uint32_t{grid.low().bits} << 16;
   __syncthreads();
   for (int i = thread; i < count; i += kPackThreads)
     reinterpret_cast<std::uint32_t*>(args.tile())[i] = words[i];
+}
+
+void read_codes(const WeightSource& source, int first, int count, char* codes, float* grids) {
+  CodeBuffer buffer(std::size_t{1} * count * source.inputs);
+  const CodeRows rows{reinterpret_cast<std::uint8_t*>(codes), buffer.rows().steps, buffer.rows().lows};
+  source.codes.read(first, count, rows);
+  for (int input = 0; input < count * source.inputs; input += kGroupInputs) {
+    const CodeRows::Grid grid = rows.grid_at(input);
+    std::memcpy(grids++, &grid, sizeof grid);
+  }
 }
 
 void read_strip(const WeightSource& source, int strips, int index, Stored stored) {
@@ -128,6 +149,10 @@ void read_strip(const WeightSource& source, int strips, int index, Stored stored
   if (count * parts < kTileCols) std::memset(stored.data, 0, stored.bytes());
   for (int part = 0; part < parts; ++part) {
     const int first = index / strips * source.outputs + part * source.cols() + first_col;
+    if (source.codes.read) {
+      read_codes(source, first, count, stored.row(part), stored.scales(part));
+      continue;
+    }
     keeps_bytes(source.precision)
         ? source.read_bytes(first, count, reinterpret_cast<std::uint8_t*>(stored.row(part)),
                             stored.scales(part))
@@ -136,9 +161,12 @@ void read_strip(const WeightSource& source, int strips, int index, Stored stored
 }
 
 std::vector<float> bias_of(const WeightSource& source, int strips) {
-  std::vector<float> bias(source.bias.empty() ? 0 : strips * kTileCols);
-  for (int i = 0; i < std::ssize(source.bias); ++i)
-    bias[source.gated ? i % source.cols() * 2 + i / source.cols() : i] = source.bias[i];
+  std::vector<float> bias(source.bias.empty() ? 0 : source.groups * strips * kTileCols);
+  for (int i = 0; i < std::ssize(source.bias); ++i) {
+    const int own = i % source.outputs;
+    bias[i / source.outputs * strips * kTileCols +
+         (source.gated ? own % source.cols() * 2 + own / source.cols() : own)] = source.bias[i];
+  }
   return bias;
 }
 
@@ -168,8 +196,10 @@ std::unique_ptr<WeightTiles> Packer::pack(const WeightSource& source) {
     weight->scales_ = allocate_device(sizeof(float) * strips * kTileCols);
 
   const Stored shape{.inputs = source.inputs,
-                     .row_bytes = source.inputs * (has_bytes ? 1 : 2),
-                     .row_scales = has_bytes ? scales_in_row(source.precision, source.inputs) : 0,
+                     .row_bytes = source.inputs * (has_bytes || source.codes.read ? 1 : 2),
+                     .row_scales = source.codes.read ? source.inputs / kGroupInputs
+                                   : has_bytes       ? scales_in_row(source.precision, source.inputs)
+                                                     : 0,
                      .gated = source.gated};
   const int together =
       std::max(std::min(static_cast<int>(kLaneBytes / shape.bytes()), strips / pool_.size()), 1);

@@ -32,6 +32,7 @@ struct Product {
   Matrix out;
   Epilogue epilogue;
   RowTiles tiles;
+  Gate gate;
 
   // Uneven groups get tiles of twice their mean.
   int usual_rows() const {
@@ -56,6 +57,8 @@ void with_format(Precision precision, Launch launch) {
       return launch.template operator()<Precision::kW8A8>();
     case Precision::kFp8:
       return launch.template operator()<Precision::kFp8>();
+    case Precision::kCodes:
+      abort_on_broken_invariant("has_all_codes", __FILE__, __LINE__);
   }
 }
 
@@ -124,7 +127,7 @@ class Writer {
  public:
   // `row_scales` start at the tile's first row.
   __device__ Writer(const Product& product, RowSpan rows, int strip, int consumer, const float* row_scales)
-      : epilogue_(product.epilogue), row_scales_(row_scales + consumer % 4 * 2) {
+      : epilogue_(product.epilogue), gate_(product.gate), row_scales_(row_scales + consumer % 4 * 2) {
     const Matrix out = product.out;
     const int pair = strip * (kTileCols / 2) + consumer / 4;
     const int row = rows.first + consumer % 4 * 2;
@@ -171,7 +174,11 @@ class Writer {
       pair = {pair.x + bias_.x, pair.y + bias_.y};
       char* to = first_ + std::int64_t{row} * row_bytes_;
       if constexpr (Gates) {
-        const std::uint32_t value = pack_pair(__fdividef(pair.x, 1 + __expf(-pair.x)) * pair.y, 0);
+        const float gate = pair.x > gate_.limit ? gate_.limit : pair.x;
+        const float gated =
+            (fabsf(pair.y) > gate_.limit ? copysignf(gate_.limit, pair.y) : pair.y) + gate_.offset;
+        const float logit = gate * fmaf(gate_.cubic * gate, gate, gate_.linear);
+        const std::uint32_t value = pack_pair(__fdividef(gate, 1 + __expf(-logit)) * gated, 0);
         if (exists) *reinterpret_cast<std::uint16_t*>(to) = static_cast<std::uint16_t>(value);
       } else if (exists) {
         put(reinterpret_cast<float2*>(to), {pair.x, has_second_ ? pair.y : 0});
@@ -192,6 +199,7 @@ class Writer {
   }
 
   Epilogue epilogue_;
+  Gate gate_;
   const float* row_scales_;
   char* first_;
   int row_bytes_;

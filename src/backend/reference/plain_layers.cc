@@ -106,6 +106,17 @@ std::vector<double> weights_of(const WeightSource& source, int output) {
     }
     return row;
   }
+  if (source.codes.read) {
+    CodeBuffer buffer(source.inputs);
+    source.codes.read(output, 1, buffer.rows());
+    const int zero = source.precision == Precision::kCodes ? source.codes.format.zero : -1;
+    for (int i = 0; i < source.inputs; ++i) {
+      const auto [step, low] = buffer.rows().grid_at(i);
+      row[i] = double{to_float(step)} * (buffer.rows().codes[i] - std::max(zero, 0)) +
+               (zero < 0 ? to_float(low) : 0);
+    }
+    return row;
+  }
   std::vector<Bf16> stored(source.inputs);
   source.read(output, 1, stored.data());
   std::ranges::transform(stored, row.begin(), to_float);
@@ -114,6 +125,12 @@ std::vector<double> weights_of(const WeightSource& source, int output) {
     for (int i = 0; i < std::min(kGroupInputs, source.inputs - first); ++i) row[first + i] = group.value(i);
   }
   return row;
+}
+
+double gated(Gate form, double gate, double value) {
+  gate = std::min<double>(gate, form.limit);
+  return gate / (1 + std::exp(-gate * (form.linear + form.cubic * gate * gate))) *
+         (std::clamp<double>(value, -form.limit, form.limit) + form.offset);
 }
 
 // The cells of the keys that a row sees, oldest first.
@@ -161,7 +178,7 @@ void matmul(Matrix in, const PlainWeight& weight, RowGroups groups, Matrix out, 
     };
     for (int col = 0; col < weight.cols; ++col) {
       double value = product(col);
-      if (weight.gated) value = value / (1 + std::exp(-value)) * product(weight.cols + col);
+      if (weight.gated) value = gated(weight.gate, value, product(weight.cols + col));
       float& target = out.row<float>(row)[col];
       target = static_cast<float>(write == Write::kAdd ? target + value : value);
     }
@@ -183,7 +200,7 @@ void rotate_and_store(Matrix projected, const Rotary& rotary, KvLayer cache, con
       const auto key = rotated(normed(head_at(heads.queries + head), heads.width, rotary.key_norm), rotation);
       key_at(cache, batch.rows[row].cell, head).write(key);
       const float* value = head_at(heads.queries + heads.kv + head);
-      value_at(cache, batch.rows[row].cell, head).write({value, value + heads.width});
+      value_at(cache, batch.rows[row].cell, head).write(normed(value, heads.width, rotary.value_norm));
     }
   }
 }
@@ -204,7 +221,7 @@ void attend(Matrix queries, KvLayer cache, const Batch& batch, Matrix out) {
         return sum / std::sqrt(heads.width);
       });
       const double top = std::ranges::max(scores);
-      double total = 0;
+      double total = cache.sinks != nullptr ? std::exp(cache.sinks[head] - top) : 0;
       std::vector<double> mixed(heads.width);
       for (std::size_t key = 0; key < cells.size(); ++key) {
         const double weight = std::exp(scores[key] - top);
@@ -238,6 +255,22 @@ void attend_latent(const LatentJob& job) {
     }
     for (int col = 0; col < job.out.cols; ++col)
       job.out.row<float>(item)[col] = static_cast<float>(mixed[col] / total);
+  }
+}
+
+void delta_step(const DeltaStep& token, float* strip) {
+  for (int col = 0; col < token.cols; ++col) {
+    const auto at = [&](int row) -> float& { return strip[row * kStripCols + col]; };
+    double recalled = 0;
+    for (int row = 0; row < token.key_width; ++row)
+      recalled += double{token.decay} * at(row) * token.key[row];
+    double out = 0;
+    for (int row = 0; row < token.key_width; ++row) {
+      at(row) = static_cast<float>(double{token.decay} * at(row) +
+                                   token.key[row] * token.rate * (token.value[col] - recalled));
+      out += double{at(row)} * token.query[row];
+    }
+    if (token.out != nullptr) token.out[col] = static_cast<float>(out);
   }
 }
 

@@ -22,6 +22,7 @@ void rotate_and_store(Matrix projected, const Rotary& rotary, KvLayer cache, con
                       Matrix queries);
 void attend(Matrix queries, KvLayer cache, const Batch& batch, Matrix out);
 void attend_latent(const LatentJob& job);
+void delta_step(const DeltaStep& token, float* strip);
 void copy_cell(KvCache cache, int from, int to);
 
 }  // namespace forerun::reference

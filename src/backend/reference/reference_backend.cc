@@ -73,6 +73,11 @@ class ReferenceBackend final : public HostBackend {
   void attend_latent(const LatentJob& job) override {
     enqueue([=] { reference::attend_latent(job); });
   }
+  void scan(const ScanJob& job) override {
+    enqueue([=] {
+      for (int item = 0; item < job.items(); ++item) scan_item(job, item, reference::delta_step);
+    });
+  }
   void lookup(const LookupJob& job) override {
     enqueue([=] { reference::lookup(job); });
   }

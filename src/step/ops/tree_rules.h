@@ -85,7 +85,7 @@ struct LayOutTrees {
       if (tree.spare[node] == 0 || !is_index(depth, levels.rows)) continue;
       int place = 0;
       for (int other = 0; other < node; ++other)
-        place += (tree.depths[other] == depth) & (tree.spare[other] > 0);
+        place += static_cast<int>(tree.depths[other] == depth) & static_cast<int>(tree.spare[other] > 0);
       if (place < levels.cols) levels[depth][place] = tree.spare[node];
     }
   }

@@ -18,6 +18,11 @@ struct Avx2 : Shape256 {
     return __builtin_bit_cast(Ints, _mm256_madd_epi16(__builtin_bit_cast(__m256i, a), _mm256_set1_epi16(1)));
   }
 
+  static Words look_up(const void* table, Words places) {
+    const __m256i both = _mm256_broadcastsi128_si256(_mm_loadu_si128(static_cast<const __m128i*>(table)));
+    return __builtin_bit_cast(Words, _mm256_shuffle_epi8(both, __builtin_bit_cast(__m256i, places)));
+  }
+
   static void settle(auto& sums) { asm("" : "+x"(sums)); }
   static Words widen(const void* halves) {
     return __builtin_bit_cast(Words,

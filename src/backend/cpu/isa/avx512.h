@@ -17,6 +17,11 @@ struct Avx512Base : Shape512 {
   static Ints add_neighbours(Shorts a) {
     return __builtin_bit_cast(Ints, _mm512_madd_epi16(__builtin_bit_cast(__m512i, a), _mm512_set1_epi16(1)));
   }
+  static Words look_up(const void* table, Words places) {
+    const __m512i all =
+        _mm512_maskz_broadcast_i32x4(0xffff, _mm_loadu_si128(static_cast<const __m128i*>(table)));
+    return __builtin_bit_cast(Words, _mm512_shuffle_epi8(all, __builtin_bit_cast(__m512i, places)));
+  }
   static void settle(auto& sums) { asm("" : "+v"(sums)); }
   static Words widen(const void* halves) {
     return __builtin_bit_cast(

@@ -13,6 +13,9 @@ struct Neon : Vectors128 {
   static constexpr int kTileHeads = 3;
 
   static Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+  static Words look_up(const std::uint8_t* table, Words places) {
+    return __builtin_bit_cast(Words, vqtbl1q_u8(vld1q_u8(table), __builtin_bit_cast(uint8x16_t, places)));
+  }
 };
 
 }  // namespace

@@ -25,7 +25,8 @@ class Attention : Simd<Isa> {
     score_keys(task, begin, far_end);
     float totals[Heads];
     for (int head = 0; head < Heads; ++head)
-      totals[head] = weigh(task, task.scores + head * task.score_stride, begin);
+      totals[head] = weigh(task, task.scores + head * task.score_stride, begin,
+                           task.sinks != nullptr ? task.sinks[head] : -S::kInfinity);
     if constexpr (InBytes) scale_weights(task, far_end);
     for (int span = 0; span * kSpan < task.width; ++span) mix_values(task, span, far_end, totals);
   }
@@ -118,7 +119,7 @@ class Attention : Simd<Isa> {
   }
 
   // Turns scores into weights, and returns their sum.
-  static float weigh(const AttentionTask& task, float* scores, int begin) {
+  static float weigh(const AttentionTask& task, float* scores, int begin, float sink) {
     for (int key = begin; key < task.first_key; ++key) scores[key] = -S::kInfinity;
     S::store(scores + task.position + 1, S::all(-S::kInfinity));
     Floats tops = S::all(-S::kInfinity);
@@ -132,7 +133,7 @@ class Attention : Simd<Isa> {
       S::store(scores + key, weights);
       totals += weights;
     }
-    return S::sum_of(totals);
+    return S::sum_of(totals) + S::exp(S::all(sink - top * scale))[0];
   }
 
   static void scale_weights(const AttentionTask& task, int far_end) {

@@ -15,7 +15,8 @@ class ByteRows : Simd<Isa> {
   using Ints = typename Isa::Ints;
 
  public:
-  static void round(const void* in, int groups, bool as_one, ByteGroup* out, int out_stride) {
+  static void round(const void* in, int groups, Precision precision, ByteGroup* out, int out_stride) {
+    const bool as_one = precision == Precision::kW8A8;
     constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low bits
     const float row_scale = as_one ? scale_of<false>(in, 0, groups * kGroupSize) : 0;
     float row_sum = 0;  // exact up to 132,000 inputs
@@ -35,6 +36,11 @@ class ByteRows : Simd<Isa> {
       std::uint32_t words[kGroupSize];
       __builtin_memcpy(words, values, sizeof words);
       for (int i = 0; i < kGroupSize; ++i) out->values[i] = static_cast<std::int8_t>(words[i]);
+      for (int quarter = 0; quarter < 4 && precision == Precision::kCodes; ++quarter) {
+        int sum = 0;
+        for (int i = 0; i < 16; ++i) sum += out->values[16 * quarter + i];
+        out->quarters[quarter] = static_cast<float>(sum) * out->scale;
+      }
     }
   }
 

@@ -2,6 +2,7 @@
 
 #include "backend/cpu/simd/attention.h"
 #include "backend/cpu/simd/ceilings.h"
+#include "backend/cpu/simd/delta_rule.h"
 #include "backend/cpu/simd/latent_attention.h"
 #include "backend/cpu/simd/matmul.h"
 #include "backend/cpu/simd/reductions.h"
@@ -24,6 +25,7 @@ constexpr Kernels kernels_for(const char* name, int cheap_rows) {
                 task.in_bytes ? Attention<Isa, true>::run(task) : Attention<Isa, false>::run(task);
               },
           .attend_latent = LatentAttention<Isa>::run,
+          .delta_step = DeltaRule<Isa>::step,
           .rms_norm = Reductions<Isa>::rms_norm,
           .summarize = Reductions<Isa>::summarize,
           .read = Ceiling<Isa>::read,

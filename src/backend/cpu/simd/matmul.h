@@ -3,6 +3,7 @@
 #include <type_traits>
 
 #include "backend/cpu/simd/byte_rows.h"
+#include "backend/cpu/simd/coded_matmul.h"
 #include "backend/cpu/simd/pair_matmul.h"
 #include "backend/cpu/simd/quantized_matmul.h"
 #include "backend/cpu/simd/tile_matmul.h"
@@ -48,7 +49,16 @@ class Matmul : Simd<Isa> {
         return Bytes::template add_codes<4>(task, panel, sums);
       case Precision::kW8A8:
         return Bytes::add_w8a8(task, panel, sums);
+      case Precision::kCodes:
+        return CodedMatmul<Isa>::add(task, panel, sums);
     }
+  }
+
+  static Floats through(const Gate& form, Floats gate, Floats value) {
+    const Floats limit = S::all(form.limit);
+    gate = gate > limit ? limit : gate;
+    value = S::max(value > limit ? limit : value, -limit);
+    return gate / (1.0F + S::exp(-gate * (form.linear + form.cubic * gate * gate))) * (value + form.offset);
   }
 
   // Whole vectors are written. Past the last column they hold zeros, even for a row that is not finite,
@@ -63,8 +73,7 @@ class Matmul : Simd<Isa> {
       for (int v = 0, col = unit * kCols; v < kVectors && col < task.cols; ++v, col += S::kLanes) {
         const std::int64_t index = std::int64_t{first_row + row} * task.out_stride + col;
         const Floats value = biased(sums[row][v], gate ? 2 * unit : unit, v);
-        const auto result =
-            gate ? value / (1.0F + S::exp(-value)) * biased(gated[row][v], 2 * unit + 1, v) : value;
+        const auto result = gate ? through(task.gate, value, biased(gated[row][v], 2 * unit + 1, v)) : value;
         const Floats masked = S::first_lanes(result, task.cols - col);
         if (gate) {
           S::store_activations(task.out, index, masked);

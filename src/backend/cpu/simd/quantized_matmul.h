@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backend/cpu/simd/byte_products.h"
 #include "backend/cpu/simd/byte_rows.h"
 
 namespace forerun::cpu {
@@ -8,6 +9,7 @@ namespace forerun::cpu {
 template <class Isa>
 class QuantizedMatmul : Simd<Isa> {
   using S = Simd<Isa>;
+  using B = ByteProducts<Isa>;
   using typename S::Floats;
   using typename S::Words;
   using Ints = typename Isa::Ints;
@@ -43,40 +45,10 @@ class QuantizedMatmul : Simd<Isa> {
   template <int Rows>
   using Products = Ints[Rows][kTileVectors];
 
-  [[gnu::always_inline]] static Words spread(const std::int8_t* four) {
-    return Words{} + S::template load<std::uint32_t>(four);
-  }
-
-  [[gnu::always_inline]] static Shorts byte_products(Words codes, const std::int8_t* four) {
-    const Words x = spread(four);
-    if constexpr (requires { Isa::byte_products(codes, x); }) {
-      return Isa::byte_products(codes, x);
-    } else {
-      const auto a = __builtin_bit_cast(Shorts, codes);
-      return (a & 0xff) * (__builtin_bit_cast(Shorts, x << 8) >> 8) +
-             (a >> 8 & 0xff) * (__builtin_bit_cast(Shorts, x) >> 8);
-    }
-  }
-
-  [[gnu::always_inline]] static Ints add_neighbours(Shorts sums) {
-    if constexpr (requires { Isa::add_neighbours(sums); }) {
-      return Isa::add_neighbours(sums);
-    } else {
-      return (__builtin_bit_cast(Ints, __builtin_bit_cast(Words, sums) << 16) >> 16) +
-             (__builtin_bit_cast(Ints, sums) >> 16);
-    }
-  }
-
   template <Precision Format>
   [[gnu::always_inline]] static Words codes_at(const Pair* words, int step) {
     if (Format != Precision::kInt4) return S::words(words + step * S::kLanes);
     return S::words(words + step / 2 * S::kLanes) >> step % 2 * 4 & 0x0f0f0f0fU;
-  }
-
-  template <class Sums>
-  [[gnu::always_inline]] static void add_to(Sums& sums, Sums more) {
-    sums += more;
-    if constexpr (requires { Isa::settle(sums); }) Isa::settle(sums);
   }
 
   // A group's scale lets one step of 8-bit codes fit 16 bits, and all steps of 4-bit ones. W8A8 has no such
@@ -92,18 +64,18 @@ class QuantizedMatmul : Simd<Isa> {
       for (int row = 0; row < Rows; ++row) {
         const std::int8_t* x = in[row].values + 4 * step;
         if constexpr (Format == Precision::kInt4) {
-          add_to(shorts[row], byte_products(codes, x));
+          B::add_to(shorts[row], B::of(codes, x));
         } else if constexpr (Format == Precision::kInt8) {
-          add_to(totals[row][0], add_neighbours(byte_products(codes, x)));
+          B::add_to(totals[row][0], B::add_neighbours(B::of(codes, x)));
         } else {
-          add_to(totals[row][0], add_neighbours(byte_products(codes & 0x7f7f7f7fU, x)) +
-                                     add_neighbours(byte_products(codes & 0x80808080U, x)));
+          B::add_to(totals[row][0], B::add_neighbours(B::of(codes & 0x7f7f7f7fU, x)) +
+                                        B::add_neighbours(B::of(codes & 0x80808080U, x)));
         }
       }
     }
     if constexpr (Format != Precision::kInt4) return;
 #pragma GCC unroll 8
-    for (int row = 0; row < Rows; ++row) totals[row][0] = add_neighbours(shorts[row]);
+    for (int row = 0; row < Rows; ++row) totals[row][0] = B::add_neighbours(shorts[row]);
   }
 
   template <Precision Format, int Rows>
@@ -117,7 +89,7 @@ class QuantizedMatmul : Simd<Isa> {
       for (int v = 0; v < kVectors; ++v) codes[v] = codes_at<Format>(words + v * plane_pairs, step);
 #pragma GCC unroll 8
       for (int row = 0; row < Rows; ++row) {
-        const Words x = spread(in[row].values + 4 * step);
+        const Words x = B::spread(in[row].values + 4 * step);
 #pragma GCC unroll 4
         for (int v = 0; v < kVectors; ++v) totals[row][v] = Isa::byte_dot(codes[v], x, totals[row][v]);
       }

@@ -19,6 +19,7 @@
 //   settle(sums)          keeps the compiler from regrouping a sum, which would spill its terms
 //   byte_dot(a, b, c)       c plus the dot products of four unsigned and four signed bytes
 //   widen(halves)           loads 16-bit integers as words, if it knows a better way
+//   look_up(table, bytes)   replaces each byte by that entry of 16
 //   Tiles                   a matrix unit: see tile_matmul.h
 namespace forerun::cpu {
 

@@ -1,0 +1,50 @@
+#pragma once
+
+#include "backend/cpu/simd/vectors.h"
+
+namespace forerun::cpu {
+
+// A lane has one column. Even and odd rows have sums of their own, so that enough are in flight.
+template <class Isa>
+struct DeltaRule : Simd<Isa> {
+  using S = Simd<Isa>;
+  using typename S::Floats;
+  static constexpr int kVectors = kStripCols / S::kLanes;
+
+  static void step(const DeltaStep& given, float* strip) {
+    const DeltaStep token = given;
+    float values[kStripCols] = {};
+    __builtin_memcpy(values, token.value, sizeof(float) * token.cols);
+    Floats sums[2][kVectors] = {};
+    for_each(token, strip, [&](int row, int odd, int v, float* at) {
+      sums[odd][v] = Isa::fma(S::floats(at), S::all(token.key[row]), sums[odd][v]);
+    });
+    Floats deltas[kVectors];
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) {
+      deltas[v] = (S::floats(values + v * S::kLanes) - (sums[0][v] + sums[1][v]) * token.decay) * token.rate;
+      sums[0][v] = sums[1][v] = Floats{};
+    }
+    for_each(token, strip, [&](int row, int odd, int v, float* at) {
+      const Floats next = Isa::fma(S::all(token.key[row]), deltas[v], S::floats(at) * token.decay);
+      S::store(at, next);
+      sums[odd][v] = Isa::fma(next, S::all(token.query[row]), sums[odd][v]);
+    });
+    if (token.out == nullptr) return;
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) S::store(values + v * S::kLanes, sums[0][v] + sums[1][v]);
+    __builtin_memcpy(token.out, values, sizeof(float) * token.cols);
+  }
+
+ private:
+  template <class Visit>
+  [[gnu::always_inline]] static void for_each(const DeltaStep& token, float* strip, Visit visit) {
+    for (int row = 0; row < token.key_width; row += 2, strip += 2 * kStripCols) {
+#pragma GCC unroll 16
+      for (int i = 0; i < 2 * kVectors; ++i)
+        visit(row + i / kVectors, i / kVectors, i % kVectors, strip + i * S::kLanes);
+    }
+  }
+};
+
+}  // namespace forerun::cpu

@@ -1,0 +1,127 @@
+// Grows trees with an AssistantModel.
+#include <utility>
+
+#include "draft/assistant_model.h"
+#include "draft/committed_rows.h"
+#include "draft/neural_drafter.h"
+
+namespace forerun {
+namespace {
+
+// Scores the tokens of each row's likeliest clusters, as if those were experts.
+class ClusterHead {
+ public:
+  ClusterHead(const AssistantModel& model, Arena& arena, DType activations, int rows)
+      : model_(model),
+        scores_(arena.matrix(DType::kF32, rows, model.clusters.experts)),
+        standings_(arena.table<std::uint32_t>(rows, scores_.cols)),
+        group_{arena.table<Choice>(rows, model.clusters.chosen), arena.span<std::uint32_t>(scores_.cols),
+               arena.span<int>(scores_.cols + 1), arena.span<int>(rows * model.clusters.chosen),
+               arena.span<std::uint32_t>(1)},
+        inputs_(arena.matrix(activations, group_.sources.size, model.head->inputs)),
+        results_(arena.matrix(DType::kF32, group_.sources.size, model.head->cols)) {}
+
+  void run(Backend& ops, Matrix normed, DeviceSpan<Row> rows, Matrix logits) const {
+    if (!model_.centroids) return ops.matmul(normed, *model_.head, logits, Write::kStore);
+    const int places = rows.size * model_.clusters.chosen;
+    GroupByExpert group = group_;
+    group.sources.size = places;
+    ops.matmul(normed, *model_.centroids, scores_.first(rows.size), Write::kStore);
+    ops.route({{model_.clusters, nullptr, rows, scores_, group.choices, standings_},
+               group,
+               {normed, group.sources, inputs_}});
+    ops.grouped_matmul(inputs_.first(places), *model_.head, {group.starts, true}, results_.first(places),
+                       Write::kStore);
+    ops.run_teams(SpreadClusters{group.choices, results_, logits}, Piece::count(logits));
+  }
+
+ private:
+  const AssistantModel& model_;
+  Matrix scores_;
+  DeviceTable<std::uint32_t> standings_;
+  GroupByExpert group_;
+  Matrix inputs_;
+  Matrix results_;
+};
+
+class AssistantDrafter final : public NeuralDrafter {
+ public:
+  AssistantDrafter(const AssistantModel& model, Arena arena, const RoundSizes& sizes, bool with_lookup)
+      : NeuralDrafter(model.target.backend(), std::move(arena), sizes, with_lookup, 0),
+        model_(model),
+        width_(model.target.config().hidden),
+        memory_(arena_, model.layers, level_rows_, sizes.max_length),
+        committed_(arena_, sizes, width_),
+        head_(model, arena_, memory_.normed.type, level_rows_),
+        seen_(make_batch(arena_, 0, level_rows_)),
+        rotated_(arena_.span<Row>(level_rows_)),
+        roots_(arena_.matrix(DType::kF32, sizes.slots, width_)),
+        states_(arena_.matrix(DType::kF32, level_rows_, width_)),
+        embedded_(arena_.matrix(DType::kF32, level_rows_, width_)),
+        joined_(arena_.matrix(memory_.normed.type, level_rows_, width_of_parts(2, width_))),
+        stream_(arena_.matrix(DType::kF32, level_rows_, model.layers.config.hidden)),
+        logits_(arena_.matrix(DType::kF32, level_rows_, model.tokens.size)) {}
+
+  Taps taps() const override { return {{model_.target.layers().size()}, committed_.features}; }
+
+  void observe(const Observation& observation) override {
+    const int rows = committed_.lay_out(backend_, observation, false).rows.size;
+    backend_.rms_norm(committed_.features, model_.target.final_norm(), roots_,
+                      {committed_.sources, committed_.last_slots.first(rows)});
+  }
+
+ private:
+  bool shoots_are_free() const override { return true; }
+
+  int guess(const Proposal& proposal, const Level& level) override {
+    const Layers& layers = model_.layers;
+    const int rows = level.batch.rows.size;
+    const Matrix embedded = embedded_.first(rows);
+    const Matrix joined = joined_.first(rows);
+    const Matrix stream = stream_.first(rows);
+    const Matrix normed = memory_.normed.first(rows);
+    const Caches caches = model_.borrow(proposal.caches);
+    Batch seen = part_of(seen_, proposal.sequences, 0, rows);
+    seen.runs = level.batch.runs;
+    backend_.run(LayOutAtRoot{level.batch, seen, rotated_}, rows);
+    layers.fill_rotations({.rows = rotated_.first(rows)}, memory_);
+    layers.map_to_windows(seen, caches, memory_);
+
+    backend_.embed(*model_.target.embedding(), seen.rows, embedded);
+    backend_.run_teams(Blend{embedded, model_.target.config().gains.embedding, embedded, 0},
+                       Piece::count(embedded));
+    backend_.rms_norm(embedded, {}, joined.part(0, width_), {});
+    backend_.rms_norm(level.depth == 1 ? roots_ : states_, {}, joined.part(1, width_),
+                      {.from = level.sources});
+    backend_.matmul(joined, *model_.input, stream, Write::kStore);
+    for (int i = 0; i < layers.size(); ++i) layers.run(i, stream, seen, caches, memory_);
+    backend_.rms_norm(stream, model_.final_norm, normed, {});
+    if (level.depth < level.last_depth)
+      backend_.matmul(normed, *model_.output, states_.first(rows), Write::kStore);
+    head_.run(backend_, normed, seen.rows, logits_.first(rows));
+    backend_.guess(guess_job(proposal.sequences, level.batch, logits_, model_.tokens));
+    return 0;
+  }
+
+  const AssistantModel& model_;
+  int width_;
+  LayerMemory memory_;
+  CommittedRows committed_;
+  ClusterHead head_;
+  Batch seen_;
+  DeviceSpan<Row> rotated_;
+  Matrix roots_;   // by slot: the target's normed state of its last cached token
+  Matrix states_;  // of the level before
+  Matrix embedded_;
+  Matrix joined_;
+  Matrix stream_;
+  Matrix logits_;
+};
+
+}  // namespace
+
+std::unique_ptr<Drafter> AssistantModel::start(Arena arena, const RoundSizes& sizes, bool with_lookup) const {
+  return std::make_unique<AssistantDrafter>(*this, std::move(arena), sizes, with_lookup);
+}
+
+}  // namespace forerun

@@ -1,0 +1,163 @@
+#pragma once
+
+#include "step/guesses.h"
+#include "step/latent.h"
+#include "step/recurrent_state.h"
+
+// The light steps around the scan of a gated delta net.
+namespace forerun {
+
+// For each row, and each head of its queries, keys and values: the convolution, SiLU and a head's length.
+struct MixChannels {
+  Recurrence pass;
+  const float* filters;  // [channel][tap], the newest token last
+  Matrix factors;        // for each head the logit of its rate, then for each that of its decay
+  const float* decay_logs;
+  const float* decay_biases;
+
+  HOST_DEVICE int parts() const { return 2 * pass.cache.shape.key_heads + pass.cache.shape.value_heads; }
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int item) const {
+    const DeltaShape& shape = pass.cache.shape;
+    const int row = item / parts();
+    if (pass.batch.rows[row].run < 0) return;
+    const Run run = pass.batch.runs[pass.batch.rows[row].run];
+    const int head = item % parts() - 2 * shape.key_heads;  // of the values, if it is not negative
+    const int width = head < 0 ? shape.key_width : shape.value_width;
+    const int first = 2 * shape.keys() + head * width;
+    const int entry = pass.batch.ancestry.first + row;
+    const bool waits = !pass.is_settled(run);
+    float* mixed = waits ? pass.pending_mixed(pass.first_layer, entry) : pass.mixed.row<float>(row);
+
+    const float* tokens[kMaxTaps];
+    const int known = list_tokens(run, row, tokens);
+    for (int col = first + team.rank(); col < first + width; col += team.size()) {
+      float sum = 0;
+      for (int back = 0; back < known; ++back)
+        sum += filters[(col + 1) * shape.taps - 1 - back] * tokens[back][col];
+      mixed[col] = sum * sigmoid(sum);
+      if (waits) pass.pending_raw(pass.first_layer, entry)[col] = tokens[0][col];
+    }
+    if (head >= 0) {
+      if (team.rank() == 0) find_factors(row, head, mixed + shape.channels() + 2 * head);
+      return;
+    }
+    team.sync();
+    const auto size = static_cast<float>(width);
+    const float scale =
+        inverse_size(mixed + first, width, 0, 1e-6F / size) / (first < shape.keys() ? size : sqrtf(size));
+    team.sync();
+    for (int col = first + team.rank(); col < first + width; col += team.size()) mixed[col] *= scale;
+  }
+
+ private:
+  // The raw inputs of the row and of the tokens before it. Returns their number.
+  HOST_DEVICE int list_tokens(const Run& run, int row, const float** tokens) const {
+    const Ancestry& ancestry = pass.batch.ancestry;
+    const int position = pass.batch.rows[row].position;
+    const int known = lesser(pass.cache.shape.taps, position + 1);
+    for (int back = 0, entry = ancestry.first + row; back < known; ++back) {
+      if (entry < 0) {
+        tokens[back] =
+            pass.cache.of_slot(run.slot, pass.first_layer) + pass.cache.shape.ring_at(position - back);
+        continue;
+      }
+      tokens[back] = entry >= ancestry.first ? pass.raw.row<float>(entry - ancestry.first)
+                                             : pass.pending_raw(pass.first_layer, entry);
+      entry = !pass.is_settled(run) ? ancestry.parents[entry] : row - back > run.first_row ? entry - 1 : -1;
+    }
+    return known;
+  }
+
+  HOST_DEVICE void find_factors(int row, int head, float* out) const {
+    const float* logits = factors.row<float>(row);
+    const float x = logits[pass.cache.shape.value_heads + head] + decay_biases[head];
+    out[0] = expf(-expf(decay_logs[head]) * (x > 20 ? x : log1pf(expf(x))));
+    out[1] = sigmoid(logits[head]);
+  }
+};
+
+// For each layer, run and piece of the channels: moves the ring on, and gives the snapshots theirs.
+struct KeepRawInputs {
+  Recurrence pass;
+
+  HOST_DEVICE int pieces() const { return ceil_div(pass.cache.shape.channels(), int{Piece::kCols}); }
+  int items() const { return pass.layers * pass.batch.runs.size * pieces(); }
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int item) const {
+    const DeltaShape& shape = pass.cache.shape;
+    const int index = item / pieces() % pass.batch.runs.size;
+    const int layer = pass.first_layer + item / pieces() / pass.batch.runs.size;
+    const Run run = pass.batch.runs[index];
+    const int end = run.cached + pass.settling(index);
+    if (end == run.cached) return;
+    float* own = pass.cache.of_slot(run.slot, layer);
+    const int first_col = item % pieces() * Piece::kCols;
+    const int end_col = lesser(first_col + Piece::kCols, shape.channels());
+    const auto keep = [&](float* state, int length) {
+      for (int position = greater(length - shape.taps + 1, 0); position < length; ++position) {
+        const int at = shape.ring_at(position);
+        const float* from =
+            position < run.cached ? own + at : pass.raw_of(layer, index, position - run.cached);
+        for (int col = first_col + team.rank(); col < end_col && from != state + at; col += team.size())
+          state[at + col] = from[col];
+      }
+    };
+    const DeviceSpan<Mark> marks = pass.marks_of(run);
+    for (int i = 0; i < marks.size; ++i) {
+      if (marks[i].length > run.cached && marks[i].length <= end)
+        keep(pass.cache.of_snapshot(marks[i].snapshot, layer), marks[i].length);
+    }
+    keep(own, end);
+  }
+};
+
+// For each row and head: norms the scan's output, and gates it.
+struct GateHeads {
+  Matrix scanned;
+  Matrix gates;
+  int first_gate;
+  int width;
+  const float* scale;
+  float epsilon;
+  Matrix out;
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int item) const {
+    const int row = item / (out.cols / width);
+    const int first = item % (out.cols / width) * width;
+    const float* values = scanned.row<float>(row) + first;
+    const float* gate = gates.row<float>(row) + first_gate + first;
+    const float factor = inverse_size(values, width, 0, epsilon);
+    for (int i = team.rank(); i < width; i += team.size())
+      store(out, row, first + i, values[i] * factor * scale[i] * gate[i] * sigmoid(gate[i]));
+  }
+};
+
+// For each piece of one row.
+struct CopyPieces {
+  Matrix in;
+  Matrix out;
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int item) const {
+    const auto [row, first, end] = Piece(out, item);
+    for (int col = first + team.rank(); col < end; col += team.size())
+      out.row<float>(row)[col] = in.row<float>(row)[col];
+  }
+};
+
+// For each row of a drafter's level, whose parents' entries start at `before`; -1 if the state has them.
+struct LinkLevel {
+  DeviceSpan<int> sources;
+  int before;
+  Ancestry ancestry;
+
+  HOST_DEVICE void operator()(int row) const {
+    ancestry.parents[ancestry.first + row] = before < 0 ? -1 : before + sources[row];
+  }
+};
+
+}  // namespace forerun

@@ -1,0 +1,99 @@
+#pragma once
+
+#include "step/recurrent_state.h"
+
+// The delta rule over a pass's rows. Every token takes the same one step, in a prompt, in a tree and in a
+// commit, so all three give the same bits.
+namespace forerun {
+
+struct ScanJob {
+  Recurrence pass;
+  Matrix out;  // not in a commit
+
+  int items() const { return pass.layers * pass.batch.runs.size * pass.cache.shape.strips(); }
+};
+
+// One strip of one run. `Strip` is a working copy, with load(), which takes null for zeros, store() and
+// step().
+template <class Strip>
+class Scan {
+ public:
+  HOST_DEVICE Scan(const ScanJob& job, int item, Strip& strip)
+      : job_(job),
+        pass_(job.pass),
+        shape_(pass_.cache.shape),
+        strip_(strip),
+        piece_(item % shape_.strips()),
+        index_(item / shape_.strips() % pass_.batch.runs.size),
+        layer_(pass_.first_layer + item / shape_.strips() / pass_.batch.runs.size),
+        run_(pass_.batch.runs[index_]) {}
+
+  HOST_DEVICE void operator()() const {
+    if (const int tokens = pass_.settling(index_); tokens > 0) return settle(tokens);
+    if (!pass_.is_commit()) walk_tree();
+  }
+
+ private:
+  HOST_DEVICE float* in(float* state) const { return state + piece_ * shape_.strip_floats(); }
+  HOST_DEVICE void restart() const {
+    strip_.load(run_.cached > 0 ? in(pass_.cache.of_slot(run_.slot, layer_)) : nullptr);
+  }
+
+  // `row` gets the output, unless it is -1.
+  HOST_DEVICE void step(const float* mixed, int row) const {
+    const int per_head = shape_.strips() / shape_.value_heads;
+    const int head = piece_ / per_head;
+    const int col = head * shape_.value_width + piece_ % per_head * kStripCols;
+    const float* query = mixed + head / (shape_.value_heads / shape_.key_heads) * shape_.key_width;
+    const float* factors = mixed + shape_.channels() + 2 * head;
+    strip_.step({query, query + shape_.keys(), mixed + 2 * shape_.keys() + col, factors[0], factors[1],
+                 shape_.key_width, lesser((head + 1) * shape_.value_width - col, int{kStripCols}),
+                 row >= 0 ? job_.out.template row<float>(row) + col : nullptr});
+  }
+
+  HOST_DEVICE void settle(int tokens) const {
+    const DeviceSpan<Mark> marks = pass_.marks_of(run_);
+    restart();
+    for (int token = 0; token < tokens; ++token) {
+      step(pass_.mixed_of(layer_, index_, token), pass_.is_commit() ? -1 : run_.first_row + token);
+      const int length = run_.cached + token + 1;
+      for (int i = 0; length % kBlockTokens == 0 && i < marks.size; ++i) {
+        if (marks[i].length == length) strip_.store(in(pass_.cache.of_snapshot(marks[i].snapshot, layer_)));
+      }
+    }
+    strip_.store(in(pass_.cache.of_slot(run_.slot, layer_)));
+  }
+
+  // Goes down while it can. After a leaf it starts afresh, and steps through the next node's ancestors again.
+  HOST_DEVICE void walk_tree() const {
+    const int first = pass_.batch.ancestry.first + run_.first_row;
+    const DeviceSpan<int> parents = pass_.batch.ancestry.parents;
+    std::uint64_t done = 0;
+    for (int count = 0, node = run_.rows; count < run_.rows; ++count) {
+      const int last = node++;
+      while (node < run_.rows && parents[first + node] != first + last) ++node;
+      int path[kMaxNodes];
+      int depth = 0;
+      if (node >= run_.rows) {
+        for (node = 0; (done >> node & 1) != 0;) ++node;
+        for (int above = parents[first + node]; above >= 0; above = parents[above]) path[++depth] = above;
+        restart();
+      }
+      path[0] = first + node;
+      for (; depth >= 0; --depth)
+        step(pass_.pending_mixed(layer_, path[depth]), depth == 0 ? run_.first_row + node : -1);
+      done |= std::uint64_t{1} << node;
+    }
+  }
+
+  const ScanJob& job_;
+  const Recurrence& pass_;
+  const DeltaShape& shape_;
+  Strip& strip_;
+  int piece_;
+  int index_;
+  int layer_;
+  Run run_;
+};
+
+}  // namespace forerun

@@ -1,0 +1,123 @@
+// The promise again, for a model with recurrent layers and with windows whose blocks expire.
+#include "draft/model_drafter.h"
+#include "draft/scripted_drafter.h"
+#include "draft/tree_choices.h"
+#include "engine/jobs.h"
+#include "engine/tiny_model.h"
+#include "support/backends.h"
+#include "support/stage.h"
+
+namespace forerun {
+namespace {
+
+class Hybrid : public OnEachBackend {
+ protected:
+  static constexpr int kLength = 170;
+
+  static ModelConfig config() {
+    return {.vocabulary = kTinyVocabulary,
+            .hidden = 26,
+            .inner = 20,
+            .heads = {2, 1, 8},
+            .layers = {{.is_recurrent = true}, {.window = 19}, {.is_recurrent = true}, {}},
+            .ropes = {{.frequencies = {1, 0.2F, 0, 0}}},
+            .max_length = 512,
+            .norm_epsilon = 1e-6F,
+            .recurrent = {1, 2, 4, 34, 4},
+            .gates_attention = true};
+  }
+
+  // Its states fade slowly, so that a fault in them lasts.
+  struct Weights : TensorsView {
+    using TensorsView::TensorsView;
+    std::vector<float> vector(const std::string& name, int size) override {
+      return name.ends_with("A_log") ? std::vector(size, -3.0F) : stored_.vector(name, size);
+    }
+  };
+
+  Model make_model(Backend& on, bool frees_windows = true) { return {on, config(), weights_, {}, {.frees_windows = frees_windows}}; }
+
+  // Its answer comes from a plain run in which nothing expires.
+  void add_job(std::vector<Token> prompt, int tokens) {
+    jobs_.push_back(make_job(std::move(prompt), {.max_tokens = tokens, .seed = jobs_.size()}, kTinyVocabulary, kLength));
+    plain_.push_back(generate(make_model(backend(), false), roomy_limits(1, kLength, kLength, 1), {jobs_.back()}, nullptr).each[0]);
+  }
+
+  Answers with_random_trees(const Model& model, const Limits& limits, float acceptance) {
+    ScriptedDrafter drafter(model.backend(), {limits.max_batch, kLength, kTinyVocabulary, acceptance, 1});
+    for (std::size_t i = 0; i < jobs_.size(); ++i) drafter.learn(jobs_[i].tokens, jobs_[i].sampling.seed, plain_[i].tokens);
+    return generate(model, limits, jobs_, &drafter);
+  }
+
+  std::vector<Token> prompt(int length) { return random_tokens(length, kTinyVocabulary, random_); }
+
+  std::mt19937 random_{1};
+  std::unique_ptr<Tensors> stored_ = make_random_tensors(1, true);
+  Weights weights_{*stored_};
+  std::vector<Job> jobs_;
+  std::vector<Answer> plain_;
+};
+
+TEST_P(Hybrid, GivesTheSameBitsWithRandomTreesChunksAndPreemption) {
+  for (const int length : {1, 2, 35, 110}) add_job(prompt(length), 60);
+  const auto threaded = with_threads(3);
+  for (const auto [batch, chunk, nodes] : {std::array{1, 1, 3}, {4, 23, 21}, {3, 200, 64}}) {
+    Limits limits = roomy_limits(batch, kLength, chunk, nodes);
+    if (nodes == 21) limits.blocks = ceil_div(kLength, kBlockTokens);
+    const Answers answers = with_random_trees(make_model(*threaded), limits, 0.9F);
+    EXPECT_EQ(answers.each, plain_) << nodes << " nodes";
+    EXPECT_GT(answers.accepted, 100) << nodes << " nodes";
+    EXPECT_EQ(answers.preemptions > 0, nodes == 21);
+  }
+}
+
+TEST_P(Hybrid, GivesTheSameBitsFromSnapshots) {
+  const std::vector<Token> history = prompt(130);
+  for (const int shared : {130, 130, 100, 105, 40, 130}) {
+    std::vector<Token> tokens(history.begin(), history.begin() + shared);
+    for (const Token token : prompt(9)) tokens.push_back(token);
+    add_job(tokens, 12);
+  }
+  const Model model = make_model(backend());
+  // A chunk of 31 ends just before marks, whose last tokens then come from the ring.
+  for (const auto [batch, chunk, snapshots, least] : {std::array{1, 31, 20, 128 + 64 + 96 + 128}, {4, 21, 20, 256}, {2, 200, 2, 128}}) {
+    Limits limits = roomy_limits(batch, kLength, chunk, 6);
+    limits.idle_blocks = limits.blocks = 60;
+    limits.snapshots = snapshots;
+    const Answers answers = with_random_trees(model, limits, 0.7F);
+    EXPECT_EQ(answers.each, plain_) << chunk;
+    EXPECT_GE(answers.cached, least) << chunk;
+  }
+}
+
+// With the target's own weights, a wrong guess means that a level has not started from the right state.
+TEST_P(Hybrid, ItsOwnCopyDraftsWithoutAFault) {
+  const Model model = make_model(backend());
+  for (const auto& twin : {make_self_drafter(model, model.config(), weights_, Precision::kBf16),
+                           make_model_drafter(model, model.config(), weights_, Precision::kBf16)}) {
+    Limits limits = roomy_limits(2, kLength, 9, 9);
+    limits.drafts.drafter = twin->profile();
+    limits.drafts.drafter.usual_shoot_chance = 0;
+    const auto drafter = twin->start(Arena(backend()), sizes_of(limits), false);
+    Generator generator(model, limits, {}, drafter.get());
+    for (const int length : {30, 1, 7}) {
+      Job job = make_job(prompt(length), {.max_tokens = 41, .temperature = 0}, kTinyVocabulary, kLength);
+      job.tree = shape_from_choices({{0}, {1}, {0, 0}, {1, 0}, {0, 0, 0}, {1, 0, 0}, {0, 0, 0, 0}});
+      generator.add(job);
+    }
+    int rounds = 0;
+    while (generator.unfinished() > 0) {
+      for (const Progress& progress : generator.step().progress) {
+        EXPECT_EQ(std::ssize(progress.picks), progress.drafts.verified_depth + 1) << twin->name();
+        rounds += progress.drafts.verified_depth == 4 ? 1 : 0;
+      }
+    }
+    EXPECT_GT(rounds, 20) << twin->name();
+  }
+}
+
+// The instruction sets differ only in the ops, which have tests of their own.
+FORERUN_TEST_ON(Hybrid, (std::vector<std::string>{"reference", "portable", "cuda"}));
+
+}  // namespace
+}  // namespace forerun

@@ -1,0 +1,141 @@
+"""Qwen3.5's MTP head and Gemma 4's assistants. A wiring fault leaves the text right, so these check the drafts."""
+
+import copy
+import math
+
+import pytest
+import torch
+from command import accepted, few_sanitized, outputs
+from expert_models import draw, edit_tensors, save
+from family_models import GEMMA, make_recent, temper
+from test_eagle import CHOICES, MIXED_REQUESTS, grown_trees
+from tiny_models import SHAPE, VOCABULARY, copy_model, edit_json
+from transformers import Gemma4AssistantConfig, Gemma4AssistantForCausalLM
+
+
+def at_random(module):
+    for values in module.parameters():
+        values.data.normal_(*((0, 1 / values.shape[-1] ** 0.5) if values.ndim > 1 else (1, 0.3)))
+    return temper(draw(module).eval())
+
+
+class QwenHead(torch.nn.Module):
+    """`transformers` has no class for it, but all its parts."""
+
+    def __init__(self, target):
+        super().__init__()
+        self.config, body = target.config, target.model
+        self.target = [target]  # so that it is no part of the state
+        self.layers = torch.nn.ModuleList([copy.deepcopy(body.layers[3])])
+        self.fc = torch.nn.Linear(2 * self.config.hidden_size, self.config.hidden_size, bias=False)
+        for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+            self.add_module(name, copy.deepcopy(body.norm))
+        at_random(self)
+
+    def save(self, folder):
+        tensors = {"mtp." + name: values.bfloat16() for name, values in self.state_dict().items()}
+        edit_tensors(save(self.target[0], folder), lambda own: own | tensors)
+        edit_json(folder / "config.json", mtp_num_hidden_layers=1)
+        return "auto"
+
+    def start(self, text):
+        return text, self.target[0].model(text[:, :-1]).last_hidden_state
+
+    def step(self, text, states):
+        """Returns the logits, and what a child with some token starts from."""
+        body, rows = self.target[0].model, states.shape[1]
+        joined = [self.pre_fc_norm_embedding(body.embed_tokens(text[:, 1:])), self.pre_fc_norm_hidden(states)]
+        turns = body.rotary_emb(states, torch.arange(rows).expand(3, 1, rows))
+        mask = torch.full((rows, rows), -1e9).triu(1)[None, None]
+        last = self.norm(self.layers[0](self.fc(torch.cat(joined, -1)), turns, attention_mask=mask))[:, -1:]
+        return self.target[0].lm_head(last)[0, 0], lambda token: (
+            torch.cat([text, token], 1),
+            torch.cat([states, last], 1),
+        )
+
+
+class Assistant:
+    def __init__(self, target, **changes):
+        self.target = target
+        narrow = {"hidden_size": 20, "num_attention_heads": 2, "num_hidden_layers": 2, "vocab_size": 264}
+        own = {"layer_types": GEMMA["layer_types"][:2], "vocab_size_per_layer_input": 0}
+        heads = {"attention_k_eq_v": target.config.attention_k_eq_v, "num_global_key_value_heads": 1}
+        config = Gemma4AssistantConfig(text_config=SHAPE | GEMMA | narrow | own | heads, backbone_hidden_size=48, **changes)
+        self.model = at_random(Gemma4AssistantForCausalLM(config))
+        if config.use_ordered_embeddings:
+            self.model.masked_embedding.token_ordering = torch.randperm(264)
+
+    def save(self, folder):
+        save(self.target, folder)
+        return save(self.model, folder / "assistant")
+
+    def start(self, text):
+        out = self.target.model(text[:, :-1], return_shared_kv_states=True, use_cache=False)
+        window = GEMMA["sliding_window"]  # as many as a cache of `transformers` hands over
+        seen = dict(out.shared_kv_states)
+        seen["sliding_attention"] = tuple(part[:, :, -window:] for part in seen["sliding_attention"])
+        return text[:, -1:], out.last_hidden_state[:, -1:], seen, torch.tensor([[text.shape[1] - 1]])
+
+    def step(self, token, state, seen, position):
+        joined = torch.cat([self.target.model.embed_tokens(token), state], -1)
+        out = self.model(inputs_embeds=joined, position_ids=position, shared_kv_states=seen)
+        logits = out.logits[0, 0]
+        if self.model.config.use_ordered_embeddings:  # it gives the other clusters a low logit, and we no chance
+            logits = logits.masked_fill(logits == logits.min(), -math.inf)
+        return logits, lambda child: (child, out.last_hidden_state, seen, position)
+
+
+DRAFTERS = {
+    "mtp": lambda: QwenHead(make_recent("qwen3.5")),
+    "assistant": lambda: Assistant(make_recent("gemma", vocab_size=264)),
+    "mtp-experts": lambda: QwenHead(make_recent("qwen3.5-experts", num_experts_per_tok=6)),
+    "assistant-clusters": lambda: Assistant(
+        make_recent("gemma-shared", vocab_size=264, vocab_size_per_layer_input=264),
+        use_ordered_embeddings=True,
+        num_centroids=12,
+        centroid_intermediate_top_k=5,
+    ),
+}
+
+
+@torch.no_grad()
+def draft_errors(drafter, tree):
+    """For each draft, its depth and how far its log-probability is off."""
+    nodes = {0: (0, drafter.start(torch.tensor([tree["text"]])))}
+    for node, (token, parent) in list(enumerate(zip(tree["tokens"], tree["parents"], strict=True)))[1:]:
+        depth, inputs = nodes[parent]
+        logits, child_of = drafter.step(*inputs)
+        nodes[node] = depth + 1, child_of(torch.tensor([[token]]))
+        own = math.log(tree["scores"][node] / tree["scores"][parent])
+        yield depth + 1, abs(own - float(logits.log_softmax(-1)[token]))
+
+
+@pytest.mark.parametrize("name", few_sanitized(list(DRAFTERS)))
+def test_draft_probabilities_at_every_depth(build, forerun, tmp_path, device, name):
+    drafter = DRAFTERS[name]()
+    named = drafter.save(tmp_path)
+    for backend in (device, "reference"):
+        trees = grown_trees(build, tmp_path, named, backend, CHOICES, "bf16")
+        found = [each for tree in trees[::9] for each in draft_errors(drafter, tree)]
+        for depth in (1, 2, 3):
+            errors = sorted(error for own, error in found if own == depth)
+            assert len(errors) > 8 and errors[int(0.8 * len(errors))] < (0.02 if backend == "reference" else 0.06)
+
+    few = [request | {"logit_bias": {"0": 9, "1": 9}} for request in MIXED_REQUESTS]
+    plain = forerun.answers(tmp_path, MIXED_REQUESTS + few, "--device", device, "--draft", "none")
+    flags = ["--draft", named, "--draft-tokens", 40, "--max-batch", 3, "--prefill-chunk", 5]
+    answers = forerun.answers(tmp_path, MIXED_REQUESTS + few, "--device", device, *flags)
+    assert outputs(answers) == outputs(plain) and accepted(answers) > 5
+
+
+def test_the_head_is_the_default_drafter(forerun, tmp_path):
+    DRAFTERS["mtp"]().save(tmp_path)
+    assert "drafter: mtp+lookup" in forerun("run", tmp_path, "--input", "-").stderr
+
+
+def test_an_assistant_of_another_model_is_refused(forerun, tmp_path):
+    assistant = DRAFTERS["assistant"]().save(tmp_path / "own")
+    other = save(make_recent("gemma-shared", vocab_size=VOCABULARY), tmp_path / "other")
+    assert "which the model lacks" in forerun.refusal("run", other, "--input", "-", "--draft", assistant)
+    wider = copy_model(assistant, tmp_path, backbone_hidden_size=64)
+    assert "backbone_hidden_size" in forerun.refusal("run", tmp_path / "own", "--input", "-", "--draft", wider)
