@@ -134,6 +134,7 @@ struct Update {
   std::vector<ReplyPart> parts;          // of `text`, less what may yet turn out to be a mark
   // With prompt_logprobs, in a request's first update: the prompt from its second token on.
   std::vector<ScoredToken> prompt_tokens;
+  std::size_t drafted_part_bytes = 0;  // as drafted_bytes, of the parts' texts
 };
 
 }  // namespace forerun

@@ -4,11 +4,13 @@
 #include <cctype>
 #include <csignal>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "base/fail.h"
 #include "cli/line_editor.h"
 #include "cli/run.h"
 #include "cli/terminal.h"
+#include "engine/answer_json.h"
 #include "engine/jobs.h"
 #include "engine/sizing.h"
 #include "io/files.h"
@@ -39,28 +41,41 @@ class Conversation {
     messages.push_back({{"role", "user"}, {"content", text}});
     const RequestId id =
         engine_.submit(options_.raw ? Request{text, sampling_} : Request{Chat{messages.dump()}, sampling_});
-    messages.push_back({{"role", "assistant"}, {"content", stream(id)}});
+    messages.push_back(stream(id));
     messages_ = std::move(messages);
   }
 
  private:
-  std::string stream(RequestId id) {
-    std::string shown;
+  // Returns the answer as a message.
+  Json stream(RequestId id) {
+    Json message{{"role", "assistant"}, {"content", ""}};
+    is_thinking_ = false;
     while (interrupted == 0) {
       for (const Update& update : engine_.step()) {
-        const std::size_t drafted = options_.show_drafts ? update.drafted_bytes : 0;
-        if (drafted > 0) emit("\x1b[32m" + update.text.substr(0, drafted) + "\x1b[0m");
-        emit(update.text.substr(drafted));
-        shown += update.text;
+        show(update);
+        for (const auto& [kind, text] : update.parts) add_text(message, kind, text);
         if (!update.completion) continue;
         emit("\n");
         summarize(*update.completion);
-        return shown;
+        return message;
       }
     }
     engine_.cancel(id);
     emit("\n");
-    return shown;
+    return message;
+  }
+
+  // Reasoning looks the same whichever marks the model writes.
+  void show(const Update& update) {
+    std::size_t drafted = options_.show_drafts ? update.drafted_part_bytes : 0;
+    for (const auto& [kind, text] : update.parts) {
+      const bool was_thinking = std::exchange(is_thinking_, kind == ReplyPart::Kind::kReasoning);
+      if (is_thinking_ != was_thinking) emit(is_thinking_ ? "<think>\n" : "\n</think>\n\n");
+      const std::size_t green = std::min(drafted, text.size());
+      if (green > 0) emit("\x1b[32m" + text.substr(0, green) + "\x1b[0m");
+      emit(text.substr(green));
+      drafted -= green;
+    }
   }
 
   void summarize(const Completion& completion) const {
@@ -81,6 +96,7 @@ class Conversation {
   Engine engine_;
   SamplingParams sampling_;
   Json messages_ = Json::array();
+  bool is_thinking_ = false;
 };
 
 std::string_view trim(std::string_view text) {

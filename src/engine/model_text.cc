@@ -9,6 +9,7 @@
 #include "io/fields.h"
 #include "model/config.h"
 #include "text/chat_messages.h"
+#include "text/reply/syntax.h"
 #include "text/special_tokens.h"
 
 namespace forerun {
@@ -65,8 +66,11 @@ ModelText::ModelText(const std::filesystem::path& folder, int vocabulary, const 
                       path.string(), tokenizer.size(), vocabulary));
     }
     if (const auto token = tokenizer.find(read_special_tokens(folder)["eos_token"])) eos.insert(*token);
-    const ToolForm form = chat_template_ ? tool_form_of(*chat_template_) : ToolForm::kUnknown;
-    for (const std::string_view mark : {kThinkOpen, kThinkClose, mark_of(form), {"</tool_call>"}}) {
+    const Syntax& syntax = chat_template_ ? syntax_of(*chat_template_) : syntax_of(ToolForm::kUnknown);
+    for (const std::string_view end : syntax.ends) {
+      if (const auto token = tokenizer.find(end)) eos.insert(*token);
+    }
+    for (const std::string_view mark : syntax.marks()) {
       const std::optional<Token> token = tokenizer.find(mark);
       if (token && tokenizer.is_special(*token)) marks_.push_back(*token);
     }
@@ -138,6 +142,8 @@ std::string ModelText::render(const Chat& chat, ReplyRules* rules) const {
   Json variables = parse_json(chat.variables_json, "the template's variables");
   if (!variables.is_object())
     fail("the template's variables are {}, but must be an object", quote(variables));
+  const Syntax& syntax = syntax_of(*chat_template_);
+  if (syntax.adapt != nullptr) syntax.adapt(messages, variables);
   variables.emplace("add_generation_prompt", !chat.continue_final_message);
   const std::string begun = chat.continue_final_message ? messages.back()["content"].get<std::string>() : "";
   if (chat.continue_final_message) messages.back()["content"].get_ref<std::string&>() += kGoesOn;
@@ -153,7 +159,7 @@ std::string ModelText::render(const Chat& chat, ReplyRules* rules) const {
     prompt.erase(prompt.rfind(kGoesOn));
   }
   if (rules != nullptr) {
-    *rules = {thinking_after(prompt, begun, *chat_template_), tool_form_of(*chat_template_),
+    *rules = {thinking_after(prompt, begun, *chat_template_), syntax.form,
               read_tools(variables.value("tools", Json()))};
   }
   return prompt;

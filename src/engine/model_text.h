@@ -25,7 +25,7 @@ class ModelText {
   // Without one, prompts must be token ids and completions have no text.
   const std::optional<Tokenizer>& tokenizer() const { return tokenizer_; }
   bool has_chat_template() const { return chat_template_.has_value(); }
-  // The union of those in config.json, generation_config.json and the tokenizer's files.
+  // The union of those in config.json, generation_config.json and the tokenizer's files, and the template's.
   const std::vector<Token>& eos_tokens() const { return eos_tokens_; }
   const SamplingParams& default_sampling() const { return default_sampling_; }
   bool samples_by_default() const { return samples_by_default_; }

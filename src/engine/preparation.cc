@@ -51,7 +51,8 @@ Preparation prepare_request(const Request& request, const ModelText& text, int v
     prepared.job.prediction = prediction_after(prepared.job, request.prediction, text, max_length);
   if (std::optional<ReplyStructure> structure = structure_of(*rules, chat, request.grammar))
     constrain(*std::move(structure), text, prepared);
-  if (prepared.make_constraint || !rules->tools.empty() || rules->thinking != Thinking::kNever)
+  if (prepared.make_constraint || !rules->tools.empty() || rules->thinking != Thinking::kNever ||
+      rules->form == ToolForm::kHarmony)
     prepared.wording.shown = text.marks();
 
   if (!rules->tools.empty() && !text.shows_tools()) {

@@ -19,7 +19,7 @@ Transcript::Transcript(std::vector<Token> prompt, const std::optional<Tokenizer>
     : wording_(std::move(wording)),
       alternatives_(alternatives),
       stops_(wording_.params.stop),
-      parser_(wording_.rules),
+      parser_(parse_reply(*wording_.rules)),
       completion_{.prompt_token_ids = std::move(prompt)} {
   if (tokenizer) detokenizer_.emplace(*tokenizer, wording_.continues_text);
 }
@@ -64,13 +64,15 @@ Update Transcript::add(const Progress& progress, double now) {
   for (std::size_t i = 0; i < progress.picks.size() && !reason; ++i) {
     accepted = static_cast<int>(i);
     update.drafted_bytes = update.text.size();
+    update.drafted_part_bytes = 0;
+    for (const ReplyPart& part : update.parts) update.drafted_part_bytes += part.text.size();
     reason = take(progress, i, update);
   }
   stats.accepted += accepted;
   count_round(stats.accepted_by_depth, accepted);
   completion_.text += update.text;
-  completion_.ends_inside_call = parser_.is_in_call();
-  if (reason) parser_.flush(update.parts);
+  completion_.ends_inside_call = parser_->is_in_call();
+  if (reason) parser_->flush(update.parts);
   for (const ReplyPart& part : update.parts) add_part(completion_.parts, part.kind, part.text);
   if (reason) {
     completion_.finish_reason = *reason;
@@ -105,10 +107,10 @@ std::optional<FinishReason> Transcript::take(const Progress& progress, std::size
   }
   const std::string text = text_of(token, finish);
   update.text += text;
-  const bool was_thinking = parser_.is_thinking();
-  const auto has_called = [&] { return wording_.ends_after_call && parser_.whole_calls() > 0; };
-  for (std::size_t i = 0; i < text.size() && !has_called(); ++i) parser_.push({&text[i], 1}, update.parts);
-  if (was_thinking || parser_.is_thinking()) ++completion_.stats.reasoning_tokens;
+  const bool was_thinking = parser_->is_thinking();
+  const auto has_called = [&] { return wording_.ends_after_call && parser_->whole_calls() > 0; };
+  for (std::size_t i = 0; i < text.size() && !has_called(); ++i) parser_->push({&text[i], 1}, update.parts);
+  if (was_thinking || parser_->is_thinking()) ++completion_.stats.reasoning_tokens;
 
   if (stops_.stopped()) completion_.stopped_by = stops_.found();
   if (stops_.stopped() || has_called()) return FinishReason::kStop;

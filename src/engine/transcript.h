@@ -44,7 +44,7 @@ class Transcript {
   int alternatives_;
   std::optional<Detokenizer> detokenizer_;
   StopStrings stops_;
-  ReplyParser parser_;
+  std::unique_ptr<ReplyParser> parser_;
   std::vector<ScoredToken> prompt_tokens_;
   Completion completion_;
   std::optional<double> admitted_;

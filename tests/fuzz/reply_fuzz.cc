@@ -14,20 +14,21 @@ void run(std::string_view input) {
       {"properties": {"code": {"type": "string"}, "line": {"type": ["integer", "null"]}, "tags": {"type": "array"}}}}])"));
   if (input.empty() || !is_valid_utf8(input.substr(1))) return;
   const auto choice = static_cast<unsigned char>(input[0]);
-  const auto rules = std::make_shared<const ReplyRules>(
-      ReplyRules{static_cast<Thinking>(choice / 5 % 3), static_cast<ToolForm>(choice % 5), tools});
-  ReplyParser parser(rules);
+  constexpr int kForms = static_cast<int>(ToolForm::kHarmony) + 1;
+  const ReplyRules rules{static_cast<Thinking>(choice / kForms % 3), static_cast<ToolForm>(choice % kForms),
+                         tools};
+  const auto parser = parse_reply(rules);
   ReplyParts whole;
   for (std::size_t at = 1, size = 1; at < input.size(); at += size) {
     for (size = 1; at + size < input.size() && (input[at + size] & 0xC0) == 0x80;) ++size;
     ReplyParts parts;
-    parser.push(input.substr(at, size), parts);
+    parser->push(input.substr(at, size), parts);
     for (const ReplyPart& part : parts) {
       FORERUN_CHECK(is_valid_utf8(part.text));  // it goes out as a JSON string
       add_part(whole, part.kind, part.text);
     }
   }
-  parser.flush(whole);
+  parser->flush(whole);
   for (std::size_t i = 0; i < whole.size(); ++i) {
     if (whole[i].kind == ReplyPart::Kind::kArguments)
       FORERUN_CHECK(i > 0 && whole[i - 1].kind == ReplyPart::Kind::kCall);

@@ -23,13 +23,13 @@ using Words = std::vector<std::string>;
 // Checks that every way of cutting the text in two, and many of cutting it further, give the same.
 Words parse(const std::shared_ptr<const ReplyRules>& rules, std::string_view text) {
   const auto in_pieces = [&](const auto& next_size) {
-    ReplyParser parser(rules);
+    const auto parser = parse_reply(*rules);
     ReplyParts joined;
     for (std::size_t at = 0, size = 0; at <= text.size(); at += size) {
       ReplyParts parts;
       size = next_size(at);
-      parser.push(text.substr(at, size), parts);
-      if (at + size > text.size()) parser.flush(parts);
+      parser->push(text.substr(at, size), parts);
+      if (at + size > text.size()) parser->flush(parts);
       for (const ReplyPart& part : parts) add_part(joined, part.kind, part.text);
     }
     Words words;
@@ -121,6 +121,80 @@ TEST(Reply, AQwenXmlValueOfAnEnumIsFoundThroughItsReferenceAndTrimmed) {
   EXPECT_EQ(parse(rules_for(ToolForm::kQwenXml),
                   "<tool_call><function=edit><parameter=size>  \n12\n\t</parameter></function>"),
             (Words{"c:edit", R"(a:{"size": "12"})"}));
+}
+
+TEST(Reply, GemmaThinksAndCalls) {
+  const auto rules = rules_for(ToolForm::kGemma);
+  EXPECT_EQ(parse(rules, "<|channel>thought\nhm <think>\n<channel|>Hi"), (Words{"r:hm <think>", "t:Hi"}));
+  EXPECT_EQ(
+      parse(rules, R"(So.<|tool_call>call:look{}<tool_call|><|tool_call>call:edit{code:<|"|> "é",}\<|)"
+                   "\n"
+                   R"(<|"|>,at:{x:[-1.5,true,None,<|"|><|"|>],<|"|>a:b<|"|>:{}}}<tool_call|>called)"),
+      (Words{"t:So.", "c:look", "a:{}", "c:edit",
+             R"(a:{"code": " \"é\",}\\<|\n", "at": {"x": [-1.5, true, null, ""], "a:b": {}}})", "t:called"}));
+}
+
+TEST(Reply, AMalformedGemmaCallLosesNothing) {
+  const auto rules = rules_for(ToolForm::kGemma);
+  EXPECT_EQ(parse(rules, R"(<|tool_call>call:edit{ "id" : "a,}", 7: 12:30 , tags:[x<tool_call|>Done)"),
+            (Words{"c:edit", R"(a:{"id": "a,}", "7": "12:30", "tags": ["x"]})", "t:Done"}));
+  EXPECT_EQ(parse(rules, "<|tool_call>call:edit{line:12"), (Words{"c:edit", R"(a:{"line": 12)"}));
+  EXPECT_EQ(parse(rules, R"(<|tool_call>call:edit{id:<|"|>a <)"), (Words{"c:edit", R"(a:{"id": "a <)"}));
+  for (const std::string text : {"<|tool_call>call:me maybe", "<|tool_call>call:{}", "<|tool_call>call:lo",
+                                 "<|channel>other<channel|>", "call:look{}"})
+    EXPECT_EQ(parse(rules, text), (Words{"t:" + text}));
+}
+
+const std::string kNext = "<|end|><|start|>assistant";
+
+TEST(Reply, HarmonyChannels) {
+  const auto rules = rules_for(ToolForm::kHarmony);
+  const std::string analysis = "<|channel|>analysis<|message|>";
+  EXPECT_EQ(parse(rules, analysis + "a <|b <" + kNext + analysis + "c" + kNext +
+                             "<|channel|>commentary<|message|>Well." + kNext +
+                             "<|channel|>final <|constrain|>json<|message|> é\n<|return|>"),
+            (Words{"r:a <|b <\nc", "t:Well.\n é\n"}));
+  EXPECT_EQ(parse(rules, analysis + "cut" + kNext + "<|channel|>comment"), (Words{"r:cut"}));
+  EXPECT_EQ(parse(rules, analysis + "no end<|channel|>final<|message|>Hi"), (Words{"r:no end", "t:Hi"}));
+  EXPECT_EQ(
+      parse(rules_for(ToolForm::kHarmony, Thinking::kIsOpen), "hm" + kNext + "<|channel|>final<|message|>Hi"),
+      (Words{"r:hm", "t:Hi"}));
+  EXPECT_EQ(parse(rules_for(ToolForm::kHarmony, Thinking::kNever), " final<|end|>"), (Words{"t: final"}));
+}
+
+TEST(Reply, HarmonyCalls) {
+  const auto rules = rules_for(ToolForm::kHarmony);
+  const std::string arguments = R"({"code": "}<|end|>\"", "at": {}})";
+  for (std::string text :
+       {"<|channel|>commentary to=functions.edit", " to=functions.edit<|channel|>commentary json",
+        "<|channel|>commentary to=functions.edit <|constrain|>json",
+        "<|channel|>analysis to=functions.edit<|constrain|>json"}) {
+    text.append("<|message|>").append(arguments);
+    EXPECT_EQ(parse(rules, text), (Words{"c:edit", "a:" + arguments}));
+    EXPECT_EQ(parse(rules, text + "<|call|><|start|>assistant to=functions.look<|message|> {} Done"),
+              (Words{"c:edit", "a:" + arguments, "c:look", "a:{}", "t: Done"}));
+  }
+  EXPECT_EQ(parse(rules, " to=functions.look<|message|>{\"a\": 1" + kNext + "<|channel|>final<|message|>Hi"),
+            (Words{"c:look", "a:{\"a\": 1", "t:Hi"}));
+}
+
+TEST(Reply, MalformedHarmonyLosesNothing) {
+  const auto rules = rules_for(ToolForm::kHarmony);
+  for (const std::string text :
+       {"No header <|en", "to", " today", "<|channel|>final Hi there", "<|channel|>news<|message|>Hi",
+        " to=functions.look<|channel|>commentary<|message|> Oslo", " to=functions.look<|message|>",
+        "<|channel|>commentary to=browser.open<|message|>{}"})
+    EXPECT_EQ(parse(rules, text), (Words{"t:" + text}));
+  EXPECT_EQ(parse(rules, "<|channel|>final<|message|>a<|end|>b"), (Words{"t:a<|end|>b"}));
+  const std::string call = "<|channel|>commentary to=functions.look<|message|>{}";
+  EXPECT_EQ(
+      parse(std::make_shared<const ReplyRules>(ReplyRules{Thinking::kMayOpen, ToolForm::kHarmony}), call),
+      (Words{"t:" + call}));
+
+  const std::string endless = "<|channel|>" + std::string(600, 'x');
+  ReplyParts parts;
+  parse_reply(*rules)->push(endless, parts);
+  EXPECT_EQ(parts, (ReplyParts{{ReplyPart::Kind::kContent, endless}}));
 }
 
 }  // namespace

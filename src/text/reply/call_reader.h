@@ -16,11 +16,20 @@ class CallReader {
   virtual ~CallReader() = default;
   virtual Verdict take(char byte, ReplyParts& parts) = 0;
   virtual bool has_name() const = 0;
+  // Gives what it holds back of a call that has its name and is cut.
+  virtual void flush(ReplyParts& /*parts*/) {}
 };
+
+inline constexpr std::string_view kGemmaQuote = "<|\"|>";
+
+// Adds to the arguments a piece of a JSON string, which may end inside a character.
+void add_escaped(ReplyParts& parts, std::string_view text);
 
 // From the opening brace on. The rules must outlive the reader.
 std::unique_ptr<CallReader> read_json_call(const ReplyRules& rules);
 // From after "<function=".
 std::unique_ptr<CallReader> read_xml_call(const ReplyRules& rules);
+// From after "call:".
+std::unique_ptr<CallReader> read_gemma_call(const ReplyRules& rules);
 
 }  // namespace forerun

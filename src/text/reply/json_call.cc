@@ -1,14 +1,15 @@
 #include <nlohmann/json.hpp>
 
 #include "io/json_scanner.h"
-#include "text/reply/call_reader.h"
+#include "text/reply/syntax.h"
 
 namespace forerun {
 namespace {
 
 class JsonCall final : public CallReader {
  public:
-  explicit JsonCall(const ReplyRules& rules) : rules_(rules) {}
+  explicit JsonCall(const ReplyRules& rules)
+      : rules_(rules), has_mark_(!syntax_of(rules.form).call_open.empty()) {}
 
   bool has_name() const override { return has_name_; }
 
@@ -38,7 +39,7 @@ class JsonCall final : public CallReader {
   bool give_name(const Json& call, ReplyParts& parts) {
     const Json name = call.value("name", Json());
     has_name_ = name.is_string() && name != Json("") &&
-                (!mark_of(rules_.form).empty() || rules_.find(name.get<std::string>()) != nullptr);
+                (has_mark_ || rules_.find(name.get<std::string>()) != nullptr);
     if (has_name_) add_part(parts, ReplyPart::Kind::kCall, name.get<std::string>());
     return has_name_;
   }
@@ -49,7 +50,7 @@ class JsonCall final : public CallReader {
     if (!so_far.is_object()) return false;
     const std::string& key = std::prev(so_far.end()).key();
     in_arguments_ = holds_arguments(key) && first == '{' && give_name(so_far, parts);
-    return !mark_of(rules_.form).empty() || holds_arguments(key) || key == "name" || key == "type";
+    return has_mark_ || holds_arguments(key) || key == "name" || key == "type";
   }
 
   bool take_whole(ReplyParts& parts) {
@@ -57,13 +58,14 @@ class JsonCall final : public CallReader {
     if (!call.is_object()) return false;
     Json arguments = call.value("arguments", call.value("parameters", Json()));
     if (arguments.is_string()) arguments = try_parse_json(arguments.get<std::string>());
-    if (arguments.is_null() && !mark_of(rules_.form).empty()) arguments = Json::object();
+    if (arguments.is_null() && has_mark_) arguments = Json::object();
     if (!arguments.is_object() || !give_name(call, parts)) return false;
     add_part(parts, ReplyPart::Kind::kArguments, dump_json(arguments));
     return true;
   }
 
   const ReplyRules& rules_;
+  bool has_mark_;
   JsonScanner scanner_;
   std::string text_;
   int keys_ = 0;
@@ -73,6 +75,14 @@ class JsonCall final : public CallReader {
 };
 
 }  // namespace
+
+void add_escaped(ReplyParts& parts, std::string_view text) {
+  for (const char letter : text) {
+    const bool is_plain = static_cast<unsigned char>(letter) >= ' ' && letter != '"' && letter != '\\';
+    const std::string quoted = is_plain ? std::string{'"', letter, '"'} : dump_json(std::string{letter});
+    add_part(parts, ReplyPart::Kind::kArguments, quoted.substr(1, quoted.size() - 2));
+  }
+}
 
 std::unique_ptr<CallReader> read_json_call(const ReplyRules& rules) {
   return std::make_unique<JsonCall>(rules);

@@ -1,49 +1,36 @@
 #pragma once
 
 #include <memory>
-#include <string>
 #include <string_view>
 
-#include "text/reply/call_reader.h"
+#include "text/reply/rules.h"
+#include "text/reply/scanning.h"
 
 namespace forerun {
 
 // Takes an answer apart into reasoning, content and tool calls. It works a byte at a time, so the parts join
-// to the same whole however the text is cut. Blanks beside marks are dropped, and what only looked like a
-// call is content.
+// to the same whole however the text is cut. What only looked like a call is content.
 class ReplyParser {
  public:
-  explicit ReplyParser(std::shared_ptr<const ReplyRules> rules);
+  virtual ~ReplyParser() = default;
 
-  void push(std::string_view text, ReplyParts& parts);
+  void push(std::string_view text, ReplyParts& parts) {
+    for (const char byte : text) take(byte, parts);
+  }
   // Ends the answer, and gives what was held back.
-  void flush(ReplyParts& parts);
+  virtual void flush(ReplyParts& parts) = 0;
 
-  bool is_thinking() const { return state_ == State::kThinking; }
-  bool is_in_call() const { return state_ == State::kCall && call_->has_name(); }
+  virtual bool is_thinking() const = 0;
+  virtual bool is_in_call() const = 0;
   int whole_calls() const { return whole_calls_; }
 
- private:
-  enum class State { kStart, kThinking, kOpening, kContent, kNearCalls, kCall };
+ protected:
+  virtual void take(char byte, ReplyParts& parts) = 0;
 
-  void take(char byte, ReplyParts& parts);
-  void take_start(char byte, ReplyParts& parts);
-  void take_opening(char byte, ReplyParts& parts);
-  void take_near_calls(char byte, ReplyParts& parts);
-  void take_call(char byte, ReplyParts& parts);
-  void add_reasoning(std::string_view text, ReplyParts& parts);
-  void give_up(ReplyParts& parts);
-
-  std::shared_ptr<const ReplyRules> rules_;
-  std::string_view mark_;  // of calls, if there are tools
-  State state_;
-  MarkScanner scanner_;
-  std::string held_;  // content, unless a mark or a call comes of it
-  std::string tag_;
-  std::unique_ptr<CallReader> call_;
   int whole_calls_ = 0;
-  bool has_thought_ = false;
-  bool has_reasoning_ = false;
 };
+
+// The rules must outlive the parser.
+std::unique_ptr<ReplyParser> parse_reply(const ReplyRules& rules);
 
 }  // namespace forerun

@@ -5,30 +5,22 @@
 
 #include "io/fields.h"
 #include "text/chat_template.h"
+#include "text/reply/syntax.h"
 
 namespace forerun {
 
-ToolForm tool_form_of(const ChatTemplate& chat_template) {
-  if (chat_template.mentions("<function=") && chat_template.mentions("<parameter="))
-    return ToolForm::kQwenXml;
-  for (const ToolForm form : {ToolForm::kGranite, ToolForm::kHermes}) {
-    if (chat_template.mentions(mark_of(form))) return form;
-  }
-  return chat_template.mentions("ipython") ? ToolForm::kLlama : ToolForm::kUnknown;
-}
-
-std::string_view mark_of(ToolForm form) {
-  if (form == ToolForm::kGranite) return "<|tool_call|>";
-  return form == ToolForm::kHermes || form == ToolForm::kQwenXml ? kCallOpen : "";
-}
-
 Thinking thinking_after(std::string_view prompt, std::string_view begun, const ChatTemplate& chat_template) {
-  if (!chat_template.mentions(kThinkOpen) && !chat_template.mentions(kThinkClose)) return Thinking::kNever;
-  if (begun.find(kThinkClose) != std::string_view::npos) return Thinking::kNever;
-  if (begun.find(kThinkOpen) != std::string_view::npos) return Thinking::kIsOpen;
-  prompt = prompt.substr(0, prompt.find_last_not_of(" \n") + 1);
-  if (prompt.ends_with(kThinkOpen)) return Thinking::kIsOpen;
-  return prompt.ends_with(kThinkClose) ? Thinking::kNever : Thinking::kMayOpen;
+  const std::string_view open = syntax_of(chat_template).think_open;
+  const std::string_view close = syntax_of(chat_template).think_close;
+  const bool has_channels = syntax_of(chat_template).form == ToolForm::kHarmony;  // whichever it spells out
+  if (!has_channels && !chat_template.mentions(open) && !chat_template.mentions(close))
+    return Thinking::kNever;
+  if (begun.find(close) != std::string_view::npos) return Thinking::kNever;
+  if (begun.find(open) != std::string_view::npos) return Thinking::kIsOpen;
+  const auto trimmed = [](std::string_view text) { return text.substr(0, text.find_last_not_of(" \n") + 1); };
+  if (trimmed(prompt).ends_with(open)) return Thinking::kIsOpen;
+  if (prompt.ends_with(begun)) prompt.remove_suffix(begun.size());
+  return trimmed(prompt).ends_with(close) ? Thinking::kNever : Thinking::kMayOpen;
 }
 
 std::vector<Tool> read_tools(const Json& tools) {

@@ -11,25 +11,16 @@ namespace forerun {
 
 class ChatTemplate;
 
-inline constexpr std::string_view kThinkOpen = "<think>";
-inline constexpr std::string_view kThinkClose = "</think>";
-
-// How a model writes tool calls.
+// How a model writes tool calls and reasoning. Each form has a Syntax.
 enum class ToolForm {
   kUnknown,  // the template does not say, so the form is {"name": ..., "arguments": ...}
   kHermes,   // <tool_call> {"name": ..., "arguments": ...} </tool_call>
   kLlama,    // {"name": ..., "parameters": ...} as the whole answer
   kGranite,  // <|tool_call|> [{"name": ..., "arguments": ...}]
   kQwenXml,  // <tool_call> <function=...> <parameter=...> ... </parameter> </function> </tool_call>
+  kGemma,    // <|tool_call>call:...{key:<|"|>...<|"|>}<tool_call|>
+  kHarmony,  // <|channel|>commentary to=functions....<|message|>{...}<|call|>
 };
-
-ToolForm tool_form_of(const ChatTemplate& chat_template);
-
-// What comes before a call. Empty where a call is the whole answer.
-std::string_view mark_of(ToolForm form);
-
-// Granite 3.1 is told to write its own mark, and starts its answer with this one.
-inline constexpr std::string_view kCallOpen = "<tool_call>";
 
 enum class Thinking {
   kNever,

@@ -113,11 +113,7 @@ class XmlCall final : public CallReader {
       if (blanks.ends_with('\n')) blanks.pop_back();
       text_ += blanks;
     }
-    for (const char letter : streams_ ? std::exchange(text_, {}) : "") {
-      const bool is_plain = static_cast<unsigned char>(letter) >= ' ' && letter != '"' && letter != '\\';
-      const std::string quoted = is_plain ? std::string{'"', letter, '"'} : dump_json(std::string{letter});
-      write(quoted.substr(1, quoted.size() - 2), parts);
-    }
+    if (streams_) add_escaped(parts, std::exchange(text_, {}));
     if (!ends) return;
     write(streams_ ? "\"" : dump_json(typed_value(text_, types_)), parts);
     enter(State::kBetween);

@@ -1,0 +1,77 @@
+#include <nlohmann/json.hpp>
+
+#include "text/reply/harmony.h"
+
+namespace forerun::harmony {
+namespace {
+
+std::string text_at(const Json& message, const char* key) {
+  return message.contains(key) && message[key].is_string() ? message[key].get<std::string>() : "";
+}
+
+std::string join_paragraphs(const std::string& first, const std::string& second) {
+  return first + (first.empty() || second.empty() ? "" : "\n\n") + second;
+}
+
+// The template takes it from `thinking`, and refuses content beside that and a call.
+void move_reasoning(Json& message) {
+  std::string thinking = text_at(message, "thinking");
+  if (thinking.empty()) thinking = text_at(message, "reasoning_content");
+  message.erase("thinking");
+  if (thinking.empty()) return;
+  if (message.contains("tool_calls")) {
+    thinking = join_paragraphs(thinking, text_at(message, "content"));
+    message["content"] = "";
+  }
+  message["thinking"] = thinking;
+}
+
+// The template shows only a message's first call, and gives a result the name of the last call that it
+// showed. Results that are taken become null.
+void add_each_call(Json& messages, std::size_t at, Json& adapted) {
+  Json message = std::move(messages[at]);
+  const Json calls = std::move(message["tool_calls"]);
+  std::size_t first = at + 1;
+  for (const Json& call : calls) {
+    message["tool_calls"] = Json::array({call});
+    adapted.push_back(std::exchange(message, {{"role", "assistant"}, {"content", ""}}));
+    while (first < messages.size() && messages[first].is_null()) ++first;
+    for (std::size_t i = first; i < messages.size(); ++i) {
+      if (messages[i].is_null()) continue;
+      if (text_at(messages[i], "role") != "tool") break;
+      if (text_at(messages[i], "tool_call_id") != text_at(call, "id")) continue;
+      adapted.push_back(std::exchange(messages[i], nullptr));
+      break;
+    }
+  }
+}
+
+}  // namespace
+
+void adapt_conversation(Json& messages, Json& variables) {
+  Json adapted = Json::array();
+  std::string instructions;  // the template shows only those of the first message
+  for (std::size_t i = 0; i < messages.size(); ++i) {
+    if (messages[i].is_null()) continue;
+    const std::string role = text_at(messages[i], "role");
+    move_reasoning(messages[i]);
+    if (role == "system" || role == "developer") {
+      instructions = join_paragraphs(instructions, text_at(messages[i], "content"));
+    } else if (messages[i].contains("tool_calls")) {
+      add_each_call(messages, i, adapted);
+    } else {
+      adapted.push_back(std::move(messages[i]));
+    }
+  }
+  if (!instructions.empty() || adapted.empty())
+    adapted.insert(adapted.begin(), Json{{"role", "system"}, {"content", instructions}});
+  messages = std::move(adapted);
+
+  if (!variables.contains("tools") || !variables["tools"].is_array()) return;
+  for (Json& tool : variables["tools"]) {  // the template fails on one without a description
+    if (tool.contains("function") && tool["function"].is_object())
+      tool["function"]["description"] = text_at(tool["function"], "description");
+  }
+}
+
+}  // namespace forerun::harmony

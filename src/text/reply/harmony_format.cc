@@ -1,0 +1,49 @@
+#include "base/fail.h"
+#include "text/reply/format.h"
+#include "text/reply/harmony.h"
+
+namespace forerun::harmony {
+namespace {
+
+Json header_end() { return pattern(R"(( json| ?<\|constrain\|>json)?<\|message\|>)"); }
+
+// There is one at most, since its end token ends the answer.
+Json call_format(const Demands& demands) {
+  std::vector<Json> calls;
+  calls.reserve(demands.calls.size());
+  for (const auto& [name, arguments] : demands.calls) {
+    calls.push_back(in_turn({one_of({literal(fmt::format("{}commentary {}{}", kChannel, kToFunction, name)),
+                                     literal(fmt::format(" {}{}{}commentary", kToFunction, name, kChannel))}),
+                             header_end(), arguments}));
+  }
+  return one_of(calls);
+}
+
+}  // namespace
+
+Json answer_format(const ReplyRules& rules, const Demands& demands) {
+  const Json text = text_without({std::begin(kBreaks), std::end(kBreaks)});
+  const Json next = literal(fmt::format("{}{}assistant", kEnd, kStart));
+  const bool is_free = !demands.must_call && demands.content.is_null();
+  const bool is_in_final = rules.thinking == Thinking::kNever;
+
+  std::vector<Json> endings;
+  if (!demands.calls.empty()) {
+    const Json call = call_format(demands);
+    endings.push_back(!is_in_final ? call : is_free ? in_turn({text, next, call}) : in_turn({next, call}));
+  }
+  if (!demands.must_call) {
+    const Json& content = is_free ? text : demands.content;
+    endings.push_back(is_in_final ? content : in_turn({literal("<|channel|>final"), header_end(), content}));
+  }
+  if (is_in_final) return one_of(endings);
+
+  std::vector<Json> messages{rules.thinking == Thinking::kIsOpen
+                                 ? in_turn({text, next})
+                                 : maybe(in_turn({literal(kAnalysis), text, next}))};
+  if (is_free) messages.push_back(maybe(in_turn({literal("<|channel|>commentary<|message|>"), text, next})));
+  messages.push_back(one_of(endings));
+  return in_turn(messages);
+}
+
+}  // namespace forerun::harmony
