@@ -128,18 +128,42 @@ def mistral():
     return file
 
 
-def tekken():
+def cased_words(digits, ending=""):
     upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-    pattern = (
-        rf"[^\r\n\p{{L}}\p{{N}}]?{upper}*{lower}+|[^\r\n\p{{L}}\p{{N}}]?{upper}+{lower}*"
-        r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    return split(
+        rf"[^\r\n\p{{L}}\p{{N}}]?{upper}*{lower}+{ending}|[^\r\n\p{{L}}\p{{N}}]?{upper}+{lower}*{ending}|"
+        + digits
+        + r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     )
-    return byte_level_family(split(pattern), post_processor=template("<s>", "A"), ignore_merges=True)
+
+
+def tekken():
+    return byte_level_family(cased_words(r"\p{N}"), post_processor=template("<s>", "A"), ignore_merges=True)
+
+
+def o200k():
+    return byte_level_family(cased_words(r"\p{N}{1,3}", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"), ignore_merges=True)
 
 
 def qwen():
     file = byte_level_family(words(r"\p{N}"), normalizer={"type": "NFC"})
     file["added_tokens"] += [added("<|im_start|>", special=True), added("<think>")]
+    return file
+
+
+def qwen3_5():
+    pattern = (
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+        r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+    return byte_level_family(split(pattern), normalizer={"type": "NFC"})
+
+
+def gemma():
+    file = sentencepiece_family(
+        normalizer=replace(" ", "▁"), pre_tokenizer=split(" ", "MergedWithPrevious", kind="String")
+    )
+    file["decoder"]["decoders"].pop()  # it strips no space
     return file
 
 
@@ -164,4 +188,7 @@ def deepseek_v3():
     return file
 
 
-FAMILIES = {f.__name__: f for f in [llama2, llama3, mistral, tekken, qwen, deepseek_coder, deepseek_v3]}
+FAMILIES = {
+    f.__name__: f
+    for f in [llama2, llama3, mistral, tekken, o200k, qwen, qwen3_5, gemma, deepseek_coder, deepseek_v3]
+}
