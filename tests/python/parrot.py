@@ -27,9 +27,13 @@ def template(mentions):
     )
 
 
+def spelling(text):
+    return "".join(bytes_to_unicode()[byte] for byte in text.encode())
+
+
 def cut(text, vocabulary, chance):
     """New tokens, which may end inside a character or a mark."""
-    rest = "".join(bytes_to_unicode()[byte] for byte in text.encode())
+    rest = spelling(text)
     pieces = []
     while rest:
         size = chance.randint(2, 6)
@@ -42,17 +46,20 @@ def cut(text, vocabulary, chance):
     return pieces
 
 
-def save_parrot(folder, scripts):
-    """`scripts` is from cues to texts. A cue is a newline, or any longer text."""
+def save_parrot(folder, scripts, marks=()):
+    """`scripts` is from cues to texts, or to their tokens. A cue is a newline, or any longer text.
+    `marks` are more special tokens."""
+    special = [*SPECIAL, *marks]
     vocabulary = {letter: byte for byte, letter in bytes_to_unicode().items()}
     cues = [cue for cue in scripts if cue != "\n"]
-    vocabulary |= {token: 256 + i for i, token in enumerate(SPECIAL + cues)}
+    vocabulary |= {token: 256 + i for i, token in enumerate(special + cues)}
     chance = random.Random(0)
     follows = {}
     for cue, text in scripts.items():
         chain = [vocabulary.get(cue, 10)]
-        for part in re.split(r"(<\|tool_call\|>)", text):
-            pieces = [part] if part in SPECIAL else cut(part, vocabulary, chance)
+        for part in re.split(r"(<\|tool_call\|>)", text) if isinstance(text, str) else text:
+            is_token = part in special or not isinstance(text, str)
+            pieces = [spelling(part)] if is_token else cut(part, vocabulary, chance)
             chain += [vocabulary.setdefault(piece, len(vocabulary)) for piece in pieces]
         follows |= dict(zip(chain, [*chain[1:], vocabulary["</s>"]], strict=True))
 
@@ -71,7 +78,7 @@ def save_parrot(folder, scripts):
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(SPECIAL + cues)
+    tokenizer.add_special_tokens(special + cues)
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"eos_token": "</s>", "chat_template": template("<tool_call>")}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
