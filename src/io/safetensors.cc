@@ -11,6 +11,7 @@
 #include <tuple>
 #include <utility>
 
+#include "base/bf16.h"
 #include "base/check.h"
 #include "base/fail.h"
 #include "io/files.h"
@@ -216,6 +217,12 @@ Checkpoint::Checkpoint(const fs::path& folder, bool or_torch_archive) {
   }
 }
 
+Checkpoint Checkpoint::of_file(const fs::path& path) {
+  Checkpoint checkpoint;
+  checkpoint.tensors_ = read_header(checkpoint.shards_.emplace_back(path, O_RDONLY));
+  return checkpoint;
+}
+
 const StoredTensor* Checkpoint::find(const std::string& name) const {
   const auto found = tensors_.find(name);
   return found == tensors_.end() ? nullptr : &found->second;
@@ -232,6 +239,21 @@ void Checkpoint::read(const StoredTensor& tensor, std::size_t byte_offset, std::
   FORERUN_CHECK(byte_offset <= tensor.bytes && out.size() <= tensor.bytes - byte_offset);
   if (tensor.held.size() < tensor.bytes) return shards_[tensor.shard].read(tensor.offset + byte_offset, out);
   std::copy_n(tensor.held.data() + byte_offset, out.size(), out.data());
+}
+
+std::vector<float> Checkpoint::floats(const StoredTensor& tensor, std::size_t start,
+                                      std::size_t count) const {
+  std::vector<float> values(count);
+  if (tensor.dtype == "F32") {
+    read(tensor, start * sizeof(float), std::as_writable_bytes(std::span(values)));
+    return values;
+  }
+  std::vector<std::uint16_t> halves(count);
+  read(tensor, start * sizeof(std::uint16_t), std::as_writable_bytes(std::span(halves)));
+  const bool ieee = tensor.dtype == "F16";
+  std::ranges::transform(halves, values.begin(),
+                         [=](std::uint16_t half) { return ieee ? half_to_float(half) : to_float({half}); });
+  return values;
 }
 
 void Checkpoint::hold(NamedTensor tensor) {

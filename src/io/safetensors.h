@@ -33,6 +33,9 @@ class Checkpoint {
   // With `or_torch_archive`, a folder without safetensors may have pytorch_model.bin, which is read whole.
   explicit Checkpoint(const std::filesystem::path& folder, bool or_torch_archive = false);
 
+  // One safetensors file of any name.
+  static Checkpoint of_file(const std::filesystem::path& path);
+
   // Null if there is no such tensor.
   const StoredTensor* find(const std::string& name) const;
 
@@ -43,12 +46,24 @@ class Checkpoint {
   // tensor that is repacked piece by piece never counts twice towards the memory of the process.
   void read(const StoredTensor& tensor, std::size_t byte_offset, std::span<std::byte> out) const;
 
+  // Of a tensor in BF16, F16 or F32.
+  std::vector<float> floats(const StoredTensor& tensor, std::size_t start, std::size_t count) const;
+
+  template <class T>
+  std::vector<T> all(const StoredTensor& tensor) const {
+    std::vector<T> values(tensor.bytes / sizeof(T));
+    read(tensor, 0, std::as_writable_bytes(std::span(values)));
+    return values;
+  }
+
   // Takes the place of the tensor with that name, if there is one.
   void hold(NamedTensor tensor);
 
   void rename(std::string (*name_for)(const std::string& name));
 
  private:
+  Checkpoint() = default;
+
   std::vector<Descriptor> shards_;
   std::map<std::string, StoredTensor> tensors_;
 };

@@ -17,10 +17,10 @@ std::array<float, 256> values_of_bytes(bool is_fp8) {
 
 }  // namespace
 
-RowReader ScaledMatrix::widened() const {
-  return [*this](int first, int count, Bf16* out) {
+FloatReader ScaledMatrix::values() const {
+  return [*this](int first, int count, float* out) {
     static const std::array tables{values_of_bytes(false), values_of_bytes(true)};
-    const std::array<float, 256>& values = tables[is_fp8 ? 1 : 0];
+    const std::array<float, 256>& table = tables[is_fp8 ? 1 : 0];
     std::vector<std::uint8_t> bytes(std::size_t{1} * count * cols);
     read(first, count, bytes.data());
     const std::uint8_t* byte = bytes.data();
@@ -28,7 +28,7 @@ RowReader ScaledMatrix::widened() const {
       const float* scale = &scales[row / block_rows * ceil_div(cols, block_cols)];
       for (int start = 0; start < cols; start += block_cols, ++scale) {
         for (int col = start; col < std::min(start + block_cols, cols); ++col)
-          *out++ = to_bf16(*scale * values[*byte++]);
+          *out++ = *scale * table[*byte++];
       }
     }
   };

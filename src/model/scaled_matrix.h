@@ -18,7 +18,7 @@ struct ScaledMatrix {
   int block_cols = 0;
   std::vector<float> scales;
 
-  RowReader widened() const;
+  FloatReader values() const;
   ByteReader as_stored() const;
 };
 

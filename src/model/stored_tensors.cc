@@ -10,6 +10,7 @@
 #include "base/fail.h"
 #include "io/files.h"
 #include "io/safetensors.h"
+#include "model/packed_matrix.h"
 #include "model/scaled_matrix.h"
 
 namespace forerun {
@@ -35,15 +36,35 @@ class StoredTensors final : public Tensors {
     }
   }
 
-  bool has(const std::string& name) const override { return find(name) != nullptr; }
+  bool has(const std::string& name) const override { return find(name) != nullptr || is_packed(name); }
   bool has_any(const std::string& prefix) const override {
     return std::ranges::any_of(checkpoint_.names(),
                                [&](const std::string& name) { return name.starts_with(prefix_ + prefix); });
   }
 
   RowReader matrix(const std::string& name, int rows, int cols) override {
-    return is_scaled(name) ? scaled_matrix(name, rows, cols).widened()
-                           : rows_of(take(name, {rows, cols}), cols);
+    return is_packed(name) || is_scaled(name) ? in_bf16(exact_matrix(name, rows, cols).read, cols)
+                                              : rows_of(take(name, {rows, cols}), cols);
+  }
+  ExactMatrix exact_matrix(const std::string& name, int rows, int cols) override {
+    if (is_packed(name)) return {packed_matrix(name, rows, cols).values(), true};
+    if (is_scaled(name)) return {scaled_matrix(name, rows, cols).values(), true};
+    return {float_rows(checkpoint_, take(name, {rows, cols}), cols), false};
+  }
+
+  std::optional<CodedMatrix> coded_matrix(const std::string& name, int rows, int cols) override {
+    if (!is_packed(name)) return std::nullopt;
+    const PackedMatrix matrix = packed_matrix(name, rows, cols);
+    std::optional<CodedMatrix> coded = matrix.coded();
+    if (!coded) {
+      notify_(fmt::format("packed weights whose inputs or groups are no multiple of {} are widened to bf16",
+                          kLeastSpan));
+    } else if (matrix.order != nullptr) {
+      notify_(
+          "weights in activation order are rounded again to 8 bits; a copy without desc_act or actorder "
+          "keeps its own codes");
+    }
+    return coded;
   }
 
   Precision format_of(const std::string& name, int) const override {
@@ -74,8 +95,8 @@ class StoredTensors final : public Tensors {
   }
 
   std::vector<float> array(const std::string& name, const std::vector<std::int64_t>& shape) override {
-    return read_floats(take(name, shape), 0,
-                       std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies()));
+    return checkpoint_.floats(take(name, shape), 0,
+                              std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies()));
   }
 
   std::vector<std::int64_t> integers(const std::string& name) override {
@@ -90,6 +111,7 @@ class StoredTensors final : public Tensors {
     for (const std::string& name : checkpoint_.names()) {
       if (taken_.contains(name) || name.ends_with("rotary_emb.inv_freq") || name == "t2d") continue;
       if (name.ends_with(".k_scale") || name.ends_with(".v_scale")) continue;  // of an 8-bit KV cache
+      if (is_idle_bias(name)) continue;
       const auto covers = [&](const std::string& prefix) { return name.starts_with(prefix); };
       if (!covers(prefix_) || std::ranges::any_of(aside_, covers)) continue;
       if (role_ == Role::kDrafter || name.starts_with("model.layers.")) {
@@ -137,6 +159,10 @@ class StoredTensors final : public Tensors {
         tensor.data.size() != bytes)
       fail("{} has {} bytes, but its shape and type call for {}", tensor.name, tensor.data.size(), bytes);
     const bool is_offset = tensor.name.ends_with("_offset") || tensor.name.ends_with("_zero_point");
+    const auto is_part = [&](const char* part) { return tensor.name.ends_with(part); };
+    if (old->dtype == "I32" &&
+        std::ranges::any_of(std::array{".qweight", ".qzeros", "_packed", "_zero_point"}, is_part))
+      return;
     if (is_offset || (!old->dtype.starts_with('F') && old->dtype != "BF16" && old->dtype != "I8"))
       check_unchanged(tensor, *old);
   }
@@ -152,8 +178,22 @@ class StoredTensors final : public Tensors {
   const StoredTensor* find(const std::string& name) const { return checkpoint_.find(prefix_ + name); }
   static std::string module_of(const std::string& name) { return name.substr(0, name.rfind('.') + 1); }
   bool is_scaled(const std::string& name) const {
-    return has(name) &&
+    return find(name) != nullptr &&
            (has(name + "_scale") || has(name + "_scale_inv") || has(module_of(name) + "deq_scale"));
+  }
+
+  bool is_packed(const std::string& name) const {
+    return name.ends_with(".weight") && find(name) == nullptr &&
+           (find(module_of(name) + "qweight") != nullptr || find(name + "_packed") != nullptr);
+  }
+
+  // AutoGPTQ wrote zeros for layers that have no bias.
+  bool is_idle_bias(const std::string& name) const {
+    return name.ends_with(".bias") && taken_.contains(module_of(name) + "qweight") &&
+           is_zero(*checkpoint_.find(name));
+  }
+  bool is_zero(const StoredTensor& tensor) const {
+    return std::ranges::all_of(checkpoint_.all<char>(tensor), std::logical_not());
   }
 
   RowReader rows_of(const StoredTensor& tensor, int cols) {
@@ -165,7 +205,7 @@ class StoredTensors final : public Tensors {
       const std::span target(out, std::size_t{1} * count * cols);
       if (tensor.dtype == "BF16")
         return checkpoint_.read(tensor, start * sizeof(Bf16), std::as_writable_bytes(target));
-      std::ranges::transform(read_floats(tensor, start, target.size()), out, to_bf16);
+      std::ranges::transform(checkpoint_.floats(tensor, start, target.size()), out, to_bf16);
     };
   }
 
@@ -212,12 +252,63 @@ class StoredTensors final : public Tensors {
   void require_zeros(const std::string& name) {
     const StoredTensor* tensor = find(name);
     if (tensor == nullptr) return;
-    std::vector<std::byte> bytes(tensor->bytes);
-    checkpoint_.read(*tensor, 0, bytes);
-    if (std::ranges::count(bytes, std::byte{}) != std::ssize(bytes))
+    if (!is_zero(*tensor))
       fail("{}: {}{} is not zero, and only symmetric weights are supported; use a copy that has such",
            folder_, prefix_, name);
     taken_.insert(prefix_ + name);
+  }
+
+  PackedMatrix packed_matrix(const std::string& name, int rows, int cols) {
+    if (quantization_.packing == Packing::kNone) quantization_ = quantization_in(folder_);
+    if (quantization_.packing == Packing::kNone)
+      fail("{}: {} is packed, but config.json has no quantization_config that says how; fetch it again",
+           folder_, name);
+    const bool is_compressed = quantization_.packing == Packing::kCompressed;
+    const auto part = [&](const char* usual, const char* compressed) {
+      return is_compressed ? name + compressed : module_of(name) + usual;
+    };
+    const std::string words = part("qweight", "_packed");
+    const std::string scales = part("scales", "_scale");
+    const std::string zeros = part("qzeros", "_zero_point");
+    PackedMatrix matrix{layout_of(find(words), find(scales), rows, cols), &checkpoint_};
+    matrix.words = &take(words, matrix.words_shape(), {"I32"});
+    matrix.scales = &take(scales, matrix.scales_shape());
+    if (!is_compressed || has(zeros)) matrix.zeros = &take(zeros, matrix.zeros_shape(), {"I32"});
+    if (has(name + "_shape")) take(name + "_shape", {2}, {"I32", "I64"});
+    matrix.order = activation_order(part("g_idx", "_g_idx"), matrix);
+    matrix.held = packed_.add([matrix] { return matrix.load(); });
+    return matrix;
+  }
+
+  // Layers may differ in their bits and groups, so the shapes decide.
+  PackedLayout layout_of(const StoredTensor* words, const StoredTensor* scales, int rows, int cols) const {
+    PackedLayout layout{quantization_.packing, rows, cols, 8, cols};
+    if (layout.packing == Packing::kAwq || words == nullptr || words->shape != layout.words_shape())
+      layout.bits = 4;
+    std::vector<int> sizes = quantization_.group_sizes;
+    sizes.push_back(cols);
+    for (const int size : sizes) {
+      layout.group_size = std::min(size, cols);
+      if (scales != nullptr && scales->shape == layout.scales_shape()) return layout;
+    }
+    layout.group_size = std::min(sizes[0], cols);
+    return layout;
+  }
+
+  // Null if the groups are runs of inputs.
+  const StoredTensor* activation_order(const std::string& name, const PackedLayout& layout) {
+    if (!has(name)) return nullptr;
+    const StoredTensor& tensor = take(name, {layout.cols}, {"I32"});
+    const auto groups = checkpoint_.all<std::int32_t>(tensor);
+    if (std::ranges::count(groups, -1) == layout.cols) return nullptr;  // compressed-tensors' for none
+    bool are_runs = true;
+    for (int col = 0; col < layout.cols; ++col) {
+      if (groups[col] < 0 || groups[col] >= layout.groups())
+        fail("{}: {}{} names group {}, but there are {}; fetch the weights again", folder_, prefix_, name,
+             groups[col], layout.groups());
+      are_runs &= groups[col] == col / layout.group_size;
+    }
+    return are_runs ? nullptr : &tensor;
   }
 
   const StoredTensor& take(const std::string& name, const std::vector<std::int64_t>& shape,
@@ -237,20 +328,6 @@ class StoredTensors final : public Tensors {
     return *tensor;
   }
 
-  std::vector<float> read_floats(const StoredTensor& tensor, std::size_t start, std::size_t count) const {
-    std::vector<float> values(count);
-    if (tensor.dtype == "F32") {
-      checkpoint_.read(tensor, start * sizeof(float), std::as_writable_bytes(std::span(values)));
-      return values;
-    }
-    std::vector<std::uint16_t> halves(count);
-    checkpoint_.read(tensor, start * sizeof(std::uint16_t), std::as_writable_bytes(std::span(halves)));
-    const bool ieee = tensor.dtype == "F16";
-    std::ranges::transform(halves, values.begin(),
-                           [=](std::uint16_t half) { return ieee ? half_to_float(half) : to_float({half}); });
-    return values;
-  }
-
   std::string folder_;
   Checkpoint checkpoint_;
   Role role_;
@@ -258,6 +335,8 @@ class StoredTensors final : public Tensors {
   std::set<std::string> taken_;
   std::string prefix_;
   std::vector<std::string> aside_;
+  Quantization quantization_;  // read for the first packed matrix
+  OnDemand<PackedMatrix::Held> packed_;
 };
 
 }  // namespace

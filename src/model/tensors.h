@@ -14,6 +14,20 @@
 
 namespace forerun {
 
+class Checkpoint;
+struct StoredTensor;
+
+// As RowReader.
+using FloatReader = std::function<void(int first, int count, float* rows)>;
+
+FloatReader float_rows(const Checkpoint& checkpoint, const StoredTensor& tensor, int cols);
+RowReader in_bf16(FloatReader read, int cols);
+
+struct ExactMatrix {
+  FloatReader read;
+  bool is_quantised;
+};
+
 // A model's tensors by name. Asking for one that is missing or has another shape is an error that names it.
 class Tensors {
  public:
@@ -24,6 +38,8 @@ class Tensors {
   virtual bool has_any(const std::string& /*prefix*/) const { return false; }
   // A quantised one is widened.
   virtual RowReader matrix(const std::string& name, int rows, int cols) = 0;
+  // The same, not yet rounded to bf16.
+  virtual ExactMatrix exact_matrix(const std::string& name, int rows, int cols);
   // kW8A8 or kFp8 for a matrix that byte_rows() gives as it is stored.
   virtual Precision format_of(const std::string& /*name*/, int /*cols*/) const { return Precision::kBf16; }
   virtual ByteReader byte_rows(const std::string& /*name*/, int /*rows*/, int /*cols*/) { return {}; }
@@ -101,8 +117,8 @@ enum class Role { kTarget, kDrafter };
 // The name that a tensor of a multimodal checkpoint has in its text model alone.
 std::string text_model_name(const std::string& name);
 
-// From a folder's safetensors files: in bf16, fp16 or fp32, and matrices also in int8 or FP8 with scales.
-// Only the tensors under `prefix` are seen, without it.
+// From a folder's safetensors files: in bf16, fp16 or fp32, and matrices also in int8 or FP8 with scales, or
+// packed as AWQ, GPTQ or compressed-tensors do. Only the tensors under `prefix` are seen, without it.
 std::unique_ptr<Tensors> open_stored_tensors(const std::filesystem::path& folder, Role role,
                                              const Notify& notify, const std::string& prefix = "");
 

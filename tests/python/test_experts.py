@@ -213,7 +213,7 @@ def test_what_cannot_run_is_named(forerun, tmp_path):
         ({"num_experts_per_tok": 13}, "num_experts_per_tok"),
         ({"scoring_func": "softmax"}, "scoring_func"),
         ({"n_routed_experts": 16}, "mlp.gate.weight has the shape"),
-        ({"quantization_config": {"quant_method": "awq"}}, '"awq"'),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, '"bitsandbytes"'),
         (
             {"quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 64]}},
             "weight_block_size",
