@@ -65,6 +65,8 @@ struct EngineOptions {
   // throws or its drafts are malformed, the round goes without them and the next step() throws that; no
   // request is harmed.
   DraftFunction draft_function;
+
+  std::string lora;  // the folder or hub id of a PEFT adapter, which is merged into the weights at load
 };
 
 struct EngineInfo {

@@ -48,6 +48,7 @@ class LLM:
         dtype: str = "auto",
         quantization: str | None = None,
         kv_cache_dtype: str = "auto",
+        lora: str | os.PathLike[str] | None = None,
         max_model_len: int | None = None,
         max_num_seqs: int | None = None,
         prefill_chunk: int | None = None,

@@ -86,9 +86,10 @@ BenchReport run_bench(const BenchOptions& options) {
   const std::vector<BenchPrompt> prompts =
       has_text ? load_prompts(options, *text, config.vocabulary, max_length) : std::vector<BenchPrompt>();
 
-  const auto tensors = options.random_weights
-                           ? make_random_tensors(0, !config.tied_head, options.random_format)
-                           : open_stored_tensors(folder, Role::kTarget, notify);
+  const auto tensors =
+      with_adapter(options.random_weights ? make_random_tensors(0, !config.tied_head, options.random_format)
+                                          : open_stored_tensors(folder, Role::kTarget, notify),
+                   options.engine, notify);
   const Model model(*backend, config, *tensors, notify, target_form(options.engine, *backend, ranks.get()));
 
   if (ranks) notify("with ranks, only rounds are timed; bench --url compares servers with any drafter");

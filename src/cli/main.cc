@@ -43,6 +43,7 @@ void add_engine_flags(CLI::App& command, EngineOptions& options) {
                      "The same for a drafter and its head (default: as the model, or the fastest)");
   command.add_option("--kv-cache-dtype", options.kv_cache_dtype, "auto, which is bf16, or int8")
       ->capture_default_str();
+  command.add_option("--lora", options.lora, "The folder or hub id of a PEFT adapter, to merge at load");
   command.add_option("--device", options.device, "auto, cpu or cuda")->capture_default_str();
   command.add_option("--threads", options.threads, "CPU threads (default: one for each core)");
   command.add_option("--max-model-len", options.max_model_len,

@@ -30,7 +30,7 @@ class Engine::Parts {
             options, [&] { return open_model_folder(options, false).config; }, notify)),
         folder(open_model_folder(options, true)),
         text(folder.path, folder.config.vocabulary, notify, options.chat_template),
-        tensors(open_stored_tensors(folder.path, Role::kTarget, notify)) {
+        tensors(with_adapter(open_stored_tensors(folder.path, Role::kTarget, notify), options, notify)) {
     load_model(tell_once);
     neural = load_draft_model(options, *model, *tensors, notify, &drafter_folder);
     tree = static_tree(options.tree, neural.get());
@@ -49,8 +49,8 @@ class Engine::Parts {
     if (site.ranks) {
       check_agreement(*model,
                       fmt::format("the model {}, --quant {}, --kv-cache-dtype {} and the drafter {}",
-                                  fingerprint_of(*tensors, folder.config.hidden), options.quant,
-                                  options.kv_cache_dtype, info.drafter),
+                                  fingerprint_of(*tensors, folder.config.hidden) + describe_adapter(options),
+                                  options.quant, options.kv_cache_dtype, info.drafter),
                       limits);
     }
     if (neural) watch.emplace(notify, options.draft != "auto");

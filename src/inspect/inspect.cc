@@ -28,7 +28,7 @@ std::string inspect(const EngineOptions& options) {
   const std::unique_ptr<Backend> backend = choose_backend(options, notify);
   const ModelFolder folder = open_model_folder(options, true);
   const ModelText text(folder.path, folder.config.vocabulary, notify);
-  const std::unique_ptr<Tensors> tensors = open_stored_tensors(folder.path, Role::kTarget, notify);
+  const auto tensors = with_adapter(open_stored_tensors(folder.path, Role::kTarget, notify), options, notify);
   const Model model(*backend, folder.config, *tensors, notify, target_form(options, *backend));
   const Precision precision = drafter_precision(options, *backend);
   const std::optional<DrafterFolder> found = find_drafter(options, model, *tensors, notify);

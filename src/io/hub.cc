@@ -50,6 +50,25 @@ class Resolver {
     return cache_.snapshot(download());
   }
 
+  fs::path resolve_files(const std::vector<std::string>& names) {
+    std::string commit = cache_.commit_of(id_.revision).value_or("");
+    for (const std::string& name : names) {
+      if (!commit.empty() && cache_.has(commit, name)) continue;
+      if (settings_.offline)
+        fail(
+            "{} is not a folder, and the cache {} lacks its {}; unset HF_HUB_OFFLINE and "
+            "TRANSFORMERS_OFFLINE to download it",
+            id_.repo, settings_.cache.string(), name);
+      const std::optional<HubFile> file = client().look_up(commit.empty() ? id_.revision : commit, name);
+      if (!file)
+        fail("{} is not a folder, and {} has no {} for it at revision {}; name a repository that has one",
+             id_.repo, settings_.endpoint, name, id_.revision);
+      fetch({*file});
+      if (commit.empty()) cache_.set_ref(id_.revision, commit = file->commit);
+    }
+    return cache_.snapshot(commit);
+  }
+
  private:
   bool is_settled(const std::string& commit, const std::string& name) const {
     return cache_.has(commit, name) || cache_.known_absent(commit, name);
@@ -183,6 +202,17 @@ class Resolver {
 };
 
 }  // namespace
+
+fs::path resolve_files(const std::string& name, const std::vector<std::string>& files,
+                       const HubRequest& request) {
+  std::error_code error;
+  if (fs::is_directory(name, error)) return name;
+  const std::optional<HubId> id = parse_hub_id(name);
+  if (!id || fs::exists(name, error))
+    fail("\"{}\" is not a folder; name the one that holds {}, or a hub id as owner/name", name,
+         files.front());
+  return Resolver(*id, read_hub_settings(), request).resolve_files(files);
+}
 
 fs::path resolve_model(const std::string& model, const HubRequest& request) {
   std::error_code error;

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <functional>
 #include <string>
+#include <vector>
 
 namespace forerun {
 
@@ -23,5 +24,9 @@ struct HubRequest {
 // The folder of a model. `model` is that folder, or a hub id: owner/name, optionally with @revision.
 // What the Hugging Face cache lacks is downloaded into it. A cached revision is not checked for updates.
 std::filesystem::path resolve_model(const std::string& model, const HubRequest& request);
+
+// The same for a repository that is no model, and must have just these files.
+std::filesystem::path resolve_files(const std::string& name, const std::vector<std::string>& files,
+                                    const HubRequest& request);
 
 }  // namespace forerun

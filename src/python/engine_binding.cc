@@ -24,6 +24,7 @@ EngineOptions read_options(const std::string& text) {
   for (const auto& [key, target] : {std::pair{"model", &options.model},
                                     {"device", &options.device},
                                     {"draft", &options.draft},
+                                    {"lora", &options.lora},
                                     {"quantization", &options.quant},
                                     {"draft_quantization", &options.draft_quant},
                                     {"kv_cache_dtype", &options.kv_cache_dtype}}) {

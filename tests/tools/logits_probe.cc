@@ -1,5 +1,5 @@
-// logits_probe FOLDER DEVICE [QUANT KV_CACHE_DTYPE]: for each line of token ids on standard input, prints the
-// logits after the last one.
+// logits_probe FOLDER DEVICE [QUANT KV_CACHE_DTYPE [LORA]]: for each line of token ids on standard input,
+// prints the logits after the last one.
 #include <iostream>
 #include <iterator>
 #include <sstream>
@@ -20,8 +20,8 @@ void print_logits(const EngineOptions& options) {
   const auto backend =
       options.device == "reference" ? make_reference_backend() : choose_backend(options, quiet);
   const ModelFolder folder = open_model_folder(options, true);
-  const Model model(*backend, folder.config, *open_stored_tensors(folder.path, Role::kTarget, quiet), quiet,
-                    target_form(options, *backend, nullptr));
+  const auto tensors = with_adapter(open_stored_tensors(folder.path, Role::kTarget, quiet), options, quiet);
+  const Model model(*backend, folder.config, *tensors, quiet, target_form(options, *backend, nullptr));
   const Limits limits = choose_limits(model, nullptr, options, quiet);
   Generator generator(model, limits, {}, nullptr);
   for (std::string line; std::getline(std::cin, line);) {
@@ -39,9 +39,10 @@ void print_logits(const EngineOptions& options) {
 }  // namespace forerun
 
 int main(int argc, char** argv) try {
-  if (argc != 3 && argc != 5) return 2;
+  if (argc != 3 && argc != 5 && argc != 6) return 2;
   forerun::EngineOptions options{.model = argv[1], .device = argv[2], .draft = "none", .max_batch = 1};
-  if (argc == 5) {
+  if (argc == 6) options.lora = argv[5];
+  if (argc >= 5) {
     options.quant = argv[3];
     options.kv_cache_dtype = argv[4];
   }

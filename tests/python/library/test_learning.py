@@ -1,15 +1,18 @@
 """What reinforcement learning needs: exact scores, and new weights."""
 
 import random
+import shutil
 from dataclasses import replace
 
 import pytest
 import torch
+from expert_models import save
 from forerun import LLM, Error, PromptTooLong, SamplingParams
 from plain_eagle import Eagle
 from safetensors.torch import load_file
 from test_eagle import PROMPTS, target  # noqa: F401
 from test_llm import answers, own_logprobs
+from test_lora import Adapter, weights_of
 from test_mtp import WithMtp
 from tiny_models import make_model
 
@@ -110,6 +113,15 @@ def test_an_mtp_layer_is_updated_with_its_model(tmp_path):
     llm.update_weights(load_file(tmp_path / "new/model.safetensors"))
     after = rollouts(llm)
     assert after == rollouts(LLM(tmp_path / "new", **settings)) != before and sum(after[1]) > 10
+
+
+def test_an_adapter_stays_on_top_of_new_weights(tiny, tmp_path):
+    new = save(perturbed(make_model("llama")), tmp_path / "new")
+    adapter = Adapter(weights_of(new)).add_to_layers()
+    llm = LLM(tiny, lora=adapter.save(tmp_path / "adapter"), **SMALL)
+    llm.update_weights(weights_of(new))
+    shutil.copy(tiny / "tokenizer.json", new)
+    assert rollouts(llm)[0] == rollouts(LLM(adapter.save_merged(new, tmp_path / "merged"), **SMALL))[0]
 
 
 def test_refused_weights_change_nothing(tiny):

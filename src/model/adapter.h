@@ -1,0 +1,44 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "io/safetensors.h"
+#include "model/tensors.h"
+
+namespace forerun {
+
+inline constexpr const char* kAdapterConfigFile = "adapter_config.json";
+inline constexpr const char* kAdapterWeightsFile = "adapter_model.safetensors";
+
+// A LoRA adapter as PEFT saves it.
+struct Adapter {
+  // Of one of the model's tensors.
+  struct Change {
+    const StoredTensor* saved = nullptr;  // takes its place
+    bool saved_as_base = false;           // and that of a table that is tied to it
+    const StoredTensor* a = nullptr;      // it gains scale * b a
+    const StoredTensor* b = nullptr;
+    bool is_transposed = false;                // as for an embedding
+    const StoredTensor* magnitudes = nullptr;  // DoRA's lengths for the rows of the sum
+    int rank = 0;
+    float scale = 0;
+  };
+
+  Adapter(const std::filesystem::path& path, const Notify& notify);
+
+  std::string folder;
+  Checkpoint file;
+  std::map<std::string, Change> changes;
+};
+
+// A hash of its two files.
+std::string adapter_fingerprint(const std::filesystem::path& folder);
+
+// `base` with the adapter in that folder merged into it.
+std::unique_ptr<Tensors> merge_adapter(std::unique_ptr<Tensors> base, const std::filesystem::path& folder,
+                                       const Notify& notify);
+
+}  // namespace forerun
