@@ -1,7 +1,6 @@
 #include "model/packed_matrix.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <cstring>
 
@@ -14,9 +13,27 @@ int shift_of_output(const PackedLayout& layout, int row) {
   return layout.bits * (layout.packing == Packing::kAwq ? place / 2 + place % 2 * 4 : place);
 }
 
-int zero_in_word(const PackedLayout& layout, std::uint32_t word, int row) {
+int zero_of(const PackedLayout& layout, std::uint32_t low_bits) {
   const std::uint32_t missing = layout.packing == Packing::kGptq ? 1 : 0;
-  return static_cast<int>(((word >> shift_of_output(layout, row)) + missing) & ((1U << layout.bits) - 1));
+  return static_cast<int>((low_bits + missing) & ((1U << layout.bits) - 1));
+}
+
+// One of each word. Pieces of a fixed size become vector instructions.
+void pick_nibbles(const std::uint32_t* __restrict words, int shift, std::size_t count,
+                  std::uint8_t* __restrict out) {
+  for (; count > 0; count -= kLeastSpan, words += kLeastSpan, out += kLeastSpan) {
+    for (int i = 0; i < kLeastSpan; ++i) out[i] = (words[i] >> shift) & 15;
+  }
+}
+
+void spread_nibbles(const std::uint32_t* words, std::size_t count, std::uint8_t* out) {
+  for (std::size_t i = 0; i < count; i += 8) {
+    std::uint64_t bytes = *words++;
+    bytes = (bytes | bytes << 16) & 0x0000ffff0000ffff;
+    bytes = (bytes | bytes << 8) & 0x00ff00ff00ff00ff;
+    bytes = (bytes | bytes << 4) & 0x0f0f0f0f0f0f0f0f;
+    std::memcpy(out + i, &bytes, sizeof bytes);
+  }
 }
 
 // Some rows of a matrix, to be taken one at a time.
@@ -55,12 +72,13 @@ class PackedRows {
     const std::size_t groups = steps.size();
     const std::size_t word = row / (32 / matrix_.bits);
     const std::size_t words = matrix_.words_for(matrix_.rows);
+    const int shift = shift_of_output(matrix_, row);
     for (std::size_t group = 0; group < groups; ++group) {
       const int zero =
           held_->zeros.empty()
               ? 1 << (matrix_.bits - 1)
-              : zero_in_word(matrix_, held_->zeros[by_rows ? word * groups + group : group * words + word],
-                             row);
+              : zero_of(matrix_,
+                        held_->zeros[by_rows ? word * groups + group : group * words + word] >> shift);
       steps[group] = held_->scales[by_rows ? row * groups + group : group * matrix_.rows + row];
       lows[group] = -static_cast<float>(zero) * steps[group];
     }
@@ -73,23 +91,13 @@ class PackedRows {
   }
 
  private:
-  // Pieces of a fixed size, in arrays of their own, become vector instructions.
   void take_codes(const std::uint32_t* line, int row) {
-    const auto* bytes = reinterpret_cast<const std::uint8_t*>(line);
-    const int shift = shift_of_output(matrix_, row);
-    std::array<std::uint8_t, kLeastSpan> piece{};
-    for (std::size_t col = 0; col < codes.size(); col += kLeastSpan) {
-      if (matrix_.packing == Packing::kAwq) {
-        for (int i = 0; i < kLeastSpan; ++i) piece[i] = (line[col + i] >> shift) & 15;
-      } else if (matrix_.bits == 4) {
-        for (int i = 0; i < kLeastSpan / 2; ++i) {
-          piece[2 * i] = bytes[col / 2 + i] & 15;
-          piece[2 * i + 1] = bytes[col / 2 + i] >> 4;
-        }
-      } else {
-        std::memcpy(piece.data(), bytes + col, kLeastSpan);
-      }
-      std::memcpy(&codes[col], piece.data(), kLeastSpan);
+    if (matrix_.packing == Packing::kAwq) {
+      pick_nibbles(line, shift_of_output(matrix_, row), codes.size(), codes.data());
+    } else if (matrix_.bits == 4) {
+      spread_nibbles(line, codes.size(), codes.data());
+    } else {
+      std::memcpy(codes.data(), line, codes.size());
     }
   }
 
@@ -112,7 +120,7 @@ int common_zero(const PackedMatrix& matrix) {
   const auto words = matrix.checkpoint->all<std::uint32_t>(*matrix.zeros);
   const std::uint32_t repeated =
       matrix.bits == 4 ? (words[0] & 15) * 0x11111111U : (words[0] & 255) * 0x01010101U;
-  return std::ranges::count(words, repeated) == std::ssize(words) ? zero_in_word(matrix, repeated, 0) : -1;
+  return std::ranges::count(words, repeated) == std::ssize(words) ? zero_of(matrix, repeated) : -1;
 }
 
 CodedMatrix rounded_to_bytes(FloatReader read, int cols) {
