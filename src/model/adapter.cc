@@ -36,8 +36,10 @@ class ByModule {
 
   double of(const std::string& module) const {
     const std::string dotted = "." + module;
-    for (const auto& [ending, value, expression] : patterns_) {
-      if (expression ? std::regex_match(module, *expression) : dotted.ends_with(ending)) return value;
+    for (const Pattern& pattern : patterns_) {
+      if (pattern.expression ? std::regex_match(module, *pattern.expression)
+                             : dotted.ends_with(pattern.ending))
+        return pattern.value;
     }
     return usual_;
   }
