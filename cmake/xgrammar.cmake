@@ -20,14 +20,21 @@ if(FORERUN_XGRAMMAR_LIBRARY)
 endif()
 file(GLOB sources ${root}/cpp/*.cc ${root}/cpp/support/*.cc ${root}/cpp/converter_ext/*.cc)
 
+function(forerun_mend file fault mend)
+  file(READ ${root}/cpp/${file} text)
+  string(REPLACE "${fault}" "${mend}" text "${text}")
+  file(CONFIGURE OUTPUT generated/${file} CONTENT "@text@" @ONLY)
+  list(TRANSFORM sources REPLACE ".*/${file}" ${CMAKE_BINARY_DIR}/generated/${file})
+  set(sources ${sources} PARENT_SCOPE)
+endfunction()
+
 # Its strings with a minLength or maxLength can hold no escape, and can hold control characters.
-file(READ ${root}/cpp/json_schema_converter.cc converter)
-set(fault [=[builder_.AddCharacterClass({{'"', '"'}, {'\\', '\\'}, {'\r', '\r'}, {'\n', '\n'}}, true)]=])
-set(mend [=[Choice({builder_.AddCharacterClass({{0, 0x1f}, {'"', '"'}, {'\\', '\\'}}, true),
+forerun_mend(json_schema_converter.cc
+  [=[builder_.AddCharacterClass({{'"', '"'}, {'\\', '\\'}, {'\r', '\r'}, {'\n', '\n'}}, true)]=]
+  [=[Choice({builder_.AddCharacterClass({{0, 0x1f}, {'"', '"'}, {'\\', '\\'}}, true),
   Sequence({ByteString("\\"), RuleRef(kBasicEscape)})})]=])
-string(REPLACE "${fault}" "${mend}" converter "${converter}")
-file(CONFIGURE OUTPUT generated/json_schema_converter.cc CONTENT "@converter@" @ONLY)
-list(TRANSFORM sources REPLACE ".*/json_schema_converter.cc" ${CMAKE_BINARY_DIR}/generated/json_schema_converter.cc)
+# It takes a token that contains an illegal one for a token that starts with it, and masks it too.
+forerun_mend(tokenizer_info.cc "token.find(prefix_stack.top().first)" "token.rfind(prefix_stack.top().first, 0)")
 
 add_library(xgrammar STATIC ${sources})
 target_include_directories(xgrammar SYSTEM PUBLIC ${headers} PRIVATE ${root}/cpp ${root}/3rdparty/picojson)
