@@ -58,6 +58,16 @@ void scale_yarn(Rope& rope, const Fields& scaling, double trained, double theta)
   rope.reach = std::max(rope.reach, static_cast<int>(std::min(trained * factor, 1e9)));
 }
 
+// Only a GGUF file has these.
+void divide(Rope& rope, const Fields& scaling, const Json& divisors) {
+  const auto fits = [](const Json& divisor) { return divisor.is_number() && divisor.get<double>() > 0; };
+  if (!divisors.is_array() || divisors.size() != rope.frequencies.size() ||
+      !std::ranges::all_of(divisors, fits))
+    scaling.refuse("divisors", "a number above 0 for each frequency");
+  for (std::size_t pair = 0; pair < divisors.size(); ++pair)
+    rope.frequencies[pair] /= divisors[pair].get<float>();
+}
+
 Fields scaling_of(const Fields& config, const std::string& layer_type) {
   static const Json nothing = Json::object();
   for (const char* key : {"rope_scaling", "rope_parameters"}) {
@@ -108,6 +118,7 @@ Rope read_rope(const Fields& config, const std::string& layer_type, int head_wid
              type != "dynamic") {  // dynamic scaling begins only past max_position_embeddings
     scaling.refuse(type_key, "one of default, linear, dynamic, llama3, yarn");
   }
+  if (const Json* divisors = scaling.find("divisors")) divide(rope, scaling, *divisors);
   return rope;
 }
 
