@@ -1,0 +1,95 @@
+#include "io/gguf/pipelines.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <vector>
+
+namespace forerun::gguf {
+namespace {
+
+// A family of byte-level tokenizers. Each pattern cuts the pieces that those before it left.
+struct Splits {
+  std::vector<std::string_view> names;  // in tokenizer.ggml.pre
+  std::vector<std::string> patterns;
+  bool composes = false;  // to NFC
+  bool prefers_whole_words = false;
+  bool adds_bos = false;
+};
+
+std::vector<Splits> known_splits() {
+  const std::string gpt2 = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+  const std::string clitic = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
+  const std::string lead = R"([^\r\n\p{L}\p{N}]?)";
+  const std::string blanks = R"(\s*[\r\n]+|\s+(?!\S)|\s+)";
+  const auto words = [&](const char* letters, const char* digits) {
+    return fmt::format(R"({0}|{1}[{2}]+|{3}| ?[^\s{2}\p{{N}}]+[\r\n]*|{4})", clitic, lead, letters, digits,
+                       blanks);
+  };
+  const auto cased_words = [&](const std::string& ending, const char* digits) {
+    return fmt::format(R"({0}{1}*{2}+{3}|{0}{1}+{2}*{3}|{4}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{5})", lead,
+                       R"([\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}])", R"([\p{Ll}\p{Lm}\p{Lo}\p{M}])", ending, digits,
+                       blanks);
+  };
+  const char* digit = R"(\p{N})";
+  const char* digits = R"(\p{N}{1,3})";
+  return {
+      {{"default"}, {R"([\p{P}$+<=>^~|]+)", gpt2, R"(\p{N}+)", "[0-9][0-9][0-9]"}},
+      {{"gpt-2", "refact"}, {gpt2}},  // as in Granite 3.1's tokenizer.json, which has no step for digits
+      {{"smollm", "starcoder"}, {digit, gpt2}},
+      {{"dbrx", "smaug-bpe"}, {words(R"(\p{L})", digits)}},
+      {.names = {"llama-bpe", "llama3", "llama-v3"},
+       .patterns = {words(R"(\p{L})", digits)},
+       .prefers_whole_words = true,
+       .adds_bos = true},
+      {.names = {"qwen2", "deepseek-r1-qwen"}, .patterns = {words(R"(\p{L})", digit)}, .composes = true},
+      {.names = {"qwen35"}, .patterns = {words(R"(\p{L}\p{M})", digit)}, .composes = true},
+      {.names = {"gpt-4o"}, .patterns = {cased_words(clitic + "?", digits)}, .prefers_whole_words = true},
+      {.names = {"tekken"},
+       .patterns = {cased_words("", digit)},
+       .prefers_whole_words = true,
+       .adds_bos = true},
+  };
+}
+
+Pipeline byte_level(const Splits& splits) {
+  std::string cuts;
+  for (const std::string& pattern : splits.patterns)
+    cuts += fmt::format(R"({{"type":"Split","behavior":"Isolated","pattern":{{"Regex":{}}}}},)",
+                        dump_json(pattern));
+  return {fmt::format(
+              R"("normalizer":{},"decoder":{{"type":"ByteLevel"}},"pre_tokenizer":{{"type":"Sequence",)"
+              R"("pretokenizers":[{}{{"type":"ByteLevel","add_prefix_space":false,"use_regex":false}}]}})",
+              splits.composes ? R"({"type":"NFC"})" : "null", cuts),
+          false, splits.prefers_whole_words, splits.adds_bos};
+}
+
+Pipeline sentencepiece(bool adds_space) {
+  return {fmt::format(R"("normalizer":{{"type":"Sequence","normalizers":[{})"
+                      R"({{"type":"Replace","pattern":{{"String":" "}},"content":"▁"}}]}},)"
+                      R"("decoder":{{"type":"Sequence","decoders":[)"
+                      R"({{"type":"Replace","pattern":{{"String":"▁"}},"content":" "}},)"
+                      R"({{"type":"ByteFallback"}},{{"type":"Fuse"}}{}]}})",
+                      adds_space ? R"({"type":"Prepend","prepend":"▁"},)" : "",
+                      adds_space ? R"(,{"type":"Strip","content":" ","start":1,"stop":0})" : ""),
+          true, false, true};
+}
+
+}  // namespace
+
+Pipeline pipeline_of(const Fields& metadata) {
+  const std::string model = metadata.required_text("tokenizer.ggml.model");
+  if (model == "llama") return sentencepiece(metadata.flag("tokenizer.ggml.add_space_prefix").value_or(true));
+  if (model != "gpt2") metadata.refuse("tokenizer.ggml.model", "gpt2 or llama");
+  const std::string name = metadata.text("tokenizer.ggml.pre").value_or("");
+  std::vector<std::string_view> known;
+  for (const Splits& splits : known_splits()) {
+    if (std::ranges::count(splits.names, name) > 0) return byte_level(splits);
+    known.insert(known.end(), splits.names.begin(), splits.names.end());
+  }
+  metadata.refuse("tokenizer.ggml.pre", fmt::format("one of {}; use the model's safetensors, or a newer copy",
+                                                    fmt::join(known, ", ")));
+}
+
+}  // namespace forerun::gguf
