@@ -9,7 +9,9 @@
 
 #include "base/fail.h"
 #include "io/files.h"
+#include "io/gguf/file.h"
 #include "io/safetensors.h"
+#include "model/gguf_tensors.h"
 #include "model/scaled_matrix.h"
 
 namespace forerun {
@@ -270,6 +272,7 @@ std::string text_model_name(const std::string& name) {
 
 std::unique_ptr<Tensors> open_stored_tensors(const std::filesystem::path& folder, Role role,
                                              const Notify& notify, const std::string& prefix) {
+  if (gguf::is_file(folder)) return open_gguf_tensors(folder, notify);
   return std::make_unique<StoredTensors>(folder, role, notify, prefix);
 }
 
