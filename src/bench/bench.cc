@@ -12,6 +12,7 @@
 #include "engine/loading.h"
 #include "engine/site.h"
 #include "engine/sizing.h"
+#include "io/gguf/file.h"
 
 namespace forerun {
 namespace {
@@ -43,7 +44,7 @@ ModelFolder open_model(const BenchOptions& options) {
   if (shape && !options.random_weights)
     fail("{} is a built-in shape, which has no weights; add --random-weights", name);
   if (shape) return {{}, *shape};
-  if (options.random_weights && std::filesystem::is_regular_file(name))
+  if (options.random_weights && std::filesystem::is_regular_file(name) && !gguf::is_file(name))
     return {{}, read_model_config(read_json(name), name)};
   return open_model_folder(options.engine, !options.random_weights);
 }

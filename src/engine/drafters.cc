@@ -48,11 +48,12 @@ std::optional<fs::path> find_trained(const std::string& fingerprint) {
 }
 
 // Returns whether there were two. Most drafters bring none.
-bool compare_tokenizers(const fs::path& drafter, const EngineOptions& options) {
-  if (!is_present(drafter / "tokenizer.json") || options.draft == "auto") return false;
-  const fs::path targets = fetch(options.model, options, false) / "tokenizer.json";
-  if (!is_present(targets)) return false;
-  if (const auto difference = Tokenizer(drafter / "tokenizer.json").first_difference(Tokenizer(targets))) {
+bool compare_tokenizers(const ModelFiles& drafter, const EngineOptions& options) {
+  if (!drafter.has("tokenizer.json") || options.draft == "auto") return false;
+  const std::optional<Tokenizer> targets = Tokenizer::load(fetch(options.model, options, false));
+  const std::optional<Tokenizer> own = targets ? Tokenizer::load(drafter) : std::nullopt;
+  if (!own || !targets) return false;
+  if (const auto difference = own->first_difference(*targets)) {
     fail(
         "the drafter's tokenizer differs from the model's, first at token {}, which is {} and not {}; use a "
         "drafter that was made for it",
@@ -72,8 +73,9 @@ decltype(DrafterFolder::config) read_config(const fs::path& folder, const ModelC
         "one, or use a drafter that was made for the model",
         folder.string(), own, target.vocabulary);
   };
-  const std::string source = (folder / "config.json").string();
-  const Json json = read_json(source);
+  const ModelFiles files(folder);
+  const std::string source = files.source("config.json");
+  const Json json = files.json("config.json");
   const std::unique_ptr<Tensors> tensors = open_stored_tensors(folder, Role::kDrafter, {});
   const auto trained = [&](auto config) {
     constexpr int kMostPadding = 1024;
@@ -200,8 +202,8 @@ std::optional<DrafterFolder> find_drafter(const EngineOptions& options, const Mo
   if (options.draft == "auto") {
     folder = find_trained(fingerprint_of(target_tensors, target.config().hidden));
   } else if (options.draft != "mtp") {
-    const fs::path config = fetch(options.draft, options, false) / "config.json";
-    refuse_foreign_block_drafter(read_json(config), config.string());
+    const ModelFiles files(fetch(options.draft, options, false));
+    refuse_foreign_block_drafter(files.json("config.json"), files.source("config.json"));
     folder = fetch(options.draft, options, true, /*or_torch_archive=*/true);
   }
   std::optional<DrafterFolder> found =

@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "io/hub.h"
+#include "io/model_files.h"
 
 namespace forerun {
 
@@ -21,10 +22,10 @@ std::filesystem::path fetch(const std::string& name, const EngineOptions& option
 
 ModelFolder open_model_folder(const EngineOptions& options, bool with_weights) {
   const auto describe = [](const std::filesystem::path& folder) {
-    const std::filesystem::path config = folder / "config.json";
-    if (!is_present(config))
-      fail("{} has no config.json; name the folder of a Hugging Face model", folder.string());
-    return ModelFolder{folder, read_model_config(read_json(config), config.string())};
+    const ModelFiles files(folder);
+    if (!files.has("config.json"))
+      fail("{} has no config.json; name the folder of a Hugging Face model, or a GGUF file", folder.string());
+    return ModelFolder{folder, read_model_config(files.json("config.json"), files.source("config.json"))};
   };
   ModelFolder folder = describe(fetch(options.model, options, false));
   if (!with_weights) return folder;

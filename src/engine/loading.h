@@ -11,7 +11,7 @@ namespace forerun {
 // Never empty.
 Notify notifier_of(const EngineOptions& options);
 
-// The folder of a model or drafter, downloaded if need be.
+// The folder or GGUF file of a model or drafter, downloaded if need be.
 std::filesystem::path fetch(const std::string& name, const EngineOptions& options, bool with_weights,
                             bool or_torch_archive = false);
 

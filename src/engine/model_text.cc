@@ -30,16 +30,15 @@ void read_eos_tokens(const Fields& fields, std::set<Token>& tokens) {
 
 }  // namespace
 
-ModelText::ModelText(const std::filesystem::path& folder, int vocabulary, const Notify& notify,
+ModelText::ModelText(const ModelFiles& files, int vocabulary, const Notify& notify,
                      const std::optional<std::string>& chat_template)
-    : vocabulary_(vocabulary), chat_template_(ChatTemplate::load(folder, chat_template)) {
+    : vocabulary_(vocabulary), chat_template_(ChatTemplate::load(files, chat_template)) {
   std::set<Token> eos;
-  read_eos_tokens(
-      Fields(text_config_of(read_json(folder / "config.json")), (folder / "config.json: ").string()), eos);
+  read_eos_tokens(Fields(text_config_of(files.json("config.json")), files.source("config.json") + ": "), eos);
 
-  if (const auto path = folder / "generation_config.json"; is_present(path)) {
-    const Json config = read_json(path);
-    const Fields fields(config, path.string() + ": ");
+  if (const char* name = "generation_config.json"; files.has(name)) {
+    const Json config = files.json(name);
+    const Fields fields(config, files.source(name) + ": ");
     read_eos_tokens(fields, eos);
     default_sampling_.repetition_penalty =
         static_cast<float>(fields.number("repetition_penalty").value_or(1));
@@ -53,18 +52,19 @@ ModelText::ModelText(const std::filesystem::path& folder, int vocabulary, const 
     try {
       check_sampling(default_sampling_);
     } catch (const Error& error) {
-      fail("{}: {}", path.string(), error.what());
+      fail("{}: {}", files.source(name), error.what());
     }
   }
 
-  if (const auto path = folder / "tokenizer.json"; is_present(path)) {
-    const Tokenizer& tokenizer = tokenizer_.emplace(path);
+  tokenizer_ = Tokenizer::load(files);
+  if (tokenizer_) {
+    const Tokenizer& tokenizer = *tokenizer_;
     if (tokenizer.size() > vocabulary + kSpareTokens) {
       notify(
           fmt::format("{} has {} tokens, but the model has only {}; check that it is this model's tokenizer",
-                      path.string(), tokenizer.size(), vocabulary));
+                      files.source("tokenizer.json"), tokenizer.size(), vocabulary));
     }
-    if (const auto token = tokenizer.find(read_special_tokens(folder)["eos_token"])) eos.insert(*token);
+    if (const auto token = tokenizer.find(read_special_tokens(files)["eos_token"])) eos.insert(*token);
     const ToolForm form = chat_template_ ? tool_form_of(*chat_template_) : ToolForm::kUnknown;
     for (const std::string_view mark : {kThinkOpen, kThinkClose, mark_of(form), {"</tool_call>"}}) {
       const std::optional<Token> token = tokenizer.find(mark);
@@ -72,7 +72,7 @@ ModelText::ModelText(const std::filesystem::path& folder, int vocabulary, const 
     }
   } else {
     notify(fmt::format("{} has no tokenizer.json, so prompts must be token ids and answers have no text",
-                       folder.string()));
+                       files.path().string()));
   }
   eos_tokens_.assign(eos.begin(), eos.end());
 }

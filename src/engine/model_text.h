@@ -1,6 +1,5 @@
 #pragma once
 
-#include <filesystem>
 #include <mutex>
 #include <optional>
 #include <vector>
@@ -14,12 +13,12 @@
 
 namespace forerun {
 
-// What a model folder says about text: its tokenizer, chat template, end tokens and recommended sampling.
+// What a model's files say about text: its tokenizer, chat template, end tokens and recommended sampling.
 // Threads may share one.
 class ModelText {
  public:
   // `vocabulary` is the number of tokens that the weights have.
-  ModelText(const std::filesystem::path& folder, int vocabulary, const Notify& notify,
+  ModelText(const ModelFiles& files, int vocabulary, const Notify& notify,
             const std::optional<std::string>& chat_template = {});
 
   // Without one, prompts must be token ids and completions have no text.

@@ -12,7 +12,6 @@
 namespace forerun {
 namespace {
 
-namespace fs = std::filesystem;
 using Sources = std::map<std::string, std::string>;  // by the template's name
 
 constexpr int kMaxJsonDepth = 128;  // as deep as parse_json() goes
@@ -23,20 +22,21 @@ struct Program {
   std::string error;  // empty if it parsed
 };
 
-Sources read_template_files(const fs::path& folder) {
+Sources read_template_files(const ModelFiles& files) {
   Sources sources;
-  const auto read = [&](const char* name, const fs::path& path) {
-    if (is_present(path)) sources[name] = read_file(path);
+  const auto read = [&](const char* name, const char* file) {
+    if (files.has(file)) sources[name] = files.text(file);
   };
-  read("default", folder / "chat_template.jinja");
-  read("default", folder / "additional_chat_templates/default.jinja");
-  read("tool_use", folder / "additional_chat_templates/tool_use.jinja");
+  read("default", "chat_template.jinja");
+  read("default", "additional_chat_templates/default.jinja");
+  read("tool_use", "additional_chat_templates/tool_use.jinja");
   return sources;
 }
 
-Sources read_config_templates(const fs::path& path) {
-  if (!is_present(path)) return {};
-  const Json field = read_json(path).value("chat_template", Json());
+Sources read_config_templates(const ModelFiles& files) {
+  const char* file = "tokenizer_config.json";
+  if (!files.has(file)) return {};
+  const Json field = files.json(file).value("chat_template", Json());
   Sources sources;
   try {
     if (field.is_string()) {
@@ -49,7 +49,7 @@ Sources read_config_templates(const fs::path& path) {
     }
   } catch (const Json::exception&) {
     fail("chat_template in {} must be a string or a list of objects with a name and a template",
-         path.string());
+         files.source(file));
   }
   return sources;
 }
@@ -89,10 +89,10 @@ struct ChatTemplate::Contents {
   jinja::Dict defaults;
 };
 
-std::optional<ChatTemplate> ChatTemplate::load(const fs::path& model_folder,
+std::optional<ChatTemplate> ChatTemplate::load(const ModelFiles& files,
                                                const std::optional<std::string>& given) {
-  Sources sources = given ? Sources{{"default", *given}} : read_template_files(model_folder);
-  if (sources.empty()) sources = read_config_templates(model_folder / "tokenizer_config.json");
+  Sources sources = given ? Sources{{"default", *given}} : read_template_files(files);
+  if (sources.empty()) sources = read_config_templates(files);
   if (sources.empty()) return std::nullopt;
 
   auto contents = std::make_shared<Contents>();
@@ -108,8 +108,7 @@ std::optional<ChatTemplate> ChatTemplate::load(const fs::path& model_folder,
     }
   }
   contents->defaults = {{"tools", {}}, {"documents", {}}, {"add_generation_prompt", false}};
-  for (const auto& [name, token] : read_special_tokens(model_folder))
-    jinja::put(contents->defaults, name, token);
+  for (const auto& [name, token] : read_special_tokens(files)) jinja::put(contents->defaults, name, token);
   return ChatTemplate(std::move(contents));
 }
 

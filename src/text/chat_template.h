@@ -1,21 +1,20 @@
 #pragma once
 
-#include <filesystem>
 #include <memory>
 #include <optional>
 #include <string>
 
-#include "io/files.h"
+#include "io/model_files.h"
 
 namespace forerun {
 
 // Turns a conversation into a model's prompt, as apply_chat_template() in transformers does.
 class ChatTemplate {
  public:
-  // Nothing if the folder has no template. chat_template.jinja and additional_chat_templates/ outrank
+  // Nothing if the model has no template. chat_template.jinja and additional_chat_templates/ outrank
   // tokenizer_config.json. A template that does not parse fails in render(), so raw prompts still work.
   // A source that is `given` outranks them all, and must parse.
-  static std::optional<ChatTemplate> load(const std::filesystem::path& model_folder,
+  static std::optional<ChatTemplate> load(const ModelFiles& files,
                                           const std::optional<std::string>& given = {});
 
   // `variables` is an object such as {"add_generation_prompt": true, "tools": [...]}; it may override the

@@ -2,8 +2,6 @@
 
 #include <nlohmann/json.hpp>
 
-#include "io/files.h"
-
 namespace forerun {
 namespace {
 
@@ -25,19 +23,19 @@ void merge(const Json& file, Tokens& tokens) {
   }
 }
 
-Json read_if_present(const std::filesystem::path& path) {
-  return is_present(path) ? read_json(path) : Json::object();
+Json read_if_present(const ModelFiles& files, const char* name) {
+  return files.has(name) ? files.json(name) : Json::object();
 }
 
 }  // namespace
 
-Tokens read_special_tokens(const std::filesystem::path& model_folder) {
+Tokens read_special_tokens(const ModelFiles& files) {
   Tokens tokens;
-  const Json config = read_if_present(model_folder / "tokenizer_config.json");
+  const Json config = read_if_present(files, "tokenizer_config.json");
   merge(config, tokens);
   // As in transformers, the older file wins, but is not read beside a config that lists the added tokens.
   if (!config.contains("added_tokens_decoder")) {
-    merge(read_if_present(model_folder / "special_tokens_map.json"), tokens);
+    merge(read_if_present(files, "special_tokens_map.json"), tokens);
   }
   return tokens;
 }

@@ -7,14 +7,21 @@
 
 namespace forerun {
 
-Tokenizer::Tokenizer(const std::filesystem::path& tokenizer_json) {
-  std::string text = read_file(tokenizer_json);
+Tokenizer::Tokenizer(const std::filesystem::path& tokenizer_json)
+    : Tokenizer(read_file(tokenizer_json), tokenizer_json.string()) {}
+
+std::optional<Tokenizer> Tokenizer::load(const ModelFiles& files) {
+  if (!files.has("tokenizer.json")) return std::nullopt;
+  return Tokenizer(files.text("tokenizer.json"), files.source("tokenizer.json"));
+}
+
+Tokenizer::Tokenizer(std::string text, const std::string& source) {
   try {
     bpe::TokenizerFile file = bpe::parse_tokenizer_file(text);
     std::string().swap(text);  // freed before the tables are built, which lowers the peak
     pipeline_ = std::make_shared<const bpe::Pipeline>(std::move(file));
   } catch (const Error& error) {
-    fail("{}: {}", tokenizer_json.string(), error.what());
+    fail("{}: {}", source, error.what());
   }
 }
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "forerun/token.h"
+#include "io/model_files.h"
 
 namespace forerun {
 namespace bpe {
@@ -19,6 +20,8 @@ class Tokenizer {
  public:
   // Refuses a file that is damaged or uses an unsupported component.
   explicit Tokenizer(const std::filesystem::path& tokenizer_json);
+  // Nothing if the model has none.
+  static std::optional<Tokenizer> load(const ModelFiles& files);
 
   // `text` must be valid UTF-8. Special tokens written in it are always recognised; `add_special_tokens` also
   // puts the file's own around it, such as BOS.
@@ -44,6 +47,8 @@ class Tokenizer {
 
  private:
   friend class Detokenizer;
+
+  Tokenizer(std::string text, const std::string& source);
 
   std::optional<std::string_view> spelling(Token token) const;
 

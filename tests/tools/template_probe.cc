@@ -12,7 +12,7 @@ namespace {
 Json answer(const std::string& line) {
   try {
     const Json request = parse_json(line, "the request");
-    const auto chat = ChatTemplate::load(request.at("folder").get<std::string>());
+    const auto chat = ChatTemplate::load(ModelFiles(request.at("folder").get<std::string>()));
     if (!chat) fail("the folder has no chat template");
     return {{"text", chat->render(request.at("messages"), request.at("variables"))}};
   } catch (const Error& error) {

@@ -19,7 +19,11 @@ namespace {
 using nlohmann::json;
 
 json answer(const json& request, std::optional<Tokenizer>& tokenizer) {
-  if (request.contains("load")) return tokenizer.emplace(request.at("load").get<std::string>()).size();
+  if (request.contains("load")) {
+    const std::filesystem::path path = request.at("load").get<std::string>();
+    tokenizer = path.extension() == ".gguf" ? Tokenizer::load(path) : Tokenizer(path);
+    return tokenizer ? tokenizer->size() : 0;
+  }
   if (!tokenizer) fail("no tokenizer is loaded");
   if (request.contains("encode")) {
     return tokenizer->encode(request.at("encode").get<std::string>(), request.at("special").get<bool>());
