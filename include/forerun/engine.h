@@ -25,7 +25,7 @@ struct ParallelOptions {
 };
 
 struct EngineOptions {
-  std::string model;            // a folder or a hub id
+  std::string model;            // a folder, a GGUF file or a hub id
   std::string device = "auto";  // or "cpu", "cuda"
   std::string draft =
       "auto";               // or "none", "lookup", "self", or a drafter's or smaller model's folder or hub id

@@ -19,11 +19,14 @@ namespace {
 void add_engine_flags(CLI::App& command, EngineOptions& options) {
   options.on_notice = print_notice;
   options.on_download = DownloadBar();
-  command.add_option("MODEL", options.model, "A model's folder, or its id on the Hugging Face hub")
+  command
+      .add_option("MODEL", options.model,
+                  "A model's folder or GGUF file, or its id on the Hugging Face hub: owner/name, or for GGUF "
+                  "owner/name:Q4_K_M")
       ->required();
   command
       .add_option("--draft,--model-draft", options.draft,
-                  "auto, none, lookup, self, mtp, or the folder or hub id of a drafter or a smaller model")
+                  "auto, none, lookup, self, mtp, or a drafter or a smaller model, named like MODEL")
       ->capture_default_str();
   command.add_option(
       "--draft-tokens", options.draft_tokens,

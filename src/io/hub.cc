@@ -1,11 +1,15 @@
 #include "io/hub.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
 #include <thread>
 #include <vector>
 
 #include "base/fail.h"
+#include "io/gguf/file.h"
+#include "io/gguf/names.h"
 #include "io/hub_cache.h"
 #include "io/hub_client.h"
 #include "io/hub_names.h"
@@ -41,16 +45,57 @@ class Resolver {
       if (!settings_.offline) top_up(*commit);
       return cache_.snapshot(*commit);
     }
-    if (settings_.offline) {
-      fail(
-          "{} is not a folder, and the cache {} lacks {} of its revision {}; unset HF_HUB_OFFLINE and "
-          "TRANSFORMERS_OFFLINE to download it",
-          id_.repo, settings_.cache.string(), missing, id_.revision);
-    }
+    require_network(missing);
     return cache_.snapshot(download());
   }
 
+  fs::path resolve_gguf() {
+    if (const std::optional<std::string> commit = cache_.commit_of(id_.revision)) {
+      const std::vector<std::string> found =
+          gguf::with_quant(gguf::models_among(cache_.files(*commit)), id_.quant);
+      if (found.size() == 1 && missing_parts(*commit, found[0]).empty())
+        return cache_.snapshot(*commit) / found[0];
+      if (found.size() > 1 && settings_.offline) refuse_quant(found, found.size());
+    }
+    require_network(fmt::format("the whole {} file", id_.quant));
+    const auto [commit, files] = client().list(id_.revision);
+    const std::vector<std::string> models = gguf::models_among(files);
+    const std::vector<std::string> found = gguf::with_quant(models, id_.quant);
+    if (found.size() != 1) refuse_quant(models, found.size());
+    std::vector<HubFile> parts;
+    for (const std::string& name : missing_parts(commit, found[0])) {
+      const std::optional<HubFile> part = look_up(commit, name, Patience::kFull);
+      if (!part) fail("{} lacks {}; choose another revision or quantisation", id_.repo, name);
+      parts.push_back(*part);
+    }
+    fetch(parts);
+    cache_.set_ref(id_.revision, commit);
+    return cache_.snapshot(commit) / found[0];
+  }
+
  private:
+  void require_network(const std::string& missing) const {
+    if (!settings_.offline) return;
+    fail(
+        "{} is not a folder, and the cache {} lacks {} of its revision {}; unset HF_HUB_OFFLINE and "
+        "TRANSFORMERS_OFFLINE to download it",
+        id_.repo, settings_.cache.string(), missing, id_.revision);
+  }
+
+  [[noreturn]] void refuse_quant(const std::vector<std::string>& models, std::size_t matches) const {
+    if (models.empty()) fail("{} has no GGUF model; leave :{} out", id_.repo, id_.quant);
+    std::vector<std::string> quants = models;
+    for (std::string& quant : quants) quant = gguf::quant_of(quant, models);
+    fail("{} has {} GGUF file for :{}; choose one of these: {}", id_.repo,
+         matches == 0 ? "no" : "more than one", id_.quant, fmt::join(quants, ", "));
+  }
+
+  std::vector<std::string> missing_parts(const std::string& commit, const std::string& model) const {
+    std::vector<std::string> names = gguf::parts_of(model);
+    std::erase_if(names, [&](const std::string& name) { return cache_.has(commit, name); });
+    return names;
+  }
+
   bool is_settled(const std::string& commit, const std::string& name) const {
     return cache_.has(commit, name) || cache_.known_absent(commit, name);
   }
@@ -84,8 +129,8 @@ class Resolver {
     if (!config) {
       fail(
           "{} is not a folder, and {} has no config.json for it at revision {}; name a model in Hugging Face "
-          "format, not GGUF or an adapter",
-          id_.repo, settings_.endpoint, id_.revision);
+          "format, or for GGUF add the quantisation, as in {}:Q4_K_M",
+          id_.repo, settings_.endpoint, id_.revision, id_.repo);
     }
     const std::string& commit = config->commit;
     std::vector<HubFile> files = look_up_optional(commit, Patience::kFull);
@@ -113,8 +158,10 @@ class Resolver {
                kTorchArchiveFile);
         fetch({*archive});
       } else {
-        fail("{} has no {} or {}; choose a repository with safetensors weights", id_.repo, kWeightsFile,
-             kShardIndexFile);
+        fail(
+            "{0} has no {1} or {2}; choose a repository with safetensors weights, or for GGUF add the "
+            "quantisation, as in {0}:Q4_K_M",
+            id_.repo, kWeightsFile, kShardIndexFile);
       }
     }
   }
@@ -182,21 +229,47 @@ class Resolver {
   std::optional<HubClient> client_;
 };
 
+// Other weights outrank GGUF files.
+fs::path model_in(const fs::path& folder) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; entry != end; entry.increment(error)) {
+    names.push_back(entry->path().filename().string());
+    if (names.back().ends_with(".safetensors") || names.back() == kTorchArchiveFile) return folder;
+  }
+  const std::vector<std::string> models = gguf::models_among(names);
+  if (models.empty()) return folder;
+  if (models.size() > 1)
+    fail("{} holds several GGUF models; name one of these files: {}", folder.string(),
+         fmt::join(models, ", "));
+  if (!is_present(folder / models[0]))
+    fail("{} is missing; download all parts", (folder / models[0]).string());
+  return folder / models[0];
+}
+
 }  // namespace
 
 fs::path resolve_model(const std::string& model, const HubRequest& request) {
   std::error_code error;
   const fs::file_status status = fs::status(model, error);
-  if (fs::is_directory(status)) return model;
+  if (fs::is_directory(status)) return model_in(model);
+  if (gguf::is_file(model)) return model;
   if (fs::exists(status)) {
-    fail("{} is a file; name the folder that holds the model's config.json and safetensors weights", model);
+    fail(
+        "{} is a file, but not in GGUF; name the folder that holds the model's config.json and safetensors "
+        "weights",
+        model);
   }
   const std::optional<HubId> id = parse_hub_id(model);
   if (!id || model.ends_with(".gguf") || model.ends_with(".safetensors")) {
-    fail("cannot open the model \"{}\": {}; name a folder, or a hub id as owner/name or owner/name@revision",
-         model, error.message());
+    fail(
+        "cannot open the model \"{}\": {}; name a folder, or a hub id as owner/name or owner/name@revision, "
+        "or a GGUF file by its path or as owner/name:Q4_K_M",
+        model, error.message());
   }
-  return Resolver(*id, read_hub_settings(), request).resolve();
+  const HubSettings settings = read_hub_settings();
+  Resolver resolver(*id, settings, request);
+  return id->quant.empty() ? resolver.resolve() : resolver.resolve_gguf();
 }
 
 }  // namespace forerun

@@ -94,6 +94,15 @@ bool HubCache::has(const std::string& commit, const std::string& name) const {
   return size_of(snapshot(commit) / name).has_value();
 }
 
+std::vector<std::string> HubCache::files(const std::string& commit) const {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (fs::recursive_directory_iterator entry(snapshot(commit), error), end; entry != end;
+       entry.increment(error))
+    names.push_back(entry->path().lexically_relative(snapshot(commit)).string());
+  return names;
+}
+
 void HubCache::link(const HubFile& file) const {
   writing([&] {
     const fs::path path = with_parents(snapshot(file.commit) / file.name);

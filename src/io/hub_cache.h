@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "io/descriptor.h"
 #include "io/hub_names.h"
@@ -42,6 +43,7 @@ class HubCache {
 
   std::filesystem::path snapshot(const std::string& commit) const;
   bool has(const std::string& commit, const std::string& name) const;
+  std::vector<std::string> files(const std::string& commit) const;
   void link(const HubFile& file) const;
 
   bool known_absent(const std::string& commit, const std::string& name) const;

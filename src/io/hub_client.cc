@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <charconv>
+#include <nlohmann/json.hpp>
 #include <thread>
 #include <utility>
 
 #include "base/fail.h"
+#include "io/fields.h"
 
 namespace forerun {
 namespace {
@@ -57,6 +59,33 @@ std::optional<HubFile> HubClient::look_up(const std::string& revision, const std
     if (brief || tries == kMaxTries || !is_transient(reply)) refuse(reply, name);
     pause_after(tries);
   }
+}
+
+HubClient::Listing HubClient::list(const std::string& revision) {
+  constexpr std::size_t kLongestListing = 1 << 26;
+  const std::string url =
+      fmt::format("{}/api/models/{}/revision/{}", settings_.endpoint, id_.repo, url_escape(revision));
+  std::string body;
+  const auto keep = [&](const HttpReply&, std::string_view piece) {
+    if (body.append(piece).size() > kLongestListing)
+      fail("{} does not end; check your proxy and HF_ENDPOINT", url);
+  };
+  for (int tries = 1;; ++tries, body.clear()) {
+    const HttpReply reply = follow({.url = url, .timeout = settings_.lookup_timeout, .sink = keep});
+    if (is_success(reply)) break;
+    if (tries == kMaxTries || !is_transient(reply)) refuse(reply, "the list of files");
+    pause_after(tries);
+  }
+  const Json json = try_parse_json(body);
+  const Fields fields(json, url + ": ");
+  Listing listing{fields.text("sha").value_or("")};
+  if (!is_commit(listing.commit) || (is_commit(revision) && listing.commit != revision))
+    fail("{} is not the hub's list of files; check your proxy and HF_ENDPOINT", url);
+  for (const Fields& file : fields.objects("siblings")) {
+    if (std::string name = file.required_text("rfilename"); is_inner_path(name))
+      listing.files.push_back(std::move(name));
+  }
+  return listing;
 }
 
 void HubClient::download(const HubFile& file, const PartialBlob& blob,

@@ -5,6 +5,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "io/http.h"
 #include "io/hub_cache.h"
@@ -24,6 +25,12 @@ class HubClient {
   // Empty if the revision has no such file.
   std::optional<HubFile> look_up(const std::string& revision, const std::string& name,
                                  Patience patience = Patience::kFull);
+
+  struct Listing {
+    std::string commit;
+    std::vector<std::string> files;
+  };
+  Listing list(const std::string& revision);
 
   // Fills `blob` from where it ends, up to the file's size. `report` takes the bytes that it holds.
   void download(const HubFile& file, const PartialBlob& blob,

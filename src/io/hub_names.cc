@@ -18,22 +18,29 @@ bool is_repo_part(std::string_view text) {
   return is_plain_name(text, 96) && text.find("--") == std::string_view::npos;
 }
 
-// As in Git, a revision may hold slashes (refs/pr/1), but no part is empty or starts with a dot.
-bool is_revision(std::string_view text) {
+}  // namespace
+
+// As a revision in Git, it may hold slashes (refs/pr/1), but no part is empty or starts with a dot.
+bool is_inner_path(std::string_view text) {
   const std::string parts = '/' + std::string(text) + '/';
   return parts.find("//") == std::string::npos && parts.find("/.") == std::string::npos &&
          std::ranges::none_of(text, [](unsigned char c) { return c <= ' '; });
 }
 
-}  // namespace
-
 std::optional<HubId> parse_hub_id(std::string_view text) {
+  if (const std::size_t colon = text.find(':'); colon != std::string_view::npos) {
+    const std::string_view quant = text.substr(colon + 1, text.find('@', colon) - colon - 1);
+    if (!is_inner_path(quant) || text.rfind(':') != colon) return std::nullopt;
+    std::optional<HubId> id = parse_hub_id(std::string(text).erase(colon, quant.size() + 1));
+    if (id) id->quant = quant;
+    return id;
+  }
   const std::size_t at = text.find('@');
   const std::string_view repo = text.substr(0, at);
   const std::string_view revision = at == std::string_view::npos ? "main" : text.substr(at + 1);
   const std::size_t slash = repo.find('/');
   if (slash == std::string_view::npos || !is_repo_part(repo.substr(0, slash)) ||
-      !is_repo_part(repo.substr(slash + 1)) || !is_revision(revision)) {
+      !is_repo_part(repo.substr(slash + 1)) || !is_inner_path(revision)) {
     return std::nullopt;
   }
   return HubId{std::string(repo), std::string(revision)};

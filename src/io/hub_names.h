@@ -12,6 +12,7 @@ namespace forerun {
 struct HubId {
   std::string repo;      // owner/name
   std::string revision;  // a branch, a tag or a commit
+  std::string quant;     // chooses a GGUF file; empty for safetensors
 };
 
 // One file at one commit.
@@ -22,9 +23,10 @@ struct HubFile {
   std::uint64_t size = 0;
 };
 
-// From owner/name or owner/name@revision.
+// From owner/name, followed by :quant, @revision, or both in either order.
 std::optional<HubId> parse_hub_id(std::string_view text);
 
+bool is_inner_path(std::string_view text);
 bool is_commit(std::string_view text);
 bool is_etag(std::string_view text);
 

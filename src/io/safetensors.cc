@@ -163,10 +163,6 @@ Tensors read_header(const Descriptor& file) {
     fail("{}, and {} cannot stand in for them; download the rest of the model, in Hugging Face format", lack,
          by_extension[".safetensors"]);
   }
-  if (by_extension.contains(".gguf")) {
-    fail("{}, and GGUF ({}) is not supported; use the model's original safetensors repository", lack,
-         by_extension[".gguf"]);
-  }
   if (is_file(folder / "pytorch_model.bin") || is_file(folder / "pytorch_model.bin.index.json")) {
     fail("{}, only pytorch_model.bin; convert it: load the model in transformers and call save_pretrained",
          lack);

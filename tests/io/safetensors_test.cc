@@ -167,7 +167,6 @@ TEST_F(Safetensors, RefusesBadHeaders) {
 TEST_F(Safetensors, NamesWhatIsThereInstead) {
   EXPECT_THAT(refusal(), HasSubstr("has no model.safetensors"));
   EXPECT_THAT(refusal_of("", "pytorch_model.bin"), HasSubstr("save_pretrained"));
-  EXPECT_THAT(refusal_of("", "q4.gguf"), HasSubstr("GGUF (q4.gguf)"));
   EXPECT_THAT(refusal_of("", "consolidated.safetensors"), HasSubstr("consolidated.safetensors cannot"));
   EXPECT_THAT(refusal_of("version https://git-lfs.github.com/spec/v1\n"), HasSubstr("git lfs pull"));
   EXPECT_THAT(refusal_of("<!DOCTYPE html>"), HasSubstr("does not start with a safetensors header"));
