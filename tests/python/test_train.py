@@ -420,6 +420,9 @@ def test_bad_paths_are_refused(train, tiny, tmp_path):
     out = ["--out", tmp_path / "out"]
     assert "neither a folder nor a model" in train(tmp_path / "missing", *out, status=1)
     assert "has no config.json" in train(tmp_path, *out, status=1)
+    (tmp_path / "m.gguf").touch()
+    for model in (tmp_path, tmp_path / "m.gguf", "owner/name:Q4_K_M"):
+        assert "is in GGUF" in train(model, *out, status=1)
     quantised = copy_model(tiny, tmp_path, quantization_config={"quant_method": "fp8"})
     assert "is quantised" in train(quantised, *out, status=1)
     assert "cannot run the engine" in train(tiny, *out, "--engine", tmp_path / "missing", status=1)

@@ -16,8 +16,20 @@ FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 HUB_FILES = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.safetensors", "*.index.json"]
 
 
+def is_gguf(name: str) -> bool:
+    path = Path(name)
+    if path.is_dir():
+        return any(path.glob("*.gguf")) and not any(path.glob("*.safetensors"))
+    return name.endswith(".gguf") or ":" in name
+
+
 def find_folder(name: str) -> Path:
     """`name` is a folder, or a hub id with an optional @revision."""
+    if is_gguf(name):
+        raise TrainError(
+            f"{name} is in GGUF, which the trainer cannot read; name the model's safetensors, "
+            "whose drafter then also serves its GGUF files"
+        )
     if Path(name).is_dir():
         folder = Path(name)
     else:
