@@ -1,0 +1,61 @@
+"""owner/name:quant, against a mock hub."""
+
+import pytest
+from huggingface_hub import scan_cache_dir, try_to_load_from_cache
+from mock_hub import REPO, Reply
+from test_hub import MODEL, contents, hub, probe  # noqa: F401
+
+PARTS = [f"Q8_0/m-Q8_0-0000{i}-of-00002.gguf" for i in (1, 2)]
+NAMES = ["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m.f16.gguf", "m-BF16.gguf", "mmproj-F16.gguf", *PARTS]
+NAMES += ["a-Q2_K.gguf", "b-Q2_K.gguf", "../up-Q3_K.gguf"]
+FILES = {name: name.encode() * 9 for name in NAMES}
+
+
+@pytest.fixture
+def files(hub):  # noqa: F811
+    """Publishes them, and gives the commit."""
+    return hub.publish(MODEL | FILES)
+
+
+def test_a_quant_fetches_its_files_once(hub, probe, files):  # noqa: F811
+    snapshot, fetched = probe.repo / "snapshots" / files, {}
+    for quant, names in [("q4_k_m", NAMES[:1]), ("F16", NAMES[2:3]), ("Q8_0", PARTS), ("b-Q2_K", NAMES[8:9])]:
+        model = f"{REPO}:{quant}"
+        assert "unset HF_HUB_OFFLINE" in probe.error(model, HF_HUB_OFFLINE="1")
+        assert probe.folder(model) == snapshot / names[0]
+        fetched |= {name: FILES[name] for name in names}
+        hub.requests.clear()
+        assert probe.folder(model) == probe.folder(model, HF_HUB_OFFLINE="1") == snapshot / names[0]
+        assert contents(snapshot) == fetched and not hub.requests
+    assert try_to_load_from_cache(REPO, PARTS[1], probe.cache) == str(snapshot / PARTS[1])
+    assert not scan_cache_dir(probe.cache).warnings
+    (snapshot / PARTS[1]).unlink()
+    assert probe.folder(f"{REPO}:Q8_0") and contents(snapshot) == fetched
+    assert probe.folder() == snapshot and contents(snapshot) == fetched | MODEL
+
+
+def test_a_cached_file_does_not_stand_in_for_another(probe, files):  # noqa: F811
+    for quant, name in [("UD-Q4_K_M", 1), ("Q4_K_M", 0), ("BF16", 3), ("F16", 2)]:
+        assert probe.folder(f"{REPO}:{quant}").name == NAMES[name]
+
+
+def test_a_revision_may_come_first_or_last(hub, probe, files):  # noqa: F811
+    commit = hub.publish({"old-Q4_K_M.gguf": b"old"}, "refs/pr/1")
+    for model in (f"{REPO}:Q4_K_M@refs/pr/1", f"{REPO}@refs/pr/1:Q4_K_M", f"{REPO}:Q4_K_M@{commit}"):
+        assert probe.folder(model).read_bytes() == b"old"
+    assert "has no revision v9" in probe.error(f"{REPO}:Q4_K_M@v9")
+
+
+def test_refusals_list_the_quants(hub, probe, files):  # noqa: F811
+    listed = "choose one of these: Q8_0, a-Q2_K, b-Q2_K, BF16, Q4_K_M, UD-Q4_K_M, f16\n"
+    assert f"no GGUF file for :Q3_K; {listed}" in probe.error(f"{REPO}:Q3_K")
+    assert f"more than one GGUF file for :Q2_K; {listed}" in probe.error(f"{REPO}:Q2_K")
+    for model in (f"{REPO}:", f"{REPO}:a:b", f"{REPO}:../a"):
+        assert "owner/name:Q4_K_M" in probe.error(model)
+    hub.publish({PARTS[0]: b"half"})
+    assert f"lacks {PARTS[1]}" in probe.error(f"{REPO}:Q8_0")
+    assert f"as in {REPO}:Q4_K_M" in probe.error()
+    hub.publish(MODEL)
+    assert "has no GGUF model; leave :Q8_0 out" in probe.error(f"{REPO}:Q8_0")
+    hub.tamper = lambda *_: Reply(200, body=b"<html>")
+    assert "is not the hub's list of files" in probe.error(f"{REPO}:Q8_0")

@@ -1,0 +1,49 @@
+// tensors_probe MODEL: for each line "NAME COUNT ROWS COLS" on standard input, prints a line of JSON with the
+// tensor's "values" in bf16, and its "format", "codes", "steps" and "lows" if it has such. COUNT is 0 for a
+// matrix. Rows are read three at a time, so that reads cross heads and experts.
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "model/tensors.h"
+
+namespace forerun {
+namespace {
+
+nlohmann::json describe(Tensors& tensors, const std::string& name, int count, int rows, int cols) {
+  const RowReader read =
+      count > 0 ? tensors.stack(name, count, rows, cols) : tensors.matrix(name, rows, cols);
+  const std::optional<CodedMatrix> coded =
+      count > 0 ? tensors.coded_stack(name, count, rows, cols) : tensors.coded_matrix(name, rows, cols);
+  rows *= std::max(count, 1);
+  std::vector<Bf16> values(std::size_t{1} * rows * cols);
+  std::vector<std::uint8_t> codes(values.size());
+  std::vector<float> steps(values.size() / kLeastSpan);
+  std::vector<float> lows(steps.size());
+  for (int row = 0; row < rows; row += 3) {
+    const int own = std::min(3, rows - row);
+    read(row, own, &values[row * cols]);
+    if (coded) coded->read(row, own, CodeRows{codes.data(), steps.data(), lows.data()}.from(row * cols));
+  }
+  nlohmann::json reply;
+  for (const Bf16 value : values) reply["values"].push_back(to_float(value));
+  if (!coded) return reply;
+  const auto [bits, span, zero, table] = coded->format;
+  reply.update({{"format", {bits, span, zero}}, {"codes", codes}, {"steps", steps}, {"lows", lows}});
+  if (table != nullptr) reply["table"] = *table;
+  return reply;
+}
+
+}  // namespace
+}  // namespace forerun
+
+int main(int argc, char** argv) try {
+  if (argc != 2) return 2;
+  const auto tensors =
+      forerun::open_stored_tensors(argv[1], forerun::Role::kTarget, [](const std::string&) {});
+  std::string name;
+  for (int count = 0, rows = 0, cols = 0; std::cin >> name >> count >> rows >> cols;)
+    std::cout << forerun::describe(*tensors, name, count, rows, cols) << '\n';
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}
