@@ -1,5 +1,6 @@
 """Writes the seeds that are not text: binary_seeds.py CORPORA, a folder with one folder for each target."""
 
+import struct
 import sys
 import zipfile
 from pathlib import Path
@@ -20,6 +21,51 @@ def tensor(kind: str, storage: str, offset: int, shape: list[int], strides: list
     return b"ctorch._utils\n_rebuild_tensor_v2\n(" + identity + view + b"\x89}tR"
 
 
+def gguf_value(value: object) -> tuple[int, bytes]:
+    """Its kind and its bytes."""
+    if isinstance(value, str):
+        return 8, struct.pack("<Q", len(value.encode())) + value.encode()
+    if isinstance(value, list):
+        kinds, items = zip(*map(gguf_value, value), strict=True)
+        return 9, struct.pack("<IQ", kinds[0], len(value)) + b"".join(items)
+    kind, form = {bool: (7, "?"), int: (4, "<I"), float: (6, "<f")}[type(value)]
+    return kind, struct.pack(form, value)
+
+
+def gguf(metadata: dict[str, object], tensors: dict[str, tuple[int, list[int]]]) -> bytes:
+    """A tensor has a type and a shape, and gets 96 bytes."""
+    header = b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(metadata))
+    for key, value in metadata.items():
+        kind, content = gguf_value(value)
+        header += gguf_value(key)[1] + struct.pack("<I", kind) + content
+    for i, (name, (kind, shape)) in enumerate(tensors.items()):
+        header += gguf_value(name)[1] + struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape, kind, 96 * i)
+    return header + bytes(-len(header) % 32 + 96 * len(tensors))
+
+
+def gguf_seeds() -> dict[str, bytes]:
+    sizes = ["block_count", "context_length", "embedding_length", "feed_forward_length"]
+    shape = dict.fromkeys(sizes, 32) | {"attention.head_count": 2, "attention.layer_norm_rms_epsilon": 1e-5}
+    shape |= {"rope.scaling.factor": 2.0}
+    model = {"general.architecture": "llama", "general.alignment": 32, "general.sampling.temp": 0.5}
+    model |= {f"llama.{key}": value for key, value in shape.items()} | {"tokenizer.chat_template": "{{ a }}"}
+    tensors = {"token_embd.weight": (2, [32, 5]), "rope_freqs.weight": (0, [8])}
+    both = {"tokens": ["<s>", "a", "b", "ab", "<0x20>"], "token_type": [3, 1, 1, 1, 6], "bos_token_id": 0}
+
+    def with_tokenizer(**own: object) -> bytes:
+        return gguf(model | {f"tokenizer.ggml.{key}": value for key, value in (both | own).items()}, tensors)
+
+    def part(number: int) -> bytes:
+        split: dict[str, object] = {"split.no": number, "split.count": 2, "split.tensors.count": 2}
+        return gguf(split, {f"t{number}": (8, [32, 1, 2])})
+
+    return {
+        "gguf/byte_level": with_tokenizer(model="gpt2", pre="qwen2", merges=["a b"], add_bos_token=True),
+        "gguf/sentencepiece": with_tokenizer(model="llama", scores=[0.0, -1.0, -2.0, -3.0, 0.0]),
+        "gguf/split": part(0) + b"NEXT PART" + part(1),
+    }
+
+
 def main() -> None:
     parameter = (
         b"ctorch._utils\n_rebuild_parameter\n" + tensor("Half", "1", 0, [2, 3], [0, 1]) + b"\x88}\x87R"
@@ -34,7 +80,7 @@ def main() -> None:
         "safetensors/whole": len(header).to_bytes(8, "little") + header + b"0",
     }
     corpora = Path(sys.argv[1])
-    for name, content in seeds.items():
+    for name, content in (seeds | gguf_seeds()).items():
         (corpora / name).parent.mkdir(parents=True, exist_ok=True)
         (corpora / name).write_bytes(content)
     with zipfile.ZipFile(corpora / "torch_archive/whole", "w") as archive:
