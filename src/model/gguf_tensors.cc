@@ -75,7 +75,7 @@ struct RowMap {
   void for_runs(int first, int count, Visit visit) const {
     for (int row = first, own = 0; row < first + count; row += own) {
       own = paired_head > 0 ? 1 : std::min(first + count - row, turn - row % turn);
-      visit(row / turn % tensors.size(), stored_row(row), own, std::int64_t{row - first});
+      visit(row / turn % tensors.size(), stored_row(row), own, std::int64_t{row} - first);
     }
   }
 };

@@ -6,7 +6,6 @@
 #include <array>
 #include <bit>
 #include <cmath>
-#include <cstring>
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <tuple>
@@ -79,7 +78,7 @@ class Cursor {
   template <class T>
   T take() {
     T value;
-    std::memcpy(&value, bytes(sizeof value).data(), sizeof value);
+    bytes(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     return value;
   }
 
