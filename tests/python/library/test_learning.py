@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from forerun import LLM, Error, PromptTooLong, SamplingParams
+from gguf_files import convert, write
 from plain_eagle import Eagle
 from safetensors.torch import load_file
 from test_eagle import PROMPTS, target  # noqa: F401
@@ -110,6 +111,15 @@ def test_an_mtp_layer_is_updated_with_its_model(tmp_path):
     llm.update_weights(load_file(tmp_path / "new/model.safetensors"))
     after = rollouts(llm)
     assert after == rollouts(LLM(tmp_path / "new", **settings)) != before and sum(after[1]) > 10
+
+
+def test_a_gguf_file_takes_no_new_weights(tmp_path):
+    model = make_model("llama")
+    llm = LLM(write(tmp_path / "m.gguf", *convert(model, lambda _: "F16")), **SMALL)
+    before = rollouts(llm)[0]
+    with pytest.raises(Error, match="since it is a GGUF file"):
+        llm.update_weights(perturbed(model).state_dict())
+    assert rollouts(llm)[0] == before
 
 
 def test_refused_weights_change_nothing(tiny):
