@@ -75,7 +75,7 @@ def test_the_cache_serves_most_of_a_conversation_whose_last_turn_was_edited(fore
 def test_only_full_layers_take_memory_for_a_long_context(forerun, tmp_path):
     def megabytes(name, **changes):
         folder = save(make_recent("gpt-oss", max_position_embeddings=200_000, **changes), tmp_path / name)
-        report = forerun("inspect", folder, "--draft", "none", "--kv-cache-tokens", 200_000, "--device", "cpu")
+        report = forerun("inspect", folder, "--draft", "none", "--max-batch", 1, "--device", "cpu")
         return float(re.search(r"KV ([\d.]+) MB", report.stdout)[1])
 
     assert 0.5 < megabytes("half") / megabytes("all", layer_types=["full_attention"] * 2) < 0.55

@@ -8,6 +8,7 @@ import pytest
 import torch
 from expert_models import save
 from forerun import LLM, Error, PromptTooLong, SamplingParams
+from gguf_files import convert, write
 from plain_eagle import Eagle
 from safetensors.torch import load_file
 from test_eagle import PROMPTS, target  # noqa: F401
@@ -122,6 +123,15 @@ def test_an_adapter_stays_on_top_of_new_weights(tiny, tmp_path):
     llm.update_weights(weights_of(new))
     shutil.copy(tiny / "tokenizer.json", new)
     assert rollouts(llm)[0] == rollouts(LLM(adapter.save_merged(new, tmp_path / "merged"), **SMALL))[0]
+
+
+def test_a_gguf_file_takes_no_new_weights(tmp_path):
+    model = make_model("llama")
+    llm = LLM(write(tmp_path / "m.gguf", *convert(model, lambda _: "F16")), **SMALL)
+    before = rollouts(llm)[0]
+    with pytest.raises(Error, match="since it is a GGUF file"):
+        llm.update_weights(perturbed(model).state_dict())
+    assert rollouts(llm)[0] == before
 
 
 def test_refused_weights_change_nothing(tiny):
