@@ -53,8 +53,8 @@ class Resolver {
     std::string commit = cache_.commit_of(id_.revision).value_or("");
     for (const std::string& name : names) {
       if (!commit.empty() && cache_.has(commit, name)) continue;
-            require_network(name);
-const std::optional<HubFile> file = client().look_up(commit.empty() ? id_.revision : commit, name);
+      require_network(name);
+      const std::optional<HubFile> file = client().look_up(commit.empty() ? id_.revision : commit, name);
       if (!file)
         fail("{} is not a folder, and {} has no {} for it at revision {}; name a repository that has one",
              id_.repo, settings_.endpoint, name, id_.revision);

@@ -118,7 +118,8 @@ enum class Role { kTarget, kDrafter };
 std::string text_model_name(const std::string& name);
 
 // From a folder's safetensors files: in bf16, fp16 or fp32, and matrices also in int8 or FP8 with scales, or
-// packed as AWQ, GPTQ or compressed-tensors do. Only the tensors under `prefix` are seen, without it. A GGUF file may stand for the folder.
+// packed as AWQ, GPTQ or compressed-tensors do. Only the tensors under `prefix` are seen, without it. A GGUF
+// file may stand for the folder.
 std::unique_ptr<Tensors> open_stored_tensors(const std::filesystem::path& folder, Role role,
                                              const Notify& notify, const std::string& prefix = "");
 

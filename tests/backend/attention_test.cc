@@ -22,9 +22,9 @@ const Shape kShapes[] = {{{15, 5, 64}},
                          {{9, 1, 80}, 150, true},
                          {{.queries = 6, .kv = 2, .width = 128, .in_bytes = true}, 0, true},
                          {{.queries = 3, .kv = 3, .width = 38, .in_bytes = true}, 70},
- {{4, 2, 64}, 40, false, true},
- {{2, 1, 256}, 0, true, true},
- {{.queries = 1, .kv = 1, .width = 510, .in_bytes = true}, 90}};
+                         {{4, 2, 64}, 40, false, true},
+                         {{2, 1, 256}, 0, true, true},
+                         {{.queries = 1, .kv = 1, .width = 510, .in_bytes = true}, 90}};
 
 // One attention layer, whose rows' queries, keys and values follow from their tokens.
 class Layer {

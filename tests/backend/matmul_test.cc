@@ -28,16 +28,18 @@ constexpr CodeTable kTable{1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 
 CodedMatrix random_codes(CodeFormat format, int inputs) {
   if (format.bits == 0) return {};
   return {format, [=](int first, int count, CodeRows out) {
-    for (int i = 0; i < count * inputs; ++i) {
-      const int row = first + i / inputs;
-      const std::uint32_t code = random_word(row, i % inputs) % (1U << format.bits);
-      const std::uint32_t grid = random_word(~row, i % inputs / format.span);
-      const int bits = format.table != nullptr ? 8 : format.bits;
-      out.codes[i] = format.table != nullptr ? (*format.table)[code] : code;
-      out.steps[i / kLeastSpan] = std::ldexp(static_cast<float>(grid % 16) - 7, -bits - 4);
-      out.lows[i / kLeastSpan] = format.zero < 0 ? static_cast<float>(grid / 16 % 32) / 64 - 0.25F : static_cast<float>(-format.zero) * out.steps[i / kLeastSpan];
-    }
-  }};
+            for (int i = 0; i < count * inputs; ++i) {
+              const int row = first + i / inputs;
+              const std::uint32_t code = random_word(row, i % inputs) % (1U << format.bits);
+              const std::uint32_t grid = random_word(~row, i % inputs / format.span);
+              const int bits = format.table != nullptr ? 8 : format.bits;
+              out.codes[i] = format.table != nullptr ? (*format.table)[code] : code;
+              out.steps[i / kLeastSpan] = std::ldexp(static_cast<float>(grid % 16) - 7, -bits - 4);
+              out.lows[i / kLeastSpan] = format.zero < 0
+                                             ? static_cast<float>(grid / 16 % 32) / 64 - 0.25F
+                                             : static_cast<float>(-format.zero) * out.steps[i / kLeastSpan];
+            }
+          }};
 }
 
 struct Linear {
@@ -68,19 +70,30 @@ struct Linear {
 
   std::unique_ptr<Weight> pack(Backend& backend) const { return pack(backend, values()); }
 
-    std::unique_ptr<Weight> pack(Backend& backend, const Rows& rows) const { return backend.pack(source_of(rows)); }
+  std::unique_ptr<Weight> pack(Backend& backend, const Rows& rows) const {
+    return backend.pack(source_of(rows));
+  }
 
   WeightSource source_of(const Rows& rows) const {
     const int outputs = gated ? 2 * cols : cols;
-    return {outputs, inputs, gated, biased ? random_floats(2, outputs) : Floats(),
+    return {outputs,
+            inputs,
+            gated,
+            biased ? random_floats(2, outputs) : Floats(),
             [&](int first, int count, Bf16* out) {
-              for (int row = first; row < first + count; ++row) out = std::ranges::transform(rows[row], out, to_bf16).out;
+              for (int row = first; row < first + count; ++row)
+                out = std::ranges::transform(rows[row], out, to_bf16).out;
             },
-            precision, 1, random_bytes(0, precision, inputs), random_codes(codes, inputs), gate};
+            precision,
+            1,
+            random_bytes(0, precision, inputs),
+            random_codes(codes, inputs),
+            gate};
   }
 
-bool runs_on(const Backend& backend) const {
-    return (precision != Precision::kFp8 || backend.traits().has_fp8) && (precision != Precision::kCodes || backend.traits().has_all_codes);
+  bool runs_on(const Backend& backend) const {
+    return (precision != Precision::kFp8 || backend.traits().has_fp8) &&
+           (precision != Precision::kCodes || backend.traits().has_all_codes);
   }
 
   DType output_type(const Backend& backend) const {
@@ -117,32 +130,37 @@ bool runs_on(const Backend& backend) const {
 };
 
 // Awkward sizes, and some deep enough for several chunks and segments.
-const Linear kLayers[] = {{1, 1},
-                          {50, 37, false, true},
-                          {129, 200, false, false, Write::kAdd},
-                          {67, 131, true, true},
-                          {70, 1090, true},
-                          {130, 2100, false, true, Write::kAdd},
-                          {1, 1, false, false, Write::kStore, Precision::kInt4},
-                          {67, 131, true, true, Write::kStore, Precision::kInt4},
-                          {130, 700, false, true, Write::kAdd, Precision::kInt4},
-                          {50, 200, false, true, Write::kAdd, Precision::kInt8},
-                          {18, 5300, false, false, Write::kStore, Precision::kInt4},
-                          {70, 330, true, false, Write::kStore, Precision::kInt8},
-                          {130, 2100, false, true, Write::kAdd, Precision::kW8A8},
-                          {67, 131, true, true, Write::kStore, Precision::kW8A8},
-                          {3, 17'000, false, false, Write::kStore, Precision::kW8A8},
-                          {130, 2100, false, true, Write::kAdd, Precision::kFp8},
-                          {67, 131, true, true, Write::kStore, Precision::kFp8},
-  {.cols = 50, .inputs = 192, .precision = Precision::kInt4, .codes = {4, 64}},
-  {.cols = 50, .inputs = 80, .precision = Precision::kCodes, .codes = {2, 16}},
-  {.cols = 3, .inputs = 128, .precision = Precision::kCodes, .codes = {3, 16, 4}},
-  {.cols = 19, .inputs = 96, .gated = true, .precision = Precision::kCodes, .codes = {4, 32, 128, &kTable}},
-  {.cols = 19, .inputs = 160, .biased = true, .precision = Precision::kCodes, .codes = {5, 32}},
-  {.cols = 50, .inputs = 128, .write = Write::kAdd, .precision = Precision::kCodes, .codes = {6, 16, 32}},
-  {.cols = 19, .inputs = 96, .precision = Precision::kCodes, .codes = {8, 32, 128}},
-  {.cols = 19, .inputs = 30, .gated = true, .gate = kGeluGate},
-  {.cols = 19, .inputs = 30, .gated = true, .biased = true, .gate = {.linear = 1.7F, .limit = 0.5F, .offset = 1}}};
+const Linear kLayers[] = {
+    {1, 1},
+    {50, 37, false, true},
+    {129, 200, false, false, Write::kAdd},
+    {67, 131, true, true},
+    {70, 1090, true},
+    {130, 2100, false, true, Write::kAdd},
+    {1, 1, false, false, Write::kStore, Precision::kInt4},
+    {67, 131, true, true, Write::kStore, Precision::kInt4},
+    {130, 700, false, true, Write::kAdd, Precision::kInt4},
+    {50, 200, false, true, Write::kAdd, Precision::kInt8},
+    {18, 5300, false, false, Write::kStore, Precision::kInt4},
+    {70, 330, true, false, Write::kStore, Precision::kInt8},
+    {130, 2100, false, true, Write::kAdd, Precision::kW8A8},
+    {67, 131, true, true, Write::kStore, Precision::kW8A8},
+    {3, 17'000, false, false, Write::kStore, Precision::kW8A8},
+    {130, 2100, false, true, Write::kAdd, Precision::kFp8},
+    {67, 131, true, true, Write::kStore, Precision::kFp8},
+    {.cols = 50, .inputs = 192, .precision = Precision::kInt4, .codes = {4, 64}},
+    {.cols = 50, .inputs = 80, .precision = Precision::kCodes, .codes = {2, 16}},
+    {.cols = 3, .inputs = 128, .precision = Precision::kCodes, .codes = {3, 16, 4}},
+    {.cols = 19, .inputs = 96, .gated = true, .precision = Precision::kCodes, .codes = {4, 32, 128, &kTable}},
+    {.cols = 19, .inputs = 160, .biased = true, .precision = Precision::kCodes, .codes = {5, 32}},
+    {.cols = 50, .inputs = 128, .write = Write::kAdd, .precision = Precision::kCodes, .codes = {6, 16, 32}},
+    {.cols = 19, .inputs = 96, .precision = Precision::kCodes, .codes = {8, 32, 128}},
+    {.cols = 19, .inputs = 30, .gated = true, .gate = kGeluGate},
+    {.cols = 19,
+     .inputs = 30,
+     .gated = true,
+     .biased = true,
+     .gate = {.linear = 1.7F, .limit = 0.5F, .offset = 1}}};
 
 using Matmul = OnEachBackend;
 
@@ -170,7 +188,8 @@ TEST_P(Matmul, ATableOfCodesGivesItsRowsBack) {
       on.embed(*layer.pack(on), arena.copy_of(std::vector<Row>{{0}, {layer.cols - 1}}), out);
       return download_rows(on, out);
     };
-    EXPECT_LE(relative_error(rows_of(backend()), rows_of(*reference_)), GetParam() == "cuda" ? 0x1p-8F : 0) << layer.codes.bits;
+    EXPECT_LE(relative_error(rows_of(backend()), rows_of(*reference_)), GetParam() == "cuda" ? 0x1p-8F : 0)
+        << layer.codes.bits;
   }
 }
 
@@ -190,7 +209,8 @@ TEST_P(Matmul, TheLargestCodesTimesTheLargestInputsDoNotOverflow) {
 
 TEST_P(Matmul, GivesARowTheSameBitsWithAnyRowsAndThreads) {
   const auto threaded = with_threads(3);
-  for (const Linear& layer : {kLayers[2], kLayers[4], kLayers[7], kLayers[9], kLayers[12], kLayers[15], kLayers[21]}) {
+  for (const Linear& layer :
+       {kLayers[2], kLayers[4], kLayers[7], kLayers[9], kLayers[12], kLayers[15], kLayers[21]}) {
     if (!layer.runs_on(backend())) continue;
     const Rows all = layer.multiply(backend(), *layer.pack(backend()), 140);
     const auto weight = layer.pack(*threaded);

@@ -9,7 +9,8 @@ namespace {
 class DeltaLayer {
  public:
   DeltaLayer(Backend& backend, DeltaShape shape)
-      : stage_(backend, 2, 100), cache_{shape, 1, 2, stage_.arena.matrix(DType::kF32, 2, shape.state_floats())} {}
+      : stage_(backend, 2, 100),
+        cache_{shape, 1, 2, stage_.arena.matrix(DType::kF32, 2, shape.state_floats())} {}
 
   Rows run(const std::vector<Part>& parts) {
     Backend& backend = stage_.backend;
@@ -18,14 +19,22 @@ class DeltaLayer {
     Rows mixed;
     Rows pending;
     for (const Row& row : download(backend, batch.rows)) {
-      Floats& own = mixed.emplace_back(random_floats(row.token, shape.mixed_floats(), 1 / std::sqrt(static_cast<float>(shape.key_width))));
+      Floats& own = mixed.emplace_back(
+          random_floats(row.token, shape.mixed_floats(), 1 / std::sqrt(static_cast<float>(shape.key_width))));
       for (int i = shape.channels(); i < shape.mixed_floats(); ++i) own[i] = 1 - std::abs(own[i]);
       pending.emplace_back(shape.channels()).insert(pending.back().end(), own.begin(), own.end());
     }
     std::vector<int> parents(batch.rows.size);
-    for (int node = 0; parts[0].prompt_rows == 0 && node < parts[0].tree.size; ++node) parents[node] = parts[0].tree.parent[node];
+    for (int node = 0; parts[0].prompt_rows == 0 && node < parts[0].tree.size; ++node)
+      parents[node] = parts[0].tree.parent[node];
     batch.ancestry = {stage_.arena.copy_of(parents)};
-    pass_ = {cache_, 0, 1, batch, upload_rows(backend, stage_.arena, DType::kF32, pending), {}, upload_rows(backend, stage_.arena, DType::kF32, mixed)};
+    pass_ = {cache_,
+             0,
+             1,
+             batch,
+             upload_rows(backend, stage_.arena, DType::kF32, pending),
+             {},
+             upload_rows(backend, stage_.arena, DType::kF32, mixed)};
     const Matrix out = stage_.arena.matrix(DType::kF32, batch.rows.size, shape.values());
     backend.scan({pass_, out});
     return download_rows(backend, out);
@@ -34,7 +43,8 @@ class DeltaLayer {
   // Accepts the path to `node` in the last pass's only tree.
   void accept(const DraftTree& tree, int node) {
     Outcome outcome{.count = tree.depth[node] + 1};
-    for (; node > 0; node = tree.parent[node]) outcome.path[tree.depth[node]] = static_cast<std::int8_t>(node);
+    for (; node > 0; node = tree.parent[node])
+      outcome.path[tree.depth[node]] = static_cast<std::int8_t>(node);
     pass_.outcomes = stage_.arena.copy_of(std::vector{outcome});
     stage_.backend.scan({pass_});
   }
@@ -80,7 +90,8 @@ TEST_P(DeltaRule, ATreeLeavesTheStateAloneAndACommitHasTheBitsOfAPrompt) {
 
     const int last = part.tree.size - 1;
     layer.accept(part.tree, last);
-    for (int node = last; node > 0; node = part.tree.parent[node]) tokens.insert(tokens.begin() + 7, part.tree.token[node]);
+    for (int node = last; node > 0; node = part.tree.parent[node])
+      tokens.insert(tokens.begin() + 7, part.tree.token[node]);
     DeltaLayer prompt(backend(), shape);
     EXPECT_EQ(prompt.run({prefilling(tokens, 0, static_cast<int>(tokens.size()))}).back(), verified[last]);
     EXPECT_EQ(prompt.state(), layer.state());

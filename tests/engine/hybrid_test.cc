@@ -35,17 +35,23 @@ class Hybrid : public OnEachBackend {
     }
   };
 
-  Model make_model(Backend& on, bool frees_windows = true) { return {on, config(), weights_, {}, {.frees_windows = frees_windows}}; }
+  Model make_model(Backend& on, bool frees_windows = true) {
+    return {on, config(), weights_, {}, {.frees_windows = frees_windows}};
+  }
 
   // Its answer comes from a plain run in which nothing expires.
   void add_job(std::vector<Token> prompt, int tokens) {
-    jobs_.push_back(make_job(std::move(prompt), {.max_tokens = tokens, .seed = jobs_.size()}, kTinyVocabulary, kLength));
-    plain_.push_back(generate(make_model(backend(), false), roomy_limits(1, kLength, kLength, 1), {jobs_.back()}, nullptr).each[0]);
+    jobs_.push_back(
+        make_job(std::move(prompt), {.max_tokens = tokens, .seed = jobs_.size()}, kTinyVocabulary, kLength));
+    plain_.push_back(
+        generate(make_model(backend(), false), roomy_limits(1, kLength, kLength, 1), {jobs_.back()}, nullptr)
+            .each[0]);
   }
 
   Answers with_random_trees(const Model& model, const Limits& limits, float acceptance) {
     ScriptedDrafter drafter(model.backend(), {limits.max_batch, kLength, kTinyVocabulary, acceptance, 1});
-    for (std::size_t i = 0; i < jobs_.size(); ++i) drafter.learn(jobs_[i].tokens, jobs_[i].sampling.seed, plain_[i].tokens);
+    for (std::size_t i = 0; i < jobs_.size(); ++i)
+      drafter.learn(jobs_[i].tokens, jobs_[i].sampling.seed, plain_[i].tokens);
     return generate(model, limits, jobs_, &drafter);
   }
 
@@ -80,7 +86,8 @@ TEST_P(Hybrid, GivesTheSameBitsFromSnapshots) {
   }
   const Model model = make_model(backend());
   // A chunk of 31 ends just before marks, whose last tokens then come from the ring.
-  for (const auto [batch, chunk, snapshots, least] : {std::array{1, 31, 20, 128 + 64 + 96 + 128}, {4, 21, 20, 256}, {2, 200, 2, 128}}) {
+  for (const auto [batch, chunk, snapshots, least] :
+       {std::array{1, 31, 20, 128 + 64 + 96 + 128}, {4, 21, 20, 256}, {2, 200, 2, 128}}) {
     Limits limits = roomy_limits(batch, kLength, chunk, 6);
     limits.idle_blocks = limits.blocks = 60;
     limits.snapshots = snapshots;

@@ -44,7 +44,9 @@ FAMILIES = {
     ),
     "gemma-experts": (
         "gemma4_text",
-        GEMMA | EAGER | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 24},
+        GEMMA
+        | EAGER
+        | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 24},
     ),
     "gpt-oss": (
         "gpt_oss",
@@ -84,11 +86,15 @@ def make_multimodal(folder, architecture, model_type):
     """Rewrites a text model as the part of a larger one."""
     edit_tensors(
         folder,
-        lambda own: {
-            name.replace("model.language_model.", "model.").replace("model.", "model.language_model.", 1): values
-            for name, values in own.items()
-        }
-        | {"model.visual.patch.weight": torch.ones(2, 2)},
+        lambda own: (
+            {
+                name.replace("model.language_model.", "model.").replace(
+                    "model.", "model.language_model.", 1
+                ): values
+                for name, values in own.items()
+            }
+            | {"model.visual.patch.weight": torch.ones(2, 2)}
+        ),
     )
     text = (folder / "config.json").read_text()
     (folder / "config.json").write_text(f'{{"text_config": {text}}}')

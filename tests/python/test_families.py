@@ -51,10 +51,14 @@ def test_the_text_part_of_a_multimodal_model(build, tmp_path, name, architecture
 def test_both_ways_to_write_gemmas_heads(build, tmp_path):
     new = save(make_recent("gemma"), tmp_path / "new")
     old = copy_model(new, tmp_path, "per_layer_config", global_head_dim=32, num_global_key_value_heads=1)
-    assert torch.equal(our_logits(build, old, "cpu", PROMPTS[5:6]), our_logits(build, new, "cpu", PROMPTS[5:6]))
+    assert torch.equal(
+        our_logits(build, old, "cpu", PROMPTS[5:6]), our_logits(build, new, "cpu", PROMPTS[5:6])
+    )
 
 
-@pytest.mark.parametrize("name", few_sanitized(["qwen3.5-experts", "gpt-oss", "gemma-experts", "gemma-shared"]))
+@pytest.mark.parametrize(
+    "name", few_sanitized(["qwen3.5-experts", "gpt-oss", "gemma-experts", "gemma-shared"])
+)
 def test_nothing_but_the_request_decides_the_answer(forerun, tmp_path, device, name):
     check_exactness(forerun, save(make_recent(name), tmp_path), device)
 
@@ -64,7 +68,9 @@ def test_nothing_but_the_request_decides_the_answer(forerun, tmp_path, device, n
 def test_the_cache_serves_most_of_a_conversation_whose_last_turn_was_edited(forerun, tmp_path, device, name):
     folder = save(make_recent(name, max_position_embeddings=4096), tmp_path)
     history, turn, edited = (random.Random(n).choices(range(256), k=n) for n in (3000, 150, 120))
-    requests = [{"prompt": history + last, "max_tokens": 9, "temperature": 0} for last in (turn, edited, turn[:50])]
+    requests = [
+        {"prompt": history + last, "max_tokens": 9, "temperature": 0} for last in (turn, edited, turn[:50])
+    ]
     flags = ["--device", device, "--draft", "lookup", "--max-batch", 1]
     answers = forerun.answers(folder, requests, *flags)
     cached = [answer["stats"]["cached_tokens"] for answer in answers]

@@ -60,7 +60,9 @@ class Assistant:
         narrow = {"hidden_size": 20, "num_attention_heads": 2, "num_hidden_layers": 2, "vocab_size": 264}
         own = {"layer_types": GEMMA["layer_types"][:2], "vocab_size_per_layer_input": 0}
         heads = {"attention_k_eq_v": target.config.attention_k_eq_v, "num_global_key_value_heads": 1}
-        config = Gemma4AssistantConfig(text_config=SHAPE | GEMMA | narrow | own | heads, backbone_hidden_size=48, **changes)
+        config = Gemma4AssistantConfig(
+            text_config=SHAPE | GEMMA | narrow | own | heads, backbone_hidden_size=48, **changes
+        )
         self.model = at_random(Gemma4AssistantForCausalLM(config))
         if config.use_ordered_embeddings:
             self.model.masked_embedding.token_ordering = torch.randperm(264)
@@ -80,7 +82,9 @@ class Assistant:
         joined = torch.cat([self.target.model.embed_tokens(token), state], -1)
         out = self.model(inputs_embeds=joined, position_ids=position, shared_kv_states=seen)
         logits = out.logits[0, 0]
-        if self.model.config.use_ordered_embeddings:  # it gives the other clusters a low logit, and we no chance
+        if (
+            self.model.config.use_ordered_embeddings
+        ):  # it gives the other clusters a low logit, and we no chance
             logits = logits.masked_fill(logits == logits.min(), -math.inf)
         return logits, lambda child: (child, out.last_hidden_state, seen, position)
 
@@ -119,7 +123,9 @@ def test_draft_probabilities_at_every_depth(build, forerun, tmp_path, device, na
         found = [each for tree in trees[::9] for each in draft_errors(drafter, tree)]
         for depth in (1, 2, 3):
             errors = sorted(error for own, error in found if own == depth)
-            assert len(errors) > 8 and errors[int(0.8 * len(errors))] < (0.02 if backend == "reference" else 0.06)
+            assert len(errors) > 8 and errors[int(0.8 * len(errors))] < (
+                0.02 if backend == "reference" else 0.06
+            )
 
     few = [request | {"logit_bias": {"0": 9, "1": 9}} for request in MIXED_REQUESTS]
     plain = forerun.answers(tmp_path, MIXED_REQUESTS + few, "--device", device, "--draft", "none")
@@ -138,4 +144,6 @@ def test_an_assistant_of_another_model_is_refused(forerun, tmp_path):
     other = save(make_recent("gemma-shared", vocab_size=VOCABULARY), tmp_path / "other")
     assert "which the model lacks" in forerun.refusal("run", other, "--input", "-", "--draft", assistant)
     wider = copy_model(assistant, tmp_path, backbone_hidden_size=64)
-    assert "backbone_hidden_size" in forerun.refusal("run", tmp_path / "own", "--input", "-", "--draft", wider)
+    assert "backbone_hidden_size" in forerun.refusal(
+        "run", tmp_path / "own", "--input", "-", "--draft", wider
+    )

@@ -124,7 +124,12 @@ def test_a_layout_gives_what_one_rank_gives_and_drafts_change_no_bit(
 
 @pytest.mark.parametrize(
     ("model", "layout"),
-    [("qwen3.5-experts", "--tp 2"), ("gemma-experts", "--tp 2 --ep 2"), ("gemma-shared", "--cp 2"), ("gpt-oss", "--tp 2")],
+    [
+        ("qwen3.5-experts", "--tp 2"),
+        ("gemma-experts", "--tp 2 --ep 2"),
+        ("gemma-shared", "--cp 2"),
+        ("gpt-oss", "--tp 2"),
+    ],
 )
 def test_recent_families_give_what_one_rank_gives(forerun, models, device, model, layout):
     alone = forerun.answers(models / model, FORCED, "--device", device)
