@@ -101,6 +101,7 @@ void read_gpt_oss(const Fields& fields, ModelConfig& config) {
   const std::vector<bool> slides = layers_of_type(fields, config, "sliding_attention", 2);
   for (std::size_t i = 0; i < slides.size(); ++i)
     config.layers[i] = {.window = slides[i] ? fields.count("sliding_window", 128) : 0, .has_experts = true};
+  if (fields.flag("has_plain_experts").value_or(false)) return;  // as a GGUF file has
   config.view = [](Tensors& stored) -> std::unique_ptr<Tensors> {
     return std::make_unique<GptOssTensors>(stored);
   };

@@ -351,7 +351,7 @@ std::string text_model_name(const std::string& name) {
 
 std::unique_ptr<Tensors> open_stored_tensors(const std::filesystem::path& folder, Role role,
                                              const Notify& notify, const std::string& prefix) {
-  if (gguf::is_file(folder)) return open_gguf_tensors(folder, notify);
+  if (gguf::is_file(folder)) return open_gguf_tensors(folder, notify, prefix);
   return std::make_unique<StoredTensors>(folder, role, notify, prefix);
 }
 

@@ -2,7 +2,6 @@
 
 #include <fmt/ranges.h>
 
-#include <array>
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
@@ -10,9 +9,9 @@
 namespace forerun::gguf {
 namespace {
 
-void add_nothing(const Fields&, Json&) {}
+void add_nothing(const File&, const Fields&, Json&) {}
 
-void add_llama(const Fields& own, Json& config) {
+void add_llama(const File&, const Fields& own, Json& config) {
   if (own.integer("expert_count").value_or(0) != 0)
     own.refuse("expert_count", "0, since Mixtral is not supported");
   if (own.integer("attention.sliding_window").value_or(0) != 0)
@@ -24,13 +23,13 @@ void add_experts(const Fields& own, Json& config) {
   config["num_experts_per_tok"] = own.count("expert_used_count");
 }
 
-void add_qwen3_moe(const Fields& own, Json& config) {
+void add_qwen3_moe(const File&, const Fields& own, Json& config) {
   add_experts(own, config);
   config["moe_intermediate_size"] = own.count("expert_feed_forward_length");
   config["norm_topk_prob"] = own.flag("expert_weights_norm").value_or(true);
 }
 
-void add_granite_moe(const Fields& own, Json& config) {
+void add_granite_moe(const File&, const Fields& own, Json& config) {
   add_experts(own, config);
   config["embedding_multiplier"] = own.positive("embedding_scale");
   config["attention_multiplier"] = own.positive("attention.scale");
@@ -38,13 +37,43 @@ void add_granite_moe(const Fields& own, Json& config) {
   config["logits_scaling"] = own.positive("logit_scale");
 }
 
-constexpr std::array kArchitectures{
-    Architecture{"llama", "llama", true, add_llama},
-    Architecture{"qwen2", "qwen2", false, add_nothing},
-    Architecture{"qwen3", "qwen3", false, add_nothing},
-    Architecture{"qwen3moe", "qwen3_moe", false, add_qwen3_moe},
-    Architecture{"granitemoe", "granitemoe", true, add_granite_moe},
-};
+void add_gpt_oss(const File&, const Fields& own, Json& config) {
+  if (own.count("attention.sliding_window_pattern", 2) != 2)
+    own.refuse("attention.sliding_window_pattern", "2");
+  add_experts(own, config);
+  config["intermediate_size"] = own.count("expert_feed_forward_length");
+  config["sliding_window"] = own.count("attention.sliding_window");
+  config["rope_parameters"]["truncate"] = false;  // as in the published config; GGUF has no key for it
+  config["has_plain_experts"] = true;
+}
+
+// The rows of queries and keys that RoPE turns together are neighbours.
+Layout paired_rows(const Json& config, const std::string& name) {
+  if (name.find(".attn_q.") == std::string::npos && name.find(".attn_k.") == std::string::npos) return {};
+  return {[width = config["head_dim"].get<int>()](int row) {
+    const int element = row % width;
+    return row - element + element % (width / 2) * 2 + element / (width / 2);
+  }};
+}
+
+std::vector<Architecture> known_architectures() {
+  return {{"llama", "llama", add_llama, paired_rows},
+          {"qwen2", "qwen2", add_nothing},
+          {"qwen3", "qwen3", add_nothing},
+          {"qwen3moe", "qwen3_moe", add_qwen3_moe},
+          {"granitemoe", "granitemoe", add_granite_moe, paired_rows},
+          qwen35(),
+          qwen35_moe(),
+          gemma4(),
+          {.name = "gpt-oss",
+           .model_type = "gpt_oss",
+           .add_own = add_gpt_oss,
+           .modules = {{"post_attention_layernorm", "post_attention_norm"},
+                       {"self_attn.sinks", "attn_sinks.weight"},
+                       {"mlp.router", "ffn_gate_inp"},
+                       {"mlp.experts.gate_up_proj_bias", "ffn_gate_up_exps.bias"},
+                       {"mlp.experts.down_proj_bias", "ffn_down_exps.bias"}}}};
+}
 
 Json rope_of(const Fields& own) {
   const double factor =
@@ -78,9 +107,10 @@ std::vector<float> read_divisors(const File& file, const Tensor& tensor, int pai
 }  // namespace
 
 const Architecture& architecture_of(const File& file) {
+  static const std::vector<Architecture> known = known_architectures();
   const std::string name = file.metadata().required_text("general.architecture");
   std::vector<std::string_view> supported;
-  for (const Architecture& architecture : kArchitectures) {
+  for (const Architecture& architecture : known) {
     if (architecture.name == name) return architecture;
     supported.push_back(architecture.name);
   }
@@ -104,16 +134,11 @@ Json config_of(const File& file) {
   const int hidden = own.count("embedding_length");
   const int heads = own.count("attention.head_count");
   const int width = own.count("attention.key_length", hidden / heads);
-  for (const char* key : {"attention.value_length", "rope.dimension_count"}) {
-    if (own.count(key, width) != width) own.refuse(key, fmt::format("{}, the width of a key", width));
-  }
   Json config{{"model_type", architecture.model_type},
               {"vocab_size", embedding->shape[0]},
               {"hidden_size", hidden},
-              {"intermediate_size", own.count("feed_forward_length")},
               {"num_hidden_layers", own.count("block_count")},
               {"num_attention_heads", heads},
-              {"num_key_value_heads", own.count("attention.head_count_kv", heads)},
               {"head_dim", width},
               {"max_position_embeddings", own.count("context_length")},
               {"rms_norm_eps", own.positive("attention.layer_norm_rms_epsilon")},
@@ -123,7 +148,17 @@ Json config_of(const File& file) {
               {"mlp_bias", file.find("blk.0.ffn_up.bias") != nullptr}};
   if (const Tensor* divisors = file.find(kRopeDivisors))
     config["rope_parameters"]["divisors"] = read_divisors(file, *divisors, width / 2);
-  architecture.add_own(own, config);
+  architecture.add_own(file, own, config);
+
+  // Some architectures have their own ways to give these.
+  if (!config.contains("intermediate_size")) config["intermediate_size"] = own.count("feed_forward_length");
+  if (!config.contains("num_key_value_heads"))
+    config["num_key_value_heads"] = own.count("attention.head_count_kv", heads);
+  const auto require_width = [&](const char* key) {
+    if (own.count(key, width) != width) own.refuse(key, fmt::format("{}, the width of a key", width));
+  };
+  require_width("attention.value_length");
+  if (!config.contains("partial_rotary_factor")) require_width("rope.dimension_count");
   return config;
 }
 

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <functional>
+#include <map>
 #include <string_view>
+#include <vector>
 
 #include "io/gguf/file.h"
 
@@ -8,14 +11,30 @@ namespace forerun::gguf {
 
 inline constexpr const char* kRopeDivisors = "rope_freqs.weight";
 
+// How a stored tensor differs from that in Hugging Face format. An empty member is no difference.
+struct Layout {
+  std::function<int(int)> stored_row;
+  std::vector<int> stored_inputs;      // where each of a matrix's equal runs of inputs lies
+  float (*original)(float) = nullptr;  // for the values of a vector
+};
+
+// Modules' names in Hugging Face format and in GGUF. Those of a layer follow its number. A tensor that is no
+// module's weight or bias has its whole name here.
+using Modules = std::map<std::string_view, std::string_view>;
+
 // What sets an architecture apart.
 struct Architecture {
   std::string_view name;
   const char* model_type;  // in config.json
-  bool pairs_rows;         // the rows of queries and keys that RoPE turns together are neighbours
   // `own` has the metadata under the architecture's name, without it.
-  void (*add_own)(const Fields& own, Json& config);
+  void (*add_own)(const File& file, const Fields& own, Json& config);
+  Layout (*layout_of)(const Json& config, const std::string& stored_name) = nullptr;
+  Modules modules;  // these go before the usual ones
 };
+
+Architecture qwen35();
+Architecture qwen35_moe();
+Architecture gemma4();
 
 const Architecture& architecture_of(const File& file);
 

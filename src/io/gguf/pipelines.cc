@@ -65,7 +65,7 @@ Pipeline byte_level(const Splits& splits) {
           false, splits.prefers_whole_words, splits.adds_bos};
 }
 
-Pipeline sentencepiece(bool adds_space) {
+Pipeline sentencepiece(bool adds_space, bool has_merges) {
   return {fmt::format(R"("normalizer":{{"type":"Sequence","normalizers":[{})"
                       R"({{"type":"Replace","pattern":{{"String":" "}},"content":"▁"}}]}},)"
                       R"("decoder":{{"type":"Sequence","decoders":[)"
@@ -73,15 +73,17 @@ Pipeline sentencepiece(bool adds_space) {
                       R"({{"type":"ByteFallback"}},{{"type":"Fuse"}}{}]}})",
                       adds_space ? R"({"type":"Prepend","prepend":"▁"},)" : "",
                       adds_space ? R"(,{"type":"Strip","content":" ","start":1,"stop":0})" : ""),
-          true, false, true};
+          true, false, true, has_merges};
 }
 
 }  // namespace
 
 Pipeline pipeline_of(const Fields& metadata) {
   const std::string model = metadata.required_text("tokenizer.ggml.model");
-  if (model == "llama") return sentencepiece(metadata.flag("tokenizer.ggml.add_space_prefix").value_or(true));
-  if (model != "gpt2") metadata.refuse("tokenizer.ggml.model", "gpt2 or llama");
+  if (model == "llama")
+    return sentencepiece(metadata.flag("tokenizer.ggml.add_space_prefix").value_or(true), false);
+  if (model == "gemma4") return sentencepiece(false, true);
+  if (model != "gpt2") metadata.refuse("tokenizer.ggml.model", "gpt2 or llama or gemma4");
   const std::string name = metadata.text("tokenizer.ggml.pre").value_or("");
   std::vector<std::string_view> known;
   for (const Splits& splits : known_splits()) {

@@ -11,7 +11,8 @@ struct Pipeline {
   std::string steps;  // the normalizer, pre_tokenizer and decoder, as members of a tokenizer.json
   bool is_sentencepiece;
   bool prefers_whole_words;
-  bool adds_bos;  // unless the file says otherwise
+  bool adds_bos;           // unless the file says otherwise
+  bool has_merges = true;  // or else scores, which imply them
 };
 
 Pipeline pipeline_of(const Fields& metadata);

@@ -15,8 +15,9 @@ namespace {
 enum TokenType { kNormal = 1, kUnknown, kControl, kUserDefined, kUnused, kByte };
 
 // The metadata has room for one end token of each kind, and chat models stop on several.
-constexpr std::array<std::string_view, 5> kEndTokens{"<|endoftext|>", "<|im_end|>", "<|end_of_text|>",
-                                                     "<|eot_id|>", "<|eom_id|>"};
+constexpr std::array<std::string_view, 10> kEndTokens{
+    "<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>",
+    "<|return|>",    "<|call|>",   "<eos>",           "<turn|>",    "<|tool_response>"};
 
 struct Vocabulary {
   explicit Vocabulary(const File& file)
@@ -154,7 +155,7 @@ std::string tokenizer_of(const File& file) {
                      R"("byte_fallback":{},"fuse_unk":true,"unk_token":{},"vocab":{{{}}},"merges":[{}]}}}})",
                      pipeline.steps, post_processor(vocabulary, pipeline.adds_bos).dump(), added,
                      pipeline.prefers_whole_words, pipeline.is_sentencepiece, unknown, table,
-                     pipeline.is_sentencepiece ? implied_merges(file, vocabulary) : listed_merges(file));
+                     pipeline.has_merges ? listed_merges(file) : implied_merges(file, vocabulary));
 }
 
 Json tokenizer_config_of(const File& file) {
@@ -181,7 +182,7 @@ Json generation_config_of(const File& file) {
     if (const std::optional<int> id = vocabulary.id_of(role)) ends.push_back(*id);
   }
   for (int id = 0; id < std::ssize(vocabulary.tokens); ++id) {
-    if (vocabulary.types[id] == kControl && std::ranges::count(kEndTokens, vocabulary.tokens[id]) > 0)
+    if (vocabulary.is_added(id) && std::ranges::count(kEndTokens, vocabulary.tokens[id]) > 0)
       ends.push_back(id);
   }
   Json config{{"eos_token_id", ends}};
