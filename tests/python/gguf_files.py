@@ -141,8 +141,8 @@ def tokenizer_metadata(file, pre, size=0, **fields):
     ids = range(max(size, len(tokens)))
     merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in file["model"]["merges"]]
     fields |= {
-        "model": "gpt2" if pre else "llama",
-        "pre": pre,
+        "model": {None: "llama", "gemma4": "gemma4"}.get(pre, "gpt2"),
+        "pre": None if pre == "gemma4" else pre,
         "tokens": [tokens.get(id, f"[PAD{id}]") for id in ids],
         "token_type": [int(types.get(id, TokenType.UNUSED)) for id in ids],
     }

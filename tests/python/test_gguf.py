@@ -8,11 +8,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import test_experts
 import torch
 from command import accepted, few_sanitized, outputs
 from expert_models import EXPERTS, GAINS
+from family_models import make_recent
+from gguf_families import convert_recent
 from gguf_files import convert, dequantise, quantise, tokenizer_metadata, write
 from huggingface_hub import hf_hub_download
+from test_eagle import CHOICES, grown_trees
+from test_family_drafters import QwenHead
 from test_models import EDIT, LLAMA3, PROMPTS, THETA, YARN, error, our_logits
 from test_tokenizer import probe  # noqa: F401
 from tiny_models import BOS, END_OF_TURN, EOS, TEMPLATE, VOCABULARY, make_model, save_tokenizer
@@ -121,6 +126,93 @@ def test_logits(build, tmp_path, device, name):
     assert error(our_logits(build, path, device, PROMPTS[:5]), exact) < rounding < 0.05
 
 
+DELTA = {
+    "hidden_size": 64,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_num_value_heads": 6,
+}
+DELTA |= {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "head_dim": 32}
+GEMMA_ROPES = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+    "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.375, "rope_theta": 300.0},
+}
+# Changes to the model, and the matrices that are not in BF16.
+RECENT = {
+    "qwen3.5": (DELTA, {}),
+    "qwen3.5-experts": (DELTA, {"ssm_alpha": "F32"}),
+    "gemma": ({"rope_parameters": GEMMA_ROPES}, {}),
+    "gemma-shared": ({"hidden_size_per_layer_input": 8}, {"per_layer_token_embd": "Q8_0"}),
+    "gemma-experts": ({}, {}),
+    "gpt-oss": ({}, {f"ffn_{part}_exps": "MXFP4" for part in ("gate", "up", "down")}),
+}
+
+
+def recent(name, **others):
+    changes, kinds = RECENT[name][0], RECENT[name][1] | others
+    model = make_recent(name, **changes)
+    return model, *convert_recent(model, lambda name: kinds.get(name.split(".")[-2], "BF16"))
+
+
+@pytest.mark.parametrize("name", few_sanitized(list(RECENT)))
+def test_logits_of_recent_families(build, tmp_path, name):
+    model, metadata, tensors = recent(name)
+    path = write(tmp_path / "m.gguf", metadata, tensors)
+    ours = our_logits(build, path, "reference", test_experts.PROMPTS)
+    assert test_experts.usual_error(ours, test_experts.last_logits(model)) < 0.01
+
+
+@pytest.mark.parametrize("name", few_sanitized(["qwen3.5-experts", "qwen3.5"]))
+def test_the_mtp_layer_drafts_as_in_a_folder(build, tmp_path, name):
+    model = make_recent(name, linear_value_head_dim=32, head_dim=16)
+    head = QwenHead(model)
+    head.save(tmp_path)
+    path = write(tmp_path / "m.gguf", *convert_recent(model, lambda _: "BF16", head))
+    trees = [grown_trees(build, each, "mtp", "reference", CHOICES, "bf16") for each in (path, tmp_path)]
+    ours, theirs = (torch.tensor([score for tree in own for score in tree["scores"]]).log() for own in trees)
+    assert len(ours) > 100 and (ours - theirs).abs().median() < 0.01
+
+
+def test_keys_of_layers_that_share_anothers_are_set_aside(build, tmp_path):
+    _, metadata, tensors = recent("gemma-shared")
+    expected = our_logits(build, write(tmp_path / "m.gguf", metadata, tensors), "cpu", PROMPTS[:1])
+    tensors |= {
+        f"blk.{module}.weight": (ZEROS, "F32") for module in ("3.attn_k", "3.attn_k_norm", "2.attn_v")
+    }
+    assert torch.equal(
+        our_logits(build, write(tmp_path / "m.gguf", metadata, tensors), "cpu", PROMPTS[:1]), expected
+    )
+
+
+def test_value_heads_keep_their_codes(build, tmp_path):
+    model, metadata, tensors = recent("qwen3.5", ssm_out="Q4_1", attn_qkv="Q5_0")
+    path = write(tmp_path / "m.gguf", metadata, tensors)
+    for module, kind in [("out_proj", "Q4_1"), ("in_proj_qkv", "Q5_0")]:
+        name = f"model.layers.0.linear_attn.{module}.weight"
+        values = model.state_dict()[name].numpy()
+        assert_reads(build, path, f"{name} 0 {len(values)} {values.shape[1]}", values, FORMATS[kind])
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "others", "message"),
+    few_sanitized(
+        [
+            ("qwen3.5", {"qwen35.ssm.inner_size": 96}, {}, "a multiple of 32 for each of 6 heads"),
+            ("qwen3.5", {"qwen35.nextn_predict_layers": 2}, {}, "one less than block_count"),
+            ("qwen3.5", {}, {"blk.0.ssm_a": np.ones(6)}, "blk.0.ssm_a has a value out of its range"),
+            ("gemma", {"gemma4.attention.head_count_kv": [2, 1]}, {}, "above 0 for each layer"),
+            ("gemma", {"gemma4.attention.sliding_window_pattern": [True] * 4}, {}, "false for the last"),
+            ("gemma", {}, {"rope_freqs.weight": np.full(16, 2)}, "ones and then only huge values"),
+            ("gemma", {}, {"blk.1.attn_k_b.weight": np.ones(1)}, "its metadata has no place"),
+        ]
+    ),
+)
+def test_other_forms_of_recent_families_are_refused(forerun, tmp_path, name, changes, others, message):
+    _, metadata, tensors = recent(name)
+    tensors |= {key: (values.astype(np.float32), "F32") for key, values in others.items()}
+    assert message in forerun.refusal("inspect", write(tmp_path / "m.gguf", metadata | changes, tensors))
+
+
 def gpt_4o():
     clitic = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
     steps = FAMILIES["tekken"]()["pre_tokenizer"]["pretokenizers"]
@@ -163,6 +255,7 @@ TOKENIZERS = {
     "dbrx": lambda: byte_level_family(words(r"\p{N}{1,3}")),
     "default": unnamed,
     None: sentencepiece,
+    "gemma4": FAMILIES["gemma"],
     "smollm": published("HuggingFaceTB/SmolLM2-135M-Instruct"),
     "refact": published("ibm-granite/granite-3.1-1b-a400m-instruct"),
     "gpt-2": published("openai-community/gpt2"),
@@ -171,7 +264,7 @@ TOKENIZERS = {
 
 @pytest.mark.parametrize(
     "pre",
-    [pytest.param(pre, marks=[pytest.mark.full_size] * (i > 7)) for i, pre in enumerate(TOKENIZERS)],
+    [pytest.param(pre, marks=[pytest.mark.full_size] * (i > 8)) for i, pre in enumerate(TOKENIZERS)],
 )
 def test_tokenizer(probe, tmp_path, pre):  # noqa: F811
     oracle = Tokenizer.from_str(json.dumps(TOKENIZERS[pre]()))
@@ -262,6 +355,16 @@ def test_end_tokens_templates_and_sampling_come_from_the_metadata(forerun, twins
     )
     assert sampled["token_ids"] == spelled_out["token_ids"] != greedy["token_ids"]
     assert with_tools["prompt_token_ids"] == [EOS, 260]
+
+
+def test_harmony_and_gemma_end_their_turns(forerun, twins, tmp_path):
+    names = ["<|call|>", "<|end|>", "<turn|>", "<|tool_response>"]
+    metadata = {
+        "tokenizer.ggml.tokens": twins.metadata["tokenizer.ggml.tokens"][:259] + names,
+        "tokenizer.ggml.token_type": twins.metadata["tokenizer.ggml.token_type"][:259] + [3, 3, 3, 4],
+    }
+    report = forerun("inspect", twins.write(tmp_path / "m.gguf", metadata), "--draft", "none").stdout
+    assert f"end tokens [{EOS}, 259, 261, 262]" in report
 
 
 def test_a_file_drafts_and_is_drafted_for(forerun, twins, tmp_path, device):
