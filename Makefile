@@ -3,10 +3,12 @@ PROMPT ?= Write a Python class Stack with the methods push, pop, peek and is_emp
 SECONDS ?= 60
 JOBS ?= $(shell nproc)
 
-.PHONY: all run test test-native test-sanitized test-arm test-gpu-sanitized fuzz lint format clean
+.PHONY: all arm run test test-native test-sanitized test-arm test-gpu-sanitized fuzz lint format clean
 .NOTPARALLEL:
 
 PYTHON_MODULE = -DFORERUN_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python
+# With Clang, the sanitized build takes under half as long.
+QUICK = $(if $(shell command -v clang++-22),-DCMAKE_CXX_COMPILER=clang++-22 -DFORERUN_QUICK=ON)
 
 all: build/build.ninja
 	cmake --build build -j $(JOBS) --target forerun forerun_library
@@ -25,17 +27,19 @@ test-native: test-packages .venv/installed
 test-sanitized: test-packages .venv/installed build/build.ninja
 	cmake --build build -j $(JOBS) --target xgrammar
 	cmake -B build-sanitized -G Ninja -DFORERUN_TESTS=ON -DFORERUN_SANITIZE=ON \
-	  -DFORERUN_XGRAMMAR_LIBRARY=$(CURDIR)/build/libxgrammar.a
+	  -DFORERUN_XGRAMMAR_LIBRARY=$(CURDIR)/build/libxgrammar.a $(QUICK)
 	cmake --build build-sanitized -j $(JOBS)
 	ctest --test-dir build-sanitized -j $(JOBS) --output-on-failure
 	FORERUN_BUILD=build-sanitized .venv/bin/pytest -n $(JOBS) -m "not full_size"
 
 # On an Arm machine, test-native covers NEON.
-test-arm: test-packages
 ifeq ($(shell uname -m),x86_64)
+test-arm: arm
+	ctest --test-dir build-arm -j $(JOBS) --verbose
+
+arm: test-packages
 	cmake -B build-arm -G Ninja -DFORERUN_TESTS=ON -DFORERUN_BACKEND_ONLY=ON --toolchain cmake/aarch64.cmake
 	cmake --build build-arm -j $(JOBS)
-	ctest --test-dir build-arm -j $(JOBS) --verbose
 endif
 
 # Needs a GPU, and test-native's build.
@@ -73,6 +77,6 @@ build/build.ninja:
 
 .venv/installed: requirements-test.txt requirements-oracle.txt
 	python3 -m venv .venv
-	.venv/bin/pip install --quiet --requirement requirements-test.txt
-	.venv/bin/pip install --quiet --no-deps --requirement requirements-oracle.txt
+	.venv/bin/pip install --quiet --no-compile --requirement requirements-test.txt
+	.venv/bin/pip install --quiet --no-compile --no-deps --requirement requirements-oracle.txt
 	touch $@

@@ -6,7 +6,7 @@ build=(ca-certificates cmake g++ ninja-build pkg-config libboost-dev libcli11-de
   libfmt-dev libopenmpi-dev libpcre2-dev libutf8proc-dev libzip-dev nlohmann-json3-dev prometheus-cpp-dev)
 test=(ccache chromium chromium-driver iproute2 libgmock-dev libgtest-dev python3-dev python3-venv time)
 fuzz=(clang-22 libclang-rt-22-dev)
-lint=(clang-format-22 clang-tidy-22 git)
+lint=("${fuzz[@]}" clang-format-22 clang-tidy-22 git)
 if [[ $(uname -m) == x86_64 ]]; then
   test+=(g++-aarch64-linux-gnu qemu-user)
 fi

@@ -76,7 +76,7 @@ void WeightLoader::attention(int index, const std::string& name, const std::vect
   const Heads heads = config.heads_of(own);
   const HeadOrder order = order_of(config, heads);
   const auto head_norm = [&](const char* module, float gain) {
-    const std::vector<float> stored = array(name + module + ".weight", {heads.width});
+    const std::vector<float> stored = tensors_.vector(name + module + ".weight", heads.width);
     std::vector<float> scale(heads.width);
     for (int i = 0; i < heads.width; ++i) scale[i] = (stored[order.stored(i)] + config.norm_offset) * gain;
     return Norm{keep(scale), config.norm_epsilon};

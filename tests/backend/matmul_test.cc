@@ -107,7 +107,7 @@ struct Linear {
     if (precision == Precision::kFp8 && !rounds_inputs) return on_fp8_grid(values);
     for (int i = 0; i < rows * inputs && precision != Precision::kBf16 && !keeps_bytes(precision); ++i) {
       float& value = values[i / inputs][i % inputs];
-      const int place = i % inputs % kGroupInputs;
+      const int place = i % inputs % (precision == Precision::kCodes ? 32 : kGroupInputs);
       const float steps = place == 0 ? -127 : place == 1 ? 127 : std::round(value * 63);
       value = std::ldexp(steps, -6 - (i / inputs + i % inputs / kGroupInputs) % 3);
     }

@@ -1,4 +1,4 @@
-"""Qwen3.5's MTP head and Gemma 4's assistants. A wiring fault leaves the text right, so these check the drafts."""
+"""Qwen3.5's MTP head and Gemma 4's assistants. A fault leaves the text right, so these check drafts."""
 
 import copy
 import math

@@ -13,7 +13,7 @@ from command import accepted, few_sanitized, outputs
 from expert_models import EXPERTS, GAINS
 from gguf_files import convert, dequantise, quantise, tokenizer_metadata, write
 from huggingface_hub import hf_hub_download
-from test_models import EDIT, LLAMA3, PROMPTS, THETA, YARN, error, our_logits
+from test_models import EDIT, LLAMA3, PROMPTS, THETA, YARN, error, our_logits, round_activations
 from test_tokenizer import probe  # noqa: F401
 from tiny_models import BOS, END_OF_TURN, EOS, TEMPLATE, VOCABULARY, make_model, save_tokenizer
 from tokenizer_families import FAMILIES, FRAGMENTS, byte_level_family, random_texts, split, words
@@ -118,7 +118,10 @@ def test_logits(build, tmp_path, device, name):
     frequencies = model.model.rotary_emb.inv_freq
     model.bfloat16().model.rotary_emb.inv_freq = frequencies
     rounding = error(last_logits(model), exact)
-    assert error(our_logits(build, path, device, PROMPTS[:5]), exact) < rounding < 0.05
+    assert error(our_logits(build, path, "reference", PROMPTS[:5]), exact) < rounding < 0.05
+    # Without VNNI, a CPU's scale also bounds sums of neighbours, and is up to that much coarser.
+    rounding = 1.5 * error(last_logits(round_activations(model, 32)), exact)
+    assert error(our_logits(build, path, device, PROMPTS[:5]), exact) < rounding < 0.1
 
 
 def gpt_4o():
@@ -380,6 +383,12 @@ def test_a_real_model(forerun, smol, tmp_path):
     assert "met on Tuesday to discuss the budget" in answer["text"]
 
     prompt, tokens = answer["prompt_token_ids"], answer["token_ids"]
-    with torch.no_grad():
+
+    @torch.no_grad()
+    def logprobs():
         logits = model(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :]
-    assert error(torch.tensor(answer["logprobs"]), logits.log_softmax(-1)[range(len(tokens)), tokens]) < 0.05
+        return logits.log_softmax(-1)[range(len(tokens)), tokens]
+
+    exact = logprobs()
+    round_activations(model, 32)
+    assert error(torch.tensor(answer["logprobs"]), exact) < 1.5 * error(logprobs(), exact) < 0.15

@@ -59,6 +59,21 @@ def error(actual, expected):
     return float((actual - expected).norm() / expected.norm())
 
 
+def round_activations(model, group):
+    """Makes its linear layers round their inputs to 8 bits, as a CPU does for rounded weights."""
+
+    def rounded(_, inputs):
+        parts = inputs[0].float().split(group, -1)
+        scales = [part.abs().amax(-1, keepdim=True) / 127 for part in parts]
+        values = [(part / scale).round() * scale for part, scale in zip(parts, scales, strict=True)]
+        return torch.cat(values, -1).to(inputs[0].dtype)
+
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_pre_hook(rounded)
+    return model
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_small_random_models(build, tmp_path, device, name):
     family, settings, dtype = MODELS[name]

@@ -9,8 +9,9 @@ from command import accepted, few_sanitized, outputs
 from expert_models import edit_tensors, make_family, save
 from packed_models import config_of, pack
 from test_formats import REQUESTS
-from test_models import PROMPTS, error, our_logits, their_logits
+from test_models import PROMPTS, error, our_logits, round_activations, their_logits
 from tiny_models import copy_model, edit_json, make_model
+from transformers import AutoModelForCausalLM
 
 SHORT = PROMPTS[:4]
 UP = "model.layers.0.mlp.up_proj."
@@ -29,8 +30,16 @@ def check_logits(build, source, tmp_path, device, *layout, **options):
     exact = their_logits(widened, torch.float32, SHORT, -1)
     rounding = error(their_logits(widened, torch.bfloat16, SHORT, -1), exact)
     assert rounding < 0.05
-    # The factor leaves room for rounded activations.
-    assert error(our_logits(build, tmp_path / "packed", device, SHORT), exact) < 2.5 * rounding
+    # A group's lowest value is rounded to bf16 too, which moves all its weights.
+    assert error(our_logits(build, tmp_path / "packed", "reference", SHORT), exact) < 2.5 * rounding
+    model = round_activations(AutoModelForCausalLM.from_pretrained(widened, dtype=torch.bfloat16), 64)
+    with torch.no_grad():
+        rounded = torch.stack([model(torch.tensor([text])).logits[0, -1].float() for text in SHORT])
+    assert (
+        error(our_logits(build, tmp_path / "packed", device, SHORT), exact)
+        < 1.5 * error(rounded, exact)
+        < 0.1
+    )
 
 
 @pytest.mark.parametrize(

@@ -45,8 +45,10 @@ constexpr float kFp8Share = 0x1p-8F;
 struct ByteGroup {
   std::int8_t values[kGroupSize];
   float scale;
-  float sum;          // of the scaled values; if the whole row has one scale, of its bytes up to here
-  float quarters[4];  // for kCodes, those of each 16
+  float sum;  // of the scaled values; if the whole row has one scale, of its bytes up to here
+              // In place of those for kCodes.
+  float half_scales[2];
+  float quarter_sums[4];
 };
 
 constexpr int kBlockRows = 64;  // rows that share a pass over a panel

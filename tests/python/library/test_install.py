@@ -33,7 +33,7 @@ def run(command, cwd, env=None):
 
 
 def new_environment(folder, build):
-    """Borrows this environment's packages. With its pybind11 and compiler, a wheel's objects come from ccache."""
+    """Borrows this environment's packages. With its pybind11 and compiler, ccache has a wheel's objects."""
     run([sys.executable, "-m", "venv", "--without-pip", folder], ROOT)
     [packages] = folder.glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
@@ -41,7 +41,8 @@ def new_environment(folder, build):
     (folder / "bin/pip").chmod(0o755)
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("MAKE", "PYTHON"))}
     compiler = re.search("CMAKE_CXX_COMPILER:.*=(.*)", (build / "CMakeCache.txt").read_text())[1]
-    return packages, inherited | {"CXX": compiler, "PATH": f"{folder}/bin:{os.environ['PATH']}"}
+    own = {"CXX": compiler, "CMAKE_ARGS": f"-DFORERUN_XGRAMMAR_LIBRARY={build}/libxgrammar.a"}
+    return packages, inherited | own | {"PATH": f"{folder}/bin:{os.environ['PATH']}"}
 
 
 def test_the_readme_and_the_installed_package(build, tmp_path, tiny, real_model):
@@ -75,7 +76,8 @@ def test_the_readme_and_the_installed_package(build, tmp_path, tiny, real_model)
     assert example.stdout == expected and int(example.stderr.split()[0]) > 0
     script = (
         f"import sys; from forerun import *; llm = LLM({str(tiny)!r}, data_parallel_size=2, threads=1)\n"
-        f"print(llm.generate([{PROMPT!r}] * 2, SamplingParams(temperature=0, max_tokens=64))[1].outputs[0].text)\n"
+        "greedy = SamplingParams(temperature=0, max_tokens=64)\n"
+        f"print(llm.generate([{PROMPT!r}] * 2, greedy)[1].outputs[0].text)\n"
         "assert 'torch' not in sys.modules"
     )
     assert run([*MPIRUN, "-n", "2", "python", "-c", script], tmp_path, env).stdout == expected

@@ -17,30 +17,16 @@ class ByteRows : Simd<Isa> {
  public:
   static void round(const void* in, int groups, Precision precision, ByteGroup* out, int out_stride) {
     const bool as_one = precision == Precision::kW8A8;
-    constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low bits
     const float row_scale = as_one ? scale_of<false>(in, 0, groups * kGroupSize) : 0;
     float row_sum = 0;  // exact up to 132,000 inputs
-    for (int group = 0; group < groups; ++group, out += out_stride) {
-      Floats values[kGroupSize / S::kLanes];
-      for (int i = 0; i < kGroupSize / S::kLanes; ++i)
-        values[i] = S::activations(in, group * kGroupSize + i * S::kLanes);
-      out->scale =
-          as_one ? row_scale : scale_of<!S::kHasByteDot>(in, group * kGroupSize, (group + 1) * kGroupSize);
-      const float inverse = out->scale > 1e-30F ? 1 / out->scale : 0;
-      Floats sums{};
-      for (Floats& value : values) {
-        value = value * inverse + kRounder;
-        sums += value - kRounder;
+    for (int first = 0; first < groups * kGroupSize; first += kGroupSize, out += out_stride) {
+      if (precision == Precision::kCodes) {
+        round_halves(in, first, *out);
+        continue;
       }
-      out->sum = as_one ? row_sum += S::sum_of(sums) : S::sum_of(sums) * out->scale;
-      std::uint32_t words[kGroupSize];
-      __builtin_memcpy(words, values, sizeof words);
-      for (int i = 0; i < kGroupSize; ++i) out->values[i] = static_cast<std::int8_t>(words[i]);
-      for (int quarter = 0; quarter < 4 && precision == Precision::kCodes; ++quarter) {
-        int sum = 0;
-        for (int i = 0; i < 16; ++i) sum += out->values[16 * quarter + i];
-        out->quarters[quarter] = static_cast<float>(sum) * out->scale;
-      }
+      out->scale = as_one ? row_scale : scale_of<!S::kHasByteDot>(in, first, first + kGroupSize);
+      const float sum = round_part<kGroupSize>(in, first, out->scale, out->values);
+      out->sum = as_one ? row_sum += sum : sum * out->scale;
     }
   }
 
@@ -68,6 +54,31 @@ class ByteRows : Simd<Isa> {
   }
 
  private:
+  // Returns the sum of the bytes.
+  template <int Count>
+  static float round_part(const void* in, int first, float scale, std::int8_t* out) {
+    constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low bits
+    const float inverse = scale > 1e-30F ? 1 / scale : 0;
+    Floats values[Count / S::kLanes];
+    Floats sums{};
+    for (int i = 0; i < Count / S::kLanes; ++i) {
+      values[i] = S::activations(in, first + i * S::kLanes) * inverse + kRounder;
+      sums += values[i] - kRounder;
+    }
+    std::uint32_t words[Count];
+    __builtin_memcpy(words, values, sizeof words);
+    for (int i = 0; i < Count; ++i) out[i] = static_cast<std::int8_t>(words[i]);
+    return S::sum_of(sums);
+  }
+
+  static void round_halves(const void* in, int first, ByteGroup& out) {
+    for (int i = 0; i < kGroupSize; i += 16) {
+      float& scale = out.half_scales[i / 32];
+      if (i % 32 == 0) scale = scale_of<!S::kHasByteDot>(in, first + i, first + i + 32);
+      out.quarter_sums[i / 16] = round_part<16>(in, first + i, scale, out.values + i) * scale;
+    }
+  }
+
   template <int... Lane>
   static Floats swap_neighbours(Floats values, std::integer_sequence<int, Lane...> /*lanes*/) {
     return __builtin_shufflevector(values, values, (Lane ^ 1)...);

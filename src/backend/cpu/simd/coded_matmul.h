@@ -78,14 +78,14 @@ class CodedMatmul : Simd<Isa> {
         for (int row = 0; row < Rows; ++row) {
           totals[row] =
               add_16<Narrow>(totals[row], codes + 4 * quarter * S::kLanes, in[row].values + 16 * quarter);
-          inputs[row] += in[row].quarters[quarter];
+          inputs[row] += in[row].quarter_sums[quarter];
         }
       }
 #pragma GCC unroll 4
       for (int row = 0; row < Rows; ++row) {
-        sums[row][v] =
-            Isa::fma(__builtin_convertvector(totals[row], Floats), grids[span].step * in[row].scale,
-                     Isa::fma(grids[span].low, S::all(inputs[row]), sums[row][v]));
+        sums[row][v] = Isa::fma(__builtin_convertvector(totals[row], Floats),
+                                grids[span].step * in[row].half_scales[span * Span / 32],
+                                Isa::fma(grids[span].low, S::all(inputs[row]), sums[row][v]));
       }
     }
   }
