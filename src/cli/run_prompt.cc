@@ -54,10 +54,11 @@ class Conversation {
       for (const Update& update : engine_.step()) {
         show(update);
         for (const auto& [kind, text] : update.parts) add_text(message, kind, text);
-        if (!update.completion) continue;
-        emit("\n");
-        summarize(*update.completion);
-        return message;
+        if (const auto& completion = update.completion) {
+          emit("\n");
+          summarize(*completion);
+          return message;
+        }
       }
     }
     engine_.cancel(id);

@@ -70,7 +70,7 @@ WeightSource pad_inputs(WeightSource source, const std::vector<int>& widths) {
 }  // namespace
 
 WeightSource some_outputs(WeightSource source, int first, int count) {
-  const auto shifted = [first](auto read) {
+  const auto shifted = [first](const auto& read) {
     return [first, read](int from, int own, auto rows) { read(first + from, own, rows); };
   };
   source.outputs = count;
