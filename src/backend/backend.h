@@ -41,7 +41,6 @@ struct BackendTraits {
   Precision drafters = Precision::kBf16;  // the fastest that leaves their guesses as they were
   std::size_t memory_id = 0;              // the same for a host's back ends that share their memory
   bool has_fp8 = true;                    // else such weights are widened to bf16
-  bool has_all_codes = true;              // else there is no Precision::kCodes
 };
 
 // Marks a place in the queue of ops.

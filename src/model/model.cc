@@ -64,11 +64,6 @@ Model::Model(Backend& backend, ModelConfig shape, Tensors& tensors, const Notify
   for (std::size_t i = 0; config().announces_mtp && i < kMostMtpLayers; ++i)
     tensors.set_aside(fmt::format("model.layers.{}.", config().layers.size() + i));
   for (const char* prefix : {"model.mtp_layers.", "mtp."}) tensors.set_aside(prefix);
-  if (loader.has_rounded_codes())
-    notify(
-        fmt::format("the device \"{}\" has no kernels for the checkpoint's format, so it gets the weights "
-                    "rounded to int8, which may take twice their memory",
-                    backend.traits().name));
   if (loader.has_widened_bytes())
     notify(
         "8-bit weights are widened to bf16, which takes twice their memory, and their inputs are not "

@@ -172,13 +172,9 @@ void WeightLoader::keep_codes(WeightSource& source, std::optional<CodedMatrix> c
   if (format.bits == 4 && format.span == kGroupInputs && format.table == nullptr &&
       source.inputs % kGroupInputs == 0) {
     source.precision = Precision::kInt4;
-  } else if (layers_.backend->traits().has_all_codes) {
+  } else {
     source.precision = Precision::kCodes;
     format.span = std::min(format.span, 32);
-  } else {
-    has_rounded_codes_ |= source.precision == Precision::kBf16;
-    if (source.precision == Precision::kBf16) source.precision = Precision::kInt8;
-    return;
   }
   source.codes = std::move(*codes);
 }

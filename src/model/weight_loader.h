@@ -53,7 +53,6 @@ class WeightLoader {
   void set_aside(const std::string& prefix) { tensors_.set_aside(prefix); }
   bool has_kept_bytes() const { return has_kept_bytes_; }
   bool has_widened_bytes() const { return has_widened_bytes_; }
-  bool has_rounded_codes() const { return has_rounded_codes_; }
 
   std::vector<float> array(const std::string& name, const std::vector<std::int64_t>& shape) {
     return tensors_.array(name, shape);
@@ -118,7 +117,6 @@ class WeightLoader {
   std::size_t bytes_ = 0;
   bool has_kept_bytes_ = false;
   bool has_widened_bytes_ = false;
-  bool has_rounded_codes_ = false;
 };
 
 }  // namespace forerun

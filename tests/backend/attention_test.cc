@@ -24,7 +24,8 @@ const Shape kShapes[] = {{{15, 5, 64}},
                          {{.queries = 3, .kv = 3, .width = 38, .in_bytes = true}, 70},
                          {{4, 2, 64}, 40, false, true},
                          {{2, 1, 256}, 0, true, true},
-                         {{.queries = 1, .kv = 1, .width = 510, .in_bytes = true}, 90}};
+                         {{.queries = 1, .kv = 1, .width = 510, .in_bytes = true}, 90},
+{{18, 2, 130}, 60}};
 
 // One attention layer, whose rows' queries, keys and values follow from their tokens.
 class Layer {
@@ -121,7 +122,7 @@ TEST_P(Attention, MatchesThePlainFormulaInAMixedBatch) {
 TEST_P(Attention, GivesARowTheSameBitsInAnyChunk) {
   std::mt19937 random(2);
   const auto threaded = with_threads(3);
-  for (const Shape& shape : {kShapes[1], kShapes[2], kShapes[3], kShapes[5]}) {
+  for (const Shape& shape : {kShapes[1], kShapes[2], kShapes[3], kShapes[5], kShapes[7]}) {
     const std::vector<Token> tokens = random_tokens(290, kVocabulary, random);
     const Rows whole = Layer(backend(), shape, 1, 290).run({prefilling(tokens, 0, 290)});
     Layer layer(*threaded, shape, 1, 290);
@@ -166,7 +167,7 @@ TEST_P(Attention, HoldsInALongContext) {
   std::mt19937 random(4);
   const int length = 10'400;
   const std::vector<Token> tokens = random_tokens(length, kVocabulary, random);
-  for (const Shape& shape : {Shape{{2, 1, 16}}, Shape{{1, 1, 66}, 3000}}) {
+  for (const Shape& shape : {Shape{{2, 1, 16}}, Shape{{1, 1, 66}, 3000}, Shape{{1, 1, 130}}}) {
     const auto last_row = [&](Backend& on, std::initializer_list<int> chunks) {
       Layer layer(on, shape, 1, length);
       layer.run({prefilling(tokens, 0, length)}, true);

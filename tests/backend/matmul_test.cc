@@ -60,8 +60,8 @@ struct Linear {
   // For the reference, to stand for `other`. A GPU widens codes to bf16, and so rounds their values once
   // more.
   std::unique_ptr<Weight> pack_like(const Backend& other, Backend& reference) const {
-    if (other.traits().name != "cuda" || !has_codes(precision)) return pack(reference);
-    const Rows rounded = values_of_codes(values(), precision);
+    if (other.traits().name != "cuda" || !(has_codes(precision) || codes.bits > 0)) return pack(reference);
+    const Rows rounded = codes.bits > 0 ? values() : values_of_codes(values(), precision);
     WeightSource source = source_of(rounded);
     source.precision = Precision::kBf16;
     if (codes.bits > 0) source.read = widened(std::exchange(source.codes, {}).read, inputs);
@@ -92,8 +92,7 @@ struct Linear {
   }
 
   bool runs_on(const Backend& backend) const {
-    return (precision != Precision::kFp8 || backend.traits().has_fp8) &&
-           (precision != Precision::kCodes || backend.traits().has_all_codes);
+    return precision != Precision::kFp8 || backend.traits().has_fp8;
   }
 
   DType output_type(const Backend& backend) const {
@@ -155,6 +154,7 @@ const Linear kLayers[] = {
     {.cols = 19, .inputs = 160, .biased = true, .precision = Precision::kCodes, .codes = {5, 32}},
     {.cols = 50, .inputs = 128, .write = Write::kAdd, .precision = Precision::kCodes, .codes = {6, 16, 32}},
     {.cols = 19, .inputs = 96, .precision = Precision::kCodes, .codes = {8, 32, 128}},
+    {.cols = 130, .inputs = 528, .precision = Precision::kCodes, .codes = {8, 16}},
     {.cols = 19, .inputs = 30, .gated = true, .gate = kGeluGate},
     {.cols = 19,
      .inputs = 30,
@@ -181,7 +181,7 @@ TEST_P(Matmul, MatchesThePlainProduct) {
 
 TEST_P(Matmul, ATableOfCodesGivesItsRowsBack) {
   for (const Linear& layer : kLayers) {
-    if (layer.codes.bits == 0 || layer.gated || !layer.runs_on(backend())) continue;
+    if (layer.codes.bits == 0 || layer.gated) continue;
     const auto rows_of = [&](Backend& on) {
       Arena arena(on);
       const Matrix out = arena.matrix(DType::kF32, 2, layer.inputs);
@@ -228,7 +228,8 @@ TEST_P(Matmul, GivesTheSameBitsInTheWideSchedule) {
         Linear{2100, 4200, false, true, Write::kAdd, Precision::kW8A8},
         Linear{1030, 1500, true, true, Write::kStore, Precision::kFp8},
         Linear{2100, 2100, false, true, Write::kAdd, Precision::kInt4},
-        Linear{1030, 1500, true, true, Write::kStore, Precision::kInt8}, Linear{12'340, 150, true, true}}) {
+        Linear{1030, 1500, true, true, Write::kStore, Precision::kInt8},
+Linear{.cols = 2100, .inputs = 1056, .precision = Precision::kCodes, .codes = {6, 16, 32}}, Linear{12'340, 150, true, true}}) {
     if (!layer.runs_on(backend())) continue;
     const auto weight = layer.pack(backend());
     const Rows all = layer.multiply(backend(), *weight, 1100);

@@ -7,7 +7,6 @@ namespace forerun::cuda {
 namespace {
 
 constexpr int kNearHeads = 8;
-constexpr int kMaxSpreadRows = 128;  // beyond, the partial results would cost more than spreading gains
 constexpr int kPartsAtOnce = 9;
 
 template <int Size>
@@ -142,25 +141,19 @@ __global__ void __launch_bounds__(kNearHeads* kWarp, 4)
   const int group = cache.heads.group();
   const int in_group = static_cast<int>(blockIdx.z) * kNearHeads + warp;
   const int head = static_cast<int>(blockIdx.y) * group + min(in_group, group - 1);
-  const Row info = args.batch.rows[row];
-  const int listed = args.batch.near_cells[row][lane % kNearKeys];
-  const int begin = cache.first_key(info.window_end());
-  const int end = far_end(info.position);
-  const int first_seen = begin - (info.position - kNearKeys + 1);
-  const int cell = __shfl_sync(kWholeWarp, listed, lane >= first_seen ? lane : kNearKeys - 1);
+  const NearKeys keys(args, row);
   wait_for_earlier_kernels();
-  if (info.run < 0) return;
+  if (!keys.exist) return;
 
   const Near<Width, InBytes> near{shared};
-  near.fetch(cache, static_cast<int>(blockIdx.y), cell, args.queries.row<Bf16>(row) + head * Width);
+  near.fetch(cache, static_cast<int>(blockIdx.y), keys.cell, args.queries.row<Bf16>(row) + head * Width);
   Mixture<Width> mixture;
-  if (begin < end && !args.spread) mixture.template fold_parts<1>(args, args.part(row, head, 0), 1);
-  const int parts_end = begin < end && args.spread ? segment_of(end - 1) + 1 : 0;
-  for (int part = segment_of(begin); part < parts_end; part += kPartsAtOnce)
-    mixture.template fold_parts<kPartsAtOnce>(args, args.part(row, head, part), parts_end - part);
+  if (!args.spread && keys.end_part > 0) mixture.template fold_parts<1>(args, args.part(row, head, 0), 1);
+  for (int part = keys.first_part; args.spread && part < keys.end_part; part += kPartsAtOnce)
+    mixture.template fold_parts<kPartsAtOnce>(args, args.part(row, head, part), keys.end_part - part);
   await_copies<0>();
   __syncthreads();
-  if (warp == 0) near.mix(first_seen, args.scale);
+  if (warp == 0) near.mix(keys.first_seen, args.scale);
   __syncthreads();
   mixture.fold_in({shared.softmaxes[warp].x, shared.softmaxes[warp].y}, shared.mixed[warp][lane]);
   if (cache.sinks != nullptr) mixture.fold_in(sink_of(cache, head), {});
@@ -176,9 +169,11 @@ __global__ void __launch_bounds__(kNearHeads* kWarp, 4)
 
 int max_segments(const AttentionSpace& space) { return segment_of(space.max_length - 1) + 1; }
 
+// Beyond, the partial results would cost more than spreading gains.
+int max_spread_rows(Heads heads) { return heads.stride > kWidestTiledHead ? 64 : 128; }
+
 std::size_t max_parts(Heads heads, const AttentionSpace& space) {
-  if (heads.stride > kWidestTiledHead) return 0;
-  const int spread = lesser(space.max_rows, kMaxSpreadRows) * max_segments(space);
+  const int spread = lesser(space.max_rows, max_spread_rows(heads)) * max_segments(space);
   return std::size_t{1} * heads.queries * greater(space.max_rows, spread);
 }
 
@@ -199,15 +194,17 @@ void attend(Stream& stream, Matrix queries, KvLayer cache, const Batch& batch, c
                      .scale = kLog2E / std::sqrt(static_cast<float>(heads.width)),
                      .softmaxes = reinterpret_cast<Softmax*>(values + max_parts(heads, space) * heads.stride),
                      .values = values};
-  if (heads.stride > kWidestTiledHead) return attend_broad(stream, args);
+  const bool is_broad = heads.stride > kWidestTiledHead;
   const int lines = batch.rows.size * heads.group();
   const bool is_wide =
-      stream.is_hopper() && !heads.in_bytes && lines * heads.stride >= kWideLines * 128 * batch.runs.size;
+      stream.is_hopper() && !is_broad && !heads.in_bytes && lines * heads.stride >= kWideLines * 128 * batch.runs.size;
+  const int tiles = row_tiles(args, is_broad ? kBroadLines : kTileLines);
   const int wanted = is_wide ? stream.multiprocessors() / (ceil_div(lines, kWideLines) * heads.kv)
-                             : ceil_div(2 * stream.multiprocessors(), row_tiles(args, kTileLines) * heads.kv);
-  const int workers = batch.rows.size <= kMaxSpreadRows ? lesser(greater(wanted, 1), max_segments(space)) : 1;
+                             : ceil_div(2 * stream.multiprocessors(), tiles * heads.kv);
+  const int workers = batch.rows.size <= max_spread_rows(heads) ? lesser(greater(wanted, 1), max_segments(space)) : 1;
   args.spread = workers > 1;
   args.parts = args.spread ? max_segments(space) : 1;
+  if (is_broad) return attend_broad(stream, args, workers);
   is_wide ? attend_far_wide(stream, args, workers) : attend_far(stream, args, workers);
 
   const Launch shape{dim3(batch.rows.size, heads.kv, ceil_div(heads.group(), kNearHeads)),

@@ -151,6 +151,29 @@ struct AttentionArgs {
   }
 };
 
+// What a warp needs to finish a row: its near keys, and the parts that its far ones gave.
+struct NearKeys {
+  bool exist;  // not in a row that pads
+  int first_seen;
+  int cell;  // lane i has that of key i, or of the last if i is not seen
+  int first_part = 0;
+  int end_part = 0;
+
+  __device__ NearKeys(const AttentionArgs& args, int row) {
+    const int lane = static_cast<int>(threadIdx.x % kWarp);
+    const Row info = args.batch.rows[row];
+    const int listed = args.batch.near_cells[row][lane % kNearKeys];
+    const int begin = args.cache.first_key(info.window_end());
+    const int end = far_end(info.position);
+    exist = info.run >= 0;
+    first_seen = begin - (info.position - kNearKeys + 1);
+    cell = __shfl_sync(kWholeWarp, listed, lane >= first_seen ? lane : kNearKeys - 1);
+    if (begin >= end) return;
+    first_part = args.spread ? segment_of(begin) : 0;
+    end_part = args.spread ? segment_of(end - 1) + 1 : 1;
+  }
+};
+
 // Calls launch.operator()<Width, InBytes>().
 template <class Launch>
 void with_cache_shape(Heads heads, Launch launch) {
@@ -162,17 +185,17 @@ void with_cache_shape(Heads heads, Launch launch) {
 // A block takes up to this many (row, query head) pairs of one run and one KV head.
 constexpr int kTileLines = 64;
 constexpr int kWideLines = 128;
+constexpr int kBroadLines = 16;  // of heads beyond kWidestTiledHead
 
 // A bound on the tiles of rows, since only the device knows each run's length.
 inline int row_tiles(const AttentionArgs& args, int lines) {
   return args.batch.rows.size / (lines / args.cache.heads.group()) + args.batch.runs.size;
 }
 
-void attend_broad(Stream& stream, const AttentionArgs& args);
-
 // `workers` blocks share the segments of each tile and KV head.
 void attend_far(Stream& stream, const AttentionArgs& args, int workers);
 void attend_far_wide(Stream& stream, const AttentionArgs& args,
                      int workers);  // on Hopper, for a cache in bf16
+void attend_broad(Stream& stream, const AttentionArgs& args, int workers);  // with the near keys
 
 }  // namespace forerun::cuda

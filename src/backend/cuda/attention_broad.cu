@@ -1,95 +1,235 @@
-// Attention with heads that are too wide for the tensor cores' tiles. A block has one head of one row. Its
-// warps take the keys in turn, by position, and their softmaxes fold in order.
-#include "backend/cuda/attention.cuh"
+// Attention with heads that are too wide for one warp's registers. A block has 16 lines, and each of its
+// warps 64 elements of them, so that only the scores are shared. The operands come straight from the cache:
+// a thread loads eight neighbouring elements, and the products take them in that order.
+#include "backend/cuda/far_lines.cuh"
 
 namespace forerun::cuda {
+namespace far {
 namespace {
 
-constexpr int kBroadWarps = 16;
-constexpr int kKeysAtOnce = 4;
-constexpr int kBroadPairs = kWidestHead / (2 * kWarp);  // of a lane
+constexpr int kSlice = 64;
+constexpr int kMostSlices = kWidestHead / kSlice;
+constexpr int kStepKeys = 32;
 
-// Elements `element` and the next of a key or a value.
-__device__ float2 cached_pair(const KvLayer& cache, Bf16* tile, int token, int element) {
-  const int at = token * cache.heads.stride + element;
-  if (!cache.heads.in_bytes) {
-    const std::uint32_t pair = *reinterpret_cast<const std::uint32_t*>(tile + at);
-    return {float_from_bits(pair << 16), float_from_bits(pair & 0xffff0000U)};
+using SliceMix = Partial<kSlice>;
+using BroadLines = Line[2];
+
+// Calls visit(line, the first of eight elements, their place in `values[...]`) for a thread's share of a
+// slice.
+template <class Visit>
+__device__ void for_each_eight(const BroadLines& lines, Visit visit) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (lines[i / 2].row >= 0)
+      visit(lines[i / 2], static_cast<int>(threadIdx.x / kWarp * kSlice + threadIdx.x % 4 * 16) + i % 2 * 8,
+            i);
   }
-  const float scale = cache.scales(tile)[token];
-  return {scale * KvLayer::codes(tile)[at], scale * KvLayer::codes(tile)[at + 1]};
 }
 
-__global__ void __launch_bounds__(kBroadWarps* kWarp)
-    broad_kernel(const __grid_constant__ AttentionArgs args) {
-  __shared__ float2 softmaxes[kBroadWarps];
-  __shared__ float2 mixes[kBroadWarps][kWidestHead / 2];
+__device__ void store_part(const AttentionArgs& args, const BroadLines& lines, int index, const SliceMix& mix) {
+  for_each_eight(lines, [&](const Line& line, int element, int i) {
+    const std::int64_t part = args.part(line.row, line.head, index);
+    if (element == 0) args.softmaxes[part] = mix.softmax[i / 2];
+    auto* out = reinterpret_cast<float4*>(args.values + part * args.cache.heads.stride + element);
+    out[0] = {mix.values[0][i], mix.values[1][i], mix.values[2][i], mix.values[3][i]};
+    out[1] = {mix.values[4][i], mix.values[5][i], mix.values[6][i], mix.values[7][i]};
+  });
+}
+
+__device__ SliceMix load_part(const AttentionArgs& args, const BroadLines& lines, int index) {
+  SliceMix mix;
+  for_each_eight(lines, [&](const Line& line, int element, int i) {
+    const std::int64_t part = args.part(line.row, line.head, index);
+    mix.softmax[i / 2] = args.softmaxes[part];
+    const auto* in = reinterpret_cast<const float4*>(args.values + part * args.cache.heads.stride + element);
+#pragma unroll
+    for (int first = 0; first < 8; first += 4) {
+      const float4 four = in[first / 4];
+      mix.values[first][i] = four.x, mix.values[first + 1][i] = four.y;
+      mix.values[first + 2][i] = four.z, mix.values[first + 3][i] = four.w;
+    }
+  });
+  return mix;
+}
+
+// One warp's part of a block's work on the KV head blockIdx.y.
+template <bool InBytes, int Keys>
+class Slice {
+ public:
+  using Shared = float4[2][kMostSlices][Keys / 8][kWarp];  // in turns, so that a step needs one barrier
+
+  __device__ Slice(const AttentionArgs& args, const BroadLines& lines, Shared& shared)
+      : args_(args), shared_(shared) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const Line& line = lines[i / 2];
+      const auto* query = reinterpret_cast<const uint4*>(args.queries.row<Bf16>(max(line.row, 0)) +
+                                                         line.head * args.cache.heads.stride);
+      queries_[i / 2][i % 2] = line.row < 0 ? uint4{} : query[first_piece() + i % 2 * 4 + lane() % 4];
+    }
+  }
+
+  // Lane i has the cell of key i, which must be finite even if no line sees it.
+  template <class Sees>
+  __device__ void add_keys(SliceMix& mix, int own_cell, Sees sees) {
+    uint4 keys[Keys / 8][2];
+    uint4 values[Keys / 4];
+#pragma unroll
+    for (int i = 0; i < Keys / 4; ++i) {
+      keys[i / 2][i % 2] =
+          load(__shfl_sync(kWholeWarp, own_cell, i / 2 * 8 + lane() / 4), 0, i % 2 * 4 + lane() % 4);
+      values[i] = load(__shfl_sync(kWholeWarp, own_cell, i / 2 * 8 + lane() % 4 * 2 + i % 2), 1, lane() / 4);
+    }
+    float scores[Keys / 8][4] = {};
+    score(keys, scores);
+    mix.weigh<0>(scores, args_.scale, [&](int key) { return sees(0, key); });
+    mix.weigh<1>(scores, args_.scale, [&](int key) { return sees(1, key); });
+    mix.mix(scores, kSlice, [&](int key, int element) {
+      const auto of = [&](int i, int halves) {
+        return __byte_perm(word_of(values[key / 4 + i], element / 16),
+                           word_of(values[key / 4 + i + 1], element / 16), halves);
+      };
+      return uint4{of(0, 0x5410), of(2, 0x5410), of(0, 0x7632), of(2, 0x7632)};
+    });
+  }
+
+ private:
+  __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarp); }
+  __device__ static int first_piece() { return static_cast<int>(threadIdx.x / kWarp) * (kSlice / 8); }
+  __device__ static std::uint32_t word_of(uint4 words, int i) {
+    return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
+  }
+
+  // Eight elements of a key (0) or a value (1).
+  __device__ uint4 load(int cell, int kind, int piece) const {
+    const KvLayer& cache = args_.cache;
+    Bf16* tile = cache.keys(cell / kBlockTokens, static_cast<int>(blockIdx.y)) + kind * cache.tile_size();
+    const int at = cell % kBlockTokens * (cache.heads.stride / 8) + first_piece() + piece;
+    if constexpr (InBytes)
+      return widen_piece(reinterpret_cast<const uint2*>(tile)[at], cache.scales(tile)[cell % kBlockTokens]);
+    return reinterpret_cast<const uint4*>(tile)[at];
+  }
+
+  // Every warp adds up the slices' products in the same order.
+  __device__ void score(const uint4 (&keys)[Keys / 8][2], float (&scores)[Keys / 8][4]) {
+    auto& parts = shared_[turn_ ^= 1];
+#pragma unroll
+    for (int eight = 0; eight < Keys / 8; ++eight) {
+      float own[4] = {};
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const uint4 a = queries_[0][half];
+        const uint4 b = queries_[1][half];
+        mma(own, {a.x, b.x, a.y, b.y}, keys[eight][half].x, keys[eight][half].y);
+        mma(own, {a.z, b.z, a.w, b.w}, keys[eight][half].z, keys[eight][half].w);
+      }
+      parts[threadIdx.x / kWarp][eight][lane()] = {own[0], own[1], own[2], own[3]};
+    }
+    __syncthreads();
+    for (unsigned slice = 0; slice < blockDim.x / kWarp; ++slice) {
+#pragma unroll
+      for (int eight = 0; eight < Keys / 8; ++eight) {
+        const float4 part = parts[slice][eight][lane()];
+        scores[eight][0] += part.x, scores[eight][1] += part.y;
+        scores[eight][2] += part.z, scores[eight][3] += part.w;
+      }
+    }
+  }
+
+  const AttentionArgs& args_;
+  Shared& shared_;
+  uint4 queries_[2][2];
+  int turn_ = 0;
+};
+
+// The grid is (row tile, KV head, worker).
+template <bool InBytes>
+__global__ void __launch_bounds__(kMostSlices* kWarp)
+    broad_far_kernel(const __grid_constant__ AttentionArgs args) {
+  __shared__ typename Slice<InBytes, kStepKeys>::Shared shared;
   let_next_kernel_start();
+  const int lane = static_cast<int>(threadIdx.x % kWarp);
+  const RowTile<kBroadLines> rows(args);
+  Walk walk = rows.walk(args);
+  const BroadLines lines = {rows.line(args, lane / 4), rows.line(args, lane / 4 + 8)};
   wait_for_earlier_kernels();
-  const KvLayer& cache = args.cache;
+  if (!walk.goes_on()) return;
+
+  Slice<InBytes, kStepKeys> slice(args, lines, shared);
+  SliceMix segment;
+  SliceMix folded;
+  for (; walk.goes_on(); walk.advance()) {
+    for (int first = walk.key; first < min(walk.key + kTileKeys, walk.end); first += kStepKeys) {
+      const int own_key = min(max(first + lane, walk.begin), walk.end - 1);
+      slice.add_keys(segment, cell_of(args.batch.blocks[rows.run.slot], own_key), [&](int which, int key) {
+        return first + key >= lines[which].begin && first + key < lines[which].end;
+      });
+    }
+    if (!walk.ends_segment()) continue;
+    segment.end_segment();
+    args.spread ? store_part(args, lines, walk.segment, segment) : folded.fold_in(segment);
+    segment = {};
+  }
+  if (!args.spread) store_part(args, lines, 0, folded);
+}
+
+// The grid is (row, KV head), and the lines are its query heads.
+template <bool InBytes>
+__global__ void __launch_bounds__(kMostSlices* kWarp)
+    broad_merge_kernel(const __grid_constant__ AttentionArgs args) {
+  __shared__ typename Slice<InBytes, kNearKeys>::Shared shared;
+  let_next_kernel_start();
+  const Heads heads = args.cache.heads;
   const int row = static_cast<int>(blockIdx.x);
-  const int head = static_cast<int>(blockIdx.y);
-  const int warp = static_cast<int>(threadIdx.x / kWarp);
-  const Row info = args.batch.rows[row];
-  if (info.run < 0) return;
-  const auto for_each_pair = [&](auto visit) {
-#pragma unroll
-    for (int i = 0; i < kBroadPairs; ++i) {
-      if (i * 2 * kWarp < cache.heads.stride)
-        visit(i, 2 * (i * kWarp + static_cast<int>(threadIdx.x % kWarp)));
-    }
+  const NearKeys keys(args, row);
+  const auto line = [&](int in_group) {
+    return in_group < heads.group() ? Line{row, static_cast<int>(blockIdx.y) * heads.group() + in_group}
+                                    : Line{};
   };
+  const int own_line = static_cast<int>(threadIdx.x % kWarp / 4);
+  const BroadLines lines = {line(own_line), line(own_line + 8)};
+  wait_for_earlier_kernels();
+  if (!keys.exist) return;
 
-  float2 query[kBroadPairs] = {};
-  const Bf16* own_query = args.queries.row<Bf16>(row) + head * cache.heads.stride;
-  for_each_pair([&](int i, int at) { query[i] = {to_float(own_query[at]), to_float(own_query[at + 1])}; });
-  const int begin = cache.first_key(info.window_end());
-  Softmax state;
-  float2 mixed[kBroadPairs] = {};
-  for (int first = begin + warp * kKeysAtOnce; first <= info.position; first += kBroadWarps * kKeysAtOnce) {
-    int cells[kKeysAtOnce];
-    float scores[kKeysAtOnce] = {};
-#pragma unroll
-    for (int k = 0; k < kKeysAtOnce; ++k) {
-      cells[k] = cell_at(args.batch, row, min(first + k, info.position));
-      Bf16* tile = cache.keys(cells[k] / kBlockTokens, head / cache.heads.group());
-      for_each_pair([&](int i, int at) {
-        const float2 key = cached_pair(cache, tile, cells[k] % kBlockTokens, at);
-        scores[k] = fmaf(query[i].y, key.y, fmaf(query[i].x, key.x, scores[k]));
-      });
-    }
-#pragma unroll
-    for (int k = 0; k < kKeysAtOnce; ++k) {
-      const float score = warp_sum(scores[k]) * args.scale;
-      const Fold fold(state, first + k <= info.position ? Softmax{score, 1} : Softmax{});
-      Bf16* tile = cache.values(cells[k] / kBlockTokens, head / cache.heads.group());
-      for_each_pair([&](int i, int at) {
-        const float2 value = cached_pair(cache, tile, cells[k] % kBlockTokens, at);
-        mixed[i] = {fold(mixed[i].x, value.x), fold(mixed[i].y, value.y)};
-      });
-    }
-  }
-  softmaxes[warp] = {state.top, state.total};
-  for_each_pair([&](int i, int at) { mixes[warp][at / 2] = mixed[i]; });
-  __syncthreads();
+  SliceMix near;
+  Slice<InBytes, kNearKeys>(args, lines, shared).add_keys(near, keys.cell, [&](int, int key) {
+    return key >= keys.first_seen;
+  });
+  near.end_segment();
+  SliceMix all;
+#pragma unroll 4
+  for (int part = keys.first_part; part < keys.end_part; ++part) all.fold_in(load_part(args, lines, part));
+  all.fold_in(near);
+  SliceMix sinks;
+  sinks.softmax[0] = sink_of(args.cache, lines[0].head);
+  sinks.softmax[1] = sink_of(args.cache, lines[1].head);
+  all.fold_in(sinks);
 
-  const int pair = static_cast<int>(threadIdx.x);
-  if (2 * pair >= cache.heads.width) return;
-  Softmax all = sink_of(cache, head);
-  float2 sum{};
-  for (int part = 0; part < kBroadWarps; ++part) {
-    const Fold fold(all, {softmaxes[part].x, softmaxes[part].y});
-    sum = {fold(sum.x, mixes[part][pair].x), fold(sum.y, mixes[part][pair].y)};
-  }
-  reinterpret_cast<std::uint32_t*>(args.out.row<Bf16>(row) + head * cache.heads.width)[pair] =
-      pack_pair(sum.x / all.total, sum.y / all.total);
+  for_each_eight(lines, [&](const Line& own, int element, int i) {
+    auto* out = reinterpret_cast<std::uint32_t*>(args.out.row<Bf16>(row) + own.head * heads.width + element);
+    const auto result = [&](int e) { return __fdividef(all.values[e][i], all.softmax[i / 2].total); };
+#pragma unroll
+    for (int e = 0; e < 8; e += 2) {
+      if (element + e < heads.width) out[e / 2] = pack_pair(result(e), result(e + 1));
+    }
+  });
+}
+
+template <bool InBytes>
+void launch_broad(Stream& stream, const AttentionArgs& args, int workers) {
+  const Heads heads = args.cache.heads;
+  const int threads = heads.stride / kSlice * kWarp;
+  stream.launch<broad_far_kernel<InBytes>>({dim3(row_tiles(args, kBroadLines), heads.kv, workers), threads},
+                                           args);
+  stream.launch<broad_merge_kernel<InBytes>>({dim3(args.batch.rows.size, heads.kv), threads}, args);
 }
 
 }  // namespace
+}  // namespace far
 
-void attend_broad(Stream& stream, const AttentionArgs& args) {
-  stream.launch<broad_kernel>({dim3(args.batch.rows.size, args.cache.heads.queries), kBroadWarps * kWarp},
-                              args);
+void attend_broad(Stream& stream, const AttentionArgs& args, int workers) {
+  args.cache.heads.in_bytes ? far::launch_broad<true>(stream, args, workers)
+                            : far::launch_broad<false>(stream, args, workers);
 }
 
 }  // namespace forerun::cuda

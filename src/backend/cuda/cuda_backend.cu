@@ -136,10 +136,11 @@ class CudaBackend final : public Backend {
   }
 
   int head_stride(Heads heads) const override {
-    if (heads.width > kWidestHead || heads.group() > kTileLines) {
+    const int most_queries = heads.width > kWidestTiledHead ? kBroadLines : kTileLines;
+    if (heads.width > kWidestHead || heads.group() > most_queries) {
       throw Error("the model has heads of width " + std::to_string(heads.width) + " in groups of " +
-                  std::to_string(heads.group()) +
-                  ", and the CUDA back end takes at most 512 and 64; use --device cpu");
+                  std::to_string(heads.group()) + ", and the CUDA back end takes at most 512 and " +
+                  std::to_string(most_queries) + "; use --device cpu");
     }
     return round_up(heads.width, 64);
   }
@@ -218,8 +219,7 @@ class CudaBackend final : public Backend {
                         .max_batch = 256,
                         .drafters = Precision::kInt8,
                         .memory_id = id_of(describe_gpu(stream_.device())),
-                        .has_fp8 = stream_.is_hopper(),
-                        .has_all_codes = false};
+                        .has_fp8 = stream_.is_hopper()};
 };
 
 }  // namespace

@@ -21,12 +21,13 @@ struct KvTile {
 
 // A block's tiles of keys. It goes through its segments in order, and skips those of the other workers.
 struct Walk {
+  int begin;
   int end;
   int key = end;
   int segment = 0;
   int stop = 0;  // of the segment
 
-  __device__ Walk(int begin, int all_end) : end(all_end) {
+  __device__ Walk(int first, int all_end) : begin(first), end(all_end) {
     if (begin >= end) return;
     enter(segment_of(begin) + static_cast<int>(blockIdx.z));
     key = max(key, begin / kTileKeys * kTileKeys);

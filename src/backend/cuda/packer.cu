@@ -18,7 +18,7 @@ struct Stored {
   char* data;
   int inputs;
   int row_bytes;
-  int row_scales;  // 0 for bf16; for codes, each is a pair of step and low
+  int row_scales;  // 0 for bf16; for codes, a step and a low for each kLeastSpan
   bool gated;
 
   HOST_DEVICE std::size_t bytes() const { return kTileCols * (row_bytes + sizeof(float) * row_scales); }
@@ -90,42 +90,80 @@ struct Scalars {
   }
 };
 
-// A thread rounds one group of one output, unless the checkpoint has. Neighbouring outputs share words.
-__global__ void __launch_bounds__(kPackThreads) pack_codes_kernel(PackArgs args) {
-  __shared__ std::uint32_t words[tile_bytes_of(Precision::kInt8) / 4];
+// One group of one output, on its way into a tile's `words`. Neighbouring outputs share those.
+struct GroupPacker {
+  const TileView& tiles;
+  Stored stored;
+  int col;
+  int group;
+  int first;  // input
+  std::uint32_t* words;
+
+  __device__ void round() const {
+    const auto* row = reinterpret_cast<const Bf16*>(stored.row(col));
+    CodeGrid<Scalars>::Values values;
+#pragma unroll
+    for (int i = 0; i < kGroupInputs; ++i)
+      values[i / 4].at[i % 4] = first + i < stored.inputs ? to_float(row[first + i]) : 0;
+    const CodeGrid<Scalars> grid(values, bits_in(tiles.precision));
+#pragma unroll
+    for (int i = 0; i < kGroupInputs; i += 2) {
+      const Scalars::Four codes = grid.codes_of(values[i / 4]);
+      put(i, bits_of(codes[i % 4]), bits_of(codes[i % 4 + 1]));
+    }
+    words[tiles.grid_at(col, group) / 4] = grid.step().bits | std::uint32_t{grid.low().bits} << 16;
+  }
+
+  __device__ void copy_int4() const {
+    for (int i = 0; i < kGroupInputs; i += 2) put(i, code(i), code(i + 1));
+    words[tiles.grid_at(col, group) / 4] = grid(0);
+  }
+
+  __device__ void copy_codes() const {
+    const CodeLayout& layout = tiles.codes;
+    std::uint32_t* own = words + tiles.codes_at(col, group) / 4;
+    for (int i = 0; i < min(kGroupInputs, stored.inputs - first); ++i) {
+      const std::uint32_t place = layout.place_of(code(i));
+      layout.for_each_field(col, i, [&](int word, int shift, std::uint32_t mask, int below) {
+        atomicOr(own + word, (place >> below & mask) << shift);
+      });
+      if (i * layout.spans % kGroupInputs != 0) continue;
+      const int span = i * layout.spans / kGroupInputs;
+      auto* halves = reinterpret_cast<std::uint16_t*>(own);
+      halves[layout.step_at(col, span) / 2] = grid(i) & 0xffff;
+      if (layout.zero < 0) halves[layout.step_at(col, layout.spans + span) / 2] = grid(i) >> 16;
+    }
+  }
+
+ private:
+  __device__ std::uint32_t code(int i) const { return static_cast<std::uint8_t>(stored.row(col)[first + i]); }
+  __device__ std::uint32_t grid(int i) const { return bits_of(stored.scales(col)[(first + i) / kLeastSpan]); }
+
+  __device__ void put(int i, std::uint32_t code, std::uint32_t next) const {
+    const int bit = tiles.code_bit(col, i);
+    atomicOr(&words[tiles.codes_at(col, group) / 4 + bit / 32], ((code & 255) | (next & 255) << 16) << bit % 32);
+  }
+};
+
+__global__ void __launch_bounds__(kPackThreads) pack_codes_kernel(const __grid_constant__ PackArgs args) {
+  __shared__ std::uint32_t words[tile_bytes_of(Precision::kCodes) / 4];
   wait_for_earlier_kernels();
   const int thread = static_cast<int>(threadIdx.x);
   const int count = args.tiles.tile_bytes() / 4;
   for (int i = thread; i < count; i += kPackThreads) words[i] = 0;
   __syncthreads();
 
-  const int col = thread / kCodeGroups;
   const int group = thread % kCodeGroups;
-  const int first = (static_cast<int>(blockIdx.x) * kCodeGroups + group) * kGroupInputs;
-  const Stored stored = args.stored.strip(static_cast<int>(blockIdx.y));
-  const auto put = [&](int i, std::uint32_t code, std::uint32_t next) {
-    const int bit = args.tiles.code_bit(col, i);
-    atomicOr(&words[args.tiles.codes_at(col, group) / 4 + bit / 32], ((code & 255) | (next & 255) << 16)
-                                                                         << bit % 32);
-  };
-  std::uint32_t& pair = words[args.tiles.grid_at(col, group) / 4];
-  if (stored.row_scales == 0) {
-    const auto* row = reinterpret_cast<const Bf16*>(stored.row(col));
-    CodeGrid<Scalars>::Values values;
-#pragma unroll
-    for (int i = 0; i < kGroupInputs; ++i)
-      values[i / 4].at[i % 4] = first + i < stored.inputs ? to_float(row[first + i]) : 0;
-    const CodeGrid<Scalars> grid(values, bits_in(args.tiles.precision));
-#pragma unroll
-    for (int i = 0; i < kGroupInputs; i += 2) {
-      const Scalars::Four codes = grid.codes_of(values[i / 4]);
-      put(i, bits_of(codes[i % 4]), bits_of(codes[i % 4 + 1]));
-    }
-    pair = grid.step().bits | std::uint32_t{grid.low().bits} << 16;
-  } else if (first < stored.inputs) {
-    const auto* codes = reinterpret_cast<const std::uint8_t*>(stored.row(col)) + first;
-    for (int i = 0; i < kGroupInputs; i += 2) put(i, codes[i], codes[i + 1]);
-    pair = bits_of(stored.scales(col)[first / kGroupInputs]);
+  const GroupPacker own{args.tiles,
+                        args.stored.strip(static_cast<int>(blockIdx.y)),
+                        thread / kCodeGroups,
+                        group,
+                        (static_cast<int>(blockIdx.x) * kCodeGroups + group) * kGroupInputs,
+                        words};
+  if (own.stored.row_scales == 0) {
+    own.round();
+  } else if (own.first < own.stored.inputs) {
+    args.tiles.precision == Precision::kCodes ? own.copy_codes() : own.copy_int4();
   }
   __syncthreads();
   for (int i = thread; i < count; i += kPackThreads)
@@ -136,7 +174,7 @@ void read_codes(const WeightSource& source, int first, int count, char* codes, f
   CodeBuffer buffer(std::size_t{1} * count * source.inputs);
   const CodeRows rows{reinterpret_cast<std::uint8_t*>(codes), buffer.rows().steps, buffer.rows().lows};
   source.codes.read(first, count, rows);
-  for (int input = 0; input < count * source.inputs; input += kGroupInputs) {
+  for (int input = 0; input < count * source.inputs; input += kLeastSpan) {
     const CodeRows::Grid grid = rows.grid_at(input);
     std::memcpy(grids++, &grid, sizeof grid);
   }
@@ -187,6 +225,7 @@ void Packer::Lane::reserve(std::size_t wanted) {
 std::unique_ptr<WeightTiles> Packer::pack(const WeightSource& source) {
   lanes_[0].stream.make_current();
   auto weight = std::make_unique<WeightTiles>(source);
+  if (source.precision == Precision::kCodes) weight->codes_ = CodeLayout::of(source.codes.format);
   const int strips = source.groups * weight->strips();
   const bool has_bytes = keeps_bytes(source.precision);
   weight->tiles_ =
@@ -197,7 +236,7 @@ std::unique_ptr<WeightTiles> Packer::pack(const WeightSource& source) {
 
   const Stored shape{.inputs = source.inputs,
                      .row_bytes = source.inputs * (has_bytes || source.codes.read ? 1 : 2),
-                     .row_scales = source.codes.read ? source.inputs / kGroupInputs
+                     .row_scales = source.codes.read ? source.inputs / kLeastSpan
                                    : has_bytes       ? scales_in_row(source.precision, source.inputs)
                                                      : 0,
                      .gated = source.gated};
@@ -217,7 +256,7 @@ std::unique_ptr<WeightTiles> Packer::pack(const WeightSource& source) {
                           lane.stream.handle()),
           "to upload weights");
     const Launch launch{dim3(args.tiles.depth_tiles, count), kPackThreads};
-    has_codes(source.precision) ? lane.stream.launch<pack_codes_kernel>(launch, args)
+    is_widened(source.precision) ? lane.stream.launch<pack_codes_kernel>(launch, args)
                                 : lane.stream.launch<pack_lines_kernel>(launch, args);
     check(cudaStreamSynchronize(lane.stream.handle()), "to upload weights");
   });

@@ -6,7 +6,7 @@
 
 #include "backend/cuda/row_tiles.cuh"
 #include "backend/cuda/stream.cuh"
-#include "backend/cuda/weight_tiles.cuh"
+#include "backend/cuda/widening.cuh"
 
 namespace forerun::cuda {
 
@@ -58,7 +58,7 @@ void with_format(Precision precision, Launch launch) {
     case Precision::kFp8:
       return launch.template operator()<Precision::kFp8>();
     case Precision::kCodes:
-      abort_on_broken_invariant("has_all_codes", __FILE__, __LINE__);
+      return launch.template operator()<Precision::kCodes>();
   }
 }
 
@@ -68,45 +68,21 @@ struct Shape {
   static constexpr Precision kFormat = Format;
   static constexpr int kRows = Rows;
   static constexpr bool kHasScales = keeps_bytes(Format);
-  static constexpr bool kHasCodes = has_codes(Format);
+  static constexpr bool kHasCodes = is_widened(Format);
   static constexpr int kWarps = Warps;  // that multiply; fewer take only their part of a tile
-  static constexpr int kTileBytes = tile_bytes_of(Format) / kTileWarps * Warps;
-  static constexpr int kInputSize = kHasScales ? 1 : 2;
+    static constexpr int kInputSize = kHasScales ? 1 : 2;
   static constexpr int kBoxes = kHasCodes ? kCodeGroups : 1;
   static constexpr int kBoxBytes = Rows * kLineBytes;
   static constexpr int kInputBytes = kBoxes * kBoxBytes;
 
+  HOST_DEVICE static constexpr int slice_bytes(const CodeLayout& codes) {
+    return tile_bytes_of(Format, codes) / kTileWarps;
+  }
+  HOST_DEVICE static constexpr int tile_bytes(const CodeLayout& codes) { return Warps * slice_bytes(codes); }
+
   using Sum = std::conditional_t<Format == Precision::kW8A8, int, float>;
   using Sums = Sum[Rows / 2];
 };
-
-// A thread's first operands for the four steps of a group: each weight is low + step * code, rounded to bf16.
-// `slice` is its warp's part of a tile in shared memory.
-template <class S>
-__device__ void widen_codes(std::uint32_t slice, int group, std::uint32_t (&operands)[4][4]) {
-  constexpr int kBits = bits_in(S::kFormat);
-  constexpr std::uint32_t kMinus128 = 0xc300c300U;
-  constexpr std::uint32_t kMinus256 = 0xc380c380U;
-  const unsigned lane = threadIdx.x % kWarp;
-  const uint4 both = load_shared(slice + kCodeGroups * kBits * 128 + lane / 4 * 16);
-  const std::uint32_t grids[2] = {group == 0 ? both.x : both.z, group == 0 ? both.y : both.w};
-#pragma unroll
-  for (int plane = 0; plane < kBits / 4; ++plane) {
-    const uint4 four = load_shared(slice + group * kBits * 128 + plane * 512 + lane * 16);
-    const std::uint32_t words[4] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-    for (int i = 0; i < 64 / kBits; ++i) {
-      const int pair = plane * 8 + i;
-      const std::uint32_t codes = words[i * kBits / 16] >> i * kBits % 16;
-      const std::uint32_t numbers =
-          kBits == 4 ? add_pairs(above_128<0xf>(codes), kMinus128)
-                     : add_pairs(above_128<0x7f>(codes), add_pairs(above_128<0x80>(codes), kMinus256));
-      const std::uint32_t grid = grids[pair % 2];
-      operands[pair / 4][pair % 4] =
-          fma_pairs(numbers, __byte_perm(grid, 0, 0x1010), __byte_perm(grid, 0, 0x3232));
-    }
-  }
-}
 
 // What one consumer thread has of 8 rows: two neighbouring outputs of two neighbouring rows, the first output
 // first.

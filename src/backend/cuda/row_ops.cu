@@ -28,15 +28,20 @@ __global__ void embed_kernel(EmbedArgs args) {
   }
 }
 
-__global__ void embed_codes_kernel(EmbedArgs args) {
+__global__ void embed_codes_kernel(const __grid_constant__ EmbedArgs args) {
   let_next_kernel_start();
   wait_for_earlier_kernels();
   const int row = static_cast<int>(blockIdx.x);
-  const TileView table = args.table;
+  const TileView& table = args.table;
   const int col = args.rows[row].token % kTileCols;
   const auto* strip = reinterpret_cast<const std::uint8_t*>(table.strip(args.rows[row].token / kTileCols));
   for (int input = static_cast<int>(threadIdx.x); input < args.out.cols;
        input += static_cast<int>(blockDim.x)) {
+    if (table.precision == Precision::kCodes) {
+      const char* group = table.strip(args.rows[row].token / kTileCols) + table.codes_at(col, input / kGroupInputs);
+      args.out.row<float>(row)[input] = table.codes.value(group, col, input % kGroupInputs);
+      continue;
+    }
     const int bit = table.code_bit(col, input % kGroupInputs);
     const int code = strip[table.codes_at(col, input / kGroupInputs) + bit / 8] >> bit % 8 &
                      ((1 << bits_in(table.precision)) - 1);
@@ -114,7 +119,7 @@ void launch_norm(Stream& stream, const NormArgs& args) {
 
 void embed(Stream& stream, const WeightTiles& table, DeviceSpan<Row> rows, Matrix out) {
   const EmbedArgs args{table.view(), rows, out};
-  has_codes(table.precision) ? stream.launch<embed_codes_kernel>({dim3(rows.size), 1024}, args)
+  is_widened(table.precision) ? stream.launch<embed_codes_kernel>({dim3(rows.size), 1024}, args)
                              : stream.launch<embed_kernel>({dim3(rows.size), 256}, args);
 }
 

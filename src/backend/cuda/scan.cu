@@ -1,48 +1,57 @@
-// The delta rule. A warp has one strip, and each of its threads a column in registers.
+// The delta rule. A block has one strip in its registers, and neighbouring lanes share a column.
 #include "backend/cuda/kernels.cuh"
 #include "backend/cuda/warp.cuh"
 
 namespace forerun::cuda {
 namespace {
 
-static_assert(kStripCols == kWarp);
+constexpr int kColumnLanes = 4;  // so a warp reads whole sectors of the state
+constexpr int kOwnRows = kWidestDeltaKey / kColumnLanes;
 
 struct ColumnStrip {
   int rows;
-  float at[kWidestDeltaKey];
+  float at[kOwnRows];
 
-  template <class Visit>
-  __device__ void for_each_row(Visit visit) const {
+  __device__ static int col() { return static_cast<int>(threadIdx.x / kColumnLanes); }
+  __device__ static int row(int i) { return i * kColumnLanes + static_cast<int>(threadIdx.x % kColumnLanes); }
+
+  // Rows that do not exist are zeros.
+  __device__ void read(const float* from, int stride, float (&to)[kOwnRows]) const {
 #pragma unroll
-    for (int row = 0; row < kWidestDeltaKey; ++row) {
-      if (row < rows) visit(row);
+    for (int i = 0; i < kOwnRows; ++i) to[i] = from != nullptr && row(i) < rows ? from[row(i) * stride] : 0;
+  }
+
+  __device__ float dot(const float (&with)[kOwnRows]) const {
+    float sums[4] = {};
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i) sums[i % 4] = fmaf(at[i], with[i], sums[i % 4]);
+    return warp_sum<kColumnLanes>(sums[0] + sums[1] + (sums[2] + sums[3]));
+  }
+
+  __device__ void load(const float* from) { read(from != nullptr ? from + col() : nullptr, kStripCols, at); }
+  __device__ void store(float* to) const {
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i) {
+      if (row(i) < rows) to[row(i) * kStripCols + col()] = at[i];
     }
   }
 
-  __device__ void load(const float* from) {
-    for_each_row([&](int row) { at[row] = from != nullptr ? from[row * kStripCols + threadIdx.x] : 0; });
-  }
-  __device__ void store(float* to) const {
-    for_each_row([&](int row) { to[row * kStripCols + threadIdx.x] = at[row]; });
-  }
-
   __device__ void step(const DeltaStep& token) {
-    const bool is_used = static_cast<int>(threadIdx.x) < token.cols;
-    const auto total = [](const float (&sums)[4]) { return sums[0] + sums[1] + (sums[2] + sums[3]); };
-    float recalled[4] = {};
-    for_each_row([&](int row) { recalled[row % 4] = fmaf(at[row], token.key[row], recalled[row % 4]); });
-    const float delta =
-        ((is_used ? token.value[threadIdx.x] : 0) - total(recalled) * token.decay) * token.rate;
-    float out[4] = {};
-    for_each_row([&](int row) {
-      at[row] = fmaf(token.key[row], delta, at[row] * token.decay);
-      out[row % 4] = fmaf(at[row], token.query[row], out[row % 4]);
-    });
-    if (is_used && token.out != nullptr) token.out[threadIdx.x] = total(out);
+    const bool is_used = col() < token.cols;
+    float key[kOwnRows];
+    float query[kOwnRows];
+    read(token.key, 1, key);
+    read(token.out != nullptr ? token.query : nullptr, 1, query);
+    const float delta = ((is_used ? token.value[col()] : 0) - dot(key) * token.decay) * token.rate;
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i) at[i] = fmaf(key[i], delta, at[i] * token.decay);
+    if (token.out == nullptr) return;
+    const float out = dot(query);
+    if (is_used && row(0) == 0) token.out[col()] = out;
   }
 };
 
-__global__ void __launch_bounds__(kWarp) scan_kernel(const __grid_constant__ ScanJob job) {
+__global__ void __launch_bounds__(kStripCols* kColumnLanes) scan_kernel(const __grid_constant__ ScanJob job) {
   let_next_kernel_start();
   wait_for_earlier_kernels();
   ColumnStrip strip;
@@ -52,6 +61,6 @@ __global__ void __launch_bounds__(kWarp) scan_kernel(const __grid_constant__ Sca
 
 }  // namespace
 
-void scan(Stream& stream, const ScanJob& job) { stream.launch<scan_kernel>({dim3(job.items()), kWarp}, job); }
+void scan(Stream& stream, const ScanJob& job) { stream.launch<scan_kernel>({dim3(job.items()), kStripCols * kColumnLanes}, job); }
 
 }  // namespace forerun::cuda

@@ -93,6 +93,12 @@ __device__ inline uint4 load_shared(std::uint32_t address) {
   return words;
 }
 
+__device__ inline std::uint32_t load_shared_word(std::uint32_t address) {
+  std::uint32_t word;
+  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  return word;
+}
+
 // Four 8 by 8 matrices of bf16, from the lines whose addresses the lanes give.
 __device__ inline uint4 load_operands(std::uint32_t address) {
   uint4 b;

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "backend/operands.h"
+#include "backend/cuda/code_layout.cuh"
 #include "base/host_memory.h"
 
 // A tile holds some inputs of kTileCols outputs, so arranged that loading it is one flat copy. Each of 8
@@ -11,7 +11,7 @@
 //
 // In bf16, W8A8 and FP8, an output has a line, just as the tensor cores read it from shared memory. In FP8,
 // each output's scale follows the lines. Codes lie in the order in which each thread widens them, and a
-// warp's are followed by their steps and lows.
+// warp's are followed by their steps and lows. A checkpoint's own have a CodeLayout.
 namespace forerun::cuda {
 
 constexpr int kTileCols = 128;
@@ -25,9 +25,21 @@ HOST_DEVICE constexpr int tile_depth_of(Precision precision) {
   return precision == Precision::kBf16 ? kLineBytes / 2 : kLineBytes;
 }
 
+HOST_DEVICE constexpr bool is_widened(Precision precision) {
+  return has_codes(precision) || precision == Precision::kCodes;
+}
+
+// Of kCodes, the most.
 HOST_DEVICE constexpr int tile_bytes_of(Precision precision) {
-  const int words = has_codes(precision) ? kCodeGroups : precision == Precision::kFp8 ? 1 : 0;
+  const int words = precision == Precision::kCodes ? kLineBytes / kLeastSpan
+                    : has_codes(precision)         ? kCodeGroups
+                    : precision == Precision::kFp8 ? 1
+                                                   : 0;
   return kTileCols * (tile_depth_of(precision) * bits_in(precision) / 8 + 4 * words);
+}
+
+HOST_DEVICE constexpr int tile_bytes_of(Precision precision, const CodeLayout& codes) {
+  return precision == Precision::kCodes ? kTileWarps * kCodeGroups * codes.bytes : tile_bytes_of(precision);
 }
 
 // The tiles of a strip, all with the same outputs, follow one another.
@@ -35,8 +47,9 @@ struct TileView {
   const char* data;
   int depth_tiles;
   Precision precision;
+  CodeLayout codes;
 
-  HOST_DEVICE int tile_bytes() const { return tile_bytes_of(precision); }
+  HOST_DEVICE int tile_bytes() const { return tile_bytes_of(precision, codes); }
   HOST_DEVICE const char* strip(int index) const {
     return data + std::int64_t{index} * depth_tiles * tile_bytes();
   }
@@ -48,7 +61,8 @@ struct TileView {
     return byte / kLineBytes * tile_bytes() + line * kLineBytes + (byte % kLineBytes / 16 ^ line % 8) * 16;
   }
 
-  // The byte at which a strip keeps a group's codes for the warp that has `col`, and their step and low.
+  // The byte at which a strip keeps a group's codes for the warp that has `col`. The rest is for kInt4 and
+  // kInt8: first their step and low.
   HOST_DEVICE int codes_at(int col, int group) const {
     return slice_at(col, group) + group % kCodeGroups * warp_code_bytes();
   }
@@ -67,7 +81,9 @@ struct TileView {
   }
 
  private:
-  HOST_DEVICE int warp_code_bytes() const { return 16 * kGroupInputs * bits_in(precision) / 8; }
+  HOST_DEVICE int warp_code_bytes() const {
+    return precision == Precision::kCodes ? codes.bytes : 16 * kGroupInputs * bits_in(precision) / 8;
+  }
   HOST_DEVICE int slice_at(int col, int group) const {
     return (group / kCodeGroups * kTileWarps + col / 16) * (tile_bytes() / kTileWarps);
   }
@@ -78,7 +94,7 @@ class WeightTiles : public Weight {
   using Weight::Weight;
 
   TileView view() const {
-    return {static_cast<const char*>(tiles_.get()), ceil_div(inputs, tile_depth_of(precision)), precision};
+    return {static_cast<const char*>(tiles_.get()), ceil_div(inputs, tile_depth_of(precision)), precision, codes_};
   }
   int strips() const { return ceil_div(cols, gated ? kTileCols / 2 : kTileCols); }  // of a group
   // In the strips' order, or null.
@@ -88,6 +104,7 @@ class WeightTiles : public Weight {
  private:
   friend class Packer;
 
+  CodeLayout codes_;
   Memory tiles_;
   Memory bias_;
   Memory scales_;

@@ -19,11 +19,14 @@ using cuda::mma;
 template <class S, int Warps>
 struct Stage {
   static constexpr int kThreads = Warps * kWarp;
-  static constexpr int kSliceBytes = S::kTileBytes / kTileWarps;
-  static constexpr int kBytes = S::kInputBytes + Warps * kSliceBytes;
+  static constexpr int kWeightBytes = Warps * tile_bytes_of(S::kFormat) / kTileWarps;
+  static constexpr int kBytes = S::kInputBytes + kWeightBytes;
   static constexpr int kCount = lesser((Warps == kTileWarps ? 98 : 49) * 1024 / kBytes, 8);
 
+  static_assert(kCount >= 2);
+
   std::uint32_t base;
+  const CodeLayout& codes;
 
   __device__ static std::uint32_t in_lines(int line, int piece) {
     return line * kLineBytes + (piece ^ line % 8) * 16;
@@ -45,20 +48,20 @@ struct Stage {
                       static_cast<const char*>(in.data) + at, size);
     }
 #pragma unroll
-    for (int first = 0; first < Warps * kSliceBytes; first += 16 * kThreads) {
+    for (int first = 0; first < kWeightBytes; first += 16 * kThreads) {
       const int byte = first + 16 * thread;
-      if (byte < Warps * kSliceBytes)
-        copy_async(base + S::kInputBytes + byte, slices + tile * S::kTileBytes + byte, true);
+      if (byte < Warps * S::slice_bytes(codes))
+        copy_async(base + S::kInputBytes + byte, slices + tile * S::tile_bytes(codes) + byte, true);
     }
   }
 
   __device__ void multiply(typename S::Sum (&sums)[S::kRows / 8][4]) const {
     const int lane = static_cast<int>(threadIdx.x % kWarp);
-    const std::uint32_t slice = base + S::kInputBytes + threadIdx.x / kWarp * kSliceBytes;
+    const std::uint32_t slice = base + S::kInputBytes + threadIdx.x / kWarp * S::slice_bytes(codes);
 #pragma unroll
     for (int box = 0; box < S::kBoxes; ++box) {
-      std::uint32_t operands[4][4];
-      if constexpr (S::kHasCodes) widen_codes<S>(slice, box, operands);
+      GroupOperands operands;
+      if constexpr (S::kHasCodes) widen_codes<S::kFormat>(codes, slice, box, operands);
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
         std::uint32_t (&a)[4] = operands[step];
@@ -88,9 +91,9 @@ __global__ void __launch_bounds__(Warps* kWarp) narrow_kernel(const __grid_const
   const int strip = static_cast<int>(blockIdx.y) * Warps / kTileWarps;
   const int first_warp = static_cast<int>(blockIdx.y) * Warps % kTileWarps;
   const char* slices =
-      product.weights.strip(rows.group * product.strips + strip) + first_warp * Own::kSliceBytes;
+      product.weights.strip(rows.group * product.strips + strip) + first_warp * S::slice_bytes(product.weights.codes);
   const auto stage_of = [&](int tile) {
-    return Own{shared_address(memory) + tile % Own::kCount * Own::kBytes};
+    return Own{shared_address(memory) + tile % Own::kCount * Own::kBytes, product.weights.codes};
   };
 
   typename S::Sum sums[S::kRows / 8][4] = {};
@@ -125,7 +128,7 @@ void multiply_on_ampere(Stream& stream, const Product& product) {
     if constexpr (Format != Precision::kFp8) {
       if (product.usual_rows() <= 16) return launch_narrow<Format, 16, 2>(stream, product);
       if (product.usual_rows() <= 128) return launch_narrow<Format, 32, 4>(stream, product);
-      launch_narrow<Format, 128, kTileWarps>(stream, product);
+      launch_narrow<Format, Format == Precision::kCodes ? 64 : 128, kTileWarps>(stream, product);
     }
   });
 }

@@ -31,7 +31,9 @@ void multiply_spread(Stream& stream, Args args);
 void multiply_wide(Stream& stream, Args args);
 
 template <class S>
-constexpr int kStageBytes = round_up(S::kInputBytes + S::kTileBytes, 1024);
+HOST_DEVICE int stage_bytes(const CodeLayout& codes) {
+  return round_up(S::kInputBytes + S::tile_bytes(codes), 1024);
+}
 
 // Each stage has the inputs of a tile of rows and the matching weight tile. If `Paired`, the two blocks of a
 // cluster have the same rows, and each fetches half of them for both.
@@ -39,11 +41,12 @@ template <class S, bool Paired>
 struct Ring {
   std::uint32_t base;
   int stages;
+  const CodeLayout& codes;
   int stage = 0;
   int parity = 0;
 
-  __device__ std::uint32_t barriers() const { return base + stages * kStageBytes<S>; }
-  __device__ std::uint32_t inputs() const { return base + stage * kStageBytes<S>; }
+  __device__ std::uint32_t barriers() const { return base + stages * stage_bytes<S>(codes); }
+  __device__ std::uint32_t inputs() const { return base + stage * stage_bytes<S>(codes); }
   __device__ std::uint32_t weights() const { return inputs() + S::kInputBytes; }
   __device__ Barrier full() const { return {barriers() + 16 * stage}; }
   __device__ Barrier empty() const { return {barriers() + 16 * stage + 8}; }
@@ -61,8 +64,8 @@ struct Ring {
   }
 
   __device__ void fetch_weights(const char* strip, int tile, std::uint64_t policy) const {
-    full().arrive_expecting(S::kInputBytes + S::kTileBytes);
-    copy_flat(weights(), strip + tile * tile_bytes_of(S::kFormat), S::kTileBytes, full(), policy);
+    full().arrive_expecting(S::kInputBytes + S::tile_bytes(codes));
+    copy_flat(weights(), strip + tile * tile_bytes_of(S::kFormat, codes), S::tile_bytes(codes), full(), policy);
   }
 
   __device__ void fetch_inputs(const CUtensorMap* map, int tile, int first_row) const {
@@ -81,6 +84,10 @@ struct Ring {
     const int lane = static_cast<int>(threadIdx.x % kWarp);
     if (Paired && lane < 2) empty.arrive_in_block(lane);
     if (!Paired && lane == 0) empty.arrive();
+  }
+
+  __device__ void widen(int group, GroupOperands& operands) const {
+    widen_codes<S::kFormat>(codes, weights() + threadIdx.x / kWarp * S::slice_bytes(codes), group, operands);
   }
 
   template <class Of>
@@ -144,8 +151,8 @@ __device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sums& 
     ring.full().wait(ring.parity);
 #pragma unroll
     for (int group = 0; group < kCodeGroups; ++group) {
-      std::uint32_t operands[4][4];
-      widen_codes<S>(ring.weights() + threadIdx.x / kWarp * (S::kTileBytes / kTileWarps), group, operands);
+      GroupOperands operands;
+ring.widen(group, operands);
 #pragma unroll
       for (int i = 0; i < S::kRows / 4; ++i) {
         const int step = i % 2 * 2;
@@ -167,14 +174,13 @@ template <class S, bool Paired>
   requires(S::kHasCodes && S::kRows > 16)
 __device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sums& sums) {
   Barrier previous{};
-  std::uint32_t operands[kCodeGroups][4][4];
+  GroupOperands operands[kCodeGroups];
   pin(sums);
   for (int tile = 0; tile < tiles; ++tile, ring.advance()) {
     ring.full().wait(ring.parity);
 #pragma unroll
     for (int group = 0; group < kCodeGroups; ++group) {
-      widen_codes<S>(ring.weights() + threadIdx.x / kWarp * (S::kTileBytes / kTileWarps), group,
-                     operands[group]);
+      ring.widen(group, operands[group]);
       const std::uint64_t b = describe_operand(ring.inputs() + group * S::kBoxBytes);
       wgmma_fence();
 #pragma unroll

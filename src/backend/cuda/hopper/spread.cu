@@ -19,7 +19,7 @@ __device__ void produce(const Args& args, RowSpan rows, Ring<S, false> ring, int
   const Product& product = args.product;
   const StripPart<S> part;
   const char* strip =
-      product.weights.strip(rows.group * product.strips + part.strip) + part.index * S::kTileBytes;
+      product.weights.strip(rows.group * product.strips + part.strip) + part.index * S::tile_bytes(ring.codes);
   const std::uint64_t policy =
       cache_policy(gridDim.y == 1 || (product.tiles.group_count > 1 && S::kRows < 128));
   const int early_end = min(begin + ring.stages, end);
@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(kSpreadThreads<S>, kResidentBlocks<S>)
     spread_kernel(const __grid_constant__ Args args) {
   extern __shared__ __align__(1024) unsigned char memory[];
   const Product& product = args.product;
-  Ring<S, false> ring{shared_address(memory), args.stages};
+  Ring<S, false> ring{shared_address(memory), args.stages, product.weights.codes};
   const Barrier sums_arrived{ring.barriers() + kBarrierBytes};
   auto* row_scales = reinterpret_cast<float*>(memory + (sums_arrived.address - ring.base) + 16);
   const bool in_cluster = S::kWarps == kTileWarps && args.segments > 1;
@@ -131,11 +131,11 @@ __global__ void __launch_bounds__(kSpreadThreads<S>, kResidentBlocks<S>)
 // Three blocks of few rows fit a multiprocessor, so the next kernel's weights arrive while this one ends. A
 // short segment is fetched whole before its inputs exist, and a block that is alone fetches as much.
 template <class S>
-int stages_for(int tiles, int blocks, int multiprocessors) {
+int stages_for(const CodeLayout& codes, int tiles, int blocks, int multiprocessors) {
   const bool is_deep = S::kRows <= 32 && !S::kHasCodes && (tiles <= 5 || blocks <= multiprocessors);
   const bool is_long = tiles >= 64 && blocks <= 2 * multiprocessors;  // a third would come last by far
-  const int fitting = (is_deep || is_long ? 104 : 74) * 1024 / kStageBytes<S>;
-  const int most = S::kTileBytes < kOperandBytes ? kMaxStages : 5;
+  const int fitting = (is_deep || is_long ? 104 : 74) * 1024 / stage_bytes<S>(codes);
+  const int most = S::tile_bytes(codes) < kOperandBytes ? kMaxStages : 5;
   return lesser(lesser(greater(fitting, S::kRows > 32 ? 3 : 2), most), tiles);
 }
 
@@ -149,8 +149,9 @@ int pace_for(int blocks, int tile_bytes, int multiprocessors) {
 template <Precision Format, int Rows, int Warps = kTileWarps>
 void launch_spread(Stream& stream, Args args) {
   using S = Shape<Format, Rows, Warps>;
-  constexpr int kInboxStages = ceil_div<int>(Rows * kTileCols * sizeof(float), kStageBytes<S>);
   const Product& product = args.product;
+  const CodeLayout& codes = product.weights.codes;
+  const int inbox_stages = ceil_div<int>(Rows * kTileCols * sizeof(float), stage_bytes<S>(codes));
   if constexpr (Format == Precision::kBf16 && Rows <= 64 && Warps == kTileWarps) {
     // So few whole strips would load the multiprocessors unevenly.
     const bool are_few =
@@ -161,14 +162,14 @@ void launch_spread(Stream& stream, Args args) {
   const dim3 grid(args.segments, product.tiles.most(Rows), product.strips * kTileWarps / Warps);
   const auto blocks = static_cast<int>(grid.x * grid.y * grid.z);
   const int tiles = ceil_div(product.weights.depth_tiles, args.segments);
-  args.stages = greater(stages_for<S>(tiles, blocks, stream.multiprocessors()), kInboxStages);
+  args.stages = greater(stages_for<S>(codes, tiles, blocks, stream.multiprocessors()), inbox_stages);
   if (Rows <= 32 && product.tiles.group_count == 1)
-    args.pace = pace_for(blocks, S::kTileBytes, stream.multiprocessors());
+    args.pace = pace_for(blocks, S::tile_bytes(codes), stream.multiprocessors());
   args.in = describe_rows(product, Rows);
   const int tail = kBarrierBytes + 16 + (S::kHasScales ? Rows * sizeof(float) : 0);
   stream.launch<spread_kernel<S>>({.grid = grid,
                                    .threads = kSpreadThreads<S>,
-                                   .shared_bytes = args.stages * kStageBytes<S> + tail,
+                                   .shared_bytes = args.stages * stage_bytes<S>(codes) + tail,
                                    .cluster = args.segments},
                                   args);
 }

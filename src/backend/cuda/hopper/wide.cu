@@ -44,7 +44,7 @@ template <class S>
 __global__ void __launch_bounds__(kWideThreads, 1) wide_kernel(const __grid_constant__ Args args) {
   extern __shared__ __align__(1024) unsigned char memory[];
   const Product& product = args.product;
-  Ring<S, true> ring{shared_address(memory), args.stages};
+  Ring<S, true> ring{shared_address(memory), args.stages, product.weights.codes};
   if (threadIdx.x == 0) {
     ring.set_up();
     publish_barriers();
@@ -90,12 +90,13 @@ int pair_pieces(const Product& product, int rows) {
 template <Precision Format, int Rows>
 void launch_wide(Stream& stream, Args args) {
   using S = Shape<Format, Rows>;
-  args.stages = kWideRoom / kStageBytes<S>;
+  const int stage = stage_bytes<S>(args.product.weights.codes);
+  args.stages = kWideRoom / stage;
   args.in = describe_rows(args.product, Rows / 2);
   stream.launch<wide_kernel<S>>(
       {.grid = dim3(2 * lesser(pair_pieces(args.product, Rows), stream.multiprocessors() / 2)),
        .threads = kWideThreads,
-       .shared_bytes = args.stages * kStageBytes<S> + kBarrierBytes,
+       .shared_bytes = args.stages * stage + kBarrierBytes,
        .cluster = 2},
       args);
 }

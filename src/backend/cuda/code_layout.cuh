@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "backend/codes.h"
+#include "backend/cuda/warp.cuh"
+#include "backend/operands.h"
+
+namespace forerun::cuda {
+
+// How a warp's 16 outputs keep one group of a checkpoint's own codes. All formats share one kernel, which
+// branches on these numbers.
+//
+// A code is cut into fields of 8, 4, 2 or 1 bits, the widest lowest. For each bit there is a plane with a
+// word for each lane, and a field's planes hold the lane's 16 pairs of codes in the order of its operands.
+// The steps of each span follow, and then the lows unless they are multiples of the steps.
+struct CodeLayout {
+  static constexpr int kPlaneBytes = 4 * kWarp;
+  static constexpr int kSpanBytes = 16 * sizeof(Bf16);
+  static constexpr int kPairs = 16;
+
+  int bits = 0;
+  int spans = 0;
+  int zero = -1;
+  int bytes = 0;
+  bool has_table = false;
+  std::uint32_t table[4] = {};
+
+  static CodeLayout of(const CodeFormat& format) {
+    CodeLayout layout{format.bits, kGroupInputs / format.span, format.zero, 16 * 4 * format.words_of_group(),
+                      format.table != nullptr};
+    if (layout.has_table) std::memcpy(layout.table, format.table->data(), sizeof layout.table);
+    return layout;
+  }
+
+  // Calls visit(word, shift in it, mask, shift in the code) for each field of one code.
+  template <class Visit>
+  __device__ void for_each_field(int col, int input, Visit visit) const {
+    const int lane = col % 16 / 2 * 4 + input % 8 / 2;
+    const int pair = input / 8 * 2 + col % 2;
+    for (int width = 8, below = 0; width > 0; below += bits & width, width /= 2) {
+      if ((bits & width) != 0)
+        visit((below + pair * width / 16) * kWarp + lane, input % 2 * 16 + pair * width % 16,
+              (1U << width) - 1, below);
+    }
+  }
+
+  // In bytes. The low of span i lies where the step of span `spans` + i would.
+  __device__ int step_at(int col, int span) const {
+    return bits * kPlaneBytes + span * kSpanBytes + col % 16 * 2;
+  }
+
+  __device__ std::uint32_t code_at(std::uint32_t place) const {
+    return has_table ? table[place / 4] >> place % 4 * 8 & 255 : place;
+  }
+  __device__ std::uint32_t place_of(std::uint32_t code) const {
+    std::uint32_t place = has_table ? 0 : code;
+    while (place < 15 && code_at(place) != code) ++place;
+    return place;
+  }
+
+  __device__ float value(const char* group, int col, int input) const {
+    std::uint32_t place = 0;
+    for_each_field(col, input, [&](int word, int shift, std::uint32_t mask, int below) {
+      place |= (reinterpret_cast<const std::uint32_t*>(group)[word] >> shift & mask) << below;
+    });
+    const auto half = [&](int span) {
+      return to_float(*reinterpret_cast<const Bf16*>(group + step_at(col, span)));
+    };
+    const int span = input * spans / kGroupInputs;
+    const auto code = static_cast<float>(code_at(place));
+    return zero < 0 ? half(spans + span) + half(span) * code : half(span) * (code - static_cast<float>(zero));
+  }
+};
+
+}  // namespace forerun::cuda

@@ -1,0 +1,132 @@
+// Turns codes in shared memory into a thread's first operands for the four steps of a group. Each weight is
+// low + step * code, rounded to bf16.
+#pragma once
+
+#include "backend/cuda/weight_tiles.cuh"
+
+namespace forerun::cuda {
+
+using GroupOperands = std::uint32_t[4][4];
+
+// The low `Bits` of both halves of a word, as a pair of bf16.
+template <int Bits>
+__device__ std::uint32_t numbers_of(std::uint32_t codes) {
+  constexpr std::uint32_t kMinus128 = 0xc300c300U;
+  constexpr std::uint32_t kMinus256 = 0xc380c380U;
+  if constexpr (Bits < 8) {
+    return add_pairs(above_128<(1U << Bits) - 1>(codes), kMinus128);
+  } else {
+    return add_pairs(above_128<0x7f>(codes), add_pairs(above_128<0x80>(codes), kMinus256));
+  }
+}
+
+__device__ inline std::uint32_t half_twice(std::uint32_t pair, int half) {
+  return __byte_perm(pair, 0, half == 0 ? 0x1010 : 0x3232);
+}
+
+// Of kInt4 and kInt8.
+template <int Bits>
+__device__ void widen_rounded(std::uint32_t slice, int group, GroupOperands& operands) {
+  const unsigned lane = threadIdx.x % kWarp;
+  const uint4 both = load_shared(slice + kCodeGroups * Bits * 128 + lane / 4 * 16);
+  const std::uint32_t grids[2] = {group == 0 ? both.x : both.z, group == 0 ? both.y : both.w};
+#pragma unroll
+  for (int plane = 0; plane < Bits / 4; ++plane) {
+    const uint4 four = load_shared(slice + group * Bits * 128 + plane * 512 + lane * 16);
+    const std::uint32_t words[4] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+    for (int i = 0; i < 64 / Bits; ++i) {
+      const int pair = plane * 8 + i;
+      operands[pair / 4][pair % 4] = fma_pairs(numbers_of<Bits>(words[i * Bits / 16] >> i * Bits % 16),
+                                               half_twice(grids[pair % 2], 0), half_twice(grids[pair % 2], 1));
+    }
+  }
+}
+
+// A lane's codes of one group in a CodeLayout.
+class StoredPairs {
+ public:
+  __device__ StoredPairs(const CodeLayout& layout, std::uint32_t group) : layout_(layout), group_(group) {
+    if (layout.bits == 8 || layout.has_table) {
+      layout.has_table ? look_up() : add_field<8>(0);
+      to_numbers<8>();
+      return;
+    }
+    const int below = layout.bits >= 4 ? 4 : 2;
+    below == 4 ? add_field<4>(0) : add_field<2>(0);
+    if (layout.bits == below + 2) add_field<2>(below);
+    if (layout.bits == below + 1) add_field<1>(below);
+    to_numbers<7>();
+  }
+
+  __device__ void scale_into(GroupOperands& operands) const {
+    const auto minus_zero = static_cast<float>(-layout_.zero);
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      const std::uint32_t at =
+          group_ + layout_.step_at(static_cast<int>(threadIdx.x % kWarp / 4 * 2), step * layout_.spans / 4);
+      const std::uint32_t steps = load_shared_word(at);
+      const std::uint32_t lows = layout_.zero < 0
+                                     ? load_shared_word(at + layout_.spans * CodeLayout::kSpanBytes)
+                                     : fma_pairs(steps, pack_pair(minus_zero, minus_zero), 0);
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        operands[step][i] = fma_pairs(pairs_[4 * step + i], half_twice(steps, i % 2), half_twice(lows, i % 2));
+    }
+  }
+
+ private:
+  __device__ std::uint32_t plane(int index) const {
+    return load_shared_word(group_ + index * CodeLayout::kPlaneBytes + threadIdx.x % kWarp * 4);
+  }
+
+  template <int Width>
+  __device__ void add_field(int below) {
+#pragma unroll
+    for (int index = 0; index < Width; ++index) {
+      const std::uint32_t word = plane(below + index);
+#pragma unroll
+      for (int i = 0; i < 16 / Width; ++i)
+        pairs_[index * 16 / Width + i] |= (word >> i * Width & 0x10001U * ((1U << Width) - 1)) << below;
+    }
+  }
+
+  // A permutation picks four of eight bytes, so the fourth bit of each place chooses between two of those.
+  __device__ void look_up() {
+    const auto four_codes = [table = layout_.table](std::uint32_t places) {
+      return __byte_perm(__byte_perm(table[0], table[1], places & 0x7777),
+                         __byte_perm(table[2], table[3], places & 0x7777), 0x3210 | (places & 0x8888) >> 1);
+    };
+#pragma unroll
+    for (int index = 0; index < 4; ++index) {
+      const std::uint32_t word = plane(index);
+      const std::uint32_t firsts = four_codes(word);
+      const std::uint32_t seconds = four_codes(word >> 16);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) pairs_[4 * index + i] = __byte_perm(firsts, seconds, 0x400 + 0x101 * i);
+    }
+  }
+
+  template <int Bits>
+  __device__ void to_numbers() {
+#pragma unroll
+    for (std::uint32_t& pair : pairs_) pair = numbers_of<Bits>(pair);
+  }
+
+  const CodeLayout& layout_;
+  std::uint32_t group_;
+  std::uint32_t pairs_[CodeLayout::kPairs] = {};
+};
+
+// `slice` is the warp's part of a tile.
+template <Precision Format>
+__device__ void widen_codes(const CodeLayout& layout, std::uint32_t slice, int group,
+                            GroupOperands& operands) {
+  if constexpr (Format == Precision::kCodes) {
+    StoredPairs(layout, slice + group * layout.bytes).scale_into(operands);
+  } else {
+    widen_rounded<bits_in(Format)>(slice, group, operands);
+  }
+}
+
+}  // namespace forerun::cuda
