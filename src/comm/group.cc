@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "backend/downloader.h"
+
 namespace forerun {
 namespace {
 
@@ -13,18 +15,18 @@ constexpr int kFewRows = 32;
 class StagedLink final : public Link {
  public:
   StagedLink(Backend& backend, Peers& peers)
-      : backend_(backend), peers_(peers), arrived_(backend.make_fence()) {}
+      : backend_(backend), peers_(peers), out_(backend) {}
 
   void all_gather(const void* own, void* all, std::size_t bytes) override {
     in_.resize(bytes * peers_.size());
-    peers_.all_gather(fetch(own, bytes), in_.data(), bytes);
+    peers_.all_gather(out_.fetch(own, bytes), in_.data(), bytes);
     backend_.upload(all, in_.data(), in_.size());
   }
 
   void all_to_all(const void* from, std::span<const Extent> sent, void* to,
                   std::span<const Extent> received) override {
     in_.resize(end_of(received));
-    peers_.all_to_all(fetch(from, end_of(sent)), sent, in_.data(), received);
+    peers_.all_to_all(out_.fetch(from, end_of(sent)), sent, in_.data(), received);
     for (const auto& [offset, bytes] : received)
       backend_.upload(static_cast<char*>(to) + offset, in_.data() + offset, bytes);
   }
@@ -34,22 +36,9 @@ class StagedLink final : public Link {
     return extents.back().offset + extents.back().bytes;
   }
 
-  const void* fetch(const void* device, std::size_t bytes) {
-    if (bytes > out_bytes_) {
-      out_bytes_ = 2 * bytes;
-      out_ = backend_.allocate_download_target(out_bytes_);
-    }
-    if (bytes > 0) backend_.download(out_.get(), device, bytes);
-    arrived_->record();
-    arrived_->wait();
-    return out_.get();
-  }
-
   Backend& backend_;
   Peers& peers_;
-  std::unique_ptr<Fence> arrived_;
-  Memory out_;
-  std::size_t out_bytes_ = 0;
+  Downloader out_;
   std::vector<char> in_;
 };
 

@@ -29,8 +29,7 @@ Ranks::Ranks(Backend& backend, std::unique_ptr<Peers> world, RankLayout layout, 
       context_(group(rank() / layout.replica_ranks() * layout.tp + rank() % layout.tp, layout.cp)),
       replica_(group(rank() / layout.replica_ranks(), layout.replica_ranks())),
       experts_(backend, world_->split(0), is_direct_),
-      fetched_(backend.allocate_download_target(sizeof(int) * layout.ranks())),
-      fetch_done_(backend.make_fence()) {}
+      fetched_(backend) {}
 
 // A group of one is never used, and a direct link takes long to make.
 Group Ranks::group(int colour, int size) const {
@@ -76,12 +75,9 @@ Exchange Ranks::exchange_for(int chosen, ExpertFormat format) const {
                                           pass_.is_prefill, format}));
 }
 
-std::vector<int> Ranks::fetch(DeviceSpan<int> values) const {
-  backend_.download(fetched_.get(), values.data, sizeof(int) * values.size);
-  fetch_done_->record();
-  fetch_done_->wait();
-  const int* first = static_cast<const int*>(fetched_.get());
-  return {first, first + values.size};
+std::vector<int> Ranks::fetch(DeviceSpan<int> values) {
+  const std::span fetched = fetched_.fetch(values);
+  return {fetched.begin(), fetched.end()};
 }
 
 Ranks::Mailboxes Ranks::mailboxes(std::size_t slot_bytes) {

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "backend/downloader.h"
 #include "comm/group.h"
 #include "comm/layout.h"
 
@@ -59,7 +60,7 @@ class Ranks {
   bool has_fused() const { return is_one_host_ && !backend_.traits().queued; }
   std::optional<Exchange> forced;
 
-  std::vector<int> fetch(DeviceSpan<int> values) const;  // one for each rank; it waits for the device
+  std::vector<int> fetch(DeviceSpan<int> values);  // one for each rank; it waits for the device
 
   // For the fused exchange: two slots of at least this size for each rank, and a number that tells this use
   // from earlier ones.
@@ -83,8 +84,7 @@ class Ranks {
   Group context_;
   Group replica_;
   Group experts_;
-  Memory fetched_;
-  std::unique_ptr<Fence> fetch_done_;
+  Downloader fetched_;
   RoundFacts round_;
   Pass pass_;
   std::unique_ptr<Window> window_;

@@ -4,32 +4,20 @@
 
 namespace forerun {
 
-FunctionDrafter::FunctionDrafter(const Model& target, const RoundSizes& sizes, DraftFunction function)
+FunctionDrafter::FunctionDrafter(const Model& target, DraftFunction function)
     : backend_(target.backend()),
       vocabulary_(target.config().vocabulary),
       function_(std::move(function)),
-      turns_(backend_.allocate_download_target(sizeof(Turn) * sizes.turns)),
-      trees_(backend_.allocate_download_target(sizeof(DraftTree) * sizes.turns)),
-      sequences_(backend_.allocate_download_target(sizeof(Sequence) * sizes.slots)),
-      text_(backend_.allocate_download_target(sizeof(Token) * sizes.max_length)),
-      arrived_(backend_.make_fence()) {}
-
-template <class T>
-std::span<T> FunctionDrafter::fetch(const Memory& target, DeviceSpan<T> source) {
-  backend_.download(target.get(), source.data, sizeof(T) * source.size);
-  arrived_->record();
-  arrived_->wait();
-  return {static_cast<T*>(target.get()), static_cast<std::size_t>(source.size)};
-}
+      turns_(backend_), trees_(backend_), sequences_(backend_), text_(backend_) {}
 
 DraftWork FunctionDrafter::propose(const Proposal& proposal) {
-  const std::span turns = fetch(turns_, proposal.turns);
-  const std::span trees = fetch(trees_, proposal.trees.first(proposal.turns.size));
-  const std::span sequences = fetch(sequences_, proposal.sequences.slots);
+  const std::span turns = turns_.fetch(proposal.turns);
+  const std::span trees = trees_.fetch(proposal.trees.first(proposal.turns.size));
+  const std::span sequences = sequences_.fetch(proposal.sequences.slots);
   for (std::size_t i = 0; i < turns.size() && !failure_; ++i) {
     if (!trees[i].can_grow(0)) continue;
     const int slot = turns[i].slot;
-    const std::span text = fetch(text_, proposal.sequences.tokens[slot].first(sequences[slot].length));
+    const std::span text = text_.fetch(proposal.sequences.tokens[slot].first(sequences[slot].length));
     try {
       grow(trees[i], function_(text, trees[i].max_size - 1));
     } catch (...) {

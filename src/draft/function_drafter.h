@@ -3,6 +3,7 @@
 #include <exception>
 #include <utility>
 
+#include "backend/downloader.h"
 #include "draft/drafter.h"
 #include "forerun/drafts.h"
 
@@ -11,7 +12,7 @@ namespace forerun {
 // Asks the user's function, on the host. On a queued back end it therefore waits for the round before.
 class FunctionDrafter final : public Drafter {
  public:
-  FunctionDrafter(const Model& target, const RoundSizes& sizes, DraftFunction function);
+  FunctionDrafter(const Model& target, DraftFunction function);
 
   bool runs_on_host() const override { return true; }
   DraftWork propose(const Proposal& proposal) override;
@@ -20,18 +21,15 @@ class FunctionDrafter final : public Drafter {
   std::exception_ptr take_failure() { return std::exchange(failure_, nullptr); }
 
  private:
-  template <class T>
-  std::span<T> fetch(const Memory& target, DeviceSpan<T> source);
   void grow(DraftTree& tree, const Drafts& drafts) const;
 
   Backend& backend_;
   int vocabulary_;
   DraftFunction function_;
-  Memory turns_;
-  Memory trees_;
-  Memory sequences_;
-  Memory text_;
-  std::unique_ptr<Fence> arrived_;
+  Downloader turns_;
+  Downloader trees_;
+  Downloader sequences_;
+  Downloader text_;
   std::exception_ptr failure_;
 };
 

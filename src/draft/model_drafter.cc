@@ -178,7 +178,7 @@ std::size_t self_drafter_bytes(const Model& target, Precision precision) {
   const WeightSource group{.outputs = 1, .inputs = kGroupInputs, .precision = precision};
   const ModelConfig& config = target.config();
   const Routing& routing = config.experts.routing;
-  const RankLayout layout = target.ranks() != nullptr ? target.ranks()->layout() : RankLayout{};
+  const RankLayout layout = target.rank_layout();
   const std::int64_t others =
       config.layer_parameters() - routing.chosen * config.expert_parameters() + config.head_parameters();
   return (others / layout.tp + routing.experts * config.expert_parameters() / layout.ranks()) / kGroupInputs *

@@ -61,7 +61,8 @@ Site open_site(const EngineOptions& options, const std::function<ModelConfig()>&
     return {choose_backend(options, notify), nullptr};
   }
   const std::optional<Exchange> forced = exchange_named(options.parallel.exchange);
-  const RankLayout layout = checked_layout(options.parallel, config());
+  const ModelConfig shape = config();
+  const RankLayout layout = checked_layout(options.parallel, shape);
   std::unique_ptr<Peers> world = join_launch();
   const std::unique_ptr<Peers> host = world->on_this_host();
   EngineOptions own = options;
@@ -82,7 +83,7 @@ Site open_site(const EngineOptions& options, const std::function<ModelConfig()>&
   const bool is_one_host = host->size() == world->size();
   site.ranks = std::make_unique<Ranks>(*site.backend, std::move(world), layout, sharers, is_one_host);
   site.ranks->forced = forced;
-  check_exchange(*site.ranks, config(), forced);
+  check_exchange(*site.ranks, shape, forced);
   return site;
 }
 

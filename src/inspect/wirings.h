@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "engine/drafters.h"
+#include "engine/drafter_folder.h"
 
 namespace forerun {
 

@@ -47,6 +47,7 @@ class Model {
   Backend& backend() const { return *layers_.backend; }
   const ModelConfig& config() const { return config_; }  // of the whole
   Ranks* ranks() const { return layers_.ranks; }
+  RankLayout rank_layout() const { return ranks() != nullptr ? ranks()->layout() : RankLayout{}; }
   std::size_t free_memory() const { return layers_.free_memory(); }  // all ranks must ask
   bool is_quantised() const { return is_quantised_; }
 
@@ -57,7 +58,7 @@ class Model {
   // What drafters may borrow.
   const std::shared_ptr<Weight>& embedding() const { return embedding_; }
   const std::shared_ptr<Weight>& head() const { return head_; }
-  bool splits_head() const { return ranks() != nullptr && ranks()->layout().tp > 1; }
+  bool splits_head() const { return rank_layout().tp > 1; }
   Norm final_norm() const { return final_norm_; }
   const Layers& layers() const { return layers_; }
 

@@ -4,6 +4,7 @@
 #include <functional>
 #include <vector>
 
+#include "model/stored_files.h"
 #include "model/tensors.h"
 
 namespace forerun {
@@ -21,5 +22,8 @@ struct ScaledMatrix {
   FloatReader values() const;
   ByteReader as_stored() const;
 };
+
+bool is_scaled(const StoredFiles& files, const std::string& name);
+ScaledMatrix open_scaled_matrix(StoredFiles& files, const std::string& name, int rows, int cols, const Notify& notify);
 
 }  // namespace forerun

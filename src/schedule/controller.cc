@@ -235,7 +235,10 @@ bool Controller::can_afford_probe(const Load& load, const Option& option, double
 
 void Controller::steer(StepPlan& plan) const {
   plan.steering = steering();
-  for (int rows = 0; rows <= plan.draft_rows && !queued_; ++rows)
+  if (queued_) return;
+  int most = 0;
+  for (const Turn& turn : plan.turns) most += turn.max_nodes - 1;
+  for (int rows = 0; rows <= std::min(most, plan.draft_rows); ++rows)
     plan.row_prices.push_back(rate_ * (1 - row_discount_) * verify_seconds(plan.load, rows));
 }
 

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <variant>
+
+#include "draft/assistant_model.h"
+#include "draft/block_config.h"
+#include "draft/draft_model.h"
+#include "draft/eagle_config.h"
+#include "forerun/engine.h"
+
+namespace forerun {
+
+// A trained drafter or a smaller model, on disk.
+struct DrafterFolder {
+  std::filesystem::path path;
+  std::variant<EagleConfig, BlockConfig, AssistantConfig, ModelConfig> config;
+  std::string prefix;  // of its tensors, if they lie among the target's
+
+  mutable std::shared_ptr<Tensors> tensors;  // opened by the first load(), and read again by the next
+
+  std::unique_ptr<DraftModel> load(const Model& target, Tensors& target_tensors, Precision precision) const;
+};
+
+// The folder that options.draft names or, for "auto", a drafter that was made for these weights: the user's
+// own before one that comes with Forerun, and those before the model's own MTP layer.
+std::optional<DrafterFolder> find_drafter(const EngineOptions& options, const Model& target,
+                                          Tensors& target_tensors, const Notify& notify);
+
+// FNV-1a over the final norm, which training changes and adapters leave alone. The trainer computes the same.
+std::string fingerprint_of(Tensors& tensors, int hidden);
+
+// For --draft-window.
+void narrow(ModelConfig& shape, std::optional<int> window);
+
+}  // namespace forerun

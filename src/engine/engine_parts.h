@@ -1,0 +1,59 @@
+#pragma once
+
+#include <map>
+
+#include "base/stopwatch.h"
+#include "draft/function_drafter.h"
+#include "engine/drafter_watch.h"
+#include "engine/drafters.h"
+#include "engine/generator.h"
+#include "engine/loading.h"
+#include "engine/model_text.h"
+#include "engine/site.h"
+#include "engine/transcript.h"
+
+namespace forerun {
+
+// What an engine loads, and loads again for new weights. Later members refer to earlier ones.
+class Engine::Parts {
+ public:
+  Parts(EngineOptions given, Notify tell);
+
+  Generator& generator() const;
+  void update_weights(std::vector<NamedTensor> changed, WeightsOf owner);
+  std::exception_ptr take_drafters_failure() const {
+    return own_drafter != nullptr ? own_drafter->take_failure() : nullptr;
+  }
+
+  EngineOptions options;
+  Notify notify;
+  Notify tell_once = each_once(notify);
+  Site site;
+  ModelFolder folder;
+  ModelText text;
+  std::unique_ptr<Tensors> tensors;
+  std::unique_ptr<Model> model;
+  std::optional<DrafterFolder> drafter_folder;
+  std::unique_ptr<DraftModel> neural;
+  TreeShape tree;
+  Limits limits;
+  std::unique_ptr<Drafter> drafter;
+  FunctionDrafter* own_drafter = nullptr;  // the same, if it is the user's
+  EngineInfo info;
+  std::map<RequestId, Transcript> transcripts;
+  RequestId first_id = 0;  // of this generator, which counts from 0
+  RequestId next_id = 0;
+  Stopwatch clock;
+  std::optional<DrafterWatch> watch;
+
+ private:
+  void load_model();
+  void start_rounds();
+  EngineInfo describe() const;
+  // Returns whether the model's files have changed.
+  bool replace_tensors(std::vector<NamedTensor> changed, WeightsOf owner);
+
+  std::unique_ptr<Generator> generator_;
+};
+
+}  // namespace forerun
