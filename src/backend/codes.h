@@ -14,6 +14,12 @@ constexpr int kLeastSpan = 16;
 
 using CodeTable = std::array<std::uint8_t, 16>;
 
+constexpr CodeTable around_128(std::array<int, 16> values) {
+  CodeTable table{};
+  for (std::size_t i = 0; i < table.size(); ++i) table[i] = values[i] + 128;
+  return table;
+}
+
 struct CodeFormat {
   int bits = 0;                      // 2 to 6, or 8
   int span = 0;                      // 16, 32 or 64 inputs of one output share a step and a low

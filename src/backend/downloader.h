@@ -24,7 +24,8 @@ class Downloader {
 
   template <class T>
   std::span<T> fetch(DeviceSpan<T> values) {
-    return {static_cast<T*>(fetch(values.data, sizeof(T) * values.size)), static_cast<std::size_t>(values.size)};
+    return {static_cast<T*>(fetch(values.data, sizeof(T) * values.size)),
+            static_cast<std::size_t>(values.size)};
   }
 
  private:

@@ -10,6 +10,7 @@
 #include "engine/formats.h"
 #include "engine/jobs.h"
 #include "engine/loading.h"
+#include "engine/options.h"
 #include "engine/site.h"
 #include "engine/sizing.h"
 #include "io/gguf/file.h"

@@ -99,7 +99,7 @@ std::vector<Contender::Entry> entries_for(const Model& model, const DraftModel* 
   if (options.engine.draft != "none") enter("auto", neural, with_lookup, asked);
   for (const int drafts : options.fixed_drafts)
     enter("auto", neural, with_lookup, drafts)->name = fmt::format("fixed {}", drafts);
-  if (const TreeShape tree = static_tree(options.engine.tree, neural); tree.size > 0) {
+  if (const TreeShape tree = static_tree(options.engine.tree, deepest_of(neural)); tree.size > 0) {
     enter("auto", neural, false, asked)->name += " static";
     entries.back().tree = tree;
   }

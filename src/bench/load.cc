@@ -13,6 +13,7 @@
 #include "bench/conversation.h"
 #include "bench/openai_client.h"
 #include "engine/jobs.h"
+#include "engine/options.h"
 #include "engine/sizing.h"
 
 namespace forerun {

@@ -111,8 +111,8 @@ class Timings {
         .prompt_chunk = options.engine.prefill_chunk.value_or(model_.backend().traits().prompt_chunk),
         .drafts = {nodes, batch * nodes}};
     const double blocks = static_cast<double>(batch) * (limits.blocks_per_sequence() + 1);
-    const double fixed = round_bytes(model_, nullptr, limits, 0);
-    const double bytes = fixed + blocks * (round_bytes(model_, nullptr, limits, 1) - fixed);
+    const double bytes = round_bytes(
+        model_, nullptr, limits, static_cast<int>(std::min(blocks, 1.0 * kMaxCacheTokens / kBlockTokens)));
     const auto free = static_cast<double>(model_.free_memory());
     if (bytes > free || blocks * kBlockTokens > kMaxCacheTokens) {
       fail(
@@ -142,10 +142,14 @@ class Timings {
 };
 
 double prefill_flops(const ModelConfig& config, double length) {
-  const int width =
-      config.latent ? config.latent->shape.rank + config.latent->shape.rotated / 2 : config.heads.width;
-  const double attention = length * length * config.heads.queries * width *
-                           static_cast<double>(config.layers.size() - config.recurrent_layers());
+  double attention = 0;
+  for (const LayerConfig& layer : config.layers) {
+    if (layer.is_recurrent) continue;
+    const int width = config.latent ? config.latent->shape.rank + config.latent->shape.rotated / 2
+                                    : config.heads_of(layer).width;
+    const double beyond = layer.window > 0 ? std::max(length - layer.window, 0.0) : 0;
+    attention += (length * length - beyond * beyond) * config.heads.queries * width;
+  }
   return 2 * (length * static_cast<double>(config.layer_parameters()) + attention +
               static_cast<double>(config.head_parameters()));
 }

@@ -151,13 +151,15 @@ void add_bench(CLI::App& app, BenchFlags& flags) {
   bench.add_option("--repeats", options.repeats, "How often to time each")->capture_default_str();
   CLI::Option* random = bench.add_flag("--random-weights", options.random_weights,
                                        "MODEL may then be a config.json or one of " + built_in_shapes());
-  const std::map<std::string, Precision> formats{
-      {"bf16", Precision::kBf16}, {"w8a8", Precision::kW8A8}, {"fp8", Precision::kFp8}};
+  const std::map<std::string, Precision> formats{{"bf16", Precision::kBf16},
+                                                 {"w8a8", Precision::kW8A8},
+                                                 {"fp8", Precision::kFp8},
+                                                 {"mxfp4", Precision::kCodes}};
   bench
       .add_option_function<std::string>(
           "--random-format",
           [&options, formats](const std::string& name) { options.random_format = formats.at(name); },
-          "Of the random weights' layers")
+          "Of the random weights' layers, or with mxfp4 of their experts")
       ->check(CLI::IsMember(formats))
       ->needs(random);
   bench.add_option("--simulate-acceptance", options.simulated_acceptance,

@@ -12,6 +12,7 @@
 #include "cli/terminal.h"
 #include "engine/answer_json.h"
 #include "engine/jobs.h"
+#include "engine/options.h"
 #include "engine/sizing.h"
 #include "io/files.h"
 #include "io/input.h"

@@ -14,8 +14,7 @@ constexpr int kFewRows = 32;
 // For ranks that share a GPU, which NCCL refuses.
 class StagedLink final : public Link {
  public:
-  StagedLink(Backend& backend, Peers& peers)
-      : backend_(backend), peers_(peers), out_(backend) {}
+  StagedLink(Backend& backend, Peers& peers) : backend_(backend), peers_(peers), out_(backend) {}
 
   void all_gather(const void* own, void* all, std::size_t bytes) override {
     in_.resize(bytes * peers_.size());

@@ -73,7 +73,7 @@ AssistantModel::AssistantModel(const Model& model, const AssistantConfig& config
   const int hidden = layers.config.hidden;
   WeightLoader loader(layers, tensors, vectors, precision);
   loader.defer(input, loader.fusion("pre_projection", hidden, 2, width));
-  layers.wiring = layers.config.wire(loader, layers);
+  layers.wiring = layers.config.wire(loader, layers, nullptr);
   final_norm = loader.norm("model.norm", hidden);
   loader.defer(output, loader.linear({{"post_projection", width}}, {hidden}));
   load_head(loader, tensors);

@@ -8,7 +8,10 @@ FunctionDrafter::FunctionDrafter(const Model& target, DraftFunction function)
     : backend_(target.backend()),
       vocabulary_(target.config().vocabulary),
       function_(std::move(function)),
-      turns_(backend_), trees_(backend_), sequences_(backend_), text_(backend_) {}
+      turns_(backend_),
+      trees_(backend_),
+      sequences_(backend_),
+      text_(backend_) {}
 
 DraftWork FunctionDrafter::propose(const Proposal& proposal) {
   const std::span turns = turns_.fetch(proposal.turns);

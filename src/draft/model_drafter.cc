@@ -136,7 +136,7 @@ class WholeModel final : public DraftModel {
       : target_(target),
         model_(
             target.backend(), config, tensors, [](const std::string&) {}, form),
-        is_self_(form.embedding != nullptr),
+        is_self_(form.original != nullptr),
         tokens_(std::min(config.vocabulary, target.config().vocabulary)) {}
 
   std::string name() const override { return is_self_ ? "self" : "model"; }
@@ -171,7 +171,7 @@ std::unique_ptr<DraftModel> make_self_drafter(const Model& target, const ModelCo
                                               Tensors& target_tensors, Precision precision) {
   return std::make_unique<WholeModel>(
       target, config, target_tensors,
-      ModelForm{.precision = precision, .embedding = target.embedding(), .ranks = target.ranks()});
+      ModelForm{.precision = precision, .original = &target, .ranks = target.ranks()});
 }
 
 std::size_t self_drafter_bytes(const Model& target, Precision precision) {

@@ -5,8 +5,8 @@
 
 namespace forerun {
 
-// Grows trees level by level from a model's guesses. A drafter's KV lies under the target's block numbers, so
-// one block table serves both.
+// Grows trees level by level from a model's guesses. If it has KV of its own, that lies under the target's
+// block numbers, so one block table serves both.
 class NeuralDrafter : public Drafter {
  public:
   std::size_t bytes() const final { return arena_.bytes(); }

@@ -86,8 +86,8 @@ decltype(DrafterFolder::config) read_config(const fs::path& folder, const ModelC
     return trained(read_eagle_config(json, source, *tensors, target, notify));
   if (!tensors->has("model.norm.weight"))
     fail(
-        "{}: the weights are not those of an EAGLE, DFlash or DSpark drafter, nor of a model; name a folder "
-        "that has such",
+        "{}: the weights are not those of an EAGLE, DFlash or DSpark drafter, an MTP layer or an assistant, "
+        "nor of a model; name a folder that has such",
         folder.string());
   ModelConfig config = read_model_config(json, source);
   compare_sizes(config.vocabulary, 0);
@@ -164,7 +164,8 @@ std::optional<DrafterFolder> find_drafter(const EngineOptions& options, const Mo
   if (options.draft == "none" || options.draft == "lookup" || options.draft == "self") return std::nullopt;
   if (const std::optional<fs::path> folder = folder_for(options, target, target_tensors)) {
     return with_options(
-        {*folder, read_config(*folder, target.config(), compare_tokenizers(*folder, options), notify)}, options);
+        {*folder, read_config(*folder, target.config(), compare_tokenizers(*folder, options), notify)},
+        options);
   }
   const std::optional<DrafterFolder> mtp = find_mtp(options, target.config(), target_tensors, notify);
   return mtp ? std::optional(with_options(*mtp, options)) : std::nullopt;

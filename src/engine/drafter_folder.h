@@ -29,7 +29,8 @@ struct DrafterFolder {
 std::optional<DrafterFolder> find_drafter(const EngineOptions& options, const Model& target,
                                           Tensors& target_tensors, const Notify& notify);
 
-// FNV-1a over the final norm, which training changes and adapters leave alone. The trainer computes the same.
+// FNV-1a over the final norm, which training changes and most adapters leave alone. The trainer computes the
+// same.
 std::string fingerprint_of(Tensors& tensors, int hidden);
 
 // For --draft-window.

@@ -4,26 +4,34 @@
 
 namespace forerun {
 
-void DrafterWatch::add(const Progress& progress) {
+void DrafterWatch::add(const std::vector<Progress>& round) {
   constexpr int kMostGuesses = 200;
-  constexpr int kRounds = 4000;
-  if (is_done_) return;
-  ++rounds_;
-  guesses_ += progress.drafts.first != FirstDraft::kNone ? 1 : 0;
-  hits_ += progress.drafts.first == FirstDraft::kRight ? 1 : 0;
-  const bool is_wrong = guesses_ >= kTellingGuesses && 10 * hits_ < guesses_;
-  if (is_wrong) {
-    notify_(
-        fmt::format("the drafter had the next token among its guesses in only {} of {} rounds; "
-                    "`forerun inspect` checks the drafter",
-                    hits_, guesses_));
-  } else if (rounds_ == kRounds && is_named_) {
-    notify_(
-        fmt::format("the drafter has run in only {} of {} rounds; it is left out where it saves no time, or "
-                    "a request turns it off",
-                    guesses_, rounds_));
+  constexpr int kTurns = 4000;
+  if (told_ >= kMostGuesses) return;
+  const int told_before = told_;
+  for (const Progress& progress : round) {
+    const bool has_guessed = progress.drafts.first != FirstDraft::kNone;
+    if (has_guessed && told_ < told_before + kTellingInRound) {
+      ++told_;
+      hits_ += progress.drafts.first == FirstDraft::kRight ? 1 : 0;
+    }
+    guesses_ += has_guessed ? 1 : 0;
   }
-  is_done_ = is_wrong || guesses_ == kMostGuesses || rounds_ == kRounds;
+  turns_ += std::ssize(round);
+  if (told_ >= kTellingGuesses && 10 * hits_ < told_) {
+    notify_(
+        fmt::format("the drafter had the next token among its guesses in only {} of {} rounds; `forerun "
+                    "inspect` checks the drafter",
+                    hits_, told_));
+    told_ = kMostGuesses;
+  } else if (turns_ >= kTurns && guesses_ < kMostGuesses) {
+    if (is_named_)
+      notify_(
+          fmt::format("the drafter has run in only {} of {} rounds; it is left out where it saves no time, "
+                      "or a request turns it off",
+                      guesses_, turns_));
+    told_ = kMostGuesses;
+  }
 }
 
 }  // namespace forerun

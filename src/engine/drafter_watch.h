@@ -14,14 +14,14 @@ class DrafterWatch {
   // That `auto` has chosen a drafter is no promise to use it.
   DrafterWatch(Notify notify, bool is_named) : notify_(std::move(notify)), is_named_(is_named) {}
 
-  void add(const Progress& progress);
+  void add(const std::vector<Progress>& round);
 
  private:
   Notify notify_;
   bool is_named_;
-  bool is_done_ = false;
-  int rounds_ = 0;
-  int guesses_ = 0;
+  std::int64_t turns_ = 0;
+  std::int64_t guesses_ = 0;
+  int told_ = 0;  // the guesses that count
   int hits_ = 0;
 };
 

@@ -5,8 +5,10 @@
 #include "draft/model_drafter.h"
 #include "draft/tree_choices.h"
 #include "engine/formats.h"
+#include "engine/loading.h"
 #include "engine/round.h"
 #include "engine/sizing.h"
+#include "io/gguf/file.h"
 
 namespace forerun {
 namespace {
@@ -24,15 +26,11 @@ bool shortens_context(const EngineOptions& options, const Model& target, const D
                                          options.max_model_len.value_or(target.config().max_length);
 }
 
-bool is_trainable(const ModelConfig& config) {
-  return !config.latent && config.expert_parameters() == 0 && config.recurrent_layers() == 0 && !config.wire;
-}
-
 // Below these sizes the weights are too little of a step's time: on a GPU, the kernels' latencies bound it.
 // Against 8-bit weights, 4 bits save too little.
 bool self_may_pay(const Model& target) {
-  return !target.is_quantised() &&
-         target.config().step_bytes() / target.rank_layout().tp >= (target.backend().traits().queued ? 5e9 : 5e8);
+  return !target.is_quantised() && target.config().step_bytes() / target.rank_layout().tp >=
+                                       (target.backend().traits().queued ? 5e9 : 5e8);
 }
 
 std::unique_ptr<DraftModel> choose_draft_model(const EngineOptions& options, const Model& target,
@@ -57,10 +55,12 @@ std::unique_ptr<DraftModel> choose_draft_model(const EngineOptions& options, con
     }
     if (neural && shortens_context(options, target, *neural))
       fail("its memory would shorten the context; lower --max-model-len to use it");
-    if (neural && neural->name() == "self")
+    if (neural && !folder)
       notify(fmt::format("drafting with {} ({}), since it has no trained drafter{}", candidate,
                          format_bytes(static_cast<double>(neural->bytes())),
-                         is_trainable(target.config()) ? "; `forerun train` makes a faster one" : ""));
+                         target.config().is_trainable && !gguf::is_file(fetch(options.model, options, false))
+                             ? "; `forerun train` makes a faster one"
+                             : ""));
     return neural;
   } catch (const Error& error) {
     notify(fmt::format("drafting with lookup alone, since {} does not fit: {}", candidate, error.what()));
@@ -96,15 +96,15 @@ std::unique_ptr<Drafter> make_drafter(const Model& target, const DraftModel* neu
   return neural->start(Arena(target.backend()), sizes_of(limits), with_lookup);
 }
 
-TreeShape static_tree(const TreeChoices& choices, const DraftModel* neural) {
-  if (!choices.empty() && neural == nullptr)
+TreeShape static_tree(const TreeChoices& choices, std::optional<int> deepest) {
+  if (!choices.empty() && !deepest)
     fail(
         "a static tree needs a trained drafter or a model; name one with --draft and allow it "
         "--draft-tokens, or leave the tree out");
   const TreeShape shape = shape_from_choices(choices);
-  if (neural != nullptr && shape.depth > neural->deepest())
+  if (deepest && shape.depth > *deepest)
     fail("the static tree is {} deep, but the drafter's block gives {} drafts; make it shallower",
-         shape.depth, neural->deepest());
+         shape.depth, *deepest);
   return shape;
 }
 

@@ -19,7 +19,10 @@ std::unique_ptr<Drafter> make_drafter(const Model& target, const DraftModel* neu
                                       const Limits& limits);
 
 // Refuses choices that are no tree, or that no neural drafter could follow.
-TreeShape static_tree(const TreeChoices& choices, const DraftModel* neural);
+TreeShape static_tree(const TreeChoices& choices, std::optional<int> deepest);
+inline std::optional<int> deepest_of(const DraftModel* neural) {
+  return neural != nullptr ? std::optional(neural->deepest()) : std::nullopt;
+}
 
 // "lookup", "eagle3+lookup" and so on.
 std::string drafter_name(const DraftModel* neural, bool with_lookup);

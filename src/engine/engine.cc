@@ -5,6 +5,7 @@
 #include "base/fail.h"
 #include "engine/engine_parts.h"
 #include "engine/jobs.h"
+#include "engine/options.h"
 #include "engine/preparation.h"
 
 namespace forerun {
@@ -49,7 +50,7 @@ PreparedRequest Engine::prepare(const Request& request) const {
   check_range("draft_tokens", request.draft_tokens, 0, kMaxNodes - 1);
   Preparation own =
       prepare_request(request, parts_->text, parts_->folder.config.vocabulary, parts_->limits.max_length);
-  own.job.tree = request.tree.empty() ? parts_->tree : static_tree(request.tree, parts_->neural.get());
+  own.job.tree = request.tree.empty() ? parts_->tree : static_tree(request.tree, parts_->deepest);
   own.job.max_nodes = request.draft_tokens.value_or(kMaxNodes - 1) + 1;
   if (!request.prediction.empty() && !info().drafter.ends_with("lookup"))
     own.notices.emplace_back("a request's prediction is not used, since lookup is off");
@@ -110,9 +111,9 @@ std::vector<Update> Engine::step() {
   const double end = parts_->clock.seconds();
   for (const auto& [id, cached] : report.admitted) parts_->transcripts.at(id).note_admission(start, cached);
   for (const ScoredChunk& chunk : report.scored) parts_->transcripts.at(chunk.id).add(chunk);
+  if (parts_->watch) parts_->watch->add(report.progress);
   std::vector<Update> updates;
   for (const Progress& progress : report.progress) {
-    if (parts_->watch) parts_->watch->add(progress);
     updates.push_back(parts_->transcripts.at(progress.id).add(progress, end));
     updates.back().id += parts_->first_id;
     if (updates.back().completion) cancel(updates.back().id);  // after a stop string, the device would go on

@@ -18,7 +18,8 @@ Engine::Parts::Parts(EngineOptions given, Notify tell)
       tensors(with_adapter(open_stored_tensors(folder.path, Role::kTarget, notify), options, notify)) {
   load_model();
   neural = load_draft_model(options, *model, *tensors, notify, &drafter_folder);
-  tree = static_tree(options.tree, neural.get());
+  deepest = deepest_of(neural.get());
+  tree = static_tree(options.tree, deepest);
   limits = choose_limits(*model, neural.get(), options, notify);
   start_rounds();
   info = describe();
@@ -48,7 +49,8 @@ EngineInfo Engine::Parts::describe() const {
 }
 
 Generator& Engine::Parts::generator() const {
-  if (!generator_) fail("the engine has no weights, since loading new ones failed; call update_weights again");
+  if (!generator_)
+    fail("the engine has no weights, since loading new ones failed; call update_weights again");
   return *generator_;
 }
 
@@ -104,7 +106,7 @@ void Engine::Parts::update_weights(std::vector<NamedTensor> changed, WeightsOf o
   if (changes_model || !model) load_model();
   if (drafter_folder) {
     neural = drafter_folder->load(*model, *tensors, drafter_precision(options, *site.backend));
-  } else if (info.drafter.starts_with("self")) {
+  } else if (deepest) {  // the only neural drafter without a folder
     options.draft = "self";
     neural = load_draft_model(options, *model, *tensors, notify);
   }

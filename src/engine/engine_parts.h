@@ -35,6 +35,7 @@ class Engine::Parts {
   std::unique_ptr<Model> model;
   std::optional<DrafterFolder> drafter_folder;
   std::unique_ptr<DraftModel> neural;
+  std::optional<int> deepest;  // of its trees, for threads that prepare requests while it is replaced
   TreeShape tree;
   Limits limits;
   std::unique_ptr<Drafter> drafter;

@@ -5,8 +5,23 @@
 #include "base/fail.h"
 #include "io/hub.h"
 #include "io/model_files.h"
+#include "model/adapter.h"
 
 namespace forerun {
+namespace {
+
+auto reporter_of(const EngineOptions& options) {
+  return [&options](const DownloadProgress& progress) {
+    if (options.on_download) options.on_download(progress.file, progress.done, progress.total);
+  };
+}
+
+std::filesystem::path fetch_adapter(const EngineOptions& options) {
+  return resolve_files(options.lora, {kAdapterConfigFile, kAdapterWeightsFile},
+                       {.on_progress = reporter_of(options)});
+}
+
+}  // namespace
 
 Notify notifier_of(const EngineOptions& options) {
   return options.on_notice ? options.on_notice : [](const std::string&) {};
@@ -14,10 +29,17 @@ Notify notifier_of(const EngineOptions& options) {
 
 std::filesystem::path fetch(const std::string& name, const EngineOptions& options, bool with_weights,
                             bool or_torch_archive) {
-  const auto report = [&](const DownloadProgress& progress) {
-    if (options.on_download) options.on_download(progress.file, progress.done, progress.total);
-  };
-  return resolve_model(name, {with_weights, report, or_torch_archive});
+  return resolve_model(name, {with_weights, reporter_of(options), or_torch_archive});
+}
+
+std::unique_ptr<Tensors> with_adapter(std::unique_ptr<Tensors> tensors, const EngineOptions& options,
+                                      const Notify& notify) {
+  if (options.lora.empty()) return tensors;
+  return merge_adapter(std::move(tensors), fetch_adapter(options), notify);
+}
+
+std::string describe_adapter(const EngineOptions& options) {
+  return options.lora.empty() ? "" : " with the adapter " + adapter_fingerprint(fetch_adapter(options));
 }
 
 ModelFolder open_model_folder(const EngineOptions& options, bool with_weights) {

@@ -39,7 +39,9 @@ void SharedEngine::close(CallId id) {
 std::vector<Update> SharedEngine::wait(CallId id) {
   const auto take = [&] {
     const auto call = calls_.find(id);
-    return call == calls_.end() ? std::vector<Update>{} : std::exchange(call->second.updates, {});
+    if (call == calls_.end()) return std::vector<Update>{};
+    if (call->second.failure) std::rethrow_exception(call->second.failure);
+    return std::exchange(call->second.updates, {});
   };
   std::unique_lock lock(mutex_);
   refuse_reentry();
@@ -106,16 +108,24 @@ void SharedEngine::start_orders() {
     auto next = calls_.end();
     for (auto call = calls_.begin(); call != calls_.end(); ++call) {
       const auto in_engine = [](const Call& own) { return own.started - own.finished; };
-      if (call->second.started == call->second.orders.size()) continue;
+      if (call->second.started == call->second.orders.size() || call->second.failure) continue;
       if (next == calls_.end() || in_engine(call->second) < in_engine(next->second)) next = call;
     }
     if (next == calls_.end()) return;
     const Origin origin{next->first, static_cast<RequestId>(next->second.started)};
     const Order order = next->second.orders[origin.order];
     lock.unlock();
-    running_[engine_.start(order.request, order.choice)] = origin;
+    std::exception_ptr failure;
+    try {
+      running_[engine_.start(order.request, order.choice)] = origin;
+    } catch (...) {
+      failure = std::current_exception();
+    }
     lock.lock();
-    if (const auto call = calls_.find(origin.call); call != calls_.end()) ++call->second.started;
+    if (const auto call = calls_.find(origin.call); call != calls_.end()) {
+      ++call->second.started;
+      call->second.failure = failure;
+    }
   }
 }
 

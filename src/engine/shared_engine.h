@@ -1,6 +1,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <exception>
 #include <map>
 #include <mutex>
 #include <thread>
@@ -39,6 +40,7 @@ class SharedEngine {
     std::size_t started = 0;
     std::size_t finished = 0;
     std::vector<Update> updates;
+    std::exception_ptr failure;  // of a start, which another thread may have made
   };
   struct Origin {
     CallId call;

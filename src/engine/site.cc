@@ -5,9 +5,10 @@
 #include <algorithm>
 #include <thread>
 
+#include "backend/cpu/cpu_backend.h"
+#include "backend/cuda/cuda_backend.h"
 #include "base/fail.h"
 #include "base/thread_pool.h"
-#include "engine/sizing.h"
 #include "model/shard.h"
 
 namespace forerun {
@@ -40,6 +41,17 @@ RankLayout checked_layout(const ParallelOptions& options, const ModelConfig& con
 }
 
 }  // namespace
+
+std::unique_ptr<Backend> choose_backend(const EngineOptions& options, const Notify& notify, int gpu) {
+  const int threads = options.threads.value_or(usable_cores());
+  if (options.device == "cuda") return make_cuda_backend(threads, gpu);
+  if (options.device == "auto") {
+    const std::optional<GpuProblem> problem = find_gpu_problem();
+    if (!problem) return make_cuda_backend(threads, gpu);
+    if (problem->gpu_present) notify(fmt::format("running on the CPU, since {}", problem->reason));
+  }
+  return make_cpu_backend(threads);
+}
 
 bool wants_ranks(const ParallelOptions& options) {
   return options.tensor > 1 || options.data > 1 || options.context > 1 || options.experts > 1 ||

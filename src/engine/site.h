@@ -18,6 +18,8 @@ struct Site {
   std::unique_ptr<Ranks> ranks;  // null unless the options ask for them
 };
 
+std::unique_ptr<Backend> choose_backend(const EngineOptions& options, const Notify& notify, int gpu = 0);
+
 bool wants_ranks(const ParallelOptions& options);
 std::optional<Exchange> exchange_named(const std::string& name);  // nothing for "auto"
 

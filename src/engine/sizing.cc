@@ -1,15 +1,9 @@
 #include "engine/sizing.h"
 
 #include <algorithm>
-#include <utility>
 
-#include "backend/cpu/cpu_backend.h"
-#include "backend/cuda/cuda_backend.h"
 #include "base/fail.h"
-#include "base/thread_pool.h"
-#include "engine/formats.h"
 #include "engine/round.h"
-#include "engine/site.h"
 
 namespace forerun {
 namespace {
@@ -37,7 +31,7 @@ DraftBudget choose_budget(const Model& model, const DraftModel* neural, const En
   if (options.draft_tokens) return budget;
   const ModelConfig& config = model.config();
   const BackendTraits& traits = model.backend().traits();
-  const double keys = config.token_bytes() / static_cast<double>(model.step_bytes());
+  const double keys = config.lasting_token_bytes() / static_cast<double>(model.step_bytes());
   budget.hints = {traits.queued,
                   traits.cheap_rows,
                   keys,
@@ -54,7 +48,8 @@ int choose_batch(const Model& model, Limits limits, double free) {
   double window_bytes = 0;
   for (const LayerConfig& layer : config.layers)
     window_bytes += layer.expires && layer.has_kv ? config.cell_bytes(layer) : 0;
-  if (limits.max_length * config.token_bytes() < free / 2) window_bytes = 0;  // no need for them to expire
+  // A window never takes more blocks than the other layers, so with so much room requests can share them.
+  if (limits.max_length * config.token_bytes() < free / 2) window_bytes = 0;
   limits.blocks = kMaxCacheTokens / kBlockTokens;
   limits.drafts.max_nodes = kMaxNodes;
   const auto bytes = [&] {
@@ -104,57 +99,6 @@ std::string describe_memory(const Model& model, const DraftModel* neural, const 
                             format_bytes(fixed(neural) - fixed(nullptr)));
 }
 
-void check_range(const char* flag, std::optional<int> value, int least, int most) {
-  if (value && (*value < least || *value > most))
-    fail("{} is {}, but must be from {} to {}", flag, *value, least, most);
-}
-
-void check_options(const EngineOptions& options) {
-  if (options.device != "auto" && options.device != "cpu" && options.device != "cuda") {
-    fail("--device is \"{}\", but must be auto, cpu or cuda", options.device);
-  }
-  const bool built_in = options.draft == "auto" || options.draft == "none" || options.draft == "lookup" ||
-                        options.draft == "self" || options.draft == "mtp";
-  if (!built_in && options.draft.find('/') == std::string::npos && !std::filesystem::exists(options.draft)) {
-    fail(
-        "--draft is \"{}\", but must be auto, none, lookup, self or mtp, or the folder or hub id of a "
-        "drafter or "
-        "a smaller model",
-        options.draft);
-  }
-  if (options.draft_function && options.draft != "auto")
-    fail("draft is \"{}\", but there is a draft function too; give only one", options.draft);
-  if (options.draft_function && wants_ranks(options.parallel))
-    fail("a draft function runs on one rank only; leave it or the parallel options out");
-  check_formats(options);
-  check_range("--draft-tokens", options.draft_tokens, 0, kMaxNodes - 1);
-  check_range("--draft-window", options.draft_window, 1, 1 << 24);
-  if (const double share = options.memory_share.value_or(1); !(share > 0 && share <= 1))
-    fail("--gpu-memory-utilization is {}, but must be above 0 and at most 1", share);
-  for (const auto& [flag, size] :
-       {std::pair<const char*, std::optional<int>>{"--tp", options.parallel.tensor},
-        {"--dp", options.parallel.data},
-        {"--cp", options.parallel.context},
-        {"--ep", options.parallel.experts}})
-    check_range(flag, size, 1, 1024);
-  check_range("--threads", options.threads, 1, 1024);
-  check_range("--max-model-len", options.max_model_len, 2, 1 << 24);
-  check_range("--max-batch", options.max_batch, 1, 1 << 20);
-  check_range("--prefill-chunk", options.prefill_chunk, 1, 1 << 16);
-  check_range("--kv-cache-tokens", options.kv_cache_tokens, kBlockTokens, kMaxCacheTokens);
-}
-
-std::unique_ptr<Backend> choose_backend(const EngineOptions& options, const Notify& notify, int gpu) {
-  const int threads = options.threads.value_or(usable_cores());
-  if (options.device == "cuda") return make_cuda_backend(threads, gpu);
-  if (options.device == "auto") {
-    const std::optional<GpuProblem> problem = find_gpu_problem();
-    if (!problem) return make_cuda_backend(threads, gpu);
-    if (problem->gpu_present) notify(fmt::format("running on the CPU, since {}", problem->reason));
-  }
-  return make_cpu_backend(threads);
-}
-
 Limits choose_limits(const Model& model, const DraftModel* neural, const EngineOptions& options,
                      const Notify& notify) {
   const BackendTraits& traits = model.backend().traits();
@@ -188,8 +132,7 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
   if (fitting < needed) {
     fail(
         "not enough memory: {} tokens of KV cache take {} and a batch of {} takes {}, but only {} is free "
-        "beside the weights; "
-        "free some, or lower {} or --max-batch",
+        "beside the weights; free some, or lower {} or --max-batch",
         asked, format_bytes(round_bytes(model, neural, widest, needed) - fixed), limits.max_batch,
         format_bytes(fixed), format_bytes(free),
         options.kv_cache_tokens ? "--kv-cache-tokens" : "--max-model-len");

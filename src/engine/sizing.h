@@ -19,13 +19,6 @@ double round_bytes(const Model& model, const DraftModel* neural, Limits limits, 
 // Whole lines, for people.
 std::string describe_memory(const Model& model, const DraftModel* neural, const Limits& limits);
 
-void check_range(const char* flag, std::optional<int> value, int least, int most);
-
-// Refuses options that are wrong on any machine, before anything is downloaded or loaded.
-void check_options(const EngineOptions& options);
-
-std::unique_ptr<Backend> choose_backend(const EngineOptions& options, const Notify& notify, int gpu = 0);
-
 // Sized for the memory that the model has left free. The length limit does not depend on the drafter.
 Limits choose_limits(const Model& model, const DraftModel* neural, const EngineOptions& options,
                      const Notify& notify);

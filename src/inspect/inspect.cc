@@ -9,6 +9,8 @@
 #include "engine/drafters.h"
 #include "engine/formats.h"
 #include "engine/loading.h"
+#include "engine/options.h"
+#include "engine/site.h"
 #include "engine/sizing.h"
 #include "inspect/probe.h"
 #include "inspect/wirings.h"

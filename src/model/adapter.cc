@@ -144,8 +144,7 @@ Adapter::Adapter(const std::filesystem::path& path, const Notify& notify)
     if (has_a != (change.b != nullptr) || (has_a && is_dora) != (change.magnitudes != nullptr))
       fail(
           "{}: the adapter must have lora_A and lora_B for {}, and a lora_magnitude_vector just if use_dora "
-          "is "
-          "true; save it again",
+          "is true; save it again",
           folder, name);
     if (is_dora && change.is_transposed)
       fail("{}: DoRA is not supported for the embedding; use a model that PEFT has merged the adapter into",

@@ -91,6 +91,12 @@ double ModelConfig::token_bytes() const {
   return bytes;
 }
 
+double ModelConfig::lasting_token_bytes() const {
+  double bytes = 0;
+  for (const LayerConfig& layer : layers) bytes += layer.expires ? 0 : cell_bytes(layer);
+  return bytes > 0 ? bytes : token_bytes();
+}
+
 std::int64_t ModelConfig::expert_parameters() const {
   return std::int64_t{3} * hidden * experts.inner *
          std::ranges::count(layers, true, &LayerConfig::has_experts);
@@ -151,6 +157,7 @@ ModelConfig read_model_config(const Json& config_json, const std::string& source
   config.layers.resize(size_of(fields, "num_hidden_layers", kMaxLayers));
   config.norm_epsilon = static_cast<float>(fields.positive("rms_norm_eps", 1e-6));
   config.tied_head = fields.flag("tie_word_embeddings").value_or(false);
+  config.is_trainable = family.is_trainable;
   family.read_own(fields, config);
   read_ropes(fields, fields.count("max_position_embeddings", family.max_positions), config);
   if (config.max_length < 2) fields.refuse("max_position_embeddings", "at least 2");

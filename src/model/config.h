@@ -49,7 +49,8 @@ struct ExpertNames {
   std::string shared = "mlp.shared_experts.";
   // These only if the model has them.
   std::string shared_gate;
-  std::string gains;  // of each expert's weight
+  std::string gains;         // of each expert's weight
+  bool are_stacked = false;  // else the files show whether they are
 };
 
 struct ExpertConfig {
@@ -101,6 +102,7 @@ struct ModelConfig {
   Gains gains;
   bool widens_bytes = false;  // the checkpoint's 8-bit layers take their inputs unrounded
   bool announces_mtp = false;
+  bool is_trainable = false;  // `forerun train` knows its family
 
   DeltaShape recurrent;
   Gate gate;
@@ -113,7 +115,7 @@ struct ModelConfig {
   float logit_cap = 0;
   // For a family whose tensors are not laid out as usual, and for one whose layers are not wired so.
   std::function<std::unique_ptr<Tensors>(Tensors& stored)> view;
-  std::function<std::unique_ptr<Wiring>(WeightLoader& loader, Layers& layers)> wire;
+  std::function<std::unique_ptr<Wiring>(WeightLoader& loader, Layers& layers, const Wiring* original)> wire;
 
   Heads heads_of(const LayerConfig& layer) const;
   int expiring_window() const;  // the widest, or 0
@@ -129,6 +131,7 @@ struct ModelConfig {
   double step_bytes() const { return 2.0 * static_cast<double>(layer_parameters() + head_parameters()); }
   double cell_bytes(const LayerConfig& layer) const;
   double token_bytes() const;
+  double lasting_token_bytes() const;  // without layers that expire, unless all do
 };
 
 // The shape, for people.

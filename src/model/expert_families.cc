@@ -75,9 +75,10 @@ void read_granite_moe(const Fields& fields, ModelConfig& config) {
                     .inner = config.inner,
                     .names = {"block_sparse_moe.router.layer", "block_sparse_moe.", "input_linear.weight",
                               "output_linear.weight"}};
+  config.experts.names.are_stacked = true;
   config.experts.routing.normalizes = true;
   for (LayerConfig& layer : config.layers) layer.has_experts = true;
-  config.qkv_bias = config.output_bias = fields.flag("attention_bias").value_or(false);
+  read_attention_bias(fields, config);
   const auto read = [&](const char* key) { return static_cast<float>(fields.positive(key, 1)); };
   config.gains = {.embedding = read("embedding_multiplier"),
                   .scores = read("attention_multiplier") * std::sqrt(static_cast<float>(config.heads.width)),

@@ -44,7 +44,7 @@ Experts::Experts(WeightLoader& loader, const ModelConfig& config, const std::str
   if (!names.gains.empty()) gains_ = loader.vector(prefix + names.gains, held_.whole);
 
   const std::string all = prefix + names.experts;
-  if (names.gate_up != ExpertNames().gate_up || loader.has(all + names.gate_up)) {
+  if (names.are_stacked || loader.has(all + names.gate_up)) {
     loader.defer(gate_up_,
                  gated(loader.stack(all + names.gate_up, count, 2 * own.inner, hidden, own.has_linear_biases),
                        config.gate));

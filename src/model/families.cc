@@ -12,10 +12,6 @@ int window_of(const Fields& fields) {
   return fields.is_null("sliding_window") ? 0 : fields.count("sliding_window", 4096);
 }
 
-void read_attention_bias(const Fields& fields, ModelConfig& config) {
-  config.qkv_bias = config.output_bias = fields.flag("attention_bias").value_or(false);
-}
-
 void read_qwen_windows(const Fields& fields, ModelConfig& config) {
   const int window = fields.flag("use_sliding_window").value_or(false) ? window_of(fields) : 0;
   const Json* types = fields.find("layer_types");
@@ -38,33 +34,31 @@ void read_qwen2(const Fields& fields, ModelConfig& config) {
   read_qwen_windows(fields, config);
 }
 
-constexpr const char* kNoMlp = R"({"intermediate_size": 1024})";
-constexpr const char* kGemma4 = R"({"tie_word_embeddings": true, "rope_parameters": {
-  "sliding_attention": {"rope_theta": 1e4},
-  "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}})";
-constexpr const char* kGptOss = R"({"rms_norm_eps": 1e-5, "rope_theta": 150000, "rope_parameters": {
-  "rope_type": "yarn", "factor": 32, "truncate": false, "original_max_position_embeddings": 4096}})";
+constexpr Family trainable(Family family) {
+  family.is_trainable = true;
+  return family;
+}
 
 constexpr std::array kFamilies{
-    Family{"LlamaForCausalLM", "llama", 2048, 0,
-           [](const Fields& fields, ModelConfig& config) {
-             read_attention_bias(fields, config);
-             config.mlp_bias = fields.flag("mlp_bias").value_or(false);
-           }},
-    Family{"MistralForCausalLM", "mistral", 131072, 0,
-           [](const Fields& fields, ModelConfig& config) {
-             if (fields.find("layer_types") != nullptr)
-               fields.refuse("layer_types", "absent for this architecture");
-             for (LayerConfig& layer : config.layers) layer.window = window_of(fields);
-           }},
-    Family{"Qwen2ForCausalLM", "qwen2", 32768, 0, read_qwen2},
+    trainable(Family{"LlamaForCausalLM", "llama", 2048, 0,
+                     [](const Fields& fields, ModelConfig& config) {
+                       read_attention_bias(fields, config);
+                       config.mlp_bias = fields.flag("mlp_bias").value_or(false);
+                     }}),
+    trainable(Family{"MistralForCausalLM", "mistral", 131072, 0,
+                     [](const Fields& fields, ModelConfig& config) {
+                       if (fields.find("layer_types") != nullptr)
+                         fields.refuse("layer_types", "absent for this architecture");
+                       for (LayerConfig& layer : config.layers) layer.window = window_of(fields);
+                     }}),
+    trainable(Family{"Qwen2ForCausalLM", "qwen2", 32768, 0, read_qwen2}),
     Family{"MiMoForCausalLM", "mimo", 32768, 0, read_qwen2},
-    Family{"Qwen3ForCausalLM", "qwen3", 32768, 128,
-           [](const Fields& fields, ModelConfig& config) {
-             config.head_norms = true;
-             read_attention_bias(fields, config);
-             read_qwen_windows(fields, config);
-           }},
+    trainable(Family{"Qwen3ForCausalLM", "qwen3", 32768, 128,
+                     [](const Fields& fields, ModelConfig& config) {
+                       config.head_norms = true;
+                       read_attention_bias(fields, config);
+                       read_qwen_windows(fields, config);
+                     }}),
     Family{"Qwen3MoeForCausalLM", "qwen3_moe", 32768, 0,
            [](const Fields& fields, ModelConfig& config) {
              config.head_norms = true;
@@ -79,11 +73,13 @@ constexpr std::array kFamilies{
     Family{"DeepseekV32ForCausalLM", "deepseek_v32", 163840, -1, read_deepseek_v32},
     Family{"Qwen3_5ForCausalLM", "qwen3_5_text", 32768, 256, read_qwen3_5},
     Family{"Qwen3_5ForConditionalGeneration", "qwen3_5", 32768, 256, read_qwen3_5},
-    Family{"Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", 32768, 256, read_qwen3_5_experts, kNoMlp},
-    Family{"Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe", 32768, 256, read_qwen3_5_experts, kNoMlp},
-    Family{"Gemma4ForCausalLM", "gemma4_text", 131072, 256, read_gemma4, kGemma4},
-    Family{"Gemma4ForConditionalGeneration", "gemma4", 131072, 256, read_gemma4, kGemma4},
-    Family{"GptOssForCausalLM", "gpt_oss", 131072, 64, read_gpt_oss, kGptOss},
+    Family{"Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", 32768, 256, read_qwen3_5_experts,
+           kQwen35ExpertDefaults},
+    Family{"Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe", 32768, 256, read_qwen3_5_experts,
+           kQwen35ExpertDefaults},
+    Family{"Gemma4ForCausalLM", "gemma4_text", 131072, 256, read_gemma4, kGemma4Defaults},
+    Family{"Gemma4ForConditionalGeneration", "gemma4", 131072, 256, read_gemma4, kGemma4Defaults},
+    Family{"GptOssForCausalLM", "gpt_oss", 131072, 64, read_gpt_oss, kGptOssDefaults},
 };
 
 }  // namespace
@@ -121,6 +117,10 @@ std::vector<bool> layers_of_type(const Fields& fields, const ModelConfig& config
     has_type[i] = types != nullptr ? (*types)[i] == type : (i + 1) % period != 0;
   }
   return has_type;
+}
+
+void read_attention_bias(const Fields& fields, ModelConfig& config, bool otherwise) {
+  config.qkv_bias = config.output_bias = fields.flag("attention_bias").value_or(otherwise);
 }
 
 int size_of(const Fields& fields, const char* key, int limit, std::optional<int> otherwise) {

@@ -20,11 +20,14 @@ struct Family {
   int head_width;  // 0: hidden_size / num_attention_heads; -1: read_own() reads the heads
   void (*read_own)(const Fields& fields, ModelConfig& config);
   const char* defaults = "{}";  // of fields that all families have
+  bool is_trainable = false;
 };
 
 const Family& family_of(const Fields& fields, const std::string& source);
 
 int size_of(const Fields& fields, const char* key, int limit, std::optional<int> otherwise = {});
+
+void read_attention_bias(const Fields& fields, ModelConfig& config, bool otherwise = false);
 
 // For each layer, whether layer_types gives it `type` and not full_attention. Without that list, every
 // `period`-th layer is a full one.
@@ -42,7 +45,10 @@ void read_deepseek_v32(const Fields& fields, ModelConfig& config);
 // In files of their own.
 void read_qwen3_5(const Fields& fields, ModelConfig& config);
 void read_qwen3_5_experts(const Fields& fields, ModelConfig& config);
+extern const char kQwen35ExpertDefaults[];
 void read_gemma4(const Fields& fields, ModelConfig& config);
+extern const char kGemma4Defaults[];
 void read_gpt_oss(const Fields& fields, ModelConfig& config);
+extern const char kGptOssDefaults[];
 
 }  // namespace forerun

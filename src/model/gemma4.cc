@@ -14,7 +14,8 @@ namespace {
 
 class GemmaWiring final : public Wiring {
  public:
-  GemmaWiring(WeightLoader& loader, Layers& layers, int input_width, int input_tokens);
+  GemmaWiring(WeightLoader& loader, Layers& layers, const GemmaWiring* original, int input_width,
+              int input_tokens);
 
   std::vector<Matrix> make_scratch(Arena& arena, const Layers& layers, int rows) const override;
   void run(const Layers& layers, int index, Matrix stream, const Batch& batch, const Caches& caches,
@@ -45,24 +46,29 @@ class GemmaWiring final : public Wiring {
 
   int input_width_;
   std::vector<Own> own_;
-  std::unique_ptr<Weight> input_table_;
+  std::shared_ptr<Weight> input_table_;
   std::unique_ptr<Weight> input_projection_;
   Norm input_norm_;
 };
 
-GemmaWiring::GemmaWiring(WeightLoader& loader, Layers& layers, int input_width, int input_tokens)
+GemmaWiring::GemmaWiring(WeightLoader& loader, Layers& layers, const GemmaWiring* original, int input_width,
+                         int input_tokens)
     : input_width_(input_width), own_(layers.weights.size()) {
   const ModelConfig& config = layers.config;
   for (int i = 0; i < std::ssize(own_); ++i) load_layer(loader, layers, i);
   if (input_width == 0) return;
   const int all = input_width * static_cast<int>(own_.size());
-  loader.defer(input_table_,
-               loader.table("model.embed_tokens_per_layer", input_tokens, config.vocabulary, all));
+  if (original != nullptr) {
+    input_table_ = original->input_table_;
+  } else {
+    loader.defer(input_table_,
+                 loader.table("model.embed_tokens_per_layer", input_tokens, config.vocabulary, all));
+  }
   loader.defer(input_projection_,
                loader.linear({{"model.per_layer_model_projection", all}}, {config.hidden}));
   input_norm_ = loader.norm("model.per_layer_projection_norm", input_width);
-  input_norm_.epsilon *=
-      static_cast<float>(config.hidden);  // in place of dividing the projection by its root
+  // In place of dividing the projection by its root.
+  input_norm_.epsilon *= static_cast<float>(config.hidden);
 }
 
 void GemmaWiring::load_layer(WeightLoader& loader, Layers& layers, int index) {
@@ -216,6 +222,10 @@ void read_shared_kv(const Fields& fields, ModelConfig& config) {
 
 }  // namespace
 
+const char kGemma4Defaults[] = R"({"tie_word_embeddings": true, "rope_parameters": {
+  "sliding_attention": {"rope_theta": 1e4},
+  "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}})";
+
 void read_gemma4(const Fields& fields, ModelConfig& config) {
   if (fields.text("hidden_activation").value_or("gelu_pytorch_tanh") != "gelu_pytorch_tanh")
     fields.refuse("hidden_activation", "gelu_pytorch_tanh");
@@ -224,7 +234,7 @@ void read_gemma4(const Fields& fields, ModelConfig& config) {
   config.gate = kGeluGate;
   config.head_norms = config.value_norms = true;
   config.scales_scores = false;
-  config.qkv_bias = config.output_bias = fields.flag("attention_bias").value_or(false);
+  read_attention_bias(fields, config);
   config.gains.embedding = std::sqrt(static_cast<float>(config.hidden));
   if (fields.find("final_logit_softcapping") != nullptr)
     config.logit_cap = static_cast<float>(fields.positive("final_logit_softcapping"));
@@ -253,8 +263,9 @@ void read_gemma4(const Fields& fields, ModelConfig& config) {
   const int width =
       fields.integer(input_key) == 0 || fields.is_null(input_key) ? 0 : size_of(fields, input_key, 1024, 256);
   const int tokens = width == 0 ? 0 : fields.count("vocab_size_per_layer_input", 262'144);
-  config.wire = [=](WeightLoader& loader, Layers& layers) {
-    return std::make_unique<GemmaWiring>(loader, layers, width, tokens);
+  config.wire = [=](WeightLoader& loader, Layers& layers, const Wiring* original) {
+    return std::make_unique<GemmaWiring>(loader, layers, static_cast<const GemmaWiring*>(original), width,
+                                         tokens);
   };
 }
 

@@ -1,9 +1,9 @@
 // Each struct is a block as the file has it. decode() writes its codes, and scale(i) is the step and the low
 // of its span i.
 #include "model/gguf_blocks.h"
+#include "model/mxfp4.h"
 
 #include <array>
-#include <cmath>
 #include <cstring>
 
 namespace forerun {
@@ -48,14 +48,8 @@ void add_fifth_bits(const Byte (&bits)[4], Byte* codes) {
   }
 }
 
-constexpr CodeTable around_128(std::array<int, 16> values) {
-  CodeTable table{};
-  for (std::size_t i = 0; i < table.size(); ++i) table[i] = values[i] + 128;
-  return table;
-}
 constexpr CodeTable kIq4 =
     around_128({-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113});
-constexpr CodeTable kTwiceE2M1 = around_128({0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12});
 
 struct Q40 {
   Half step;
@@ -109,7 +103,7 @@ struct Mxfp4 {
   Byte exponent, nibbles[16];
 
   void decode(Byte* codes) const { spread<4, 16>(nibbles, codes); }
-  Scale scale(int) const { return {std::ldexp(1.0F, exponent - 128)}; }
+  Scale scale(int) const { return {mxfp4_step(exponent)}; }
 };
 
 struct Q2K {

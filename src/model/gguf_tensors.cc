@@ -14,6 +14,7 @@
 #include "base/fail.h"
 #include "io/gguf/architectures.h"
 #include "model/gguf_blocks.h"
+#include "model/row_runs.h"
 
 namespace forerun {
 namespace {
@@ -74,11 +75,13 @@ struct RowMap {
   // Calls visit(which tensor, its first row, the count, the rows before them) for each run of neighbours.
   template <class Visit>
   void for_runs(int first, int count, Visit visit) const {
-    for (int row = first, own = 0; row < first + count; row += own) {
-      const int most = std::min(first + count - row, turn - row % turn);
-      const int start = stored_row(row);
-      for (own = layout.stored_row ? 1 : most; own < most && stored_row(row + own) == start + own;) ++own;
-      visit(row / turn % tensors.size(), start, own, std::int64_t{row} - first);
+    for (int part = first, size = 0; part < first + count; part += size) {
+      size = std::min(first + count - part, turn - part % turn);
+      for_each_run(
+          part, part + size, [this](int row) { return stored_row(row); },
+          [&](int row, int start, int run) {
+            visit(part / turn % tensors.size(), start, run, std::int64_t{row} - first);
+          });
     }
   }
 
@@ -122,6 +125,16 @@ class GgufTensors final : public Tensors {
   RowReader matrix(const std::string& name, int rows, int cols) override {
     return values_of(take(name, {rows, cols}), cols, name);
   }
+  ExactMatrix exact_matrix(const std::string& name, int rows, int cols) override {
+    const RowMap map = take(name, {rows, cols});
+    const auto read = [this, map, width = static_cast<std::size_t>(cols)](int first, int count, float* out) {
+      map.for_runs(first, count, [&](std::size_t which, int from, int own, std::int64_t done) {
+        std::ranges::copy(read_floats(*map.tensors[which], from * width, own * width), out + done * width);
+      });
+      map.order_inputs(out, count, width);
+    };
+    return {read, coding_of(*map.tensors[0]) != nullptr};
+  }
   RowReader stack(const std::string& name, int count, int rows, int cols) override {
     return values_of(take(name, {count, rows, cols}), cols, name);
   }
@@ -159,7 +172,7 @@ class GgufTensors final : public Tensors {
   void set_aside(const std::string& prefix) override {
     const auto [block, rest] = block_and_rest(prefix_ + prefix);
     if (block.empty()) return;
-    if (rest.empty()) aside_.push_back(block);
+    if (rest.empty()) return aside_.push_back(block);
     for (const auto& [module, stored] : modules_) {
       if (module.starts_with(rest)) aside_.push_back(block + std::string(stored));
     }

@@ -1,19 +1,14 @@
 // gpt-oss: attention sinks, and experts that are stored in a layout of their own, mostly in MXFP4.
 #include <algorithm>
-#include <map>
-#include <mutex>
 #include <nlohmann/json.hpp>
-#include <thread>
 
 #include "base/fail.h"
 #include "model/families.h"
+#include "model/mxfp4.h"
+#include "model/on_demand.h"
 
 namespace forerun {
 namespace {
-
-constexpr int kFp4Span = 32;
-// Twice the values of E2M1, plus 12.
-constexpr CodeTable kFp4Codes{12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
 // In the first product, gates and the values that they gate take turns.
 int stored_output(const std::string& name, int output, int outputs) {
@@ -30,12 +25,13 @@ class GptOssTensors final : public TensorsView {
   }
 
   std::optional<CodedMatrix> coded_stack(const std::string& name, int count, int rows, int cols) override {
-    if (!stored_.has(name + "_blocks")) return std::nullopt;
-    if (cols % kFp4Span != 0)
+    if (!stored_.has(name + "_blocks")) return stored_.coded_stack(name, count, rows, cols);
+    if (cols % kMxfp4.span != 0)
       fail("{} is in MXFP4, but config.json gives it {} inputs; fetch both again", name, cols);
-    const std::size_t spans = cols / kFp4Span;
-    const RawReader blocks = stored_.raw(name + "_blocks", {count, rows, cols / kFp4Span, kFp4Span / 2});
-    const RawReader scales = stored_.raw(name + "_scales", {count, rows, cols / kFp4Span});
+    const std::size_t spans = cols / kMxfp4.span;
+    const RawReader blocks =
+        stored_.raw(name + "_blocks", {count, rows, cols / kMxfp4.span, kMxfp4.span / 2});
+    const RawReader scales = stored_.raw(name + "_scales", {count, rows, cols / kMxfp4.span});
     const auto read = [=](int first, int wanted, CodeRows out) {
       std::vector<std::uint8_t> pairs(cols / 2);
       std::vector<std::uint8_t> exponents(spans);
@@ -43,33 +39,28 @@ class GptOssTensors final : public TensorsView {
         const std::size_t stored = row / rows * rows + stored_output(name, row % rows, rows);
         blocks(stored * pairs.size(), pairs);
         scales(stored * spans, exponents);
-        for (int i = 0; i < cols; ++i) out.codes[i] = kFp4Codes[pairs[i / 2] >> i % 2 * 4 & 15];
-        for (int i = 0; i < cols / kLeastSpan; ++i) {
-          out.steps[i] = float_from_bits(std::uint32_t{exponents[i * kLeastSpan / kFp4Span]} << 23) / 2;
-          out.lows[i] = -12 * out.steps[i];
-        }
+        decode_mxfp4(pairs.data(), exponents.data(), cols, out);
       }
     };
-    return CodedMatrix{{4, kFp4Span, 12, &kFp4Codes}, read};
+    return CodedMatrix{kMxfp4, read};
   }
 
-  // Unrounded, an expert has a row for each input. So each thread keeps the one that it is reading.
+  // Unrounded, an expert has a row for each input. So it is read whole.
   RowReader stack(const std::string& name, int count, int rows, int cols) override {
     if (const auto codes = coded_stack(name, count, rows, cols)) return widened(codes->read, cols);
-    struct Held {
-      std::mutex mutex;
-      std::map<std::thread::id, std::pair<int, std::vector<Bf16>>> by_thread;
-    };
-    return [=, read = stored_.stack(name, count, cols, rows), held = std::make_shared<Held>()](
-               int first, int wanted, Bf16* out) {
-      std::unique_lock lock(held->mutex);
-      auto& [expert, values] = held->by_thread[std::this_thread::get_id()];
-      lock.unlock();
+    const RowReader read = stored_.stack(name, count, cols, rows);
+    std::vector<OnDemand<std::vector<Bf16>>::Getter> experts(count);
+    for (int expert = 0; expert < count; ++expert) {
+      experts[expert] = experts_.add([=] {
+        std::vector<Bf16> values(std::size_t{1} * rows * cols);
+        read(expert * cols, cols, values.data());
+        return values;
+      });
+    }
+    return [=](int first, int wanted, Bf16* out) {
       for (int row = first; row < first + wanted; ++row) {
-        if (values.empty() || expert != row / rows) {
-          values.resize(std::size_t{1} * rows * cols);
-          read((expert = row / rows) * cols, cols, values.data());
-        }
+        const auto held = experts[row / rows]();
+        const std::vector<Bf16>& values = *held;
         for (std::size_t at = stored_output(name, row % rows, rows); at < values.size(); at += rows)
           *out++ = values[at];
       }
@@ -84,12 +75,18 @@ class GptOssTensors final : public TensorsView {
       values[i] = stored[i / outputs * outputs + stored_output(name, i % outputs, outputs)];
     return values;
   }
+
+ private:
+  OnDemand<std::vector<Bf16>> experts_;
 };
 
 }  // namespace
 
+const char kGptOssDefaults[] = R"({"rms_norm_eps": 1e-5, "rope_theta": 150000, "rope_parameters": {
+  "rope_type": "yarn", "factor": 32, "truncate": false, "original_max_position_embeddings": 4096}})";
+
 void read_gpt_oss(const Fields& fields, ModelConfig& config) {
-  config.qkv_bias = config.output_bias = fields.flag("attention_bias").value_or(true);
+  read_attention_bias(fields, config, true);
   config.has_sinks = true;
   config.gate = {
       .linear = 1.702F, .limit = static_cast<float>(fields.positive("swiglu_limit", 7)), .offset = 1};

@@ -176,8 +176,7 @@ class MergedTensors final : public TensorsView {
     if (tensor == nullptr || tensor->shape == shape) return;
     fail(
         "{}: the adapter's {} of {} has the shape [{}], but the model and {} imply [{}], so it is for "
-        "another "
-        "model; run it with the one that it was trained on",
+        "another model; run it with the one that it was trained on",
         adapter_.folder, part, name, fmt::join(tensor->shape, ", "), kAdapterConfigFile,
         fmt::join(shape, ", "));
   }
@@ -185,8 +184,7 @@ class MergedTensors final : public TensorsView {
   [[noreturn]] void refuse_as_placeless(const std::string& name) const {
     fail(
         "{}: the adapter changes {}, for which the model has no place, so it is for another model; run it "
-        "with "
-        "the one that it was trained on",
+        "with the one that it was trained on",
         adapter_.folder, name);
   }
 

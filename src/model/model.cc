@@ -44,16 +44,18 @@ ModelConfig with_cache(ModelConfig config, const ModelForm& form) {
 Model::Model(Backend& backend, ModelConfig shape, Tensors& tensors, const Notify& notify,
              const ModelForm& form)
     : config_(with_cache(std::move(shape), form)),
-      kind_(form.embedding ? Pass::Kind::kDraft : Pass::Kind::kTarget),
+      kind_(form.original != nullptr ? Pass::Kind::kDraft : Pass::Kind::kTarget),
       vectors_(backend),
       layers_(backend, config_, vectors_, form.ranks),
-      embedding_(form.embedding) {
+      embedding_(form.original != nullptr ? form.original->embedding() : nullptr) {
   WeightLoader loader(layers_, tensors, vectors_, form.precision, notify);
   const int hidden = config().hidden;
   const int vocabulary = form.vocabulary > 0 ? form.vocabulary : config().vocabulary;
   load_embedding_and_head(loader, tensors, vocabulary, form.tables, notify);
   config_.vocabulary = vocabulary;
-  if (config_.wire) layers_.wiring = config_.wire(loader, layers_);
+  if (config_.wire)
+    layers_.wiring = config_.wire(loader, layers_,
+                                  form.original != nullptr ? form.original->layers().wiring.get() : nullptr);
   for (int i = 0; i < layers_.size() && !layers_.wiring; ++i) {
     const std::string prefix = fmt::format("model.layers.{}.", i);
     layers_.weights[i].attention_norm = loader.shifted_norm(prefix + "input_layernorm", hidden);
@@ -64,11 +66,15 @@ Model::Model(Backend& backend, ModelConfig shape, Tensors& tensors, const Notify
   for (std::size_t i = 0; config().announces_mtp && i < kMostMtpLayers; ++i)
     tensors.set_aside(fmt::format("model.layers.{}.", config().layers.size() + i));
   for (const char* prefix : {"model.mtp_layers.", "mtp."}) tensors.set_aside(prefix);
+  if (loader.has_widened_codes())
+    notify(
+        "quantised matrices that run as one with an unquantised one are widened to bf16, which takes more "
+        "memory");
   if (loader.has_widened_bytes())
     notify(
         "8-bit weights are widened to bf16, which takes twice their memory, and their inputs are not "
         "rounded");
-  is_quantised_ = loader.has_kept_bytes() || form.precision != Precision::kBf16;
+  is_quantised_ = loader.has_kept_format() || form.precision != Precision::kBf16;
   bytes_ = loader.pack_all();
   if (!head_) head_ = embedding_;
 }

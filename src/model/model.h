@@ -9,6 +9,7 @@
 
 namespace forerun {
 
+class Model;
 class WeightLoader;
 
 // The memory of a forward pass.
@@ -30,10 +31,10 @@ struct Taps {
 // How a model differs from its files.
 struct ModelForm {
   Precision precision = Precision::kBf16;
-  int vocabulary = 0;                 // 0 for its own
-  std::shared_ptr<Weight> embedding;  // null for its own
-  Ranks* ranks = nullptr;             // that share it
-  std::optional<Precision> tables;    // of the embedding and the head, if not `precision`
+  int vocabulary = 0;               // 0 for its own
+  const Model* original = nullptr;  // of a rounded copy, which drafts for it and shares its embeddings
+  Ranks* ranks = nullptr;           // that share it
+  std::optional<Precision> tables;  // of the embedding and the head, if not `precision`
   bool kv_in_bytes = false;
   bool frees_windows = false;  // only a target can, since the scheduler hands out those blocks
 };

@@ -8,7 +8,8 @@ namespace forerun {
 namespace {
 
 // Layers may differ in their bits and groups, so the shapes decide.
-PackedLayout layout_of(const Quantization& quantization, const StoredTensor* words, const StoredTensor* scales, int rows, int cols) {
+PackedLayout layout_of(const Quantization& quantization, const StoredTensor* words,
+                       const StoredTensor* scales, int rows, int cols) {
   PackedLayout layout{quantization.packing, rows, cols, 8, cols};
   if (layout.packing == Packing::kAwq || words == nullptr || words->shape != layout.words_shape())
     layout.bits = 4;
@@ -23,7 +24,8 @@ PackedLayout layout_of(const Quantization& quantization, const StoredTensor* wor
 }
 
 // Null if the groups are runs of inputs.
-const StoredTensor* activation_order(StoredFiles& files, const std::string& name, const PackedLayout& layout) {
+const StoredTensor* activation_order(StoredFiles& files, const std::string& name,
+                                     const PackedLayout& layout) {
   if (!files.has(name)) return nullptr;
   const StoredTensor& tensor = files.take(name, {layout.cols}, {"I32"});
   const auto groups = files.checkpoint.all<std::int32_t>(tensor);
@@ -31,8 +33,8 @@ const StoredTensor* activation_order(StoredFiles& files, const std::string& name
   bool are_runs = true;
   for (int col = 0; col < layout.cols; ++col) {
     if (groups[col] < 0 || groups[col] >= layout.groups())
-      fail("{}: {}{} names group {}, but there are {}; fetch the weights again", files.folder, files.prefix, name,
-           groups[col], layout.groups());
+      fail("{}: {}{} names group {}, but there are {}; fetch the weights again", files.folder, files.prefix,
+           name, groups[col], layout.groups());
     are_runs &= groups[col] == col / layout.group_size;
   }
   return are_runs ? nullptr : &tensor;
@@ -41,7 +43,8 @@ const StoredTensor* activation_order(StoredFiles& files, const std::string& name
 }  // namespace
 
 bool is_packed(const StoredFiles& files, const std::string& name) {
-  return name.ends_with(".weight") && !files.has(name) && (files.has(module_of(name) + "qweight") || files.has(name + "_packed"));
+  return name.ends_with(".weight") && !files.has(name) &&
+         (files.has(module_of(name) + "qweight") || files.has(name + "_packed"));
 }
 
 PackedMatrix PackedMatrices::open(StoredFiles& files, const std::string& name, int rows, int cols) {
@@ -56,7 +59,8 @@ PackedMatrix PackedMatrices::open(StoredFiles& files, const std::string& name, i
   const std::string words = part("qweight", "_packed");
   const std::string scales = part("scales", "_scale");
   const std::string zeros = part("qzeros", "_zero_point");
-  PackedMatrix matrix{layout_of(quantization_, files.find(words), files.find(scales), rows, cols), &files.checkpoint};
+  PackedMatrix matrix{layout_of(quantization_, files.find(words), files.find(scales), rows, cols),
+                      &files.checkpoint};
   matrix.words = &files.take(words, matrix.words_shape(), {"I32"});
   matrix.scales = &files.take(scales, matrix.scales_shape());
   if (!is_compressed || files.has(zeros)) matrix.zeros = &files.take(zeros, matrix.zeros_shape(), {"I32"});

@@ -8,7 +8,7 @@ namespace forerun {
 void read_qwen3_5(const Fields& fields, ModelConfig& config) {
   config.head_norms = config.gates_attention = true;
   config.norm_offset = 1;
-  config.qkv_bias = config.output_bias = fields.flag("attention_bias").value_or(false);
+  read_attention_bias(fields, config);
   config.announces_mtp = fields.integer("mtp_num_hidden_layers").value_or(0) > 0;
   config.rotated_width = static_cast<int>(config.heads.width * rotated_share(fields).value_or(0.25));
   if (config.rotated_width < 2 || config.rotated_width > config.heads.width || config.rotated_width % 2 != 0)
@@ -28,6 +28,8 @@ void read_qwen3_5(const Fields& fields, ModelConfig& config) {
       layers_of_type(fields, config, "linear_attention", fields.count("full_attention_interval", 4));
   for (std::size_t i = 0; i < recurs.size(); ++i) config.layers[i].is_recurrent = recurs[i];
 }
+
+const char kQwen35ExpertDefaults[] = R"({"intermediate_size": 1024})";
 
 void read_qwen3_5_experts(const Fields& fields, ModelConfig& config) {
   read_qwen3_5(fields, config);

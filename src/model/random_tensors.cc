@@ -2,7 +2,9 @@
 #include <cmath>
 #include <numeric>
 
+#include "base/fail.h"
 #include "base/random.h"
+#include "model/mxfp4.h"
 #include "model/tensors.h"
 
 namespace forerun {
@@ -25,7 +27,7 @@ class RandomTensors final : public Tensors {
  public:
   RandomTensors(std::uint64_t seed, bool with_head, Precision format)
       : seed_(seed), with_head_(with_head), format_(format) {
-    for (int i = 0; i < kPool + kPiece && keeps_bytes(format); ++i) {
+    for (int i = 0; i < kPool + kPiece && format != Precision::kBf16; ++i) {
       const std::uint32_t word = random_word(seed, i);
       bytes_.push_back(format == Precision::kFp8 ? word & 0xbf : word);  // in FP8, sizes under 2
     }
@@ -47,7 +49,9 @@ class RandomTensors final : public Tensors {
     };
   }
 
-  Precision format_of(const std::string&, int) const override { return format_; }
+  Precision format_of(const std::string&, int) const override {
+    return keeps_bytes(format_) ? format_ : Precision::kBf16;
+  }
 
   ByteReader byte_rows(const std::string& name, int, int cols) override {
     const float spread = format_ == Precision::kFp8 ? 0.6F : 74;  // of the bytes' values
@@ -56,6 +60,20 @@ class RandomTensors final : public Tensors {
       std::fill_n(scales, count * scales_in_row(format_, cols),
                   1 / (spread * std::sqrt(static_cast<float>(cols))));
     };
+  }
+
+  std::optional<CodedMatrix> coded_stack(const std::string& name, int, int, int cols) override {
+    if (format_ != Precision::kCodes) return std::nullopt;
+    if (cols % kMxfp4.span != 0)
+      fail("MXFP4 takes multiples of 32 inputs, and {} has {}; use bf16", name, cols);
+    const float spread = 2.9F;  // of the codes' values
+    const auto exponent = static_cast<std::uint8_t>(127 - std::lround(std::log2(spread * std::sqrt(cols))));
+    const auto read = [this, key = key_of(name), cols, exponent](int first, int count, CodeRows out) {
+      std::vector<std::uint8_t> pairs(std::size_t{1} * count * cols / 2);
+      fill_from(bytes_, key, first, count, cols / 2, pairs.data());
+      decode_mxfp4(pairs.data(), std::vector(count * cols / kMxfp4.span, exponent).data(), count * cols, out);
+    };
+    return CodedMatrix{kMxfp4, read};
   }
 
   std::vector<float> vector(const std::string& name, int size) override {

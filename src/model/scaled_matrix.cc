@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <array>
 
-#include "base/fp8.h"
 #include "base/fail.h"
+#include "base/fp8.h"
 
 namespace forerun {
 namespace {
@@ -70,14 +70,16 @@ ByteReader ScaledMatrix::as_stored() const {
 }
 
 bool is_scaled(const StoredFiles& files, const std::string& name) {
-  return files.has(name) && (files.has(name + "_scale") || files.has(name + "_scale_inv") || files.has(module_of(name) + "deq_scale"));
+  return files.has(name) && (files.has(name + "_scale") || files.has(name + "_scale_inv") ||
+                             files.has(module_of(name) + "deq_scale"));
 }
 
-ScaledMatrix open_scaled_matrix(StoredFiles& files, const std::string& name, int rows, int cols, const Notify& notify) {
+ScaledMatrix open_scaled_matrix(StoredFiles& files, const std::string& name, int rows, int cols,
+                                const Notify& notify) {
   const StoredTensor& tensor = files.take(name, {rows, cols}, {"F8_E4M3", "I8"});
   const auto read = [&files, &tensor, cols](int first, int count, std::uint8_t* out) {
     files.checkpoint.read(tensor, std::size_t{1} * first * cols,
-                     std::as_writable_bytes(std::span(out, std::size_t{1} * count * cols)));
+                          std::as_writable_bytes(std::span(out, std::size_t{1} * count * cols)));
   };
   ScaledMatrix matrix{rows, cols, tensor.dtype != "I8", read, 1, cols};
   const std::string module = module_of(name);
@@ -89,8 +91,7 @@ ScaledMatrix open_scaled_matrix(StoredFiles& files, const std::string& name, int
     for (float& scale : matrix.scales) scale /= input_scale;
   }
   for (const char* suffix : {"_offset", "_zero_point"}) require_zeros(files, name + suffix);
-  for (const char* unused :
-       {"input_scale", "input_zero_point", "input_offset", "deq_scale", "quant_bias"}) {
+  for (const char* unused : {"input_scale", "input_zero_point", "input_offset", "deq_scale", "quant_bias"}) {
     if (!files.has(module + unused)) continue;
     files.mark_taken(module + unused);
     notify("the checkpoint's fixed scales for activations are not used");

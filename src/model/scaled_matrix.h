@@ -24,6 +24,7 @@ struct ScaledMatrix {
 };
 
 bool is_scaled(const StoredFiles& files, const std::string& name);
-ScaledMatrix open_scaled_matrix(StoredFiles& files, const std::string& name, int rows, int cols, const Notify& notify);
+ScaledMatrix open_scaled_matrix(StoredFiles& files, const std::string& name, int rows, int cols,
+                                const Notify& notify);
 
 }  // namespace forerun

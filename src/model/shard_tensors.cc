@@ -6,6 +6,7 @@
 #include <numeric>
 #include <utility>
 
+#include "model/row_runs.h"
 #include "model/shard.h"
 
 namespace forerun {
@@ -28,17 +29,16 @@ std::optional<CodedMatrix> cut_codes(std::optional<CodedMatrix> codes, Slice col
   codes->format.span = std::gcd(codes->format.span, cols.first);
   codes->read = [=, read = codes->read, stored_row = std::move(stored_row)](int first, int count,
                                                                             CodeRows out) {
-    for (int row = first, run = 0; row < first + count; row += run) {
-      for (run = 1; row + run < first + count && stored_row(row + run) == stored_row(row) + run;) ++run;
+    for_each_run(first, first + count, stored_row, [&](int, int start, int run) {
       CodeBuffer whole(std::size_t{1} * run * cols.whole);
-      read(stored_row(row), run, whole.rows());
+      read(start, run, whole.rows());
       for (int i = 0; i < run; ++i, out = out.from(cols.count)) {
         const CodeRows own = whole.rows().from(std::int64_t{i} * cols.whole + cols.first);
         std::copy_n(own.codes, cols.count, out.codes);
         std::copy_n(own.steps, cols.count / kLeastSpan, out.steps);
         std::copy_n(own.lows, cols.count / kLeastSpan, out.lows);
       }
-    }
+    });
   };
   return codes;
 }
@@ -96,11 +96,11 @@ class ShardTensors final : public TensorsView {
     const StackCut cut = cut_of_stack(name, rows, cols);
     return [cut, read = stored_.stack(name, cut.experts.whole, cut.stored_rows(), cut.inputs.whole)](
                int first, int count, Bf16* out) {
-      for (int row = first, own = 0; row < first + count;
-           row += own, out += std::int64_t{own} * cut.inputs.count) {
-        own = std::min(first + count - row, cut.outputs.count - row % cut.outputs.count);
-        read_columns(cut.inputs, own, out, [&](Bf16* to) { read(cut.stored_row(row), own, to); });
-      }
+      const auto stored_row = [&](int row) { return cut.stored_row(row); };
+      for_each_run(first, first + count, stored_row, [&](int row, int start, int run) {
+        read_columns(cut.inputs, run, out + std::int64_t{row - first} * cut.inputs.count,
+                     [&](Bf16* to) { read(start, run, to); });
+      });
     };
   }
 

@@ -14,7 +14,7 @@ bool StoredFiles::is_zero(const StoredTensor& tensor) const {
 }
 
 const StoredTensor& StoredFiles::take(const std::string& name, const std::vector<std::int64_t>& shape,
-                         const std::set<std::string>& types) {
+                                      const std::set<std::string>& types) {
   const StoredTensor* tensor = find(name);
   if (tensor == nullptr)
     fail("{}: the weights lack {}, which config.json calls for; fetch both again", folder, prefix + name);
@@ -23,8 +23,8 @@ const StoredTensor& StoredFiles::take(const std::string& name, const std::vector
          fmt::join(types, " or "));
   }
   if (tensor->shape != shape) {
-    fail("{}: {} has the shape [{}], but config.json implies [{}]; they belong to different models",
-         folder, prefix + name, fmt::join(tensor->shape, ", "), fmt::join(shape, ", "));
+    fail("{}: {} has the shape [{}], but config.json implies [{}]; they belong to different models", folder,
+         prefix + name, fmt::join(tensor->shape, ", "), fmt::join(shape, ", "));
   }
   mark_taken(name);
   return *tensor;

@@ -18,34 +18,39 @@ namespace {
 class StoredTensors final : public Tensors {
  public:
   StoredTensors(const std::filesystem::path& folder, Role role, const Notify& notify, std::string prefix)
-      : files_{folder.string(), Checkpoint(folder, /*or_torch_archive=*/role == Role::kDrafter), std::move(prefix)},
+      : files_{folder.string(), Checkpoint(folder, /*or_torch_archive=*/role == Role::kDrafter),
+               std::move(prefix)},
         role_(role),
         notify_(role == Role::kTarget ? each_once(notify) : [](const std::string&) {}) {
     files_.checkpoint.rename(text_model_name);
     if (!is_present(folder / kModelSlimFile)) return;
     // A map that keeps its order would take minutes for the keys of a large model.
     const nlohmann::json types = nlohmann::json::parse(read_file(folder / kModelSlimFile), nullptr, false);
-    if (!types.is_object()) fail("{}: {} is not a JSON object; fetch it again", files_.folder, kModelSlimFile);
+    if (!types.is_object())
+      fail("{}: {} is not a JSON object; fetch it again", files_.folder, kModelSlimFile);
     for (const auto& [name, type] : types.items()) {
       if (name.ends_with(".weight") && type != "FLOAT" && type != "W8A8" && type != "W8A8_DYNAMIC")
-        fail("{}: {} is quantised as {}, which is not supported; use a copy in W8A8_DYNAMIC", files_.folder, name,
-             type.dump());
+        fail("{}: {} is quantised as {}, which is not supported; use a copy in W8A8_DYNAMIC", files_.folder,
+             name, type.dump());
     }
   }
 
   bool has(const std::string& name) const override { return files_.has(name) || is_packed(files_, name); }
   bool has_any(const std::string& prefix) const override {
-    return std::ranges::any_of(files_.checkpoint.names(),
-                               [&](const std::string& name) { return name.starts_with(files_.prefix + prefix); });
+    return std::ranges::any_of(files_.checkpoint.names(), [&](const std::string& name) {
+      return name.starts_with(files_.prefix + prefix);
+    });
   }
 
   RowReader matrix(const std::string& name, int rows, int cols) override {
-    return is_packed(files_, name) || is_scaled(files_, name) ? in_bf16(exact_matrix(name, rows, cols).read, cols)
-                                              : rows_of(files_.take(name, {rows, cols}), cols);
+    return is_packed(files_, name) || is_scaled(files_, name)
+               ? in_bf16(exact_matrix(name, rows, cols).read, cols)
+               : rows_of(files_.take(name, {rows, cols}), cols);
   }
   ExactMatrix exact_matrix(const std::string& name, int rows, int cols) override {
     if (is_packed(files_, name)) return {packed_.open(files_, name, rows, cols).values(), true};
-    if (is_scaled(files_, name)) return {open_scaled_matrix(files_, name, rows, cols, notify_).values(), true};
+    if (is_scaled(files_, name))
+      return {open_scaled_matrix(files_, name, rows, cols, notify_).values(), true};
     return {float_rows(files_.checkpoint, files_.take(name, {rows, cols}), cols), false};
   }
 
@@ -65,9 +70,9 @@ class StoredTensors final : public Tensors {
   }
 
   Precision format_of(const std::string& name, int) const override {
-    return !is_scaled(files_, name)            ? Precision::kBf16
+    return !is_scaled(files_, name)           ? Precision::kBf16
            : files_.find(name)->dtype == "I8" ? Precision::kW8A8
-                                       : Precision::kFp8;
+                                              : Precision::kFp8;
   }
   ByteReader byte_rows(const std::string& name, int rows, int cols) override {
     return open_scaled_matrix(files_, name, rows, cols, notify_).as_stored();
@@ -77,19 +82,23 @@ class StoredTensors final : public Tensors {
     return rows_of(files_.take(name, {count, rows, cols}), cols);
   }
   RawReader raw(const std::string& name, const std::vector<std::int64_t>& shape) override {
-    return [this, &tensor = files_.take(name, shape, {"U8"})](std::size_t offset, std::span<std::uint8_t> out) {
-      files_.checkpoint.read(tensor, offset, std::as_writable_bytes(out));
-    };
+    return
+        [this, &tensor = files_.take(name, shape, {"U8"})](std::size_t offset, std::span<std::uint8_t> out) {
+          files_.checkpoint.read(tensor, offset, std::as_writable_bytes(out));
+        };
   }
   void set_aside(const std::string& prefix) override { aside_.push_back(files_.prefix + prefix); }
 
   std::vector<float> vector(const std::string& name, int size) override { return files_.vector(name, size); }
-  std::vector<float> array(const std::string& name, const std::vector<std::int64_t>& shape) override { return files_.array(name, shape); }
+  std::vector<float> array(const std::string& name, const std::vector<std::int64_t>& shape) override {
+    return files_.array(name, shape);
+  }
 
   std::vector<std::int64_t> integers(const std::string& name) override {
     const StoredTensor* found = files_.find(name);
     std::vector<std::int64_t> values(found == nullptr ? 0 : found->bytes / sizeof(std::int64_t));
-    files_.checkpoint.read(files_.take(name, {std::ssize(values)}, {"I64"}), 0, std::as_writable_bytes(std::span(values)));
+    files_.checkpoint.read(files_.take(name, {std::ssize(values)}, {"I64"}), 0,
+                           std::as_writable_bytes(std::span(values)));
     return values;
   }
 

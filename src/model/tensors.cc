@@ -8,15 +8,6 @@
 namespace forerun {
 
 ExactMatrix Tensors::exact_matrix(const std::string& name, int rows, int cols) {
-  if (const std::optional<CodedMatrix> coded = coded_matrix(name, rows, cols)) {
-    const auto decode = [read = coded->read, cols](int first, int count, float* out) {
-      const std::size_t size = std::size_t{1} * count * cols;
-      CodeBuffer buffer(size);
-      read(first, count, buffer.rows());
-      for (std::size_t i = 0; i < size; ++i) out[i] = buffer.value(i);
-    };
-    return {decode, true};
-  }
   const auto widen = [read = matrix(name, rows, cols), cols](int first, int count, float* out) {
     std::vector<Bf16> values(std::size_t{1} * count * cols);
     read(first, count, values.data());

@@ -38,7 +38,7 @@ class Tensors {
   virtual bool has_any(const std::string& /*prefix*/) const { return false; }
   // A quantised one is widened.
   virtual RowReader matrix(const std::string& name, int rows, int cols) = 0;
-  // The same, not yet rounded to bf16.
+  // The same, not yet rounded to bf16. Only checkpoints have more to give, and no view passes that on.
   virtual ExactMatrix exact_matrix(const std::string& name, int rows, int cols);
   // kW8A8 or kFp8 for a matrix that byte_rows() gives as it is stored.
   virtual Precision format_of(const std::string& /*name*/, int /*cols*/) const { return Precision::kBf16; }
@@ -70,7 +70,7 @@ class Tensors {
   virtual void replace(std::vector<NamedTensor>&& /*tensors*/) { FORERUN_CHECK(false); }
 };
 
-// Passes every call on, for views that change some.
+// Passes the calls on, for views that change some.
 class TensorsView : public Tensors {
  public:
   explicit TensorsView(Tensors& stored) : stored_(stored) {}
@@ -124,7 +124,7 @@ std::unique_ptr<Tensors> open_stored_tensors(const std::filesystem::path& folder
                                              const Notify& notify, const std::string& prefix = "");
 
 // Matrices scaled by 1 / sqrt(cols), and vectors around 1 for norms and 0 for biases. `format` is
-// that of the layers' matrices.
+// that of the layers' matrices; kCodes stands for experts in MXFP4.
 std::unique_ptr<Tensors> make_random_tensors(std::uint64_t seed, bool with_head,
                                              Precision format = Precision::kBf16);
 

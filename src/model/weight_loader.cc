@@ -5,6 +5,7 @@
 #include <set>
 
 #include "base/fail.h"
+#include "model/row_runs.h"
 
 namespace forerun {
 namespace {
@@ -21,14 +22,10 @@ class Stacked {
   // rows.
   template <class Visit>
   void for_each(int first, int count, Visit visit) const {
-    for (int done = 0; const auto& [rows, stored_row, read] : parts_) {
-      for (int run = 0; first < rows && done < count; first += run, done += run) {
-        const int most = std::min(rows - first, count - done);
-        const int start = stored_row ? stored_row(first) : first;
-        for (run = stored_row ? 1 : most; run < most && stored_row(first + run) == start + run;) ++run;
-        visit(read, start, run, done);
-      }
-      first -= rows;
+    for (const Entry& part : parts_) {
+      for_each_run(std::max(first, 0), std::min(first + count, part.rows), part.stored_row,
+                   [&](int row, int start, int run) { visit(part.read, start, run, row - first); });
+      first -= part.rows;
     }
   }
 
@@ -148,13 +145,18 @@ WeightSource WeightLoader::stack(const std::string& name, int groups, int output
 
 std::optional<CodedMatrix> WeightLoader::codes_of(const std::vector<Part>& parts, int width) {
   CodeFormat format;
+  std::size_t coded = 0;
   Stacked<CodeReader> readers;
   for (const Part& part : parts) {
     const std::optional<CodedMatrix> codes =
         tensors_.coded_matrix(part.module + ".weight", part.stored, width);
-    if (!codes) return std::nullopt;
-    format = &part == parts.data() ? codes->format : format.with(codes->format);
+    if (!codes) continue;
+    format = coded++ == 0 ? codes->format : format.with(codes->format);
     readers.add(part, codes->read);
+  }
+  if (coded < parts.size()) {
+    has_widened_codes_ |= coded > 0 && precision_ == Precision::kBf16;
+    return std::nullopt;
   }
   return CodedMatrix{format, [readers = std::move(readers), width](int first, int count, CodeRows rows) {
                        readers.for_each(first, count,
@@ -168,7 +170,7 @@ std::optional<CodedMatrix> WeightLoader::codes_of(const std::vector<Part>& parts
 void WeightLoader::keep_codes(WeightSource& source, std::optional<CodedMatrix> codes) {
   if (!codes || source.precision == Precision::kFp8 || codes->format.bits > bits_in(source.precision)) return;
   CodeFormat& format = codes->format;
-  has_kept_bytes_ = true;
+  has_kept_format_ = true;
   if (format.bits == 4 && format.span == kGroupInputs && format.table == nullptr &&
       source.inputs % kGroupInputs == 0) {
     source.precision = Precision::kInt4;
@@ -189,7 +191,7 @@ std::optional<Precision> WeightLoader::bytes_to_keep(const std::vector<Part>& pa
   const bool keeps = formats.size() == 1 && !is_padded && !layers_.config.widens_bytes &&
                      (stored != Precision::kFp8 || layers_.backend->traits().has_fp8);
   has_widened_bytes_ |= !keeps && precision_ == Precision::kBf16;
-  has_kept_bytes_ |= keeps;
+  has_kept_format_ |= keeps;
   return keeps ? std::optional(stored) : std::nullopt;
 }
 

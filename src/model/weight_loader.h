@@ -51,8 +51,9 @@ class WeightLoader {
 
   bool has(const std::string& name) const { return tensors_.has(name); }
   void set_aside(const std::string& prefix) { tensors_.set_aside(prefix); }
-  bool has_kept_bytes() const { return has_kept_bytes_; }
+  bool has_kept_format() const { return has_kept_format_; }
   bool has_widened_bytes() const { return has_widened_bytes_; }
+  bool has_widened_codes() const { return has_widened_codes_; }
 
   std::vector<float> array(const std::string& name, const std::vector<std::int64_t>& shape) {
     return tensors_.array(name, shape);
@@ -115,8 +116,9 @@ class WeightLoader {
   Precision precision_;
   std::vector<std::function<void()>> deferred_;
   std::size_t bytes_ = 0;
-  bool has_kept_bytes_ = false;
+  bool has_kept_format_ = false;
   bool has_widened_bytes_ = false;
+  bool has_widened_codes_ = false;
 };
 
 }  // namespace forerun

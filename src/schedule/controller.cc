@@ -268,15 +268,17 @@ void Controller::learn(const StepPlan& plan, std::span<const DraftTree> trees,
   std::vector<const DraftTree*> dynamic;
   int neural = 0;
   int gained = 0;
+  int guesses = 0;
   for (std::size_t i = 0; i < trees.size(); ++i) {
     if (plan.turns[i].max_nodes == 1 || plan.turns[i].is_static || outcomes[i].count == 0) continue;
     calibration_.learn(plan.turns[i].slot, trees[i], outcomes[i]);
     dynamic.push_back(&trees[i]);
     if (!plan.turns[i].neural) continue;
-    guesses_ += outcomes[i].drafts.first != FirstDraft::kNone ? 1 : 0;
+    guesses += outcomes[i].drafts.first != FirstDraft::kNone ? 1 : 0;
     neural = static_cast<int>(dynamic.size());
     gained += outcomes[i].count - 1;
   }
+  guesses_ = std::min(guesses_ + std::min(guesses, kTellingInRound), kTellingGuesses);
   if (plan.is_probe && gained == 0) probe_credit_ -= probe_promise_;
   calibration_.age();
   prospects_.learn(dynamic, neural, steering(), plan.trees.depth, time.draft);

@@ -9,7 +9,8 @@
 
 namespace forerun {
 
-constexpr int kTellingGuesses = 24;  // enough rounds to tell a broken drafter from a weak one
+constexpr int kTellingGuesses = 24;  // enough to tell a broken drafter from a weak one
+constexpr int kTellingInRound = 4;   // only so many count, since a batch may be copies of one request
 
 // What a round turned out to be, and how long it took.
 struct RoundTime {
@@ -72,7 +73,7 @@ class Controller {
   double probe_promise_ = 0;  // of the last probe, which is owed if it brings nothing
   std::int64_t rounds_ = 0;
   std::int64_t turns_ = 0;
-  std::int64_t guesses_ = 0;  // turns in which the neural drafter guessed
+  int guesses_ = 0;  // turns in which the neural drafter guessed
   int hearings_ = 0;
 };
 

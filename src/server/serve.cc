@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "engine/options.h"
 #include "engine/sizing.h"
 #include "server/routes.h"
 

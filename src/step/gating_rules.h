@@ -1,7 +1,7 @@
 #pragma once
 
 #include "step/experts.h"
-#include "step/latent.h"
+#include "step/row_math.h"
 
 // Steps in which one value scales another.
 namespace forerun {

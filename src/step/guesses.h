@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "step/pick.h"
+#include "step/row_math.h"
 
 // From a drafter's logits to its best guesses for each row.
 namespace forerun {
@@ -13,8 +14,6 @@ constexpr int kMaxGuesses = 10;
 constexpr int kRarestGuess = 256;
 
 constexpr float kMaxGuessNoise = 2;  // keeps the weights finite at any temperature
-
-HOST_DEVICE inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
 struct Guess {
   Token token;

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "step/pick.h"
+#include "step/row_math.h"
 #include "step/team.h"
 
 // The steps around latent attention. All heads share one cached vector for each token, which is their key
@@ -28,14 +29,6 @@ struct LatentShape {
   HOST_DEVICE int cell_width() const { return round_up(key_width() + index_width, kStrideUnit); }
 };
 
-HOST_DEVICE inline void store(Matrix matrix, int row, int col, float value) {
-  if (matrix.type == DType::kF32) {
-    matrix.row<float>(row)[col] = value;
-  } else {
-    matrix.row<Bf16>(row)[col] = to_bf16(value);
-  }
-}
-
 // Calls put(element, value) with the first `width` of at(element), rotated.
 template <class Team, class At, class Put>
 HOST_DEVICE void rotate_pairs(Team& team, const float* rotation, int width, bool adjacent, At at, Put put) {
@@ -48,13 +41,6 @@ HOST_DEVICE void rotate_pairs(Team& team, const float* rotation, int width, bool
     put(first, a * rotation[pair] - b * rotation[half + pair]);
     put(second, b * rotation[pair] + a * rotation[half + pair]);
   }
-}
-
-// What an RMS norm multiplies by. Every member adds all, in order.
-HOST_DEVICE inline float inverse_size(const float* values, int count, float mean, float epsilon) {
-  float squares = 0;
-  for (int i = 0; i < count; ++i) squares += (values[i] - mean) * (values[i] - mean);
-  return 1 / sqrtf(squares / static_cast<float>(count) + epsilon);
 }
 
 // The cell of a row's key at a position.

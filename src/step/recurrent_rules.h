@@ -1,8 +1,8 @@
 #pragma once
 
-#include "step/guesses.h"
-#include "step/latent.h"
+#include "step/experts.h"
 #include "step/recurrent_state.h"
+#include "step/row_math.h"
 
 // The light steps around the scan of a gated delta net.
 namespace forerun {

@@ -25,7 +25,7 @@ const Shape kShapes[] = {{{15, 5, 64}},
                          {{4, 2, 64}, 40, false, true},
                          {{2, 1, 256}, 0, true, true},
                          {{.queries = 1, .kv = 1, .width = 510, .in_bytes = true}, 90},
-{{18, 2, 130}, 60}};
+                         {{18, 2, 130}, 60}};
 
 // One attention layer, whose rows' queries, keys and values follow from their tokens.
 class Layer {

@@ -229,7 +229,8 @@ TEST_P(Matmul, GivesTheSameBitsInTheWideSchedule) {
         Linear{1030, 1500, true, true, Write::kStore, Precision::kFp8},
         Linear{2100, 2100, false, true, Write::kAdd, Precision::kInt4},
         Linear{1030, 1500, true, true, Write::kStore, Precision::kInt8},
-Linear{.cols = 2100, .inputs = 1056, .precision = Precision::kCodes, .codes = {6, 16, 32}}, Linear{12'340, 150, true, true}}) {
+        Linear{.cols = 2100, .inputs = 1056, .precision = Precision::kCodes, .codes = {6, 16, 32}},
+        Linear{12'340, 150, true, true}}) {
     if (!layer.runs_on(backend())) continue;
     const auto weight = layer.pack(backend());
     const Rows all = layer.multiply(backend(), *weight, 1100);

@@ -32,12 +32,9 @@ def forerun(build):
 @pytest.fixture(scope="session")
 def real_model():
     """Gives the folder of a SmolLM2 model, by its size."""
-    from huggingface_hub import snapshot_download
+    from hub_models import download
 
-    files = ["config.json", "generation_config.json", "*token*.json", "model.safetensors"]
-    return lambda size: Path(
-        snapshot_download(f"HuggingFaceTB/SmolLM2-{size}-Instruct", allow_patterns=files)
-    )
+    return lambda size: download(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
 
 
 @pytest.fixture(scope="session")

@@ -28,7 +28,8 @@ FAMILIES = {
         "qwen3_5_text",
         QWEN
         | {"rope_parameters": YARN | {"partial_rotary_factor": 0.5}, "attention_bias": True}
-        | {"layer_types": ["full_attention", "linear_attention"] * 2, "linear_conv_kernel_dim": 3},
+        | {"layer_types": ["full_attention", "linear_attention"] * 2, "linear_conv_kernel_dim": 3}
+        | {"rms_norm_eps": 1e-3},  # or the norm of a first token's tiny output blows up any rounding
     ),
     "qwen3.5-experts": (
         "qwen3_5_moe_text",

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
+from hub_models import GRANITE, TOKENIZER_FILES, download
 from transformers import PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -193,8 +193,7 @@ def test_smol(build, smol):
 
 
 def test_granite(build):
-    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
-    assert_folder_agrees(build, snapshot_download(name, allow_patterns=["*token*.json"]))
+    assert_folder_agrees(build, download(GRANITE, TOKENIZER_FILES))
 
 
 @pytest.mark.parametrize("extra", [{}, {"added_tokens_decoder": {}}])

@@ -9,6 +9,8 @@ import pytest
 import torch
 from command import accepted, few_sanitized, outputs
 from expert_models import EVERYTHING, FAMILIES, edit_tensors, make_family, quantise, round_the_cache, save
+from family_models import make_recent
+from hub_models import GRANITE, download
 from test_models import EDIT, error, our_logits
 from tiny_models import VOCABULARY, copy_model, make_model
 from transformers import AutoModelForCausalLM
@@ -103,10 +105,12 @@ def test_bench_gives_random_weights_a_dense_drafter(forerun, tmp_path, drafter):
     assert result.returncode == 0 and drafter + "+lookup" in result.stdout, result.stderr
 
 
-@pytest.mark.parametrize("form", ["w8a8", "fp8"])
-def test_bench_makes_random_weights_of_8_bits(forerun, tmp_path, device, form):
+@pytest.mark.parametrize("form", ["w8a8", "fp8", "mxfp4"])
+def test_bench_makes_random_weights_in_smaller_formats(forerun, tmp_path, device, form):
     flags = ["--random-format", form, "--device", device, "--context", 40, "--rows", 4, "--max-tokens", 8]
-    config = save(make_family("qwen3"), tmp_path) / "config.json"
+    config = (
+        save(make_recent("gpt-oss") if form == "mxfp4" else make_family("qwen3"), tmp_path) / "config.json"
+    )
     result = forerun("bench", config, "--random-weights", *flags, "--repeats", 1, "--json")
     assert [run["changed"] for run in json.loads(result.stdout)["drafting"]] == [0, 0], result.stderr
     assert "widened" not in result.stderr
@@ -232,11 +236,7 @@ def test_what_cannot_run_is_named(forerun, tmp_path):
 
 @pytest.mark.full_size
 def test_the_real_granite(build, forerun, device):
-    from huggingface_hub import snapshot_download
-
-    folder = snapshot_download(
-        "ibm-granite/granite-3.1-1b-a400m-instruct", allow_patterns=["*.json", "*.safetensors"]
-    )
+    folder = download(GRANITE)
     city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
     tools = [
         {

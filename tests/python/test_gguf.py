@@ -2,6 +2,7 @@
 originals."""
 
 import json
+import statistics
 import struct
 import subprocess
 from pathlib import Path
@@ -18,7 +19,18 @@ from gguf_files import convert, dequantise, quantise, tokenizer_metadata, write
 from huggingface_hub import hf_hub_download
 from test_eagle import CHOICES, grown_trees
 from test_family_drafters import QwenHead
-from test_models import EDIT, LLAMA3, PROMPTS, THETA, YARN, error, our_logits, round_activations
+from test_models import (
+    EDIT,
+    LLAMA3,
+    MANY,
+    PROMPTS,
+    THETA,
+    YARN,
+    error,
+    many_logits,
+    our_logits,
+    round_activations,
+)
 from test_tokenizer import probe  # noqa: F401
 from tiny_models import BOS, END_OF_TURN, EOS, TEMPLATE, VOCABULARY, make_model, save_tokenizer
 from tokenizer_families import FAMILIES, FRAGMENTS, byte_level_family, random_texts, split, words
@@ -114,19 +126,34 @@ def last_logits(model):
     return torch.stack([model(torch.tensor([prompt])).logits[0, -1].float() for prompt in PROMPTS[:5]])
 
 
+def median_error(actual, expected):
+    """With 8-bit activations, the odd row of a sharp model is far off in `transformers` too."""
+    return statistics.median(map(error, actual, expected))
+
+
 @pytest.mark.parametrize("name", few_sanitized(list(MODELS)))
 def test_logits(build, tmp_path, device, name):
     family, settings, kind, others = MODELS[name]
     model = make_model(family, **SMALL | settings)
     path = write(tmp_path / "m.gguf", *convert(model, lambda name: others.get(name.split(".")[-2], kind)))
-    exact = last_logits(model)
+    exact, many = last_logits(model), many_logits(model)
     frequencies = model.model.rotary_emb.inv_freq
     model.bfloat16().model.rotary_emb.inv_freq = frequencies
     rounding = error(last_logits(model), exact)
     assert error(our_logits(build, path, "reference", PROMPTS[:5]), exact) < rounding < 0.05
     # Without VNNI, a CPU's scale also bounds sums of neighbours, and is up to that much coarser.
-    rounding = 1.5 * error(last_logits(round_activations(model, 32)), exact)
-    assert error(our_logits(build, path, device, PROMPTS[:5]), exact) < rounding < 0.1
+    rounding = 1.5 * median_error(many_logits(round_activations(model, 32)), many)
+    assert median_error(our_logits(build, path, device, MANY), many) < rounding < 0.1
+
+
+def test_codes_beside_an_unquantised_matrix_get_a_note(forerun, tmp_path):
+    for kind, is_told in ("Q8_0", False), ("BF16", True):
+        model = make_model("llama", **SMALL)
+        path = write(
+            tmp_path / f"{kind}.gguf",
+            *convert(model, lambda name, kind=kind: kind if "attn_k" in name else "Q4_0"),
+        )
+        assert ("are widened to bf16" in forerun("run", path, "--input", "-").stderr) == is_told
 
 
 DELTA = {
@@ -158,11 +185,12 @@ def recent(name, **others):
 
 
 @pytest.mark.parametrize("name", few_sanitized(list(RECENT)))
-def test_logits_of_recent_families(build, tmp_path, name):
+def test_logits_of_recent_families(build, tmp_path, device, name):
     model, metadata, tensors = recent(name)
     path = write(tmp_path / "m.gguf", metadata, tensors)
-    ours = our_logits(build, path, "reference", test_experts.PROMPTS)
-    assert test_experts.usual_error(ours, test_experts.last_logits(model)) < 0.01
+    exact = test_experts.last_logits(model)
+    assert test_experts.usual_error(our_logits(build, path, "reference", test_experts.PROMPTS), exact) < 0.01
+    assert test_experts.usual_error(our_logits(build, path, device, test_experts.PROMPTS), exact) < 0.03
 
 
 @pytest.mark.parametrize("name", few_sanitized(["qwen3.5-experts", "qwen3.5"]))

@@ -1,5 +1,6 @@
 """Logits against transformers in fp32. The yardstick is transformers' own error in bf16."""
 
+import functools
 import random
 import subprocess
 
@@ -55,22 +56,41 @@ def their_logits(folder, dtype, tokens, rows):
     return torch.stack([model(torch.tensor([text])).logits[0, rows].float() for text in tokens])
 
 
+# Two roundings of one model compare well only over many rows.
+MANY = [random.Random(n).choices(range(VOCABULARY), k=12) for n in range(48)]
+
+
+@torch.no_grad()
+def many_logits(model):
+    return model(torch.tensor(MANY)).logits[:, -1].float()
+
+
 def error(actual, expected):
     return float((actual - expected).norm() / expected.norm())
 
 
 def round_activations(model, group):
-    """Makes its linear layers round their inputs to 8 bits, as a CPU does for rounded weights."""
+    """Makes its linear layers and experts round their inputs to 8 bits, as a CPU does for rounded weights."""
 
-    def rounded(_, inputs):
-        parts = inputs[0].float().split(group, -1)
+    def rounded(inputs):
+        parts = inputs.float().split(group, -1)
         scales = [part.abs().amax(-1, keepdim=True) / 127 for part in parts]
         values = [(part / scale).round() * scale for part, scale in zip(parts, scales, strict=True)]
-        return torch.cat(values, -1).to(inputs[0].dtype)
+        return torch.cat(values, -1).to(inputs.dtype)
 
-    for module in model.modules():
-        if isinstance(module, torch.nn.Linear):
-            module.register_forward_pre_hook(rounded)
+    class Rounding(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, _, args=(), options=None):
+            if function is torch.nn.functional.linear:
+                args = (rounded(args[0]), *args[1:])
+            return function(*args, **options or {})
+
+    def within(forward, *args, **options):
+        with Rounding():
+            return forward(*args, **options)
+
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear) or name.endswith(".experts"):
+            module.forward = functools.partial(within, module.forward)
     return model
 
 

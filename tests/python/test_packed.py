@@ -9,7 +9,7 @@ from command import accepted, few_sanitized, outputs
 from expert_models import edit_tensors, make_family, save
 from packed_models import config_of, pack
 from test_formats import REQUESTS
-from test_models import PROMPTS, error, our_logits, round_activations, their_logits
+from test_models import MANY, PROMPTS, error, many_logits, our_logits, round_activations, their_logits
 from tiny_models import copy_model, edit_json, make_model
 from transformers import AutoModelForCausalLM
 
@@ -32,13 +32,13 @@ def check_logits(build, source, tmp_path, device, *layout, **options):
     assert rounding < 0.05
     # A group's lowest value is rounded to bf16 too, which moves all its weights.
     assert error(our_logits(build, tmp_path / "packed", "reference", SHORT), exact) < 2.5 * rounding
-    model = round_activations(AutoModelForCausalLM.from_pretrained(widened, dtype=torch.bfloat16), 64)
-    with torch.no_grad():
-        rounded = torch.stack([model(torch.tensor([text])).logits[0, -1].float() for text in SHORT])
+    model = AutoModelForCausalLM.from_pretrained(widened, dtype=torch.float32)
+    many = many_logits(model)
+    rounded = many_logits(
+        round_activations(AutoModelForCausalLM.from_pretrained(widened, dtype=torch.bfloat16), 64)
+    )
     assert (
-        error(our_logits(build, tmp_path / "packed", device, SHORT), exact)
-        < 1.5 * error(rounded, exact)
-        < 0.1
+        error(our_logits(build, tmp_path / "packed", device, MANY), many) < 1.5 * error(rounded, many) < 0.1
     )
 
 

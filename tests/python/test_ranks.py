@@ -14,6 +14,7 @@ import pytest
 from command import Forerun, accepted, outputs
 from expert_models import edit_tensors, make_family, quantise, save
 from family_models import make_recent, round_to_mxfp4
+from hub_models import GRANITE, download
 from plain_block import Block
 from plain_eagle import Eagle
 from served import Server, wait_until
@@ -33,7 +34,6 @@ MPIRUN = [
     "mpi_yield_when_idle",
     "1",
 ]
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 EXCHANGES = ["all-gather", "all-to-all", "low-latency", "fused"]
 # The first is so much longer that its replica ends up alone. The bias makes lookup and random drafters right.
 REQUESTS = [
@@ -346,11 +346,11 @@ def test_two_hosts_over_tcp(forerun, models, two_hosts):
     ],
 )
 def test_each_rank_holds_its_half_of_a_real_model(forerun, tmp_path, name, layout):
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub import try_to_load_from_cache
 
     if name != GRANITE and not try_to_load_from_cache(name, "model.safetensors"):
         pytest.skip(f"{name} is large, and runs only if it is downloaded")
-    folder = snapshot_download(name, allow_patterns=["*.json", "model.safetensors"])
+    folder = download(name)
     request = {"prompt": "The capital of Norway is", "max_tokens": 3, "temperature": 0}
     ranks = Ranks(forerun, layout)
     ranks.command[-1:-1] = [

@@ -11,6 +11,7 @@
 #include "engine/generator.h"
 #include "engine/jobs.h"
 #include "engine/loading.h"
+#include "engine/site.h"
 #include "engine/sizing.h"
 #include "engine/tree_json.h"
 #include "support/buffers.h"
@@ -57,7 +58,7 @@ void run(const EngineOptions& options, bool unquantised) {
     std::istringstream ids(line);
     Job job = make_job({std::istream_iterator<Token>(ids), {}}, {.max_tokens = kTokens, .temperature = 0},
                        folder.config.vocabulary, limits.max_length);
-    job.tree = static_tree(options.tree, neural.get());
+    job.tree = static_tree(options.tree, deepest_of(neural.get()));
     generator.add(job);
   }
   while (generator.unfinished() > 0) {

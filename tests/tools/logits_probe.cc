@@ -9,6 +9,7 @@
 #include "engine/generator.h"
 #include "engine/jobs.h"
 #include "engine/loading.h"
+#include "engine/site.h"
 #include "engine/sizing.h"
 #include "support/buffers.h"
 

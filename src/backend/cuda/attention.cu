@@ -196,12 +196,13 @@ void attend(Stream& stream, Matrix queries, KvLayer cache, const Batch& batch, c
                      .values = values};
   const bool is_broad = heads.stride > kWidestTiledHead;
   const int lines = batch.rows.size * heads.group();
-  const bool is_wide =
-      stream.is_hopper() && !is_broad && !heads.in_bytes && lines * heads.stride >= kWideLines * 128 * batch.runs.size;
+  const bool is_wide = stream.is_hopper() && !is_broad && !heads.in_bytes &&
+                       lines * heads.stride >= kWideLines * 128 * batch.runs.size;
   const int tiles = row_tiles(args, is_broad ? kBroadLines : kTileLines);
   const int wanted = is_wide ? stream.multiprocessors() / (ceil_div(lines, kWideLines) * heads.kv)
                              : ceil_div(2 * stream.multiprocessors(), tiles * heads.kv);
-  const int workers = batch.rows.size <= max_spread_rows(heads) ? lesser(greater(wanted, 1), max_segments(space)) : 1;
+  const int workers =
+      batch.rows.size <= max_spread_rows(heads) ? lesser(greater(wanted, 1), max_segments(space)) : 1;
   args.spread = workers > 1;
   args.parts = args.spread ? max_segments(space) : 1;
   if (is_broad) return attend_broad(stream, args, workers);

@@ -195,7 +195,7 @@ inline int row_tiles(const AttentionArgs& args, int lines) {
 // `workers` blocks share the segments of each tile and KV head.
 void attend_far(Stream& stream, const AttentionArgs& args, int workers);
 void attend_far_wide(Stream& stream, const AttentionArgs& args,
-                     int workers);  // on Hopper, for a cache in bf16
+                     int workers);                                          // on Hopper, for a cache in bf16
 void attend_broad(Stream& stream, const AttentionArgs& args, int workers);  // with the near keys
 
 }  // namespace forerun::cuda

@@ -26,7 +26,8 @@ __device__ void for_each_eight(const BroadLines& lines, Visit visit) {
   }
 }
 
-__device__ void store_part(const AttentionArgs& args, const BroadLines& lines, int index, const SliceMix& mix) {
+__device__ void store_part(const AttentionArgs& args, const BroadLines& lines, int index,
+                           const SliceMix& mix) {
   for_each_eight(lines, [&](const Line& line, int element, int i) {
     const std::int64_t part = args.part(line.row, line.head, index);
     if (element == 0) args.softmaxes[part] = mix.softmax[i / 2];

@@ -141,7 +141,8 @@ struct GroupPacker {
 
   __device__ void put(int i, std::uint32_t code, std::uint32_t next) const {
     const int bit = tiles.code_bit(col, i);
-    atomicOr(&words[tiles.codes_at(col, group) / 4 + bit / 32], ((code & 255) | (next & 255) << 16) << bit % 32);
+    atomicOr(&words[tiles.codes_at(col, group) / 4 + bit / 32], ((code & 255) | (next & 255) << 16)
+                                                                    << bit % 32);
   }
 };
 
@@ -257,7 +258,7 @@ std::unique_ptr<WeightTiles> Packer::pack(const WeightSource& source) {
           "to upload weights");
     const Launch launch{dim3(args.tiles.depth_tiles, count), kPackThreads};
     is_widened(source.precision) ? lane.stream.launch<pack_codes_kernel>(launch, args)
-                                : lane.stream.launch<pack_lines_kernel>(launch, args);
+                                 : lane.stream.launch<pack_lines_kernel>(launch, args);
     check(cudaStreamSynchronize(lane.stream.handle()), "to upload weights");
   });
   check(cudaStreamSynchronize(nullptr), "to upload weights");

@@ -70,7 +70,7 @@ struct Shape {
   static constexpr bool kHasScales = keeps_bytes(Format);
   static constexpr bool kHasCodes = is_widened(Format);
   static constexpr int kWarps = Warps;  // that multiply; fewer take only their part of a tile
-    static constexpr int kInputSize = kHasScales ? 1 : 2;
+  static constexpr int kInputSize = kHasScales ? 1 : 2;
   static constexpr int kBoxes = kHasCodes ? kCodeGroups : 1;
   static constexpr int kBoxBytes = Rows * kLineBytes;
   static constexpr int kInputBytes = kBoxes * kBoxBytes;

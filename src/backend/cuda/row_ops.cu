@@ -38,7 +38,8 @@ __global__ void embed_codes_kernel(const __grid_constant__ EmbedArgs args) {
   for (int input = static_cast<int>(threadIdx.x); input < args.out.cols;
        input += static_cast<int>(blockDim.x)) {
     if (table.precision == Precision::kCodes) {
-      const char* group = table.strip(args.rows[row].token / kTileCols) + table.codes_at(col, input / kGroupInputs);
+      const char* group =
+          table.strip(args.rows[row].token / kTileCols) + table.codes_at(col, input / kGroupInputs);
       args.out.row<float>(row)[input] = table.codes.value(group, col, input % kGroupInputs);
       continue;
     }
@@ -120,7 +121,7 @@ void launch_norm(Stream& stream, const NormArgs& args) {
 void embed(Stream& stream, const WeightTiles& table, DeviceSpan<Row> rows, Matrix out) {
   const EmbedArgs args{table.view(), rows, out};
   is_widened(table.precision) ? stream.launch<embed_codes_kernel>({dim3(rows.size), 1024}, args)
-                             : stream.launch<embed_kernel>({dim3(rows.size), 256}, args);
+                              : stream.launch<embed_kernel>({dim3(rows.size), 256}, args);
 }
 
 void rms_norm(Stream& stream, Matrix in, Norm norm, Matrix out, RowMap rows) {

@@ -61,6 +61,8 @@ __global__ void __launch_bounds__(kStripCols* kColumnLanes) scan_kernel(const __
 
 }  // namespace
 
-void scan(Stream& stream, const ScanJob& job) { stream.launch<scan_kernel>({dim3(job.items()), kStripCols * kColumnLanes}, job); }
+void scan(Stream& stream, const ScanJob& job) {
+  stream.launch<scan_kernel>({dim3(job.items()), kStripCols * kColumnLanes}, job);
+}
 
 }  // namespace forerun::cuda

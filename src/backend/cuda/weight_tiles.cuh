@@ -94,7 +94,8 @@ class WeightTiles : public Weight {
   using Weight::Weight;
 
   TileView view() const {
-    return {static_cast<const char*>(tiles_.get()), ceil_div(inputs, tile_depth_of(precision)), precision, codes_};
+    return {static_cast<const char*>(tiles_.get()), ceil_div(inputs, tile_depth_of(precision)), precision,
+            codes_};
   }
   int strips() const { return ceil_div(cols, gated ? kTileCols / 2 : kTileCols); }  // of a group
   // In the strips' order, or null.

@@ -37,8 +37,9 @@ __device__ void widen_rounded(std::uint32_t slice, int group, GroupOperands& ope
 #pragma unroll
     for (int i = 0; i < 64 / Bits; ++i) {
       const int pair = plane * 8 + i;
-      operands[pair / 4][pair % 4] = fma_pairs(numbers_of<Bits>(words[i * Bits / 16] >> i * Bits % 16),
-                                               half_twice(grids[pair % 2], 0), half_twice(grids[pair % 2], 1));
+      operands[pair / 4][pair % 4] =
+          fma_pairs(numbers_of<Bits>(words[i * Bits / 16] >> i * Bits % 16), half_twice(grids[pair % 2], 0),
+                    half_twice(grids[pair % 2], 1));
     }
   }
 }
@@ -71,7 +72,8 @@ class StoredPairs {
                                      : fma_pairs(steps, pack_pair(minus_zero, minus_zero), 0);
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        operands[step][i] = fma_pairs(pairs_[4 * step + i], half_twice(steps, i % 2), half_twice(lows, i % 2));
+        operands[step][i] =
+            fma_pairs(pairs_[4 * step + i], half_twice(steps, i % 2), half_twice(lows, i % 2));
     }
   }
 

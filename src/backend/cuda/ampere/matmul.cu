@@ -90,8 +90,8 @@ __global__ void __launch_bounds__(Warps* kWarp) narrow_kernel(const __grid_const
   if (rows.first == rows.end) return;
   const int strip = static_cast<int>(blockIdx.y) * Warps / kTileWarps;
   const int first_warp = static_cast<int>(blockIdx.y) * Warps % kTileWarps;
-  const char* slices =
-      product.weights.strip(rows.group * product.strips + strip) + first_warp * S::slice_bytes(product.weights.codes);
+  const char* slices = product.weights.strip(rows.group * product.strips + strip) +
+                       first_warp * S::slice_bytes(product.weights.codes);
   const auto stage_of = [&](int tile) {
     return Own{shared_address(memory) + tile % Own::kCount * Own::kBytes, product.weights.codes};
   };

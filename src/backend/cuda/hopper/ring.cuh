@@ -65,7 +65,8 @@ struct Ring {
 
   __device__ void fetch_weights(const char* strip, int tile, std::uint64_t policy) const {
     full().arrive_expecting(S::kInputBytes + S::tile_bytes(codes));
-    copy_flat(weights(), strip + tile * tile_bytes_of(S::kFormat, codes), S::tile_bytes(codes), full(), policy);
+    copy_flat(weights(), strip + tile * tile_bytes_of(S::kFormat, codes), S::tile_bytes(codes), full(),
+              policy);
   }
 
   __device__ void fetch_inputs(const CUtensorMap* map, int tile, int first_row) const {
@@ -152,7 +153,7 @@ __device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sums& 
 #pragma unroll
     for (int group = 0; group < kCodeGroups; ++group) {
       GroupOperands operands;
-ring.widen(group, operands);
+      ring.widen(group, operands);
 #pragma unroll
       for (int i = 0; i < S::kRows / 4; ++i) {
         const int step = i % 2 * 2;

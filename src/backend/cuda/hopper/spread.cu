@@ -18,8 +18,8 @@ template <class S>
 __device__ void produce(const Args& args, RowSpan rows, Ring<S, false> ring, int begin, int end) {
   const Product& product = args.product;
   const StripPart<S> part;
-  const char* strip =
-      product.weights.strip(rows.group * product.strips + part.strip) + part.index * S::tile_bytes(ring.codes);
+  const char* strip = product.weights.strip(rows.group * product.strips + part.strip) +
+                      part.index * S::tile_bytes(ring.codes);
   const std::uint64_t policy =
       cache_policy(gridDim.y == 1 || (product.tiles.group_count > 1 && S::kRows < 128));
   const int early_end = min(begin + ring.stages, end);

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <optional>
+
+#include "forerun/engine.h"
+
+namespace forerun {
+
+void check_range(const char* flag, std::optional<int> value, int least, int most);
+
+// Refuses options that are wrong on any machine, before anything is downloaded or loaded.
+void check_options(const EngineOptions& options);
+
+}  // namespace forerun

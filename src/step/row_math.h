@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cmath>
+
+#include "base/bf16.h"
+#include "base/views.h"
+
+// What several of the light steps compute.
+namespace forerun {
+
+HOST_DEVICE inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
+// What an RMS norm multiplies by. Every member adds all, in order.
+HOST_DEVICE inline float inverse_size(const float* values, int count, float mean, float epsilon) {
+  float squares = 0;
+  for (int i = 0; i < count; ++i) squares += (values[i] - mean) * (values[i] - mean);
+  return 1 / sqrtf(squares / static_cast<float>(count) + epsilon);
+}
+
+HOST_DEVICE inline void store(Matrix matrix, int row, int col, float value) {
+  if (matrix.type == DType::kF32) {
+    matrix.row<float>(row)[col] = value;
+  } else {
+    matrix.row<Bf16>(row)[col] = to_bf16(value);
+  }
+}
+
+}  // namespace forerun

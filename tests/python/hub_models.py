@@ -1,0 +1,14 @@
+"""The real models that tests download."""
+
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+MODEL_FILES = [*TOKENIZER_FILES, "generation_config.json", "config.json", "model.safetensors"]
+
+
+def download(name, files=MODEL_FILES):
+    """Gives their folder. They go by name, since mirrors of the hub may not list a model's files."""
+    return [Path(hf_hub_download(name, file)) for file in files][0].parent
