@@ -27,8 +27,8 @@ struct ParallelOptions {
 struct EngineOptions {
   std::string model;            // a folder, a GGUF file or a hub id
   std::string device = "auto";  // or "cpu", "cuda"
-  std::string draft =
-      "auto";               // or "none", "lookup", "self", or a drafter's or smaller model's folder or hub id
+  // Or "none", "lookup", "self", "mtp", or the folder, GGUF file or hub id of a drafter or a smaller model.
+  std::string draft = "auto";
   bool with_lookup = true;  // lookup adds its guesses to a neural drafter's
 
   TreeChoices tree;  // for a neural drafter; empty lets each tree grow where it is likeliest
@@ -58,7 +58,7 @@ struct EngineOptions {
 
   // Rounding at load. The first and the last change the model's output; a drafter's weights never do.
   std::string quant = "none";           // or "int8", "int4", "fp8"
-  std::string draft_quant = "auto";     // or one of those; "auto" follows `quant` unless that is "none"
+  std::string draft_quant = "auto";     // or one of those; "auto" is int4 for "self", else `quant` or int8
   std::string kv_cache_dtype = "auto";  // which is "bf16", or "int8"
 
   // A drafter of your own, in place of `draft`. It gets `draft_tokens` drafts a round, by default 7. If it
