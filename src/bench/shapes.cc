@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <nlohmann/json.hpp>
 #include <numeric>
 
+#include "base/ascii.h"
 #include "bench/bench.h"
 #include "draft/block_model.h"
 #include "draft/eagle_model.h"
@@ -70,7 +70,7 @@ ModelConfig dense_shape(const ModelConfig& target) {
 }  // namespace
 
 std::optional<ModelConfig> find_shape(std::string name) {
-  std::ranges::transform(name, name.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  name = in_lower_case(name);
   const auto* shape = std::ranges::find(kShapes, name, &Shape::name);
   if (shape == kShapes.end()) return std::nullopt;
   Json config{{"model_type", shape->model_type},

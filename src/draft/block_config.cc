@@ -6,6 +6,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "base/ascii.h"
 #include "base/fail.h"
 #include "draft/drafter_config.h"
 
@@ -19,9 +20,7 @@ std::string method_of(const Json& config) {
   const Fields top(config, "");
   const Json* named = top.find("speculators_model_type");
   if (named == nullptr) named = top.find("architectures");
-  std::string method = named != nullptr ? named->dump() : "";
-  std::ranges::transform(method, method.begin(), [](unsigned char letter) { return std::tolower(letter); });
-  return method;
+  return named != nullptr ? in_lower_case(named->dump()) : "";
 }
 
 bool mentions(const std::string& text, const char* word) { return text.find(word) != std::string::npos; }

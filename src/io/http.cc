@@ -3,10 +3,10 @@
 #include <curl/curl.h>
 
 #include <array>
-#include <cctype>
 #include <cstdlib>
 #include <exception>
 
+#include "base/ascii.h"
 #include "base/fail.h"
 
 namespace forerun {
@@ -25,8 +25,8 @@ std::size_t take_header(char* data, std::size_t /*one*/, std::size_t size, void*
   const std::string_view line(data, size);
   const std::size_t colon = line.find(':');
   if (colon == std::string_view::npos) return size;
-  std::string name(line.substr(0, colon)), value(line.substr(colon + 1));
-  for (char& c : name) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  const std::string name = in_lower_case(std::string(line.substr(0, colon)));
+  std::string value(line.substr(colon + 1));
   value.erase(value.find_last_not_of(" \t\r\n") + 1);
   value.erase(0, value.find_first_not_of(" \t"));
   static_cast<Transfer*>(context)->reply.headers[name] = value;

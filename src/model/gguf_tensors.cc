@@ -35,10 +35,7 @@ const gguf::Modules kGgufModules{{"model.embed_tokens", "token_embd"},
                                  {"mlp.down_proj", "ffn_down"},
                                  {"mlp.gate", "ffn_gate_inp"},
                                  {"mlp.experts.gate_up_proj", "ffn_gate_up_exps.weight"},
-                                 {"mlp.experts.down_proj", "ffn_down_exps.weight"},
-                                 {"block_sparse_moe.router.layer", "ffn_gate_inp"},
-                                 {"block_sparse_moe.input_linear", "ffn_gate_up_exps"},
-                                 {"block_sparse_moe.output_linear", "ffn_down_exps"}};
+                                 {"mlp.experts.down_proj", "ffn_down_exps.weight"}};
 
 // The start of a layer's names in GGUF, or nothing, and what follows that.
 std::pair<std::string, std::string> block_and_rest(const std::string& name) {

@@ -1,9 +1,9 @@
 #include "model/quantization.h"
 
 #include <algorithm>
-#include <cctype>
 #include <nlohmann/json.hpp>
 
+#include "base/ascii.h"
 #include "base/fail.h"
 #include "model/config.h"
 
@@ -35,9 +35,7 @@ class QuantizationReader {
 
  private:
   static std::string word(const Fields& fields, const std::string& key, const std::string& otherwise) {
-    std::string text = fields.text(key).value_or(otherwise);
-    for (char& letter : text) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-    return text;
+    return in_lower_case(fields.text(key).value_or(otherwise));
   }
 
   std::vector<Fields> members(const std::string& key) const {

@@ -4,7 +4,8 @@
 
 #include <algorithm>
 #include <boost/asio/post.hpp>
-#include <cctype>
+
+#include "base/ascii.h"
 
 namespace forerun::server {
 namespace {
@@ -83,11 +84,8 @@ void Connection::read_head() {
   has_body_ = head.method() != http::verb::head;
   has_chunks_ = head.version() >= 11;
   call_ = {has_body_ ? text_of(head.method_string()) : "GET", target.substr(0, target.find('?'))};
-  for (const auto& field : head) {
-    std::string name = text_of(field.name_string());
-    std::ranges::transform(name, name.begin(), [](unsigned char letter) { return std::tolower(letter); });
-    call_.headers[name] = text_of(field.value());
-  }
+  for (const auto& field : head)
+    call_.headers[in_lower_case(text_of(field.name_string()))] = text_of(field.value());
   common_headers_ = handler_.common_headers(call_);
   keeps_alive_ = keeps_alive_ && has_chunks_ && head.keep_alive();
 }

@@ -4,7 +4,7 @@ import re
 
 import gguf
 import numpy as np
-from gguf_files import dequantise, quantise
+from gguf_files import SHAPE_KEYS, dequantise, quantise
 
 ARCHITECTURES = {
     "qwen3_5_text": "qwen35",
@@ -12,14 +12,7 @@ ARCHITECTURES = {
     "gemma4_text": "gemma4",
     "gpt_oss": "gpt-oss",
 }
-KEYS = {
-    "block_count": "num_hidden_layers",
-    "context_length": "max_position_embeddings",
-    "embedding_length": "hidden_size",
-    "feed_forward_length": "intermediate_size",
-    "attention.head_count": "num_attention_heads",
-    "attention.head_count_kv": "num_key_value_heads",
-    "attention.key_length": "head_dim",
+KEYS = SHAPE_KEYS | {
     "attention.value_length": "head_dim",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "attention.sliding_window": "sliding_window",
@@ -27,7 +20,6 @@ KEYS = {
     "embedding_length_per_layer_input": "hidden_size_per_layer_input",
     "final_logit_softcapping": "final_logit_softcapping",
     "expert_count": "num_experts",
-    "expert_used_count": "num_experts_per_tok",
     "expert_feed_forward_length": "moe_intermediate_size",
     "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
     "ssm.conv_kernel": "linear_conv_kernel_dim",

@@ -9,6 +9,16 @@ from gguf import GGMLQuantizationType as Type
 from gguf import TokenType
 
 ARCHITECTURES = {"mistral": "llama", "qwen3_moe": "qwen3moe"}
+SHAPE_KEYS = {
+    "block_count": "num_hidden_layers",
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "expert_used_count": "num_experts_per_tok",
+}
 
 # Where the blocks that the package cannot quantise have their fp16 scales.
 SCALES = {
@@ -75,16 +85,8 @@ def shape_metadata(config):
         "rope.scaling.factor": scaling.get("factor"),
         "rope.scaling.original_context_length": scaling.get("original_max_position_embeddings"),
     }
-    fields = {
-        "block_count": "num_hidden_layers",
-        "context_length": "max_position_embeddings",
-        "embedding_length": "hidden_size",
-        "feed_forward_length": "intermediate_size",
-        "attention.head_count": "num_attention_heads",
-        "attention.head_count_kv": "num_key_value_heads",
-        "attention.key_length": "head_dim",
+    fields = SHAPE_KEYS | {
         "expert_count": "num_local_experts",
-        "expert_used_count": "num_experts_per_tok",
         "expert_feed_forward_length": "moe_intermediate_size",
         "embedding_scale": "embedding_multiplier",
         "attention.scale": "attention_multiplier",

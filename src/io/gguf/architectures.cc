@@ -18,11 +18,6 @@ void add_llama(const File&, const Fields& own, Json& config) {
     config.update({{"model_type", "mistral"}, {"sliding_window", own.count("attention.sliding_window")}});
 }
 
-void add_experts(const Fields& own, Json& config) {
-  config["num_local_experts"] = own.count("expert_count");
-  config["num_experts_per_tok"] = own.count("expert_used_count");
-}
-
 void add_qwen3_moe(const File&, const Fields& own, Json& config) {
   add_experts(own, config);
   config["moe_intermediate_size"] = own.count("expert_feed_forward_length");
@@ -35,16 +30,6 @@ void add_granite_moe(const File&, const Fields& own, Json& config) {
   config["attention_multiplier"] = own.positive("attention.scale");
   config["residual_multiplier"] = own.positive("residual_scale");
   config["logits_scaling"] = own.positive("logit_scale");
-}
-
-void add_gpt_oss(const File&, const Fields& own, Json& config) {
-  if (own.count("attention.sliding_window_pattern", 2) != 2)
-    own.refuse("attention.sliding_window_pattern", "2");
-  add_experts(own, config);
-  config["intermediate_size"] = own.count("expert_feed_forward_length");
-  config["sliding_window"] = own.count("attention.sliding_window");
-  config["rope_parameters"]["truncate"] = false;  // as in the published config; GGUF has no key for it
-  config["has_plain_experts"] = true;
 }
 
 // The rows of queries and keys that RoPE turns together are neighbours.
@@ -61,18 +46,17 @@ std::vector<Architecture> known_architectures() {
           {"qwen2", "qwen2", add_nothing},
           {"qwen3", "qwen3", add_nothing},
           {"qwen3moe", "qwen3_moe", add_qwen3_moe},
-          {"granitemoe", "granitemoe", add_granite_moe, paired_rows},
+          {"granitemoe",
+           "granitemoe",
+           add_granite_moe,
+           paired_rows,
+           {{"block_sparse_moe.router.layer", "ffn_gate_inp"},
+            {"block_sparse_moe.input_linear", "ffn_gate_up_exps"},
+            {"block_sparse_moe.output_linear", "ffn_down_exps"}}},
           qwen35(),
           qwen35_moe(),
           gemma4(),
-          {.name = "gpt-oss",
-           .model_type = "gpt_oss",
-           .add_own = add_gpt_oss,
-           .modules = {{"post_attention_layernorm", "post_attention_norm"},
-                       {"self_attn.sinks", "attn_sinks.weight"},
-                       {"mlp.router", "ffn_gate_inp"},
-                       {"mlp.experts.gate_up_proj_bias", "ffn_gate_up_exps.bias"},
-                       {"mlp.experts.down_proj_bias", "ffn_down_exps.bias"}}}};
+          gpt_oss()};
 }
 
 Json rope_of(const Fields& own) {
@@ -105,6 +89,11 @@ std::vector<float> read_divisors(const File& file, const Tensor& tensor, int pai
 }
 
 }  // namespace
+
+void add_experts(const Fields& own, Json& config) {
+  config["num_local_experts"] = own.count("expert_count");
+  config["num_experts_per_tok"] = own.count("expert_used_count");
+}
 
 const Architecture& architecture_of(const File& file) {
   static const std::vector<Architecture> known = known_architectures();

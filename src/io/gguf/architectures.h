@@ -35,6 +35,9 @@ struct Architecture {
 Architecture qwen35();
 Architecture qwen35_moe();
 Architecture gemma4();
+Architecture gpt_oss();
+
+void add_experts(const Fields& own, Json& config);  // their number, and how many a token gets
 
 const Architecture& architecture_of(const File& file);
 

@@ -3,8 +3,9 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cctype>
 #include <set>
+
+#include "base/ascii.h"
 
 namespace forerun::gguf {
 namespace {
@@ -22,11 +23,6 @@ int count_parts(std::string_view name) {
 
 std::string stem_of(const std::string& name) {
   return name.substr(0, name.size() - (count_parts(name) > 0 ? kPartEnding : kExtension).size());
-}
-
-std::string in_lower_case(std::string text) {
-  for (char& letter : text) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return text;
 }
 
 }  // namespace

@@ -1,9 +1,9 @@
 #include "text/bpe/regex_dialect.h"
 
 #include <algorithm>
-#include <cctype>
 #include <vector>
 
+#include "base/ascii.h"
 #include "base/fail.h"
 
 namespace forerun::bpe {
@@ -79,8 +79,7 @@ class Rewriter {
   // Only Oniguruma folds one character to several, such as "ß" to "ss" and the ligatures to their letters.
   void literal() {
     if (ignores_case_.back()) {
-      std::string pair(rest_.substr(0, 2));
-      for (char& c : pair) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+      const std::string pair = in_lower_case(std::string(rest_.substr(0, 2)));
       const bool folded = pair == "ss" || pair == "st" || pair == "ff" || pair == "fi" || pair == "fl";
       if (folded && !in_class_) refuse(fmt::format("\"{}\" while ignoring case", pair));
       if ((rest_[0] & 0x80) != 0) refuse("a character outside ASCII while ignoring case");
