@@ -499,7 +499,7 @@ def test_parts_must_belong_together(forerun, twins, tmp_path):
 
 
 @pytest.mark.full_size
-def test_a_real_model(build, forerun, smol, tmp_path):
+def test_a_real_model(build, forerun, smol, tmp_path, device):
     model = AutoModelForCausalLM.from_pretrained(smol, dtype=torch.float32)
     metadata, tensors = convert(model, lambda _: "Q8_0")
     file = json.loads((smol / "tokenizer.json").read_bytes())
@@ -508,13 +508,13 @@ def test_a_real_model(build, forerun, smol, tmp_path):
     metadata["tokenizer.chat_template"] = config["chat_template"]
     path = write(tmp_path / "m.gguf", metadata, tensors)
     requests = [{"messages": [{"role": "user", "content": EDIT}], "max_tokens": 30, "temperature": 0}]
-    [answer] = forerun.answers(path, requests, "--device", "cpu", "--draft", "none")
+    [answer] = forerun.answers(path, requests, "--device", device, "--draft", "none")
     drafted = forerun.answers(smol, requests, "--draft", path, "--no-lookup", "--draft-tokens", 3)
     assert accepted(drafted) >= 18 and answer["prompt_token_ids"] == drafted[0]["prompt_token_ids"]
     assert "met on Tuesday to discuss the budget" in answer["text"]
 
     prompt, tokens = answer["prompt_token_ids"], answer["token_ids"]
-    ours = our_logits(build, path, "cpu", [prompt + tokens[:count] for count in range(len(tokens))])
+    ours = our_logits(build, path, device, [prompt + tokens[:count] for count in range(len(tokens))])
     chosen = ours.double().log_softmax(-1)[range(len(tokens)), tokens]
     assert answer["logprobs"] == pytest.approx(chosen.tolist(), abs=1e-4)
 
