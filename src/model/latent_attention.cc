@@ -27,7 +27,7 @@ LatentMemory::LatentMemory(Arena& arena, DType activations, const LatentConfig& 
   index_keys = arena.matrix(DType::kF32, max_rows, shape.index_width);
   index_queries = arena.matrix(DType::kF32, max_rows, shape.index_heads * shape.index_width);
   index_weights = arena.matrix(DType::kF32, max_rows, shape.index_heads);
-  index_scores = arena.table<float>(max_rows, max_length + kMaxNodes);
+  index_scores = arena.table<float>(max_rows, round_up(max_length + kMaxNodes, kStrideUnit));
   selected = arena.table<int>(max_rows, shape.index_top);
 }
 

@@ -68,8 +68,8 @@ HOST_DEVICE const float* add_bias(Team& team, const GuessJob& job, int row, Hist
     const Ranking ranking{logits, size, team.summarize(logits, size).top, 1};
     const std::uint64_t limit =
         find_threshold(team.squad(), ranking, ~std::uint64_t{0}, {job.candidates, 0}, shared);
-    team.for_each(logits, size, [&](float, int column) {
-      if (!(ranking.gap(column) < kMaxGap) || ranking.key(column) > limit) sums[column] = -INFINITY;
+    team.for_each(logits, size, [&](float logit, int column) {
+      if (!ranking.may_reach(logit, limit) || ranking.key(logit, column) > limit) sums[column] = -INFINITY;
     });
   }
   return sums;

@@ -28,7 +28,7 @@ struct IndexJob {
   Matrix queries;
   Matrix weights;  // of the heads
   DeviceTable<Bf16> cells;
-  DeviceTable<float> scores;  // scratch
+  DeviceTable<float> scores;  // scratch, with the stride of a matrix
   DeviceTable<int> selected;  // gets the cells, oldest first
 
   HOST_DEVICE int keys_to_rank(int row) const {
@@ -55,12 +55,13 @@ struct IndexJob {
 
 // Ties go to the older key.
 struct KeyOrder {
-  const float* scores;
+  const float* values;
   int size;
 
-  HOST_DEVICE static bool has(int) { return true; }
-  HOST_DEVICE static std::uint64_t mass(int) { return 1; }
-  HOST_DEVICE std::uint64_t key(int position) const { return ~contender(scores[position], position); }
+  HOST_DEVICE static bool may_reach(float, std::uint64_t) { return true; }
+  HOST_DEVICE static std::uint64_t mass(float) { return 1; }
+  HOST_DEVICE static std::uint64_t key(float score, int position) { return ~contender(score, position); }
+  HOST_DEVICE std::uint64_t key(int position) const { return key(values[position], position); }
 };
 
 // Once the row has its scores.

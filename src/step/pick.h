@@ -155,8 +155,9 @@ HOST_DEVICE Token sample(Team& team, const float* logits, int size, Token best, 
   GumbelRace race{noise_key(sampling.seed, position)};
   race.enter(best, 0);
   team.for_each(logits, size, [&](float logit, int token) {
-    const float gap = ranking.gap_to(logit);
-    if (gap < kMaxGap && gap <= max_gap && (limit == kAll || ranking.key(token) <= limit))
+    const float gap = ranking.gap(logit);
+    if (ranking.may_reach(logit, limit) && gap <= max_gap &&
+        (limit == kAll || ranking.key(logit, token) <= limit))
       race.enter(token, gap);
   });
   return token_of(team.max(race.winner));

@@ -19,26 +19,28 @@ constexpr float kMaxGap = 32;
 
 // Processed logits. Keys order the tokens, best first and ties by id.
 struct Ranking {
-  const float* logits;
+  const float* values;
   int size;
   float best;
   float inverse_temperature;
 
-  HOST_DEVICE float gap_to(float logit) const { return (best - logit) * inverse_temperature; }
-  HOST_DEVICE float gap(int token) const { return gap_to(logits[token]); }
-  HOST_DEVICE bool has(int token) const { return gap(token) < kMaxGap; }
+  HOST_DEVICE float gap(float logit) const { return (best - logit) * inverse_temperature; }
+  // False if the token has no key, and for most whose key is above `limit`.
+  HOST_DEVICE bool may_reach(float logit, std::uint64_t limit) const {
+    return gap(logit) < static_cast<float>((limit >> (32 + kTokenBits)) + 1) * (kMaxGap / kBuckets);
+  }
 
   // The first digit is the gap, coarsely, which spreads the tokens over the buckets as a float's bits would
   // not.
-  HOST_DEVICE std::uint64_t key(int token) const {
-    const auto coarse = static_cast<std::uint64_t>(gap(token) * (kBuckets / kMaxGap));
-    const std::uint32_t bits = bits_of(logits[token] + 0.0F);  // -0 ties with 0
+  HOST_DEVICE std::uint64_t key(float logit, int token) const {
+    const std::uint64_t coarse = static_cast<std::uint32_t>(gap(logit) * (kBuckets / kMaxGap));
+    const std::uint32_t bits = bits_of(logit + 0.0F);  // -0 ties with 0
     const std::uint32_t falling = (bits >> 31) != 0 ? bits : ~bits & 0x7fffffffU;
     return (coarse << 32 | falling) << kTokenBits | static_cast<std::uint64_t>(token);
   }
 
-  HOST_DEVICE std::uint64_t mass(int token) const {
-    return static_cast<std::uint64_t>(expf(-gap(token)) * 0x1p40F);
+  HOST_DEVICE std::uint64_t mass(float logit) const {
+    return static_cast<std::uint64_t>(expf(-gap(logit)) * 0x1p40F);
   }
 };
 
@@ -59,15 +61,28 @@ struct Quota {
   float share;
 };
 
-// Calls visit(token, key) for this member's part of the tokens that have a key in [low, high].
+// Calls visit(value, key) for this member's part of the tokens that have a key in [low, high].
 template <class Team, class Order, class Visit>
 HOST_DEVICE void for_each_ranked(Team& team, const Order& ranking, std::uint64_t low, std::uint64_t high,
                                  Visit visit) {
-  for (int token = team.rank(); token < ranking.size; token += team.size()) {
-    if (!ranking.has(token)) continue;
-    const std::uint64_t key = ranking.key(token);
-    if (key >= low && key <= high) visit(token, key);
-  }
+  team.for_each(ranking.values, ranking.size, [&](float value, int token) {
+    if (!ranking.may_reach(value, high)) return;
+    const std::uint64_t key = ranking.key(value, token);
+    if (key >= low && key <= high) visit(value, key);
+  });
+}
+
+// A key that has at least as many up to it as the team has members: the last of their first ones.
+template <class Team, class Order>
+HOST_DEVICE std::uint64_t rough_threshold(Team& team, const Order& ranking, std::uint64_t limit) {
+  float top = -INFINITY;
+  int first = 0;
+  team.for_each(ranking.values, ranking.size, [&](float value, int token) {
+    if (value > top) first = token;
+    top = fmaxf(top, value);
+  });
+  const bool has_one = top > -INFINITY && ranking.may_reach(top, limit);
+  return lesser(team.max(has_one ? ranking.key(top, first) : limit), limit);
 }
 
 // Among the tokens with keys up to `limit`: the key of the last one that the quota keeps. Radix selection
@@ -79,7 +94,7 @@ HOST_DEVICE std::uint64_t find_threshold(Team& team, const Order& ranking, std::
   const bool by_mass = quota.tokens == 0;
   const auto weight_of = [&](int bucket) { return by_mass ? shared.mass[bucket] : shared.count[bucket]; };
   std::uint64_t low = 0;
-  std::uint64_t high = limit;
+  std::uint64_t high = !by_mass && quota.tokens < team.size() ? rough_threshold(team, ranking, limit) : limit;
   std::uint64_t goal = quota.tokens;                         // the weight still to keep, from `low` on
   for (int shift = 64 - kDigitBits;; shift -= kDigitBits) {  // ends by shift 0, where a bucket is one token
     shift = greater(shift, 0);
@@ -88,10 +103,10 @@ HOST_DEVICE std::uint64_t find_threshold(Team& team, const Order& ranking, std::
       shared.mass[bucket] = shared.count[bucket] = 0;
     if (team.rank() == 0) shared.listed = 0;
     team.sync();
-    for_each_ranked(team, ranking, low, high, [&](int token, std::uint64_t key) {
+    for_each_ranked(team, ranking, low, high, [&](float value, std::uint64_t key) {
       const auto bucket = static_cast<int>((key - low) >> shift);
       team.add(&shared.count[bucket], 1U);
-      if (by_mass) team.add(&shared.mass[bucket], ranking.mass(token));
+      if (by_mass) team.add(&shared.mass[bucket], ranking.mass(value));
     });
     team.sync();
 
@@ -116,10 +131,10 @@ HOST_DEVICE std::uint64_t find_threshold(Team& team, const Order& ranking, std::
     if (shared.count[shared.bucket] <= kShortlist) break;
   }
 
-  for_each_ranked(team, ranking, low, high, [&](int token, std::uint64_t key) {
+  for_each_ranked(team, ranking, low, high, [&](float value, std::uint64_t key) {
     const std::uint32_t place = team.add(&shared.listed, 1U);
     shared.shortlist[place] = key;
-    shared.shortlist_weight[place] = by_mass ? ranking.mass(token) : 1;
+    shared.shortlist_weight[place] = by_mass ? ranking.mass(value) : 1;
   });
   team.sync();
   const auto listed = static_cast<int>(shared.listed);

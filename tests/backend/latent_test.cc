@@ -32,7 +32,7 @@ class LatentScene {
                        random_matrix(3, rows, shape_.index_heads * shape_.index_width),
                        random_matrix(4, rows, shape_.index_heads),
                        cells,
-                       stage.arena.table<float>(rows, 1100),
+                       stage.arena.table<float>(rows, round_up(1100, kStrideUnit)),
                        stage.arena.table<int>(rows, shape_.index_top)};
     stage.backend.select_keys(job);
     return job.selected;

@@ -30,6 +30,44 @@ struct Sum {
   }
 };
 
+// On the bits of floats.
+struct FloatSum {
+  __device__ static std::uint64_t in_warp(std::uint64_t own) {
+    return __float_as_uint(warp_sum(__uint_as_float(static_cast<std::uint32_t>(own))));
+  }
+};
+
+constexpr int kQuads = 5;
+
+// A member's next wide loads from a matrix's row, all in flight together.
+template <class Team>
+struct Quads {
+  float4 at[kQuads] = {};
+
+  __device__ Quads(const float* row, int first, int count) {
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) {
+      if (first + i * Team::size() * 4 < count)
+        at[i] = *reinterpret_cast<const float4*>(row + first + i * Team::size() * 4);
+    }
+  }
+
+  template <class Visit>
+  __device__ static void for_each(const float* row, int count, Visit visit) {
+    for (int first = Team::rank() * 4; first < count; first += kQuads * Team::size() * 4) {
+      const Quads quads(row, first, count);
+#pragma unroll
+      for (int i = 0; i < kQuads; ++i) {
+        const float values[4] = {quads.at[i].x, quads.at[i].y, quads.at[i].z, quads.at[i].w};
+#pragma unroll
+        for (int j = 0, token = first + i * Team::size() * 4; j < 4; ++j, ++token) {
+          if (token < count) visit(values[j], token);
+        }
+      }
+    }
+  }
+};
+
 struct WarpTeam {
   __device__ static int rank() { return static_cast<int>(threadIdx.x % kWarp); }
   __device__ static int size() { return kWarp; }
@@ -61,7 +99,17 @@ struct BlockTeam {
     return atomicAdd(reinterpret_cast<unsigned long long*>(target), value);
   }
 
+  template <class Visit>
+  __device__ static void for_each(const float* values, int count, Visit visit) {
+    Quads<BlockTeam>::for_each(values, count, visit);
+  }
+
+  __device__ static void await_inputs() { wait_for_earlier_kernels(); }
+
   __device__ std::uint64_t max(std::uint64_t value) const { return reduce<Largest>(value); }
+  __device__ float sum(float value) const {
+    return __uint_as_float(static_cast<std::uint32_t>(reduce<FloatSum>(__float_as_uint(value))));
+  }
 
   __device__ std::uint64_t sum_before(std::uint64_t value, std::uint64_t& total) const {
     std::uint64_t before = 0;
@@ -123,25 +171,15 @@ class ClusterTeam {
 
   template <class Visit>
   __device__ static void for_each(const float* logits, int count, Visit visit) {
-    for (int first = rank() * 4; first < count; first += kLoads * size() * 4) {
-      const Quads quads(logits, first, count);
-#pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        const float values[4] = {quads.at[i].x, quads.at[i].y, quads.at[i].z, quads.at[i].w};
-#pragma unroll
-        for (int j = 0, token = first + i * size() * 4; j < 4; ++j, ++token) {
-          if (token < count) visit(values[j], token);
-        }
-      }
-    }
+    Quads<ClusterTeam>::for_each(logits, count, visit);
   }
 
   __device__ static void add_to(float* sums, const float* logits, int count) {
-    for (int first = rank() * 4; first < count; first += kLoads * size() * 4) {
-      const Quads a(sums, first, count);
-      const Quads b(logits, first, count);
+    for (int first = rank() * 4; first < count; first += kQuads * size() * 4) {
+      const Quads<ClusterTeam> a(sums, first, count);
+      const Quads<ClusterTeam> b(logits, first, count);
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
+      for (int i = 0; i < kQuads; ++i) {
         if (first + i * size() * 4 >= count) break;
         *reinterpret_cast<float4*>(sums + first + i * size() * 4) = {
             a.at[i].x + b.at[i].x, a.at[i].y + b.at[i].y, a.at[i].z + b.at[i].z, a.at[i].w + b.at[i].w};
@@ -171,21 +209,6 @@ class ClusterTeam {
   }
 
  private:
-  static constexpr int kLoads = 5;
-
-  // A member's next wide loads, all in flight together.
-  struct Quads {
-    float4 at[kLoads] = {};
-
-    __device__ Quads(const float* row, int first, int count) {
-#pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        if (first + i * size() * 4 < count)
-          at[i] = *reinterpret_cast<const float4*>(row + first + i * size() * 4);
-      }
-    }
-  };
-
   // Unlike sync(), it publishes no writes to other blocks, which would take a fence as wide as the GPU.
   template <class Reduction>
   __device__ std::uint64_t reduce(std::uint64_t value) {
