@@ -60,11 +60,14 @@ class HostBackend : public Backend {
     struct Strip {
       void (*take_step)(const DeltaStep&, float*);
       int size;
+      const float* start;
       alignas(64) float values[kWidestDeltaKey * kStripCols];
 
-      void load(const float* from) {
-        from != nullptr ? std::copy_n(from, size, values) : std::fill_n(values, size, 0);
+      void start_from(const float* state) {
+        start = state;
+        restart();
       }
+      void restart() { start != nullptr ? std::copy_n(start, size, values) : std::fill_n(values, size, 0); }
       void store(float* to) const { std::copy_n(values, size, to); }
       void step(const DeltaStep& token) { take_step(token, values); }
     } strip;

@@ -12,11 +12,10 @@ struct DeltaStep {
   const float* query;
   const float* key;
   const float* value;
-  float decay;
-  float rate;
-  int key_width;  // even
-  int cols;       // of the strip that are in use
-  float* out;     // may be null
+  const float* factors;  // the decay and the rate
+  int key_width;         // even
+  int cols;              // of the strip that are in use
+  float* out;            // may be null
 };
 
 }  // namespace forerun

@@ -70,7 +70,7 @@ struct StoreLatent {
     if (rows[row].run < 0) return;
     Bf16* cell = cells[rows[row].cell].data;
     const float* key = keys.row<float>(row);
-    const float factor = inverse_size(key, shape.rank, 0, kEpsilon);
+    const float factor = inverse_size(team, key, shape.rank, 0, kEpsilon);
     for (int i = team.rank(); i < shape.rank; i += team.size())
       cell[i] = to_bf16(key[i] * factor * scale[i] + (shift != nullptr ? shift[i] : 0));
     rotate_pairs(
@@ -81,9 +81,9 @@ struct StoreLatent {
 
     const float* index = index_keys.row<float>(row);
     float mean = 0;
-    for (int i = 0; i < shape.index_width; ++i) mean += index[i];
-    mean /= static_cast<float>(shape.index_width);
-    const float spread = inverse_size(index, shape.index_width, mean, kEpsilon);
+    for (int i = team.rank(); i < shape.index_width; i += team.size()) mean += index[i];
+    mean = team.sum(mean) / static_cast<float>(shape.index_width);
+    const float spread = inverse_size(team, index, shape.index_width, mean, kEpsilon);
     const auto normed = [&](int i) { return (index[i] - mean) * spread * index_scale[i] + index_bias[i]; };
     const auto put = [&](int i, float value) { cell[shape.key_width() + i] = to_bf16(value); };
     rotate_pairs(team, rotations.row<float>(row), shape.rotated, false, normed, put);

@@ -9,6 +9,9 @@ namespace forerun {
 
 // For each row, and each head of its queries, keys and values: the convolution, SiLU and a head's length.
 struct MixChannels {
+  static constexpr bool kReadsAhead = true;
+  static constexpr bool kByHead = true;
+
   Recurrence pass;
   const float* filters;  // [channel][tap], the newest token last
   Matrix factors;        // for each head the logit of its rate, then for each that of its decay
@@ -31,33 +34,39 @@ struct MixChannels {
     float* mixed = waits ? pass.pending_mixed(pass.first_layer, entry) : pass.mixed.row<float>(row);
 
     const float* tokens[kMaxTaps];
-    const int known = list_tokens(run, row, tokens);
+    list_tokens(run, row, tokens);
+    float squares = 0;
     for (int col = first + team.rank(); col < first + width; col += team.size()) {
+      float taps[kMaxTaps];
+      float inputs[kMaxTaps];
+      for (int back = 0; back < kMaxTaps; ++back)
+        taps[back] = tokens[back] != nullptr ? filters[(col + 1) * shape.taps - 1 - back] : 0;
+      team.await_inputs();
+      for (int back = 0; back < kMaxTaps; ++back)
+        inputs[back] = tokens[back] != nullptr ? tokens[back][col] : 0;
+      if (head >= 0 && col == first) find_factors(row, head, mixed + shape.channels() + 2 * head);
       float sum = 0;
-      for (int back = 0; back < known; ++back)
-        sum += filters[(col + 1) * shape.taps - 1 - back] * tokens[back][col];
-      mixed[col] = sum * sigmoid(sum);
-      if (waits) pass.pending_raw(pass.first_layer, entry)[col] = tokens[0][col];
+      for (int back = 0; back < kMaxTaps; ++back) sum += taps[back] * inputs[back];
+      sum *= sigmoid(sum);
+      squares += sum * sum;
+      mixed[col] = sum;
+      if (waits) pass.pending_raw(pass.first_layer, entry)[col] = inputs[0];
     }
-    if (head >= 0) {
-      if (team.rank() == 0) find_factors(row, head, mixed + shape.channels() + 2 * head);
-      return;
-    }
-    team.sync();
-    const auto size = static_cast<float>(width);
+    if (head >= 0) return;
     const float scale =
-        inverse_size(mixed + first, width, 0, 1e-6F / size) / (first < shape.keys() ? size : sqrtf(size));
-    team.sync();
+        1 / sqrtf((team.sum(squares) + 1e-6F) * static_cast<float>(first < shape.keys() ? width : 1));
     for (int col = first + team.rank(); col < first + width; col += team.size()) mixed[col] *= scale;
   }
 
  private:
-  // The raw inputs of the row and of the tokens before it. Returns their number.
-  HOST_DEVICE int list_tokens(const Run& run, int row, const float** tokens) const {
+  // The raw inputs of the row and of the tokens before it. Null for those that do not count.
+  HOST_DEVICE void list_tokens(const Run& run, int row, const float* (&tokens)[kMaxTaps]) const {
     const Ancestry& ancestry = pass.batch.ancestry;
     const int position = pass.batch.rows[row].position;
     const int known = lesser(pass.cache.shape.taps, position + 1);
-    for (int back = 0, entry = ancestry.first + row; back < known; ++back) {
+    for (int back = 0, entry = ancestry.first + row; back < kMaxTaps; ++back) {
+      tokens[back] = nullptr;
+      if (back >= known) continue;
       if (entry < 0) {
         tokens[back] =
             pass.cache.of_slot(run.slot, pass.first_layer) + pass.cache.shape.ring_at(position - back);
@@ -67,19 +76,21 @@ struct MixChannels {
                                              : pass.pending_raw(pass.first_layer, entry);
       entry = !pass.is_settled(run) ? ancestry.parents[entry] : row - back > run.first_row ? entry - 1 : -1;
     }
-    return known;
   }
 
   HOST_DEVICE void find_factors(int row, int head, float* out) const {
     const float* logits = factors.row<float>(row);
+    const float rate = logits[head];
     const float x = logits[pass.cache.shape.value_heads + head] + decay_biases[head];
     out[0] = expf(-expf(decay_logs[head]) * (x > 20 ? x : log1pf(expf(x))));
-    out[1] = sigmoid(logits[head]);
+    out[1] = sigmoid(rate);
   }
 };
 
 // For each layer, run and piece of the channels: moves the ring on, and gives the snapshots theirs.
 struct KeepRawInputs {
+  static constexpr bool kReadsAhead = true;
+
   Recurrence pass;
 
   HOST_DEVICE int pieces() const { return ceil_div(pass.cache.shape.channels(), int{Piece::kCols}); }
@@ -97,6 +108,7 @@ struct KeepRawInputs {
     const int first_col = item % pieces() * Piece::kCols;
     const int end_col = lesser(first_col + Piece::kCols, shape.channels());
     const auto keep = [&](float* state, int length) {
+      team.await_inputs();
       for (int position = greater(length - shape.taps + 1, 0); position < length; ++position) {
         const int at = shape.ring_at(position);
         const float* from =
@@ -116,6 +128,8 @@ struct KeepRawInputs {
 
 // For each row and head: norms the scan's output, and gates it.
 struct GateHeads {
+  static constexpr bool kByHead = true;
+
   Matrix scanned;
   Matrix gates;
   int first_gate;
@@ -130,7 +144,7 @@ struct GateHeads {
     const int first = item % (out.cols / width) * width;
     const float* values = scanned.row<float>(row) + first;
     const float* gate = gates.row<float>(row) + first_gate + first;
-    const float factor = inverse_size(values, width, 0, epsilon);
+    const float factor = inverse_size(team, values, width, 0, epsilon);
     for (int i = team.rank(); i < width; i += team.size())
       store(out, row, first + i, values[i] * factor * scale[i] * gate[i] * sigmoid(gate[i]));
   }

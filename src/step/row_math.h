@@ -10,11 +10,12 @@ namespace forerun {
 
 HOST_DEVICE inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
-// What an RMS norm multiplies by. Every member adds all, in order.
-HOST_DEVICE inline float inverse_size(const float* values, int count, float mean, float epsilon) {
+// What an RMS norm multiplies by.
+template <class Team>
+HOST_DEVICE float inverse_size(Team& team, const float* values, int count, float mean, float epsilon) {
   float squares = 0;
-  for (int i = 0; i < count; ++i) squares += (values[i] - mean) * (values[i] - mean);
-  return 1 / sqrtf(squares / static_cast<float>(count) + epsilon);
+  for (int i = team.rank(); i < count; i += team.size()) squares += (values[i] - mean) * (values[i] - mean);
+  return 1 / sqrtf(team.sum(squares) / static_cast<float>(count) + epsilon);
 }
 
 HOST_DEVICE inline void store(Matrix matrix, int row, int col, float value) {

@@ -13,8 +13,8 @@ struct ScanJob {
   int items() const { return pass.layers * pass.batch.runs.size * pass.cache.shape.strips(); }
 };
 
-// One strip of one run. `Strip` is a working copy, with load(), which takes null for zeros, store() and
-// step().
+// One strip of one run. `Strip` is a working copy, with start_from(), which takes null for zeros,
+// restart(), step() and store().
 template <class Strip>
 class Scan {
  public:
@@ -29,15 +29,14 @@ class Scan {
         run_(pass_.batch.runs[index_]) {}
 
   HOST_DEVICE void operator()() const {
-    if (const int tokens = pass_.settling(index_); tokens > 0) return settle(tokens);
-    if (!pass_.is_commit()) walk_tree();
+    const int tokens = pass_.settling(index_);
+    if (tokens == 0 && (pass_.is_commit() || run_.rows == 0)) return;
+    strip_.start_from(run_.cached > 0 ? in(pass_.cache.of_slot(run_.slot, layer_)) : nullptr);
+    tokens > 0 ? settle(tokens) : walk_tree();
   }
 
  private:
   HOST_DEVICE float* in(float* state) const { return state + piece_ * shape_.strip_floats(); }
-  HOST_DEVICE void restart() const {
-    strip_.load(run_.cached > 0 ? in(pass_.cache.of_slot(run_.slot, layer_)) : nullptr);
-  }
 
   // `row` gets the output, unless it is -1.
   HOST_DEVICE void step(const float* mixed, int row) const {
@@ -45,15 +44,14 @@ class Scan {
     const int head = piece_ / per_head;
     const int col = head * shape_.value_width + piece_ % per_head * kStripCols;
     const float* query = mixed + head / (shape_.value_heads / shape_.key_heads) * shape_.key_width;
-    const float* factors = mixed + shape_.channels() + 2 * head;
-    strip_.step({query, query + shape_.keys(), mixed + 2 * shape_.keys() + col, factors[0], factors[1],
-                 shape_.key_width, lesser((head + 1) * shape_.value_width - col, int{kStripCols}),
+    strip_.step({query, query + shape_.keys(), mixed + 2 * shape_.keys() + col,
+                 mixed + shape_.channels() + 2 * head, shape_.key_width,
+                 lesser((head + 1) * shape_.value_width - col, int{kStripCols}),
                  row >= 0 ? job_.out.template row<float>(row) + col : nullptr});
   }
 
   HOST_DEVICE void settle(int tokens) const {
     const DeviceSpan<Mark> marks = pass_.marks_of(run_);
-    restart();
     for (int token = 0; token < tokens; ++token) {
       step(pass_.mixed_of(layer_, index_, token), pass_.is_commit() ? -1 : run_.first_row + token);
       const int length = run_.cached + token + 1;
@@ -68,16 +66,21 @@ class Scan {
   HOST_DEVICE void walk_tree() const {
     const int first = pass_.batch.ancestry.first + run_.first_row;
     const DeviceSpan<int> parents = pass_.batch.ancestry.parents;
+    std::uint64_t inner = 0;
+    for (int node = 0; node < run_.rows; ++node) {
+      if (parents[first + node] >= first) inner |= std::uint64_t{1} << (parents[first + node] - first);
+    }
     std::uint64_t done = 0;
-    for (int count = 0, node = run_.rows; count < run_.rows; ++count) {
-      const int last = node++;
+    for (int count = 0, node = 0; count < run_.rows; ++count) {
+      const int last = node;
+      node = count > 0 && (inner >> last & 1) != 0 ? last + 1 : run_.rows;
       while (node < run_.rows && parents[first + node] != first + last) ++node;
       int path[kMaxNodes];
       int depth = 0;
       if (node >= run_.rows) {
         for (node = 0; (done >> node & 1) != 0;) ++node;
         for (int above = parents[first + node]; above >= 0; above = parents[above]) path[++depth] = above;
-        restart();
+        if (count > 0) strip_.restart();
       }
       path[0] = first + node;
       for (; depth >= 0; --depth)

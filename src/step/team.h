@@ -14,6 +14,8 @@ struct SoloTeam {
   static void sync() {}
   // The largest of the members' values. Also a barrier.
   static std::uint64_t max(std::uint64_t value) { return value; }
+  // Every member gets the same bits. Also a barrier.
+  static float sum(float value) { return value; }
   // The sum of the values of lower ranks, and of all in `total`. Also a barrier.
   static std::uint64_t sum_before(std::uint64_t value, std::uint64_t& total) {
     total = value;
@@ -26,6 +28,9 @@ struct SoloTeam {
     *target = old + value;
     return old;
   }
+
+  // A step that is ReadsAhead calls this before it touches what the ops of its pass write.
+  static void await_inputs() {}
 
   // A GPU may give a row of logits to several thread blocks. Each of these squads has its own copy of what
   // the team shares, and is a team itself.
@@ -45,6 +50,14 @@ struct SoloTeam {
     for (int token = 0; token < count; ++token) sums[token] += logits[token];
   }
 };
+
+// On a GPU, such a step reads the batch and its weights while the ops before it still run.
+template <class Step>
+concept ReadsAhead = Step::kReadsAhead;
+
+// Its items are no wider than a head, so a smaller team serves.
+template <class Step>
+concept ByHead = Step::kByHead;
 
 // A member's part of `count` items, when each takes consecutive ones.
 struct Share {

@@ -1,68 +1,161 @@
-// The delta rule. A block has one strip in its registers, and neighbouring lanes share a column.
+// The delta rule. A block has one strip in its registers, and four lanes share a column.
 #include "backend/cuda/kernels.cuh"
 #include "backend/cuda/warp.cuh"
 
 namespace forerun::cuda {
 namespace {
 
-constexpr int kColumnLanes = 4;  // so a warp reads whole sectors of the state
+constexpr int kColumnLanes = 4;
+constexpr int kWarpCols = kWarp / kColumnLanes;  // so a warp reads whole sectors of the state
+constexpr int kScanThreads = kStripCols * kColumnLanes;
 constexpr int kOwnRows = kWidestDeltaKey / kColumnLanes;
+constexpr int kMostQueued = 32;
 
-struct ColumnStrip {
-  int rows;
-  float at[kOwnRows];
+// A step in shared memory. What its head lacks is zeros.
+struct alignas(16) QueuedStep {
+  float query[kWidestDeltaKey];
+  float key[kWidestDeltaKey];
+  float value[kStripCols];
+  float factors[2];
+  DeltaStep sources;
+  bool restarts;
+};
 
-  __device__ static int col() { return static_cast<int>(threadIdx.x / kColumnLanes); }
-  __device__ static int row(int i) { return i * kColumnLanes + static_cast<int>(threadIdx.x % kColumnLanes); }
+// A step takes less time than a trip to memory. So steps are queued, which needs only the batch, and then
+// their inputs are fetched together.
+class ColumnStrip {
+ public:
+  __device__ ColumnStrip(int rows, DeviceSpan<QueuedStep> queue) : rows_(rows), queue_(queue) {}
 
-  // Rows that do not exist are zeros.
-  __device__ void read(const float* from, int stride, float (&to)[kOwnRows]) const {
+  __device__ void start_from(const float* state) {
 #pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) to[i] = from != nullptr && row(i) < rows ? from[row(i) * stride] : 0;
+    for (int i = 0; i < kOwnRows; ++i)
+      start_[i] = state != nullptr && row(i) < rows_ ? state[row(i) * kStripCols + col()] : 0;
+    restart();
+  }
+  __device__ void restart() { restarts_ = true; }
+
+  __device__ void step(const DeltaStep& token) {
+    if (queued_ == queue_.size) catch_up();
+    if (threadIdx.x == 0) {
+      queue_[queued_].sources = token;
+      queue_[queued_].restarts = restarts_;
+    }
+    ++queued_;
+    restarts_ = false;
   }
 
-  __device__ float dot(const float (&with)[kOwnRows]) const {
-    float sums[4] = {};
-#pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) sums[i % 4] = fmaf(at[i], with[i], sums[i % 4]);
-    return warp_sum<kColumnLanes>(sums[0] + sums[1] + (sums[2] + sums[3]));
-  }
-
-  __device__ void load(const float* from) { read(from != nullptr ? from + col() : nullptr, kStripCols, at); }
-  __device__ void store(float* to) const {
+  __device__ void store(float* to) {
+    catch_up();
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
-      if (row(i) < rows) to[row(i) * kStripCols + col()] = at[i];
+      if (row(i) < rows_) to[row(i) * kStripCols + col()] = at_[i];
     }
   }
 
-  __device__ void step(const DeltaStep& token) {
-    const bool is_used = col() < token.cols;
-    float key[kOwnRows];
-    float query[kOwnRows];
-    read(token.key, 1, key);
-    read(token.out != nullptr ? token.query : nullptr, 1, query);
-    const float delta = ((is_used ? token.value[col()] : 0) - dot(key) * token.decay) * token.rate;
-#pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) at[i] = fmaf(key[i], delta, at[i] * token.decay);
-    if (token.out == nullptr) return;
-    const float out = dot(query);
-    if (is_used && row(0) == 0) token.out[col()] = out;
+  __device__ void catch_up() {
+    __syncthreads();
+    wait_for_earlier_kernels();
+    for (int i = static_cast<int>(threadIdx.x / kWarp); i < queued_; i += kScanThreads / kWarp)
+      fetch(queue_[i]);
+    commit_copies();
+    await_copies<0>();
+    __syncthreads();
+    for (int i = 0; i < queued_; ++i) take(queue_[i]);
+    __syncthreads();
+    queued_ = 0;
   }
+
+ private:
+  using Own = float[kOwnRows];
+
+  __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarp); }
+  __device__ static int col() {
+    return static_cast<int>(threadIdx.x / kWarp) * kWarpCols + lane() % kWarpCols;
+  }
+  __device__ static int row(int i) { return (i / 4 * kColumnLanes + lane() / kWarpCols) * 4 + i % 4; }
+
+  // By one warp.
+  __device__ static void fetch(QueuedStep& step) {
+    const DeltaStep from = step.sources;
+    const auto copy = [](float* to, const float* values, int i, int count) {
+      copy_word_async(shared_address(to + i), i < count ? values + i : values, i < count);
+    };
+#pragma unroll
+    for (int first = 0; first < kWidestDeltaKey; first += kWarp) {
+      copy(step.key, from.key, first + lane(), from.key_width);
+      if (from.out != nullptr) copy(step.query, from.query, first + lane(), from.key_width);
+    }
+    copy(step.value, from.value, lane(), from.cols);
+    if (lane() < 2) copy(step.factors, from.factors, lane(), 2);
+  }
+
+  __device__ static void read(const float* from, Own& to) {
+#pragma unroll
+    for (int i = 0; i < kOwnRows; i += 4) {
+      const float4 four = *reinterpret_cast<const float4*>(from + row(i));
+      to[i] = four.x, to[i + 1] = four.y, to[i + 2] = four.z, to[i + 3] = four.w;
+    }
+  }
+
+  __device__ float dot(const Own& with) const {
+    float sums[4] = {};
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i) sums[i % 4] = fmaf(at_[i], with[i], sums[i % 4]);
+    float sum = sums[0] + sums[1] + (sums[2] + sums[3]);
+    sum += __shfl_xor_sync(kWholeWarp, sum, kWarpCols);
+    return sum + __shfl_xor_sync(kWholeWarp, sum, 2 * kWarpCols);
+  }
+
+  __device__ void take(const QueuedStep& token) {
+    float* const out = token.sources.out;
+    const bool writes = col() < token.sources.cols && row(0) == 0;
+    const float decay = token.factors[0];
+    Own inputs;
+    read(token.key, inputs);
+    if (token.restarts) {
+#pragma unroll
+      for (int i = 0; i < kOwnRows; ++i) at_[i] = start_[i];
+    }
+    const float delta = (token.value[col()] - dot(inputs) * decay) * token.factors[1];
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i) at_[i] = fmaf(inputs[i], delta, at_[i] * decay);
+    if (out == nullptr) return;
+    read(token.query, inputs);
+    const float result = dot(inputs);
+    if (writes) out[col()] = result;
+  }
+
+  int rows_;
+  DeviceSpan<QueuedStep> queue_;
+  int queued_ = 0;
+  bool restarts_ = false;
+  Own start_;
+  Own at_;
 };
 
-__global__ void __launch_bounds__(kStripCols* kColumnLanes) scan_kernel(const __grid_constant__ ScanJob job) {
+struct StripArgs {
+  ScanJob job;
+  int queue_size;
+};
+
+__global__ void __launch_bounds__(kScanThreads, 3) scan_kernel(const __grid_constant__ StripArgs args) {
+  extern __shared__ QueuedStep queue[];
   let_next_kernel_start();
-  wait_for_earlier_kernels();
-  ColumnStrip strip;
-  strip.rows = job.pass.cache.shape.key_width;
-  Scan<ColumnStrip>(job, static_cast<int>(blockIdx.x), strip)();
+  ColumnStrip strip(args.job.pass.cache.shape.key_width, {queue, args.queue_size});
+  Scan<ColumnStrip>(args.job, static_cast<int>(blockIdx.x), strip)();
+  strip.catch_up();
 }
 
 }  // namespace
 
 void scan(Stream& stream, const ScanJob& job) {
-  stream.launch<scan_kernel>({dim3(job.items()), kStripCols * kColumnLanes}, job);
+  const Batch& batch = job.pass.batch;
+  const int queue_size = batch.rows.size <= batch.runs.size && !batch.ancestry.is_drafters ? 1 : kMostQueued;
+  stream.launch<scan_kernel>({.grid = dim3(job.items()),
+                              .threads = kScanThreads,
+                              .shared_bytes = queue_size * static_cast<int>(sizeof(QueuedStep))},
+                             StripArgs{job, queue_size});
 }
 
 }  // namespace forerun::cuda

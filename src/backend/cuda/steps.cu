@@ -30,12 +30,16 @@ __global__ void rule_kernel(const __grid_constant__ RuleArgs<Step> args) {
 }
 
 template <class Step>
-__global__ void __launch_bounds__(kTeamThreads) teams_kernel(const __grid_constant__ Step step) {
-  __shared__ Team::Shared shared;
+using TeamFor = BlockTeam<ByHead<Step> ? 128 : kTeamThreads>;
+
+template <class Step>
+__global__ void __launch_bounds__(TeamFor<Step>::kSize) teams_kernel(const __grid_constant__ Step step) {
+  __shared__ typename TeamFor<Step>::Shared shared;
   let_next_kernel_start();
-  wait_for_earlier_kernels();
-  Team team{shared};
+  if (!ReadsAhead<Step>) wait_for_earlier_kernels();
+  TeamFor<Step> team{shared};
   step(team, static_cast<int>(blockIdx.x));
+  if (ReadsAhead<Step>) wait_for_earlier_kernels();  // it may have had nothing to do
 }
 
 __global__ void __launch_bounds__(kTeamThreads) lookup_kernel(const __grid_constant__ LookupJob job) {
@@ -133,7 +137,7 @@ void run_teams(Stream& stream, const RowRule& rule, int count) {
   const Part part = std::holds_alternative<MoveLatents>(rule) ? Part::kBookkeeping : Part::kLayers;
   std::visit(
       [&]<class Step>(const Step& step) {
-        stream.launch<teams_kernel<Step>>({dim3(count), kTeamThreads, part}, step);
+        stream.launch<teams_kernel<Step>>({dim3(count), TeamFor<Step>::kSize, part}, step);
       },
       rule);
 }

@@ -59,6 +59,9 @@ __device__ inline std::uint32_t fma_pairs(std::uint32_t a, std::uint32_t b, std:
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
   return pair;
 }
+__device__ inline std::uint32_t multiply_pairs(std::uint32_t a, std::uint32_t b) {
+  return fma_pairs(a, b, 0x80008000U);
+}
 __device__ inline std::uint32_t add_pairs(std::uint32_t a, std::uint32_t b) {
   return fma_pairs(a, 0x3f803f80U, b);
 }
@@ -121,6 +124,10 @@ __device__ inline void copy_some_async(std::uint32_t to, const void* from, int s
 }
 __device__ inline void copy_async(std::uint32_t to, const void* from, bool exist) {
   copy_some_async(to, from, exist ? 16 : 0);
+}
+__device__ inline void copy_word_async(std::uint32_t to, const void* from, bool exists) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(exists ? 4 : 0)
+               : "memory");
 }
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int Pending>

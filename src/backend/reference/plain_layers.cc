@@ -259,15 +259,15 @@ void attend_latent(const LatentJob& job) {
 }
 
 void delta_step(const DeltaStep& token, float* strip) {
+  const double decay = token.factors[0];
+  const float rate = token.factors[1];
   for (int col = 0; col < token.cols; ++col) {
     const auto at = [&](int row) -> float& { return strip[row * kStripCols + col]; };
     double recalled = 0;
-    for (int row = 0; row < token.key_width; ++row)
-      recalled += double{token.decay} * at(row) * token.key[row];
+    for (int row = 0; row < token.key_width; ++row) recalled += decay * at(row) * token.key[row];
     double out = 0;
     for (int row = 0; row < token.key_width; ++row) {
-      at(row) = static_cast<float>(double{token.decay} * at(row) +
-                                   token.key[row] * token.rate * (token.value[col] - recalled));
+      at(row) = static_cast<float>(decay * at(row) + token.key[row] * rate * (token.value[col] - recalled));
       out += double{at(row)} * token.query[row];
     }
     if (token.out != nullptr) token.out[col] = static_cast<float>(out);

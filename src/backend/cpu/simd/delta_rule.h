@@ -13,6 +13,7 @@ struct DeltaRule : Simd<Isa> {
 
   static void step(const DeltaStep& given, float* strip) {
     const DeltaStep token = given;
+    const float decay = token.factors[0];
     float values[kStripCols] = {};
     __builtin_memcpy(values, token.value, sizeof(float) * token.cols);
     Floats sums[2][kVectors] = {};
@@ -22,11 +23,11 @@ struct DeltaRule : Simd<Isa> {
     Floats deltas[kVectors];
 #pragma GCC unroll 8
     for (int v = 0; v < kVectors; ++v) {
-      deltas[v] = (S::floats(values + v * S::kLanes) - (sums[0][v] + sums[1][v]) * token.decay) * token.rate;
+      deltas[v] = (S::floats(values + v * S::kLanes) - (sums[0][v] + sums[1][v]) * decay) * token.factors[1];
       sums[0][v] = sums[1][v] = Floats{};
     }
     for_each(token, strip, [&](int row, int odd, int v, float* at) {
-      const Floats next = Isa::fma(S::all(token.key[row]), deltas[v], S::floats(at) * token.decay);
+      const Floats next = Isa::fma(S::all(token.key[row]), deltas[v], S::floats(at) * decay);
       S::store(at, next);
       sums[odd][v] = Isa::fma(next, S::all(token.query[row]), sums[odd][v]);
     });
