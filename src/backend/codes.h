@@ -35,6 +35,10 @@ struct CodeFormat {
   CodeFormat with(const CodeFormat& other) const;
 };
 
+// Floats of 4 bits: the first is the sign.
+inline constexpr CodeTable kTwiceE2M1 = around_128({0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12});
+inline constexpr CodeFormat kMxfp4{4, 32, 128, &kTwiceE2M1};
+
 // Where a reader puts whole rows, one after the other. A row has a byte for each input, and a step and a low
 // for each kLeastSpan of them, whatever its format's span.
 struct CodeRows {

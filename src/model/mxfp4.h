@@ -7,9 +7,6 @@
 // Floats of 4 bits, of which 32 share a power of two.
 namespace forerun {
 
-inline constexpr CodeTable kTwiceE2M1 = around_128({0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12});
-inline constexpr CodeFormat kMxfp4{4, 32, 128, &kTwiceE2M1};
-
 inline float mxfp4_step(int exponent) { return std::ldexp(1.0F, exponent - 128); }
 
 // From two codes in each byte, the first in its lower half.

@@ -151,6 +151,7 @@ const Linear kLayers[] = {
     {.cols = 50, .inputs = 80, .precision = Precision::kCodes, .codes = {2, 16}},
     {.cols = 3, .inputs = 128, .precision = Precision::kCodes, .codes = {3, 16, 4}},
     {.cols = 19, .inputs = 96, .gated = true, .precision = Precision::kCodes, .codes = {4, 32, 128, &kTable}},
+    {.cols = 70, .inputs = 352, .biased = true, .precision = Precision::kCodes, .codes = kMxfp4},
     {.cols = 19, .inputs = 160, .biased = true, .precision = Precision::kCodes, .codes = {5, 32}},
     {.cols = 50, .inputs = 128, .write = Write::kAdd, .precision = Precision::kCodes, .codes = {6, 16, 32}},
     {.cols = 19, .inputs = 96, .precision = Precision::kCodes, .codes = {8, 32, 128}},
@@ -230,6 +231,7 @@ TEST_P(Matmul, GivesTheSameBitsInTheWideSchedule) {
         Linear{2100, 2100, false, true, Write::kAdd, Precision::kInt4},
         Linear{1030, 1500, true, true, Write::kStore, Precision::kInt8},
         Linear{.cols = 2100, .inputs = 1056, .precision = Precision::kCodes, .codes = {6, 16, 32}},
+        Linear{.cols = 2100, .inputs = 1056, .precision = Precision::kCodes, .codes = kMxfp4},
         Linear{12'340, 150, true, true}}) {
     if (!layer.runs_on(backend())) continue;
     const auto weight = layer.pack(backend());

@@ -15,6 +15,9 @@ namespace forerun::cuda {
 // A code is cut into fields of 8, 4, 2 or 1 bits, the widest lowest. For each bit there is a plane with a
 // word for each lane, and a field's planes hold the lane's 16 pairs of codes in the order of its operands.
 // The steps of each span follow, and then the lows unless they are multiples of the steps.
+//
+// In MXFP4 a lane's four words lie together, and the bits of a float lie a shift away from where bf16 has
+// them.
 struct CodeLayout {
   static constexpr int kPlaneBytes = 4 * kWarp;
   static constexpr int kSpanBytes = 16 * sizeof(Bf16);
@@ -25,11 +28,16 @@ struct CodeLayout {
   int zero = -1;
   int bytes = 0;
   bool has_table = false;
+  bool has_floats = false;
   std::uint32_t table[4] = {};
 
   static CodeLayout of(const CodeFormat& format) {
-    CodeLayout layout{format.bits, kGroupInputs / format.span, format.zero, 16 * 4 * format.words_of_group(),
-                      format.table != nullptr};
+    CodeLayout layout{format.bits,
+                      kGroupInputs / format.span,
+                      format.zero,
+                      16 * 4 * format.words_of_group(),
+                      format.table != nullptr,
+                      format == kMxfp4};
     if (layout.has_table) std::memcpy(layout.table, format.table->data(), sizeof layout.table);
     return layout;
   }
@@ -39,6 +47,13 @@ struct CodeLayout {
   __device__ void for_each_field(int col, int input, Visit visit) const {
     const int lane = col % 16 / 2 * 4 + input % 8 / 2;
     const int pair = input / 8 * 2 + col % 2;
+    if (has_floats) {
+      const auto field = [&](int shift, std::uint32_t mask, int below) {
+        visit(lane * 4 + pair / 4, input % 2 * 16 + shift, mask, below);
+      };
+      if (pair % 4 < 3) return field(6 - pair % 4 * 3, 7, 0), field(15 - pair % 4 * 3, 1, 3);
+      return field(10, 3, 0), field(13, 3, 2);
+    }
     for (int width = 8, below = 0; width > 0; below += bits & width, width /= 2) {
       if ((bits & width) != 0)
         visit((below + pair * width / 16) * kWarp + lane, input % 2 * 16 + pair * width % 16,

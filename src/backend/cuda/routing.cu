@@ -148,8 +148,10 @@ bool route_few(Stream& stream, const RouteJob& job) {
   if (job.choose.rows.size > kMostRows || routing.experts > kMostExperts || routing.chosen > kMostChosen)
     return false;
   const Launch shape{dim3(job.choose.rows.size), kRouteThreads};
-  routing.experts == 128 ? stream.launch<route_kernel<128>>(shape, job)
-                         : stream.launch<route_kernel<0>>(shape, job);
+  routing.experts == 32    ? stream.launch<route_kernel<32>>(shape, job)
+  : routing.experts == 128 ? stream.launch<route_kernel<128>>(shape, job)
+  : routing.experts == 256 ? stream.launch<route_kernel<256>>(shape, job)
+                           : stream.launch<route_kernel<0>>(shape, job);
   return true;
 }
 

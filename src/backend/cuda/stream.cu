@@ -84,6 +84,7 @@ void Stream::enter(Part part) {
 }
 
 void Stream::enqueue(const void* kernel, const Launch& shape, void* args) {
+  if (shape.is_self_contained && handle_ != own_) return start(kernel, shape, args, true);
   const bool early = shape.part != Part::kLayers || part_ == Part::kLayers;
   enter(shape.part);
   start(kernel, shape, args, early);

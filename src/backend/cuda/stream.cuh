@@ -49,7 +49,8 @@ struct Launch {
   int threads;
   Part part = Part::kLayers;
   int shared_bytes = 0;
-  int cluster = 1;  // blocks along x
+  int cluster = 1;                 // blocks along x
+  bool is_self_contained = false;  // it reads nothing that a kernel writes before it has waited
 };
 
 class Stream {
@@ -62,7 +63,8 @@ class Stream {
   cudaStream_t handle() const { return handle_; }
   int device() const { return device_; }
   void make_current() const;  // its GPU, for this thread
-  // Launches go to another's stream from here on. The next layer's kernel waits for all that is in it.
+  // Launches go to another's stream from here on. The next layer's kernel waits for all that is in it,
+  // unless it is self-contained.
   void borrow(cudaStream_t handle);
   void finish() const { cudaStreamSynchronize(own_); }
   int multiprocessors() const { return multiprocessors_; }

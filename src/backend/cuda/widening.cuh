@@ -120,12 +120,35 @@ class StoredPairs {
   std::uint32_t pairs_[CodeLayout::kPairs] = {};
 };
 
+// Of MXFP4. In the lowest bits of bf16's exponent, a float is 2^127 times too small, subnormal or not.
+__device__ inline void widen_floats(const CodeLayout& layout, std::uint32_t group, GroupOperands& operands) {
+  constexpr std::uint32_t kFloats = 0x81c081c0U;
+  constexpr std::uint32_t kTwoTo127 = 0x7f007f00U;
+  const int lane = static_cast<int>(threadIdx.x % kWarp);
+  const uint4 four = load_shared(group + lane * 16);
+  const std::uint32_t words[4] = {four.x, four.y, four.z, four.w};
+  const std::uint32_t steps[2] = {load_shared_word(group + layout.step_at(lane / 4 * 2, 0)),
+                                  load_shared_word(group + layout.step_at(lane / 4 * 2, 1))};
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    const std::uint32_t word = words[step];
+    const std::uint32_t floats[4] = {
+        word & kFloats, word << 3 & kFloats, word << 6 & kFloats,
+        (word << 1 & 0x80008000U) | (word >> 5 & 0x01000100U) | (word >> 4 & 0x00c000c0U)};
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      operands[step][i] =
+          multiply_pairs(multiply_pairs(floats[i], kTwoTo127), half_twice(steps[step / 2], i % 2));
+  }
+}
+
 // `slice` is the warp's part of a tile.
 template <Precision Format>
 __device__ void widen_codes(const CodeLayout& layout, std::uint32_t slice, int group,
                             GroupOperands& operands) {
   if constexpr (Format == Precision::kCodes) {
-    StoredPairs(layout, slice + group * layout.bytes).scale_into(operands);
+    const std::uint32_t at = slice + group * layout.bytes;
+    layout.has_floats ? widen_floats(layout, at, operands) : StoredPairs(layout, at).scale_into(operands);
   } else {
     widen_rounded<bits_in(Format)>(slice, group, operands);
   }

@@ -11,8 +11,8 @@ namespace {
 // must spread more evenly than short ones, but in bf16 a single segment allows the widest tiles. The GPU at
 // hand has no say, since the segments decide the bits.
 int segments_of(const Product& product) {
-  const int strips =
-      product.strips * lesser(product.tiles.group_count, 8);  // about so many experts serve a row
+  // About so many experts serve a row.
+  const int strips = product.strips * lesser(product.tiles.group_count, 8);
   int segments = 1;
   while (segments < kMaxSegments &&
          strips * segments < (segments == 1 && product.weights.precision != Precision::kBf16 ? 256 : 192) &&

@@ -132,6 +132,7 @@ __global__ void __launch_bounds__(kSpreadThreads<S>, kResidentBlocks<S>)
 // short segment is fetched whole before its inputs exist, and a block that is alone fetches as much.
 template <class S>
 int stages_for(const CodeLayout& codes, int tiles, int blocks, int multiprocessors) {
+  if (S::kRows <= 32 && blocks <= kMaxSegments && tiles <= 8) return tiles;
   const bool is_deep = S::kRows <= 32 && !S::kHasCodes && (tiles <= 5 || blocks <= multiprocessors);
   const bool is_long = tiles >= 64 && blocks <= 2 * multiprocessors;  // a third would come last by far
   const int fitting = (is_deep || is_long ? 104 : 74) * 1024 / stage_bytes<S>(codes);
@@ -170,7 +171,8 @@ void launch_spread(Stream& stream, Args args) {
   stream.launch<spread_kernel<S>>({.grid = grid,
                                    .threads = kSpreadThreads<S>,
                                    .shared_bytes = args.stages * stage_bytes<S>(codes) + tail,
-                                   .cluster = args.segments},
+                                   .cluster = args.segments,
+                                   .is_self_contained = product.tiles.group_count == 1},
                                   args);
 }
 
