@@ -10,6 +10,7 @@ namespace {
 constexpr int kSlice = 64;
 constexpr int kMostSlices = kWidestHead / kSlice;
 constexpr int kStepKeys = 32;
+constexpr int kTilesAhead = 2;
 
 using SliceMix = Partial<kSlice>;
 using BroadLines = Line[2];
@@ -143,6 +144,19 @@ class Slice {
   int turn_ = 0;
 };
 
+// Sends for the walk's next tile, unless so many rows share it that it is in the L2 cache anyway.
+__device__ void prefetch_tile(const AttentionArgs& args, const Run& run, Walk& ahead) {
+  if (!ahead.goes_on() || run.rows > kMaxNodes) return;
+  const int key = ahead.key + static_cast<int>(threadIdx.x) * kBlockTokens;
+  if constexpr (kIsHopper) {
+    if (key < min(ahead.key + kTileKeys, ahead.end) && key + kBlockTokens > ahead.begin)
+      prefetch_flat(
+          args.cache.keys(args.batch.blocks[run.slot][key / kBlockTokens], static_cast<int>(blockIdx.y)),
+          2 * args.cache.tile_size() * static_cast<int>(sizeof(Bf16)));
+  }
+  ahead.advance();
+}
+
 // The grid is (row tile, KV head, worker).
 template <bool InBytes>
 __global__ void __launch_bounds__(kMostSlices* kWarp)
@@ -153,6 +167,8 @@ __global__ void __launch_bounds__(kMostSlices* kWarp)
   const RowTile<kBroadLines> rows(args);
   Walk walk = rows.walk(args);
   const BroadLines lines = {rows.line(args, lane / 4), rows.line(args, lane / 4 + 8)};
+  Walk ahead = walk;
+  for (int tile = 0; tile < kTilesAhead; ++tile) prefetch_tile(args, rows.run, ahead);
   wait_for_earlier_kernels();
   if (!walk.goes_on()) return;
 
@@ -160,6 +176,7 @@ __global__ void __launch_bounds__(kMostSlices* kWarp)
   SliceMix segment;
   SliceMix folded;
   for (; walk.goes_on(); walk.advance()) {
+    prefetch_tile(args, rows.run, ahead);
     for (int first = walk.key; first < min(walk.key + kTileKeys, walk.end); first += kStepKeys) {
       const int own_key = min(max(first + lane, walk.begin), walk.end - 1);
       slice.add_keys(segment, cell_of(args.batch.blocks[rows.run.slot], own_key), [&](int which, int key) {

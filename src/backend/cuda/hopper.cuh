@@ -66,6 +66,11 @@ __device__ inline void copy_flat(std::uint32_t to, const void* from, int bytes, 
       : "memory");
 }
 
+// To the L2 cache, so it is no matter who still writes there.
+__device__ inline void prefetch_flat(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
 __device__ inline void prefetch_map(const CUtensorMap* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map));
 }
