@@ -11,6 +11,15 @@
 namespace forerun {
 namespace {
 
+// Chat templates close each turn with an end token.
+int history_of(const std::vector<Token>& prompt, const std::vector<Token>& ends) {
+  int seen = 0;
+  for (int i = static_cast<int>(prompt.size()) - 1; i > 0; --i) {
+    if (std::ranges::count(ends, prompt[i]) > 0 && ++seen == 2) return i;
+  }
+  return 0;
+}
+
 // It follows the end of the prompt, so lookup matches it from the answer's first token on.
 std::vector<Token> prediction_after(const Job& job, const std::string& prediction, const ModelText& text,
                                     int max_length) {
@@ -46,6 +55,7 @@ Preparation prepare_request(const Request& request, const ModelText& text, int v
                         .continues_text = chat == nullptr || chat->continue_final_message,
                         .rules = rules,
                         .ends_after_call = chat != nullptr && !chat->parallel_tool_calls}};
+  prepared.job.history = history_of(prepared.job.tokens, text.eos_tokens());
   text.check_tokens(request.sampling.stop_token_ids, "stop_token_ids");
   if (!request.prediction.empty())
     prepared.job.prediction = prediction_after(prepared.job, request.prediction, text, max_length);

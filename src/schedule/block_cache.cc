@@ -54,12 +54,12 @@ bool BlockCache::extend_windows(BlockChain& chain, int blocks) {
 
 // Where the next request will part from this one is not known. It may be where this one parted from the last,
 // and is likelier near the end: a conversation goes on, or its last turn is edited.
-int BlockCache::plan_snapshots(BlockChain& chain, int length) {
+int BlockCache::plan_snapshots(BlockChain& chain, int length, int history) {
   if (!kinds_.is_recurrent) return -1;
   const int start = chain.known > 0 ? snapshots_.share(chain.tail) : -1;
-  static_assert(kMaxMarks == 6);
-  for (const int end :
-       {length - 1, chain.matched * kBlockTokens, length - 64, length - 256, length - 1024, length - 4096}) {
+  static_assert(kMaxMarks == 8);
+  for (const int end : {length - 1, chain.matched * kBlockTokens, history, length - 64, length - 256,
+                        length - 1024, length - 4096, length > 2048 ? length / 2 : 0}) {
     const int mark = end / kBlockTokens * kBlockTokens;
     if (most_idle_ > 0 && mark > chain.known * kBlockTokens && snapshots_.free() > 0 &&
         std::ranges::count(chain.marks, mark, &Mark::length) == 0)

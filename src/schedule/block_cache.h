@@ -52,9 +52,10 @@ class BlockCache {
   void extend(BlockChain& chain);
   // Adds a window block if the chain has fewer than `blocks`, and says whether it did.
   bool extend_windows(BlockChain& chain, int blocks);
-  // For a chain that has just been shared, with `length` tokens: returns the snapshot that its recurrent
-  // state starts from, or -1, and chooses its marks. That one may be written again from the same round on.
-  int plan_snapshots(BlockChain& chain, int length);
+  // For a chain that has just been shared, with `length` tokens and a Job::history: returns the snapshot that
+  // its recurrent state starts from, or -1, and chooses its marks. That one may be written again from the
+  // same round on.
+  int plan_snapshots(BlockChain& chain, int length, int history);
   // The chain's KV is final for `cached` tokens, and `tokens` has at least one more.
   void publish(BlockChain& chain, std::span<const Token> tokens, int cached);
   void release(BlockChain& chain);

@@ -97,6 +97,7 @@ struct Job {
   std::vector<Token> stop_tokens;
   std::vector<Token> prediction;
   bool scores_prompt = false;
+  int history = 0;  // the prompt's tokens before its last turn, if it is a conversation
 };
 
 struct Admission {

@@ -290,7 +290,7 @@ bool Scheduler::admit_next(StepPlan& plan) {
     plan.window_grants.push_back({entry.slot, index, chain.windows[index - chain.expired]});
   entry.cached = chain.size() * kBlockTokens;
   Admission admission{entry.id, entry.slot, &entry.job, entry.cached,
-                      blocks_.plan_snapshots(chain, entry.length())};
+                      blocks_.plan_snapshots(chain, entry.length(), entry.job.history)};
   std::ranges::copy(chain.marks, admission.marks.begin());
   entry.chain = std::move(chain);
   entry.lag = entry.length();

@@ -52,7 +52,7 @@ struct Mark {
   int length = 0;  // a whole number of blocks, 0 for no mark
   int snapshot = 0;
 };
-constexpr int kMaxMarks = 6;
+constexpr int kMaxMarks = 8;
 
 // For recurrent layers, how the rows of trees hang together. Row i is entry first + i, and a drafter's
 // earlier levels have those before.
