@@ -36,13 +36,13 @@ std::optional<OwnMtp> find_own_mtp(const ModelConfig& target, const Tensors& ten
         target.experts.routing.experts > 0 && !tensors.has(deepseek + "mlp.up_proj.weight");
     return own;
   }
-  if (tensors.has_any("mtp.")) {
-    OwnMtp own{"mtp.",
+  if (tensors.has_any(kQwenMtpPrefix)) {
+    OwnMtp own{kQwenMtpPrefix,
                mtp_of(target, target, {"pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"}, "")};
     own.config.first_layer = "layers.0.";
     return own;
   }
-  const std::string mimo = "model.mtp_layers.0.";
+  const std::string mimo = std::string(kMimoMtpPrefix) + "0.";
   if (!tensors.has_any(mimo)) return std::nullopt;
   OwnMtp own{mimo, mtp_of(target, target, mimo_names(), "")};
   own.config.state_first = true;

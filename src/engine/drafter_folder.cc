@@ -57,8 +57,8 @@ bool compare_tokenizers(const ModelFiles& drafter, const EngineOptions& options)
   return true;
 }
 
-decltype(DrafterFolder::config) read_config(const fs::path& folder, const ModelConfig& target,
-                                            bool same_tokens, const Notify& notify) {
+DrafterFolder read_folder(const fs::path& folder, const ModelConfig& target, bool same_tokens,
+                          const Notify& notify) {
   // Without tokenizers, the size is the only sign. A trained drafter's config may be of a sibling of the
   // model, whose table has other padding.
   const auto compare_sizes = [&](int own, int padding) {
@@ -75,7 +75,7 @@ decltype(DrafterFolder::config) read_config(const fs::path& folder, const ModelC
   const auto trained = [&](auto config) {
     constexpr int kMostPadding = 1024;
     compare_sizes(config.shape.vocabulary, kMostPadding);
-    return config;
+    return DrafterFolder{folder, std::move(config)};
   };
   if (json.value("speculators_model_type", Json()) == "mtp")
     return trained(read_mtp_config(json, source, target));
@@ -84,6 +84,9 @@ decltype(DrafterFolder::config) read_config(const fs::path& folder, const ModelC
     return trained(read_block_config(json, source, *tensors, target, notify));
   if (is_eagle(*tensors) || Fields(json, "").find("speculators_model_type") != nullptr)
     return trained(read_eagle_config(json, source, *tensors, target, notify));
+  if (const std::optional<OwnMtp> own = find_own_mtp(target, *tensors);
+      own && !tensors->has_any("model.layers.0."))
+    return {folder, own->config, own->prefix};
   if (!tensors->has("model.norm.weight"))
     fail(
         "{}: the weights are not those of an EAGLE, DFlash or DSpark drafter, an MTP layer or an assistant, "
@@ -91,13 +94,13 @@ decltype(DrafterFolder::config) read_config(const fs::path& folder, const ModelC
         folder.string());
   ModelConfig config = read_model_config(json, source);
   compare_sizes(config.vocabulary, 0);
-  return config;
+  return {folder, std::move(config)};
 }
 
 std::optional<DrafterFolder> find_mtp(const EngineOptions& options, const ModelConfig& target,
                                       const Tensors& tensors, const Notify& notify) {
   if (std::optional<OwnMtp> own = find_own_mtp(target, tensors))
-    return DrafterFolder{fetch(options.model, options, true), own->config, own->prefix};
+    return DrafterFolder{fetch(options.model, options, true), own->config, own->prefix, true};
   if (options.draft == "mtp")
     fail("the model's files have no MTP layer; leave --draft out, or use a copy that has kept it");
   if (target.announces_mtp)
@@ -163,9 +166,8 @@ std::optional<DrafterFolder> find_drafter(const EngineOptions& options, const Mo
                                           Tensors& target_tensors, const Notify& notify) {
   if (options.draft == "none" || options.draft == "lookup" || options.draft == "self") return std::nullopt;
   if (const std::optional<fs::path> folder = folder_for(options, target, target_tensors)) {
-    return with_options(
-        {*folder, read_config(*folder, target.config(), compare_tokenizers(*folder, options), notify)},
-        options);
+    return with_options(read_folder(*folder, target.config(), compare_tokenizers(*folder, options), notify),
+                        options);
   }
   const std::optional<DrafterFolder> mtp = find_mtp(options, target.config(), target_tensors, notify);
   return mtp ? std::optional(with_options(*mtp, options)) : std::nullopt;

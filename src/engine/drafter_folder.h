@@ -17,7 +17,8 @@ namespace forerun {
 struct DrafterFolder {
   std::filesystem::path path;
   std::variant<EagleConfig, BlockConfig, AssistantConfig, ModelConfig> config;
-  std::string prefix;  // of its tensors, if they lie among the target's
+  std::string prefix;       // of its tensors
+  bool is_targets = false;  // they lie among the target's
 
   mutable std::shared_ptr<Tensors> tensors;  // opened by the first load(), and read again by the next
 

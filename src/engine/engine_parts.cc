@@ -81,7 +81,8 @@ bool Engine::Parts::replace_tensors(std::vector<NamedTensor> changed, WeightsOf 
   }
   const std::string& prefix = drafter_folder->prefix;
   Tensors& drafters_files = *drafter_folder->tensors;
-  if (prefix.empty()) {
+  if (!drafter_folder->is_targets) {
+    (owner == WeightsOf::kModel ? drafters_files : *tensors).replace({});  // they are read again too
     (owner == WeightsOf::kModel ? *tensors : drafters_files).replace(std::move(changed));
     return owner == WeightsOf::kModel;
   }

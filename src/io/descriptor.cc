@@ -16,19 +16,22 @@ namespace forerun {
 Descriptor::Descriptor(std::filesystem::path path, int flags)
     : path_(std::move(path)), number_(::open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
   if (number_ < 0) fail("cannot open {}: {}", path_.string(), std::strerror(errno));
+  first_state_ = state();
 }
 
 Descriptor::Descriptor(Descriptor&& other) noexcept
-    : path_(std::move(other.path_)), number_(std::exchange(other.number_, -1)) {}
+    : path_(std::move(other.path_)),
+      number_(std::exchange(other.number_, -1)),
+      first_state_(other.first_state_) {}
 
 Descriptor::~Descriptor() {
   if (number_ >= 0) ::close(number_);
 }
 
-std::uint64_t Descriptor::size() const {
+Descriptor::State Descriptor::state() const {
   struct stat status{};
   if (::fstat(number_, &status) != 0) fail("cannot read {}: {}", path_.string(), std::strerror(errno));
-  return status.st_size;
+  return {status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
 }
 
 void Descriptor::read(std::uint64_t offset, std::span<std::byte> out) const {

@@ -17,7 +17,8 @@ class Descriptor {
   ~Descriptor();
 
   const std::filesystem::path& path() const { return path_; }
-  std::uint64_t size() const;
+  std::uint64_t size() const { return state().size; }
+  bool has_changed() const { return state() != first_state_; }  // since it was opened
 
   // Fills all of `out`. Threads may read at once.
   void read(std::uint64_t offset, std::span<std::byte> out) const;
@@ -31,8 +32,19 @@ class Descriptor {
   bool try_lock() const;
 
  private:
+  struct State {
+    std::int64_t size;
+    std::int64_t seconds;  // of the last write
+    std::int64_t nanoseconds;
+
+    bool operator==(const State&) const = default;
+  };
+
+  State state() const;
+
   std::filesystem::path path_;
   int number_;
+  State first_state_{};
 };
 
 }  // namespace forerun

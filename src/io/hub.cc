@@ -244,7 +244,7 @@ class Resolver {
   std::optional<HubClient> client_;
 };
 
-// Other weights outrank GGUF files.
+// Other weights outrank GGUF files, and those of models their drafters'.
 fs::path model_in(const fs::path& folder) {
   std::vector<std::string> names;
   std::error_code error;
@@ -252,8 +252,10 @@ fs::path model_in(const fs::path& folder) {
     names.push_back(entry->path().filename().string());
     if (names.back().ends_with(".safetensors") || names.back() == kTorchArchiveFile) return folder;
   }
-  const std::vector<std::string> models = gguf::models_among(names);
+  std::vector<std::string> models = gguf::models_among(names);
   if (models.empty()) return folder;
+  const auto is_drafter = [](const std::string& name) { return !gguf::drafter_kind(name).empty(); };
+  if (!std::ranges::all_of(models, is_drafter)) std::erase_if(models, is_drafter);
   if (models.size() > 1)
     fail("{} holds several GGUF models; name one of these files: {}", folder.string(),
          fmt::join(models, ", "));

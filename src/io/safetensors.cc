@@ -252,6 +252,15 @@ std::vector<float> Checkpoint::floats(const StoredTensor& tensor, std::size_t st
   return values;
 }
 
+void Checkpoint::check_still_there(const std::string& name) const {
+  const StoredTensor* tensor = find(name);
+  if (tensor != nullptr && tensor->held.size() < tensor->bytes && shards_[tensor->shard].has_changed())
+    fail(
+        "{} has been overwritten, so {} cannot be read again; update all of its tensors, or start a new "
+        "engine",
+        shards_[tensor->shard].path().string(), name);
+}
+
 void Checkpoint::hold(NamedTensor tensor) {
   tensors_[tensor.name] = {.dtype = tensor.dtype,
                            .shape = tensor.shape,

@@ -56,6 +56,9 @@ class Checkpoint {
     return values;
   }
 
+  // Refuses if the tensor is in a file that has been written to since it was opened.
+  void check_still_there(const std::string& name) const;
+
   // Takes the place of the tensor with that name, if there is one.
   void hold(NamedTensor tensor);
 

@@ -132,6 +132,7 @@ Json text_config_of(const Json& config) {
   Json merged = config;
   if (const auto nested = config.find("text_config"); nested != config.end() && nested->is_object())
     merged.update(*nested);
+  if (config.value("tie_word_embeddings", Json()) == true) merged["tie_word_embeddings"] = true;
   return merged;
 }
 

@@ -79,6 +79,10 @@ constexpr std::array kFamilies{
            kQwen35ExpertDefaults},
     Family{"Gemma4ForCausalLM", "gemma4_text", 131072, 256, read_gemma4, kGemma4Defaults},
     Family{"Gemma4ForConditionalGeneration", "gemma4", 131072, 256, read_gemma4, kGemma4Defaults},
+    Family{"Gemma4UnifiedForCausalLM", "gemma4_unified_text", 262144, 256, read_gemma4_unified,
+           kGemma4Defaults},
+    Family{"Gemma4UnifiedForConditionalGeneration", "gemma4_unified", 262144, 256, read_gemma4_unified,
+           kGemma4Defaults},
     Family{"GptOssForCausalLM", "gpt_oss", 131072, 64, read_gpt_oss, kGptOssDefaults},
 };
 
@@ -91,6 +95,8 @@ const Family& family_of(const Fields& fields, const std::string& source) {
   const Json* type = fields.find("model_type");
   if (architecture == nullptr && type == nullptr)
     fields.refuse("architectures", "a list such as [\"LlamaForCausalLM\"]");
+  if (type != nullptr && type->is_string() && type->get<std::string>().ends_with("_assistant"))
+    fail("{}: this is an assistant, which can only draft; name it in --draft", source);
   std::string supported;
   for (const Family& family : kFamilies) {
     if (architecture != nullptr ? *architecture == family.architecture : *type == family.model_type) {

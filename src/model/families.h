@@ -48,6 +48,7 @@ void read_qwen3_5_experts(const Fields& fields, ModelConfig& config);
 extern const char kQwen35ExpertDefaults[];
 void read_gemma4(const Fields& fields, ModelConfig& config);
 extern const char kGemma4Defaults[];
+void read_gemma4_unified(const Fields& fields, ModelConfig& config);
 void read_gpt_oss(const Fields& fields, ModelConfig& config);
 extern const char kGptOssDefaults[];
 

@@ -220,13 +220,7 @@ void read_shared_kv(const Fields& fields, ModelConfig& config) {
   }
 }
 
-}  // namespace
-
-const char kGemma4Defaults[] = R"({"tie_word_embeddings": true, "rope_parameters": {
-  "sliding_attention": {"rope_theta": 1e4},
-  "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}})";
-
-void read_gemma4(const Fields& fields, ModelConfig& config) {
+void read_gemma(const Fields& fields, int usual_window, int usual_input_width, ModelConfig& config) {
   if (fields.text("hidden_activation").value_or("gelu_pytorch_tanh") != "gelu_pytorch_tanh")
     fields.refuse("hidden_activation", "gelu_pytorch_tanh");
   if (fields.text("use_bidirectional_attention") == "all")
@@ -242,7 +236,7 @@ void read_gemma4(const Fields& fields, ModelConfig& config) {
   const bool has_experts = fields.flag("enable_moe_block").value_or(false);
   const std::vector<bool> slides = layers_of_type(fields, config, "sliding_attention", 6);
   for (std::size_t i = 0; i < slides.size(); ++i) {
-    const int window = slides[i] && i + 1 < slides.size() ? fields.count("sliding_window", 512) : 0;
+    const int window = slides[i] && i + 1 < slides.size() ? fields.count("sliding_window", usual_window) : 0;
     config.layers[i] = {.window = window,
                         .has_experts = has_experts,
                         .keys_are_values = window == 0 && fields.flag("attention_k_eq_v").value_or(false)};
@@ -260,13 +254,23 @@ void read_gemma4(const Fields& fields, ModelConfig& config) {
   }
 
   const char* input_key = "hidden_size_per_layer_input";
-  const int width =
-      fields.integer(input_key) == 0 || fields.is_null(input_key) ? 0 : size_of(fields, input_key, 1024, 256);
+  const bool has_inputs =
+      !fields.is_null(input_key) && fields.integer(input_key).value_or(usual_input_width) != 0;
+  const int width = has_inputs ? size_of(fields, input_key, 1024, usual_input_width) : 0;
   const int tokens = width == 0 ? 0 : fields.count("vocab_size_per_layer_input", 262'144);
   config.wire = [=](WeightLoader& loader, Layers& layers, const Wiring* original) {
     return std::make_unique<GemmaWiring>(loader, layers, static_cast<const GemmaWiring*>(original), width,
                                          tokens);
   };
 }
+
+}  // namespace
+
+const char kGemma4Defaults[] = R"({"tie_word_embeddings": true, "rope_parameters": {
+  "sliding_attention": {"rope_theta": 1e4},
+  "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}})";
+
+void read_gemma4(const Fields& fields, ModelConfig& config) { read_gemma(fields, 512, 256, config); }
+void read_gemma4_unified(const Fields& fields, ModelConfig& config) { read_gemma(fields, 1024, 0, config); }
 
 }  // namespace forerun

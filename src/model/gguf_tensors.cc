@@ -106,9 +106,12 @@ class GgufTensors final : public Tensors {
     std::vector<std::string_view> supported(kGgufFloats.begin(), kGgufFloats.end());
     for (const BlockCoding& coding : block_codings()) supported.push_back(coding.type);
     for (const auto& [name, tensor] : file_.tensors()) {
-      if (std::ranges::count(supported, tensor.type.name) == 0)
+      if (!architecture_.unread.empty() && name.starts_with(architecture_.unread)) {
+        aside_.push_back(name);
+      } else if (std::ranges::count(supported, tensor.type.name) == 0) {
         fail("{}: {} is stored as {}, which is not supported; use a file with only these types: {}",
              file_.name(), name, tensor.type.name, fmt::join(supported, ", "));
+      }
     }
   }
 
@@ -186,7 +189,8 @@ class GgufTensors final : public Tensors {
     }
   }
 
-  void replace(std::vector<NamedTensor>&&) override {
+  void replace(std::vector<NamedTensor>&& tensors) override {
+    if (tensors.empty()) return;
     fail("the weights of {} cannot be updated, since it is a GGUF file; load the model's safetensors",
          file_.name());
   }

@@ -131,6 +131,10 @@ class MergedTensors final : public TensorsView {
       if (name.starts_with(prefix)) taken_.insert(name);
     }
   }
+  void replace(std::vector<NamedTensor>&& tensors) override {
+    for (const std::string& name : adapter_.file.names()) adapter_.file.check_still_there(name);
+    stored_.replace(std::move(tensors));
+  }
   void account_for_the_rest() const override {
     stored_.account_for_the_rest();
     for (const auto& [name, change] : adapter_.changes) {

@@ -65,7 +65,7 @@ Model::Model(Backend& backend, ModelConfig shape, Tensors& tensors, const Notify
   // Multi-token prediction layers follow the last one.
   for (std::size_t i = 0; config().announces_mtp && i < kMostMtpLayers; ++i)
     tensors.set_aside(fmt::format("model.layers.{}.", config().layers.size() + i));
-  for (const char* prefix : {"model.mtp_layers.", "mtp."}) tensors.set_aside(prefix);
+  for (const char* prefix : {kQwenMtpPrefix, kMimoMtpPrefix}) tensors.set_aside(prefix);
   if (loader.has_widened_codes())
     notify(
         "quantised matrices that run as one with an unquantised one are widened to bf16, which takes more "

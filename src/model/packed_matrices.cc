@@ -9,8 +9,8 @@ namespace {
 
 // Layers may differ in their bits and groups, so the shapes decide.
 PackedLayout layout_of(const Quantization& quantization, const StoredTensor* words,
-                       const StoredTensor* scales, int rows, int cols) {
-  PackedLayout layout{quantization.packing, rows, cols, 8, cols};
+                       const StoredTensor* scales, int rows, int cols, int stacked) {
+  PackedLayout layout{quantization.packing, rows, cols, 8, cols, stacked};
   if (layout.packing == Packing::kAwq || words == nullptr || words->shape != layout.words_shape())
     layout.bits = 4;
   std::vector<int> sizes = quantization.group_sizes;
@@ -43,11 +43,12 @@ const StoredTensor* activation_order(StoredFiles& files, const std::string& name
 }  // namespace
 
 bool is_packed(const StoredFiles& files, const std::string& name) {
-  return name.ends_with(".weight") && !files.has(name) &&
-         (files.has(module_of(name) + "qweight") || files.has(name + "_packed"));
+  return !files.has(name) && (files.has(name + "_packed") ||
+                              (name.ends_with(".weight") && files.has(module_of(name) + "qweight")));
 }
 
-PackedMatrix PackedMatrices::open(StoredFiles& files, const std::string& name, int rows, int cols) {
+PackedMatrix PackedMatrices::open(StoredFiles& files, const std::string& name, int rows, int cols,
+                                  int stacked) {
   if (quantization_.packing == Packing::kNone) quantization_ = quantization_in(files.folder);
   if (quantization_.packing == Packing::kNone)
     fail("{}: {} is packed, but config.json has no quantization_config that says how; fetch it again",
@@ -59,12 +60,12 @@ PackedMatrix PackedMatrices::open(StoredFiles& files, const std::string& name, i
   const std::string words = part("qweight", "_packed");
   const std::string scales = part("scales", "_scale");
   const std::string zeros = part("qzeros", "_zero_point");
-  PackedMatrix matrix{layout_of(quantization_, files.find(words), files.find(scales), rows, cols),
+  PackedMatrix matrix{layout_of(quantization_, files.find(words), files.find(scales), rows, cols, stacked),
                       &files.checkpoint};
   matrix.words = &files.take(words, matrix.words_shape(), {"I32"});
   matrix.scales = &files.take(scales, matrix.scales_shape());
   if (!is_compressed || files.has(zeros)) matrix.zeros = &files.take(zeros, matrix.zeros_shape(), {"I32"});
-  if (files.has(name + "_shape")) files.take(name + "_shape", {2}, {"I32", "I64"});
+  files.mark_taken(name + "_shape");
   matrix.order = activation_order(files, part("g_idx", "_g_idx"), matrix);
   matrix.held = held_.add([matrix] { return matrix.load(); });
   return matrix;

@@ -148,19 +148,24 @@ CodedMatrix rounded_to_bytes(FloatReader read, int cols) {
 
 }  // namespace
 
+std::vector<std::int64_t> PackedLayout::by_rows(int all_rows, int width) const {
+  if (stacked > 0) return {stacked, all_rows / stacked, width};
+  return {all_rows, width};
+}
+
 std::vector<std::int64_t> PackedLayout::words_shape() const {
   if (packing == Packing::kAwq) return {cols, words_for(rows)};
-  if (packing == Packing::kCompressed) return {rows, words_for(cols)};
+  if (packing == Packing::kCompressed) return by_rows(rows, words_for(cols));
   return {words_for(cols), rows};
 }
 
 std::vector<std::int64_t> PackedLayout::zeros_shape() const {
-  if (packing == Packing::kCompressed) return {words_for(rows), groups()};
+  if (packing == Packing::kCompressed) return by_rows(words_for(rows), groups());
   return {groups(), words_for(rows)};
 }
 
 std::vector<std::int64_t> PackedLayout::scales_shape() const {
-  if (packing == Packing::kCompressed) return {rows, groups()};
+  if (packing == Packing::kCompressed) return by_rows(rows, groups());
   return {groups(), rows};
 }
 

@@ -24,12 +24,16 @@ struct PackedLayout {
   int cols;
   int bits = 4;
   int group_size = 0;
+  int stacked = 0;  // if not 0, the rows are those of so many matrices, and each tensor has an axis for them
 
   int groups() const { return ceil_div(cols, group_size); }
   int words_for(int codes) const { return ceil_div(codes, 32 / bits); }
   std::vector<std::int64_t> words_shape() const;
   std::vector<std::int64_t> zeros_shape() const;
   std::vector<std::int64_t> scales_shape() const;
+
+ private:
+  std::vector<std::int64_t> by_rows(int all_rows, int width) const;
 };
 
 struct PackedMatrix : PackedLayout {

@@ -18,8 +18,6 @@ void check_unchanged(const Checkpoint& checkpoint, const NamedTensor& tensor, co
     fail("{} is no weight, and cannot change; start a new engine for that", tensor.name);
 }
 
-}  // namespace
-
 void check_replacement(const StoredFiles& files, const NamedTensor& tensor) {
   const StoredTensor* old = files.checkpoint.find(tensor.name);
   if (old == nullptr)
@@ -45,6 +43,64 @@ void check_replacement(const StoredFiles& files, const NamedTensor& tensor) {
     return;
   if (is_offset || (!old->dtype.starts_with('F') && old->dtype != "BF16" && old->dtype != "I8"))
     check_unchanged(files.checkpoint, tensor, *old);
+}
+
+void rename_as_granite_does(const StoredFiles& files, std::string& name) {
+  for (const auto& [own, stored] :
+       {std::pair<std::string_view, const char*>{"experts.gate_up_proj", "input_linear.weight"},
+        {"experts.down_proj", "output_linear.weight"},
+        {"router.weight", "router.layer.weight"}}) {
+    if (!name.ends_with(own)) continue;
+    const std::string other = name.substr(0, name.size() - own.size()) + stored;
+    if (files.checkpoint.find(other) != nullptr) name = other;
+  }
+}
+
+// Nothing unless it is a stack of experts, which the files have one by one.
+std::vector<NamedTensor> experts_in(const StoredFiles& files, const NamedTensor& stack) {
+  const std::string module = module_of(stack.name);
+  const bool is_down = stack.name == module + "down_proj";
+  const std::vector<const char*> parts = is_down ? std::vector{"down"} : std::vector{"gate", "up"};
+  if ((!is_down && stack.name != module + "gate_up_proj") || stack.shape.size() != 3 ||
+      files.checkpoint.find(module + "0.down_proj.weight") == nullptr)
+    return {};
+  const auto has_expert = [&](std::int64_t expert) {
+    return files.checkpoint.find(fmt::format("{}{}.down_proj.weight", module, expert)) != nullptr;
+  };
+  if (!has_expert(stack.shape[0] - 1) || has_expert(stack.shape[0]))
+    fail("{} has {} experts, and the model another number", stack.name, stack.shape[0]);
+  const std::int64_t count = stack.shape[0] * std::ssize(parts);
+  std::vector<NamedTensor> experts;
+  for (std::int64_t i = 0; i < count; ++i) {
+    const auto edge = [&](std::int64_t index) {
+      return stack.data.begin() + std::ssize(stack.data) * index / count;
+    };
+    experts.push_back({fmt::format("{}{}.{}_proj.weight", module, i / parts.size(), parts[i % parts.size()]),
+                       stack.dtype,
+                       {stack.shape[1] / std::ssize(parts), stack.shape[2]},
+                       {edge(i), edge(i + 1)}});
+  }
+  return experts;
+}
+
+}  // namespace
+
+void replace_in(StoredFiles& files, std::vector<NamedTensor> tensors) {
+  std::vector<NamedTensor> as_stored;
+  for (NamedTensor& given : tensors) {
+    NamedTensor tensor = std::move(given);
+    rename_as_granite_does(files, tensor.name);
+    std::vector<NamedTensor> parts = experts_in(files, tensor);
+    if (parts.empty()) parts.push_back(std::move(tensor));
+    std::ranges::move(parts, std::back_inserter(as_stored));
+  }
+  std::set<std::string> kept = files.taken;
+  for (const NamedTensor& tensor : as_stored) {
+    check_replacement(files, tensor);
+    kept.erase(tensor.name);
+  }
+  for (const std::string& name : kept) files.checkpoint.check_still_there(name);
+  for (NamedTensor& tensor : as_stored) files.checkpoint.hold(std::move(tensor));
 }
 
 }  // namespace forerun

@@ -5,7 +5,7 @@
 
 namespace forerun {
 
-// Refuses a tensor that could not stand in for the stored one of its name.
-void check_replacement(const StoredFiles& files, const NamedTensor& tensor);
+// Tensors::replace(). Experts may also come as `transformers` has them in memory.
+void replace_in(StoredFiles& files, std::vector<NamedTensor> tensors);
 
 }  // namespace forerun

@@ -56,17 +56,11 @@ class StoredTensors final : public Tensors {
 
   std::optional<CodedMatrix> coded_matrix(const std::string& name, int rows, int cols) override {
     if (!is_packed(files_, name)) return std::nullopt;
-    const PackedMatrix matrix = packed_.open(files_, name, rows, cols);
-    std::optional<CodedMatrix> coded = matrix.coded();
-    if (!coded) {
-      notify_(fmt::format("packed weights whose inputs or groups are no multiple of {} are widened to bf16",
-                          kLeastSpan));
-    } else if (matrix.order != nullptr) {
-      notify_(
-          "weights in activation order are rounded again to 8 bits; a copy without desc_act or actorder "
-          "keeps its own codes");
-    }
-    return coded;
+    return codes_of(packed_.open(files_, name, rows, cols));
+  }
+  std::optional<CodedMatrix> coded_stack(const std::string& name, int count, int rows, int cols) override {
+    if (!is_packed(files_, name)) return std::nullopt;
+    return codes_of(packed_.open(files_, name, count * rows, cols, count));
   }
 
   Precision format_of(const std::string& name, int) const override {
@@ -79,6 +73,8 @@ class StoredTensors final : public Tensors {
   }
 
   RowReader stack(const std::string& name, int count, int rows, int cols) override {
+    if (is_packed(files_, name))
+      return in_bf16(packed_.open(files_, name, count * rows, cols, count).values(), cols);
     return rows_of(files_.take(name, {count, rows, cols}), cols);
   }
   RawReader raw(const std::string& name, const std::vector<std::int64_t>& shape) override {
@@ -121,14 +117,24 @@ class StoredTensors final : public Tensors {
   }
 
   void replace(std::vector<NamedTensor>&& tensors) override {
-    for (NamedTensor& tensor : tensors) {
-      tensor.name = stored_name(text_model_name(tensor.name));
-      check_replacement(files_, tensor);
-    }
-    for (NamedTensor& tensor : tensors) files_.checkpoint.hold(std::move(tensor));
+    for (NamedTensor& tensor : tensors) tensor.name = stored_name(text_model_name(tensor.name));
+    replace_in(files_, std::move(tensors));
   }
 
  private:
+  std::optional<CodedMatrix> codes_of(const PackedMatrix& matrix) const {
+    std::optional<CodedMatrix> coded = matrix.coded();
+    if (!coded) {
+      notify_(fmt::format("packed weights whose inputs or groups are no multiple of {} are widened to bf16",
+                          kLeastSpan));
+    } else if (matrix.order != nullptr) {
+      notify_(
+          "weights in activation order are rounded again to 8 bits; a copy without desc_act or actorder "
+          "keeps its own codes");
+    }
+    return coded;
+  }
+
   // A model's state has both of two tied tables, and its files only one.
   std::string stored_name(const std::string& name) const {
     const std::array<std::string, 2> tied{"lm_head.weight", "model.embed_tokens.weight"};

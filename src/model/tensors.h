@@ -66,7 +66,8 @@ class Tensors {
   // Call when the model has all it wants.
   virtual void account_for_the_rest() const {}
   virtual void set_aside(const std::string& /*prefix*/) {}  // these need no account
-  // For what is read from now on. Changes nothing if it refuses one.
+  // For what is read from now on. Changes nothing if it refuses one, or if the others can no longer be
+  // read as they were.
   virtual void replace(std::vector<NamedTensor>&& /*tensors*/) { FORERUN_CHECK(false); }
 };
 
@@ -110,6 +111,10 @@ class TensorsView : public Tensors {
  protected:
   Tensors& stored_;
 };
+
+// Where Qwen3.5 and MiMo keep their MTP layers. DeepSeek's follow the model's own.
+inline constexpr const char* kQwenMtpPrefix = "mtp.";
+inline constexpr const char* kMimoMtpPrefix = "model.mtp_layers.";
 
 // A drafter that misses a tensor only guesses badly, so none of its tensors may go unused.
 enum class Role { kTarget, kDrafter };

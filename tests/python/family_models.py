@@ -43,6 +43,7 @@ FAMILIES = {
         "gemma4_text",
         GEMMA | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 10},
     ),
+    "gemma-unified": ("gemma4_unified_text", {key: GEMMA[key] for key in GEMMA if "per_layer" not in key}),
     "gemma-experts": (
         "gemma4_text",
         GEMMA

@@ -1,6 +1,7 @@
 """Qwen3.5, Gemma 4 and gpt-oss as GGUF files have them."""
 
 import re
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
@@ -128,6 +129,21 @@ FORMS = {
     "gemma4": (gemma_keys, lambda config, name, values: [(name, values, ...)]),
     "gpt-oss": (gpt_oss_keys, gpt_oss_tensors),
 }
+
+
+def convert_assistant(assistant):
+    """In BF16."""
+    body = SimpleNamespace(config=assistant.model.config, model=assistant.model)
+    body.state_dict = lambda: {"model." + name: each for name, each in assistant.model.state_dict().items()}
+    metadata, tensors = convert_recent(body, lambda _: "BF16")
+    metadata = {key.replace("gemma4", "gemma4-assistant"): value for key, value in metadata.items()}
+    for name in ("pre_projection.weight", "post_projection.weight"):
+        tensors["nextn." + name] = quantise(assistant.state_dict()[name].numpy(), "BF16"), "BF16"
+    return metadata | {
+        "general.architecture": "gemma4-assistant",
+        "gemma4-assistant.embedding_length_out": assistant.config.backbone_hidden_size,
+        "gemma4-assistant.final_logit_softcapping": None,
+    }, tensors
 
 
 def convert_recent(model, kind_of, mtp=None):

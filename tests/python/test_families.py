@@ -11,7 +11,7 @@ from expert_models import save
 from family_models import FAMILIES, make_multimodal, make_recent, round_to_mxfp4
 from test_experts import PROMPTS, check_exactness, last_logits, load, usual_error
 from test_models import our_logits
-from tiny_models import copy_model
+from tiny_models import EOS, copy_model, edit_json
 
 
 @pytest.mark.parametrize("name", few_sanitized(list(FAMILIES)))
@@ -37,6 +37,7 @@ def test_mxfp4_experts(build, tmp_path, device):
     few_sanitized(
         [
             ("gemma-shared", "Gemma4ForConditionalGeneration", "gemma4"),
+            ("gemma-unified", "Gemma4UnifiedForConditionalGeneration", "gemma4_unified"),
             ("qwen3.5-experts", "Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe"),
         ]
     ),
@@ -76,6 +77,24 @@ def test_the_cache_serves_most_of_a_conversation_whose_last_turn_was_edited(fore
     cached = [answer["stats"]["cached_tokens"] for answer in answers]
     assert cached[0] == 0 and 2850 < cached[1] <= 3000 and cached[2] >= 2992
     assert outputs(answers) == outputs(forerun.answers(folder, requests, *flags, "--no-prefix-cache"))
+
+
+@pytest.mark.full_size
+@pytest.mark.parametrize(("end_of_turn", "least"), [([EOS], 2380), ([], 1700)])
+def test_a_long_last_turn_is_edited(forerun, tmp_path, end_of_turn, least):
+    folder = save(make_recent("qwen3.5-yarn", max_position_embeddings=4096), tmp_path)
+    history, *turns = (random.Random(n).choices(range(256), k=n) for n in (2400, 1100, 1101))
+    requests = [{"prompt": history + end_of_turn + turn + end_of_turn, "max_tokens": 1} for turn in turns]
+    assert forerun.answers(folder, requests, "--max-batch", 1)[1]["stats"]["cached_tokens"] > least
+
+
+def test_the_outer_config_may_tie_the_tables(build, tmp_path):
+    folder = save(make_recent("qwen3.5"), tmp_path)
+    expected = our_logits(build, folder, "cpu", PROMPTS[4:5])
+    edit_json(folder / "config.json", tie_word_embeddings=False)
+    make_multimodal(folder, "Qwen3_5ForConditionalGeneration", "qwen3_5")
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    assert torch.equal(our_logits(build, folder, "cpu", PROMPTS[4:5]), expected)
 
 
 def test_only_full_layers_take_memory_for_a_long_context(forerun, tmp_path):

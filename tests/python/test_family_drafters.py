@@ -143,6 +143,7 @@ def test_an_assistant_of_another_model_is_refused(forerun, tmp_path):
     assistant = DRAFTERS["assistant"]().save(tmp_path / "own")
     other = save(make_recent("gemma-shared", vocab_size=VOCABULARY), tmp_path / "other")
     assert "which the model lacks" in forerun.refusal("run", other, "--input", "-", "--draft", assistant)
+    assert "name it in --draft" in forerun.refusal("run", assistant, "--input", "-")
     wider = copy_model(assistant, tmp_path, backbone_hidden_size=64)
     assert "backbone_hidden_size" in forerun.refusal(
         "run", tmp_path / "own", "--input", "-", "--draft", wider

@@ -2,6 +2,7 @@
 originals."""
 
 import json
+import re
 import statistics
 import struct
 import subprocess
@@ -14,11 +15,11 @@ import torch
 from command import accepted, few_sanitized, outputs
 from expert_models import EXPERTS, GAINS
 from family_models import make_recent
-from gguf_families import convert_recent
+from gguf_families import convert_assistant, convert_recent
 from gguf_files import convert, dequantise, quantise, tokenizer_metadata, write
 from huggingface_hub import hf_hub_download
 from test_eagle import CHOICES, grown_trees
-from test_family_drafters import QwenHead
+from test_family_drafters import DRAFTERS, QwenHead
 from test_models import (
     EDIT,
     LLAMA3,
@@ -193,15 +194,35 @@ def test_logits_of_recent_families(build, tmp_path, device, name):
     assert test_experts.usual_error(our_logits(build, path, device, test_experts.PROMPTS), exact) < 0.03
 
 
+def draft_scores(build, model, drafter):
+    trees = grown_trees(build, model, drafter, "reference", CHOICES, "bf16")
+    return torch.tensor([score for tree in trees for score in tree["scores"]]).log()
+
+
 @pytest.mark.parametrize("name", few_sanitized(["qwen3.5-experts", "qwen3.5"]))
 def test_the_mtp_layer_drafts_as_in_a_folder(build, tmp_path, name):
     model = make_recent(name, linear_value_head_dim=32, head_dim=16)
     head = QwenHead(model)
     head.save(tmp_path)
-    path = write(tmp_path / "m.gguf", *convert_recent(model, lambda _: "BF16", head))
-    trees = [grown_trees(build, each, "mtp", "reference", CHOICES, "bf16") for each in (path, tmp_path)]
-    ours, theirs = (torch.tensor([score for tree in own for score in tree["scores"]]).log() for own in trees)
-    assert len(ours) > 100 and (ours - theirs).abs().median() < 0.01
+    metadata, tensors = convert_recent(model, lambda _: "BF16", head)
+    ours = draft_scores(build, write(tmp_path / "m.gguf", metadata, tensors), "mtp")
+    assert len(ours) > 100 and (ours - draft_scores(build, tmp_path, "mtp")).abs().median() < 0.01
+
+    without = write(tmp_path / "without.gguf", *convert_recent(model, lambda _: "BF16"))
+    own = {name: each for name, each in tensors.items() if not re.match(r"blk\.[0-3]\.", name)}
+    assert torch.equal(draft_scores(build, without, write(tmp_path / "mtp-m.gguf", metadata, own)), ours)
+
+
+def test_an_assistant_drafts_as_from_a_folder(build, forerun, tmp_path):
+    drafter = DRAFTERS["assistant"]()
+    expected = draft_scores(build, tmp_path, drafter.save(tmp_path))
+    metadata, tensors = convert_assistant(drafter.model)
+    path = write(
+        tmp_path / "mtp-m.gguf", metadata, tensors | {"masked_embd_centroids.weight": (ZEROS, "F32")}
+    )
+    ours = draft_scores(build, tmp_path, path)
+    assert len(ours) > 100 and (ours - expected).abs().median() < 0.001
+    assert "name it in --draft" in forerun.refusal("run", path, "--input", "-")
 
 
 def test_keys_of_layers_that_share_anothers_are_set_aside(build, tmp_path):
@@ -320,6 +341,10 @@ def test_the_file_says_what_goes_around_a_text(probe, tmp_path):  # noqa: F811
     _, ids, strings = probe([{"load": str(path)}, *requests])
     assert ids == [vocabulary["a"], 2] and "".join(strings) == " "
 
+    gemma = {"model": "gemma4", "merges": ["▁ a"], "bos_token_id": 1}
+    write(path, metadata | {f"tokenizer.ggml.{key}": value for key, value in gemma.items()}, {})
+    assert probe([{"load": str(path)}, requests[0]])[1] == [1, vocabulary["a"], 2]
+
 
 class Twins:
     """A small model in a folder, and the makings of a GGUF file with the same values."""
@@ -392,7 +417,7 @@ def test_harmony_and_gemma_end_their_turns(forerun, twins, tmp_path):
     names = ["<|call|>", "<|end|>", "<turn|>", "<|tool_response>"]
     metadata = {
         "tokenizer.ggml.tokens": twins.metadata["tokenizer.ggml.tokens"][:259] + names,
-        "tokenizer.ggml.token_type": twins.metadata["tokenizer.ggml.token_type"][:259] + [3, 3, 3, 4],
+        "tokenizer.ggml.token_type": twins.metadata["tokenizer.ggml.token_type"][:259] + [3, 3, 1, 4],
     }
     report = forerun("inspect", twins.write(tmp_path / "m.gguf", metadata), "--draft", "none").stdout
     assert f"end tokens [{EOS}, 259, 261, 262]" in report

@@ -7,7 +7,7 @@ from test_hub import MODEL, contents, hub, probe  # noqa: F401
 
 PARTS = [f"Q8_0/m-Q8_0-0000{i}-of-00002.gguf" for i in (1, 2)]
 NAMES = ["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m.f16.gguf", "m-BF16.gguf", "mmproj-F16.gguf", *PARTS]
-NAMES += ["a-Q2_K.gguf", "b-Q2_K.gguf", "../up-Q3_K.gguf"]
+NAMES += ["a-Q2_K.gguf", "b-Q2_K.gguf", "../up-Q3_K.gguf", "MTP/mtp-m-BF16.gguf"]
 FILES = {name: name.encode() * 9 for name in NAMES}
 
 
@@ -35,8 +35,8 @@ def test_a_quant_fetches_its_files_once(hub, probe, files):  # noqa: F811
 
 
 def test_a_cached_file_does_not_stand_in_for_another(probe, files):  # noqa: F811
-    for quant, name in [("UD-Q4_K_M", 1), ("Q4_K_M", 0), ("BF16", 3), ("F16", 2)]:
-        assert probe.folder(f"{REPO}:{quant}").name == NAMES[name]
+    for quant, name in [("mtp-BF16", -1), ("UD-Q4_K_M", 1), ("Q4_K_M", 0), ("BF16", 3), ("F16", 2)]:
+        assert probe.folder(f"{REPO}:{quant}") == probe.repo / "snapshots" / files / NAMES[name]
 
 
 def test_a_revision_may_come_first_or_last(hub, probe, files):  # noqa: F811
@@ -47,7 +47,7 @@ def test_a_revision_may_come_first_or_last(hub, probe, files):  # noqa: F811
 
 
 def test_refusals_list_the_quants(hub, probe, files):  # noqa: F811
-    listed = "choose one of these: Q8_0, a-Q2_K, b-Q2_K, BF16, Q4_K_M, UD-Q4_K_M, f16\n"
+    listed = "choose one of these: mtp-BF16, Q8_0, a-Q2_K, b-Q2_K, BF16, Q4_K_M, UD-Q4_K_M, f16\n"
     assert f"no GGUF file for :Q3_K; {listed}" in probe.error(f"{REPO}:Q3_K")
     assert f"more than one GGUF file for :Q2_K; {listed}" in probe.error(f"{REPO}:Q2_K")
     for model in (f"{REPO}:", f"{REPO}:a:b", f"{REPO}:../a"):

@@ -1,6 +1,7 @@
 """AWQ, GPTQ and compressed-tensors checkpoints."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -86,6 +87,37 @@ def test_experts_stored_one_by_one(build, forerun, tmp_path, device):
     plain = forerun.answers(*flags, "--draft", "none", "--max-batch", 1, "--threads", 1)
     drafted = forerun.answers(*flags, "--draft", "self", "--draft-tokens", 5, "--threads", 3)
     assert outputs(drafted) == outputs(plain) and accepted(drafted) > 10
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_stacked_experts_give_the_same_bits(build, tmp_path, symmetric):
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 32, "head_dim": 16, "num_experts": 3}
+    whole = save(make_family("qwen3", **sizes), tmp_path / "whole")
+    pack(whole, folder := tmp_path / "packed", "compressed", symmetric=symmetric)
+    expected = our_logits(build, folder, "cpu", PROMPTS)
+
+    def stack(tensors):
+        stacked = {name: each for name, each in tensors.items() if ".experts." not in name}
+        for name in tensors:
+            if not (
+                found := re.fullmatch(
+                    r"(.*\.experts\.)0\.(up|down)_proj\.weight(_packed|_scale|_zero_point)", name
+                )
+            ):
+                continue
+            start, kind, part = found.groups()
+            halves = ["gate", "up"] if kind == "up" else ["down"]
+            stacked[f"{start}{'_'.join(halves)}_proj{part}"] = torch.stack(
+                [
+                    torch.cat([tensors[f"{start}{i}.{half}_proj.weight{part}"] for half in halves])
+                    for i in range(3)
+                ]
+            )
+        assert any("gate_up_proj_packed" in name for name in stacked)
+        return stacked
+
+    edit_tensors(folder, stack)
+    assert torch.equal(our_logits(build, folder, "cpu", PROMPTS), expected)
 
 
 def test_other_variants_are_named(forerun, tiny, tmp_path):

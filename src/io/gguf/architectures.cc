@@ -56,6 +56,7 @@ std::vector<Architecture> known_architectures() {
           qwen35(),
           qwen35_moe(),
           gemma4(),
+          gemma4_assistant(),
           gpt_oss()};
 }
 

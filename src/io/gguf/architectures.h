@@ -29,12 +29,14 @@ struct Architecture {
   // `own` has the metadata under the architecture's name, without it.
   void (*add_own)(const File& file, const Fields& own, Json& config);
   Layout (*layout_of)(const Json& config, const std::string& stored_name) = nullptr;
-  Modules modules;  // these go before the usual ones
+  Modules modules;          // these go before the usual ones
+  std::string_view unread;  // the start of the names of tensors that are of no use, if there are any
 };
 
 Architecture qwen35();
 Architecture qwen35_moe();
 Architecture gemma4();
+Architecture gemma4_assistant();
 Architecture gpt_oss();
 
 void add_experts(const Fields& own, Json& config);  // their number, and how many a token gets

@@ -10,13 +10,17 @@
 namespace forerun::gguf {
 namespace {
 
+std::vector<double> list_of(const File& file, const std::string& key) {
+  return file.numbers(fmt::format("{}.{}", architecture_of(file).name, key));
+}
+
 // The key has a list, or one count for all.
 std::vector<int> counts_by_layer(const File& file, const Fields& own, const std::string& key,
                                  std::size_t layers) {
   const Json* stored = own.find(key);
   if (stored == nullptr || !stored->is_array()) return std::vector(layers, own.count(key));
   std::vector<int> counts;
-  for (const double count : file.numbers("gemma4." + key)) counts.push_back(as_integer(count).value_or(0));
+  for (const double count : list_of(file, key)) counts.push_back(as_integer(count).value_or(0));
   if (counts.size() != layers || std::ranges::min(counts) <= 0)
     own.refuse(key, "a whole number above 0 for each layer");
   return counts;
@@ -38,8 +42,8 @@ Json gemma4_ropes(const File& file, const Fields& own, Json full) {
           {"sliding_attention", {{"rope_theta", own.positive("rope.freq_base_swa", 10'000)}}}};
 }
 
-void add_gemma4(const File& file, const Fields& own, Json& config) {
-  const std::vector<double> slides = file.numbers("gemma4.attention.sliding_window_pattern");
+void add_gemma4_layers(const File& file, const Fields& own, Json& config) {
+  const std::vector<double> slides = list_of(file, "attention.sliding_window_pattern");
   if (std::ssize(slides) != own.count("block_count") || slides.back() != 0)
     own.refuse("attention.sliding_window_pattern", "a flag for each layer, and false for the last");
   const int full_width = config["head_dim"];
@@ -64,8 +68,18 @@ void add_gemma4(const File& file, const Fields& own, Json& config) {
                  {"num_kv_shared_layers", own.integer("attention.shared_kv_layers").value_or(0)},
                  {"hidden_size_per_layer_input", own.integer("embedding_length_per_layer_input").value_or(0)},
                  {"vocab_size_per_layer_input", config["vocab_size"]},
-                 {"final_logit_softcapping", own.positive("final_logit_softcapping")},
                  {"rope_parameters", gemma4_ropes(file, own, config["rope_parameters"])}});
+}
+
+void add_gemma4_assistant(const File& file, const Fields& own, Json& config) {
+  add_gemma4_layers(file, own, config);
+  config.update({{"backbone_hidden_size", own.count("embedding_length_out")},
+                 {"num_kv_shared_layers", config["num_hidden_layers"]}});
+}
+
+void add_gemma4(const File& file, const Fields& own, Json& config) {
+  add_gemma4_layers(file, own, config);
+  config["final_logit_softcapping"] = own.positive("final_logit_softcapping");
   if (own.integer("expert_count").value_or(0) == 0) return;
   config.update({{"enable_moe_block", true},
                  {"num_experts", own.count("expert_count")},
@@ -97,6 +111,13 @@ Architecture gemma4() {
                       {"per_layer_input_gate", "inp_gate"},
                       {"per_layer_projection", "proj"},
                       {"post_per_layer_input_norm", "post_norm"}}};
+}
+
+// Its metadata does not say how many clusters of tokens to score, so all tokens are.
+Architecture gemma4_assistant() {
+  Modules modules = gemma4().modules;
+  modules.insert({{"pre_projection", "nextn.pre_projection"}, {"post_projection", "nextn.post_projection"}});
+  return {"gemma4-assistant", "gemma4_text", add_gemma4_assistant, nullptr, modules, "masked_embd_"};
 }
 
 }  // namespace forerun::gguf

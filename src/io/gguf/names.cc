@@ -25,6 +25,8 @@ std::string stem_of(const std::string& name) {
   return name.substr(0, name.size() - (count_parts(name) > 0 ? kPartEnding : kExtension).size());
 }
 
+std::string file_name_of(const std::string& path) { return in_lower_case(path.substr(path.rfind('/') + 1)); }
+
 }  // namespace
 
 std::vector<std::string> parts_of(const std::string& name) {
@@ -39,7 +41,7 @@ std::vector<std::string> parts_of(const std::string& name) {
 std::vector<std::string> models_among(const std::vector<std::string>& names) {
   std::set<std::string> models;
   for (const std::string& name : names) {
-    const std::string file = in_lower_case(name.substr(name.rfind('/') + 1));
+    const std::string file = file_name_of(name);
     if (!name.ends_with(kExtension) || file.find("mmproj") != std::string::npos) continue;
     if (file.starts_with("imatrix") || file.starts_with('.')) continue;
     const int count = count_parts(name);
@@ -48,12 +50,21 @@ std::vector<std::string> models_among(const std::vector<std::string>& names) {
   return {models.begin(), models.end()};
 }
 
+std::string_view drafter_kind(const std::string& model) {
+  for (const std::string_view kind : {"mtp-", "eagle3-", "dflash-", "dspark-"}) {
+    if (file_name_of(model).starts_with(kind)) return kind;
+  }
+  return {};
+}
+
 std::vector<std::string> with_quant(const std::vector<std::string>& models, const std::string& quant) {
-  const std::string wanted = in_lower_case(quant);
   std::vector<std::string> found;
   for (const std::string& model : models) {
     const std::string stem = in_lower_case(stem_of(model));
+    std::string wanted = in_lower_case(quant);
     if (stem == wanted) return {model};
+    if (!wanted.starts_with(drafter_kind(model))) continue;
+    wanted.erase(0, drafter_kind(model).size());
     if (!stem.ends_with(wanted)) continue;
     const std::string before = stem.substr(0, stem.size() - wanted.size());
     // UD-Q4_K_M is a quantisation of its own.
@@ -67,7 +78,8 @@ std::string quant_of(const std::string& model, const std::vector<std::string>& m
   std::string stem = stem_of(model);
   for (std::size_t i = stem.size(); i-- > 0;) {
     if (stem[i] != '-' && stem[i] != '.' && stem[i] != '/') continue;
-    if (with_quant(models, stem.substr(i + 1)) == std::vector{model}) return stem.substr(i + 1);
+    std::string quant = std::string(drafter_kind(model)) + stem.substr(i + 1);
+    if (with_quant(models, quant) == std::vector{model}) return quant;
   }
   return stem;
 }

@@ -15,7 +15,11 @@ std::vector<std::string> parts_of(const std::string& name);
 // Sorted, and of each only the first part. Vision towers and importance matrices are no models.
 std::vector<std::string> models_among(const std::vector<std::string>& names);
 
-// The models whose names end with `quant`, in any case and as whole words.
+// The start of its file's name if that marks a drafter, such as "mtp-", and else nothing.
+std::string_view drafter_kind(const std::string& model);
+
+// The models whose names end with `quant`, in any case and as whole words. For a drafter, its kind must come
+// first: "mtp-Q8_0".
 std::vector<std::string> with_quant(const std::vector<std::string>& models, const std::string& quant);
 
 // What with_quant() needs to find only that model: "Q4_K_M", or more of its name.

@@ -82,7 +82,11 @@ Pipeline pipeline_of(const Fields& metadata) {
   const std::string model = metadata.required_text("tokenizer.ggml.model");
   if (model == "llama")
     return sentencepiece(metadata.flag("tokenizer.ggml.add_space_prefix").value_or(true), false);
-  if (model == "gemma4") return sentencepiece(false, true);
+  if (model == "gemma4") {
+    Pipeline pipeline = sentencepiece(false, true);
+    pipeline.needs_bos = true;  // early files say otherwise, and the model then writes nonsense
+    return pipeline;
+  }
   if (model != "gpt2") metadata.refuse("tokenizer.ggml.model", "gpt2 or llama or gemma4");
   const std::string name = metadata.text("tokenizer.ggml.pre").value_or("");
   std::vector<std::string_view> known;

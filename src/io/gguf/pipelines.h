@@ -13,6 +13,7 @@ struct Pipeline {
   bool prefers_whole_words;
   bool adds_bos;           // unless the file says otherwise
   bool has_merges = true;  // or else scores, which imply them
+  bool needs_bos = false;  // whatever the file says
 };
 
 Pipeline pipeline_of(const Fields& metadata);

@@ -28,7 +28,9 @@ struct Vocabulary {
     if (stored.size() != tokens.size()) fields.refuse(key, "as long as tokenizer.ggml.tokens");
     for (const double type : stored) {
       if (type < int{kNormal} || type > int{kByte}) fields.refuse(key, "a list of numbers from 1 to 6");
-      types.push_back(static_cast<int>(type));
+      // Published files of Gemma 4 call <eos> a normal token.
+      const bool ends = type == int{kNormal} && std::ranges::count(kEndTokens, tokens[types.size()]) > 0;
+      types.push_back(ends ? kControl : static_cast<int>(type));
     }
   }
 
@@ -101,17 +103,18 @@ std::string implied_merges(const File& file, const Vocabulary& vocabulary) {
   return merges;
 }
 
-Json post_processor(const Vocabulary& vocabulary, bool adds_bos) {
+Json post_processor(const Vocabulary& vocabulary, const Pipeline& pipeline) {
   Json processor{{"type", "TemplateProcessing"}, {"single", Json::array()}};
-  const auto add = [&](const char* role, bool by_default) {
-    if (!vocabulary.fields.flag(fmt::format("tokenizer.ggml.add_{}_token", role)).value_or(by_default))
+  const auto add = [&](const char* role, bool by_default, bool always = false) {
+    if (!always &&
+        !vocabulary.fields.flag(fmt::format("tokenizer.ggml.add_{}_token", role)).value_or(by_default))
       return;
     const std::optional<int> id = vocabulary.id_of(role);
     if (!id) vocabulary.fields.refuse(fmt::format("tokenizer.ggml.{}_token_id", role), "the token to add");
     processor["single"].push_back({{"SpecialToken", {{"id", role}}}});
     processor["special_tokens"][role]["ids"] = Json::array({*id});
   };
-  add("bos", adds_bos);
+  add("bos", pipeline.adds_bos, pipeline.needs_bos);
   processor["single"].push_back({{"Sequence", {{"id", "A"}}}});
   add("eos", false);
   return processor;
@@ -153,7 +156,7 @@ std::string tokenizer_of(const File& file) {
   }
   return fmt::format(R"({{{},"post_processor":{},"added_tokens":[{}],"model":{{"ignore_merges":{},)"
                      R"("byte_fallback":{},"fuse_unk":true,"unk_token":{},"vocab":{{{}}},"merges":[{}]}}}})",
-                     pipeline.steps, post_processor(vocabulary, pipeline.adds_bos).dump(), added,
+                     pipeline.steps, post_processor(vocabulary, pipeline).dump(), added,
                      pipeline.prefers_whole_words, pipeline.is_sentencepiece, unknown, table,
                      pipeline.has_merges ? listed_merges(file) : implied_merges(file, vocabulary));
 }
