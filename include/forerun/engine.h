@@ -128,6 +128,8 @@ class Engine {
   int unfinished() const;
   // Runs a round. A round of prompt chunks alone may give no update.
   std::vector<Update> step();
+  // Throws at once what the next step() would for `draft_function`.
+  void check_drafter();
   EngineLoad load() const;
 
   // From then on, answers are those of an engine that was started on files with these tensors. The drafter in

@@ -30,19 +30,23 @@ class AsyncLLM:
         self._calls[request_id] = call = None
         try:
             requests = await asyncio.to_thread(self.llm._prepare, [prompt_body(prompt)], sampling_params)
-            if request_id not in self._calls:
-                return
-            requests[0].output.request_id = request_id
-            self._calls[request_id] = call = Call(self.llm._engine, requests)
-            while call.is_running():
+            [request] = requests
+            request.output.request_id = request_id
+            if request_id in self._calls:
+                self._calls[request_id] = call = Call(self.llm._engine, requests)
+            while call and call.is_running():
                 for output in await asyncio.wrap_future(self._worker.submit(call.next_in_stream)):
                     yield output
+            if not request.output.finished:
+                request.abort()
+                if last := request.next_in_stream():
+                    yield last
         finally:
             if self._calls.get(request_id) is call:
                 await self.abort(request_id)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
-        """Ends these requests' streams. Those that have ended are ignored."""
+        """Ends these requests' streams, with the reason "abort". Those that have ended are ignored."""
         for name in [request_id] if isinstance(request_id, str) else request_id:
             if call := self._calls.pop(name, None):
                 call.close()

@@ -87,6 +87,13 @@ class Request:
             output.num_cached_tokens = ending["cached_tokens"]
         output.finished = all(answer.finished() for answer in output.outputs)
 
+    def abort(self) -> None:
+        for answer in self.output.outputs:
+            if not answer.finished():
+                answer.finish_reason = "abort"
+                self.changed.add(answer.index)
+        self.output.finished = True
+
     def next_in_stream(self) -> RequestOutput | None:
         """Shares nothing that later updates change."""
         kind = self.params.output_kind

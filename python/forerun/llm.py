@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import os
 import random
 import sys
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, SupportsIndex, Unpack
 
 from .calls import Call, Request, keeping_torch_device, logger
 from .drafts import Drafter, call_drafter
@@ -21,6 +22,7 @@ from .prompts import Body, ChatOptions, Conversation, Prompt, chat_bodies, liste
 from .scoring import pair_up
 
 if TYPE_CHECKING:
+    from . import _core
     from .weights import Weights
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -60,23 +62,30 @@ class LLM:
         tensor_parallel_size: int = 1,
         data_parallel_size: int = 1,
         enable_expert_parallel: bool = False,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+        enforce_eager: bool = False,
     ) -> None:
         """`draft` may be a function of your own, and `seed` gives seeds to the requests that have none.
 
-        With several ranks, start the program under mpirun. Only the first rank returns from here.
+        With several ranks, start the program under mpirun. Only the first rank returns from here. The last
+        two arguments are for programs that were written for vLLM, and mean nothing here.
         """
         options = {name: value for name, value in locals().items() if name not in ("self", "dtype", "seed")}
         from . import _core  # late, so that the trainer runs without it
 
         if str(dtype).removeprefix("torch.") not in ("auto", "bfloat16"):
             raise Error(f'dtype is {dtype!r}, but must be "auto" or "bfloat16"')
+        if revision is not None:
+            options["model"] = f"{model}@{revision}"
         drafter = partial(call_drafter, draft) if callable(draft) else None
         options["draft"] = "auto" if drafter else "none" if draft is None else draft
         with keeping_torch_device():
             engine = _core.make_engine(to_json(options), drafter, logger.warning, Downloads())
         if engine is None:
             sys.exit(0)
-        self._engine = engine
+        self._loaded = engine
+        self._process = os.getpid()
         self._ids = itertools.count()
         self._seeds = None if seed is None else random.Random(seed)
         info = engine.describe()
@@ -85,6 +94,12 @@ class LLM:
         self.hardware: str = info["hardware"]
         self.drafter: str = info["drafter"]
         self.max_model_len: int = info["max_model_len"]
+
+    @property
+    def _engine(self) -> _core.Engine:
+        if os.getpid() != self._process:
+            raise Error('an LLM does not survive a fork; make one in this process, or use "spawn"')
+        return self._loaded
 
     def get_default_sampling_params(self) -> SamplingParams:
         """With what the model's generation_config.json recommends."""
@@ -127,12 +142,13 @@ class LLM:
     def score(
         self,
         prompts: Prompt | Sequence[Prompt],
-        completions: Sequence[int] | Sequence[Sequence[int]],
+        completions: Iterable[SupportsIndex] | Iterable[Iterable[SupportsIndex]],
         *,
         use_tqdm: bool = True,
     ) -> list[list[float]]:
         """The log-probability of each token id of each completion: bit for bit what generating it gave."""
-        starts = self._prepare([prompt_body(prompt) for prompt in listed(prompts)], None, use_tqdm)
+        bodies = [prompt_body(prompt) for prompt in listed(prompts)]
+        starts = self._prepare(bodies, SamplingParams(seed=0), use_tqdm)
         pairs = pair_up(
             [start.output.prompt_token_ids for start in starts], listed(completions), self.max_model_len
         )
@@ -142,8 +158,8 @@ class LLM:
     def update_weights(self, weights: Weights, *, drafter: bool = False) -> None:
         """From then on, answers are those of a fresh start on files with these tensors.
 
-        They may be any of the model's or of the drafter's, on any device, under their names in the files. If
-        one is refused, nothing changes. The prefix cache is emptied.
+        They may be any of the model's or of the drafter's, on any device, under their names in the files or
+        in `transformers`. If one is refused, nothing changes. The prefix cache is emptied.
         """
         from .weights import on_host
 
@@ -154,8 +170,8 @@ class LLM:
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         return self._engine.tokenize(text, add_special_tokens)
 
-    def detokenize(self, token_ids: Sequence[int]) -> str:
-        return self._engine.detokenize(token_ids)
+    def detokenize(self, token_ids: Iterable[SupportsIndex]) -> str:
+        return self._engine.detokenize([operator.index(token) for token in token_ids])
 
     def _finish(self, bodies: list[Body], params: Params, use_tqdm: bool) -> list[RequestOutput]:
         requests = self._prepare(bodies, params, use_tqdm)
@@ -179,7 +195,7 @@ class LLM:
                 prepared = self._engine.prepare(to_json(body | own.body()), own.prompt_logprobs is not None)
             except Error as error:
                 raise type(error)(f"prompt {len(requests)}: {error}" if len(bodies) > 1 else error) from None
-            text = body.get("prompt")
+            text = self.detokenize(prepared.prompt_token_ids()) if "messages" in body else body["prompt"]
             name = str(next(self._ids))
             requests.append(
                 Request(self._engine, prepared, own, name, text if isinstance(text, str) else None)

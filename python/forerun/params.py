@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
+from numbers import Integral
 from typing import Any
 
 from .errors import Error
@@ -61,13 +62,13 @@ class SamplingParams:
     def body(self) -> dict[str, Any]:
         """As fields of an OpenAI request, which the engine checks."""
         body = {field.name: getattr(self, field.name) for field in fields(self)}
-        if not isinstance(body.pop("n"), int) or self.n < 1:
+        if not isinstance(body.pop("n"), Integral) or self.n < 1:
             raise Error(f"n is {self.n!r}, but must be a whole number of at least 1")
         if not isinstance(body.pop("output_kind"), RequestOutputKind):
             raise Error(f"output_kind is {self.output_kind!r}, but must be a RequestOutputKind")
         counts = {name: body.pop(name) for name in ("logprobs", "prompt_logprobs")}
         for name, count in counts.items():
-            if count is not None and not (isinstance(count, int) and 0 <= count <= 20):
+            if count is not None and not (isinstance(count, Integral) and count in range(21)):
                 raise Error(f"{name} is {count!r}, but must be None or from 0 to 20")
         body["top_logprobs"] = max(count or 0 for count in counts.values())
         if isinstance(self.structured_outputs, StructuredOutputsParams):

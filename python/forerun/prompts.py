@@ -24,9 +24,13 @@ class ChatOptions(TypedDict, total=False):
     chat_template_kwargs: Mapping[str, Any] | None
 
 
-Prompt = str | Sequence[int] | TextPrompt | TokensPrompt
+Prompt = str | Sequence[int] | TextPrompt | TokensPrompt | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 Body = dict[str, Any]
+
+
+def is_token(value: object) -> bool:
+    return isinstance(value, int) or getattr(value, "ndim", None) == 0
 
 
 def listed(given: Any) -> list[Any]:
@@ -35,7 +39,7 @@ def listed(given: Any) -> list[Any]:
     if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
         return [given]
     items = list(given)
-    return [items] if items and isinstance(items[0], int) else items
+    return [items] if items and is_token(items[0]) else items
 
 
 def prompt_body(prompt: Prompt) -> Body:

@@ -24,7 +24,9 @@ class Pair:
 
     def params(self) -> SamplingParams:
         bias = {self.completion[-1]: 100.0} if self.fills_context else None
-        return SamplingParams(temperature=0, max_tokens=1, logprobs=0, prompt_logprobs=0, logit_bias=bias)
+        return SamplingParams(
+            temperature=0, seed=0, max_tokens=1, logprobs=0, prompt_logprobs=0, logit_bias=bias
+        )
 
     def logprobs(self, output: RequestOutput) -> list[float]:
         answer = output.outputs[0]

@@ -1,5 +1,6 @@
 """From PyTorch's tensors to the engine's."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
@@ -7,6 +8,9 @@ import torch
 from .errors import Error
 
 Weights = Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
+
+# What torch.compile, DistributedDataParallel and activation checkpoints add to a name.
+WRAPPERS = re.compile(r"\b(_orig_mod|module|_checkpoint_wrapped_module)\.")
 
 DTYPES = {
     torch.bfloat16: "BF16",
@@ -32,6 +36,6 @@ def on_host(weights: Weights) -> Iterator[tuple[str, str, Sequence[int], object]
                 if tensor.is_meta or hasattr(tensor, "full_tensor"):
                     raise Error(f"{name} is sharded or has no data; gather it first")
                 data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
-                yield name, DTYPES[tensor.dtype], list(tensor.shape), torch.to_dlpack(data)
+                yield WRAPPERS.sub("", name), DTYPES[tensor.dtype], list(tensor.shape), torch.to_dlpack(data)
             case _:
                 raise Error(f"weights holds {entry!r:.100}, but must hold names with their PyTorch tensors")

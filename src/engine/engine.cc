@@ -104,8 +104,12 @@ void Engine::update_weights(std::vector<NamedTensor> tensors, WeightsOf owner) {
   parts_->update_weights(std::move(tensors), owner);
 }
 
-std::vector<Update> Engine::step() {
+void Engine::check_drafter() {
   if (const std::exception_ptr failure = parts_->take_drafters_failure()) std::rethrow_exception(failure);
+}
+
+std::vector<Update> Engine::step() {
+  check_drafter();
   const double start = parts_->clock.seconds();
   const StepReport report = parts_->generator().step();
   const double end = parts_->clock.seconds();

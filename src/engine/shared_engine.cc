@@ -66,6 +66,7 @@ std::vector<Update> SharedEngine::wait(CallId id) {
     update.id = origin.order;
     call->second.updates.push_back(std::move(update));
   }
+  engine_.check_drafter();  // it may hold this thread's Ctrl-C
   return take();
 }
 

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <cxxabi.h>
 #include <dlpack/dlpack.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <unistd.h>
 
 // The module forerun._core. It is private to the package, whose Python code has checked all tensors.
 namespace forerun::python {
@@ -11,6 +13,25 @@ namespace py = pybind11;
 
 void bind_engine(py::module_& module);
 void bind_ops(py::module_& module);
+
+// Releases the GIL. Python ends a daemon thread that wants it back during the exit by unwinding its stack,
+// which from the destructor of pybind11's guard aborts the process.
+class WithoutGil {
+ public:
+  WithoutGil() = default;
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+  ~WithoutGil() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (const abi::__forced_unwind&) {
+      for (;;) pause();
+    }
+  }
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
 
 // Borrowed from a DLPack capsule, for as long as that lives.
 inline const DLTensor& tensor_in(py::handle capsule) {

@@ -55,7 +55,7 @@ EngineOptions read_options(const std::string& text) {
 std::unique_ptr<SharedEngine> make_engine(const std::string& text, PythonDrafter drafter,
                                           decltype(EngineOptions::on_notice) on_notice,
                                           decltype(EngineOptions::on_download) on_download) {
-  const py::gil_scoped_release released;
+  const WithoutGil released;
   EngineOptions options = read_options(text);
   options.on_notice = std::move(on_notice);
   options.on_download = std::move(on_download);
@@ -119,7 +119,7 @@ std::string ending_of(const Completion& completion) {
 py::list wait(SharedEngine& shared, SharedEngine::CallId call) {
   std::vector<Update> updates;
   {
-    const py::gil_scoped_release released;
+    const WithoutGil released;
     updates = shared.wait(call);
   }
   py::list list;
@@ -146,18 +146,18 @@ void update_weights(SharedEngine& shared, const py::iterable& named, bool of_dra
     const auto [name, dtype, shape, capsule] =
         entry.cast<std::tuple<std::string, std::string, std::vector<std::int64_t>, py::object>>();
     const DLTensor& bytes = tensor_in(capsule);
-    const py::gil_scoped_release released;
+    const WithoutGil released;
     tensors.push_back(
         {name, dtype, shape, {data_of<std::byte>(bytes), data_of<std::byte>(bytes) + bytes.shape[0]}});
   }
-  const py::gil_scoped_release released;
+  const WithoutGil released;
   shared.update_weights(std::move(tensors), of_drafter ? WeightsOf::kDrafter : WeightsOf::kModel);
 }
 
 }  // namespace
 
 void bind_engine(py::module_& module) {
-  const py::call_guard<py::gil_scoped_release> without_gil;
+  const py::call_guard<WithoutGil> without_gil;
   py::class_<PreparedRequest>(module, "Request").def("prompt_token_ids", &PreparedRequest::prompt_token_ids);
   py::class_<SharedEngine>(module, "Engine")
       .def("describe", describe)

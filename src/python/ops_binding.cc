@@ -18,7 +18,7 @@ class Device {
 
   void run(const std::string& op, std::uintptr_t stream, const py::kwargs& given) {
     const Arguments arguments(given);
-    const py::gil_scoped_release released;
+    const WithoutGil released;
     const std::scoped_lock lock(mutex_);
     backend_->use_stream(reinterpret_cast<void*>(stream));  // NOLINT(performance-no-int-to-ptr)
     ops_.at(op)(*backend_, arguments);
@@ -38,7 +38,7 @@ class Device {
                               .precision = bits == 4   ? Precision::kInt4
                                            : bits == 8 ? Precision::kInt8
                                                        : Precision::kBf16};
-    const py::gil_scoped_release released;
+    const WithoutGil released;
     const std::scoped_lock lock(mutex_);
     return backend_->pack(source);
   }

@@ -1,8 +1,10 @@
 """Checks an op's arguments against each other, and hands them to the engine's back end."""
 
 import functools
+import os
 import re
 from contextlib import AbstractContextManager, nullcontext
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -16,14 +18,15 @@ AXIS = re.compile(r"([a-z_]+)([+-]\d+)?")
 
 
 @functools.cache
-def backend_on(device: torch.device) -> _core.Device:
+def backend_on(device: torch.device, _process: int) -> _core.Device:
+    """Its threads do not survive a fork."""
     return _core.Device(torch.get_num_threads(), device.index if device.type == "cuda" else None)
 
 
 def whole_number(name: str, value: object, low: int, high: int = INT32_MAX) -> int:
-    if not isinstance(value, int) or not low <= value <= high:
+    if not isinstance(value, Integral) or not low <= int(value) <= high:
         raise Error(f"{name} is {value!r}, but must be a whole number from {low} to {high}")
-    return value
+    return int(value)
 
 
 def round_up(value: int, unit: int) -> int:
@@ -46,7 +49,7 @@ class Call:
     @property
     def backend(self) -> _core.Device:
         with self.on_device():
-            return backend_on(self.device)
+            return backend_on(self.device, os.getpid())
 
     def __getitem__(self, axis: str) -> int:
         return self._sizes[axis][0]

@@ -19,6 +19,8 @@ class Plan(NamedTuple):
     rows: Tensor
     near_cells: Tensor
     block_table: Tensor
+    starts: Tensor
+    blocks: int  # of the cache that made it
 
 
 class PagedKv:
@@ -43,6 +45,10 @@ class PagedKv:
         if query_heads % kv_heads != 0 or width % 2 != 0:
             raise Error("query_heads must be a multiple of kv_heads, and width must be even")
         call = Call()
+        try:
+            device = torch.device(device)
+        except (RuntimeError, TypeError) as error:
+            raise Error(f'device is {device!r}, but must be "cpu", "cuda" or such a torch.device') from error
         call.check("device", torch.empty(0, device=device), "size")
         self.device = call.device
         self._stride = call.backend.head_stride(query_heads, kv_heads, width)
@@ -79,6 +85,8 @@ class PagedKv:
             call.new(rows, _core.ROW_BYTES, dtype=torch.uint8),
             call.new(rows, _core.NEAR_KEYS),
             block_table.contiguous(),
+            starts,
+            self.blocks,
         )
         call.run("plan", parents=parents, offsets=offsets, **plan._asdict())
         return plan
@@ -118,7 +126,7 @@ class PagedKv:
         call = self._call(plan)
         path, counts = call.take("path", path, "batch depth"), call.take("counts", counts, "batch")
         if call.checks_values:
-            call.require_path(path, counts)
+            call.require_path(path, counts, plan.starts.diff())
         self._run(
             call, "commit", plan, 0, outcomes=call.new(call["batch"], _core.OUTCOME_BYTES, dtype=torch.uint8)
         )
@@ -146,8 +154,8 @@ class PagedKv:
         return parents, offsets
 
     def _call(self, plan: Plan) -> Call:
-        if not isinstance(plan, Plan) or plan.rows.device != self.device:
-            raise Error("plan must come from plan() of a cache on the same device")
+        if not isinstance(plan, Plan) or plan.rows.device != self.device or plan.blocks > self.blocks:
+            raise Error("plan must come from plan() of a cache on the same device, with no more blocks")
         sizes = {"query_heads": self.query_heads, "kv_heads": self.kv_heads, "width": self.width}
         return Call(self.device, "the cache's plan", rows=len(plan.rows), batch=len(plan.runs), **sizes)
 

@@ -1,7 +1,7 @@
 """Sampling whose noise is a function of a seed, a position and a token id."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, SupportsFloat
 
 import torch
 from torch import Tensor
@@ -29,9 +29,9 @@ def _setting(
         return taken
     if dtype == torch.int32:
         return whole_number(name, value, low)
-    if not isinstance(value, int | float) or not low <= value <= high:
+    if not isinstance(value, SupportsFloat) or not low <= float(value) <= high:
         raise Error(f"{name} is {value!r}, but must be a number from {low} to {high}, or a tensor of them")
-    return value
+    return float(value)
 
 
 def sample(
@@ -90,6 +90,7 @@ def reject_chain(
     if call.checks_values:
         for name, probs in ("draft_probs", q), ("target_probs", p):
             call.require(name, probs.amin(-1) >= 0, "hold probabilities, not logits")
+        call.require("target_probs", p.amax(-1) > 0, "give some token a chance")
     accepted = new_accepted(call, call["k"] + 1)
     p, q = (call.matrix(probs.flatten(0, 1), torch.float32) for probs in (p, q))
     call.run("reject_chain", target_probs=p, draft_probs=q, **accepted._asdict())

@@ -34,9 +34,11 @@ Memory allocate_pinned(std::size_t bytes) {
 }
 
 void Stream::make_current() const {
-  int current = 0;  // PyTorch in the same process may have changed it
+  thread_local bool has_context = false;  // which the driver's own calls need
+  int current = 0;                        // PyTorch in the same process may have changed it
   check(cudaGetDevice(&current), "to start");
-  if (current != device_) check(cudaSetDevice(device_), "to choose a GPU");
+  if (current != device_ || !has_context) check(cudaSetDevice(device_), "to choose a GPU");
+  has_context = true;
 }
 
 Stream::Stream(int device) : device_(device) {

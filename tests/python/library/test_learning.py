@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from expert_models import save
+from expert_models import make_family, save
 from forerun import LLM, Error, PromptTooLong, SamplingParams
 from gguf_files import convert, write
 from plain_eagle import Eagle
@@ -15,7 +15,7 @@ from test_eagle import PROMPTS, target  # noqa: F401
 from test_llm import answers, own_logprobs
 from test_lora import Adapter, weights_of
 from test_mtp import WithMtp
-from tiny_models import make_model
+from tiny_models import copy_model, make_model
 
 ROLLOUT = SamplingParams(temperature=0.8, top_p=0.95, seed=1, max_tokens=40, ignore_eos=True, logprobs=0)
 SMALL = {"max_model_len": 64, "kv_cache_tokens": 1024}
@@ -85,6 +85,34 @@ def test_new_weights_answer_as_a_fresh_start(tmp_path, device, tied, quantizatio
     llm.update_weights(pair for pair in model.named_parameters() if pair[1] is weight)
     model.save_pretrained(tmp_path / "last")
     assert rollouts(llm) == rollouts(LLM(tmp_path / "last", **settings))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "granite"])
+def test_experts_may_come_as_transformers_holds_them(tmp_path, family):
+    model = make_family(family)
+    llm = LLM(save(model, tmp_path / "old"), draft=None, **SMALL)
+    before = rollouts(llm)
+    new = save(perturbed(model).bfloat16(), tmp_path / "new")
+    llm.update_weights({"module._orig_mod." + name: each for name, each in model.state_dict().items()})
+    assert rollouts(llm) == rollouts(LLM(new, draft=None, **SMALL)) != before
+
+
+def test_an_overwritten_file_is_not_read_again(tiny, tmp_path):
+    folder, new = copy_model(tiny, tmp_path), save(perturbed(make_model("llama")), tmp_path / "new")
+    llm = LLM(folder, draft=None, **SMALL)
+    before = rollouts(llm)
+    shutil.copyfile(new / "model.safetensors", folder / "model.safetensors")
+    with pytest.raises(Error, match="model.safetensors has been overwritten"):
+        llm.update_weights({"model.norm.weight": torch.ones(48)})
+    assert rollouts(llm) == before
+    llm.update_weights(weights_of(new))
+    assert rollouts(llm) == rollouts(LLM(folder, draft=None, **SMALL))
+
+
+def test_scoring_uses_up_no_seed(tiny):
+    llm = LLM(tiny, seed=1, **SMALL)
+    llm.score([1], [2])
+    assert answers(llm.generate("a")) == answers(LLM(tiny, seed=1, **SMALL).generate("a"))
 
 
 def test_a_new_drafter_drafts_as_in_a_fresh_start(target, tmp_path, device):  # noqa: F811

@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import os
 import re
 import signal
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +13,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from conftest import ROOT
 from forerun import (
     LLM,
     AsyncLLM,
@@ -59,7 +62,7 @@ def test_answers_are_those_of_the_command(llm, forerun, tiny, device):
     )
     params = SamplingParams(**settings, logprobs=3)
     outputs = llm.generate([TEXTS[1], {"prompt_token_ids": [5, 6, 7]}], params) + llm.chat(messages, params)
-    assert [output.prompt for output in outputs] == [TEXTS[1], None, None]
+    assert [output.prompt for output in outputs] == [TEXTS[1], None, "<s>user: Hello<end>assistant: "]
     assert len({output.request_id for output in outputs}) == 3
     for output, line in zip(outputs, expected, strict=True):
         [answer] = output.outputs
@@ -159,7 +162,8 @@ def test_asyncio_streams_and_aborts(llm):
 
     *whole, cut = asyncio.run(main())
     assert answers(whole) == answers(llm.generate(TEXTS, SEEDED))
-    assert [output.request_id for output in whole] == TEXTS and not cut.finished
+    assert [output.request_id for output in whole] == TEXTS
+    assert cut.finished and cut.outputs[0].finish_reason == "abort"
 
 
 def test_calls_release_the_gil(llm):
@@ -242,6 +246,48 @@ def test_a_drafter_in_python_changes_only_the_rounds(llm, tiny, device):
 def test_a_faulty_drafter_raises(tiny, drafter, error, message):
     with pytest.raises(error, match=message):
         LLM(tiny, draft=drafter).generate("abc", GREEDY)
+
+
+def test_a_drafters_failure_in_the_last_round_is_raised(tiny):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    llm = LLM(tiny, draft=interrupted)
+    second = llm.generate("abc", replace(SEEDED, draft_tokens=0))[0].outputs[0].token_ids[1]
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate("abc", replace(SEEDED, stop_token_ids=[second]))
+
+
+def test_a_program_may_fork_and_end_while_a_daemon_generates(build, tiny):
+    program = f"""
+import os, threading, forerun
+forerun.__path__.append({str(build)!r})
+llm = forerun.LLM({str(tiny)!r}, device="cpu", threads=2, enforce_eager=True)
+if os.fork() == 0:
+    try:
+        llm.generate("a")
+    except forerun.Error as error:
+        print(error, flush=True)
+    os._exit(0)
+os.wait()
+started = threading.Event()
+def work():
+    for _ in llm.stream("a", forerun.SamplingParams(n=10_000, max_tokens=99)):
+        started.set()
+threading.Thread(target=work, daemon=True).start()
+started.wait()
+"""
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "python")}
+    result = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, env=environment, timeout=60
+    )
+    assert result.returncode == 0 and "does not survive a fork" in result.stdout
+
+
+def test_numbers_may_be_numpys(llm):
+    expected = answers(llm.generate([1, 2, 3], replace(SEEDED, n=2)))
+    assert answers(llm.generate(list(np.arange(1, 4)), replace(SEEDED, n=np.int64(2)))) == expected
+    assert llm.detokenize(np.array(llm.tokenize("ab", add_special_tokens=False))) == "ab"
 
 
 def test_a_drafter_cannot_use_its_engine(tiny):

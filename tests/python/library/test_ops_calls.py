@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -62,6 +63,7 @@ def test_wrong_values_are_named_on_the_cpu(default_device):  # noqa: F811
         pytest.skip("values are not checked on a GPU")
     one, table = ints([1]), ints([[0, 1]])
     cache = ops.PagedKv(1, 2, 1, 1, 8, "cpu")
+    plan = cache.plan(ints([0, 2]), one, table, 2)
     for call, message in [
         (lambda: ops.tree_layout(ints([[[0, 1], [0, 2]]])), "paths must name nodes below 2"),
         (lambda: ops.tree_layout(ints([[[0, 2, 1]]]), 3), "paths must start at 0 and rise"),
@@ -84,9 +86,19 @@ def test_wrong_values_are_named_on_the_cpu(default_device):  # noqa: F811
             lambda: cache.plan(ints([0, 1]), one, table, 1, ops.tree_layout(ints([[range(18)]]), 18)),
             "depth of 17",
         ),
+        (lambda: cache.commit(plan, ints([[0, 2]]), 2 * one), "path must name rows of its own request"),
+        (lambda: ops.PagedKv(1, 1, 1, 1, 8, "cpu").commit(plan, table, one), "with no more blocks"),
+        (lambda: ops.PagedKv(1, 1, 1, 1, 8, "gpu"), "device is 'gpu'"),
     ]:
         with pytest.raises(Error, match=message):
             call()
+
+
+def test_a_new_thread_may_call_first():
+    multiply = all_calls()["linear"]
+    expected = multiply().tolist()
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(multiply).result().tolist() == expected
 
 
 def test_unchecked_values_stay_inside_the_outputs(monkeypatch):
