@@ -148,7 +148,9 @@ class Backend {
   virtual void move_kv(KvCache cache, const Batch& batch, DeviceSpan<Outcome> outcomes) = 0;
 
   // For other engines. The ops that follow go to this CUDA stream, whose other work may write their inputs.
-  virtual void use_stream(void* /*handle*/) {}
+  // If `is_settled`, none that still runs writes the next op's weights, batch or old keys, so it may fetch
+  // those early.
+  virtual void use_stream(void* /*handle*/, bool /*is_settled*/) {}
   virtual void run_op(const ops::Rule& rule) = 0;
 };
 

@@ -56,21 +56,27 @@ class HostBackend : public Backend {
     keep_best_keys(team, job, row, histogram);
   }
 
-  static void scan_item(const ScanJob& job, int item, void (*take_step)(const DeltaStep&, float*)) {
-    struct Strip {
-      void (*take_step)(const DeltaStep&, float*);
-      int size;
-      const float* start;
-      alignas(64) float values[kWidestDeltaKey * kStripCols];
+  struct Strip {
+    void (*take_step)(const DeltaStep&, float*);
+    int size;
+    const float* start;
+    alignas(64) float values[kWidestDeltaKey * kStripCols];
 
-      void start_from(const float* state) {
-        start = state;
-        restart();
-      }
-      void restart() { start != nullptr ? std::copy_n(start, size, values) : std::fill_n(values, size, 0); }
-      void store(float* to) const { std::copy_n(values, size, to); }
-      void step(const DeltaStep& token) { take_step(token, values); }
-    } strip;
+    void start_from(const float* state) {
+      start = state;
+      restart();
+    }
+    void restart() { start != nullptr ? std::copy_n(start, size, values) : std::fill_n(values, size, 0); }
+    void store(float* to) const { std::copy_n(values, size, to); }
+    void step(const DeltaStep& token) { take_step(token, values); }
+    template <class StepOf>
+    void steps(int first, int end, StepOf step_of) {
+      for (int i = first; i < end; ++i) step(step_of(i));
+    }
+  };
+
+  static void scan_item(const ScanJob& job, int item, void (*take_step)(const DeltaStep&, float*)) {
+    Strip strip;
     strip.take_step = take_step;
     strip.size = job.pass.cache.shape.strip_floats();
     Scan(job, item, strip)();

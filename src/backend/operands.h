@@ -23,7 +23,9 @@ HOST_DEVICE constexpr bool has_codes(Precision precision) {
 }
 
 HOST_DEVICE constexpr int bits_in(Precision precision) {
-  return precision == Precision::kBf16 ? 16 : precision == Precision::kInt4 ? 4 : 8;
+  return precision == Precision::kBf16                                      ? 16
+         : precision == Precision::kInt4 || precision == Precision::kFloat4 ? 4
+                                                                            : 8;
 }
 
 // So many inputs of one output share a scale, which takes a word.

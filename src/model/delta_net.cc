@@ -1,5 +1,7 @@
 #include "model/delta_net.h"
 
+#include <algorithm>
+
 #include "model/weight_loader.h"
 
 namespace forerun {
@@ -46,7 +48,8 @@ void DeltaNet::run(Backend& ops, Matrix input, const Batch& batch, const Recurre
   const Recurrence pass{cache, layer, 1, batch, memory.pending, memory.projected, memory.mixed};
   ops.matmul(input, *inputs_, memory.projected.first(rows), Write::kStore);
   ops.matmul(input, *factors_, memory.factors.first(rows), Write::kStore);
-  const MixChannels mix{pass, filters_, memory.factors, decay_logs_, decay_biases_};
+  const MixChannels mix{pass,        filters_,      memory.factors,
+                        decay_logs_, decay_biases_, std::clamp(rows / 8, 1, 16)};
   ops.run_teams(mix, rows * mix.parts());
   ops.scan({pass, memory.scanned});
   if (!batch.ancestry.is_drafters) ops.run_teams(KeepRawInputs{pass}, KeepRawInputs{pass}.items());

@@ -16,11 +16,12 @@ class Device {
     ops_.merge(layer_ops());
   }
 
-  void run(const std::string& op, std::uintptr_t stream, const py::kwargs& given) {
+  void run(const std::string& op, std::uintptr_t stream, bool is_settled, const py::kwargs& given) {
     const Arguments arguments(given);
     const WithoutGil released;
     const std::scoped_lock lock(mutex_);
-    backend_->use_stream(reinterpret_cast<void*>(stream));  // NOLINT(performance-no-int-to-ptr)
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    backend_->use_stream(reinterpret_cast<void*>(stream), is_settled);
     ops_.at(op)(*backend_, arguments);
   }
 

@@ -17,24 +17,33 @@ struct MixChannels {
   Matrix factors;        // for each head the logit of its rate, then for each that of its decay
   const float* decay_logs;
   const float* decay_biases;
+  int together;  // heads in an item
 
-  HOST_DEVICE int parts() const { return 2 * pass.cache.shape.key_heads + pass.cache.shape.value_heads; }
+  HOST_DEVICE int heads() const { return 2 * pass.cache.shape.key_heads + pass.cache.shape.value_heads; }
+  HOST_DEVICE int parts() const { return ceil_div(heads(), together); }
 
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int item) const {
-    const DeltaShape& shape = pass.cache.shape;
     const int row = item / parts();
     if (pass.batch.rows[row].run < 0) return;
     const Run run = pass.batch.runs[pass.batch.rows[row].run];
-    const int head = item % parts() - 2 * shape.key_heads;  // of the values, if it is not negative
+    const float* tokens[kMaxTaps];
+    list_tokens(run, row, tokens);
+    const int first = item % parts() * together;
+    for (int head = first; head < lesser(first + together, heads()); ++head)
+      mix_head(team, row, head - 2 * pass.cache.shape.key_heads, !pass.is_settled(run), tokens);
+  }
+
+ private:
+  // `head` is one of the values, if it is not negative.
+  template <class Team>
+  HOST_DEVICE void mix_head(Team& team, int row, int head, bool waits,
+                            const float* const (&tokens)[kMaxTaps]) const {
+    const DeltaShape& shape = pass.cache.shape;
     const int width = head < 0 ? shape.key_width : shape.value_width;
     const int first = 2 * shape.keys() + head * width;
     const int entry = pass.batch.ancestry.first + row;
-    const bool waits = !pass.is_settled(run);
     float* mixed = waits ? pass.pending_mixed(pass.first_layer, entry) : pass.mixed.row<float>(row);
-
-    const float* tokens[kMaxTaps];
-    list_tokens(run, row, tokens);
     float squares = 0;
     for (int col = first + team.rank(); col < first + width; col += team.size()) {
       float taps[kMaxTaps];
@@ -58,7 +67,6 @@ struct MixChannels {
     for (int col = first + team.rank(); col < first + width; col += team.size()) mixed[col] *= scale;
   }
 
- private:
   // The raw inputs of the row and of the tokens before it. Null for those that do not count.
   HOST_DEVICE void list_tokens(const Run& run, int row, const float* (&tokens)[kMaxTaps]) const {
     const Ancestry& ancestry = pass.batch.ancestry;

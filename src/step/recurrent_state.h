@@ -77,10 +77,6 @@ struct Recurrence {
     return is_commit() ? pending_raw(layer, first + outcomes[run].path[token])
                        : raw.row<float>(first + token);
   }
-  HOST_DEVICE const float* mixed_of(int layer, int run, int token) const {
-    return is_commit() ? raw_of(layer, run, token) + cache.shape.channels()
-                       : mixed.row<float>(batch.runs[run].first_row + token);
-  }
   HOST_DEVICE DeviceSpan<Mark> marks_of(const Run& run) const {
     return run.is_prompt ? cache.marks[run.slot] : DeviceSpan<Mark>{};
   }

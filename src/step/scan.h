@@ -14,7 +14,7 @@ struct ScanJob {
 };
 
 // One strip of one run. `Strip` is a working copy, with start_from(), which takes null for zeros,
-// restart(), step() and store().
+// restart(), step(), steps() and store().
 template <class Strip>
 class Scan {
  public:
@@ -26,7 +26,10 @@ class Scan {
         piece_(item % shape_.strips()),
         index_(item / shape_.strips() % pass_.batch.runs.size),
         layer_(pass_.first_layer + item / shape_.strips() / pass_.batch.runs.size),
-        run_(pass_.batch.runs[index_]) {}
+        run_(pass_.batch.runs[index_]),
+        head_(piece_ / (shape_.strips() / shape_.value_heads)),
+        col_(head_ * shape_.value_width + piece_ % (shape_.strips() / shape_.value_heads) * kStripCols),
+        query_(head_ / (shape_.value_heads / shape_.key_heads) * shape_.key_width) {}
 
   HOST_DEVICE void operator()() const {
     const int tokens = pass_.settling(index_);
@@ -39,25 +42,30 @@ class Scan {
   HOST_DEVICE float* in(float* state) const { return state + piece_ * shape_.strip_floats(); }
 
   // `row` gets the output, unless it is -1.
-  HOST_DEVICE void step(const float* mixed, int row) const {
-    const int per_head = shape_.strips() / shape_.value_heads;
-    const int head = piece_ / per_head;
-    const int col = head * shape_.value_width + piece_ % per_head * kStripCols;
-    const float* query = mixed + head / (shape_.value_heads / shape_.key_heads) * shape_.key_width;
-    strip_.step({query, query + shape_.keys(), mixed + 2 * shape_.keys() + col,
-                 mixed + shape_.channels() + 2 * head, shape_.key_width,
-                 lesser((head + 1) * shape_.value_width - col, int{kStripCols}),
-                 row >= 0 ? job_.out.template row<float>(row) + col : nullptr});
+  HOST_DEVICE DeltaStep step_of(const float* mixed, int row) const {
+    return {mixed + query_,
+            mixed + shape_.keys() + query_,
+            mixed + 2 * shape_.keys() + col_,
+            mixed + shape_.channels() + 2 * head_,
+            shape_.key_width,
+            lesser((head_ + 1) * shape_.value_width - col_, int{kStripCols}),
+            row >= 0 ? job_.out.template row<float>(row) + col_ : nullptr};
   }
 
   HOST_DEVICE void settle(int tokens) const {
     const DeviceSpan<Mark> marks = pass_.marks_of(run_);
-    for (int token = 0; token < tokens; ++token) {
-      step(pass_.mixed_of(layer_, index_, token), pass_.is_commit() ? -1 : run_.first_row + token);
-      const int length = run_.cached + token + 1;
-      for (int i = 0; length % kBlockTokens == 0 && i < marks.size; ++i) {
-        if (marks[i].length == length) strip_.store(in(pass_.cache.of_snapshot(marks[i].snapshot, layer_)));
+    const auto settled = [&](int token) {
+      if (pass_.is_commit()) return step_of(pass_.raw_of(layer_, index_, token) + shape_.channels(), -1);
+      return step_of(pass_.mixed.template row<float>(run_.first_row + token), run_.first_row + token);
+    };
+    for (int done = 0; done < tokens;) {
+      Mark next{run_.cached + tokens, -1};
+      for (int i = 0; i < marks.size; ++i) {
+        if (marks[i].length > run_.cached + done && marks[i].length <= next.length) next = marks[i];
       }
+      strip_.steps(done, next.length - run_.cached, settled);
+      if (next.snapshot >= 0) strip_.store(in(pass_.cache.of_snapshot(next.snapshot, layer_)));
+      done = next.length - run_.cached;
     }
     strip_.store(in(pass_.cache.of_slot(run_.slot, layer_)));
   }
@@ -84,7 +92,8 @@ class Scan {
       }
       path[0] = first + node;
       for (; depth >= 0; --depth)
-        step(pass_.pending_mixed(layer_, path[depth]), depth == 0 ? run_.first_row + node : -1);
+        strip_.step(
+            step_of(pass_.pending_mixed(layer_, path[depth]), depth == 0 ? run_.first_row + node : -1));
       done |= std::uint64_t{1} << node;
     }
   }
@@ -97,6 +106,9 @@ class Scan {
   int index_;
   int layer_;
   Run run_;
+  int head_;
+  int col_;    // the strip's first, among all values
+  int query_;  // the first element of its query
 };
 
 }  // namespace forerun

@@ -135,6 +135,30 @@ TEST_P(Attention, GivesARowTheSameBitsInAnyChunk) {
   }
 }
 
+TEST_P(Attention, GivesARowTheSameBitsAmongManyShortRuns) {
+  if (GetParam() != "cuda") GTEST_SKIP() << "only CUDA has a schedule for those";
+  constexpr int kRuns = 140;
+  constexpr int kLength = 300;
+  std::mt19937 random(5);
+  const std::vector<Token> tokens = random_tokens(kLength, kVocabulary, random);
+  for (const Shape& shape : {kShapes[0], kShapes[1], kShapes[2], kShapes[3], kShapes[4], kShapes[6]}) {
+    const Rows whole = Layer(backend(), shape, 1, kLength).run({prefilling(tokens, 0, kLength)});
+    std::vector<Part> before;
+    std::vector<Part> parts;
+    Rows expected;
+    for (int run = 0; run < kRuns; ++run) {
+      const int cached = 1 + run * 2;
+      const int rows = run % 4 > 0 ? 1 : 1 + static_cast<int>(random() % 20);
+      before.push_back(prefilling(tokens, 0, cached));
+      parts.push_back(prefilling(tokens, cached, rows));
+      expected.insert(expected.end(), whole.begin() + cached, whole.begin() + cached + rows);
+    }
+    Layer layer(backend(), shape, kRuns, kLength);
+    layer.run(before, true);
+    ASSERT_EQ(layer.run(parts, false, 3), expected) << shape.heads.width;
+  }
+}
+
 TEST_P(Attention, GivesATreeNodeTheBitsOfItsPathAsAPromptAndCommitsIt) {
   std::mt19937 random(3);
   for (int trial = 0; trial < 10; ++trial) {

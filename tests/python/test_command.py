@@ -148,6 +148,7 @@ def test_bench_compares_drafters_on_a_prompt_file(forerun, tiny, tmp_path, devic
         0.8,
         "--json",
     ]
+    flags += ["--draft-tokens", 15]  # the controller would go by the clock
     report = json.loads(forerun("bench", tiny, *QUICK, *flags).stdout)
     assert (report["random_weights"], report["simulated_acceptance"], report["device"]) == (
         False,

@@ -29,6 +29,11 @@ def whole_number(name: str, value: object, low: int, high: int = INT32_MAX) -> i
     return int(value)
 
 
+def host_range(size: int) -> Tensor:
+    """For the checks of values, whatever PyTorch's default device is."""
+    return torch.arange(size, device="cpu")
+
+
 def round_up(value: int, unit: int) -> int:
     return -(-value // unit) * unit
 
@@ -125,13 +130,13 @@ class Call:
         lengths, table, size = (self._arguments[name] for name in ("lengths", "block_table", "block_size"))
         self.within("lengths", 0, table.shape[1] * size - added, "leave room for the new rows in block_table")
         blocks = INT32_MAX // size if blocks is None else blocks
-        is_used = (torch.arange(table.shape[1]) * size < (lengths + added)[:, None]) & (added > 0)[:, None]
+        is_used = (host_range(table.shape[1]) * size < (lengths + added)[:, None]) & (added > 0)[:, None]
         self.require("block_table", ~is_used | (table >= 0) & (table < blocks), f"name blocks below {blocks}")
 
     def require_path(self, path: Tensor, counts: Tensor, nodes: Tensor | None = None) -> None:
         depth = path.shape[1]
         self.require("counts", (counts >= 0) & (counts <= depth), f"be from 0 to the {depth} entries of path")
-        is_unused = torch.arange(depth) >= counts[:, None]
+        is_unused = host_range(depth) >= counts[:, None]
         rises = path.diff(prepend=path.new_full((len(path), 1), -1)) > 0
         self.require("path", is_unused | rises, "rise from 0")
         if nodes is not None:
@@ -162,11 +167,12 @@ class Call:
     def on_device(self) -> AbstractContextManager[object]:
         return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
 
-    def run(self, op: str, **more: object) -> None:
+    def run(self, op: str, is_settled: bool = False, /, **more: object) -> None:
+        """If `is_settled`, no kernel that still runs writes its weights, its plan or its old keys."""
         arguments = {
             name: torch.to_dlpack(value) if isinstance(value, Tensor) else value
             for name, value in (self._arguments | more).items()
         }
         with self.on_device():
             stream = torch.cuda.current_stream().cuda_stream if self.device.type == "cuda" else 0
-            self.backend.run(op, stream, **arguments)
+            self.backend.run(op, stream, is_settled, **arguments)

@@ -55,6 +55,8 @@ class PagedKv:
         shape = layers, blocks, kv_heads, 2, self.block_size * self._stride
         self._cache = torch.zeros(shape, dtype=torch.bfloat16, device=self.device)
         self._no_turn = (torch.arange(width, device=self.device) < width // 2).float()  # cosines, then sines
+        # The first kernel with a plan waits for all before it. Later ones start early.
+        self._settled: Plan | None = None
 
     def plan(
         self,
@@ -68,7 +70,8 @@ class PagedKv:
         """Request i has `lengths` cached tokens, and the new rows from starts[i] up to starts[i + 1].
 
         Those are its `tree`'s first nodes, or follow each other if there is no tree or `is_prompt` is set.
-        Any other of the `rows` are padding: they store nothing, and their results mean nothing.
+        Any other of the `rows` are padding: they store nothing, and their results mean nothing. The plan
+        goes on reading `block_table`, so leave that as it is.
         """
         call = Call(self.device, "the cache")
         starts = call.take_starts(starts, whole_number("rows", rows, 0))
@@ -162,4 +165,6 @@ class PagedKv:
     def _run(self, call: Call, op: str, plan: Plan, layer: int, **more: object) -> None:
         more |= {"layer": whole_number("layer", layer, 0, self.layers - 1), **plan._asdict()}
         if call["rows"] > 0:
-            call.run(op, cache=self._cache, query_heads=self.query_heads, width=self.width, **more)
+            more |= {"cache": self._cache, "query_heads": self.query_heads, "width": self.width}
+            call.run(op, self._settled is plan, **more)
+            self._settled = None if op == "commit" else plan

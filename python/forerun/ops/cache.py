@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import Error
-from ._call import Call, whole_number
+from ._call import Call, host_range, whole_number
 from .trees import MAX_NODES
 
 
@@ -50,6 +50,6 @@ def compact_kv(cache: Tensor, block_table: Tensor, lengths: Tensor, path: Tensor
     whole_number("the depth of path", call["depth"], 1, MAX_NODES)
     if call.checks_values:
         call.require_path(path, counts)
-        last = path.masked_fill(torch.arange(call["depth"]) >= counts[:, None], -1).amax(1)
+        last = path.masked_fill(host_range(call["depth"]) >= counts[:, None], -1).amax(1)
         call.require_room(last + 1, call["blocks"])
     call.run("compact_kv", cache=cache.view(torch.uint8))

@@ -42,7 +42,7 @@ class Linear:
         x = call.check("x", x, "rows inputs", torch.bfloat16)
         out = call.new_matrix(call["rows"], self.outputs, torch.float32)
         if call["rows"] > 0:
-            call.run("linear", x=call.matrix(x, activations_of(call)), weight=self._weight, out=out)
+            call.run("linear", True, x=call.matrix(x, activations_of(call)), weight=self._weight, out=out)
         return out
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import Error
-from ._call import INT32_MAX, Call, whole_number
+from ._call import INT32_MAX, Call, host_range, whole_number
 
 MAX_NODES = 8192  # a GPU keeps three words of shared memory for each
 
@@ -59,7 +59,7 @@ def _take_paths(call: Call, paths: Tensor, nodes: int | None) -> int:
     if call.checks_values:
         call.within("paths", -1, nodes - 1, f"name nodes below {nodes}, or -1")
         above = torch.cat([torch.full_like(paths[..., :1], -1), paths[..., :-1]], -1)
-        follows = torch.where(torch.arange(call["depth"]) == 0, paths == 0, (above >= 0) & (paths > above))
+        follows = torch.where(host_range(call["depth"]) == 0, paths == 0, (above >= 0) & (paths > above))
         call.require("paths", follows | (paths < 0), "start at 0 and rise")
         named, above = paths.flatten(1).long() + 1, above.flatten(1)
         parents = above.new_zeros(len(paths), nodes + 1).scatter(1, named, above)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._call import Call, whole_number
+from ._call import Call, host_range, whole_number
 from .trees import MAX_NODES
 
 
@@ -69,7 +69,7 @@ def verify_tree(
     call = Call()
     call.take("parents", parents, "batch nodes")
     if call.checks_values:
-        call.within("parents", -1, torch.arange(call["nodes"]) - 1, "name earlier nodes, or -1")
+        call.within("parents", -1, host_range(call["nodes"]) - 1, "name earlier nodes, or -1")
     return _verify(call, drafts, targets, draft_counts, depth)
 
 

@@ -127,6 +127,16 @@ struct Mixture {
   }
 };
 
+// To the L2 cache. Most are from earlier rounds, and lanes 16 apart share one.
+template <int Width>
+__device__ void prefetch_near(const KvLayer& cache, int own_cell) {
+  const int lane = static_cast<int>(threadIdx.x % kWarp);
+  const int cell = __shfl_sync(kWholeWarp, own_cell, lane % kNearKeys);
+  const Bf16* line = cache.keys(cell / kBlockTokens, static_cast<int>(blockIdx.y)) +
+                     lane / kNearKeys * cache.tile_size() + cell % kBlockTokens * Width;
+  if (threadIdx.x / kWarp < Width / 64) prefetch_line(line + threadIdx.x / kWarp * 64);
+}
+
 // The grid is (row, KV head, part of its query heads), with a warp for each query head.
 template <int Width, bool InBytes>
 __global__ void __launch_bounds__(kNearHeads* kWarp, 4)
@@ -142,6 +152,7 @@ __global__ void __launch_bounds__(kNearHeads* kWarp, 4)
   const int in_group = static_cast<int>(blockIdx.z) * kNearHeads + warp;
   const int head = static_cast<int>(blockIdx.y) * group + min(in_group, group - 1);
   const NearKeys keys(args, row);
+  if (keys.exist && !InBytes) prefetch_near<Width>(cache, keys.cell);
   wait_for_earlier_kernels();
   if (!keys.exist) return;
 
@@ -198,15 +209,21 @@ void attend(Stream& stream, Matrix queries, KvLayer cache, const Batch& batch, c
   const int lines = batch.rows.size * heads.group();
   const bool is_wide = stream.is_hopper() && !is_broad && !heads.in_bytes &&
                        lines * heads.stride >= kWideLines * 128 * batch.runs.size;
-  const int tiles = row_tiles(args, is_broad ? kBroadLines : kTileLines);
-  const int wanted = is_wide ? stream.multiprocessors() / (ceil_div(lines, kWideLines) * heads.kv)
-                             : ceil_div(2 * stream.multiprocessors(), tiles * heads.kv);
+  const bool are_few = heads.group() <= kFewLines && lines <= kFewLines * batch.runs.size;
+  const int tile_lines = is_broad || are_few ? kFewLines : kTileLines;
+  const int tiles = row_tiles(args, tile_lines);
+  const bool fills_gpu = !is_broad && 100 * batch.runs.size * heads.kv >= 90 * stream.multiprocessors();
+  const int wanted = is_wide     ? stream.multiprocessors() / (ceil_div(lines, kWideLines) * heads.kv)
+                     : fills_gpu ? 1
+                                 : ceil_div(2 * stream.multiprocessors(), tiles * heads.kv);
   const int workers =
       batch.rows.size <= max_spread_rows(heads) ? lesser(greater(wanted, 1), max_segments(space)) : 1;
   args.spread = workers > 1;
   args.parts = args.spread ? max_segments(space) : 1;
   if (is_broad) return attend_broad(stream, args, workers);
-  is_wide ? attend_far_wide(stream, args, workers) : attend_far(stream, args, workers);
+  args.finishes = !args.spread && !is_wide && !heads.in_bytes && batch.rows.size <= 8 * batch.runs.size;
+  is_wide ? attend_far_wide(stream, args, workers) : attend_far(stream, args, tile_lines, workers);
+  if (args.finishes) return;
 
   const Launch shape{dim3(batch.rows.size, heads.kv, ceil_div(heads.group(), kNearHeads)),
                      lesser(heads.group(), kNearHeads) * kWarp};

@@ -142,6 +142,7 @@ struct AttentionArgs {
   // Partial results, by row, head and part. Spread, there is a part for each segment; else one, already
   // folded.
   bool spread;
+  bool finishes;  // the far kernel takes the near keys too, and needs no partial results
   int parts;
   Softmax* softmaxes;
   float* values;
@@ -185,7 +186,7 @@ void with_cache_shape(Heads heads, Launch launch) {
 // A block takes up to this many (row, query head) pairs of one run and one KV head.
 constexpr int kTileLines = 64;
 constexpr int kWideLines = 128;
-constexpr int kBroadLines = 16;  // of heads beyond kWidestTiledHead
+constexpr int kFewLines = 16;  // also of all heads beyond kWidestTiledHead
 
 // A bound on the tiles of rows, since only the device knows each run's length.
 inline int row_tiles(const AttentionArgs& args, int lines) {
@@ -193,7 +194,7 @@ inline int row_tiles(const AttentionArgs& args, int lines) {
 }
 
 // `workers` blocks share the segments of each tile and KV head.
-void attend_far(Stream& stream, const AttentionArgs& args, int workers);
+void attend_far(Stream& stream, const AttentionArgs& args, int lines, int workers);
 void attend_far_wide(Stream& stream, const AttentionArgs& args,
                      int workers);                                          // on Hopper, for a cache in bf16
 void attend_broad(Stream& stream, const AttentionArgs& args, int workers);  // with the near keys

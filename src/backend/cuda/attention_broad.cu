@@ -164,7 +164,7 @@ __global__ void __launch_bounds__(kMostSlices* kWarp)
   __shared__ typename Slice<InBytes, kStepKeys>::Shared shared;
   let_next_kernel_start();
   const int lane = static_cast<int>(threadIdx.x % kWarp);
-  const RowTile<kBroadLines> rows(args);
+  const RowTile<kFewLines> rows(args);
   Walk walk = rows.walk(args);
   const BroadLines lines = {rows.line(args, lane / 4), rows.line(args, lane / 4 + 8)};
   Walk ahead = walk;
@@ -237,7 +237,7 @@ template <bool InBytes>
 void launch_broad(Stream& stream, const AttentionArgs& args, int workers) {
   const Heads heads = args.cache.heads;
   const int threads = heads.stride / kSlice * kWarp;
-  stream.launch<broad_far_kernel<InBytes>>({dim3(row_tiles(args, kBroadLines), heads.kv, workers), threads},
+  stream.launch<broad_far_kernel<InBytes>>({dim3(row_tiles(args, kFewLines), heads.kv, workers), threads},
                                            args);
   stream.launch<broad_merge_kernel<InBytes>>({dim3(args.batch.rows.size, heads.kv), threads}, args);
 }

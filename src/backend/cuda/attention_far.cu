@@ -1,5 +1,6 @@
-// The far keys of short runs. A block's four warps fetch their own keys.
-#include "backend/cuda/far_lines.cuh"
+// The far keys of short runs. A block's four warps fetch their own keys. They have 16 lines each, or share
+// 16, of which each then scores a quarter of the keys and mixes a quarter of the elements.
+#include "backend/cuda/far_finish.cuh"
 
 namespace forerun::cuda {
 namespace far {
@@ -10,39 +11,63 @@ template <bool Spread>
 constexpr int kStages = Spread ? 2 : 3;
 
 // The grid is (row tile, KV head, worker).
-template <int Width, bool Spread, bool InBytes>
+template <int Width, bool Spread, bool InBytes, int Lines>
 __global__ void __launch_bounds__(kThreads, 2) far_kernel(const __grid_constant__ AttentionArgs args) {
+  constexpr bool kShares = Lines == kFewLines;
   extern __shared__ __align__(1024) unsigned char memory[];
   let_next_kernel_start();
-  const RowTile<kTileLines> rows(args);
+  const RowTile<Lines> rows(args);
   const Walk walk = rows.walk(args);
-  if (!walk.goes_on()) {
+  const int near_rows = !Spread && args.finishes ? max(rows.rows, 0) : 0;
+  if (!walk.goes_on() && near_rows == 0) {
     if (blockIdx.x + blockIdx.y + blockIdx.z == 0) wait_for_earlier_kernels();
     return;
   }
-  Feed<Width, kStages<Spread>, InBytes> feed(memory, args.cache, args.batch.blocks[rows.run.slot], walk);
+  Feed<Width, kStages<Spread>, InBytes, !kShares> feed(memory, args.cache, args.batch.blocks[rows.run.slot],
+                                                       walk);
   if (walk.end > rows.run.cached) wait_for_earlier_kernels();  // else earlier rounds wrote all these keys
-  for (int step = 0; step < kStages<Spread>; ++step) feed.fetch(step);
-  attend_lines<Width, Spread>(args, rows, static_cast<int>(threadIdx.x / kWarp) * 16, walk,
-                              [&](int step, int key, auto use) { use(feed.take(step, key)); });
+  NearFeed near(args, rows.first_row, near_rows);
+  const auto fetch_near = [&](KvTile<Width> tile) {
+    if constexpr (!Spread && !InBytes) near.fetch(tile);
+  };
+#pragma unroll 1
+  for (int step = 0; step < kStages<Spread>; ++step) feed.fetch(step, fetch_near);
+  WarpLines<Width, Width * Lines / kTileLines> lines(
+      args, rows, kShares ? 0 : static_cast<int>(threadIdx.x / kWarp) * 16);
+  [[maybe_unused]] int step = lines.template add_far<Spread>(
+      walk, [&](int own, int key, auto use) { use(feed.take(own, key, fetch_near)); },
+      reinterpret_cast<ScoreBoard*>(memory + feed.kBytes));
+  if constexpr (!Spread) {
+    if (near_rows == 0) return lines.folded.store(args, lines.own, 0);
+    for (int first = 0; first < near_rows; first += kNearRows) {
+      const KvTile<Width> tile = feed.take(step++, 0, fetch_near);
+      for (int i = 0; i < min(kNearRows, near_rows - first); ++i)
+        add_near(lines, rows.first_row + first + i, tile, i * kNearKeys);
+    }
+    write_results(lines);
+  }
 }
 
-template <int Width, bool Spread, bool InBytes>
+template <int Width, bool Spread, bool InBytes, int Lines>
 void launch_far(Stream& stream, const AttentionArgs& args, int workers) {
-  stream.launch<far_kernel<Width, Spread, InBytes>>(
-      {.grid = dim3(row_tiles(args, kTileLines), args.cache.heads.kv, workers),
+  stream.launch<far_kernel<Width, Spread, InBytes, Lines>>(
+      {.grid = dim3(row_tiles(args, Lines), args.cache.heads.kv, workers),
        .threads = kThreads,
-       .shared_bytes = Feed<Width, kStages<Spread>, InBytes>::kBytes},
+       .shared_bytes = Feed<Width, kStages<Spread>, InBytes>::kBytes +
+                       (Lines == kFewLines ? static_cast<int>(sizeof(ScoreBoard)) : 0)},
       args);
 }
 
 }  // namespace
 }  // namespace far
 
-void attend_far(Stream& stream, const AttentionArgs& args, int workers) {
+void attend_far(Stream& stream, const AttentionArgs& args, int lines, int workers) {
   with_cache_shape(args.cache.heads, [&]<int Width, bool InBytes> {
-    args.spread ? far::launch_far<Width, true, InBytes>(stream, args, workers)
-                : far::launch_far<Width, false, InBytes>(stream, args, workers);
+    const auto launch = [&]<int Lines> {
+      args.spread ? far::launch_far<Width, true, InBytes, Lines>(stream, args, workers)
+                  : far::launch_far<Width, false, InBytes, Lines>(stream, args, workers);
+    };
+    lines == kFewLines ? launch.template operator()<kFewLines>() : launch.template operator()<kTileLines>();
   });
 }
 

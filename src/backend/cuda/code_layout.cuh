@@ -22,6 +22,10 @@ struct CodeLayout {
   static constexpr int kPlaneBytes = 4 * kWarp;
   static constexpr int kSpanBytes = 16 * sizeof(Bf16);
   static constexpr int kPairs = 16;
+  // In the lowest bits of bf16's exponent, a float is 2^127 times too small, subnormal or not. The steps make
+  // up for most of that, and the sums for the rest.
+  static constexpr float kFloatStepGain = 0x1p95F;
+  static constexpr float kFloatSumGain = 0x1p32F;
 
   int bits = 0;
   int spans = 0;
@@ -49,10 +53,11 @@ struct CodeLayout {
     const int pair = input / 8 * 2 + col % 2;
     if (has_floats) {
       const auto field = [&](int shift, std::uint32_t mask, int below) {
-        visit(lane * 4 + pair / 4, input % 2 * 16 + shift, mask, below);
+        visit(lane * 4 + pair / 4, (input % 2 * 16 + shift) % 32, mask, below);
       };
-      if (pair % 4 < 3) return field(6 - pair % 4 * 3, 7, 0), field(15 - pair % 4 * 3, 1, 3);
-      return field(10, 3, 0), field(13, 3, 2);
+      if (pair % 4 == 3) return field(4, 3, 0), field(14, 1, 2), field(13, 1, 3);
+      const int lowest = pair % 4 == 0 ? 6 : pair % 4 == 1 ? 0 : 10;
+      return field(lowest, 7, 0), field(lowest + 9, 1, 3);
     }
     for (int width = 8, below = 0; width > 0; below += bits & width, width /= 2) {
       if ((bits & width) != 0)
@@ -85,6 +90,7 @@ struct CodeLayout {
     };
     const int span = input * spans / kGroupInputs;
     const auto code = static_cast<float>(code_at(place));
+    if (has_floats) return half(span) / kFloatStepGain * (code - static_cast<float>(zero));
     return zero < 0 ? half(spans + span) + half(span) * code : half(span) * (code - static_cast<float>(zero));
   }
 };

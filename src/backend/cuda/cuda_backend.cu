@@ -136,7 +136,7 @@ class CudaBackend final : public Backend {
   }
 
   int head_stride(Heads heads) const override {
-    const int most_queries = heads.width > kWidestTiledHead ? kBroadLines : kTileLines;
+    const int most_queries = heads.width > kWidestTiledHead ? kFewLines : kTileLines;
     if (heads.width > kWidestHead || heads.group() > most_queries) {
       throw Error("the model has heads of width " + std::to_string(heads.width) + " in groups of " +
                   std::to_string(heads.group()) + ", and the CUDA back end takes at most 512 and " +
@@ -198,7 +198,9 @@ class CudaBackend final : public Backend {
     cuda::move_kv(stream_, cache, batch, outcomes);
   }
 
-  void use_stream(void* handle) override { stream_.borrow(static_cast<cudaStream_t>(handle)); }
+  void use_stream(void* handle, bool is_settled) override {
+    stream_.borrow(static_cast<cudaStream_t>(handle), is_settled);
+  }
   void run_op(const ops::Rule& rule) override { cuda::run_op(stream_, rule); }
 
  private:

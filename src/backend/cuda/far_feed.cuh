@@ -48,7 +48,7 @@ struct Walk {
 
 // A ring of tiles on their way from the cache, of which each warp fetches one block. Keys from the walk's end
 // on become zeros: their cells may hold anything, and 0 times that must be 0.
-template <int Width, int Stages, bool InBytes>
+template <int Width, int Stages, bool InBytes, bool ForWgmma = true>
 class Feed {
   static_assert(kTileKeys / kBlockTokens == kThreads / kWarp);
   static constexpr int kPieces = Width / 8;
@@ -71,27 +71,32 @@ class Feed {
 
   __device__ bool has_more() const { return ahead_.goes_on(); }
 
-  __device__ void fetch(unsigned step) {
+  // Once the walk has ended, after(tile) may fill the stage.
+  template <class After>
+  __device__ void fetch(unsigned step, After after) {
     if (has_more()) {
       fetch_block(shared_address(stage(step)), first_block_ + std::int64_t{block_} * block_size_,
                   ahead_.end - ahead_.key - own_key());
       ahead_.advance();
+    } else {
+      after(KvTile<Width>{shared_address(stage(step))});
     }
     look_up();
     commit_copies();
   }
 
   // Waits for the tile that starts at key `first`, and sends for another in place of the last.
-  __device__ KvTile<Width> take(unsigned step, int first) {
+  template <class After>
+  __device__ KvTile<Width> take(unsigned step, int first, After after) {
     await_copies<Stages - 2>();
-    if constexpr (kIsHopper && !InBytes) fence_async_proxy();
+    if constexpr (kIsHopper && ForWgmma && !InBytes) fence_async_proxy();
     __syncthreads();
-    if (step > 0) fetch(step - 1);
+    if (step > 0) fetch(step - 1, after);
     if constexpr (InBytes) {
       const KvTile<Width> tile{shared_address(memory_)};
       widen(stage(step), tile.keys(), ahead_.end - first);
       widen(stage(step) + kByteTile, tile.values(), ahead_.end - first);
-      if constexpr (kIsHopper) fence_async_proxy();
+      if constexpr (kIsHopper && ForWgmma) fence_async_proxy();
       __syncthreads();
     }
     return {shared_address(InBytes ? memory_ : stage(step))};
@@ -103,7 +108,8 @@ class Feed {
     return memory_ + kWidenedBytes + step % Stages * kStageBytes;
   }
   __device__ void look_up() {
-    block_ = blocks_[static_cast<unsigned>(min(ahead_.key + own_key(), ahead_.end - 1)) / kBlockTokens];
+    block_ =
+        blocks_[static_cast<unsigned>(max(min(ahead_.key + own_key(), ahead_.end - 1), 0)) / kBlockTokens];
   }
 
   __device__ static void fetch_block(std::uint32_t stage, const Bf16* keys, int count) {

@@ -12,24 +12,33 @@ struct Line {
   int head = 0;
   int begin = 0;
   int end = 0;
+  int first_near = 0;  // that it sees
 };
 
-template <int Width>
-struct Partial : RunningMix<Width> {
-  using RunningMix<Width>::softmax;
-  using RunningMix<Width>::values;
+// Where the warps of a block that share their lines post their scores.
+using ScoreBoard = float4[kTileKeys / 8][kWarp];
+
+// Of a warp's 16 lines: `Own` elements of each. If that is not all, the block's warps share the lines.
+template <int Width, int Own = Width>
+struct Partial : RunningMix<Own> {
+  using RunningMix<Own>::softmax;
+  using RunningMix<Own>::values;
 
   using Half = typename KvTile<Width>::Half;
   using Scores = float[kTileKeys / 8][4];
   using Queries = std::uint32_t[Width / 16][4];
 
-  // On Hopper the four warps multiply as one, so those without lines take part.
+  __device__ static int first_element() {
+    return Own < Width ? static_cast<int>(threadIdx.x / kWarp) * Own : 0;
+  }
 
-  __device__ void add_keys(const Queries& queries, const Line (&lines)[2], bool has_lines, KvTile<Width> tile,
-                           int first_key, float scale) {
-    if (!kIsHopper && !has_lines) return;
+  // The warp has `count` lines, or more. On Hopper the four warps multiply as one, so those without take
+  // part.
+  __device__ void add_keys(const Queries& queries, const Line (&lines)[2], int count, KvTile<Width> tile,
+                           int first_key, float scale, ScoreBoard* board) {
+    if (!kIsHopper && count <= 0) return;
     Scores scores = {};
-    score(queries, tile, scores);
+    Own < Width ? score_together(queries, tile, scores, *board) : score(queries, tile, scores);
     const auto sees_all = [first_key](const Line& line) {
       return (line.row < 0) | ((first_key >= line.begin) & (first_key + kTileKeys <= line.end));
     };
@@ -41,12 +50,39 @@ struct Partial : RunningMix<Width> {
 
     if (!__all_sync(kWholeWarp, sees_all(lines[0]) & sees_all(lines[1]))) {
       this->template weigh<0>(scores, scale, seen_by(lines[0]));
-      this->template weigh<1>(scores, scale, seen_by(lines[1]));
-    } else if (has_lines) {
+      if (Own == Width || count > 8) this->template weigh<1>(scores, scale, seen_by(lines[1]));
+    } else if (count > 0) {
       this->template weigh<0>(scores, scale, [](int) { return true; });
-      this->template weigh<1>(scores, scale, [](int) { return true; });
+      if (Own == Width || count > 8) this->template weigh<1>(scores, scale, [](int) { return true; });
     }
     add_values(scores, tile);
+  }
+
+  // Against 16 keys.
+  __device__ static void score_some(const Queries& queries, KvTile<Width> tile, int key,
+                                    float (&scores)[2][4]) {
+#pragma unroll
+    for (int step = 0; step < Width / 16; ++step) {
+      const uint4 b = tile.keys().as_keys(key, step * 16);
+      mma(scores[0], queries[step], b.x, b.y);
+      mma(scores[1], queries[step], b.z, b.w);
+    }
+  }
+
+  __device__ static void score_together(const Queries& queries, KvTile<Width> tile, Scores& scores,
+                                        ScoreBoard& board) {
+    const int warp = static_cast<int>(threadIdx.x / kWarp);
+    float own[2][4] = {};
+    score_some(queries, tile, 16 * warp, own);
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      board[2 * warp + i][threadIdx.x % kWarp] = {own[i][0], own[i][1], own[i][2], own[i][3]};
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kTileKeys / 8; ++i) {
+      const float4 four = board[i][threadIdx.x % kWarp];
+      scores[i][0] = four.x, scores[i][1] = four.y, scores[i][2] = four.z, scores[i][3] = four.w;
+    }
   }
 
   __device__ static void score(const Queries& queries, KvTile<Width> tile, Scores& scores) {
@@ -74,7 +110,7 @@ struct Partial : RunningMix<Width> {
   }
 
   __device__ void add_values(const Scores& weights, KvTile<Width> tile) {
-    if constexpr (kIsHopper) {
+    if constexpr (kIsHopper && Own == Width) {
       auto& sums = reinterpret_cast<float (&)[Width / 2]>(values);
       std::uint32_t a[kTileKeys / 16][4];
 #pragma unroll
@@ -89,15 +125,16 @@ struct Partial : RunningMix<Width> {
       wgmma_wait<0>();
       pin(sums);
     } else {
-      this->mix(weights, Width,
-                [tile](int key, int element) { return tile.values().as_values(key, element); });
+      this->mix(weights, Own, [tile](int key, int element) {
+        return tile.values().as_values(key, first_element() + element);
+      });
     }
   }
 
   __device__ void fold_in(const Partial& next) {
     const Fold folds[2] = {{softmax[0], next.softmax[0]}, {softmax[1], next.softmax[1]}};
 #pragma unroll
-    for (int i = 0; i < Width / 2; ++i)
+    for (int i = 0; i < Own / 2; ++i)
       values[i / 4][i % 4] = folds[i % 4 / 2](values[i / 4][i % 4], next.values[i / 4][i % 4]);
   }
 
@@ -106,10 +143,10 @@ struct Partial : RunningMix<Width> {
     for (int which = 0; which < 2; ++which) {
       if (lines[which].row < 0) continue;
       const std::int64_t part = args.part(lines[which].row, lines[which].head, index);
-      if (threadIdx.x % 4 == 0) args.softmaxes[part] = softmax[which];
-      auto* out = reinterpret_cast<float2*>(args.values + part * Width) + threadIdx.x % 4;
+      if (threadIdx.x % 4 + first_element() == 0) args.softmaxes[part] = softmax[which];
+      auto* out = reinterpret_cast<float2*>(args.values + part * Width + first_element()) + threadIdx.x % 4;
 #pragma unroll
-      for (int i = 0; i < Width / 8; ++i) out[i * 4] = {values[i][2 * which], values[i][2 * which + 1]};
+      for (int i = 0; i < Own / 8; ++i) out[i * 4] = {values[i][2 * which], values[i][2 * which + 1]};
     }
   }
 };
@@ -126,7 +163,13 @@ struct RowTile {
     const int tile_rows = Count / args.cache.heads.group();
     const DeviceSpan<Run> runs = args.batch.runs;
     const auto first_tile = [&](int i) { return runs[i].first_row / tile_rows + i; };
-    const int index = find_run(runs.size, static_cast<int>(blockIdx.x), first_tile);
+    int index = 0;
+    for (int left = runs.size; left > 1;) {  // a search in which each lane tries one run
+      left = ceil_div(left, kWarp);
+      const int tried = index + static_cast<int>(threadIdx.x % kWarp) * left;
+      const bool is_before = tried < runs.size && first_tile(tried) <= static_cast<int>(blockIdx.x);
+      index += (__popc(__ballot_sync(kWholeWarp, is_before) | 1) - 1) * left;
+    }
     run = runs[index];
     const int skipped = (static_cast<int>(blockIdx.x) - first_tile(index)) * tile_rows;
     first_row = run.first_row + skipped;
@@ -138,8 +181,9 @@ struct RowTile {
     if (index >= rows * group) return {};
     const int row = first_row + index / group;
     const Row info = args.batch.rows[row];
-    return {row, static_cast<int>(blockIdx.y) * group + index % group,
-            args.cache.first_key(info.window_end()), far_end(info.position)};
+    const int begin = args.cache.first_key(info.window_end());
+    return {row, static_cast<int>(blockIdx.y) * group + index % group, begin, far_end(info.position),
+            begin - (info.position - kNearKeys + 1)};
   }
 
   // Over the keys that any of the lines sees.
@@ -148,7 +192,7 @@ struct RowTile {
     int end = 0;
 #pragma unroll
     for (int first = 0; first < Count; first += kWarp) {
-      const Line own = line(args, first + static_cast<int>(threadIdx.x % kWarp));
+      const Line own = line(args, first + static_cast<int>(threadIdx.x % lesser(Count, kWarp + 0)));
       begin = min(begin, own.row < 0 ? INT_MAX : own.begin);
       end = max(end, own.end);
     }
@@ -156,44 +200,49 @@ struct RowTile {
   }
 };
 
-template <int Width>
-__device__ void load_queries(const AttentionArgs& args, const Line (&lines)[2],
-                             std::uint32_t (&queries)[Width / 16][4]) {
-#pragma unroll
-  for (int which = 0; which < 2; ++which) {
-    const Line& line = lines[which];
-    const auto* pairs =
-        reinterpret_cast<const std::uint32_t*>(args.queries.row<Bf16>(max(line.row, 0)) + line.head * Width);
-#pragma unroll
-    for (int i = 0; i < Width / 8; ++i)
-      queries[i / 2][i % 2 * 2 + which] = line.row < 0 ? 0 : pairs[i * 4 + threadIdx.x % 4];
-  }
-}
-
-// The work of the warp whose lines start at `first_line`. use_tile(step, key, use) calls `use` with those
-// keys.
-template <int Width, bool Spread, int Count, class UseTile>
-__device__ void attend_lines(const AttentionArgs& args, const RowTile<Count>& rows, int first_line, Walk walk,
-                             UseTile use_tile) {
-  const bool has_lines = first_line < rows.rows * args.cache.heads.group();
-  const int own_line = first_line + static_cast<int>(threadIdx.x % kWarp / 4);
-  const Line lines[2] = {rows.line(args, own_line), rows.line(args, own_line + 8)};
-  wait_for_earlier_kernels();
+// The work of the warp whose lines start at `first_line`.
+template <int Width, int Own = Width>
+struct WarpLines {
+  const AttentionArgs& args;
+  int count;  // from the first to the block's last
+  Line own[2];
   std::uint32_t queries[Width / 16][4];
-  load_queries<Width>(args, lines, queries);
+  Partial<Width, Own> folded;
 
-  Partial<Width> segment;
-  Partial<Width> folded;
-  for (int step = 0; walk.goes_on(); ++step, walk.advance()) {
-    use_tile(step, walk.key, [&](KvTile<Width> tile) {
-      segment.add_keys(queries, lines, has_lines, tile, walk.key, args.scale);
-    });
-    if (!walk.ends_segment()) continue;
-    segment.end_segment();
-    Spread ? segment.store(args, lines, walk.segment) : folded.fold_in(segment);
-    segment = {};
+  template <int Count>
+  __device__ WarpLines(const AttentionArgs& given, const RowTile<Count>& rows, int first_line)
+      : args(given),
+        count(rows.rows * args.cache.heads.group() - first_line),
+        own{rows.line(args, first_line + static_cast<int>(threadIdx.x % kWarp / 4)),
+            rows.line(args, first_line + static_cast<int>(threadIdx.x % kWarp / 4) + 8)} {
+    wait_for_earlier_kernels();
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      const Line& line = own[which];
+      const auto* pairs = reinterpret_cast<const std::uint32_t*>(args.queries.row<Bf16>(max(line.row, 0)) +
+                                                                 line.head * Width);
+#pragma unroll
+      for (int i = 0; i < Width / 8; ++i)
+        queries[i / 2][i % 2 * 2 + which] = line.row < 0 ? 0 : pairs[i * 4 + threadIdx.x % 4];
+    }
   }
-  if (!Spread) folded.store(args, lines, 0);
-}
+
+  // use_tile(step, key, use) calls `use` with those keys. Returns the number of steps.
+  template <bool Spread, class UseTile>
+  __device__ int add_far(Walk walk, UseTile use_tile, ScoreBoard* board = nullptr) {
+    Partial<Width, Own> segment;
+    int step = 0;
+    for (; walk.goes_on(); ++step, walk.advance()) {
+      use_tile(step, walk.key, [&](KvTile<Width> tile) {
+        segment.add_keys(queries, own, count, tile, walk.key, args.scale, board);
+      });
+      if (!walk.ends_segment()) continue;
+      segment.end_segment();
+      Spread ? segment.store(args, own, walk.segment) : folded.fold_in(segment);
+      segment = {};
+    }
+    return step;
+  }
+};
 
 }  // namespace forerun::cuda::far

@@ -9,16 +9,28 @@ namespace {
 // One for each node of a usual tree, and few enough that a Hopper holds 4,096 teams at once.
 constexpr int kItemThreads = 64;
 
+// Each team that stacks rows adds up all those before its own, so there should be few.
+constexpr int kMostStackingTeams = 1024;
+
 template <class Step>
-__global__ void __launch_bounds__(kItemThreads, kIsHopper ? 32 : 16)
-    items_kernel(const __grid_constant__ Step step) {
+struct ItemArgs {
+  Step step;
+  int items;
+  int each;  // for a team
+};
+
+template <class Step>
+__global__ void __launch_bounds__(kItemThreads, kIsHopper && !ops::StacksRows<Step> ? 32 : 16)
+    items_kernel(const __grid_constant__ ItemArgs<Step> args) {
   extern __shared__ int item_scratch[];
   __shared__ BlockTeam<kItemThreads>::Shared shared;
   let_next_kernel_start();
   wait_for_earlier_kernels();
   BlockTeam<kItemThreads> team{shared};
-  const auto item = static_cast<int>(blockIdx.x);
-  ops::run_items(team, step, item, item + 1, {item_scratch, ops::scratch_words_of(step)});
+  const int first = static_cast<int>(blockIdx.x) * args.each;
+  ops::run_items(team, args.step, first,
+                 ops::StacksRows<Step> ? min(first + args.each, args.items) : first + 1,
+                 {item_scratch, ops::scratch_words_of(args.step)});
 }
 
 template <class Step>
@@ -47,9 +59,11 @@ void launch_op(Stream& stream, const Step& step) {
     stream.launch<scans_kernel<Step>>(scan_of(stream, teams, step.vocabulary()),
                                       ScanArgs<Step>{step, step.items()});
   } else {
+    const int each = ops::StacksRows<Step> ? ceil_div(step.items(), kMostStackingTeams) : 1;
     const int scratch_bytes = ops::scratch_words_of(step) * static_cast<int>(sizeof(int));
-    stream.launch<items_kernel<Step>>({dim3(step.items()), kItemThreads, Part::kBookkeeping, scratch_bytes},
-                                      step);
+    stream.launch<items_kernel<Step>>(
+        {dim3(ceil_div(step.items(), each)), kItemThreads, Part::kBookkeeping, scratch_bytes},
+        ItemArgs<Step>{step, step.items(), each});
   }
 }
 

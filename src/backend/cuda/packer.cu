@@ -130,7 +130,8 @@ struct GroupPacker {
       if (i * layout.spans % kGroupInputs != 0) continue;
       const int span = i * layout.spans / kGroupInputs;
       auto* halves = reinterpret_cast<std::uint16_t*>(own);
-      halves[layout.step_at(col, span) / 2] = grid(i) & 0xffff;
+      const float gain = layout.has_floats ? CodeLayout::kFloatStepGain : 1;
+      halves[layout.step_at(col, span) / 2] = pack_pair(first_of(grid(i)) * gain, 0);
       if (layout.zero < 0) halves[layout.step_at(col, layout.spans + span) / 2] = grid(i) >> 16;
     }
   }

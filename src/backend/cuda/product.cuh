@@ -45,8 +45,8 @@ void multiply_on_ampere(Stream& stream, const Product& product);
 
 // Calls launch.operator()<Format>().
 template <class Launch>
-void with_format(Precision precision, Launch launch) {
-  switch (precision) {
+void with_format(const TileView& weights, Launch launch) {
+  switch (weights.codes.has_floats ? Precision::kFloat4 : weights.precision) {
     case Precision::kBf16:
       return launch.template operator()<Precision::kBf16>();
     case Precision::kInt8:
@@ -59,6 +59,8 @@ void with_format(Precision precision, Launch launch) {
       return launch.template operator()<Precision::kFp8>();
     case Precision::kCodes:
       return launch.template operator()<Precision::kCodes>();
+    case Precision::kFloat4:
+      return launch.template operator()<Precision::kFloat4>();
   }
 }
 
@@ -147,6 +149,8 @@ class Writer {
         const float scale = exists ? row_scales_[row] : 0;
         pair = {pair.x * scale * scales_.x, pair.y * scale * scales_.y};
       }
+      if constexpr (S::kFormat == Precision::kFloat4)
+        pair = {pair.x * CodeLayout::kFloatSumGain, pair.y * CodeLayout::kFloatSumGain};
       pair = {pair.x + bias_.x, pair.y + bias_.y};
       char* to = first_ + std::int64_t{row} * row_bytes_;
       if constexpr (Gates) {

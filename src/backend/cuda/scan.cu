@@ -16,6 +16,7 @@ struct alignas(16) QueuedStep {
   float query[kWidestDeltaKey];
   float key[kWidestDeltaKey];
   float value[kStripCols];
+  float outputs[kColumnLanes][kStripCols];  // they are added later, for all steps at once
   float factors[2];
   DeltaStep sources;
   bool restarts;
@@ -36,13 +37,22 @@ class ColumnStrip {
   __device__ void restart() { restarts_ = true; }
 
   __device__ void step(const DeltaStep& token) {
-    if (queued_ == queue_.size) catch_up();
-    if (threadIdx.x == 0) {
-      queue_[queued_].sources = token;
-      queue_[queued_].restarts = restarts_;
+    steps(0, 1, [&](int) { return token; });
+  }
+
+  template <class StepOf>
+  __device__ void steps(int first, int end, StepOf step_of) {
+    while (first < end) {
+      if (queued_ == queue_.size) catch_up();
+      const int count = min(end - first, queue_.size - queued_);
+      if (const auto own = static_cast<int>(threadIdx.x); own < count) {
+        queue_[queued_ + own].sources = step_of(first + own);
+        queue_[queued_ + own].restarts = restarts_ && own == 0;
+      }
+      first += count;
+      queued_ += count;
+      restarts_ = false;
     }
-    ++queued_;
-    restarts_ = false;
   }
 
   __device__ void store(float* to) {
@@ -62,6 +72,9 @@ class ColumnStrip {
     await_copies<0>();
     __syncthreads();
     for (int i = 0; i < queued_; ++i) take(queue_[i]);
+    __syncthreads();
+    for (int i = static_cast<int>(threadIdx.x / kWarp); i < queued_; i += kScanThreads / kWarp)
+      write(queue_[i]);
     __syncthreads();
     queued_ = 0;
   }
@@ -90,6 +103,12 @@ class ColumnStrip {
     if (lane() < 2) copy(step.factors, from.factors, lane(), 2);
   }
 
+  __device__ static void write(const QueuedStep& step) {
+    const auto part = [&](int i) { return step.outputs[i][lane()]; };
+    if (step.sources.out != nullptr && lane() < step.sources.cols)
+      step.sources.out[lane()] = part(0) + part(1) + (part(2) + part(3));
+  }
+
   __device__ static void read(const float* from, Own& to) {
 #pragma unroll
     for (int i = 0; i < kOwnRows; i += 4) {
@@ -98,18 +117,16 @@ class ColumnStrip {
     }
   }
 
+  // This lane's part.
   __device__ float dot(const Own& with) const {
     float sums[4] = {};
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) sums[i % 4] = fmaf(at_[i], with[i], sums[i % 4]);
-    float sum = sums[0] + sums[1] + (sums[2] + sums[3]);
-    sum += __shfl_xor_sync(kWholeWarp, sum, kWarpCols);
-    return sum + __shfl_xor_sync(kWholeWarp, sum, 2 * kWarpCols);
+    return sums[0] + sums[1] + (sums[2] + sums[3]);
   }
 
-  __device__ void take(const QueuedStep& token) {
-    float* const out = token.sources.out;
-    const bool writes = col() < token.sources.cols && row(0) == 0;
+  __device__ void take(QueuedStep& token) {
+    const bool has_output = token.sources.out != nullptr;
     const float decay = token.factors[0];
     Own inputs;
     read(token.key, inputs);
@@ -117,13 +134,15 @@ class ColumnStrip {
 #pragma unroll
       for (int i = 0; i < kOwnRows; ++i) at_[i] = start_[i];
     }
-    const float delta = (token.value[col()] - dot(inputs) * decay) * token.factors[1];
+    float recalled = dot(inputs);
+    recalled += __shfl_xor_sync(kWholeWarp, recalled, kWarpCols);
+    recalled += __shfl_xor_sync(kWholeWarp, recalled, 2 * kWarpCols);
+    const float delta = (token.value[col()] - recalled * decay) * token.factors[1];
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) at_[i] = fmaf(inputs[i], delta, at_[i] * decay);
-    if (out == nullptr) return;
+    if (!has_output) return;
     read(token.query, inputs);
-    const float result = dot(inputs);
-    if (writes) out[col()] = result;
+    token.outputs[lane() / kWarpCols][col()] = dot(inputs);
   }
 
   int rows_;
@@ -139,7 +158,7 @@ struct StripArgs {
   int queue_size;
 };
 
-__global__ void __launch_bounds__(kScanThreads, 3) scan_kernel(const __grid_constant__ StripArgs args) {
+__global__ void __launch_bounds__(kScanThreads, 2) scan_kernel(const __grid_constant__ StripArgs args) {
   extern __shared__ QueuedStep queue[];
   let_next_kernel_start();
   ColumnStrip strip(args.job.pass.cache.shape.key_width, {queue, args.queue_size});

@@ -54,9 +54,9 @@ Stream::Stream(int device) : device_(device) {
 
 Stream::~Stream() { cudaStreamDestroy(own_); }
 
-void Stream::borrow(cudaStream_t handle) {
+void Stream::borrow(cudaStream_t handle, bool is_settled) {
   handle_ = handle;
-  enter(Part::kBetween);
+  enter(is_settled ? Part::kLayers : Part::kBetween);
 }
 
 // Kernels share a multiprocessor only if they split its memory between cache and shared memory alike.
@@ -86,7 +86,6 @@ void Stream::enter(Part part) {
 }
 
 void Stream::enqueue(const void* kernel, const Launch& shape, void* args) {
-  if (shape.is_self_contained && handle_ != own_) return start(kernel, shape, args, true);
   const bool early = shape.part != Part::kLayers || part_ == Part::kLayers;
   enter(shape.part);
   start(kernel, shape, args, early);

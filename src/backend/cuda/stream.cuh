@@ -49,8 +49,7 @@ struct Launch {
   int threads;
   Part part = Part::kLayers;
   int shared_bytes = 0;
-  int cluster = 1;                 // blocks along x
-  bool is_self_contained = false;  // it reads nothing that a kernel writes before it has waited
+  int cluster = 1;  // blocks along x
 };
 
 class Stream {
@@ -63,9 +62,8 @@ class Stream {
   cudaStream_t handle() const { return handle_; }
   int device() const { return device_; }
   void make_current() const;  // its GPU, for this thread
-  // Launches go to another's stream from here on. The next layer's kernel waits for all that is in it,
-  // unless it is self-contained.
-  void borrow(cudaStream_t handle);
+  // Launches go to another's stream from here on. As for Backend::use_stream().
+  void borrow(cudaStream_t handle, bool is_settled);
   void finish() const { cudaStreamSynchronize(own_); }
   int multiprocessors() const { return multiprocessors_; }
   bool is_hopper() const { return is_hopper_; }  // kIsHopper of the kernels that the driver loads

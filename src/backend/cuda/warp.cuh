@@ -14,6 +14,11 @@ __device__ inline int uniform_warp() {
   return __shfl_sync(kWholeWarp, static_cast<int>(threadIdx.x / kWarp), 0);
 }
 
+// The same value, which the compiler then keeps in a register, and does not compute again in a loop.
+__device__ inline std::uint32_t kept(std::uint32_t value) {
+  return __shfl_sync(kWholeWarp, value, static_cast<int>(threadIdx.x % kWarp));
+}
+
 // Over groups of Lanes neighbouring lanes; every lane of a group gets the same bits.
 template <int Lanes = kWarp>
 __device__ float warp_sum(float value) {
@@ -61,6 +66,13 @@ __device__ inline std::uint32_t fma_pairs(std::uint32_t a, std::uint32_t b, std:
 }
 __device__ inline std::uint32_t multiply_pairs(std::uint32_t a, std::uint32_t b) {
   return fma_pairs(a, b, 0x80008000U);
+}
+// Written so, it folds into the instruction that uses it.
+__device__ inline std::uint32_t half_twice(std::uint32_t pair, int half) {
+  std::uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[half]));
+  return pair;
 }
 __device__ inline std::uint32_t add_pairs(std::uint32_t a, std::uint32_t b) {
   return fma_pairs(a, 0x3f803f80U, b);
@@ -128,6 +140,9 @@ __device__ inline void copy_async(std::uint32_t to, const void* from, bool exist
 __device__ inline void copy_word_async(std::uint32_t to, const void* from, bool exists) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(exists ? 4 : 0)
                : "memory");
+}
+__device__ inline void prefetch_line(const void* from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
 }
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int Pending>

@@ -26,13 +26,13 @@ HOST_DEVICE constexpr int tile_depth_of(Precision precision) {
 }
 
 HOST_DEVICE constexpr bool is_widened(Precision precision) {
-  return has_codes(precision) || precision == Precision::kCodes;
+  return has_codes(precision) || precision == Precision::kCodes || precision == Precision::kFloat4;
 }
 
 // Of kCodes, the most.
 HOST_DEVICE constexpr int tile_bytes_of(Precision precision) {
   const int words = precision == Precision::kCodes ? kLineBytes / kLeastSpan
-                    : has_codes(precision)         ? kCodeGroups
+                    : is_widened(precision)        ? kCodeGroups
                     : precision == Precision::kFp8 ? 1
                                                    : 0;
   return kTileCols * (tile_depth_of(precision) * bits_in(precision) / 8 + 4 * words);

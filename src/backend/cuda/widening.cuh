@@ -8,6 +8,22 @@ namespace forerun::cuda {
 
 using GroupOperands = std::uint32_t[4][4];
 
+// A warp's part of a tile in shared memory, and where in that a lane's codes and steps start.
+struct WarpSlice {
+  std::uint32_t start;
+  std::uint32_t codes;
+  std::uint32_t steps;
+
+  template <Precision Format>
+  __device__ static WarpSlice at(std::uint32_t start) {
+    const unsigned lane = threadIdx.x % kWarp;
+    return {start, start + lane * 16, start + lane / 4 * (Format == Precision::kFloat4 ? 4 : 16)};
+  }
+  __device__ WarpSlice operator+(std::uint32_t bytes) const {
+    return {start + bytes, codes + bytes, steps + bytes};
+  }
+};
+
 // The low `Bits` of both halves of a word, as a pair of bf16.
 template <int Bits>
 __device__ std::uint32_t numbers_of(std::uint32_t codes) {
@@ -20,19 +36,14 @@ __device__ std::uint32_t numbers_of(std::uint32_t codes) {
   }
 }
 
-__device__ inline std::uint32_t half_twice(std::uint32_t pair, int half) {
-  return __byte_perm(pair, 0, half == 0 ? 0x1010 : 0x3232);
-}
-
 // Of kInt4 and kInt8.
 template <int Bits>
-__device__ void widen_rounded(std::uint32_t slice, int group, GroupOperands& operands) {
-  const unsigned lane = threadIdx.x % kWarp;
-  const uint4 both = load_shared(slice + kCodeGroups * Bits * 128 + lane / 4 * 16);
+__device__ void widen_rounded(WarpSlice slice, int group, GroupOperands& operands) {
+  const uint4 both = load_shared(slice.steps + kCodeGroups * Bits * 128);
   const std::uint32_t grids[2] = {group == 0 ? both.x : both.z, group == 0 ? both.y : both.w};
 #pragma unroll
   for (int plane = 0; plane < Bits / 4; ++plane) {
-    const uint4 four = load_shared(slice + group * Bits * 128 + plane * 512 + lane * 16);
+    const uint4 four = load_shared(slice.codes + group * Bits * 128 + plane * 512);
     const std::uint32_t words[4] = {four.x, four.y, four.z, four.w};
 #pragma unroll
     for (int i = 0; i < 64 / Bits; ++i) {
@@ -120,35 +131,32 @@ class StoredPairs {
   std::uint32_t pairs_[CodeLayout::kPairs] = {};
 };
 
-// Of MXFP4. In the lowest bits of bf16's exponent, a float is 2^127 times too small, subnormal or not.
-__device__ inline void widen_floats(const CodeLayout& layout, std::uint32_t group, GroupOperands& operands) {
+// Of MXFP4, but for CodeLayout::kFloatSumGain.
+__device__ inline void widen_floats(WarpSlice group, GroupOperands& operands) {
   constexpr std::uint32_t kFloats = 0x81c081c0U;
-  constexpr std::uint32_t kTwoTo127 = 0x7f007f00U;
-  const int lane = static_cast<int>(threadIdx.x % kWarp);
-  const uint4 four = load_shared(group + lane * 16);
+  const uint4 four = load_shared(group.codes);
   const std::uint32_t words[4] = {four.x, four.y, four.z, four.w};
-  const std::uint32_t steps[2] = {load_shared_word(group + layout.step_at(lane / 4 * 2, 0)),
-                                  load_shared_word(group + layout.step_at(lane / 4 * 2, 1))};
+  const std::uint32_t first_steps = group.steps + 4 * CodeLayout::kPlaneBytes;
+  const std::uint32_t steps[2] = {load_shared_word(first_steps),
+                                  load_shared_word(first_steps + CodeLayout::kSpanBytes)};
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
     const std::uint32_t word = words[step];
-    const std::uint32_t floats[4] = {
-        word & kFloats, word << 3 & kFloats, word << 6 & kFloats,
-        (word << 1 & 0x80008000U) | (word >> 5 & 0x01000100U) | (word >> 4 & 0x00c000c0U)};
+    const std::uint32_t floats[4] = {word & kFloats, word << 6 & kFloats,
+                                     __funnelshift_r(word, word, 4) & kFloats,
+                                     (word << 2 & 0x80c080c0U) | (word >> 6 & 0x01000100U)};
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      operands[step][i] =
-          multiply_pairs(multiply_pairs(floats[i], kTwoTo127), half_twice(steps[step / 2], i % 2));
+      operands[step][i] = multiply_pairs(floats[i], half_twice(steps[step / 2], i % 2));
   }
 }
 
-// `slice` is the warp's part of a tile.
 template <Precision Format>
-__device__ void widen_codes(const CodeLayout& layout, std::uint32_t slice, int group,
-                            GroupOperands& operands) {
+__device__ void widen_codes(const CodeLayout& layout, WarpSlice slice, int group, GroupOperands& operands) {
   if constexpr (Format == Precision::kCodes) {
-    const std::uint32_t at = slice + group * layout.bytes;
-    layout.has_floats ? widen_floats(layout, at, operands) : StoredPairs(layout, at).scale_into(operands);
+    StoredPairs(layout, slice.start + group * layout.bytes).scale_into(operands);
+  } else if constexpr (Format == Precision::kFloat4) {
+    widen_floats(slice + group * (tile_bytes_of(Format) / kTileWarps / kCodeGroups), operands);
   } else {
     widen_rounded<bits_in(Format)>(slice, group, operands);
   }

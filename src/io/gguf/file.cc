@@ -77,7 +77,7 @@ class Cursor {
 
   template <class T>
   T take() {
-    T value;
+    T value{};
     bytes(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     return value;
   }

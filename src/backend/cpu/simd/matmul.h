@@ -50,6 +50,7 @@ class Matmul : Simd<Isa> {
       case Precision::kW8A8:
         return Bytes::add_w8a8(task, panel, sums);
       case Precision::kCodes:
+      case Precision::kFloat4:
         return CodedMatmul<Isa>::add(task, panel, sums);
     }
   }

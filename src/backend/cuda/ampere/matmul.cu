@@ -61,7 +61,8 @@ struct Stage {
 #pragma unroll
     for (int box = 0; box < S::kBoxes; ++box) {
       GroupOperands operands;
-      if constexpr (S::kHasCodes) widen_codes<S::kFormat>(codes, slice, box, operands);
+      if constexpr (S::kHasCodes)
+        widen_codes<S::kFormat>(codes, WarpSlice::at<S::kFormat>(slice), box, operands);
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
         std::uint32_t (&a)[4] = operands[step];
@@ -124,7 +125,7 @@ void launch_narrow(Stream& stream, const Product& product) {
 
 void multiply_on_ampere(Stream& stream, const Product& product) {
   FORERUN_CHECK(product.weights.precision != Precision::kFp8);
-  with_format(product.weights.precision, [&]<Precision Format> {
+  with_format(product.weights, [&]<Precision Format> {
     if constexpr (Format != Precision::kFp8) {
       if (product.usual_rows() <= 16) return launch_narrow<Format, 16, 2>(stream, product);
       if (product.usual_rows() <= 128) return launch_narrow<Format, 32, 4>(stream, product);

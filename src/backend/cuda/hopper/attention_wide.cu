@@ -39,18 +39,20 @@ __global__ void __launch_bounds__(3 * kThreads, 1)
     if (walk.end > rows.run.cached) wait_for_earlier_kernels();  // else earlier rounds wrote all these keys
     for (unsigned step = 0; feed.has_more(); ++step) {
       empty(step).wait(static_cast<int>(step / kWideStages % 2 ^ 1));
-      feed.fetch(step);
+      feed.fetch(step, [](KvTile<Width>) {});
       full(step).arrive_after_copies();
     }
     await_copies<0>();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    attend_lines<Width, Spread>(args, rows, warp * 16, walk, [&](unsigned step, int, auto use) {
+    WarpLines<Width> lines(args, rows, warp * 16);
+    lines.template add_far<Spread>(walk, [&](unsigned step, int, auto use) {
       full(step).wait(static_cast<int>(step / kWideStages % 2));
       fence_async_proxy();
       use(KvTile<Width>{base + step % kWideStages * KvTile<Width>::kBytes});
       if (threadIdx.x % kWarp == 0) empty(step).arrive();
     });
+    if (!Spread) lines.folded.store(args, lines.own, 0);
   }
 }
 

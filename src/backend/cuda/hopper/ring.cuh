@@ -87,8 +87,14 @@ struct Ring {
     if (!Paired && lane == 0) empty.arrive();
   }
 
-  __device__ void widen(int group, GroupOperands& operands) const {
-    widen_codes<S::kFormat>(codes, weights() + threadIdx.x / kWarp * S::slice_bytes(codes), group, operands);
+  // From a stage's start.
+  __device__ WarpSlice own_slice() const {
+    const WarpSlice own =
+        WarpSlice::at<S::kFormat>(S::kInputBytes + threadIdx.x / kWarp * S::slice_bytes(codes));
+    return {own.start, kept(own.codes), kept(own.steps)};
+  }
+  __device__ void widen(WarpSlice own, int group, GroupOperands& operands) const {
+    widen_codes<S::kFormat>(codes, own + inputs(), group, operands);
   }
 
   template <class Of>
@@ -148,18 +154,22 @@ template <class S, bool Paired>
   requires(S::kHasCodes && S::kRows <= 16)
 __device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sums& sums) {
   const unsigned lane = threadIdx.x % kWarp;
+  const WarpSlice slice = ring.own_slice();
+  const auto line_at = [lane](int step) {
+    return kept(lane % 8 * kLineBytes + ((2 * step + lane / 8) ^ lane % 8) * 16);
+  };
+  const std::uint32_t lines[2] = {line_at(0), line_at(2)};
   for (int tile = 0; tile < tiles; ++tile, ring.advance()) {
     ring.full().wait(ring.parity);
 #pragma unroll
     for (int group = 0; group < kCodeGroups; ++group) {
       GroupOperands operands;
-      ring.widen(group, operands);
+      ring.widen(slice, group, operands);
 #pragma unroll
       for (int i = 0; i < S::kRows / 4; ++i) {
         const int step = i % 2 * 2;
         const uint4 b =
-            load_operands(ring.inputs() + group * S::kBoxBytes + (i / 2 * 8 + lane % 8) * kLineBytes +
-                          ((2 * step + lane / 8) ^ lane % 8) * 16);
+            load_operands(ring.inputs() + group * S::kBoxBytes + i / 2 * 8 * kLineBytes + lines[i % 2]);
         auto& own = reinterpret_cast<float (&)[4]>(sums[i / 2 * 4]);
         mma(own, operands[step], b.x, b.y);
         mma(own, operands[step + 1], b.z, b.w);
@@ -175,13 +185,14 @@ template <class S, bool Paired>
   requires(S::kHasCodes && S::kRows > 16)
 __device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sums& sums) {
   Barrier previous{};
+  const WarpSlice slice = ring.own_slice();
   GroupOperands operands[kCodeGroups];
   pin(sums);
   for (int tile = 0; tile < tiles; ++tile, ring.advance()) {
     ring.full().wait(ring.parity);
 #pragma unroll
     for (int group = 0; group < kCodeGroups; ++group) {
-      ring.widen(group, operands[group]);
+      ring.widen(slice, group, operands[group]);
       const std::uint64_t b = describe_operand(ring.inputs() + group * S::kBoxBytes);
       wgmma_fence();
 #pragma unroll

@@ -13,9 +13,12 @@ namespace {
 int segments_of(const Product& product) {
   // About so many experts serve a row.
   const int strips = product.strips * lesser(product.tiles.group_count, 8);
+  // Few rows take the strips of MXFP4 in halves.
+  const int least_alone = product.weights.codes.has_floats                ? 128
+                          : product.weights.precision != Precision::kBf16 ? 256
+                                                                          : 192;
   int segments = 1;
-  while (segments < kMaxSegments &&
-         strips * segments < (segments == 1 && product.weights.precision != Precision::kBf16 ? 256 : 192) &&
+  while (segments < kMaxSegments && strips * segments < (segments == 1 ? least_alone : 192) &&
          product.weights.depth_tiles >= 4 * segments)
     segments *= 2;
   return segments;

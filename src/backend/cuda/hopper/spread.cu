@@ -135,7 +135,9 @@ int stages_for(const CodeLayout& codes, int tiles, int blocks, int multiprocesso
   if (S::kRows <= 32 && blocks <= kMaxSegments && tiles <= 8) return tiles;
   const bool is_deep = S::kRows <= 32 && !S::kHasCodes && (tiles <= 5 || blocks <= multiprocessors);
   const bool is_long = tiles >= 64 && blocks <= 2 * multiprocessors;  // a third would come last by far
-  const int fitting = (is_deep || is_long ? 104 : 74) * 1024 / stage_bytes<S>(codes);
+  // Three blocks on one multiprocessor would end long after the others.
+  const bool would_crowd = S::kRows >= 8 && !S::kHasCodes && 2 * blocks <= 3 * multiprocessors;
+  const int fitting = (is_deep || is_long || would_crowd ? 104 : 74) * 1024 / stage_bytes<S>(codes);
   const int most = S::tile_bytes(codes) < kOperandBytes ? kMaxStages : 5;
   return lesser(lesser(greater(fitting, S::kRows > 32 ? 3 : 2), most), tiles);
 }
@@ -153,6 +155,9 @@ void launch_spread(Stream& stream, Args args) {
   const Product& product = args.product;
   const CodeLayout& codes = product.weights.codes;
   const int inbox_stages = ceil_div<int>(Rows * kTileCols * sizeof(float), stage_bytes<S>(codes));
+  if constexpr (Format == Precision::kFloat4 && Rows <= 16 && Warps == kTileWarps) {
+    if (args.segments == 1) return launch_spread<Format, Rows, Warps / 2>(stream, args);
+  }
   if constexpr (Format == Precision::kBf16 && Rows <= 64 && Warps == kTileWarps) {
     // So few whole strips would load the multiprocessors unevenly.
     const bool are_few =
@@ -171,8 +176,7 @@ void launch_spread(Stream& stream, Args args) {
   stream.launch<spread_kernel<S>>({.grid = grid,
                                    .threads = kSpreadThreads<S>,
                                    .shared_bytes = args.stages * stage_bytes<S>(codes) + tail,
-                                   .cluster = args.segments,
-                                   .is_self_contained = product.tiles.group_count == 1},
+                                   .cluster = args.segments},
                                   args);
 }
 
@@ -185,7 +189,7 @@ void multiply_spread(Stream& stream, Args args) {
     if (args.segments * args.product.strips * args.product.tiles.most(fewer) <= stream.multiprocessors())
       rows = lesser(rows, fewer);
   }
-  with_format(args.product.weights.precision, [&]<Precision Format> {
+  with_format(args.product.weights, [&]<Precision Format> {
     if (rows <= 8) return launch_spread<Format, 8>(stream, args);
     if (rows <= 16) return launch_spread<Format, 16>(stream, args);
     if (rows <= 32) return launch_spread<Format, 32>(stream, args);

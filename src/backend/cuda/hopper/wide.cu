@@ -110,7 +110,7 @@ void multiply_wide(Stream& stream, Args args) {
   // Twice the rows take about 1.8 times as long.
   const bool doubles =
       !needs_second_sums(args) && args.product.usual_rows() > 128 && 18 * waves(256) <= 10 * waves(128);
-  with_format(args.product.weights.precision, [&]<Precision Format> {
+  with_format(args.product.weights, [&]<Precision Format> {
     if constexpr (Format == Precision::kBf16 || Format == Precision::kW8A8) {
       if (doubles) return launch_wide<Format, 256>(stream, args);
     }

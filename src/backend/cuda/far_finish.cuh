@@ -1,0 +1,102 @@
+// Where a block has all far keys of a few rows, it takes their near keys too, as further tiles with those of
+// one row from each warp. The arithmetic is that of the merge kernel, which is then left out.
+#pragma once
+
+#include "backend/cuda/far_lines.cuh"
+
+namespace forerun::cuda::far {
+
+constexpr int kNearRows = kTileKeys / kNearKeys;  // in a tile
+
+class NearFeed {
+ public:
+  __device__ NearFeed(const AttentionArgs& args, int first_row, int rows)
+      : args_(args), row_(first_row + static_cast<int>(threadIdx.x / kWarp)), end_(first_row + rows) {
+    look_up();
+  }
+
+  template <int Width>
+  __device__ void fetch(KvTile<Width> tile) {
+    if (row_ >= end_) return;
+    constexpr int kPieces = Width / 8;
+    const int lane = static_cast<int>(threadIdx.x % kWarp);
+    wait_for_earlier_kernels();
+#pragma unroll
+    for (int first = 0; first < kNearKeys; first += kWarp / kPieces) {
+      const int key = first + lane / kPieces;
+      const int cell = __shfl_sync(kWholeWarp, cell_, key);
+      const Bf16* from = args_.cache.keys(cell / kBlockTokens, static_cast<int>(blockIdx.y)) +
+                         cell % kBlockTokens * Width + lane % kPieces * 8;
+      const int line = static_cast<int>(threadIdx.x / kWarp) * kNearKeys + key;
+      copy_async(tile.keys().at(line, lane % kPieces), from, true);
+      copy_async(tile.values().at(line, lane % kPieces), from + kBlockTokens * Width, true);
+    }
+    row_ += kNearRows;
+    look_up();
+  }
+
+ private:
+  __device__ void look_up() {
+    if (row_ < end_) cell_ = NearKeys(args_, row_).cell;
+  }
+
+  const AttentionArgs& args_;
+  int row_;
+  int end_;
+  int cell_ = 0;
+};
+
+template <int Width, int Own>
+__device__ void fold_line(Partial<Width, Own>& into, int which, Softmax softmax,
+                          const float (&values)[Own / 8][4]) {
+  const Fold fold(into.softmax[which], softmax);
+#pragma unroll
+  for (int i = 0; i < Own / 4; ++i) {
+    float& value = into.values[i / 2][2 * which + i % 2];
+    value = fold(value, values[i / 2][2 * which + i % 2]);
+  }
+}
+
+// For the lines of `row`, whose keys start at `first_key` of the tile.
+template <int Width, int Own>
+__device__ void add_near(WarpLines<Width, Own>& lines, int row, KvTile<Width> tile, int first_key) {
+  if (!__any_sync(kWholeWarp, lines.own[0].row == row || lines.own[1].row == row)) return;
+  float scores[2][4] = {};
+  Partial<Width, Own> near;
+  near.score_some(lines.queries, tile, first_key, scores);
+  weigh_line<0>(near.softmax[0], scores, lines.args.scale,
+                [&](int key) { return key >= lines.own[0].first_near; });
+  weigh_line<1>(near.softmax[1], scores, lines.args.scale,
+                [&](int key) { return key >= lines.own[1].first_near; });
+  near.mix(scores, Own, [&](int, int element) {
+    return tile.values().as_values(first_key, near.first_element() + element);
+  });
+  near.end_segment();
+#pragma unroll
+  for (int which = 0; which < 2; ++which) {
+    if (lines.own[which].row == row) fold_line(lines.folded, which, near.softmax[which], near.values);
+  }
+}
+
+template <int Width, int Own>
+__device__ void write_results(WarpLines<Width, Own>& lines) {
+  const KvLayer& cache = lines.args.cache;
+#pragma unroll
+  for (int which = 0; which < 2; ++which) {
+    const Line& line = lines.own[which];
+    if (line.row < 0) continue;
+    if (cache.sinks != nullptr) fold_line(lines.folded, which, sink_of(cache, line.head), {});
+    Bf16* out = lines.args.out.template row<Bf16>(line.row) + line.head * cache.heads.width;
+#pragma unroll
+    for (int i = 0; i < Own / 8; ++i) {
+      const int element = lines.folded.first_element() + i * 8 + static_cast<int>(threadIdx.x % 4) * 2;
+      const auto result = [&](int e) {
+        return __fdividef(lines.folded.values[i][2 * which + e], lines.folded.softmax[which].total);
+      };
+      if (element < cache.heads.width)
+        *reinterpret_cast<std::uint32_t*>(out + element) = pack_pair(result(0), result(1));
+    }
+  }
+}
+
+}  // namespace forerun::cuda::far
