@@ -28,6 +28,11 @@ forerun_folder(text forerun_io PkgConfig::unicode)
 file(GLOB jinja ${FORERUN_ROOT}/src/text/jinja/*.cc ${FORERUN_ROOT}/src/text/chat_template.cc)
 set_source_files_properties(${jinja} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # their private names do not mix
 
+file(GLOB plain ${FORERUN_ROOT}/src/backend/*.cc ${FORERUN_ROOT}/src/backend/reference/*.cc)
+add_library(forerun_backend STATIC ${plain})
+forerun_folder(comm forerun_backend forerun_base fmt::fmt ${CMAKE_DL_LIBS})
+forerun_folder(model forerun_io forerun_comm)
+
 # No target reaches these, and they need more outside libraries.
 file(GLOB_RECURSE unused ${FORERUN_ROOT}/src/io/http*.cc ${FORERUN_ROOT}/src/io/hub*.cc
                          ${FORERUN_ROOT}/src/text/grammar*.cc)
@@ -39,3 +44,4 @@ foreach(source ${targets})
   add_executable(${name} ${source})
   target_link_libraries(${name} forerun_text)
 endforeach()
+target_link_libraries(gguf_model_fuzz forerun_model)

@@ -32,15 +32,63 @@ def gguf_value(value: object) -> tuple[int, bytes]:
     return kind, struct.pack(form, value)
 
 
-def gguf(metadata: dict[str, object], tensors: dict[str, tuple[int, list[int]]]) -> bytes:
-    """A tensor has a type and a shape, and gets 96 bytes."""
+Tensors = dict[str, tuple[int, list[int]]]  # a type and a shape
+
+
+def gguf_header(metadata: dict[str, object], tensors: Tensors, tensor_bytes: int) -> bytes:
     header = b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(metadata))
     for key, value in metadata.items():
         kind, content = gguf_value(value)
         header += gguf_value(key)[1] + struct.pack("<I", kind) + content
     for i, (name, (kind, shape)) in enumerate(tensors.items()):
-        header += gguf_value(name)[1] + struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape, kind, 96 * i)
-    return header + bytes(-len(header) % 32 + 96 * len(tensors))
+        header += gguf_value(name)[1] + struct.pack(
+            f"<I{len(shape)}QIQ", len(shape), *shape, kind, tensor_bytes * i
+        )
+    return header + bytes(-len(header) % 32)
+
+
+def gguf(metadata: dict[str, object], tensors: Tensors) -> bytes:
+    return gguf_header(metadata, tensors, 96) + bytes(96 * len(tensors))
+
+
+def model_seed(architecture: str, own: dict[str, object], layer: dict[str, list[int]]) -> bytes:
+    """Of one layer. Matrices are in Q4_0, and all else in F32."""
+    sizes = dict.fromkeys(["context_length", "embedding_length", "feed_forward_length"], 32)
+    own = {
+        "block_count": 1,
+        "attention.head_count": 2,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+        **sizes,
+        **own,
+    }
+    layer = layer | {"attn_norm": [32]} | {f"ffn_{part}": [32, 32] for part in ("gate", "up", "down")}
+    shapes = {"token_embd": [32, 5], "output_norm": [32]} | {
+        f"blk.0.{name}": shape for name, shape in layer.items()
+    }
+    tensors = {
+        name + ("" if name.endswith(("ssm_a", "bias")) else ".weight"): (
+            2 * (len(shape) > 1 and shape[0] % 32 == 0),
+            shape,
+        )
+        for name, shape in shapes.items()
+    }
+    metadata = {"general.architecture": architecture, **{f"{architecture}.{key}": own[key] for key in own}}
+    return gguf_header(metadata, tensors, 2048)
+
+
+def gguf_model_seeds() -> dict[str, bytes]:
+    attention = {f"attn_{part}": [32, 32] for part in ("q", "k", "v", "output")}
+    counts = {"time_step_rank": 2, "inner_size": 64, "group_count": 1, "state_size": 8, "conv_kernel": 2}
+    recurrent: dict[str, object] = {
+        "rope.dimension_count": 4,
+        **{f"ssm.{key}": counts[key] for key in counts},
+    }
+    delta = {"attn_qkv": [32, 80], "attn_gate": [32, 64], "ssm_out": [64, 32], "ssm_conv1d": [2, 80]}
+    delta |= {"ssm_alpha": [32, 2], "ssm_beta": [32, 2], "ssm_a": [2], "ssm_dt.bias": [2], "ssm_norm": [32]}
+    return {
+        "gguf_model/llama": model_seed("llama", {}, attention | {"ffn_norm": [32]}),
+        "gguf_model/qwen35": model_seed("qwen35", recurrent, delta | {"post_attention_norm": [32]}),
+    }
 
 
 def gguf_seeds() -> dict[str, bytes]:
@@ -80,7 +128,7 @@ def main() -> None:
         "safetensors/whole": len(header).to_bytes(8, "little") + header + b"0",
     }
     corpora = Path(sys.argv[1])
-    for name, content in (seeds | gguf_seeds()).items():
+    for name, content in (seeds | gguf_seeds() | gguf_model_seeds()).items():
         (corpora / name).parent.mkdir(parents=True, exist_ok=True)
         (corpora / name).write_bytes(content)
     with zipfile.ZipFile(corpora / "torch_archive/whole", "w") as archive:

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "backend/operands.h"
+#include "step/delta_step.h"
 #include "step/latent.h"
 
 // The layers' arithmetic, as its formulas state it. All matrices are fp32.
