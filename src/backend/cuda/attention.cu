@@ -1,5 +1,7 @@
 // Attention's schedule, and its second part: a row's near keys, merged with the partial results of its far
 // ones.
+#include <algorithm>
+
 #include "backend/cuda/attention.cuh"
 #include "backend/cuda/kv_tile.cuh"
 
@@ -8,6 +10,7 @@ namespace {
 
 constexpr int kNearHeads = 8;
 constexpr int kPartsAtOnce = 9;
+constexpr int kMostRowsToFinish = 8;  // in a usual run, whose block takes them one after the other
 
 template <int Size>
 struct alignas(sizeof(float) * Size) Elements {
@@ -180,12 +183,32 @@ __global__ void __launch_bounds__(kNearHeads* kWarp, 4)
 
 int max_segments(const AttentionSpace& space) { return segment_of(space.max_length - 1) + 1; }
 
+bool is_broad(Heads heads) { return heads.stride > kWidestTiledHead; }
+
 // Beyond, the partial results would cost more than spreading gains.
-int max_spread_rows(Heads heads) { return heads.stride > kWidestTiledHead ? 64 : 128; }
+int max_spread_rows(Heads heads) { return is_broad(heads) ? 64 : 128; }
 
 std::size_t max_parts(Heads heads, const AttentionSpace& space) {
   const int spread = lesser(space.max_rows, max_spread_rows(heads)) * max_segments(space);
   return std::size_t{1} * heads.queries * greater(space.max_rows, spread);
+}
+
+int lines_in_tile(const Stream& stream, Heads heads, const Batch& batch) {
+  const int lines = batch.rows.size * heads.group();
+  if (is_broad(heads) || (heads.group() <= kFewLines && lines <= kFewLines * batch.runs.size))
+    return kFewLines;
+  const bool are_many = lines * heads.stride >= kWideLines * 128 * batch.runs.size;
+  return are_many && stream.is_hopper() && !heads.in_bytes ? kWideLines : kTileLines;
+}
+
+// To fill the GPU.
+int workers_wanted(const Stream& stream, const AttentionArgs& args, int lines) {
+  const Heads heads = args.cache.heads;
+  const int multiprocessors = stream.multiprocessors();
+  if (lines == kWideLines)
+    return multiprocessors / (ceil_div(args.batch.rows.size * heads.group(), kWideLines) * heads.kv);
+  if (!is_broad(heads) && 10 * args.batch.runs.size * heads.kv >= 9 * multiprocessors) return 1;
+  return ceil_div(2 * multiprocessors, row_tiles(args, lines) * heads.kv);
 }
 
 }  // namespace
@@ -205,24 +228,16 @@ void attend(Stream& stream, Matrix queries, KvLayer cache, const Batch& batch, c
                      .scale = kLog2E / std::sqrt(static_cast<float>(heads.width)),
                      .softmaxes = reinterpret_cast<Softmax*>(values + max_parts(heads, space) * heads.stride),
                      .values = values};
-  const bool is_broad = heads.stride > kWidestTiledHead;
-  const int lines = batch.rows.size * heads.group();
-  const bool is_wide = stream.is_hopper() && !is_broad && !heads.in_bytes &&
-                       lines * heads.stride >= kWideLines * 128 * batch.runs.size;
-  const bool are_few = heads.group() <= kFewLines && lines <= kFewLines * batch.runs.size;
-  const int tile_lines = is_broad || are_few ? kFewLines : kTileLines;
-  const int tiles = row_tiles(args, tile_lines);
-  const bool fills_gpu = !is_broad && 100 * batch.runs.size * heads.kv >= 90 * stream.multiprocessors();
-  const int wanted = is_wide     ? stream.multiprocessors() / (ceil_div(lines, kWideLines) * heads.kv)
-                     : fills_gpu ? 1
-                                 : ceil_div(2 * stream.multiprocessors(), tiles * heads.kv);
-  const int workers =
-      batch.rows.size <= max_spread_rows(heads) ? lesser(greater(wanted, 1), max_segments(space)) : 1;
+  const int lines = lines_in_tile(stream, heads, batch);
+  const int workers = batch.rows.size <= max_spread_rows(heads)
+                          ? std::clamp(workers_wanted(stream, args, lines), 1, max_segments(space))
+                          : 1;
   args.spread = workers > 1;
   args.parts = args.spread ? max_segments(space) : 1;
-  if (is_broad) return attend_broad(stream, args, workers);
-  args.finishes = !args.spread && !is_wide && !heads.in_bytes && batch.rows.size <= 8 * batch.runs.size;
-  is_wide ? attend_far_wide(stream, args, workers) : attend_far(stream, args, tile_lines, workers);
+  if (is_broad(heads)) return attend_broad(stream, args, workers);
+  args.finishes = !args.spread && lines != kWideLines && !heads.in_bytes &&
+                  batch.rows.size <= kMostRowsToFinish * batch.runs.size;
+  lines == kWideLines ? attend_far_wide(stream, args, workers) : attend_far(stream, args, lines, workers);
   if (args.finishes) return;
 
   const Launch shape{dim3(batch.rows.size, heads.kv, ceil_div(heads.group(), kNearHeads)),

@@ -101,6 +101,7 @@ class CudaBackend final : public Backend {
     if (keeps_bytes(source.precision) && byte_inputs_.bytes == nullptr)
       byte_inputs_ = {arena_.span<std::uint8_t>(ByteInputs::kBytes).data,
                       arena_.span<float>(ByteInputs::kRows).data};
+    if (source.codes.format == kMxfp4) stream_.deal_evenly();
     return packer_.pack(source);
   }
 

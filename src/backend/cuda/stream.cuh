@@ -68,6 +68,11 @@ class Stream {
   int multiprocessors() const { return multiprocessors_; }
   bool is_hopper() const { return is_hopper_; }  // kIsHopper of the kernels that the driver loads
 
+  // Blocks that start several matmuls ahead crowd the multiprocessors that were free first. That costs
+  // little where memory bounds them, but MXFP4's are bound by widening. From here on, they start one ahead.
+  void deal_evenly() { deals_evenly_ = true; }
+  bool deals_evenly() const { return deals_evenly_; }
+
   // A kernel takes one struct.
   template <auto Kernel, class Args>
   void launch(const Launch& shape, Args args) {
@@ -95,6 +100,7 @@ class Stream {
   cudaStream_t handle_ = nullptr;
   int multiprocessors_ = 0;
   bool is_hopper_ = false;
+  bool deals_evenly_ = false;
   Part part_ = Part::kBetween;
   void (*stamp_)(Change) = nullptr;
 };

@@ -21,7 +21,8 @@ struct Args {
   Product product;
   int segments;
   int stages;
-  int pace;  // cycles between the tiles that are fetched early
+  int pace;         // cycles between the tiles that are fetched early
+  bool holds_next;  // the next kernel starts only once those before this one have ended
 
   __device__ int segment_start(int segment) const { return product.weights.depth_tiles * segment / segments; }
 };

@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kSpreadThreads<S>, kResidentBlocks<S>)
   const Barrier sums_arrived{ring.barriers() + kBarrierBytes};
   auto* row_scales = reinterpret_cast<float*>(memory + (sums_arrived.address - ring.base) + 16);
   const bool in_cluster = S::kWarps == kTileWarps && args.segments > 1;
-  if (!product.tiles.groups.are_fresh) let_next_kernel_start();
+  if (!args.holds_next && !product.tiles.groups.are_fresh) let_next_kernel_start();
   if (threadIdx.x == 0) {
     ring.set_up();
     sums_arrived.init(1);
@@ -118,6 +118,7 @@ __global__ void __launch_bounds__(kSpreadThreads<S>, kResidentBlocks<S>)
   const Writer<S> writer(product, rows, part.strip,
                          part.index * S::kWarps * kWarp + consumer_to_finish(args.segments), row_scales);
   wait_for_earlier_kernels();
+  if (args.holds_next) let_next_kernel_start();
   if constexpr (S::kHasScales) {
     if (threadIdx.x < min(S::kRows, rows.end - rows.first))
       row_scales[threadIdx.x] = product.row_scales[rows.first + threadIdx.x];
@@ -131,14 +132,16 @@ __global__ void __launch_bounds__(kSpreadThreads<S>, kResidentBlocks<S>)
 // Three blocks of few rows fit a multiprocessor, so the next kernel's weights arrive while this one ends. A
 // short segment is fetched whole before its inputs exist, and a block that is alone fetches as much.
 template <class S>
-int stages_for(const CodeLayout& codes, int tiles, int blocks, int multiprocessors) {
-  if (S::kRows <= 32 && blocks <= kMaxSegments && tiles <= 8) return tiles;
+int stages_for(const Stream& stream, const CodeLayout& codes, int tiles, int blocks) {
+  const int multiprocessors = stream.multiprocessors();
+  if (S::kRows <= 32 && blocks <= kMaxSegments && tiles <= 8) return tiles;  // such as a router
   const bool is_deep = S::kRows <= 32 && !S::kHasCodes && (tiles <= 5 || blocks <= multiprocessors);
   const bool is_long = tiles >= 64 && blocks <= 2 * multiprocessors;  // a third would come last by far
   // Three blocks on one multiprocessor would end long after the others.
-  const bool would_crowd = S::kRows >= 8 && !S::kHasCodes && 2 * blocks <= 3 * multiprocessors;
+  const bool would_crowd = (S::kRows >= 32 || stream.deals_evenly()) && !S::kHasCodes &&
+                           blocks > multiprocessors && 2 * blocks <= 3 * multiprocessors;
   const int fitting = (is_deep || is_long || would_crowd ? 104 : 74) * 1024 / stage_bytes<S>(codes);
-  const int most = S::tile_bytes(codes) < kOperandBytes ? kMaxStages : 5;
+  const int most = S::tile_bytes(codes) < kOperandBytes ? kMaxStages : would_crowd ? 6 : 5;
   return lesser(lesser(greater(fitting, S::kRows > 32 ? 3 : 2), most), tiles);
 }
 
@@ -168,9 +171,10 @@ void launch_spread(Stream& stream, Args args) {
   const dim3 grid(args.segments, product.tiles.most(Rows), product.strips * kTileWarps / Warps);
   const auto blocks = static_cast<int>(grid.x * grid.y * grid.z);
   const int tiles = ceil_div(product.weights.depth_tiles, args.segments);
-  args.stages = greater(stages_for<S>(codes, tiles, blocks, stream.multiprocessors()), inbox_stages);
+  args.stages = greater(stages_for<S>(stream, codes, tiles, blocks), inbox_stages);
   if (Rows <= 32 && product.tiles.group_count == 1)
     args.pace = pace_for(blocks, S::tile_bytes(codes), stream.multiprocessors());
+  args.holds_next = stream.deals_evenly();
   args.in = describe_rows(product, Rows);
   const int tail = kBarrierBytes + 16 + (S::kHasScales ? Rows * sizeof(float) : 0);
   stream.launch<spread_kernel<S>>({.grid = grid,
