@@ -21,6 +21,7 @@ class Plan(NamedTuple):
     block_table: Tensor
     starts: Tensor
     blocks: int  # of the cache that made it
+    fetch_early: bool
 
 
 class PagedKv:
@@ -55,7 +56,7 @@ class PagedKv:
         shape = layers, blocks, kv_heads, 2, self.block_size * self._stride
         self._cache = torch.zeros(shape, dtype=torch.bfloat16, device=self.device)
         self._no_turn = (torch.arange(width, device=self.device) < width // 2).float()  # cosines, then sines
-        # The first kernel with a plan waits for all before it. Later ones start early.
+        # The first kernel with a plan waits for all before it. Later ones may start early.
         self._settled: Plan | None = None
 
     def plan(
@@ -66,12 +67,15 @@ class PagedKv:
         rows: int,
         tree: TreeLayout | None = None,
         is_prompt: Tensor | None = None,
+        fetch_early: bool = False,
     ) -> Plan:
         """Request i has `lengths` cached tokens, and the new rows from starts[i] up to starts[i + 1].
 
         Those are its `tree`'s first nodes, or follow each other if there is no tree or `is_prompt` is set.
-        Any other of the `rows` are padding: they store nothing, and their results mean nothing. The plan
-        goes on reading `block_table`, so leave that as it is.
+        Any other of the `rows` are padding: they store nothing, and their results mean nothing.
+
+        With `fetch_early`, a GPU reads cached keys while earlier kernels still run. That is your promise that
+        `block_table` stays as it is, and that no request counts as cached what another stores in this plan.
         """
         call = Call(self.device, "the cache")
         starts = call.take_starts(starts, whole_number("rows", rows, 0))
@@ -90,6 +94,7 @@ class PagedKv:
             block_table.contiguous(),
             starts,
             self.blocks,
+            bool(fetch_early),
         )
         call.run("plan", parents=parents, offsets=offsets, **plan._asdict())
         return plan
@@ -167,4 +172,4 @@ class PagedKv:
         if call["rows"] > 0:
             more |= {"cache": self._cache, "query_heads": self.query_heads, "width": self.width}
             call.run(op, self._settled is plan, **more)
-            self._settled = None if op == "commit" else plan
+            self._settled = plan if plan.fetch_early and op != "commit" else None

@@ -77,7 +77,9 @@ def test_a_node_of_a_tree_has_the_bits_of_a_prompts_row(width, window):
     live, fresh = Attention(width, window), Attention(width, window)
     live.run([0] * 3, texts)
     layout = ops.tree_layout(paths_of([*trees[:2], [-1]], 64, 17))
-    results = live.run(lengths, nodes, tree=layout, is_prompt=torch.tensor([False, False, True]))
+    results = live.run(
+        lengths, nodes, tree=layout, is_prompt=torch.tensor([False, False, True]), fetch_early=True
+    )
 
     for _ in range(3):
         lines = [line_to(tree, chance.randrange(len(tree))) for tree in trees]

@@ -153,7 +153,9 @@ def paged(batch: int, rows: int, shape: Shape) -> Work:
     table, steps = ints(torch.randperm(batch * blocks).view(batch, blocks)), ints(torch.arange(batch + 1))
     keys = torch.randn(batch * shape.context, shape.kv_heads, shape.width, dtype=torch.bfloat16)
     cache.store(cache.plan(steps * shape.context, ints([0] * batch), table, len(keys)), 0, keys, keys)
-    plan = cache.plan(steps * rows, ints([shape.context - rows] * batch), table, batch * rows)
+    plan = cache.plan(
+        steps * rows, ints([shape.context - rows] * batch), table, batch * rows, fetch_early=True
+    )
     queries = torch.randn(batch * rows, shape.heads, shape.width, dtype=torch.bfloat16)
     cache.attend(plan, 0, queries)  # the timed calls are those of a round's later layers
     return partial(cache.attend, plan, 0, queries)
