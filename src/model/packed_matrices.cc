@@ -65,6 +65,7 @@ PackedMatrix PackedMatrices::open(StoredFiles& files, const std::string& name, i
   matrix.words = &files.take(words, matrix.words_shape(), {"I32"});
   matrix.scales = &files.take(scales, matrix.scales_shape());
   if (!is_compressed || files.has(zeros)) matrix.zeros = &files.take(zeros, matrix.zeros_shape(), {"I32"});
+  if (stacked == 0 && files.has(name + "_shape")) files.take(name + "_shape", {2}, {"I32", "I64"});
   files.mark_taken(name + "_shape");
   matrix.order = activation_order(files, part("g_idx", "_g_idx"), matrix);
   matrix.held = held_.add([matrix] { return matrix.load(); });
