@@ -147,3 +147,9 @@ def test_faulty_tensors_are_named(forerun, whole, tmp_path):
         assert words in forerun.refusal("run", faulty, "--input", "-")
     unexplained = copy_model(folder, tmp_path, "quantization_config")
     assert "no quantization_config" in forerun.refusal("run", unexplained, "--input", "-")
+
+
+def test_a_faulty_record_of_a_shape_is_named(forerun, whole, tmp_path):
+    pack(whole, folder := tmp_path / "packed", "compressed")
+    edit_tensors(folder, lambda tensors: tensors | {UP + "weight_shape": torch.tensor([1, 192, 256])})
+    assert "weight_shape has the shape [3]" in forerun.refusal("run", folder, "--input", "-")
