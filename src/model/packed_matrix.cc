@@ -114,13 +114,15 @@ class PackedRows {
   std::vector<float> lows;
 };
 
-// The zero of all groups, or -1.
+// The middle code if it is the zero of all groups, or -1.
 int common_zero(const PackedMatrix& matrix) {
-  if (matrix.zeros == nullptr) return 1 << (matrix.bits - 1);
+  const int middle = 1 << (matrix.bits - 1);
+  if (matrix.zeros == nullptr) return middle;
   const auto words = matrix.checkpoint->all<std::uint32_t>(*matrix.zeros);
   const std::uint32_t repeated =
       matrix.bits == 4 ? (words[0] & 15) * 0x11111111U : (words[0] & 255) * 0x01010101U;
-  return std::ranges::count(words, repeated) == std::ssize(words) ? zero_of(matrix, repeated) : -1;
+  const bool are_alike = std::ranges::count(words, repeated) == std::ssize(words);
+  return are_alike && zero_of(matrix, repeated) == middle ? middle : -1;
 }
 
 CodedMatrix rounded_to_bytes(FloatReader read, int cols) {

@@ -34,6 +34,8 @@ struct CodeLayout {
   bool has_table = false;
   bool has_floats = false;
   std::uint32_t table[4] = {};
+  std::uint32_t shift = 0;    // for numbers_of(), which so takes off the zero too
+  int quarter_steps[4] = {};  // step_at() of the first output, for each 16 inputs
 
   static CodeLayout of(const CodeFormat& format) {
     CodeLayout layout{format.bits,
@@ -43,8 +45,13 @@ struct CodeLayout {
                       format.table != nullptr,
                       format == kMxfp4};
     if (layout.has_table) std::memcpy(layout.table, format.table->data(), sizeof layout.table);
+    const int lift = (layout.has_bytes() ? 256 : 128) + greater(format.zero, 0);
+    layout.shift = to_bf16(static_cast<float>(-lift)).bits * 0x10001U;
+    for (int i = 0; i < 4; ++i) layout.quarter_steps[i] = layout.step_at(0, i * layout.spans / 4);
     return layout;
   }
+
+  HOST_DEVICE bool has_bytes() const { return bits == 8 || has_table; }  // as the values of its codes
 
   // Calls visit(word, shift in it, mask, shift in the code) for each field of one code.
   template <class Visit>
@@ -67,7 +74,7 @@ struct CodeLayout {
   }
 
   // In bytes. The low of span i lies where the step of span `spans` + i would.
-  __device__ int step_at(int col, int span) const {
+  HOST_DEVICE int step_at(int col, int span) const {
     return bits * kPlaneBytes + span * kSpanBytes + col % 16 * 2;
   }
 

@@ -78,13 +78,19 @@ __device__ inline std::uint32_t add_pairs(std::uint32_t a, std::uint32_t b) {
   return fma_pairs(a, 0x3f803f80U, b);
 }
 
+// Sets the bits of `into` that both halves of a word have under a mask. From C++ it may take two
+// instructions.
+template <std::uint32_t Mask>
+__device__ std::uint32_t masked_into(std::uint32_t halves, std::uint32_t into) {
+  asm("lop3.b32 %0, %1, %2, %0, 0xea;" : "+r"(into) : "r"(halves), "n"(Mask * 0x10001U));
+  return into;
+}
+
 // The pair 128 + (half & Mask) for the halves of a word, if the mask is one of 7 low bits or the eighth
-// alone. From C++ it would take two instructions.
+// alone.
 template <std::uint32_t Mask>
 __device__ std::uint32_t above_128(std::uint32_t halves) {
-  std::uint32_t pair;
-  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(pair) : "r"(halves), "n"(Mask * 0x10001U), "r"(0x43004300U));
-  return pair;
+  return masked_into<Mask>(halves, 0x43004300U);
 }
 
 // Adds a[16][16] * b[16][8] to d.

@@ -8,31 +8,29 @@ namespace forerun::cuda {
 
 using GroupOperands = std::uint32_t[4][4];
 
-// A warp's part of a tile in shared memory, and where in that a lane's codes and steps start.
+// Where a lane's codes and steps start, in its warp's part of a tile in shared memory.
 struct WarpSlice {
-  std::uint32_t start;
   std::uint32_t codes;
   std::uint32_t steps;
 
   template <Precision Format>
   __device__ static WarpSlice at(std::uint32_t start) {
     const unsigned lane = threadIdx.x % kWarp;
-    return {start, start + lane * 16, start + lane / 4 * (Format == Precision::kFloat4 ? 4 : 16)};
+    return {start + lane * (Format == Precision::kCodes ? 4 : 16),
+            start + lane / 4 * (has_codes(Format) ? 16 : 4)};
   }
-  __device__ WarpSlice operator+(std::uint32_t bytes) const {
-    return {start + bytes, codes + bytes, steps + bytes};
-  }
+  __device__ WarpSlice operator+(std::uint32_t bytes) const { return {codes + bytes, steps + bytes}; }
 };
 
-// The low `Bits` of both halves of a word, as a pair of bf16.
+// The low `Bits` of both halves of a word, as a pair of bf16. They are first lifted by 128, or by 256 if they
+// are 8, which `shift` undoes.
 template <int Bits>
-__device__ std::uint32_t numbers_of(std::uint32_t codes) {
-  constexpr std::uint32_t kMinus128 = 0xc300c300U;
-  constexpr std::uint32_t kMinus256 = 0xc380c380U;
+__device__ std::uint32_t numbers_of(std::uint32_t codes,
+                                    std::uint32_t shift = Bits < 8 ? 0xc300c300U : 0xc380c380U) {
   if constexpr (Bits < 8) {
-    return add_pairs(above_128<(1U << Bits) - 1>(codes), kMinus128);
+    return add_pairs(above_128<(1U << Bits) - 1>(codes), shift);
   } else {
-    return add_pairs(above_128<0x7f>(codes), add_pairs(above_128<0x80>(codes), kMinus256));
+    return add_pairs(above_128<0x7f>(codes), add_pairs(above_128<0x80>(codes), shift));
   }
 }
 
@@ -55,32 +53,37 @@ __device__ void widen_rounded(WarpSlice slice, int group, GroupOperands& operand
   }
 }
 
-// A lane's codes of one group in a CodeLayout.
+// A lane's codes of one group in a CodeLayout, less their zero if they have one.
 class StoredPairs {
  public:
-  __device__ StoredPairs(const CodeLayout& layout, std::uint32_t group) : layout_(layout), group_(group) {
-    if (layout.bits == 8 || layout.has_table) {
-      layout.has_table ? look_up() : add_field<8>(0);
-      to_numbers<8>();
+  __device__ StoredPairs(const CodeLayout& layout, WarpSlice group) : layout_(layout), group_(group) {
+    if (layout.has_bytes()) {
+      layout.has_table ? look_up()
+                       : read_field<8>([](std::uint32_t& pair, std::uint32_t codes) { pair = codes; });
+#pragma unroll
+      for (std::uint32_t& pair : pairs_) pair = numbers_of<8>(pair, layout.shift);
       return;
     }
-    const int below = layout.bits >= 4 ? 4 : 2;
-    below == 4 ? add_field<4>(0) : add_field<2>(0);
-    if (layout.bits == below + 2) add_field<2>(below);
-    if (layout.bits == below + 1) add_field<1>(below);
-    to_numbers<7>();
+    if (layout.bits == 4) {
+      lift_field<4>();
+    } else if (layout.bits > 4) {
+      lift_field<4>();
+      layout.bits == 6 ? add_field<2, 4>() : add_field<1, 4>();
+    } else {
+      lift_field<2>();
+      if (layout.bits == 3) add_field<1, 2>();
+    }
+#pragma unroll
+    for (std::uint32_t& pair : pairs_) pair = add_pairs(pair, layout.shift);
   }
 
   __device__ void scale_into(GroupOperands& operands) const {
-    const auto minus_zero = static_cast<float>(-layout_.zero);
+    const std::uint32_t first_lows = group_.steps + layout_.spans * CodeLayout::kSpanBytes;
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
-      const std::uint32_t at =
-          group_ + layout_.step_at(static_cast<int>(threadIdx.x % kWarp / 4 * 2), step * layout_.spans / 4);
-      const std::uint32_t steps = load_shared_word(at);
-      const std::uint32_t lows = layout_.zero < 0
-                                     ? load_shared_word(at + layout_.spans * CodeLayout::kSpanBytes)
-                                     : fma_pairs(steps, pack_pair(minus_zero, minus_zero), 0);
+      const std::uint32_t steps = load_shared_word(group_.steps + layout_.quarter_steps[step]);
+      const std::uint32_t lows =
+          layout_.zero < 0 ? load_shared_word(first_lows + layout_.quarter_steps[step]) : 0;
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         operands[step][i] =
@@ -90,18 +93,32 @@ class StoredPairs {
 
  private:
   __device__ std::uint32_t plane(int index) const {
-    return load_shared_word(group_ + index * CodeLayout::kPlaneBytes + threadIdx.x % kWarp * 4);
+    return load_shared_word(group_.codes + index * CodeLayout::kPlaneBytes);
+  }
+
+  // Calls use(pair, a word whose halves have its field from bit `Below` on).
+  template <int Width, int Below = 0, class Use>
+  __device__ void read_field(Use use) {
+#pragma unroll
+    for (int index = 0; index < Width; ++index) {
+      const std::uint32_t word = plane(Below + index);
+#pragma unroll
+      for (int i = 0; i < 16 / Width; ++i)
+        use(pairs_[index * 16 / Width + i], __funnelshift_r(word, word, i * Width - Below));
+    }
   }
 
   template <int Width>
-  __device__ void add_field(int below) {
-#pragma unroll
-    for (int index = 0; index < Width; ++index) {
-      const std::uint32_t word = plane(below + index);
-#pragma unroll
-      for (int i = 0; i < 16 / Width; ++i)
-        pairs_[index * 16 / Width + i] |= (word >> i * Width & 0x10001U * ((1U << Width) - 1)) << below;
-    }
+  __device__ void lift_field() {
+    read_field<Width>(
+        [](std::uint32_t& pair, std::uint32_t codes) { pair = above_128<(1U << Width) - 1>(codes); });
+  }
+
+  template <int Width, int Below>
+  __device__ void add_field() {
+    read_field<Width, Below>([](std::uint32_t& pair, std::uint32_t codes) {
+      pair = masked_into<((1U << Width) - 1) << Below>(codes, pair);
+    });
   }
 
   // A permutation picks four of eight bytes, so the fourth bit of each place chooses between two of those.
@@ -120,15 +137,9 @@ class StoredPairs {
     }
   }
 
-  template <int Bits>
-  __device__ void to_numbers() {
-#pragma unroll
-    for (std::uint32_t& pair : pairs_) pair = numbers_of<Bits>(pair);
-  }
-
   const CodeLayout& layout_;
-  std::uint32_t group_;
-  std::uint32_t pairs_[CodeLayout::kPairs] = {};
+  WarpSlice group_;
+  std::uint32_t pairs_[CodeLayout::kPairs];
 };
 
 // Of MXFP4, but for CodeLayout::kFloatSumGain.
@@ -154,7 +165,7 @@ __device__ inline void widen_floats(WarpSlice group, GroupOperands& operands) {
 template <Precision Format>
 __device__ void widen_codes(const CodeLayout& layout, WarpSlice slice, int group, GroupOperands& operands) {
   if constexpr (Format == Precision::kCodes) {
-    StoredPairs(layout, slice.start + group * layout.bytes).scale_into(operands);
+    StoredPairs(layout, slice + group * layout.bytes).scale_into(operands);
   } else if constexpr (Format == Precision::kFloat4) {
     widen_floats(slice + group * (tile_bytes_of(Format) / kTileWarps / kCodeGroups), operands);
   } else {

@@ -92,7 +92,7 @@ struct Ring {
   __device__ WarpSlice own_slice() const {
     const WarpSlice own =
         WarpSlice::at<S::kFormat>(S::kInputBytes + threadIdx.x / kWarp * S::slice_bytes(codes));
-    return {own.start, kept(own.codes), kept(own.steps)};
+    return {kept(own.codes), kept(own.steps)};
   }
   __device__ void widen(WarpSlice own, int group, GroupOperands& operands) const {
     widen_codes<S::kFormat>(codes, own + inputs(), group, operands);
