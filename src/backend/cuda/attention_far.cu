@@ -14,11 +14,12 @@ constexpr int kStages = Spread ? 2 : 3;
 template <int Width, bool Spread, bool InBytes, int Lines>
 __global__ void __launch_bounds__(kThreads, 2) far_kernel(const __grid_constant__ AttentionArgs args) {
   constexpr bool kShares = Lines == kFewLines;
+  constexpr bool kMayFinish = !Spread && !InBytes;
   extern __shared__ __align__(1024) unsigned char memory[];
   let_next_kernel_start();
   const RowTile<Lines> rows(args);
   const Walk walk = rows.walk(args);
-  const int near_rows = !Spread && args.finishes ? max(rows.rows, 0) : 0;
+  const int near_rows = kMayFinish && args.finishes ? max(rows.rows, 0) : 0;
   if (!walk.goes_on() && near_rows == 0) {
     if (blockIdx.x + blockIdx.y + blockIdx.z == 0) wait_for_earlier_kernels();
     return;
@@ -28,7 +29,7 @@ __global__ void __launch_bounds__(kThreads, 2) far_kernel(const __grid_constant_
   if (walk.end > rows.run.cached) wait_for_earlier_kernels();  // else earlier rounds wrote all these keys
   NearFeed near(args, rows.first_row, near_rows);
   const auto fetch_near = [&](KvTile<Width> tile) {
-    if constexpr (!Spread && !InBytes) near.fetch(tile);
+    if constexpr (kMayFinish) near.fetch(tile);
   };
 #pragma unroll 1
   for (int step = 0; step < kStages<Spread>; ++step) feed.fetch(step, fetch_near);
@@ -37,8 +38,8 @@ __global__ void __launch_bounds__(kThreads, 2) far_kernel(const __grid_constant_
   [[maybe_unused]] int step = lines.template add_far<Spread>(
       walk, [&](int own, int key, auto use) { use(feed.take(own, key, fetch_near)); },
       reinterpret_cast<ScoreBoard*>(memory + feed.kBytes));
-  if constexpr (!Spread) {
-    if (near_rows == 0) return lines.folded.store(args, lines.own, 0);
+  if (!Spread && near_rows == 0) return lines.folded.store(args, lines.own, 0);
+  if constexpr (kMayFinish) {
     for (int first = 0; first < near_rows; first += kNearRows) {
       const KvTile<Width> tile = feed.take(step++, 0, fetch_near);
       for (int i = 0; i < min(kNearRows, near_rows - first); ++i)

@@ -46,17 +46,6 @@ class NearFeed {
   int cell_ = 0;
 };
 
-template <int Width, int Own>
-__device__ void fold_line(Partial<Width, Own>& into, int which, Softmax softmax,
-                          const float (&values)[Own / 8][4]) {
-  const Fold fold(into.softmax[which], softmax);
-#pragma unroll
-  for (int i = 0; i < Own / 4; ++i) {
-    float& value = into.values[i / 2][2 * which + i % 2];
-    value = fold(value, values[i / 2][2 * which + i % 2]);
-  }
-}
-
 // For the lines of `row`, whose keys start at `first_key` of the tile.
 template <int Width, int Own>
 __device__ void add_near(WarpLines<Width, Own>& lines, int row, KvTile<Width> tile, int first_key) {
@@ -74,7 +63,7 @@ __device__ void add_near(WarpLines<Width, Own>& lines, int row, KvTile<Width> ti
   near.end_segment();
 #pragma unroll
   for (int which = 0; which < 2; ++which) {
-    if (lines.own[which].row == row) fold_line(lines.folded, which, near.softmax[which], near.values);
+    if (lines.own[which].row == row) lines.folded.fold_line(which, near.softmax[which], near.values);
   }
 }
 
@@ -85,7 +74,7 @@ __device__ void write_results(WarpLines<Width, Own>& lines) {
   for (int which = 0; which < 2; ++which) {
     const Line& line = lines.own[which];
     if (line.row < 0) continue;
-    if (cache.sinks != nullptr) fold_line(lines.folded, which, sink_of(cache, line.head), {});
+    if (cache.sinks != nullptr) lines.folded.fold_line(which, sink_of(cache, line.head), {});
     Bf16* out = lines.args.out.template row<Bf16>(line.row) + line.head * cache.heads.width;
 #pragma unroll
     for (int i = 0; i < Own / 8; ++i) {

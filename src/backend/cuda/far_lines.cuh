@@ -98,14 +98,8 @@ struct Partial : RunningMix<Own> {
       pin(sums);
     } else {
 #pragma unroll
-      for (int step = 0; step < Width / 16; ++step) {
-#pragma unroll
-        for (int key = 0; key < kTileKeys; key += 16) {
-          const uint4 b = tile.keys().as_keys(key, step * 16);
-          mma(scores[key / 8], queries[step], b.x, b.y);
-          mma(scores[key / 8 + 1], queries[step], b.z, b.w);
-        }
-      }
+      for (int key = 0; key < kTileKeys; key += 16)
+        score_some(queries, tile, key, reinterpret_cast<float (&)[2][4]>(scores[key / 8]));
     }
   }
 
@@ -131,11 +125,18 @@ struct Partial : RunningMix<Own> {
     }
   }
 
-  __device__ void fold_in(const Partial& next) {
-    const Fold folds[2] = {{softmax[0], next.softmax[0]}, {softmax[1], next.softmax[1]}};
+  __device__ void fold_line(int which, Softmax next, const float (&mixed)[Own / 8][4]) {
+    const Fold fold(softmax[which], next);
 #pragma unroll
-    for (int i = 0; i < Own / 2; ++i)
-      values[i / 4][i % 4] = folds[i % 4 / 2](values[i / 4][i % 4], next.values[i / 4][i % 4]);
+    for (int i = 0; i < Own / 4; ++i) {
+      float& value = values[i / 2][2 * which + i % 2];
+      value = fold(value, mixed[i / 2][2 * which + i % 2]);
+    }
+  }
+
+  __device__ void fold_in(const Partial& next) {
+    fold_line(0, next.softmax[0], next.values);
+    fold_line(1, next.softmax[1], next.values);
   }
 
   __device__ void store(const AttentionArgs& args, const Line (&lines)[2], int index) const {
