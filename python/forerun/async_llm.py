@@ -29,11 +29,10 @@ class AsyncLLM:
             raise Error(f"the request {request_id!r} is still running; give each its own request_id")
         self._calls[request_id] = call = None
         try:
-            requests = await asyncio.to_thread(self.llm._prepare, [prompt_body(prompt)], sampling_params)
-            [request] = requests
+            [request] = await asyncio.to_thread(self.llm._prepare, [prompt_body(prompt)], sampling_params)
             request.output.request_id = request_id
             if request_id in self._calls:
-                self._calls[request_id] = call = Call(self.llm._engine, requests)
+                self._calls[request_id] = call = Call(self.llm._engine, [request])
             while call and call.is_running():
                 for output in await asyncio.wrap_future(self._worker.submit(call.next_in_stream)):
                     yield output
