@@ -66,8 +66,7 @@ HOST_DEVICE const float* add_bias(Team& team, const GuessJob& job, int row, Hist
   team.add_to(sums, logits, size);
   if (job.candidates > 0) {
     const Ranking ranking{logits, size, team.summarize(logits, size).top, 1};
-    const std::uint64_t limit =
-        find_threshold(team.squad(), ranking, ~std::uint64_t{0}, {job.candidates, 0}, shared);
+    const std::uint64_t limit = find_threshold(team.squad(), ranking, kLastKey, {job.candidates, 0}, shared);
     team.for_each(logits, size, [&](float logit, int column) {
       if (!ranking.may_reach(logit, limit) || ranking.key(logit, column) > limit) sums[column] = -INFINITY;
     });

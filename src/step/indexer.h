@@ -69,8 +69,7 @@ template <class Team>
 HOST_DEVICE void keep_best_keys(Team& team, const IndexJob& job, int row, Histogram& shared) {
   const KeyOrder order{job.scores[row].data, job.keys_to_rank(row)};
   if (order.size == 0) return;
-  const std::uint64_t last =
-      find_threshold(team, order, ~std::uint64_t{0}, {.tokens = job.shape.index_top}, shared);
+  const std::uint64_t last = find_threshold(team, order, kLastKey, {.tokens = job.shape.index_top}, shared);
   const Share share(team, order.size);
   std::uint64_t own = 0;
   for (int key = share.first; key < share.end; ++key) own += order.key(key) <= last ? 1 : 0;

@@ -6,7 +6,7 @@
 
 #include "base/random.h"
 #include "step/batch.h"
-#include "step/threshold.h"
+#include "step/front.h"
 
 // The target's token at a node: the argmax of its processed logits plus Gumbel noise keyed by seed, position
 // and token. That is an exact sample, and the same one whatever was drafted.
@@ -143,22 +143,26 @@ struct GumbelRace {
 // Filters apply in the order of `transformers`: top-k, top-p on what is left, min-p.
 template <class Team>
 HOST_DEVICE Token sample(Team& team, const float* logits, int size, Token best, const Sampling& sampling,
-                         int position, Histogram& shared) {
+                         int position, SampleRoom& room) {
   if (!(sampling.temperature > 0)) return best;
-  const Ranking ranking{logits, size, logits[best], lesser(1 / sampling.temperature, 1e30F)};
-  constexpr std::uint64_t kAll = ~std::uint64_t{0};
-  std::uint64_t limit = kAll;
-  if (sampling.top_k > 0) limit = find_threshold(team.squad(), ranking, limit, {sampling.top_k, 0}, shared);
-  if (sampling.top_p < 1) limit = find_threshold(team.squad(), ranking, limit, {0, sampling.top_p}, shared);
+  Ranking ranking{logits, size, logits[best], lesser(1 / sampling.temperature, 1e30F)};
+  const int copied = copy_front(team, ranking, sampling.top_k, room);
+  if (copied > 0) ranking = room.front.ranked_as(ranking, team.in_first_squad() ? copied : 0);
+  std::uint64_t limit = kLastKey;
+  if (sampling.top_k > 0)
+    limit = find_threshold(team.squad(), ranking, limit, {sampling.top_k, 0}, room.histogram);
+  if (sampling.top_p < 1)
+    limit = find_threshold(team.squad(), ranking, limit, {0, sampling.top_p}, room.histogram);
   const float max_gap = sampling.min_p > 0 ? -logf(sampling.min_p) : kMaxGap;
 
   GumbelRace race{noise_key(sampling.seed, position)};
   race.enter(best, 0);
-  team.for_each(logits, size, [&](float logit, int token) {
+  // The first squad has the lowest ranks, and so all of a front.
+  team.for_each(ranking.values, ranking.size, [&](float logit, int index) {
     const float gap = ranking.gap(logit);
     if (ranking.may_reach(logit, limit) && gap <= max_gap &&
-        (limit == kAll || ranking.key(logit, token) <= limit))
-      race.enter(token, gap);
+        (limit == kLastKey || ranking.key(logit, index) <= limit))
+      race.enter(ranking.token(index), gap);
   });
   return token_of(team.max(race.winner));
 }
@@ -166,7 +170,7 @@ HOST_DEVICE Token sample(Team& team, const float* logits, int size, Token best, 
 // Beside the calls of a team, `team` has summarize(logits, size), the one pass that greedy decoding needs.
 template <class Team>
 HOST_DEVICE Pick pick_at(Team& team, const PickJob& job, int run, int node, PickScratch scratch,
-                         Histogram& shared) {
+                         SampleRoom& room) {
   const int slot = job.batch.runs[run].slot;
   const int row = job.batch.runs[run].first_logit + node;
   const Sampling sampling = job.sequences.slots[slot].sampling;
@@ -184,7 +188,7 @@ HOST_DEVICE Pick pick_at(Team& team, const PickJob& job, int run, int node, Pick
     logits = scratch.logits;
     token = team.summarize(logits, job.logits.cols).best;
   }
-  token = sample(team, logits, job.logits.cols, token, sampling, position, shared);
+  token = sample(team, logits, job.logits.cols, token, sampling, position, room);
   return {token, summary.logprob_of(raw[token])};
 }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "base/bf16.h"
+#include "forerun/token.h"
 
 // Top-k and top-p as a threshold on a total order of the tokens. All sums are integers, so the result does
 // not depend on the order in which a team adds them.
@@ -13,6 +14,7 @@ constexpr int kTokenBits = 21;
 constexpr int kDigitBits = 11;
 constexpr int kBuckets = 1 << kDigitBits;
 constexpr int kShortlist = 256;
+constexpr std::uint64_t kLastKey = ~std::uint64_t{0};
 
 // A token this far below the best, after temperature, has no mass, and no noise lifts it to the top.
 constexpr float kMaxGap = 32;
@@ -23,7 +25,9 @@ struct Ranking {
   int size;
   float best;
   float inverse_temperature;
+  const Token* tokens = nullptr;  // of the values, unless those are the whole vocabulary's
 
+  HOST_DEVICE Token token(int index) const { return tokens != nullptr ? tokens[index] : index; }
   HOST_DEVICE float gap(float logit) const { return (best - logit) * inverse_temperature; }
   // False if the token has no key, and for most whose key is above `limit`.
   HOST_DEVICE bool may_reach(float logit, std::uint64_t limit) const {
@@ -32,11 +36,11 @@ struct Ranking {
 
   // The first digit is the gap, coarsely, which spreads the tokens over the buckets as a float's bits would
   // not.
-  HOST_DEVICE std::uint64_t key(float logit, int token) const {
+  HOST_DEVICE std::uint64_t key(float logit, int index) const {
     const std::uint64_t coarse = static_cast<std::uint32_t>(gap(logit) * (kBuckets / kMaxGap));
     const std::uint32_t bits = bits_of(logit + 0.0F);  // -0 ties with 0
     const std::uint32_t falling = (bits >> 31) != 0 ? bits : ~bits & 0x7fffffffU;
-    return (coarse << 32 | falling) << kTokenBits | static_cast<std::uint64_t>(token);
+    return (coarse << 32 | falling) << kTokenBits | static_cast<std::uint64_t>(token(index));
   }
 
   HOST_DEVICE std::uint64_t mass(float logit) const {

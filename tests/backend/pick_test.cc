@@ -86,7 +86,8 @@ TEST_P(Picking, AgreesWithSortingUnderEveryOption) {
 TEST_P(Picking, ARowGetsTheSameBitsInAnyCompany) {
   const Floats logits = random_floats(3, 130'003, 9);
   for (const Sampling sampling :
-       {Sampling{}, Sampling{.seed = 4, .temperature = 2, .top_p = 0.9F, .repetition_penalty = 1.2F}}) {
+       {Sampling{}, Sampling{.seed = 4, .temperature = 2, .top_p = 0.9F, .repetition_penalty = 1.2F},
+        Sampling{.seed = 5, .temperature = 1, .top_k = 50, .top_p = 0.9F}}) {
     Part part = decoding({5, 99'999});
     part.sampling = sampling;
     const Pick expected = verify(*reference_, {part}, logits)[0][0];
@@ -97,6 +98,30 @@ TEST_P(Picking, ARowGetsTheSameBitsInAnyCompany) {
       const Pick together = verify(backend(), std::vector(rows, part), logits).back()[0];
       EXPECT_EQ(together.token, alone.token);
       EXPECT_EQ(together.logprob, alone.logprob);
+    }
+  }
+}
+
+// In the last case, the likely tokens lie in so few parts that their front overflows.
+TEST_P(Picking, ASmallTopKAgreesWithSortingWhereverItsTokensLie) {
+  const bool has_clusters = backend().traits().queued;
+  const int size = has_clusters ? 130'003 : 30'003;
+  for (const auto& [period, likely] :
+       {std::pair{1, 1}, {size, 3000}, {size, 9}, {has_clusters ? 4096 : 1024, 40}}) {
+    Floats logits = random_floats(period + likely, size, 9);
+    for (int token = 0; token < size; ++token) logits[token] -= token % period < likely ? 0 : 99;
+    for (const int rows : has_clusters ? std::vector{6, 12, 40} : std::vector{6}) {
+      std::vector<Part> parts(rows, decoding({0}));
+      for (int i = 0; i < rows; ++i) {
+        parts[i].sampling = {.seed = static_cast<std::uint64_t>(i),
+                             .temperature = 1,
+                             .top_k = std::array{2, 50, 128}[i % 3],
+                             .top_p = i % 2 == 0 ? 1 : 0.77F};
+      }
+      const auto expected = verify(*reference_, parts, logits);
+      const auto actual = verify(backend(), parts, logits);
+      for (int i = 0; i < rows; ++i)
+        EXPECT_EQ(actual[i][0].token, expected[i][0].token) << period << ' ' << likely << ' ' << i;
     }
   }
 }

@@ -210,9 +210,9 @@ class CpuBackend final : public HostBackend {
   void pick(const PickJob& job) override {
     pool_.share(job.batch.runs.size, [&](int run, int thread) {
       PickTeam team{{}, kernels_};
-      Histogram histogram;
+      SampleRoom room;
       for (int node = job.batch.runs[run].logit_count > 0 ? 0 : -1; node >= 0;) {
-        const Pick pick = pick_at(team, job, run, node, PickScratch(job, thread), histogram);
+        const Pick pick = pick_at(team, job, run, node, PickScratch(job, thread), room);
         job.picks[job.batch.runs[run].first_logit + node] = pick;
         node = job.trees[run].find_child(node, pick.token);
       }
@@ -244,8 +244,8 @@ class CpuBackend final : public HostBackend {
   void run_items_of(const Step& step) {
     pool_.share(step.items(), [&](int item, int) {
       PickTeam team{{}, kernels_};
-      Histogram histogram;
-      step(team, item, histogram);
+      SampleRoom room;
+      step(team, item, room);
     });
   }
 

@@ -43,12 +43,12 @@ template <class Step>
 __global__ void __launch_bounds__(ClusterTeam::kThreads)
     scans_kernel(const __grid_constant__ ScanArgs<Step> args) {
   __shared__ ClusterTeam::Shared shared;
-  __shared__ Histogram histogram;
+  __shared__ SampleRoom room;
   let_next_kernel_start();
   ClusterTeam team(shared);
   wait_for_earlier_kernels();
   for (auto item = static_cast<int>(blockIdx.y); item < args.items; item += static_cast<int>(gridDim.y))
-    args.step(team, item, histogram);
+    args.step(team, item, room);
 }
 
 template <class Step>

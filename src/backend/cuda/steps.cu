@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(ClusterTeam::kThreads) guess_kernel(const __gr
 
 __global__ void __launch_bounds__(ClusterTeam::kThreads) pick_kernel(const __grid_constant__ PickJob job) {
   __shared__ ClusterTeam::Shared shared;
-  __shared__ Histogram histogram;
+  __shared__ SampleRoom room;
   let_next_kernel_start();
   ClusterTeam team(shared);
   wait_for_earlier_kernels();
@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(ClusterTeam::kThreads) pick_kernel(const __gri
     const int run = job.batch.rows[row].run;
     const int node = index - job.batch.runs[run].first_logit;
     if (node < 0) continue;  // a scored row
-    const Pick pick = pick_at(team, job, run, node, scratch, histogram);
+    const Pick pick = pick_at(team, job, run, node, scratch, room);
     if (team.rank() == 0) job.picks[index] = pick;
   }
 }

@@ -49,7 +49,7 @@ struct Item {
 template <class Step>
 concept StacksRows = requires(const Step& step) { step.rows(0); };
 
-// Its teams are those of a pick, and get a Histogram in place of an Item.
+// Its teams are those of a pick, and get a SampleRoom in place of an Item.
 template <class Step>
 concept ScansVocabulary = requires(const Step& step) { step.vocabulary(); };
 

@@ -30,11 +30,11 @@ struct SampleKeyed {
   int vocabulary() const { return logits.cols; }
 
   template <class Team>
-  HOST_DEVICE void operator()(Team& team, int row, Histogram& shared) const {
+  HOST_DEVICE void operator()(Team& team, int row, SampleRoom& room) const {
     const float* raw = logits.row<float>(row);
     const LogitSummary summary = team.summarize(raw, logits.cols);
     const Sampling sampling{seeds[row], temperature[row], top_k[row], fmaxf(top_p[row], 0), min_p[row]};
-    const Token token = sample(team, raw, logits.cols, summary.best, sampling, positions[row], shared);
+    const Token token = sample(team, raw, logits.cols, summary.best, sampling, positions[row], room);
     if (team.rank() != 0) return;
     tokens[row] = token;
     logprobs[row] = summary.logprob_of(raw[token]);
@@ -64,7 +64,7 @@ struct RejectChains {
   }
 
   template <class Team>
-  HOST_DEVICE void operator()(Team& team, int i, Histogram& /*shared*/) const {
+  HOST_DEVICE void operator()(Team& team, int i, SampleRoom& /*room*/) const {
     const int size = draft_counts.data != nullptr ? clamp(draft_counts[i], 0, drafts.cols) : drafts.cols;
     const auto p = [&](int step) { return target.row<float>(i * tokens.cols + step); };
     const auto q = [&](int step) { return drafter.row<float>(i * drafts.cols + step); };
