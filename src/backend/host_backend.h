@@ -44,8 +44,8 @@ class HostBackend : public Backend {
         rule);
   }
 
-  static void loop_over(const RowRule& rule, int begin, int end) {
-    SoloTeam team;
+  template <class Team = SoloTeam>
+  static void loop_over(const RowRule& rule, int begin, int end, Team team = {}) {
     for (int i = begin; i < end; ++i) std::visit([&](const auto& step) { step(team, i); }, rule);
   }
 

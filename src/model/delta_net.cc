@@ -29,7 +29,7 @@ DeltaNet::DeltaNet(WeightLoader& loader, const ModelConfig& config, Slice key_he
   const std::vector<float> all = loader.array(name + "conv1d.weight", {stored, 1, shape.taps});
   std::vector<float> filters(shape.channels() * shape.taps);
   for (int i = 0; i < std::ssize(filters); ++i)
-    filters[i] = all[stored_channel(i / shape.taps) * shape.taps + i % shape.taps];
+    filters[i] = all[(stored_channel(i % shape.channels()) + 1) * shape.taps - 1 - i / shape.channels()];
   filters_ = loader.keep(filters);
 
   loader.defer(inputs_, loader.linear({{name + "in_proj_qkv", shape.channels(), stored, stored_channel},

@@ -6,6 +6,18 @@ namespace forerun {
 // value. Its columns never meet, so it is kept in strips of so many.
 constexpr int kStripCols = 32;
 constexpr int kWidestDeltaKey = 128;
+constexpr int kMaxTaps = 8;
+
+// One token's channels from `first` to `end`, each filtered over time and put through SiLU.
+struct Convolution {
+  const float*
+      tokens[kMaxTaps];  // its own inputs, then those before it; null from the first that does not count
+  const float* filters;  // a row for each of these
+  int channels;
+  int first;
+  int end;
+  float* out;
+};
 
 // One token for one strip: S *= decay; S += key (rate * (value - key S)); out = query S.
 struct DeltaStep {

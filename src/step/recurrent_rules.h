@@ -7,19 +7,41 @@
 // The light steps around the scan of a gated delta net.
 namespace forerun {
 
+// Returns the sum of the squares of a member's results. A CPU's team has an overload.
+template <class Team>
+HOST_DEVICE float convolve(Team& team, const Convolution& job) {
+  float squares = 0;
+  for (int col = job.first + team.rank(); col < job.end; col += team.size()) {
+    float taps[kMaxTaps];
+    float inputs[kMaxTaps];
+    for (int back = 0; back < kMaxTaps; ++back)
+      taps[back] = job.tokens[back] != nullptr ? job.filters[back * job.channels + col] : 0;
+    team.await_inputs();
+    for (int back = 0; back < kMaxTaps; ++back)
+      inputs[back] = job.tokens[back] != nullptr ? job.tokens[back][col] : 0;
+    float sum = 0;
+    for (int back = 0; back < kMaxTaps; ++back) sum += taps[back] * inputs[back];
+    sum *= sigmoid(sum);
+    squares += sum * sum;
+    job.out[col] = sum;
+  }
+  return squares;
+}
+
 // For each row, and each head of its queries, keys and values: the convolution, SiLU and a head's length.
+// The factors count as one more head.
 struct MixChannels {
   static constexpr bool kReadsAhead = true;
   static constexpr bool kByHead = true;
 
   Recurrence pass;
-  const float* filters;  // [channel][tap], the newest token last
+  const float* filters;  // as in a Convolution
   Matrix factors;        // for each head the logit of its rate, then for each that of its decay
   const float* decay_logs;
   const float* decay_biases;
   int together;  // heads in an item
 
-  HOST_DEVICE int heads() const { return 2 * pass.cache.shape.key_heads + pass.cache.shape.value_heads; }
+  HOST_DEVICE int heads() const { return 2 * pass.cache.shape.key_heads + pass.cache.shape.value_heads + 1; }
   HOST_DEVICE int parts() const { return ceil_div(heads(), together); }
 
   template <class Team>
@@ -27,47 +49,36 @@ struct MixChannels {
     const int row = item / parts();
     if (pass.batch.rows[row].run < 0) return;
     const Run run = pass.batch.runs[pass.batch.rows[row].run];
-    const float* tokens[kMaxTaps];
-    list_tokens(run, row, tokens);
+    const bool waits = !pass.is_settled(run);
+    const int entry = pass.batch.ancestry.first + row;
+    Convolution job{.filters = filters,
+                    .channels = pass.cache.shape.channels(),
+                    .out = waits ? pass.pending_mixed(pass.first_layer, entry) : pass.mixed.row<float>(row)};
+    list_tokens(run, row, job.tokens);
     const int first = item % parts() * together;
     for (int head = first; head < lesser(first + together, heads()); ++head)
-      mix_head(team, row, head - 2 * pass.cache.shape.key_heads, !pass.is_settled(run), tokens);
+      mix_head(team, row, head - 2 * pass.cache.shape.key_heads, job,
+               waits ? pass.pending_raw(pass.first_layer, entry) : nullptr);
   }
 
  private:
-  // `head` is one of the values, if it is not negative.
+  // `head` is one of the values, if it is not negative. `saved` gets its raw inputs, unless it is null.
   template <class Team>
-  HOST_DEVICE void mix_head(Team& team, int row, int head, bool waits,
-                            const float* const (&tokens)[kMaxTaps]) const {
+  HOST_DEVICE void mix_head(Team& team, int row, int head, Convolution& job, float* saved) const {
     const DeltaShape& shape = pass.cache.shape;
+    if (head == shape.value_heads) return find_factors(team, row, job.out + shape.channels());
     const int width = head < 0 ? shape.key_width : shape.value_width;
-    const int first = 2 * shape.keys() + head * width;
-    const int entry = pass.batch.ancestry.first + row;
-    float* mixed = waits ? pass.pending_mixed(pass.first_layer, entry) : pass.mixed.row<float>(row);
-    float squares = 0;
-    for (int col = first + team.rank(); col < first + width; col += team.size()) {
-      float taps[kMaxTaps];
-      float inputs[kMaxTaps];
-      for (int back = 0; back < kMaxTaps; ++back)
-        taps[back] = tokens[back] != nullptr ? filters[(col + 1) * shape.taps - 1 - back] : 0;
-      team.await_inputs();
-      for (int back = 0; back < kMaxTaps; ++back)
-        inputs[back] = tokens[back] != nullptr ? tokens[back][col] : 0;
-      if (head >= 0 && col == first) find_factors(row, head, mixed + shape.channels() + 2 * head);
-      float sum = 0;
-      for (int back = 0; back < kMaxTaps; ++back) sum += taps[back] * inputs[back];
-      sum *= sigmoid(sum);
-      squares += sum * sum;
-      mixed[col] = sum;
-      if (waits) pass.pending_raw(pass.first_layer, entry)[col] = inputs[0];
-    }
+    job.first = 2 * shape.keys() + head * width;
+    job.end = job.first + width;
+    const float squares = convolve(team, job);
+    for (int col = job.first + team.rank(); saved != nullptr && col < job.end; col += team.size())
+      saved[col] = job.tokens[0][col];
     if (head >= 0) return;
     const float scale =
-        1 / sqrtf((team.sum(squares) + 1e-6F) * static_cast<float>(first < shape.keys() ? width : 1));
-    for (int col = first + team.rank(); col < first + width; col += team.size()) mixed[col] *= scale;
+        1 / sqrtf((team.sum(squares) + 1e-6F) * static_cast<float>(job.first < shape.keys() ? width : 1));
+    for (int col = job.first + team.rank(); col < job.end; col += team.size()) job.out[col] *= scale;
   }
 
-  // The raw inputs of the row and of the tokens before it. Null for those that do not count.
   HOST_DEVICE void list_tokens(const Run& run, int row, const float* (&tokens)[kMaxTaps]) const {
     const Ancestry& ancestry = pass.batch.ancestry;
     const int position = pass.batch.rows[row].position;
@@ -86,12 +97,18 @@ struct MixChannels {
     }
   }
 
-  HOST_DEVICE void find_factors(int row, int head, float* out) const {
+  template <class Team>
+  HOST_DEVICE void find_factors(Team& team, int row, float* out) const {
     const float* logits = factors.row<float>(row);
-    const float rate = logits[head];
-    const float x = logits[pass.cache.shape.value_heads + head] + decay_biases[head];
-    out[0] = expf(-expf(decay_logs[head]) * (x > 20 ? x : log1pf(expf(x))));
-    out[1] = sigmoid(rate);
+    for (int head = team.rank(); head < pass.cache.shape.value_heads; head += team.size()) {
+      const float speed = expf(decay_logs[head]);
+      const float bias = decay_biases[head];
+      team.await_inputs();
+      const float rate = logits[head];
+      const float x = logits[pass.cache.shape.value_heads + head] + bias;
+      out[2 * head] = expf(-speed * (x > 20 ? x : log1pf(expf(x))));
+      out[2 * head + 1] = sigmoid(rate);
+    }
   }
 };
 

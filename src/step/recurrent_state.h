@@ -6,8 +6,6 @@
 // What the layers of a gated delta net remember, and where a pass finds its tokens' inputs.
 namespace forerun {
 
-constexpr int kMaxTaps = 8;
-
 struct DeltaShape {
   int key_heads = 0;
   int value_heads = 0;  // consecutive ones share a query and a key

@@ -59,6 +59,37 @@ class DeltaLayer {
 
 using DeltaRule = OnEachBackend;
 
+TEST_P(DeltaRule, MixesChannelsAsThePlainStepDoes) {
+  for (const DeltaShape shape : {DeltaShape{1, 2, 128, 64, 4}, {2, 2, 6, 41, kMaxTaps}}) {
+    const auto mix = [&](Backend& on) {
+      constexpr int kRows = 11;
+      Stage stage(on, 1, 100);
+      const auto random_rows = [&](int seed, int cols) {
+        Rows rows;
+        for (int row = 0; row < kRows; ++row) rows.push_back(random_floats(seed + row, cols, 2));
+        return upload_rows(on, stage.arena, DType::kF32, rows);
+      };
+      const auto numbers = [&](int count) {
+        return stage.arena.copy_of(random_floats(count, count, 1)).data;
+      };
+      const Recurrence pass{.cache = {shape, 1, 1, stage.arena.matrix(DType::kF32, 1, shape.state_floats())},
+                            .layers = 1,
+                            .batch = stage.lay_out({prefilling(std::vector<Token>(kRows), 0, kRows)}),
+                            .raw = random_rows(100, shape.channels()),
+                            .mixed = stage.arena.matrix(DType::kF32, kRows, shape.mixed_floats())};
+      const MixChannels step{pass,
+                             numbers(shape.taps * shape.channels()),
+                             random_rows(200, 2 * shape.value_heads),
+                             numbers(shape.value_heads),
+                             numbers(shape.value_heads + 1),
+                             3};
+      on.run_teams(step, kRows * step.parts());
+      return download_rows(on, pass.mixed);
+    };
+    EXPECT_LE(relative_error(mix(backend()), mix(*reference_)), tolerance_of(DType::kF32)) << shape.key_width;
+  }
+}
+
 TEST_P(DeltaRule, MatchesThePlainStepsInAMixedBatch) {
   std::mt19937 random(1);
   for (const DeltaShape shape : {DeltaShape{1, 2, 128, 64, 4}, {2, 2, 6, 41, 2}}) {

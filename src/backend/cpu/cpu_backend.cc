@@ -23,13 +23,14 @@ std::string processor_name() {
   return "CPU";
 }
 
-struct PickTeam : SoloTeam {
+struct SimdTeam : SoloTeam {
   const Kernels& kernels;
 
   LogitSummary summarize(const float* logits, int size) const {
     const Summary summary = kernels.summarize(logits, size);
     return {summary.best, logits[summary.best], summary.log_sum};
   }
+  friend float convolve(SimdTeam& team, const Convolution& job) { return team.kernels.convolve(job); }
 };
 
 class CpuBackend final : public HostBackend {
@@ -71,7 +72,7 @@ class CpuBackend final : public HostBackend {
 
   void run(const Rule& rule, int count) override { loop_over(rule, count); }
   void run_teams(const RowRule& rule, int count) override {
-    pool_.split(count, [&](int begin, int end) { loop_over(rule, begin, end); });
+    pool_.split(count, [&](int begin, int end) { loop_over(rule, begin, end, SimdTeam{{}, kernels_}); });
   }
 
   void embed(const Weight& table, DeviceSpan<Row> rows, Matrix out) override {
@@ -186,7 +187,7 @@ class CpuBackend final : public HostBackend {
 
   void guess(const GuessJob& job) override {
     pool_.share(job.batch.rows.size, [&](int row, int) {
-      PickTeam team{{}, kernels_};
+      SimdTeam team{{}, kernels_};
       GuessList list;
       list.size = 0;
       guess_at(team, job, row, list);
@@ -209,7 +210,7 @@ class CpuBackend final : public HostBackend {
 
   void pick(const PickJob& job) override {
     pool_.share(job.batch.runs.size, [&](int run, int thread) {
-      PickTeam team{{}, kernels_};
+      SimdTeam team{{}, kernels_};
       SampleRoom room;
       for (int node = job.batch.runs[run].logit_count > 0 ? 0 : -1; node >= 0;) {
         const Pick pick = pick_at(team, job, run, node, PickScratch(job, thread), room);
@@ -221,7 +222,7 @@ class CpuBackend final : public HostBackend {
 
   void score(const ScoreJob& job) override {
     pool_.share(job.batch.logit_rows.size, [&](int index, int) {
-      PickTeam team{{}, kernels_};
+      SimdTeam team{{}, kernels_};
       score_row(team, job, index);
     });
   }
@@ -243,7 +244,7 @@ class CpuBackend final : public HostBackend {
   template <ops::ScansVocabulary Step>
   void run_items_of(const Step& step) {
     pool_.share(step.items(), [&](int item, int) {
-      PickTeam team{{}, kernels_};
+      SimdTeam team{{}, kernels_};
       SampleRoom room;
       step(team, item, room);
     });

@@ -139,6 +139,7 @@ struct Kernels {
   void (*round_to_bytes)(const void* in, int groups, Precision precision, ByteGroup* out, int out_stride);
   void (*attend)(const AttentionTask& task);
   void (*attend_latent)(const LatentTask& task);
+  float (*convolve)(const Convolution& job);  // returns the sum of the results' squares
   void (*delta_step)(const DeltaStep& token, float* strip);
   void (*rms_norm)(const float* in, const float* scale, const float* shift, float epsilon, int size,
                    void* out,

@@ -11,6 +11,27 @@ struct DeltaRule : Simd<Isa> {
   using typename S::Floats;
   static constexpr int kVectors = kStripCols / S::kLanes;
 
+  static float convolve(const Convolution& job) {
+    Floats squares{};
+    const auto take = [&](int col, auto bytes) {
+      const auto read = [&](const float* row) {
+        Floats some{};
+        __builtin_memcpy(&some, row + col, bytes());
+        return some;
+      };
+      Floats sum{};
+      for (int back = 0; back < kMaxTaps && job.tokens[back] != nullptr; ++back)
+        sum = Isa::fma(read(job.filters + back * job.channels), read(job.tokens[back]), sum);
+      sum /= 1.0F + S::exp(-sum);
+      squares = Isa::fma(sum, sum, squares);
+      __builtin_memcpy(job.out + col, &sum, bytes());
+    };
+    int col = job.first;
+    for (; col + S::kLanes <= job.end; col += S::kLanes) take(col, [] { return sizeof(Floats); });
+    if (col < job.end) take(col, [&] { return sizeof(float) * (job.end - col); });
+    return S::sum_of(squares);
+  }
+
   static void step(const DeltaStep& given, float* strip) {
     const DeltaStep token = given;
     const float decay = token.factors[0];

@@ -25,6 +25,7 @@ constexpr Kernels kernels_for(const char* name, int cheap_rows) {
                 task.in_bytes ? Attention<Isa, true>::run(task) : Attention<Isa, false>::run(task);
               },
           .attend_latent = LatentAttention<Isa>::run,
+          .convolve = DeltaRule<Isa>::convolve,
           .delta_step = DeltaRule<Isa>::step,
           .rms_norm = Reductions<Isa>::rms_norm,
           .summarize = Reductions<Isa>::summarize,
