@@ -25,7 +25,7 @@ int BlockCache::usable(const std::vector<std::int64_t>& names) const {
 }
 
 BlockChain BlockCache::share(std::span<const Token> tokens) {
-  BlockChain chain;
+  BlockChain chain{.of_prompt = ceil_div(static_cast<int>(tokens.size()), kBlockTokens)};
   std::vector<std::int64_t> names;
   for (; chain.known < (std::ssize(tokens) - 1) / kBlockTokens; ++chain.known) {
     const auto found = by_key_.find(next_key(chain, tokens));
@@ -88,7 +88,8 @@ void BlockCache::publish(BlockChain& chain, std::span<const Token> tokens, int c
     chain.marks.pop_back();
   }
   for (; !chain.windows.empty() && chain.expired < first_in_window(cached); ++chain.expired) {
-    windows_.release(chain.windows.front());
+    windows_.release(chain.windows.front(),
+                     chain.expired < chain.of_prompt ? Attachments::kGeneral : Attachments::kWithinAnswers);
     chain.windows.pop_front();
   }
 }

@@ -23,6 +23,7 @@ struct BlockChain {
   // The blocks of expiring layers, for those of `blocks` from `expired` on.
   std::deque<int> windows;
   int expired = 0;
+  int of_prompt = 0;  // so many first blocks hold the text that it was shared for
 
   int matched = 0;          // blocks that the cache had the KV of, if perhaps not all else
   std::vector<Mark> marks;  // that are still to come, the first last

@@ -58,5 +58,21 @@ TEST(BlockCache, KeepsNoMoreIdleBlocksThanItMay) {
   }
 }
 
+TEST(BlockCache, ALongAnswerLeavesTheWindowsAtItsOwnEndAndAtItsPrompts) {
+  constexpr int kPrompt = 30;
+  constexpr int kWhole = 200;
+  BlockCache cache(300, 300, {.window = 3 * kBlockTokens}, 20);
+  const std::vector<Token> text = text_of(kWhole, 0);
+  BlockChain chain = cache.share(text_of(kPrompt, 0));
+  for (int blocks = 1; blocks <= kWhole; ++blocks) {
+    cache.extend(chain);
+    cache.extend_windows(chain, blocks);
+    cache.publish(chain, text, blocks * kBlockTokens);
+  }
+  cache.release(chain);
+  for (const int blocks : {kPrompt - 1, kPrompt, kWhole - 1, kWhole})
+    EXPECT_EQ(cache.share(text_of(blocks, 0)).size(), blocks);
+}
+
 }  // namespace
 }  // namespace forerun
