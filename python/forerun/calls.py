@@ -48,6 +48,7 @@ class Request:
             answer.logprobs, answer.cumulative_logprob = [], 0.0
         self.output = RequestOutput(name, text, prepared.prompt_token_ids(), None, answers)
         self.shown = [(0, 0)] * params.n  # characters and tokens of each answer that a stream has given
+        self.has_shown_prompt = False
         self.changed: set[int] = set()
 
     def add(self, index: int, update: _core.Update) -> None:
@@ -115,7 +116,11 @@ class Request:
                     logprobs=logprobs,
                 )
             )
-        return replace(self.output, outputs=answers)
+        is_repeat = kind is RequestOutputKind.DELTA and self.has_shown_prompt
+        self.has_shown_prompt = self.output.prompt_logprobs is not None
+        return replace(
+            self.output, outputs=answers, prompt_logprobs=None if is_repeat else self.output.prompt_logprobs
+        )
 
 
 class Call:

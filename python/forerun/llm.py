@@ -7,14 +7,14 @@ import operator
 import os
 import random
 import sys
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, SupportsIndex, Unpack
 
 from .calls import Call, Request, keeping_torch_device, logger
 from .drafts import Drafter, call_drafter
-from .errors import Error
+from .errors import Error, naming_arguments
 from .outputs import RequestOutput
 from .params import SamplingParams
 from .progress import Downloads, run_to_end, while_preparing
@@ -45,6 +45,7 @@ class LLM:
         draft_quantization: str | None = None,
         lookup: bool = True,
         tree: Sequence[Sequence[int]] | None = None,
+        speculative_config: Mapping[str, object] | None = None,
         device: str = "auto",
         threads: int | None = None,
         dtype: str = "auto",
@@ -57,7 +58,7 @@ class LLM:
         kv_cache_tokens: int | None = None,
         gpu_memory_utilization: float | None = None,
         enable_prefix_caching: bool = True,
-        chat_template: str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
         seed: int | None = None,
         tensor_parallel_size: int = 1,
         data_parallel_size: int = 1,
@@ -76,11 +77,13 @@ class LLM:
 
         if str(dtype).removeprefix("torch.") not in ("auto", "bfloat16"):
             raise Error(f'dtype is {dtype!r}, but must be "auto" or "bfloat16"')
+        if speculative_config is not None and (draft != "auto" or draft_tokens is not None):
+            raise Error("speculative_config takes the place of draft and draft_tokens; give it or those")
         if revision is not None:
             options["model"] = f"{model}@{revision}"
         drafter = partial(call_drafter, draft) if callable(draft) else None
         options["draft"] = "auto" if drafter else "none" if draft is None else draft
-        with keeping_torch_device():
+        with keeping_torch_device(), naming_arguments():
             engine = _core.make_engine(to_json(options), drafter, logger.warning, Downloads())
         if engine is None:
             sys.exit(0)
@@ -191,10 +194,8 @@ class LLM:
         for body, own in while_preparing(list(zip(bodies, params, strict=True)), use_tqdm):
             if own.seed is None and self._seeds:
                 own = replace(own, seed=self._seeds.getrandbits(62))
-            try:
+            with naming_arguments(f"prompt {len(requests)}: " if len(bodies) > 1 else ""):
                 prepared = self._engine.prepare(to_json(body | own.body()), own.prompt_logprobs is not None)
-            except Error as error:
-                raise type(error)(f"prompt {len(requests)}: {error}" if len(bodies) > 1 else error) from None
             text = self.detokenize(prepared.prompt_token_ids()) if "messages" in body else body["prompt"]
             name = str(next(self._ids))
             requests.append(

@@ -1,10 +1,11 @@
 """What a request asks for. The names, defaults and meanings are vLLM's."""
 
+import copy
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from numbers import Integral
-from typing import Any
+from typing import Any, Self
 
 from .errors import Error
 
@@ -58,6 +59,9 @@ class SamplingParams:
     """The most drafts in a round; 0 turns speculation off."""
     prediction: str | None = None
     """Text that the answer is expected to follow in large parts."""
+
+    def clone(self) -> Self:
+        return copy.deepcopy(self)
 
     def body(self) -> dict[str, Any]:
         """As fields of an OpenAI request, which the engine checks."""

@@ -6,41 +6,19 @@
 #include "base/fail.h"
 #include "cli/terminal.h"
 #include "engine/jobs.h"
-#include "io/fields.h"
+#include "engine/vllm_options.h"
 
 namespace forerun::cli {
 namespace {
 
-// A drafter's tensors tell its method, so the method matters only where there is no drafter.
-void read_speculative_config(const std::string& text, EngineOptions& options) {
-  const Json config = parse_json(text, "--speculative-config");
-  if (!config.is_object()) fail("--speculative-config is {}, but must be a JSON object", quote(config));
-  const Fields fields(config, "--speculative-config: ");
-  const std::string method = fields.text("method").value_or("");
-  const std::string model = fields.text("model").value_or("");
-  if (method.starts_with("ngram") || method == "suffix" || model == "ngram" || model == "[ngram]") {
-    options.draft = "lookup";
-  } else if (!model.empty()) {
-    options.draft = model;
-  } else if (method.ends_with("mtp")) {
-    options.draft = "mtp";
-  } else if (!method.empty()) {
-    fields.refuse("model", fmt::format("the folder or hub id of the {} drafter", method));
-  }
-  options.draft_tokens = fields.integer("num_speculative_tokens");
-  for (const auto& [key, value] : config.items()) {
-    if (key != "method" && key != "model" && key != "num_speculative_tokens")
-      print_notice(
-          fmt::format("--speculative-config: {} is ignored, since the engine chooses that itself", key));
-  }
-}
-
 void start_server(const ServeFlags& flags) {
   check_sampling(flags.sampling.over({}));
   server::ServeOptions options = flags.options;
-  if (flags.speculative_config) read_speculative_config(*flags.speculative_config, options.engine);
-  if (const std::optional<std::string>& given = flags.chat_template)
-    options.engine.chat_template = given->find("{{") != std::string::npos ? *given : read_file(*given);
+  if (flags.speculative_config) {
+    const std::string name = "--speculative-config";
+    read_speculative_config(parse_json(*flags.speculative_config, name), name, options.engine);
+  }
+  if (flags.chat_template) options.engine.chat_template = read_chat_template(*flags.chat_template);
   for (const char* variable : {"FORERUN_API_KEY", "VLLM_API_KEY", "LLAMA_API_KEY"}) {
     const char* key = std::getenv(variable);
     if (options.api_keys.empty() && key != nullptr && *key != 0) options.api_keys = {key};

@@ -75,8 +75,8 @@ ModelText::ModelText(const ModelFiles& files, int vocabulary, const Notify& noti
       if (token && tokenizer.is_special(*token)) marks_.push_back(*token);
     }
   } else {
-    notify(fmt::format("{} has no tokenizer.json, so prompts must be token ids and answers have no text",
-                       files.path().string()));
+    notify(fmt::format("{} has no tokenizer{}, so prompts must be token ids and answers have no text",
+                       files.path().string(), std::filesystem::is_directory(files.path()) ? ".json" : ""));
   }
   eos_tokens_.assign(eos.begin(), eos.end());
 }

@@ -6,6 +6,7 @@
 #include "engine/openai_body.h"
 #include "engine/shared_engine.h"
 #include "engine/tree_json.h"
+#include "engine/vllm_options.h"
 #include "python/bindings.h"
 
 namespace forerun::python {
@@ -17,10 +18,11 @@ using DraftLists = std::pair<std::vector<Token>, std::vector<int>>;
 using PythonDrafter = std::function<DraftLists(std::vector<Token> text, int max_drafts)>;
 
 // The fields have the names of LLM's arguments, so that errors name those.
-EngineOptions read_options(const std::string& text) {
+EngineOptions read_options(const std::string& text, decltype(EngineOptions::on_notice) on_notice) {
   const Json json = parse_json(text, "the arguments");
   const Fields fields(json, "");
   EngineOptions options;
+  options.on_notice = std::move(on_notice);
   for (const auto& [key, target] : {std::pair{"model", &options.model},
                                     {"device", &options.device},
                                     {"draft", &options.draft},
@@ -47,7 +49,9 @@ EngineOptions read_options(const std::string& text) {
   options.parallel.tensor = fields.count("tensor_parallel_size");
   options.parallel.data = fields.count("data_parallel_size");
   options.memory_share = fields.number("gpu_memory_utilization");
-  options.chat_template = fields.text("chat_template");
+  if (const auto given = fields.text("chat_template")) options.chat_template = read_chat_template(*given);
+  if (const Json* config = fields.find("speculative_config"))
+    read_speculative_config(*config, "speculative_config", options);
   if (const Json* tree = fields.find("tree")) options.tree = read_tree_choices(tree->dump());
   return options;
 }
@@ -56,8 +60,7 @@ std::unique_ptr<SharedEngine> make_engine(const std::string& text, PythonDrafter
                                           decltype(EngineOptions::on_notice) on_notice,
                                           decltype(EngineOptions::on_download) on_download) {
   const WithoutGil released;
-  EngineOptions options = read_options(text);
-  options.on_notice = std::move(on_notice);
+  EngineOptions options = read_options(text, std::move(on_notice));
   options.on_download = std::move(on_download);
   if (drafter) {
     options.draft_function = [drafter = std::move(drafter)](std::span<const Token> so_far, int max_drafts) {

@@ -46,7 +46,8 @@ def sample(
     """The token that the engine would pick from each row of `logits`, for the seed (int64) and its position.
 
     That is the token's own position, one after its row's. Each setting is one number, or one for each row. A
-    drafter that samples with the same seeds and positions tends to guess the same tokens.
+    drafter that samples with the same seeds and positions tends to guess the same tokens. A row with a NaN
+    gives any token, and NaN as its log-probability.
     """
     call = Call()
     logits = call.check("logits", logits, "rows vocabulary", *FLOATS)

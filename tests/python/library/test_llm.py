@@ -106,6 +106,19 @@ def test_stops_and_structured_outputs(llm):
     assert re.fullmatch("[0-9]{5}", answer.text) and answer.stop_reason == "x"
 
 
+def test_options_in_the_forms_of_vllm(tiny, tmp_path, caplog):
+    (path := tmp_path / "chat.jinja").write_text(template := "<{{ messages[0].content }}>")
+    config = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 4}
+    for given in (path, str(path), template):
+        llm = LLM(tiny, chat_template=given, speculative_config=config)
+        [output] = llm.chat([{"role": "user", "content": "Hi"}], GREEDY)
+        assert output.prompt == "<Hi>" and llm.drafter == "lookup"
+        assert output.metrics.drafted <= 2 * output.metrics.rounds
+    assert "prompt_lookup_max is ignored" in caplog.text
+    (params := SamplingParams(stop=["a"])).clone().stop.append("b")
+    assert params.clone() == SamplingParams(stop=["a"])
+
+
 def test_tool_calls_are_taken_apart(parrot):
     params = SamplingParams(temperature=0, max_tokens=None)
     prose, calls = LLM(parrot).chat([cue("prose"), cue("hermes")], params, tools=CHAT_TOOLS)
@@ -116,13 +129,15 @@ def test_tool_calls_are_taken_apart(parrot):
 
 @pytest.mark.parametrize("kind", RequestOutputKind)
 def test_a_stream_adds_up_to_the_answers(llm, kind):
-    params = replace(SEEDED, n=2, output_kind=kind)
+    params = replace(SEEDED, n=2, prompt_logprobs=0, output_kind=kind)
     expected = llm.generate(TEXTS, params)
     pieces = list(llm.stream(TEXTS, params))
     for whole in expected:
         own = [piece for piece in pieces if piece.prompt == whole.prompt]
         assert [piece.finished for piece in own] == [False] * (len(own) - 1) + [True]
         assert (len(own) == 1) == (kind is RequestOutputKind.FINAL_ONLY)
+        later = None if kind is RequestOutputKind.DELTA else whole.prompt_logprobs
+        assert [piece.prompt_logprobs for piece in own] == [whole.prompt_logprobs] + [later] * (len(own) - 1)
         for answer in whole.outputs:
             parts = [part for piece in own for part in piece.outputs if part.index == answer.index]
             if kind is RequestOutputKind.DELTA:
@@ -314,10 +329,14 @@ def test_bad_input_names_its_cause(llm, tiny):
         (lambda: LLM(tiny, threads="two"), "threads"),
         (lambda: LLM(tiny, dtype="float16"), "dtype"),
         (lambda: LLM(tiny, tensor_parallel_size=2), "mpirun"),
+        (lambda: LLM(tiny, max_num_seqs=0), "^max_num_seqs is 0"),
+        (lambda: LLM(tiny, chat_template="absent.jinja"), "absent.jinja"),
+        (lambda: LLM(tiny, speculative_config={"method": "eagle3"}), "speculative_config: model is missing"),
+        (lambda: LLM(tiny, draft="self", speculative_config={}), "takes the place of draft"),
     ]:
         with pytest.raises(Error, match=message):
             call()
-    with pytest.raises(PromptTooLong, match="prompt 1"):
+    with pytest.raises(PromptTooLong, match=r"prompt 1.* max_model_len"):
         llm.generate([[1], [1] * CONTEXT])
     with pytest.raises(TypeError, match="no argument 'tool'"):
         llm.chat([{"role": "user", "content": "a"}], tool=[])

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+
+#include "forerun/engine.h"
+#include "io/fields.h"
+
+// Options in vLLM's forms, which the server's flags and Python's arguments share.
+namespace forerun {
+
+// Sets the drafter, and tells `options.on_notice` what it ignores. `name` is what the user calls it.
+void read_speculative_config(const Json& config, const std::string& name, EngineOptions& options);
+
+// From the path of a template's file, or from the template itself.
+std::string read_chat_template(const std::string& given);
+
+}  // namespace forerun
