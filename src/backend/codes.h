@@ -23,7 +23,7 @@ constexpr CodeTable around_128(std::array<int, 16> values) {
 struct CodeFormat {
   int bits = 0;                      // 2 to 6, or 8
   int span = 0;                      // 16, 32 or 64 inputs of one output share a step and a low
-  int zero = -1;                     // negative, or a power of two: then every low is -zero * step
+  int zero = -1;                     // negative, or the middle code: then every low is -zero * step
   const CodeTable* table = nullptr;  // the only codes that occur, for each of which 4 bits then stand
 
   bool operator==(const CodeFormat&) const = default;

@@ -10,8 +10,8 @@ constexpr int kMaxTaps = 8;
 
 // One token's channels from `first` to `end`, each filtered over time and put through SiLU.
 struct Convolution {
-  const float*
-      tokens[kMaxTaps];  // its own inputs, then those before it; null from the first that does not count
+  // Its own inputs, then those before it. Null from the first that does not count.
+  const float* tokens[kMaxTaps];
   const float* filters;  // a row for each of these
   int channels;
   int first;
