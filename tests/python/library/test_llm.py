@@ -203,6 +203,7 @@ def test_calls_release_the_gil(llm):
 
 
 def test_ctrl_c_cancels_the_call_and_leaves_the_engine_usable(tiny):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     rounds = []
 
     def interrupt_once(text, most):
