@@ -57,7 +57,8 @@ HOST_DEVICE int copy_front(Team& team, const Ranking& ranking, int count, Sample
       front.logits[place] = logit, front.tokens[place] = token;
   });
   team.sync();
-  return front.size <= Front::kRoom ? static_cast<int>(front.size) : 0;
+  const std::uint64_t size = team.max(team.in_first_squad() ? room.front.size : 0);
+  return size <= Front::kRoom ? static_cast<int>(size) : 0;
 }
 
 }  // namespace forerun
