@@ -137,7 +137,8 @@ QUICK = ["--repeats", 1, "--context", 32, "--rows", "4,8", "--max-tokens", 100]
 
 
 def test_bench_compares_drafters_on_a_prompt_file(forerun, tiny, tmp_path, device):
-    lines = [{"category": "qa", "turns": ["hi", "unused"]}, {"prompt": "abab", "ignore_eos": True}]
+    repeating = {"prompt": "abab", "ignore_eos": True, "logit_bias": {"97": 100, "98": 100}}
+    lines = [{"category": "qa", "turns": ["hi", "unused"]}, repeating]
     (tmp_path / "prompts.jsonl").write_text("".join(json.dumps(line) + "\r\n" for line in lines))
     flags = [
         "--prompts",
@@ -170,6 +171,7 @@ def test_bench_compares_drafters_on_a_prompt_file(forerun, tiny, tmp_path, devic
     assert {result["changed"] for result in results.values()} == {0}
     assert results["other", "lookup"]["tokens"] == 99
     assert results["all", "none"]["tokens_per_round"] == 1 < results["all", "lookup"]["tokens_per_round"]
+    assert results["other", "lookup"]["tokens_per_round"] > 1.5
     assert 3 < results["all", "simulated"]["tokens_per_round"] < 7
 
 
