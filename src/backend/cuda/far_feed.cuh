@@ -75,7 +75,8 @@ class Feed {
   template <class After>
   __device__ void fetch(unsigned step, After after) {
     if (has_more()) {
-      fetch_block(shared_address(stage(step)), first_block_ + std::int64_t{block_} * block_size_,
+      const int block = __shfl_sync(kWholeWarp, listed_, ahead_.key / kTileKeys - first_listed_);
+      fetch_block(shared_address(stage(step)), first_block_ + std::int64_t{block} * block_size_,
                   ahead_.end - ahead_.key - own_key());
       ahead_.advance();
     } else {
@@ -107,9 +108,12 @@ class Feed {
   __device__ const unsigned char* stage(unsigned step) const {
     return memory_ + kWidenedBytes + step % Stages * kStageBytes;
   }
+  // For many tiles at once: a load returns only after the copies before it, and so would empty the ring.
   __device__ void look_up() {
-    block_ =
-        blocks_[static_cast<unsigned>(max(min(ahead_.key + own_key(), ahead_.end - 1), 0)) / kBlockTokens];
+    if (ahead_.key / kTileKeys < first_listed_ + kWarp) return;
+    first_listed_ = ahead_.key / kTileKeys;
+    const int key = (first_listed_ + static_cast<int>(threadIdx.x % kWarp)) * kTileKeys + own_key();
+    listed_ = blocks_[static_cast<unsigned>(max(min(key, ahead_.end - 1), 0)) / kBlockTokens];
   }
 
   __device__ static void fetch_block(std::uint32_t stage, const Bf16* keys, int count) {
@@ -150,7 +154,8 @@ class Feed {
   int block_size_;
   const int* blocks_;
   Walk ahead_;
-  int block_ = 0;  // of ahead_, looked up a step early
+  int first_listed_ = -kWarp;
+  int listed_ = 0;  // lane i has the warp's block of tile first_listed_ + i
 };
 
 }  // namespace forerun::cuda::far
