@@ -80,6 +80,7 @@ struct EngineInfo {
   SamplingParams default_sampling;
   bool samples_by_default = false;
   std::string memory;  // how the model and the drafter split it, as lines for people
+  int vocabulary = 0;  // token ids are below it
 };
 
 struct EngineLoad {

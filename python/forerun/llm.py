@@ -93,6 +93,7 @@ class LLM:
         self._seeds = None if seed is None else random.Random(seed)
         info = engine.describe()
         self._default_sampling = info["default_sampling"]
+        self._vocabulary = info["vocabulary"]
         self.device: str = info["device"]
         self.hardware: str = info["hardware"]
         self.drafter: str = info["drafter"]
@@ -152,9 +153,8 @@ class LLM:
         """The log-probability of each token id of each completion: bit for bit what generating it gave."""
         bodies = [prompt_body(prompt) for prompt in listed(prompts)]
         starts = self._prepare(bodies, SamplingParams(seed=0), use_tqdm)
-        pairs = pair_up(
-            [start.output.prompt_token_ids for start in starts], listed(completions), self.max_model_len
-        )
+        prompt_ids = [start.output.prompt_token_ids for start in starts]
+        pairs = pair_up(prompt_ids, listed(completions), self.max_model_len, self._vocabulary)
         outputs = self._finish([pair.body() for pair in pairs], [pair.params() for pair in pairs], use_tqdm)
         return [pair.logprobs(output) for pair, output in zip(pairs, outputs, strict=True)]
 

@@ -41,7 +41,9 @@ class Pair:
         return logprobs
 
 
-def pair_up(prompts: Sequence[list[int]], completions: Sequence[Any], context: int) -> list[Pair]:
+def pair_up(
+    prompts: Sequence[list[int]], completions: Sequence[Any], context: int, vocabulary: int
+) -> list[Pair]:
     if len(prompts) != len(completions):
         raise Error(f"there are {len(prompts)} prompts and {len(completions)} completions; give one for each")
     pairs: list[Pair] = []
@@ -52,6 +54,11 @@ def pair_up(prompts: Sequence[list[int]], completions: Sequence[Any], context: i
             raise Error(
                 f"completion {len(pairs)} must be token ids, since text need not tokenize as it was generated"
             ) from None
+        for token in completion:
+            if not 0 <= token < vocabulary:
+                raise Error(
+                    f"completion {len(pairs)} has the token id {token}, but the model's ids are 0 to {vocabulary - 1}"
+                )
         length = len(prompt) + len(completion)
         if length > context:
             raise PromptTooLong(

@@ -45,7 +45,8 @@ EngineInfo Engine::Parts::describe() const {
           .max_batch = limits.max_batch * generator().replicas(),
           .default_sampling = text.default_sampling(),
           .samples_by_default = text.samples_by_default(),
-          .memory = describe_memory(*model, neural.get(), limits)};
+          .memory = describe_memory(*model, neural.get(), limits),
+          .vocabulary = model->config().vocabulary};
 }
 
 Generator& Engine::Parts::generator() const {

@@ -113,7 +113,8 @@ class StoredTensors final : public Tensors {
       unused.push_back(name);
     }
     if (!unused.empty())
-      notify_(fmt::format("{} stored tensors are not used, such as {}", unused.size(), unused[0]));
+      notify_(fmt::format("of the stored tensors, the model leaves {} unused, such as {}", unused.size(),
+                          unused[0]));
   }
 
   void replace(std::vector<NamedTensor>&& tensors) override {

@@ -79,7 +79,7 @@ py::dict describe(const SharedEngine& shared) {
                           "repetition_penalty"_a = params.repetition_penalty);
   return py::dict("device"_a = info.device, "hardware"_a = info.hardware, "drafter"_a = info.drafter,
                   "max_model_len"_a = info.max_model_len, "max_num_seqs"_a = info.max_batch,
-                  "default_sampling"_a = sampling);
+                  "vocabulary"_a = info.vocabulary, "default_sampling"_a = sampling);
 }
 
 PreparedRequest prepare(const SharedEngine& shared, const std::string& body, bool prompt_logprobs) {

@@ -67,6 +67,9 @@ def test_scores_are_those_of_transformers(target):  # noqa: F811
         llm.score([1], [1] * 64)
     with pytest.raises(Error, match="must be token ids"):
         llm.score([1], "text")
+    size = model.config.vocab_size
+    with pytest.raises(Error, match=f"completion 1 has the token id {size}, .* 0 to {size - 1}"):
+        llm.score([[1], [1]], [[size - 1], [2, size]])
 
 
 @pytest.mark.parametrize(("tied", "quantization"), [(False, None), (True, "int8")])
