@@ -164,7 +164,7 @@ __global__ void __launch_bounds__(kMostSlices* kWarp)
   __shared__ typename Slice<InBytes, kStepKeys>::Shared shared;
   let_next_kernel_start();
   const int lane = static_cast<int>(threadIdx.x % kWarp);
-  const RowTile<kFewLines> rows(args);
+  const RowTile<kFewLines> rows(args, blockIdx.x, blockIdx.y);
   Walk walk = rows.walk(args);
   const BroadLines lines = {rows.line(args, lane / 4), rows.line(args, lane / 4 + 8)};
   Walk ahead = walk;

@@ -10,24 +10,32 @@ namespace {
 template <bool Spread>
 constexpr int kStages = Spread ? 2 : 3;
 
-// The grid is (row tile, KV head, worker).
+// Blocks that finish their rows let the next kernel start so many keys before their end. If its blocks came
+// sooner, they would take the multiprocessors unevenly.
+constexpr int kLastKeys = 4 * kTileKeys;
+
+// The grid is (row tile, KV head, worker). With few lines, x has the heads too, so that empty tiles come
+// last.
 template <int Width, bool Spread, bool InBytes, int Lines>
 __global__ void __launch_bounds__(kThreads, 2) far_kernel(const __grid_constant__ AttentionArgs args) {
   constexpr bool kShares = Lines == kFewLines;
   constexpr bool kMayFinish = !Spread && !InBytes;
   extern __shared__ __align__(1024) unsigned char memory[];
-  let_next_kernel_start();
-  const RowTile<Lines> rows(args);
+  const bool finishes = kMayFinish && args.finishes;
+  if (!finishes) let_next_kernel_start();
+  const unsigned heads = args.cache.heads.kv;
+  const RowTile<Lines> rows(args, kShares ? blockIdx.x / heads : blockIdx.x,
+                            kShares ? blockIdx.x % heads : blockIdx.y);
   const Walk walk = rows.walk(args);
-  const int near_rows = kMayFinish && args.finishes ? max(rows.rows, 0) : 0;
+  const int near_rows = finishes ? max(rows.rows, 0) : 0;
   if (!walk.goes_on() && near_rows == 0) {
     if (blockIdx.x + blockIdx.y + blockIdx.z == 0) wait_for_earlier_kernels();
     return;
   }
-  Feed<Width, kStages<Spread>, InBytes, !kShares> feed(memory, args.cache, args.batch.blocks[rows.run.slot],
-                                                       walk);
+  Feed<Width, kStages<Spread>, InBytes, !kShares> feed(memory, args.cache, rows.kv_head,
+                                                       args.batch.blocks[rows.run.slot], walk);
   if (walk.end > rows.run.cached) wait_for_earlier_kernels();  // else earlier rounds wrote all these keys
-  NearFeed near(args, rows.first_row, near_rows);
+  NearFeed near(args, rows.kv_head, rows.first_row, near_rows);
   const auto fetch_near = [&](KvTile<Width> tile) {
     if constexpr (kMayFinish) near.fetch(tile);
   };
@@ -36,10 +44,15 @@ __global__ void __launch_bounds__(kThreads, 2) far_kernel(const __grid_constant_
   WarpLines<Width, Width * Lines / kTileLines> lines(
       args, rows, kShares ? 0 : static_cast<int>(threadIdx.x / kWarp) * 16);
   [[maybe_unused]] int step = lines.template add_far<Spread>(
-      walk, [&](int own, int key, auto use) { use(feed.take(own, key, fetch_near)); },
+      walk,
+      [&](int own, int key, auto use) {
+        if (finishes && key + kLastKeys >= walk.end) let_next_kernel_start();
+        use(feed.take(own, key, fetch_near));
+      },
       reinterpret_cast<ScoreBoard*>(memory + feed.kBytes));
   if (!Spread && near_rows == 0) return lines.folded.store(args, lines.own, 0);
   if constexpr (kMayFinish) {
+    let_next_kernel_start();  // if there were no far keys
     for (int first = 0; first < near_rows; first += kNearRows) {
       const KvTile<Width> tile = feed.take(step++, 0, fetch_near);
       for (int i = 0; i < min(kNearRows, near_rows - first); ++i)
@@ -51,8 +64,10 @@ __global__ void __launch_bounds__(kThreads, 2) far_kernel(const __grid_constant_
 
 template <int Width, bool Spread, bool InBytes, int Lines>
 void launch_far(Stream& stream, const AttentionArgs& args, int workers) {
+  const int tiles = row_tiles(args, Lines);
+  const int heads = args.cache.heads.kv;
   stream.launch<far_kernel<Width, Spread, InBytes, Lines>>(
-      {.grid = dim3(row_tiles(args, Lines), args.cache.heads.kv, workers),
+      {.grid = Lines == kFewLines ? dim3(tiles * heads, 1, workers) : dim3(tiles, heads, workers),
        .threads = kThreads,
        .shared_bytes = Feed<Width, kStages<Spread>, InBytes>::kBytes +
                        (Lines == kFewLines ? static_cast<int>(sizeof(ScoreBoard)) : 0)},

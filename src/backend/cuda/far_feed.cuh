@@ -60,9 +60,9 @@ class Feed {
  public:
   static constexpr int kBytes = kWidenedBytes + Stages * kStageBytes;
 
-  __device__ Feed(const unsigned char* memory, KvLayer cache, DeviceSpan<int> blocks, Walk walk)
+  __device__ Feed(const unsigned char* memory, KvLayer cache, int kv_head, DeviceSpan<int> blocks, Walk walk)
       : memory_(memory),
-        first_block_(cache.keys(0, static_cast<int>(blockIdx.y)) + threadIdx.x % kWarp * 8),
+        first_block_(cache.keys(0, kv_head) + threadIdx.x % kWarp * 8),
         block_size_(static_cast<int>(cache.block_size())),
         blocks_(blocks.data),
         ahead_(walk) {

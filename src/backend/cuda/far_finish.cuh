@@ -10,8 +10,11 @@ constexpr int kNearRows = kTileKeys / kNearKeys;  // in a tile
 
 class NearFeed {
  public:
-  __device__ NearFeed(const AttentionArgs& args, int first_row, int rows)
-      : args_(args), row_(first_row + static_cast<int>(threadIdx.x / kWarp)), end_(first_row + rows) {
+  __device__ NearFeed(const AttentionArgs& args, int kv_head, int first_row, int rows)
+      : args_(args),
+        kv_head_(kv_head),
+        row_(first_row + static_cast<int>(threadIdx.x / kWarp)),
+        end_(first_row + rows) {
     look_up();
   }
 
@@ -25,8 +28,8 @@ class NearFeed {
     for (int first = 0; first < kNearKeys; first += kWarp / kPieces) {
       const int key = first + lane / kPieces;
       const int cell = __shfl_sync(kWholeWarp, cell_, key);
-      const Bf16* from = args_.cache.keys(cell / kBlockTokens, static_cast<int>(blockIdx.y)) +
-                         cell % kBlockTokens * Width + lane % kPieces * 8;
+      const Bf16* from =
+          args_.cache.keys(cell / kBlockTokens, kv_head_) + cell % kBlockTokens * Width + lane % kPieces * 8;
       const int line = static_cast<int>(threadIdx.x / kWarp) * kNearKeys + key;
       copy_async(tile.keys().at(line, lane % kPieces), from, true);
       copy_async(tile.values().at(line, lane % kPieces), from + kBlockTokens * Width, true);
@@ -41,6 +44,7 @@ class NearFeed {
   }
 
   const AttentionArgs& args_;
+  int kv_head_;
   int row_;
   int end_;
   int cell_ = 0;

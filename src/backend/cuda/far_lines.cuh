@@ -155,24 +155,27 @@ struct Partial : RunningMix<Own> {
 // The rows of a block with `Count` lines.
 template <int Count>
 struct RowTile {
+  int kv_head;
   Run run;
   int first_row;
   int rows;
 
-  // Run i's tiles are numbered from first_row / tile_rows + i, which needs no list and leaves few gaps.
-  __device__ explicit RowTile(const AttentionArgs& args) {
+  // The first tiles of all runs come first, so that those without rows crowd no multiprocessor. Run i's
+  // further ones are numbered from first_row / tile_rows, which needs no list and leaves few gaps.
+  __device__ RowTile(const AttentionArgs& args, unsigned tile, unsigned head)
+      : kv_head(static_cast<int>(head)) {
     const int tile_rows = Count / args.cache.heads.group();
     const DeviceSpan<Run> runs = args.batch.runs;
-    const auto first_tile = [&](int i) { return runs[i].first_row / tile_rows + i; };
-    int index = 0;
-    for (int left = runs.size; left > 1;) {  // a search in which each lane tries one run
+    const int further = static_cast<int>(tile) - runs.size;
+    int index = further < 0 ? static_cast<int>(tile) : 0;
+    for (int left = further < 0 ? 1 : runs.size; left > 1;) {  // a search in which each lane tries one run
       left = ceil_div(left, kWarp);
       const int tried = index + static_cast<int>(threadIdx.x % kWarp) * left;
-      const bool is_before = tried < runs.size && first_tile(tried) <= static_cast<int>(blockIdx.x);
+      const bool is_before = tried < runs.size && runs[tried].first_row / tile_rows <= further;
       index += (__popc(__ballot_sync(kWholeWarp, is_before) | 1) - 1) * left;
     }
     run = runs[index];
-    const int skipped = (static_cast<int>(blockIdx.x) - first_tile(index)) * tile_rows;
+    const int skipped = further < 0 ? 0 : (1 + further - run.first_row / tile_rows) * tile_rows;
     first_row = run.first_row + skipped;
     rows = min(run.rows - skipped, tile_rows);
   }
@@ -183,7 +186,7 @@ struct RowTile {
     const int row = first_row + index / group;
     const Row info = args.batch.rows[row];
     const int begin = args.cache.first_key(info.window_end());
-    return {row, static_cast<int>(blockIdx.y) * group + index % group, begin, far_end(info.position),
+    return {row, kv_head * group + index % group, begin, far_end(info.position),
             begin - (info.position - kNearKeys + 1)};
   }
 

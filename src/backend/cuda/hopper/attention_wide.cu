@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(3 * kThreads, 1)
     wide_far_kernel(const __grid_constant__ AttentionArgs args) {
   extern __shared__ __align__(1024) unsigned char memory[];
   let_next_kernel_start();
-  const RowTile<kWideLines> rows(args);
+  const RowTile<kWideLines> rows(args, blockIdx.x, blockIdx.y);
   const Walk walk = rows.walk(args);
   if (!walk.goes_on()) {
     if (blockIdx.x + blockIdx.y + blockIdx.z == 0) wait_for_earlier_kernels();
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(3 * kThreads, 1)
 
   if (const int warp = uniform_warp() - kThreads / kWarp; warp < 0) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    WideFeed<Width> feed(memory, args.cache, args.batch.blocks[rows.run.slot], walk);
+    WideFeed<Width> feed(memory, args.cache, rows.kv_head, args.batch.blocks[rows.run.slot], walk);
     if (walk.end > rows.run.cached) wait_for_earlier_kernels();  // else earlier rounds wrote all these keys
     for (unsigned step = 0; feed.has_more(); ++step) {
       empty(step).wait(static_cast<int>(step / kWideStages % 2 ^ 1));
