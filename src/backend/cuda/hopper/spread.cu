@@ -29,6 +29,11 @@ __device__ void produce(const Args& args, RowSpan rows, Ring<S, false> ring, int
     while (clock64() - start < std::int64_t{tile - begin} * args.pace) continue;
     early.fetch_weights(strip, tile, policy);
   }
+  if constexpr (S::kFormat == Precision::kBf16 && S::kRows == 64) {
+    // So many rows leave room for few stages. Two more tiles wait in the L2 cache.
+    for (int tile = early_end; gridDim.y == 1 && tile < min(early_end + 2, end); ++tile)
+      prefetch_flat(strip + tile * tile_bytes_of(S::kFormat, ring.codes), S::tile_bytes(ring.codes));
+  }
   wait_for_earlier_kernels();
   for (int tile = begin; tile < end; ++tile, ring.advance()) {
     if (tile >= early_end) {
@@ -132,13 +137,14 @@ __global__ void __launch_bounds__(kSpreadThreads<S>, kResidentBlocks<S>)
 // Three blocks of few rows fit a multiprocessor, so the next kernel's weights arrive while this one ends. A
 // short segment is fetched whole before its inputs exist, and a block that is alone fetches as much.
 template <class S>
-int stages_for(const Stream& stream, const CodeLayout& codes, int tiles, int blocks) {
+int stages_for(const Stream& stream, const Product& product, int tiles, int blocks) {
+  const CodeLayout& codes = product.weights.codes;
   const int multiprocessors = stream.multiprocessors();
   if (S::kRows <= 32 && blocks <= kMaxSegments && tiles <= 8) return tiles;  // such as a router
   const bool is_deep = S::kRows <= 32 && !S::kHasCodes && (tiles <= 5 || blocks <= multiprocessors);
   const bool is_long = tiles >= 64 && blocks <= 2 * multiprocessors;  // a third would come last by far
   // Three blocks on one multiprocessor would end long after the others.
-  const bool would_crowd = (S::kRows >= 32 || stream.deals_evenly()) && !S::kHasCodes &&
+  const bool would_crowd = (S::kRows >= 32 || product.tiles.group_count == 1) && !S::kHasCodes &&
                            blocks > multiprocessors && 2 * blocks <= 3 * multiprocessors;
   const int fitting = (is_deep || is_long || would_crowd ? 104 : 74) * 1024 / stage_bytes<S>(codes);
   const int most = S::tile_bytes(codes) < kOperandBytes ? kMaxStages : would_crowd ? 6 : 5;
@@ -171,7 +177,7 @@ void launch_spread(Stream& stream, Args args) {
   const dim3 grid(args.segments, product.tiles.most(Rows), product.strips * kTileWarps / Warps);
   const auto blocks = static_cast<int>(grid.x * grid.y * grid.z);
   const int tiles = ceil_div(product.weights.depth_tiles, args.segments);
-  args.stages = greater(stages_for<S>(stream, codes, tiles, blocks), inbox_stages);
+  args.stages = greater(stages_for<S>(stream, product, tiles, blocks), inbox_stages);
   if (Rows <= 32 && product.tiles.group_count == 1)
     args.pace = pace_for(blocks, S::tile_bytes(codes), stream.multiprocessors());
   args.holds_next = stream.deals_evenly();
