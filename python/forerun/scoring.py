@@ -57,7 +57,8 @@ def pair_up(
         for token in completion:
             if not 0 <= token < vocabulary:
                 raise Error(
-                    f"completion {len(pairs)} has the token id {token}, but the model's ids are 0 to {vocabulary - 1}"
+                    f"completion {len(pairs)} has the token id {token}, "
+                    f"but the model's ids are 0 to {vocabulary - 1}"
                 )
         length = len(prompt) + len(completion)
         if length > context:
