@@ -64,13 +64,17 @@ __global__ void __launch_bounds__(kThreads, 2) far_kernel(const __grid_constant_
 
 template <int Width, bool Spread, bool InBytes, int Lines>
 void launch_far(Stream& stream, const AttentionArgs& args, int workers) {
+  constexpr int kBytes =
+      Feed<Width, kStages<Spread>, InBytes>::kBytes + (Lines == kFewLines ? sizeof(ScoreBoard) : 0);
+  // Before Hopper, the deepest ring leaves no room for the board.
+  if (Lines == kFewLines && kBytes > stream.most_shared_bytes())
+    return launch_far<Width, Spread, InBytes, kTileLines>(stream, args, workers);
   const int tiles = row_tiles(args, Lines);
   const int heads = args.cache.heads.kv;
   stream.launch<far_kernel<Width, Spread, InBytes, Lines>>(
       {.grid = Lines == kFewLines ? dim3(tiles * heads, 1, workers) : dim3(tiles, heads, workers),
        .threads = kThreads,
-       .shared_bytes = Feed<Width, kStages<Spread>, InBytes>::kBytes +
-                       (Lines == kFewLines ? static_cast<int>(sizeof(ScoreBoard)) : 0)},
+       .shared_bytes = kBytes},
       args);
 }
 

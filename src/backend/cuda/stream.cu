@@ -62,11 +62,10 @@ void Stream::borrow(cudaStream_t handle, bool is_settled) {
 // Kernels share a multiprocessor only if they split its memory between cache and shared memory alike.
 void Stream::prepare(const void* kernel) const {
   make_current();
-  const int most_shared = (is_hopper_ ? 227 : 99) * 1024;  // what consumer cards give a block
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "to load a kernel");
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             most_shared - static_cast<int>(attributes.sharedSizeBytes)),
+                             most_shared_bytes() - static_cast<int>(attributes.sharedSizeBytes)),
         "to prepare a kernel");
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                              cudaSharedmemCarveoutMaxShared),

@@ -67,6 +67,8 @@ class Stream {
   void finish() const { cudaStreamSynchronize(own_); }
   int multiprocessors() const { return multiprocessors_; }
   bool is_hopper() const { return is_hopper_; }  // kIsHopper of the kernels that the driver loads
+  // Of a block. Before Hopper, what consumer cards give.
+  int most_shared_bytes() const { return (is_hopper_ ? 227 : 99) * 1024; }
 
   // Blocks that start several matmuls ahead crowd the multiprocessors that were free first. That costs
   // little where memory bounds them, but MXFP4's are bound by widening. From here on, they start one ahead.
