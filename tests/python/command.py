@@ -28,6 +28,12 @@ class Forerun:
         assert len(answers) == len(requests)
         return answers
 
+    def peak_memory(self, *arguments):
+        """In bytes. A child's peak starts at its parent's size, so a small process must stand between."""
+        result = Forerun(self.path, ["time", "-f", "%M"])(*arguments)
+        assert result.returncode == 0, result.stderr
+        return int(result.stderr.split()[-1]) * 1024
+
     def refusal(self, *arguments, **options):
         """The message of a command that must fail cleanly."""
         result = self(*arguments, **options)

@@ -125,12 +125,12 @@ def test_a_full_disk_is_an_error(forerun, tiny):
 def test_peak_memory_stays_near_the_weights(forerun, real_model):
     folder = real_model("360M")
     prompt = "Count on: " + " ".join(f"n{i}" for i in range(70))
-    command = [forerun.path, "run", folder, prompt, "--raw", "--max-tokens", "16", "--device", "cpu"]
-    # A child's high-water mark starts at its parent's size, so a small process must stand between.
-    result = subprocess.run(["time", "-f", "%M", *command, "--threads", "2"], capture_output=True, check=True)
+    peak = forerun.peak_memory(
+        "run", folder, prompt, "--raw", "--max-tokens", 16, "--device", "cpu", "--threads", 2
+    )
     kv_bytes = (len(load_tokenizer(folder).encode(prompt).ids) + 16) * 32 * 2 * 320 * 2
     weights = (folder / "model.safetensors").stat().st_size
-    assert weights < int(result.stderr.split()[-1]) * 1024 < 1.2 * weights + kv_bytes
+    assert weights < peak < 1.2 * weights + kv_bytes
 
 
 QUICK = ["--repeats", 1, "--context", 32, "--rows", "4,8", "--max-tokens", 100]

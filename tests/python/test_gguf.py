@@ -538,11 +538,10 @@ def test_a_real_model(build, forerun, smol, tmp_path, device):
     assert accepted(drafted) >= 18 and answer["prompt_token_ids"] == drafted[0]["prompt_token_ids"]
     assert "met on Tuesday to discuss the budget" in answer["text"]
     if device == "cpu":
-        command = [forerun.path, "run", path, "Hi", "--max-tokens", "4", "--draft", "none", "--device", "cpu"]
-        timed = subprocess.run(
-            ["time", "-f", "%M", *command, "--threads", "2"], capture_output=True, check=True
+        peak = forerun.peak_memory(
+            "run", path, "Hi", "--max-tokens", 4, "--draft", "none", "--device", "cpu", "--threads", 2
         )
-        assert 0.9 < int(timed.stderr.split()[-1]) * 1024 / path.stat().st_size < 1.3
+        assert 0.9 < peak / path.stat().st_size < 1.3
 
     prompt, tokens = answer["prompt_token_ids"], answer["token_ids"]
     ours = our_logits(build, path, device, [prompt + tokens[:count] for count in range(len(tokens))])
