@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <vector>
 
@@ -120,8 +121,9 @@ class Engine {
 
   // Queues a request. One that is refused harms no other.
   RequestId submit(const Request& request);
-  // submit() in two steps, of which the first may be slow. Choice `i` has the request's seed plus `i`.
-  PreparedRequest prepare(const Request& request) const;
+  // submit() in two steps. The first may be slow, and throws an Error soon after `stop` is requested. Choice
+  // `i` has the request's seed plus `i`.
+  PreparedRequest prepare(const Request& request, const std::stop_token& stop = {}) const;
   RequestId start(const PreparedRequest& request, int choice = 0);
   // No more updates come for it. Does nothing if it has ended.
   void cancel(RequestId id);

@@ -64,6 +64,7 @@ struct Request {
   std::optional<int> draft_tokens;  // the most drafts in a round, up to 63; 0 turns speculation off
   std::optional<Grammar> grammar;
   std::string prediction;  // text that the answer is expected to follow in large parts; lookup drafts from it
+  std::string cache_salt;  // only requests with the same one share KV through the prefix cache
 };
 
 using RequestId = std::int64_t;

@@ -46,10 +46,10 @@ EngineLoad Engine::load() const {
 
 RequestId Engine::submit(const Request& request) { return start(prepare(request)); }
 
-PreparedRequest Engine::prepare(const Request& request) const {
+PreparedRequest Engine::prepare(const Request& request, const std::stop_token& stop) const {
   check_range("draft_tokens", request.draft_tokens, 0, kMaxNodes - 1);
-  Preparation own =
-      prepare_request(request, parts_->text, parts_->folder.config.vocabulary, parts_->limits.max_length);
+  Preparation own = prepare_request(request, parts_->text, parts_->folder.config.vocabulary,
+                                    parts_->limits.max_length, stop);
   own.job.tree = request.tree.empty() ? parts_->tree : static_tree(request.tree, parts_->deepest);
   own.job.max_nodes = request.draft_tokens.value_or(kMaxNodes - 1) + 1;
   if (!request.prediction.empty() && !info().drafter.ends_with("lookup"))

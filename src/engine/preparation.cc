@@ -44,7 +44,8 @@ void constrain(ReplyStructure structure, const ModelText& text, Preparation& pre
 
 }  // namespace
 
-Preparation prepare_request(const Request& request, const ModelText& text, int vocabulary, int max_length) {
+Preparation prepare_request(const Request& request, const ModelText& text, int vocabulary, int max_length,
+                            const std::stop_token& /*stop*/) {
   if (!text.tokenizer() && !request.sampling.stop.empty())
     fail("stop strings need a tokenizer.json, which the model lacks; add it to the folder");
   const Chat* chat = std::get_if<Chat>(&request.prompt);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <stop_token>
 #include <string>
 #include <vector>
 
@@ -16,6 +17,7 @@ struct Preparation {
   std::vector<std::string> notices;
 };
 
-Preparation prepare_request(const Request& request, const ModelText& text, int vocabulary, int max_length);
+Preparation prepare_request(const Request& request, const ModelText& text, int vocabulary, int max_length,
+                            const std::stop_token& stop);
 
 }  // namespace forerun

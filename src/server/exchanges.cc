@@ -2,8 +2,8 @@
 
 #include <fmt/core.h>
 
-#include <atomic>
 #include <nlohmann/json.hpp>
+#include <stop_token>
 #include <utility>
 
 namespace forerun::server {
@@ -27,7 +27,7 @@ struct Exchanges::Exchange {
   Stopwatch since_arrival;
   std::unique_ptr<Answer> answer;
   std::optional<Ticket> first_ticket;  // once it runs
-  std::atomic<bool> is_dropped = false;
+  std::stop_source dropped;            // requested when the client has gone, or has been refused
 };
 
 Exchanges::Exchanges(HttpServer& server, Engine& engine, const Served& served, int max_queue)
@@ -56,13 +56,13 @@ void Exchanges::hand_off(Workers& workers, const Shared& exchange, std::function
   workers.run([this, exchange, work = std::move(work), next = std::move(next)] {
     std::optional<Refusal> refusal;
     try {
-      if (!exchange->is_dropped) work();
+      if (!exchange->dropped.stop_requested()) work();
     } catch (const std::exception& error) {
       refusal = Refusal::of(error);
     }
     server_.post([this, exchange, next, refusal] {
       --*exchange->count;
-      if (!exchange->is_dropped) refusal ? abort(*exchange, *refusal) : next();
+      if (!exchange->dropped.stop_requested()) refusal ? abort(*exchange, *refusal) : next();
     });
   });
 }
@@ -101,12 +101,13 @@ void Exchanges::generate(Reader read, Call call, std::shared_ptr<Channel> channe
   if (!has_room(*exchange, 1)) return;
   const auto read_body = [this, exchange, read] {
     exchange->answer = read(parse_body(std::exchange(exchange->call.body, {})), served_);
-    if (!may_have_grammar(exchange->answer->order().requests[0])) exchange->answer->prepare();
+    if (!may_have_grammar(exchange->answer->order().requests[0]))
+      exchange->answer->prepare(exchange->dropped.get_token());
   };
   hand_off(workers_, exchange, read_body, [this, exchange] {
     if (!exchange->answer->prepared().empty()) return start(exchange);
     hand_off(
-        grammar_workers_, exchange, [exchange] { exchange->answer->prepare(); },
+        grammar_workers_, exchange, [exchange] { exchange->answer->prepare(exchange->dropped.get_token()); },
         [this, exchange] { start(exchange); });
   });
 }
@@ -158,7 +159,7 @@ void Exchanges::abort(Exchange& exchange, const Refusal& refusal) {
 }
 
 void Exchanges::drop(Exchange& exchange) {
-  exchange.is_dropped = true;
+  exchange.dropped.request_stop();
   for (int i = 0; exchange.first_ticket && i < exchange.answer->sequences(); ++i) {
     if (sequences_.erase(*exchange.first_ticket + i) == 0) continue;
     runner_.cancel(*exchange.first_ticket + i);

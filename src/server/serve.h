@@ -16,6 +16,7 @@ struct ServeOptions {
   std::vector<std::string> model_names;  // if given, requests for other models are refused
   std::vector<std::string> api_keys;
   std::vector<std::string> allowed_origins;  // of pages that may call the server; "*" for all
+  std::vector<std::string> allowed_hosts;    // more names that a loopback server without keys answers to
   int max_queue = 4096;
   int max_body_bytes = 32 << 20;
   double idle_seconds = 120;

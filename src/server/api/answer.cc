@@ -31,9 +31,9 @@ std::string fresh_id(std::string_view prefix) {
 Answer::Answer(Order order, const Served& served, const char* id_prefix)
     : served_(served), id_(fresh_id(id_prefix)), created_(std::time(nullptr)), order_(std::move(order)) {}
 
-void Answer::prepare() {
+void Answer::prepare(const std::stop_token& stop) {
   for (const Request& request : order_.requests) {
-    prepared_.push_back(served_.engine.prepare(request));
+    prepared_.push_back(served_.engine.prepare(request, stop));
     usage_.prompt_tokens += std::ssize(prepared_.back().prompt_token_ids());
   }
 }

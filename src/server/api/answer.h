@@ -30,7 +30,7 @@ class Answer {
   const std::vector<PreparedRequest>& prepared() const { return prepared_; }
 
   // Checks and tokenizes the requests, which may be slow.
-  void prepare();
+  void prepare(const std::stop_token& stop);
   // These return the events of a stream, and nothing if there is none.
   std::string begin();
   std::string add(int sequence, Update update);

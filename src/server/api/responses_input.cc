@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
-#include "server/api/blocks.h"
+#include "server/api/chat_input.h"
 
 namespace forerun::server {
 namespace {

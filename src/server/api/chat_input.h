@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string>
+
+#include "io/fields.h"
+
+namespace forerun::server {
+
+// The text of a field that holds a string or a list of parts with text. Other parts are refused.
+std::string text_of_parts(const Fields& owner, const char* key);
+
+// An entry of an OpenAI message's tool_calls.
+Json chat_call(const std::string& id, const std::string& name, const Json& arguments);
+
+// An entry of a chat's tools, from an object with name, description, strict and the schema under
+// `schema_key`.
+Json chat_tool(const Fields& tool, const char* schema_key);
+
+// Adds a message. Leading system messages become one, since templates take no more.
+void add_message(Json& messages, const std::string& role, const std::string& content);
+
+}  // namespace forerun::server
