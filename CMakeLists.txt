@@ -21,6 +21,7 @@ if(NOT FORERUN_BACKEND_ONLY)
   find_package(nlohmann_json REQUIRED)
   find_package(CLI11 REQUIRED)
   find_package(CURL REQUIRED)
+  find_package(OpenSSL REQUIRED COMPONENTS Crypto)
   find_package(Boost 1.74 CONFIG REQUIRED)
   find_package(PkgConfig REQUIRED)
   pkg_check_modules(unicode REQUIRED IMPORTED_TARGET libpcre2-8>=10.40 libutf8proc)
@@ -30,7 +31,8 @@ if(NOT FORERUN_BACKEND_ONLY)
   include(cmake/xgrammar.cmake)
 
   # Lowest first: a folder includes only from those before it.
-  forerun_folder(io forerun_base fmt::fmt nlohmann_json::nlohmann_json CURL::libcurl PkgConfig::zip)
+  forerun_folder(io forerun_base fmt::fmt nlohmann_json::nlohmann_json CURL::libcurl OpenSSL::Crypto
+    PkgConfig::zip)
   forerun_folder(text forerun_io PkgConfig::unicode xgrammar)
   file(GLOB jinja src/text/jinja/*.cc src/text/chat_template.cc)  # their private names do not mix
   set_source_files_properties(${jinja} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

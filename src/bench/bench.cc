@@ -13,6 +13,7 @@
 #include "engine/options.h"
 #include "engine/site.h"
 #include "engine/sizing.h"
+#include "engine/sources.h"
 #include "io/gguf/file.h"
 
 namespace forerun {
@@ -38,16 +39,15 @@ void check(const BenchOptions& options) {
   }
 }
 
-// The path is empty for a bare shape.
-ModelFolder open_model(const BenchOptions& options) {
+// A built-in shape, or a config without a folder.
+std::optional<ModelConfig> bare_shape(const BenchOptions& options) {
   const std::string& name = options.engine.model;
-  const std::optional<ModelConfig> shape = std::filesystem::exists(name) ? std::nullopt : find_shape(name);
+  std::optional<ModelConfig> shape = std::filesystem::exists(name) ? std::nullopt : find_shape(name);
   if (shape && !options.random_weights)
     fail("{} is a built-in shape, which has no weights; add --random-weights", name);
-  if (shape) return {{}, *shape};
   if (options.random_weights && std::filesystem::is_regular_file(name) && !gguf::is_file(name))
-    return {{}, read_model_config(read_json(name), name)};
-  return open_model_folder(options.engine, !options.random_weights);
+    return read_model_config(read_json(name), name);
+  return shape;
 }
 
 std::vector<BenchPrompt> random_prompts(const BenchOptions& options, int vocabulary, int max_length) {
@@ -67,14 +67,11 @@ void fill_batch(std::vector<BenchPrompt>& prompts, int batch, const std::string&
   for (BenchPrompt& prompt : prompts) prompt.category = category;
 }
 
-}  // namespace
-
-BenchReport run_bench(const BenchOptions& options) {
-  check(options);
+// The options name paths, and no hub ids. The folder's path is empty for a bare shape.
+BenchReport bench_local(const BenchOptions& options, const Site& site, const ModelFolder& model_folder) {
   const Notify notify = notifier_of(options.engine);
-  const auto [backend, ranks] = open_site(options.engine, [&] { return open_model(options).config; }, notify);
-  if (!ranks && !options.exchanges.empty()) fail("--exchanges needs ranks; add --ep, and run it with mpirun");
-  const auto [folder, config] = open_model(options);
+  const auto& [backend, ranks] = site;
+  const auto& [folder, config] = model_folder;
   check_range("--max-model-len", options.engine.max_model_len, 2, config.max_length);
   const int max_length = options.engine.max_model_len.value_or(config.max_length);
 
@@ -99,8 +96,7 @@ BenchReport run_bench(const BenchOptions& options) {
                                              : wants_random_drafter(options)
                                                  ? make_random_drafter(options.engine, model, *tensors)
                                                  : load_draft_model(options.engine, model, *tensors, notify);
-  BenchReport report{.model = options.engine.model,
-                     .device = backend->traits().name,
+  BenchReport report{.device = backend->traits().name,
                      .hardware = backend->traits().detail,
                      .batch = options.engine.max_batch.value_or(1),
                      .random_weights = options.random_weights,
@@ -120,6 +116,27 @@ BenchReport run_bench(const BenchOptions& options) {
         compare_drafters(model, neural.get(), own, filled, text ? text->eos_tokens() : std::vector<Token>()),
         std::back_inserter(report.drafting));
   }
+  return report;
+}
+
+}  // namespace
+
+BenchReport run_bench(const BenchOptions& options) {
+  check(options);
+  const std::optional<ModelConfig> shape = bare_shape(options);
+  const bool drafts = !wants_ranks(options.engine.parallel) && !wants_random_drafter(options) &&
+                      loads_drafter(options.engine);
+  Sources sources(options.engine, {.drafter = drafts, .weights = !options.random_weights, .shape = shape});
+  const Site site = open_site(options.engine, [&] { return sources.config(); }, notifier_of(options.engine));
+  if (!site.ranks && !options.exchanges.empty())
+    fail("--exchanges needs ranks; add --ep, and run it with mpirun");
+  BenchReport report;
+  sources.load(site.ranks.get(), [&](const EngineOptions& local) {
+    BenchOptions own = options;
+    own.engine = local;
+    report = bench_local(own, site, shape ? ModelFolder{{}, *shape} : open_model_folder(local.model));
+  });
+  report.model = options.engine.model;
   return report;
 }
 

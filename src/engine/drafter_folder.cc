@@ -10,7 +10,6 @@
 #include "draft/eagle_model.h"
 #include "draft/model_drafter.h"
 #include "draft/mtp_config.h"
-#include "engine/loading.h"
 #include "io/fields.h"
 #include "text/tokenizer.h"
 
@@ -42,10 +41,11 @@ std::optional<fs::path> find_trained(const std::string& fingerprint) {
   return std::nullopt;
 }
 
-// Returns whether there were two. Most drafters bring none.
-bool compare_tokenizers(const ModelFiles& drafter, const EngineOptions& options) {
+// Returns whether there were two tokenizers to compare. Most drafters bring none.
+bool check_configs(const ModelFiles& drafter, const EngineOptions& options) {
+  refuse_foreign_block_drafter(drafter.json("config.json"), drafter.source("config.json"));
   if (!drafter.has("tokenizer.json") || options.draft == "auto") return false;
-  const std::optional<Tokenizer> targets = Tokenizer::load(fetch(options.model, options, false));
+  const std::optional<Tokenizer> targets = Tokenizer::load(fs::path(options.model));
   const std::optional<Tokenizer> own = targets ? Tokenizer::load(drafter) : std::nullopt;
   if (!own || !targets) return false;
   if (const auto difference = own->first_difference(*targets)) {
@@ -100,7 +100,7 @@ DrafterFolder read_folder(const fs::path& folder, const ModelConfig& target, boo
 std::optional<DrafterFolder> find_mtp(const EngineOptions& options, const ModelConfig& target,
                                       const Tensors& tensors, const Notify& notify) {
   if (std::optional<OwnMtp> own = find_own_mtp(target, tensors))
-    return DrafterFolder{fetch(options.model, options, true), own->config, own->prefix, true};
+    return DrafterFolder{options.model, own->config, own->prefix, true};
   if (options.draft == "mtp")
     fail("the model's files have no MTP layer; leave --draft out, or use a copy that has kept it");
   if (target.announces_mtp)
@@ -111,9 +111,7 @@ std::optional<DrafterFolder> find_mtp(const EngineOptions& options, const ModelC
 std::optional<fs::path> folder_for(const EngineOptions& options, const Model& target, Tensors& tensors) {
   if (options.draft == "mtp") return std::nullopt;
   if (options.draft == "auto") return find_trained(fingerprint_of(tensors, target.config().hidden));
-  const ModelFiles files(fetch(options.draft, options, false));
-  refuse_foreign_block_drafter(files.json("config.json"), files.source("config.json"));
-  return fetch(options.draft, options, true, /*or_torch_archive=*/true);
+  return options.draft;
 }
 
 DrafterFolder with_options(DrafterFolder folder, const EngineOptions& options) {
@@ -132,6 +130,15 @@ DrafterFolder with_options(DrafterFolder folder, const EngineOptions& options) {
 }
 
 }  // namespace
+
+bool names_drafter_files(const std::string& draft) {
+  return draft != "auto" && draft != "none" && draft != "lookup" && draft != "self" && draft != "mtp";
+}
+
+void check_drafter(Source& drafter, const EngineOptions& options, const ModelConfig& target) {
+  const bool same_tokens = check_configs(drafter.configs(), options);
+  read_folder(drafter.headers(), target, same_tokens, [](const std::string&) {});
+}
 
 void narrow(ModelConfig& shape, std::optional<int> window) {
   for (LayerConfig& layer : shape.layers) {
@@ -166,7 +173,7 @@ std::optional<DrafterFolder> find_drafter(const EngineOptions& options, const Mo
                                           Tensors& target_tensors, const Notify& notify) {
   if (options.draft == "none" || options.draft == "lookup" || options.draft == "self") return std::nullopt;
   if (const std::optional<fs::path> folder = folder_for(options, target, target_tensors)) {
-    return with_options(read_folder(*folder, target.config(), compare_tokenizers(*folder, options), notify),
+    return with_options(read_folder(*folder, target.config(), check_configs(*folder, options), notify),
                         options);
   }
   const std::optional<DrafterFolder> mtp = find_mtp(options, target.config(), target_tensors, notify);

@@ -10,6 +10,7 @@
 #include "draft/draft_model.h"
 #include "draft/eagle_config.h"
 #include "forerun/engine.h"
+#include "io/hub.h"
 
 namespace forerun {
 
@@ -29,6 +30,12 @@ struct DrafterFolder {
 // own before one that comes with Forerun, and those before the model's own MTP layer.
 std::optional<DrafterFolder> find_drafter(const EngineOptions& options, const Model& target,
                                           Tensors& target_tensors, const Notify& notify);
+
+// Whether --draft is a path or a hub id, and not a word such as "lookup".
+bool names_drafter_files(const std::string& draft);
+
+// Refuses what find_drafter() would, without the model's weights or the drafter's.
+void check_drafter(Source& drafter, const EngineOptions& options, const ModelConfig& target);
 
 // FNV-1a over the final norm, which training changes and most adapters leave alone. The trainer computes the
 // same.

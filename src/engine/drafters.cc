@@ -5,7 +5,6 @@
 #include "draft/model_drafter.h"
 #include "draft/tree_choices.h"
 #include "engine/formats.h"
-#include "engine/loading.h"
 #include "engine/round.h"
 #include "engine/sizing.h"
 #include "io/gguf/file.h"
@@ -58,7 +57,7 @@ std::unique_ptr<DraftModel> choose_draft_model(const EngineOptions& options, con
     if (neural && !folder)
       notify(fmt::format("drafting with {} ({}), since it has no trained drafter{}", candidate,
                          format_bytes(static_cast<double>(neural->bytes())),
-                         target.config().is_trainable && !gguf::is_file(fetch(options.model, options, false))
+                         target.config().is_trainable && !gguf::is_file(options.model)
                              ? "; `forerun train` makes a faster one"
                              : ""));
     return neural;

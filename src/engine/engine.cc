@@ -18,13 +18,13 @@ Engine::Engine(const EngineOptions& options) {
   check_options(options);
   if (wants_ranks(options.parallel) && launched().rank > 0)
     fail("only the first rank makes an Engine; call Engine::follow() before");
-  parts_ = std::make_unique<Parts>(options, notifier_of(options));
+  parts_ = Parts::load(options);
 }
 
 bool Engine::follow(const EngineOptions& options) {
   return work_as_follower(options, [](const EngineOptions& quiet) {
     check_options(quiet);
-    Parts(quiet, notifier_of(quiet)).generator().follow();
+    Parts::load(quiet)->generator().follow();
   });
 }
 

@@ -5,15 +5,33 @@
 #include "base/fail.h"
 #include "engine/formats.h"
 #include "engine/sizing.h"
+#include "engine/sources.h"
 
 namespace forerun {
 
-Engine::Parts::Parts(EngineOptions given, Notify tell)
-    : options(std::move(given)),
-      notify(std::move(tell)),
-      site(open_site(
-          options, [&] { return open_model_folder(options, false).config; }, notify)),
-      folder(open_model_folder(options, true)),
+std::unique_ptr<Engine::Parts> Engine::Parts::load(const EngineOptions& options) {
+  Sources sources(options);
+  const auto site =
+      std::make_shared<Site>(open_site(options, [&] { return sources.config(); }, notifier_of(options)));
+  std::unique_ptr<Parts> parts;
+  sources.load(site->ranks.get(),
+               [&](const EngineOptions& local) { parts = std::make_unique<Parts>(local, site); });
+  if (site->ranks) {
+    check_agreement(*parts->model,
+                    fmt::format("the model {}, --quant {}, --kv-cache-dtype {} and the drafter {}",
+                                fingerprint_of(*parts->tensors, parts->folder.config.hidden) +
+                                    describe_adapter(parts->options),
+                                options.quant, options.kv_cache_dtype, parts->info.drafter),
+                    parts->limits);
+  }
+  return parts;
+}
+
+Engine::Parts::Parts(EngineOptions local, std::shared_ptr<Site> opened)
+    : options(std::move(local)),
+      notify(notifier_of(options)),
+      shared_site(std::move(opened)),
+      folder(open_model_folder(options.model)),
       text(folder.path, folder.config.vocabulary, notify, options.chat_template),
       tensors(with_adapter(open_stored_tensors(folder.path, Role::kTarget, notify), options, notify)) {
   load_model();
@@ -23,13 +41,6 @@ Engine::Parts::Parts(EngineOptions given, Notify tell)
   limits = choose_limits(*model, neural.get(), options, notify);
   start_rounds();
   info = describe();
-  if (site.ranks) {
-    check_agreement(*model,
-                    fmt::format("the model {}, --quant {}, --kv-cache-dtype {} and the drafter {}",
-                                fingerprint_of(*tensors, folder.config.hidden) + describe_adapter(options),
-                                options.quant, options.kv_cache_dtype, info.drafter),
-                    limits);
-  }
   if (neural) watch.emplace(notify, options.draft != "auto");
   if (drafter && !neural && own_drafter == nullptr && !options.with_lookup)
     notify("--no-lookup is ignored, since lookup is the only drafter");

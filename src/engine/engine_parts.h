@@ -17,7 +17,9 @@ namespace forerun {
 // What an engine loads, and loads again for new weights. Later members refer to earlier ones.
 class Engine::Parts {
  public:
-  Parts(EngineOptions given, Notify tell);
+  static std::unique_ptr<Parts> load(const EngineOptions& options);
+  // `local` names paths, and no hub ids.
+  Parts(EngineOptions local, std::shared_ptr<Site> opened);
 
   Generator& generator() const;
   void update_weights(std::vector<NamedTensor> changed, WeightsOf owner);
@@ -28,7 +30,8 @@ class Engine::Parts {
   EngineOptions options;
   Notify notify;
   Notify tell_once = each_once(notify);
-  Site site;
+  std::shared_ptr<Site> shared_site;  // it outlives a failed try to load an update
+  Site& site = *shared_site;
   ModelFolder folder;
   ModelText text;
   std::unique_ptr<Tensors> tensors;

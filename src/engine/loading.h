@@ -12,10 +12,6 @@ namespace forerun {
 // Never empty.
 Notify notifier_of(const EngineOptions& options);
 
-// The folder or GGUF file of a model or drafter, downloaded if need be.
-std::filesystem::path fetch(const std::string& name, const EngineOptions& options, bool with_weights,
-                            bool or_torch_archive = false);
-
 // The model's tensors, with the adapter of --lora if there is one.
 std::unique_ptr<Tensors> with_adapter(std::unique_ptr<Tensors> tensors, const EngineOptions& options,
                                       const Notify& notify);
@@ -27,7 +23,7 @@ struct ModelFolder {
   ModelConfig config;
 };
 
-// Downloads the model if need be. Its config comes first, so that an unsupported model costs no weights.
-ModelFolder open_model_folder(const EngineOptions& options, bool with_weights);
+// Of a folder or a GGUF file. Sources gives the path for a hub id.
+ModelFolder open_model_folder(const std::filesystem::path& path);
 
 }  // namespace forerun

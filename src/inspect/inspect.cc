@@ -12,6 +12,7 @@
 #include "engine/options.h"
 #include "engine/site.h"
 #include "engine/sizing.h"
+#include "engine/sources.h"
 #include "inspect/probe.h"
 #include "inspect/wirings.h"
 
@@ -21,25 +22,21 @@ namespace {
 constexpr double kPoorFirstDraft = 0.25;  // working drafters have about 0.6 and more
 constexpr double kClearGain = 1.08;       // beyond the probe's noise
 
-}  // namespace
-
-std::string inspect(const EngineOptions& options) {
-  check_options(options);
-  std::string notes;
+// `notes` are those so far.
+std::string inspect_local(const EngineOptions& options, Backend& backend, std::string notes) {
   const Notify notify = [&](const std::string& message) { notes += "note: " + message + '\n'; };
-  const std::unique_ptr<Backend> backend = choose_backend(options, notify);
-  const ModelFolder folder = open_model_folder(options, true);
+  const ModelFolder folder = open_model_folder(options.model);
   const ModelText text(folder.path, folder.config.vocabulary, notify);
   const auto tensors = with_adapter(open_stored_tensors(folder.path, Role::kTarget, notify), options, notify);
-  const Model model(*backend, folder.config, *tensors, notify, target_form(options, *backend));
-  const Precision precision = drafter_precision(options, *backend);
+  const Model model(backend, folder.config, *tensors, notify, target_form(options, backend));
+  const Precision precision = drafter_precision(options, backend);
   const std::optional<DrafterFolder> found = find_drafter(options, model, *tensors, notify);
   const std::unique_ptr<DraftModel> neural =
       found ? found->load(model, *tensors, precision) : load_draft_model(options, model, *tensors, notify);
 
   std::string report = fmt::format(
       "device: {}\nmodel: {}\n  {}\n  {} tokens, context {}, end tokens {}, {} chat template\n",
-      backend->traits().detail, folder.path.string(), describe(model.config()), model.config().vocabulary,
+      backend.traits().detail, folder.path.string(), describe(model.config()), model.config().vocabulary,
       model.config().max_length, text.eos_tokens(), text.has_chat_template() ? "a" : "no");
   const std::string memory =
       describe_memory(model, neural.get(), choose_limits(model, neural.get(), options, notify));
@@ -65,6 +62,20 @@ std::string inspect(const EngineOptions& options) {
   if (own.by_depth[0] < kPoorFirstDraft)
     return report + "The drafter looks mis-wired, or made for another model. No other setting does better.\n";
   return report + "The drafter looks right.\n";
+}
+
+}  // namespace
+
+std::string inspect(const EngineOptions& options) {
+  check_options(options);
+  std::string notes;
+  const std::unique_ptr<Backend> backend =
+      choose_backend(options, [&](const std::string& message) { notes += "note: " + message + '\n'; });
+  std::string report;
+  Sources(options, {.drafter = true}).load(nullptr, [&](const EngineOptions& local) {
+    report = inspect_local(local, *backend, notes);
+  });
+  return report;
 }
 
 }  // namespace forerun

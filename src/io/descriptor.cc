@@ -55,6 +55,11 @@ void Descriptor::write(std::uint64_t offset, std::span<const std::byte> data) co
   }
 }
 
+void Descriptor::resize(std::uint64_t size) const {
+  if (::ftruncate(number_, static_cast<off_t>(size)) != 0)
+    fail("cannot write {}: {}", path_.string(), std::strerror(errno));
+}
+
 void Descriptor::sync() const {
   if (::fsync(number_) != 0) fail("cannot write {}: {}", path_.string(), std::strerror(errno));
 }

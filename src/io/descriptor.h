@@ -23,6 +23,7 @@ class Descriptor {
   // Fills all of `out`. Threads may read at once.
   void read(std::uint64_t offset, std::span<std::byte> out) const;
   void write(std::uint64_t offset, std::span<const std::byte> data) const;
+  void resize(std::uint64_t size) const;  // what it adds is a hole
 
   // Returns once what was written would survive a power cut.
   void sync() const;

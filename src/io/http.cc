@@ -2,8 +2,11 @@
 
 #include <curl/curl.h>
 
+#include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstdlib>
+#include <ctime>
 #include <exception>
 
 #include "base/ascii.h"
@@ -68,6 +71,22 @@ std::string HttpReply::header(const std::string& name) const {
   return found == headers.end() ? "" : found->second;
 }
 
+std::optional<std::chrono::seconds> HttpReply::retry_after() const {
+  constexpr double kLongest = 1e9;  // a clock that counts nanoseconds can still add it
+  const std::string value = header("retry-after");
+  if (value.empty()) return std::nullopt;
+  double seconds = 0;
+  if (value.find_first_not_of("0123456789.") == std::string::npos) {
+    seconds = std::ceil(std::strtod(value.c_str(), nullptr));
+  } else {
+    const std::time_t until = curl_getdate(value.c_str(), nullptr);
+    if (until < 0) return std::nullopt;
+    const std::time_t sent = curl_getdate(header("date").c_str(), nullptr);  // our clock may differ
+    seconds = std::difftime(until, sent < 0 ? std::time(nullptr) : sent);
+  }
+  return std::chrono::seconds(std::lround(std::clamp(seconds, 0.0, kLongest)));
+}
+
 HttpClient::HttpClient() : curl_(nullptr, curl_easy_cleanup) {
   static const CURLcode started = curl_global_init(CURL_GLOBAL_DEFAULT);
   if (started == CURLE_OK) curl_.reset(curl_easy_init());
@@ -88,7 +107,8 @@ HttpReply HttpClient::send(const HttpRequest& request) {
   CURL* curl = curl_.get();
   Transfer transfer{curl, request.sink};
   std::array<char, CURL_ERROR_SIZE> detail{};
-  const long seconds = request.timeout.count();
+  const long milliseconds = request.timeout.count();
+  const long seconds = std::chrono::ceil<std::chrono::seconds>(request.timeout).count();
 
   pass_certificate_variables(curl);
   curl_easy_setopt(curl, CURLOPT_URL, request.url.c_str());
@@ -103,8 +123,11 @@ HttpReply HttpClient::send(const HttpRequest& request) {
   } else {
     curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 512L * 1024);  // only downloads gain from a large one
   }
-  curl_easy_setopt(curl, CURLOPT_TIMEOUT, request.sink ? 0L : seconds);
-  curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, seconds);
+  curl_easy_setopt(curl, CURLOPT_TIMEOUT_MS, request.sink ? 0L : milliseconds);
+  curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT_MS, milliseconds);
+#if LIBCURL_VERSION_NUM >= 0x075700
+  curl_easy_setopt(curl, CURLOPT_QUICK_EXIT, 1L);  // or a timeout still waits for a silent DNS server
+#endif
   curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, seconds);
   curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
   curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, detail.data());
@@ -120,6 +143,7 @@ HttpReply HttpClient::send(const HttpRequest& request) {
   curl_easy_getinfo(curl, CURLINFO_REDIRECT_URL, &redirect);
   if (redirect != nullptr) reply.redirect = redirect;
   if (result != CURLE_OK) reply.failure = detail[0] != '\0' ? detail.data() : curl_easy_strerror(result);
+  reply.timed_out = result == CURLE_OPERATION_TIMEDOUT;
   curl_easy_reset(curl);  // the handle must not keep pointers into this frame
   if (transfer.thrown) std::rethrow_exception(transfer.thrown);
   return std::move(reply);

@@ -3,31 +3,67 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <memory>
 #include <string>
 #include <vector>
 
+#include "base/notices.h"
+
 namespace forerun {
 
-// In bytes of one file. `done` starts where an earlier download ended, and reaches `total`.
-struct DownloadProgress {
-  std::string file;
-  std::uint64_t done, total;
+struct HubId;
+class HubRepo;
+class HubSession;
+
+// In bytes of one file. `done` starts where an earlier download ended, and reaches `total`. Called often, on
+// the caller's thread. What it throws ends the download, which a later one resumes.
+using OnProgress = std::function<void(const std::string& file, std::uint64_t done, std::uint64_t total)>;
+
+// The files of a model, a drafter or an adapter, on disk or on the hub. They come in stages, so that a caller
+// can refuse them before the weights. Each stage returns a folder or a GGUF file, and downloads what the
+// cache lacks for it. A path of an earlier stage is valid until complete() is called.
+class Source {
+ public:
+  virtual ~Source() = default;
+
+  virtual std::string commit() = 0;  // empty for a path
+  virtual bool is_complete() = 0;    // whether complete() has no weights to download
+
+  // The configs and the tokenizer. Of a GGUF model, that is the same as headers().
+  virtual std::filesystem::path configs() = 0;
+  // Also the names, types and shapes of the tensors. Their values may read as zeros.
+  virtual std::filesystem::path headers() = 0;
+  virtual std::filesystem::path complete() = 0;
 };
 
-struct HubRequest {
-  bool weights = true;  // false: configs and tokenizer only, unless they lie in a GGUF file
-  // Called often, on the caller's thread. What it throws ends the download, which a later call resumes.
-  std::function<void(const DownloadProgress&)> on_progress;
-  bool or_torch_archive = false;  // pytorch_model.bin will do where there are no safetensors
+// What one start-up takes from the Hugging Face hub and its cache. It asks once which commit a branch or tag
+// means, and takes all files from that commit. If that is newer than a complete one in the cache, it is an
+// *update*, which can be dropped until move_refs(). It must outlive its sources.
+class Hub {
+ public:
+  enum class Weights { kNone, kSafetensors, kOrTorchArchive };
+
+  Hub(Notify notify, OnProgress on_progress);
+  ~Hub();
+
+  // `model` is a folder, a GGUF file, a folder with one GGUF model, or a hub id: owner/name, optionally with
+  // :quant and @revision. It sends no request yet.
+  std::unique_ptr<Source> open_model(const std::string& model, Weights weights);
+  // The same for a repository that is no model, and must have just these two files.
+  std::unique_ptr<Source> open_files(const std::string& name, const std::string& config,
+                                     const std::string& weights);
+
+  // Calls `work`. While that throws an Error and an update is left, drops one and calls it again.
+  void attempt(const std::function<void()>& work);
+  void drop_updates(const std::string& reason);
+  // Call when the files have proved usable.
+  void move_refs();
+
+ private:
+  HubRepo& repo_of(const HubId& id);
+
+  std::unique_ptr<HubSession> session_;
+  std::vector<std::unique_ptr<HubRepo>> repos_;
 };
-
-// The folder or the GGUF file of a model. `model` is one of those, a folder with one GGUF model, or a hub id:
-// owner/name, optionally with :quant and @revision.
-// What the Hugging Face cache lacks is downloaded into it. A cached revision is not checked for updates.
-std::filesystem::path resolve_model(const std::string& model, const HubRequest& request);
-
-// The same for a repository that is no model, and must have just these files.
-std::filesystem::path resolve_files(const std::string& name, const std::vector<std::string>& files,
-                                    const HubRequest& request);
 
 }  // namespace forerun

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
 #include <fstream>
 #include <random>
 #include <utility>
@@ -12,16 +13,6 @@ namespace forerun {
 namespace {
 
 namespace fs = std::filesystem;
-
-// Every change to the cache can fail for the same reasons, which have the same fix.
-template <class Change>
-auto writing(const Change& change) {
-  try {
-    return change();
-  } catch (const std::runtime_error& error) {
-    fail("{}; make room on that disk, or set HF_HUB_CACHE to a writable folder with room", error.what());
-  }
-}
 
 fs::path with_parents(fs::path path) {
   std::error_code error;
@@ -36,37 +27,54 @@ std::optional<std::uint64_t> size_of(const fs::path& path) {
   return error ? std::nullopt : std::optional(size);
 }
 
+// No start-up depends on a mark, so a read-only cache goes without it.
+void leave_mark(const fs::path& path) {
+  std::error_code ignored;
+  fs::create_directories(path.parent_path(), ignored);
+  const std::ofstream mark(path);
+}
+
 fs::path partial_of(fs::path blob) { return blob += ".incomplete"; }
 
 std::string folder_name(std::string repo) { return "models--" + repo.replace(repo.find('/'), 1, "--"); }
 
 }  // namespace
 
-PartialBlob::PartialBlob(fs::path blob, std::uint64_t size)
-    : blob_(std::move(blob)), file_(with_parents(partial_of(blob_)), O_WRONLY | O_CREAT) {
-  if (file_.size() > size) fs::resize_file(file_.path(), 0);
+PartialBlob::PartialBlob(fs::path blob, const HubFile& file)
+    : blob_(std::move(blob)), file_(with_parents(partial_of(blob_)), O_RDWR | O_CREAT), digest_(file) {
+  if (file_.size() > file.size || file.digest.empty()) file_.resize(0);
   // Some network file systems report no capacity at all.
   const fs::space_info space = fs::space(file_.path());
-  const std::uint64_t needed = size - file_.size();
+  const std::uint64_t needed = file.size - file_.size();
   if (space.capacity > 0 && space.available < needed) {
     fail("the download needs {} more bytes in {}, where {} are free", needed, blob_.parent_path().string(),
          space.available);
   }
+  constexpr std::uint64_t kPiece = 1 << 20;
+  std::string piece;
+  for (const std::uint64_t held = file_.size(); size_ < held; size_ += piece.size()) {
+    piece.resize(std::min(kPiece, held - size_));
+    file_.read(size_, std::as_writable_bytes(std::span(piece)));
+    digest_.add(piece);
+  }
 }
 
-void PartialBlob::write(std::uint64_t offset, std::string_view piece) const {
-  writing([&] { file_.write(offset, std::as_bytes(std::span(piece))); });
+void PartialBlob::append(std::string_view piece) {
+  writing_to_cache([&] { file_.write(size_, std::as_bytes(std::span(piece))); });
+  digest_.add(piece);
+  size_ += piece.size();
 }
 
-void PartialBlob::discard() const {
-  writing([&] { fs::remove(file_.path()); });
-}
-
-void PartialBlob::finish() const {
-  writing([&] {
+bool PartialBlob::finish() {
+  if (!digest_.passes()) {
+    writing_to_cache([&] { fs::remove(file_.path()); });
+    return false;
+  }
+  writing_to_cache([&] {
     file_.sync();
     fs::rename(file_.path(), blob_);
   });
+  return true;
 }
 
 HubCache::HubCache(const fs::path& root, const std::string& repo)
@@ -81,11 +89,31 @@ std::optional<std::string> HubCache::commit_of(const std::string& revision) cons
 
 void HubCache::set_ref(const std::string& revision, const std::string& commit) const {
   if (commit_of(revision) == commit) return;
-  writing([&] {
+  writing_to_cache([&] {
     const Descriptor file(temporary(), O_WRONLY | O_CREAT | O_EXCL);
     file.write(0, std::as_bytes(std::span(commit)));
+    file.sync();
     fs::rename(file.path(), with_parents(folder_ / "refs" / revision));
   });
+}
+
+std::vector<std::string> HubCache::commits_of(const std::string& revision) const {
+  std::vector<std::pair<fs::file_time_type, std::string>> marks;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder_ / ".used" / revision, error), end; entry != end;
+       entry.increment(error)) {
+    if (std::string name = entry->path().filename().string(); is_commit(name))
+      marks.emplace_back(entry->last_write_time(error), std::move(name));
+  }
+  std::sort(marks.rbegin(), marks.rend());
+  std::vector<std::string> commits;
+  if (const std::optional<std::string> commit = commit_of(revision)) commits.push_back(*commit);
+  for (const auto& [time, commit] : marks) commits.push_back(commit);
+  return commits;
+}
+
+void HubCache::mark_used(const std::string& revision, const std::string& commit) const {
+  leave_mark(folder_ / ".used" / revision / commit);
 }
 
 fs::path HubCache::snapshot(const std::string& commit) const { return folder_ / "snapshots" / commit; }
@@ -104,7 +132,7 @@ std::vector<std::string> HubCache::files(const std::string& commit) const {
 }
 
 void HubCache::link(const HubFile& file) const {
-  writing([&] {
+  writing_to_cache([&] {
     const fs::path path = with_parents(snapshot(file.commit) / file.name);
     const fs::path link = temporary();
     fs::create_symlink(blob(file).lexically_relative(path.parent_path()), link);
@@ -117,10 +145,7 @@ bool HubCache::known_absent(const std::string& commit, const std::string& name) 
 }
 
 void HubCache::mark_absent(const std::string& commit, const std::string& name) const {
-  const fs::path path = folder_ / ".no_exist" / commit / name;
-  std::error_code ignored;
-  fs::create_directories(path.parent_path(), ignored);
-  const std::ofstream mark(path);
+  leave_mark(folder_ / ".no_exist" / commit / name);
 }
 
 bool HubCache::has_blob(const HubFile& file) const { return size_of(blob(file)) == file.size; }
@@ -130,7 +155,7 @@ std::uint64_t HubCache::partial_size(const HubFile& file) const {
 }
 
 std::optional<Descriptor> HubCache::try_lock(const HubFile& file) const {
-  return writing([&]() -> std::optional<Descriptor> {
+  return writing_to_cache([&]() -> std::optional<Descriptor> {
     Descriptor lock(with_parents(locks_ / (file.etag + ".lock")), O_RDWR | O_CREAT);
     if (!lock.try_lock()) return std::nullopt;
     return lock;
@@ -138,7 +163,7 @@ std::optional<Descriptor> HubCache::try_lock(const HubFile& file) const {
 }
 
 PartialBlob HubCache::open_partial(const HubFile& file) const {
-  return writing([&] { return PartialBlob(blob(file), file.size); });
+  return writing_to_cache([&] { return PartialBlob(blob(file), file); });
 }
 
 fs::path HubCache::blob(const HubFile& file) const { return folder_ / "blobs" / file.etag; }

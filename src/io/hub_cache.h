@@ -7,24 +7,39 @@
 #include <string_view>
 #include <vector>
 
+#include "base/fail.h"
 #include "io/descriptor.h"
+#include "io/hub_digest.h"
 #include "io/hub_names.h"
 
 namespace forerun {
 
-// A blob on its way into the cache. Its bytes stay on disk if the download ends early.
+// Every change to the cache can fail for the same reasons, which have the same fix.
+template <class Change>
+auto writing_to_cache(const Change& change) {
+  try {
+    return change();
+  } catch (const std::runtime_error& error) {
+    fail("{}; make room on that disk, or set HF_HUB_CACHE to a writable folder with room", error.what());
+  }
+}
+
+// A blob on its way into the cache. Its bytes stay on disk if the download ends early, and the next download
+// starts with them if a digest can vouch for them.
 class PartialBlob {
  public:
-  PartialBlob(std::filesystem::path blob, std::uint64_t size);
+  PartialBlob(std::filesystem::path blob, const HubFile& file);
 
-  std::uint64_t size() const { return file_.size(); }
-  void write(std::uint64_t offset, std::string_view piece) const;
-  void discard() const;
-  void finish() const;
+  std::uint64_t size() const { return size_; }
+  void append(std::string_view piece);
+  // Moves it into the cache. If it does not match its digest, deletes it and returns false.
+  bool finish();
 
  private:
   std::filesystem::path blob_;
   Descriptor file_;
+  DigestCheck digest_;
+  std::uint64_t size_ = 0;
 };
 
 // One repository in the cache of huggingface_hub:
@@ -32,14 +47,21 @@ class PartialBlob {
 //   models--owner--name/snapshots/COMMIT/FILE       a relative link to its blob
 //   models--owner--name/.no_exist/COMMIT/FILE       empty: the commit has no such file
 //   models--owner--name/refs/REVISION               a commit
+//   models--owner--name/.used/REVISION/COMMIT       empty, and only Forerun's: the revision once meant it
 //   .locks/models--owner--name/ETAG.lock            held by whoever writes the blob
 // Blobs, links and refs appear by renaming, so readers take no lock.
 class HubCache {
  public:
   HubCache(const std::filesystem::path& root, const std::string& repo);
 
+  const std::filesystem::path& folder() const { return folder_; }
+
   std::optional<std::string> commit_of(const std::string& revision) const;
   void set_ref(const std::string& revision, const std::string& commit) const;
+  // The ref's commit, then those that the revision meant before, latest first. They matter when the ref was
+  // moved for other files: another quantisation, or the config alone.
+  std::vector<std::string> commits_of(const std::string& revision) const;
+  void mark_used(const std::string& revision, const std::string& commit) const;
 
   std::filesystem::path snapshot(const std::string& commit) const;
   bool has(const std::string& commit, const std::string& name) const;
@@ -47,7 +69,6 @@ class HubCache {
   void link(const HubFile& file) const;
 
   bool known_absent(const std::string& commit, const std::string& name) const;
-  // A mark only saves a request, so a read-only cache goes without it.
   void mark_absent(const std::string& commit, const std::string& name) const;
 
   bool has_blob(const HubFile& file) const;
@@ -56,9 +77,11 @@ class HubCache {
   // The caller holds the file's lock.
   PartialBlob open_partial(const HubFile& file) const;
 
+  // An unused name in the repository's folder.
+  std::filesystem::path temporary() const;
+
  private:
   std::filesystem::path blob(const HubFile& file) const;
-  std::filesystem::path temporary() const;
 
   std::filesystem::path folder_;
   std::filesystem::path locks_;

@@ -6,16 +6,26 @@
 #include <thread>
 #include <utility>
 
+#include "base/ascii.h"
 #include "base/fail.h"
 #include "io/fields.h"
 
 namespace forerun {
 namespace {
 
+using std::chrono::milliseconds;
+using std::chrono::seconds;
+
 constexpr int kMaxRedirects = 10;
-constexpr int kMaxTries = 4;                           // in a row that gain no byte
-constexpr std::chrono::milliseconds kFirstPause{250};  // doubles with each such try
-constexpr std::chrono::seconds kBriefTimeout{2};       // a TLS handshake and a reply from another continent
+constexpr int kMaxTries = 4;              // in a row that gain no byte
+constexpr int kMaxTriesWhenTold = 8;      // the same, if the hub says when to come back
+constexpr milliseconds kFirstPause{250};  // doubles with each such try
+constexpr milliseconds kLongestPause{1000};
+constexpr seconds kBriefTimeout{2};  // a TLS handshake and a reply from another continent
+constexpr seconds kBriefTotal{3};    // later questions reuse the connection
+constexpr seconds kUpdateTimeout{4};
+constexpr seconds kLongestWait{300};  // the window of the hub's rate limits
+constexpr seconds kLongestUpdateWait{10};
 
 bool is_success(const HttpReply& reply) { return reply.failure.empty() && reply.status / 100 == 2; }
 
@@ -23,7 +33,16 @@ bool is_transient(const HttpReply& reply) {
   return !reply.failure.empty() || reply.status == 408 || reply.status == 429 || reply.status >= 500;
 }
 
-void pause_after(int tries) { std::this_thread::sleep_for(kFirstPause * (1 << (tries - 1))); }
+// The hub gives its own rate limits in another header, such as `RateLimit: "resolvers";r=0;t=55`.
+std::optional<seconds> wait_asked_by(const HttpReply& reply) {
+  if (const std::optional<seconds> wait = reply.retry_after()) return wait;
+  const std::string limit = reply.header("ratelimit");
+  const std::size_t start = limit.find("t=", limit.find(';'));
+  if (reply.status != 429 || start == std::string::npos) return std::nullopt;
+  unsigned count = 0;
+  std::from_chars(limit.data() + start + 2, limit.data() + limit.size(), count);
+  return seconds(count);
+}
 
 // A large file is a redirect to storage. The redirect describes it, and storage may refuse a HEAD.
 bool describes_large_file(const HttpReply& reply) {
@@ -45,36 +64,33 @@ std::optional<std::uint64_t> start_of_body(const HttpReply& reply, std::uint64_t
 
 }  // namespace
 
-HubClient::HubClient(HubSettings settings, HubId id) : settings_(std::move(settings)), id_(std::move(id)) {}
+HubClient::HubClient(HubSettings settings, Notify notify)
+    : settings_(std::move(settings)), notify_(std::move(notify)), brief_time_left_(kBriefTotal) {}
 
-std::optional<HubFile> HubClient::look_up(const std::string& revision, const std::string& name,
-                                          Patience patience) {
-  const bool brief = patience == Patience::kBrief;
-  const auto timeout = brief ? std::min(kBriefTimeout, settings_.lookup_timeout) : settings_.lookup_timeout;
+std::optional<HubFile> HubClient::look_up(const HubId& id, const std::string& revision,
+                                          const std::string& name, Patience patience) {
   for (int tries = 1;; ++tries) {
-    const HttpReply reply = follow({.url = url_of(revision, name), .timeout = timeout});
+    const HttpReply reply = ask({.url = url_of(id, revision, name)}, patience);
     if (is_success(reply) || describes_large_file(reply)) return describe(reply, revision, name);
     const std::string code = reply.header("x-error-code");  // mirrors send none
     if (reply.status == 404 && (code.empty() || code == "EntryNotFound")) return std::nullopt;
-    if (brief || tries == kMaxTries || !is_transient(reply)) refuse(reply, name);
-    pause_after(tries);
+    if (!prepare_retry(reply, tries, patience)) refuse(id, reply, name);
   }
 }
 
-HubClient::Listing HubClient::list(const std::string& revision) {
+HubClient::Listing HubClient::list(const HubId& id, const std::string& revision, Patience patience) {
   constexpr std::size_t kLongestListing = 1 << 26;
   const std::string url =
-      fmt::format("{}/api/models/{}/revision/{}", settings_.endpoint, id_.repo, url_escape(revision));
+      fmt::format("{}/api/models/{}/revision/{}", settings_.endpoint, id.repo, url_escape(revision));
   std::string body;
   const auto keep = [&](const HttpReply&, std::string_view piece) {
     if (body.append(piece).size() > kLongestListing)
       fail("{} does not end; check your proxy and HF_ENDPOINT", url);
   };
   for (int tries = 1;; ++tries, body.clear()) {
-    const HttpReply reply = follow({.url = url, .timeout = settings_.lookup_timeout, .sink = keep});
+    const HttpReply reply = ask({.url = url, .sink = keep}, patience);
     if (is_success(reply)) break;
-    if (tries == kMaxTries || !is_transient(reply)) refuse(reply, "the list of files");
-    pause_after(tries);
+    if (!prepare_retry(reply, tries, patience)) refuse(id, reply, "the list of files");
   }
   const Json json = try_parse_json(body);
   const Fields fields(json, url + ": ");
@@ -88,55 +104,121 @@ HubClient::Listing HubClient::list(const std::string& revision) {
   return listing;
 }
 
-void HubClient::download(const HubFile& file, const PartialBlob& blob,
-                         const std::function<void(std::uint64_t)>& report) {
-  std::uint64_t held = blob.size();
-  report(held);
-  for (int tries = 0; held < file.size;) {
-    const std::uint64_t asked = held;
+void HubClient::read(const HubId& id, const HubFile& file, ByteRange range, Patience patience,
+                     const std::function<void(std::string_view piece)>& take) {
+  struct RangeIsRead {};  // ends the transfer from a server that ignores Range
+  std::uint64_t next = range.begin;
+  for (int tries = 0; next < range.end;) {
+    const std::uint64_t asked = next;
     std::optional<std::uint64_t> position;
     // Each try starts at the hub, because the address in its redirect expires.
-    HttpRequest request{.url = url_of(file.commit, file.name), .timeout = settings_.download_timeout};
-    if (asked > 0) request.headers.push_back(fmt::format("Range: bytes={}-", asked));
+    HttpRequest request{.url = url_of(id, file.commit, file.name), .timeout = settings_.download_timeout};
+    if (range.end < file.size) {
+      request.headers.push_back(fmt::format("Range: bytes={}-{}", asked, range.end - 1));
+    } else if (asked > 0) {
+      request.headers.push_back(fmt::format("Range: bytes={}-", asked));
+    }
     request.sink = [&](const HttpReply& reply, std::string_view piece) {
       if (!position) position = start_of_body(reply, asked, file.size);
       if (!position || piece.size() > file.size - *position) {
-        if (position) blob.discard();
         fail("{} announced {} bytes for {} and sent something else; check your proxy and HF_ENDPOINT",
              settings_.endpoint, file.size, file.name);
       }
-      blob.write(*position, piece);
-      *position += piece.size();
-      held = std::max(held, *position);
-      report(held);
+      const std::uint64_t start = std::exchange(*position, *position + piece.size());
+      if (const std::uint64_t end = std::min(*position, range.end); end > next) {
+        take(piece.substr(next - start, end - next));
+        next = end;
+      }
+      if (*position > range.end) throw RangeIsRead();
     };
-    HttpReply reply = follow(request);
-    if (held == file.size) return;
-    if (is_success(reply)) reply.failure = fmt::format("it ends after {} of {} bytes", held, file.size);
-    tries = held > asked ? 0 : tries + 1;
-    if (tries == kMaxTries || !is_transient(reply)) refuse(reply, file.name);
-    if (tries > 0) pause_after(tries);
+    wait_as_told(patience);
+    HttpReply reply;
+    try {
+      reply = follow(request);
+    } catch (const RangeIsRead&) {
+      return;
+    }
+    if (next == range.end) return;
+    if (is_success(reply)) reply.failure = fmt::format("it ends after {} of {} bytes", next, file.size);
+    tries = next > asked ? 0 : tries + 1;
+    if (!prepare_retry(reply, tries, patience)) refuse(id, reply, file.name);
   }
 }
 
-std::string HubClient::url_of(const std::string& revision, const std::string& name) const {
-  return fmt::format("{}/{}/resolve/{}/{}", settings_.endpoint, id_.repo, url_escape(revision),
+std::string HubClient::url_of(const HubId& id, const std::string& revision, const std::string& name) const {
+  return fmt::format("{}/{}/resolve/{}/{}", settings_.endpoint, id.repo, url_escape(revision),
                      url_escape(name, "/"));
 }
 
-// The last reply, with what the redirects before it said about the file.
+// One try at a question about files.
+HttpReply HubClient::ask(HttpRequest request, Patience patience) {
+  request.timeout = settings_.lookup_timeout;
+  if (patience == Patience::kBrief) return ask_briefly(std::move(request));
+  if (patience == Patience::kUpdate) request.timeout = std::min(settings_.lookup_timeout, kUpdateTimeout);
+  wait_as_told(patience);
+  HttpReply reply = follow(std::move(request));
+  if (reply.timed_out) outage_ = reply.failure;
+  return reply;
+}
+
+HttpReply HubClient::ask_briefly(HttpRequest request) {
+  const Clock::time_point start = Clock::now();
+  if (outage_.empty() && start < not_before_) outage_ = "it asks for a pause";
+  if (outage_.empty() && brief_time_left_ <= Clock::duration::zero()) outage_ = "it is slow";
+  if (outage_.empty()) {
+    request.timeout = std::min<milliseconds>(
+        {request.timeout, kBriefTimeout, std::chrono::ceil<milliseconds>(brief_time_left_)});
+    HttpReply reply = follow(std::move(request));
+    brief_time_left_ -= Clock::now() - start;
+    if (!is_transient(reply)) return reply;
+    not_before_ = Clock::now() + wait_asked_by(reply).value_or(seconds(0));
+    outage_ = reply.failure.empty() ? fmt::format("HTTP {}", reply.status) : reply.failure;
+  }
+  fail("{} is not available ({})", settings_.endpoint, outage_);
+}
+
+void HubClient::wait_as_told(Patience patience) {
+  const seconds wait = std::chrono::ceil<seconds>(not_before_ - Clock::now());
+  if (wait <= seconds(0)) return;
+  const seconds longest = patience == Patience::kFull ? kLongestWait : kLongestUpdateWait;
+  if (wait > longest) {
+    fail("{} asks for a pause of {} s, and the longest that Forerun takes is {} s; try again after it{}",
+         settings_.endpoint, wait.count(), longest.count(),
+         settings_.token.empty() ? ", or set HF_TOKEN for a higher rate limit" : "");
+  }
+  notify_(fmt::format("waiting {} s, as {} asks", wait.count(), settings_.endpoint));
+  std::this_thread::sleep_until(not_before_);
+}
+
+// False if another try is of no use. `tries` is the number in a row that gained nothing.
+bool HubClient::prepare_retry(const HttpReply& reply, int tries, Patience patience) {
+  if (!is_transient(reply)) return false;
+  if (tries == 0) return true;
+  const std::optional<seconds> wait = wait_asked_by(reply);
+  if (wait) not_before_ = Clock::now() + *wait;
+  if (tries >= (wait ? kMaxTriesWhenTold : kMaxTries) || (reply.timed_out && patience != Patience::kFull))
+    return false;
+  if (wait.value_or(seconds(0)) == seconds(0))
+    std::this_thread::sleep_for(std::min(kFirstPause * (1 << (tries - 1)), kLongestPause));
+  return true;
+}
+
+// The last reply, with what the redirects before it said about the file. A HEAD's timeout covers them all.
 HttpReply HubClient::follow(HttpRequest request) {
   const std::string& endpoint = settings_.endpoint;
   const std::string origin = endpoint.substr(0, endpoint.find('/', endpoint.find("//") + 2)) + '/';
   request.headers.emplace_back("Accept-Encoding: identity");
   std::map<std::string, std::string> said;
+  const Clock::time_point deadline = Clock::now() + request.timeout;
   for (int hops = 0; hops <= kMaxRedirects; ++hops) {
     HttpRequest hop = request;
+    if (!hop.sink)
+      hop.timeout = std::max(std::chrono::ceil<milliseconds>(deadline - Clock::now()), milliseconds(1));
     if (!settings_.token.empty() && hop.url.starts_with(origin)) {
       hop.headers.push_back("Authorization: Bearer " + settings_.token);
     }
     HttpReply reply = http_.send(hop);
-    for (const char* name : {"x-repo-commit", "x-linked-etag", "x-linked-size"}) {
+    for (const char* name : {"x-repo-commit", "x-linked-etag", "x-linked-size", "x-xet-hash"}) {
       if (reply.headers.contains(name)) said.emplace(name, reply.headers[name]);
       if (said.contains(name)) reply.headers[name] = said[name];
     }
@@ -163,40 +245,45 @@ HubFile HubClient::describe(const HttpReply& reply, const std::string& revision,
   if (file.etag.starts_with("W/")) file.etag.erase(0, 2);
   std::erase(file.etag, '"');
   if (!is_etag(file.etag)) reject("etag", file.etag);
+  // Xet storage's own etag looks like a SHA-256 but is a hash of chunks. A proxy may pass on only that one.
+  const std::string hex = in_lower_case(file.etag);
+  if ((is_sha256(hex) || is_sha1(hex)) &&
+      (reply.headers.contains("x-linked-etag") || hex != reply.header("x-xet-hash")))
+    file.digest = hex;
   const std::string size = either("x-linked-size", "content-length");
   const auto [end, error] = std::from_chars(size.data(), size.data() + size.size(), file.size);
   if (error != std::errc() || end != size.data() + size.size()) reject("size", size);
   return file;
 }
 
-void HubClient::refuse(const HttpReply& reply, const std::string& name) const {
+void HubClient::refuse(const HubId& id, const HttpReply& reply, const std::string& name) const {
   const std::string& hub = settings_.endpoint;
   if (!reply.failure.empty()) {
     fail(
         "cannot fetch {} of {} from {}: {}; check the network, your proxy and HF_ENDPOINT, then try again "
         "(downloads resume)",
-        name, id_.repo, hub, reply.failure);
+        name, id.repo, hub, reply.failure);
   }
   const std::string code = reply.header("x-error-code");
   const std::string message = reply.header("x-error-message");
   const std::string answer = fmt::format("HTTP {}{}{}", reply.status, message.empty() ? "" : ": ", message);
   const char* log_in = settings_.token.empty() ? "set HF_TOKEN or run `hf auth login`"
                                                : "check that your token is valid and may read it";
-  if (code == "GatedRepo") fail("{0} is gated; ask for access at {1}/{0}, and {2}", id_.repo, hub, log_in);
+  if (code == "GatedRepo") fail("{0} is gated; ask for access at {1}/{0}, and {2}", id.repo, hub, log_in);
   if (code == "RevisionNotFound") {
-    fail("{0} has no revision {1}; choose one at {2}/{0}", id_.repo, id_.revision, hub);
+    fail("{0} has no revision {1}; choose one at {2}/{0}", id.repo, id.revision, hub);
   }
   if (reply.status == 403) {
     fail("access to {} of {} is denied ({}); {}, and see that no proxy blocks {} or its storage", name,
-         id_.repo, answer, log_in, hub);
+         id.repo, answer, log_in, hub);
   }
   if (code == "RepoNotFound" || reply.status == 401) {
     fail(
         "{} is neither a folder nor a model that {} shows you ({}); check the spelling, and if it is "
         "private, {}",
-        id_.repo, hub, answer, log_in);
+        id.repo, hub, answer, log_in);
   }
-  fail("{} did not send {} of {} ({}); try again later", hub, name, id_.repo, answer);
+  fail("{} did not send {} of {} ({}); try again later", hub, name, id.repo, answer);
 }
 
 }  // namespace forerun

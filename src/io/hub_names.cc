@@ -13,6 +13,10 @@ bool is_plain_name(std::string_view text, std::size_t max_size) {
   return !text.empty() && text.size() <= max_size && text.front() != '.' && std::ranges::all_of(text, plain);
 }
 
+bool is_lower_hex(std::string_view text) {
+  return text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+}
+
 // The cache joins the owner and the name with "--".
 bool is_repo_part(std::string_view text) {
   return is_plain_name(text, 96) && text.find("--") == std::string_view::npos;
@@ -46,9 +50,9 @@ std::optional<HubId> parse_hub_id(std::string_view text) {
   return HubId{std::string(repo), std::string(revision)};
 }
 
-bool is_commit(std::string_view text) {
-  return text.size() == 40 && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
-}
+bool is_sha1(std::string_view text) { return text.size() == 40 && is_lower_hex(text); }
+
+bool is_sha256(std::string_view text) { return text.size() == 64 && is_lower_hex(text); }
 
 bool is_etag(std::string_view text) { return is_plain_name(text, 200); }
 

@@ -20,6 +20,7 @@ struct HubFile {
   std::string name;
   std::string commit;
   std::string etag;
+  std::string digest;  // the etag in lower case if that is a SHA-256 or a SHA-1, and else empty
   std::uint64_t size = 0;
 };
 
@@ -27,7 +28,9 @@ struct HubFile {
 std::optional<HubId> parse_hub_id(std::string_view text);
 
 bool is_inner_path(std::string_view text);
-bool is_commit(std::string_view text);
+bool is_sha1(std::string_view text);
+bool is_sha256(std::string_view text);
+inline bool is_commit(std::string_view text) { return is_sha1(text); }
 bool is_etag(std::string_view text);
 
 }  // namespace forerun

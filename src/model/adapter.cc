@@ -95,6 +95,11 @@ std::filesystem::path weights_of_adapter(const std::filesystem::path& folder) {
 
 }  // namespace
 
+void check_adapter_config(const std::filesystem::path& folder) {
+  const Json json = read_json(folder / kAdapterConfigFile);
+  refuse_other_adapters(Fields(json, (folder / kAdapterConfigFile).string() + ": "), folder.string());
+}
+
 Adapter::Adapter(const std::filesystem::path& path, const Notify& notify)
     : folder(path.string()), file(Checkpoint::of_file(weights_of_adapter(path))) {
   const Json json = read_json(path / kAdapterConfigFile);

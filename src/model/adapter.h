@@ -34,6 +34,9 @@ struct Adapter {
   std::map<std::string, Change> changes;
 };
 
+// Refuses what the config in that folder shows to be unsupported. It needs no weights.
+void check_adapter_config(const std::filesystem::path& folder);
+
 // A hash of its two files.
 std::string adapter_fingerprint(const std::filesystem::path& folder);
 

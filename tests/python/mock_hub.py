@@ -34,6 +34,17 @@ def etag(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
+def is_large(name: str) -> bool:
+    return name.endswith((".safetensors", ".gguf"))
+
+
+def etag_of(name: str, content: bytes) -> str:
+    """The SHA-256 of a large file, and git's blob id of a small one."""
+    return (
+        etag(content) if is_large(name) else hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+    )
+
+
 def refusal(status: int, code: str) -> Reply:
     return Reply(status, {"X-Error-Code": code})
 
@@ -63,7 +74,7 @@ class MockHub:
     def answer(self, request: Request) -> Reply:
         parts = [unquote(part) for part in urlsplit(request.path).path.split("/")[1:]]
         if parts[0] == "content":
-            return self.content(request, self.commits[parts[1]]["/".join(parts[2:])])
+            return self.content(request, parts[1], "/".join(parts[2:]))
         is_api = parts[:2] == ["api", "models"]
         owner, model, verb, *rest = [*parts[2:], "", "main"][:5] if is_api else parts
         if f"{owner}/{model}" != REPO:
@@ -80,10 +91,10 @@ class MockHub:
         content = self.commits[commit][name]
         headers = {
             "X-Repo-Commit": commit,
-            "X-Linked-Etag": f'"{etag(content)}"',
+            "X-Linked-Etag": f'"{etag_of(name, content)}"',
             "Location": f"/content/{commit}/{quote(name)}",
         }
-        if not name.endswith(".safetensors"):
+        if not is_large(name):
             return Reply(307, headers, b"Temporary Redirect")
         headers["X-Linked-Size"] = str(len(content))
         headers["Location"] = self.storage_url.replace("127.0.0.1", "localhost") + headers["Location"]
@@ -91,19 +102,21 @@ class MockHub:
 
     def listing(self, commit: str, verb: str) -> Reply:
         files = self.commits[commit]
-        tree = [{"type": "file", "path": n, "size": len(c), "oid": etag(c)} for n, c in files.items()]
+        tree = [{"type": "file", "path": n, "size": len(c), "oid": etag_of(n, c)} for n, c in files.items()]
         info = {"id": REPO, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
         return Reply(200, body=json.dumps(tree if verb == "tree" else info).encode())
 
-    def content(self, request: Request, content: bytes) -> Reply:
+    def content(self, request: Request, commit: str, name: str) -> Reply:
+        content = self.commits[commit][name]
         if request.to_storage and request.method == "HEAD":
             return Reply(403)
-        headers = {"ETag": f'W/"{etag(content)}"', "X-Repo-Commit": request.path.split("/")[2]}
+        headers = {"ETag": f'W/"{etag_of(name, content)}"', "X-Repo-Commit": commit}
         if "range" not in request.headers:
             return Reply(200, headers, content)
-        start = int(request.headers["range"].removeprefix("bytes=").removesuffix("-"))
-        headers["Content-Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"
-        return Reply(206, headers, content[start:])
+        first, last = request.headers["range"].removeprefix("bytes=").split("-")
+        start, end = int(first), int(last) + 1 if last else len(content)
+        headers["Content-Range"] = f"bytes {start}-{end - 1}/{len(content)}"
+        return Reply(206, headers, content[start:end])
 
     def serve(self, to_storage: bool) -> ThreadingHTTPServer:
         hub = self
@@ -120,7 +133,7 @@ class MockHub:
             do_HEAD = do_GET
 
             def send(self, reply: Reply) -> None:
-                self.send_response(reply.status)
+                self.send_response_only(reply.status)
                 length = {"Content-Length": str(len(reply.body))} if reply.sized else {}
                 for name, value in (length | reply.headers).items():
                     self.send_header(name, value)

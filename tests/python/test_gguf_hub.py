@@ -3,7 +3,7 @@
 import pytest
 from huggingface_hub import scan_cache_dir, try_to_load_from_cache
 from mock_hub import REPO, Reply
-from test_hub import MODEL, contents, hub, probe  # noqa: F401
+from test_hub import MODEL, asked, contents, hub, probe, spoil  # noqa: F401
 
 PARTS = [f"Q8_0/m-Q8_0-0000{i}-of-00002.gguf" for i in (1, 2)]
 NAMES = ["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m.f16.gguf", "m-BF16.gguf", "mmproj-F16.gguf", *PARTS]
@@ -26,7 +26,7 @@ def test_a_quant_fetches_its_files_once(hub, probe, files):  # noqa: F811
         fetched |= {name: FILES[name] for name in names}
         hub.requests.clear()
         assert probe.folder(model) == probe.folder(model, HF_HUB_OFFLINE="1") == snapshot / names[0]
-        assert contents(snapshot) == fetched and not hub.requests
+        assert contents(snapshot) == fetched and asked(hub) == [f"HEAD main/{names[0]}"]
     assert try_to_load_from_cache(REPO, PARTS[1], probe.cache) == str(snapshot / PARTS[1])
     assert not scan_cache_dir(probe.cache).warnings
     (snapshot / PARTS[1]).unlink()
@@ -37,6 +37,18 @@ def test_a_quant_fetches_its_files_once(hub, probe, files):  # noqa: F811
 def test_a_cached_file_does_not_stand_in_for_another(probe, files):  # noqa: F811
     for quant, name in [("mtp-BF16", -1), ("UD-Q4_K_M", 1), ("Q4_K_M", 0), ("BF16", 3), ("F16", 2)]:
         assert probe.folder(f"{REPO}:{quant}") == probe.repo / "snapshots" / files / NAMES[name]
+
+
+def test_updates(hub, probe, files):  # noqa: F811
+    split, other = probe.folder(f"{REPO}:Q8_0"), probe.folder(f"{REPO}:F16")
+    hub.publish(FILES | {PARTS[1]: b"new"})
+    spoil(hub, PARTS[1])
+    assert probe.folder(f"{REPO}:Q8_0") == split and "arrived damaged" in probe.notes()
+    hub.tamper = lambda *_: None
+    assert contents(probe.folder(f"{REPO}:Q8_0").parents[1]) == {PARTS[0]: FILES[PARTS[0]], PARTS[1]: b"new"}
+    assert probe.folder(f"{REPO}:F16", HF_HUB_OFFLINE="1") == other
+    hub.publish({"renamed-Q8_0.gguf": b"renamed"})
+    assert probe.folder(f"{REPO}:Q8_0").read_bytes() == b"renamed"
 
 
 def test_a_revision_may_come_first_or_last(hub, probe, files):  # noqa: F811

@@ -1,6 +1,7 @@
-"""resolve_model, against a mock hub."""
+"""Downloads and the cache, against a mock hub."""
 
 import fcntl
+import hashlib
 import json
 import os
 import random
@@ -58,12 +59,30 @@ class Probe:
     def folder(self, *args, **env):
         return self.finish(self.start(*args, **env))
 
+    def notes(self):
+        return "\n".join(line for line in self.lines if line.startswith("note: "))
+
     def error(self, *args, **env):
         return self.finish(self.start(*args, **env), status=1)
 
 
+def asked(hub):
+    """The requests since the last call, without those that only follow a redirect."""
+    requests, hub.requests = hub.requests, []
+    return [
+        f"{r.method} {r.path.removeprefix(f'/{REPO}/resolve/')}"
+        for r in requests
+        if not r.path.startswith("/content")
+    ]
+
+
 def wait_for(process, line):
     assert line + "\n" in iter(process.stdout.readline, "")
+
+
+def limit_file_size():
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 
 
 def on_weights(hub, **changes):
@@ -113,7 +132,7 @@ def test_downloads_what_it_needs_once(hub, probe):
     hub.requests.clear()
     assert probe.folder() == probe.folder(f"{REPO}@{folder.name}") == folder
     assert probe.folder(HF_HUB_OFFLINE="1") == folder
-    assert not hub.requests
+    assert asked(hub) == ["HEAD main/config.json"]
 
 
 def test_configs_alone_and_weights_later(hub, probe):
@@ -121,7 +140,7 @@ def test_configs_alone_and_weights_later(hub, probe):
     hub.requests.clear()
     probe.folder(REPO, "--no-weights")
     assert "lacks model.safetensors" in probe.error(HF_HUB_OFFLINE="true")
-    assert not hub.requests
+    assert asked(hub) == ["HEAD main/config.json"]
     assert contents(probe.folder()) == MODEL
 
 
@@ -136,7 +155,7 @@ def test_a_drafter_falls_back_to_a_torch_archive(hub, probe):
     assert "with safetensors weights" in probe.error(name)
     hub.requests.clear()
     assert probe.folder(name, "--drafter") == probe.folder(name, "--drafter", HF_HUB_OFFLINE="1") == folder
-    assert not hub.requests
+    assert asked(hub) == ["HEAD archive/config.json"]
 
 
 def test_shards_at_a_revision(hub, probe):
@@ -241,16 +260,16 @@ def test_retries_errors_and_silence(hub, probe):
 
 
 @pytest.mark.parametrize(
-    ("left", "asked"),
+    ("left", "wanted"),
     [(WEIGHTS[:500], ["bytes=500-"]), (WEIGHTS, []), (b"x" * 100_001, [None])],
     ids=["part", "whole", "too long"],
 )
-def test_leftovers_and_a_server_without_ranges(hub, probe, left, asked):
+def test_leftovers_and_a_server_without_ranges(hub, probe, left, wanted):
     probe.partial.parent.mkdir(parents=True)
     probe.partial.write_bytes(left)
     on_weights(hub, status=200, headers={}, body=WEIGHTS)
     assert contents(probe.folder()) == MODEL
-    assert ranges(hub) == asked
+    assert ranges(hub) == wanted
 
 
 @pytest.mark.parametrize(
@@ -261,11 +280,145 @@ def test_leftovers_and_a_server_without_ranges(hub, probe, left, asked):
         {"status": 206, "headers": {"Content-Range": "bytes 5-99999/100000"}, "body": WEIGHTS[5:]},
     ],
 )
-def test_keeps_nothing_of_a_wrong_body(hub, probe, changes):
+def test_recovers_from_a_wrong_body(hub, probe, changes):
     on_weights(hub, **changes)
     assert "sent something else" in probe.error()
     on_weights(hub)
     assert contents(probe.folder()) == MODEL
+
+
+def flipped(content, at):
+    return content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :]
+
+
+def spoil(hub, name):
+    def tamper(request, reply):
+        if request.method == "GET" and request.path.endswith(name) and reply.status == 200:
+            return replace(reply, body=flipped(reply.body, len(reply.body) - 1))
+
+    hub.tamper = tamper
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors.index.json", "b.safetensors"])
+def test_a_damaged_file_stays_out_of_the_cache(hub, probe, name):
+    files = sharded("a.safetensors", "b.safetensors")
+    hub.publish(files)
+    spoil(hub, "/" + name)
+    assert f"{name} of {REPO} arrived damaged twice" in probe.error()
+    assert set(contents(probe.repo / "blobs").values()) <= set(files.values())
+    on_weights(hub)
+    assert contents(probe.folder()) == files
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_damage_to_a_partial_file_is_mended(hub, probe, seed):
+    rng = random.Random(seed)
+    held = rng.randrange(1, len(WEIGHTS)) if seed else len(WEIGHTS)
+    probe.partial.parent.mkdir(parents=True)
+    probe.partial.write_bytes(flipped(WEIGHTS[:held], rng.randrange(held)))
+    on_weights(hub, cut=rng.randrange(10_000, 200_000))
+    assert contents(probe.folder()) == MODEL
+    assert "model.safetensors of owner/model does not match its digest" in probe.notes()
+
+
+@pytest.mark.parametrize(
+    ("headers", "is_digest"),
+    [
+        ({"ETag": etag(WEIGHTS).upper()}, True),
+        ({"ETag": hashlib.sha1(WEIGHTS).hexdigest()}, True),
+        ({"ETag": "a" * 64, "X-Xet-Hash": "a" * 64, "X-Linked-Etag": etag(WEIGHTS)}, True),
+        ({"ETag": "a" * 64, "X-Xet-Hash": "a" * 64}, False),
+        ({"ETag": "65f1c2d3-186a0"}, False),
+    ],
+)
+def test_the_etags_of_mirrors(hub, probe, headers, is_digest):
+    def mirror(request, _):
+        if request.path.endswith("model.safetensors"):
+            return Reply(200, headers | {"X-Repo-Commit": hub.refs["main"]}, WEIGHTS)
+
+    hub.tamper = mirror
+    probe.partial.parent.mkdir(parents=True)
+    probe.partial.with_stem(headers.get("X-Linked-Etag", headers["ETag"])).write_bytes(bytes(500))
+    assert contents(probe.folder()) == MODEL
+    assert ("does not match its digest" if is_digest else "only their size is checked") in probe.notes()
+
+
+def test_waits_as_the_hub_asks(hub, probe):
+    hub.publish({"m-Q8_0.gguf": WEIGHTS})
+    dates = {"Date": "Sun, 06 Nov 1994 08:49:37 GMT", "Retry-After": "Sun, 06 Nov 1994 08:49:38 GMT"}
+    limits = {  # the list of files, a look-up and a download
+        ("GET", False): Reply(429, {"RateLimit": '"api";r=0;t=1'}),
+        ("HEAD", False): Reply(503, dates),
+        ("GET", True): Reply(429, {"Retry-After": "1"}),
+    }
+    hub.tamper = lambda request, _: limits.pop((request.method, request.to_storage), None)
+    assert probe.folder(f"{REPO}:Q8_0").read_bytes() == WEIGHTS
+    assert probe.notes().splitlines() == [f"note: waiting 1 s, as {hub.url} asks"] * 3
+
+
+@pytest.mark.parametrize(
+    "wait", ["301", "9" * 400, "Fri, 31 Dec 9999 23:59:59 GMT"], ids=lambda wait: wait[:3]
+)
+def test_does_not_wait_for_long(hub, probe, wait):
+    hub.tamper = lambda *_: Reply(429, {"Retry-After": wait})
+    assert "the longest that Forerun takes is 300 s" in probe.error()
+    assert len(hub.requests) == 1
+
+
+def test_follows_a_branch_but_not_a_commit(hub, probe):
+    old = probe.folder()
+    files = MODEL | {"tokenizer.json": b"[2]"}
+    commit = hub.publish(files)
+    hub.requests.clear()
+    assert probe.folder(f"{REPO}@{old.name}") == probe.folder(HF_HUB_OFFLINE="1") == old
+    assert not hub.requests
+    assert probe.folder(REPO, "--no-weights").name == commit
+    assert (probe.repo / "refs/main").read_text() == old.name
+    assert contents(probe.folder()) == files and not ranges(hub)
+    assert f"updated {REPO} from revision {old.name[:7]} to {commit[:7]}" in probe.notes()
+    assert (probe.repo / "refs/main").read_text() == commit
+
+
+@pytest.mark.parametrize(
+    "reply", [Reply(503), Reply(429, {"Retry-After": "60"}), Reply(200, body=b"<html>"), Reply(404)]
+)
+def test_a_hub_that_fails_is_asked_once(hub, probe, reply):
+    folder = probe.folder()
+    hub.requests.clear()
+    hub.tamper = lambda *_: reply
+    assert probe.folder() == folder
+    assert f"using the cached revision {folder.name[:7]}" in probe.notes()
+    assert len(hub.requests) == 1
+
+
+def test_a_failed_update_keeps_the_cached_revision(hub, probe):
+    def keeps(reason, **options):
+        assert probe.folder(**options) == old and reason in probe.notes()
+        assert (probe.repo / "refs/main").read_text() == old.name
+
+    old = probe.folder()
+    hub.publish(CONFIGS)
+    keeps("has no model.safetensors")
+    files = MODEL | {"model.safetensors": WEIGHTS[::-1]}
+    hub.publish(files)
+    spoil(hub, "model.safetensors")
+    keeps("arrived damaged")
+    on_weights(hub, status=429, headers={"Retry-After": "60"})
+    keeps("asks for a pause of 60 s")
+    hub.tamper = lambda request, _: request.to_storage and hub.release.wait() and None
+    hub.requests.clear()
+    keeps("cannot fetch model.safetensors", HF_HUB_DOWNLOAD_TIMEOUT="1")
+    assert len(ranges(hub)) == 1
+    on_weights(hub)
+    keeps("make room", setup=limit_file_size)
+    assert contents(probe.folder()) == files
+
+
+def test_outlasts_a_ref_that_moved_for_the_config_alone(hub, probe, reference, dead_url):
+    folder = probe.folder()
+    hub.publish(MODEL | {"README.md": b"new"})
+    assert reference(allow_patterns=["config.json"]) != folder
+    assert probe.folder(HF_HUB_OFFLINE="1") == probe.folder(HF_ENDPOINT=dead_url) == folder
 
 
 def test_interrupted_configs_are_not_complete(hub, probe):
@@ -318,10 +471,6 @@ def test_gives_up(hub, probe, dead_url):
 
 
 def test_disks_that_take_no_more(hub, probe):
-    def limit_file_size():
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
-
     (probe.home / "file").touch()
     assert "set HF_HUB_CACHE" in probe.error(HF_HUB_CACHE="file/cache")
     assert "make room" in probe.error(setup=limit_file_size)
@@ -393,7 +542,7 @@ def test_opens_a_download_of_huggingface_hub(hub, probe, reference, dead_url):
     assert not ranges(hub)
     hub.requests.clear()
     probe.folder()
-    assert not hub.requests
+    assert asked(hub) == ["HEAD main/config.json"]
 
 
 def test_a_lone_config_is_not_a_tokenizer(probe, reference):

@@ -44,7 +44,7 @@ void run(const EngineOptions& options, bool unquantised) {
   const Notify quiet = notifier_of(options);
   const auto backend =
       options.device == "reference" ? make_reference_backend() : choose_backend(options, quiet);
-  const ModelFolder folder = open_model_folder(options, true);
+  const ModelFolder folder = open_model_folder(options.model);
   const auto tensors = open_stored_tensors(folder.path, Role::kTarget, quiet);
   const Model model(*backend, folder.config, *tensors, quiet, {.frees_windows = true});
   const auto folder_of_drafter = find_drafter(options, model, *tensors, quiet);

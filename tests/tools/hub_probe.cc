@@ -1,5 +1,5 @@
-// hub_probe MODEL [--no-weights | --drafter] prints "progress FILE DONE TOTAL" lines, then the model's
-// folder.
+// hub_probe MODEL [--no-weights | --drafter] prints "progress FILE DONE TOTAL" and "note: ..." lines, then
+// the model's folder.
 
 #include <iostream>
 #include <string_view>
@@ -8,19 +8,27 @@
 #include "io/hub.h"
 
 int main(int argc, char** argv) {
+  using forerun::Hub;
   if (argc < 2) {
     std::cerr << "usage: hub_probe MODEL [--no-weights | --drafter]\n";
     return 2;
   }
-  const auto print = [](const forerun::DownloadProgress& progress) {
-    std::cout << "progress " << progress.file << ' ' << progress.done << ' ' << progress.total << '\n'
-              << std::flush;
+  const auto note = [](const std::string& message) {
+    std::cout << "note: " << message << '\n' << std::flush;
+  };
+  const auto progress = [](const std::string& file, std::uint64_t done, std::uint64_t total) {
+    std::cout << "progress " << file << ' ' << done << ' ' << total << '\n' << std::flush;
   };
   try {
     const std::string_view flag = argc < 3 ? "" : argv[2];
-    const forerun::HubRequest request{
-        .weights = flag != "--no-weights", .on_progress = print, .or_torch_archive = flag == "--drafter"};
-    std::cout << forerun::resolve_model(argv[1], request).string() << '\n';
+    Hub hub(note, progress);
+    const auto source = hub.open_model(argv[1], flag == "--no-weights" ? Hub::Weights::kNone
+                                                : flag == "--drafter"  ? Hub::Weights::kOrTorchArchive
+                                                                       : Hub::Weights::kSafetensors);
+    std::filesystem::path path;
+    hub.attempt([&] { path = source->complete(); });
+    hub.move_refs();
+    std::cout << path.string() << '\n';
   } catch (const forerun::Error& error) {
     std::cerr << error.what() << '\n';
     return 1;

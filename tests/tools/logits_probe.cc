@@ -20,7 +20,7 @@ void print_logits(const EngineOptions& options) {
   const Notify quiet = notifier_of(options);
   const auto backend =
       options.device == "reference" ? make_reference_backend() : choose_backend(options, quiet);
-  const ModelFolder folder = open_model_folder(options, true);
+  const ModelFolder folder = open_model_folder(options.model);
   const auto tensors = with_adapter(open_stored_tensors(folder.path, Role::kTarget, quiet), options, quiet);
   const Model model(*backend, folder.config, *tensors, quiet, target_form(options, *backend, nullptr));
   const Limits limits = choose_limits(model, nullptr, options, quiet);

@@ -45,7 +45,8 @@ enum Kind : std::uint32_t { kU8, kI8, kU16, kI16, kU32, kI32, kF32, kBool, kStri
 // Reads a header from front to back. No length is believed before the file is known to hold it.
 class Cursor {
  public:
-  Cursor(const Descriptor& file, std::uint64_t offset) : file_(file), size_(file.size()), offset_(offset) {}
+  Cursor(const Descriptor& file, std::uint64_t offset, BeforeRead before_read = {})
+      : file_(file), size_(file.size()), offset_(offset), before_read_(std::move(before_read)) {}
 
   std::uint64_t offset() const { return offset_; }
   std::uint64_t size() const { return size_; }
@@ -66,6 +67,7 @@ class Cursor {
     if (offset_ + count > size_) damaged("it is truncated to {} bytes, in its header", size_);
     if (count > ahead_.size()) {
       buffer_.resize(std::min(std::max(count, kChunk), size_ - offset_));
+      if (before_read_) before_read_(offset_, buffer_.size());
       file_.read(offset_, std::as_writable_bytes(std::span(buffer_)));
       ahead_ = buffer_;
     }
@@ -148,6 +150,7 @@ class Cursor {
   const Descriptor& file_;
   std::uint64_t size_;
   std::uint64_t offset_;
+  BeforeRead before_read_;
   std::string buffer_;
   std::string_view ahead_;  // the buffer's unread end
 };
@@ -210,9 +213,9 @@ void place_tensors(Header& header, const Cursor& in, const std::string& path) {
   if (end > in.size()) in.damaged("it is truncated to {} of {} bytes", in.size(), end);
 }
 
-Header read_header(const Descriptor& file) {
+Header read_header(const Descriptor& file, const BeforeRead& before_read = {}) {
   const std::string path = file.path().string();
-  Cursor in(file, 0);
+  Cursor in(file, 0, before_read);
   read_signature(in, path);
   const std::uint64_t tensors = in.count(kMostTensors, "tensors");
   const std::uint64_t keys = in.count(kMostKeys, "keys");
@@ -241,6 +244,10 @@ bool is_file(const fs::path& path) {
   std::string start(kMagic.size(), '\0');
   std::ifstream(path).read(start.data(), std::ssize(start));
   return start == kMagic || path.extension() == kExtension;
+}
+
+std::map<std::string, Tensor> scan_header(const Descriptor& file, const BeforeRead& before_read) {
+  return read_header(file, before_read).tensors;
 }
 
 File::File(const fs::path& path) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <span>
@@ -39,6 +40,13 @@ struct List {
 
 // Whether it is a file with that extension, or that starts as one.
 bool is_file(const std::filesystem::path& path);
+
+// Is told of a range of a file before that is read.
+using BeforeRead = std::function<void(std::uint64_t offset, std::uint64_t count)>;
+
+// Checks the header of one part and returns its tensors. The file needs its full size, but `before_read` may
+// supply its bytes.
+std::map<std::string, Tensor> scan_header(const Descriptor& file, const BeforeRead& before_read);
 
 // A GGUF file, with the other parts if it is the first of several. Opening checks every header and reads no
 // tensor.

@@ -1,0 +1,292 @@
+#include "io/hub_sources.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "base/fail.h"
+#include "io/gguf/names.h"
+#include "io/hub_headers.h"
+#include "io/hub_repo.h"
+#include "io/safetensors.h"
+#include "io/torch_archive.h"
+
+namespace forerun {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kConfigFile = "config.json";
+constexpr const char* kTokenizerFile = "tokenizer.json";
+constexpr std::array kOptionalFiles = {"generation_config.json", kTokenizerFile, "tokenizer_config.json",
+                                       "special_tokens_map.json", "chat_template.jinja"};
+
+// The stages that all kinds share.
+class HubSource : public Source, protected HubRepo::Wanted {
+ public:
+  HubSource(HubRepo& repo, bool with_weights)
+      : repo_(repo), cache_(repo.cache()), with_weights_(with_weights) {}
+
+  std::string commit() final { return repo_.commit(*this); }
+  bool is_complete() final { return first_missing(commit()).empty(); }
+
+  fs::path configs() override { return cache_.snapshot(commit_with_configs()); }
+
+  fs::path headers() final {
+    const std::string commit = commit_with_configs();
+    if (!preview_ || preview_->commit() != commit) {
+      std::vector<HubFile> missing;
+      for (HubFile& file : look_up_weights(commit)) {
+        // An update often leaves the weights as they are. A torch archive has no header.
+        if (cache_.has_blob(file) || file.name == kTorchArchiveFile) {
+          repo_.fetch({file});
+        } else {
+          missing.push_back(std::move(file));
+        }
+      }
+      if (missing.empty()) return path_in(cache_.snapshot(commit), commit);
+      preview_.emplace(repo_, commit, missing);
+    }
+    return path_in(preview_->folder(), commit);
+  }
+
+  fs::path complete() final {
+    if (!with_weights_) {
+      fs::path path = configs();
+      repo_.note_complete(false);
+      return path;
+    }
+    preview_.reset();
+    const std::string commit = commit_with_configs();
+    for (const HubFile& file : look_up_weights(commit)) repo_.fetch({file});
+    repo_.note_complete(true);
+    return path_in(cache_.snapshot(commit), commit);
+  }
+
+ protected:
+  virtual void fetch_configs(const std::string& commit) = 0;
+  // Those that the snapshot lacks. Refuses a commit that does not have them all.
+  virtual std::vector<HubFile> look_up_weights(const std::string& commit) = 0;
+  virtual fs::path path_in(const fs::path& folder, const std::string& /*commit*/) { return folder; }
+
+  std::vector<std::string> missing_among(const std::string& commit, std::vector<std::string> names) const {
+    std::erase_if(names, [&](const std::string& name) { return cache_.has(commit, name); });
+    return names;
+  }
+
+  HubRepo& repo_;
+  const HubCache& cache_;
+  bool with_weights_;
+
+ private:
+  std::string commit_with_configs() {
+    std::string chosen = commit();
+    repo_.require_reachable(first_missing(chosen));
+    fetch_configs(chosen);
+    return chosen;
+  }
+
+  std::optional<HeaderPreview> preview_;
+};
+
+// Optional files are linked first, then config.json, then the weights. So a download that was cut short
+// lacks a file that is required, and cannot pass for that of a model with fewer optional files.
+class SafetensorsSource final : public HubSource {
+ public:
+  SafetensorsSource(HubRepo& repo, Hub::Weights weights)
+      : HubSource(repo, weights != Hub::Weights::kNone),
+        or_torch_archive_(weights == Hub::Weights::kOrTorchArchive) {}
+
+ private:
+  std::string first_missing(const std::string& commit) const override {
+    if (!cache_.has(commit, kConfigFile)) return kConfigFile;
+    if (!with_weights_ && is_settled(commit, kTokenizerFile)) return "";
+    // Many programs fetch config.json alone. Beside weights, no tokenizer means a drafter.
+    const std::vector<std::string> weights = missing_weights(commit);
+    if (weights.empty()) return "";
+    return with_weights_ ? weights.front() : kTokenizerFile;
+  }
+  std::string cached_file(const std::string&) const override { return kConfigFile; }
+  std::string ask_for_commit() override { return look_up_config(repo_.id().revision).commit; }
+
+  void fetch_configs(const std::string& commit) override {
+    std::vector<std::string> unknown(kOptionalFiles.begin(), kOptionalFiles.end());
+    std::erase_if(unknown, [&](const std::string& name) { return is_settled(commit, name); });
+    if (first_missing(commit).empty()) return top_up(unknown);
+    const std::optional<HubFile> config =
+        cache_.has(commit, kConfigFile) ? std::nullopt : std::optional(look_up_config(commit));
+    std::vector<HubFile> files;
+    for (const std::string& name : unknown) {
+      if (auto file = repo_.look_up(commit, name)) files.push_back(std::move(*file));
+    }
+    if (config) files.push_back(*config);
+    repo_.fetch(files);
+  }
+
+  std::vector<HubFile> look_up_weights(const std::string& commit) override {
+    if (missing_weights(commit).empty()) return {};
+    if (!cache_.has(commit, kShardIndexFile)) {
+      if (const auto index = repo_.look_up(commit, kShardIndexFile)) repo_.fetch({*index});
+    }
+    const std::string& repo = repo_.id().repo;
+    std::vector<HubFile> files;
+    for (const std::string& name : missing_weights(commit)) {
+      if (const auto file = repo_.look_up(commit, name)) {
+        files.push_back(*file);
+      } else if (cache_.has(commit, kShardIndexFile)) {
+        fail("{} lacks {}, which its {} names; choose another revision", repo, name, kShardIndexFile);
+      } else if (or_torch_archive_) {
+        const auto archive = repo_.look_up(commit, kTorchArchiveFile);
+        if (!archive)
+          fail("{} has no {} or {}; choose a repository with weights", repo, kWeightsFile, kTorchArchiveFile);
+        files.push_back(*archive);
+      } else {
+        fail(
+            "{0} has no {1} or {2}; choose a repository with safetensors weights, or for GGUF add the "
+            "quantisation, as in {0}:Q4_K_M",
+            repo, kWeightsFile, kShardIndexFile);
+      }
+    }
+    return files;
+  }
+
+  HubFile look_up_config(const std::string& revision) {
+    if (std::optional<HubFile> config = repo_.look_up(revision, kConfigFile)) return *config;
+    fail(
+        "{0} is not a folder, and {1} has no config.json for it at revision {2}; name a model in Hugging "
+        "Face "
+        "format, or for GGUF add the quantisation, as in {0}:Q4_K_M",
+        repo_.id().repo, repo_.settings().endpoint, repo_.id().revision);
+  }
+
+  // huggingface_hub leaves no mark for a file that nobody asked for, so only the hub knows if it exists.
+  void top_up(const std::vector<std::string>& unknown) {
+    try {
+      repo_.fetch(repo_.look_up_briefly(unknown));
+    } catch (const Error& error) {
+      fail("{}; or set HF_HUB_OFFLINE=1 to use the cached part of {}", error.what(), repo_.id().repo);
+    }
+  }
+
+  bool is_settled(const std::string& commit, const std::string& name) const {
+    return cache_.has(commit, name) || cache_.known_absent(commit, name);
+  }
+
+  std::vector<std::string> missing_weights(const std::string& commit) const {
+    std::vector<std::string> names;
+    if (cache_.has(commit, kShardIndexFile)) {
+      for (const auto& [shard, tensors] : read_shard_index(cache_.snapshot(commit) / kShardIndexFile)) {
+        names.push_back(shard);
+      }
+    } else if (!or_torch_archive_ || !cache_.has(commit, kTorchArchiveFile)) {
+      names.emplace_back(kWeightsFile);
+    }
+    return missing_among(commit, std::move(names));
+  }
+
+  bool or_torch_archive_;
+};
+
+class GgufSource final : public HubSource {
+ public:
+  GgufSource(HubRepo& repo, std::string quant, bool with_weights)
+      : HubSource(repo, with_weights), quant_(std::move(quant)) {}
+
+  fs::path configs() override { return headers(); }
+
+ private:
+  std::string first_missing(const std::string& commit) const override {
+    return cached_file(commit).empty() ? fmt::format("the whole {} file", quant_) : "";
+  }
+
+  // Empty unless all of its parts are there.
+  std::string cached_file(const std::string& commit) const override {
+    const std::vector<std::string> found = gguf::with_quant(gguf::models_among(cache_.files(commit)), quant_);
+    if (found.size() > 1 && repo_.settings().offline) refuse_quant(found, found.size());
+    return found.size() == 1 && missing_among(commit, gguf::parts_of(found[0])).empty() ? found[0] : "";
+  }
+
+  std::string ask_for_commit() override { return repo_.list(repo_.id().revision).commit; }
+  void fetch_configs(const std::string&) override {}
+
+  std::vector<HubFile> look_up_weights(const std::string& commit) override {
+    std::vector<HubFile> parts;
+    for (const std::string& name : missing_among(commit, gguf::parts_of(first_part(commit)))) {
+      const std::optional<HubFile> part = repo_.look_up(commit, name);
+      if (!part) fail("{} lacks {}; choose another revision or quantisation", repo_.id().repo, name);
+      parts.push_back(*part);
+    }
+    return parts;
+  }
+
+  fs::path path_in(const fs::path& folder, const std::string& commit) override {
+    return folder / first_part(commit);
+  }
+
+  std::string first_part(const std::string& commit) {
+    if (std::string cached = cached_file(commit); !cached.empty()) return cached;
+    const std::vector<std::string> models = gguf::models_among(repo_.list(commit).files);
+    const std::vector<std::string> found = gguf::with_quant(models, quant_);
+    if (found.size() != 1) refuse_quant(models, found.size());
+    return found[0];
+  }
+
+  [[noreturn]] void refuse_quant(const std::vector<std::string>& models, std::size_t matches) const {
+    if (models.empty()) fail("{} has no GGUF model; leave :{} out", repo_.id().repo, quant_);
+    std::vector<std::string> quants = models;
+    for (std::string& quant : quants) quant = gguf::quant_of(quant, models);
+    fail("{} has {} GGUF file for :{}; choose one of these: {}", repo_.id().repo,
+         matches == 0 ? "no" : "more than one", quant_, fmt::join(quants, ", "));
+  }
+
+  std::string quant_;
+};
+
+class NamedFilesSource final : public HubSource {
+ public:
+  NamedFilesSource(HubRepo& repo, std::string config, std::string weights)
+      : HubSource(repo, true), config_(std::move(config)), weights_(std::move(weights)) {}
+
+ private:
+  std::string first_missing(const std::string& commit) const override {
+    const std::vector<std::string> missing = missing_among(commit, {config_, weights_});
+    return missing.empty() ? "" : missing.front();
+  }
+  std::string cached_file(const std::string&) const override { return config_; }
+  std::string ask_for_commit() override { return look_up(repo_.id().revision, config_).commit; }
+
+  void fetch_configs(const std::string& commit) override {
+    if (!cache_.has(commit, config_)) repo_.fetch({look_up(commit, config_)});
+  }
+  std::vector<HubFile> look_up_weights(const std::string& commit) override {
+    if (cache_.has(commit, weights_)) return {};
+    return {look_up(commit, weights_)};
+  }
+
+  HubFile look_up(const std::string& revision, const std::string& name) {
+    if (std::optional<HubFile> file = repo_.look_up(revision, name)) return *file;
+    fail("{} is not a folder, and {} has no {} for it at revision {}; name a repository that has one",
+         repo_.id().repo, repo_.settings().endpoint, name, repo_.id().revision);
+  }
+
+  std::string config_;
+  std::string weights_;
+};
+
+}  // namespace
+
+std::unique_ptr<Source> safetensors_in(HubRepo& repo, Hub::Weights weights) {
+  return std::make_unique<SafetensorsSource>(repo, weights);
+}
+
+std::unique_ptr<Source> gguf_in(HubRepo& repo, const std::string& quant, Hub::Weights weights) {
+  return std::make_unique<GgufSource>(repo, quant, weights != Hub::Weights::kNone);
+}
+
+std::unique_ptr<Source> files_in(HubRepo& repo, const std::string& config, const std::string& weights) {
+  return std::make_unique<NamedFilesSource>(repo, config, weights);
+}
+
+}  // namespace forerun
