@@ -23,6 +23,7 @@ std::unique_ptr<Engine::Parts> Engine::Parts::load(const EngineOptions& options)
                                     describe_adapter(parts->options),
                                 options.quant, options.kv_cache_dtype, parts->info.drafter),
                     parts->limits);
+    sources.require_agreement(site->ranks.get());
   }
   return parts;
 }

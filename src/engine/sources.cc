@@ -43,7 +43,6 @@ void Sources::load(Ranks* ranks, const std::function<void(const EngineOptions& l
     }
   }
   hub_.attempt([&] { use(fetch()); });
-  require_agreement(ranks);
   hub_.move_refs();
 }
 

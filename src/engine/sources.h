@@ -35,12 +35,13 @@ class Sources {
   // the cached revision; the cache's refs move once it has returned. All `ranks`, which may be null, must
   // call this, and get the same commits.
   void load(Ranks* ranks, const std::function<void(const EngineOptions& local)>& use);
+  // Call after load(): a rank that could not load an update has gone back to the cached revision alone.
+  void require_agreement(Ranks* ranks);
 
  private:
   EngineOptions fetch();
   void refuse_before_weights();
   bool ranks_agree(Ranks* ranks);
-  void require_agreement(Ranks* ranks);
 
   EngineOptions options_;
   Needs needs_;
