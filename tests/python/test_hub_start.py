@@ -26,7 +26,7 @@ def changed(files, name, **changes):
 
 def retrained(files, *without):
     tensors = {
-        name: -values if values.ndim == 2 else values
+        name: values.flip(0)
         for name, values in load(files["model.safetensors"]).items()
         if name not in without
     }
