@@ -1,6 +1,7 @@
 #include "base/cgroup.h"
 
 #include <algorithm>
+#include <cstdint>
 #include <fstream>
 #include <string>
 #include <vector>
@@ -13,15 +14,58 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// From the top of the hierarchy down to this process's cgroup.
-std::vector<fs::path> cgroup_folders(const fs::path& root) {
-  std::vector<fs::path> folders{root / "sys/fs/cgroup"};
+// Adds the folders from `mount` down to the cgroup at `path`. A container may have only its own subtree
+// mounted while /proc gives the host's whole path, so the longest end of the path that exists is taken.
+void add_cgroup_folders(const fs::path& mount, const fs::path& path, std::vector<fs::path>& folders) {
+  folders.push_back(mount);
+  for (auto first = path.begin(); first != path.end(); ++first) {
+    std::vector<fs::path> below;
+    for (auto name = first; name != path.end(); ++name)
+      below.push_back((below.empty() ? mount : below.back()) / *name);
+    if (std::error_code error; !fs::is_directory(below.back(), error)) continue;
+    folders.insert(folders.end(), below.begin(), below.end());
+    return;
+  }
+}
+
+// This process's cgroups and their ancestors, in the v2 hierarchy and in the v1 hierarchy of `controller`.
+std::vector<fs::path> cgroup_folders(const fs::path& root, const std::string& controller) {
+  const fs::path mounts = root / "sys/fs/cgroup";
+  std::vector<fs::path> folders;
   std::ifstream file(root / "proc/self/cgroup");
-  for (std::string line; std::getline(file, line);) {
-    if (!line.starts_with("0::/")) continue;
-    for (const fs::path& name : fs::path(line.substr(4))) folders.push_back(folders.back() / name);
+  // A line is "4:cpu,cpuacct:/path" in v1, and "0::/path" in v2.
+  for (std::string id, controllers, path;
+       std::getline(file, id, ':') && std::getline(file, controllers, ':') && std::getline(file, path);) {
+    const fs::path relative = fs::path(path).relative_path();
+    if (controllers.empty()) {
+      add_cgroup_folders(mounts, relative, folders);
+      add_cgroup_folders(mounts / "unified", relative, folders);  // its place beside v1
+    } else if (("," + controllers + ",").find("," + controller + ",") != std::string::npos) {
+      add_cgroup_folders(mounts / controller, relative, folders);
+      if (controllers != controller) add_cgroup_folders(mounts / controllers, relative, folders);
+    }
   }
   return folders;
+}
+
+struct CgroupMemory {
+  std::size_t limit;
+  std::size_t used;  // without the page cache, which counts against the limit too, but gives way
+};
+
+std::vector<CgroupMemory> cgroup_memories(const fs::path& root) {
+  constexpr std::size_t kUnlimited = std::size_t{1} << 62;  // v1 writes no limit as nearly 2^63
+  std::vector<CgroupMemory> memories;
+  for (const fs::path& folder : cgroup_folders(root, "memory")) {
+    const fs::path stat = folder / "memory.stat";
+    const auto add = [&](std::optional<std::size_t> limit, const char* used) {
+      if (limit && *limit < kUnlimited) memories.push_back({*limit, read_figure(stat, used).value_or(0)});
+    };
+    add(read_figure(folder / "memory.max"), "anon");
+    add(read_figure(folder / "memory.limit_in_bytes"), "total_rss");
+    add(read_figure(stat, "hierarchical_memory_limit"), "total_rss");  // also of ancestors out of sight
+  }
+  return memories;
 }
 
 void lower(std::optional<std::size_t>& least, std::size_t value) {
@@ -32,21 +76,27 @@ void lower(std::optional<std::size_t>& least, std::size_t value) {
 
 std::optional<std::size_t> cgroup_cores(const fs::path& root) {
   std::optional<std::size_t> least;
-  for (const fs::path& folder : cgroup_folders(root)) {
-    std::size_t quota = 0;
-    std::size_t period = 0;
-    if (std::ifstream(folder / "cpu.max") >> quota >> period) lower(least, ceil_div(quota, period));
+  for (const fs::path& folder : cgroup_folders(root, "cpu")) {
+    std::int64_t quota = 0;  // no limit is "max" in v2, and -1 in v1
+    std::int64_t period = 0;
+    if (!(std::ifstream(folder / "cpu.max") >> quota >> period)) {
+      std::ifstream(folder / "cpu.cfs_quota_us") >> quota;
+      std::ifstream(folder / "cpu.cfs_period_us") >> period;
+    }
+    if (quota > 0 && period > 0) lower(least, ceil_div(quota, period));
   }
   return least;
 }
 
-// The page cache counts against a limit too, but gives way.
+std::optional<std::size_t> cgroup_total_memory(const fs::path& root) {
+  std::optional<std::size_t> least;
+  for (const CgroupMemory& memory : cgroup_memories(root)) lower(least, memory.limit);
+  return least;
+}
+
 std::optional<std::size_t> cgroup_free_memory(const fs::path& root) {
   std::optional<std::size_t> least;
-  for (const fs::path& folder : cgroup_folders(root)) {
-    if (const auto limit = read_figure(folder / "memory.max"))
-      lower(least, *limit - std::min(*limit, read_figure(folder / "memory.stat", "anon").value_or(0)));
-  }
+  for (const auto& [limit, used] : cgroup_memories(root)) lower(least, limit - std::min(limit, used));
   return least;
 }
 
