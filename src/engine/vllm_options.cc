@@ -6,6 +6,39 @@
 #include "io/files.h"
 
 namespace forerun {
+namespace {
+
+bool has_jinja_tags(const std::string& text) {
+  return text.find("{{") != std::string::npos || text.find("{%") != std::string::npos;
+}
+
+// One template that chooses between the two as transformers does. Jinja drops the newline after a tag, and
+// one at the end of a template.
+std::string join_chat_templates(const std::string& plain, const std::string& with_tools) {
+  const auto body = [](const std::string& text) {
+    return text.substr(0, text.size() - text.ends_with('\n'));
+  };
+  return "{% if tools is none %}\n" + body(plain) + "{% else %}\n" + body(with_tools) + "{% endif %}";
+}
+
+// From a chat_template.json or a tokenizer_config.json, or from the value of their field alone.
+std::string chat_template_in(const Json& json, const std::string& source) {
+  const Json config = json.is_object() ? json : Json{{"chat_template", json}};
+  const Fields fields(config, source + " is JSON, and its ");
+  const Json* field = fields.find("chat_template");
+  if (field == nullptr || field->is_primitive()) return fields.required_text("chat_template");
+  Json by_name = field->is_object() ? *field : Json::object();
+  if (field->is_array()) {
+    for (const Fields& entry : fields.objects("chat_template"))
+      by_name[entry.required_text("name")] = entry.required_text("template");
+  }
+  const Fields named(by_name, source + " is JSON, and its chat template ");
+  const std::string plain = named.required_text("default");
+  const std::optional<std::string> with_tools = named.text("tool_use");
+  return with_tools ? join_chat_templates(plain, *with_tools) : plain;
+}
+
+}  // namespace
 
 // A drafter's tensors tell its method, so the method matters only where there is no drafter.
 void read_speculative_config(const Json& config, const std::string& name, EngineOptions& options) {
@@ -30,7 +63,21 @@ void read_speculative_config(const Json& config, const std::string& name, Engine
 }
 
 std::string read_chat_template(const std::string& given) {
-  return given.find("{{") != std::string::npos ? given : read_file(given);
+  const bool is_path = !has_jinja_tags(given);
+  if (is_path && !is_present(given)) {
+    fail(
+        "the chat template {} is not a file; give a Jinja or JSON file, or the template's text, since "
+        "there are no built-in templates",
+        given);
+  }
+  const std::string source = is_path ? given : "the chat template";
+  std::string text = is_path ? read_file(given) : given;
+  check_is_text(text, source);
+  const std::string json = quote_non_finite(text);
+  if ((is_path && given.ends_with(".json")) || Json::accept(json))
+    text = chat_template_in(parse_json(json, source), source);
+  if (!has_jinja_tags(text)) fail("{} has no Jinja tags, so it is not a chat template", source);
+  return text;
 }
 
 }  // namespace forerun

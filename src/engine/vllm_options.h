@@ -11,7 +11,8 @@ namespace forerun {
 // Sets the drafter, and tells `options.on_notice` what it ignores. `name` is what the user calls it.
 void read_speculative_config(const Json& config, const std::string& name, EngineOptions& options);
 
-// From the path of a template's file, or from the template itself.
+// The Jinja source, from itself or from the path of a Jinja file, a chat_template.json or a
+// tokenizer_config.json.
 std::string read_chat_template(const std::string& given);
 
 }  // namespace forerun

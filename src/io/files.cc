@@ -1,5 +1,7 @@
 #include "io/files.h"
 
+#include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 #include <vector>
 
@@ -37,6 +39,13 @@ bool is_present(const std::filesystem::path& path) {
 
 std::string read_file(const std::filesystem::path& path) { return Input(path).read_all(); }
 
+void check_is_text(std::string_view start, std::string_view source) {
+  if (start.starts_with("\x1F\x8B")) fail("{} is compressed with gzip; unpack it with gunzip", source);
+  if (start.starts_with("\xFF\xFE") || start.starts_with("\xFE\xFF") ||
+      start.substr(0, 2).find('\0') != std::string_view::npos)
+    fail("{} seems to be UTF-16 or UTF-32; save it as UTF-8, or convert it with iconv", source);
+}
+
 std::string describe_json_error(const std::exception& error) {
   std::string message = error.what();
   if (message.starts_with("[json.exception")) message.erase(0, message.find(' ') + 1);
@@ -70,8 +79,28 @@ std::string dump_json(const Json& value) {
   return value.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
+std::string quote_non_finite(std::string_view json) {
+  constexpr std::array<std::string_view, 3> kWords{"NaN", "Infinity", "-Infinity"};
+  std::string quoted;
+  for (JsonScanner scanner; !json.empty();) {
+    const auto* word = scanner.take(json[0])
+                           ? std::ranges::find_if(kWords, [&](auto each) { return json.starts_with(each); })
+                           : kWords.end();
+    if (word == kWords.end()) {
+      quoted += json[0];
+      json.remove_prefix(1);
+    } else {
+      quoted += fmt::format("\"{}\"", *word);
+      json.remove_prefix(word->size());
+    }
+  }
+  return quoted;
+}
+
 Json read_json(const std::filesystem::path& path) {
-  Json value = parse_json(read_file(path), path.string());
+  const std::string text = read_file(path);
+  check_is_text(text, path.string());
+  Json value = parse_json(quote_non_finite(text), path.string());
   if (!value.is_object()) fail("{} holds {} where a JSON object belongs", path.string(), value.type_name());
   return value;
 }

@@ -17,6 +17,11 @@ bool is_present(const std::filesystem::path& path);
 
 std::string read_file(const std::filesystem::path& path);
 
+constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+
+// Text must be UTF-8. Refuses by name what people most often have in its place, given its first bytes.
+void check_is_text(std::string_view start, std::string_view source);
+
 // The JSON library's message, for users.
 std::string describe_json_error(const std::exception& error);
 
@@ -34,7 +39,11 @@ Json try_parse_json(std::string_view text);
 // On one line. Bytes that are not UTF-8 become U+FFFD.
 std::string dump_json(const Json& value);
 
-// The file must hold an object.
+// Python writes NaN, Infinity and -Infinity, which JSON lacks. This makes strings of them: a field that is
+// never read then does no harm, and one that must be a number is refused by name.
+std::string quote_non_finite(std::string_view json);
+
+// A config, as Python writes it. The file must hold an object.
 Json read_json(const std::filesystem::path& path);
 
 }  // namespace forerun

@@ -1,5 +1,6 @@
 """Model folders as they really come, and damaged ones."""
 
+import math
 import resource
 
 import pytest
@@ -48,6 +49,15 @@ def test_a_template_file_outranks_the_config_and_marks_are_skipped(forerun, tiny
     assert load_tokenizer(tiny).decode(answer["prompt_token_ids"]) == "[x]"
 
 
+def test_configs_may_hold_what_only_python_writes(forerun, tiny, tmp_path):
+    folder = copy_model(tiny, tmp_path)
+    for name in ("config.json", "generation_config.json", "tokenizer_config.json"):
+        edit_json(folder / name, limits=[-math.inf, math.inf], best_loss=math.nan, remark='" NaN')
+    assert outputs(forerun.answers(folder, [REQUEST])) == outputs(forerun.answers(tiny, [REQUEST]))
+    edit_json(folder / "generation_config.json", repetition_penalty=math.inf)
+    assert 'repetition_penalty is "Infinity"' in forerun.refusal("run", folder, "a")
+
+
 def test_tied_embeddings(forerun, tiny, tmp_path):
     def run(change, tied):
         folder = edit_weights(copy_model(tiny, tmp_path, tie_word_embeddings=tied), change)
@@ -93,6 +103,7 @@ def test_a_model_without_text_files_takes_token_ids(forerun, tiny, tmp_path):
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
         ({"quantization_config": {}}, "quantised"),
         ({"hidden_size": "48"}, 'hidden_size is "48"'),
+        ({"rms_norm_eps": math.nan}, 'rms_norm_eps is "NaN"'),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"num_attention_heads": 0}, "num_attention_heads is 0"),
         ({"num_key_value_heads": 3}, "a divisor of num_attention_heads"),

@@ -1,8 +1,20 @@
+import io
 import sys
+from typing import Any
 
 from .errors import TrainError
 from .options import parse_options
 from .prompts import read_prompts
+
+
+class Log(io.FileIO):
+    """Standard error that drops a failed write: a closed pipe must not end hours of training."""
+
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data) or len(data)
+        except OSError:
+            return len(data)
 
 
 def main() -> int:
@@ -24,4 +36,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    sys.stderr = io.TextIOWrapper(Log(2, "w", closefd=False), errors="backslashreplace", line_buffering=True)
     sys.exit(main())

@@ -4,6 +4,7 @@ import argparse
 import math
 import shlex
 import shutil
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,8 +47,11 @@ def parse_options() -> Options:
     parser = argparse.ArgumentParser(
         prog="forerun train",
         description="Trains a drafter for MODEL. The same command resumes an interrupted run.",
+        add_help=False,
+        allow_abbrev=False,
     )
     add = parser.add_argument
+    add("--help", action="help", help="show this help and exit")
     add("model", metavar="MODEL", help="the target: a folder or a hub id")
     add("--out", metavar="DIR", type=Path, required=True, help="the drafter's folder")
     add("--minutes", metavar="N", type=float, default=10, help="for making data and training (default: 10)")
@@ -58,7 +62,9 @@ def parse_options() -> Options:
     add("--draft-vocab", metavar="N", type=int, help="how many of the commonest tokens can be drafted")
     add("--compact", action="store_true", help="write 8-bit matrices, without the embedding and the head")
     add("--engine", metavar="PATH", default="forerun", help="the forerun command (default: the one on PATH)")
-    options = Options(**vars(parser.parse_args()))
+    # As a flag, -h would also match -hf and other typos, and exit with 0.
+    words = sys.argv[1:]
+    options = Options(**vars(parser.parse_args(["--help"] if words[-1:] == ["-h"] else words)))
 
     if not 0 < options.minutes < math.inf:
         parser.error(f"--minutes is {options.minutes:g}; it must be above 0")

@@ -2,12 +2,16 @@
 
 import json
 import random
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from .errors import TrainError
 
 Json = dict[str, Any]
+
+VISIBLE = re.compile(r"\S")
 
 # Left alone, a model asks for the same few things. Each entry is a share of the prompts and its openers.
 OPENERS = {
@@ -64,24 +68,44 @@ def user_turn(text: str) -> Json:
 
 
 def read_prompts(path: Path) -> list[Json]:
-    """Request bodies without their sampling settings. The first line decides between JSONL and plain text."""
+    """Request bodies without their sampling settings. The start decides between JSON and plain text."""
     try:
         text = path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise TrainError(f"cannot read --prompts {path} as UTF-8 text: {error}") from error
-    lines = {number: line.strip() for number, line in enumerate(text.split("\n"), 1) if line.strip()}
-    if len(set(lines.values())) < 2:
+    except OSError as error:
+        raise TrainError(f"cannot read --prompts {path}: {error}") from error
+    except UnicodeDecodeError as error:
+        raise TrainError(f"--prompts {path} is not UTF-8 ({error}); convert it with iconv") from error
+    if "\0" in text:
+        raise TrainError(f"--prompts {path} seems to be UTF-16; save it as UTF-8")
+    if re.match(r'\s*(\{|\[\s*[{"])', text):
+        prompts = [request_body(value, place) for value, place in json_values(text, path)]
+    else:
+        prompts = [user_turn(line.strip()) for line in text.split("\n") if line.strip()]
+    if all(prompt == prompts[0] for prompt in prompts):
         raise TrainError(f"{path} needs at least 2 different prompts, one on each line, as some are held out")
-    if not text.lstrip().startswith("{"):
-        return [user_turn(line) for line in lines.values()]
-    return [request_body(line, f"{path}, line {number}") for number, line in lines.items()]
+    return prompts
 
 
-def request_body(line: str, place: str) -> Json:
-    try:
-        body = json.loads(line)
-    except ValueError as error:
-        raise TrainError(f"{place} is not JSON ({error}); put one request body on each line") from error
+def json_values(text: str, path: Path) -> Iterator[tuple[Any, str]]:
+    """The values of JSON Lines, of indented objects or of an array, each with its place in the file."""
+    decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
+    while visible := VISIBLE.search(text, end):
+        line += text.count("\n", start, visible.start())
+        start, place = visible.start(), f"{path}, line {line}"
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except ValueError as error:
+            raise TrainError(f"{place} is not JSON ({error}); put one request body on each line") from error
+        if isinstance(value, list):
+            yield from ((entry, f"{place}, entry {number}") for number, entry in enumerate(value, 1))
+        else:
+            yield value, place
+
+
+def request_body(value: Any, place: str) -> Json:
+    if isinstance(value, str):
+        return user_turn(value)
+    body = value.get("body", value) if isinstance(value, dict) else None  # an OpenAI Batch line wraps it
     if not isinstance(body, dict) or not (body.get("messages") or body.get("prompt")):
         raise TrainError(f'{place} must be an object with "messages" or "prompt"')
     return {key: body[key] for key in ("messages", "tools", "chat_template_kwargs", "prompt") if key in body}
