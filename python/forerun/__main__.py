@@ -1,7 +1,6 @@
 """The `forerun` command, which is a program inside this package."""
 
 import os
-import signal
 import sys
 from pathlib import Path
 from typing import NoReturn
@@ -13,8 +12,6 @@ def main() -> NoReturn:
     command = Path(_core.__file__).with_name("forerun")
     # `forerun train` starts python3, which must be this one.
     os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
-    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(ignored_by_python, signal.SIG_DFL)
     os.execv(command, [str(command), *sys.argv[1:]])
 
 

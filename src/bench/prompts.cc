@@ -7,6 +7,7 @@
 #include "base/random.h"
 #include "engine/jobs.h"
 #include "engine/openai_body.h"
+#include "io/batch_line.h"
 #include "io/fields.h"
 #include "io/json_lines.h"
 
@@ -61,11 +62,12 @@ void read_prompt_lines(const std::string& file, std::optional<int> most,
     return;
   }
   JsonLines lines(file);
-  for (auto line = lines.next(); line && count != most; line = lines.next(), ++count) {
+  for (auto record = lines.next(); record && count != most; record = lines.next(), ++count) {
     try {
-      add(parse_json(line->text, "the line"));
+      const Json line = record->parse("the line");
+      add(is_batch_line(line) ? line.value("body", Json()) : line);
     } catch (const Error& error) {
-      fail("{}, line {}: {}", file, line->number, error.what());
+      fail("{}, line {}: {}", file, record->line, error.what());
     }
   }
   if (count == 0 && most != 0) fail("{} has no prompts; put one JSON object on each line", file);

@@ -17,8 +17,8 @@ struct BenchPrompt {
   Job job;
 };
 
-// Gives `add` the first lines of the file, or the built-in ones if its name is empty. An Error that `add`
-// throws gains the line's place.
+// Gives `add` the first lines of the file, or the built-in ones if its name is empty. Of an OpenAI Batch
+// line it gets the body. An Error that `add` throws gains the line's place.
 void read_prompt_lines(const std::string& file, std::optional<int> most,
                        const std::function<void(const Json&)>& add);
 

@@ -12,6 +12,7 @@
 #include "base/fail.h"
 #include "bench/bench.h"
 #include "bench/load.h"
+#include "cli/log.h"
 #include "cli/run.h"
 #include "cli/terminal.h"
 

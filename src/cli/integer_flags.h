@@ -1,9 +1,13 @@
 #pragma once
 
+#include <fmt/core.h>
+
 #include <CLI/CLI.hpp>
+#include <array>
 #include <charconv>
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 namespace forerun::cli {
 
@@ -19,6 +23,20 @@ std::string to_plain_decimal(std::string& text) {
   return "";
 }
 
+// As in vLLM, 8k is 8,000, 8K is 8,192 and 25.6k is 25,600; m and M are their squares.
+inline std::string to_plain_count(std::string& text) {
+  constexpr std::string_view kSuffixes = "kKmM";
+  constexpr std::array kFactors{1e3, 1024.0, 1e6, 1024.0 * 1024};
+  if (const std::size_t suffix = text.empty() ? std::string::npos : kSuffixes.find(text.back());
+      suffix != std::string::npos) {
+    const char* last = &text.back();
+    double number = 0;
+    const auto [end, error] = std::from_chars(text.data(), last, number, std::chars_format::fixed);
+    if (error == std::errc() && end == last) text = fmt::format("{:.0f}", number * kFactors[suffix]);
+  }
+  return to_plain_decimal<int>(text);
+}
+
 // Covers the flags that the subcommands have so far. By itself, CLI11 reads 010 as octal and lets 64 bits
 // overflow. An unsigned flag is a seed, and a negative one wraps around as it does in a request.
 inline void make_integer_flags_decimal(CLI::App& app) {
@@ -29,7 +47,7 @@ inline void make_integer_flags_decimal(CLI::App& app) {
   for (CLI::App* command : app.get_subcommands([](CLI::App*) { return true; })) {
     for (CLI::Option* option : command->get_options()) {
       const std::string type = option->get_type_name();
-      if (type == "INT") option->transform(CLI::Validator(to_plain_decimal<int>, ""));
+      if (type == "INT") option->transform(CLI::Validator(to_plain_count, ""));
       if (type == "UINT") option->transform(CLI::Validator(to_seed, ""));
     }
   }

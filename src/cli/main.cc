@@ -1,10 +1,12 @@
 #include <CLI/CLI.hpp>
-#include <cstdio>
 #include <new>
+#include <sstream>
 
 #include "bench/bench.h"
 #include "cli/bench_url.h"
+#include "cli/command_line.h"
 #include "cli/integer_flags.h"
+#include "cli/log.h"
 #include "cli/run.h"
 #include "cli/serve_flags.h"
 #include "cli/terminal.h"
@@ -25,7 +27,7 @@ void add_engine_flags(CLI::App& command, EngineOptions& options) {
                   "owner/name:Q4_K_M")
       ->required();
   command
-      .add_option("--draft,--model-draft", options.draft,
+      .add_option("--draft", options.draft,
                   "auto, none, lookup, self, mtp, or a drafter or a smaller model, named like MODEL")
       ->capture_default_str();
   command.add_option(
@@ -38,15 +40,14 @@ void add_engine_flags(CLI::App& command, EngineOptions& options) {
                      "The most recent tokens that a neural drafter attends to");
   command.add_flag("--mtp-zero-first", options.mtp_zero_first,
                    "An MTP layer gets zeros for its first embedding, as in vLLM");
-  command
-      .add_option("--quant,--quantization", options.quant,
-                  "Round the weights at load: none, int8, int4 or fp8")
+  command.add_option("--quant", options.quant, "Round the weights at load: none, int8, int4 or fp8")
       ->capture_default_str();
   command.add_option("--draft-quant", options.draft_quant,
                      "The same for a drafter and its head (default: as the model, or the fastest)");
   command.add_option("--kv-cache-dtype", options.kv_cache_dtype, "auto, which is bf16, or int8")
       ->capture_default_str();
-  command.add_option("--lora", options.lora, "The folder or hub id of a PEFT adapter, to merge at load");
+  command.add_option("--lora", options.lora,
+                     "The folder or hub id of a PEFT adapter, which runs beside the weights");
   command.add_option("--device", options.device, "auto, cpu or cuda")->capture_default_str();
   command.add_option("--threads", options.threads, "CPU threads (default: one for each core)");
   command.add_option("--max-model-len", options.max_model_len,
@@ -63,6 +64,12 @@ void add_sampling_flags(CLI::App& command, SamplingFlags& flags) {
                      "Sample from the likeliest tokens that have this much probability");
   command.add_option("--min-p", flags.min_p, "Drop tokens less likely than this times the likeliest");
   command.add_option("--seed", flags.seed, "The same seed gives the same answer, with any drafter");
+  command.add_option("--repetition-penalty", flags.repetition_penalty,
+                     "Above 1, discourages tokens of the prompt and the answer");
+  command.add_option("--presence-penalty", flags.presence_penalty,
+                     "Taken from the logit of a token that the answer has");
+  command.add_option("--frequency-penalty", flags.frequency_penalty,
+                     "The same, for each time that it has it");
 }
 
 void add_lookup_flag(CLI::App& command, EngineOptions& options) {
@@ -97,12 +104,12 @@ void add_run(CLI::App& app, RunOptions& options) {
   add_cache_flags(run, options.engine);
   add_rank_flags(run, options.engine.parallel);
   CLI::Option* prompt =
-      run.add_option("PROMPT", options.prompt, "Without one: a chat on a terminal, else standard input");
+      run.add_option("PROMPT", options.prompt, "Piped text goes before it. With neither: a chat");
   CLI::Option* raw =
       run.add_flag("--raw", options.raw, "Continue the prompt as it is, without the chat template");
   CLI::Option* show = run.add_flag("--show-drafts", options.show_drafts, "Colour the accepted drafts");
   run.add_option("--input", options.input,
-                 "A file with an OpenAI request body on each line; - for standard input")
+                 "A file of OpenAI request bodies, or an OpenAI Batch file; - for standard input")
       ->excludes(prompt, raw, show);
   run.callback([&options] {
     check_sampling(options.sampling.over({}));
@@ -216,11 +223,16 @@ int run_command(int argc, char** argv) {
   add_inspect(app, inspected);
   app.add_subcommand("train", "Train a drafter for a model");
   make_integer_flags_decimal(app);
-  rename_md(argc, argv);
   try {
-    app.parse(argc, argv);
+    parse_command_line(app, {argv + 1, argv + argc});
+  } catch (const CLI::Success& request) {  // for the help or the version
+    std::ostringstream text;
+    app.exit(request, text);
+    emit(text.str());
   } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : 2;
+    print_line(error.what());
+    write_log("Run with --help for more information.\n");
+    return 2;
   }
   return 0;
 }
@@ -229,13 +241,14 @@ int run_command(int argc, char** argv) {
 }  // namespace forerun::cli
 
 int main(int argc, char** argv) {
+  forerun::cli::guard_standard_streams();
   try {
     return forerun::cli::run_command(argc, argv);
   } catch (const std::bad_alloc&) {
-    std::fputs("forerun: out of memory; free some, or use a smaller model, --max-model-len or --max-batch\n",
-               stderr);
+    forerun::cli::write_log(
+        "forerun: out of memory; free some, or use a smaller model, --max-model-len or --max-batch\n");
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "forerun: %s\n", error.what());
+    forerun::cli::print_line(error.what());
   }
   return 1;
 }

@@ -16,6 +16,9 @@ struct SamplingFlags {
   std::optional<float> top_p;
   std::optional<float> min_p;
   std::optional<std::uint64_t> seed;
+  std::optional<float> repetition_penalty;
+  std::optional<float> presence_penalty;
+  std::optional<float> frequency_penalty;
 
   SamplingParams over(SamplingParams params) const {
     if (max_tokens) params.max_tokens = max_tokens;
@@ -24,6 +27,9 @@ struct SamplingFlags {
     params.top_k = top_k.value_or(params.top_k);
     params.top_p = top_p.value_or(params.top_p);
     params.min_p = min_p.value_or(params.min_p);
+    params.repetition_penalty = repetition_penalty.value_or(params.repetition_penalty);
+    params.presence_penalty = presence_penalty.value_or(params.presence_penalty);
+    params.frequency_penalty = frequency_penalty.value_or(params.frequency_penalty);
     return params;
   }
 
@@ -39,10 +45,10 @@ struct RunOptions {
   bool show_drafts = false;
 };
 
-// Streams the answer to the prompt. Without one, chats on a terminal, or else takes all of standard input.
+// Streams the answer to the prompt and any piped text. With neither, chats on a terminal.
 void run_prompt(RunOptions options);
 
-// Answers each line of the input with a line of JSON, in order.
+// Answers each request of the input with a line of JSON, in order. Throws at the end if all have failed.
 void run_batch(const RunOptions& options);
 
 }  // namespace forerun::cli

@@ -1,119 +1,116 @@
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <deque>
 #include <map>
-#include <nlohmann/json.hpp>
-#include <set>
+#include <utility>
 
+#include "base/fail.h"
+#include "cli/batch_entry.h"
+#include "cli/log.h"
+#include "cli/piped_text.h"
 #include "cli/run.h"
 #include "cli/terminal.h"
-#include "engine/answer_json.h"
-#include "engine/openai_body.h"
-#include "io/json_lines.h"
 
 namespace forerun::cli {
 namespace {
 
-Json to_json(const Completion& completion) {
-  const Stats& stats = completion.stats;
-  Json line{{"text", completion.text},
-            {"prompt_token_ids", completion.prompt_token_ids},
-            {"token_ids", completion.token_ids},
-            {"logprobs", completion.logprobs},
-            {"finish_reason", completion.finish_reason == FinishReason::kStop ? "stop" : "length"},
-            {"stats", speculation_json(stats)}};
-  line["stats"].update({{"cached_tokens", stats.cached_tokens},
-                        {"prefill_seconds", stats.prefill_seconds},
-                        {"decode_seconds", stats.decode_seconds}});
-  for (const std::vector<Logprob>& alternatives : completion.alternatives) {
-    Json& list = line["top_logprobs"].emplace_back();
-    for (const auto& [token, logprob] : alternatives)
-      list.push_back(Json{{"token_id", token}, {"logprob", logprob}});
-  }
-  if (std::ranges::count(completion.parts, ReplyPart::Kind::kContent, &ReplyPart::kind) <
-      std::ssize(completion.parts))
-    line["message"] = message_json(completion.parts, [](int index) { return fmt::format("call_{}", index); });
-  return line;
-}
-
 class BatchRun {
  public:
   explicit BatchRun(const RunOptions& options)
-      : lines_(options.input.value_or("-")),
+      : records_(options.input.value_or("-")),
         engine_(options.engine),
-        defaults_(options.sampling.over(engine_.info().default_sampling)) {}
+        served_{.engine = engine_,
+                .names = {options.engine.model},
+                .checks_names = false,
+                .defaults = options.sampling.over(engine_.info().default_sampling),
+                .notify = each_once(print_notice)} {}
 
   void run() {
+    if (records_.stays_silent(kSilenceMilliseconds))
+      print_notice("waiting for requests on --input; send one JSON object on each line, and then close it");
     const Stopwatch watch;
-    for (read_more(); !answers_.empty(); read_more()) {
-      for (const Update& update : engine_.step()) {
-        if (update.completion) finish(update.id, *update.completion);
-      }
-      for (; !answers_.empty() && !answers_.front().json.empty(); answers_.pop_front())
-        emit(answers_.front().json);
+    for (read_more(); !entries_.empty(); read_more()) {
+      for (Update& update : engine_.step()) deliver(std::move(update));
+      for (; !entries_.empty() && entries_.front().is_done(); entries_.pop_front()) write(entries_.front());
     }
-    fmt::print(stderr,
-               "{:.1f} tokens/s, {:.2f} tokens per round, drafter: {} ({} requests answered, {} failed)\n",
-               tokens_ / (watch.seconds() - idle_seconds_), tokens_ / std::max(rounds_, 1.0),
-               engine_.info().drafter, answered_, failed_);
+    write_log(fmt::format(
+        "{:.1f} tokens/s, {:.2f} tokens per round, drafter: {} ({} requests answered, {} failed)\n",
+        tokens_ / (watch.seconds() - idle_seconds_), tokens_ / std::max(rounds_, 1.0), engine_.info().drafter,
+        answered_, failed_));
+    if (answered_ == 0 && failed_ > 0) fail("no request could be answered; {}", first_error_);
   }
 
  private:
-  struct Answer {
-    int line;
-    std::string json;  // empty until it is known
+  struct Sequence {
+    BatchEntry* entry;
+    int index;
   };
 
-  std::optional<JsonLines::Line> wait_for_line() {
+  std::optional<JsonLines::Record> wait_for_record() {
     const Stopwatch watch;
-    std::optional<JsonLines::Line> line = lines_.next();
+    std::optional<JsonLines::Record> record = records_.next();
     idle_seconds_ += watch.seconds();
-    return line;
+    return record;
   }
 
   // Keeps enough requests waiting to fill every slot that a round frees. A client may hold its next line
   // until it has an answer, so this waits only when none is owed.
   void read_more() {
     while (engine_.unfinished() < 2 * engine_.info().max_batch) {
-      const std::optional<JsonLines::Line> line = answers_.empty() ? wait_for_line() : lines_.next_if_ready();
-      if (!line) return;
-      Answer& answer = answers_.emplace_back(Answer{line->number});
-      try {
-        const Json body = parse_json(line->text, "the request");
-        running_[engine_.submit(read_openai_body(body, defaults_))] = &answer;
-        for (const std::string& field : unknown_fields(body)) {
-          if (ignored_.insert(field).second)
-            print_notice(
-                fmt::format("line {}: the field \"{}\" is unknown, and ignored", answer.line, field));
-        }
-      } catch (const Error& error) {
-        refuse(answer, error.what());
-      }
+      const auto record = entries_.empty() ? wait_for_record() : records_.next_if_ready();
+      if (!record) return;
+      BatchEntry& entry = entries_.emplace_back(*record, served_, was_batch_line_);
+      was_batch_line_ = entry.is_batch();
+      start(entry);
     }
   }
 
-  void finish(RequestId id, const Completion& completion) {
-    Answer& answer = *running_.extract(id).mapped();
-    if (completion.finish_reason == FinishReason::kError) return refuse(answer, completion.error);
-    answer.json = dump_json(to_json(completion)) + '\n';
-    tokens_ += static_cast<double>(completion.token_ids.size());
-    rounds_ += completion.stats.rounds;
-    ++answered_;
+  void start(BatchEntry& entry) {
+    try {
+      int index = 0;
+      for (const PreparedRequest& request : entry.requests()) {
+        for (int choice = 0; choice < entry.choices(); ++choice)
+          running_[engine_.start(request, choice)] = {&entry, index++};
+      }
+    } catch (const std::exception& error) {
+      entry.refuse(server::Refusal::of(error));
+      cancel(entry);
+    }
   }
 
-  void refuse(Answer& answer, const std::string& why) {
-    const Json line{{"error", fmt::format("line {}: {}", answer.line, why)}, {"line", answer.line}};
-    answer.json = dump_json(line) + '\n';
-    ++failed_;
+  void deliver(Update update) {
+    const auto found = running_.find(update.id);
+    if (found == running_.end()) return;  // another of its entry's sequences has failed
+    const auto [entry, index] = found->second;
+    if (update.completion) {
+      running_.erase(found);
+      tokens_ += static_cast<double>(update.completion->token_ids.size());
+      rounds_ += update.completion->stats.rounds;
+    }
+    entry->add(index, std::move(update));
+    if (!entry->error().empty()) cancel(*entry);
   }
 
-  JsonLines lines_;
+  void cancel(const BatchEntry& entry) {
+    std::erase_if(running_, [&](const auto& running) {
+      if (running.second.entry != &entry) return false;
+      engine_.cancel(running.first);
+      return true;
+    });
+  }
+
+  void write(const BatchEntry& entry) {
+    emit(entry.output());
+    ++(entry.error().empty() ? answered_ : failed_);
+    if (first_error_.empty()) first_error_ = entry.error();
+  }
+
+  JsonLines records_;
   Engine engine_;
-  SamplingParams defaults_;
-  std::deque<Answer> answers_;  // not yet written, in the order of the input
-  std::map<RequestId, Answer*> running_;
-  std::set<std::string> ignored_;
+  const server::Served served_;
+  std::deque<BatchEntry> entries_;  // not yet written, in the order of the input
+  std::map<RequestId, Sequence> running_;
+  bool was_batch_line_ = false;
+  std::string first_error_;
   double idle_seconds_ = 0;
   double tokens_ = 0;
   double rounds_ = 0;

@@ -8,6 +8,8 @@
 
 #include "base/fail.h"
 #include "cli/line_editor.h"
+#include "cli/log.h"
+#include "cli/piped_text.h"
 #include "cli/run.h"
 #include "cli/terminal.h"
 #include "engine/answer_json.h"
@@ -15,7 +17,6 @@
 #include "engine/options.h"
 #include "engine/sizing.h"
 #include "io/files.h"
-#include "io/input.h"
 #include "text/utf8.h"
 
 namespace forerun::cli {
@@ -90,8 +91,8 @@ class Conversation {
           fmt::format("the answer is cut, since the context of {} tokens is full", info().max_model_len));
     }
     const double rate = tokens > 1 ? (tokens - 1) / stats.decode_seconds : 1 / stats.prefill_seconds;
-    fmt::print(stderr, "{:.1f} tokens/s, {:.2f} tokens per round, drafter: {} ({} tokens on {})\n", rate,
-               tokens / stats.rounds, info().drafter, tokens, info().hardware);
+    write_log(fmt::format("{:.1f} tokens/s, {:.2f} tokens per round, drafter: {} ({} tokens on {})\n", rate,
+                          tokens / stats.rounds, info().drafter, tokens, info().hardware));
   }
 
   const RunOptions& options_;
@@ -120,11 +121,11 @@ void take_turn(Conversation& conversation, const std::string& message) {
   try {
     conversation.answer(message);
   } catch (const PromptTooLong& error) {
-    fmt::print(
-        stderr, "forerun: {}{}\n", error.what(),
-        conversation.has_history() ? ". It includes the conversation so far, which /clear forgets" : "");
+    print_line(fmt::format(
+        "{}{}", error.what(),
+        conversation.has_history() ? ". It includes the conversation so far, which /clear forgets" : ""));
   } catch (const Error& error) {
-    fmt::print(stderr, "forerun: {}\n", error.what());
+    print_line(error.what());
   }
   std::signal(SIGINT, SIG_DFL);
 }
@@ -133,28 +134,20 @@ void chat(Conversation& conversation) {
   constexpr const char* kHelp =
       "Type a message. Ctrl-C stops an answer, /clear forgets the conversation, /exit or Ctrl-D leaves.\n";
   LineEditor editor;
-  fmt::print(stderr, "{}\n", kHelp);
+  write_log(fmt::format("{}\n", kHelp));
   while (const std::optional<std::string> message = editor.read()) {
     const std::string_view trimmed = trim(*message);
     if (trimmed == "/exit") return;
     if (trimmed == "/clear") {
       conversation.clear();
     } else if (is_command(trimmed)) {
-      std::fputs(kHelp, stderr);
+      write_log(kHelp);
     } else if (!trimmed.empty()) {
       take_turn(conversation, *message);
     }
-    fmt::print(stderr, "\n");
+    write_log("\n");
   }
-  fmt::print(stderr, "\n");
-}
-
-std::string read_prompt_from_input() {
-  std::string text = Input::standard().read_all();
-  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
-  if (text.empty())
-    fail("there is no prompt; give one as an argument or on standard input, or use --input FILE.jsonl");
-  return text;
+  write_log("\n");
 }
 
 }  // namespace
@@ -163,9 +156,16 @@ void run_prompt(RunOptions options) {
   check_options(options.engine);
   options.engine.max_batch = 1;
   if (Engine::follow(options.engine)) return;
-  if (!options.prompt && isatty(STDIN_FILENO) == 0) options.prompt = read_prompt_from_input();
+  PipedText piped(options.prompt.has_value());
+  if (!options.prompt && isatty(STDIN_FILENO) != 0) {
+    Conversation conversation(options);
+    return chat(conversation);
+  }
+  if (!options.prompt && piped.join("").empty())
+    fail("there is no prompt; give one as an argument or on standard input, or use --input FILE.jsonl");
   Conversation conversation(options);
-  options.prompt ? conversation.answer(*options.prompt) : chat(conversation);
+  conversation.answer(piped.join(options.prompt.value_or("")));
+  piped.check_none_came_late();
 }
 
 }  // namespace forerun::cli

@@ -14,12 +14,12 @@ struct ServeFlags {
   SamplingFlags sampling;
   std::optional<std::string> speculative_config;
   std::optional<std::string> chat_template;
+  std::optional<std::string> api_key_file;
+  std::string generation_config = "auto";
+  std::string generation_overrides = "{}";
 };
 
 // The command must have the engine's flags.
 void add_serve_flags(CLI::App& serve, ServeFlags& flags);
-
-// CLI11 would read llama.cpp's -md as -m d.
-void rename_md(int argc, char** argv);
 
 }  // namespace forerun::cli

@@ -10,6 +10,8 @@
 
 #include "base/fail.h"
 #include "base/host_memory.h"
+#include "base/notices.h"
+#include "cli/log.h"
 
 namespace forerun::cli {
 namespace {
@@ -42,8 +44,6 @@ void emit(std::string_view text) {
   }
 }
 
-void print_notice(const std::string& message) { fmt::print(stderr, "forerun: note: {}\n", message); }
-
 void DownloadBar::operator()(const std::string& file, std::uint64_t done, std::uint64_t total) {
   const bool terminal = isatty(STDERR_FILENO) != 0;
   const bool fresh = file != file_;
@@ -52,7 +52,7 @@ void DownloadBar::operator()(const std::string& file, std::uint64_t done, std::u
     file_ = file;
     resumed_at_ = done;
     if (!terminal)
-      fmt::print(stderr, "forerun: downloading {} ({})\n", file, format_bytes(static_cast<double>(total)));
+      print_line(fmt::format("downloading {} ({})", file, format_bytes(static_cast<double>(total))));
   }
   if (!terminal || complete_ || (!fresh && done < total && since_drawn_.seconds() < 0.1)) return;
   complete_ = done >= total;
@@ -60,8 +60,9 @@ void DownloadBar::operator()(const std::string& file, std::uint64_t done, std::u
   const double share = complete_ ? 1 : static_cast<double>(done) / static_cast<double>(total);
   const double rate =
       done > resumed_at_ ? static_cast<double>(done - resumed_at_) / since_start_.seconds() : 0;
-  fmt::print(stderr, "\r{}\x1b[K{}", progress_line(file, share, static_cast<double>(total), rate),
-             complete_ ? "\n" : "");
+  write_log(fmt::format("\r{}\x1b[K{}",
+                        progress_line(printable(file), share, static_cast<double>(total), rate),
+                        complete_ ? "\n" : ""));
 }
 
 }  // namespace forerun::cli

@@ -11,8 +11,6 @@ namespace forerun::cli {
 // Writes to standard output at once. Throws if it cannot, so that no answer is lost unnoticed.
 void emit(std::string_view text);
 
-void print_notice(const std::string& message);
-
 // On standard error: a bar on a terminal, else a line for each file.
 class DownloadBar {
  public:

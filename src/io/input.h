@@ -14,15 +14,17 @@ class Input {
   Input& operator=(const Input&) = delete;
   ~Input();
 
-  // Whether read_some() would return without waiting.
+  const std::string& name() const { return name_; }
+
+  // Whether read_some() would return without waiting: now, or within this time.
   bool ready() const { return wait(0); }
+  bool wait(int milliseconds) const;
   // Waits for bytes, and appends them. False at the end.
   bool read_some(std::string& text) const;
   std::string read_all() const;
 
  private:
   Input(std::string name, int descriptor);
-  bool wait(int milliseconds) const;
   [[noreturn]] void refuse(int error) const;
 
   std::string name_;

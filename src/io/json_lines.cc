@@ -1,28 +1,100 @@
 #include "io/json_lines.h"
 
+#include <nlohmann/json.hpp>
 #include <utility>
 
+#include "base/fail.h"
+
 namespace forerun {
+namespace {
 
-JsonLines::JsonLines(const std::string& path) : input_(path == "-" ? Input::standard() : Input(path)) {}
+constexpr std::string_view kJsonSpace = " \t\r\n";
 
-std::optional<JsonLines::Line> JsonLines::take(bool wait) {
-  for (;;) {
-    const std::size_t end = buffer_.find('\n', searched_);
-    if (end == std::string::npos) {
-      buffer_.erase(0, std::exchange(start_, 0));
-      searched_ = buffer_.size();
-      if (ended_ || (!wait && !input_.ready())) return std::nullopt;
-      ended_ = !input_.read_some(buffer_);
-      if (ended_) buffer_ += '\n';  // the last line may lack its own
-      continue;
-    }
-    std::string text = buffer_.substr(start_, end - start_);
-    start_ = searched_ = end + 1;
-    ++number_;
-    if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
-    if (text.find_first_not_of(" \t\r") != std::string::npos) return Line{number_, std::move(text)};
+bool is_one_of(char byte, std::string_view bytes) { return bytes.find(byte) != std::string_view::npos; }
+
+}  // namespace
+
+Json JsonLines::Record::parse(std::string_view source) const {
+  try {
+    return parse_json(text, source);
+  } catch (const Error& error) {
+    fail("{}; the file must have one JSON object on each line, or be an array of them", error.what());
   }
+}
+
+JsonLines::JsonLines(const std::string& path) : input_(path == "-" ? Input::standard() : Input(path)) {
+  if (input_.ready()) refill();  // so that a file in another encoding is refused before a model loads
+}
+
+std::optional<JsonLines::Record> JsonLines::take(bool wait) {
+  for (;;) {
+    while (fed_ < buffer_.size()) {
+      if (std::optional<Record> record = feed(buffer_[fed_++])) return record;
+    }
+    if (has_ended_) return finish_input();
+    if (!wait && !input_.ready()) return std::nullopt;
+    refill();
+  }
+}
+
+void JsonLines::refill() {
+  buffer_.clear();
+  fed_ = 0;
+  has_ended_ = !input_.read_some(buffer_);
+  if (!std::exchange(has_begun_, true)) check_is_text(buffer_, input_.name());
+}
+
+std::optional<JsonLines::Record> JsonLines::feed(char byte) {
+  std::string& text = record_.text;
+  const bool starts_line = std::exchange(is_at_line_start_, byte == '\n');
+  if (byte == '\n') ++line_;
+  std::optional<Record> ended;
+  if (byte == '{' && form_ != Form::kArray) {
+    const bool follows_bracket = text.starts_with('[') && text.find_last_not_of(kJsonSpace) == 0;
+    if (follows_bracket && form_ != Form::kLines) {
+      form_ = Form::kArray;
+      finish_record();
+    } else if (starts_line) {
+      ended = finish_record();
+    }
+  }
+  if (ends_record(byte)) return finish_record();
+  if (text.empty() && is_one_of(byte, kJsonSpace)) return std::nullopt;
+  if (text.empty()) record_.line = line_;
+  text += byte;
+  if (text == kByteOrderMark) text.clear();  // files that were joined have one each
+  return ended;
+}
+
+bool JsonLines::ends_record(char byte) {
+  const bool is_syntax = scanner_.take(byte);
+  if (form_ == Form::kArray) {
+    if (scanner_.depth() >= 0) return is_syntax && byte == ',' && scanner_.depth() == 0;
+    form_ = Form::kUnknown;
+    return true;
+  }
+  const std::string& text = record_.text;
+  const bool is_closed = is_syntax && scanner_.depth() == 0;
+  if (text.empty() || !(byte == '\n' || (byte == '\r' && is_closed))) return false;
+  const bool is_open = is_syntax && scanner_.depth() > 0;
+  if (form_ == Form::kUnknown) {
+    const bool goes_on = is_open && is_one_of(text[text.find_last_not_of(kJsonSpace)], "{[,:");
+    form_ = goes_on ? Form::kIndented : Form::kLines;
+  }
+  return form_ == Form::kLines || !is_open;
+}
+
+std::optional<JsonLines::Record> JsonLines::finish_record() {
+  scanner_ = {};
+  if (record_.text.empty()) return std::nullopt;
+  return std::exchange(record_, {});
+}
+
+std::optional<JsonLines::Record> JsonLines::finish_input() {
+  if (std::optional<Record> last = finish_record()) return last;
+  // An array that never closes may have lost its end, so its bracket is a last record, which does not parse.
+  if (std::exchange(form_, Form::kUnknown) == Form::kArray) return Record{line_, "["};
+  return std::nullopt;
 }
 
 }  // namespace forerun

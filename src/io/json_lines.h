@@ -3,35 +3,55 @@
 #include <optional>
 #include <string>
 
+#include "io/files.h"
 #include "io/input.h"
+#include "io/json_scanner.h"
 
 namespace forerun {
 
-// Reads a JSON Lines file as it goes, skipping blank lines.
+// Splits a file of JSON objects into records as it reads. The first record decides the form: JSON Lines,
+// objects that are indented over several lines, or an array of objects. Outside an array, a damaged record
+// ends at the next line that starts with a brace, at the latest.
 class JsonLines {
  public:
-  struct Line {
-    int number;  // from 1, blank lines included
+  struct Record {
+    int line = 0;  // where it starts; from 1, blank lines included
     std::string text;
+
+    // `source` names it in errors.
+    Json parse(std::string_view source) const;
   };
 
   // "-" is standard input.
   explicit JsonLines(const std::string& path);
 
-  // Waits for a line. Nothing at the end.
-  std::optional<Line> next() { return take(true); }
-  // Nothing unless a whole line has arrived.
-  std::optional<Line> next_if_ready() { return take(false); }
+  // Whether nothing at all has arrived within this time, not even the end.
+  bool stays_silent(int milliseconds) const { return !has_begun_ && !input_.wait(milliseconds); }
+  // Waits for a record. Nothing at the end.
+  std::optional<Record> next() { return take(true); }
+  // Nothing unless a whole record has arrived.
+  std::optional<Record> next_if_ready() { return take(false); }
 
  private:
-  std::optional<Line> take(bool wait);
+  enum class Form { kUnknown, kLines, kIndented, kArray };
+
+  std::optional<Record> take(bool wait);
+  void refill();
+  std::optional<Record> feed(char byte);  // returns the record that the byte ends
+  bool ends_record(char byte);
+  std::optional<Record> finish_record();
+  std::optional<Record> finish_input();
 
   Input input_;
   std::string buffer_;
-  std::size_t start_ = 0;     // of the next line in the buffer
-  std::size_t searched_ = 0;  // there is no newline from start_ up to here
-  bool ended_ = false;
-  int number_ = 0;
+  std::size_t fed_ = 0;  // bytes of the buffer
+  bool has_begun_ = false;
+  bool has_ended_ = false;
+  int line_ = 1;
+  bool is_at_line_start_ = true;
+  Form form_ = Form::kUnknown;
+  Record record_;        // so far
+  JsonScanner scanner_;  // of the record
 };
 
 }  // namespace forerun

@@ -20,8 +20,10 @@ class Forerun:
     def lines(self, model, text, *flags):
         """The answers to the bytes of an input file."""
         result = self("run", model, "--input", "-", *flags, stdin=text)
-        assert result.returncode == 0, result.stderr
-        return [json.loads(line) for line in result.stdout.split("\n")[:-1]]
+        answers = [json.loads(line) for line in result.stdout.split("\n")[:-1]]
+        all_failed = bool(answers) and all(answer.get("error") for answer in answers)
+        assert result.returncode == all_failed, result.stderr
+        return answers
 
     def answers(self, model, requests, *flags):
         answers = self.lines(model, "".join(json.dumps(body) + "\n" for body in requests).encode(), *flags)

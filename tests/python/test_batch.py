@@ -8,6 +8,7 @@ import subprocess
 import pytest
 import torch
 from command import accepted, outputs
+from openai.types.chat import ChatCompletion
 from tiny_models import BOS, CONTEXT, EOS, copy_model, load_tokenizer, save_byte_fallback_tokenizer
 from transformers import AutoModelForCausalLM
 
@@ -249,6 +250,75 @@ def test_files_as_editors_save_them(forerun, tiny, tmp_path):
     assert forerun.lines(tiny, b"") == []
     for path in (tmp_path / "absent.jsonl", tmp_path):
         assert f"cannot read {path}" in forerun.refusal("run", tiny, "--input", path)
+
+
+def test_indented_objects_and_arrays_are_read(forerun, tiny):
+    requests = [GREEDY | {"messages": HELLO, "max_tokens": 3}, GREEDY | {"prompt": '}],"', "max_tokens": 2}]
+    clean = outputs(forerun.answers(tiny, requests))
+    for text in (json.dumps(requests, indent=2), "\n".join(json.dumps(each, indent=2) for each in requests)):
+        assert outputs(forerun.lines(tiny, text.encode())) == clean
+
+
+def test_the_status_is_1_if_nothing_is_answered(forerun, tiny, tmp_path):
+    result = forerun("run", tiny, "--input", "-", stdin=b"prompt,max_tokens\nhi,3\n")
+    assert result.returncode == 1 and result.stdout.count("one JSON object on each line") == 2
+    assert "no request could be answered; line 1: " in result.stderr
+    for encoding in ("utf-16", "utf-16-be", "utf-32"):
+        (tmp_path / "in.jsonl").write_text('{"prompt": "a"}\n', encoding=encoding)
+        assert "UTF-16" in forerun.refusal("run", "/no/model", "--input", tmp_path / "in.jsonl")
+    assert "UTF-16" in forerun.refusal("bench", tiny, "--prompts", tmp_path / "in.jsonl")
+
+
+def batch_line(name, url, **body):
+    return {"custom_id": name, "method": "POST", "url": url, "body": GREEDY | {"model": "any"} | body}
+
+
+def test_an_openai_batch_file_gets_batch_output(forerun, tiny):
+    requests = [
+        GREEDY | {"messages": HELLO, "max_tokens": 5, "custom_id": 7},
+        GREEDY | {"prompt": "b", "max_tokens": 5},
+        batch_line("chat", "/v1/chat/completions", messages=HELLO, max_tokens=5, stream=True),
+        batch_line("text", "/v1/completions", prompt=["a", "b"], n=2, max_tokens=5),
+        batch_line("response", "/v1/responses", input=HELLO, max_output_tokens=5),
+    ]
+    plain_chat, plain_text, *rows = forerun.answers(tiny, requests, "--max-batch", 1)
+    assert plain_chat["custom_id"] == 7 and "custom_id" not in plain_text
+    assert [(row["custom_id"], row["response"]["status_code"], row["error"]) for row in rows] == [
+        (name, 200, None) for name in ("chat", "text", "response")
+    ]
+    assert len({row["id"] for row in rows}) == len({row["response"]["request_id"] for row in rows}) == 3
+    chat, text, response = (row["response"]["body"] for row in rows)
+    assert ChatCompletion.model_validate(chat).choices[0].message.content == plain_chat["text"]
+    assert [choice["text"] for choice in text["choices"][2:]] == [plain_text["text"]] * 2
+    assert response["output"][0]["content"][0]["text"] == plain_chat["text"]
+
+
+def test_a_failed_line_keeps_its_custom_id(forerun, tiny):
+    good = batch_line("good", "/v1/completions", prompt="a", max_tokens=1)
+    lines = [
+        json.dumps(good | {"custom_id": "cut"})[:-9],
+        json.dumps({"body": {"top_p": float("nan")}, "url": "/v1/completions", "custom_id": "nan"}),
+        json.dumps(batch_line("embed", "/v1/embeddings", input="a")),
+        json.dumps(good | {"custom_id": "get", "method": "GET"}),
+        json.dumps(good | {"custom_id": "empty", "body": None}),
+        json.dumps(batch_line("long", "/v1/completions", prompt=[1] * CONTEXT)),
+        json.dumps(good),
+        json.dumps({"custom_id": "plain"}),
+    ]
+    *failed, answered, plain = forerun.lines(tiny, "\n".join(lines).encode())
+    causes = {
+        "cut": "JSON",
+        "nan": "JSON",
+        "embed": "url is",
+        "get": "POST",
+        "empty": "body is",
+        "long": "long",
+    }
+    for row, (name, cause) in zip(failed, causes.items(), strict=True):
+        assert (row["custom_id"], row["response"]["status_code"]) == (name, 400)
+        assert cause in row["error"]["message"] and cause in row["response"]["body"]["error"]["message"]
+    assert failed[-1]["error"]["code"] == "context_length_exceeded" and answered["error"] is None
+    assert (plain["custom_id"], plain["line"]) == ("plain", 8)
 
 
 @pytest.mark.parametrize("blocking", [True, False])

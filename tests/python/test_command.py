@@ -6,6 +6,7 @@ import pty
 import re
 import socket
 import subprocess
+from subprocess import PIPE
 
 import pytest
 from tiny_models import load_tokenizer
@@ -86,6 +87,69 @@ def test_a_prompt_may_come_from_a_socket(forerun, tiny):
     assert result.stdout.decode() == greedy_text(forerun, tiny, 6, messages=[user("hi")]) + "\n"
 
 
+def test_piped_text_joins_the_prompt(forerun, tiny, tmp_path):
+    expected = greedy_text(forerun, tiny, 12, messages=[user("notes\n\nsum up")]) + "\n"
+    command = [forerun.path, "run", tiny, "sum up", "--max-tokens", "12"]
+    (tmp_path / "notes").write_bytes(b"\xef\xbb\xbfnotes\n")
+    with (tmp_path / "notes").open() as file:
+        assert subprocess.check_output(command, stdin=file).decode() == expected
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE) as process:
+        assert b"add < /dev/null" in process.stderr.readline()
+        assert process.communicate(b"notes")[0].decode() == expected
+    with open(os.devnull, "w") as as_nohup_leaves_it:
+        subprocess.run(command, stdin=as_nohup_leaves_it, capture_output=True, check=True)
+    assert "UTF-16" in forerun.refusal(*command[1:], stdin="notes".encode("utf-16"))
+
+
+def test_under_mpirun_a_prompt_does_not_wait_for_a_silent_pipe(forerun, tiny):
+    def answer(text):
+        return greedy_text(forerun, tiny, 12, messages=[user(text)]) + "\n"
+
+    env = os.environ | {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "1"}
+    command = [forerun.path, "run", tiny, "sum up", "--max-tokens", "12"]
+    reading, writing = os.pipe()
+    result = subprocess.run(command, stdin=reading, capture_output=True, env=env, timeout=60, check=True)
+    assert result.stdout.decode() == answer("sum up") and b"no text so far" in result.stderr
+    os.write(writing, b"notes")
+    os.close(writing)
+    assert subprocess.check_output(command, stdin=reading, env=env).decode() == answer("notes\n\nsum up")
+    os.close(reading)
+
+
+def test_a_mistyped_command_never_succeeds(forerun, tiny):
+    for line, cause in [
+        ("", "subcommand is required"),
+        ("sevre --help", "sevre is not a command"),
+        ("-help", "-help is not a command"),
+        ("--version x", "x is not a command"),
+        ("run -help", "no flag -help"),
+        ("serve MODEL -h 127.0.0.1", "takes no value"),
+        ("serve MODEL --prot 1 --help", "no flag --prot"),
+        ("serve -hf", "-hf needs a value"),
+        ("run MODEL a --max-tokens --raw", "--max-tokens needs a value"),
+        ("run MODEL a b", "not expected"),
+        ("run MODEL a --\x1b[2J", "\\x1b[2J"),
+    ]:
+        result = forerun(*[tiny if word == "MODEL" else word for word in line.split()])
+        assert (result.returncode, result.stdout) == (2, "") and cause in result.stderr, line
+    for line in ("-h", "--version", "run -h", "serve --help=all"):
+        result = forerun(*line.split())
+        assert result.returncode == 0 and "forerun" in result.stdout.lower()
+
+
+def test_a_failed_write_to_the_log_fails_nothing(forerun, tiny):
+    command = [forerun.path, "run", tiny, "a", "--max-tokens", "3", "--mlock"]  # which gets a note
+    expected = forerun(*command[1:]).stdout.encode()
+    reading, closed_pipe = os.pipe()
+    os.close(reading)
+    with open("/dev/full", "w") as full:
+        for log in ({"stderr": full}, {"stderr": closed_pipe}, {"preexec_fn": lambda: os.close(2)}):
+            assert subprocess.check_output(command, stdin=subprocess.DEVNULL, **log) == expected
+    result = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=closed_pipe, stderr=PIPE)
+    os.close(closed_pipe)
+    assert result.returncode == 1 and b"standard output: Broken pipe" in result.stderr
+
+
 def test_integer_flags_are_decimal_and_checked(forerun, tiny):
     def tokens(fields, *flags):
         return forerun.answers(tiny, [{"prompt": "a", "ignore_eos": True} | fields], *flags)[0]["token_ids"]
@@ -95,6 +159,7 @@ def test_integer_flags_are_decimal_and_checked(forerun, tiny):
     for flag, value, cause in (
         ("--seed", 2**64, "out of range"),
         ("--top-k", 2**31, "out of range"),
+        ("--max-tokens", "8q", "not a whole decimal number"),
         ("--threads", "0x2", "not a whole decimal number"),
     ):
         result = forerun("run", tiny, "a", flag, value)
@@ -138,7 +203,7 @@ QUICK = ["--repeats", 1, "--context", 32, "--rows", "4,8", "--max-tokens", 100]
 
 def test_bench_compares_drafters_on_a_prompt_file(forerun, tiny, tmp_path, device):
     repeating = {"prompt": "abab", "ignore_eos": True, "logit_bias": {"97": 100, "98": 100}}
-    lines = [{"category": "qa", "turns": ["hi", "unused"]}, repeating]
+    lines = [{"category": "qa", "turns": ["hi", "unused"]}, {"url": "/v1/completions", "body": repeating}]
     (tmp_path / "prompts.jsonl").write_text("".join(json.dumps(line) + "\r\n" for line in lines))
     flags = [
         "--prompts",

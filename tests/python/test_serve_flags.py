@@ -1,7 +1,11 @@
 """The flags and the metrics that users know from other servers."""
 
+import contextlib
+import http.client
 import json
 import os
+import re
+import subprocess
 
 import openai
 import pytest
@@ -36,6 +40,97 @@ def test_vllms_command_line(forerun, tiny, tmp_path):
         assert server.post("/detokenize", server.post("/tokenize", {"messages": HI}))["prompt"] == "Q: hi\nA:"
         with pytest.raises(openai.NotFoundError, match="ask for a"):
             server.openai().chat.completions.create(model="c", messages=HI)
+
+
+def test_a_launch_line_of_llama_server(forerun, tiny, tmp_path):
+    (tmp_path / "keys").write_bytes(b"\xef\xbb\xbfk\r\n# not a key\r\n\r\n")
+    flags = f"{tiny} -c 0.2k -ngl 0 -np 3 -fa -b 2048 -ub 16 -ctk q8_0 -ctv q8_0 -a a,b --temp 0 -n 4"
+    flags += f" -s -1 --flash-attn on --repeat-penalty 1.5 --api-key-file {tmp_path / 'keys'}"
+    with Server(forerun, "--jinja", "-m", *flags.split(), key="k") as server:
+        assert "(cpu, " in server.log() and "context: 200 tokens, batch: 3" in server.log()
+        assert [model.id for model in server.openai().models.list()] == ["a", "b"]
+        assert server.call("/metrics", headers={"x-api-key": "# not a key"}).status == 401
+        request = {"prompt": "abab", "ignore_eos": True}
+        explicit = request | {"temperature": 0, "max_tokens": 4, "repetition_penalty": 1.5}
+        assert server.post(TEXT, request)["choices"] == server.post(TEXT, explicit)["choices"]
+
+
+def test_lists_before_the_model_leave_it_alone(forerun, tiny):
+    flags = ["--served_model_name", "a", "org/b", "--allowed-origins", '["http://a", "http://[::1]"]']
+    flags += ["--allowed-hosts", "one", "two", "--api-key", "k", "k/2", tiny, "--max-model-len=auto"]
+    flags += ["--dtype", "auto", "-tp", 1, "--limit-mm-per-prompt.image", 0, "-O3"]
+    flags += ["--generation-config", "vllm", "--override-generation-config", '{"max_new_tokens": 2}']
+    with Server(forerun, "--trust-remote-code", *flags, key="k/2") as server:
+        assert [model.id for model in server.openai().models.list()] == ["a", "org/b"]
+        assert server.call("/metrics", headers={"x-api-key": str(tiny)}).status == 401
+        for origin in ("http://a", "http://[::1]"):
+            assert server.call("/health", headers={"Origin": origin}).status == 200
+        assert server.post(TEXT, {"prompt": "a", "ignore_eos": True})["usage"]["completion_tokens"] == 2
+
+
+def test_a_flag_that_cannot_be_honoured_says_what_to_use(forerun):
+    for line, advice in [
+        ("m --dtype float32", "use --dtype auto"),
+        ("m -q bitsandbytes", "use --quant int4"),
+        ("m --kv_cache_dtype=fp8", "use --kv-cache-dtype int8"),
+        ("m -pp 2", "--tp N"),
+        ("m -ctk q8_0 -ctv f16", "-ctk and -ctv both set --kv-cache-dtype"),
+        ("m --speculative-config.method ngram", "one JSON object"),
+        ("--api-key one secret", "MODEL is required"),
+        ("--api-key one a/secret b/c", "put it before the flags"),
+    ]:
+        result = forerun("serve", *line.split())
+        assert result.returncode == 2 and advice in result.stderr and "secret" not in result.stderr, line
+
+
+def test_hub_flags_name_the_model(forerun, tmp_path):
+    offline = ["--port", 0, "--offline", "--download-dir", tmp_path]
+    assert "Q4_K_M" in forerun.refusal("serve", "-hf", "owner/name", *offline)
+    assert "revision v2" in forerun.refusal("serve", "--model", "owner/name", "--revision", "v2", *offline)
+
+
+def test_a_chat_template_may_come_from_json(forerun, tiny, tmp_path):
+    path = tmp_path / "tokenizer_config.json"
+    templates = {"default": "Q: {{ messages[0].content }}\n", "tool_use": "\n{{ tools | length }} tool"}
+    named = [{"name": name, "template": text} for name, text in templates.items()]
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    for field, with_tools in [(templates["default"], "Q: hi"), (named, "\n1 tool")]:
+        path.write_text(json.dumps({"chat_template": field, "model_max_length": float("inf")}), "utf-8-sig")
+        with Server(forerun, tiny, "--chat-template", path) as server:
+            for body, prompt in [({}, "Q: hi"), ({"tools": tools}, with_tools)]:
+                tokens = server.post("/tokenize", {"messages": HI} | body)
+                assert server.post("/detokenize", tokens)["prompt"] == prompt
+    for content, cause in [
+        (b'{"eos_token": "a"}', "chat_template is missing"),
+        (b'{"chat_template": "{{ a }}', "not valid JSON"),
+        (b'{"chat_template": "chatml"}', "no Jinja tags"),
+        ("{{ a }}".encode("utf-16"), "UTF-16"),
+    ]:
+        path.write_bytes(content)
+        assert cause in forerun.refusal("serve", "/no/model", "--chat-template", path)
+
+
+def test_neither_a_flood_of_notices_nor_a_dead_log_stops_the_server(forerun, tiny):
+    def ask(**fields):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+            connection.request("POST", TEXT, json.dumps({"prompt": "a", "max_tokens": 1} | fields))
+            assert connection.getresponse().status == 200
+
+    command = [forerun.path, "serve", tiny, "--port", "0", "--threads", "1"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, pipesize=4096) as process:
+        try:
+            ready = next(line for line in process.stderr if "serving" in line)
+            port = int(re.search(r"127.0.0.1:(\d+)", ready)[1])
+            ask(**{f"field {i}": 1 for i in range(3000)})  # more than the pipe holds
+            os.read(process.stderr.fileno(), 1 << 16)
+            ask(model="misspelt")
+            assert any("misspelt" in line for line in process.stderr)
+            process.stderr.close()
+            ask(model="another")
+            process.terminate()
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
 
 
 def test_md_and_ngram_choose_the_drafter(forerun, tiny):

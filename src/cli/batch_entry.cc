@@ -1,0 +1,142 @@
+#include "cli/batch_entry.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "engine/answer_json.h"
+#include "engine/openai_body.h"
+#include "io/batch_line.h"
+
+namespace forerun::cli {
+namespace {
+
+Json completion_json(const Completion& completion) {
+  const Stats& stats = completion.stats;
+  Json line{{"text", completion.text},
+            {"prompt_token_ids", completion.prompt_token_ids},
+            {"token_ids", completion.token_ids},
+            {"logprobs", completion.logprobs},
+            {"finish_reason", completion.finish_reason == FinishReason::kStop ? "stop" : "length"},
+            {"stats", speculation_json(stats)}};
+  line["stats"].update({{"cached_tokens", stats.cached_tokens},
+                        {"prefill_seconds", stats.prefill_seconds},
+                        {"decode_seconds", stats.decode_seconds}});
+  for (const std::vector<Logprob>& alternatives : completion.alternatives) {
+    Json& list = line["top_logprobs"].emplace_back();
+    for (const auto& [token, logprob] : alternatives)
+      list.push_back(Json{{"token_id", token}, {"logprob", logprob}});
+  }
+  if (std::ranges::count(completion.parts, ReplyPart::Kind::kContent, &ReplyPart::kind) <
+      std::ssize(completion.parts))
+    line["message"] = message_json(completion.parts, [](int index) { return fmt::format("call_{}", index); });
+  return line;
+}
+
+// The custom_id and the url of a line that does not parse as a whole, if they parse by themselves.
+Json salvage_labels(const std::string& text) {
+  Json labels = Json::object();
+  JsonScanner scanner;
+  std::size_t start = 1;
+  for (std::size_t i = 0; i < text.size() && text[0] == '{'; ++i) {
+    if (!scanner.take(text[i]) || !(scanner.depth() == 0 || (scanner.depth() == 1 && text[i] == ',')))
+      continue;
+    const Json member = try_parse_json("{" + text.substr(start, i - start) + "}");
+    if (member.contains("custom_id") || member.contains("url")) labels.update(member);
+    if (scanner.depth() == 0) break;
+    start = i + 1;
+  }
+  return labels;
+}
+
+}  // namespace
+
+BatchEntry::BatchEntry(const JsonLines::Record& record, const server::Served& served, bool follows_batch_line)
+    : line_(record.line), is_batch_(follows_batch_line) {
+  bool has_parsed = false;
+  try {
+    Json line = record.parse("the request");
+    has_parsed = true;
+    is_batch_ = is_batch_line(line);
+    if (line.contains("custom_id")) {
+      custom_id_ = line["custom_id"];
+      line.erase("custom_id");
+    }
+    is_batch_ ? read_batch_line(std::move(line), served) : read_plain_body(line, served);
+  } catch (const std::exception& error) {
+    if (!has_parsed) {
+      const Json labels = salvage_labels(record.text);
+      custom_id_ = labels.value("custom_id", Json());
+      is_batch_ = is_batch_ || is_batch_line(labels);
+    }
+    refuse(server::Refusal::of(error));
+  }
+}
+
+void BatchEntry::read_plain_body(const Json& body, const server::Served& served) {
+  plain_.push_back(served.engine.prepare(read_openai_body(body, served.defaults)));
+  for (const std::string& field : unknown_fields(body))
+    served.notify(fmt::format("a request's field {} is unknown, and ignored", quote(field)));
+}
+
+void BatchEntry::read_batch_line(Json line, const server::Served& served) {
+  static const std::map<std::string, decltype(&server::answer_chat)> routes{
+      {"/v1/chat/completions", server::answer_chat},
+      {"/chat/completions", server::answer_chat},
+      {"/v1/completions", server::answer_completion},
+      {"/v1/responses", server::answer_response}};
+  const Fields fields(line, "");
+  if (fields.text("method").value_or("POST") != "POST") fields.refuse("method", "POST");
+  const auto route = routes.find(fields.text("url").value_or(""));
+  if (route == routes.end()) fields.refuse("url", "/v1/chat/completions, /v1/completions or /v1/responses");
+  if (!fields.object("body")) fields.refuse("body", "an object");
+  Json& body = line["body"];
+  server::erase_fields(body, {"model", "stream", "stream_options"});
+  answer_ = route->second(std::move(body), served);
+  answer_->prepare({});
+  answer_->begin();
+}
+
+void BatchEntry::add(int sequence, Update update) {
+  const std::optional<Completion>& completion = update.completion;
+  if (completion && completion->finish_reason == FinishReason::kError)
+    return refuse({completion->blames_request ? 400 : 500, completion->error});
+  if (is_batch_) {
+    answer_->add(sequence, std::move(update));
+    if (answer_->is_complete()) finish_batch(200, answer_->whole(), nullptr);
+  } else if (completion) {
+    finish_plain(completion_json(*completion));
+  }
+}
+
+// OpenAI puts a request's error in the response's body, and vLLM in `error`. This has both.
+void BatchEntry::refuse(const server::Refusal& refusal) {
+  error_ = fmt::format("line {}: {}", line_, refusal.what());
+  if (!is_batch_) return finish_plain({{"error", error_}, {"line", line_}});
+  const Json body = refusal.for_openai();
+  const Json& code = body["error"]["code"];
+  finish_batch(refusal.reply_to({}).status, body,
+               {{"code", code.is_null() ? body["error"]["type"] : code}, {"message", error_}});
+}
+
+void BatchEntry::finish_plain(const Json& fields) {
+  Json line = custom_id_.is_null() ? Json::object() : Json{{"custom_id", custom_id_}};
+  line.update(fields);
+  output_ = dump_json(line) + '\n';
+  plain_.clear();
+}
+
+void BatchEntry::finish_batch(int status, Json body, Json error) {
+  const Json line{
+      {"id", server::fresh_id("batch_req_")},
+      {"custom_id", custom_id_},
+      {"response",
+       {{"status_code", status}, {"request_id", server::fresh_id("req_")}, {"body", std::move(body)}}},
+      {"error", std::move(error)}};
+  output_ = dump_json(line) + '\n';
+  answer_.reset();
+}
+
+}  // namespace forerun::cli

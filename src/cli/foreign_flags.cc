@@ -1,0 +1,209 @@
+// The flags of `vllm serve` and `llama-server` that Forerun's own lack or read otherwise. docs/switching.md
+// describes this table.
+#include "cli/foreign_flags.h"
+
+#include <fmt/core.h>
+
+#include <string>
+
+namespace forerun::cli {
+namespace {
+
+using enum ForeignFlag::Takes;
+using enum ForeignFlag::Action;
+
+// clang-format off
+constexpr ForeignFlag kForeignFlags[] = {
+    // The model and its files.
+    {"-m --model", kValue, "", kRename, "MODEL"},
+    {"-hf -hfr --hf-repo", kValue, "", kGguf, "MODEL"},
+    {"--revision", kValue, "", kRename, "REVISION"},
+    {"-hff --hf-file", kValue, "", kRefuse, "name the file by its quantisation, as in -hf owner/name:Q4_K_M"},
+    {"-mu --model-url -dr --docker-repo", kValue, "", kRefuse, "give a hub id, or download the file and give its path"},
+    {"-hft --hf-token", kValue, "", kSetEnv, "HF_TOKEN"},
+    {"--download-dir", kValue, "", kSetEnv, "HF_HUB_CACHE"},
+    {"--offline", kNothing, "", kSetEnv, "HF_HUB_OFFLINE=1"},
+    {"--trust-remote-code --no-trust-remote-code", kNothing, "", kAccept},
+    {"--code-revision --safetensors-load-strategy --model-loader-extra-config --model-impl", kValue, "", kAccept},
+    {"--load-format", kValue, "auto safetensors fastsafetensors runai_streamer gguf pt hf", kAccept},
+    {"--tokenizer-mode --config-format", kValue, "auto hf slow", kAccept},
+    {"--load-format", kValue, "dummy", kRefuse, "use forerun bench --random-weights"},
+    {"--load-format --tokenizer-mode --config-format", kValue, "", kRefuse,
+     "leave it out, and give a model in the Hugging Face or GGUF format"},
+    {"--tokenizer --tokenizer-revision --hf-config-path", kValue, "", kRefuse,
+     "leave it out: the tokenizer and the config come from the model's folder or GGUF file"},
+    {"--hf-overrides --rope-scaling --rope-theta --rope-scale --rope-freq-base --rope-freq-scale --yarn-orig-ctx "
+     "--yarn-ext-factor --yarn-attn-factor --yarn-beta-slow --yarn-beta-fast --override-kv", kValue, "", kRefuse,
+     "set it in config.json, in a copy of the model's folder"},
+    {"--config --models-preset", kValue, "", kRefuse, "give the file's settings as flags"},
+    {"--models-dir --models-max", kValue, "", kRefuse, "start a server for each model"},
+
+    // Precision.
+    {"--dtype", kValue, "auto bfloat16 bf16", kAccept},
+    {"--dtype", kValue, "half float16 fp16", kNote, "16-bit weights run in bf16"},
+    {"--dtype", kValue, "", kRefuse, "use --dtype auto, which is bf16 with sums in fp32, or --quant for less"},
+    {"-q --quantization", kValue,
+     "awq awq_marlin gptq gptq_marlin marlin moe_wna16 compressed-tensors mxfp4 gguf ascend", kNote,
+     "the checkpoint tells its own format; --quant int4 rounds one that is not quantised"},
+    {"-q --quantization", kValue, "None", kAccept},
+    {"-q --quantization", kValue, "none int8 int4 fp8", kRename, "--quant"},
+    {"-q --quantization", kValue, "", kRefuse, "use --quant int4, int8 or fp8 on weights that are not quantised"},
+    {"--kv-cache-dtype", kValue, "fp8 fp8_e4m3 fp8_e5m2", kRefuse, "use --kv-cache-dtype int8, which is as small"},
+    {"-ctk --cache-type-k -ctv --cache-type-v", kValue, "f16 bf16", kRename, "--kv-cache-dtype=auto"},
+    {"-ctk --cache-type-k -ctv --cache-type-v", kValue, "q8_0", kRename, "--kv-cache-dtype=int8"},
+    {"-ctk --cache-type-k -ctv --cache-type-v", kValue, "", kRefuse, "use f16 or q8_0, which is --kv-cache-dtype int8"},
+
+    // Context, batches and memory.
+    {"--max-model-len", kValue, "auto -1", kAccept},
+    {"-c --ctx-size", kValue, "0", kAccept},
+    {"-c --ctx-size", kValue, "", kRename, "--max-model-len"},
+    {"-np --parallel", kValue, "-1", kAccept},
+    {"-np --parallel", kValue, "", kRename, "--max-batch"},
+    {"-nocb --no-cont-batching", kNothing, "", kRefuse, "use --max-batch 1 to run one request at a time"},
+    {"-ub --ubatch-size --max-num-batched-tokens", kValue, "", kRename, "--prefill-chunk"},
+    {"--no-cache-prompt", kNothing, "", kRename, "--no-prefix-cache"},
+    {"--kv-cache-memory-bytes --num-gpu-blocks-override", kValue, "", kRefuse, "use --kv-cache-tokens"},
+    {"--context-shift", kNothing, "", kRefuse, "leave it out and raise --max-model-len: an answer ends with the context"},
+    {"-b --batch-size --keep --cache-reuse -cram --cache-ram -dt --defrag-thold -ctxcp --ctx-checkpoints "
+     "--swa-checkpoints -sps --slot-prompt-similarity -fitt --fit-target -fitc --fit-ctx --block-size --swap-space "
+     "--prefix-caching-hash-algo --mamba-cache-mode", kValue, "", kAccept},
+    {"-cb --cont-batching --cache-prompt --no-context-shift -kvu --kv-unified -no-kvu --no-kv-unified --swa-full "
+     "--enable-chunked-prefill --no-enable-chunked-prefill --async-scheduling --no-async-scheduling "
+     "--disable-hybrid-kv-cache-manager", kNothing, "", kAccept},
+    {"-fit --fit", kSwitch, "", kAccept},
+    {"--scheduling-policy", kValue, "fcfs", kAccept},
+    {"--scheduling-policy", kValue, "", kRefuse, "leave it out: requests run in the order of their arrival"},
+
+    // Devices, threads and kernels.
+    {"-t --threads", kValue, "-1", kAccept},
+    {"-t", kValue, "", kRename, "--threads"},
+    {"-ngl --gpu-layers --n-gpu-layers", kValue, "0", kRename, "--device=cpu"},
+    {"-ngl --gpu-layers --n-gpu-layers", kValue, "-1 auto all 99 100 999 1000 9999", kAccept},
+    {"-ngl --gpu-layers --n-gpu-layers", kValue, "", kNote, "all layers run on one device; --quant makes a model smaller"},
+    {"-dev --device", kValue, "none", kRename, "--device=cpu"},
+    {"-dev --device", kValue, "CUDA0", kRename, "--device=cuda"},
+    {"-mg --main-gpu --cpu-offload-gb -ncmoe --n-cpu-moe", kValue, "0", kAccept},
+    {"-dev -mg --main-gpu", kValue, "", kRefuse, "choose a GPU with CUDA_VISIBLE_DEVICES"},
+    {"--cpu-offload-gb -ncmoe --n-cpu-moe -ot --override-tensor", kValue, "", kRefuse,
+     "a model runs on one device, so use --quant to make it fit, or --device cpu"},
+    {"-cmoe --cpu-moe -nkvo --no-kv-offload", kNothing, "", kRefuse,
+     "a model runs on one device, so use --quant to make it fit, or --device cpu"},
+    {"-C --cpu-mask -Cr --cpu-range --numa", kValue, "", kRefuse, "start Forerun under taskset or numactl"},
+    {"--mlock", kNothing, "", kNote, "the weights are read into memory, but not locked there"},
+    {"-fa --flash-attn", kSwitch, "", kAccept},
+    {"-tb --threads-batch --threads-http --poll --prio -lm --load-mode -O -cc --compilation-config "
+     "--optimization-level --max-seq-len-to-capture --max-cudagraph-capture-size --attention-backend --moe-backend "
+     "--num-scheduler-steps --api-server-count", kValue, "", kAccept},
+    {"--mmap --no-mmap --warmup --no-warmup -kvo --kv-offload -nr --no-repack --check-tensors --enforce-eager "
+     "--no-enforce-eager -O0 -O1 -O2 -O3 --disable-cascade-attn --disable-custom-all-reduce", kNothing, "", kAccept},
+
+    // Several GPUs.
+    {"-tp", kValue, "", kRename, "--tp"},
+    {"-dp", kValue, "", kRename, "--dp"},
+    {"-pcp", kValue, "", kRename, "--cp"},
+    {"-ep", kNothing, "", kRename, "--enable-expert-parallel"},
+    {"-pp --pipeline-parallel-size -dcp --decode-context-parallel-size --nnodes", kValue, "1", kAccept},
+    {"-sm --split-mode", kValue, "none", kAccept},
+    {"-pp --pipeline-parallel-size -dcp --decode-context-parallel-size --nnodes -sm --split-mode -ts --tensor-split "
+     "--rpc", kValue, "", kRefuse, "split the model with --tp N, under mpirun -n N"},
+    {"--distributed-executor-backend", kValue, "", kAccept},
+
+    // Sampling. The samplers that Forerun lacks are accepted with the values that turn them off.
+    {"--temp", kValue, "", kRename, "--temperature"},
+    {"-s --seed -n --predict --n-predict", kValue, "-1", kAccept},
+    {"-s", kValue, "", kRename, "--seed"},
+    {"-n --predict --n-predict", kValue, "-2", kAccept},
+    {"-n --predict --n-predict", kValue, "", kRename, "--max-tokens"},
+    {"--repeat-penalty", kValue, "", kRename, "--repetition-penalty"},
+    {"--repeat-last-n", kValue, "", kNote, "the repetition penalty counts the whole text"},
+    {"--samplers --sampler-seq --sampling-seq", kValue, "", kRefuse,
+     "leave it out: the order of penalties, --temperature, --top-k, --top-p and --min-p is fixed"},
+    {"--mirostat --dry-multiplier --xtc-probability --dynatemp-range", kValue, "0 0.0", kAccept},
+    {"--typical --typical-p", kValue, "1 1.0", kAccept},
+    {"--mirostat --dry-multiplier --xtc-probability --dynatemp-range --typical --typical-p --top-nsigma --top-n-sigma",
+     kValue, "", kRefuse, "use --top-k, --top-p, --min-p or --repetition-penalty"},
+    {"--ignore-eos", kNothing, "", kRefuse, "send ignore_eos in the request"},
+    {"-l --logit-bias", kValue, "", kRefuse, "send logit_bias in the request"},
+    {"-r --reverse-prompt", kValue, "", kRefuse, "send stop in the request"},
+    {"--grammar --grammar-file -j --json-schema -jf --json-schema-file", kValue, "", kRefuse,
+     "send grammar or response_format in the request"},
+    {"--guided-decoding-backend --structured-outputs-config --max-logprobs", kValue, "", kAccept},
+
+    // Drafters and adapters.
+    {"-md --model-draft --spec-draft-model --speculative-model", kValue, "[ngram]", kRename, "--draft=lookup"},
+    {"-md --model-draft --spec-draft-model --speculative-model", kValue, "", kRename, "--draft"},
+    {"-hfd -hfrd --hf-repo-draft --spec-draft-hf", kValue, "", kGguf, "--draft"},
+    {"--draft-max --draft-n --spec-draft-n-max --num-speculative-tokens", kValue, "", kRename, "--draft-tokens"},
+    {"-sc", kValue, "", kRename, "--speculative-config"},
+    {"--spec-type", kValue, "none", kRename, "--draft=none"},
+    {"--spec-type", kValue, "draft-mtp", kRename, "--draft=mtp"},
+    {"--spec-type", kValue, "", kNote, "a drafter's files tell its method, and lookup is always on"},
+    {"--draft-min --draft-n-min --spec-draft-n-min --draft-p-min --spec-draft-p-min -ngld --gpu-layers-draft "
+     "--n-gpu-layers-draft --spec-draft-ngl -cd --ctx-size-draft -td --threads-draft -ctkd --cache-type-k-draft "
+     "-ctvd --cache-type-v-draft --ngram-prompt-lookup-max --max-lora-rank --max-loras", kValue, "", kAccept},
+    {"--spec-default --enable-lora", kNothing, "", kAccept},
+    {"--lora-modules --lora-scaled", kValue, "", kRefuse, "give one PEFT adapter with --lora, for all requests"},
+
+    // Chat templates, tool calls and reasoning.
+    {"--chat-template-file", kValue, "", kRename, "--chat-template"},
+    {"--jinja --enable-auto-tool-choice --enable-reasoning", kNothing, "", kAccept},
+    {"--no-jinja", kNothing, "", kRefuse, "leave it out, or give a Jinja template with --chat-template"},
+    {"--tool-call-parser --reasoning-parser --tool-parser-plugin --reasoning-parser-plugin", kValue, "", kNote,
+     "the chat template tells the form of tool calls and reasoning"},
+    {"--chat-template-content-format", kValue, "", kAccept},
+    {"--reasoning-format", kValue, "auto deepseek", kAccept},
+    {"--reasoning-format", kValue, "", kRefuse, "leave it out, and read the reasoning from reasoning_content"},
+    {"-rea --reasoning", kValue, "auto", kAccept},
+    {"--reasoning-budget", kValue, "-1", kAccept},
+    {"-rea --reasoning --reasoning-budget --reasoning-effort", kValue, "", kRefuse,
+     "send reasoning_effort in the request, where \"none\" turns reasoning off"},
+    {"--chat-template-kwargs --default-chat-template-kwargs", kValue, "", kRefuse,
+     "send chat_template_kwargs in the request"},
+
+    // Models of other kinds.
+    {"--task --runner", kValue, "auto generate", kAccept},
+    {"--task --runner --convert --pooling -mm --mmproj", kValue, "", kRefuse,
+     "leave it out: Forerun only generates text from text"},
+    {"--embedding --embeddings --rerank --reranking", kNothing, "", kRefuse,
+     "leave it out: Forerun only generates text from text"},
+    {"--limit-mm-per-prompt --mm-encoder-tp-mode --mm-processor-cache-type --mm-processor-cache-gb", kValue, "", kAccept},
+    {"--no-mmproj --language-model-only", kNothing, "", kAccept},
+
+    // HTTP and logs.
+    {"-a --alias", kValue, "", kRenameEach, "--served-model-name"},
+    {"--cors-origins", kValue, "", kRename, "--allowed-origins"},
+    {"-to --timeout", kValue, "", kRename, "--idle-timeout"},
+    {"--ssl-key-file --ssl-cert-file --ssl-keyfile --ssl-certfile --ssl-ca-certs --api-prefix --root-path --uds --path",
+     kValue, "", kRefuse, "put a reverse proxy in front of the server"},
+    {"--log-file", kValue, "", kRefuse, "redirect standard error, with 2> FILE"},
+    {"--no-webui --no-ui", kNothing, "", kNote, "the page at / stays, and needs the API key like any client"},
+    {"--log-colors", kSwitch, "", kAccept},
+    {"-lv --verbosity --log-verbosity --uvicorn-log-level --max-log-len", kValue, "", kAccept},
+    {"--metrics --slots --no-slots --webui --ui --perf --no-perf -v --verbose --log-verbose --log-disable --log-prefix "
+     "--log-timestamps --disable-log-requests --enable-log-requests --no-enable-log-requests --disable-log-stats "
+     "--disable-uvicorn-access-log --disable-fastapi-docs --enable-prompt-tokens-details", kNothing, "", kAccept},
+};
+// clang-format on
+
+bool has_word(std::string_view words, std::string_view word) {
+  return word.find(' ') == std::string_view::npos &&
+         fmt::format(" {} ", words).find(fmt::format(" {} ", word)) != std::string::npos;
+}
+
+}  // namespace
+
+const ForeignFlag* find_foreign_flag(std::string_view name) {
+  for (const ForeignFlag& row : kForeignFlags) {
+    if (has_word(row.names, name)) return &row;
+  }
+  return nullptr;
+}
+
+const ForeignFlag* find_foreign_flag(std::string_view name, std::string_view value) {
+  for (const ForeignFlag& row : kForeignFlags) {
+    if (has_word(row.names, name) && (row.values.empty() || has_word(row.values, value))) return &row;
+  }
+  return nullptr;
+}
+
+}  // namespace forerun::cli

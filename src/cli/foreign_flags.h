@@ -1,0 +1,36 @@
+#pragma once
+
+#include <string_view>
+
+namespace forerun::cli {
+
+// What Forerun does with a flag of `vllm serve` or `llama-server`.
+struct ForeignFlag {
+  enum class Takes {
+    kNothing,
+    kValue,
+    kSwitch,  // on, off or auto, which may be left out
+  };
+  enum class Action {
+    kRename,      // `text` is Forerun's flag, or MODEL. After it, "=value" replaces the flag's value.
+    kRenameEach,  // the same for each part of a list with commas
+    kGguf,        // like kRename, for a hub id with llama.cpp's default quantisation
+    kSetEnv,      // `text` is an environment variable, with "=value" likewise
+    kAccept,      // it changes nothing here
+    kNote,        // it is accepted, and `text` says what happens in its place
+    kRefuse,      // `text` says what to use
+  };
+
+  std::string_view names;  // with spaces between them, like the values
+  Takes takes;
+  std::string_view values;  // to which this row applies; empty for all
+  Action action;
+  std::string_view text;
+};
+
+// The first row for a flag, whatever its value; null if there is none.
+const ForeignFlag* find_foreign_flag(std::string_view name);
+// The first row that applies to this value. If none does, the flag is one of Forerun's own too.
+const ForeignFlag* find_foreign_flag(std::string_view name, std::string_view value);
+
+}  // namespace forerun::cli
