@@ -24,7 +24,7 @@ struct SamplingParams {
   float frequency_penalty = 0;   // on tokens of the output
   float repetition_penalty = 1;  // on tokens of the prompt and the output
   std::map<Token, float> logit_bias;
-  std::vector<std::string> stop;
+  std::vector<std::string> stop;  // they do not apply to reasoning, and an empty one is none
   bool ignore_eos = false;
   int min_tokens = 0;  // before so many, no end token or stop token comes and no stop string counts
   std::vector<Token> stop_token_ids;
@@ -136,6 +136,9 @@ struct Update {
   // With prompt_logprobs, in a request's first update: the prompt from its second token on.
   std::vector<ScoredToken> prompt_tokens;
   std::size_t drafted_part_bytes = 0;  // as drafted_bytes, of the parts' texts
+  // For each of `parts` that is content, the tokens that spell it, as indexes in Completion::token_ids. Text
+  // that was held back has tokens of earlier updates. A token counts once, where its content begins.
+  std::vector<std::vector<int>> part_tokens;
 };
 
 }  // namespace forerun

@@ -16,7 +16,9 @@ Json speculation_json(const Stats& stats) {
 }
 
 void add_text(Json& message, ReplyPart::Kind kind, const std::string& text) {
-  const auto append = [&](const char* key) { message[key] = message.value(key, "") + text; };
+  const auto append = [&](const char* key) {
+    message.emplace(key, "").first->get_ref<std::string&>() += text;
+  };
   if (kind == ReplyPart::Kind::kContent) return append("content");
   append("reasoning_content");  // llama.cpp's name
   append("reasoning");          // vLLM's

@@ -69,8 +69,10 @@ RequestId Engine::start(const PreparedRequest& request, int choice) {
   job.sampling.seed = prepared.wording.params.seed ? job.sampling.seed + choice : fresh_seed();
   const RequestId id = parts_->generator().add(
       std::move(job), prepared.make_constraint ? prepared.make_constraint() : nullptr);
-  parts_->transcripts.try_emplace(id, prepared.job.tokens, parts_->text.tokenizer(), prepared.wording,
-                                  prepared.job.sampling.alternatives);
+  parts_->transcripts.try_emplace(
+      id, std::shared_ptr<const std::vector<Token>>(request.contents_, &prepared.job.tokens),
+      parts_->text.tokenizer(), parts_->text.eos_tokens(), prepared.wording,
+      prepared.job.sampling.alternatives);
   parts_->next_id = std::max(parts_->next_id, parts_->first_id + id + 1);
   return parts_->first_id + id;
 }

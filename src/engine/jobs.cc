@@ -49,7 +49,7 @@ void check_sampling(const SamplingParams& params) {
   if (params.stop_token_ids.size() > kMaxStopTokens)
     fail("stop_token_ids has {} entries; the most is {}", params.stop_token_ids.size(), kMaxStopTokens);
   for (const std::string& stop : params.stop) {
-    if (stop.empty() || !is_valid_utf8(stop)) fail("a stop string is empty or not UTF-8; leave it out");
+    if (!is_valid_utf8(stop)) fail("a stop string is not UTF-8; leave it out");
   }
 }
 

@@ -14,13 +14,16 @@ void count_round(std::vector<int>& by_depth, int depth) {
 
 }  // namespace
 
-Transcript::Transcript(std::vector<Token> prompt, const std::optional<Tokenizer>& tokenizer, Wording wording,
-                       int alternatives)
-    : wording_(std::move(wording)),
+Transcript::Transcript(std::shared_ptr<const std::vector<Token>> prompt,
+                       const std::optional<Tokenizer>& tokenizer, std::vector<Token> end_tokens,
+                       Wording wording, int alternatives)
+    : prompt_(std::move(prompt)),
+      tokenizer_(tokenizer),
+      end_tokens_(std::move(end_tokens)),
+      wording_(std::move(wording)),
       alternatives_(alternatives),
-      stops_(wording_.params.stop),
-      parser_(parse_reply(*wording_.rules)),
-      completion_{.prompt_token_ids = std::move(prompt)} {
+      stops_(wording_.params.stop, *wording_.rules),
+      parser_(parse_reply(*wording_.rules)) {
   if (tokenizer) detokenizer_.emplace(*tokenizer, wording_.continues_text);
 }
 
@@ -40,8 +43,7 @@ ScoredToken Transcript::scored(Token token, float logprob, const Score& score) c
 void Transcript::add(const ScoredChunk& chunk) {
   prompt_tokens_.resize(chunk.position - 1);
   for (const Score& score : chunk.scores)
-    prompt_tokens_.push_back(
-        scored(completion_.prompt_token_ids[prompt_tokens_.size() + 1], score.logprob, score));
+    prompt_tokens_.push_back(scored((*prompt_)[prompt_tokens_.size() + 1], score.logprob, score));
 }
 
 Update Transcript::add(const Progress& progress, double now) {
@@ -71,11 +73,12 @@ Update Transcript::add(const Progress& progress, double now) {
   stats.accepted += accepted;
   count_round(stats.accepted_by_depth, accepted);
   completion_.text += update.text;
-  completion_.ends_inside_call = parser_->is_in_call();
-  if (reason) parser_->flush(update.parts);
+  if (reason) flush_parser(update);
   for (const ReplyPart& part : update.parts) add_part(completion_.parts, part.kind, part.text);
   if (reason) {
     completion_.finish_reason = *reason;
+    completion_.ends_inside_call = parser_->is_in_call();
+    completion_.prompt_token_ids = *prompt_;
     update.completion = std::move(completion_);
   }
   return update;
@@ -108,30 +111,66 @@ std::optional<FinishReason> Transcript::take(const Progress& progress, std::size
   const std::string text = text_of(token, finish);
   update.text += text;
   const bool was_thinking = parser_->is_thinking();
-  const auto has_called = [&] { return wording_.ends_after_call && parser_->whole_calls() > 0; };
-  for (std::size_t i = 0; i < text.size() && !has_called(); ++i) parser_->push({&text[i], 1}, update.parts);
+  parse(text, update);
   if (was_thinking || parser_->is_thinking()) ++completion_.stats.reasoning_tokens;
 
   if (stops_.stopped()) completion_.stopped_by = stops_.found();
   if (stops_.stopped() || has_called()) return FinishReason::kStop;
   if (finish == Finish::kNone) return std::nullopt;
+  if (finish == Finish::kStop && std::ranges::count(end_tokens_, token) > 0) ending_ = Ending::kByModel;
   return finish == Finish::kLength ? FinishReason::kLength : FinishReason::kStop;
 }
 
 std::string Transcript::text_of(Token token, Finish finish) {
-  if (!detokenizer_) return "";
+  if (!tokenizer_ || !detokenizer_) return "";
   const SamplingParams& params = wording_.params;
   const bool may_stop = std::ssize(completion_.token_ids) > params.min_tokens;
-  std::string text;
-  const auto pass = [&](const std::string& piece) { text += may_stop ? stops_.push(piece) : piece; };
-  if (finish != Finish::kStop || params.include_stop_str_in_output)
-    pass(detokenizer_->push(token,
-                            !params.skip_special_tokens || std::ranges::count(wording_.shown, token) > 0));
+  const bool is_shown = (finish != Finish::kStop || params.include_stop_str_in_output) &&
+                        (!params.skip_special_tokens || !tokenizer_->is_special(token) ||
+                         std::ranges::count(wording_.shown, token) > 0);
+  std::string decoded = is_shown ? detokenizer_->push(token, true) : "";
+  std::string text = stops_.push(decoded, may_stop);
   // A stop string can end in bytes that are held back. Twice the reach leaves room for what decoding strips.
-  if (finish != Finish::kNone || (may_stop && stops_.would_stop(detokenizer_->peek(2 * stops_.reach()))))
-    pass(detokenizer_->flush());
-  if (finish != Finish::kNone) text += stops_.flush();
+  if (finish != Finish::kNone || (may_stop && stops_.would_stop(detokenizer_->peek(2 * stops_.reach())))) {
+    const std::string rest = detokenizer_->flush();
+    decoded += rest;
+    text += stops_.push(rest, may_stop);
+  }
+  spans_.add(is_shown ? tokenizer_->bytes_of(token) : "", decoded);
+  if (finish != Finish::kNone) text += stops_.flush(may_stop);
   return params.include_stop_str_in_output ? text + stops_.found() : text;
+}
+
+void Transcript::parse(std::string_view text, Update& update) {
+  ReplyParts parts;
+  for (std::size_t i = 0; i < text.size() && !has_called(); ++i) {
+    parts.clear();
+    parser_->push(text.substr(i, 1), parts);
+    ++parsed_bytes_;
+    add_parts(parts, update);
+  }
+}
+
+void Transcript::flush_parser(Update& update) {
+  if (has_called()) return;  // what it holds is the start of a second call
+  ReplyParts parts;
+  parser_->flush(ending_, parts);
+  // Calls that only the end confirms come all at once.
+  for (std::size_t i = 0, calls = 0; i < parts.size() && wording_.ends_after_call; ++i) {
+    if (parts[i].kind == ReplyPart::Kind::kCall && ++calls == 2) parts.resize(i);
+  }
+  add_parts(parts, update);
+}
+
+// The parts are those of one byte, or of the flush.
+void Transcript::add_parts(const ReplyParts& parts, Update& update) {
+  for (const auto& [kind, text] : parts) {
+    add_part(update.parts, kind, text);
+    update.part_tokens.resize(update.parts.size());
+    if (kind != ReplyPart::Kind::kContent) continue;
+    const std::size_t end = parsed_bytes_ - parser_->held_bytes();
+    spans_.take(end - std::min(text.size(), end), end, update.part_tokens.back());
+  }
 }
 
 }  // namespace forerun

@@ -9,7 +9,8 @@ namespace forerun {
 // Passes a stream of text on, up to the first stop string that it completes.
 class StopStrings {
  public:
-  explicit StopStrings(std::vector<std::string> stops) : stops_(std::move(stops)) {}
+  // An empty string is no stop.
+  explicit StopStrings(std::vector<std::string> stops) : stops_(std::move(stops)) { std::erase(stops_, ""); }
 
   // The text that can no longer be part of a stop string. Nothing comes after a stop.
   std::string push(std::string_view text);
@@ -21,6 +22,7 @@ class StopStrings {
   bool would_stop(std::string_view tail) const;
   std::size_t reach() const;
 
+  bool empty() const { return stops_.empty(); }
   bool stopped() const { return !found_.empty(); }
   const std::string& found() const { return found_; }
 

@@ -28,10 +28,11 @@ void run(std::string_view input) {
       add_part(whole, part.kind, part.text);
     }
   }
-  parser->flush(whole);
+  parser->flush(input.size() % 2 == 0 ? Ending::kByModel : Ending::kCut, whole);
   for (std::size_t i = 0; i < whole.size(); ++i) {
-    if (whole[i].kind == ReplyPart::Kind::kArguments)
-      FORERUN_CHECK(i > 0 && whole[i - 1].kind == ReplyPart::Kind::kCall);
+    if (whole[i].kind != ReplyPart::Kind::kArguments) continue;
+    FORERUN_CHECK(i > 0 && whole[i - 1].kind == ReplyPart::Kind::kCall);
+    FORERUN_CHECK((parser->is_in_call() && i + 1 == whole.size()) || Json::accept(whole[i].text));
   }
 }
 

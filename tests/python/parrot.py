@@ -103,6 +103,19 @@ SCRIPTS = {
     "[prose]": "Plain words, with no call in them: naïve 😀 café. The end.",
     "[markup]": f"<think>{MARKUP}!</think>{MARKUP}.",
     "\n": 'Let me see, {"ok": maybe}.\n</think>\n\n{"ok": true}',
+    "[unclosed]": "<think>Go.\n" + "".join(f"<tool_call>{call}</tool_call>" for call in ARGUMENTS),
+    "[tokens]": [
+        "<think>\n",
+        "Hm ✓",
+        "\n</think>",
+        "\n\n",
+        "Take",
+        " a <",
+        " coat",
+        ".\n",
+        "\n<tool_call>",
+        ARGUMENTS[0],
+    ],
 }
 
 

@@ -221,7 +221,6 @@ BAD_LINES = {
     b'{"prompt": "a", "top_k": -2}': "top_k is -2",
     b'{"prompt": "a", "seed": 0.5}': "seed is 0.5",
     b'{"prompt": "a", "repetition_penalty": 0}': "repetition_penalty is 0",
-    b'{"prompt": "a", "stop": [""]}': "stop string is empty",
     b'{"prompt": "a", "stop": [1]}': "list of strings",
     b'{"prompt": "a", "logit_bias": {"x": 1}}': "from token ids",
     b'{"prompt": "a", "logit_bias": {"9999": 1}}': "token id 9999",

@@ -139,7 +139,7 @@ def test_schemas_mean_what_json_schema_says(forerun, tmp_path, schema, good, bad
     assert kept["text"] == good and changed["text"].strip() != bad
 
 
-def test_reasoning_is_apart_and_counted_up_to_a_stop(server):
+def test_reasoning_is_apart_and_counted_and_no_stop_string_ends_it(server):
     answer = ask(server, "hermes", extra_body={"return_token_ids": True})
     [choice] = answer.choices
     assert choice.message.reasoning_content == choice.message.reasoning == THOUGHT
@@ -147,12 +147,21 @@ def test_reasoning_is_apart_and_counted_up_to_a_stop(server):
     begun = [*cue("x"), {"role": "assistant", "content": "<think>So far\n"}]
     goes_on = ask(server, "x", messages=begun, extra_body={"continue_final_message": True})
     assert goes_on.choices[0].message.content == '{"ok": true}'
-    stopped = ask(server, "hermes", stop="steps")
-    assert gist(stopped.choices[0]) == ("Two", None, [], "stop")
-    assert (
-        stopped.usage.completion_tokens_details.reasoning_tokens
-        < answer.usage.completion_tokens_details.reasoning_tokens
-    )
+    stopped = ask(server, "hermes", stop=["", "steps", "\n", "<", " it"])
+    assert gist(stopped.choices[0]) == (THOUGHT, "On", [], "stop")
+    assert stopped.usage.completion_tokens_details == answer.usage.completion_tokens_details
+
+
+def test_calls_in_open_reasoning_count_only_if_the_model_ends_there(server):
+    answer = ask(server, "unclosed", extra_body={"return_token_ids": True})
+    [choice] = answer.choices
+    assert (choice.message.reasoning, calls_of(answer), choice.finish_reason) == ("Go.", CALLS, "tool_calls")
+    *ids, end = choice.token_ids
+    assert calls_of(ask(server, "unclosed", extra_body={"stop_token_ids": [end]})) == CALLS
+    assert calls_of(ask(server, "unclosed", parallel_tool_calls=False)) == CALLS[:1]
+    thought = SCRIPTS["[unclosed]"].removeprefix("<think>")
+    for cut in [{"max_tokens": len(ids)}, {"stop_token_ids": [ids[-1]], "include_stop_str_in_output": True}]:
+        assert gist(ask(server, "unclosed", extra_body=cut).choices[0])[:3] == (thought, None, [])
 
 
 class Verdict(pydantic.BaseModel):

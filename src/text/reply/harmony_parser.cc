@@ -2,8 +2,9 @@
 #include <array>
 #include <sstream>
 
-#include "io/json_scanner.h"
 #include "text/reply/harmony.h"
+#include "text/reply/json_repair.h"
+#include "text/reply/markdown_code.h"
 
 namespace forerun::harmony {
 namespace {
@@ -14,7 +15,8 @@ constexpr std::size_t kLongestHeader = 512;  // in bytes, with a tool's name
 
 struct Header {
   Kind kind = Kind::kContent;
-  std::string function;
+  std::string recipient;
+  bool is_final = false;
   bool says_more = false;  // than a role, a channel and a type
 };
 
@@ -30,7 +32,8 @@ Header read_header(std::string text) {
   for (std::string word; words >> word;) {
     if (word == "analysis") header.kind = Kind::kReasoning;
     if (word == "commentary" || word == "final") header.kind = Kind::kContent;
-    if (word.starts_with(kToFunction)) header.function = word.substr(kToFunction.size());
+    if (word == "final") header.is_final = true;
+    if (word.starts_with("to=")) header.recipient = word;
     if (std::ranges::none_of(kWords, [&](std::string_view known) { return known.starts_with(word); }))
       header.says_more = true;
   }
@@ -52,32 +55,48 @@ bool may_be_header(std::string_view text) {
 class MessageParser final : public ReplyParser {
  public:
   explicit MessageParser(const ReplyRules& rules)
-      : has_tools_(!rules.tools.empty()),
+      : rules_(rules),
         state_(rules.thinking == Thinking::kMayOpen ? State::kHeader : State::kBody),
         kind_(rules.thinking == Thinking::kIsOpen ? Kind::kReasoning : Kind::kContent) {}
 
   bool is_thinking() const override { return state_ == State::kBody && kind_ == Kind::kReasoning; }
-  bool is_in_call() const override { return state_ == State::kBody && kind_ == Kind::kArguments; }
+  bool is_in_call() const override { return state_ == State::kArguments; }
+  int whole_calls() const override { return whole_calls_; }
+  Region region() const override { return region_; }
+  std::size_t held_bytes() const override { return held_.size(); }
 
-  void flush(ReplyParts& parts) override {
-    if (state_ == State::kBody || read_header(held_).says_more) give_up(parts);
+  void flush(Ending /*ending*/, ReplyParts& parts) override {
+    if (state_ == State::kArguments) {
+      std::string json;
+      arguments_.flush(json);
+      add_part(parts, Kind::kArguments, json);
+    } else if (state_ == State::kBody || read_header(held_).says_more) {
+      give_up(parts);
+    }
   }
 
  private:
-  enum class State { kHeader, kBeforeArguments, kBody };
+  enum class State { kHeader, kBeforeArguments, kArguments, kBody };
 
   void take(char byte, ReplyParts& parts) override {
+    region_ = Region::kUndecided;
     if (state_ == State::kBody) return take_body(byte, parts);
+    if (state_ == State::kArguments) return take_arguments(byte, parts);
+    // The arguments may also follow a header that lacks its <|message|>.
+    if (const std::string name = byte == '{' ? function_of(read_header(held_)) : ""; !name.empty())
+      return begin_call(name, parts);
     if (state_ == State::kHeader) return take_header(byte, parts);
     if (is_blank(byte)) return held_.push_back(byte);
-    if (byte == '{') {
-      add_part(parts, Kind::kCall, read_header(std::exchange(held_, {})).function);
-      arguments_ = {};
-      begin_body(Kind::kArguments);
-    } else {
-      give_up(parts);
-    }
+    give_up(parts);
     take_body(byte, parts);
+  }
+
+  // Empty if the message is no call. A recipient without the namespace must be one of the tools.
+  std::string function_of(const Header& header) const {
+    if (rules_.tools.empty() || header.recipient.empty()) return "";
+    if (header.recipient.starts_with(kToFunction)) return header.recipient.substr(kToFunction.size());
+    const Tool* tool = rules_.find(header.recipient.substr(header.recipient.find('=') + 1));
+    return tool != nullptr && !tool->is_strict ? tool->name : "";
   }
 
   void take_header(char byte, ReplyParts& parts) {
@@ -85,41 +104,67 @@ class MessageParser final : public ReplyParser {
     if (held_.size() > kLongestHeader || !may_be_header(held_)) return give_up(parts);
     if (!held_.ends_with(kMessage)) return;
     const Header header = read_header(held_);
-    begin_body(header.kind);
-    if (has_tools_ && !header.function.empty()) {
+    begin_body(header);
+    if (!function_of(header).empty()) {
       state_ = State::kBeforeArguments;
     } else if (header.says_more) {
       write(std::exchange(held_, {}), parts);
     } else {
       held_.clear();
+      region_ = Region::kAside;
     }
+  }
+
+  void begin_call(const std::string& name, ReplyParts& parts) {
+    add_part(parts, Kind::kCall, name);
+    held_.clear();
+    arguments_ = JsonRepair({std::begin(kBreaks), std::end(kBreaks)});
+    state_ = State::kArguments;
+    take_arguments('{', parts);
+    region_ = Region::kAside;
+  }
+
+  void take_arguments(char byte, ReplyParts& parts) {
+    std::string json;
+    const bool ends = arguments_.take(byte, json);
+    add_part(parts, Kind::kArguments, json);
+    region_ = Region::kAnswer;
+    if (!ends) return;
+    ++whole_calls_;
+    held_ = arguments_.end_tag();
+    kind_ = Kind::kContent;
+    needs_newline_ = false;
+    state_ = State::kHeader;
   }
 
   void take_body(char byte, ReplyParts& parts) {
     if (byte == '<') write(std::exchange(held_, {}), parts);
     held_ += byte;
-    const bool is_quoted = kind_ == Kind::kArguments && !arguments_.take(byte);
+    // No message follows the final one, so a mark in its code is only quoted.
+    code_.take(byte);
     const auto* mark =
         std::ranges::find_if(kBreaks, [&](std::string_view each) { return each.starts_with(held_); });
-    if (is_quoted || mark == std::end(kBreaks)) write(std::exchange(held_, {}), parts);
-    const bool ends_call = kind_ == Kind::kArguments && arguments_.depth() == 0;
-    if (!ends_call && (held_.empty() || held_ != *mark)) return;
-    whole_calls_ += ends_call;
-    if (kind_ == Kind::kArguments || held_ == kEnd) kind_ = Kind::kContent;
+    if (mark == std::end(kBreaks) || (is_final_ && code_.is_open()))
+      return write(std::exchange(held_, {}), parts);
+    if (held_ != *mark) return;
+    if (held_ == kEnd) kind_ = Kind::kContent;
     state_ = State::kHeader;
   }
 
-  void begin_body(Kind kind) {
+  void begin_body(const Header& header) {
     state_ = State::kBody;
-    kind_ = kind;
-    needs_newline_ = kind != Kind::kArguments && has_text_[kind == Kind::kReasoning];
+    kind_ = header.kind;
+    is_final_ = header.is_final;
+    code_ = {};
+    needs_newline_ = has_text_[kind_ == Kind::kReasoning];
   }
 
   // Messages of one kind are joined by a newline.
   void write(std::string_view text, ReplyParts& parts) {
     if (text.empty()) return;
     if (std::exchange(needs_newline_, false)) add_part(parts, kind_, "\n");
-    if (kind_ != Kind::kArguments) has_text_[kind_ == Kind::kReasoning] = true;
+    has_text_[kind_ == Kind::kReasoning] = true;
+    region_ = kind_ == Kind::kReasoning ? Region::kAside : Region::kAnswer;
     add_part(parts, kind_, text);
   }
 
@@ -128,13 +173,17 @@ class MessageParser final : public ReplyParser {
     write(std::exchange(held_, {}), parts);
   }
 
-  bool has_tools_;
+  const ReplyRules& rules_;
   State state_;
   Kind kind_;
   std::string held_;  // a header, or in a body the start of a mark
-  JsonScanner arguments_;
+  JsonRepair arguments_;
+  MarkdownCode code_;
   std::array<bool, 2> has_text_{};  // content, reasoning
   bool needs_newline_ = false;
+  bool is_final_ = false;
+  int whole_calls_ = 0;
+  Region region_ = Region::kUndecided;
 };
 
 }  // namespace

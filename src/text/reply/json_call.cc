@@ -1,6 +1,7 @@
 #include <nlohmann/json.hpp>
 
 #include "io/json_scanner.h"
+#include "text/reply/json_repair.h"
 #include "text/reply/syntax.h"
 
 namespace forerun {
@@ -8,12 +9,38 @@ namespace {
 
 class JsonCall final : public CallReader {
  public:
-  explicit JsonCall(const ReplyRules& rules)
-      : rules_(rules), has_mark_(!syntax_of(rules.form).call_open.empty()) {}
+  JsonCall(const ReplyRules& rules, bool has_mark)
+      : rules_(rules),
+        has_mark_(has_mark),
+        repair_({syntax_of(rules.form).call_close, syntax_of(rules.form).call_open}) {}
 
   bool has_name() const override { return has_name_; }
+  std::string_view unread() const override { return repair_.end_tag(); }
+  bool complete(bool /*is_tentative*/, ReplyParts& /*parts*/) override { return has_name_ && !in_arguments_; }
 
   Verdict take(char byte, ReplyParts& parts) override {
+    // Prose and code have braces too, and must not be held back.
+    if (text_ == "{" && !is_blank(byte) && byte != '"' && byte != '\'') return Verdict::kNoCall;
+    std::string json;
+    repair_.take(byte, json);
+    for (const char each : json) {
+      if (const Verdict verdict = take_repaired(each, parts); verdict != Verdict::kGoesOn) return verdict;
+    }
+    return Verdict::kGoesOn;
+  }
+
+  void flush(ReplyParts& parts) override {
+    std::string json;
+    repair_.flush(json);
+    if (in_arguments_) add_part(parts, ReplyPart::Kind::kArguments, json);
+  }
+
+ private:
+  static constexpr int kFirstKeys = 4;  // arguments that come later wait for the end of the call
+
+  static bool holds_arguments(const std::string& key) { return key == "arguments" || key == "parameters"; }
+
+  Verdict take_repaired(char byte, ReplyParts& parts) {
     if (expects_value_ && !is_blank(byte)) {
       expects_value_ = false;
       if (!begin_value(byte, parts)) return Verdict::kNoCall;
@@ -30,16 +57,10 @@ class JsonCall final : public CallReader {
     return has_name_ || take_whole(parts) ? Verdict::kEnded : Verdict::kNoCall;
   }
 
- private:
-  static constexpr int kFirstKeys = 4;  // arguments that come later wait for the end of the call
-
-  static bool holds_arguments(const std::string& key) { return key == "arguments" || key == "parameters"; }
-
   // Without a mark before it, only the name tells a call from an answer in JSON.
   bool give_name(const Json& call, ReplyParts& parts) {
     const Json name = call.value("name", Json());
-    has_name_ = name.is_string() && name != Json("") &&
-                (has_mark_ || rules_.find(name.get<std::string>()) != nullptr);
+    has_name_ = name.is_string() && rules_.may_call(name.get<std::string>(), has_mark_);
     if (has_name_) add_part(parts, ReplyPart::Kind::kCall, name.get<std::string>());
     return has_name_;
   }
@@ -57,7 +78,8 @@ class JsonCall final : public CallReader {
     const Json call = try_parse_json(text_);
     if (!call.is_object()) return false;
     Json arguments = call.value("arguments", call.value("parameters", Json()));
-    if (arguments.is_string()) arguments = try_parse_json(arguments.get<std::string>());
+    if (arguments.is_string())
+      arguments = arguments == Json("") ? Json() : parse_repaired(arguments.get<std::string>());
     if (arguments.is_null() && has_mark_) arguments = Json::object();
     if (!arguments.is_object() || !give_name(call, parts)) return false;
     add_part(parts, ReplyPart::Kind::kArguments, dump_json(arguments));
@@ -66,6 +88,7 @@ class JsonCall final : public CallReader {
 
   const ReplyRules& rules_;
   bool has_mark_;
+  JsonRepair repair_;
   JsonScanner scanner_;
   std::string text_;
   int keys_ = 0;
@@ -76,16 +99,8 @@ class JsonCall final : public CallReader {
 
 }  // namespace
 
-void add_escaped(ReplyParts& parts, std::string_view text) {
-  for (const char letter : text) {
-    const bool is_plain = static_cast<unsigned char>(letter) >= ' ' && letter != '"' && letter != '\\';
-    const std::string quoted = is_plain ? std::string{'"', letter, '"'} : dump_json(std::string{letter});
-    add_part(parts, ReplyPart::Kind::kArguments, quoted.substr(1, quoted.size() - 2));
-  }
-}
-
-std::unique_ptr<CallReader> read_json_call(const ReplyRules& rules) {
-  return std::make_unique<JsonCall>(rules);
+std::unique_ptr<CallReader> read_json_call(const ReplyRules& rules, bool has_mark) {
+  return std::make_unique<JsonCall>(rules, has_mark);
 }
 
 }  // namespace forerun

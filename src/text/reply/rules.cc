@@ -47,4 +47,13 @@ const Tool* ReplyRules::find(std::string_view name) const {
   return found == tools.end() ? nullptr : &*found;
 }
 
+bool ReplyRules::may_call(std::string_view name, bool has_mark) const {
+  const Tool* tool = find(name);
+  // The client can tell the model that a tool is unknown. "..." and "<name>" are placeholders.
+  if (tool == nullptr)
+    return has_mark && name.find_first_not_of('.') != std::string_view::npos && !name.starts_with('<');
+  // A strict tool's grammar begins at the opening tag, so without it nothing has checked the arguments.
+  return has_mark || !tool->is_strict || syntax_of(form).call_open.empty();
+}
+
 }  // namespace forerun

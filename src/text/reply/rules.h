@@ -47,6 +47,8 @@ struct ReplyRules {
   std::vector<Tool> tools;
 
   const Tool* find(std::string_view name) const;
+  // Whether what looks like a call of `name` is one. `has_mark` says that the form's opening tag came first.
+  bool may_call(std::string_view name, bool has_mark) const;
 };
 
 }  // namespace forerun

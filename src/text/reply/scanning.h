@@ -11,7 +11,20 @@ namespace forerun {
 
 using ReplyParts = std::vector<ReplyPart>;
 
+// kByModel is an end token. kCut is max_tokens, an error, or a stop string or stop token of the request.
+enum class Ending { kByModel, kCut };
+
+inline constexpr std::string_view kReplyBlanks = " \n\t\r";
+
+inline bool is_among(char byte, std::string_view bytes) { return bytes.find(byte) != std::string_view::npos; }
 inline bool is_blank(char byte) { return byte == ' ' || byte == '\n' || byte == '\t' || byte == '\r'; }
+
+// Removes the blanks at the end of `text`, and returns them.
+inline std::string split_off_blanks(std::string& text) {
+  std::string blanks = text.substr(text.find_last_not_of(kReplyBlanks) + 1);
+  text.resize(text.size() - blanks.size());
+  return blanks;
+}
 
 // Joins the text to the last part, if that is of its kind.
 inline void add_part(ReplyParts& parts, ReplyPart::Kind kind, std::string_view text) {

@@ -37,7 +37,7 @@ struct Syntax {
   std::string_view call_close = "</tool_call>";
   // Between those two, a call is JSON, or this lead and what the reader takes.
   std::string_view call_lead = "<function=";
-  std::unique_ptr<CallReader> (*read_call)(const ReplyRules&) = read_xml_call;
+  std::unique_ptr<CallReader> (*read_call)(const ReplyRules&, bool has_mark) = read_xml_call;
   Spelling spelling;
   std::vector<std::string_view> more_marks;  // tokens other than the four tags that a parser must see
   std::vector<std::string_view> ends;        // tokens that end an answer, whatever the model's files say

@@ -1,139 +1,261 @@
 #include <nlohmann/json.hpp>
-#include <set>
 
-#include "text/reply/call_reader.h"
+#include "text/reply/json_repair.h"
+#include "text/reply/parameter_types.h"
+#include "text/reply/syntax.h"
 
 namespace forerun {
 namespace {
 
-using Types = std::set<std::string>;
+// The three end tags are in the order in which a call has them.
+enum class XmlTag { kNone, kPartial, kValueEnd, kFunctionEnd, kCallEnd, kCall, kFunction, kKey };
 
-// As the JSON library names them, and "word" for a string of a set form, around which blanks mean nothing.
-void collect_types(const Json& schema, const Json& root, int& references_left, Types& types) {
-  if (!schema.is_object()) return;
-  const bool is_word = schema.contains("enum") || schema.contains("const") || schema.contains("pattern");
-  const auto add = [&](const std::string& type) {
-    types.insert(type == "integer" ? "number" : type == "string" && is_word ? "word" : type);
-  };
-  for (const Json& type : schema.value("type", Json())) {  // a string iterates as a list of one
-    if (type.is_string()) add(type.get<std::string>());
+constexpr std::size_t kLongestXmlTag = 256;
+
+XmlTag xml_tag_of(std::string_view text) {
+  constexpr std::pair<std::string_view, XmlTag> kTags[] = {
+      {"</parameter>", XmlTag::kValueEnd}, {"</function>", XmlTag::kFunctionEnd},
+      {"</tool_call>", XmlTag::kCallEnd},  {kCallOpen, XmlTag::kCall},
+      {"<function=", XmlTag::kFunction},   {"<parameter=", XmlTag::kKey}};
+  for (const auto& [start, tag] : kTags) {
+    if (!start.starts_with(text) && !text.starts_with(start)) continue;
+    if (text.size() > kLongestXmlTag || (text.size() > 1 && is_among(text.back(), "\n<"))) break;
+    return text.ends_with('>') ? tag : XmlTag::kPartial;
   }
-  for (const Json& value : schema.value("enum", Json())) add(value.type_name());
-  if (schema.contains("const")) add(schema["const"].type_name());
-  if (schema.contains("properties")) add("object");
-  for (const char* key : {"anyOf", "oneOf", "allOf"}) {
-    for (const Json& option : schema.value(key, Json())) collect_types(option, root, references_left, types);
-  }
-  if (!schema.contains("$ref") || !schema["$ref"].is_string() || --references_left < 0) return;
-  try {
-    collect_types(root.at(Json::json_pointer(schema["$ref"].get<std::string>().erase(0, 1))), root,
-                  references_left, types);
-  } catch (const Json::exception&) {
-    add("object");  // what most references are to
-  }
+  return XmlTag::kNone;
 }
 
-// Models also write Python's constants. What is not of a wanted type stays a string.
-Json typed_value(const std::string& text, const Types& types) {
-  static const Json python{{"True", true}, {"False", false}, {"None", nullptr}};
-  std::string word = text.substr(0, text.find_last_not_of(" \n\t\r") + 1);
-  word.erase(0, word.find_first_not_of(" \n\t\r"));
-  Json value = python.contains(word) ? python[word] : try_parse_json(word);
-  const bool takes_text = types.contains("string") || types.contains("word");
-  const bool fits = !takes_text || (!value.is_string() && types.contains(value.type_name()));
-  return fits && !value.is_discarded()
-             ? std::move(value)
-             : Json(types.contains("word") && !types.contains("string") ? word : text);
-}
+bool is_end_tag(XmlTag tag) { return tag >= XmlTag::kValueEnd && tag <= XmlTag::kCallEnd; }
 
-// A value lies between two newlines, which are not part of it. The tool's schema says what it means.
+// A value lies between two newlines, which are not part of it. Nothing in it is escaped, and models drop end
+// tags, so no single tag ends a value: a run of tags is held back until it reads as the call's own structure.
 class XmlCall final : public CallReader {
  public:
-  explicit XmlCall(const ReplyRules& rules) : rules_(rules) {}
+  XmlCall(const ReplyRules& rules, bool has_mark) : rules_(rules), has_mark_(has_mark) {}
 
-  bool has_name() const override { return state_ != State::kName; }
+  bool has_name() const override { return state_ == State::kValue || state_ == State::kEnded; }
+  std::string_view unread() const override { return tag_; }
 
   Verdict take(char byte, ReplyParts& parts) override {
-    if (state_ == State::kValue) {
-      take_value(byte, parts);
-    } else if (state_ == State::kBetween) {
-      if (byte == '<') text_.clear();
-      text_ += byte;
-      if (text_ == "<parameter=") enter(State::kKey);
-      if (text_ != "</function>" && text_ != "</tool_call>") return Verdict::kGoesOn;
-      write("}", parts);
-      return Verdict::kEnded;
-    } else if (state_ == State::kName && (byte == '\n' || byte == '<' || (byte == '>' && text_.empty()))) {
-      return Verdict::kNoCall;
-    } else if (byte != '>') {
-      text_ += byte;
-    } else if (state_ == State::kName) {
-      tool_ = rules_.find(text_);
-      add_part(parts, ReplyPart::Kind::kCall, text_);
-      write("{", parts);
-      enter(State::kBetween);
+    if (state_ == State::kName) return take_name(byte);
+    if (state_ == State::kAfterName) return take_after_name(byte, parts);
+    take_value(byte, parts);
+    return state_ == State::kEnded ? Verdict::kEnded : Verdict::kGoesOn;
+  }
+
+  bool complete(bool is_tentative, ReplyParts& parts) override {
+    if (state_ == State::kAfterName && !is_tentative && tag_.empty()) {
+      give_name(parts);
+    } else if (state_ == State::kValue && (!is_tentative || is_end_tag(value_.last_tag))) {
+      end_last_value(parts);
     } else {
-      begin_value(parts);
+      return false;
+    }
+    end_call(parts);
+    return true;
+  }
+
+  void flush(ReplyParts& parts) override {
+    if (is_end_tag(value_.last_tag)) return end_value(parts);
+    release(parts);
+    if (!value_.streams) write_escaped(value_.text, parts);
+  }
+
+ private:
+  enum class State { kName, kAfterName, kValue, kEnded };
+
+  struct Value {
+    std::string key;
+    std::optional<parameter::Types> types;
+    std::string text;    // so far
+    std::string blanks;  // held back, before the run
+    std::string run;     // tags and blanks, held back
+    XmlTag first_tag = XmlTag::kNone;
+    XmlTag last_tag = XmlTag::kNone;
+    bool has_begun = false;
+    bool is_inline = true;  // no newline follows its key
+    bool streams = false;
+    bool has_example = false;  // a call that is only quoted in it
+    bool is_in_example = false;
+  };
+
+  static void write(std::string_view json, ReplyParts& parts) {
+    add_part(parts, ReplyPart::Kind::kArguments, json);
+  }
+
+  static void write_escaped(std::string_view text, ReplyParts& parts) {
+    std::string json;
+    append_escaped(json, text);
+    write(json, parts);
+  }
+
+  Verdict take_name(char byte) {
+    if (byte == '\n' || byte == '<' || (byte == '>' && !rules_.may_call(name_, has_mark_)))
+      return Verdict::kNoCall;
+    if (byte == '>') {
+      state_ = State::kAfterName;
+    } else {
+      name_ += byte;
     }
     return Verdict::kGoesOn;
   }
 
- private:
-  enum class State { kName, kBetween, kKey, kValue };
-  static constexpr std::string_view kValueEnd = "</parameter>";
-
-  static void write(std::string_view text, ReplyParts& parts) {
-    add_part(parts, ReplyPart::Kind::kArguments, text);
-  }
-
-  void enter(State state) {
-    state_ = state;
-    text_.clear();
-  }
-
-  void begin_value(ReplyParts& parts) {
-    types_.clear();
-    if (tool_ != nullptr && tool_->parameters->contains("properties")) {
-      const Json& properties = (*tool_->parameters)["properties"];
-      int references_left = 32;
-      if (properties.contains(text_))
-        collect_types(properties[text_], *tool_->parameters, references_left, types_);
+  // A name that prose follows is talk.
+  Verdict take_after_name(char byte, ReplyParts& parts) {
+    if (tag_.empty() && is_blank(byte)) return Verdict::kGoesOn;
+    const XmlTag tag = xml_tag_of(tag_ += byte);
+    if (tag == XmlTag::kValueEnd) tag_.clear();  // a stray one
+    if (tag == XmlTag::kPartial || tag == XmlTag::kValueEnd) return Verdict::kGoesOn;
+    if (tag != XmlTag::kKey && !is_end_tag(tag)) return Verdict::kNoCall;
+    give_name(parts);
+    if (tag == XmlTag::kKey) {
+      begin_value(parts);
+      return Verdict::kGoesOn;
     }
-    streams_ = types_.empty() || types_ == Types{"string"};
-    write(std::exchange(separator_, ", ") + dump_json(text_) + (streams_ ? ": \"" : ": "), parts);
-    enter(State::kValue);
-    is_first_ = true;
+    if (tag == XmlTag::kFunctionEnd) tag_.clear();
+    end_call(parts);
+    return Verdict::kEnded;
   }
 
   void take_value(char byte, ReplyParts& parts) {
-    if (std::exchange(is_first_, false) && byte == '\n') return;
-    const bool ends = end_.take(byte, kValueEnd, text_);
-    if (ends) {
-      std::string blanks = end_.flush("");
-      if (blanks.ends_with('\n')) blanks.pop_back();
-      text_ += blanks;
+    if (!std::exchange(value_.has_begun, true) && byte == '\n') {
+      value_.is_inline = false;
+      return;
     }
-    if (streams_) add_escaped(parts, std::exchange(text_, {}));
-    if (!ends) return;
-    write(streams_ ? "\"" : dump_json(typed_value(text_, types_)), parts);
-    enter(State::kBetween);
+    if (!tag_.empty() && xml_tag_of(tag_ + byte) == XmlTag::kNone) release(parts);
+    if (tag_.empty() && is_blank(byte))
+      return (value_.run.empty() ? value_.blanks : value_.run).push_back(byte);
+    const XmlTag tag = xml_tag_of(tag_ += byte);
+    if (tag == XmlTag::kNone) {
+      release(parts);
+    } else if (tag != XmlTag::kPartial) {
+      take_tag(tag, parts);
+    }
+  }
+
+  void take_tag(XmlTag tag, ReplyParts& parts) {
+    if (value_.is_in_example || (value_.last_tag == XmlTag::kFunction && tag == XmlTag::kKey)) {
+      value_.has_example = true;
+      value_.is_in_example = tag != XmlTag::kFunctionEnd;
+      return release(parts);
+    }
+    // Only free text can end in a tag, so after any other value a second </parameter> is a slip.
+    if (tag == XmlTag::kValueEnd && tag == value_.last_tag && (value_types() & parameter::kText) == 0)
+      return tag_.clear();
+    const bool continues_run = tag == XmlTag::kKey ? value_.last_tag == XmlTag::kValueEnd
+                                                   : is_end_tag(value_.last_tag) && tag > value_.last_tag;
+    if (!continues_run && !value_.run.empty()) {
+      std::string blanks = split_off_blanks(value_.run);
+      std::string own = std::exchange(tag_, {});
+      release(parts);
+      value_.blanks = std::move(blanks);
+      tag_ = std::move(own);
+    }
+    if (tag == XmlTag::kKey ? opens_next_value() : continues_run && run_is_structure()) {
+      end_value(parts);
+      if (tag == XmlTag::kFunctionEnd) tag_.clear();
+      return tag == XmlTag::kKey ? begin_value(parts) : end_call(parts);
+    }
+    if (!is_end_tag(tag) && tag != XmlTag::kFunction) return release(parts);
+    if (value_.run.empty()) value_.first_tag = tag;
+    value_.last_tag = tag;
+    value_.run += std::exchange(tag_, {});
+  }
+
+  // The call's own tags start a line, unless the call is written without newlines.
+  bool run_starts_line() const {
+    return value_.is_inline || value_.text.empty() || is_among('\n', value_.blanks);
+  }
+
+  bool run_is_structure() const {
+    if (value_.first_tag == XmlTag::kValueEnd) return run_starts_line() || is_among('\n', value_.run);
+    return run_starts_line() && !value_.has_example;
+  }
+
+  // Without a clear </parameter> before it, the key must be one that the call may still give.
+  bool opens_next_value() const {
+    if (!value_.run.empty() && run_is_structure()) return true;
+    if (value_.run.empty() && !run_starts_line()) return false;
+    const std::string key = key_in_tag();
+    return key != value_.key && !given_.contains(key) && (!value_.types || types_of(key));
+  }
+
+  parameter::Types value_types() const { return value_.types.value_or(parameter::kAny); }
+
+  std::string key_in_tag() const {
+    const std::size_t start = tag_.find('=') + 1;
+    return tag_.substr(start, tag_.size() - start - 1);
+  }
+
+  std::optional<parameter::Types> types_of(const std::string& key) const {
+    return tool_ == nullptr ? std::nullopt : parameter::types_of(*tool_->parameters, key, given_);
+  }
+
+  void give_name(ReplyParts& parts) {
+    tool_ = rules_.find(name_);
+    add_part(parts, ReplyPart::Kind::kCall, name_);
+    write("{", parts);
+  }
+
+  void begin_value(ReplyParts& parts) {
+    value_ = {.key = key_in_tag(), .types = types_of(key_in_tag())};
+    tag_.clear();
+    state_ = State::kValue;
+    write((given_.empty() ? "" : ", ") + dump_json(value_.key) + ": ", parts);
+    add_to_value("", parts);
+  }
+
+  void add_to_value(std::string_view text, ReplyParts& parts) {
+    constexpr std::size_t kLongestDoubt = 64;  // a value that may still be no string then waits for its end
+    const bool may_decide = !value_.streams && value_.text.size() < kLongestDoubt;
+    value_.text += text;
+    if (value_.streams) return write_escaped(text, parts);
+    if (!may_decide || !parameter::is_surely_text(value_.text, value_types())) return;
+    value_.streams = true;
+    write("\"", parts);
+    write_escaped(value_.text, parts);
+  }
+
+  // What is held back turns out to be part of the value.
+  void release(ReplyParts& parts) {
+    add_to_value(value_.blanks + value_.run + tag_, parts);
+    value_.blanks = value_.run = tag_ = "";
+    value_.first_tag = value_.last_tag = XmlTag::kNone;
+  }
+
+  void end_value(ReplyParts& parts) {
+    if (value_.blanks.ends_with('\n')) value_.blanks.pop_back();
+    add_to_value(value_.blanks, parts);
+    write(value_.streams ? "\"" : parameter::to_json(value_.text, value_types()), parts);
+    given_[value_.key] = value_.text.substr(0, kLongestXmlTag);
+  }
+
+  void end_last_value(ReplyParts& parts) {
+    const bool holds_text = !is_end_tag(value_.last_tag) && !(value_.run.empty() && tag_.empty());
+    if (holds_text) release(parts);
+    tag_.clear();
+    end_value(parts);
+  }
+
+  void end_call(ReplyParts& parts) {
+    write("}", parts);
+    state_ = State::kEnded;
   }
 
   const ReplyRules& rules_;
-  const Tool* tool_ = nullptr;
+  bool has_mark_;
   State state_ = State::kName;
-  std::string text_;
-  const char* separator_ = "";
-  Types types_;
-  MarkScanner end_;
-  bool streams_ = false;
-  bool is_first_ = false;
+  std::string name_;
+  const Tool* tool_ = nullptr;
+  std::string tag_;  // what may become a tag
+  Value value_;
+  parameter::Given given_;
 };
 
 }  // namespace
 
-std::unique_ptr<CallReader> read_xml_call(const ReplyRules& rules) {
-  return std::make_unique<XmlCall>(rules);
+std::unique_ptr<CallReader> read_xml_call(const ReplyRules& rules, bool has_mark) {
+  return std::make_unique<XmlCall>(rules, has_mark);
 }
 
 }  // namespace forerun

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "text/reply/parser.h"
+#include "text/stop_strings.h"
+
+namespace forerun {
+
+// As StopStrings, for a reply whose reasoning must not stop it. A parser of its own reads ahead of the text
+// that is passed on, and tells which bytes belong to the answer.
+class AnswerStops {
+ public:
+  // The rules must outlive it.
+  AnswerStops(std::vector<std::string> stops, const ReplyRules& rules);
+
+  // Unless `may_stop`, the text is only passed on.
+  std::string push(std::string_view text, bool may_stop);
+  std::string flush(bool may_stop);
+
+  bool would_stop(std::string_view tail) const {
+    return scout_ && !scout_->is_thinking() && stops_.would_stop(tail);
+  }
+  std::size_t reach() const { return stops_.reach(); }
+  bool stopped() const { return stops_.stopped(); }
+  const std::string& found() const { return stops_.found(); }
+
+ private:
+  std::string pass(std::string_view text, bool may_stop);
+
+  StopStrings stops_;
+  std::unique_ptr<ReplyParser> scout_;  // null without stop strings
+  std::string undecided_;
+};
+
+}  // namespace forerun

@@ -1,0 +1,160 @@
+#include "text/reply/call_finder.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+namespace forerun {
+
+void CallFinder::take(char byte, ReplyParts& parts) {
+  // Where a call is the whole answer, none comes after text.
+  const bool is_too_late = syntax_.call_open.empty() && !is_reasoning() && last_letter_ && !series_.is_open;
+  if (rules_.tools.empty() || is_too_late) {
+    held_ += byte;
+    return write_text(std::exchange(held_, {}), parts);
+  }
+  if (!is_in_call() && code_.take(byte) && series_.is_in_code) give_up(parts);
+  dispatch(byte, parts);
+}
+
+void CallFinder::flush(Ending ending, ReplyParts& parts) {
+  if (call_ && ending == Ending::kByModel && call_->complete(series_.is_tentative, call_parts(parts)))
+    end_call(parts);
+  if (is_in_call()) return call_->flush(parts);
+  if (series_.is_tentative && ending == Ending::kByModel && series_.calls > 0 && !series_.lacks_end_tag &&
+      !call_ && tag_.empty()) {
+    for (const ReplyPart& part : series_.parts) add_part(parts, part.kind, part.text);
+    whole_calls_ += series_.calls;
+    held_.clear();
+  }
+  write_text(held_ + tag_, parts);
+  held_ = tag_ = "";
+}
+
+void CallFinder::dispatch(char byte, ReplyParts& parts) {
+  if (call_) {
+    take_call(byte, parts);
+  } else if (series_.is_open) {
+    take_between_calls(byte, parts);
+  } else {
+    take_text(byte, parts);
+  }
+}
+
+void CallFinder::take_text(char byte, ReplyParts& parts) {
+  if (is_blank(byte)) return held_.push_back(byte);
+  const bool starts_text = !last_letter_;
+  const bool starts_line = starts_text || held_.ends_with('\n');
+  const bool opens_list = byte == '[' && rules_.form == ToolForm::kGranite;
+  const bool may_open =
+      byte == '<' || (starts_line && (byte == '{' || opens_list || byte == syntax_.call_lead[0]));
+  if (!may_open) {
+    held_ += byte;
+    return write_text(std::exchange(held_, {}), parts);
+  }
+  const bool is_in_sentence =
+      last_letter_ && !is_among('\n', held_) &&
+      (held_.empty() ? is_among(*last_letter_, "\"'(") : !is_among(*last_letter_, ".!?"));
+  series_ = {.is_open = true,
+             .starts_text = starts_text,
+             .starts_line = starts_line,
+             .is_in_code = code_.is_open(),
+             .is_tentative = is_reasoning() || code_.is_open() || is_in_sentence};
+  take_between_calls(byte, parts);
+}
+
+void CallFinder::take_between_calls(char byte, ReplyParts& parts) {
+  if (tag_.empty() && byte == '{') {
+    if (!series_.has_mark && series_.calls == 0 && !syntax_.call_open.empty()) {
+      series_.is_tentative = true;
+      series_.lacks_end_tag = !series_.starts_text;
+    }
+    call_ = read_json_call(rules_, series_.has_mark);
+    return take_call(byte, parts);
+  }
+  if (tag_.empty() && (is_blank(byte) || is_among(byte, series_.calls > 0 ? "[],;}" : "[],;"))) {
+    if (!held_.empty() || byte == '[') held_ += byte;
+    return;
+  }
+  tag_ += byte;
+  take_tag(parts);
+}
+
+void CallFinder::take_tag(ReplyParts& parts) {
+  const ToolForm form = rules_.form;
+  const bool has_begun = series_.has_mark || series_.calls > 0;
+  const bool takes_other_mark = form == ToolForm::kGranite && (series_.starts_text || is_reasoning());
+  const bool takes_bare_lead = form == ToolForm::kQwenXml || form == ToolForm::kGemma;
+  const std::array<std::string_view, 4> tags{
+      syntax_.call_open, has_begun || takes_other_mark ? kCallOpen : "",
+      has_begun || takes_bare_lead ? syntax_.call_lead : "", has_begun ? syntax_.call_close : ""};
+  if (std::ranges::none_of(tags, [&](std::string_view tag) { return tag.starts_with(tag_); }))
+    return give_up(parts);
+  if (std::ranges::count(tags, tag_) == 0) return;
+  if (tag_ == syntax_.call_lead) {
+    // Gemma's lead is an ordinary word.
+    if (!has_begun && (!series_.starts_line || form == ToolForm::kGemma)) series_.is_tentative = true;
+    call_ = syntax_.read_call(rules_, series_.has_mark);
+  } else if (tag_ == syntax_.call_close) {
+    series_.lacks_end_tag = false;
+  } else {
+    series_.has_mark = true;
+  }
+  if (!held_.empty() || tag_ != syntax_.call_close) held_ += tag_;
+  tag_.clear();
+}
+
+void CallFinder::take_call(char byte, ReplyParts& parts) {
+  const CallReader::Verdict verdict = call_->take(byte, call_parts(parts));
+  held_ += byte;
+  // Talk may leave a call unfinished, and must not swallow the next one.
+  const std::string_view mark = syntax_.call_open;
+  const bool is_abandoned =
+      !is_in_call() && !mark.empty() && held_.size() > mark.size() && held_.ends_with(mark) &&
+      (verdict == CallReader::Verdict::kEnded || held_[held_.size() - mark.size() - 1] == '\n');
+  if (verdict == CallReader::Verdict::kNoCall || is_abandoned) {
+    give_up(parts);
+  } else if (verdict == CallReader::Verdict::kEnded) {
+    end_call(parts);
+  } else if (is_in_call()) {
+    held_.clear();
+  }
+}
+
+void CallFinder::end_call(ReplyParts& parts) {
+  const std::string unread(call_->unread());
+  call_.reset();
+  ++series_.calls;
+  if (series_.is_tentative) {
+    held_.resize(held_.size() - unread.size());
+  } else {
+    ++whole_calls_;
+    held_.clear();
+    code_ = {};
+  }
+  for (const char byte : unread) dispatch(byte, parts);
+}
+
+// What is held back is text, but the next series may have begun at its end.
+void CallFinder::give_up(ReplyParts& parts) {
+  std::string text = std::exchange(held_, {}) + std::exchange(tag_, {});
+  std::string next;
+  if (const std::size_t last = text.rfind('<');
+      last != std::string::npos && last > text.find_first_not_of(kReplyBlanks)) {
+    const std::string_view tail = std::string_view(text).substr(last);
+    if (syntax_.call_open.starts_with(tail) || syntax_.call_lead.starts_with(tail)) next = tail;
+  }
+  text.resize(text.size() - next.size());
+  held_ = split_off_blanks(text);
+  write_text(text, parts);
+  series_ = {};
+  call_.reset();
+  for (const char byte : next) dispatch(byte, parts);
+}
+
+void CallFinder::write_text(std::string_view text, ReplyParts& parts) {
+  if (!text.empty() && !is_blank(text.back())) last_letter_ = text.back();
+  add_part(parts, text_kind_, text);
+}
+
+}  // namespace forerun

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "text/reply/markdown_code.h"
+#include "text/reply/syntax.h"
+
+namespace forerun {
+
+// Separates the tool calls of the tagged forms from the content or reasoning around them, and drops the
+// blanks beside them.
+//
+// Calls that follow each other form a series. A series that may be mere talk is *tentative*: one in
+// reasoning, in Markdown code or in the middle of a sentence, and most that lack their opening tag. It is
+// held back, and counts only if the model ends its answer with it.
+class CallFinder {
+ public:
+  // `text_kind` is kContent or kReasoning. The rules must outlive the finder.
+  CallFinder(const ReplyRules& rules, ReplyPart::Kind text_kind)
+      : rules_(rules), syntax_(syntax_of(rules.form)), text_kind_(text_kind) {}
+
+  void take(char byte, ReplyParts& parts);
+  void flush(Ending ending, ReplyParts& parts);
+
+  bool is_in_call() const { return call_ && call_->has_name() && !series_.is_tentative; }
+  int whole_calls() const { return whole_calls_; }
+  std::size_t held_bytes() const { return held_.size() + tag_.size(); }
+
+ private:
+  struct Series {
+    bool is_open = false;
+    bool starts_text = false;
+    bool starts_line = false;
+    bool is_in_code = false;
+    bool is_tentative = false;
+    bool has_mark = false;
+    bool lacks_end_tag = false;  // and has no other sign of being a call
+    int calls = 0;
+    ReplyParts parts;  // while it is tentative
+  };
+
+  void dispatch(char byte, ReplyParts& parts);
+  void take_text(char byte, ReplyParts& parts);
+  void take_between_calls(char byte, ReplyParts& parts);
+  void take_tag(ReplyParts& parts);
+  void take_call(char byte, ReplyParts& parts);
+  void end_call(ReplyParts& parts);
+  void give_up(ReplyParts& parts);
+  void write_text(std::string_view text, ReplyParts& parts);
+
+  bool is_reasoning() const { return text_kind_ == ReplyPart::Kind::kReasoning; }
+  ReplyParts& call_parts(ReplyParts& parts) { return series_.is_tentative ? series_.parts : parts; }
+
+  const ReplyRules& rules_;
+  const Syntax& syntax_;
+  ReplyPart::Kind text_kind_;
+  MarkdownCode code_;
+  std::optional<char> last_letter_;  // of the text
+  std::string held_;                 // text, unless calls come of it; only blanks outside a series
+  std::string tag_;                  // after that, what may become a tag
+  Series series_;
+  std::unique_ptr<CallReader> call_;
+  int whole_calls_ = 0;
+};
+
+}  // namespace forerun

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "io/files.h"
+
+namespace forerun {
+
+// Rewrites an object or a list that a model writes as valid JSON, a byte at a time. Valid JSON passes
+// unchanged. It mends raw control characters, unknown escapes and inner quotes in strings; single quotes,
+// bare words and Python's constants; missing and trailing commas; and brackets that an end tag finds open.
+class JsonRepair {
+ public:
+  // Gemma's dialect also has strings between kGemmaQuote, without escapes. It gets the usual blanks.
+  enum class Dialect { kJson, kGemma };
+
+  explicit JsonRepair(std::vector<std::string_view> end_tags = {}, Dialect dialect = Dialect::kJson)
+      : end_tags_(std::move(end_tags)), is_gemma_(dialect == Dialect::kGemma) {}
+
+  // Appends to `json`, and returns whether the value has ended. The first byte must be an opening bracket.
+  bool take(char byte, std::string& json);
+  // Appends what is held back of a value that is cut, and leaves it unfinished.
+  void flush(std::string& json);
+  // The one that ended the value, if any.
+  std::string_view end_tag() const { return end_tag_; }
+
+ private:
+  enum class Place { kBeforeItem, kAfterKey, kBeforeValue, kAfterValue };
+
+  void take_structure(char byte, std::string& json);
+  void take_word(char byte, std::string& json);
+  void take_string(char byte, std::string& json);
+  void take_escape(char byte, std::string& json);
+  void take_after_quote(char byte, std::string& json);
+  bool expects_key() const;
+  void begin_item(std::string& json);
+  void begin_string(std::string_view quote, std::string& json);
+  void write_word(std::string& json);
+  void write_missing_value(std::string& json);
+  void close_bracket(std::string& json);
+
+  std::vector<std::string_view> end_tags_;
+  bool is_gemma_;
+  Place place_ = Place::kBeforeItem;
+  std::string closers_;     // of the open objects and lists
+  std::string gap_;         // blanks and a comma, until an item follows them
+  std::string word_;        // a bare key or value, until its end shows
+  std::string_view quote_;  // of the open string
+  std::string held_;        // in a string: an escape, or what may be its closing quote and blanks
+  bool is_after_quote_ = false;
+  std::string_view end_tag_;
+};
+
+// The object or list that all of `text` is, once repaired. The result is_discarded() if there is none.
+Json parse_repaired(std::string_view text);
+
+// Appends a piece of a JSON string, which may end inside a character.
+void append_escaped(std::string& json, std::string_view text);
+
+// The JSON for a number or a constant, also one of Python's. Empty if the word is neither.
+std::string_view json_scalar(std::string_view word);
+
+}  // namespace forerun
