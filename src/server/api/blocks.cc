@@ -5,11 +5,15 @@
 
 namespace forerun::server {
 
-std::vector<ScoredToken> BlocksAnswer::take_tokens() { return std::exchange(tokens_, {}); }
+void BlocksAnswer::close_last(bool is_cut) {
+  if (block_) close(*block_, is_cut);
+  block_.reset();
+}
 
 void BlocksAnswer::on_update(int /*sequence*/, Update update) {
-  std::ranges::move(update.tokens, std::back_inserter(tokens_));
-  for (const auto& [kind, text] : update.parts) {
+  if (keeps_tokens_) std::ranges::move(update.tokens, std::back_inserter(tokens_));
+  for (std::size_t i = 0; i < update.parts.size(); ++i) {
+    const auto& [kind, text] = update.parts[i];
     if (!block_ || kind == Kind::kCall || (kind != Kind::kArguments && kind != block_->kind)) {
       if (block_) close(*block_, false);
       block_ = {kind, block_ ? block_->index + 1 : 0, kind == Kind::kCall ? text : ""};
@@ -17,12 +21,15 @@ void BlocksAnswer::on_update(int /*sequence*/, Update update) {
     }
     if (kind == Kind::kCall || !block_) continue;
     block_->text += text;
-    grow(*block_, text);
+    std::vector<ScoredToken> tokens;
+    if (keeps_tokens_) {
+      for (const int index : update.part_tokens[i]) tokens.push_back(std::move(tokens_[index]));
+    }
+    grow(*block_, text, tokens);
   }
   if (!update.completion) return;
-  if (block_)
-    close(*block_,
-          update.completion->finish_reason == FinishReason::kLength || update.completion->ends_inside_call);
+  close_last(update.completion->finish_reason == FinishReason::kLength ||
+             update.completion->ends_inside_call);
   end(*update.completion);
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 
 #include "server/api/answer.h"
 
@@ -10,7 +11,9 @@ namespace forerun::server {
 // grow and close in turn. The whole answer is built by the same steps as the stream.
 class BlocksAnswer : public Answer {
  public:
-  using Answer::Answer;
+  // Only with `keeps_tokens` does grow() get any.
+  BlocksAnswer(Order order, const Served& served, const char* id_prefix, bool keeps_tokens = false)
+      : Answer(std::move(order), served, id_prefix), keeps_tokens_(keeps_tokens) {}
 
  protected:
   using Kind = ReplyPart::Kind;
@@ -23,16 +26,18 @@ class BlocksAnswer : public Answer {
   };
 
   virtual void open(const Block& block) = 0;
-  virtual void grow(const Block& block, const std::string& text) = 0;
+  // Content comes with the tokens that spell it.
+  virtual void grow(const Block& block, const std::string& text, std::span<const ScoredToken> tokens) = 0;
   virtual void close(const Block& block, bool is_cut) = 0;
   virtual void end(const Completion& completion) = 0;
 
-  // What has come since the last call.
-  std::vector<ScoredToken> take_tokens();
+  // If a block is open.
+  void close_last(bool is_cut);
 
  private:
   void on_update(int sequence, Update update) override;
 
+  bool keeps_tokens_;
   std::optional<Block> block_;
   std::vector<ScoredToken> tokens_;
 };

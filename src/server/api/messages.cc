@@ -12,7 +12,7 @@ class MessageAnswer final : public BlocksAnswer {
  public:
   MessageAnswer(Order order, const Served& served) : BlocksAnswer(std::move(order), served, "msg_") {}
 
-  Json whole() override { return message_; }
+  Json whole() override { return std::move(message_); }
 
  private:
   void announce(const char* type, const Json& fields = Json::object()) {
@@ -56,7 +56,7 @@ class MessageAnswer final : public BlocksAnswer {
     announce("content_block_start", {{"index", block.index}, {"content_block", content}});
   }
 
-  void grow(const Block& block, const std::string& text) override {
+  void grow(const Block& block, const std::string& text, std::span<const ScoredToken> /*tokens*/) override {
     const auto [type, key] = block.kind == Kind::kCall        ? std::pair("input_json_delta", "partial_json")
                              : block.kind == Kind::kReasoning ? std::pair("thinking_delta", "thinking")
                                                               : std::pair("text_delta", "text");

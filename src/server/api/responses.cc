@@ -1,10 +1,14 @@
 // /v1/responses
+#include <fmt/core.h>
+
 #include <algorithm>
+#include <ctime>
 #include <nlohmann/json.hpp>
 
 #include "engine/answer_json.h"
 #include "server/api/blocks.h"
 #include "server/api/logprobs.h"
+#include "server/api/response_settings.h"
 #include "server/api/responses_input.h"
 
 namespace forerun::server {
@@ -12,13 +16,20 @@ namespace {
 
 class ResponseAnswer final : public BlocksAnswer {
  public:
-  ResponseAnswer(Order order, const Served& served, Json settings, ToolOrigins origins, bool has_logprobs)
-      : BlocksAnswer(std::move(order), served, "resp_"),
-        response_(std::move(settings)),
-        origins_(std::move(origins)),
-        has_logprobs_(has_logprobs) {}
+  ResponseAnswer(Order order, const Served& served, std::string settings, ToolOrigins origins,
+                 bool has_logprobs)
+      : BlocksAnswer(std::move(order), served, "resp_", has_logprobs),
+        settings_(std::move(settings)),
+        origins_(std::move(origins)) {}
 
-  Json whole() override { return response_; }
+  Json whole() override {
+    Json settings = Json::parse(std::exchange(settings_, {}));
+    // An object that outgrows its room copies all of its members.
+    response_.get_ref<Json::object_t&>().reserve(response_.size() + settings.size() + 1);
+    for (const auto& [key, value] : settings.items()) response_[key] = std::move(value);
+    response_["output"] = std::move(output_);
+    return std::move(response_);
+  }
 
  private:
   void announce(const std::string& what, const Json& fields) {
@@ -28,13 +39,22 @@ class ResponseAnswer final : public BlocksAnswer {
     send(dump_json(event), "response." + what);
   }
 
+  // The event is joined as text, so that the settings and the output are not copied as trees.
+  void announce_response(const std::string& what) {
+    if (!order().streams) return;
+    const auto members = [](std::string_view object) { return object.substr(1, object.size() - 2); };
+    send(fmt::format(R"({{"type":"response.{}","sequence_number":{},"response":{{{},{},"output":{}}}}})",
+                     what, events_++, members(dump_json(response_)), members(settings_), dump_json(output_)),
+         "response." + what);
+  }
+
   void announce_inside(const Block& block, const std::string& what, Json fields) {
     fields.update({{"item_id", item()["id"]}, {"output_index", block.index}});
     if (block.kind != Kind::kCall) fields["content_index"] = 0;
     announce(what, fields);
   }
 
-  Json& item() { return response_["output"].back(); }
+  Json& item() { return output_.back(); }
   bool is_custom() { return item()["type"] == "custom_tool_call"; }
 
   Json part_of(const Block& block) const {
@@ -46,21 +66,17 @@ class ResponseAnswer final : public BlocksAnswer {
   }
 
   void on_begin() override {
-    const SamplingParams& sampling = order().requests[0].sampling;
-    response_.update({{"id", id_},
-                      {"object", "response"},
-                      {"created_at", created_},
-                      {"model", order().model},
-                      {"status", "in_progress"},
-                      {"output", Json::array()},
-                      {"error", nullptr},
-                      {"incomplete_details", nullptr},
-                      {"usage", nullptr},
-                      {"store", false}});
-    response_.emplace("temperature", sampling.temperature);
-    response_.emplace("top_p", sampling.top_p);
-    announce("created", {{"response", response_}});
-    announce("in_progress", {{"response", response_}});
+    response_ = {{"id", id_},
+                 {"object", "response"},
+                 {"created_at", created_},
+                 {"completed_at", nullptr},
+                 {"model", order().model},
+                 {"status", "in_progress"},
+                 {"error", nullptr},
+                 {"incomplete_details", nullptr},
+                 {"usage", nullptr}};
+    announce_response("created");
+    announce_response("in_progress");
   }
 
   Json new_call(const std::string& name) const {
@@ -76,29 +92,24 @@ class ResponseAnswer final : public BlocksAnswer {
 
   void open(const Block& block) override {
     logprobs_ = Json::array();
-    response_["output"].push_back(block.kind == Kind::kCall        ? new_call(block.name)
-                                  : block.kind == Kind::kReasoning ? Json{{"id", fresh_id("rs_")},
-                                                                          {"type", "reasoning"},
-                                                                          {"summary", Json::array()},
-                                                                          {"content", Json::array()}}
-                                                                   : Json{{"id", fresh_id("msg_")},
-                                                                          {"type", "message"},
-                                                                          {"role", "assistant"},
-                                                                          {"content", Json::array()}});
+    output_.push_back(block.kind == Kind::kCall        ? new_call(block.name)
+                      : block.kind == Kind::kReasoning ? Json{{"id", fresh_id("rs_")},
+                                                              {"type", "reasoning"},
+                                                              {"summary", Json::array()},
+                                                              {"content", Json::array()}}
+                                                       : Json{{"id", fresh_id("msg_")},
+                                                              {"type", "message"},
+                                                              {"role", "assistant"},
+                                                              {"content", Json::array()}});
     item()["status"] = "in_progress";
     announce("output_item.added", {{"output_index", block.index}, {"item", item()}});
     if (block.kind != Kind::kCall) announce_inside(block, "content_part.added", {{"part", part_of(block)}});
   }
 
-  Json take_logprobs() {
-    const std::vector<ScoredToken> tokens = take_tokens();
-    Json entries = has_logprobs_ ? LogprobWriter{served_.engine}.entries(tokens) : Json::array();
-    logprobs_.insert(logprobs_.end(), entries.begin(), entries.end());
-    return entries;
-  }
-
-  void grow(const Block& block, const std::string& text) override {
-    const Json logprobs = take_logprobs();
+  void grow(const Block& block, const std::string& text, std::span<const ScoredToken> tokens) override {
+    const Json logprobs = LogprobWriter{served_.engine}.entries(tokens);
+    logprobs_.insert(logprobs_.end(), logprobs.begin(), logprobs.end());
+    if (!order().streams) return;
     if (block.kind == Kind::kContent) {
       announce_inside(block, "output_text.delta", {{"delta", text}, {"logprobs", logprobs}});
     } else if (!is_custom()) {
@@ -121,24 +132,32 @@ class ResponseAnswer final : public BlocksAnswer {
     announce_inside(block, "custom_tool_call_input.done", {{"input", input}});
   }
 
+  void announce_part(const Block& block, const Json& part) {
+    Json whole{{"text", block.text}};
+    if (block.kind == Kind::kContent) whole["logprobs"] = logprobs_;
+    announce_inside(block, part["type"].get<std::string>() + ".done", std::move(whole));
+    announce_inside(block, "content_part.done", {{"part", part}});
+  }
+
   void close(const Block& block, bool is_cut) override {
     if (block.kind == Kind::kCall) {
       close_call(block);
     } else {
       const Json& part = item()["content"].emplace_back(part_of(block));
-      Json whole{{"text", block.text}};
-      if (block.kind == Kind::kContent) whole["logprobs"] = logprobs_;
-      announce_inside(block, part["type"].get<std::string>() + ".done", whole);
-      announce_inside(block, "content_part.done", {{"part", part}});
+      if (order().streams) announce_part(block, part);
     }
     item()["status"] = is_cut ? "incomplete" : "completed";
-    announce("output_item.done", {{"output_index", block.index}, {"item", item()}});
+    if (order().streams) announce("output_item.done", {{"output_index", block.index}, {"item", item()}});
   }
 
   void end(const Completion& completion) override {
     const auto& [prompt_tokens, tokens, stats] = usage();
     const bool is_cut = completion.finish_reason == FinishReason::kLength;
-    if (is_cut) response_["incomplete_details"]["reason"] = "max_output_tokens";
+    if (is_cut) {
+      response_["incomplete_details"]["reason"] = "max_output_tokens";
+    } else {
+      response_["completed_at"] = std::time(nullptr);
+    }
     response_["usage"] = {
         {"input_tokens", prompt_tokens},
         {"input_tokens_details", {{"cached_tokens", stats.cached_tokens}, {"cache_write_tokens", 0}}},
@@ -150,32 +169,23 @@ class ResponseAnswer final : public BlocksAnswer {
   }
 
   void on_abort(const Refusal& refusal) override {
+    close_last(true);
     response_["error"] = {{"code", "server_error"}, {"message", refusal.what()}};
     finish("failed");
   }
 
   void finish(const char* status) {
     response_["status"] = status;
-    announce(status, {{"response", response_}});
+    announce_response(status);
   }
 
-  Json response_;
+  std::string settings_;  // a JSON object
   ToolOrigins origins_;
-  bool has_logprobs_;
+  Json response_;  // without the settings and the output
+  Json output_ = Json::array();
   Json logprobs_;  // of the open block
   int events_ = 0;
 };
-
-// A response repeats them.
-Json settings_of(const Fields& body) {
-  Json settings{{"instructions", nullptr},     {"max_output_tokens", nullptr}, {"metadata", Json::object()},
-                {"parallel_tool_calls", true}, {"tool_choice", "auto"},        {"tools", Json::array()}};
-  for (const char* key : {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls",
-                          "tool_choice", "tools", "temperature", "top_p", "text", "reasoning"}) {
-    if (const Json* value = body.find(key)) settings[key] = *value;
-  }
-  return settings;
-}
 
 }  // namespace
 
@@ -184,10 +194,11 @@ std::unique_ptr<Answer> answer_response(Json body, const Served& served) {
   if (fields.count("n", 1) != 1) fields.refuse("n", "absent on this route");
   const Json included = body.value("include", Json());
   const bool has_logprobs = std::ranges::count(included, Json("message.output_text.logprobs")) > 0;
-  Json settings = settings_of(fields);
+  ResponseSettings settings(fields);
   ToolOrigins origins;
   Order order = read_order(chat_of_response(std::move(body), served.notify, origins), served);
-  return std::make_unique<ResponseAnswer>(std::move(order), served, std::move(settings), std::move(origins),
+  std::string text = std::move(settings).finish(order.requests[0].sampling);
+  return std::make_unique<ResponseAnswer>(std::move(order), served, std::move(text), std::move(origins),
                                           has_logprobs);
 }
 

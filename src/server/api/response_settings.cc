@@ -1,0 +1,78 @@
+#include "server/api/response_settings.h"
+
+#include <fmt/core.h>
+
+#include <nlohmann/json.hpp>
+#include <utility>
+
+namespace forerun::server {
+namespace {
+
+// The defaults replace members that are absent or null.
+Json with_default_members(Json object, const Json& defaults) {
+  for (const auto& [key, value] : defaults.items()) {
+    if (object[key].is_null()) object[key] = value;
+  }
+  return object;
+}
+
+Json repeated_text_setting(const Fields& body) {
+  Json text{{"format", {{"type", "text"}}}};
+  const std::optional<Fields> given = body.object("text");
+  if (!given) return text;
+  if (const Json* verbosity = given->find("verbosity")) text["verbosity"] = *verbosity;
+  if (const std::optional<Fields> format = given->object("format")) {
+    const Json defaults = format->text("type") == "json_schema"
+                              ? Json{{"name", "response"}, {"description", nullptr}, {"strict", false}}
+                              : Json{{"type", "text"}};
+    text["format"] = with_default_members(format->json(), defaults);
+  }
+  return text;
+}
+
+}  // namespace
+
+ResponseSettings::ResponseSettings(const Fields& body) {
+  // The server stores nothing and never truncates, whatever the request allows.
+  text_ = R"({"previous_response_id":null,"store":false,"background":false,"truncation":"disabled",)"
+          R"("service_tier":"default")";
+  const Json defaults{{"max_output_tokens", nullptr}, {"max_tool_calls", nullptr},
+                      {"parallel_tool_calls", true},  {"tool_choice", "auto"},
+                      {"safety_identifier", nullptr}, {"prompt_cache_key", nullptr},
+                      {"metadata", Json::object()},   {"instructions", nullptr}};
+  for (const auto& [key, otherwise] : defaults.items()) {
+    const Json* given = body.find(key);
+    add(key.c_str(), given != nullptr ? *given : otherwise);
+  }
+  const std::optional<Fields> reasoning = body.object("reasoning");
+  add("reasoning", reasoning
+                       ? with_default_members(reasoning->json(), {{"effort", nullptr}, {"summary", nullptr}})
+                       : Json());
+  add("text", repeated_text_setting(body));
+
+  const Json of_function{{"description", nullptr}, {"parameters", nullptr}, {"strict", false}};
+  text_ += R"(,"tools":[)";
+  const char* separator = "";
+  for (const Fields& tool : body.objects("tools")) {
+    text_ += std::exchange(separator, ",");
+    text_ += tool.text("type") == "function" ? dump_json(with_default_members(tool.json(), of_function))
+                                             : dump_json(tool.json());
+  }
+  text_ += ']';
+}
+
+std::string ResponseSettings::finish(const SamplingParams& sampling) && {
+  // Printed as floats, since as a double 0.7 would come back as 0.699999988.
+  text_ += fmt::format(
+      R"(,"temperature":{},"top_p":{},"presence_penalty":{},"frequency_penalty":{},"top_logprobs":{}}})",
+      sampling.temperature, sampling.top_p, sampling.presence_penalty, sampling.frequency_penalty,
+      sampling.top_logprobs);
+  return std::move(text_);
+}
+
+void ResponseSettings::add(const char* key, const Json& value) {
+  text_ += fmt::format(R"(,"{}":)", key);
+  text_ += dump_json(value);
+}
+
+}  // namespace forerun::server
