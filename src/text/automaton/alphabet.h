@@ -1,0 +1,42 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "text/automaton/expressions.h"
+
+namespace forerun::automaton {
+
+inline constexpr int kLastCodePoint = 0x10ffff;
+
+// Ranges, each from its first code point to its last.
+using CodePoints = std::vector<std::pair<int, int>>;
+
+std::u32string decode_utf8(std::string_view text);
+
+// Spells characters as bytes: in UTF-8, or in every way that a JSON string may.
+class Alphabet {
+ public:
+  enum class Encoding { kUtf8, kJsonString };
+
+  Alphabet(Expressions& expressions, Encoding encoding) : expressions_(expressions), encoding_(encoding) {}
+
+  Expressions& expressions() const { return expressions_; }
+  Expr one_of(const CodePoints& set);
+  Expr any() { return one_of({{0, kLastCodePoint}}); }
+  Expr text(std::string_view text);
+
+ private:
+  Expr utf8(int first, int last);
+  Expr hex(int first, int last);
+  Expr escape(int first, int last);
+
+  Expressions& expressions_;
+  Encoding encoding_;
+  std::map<CodePoints, Expr> known_;
+};
+
+}  // namespace forerun::automaton

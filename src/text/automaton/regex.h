@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string_view>
+
+#include "forerun/error.h"
+#include "text/automaton/alphabet.h"
+
+namespace forerun::automaton {
+
+// A regular expression is malformed, or has a construct such as a lookbehind or a backreference.
+class RegexError : public Error {
+ public:
+  using Error::Error;
+};
+
+enum class RegexMode {
+  kWhole,            // matches the whole text, and a dot matches line breaks too
+  kSearch,           // matches a part of the text, as in JSON Schema
+  kWholeOrAnchored,  // as kSearch, but an expression without any anchor matches the whole text
+};
+
+// Takes ECMAScript's syntax. Unless the mode is kWhole, any bytes may follow a match, so the caller
+// intersects the result with the characters that it allows.
+Expr compile_regex(std::string_view pattern, Alphabet& alphabet, RegexMode mode = RegexMode::kWhole);
+
+}  // namespace forerun::automaton
