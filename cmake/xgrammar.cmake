@@ -22,17 +22,22 @@ file(GLOB sources ${root}/cpp/*.cc ${root}/cpp/support/*.cc ${root}/cpp/converte
 
 function(forerun_mend file fault mend)
   file(READ ${root}/cpp/${file} text)
+  string(FIND "${text}" "${fault}" first)
+  string(FIND "${text}" "${fault}" last REVERSE)
+  if(first EQUAL -1 OR NOT first EQUAL last)
+    message(FATAL_ERROR "A patch does not fit ${root}/cpp/${file}, which must hold this text exactly once: ${fault}\n"
+      "Use the XGrammar release that cmake/xgrammar.cmake names, or update the patch there.")
+  endif()
   string(REPLACE "${fault}" "${mend}" text "${text}")
   file(CONFIGURE OUTPUT generated/${file} CONTENT "@text@" @ONLY)
   list(TRANSFORM sources REPLACE ".*/${file}" ${CMAKE_BINARY_DIR}/generated/${file})
   set(sources ${sources} PARENT_SCOPE)
 endfunction()
 
-# Its strings with a minLength or maxLength can hold no escape, and can hold control characters.
-forerun_mend(json_schema_converter.cc
-  [=[builder_.AddCharacterClass({{'"', '"'}, {'\\', '\\'}, {'\r', '\r'}, {'\n', '\n'}}, true)]=]
-  [=[Choice({builder_.AddCharacterClass({{0, 0x1f}, {'"', '"'}, {'\\', '\\'}}, true),
-  Sequence({ByteString("\\"), RuleRef(kBasicEscape)})})]=])
+# Compiling cannot be interrupted. src/text/grammar_gbnf.cc defines the function.
+forerun_mend(grammar_compiler.cc
+  "add_task_adaptive_token_mask(cur_stack_element,"
+  "void ThrowIfStopped(); ThrowIfStopped(); add_task_adaptive_token_mask(cur_stack_element,")
 # It takes a token that contains an illegal one for a token that starts with it, and masks it too.
 forerun_mend(tokenizer_info.cc "token.find(prefix_stack.top().first)" "token.rfind(prefix_stack.top().first, 0)")
 

@@ -15,17 +15,10 @@ constexpr double kTreeSeconds = 0.02;
 constexpr double kRoundSeconds = 0.1;
 constexpr double kMostOvertime = 1;
 
-// Adds the time for which this thread runs in the action.
-template <class Action>
-void charge(double& seconds, const Action& action) {
-  const auto now = [] {
-    timespec time{};
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
-    return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
-  };
-  seconds -= now();
-  action();
-  seconds += now();
+double thread_seconds() {
+  timespec time{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
 }
 
 template <class Visit>
@@ -40,16 +33,29 @@ void visit_legal(Constraint& constraint, const DraftTree& tree, int node, const 
 
 }  // namespace
 
+// Counts the action's time. If it throws, this job alone fails, at the end of the round.
+template <class Action>
+void Guide::run(const Action& action) {
+  if (is_broken_) return;
+  seconds_ -= thread_seconds();
+  try {
+    action();
+  } catch (const std::exception&) {
+    is_broken_ = true;
+  }
+  seconds_ += thread_seconds();
+}
+
 void Guide::fill_masks(const DraftTree& tree, std::span<std::uint32_t> masks) {
   const std::size_t words = masks.size() / tree.size;
   const auto fill = [&](int node) { constraint_->allow(masks.subspan(node * words, words)); };
-  charge(seconds_, [&] { visit_legal(*constraint_, tree, 0, fill); });
+  run([&] { visit_legal(*constraint_, tree, 0, fill); });
 }
 
 void Guide::prune(DraftTree& tree) {
   const DraftTree old = tree;
   std::array<bool, kMaxNodes> is_legal{};
-  charge(seconds_, [&] { visit_legal(*constraint_, old, 0, [&](int node) { is_legal[node] = true; }); });
+  run([&] { visit_legal(*constraint_, old, 0, [&](int node) { is_legal[node] = true; }); });
   std::array<int, kMaxNodes> renamed{};
   tree.size = 1;
   for (int node = 1; node < old.size; ++node) {
@@ -60,14 +66,18 @@ void Guide::prune(DraftTree& tree) {
 }
 
 bool Guide::follow(Progress& progress) {
-  charge(seconds_, [&] {
+  run([&] {
     for (std::size_t i = 0; i < progress.picks.size(); ++i) {
       if (constraint_->accept(progress.picks[i].token)) continue;
       progress.picks.resize(i + 1);
       progress.failure = "no token of the model can continue the grammar; check that some text satisfies it";
     }
+    if (progress.finish == Finish::kLength && constraint_->is_closed()) progress.finish = Finish::kClosed;
   });
-  if (progress.finish == Finish::kLength && constraint_->is_closed()) progress.finish = Finish::kClosed;
+  if (is_broken_) {
+    progress.picks.resize(1);  // none of them was checked
+    progress.failure = "the grammar takes too much time or memory; make it less ambiguous";
+  }
   overtime_ = std::max(overtime_ + seconds_ - kRoundSeconds, 0.0);
   if (overtime_ > kMostOvertime && progress.finish == Finish::kNone)
     progress.failure = "the grammar is so slow that it holds up other requests; make it less ambiguous";

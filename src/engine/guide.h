@@ -24,9 +24,13 @@ class Guide {
   bool follow(Progress& progress);
 
  private:
+  template <class Action>
+  void run(const Action& action);
+
   std::unique_ptr<Constraint> constraint_;
   double seconds_ = 0;  // of this round
   double overtime_ = 0;
+  bool is_broken_ = false;
 };
 
 }  // namespace forerun

@@ -32,20 +32,10 @@ std::vector<Token> prediction_after(const Job& job, const std::string& predictio
   return tokens;
 }
 
-void constrain(ReplyStructure structure, const ModelText& text, Preparation& prepared) {
-  prepared.make_constraint = text.grammars().compile(structure.tag, structure.gaps);
-  prepared.job.sampling.ignore_eos = false;  // nothing may follow the end token
-  for (const std::string& gap : structure.gaps) {
-    if (structure.is_strict)
-      fail("a part of the schema cannot be enforced: {:.200}; remove it, or set strict to false", gap);
-    prepared.notices.push_back(fmt::format("a part of a request's schema is not enforced: {:.200}", gap));
-  }
-}
-
 }  // namespace
 
 Preparation prepare_request(const Request& request, const ModelText& text, int vocabulary, int max_length,
-                            const std::stop_token& /*stop*/) {
+                            const std::stop_token& stop) {
   if (!text.tokenizer() && !request.sampling.stop.empty())
     fail("stop strings need a tokenizer.json, which the model lacks; add it to the folder");
   const Chat* chat = std::get_if<Chat>(&request.prompt);
@@ -60,8 +50,11 @@ Preparation prepare_request(const Request& request, const ModelText& text, int v
   text.check_tokens(request.sampling.stop_token_ids, "stop_token_ids");
   if (!request.prediction.empty())
     prepared.job.prediction = prediction_after(prepared.job, request.prediction, text, max_length);
-  if (std::optional<ReplyStructure> structure = structure_of(*rules, chat, request.grammar))
-    constrain(*std::move(structure), text, prepared);
+  if (const std::optional<ReplyStructure> structure = structure_of(*rules, chat, request.grammar)) {
+    prepared.make_constraint = text.grammars().compile(*structure, prepared.notices, stop);
+    prepared.job.sampling.ignore_eos = false;  // nothing may follow the end token
+    rules->answer_opener = structure->answer_opener;
+  }
   if (prepared.make_constraint || !rules->tools.empty() || rules->thinking != Thinking::kNever ||
       rules->form == ToolForm::kHarmony)
     prepared.wording.shown = text.marks();

@@ -1,13 +1,16 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <span>
 
 #include "forerun/token.h"
 
 namespace forerun {
 
-// Where one request's output stands in its grammar.
+// Where one request's output stands in its grammar. If the grammar proves too complex, a call throws Error,
+// and the constraint must not be used again.
 class Constraint {
  public:
   virtual ~Constraint() = default;
@@ -20,5 +23,8 @@ class Constraint {
   // Whether the text is whole, and nothing but an end token may follow.
   virtual bool is_closed() = 0;
 };
+
+// Starts an answer under a compiled grammar.
+using ConstraintMaker = std::function<std::unique_ptr<Constraint>()>;
 
 }  // namespace forerun

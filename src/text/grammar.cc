@@ -1,85 +1,19 @@
 #include "text/grammar.h"
 
-#include <pthread.h>
-#include <xgrammar/xgrammar.h>
-
 #include <algorithm>
-#include <future>
-#include <ranges>
 #include <utility>
 
 #include "base/fail.h"
-#include "base/thread_pool.h"
+#include "text/automaton/token_automaton.h"
+#include "text/either_constraint.h"
+#include "text/reply/structure_compiler.h"
 
 namespace forerun {
 namespace {
 
-constexpr std::int64_t kCacheBytes = 256 << 20;
-constexpr std::size_t kKnownBytes = 32 << 20;
-constexpr int kMaxRecursion = 1000;  // XGrammar's own limit outruns the stack
-
-// Compiling takes time and memory with the square of these, and cannot be interrupted.
-constexpr int kMaxRules = 8192;
-constexpr int kMaxRuleBytes = 128 << 10;
-
-thread_local std::vector<std::string>* heard_gaps = nullptr;
-
-class Matcher final : public Constraint {
- public:
-  explicit Matcher(const xgrammar::CompiledGrammar& grammar)
-      : matcher_(grammar), words_(xgrammar::GetBitmaskSize(grammar.GetTokenizerInfo().GetVocabSize())) {}
-
-  bool accept(Token token) override { return !matcher_.IsTerminated() && matcher_.AcceptToken(token); }
-  void take_back() override { matcher_.Rollback(1); }
-
-  void allow(std::span<std::uint32_t> mask) override {
-    if (matcher_.IsTerminated()) return;
-    auto size = static_cast<std::int64_t>(mask.size());
-    DLTensor tensor{mask.data(), {kDLCPU, 0}, 1, xgrammar::GetBitmaskDLType(), &size, nullptr, 0};
-    matcher_.FillNextTokenBitmask(&tensor);
-  }
-
-  bool is_closed() override {
-    if (!matcher_.IsCompleted()) return false;
-    std::vector<std::uint32_t> mask(words_);
-    allow(mask);
-    for (const Token end : matcher_.GetStopTokenIds()) mask[end / 32] &= ~(1U << end % 32);
-    return std::ranges::count(mask, 0U) == words_;
-  }
-
- private:
-  xgrammar::GrammarMatcher matcher_;
-  int words_;
-};
-
-// XGrammar recurses along $ref chains without a limit. Only the part of a stack that is used takes memory.
-template <class Result>
-Result on_a_deep_stack(std::packaged_task<Result()> task) {
-  pthread_attr_t attributes;
-  pthread_attr_init(&attributes);
-  pthread_attr_setstacksize(&attributes, 512 << 20);
-  pthread_t thread{};
-  const auto run = [](void* given) -> void* {
-    (*static_cast<decltype(task)*>(given))();
-    return nullptr;
-  };
-  const int error = pthread_create(&thread, &attributes, run, &task);
-  pthread_attr_destroy(&attributes);
-  if (error != 0)
-    throw std::system_error(error, std::generic_category(), "cannot start a thread for a grammar");
-  pthread_join(thread, nullptr);
-  return task.get_future().get();
-}
-
-void check_size(const xgrammar::Grammar& grammar) {
-  const std::string text = grammar.ToString();
-  int rules = 0;
-  for (const auto rule : std::views::split(text, '\n')) {
-    if (++rules > kMaxRules) fail("it makes more than {} rules; split it up", kMaxRules);
-    if (std::ssize(rule) > kMaxRuleBytes)
-      fail("one of its lists or texts is over {} bytes; shorten it", kMaxRuleBytes);
-  }
-}
+constexpr std::size_t kMaxCachedGrammars = 256;
+// Half of what one automaton may grow to, so a new request never inherits one that is nearly full.
+constexpr std::size_t kMaxCachedBytes = 128 << 20;
 
 }  // namespace
 
@@ -87,66 +21,48 @@ GrammarCompiler::GrammarCompiler(const std::vector<std::string>& token_bytes, st
   std::erase_if(end_tokens, [&](Token token) { return token < 0 || token >= std::ssize(token_bytes); });
   if (end_tokens.empty())
     fail("a grammar needs an end token, and the model names none; set eos_token_id in its config");
-  xgrammar::SetMaxRecursionDepth(kMaxRecursion);
-  compiler_ = std::make_shared<xgrammar::GrammarCompiler>(
-      xgrammar::TokenizerInfo(token_bytes, xgrammar::VocabType::RAW, std::nullopt, end_tokens),
-      std::min(usable_cores(), 8), true, kCacheBytes);
+  vocabulary_ = std::make_shared<automaton::Vocabulary>(token_bytes, std::move(end_tokens));
 }
 
-ConstraintMaker GrammarCompiler::compile(const std::string& structural_tag,
-                                         std::vector<std::string>& gaps) const {
+ConstraintMaker GrammarCompiler::compile(const ReplyStructure& structure, std::vector<std::string>& notices,
+                                         const std::stop_token& stop) const {
+  const std::string key = structure.key();
   std::unique_lock lock(mutex_);
-  auto found = known_.find(structural_tag);
+  std::size_t bytes = 0;
+  for (const auto& [known_key, compiled] : known_) bytes += known_key.size() + compiled.bytes();
+  if (bytes > kMaxCachedBytes || known_.size() > kMaxCachedGrammars) known_.clear();
+  auto found = known_.find(key);
   if (found == known_.end()) {
     lock.unlock();
-    Compiled compiled = compile_afresh(structural_tag);
+    Compiled compiled = compile_afresh(structure, stop);
     lock.lock();
-    known_bytes_ += known_.contains(structural_tag) ? 0 : compiled.bytes;
-    if (known_bytes_ > kKnownBytes) {
-      known_.clear();
-      known_bytes_ = compiled.bytes;
-    }
-    found = known_.emplace(structural_tag, std::move(compiled)).first;
+    found = known_.emplace(key, std::move(compiled)).first;
   }
-  gaps.insert(gaps.end(), found->second.gaps.begin(), found->second.gaps.end());
+  notices.insert(notices.end(), found->second.notices.begin(), found->second.notices.end());
   return found->second.make;
 }
 
-GrammarCompiler::Compiled GrammarCompiler::compile_afresh(const std::string& structural_tag) const {
-  const auto compile_here = [&] {
-    Compiled result;
-    heard_gaps = &result.gaps;
-    try {
-      // Unlike the compiled grammar, this is not cached, so it tells of gaps every time.
-      const auto grammar = xgrammar::Grammar::FromStructuralTag(structural_tag);
-      heard_gaps = nullptr;
-      if (grammar.index() != 0)
-        throw Error(std::visit([](const auto& error) { return error.what(); }, std::get<1>(grammar)));
-      check_size(std::get<0>(grammar));
-      const xgrammar::CompiledGrammar compiled = compiler_->CompileGrammar(std::get<0>(grammar));
-      result.make = [compiled] { return std::make_unique<Matcher>(compiled); };
-      result.bytes = compiled.MemorySizeBytes() + structural_tag.size();
-      return result;
-    } catch (const std::exception& error) {
-      fail("the grammar or schema cannot be used: {:.400}", error.what());
-    }
-  };
-  return on_a_deep_stack(std::packaged_task<Compiled()>(compile_here));
+GrammarCompiler::Compiled GrammarCompiler::compile_afresh(const ReplyStructure& structure,
+                                                          const std::stop_token& stop) const {
+  Compiled result;
+  auto expressions = std::make_unique<automaton::Expressions>();
+  const automaton::Expr start = compile_structure(structure, *expressions, result.notices, stop);
+  const auto own = std::make_shared<automaton::TokenAutomaton>(std::move(expressions), vocabulary_);
+  result.make = [own, start] { return automaton::start_constraint(own, start); };
+  result.bytes = [own] { return own->memory_bytes(); };
+  if (structure.gbnf_tag.empty()) return result;
+
+  // The automaton has only the answers that are calls, if there are tools.
+  const GbnfCompiler::Compiled content = gbnf().compile(structure.gbnf_tag, stop);
+  result.bytes = [own, bytes = content.bytes] { return own->memory_bytes() + bytes; };
+  result.make = [calls = result.make, make = content.make] { return either_constraint(calls(), make()); };
+  if (start == automaton::kNothing) result.make = content.make;
+  return result;
+}
+
+const GbnfCompiler& GrammarCompiler::gbnf() const {
+  const std::scoped_lock lock(gbnf_mutex_);
+  return gbnf_ ? *gbnf_ : gbnf_.emplace(vocabulary_->bytes, vocabulary_->end_tokens);
 }
 
 }  // namespace forerun
-
-// XGrammar is built to report through these.
-namespace xgrammar {
-
-// NOLINTNEXTLINE(readability-identifier-naming)
-[[noreturn]] void LogFatalImpl(const std::string& /*file*/, int /*line*/, const std::string& message) {
-  throw forerun::Error(message);
-}
-
-// NOLINTNEXTLINE(readability-identifier-naming)
-void LogMessageImpl(const std::string& /*file*/, int /*line*/, int /*level*/, const std::string& message) {
-  if (forerun::heard_gaps != nullptr) forerun::heard_gaps->push_back(message);
-}
-
-}  // namespace xgrammar

@@ -4,43 +4,47 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <stop_token>
 #include <string>
 #include <vector>
 
 #include "text/constraint.h"
-
-namespace xgrammar {
-class GrammarCompiler;
-}
+#include "text/grammar_gbnf.h"
 
 namespace forerun {
 
-// Starts an answer under a compiled grammar.
-using ConstraintMaker = std::function<std::unique_ptr<Constraint>()>;
+namespace automaton {
+struct Vocabulary;
+}
+struct ReplyStructure;
 
-// Compiles grammars for one vocabulary with XGrammar, and keeps the recent ones. Threads may share one.
+// Compiles what requests demand of their answers for one vocabulary, and keeps the recent results. Threads
+// may share one.
 class GrammarCompiler {
  public:
   // A token without bytes is never allowed, unless it is an end token.
   GrammarCompiler(const std::vector<std::string>& token_bytes, std::vector<Token> end_tokens);
 
-  // Adds to `gaps` what the result does not enforce.
-  ConstraintMaker compile(const std::string& structural_tag, std::vector<std::string>& gaps) const;
+  // Adds to `notices` what the result does not enforce. Throws Error soon after a stop is requested.
+  ConstraintMaker compile(const ReplyStructure& structure, std::vector<std::string>& notices,
+                          const std::stop_token& stop) const;
 
  private:
   struct Compiled {
     ConstraintMaker make;
-    std::vector<std::string> gaps;
-    std::size_t bytes;
+    std::vector<std::string> notices;
+    std::function<std::size_t()> bytes;  // an automaton grows as it is used
   };
 
-  Compiled compile_afresh(const std::string& structural_tag) const;
+  Compiled compile_afresh(const ReplyStructure& structure, const std::stop_token& stop) const;
+  const GbnfCompiler& gbnf() const;
 
-  std::shared_ptr<xgrammar::GrammarCompiler> compiler_;
-  // Even with XGrammar's cache, a known grammar takes a millisecond, which is a round on a GPU.
+  std::shared_ptr<const automaton::Vocabulary> vocabulary_;
+  mutable std::mutex gbnf_mutex_;
+  mutable std::optional<GbnfCompiler> gbnf_;
   mutable std::mutex mutex_;
   mutable std::map<std::string, Compiled> known_;
-  mutable std::size_t known_bytes_ = 0;
 };
 
 }  // namespace forerun

@@ -10,21 +10,26 @@
 
 namespace forerun {
 
-// What a request asks of its answer, in whichever form. A format is a part of a structural tag.
+// What a request asks of its answer, in whichever form.
 struct Demands {
   struct Call {
     std::string name;
     Json arguments;
+    bool is_strict = false;
   };
 
   std::vector<Call> calls;  // that may be made
   Json content;             // null for any text
   bool must_call = false;
   bool is_single = false;  // at most one call
+  char opener = 0;         // if not 0, the content starts with it, and words without it may come first
 };
 
+// A format describes a set of answers. These are also parts of XGrammar's structural tags, and an answer that
+// can have no call uses no others.
 inline Json literal(std::string_view text) { return {{"type", "const_string"}, {"value", text}}; }
 inline Json pattern(std::string_view text) { return {{"type", "regex"}, {"pattern", text}}; }
+inline Json gbnf(std::string_view text) { return {{"type", "grammar"}, {"grammar", text}}; }
 inline Json maybe(const Json& format) { return {{"type", "optional"}, {"content", format}}; }
 inline Json in_turn(const std::vector<Json>& formats) {
   return {{"type", "sequence"}, {"elements", formats}};
@@ -33,5 +38,13 @@ inline Json one_of(const std::vector<Json>& formats) { return {{"type", "or"}, {
 inline Json text_without(const std::set<std::string_view>& marks) {
   return {{"type", "any_text"}, {"excludes", marks}};
 }
+
+// Only compile_structure() knows these.
+inline Json schema_at(std::size_t index) { return {{"type", "schema"}, {"index", index}}; }
+inline Json repeated(const Json& format) { return {{"type", "star"}, {"content", format}}; }
+inline Json except(const Json& format, const Json& forbidden) {
+  return {{"type", "except"}, {"content", format}, {"forbidden", forbidden}};
+}
+inline Json text_with(const Json& format) { return in_turn({text_without({}), format, text_without({})}); }
 
 }  // namespace forerun

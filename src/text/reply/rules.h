@@ -45,6 +45,7 @@ struct ReplyRules {
   Thinking thinking = Thinking::kNever;
   ToolForm form = ToolForm::kUnknown;
   std::vector<Tool> tools;
+  char answer_opener = 0;  // if not 0, words may come before content that starts with it; see hold_preamble()
 
   const Tool* find(std::string_view name) const;
   // Whether what looks like a call of `name` is one. `has_mark` says that the form's opening tag came first.

@@ -5,45 +5,65 @@
 
 #include "base/fail.h"
 #include "io/fields.h"
+#include "text/json_schema/compiler.h"
 #include "text/reply/format.h"
-#include "text/reply/schema.h"
 #include "text/reply/syntax.h"
 
 namespace forerun {
 namespace {
 
-constexpr int kMostBlanks = 48;  // in a row, or a model may write nothing else
+constexpr std::size_t kMaxGrammarBytes = 1 << 20;
 
-Json schema_format(const Json& schema, std::string_view style, ReplyStructure& structure) {
-  return {{"type", "json_schema"},
-          {"json_schema", adapt_schema(schema, structure.gaps)},
-          {"style", style},
-          {"max_whitespace_cnt", kMostBlanks}};
+Json add_schema(ReplyStructure::Schema schema, ReplyStructure& structure) {
+  structure.schemas.push_back(std::move(schema));
+  return schema_at(structure.schemas.size() - 1);
 }
 
 Json content_format(const Grammar& grammar, ReplyStructure& structure) {
-  if (grammar.kind == Grammar::Kind::kRegex) {
-    check_regex(grammar.text);
-    return pattern(grammar.text);
-  }
-  if (grammar.kind == Grammar::Kind::kEbnf) return {{"type", "grammar"}, {"grammar", grammar.text}};
-  return schema_format(parse_json(grammar.text, "the JSON schema", kUntrustedJson), "json", structure);
+  if (grammar.kind == Grammar::Kind::kRegex) return pattern(grammar.text);
+  if (grammar.kind == Grammar::Kind::kEbnf) return gbnf(grammar.text);
+  return add_schema(
+      {.json = std::make_shared<const Json>(parse_json(grammar.text, "the JSON schema", kUntrustedJson)),
+       .is_strict = grammar.is_strict},
+      structure);
 }
 
-std::vector<Demands::Call> allowed_calls(const ReplyRules& rules, const Chat& chat,
+std::vector<Demands::Call> allowed_calls(const ReplyRules& rules, const Chat& chat, bool must_call,
                                          ReplyStructure& structure) {
-  const Json loose{{"type", "object"}};
+  static const auto any_arguments = std::make_shared<const Json>(true);
   std::vector<Demands::Call> calls;
   for (const Tool& tool : rules.tools) {
     if (!chat.required_tool.empty() && tool.name != chat.required_tool) continue;
-    const bool is_bound = tool.is_strict || chat.requires_tool_call || !chat.required_tool.empty();
-    calls.push_back({tool.name, schema_format(is_bound ? *tool.parameters : loose,
-                                              syntax_of(rules.form).spelling.style, structure)});
+    const bool is_bound = tool.is_strict || must_call;
+    calls.push_back(
+        {tool.name,
+         add_schema({is_bound ? tool.parameters : any_arguments, tool.name, tool.is_strict}, structure),
+         tool.is_strict});
   }
   return calls;
 }
 
+// Words before the content can be told from it only if it always starts with the same bracket.
+char opener_of(const Json& schema) {
+  const json_schema::Types types = json_schema::root_types(schema);
+  return types == json_schema::kObject ? '{' : types == json_schema::kArray ? '[' : '\0';
+}
+
 }  // namespace
+
+std::string ReplyStructure::key() const {
+  std::string text = dump_json(*format);
+  std::size_t bytes = text.size();
+  for (const Schema& schema : schemas) {
+    const std::string own = dump_json(*schema.json);
+    bytes += own.size();
+    text += fmt::format("\n{}{}", schema.is_strict, own);
+  }
+  if (bytes > kMaxGrammarBytes)
+    fail("the grammar and the schemas have {} bytes, and the most is {}; shorten them", bytes,
+         kMaxGrammarBytes);
+  return text;
+}
 
 std::optional<ReplyStructure> structure_of(const ReplyRules& rules, const Chat* chat,
                                            const std::optional<Grammar>& grammar) {
@@ -55,20 +75,22 @@ std::optional<ReplyStructure> structure_of(const ReplyRules& rules, const Chat* 
   const bool has_strict_tool = std::ranges::any_of(rules.tools, &Tool::is_strict);
   if (!must_call && !has_strict_tool && !grammar) return std::nullopt;
 
-  // Loose tools beside strict ones must not get the request refused.
-  ReplyStructure structure{.is_strict = (!grammar || grammar->is_strict) &&
-                                        (!must_call || std::ranges::all_of(rules.tools, &Tool::is_strict))};
+  const Syntax& syntax = syntax_of(rules.form);
+  ReplyStructure structure{.form = rules.form};
   Demands demands{
       .must_call = must_call,
       .is_single = chat != nullptr && (!chat->parallel_tool_calls || !chat->required_tool.empty())};
-  if (chat != nullptr) demands.calls = allowed_calls(rules, *chat, structure);
-  if (grammar && !must_call) demands.content = content_format(*grammar, structure);
-  structure.tag =
-      dump_json({{"type", "structural_tag"}, {"format", syntax_of(rules.form).format(rules, demands)}});
-  if (structure.tag.size() > kMaxGrammarBytes) {
-    fail("the grammar and the schemas have {} bytes, and the most is {}; shorten them", structure.tag.size(),
-         kMaxGrammarBytes);
+  if (chat != nullptr) demands.calls = allowed_calls(rules, *chat, must_call, structure);
+  if (grammar && !must_call) {
+    demands.content = content_format(*grammar, structure);
+    if (grammar->kind == Grammar::Kind::kJsonSchema && !demands.calls.empty() && !syntax.call_open.empty())
+      demands.opener = structure.answer_opener = opener_of(*structure.schemas.back().json);
+    if (grammar->kind == Grammar::Kind::kEbnf) {
+      structure.gbnf_tag = dump_json(
+          {{"type", "structural_tag"}, {"format", syntax.format(rules, {.content = demands.content})}});
+    }
   }
+  structure.format = std::make_shared<const Json>(syntax.format(rules, demands));
   return structure;
 }
 

@@ -4,6 +4,7 @@
 
 #include "text/chat_template.h"
 #include "text/reply/harmony.h"
+#include "text/reply/preamble_parser.h"
 
 namespace forerun {
 namespace {
@@ -67,7 +68,8 @@ const Syntax& syntax_of(const ChatTemplate& chat_template) {
 }
 
 std::unique_ptr<ReplyParser> parse_reply(const ReplyRules& rules) {
-  return syntax_of(rules.form).parse(rules);
+  std::unique_ptr<ReplyParser> parser = syntax_of(rules.form).parse(rules);
+  return rules.answer_opener == 0 ? std::move(parser) : hold_preamble(std::move(parser), rules.answer_opener);
 }
 
 }  // namespace forerun

@@ -5,48 +5,96 @@
 namespace forerun {
 namespace {
 
+// A model that only talks must come to its content in the end.
+constexpr int kLongestPreamble = 400;  // in characters
+
+// A pattern for a part of a call's spelling, in which models vary the blanks.
+std::string loosely(std::string_view spelling) {
+  std::string text;
+  for (const char byte : spelling) {
+    if (std::ispunct(byte) != 0) text += '\\';
+    text += byte == ' ' || byte == '\n' ? "[ \n\t\r]{0,4}" : std::string{byte};
+  }
+  return text;
+}
+
 Json calls_format(const Syntax& syntax, const Demands& demands) {
   const Syntax::Spelling& spelling = syntax.spelling;
-  Json tags = Json::array();
-  for (const auto& [name, arguments] : demands.calls) {
-    const std::string begin =
-        fmt::format("{}{}{}", spelling.before_name, spelling.style == "json" ? dump_json(name) : name,
-                    spelling.after_name);
-    tags.push_back({{"type", "tag"}, {"begin", begin}, {"content", arguments}, {"end", spelling.end}});
+  const Json begin = pattern(loosely(spelling.before_name));
+  const Json after_name = pattern(loosely(spelling.after_name));
+  std::vector<Json> all;
+  all.reserve(demands.calls.size());
+  for (const auto& [name, arguments, is_strict] : demands.calls) {
+    all.push_back(
+        in_turn({literal(spelling.style == "json" ? dump_json(name) : name), after_name, arguments}));
   }
+  Json call = in_turn({begin, one_of(all), pattern(loosely(spelling.end))});
   // Llama's template refuses a message with several calls.
-  Json calls{{"type", "tags_with_separator"},
-             {"tags", tags},
-             {"separator", spelling.separator},
-             {"at_least_one", true},
-             {"stop_after_first", demands.is_single || syntax.form == ToolForm::kLlama}};
-  if (syntax.form != ToolForm::kGranite) return calls;
-  return in_turn(
-      {one_of({literal(syntax.call_open), literal(kCallOpen)}), literal("["), calls, literal("]")});
+  if (!demands.is_single && syntax.form != ToolForm::kLlama)
+    call = in_turn({call, repeated(in_turn({pattern(loosely(spelling.separator)), call}))});
+  if (syntax.form != ToolForm::kGranite) return call;
+  return in_turn({one_of({literal(syntax.call_open), literal(kCallOpen)}), pattern(loosely(" [ ")), call,
+                  pattern(loosely(" ]"))});
+}
+
+// Texts in which the parser could find a call that the grammar has not checked. A mark alone is only talk.
+Json hidden_call(const Syntax& syntax, const Demands& demands) {
+  if (!syntax.call_open.empty()) {
+    return text_with(
+        pattern(fmt::format(R"(({}|{})([\s\[\],;]|{})*(\{{|{}))", loosely(syntax.call_open),
+                            loosely(kCallOpen), loosely(syntax.call_close), loosely(syntax.call_lead))));
+  }
+  std::vector<Json> names;
+  for (const Demands::Call& call : demands.calls) {
+    if (call.is_strict) names.push_back(literal(dump_json(call.name)));
+  }
+  return in_turn({pattern(R"re(\{\s*("(type|arguments|parameters)".*)?"name"\s*:\s*)re"), one_of(names),
+                  text_without({})});
 }
 
 Json after_thinking_format(const Syntax& syntax, const Demands& demands) {
-  if (demands.calls.empty()) return demands.content;
   Json calls = calls_format(syntax, demands);
   if (demands.must_call) return calls;
-  if (!demands.content.is_null()) return one_of({calls, demands.content});
-  if (!syntax.call_open.empty()) return in_turn({text_without({syntax.call_open, kCallOpen}), maybe(calls)});
+  const Json hidden = hidden_call(syntax, demands);
+  if (demands.opener != 0) {
+    const Json words = pattern(fmt::format(R"([^\{}]{{0,{}}})", demands.opener, kLongestPreamble));
+    return one_of(
+        {in_turn({except(words, hidden), calls}), except(in_turn({words, demands.content}), hidden)});
+  }
+  if (!demands.content.is_null()) return one_of({calls, except(demands.content, hidden)});
+  if (!syntax.call_open.empty()) return in_turn({except(text_without({}), hidden), maybe(calls)});
   return one_of({calls, in_turn({pattern(R"([^{ \n\t\r])"), text_without({})})});
+}
+
+// The parser takes the calls that end an answer within its reasoning. So the answer may end there only after
+// valid calls, and only if nothing before them can count as one more. A call that the model merely considers
+// is free, since the reasoning is then closed.
+Json unclosed_thought_format(const Syntax& syntax, const Demands& demands) {
+  const auto ending = [](const char* end) { return in_turn({text_without({}), pattern(end)}); };
+  const Json forbidden =
+      one_of({ending(R"([}>][\s\[\],;]*)"), text_with(literal("<function=")),
+              syntax.call_open.empty() ? ending(R"([^\n])") : hidden_call(syntax, demands)});
+  return except(in_turn({except(text_without({}), forbidden), calls_format(syntax, demands)}),
+                text_with(literal(syntax.think_close)));
 }
 
 }  // namespace
 
 Json tagged_format(const ReplyRules& rules, const Demands& demands) {
   const Syntax& syntax = syntax_of(rules.form);
-  Json answer = after_thinking_format(syntax, demands);
+  Json answer = demands.calls.empty() ? demands.content : after_thinking_format(syntax, demands);
   if (rules.thinking == Thinking::kNever) return answer;
   const bool is_open = rules.thinking == Thinking::kIsOpen;
-  const Json thought = in_turn({{{"type", "tag"},
-                                 {"begin", is_open ? "" : syntax.think_open},
-                                 {"content", text_without({})},
-                                 {"end", syntax.think_close}},
-                                pattern(R"(\n{0,2})")});
-  return in_turn({is_open ? thought : maybe(thought), answer});
+  const Json thought =
+      in_turn({text_without({syntax.think_close}), literal(syntax.think_close), pattern(R"(\n{0,2})")});
+  if (demands.calls.empty())
+    return in_turn({is_open ? thought : maybe(in_turn({literal(syntax.think_open), thought})), answer});
+
+  Json after_open = one_of({in_turn({thought, answer}), unclosed_thought_format(syntax, demands)});
+  if (is_open) return after_open;
+  const Json thinking = in_turn({pattern(R"(\s*)"), literal(syntax.think_open), text_without({})});
+  return one_of(
+      {in_turn({pattern(R"(\n{0,2})"), literal(syntax.think_open), after_open}), except(answer, thinking)});
 }
 
 }  // namespace forerun
