@@ -253,14 +253,8 @@ def test_the_context_is_the_same_with_and_without_drafts(server, client):
 def test_bad_input_is_named_and_harms_no_other_request(server):
     good = {"prompt": "a", "n": 16, "seed": 1, "max_tokens": 250} | ENDLESS
     running = server.send(TEXT, good)
-    deep = {"type": "string"}
-    for _ in range(40):
-        deep = {"type": "array", "items": deep}
-
-    # Each link takes a few levels of the compiler's stack.
-    chain = {str(i): {"items": {"items": {"items": {"$ref": f"#/$defs/{i + 1}"}}}} for i in range(4000)} | {
-        "4000": {}
-    }
+    links = "".join(f'r{i} ::= "a" r{i + 1}\n' for i in range(9000))
+    chain = f'root ::= r0\n{links}r9000 ::= "a"'
 
     def schema(value, **more):
         return {
@@ -286,15 +280,16 @@ def test_bad_input_is_named_and_harms_no_other_request(server):
         ({"stop": ["x"] * 257}, "stop strings"),
         ({"metadata": dict.fromkeys(range(4097))}, "4096"),
         ({"messages": [{"role": "user", "content": "a" * 70_000}]}, "bytes, and the context"),
-        (schema({"properties": {}, "anyOf": [{}]}, strict=True), "anyOf together"),
+        (schema({"oneOf": [{}, {"type": "string"}]}, strict=True), "oneOf"),
         ({"bad_words": ["x"]}, "not supported"),
         ({"guided_regex": "(a"}, "cannot be used"),
         ({"guided_grammar": "root ::= missing"}, "missing"),
         ({"response_format": {"type": "yaml"}}, "response_format.type"),
         (schema({"type": "teapot"}), "teapot"),
-        (schema(deep), "deeper than 32"),
-        (schema({"$ref": "#/$defs/0", "$defs": chain}), "more than 8192 rules"),
-        (schema({"const": "a" * 200_000}), "shorten it"),
+        (schema({"$ref": "#"}), "leads back to itself"),
+        ({"guided_grammar": chain}, "more than 8192 rules"),
+        ({"guided_choice": ["a" * 200_000]}, "shorten it"),
+        (schema({"const": "a" * (1 << 20)}), "shorten them"),
         ({"guided_regex": "a?" * 5000}, "regular expression"),
         (schema({"type": "array", "uniqueItems": True}, strict=True), "uniqueItems"),
     ]:
@@ -323,6 +318,7 @@ def test_a_grammar_that_is_stuck_or_too_slow_fails_its_request_alone(server, cli
     ambiguous = "root ::= x\nx ::= [a-z] | " + " | ".join("x " * count for count in range(2, 30))
     slow = {"prompt": "a", "guided_grammar": ambiguous, "min_tokens": 250, "max_tokens": 250}
     assert "less ambiguous" in server.refusal(TEXT, slow)["message"]
+    assert "less ambiguous" in server.refusal(TEXT, {"prompt": "a", "guided_regex": "a?" * 4000})["message"]
     server.wait_for_rest()
 
 
