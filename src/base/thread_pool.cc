@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <ctime>
 #include <fstream>
 #include <set>
 #include <string>
@@ -16,6 +17,9 @@
 namespace forerun {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+using std::chrono::milliseconds;
+
 // Spins for a few microseconds, then yields, so that more threads than cores still make progress.
 void relax(int attempt) {
   if (attempt > 512) return std::this_thread::yield();
@@ -25,6 +29,45 @@ void relax(int attempt) {
   asm volatile("yield");
 #endif
 }
+
+// Tells a worker that other programs are taking its core, by its CPU time over windows in which it never
+// slept.
+class CoreWatch {
+ public:
+  void restart() {
+    start_ = Clock::now();
+    cpu_start_ = cpu_time();
+    jobs_ = 0;
+  }
+
+  // After each job. Returns the time to sit out, which doubles while the core stays crowded, or zero.
+  milliseconds after_job() {
+    ++jobs_;
+    const Clock::duration passed = Clock::now() - start_;
+    if (passed < kWindow) return {};
+    const Clock::duration used = cpu_time() - cpu_start_;
+    // Jobs as long as a time slice lose little to a stall.
+    const bool is_crowded = used < passed * 7 / 10 && used < jobs_ * milliseconds(2);
+    rest_ = is_crowded ? std::clamp(2 * rest_, kWindow, kLongestRest) : rest_ / 4;
+    restart();
+    return is_crowded ? rest_ : milliseconds();
+  }
+
+ private:
+  static constexpr milliseconds kWindow{24};  // several of the scheduler's time slices
+  static constexpr milliseconds kLongestRest{800};
+
+  static Clock::duration cpu_time() {
+    timespec time{};
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+    return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+  }
+
+  Clock::time_point start_ = Clock::now();
+  Clock::duration cpu_start_ = cpu_time();
+  int jobs_ = 0;
+  milliseconds rest_{};
+};
 
 }  // namespace
 
@@ -44,7 +87,7 @@ int usable_cores() {
   return std::max(static_cast<int>(count), 1);
 }
 
-ThreadPool::ThreadPool(int threads) : size_(threads), cursors_(threads) {
+ThreadPool::ThreadPool(int threads) : size_(threads), cursors_(threads), claims_(threads) {
   try {
     for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { serve(thread); });
   } catch (const std::system_error& error) {
@@ -57,44 +100,77 @@ ThreadPool::ThreadPool(int threads) : size_(threads), cursors_(threads) {
 ThreadPool::~ThreadPool() { stop(); }
 
 void ThreadPool::stop() {
-  call_ = nullptr;
+  {
+    const std::scoped_lock lock(mutex_);
+    is_stopped_ = true;
+  }
+  stopped_.notify_all();
   ++generation_;
   generation_.notify_all();
   for (std::thread& worker : workers_) worker.join();
 }
 
 void ThreadPool::run(const void* job, Call call) {
+  constexpr int kPatience = 256;  // spins, within which every thread that has a core has taken its share
   job_ = job;
   call_ = call;
-  busy_.store(size_ - 1, std::memory_order_relaxed);
-  ++generation_;
+  unfinished_.store(size_ - 1, std::memory_order_relaxed);
+  const std::uint32_t generation = ++generation_;
   generation_.notify_all();
-  do_share(0);
-  for (int attempt = 0; busy_.load(std::memory_order_acquire) != 0; ++attempt) relax(attempt);
+  take_share(0, generation);
+  const int patience = sitting_out_.load(std::memory_order_relaxed) > 0 ? 0 : kPatience;
+  for (int attempt = 0; unfinished_.load(std::memory_order_acquire) != 0; ++attempt)
+    attempt == patience ? take_late_shares(0, generation) : relax(attempt);
   if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
 }
 
 void ThreadPool::serve(int thread) {
-  using Clock = std::chrono::steady_clock;
-  for (std::uint32_t seen = 0;; ++seen) {
-    const auto bedtime = Clock::now() + std::chrono::milliseconds(3);
+  CoreWatch watch;
+  for (std::uint32_t seen = 0;;) {
+    const auto bedtime = Clock::now() + milliseconds(3);
     for (int attempt = 0; generation_.load(std::memory_order_acquire) == seen; ++attempt) {
       relax(attempt);
-      if (attempt % 64 == 63 && Clock::now() > bedtime) generation_.wait(seen);
+      if (attempt % 64 < 63 || Clock::now() < bedtime || generation_.load() != seen) continue;
+      generation_.wait(seen);
+      watch.restart();
     }
-    if (call_ == nullptr) return;
-    do_share(thread);
-    busy_.fetch_sub(1, std::memory_order_release);
+    seen = generation_.load(std::memory_order_acquire);
+    if (is_stopped_) return;
+    take_share(thread, seen);
+    if (sitting_out_.load(std::memory_order_relaxed) > 0) take_late_shares(thread, seen);
+    if (const milliseconds rest = watch.after_job(); rest > milliseconds()) {
+      sit_out(rest);
+      watch.restart();
+    }
   }
 }
 
-void ThreadPool::do_share(int thread) {
+// Every share of every job is taken once, so a thread that comes after its job has ended takes nothing.
+void ThreadPool::take_share(int thread, std::uint32_t generation) {
+  std::uint32_t before = generation - 1;
+  std::atomic<std::uint32_t>& claim = claims_[thread].generation;
+  if (claim.load(std::memory_order_relaxed) != before || !claim.compare_exchange_strong(before, generation))
+    return;
   try {
     call_(job_, thread);
   } catch (...) {
-    const std::scoped_lock lock(error_mutex_);
+    const std::scoped_lock lock(mutex_);
     if (!error_) error_ = std::current_exception();
   }
+  if (thread > 0) unfinished_.fetch_sub(1, std::memory_order_release);
+}
+
+void ThreadPool::take_late_shares(int after, std::uint32_t generation) {
+  for (int i = 1; i < size_; ++i) {
+    if (const int thread = (after + i) % size_; thread > 0) take_share(thread, generation);
+  }
+}
+
+void ThreadPool::sit_out(milliseconds time) {
+  ++sitting_out_;
+  std::unique_lock lock(mutex_);
+  stopped_.wait_for(lock, time, [this] { return is_stopped_.load(); });
+  --sitting_out_;
 }
 
 }  // namespace forerun

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
+#include <condition_variable>
 #include <cstdint>
 #include <exception>
 #include <mutex>
@@ -14,6 +16,10 @@ int usable_cores();
 
 // Threads that spin between jobs, since a decoding step hands out hundreds that take microseconds each.
 // They go to sleep when no job comes for a few milliseconds.
+//
+// A job has a share for each thread, and `thread` below is the number of a share: no two run under one number
+// at once. A share whose own thread is late is run by another. On a busy machine, a worker that loses its
+// core in the middle of a share stalls everyone for a time slice, so such workers sit out for a while.
 class ThreadPool {
  public:
   explicit ThreadPool(int threads);
@@ -23,7 +29,7 @@ class ThreadPool {
 
   int size() const { return size_; }
 
-  // Calls work(thread) on every thread, the caller being thread 0, and rethrows the first exception.
+  // Calls work(thread) once for every thread, and rethrows the first exception.
   template <class Work>
   void on_all(const Work& work) {
     run(&work, [](const void* job, int thread) { (*static_cast<const Work*>(job))(thread); });
@@ -63,22 +69,31 @@ class ThreadPool {
   struct alignas(64) Cursor {
     std::atomic<int> next;
   };
+  struct alignas(64) Claim {
+    std::atomic<std::uint32_t> generation;  // of the last job whose share was taken
+  };
 
   int edge(int count, int thread) const { return static_cast<int>(std::int64_t{count} * thread / size_); }
   void run(const void* job, Call call);
   void serve(int thread);
-  void do_share(int thread);
+  void take_share(int thread, std::uint32_t generation);
+  void take_late_shares(int after, std::uint32_t generation);
+  void sit_out(std::chrono::milliseconds time);
   void stop();
 
   int size_;
   std::vector<Cursor> cursors_;
+  std::vector<Claim> claims_;
   std::vector<std::thread> workers_;
-  std::mutex error_mutex_;
+  std::mutex mutex_;
+  std::condition_variable stopped_;
   std::exception_ptr error_;
   alignas(64) std::atomic<std::uint32_t> generation_ = 0;
   const void* job_ = nullptr;
-  Call call_ = nullptr;  // null tells the workers to end
-  alignas(64) std::atomic<int> busy_ = 0;
+  Call call_ = nullptr;
+  std::atomic<bool> is_stopped_ = false;
+  std::atomic<int> sitting_out_ = 0;
+  alignas(64) std::atomic<int> unfinished_ = 0;  // shares, beside the caller's
 };
 
 }  // namespace forerun
