@@ -87,6 +87,7 @@ class Backend {
   virtual std::unique_ptr<Meter> meter() { return nullptr; }
 
   virtual std::size_t free_memory() const = 0;
+  virtual std::size_t total_memory() const = 0;
   virtual Memory allocate(std::size_t bytes) = 0;  // zeroed
   virtual Memory allocate_download_target(std::size_t bytes) = 0;
   virtual std::unique_ptr<Weight> pack(const WeightSource& source) = 0;

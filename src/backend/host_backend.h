@@ -12,6 +12,7 @@ namespace forerun {
 class HostBackend : public Backend {
  public:
   std::size_t free_memory() const override { return free_host_memory(); }
+  std::size_t total_memory() const override { return total_host_memory(); }
   Memory allocate(std::size_t bytes) override { return allocate_host(bytes, Pages::kSmall); }
   Memory allocate_download_target(std::size_t bytes) override { return allocate(bytes); }
 

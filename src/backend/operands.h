@@ -6,6 +6,7 @@
 
 #include "backend/codes.h"
 #include "backend/gate.h"
+#include "backend/lora.h"
 #include "backend/precision.h"
 #include "base/bf16.h"
 #include "base/views.h"
@@ -56,10 +57,15 @@ struct WeightSource {
   ByteReader read_bytes;  // in place of read(), where the precision keeps bytes
   CodedMatrix codes;      // likewise: for kCodes, and for kInt4 if a checkpoint has such
   Gate gate;
+  std::vector<LoraTerm> lora;
 
   int cols() const { return gated ? outputs / 2 : outputs; }
   int bits() const { return codes.read ? codes.format.bits : bits_in(precision); }
-  std::size_t bytes() const {
+  std::size_t bytes() const { return base_bytes() + lora_bytes(); }
+  std::size_t lora_bytes() const {
+    return lora.empty() ? 0 : sizeof(Bf16) * groups * StackedLora::rank_of(*this) * (outputs + inputs);
+  }
+  std::size_t base_bytes() const {
     const std::size_t rows = std::size_t{1} * groups * outputs;
     if (precision == Precision::kBf16) return sizeof(Bf16) * rows * inputs;
     if (keeps_bytes(precision)) return rows * (inputs + sizeof(float) * scales_in_row(precision, inputs));

@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -55,6 +56,11 @@ std::size_t free_host_memory() {
     respect(limit.rlim_cur, read_figure("/proc/self/status", label).value_or(0) * 1024);
   }
   return free;
+}
+
+std::size_t total_host_memory() {
+  const auto machine = static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  return std::min(machine, cgroup_total_memory().value_or(machine));
 }
 
 std::string format_bytes(double bytes) {

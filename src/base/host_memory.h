@@ -20,6 +20,8 @@ Memory allocate_host(std::size_t bytes, Pages pages);
 
 // What this process can still take, within the machine's, its cgroup's and its own limits.
 std::size_t free_host_memory();
+// The machine's memory, or its cgroup's limit if that is less.
+std::size_t total_host_memory();
 
 // "724 MB", "16.4 GB".
 std::string format_bytes(double bytes);

@@ -31,7 +31,10 @@ WeightSource rows_of_head(const ModelConfig& target, Tensors& tensors, const std
                                int first, int count, Bf16* rows) {
     for (int i = 0; i < count; ++i) read(tokens[first + i], 1, rows + std::int64_t{i} * width);
   };
-  return {.outputs = static_cast<int>(tokens.size()), .inputs = width, .read = read_chosen};
+  WeightSource source{.outputs = static_cast<int>(tokens.size()), .inputs = width, .read = read_chosen};
+  if (const std::optional<LoraTerm> term = tensors.lora(name, target.vocabulary, width))
+    source.lora.push_back(term->with_outputs(source.outputs, [&](int row) { return tokens[row]; }));
+  return source;
 }
 
 }  // namespace

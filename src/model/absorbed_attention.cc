@@ -7,6 +7,48 @@
 namespace forerun {
 namespace {
 
+// The adapter of one head's absorbed keys. Transposing puts DoRA's gains on the inputs, so the whole change
+// of the small matrix becomes B, and A is the identity.
+LoraTerm absorbed_lora(const WeightSource& stored, LatentShape shape, int head) {
+  const LoraTerm& whole = stored.lora[0];
+  const int first = head * (shape.plain + shape.value);
+  std::vector<Bf16> rows(std::size_t{1} * shape.plain * shape.rank);
+  stored.read(first, shape.plain, rows.data());
+  LoraTerm term{.outputs = shape.rank,
+                .inputs = shape.plain,
+                .rank = shape.plain,
+                .a = std::vector<Bf16>(std::size_t{1} * shape.plain * shape.plain),
+                .b = std::vector<Bf16>(rows.size()),
+                .first_output = head * shape.rank};
+  std::vector<float> change(shape.rank);
+  for (int i = 0; i < shape.plain; ++i) {
+    term.a[i * shape.plain + i] = to_bf16(1);
+    const float gain = whole.gains.empty() ? 1 : whole.gains[first + i];
+    for (int j = 0; j < shape.rank; ++j) change[j] = (gain - 1) * to_float(rows[i * shape.rank + j]);
+    for (int k = 0; k < whole.rank; ++k) {
+      const float b = gain * to_float(whole.b[(first + i) * whole.rank + k]);
+      for (int j = 0; j < shape.rank; ++j) change[j] += b * to_float(whole.a[k * shape.rank + j]);
+    }
+    for (int j = 0; j < shape.rank; ++j) term.b[j * shape.plain + i] = to_bf16(change[j]);
+  }
+  return term;
+}
+
+LoraTerm expanded_lora(const WeightSource& stored, LatentShape shape, int head) {
+  const int first = head * (shape.plain + shape.value) + shape.plain;
+  LoraTerm term = stored.lora[0].with_outputs(shape.value, [first](int output) { return first + output; });
+  term.first_output = head * shape.value;
+  return term;
+}
+
+std::vector<LoraTerm> lora_by_head(const WeightSource& stored, LatentShape shape,
+                                   LoraTerm (*of_head)(const WeightSource&, LatentShape, int)) {
+  std::vector<LoraTerm> terms;
+  for (int head = 0; head < shape.heads && !stored.lora.empty(); ++head)
+    terms.push_back(of_head(stored, shape, head));
+  return terms;
+}
+
 // Each head's part of kv_b_proj has the rows for its keys, and then those for its values.
 WeightSource absorbing(const WeightSource& stored, LatentShape shape, Precision precision) {
   const auto read = [shape, read = stored.read](int first, int count, Bf16* out) {
@@ -21,7 +63,8 @@ WeightSource absorbing(const WeightSource& stored, LatentShape shape, Precision 
           .inputs = shape.plain,
           .read = read,
           .precision = precision,
-          .groups = shape.heads};
+          .groups = shape.heads,
+          .lora = lora_by_head(stored, shape, absorbed_lora)};
 }
 
 WeightSource expanding(const WeightSource& stored, LatentShape shape, Precision precision) {
@@ -33,7 +76,8 @@ WeightSource expanding(const WeightSource& stored, LatentShape shape, Precision 
           .inputs = shape.rank,
           .read = read,
           .precision = precision,
-          .groups = shape.heads};
+          .groups = shape.heads,
+          .lora = lora_by_head(stored, shape, expanded_lora)};
 }
 
 class AbsorbedAttention final : public LatentAttention {

@@ -40,8 +40,8 @@ void check_adapter_config(const std::filesystem::path& folder);
 // A hash of its two files.
 std::string adapter_fingerprint(const std::filesystem::path& folder);
 
-// `base` with the adapter in that folder merged into it.
-std::unique_ptr<Tensors> merge_adapter(std::unique_ptr<Tensors> base, const std::filesystem::path& folder,
+// `base` with the adapter in that folder, whose factors Tensors::lora() gives.
+std::unique_ptr<Tensors> apply_adapter(std::unique_ptr<Tensors> base, const std::filesystem::path& folder,
                                        const Notify& notify);
 
 }  // namespace forerun

@@ -110,6 +110,12 @@ void Experts::serve(Backend& ops, Matrix in, ChoiceRows choices, Matrix out,
   }
 }
 
+ExpertFormat Experts::format() const {
+  return gate_up_->precision == Precision::kW8A8   ? ExpertFormat::kW8A8
+         : gate_up_->precision == Precision::kInt4 ? ExpertFormat::kW4A8
+                                                   : ExpertFormat::kOther;
+}
+
 void Experts::run_among(Ranks& ranks, Backend& ops, ExpertInputs inputs, Matrix stream, const Batch& batch,
                         const ExpertMemory& memory, const SumMemory& sums) const {
   const auto choose = [&](int first, int count) {
@@ -121,14 +127,11 @@ void Experts::run_among(Ranks& ranks, Backend& ops, ExpertInputs inputs, Matrix 
   const auto serve_own = [&](Matrix in, ChoiceRows choices, Matrix out) {
     serve(ops, in, choices, out, memory);
   };
-  const ExpertFormat format = gate_up_->precision == Precision::kW8A8   ? ExpertFormat::kW8A8
-                              : gate_up_->precision == Precision::kInt4 ? ExpertFormat::kW4A8
-                                                                        : ExpertFormat::kOther;
   exchange_with_experts({ops,
                          ranks,
                          memory.exchange,
                          sums,
-                         {routing_, format, choose, serve_own},
+                         {routing_, format(), choose, serve_own},
                          inputs.normed,
                          stream,
                          batch.is_split});

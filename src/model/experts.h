@@ -53,6 +53,7 @@ class Experts {
   void run_among(Ranks& ranks, Backend& ops, ExpertInputs inputs, Matrix stream, const Batch& batch,
                  const ExpertMemory& memory, const SumMemory& sums) const;
 
+  ExpertFormat format() const;
   bool has_shared() const { return shared_down_ != nullptr; }
   void run_shared(Backend& ops, Matrix normed, const ExpertMemory& memory, Matrix out, Write write) const;
 

@@ -125,16 +125,6 @@ class GgufTensors final : public Tensors {
   RowReader matrix(const std::string& name, int rows, int cols) override {
     return values_of(take(name, {rows, cols}), cols, name);
   }
-  ExactMatrix exact_matrix(const std::string& name, int rows, int cols) override {
-    const RowMap map = take(name, {rows, cols});
-    const auto read = [this, map, width = static_cast<std::size_t>(cols)](int first, int count, float* out) {
-      map.for_runs(first, count, [&](std::size_t which, int from, int own, std::int64_t done) {
-        std::ranges::copy(read_floats(*map.tensors[which], from * width, own * width), out + done * width);
-      });
-      map.order_inputs(out, count, width);
-    };
-    return {read, coding_of(*map.tensors[0]) != nullptr};
-  }
   RowReader stack(const std::string& name, int count, int rows, int cols) override {
     return values_of(take(name, {count, rows, cols}), cols, name);
   }

@@ -93,8 +93,10 @@ void Model::load_embedding_and_head(WeightLoader& loader, const Tensors& tensors
   const bool only_head = tied && has_head && !tensors.has("model.embed_tokens.weight");
   WeightSource embedding = table(only_head ? "lm_head" : "model.embed_tokens");
   WeightSource head = has_head && !only_head ? table("lm_head") : embedding;
-  const bool differs = has_head && !only_head && (!tied || embedding_ || !same_values(embedding, head));
-  if (tied && differs && !embedding_)
+  const bool is_adapted = !embedding.lora.empty() || !head.lora.empty();
+  const bool differs =
+      has_head && !only_head && (!tied || embedding_ || is_adapted || !same_values(embedding, head));
+  if (tied && differs && !embedding_ && !is_adapted)
     notify("config.json ties the embeddings, but lm_head.weight differs from them, so it is used");
   if (splits_head()) {
     const Slice own = head_slice(vocabulary, ranks()->tensor().rank(), ranks()->tensor().size());
@@ -109,6 +111,12 @@ std::size_t Model::expert_bytes() const {
   for (const LayerWeights& layer : layers_.weights)
     bytes += layer.experts ? layer.experts->expert_bytes() : 0;
   return bytes;
+}
+
+bool Model::has_w4a8_experts() const {
+  return std::ranges::any_of(layers_.weights, [](const LayerWeights& layer) {
+    return layer.experts && layer.experts->format() == ExpertFormat::kW4A8;
+  });
 }
 
 Activations Model::make_activations(Arena& arena, int max_rows, int max_logit_rows, int max_length,

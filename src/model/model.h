@@ -50,11 +50,15 @@ class Model {
   Ranks* ranks() const { return layers_.ranks; }
   RankLayout rank_layout() const { return ranks() != nullptr ? ranks()->layout() : RankLayout{}; }
   std::size_t free_memory() const { return layers_.free_memory(); }  // all ranks must ask
+  std::size_t total_memory() const {                                 // likewise
+    return ranks() != nullptr ? ranks()->total_memory() : backend().total_memory();
+  }
   bool is_quantised() const { return is_quantised_; }
 
   std::size_t bytes() const { return bytes_; }
   std::size_t step_bytes() const { return layers_.pass_bytes() + head_->bytes; }
   std::size_t expert_bytes() const;  // of one in each layer
+  bool has_w4a8_experts() const;
 
   // What drafters may borrow.
   const std::shared_ptr<Weight>& embedding() const { return embedding_; }

@@ -6,6 +6,7 @@
 #include <array>
 
 #include "base/fail.h"
+#include "model/finite.h"
 
 namespace forerun {
 namespace {
@@ -36,6 +37,8 @@ void check_replacement(const StoredFiles& files, const NamedTensor& tensor) {
   if (const std::size_t bytes = old_size > 0 ? old->bytes / old_size * size : old->bytes;
       tensor.data.size() != bytes)
     fail("{} has {} bytes, but its shape and type call for {}", tensor.name, tensor.data.size(), bytes);
+  if (!are_finite(tensor.dtype, tensor.data))
+    fail("{} holds values that are not finite; check the training run that made it", tensor.name);
   const bool is_offset = tensor.name.ends_with("_offset") || tensor.name.ends_with("_zero_point");
   const auto is_part = [&](const char* part) { return tensor.name.ends_with(part); };
   if (old->dtype == "I32" &&

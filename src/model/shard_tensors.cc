@@ -117,6 +117,15 @@ class ShardTensors final : public TensorsView {
                        cut.inputs, [cut](int row) { return cut.stored_row(row); });
   }
 
+  std::optional<LoraTerm> lora(const std::string& name, int rows, int cols) override {
+    const Slice outputs = widen(outputs_of(name), rows);
+    const Slice inputs = widen(inputs_of(name), cols);
+    const std::optional<LoraTerm> whole = stored_.lora(name, outputs.whole, inputs.whole);
+    if (!whole) return std::nullopt;
+    return whole->with_outputs(rows, [&](int row) { return outputs.first + row; })
+        .with_inputs(inputs.first, cols);
+  }
+
   std::vector<float> vector(const std::string& name, int size) override {
     const Slice outputs = widen(outputs_of(name), size);
     const std::vector<float> values = stored_.vector(name, outputs.whole);

@@ -43,15 +43,10 @@ class StoredTensors final : public Tensors {
   }
 
   RowReader matrix(const std::string& name, int rows, int cols) override {
-    return is_packed(files_, name) || is_scaled(files_, name)
-               ? in_bf16(exact_matrix(name, rows, cols).read, cols)
-               : rows_of(files_.take(name, {rows, cols}), cols);
-  }
-  ExactMatrix exact_matrix(const std::string& name, int rows, int cols) override {
-    if (is_packed(files_, name)) return {packed_.open(files_, name, rows, cols).values(), true};
+    if (is_packed(files_, name)) return in_bf16(packed_.open(files_, name, rows, cols).values(), cols);
     if (is_scaled(files_, name))
-      return {open_scaled_matrix(files_, name, rows, cols, notify_).values(), true};
-    return {float_rows(files_.checkpoint, files_.take(name, {rows, cols}), cols), false};
+      return in_bf16(open_scaled_matrix(files_, name, rows, cols, notify_).values(), cols);
+    return rows_of(files_.take(name, {rows, cols}), cols);
   }
 
   std::optional<CodedMatrix> coded_matrix(const std::string& name, int rows, int cols) override {

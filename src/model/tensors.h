@@ -23,11 +23,6 @@ using FloatReader = std::function<void(int first, int count, float* rows)>;
 FloatReader float_rows(const Checkpoint& checkpoint, const StoredTensor& tensor, int cols);
 RowReader in_bf16(FloatReader read, int cols);
 
-struct ExactMatrix {
-  FloatReader read;
-  bool is_quantised;
-};
-
 // A model's tensors by name. Asking for one that is missing or has another shape is an error that names it.
 class Tensors {
  public:
@@ -38,8 +33,6 @@ class Tensors {
   virtual bool has_any(const std::string& /*prefix*/) const { return false; }
   // A quantised one is widened.
   virtual RowReader matrix(const std::string& name, int rows, int cols) = 0;
-  // The same, not yet rounded to bf16. Only checkpoints have more to give, and no view passes that on.
-  virtual ExactMatrix exact_matrix(const std::string& name, int rows, int cols);
   // kW8A8 or kFp8 for a matrix that byte_rows() gives as it is stored.
   virtual Precision format_of(const std::string& /*name*/, int /*cols*/) const { return Precision::kBf16; }
   virtual ByteReader byte_rows(const std::string& /*name*/, int /*rows*/, int /*cols*/) { return {}; }
@@ -53,6 +46,10 @@ class Tensors {
   }
   virtual std::optional<CodedMatrix> coded_stack(const std::string& /*name*/, int /*count*/, int /*rows*/,
                                                  int /*cols*/) {
+    return std::nullopt;
+  }
+  // The adapter of a matrix, which no other call applies. Whoever reads a model's matrix must ask.
+  virtual std::optional<LoraTerm> lora(const std::string& /*name*/, int /*rows*/, int /*cols*/) {
     return std::nullopt;
   }
   // Of a tensor of unsigned bytes: fills `out` from an offset on.
@@ -96,6 +93,9 @@ class TensorsView : public Tensors {
   std::optional<CodedMatrix> coded_stack(const std::string& name, int count, int rows, int cols) override {
     return stored_.coded_stack(name, count, rows, cols);
   }
+  std::optional<LoraTerm> lora(const std::string& name, int rows, int cols) override {
+    return stored_.lora(name, rows, cols);
+  }
   RawReader raw(const std::string& name, const std::vector<std::int64_t>& shape) override {
     return stored_.raw(name, shape);
   }
@@ -127,6 +127,9 @@ std::string text_model_name(const std::string& name);
 // file may stand for the folder.
 std::unique_ptr<Tensors> open_stored_tensors(const std::filesystem::path& folder, Role role,
                                              const Notify& notify, const std::string& prefix = "");
+
+// Refuses a tensor that holds a NaN or an infinity, when it is read. Rounding would turn those into numbers.
+std::unique_ptr<Tensors> require_finite(Tensors& tensors);
 
 // Matrices scaled by 1 / sqrt(cols), and vectors around 1 for norms and 0 for biases. `format` is
 // that of the layers' matrices; kCodes stands for experts in MXFP4.

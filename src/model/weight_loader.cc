@@ -73,6 +73,9 @@ WeightSource some_outputs(WeightSource source, int first, int count) {
   source.outputs = count;
   source.read = shifted(source.read);
   if (source.codes.read) source.codes.read = shifted(source.codes.read);
+  for (LoraTerm& term : source.lora)  // a table has at most one
+    term = term.with_outputs(std::min(count, term.outputs - first),
+                             [first](int output) { return first + output; });
   return source;
 }
 
@@ -87,7 +90,8 @@ WeightLoader::WeightLoader(Layers& layers, Tensors& tensors, Arena& vectors, Pre
     : layers_(layers),
       view_(layers.config.view ? layers.config.view(tensors) : std::make_unique<TensorsView>(tensors)),
       cut_(layers.shard ? layers.shard->cut(*view_, notify) : nullptr),
-      tensors_(cut_ ? *cut_ : *view_),
+      finite_(require_finite(cut_ ? *cut_ : *view_)),
+      tensors_(*finite_),
       vectors_(vectors),
       precision_(precision) {}
 
@@ -107,9 +111,14 @@ Norm WeightLoader::shifted_norm(const std::string& module, int size) {
   return result;
 }
 
-WeightSource WeightLoader::shape_and_bias(const std::vector<Part>& parts, int inputs, bool biased) {
+WeightSource WeightLoader::without_matrix(const std::vector<Part>& parts, int inputs, bool biased) {
   WeightSource source{.inputs = inputs};
   for (const Part& part : parts) {
+    if (std::optional<LoraTerm> term = tensors_.lora(part.module + ".weight", part.stored, inputs)) {
+      source.lora.push_back(part.stored_row ? term->with_outputs(part.outputs, part.stored_row)
+                                            : *std::move(term));
+      source.lora.back().first_output = source.outputs;
+    }
     source.outputs += part.outputs;
     if (!biased) continue;
     const std::vector<float> bias = tensors_.vector(part.module + ".bias", part.stored);
@@ -123,7 +132,7 @@ WeightSource WeightLoader::unrounded(const std::vector<Part>& parts, int inputs,
   Stacked<RowReader> values;
   for (const Part& part : parts)
     values.add(part, tensors_.matrix(part.module + ".weight", part.stored, inputs));
-  WeightSource source = shape_and_bias(parts, inputs, biased);
+  WeightSource source = without_matrix(parts, inputs, biased);
   source.read = [values = std::move(values), inputs](int first, int count, Bf16* rows) {
     values.for_each(first, count, [&](const RowReader& read, int from, int own, std::int64_t done) {
       read(from, own, rows + done * inputs);
@@ -200,7 +209,7 @@ WeightSource WeightLoader::linear(const std::vector<Part>& parts, const std::vec
   const int width = std::reduce(inputs.begin(), inputs.end());
   const bool is_padded = padded_width(inputs) != width;
   const std::optional<Precision> kept = bytes_to_keep(parts, width, is_padded);
-  WeightSource source = kept ? shape_and_bias(parts, width, biased) : unrounded(parts, width, biased);
+  WeightSource source = kept ? without_matrix(parts, width, biased) : unrounded(parts, width, biased);
   source.precision = kept.value_or(precision_);
   if (!kept && !is_padded) keep_codes(source, codes_of(parts, width));
   if (!kept) return pad_inputs(std::move(source), inputs);
@@ -227,7 +236,7 @@ WeightSource WeightLoader::table(const std::string& module, int stored, int want
   source.outputs = wanted;
   if (wanted <= stored) {
     keep_codes(source, codes_of({{module, stored}}, width));
-    return source;
+    return some_outputs(std::move(source), 0, wanted);
   }
   source.read = [=, read = source.read](int first, int count, Bf16* rows) {
     std::fill_n(rows, std::size_t{1} * count * width, Bf16{});
@@ -238,11 +247,13 @@ WeightSource WeightLoader::table(const std::string& module, int stored, int want
 
 std::size_t WeightLoader::pack_all() {
   tensors_.account_for_the_rest();
-  if (const std::size_t free = layers_.free_memory(); bytes_ > free) {
+  // Ranks with unequal shares must reach the same verdict.
+  const std::size_t bytes = layers_.ranks != nullptr ? layers_.ranks->most(bytes_) : bytes_;
+  if (const std::size_t free = layers_.free_memory(); bytes > free) {
     fail(
         "not enough memory: the weights take {}, and {} is free on the device \"{}\"; free some or use a "
         "smaller model",
-        format_bytes(static_cast<double>(bytes_)), format_bytes(static_cast<double>(free)),
+        format_bytes(static_cast<double>(bytes)), format_bytes(static_cast<double>(free)),
         layers_.backend->traits().name);
   }
   for (auto& pack : deferred_) std::exchange(pack, {})();  // its readers may hold much

@@ -104,13 +104,15 @@ class WeightLoader {
 
  private:
   std::optional<Precision> bytes_to_keep(const std::vector<Part>& parts, int width, bool is_padded);
-  WeightSource shape_and_bias(const std::vector<Part>& parts, int inputs, bool biased);
+  // All of a source but its matrix.
+  WeightSource without_matrix(const std::vector<Part>& parts, int inputs, bool biased);
   std::optional<CodedMatrix> codes_of(const std::vector<Part>& parts, int width);
   void keep_codes(WeightSource& source, std::optional<CodedMatrix> codes);
 
   Layers& layers_;
   std::unique_ptr<Tensors> view_;
   std::unique_ptr<Tensors> cut_;
+  std::unique_ptr<Tensors> finite_;
   Tensors& tensors_;
   Arena& vectors_;
   Precision precision_;

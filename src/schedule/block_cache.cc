@@ -6,7 +6,7 @@
 namespace forerun {
 
 BlockCache::Key BlockCache::next_key(const BlockChain& chain, std::span<const Token> tokens) {
-  Key key{.before = chain.tail};
+  Key key{.before = chain.tail, .salt = chain.known == 0 ? chain.salt : ""};
   std::ranges::copy(tokens.subspan(std::size_t{kBlockTokens} * chain.known, key.tokens.size()),
                     key.tokens.begin());
   return key;
@@ -24,8 +24,8 @@ int BlockCache::usable(const std::vector<std::int64_t>& names) const {
   return best;
 }
 
-BlockChain BlockCache::share(std::span<const Token> tokens) {
-  BlockChain chain{.of_prompt = ceil_div(static_cast<int>(tokens.size()), kBlockTokens)};
+BlockChain BlockCache::share(std::span<const Token> tokens, const std::string& salt) {
+  BlockChain chain{.salt = salt, .of_prompt = ceil_div(static_cast<int>(tokens.size()), kBlockTokens)};
   std::vector<std::int64_t> names;
   for (; chain.known < (std::ssize(tokens) - 1) / kBlockTokens; ++chain.known) {
     const auto found = by_key_.find(next_key(chain, tokens));

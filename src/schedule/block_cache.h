@@ -6,6 +6,7 @@
 #include <list>
 #include <map>
 #include <span>
+#include <string>
 #include <unordered_map>
 #include <vector>
 
@@ -16,6 +17,7 @@ namespace forerun {
 
 // The blocks of one request.
 struct BlockChain {
+  std::string salt;  // the Job's
   std::vector<int> blocks;
   int known = 0;          // so many first ones the cache has been told of, or has given
   std::int64_t tail = 0;  // names the text of those
@@ -49,7 +51,7 @@ class BlockCache {
   int free() const { return pool_.free() + static_cast<int>(idle_.size()); }
 
   // The blocks that hold the start of `tokens`, but never the last token. The chain uses them until released.
-  BlockChain share(std::span<const Token> tokens);
+  BlockChain share(std::span<const Token> tokens, const std::string& salt = "");
   void extend(BlockChain& chain);
   // Adds a window block if the chain has fewer than `blocks`, and says whether it did.
   bool extend_windows(BlockChain& chain, int blocks);
@@ -66,6 +68,7 @@ class BlockCache {
   struct Key {
     std::int64_t before;
     std::array<Token, kBlockTokens + 1> tokens;
+    std::string salt;  // of a first block; the others are reached only through it
 
     auto operator<=>(const Key&) const = default;
   };

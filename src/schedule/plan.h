@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "step/batch.h"
@@ -49,8 +50,9 @@ struct Limits {
   int prompt_chunk = 0;
   int blocks = 0;
   DraftBudget drafts;
-  int idle_blocks = 0;  // the most that are kept for later requests; 0 turns the prefix cache off
-  int snapshots = 0;    // of recurrent states, for the prefix cache
+  int idle_blocks = 0;        // the most that are kept for later requests; 0 turns the prefix cache off
+  int snapshots = 0;          // of recurrent states, for the prefix cache
+  int suppressed_tokens = 0;  // a job has a bias for each, beside the request's own
 
   int max_tree_rows() const {
     return greater(max_batch, lesser(max_batch * drafts.max_nodes, drafts.max_rows));
@@ -97,7 +99,8 @@ struct Job {
   std::vector<Token> stop_tokens;
   std::vector<Token> prediction;
   bool scores_prompt = false;
-  int history = 0;  // the prompt's tokens before its last turn, if it is a conversation
+  int history = 0;         // the prompt's tokens before its last turn, if it is a conversation
+  std::string cache_salt;  // the prefix cache keeps jobs with different ones apart
 };
 
 struct Admission {

@@ -256,6 +256,7 @@ bool Scheduler::is_being_read(const Entry& newcomer, int cached) const {
   const int worth = cached + 2 * kBlockTokens;
   if (limits_.idle_blocks == 0 || newcomer.scores() || newcomer.length() <= worth) return false;
   return std::ranges::any_of(running_, [&](const Entry& entry) {
+    if (entry.job.cache_salt != newcomer.job.cache_salt) return false;
     const auto will_give = [&](int length) {
       const auto start = newcomer.job.tokens.begin();
       return length >= worth && entry.cached < length &&
@@ -272,7 +273,9 @@ bool Scheduler::admit_next(StepPlan& plan) {
   if (waiting_.empty() || slots_.free() == 0) return false;
   const Entry& next = waiting_.front();
   const int known = std::clamp(next.length() + 1 - limits_.drafts.drafter.recomputes, 0, next.length());
-  BlockChain chain = next.scores() ? BlockChain() : blocks_.share(std::span(next.job.tokens).first(known));
+  BlockChain chain = next.scores()
+                         ? BlockChain{.salt = next.job.cache_salt}
+                         : blocks_.share(std::span(next.job.tokens).first(known), next.job.cache_salt);
   // A spare block for each running job keeps the newcomer from being preempted at once.
   if (ceil_div(next.length() + 1, kBlockTokens) - chain.size() + std::ssize(running_) > blocks_.free() ||
       is_being_read(next, chain.size() * kBlockTokens)) {

@@ -131,6 +131,7 @@ struct DraftCounts {
   std::int8_t verified_depth;
   std::int8_t proposed_depth;
   FirstDraft first;
+  std::uint8_t claimed;  // the chance, in 255ths, that the neural drafter gave to `first` being right
 };
 
 // What one turn gave. All tokens but the last were drafted.

@@ -48,9 +48,10 @@ struct Commit {
     for (int node = 1; node < all; ++node) {
       counts.proposed_depth = greater(counts.proposed_depth, tree.depth[node]);
       if (node < size) counts.verified_depth = counts.proposed_depth;
-      if (tree.depth[node] == 1 && tree.clues[node].neural > 0)
-        counts.first =
-            greater(counts.first, tree.token[node] == picked ? FirstDraft::kRight : FirstDraft::kWrong);
+      if (tree.depth[node] != 1 || tree.clues[node].neural == 0) continue;
+      counts.first =
+          greater(counts.first, tree.token[node] == picked ? FirstDraft::kRight : FirstDraft::kWrong);
+      counts.claimed = static_cast<std::uint8_t>(lesser(counts.claimed + tree.clues[node].neural, 255));
     }
     return counts;
   }

@@ -1,12 +1,12 @@
 #pragma once
 
 #include "step/batch.h"
+#include "step/ngram_index.h"
 
 // The lookup drafter's work: find where the text's last tokens stood before, and guess what followed there.
 namespace forerun {
 
 constexpr int kMaxMatches = 8;
-constexpr int kMaxMatchLength = 32;  // a longer match says no more about what comes next
 
 constexpr float kRarestCopy = 0.1F;  // less likely nodes are left out
 
@@ -33,38 +33,66 @@ HOST_DEVICE inline float chance_to_continue(int length) {
   return static_cast<float>(length) / (static_cast<float>(length) + 2.2F) * (length == 1 ? 0.6F : 1.0F);
 }
 
-// The best match in `source` for the end of `text` that is worse than `previous`, among this member's. A
-// match has its length in the upper half, and `mark` and its end in the lower.
-template <class Team>
-HOST_DEVICE std::uint64_t next_match(Team& team, DeviceSpan<Token> text, DeviceSpan<Token> source,
-                                     std::uint32_t mark, std::uint64_t previous) {
-  const int last = text.size - 1;
-  const Token last_token = text[last];
-  std::uint64_t best = 0;
-  for (int end = team.rank(); end < source.size - 1; end += team.size()) {
-    if (source[end] != last_token) continue;
-    const int most = lesser(kMaxMatchLength, lesser(end, last) + 1);
-    int length = 1;
-    while (length < most && source[end - length] == text[last - length]) ++length;
-    const std::uint64_t key =
-        static_cast<std::uint64_t>(length) << 32 | mark | static_cast<std::uint32_t>(end);
-    if (key < previous) best = greater(best, key);
+// The best matches that one member has seen, best first. A match has its length in the upper half, and its
+// end, perhaps with kInPrediction, in the lower.
+struct BestMatches {
+  std::uint64_t keys[kMaxMatches] = {};
+
+  // Considers the match of the text's suffix with `source` that ends at `end`, if it has `least` tokens.
+  HOST_DEVICE void consider(DeviceSpan<Token> text, DeviceSpan<Token> source, int end, std::uint32_t mark,
+                            int least) {
+    const int most = lesser(kMaxMatchLength, lesser(end + 1, text.size));
+    const auto key_of = [&](int length) {
+      return static_cast<std::uint64_t>(length) << 32 | mark | static_cast<std::uint32_t>(end);
+    };
+    if (key_of(most) < keys[kMaxMatches - 1]) return;
+    int length = 0;
+    while (length < most && source[end - length] == text[text.size - 1 - length]) ++length;
+    std::uint64_t key = length >= least ? key_of(length) : 0;
+    for (std::uint64_t& kept : keys) {
+      const std::uint64_t worse = key == kept ? 0 : lesser(key, kept);
+      kept = greater(key, kept);
+      key = worse;
+    }
   }
-  return best;
-}
+
+  HOST_DEVICE std::uint64_t best_below(std::uint64_t limit) const {
+    std::uint64_t best = 0;
+    for (const std::uint64_t key : keys) best = key < limit ? greater(best, key) : best;
+    return best;
+  }
+};
 
 template <class Team>
-HOST_DEVICE void find_matches(Team& team, DeviceSpan<Token> text, DeviceSpan<Token> prediction,
-                              Matches& matches) {
-  constexpr std::uint32_t kPredicted = 1U << 31;
+HOST_DEVICE void find_matches(Team& team, const Sequences& sequences, int slot, Matches& matches) {
+  const DeviceSpan<Token> text = sequences.tokens[slot].first(sequences.slots[slot].length);
+  const DeviceSpan<Token> prediction = sequences.predictions[slot].first(sequences.slots[slot].predicted);
+  const Token last = text[text.size - 1];
+  BestMatches own;
+  const auto scan_window = [&](DeviceSpan<Token> source, std::uint32_t mark) {
+    for (int end = source.size - 2 - team.rank(); end >= window_start(source.size); end -= team.size()) {
+      if (source[end] == last) own.consider(text, source, end, mark, 1);
+    }
+  };
+  scan_window(prediction, kInPrediction);
+  scan_window(text, 0);
+  if (window_start(greater(text.size, prediction.size)) > 0) {
+    update_ngram_index(team, sequences, slot);
+    const auto consider_entry = [&](int length, std::uint32_t entry) {
+      const std::uint32_t mark = entry & kInPrediction;
+      if (entry != 0)
+        own.consider(text, mark != 0 ? prediction : text, static_cast<int>(entry - mark) - 1, mark, length);
+    };
+    if (team.rank() == 0) for_each_ngram(sequences.ngrams[slot], text, text.size - 1, consider_entry);
+  }
+
   std::uint64_t previous = ~std::uint64_t{0};
   int count = 0;
   for (; count < kMaxMatches; ++count) {
-    previous = team.max(greater(next_match(team, text, text, 0, previous),
-                                next_match(team, text, prediction, kPredicted, previous)));
+    previous = team.max(own.best_below(previous));
     if (previous == 0) break;
-    const DeviceSpan<Token> source = (previous & kPredicted) != 0 ? prediction : text;
-    const int end = static_cast<int>(previous & (kPredicted - 1));
+    const DeviceSpan<Token> source = (previous & kInPrediction) != 0 ? prediction : text;
+    const int end = static_cast<int>(previous & (kInPrediction - 1));
     if (team.rank() == 0) matches.length[count] = static_cast<int>(previous >> 32);
     // A copy that reaches the end of its source goes on with what it has just produced.
     for (int i = team.rank(); i < kMaxNodes; i += team.size())
@@ -123,10 +151,7 @@ HOST_DEVICE inline void grow_from_matches(Matches& matches, const Steering& stee
 template <class Team>
 HOST_DEVICE void look_up(Team& team, const LookupJob& job, int turn, Matches& matches) {
   if (!job.trees[turn].can_grow(0)) return;
-  const int slot = job.turns[turn].slot;
-  const Sequence& sequence = job.sequences.slots[slot];
-  find_matches(team, job.sequences.tokens[slot].first(sequence.length),
-               job.sequences.predictions[slot].first(sequence.predicted), matches);
+  find_matches(team, job.sequences, job.turns[turn].slot, matches);
   if (team.rank() != 0) return;
   const DraftTree& planted = job.trees[turn];
   matches.tree.plant(planted.token[0], planted.max_size, planted.max_depth);

@@ -50,6 +50,7 @@ struct Sequence {
   Finish finish = Finish::kNone;
   Sampling sampling;
   int predicted = 0;  // the length of its prediction
+  int indexed = -1;   // its first tokens that lookup's index has; -1 until the index is cleared
 };
 
 // The running requests, one fixed slot for each.
@@ -59,8 +60,9 @@ struct Sequences {
   DeviceTable<int> blocks;
   DeviceTable<TokenBias> biases;
   DeviceSpan<Token> eos_tokens;
-  DeviceTable<Token> stop_tokens;  // the host stops at them
-  DeviceTable<Token> predictions;  // text that the user expects, for lookup
+  DeviceTable<Token> stop_tokens;     // the host stops at them
+  DeviceTable<Token> predictions;     // text that the user expects, for lookup
+  DeviceTable<std::uint32_t> ngrams;  // lookup's index; see ngram_index.h
 };
 
 HOST_DEVICE inline int cell_of(DeviceSpan<int> blocks, int index, int block_tokens = kBlockTokens) {

@@ -29,6 +29,9 @@ struct SoloTeam {
     return old;
   }
 
+  // Atomic maximum.
+  static void raise(std::uint32_t* target, std::uint32_t value) { *target = greater(*target, value); }
+
   // A step that is ReadsAhead calls this before it touches what the ops of its pass write.
   static void await_inputs() {}
 

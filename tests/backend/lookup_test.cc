@@ -12,7 +12,9 @@ using Paths = std::set<std::vector<Token>>;
 
 // For each part, the guesses on the way to each leaf.
 std::vector<Paths> propose(Backend& backend, const std::vector<Part>& parts) {
-  Stage stage(backend, static_cast<int>(parts.size()), 1500);
+  const auto longest =
+      std::ranges::max(parts, {}, [](const Part& part) { return part.tokens.size(); }).tokens.size();
+  Stage stage(backend, static_cast<int>(parts.size()), static_cast<int>(longest));
   stage.lay_out(parts);
   backend.lookup({stage.sequences, stage.turns, stage.trees, stage.steering});
   std::vector<Paths> proposals;
@@ -66,6 +68,23 @@ TEST_P(Lookup, AgreesWithSortingAllMatches) {
   const std::vector<Paths> proposals = propose(backend(), parts);
   EXPECT_EQ(proposals, propose(*reference_, parts));
   EXPECT_GT(std::ranges::count_if(proposals, [](const Paths& paths) { return paths.size() > 1; }), 5);
+}
+
+TEST_P(Lookup, FindsTextFromBeforeItsWindow) {
+  std::mt19937 random(2);
+  std::vector<Part> parts;
+  std::vector<Paths> expected;
+  // The copy's source lies far back, and on both sides of the window's edge.
+  for (const int distance : {3 * kLookupWindow, kLookupWindow + 1, kLookupWindow, kLookupWindow - 1}) {
+    for (const int copied : {4, 9, 40}) {
+      std::vector<Token> tokens = random_tokens(distance + 100 - copied, 1 << 20, random);
+      for (int i = 100 - copied; i < 100; ++i) tokens.push_back(tokens[i]);
+      parts.push_back(limited(tokens, 3, 63));
+      expected.push_back({{tokens[100], tokens[101]}});
+    }
+  }
+  EXPECT_EQ(propose(backend(), parts), expected);
+  EXPECT_EQ(propose(*reference_, parts), expected);
 }
 
 FORERUN_TEST_ON(Lookup, fast_backends());

@@ -11,7 +11,7 @@ from command import accepted, few_sanitized, outputs
 from expert_models import EVERYTHING, FAMILIES, edit_tensors, make_family, quantise, round_the_cache, save
 from family_models import make_recent
 from hub_models import GRANITE, download
-from test_models import EDIT, error, our_logits
+from test_models import EDIT, error, our_logits, their_logits
 from tiny_models import VOCABULARY, copy_model, make_model
 from transformers import AutoModelForCausalLM
 
@@ -264,11 +264,6 @@ def test_the_real_granite(build, forerun, device):
 
     text = plain[0]["prompt_token_ids"] + plain[0]["token_ids"]
     ends = range(len(text) - 30, len(text), 6)
-    with torch.no_grad():
-        expected = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(
-            torch.tensor([text])
-        ).logits[0]
-    assert (
-        error(our_logits(build, folder, device, [text[: end + 1] for end in ends]), expected[list(ends)])
-        < 0.02
-    )
+    expected, rounded = (their_logits(folder, dtype, [text], list(ends))[0] for dtype in (torch.float32, torch.bfloat16))
+    ours = our_logits(build, folder, device, [text[: end + 1] for end in ends])
+    assert error(ours, expected) < error(rounded, expected)

@@ -126,7 +126,7 @@ def test_a_config_that_does_not_fit(forerun, tiny, tmp_path, changes, cause):
     [
         (lambda t: t.pop(HEAD), "lack lm_head.weight"),
         (lambda t: t.update({HEAD: t[HEAD].to(torch.int8)}), "stored as I8"),
-        (lambda t: t[HEAD][5].fill_(float("nan")), "not finite"),
+        (lambda t: t[HEAD][5].fill_(float("nan")), "lm_head.weight holds values that are not finite"),
     ],
 )
 def test_weights_that_do_not_fit(forerun, tiny, tmp_path, device, change, cause):
@@ -134,9 +134,25 @@ def test_weights_that_do_not_fit(forerun, tiny, tmp_path, device, change, cause)
     assert result.returncode == 1 and cause in result.stderr and result.stdout.strip() == ""
 
 
-def test_a_request_that_meets_damaged_weights_harms_no_other(forerun, tmp_path, device):
+@pytest.mark.parametrize("quant", few_sanitized(["none", "int8", "int4", "fp8"]))
+@pytest.mark.parametrize(
+    ("name", "value"), [("model.layers.1.mlp.up_proj.weight", "nan"), ("model.norm.weight", "-inf")]
+)
+def test_weights_that_are_not_finite_are_refused(forerun, tiny, tmp_path, quant, name, value):
+    folder = edit_weights(copy_model(tiny, tmp_path), lambda t: t[name].view(-1)[-3:-2].fill_(float(value)))
+    assert name + " holds values that are not finite" in forerun.refusal("run", folder, "a", "--quant", quant, "--device", "cpu")
+
+
+def test_a_request_whose_numbers_overflow_harms_no_other(forerun, tmp_path, device):
     make_model("qwen3", hidden_size=21, intermediate_size=19).bfloat16().save_pretrained(tmp_path)
-    edit_weights(tmp_path, lambda tensors: tensors[EMBEDDING][9].fill_(float("nan")))
+
+    def make_token_9_overflow(tensors):
+        """Only that token has a first element in the first layer, where a huge norm meets huge values."""
+        tensors[EMBEDDING][:, 0], tensors[EMBEDDING][9, 0] = 0, 1
+        tensors["model.layers.0.input_layernorm.weight"][0] = 1e30
+        tensors["model.layers.0.self_attn.v_proj.weight"][:, 0] = 1e30
+
+    edit_weights(tmp_path, make_token_9_overflow)
     requests = [REQUEST | {"prompt": [token] * 20, "logit_bias": {"9": -100}} for token in (1, 9, 1)]
     before, damaged, after = forerun.answers(tmp_path, requests, "--device", device, "--max-batch", 1)
     assert "not finite" in damaged["error"] and len(before["token_ids"]) == 8

@@ -8,12 +8,12 @@ import subprocess
 import pytest
 import torch
 from command import accepted, few_sanitized, outputs
-from expert_models import edit_tensors, quantise, save
+from expert_models import edit_tensors, make_family, quantise, save
 from mock_hub import REPO, MockHub
 from packed_models import pack
 from safetensors.torch import load_file, save_file
 from test_formats import REQUESTS
-from test_models import PROMPTS, error, our_logits, their_logits
+from test_models import MANY, PROMPTS, error, our_logits, their_logits
 from test_ranks import MPIRUN, Ranks
 from tiny_models import edit_json, make_model
 
@@ -23,7 +23,7 @@ QUERY, DOWN = "model.layers.0.self_attn.q_proj", "model.layers.1.mlp.down_proj"
 
 
 class Adapter:
-    """Its sums are exact in fp32, so that a merge has one right answer."""
+    """A random adapter, and the weights with it merged in fp32."""
 
     def __init__(self, weights, **config):
         torch.manual_seed(1)
@@ -31,9 +31,10 @@ class Adapter:
         self.merged = {name: values.float() for name, values in weights.items()}
         self.tensors = {}
 
-    def add(self, module, rank=4, scale=2):
+    def add(self, module, rank=4, scale=2, size=1 / 64):
         rows, cols = self.merged[module + ".weight"].shape
-        left, right = (torch.randint(-8, 9, shape) / 64 for shape in [(rows, rank), (rank, cols)])
+        left, right = (torch.randint(-8, 9, shape) for shape in [(rows, rank), (rank, cols)])
+        left, right = left * size, right / 64
         merged = self.merged[module + ".weight"] + scale * left @ right
         if module == EMBEDDING:
             self.tensors |= {module + ".lora_embedding_A": left.T, module + ".lora_embedding_B": right.T}
@@ -45,10 +46,10 @@ class Adapter:
         self.merged[module + ".weight"] = merged
         return self
 
-    def add_to_layers(self):
+    def add_to_layers(self, **how):
         for name in self.merged:
-            if name.endswith("_proj.weight"):
-                self.add(name.removesuffix(".weight"))
+            if "_proj" in name and name.endswith(".weight"):
+                self.add(name.removesuffix(".weight"), **how)
         return self
 
     def replace(self, name, stored_name=None):
@@ -76,12 +77,16 @@ def adapted_logits(build, base, device, adapter):
 
 
 def check_merge(build, base, device, adapter, tmp_path, rename=str):
+    """The logits are those of the merged model in fp32, by the usual yardstick. The base's are not."""
+    merged = adapter.save_merged(base, tmp_path / "merged")
+    exact = their_logits(merged, torch.float32, SHORT, -1)
+    rounding = error(their_logits(merged, torch.bfloat16, SHORT, -1), exact)
     ours = adapted_logits(build, base, device, adapter.save(tmp_path / "adapter", rename))
-    assert torch.equal(ours, our_logits(build, adapter.save_merged(base, tmp_path / "merged"), device, SHORT))
+    assert error(ours, exact) < rounding < error(our_logits(build, base, device, SHORT), exact) / 3
 
 
-def test_a_merge_is_rounded_once(build, tmp_path, device):
-    make_model("qwen2").half().save_pretrained(base := tmp_path / "base")
+def test_ranks_scales_and_saved_tensors(build, tmp_path, device):
+    make_model("qwen2").bfloat16().save_pretrained(base := tmp_path / "base")
     ranks = {"layers.1.mlp.down_proj": 16, "proj": 3, r"^model\.layers\.\d\.self_attn\.[kv]_proj": 1}
     adapter = Adapter(weights_of(base), use_rslora=True, rank_pattern=ranks, alpha_pattern={"down_proj": 2})
     adapter.replace(HEAD + ".weight")
@@ -93,11 +98,28 @@ def test_a_merge_is_rounded_once(build, tmp_path, device):
 
 @pytest.mark.full_size
 def test_dora(build, tiny, tmp_path, device):
-    adapter = Adapter(weights_of(tiny), use_dora=True).add_to_layers()
+    check_merge(build, tiny, device, Adapter(weights_of(tiny), use_dora=True).add_to_layers(), tmp_path)
+
+
+@pytest.mark.full_size
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_latent_attention_and_experts(build, tmp_path, device, use_dora):
+    base = save(make_family("v3"), tmp_path / "base")
+    adapter = Adapter(weights_of(base), use_dora=use_dora).add_to_layers()
+    assert any("kv_b_proj" in name for name in adapter.tensors) and any("experts.1." in n for n in adapter.tensors)
+    check_merge(build, base, device, adapter, tmp_path)
+
+
+@pytest.mark.full_size
+@pytest.mark.parametrize("quant", ["none", "int8"])
+def test_a_small_adapter_keeps_its_effect(build, tiny, tmp_path, device, quant):
+    """B A is far below a weight's last bit. The slope of our change against the true one must be near 1."""
+    adapter = Adapter(weights_of(tiny)).add(HEAD, size=2**-17)
     merged = adapter.save_merged(tiny, tmp_path / "merged")
-    exact = their_logits(merged, torch.float32, SHORT, -1)
-    rounding = error(their_logits(merged, torch.bfloat16, SHORT, -1), exact)
-    assert error(adapted_logits(build, tiny, device, adapter.save(tmp_path / "adapter")), exact) < rounding
+    wanted = their_logits(merged, torch.float64, MANY, -1) - their_logits(tiny, torch.float64, MANY, -1)
+    flags = [build, tiny, device, MANY, quant, "auto"]
+    got = our_logits(*flags, adapter.save(tmp_path / "adapter")) - our_logits(*flags)
+    assert error(got, wanted) < 0.1
 
 
 @pytest.mark.parametrize("table", few_sanitized([HEAD, EMBEDDING]))
@@ -111,33 +133,40 @@ def test_one_of_two_tied_tables_changes_alone(build, tmp_path, device, table):
 
 
 @pytest.mark.parametrize("form", few_sanitized(["w8a8", "gptq"]))
-def test_a_quantised_base_is_widened(build, forerun, tiny, tmp_path, device, form):
+def test_a_quantised_base_stays_quantised(build, tiny, tmp_path, device, form):
     base = tmp_path / "base"
     plain = pack(tiny, base, form, size=16) if form == "gptq" else quantise(shutil.copytree(tiny, base), form)
-    check_merge(build, base, device, Adapter(plain).add_to_layers(), tmp_path)
-    notes = forerun("run", base, "--input", "-", "--lora", tmp_path / "adapter").stderr
-    assert notes.count("that the adapter changes are widened") == 1
+    nothing = Adapter(plain).add_to_layers(size=0.0).save(tmp_path / "nothing")
+    assert torch.equal(adapted_logits(build, base, device, nothing), our_logits(build, base, device, SHORT))
+    adapter = Adapter(plain).add_to_layers()
+    exact = their_logits(adapter.save_merged(base, tmp_path / "merged"), torch.float32, SHORT, -1)
+    ours = adapted_logits(build, base, device, adapter.save(tmp_path / "adapter"))
+    assert error(ours, exact) < error(our_logits(build, base, device, SHORT), exact) / 10
 
 
 def test_the_models_copy_drafts_with_the_adapter(forerun, tiny, tmp_path, device):
-    adapter = Adapter(weights_of(tiny)).add_to_layers().add(HEAD)
-    merged = adapter.save_merged(tiny, tmp_path / "merged")
-    plain = forerun.answers(merged, REQUESTS, "--device", device, "--draft", "none", "--max-batch", 1)
+    adapter = Adapter(weights_of(tiny)).add_to_layers().add(HEAD).add(EMBEDDING)
+    adapted = ["--device", device, "--lora", adapter.save(tmp_path / "a")]
+    plain = forerun.answers(tiny, REQUESTS, *adapted, "--draft", "none", "--max-batch", 1)
     flags = ["--draft", "self", "--draft-quant", "none", "--no-lookup", "--tree", "[[0],[0,0]]"]
-    drafted = forerun.answers(
-        tiny, REQUESTS, "--device", device, "--lora", adapter.save(tmp_path / "a"), *flags
-    )
+    drafted = forerun.answers(tiny, REQUESTS, *adapted, *flags)
     assert outputs(drafted) == outputs(plain)
     assert accepted(drafted) == sum(answer["stats"]["drafted"] for answer in drafted) > 30
 
 
 @pytest.mark.full_size
-def test_ranks_cut_the_merged_weights_and_must_agree(forerun, tiny, tmp_path):
-    adapter = Adapter(weights_of(tiny)).add_to_layers()
+def test_ranks_cut_the_adapter_and_must_agree(forerun, tiny, tmp_path):
+    adapter = Adapter(weights_of(tiny), use_dora=True).add_to_layers().add(HEAD)
     flags = ["--lora", adapter.save(tmp_path / "first")]
     ranks = Ranks(forerun, "--tp 2")
-    merged = ranks.answers(adapter.save_merged(tiny, tmp_path / "merged"), REQUESTS)
-    assert outputs(ranks.answers(tiny, REQUESTS, *flags)) == outputs(merged)
+    requests = [{"prompt": prompt, "max_tokens": 1, "top_logprobs": 5, "temperature": 0} for prompt in MANY]
+
+    def likeliest(answers):
+        return torch.tensor([[entry["logprob"] for entry in answer["top_logprobs"][0]] for answer in answers])
+
+    alone = likeliest(forerun.answers(tiny, requests, "--device", "cpu", *flags))
+    effect = error(likeliest(forerun.answers(tiny, requests)), alone)
+    assert error(likeliest(ranks.answers(tiny, requests, *flags)), alone) < effect / 20
     one = ["-n", "1", forerun.path, "run", tiny, "--input", "-", "--device", "cpu", "--tp", "2"]
     command = [*MPIRUN, *one, *flags, ":", *one, "--lora", adapter.add(DOWN).save(tmp_path / "second")]
     result = subprocess.run(command, input="", capture_output=True, text=True, timeout=60)
@@ -149,7 +178,7 @@ def test_a_multimodal_adapter_from_the_hub(forerun, tiny, tmp_path):
     adapter.tensors["model.vision_tower.blocks.0.qkv.lora_A.weight"] = torch.ones(4, 9)
     folder = adapter.save(tmp_path / "a", lambda name: name.replace(".layers.", ".language_model.layers."))
     request = ["a", "--max-tokens", 20, "--temperature", 0]
-    expected = forerun("run", adapter.save_merged(tiny, tmp_path / "merged"), *request).stdout
+    expected = forerun("run", tiny, *request, "--lora", Adapter(weights_of(tiny)).add_to_layers().save(tmp_path / "b")).stdout
     hub = MockHub()
     env = {name: value for name, value in os.environ.items() if name.endswith("SAN_OPTIONS")}
     env |= {"HOME": str(tmp_path), "HF_ENDPOINT": hub.url}
@@ -175,6 +204,7 @@ def test_what_does_not_fit_is_named(forerun, tiny, tmp_path):
             ({}, {HEAD + ".weight": torch.ones(270, 48)}, ["[270, 48]", other]),
             ({}, {"model.layers.2.input_layernorm.weight": torch.ones(48)}, ["model.layers.2.", other]),
             ({}, {DOWN + ".lora_A.weight": torch.ones(4, 70)}, ["lora_B for " + DOWN]),
+            ({}, {QUERY + ".lora_A.weight": torch.full([4, 48], torch.nan)}, ["the adapter of " + QUERY, "not finite"]),
             ({"r": 8}, {}, ["[8, 48]"]),
             ({"use_dora": True}, {}, ["lora_magnitude_vector"]),
             ({"peft_type": "IA3"}, {}, ["peft_type", "IA3"]),

@@ -45,7 +45,8 @@ Stage::Stage(Backend& own, int slots, int max_length)
                 .blocks = arena.table<int>(slots, blocks / slots),
                 .biases = arena.table<TokenBias>(slots, kMaxBiases),
                 .stop_tokens = arena.table<Token>(slots, kMaxStopTokens),
-                .predictions = arena.table<Token>(slots, max_length)},
+                .predictions = arena.table<Token>(slots, max_length),
+                .ngrams = arena.table<std::uint32_t>(slots, ngram_buckets(max_length))},
       turns(arena.span<Turn>(slots)),
       trees(arena.span<DraftTree>(slots)),
       steering(arena.span<Steering>(1)) {

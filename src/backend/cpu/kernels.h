@@ -55,6 +55,31 @@ constexpr int kBlockRows = 64;  // rows that share a pass over a panel
 
 enum class Epilogue { kStore, kAdd, kGate };
 
+// A LoRA's first product, A x, for kShrinkRanks rows of A.
+constexpr int kShrinkRanks = 4;
+
+struct ShrinkTask {
+  const void* in;  // activations
+  int in_stride;
+  int rows;
+  const std::uint16_t* a;
+  int inputs;  // a multiple of kGroupSize, and the stride of `a`
+  void* out;   // activations
+  int out_stride;
+};
+
+// A LoRA's second product, which joins a matmul's sums. B lies in bf16 panels like the weight's. Each has
+// only the ranks that its outputs use.
+struct ExpandTask {
+  const void* shrunk;  // A x, as activations; null without a LoRA
+  int shrunk_stride;
+  const Pair* planes;
+  std::int64_t plane_pairs;
+  int pairs;
+  const int* first_ranks;  // of each panel
+  const float* gains;      // in the panels' order, or null
+};
+
 struct MatmulTask {
   const void*
       in;  // activations, or for integer weights ByteGroups as [group][row], of at most kBlockRows rows
@@ -71,6 +96,7 @@ struct MatmulTask {
   int cols;
   Gate gate;
   CodeWords codes;
+  ExpandTask lora;
 };
 
 // A KV tile is a run of lines of kLinePairs pairs. Keys have a line for each pair of elements, with a pair
@@ -135,6 +161,7 @@ struct Kernels {
 
   // The panel_cols outputs from unit * panel_cols on.
   void (*matmul)(const MatmulTask& task, int unit);
+  void (*shrink)(const ShrinkTask& task);
   // Group i of a row of activations goes to out[i * out_stride]. For W8A8, all get one scale.
   void (*round_to_bytes)(const void* in, int groups, Precision precision, ByteGroup* out, int out_stride);
   void (*attend)(const AttentionTask& task);

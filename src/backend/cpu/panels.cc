@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backend/cpu/code_words.h"
+#include "backend/cpu/lora_panels.h"
 #include "backend/quantize.h"
 
 namespace forerun::cpu {
@@ -34,8 +35,7 @@ Panels::Panels(const WeightSource& source, const Kernels& kernels, ThreadPool& p
       codes_(precision == Precision::kCodes ? words_for(source.codes.format) : CodeWords{}),
       pairs_(precision == Precision::kCodes ? input_groups() * codes_.group_words
                                             : words_of_output(precision, inputs, kernels.pair_unit)) {
-  const int parts = gated ? 2 : 1;
-  const int count = groups * units() * parts;
+  const int count = panels();
   plane_pairs_ = std::int64_t{count} * pairs_ * lanes_;
   planes_ = allocate_host(sizeof(Pair) * plane_pairs_ * (panel_cols_ / lanes_), Pages::kHuge);
   if (!source.bias.empty()) bias_.resize(std::size_t{1} * count * panel_cols_);
@@ -43,9 +43,7 @@ Panels::Panels(const WeightSource& source, const Kernels& kernels, ThreadPool& p
   pool.split(count, [&](int begin, int end) {
     std::vector<Bf16> stored(std::size_t{1} * panel_cols_ * inputs);
     for (int panel = begin; panel < end; ++panel) {
-      const int first_col = panel / parts % units() * panel_cols_;
-      const int first = panel / parts / units() * source.outputs + panel % parts * cols + first_col;
-      const int width = std::min(panel_cols_, cols - first_col);
+      const auto [first, width] = outputs_of(panel);
       if (!bias_.empty()) std::copy_n(&source.bias[first], width, &bias_[panel * panel_cols_]);
       if (keeps_bytes(precision)) {
         write_bytes(source.read_bytes, first, width, panel);
@@ -64,6 +62,16 @@ Panels::Panels(const WeightSource& source, const Kernels& kernels, ThreadPool& p
       }
     }
   });
+  if (!source.lora.empty()) lora_ = std::make_unique<LoraPanels>(source, *this, kernels, pool);
+}
+
+Panels::~Panels() = default;
+
+Panels::Outputs Panels::outputs_of(int panel) const {
+  const int parts = gated ? 2 : 1;
+  const int first_col = panel / parts % units() * panel_cols_;
+  return {(panel / parts / units() * parts + panel % parts) * cols + first_col,
+          std::min(panel_cols_, cols - first_col)};
 }
 
 void Panels::write_pairs(const Bf16* values, Pair* target) const {
@@ -144,6 +152,11 @@ MatmulTask Panels::task(int group, Matrix in, Matrix out, Write write) const {
 }
 
 void Panels::read_row(int output, float* out) const {
+  read_base_row(output, out);
+  if (lora_) lora_->adapt_row(output, out);
+}
+
+void Panels::read_base_row(int output, float* out) const {
   const Pair* pairs = column(output / panel_cols_, output % panel_cols_);
   if (precision == Precision::kCodes) return read_code_words(codes_, pairs, lanes_, inputs, out);
   const auto half = [&](int pair, int which) {

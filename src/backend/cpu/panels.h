@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "backend/cpu/kernels.h"
@@ -9,20 +10,34 @@
 
 namespace forerun::cpu {
 
+class LoraPanels;
+
 // A linear layer in the order in which the matmul streams it.
 class Panels : public Weight {
  public:
   Panels(const WeightSource& source, const Kernels& kernels, ThreadPool& pool);
+  ~Panels() override;
+
+  const LoraPanels* lora() const { return lora_.get(); }  // null without one
 
   // Units are what threads share out: a panel, or a gate's panel with its partner.
   int units() const { return ceil_div(cols, panel_cols_); }
   int input_groups() const { return ceil_div(inputs, kGroupInputs); }
   MatmulTask task(int group, Matrix in, Matrix out, Write write) const;
 
+  // The outputs in each panel, through all groups. A gate's panel precedes its partner's.
+  struct Outputs {
+    int first;
+    int count;
+  };
+  int panels() const { return groups * units() * (gated ? 2 : 1); }
+  Outputs outputs_of(int panel) const;
+
   // One output's weights, which is how a tied head also serves as the embedding.
   void read_row(int output, float* out) const;
 
  private:
+  void read_base_row(int output, float* out) const;
   // The first pair of an output; the others follow `lanes_` apart.
   Pair* column(int panel, int col) const;
   void write_pairs(const Bf16* values, Pair* target) const;
@@ -38,6 +53,7 @@ class Panels : public Weight {
   std::int64_t plane_pairs_;
   Memory planes_;
   std::vector<float> bias_;
+  std::unique_ptr<LoraPanels> lora_;
 };
 
 }  // namespace forerun::cpu

@@ -2,12 +2,15 @@
 
 #include <algorithm>
 
+#include "backend/cpu/lora_panels.h"
+
 namespace forerun::cpu {
 
 void Products::multiply(Matrix in, const Panels& panels, RowGroups groups, Matrix out, Write write) {
   const bool is_quantised = panels.precision != Precision::kBf16 && panels.precision != Precision::kFp8;
   tasks_.clear();
   first_rows_.clear();
+  groups_.clear();
   for (int group = 0; group < panels.groups; ++group) {
     const int end = groups.start(group + 1, panels.groups, in.rows);
     for (int row = groups.start(group, panels.groups, in.rows); row < end; row += tasks_.back().rows) {
@@ -16,13 +19,34 @@ void Products::multiply(Matrix in, const Panels& panels, RowGroups groups, Matri
       task.out = element(out, row, 0);
       task.rows = is_quantised ? std::min(kBlockRows, end - row) : end - row;
       first_rows_.push_back(row);
+      groups_.push_back(group);
     }
   }
   if (tasks_.empty()) return;
   if (is_quantised) round_inputs(panels, in);
+  if (panels.lora() != nullptr) shrink(*panels.lora(), in);
   const int units = panels.units();
   pool_.share(static_cast<int>(tasks_.size()) * units,
               [&](int item, int) { kernels_.matmul(tasks_[item / units], item % units); });
+}
+
+// Computes A x for all rows, and hands it to the tasks.
+void Products::shrink(const LoraPanels& lora, Matrix in) {
+  shrunk_.assign(std::size_t{1} * in.rows * lora.shrunk_stride(), 0);
+  const Matrix shrunk{shrunk_.data(), in.type, in.rows, lora.rank(), lora.shrunk_stride()};
+  shrink_tasks_.clear();
+  for (std::size_t i = 0; i < tasks_.size(); ++i) {
+    tasks_[i].lora = lora.expand_task(groups_[i], shrunk.from(first_rows_[i]));
+    constexpr int kRows = 16;  // their inputs stay in the cache while A passes
+    for (int row = first_rows_[i], end = row + tasks_[i].rows; row < end; row += kRows) {
+      for (int rank = 0; rank < lora.rank(); rank += kShrinkRanks)
+        shrink_tasks_.push_back(lora.shrink_task(
+            groups_[i], rank, in.from(row).first(std::min(kRows, end - row)), shrunk.from(row)));
+    }
+  }
+  pool_.split(static_cast<int>(shrink_tasks_.size()), [&](int begin, int end) {
+    for (int i = begin; i < end; ++i) kernels_.shrink(shrink_tasks_[i]);
+  });
 }
 
 void Products::round_inputs(const Panels& panels, Matrix in) {

@@ -20,11 +20,15 @@ class Products {
 
  private:
   void round_inputs(const Panels& panels, Matrix in);
+  void shrink(const LoraPanels& lora, Matrix in);
 
   const Kernels& kernels_;
   ThreadPool& pool_;
   std::vector<MatmulTask> tasks_;
-  std::vector<int> first_rows_;     // of each task
+  std::vector<int> first_rows_;  // of each task
+  std::vector<int> groups_;      // likewise
+  std::vector<ShrinkTask> shrink_tasks_;
+  std::vector<float> shrunk_;       // room for a LoRA's A x
   std::vector<ByteGroup> rounded_;  // the input of a quantised matmul
 };
 

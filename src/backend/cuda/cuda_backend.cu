@@ -26,25 +26,25 @@ std::size_t id_of(const cudaDeviceProp& gpu) {
 
 class Event final : public Fence {
  public:
-  explicit Event(cudaStream_t stream) : stream_(stream) {
+  explicit Event(Stream& stream) : stream_(stream) {
     check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "to create an event");
   }
   ~Event() override { cudaEventDestroy(event_); }
   Event(const Event&) = delete;
   Event& operator=(const Event&) = delete;
 
-  void record() override { check(cudaEventRecord(event_, stream_), "to record an event"); }
-  void wait() override { check(cudaEventSynchronize(event_), "while running the model"); }
+  void record() override { check(cudaEventRecord(event_, stream_.handle()), "to record an event"); }
+  void wait() override { stream_.wait_for(event_); }
 
  private:
-  cudaStream_t stream_;
+  Stream& stream_;
   cudaEvent_t event_ = nullptr;
 };
 
 // Copies from pageable memory may wait for the stream, so uploads pass through two pinned buffers in turn.
 class Uploader {
  public:
-  explicit Uploader(cudaStream_t stream) : stream_(stream), drained_{Event(stream), Event(stream)} {}
+  explicit Uploader(Stream& stream) : stream_(stream.handle()), drained_{Event(stream), Event(stream)} {}
 
   void upload(char* device, const char* host, std::size_t bytes) {
     for (std::size_t done = 0, piece = 0; done < bytes; done += piece) {
@@ -81,13 +81,10 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Ceilings> ceilings() override { return make_ceilings(stream_); }
   std::unique_ptr<Meter> meter() override { return make_meter(stream_); }
 
-  std::size_t free_memory() const override {
-    stream_.make_current();
-    std::size_t free = 0;
-    std::size_t total = 0;
-    check(cudaMemGetInfo(&free, &total), "to report its memory");
-    return free;
-  }
+  // An integrated GPU shares the host's memory. CUDA counts the page cache there as used, although it gives
+  // way.
+  std::size_t free_memory() const override { return is_integrated_ ? free_host_memory() : memory().free; }
+  std::size_t total_memory() const override { return memory().total; }
 
   Memory allocate(std::size_t bytes) override {
     stream_.make_current();
@@ -101,24 +98,31 @@ class CudaBackend final : public Backend {
     if (keeps_bytes(source.precision) && byte_inputs_.bytes == nullptr)
       byte_inputs_ = {arena_.span<std::uint8_t>(ByteInputs::kBytes).data,
                       arena_.span<float>(ByteInputs::kRows).data};
+    if (!source.lora.empty() && shrunk_inputs_.values == nullptr)
+      shrunk_inputs_ = {arena_.span<Bf16>(ShrunkInputs::kValues).data,
+                        arena_.span<Bf16>(2 * ShrunkInputs::kPolledValues).data};
     if (source.codes.format == kMxfp4) stream_.deal_evenly();
     return packer_.pack(source);
   }
 
   void upload(void* device, const void* host, std::size_t bytes) override {
+    FORERUN_CHECK(!is_capturing_);
     stream_.enter(Part::kBetween);
     uploader_.upload(static_cast<char*>(device), static_cast<const char*>(host), bytes);
   }
   void download(void* target, const void* device, std::size_t bytes) override {
+    FORERUN_CHECK(!is_capturing_);
     stream_.enter(Part::kBetween);
     check(cudaMemcpyAsync(target, device, bytes, cudaMemcpyDeviceToHost, stream_.handle()), "to download");
   }
-  std::unique_ptr<Fence> make_fence() override { return std::make_unique<Event>(stream_.handle()); }
+  std::unique_ptr<Fence> make_fence() override { return std::make_unique<Event>(stream_); }
 
   Graph capture(const std::function<void()>& enqueue) override {
     stream_.enter(Part::kBetween);
     check(cudaStreamBeginCapture(stream_.handle(), cudaStreamCaptureModeRelaxed), "to begin a graph");
+    is_capturing_ = true;
     enqueue();
+    is_capturing_ = false;
     stream_.enter(Part::kBetween);
     cudaGraph_t graph = nullptr;
     check(cudaStreamEndCapture(stream_.handle(), &graph), "to end a graph");
@@ -170,7 +174,8 @@ class CudaBackend final : public Backend {
     cuda::rms_norm(stream_, in, norm, out, rows);
   }
   void grouped_matmul(Matrix in, const Weight& weight, RowGroups groups, Matrix out, Write write) override {
-    cuda::matmul(stream_, in, static_cast<const WeightTiles&>(weight), groups, out, write, byte_inputs_);
+    cuda::matmul(stream_, in, static_cast<const WeightTiles&>(weight), groups, out, write, byte_inputs_,
+                 shrunk_inputs_);
   }
   void route(const RouteJob& job) override {
     if (!route_few(stream_, job)) Backend::route(job);
@@ -205,11 +210,26 @@ class CudaBackend final : public Backend {
   void run_op(const ops::Rule& rule) override { cuda::run_op(stream_, rule); }
 
  private:
+  struct MemoryInfo {
+    std::size_t free;
+    std::size_t total;
+  };
+
+  MemoryInfo memory() const {
+    stream_.make_current();
+    MemoryInfo info{};
+    check(cudaMemGetInfo(&info.free, &info.total), "to report its memory");
+    return info;
+  }
+
   Stream stream_;
-  Uploader uploader_{stream_.handle()};
+  bool is_integrated_ = describe_gpu(stream_.device()).integrated != 0;
+  bool is_capturing_ = false;
+  Uploader uploader_{stream_};
   Packer packer_;
   Arena arena_{*this};
   ByteInputs byte_inputs_{};
+  ShrunkInputs shrunk_inputs_{};
   BackendTraits traits_{.name = "cuda",
                         .detail = describe_gpu(stream_.device()).name +
                                   std::string(stream_.is_hopper() ? "" : ", sm_80 kernels"),

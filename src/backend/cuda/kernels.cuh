@@ -20,8 +20,20 @@ struct ByteInputs {
 };
 
 void round_to_bytes(Stream& stream, Matrix in, Precision precision, ByteInputs out);
+
+// Room for a LoRA's A x. A matmul with more rows takes them in parts.
+struct ShrunkInputs {
+  static constexpr int kValues = 8 << 20;
+  static constexpr int kRows = 1 << 15;
+  static constexpr int kPolledValues = 8 << 10;
+  Bf16* values;
+  Bf16* polled;  // two buffers, for matmuls that compute A x while they run
+};
+
+void adapt_embeddings(Stream& stream, const LoraView& lora, DeviceSpan<Row> rows, Matrix out);
+
 void matmul(Stream& stream, Matrix in, const WeightTiles& weight, RowGroups groups, Matrix out, Write write,
-            ByteInputs room);
+            ByteInputs room, ShrunkInputs shrunk);
 // These return whether there were few enough rows and experts; else the rules must run.
 bool mix_few(Stream& stream, const MixExperts& rule);
 bool route_few(Stream& stream, const RouteJob& job);

@@ -235,6 +235,18 @@ std::unique_ptr<WeightTiles> Packer::pack(const WeightSource& source) {
   weight->bias_ = copy_to_device(bias_of(source, weight->strips()));
   if (source.precision == Precision::kW8A8)
     weight->scales_ = allocate_device(sizeof(float) * strips * kTileCols);
+  if (!source.lora.empty()) {
+    const StackedLora lora(source);
+    weight->lora_a_ = copy_to_device(lora.a);
+    weight->lora_b_ = copy_to_device(lora.b);
+    weight->lora_gains_ = copy_to_device(lora.gains);
+    weight->lora_ = {lora.rank,
+                     lora.inputs,
+                     weight->cols,
+                     static_cast<const Bf16*>(weight->lora_a_.get()),
+                     static_cast<const Bf16*>(weight->lora_b_.get()),
+                     static_cast<const float*>(weight->lora_gains_.get())};
+  }
 
   const Stored shape{.inputs = source.inputs,
                      .row_bytes = source.inputs * (has_bytes || source.codes.read ? 1 : 2),

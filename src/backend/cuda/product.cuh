@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "backend/cuda/row_tiles.cuh"
+#include "backend/cuda/shrink.cuh"
 #include "backend/cuda/stream.cuh"
 #include "backend/cuda/widening.cuh"
 
@@ -33,12 +34,17 @@ struct Product {
   Epilogue epilogue;
   RowTiles tiles;
   Gate gate;
+  Shrink shrink;  // its rank is 0 without a LoRA
+  Bf16* polled;   // ShrunkInputs::polled
 
   // Uneven groups get tiles of twice their mean.
   int usual_rows() const {
     return (tiles.groups.starts.data != nullptr ? 2 : 1) * tiles.all_rows / tiles.group_count;
   }
 };
+
+// Runs the shrink, if there is one, as a kernel of its own.
+void shrink_first(Stream& stream, const Product& product);
 
 void multiply_on_hopper(Stream& stream, const Product& product);
 void multiply_on_ampere(Stream& stream, const Product& product);
@@ -64,9 +70,13 @@ void with_format(const TileView& weights, Launch launch) {
   }
 }
 
+// Whether a kernel's epilogue can expand a LoRA, and whether it may have to wait for A x.
+enum class Lora { kNone, kReady, kPolled };
+
 // What is fixed when a kernel is compiled. A tile's inputs come in boxes with a swizzled line for each row.
-template <Precision Format, int Rows, int Warps = kTileWarps>
+template <Precision Format, int Rows, int Warps = kTileWarps, Lora Adapter = Lora::kNone>
 struct Shape {
+  static constexpr Lora kLora = Adapter;
   static constexpr Precision kFormat = Format;
   static constexpr int kRows = Rows;
   static constexpr bool kHasScales = keeps_bytes(Format);
@@ -98,6 +108,97 @@ struct __align__(16) Quad {
   }
 };
 
+// One consumer thread's part in values = gains * (values + B (A x)). Its sums lie as `mma` keeps them, with B
+// as the tall operand. It does nothing if the rank is 0.
+template <class S>
+struct Expand {
+  const Product& product;
+  RowSpan rows;
+  int pair;  // of outputs
+
+  // For a few steps of 16 ranks, as many as the registers allow.
+  template <int Eights>
+  struct Operands {
+    static constexpr int kSteps = Eights <= 2 ? 3 : Eights <= 4 ? 2 : 1;
+    uint2 b[kSteps][2];
+    uint2 shrunk[kSteps][Eights];
+  };
+
+  __device__ const LoraView& lora() const { return product.shrink.lora; }
+  __device__ int steps() const { return S::kLora == Lora::kNone ? 0 : lora().rank / 16; }
+
+  // Where the LoRA has this thread's first or second output. Past the last column, any output will do.
+  __device__ std::int64_t output(int which) const {
+    const int cols = lora().cols;
+    return product.epilogue == Epilogue::kGate
+               ? (2 * std::int64_t{rows.group} + which) * cols + min(pair, cols - 1)
+               : std::int64_t{rows.group} * cols + min(2 * pair + which, cols - 1);
+  }
+
+  __device__ void prefetch() const {
+    for (int step = static_cast<int>(threadIdx.x / 2 % 2); step < steps(); step += 2)
+      prefetch_line(lora().b + output(static_cast<int>(threadIdx.x % 2)) * lora().rank + 16 * step);
+  }
+
+  template <int Eights>
+  __device__ Operands<Eights> fetch(int first_eight, int first_step) const {
+    Operands<Eights> operands{};
+    if (steps() == 0) return operands;
+    const int lane = static_cast<int>(threadIdx.x % kWarp);
+    const auto rank_at = [&](int step) { return min(first_step + step, steps() - 1) * 16 + lane % 4 * 4; };
+#pragma unroll
+    for (int i = 0; i < 2 * operands.kSteps; ++i)
+      operands.b[i / 2][i % 2] =
+          __ldg(reinterpret_cast<const uint2*>(lora().b + output(i % 2) * lora().rank + rank_at(i / 2)));
+    for (bool waits = true; waits;) {
+      waits = false;
+#pragma unroll
+      for (int i = 0; i < operands.kSteps * Eights; ++i) {
+        const int row = min(rows.first + (first_eight + i % Eights) * 8 + lane / 4, rows.end - 1);
+        const Bf16* from = product.shrink.out + row * lora().rank + rank_at(i / Eights);
+        uint2& own = operands.shrunk[i / Eights][i % Eights];
+        if constexpr (S::kLora == Lora::kPolled) {
+          asm volatile("ld.relaxed.gpu.global.v2.u32 {%0, %1}, [%2];"
+                       : "=r"(own.x), "=r"(own.y)
+                       : "l"(from)
+                       : "memory");
+        } else {
+          own = *reinterpret_cast<const uint2*>(from);
+        }
+      }
+      if constexpr (S::kLora == Lora::kPolled) {
+#pragma unroll
+        for (int i = 0; i < operands.kSteps * Eights; ++i) {
+          const uint2 own = operands.shrunk[i / Eights][i % Eights];
+          waits |= own.x == kNotYet || own.y == kNotYet;
+        }
+        waits = __any_sync(kWholeWarp, waits);
+      }
+    }
+    return operands;
+  }
+
+  // `operands` are those of the first step.
+  template <int Eights>
+  __device__ void apply(int first_eight, Operands<Eights> operands, float (&values)[Eights][4]) const {
+#pragma unroll 1
+    for (int first = 0; first < steps(); first += operands.kSteps) {
+      if (first > 0) operands = fetch<Eights>(first_eight, first);
+#pragma unroll
+      for (int i = 0; i < operands.kSteps * Eights; ++i) {
+        const auto& [even, odd] = operands.b[i / Eights];
+        const uint2 own = operands.shrunk[i / Eights][i % Eights];
+        if (first + i / Eights < steps())
+          mma(values[i % Eights], {even.x, odd.x, even.y, odd.y}, own.x, own.y);
+      }
+    }
+    if (lora().gains == nullptr) return;
+    const float gains[2] = {__ldg(lora().gains + output(0)), __ldg(lora().gains + output(1))};
+#pragma unroll
+    for (int i = 0; i < 4 * Eights; ++i) values[i / 4][i % 4] *= gains[i % 4 / 2];
+  }
+};
+
 // Turns the quads of one consumer thread into outputs. The padding keeps its zeros, even for a row that is
 // not finite.
 template <class S>
@@ -105,7 +206,10 @@ class Writer {
  public:
   // `row_scales` start at the tile's first row.
   __device__ Writer(const Product& product, RowSpan rows, int strip, int consumer, const float* row_scales)
-      : epilogue_(product.epilogue), gate_(product.gate), row_scales_(row_scales + consumer % 4 * 2) {
+      : expand_{product, rows, strip * (kTileCols / 2) + consumer / 4},
+        epilogue_(product.epilogue),
+        gate_(product.gate),
+        row_scales_(row_scales + consumer % 4 * 2) {
     const Matrix out = product.out;
     const int pair = strip * (kTileCols / 2) + consumer / 4;
     const int row = rows.first + consumer % 4 * 2;
@@ -115,6 +219,7 @@ class Writer {
     row_bytes_ = out.stride * (gates ? sizeof(Bf16) : sizeof(float));
     first_ = static_cast<char*>(out.data) + std::int64_t{row} * row_bytes_ +
              pair * (gates ? sizeof(Bf16) : sizeof(float2));
+    if constexpr (S::kLora != Lora::kNone) expand_.prefetch();
     if (rows_left_ <= 0) return;
     const int index = rows.group * product.strips * (kTileCols / 2) + pair;
     if (product.bias != nullptr) bias_ = __ldg(reinterpret_cast<const float2*>(product.bias) + index);
@@ -122,35 +227,44 @@ class Writer {
       scales_ = __ldg(reinterpret_cast<const float2*>(product.weight_scales) + index);
   }
 
-  __device__ void write(int eight, Quad<typename S::Sum> quad) const {
-    epilogue_ == Epilogue::kGate ? write_as<true>(eight, quad) : write_as<false>(eight, quad);
+  // A whole warp makes these calls. The first gets its quad from `make_quad()`, which may wait.
+  template <class MakeQuad>
+  __device__ void write(int eight, MakeQuad make_quad) const {
+    const auto operands = expand_.template fetch<1>(eight, 0);
+    finish(eight, make_quad().at, operands);
   }
 
   __device__ void write_all(const typename S::Sums& sums) const {
-    epilogue_ == Epilogue::kGate ? write_all_as<true>(sums) : write_all_as<false>(sums);
+    finish(0, sums, expand_.template fetch<S::kRows / 8>(0, 0));
   }
 
  private:
-  template <bool Gates>
-  __device__ void write_all_as(const typename S::Sums& sums) const {
+  // `sums` has a quad for each 8 rows from `first_eight` on.
+  template <int Size, class Operands>
+  __device__ void finish(int first_eight, const typename S::Sum (&sums)[Size],
+                         const Operands& operands) const {
+    float values[Size / 4][4];
 #pragma unroll
-    for (int eight = 0; eight < S::kRows / 8; ++eight)
-      write_as<Gates>(eight, Quad<typename S::Sum>::of(sums, eight));
+    for (int i = 0; i < Size; ++i) {
+      float value = static_cast<float>(sums[i]);
+      if constexpr (S::kHasScales) {
+        const int row = (first_eight + i / 4) * 8 + i % 2;
+        value = value * (row < rows_left_ ? row_scales_[row] : 0) * (i % 4 < 2 ? scales_.x : scales_.y);
+      }
+      values[i / 4][i % 4] = S::kFormat == Precision::kFloat4 ? value * CodeLayout::kFloatSumGain : value;
+    }
+    if constexpr (S::kLora != Lora::kNone) expand_.apply(first_eight, operands, values);
+    epilogue_ == Epilogue::kGate ? write_quads<true>(first_eight, values)
+                                 : write_quads<false>(first_eight, values);
   }
 
-  template <bool Gates>
-  __device__ void write_as(int eight, Quad<typename S::Sum> quad) const {
+  template <bool Gates, int Eights>
+  __device__ void write_quads(int first_eight, const float (&values)[Eights][4]) const {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int row = eight * 8 + i;
+    for (int i = 0; i < 2 * Eights; ++i) {
+      const int row = (first_eight + i / 2) * 8 + i % 2;
       const bool exists = row < rows_left_;
-      float2 pair{static_cast<float>(quad.at[i]), static_cast<float>(quad.at[2 + i])};
-      if constexpr (S::kHasScales) {
-        const float scale = exists ? row_scales_[row] : 0;
-        pair = {pair.x * scale * scales_.x, pair.y * scale * scales_.y};
-      }
-      if constexpr (S::kFormat == Precision::kFloat4)
-        pair = {pair.x * CodeLayout::kFloatSumGain, pair.y * CodeLayout::kFloatSumGain};
+      float2 pair{values[i / 2][i % 2], values[i / 2][2 + i % 2]};
       pair = {pair.x + bias_.x, pair.y + bias_.y};
       char* to = first_ + std::int64_t{row} * row_bytes_;
       if constexpr (Gates) {
@@ -178,6 +292,7 @@ class Writer {
     }
   }
 
+  Expand<S> expand_;
   Epilogue epilogue_;
   Gate gate_;
   const float* row_scales_;

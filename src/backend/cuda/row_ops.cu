@@ -122,6 +122,7 @@ void embed(Stream& stream, const WeightTiles& table, DeviceSpan<Row> rows, Matri
   const EmbedArgs args{table.view(), rows, out};
   is_widened(table.precision) ? stream.launch<embed_codes_kernel>({dim3(rows.size), 1024}, args)
                               : stream.launch<embed_kernel>({dim3(rows.size), 256}, args);
+  if (table.lora().rank > 0) adapt_embeddings(stream, table.lora(), rows, out);
 }
 
 void rms_norm(Stream& stream, Matrix in, Norm norm, Matrix out, RowMap rows) {

@@ -54,6 +54,14 @@ Stream::Stream(int device) : device_(device) {
 
 Stream::~Stream() { cudaStreamDestroy(own_); }
 
+void Stream::wait_for(cudaEvent_t event) {
+  current_wait_ = ++waits_;
+  const cudaError_t status = cudaEventSynchronize(event);
+  is_abandoned_.wait(true);
+  current_wait_ = 0;
+  check(status, "while running the model");
+}
+
 void Stream::borrow(cudaStream_t handle, bool is_settled) {
   handle_ = handle;
   enter(is_settled ? Part::kLayers : Part::kBetween);
@@ -79,6 +87,7 @@ void Stream::stamp_with(void (*kernel)(Change)) {
 
 void Stream::enter(Part part) {
   make_current();
+  if (part != Part::kLayers) cleared_lora_buffer = -1;
   Change change{std::exchange(part_, part), part};
   if (stamp_ != nullptr && change.from != change.to)
     start(reinterpret_cast<const void*>(stamp_), {dim3(1), 1}, &change, true);

@@ -3,7 +3,9 @@
 #include <cuda_runtime.h>
 
 #include <array>
+#include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <mutex>
 #include <vector>
 
@@ -65,6 +67,11 @@ class Stream {
   // Launches go to another's stream from here on. As for Backend::use_stream().
   void borrow(cudaStream_t handle, bool is_settled);
   void finish() const { cudaStreamSynchronize(own_); }
+  void wait_for(cudaEvent_t event);
+  // For a watchdog: a number for the call of wait_for() that is under way, or 0.
+  std::uint64_t current_wait() const { return current_wait_; }
+  // The process is about to end, and the stream's results are void: wait_for() no longer returns.
+  void abandon() { is_abandoned_ = true; }
   int multiprocessors() const { return multiprocessors_; }
   bool is_hopper() const { return is_hopper_; }  // kIsHopper of the kernels that the driver loads
   // Of a block. Before Hopper, what consumer cards give.
@@ -74,6 +81,10 @@ class Stream {
   // little where memory bounds them, but MXFP4's are bound by widening. From here on, they start one ahead.
   void deal_evenly() { deals_evenly_ = true; }
   bool deals_evenly() const { return deals_evenly_; }
+
+  // Which of the buffers for a LoRA's A x the last matmul has cleared, or -1. What runs before the first
+  // layer is unknown in a graph, so any other part forgets it.
+  int cleared_lora_buffer = -1;
 
   // A kernel takes one struct.
   template <auto Kernel, class Args>
@@ -101,6 +112,9 @@ class Stream {
   cudaStream_t own_ = nullptr;
   cudaStream_t handle_ = nullptr;
   int multiprocessors_ = 0;
+  std::uint64_t waits_ = 0;
+  std::atomic<std::uint64_t> current_wait_ = 0;
+  std::atomic<bool> is_abandoned_ = false;
   bool is_hopper_ = false;
   bool deals_evenly_ = false;
   Part part_ = Part::kBetween;

@@ -98,6 +98,7 @@ struct BlockTeam {
   __device__ static std::uint64_t add(std::uint64_t* target, std::uint64_t value) {
     return atomicAdd(reinterpret_cast<unsigned long long*>(target), value);
   }
+  __device__ static void raise(std::uint32_t* target, std::uint32_t value) { atomicMax(target, value); }
 
   template <class Visit>
   __device__ static void for_each(const float* values, int count, Visit visit) {

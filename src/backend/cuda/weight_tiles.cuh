@@ -89,6 +89,16 @@ struct TileView {
   }
 };
 
+// A StackedLora on the GPU. The rank is 0 without one.
+struct LoraView {
+  int rank;
+  int inputs;
+  int cols;  // the weight's
+  const Bf16* a;
+  const Bf16* b;
+  const float* gains;  // or null
+};
+
 class WeightTiles : public Weight {
  public:
   using Weight::Weight;
@@ -101,6 +111,7 @@ class WeightTiles : public Weight {
   // In the strips' order, or null.
   const float* bias() const { return static_cast<const float*>(bias_.get()); }
   const float* scales() const { return static_cast<const float*>(scales_.get()); }  // of W8A8
+  const LoraView& lora() const { return lora_; }
 
  private:
   friend class Packer;
@@ -109,6 +120,10 @@ class WeightTiles : public Weight {
   Memory tiles_;
   Memory bias_;
   Memory scales_;
+  LoraView lora_{};
+  Memory lora_a_;
+  Memory lora_b_;
+  Memory lora_gains_;
 };
 
 }  // namespace forerun::cuda

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "backend/quantize.h"
 #include "base/fp8.h"
@@ -133,6 +134,18 @@ double gated(Gate form, double gate, double value) {
          (std::clamp<double>(value, -form.limit, form.limit) + form.offset);
 }
 
+// Applies the adapter of `output`, if it has one, to W x. `shrunk(term, k)` is element k of A x.
+template <class Shrunk>
+double adapted(const PlainWeight& weight, std::size_t output, double product, Shrunk shrunk) {
+  for (const LoraTerm& term : weight.lora) {
+    const std::size_t own = output - term.first_output;
+    if (std::cmp_greater_equal(own, term.outputs)) continue;
+    for (int k = 0; k < term.rank; ++k) product += to_float(term.b[own * term.rank + k]) * shrunk(term, k);
+    if (!term.gains.empty()) product *= term.gains[own];
+  }
+  return product;
+}
+
 // The cells of the keys that a row sees, oldest first.
 std::vector<int> visible_cells(KvLayer cache, const Batch& batch, int row) {
   const int position = batch.rows[row].position;
@@ -147,15 +160,22 @@ std::vector<int> visible_cells(KvLayer cache, const Batch& batch, int row) {
 
 }  // namespace
 
-PlainWeight::PlainWeight(const WeightSource& source) : Weight(source), bias(source.bias) {
+PlainWeight::PlainWeight(const WeightSource& source) : Weight(source), bias(source.bias), lora(source.lora) {
   for (int output = 0; output < groups * source.outputs; ++output)
     values.push_back(weights_of(source, output));
   bias.resize(values.size());
 }
 
 void embed(const PlainWeight& table, DeviceSpan<Row> rows, Matrix out) {
-  for (int row = 0; row < rows.size; ++row)
-    std::ranges::copy(table.values[rows[row].token], out.row<float>(row));
+  for (int row = 0; row < rows.size; ++row) {
+    const Token token = rows[row].token;
+    for (int col = 0; col < table.inputs; ++col) {
+      const auto shrunk = [col](const LoraTerm& term, int k) {
+        return double{to_float(term.a[k * term.inputs + col])};
+      };
+      out.row<float>(row)[col] = static_cast<float>(adapted(table, token, table.values[token][col], shrunk));
+    }
+  }
 }
 
 void rms_norm(Matrix in, Norm norm, Matrix out, RowMap rows) {
@@ -173,8 +193,12 @@ void matmul(Matrix in, const PlainWeight& weight, RowGroups groups, Matrix out, 
         keeps_bytes(weight.precision) ? round_row(inputs, weight.precision == Precision::kFp8) : 1;
     const auto product = [&](std::size_t output) {
       output += group * weight.bias.size() / weight.groups;
-      return std::inner_product(inputs.begin(), inputs.end(), weight.values[output].begin(), 0.0) * scale +
-             weight.bias[output];
+      const double base =
+          std::inner_product(inputs.begin(), inputs.end(), weight.values[output].begin(), 0.0);
+      const auto shrunk = [&](const LoraTerm& term, int k) {
+        return dot(in.row<float>(row), &term.a[k * term.inputs], term.inputs);
+      };
+      return adapted(weight, output, base * scale, shrunk) + weight.bias[output];
     };
     for (int col = 0; col < weight.cols; ++col) {
       double value = product(col);

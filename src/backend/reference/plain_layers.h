@@ -14,6 +14,7 @@ struct PlainWeight : Weight {
 
   std::vector<std::vector<double>> values;  // by output, after quantisation
   std::vector<float> bias;
+  std::vector<LoraTerm> lora;
 };
 
 void embed(const PlainWeight& table, DeviceSpan<Row> rows, Matrix out);

@@ -4,6 +4,7 @@
 #include <cfloat>
 #include <cmath>
 #include <functional>
+#include <map>
 #include <numeric>
 #include <span>
 #include <tuple>
@@ -129,17 +130,24 @@ void lookup(const LookupJob& job) {
     const std::vector<Token> sources[] = {text_of(job.sequences, slot),
                                           {predicted, predicted + job.sequences.slots[slot].predicted}};
     const std::vector<Token>& text = sources[0];
-    std::vector<std::tuple<int, int, int>> found;  // length, source and end
+    std::vector<std::tuple<int, int, int>> found;         // length, source and end
+    std::map<int, std::tuple<int, int, int>> latest_old;  // before the window, by the n-gram's length
     for (const int which : {0, 1}) {
       const std::vector<Token>& source = sources[which];
       for (int end = 0; end + 1 < std::ssize(source); ++end) {
         const auto differs =
             std::mismatch(source.rend() - end - 1, source.rend(), text.rbegin(), text.rend()).second;
         const int length = std::min(static_cast<int>(differs - text.rbegin()), kMaxMatchLength);
-        if (length > 0) found.emplace_back(length, which, end);
+        const bool is_old = end < window_start(static_cast<int>(source.size()));
+        if (length > 0 && !is_old) found.emplace_back(length, which, end);
+        for (int n = 1; is_old && n <= length; ++n) {
+          if (is_indexed_length(n)) latest_old[n] = {length, which, end};
+        }
       }
     }
+    for (const auto& [n, match] : latest_old) found.push_back(match);
     std::sort(found.begin(), found.end(), std::greater());
+    found.erase(std::unique(found.begin(), found.end()), found.end());
 
     Matches matches{.count = std::min(static_cast<int>(found.size()), kMaxMatches), .tree = job.trees[turn]};
     for (int i = 0; i < matches.count; ++i) {

@@ -29,6 +29,11 @@ class ReferenceBackend final : public HostBackend {
     HostBackend::upload(device, host, bytes);
   }
 
+  void download(void* target, const void* device, std::size_t bytes) override {
+    FORERUN_CHECK(!capturing_);
+    HostBackend::download(target, device, bytes);
+  }
+
   Graph capture(const std::function<void()>& enqueue_ops) override {
     capturing_ = true;
     enqueue_ops();

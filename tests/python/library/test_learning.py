@@ -188,6 +188,9 @@ def test_refused_weights_change_nothing(tiny):
     del stream
     assert rollouts(llm)[0] == before
 
-    llm.update_weights({"model.norm.weight": torch.full([48], torch.nan)})
+    with pytest.raises(Error, match="not finite"):
+        llm.update_weights({"model.norm.weight": torch.full([48], torch.nan)})
+    assert rollouts(llm)[0] == before
+    llm.update_weights({"model.norm.weight": torch.full([48], 3e38)})  # the logits overflow
     failed = llm.generate("a")[0].outputs[0]
     assert failed.finish_reason == "error" and "not finite" in failed.error

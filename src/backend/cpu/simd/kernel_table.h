@@ -19,6 +19,7 @@ constexpr Kernels kernels_for(const char* name, int cheap_rows) {
           .tile_heads = Isa::kTileHeads,
           .cheap_rows = cheap_rows,
           .matmul = Matmul<Isa>::run,
+          .shrink = Lora<Isa>::shrink,
           .round_to_bytes = ByteRows<Isa>::round,
           .attend =
               [](const AttentionTask& task) {

@@ -4,6 +4,7 @@
 
 #include "backend/cpu/simd/byte_rows.h"
 #include "backend/cpu/simd/coded_matmul.h"
+#include "backend/cpu/simd/lora.h"
 #include "backend/cpu/simd/pair_matmul.h"
 #include "backend/cpu/simd/quantized_matmul.h"
 #include "backend/cpu/simd/tile_matmul.h"
@@ -27,8 +28,11 @@ class Matmul : Simd<Isa> {
       MatmulTask block = task;
       block.in = static_cast<const char*>(task.in) + std::int64_t{row} * task.in_stride * S::kActivationBytes;
       block.rows = S::min(kBlockRows, task.rows - row);
-      for (int i = 0; i < panels; ++i)
-        multiply(block, task.planes + std::int64_t{unit * panels + i} * task.pairs * S::kLanes, sums[i]);
+      for (int i = 0; i < panels; ++i) {
+        const int panel = unit * panels + i;
+        multiply(block, task.planes + std::int64_t{panel} * task.pairs * S::kLanes, sums[i]);
+        if (task.lora.shrunk != nullptr) Lora<Isa>::expand(task.lora, panel, row, block.rows, sums[i]);
+      }
       finish(task, unit, row, block.rows, sums[0], sums[1]);
     }
   }

@@ -113,8 +113,9 @@ __global__ void __launch_bounds__(Warps* kWarp) narrow_kernel(const __grid_const
 
 template <Precision Format, int Rows, int Warps>
 void launch_narrow(Stream& stream, const Product& product) {
-  using Own = Stage<Shape<Format, Rows>, Warps>;
-  stream.launch<narrow_kernel<Shape<Format, Rows>, Warps>>(
+  using S = Shape<Format, Rows, kTileWarps, Lora::kReady>;
+  using Own = Stage<S, Warps>;
+  stream.launch<narrow_kernel<S, Warps>>(
       {.grid = dim3(product.tiles.most(Rows), product.strips * kTileWarps / Warps),
        .threads = Own::kThreads,
        .shared_bytes = Own::kCount * Own::kBytes},
@@ -125,6 +126,7 @@ void launch_narrow(Stream& stream, const Product& product) {
 
 void multiply_on_ampere(Stream& stream, const Product& product) {
   FORERUN_CHECK(product.weights.precision != Precision::kFp8);
+  shrink_first(stream, product);
   with_format(product.weights, [&]<Precision Format> {
     if constexpr (Format != Precision::kFp8) {
       if (product.usual_rows() <= 16) return launch_narrow<Format, 16, 2>(stream, product);

@@ -1,5 +1,10 @@
 // The few-row schedule: a block for each segment, tile of rows and strip, or half of one.
+//
+// A kernel of its own for a LoRA's A x would cost a few microseconds. So the first clusters of the grid
+// compute it while the others multiply, and those poll for it in their epilogue. Blocks start in the order of
+// the grid, so no poller keeps a shrink from starting. Each such matmul clears the buffer of the next.
 #include "backend/cuda/hopper/ring.cuh"
+#include "backend/cuda/kernels.cuh"
 
 namespace forerun::cuda::tiled {
 namespace {
@@ -9,15 +14,21 @@ constexpr int kSpreadThreads = (S::kWarps + 1) * kWarp;
 
 template <class S>
 struct StripPart {
-  int strip = static_cast<int>(blockIdx.z / (kTileWarps / S::kWarps));
-  int index = static_cast<int>(blockIdx.z % (kTileWarps / S::kWarps));
+  int strip;
+  int index;
+
+  __device__ explicit StripPart(const Args& args) {
+    const unsigned part = blockIdx.z - (S::kLora == Lora::kNone ? 0 : args.shrink_tiles);
+    strip = static_cast<int>(part / (kTileWarps / S::kWarps));
+    index = static_cast<int>(part % (kTileWarps / S::kWarps));
+  }
 };
 
 // One thread's work. Weights depend on no other kernel, so they are under way before those have ended.
 template <class S>
 __device__ void produce(const Args& args, RowSpan rows, Ring<S, false> ring, int begin, int end) {
   const Product& product = args.product;
-  const StripPart<S> part;
+  const StripPart<S> part(args);
   const char* strip = product.weights.strip(rows.group * product.strips + part.strip) +
                       part.index * S::tile_bytes(ring.codes);
   const std::uint64_t policy =
@@ -68,8 +79,7 @@ __device__ void finish_in_cluster(const Args& args, const Writer<S>& writer, con
     send_to_block(thread >> share_bits, shared_address(to), __builtin_bit_cast(float4, Own::of(sums, eight)),
                   arrived);
   }
-  arrived.wait(0);
-  for (int quad = thread; quad < quads; quad += kConsumers) {
+  const auto total_of = [&](int quad) {
     Own total{};
 #pragma unroll
     for (int sender = 0; sender < kMaxSegments; ++sender) {
@@ -78,8 +88,29 @@ __device__ void finish_in_cluster(const Args& args, const Writer<S>& writer, con
 #pragma unroll
       for (int i = 0; i < 4; ++i) total.at[i] += part.at[i];
     }
-    writer.write(quad >> share_bits, total);
+    return total;
+  };
+  // A LoRA's operands are fetched while the sums are on their way.
+  constexpr bool kWaitsLate = S::kLora != Lora::kNone;
+  if (!kWaitsLate || thread >= quads) arrived.wait(0);
+  for (int quad = thread; quad < quads; quad += kConsumers) {
+    writer.write(quad >> share_bits, [&] {
+      if (kWaitsLate) arrived.wait(0);
+      return total_of(quad);
+    });
   }
+}
+
+// Computes one tile of A x for the rows that the blocks with this blockIdx.y multiply.
+template <class S>
+__device__ void shrink_beside(const Args& args, void* memory) {
+  constexpr int kEights = S::kRows / 8;
+  const Product& product = args.product;
+  const RowSpan rows{0, static_cast<int>(blockIdx.y * S::kRows + blockIdx.z % kEights * 8),
+                     product.tiles.rows};
+  if (rows.first >= rows.end) return;
+  shrink_tile<1, S::kWarps, 3>(product.shrink, rows, static_cast<int>(blockIdx.z / kEights) * kShrinkRanks,
+                               *static_cast<ShrinkRoom<1>*>(memory));
 }
 
 template <class S>
@@ -95,6 +126,9 @@ __global__ void __launch_bounds__(kSpreadThreads<S>, kResidentBlocks<S>)
   auto* row_scales = reinterpret_cast<float*>(memory + (sums_arrived.address - ring.base) + 16);
   const bool in_cluster = S::kWarps == kTileWarps && args.segments > 1;
   if (!args.holds_next && !product.tiles.groups.are_fresh) let_next_kernel_start();
+  if constexpr (S::kLora != Lora::kNone) {
+    if (blockIdx.z < args.shrink_tiles) return shrink_beside<S>(args, memory);
+  }
   if (threadIdx.x == 0) {
     ring.set_up();
     sums_arrived.init(1);
@@ -119,11 +153,17 @@ __global__ void __launch_bounds__(kSpreadThreads<S>, kResidentBlocks<S>)
     return;
   }
 
-  const StripPart<S> part;
+  const StripPart<S> part(args);
   const Writer<S> writer(product, rows, part.strip,
                          part.index * S::kWarps * kWarp + consumer_to_finish(args.segments), row_scales);
   wait_for_earlier_kernels();
   if (args.holds_next) let_next_kernel_start();
+  if constexpr (S::kLora != Lora::kNone) {
+    const bool clears =
+        args.to_clear != nullptr && blockIdx.x + blockIdx.y == 0 && blockIdx.z == args.shrink_tiles;
+    for (unsigned i = threadIdx.x; clears && i < ShrunkInputs::kPolledValues / 8; i += S::kWarps * kWarp)
+      reinterpret_cast<uint4*>(args.to_clear)[i] = {kNotYet, kNotYet, kNotYet, kNotYet};
+  }
   if constexpr (S::kHasScales) {
     if (threadIdx.x < min(S::kRows, rows.end - rows.first))
       row_scales[threadIdx.x] = product.row_scales[rows.first + threadIdx.x];
@@ -158,21 +198,43 @@ int pace_for(int blocks, int tile_bytes, int multiprocessors) {
   return blocks * cycles * (tile_bytes / 1024) / 16;
 }
 
-template <Precision Format, int Rows, int Warps = kTileWarps>
+// Decides who computes a LoRA's A x: this kernel, if it fits a buffer that is known to be clear.
+void plan_shrink(Stream& stream, Args& args, int tile_rows) {
+  Product& product = args.product;
+  const int rank = product.shrink.lora.rank;
+  if (product.tiles.group_count > 1 || product.tiles.rows * rank > ShrunkInputs::kPolledValues)
+    return shrink_first(stream, product);
+  const int cleared = stream.cleared_lora_buffer;
+  if (cleared < 0) {
+    shrink_first(stream, product);
+  } else {
+    product.shrink.out = product.polled + cleared * ShrunkInputs::kPolledValues;
+    args.shrink_tiles = tile_rows / 8 * (rank / kShrinkRanks);
+  }
+  stream.cleared_lora_buffer = cleared == 0 ? 1 : 0;
+  args.to_clear = product.polled + stream.cleared_lora_buffer * ShrunkInputs::kPolledValues;
+}
+
+template <Precision Format, int Rows, int Warps = kTileWarps, Lora Adapter = Lora::kNone>
 void launch_spread(Stream& stream, Args args) {
-  using S = Shape<Format, Rows, Warps>;
+  using S = Shape<Format, Rows, Warps, Adapter>;
   const Product& product = args.product;
   const CodeLayout& codes = product.weights.codes;
   const int inbox_stages = ceil_div<int>(Rows * kTileCols * sizeof(float), stage_bytes<S>(codes));
   if constexpr (Format == Precision::kFloat4 && Rows <= 16 && Warps == kTileWarps) {
-    if (args.segments == 1) return launch_spread<Format, Rows, Warps / 2>(stream, args);
+    if (args.segments == 1) return launch_spread<Format, Rows, Warps / 2, Adapter>(stream, args);
   }
   if constexpr (Format == Precision::kBf16 && Rows <= 64 && Warps == kTileWarps) {
     // So few whole strips would load the multiprocessors unevenly.
     const bool are_few =
         product.strips > stream.multiprocessors() && product.strips < 2 * stream.multiprocessors();
     if (args.segments == 1 && product.tiles.group_count == 1 && are_few)
-      return launch_spread<Format, Rows, Warps / 2>(stream, args);
+      return launch_spread<Format, Rows, Warps / 2, Adapter>(stream, args);
+  }
+  if constexpr (Adapter == Lora::kNone) {
+    if (product.shrink.lora.rank > 0) return launch_spread<Format, Rows, Warps, Lora::kPolled>(stream, args);
+  } else {
+    plan_shrink(stream, args, Rows);
   }
   const dim3 grid(args.segments, product.tiles.most(Rows), product.strips * kTileWarps / Warps);
   const auto blocks = static_cast<int>(grid.x * grid.y * grid.z);
@@ -183,11 +245,12 @@ void launch_spread(Stream& stream, Args args) {
   args.holds_next = stream.deals_evenly();
   args.in = describe_rows(product, Rows);
   const int tail = kBarrierBytes + 16 + (S::kHasScales ? Rows * sizeof(float) : 0);
-  stream.launch<spread_kernel<S>>({.grid = grid,
-                                   .threads = kSpreadThreads<S>,
-                                   .shared_bytes = args.stages * stage_bytes<S>(codes) + tail,
-                                   .cluster = args.segments},
-                                  args);
+  stream.launch<spread_kernel<S>>(
+      {.grid = dim3(grid.x, grid.y, args.shrink_tiles + grid.z),
+       .threads = kSpreadThreads<S>,
+       .shared_bytes = greater<int>(args.stages * stage_bytes<S>(codes) + tail, sizeof(ShrinkRoom<1>)),
+       .cluster = args.segments},
+      args);
 }
 
 }  // namespace

@@ -87,9 +87,13 @@ int pair_pieces(const Product& product, int rows) {
   return product.tiles.most(rows) * ceil_div(product.strips, 2);
 }
 
-template <Precision Format, int Rows>
+template <Precision Format, int Rows, Lora Adapter = Lora::kNone>
 void launch_wide(Stream& stream, Args args) {
-  using S = Shape<Format, Rows>;
+  if constexpr (Adapter == Lora::kNone) {
+    if (args.product.shrink.lora.rank > 0) return launch_wide<Format, Rows, Lora::kReady>(stream, args);
+  }
+  using S = Shape<Format, Rows, kTileWarps, Adapter>;
+  shrink_first(stream, args.product);
   const int stage = stage_bytes<S>(args.product.weights.codes);
   args.stages = kWideRoom / stage;
   args.in = describe_rows(args.product, Rows / 2);

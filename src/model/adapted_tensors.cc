@@ -1,84 +1,66 @@
-// A checkpoint with an adapter merged into it.
+// A checkpoint with an adapter. The tensors that the adapter saved whole replace the model's; its low-rank
+// factors stay apart, as LoraTerms.
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <array>
 #include <cmath>
-#include <cstring>
 #include <set>
 #include <utility>
 
 #include "base/fail.h"
+#include "base/thread_pool.h"
 #include "model/adapter.h"
-#include "model/on_demand.h"
 
 namespace forerun {
 namespace {
 
-// What an adapter adds to a matrix. No row's arithmetic depends on the rows that are read with it.
-class LowRank {
- public:
-  LowRank(const Checkpoint& file, const Adapter::Change& change, int rows, int cols)
-      : rank_(change.rank), cols_(cols), left_(rank_ * rows), right_(rank_ * round_up(cols, kPanel)) {
-    const bool turned = change.is_transposed;
-    const std::vector<float> left = file.floats(turned ? *change.a : *change.b, 0, rank_ * rows);
-    const std::vector<float> right = file.floats(turned ? *change.b : *change.a, 0, rank_ * cols);
-    for (std::size_t k = 0; k < rank_; ++k) {
-      for (int row = 0; row < rows; ++row)
-        left_[row * rank_ + k] = change.scale * left[turned ? k * rows + row : row * rank_ + k];
-      for (int col = 0; col < cols; ++col)
-        right_[(col / kPanel * rank_ + k) * kPanel + col % kPanel] =
-            right[turned ? col * rank_ + k : k * cols + col];
-    }
-    if (change.magnitudes != nullptr) magnitudes_ = file.floats(*change.magnitudes, 0, rows);
+// `values` has the shape [cols][rows] if it is transposed.
+std::vector<Bf16> as_factor(const std::vector<float>& values, int rows, bool is_transposed, float scale) {
+  std::vector<Bf16> factor(values.size());
+  const std::size_t cols = values.size() / rows;
+  for (std::size_t row = 0; std::cmp_less(row, rows); ++row) {
+    for (std::size_t col = 0; col < cols; ++col)
+      factor[row * cols + col] = to_bf16(scale * values[is_transposed ? col * rows + row : row * cols + col]);
   }
+  return factor;
+}
 
-  void add_to(int first, int count, float* rows) const {
-    for (int start = 0; start < cols_; start += kPanel) {
-      for (std::int64_t row = 0; row < count; ++row)
-        add_panel(&left_[(first + row) * rank_], &right_[start * rank_], rows + row * cols_ + start,
-                  std::min(kPanel, cols_ - start));
-    }
-    for (std::int64_t row = 0; row < count && !magnitudes_.empty(); ++row) {
-      const std::span values(rows + row * cols_, cols_);
+// DoRA scales each row of W + B A to a trained length. A row's gain does not depend on the threads.
+std::vector<float> dora_gains(const LoraTerm& term, const RowReader& read_base, std::vector<float> lengths) {
+  constexpr int kRows = 64;
+  constexpr int kCols = 16;  // a fixed count, so that the compiler keeps their sums in vector registers
+  const int stride = round_up(term.inputs, kCols);
+  std::vector<float> a(std::size_t{1} * term.rank * stride);
+  for (std::size_t i = 0; i < term.a.size(); ++i)
+    a[i / term.inputs * stride + i % term.inputs] = to_float(term.a[i]);
+  ThreadPool(usable_cores()).share(ceil_div(term.outputs, kRows), [&](int item, int) {
+    const int count = std::min(kRows, term.outputs - item * kRows);
+    std::vector<Bf16> base(std::size_t{1} * count * term.inputs);
+    read_base(item * kRows, count, base.data());
+    for (int row = 0; row < count; ++row) {
+      const int output = item * kRows + row;
       double squares = 0;
-      for (const double value : values) squares += value * value;
-      const auto factor = static_cast<float>(squares > 0 ? magnitudes_[first + row] / std::sqrt(squares) : 0);
-      for (float& value : values) value *= factor;
-    }
-  }
-
- private:
-  static constexpr int kPanel = 32;  // so many sums stay in the registers of any CPU
-
-  void add_panel(const float* left, const float* right, float* out, int width) const {
-    using Quad = float __attribute__((vector_size(16)));
-    Quad sums[kPanel / 4] = {};
-    for (std::size_t k = 0; k < rank_; ++k) {
-#pragma GCC unroll 8
-      for (Quad& sum : sums) {
-        Quad values;
-        std::memcpy(&values, right, sizeof values);
-        sum += left[k] * values;
-        right += 4;
+      for (int first = 0; first < term.inputs; first += kCols) {
+        float sums[kCols] = {};
+        for (int k = 0; k < term.rank; ++k) {
+          const float b = to_float(term.b[std::size_t{1} * output * term.rank + k]);
+          for (int i = 0; i < kCols; ++i) sums[i] += b * a[k * stride + first + i];
+        }
+        for (int i = 0; i < std::min(kCols, term.inputs - first); ++i) {
+          const double value = sums[i] + to_float(base[row * term.inputs + first + i]);
+          squares += value * value;
+        }
       }
+      lengths[output] = squares > 0 ? static_cast<float>(lengths[output] / std::sqrt(squares)) : 0;
     }
-    std::array<float, kPanel> added;
-    std::memcpy(added.data(), sums, sizeof sums);
-    for (int i = 0; i < width; ++i) out[i] += added[i];
-  }
+  });
+  return lengths;
+}
 
-  std::size_t rank_;
-  int cols_;
-  std::vector<float> left_;   // [rows, rank]
-  std::vector<float> right_;  // [panels, rank, kPanel]
-  std::vector<float> magnitudes_;
-};
-
-class MergedTensors final : public TensorsView {
+class AdaptedTensors final : public TensorsView {
  public:
-  MergedTensors(std::unique_ptr<Tensors> base, const std::filesystem::path& folder, const Notify& notify)
-      : TensorsView(*base), base_(std::move(base)), adapter_(folder, notify), notify_(each_once(notify)) {
+  AdaptedTensors(std::unique_ptr<Tensors> base, const std::filesystem::path& folder, const Notify& notify)
+      : TensorsView(*base), base_(std::move(base)), adapter_(folder, notify) {
     untie();
     for (const auto& [name, change] : adapter_.changes) {
       if (!has(name)) refuse_as_placeless(name);
@@ -88,34 +70,45 @@ class MergedTensors final : public TensorsView {
   bool has(const std::string& name) const override { return stored_.has(source_of(name)); }
 
   RowReader matrix(const std::string& name, int rows, int cols) override {
+    RowReader base = stored_.matrix(source_of(name), rows, cols);
+    if (!is_replaced(name)) return base;
+    const StoredTensor& saved = *adapter_.changes.at(name).saved;
+    check(name, "copy", &saved, {rows, cols});
+    return in_bf16(float_rows(adapter_.file, saved, cols), cols);
+  }
+
+  std::optional<LoraTerm> lora(const std::string& name, int rows, int cols) override {
     const Adapter::Change* change = take(name);
-    if (change == nullptr) return stored_.matrix(source_of(name), rows, cols);
-    ExactMatrix base = stored_.exact_matrix(source_of(name), rows, cols);
-    if (base.is_quantised)
-      notify_("the quantised layers that the adapter changes are widened to bf16; --quant rounds them again");
-    check(name, "copy", change->saved, {rows, cols});
-    if (change->saved != nullptr) base.read = float_rows(adapter_.file, *change->saved, cols);
-    if (change->a == nullptr) return in_bf16(std::move(base.read), cols);
-    check(name, "lora_A", change->a, {change->rank, change->is_transposed ? rows : cols});
-    check(name, "lora_B", change->b, {change->is_transposed ? cols : rows, change->rank});
+    if (change == nullptr || change->a == nullptr) return std::nullopt;
+    const int rank = change->rank;
+    const bool is_transposed = change->is_transposed;
+    check(name, "lora_A", change->a, {rank, is_transposed ? rows : cols});
+    check(name, "lora_B", change->b, {is_transposed ? cols : rows, rank});
     check(name, "lora_magnitude_vector", change->magnitudes, {rows});
-    const auto merge = [read = std::move(base.read), factors = factors_.add([this, change, rows, cols] {
-      return LowRank(adapter_.file, *change, rows, cols);
-    })](int first, int count, float* out) {
-      read(first, count, out);
-      factors()->add_to(first, count, out);
+    const auto read = [&](const StoredTensor* factor, std::size_t size) {
+      return adapter_.file.floats(*factor, 0, size * rank);
     };
-    return in_bf16(merge, cols);
+    LoraTerm term{.outputs = rows,
+                  .inputs = cols,
+                  .rank = rank,
+                  .a = as_factor(read(is_transposed ? change->b : change->a, cols), rank, is_transposed, 1),
+                  .b = as_factor(read(is_transposed ? change->a : change->b, rows), rows, is_transposed,
+                                 change->scale)};
+    if (change->magnitudes != nullptr)
+      term.gains =
+          dora_gains(term, matrix(name, rows, cols), adapter_.file.floats(*change->magnitudes, 0, rows));
+    return term;
   }
 
   Precision format_of(const std::string& name, int cols) const override {
-    return changes(name) ? Precision::kBf16 : stored_.format_of(source_of(name), cols);
+    return is_replaced(name) ? Precision::kBf16 : stored_.format_of(source_of(name), cols);
   }
+
   ByteReader byte_rows(const std::string& name, int rows, int cols) override {
     return stored_.byte_rows(source_of(name), rows, cols);
   }
   std::optional<CodedMatrix> coded_matrix(const std::string& name, int rows, int cols) override {
-    return changes(name) ? std::nullopt : stored_.coded_matrix(source_of(name), rows, cols);
+    return is_replaced(name) ? std::nullopt : stored_.coded_matrix(source_of(name), rows, cols);
   }
 
   std::vector<float> vector(const std::string& name, int size) override {
@@ -159,6 +152,9 @@ class MergedTensors final : public TensorsView {
 
   std::string source_of(const std::string& name) const { return name == copy_.first ? copy_.second : name; }
   bool changes(const std::string& name) const { return adapter_.changes.contains(name); }
+  bool is_replaced(const std::string& name) const {
+    return changes(name) && adapter_.changes.at(name).saved != nullptr;
+  }
 
   const Adapter::Change* take(const std::string& name) {
     if (!changes(name)) return nullptr;
@@ -194,17 +190,15 @@ class MergedTensors final : public TensorsView {
 
   std::unique_ptr<Tensors> base_;
   Adapter adapter_;
-  Notify notify_;
   std::pair<std::string, std::string> copy_;  // a table that is not stored, and the one that it is tied to
   std::set<std::string> taken_;
-  OnDemand<LowRank> factors_;
 };
 
 }  // namespace
 
-std::unique_ptr<Tensors> merge_adapter(std::unique_ptr<Tensors> base, const std::filesystem::path& folder,
+std::unique_ptr<Tensors> apply_adapter(std::unique_ptr<Tensors> base, const std::filesystem::path& folder,
                                        const Notify& notify) {
-  return std::make_unique<MergedTensors>(std::move(base), folder, notify);
+  return std::make_unique<AdaptedTensors>(std::move(base), folder, notify);
 }
 
 }  // namespace forerun

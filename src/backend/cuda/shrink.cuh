@@ -1,0 +1,119 @@
+#pragma once
+
+#include "backend/cuda/cluster.cuh"
+#include "backend/cuda/row_tiles.cuh"
+#include "backend/cuda/weight_tiles.cuh"
+
+// A LoRA's first product, A x, which the field calls the shrink. A matmul's epilogue does the expand.
+namespace forerun::cuda {
+
+struct Shrink {
+  Matrix in;
+  LoraView lora;
+  Bf16* out;  // [row][rank]
+};
+
+constexpr int kShrinkRanks = 16;  // of a tile
+
+// The inputs go in chunks of 32 to parts, in turn. A part is summed from zero, then the 8 parts of a team in
+// order, then the teams in order. The blocks and warps at hand only share out that work, so a row has the
+// same bits under any schedule.
+constexpr int kShrinkParts = 8;
+constexpr int kMostShrinkTeams = 8;
+
+template <int Eights>
+struct ShrinkRoom {
+  float4 of_parts[kShrinkParts][Eights * kWarp];
+  float4 of_teams[kMostShrinkTeams][Eights * kWarp];
+};
+
+// Adds one part of a tile to `sums`, with the loads of `Held` chunks in flight together.
+template <int Eights, int Held>
+__device__ void sum_shrink_part(const Shrink& job, const Bf16* a, RowSpan rows, int first, int step,
+                                float (&sums)[Eights][4]) {
+  const int lane = static_cast<int>(threadIdx.x % kWarp);
+  const int chunks = job.lora.inputs / 32;
+  const auto* own = reinterpret_cast<const uint4*>(a + lane / 4 * 2 * job.lora.inputs) + lane % 4;
+  for (; first < chunks; first += Held * step) {
+    uint4 ranks[Held][2];
+    uint4 x[Held][Eights];
+#pragma unroll
+    for (int i = 0; i < Held; ++i) {
+      const int chunk = first + i * step;
+      ranks[i][0] = chunk < chunks ? __ldg(own + 4 * chunk) : uint4{};
+      ranks[i][1] = chunk < chunks ? __ldg(own + 4 * (chunks + chunk)) : uint4{};
+#pragma unroll
+      for (int eight = 0; eight < Eights; ++eight) {
+        const int row = rows.first + eight * 8 + lane / 4;
+        x[i][eight] = chunk < chunks && row < rows.end
+                          ? reinterpret_cast<const uint4*>(job.in.row<Bf16>(row))[4 * chunk + lane % 4]
+                          : uint4{};
+      }
+    }
+    // Both operands have a chunk's inputs in the same order, which is all that a dot product needs.
+#pragma unroll
+    for (int i = 0; i < Held * Eights; ++i) {
+      const auto& [even, odd] = ranks[i / Eights];
+      const uint4 inputs = x[i / Eights][i % Eights];
+      mma(sums[i % Eights], {even.x, odd.x, even.y, odd.y}, inputs.x, inputs.y);
+      mma(sums[i % Eights], {even.z, odd.z, even.w, odd.w}, inputs.z, inputs.w);
+    }
+  }
+}
+
+// Computes kShrinkRanks ranks for Eights * 8 rows. All threads of a cluster call it, and the first `Warps`
+// warps of each block work. It waits for the earlier kernels.
+template <int Eights, int Warps, int Held>
+__device__ void shrink_tile(const Shrink& job, RowSpan rows, int first_rank, ShrinkRoom<Eights>& room) {
+  constexpr int kTeams = kIsHopper ? kMostShrinkTeams : 1;  // before Hopper, a cluster is one block
+  const int thread = static_cast<int>(threadIdx.x);
+  const int threads = static_cast<int>(blockDim.x);
+  const Bf16* a = job.lora.a + (std::int64_t{rows.group} * job.lora.rank + first_rank) * job.lora.inputs;
+  if constexpr (Eights == 1) {
+    constexpr int kLineValues = kLineBytes / sizeof(Bf16);
+    for (int line = Cluster::rank() * threads + thread; line < kShrinkRanks * job.lora.inputs / kLineValues;
+         line += Cluster::blocks() * threads)
+      prefetch_line(a + line * kLineValues);
+  }
+  Cluster::sync();  // a block must have started before another writes to it
+  wait_for_earlier_kernels();
+
+  const auto total_of = [thread](const auto& addends, int count) {
+    float4 total{};
+#pragma unroll
+    for (int i = 0; i < count; ++i) {
+      const float4 addend = addends[i][thread];
+      total = {total.x + addend.x, total.y + addend.y, total.z + addend.z, total.w + addend.w};
+    }
+    return total;
+  };
+  const bool adds = thread < Eights * kWarp;
+  for (int team = Cluster::rank(); team < kTeams; team += Cluster::blocks()) {
+    if (team != Cluster::rank()) __syncthreads();
+    for (int part = thread / kWarp; part < kShrinkParts && thread < Warps * kWarp; part += Warps) {
+      float sums[Eights][4] = {};
+      sum_shrink_part<Eights, Held>(job, a, rows, team * kShrinkParts + part, kTeams * kShrinkParts, sums);
+#pragma unroll
+      for (int eight = 0; eight < Eights; ++eight)
+        room.of_parts[part][eight * kWarp + thread % kWarp] = {sums[eight][0], sums[eight][1], sums[eight][2],
+                                                               sums[eight][3]};
+    }
+    __syncthreads();
+    if (adds) Cluster::in_block(0, room.of_teams[team][thread]) = total_of(room.of_parts, kShrinkParts);
+  }
+  Cluster::sync();
+  if (!adds || Cluster::rank() != 0) return;
+  const float4 total = total_of(room.of_teams, kTeams);
+  const int row = rows.first + thread / kWarp * 8 + thread % 4 * 2;
+  const int rank = first_rank + thread % kWarp / 4 * 2;
+  // Volatile, since other blocks of this kernel may be waiting for them.
+  volatile auto* out = reinterpret_cast<std::uint32_t*>(job.out + std::int64_t{row} * job.lora.rank + rank);
+  if (row < rows.end) out[0] = pack_pair(total.x, total.z);
+  if (row + 1 < rows.end) out[job.lora.rank / 2] = pack_pair(total.y, total.w);
+}
+
+// In a buffer that a running kernel is still filling, a pair of values that is not yet there. Rounding gives
+// no such NaN.
+constexpr std::uint32_t kNotYet = 0xffffffffU;
+
+}  // namespace forerun::cuda
