@@ -39,8 +39,10 @@ Group Ranks::group(int colour, int size) const {
 std::size_t Ranks::free_memory() const {
   // Then the others have taken what they were taking. One that has loaded other things is not at this step.
   require_same(*world_, "about to size its memory");
-  return std::ranges::min(world_->gather(backend_.free_memory() / sharers_));
+  return least(backend_.free_memory() / sharers_);
 }
+
+std::size_t Ranks::total_memory() const { return least(backend_.total_memory() / sharers_); }
 
 bool Ranks::can_capture(int rows, std::optional<ExpertFormat> experts) const {
   if (!is_direct_ || !experts) return is_direct_;

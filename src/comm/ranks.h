@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -40,7 +41,17 @@ class Ranks {
   // Those that have the same rows as this rank. Only they call it.
   const Group& twins(bool is_split) const { return is_split ? tensor_ : replica_; }
 
-  std::size_t free_memory() const;  // of the rank that has least
+  std::size_t free_memory() const;   // of the rank that has least
+  std::size_t total_memory() const;  // likewise, as its part of what it shares
+  // Over all ranks, whose shares of a model may be unequal.
+  template <class T>
+  T least(T own) const {
+    return std::ranges::min(world_->gather(own));
+  }
+  template <class T>
+  T most(T own) const {
+    return std::ranges::max(world_->gather(own));
+  }
   // Whether passes of up to so many rows can be captured: nothing in them then waits for a host.
   bool can_capture(int rows, std::optional<ExpertFormat> experts) const;
 
