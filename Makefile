@@ -14,7 +14,7 @@ all: build/build.ninja
 	cmake --build build -j $(JOBS) --target forerun forerun_library
 
 run: build-packages all
-	build/forerun run $(MODEL) "$(PROMPT)" --max-tokens 256
+	build/forerun run $(MODEL) "$(PROMPT)" --max-tokens 256 </dev/null
 
 test: test-native test-sanitized test-arm
 

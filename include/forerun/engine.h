@@ -51,7 +51,8 @@ struct EngineOptions {
 
   bool prefix_cache = true;  // requests that start alike share their KV, also after the first has ended
 
-  std::optional<double> memory_share;        // of the free memory, for the KV cache and the rounds
+  // vLLM's gpu_memory_utilization: the share of the device's whole memory for weights, KV and activations.
+  std::optional<double> memory_share;
   std::optional<std::string> chat_template;  // Jinja source, in place of the model's
 
   bool mtp_zero_first = false;  // an MTP layer sees zeros for the embedding at position 0, as in vLLM
@@ -67,7 +68,7 @@ struct EngineOptions {
   // request is harmed.
   DraftFunction draft_function;
 
-  std::string lora;  // the folder or hub id of a PEFT adapter, which is merged into the weights at load
+  std::string lora;  // the folder or hub id of a PEFT adapter, which runs beside the weights
 };
 
 struct EngineInfo {

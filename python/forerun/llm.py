@@ -155,7 +155,8 @@ class LLM:
         starts = self._prepare(bodies, SamplingParams(seed=0), use_tqdm)
         prompt_ids = [start.output.prompt_token_ids for start in starts]
         pairs = pair_up(prompt_ids, listed(completions), self.max_model_len, self._vocabulary)
-        outputs = self._finish([pair.body() for pair in pairs], [pair.params() for pair in pairs], use_tqdm)
+        salted = [body | pair.body() for body, pair in zip(bodies, pairs, strict=True)]
+        outputs = self._finish(salted, [pair.params() for pair in pairs], use_tqdm)
         return [pair.logprobs(output) for pair, output in zip(pairs, outputs, strict=True)]
 
     def update_weights(self, weights: Weights, *, drafter: bool = False) -> None:

@@ -1,9 +1,12 @@
 """Progress bars, on standard error."""
 
+import sys
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
-from tqdm.auto import tqdm
+from tqdm import auto
 
 from .calls import Call
 
@@ -12,13 +15,32 @@ Item = TypeVar("Item")
 DELAY_SECONDS = 1.0  # what is over sooner shows no bar
 
 
+class StandardError:
+    """sys.stderr, on which a failed write fails nothing."""
+
+    def write(self, text: str) -> None:
+        with suppress(OSError, ValueError):
+            sys.stderr.write(text)
+
+    def flush(self) -> None:
+        with suppress(OSError, ValueError):
+            sys.stderr.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)
+
+
+tqdm: Any = partial(auto.tqdm, file=StandardError(), delay=DELAY_SECONDS, dynamic_ncols=True)
+
+
 def while_preparing(items: list[Item], is_shown: bool) -> Iterable[Item]:
-    return tqdm(items, desc="Adding requests", delay=DELAY_SECONDS, disable=not is_shown)
+    bar: Iterable[Item] = tqdm(items, desc="Adding requests", disable=not is_shown)
+    return bar
 
 
 def run_to_end(call: Call, is_shown: bool) -> None:
     total = call.unfinished
-    bar = tqdm(total=total, desc="Processed prompts", delay=DELAY_SECONDS, miniters=0, disable=not is_shown)
+    bar = tqdm(total=total, desc="Processed prompts", miniters=0, disable=not is_shown)
     try:
         while call.is_running():
             call.advance()
@@ -37,7 +59,7 @@ class Downloads:
     def __call__(self, file: str, done: int, total: int) -> None:
         if file not in self.bars:
             self.bars[file] = tqdm(
-                desc=file, total=total, initial=done, unit="B", unit_scale=True, delay=DELAY_SECONDS
+                desc=file, total=total, initial=done, unit="B", unit_scale=True
             )
         self.bars[file].update(done - self.bars[file].n)
         if done >= total:

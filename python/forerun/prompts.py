@@ -3,17 +3,19 @@
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from .errors import Error
 
 
 class TextPrompt(TypedDict):
     prompt: str
+    cache_salt: NotRequired[str]
 
 
 class TokensPrompt(TypedDict):
     prompt_token_ids: Sequence[int]
+    cache_salt: NotRequired[str]
 
 
 class ChatOptions(TypedDict, total=False):
@@ -22,6 +24,7 @@ class ChatOptions(TypedDict, total=False):
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
     chat_template_kwargs: Mapping[str, Any] | None
+    cache_salt: str | None
 
 
 Prompt = str | Sequence[int] | TextPrompt | TokensPrompt | Mapping[str, Any]
@@ -46,9 +49,10 @@ def prompt_body(prompt: Prompt) -> Body:
     if not isinstance(prompt, Mapping):
         return {"prompt": prompt}
     given: Mapping[str, Any] = prompt
-    if not given or not given.keys() <= {"prompt", "prompt_token_ids"}:
+    forms = given.keys() - {"cache_salt"}
+    if not forms or not forms <= {"prompt", "prompt_token_ids"}:
         raise Error(f"a prompt has the keys {list(given)}, but must have prompt or prompt_token_ids")
-    return {"prompt": given.get("prompt_token_ids", given.get("prompt"))}
+    return {"prompt": given.get("prompt_token_ids", given.get("prompt")), "cache_salt": given.get("cache_salt")}
 
 
 def chat_bodies(messages: Conversation | Sequence[Conversation], options: ChatOptions) -> list[Body]:

@@ -77,8 +77,7 @@ BatchEntry::BatchEntry(const JsonLines::Record& record, const server::Served& se
 
 void BatchEntry::read_plain_body(const Json& body, const server::Served& served) {
   plain_.push_back(served.engine.prepare(read_openai_body(body, served.defaults)));
-  for (const std::string& field : unknown_fields(body))
-    served.notify(fmt::format("a request's field {} is unknown, and ignored", quote(field)));
+  tell_unknown_fields(body, served.notify);
 }
 
 void BatchEntry::read_batch_line(Json line, const server::Served& served) {
@@ -105,7 +104,10 @@ void BatchEntry::add(int sequence, Update update) {
     return refuse({completion->blames_request ? 400 : 500, completion->error});
   if (is_batch_) {
     answer_->add(sequence, std::move(update));
-    if (answer_->is_complete()) finish_batch(200, answer_->whole(), nullptr);
+    if (!answer_->is_complete()) return;
+    std::string body;
+    while (!answer_->write_whole(body)) continue;
+    finish_batch(200, body, nullptr);
   } else if (completion) {
     finish_plain(completion_json(*completion));
   }
@@ -117,7 +119,7 @@ void BatchEntry::refuse(const server::Refusal& refusal) {
   if (!is_batch_) return finish_plain({{"error", error_}, {"line", line_}});
   const Json body = refusal.for_openai();
   const Json& code = body["error"]["code"];
-  finish_batch(refusal.reply_to({}).status, body,
+  finish_batch(refusal.reply_to({}).status, dump_json(body),
                {{"code", code.is_null() ? body["error"]["type"] : code}, {"message", error_}});
 }
 
@@ -128,14 +130,12 @@ void BatchEntry::finish_plain(const Json& fields) {
   plain_.clear();
 }
 
-void BatchEntry::finish_batch(int status, Json body, Json error) {
-  const Json line{
-      {"id", server::fresh_id("batch_req_")},
-      {"custom_id", custom_id_},
-      {"response",
-       {{"status_code", status}, {"request_id", server::fresh_id("req_")}, {"body", std::move(body)}}},
-      {"error", std::move(error)}};
-  output_ = dump_json(line) + '\n';
+void BatchEntry::finish_batch(int status, std::string_view body, const Json& error) {
+  output_ = fmt::format(
+      R"({{"id":"{}","custom_id":{},"response":{{"status_code":{},"request_id":"{}","body":{}}},"error":{}}})"
+      "\n",
+      server::fresh_id("batch_req_"), dump_json(custom_id_), status, server::fresh_id("req_"), body,
+      dump_json(error));
   answer_.reset();
 }
 

@@ -34,7 +34,7 @@ class BatchEntry {
   void read_plain_body(const Json& body, const server::Served& served);
   void read_batch_line(Json line, const server::Served& served);
   void finish_plain(const Json& fields);
-  void finish_batch(int status, Json body, Json error);
+  void finish_batch(int status, std::string_view body, const Json& error);
 
   int line_;
   bool is_batch_;

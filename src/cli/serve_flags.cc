@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <filesystem>
 #include <nlohmann/json.hpp>
 #include <sstream>
 
@@ -12,6 +13,14 @@
 
 namespace forerun::cli {
 namespace {
+
+// A hub id as it is, and a path by its last part.
+std::string short_name(const std::string& model) {
+  std::error_code is_no_path;
+  const std::filesystem::path path = std::filesystem::absolute(model, is_no_path).lexically_normal();
+  if (!std::filesystem::exists(path, is_no_path)) return model;
+  return (path.has_filename() ? path : path.parent_path()).filename().string();
+}
 
 // A key on each line, and comments, as in llama.cpp.
 void read_api_keys(const std::string& path, std::vector<std::string>& keys) {
@@ -81,8 +90,8 @@ void start_server(const ServeFlags& flags) {
   options.on_ready = [&](const std::string& url, const EngineInfo& info) {
     write_log("forerun: " + info.memory);
     print_line(fmt::format("serving {} at {} ({}, drafter: {}, context: {} tokens, batch: {})",
-                           options.engine.model, url, info.device, info.drafter, info.max_model_len,
-                           info.max_batch));
+                           short_name(options.engine.model), url, info.device, info.drafter,
+                           info.max_model_len, info.max_batch));
   };
   server::serve(options);
 }

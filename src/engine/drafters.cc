@@ -46,7 +46,8 @@ std::unique_ptr<DraftModel> choose_draft_model(const EngineOptions& options, con
       candidate = fmt::format("{}-bit copy of the model", precision == Precision::kInt4   ? "a 4"
                                                           : precision == Precision::kBf16 ? "a 16"
                                                                                           : "an 8");
-      const std::size_t bytes = self_drafter_bytes(target, precision);
+      std::size_t bytes = self_drafter_bytes(target, precision);
+      if (target.ranks() != nullptr) bytes = target.ranks()->most(bytes);  // so that all ranks choose alike
       if (2 * bytes > target.free_memory())
         fail("its {} are more than half of the free memory; --draft self takes it anyway",
              format_bytes(static_cast<double>(bytes)));

@@ -10,9 +10,14 @@
 
 namespace forerun {
 
-struct PreparedRequest::Contents : Preparation {};
+struct PreparedRequest::Contents : Preparation {
+  const void* engine;  // its parts
+};
 
-const std::vector<Token>& PreparedRequest::prompt_token_ids() const { return contents_->job.tokens; }
+const std::vector<Token>& PreparedRequest::prompt_token_ids() const {
+  if (!contents_) fail("the PreparedRequest is empty; get one from Engine::prepare()");
+  return contents_->job.tokens;
+}
 
 Engine::Engine(const EngineOptions& options) {
   check_options(options);
@@ -34,13 +39,13 @@ Engine::~Engine() = default;
 
 const EngineInfo& Engine::info() const { return parts_->info; }
 
-int Engine::unfinished() const { return static_cast<int>(parts_->transcripts.size()); }
+int Engine::unfinished() const { return parts_->requests.size(); }
 
 EngineLoad Engine::load() const {
   const Generator& generator = parts_->generator();
   const int blocks = parts_->limits.blocks * generator.replicas();
   const int waiting = generator.total(&Scheduler::waiting);
-  return {generator.unfinished() - waiting, waiting, blocks,
+  return {generator.unfinished() - waiting, waiting + parts_->requests.queued(), blocks,
           blocks - generator.total(&Scheduler::free_blocks), generator.total(&Scheduler::preemptions)};
 }
 
@@ -50,31 +55,26 @@ PreparedRequest Engine::prepare(const Request& request, const std::stop_token& s
   check_range("draft_tokens", request.draft_tokens, 0, kMaxNodes - 1);
   Preparation own = prepare_request(request, parts_->text, parts_->folder.config.vocabulary,
                                     parts_->limits.max_length, stop);
+  suppress_tokens(own.job, parts_->text.suppressed_tokens());
+  own.job.cache_salt = request.cache_salt;
   own.job.tree = request.tree.empty() ? parts_->tree : static_tree(request.tree, parts_->deepest);
   own.job.max_nodes = request.draft_tokens.value_or(kMaxNodes - 1) + 1;
   if (!request.prediction.empty() && !info().drafter.ends_with("lookup"))
     own.notices.emplace_back("a request's prediction is not used, since lookup is off");
   PreparedRequest prepared;
-  prepared.contents_ =
-      std::make_shared<const PreparedRequest::Contents>(PreparedRequest::Contents{std::move(own)});
+  prepared.contents_ = std::make_shared<const PreparedRequest::Contents>(
+      PreparedRequest::Contents{std::move(own), parts_.get()});
   return prepared;
 }
 
 RequestId Engine::start(const PreparedRequest& request, int choice) {
+  if (!request.contents_ || request.contents_->engine != parts_.get())
+    fail("the PreparedRequest is empty or another engine's; get one from this engine's prepare()");
   if (unfinished() == 0 && parts_->take_drafters_failure())
     parts_->notify("the draft function failed in the last round of earlier requests");
-  const Preparation& prepared = *request.contents_;
-  for (const std::string& notice : prepared.notices) parts_->tell_once(notice);
-  Job job = prepared.job;
-  job.sampling.seed = prepared.wording.params.seed ? job.sampling.seed + choice : fresh_seed();
-  const RequestId id = parts_->generator().add(
-      std::move(job), prepared.make_constraint ? prepared.make_constraint() : nullptr);
-  parts_->transcripts.try_emplace(
-      id, std::shared_ptr<const std::vector<Token>>(request.contents_, &prepared.job.tokens),
-      parts_->text.tokenizer(), parts_->text.eos_tokens(), prepared.wording,
-      prepared.job.sampling.alternatives);
-  parts_->next_id = std::max(parts_->next_id, parts_->first_id + id + 1);
-  return parts_->first_id + id;
+  for (const std::string& notice : request.contents_->notices) parts_->tell_once(notice);
+  parts_->generator();  // throws if there is none
+  return parts_->requests.add(request.contents_, choice);
 }
 
 std::vector<Token> Engine::tokenize(const decltype(Request::prompt)& prompt, bool add_special_tokens) const {
@@ -96,7 +96,7 @@ std::string Engine::token_bytes(Token token) const {
 }
 
 void Engine::cancel(RequestId id) {
-  if (parts_->transcripts.erase(id - parts_->first_id) > 0) parts_->generator().cancel(id - parts_->first_id);
+  if (unfinished() > 0) parts_->requests.cancel(id, parts_->generator());
 }
 
 void Engine::update_weights(std::vector<NamedTensor> tensors, WeightsOf owner) {
@@ -112,19 +112,13 @@ void Engine::check_drafter() {
 
 std::vector<Update> Engine::step() {
   check_drafter();
-  const double start = parts_->clock.seconds();
-  const StepReport report = parts_->generator().step();
-  const double end = parts_->clock.seconds();
-  for (const auto& [id, cached] : report.admitted) parts_->transcripts.at(id).note_admission(start, cached);
-  for (const ScoredChunk& chunk : report.scored) parts_->transcripts.at(chunk.id).add(chunk);
+  Generator& generator = parts_->generator();
+  OpenRequests& requests = parts_->requests;
+  requests.feed(generator, 2 * info().max_batch);  // enough to fill every slot that a round frees
+  const double start = requests.clock();
+  const StepReport report = generator.step();
   if (parts_->watch) parts_->watch->add(report.progress);
-  std::vector<Update> updates;
-  for (const Progress& progress : report.progress) {
-    updates.push_back(parts_->transcripts.at(progress.id).add(progress, end));
-    updates.back().id += parts_->first_id;
-    if (updates.back().completion) cancel(updates.back().id);  // after a stop string, the device would go on
-  }
-  return updates;
+  return requests.take(report, start, generator);
 }
 
 }  // namespace forerun

@@ -74,6 +74,7 @@ void Engine::Parts::load_model() {
 }
 
 void Engine::Parts::start_rounds() {
+  limits.suppressed_tokens = static_cast<int>(text.suppressed_tokens().size());
   if (options.draft_function) {
     auto made = std::make_unique<FunctionDrafter>(*model, options.draft_function);
     own_drafter = made.get();
@@ -113,7 +114,6 @@ bool Engine::Parts::replace_tensors(std::vector<NamedTensor> changed, WeightsOf 
 void Engine::Parts::update_weights(std::vector<NamedTensor> changed, WeightsOf owner) {
   const bool changes_model = replace_tensors(std::move(changed), owner);
   generator_.reset();
-  first_id = next_id;
   drafter.reset();
   own_drafter = nullptr;
   neural.reset();

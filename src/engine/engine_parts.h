@@ -1,16 +1,13 @@
 #pragma once
 
-#include <map>
-
-#include "base/stopwatch.h"
 #include "draft/function_drafter.h"
 #include "engine/drafter_watch.h"
 #include "engine/drafters.h"
 #include "engine/generator.h"
 #include "engine/loading.h"
 #include "engine/model_text.h"
+#include "engine/open_requests.h"
 #include "engine/site.h"
-#include "engine/transcript.h"
 
 namespace forerun {
 
@@ -44,10 +41,7 @@ class Engine::Parts {
   std::unique_ptr<Drafter> drafter;
   FunctionDrafter* own_drafter = nullptr;  // the same, if it is the user's
   EngineInfo info;
-  std::map<RequestId, Transcript> transcripts;
-  RequestId first_id = 0;  // of this generator, which counts from 0
-  RequestId next_id = 0;
-  Stopwatch clock;
+  OpenRequests requests{text};
   std::optional<DrafterWatch> watch;
 
  private:

@@ -88,4 +88,10 @@ Job make_job(std::vector<Token> prompt, const SamplingParams& params, int vocabu
   return job;
 }
 
+void suppress_tokens(Job& job, const std::vector<Token>& tokens) {
+  std::erase_if(job.biases, [&](TokenBias bias) { return std::ranges::binary_search(tokens, bias.token); });
+  for (const Token token : tokens) job.biases.push_back({token, -INFINITY});
+  job.sampling.bias_count = static_cast<int>(job.biases.size());
+}
+
 }  // namespace forerun

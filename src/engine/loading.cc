@@ -15,7 +15,7 @@ Notify notifier_of(const EngineOptions& options) {
 std::unique_ptr<Tensors> with_adapter(std::unique_ptr<Tensors> tensors, const EngineOptions& options,
                                       const Notify& notify) {
   if (options.lora.empty()) return tensors;
-  return merge_adapter(std::move(tensors), options.lora, notify);
+  return apply_adapter(std::move(tensors), options.lora, notify);
 }
 
 std::string describe_adapter(const EngineOptions& options) {

@@ -8,7 +8,6 @@
 #include "engine/jobs.h"
 #include "io/fields.h"
 #include "model/config.h"
-#include "text/chat_messages.h"
 #include "text/reply/syntax.h"
 #include "text/special_tokens.h"
 
@@ -17,14 +16,15 @@ namespace {
 
 // Real tokenizers add a few tokens, such as one for padding, that the weights lack.
 constexpr int kSpareTokens = 64;
+constexpr std::size_t kLeastMostTokens = 1 << 21;
 constexpr std::size_t kLongestToken = 256;  // in bytes; those of real tokenizers are runs of blanks or dashes
 
-void read_eos_tokens(const Fields& fields, std::set<Token>& tokens) {
-  const Json* listed = fields.find("eos_token_id");
+void read_tokens(const Fields& fields, const char* key, std::set<Token>& tokens) {
+  const Json* listed = fields.find(key);
   if (listed == nullptr) return;
   for (const Json& entry : *listed) {  // a number iterates as a list of one
     const std::optional<int> token = as_integer(entry);
-    if (!token) fields.refuse("eos_token_id", "a token id or a list of them");
+    if (!token) fields.refuse(key, "a token id or a list of them");
     tokens.insert(*token);
   }
 }
@@ -34,13 +34,23 @@ void read_eos_tokens(const Fields& fields, std::set<Token>& tokens) {
 ModelText::ModelText(const ModelFiles& files, int vocabulary, const Notify& notify,
                      const std::optional<std::string>& chat_template)
     : vocabulary_(vocabulary), chat_template_(ChatTemplate::load(files, chat_template)) {
+  const Json model_config = files.json("config.json");
+  const Json text_config = text_config_of(model_config);
+  const Fields model_fields(text_config, files.source("config.json") + ": ");
+  most_tokens_ =
+      std::max(kLeastMostTokens,
+               2 * std::size_t{1} * std::max(model_fields.integer("max_position_embeddings").value_or(0), 0));
   std::set<Token> eos;
-  read_eos_tokens(Fields(text_config_of(files.json("config.json")), files.source("config.json") + ": "), eos);
+  read_tokens(model_fields, "eos_token_id", eos);
 
   if (const char* name = "generation_config.json"; files.has(name)) {
     const Json config = files.json(name);
     const Fields fields(config, files.source(name) + ": ");
-    read_eos_tokens(fields, eos);
+    read_tokens(fields, "eos_token_id", eos);
+    std::set<Token> suppressed;
+    read_tokens(fields, "suppress_tokens", suppressed);
+    suppressed_tokens_.assign(suppressed.lower_bound(0),
+                              suppressed.lower_bound(vocabulary));  // as transformers does
     default_sampling_.repetition_penalty =
         static_cast<float>(fields.number("repetition_penalty").value_or(1));
     samples_by_default_ = fields.flag("do_sample").value_or(false);
@@ -67,6 +77,7 @@ ModelText::ModelText(const ModelFiles& files, int vocabulary, const Notify& noti
     }
     if (const auto token = tokenizer.find(read_special_tokens(files)["eos_token"])) eos.insert(*token);
     const Syntax& syntax = chat_template_ ? syntax_of(*chat_template_) : syntax_of(ToolForm::kUnknown);
+    if (chat_template_) renderer_ = std::make_unique<ChatRenderer>(*chat_template_, tokenizer);
     for (const std::string_view end : syntax.ends) {
       if (const auto token = tokenizer.find(end)) eos.insert(*token);
     }
@@ -82,20 +93,26 @@ ModelText::ModelText(const ModelFiles& files, int vocabulary, const Notify& noti
 }
 
 std::vector<Token> ModelText::encode(const decltype(Request::prompt)& prompt, ReplyRules* rules,
-                                     int max_length) const {
-  const auto tokenize_prompt = [&](const std::string& text, bool add_special_tokens) {
+                                     int max_length, const Notify& notify) const {
+  const auto tokenize_prompt = [&](const std::string& text, bool add_special_tokens,
+                                   std::span<const std::size_t> plain_offsets) {
     if (text.size() / kLongestToken > static_cast<std::size_t>(max_length)) {
       throw PromptTooLong(
           fmt::format("the prompt is too long: it has {} bytes, and the context holds {} tokens; shorten it",
                       text.size(), max_length));
     }
-    return tokenize(text, add_special_tokens);
+    return need_tokenizer().encode(text, add_special_tokens, plain_offsets, most_tokens_);
   };
   std::vector<Token> tokens;
   if (const auto* chat = std::get_if<Chat>(&prompt)) {
-    tokens = tokenize_prompt(render(*chat, rules), false);  // the template writes BOS itself
+    if (!chat_template_)
+      fail("the model has no chat template; use --raw, or `prompt` in place of `messages`");
+    need_tokenizer();
+    ReplyRules unasked;
+    const PromptText text = renderer_->render(*chat, rules != nullptr ? *rules : unasked, notify);
+    tokens = tokenize_prompt(text.text, false, text.plain_offsets);  // the template writes BOS itself
   } else if (const auto* text = std::get_if<std::string>(&prompt)) {
-    tokens = tokenize_prompt(*text, true);
+    tokens = tokenize_prompt(*text, true, {});
   } else {
     tokens = std::get<std::vector<Token>>(prompt);
   }
@@ -118,7 +135,7 @@ const Tokenizer& ModelText::need_tokenizer() const {
 }
 
 std::vector<Token> ModelText::tokenize(const std::string& text, bool add_special_tokens) const {
-  return need_tokenizer().encode(text, add_special_tokens);
+  return need_tokenizer().encode(text, add_special_tokens, {}, most_tokens_);
 }
 
 const GrammarCompiler& ModelText::grammars() const {
@@ -131,38 +148,6 @@ const GrammarCompiler& ModelText::grammars() const {
       bytes[token] = tokenizer.bytes_of(token);
   }
   return grammars_.emplace(bytes, eos_tokens_);
-}
-
-std::string ModelText::render(const Chat& chat, ReplyRules* rules) const {
-  // Finds the end of the final message, whatever the template writes after it.
-  constexpr std::string_view kGoesOn = "FORERUN_GOES_ON_HERE";
-  if (!chat_template_) fail("the model has no chat template; use --raw, or `prompt` in place of `messages`");
-  Json messages = parse_json(chat.messages_json, "messages");
-  adapt_messages(messages, chat_template_->mentions("developer"));
-  Json variables = parse_json(chat.variables_json, "the template's variables");
-  if (!variables.is_object())
-    fail("the template's variables are {}, but must be an object", quote(variables));
-  const Syntax& syntax = syntax_of(*chat_template_);
-  if (syntax.adapt != nullptr) syntax.adapt(messages, variables);
-  variables.emplace("add_generation_prompt", !chat.continue_final_message);
-  const std::string begun = chat.continue_final_message ? messages.back()["content"].get<std::string>() : "";
-  if (chat.continue_final_message) messages.back()["content"].get_ref<std::string&>() += kGoesOn;
-  std::string prompt = chat_template_->render(messages, variables);
-  if (prompt.empty()) {
-    fail(
-        "the chat template is empty, or writes nothing for these messages; "
-        "check chat_template.jinja or tokenizer_config.json, or use --raw or `prompt`");
-  }
-  if (chat.continue_final_message) {
-    if (prompt.rfind(kGoesOn) == std::string::npos)
-      fail("the chat template leaves out the final message, so it cannot be continued; end with the user's");
-    prompt.erase(prompt.rfind(kGoesOn));
-  }
-  if (rules != nullptr) {
-    *rules = {thinking_after(prompt, begun, *chat_template_), syntax.form,
-              read_tools(variables.value("tools", Json()))};
-  }
-  return prompt;
 }
 
 }  // namespace forerun

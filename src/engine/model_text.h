@@ -1,12 +1,13 @@
 #pragma once
 
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <vector>
 
 #include "base/notices.h"
 #include "forerun/request.h"
-#include "text/chat_template.h"
+#include "text/chat/renderer.h"
 #include "text/grammar.h"
 #include "text/reply/rules.h"
 #include "text/tokenizer.h"
@@ -26,14 +27,17 @@ class ModelText {
   bool has_chat_template() const { return chat_template_.has_value(); }
   // The union of those in config.json, generation_config.json and the tokenizer's files, and the template's.
   const std::vector<Token>& eos_tokens() const { return eos_tokens_; }
+  // The suppress_tokens of generation_config.json, which no answer may hold.
+  const std::vector<Token>& suppressed_tokens() const { return suppressed_tokens_; }
   const SamplingParams& default_sampling() const { return default_sampling_; }
   bool samples_by_default() const { return samples_by_default_; }
 
   // At least one token, all of them in the weights' vocabulary.
   // For a chat, it fills in the `rules` of the answer. A text that cannot fit `max_length` is refused before
   // it is tokenized, which would take seconds.
-  std::vector<Token> encode(const decltype(Request::prompt)& prompt, ReplyRules* rules = nullptr,
-                            int max_length = INT_MAX) const;
+  std::vector<Token> encode(
+      const decltype(Request::prompt)& prompt, ReplyRules* rules = nullptr, int max_length = INT_MAX,
+      const Notify& notify = [](const std::string&) {}) const;
   std::vector<Token> tokenize(const std::string& text, bool add_special_tokens) const;
   const Tokenizer& need_tokenizer() const;
   void check_tokens(const std::vector<Token>& tokens, const char* name) const;
@@ -45,12 +49,13 @@ class ModelText {
   const GrammarCompiler& grammars() const;
 
  private:
-  std::string render(const Chat& chat, ReplyRules* rules) const;
-
   int vocabulary_;
   std::optional<Tokenizer> tokenizer_;
   std::optional<ChatTemplate> chat_template_;
+  std::unique_ptr<ChatRenderer> renderer_;  // if there are both
+  std::size_t most_tokens_;  // of any text, far above the context: it bounds a request's memory
   std::vector<Token> eos_tokens_;
+  std::vector<Token> suppressed_tokens_;
   SamplingParams default_sampling_;
   bool samples_by_default_ = false;
   std::vector<Token> marks_;

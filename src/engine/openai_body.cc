@@ -9,6 +9,7 @@
 #include "base/fail.h"
 #include "engine/grammar_fields.h"
 #include "engine/tree_json.h"
+#include "io/request_json.h"
 
 namespace forerun {
 namespace {
@@ -42,6 +43,8 @@ constexpr std::array kRead{"messages"sv,
                            "response_format"sv,
                            "structured_outputs"sv,
                            "guided_json"sv,
+                           "guided_json_object"sv,
+                           "cache_salt"sv,
                            "guided_regex"sv,
                            "guided_choice"sv,
                            "guided_grammar"sv,
@@ -143,15 +146,10 @@ std::map<Token, float> read_biases(const Fields& fields, const Json& listed) {
 }  // namespace
 
 std::vector<Token> read_token_ids(const Fields& fields, const char* key, const char* wanted) {
-  std::vector<Token> tokens;
   const Json* listed = fields.find(key);
-  if (listed == nullptr || !listed->is_array()) fields.refuse(key, wanted);
-  for (const Json& entry : *listed) {
-    const std::optional<int> token = as_integer(entry);
-    if (!token) fields.refuse(key, wanted);
-    tokens.push_back(*token);
-  }
-  return tokens;
+  std::optional<std::vector<Token>> tokens = listed != nullptr ? token_ids_of(*listed) : std::nullopt;
+  if (!tokens) fields.refuse(key, wanted);
+  return *std::move(tokens);
 }
 
 Request read_openai_body(const Json& body, const SamplingParams& defaults) {
@@ -168,6 +166,10 @@ Request read_openai_body(const Json& body, const SamplingParams& defaults) {
   if (const Json* choices = fields.find("eagle_choices")) request.tree = read_tree_choices(choices->dump());
   request.draft_tokens = fields.flag("speculative").value_or(true) ? fields.integer("draft_tokens") : 0;
   request.grammar = read_grammar(fields);
+  constexpr std::size_t kLongestSalt = 4096;
+  request.cache_salt = fields.text("cache_salt").value_or("");
+  if (request.cache_salt.size() > kLongestSalt)
+    fields.refuse("cache_salt", fmt::format("at most {} bytes long", kLongestSalt));
   if (const std::optional<Fields> prediction = fields.object("prediction"))
     request.prediction = read_prediction(*prediction);
   SamplingParams& params = request.sampling;
@@ -204,14 +206,17 @@ Request read_openai_body(const Json& body, const SamplingParams& defaults) {
   return request;
 }
 
-std::vector<std::string> unknown_fields(const Json& body) {
-  std::vector<std::string> unknown;
+void tell_unknown_fields(const Json& body, const Notify& notify) {
+  constexpr int kMostNamed = 8;
+  int unknown = 0;
   for (const auto& [key, value] : body.items()) {
     const bool known = std::ranges::count(kRead, key) + std::ranges::count(kHarmless, key) > 0 ||
                        unsupported_fields().contains(key);
-    if (!known) unknown.push_back(key);
+    if (!known && ++unknown <= kMostNamed)
+      notify(fmt::format("a request's field {} is unknown, and ignored", quote(key)));
   }
-  return unknown;
+  if (unknown > kMostNamed)
+    notify(fmt::format("that request has {} more unknown fields", unknown - kMostNamed));
 }
 
 }  // namespace forerun

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "base/notices.h"
 #include "forerun/request.h"
 #include "io/fields.h"
 
@@ -14,7 +15,7 @@ Request read_openai_body(const Json& body, const SamplingParams& defaults);
 
 std::vector<Token> read_token_ids(const Fields& fields, const char* key, const char* wanted);
 
-// The body's fields that mean nothing to read_openai_body() or to OpenAI.
-std::vector<std::string> unknown_fields(const Json& body);
+// Names the body's first few fields that mean nothing to read_openai_body() or to OpenAI.
+void tell_unknown_fields(const Json& body, const Notify& notify);
 
 }  // namespace forerun

@@ -36,16 +36,19 @@ std::vector<Token> prediction_after(const Job& job, const std::string& predictio
 
 Preparation prepare_request(const Request& request, const ModelText& text, int vocabulary, int max_length,
                             const std::stop_token& stop) {
-  if (!text.tokenizer() && !request.sampling.stop.empty())
+  if (!text.tokenizer() && !std::ranges::all_of(request.sampling.stop, &std::string::empty))
     fail("stop strings need a tokenizer.json, which the model lacks; add it to the folder");
   const Chat* chat = std::get_if<Chat>(&request.prompt);
   const auto rules = std::make_shared<ReplyRules>();
-  Preparation prepared{make_job(text.encode(request.prompt, rules.get(), max_length), request.sampling,
+  std::vector<std::string> notices;
+  const auto note = [&](const std::string& notice) { notices.push_back(notice); };
+  Preparation prepared{make_job(text.encode(request.prompt, rules.get(), max_length, note), request.sampling,
                                 vocabulary, max_length),
                        {.params = request.sampling,
                         .continues_text = chat == nullptr || chat->continue_final_message,
                         .rules = rules,
                         .ends_after_call = chat != nullptr && !chat->parallel_tool_calls}};
+  prepared.notices = std::move(notices);
   prepared.job.history = history_of(prepared.job.tokens, text.eos_tokens());
   text.check_tokens(request.sampling.stop_token_ids, "stop_token_ids");
   if (!request.prediction.empty())

@@ -30,10 +30,12 @@ RoundMemory::RoundMemory(Arena& arena, const Model& model, const Limits& limits,
   sequences = {.slots = arena.span<Sequence>(slots),
                .tokens = arena.table<Token>(slots, limits.max_length),
                .blocks = arena.table<int>(slots, limits.blocks_per_sequence()),
-               .biases = arena.table<TokenBias>(slots, kMaxBiases),
+               .biases = arena.table<TokenBias>(slots, kMaxBiases + limits.suppressed_tokens),
                .eos_tokens = arena.copy_of(eos_tokens),
                .stop_tokens = arena.table<Token>(slots, kMaxStopTokens),
-               .predictions = arena.table<Token>(slots, limits.max_length)};
+               .predictions = arena.table<Token>(slots, limits.max_length),
+               .ngrams = arena.table<std::uint32_t>(
+                   slots, limits.drafts.max_nodes > 1 ? ngram_buckets(limits.max_length) : 0)};
   grants = arena.span<BlockGrant>(limits.blocks);
   turns = arena.span<Turn>(max_turns);
   trees = arena.span<DraftTree>(max_turns);
@@ -102,8 +104,10 @@ void Rounds::start(const StepPlan& plan, const std::function<void(std::span<Draf
     ranks->begin_round({plan.has_prompts, max_tree_rows_, [this] { drafter_->serve_idly(); }});
     if (plan.turns.empty()) return model_.serve_idly(memory_.activations);
     const int most_rows = std::max(bucket(plan.max_rows), bucket(plan.trees.neural_turns) * plan.trees.width);
+    // Of all formats, W4A8 takes the all-to-all exchange most readily. A neural drafter may have such
+    // experts.
     const ExpertFormat format =
-        plan.trees.neural_turns > 0 ? ExpertFormat::kW4A8 : ExpertFormat::kOther;  // at worst
+        plan.trees.neural_turns > 0 || model_.has_w4a8_experts() ? ExpertFormat::kW4A8 : ExpertFormat::kOther;
     captures_ = ranks->can_capture(
         most_rows, model_.config().expert_parameters() > 0 ? std::optional(format) : std::nullopt);
   }

@@ -42,6 +42,31 @@ DraftBudget choose_budget(const Model& model, const DraftModel* neural, const En
   return budget;
 }
 
+// Ranks whose shares of the model are unequal must still choose the same limits.
+template <class T>
+T on_every_rank(const Model& model, T own) {
+  return model.ranks() != nullptr ? model.ranks()->least(own) : own;
+}
+
+// For the KV cache and the activations. As in vLLM, --gpu-memory-utilization is a share of the device's whole
+// memory, and the weights count against it.
+double memory_budget(const Model& model, const DraftModel* neural, const EngineOptions& options,
+                     const Notify& notify) {
+  constexpr double kMostShare = 0.98;  // of the free memory: graphs need some
+  const auto free = static_cast<double>(model.free_memory());
+  if (!options.memory_share) return kMemoryShare * free;
+  const double allowed = *options.memory_share * static_cast<double>(model.total_memory());
+  const auto weights = static_cast<double>(model.bytes() + (neural != nullptr ? neural->bytes() : 0));
+  const double left = on_every_rank(model, allowed - weights);
+  if (left <= 0)
+    fail("--gpu-memory-utilization {} allows {}, and the weights alone take {}; raise it",
+         *options.memory_share, format_bytes(allowed), format_bytes(allowed - left));
+  if (left > free)
+    notify(fmt::format("--gpu-memory-utilization {} leaves {} beside the weights, but only {} is free",
+                       *options.memory_share, format_bytes(left), format_bytes(free)));
+  return std::min(left, kMostShare * free);
+}
+
 // The default, unless what each request takes beside its blocks would leave too little for those.
 int choose_batch(const Model& model, Limits limits, double free) {
   const ModelConfig& config = model.layers().config;
@@ -111,9 +136,9 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
          model_length);
   }
 
-  const double free = options.memory_share.value_or(kMemoryShare) * static_cast<double>(model.free_memory());
-  if (!options.max_batch) limits.max_batch = choose_batch(model, limits, free);
-  if (options.prefix_cache) limits.snapshots = choose_snapshots(model, limits, free);
+  const double free = memory_budget(model, neural, options, notify);
+  if (!options.max_batch) limits.max_batch = on_every_rank(model, choose_batch(model, limits, free));
+  if (options.prefix_cache) limits.snapshots = on_every_rank(model, choose_snapshots(model, limits, free));
   limits.drafts = choose_budget(model, neural, options, limits.max_batch);
   // The largest draft budget is counted, so that the budget does not decide how long a request may be.
   Limits widest = limits;
@@ -125,16 +150,17 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
   const int whole = widest.window_blocks(model.config().expiring_window());
   const double left = free - round_bytes(model, neural, widest, whole);
   const double later_bytes = round_bytes(model, neural, widest, whole + 1) - (free - left);
-  const double fitting =
-      std::min<double>(whole + left / (left < 0 ? block_bytes : later_bytes), widest.blocks);
+  const double fitting = on_every_rank(
+      model, std::min<double>(whole + left / (left < 0 ? block_bytes : later_bytes), widest.blocks));
   const int asked = options.kv_cache_tokens.value_or(options.max_model_len.value_or(kBlockTokens));
   const int needed = ceil_div(asked, kBlockTokens);
   if (fitting < needed) {
     fail(
         "not enough memory: {} tokens of KV cache take {} and a batch of {} takes {}, but only {} is free "
-        "beside the weights; free some, or lower {} or --max-batch",
+        "beside the weights; {}, or lower {} or --max-batch",
         asked, format_bytes(round_bytes(model, neural, widest, needed) - fixed), limits.max_batch,
         format_bytes(fixed), format_bytes(free),
+        options.memory_share ? "raise --gpu-memory-utilization" : "free some",
         options.kv_cache_tokens ? "--kv-cache-tokens" : "--max-model-len");
   }
   const double useful = static_cast<double>(limits.max_batch) * limits.blocks_per_sequence();

@@ -1,12 +1,36 @@
 #include "io/fields.h"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
+#include "io/request_json.h"
 
 namespace forerun {
+namespace {
+
+constexpr int kLongestQuote = 60;
+
+// A copy of as much as a quote can show. The whole may be megabytes.
+Json start_of(const Json& value, int& values_left) {
+  --values_left;
+  if (value.is_string()) return value.get_ref<const std::string&>().substr(0, kLongestQuote + 4);
+  if (value.is_binary()) {
+    std::vector<std::int32_t> ids = token_ids_of(value).value();
+    ids.resize(std::min<std::size_t>(ids.size(), kLongestQuote));
+    return ids;
+  }
+  if (!value.is_structured()) return value;
+  Json start(value.type());
+  for (auto item = value.begin(); item != value.end() && values_left > 0; ++item)
+    (value.is_array() ? start.emplace_back() : start[item.key().substr(0, kLongestQuote + 4)]) =
+        start_of(*item, values_left);
+  return start;
+}
+
+}  // namespace
 
 std::optional<int> as_integer(const Json& value) {
   if (!value.is_number()) return std::nullopt;
@@ -16,9 +40,9 @@ std::optional<int> as_integer(const Json& value) {
 }
 
 std::string quote(const Json& value) {
-  constexpr std::size_t kLongest = 60;
-  const std::string text = value.dump(-1, ' ', true);
-  return text.size() <= kLongest ? text : text.substr(0, kLongest) + "...";
+  int values_left = kLongestQuote;
+  const std::string text = start_of(value, values_left).dump(-1, ' ', true, Json::error_handler_t::replace);
+  return text.size() <= kLongestQuote ? text : text.substr(0, kLongestQuote) + "...";
 }
 
 const Json* Fields::find(const std::string& key) const {

@@ -53,17 +53,23 @@ std::string describe_json_error(const std::exception& error) {
   return message;
 }
 
+void refuse_json(std::string_view text, std::string_view source, const std::exception& error) {
+  constexpr std::size_t kLongest = 400;  // the message ends with the last token, which may be a whole string
+  std::string message = describe_json_error(error);
+  if (message.size() > kLongest) message.replace(kLongest / 2, message.size() - kLongest, "...");
+  // A text of one line is often a line of a file, whose number the caller gives.
+  constexpr std::string_view kFirstLine = "parse error at line 1, ";
+  if (message.starts_with(kFirstLine) && text.find('\n') == std::string_view::npos)
+    message.replace(0, kFirstLine.size(), "parse error at ");
+  fail("{} is not valid JSON: {}", source, message);
+}
+
 Json parse_json(std::string_view text, std::string_view source, JsonLimits limits) {
   check_shape(text, source, limits);
   try {
     return Json::parse(text);
   } catch (const Json::exception& error) {
-    std::string message = describe_json_error(error);
-    // A text of one line is often a line of a file, whose number the caller gives.
-    constexpr std::string_view kFirstLine = "parse error at line 1, ";
-    if (message.starts_with(kFirstLine) && text.find('\n') == std::string_view::npos)
-      message.replace(0, kFirstLine.size(), "parse error at ");
-    fail("{} is not valid JSON: {}", source, message);
+    refuse_json(text, source, error);
   }
 }
 

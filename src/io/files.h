@@ -24,6 +24,8 @@ void check_is_text(std::string_view start, std::string_view source);
 
 // The JSON library's message, for users.
 std::string describe_json_error(const std::exception& error);
+// Throws that, for the `text` that `source` names.
+[[noreturn]] void refuse_json(std::string_view text, std::string_view source, const std::exception& error);
 
 struct JsonLimits {
   int depth = 128;     // copying and printing a value recurse

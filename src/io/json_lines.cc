@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/fail.h"
+#include "io/request_json.h"
 
 namespace forerun {
 namespace {
@@ -16,7 +17,7 @@ bool is_one_of(char byte, std::string_view bytes) { return bytes.find(byte) != s
 
 Json JsonLines::Record::parse(std::string_view source) const {
   try {
-    return parse_json(text, source);
+    return parse_request(text, source);
   } catch (const Error& error) {
     fail("{}; the file must have one JSON object on each line, or be an array of them", error.what());
   }

@@ -7,6 +7,7 @@
 #include "engine/shared_engine.h"
 #include "engine/tree_json.h"
 #include "engine/vllm_options.h"
+#include "io/request_json.h"
 #include "python/bindings.h"
 
 namespace forerun::python {
@@ -83,7 +84,7 @@ py::dict describe(const SharedEngine& shared) {
 }
 
 PreparedRequest prepare(const SharedEngine& shared, const std::string& body, bool prompt_logprobs) {
-  Request request = read_openai_body(parse_json(body, "the request"), {});
+  Request request = read_openai_body(parse_request(body, "the request"), {});
   request.sampling.prompt_logprobs = prompt_logprobs;
   return shared.engine().prepare(request);
 }

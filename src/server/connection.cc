@@ -14,7 +14,7 @@ namespace http = boost::beast::http;
 using boost::system::error_code;
 
 constexpr std::size_t kMaxHeadBytes = 64 << 10;
-constexpr std::size_t kMaxUnsentBytes = 64 << 20;
+constexpr std::size_t kCongestedBytes = 1 << 20;
 constexpr double kKeepAliveSeconds = 5;
 // Closing a socket with unread bytes resets it, and the client would lose the reply.
 constexpr double kLingerSeconds = 2;
@@ -42,8 +42,17 @@ void Connection::read() {
                           });
 }
 
-// A client that sends calls ahead waits until it has read the replies so far.
 void Connection::parse() {
+  try {
+    parse_inbox();
+  } catch (const std::bad_alloc&) {
+    parser_ ? turn_away(handler_.refuse(call_, 503, kOutOfMemory)) : close();
+  }
+  read();
+}
+
+// A client that sends calls ahead waits until it has read the replies so far.
+void Connection::parse_inbox() {
   while (state_ == State::kReading && !inbox_.empty() && (parser_ || !is_writing_)) {
     if (!parser_) {
       parser_.emplace();
@@ -74,7 +83,6 @@ void Connection::parse() {
       handler_.handle(std::exchange(call_, {}), shared_from_this());
     }
   }
-  read();
 }
 
 void Connection::read_head() {
@@ -121,20 +129,24 @@ void Connection::send(const Reply& reply) {
   end_answer();
 }
 
-void Connection::open_stream() {
+void Connection::open_stream(bool has_events) {
   if (state_ != State::kAnswering) return;
   state_ = State::kStreaming;
-  write_head({.type = "text/event-stream; charset=utf-8",
-              .headers = {{"Cache-Control", "no-cache"}, {"X-Accel-Buffering", "no"}}},
-             has_chunks_ ? "Transfer-Encoding: chunked\r\n" : "");
+  const Reply of_events{.type = "text/event-stream; charset=utf-8",
+                        .headers = {{"Cache-Control", "no-cache"}, {"X-Accel-Buffering", "no"}}};
+  write_head(has_events ? of_events : Reply{}, has_chunks_ ? "Transfer-Encoding: chunked\r\n" : "");
   flush();
 }
 
-void Connection::stream(std::string_view events) {
-  if (state_ != State::kStreaming || events.empty()) return;
-  if (outbox_.size() > kMaxUnsentBytes) return close();
-  outbox_ += has_chunks_ ? fmt::format("{:x}\r\n{}\r\n", events.size(), events) : events;
+void Connection::stream(std::string_view piece) {
+  if (state_ != State::kStreaming || piece.empty()) return;
+  if (has_chunks_) outbox_ += fmt::format("{:x}\r\n", piece.size());
+  outbox_.append(piece).append(has_chunks_ ? "\r\n" : "");
   flush();
+}
+
+bool Connection::is_congested() const {
+  return !is_closed() && outbox_.size() + sending_.size() - sent_ > kCongestedBytes;
 }
 
 void Connection::close_stream() {
@@ -146,7 +158,7 @@ void Connection::close_stream() {
 void Connection::on_hang_up(std::function<void()> action) { on_hang_up_ = std::move(action); }
 
 void Connection::end_answer() {
-  on_hang_up_ = nullptr;
+  on_hang_up_ = when_drained_ = on_silence_ = nullptr;
   state_ = keeps_alive_ ? State::kReading : State::kClosing;
   if (!keeps_alive_) inbox_.clear();
   flush();
@@ -173,6 +185,7 @@ void Connection::flush() {
                              if (error) return close();
                              sent_ += size;
                              flush();
+                             if (when_drained_ && !is_congested()) std::exchange(when_drained_, nullptr)();
                              parse();
                            });
 }
@@ -182,7 +195,7 @@ void Connection::tick() {
   if (is_writing_) {
     if (quiet > limits_.idle_seconds) close();
   } else if (state_ == State::kStreaming) {
-    if (quiet > std::min(kKeepAliveSeconds, limits_.idle_seconds / 3)) stream(": keep-alive\n\n");
+    if (on_silence_ && quiet > std::min(kKeepAliveSeconds, limits_.idle_seconds / 3)) on_silence_();
   } else if (state_ == State::kClosing) {
     if (since_read_.seconds() > kLingerSeconds ? quiet > kLingerSeconds : quiet > limits_.idle_seconds)
       close();
@@ -201,6 +214,8 @@ void Connection::drain() {
 
 void Connection::close() {
   state_ = State::kClosed;
+  when_drained_ = on_silence_ = nullptr;
+  outbox_ = {};
   error_code gone;
   std::ignore = socket_.close(gone);
   if (on_hang_up_) boost::asio::post(socket_.get_executor(), std::exchange(on_hang_up_, nullptr));

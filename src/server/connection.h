@@ -26,12 +26,16 @@ class Connection final : public Channel, public std::enable_shared_from_this<Con
   void tick();
   // Takes no call after the one that has begun.
   void drain();
-  bool is_closed() const { return state_ == State::kClosed; }
+  bool is_closed() const override { return state_ == State::kClosed; }
 
   void send(const Reply& reply) override;
-  void open_stream() override;
-  void stream(std::string_view events) override;
+  void open_stream(bool has_events) override;
+  void stream(std::string_view piece) override;
   void close_stream() override;
+  void cut() override { close(); }
+  bool is_congested() const override;
+  void when_drained(std::function<void()> action) override { when_drained_ = std::move(action); }
+  void on_silence(std::function<void()> action) override { on_silence_ = std::move(action); }
   void on_hang_up(std::function<void()> action) override;
 
  private:
@@ -39,6 +43,7 @@ class Connection final : public Channel, public std::enable_shared_from_this<Con
   using Parser = boost::beast::http::request_parser<boost::beast::http::string_body>;
 
   void parse();
+  void parse_inbox();
   void read_head();
   void take_head();
   void turn_away(const Reply& reply);
@@ -57,6 +62,8 @@ class Connection final : public Channel, public std::enable_shared_from_this<Con
   Call call_;
   Headers common_headers_;
   std::function<void()> on_hang_up_;
+  std::function<void()> when_drained_;
+  std::function<void()> on_silence_;
   std::string outbox_;
   std::string sending_;
   std::size_t sent_ = 0;

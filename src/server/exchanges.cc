@@ -25,9 +25,11 @@ struct Exchanges::Exchange {
   std::shared_ptr<Channel> channel;
   int* count = nullptr;  // of its kind with the workers
   Stopwatch since_arrival;
-  std::unique_ptr<Answer> answer;
-  std::optional<Ticket> first_ticket;  // once it runs
-  std::stop_source dropped;            // requested when the client has gone, or has been refused
+  std::unique_ptr<Answer> answer;       // until it runs
+  std::shared_ptr<ReplyWriter> writer;  // from then on, with these two
+  Ticket first_ticket = 0;
+  int sequences = 0;
+  std::stop_source dropped;  // requested when the client has gone, or has been refused
 };
 
 Exchanges::Exchanges(HttpServer& server, Engine& engine, const Served& served, int max_queue)
@@ -62,16 +64,13 @@ void Exchanges::hand_off(Workers& workers, const Shared& exchange, std::function
     }
     server_.post([this, exchange, next, refusal] {
       --*exchange->count;
-      if (!exchange->dropped.stop_requested()) refusal ? abort(*exchange, *refusal) : next();
+      try {
+        if (!exchange->dropped.stop_requested()) refusal ? abort(*exchange, *refusal) : next();
+      } catch (const std::bad_alloc&) {
+        exchange->channel->cut();
+      }
     });
   });
-}
-
-void Exchanges::reply(const Shared& exchange, std::function<Json()> make_body) {
-  const auto reply = std::make_shared<Reply>();
-  hand_off(
-      workers_, exchange, [reply, make_body = std::move(make_body)] { reply->body = dump_json(make_body()); },
-      [exchange, reply] { exchange->channel->send(*reply); });
 }
 
 bool Exchanges::has_room(Exchange& exchange, int sequences) {
@@ -93,14 +92,19 @@ void Exchanges::query(Query answer, Call call, std::shared_ptr<Channel> channel)
   if (queries_ >= kMostQueries)
     return abort(*exchange,
                  {429, "too many texts wait to be tokenized; try again soon", "rate_limit_exceeded"});
-  reply(exchange, [this, exchange, answer] { return answer(parse_body(exchange->call.body), served_); });
+  const auto reply = std::make_shared<Reply>();
+  hand_off(
+      workers_, exchange,
+      [=, this] { reply->body = answer(parse_body(std::exchange(exchange->call.body, {})), served_); },
+      [exchange, reply] { exchange->channel->send(*reply); });
 }
 
-void Exchanges::generate(Reader read, Call call, std::shared_ptr<Channel> channel) {
+void Exchanges::generate(Reader read, int key, Call call, std::shared_ptr<Channel> channel) {
   const Shared exchange = open(preparing_, std::move(call), std::move(channel));
   if (!has_room(*exchange, 1)) return;
-  const auto read_body = [this, exchange, read] {
+  const auto read_body = [this, exchange, read, key] {
     exchange->answer = read(parse_body(std::exchange(exchange->call.body, {})), served_);
+    exchange->answer->scope_cache(key);
     if (!may_have_grammar(exchange->answer->order().requests[0]))
       exchange->answer->prepare(exchange->dropped.get_token());
   };
@@ -116,13 +120,17 @@ void Exchanges::start(const Shared& exchange) {
   Answer& answer = *exchange->answer;
   if (!has_room(*exchange, answer.sequences())) return;
   exchange->first_ticket = next_ticket_;
+  exchange->sequences = answer.sequences();
   for (const PreparedRequest& prepared : answer.prepared()) {
     runner_.start(next_ticket_, prepared, answer.order().n);
     const Timing timing{exchange->since_arrival, static_cast<int>(prepared.prompt_token_ids().size())};
     for (int choice = 0; choice < answer.order().n; ++choice) sequences_[next_ticket_++] = {exchange, timing};
   }
-  if (answer.order().streams) exchange->channel->open_stream();
-  exchange->channel->stream(answer.begin());
+  exchange->writer = std::make_shared<ReplyWriter>(server_, writers_, std::move(exchange->answer),
+                                                   exchange->call, exchange->channel);
+  exchange->writer->start([this, weak = std::weak_ptr(exchange)] {
+    if (const Shared exchange = weak.lock()) drop(*exchange);
+  });
 }
 
 void Exchanges::deliver(RoundReport report) {
@@ -138,31 +146,21 @@ void Exchanges::deliver(RoundReport report) {
       abort(*exchange, {update.completion->blames_request ? 400 : 500, update.completion->error});
       continue;
     }
-    Answer& answer = *exchange->answer;
-    const auto sequence = static_cast<int>(update.id - exchange->first_ticket.value_or(0));
-    exchange->channel->stream(answer.add(sequence, std::move(update)));
-    if (!answer.is_complete()) continue;
-    if (answer.order().streams) {
-      exchange->channel->close_stream();
-    } else {
-      reply(exchange, [exchange] { return exchange->answer->whole(); });
-    }
+    const auto sequence = static_cast<int>(update.id - exchange->first_ticket);
+    exchange->writer->add(sequence, std::move(update));
   }
 }
 
 void Exchanges::abort(Exchange& exchange, const Refusal& refusal) {
   drop(exchange);
-  if (!exchange.first_ticket || !exchange.answer->order().streams)
-    return exchange.channel->send(refusal.reply_to(exchange.call));
-  exchange.channel->stream(exchange.answer->abort(refusal));
-  exchange.channel->close_stream();
+  exchange.writer ? exchange.writer->abort(refusal) : exchange.channel->send(refusal.reply_to(exchange.call));
 }
 
 void Exchanges::drop(Exchange& exchange) {
   exchange.dropped.request_stop();
-  for (int i = 0; exchange.first_ticket && i < exchange.answer->sequences(); ++i) {
-    if (sequences_.erase(*exchange.first_ticket + i) == 0) continue;
-    runner_.cancel(*exchange.first_ticket + i);
+  for (Ticket ticket = exchange.first_ticket; ticket < exchange.first_ticket + exchange.sequences; ++ticket) {
+    if (sequences_.erase(ticket) == 0) continue;
+    runner_.cancel(ticket);
     metrics_.observe_abort();
   }
 }

@@ -7,22 +7,24 @@
 #include "server/api/answer.h"
 #include "server/http.h"
 #include "server/metrics.h"
+#include "server/reply_writer.h"
 #include "server/runner.h"
 #include "server/workers.h"
 
 namespace forerun::server {
 
 // Takes calls from their body to their answer. Its state belongs to the connections' thread: workers read
-// and prepare a call, and the runner generates.
+// and prepare a call, the runner generates, and a ReplyWriter answers.
 class Exchanges {
  public:
   using Reader = std::unique_ptr<Answer> (*)(Json body, const Served& served);
-  using Query = Json (*)(Json body, const Served& served);
+  using Query = std::string (*)(Json body, const Served& served);
 
   // `max_queue` sequences may wait beside a full batch.
   Exchanges(HttpServer& server, Engine& engine, const Served& served, int max_queue);
 
-  void generate(Reader read, Call call, std::shared_ptr<Channel> channel);
+  // Calls share the prefix cache only if they have the same `key`.
+  void generate(Reader read, int key, Call call, std::shared_ptr<Channel> channel);
   void query(Query answer, Call call, std::shared_ptr<Channel> channel);
   const Metrics& metrics() const { return metrics_; }
 
@@ -38,7 +40,6 @@ class Exchanges {
   // Runs `work` on a worker, and then `next` here, unless the work throws or the client has gone.
   void hand_off(Workers& workers, const Shared& exchange, std::function<void()> work,
                 std::function<void()> next);
-  void reply(const Shared& exchange, std::function<Json()> make_body);
   bool has_room(Exchange& exchange, int sequences);  // else it is refused
   void start(const Shared& exchange);
   void deliver(RoundReport report);
@@ -54,9 +55,11 @@ class Exchanges {
   std::map<Ticket, Sequence> sequences_;
   Metrics metrics_;
   Runner runner_;
+  // Apart, so that no call waits for another's grammar to compile, and no stream for a prompt to be
+  // tokenized.
   Workers workers_{4};
-  Workers grammar_workers_{
-      4};  // a grammar can take seconds to compile, and no other call is to wait for that
+  Workers grammar_workers_{4};
+  Workers writers_{4};
 };
 
 }  // namespace forerun::server

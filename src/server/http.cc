@@ -15,6 +15,12 @@
 
 namespace forerun::server {
 
+bool is_loopback_name(const std::string& name) {
+  boost::system::error_code no_address;
+  const auto address = boost::asio::ip::make_address(name, no_address);
+  return no_address ? name == "localhost" || name.ends_with(".localhost") : address.is_loopback();
+}
+
 class HttpServer::Listener {
  public:
   using Tcp = boost::asio::ip::tcp;
@@ -30,6 +36,7 @@ class HttpServer::Listener {
       fail("cannot listen on {} port {}: {}; change --host or --port", host, port, error.code().message());
     }
     const Tcp::endpoint own = acceptor_.local_endpoint();
+    is_on_loopback = own.address().is_loopback();
     const std::string address = own.address().to_string();
     url = fmt::format("http://{}:{}", own.address().is_v6() ? '[' + address + ']' : address, own.port());
   }
@@ -50,6 +57,7 @@ class HttpServer::Listener {
 
   boost::asio::io_context context{1};
   std::string url;
+  bool is_on_loopback = false;
 
  private:
   // A failure, such as too many open files, waits for the next tick.
@@ -86,6 +94,8 @@ HttpServer::HttpServer(const std::string& host, int port, HttpLimits limits)
 HttpServer::~HttpServer() = default;
 
 std::string HttpServer::url() const { return listener_->url; }
+
+bool HttpServer::is_on_loopback() const { return listener_->is_on_loopback; }
 
 void HttpServer::run(Handler& handler, const std::function<void()>& on_ready,
                      const std::function<void()>& on_signal) {

@@ -2,12 +2,15 @@
 
 #include <curl/curl.h>
 #include <fmt/chrono.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <ctime>
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "base/ascii.h"
 #include "server/api/tokens.h"
 
 namespace forerun::server {
@@ -35,6 +38,21 @@ bool is_same_secret(std::string_view given, std::string_view key) {
   return difference == 0;
 }
 
+// In lower case, and without a port, an IPv6 address's brackets or a final dot.
+std::string host_name_of(const std::string& host) {
+  const bool has_port = std::ranges::count(host, ':') == 1;
+  std::string name = host.starts_with('[') ? host.substr(1, host.find(']') - 1)
+                                           : host.substr(0, has_port ? host.find(':') : host.size());
+  if (name.ends_with('.')) name.pop_back();
+  return in_lower_case(std::move(name));
+}
+
+std::string machine_name() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
 std::string unescape(const std::string& text) {
   const std::unique_ptr<char, decltype(&curl_free)> plain(
       curl_easy_unescape(nullptr, text.c_str(), 0, nullptr), curl_free);
@@ -43,8 +61,12 @@ std::string unescape(const std::string& text) {
 
 }  // namespace
 
-Routes::Routes(Exchanges& exchanges, const Served& served, const ServeOptions& options)
-    : exchanges_(exchanges), served_(served), options_(options), started_(std::time(nullptr)) {}
+Routes::Routes(Exchanges& exchanges, const Served& served, const ServeOptions& options, bool is_on_loopback)
+    : exchanges_(exchanges),
+      served_(served),
+      options_(options),
+      checks_host_(is_on_loopback && options.api_keys.empty()),
+      started_(std::time(nullptr)) {}
 
 Headers Routes::common_headers(const Call& call) const {
   const std::string origin = call.header("origin");
@@ -57,15 +79,35 @@ Headers Routes::common_headers(const Call& call) const {
   return headers;
 }
 
-bool Routes::has_key(const Call& call) const {
+std::optional<int> Routes::key_of(const Call& call) const {
+  const std::vector<std::string>& keys = options_.api_keys;
+  if (keys.empty()) return 0;
   const std::string authorization = call.header("authorization");
-  const std::string bearer = authorization.substr(authorization.find(' ') + 1);
-  return options_.api_keys.empty() || std::ranges::any_of(options_.api_keys, [&](const std::string& key) {
-           return is_same_secret(bearer, key) || is_same_secret(call.header("x-api-key"), key);
-         });
+  for (const std::string& given :
+       {authorization.substr(authorization.find(' ') + 1), call.header("x-api-key")}) {
+    const auto found =
+        std::ranges::find_if(keys, [&](const std::string& key) { return is_same_secret(given, key); });
+    if (found != keys.end()) return static_cast<int>(found - keys.begin());
+  }
+  return std::nullopt;
+}
+
+// Against DNS rebinding: a web page whose name comes to resolve to 127.0.0.1 counts as of the same origin.
+// Browsers always send a Host, so a call without one is no page's.
+bool Routes::allows_host(const Call& call) const {
+  if (!checks_host_ || !call.headers.contains("host")) return true;
+  const std::string name = host_name_of(call.header("host"));
+  const auto matches = [&](const std::string& own) { return own == "*" || host_name_of(own) == name; };
+  return is_loopback_name(name) || matches(options_.host) || matches(machine_name()) ||
+         std::ranges::any_of(options_.allowed_hosts, matches);
 }
 
 std::optional<Reply> Routes::screen(const Call& call) const {
+  if (!allows_host(call))
+    return refuse(
+        call, 403,
+        fmt::format("the Host {} is not a name of this server; add it to --allowed-hosts, or set --api-key",
+                    quote(call.header("host"))));
   // A page may send a plain POST anywhere without asking first. Desktop programs have origins of other
   // schemes.
   const std::string origin = call.header("origin");
@@ -76,7 +118,7 @@ std::optional<Reply> Routes::screen(const Call& call) const {
       (asks_first || (!is_own && (origin.starts_with("http") || origin == "null"))))
     return refuse(call, 403, "pages of this origin may not call; add it to --allowed-origins");
   if (asks_first) return Reply{};  // a browser sends no key with it
-  if (call.path != "/" && call.path != "/health" && !has_key(call)) {
+  if (call.path != "/" && call.path != "/health" && !key_of(call)) {
     return Refusal(401, "the API key is missing or wrong; send it as `Authorization: Bearer` or `x-api-key`",
                    "invalid_api_key")
         .reply_to(call);
@@ -100,8 +142,10 @@ Reply Routes::refuse(const Call& call, int status, const std::string& why) const
 }
 
 void Routes::handle(Call call, std::shared_ptr<Channel> channel) {
-  if (const auto route = kGenerating.find(call.path); route != kGenerating.end())
-    return exchanges_.generate(route->second, std::move(call), std::move(channel));
+  if (const auto route = kGenerating.find(call.path); route != kGenerating.end()) {
+    const int key = key_of(call).value();
+    return exchanges_.generate(route->second, key, std::move(call), std::move(channel));
+  }
   if (const auto route = kQueries.find(call.path); route != kQueries.end())
     return exchanges_.query(route->second, std::move(call), std::move(channel));
   channel->send(get(call));

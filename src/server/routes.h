@@ -10,7 +10,7 @@ namespace forerun::server {
 // Decides who may call what, and answers what needs no work.
 class Routes final : public Handler {
  public:
-  Routes(Exchanges& exchanges, const Served& served, const ServeOptions& options);
+  Routes(Exchanges& exchanges, const Served& served, const ServeOptions& options, bool is_on_loopback);
 
   Headers common_headers(const Call& call) const override;
   std::optional<Reply> screen(const Call& call) const override;
@@ -18,13 +18,15 @@ class Routes final : public Handler {
   void handle(Call call, std::shared_ptr<Channel> channel) override;
 
  private:
-  bool has_key(const Call& call) const;
+  std::optional<int> key_of(const Call& call) const;  // its place among the server's; 0 if that has none
+  bool allows_host(const Call& call) const;
   Reply get(const Call& call) const;
   Json describe(const std::string& name) const;
 
   Exchanges& exchanges_;
   const Served& served_;
   const ServeOptions& options_;
+  bool checks_host_;
   std::int64_t started_;
 };
 

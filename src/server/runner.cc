@@ -58,6 +58,7 @@ RoundReport Runner::step() {
   for (Update& update : report.updates) {
     const RequestId id = std::exchange(update.id, tickets_.at(update.id));
     if (!update.completion) continue;
+    update.completion->prompt_token_ids = std::vector<Token>();  // answers have the PreparedRequest's
     tickets_.erase(id);
     ids_.erase(update.id);
   }

@@ -118,6 +118,12 @@ bool ChatTemplate::mentions(std::string_view word) const {
   });
 }
 
+std::string ChatTemplate::sources() const {
+  std::string joined;
+  for (const auto& [name, program] : contents_->programs) joined += program.source + '\n';
+  return joined;
+}
+
 std::string ChatTemplate::render(const Json& messages, const Json& variables) const {
   if (!messages.is_array()) fail("messages is {} where a list belongs", messages.type_name());
   if (!variables.is_object() && !variables.is_null()) {

@@ -23,6 +23,7 @@ class ChatTemplate {
 
   // Whether the source of any of the templates has this word.
   bool mentions(std::string_view word) const;
+  std::string sources() const;  // all of them, joined
 
  private:
   struct Contents;

@@ -1,11 +1,46 @@
 #include "text/tokenizer.h"
 
+#include <algorithm>
+
 #include "base/fail.h"
 #include "io/files.h"
+#include "text/bpe/characters.h"
 #include "text/bpe/pipeline.h"
 #include "text/utf8.h"
 
 namespace forerun {
+namespace {
+
+void check_size(std::size_t tokens, std::size_t most_tokens, std::size_t word_bytes) {
+  // Merging takes 25 bytes for each of a word's. To SentencePiece, a whole message is one word.
+  constexpr std::size_t kLongestWord = 4 << 20;
+  if (tokens > most_tokens)
+    throw PromptTooLong(
+        fmt::format("the prompt is too long: it has over {} tokens; shorten it", most_tokens));
+  if (word_bytes > kLongestWord)
+    throw PromptTooLong(
+        fmt::format("the prompt is too long: the tokenizer finds no break in {} bytes of it, and the most is "
+                    "{}; shorten it",
+                    word_bytes, kLongestWord));
+}
+
+// Merges can arrive at an added token that is in the vocabulary too. From `first` on, such a token becomes
+// those of its characters.
+void spell_out_added_tokens(const bpe::Pipeline& pipeline, std::vector<Token>& tokens, std::size_t first) {
+  const std::vector<Token> merged(tokens.begin() + static_cast<std::ptrdiff_t>(first), tokens.end());
+  tokens.resize(first);
+  for (const Token token : merged) {
+    std::string_view rest =
+        pipeline.added.spelling(token) ? pipeline.words.vocabulary().spelling(token).value_or("") : "";
+    if (rest.empty()) tokens.push_back(token);
+    for (std::size_t size = 0; !rest.empty(); rest.remove_prefix(size)) {
+      size = bpe::character_at(rest, 0).size;
+      pipeline.words.encode(rest.substr(0, size), tokens);
+    }
+  }
+}
+
+}  // namespace
 
 Tokenizer::Tokenizer(const std::filesystem::path& tokenizer_json)
     : Tokenizer(read_file(tokenizer_json), tokenizer_json.string()) {}
@@ -25,26 +60,48 @@ Tokenizer::Tokenizer(std::string text, const std::string& source) {
   }
 }
 
-std::vector<Token> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
+std::vector<Token> Tokenizer::encode(std::string_view text, bool add_special_tokens,
+                                     std::span<const std::size_t> plain_offsets,
+                                     std::size_t most_tokens) const {
   if (!is_valid_utf8(text)) fail("the text to encode is not valid UTF-8");
   const bpe::Pipeline& pipeline = *pipeline_;
+  std::vector<const char*> plain;
+  for (const std::size_t offset : plain_offsets) plain.push_back(&text[offset]);
   std::vector<Token> tokens;
-
-  const bpe::PieceSink on_word = [&](bpe::Piece word) { pipeline.words.encode(word.text, tokens); };
+  const bpe::PieceSink on_word = [&](bpe::Piece word) {
+    check_size(tokens.size(), most_tokens, word.text.size());
+    pipeline.words.encode(word.text, tokens);
+  };
   const bpe::PieceSink on_normalized = [&](bpe::Piece piece) {
     pipeline.pre_tokenizer.split(piece, on_word);
   };
+  const bpe::PieceSink on_plain = [&](bpe::Piece piece) {
+    std::string storage;
+    const std::size_t first = tokens.size();
+    on_normalized(pipeline.normalizer.apply(piece, storage));
+    spell_out_added_tokens(pipeline, tokens, first);
+  };
   const bpe::PieceSink on_raw = [&](bpe::Piece piece) {
+    // Normalizing would move the plain places, so in such a piece all added tokens are found before it.
+    const auto next = std::ranges::lower_bound(plain, piece.text.data());
+    if (next != plain.end() && *next < piece.text.data() + piece.text.size())
+      return pipeline.added.before_normalization().split(piece, tokens, on_plain, plain);
     std::string storage;
     pipeline.added.in_normalized_text().split(pipeline.normalizer.apply(piece, storage), tokens,
                                               on_normalized);
   };
-
   const auto& [before, after] = pipeline.post_processor;
   if (add_special_tokens) tokens = before;
-  pipeline.added.in_raw_text().split({.text = text, .starts_input = true}, tokens, on_raw);
+  pipeline.added.in_raw_text().split({.text = text, .starts_input = true}, tokens, on_raw, plain);
   if (add_special_tokens) tokens.insert(tokens.end(), after.begin(), after.end());
+  check_size(tokens.size(), most_tokens, 0);
   return tokens;
+}
+
+std::vector<std::string> Tokenizer::added_tokens() const {
+  std::vector<std::string> contents;
+  for (const auto& [content, id] : pipeline_->added.by_content()) contents.push_back(content);
+  return contents;
 }
 
 std::optional<Token> Tokenizer::find(std::string_view token) const {

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -23,9 +25,15 @@ class Tokenizer {
   // Nothing if the model has none.
   static std::optional<Tokenizer> load(const ModelFiles& files);
 
-  // `text` must be valid UTF-8. Special tokens written in it are always recognised; `add_special_tokens` also
-  // puts the file's own around it, such as BOS.
-  std::vector<Token> encode(std::string_view text, bool add_special_tokens) const;
+  // `text` must be valid UTF-8. Special and other added tokens written in it are recognised, except those
+  // that start at one of the sorted `plain_offsets`. `add_special_tokens` puts the file's own around it, such
+  // as BOS. A text that passes `most_tokens` throws PromptTooLong at once.
+  std::vector<Token> encode(std::string_view text, bool add_special_tokens,
+                            std::span<const std::size_t> plain_offsets = {},
+                            std::size_t most_tokens = SIZE_MAX) const;
+
+  // As they are written in a text.
+  std::vector<std::string> added_tokens() const;
 
   // `token` is spelled as in the file: "<|im_end|>", "Ġthe".
   std::optional<Token> find(std::string_view token) const;

@@ -400,3 +400,22 @@ def test_tools_work_beside_a_gbnf_grammar(probe):
     texts = ["<<", "<think>a</think>\n<", call("hermes", "save", n=1), call("hermes", "save", n="a"), "a"]
     assert allowed(probe, texts, **request) == [True, True, True, False, False]
     assert probe(**request, samples=10)["samples"]
+
+
+def test_a_strict_xml_call_may_lack_its_wrapper_or_quote_an_end_tag(probe):
+    def bare(**arguments):
+        return "Saving.\n" + call("xml", "save", **arguments).removeprefix("<tool_call>\n")
+
+    quoting = "Close it with </parameter> and go on."
+    texts = [bare(title=quoting, n=1), bare(title="a", n="a"), "Saving.\n<function=save>"]
+    texts += ["Write <function=save> to save."]
+    tools = [tool("save", record(title=TEXT, n=COUNT))]
+    called, mistyped, empty, talk = probe(form="xml", tools=tools, texts=texts)["allowed"]
+    assert [json.loads(each) for each in called["arguments"]] == [{"title": quoting, "n": 1}]
+    assert (mistyped, empty, talk["content"], talk["arguments"]) == (None, None, texts[-1], [])
+
+
+def test_a_constant_decides_the_type_of_an_untyped_xml_value(probe):
+    tools = [tool("save", record(n={"const": "1", "items": COUNT}))]
+    [called] = probe(form="xml", tools=tools, texts=[call("xml", "save", n=1)])["allowed"]
+    assert json.loads(called["arguments"][0]) == {"n": "1"}

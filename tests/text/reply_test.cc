@@ -280,7 +280,8 @@ TEST(Reply, CallsWithoutTheirWrapper) {
 
   ReplyRules strict = *rules_for(ToolForm::kQwenXml);
   strict.tools[1].is_strict = true;
-  EXPECT_EQ(parse(std::make_shared<const ReplyRules>(strict), xml), (Words{"t:" + xml}));
+  EXPECT_EQ(parse(std::make_shared<const ReplyRules>(strict), xml), (Words{"c:edit", kLine}));
+  EXPECT_EQ(parse(std::make_shared<const ReplyRules>(strict), json), (Words{"t:" + json}));
 }
 
 TEST(Reply, AnyQwenXmlEndTagsMayBeDropped) {

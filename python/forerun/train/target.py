@@ -1,6 +1,8 @@
 """The model that is drafted for."""
 
 import json
+import hashlib
+import re
 from pathlib import Path
 
 import torch
@@ -23,6 +25,22 @@ def is_gguf(name: str) -> bool:
     return name.endswith(".gguf") or ":" in name
 
 
+def check_digests(snapshot: Path) -> None:
+    """huggingface_hub checks only sizes. Its cache names each file by the hub's SHA-256, or by git's SHA-1."""
+    for file in snapshot.iterdir():
+        blob = file.resolve()
+        if not blob.is_file() or not re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", blob.name):
+            continue
+        is_large = len(blob.name) == 64
+        start = hashlib.sha256() if is_large else hashlib.sha1(b"blob %d\0" % blob.stat().st_size)
+        with blob.open("rb") as stream:
+            digest = hashlib.file_digest(stream, start.copy).hexdigest()
+        if digest != blob.name:
+            blob.unlink()
+            file.unlink(missing_ok=True)
+            raise TrainError(f"{file.name} arrived damaged, and is deleted from the cache; run this again")
+
+
 def find_folder(name: str) -> Path:
     """`name` is a folder, or a hub id with an optional @revision."""
     if is_gguf(name):
@@ -39,6 +57,7 @@ def find_folder(name: str) -> Path:
         except (OSError, ValueError) as error:
             reason = str(error).strip().split("\n")[0]
             raise TrainError(f"'{name}' is neither a folder nor a model on the hub: {reason}") from error
+        check_digests(folder)
     if not (folder / "config.json").is_file():
         raise TrainError(f"{folder} has no config.json; give the folder that holds it and the weights")
     return folder

@@ -31,9 +31,14 @@ std::string fresh_id(std::string_view prefix) {
 Answer::Answer(Order order, const Served& served, const char* id_prefix)
     : served_(served), id_(fresh_id(id_prefix)), created_(std::time(nullptr)), order_(std::move(order)) {}
 
+void Answer::scope_cache(int key) {
+  for (Request& request : order_.requests) request.cache_salt.insert(0, fmt::format("{}:", key));
+}
+
 void Answer::prepare(const std::stop_token& stop) {
-  for (const Request& request : order_.requests) {
+  for (Request& request : order_.requests) {
     prepared_.push_back(served_.engine.prepare(request, stop));
+    request = {.sampling = std::move(request.sampling)};  // the rest may be large
     usage_.prompt_tokens += std::ssize(prepared_.back().prompt_token_ids());
   }
 }
@@ -57,6 +62,11 @@ std::string Answer::add(int sequence, Update update) {
 std::string Answer::abort(const Refusal& refusal) {
   on_abort(refusal);
   return std::exchange(events_, {});
+}
+
+std::string Answer::keep_alive() {
+  on_silence();
+  return events_.empty() ? ": keep-alive\n\n" : std::exchange(events_, {});
 }
 
 void Answer::send(std::string_view data, std::string_view event) {

@@ -29,14 +29,18 @@ class Answer {
   bool is_complete() const { return ended_ == sequences(); }
   const std::vector<PreparedRequest>& prepared() const { return prepared_; }
 
+  // Keeps its prompts apart from those of other API keys in the prefix cache, whatever their salts.
+  void scope_cache(int key);
   // Checks and tokenizes the requests, which may be slow.
   void prepare(const std::stop_token& stop);
   // These return the events of a stream, and nothing if there is none.
   std::string begin();
   std::string add(int sequence, Update update);
   std::string abort(const Refusal& refusal);
-  // Of a complete answer.
-  virtual Json whole() = 0;
+  std::string keep_alive();
+  // For a complete answer without a stream: appends the next part of its body, and returns whether that was
+  // the last.
+  virtual bool write_whole(std::string& body) = 0;
 
  protected:
   virtual void trim(Update& /*update*/) const {}
@@ -44,6 +48,8 @@ class Answer {
   // The update is already in usage() and is_complete().
   virtual void on_update(int sequence, Update update) = 0;
   virtual void on_abort(const Refusal& refusal) = 0;
+  // Sends the API's own event for a silent stream, if it has one: some clients do not count comments.
+  virtual void on_silence() {}
 
   void send(std::string_view data, std::string_view event = "");
   const Usage& usage() const { return usage_; }

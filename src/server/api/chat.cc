@@ -15,12 +15,9 @@ class ChatAnswer final : public ChoicesAnswer {
                       {"chatcmpl-", "chat.completion", "chat.completion.chunk"}),
         calls_(sequences()) {}
 
-  Json whole() override { return with_prompt(ChoicesAnswer::whole()); }
-
  private:
-  Json with_prompt(Json answer) const {
+  void add_own_fields(Json& answer) const override {
     if (delivery_.has_token_ids) answer["prompt_token_ids"] = prompt_of(0);
-    return answer;
   }
 
   void on_begin() override {
@@ -30,7 +27,8 @@ class ChatAnswer final : public ChoicesAnswer {
           {"index", sequence}, {"logprobs", nullptr}, {"finish_reason", nullptr}, {"delta", delta}};
       Json chunk = envelope(Json::array({choice}));
       if (delivery_.ends_with_usage) chunk["usage"] = delivery_.always_has_usage ? usage_json() : Json();
-      send_chunk(sequence == 0 ? with_prompt(chunk) : chunk);
+      if (sequence == 0) add_own_fields(chunk);
+      send_chunk(chunk);
     }
   }
 

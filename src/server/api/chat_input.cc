@@ -1,19 +1,15 @@
 #include "server/api/chat_input.h"
 
 #include <nlohmann/json.hpp>
+#include <utility>
+
+#include "text/chat/content.h"
 
 namespace forerun::server {
 
-std::string text_of_parts(const Fields& owner, const char* key) {
+std::string text_of_parts(const Fields& owner, const char* key, const Notify& notify) {
   const Json* given = owner.find(key);
-  if (given == nullptr || !given->is_array()) return owner.text(key).value_or("");
-  std::string joined;
-  for (const Fields& part : owner.objects(key)) {
-    const std::optional<std::string> text = part.text("text");
-    if (!text) part.refuse("type", "a kind of text, since the model reads nothing else");
-    joined += (joined.empty() ? "" : "\n") + *text;
-  }
-  return joined;
+  return given != nullptr ? text_of_content(*given, notify) : "";
 }
 
 Json chat_call(const std::string& id, const std::string& name, const Json& arguments) {
@@ -28,13 +24,14 @@ Json chat_tool(const Fields& tool, const char* schema_key) {
   return {{"type", "function"}, {"function", std::move(function)}};
 }
 
-void add_message(Json& messages, const std::string& role, const std::string& content) {
+void add_message(Json& messages, const std::string& role, std::string content) {
   const bool is_leading = (role == "system" || role == "developer") &&
                           (messages.empty() || (messages.size() == 1 && messages[0]["role"] == "system"));
   if (is_leading && !messages.empty()) {
     messages[0]["content"].get_ref<std::string&>() += "\n\n" + content;
   } else {
-    messages.push_back(Json{{"role", is_leading ? "system" : role}, {"content", content}});
+    messages.push_back(Json{{"role", is_leading ? "system" : role}, {"content", nullptr}});
+    messages.back()["content"] = std::move(content);
   }
 }
 

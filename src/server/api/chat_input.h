@@ -2,12 +2,13 @@
 
 #include <string>
 
+#include "base/notices.h"
 #include "io/fields.h"
 
 namespace forerun::server {
 
-// The text of a field that holds a string or a list of parts with text. Other parts are refused.
-std::string text_of_parts(const Fields& owner, const char* key);
+// text_of_content() of a field, which may be absent.
+std::string text_of_parts(const Fields& owner, const char* key, const Notify& notify);
 
 // An entry of an OpenAI message's tool_calls.
 Json chat_call(const std::string& id, const std::string& name, const Json& arguments);
@@ -17,6 +18,6 @@ Json chat_call(const std::string& id, const std::string& name, const Json& argum
 Json chat_tool(const Fields& tool, const char* schema_key);
 
 // Adds a message. Leading system messages become one, since templates take no more.
-void add_message(Json& messages, const std::string& role, const std::string& content);
+void add_message(Json& messages, const std::string& role, std::string content);
 
 }  // namespace forerun::server

@@ -25,7 +25,8 @@ ChoicesAnswer::ChoicesAnswer(Order order, const Served& served, Delivery deliver
       delivery_(delivery),
       logprobs_{served.engine, delivery.names_tokens_by_id},
       names_(names),
-      gathered_(sequences()) {}
+      gathered_(sequences()),
+      prompt_tokens_(this->order().requests.size()) {}
 
 const char* ChoicesAnswer::finish_reason(const Completion& completion) const {
   return completion.finish_reason == FinishReason::kLength ? "length" : "stop";
@@ -64,19 +65,21 @@ Json ChoicesAnswer::full_choice(int sequence, const Update& update) {
   return choice;
 }
 
-void ChoicesAnswer::gather(Update& all, Update update) const {
-  if (!update.prompt_tokens.empty()) all.prompt_tokens = std::move(update.prompt_tokens);
+void ChoicesAnswer::gather(int sequence, Update update) {
+  Update& all = gathered_[sequence];
+  if (!update.prompt_tokens.empty()) prompt_tokens_[sequence / order().n] = std::move(update.prompt_tokens);
   if (delivery_.has_logprobs || delivery_.has_token_ids)
     std::ranges::move(update.tokens, std::back_inserter(all.tokens));
   if (!update.completion) return;
   all.text = std::move(update.completion->text);
   all.completion = std::move(update.completion);
+  all.completion->alternatives = {};  // the tokens have them too
 }
 
 void ChoicesAnswer::send_chunk(const Json& chunk) { send(dump_json(chunk)); }
 
 void ChoicesAnswer::on_update(int sequence, Update update) {
-  if (!order().streams) return gather(gathered_[sequence], std::move(update));
+  if (!order().streams) return gather(sequence, std::move(update));
   Json chunk = envelope(Json::array({full_choice(sequence, update)}));
   if (delivery_.shows_rounds) {
     chunk["round"] = {{"drafted", update.drafted},
@@ -100,13 +103,24 @@ void ChoicesAnswer::on_abort(const Refusal& refusal) {
   send("[DONE]");
 }
 
-Json ChoicesAnswer::whole() {
-  Json choices = Json::array();
-  for (int sequence = 0; sequence < sequences(); ++sequence)
-    choices.push_back(full_choice(sequence, gathered_[sequence]));
-  Json answer = envelope(std::move(choices));
-  answer.update({{"usage", usage_json()}, {"speculation", speculation_json(usage().stats)}});
-  return answer;
+// A choice at a time: all of them with their log-probabilities can take gigabytes as a tree.
+bool ChoicesAnswer::write_whole(std::string& body) {
+  if (written_ == 0) {
+    body += dump_json(envelope(Json::array()));
+    body.resize(body.size() - std::string_view("]}").size());
+  } else {
+    body += ',';
+  }
+  Update all = std::move(gathered_[written_]);
+  std::vector<ScoredToken>& prompt_tokens = prompt_tokens_[written_ / order().n];
+  all.prompt_tokens.swap(prompt_tokens);
+  body += dump_json(full_choice(written_, all));
+  all.prompt_tokens.swap(prompt_tokens);
+  if (++written_ < sequences()) return false;
+  Json rest{{"usage", usage_json()}, {"speculation", speculation_json(usage().stats)}};
+  add_own_fields(rest);
+  body.append("],").append(dump_json(rest), 1);
+  return true;
 }
 
 }  // namespace forerun::server

@@ -28,12 +28,13 @@ class ChoicesAnswer : public Answer {
   };
 
   ChoicesAnswer(Order order, const Served& served, Delivery delivery, Names names);
-  Json whole() override;
+  bool write_whole(std::string& body) override;
 
  protected:
   // The fields that differ between the two. Without a stream, one update has all of a sequence.
   virtual Json choice_of(int sequence, const Update& update) = 0;
   virtual const char* finish_reason(const Completion& completion) const;
+  virtual void add_own_fields(Json& /*answer*/) const {}
   Json envelope(Json choices) const;
   Json usage_json() const;
   void send_chunk(const Json& chunk);
@@ -44,11 +45,13 @@ class ChoicesAnswer : public Answer {
  private:
   void on_update(int sequence, Update update) override;
   void on_abort(const Refusal& refusal) override;
-  void gather(Update& all, Update update) const;
+  void gather(int sequence, Update update);
   Json full_choice(int sequence, const Update& update);
 
   Names names_;
   std::vector<Update> gathered_;
+  std::vector<std::vector<ScoredToken>> prompt_tokens_;  // by request, since its choices have the same
+  int written_ = 0;                                      // choices
 };
 
 }  // namespace forerun::server

@@ -1,9 +1,10 @@
 // /v1/completions
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <span>
 
 #include "base/fail.h"
-#include "engine/openai_body.h"
+#include "io/request_json.h"
 #include "server/api/choices.h"
 
 namespace forerun::server {
@@ -83,17 +84,33 @@ class CompletionAnswer final : public ChoicesAnswer {
   std::vector<std::optional<std::size_t>> offsets_;  // by sequence, in characters
 };
 
+// What each prompt of a list gets a copy of.
+std::size_t repeated_bytes(const Request& request) {
+  constexpr std::size_t kEntryBytes = 48;  // of a map or a list of strings
+  const SamplingParams& sampling = request.sampling;
+  std::size_t bytes =
+      request.prediction.size() + (request.grammar ? request.grammar->text.size() : 0) +
+      kEntryBytes * (sampling.logit_bias.size() + sampling.stop.size() + request.tree.size()) +
+      sizeof(Token) * sampling.stop_token_ids.size();
+  for (const std::string& stop : sampling.stop) bytes += stop.size();
+  return bytes;
+}
+
 std::vector<decltype(Request::prompt)> read_prompts(const Fields& fields) {
   const char* wanted = "a string, a list of token ids, or a list of either";
   const Json* given = fields.find("prompt");
   if (given == nullptr) fields.refuse("prompt", wanted);
   const bool is_list = given->is_array() && !given->empty() && !given->front().is_number();
   std::vector<decltype(Request::prompt)> prompts;
-  for (const Json& prompt : is_list ? *given : Json::array({*given})) {
+  if (is_list && given->size() > kMaxSequences)
+    fields.refuse("prompt", fmt::format("a list of at most {} prompts", kMaxSequences));
+  for (const Json& prompt : std::span(is_list ? &given->front() : given, is_list ? given->size() : 1)) {
     if (prompt.is_string()) {
       prompts.emplace_back(prompt.get<std::string>());
+    } else if (std::optional<std::vector<Token>> ids = token_ids_of(prompt)) {
+      prompts.emplace_back(*std::move(ids));
     } else {
-      prompts.emplace_back(read_token_ids(Fields(Json{{"prompt", prompt}}, ""), "prompt", wanted));
+      fields.refuse("prompt", wanted);
     }
   }
   return prompts;
@@ -113,7 +130,7 @@ std::unique_ptr<Answer> answer_completion(Json body, const Served& served) {
   if (echoes.stand_alone) body["max_tokens"] = 1;
   if (fields.find("max_tokens") == nullptr && fields.find("n_predict") == nullptr)
     body["max_tokens"] = served.defaults.max_tokens.value_or(kDefaultMaxTokens);
-  const auto prompts = read_prompts(fields);
+  auto prompts = read_prompts(fields);
   body["prompt"] = "";
   erase_fields(body, {"echo", "add_special_tokens"});
 
@@ -121,20 +138,22 @@ std::unique_ptr<Answer> answer_completion(Json body, const Served& served) {
   if (prompts.size() * order.n > kMaxSequences)
     fail("the prompts times n are {}, and the most is {}; send several requests", prompts.size() * order.n,
          kMaxSequences);
-  const Request& first = order.requests[0];
-  if ((prompts.size() - 1) * (first.prediction.size() + first.grammar.value_or(Grammar{}).text.size()) >
-      kMostRepeatedBytes)
-    fail("the prediction and the grammar, once for each prompt, are over {} bytes; send fewer prompts",
-         kMostRepeatedBytes);
+  if ((prompts.size() - 1) * repeated_bytes(order.requests[0]) > kMostRepeatedBytes)
+    fail(
+        "the prediction, the grammar, the biases and the stops, once for each prompt, are over {} bytes; "
+        "send fewer prompts",
+        kMostRepeatedBytes);
   order.requests[0].sampling.top_logprobs = alternatives;
   order.requests[0].sampling.prompt_logprobs = echoes_prompt && delivery.has_logprobs;
   order.requests.resize(prompts.size(), order.requests[0]);
+  std::size_t echo_bytes_left = kMostDetokenizedBytes;
   for (std::size_t i = 0; i < prompts.size(); ++i) {
     const auto* text = std::get_if<std::string>(&prompts[i]);
     if (echoes_prompt)
-      echoes.texts.push_back(text ? *text
-                                  : served.engine.detokenize(std::get<std::vector<Token>>(prompts[i])));
-    order.requests[i].prompt = adds_special_tokens ? prompts[i] : served.engine.tokenize(prompts[i], false);
+      echoes.texts.push_back(
+          text ? *text : served.detokenize(std::get<std::vector<Token>>(prompts[i]), echo_bytes_left));
+    if (!adds_special_tokens && text != nullptr) prompts[i] = served.engine.tokenize(prompts[i], false);
+    order.requests[i].prompt = std::move(prompts[i]);
   }
   return std::make_unique<CompletionAnswer>(std::move(order), served, delivery, std::move(echoes));
 }

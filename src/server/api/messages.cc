@@ -12,7 +12,10 @@ class MessageAnswer final : public BlocksAnswer {
  public:
   MessageAnswer(Order order, const Served& served) : BlocksAnswer(std::move(order), served, "msg_") {}
 
-  Json whole() override { return std::move(message_); }
+  bool write_whole(std::string& body) override {
+    body += dump_json(message_);
+    return true;
+  }
 
  private:
   void announce(const char* type, const Json& fields = Json::object()) {
@@ -89,6 +92,8 @@ class MessageAnswer final : public BlocksAnswer {
     announce("message_delta", counts);
     announce("message_stop");
   }
+
+  void on_silence() override { announce("ping"); }
 
   void on_abort(const Refusal& refusal) override { send(dump_json(refusal.for_anthropic()), "error"); }
 

@@ -4,52 +4,49 @@
 
 #include "base/fail.h"
 #include "server/api/chat_input.h"
+#include "text/chat/content.h"
 
 namespace forerun::server {
 namespace {
 
-void add_turn(const Fields& turn, Json& messages) {
+void add_turn(const Fields& turn, const Notify& notify, Json& messages) {
   const std::string role = turn.required_text("role");
   const Json* content = turn.find("content");
   if (content == nullptr || !content->is_array())
     return add_message(messages, role, turn.required_text("content"));
   std::optional<std::string> text;
-  Json more = Json::object();
+  std::optional<std::string> reasoning;
+  Json calls;
   for (const Fields& block : turn.objects("content")) {
     const std::string type = block.required_text("type");
-    if (type == "text") {
-      text = (text ? *text + '\n' : "") + block.required_text("text");
-    } else if (type == "thinking") {
-      more["reasoning_content"] = more.value("reasoning_content", "") + block.required_text("thinking");
+    if (type == "thinking") {
+      (reasoning ? *reasoning : reasoning.emplace()) += block.text("thinking").value_or("");
     } else if (type == "tool_use") {
-      const std::optional<Fields> input = block.object("input");
-      more["tool_calls"].push_back(chat_call(block.required_text("id"), block.required_text("name"),
-                                             input ? input->json() : Json::object()));
+      const Json* input = block.find("input");
+      // A call that was cut comes back with its text in partial_json.
+      if (input == nullptr || input->empty()) input = block.find("partial_json");
+      calls.push_back(chat_call(block.required_text("id"), block.required_text("name"),
+                                input != nullptr ? *input : Json()));
     } else if (type == "tool_result") {
-      add_message(messages, "tool", text_of_parts(block, "content"));
+      add_message(messages, "tool", text_of_parts(block, "content", notify));
       messages.back()["tool_call_id"] = block.required_text("tool_use_id");
     } else if (type != "redacted_thinking") {
-      block.refuse("type", "text, thinking, tool_use or tool_result, since the model reads nothing else");
+      (text ? * text += '\n' : text.emplace()) += text_of_content(block.json(), notify);
     }
   }
-  if (!text && more.empty() && !content->empty()) return;
-  add_message(messages, role, text.value_or(""));
-  messages.back().update(more);
+  if (!text && !reasoning && calls.is_null() && !content->empty()) return;
+  add_message(messages, role, std::move(text).value_or(""));
+  if (reasoning) messages.back()["reasoning_content"] = *std::move(reasoning);
+  if (!calls.is_null()) messages.back()["tool_calls"] = std::move(calls);
 }
 
-Json read_turns(Json& body) {
-  // Claude Code starts each request with a different line of this kind, which would defeat the prefix cache.
-  if (Json& system = body["system"]; system.is_array() && !system.empty() && system[0].contains("text") &&
-                                     system[0]["text"].dump().starts_with("\"x-anthropic-billing-header")) {
-    system.erase(0);
-  }
-  const Fields fields(body, "");
+Json read_turns(const Fields& fields, const Notify& notify) {
   Json messages = Json::array();
-  if (const std::string system = text_of_parts(fields, "system"); !system.empty())
-    add_message(messages, "system", system);
+  if (std::string system = text_of_parts(fields, "system", notify); !system.empty())
+    add_message(messages, "system", std::move(system));
   const std::vector<Fields> turns = fields.objects("messages");
   if (turns.empty()) fields.refuse("messages", "a list with at least one message");
-  for (const Fields& turn : turns) add_turn(turn, messages);
+  for (const Fields& turn : turns) add_turn(turn, notify, messages);
   return messages;
 }
 
@@ -77,9 +74,10 @@ void read_tools(const Fields& fields, const Notify& notify, Json& chat) {
 }  // namespace
 
 Json chat_of_message(Json body, const Notify& notify) {
-  Json chat{{"messages", read_turns(body)}};
   const Fields fields(body, "");
-  const Json& messages = chat["messages"];
+  body["messages"] = read_turns(fields, notify);
+  Json chat = Json::object();
+  const Json& messages = body["messages"];
   if (!messages.empty() && messages.back()["role"] == "assistant" && !messages.back().contains("tool_calls"))
     chat["continue_final_message"] = true;
   read_tools(fields, notify, chat);
@@ -90,6 +88,7 @@ Json chat_of_message(Json body, const Notify& notify) {
     variables.emplace("enable_thinking", thinking->required_text("type") != "disabled");
   }
   const std::optional<Fields> output = fields.object("output_config");
+  if (const auto effort = output ? output->text("effort") : std::nullopt) chat["reasoning_effort"] = *effort;
   if (const auto format =
           output && output->find("format") ? output->object("format") : fields.object("output_format"))
     chat["response_format"] = format->json();

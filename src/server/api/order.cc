@@ -4,7 +4,9 @@
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
+#include "base/host_memory.h"
 #include "engine/openai_body.h"
+#include "io/request_json.h"
 #include "server/api/refusal.h"
 
 namespace forerun::server {
@@ -56,12 +58,27 @@ std::string Served::name_for(const std::optional<std::string>& asked) const {
   if (asked.value_or("").empty()) return names[0];
   const std::string what = fmt::format("the model {} is not served here", quote(asked.value_or("")));
   if (checks_names) throw Refusal(404, fmt::format("{}; ask for {}", what, names[0]), "model_not_found");
-  notify(fmt::format("{}, so {} answers; with --served-model-name, other names are refused", what, names[0]));
+  notify(
+      fmt::format("{}, so the one that is answers; with --served-model-name, other names are refused", what));
   return names[0];
 }
 
-Json parse_body(const std::string& text) {
-  Json body = parse_json(text, "the body", kUntrustedJson);
+std::string Served::detokenize(const std::vector<Token>& tokens, std::size_t& bytes_left) const {
+  for (const Token token : tokens) {
+    const std::size_t bytes = engine.token_bytes(token).size();
+    if (bytes > bytes_left)
+      fail("the token ids stand for over {} bytes of text; send fewer", kMostDetokenizedBytes);
+    bytes_left -= bytes;
+  }
+  return engine.detokenize(tokens);
+}
+
+Json parse_body(std::string text) {
+  // To run out of memory in the middle could hit another request's allocation, or wake the OOM killer.
+  constexpr std::size_t kSmallBody = 256 << 10;
+  const std::size_t needed = 6 * text.size() + std::min<std::size_t>(32 * text.size(), 64 << 20);
+  if (text.size() > kSmallBody && needed > free_host_memory()) throw std::bad_alloc();
+  Json body = parse_request(std::move(text), "the body");
   if (!body.is_object()) fail("the body is {}, but must be a JSON object", quote(body));
   return body;
 }
@@ -83,8 +100,7 @@ Order read_order(Json body, const Served& served) {
                {"n", "best_of", "service_tier", "safety_identifier", "prompt_cache_key", "cache_prompt"});
   order.requests.push_back(read_openai_body(body, served.defaults));
   check_stops(order.requests[0].sampling.stop);
-  for (const std::string& field : unknown_fields(body))
-    served.notify(fmt::format("a request's field {} is unknown, and ignored", quote(field)));
+  tell_unknown_fields(body, served.notify);
   return order;
 }
 

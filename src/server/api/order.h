@@ -13,6 +13,8 @@ namespace forerun::server {
 constexpr int kMaxChoices = 128;     // n
 constexpr int kMaxSequences = 2048;  // prompts times n
 
+constexpr std::size_t kMostDetokenizedBytes = 32 << 20;
+
 // The model as clients see it. Threads may share one.
 struct Served {
   const Engine& engine;
@@ -23,6 +25,8 @@ struct Served {
 
   // Refuses a name that is not the model's. Returns the one to answer with.
   std::string name_for(const std::optional<std::string>& asked) const;
+  // Takes the text's size from `bytes_left`, and refuses more: a short list of ids can stand for a huge text.
+  std::string detokenize(const std::vector<Token>& tokens, std::size_t& bytes_left) const;
 };
 
 // What a call wants generated.
@@ -34,7 +38,7 @@ struct Order {
 };
 
 // The object in a call's body.
-Json parse_body(const std::string& text);
+Json parse_body(std::string text);
 
 // Takes out fields that the caller has dealt with.
 void erase_fields(Json& body, std::initializer_list<const char*> keys);

@@ -7,6 +7,7 @@ namespace forerun::server {
 
 Refusal Refusal::of(const std::exception& error) {
   if (const auto* refusal = dynamic_cast<const Refusal*>(&error)) return *refusal;
+  if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr) return {503, kOutOfMemory};
   if (dynamic_cast<const PromptTooLong*>(&error) != nullptr)
     return {400, error.what(), "context_length_exceeded"};
   return {dynamic_cast<const Error*>(&error) != nullptr ? 400 : 500, error.what()};
@@ -23,10 +24,12 @@ Json Refusal::for_openai() const {
 
 Json Refusal::for_anthropic() const {
   static const std::map<int, const char*> types{{401, "authentication_error"},
+                                                {403, "permission_error"},
                                                 {404, "not_found_error"},
                                                 {413, "request_too_large"},
                                                 {429, "rate_limit_error"},
-                                                {500, "api_error"}};
+                                                {500, "api_error"},
+                                                {503, "api_error"}};
   const char* type = types.contains(status_) ? types.at(status_) : "invalid_request_error";
   return {{"type", "error"}, {"error", {{"type", type}, {"message", what()}}}};
 }

@@ -22,16 +22,19 @@ class ResponseAnswer final : public BlocksAnswer {
         settings_(std::move(settings)),
         origins_(std::move(origins)) {}
 
-  Json whole() override {
-    Json settings = Json::parse(std::exchange(settings_, {}));
-    // An object that outgrows its room copies all of its members.
-    response_.get_ref<Json::object_t&>().reserve(response_.size() + settings.size() + 1);
-    for (const auto& [key, value] : settings.items()) response_[key] = std::move(value);
-    response_["output"] = std::move(output_);
-    return std::move(response_);
+  bool write_whole(std::string& body) override {
+    body += response_text();
+    return true;
   }
 
  private:
+  // It is joined as text, so that the settings and the output are not copied as trees.
+  std::string response_text() const {
+    const auto members = [](std::string_view object) { return object.substr(1, object.size() - 2); };
+    return fmt::format(R"({{{},{},"output":{}}})", members(dump_json(response_)), members(settings_),
+                       dump_json(output_));
+  }
+
   void announce(const std::string& what, const Json& fields) {
     if (!order().streams) return;
     Json event{{"type", "response." + what}, {"sequence_number", events_++}};
@@ -39,14 +42,15 @@ class ResponseAnswer final : public BlocksAnswer {
     send(dump_json(event), "response." + what);
   }
 
-  // The event is joined as text, so that the settings and the output are not copied as trees.
   void announce_response(const std::string& what) {
     if (!order().streams) return;
-    const auto members = [](std::string_view object) { return object.substr(1, object.size() - 2); };
-    send(fmt::format(R"({{"type":"response.{}","sequence_number":{},"response":{{{},{},"output":{}}}}})",
-                     what, events_++, members(dump_json(response_)), members(settings_), dump_json(output_)),
+    send(fmt::format(R"({{"type":"response.{}","sequence_number":{},"response":{}}})", what, events_++,
+                     response_text()),
          "response." + what);
   }
+
+  // The API has no event for this alone, but clients pass over a repeated one of this type.
+  void on_silence() override { announce_response("in_progress"); }
 
   void announce_inside(const Block& block, const std::string& what, Json fields) {
     fields.update({{"item_id", item()["id"]}, {"output_index", block.index}});

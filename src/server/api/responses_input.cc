@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "server/api/chat_input.h"
+#include "text/chat/content.h"
 
 namespace forerun::server {
 namespace {
@@ -21,39 +22,51 @@ Json& assistant_turn(Json& messages, bool adds_text) {
   return messages.back();
 }
 
-void add_item(const Fields& item, Json& messages) {
-  const std::string type = item.text("type").value_or("message");
+void add_item(const Fields& item, const Notify& notify, Json& messages) {
+  const std::string type = item.text("type").value_or(
+      item.find("role") == nullptr && item.find("id") != nullptr ? "item_reference" : "message");
   if (type == "message" && item.required_text("role") == "assistant") {
-    assistant_turn(messages, true)["content"] = text_of_parts(item, "content");
+    assistant_turn(messages, true)["content"] = text_of_parts(item, "content", notify);
   } else if (type == "message") {
-    add_message(messages, item.required_text("role"), text_of_parts(item, "content"));
+    add_message(messages, item.required_text("role"), text_of_parts(item, "content", notify));
   } else if (type == "reasoning") {
-    const std::string text = text_of_parts(item, "content");
-    assistant_turn(messages, true)["reasoning_content"] =
-        text.empty() ? text_of_parts(item, "summary") : text;
+    std::string text = text_of_parts(item, "content", notify);
+    if (text.empty()) text = text_of_parts(item, "summary", notify);
+    Json& reasoning = assistant_turn(messages, true)["reasoning_content"];
+    if (reasoning.is_null()) reasoning = "";
+    auto& all = reasoning.get_ref<std::string&>();
+    all.append(all.empty() || text.empty() ? "" : "\n").append(text);
   } else if (type == "function_call" || type == "custom_tool_call") {
-    const Json arguments = type == "function_call" ? Json(item.required_text("arguments"))
-                                                   : Json{{"input", item.required_text("input")}};
+    const Json arguments = type == "function_call" ? item.json().value("arguments", Json())
+                                                   : Json{{"input", item.json().value("input", Json(""))}};
     const std::string name = full_name(item.text("namespace").value_or(""), item.required_text("name"));
     assistant_turn(messages, false)["tool_calls"].push_back(
         chat_call(item.required_text("call_id"), name, arguments));
   } else if (type == "function_call_output" || type == "custom_tool_call_output") {
-    add_message(messages, "tool", text_of_parts(item, "output"));
+    add_message(messages, "tool", text_of_parts(item, "output", notify));
     messages.back()["tool_call_id"] = item.required_text("call_id");
+  } else if (type == "item_reference") {
+    notify(
+        "a reference to a stored item is replaced by a note, since the server stores none; have the client "
+        "send `store: false`");
+    add_message(messages, "user", "[an earlier item left out: the server does not store items]");
   } else {
-    item.refuse("type", "a message, reasoning, a tool call or its output, sent in full");
+    // Such as a search that another provider ran. The model sees its record.
+    add_message(messages, type.ends_with("_call") ? "assistant" : "user",
+                text_of_content(item.json(), notify));
   }
 }
 
-Json read_items(const Fields& fields) {
+Json read_items(const Fields& fields, const Notify& notify) {
   Json messages = Json::array();
-  if (const auto instructions = fields.text("instructions")) add_message(messages, "system", *instructions);
+  if (auto instructions = fields.text("instructions"))
+    add_message(messages, "system", *std::move(instructions));
   const Json* input = fields.find("input");
   if (input == nullptr || input->empty()) fields.refuse("input", "a string or a list of items");
   if (input->is_string()) {
     add_message(messages, "user", input->get<std::string>());
   } else {
-    for (const Fields& item : fields.objects("input")) add_item(item, messages);
+    for (const Fields& item : fields.objects("input")) add_item(item, notify, messages);
   }
   return messages;
 }
@@ -86,7 +99,8 @@ Json chat_of_response(Json body, const Notify& notify, ToolOrigins& origins) {
     if (const Json* value = fields.find(key); value != nullptr && *value != false)
       fail("{} needs stored state, and the server keeps none; send the whole conversation as input", key);
   }
-  Json chat{{"messages", read_items(fields)}};
+  body["messages"] = read_items(fields, notify);
+  Json chat = Json::object();
   add_tools(fields, "", notify, chat, origins);
   if (const Json* choice = fields.find("tool_choice"); choice != nullptr && choice->is_object()) {
     const Fields named(*choice, "tool_choice.");

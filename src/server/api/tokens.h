@@ -5,9 +5,9 @@
 namespace forerun::server {
 
 // The first two take vLLM's fields and llama.cpp's, and answer with both.
-Json tokenize(Json body, const Served& served);
-Json detokenize(Json body, const Served& served);
+std::string tokenize(Json body, const Served& served);
+std::string detokenize(Json body, const Served& served);
 // Of an Anthropic message.
-Json count_tokens(Json body, const Served& served);
+std::string count_tokens(Json body, const Served& served);
 
 }  // namespace forerun::server

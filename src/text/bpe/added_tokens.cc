@@ -36,6 +36,11 @@ AddedTokens::AddedTokens(const Spec& list, const Vocabulary& vocabulary, const N
 
   std::vector<AddedToken> raw, normalized;
   for (auto& [id, token] : tokens) (token.is_normalized ? normalized : raw).push_back(token);
+  std::vector<AddedToken> as_written;
+  for (const auto& [content, id] : ids_) {
+    if (tokens[id].is_normalized) as_written.emplace_back(tokens[id]).spelling = content;
+  }
+  before_normalization_ = TokenFinder(std::move(as_written));
   in_raw_text_ = TokenFinder(std::move(raw));
   in_normalized_text_ = TokenFinder(std::move(normalized));
 }

@@ -21,10 +21,13 @@ class AddedTokens {
   std::optional<Token> find(std::string_view content) const;
   std::optional<std::string_view> spelling(Token id) const;
   bool is_special(std::string_view spelling) const { return special_.contains(spelling); }
+  const std::map<std::string, Token, std::less<>>& by_content() const { return ids_; }
   Token end() const { return spellings_.empty() ? 0 : spellings_.rbegin()->first + 1; }  // highest id + 1
 
   const TokenFinder& in_raw_text() const { return in_raw_text_; }
   const TokenFinder& in_normalized_text() const { return in_normalized_text_; }
+  // The same tokens, as they are written before normalization.
+  const TokenFinder& before_normalization() const { return before_normalization_; }
 
  private:
   std::map<std::string, Token, std::less<>> ids_;
@@ -32,6 +35,7 @@ class AddedTokens {
   std::set<std::string, std::less<>> special_;
   TokenFinder in_raw_text_;
   TokenFinder in_normalized_text_;
+  TokenFinder before_normalization_;
 };
 
 }  // namespace forerun::bpe

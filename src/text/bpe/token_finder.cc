@@ -39,13 +39,14 @@ const AddedToken* TokenFinder::longest_prefix(std::string_view text) const {
   return longest;
 }
 
-void TokenFinder::split(Piece piece, std::vector<Token>& tokens, const PieceSink& on_text) const {
+void TokenFinder::split(Piece piece, std::vector<Token>& tokens, const PieceSink& on_text,
+                        std::span<const char* const> plain) const {
   const std::string_view text = piece.text;
   size_t done = 0;
   size_t space_end = 0;  // remembered so that a run of white space is measured once
   for (size_t offset = 0; offset < text.size();) {
     const AddedToken* token = longest_prefix(text.substr(offset));
-    if (!token) {
+    if (!token || std::ranges::binary_search(plain, &text[offset])) {
       ++offset;
       continue;
     }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <bitset>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -24,12 +25,14 @@ class TokenFinder {
  public:
   explicit TokenFinder(std::vector<AddedToken> tokens = {});
 
-  // Appends the tokens that it finds, and passes on the text between them, all in order.
-  void split(Piece piece, std::vector<Token>& tokens, const PieceSink& on_text) const;
-
- private:
+  // Appends the tokens that it finds, and passes on the text between them, all in order. No token starts at
+  // one of the sorted `plain` places, which point into the piece.
+  void split(Piece piece, std::vector<Token>& tokens, const PieceSink& on_text,
+             std::span<const char* const> plain = {}) const;
+  // Null if `text`, which is not empty, starts with no token.
   const AddedToken* longest_prefix(std::string_view text) const;
 
+ private:
   std::vector<AddedToken> tokens_;  // sorted by spelling
   std::bitset<256> first_bytes_;
 };

@@ -24,7 +24,9 @@ inline constexpr std::string_view kToFunction = "to=functions.";
 
 std::unique_ptr<ReplyParser> parse(const ReplyRules& rules);
 Json answer_format(const ReplyRules& rules, const Demands& demands);
-// Takes messages that adapt_messages() has checked.
+// These take messages that normalize_messages() has checked. The first gives each call a message of its own,
+// followed by its result.
+void separate_calls(Json& messages);
 void adapt_conversation(Json& messages, Json& variables);
 
 }  // namespace forerun::harmony

@@ -9,8 +9,9 @@ std::string text_at(const Json& message, const char* key) {
   return message.contains(key) && message[key].is_string() ? message[key].get<std::string>() : "";
 }
 
-std::string join_paragraphs(const std::string& first, const std::string& second) {
-  return first + (first.empty() || second.empty() ? "" : "\n\n") + second;
+std::string join_paragraphs(std::string first, const std::string& second) {
+  first.append(first.empty() || second.empty() ? "" : "\n\n").append(second);
+  return first;
 }
 
 // The template takes it from `thinking`, and refuses content beside that and a call.
@@ -48,21 +49,30 @@ void add_each_call(Json& messages, std::size_t at, Json& adapted) {
 
 }  // namespace
 
-void adapt_conversation(Json& messages, Json& variables) {
+void separate_calls(Json& messages) {
   Json adapted = Json::array();
-  std::string instructions;  // the template shows only those of the first message
   for (std::size_t i = 0; i < messages.size(); ++i) {
-    if (messages[i].is_null()) continue;
-    const std::string role = text_at(messages[i], "role");
-    move_reasoning(messages[i]);
-    if (role == "system" || role == "developer") {
-      instructions = join_paragraphs(instructions, text_at(messages[i], "content"));
-    } else if (messages[i].contains("tool_calls")) {
+    if (messages[i].contains("tool_calls")) {
       add_each_call(messages, i, adapted);
-    } else {
+    } else if (!messages[i].is_null()) {
       adapted.push_back(std::move(messages[i]));
     }
   }
+  messages = std::move(adapted);
+}
+
+void adapt_conversation(Json& messages, Json& variables) {
+  Json adapted = Json::array();
+  std::string instructions;  // the template shows only those of the first message
+  for (Json& message : messages) {
+    move_reasoning(message);
+    if (const std::string role = text_at(message, "role"); role == "system" || role == "developer") {
+      instructions = join_paragraphs(std::move(instructions), text_at(message, "content"));
+    } else {
+      adapted.push_back(std::move(message));
+    }
+  }
+  separate_calls(adapted);
   if (!instructions.empty() || adapted.empty())
     adapted.insert(adapted.begin(), Json{{"role", "system"}, {"content", instructions}});
   messages = std::move(adapted);

@@ -33,10 +33,10 @@ Types types_like(const Json& value) { return named_types(value.type_name()) & ~k
 Types own_types(const Json& schema) {
   Types types = 0;
   for (const Json& name : keyword(schema, "type")) types |= named_types(name);  // a string is a list of one
-  if (types == 0) types = schema.contains("properties") ? kObject : schema.contains("items") ? kArray : kAny;
   Types listed = schema.contains("const") ? types_like(schema["const"]) : 0;
   for (const Json& value : keyword(schema, "enum")) listed |= types_like(value);
-  if (listed != 0) types &= listed;
+  if (listed != 0) return types == 0 ? listed : types & listed;
+  if (types == 0) types = schema.contains("properties") ? kObject : schema.contains("items") ? kArray : kAny;
   return schema.contains("pattern") ? types & ~kText : types;
 }
 

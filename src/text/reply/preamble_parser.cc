@@ -11,15 +11,18 @@ class PreambleParser final : public ReplyParser {
   PreambleParser(std::unique_ptr<ReplyParser> parser, char opener)
       : parser_(std::move(parser)), opener_(opener) {}
 
-  void flush(ReplyParts& parts) override {
+  void flush(Ending ending, ReplyParts& parts) override {
     ReplyParts given;
-    parser_->flush(given);
+    parser_->flush(ending, given);
     pass(given, parts);
     release(Kind::kContent, parts);
   }
 
   bool is_thinking() const override { return parser_->is_thinking(); }
   bool is_in_call() const override { return parser_->is_in_call(); }
+  int whole_calls() const override { return parser_->whole_calls(); }
+  Region region() const override { return parser_->region(); }
+  std::size_t held_bytes() const override { return taken_ - content_end_; }
 
  private:
   using Kind = ReplyPart::Kind;
@@ -27,7 +30,7 @@ class PreambleParser final : public ReplyParser {
   void take(char byte, ReplyParts& parts) override {
     ReplyParts given;
     parser_->push({&byte, 1}, given);
-    whole_calls_ = parser_->whole_calls();
+    ++taken_;
     pass(given, parts);
   }
 
@@ -35,6 +38,7 @@ class PreambleParser final : public ReplyParser {
     for (auto& [kind, text] : given) {
       has_reasoning_ = has_reasoning_ || kind == Kind::kReasoning;
       if (kind == Kind::kCall) release(Kind::kContent, parts);
+      if (kind == Kind::kContent) content_end_ = taken_ - parser_->held_bytes();
       if (kind == Kind::kContent && is_holding_) {
         const std::size_t start = std::min(text.find(opener_), text.size());
         words_ += text.substr(0, start);
@@ -56,6 +60,8 @@ class PreambleParser final : public ReplyParser {
   std::unique_ptr<ReplyParser> parser_;
   char opener_;
   std::string words_;
+  std::size_t taken_ = 0;  // bytes of the answer, as is the next
+  std::size_t content_end_ = 0;
   bool is_holding_ = true;
   bool has_reasoning_ = false;
 };

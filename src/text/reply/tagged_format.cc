@@ -18,16 +18,19 @@ std::string loosely(std::string_view spelling) {
   return text;
 }
 
+Json spelt_name(const Syntax& syntax, const std::string& name) {
+  return literal(syntax.spelling.style == "json" ? dump_json(name) : name);
+}
+
 Json calls_format(const Syntax& syntax, const Demands& demands) {
   const Syntax::Spelling& spelling = syntax.spelling;
-  const Json begin = pattern(loosely(spelling.before_name));
+  Json begin = pattern(loosely(spelling.before_name));
+  if (syntax.form == ToolForm::kQwenXml) begin = one_of({begin, literal(syntax.call_lead)});
   const Json after_name = pattern(loosely(spelling.after_name));
   std::vector<Json> all;
   all.reserve(demands.calls.size());
-  for (const auto& [name, arguments, is_strict] : demands.calls) {
-    all.push_back(
-        in_turn({literal(spelling.style == "json" ? dump_json(name) : name), after_name, arguments}));
-  }
+  for (const auto& [name, arguments, is_strict] : demands.calls)
+    all.push_back(in_turn({spelt_name(syntax, name), after_name, arguments}));
   Json call = in_turn({begin, one_of(all), pattern(loosely(spelling.end))});
   // Llama's template refuses a message with several calls.
   if (!demands.is_single && syntax.form != ToolForm::kLlama)
@@ -39,17 +42,20 @@ Json calls_format(const Syntax& syntax, const Demands& demands) {
 
 // Texts in which the parser could find a call that the grammar has not checked. A mark alone is only talk.
 Json hidden_call(const Syntax& syntax, const Demands& demands) {
-  if (!syntax.call_open.empty()) {
-    return text_with(
-        pattern(fmt::format(R"(({}|{})([\s\[\],;]|{})*(\{{|{}))", loosely(syntax.call_open),
-                            loosely(kCallOpen), loosely(syntax.call_close), loosely(syntax.call_lead))));
-  }
-  std::vector<Json> names;
+  std::vector<Json> strict_names;
   for (const Demands::Call& call : demands.calls) {
-    if (call.is_strict) names.push_back(literal(dump_json(call.name)));
+    if (call.is_strict) strict_names.push_back(spelt_name(syntax, call.name));
   }
-  return in_turn({pattern(R"re(\{\s*("(type|arguments|parameters)".*)?"name"\s*:\s*)re"), one_of(names),
-                  text_without({})});
+  if (syntax.call_open.empty()) {
+    return in_turn({pattern(R"re(\{\s*("(type|arguments|parameters)".*)?"name"\s*:\s*)re"),
+                    one_of(strict_names), text_without({})});
+  }
+  Json marked = text_with(
+      pattern(fmt::format(R"(({}|{})([\s\[\],;]|{})*(\{{|{}))", loosely(syntax.call_open), loosely(kCallOpen),
+                          loosely(syntax.call_close), loosely(syntax.call_lead))));
+  if (syntax.form != ToolForm::kQwenXml) return marked;
+  return one_of({marked, in_turn({text_without({}), literal(syntax.call_lead), one_of(strict_names),
+                                  pattern(R"(>\s*(<.*)?)")})});
 }
 
 Json after_thinking_format(const Syntax& syntax, const Demands& demands) {

@@ -90,9 +90,11 @@ class XmlCall final : public CallReader {
   }
 
   Verdict take_name(char byte) {
-    if (byte == '\n' || byte == '<' || (byte == '>' && !rules_.may_call(name_, has_mark_)))
-      return Verdict::kNoCall;
+    if (byte == '\n' || byte == '<') return Verdict::kNoCall;
     if (byte == '>') {
+      // In its own form, a strict tool's grammar checks a call without the opening tag too.
+      const bool is_checked = rules_.form == ToolForm::kQwenXml && rules_.find(name_) != nullptr;
+      if (!is_checked && !rules_.may_call(name_, has_mark_)) return Verdict::kNoCall;
       state_ = State::kAfterName;
     } else {
       name_ += byte;

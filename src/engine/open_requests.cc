@@ -1,0 +1,82 @@
+#include "engine/open_requests.h"
+
+#include <new>
+#include <utility>
+
+#include "engine/jobs.h"
+
+namespace forerun {
+
+RequestId OpenRequests::add(std::shared_ptr<const Preparation> prepared, int choice) {
+  queued_.emplace(next_id_, Queued{std::move(prepared), choice});
+  return next_id_++;
+}
+
+void OpenRequests::cancel(RequestId id, Generator& generator) {
+  queued_.erase(id);
+  std::erase(failed_, id);
+  if (const auto job = job_of_.extract(id)) {
+    running_.erase(job.mapped());
+    generator.cancel(job.mapped());
+  }
+}
+
+template <class Action>
+void OpenRequests::or_fail(RequestId id, Generator& generator, const Action& action) {
+  try {
+    action();
+  } catch (const std::bad_alloc&) {
+    cancel(id, generator);
+    failed_.push_back(id);
+  }
+}
+
+void OpenRequests::feed(Generator& generator, int most) {
+  while (!queued_.empty() && generator.unfinished() < most) {
+    const auto next = queued_.extract(queued_.begin());
+    or_fail(next.key(), generator, [&] { start(next.key(), next.mapped(), generator); });
+  }
+}
+
+void OpenRequests::start(RequestId id, const Queued& request, Generator& generator) {
+  const Preparation& prepared = *request.prepared;
+  Transcript transcript({request.prepared, &prepared.job.tokens}, text_.tokenizer(), text_.eos_tokens(),
+                        prepared.wording, prepared.job.sampling.alternatives);
+  Job job = prepared.job;
+  job.sampling.seed = prepared.wording.params.seed ? job.sampling.seed + request.choice : fresh_seed();
+  const JobId job_id =
+      generator.add(std::move(job), prepared.make_constraint ? prepared.make_constraint() : nullptr);
+  job_of_[id] = job_id;
+  running_.emplace(job_id, Running{id, std::move(transcript)});
+}
+
+std::vector<Update> OpenRequests::take(const StepReport& report, double start, Generator& generator) {
+  const double end = clock();
+  const auto with_request = [&](JobId job, const auto& action) {
+    if (const auto found = running_.find(job); found != running_.end())
+      or_fail(found->second.id, generator, [&] { action(found->second); });
+  };
+  for (const Arrival& arrival : report.admitted)
+    with_request(arrival.id,
+                 [&](Running& request) { request.transcript.note_admission(start, arrival.cached); });
+  for (const ScoredChunk& chunk : report.scored)
+    with_request(chunk.id, [&](Running& request) { request.transcript.add(chunk); });
+  std::vector<Update> updates;
+  for (const Progress& progress : report.progress) {
+    with_request(progress.id, [&](Running& request) {
+      Update& update = updates.emplace_back(request.transcript.add(progress, end));
+      update.id = request.id;
+      if (update.completion) cancel(update.id, generator);  // after a stop string, the device would go on
+    });
+  }
+  for (const RequestId id : std::exchange(failed_, {})) {
+    updates.push_back(
+        {.id = id,
+         .completion = Completion{
+             .finish_reason = FinishReason::kError,
+             .error = "there is not enough free memory for this request; try again, or shorten it"}});
+  }
+  return updates;
+}
+
+}  // namespace forerun

@@ -1,0 +1,180 @@
+#include "io/request_json.h"
+
+#include <array>
+#include <bit>
+#include <charconv>
+#include <cstring>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "base/fail.h"
+#include "io/fields.h"
+
+namespace forerun {
+namespace {
+
+constexpr std::size_t kMostPackedIds = 1 << 23;
+
+void replace_lone_surrogates(std::string& text) {
+  const auto is_escape_from = [&](std::size_t at, unsigned first) {
+    unsigned code = 0;
+    if (at + 6 <= text.size() && text[at] == '\\' && text[at + 1] == 'u')
+      code = std::from_chars(&text[at + 2], &text[at + 6], code, 16).ptr == &text[at + 6] ? code : 0;
+    return code >= first && code < first + 0x400;
+  };
+  for (std::size_t at = 0; (at = text.find('\\', at)) != std::string::npos; at += 2) {
+    const bool is_high = is_escape_from(at, 0xD800);
+    if (is_high && is_escape_from(at + 6, 0xDC00)) {
+      at += 6;
+    } else if (is_high || is_escape_from(at, 0xDC00)) {
+      text.replace(at + 2, 4, "fffd");
+    }
+  }
+}
+
+// Builds the tree from the parser's events. Containers are made when they end: a growing ordered_json object
+// copies its values.
+class RequestBuilder final : public nlohmann::json_sax<Json> {
+ public:
+  RequestBuilder(std::string_view text, std::string_view source, int depth, int& values_left, bool packs)
+      : text_(text), source_(source), depth_(depth), values_left_(values_left), packs_(packs) {}
+
+  Json build() {
+    Json::sax_parse(text_, this);
+    return std::move(open_[0].items[0]);
+  }
+
+  bool null() override { return add(nullptr); }
+  bool boolean(bool value) override { return add(value); }
+  bool number_integer(number_integer_t value) override { return add(value); }
+  bool number_float(number_float_t value, const string_t& /*text*/) override { return add(value); }
+  bool string(string_t& value) override { return add(std::move(value)); }
+  bool binary(binary_t& /*value*/) override { return false; }  // text has none
+
+  bool number_unsigned(number_unsigned_t value) override {
+    Container& list = open_.back();
+    if (!list.packs || !list.items.empty() || value > INT32_MAX) return add(value);
+    if (++packed_ > kMostPackedIds)
+      throw PromptTooLong(fmt::format("the prompt is too long: {} has over {} token ids; send fewer", source_,
+                                      kMostPackedIds));
+    const auto id = std::bit_cast<std::array<std::uint8_t, 4>>(static_cast<std::int32_t>(value));
+    list.ids.insert(list.ids.end(), id.begin(), id.end());
+    return true;
+  }
+
+  bool start_object(std::size_t /*size*/) override { return open(false); }
+
+  bool key(string_t& key) override {
+    std::vector<std::string>& keys = open_.back().keys;
+    if (std::ssize(keys) == kUntrustedJson.keys)
+      fail("{} has an object with more than {} keys", source_, kUntrustedJson.keys);
+    keys.push_back(std::move(key));
+    return true;
+  }
+
+  bool end_object() override {
+    constexpr std::size_t kSpareFields = 16;  // for those that the readers of a body add
+    Container members = close();
+    Json::object_t object;
+    object.reserve(members.keys.size() + (open_.size() == 1 ? kSpareFields : 0));
+    for (std::size_t i = 0; i < members.keys.size(); ++i)
+      object[members.keys[i]] = std::move(members.items[i]);
+    return add(std::move(object));
+  }
+
+  bool start_array(std::size_t /*size*/) override {
+    const std::vector<std::string>& keys = open_.back().keys;
+    const bool is_named =
+        packs_ && open_.size() == 2 && !keys.empty() && (keys.back() == "prompt" || keys.back() == "tokens");
+    return open(is_named || open_.back().packs);
+  }
+
+  bool end_array() override {
+    Container list = close();
+    return add(list.ids.empty() ? Json(std::move(list.items)) : Json::binary(std::move(list.ids)));
+  }
+
+  bool parse_error(std::size_t /*position*/, const std::string& /*token*/,
+                   const Json::exception& error) override {
+    refuse_json(text_, source_, error);
+  }
+
+ private:
+  struct Container {
+    bool packs = false;
+    Json::array_t items;
+    std::vector<std::string> keys;
+    std::vector<std::uint8_t> ids;  // in place of the items, while all are token ids
+  };
+
+  bool open(bool packs) {
+    if (std::ssize(open_) > depth_) fail("{} nests deeper than {} levels", source_, depth_);
+    open_.push_back({packs});
+    return true;
+  }
+
+  Container close() {
+    Container last = std::move(open_.back());
+    open_.pop_back();
+    return last;
+  }
+
+  bool add(Json value) {
+    Container& container = open_.back();
+    values_left_ -= static_cast<int>(1 + container.ids.size() / 4);
+    if (values_left_ < 0)
+      fail("{} has over {} JSON values; send less in one request", source_, kMostRequestValues);
+    if (!container.ids.empty()) {
+      const std::vector<std::int32_t> ids =
+          token_ids_of(Json::binary(std::exchange(container.ids, {}))).value();
+      container.items.assign(ids.begin(), ids.end());
+    }
+    container.items.push_back(std::move(value));
+    return true;
+  }
+
+  std::string_view text_;
+  std::string_view source_;
+  int depth_;
+  int& values_left_;
+  bool packs_;
+  std::size_t packed_ = 0;
+  std::vector<Container> open_{1};  // the first holds the result
+};
+
+}  // namespace
+
+Json parse_request(std::string text, std::string_view source) {
+  replace_lone_surrogates(text);
+  int values_left = kMostRequestValues;
+  return RequestBuilder(text, source, kUntrustedJson.depth, values_left, true).build();
+}
+
+Json try_parse_embedded(std::string text, int depth, int& values_left) {
+  replace_lone_surrogates(text);
+  const int before = values_left;
+  try {
+    return RequestBuilder(text, "", depth, values_left, false).build();
+  } catch (const Error&) {
+    values_left = before;
+    return Json::value_t::discarded;
+  }
+}
+
+std::optional<std::vector<std::int32_t>> token_ids_of(const Json& list) {
+  std::vector<std::int32_t> ids;
+  if (list.is_binary()) {
+    ids.resize(list.get_binary().size() / sizeof(std::int32_t));
+    std::memcpy(ids.data(), list.get_binary().data(), list.get_binary().size());
+    return ids;
+  }
+  if (!list.is_array()) return std::nullopt;
+  for (const Json& entry : list) {
+    const std::optional<int> id = as_integer(entry);
+    if (!id) return std::nullopt;
+    ids.push_back(*id);
+  }
+  return ids;
+}
+
+}  // namespace forerun

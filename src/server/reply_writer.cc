@@ -1,0 +1,125 @@
+#include "server/reply_writer.h"
+
+#include <utility>
+
+namespace forerun::server {
+namespace {
+
+constexpr std::size_t kPieceBytes = 256 << 10;
+constexpr std::size_t kMostUnreadBytes = 64 << 20;
+
+std::size_t bytes_of(const Update& update) {
+  std::size_t bytes = sizeof update + 2 * update.text.size();
+  for (const std::vector<ScoredToken>* tokens : {&update.tokens, &update.prompt_tokens}) {
+    for (const ScoredToken& token : *tokens)
+      bytes += sizeof token + token.alternatives.capacity() * sizeof(Logprob);
+  }
+  return bytes;
+}
+
+}  // namespace
+
+ReplyWriter::ReplyWriter(HttpServer& server, Workers& workers, std::unique_ptr<Answer> answer, Call call,
+                         std::shared_ptr<Channel> channel)
+    : server_(server),
+      workers_(workers),
+      streams_(answer->order().streams),
+      call_(std::move(call)),
+      channel_(std::move(channel)),
+      answer_(std::move(answer)) {}
+
+void ReplyWriter::start(std::function<void()> on_failure) {
+  on_failure_ = std::move(on_failure);
+  waiting_.begins = true;
+  if (!streams_) return;
+  channel_->open_stream(true);
+  channel_->on_silence([weak = weak_from_this()] {
+    const std::shared_ptr<ReplyWriter> self = weak.lock();
+    if (!self || self->is_busy_) return;
+    self->waiting_.keeps_alive = self->is_due_ = true;
+    self->write_next();
+  });
+  is_open_ = is_due_ = true;
+  write_next();
+}
+
+void ReplyWriter::add(int sequence, Update update) {
+  constexpr std::size_t kGatheredUpdates = 64;  // without a stream, a worker need not wake for each
+  waiting_bytes_ += bytes_of(update);
+  if (waiting_bytes_ > kMostUnreadBytes && channel_->is_congested()) return channel_->cut();
+  is_due_ = is_due_ || streams_ || update.completion || waiting_.updates.size() >= kGatheredUpdates;
+  waiting_.updates.emplace_back(sequence, std::move(update));
+  write_next();
+}
+
+void ReplyWriter::abort(const Refusal& refusal) {
+  waiting_.refusal = refusal;
+  is_due_ = true;
+  write_next();
+}
+
+void ReplyWriter::write_next() {
+  if (is_busy_ || channel_->is_closed() || (!has_more_ && !is_due_)) return;
+  if (!has_more_) {
+    taken_ = std::exchange(waiting_, {});
+    waiting_bytes_ = 0;
+    is_due_ = false;
+  }
+  is_busy_ = true;
+  workers_.run([self = shared_from_this()]() mutable {
+    Piece piece;
+    try {
+      piece = self->make_piece();
+    } catch (const std::exception& error) {
+      piece = {.failure = Refusal::of(error)};
+    }
+    HttpServer& server = self->server_;
+    server.post([self = std::move(self), piece = std::move(piece)]() mutable {
+      try {
+        self->send(std::move(piece));
+      } catch (const std::bad_alloc&) {
+        self->channel_->cut();
+      }
+    });
+  });
+}
+
+ReplyWriter::Piece ReplyWriter::make_piece() {
+  Piece piece;
+  std::string& text = piece.text;
+  if (std::exchange(taken_.begins, false)) text = answer_->begin();
+  if (std::exchange(taken_.keeps_alive, false)) text += answer_->keep_alive();
+  for (; !taken_.updates.empty() && text.size() < kPieceBytes; taken_.updates.pop_front())
+    text += answer_->add(taken_.updates.front().first, std::move(taken_.updates.front().second));
+  piece.has_more = !taken_.updates.empty();
+  if (taken_.refusal && !piece.has_more) {
+    if (!streams_) return {.failure = taken_.refusal};
+    return {.text = text + answer_->abort(*taken_.refusal), .is_last = true};
+  }
+  if (!answer_->is_complete()) return piece;
+  piece.is_last = streams_;
+  while (!piece.is_last && text.size() < kPieceBytes) piece.is_last = answer_->write_whole(text);
+  piece.has_more = !piece.is_last;
+  return piece;
+}
+
+void ReplyWriter::send(Piece piece) {
+  if (piece.failure) return fail(*piece.failure);
+  if (piece.is_last && !is_open_) return channel_->send({.body = std::move(piece.text)});
+  if (!piece.text.empty() && !std::exchange(is_open_, true)) channel_->open_stream(false);
+  channel_->stream(piece.text);
+  if (piece.is_last) return channel_->close_stream();
+  has_more_ = piece.has_more;
+  const auto go_on = [self = shared_from_this()] {
+    self->is_busy_ = false;
+    self->write_next();
+  };
+  channel_->is_congested() ? channel_->when_drained(go_on) : go_on();
+}
+
+void ReplyWriter::fail(const Refusal& refusal) {
+  on_failure_();
+  is_open_ ? channel_->cut() : channel_->send(refusal.reply_to(call_));
+}
+
+}  // namespace forerun::server

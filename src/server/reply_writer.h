@@ -1,0 +1,65 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "server/api/answer.h"
+#include "server/http.h"
+#include "server/workers.h"
+
+namespace forerun::server {
+
+// Writes one call's answer to its client. Workers make the text, a piece at a time, so that no answer holds
+// up the connections' thread, and only as fast as the client reads, so that no large reply is held whole. All
+// methods belong to the connections' thread.
+class ReplyWriter : public std::enable_shared_from_this<ReplyWriter> {
+ public:
+  // `call` has no body, and tells the shape of an error.
+  ReplyWriter(HttpServer& server, Workers& workers, std::unique_ptr<Answer> answer, Call call,
+              std::shared_ptr<Channel> channel);
+
+  // `on_failure` is called if the answer cannot be written, and its sequences should stop.
+  void start(std::function<void()> on_failure);
+  void add(int sequence, Update update);
+  // Ends the answer with an error, after the updates so far.
+  void abort(const Refusal& refusal);
+
+ private:
+  // What waits to be written.
+  struct Work {
+    bool begins = false;
+    std::deque<std::pair<int, Update>> updates;
+    std::optional<Refusal> refusal;
+    bool keeps_alive = false;
+  };
+  struct Piece {
+    std::string text;
+    bool has_more = false;  // of the work that was taken
+    bool is_last = false;
+    std::optional<Refusal> failure;
+  };
+
+  void write_next();
+  Piece make_piece();  // on a worker
+  void send(Piece piece);
+  void fail(const Refusal& refusal);
+
+  HttpServer& server_;
+  Workers& workers_;
+  const bool streams_;
+  Call call_;
+  std::shared_ptr<Channel> channel_;
+  std::function<void()> on_failure_;
+  Work waiting_;
+  std::size_t waiting_bytes_ = 0;
+  bool is_due_ = false;   // `waiting_` should be written
+  bool is_busy_ = false;  // a worker has the last two members, or the client must read first
+  bool has_more_ = false;
+  bool is_open_ = false;
+  std::unique_ptr<Answer> answer_;
+  Work taken_;
+};
+
+}  // namespace forerun::server

@@ -1,0 +1,129 @@
+#include "text/chat/content.h"
+
+#include <fmt/core.h>
+#include <openssl/evp.h>
+
+#include <map>
+#include <memory>
+#include <nlohmann/json.hpp>
+#include <optional>
+
+#include "text/utf8.h"
+
+namespace forerun {
+namespace {
+
+// Empty unless `part` is an object with a string under `key`.
+std::string_view string_at(const Json& part, const char* key) {
+  const auto found = part.find(key);
+  return found != part.end() && found->is_string() ? std::string_view(found->get_ref<const std::string&>())
+                                                   : "";
+}
+
+// Nothing unless the bytes are text.
+std::optional<std::string> decode_text(std::string_view base64) {
+  const std::unique_ptr<EVP_ENCODE_CTX, decltype(&EVP_ENCODE_CTX_free)> decoder(EVP_ENCODE_CTX_new(),
+                                                                                EVP_ENCODE_CTX_free);
+  std::string text(base64.size(), '\0');
+  auto* out = reinterpret_cast<unsigned char*>(text.data());
+  int size = 0;
+  int last = 0;
+  EVP_DecodeInit(decoder.get());
+  if (EVP_DecodeUpdate(decoder.get(), out, &size, reinterpret_cast<const unsigned char*>(base64.data()),
+                       static_cast<int>(base64.size())) < 0 ||
+      EVP_DecodeFinal(decoder.get(), out + size, &last) < 0)
+    return std::nullopt;
+  text.resize(size + last);
+  const bool is_text = !text.empty() && is_valid_utf8(text) && text.find('\0') == std::string::npos &&
+                       !text.starts_with("%PDF-");
+  return is_text ? std::optional(std::move(text)) : std::nullopt;
+}
+
+// `file` is Anthropic's source, OpenAI's file, or MCP's resource.
+std::optional<std::string> text_of_file(const Json& file, const Notify& notify) {
+  if (file.contains("content")) return text_of_content(file["content"], notify);
+  if (file.contains("text")) return std::string(string_at(file, "text"));
+  if (string_at(file, "type") == "text") return std::string(string_at(file, "data"));
+  for (const char* key : {"data", "file_data", "blob"}) {
+    const std::string_view data = string_at(file, key);
+    if (!data.empty()) return decode_text(data.starts_with("data:") ? data.substr(data.find(',') + 1) : data);
+  }
+  return std::nullopt;
+}
+
+// The first of its names or addresses that is short enough for a note.
+std::string_view name_of(const Json& part, const Json& file) {
+  constexpr std::size_t kLongestName = 500;
+  for (const char* key : {"title", "filename", "url", "uri", "image_url", "file_url", "file_id"}) {
+    for (const std::string_view name : {string_at(part, key), string_at(file, key)}) {
+      if (!name.empty() && name.size() <= kLongestName && !name.starts_with("data:")) return name;
+    }
+  }
+  return "";
+}
+
+// Without what only a provider can read.
+Json readable_part_of(const Json& value) {
+  if (!value.is_structured()) return value;
+  Json kept(value.type());
+  for (auto item = value.begin(); item != value.end(); ++item) {
+    if (value.is_array()) {
+      kept.push_back(readable_part_of(*item));
+    } else if (!item.key().starts_with("encrypted_") && item.key() != "signature" &&
+               item.key() != "cache_control") {
+      const bool is_picture = string_at(value, item.key().c_str()).starts_with("data:") ||
+                              (item.key() == "data" && string_at(value, "type") == "base64") ||
+                              (item.key() == "result" && string_at(value, "type") == "image_generation_call");
+      kept[item.key()] = is_picture ? Json("(left out)") : readable_part_of(*item);
+    }
+  }
+  return kept;
+}
+
+std::string text_of_part(const Json& part, const Notify& notify) {
+  static const std::map<std::string_view, const char*> files{
+      {"image", "image"},         {"image_url", "image"},           {"input_image", "image"},
+      {"image_file", "image"},    {"computer_screenshot", "image"}, {"audio", "audio"},
+      {"audio_url", "audio"},     {"input_audio", "audio"},         {"video", "video"},
+      {"video_url", "video"},     {"document", "document"},         {"file", "document"},
+      {"input_file", "document"}, {"resource", "document"}};
+  if (part.is_string()) return part.get<std::string>();
+  const std::string type(string_at(part, "type"));
+  const auto kind = files.find(type);
+  if (kind == files.end()) {
+    const char* key = type == "refusal" ? "refusal" : "text";
+    // A tool may return any object, in which `text` is one field among others.
+    const bool is_text = part.contains(key) && part[key].is_string() && (!type.empty() || part.size() == 1);
+    return is_text ? part[key].get<std::string>() : dump_json(type.empty() ? part : readable_part_of(part));
+  }
+  const Json& file = part.contains("source")                         ? part["source"]
+                     : part.contains(type) && part[type].is_object() ? part[type]
+                                                                     : part;
+  const std::string_view name = name_of(part, file);
+  if (std::optional<std::string> text =
+          kind->second == std::string_view("document") ? text_of_file(file, notify) : std::nullopt) {
+    for (const std::string_view heading : {string_at(part, "context"), name}) {
+      if (!heading.empty()) text->insert(0, fmt::format("{}\n", heading));
+    }
+    return *std::move(text);
+  }
+  notify(fmt::format("a conversation's {} is replaced by a note, since the model reads only text",
+                     kind->second));
+  return fmt::format("[{}{}{} left out: this model reads only text]", kind->second, name.empty() ? "" : " ",
+                     name);
+}
+
+}  // namespace
+
+std::string text_of_content(const Json& content, const Notify& notify) {
+  if (content.is_null()) return "";
+  if (!content.is_array()) return text_of_part(content, notify);
+  std::string joined;
+  for (const Json& part : content) {
+    if (&part != &content.front()) joined += '\n';
+    joined += text_of_part(part, notify);
+  }
+  return joined;
+}
+
+}  // namespace forerun

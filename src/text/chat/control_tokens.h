@@ -1,0 +1,64 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "text/bpe/token_finder.h"
+#include "text/chat_template.h"
+#include "text/tokenizer.h"
+
+// Keeps control tokens that a client spells as text, while those that the chat template writes stay real.
+//
+// Before rendering, each character of the client's that could start a control token is swapped for a stand-in
+// that the request does not contain. After rendering, the stand-ins are swapped back, and their places tell
+// the tokenizer where no token may be recognised. So the prompt's text is always the template's own.
+namespace forerun {
+
+// A rendered prompt, as Tokenizer::encode() takes it.
+struct PromptText {
+  std::string text;
+  std::vector<std::size_t> plain_offsets;
+};
+
+// A model's special tokens, and the other added tokens that its template writes as tags.
+class ControlTokens {
+ public:
+  ControlTokens(const Tokenizer& tokenizer, const ChatTemplate& chat_template);
+
+ private:
+  friend class ClientText;
+  using Tags = std::set<std::string, std::less<>>;
+
+  bpe::TokenFinder finder_;
+  // Tags that a text keeps as they are. In data, such as a tool's result, those are only the tags that are no
+  // control tokens, which the template may look for. People also write the marks of reasoning and calls in
+  // their prompts, and a model's own turns hold them even where they are special tokens.
+  Tags in_data_;
+  Tags in_prompts_;
+  Tags in_answers_;
+  bool has_channels_;
+};
+
+// The stand-ins of one request.
+class ClientText {
+ public:
+  // Puts them into the messages and the template's variables.
+  ClientText(const ControlTokens& controls, Json& messages, Json& variables, bool continues_final_message);
+
+  PromptText restore(std::string rendered) const;
+
+ private:
+  void find_used(const Json& value);
+  const std::string& stand_in_for(std::string_view character);
+  void mask(Json& value, const ControlTokens::Tags& kept);
+  void mask(std::string& text, const ControlTokens::Tags& kept, bool is_key);
+
+  const ControlTokens& controls_;
+  std::vector<bool> is_used_;
+  std::map<std::string, std::string, std::less<>> stand_ins_;  // by character
+};
+
+}  // namespace forerun

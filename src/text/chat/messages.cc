@@ -1,0 +1,108 @@
+#include "text/chat/messages.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "base/fail.h"
+#include "io/fields.h"
+#include "io/request_json.h"
+#include "text/chat/content.h"
+
+namespace forerun {
+namespace {
+
+// Claude Code puts a line such as "x-anthropic-billing-header: cc_version=2.1; cch=1a2b3;" before its system
+// prompt. It changes with every request, and would defeat the prefix cache.
+void remove_billing_lines(std::string& text) {
+  constexpr std::string_view kHeader = "x-anthropic-billing-header:";
+  const auto first_of = [&](const char* letters, std::size_t from) {
+    return std::min(text.find_first_of(letters, from), text.size());
+  };
+  const auto skip = [&](const char* letters, std::size_t from) {
+    return std::min(text.find_first_not_of(letters, from), text.size());
+  };
+  std::string kept;
+  std::size_t done = 0;
+  for (std::size_t at = 0; (at = text.find(kHeader, at)) != std::string::npos;) {
+    const bool starts_line = at == 0 || text[at - 1] == '\n';
+    const std::size_t start = std::exchange(at, at + kHeader.size());
+    if (!starts_line) continue;
+    // The prompt may follow the last field on the same line.
+    for (std::size_t sign = 0; sign = first_of("=; \r\n", skip(" ", at)), text[sign] == '=';)
+      at = skip(";", first_of("; \r\n", sign));
+    kept.append(text, done, start - done);
+    done = at = skip(" \r\n", at);
+  }
+  if (done == 0) return;
+  if (done == text.size()) kept.erase(kept.find_last_not_of("\r\n") + 1);
+  text = kept.append(text, done);
+}
+
+// Templates iterate over the arguments, so those that were cut or are no object go under a key of their own.
+Json arguments_as_object(Json arguments, int& values_left) {
+  constexpr int kDepth = 100;  // a template's values may nest 128 levels, with the messages around these
+  for (int encodings = 0; encodings < 2 && arguments.is_string(); ++encodings) {
+    const auto& text = arguments.get_ref<const std::string&>();
+    Json parsed = text.find_first_not_of(" \t\r\n") == std::string::npos
+                      ? Json()
+                      : try_parse_embedded(text, kDepth, values_left);
+    if (parsed.is_discarded()) break;
+    arguments = std::move(parsed);
+  }
+  if (arguments.is_object()) return arguments;
+  Json wrapped = Json::object();
+  if (!arguments.is_null()) wrapped["raw_arguments"] = std::move(arguments);
+  return wrapped;
+}
+
+void normalize_call(Json& call, int& values_left) {
+  // A custom tool's call has free text for its input.
+  if (call.contains("custom") && call["custom"].is_object() && !call.contains("function")) {
+    call["function"] = {{"name", call["custom"].value("name", Json())},
+                        {"arguments", {{"input", call["custom"].value("input", Json())}}}};
+    call["type"] = "function";
+    call.erase("custom");
+  }
+  Json& function = call.contains("function") && call["function"].is_object() ? call["function"] : call;
+  if (!function["name"].is_string()) function["name"] = "";
+  function["arguments"] = arguments_as_object(std::move(function["arguments"]), values_left);
+}
+
+}  // namespace
+
+void normalize_messages(Json& messages, const Notify& notify) {
+  if (!messages.is_array() || messages.empty())
+    fail("messages is {}, but must be a list with at least one message", quote(messages));
+  int values_left = kMostRequestValues;
+  Json kept = Json::array();
+  for (std::size_t i = 0; i < messages.size(); ++i) {
+    Json& message = messages[i];
+    if (!message.is_object())
+      fail("messages[{}] is {}, but must be an object with role and content", i, quote(message));
+    const Fields fields(message, fmt::format("messages[{}].", i));
+    const std::string role = fields.required_text("role");
+    if (!message.contains("content") && role == "user")
+      fields.refuse("content", "a string or a list of parts");
+    if (!message["content"].is_string()) message["content"] = text_of_content(message["content"], notify);
+    if (const Json* reasoning = fields.find("reasoning");
+        reasoning != nullptr && fields.find("reasoning_content") == nullptr)
+      message["reasoning_content"] = text_of_content(*reasoning, notify);
+    // Templates ask whether the key is there.
+    if (fields.objects("tool_calls").empty()) {
+      message.erase("tool_calls");
+    } else {
+      for (Json& call : message["tool_calls"]) normalize_call(call, values_left);
+    }
+    if (role == "system" || role == "developer") {
+      auto& text = message["content"].get_ref<std::string&>();
+      const bool was_empty = text.empty();
+      remove_billing_lines(text);
+      if (text.empty() && !was_empty && (i + 1 < messages.size() || !kept.empty())) continue;
+    }
+    kept.push_back(std::move(message));
+  }
+  messages = std::move(kept);
+}
+
+}  // namespace forerun

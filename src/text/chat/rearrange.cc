@@ -1,0 +1,143 @@
+#include "text/chat/rearrange.h"
+
+#include <fmt/core.h>
+
+#include <array>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "text/reply/harmony.h"
+
+namespace forerun {
+namespace {
+
+bool has_role(const Json& message, const char* role) {
+  return message["role"].get_ref<const std::string&>() == role;
+}
+bool is_system(const Json& message) { return has_role(message, "system") || has_role(message, "developer"); }
+Json empty_turn(const char* role) { return {{"role", role}, {"content", ""}}; }
+Json& function_of(Json& call) {
+  return call.contains("function") && call["function"].is_object() ? call["function"] : call;
+}
+
+void append_paragraph(Json& text, const std::string& more) {
+  if (!text.is_string()) text = "";
+  auto& own = text.get_ref<std::string&>();
+  own.append(own.empty() || more.empty() ? "" : "\n\n").append(more);
+}
+
+// Calls add(message, list so far) for each message, and takes that list in their place. Returns whether the
+// number of messages has changed.
+template <class Add>
+bool rebuild(Json& messages, Add add) {
+  Json rebuilt = Json::array();
+  for (Json& message : messages) add(message, rebuilt);
+  return std::exchange(messages, std::move(rebuilt)).size() != messages.size();
+}
+
+template <class Change>
+bool change_calls(Json& messages, Change change) {
+  bool has_calls = false;
+  for (Json& message : messages) {
+    if (!message.contains("tool_calls")) continue;
+    for (Json& call : message["tool_calls"]) change(message, call);
+    has_calls = true;
+  }
+  return has_calls;
+}
+
+// For templates whose roles must alternate.
+bool join_repeated_roles(Json& messages) {
+  return rebuild(messages, [](Json& message, Json& list) {
+    if (list.empty() || list.back()["role"] != message["role"] || has_role(message, "tool") ||
+        list.back().contains("tool_calls"))
+      return list.push_back(std::move(message));
+    for (const char* key : {"content", "reasoning_content"}) {
+      if (message.contains(key) && message[key].is_string()) append_paragraph(list.back()[key], message[key]);
+    }
+    if (message.contains("tool_calls")) list.back()["tool_calls"] = std::move(message["tool_calls"]);
+  });
+}
+
+// For templates that need a user's turn first, and an assistant's between a result and the user's.
+bool add_missing_turns(Json& messages) {
+  bool has_user = false;
+  const bool has_added = rebuild(messages, [&](Json& message, Json& list) {
+    if (!is_system(message) && !std::exchange(has_user, true) && !has_role(message, "user"))
+      list.push_back(empty_turn("user"));
+    if (has_role(message, "user") && !list.empty() && has_role(list.back(), "tool"))
+      list.push_back(empty_turn("assistant"));
+    list.push_back(std::move(message));
+  });
+  if (!has_user) messages.push_back(empty_turn("user"));
+  return has_added || !has_user;
+}
+
+// Mistral's templates take only ids of nine letters or digits.
+bool shorten_call_ids(Json& messages) {
+  std::map<std::string, std::string> ids;
+  const auto shorten = [&](Json& id) {
+    id = ids.try_emplace(dump_json(id), fmt::format("call{:05}", ids.size() % 100'000)).first->second;
+  };
+  change_calls(messages, [&](Json& /*message*/, Json& call) { shorten(call["id"]); });
+  for (Json& message : messages) {
+    if (has_role(message, "tool")) shorten(message["tool_call_id"]);
+  }
+  return !ids.empty();
+}
+
+// Llama's templates take one call in a message.
+bool split_parallel_calls(Json& messages) {
+  const std::size_t before = messages.size();
+  harmony::separate_calls(messages);
+  return messages.size() != before;
+}
+
+// For templates that add the arguments to a string.
+bool write_arguments_as_text(Json& messages) {
+  return change_calls(messages, [](Json& /*message*/, Json& call) {
+    Json& arguments = function_of(call)["arguments"];
+    arguments = dump_json(arguments);
+  });
+}
+
+// For templates that know only users and assistants. It follows write_arguments_as_text().
+bool write_tools_as_text(Json& messages) {
+  bool has_changed = change_calls(messages, [](Json& message, Json& call) {
+    Json& function = function_of(call);
+    append_paragraph(message["content"],
+                     fmt::format(R"({{"name": {}, "arguments": {}}})", dump_json(function["name"]),
+                                 function["arguments"].get<std::string>()));
+  });
+  for (Json& message : messages) {
+    message.erase("tool_calls");
+    if (!has_role(message, "tool") && !has_role(message, "function")) continue;
+    message = {{"role", "user"}, {"content", "The tool's result:\n" + message["content"].get<std::string>()}};
+    has_changed = true;
+  }
+  return join_repeated_roles(messages) || has_changed;
+}
+
+}  // namespace
+
+void place_system_messages(Json& messages, SystemSupport support) {
+  bool is_start = true;
+  rebuild(messages, [&](Json& message, Json& list) {
+    is_start = is_start && is_system(message);
+    if (is_system(message) && !(is_start ? support.first : support.late)) message["role"] = "user";
+    if (has_role(message, "developer") && !support.developer) message["role"] = "system";
+    if (is_start && !list.empty() && !support.repeated)
+      return append_paragraph(list.back()["content"], message["content"]);
+    list.push_back(std::move(message));
+  });
+}
+
+std::span<const Repair> repairs() {
+  static constexpr std::array<Repair, 6> kRepairs{join_repeated_roles,     shorten_call_ids,
+                                                  add_missing_turns,       split_parallel_calls,
+                                                  write_arguments_as_text, write_tools_as_text};
+  return kRepairs;
+}
+
+}  // namespace forerun

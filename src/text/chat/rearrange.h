@@ -1,0 +1,27 @@
+#pragma once
+
+#include <span>
+
+#include "io/files.h"
+
+// Rearranges a conversation that a chat template would refuse or cut. All that was said stays. The messages
+// are those of normalize_messages().
+namespace forerun {
+
+// Where a template shows system and developer messages.
+struct SystemSupport {
+  bool first = true;
+  bool repeated = true;  // several at the start
+  bool late = true;
+  bool developer = true;  // under that role, wherever it shows system messages
+};
+
+// Repeated ones are joined. A late one becomes a user message in its place, which keeps the prefix cache.
+void place_system_messages(Json& messages, SystemSupport support);
+
+// For a template that has raised an error: changes to try one after the other, the mildest first. Each
+// returns whether it has changed anything.
+using Repair = bool (*)(Json& messages);
+std::span<const Repair> repairs();
+
+}  // namespace forerun

@@ -1,0 +1,114 @@
+#include "text/chat/renderer.h"
+
+#include <algorithm>
+#include <exception>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "base/fail.h"
+#include "io/fields.h"
+#include "text/chat/messages.h"
+#include "text/reply/syntax.h"
+
+namespace forerun {
+namespace {
+
+// Finds the end of the final message, whatever the template writes after it.
+constexpr std::string_view kGoesOn = "FORERUN_GOES_ON_HERE";
+
+std::string& final_content(Json& messages) { return messages.back()["content"].get_ref<std::string&>(); }
+
+}  // namespace
+
+ChatRenderer::ChatRenderer(ChatTemplate chat_template, const Tokenizer& tokenizer)
+    : template_(std::move(chat_template)), controls_(tokenizer, template_) {
+  if (syntax_of(template_).adapt != nullptr) return;  // such a form places system messages itself
+  Json variables{{"add_generation_prompt", true}};
+  system_support_[0] = probe_system_support(variables);
+  variables["tools"] =
+      Json::parse(R"([{"type": "function", "function": {"name": "probe", "description": "A tool.",
+      "parameters": {"type": "object", "properties": {"x": {"type": "string", "description": "A text."}}, "required": ["x"]}}}])");
+  system_support_[1] = probe_system_support(variables);
+}
+
+// Some templates raise an error for a system message out of place, and others drop it without a word.
+SystemSupport ChatRenderer::probe_system_support(const Json& variables) const {
+  const auto shows_all = [&](std::initializer_list<const char*> roles) {
+    const auto text_of = [](std::size_t index) { return fmt::format("Probe{}.", index); };
+    Json messages = Json::array();
+    for (const char* role : roles)
+      messages.push_back(Json{{"role", role}, {"content", text_of(messages.size())}});
+    try {
+      const std::string prompt = template_.render(messages, variables);
+      for (std::size_t i = 0; i < messages.size(); ++i) {
+        if (prompt.find(text_of(i)) == std::string::npos) return false;
+      }
+      return true;
+    } catch (const Error&) {
+      return false;
+    }
+  };
+  const auto support_of = [&](const char* role) {
+    return SystemSupport{shows_all({role, "user"}), shows_all({"system", role, "user"}),
+                         shows_all({"system", "user", "assistant", role, "user"})};
+  };
+  const bool mentions_developer = template_.mentions("developer");
+  if (!shows_all({"user", "assistant", "user"}))
+    return {.developer = mentions_developer};  // probing tells nothing
+  SystemSupport support = support_of("system");
+  const SystemSupport developers = support_of("developer");
+  support.developer = mentions_developer && developers.first >= support.first &&
+                      developers.repeated >= support.repeated && developers.late >= support.late;
+  return support;
+}
+
+// If no repair helps, the error is that of the conversation as it was given.
+std::string ChatRenderer::render_with_repairs(Json& messages, const Json& variables, bool continues) const {
+  std::exception_ptr first_error;
+  for (std::span left = repairs();; left = left.subspan(1)) {
+    if (continues) final_content(messages) += kGoesOn;
+    try {
+      return template_.render(messages, variables);
+    } catch (const Error&) {
+      if (!first_error) first_error = std::current_exception();
+    }
+    if (continues) final_content(messages).resize(final_content(messages).size() - kGoesOn.size());
+    while (!left.empty() && !left[0](messages)) left = left.subspan(1);
+    if (left.empty()) std::rethrow_exception(first_error);
+  }
+}
+
+PromptText ChatRenderer::render(const Chat& chat, ReplyRules& rules, const Notify& notify) const {
+  const bool continues = chat.continue_final_message;
+  Json messages = parse_json(chat.messages_json, "messages");
+  normalize_messages(messages, notify);
+  Json variables = parse_json(chat.variables_json, "the template's variables");
+  if (!variables.is_object())
+    fail("the template's variables are {}, but must be an object", quote(variables));
+  variables.emplace("add_generation_prompt", !continues);
+  const Fields given(variables, "");
+  place_system_messages(messages, system_support_[given.find("tools") != nullptr ? 1 : 0]);
+  const Syntax& syntax = syntax_of(template_);
+  if (syntax.adapt != nullptr) syntax.adapt(messages, variables);
+  rules.form = syntax.form;
+  if (const Json* tools = given.find("tools")) rules.tools = read_tools(*tools);
+
+  const ClientText client_text(controls_, messages, variables, continues);
+  const std::string begun = continues ? final_content(messages) : "";
+  std::string prompt = render_with_repairs(messages, variables, continues);
+  messages = variables = nullptr;  // they may be large
+  if (prompt.empty()) {
+    fail(
+        "the chat template is empty, or writes nothing for these messages; "
+        "check chat_template.jinja or tokenizer_config.json, or use --raw or `prompt`");
+  }
+  if (continues) {
+    if (prompt.rfind(kGoesOn) == std::string::npos)
+      fail("the chat template leaves out the final message, so it cannot be continued; end with the user's");
+    prompt.erase(prompt.rfind(kGoesOn));
+  }
+  rules.thinking = thinking_after(prompt, begun, template_);
+  return client_text.restore(std::move(prompt));
+}
+
+}  // namespace forerun

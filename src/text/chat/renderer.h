@@ -1,0 +1,32 @@
+#pragma once
+
+#include <array>
+
+#include "base/notices.h"
+#include "forerun/request.h"
+#include "text/chat/control_tokens.h"
+#include "text/chat/rearrange.h"
+#include "text/chat_template.h"
+#include "text/reply/rules.h"
+
+namespace forerun {
+
+// Turns any conversation that an agent may hold into a model's prompt. An ordinary one gets just what
+// transformers gives. Threads may share one.
+class ChatRenderer {
+ public:
+  ChatRenderer(ChatTemplate chat_template, const Tokenizer& tokenizer);
+
+  // Fills in the `rules` of the answer.
+  PromptText render(const Chat& chat, ReplyRules& rules, const Notify& notify) const;
+
+ private:
+  SystemSupport probe_system_support(const Json& variables) const;
+  std::string render_with_repairs(Json& messages, const Json& variables, bool continues) const;
+
+  ChatTemplate template_;
+  ControlTokens controls_;
+  std::array<SystemSupport, 2> system_support_;  // without tools, and with them
+};
+
+}  // namespace forerun
