@@ -58,9 +58,7 @@ class Downloads:
 
     def __call__(self, file: str, done: int, total: int) -> None:
         if file not in self.bars:
-            self.bars[file] = tqdm(
-                desc=file, total=total, initial=done, unit="B", unit_scale=True
-            )
+            self.bars[file] = tqdm(desc=file, total=total, initial=done, unit="B", unit_scale=True)
         self.bars[file].update(done - self.bars[file].n)
         if done >= total:
             self.bars[file].close()

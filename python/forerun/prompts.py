@@ -52,7 +52,10 @@ def prompt_body(prompt: Prompt) -> Body:
     forms = given.keys() - {"cache_salt"}
     if not forms or not forms <= {"prompt", "prompt_token_ids"}:
         raise Error(f"a prompt has the keys {list(given)}, but must have prompt or prompt_token_ids")
-    return {"prompt": given.get("prompt_token_ids", given.get("prompt")), "cache_salt": given.get("cache_salt")}
+    return {
+        "prompt": given.get("prompt_token_ids", given.get("prompt")),
+        "cache_salt": given.get("cache_salt"),
+    }
 
 
 def chat_bodies(messages: Conversation | Sequence[Conversation], options: ChatOptions) -> list[Body]:

@@ -14,15 +14,20 @@ void DrafterWatch::add(const std::vector<Progress>& round) {
     if (has_guessed && told_ < told_before + kTellingInRound) {
       ++told_;
       hits_ += progress.drafts.first == FirstDraft::kRight ? 1 : 0;
+      expected_hits_ += progress.drafts.claimed / 255.0;
     }
     guesses_ += has_guessed ? 1 : 0;
   }
   turns_ += std::ssize(round);
-  if (told_ >= kTellingGuesses && 10 * hits_ < told_) {
+  // A drafter that reads the wrong layers is as sure of itself as ever, and right in 0.4 to 0.65 of the
+  // rounds that it claims. A sound one is right in over 0.75 of them. The 4 allows for chance.
+  const bool is_overconfident = hits_ < 0.7 * expected_hits_ - 4;
+  if (told_ >= kTellingGuesses && (10 * hits_ < told_ || is_overconfident)) {
     notify_(
-        fmt::format("the drafter had the next token among its guesses in only {} of {} rounds; `forerun "
-                    "inspect` checks the drafter",
-                    hits_, told_));
+        fmt::format("the drafter had the next token among its guesses in only {} of {} rounds, and expected "
+                    "{:.0f}; it may be "
+                    "set up wrongly, or trained on other text. `forerun inspect` checks the drafter",
+                    hits_, told_, expected_hits_));
     told_ = kMostGuesses;
   } else if (turns_ >= kTurns && guesses_ < kMostGuesses) {
     if (is_named_)

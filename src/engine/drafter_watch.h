@@ -7,8 +7,8 @@
 
 namespace forerun {
 
-// Tells, once, of a neural drafter that is hardly ever right or hardly ever used. Either leaves the text
-// right, so nothing else would show it.
+// Tells, once, of a neural drafter that is right far less often than it should be, or is hardly ever used.
+// Either leaves the text right, so nothing else would show it.
 class DrafterWatch {
  public:
   // That `auto` has chosen a drafter is no promise to use it.
@@ -23,6 +23,7 @@ class DrafterWatch {
   std::int64_t guesses_ = 0;
   int told_ = 0;  // the guesses that count
   int hits_ = 0;
+  double expected_hits_ = 0;  // by the drafter's own probabilities
 };
 
 }  // namespace forerun

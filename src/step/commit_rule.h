@@ -18,8 +18,9 @@ struct Commit {
     outcome.count = 0;
     outcome.cached = run.cached;
     outcome.first_logit = run.first_logit;
-    outcome.drafts =
-        run.logit_count > 0 ? count_drafts(trees[i], picks[run.first_logit].token) : DraftCounts{};
+    outcome.drafts = run.logit_count > 0 ? count_drafts(trees[i], picks[run.first_logit].token,
+                                                        sequences.slots[run.slot].sampling.temperature > 0)
+                                         : DraftCounts{};
     outcome.finish = Finish::kNone;
     if (run.rows == 0) return;
 
@@ -41,7 +42,7 @@ struct Commit {
     outcome.finish = sequence.finish;
   }
 
-  HOST_DEVICE static DraftCounts count_drafts(const DraftTree& tree, Token picked) {
+  HOST_DEVICE static DraftCounts count_drafts(const DraftTree& tree, Token picked, bool is_sampled) {
     const int size = tree.size;
     const int all = size + tree.trimmed;
     DraftCounts counts{static_cast<std::int8_t>(size - 1), static_cast<std::int8_t>(all - 1)};
@@ -53,6 +54,8 @@ struct Commit {
           greater(counts.first, tree.token[node] == picked ? FirstDraft::kRight : FirstDraft::kWrong);
       counts.claimed = static_cast<std::uint8_t>(lesser(counts.claimed + tree.clues[node].neural, 255));
     }
+    // Drafters overrate their guesses at a sampled token by about a third.
+    if (is_sampled) counts.claimed = static_cast<std::uint8_t>(counts.claimed * 3 / 4);
     return counts;
   }
 };

@@ -125,6 +125,16 @@ TEST_P(Library, ABadDraftIsReportedAndHarmsNoRequest) {
   }
 }
 
+TEST_P(Library, AnEmptyOrForeignPreparedRequestIsRefused) {
+  Engine engine(options_for(llama_tensors(1), "none"));
+  const Engine other(options_for(llama_tensors(1), "none"));
+  EXPECT_THAT([&] { engine.start(PreparedRequest{}); }, ThrowsMessage<Error>(HasSubstr("prepare()")));
+  EXPECT_THAT([] { PreparedRequest{}.prompt_token_ids(); }, ThrowsMessage<Error>(HasSubstr("empty")));
+  const PreparedRequest foreign = other.prepare({std::vector<Token>{1, 2}});
+  EXPECT_THAT([&] { engine.start(foreign); }, ThrowsMessage<Error>(HasSubstr("another engine")));
+  EXPECT_EQ(engine.unfinished(), 0);
+}
+
 TEST_P(Library, UpdatedWeightsAnswerAsAFreshStartDoes) {
   std::vector<NamedTensor> tensors = llama_tensors(0);
   Engine engine(options_for(tensors, "self"));

@@ -89,7 +89,7 @@ Outcome Simulation::verify(JobId id, const DraftTree& tree) {
     outcome.picks[outcome.count].token = token;
     node = tree.find_child(node, token);
   }
-  outcome.drafts = Commit::count_drafts(tree, outcome.picks[0].token);
+  outcome.drafts = Commit::count_drafts(tree, outcome.picks[0].token, false);
   return outcome;
 }
 

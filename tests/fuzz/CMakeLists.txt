@@ -18,12 +18,13 @@ add_compile_definitions(FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION)  # lowers the 
 find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(unicode REQUIRED IMPORTED_TARGET libpcre2-8>=10.40 libutf8proc)
 pkg_check_modules(zip REQUIRED IMPORTED_TARGET libzip)
 
 forerun_folder(base Threads::Threads)
-forerun_folder(io forerun_base fmt::fmt nlohmann_json::nlohmann_json PkgConfig::zip)
+forerun_folder(io forerun_base fmt::fmt nlohmann_json::nlohmann_json OpenSSL::Crypto PkgConfig::zip)
 forerun_folder(text forerun_io PkgConfig::unicode)
 file(GLOB jinja ${FORERUN_ROOT}/src/text/jinja/*.cc ${FORERUN_ROOT}/src/text/chat_template.cc)
 set_source_files_properties(${jinja} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # their private names do not mix

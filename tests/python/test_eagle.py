@@ -175,6 +175,18 @@ def test_a_drafter_that_is_never_right_is_reported(forerun, target, tmp_path):
             assert ("`forerun inspect` checks the drafter" in result.stderr) == reported, flags
 
 
+@pytest.mark.full_size
+def test_the_shipped_drafter_on_other_layers_is_reported(forerun, build, real_model, tmp_path):
+    shipped = build / "drafters/SmolLM2-360M-Instruct"
+    miswired = copy_model(shipped, tmp_path, eagle_aux_hidden_state_layer_ids=[0, 1, 2])
+    flags = ["--no-lookup", "--draft-tokens", 3, "--max-tokens", 90]
+    for drafter in (shipped, miswired):
+        result = forerun("run", real_model("360M"), "Explain how tides work.", "--draft", drafter, *flags)
+        assert ("`forerun inspect` checks the drafter" in result.stderr) == (drafter == miswired), (
+            result.stderr
+        )
+
+
 def test_defaults_and_an_unused_drafter_get_notes(forerun, target, tmp_path):
     folder, model, favourites = target
     drafter = Eagle(flags={"fc_norm": True}).draw(model, favourites).save(tmp_path / "drafter", "speculators")

@@ -264,6 +264,8 @@ def test_the_real_granite(build, forerun, device):
 
     text = plain[0]["prompt_token_ids"] + plain[0]["token_ids"]
     ends = range(len(text) - 30, len(text), 6)
-    expected, rounded = (their_logits(folder, dtype, [text], list(ends))[0] for dtype in (torch.float32, torch.bfloat16))
+    expected, rounded = (
+        their_logits(folder, dtype, [text], list(ends))[0] for dtype in (torch.float32, torch.bfloat16)
+    )
     ours = our_logits(build, folder, device, [text[: end + 1] for end in ends])
     assert error(ours, expected) < error(rounded, expected)

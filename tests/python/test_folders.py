@@ -5,7 +5,7 @@ import resource
 
 import pytest
 import torch
-from command import outputs
+from command import few_sanitized, outputs
 from safetensors.torch import load_file, save_file
 from tiny_models import END_OF_TURN, EOS, copy_model, edit_json, load_tokenizer, make_model
 
@@ -140,7 +140,9 @@ def test_weights_that_do_not_fit(forerun, tiny, tmp_path, device, change, cause)
 )
 def test_weights_that_are_not_finite_are_refused(forerun, tiny, tmp_path, quant, name, value):
     folder = edit_weights(copy_model(tiny, tmp_path), lambda t: t[name].view(-1)[-3:-2].fill_(float(value)))
-    assert name + " holds values that are not finite" in forerun.refusal("run", folder, "a", "--quant", quant, "--device", "cpu")
+    assert name + " holds values that are not finite" in forerun.refusal(
+        "run", folder, "a", "--quant", quant, "--device", "cpu"
+    )
 
 
 def test_a_request_whose_numbers_overflow_harms_no_other(forerun, tmp_path, device):
@@ -232,3 +234,14 @@ def test_too_little_memory(forerun, smol):
     assert "not enough memory: the weights take 269 MB" in forerun.refusal(*command, **limit(200))
     result = forerun(*command, **limit(430))
     assert result.returncode == 0 and "and not the model's 8192" in result.stderr
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_suppressed_tokens_are_never_picked(forerun, tiny, tmp_path, temperature):
+    folder = copy_model(tiny, tmp_path)
+    request = REQUEST | {"max_tokens": 40, "temperature": temperature, "seed": 1}
+    banned = sorted(set(forerun.answers(folder, [request])[0]["token_ids"]))
+    edit_json(folder / "generation_config.json", suppress_tokens=banned)
+    requests = [request, request | {"logit_bias": {str(banned[0]): 100}}]
+    for answer in forerun.answers(folder, requests, "--draft", "self", "--draft-tokens", 4):
+        assert len(answer["token_ids"]) == 40 and not set(answer["token_ids"]) & set(banned)

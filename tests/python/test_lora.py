@@ -106,7 +106,9 @@ def test_dora(build, tiny, tmp_path, device):
 def test_latent_attention_and_experts(build, tmp_path, device, use_dora):
     base = save(make_family("v3"), tmp_path / "base")
     adapter = Adapter(weights_of(base), use_dora=use_dora).add_to_layers()
-    assert any("kv_b_proj" in name for name in adapter.tensors) and any("experts.1." in n for n in adapter.tensors)
+    assert any("kv_b_proj" in name for name in adapter.tensors) and any(
+        "experts.1." in n for n in adapter.tensors
+    )
     check_merge(build, base, device, adapter, tmp_path)
 
 
@@ -178,7 +180,9 @@ def test_a_multimodal_adapter_from_the_hub(forerun, tiny, tmp_path):
     adapter.tensors["model.vision_tower.blocks.0.qkv.lora_A.weight"] = torch.ones(4, 9)
     folder = adapter.save(tmp_path / "a", lambda name: name.replace(".layers.", ".language_model.layers."))
     request = ["a", "--max-tokens", 20, "--temperature", 0]
-    expected = forerun("run", tiny, *request, "--lora", Adapter(weights_of(tiny)).add_to_layers().save(tmp_path / "b")).stdout
+    expected = forerun(
+        "run", tiny, *request, "--lora", Adapter(weights_of(tiny)).add_to_layers().save(tmp_path / "b")
+    ).stdout
     hub = MockHub()
     env = {name: value for name, value in os.environ.items() if name.endswith("SAN_OPTIONS")}
     env |= {"HOME": str(tmp_path), "HF_ENDPOINT": hub.url}
@@ -204,7 +208,11 @@ def test_what_does_not_fit_is_named(forerun, tiny, tmp_path):
             ({}, {HEAD + ".weight": torch.ones(270, 48)}, ["[270, 48]", other]),
             ({}, {"model.layers.2.input_layernorm.weight": torch.ones(48)}, ["model.layers.2.", other]),
             ({}, {DOWN + ".lora_A.weight": torch.ones(4, 70)}, ["lora_B for " + DOWN]),
-            ({}, {QUERY + ".lora_A.weight": torch.full([4, 48], torch.nan)}, ["the adapter of " + QUERY, "not finite"]),
+            (
+                {},
+                {QUERY + ".lora_A.weight": torch.full([4, 48], torch.nan)},
+                ["the adapter of " + QUERY, "not finite"],
+            ),
             ({"r": 8}, {}, ["[8, 48]"]),
             ({"use_dora": True}, {}, ["lora_magnitude_vector"]),
             ({"peft_type": "IA3"}, {}, ["peft_type", "IA3"]),

@@ -53,7 +53,9 @@ def our_logits(build, folder, device, prompts, *formats):
 @torch.no_grad()
 def their_logits(folder, dtype, tokens, rows):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
-    return torch.stack([model(torch.tensor([text])).logits[0, rows] for text in tokens]).to(torch.promote_types(dtype, torch.float32))
+    return torch.stack([model(torch.tensor([text])).logits[0, rows] for text in tokens]).to(
+        torch.promote_types(dtype, torch.float32)
+    )
 
 
 # Two roundings of one model compare well only over many rows.

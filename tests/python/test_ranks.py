@@ -122,6 +122,19 @@ def test_a_layout_gives_what_one_rank_gives_and_drafts_change_no_bit(
     assert outputs(ranks.answers(folder, requests, "--draft", "none", "--max-batch", 2)) == outputs(drafted)
 
 
+def test_ranks_with_unequal_shards_agree_on_the_cache(forerun, tmp_path):
+    """384 splits into 128 and 256. The context is so long that free memory decides the number of blocks."""
+    shape = {
+        "intermediate_size": 384,
+        "max_position_embeddings": 1 << 20,
+        "num_hidden_layers": 8,
+        "head_dim": 64,
+    }
+    save(make_model("llama", **shape), tmp_path)
+    alone = forerun.answers(tmp_path, FORCED, "--device", "cpu")
+    assert_alike(Ranks(forerun, "--tp 2").answers(tmp_path, FORCED), alone)
+
+
 @pytest.mark.parametrize(
     ("model", "layout"),
     [

@@ -155,8 +155,7 @@ def test_response_options(server):
     )
     for options, words in [
         ({"previous_response_id": "resp_1"}, "keeps none"),
-        ({"input": [{"type": "item_reference", "id": "1"}]}, r"input\[0\].type"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
+        ({"input": [{"type": "message"}]}, r"input\[0\].role"),
         ({"input": "a" * 5000}, "prompt is too long"),
     ]:
         with pytest.raises(openai.BadRequestError, match=words):
@@ -248,7 +247,7 @@ def test_message_options(server):
         output_config={"format": {"type": "json_schema", "schema": {"enum": [7]}}}, extra_body=OPENS
     )
     assert json.loads(shaped.content[-1].text) == 7
-    for content, words in [([{"type": "image"}], "image"), ("a" * 5000, "prompt is too long")]:
+    for content, words in [([{"type": "tool_use"}], "missing"), ("a" * 5000, "prompt is too long")]:
         with pytest.raises(anthropic.BadRequestError, match=words) as refused:
             create(messages=[{"role": "user", "content": content}], stream=True)
         assert (refused.value.body["type"], refused.value.body["error"]["type"]) == (

@@ -94,6 +94,28 @@ def test_a_full_queue_gets_429_and_a_waiting_stream_gets_comments(forerun, roomy
         assert "--max-queue" in server.refusal(TEXT, SHORT | {"n": 3})["message"]
 
 
+@pytest.mark.parametrize(
+    ("route", "body", "event"),
+    [
+        ("/v1/messages", {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}, "ping"),
+        ("/v1/responses", {"input": "a", "max_output_tokens": 1}, "response.in_progress"),
+    ],
+)
+def test_a_waiting_stream_gets_its_apis_own_keep_alive(forerun, roomy, route, body, event):
+    with Server(forerun, roomy, "--max-batch", 1, "--idle-timeout", 1.5) as server:
+        running = server.send(TEXT, ENDLESS)
+        server.wait_for(num_requests_running=1)
+        waiting = server.send(route, body | {"stream": True}).getresponse()
+        text = ""
+        while text.count(f"event: {event}\n") < 3:
+            text += (line := waiting.readline().decode())
+            assert line and not line.startswith(":")
+        running.close()
+        events = events_of(text + waiting.read().decode())
+        assert events[-1]["type"] in ("message_stop", "response.incomplete")
+        assert [each.get("sequence_number", i) for i, each in enumerate(events)] == list(range(len(events)))
+
+
 def test_a_long_prefill_gets_comments(forerun, roomy):
     with Server(forerun, roomy, "--idle-timeout", 1.5) as server:
         reading = server.send(TEXT, SHORT | {"prompt": [5] * 190_000, "stream": True})

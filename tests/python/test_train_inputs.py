@@ -1,4 +1,4 @@
-"""The trainer's command line and prompt files, which need no PyTorch."""
+"""The trainer's command line, prompt files and downloads."""
 
 import json
 import subprocess
@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from forerun.train.errors import TrainError
 from forerun.train.prompts import read_prompts, user_turn
+from forerun.train.target import check_digests
+from mock_hub import etag_of
 
 
 def train(line, **options):
@@ -44,3 +46,15 @@ def test_only_a_request_for_help_succeeds(line, status):
 def test_a_full_log_leaves_the_status_alone():
     with open("/dev/full", "w") as full:
         assert train("m --out o --engine /no/such", stderr=full) == 1
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_a_damaged_download_leaves_the_cache(tmp_path, name):
+    (snapshot := tmp_path / "snapshot").mkdir()
+    (blob := tmp_path / etag_of(name, b"whole")).write_bytes(b"whole")
+    (snapshot / name).symlink_to(blob)
+    check_digests(snapshot)
+    blob.write_bytes(b"wh0le")
+    with pytest.raises(TrainError, match=f"{name} arrived damaged"):
+        check_digests(snapshot)
+    assert list(tmp_path.rglob("*")) == [snapshot]

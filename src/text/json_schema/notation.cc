@@ -22,8 +22,9 @@ Notation::Notation(Style style, automaton::Alphabet& utf8, automaton::Alphabet& 
   // The XML reader takes no tag of over 256 bytes.
   bare_keys_ = regex(is_xml ? R"([^<>\n]{1,60}|[ -;=?-~]{1,240})" : R"([^\s:,{}\[\]"<]+)");
   // The XML reader takes an end tag for part of a value if words follow it.
-  with_marks_ = is_xml ? regex(R"(.*(<parameter=.*|<tool_call>.*|</(parameter|function|tool_call)>\s*(<.*)?))")
-                       : e_.containing(e_.literal(kGemmaQuote));
+  with_marks_ = is_xml
+                    ? regex(R"(.*(<parameter=.*|<tool_call>.*|</(parameter|function|tool_call)>\s*(<.*)?))")
+                    : e_.containing(e_.literal(kGemmaQuote));
 }
 
 Expr Notation::regex(std::string_view pattern) { return compile_regex(pattern, utf8_); }

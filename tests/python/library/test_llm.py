@@ -341,3 +341,9 @@ def test_bad_input_names_its_cause(llm, tiny):
         llm.generate([[1], [1] * CONTEXT])
     with pytest.raises(TypeError, match="no argument 'tool'"):
         llm.chat([{"role": "user", "content": "a"}], tool=[])
+
+
+def test_a_salt_scopes_the_prefix_cache(llm):
+    prompt, brief = {"prompt": "The spare key lies under the third stair."}, replace(GREEDY, max_tokens=1)
+    hits = [llm.generate(prompt | {"cache_salt": salt}, brief)[0].num_cached_tokens > 0 for salt in "aba"]
+    assert hits == [False, False, True]

@@ -1,0 +1,55 @@
+// The input is a request's body. Its parser must agree with nlohmann's, and its messages must reach the
+// prompt with no control token but the template's.
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "harness.h"
+#include "io/request_json.h"
+#include "text/chat/renderer.h"
+
+namespace forerun::fuzz {
+namespace {
+
+// It writes "<s>" once, and puts clients' texts side by side, where they could join to a second one.
+constexpr const char* kTemplate =
+    "<s>{{ tools | tojson }}{% for m in messages %}{{ raise_exception('late') if m.role == 'system' and not "
+    "loop.first }}{{ m.content | trim }}{{ m.reasoning_content }}{% for c in m.tool_calls %}{% for key, "
+    "value in "
+    "c.function.arguments | items %}{{ key }}{{ value }}{% endfor %}{% endfor %}{% endfor %}";
+
+void unpack(Json& value) {
+  if (value.is_binary()) value = token_ids_of(value).value();
+  if (!value.is_structured()) return;
+  for (Json& item : value) unpack(item);
+}
+
+void render(const Json& body) {
+  static const Tokenizer tokenizer(std::filesystem::path(__FILE__).parent_path() /
+                                   "seeds/tokenizer/metaspace.json");
+  static const Folder no_files("request");
+  static const ChatRenderer renderer(ChatTemplate::load(no_files.path(), kTemplate).value(), tokenizer);
+  const Chat chat{dump_json(body.value("messages", Json())),
+                  dump_json({{"tools", body.value("tools", Json())}})};
+  ReplyRules rules;
+  const PromptText prompt = renderer.render(chat, rules, [](const std::string&) {});
+  const std::vector<Token> tokens = tokenizer.encode(prompt.text, false, prompt.plain_offsets);
+  FORERUN_CHECK(std::ranges::count(tokens, tokenizer.find("<s>").value()) == 1);
+}
+
+void run(std::string_view input) {
+  Json body;
+  if (!accepts([&] { body = parse_request(std::string(input), "the body"); })) return;
+  unpack(body);
+  const Json expected = Json::parse(input, nullptr, false);  // it refuses half a surrogate pair
+  FORERUN_CHECK(expected.is_discarded() || body == expected);
+  if (body.is_object()) accepts([&] { render(body); });
+}
+
+}  // namespace
+}  // namespace forerun::fuzz
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  forerun::fuzz::run(forerun::fuzz::as_text(data, size));
+  return 0;
+}
