@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import partial
 from typing import Any, TypeVar
 
 from tqdm import auto
@@ -30,7 +29,8 @@ class StandardError:
         return getattr(sys.stderr, name)
 
 
-tqdm: Any = partial(auto.tqdm, file=StandardError(), delay=DELAY_SECONDS, dynamic_ncols=True)
+def tqdm(*items: Any, **options: Any) -> Any:
+    return auto.tqdm(*items, file=StandardError(), delay=DELAY_SECONDS, dynamic_ncols=True, **options)
 
 
 def while_preparing(items: list[Item], is_shown: bool) -> Iterable[Item]:

@@ -10,6 +10,7 @@
 #include "io/batch_line.h"
 #include "io/fields.h"
 #include "io/json_lines.h"
+#include "io/request_json.h"
 
 namespace forerun {
 namespace {
@@ -64,7 +65,8 @@ void read_prompt_lines(const std::string& file, std::optional<int> most,
   JsonLines lines(file);
   for (auto record = lines.next(); record && count != most; record = lines.next(), ++count) {
     try {
-      const Json line = record->parse("the line");
+      Json line = record->parse("the line");
+      unpack_token_ids(line);
       add(is_batch_line(line) ? line.value("body", Json()) : line);
     } catch (const Error& error) {
       fail("{}, line {}: {}", file, record->line, error.what());

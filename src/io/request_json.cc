@@ -177,4 +177,10 @@ std::optional<std::vector<std::int32_t>> token_ids_of(const Json& list) {
   return ids;
 }
 
+void unpack_token_ids(Json& body) {
+  if (body.is_binary()) body = token_ids_of(body).value();
+  if (!body.is_structured()) return;
+  for (Json& item : body) unpack_token_ids(item);
+}
+
 }  // namespace forerun

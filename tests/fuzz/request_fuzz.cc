@@ -17,12 +17,6 @@ constexpr const char* kTemplate =
     "value in "
     "c.function.arguments | items %}{{ key }}{{ value }}{% endfor %}{% endfor %}{% endfor %}";
 
-void unpack(Json& value) {
-  if (value.is_binary()) value = token_ids_of(value).value();
-  if (!value.is_structured()) return;
-  for (Json& item : value) unpack(item);
-}
-
 void render(const Json& body) {
   static const Tokenizer tokenizer(std::filesystem::path(__FILE__).parent_path() /
                                    "seeds/tokenizer/metaspace.json");
@@ -39,7 +33,7 @@ void render(const Json& body) {
 void run(std::string_view input) {
   Json body;
   if (!accepts([&] { body = parse_request(std::string(input), "the body"); })) return;
-  unpack(body);
+  unpack_token_ids(body);
   const Json expected = Json::parse(input, nullptr, false);  // it refuses half a surrogate pair
   FORERUN_CHECK(expected.is_discarded() || body == expected);
   if (body.is_object()) accepts([&] { render(body); });

@@ -78,7 +78,8 @@ def save_parrot(folder, scripts, marks=()):
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(special + cues)
+    tokenizer.add_special_tokens(special)
+    tokenizer.add_tokens(cues)
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"eos_token": "</s>", "chat_template": template("<tool_call>")}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))

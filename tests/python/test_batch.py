@@ -173,7 +173,9 @@ def test_messages_are_given_to_the_template_as_it_expects(forerun, tiny, tmp_pat
     folder = copy_model(tiny, tmp_path)
     template = "{{ messages[0].content + '|' }}{{ messages[0].tool_calls[0].function.arguments.city }}"
     assert prompts(template, call('{"city": "Oslo"}'), call({"city": "Rome"})) == ["|Oslo", "|Rome"]
-    assert prompts("{{ messages[0].tool_calls[0].function.arguments }}", call("{city")) == ["{city"]
+    assert prompts("{{ messages[0].tool_calls[0].function.arguments }}", call("{city")) == [
+        "{'raw_arguments': '{city'}"
+    ]
 
     developer = {"messages": [{"role": "developer", "content": "x"}]}
     assert prompts("{{ messages[0].role }}", developer) == ["system"]
@@ -211,7 +213,7 @@ BAD_LINES = {
     b'{"messages": []}': "at least one message",
     b'{"messages": ["hi"]}': "messages[0]",
     b'{"messages": [{"content": "hi"}]}': "messages[0].role",
-    b'{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}': "messages[0].content",
+    b'{"messages": [{"role": "user"}]}': "messages[0].content",
     b'{"prompt": "a", "max_tokens": 0}': "max_tokens is 0",
     b'{"prompt": "a", "max_tokens": 1.5}': "max_tokens is 1.5",
     b'{"prompt": "a", "temperature": -1}': "temperature is -1",

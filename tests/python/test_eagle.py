@@ -165,11 +165,11 @@ def test_thousands_of_requests_draft_together(forerun, target, tmp_path, device)
 
 @pytest.mark.full_size
 def test_a_drafter_that_is_never_right_is_reported(forerun, target, tmp_path):
-    folder, model, favourites = target
+    folder, model, _ = target
     requests = (REQUESTS[0] | {"prompt": [first, 5], "max_tokens": 250} for first in range(16))
     lines = "".join(json.dumps(request) + "\n" for request in requests).encode()
-    for tokens, reported in ((favourites, False), (range(200, 204), True)):
-        drafter = Eagle().draw(model, tokens).save(tmp_path / str(reported), "speculators")
+    never_right = Eagle().draw(model, range(200, 204)).save(tmp_path / "drafter", "speculators")
+    for drafter, reported in (("self", False), (never_right, True)):
         for flags in (["--draft-tokens", 8, "--no-lookup"], ["--draft-tokens", 8], []):
             result = forerun("run", folder, "--input", "-", "--draft", drafter, *flags, stdin=lines)
             assert ("`forerun inspect` checks the drafter" in result.stderr) == reported, flags

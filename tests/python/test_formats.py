@@ -106,7 +106,7 @@ def test_what_is_no_format_is_named(forerun, tiny, tmp_path):
     for flag, value, words in [
         ("--quant", "awq", "none, int8, int4 or fp8"),
         ("--draft-quant", "4", "none, int8, int4 or fp8"),
-        ("--kv-cache-dtype", "fp8", "for 8 bits, int8"),
+        ("--kv-cache-dtype", "int4", "for 8 bits, int8"),
     ]:
         message = forerun.refusal("run", tiny, "a", flag, value)
         assert flag in message and words in message

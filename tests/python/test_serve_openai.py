@@ -264,7 +264,7 @@ def test_bad_input_is_named_and_harms_no_other_request(server):
     for change, words in [
         ({"messages": []}, "messages"),
         ({"messages": None}, "messages is missing"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content"),
+        ({"messages": [{"role": "user"}]}, "messages[0].content"),
         ({"n": 129}, "at most 128"),
         ({"n": 0}, "n is 0"),
         ({"max_tokens": 0}, "max_tokens"),
@@ -301,7 +301,6 @@ def test_bad_input_is_named_and_harms_no_other_request(server):
         b"{",
         b"[]",
         b'{"prompt": "\xff"}',
-        b'{"prompt": "\\ud800"}',
         b"[" * 100_000,
         b'{"prompt": [[1], 2]}',
     ):

@@ -17,6 +17,7 @@ namespace {
 constexpr char32_t kFirstStandIn = 0xA000;
 constexpr int kStandIns = 1165;
 constexpr char kStandInLead = '\xEA';  // the first of their three bytes
+constexpr int kMostMasked = 1 << 22;   // far more than any context holds; it bounds the growth of a text
 
 std::string encode_stand_in(char32_t code) {
   return {kStandInLead, static_cast<char>(0x80 | (code >> 6 & 0x3F)),
@@ -127,8 +128,11 @@ void ClientText::mask(Json& value, const ControlTokens::Tags& kept) {
 // Any '<' may start a control token once the template has joined or cut texts, so all are masked but those of
 // the kept tags. Some templates also put a schema's keys between '<' and '>'.
 void ClientText::mask(std::string& text, const ControlTokens::Tags& kept, bool is_key) {
-  const bool is_inside = is_key && !text.empty() && std::ispunct(static_cast<unsigned char>(text[0])) != 0 &&
-                         controls_.finder_.longest_prefix('<' + text + '>') != nullptr;
+  // Keys that are plain words stay, since templates look them up and sort them.
+  const bool is_odd_key =
+      is_key && !text.empty() &&
+      (std::ispunct(static_cast<unsigned char>(text[0])) != 0 || text.find('>') != std::string::npos);
+  const bool is_inside = is_odd_key && controls_.finder_.longest_prefix('<' + text + '>') != nullptr;
   std::string masked;
   std::size_t done = 0;
   for (std::size_t at = 0; at < text.size(); ++at) {
@@ -136,6 +140,9 @@ void ClientText::mask(std::string& text, const ControlTokens::Tags& kept, bool i
     const bool may_start =
         rest[0] == '<' ? !kept.contains(tag_at(rest)) : controls_.finder_.longest_prefix(rest) != nullptr;
     if (!may_start && !(at == 0 && is_inside)) continue;
+    if (++masked_ > kMostMasked)
+      throw PromptTooLong(
+          fmt::format("the prompt is too long: it has over {} tags; shorten it", kMostMasked));
     const std::string_view character = rest.substr(0, bpe::character_at(rest, 0).size);
     masked.append(text, done, at - done).append(stand_in_for(character));
     done = at + character.size();

@@ -58,6 +58,7 @@ class ClientText {
 
   const ControlTokens& controls_;
   std::vector<bool> is_used_;
+  int masked_ = 0;
   std::map<std::string, std::string, std::less<>> stand_ins_;  // by character
 };
 

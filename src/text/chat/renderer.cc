@@ -95,7 +95,12 @@ PromptText ChatRenderer::render(const Chat& chat, ReplyRules& rules, const Notif
 
   const ClientText client_text(controls_, messages, variables, continues);
   const std::string begun = continues ? final_content(messages) : "";
-  std::string prompt = render_with_repairs(messages, variables, continues);
+  std::string prompt;
+  try {
+    prompt = render_with_repairs(messages, variables, continues);
+  } catch (const Error& error) {
+    throw Error(client_text.restore(error.what()).text);  // a template may quote a message
+  }
   messages = variables = nullptr;  // they may be large
   if (prompt.empty()) {
     fail(

@@ -22,9 +22,11 @@ Notation::Notation(Style style, automaton::Alphabet& utf8, automaton::Alphabet& 
   // The XML reader takes no tag of over 256 bytes.
   bare_keys_ = regex(is_xml ? R"([^<>\n]{1,60}|[ -;=?-~]{1,240})" : R"([^\s:,{}\[\]"<]+)");
   // The XML reader takes an end tag for part of a value if words follow it.
-  with_marks_ = is_xml
-                    ? regex(R"(.*(<parameter=.*|<tool_call>.*|</(parameter|function|tool_call)>\s*(<.*)?))")
-                    : e_.containing(e_.literal(kGemmaQuote));
+  with_marks_ =
+      is_xml ? e_.any_of(
+                   {e_.containing(regex(R"(<parameter=|<tool_call>|</(parameter|function|tool_call)>\s*<)")),
+                    e_.sequence(kAnything, regex(R"(</(parameter|function|tool_call)>\s*)"))})
+             : e_.containing(e_.literal(kGemmaQuote));
 }
 
 Expr Notation::regex(std::string_view pattern) { return compile_regex(pattern, utf8_); }
@@ -87,6 +89,9 @@ Expr Notation::parameter(Expr texts, Expr values, Types other_types) {
   for (const auto& [type, pattern] : kLookalikes) {
     if ((other_types & type) != 0) misread.push_back(regex(pattern));
   }
+  // A length or a pattern could leave no room for the words that must follow an end tag.
+  if (texts != e_.repeat(utf8_.any()))
+    misread.push_back(e_.containing(regex("</(parameter|function|tool_call)>")));
   texts = e_.all_of({texts, e_.complement(e_.any_of(misread))});
 
   // The reader drops one newline at each end, so only a text that has none there may go without them. After

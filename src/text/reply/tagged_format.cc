@@ -54,8 +54,9 @@ Json hidden_call(const Syntax& syntax, const Demands& demands) {
       pattern(fmt::format(R"(({}|{})([\s\[\],;]|{})*(\{{|{}))", loosely(syntax.call_open), loosely(kCallOpen),
                           loosely(syntax.call_close), loosely(syntax.call_lead))));
   if (syntax.form != ToolForm::kQwenXml) return marked;
+  const Json tag_or_end = maybe(in_turn({literal("<"), text_without({})}));
   return one_of({marked, in_turn({text_without({}), literal(syntax.call_lead), one_of(strict_names),
-                                  pattern(R"(>\s*(<.*)?)")})});
+                                  pattern(R"(>\s*)"), tag_or_end})});
 }
 
 Json after_thinking_format(const Syntax& syntax, const Demands& demands) {

@@ -153,7 +153,8 @@ def test_an_adapter_stays_on_top_of_new_weights(tiny, tmp_path):
     llm = LLM(tiny, lora=adapter.save(tmp_path / "adapter"), **SMALL)
     llm.update_weights(weights_of(new))
     shutil.copy(tiny / "tokenizer.json", new)
-    assert rollouts(llm)[0] == rollouts(LLM(adapter.save_merged(new, tmp_path / "merged"), **SMALL))[0]
+    assert rollouts(llm)[0] == rollouts(LLM(new, lora=tmp_path / "adapter", **SMALL))[0]
+    assert rollouts(llm)[0] != rollouts(LLM(new, **SMALL))[0]
 
 
 def test_a_gguf_file_takes_no_new_weights(tmp_path):

@@ -324,7 +324,6 @@ def test_bad_input_names_its_cause(llm, tiny):
         (lambda: llm.generate("a", SamplingParams(n=0)), "n is 0"),
         (lambda: llm.generate("a", {"top_p": 1}), "must be a SamplingParams"),
         (lambda: llm.generate(["a", "b"], [GREEDY]), "2 prompts and 1 sampling_params"),
-        (lambda: llm.stream("\ud800"), "request"),
         (lambda: llm.chat("Hello"), "messages"),
         (lambda: LLM(tiny / "absent"), "absent"),
         (lambda: LLM(tiny, threads="two"), "threads"),
@@ -347,3 +346,7 @@ def test_a_salt_scopes_the_prefix_cache(llm):
     prompt, brief = {"prompt": "The spare key lies under the third stair."}, replace(GREEDY, max_tokens=1)
     hits = [llm.generate(prompt | {"cache_salt": salt}, brief)[0].num_cached_tokens > 0 for salt in "aba"]
     assert hits == [False, False, True]
+
+
+def test_half_a_surrogate_pair_is_a_replacement_character(llm):
+    assert answers(llm.generate("a\ud800", GREEDY)) == answers(llm.generate("a\ufffd", GREEDY))
