@@ -20,6 +20,17 @@ class Lora : Simd<Isa> {
     for (; row < task.rows; ++row) shrink_tile<1>(task, row);
   }
 
+  // A panel of B is too short for the hardware's prefetcher, so it is fetched while the weight's is
+  // multiplied. These are real loads, since the CPU drops prefetches while the weight's own fill its queue.
+  static void prefetch(const ExpandTask& task, int panel) {
+    constexpr int kLinePairs = 64 / sizeof(Pair);
+    const volatile Pair* first = task.planes + std::int64_t{panel} * task.pairs * S::kLanes;
+    for (int v = 0; v < kVectors; ++v) {
+      for (int pair = 0; pair < task.pairs * S::kLanes; pair += kLinePairs) [[maybe_unused]]
+        const Pair loaded = first[v * task.plane_pairs + pair];
+    }
+  }
+
   // Turns one panel's sums, of `rows` rows from `first_row` on, into gains * (sums + B A x).
   static void expand(const ExpandTask& task, int panel, int first_row, int rows, Floats (*sums)[kVectors]) {
     const std::int64_t first = std::int64_t{first_row} * task.shrunk_stride + task.first_ranks[panel];
@@ -46,6 +57,7 @@ class Lora : Simd<Isa> {
 #pragma GCC unroll 4
       for (int k = 0; k < kShrinkRanks; ++k) {
         const std::uint16_t* a = task.a + std::int64_t{k} * task.inputs + input;
+        __builtin_prefetch(a + kShrinkRanks * task.inputs, 0, 2);  // for the next task
 #pragma GCC unroll 4
         for (int row = 0; row < Rows; ++row) {
           const char* x = in + (row * task.in_stride + input) * S::kActivationBytes;

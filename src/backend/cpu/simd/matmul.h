@@ -30,6 +30,7 @@ class Matmul : Simd<Isa> {
       block.rows = S::min(kBlockRows, task.rows - row);
       for (int i = 0; i < panels; ++i) {
         const int panel = unit * panels + i;
+        if (task.lora.shrunk != nullptr) Lora<Isa>::prefetch(task.lora, panel);
         multiply(block, task.planes + std::int64_t{panel} * task.pairs * S::kLanes, sums[i]);
         if (task.lora.shrunk != nullptr) Lora<Isa>::expand(task.lora, panel, row, block.rows, sums[i]);
       }
