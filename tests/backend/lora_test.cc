@@ -71,6 +71,7 @@ const AdaptedLayer kAdaptedLayers[] = {
     {150, 200, {16, 0, 5}},
     {67, 1090, {16, 16}, Precision::kBf16, true, true},
     {130, 2100, {70}, Precision::kInt8, false, true},
+    {40, 4200, {16}},
     {70, 330, {3, 20}, Precision::kInt4, true},
     {130, 700, {8, 8}, Precision::kW8A8},
     {67, 131, {4, 0}, Precision::kFp8, true},

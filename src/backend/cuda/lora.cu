@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kShrinkParts* kWarp)
 
 template <int Eights>
 void launch_shrink(Stream& stream, const ShrinkArgs& args) {
-  const int blocks = stream.is_hopper() ? kMostShrinkTeams : 1;
+  const int blocks = stream.is_hopper() ? shrink_teams(args.job.lora.inputs) : 1;
   stream.launch<shrink_kernel<Eights>>(
       {.grid = dim3(blocks, args.tiles.most(Eights * 8), args.job.lora.rank / kShrinkRanks),
        .threads = kShrinkParts * kWarp,

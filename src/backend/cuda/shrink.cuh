@@ -20,6 +20,14 @@ constexpr int kShrinkRanks = 16;  // of a tile
 // same bits under any schedule.
 constexpr int kShrinkParts = 8;
 constexpr int kMostShrinkTeams = 8;
+constexpr int kShrinkChunks = 4;  // of a part, which a warp can load in one trip to memory
+
+// On Hopper. Before it, a cluster is one block, and there is one team.
+HOST_DEVICE constexpr int shrink_teams(int inputs) {
+  int teams = 1;
+  while (teams < kMostShrinkTeams && teams * kShrinkParts * kShrinkChunks * 32 < inputs) teams *= 2;
+  return teams;
+}
 
 template <int Eights>
 struct ShrinkRoom {
@@ -65,45 +73,50 @@ __device__ void sum_shrink_part(const Shrink& job, const Bf16* a, RowSpan rows, 
 // warps of each block work. It waits for the earlier kernels.
 template <int Eights, int Warps, int Held>
 __device__ void shrink_tile(const Shrink& job, RowSpan rows, int first_rank, ShrinkRoom<Eights>& room) {
-  constexpr int kTeams = kIsHopper ? kMostShrinkTeams : 1;  // before Hopper, a cluster is one block
+  const int teams = kIsHopper ? shrink_teams(job.lora.inputs) : 1;
+  const bool is_shared = teams > 1 && Cluster::blocks() > 1;
+  if (!is_shared && Cluster::rank() != 0) return;
   const int thread = static_cast<int>(threadIdx.x);
   const int threads = static_cast<int>(blockDim.x);
   const Bf16* a = job.lora.a + (std::int64_t{rows.group} * job.lora.rank + first_rank) * job.lora.inputs;
   if constexpr (Eights == 1) {
     constexpr int kLineValues = kLineBytes / sizeof(Bf16);
     for (int line = Cluster::rank() * threads + thread; line < kShrinkRanks * job.lora.inputs / kLineValues;
-         line += Cluster::blocks() * threads)
+         line += (is_shared ? Cluster::blocks() : 1) * threads)
       prefetch_line(a + line * kLineValues);
   }
-  Cluster::sync();  // a block must have started before another writes to it
+  if (is_shared) Cluster::sync();  // a block must have started before another writes to it
   wait_for_earlier_kernels();
 
   const auto total_of = [thread](const auto& addends, int count) {
     float4 total{};
 #pragma unroll
-    for (int i = 0; i < count; ++i) {
+    for (int i = 0; i < greater(kShrinkParts, kMostShrinkTeams); ++i) {
+      if (i >= count) break;
       const float4 addend = addends[i][thread];
       total = {total.x + addend.x, total.y + addend.y, total.z + addend.z, total.w + addend.w};
     }
     return total;
   };
   const bool adds = thread < Eights * kWarp;
-  for (int team = Cluster::rank(); team < kTeams; team += Cluster::blocks()) {
+  for (int team = Cluster::rank(); team < teams; team += Cluster::blocks()) {
     if (team != Cluster::rank()) __syncthreads();
     for (int part = thread / kWarp; part < kShrinkParts && thread < Warps * kWarp; part += Warps) {
       float sums[Eights][4] = {};
-      sum_shrink_part<Eights, Held>(job, a, rows, team * kShrinkParts + part, kTeams * kShrinkParts, sums);
+      sum_shrink_part<Eights, Held>(job, a, rows, team * kShrinkParts + part, teams * kShrinkParts, sums);
 #pragma unroll
       for (int eight = 0; eight < Eights; ++eight)
         room.of_parts[part][eight * kWarp + thread % kWarp] = {sums[eight][0], sums[eight][1], sums[eight][2],
                                                                sums[eight][3]};
     }
     __syncthreads();
-    if (adds) Cluster::in_block(0, room.of_teams[team][thread]) = total_of(room.of_parts, kShrinkParts);
+    if (!adds) continue;
+    float4& slot = room.of_teams[team][thread];
+    (is_shared ? Cluster::in_block(0, slot) : slot) = total_of(room.of_parts, kShrinkParts);
   }
-  Cluster::sync();
+  if (is_shared) Cluster::sync();
   if (!adds || Cluster::rank() != 0) return;
-  const float4 total = total_of(room.of_teams, kTeams);
+  const float4 total = total_of(room.of_teams, teams);
   const int row = rows.first + thread / kWarp * 8 + thread % 4 * 2;
   const int rank = first_rank + thread % kWarp / 4 * 2;
   // Volatile, since other blocks of this kernel may be waiting for them.

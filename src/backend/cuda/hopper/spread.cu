@@ -109,7 +109,7 @@ __device__ void shrink_beside(const Args& args, void* memory) {
   const RowSpan rows{0, static_cast<int>(blockIdx.y * S::kRows + blockIdx.z % kEights * 8),
                      product.tiles.rows};
   if (rows.first >= rows.end) return;
-  shrink_tile<1, S::kWarps, 3>(product.shrink, rows, static_cast<int>(blockIdx.z / kEights) * kShrinkRanks,
+  shrink_tile<1, S::kWarps, kShrinkChunks>(product.shrink, rows, static_cast<int>(blockIdx.z / kEights) * kShrinkRanks,
                                *static_cast<ShrinkRoom<1>*>(memory));
 }
 
