@@ -140,6 +140,17 @@ struct Expand {
       prefetch_line(lora().b + output(static_cast<int>(threadIdx.x % 2)) * lora().rank + 16 * step);
   }
 
+  // Brings B and a finished A x into the L1 cache, while the weight is multiplied.
+  __device__ void load_ahead() const {
+    const int row = min(rows.first + static_cast<int>(threadIdx.x), rows.end - 1);
+    const Bf16* b = lora().b + output(static_cast<int>(threadIdx.x % 2)) * lora().rank;
+#pragma unroll 1
+    for (int step = 0; step < steps(); ++step) {
+      for (const Bf16* from : {b, static_cast<const Bf16*>(product.shrink.out) + row * lora().rank})
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(from + 16 * step));
+    }
+  }
+
   template <int Eights>
   __device__ Operands<Eights> fetch(int first_eight, int first_step) const {
     Operands<Eights> operands{};

@@ -79,7 +79,7 @@ __device__ void shrink_tile(const Shrink& job, RowSpan rows, int first_rank, Shr
   const int thread = static_cast<int>(threadIdx.x);
   const int threads = static_cast<int>(blockDim.x);
   const Bf16* a = job.lora.a + (std::int64_t{rows.group} * job.lora.rank + first_rank) * job.lora.inputs;
-  if constexpr (Eights == 1) {
+  if constexpr (Eights <= 2) {
     constexpr int kLineValues = kLineBytes / sizeof(Bf16);
     for (int line = Cluster::rank() * threads + thread; line < kShrinkRanks * job.lora.inputs / kLineValues;
          line += (is_shared ? Cluster::blocks() : 1) * threads)

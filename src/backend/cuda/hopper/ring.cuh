@@ -18,12 +18,12 @@ constexpr int kBarrierBytes = 16 * kMaxStages;
 
 struct Args {
   CUtensorMap in;
-  Product product;
   int segments;
   int stages;
   int pace;          // cycles between the tiles that are fetched early
   bool holds_next;   // the next kernel starts only once those before this one have ended
   int shrink_tiles;  // so many first clusters along z compute a LoRA's A x
+  Product product;
   Bf16* to_clear;    // the buffer for the next matmul's A x
 
   __device__ int segment_start(int segment) const { return product.weights.depth_tiles * segment / segments; }

@@ -52,7 +52,7 @@ CUtensorMap describe_rows(const Product& product, int box_rows) {
 }  // namespace tiled
 
 void multiply_on_hopper(Stream& stream, const Product& product) {
-  const tiled::Args args{.product = product, .segments = tiled::segments_of(product)};
+  const tiled::Args args{.segments = tiled::segments_of(product), .product = product};
   const bool fills_gpu = product.strips * ceil_div(product.in.rows, 128) >= stream.multiprocessors() * 3 / 4;
   product.usual_rows() > 64 && fills_gpu ? tiled::multiply_wide(stream, args)
                                          : tiled::multiply_spread(stream, args);

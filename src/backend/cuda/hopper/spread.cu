@@ -101,16 +101,21 @@ __device__ void finish_in_cluster(const Args& args, const Writer<S>& writer, con
   }
 }
 
+// A cluster computes A x for so many times 8 rows. Too many clusters would keep the matmul's from starting.
+template <class S>
+constexpr int kShrinkEights = S::kRows >= 64 ? 2 : 1;
+
 // Computes one tile of A x for the rows that the blocks with this blockIdx.y multiply.
 template <class S>
 __device__ void shrink_beside(const Args& args, void* memory) {
-  constexpr int kEights = S::kRows / 8;
+  constexpr int kEights = kShrinkEights<S>;
+  constexpr int kRowTiles = S::kRows / 8 / kEights;
   const Product& product = args.product;
-  const RowSpan rows{0, static_cast<int>(blockIdx.y * S::kRows + blockIdx.z % kEights * 8),
+  const RowSpan rows{0, static_cast<int>(blockIdx.y * S::kRows + blockIdx.z % kRowTiles * kEights * 8),
                      product.tiles.rows};
   if (rows.first >= rows.end) return;
-  shrink_tile<1, S::kWarps, kShrinkChunks>(product.shrink, rows, static_cast<int>(blockIdx.z / kEights) * kShrinkRanks,
-                               *static_cast<ShrinkRoom<1>*>(memory));
+  shrink_tile<kEights, S::kWarps, kShrinkChunks / kEights>(product.shrink, rows, static_cast<int>(blockIdx.z / kRowTiles) * kShrinkRanks,
+                               *static_cast<ShrinkRoom<kEights>*>(memory));
 }
 
 template <class S>
@@ -199,7 +204,7 @@ int pace_for(int blocks, int tile_bytes, int multiprocessors) {
 }
 
 // Decides who computes a LoRA's A x: this kernel, if it fits a buffer that is known to be clear.
-void plan_shrink(Stream& stream, Args& args, int tile_rows) {
+void plan_shrink(Stream& stream, Args& args, int row_tiles) {
   Product& product = args.product;
   const int rank = product.shrink.lora.rank;
   if (product.tiles.group_count > 1 || product.tiles.rows * rank > ShrunkInputs::kPolledValues)
@@ -209,7 +214,7 @@ void plan_shrink(Stream& stream, Args& args, int tile_rows) {
     shrink_first(stream, product);
   } else {
     product.shrink.out = product.polled + cleared * ShrunkInputs::kPolledValues;
-    args.shrink_tiles = tile_rows / 8 * (rank / kShrinkRanks);
+    args.shrink_tiles = row_tiles * (rank / kShrinkRanks);
   }
   stream.cleared_lora_buffer = cleared == 0 ? 1 : 0;
   args.to_clear = product.polled + stream.cleared_lora_buffer * ShrunkInputs::kPolledValues;
@@ -234,7 +239,7 @@ void launch_spread(Stream& stream, Args args) {
   if constexpr (Adapter == Lora::kNone) {
     if (product.shrink.lora.rank > 0) return launch_spread<Format, Rows, Warps, Lora::kPolled>(stream, args);
   } else {
-    plan_shrink(stream, args, Rows);
+    plan_shrink(stream, args, Rows / 8 / kShrinkEights<S>);
   }
   const dim3 grid(args.segments, product.tiles.most(Rows), product.strips * kTileWarps / Warps);
   const auto blocks = static_cast<int>(grid.x * grid.y * grid.z);
@@ -248,7 +253,7 @@ void launch_spread(Stream& stream, Args args) {
   stream.launch<spread_kernel<S>>(
       {.grid = dim3(grid.x, grid.y, args.shrink_tiles + grid.z),
        .threads = kSpreadThreads<S>,
-       .shared_bytes = greater<int>(args.stages * stage_bytes<S>(codes) + tail, sizeof(ShrinkRoom<1>)),
+       .shared_bytes = greater<int>(args.stages * stage_bytes<S>(codes) + tail, sizeof(ShrinkRoom<kShrinkEights<S>>)),
        .cluster = args.segments},
       args);
 }

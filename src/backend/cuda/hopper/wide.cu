@@ -74,6 +74,8 @@ __global__ void __launch_bounds__(kWideThreads, 1) wide_kernel(const __grid_cons
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     for_each_piece<S>(product, [&](RowSpan rows, int strip) {
+      if constexpr (S::kLora != Lora::kNone)
+        Expand<S>{product, rows, strip * (kTileCols / 2) + static_cast<int>(threadIdx.x) / 4}.load_ahead();
       typename S::Sums sums = {};
       sum_in_turn(args, ring, sums);
       Writer<S>(product, rows, strip, static_cast<int>(threadIdx.x), product.row_scales + rows.first)
