@@ -9,6 +9,7 @@
 #include "engine/answer_json.h"
 #include "engine/openai_body.h"
 #include "io/batch_line.h"
+#include "server/memory_watch.h"
 
 namespace forerun::cli {
 namespace {
@@ -101,7 +102,8 @@ void BatchEntry::read_batch_line(Json line, const server::Served& served) {
 void BatchEntry::add(int sequence, Update update) {
   const std::optional<Completion>& completion = update.completion;
   if (completion && completion->finish_reason == FinishReason::kError)
-    return refuse({completion->blames_request ? 400 : 500, completion->error});
+    return refuse(server::Refusal::of(*completion));
+  bytes_ += server::bytes_of(update);
   if (is_batch_) {
     answer_->add(sequence, std::move(update));
     if (!answer_->is_complete()) return;
@@ -115,6 +117,7 @@ void BatchEntry::add(int sequence, Update update) {
 
 // OpenAI puts a request's error in the response's body, and vLLM in `error`. This has both.
 void BatchEntry::refuse(const server::Refusal& refusal) {
+  answer_.reset();  // it may hold the memory that is needed now
   error_ = fmt::format("line {}: {}", line_, refusal.what());
   if (!is_batch_) return finish_plain({{"error", error_}, {"line", line_}});
   const Json body = refusal.for_openai();

@@ -26,6 +26,7 @@ class BatchEntry {
   void add(int sequence, Update update);
   void refuse(const server::Refusal& refusal);
 
+  std::size_t bytes() const { return bytes_; }  // of its updates so far
   bool is_done() const { return !output_.empty(); }
   const std::string& output() const { return output_; }  // with its newline
   const std::string& error() const { return error_; }    // empty unless it has failed
@@ -41,6 +42,7 @@ class BatchEntry {
   Json custom_id_;
   std::vector<PreparedRequest> plain_;
   std::unique_ptr<server::Answer> answer_;
+  std::size_t bytes_ = 0;
   std::string output_;
   std::string error_;
 };

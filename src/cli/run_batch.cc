@@ -9,6 +9,7 @@
 #include "cli/piped_text.h"
 #include "cli/run.h"
 #include "cli/terminal.h"
+#include "server/memory_watch.h"
 
 namespace forerun::cli {
 namespace {
@@ -29,7 +30,7 @@ class BatchRun {
       print_notice("waiting for requests on --input; send one JSON object on each line, and then close it");
     const Stopwatch watch;
     for (read_more(); !entries_.empty(); read_more()) {
-      for (Update& update : engine_.step()) deliver(std::move(update));
+      step();
       for (; !entries_.empty() && entries_.front().is_done(); entries_.pop_front()) write(entries_.front());
     }
     write_log(fmt::format(
@@ -77,6 +78,20 @@ class BatchRun {
     }
   }
 
+  void step() {
+    std::size_t new_bytes = 0;
+    for (Update& update : engine_.step()) {
+      new_bytes += server::bytes_of(update);
+      deliver(std::move(update));
+    }
+    if (!memory_.is_short(new_bytes) || running_.empty()) return;
+    const auto bytes_of = [](const auto& running) { return running.second.entry->bytes(); };
+    BatchEntry& largest = *std::ranges::max_element(running_, {}, bytes_of)->second.entry;
+    if (largest.bytes() < server::MemoryWatch::kLargeRequestBytes) return;
+    cancel(largest);
+    largest.refuse({503, server::kOutOfMemory});
+  }
+
   void deliver(Update update) {
     const auto found = running_.find(update.id);
     if (found == running_.end()) return;  // another of its entry's sequences has failed
@@ -86,7 +101,11 @@ class BatchRun {
       tokens_ += static_cast<double>(update.completion->token_ids.size());
       rounds_ += update.completion->stats.rounds;
     }
-    entry->add(index, std::move(update));
+    try {
+      entry->add(index, std::move(update));
+    } catch (const std::bad_alloc& error) {
+      entry->refuse(server::Refusal::of(error));
+    }
     if (!entry->error().empty()) cancel(*entry);
   }
 
@@ -107,6 +126,7 @@ class BatchRun {
   JsonLines records_;
   Engine engine_;
   const server::Served served_;
+  server::MemoryWatch memory_;
   std::deque<BatchEntry> entries_;  // not yet written, in the order of the input
   std::map<RequestId, Sequence> running_;
   bool was_batch_line_ = false;

@@ -19,8 +19,8 @@ void DrafterWatch::add(const std::vector<Progress>& round) {
     guesses_ += has_guessed ? 1 : 0;
   }
   turns_ += std::ssize(round);
-  // A drafter that reads the wrong layers is as sure of itself as ever, and right in 0.4 to 0.65 of the
-  // rounds that it claims. A sound one is right in over 0.75 of them. The 4 allows for chance.
+  // With the wrong layers, a drafter hits 40 to 65% as often as it predicts, and a sound one over 75%. Four
+  // hits of slack allow for chance.
   const bool is_overconfident = hits_ < 0.7 * expected_hits_ - 4;
   if (told_ >= kTellingGuesses && (10 * hits_ < told_ || is_overconfident)) {
     notify_(

@@ -72,9 +72,10 @@ std::vector<Update> OpenRequests::take(const StepReport& report, double start, G
   for (const RequestId id : std::exchange(failed_, {})) {
     updates.push_back(
         {.id = id,
-         .completion = Completion{
-             .finish_reason = FinishReason::kError,
-             .error = "there is not enough free memory for this request; try again, or shorten it"}});
+         .completion =
+             Completion{.finish_reason = FinishReason::kError,
+                        .error = "there is not enough free memory for this request; try again, or shorten it",
+                        .is_out_of_memory = true}});
   }
   return updates;
 }

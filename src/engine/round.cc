@@ -104,8 +104,8 @@ void Rounds::start(const StepPlan& plan, const std::function<void(std::span<Draf
     ranks->begin_round({plan.has_prompts, max_tree_rows_, [this] { drafter_->serve_idly(); }});
     if (plan.turns.empty()) return model_.serve_idly(memory_.activations);
     const int most_rows = std::max(bucket(plan.max_rows), bucket(plan.trees.neural_turns) * plan.trees.width);
-    // Of all formats, W4A8 takes the all-to-all exchange most readily. A neural drafter may have such
-    // experts.
+    // Assume W4A8 if the model has such experts or a drafter might. It is the format most likely to use
+    // all-to-all, which cannot be captured.
     const ExpertFormat format =
         plan.trees.neural_turns > 0 || model_.has_w4a8_experts() ? ExpertFormat::kW4A8 : ExpertFormat::kOther;
     captures_ = ranks->can_capture(

@@ -35,6 +35,7 @@ void Transcript::note_admission(double now, int cached) {
 
 ScoredToken Transcript::scored(Token token, float logprob, const Score& score) const {
   ScoredToken result{token, logprob};
+  result.alternatives.reserve(alternatives_);
   for (const Pick& pick : std::span(score.alternatives, alternatives_))
     result.alternatives.push_back({pick.token, pick.logprob});
   return result;

@@ -29,6 +29,7 @@ struct Exchanges::Exchange {
   std::shared_ptr<ReplyWriter> writer;  // from then on, with these two
   Ticket first_ticket = 0;
   int sequences = 0;
+  std::size_t bytes = 0;     // of its updates so far
   std::stop_source dropped;  // requested when the client has gone, or has been refused
 };
 
@@ -136,19 +137,37 @@ void Exchanges::start(const Shared& exchange) {
 void Exchanges::deliver(RoundReport report) {
   if (report.failure) std::rethrow_exception(report.failure);
   metrics_.observe(report);
+  std::size_t new_bytes = 0;
   for (Update& update : report.updates) {
-    const auto found = sequences_.find(update.id);
-    if (found == sequences_.end()) continue;
-    const Shared exchange = found->second.exchange;
-    metrics_.observe(update, found->second.timing);
-    if (update.completion) sequences_.erase(found);
-    if (update.completion && update.completion->finish_reason == FinishReason::kError) {
-      abort(*exchange, {update.completion->blames_request ? 400 : 500, update.completion->error});
-      continue;
-    }
-    const auto sequence = static_cast<int>(update.id - exchange->first_ticket);
-    exchange->writer->add(sequence, std::move(update));
+    new_bytes += bytes_of(update);
+    deliver(std::move(update));
   }
+  if (memory_.is_short(new_bytes)) abort_largest();
+}
+
+void Exchanges::deliver(Update update) {
+  const auto found = sequences_.find(update.id);
+  if (found == sequences_.end()) return;
+  const Shared exchange = found->second.exchange;
+  metrics_.observe(update, found->second.timing);
+  if (update.completion) sequences_.erase(found);
+  if (update.completion && update.completion->finish_reason == FinishReason::kError)
+    return abort(*exchange, Refusal::of(*update.completion));
+  exchange->bytes += bytes_of(update);
+  const auto sequence = static_cast<int>(update.id - exchange->first_ticket);
+  try {
+    exchange->writer->add(sequence, std::move(update));
+  } catch (const std::bad_alloc& error) {
+    abort(*exchange, Refusal::of(error));
+  }
+}
+
+void Exchanges::abort_largest() {
+  const auto largest = std::ranges::max_element(
+      sequences_, {}, [](const auto& sequence) { return sequence.second.exchange->bytes; });
+  if (largest == sequences_.end()) return;
+  const Shared exchange = largest->second.exchange;
+  if (exchange->bytes >= MemoryWatch::kLargeRequestBytes) abort(*exchange, {503, kOutOfMemory});
 }
 
 void Exchanges::abort(Exchange& exchange, const Refusal& refusal) {

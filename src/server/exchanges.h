@@ -6,6 +6,7 @@
 
 #include "server/api/answer.h"
 #include "server/http.h"
+#include "server/memory_watch.h"
 #include "server/metrics.h"
 #include "server/reply_writer.h"
 #include "server/runner.h"
@@ -43,6 +44,8 @@ class Exchanges {
   bool has_room(Exchange& exchange, int sequences);  // else it is refused
   void start(const Shared& exchange);
   void deliver(RoundReport report);
+  void deliver(Update update);
+  void abort_largest();
   void abort(Exchange& exchange, const Refusal& refusal);
   void drop(Exchange& exchange);
 
@@ -54,6 +57,7 @@ class Exchanges {
   Ticket next_ticket_ = 0;
   std::map<Ticket, Sequence> sequences_;
   Metrics metrics_;
+  MemoryWatch memory_;
   Runner runner_;
   // Apart, so that no call waits for another's grammar to compile, and no stream for a prompt to be
   // tokenized.

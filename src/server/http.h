@@ -13,7 +13,7 @@ namespace forerun::server {
 using Headers = std::map<std::string, std::string>;
 
 inline constexpr const char* kOutOfMemory =
-    "the server has too little free memory for this request; try again, or shorten it";
+    "there is too little free memory for this request; try again, or shorten it";
 
 struct Call {
   std::string method;

@@ -2,20 +2,13 @@
 
 #include <utility>
 
+#include "server/memory_watch.h"
+
 namespace forerun::server {
 namespace {
 
 constexpr std::size_t kPieceBytes = 256 << 10;
 constexpr std::size_t kMostUnreadBytes = 64 << 20;
-
-std::size_t bytes_of(const Update& update) {
-  std::size_t bytes = sizeof update + 2 * update.text.size();
-  for (const std::vector<ScoredToken>* tokens : {&update.tokens, &update.prompt_tokens}) {
-    for (const ScoredToken& token : *tokens)
-      bytes += sizeof token + token.alternatives.capacity() * sizeof(Logprob);
-  }
-  return bytes;
-}
 
 }  // namespace
 

@@ -19,9 +19,13 @@ void run(std::string_view input) {
     expressions.set_budget(200'000);
     Alphabet utf8(expressions, Alphabet::Encoding::kUtf8);
     Alphabet json(expressions, Alphabet::Encoding::kJsonString);
+    using json_schema::Subject;
+    const Subject subject = style == Style::kJson  ? Subject::kAnswer
+                            : style == Style::kXml ? Subject::kStrictArguments
+                                                   : Subject::kLooseArguments;
     json_schema::Gaps gaps;
     accepts([&] {
-      automaton::Expr state = json_schema::compile(schema, style, style != Style::kJson, utf8, json, gaps);
+      automaton::Expr state = json_schema::compile(schema, style, subject, utf8, json, gaps);
       const std::string_view text = input.substr(std::min(line.size() + 1, input.size()));
       for (const char byte : text) {
         expressions.within_horizon(state, 4);

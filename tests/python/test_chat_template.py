@@ -184,8 +184,15 @@ def assert_agree(build, sources):
 
 def assert_folder_agrees(build, folder):
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
-    expected = [{"text": tokenizer.apply_chat_template(m, tokenize=False, **v)} for m, v in CONVERSATIONS]
-    assert probe(build, [(folder, m, v) for m, v in CONVERSATIONS]) == expected
+
+    def expected(messages, variables):
+        return {"text": tokenizer.apply_chat_template(messages, tokenize=False, **variables)}
+
+    # A template may write the date, and midnight may come between two readings.
+    before = [expected(*each) for each in CONVERSATIONS]
+    answers = probe(build, [(folder, m, v) for m, v in CONVERSATIONS])
+    for answer, earlier, each in zip(answers, before, CONVERSATIONS, strict=True):
+        assert answer in (earlier, expected(*each))
 
 
 def test_smol(build, smol):

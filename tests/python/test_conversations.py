@@ -6,7 +6,7 @@ import random
 
 import pytest
 from served import Server
-from tiny_models import BOS, END_OF_TURN, EOS, copy_model, edit_json
+from tiny_models import BOS, END_OF_TURN, EOS, copy_model, edit_json, load_tokenizer
 from transformers import AutoTokenizer
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
@@ -24,6 +24,11 @@ SHOW = "{{ m.role }}: {{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}
 FUSSY_RULES = {
     "alternates": "{{ raise_exception('Alternate.') if m.role != ['user', 'assistant'][loop.index0 % 2] }}",
     "drops-system": "{% if m.role == 'system' and not loop.first %}{% continue %}{% endif %}",
+    "drops-results": "{% if m.role == 'tool' %}{% continue %}{% endif %}",
+    "drops-stray-results": "{% if m.role == 'tool' and (loop.first or not (loop.previtem.tool_calls "
+    "or loop.previtem.role == 'tool')) %}{% continue %}{% endif %}",
+    "no-empty-turns": "{{ raise_exception('Empty.') if not (m.content or m.tool_calls) or "
+    "(m.role == 'user' and not loop.first and loop.previtem.role == 'tool') }}",
     "one-call": "{{ raise_exception('One call.') if m.tool_calls and m.tool_calls | length > 1 }}",
     "short-ids": "{{ raise_exception('Nine.') if m.role == 'tool' and m.tool_call_id | length != 9 }}",
     "string-arguments": "{% for c in m.tool_calls %}{{ 'with ' + c.function.arguments }}{% endfor %}",
@@ -146,7 +151,7 @@ def test_a_fussy_template_loses_nothing(forerun, model, rule):
         for _ in range(30):
             words = iter(f"word{i:02}" for i in range(99))
             messages = []
-            for role in chance.choices(["system", "developer", "user", "assistant", "calls"], k=6):
+            for role in chance.choices(["system", "developer", "user", "assistant", "tool", "calls"], k=6):
                 if role == "calls":
                     messages.append(calls(*(json.dumps({"path": next(words)}) for _ in range(2))))
                     messages += [result(next(words), i) for i in range(2)]
@@ -211,6 +216,45 @@ def test_a_result_is_read_or_becomes_a_note(server, telling, route, part, words)
     seen = telling.refusal(route, body)["message"]
     assert words in seen and PNG not in seen
     server.post(route, body | {"max_output_tokens" if route == RESPONSES else "max_tokens": 1})
+
+
+def test_older_and_rarer_fields_are_kept(server):
+    call = {"role": "assistant", "function_call": {"name": "read", "arguments": '{"a": 1}'}}
+    messages = [says("user", "A"), call, says("function", "B"), says("assistant", None, refusal="C")]
+    assert (
+        prompt_of(server, messages)[1]
+        == "<s>user: A<end>assistant: read<a>1<end>tool: B<end>assistant: C<end>"
+    )
+
+
+def test_a_tool_that_the_template_cannot_show_is_completed(forerun, model):
+    template = (
+        "{% for f in tools | map(attribute='function') %}{{ f.name + f.description }}"
+        "{% for p in f.parameters.properties.values() %}{{ '=' + p.default }}{% endfor %}{% endfor %}"
+    )
+    functions = [
+        {"name": "a", "parameters": []},
+        {"name": "b", "parameters": {"properties": {"n": {"default": 1}}}},
+    ]
+    with Server(forerun, model, "--chat-template", template) as server:
+        tools = [{"type": "function", "function": each} for each in functions]
+        assert prompt_of(server, [says("user", "a")], tools=tools)[1] == "ab=1"
+
+
+def test_the_tags_of_calls_are_text_in_a_document(forerun, model, tmp_path):
+    folder = copy_model(model, tmp_path)
+    tokenizer = load_tokenizer(folder)
+    tokenizer.add_tokens(["<tool_call>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    with Server(forerun, folder, "--chat-template", "{# <tool_call> #}{{ messages[0].content }}") as server:
+        source = {"type": "text", "data": "<tool_call>"}
+        for part, count in [
+            ({"type": "text", "text": "<tool_call>"}, 1),
+            ({"type": "document", "source": source}, 11),
+        ]:
+            body = {"messages": [says("user", [part])]}
+            assert server.post(MESSAGES + "/count_tokens", body)["input_tokens"] == count
+            assert server.post("/tokenize", body)["count"] == count
 
 
 def test_a_reference_to_a_stored_item_becomes_a_note(telling):

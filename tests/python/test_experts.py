@@ -244,10 +244,12 @@ def test_the_real_granite(build, forerun, device):
             "function": {"name": "get_weather", "description": "The weather now.", "parameters": city},
         }
     ]
+    # Without a system message, the template writes one with today's date.
+    system = {"role": "system", "content": "You are a helpful assistant. Use a tool if one fits."}
     requests = [
-        {"messages": [{"role": "user", "content": EDIT}], "max_tokens": 30, "temperature": 0},
+        {"messages": [system, {"role": "user", "content": EDIT}], "max_tokens": 30, "temperature": 0},
         {
-            "messages": [{"role": "user", "content": "What is the weather in Oslo?"}],
+            "messages": [system, {"role": "user", "content": "What is the weather in Oslo?"}],
             "tools": tools,
             "max_tokens": 40,
             "temperature": 0,

@@ -234,7 +234,9 @@ SCHEMAS = [
     ),
     (TEXT | {"format": "date", "pattern": "^2031-"}, ["2031-02-28"], ["1999-01-02", "2031-02-29"]),
     (TEXT | {"format": "ipv6"}, ["::", "::1", "1::", "a:b::1.2.3.4", "1:2:3:4:5:6:7:8"], ["1::2::3", "1:2"]),
-    (TEXT | {"pattern": "[0-9]{2}"}, ["12"], ["123"]),
+    (TEXT | {"pattern": "[0-9]{2}"}, ["12", "a123"], ["1a2"]),
+    (TEXT | {"pattern": r"\S"}, ["hello"], [" "]),
+    (TEXT | {"format": "duration"}, ["PT1.5S"], ["PT"]),
     (TEXT | {"pattern": r"\p{Lu}", "minLength": 3}, ["aÉb"], ["abc", "A"]),
     (TEXT | {"pattern": r"^(\S+\s+){0,49}\S+$"}, ['a"\n' * 49 + "b"], ["a " * 50 + "b"]),
     (TEXT | {"pattern": r"^(\w+\s?){1,100}$"}, ["abc " * 100], ["abc " * 101]),
@@ -263,6 +265,8 @@ def test_what_libraries_write_is_enforced(probe, schema, good, bad):
         ({"dependencies": {"a": ["b"]}}, "dependencies"),
         ({"if": TEXT, "then": {"minLength": 1}}, "if"),
         ({"maxLenght": 3}, "maxLenght"),
+        (TEXT | {"format": "time", "pattern": r"^\d\d:\d\d$"}, "contradicts"),
+        ({"items": {"$id": "inner", "items": {"$ref": "#"}}}, "nested"),
         (TEXT | {"maxLength": "3"}, "maxLength"),
         (TEXT | {"pattern": r"(a)\1"}, "backreference"),
         ({"oneOf": [COUNT, {"type": "number"}]}, "oneOf"),
@@ -348,7 +352,7 @@ def test_an_answer_ends_within_reasoning_only_after_valid_calls(probe, form, req
 
 def test_talk_about_a_mark_is_free_beside_a_strict_tool(probe):
     texts = [
-        "Write <tool_call> and </tool_call>.",
+        'Write <tool_call> and </tool_call>, as in `<tool_call>{"name": ...}`.',
         '<tool_call>{"name":"save","arguments":{"n":1}}</tool_call>',
     ]
     texts += ['<tool_call>{"arguments": {"n": "a"}, "name": "save"}', "<tool_call><function=save></function>"]
@@ -419,3 +423,11 @@ def test_a_constant_decides_the_type_of_an_untyped_xml_value(probe):
     tools = [tool("save", record(n={"const": "1", "items": COUNT}))]
     [called] = probe(form="xml", tools=tools, texts=[call("xml", "save", n=1)])["allowed"]
     assert json.loads(called["arguments"][0]) == {"n": "1"}
+
+
+@pytest.mark.parametrize("form", ["hermes", "xml", "gemma"])
+def test_a_loose_tools_optional_arguments_come_in_any_order(probe, form):
+    tools = [tool("save", record(a=COUNT, b=COUNT, c=COUNT) | {"required": ["b"]}, strict=False)]
+    orders = ["abc", "bca", "cab", "b", "ac", "bd"]
+    texts = [call(form, "save", **dict.fromkeys(keys, 1)) for keys in orders]
+    assert allowed(probe, texts, form=form, tools=tools, required=True) == [True] * 4 + [False] * 2

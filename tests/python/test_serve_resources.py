@@ -86,3 +86,28 @@ def test_a_failed_allocation_fails_one_request(forerun, tiny, spare):
         resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (cap, cap))
         assert "memory" in server.refusal(CHAT, filled(*BODIES["control-tokens"][1:]), 503)["message"]
         server.post(TEXT, HELLO)
+
+
+HUNGRY = {"prompt": "a", "n": 64, "max_tokens": 20_000, "ignore_eos": True, "logprobs": 20}
+
+
+def test_an_answer_that_outgrows_the_memory_fails_alone(forerun, tiny, tmp_path):
+    with Server(
+        forerun, copy_model(tiny, tmp_path, max_position_embeddings=20_000), "--draft", "none"
+    ) as server:
+        server.post(TEXT, HUNGRY | {"max_tokens": 2})
+        cap = memory_of(server, "VmData") + 30_000_000
+        resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (cap, cap))
+        for _ in range(2):
+            assert "memory" in server.refusal(TEXT, HUNGRY, 503)["message"]
+            server.post(TEXT, HELLO)
+
+
+def test_a_scored_prompt_is_written_without_a_json_tree(forerun, tiny, tmp_path):
+    body = {"prompt": [7, 8, 9] * 8000, "max_tokens": 0, "echo": True}
+    with Server(forerun, copy_model(tiny, tmp_path, max_position_embeddings=25_000)) as server:
+        server.post(TEXT, body | {"logprobs": 0})
+        before = memory_of(server)
+        reply = server.call(TEXT, body | {"logprobs": 20})
+        assert len(json.loads(reply.text)["choices"][0]["logprobs"]["top_logprobs"]) == 24_000
+        assert memory_of(server) - before < 2 * len(reply.text)  # a tree takes 7 times its text

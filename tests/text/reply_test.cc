@@ -284,6 +284,36 @@ TEST(Reply, CallsWithoutTheirWrapper) {
   EXPECT_EQ(parse(std::make_shared<const ReplyRules>(strict), json), (Words{"t:" + json}));
 }
 
+TEST(Reply, JsonCallsInTheShapesThatModelsWrite) {
+  const std::string json = R"({"name": "edit", "arguments": {"line": 3}})";
+  const auto wrapped = [](const std::string& text) { return "<tool_call>\n" + text + "\n</tool_call>"; };
+  for (const std::string& text :
+       {wrapped(R"({"name": "edit", "line": 3})"), wrapped(R"({"name": "edit", "args": {"line": 3}})"),
+        wrapped(R"({"type": "function", "function": )" + json + "}"), wrapped("{" + json + "}"),
+        wrapped(R"({name: "edit", arguments: {line: 3}})"), wrapped("```json\n" + json + "\n```"),
+        "```json\n" + json + "\n```"}) {
+    const Words words = parse(rules_for(ToolForm::kHermes), text);
+    ASSERT_EQ(words.size(), 2) << text;
+    EXPECT_EQ(words[0], "c:edit");
+    EXPECT_EQ(Json::parse(words[1].substr(2)), (Json{{"line", 3}}));
+  }
+  EXPECT_EQ(parse(rules_for(ToolForm::kHermes), "Now.\n\n" + json), (Words{"t:Now.", "c:edit", kLine}));
+  for (const std::string& talk :
+       {"`" + json + "`", "```json\n" + json + "\n```\nSo it goes.", join("```python\nx = {}\n```"),
+        "```\n" + wrapped(json) + "\n```", "Write `<tool_call>" + json,
+        "So.\n\n    <tool_call>" + json + "</tool_call>\n\nSee?"})
+    EXPECT_EQ(parse(rules_for(ToolForm::kHermes), talk), (Words{"t:" + talk}));
+}
+
+TEST(Reply, QwenXmlCallsInTheShapesThatModelsWrite) {
+  const auto rules = rules_for(ToolForm::kQwenXml);
+  EXPECT_EQ(
+      parse(rules, "<function=\"edit\">\r\n<parameter=\"code\">\r\na\r\nb\r\n</parameter>\r\n</function>"),
+      (Words{"c:edit", R"(a:{"code": "a\r\nb"})"}));
+  EXPECT_EQ(parse(rules, "<function=edit>\n<parameter=line>\n3\n</parameter>\nI did it."),
+            (Words{"c:edit", kLine, "t:I did it."}));
+}
+
 TEST(Reply, AnyQwenXmlEndTagsMayBeDropped) {
   const Words once{"c:edit", R"(a:{"code": "a b", "line": 3})"};
   const Words twice{once[0], once[1], once[0], once[1]};
@@ -334,6 +364,8 @@ TEST(Reply, JsonIsRepaired) {
            {"{\"a\": \"\t\x01\"}}", R"({"a": "\t\u0001"})"},
            {R"({"a": "\d\users \ud83d\ude00 \ud83d!"}})", R"({"a": "\\d\\users \ud83d\ude00 \ufffd!"})"},
            {R"({"a": "say "hi" to d["k"]"}})", R"({"a": "say \"hi\" to d[\"k\"]"})"},
+           {R"x({"a": "f("b", {"c": "d"})", "e": "5" disk"}})x",
+            R"x({"a": "f(\"b\", {\"c\": \"d\"})", "e": "5\" disk"})x"},
            {R"({'a': 'it\'s "x"', b: [True, None,], }})", R"({"a": "it's \"x\"", "b": [true, null]})"},
            {R"({"a": "x" "b": [1}}})", R"({"a": "x", "b": [1]})"},
            {R"({"a": {"b": 1)", R"({"a": {"b": 1}})"},

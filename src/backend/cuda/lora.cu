@@ -19,8 +19,8 @@ __global__ void __launch_bounds__(kShrinkParts* kWarp)
   if (args.tiles.groups.starts.data != nullptr) wait_for_earlier_kernels();
   const RowSpan rows = args.tiles.find<Eights * 8>(static_cast<int>(blockIdx.y));
   if (rows.first == rows.end) return wait_for_earlier_kernels();
-  shrink_tile<Eights, kShrinkParts, Eights == 1 ? 6 : 2>(args.job, rows,
-                                                         static_cast<int>(blockIdx.z) * kShrinkRanks, room);
+  shrink_tile<Eights, kShrinkParts, Eights == 1 ? 6 : kShrinkChunks>(
+      args.job, rows, static_cast<int>(blockIdx.z) * kShrinkRanks, room);
 }
 
 template <int Eights>

@@ -72,7 +72,7 @@ std::string Answer::keep_alive() {
 void Answer::send(std::string_view data, std::string_view event) {
   if (!order_.streams) return;
   if (!event.empty()) events_ += fmt::format("event: {}\n", event);
-  events_ += fmt::format("data: {}\n\n", data);
+  events_.append("data: ").append(data).append("\n\n");
 }
 
 }  // namespace forerun::server

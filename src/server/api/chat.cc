@@ -43,8 +43,14 @@ class ChatAnswer final : public ChoicesAnswer {
     } else if (update.completion) {
       choice["message"] = message_json(update.completion->parts, [](int) { return fresh_id("call_"); });
     }
-    if (delivery_.has_logprobs) choice["logprobs"] = {{"content", logprobs_.entries(update.tokens)}};
     return choice;
+  }
+
+  LazyLists logprobs_of(int /*sequence*/, const Update& update) override {
+    LazyLists lists;
+    lists.add("content", update.tokens.size(),
+              [this, &update](std::size_t i) { return logprobs_.entry(update.tokens[i]); });
+    return lists;
   }
 
   static Json delta_of(const std::vector<ReplyPart>& parts, int& calls) {

@@ -19,7 +19,7 @@ Json chat_call(const std::string& id, const std::string& name, const Json& argum
 Json chat_tool(const Fields& tool, const char* schema_key) {
   Json function{{"name", tool.required_text("name")}};
   if (const auto description = tool.text("description")) function["description"] = *description;
-  if (const auto schema = tool.object(schema_key)) function["parameters"] = schema->json();
+  if (const Json* schema = tool.find(schema_key)) function["parameters"] = *schema;
   if (tool.flag("strict").value_or(false)) function["strict"] = true;
   return {{"type", "function"}, {"function", std::move(function)}};
 }

@@ -6,6 +6,18 @@
 #include "engine/answer_json.h"
 
 namespace forerun::server {
+namespace {
+
+// Cuts the JSON of a choice, or of a chunk with one, where its logprobs go. Returns the text after them.
+std::string cut_at_logprobs(std::string& json) {
+  constexpr std::string_view kKey = R"("logprobs":)";  // within a string, its quotes would be escaped
+  const std::size_t value = json.find(kKey) + kKey.size();
+  std::string rest = json.substr(value + std::string_view("null").size());
+  json.resize(value);
+  return rest;
+}
+
+}  // namespace
 
 Delivery Delivery::take_from(Json& body) {
   const Fields fields(body, "");
@@ -88,7 +100,13 @@ void ChoicesAnswer::on_update(int sequence, Update update) {
   }
   if (delivery_.ends_with_usage) chunk["usage"] = delivery_.always_has_usage ? usage_json() : Json();
   if (is_complete()) chunk["speculation"] = speculation_json(usage().stats);
-  send_chunk(chunk);
+  std::string text = dump_json(chunk);
+  if (delivery_.has_logprobs) {
+    const std::string rest = cut_at_logprobs(text);
+    logprobs_of(sequence, update).write(text, SIZE_MAX);
+    text += rest;
+  }
+  send(text);
   if (!is_complete()) return;
   if (delivery_.ends_with_usage) {
     chunk = envelope(Json::array());
@@ -103,19 +121,27 @@ void ChoicesAnswer::on_abort(const Refusal& refusal) {
   send("[DONE]");
 }
 
-// A choice at a time: all of them with their log-probabilities can take gigabytes as a tree.
-bool ChoicesAnswer::write_whole(std::string& body) {
+void ChoicesAnswer::begin_choice(std::string& body) {
   if (written_ == 0) {
     body += dump_json(envelope(Json::array()));
     body.resize(body.size() - std::string_view("]}").size());
   } else {
     body += ',';
   }
-  Update all = std::move(gathered_[written_]);
-  std::vector<ScoredToken>& prompt_tokens = prompt_tokens_[written_ / order().n];
-  all.prompt_tokens.swap(prompt_tokens);
-  body += dump_json(full_choice(written_, all));
-  all.prompt_tokens.swap(prompt_tokens);
+  Update& all = gathered_[written_];
+  all.prompt_tokens.swap(prompt_tokens_[written_ / order().n]);
+  std::string text = dump_json(full_choice(written_, all));
+  choice_end_ = delivery_.has_logprobs ? cut_at_logprobs(text) : "";
+  if (delivery_.has_logprobs) unwritten_ = logprobs_of(written_, all);
+  body += text;
+}
+
+bool ChoicesAnswer::write_whole(std::string& body) {
+  constexpr std::size_t kItemsAtOnce = 128;
+  if (!choice_end_) begin_choice(body);
+  if (delivery_.has_logprobs && !unwritten_.write(body, kItemsAtOnce)) return false;
+  body += std::exchange(choice_end_, {}).value_or("");
+  prompt_tokens_[written_ / order().n] = std::exchange(gathered_[written_], {}).prompt_tokens;
   if (++written_ < sequences()) return false;
   Json rest{{"usage", usage_json()}, {"speculation", speculation_json(usage().stats)}};
   add_own_fields(rest);

@@ -33,6 +33,8 @@ class ChoicesAnswer : public Answer {
  protected:
   // The fields that differ between the two. Without a stream, one update has all of a sequence.
   virtual Json choice_of(int sequence, const Update& update) = 0;
+  // Called after choice_of(), if they are asked for. The result may refer to `update`.
+  virtual LazyLists logprobs_of(int sequence, const Update& update) = 0;
   virtual const char* finish_reason(const Completion& completion) const;
   virtual void add_own_fields(Json& /*answer*/) const {}
   Json envelope(Json choices) const;
@@ -47,11 +49,15 @@ class ChoicesAnswer : public Answer {
   void on_abort(const Refusal& refusal) override;
   void gather(int sequence, Update update);
   Json full_choice(int sequence, const Update& update);
+  void begin_choice(std::string& body);
 
   Names names_;
   std::vector<Update> gathered_;
   std::vector<std::vector<ScoredToken>> prompt_tokens_;  // by request, since its choices have the same
   int written_ = 0;                                      // choices
+  // Of the choice that write_whole() is at: its logprobs, and the text after them.
+  LazyLists unwritten_;
+  std::optional<std::string> choice_end_;
 };
 
 }  // namespace forerun::server

@@ -22,6 +22,13 @@ struct Echoes {
   bool stand_alone = false;        // max_tokens is 0
 };
 
+// A token in a choice's logprobs.
+struct Listed {
+  Token token;
+  const ScoredToken* scored = nullptr;  // a prompt's first token has no score
+  std::size_t offset = 0;               // in characters
+};
+
 class CompletionAnswer final : public ChoicesAnswer {
  public:
   CompletionAnswer(Order order, const Served& served, Delivery delivery, Echoes echoes)
@@ -39,45 +46,56 @@ class CompletionAnswer final : public ChoicesAnswer {
               .prompt_tokens = std::move(update.prompt_tokens)};
   }
 
+  std::string_view echo_of(int sequence) const {
+    return echoes_.texts.empty() ? std::string_view() : echoes_.texts[sequence / order().n];
+  }
+
   Json choice_of(int sequence, const Update& update) override {
     const bool is_first = !offsets_[sequence];
-    const std::string echo = is_first && !echoes_.texts.empty() ? echoes_.texts[sequence / order().n] : "";
-    Json choice{{"text", echo + update.text}};
+    Json choice{{"text", std::string(is_first ? echo_of(sequence) : "") + update.text}};
     if (is_first && delivery_.has_token_ids) choice["prompt_token_ids"] = prompt_of(sequence);
-    std::size_t offset = offsets_[sequence].value_or(count_characters(echo));
-    if (delivery_.has_logprobs) {
-      Json& lists = choice["logprobs"];
-      for (const char* key : {"tokens", "token_logprobs", "top_logprobs", "text_offset"})
-        lists[key] = Json::array();
-      if (is_first && !echoes_.texts.empty())
-        list_prompt(prompt_of(sequence)[0], update.prompt_tokens, echo, lists);
-      for (const ScoredToken& scored : update.tokens) {
-        list(scored, offset, lists);
-        offset += count_characters(served_.engine.token_bytes(scored.token));
-      }
-    }
-    offsets_[sequence] = offset;
+    if (!delivery_.has_logprobs) offsets_[sequence] = 0;  // else logprobs_of() sets it
     return choice;
   }
 
-  void list(const ScoredToken& scored, std::size_t offset, Json& lists) const {
-    lists["tokens"].push_back(logprobs_.name_of(scored.token));
-    lists["token_logprobs"].push_back(scored.logprob);
-    lists["top_logprobs"].push_back(logprobs_.table(scored));
-    lists["text_offset"].push_back(offset);
+  LazyLists logprobs_of(int sequence, const Update& update) override {
+    const bool lists_prompt = !offsets_[sequence] && !echoes_.texts.empty();
+    std::vector<Listed> all = lists_prompt ? list_prompt(sequence, update) : std::vector<Listed>();
+    std::size_t offset = offsets_[sequence] ? *offsets_[sequence] : count_characters(echo_of(sequence));
+    for (const ScoredToken& scored : update.tokens) {
+      all.push_back({scored.token, &scored, offset});
+      offset += count_characters(served_.engine.token_bytes(scored.token));
+    }
+    offsets_[sequence] = offset;
+
+    LazyLists lists;
+    const auto shared = std::make_shared<const std::vector<Listed>>(std::move(all));
+    const auto add = [&](const char* key, auto item_of) {
+      lists.add(key, shared->size(),
+                [shared, item_of](std::size_t i) { return Json(item_of((*shared)[i])); });
+    };
+    add("tokens", [this](const Listed& each) { return logprobs_.name_of(each.token); });
+    add("token_logprobs",
+        [](const Listed& each) { return each.scored ? Json(each.scored->logprob) : Json(); });
+    add("top_logprobs",
+        [this](const Listed& each) { return each.scored ? logprobs_.table(*each.scored) : Json(); });
+    add("text_offset", [](const Listed& each) { return each.offset; });
+    return lists;
   }
 
   // The text lacks what the tokenizer added: BOS, or a space before the first word.
-  void list_prompt(Token first, std::vector<ScoredToken> tokens, std::string_view text, Json& lists) const {
-    tokens.insert(tokens.begin(), {first});
+  std::vector<Listed> list_prompt(int sequence, const Update& update) const {
+    std::vector<Listed> all{{prompt_of(sequence)[0]}};
+    for (const ScoredToken& scored : update.prompt_tokens) all.push_back({scored.token, &scored});
     std::size_t offset = 0;
-    for (const ScoredToken& scored : tokens) {
-      list(scored, offset, lists);
-      std::string bytes = served_.engine.token_bytes(scored.token);
-      if (offset == 0 && !text.starts_with(bytes)) bytes.erase(0, bytes.starts_with(' ') ? 1 : bytes.size());
+    for (Listed& each : all) {
+      each.offset = offset;
+      std::string bytes = served_.engine.token_bytes(each.token);
+      if (offset == 0 && !echo_of(sequence).starts_with(bytes))
+        bytes.erase(0, bytes.starts_with(' ') ? 1 : bytes.size());
       offset += count_characters(bytes);
     }
-    lists["token_logprobs"][0] = lists["top_logprobs"][0] = nullptr;
+    return all;
   }
 
   Echoes echoes_;

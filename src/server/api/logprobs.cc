@@ -17,20 +17,17 @@ std::string LogprobWriter::name_of(Token token) const {
   return name;
 }
 
-Json LogprobWriter::entries(std::span<const ScoredToken> tokens) const {
-  const auto entry = [&](Token token, float logprob) {
+Json LogprobWriter::entry(const ScoredToken& scored) const {
+  const auto describe = [&](Token token, float logprob) {
     const std::string bytes = engine.token_bytes(token);
     return Json{{"token", name_of(token)},
                 {"logprob", logprob},
                 {"bytes", std::vector<unsigned char>(bytes.begin(), bytes.end())}};
   };
-  Json list = Json::array();
-  for (const ScoredToken& scored : tokens) {
-    list.push_back(entry(scored.token, scored.logprob));
-    Json& top = list.back()["top_logprobs"] = Json::array();
-    for (const auto& [token, logprob] : scored.alternatives) top.push_back(entry(token, logprob));
-  }
-  return list;
+  Json own = describe(scored.token, scored.logprob);
+  Json& top = own["top_logprobs"] = Json::array();
+  for (const auto& [token, logprob] : scored.alternatives) top.push_back(describe(token, logprob));
+  return own;
 }
 
 Json LogprobWriter::table(const ScoredToken& scored) const {
@@ -38,6 +35,25 @@ Json LogprobWriter::table(const ScoredToken& scored) const {
   for (const auto& [token, logprob] : scored.alternatives) names.emplace(name_of(token), logprob);
   names.emplace(name_of(scored.token), scored.logprob);
   return names;
+}
+
+void LazyLists::add(const char* key, std::size_t size, std::function<Json(std::size_t)> item_at) {
+  lists_.push_back({key, size, std::move(item_at)});
+}
+
+bool LazyLists::write(std::string& text, std::size_t most_items) {
+  for (; list_ < lists_.size(); ++list_, item_ = 0) {
+    const List& list = lists_[list_];
+    if (most_items == 0) return false;
+    if (item_ == 0) text += fmt::format(R"({}"{}":[)", list_ == 0 ? '{' : ',', list.key);
+    for (; item_ < list.size; ++item_, --most_items) {
+      if (most_items == 0) return false;
+      text.append(item_ > 0 ? "," : "").append(dump_json(list.item_at(item_)));
+    }
+    text += ']';
+  }
+  text += '}';
+  return true;
 }
 
 }  // namespace forerun::server

@@ -13,12 +13,15 @@ void add_turn(const Fields& turn, const Notify& notify, Json& messages) {
   const std::string role = turn.required_text("role");
   const Json* content = turn.find("content");
   if (content == nullptr || !content->is_array())
-    return add_message(messages, role, turn.required_text("content"));
+    return add_message(messages, role, text_of_parts(turn, "content", notify));
   std::optional<std::string> text;
   std::optional<std::string> reasoning;
   Json calls;
-  for (const Fields& block : turn.objects("content")) {
-    const std::string type = block.required_text("type");
+  bool has_data = false;
+  for (const Json& part : *content) {
+    static const Json no_fields = Json::object();
+    const Fields block(part.is_object() ? part : no_fields, "a block's ");
+    const std::string type = block.text("type").value_or("");
     if (type == "thinking") {
       (reasoning ? *reasoning : reasoning.emplace()) += block.text("thinking").value_or("");
     } else if (type == "tool_use") {
@@ -28,14 +31,17 @@ void add_turn(const Fields& turn, const Notify& notify, Json& messages) {
       calls.push_back(chat_call(block.required_text("id"), block.required_text("name"),
                                 input != nullptr ? *input : Json()));
     } else if (type == "tool_result") {
-      add_message(messages, "tool", text_of_parts(block, "content", notify));
-      messages.back()["tool_call_id"] = block.required_text("tool_use_id");
+      const char* heading = block.flag("is_error").value_or(false) ? "Error: " : "";
+      add_message(messages, "tool", heading + text_of_parts(block, "content", notify));
+      messages.back()["tool_call_id"] = block.text("tool_use_id").value_or("");
     } else if (type != "redacted_thinking") {
-      (text ? * text += '\n' : text.emplace()) += text_of_content(block.json(), notify);
+      (text ? * text += '\n' : text.emplace()) += text_of_content(part, notify);
+      has_data = has_data || holds_data(part);
     }
   }
   if (!text && !reasoning && calls.is_null() && !content->empty()) return;
   add_message(messages, role, std::move(text).value_or(""));
+  if (has_data) messages.back()[kHoldsData] = true;
   if (reasoning) messages.back()["reasoning_content"] = *std::move(reasoning);
   if (!calls.is_null()) messages.back()["tool_calls"] = std::move(calls);
 }

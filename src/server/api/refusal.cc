@@ -13,6 +13,10 @@ Refusal Refusal::of(const std::exception& error) {
   return {dynamic_cast<const Error*>(&error) != nullptr ? 400 : 500, error.what()};
 }
 
+Refusal Refusal::of(const Completion& failed) {
+  return {failed.blames_request ? 400 : failed.is_out_of_memory ? 503 : 500, failed.error};
+}
+
 Json Refusal::for_openai() const {
   const char* type = status_ >= 500   ? "server_error"
                      : status_ == 429 ? "rate_limit_error"

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "forerun/error.h"
+#include "forerun/request.h"
 #include "io/files.h"
 #include "server/http.h"
 
@@ -17,6 +18,7 @@ class Refusal : public Error {
       : Error(message), status_(status), code_(code) {}
   // An Error is the client's fault, and anything else the server's.
   static Refusal of(const std::exception& error);
+  static Refusal of(const Completion& failed);
 
   Json for_openai() const;
   Json for_anthropic() const;

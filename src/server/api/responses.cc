@@ -111,7 +111,8 @@ class ResponseAnswer final : public BlocksAnswer {
   }
 
   void grow(const Block& block, const std::string& text, std::span<const ScoredToken> tokens) override {
-    const Json logprobs = LogprobWriter{served_.engine}.entries(tokens);
+    Json logprobs = Json::array();
+    for (const ScoredToken& token : tokens) logprobs.push_back(LogprobWriter{served_.engine}.entry(token));
     logprobs_.insert(logprobs_.end(), logprobs.begin(), logprobs.end());
     if (!order().streams) return;
     if (block.kind == Kind::kContent) {

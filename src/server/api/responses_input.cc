@@ -29,6 +29,8 @@ void add_item(const Fields& item, const Notify& notify, Json& messages) {
     assistant_turn(messages, true)["content"] = text_of_parts(item, "content", notify);
   } else if (type == "message") {
     add_message(messages, item.required_text("role"), text_of_parts(item, "content", notify));
+    const Json* content = item.find("content");
+    if (content != nullptr && holds_data(*content)) messages.back()[kHoldsData] = true;
   } else if (type == "reasoning") {
     std::string text = text_of_parts(item, "content", notify);
     if (text.empty()) text = text_of_parts(item, "summary", notify);
@@ -41,10 +43,10 @@ void add_item(const Fields& item, const Notify& notify, Json& messages) {
                                                    : Json{{"input", item.json().value("input", Json(""))}};
     const std::string name = full_name(item.text("namespace").value_or(""), item.required_text("name"));
     assistant_turn(messages, false)["tool_calls"].push_back(
-        chat_call(item.required_text("call_id"), name, arguments));
+        chat_call(item.text("call_id").value_or(""), name, arguments));
   } else if (type == "function_call_output" || type == "custom_tool_call_output") {
     add_message(messages, "tool", text_of_parts(item, "output", notify));
-    messages.back()["tool_call_id"] = item.required_text("call_id");
+    messages.back()["tool_call_id"] = item.text("call_id").value_or("");
   } else if (type == "item_reference") {
     notify(
         "a reference to a stored item is replaced by a note, since the server stores none; have the client "
@@ -54,6 +56,7 @@ void add_item(const Fields& item, const Notify& notify, Json& messages) {
     // Such as a search that another provider ran. The model sees its record.
     add_message(messages, type.ends_with("_call") ? "assistant" : "user",
                 text_of_content(item.json(), notify));
+    messages.back()[kHoldsData] = true;
   }
 }
 

@@ -69,8 +69,7 @@ class RegexCompiler {
   Expr compile() {
     const Piece root = choice(0);
     if (!rest_.empty()) refuse("a ) without its (");
-    if (mode_ == RegexMode::kWhole || (mode_ == RegexMode::kWholeOrAnchored && !has_anchor_))
-      return followed_by(root, kEmpty, true);
+    if (mode_ == RegexMode::kWhole) return followed_by(root, kEmpty, true);
     return e_.any_of({followed_by(root, kAnything, true),
                       e_.sequence(e_.repeat(alphabet_.any(), 1), followed_by(root, kAnything, false))});
   }
@@ -179,7 +178,6 @@ class RegexCompiler {
   Piece atom(int depth) {
     const bool is_start = take(U"^") || take(U"\\A");
     if (is_start || take(U"$") || take(U"\\Z") || take(U"\\z")) {
-      has_anchor_ = true;
       return {is_start ? Kind::kStart : Kind::kEnd};
     }
     if (take(U"(")) return group(depth);
@@ -289,7 +287,6 @@ class RegexCompiler {
   Alphabet& alphabet_;
   Expressions& e_;
   RegexMode mode_;
-  bool has_anchor_ = false;
 };
 
 }  // namespace

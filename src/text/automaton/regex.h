@@ -14,9 +14,8 @@ class RegexError : public Error {
 };
 
 enum class RegexMode {
-  kWhole,            // matches the whole text, and a dot matches line breaks too
-  kSearch,           // matches a part of the text, as in JSON Schema
-  kWholeOrAnchored,  // as kSearch, but an expression without any anchor matches the whole text
+  kWhole,   // matches the whole text, and a dot matches line breaks too
+  kSearch,  // matches a part of the text, as in JSON Schema
 };
 
 // Takes ECMAScript's syntax. Unless the mode is kWhole, any bytes may follow a match, so the caller

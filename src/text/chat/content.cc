@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <openssl/evp.h>
 
+#include <algorithm>
 #include <map>
 #include <memory>
 #include <nlohmann/json.hpp>
@@ -54,7 +55,7 @@ std::optional<std::string> text_of_file(const Json& file, const Notify& notify) 
 // The first of its names or addresses that is short enough for a note.
 std::string_view name_of(const Json& part, const Json& file) {
   constexpr std::size_t kLongestName = 500;
-  for (const char* key : {"title", "filename", "url", "uri", "image_url", "file_url", "file_id"}) {
+  for (const char* key : {"title", "filename", "name", "url", "uri", "image_url", "file_url", "file_id"}) {
     for (const std::string_view name : {string_at(part, key), string_at(file, key)}) {
       if (!name.empty() && name.size() <= kLongestName && !name.starts_with("data:")) return name;
     }
@@ -62,19 +63,35 @@ std::string_view name_of(const Json& part, const Json& file) {
   return "";
 }
 
-// Without what only a provider can read.
+// Whether a field is a picture, or what only a provider can read.
+bool is_opaque(const Json& owner, const std::string& key) {
+  constexpr std::size_t kShortestCipher = 100;
+  const std::string_view text = string_at(owner, key.c_str());
+  const std::string_view type = string_at(owner, "type");
+  return key.starts_with("encrypted_") ||
+         (key == "signature" && text.size() > kShortestCipher && text.find(' ') == std::string_view::npos) ||
+         (text.starts_with("data:") && text.substr(0, text.find(',')).ends_with(";base64")) ||
+         (key == "data" && (type == "base64" || type == "image" || type == "audio")) ||
+         (key == "result" && type == "image_generation_call");
+}
+
+// Null unless the part is a text. A tool may return any object, in which `text` is one field among others.
+const Json* text_in(const Json& part) {
+  if (part.is_string()) return &part;
+  const std::string_view type = string_at(part, "type");
+  const char* key = type == "refusal" ? "refusal" : "text";
+  const bool is_text = type == "refusal" || type.ends_with("text") || part.size() == 1;
+  return is_text && part.contains(key) && part[key].is_string() ? &part[key] : nullptr;
+}
+
 Json readable_part_of(const Json& value) {
   if (!value.is_structured()) return value;
   Json kept(value.type());
   for (auto item = value.begin(); item != value.end(); ++item) {
     if (value.is_array()) {
       kept.push_back(readable_part_of(*item));
-    } else if (!item.key().starts_with("encrypted_") && item.key() != "signature" &&
-               item.key() != "cache_control") {
-      const bool is_picture = string_at(value, item.key().c_str()).starts_with("data:") ||
-                              (item.key() == "data" && string_at(value, "type") == "base64") ||
-                              (item.key() == "result" && string_at(value, "type") == "image_generation_call");
-      kept[item.key()] = is_picture ? Json("(left out)") : readable_part_of(*item);
+    } else if (item.key() != "cache_control") {
+      kept[item.key()] = is_opaque(value, item.key()) ? Json("(left out)") : readable_part_of(*item);
     }
   }
   return kept;
@@ -87,15 +104,10 @@ std::string text_of_part(const Json& part, const Notify& notify) {
       {"audio_url", "audio"},     {"input_audio", "audio"},         {"video", "video"},
       {"video_url", "video"},     {"document", "document"},         {"file", "document"},
       {"input_file", "document"}, {"resource", "document"}};
-  if (part.is_string()) return part.get<std::string>();
+  if (const Json* text = text_in(part)) return text->get<std::string>();
   const std::string type(string_at(part, "type"));
   const auto kind = files.find(type);
-  if (kind == files.end()) {
-    const char* key = type == "refusal" ? "refusal" : "text";
-    // A tool may return any object, in which `text` is one field among others.
-    const bool is_text = part.contains(key) && part[key].is_string() && (!type.empty() || part.size() == 1);
-    return is_text ? part[key].get<std::string>() : dump_json(type.empty() ? part : readable_part_of(part));
-  }
+  if (kind == files.end()) return dump_json(type.empty() ? part : readable_part_of(part));
   const Json& file = part.contains("source")                         ? part["source"]
                      : part.contains(type) && part[type].is_object() ? part[type]
                                                                      : part;
@@ -114,6 +126,11 @@ std::string text_of_part(const Json& part, const Notify& notify) {
 }
 
 }  // namespace
+
+bool holds_data(const Json& content) {
+  if (!content.is_array()) return !content.is_null() && text_in(content) == nullptr;
+  return std::any_of(content.begin(), content.end(), holds_data);
+}
 
 std::string text_of_content(const Json& content, const Notify& notify) {
   if (content.is_null()) return "";

@@ -14,4 +14,9 @@ namespace forerun {
 // is read. An image or another file becomes a short note, and any other part is shown as its JSON.
 std::string text_of_content(const Json& content, const Notify& notify);
 
+// Whether any part is more than text, such as a document or a search result, which its sender did not write.
+bool holds_data(const Json& content);
+// Marks a message whose content came from such parts. ClientText takes it out again.
+inline constexpr const char* kHoldsData = "forerun_holds_data";
+
 }  // namespace forerun

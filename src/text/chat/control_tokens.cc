@@ -8,6 +8,7 @@
 
 #include "base/fail.h"
 #include "text/bpe/characters.h"
+#include "text/chat/content.h"
 #include "text/reply/syntax.h"
 
 namespace forerun {
@@ -67,12 +68,17 @@ ClientText::ClientText(const ControlTokens& controls, Json& messages, Json& vari
   find_used(variables);
   for (Json& message : messages) {
     const Json role = message["role"];
+    const bool is_continued = continues_final_message && &message == &messages.back();
+    // Where the reasoning comes apart, its tags in the content are only talk.
+    const bool is_data =
+        message.erase(kHoldsData) > 0 || (message.contains("reasoning_content") && !is_continued);
     // Harmony's template refuses a finished turn that holds its marks.
-    const bool is_answer = role == "assistant" && (!controls.has_channels_ ||
-                                                   (continues_final_message && &message == &messages.back()));
+    const bool is_answer = role == "assistant" && (!controls.has_channels_ || is_continued);
     const bool is_prompt = role == "assistant" || role == "user" || role == "system" || role == "developer";
     Json content = std::move(message["content"]);
-    mask(content, is_answer ? controls.in_answers_ : is_prompt ? controls.in_prompts_ : controls.in_data_);
+    mask(content, is_data || !is_prompt ? controls.in_data_
+                  : is_answer           ? controls.in_answers_
+                                        : controls.in_prompts_);
     mask(message, controls.in_data_);
     message["content"] = std::move(content);
   }

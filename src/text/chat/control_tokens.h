@@ -14,7 +14,7 @@
 //
 // Before rendering, each character of the client's that could start a control token is swapped for a stand-in
 // that the request does not contain. After rendering, the stand-ins are swapped back, and their places tell
-// the tokenizer where no token may be recognised. So the prompt's text is always the template's own.
+// the tokenizer where no token may be recognised. So the prompt's text is unchanged; only its tokens differ.
 namespace forerun {
 
 // A rendered prompt, as Tokenizer::encode() takes it.
@@ -33,12 +33,10 @@ class ControlTokens {
   using Tags = std::set<std::string, std::less<>>;
 
   bpe::TokenFinder finder_;
-  // Tags that a text keeps as they are. In data, such as a tool's result, those are only the tags that are no
-  // control tokens, which the template may look for. People also write the marks of reasoning and calls in
-  // their prompts, and a model's own turns hold them even where they are special tokens.
-  Tags in_data_;
-  Tags in_prompts_;
-  Tags in_answers_;
+  // The tags that stay as they are.
+  Tags in_data_;     // such as a tool's result: the template's tags that are no tokens, which it may look for
+  Tags in_prompts_;  // those, and the tags of reasoning and calls that are not special tokens
+  Tags in_answers_;  // those, and the special ones
   bool has_channels_;
 };
 

@@ -69,6 +69,20 @@ void normalize_call(Json& call, int& values_left) {
   function["arguments"] = arguments_as_object(std::move(function["arguments"]), values_left);
 }
 
+// OpenAI's older form of calls and results, and its field for a refusal.
+void adopt_other_fields(Json& message) {
+  if (message["role"] == "function") message["role"] = "tool";
+  if (message.contains("function_call") && message["function_call"].is_object()) {
+    if (!message["tool_calls"].is_array()) message["tool_calls"] = Json::array();
+    Json call{{"id", ""}, {"type", "function"}, {"function", message["function_call"]}};
+    message["tool_calls"].push_back(std::move(call));
+  }
+  message.erase("function_call");
+  if ((message["content"].empty() || message["content"] == Json("")) &&
+      message.value("refusal", Json()).is_string())
+    message["content"] = Json(message["refusal"]);
+}
+
 }  // namespace
 
 void normalize_messages(Json& messages, const Notify& notify) {
@@ -84,10 +98,12 @@ void normalize_messages(Json& messages, const Notify& notify) {
     const std::string role = fields.required_text("role");
     if (!message.contains("content") && role == "user")
       fields.refuse("content", "a string or a list of parts");
+    adopt_other_fields(message);
+    if (holds_data(message["content"])) message[kHoldsData] = true;
     if (!message["content"].is_string()) message["content"] = text_of_content(message["content"], notify);
-    if (const Json* reasoning = fields.find("reasoning");
-        reasoning != nullptr && fields.find("reasoning_content") == nullptr)
-      message["reasoning_content"] = text_of_content(*reasoning, notify);
+    const Json* reasoning = fields.find("reasoning_content");
+    if (reasoning == nullptr) reasoning = fields.find("reasoning");
+    if (reasoning != nullptr) message["reasoning_content"] = text_of_content(*reasoning, notify);
     // Templates ask whether the key is there.
     if (fields.objects("tool_calls").empty()) {
       message.erase("tool_calls");

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <array>
 #include <map>
 #include <nlohmann/json.hpp>
@@ -12,11 +13,16 @@
 namespace forerun {
 namespace {
 
+constexpr const char* kNoWords = "(empty)";
+
 bool has_role(const Json& message, const char* role) {
   return message["role"].get_ref<const std::string&>() == role;
 }
 bool is_system(const Json& message) { return has_role(message, "system") || has_role(message, "developer"); }
 Json empty_turn(const char* role) { return {{"role", role}, {"content", ""}}; }
+Json result_as_text(const Json& result) {
+  return {{"role", "user"}, {"content", std::string(kResultHeading) + result["content"].get<std::string>()}};
+}
 Json& function_of(Json& call) {
   return call.contains("function") && call["function"].is_object() ? call["function"] : call;
 }
@@ -74,6 +80,25 @@ bool add_missing_turns(Json& messages) {
   return has_added || !has_user;
 }
 
+// For templates that refuse a turn without words.
+bool fill_empty_turns(Json& messages) {
+  bool has_changed = false;
+  for (Json& message : messages) {
+    if (message["content"] != Json("") || message.contains("tool_calls") || &message == &messages.back())
+      continue;
+    message["content"] = kNoWords;
+    has_changed = true;
+  }
+  return has_changed;
+}
+
+// Qwen3.5's template needs a user's turn that is more than a tool's result in tags.
+bool add_first_question(Json& messages) {
+  const auto first = std::find_if_not(messages.begin(), messages.end(), is_system);
+  messages.insert(first, Json{{"role", "user"}, {"content", kNoWords}});
+  return true;
+}
+
 // Mistral's templates take only ids of nine letters or digits.
 bool shorten_call_ids(Json& messages) {
   std::map<std::string, std::string> ids;
@@ -102,24 +127,68 @@ bool write_arguments_as_text(Json& messages) {
   });
 }
 
-// For templates that know only users and assistants. It follows write_arguments_as_text().
-bool write_tools_as_text(Json& messages) {
-  bool has_changed = change_calls(messages, [](Json& message, Json& call) {
-    Json& function = function_of(call);
-    append_paragraph(message["content"],
-                     fmt::format(R"({{"name": {}, "arguments": {}}})", dump_json(function["name"]),
-                                 function["arguments"].get<std::string>()));
-  });
-  for (Json& message : messages) {
-    message.erase("tool_calls");
-    if (!has_role(message, "tool") && !has_role(message, "function")) continue;
-    message = {{"role", "user"}, {"content", "The tool's result:\n" + message["content"].get<std::string>()}};
-    has_changed = true;
+// Templates add a default to a string, and take each property for an object with a description.
+void complete_properties(Json& schema) {
+  if (!schema.is_structured()) return;
+  if (schema.contains("default") && !schema["default"].is_string())
+    schema["default"] = dump_json(schema["default"]);
+  for (const auto& entry : schema.items()) {
+    if (entry.key() != "properties" || !entry.value().is_object()) {
+      complete_properties(entry.value());
+      continue;
+    }
+    for (Json& property : entry.value()) {
+      if (!property.is_object()) property = Json::object();
+      property.emplace("description", "");
+      complete_properties(property);
+    }
   }
-  return join_repeated_roles(messages) || has_changed;
 }
 
 }  // namespace
+
+bool write_tools_as_text(Json& messages) {
+  bool has_changed = change_calls(messages, [](Json& message, Json& call) {
+    Json& function = function_of(call);
+    const Json& arguments = function["arguments"];
+    append_paragraph(
+        message["content"],
+        fmt::format(R"({{"name": {}, "arguments": {}}})", dump_json(function.value("name", Json())),
+                    arguments.is_string() ? arguments.get<std::string>() : dump_json(arguments)));
+  });
+  for (Json& message : messages) {
+    message.erase("tool_calls");
+    if (!has_role(message, "tool")) continue;
+    message = result_as_text(message);
+    has_changed = true;
+  }
+  if (has_changed) join_repeated_roles(messages);
+  return has_changed;
+}
+
+void write_stray_results_as_text(Json& messages) {
+  bool follows_call = false;
+  for (Json& message : messages) {
+    if (!has_role(message, "tool")) {
+      follows_call = message.contains("tool_calls");
+    } else if (!follows_call) {
+      message = result_as_text(message);
+    }
+  }
+}
+
+void complete_tools(Json& tools) {
+  for (Json& tool : tools) {
+    if (!tool.is_object()) continue;
+    Json& function = function_of(tool);
+    if (!function["description"].is_string()) function["description"] = "";
+    Json& parameters = function["parameters"];
+    if (!parameters.is_object()) parameters = Json::object();
+    parameters.emplace("type", "object");
+    parameters.emplace("properties", Json::object());
+    complete_properties(parameters);
+  }
+}
 
 void place_system_messages(Json& messages, SystemSupport support) {
   bool is_start = true;
@@ -134,9 +203,9 @@ void place_system_messages(Json& messages, SystemSupport support) {
 }
 
 std::span<const Repair> repairs() {
-  static constexpr std::array<Repair, 6> kRepairs{join_repeated_roles,     shorten_call_ids,
-                                                  add_missing_turns,       split_parallel_calls,
-                                                  write_arguments_as_text, write_tools_as_text};
+  static constexpr std::array<Repair, 8> kRepairs{
+      join_repeated_roles,  shorten_call_ids,        add_missing_turns,   fill_empty_turns,
+      split_parallel_calls, write_arguments_as_text, write_tools_as_text, add_first_question};
   return kRepairs;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <span>
+#include <string_view>
 
 #include "io/files.h"
 
@@ -18,6 +19,16 @@ struct SystemSupport {
 
 // Repeated ones are joined. A late one becomes a user message in its place, which keeps the prefix cache.
 void place_system_messages(Json& messages, SystemSupport support);
+
+// Begins a tool's result that has become a user's message.
+inline constexpr std::string_view kResultHeading = "The tool's result:\n";
+
+// For templates that know only users and assistants. Returns whether there were calls or results.
+bool write_tools_as_text(Json& messages);
+// For templates that show a result only right after its call.
+void write_stray_results_as_text(Json& messages);
+// For templates that raise an error for tools without the optional fields.
+void complete_tools(Json& tools);
 
 // For a template that has raised an error: changes to try one after the other, the mildest first. Each
 // returns whether it has changed anything.

@@ -22,13 +22,47 @@ std::string& final_content(Json& messages) { return messages.back()["content"].g
 
 ChatRenderer::ChatRenderer(ChatTemplate chat_template, const Tokenizer& tokenizer)
     : template_(std::move(chat_template)), controls_(tokenizer, template_) {
-  if (syntax_of(template_).adapt != nullptr) return;  // such a form places system messages itself
+  const bool places_system_messages = syntax_of(template_).adapt != nullptr;
   Json variables{{"add_generation_prompt", true}};
-  system_support_[0] = probe_system_support(variables);
+  const auto probe = [&](int index) {
+    if (!places_system_messages) system_support_[index] = probe_system_support(variables);
+    result_support_[index] = probe_result_support(variables);
+  };
+  probe(0);
   variables["tools"] =
       Json::parse(R"([{"type": "function", "function": {"name": "probe", "description": "A tool.",
       "parameters": {"type": "object", "properties": {"x": {"type": "string", "description": "A text."}}, "required": ["x"]}}}])");
-  system_support_[1] = probe_system_support(variables);
+  probe(1);
+}
+
+// Some templates drop a tool's result without a word: all of them, or those that follow no call.
+ChatRenderer::ResultSupport ChatRenderer::probe_result_support(const Json& variables) const {
+  const Json question{{"role", "user"}, {"content", "Asked."}};
+  const Json call = Json::parse(R"({"role": "assistant", "content": "", "tool_calls": [{"id": "call00000",
+      "type": "function", "function": {"name": "probe", "arguments": {"x": "y"}}}]})");
+  const Json result{
+      {"role", "tool"}, {"tool_call_id", "call00000"}, {"name", "probe"}, {"content", "Probed."}};
+  const auto shows_result = [&](const Json& before) {
+    Json messages = Json::array({question, before, result});
+    try {
+      const std::string prompt = render_with_repairs(messages, variables, false);
+      return prompt.find("Probed.") != std::string::npos && prompt.find(kResultHeading) == std::string::npos;
+    } catch (const Error&) {
+      return true;  // probing tells nothing
+    }
+  };
+  if (!shows_result(call)) return ResultSupport::kNone;
+  return shows_result({{"role", "assistant"}, {"content", "Said."}}) ? ResultSupport::kAnywhere
+                                                                     : ResultSupport::kAfterCall;
+}
+
+bool ChatRenderer::renders_tools(const Json& variables) const {
+  try {
+    template_.render(Json::array({{{"role", "user"}, {"content", "Asked."}}}), variables);
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
 }
 
 // Some templates raise an error for a system message out of place, and others drop it without a word.
@@ -87,13 +121,22 @@ PromptText ChatRenderer::render(const Chat& chat, ReplyRules& rules, const Notif
     fail("the template's variables are {}, but must be an object", quote(variables));
   variables.emplace("add_generation_prompt", !continues);
   const Fields given(variables, "");
-  place_system_messages(messages, system_support_[given.find("tools") != nullptr ? 1 : 0]);
+  const bool has_tools = given.find("tools") != nullptr;
+  place_system_messages(messages, system_support_[has_tools ? 1 : 0]);
   const Syntax& syntax = syntax_of(template_);
   if (syntax.adapt != nullptr) syntax.adapt(messages, variables);
   rules.form = syntax.form;
   if (const Json* tools = given.find("tools")) rules.tools = read_tools(*tools);
 
   const ClientText client_text(controls_, messages, variables, continues);
+  const ResultSupport result_support = result_support_[has_tools ? 1 : 0];
+  if (result_support == ResultSupport::kNone) write_tools_as_text(messages);
+  if (result_support == ResultSupport::kAfterCall) write_stray_results_as_text(messages);
+  if (has_tools && variables["tools"].is_array() && !renders_tools(variables)) {
+    Json completed = variables;
+    complete_tools(completed["tools"]);
+    if (renders_tools(completed)) variables = std::move(completed);
+  }
   const std::string begun = continues ? final_content(messages) : "";
   std::string prompt;
   try {

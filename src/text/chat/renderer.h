@@ -21,12 +21,17 @@ class ChatRenderer {
   PromptText render(const Chat& chat, ReplyRules& rules, const Notify& notify) const;
 
  private:
+  enum class ResultSupport { kAnywhere, kAfterCall, kNone };
+
+  ResultSupport probe_result_support(const Json& variables) const;
+  bool renders_tools(const Json& variables) const;
   SystemSupport probe_system_support(const Json& variables) const;
   std::string render_with_repairs(Json& messages, const Json& variables, bool continues) const;
 
   ChatTemplate template_;
   ControlTokens controls_;
-  std::array<SystemSupport, 2> system_support_;  // without tools, and with them
+  std::array<SystemSupport, 2> system_support_;    // without tools, and with them
+  std::array<ResultSupport, 2> result_support_{};  // likewise
 };
 
 }  // namespace forerun

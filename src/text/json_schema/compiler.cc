@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "text/automaton/regex.h"
 #include "text/json_schema/numbers.h"
 #include "text/json_schema/strings.h"
 
@@ -23,13 +24,15 @@ constexpr int kStepsForRootTypes = 1 << 20;
 
 class SchemaCompiler {
  public:
-  SchemaCompiler(const Json& root, Style style, Alphabet& utf8, Alphabet& json, Gaps& gaps)
+  SchemaCompiler(const Json& root, Style style, Alphabet& utf8, Alphabet& json, Gaps& gaps,
+                 bool takes_any_order)
       : e_(utf8.expressions()),
         utf8_(utf8),
         gaps_(gaps),
         resolver_(root, utf8, gaps),
         values_(style == Style::kGemma ? Style::kGemma : Style::kJson, utf8, json),
-        tags_(Style::kXml, utf8, json) {}
+        tags_(Style::kXml, utf8, json),
+        takes_any_order_(takes_any_order) {}
 
   Expr compile(const Schemas& schemas, Style style) {
     const Expr start = style == Style::kXml ? parameters(schemas) : value(schemas);
@@ -80,7 +83,7 @@ class SchemaCompiler {
       if ((types & kBoolean) != 0)
         options.insert(options.end(), {values_.constant(true), values_.constant(false)});
       if ((types & kNumber) != 0) options.push_back(numbers(term, utf8_, gaps_));
-      if ((types & kString) != 0) options.push_back(values_.string(texts(term, values_.alphabet())));
+      if ((types & kString) != 0) options.push_back(values_.string(strings(term, values_.alphabet(), gaps_)));
       if ((types & kArray) != 0) options.push_back(array(term));
       if ((types & kObject) != 0)
         options.push_back(
@@ -98,7 +101,7 @@ class SchemaCompiler {
     for (const Json* part : term.parts) constrained |= implied_types(*part);
     if ((constrained & types & (kArray | kObject)) != 0)
       gaps_.insert("keywords beside a const or enum of arrays or objects");
-    const Expr text = (types & kString) != 0 ? strings(term, utf8_, RegexMode::kSearch, gaps_) : kNothing;
+    const Expr text = (types & kString) != 0 ? strings(term, utf8_, gaps_) : kNothing;
     const Expr number = (types & kNumber) != 0 ? numbers(term, utf8_, gaps_) : kNothing;
     const bool takes_any_text = text == e_.repeat(utf8_.any());
     std::erase_if(*constants, [&](const Json* each) {
@@ -109,18 +112,11 @@ class SchemaCompiler {
     return constants;
   }
 
-  // A pattern without anchors is mostly meant for the whole string. Where that leaves no string, as for
-  // "[A-Z]" beside a minLength, it is not.
-  Expr texts(const Term& term, Alphabet& alphabet) {
-    const Expr whole = strings(term, alphabet, RegexMode::kWholeOrAnchored, gaps_);
-    return whole != kNothing ? whole : strings(term, alphabet, RegexMode::kSearch, gaps_);
-  }
-
   // The contents of a term's strings, constant or not.
   Expr contents(const Term& term, Alphabet& alphabet) {
     if ((term.allowed_types() & kString) == 0) return kNothing;
     const auto constants = valid_constants(term, kString);
-    if (!constants) return texts(term, alphabet);
+    if (!constants) return strings(term, alphabet, gaps_);
     std::vector<Expr> options;
     for (const Json* each : *constants) options.push_back(alphabet.text(each->get<std::string>()));
     return e_.any_of(options);
@@ -157,7 +153,7 @@ class SchemaCompiler {
     for (const std::string& name : term.names()) named.push_back(alphabet.text(name));
     const Expr unnamed = e_.all_of({allowed_names(term, alphabet), e_.complement(e_.any_of(named))});
 
-    // A name matches one of the patterns at most.
+    // Only names that match at most one pattern are written.
     const auto matching = [&](const std::string* chosen) {
       const auto matches = [&](const std::string& pattern) {
         return chosen != nullptr && pattern == *chosen;
@@ -208,6 +204,20 @@ class SchemaCompiler {
     if (other != kNothing && min > std::ssize(required) + 1)
       gaps_.insert("a minProperties that needs unnamed properties");
 
+    const auto property_of = [&](const std::string& name) {
+      const Expr key = e_.matches(allowed, name) ? notation.key(name) : kNothing;
+      Schemas schemas = resolver_.property(term, name);
+      for (const Json* each : ignored) std::erase(schemas, each);
+      return e_.rule(e_.sequence(key, spell(schemas, &name)));
+    };
+    if (takes_any_order_ && min == 0 && max == kUnbounded) {
+      std::vector<Expr> needed;
+      std::vector<Expr> optional;
+      for (const std::string& name : names)
+        (required.contains(name) ? needed : optional).push_back(property_of(name));
+      return in_any_order(needed, optional, other, notation);
+    }
+
     // rest[n] is what may follow n properties. Counts beyond the last one make no difference.
     const int last = std::max(1, std::min<int>(names.size(), max == kUnbounded ? min : max + 1));
     std::vector<Expr> rest(last + 1, kNothing);
@@ -216,10 +226,7 @@ class SchemaCompiler {
       rest[count] = e_.repeat(next_other, std::max(min - count, 0), max == kUnbounded ? max : max - count);
     std::vector<Expr> starts{e_.sequence(other, rest[1])};
     for (auto name = names.rbegin(); name != names.rend(); ++name) {
-      const Expr key = e_.matches(allowed, *name) ? notation.key(*name) : kNothing;
-      Schemas schemas = resolver_.property(term, *name);
-      for (const Json* each : ignored) std::erase(schemas, each);
-      const Expr property = e_.rule(e_.sequence(key, spell(schemas, &*name)));
+      const Expr property = property_of(*name);
       const Expr next = e_.sequence(notation.separator(), property);
       const bool is_required = required.contains(*name);
       if (is_required) starts.clear();
@@ -230,6 +237,20 @@ class SchemaCompiler {
       rest[last] = e_.sequence(is_required ? next : e_.optional(next), rest[last]);
     }
     return notation.enclose('{', e_.any_of(starts), required.empty() && min == 0);
+  }
+
+  // The required properties keep their order, which loses none of them. The others may stand anywhere.
+  Expr in_any_order(const std::vector<Expr>& needed, std::vector<Expr> optional, Expr other,
+                    Notation& notation) {
+    const int most = other == kNothing ? static_cast<int>(optional.size()) : kUnbounded;
+    optional.push_back(other);
+    const Expr any = e_.rule(e_.any_of(optional));
+    const Expr gap = e_.repeat(e_.sequence(notation.separator(), any), 0, most);
+    if (needed.empty()) return notation.enclose('{', e_.sequence(any, gap), true);
+    std::vector<Expr> parts{e_.repeat(e_.sequence(any, notation.separator()), 0, most)};
+    for (const Expr property : needed)
+      parts.insert(parts.end(), {parts.size() > 1 ? notation.separator() : kEmpty, property, gap});
+    return notation.enclose('{', e_.sequence(parts), false);
   }
 
   // The arguments of an XML call.
@@ -281,6 +302,7 @@ class SchemaCompiler {
   Resolver resolver_;
   Notation values_;
   Notation tags_;
+  bool takes_any_order_;  // of optional properties
   std::map<Schemas, Expr> known_;
   std::vector<Schemas> postponed_;
   int nesting_ = 0;
@@ -288,10 +310,11 @@ class SchemaCompiler {
 
 }  // namespace
 
-Expr compile(const Json& schema, Style style, bool is_arguments, Alphabet& utf8, Alphabet& json, Gaps& gaps) {
+Expr compile(const Json& schema, Style style, Subject subject, Alphabet& utf8, Alphabet& json, Gaps& gaps) {
   static const Json object{{"type", "object"}};
-  const Schemas root = is_arguments ? Schemas{&schema, &object} : Schemas{&schema};
-  const Expr start = SchemaCompiler(schema, style, utf8, json, gaps).compile(root, style);
+  const Schemas root = subject != Subject::kAnswer ? Schemas{&schema, &object} : Schemas{&schema};
+  const Expr start = SchemaCompiler(schema, style, utf8, json, gaps, subject == Subject::kLooseArguments)
+                         .compile(root, style);
   if (start == kNothing) fail("no value satisfies it; check its bounds, types and required properties");
   return start;
 }

@@ -99,7 +99,7 @@ Expr Notation::parameter(Expr texts, Expr values, Types other_types) {
   const Expr newline = e_.literal("\n");
   const Expr end = e_.literal("</parameter>");
   const Expr json = e_.except(values, with_marks_);
-  const Expr open_start = e_.complement(e_.sequence(newline, kAnything));
+  const Expr open_start = e_.complement(e_.sequence(regex("\r?\n"), kAnything));
   const Expr open_end = e_.complement(e_.sequence(kAnything, newline));
   const auto value = [&](Expr start, Expr finish) {
     return e_.any_of({e_.all_of({texts, start, finish}), json});

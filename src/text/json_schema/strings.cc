@@ -1,6 +1,7 @@
 #include "text/json_schema/strings.h"
 
 #include "base/fail.h"
+#include "text/automaton/regex.h"
 
 namespace forerun::json_schema {
 namespace {
@@ -43,7 +44,7 @@ std::map<std::string, std::string> format_patterns() {
   return {{"date", date},
           {"time", time},
           {"date-time", date + "T" + time},
-          {"duration", R"(P(\d+W|(?!$)(\d+Y)?(\d+M)?(\d+D)?(T(?!$)(\d+H)?(\d+M)?(\d+S)?)?))"},
+          {"duration", R"(P(\d+W|(?!$)(\d+Y)?(\d+M)?(\d+D)?(T(?!$)(\d+H)?(\d+M)?(\d+(\.\d+)?S)?)?))"},
           {"email", email},
           {"idn-email", email},
           {"hostname", "(?=.{1,253}$)" + host},
@@ -64,26 +65,30 @@ std::map<std::string, std::string> format_patterns() {
 
 }  // namespace
 
-automaton::Expr strings(const Term& term, automaton::Alphabet& alphabet, automaton::RegexMode mode,
-                        Gaps& gaps) {
+automaton::Expr strings(const Term& term, automaton::Alphabet& alphabet, Gaps& gaps) {
   static const std::map<std::string, std::string> formats = format_patterns();
   automaton::Expressions& e = alphabet.expressions();
   std::vector<automaton::Expr> demands{
       e.repeat(alphabet.any(), term.lower_bound("minLength"), term.upper_bound("maxLength"))};
   for (const Json* pattern : term.all("pattern")) {
     try {
-      demands.push_back(compile_regex(pattern->get<std::string>(), alphabet, mode));
+      demands.push_back(compile_regex(pattern->get<std::string>(), alphabet, automaton::RegexMode::kSearch));
     } catch (const automaton::RegexError& error) {
       gaps.insert(fmt::format("the pattern {:.80}, since {}", dump_json(*pattern), error.what()));
     }
   }
+  const automaton::Expr without_formats = e.all_of(demands);
   // A format that JSON Schema does not define, such as pydantic's "path", is an annotation.
   for (const Json* format : term.all("format")) {
     const auto found = formats.find(format->get<std::string>());
     if (found != formats.end()) demands.push_back(compile_regex(found->second, alphabet));
     if (*format == "regex") gaps.insert("the format \"regex\"");
   }
-  return e.all_of(demands);
+  const automaton::Expr all = e.all_of(demands);
+  if (all != automaton::kNothing || without_formats == all || term.all("pattern").empty()) return all;
+  // zod writes a time without a zone so. The pattern says what was meant.
+  gaps.insert("a format that contradicts its pattern");
+  return without_formats;
 }
 
 }  // namespace forerun::json_schema

@@ -49,6 +49,8 @@ int as_count(const Json& value) {
   return static_cast<int>(std::clamp<double>(value.get<double>(), -1, automaton::kUnbounded));
 }
 
+}  // namespace
+
 std::string percent_decoded(std::string text) {
   for (std::size_t at = 0; (at = text.find('%', at)) != std::string::npos; ++at) {
     const std::string digits = text.substr(at + 1, 2);
@@ -57,8 +59,6 @@ std::string percent_decoded(std::string text) {
   }
   return text;
 }
-
-}  // namespace
 
 std::vector<const Json*> Term::all(const char* name) const {
   std::vector<const Json*> values;
@@ -215,6 +215,14 @@ const std::vector<Term>& Resolver::expand(const Json& schema, int depth) {
   if (depth > kMaxChain)
     fail("a $ref leads back to itself, or through over {} schemas; shorten the chain", kMaxChain);
   find_gaps(schema, gaps_);
+  const auto id = schema.find("$id");
+  if (&schema != &root_ && id != schema.end() && id->is_string() &&
+      !id->get<std::string>().starts_with('#')) {
+    const std::string text = dump_json(schema);
+    alphabet_.expressions().spend(text.size());
+    if (text.find(R"("$ref":"#)") != std::string::npos)
+      gaps_.insert("a $ref that is relative to a nested $id");
+  }
 
   // Properties come in the order in which the schema mentions them.
   std::vector<Term> all(1);

@@ -13,6 +13,9 @@
 
 namespace forerun::json_schema {
 
+// A $ref is a URI, so its pointer may have escapes such as %20.
+std::string percent_decoded(std::string text);
+
 // Schemas that all apply to one value.
 using Schemas = std::vector<const Json*>;
 

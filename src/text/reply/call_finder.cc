@@ -22,7 +22,7 @@ void CallFinder::flush(Ending ending, ReplyParts& parts) {
     end_call(parts);
   if (is_in_call()) return call_->flush(parts);
   if (series_.is_tentative && ending == Ending::kByModel && series_.calls > 0 && !series_.lacks_end_tag &&
-      !call_ && tag_.empty()) {
+      !series_.is_quoted && !call_ && tag_.empty()) {
     for (const ReplyPart& part : series_.parts) add_part(parts, part.kind, part.text);
     whole_calls_ += series_.calls;
     held_.clear();
@@ -46,8 +46,10 @@ void CallFinder::take_text(char byte, ReplyParts& parts) {
   const bool starts_text = !last_letter_;
   const bool starts_line = starts_text || held_.ends_with('\n');
   const bool opens_list = byte == '[' && rules_.form == ToolForm::kGranite;
-  const bool may_open =
-      byte == '<' || (starts_line && (byte == '{' || opens_list || byte == syntax_.call_lead[0]));
+  const bool opens_fence = byte == '`' && starts_text && !is_reasoning() && !syntax_.call_open.empty();
+  const bool is_indented = last_letter_ && is_among('\n', held_) && held_.ends_with("    ");
+  const bool may_open = byte == '<' || opens_fence ||
+                        (starts_line && (byte == '{' || opens_list || byte == syntax_.call_lead[0]));
   if (!may_open) {
     held_ += byte;
     return write_text(std::exchange(held_, {}), parts);
@@ -55,23 +57,30 @@ void CallFinder::take_text(char byte, ReplyParts& parts) {
   const bool is_in_sentence =
       last_letter_ && !is_among('\n', held_) &&
       (held_.empty() ? is_among(*last_letter_, "\"'(") : !is_among(*last_letter_, ".!?"));
+  const bool is_quoted = held_.empty() && recent_.ends_with('`') && is_among(recent_[0], kBeforeCodeSpan);
   series_ = {.is_open = true,
              .starts_text = starts_text,
              .starts_line = starts_line,
              .is_in_code = code_.is_open(),
-             .is_tentative = is_reasoning() || code_.is_open() || is_in_sentence};
+             .is_tentative = is_reasoning() || code_.is_open() || is_in_sentence || is_indented || is_quoted,
+             .is_quoted = is_quoted};
   take_between_calls(byte, parts);
 }
 
 void CallFinder::take_between_calls(char byte, ReplyParts& parts) {
   if (tag_.empty() && byte == '{') {
+    const bool is_span = series_.has_fence && series_.calls == 0 && held_.find("```") == std::string::npos;
+    series_.is_quoted = series_.is_quoted || is_span;
+    series_.is_tentative = series_.is_tentative || is_span;
     if (!series_.has_mark && series_.calls == 0 && !syntax_.call_open.empty()) {
       series_.is_tentative = true;
-      series_.lacks_end_tag = !series_.starts_text;
+      series_.lacks_end_tag =
+          last_letter_ == ':' || series_.is_in_code || (is_reasoning() && !series_.starts_text);
     }
     call_ = read_json_call(rules_, series_.has_mark);
     return take_call(byte, parts);
   }
+  if (tag_.empty() && take_fence(byte)) return;
   if (tag_.empty() && (is_blank(byte) || is_among(byte, series_.calls > 0 ? "[],;}" : "[],;"))) {
     if (!held_.empty() || byte == '[') held_ += byte;
     return;
@@ -80,7 +89,19 @@ void CallFinder::take_between_calls(char byte, ReplyParts& parts) {
   take_tag(parts);
 }
 
+// Models put a call's JSON in a code fence, as the whole answer or within the call's tags.
+bool CallFinder::take_fence(char byte) {
+  const bool may_open = series_.calls == 0 && (series_.has_mark || series_.starts_text);
+  const bool is_label =
+      series_.calls == 0 && series_.has_fence && is_among(byte, "json") && !is_blank(held_.back());
+  if (!is_label && (byte != '`' || !(may_open || series_.has_fence))) return false;
+  series_.has_fence = true;
+  if (series_.calls == 0 || !held_.empty()) held_ += byte;
+  return true;
+}
+
 void CallFinder::take_tag(ReplyParts& parts) {
+  if (series_.has_fence && !series_.has_mark) return give_up(parts);  // tags in a fence are talk
   const ToolForm form = rules_.form;
   const bool has_begun = series_.has_mark || series_.calls > 0;
   const bool takes_other_mark = form == ToolForm::kGranite && (series_.starts_text || is_reasoning());
@@ -97,6 +118,7 @@ void CallFinder::take_tag(ReplyParts& parts) {
     call_ = syntax_.read_call(rules_, series_.has_mark);
   } else if (tag_ == syntax_.call_close) {
     series_.lacks_end_tag = false;
+    if (std::exchange(series_.has_fence, false)) code_ = {};
   } else {
     series_.has_mark = true;
   }
@@ -154,6 +176,8 @@ void CallFinder::give_up(ReplyParts& parts) {
 
 void CallFinder::write_text(std::string_view text, ReplyParts& parts) {
   if (!text.empty() && !is_blank(text.back())) last_letter_ = text.back();
+  recent_.append(text.substr(text.size() - std::min<std::size_t>(text.size(), 2)));
+  recent_.erase(0, recent_.size() - std::min<std::size_t>(recent_.size(), 2));
   add_part(parts, text_kind_, text);
 }
 

@@ -36,7 +36,9 @@ class CallFinder {
     bool is_in_code = false;
     bool is_tentative = false;
     bool has_mark = false;
-    bool lacks_end_tag = false;  // and has no other sign of being a call
+    bool is_quoted = false;      // it begins a code span, and never counts
+    bool has_fence = false;      // its JSON is in a code fence
+    bool lacks_end_tag = false;  // bare JSON after a colon, which counts only once an end tag follows
     int calls = 0;
     ReplyParts parts;  // while it is tentative
   };
@@ -44,6 +46,7 @@ class CallFinder {
   void dispatch(char byte, ReplyParts& parts);
   void take_text(char byte, ReplyParts& parts);
   void take_between_calls(char byte, ReplyParts& parts);
+  bool take_fence(char byte);
   void take_tag(ReplyParts& parts);
   void take_call(char byte, ReplyParts& parts);
   void end_call(ReplyParts& parts);
@@ -58,8 +61,9 @@ class CallFinder {
   ReplyPart::Kind text_kind_;
   MarkdownCode code_;
   std::optional<char> last_letter_;  // of the text
-  std::string held_;                 // text, unless calls come of it; only blanks outside a series
-  std::string tag_;                  // after that, what may become a tag
+  std::string recent_ = " ";         // the last two bytes of the text
+  std::string held_;  // blanks, or an open series' raw text, which is written out if it is no call
+  std::string tag_;   // after that, what may become a tag
   Series series_;
   std::unique_ptr<CallReader> call_;
   int whole_calls_ = 0;

@@ -19,8 +19,10 @@ class JsonCall final : public CallReader {
   bool complete(bool /*is_tentative*/, ReplyParts& /*parts*/) override { return has_name_ && !in_arguments_; }
 
   Verdict take(char byte, ReplyParts& parts) override {
-    // Prose and code have braces too, and must not be held back.
-    if (text_ == "{" && !is_blank(byte) && byte != '"' && byte != '\'') return Verdict::kNoCall;
+    if (text_ == "{" && !is_blank(byte) && byte != '"' && byte != '\'') {
+      if (!has_mark_) return Verdict::kNoCall;   // prose and code have braces too, and must not be held back
+      if (byte == '{') return Verdict::kGoesOn;  // Qwen2.5's template shows the brace doubled
+    }
     std::string json;
     repair_.take(byte, json);
     for (const char each : json) {
@@ -74,10 +76,23 @@ class JsonCall final : public CallReader {
     return has_mark_ || holds_arguments(key) || key == "name" || key == "type";
   }
 
+  // Of a call without `arguments`: those under another key such as `args`, or else its other fields.
+  Json other_arguments(Json call) const {
+    const Tool* tool = call["name"].is_string() ? rules_.find(call["name"].get<std::string>()) : nullptr;
+    const Json declared = tool != nullptr ? tool->parameters->value("properties", Json()) : Json();
+    call.erase("name");
+    if (call.value("type", Json()) == "function") call.erase("type");
+    const bool is_wrapped =
+        call.size() == 1 && call.front().is_object() && !declared.contains(call.begin().key());
+    return is_wrapped ? call.front() : call;
+  }
+
   bool take_whole(ReplyParts& parts) {
-    const Json call = try_parse_json(text_);
+    Json call = try_parse_json(text_);
     if (!call.is_object()) return false;
-    Json arguments = call.value("arguments", call.value("parameters", Json()));
+    if (!call.contains("name") && call.value("function", Json()).is_object()) call = Json(call["function"]);
+    Json arguments =
+        call.value("arguments", call.value("parameters", has_mark_ ? other_arguments(call) : Json()));
     if (arguments.is_string())
       arguments = arguments == Json("") ? Json() : parse_repaired(arguments.get<std::string>());
     if (arguments.is_null() && has_mark_) arguments = Json::object();

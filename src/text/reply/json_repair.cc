@@ -79,7 +79,10 @@ void JsonRepair::take_word(char byte, std::string& json) {
 void JsonRepair::take_string(char byte, std::string& json) {
   if (quote_ != kGemmaQuote && (!held_.empty() || byte == '\\')) return take_escape(byte, json);
   if (byte != quote_[held_.size()]) append_escaped(json, std::exchange(held_, {}));
-  if (byte != quote_[held_.size()]) return append_escaped(json, {&byte, 1});
+  if (byte != quote_[held_.size()]) {
+    last_in_string_ = byte;
+    return append_escaped(json, {&byte, 1});
+  }
   held_ += byte;
   is_after_quote_ = held_ == quote_;
 }
@@ -110,16 +113,22 @@ void JsonRepair::take_escape(char byte, std::string& json) {
   }
 }
 
-// A quote closes a value only if what follows can follow a value.
+// A quote closes a value only if what follows can follow a value, and it closes no inner quotation.
 void JsonRepair::take_after_quote(char byte, std::string& json) {
   if (is_blank(byte)) return held_.push_back(byte);
-  const bool lacks_comma = byte == quote_[0] && held_.size() > quote_.size();
-  if (place_ == Place::kAfterKey || is_among(byte, ",}<") || byte == closers_.back() || lacks_comma) {
+  const bool has_blanks = held_.size() > quote_.size();
+  const bool lacks_comma = byte == quote_[0] && has_blanks;
+  const bool fits =
+      place_ == Place::kAfterKey || is_among(byte, ",}<") || byte == closers_.back() || lacks_comma;
+  if (fits && !is_in_quotation_) {
     json += '"';
     if (!is_gemma_) gap_ = held_.substr(quote_.size());
     quote_ = {};
   } else {
     append_escaped(json, held_);
+    is_in_quotation_ =
+        !is_in_quotation_ && quote_.size() == 1 && !has_blanks && is_among(last_in_string_, " \n([{=,:");
+    last_in_string_ = held_.back();
   }
   held_.clear();
   is_after_quote_ = false;
@@ -141,6 +150,7 @@ void JsonRepair::begin_string(std::string_view quote, std::string& json) {
   begin_item(json);
   json += '"';
   quote_ = quote;
+  last_in_string_ = ' ';
 }
 
 void JsonRepair::write_word(std::string& json) {

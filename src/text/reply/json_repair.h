@@ -50,6 +50,8 @@ class JsonRepair {
   std::string_view quote_;  // of the open string
   std::string held_;        // in a string: an escape, or what may be its closing quote and blanks
   bool is_after_quote_ = false;
+  bool is_in_quotation_ = false;  // an inner quote has opened one, as in print("a", b)
+  char last_in_string_ = ' ';
   std::string_view end_tag_;
 };
 

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "text/json_schema/terms.h"
 #include "text/reply/json_repair.h"
 #include "text/reply/scanning.h"
 
@@ -96,7 +97,8 @@ class TypeSearch {
     const Json& reference = keyword(schema, "$ref");
     if (!reference.is_string()) return nullptr;
     try {
-      return &root_.at(Json::json_pointer(reference.get<std::string>().erase(0, 1)));
+      return &root_.at(
+          Json::json_pointer(json_schema::percent_decoded(reference.get<std::string>().erase(0, 1))));
     } catch (const Json::exception&) {
       return nullptr;  // a loose tool's schema may be broken, and then the value decides
     }

@@ -60,7 +60,8 @@ class PreambleParser final : public ReplyParser {
   std::unique_ptr<ReplyParser> parser_;
   char opener_;
   std::string words_;
-  std::size_t taken_ = 0;  // bytes of the answer, as is the next
+  // Both are byte offsets in the answer.
+  std::size_t taken_ = 0;
   std::size_t content_end_ = 0;
   bool is_holding_ = true;
   bool has_reasoning_ = false;

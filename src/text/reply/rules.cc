@@ -31,12 +31,13 @@ std::vector<Tool> read_tools(const Json& tools) {
     const Fields function = entry.object("function").value_or(entry);
     const std::optional<std::string> name = function.text("name");
     if (!name) continue;
-    const std::optional<Fields> parameters = function.object("parameters");
+    const Json* given = function.find("parameters");  // PHP writes an empty object as []
+    const std::optional<Fields> parameters =
+        given != nullptr && !given->empty() ? function.object("parameters") : std::nullopt;
     found.push_back(
         {*name,
-         std::make_shared<const Json>(parameters && !parameters->json().empty()
-                                          ? parameters->json()
-                                          : Json{{"type", "object"}, {"additionalProperties", false}}),
+         std::make_shared<const Json>(parameters ? parameters->json()
+                                                 : Json{{"type", "object"}, {"additionalProperties", false}}),
          function.flag("strict").value_or(false)});
   }
   return found;

@@ -16,6 +16,9 @@ enum class Ending { kByModel, kCut };
 
 inline constexpr std::string_view kReplyBlanks = " \n\t\r";
 
+// A backtick after one of these opens a code span, so a call's tag right after it is only quoted.
+inline constexpr std::string_view kBeforeCodeSpan = " \n(";
+
 inline bool is_among(char byte, std::string_view bytes) { return bytes.find(byte) != std::string_view::npos; }
 inline bool is_blank(char byte) { return byte == ' ' || byte == '\n' || byte == '\t' || byte == '\r'; }
 

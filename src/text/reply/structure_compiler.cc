@@ -52,10 +52,14 @@ class StructureCompiler {
   Expr schema(const ReplyStructure::Schema& schema, json_schema::Style style) {
     const std::string owner =
         schema.tool ? "the schema of the tool " + quote(*schema.tool) : "the answer's schema";
+    using json_schema::Subject;
+    const Subject subject = !schema.tool       ? Subject::kAnswer
+                            : schema.is_strict ? Subject::kStrictArguments
+                                               : Subject::kLooseArguments;
     json_schema::Gaps gaps;
     const auto values_of = [&](const Json& json) {
       e_.set_budget(spare_steps_ + kStepsPerSchemaByte * std::ssize(dump_json(json)), stop_);
-      return json_schema::compile(json, style, schema.tool.has_value(), utf8_, json_, gaps);
+      return json_schema::compile(json, style, subject, utf8_, json_, gaps);
     };
     Expr values = automaton::kNothing;
     try {

@@ -50,12 +50,15 @@ Json hidden_call(const Syntax& syntax, const Demands& demands) {
     return in_turn({pattern(R"re(\{\s*("(type|arguments|parameters)".*)?"name"\s*:\s*)re"),
                     one_of(strict_names), text_without({})});
   }
-  Json marked = text_with(
-      pattern(fmt::format(R"(({}|{})([\s\[\],;]|{})*(\{{|{}))", loosely(syntax.call_open), loosely(kCallOpen),
-                          loosely(syntax.call_close), loosely(syntax.call_lead))));
+  const Json any = text_without({});
+  const Json unquoted = except(any, in_turn({any, pattern(fmt::format("[{}]`", kBeforeCodeSpan))}));
+  const Json mark =
+      pattern(fmt::format(R"(({}|{})([\s\[\],;`json]|{})*(\{{|{}))", loosely(syntax.call_open),
+                          loosely(kCallOpen), loosely(syntax.call_close), loosely(syntax.call_lead)));
+  Json marked = in_turn({unquoted, mark, any});
   if (syntax.form != ToolForm::kQwenXml) return marked;
-  const Json tag_or_end = maybe(in_turn({literal("<"), text_without({})}));
-  return one_of({marked, in_turn({text_without({}), literal(syntax.call_lead), one_of(strict_names),
+  const Json tag_or_end = maybe(in_turn({literal("<"), any}));
+  return one_of({marked, in_turn({unquoted, literal(syntax.call_lead), one_of(strict_names),
                                   pattern(R"(>\s*)"), tag_or_end})});
 }
 

@@ -25,6 +25,12 @@ XmlTag xml_tag_of(std::string_view text) {
   return XmlTag::kNone;
 }
 
+// Models also write <function="f"> and <parameter="x">.
+std::string unquoted(const std::string& name) {
+  const bool is_quoted = name.size() > 2 && is_among(name[0], "\"'") && name.back() == name[0];
+  return is_quoted ? name.substr(1, name.size() - 2) : name;
+}
+
 bool is_end_tag(XmlTag tag) { return tag >= XmlTag::kValueEnd && tag <= XmlTag::kCallEnd; }
 
 // A value lies between two newlines, which are not part of it. Nothing in it is escaped, and models drop end
@@ -74,6 +80,7 @@ class XmlCall final : public CallReader {
     XmlTag last_tag = XmlTag::kNone;
     bool has_begun = false;
     bool is_inline = true;  // no newline follows its key
+    bool has_crlf = false;
     bool streams = false;
     bool has_example = false;  // a call that is only quoted in it
     bool is_in_example = false;
@@ -92,6 +99,8 @@ class XmlCall final : public CallReader {
   Verdict take_name(char byte) {
     if (byte == '\n' || byte == '<') return Verdict::kNoCall;
     if (byte == '>') {
+      const std::string bare = unquoted(name_);
+      if (const Tool* tool = rules_.find(bare); tool != nullptr && !tool->is_strict) name_ = bare;
       // In its own form, a strict tool's grammar checks a call without the opening tag too.
       const bool is_checked = rules_.form == ToolForm::kQwenXml && rules_.find(name_) != nullptr;
       if (!is_checked && !rules_.may_call(name_, has_mark_)) return Verdict::kNoCall;
@@ -120,15 +129,23 @@ class XmlCall final : public CallReader {
   }
 
   void take_value(char byte, ReplyParts& parts) {
-    if (!std::exchange(value_.has_begun, true) && byte == '\n') {
+    const bool starts_crlf = value_.is_inline && value_.text.empty() && value_.run.empty() && tag_.empty() &&
+                             value_.blanks == "\r";
+    if ((!std::exchange(value_.has_begun, true) || starts_crlf) && byte == '\n') {
       value_.is_inline = false;
+      value_.has_crlf = !std::exchange(value_.blanks, {}).empty();
       return;
     }
     if (!tag_.empty() && xml_tag_of(tag_ + byte) == XmlTag::kNone) release(parts);
     if (tag_.empty() && is_blank(byte))
       return (value_.run.empty() ? value_.blanks : value_.run).push_back(byte);
     const XmlTag tag = xml_tag_of(tag_ += byte);
-    if (tag == XmlTag::kNone) {
+    const bool is_scalar =
+        (value_types() & (parameter::kText | parameter::kWord | parameter::kArray | parameter::kObject)) == 0;
+    if (tag == XmlTag::kNone && is_scalar && is_end_tag(value_.first_tag)) {
+      end_value(parts);  // no number or constant holds a tag, so these words follow the call
+      end_call(parts);
+    } else if (tag == XmlTag::kNone) {
       release(parts);
     } else if (tag != XmlTag::kPartial) {
       take_tag(tag, parts);
@@ -141,7 +158,7 @@ class XmlCall final : public CallReader {
       value_.is_in_example = tag != XmlTag::kFunctionEnd;
       return release(parts);
     }
-    // Only free text can end in a tag, so after any other value a second </parameter> is a slip.
+    // A repeated </parameter> may belong to a text value. After any other type it is a slip.
     if (tag == XmlTag::kValueEnd && tag == value_.last_tag && (value_types() & parameter::kText) == 0)
       return tag_.clear();
     const bool continues_run = tag == XmlTag::kKey ? value_.last_tag == XmlTag::kValueEnd
@@ -186,7 +203,8 @@ class XmlCall final : public CallReader {
 
   std::string key_in_tag() const {
     const std::size_t start = tag_.find('=') + 1;
-    return tag_.substr(start, tag_.size() - start - 1);
+    const std::string key = tag_.substr(start, tag_.size() - start - 1);
+    return tool_ != nullptr && tool_->is_strict ? key : unquoted(key);
   }
 
   std::optional<parameter::Types> types_of(const std::string& key) const {
@@ -227,6 +245,7 @@ class XmlCall final : public CallReader {
 
   void end_value(ReplyParts& parts) {
     if (value_.blanks.ends_with('\n')) value_.blanks.pop_back();
+    if (value_.has_crlf && value_.blanks.ends_with('\r')) value_.blanks.pop_back();
     add_to_value(value_.blanks, parts);
     write(value_.streams ? "\"" : parameter::to_json(value_.text, value_types()), parts);
     given_[value_.key] = value_.text.substr(0, kLongestXmlTag);

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstddef>
+
+#include "forerun/request.h"
+
+namespace forerun::server {
+
+// What an update takes until its reply is written.
+std::size_t bytes_of(const Update& update);
+
+// Tells when the process is running out of memory, so that its largest request can be failed at a safe point.
+//
+// A std::bad_alloc may hit any thread in the middle of anything, and a JSON tree even allocates while it is
+// destroyed. So a reserve is kept, of which a failing `new` frees a block and tries again. Under a cgroup no
+// allocation fails, so the free memory is also read as the answers grow. A process may have one watch.
+class MemoryWatch {
+ public:
+  // Smaller requests are never the cause of a shortage.
+  static constexpr std::size_t kLargeRequestBytes = 1 << 20;
+
+  MemoryWatch();
+  ~MemoryWatch();
+  MemoryWatch(const MemoryWatch&) = delete;
+  MemoryWatch& operator=(const MemoryWatch&) = delete;
+
+  // Call it after each round, with what the answers have grown by. It is true once for each shortage.
+  bool is_short(std::size_t new_bytes);
+
+ private:
+  std::size_t unchecked_bytes_ = 0;
+};
+
+}  // namespace forerun::server
