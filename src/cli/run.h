@@ -48,7 +48,7 @@ struct RunOptions {
 // Streams the answer to the prompt and any piped text. With neither, chats on a terminal.
 void run_prompt(RunOptions options);
 
-// Answers each request of the input with a line of JSON, in order. Throws at the end if all have failed.
+// Answers each request of the input with a line of JSON, in order. Throws at the end if none was answered.
 void run_batch(const RunOptions& options);
 
 }  // namespace forerun::cli

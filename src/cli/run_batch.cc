@@ -37,6 +37,7 @@ class BatchRun {
         tokens_ / (watch.seconds() - idle_seconds_), tokens_ / std::max(rounds_, 1.0), engine_.info().drafter,
         answered_, failed_));
     if (answered_ == 0 && failed_ > 0) fail("no request could be answered; {}", first_error_);
+    if (answered_ == 0) fail("--input has no requests; give it one JSON object on each line");
   }
 
  private:

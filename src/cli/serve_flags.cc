@@ -24,8 +24,7 @@ std::string short_name(const std::string& model) {
 
 // A key on each line, and comments, as in llama.cpp.
 void read_api_keys(const std::string& path, std::vector<std::string>& keys) {
-  std::string text = read_file(path);
-  check_is_text(text, path);
+  std::string text = read_text(path);
   if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
   const std::size_t before = keys.size();
   std::istringstream lines(text);

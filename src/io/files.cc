@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <array>
 #include <nlohmann/json.hpp>
+#include <utility>
 #include <vector>
 
 #include "base/fail.h"
 #include "io/input.h"
 #include "io/json_scanner.h"
+#include "io/request_json.h"
 
 namespace forerun {
 namespace {
@@ -25,6 +27,27 @@ void check_shape(std::string_view text, std::string_view source, JsonLimits limi
   }
 }
 
+// `spell` gets each such word, and the text before it.
+std::string replace_non_finite(std::string_view json,
+                               std::string (*spell)(std::string_view word, std::string_view before)) {
+  constexpr std::array<std::string_view, 3> kWords{"NaN", "Infinity", "-Infinity"};
+  std::string replaced;
+  replaced.reserve(json.size());
+  for (JsonScanner scanner; !json.empty();) {
+    const auto* word = scanner.take(json[0])
+                           ? std::ranges::find_if(kWords, [&](auto each) { return json.starts_with(each); })
+                           : kWords.end();
+    if (word == kWords.end()) {
+      replaced += json[0];
+      json.remove_prefix(1);
+    } else {
+      replaced += spell(*word, replaced);
+      json.remove_prefix(word->size());
+    }
+  }
+  return replaced;
+}
+
 }  // namespace
 
 bool is_present(const std::filesystem::path& path) {
@@ -39,8 +62,25 @@ bool is_present(const std::filesystem::path& path) {
 
 std::string read_file(const std::filesystem::path& path) { return Input(path).read_all(); }
 
+std::string read_text(const std::filesystem::path& path) {
+  std::string text = read_file(path);
+  check_is_text(text, path.string());
+  return text;
+}
+
 void check_is_text(std::string_view start, std::string_view source) {
-  if (start.starts_with("\x1F\x8B")) fail("{} is compressed with gzip; unpack it with gunzip", source);
+  constexpr std::pair<std::string_view, std::string_view> kSignatures[] = {
+      {"\x1F\x8B", "is compressed with gzip; unpack it with gunzip"},
+      {"\xFD\x37zXZ", "is compressed with xz; unpack it with unxz"},
+      {"\x28\xB5\x2F\xFD", "is compressed with zstd; unpack it with unzstd"},
+      {"BZh91AY&SY", "is compressed with bzip2; unpack it with bunzip2"},
+      {"PK\x03\x04", "is a zip archive; unpack it with unzip"},
+      {"PAR1\x15", "is a Parquet file; convert it to JSON Lines, as pandas' to_json(lines=True) does"},
+      {"version https://git-lfs.github.com/spec/",
+       "is a Git LFS pointer, and not the file itself; fetch that with git lfs pull"}};
+  for (const auto& [signature, cause] : kSignatures) {
+    if (start.starts_with(signature)) fail("{} {}", source, cause);
+  }
   if (start.starts_with("\xFF\xFE") || start.starts_with("\xFE\xFF") ||
       start.substr(0, 2).find('\0') != std::string_view::npos)
     fail("{} seems to be UTF-16 or UTF-32; save it as UTF-8, or convert it with iconv", source);
@@ -86,27 +126,26 @@ std::string dump_json(const Json& value) {
 }
 
 std::string quote_non_finite(std::string_view json) {
-  constexpr std::array<std::string_view, 3> kWords{"NaN", "Infinity", "-Infinity"};
-  std::string quoted;
-  for (JsonScanner scanner; !json.empty();) {
-    const auto* word = scanner.take(json[0])
-                           ? std::ranges::find_if(kWords, [&](auto each) { return json.starts_with(each); })
-                           : kWords.end();
-    if (word == kWords.end()) {
-      quoted += json[0];
-      json.remove_prefix(1);
-    } else {
-      quoted += fmt::format("\"{}\"", *word);
-      json.remove_prefix(word->size());
-    }
-  }
-  return quoted;
+  return replace_non_finite(
+      json, [](std::string_view word, std::string_view) { return fmt::format("\"{}\"", word); });
+}
+
+std::string box_non_finite(std::string_view json) {
+  return replace_non_finite(json, [](std::string_view word, std::string_view before) {
+    // A message's content may be any object, so there only null keeps NaN from the model.
+    const bool is_content = before.ends_with("\"content\":") || before.ends_with("\"content\": ");
+    return is_content ? "null" : fmt::format(R"({{"__float__":"{}"}})", word);
+  });
+}
+
+std::string mend_python_json(std::string_view json) {
+  std::string mended = quote_non_finite(json);
+  replace_lone_surrogates(mended);
+  return mended;
 }
 
 Json read_json(const std::filesystem::path& path) {
-  const std::string text = read_file(path);
-  check_is_text(text, path.string());
-  Json value = parse_json(quote_non_finite(text), path.string());
+  Json value = parse_json(mend_python_json(read_text(path)), path.string());
   if (!value.is_object()) fail("{} holds {} where a JSON object belongs", path.string(), value.type_name());
   return value;
 }

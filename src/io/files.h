@@ -16,6 +16,7 @@ using Json = nlohmann::ordered_json;
 bool is_present(const std::filesystem::path& path);
 
 std::string read_file(const std::filesystem::path& path);
+std::string read_text(const std::filesystem::path& path);  // with check_is_text()
 
 constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 
@@ -44,6 +45,11 @@ std::string dump_json(const Json& value);
 // Python writes NaN, Infinity and -Infinity, which JSON lacks. This makes strings of them: a field that is
 // never read then does no harm, and one that must be a number is refused by name.
 std::string quote_non_finite(std::string_view json);
+// For a request, where the string "NaN" would pass for a prompt. NaN becomes {"__float__":"NaN"}, as in
+// transformers, which is neither a number nor a text. As a message's content, it becomes null.
+std::string box_non_finite(std::string_view json);
+// quote_non_finite(), and U+FFFD for the lone surrogates that Python writes for a path that is not UTF-8.
+std::string mend_python_json(std::string_view json);
 
 // A config, as Python writes it. The file must hold an object.
 Json read_json(const std::filesystem::path& path);

@@ -13,11 +13,17 @@ constexpr std::string_view kJsonSpace = " \t\r\n";
 
 bool is_one_of(char byte, std::string_view bytes) { return bytes.find(byte) != std::string_view::npos; }
 
+// json.dumps(indent=0) starts every line in column 0, also that of an object in a list.
+bool awaits_unindented_item(std::string_view record) {
+  return (record.starts_with("{\n\"") || record.starts_with("{\r\n\"")) &&
+         is_one_of(record[record.find_last_not_of(kJsonSpace)], "[,");
+}
+
 }  // namespace
 
 Json JsonLines::Record::parse(std::string_view source) const {
   try {
-    return parse_request(text, source);
+    return parse_request(box_non_finite(text), source);
   } catch (const Error& error) {
     fail("{}; the file must have one JSON object on each line, or be an array of them", error.what());
   }
@@ -55,7 +61,7 @@ std::optional<JsonLines::Record> JsonLines::feed(char byte) {
     if (follows_bracket && form_ != Form::kLines) {
       form_ = Form::kArray;
       finish_record();
-    } else if (starts_line) {
+    } else if (starts_line && !awaits_unindented_item(text)) {
       ended = finish_record();
     }
   }

@@ -26,7 +26,7 @@ bool ModelFiles::has(const std::string& name) const {
 }
 
 std::string ModelFiles::text(const std::string& name) const {
-  if (!gguf_) return read_file(path_ / name);
+  if (!gguf_) return read_text(path_ / name);
   return name == "tokenizer.json" ? gguf::tokenizer_of(*gguf_) : dump_json(json(name));
 }
 

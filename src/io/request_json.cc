@@ -15,23 +15,6 @@ namespace {
 
 constexpr std::size_t kMostPackedIds = 1 << 23;
 
-void replace_lone_surrogates(std::string& text) {
-  const auto is_escape_from = [&](std::size_t at, unsigned first) {
-    unsigned code = 0;
-    if (at + 6 <= text.size() && text[at] == '\\' && text[at + 1] == 'u')
-      code = std::from_chars(&text[at + 2], &text[at + 6], code, 16).ptr == &text[at + 6] ? code : 0;
-    return code >= first && code < first + 0x400;
-  };
-  for (std::size_t at = 0; (at = text.find('\\', at)) != std::string::npos; at += 2) {
-    const bool is_high = is_escape_from(at, 0xD800);
-    if (is_high && is_escape_from(at + 6, 0xDC00)) {
-      at += 6;
-    } else if (is_high || is_escape_from(at, 0xDC00)) {
-      text.replace(at + 2, 4, "fffd");
-    }
-  }
-}
-
 // Builds the tree from the parser's events. Containers are made when they end: a growing ordered_json object
 // copies its values.
 class RequestBuilder final : public nlohmann::json_sax<Json> {
@@ -143,6 +126,23 @@ class RequestBuilder final : public nlohmann::json_sax<Json> {
 };
 
 }  // namespace
+
+void replace_lone_surrogates(std::string& text) {
+  const auto is_escape_from = [&](std::size_t at, unsigned first) {
+    unsigned code = 0;
+    if (at + 6 <= text.size() && text[at] == '\\' && text[at + 1] == 'u')
+      code = std::from_chars(&text[at + 2], &text[at + 6], code, 16).ptr == &text[at + 6] ? code : 0;
+    return code >= first && code < first + 0x400;
+  };
+  for (std::size_t at = 0; (at = text.find('\\', at)) != std::string::npos; at += 2) {
+    const bool is_high = is_escape_from(at, 0xD800);
+    if (is_high && is_escape_from(at + 6, 0xDC00)) {
+      at += 6;
+    } else if (is_high || is_escape_from(at, 0xDC00)) {
+      text.replace(at + 2, 4, "fffd");
+    }
+  }
+}
 
 Json parse_request(std::string text, std::string_view source) {
   replace_lone_surrogates(text);

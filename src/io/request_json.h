@@ -14,6 +14,9 @@ namespace forerun {
 // fewer values than this.
 constexpr int kMostRequestValues = 1 << 19;
 
+// In JSON text, the escape of half a surrogate pair becomes that of U+FFFD.
+void replace_lone_surrogates(std::string& text);
+
 // Parses a request's body in memory that is a small multiple of its size:
 // - Lists of token ids under the top-level keys `prompt` and `tokens` are packed; see token_ids_of().
 // - Other values are limited in number, and as kUntrustedJson says.

@@ -248,7 +248,6 @@ def test_files_as_editors_save_them(forerun, tiny, tmp_path):
     result = forerun("run", tiny, "--input", tmp_path / "in.jsonl")
     assert outputs(map(json.loads, result.stdout.splitlines())) == clean and len(clean) == 2
     assert result.stderr.count('"temprature" is unknown') == 1
-    assert forerun.lines(tiny, b"") == []
     for path in (tmp_path / "absent.jsonl", tmp_path):
         assert f"cannot read {path}" in forerun.refusal("run", tiny, "--input", path)
 
@@ -256,8 +255,21 @@ def test_files_as_editors_save_them(forerun, tiny, tmp_path):
 def test_indented_objects_and_arrays_are_read(forerun, tiny):
     requests = [GREEDY | {"messages": HELLO, "max_tokens": 3}, GREEDY | {"prompt": '}],"', "max_tokens": 2}]
     clean = outputs(forerun.answers(tiny, requests))
-    for text in (json.dumps(requests, indent=2), "\n".join(json.dumps(each, indent=2) for each in requests)):
-        assert outputs(forerun.lines(tiny, text.encode())) == clean
+    for indent in (0, 2):
+        objects = "\n".join(json.dumps(each, indent=indent) for each in requests)
+        for text in (json.dumps(requests, indent=indent), objects, objects.replace("\n", "\r\n")):
+            assert outputs(forerun.lines(tiny, text.encode())) == clean
+
+
+def test_pythons_nan_harms_only_a_field_that_is_read(forerun, tiny):
+    request, nan = GREEDY | {"prompt": "NaN", "max_tokens": 2}, float("nan")
+    changes = [{}, {"score": nan, "metadata": {"x": [-float("inf")]}}, {"prompt": nan}, {"top_p": nan}]
+    changes += [{"prompt": None, "messages": [{"role": "user", "content": none}]} for none in (nan, None)]
+    clean, scored, prompt, top_p, content, null = outputs(
+        forerun.answers(tiny, [request | c for c in changes])
+    )
+    assert scored == clean and "prompt" in prompt["error"] and content == null
+    assert "top_p" in top_p["error"] and "NaN" in top_p["error"]
 
 
 def test_the_status_is_1_if_nothing_is_answered(forerun, tiny, tmp_path):
@@ -268,6 +280,21 @@ def test_the_status_is_1_if_nothing_is_answered(forerun, tiny, tmp_path):
         (tmp_path / "in.jsonl").write_text('{"prompt": "a"}\n', encoding=encoding)
         assert "UTF-16" in forerun.refusal("run", "/no/model", "--input", tmp_path / "in.jsonl")
     assert "UTF-16" in forerun.refusal("bench", tiny, "--prompts", tmp_path / "in.jsonl")
+    for text in (b"", b"\n \r\n"):
+        assert "has no requests" in forerun.refusal("run", tiny, "--input", "-", stdin=text)
+
+
+def test_a_file_of_another_kind_is_named(forerun, tmp_path):
+    for start, kind in [
+        (b"\x1f\x8b\x08", "gzip"),
+        (b"\xfd7zXZ\x00", "xz"),
+        (b"\x28\xb5\x2f\xfd", "zstd"),
+        (b"BZh91AY&SY", "bzip2"),
+        (b"PK\x03\x04", "zip archive"),
+        (b"PAR1\x15\x04", "Parquet"),
+    ]:
+        (tmp_path / "in").write_bytes(start)
+        assert kind in forerun.refusal("run", "/no/model", "--input", tmp_path / "in")
 
 
 def batch_line(name, url, **body):
@@ -298,7 +325,9 @@ def test_a_failed_line_keeps_its_custom_id(forerun, tiny):
     good = batch_line("good", "/v1/completions", prompt="a", max_tokens=1)
     lines = [
         json.dumps(good | {"custom_id": "cut"})[:-9],
-        json.dumps({"body": {"top_p": float("nan")}, "url": "/v1/completions", "custom_id": "nan"}),
+        json.dumps(
+            {"body": {"prompt": "a", "top_p": float("nan")}, "url": "/v1/completions", "custom_id": "nan"}
+        ),
         json.dumps(batch_line("embed", "/v1/embeddings", input="a")),
         json.dumps(good | {"custom_id": "get", "method": "GET"}),
         json.dumps(good | {"custom_id": "empty", "body": None}),
@@ -309,7 +338,7 @@ def test_a_failed_line_keeps_its_custom_id(forerun, tiny):
     *failed, answered, plain = forerun.lines(tiny, "\n".join(lines).encode())
     causes = {
         "cut": "JSON",
-        "nan": "JSON",
+        "nan": "top_p is",
         "embed": "url is",
         "get": "POST",
         "empty": "body is",

@@ -240,7 +240,7 @@ def test_a_drafter_with_another_tokenizer_is_refused(forerun, target, tmp_path):
     drafter = Eagle().draw(model, favourites).save(tmp_path / "drafter", "speculators")
     save_tokenizer(folder)
     save_tokenizer(drafter)
-    assert forerun.lines(folder, b"", "--draft", drafter) == []
+    assert forerun.answers(folder, [{"prompt": [1], "max_tokens": 1}], "--draft", drafter)[0]["token_ids"]
     path = drafter / "tokenizer.json"
     path.write_text(path.read_text().replace('"B"', '"other"'))
     assert 'first at token 33, which is "other" and not "B"' in forerun.refusal(

@@ -53,6 +53,7 @@ def test_configs_may_hold_what_only_python_writes(forerun, tiny, tmp_path):
     folder = copy_model(tiny, tmp_path)
     for name in ("config.json", "generation_config.json", "tokenizer_config.json"):
         edit_json(folder / name, limits=[-math.inf, math.inf], best_loss=math.nan, remark='" NaN')
+        edit_json(folder / name, _name_or_path="/home/caf\udce9/m")
     assert outputs(forerun.answers(folder, [REQUEST])) == outputs(forerun.answers(tiny, [REQUEST]))
     edit_json(folder / "generation_config.json", repetition_penalty=math.inf)
     assert 'repetition_penalty is "Infinity"' in forerun.refusal("run", folder, "a")
@@ -204,6 +205,13 @@ def test_bad_recommended_sampling_is_refused_at_load(forerun, tiny, tmp_path):
     folder = copy_model(tiny, tmp_path)
     edit_json(folder / "generation_config.json", do_sample=True, top_p=2)
     assert "generation_config.json: top_p is 2" in forerun.refusal("run", folder, "--input", "-")
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "chat_template.jinja"])
+def test_a_git_lfs_pointer_is_named(forerun, tiny, tmp_path, name):
+    folder = copy_model(tiny, tmp_path)
+    (folder / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:aa\nsize 3\n")
+    assert f"{name} is a Git LFS pointer" in forerun.refusal("run", folder, "a")
 
 
 def test_an_empty_template_is_named(forerun, tiny, tmp_path):

@@ -191,7 +191,7 @@ def test_a_layer_that_is_missing_or_incomplete(forerun, tmp_path):
             broken, lambda own, lost=lost: {name: values for name, values in own.items() if lost not in name}
         )
         assert words in forerun.refusal("run", broken, "--input", "-", "--draft", "mtp")
-        result = forerun("run", broken, "--input", "-")
+        result = forerun("run", broken, "--input", "-", stdin=b'{"prompt": [1], "max_tokens": 1}')
         assert result.returncode == 0 and "lack" in result.stderr and "drafter: lookup" in result.stderr
     edit_tensors(folder, lambda own: own | {"model.layers.2.stray.weight": torch.ones(1)})
     assert "stray" in forerun.refusal("run", folder, "--input", "-", "--draft", "mtp")
