@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "cli/foreign_flags.h"
+#include "cli/integer_flags.h"
 #include "cli/log.h"
 
 namespace forerun::cli {
@@ -23,11 +24,37 @@ template <class... Args>
   throw CLI::ValidationError(fmt::format(message, std::forward<Args>(args)...));
 }
 
-// A negative number is not one, nor is a prompt that starts with a dash and has a space.
+// A flag is one or two dashes and a letter, with no space before its "=". So -1 and "-a b" are not flags.
 bool is_flag(const std::string& word) {
   const std::size_t dashes = word.find_first_not_of('-');
   return (dashes == 1 || dashes == 2) && std::isalpha(static_cast<unsigned char>(word[dashes])) != 0 &&
          word.find_first_of(" \n") >= word.find('=');
+}
+
+bool is_number(const std::string& word) {
+  return !word.empty() && word.find_first_not_of("0123456789") == std::string::npos;
+}
+
+// Word processors turn a flag's dashes into longer ones. Such a word, or ---raw, must not become the prompt.
+void refuse_mistyped_flag(const std::string& word) {
+  constexpr std::array<std::string_view, 8> kDashes{"-",      "\u2010", "\u2011", "\u2012",
+                                                    "\u2013", "\u2014", "\u2015", "\u2212"};
+  std::string_view name = word;
+  for (;;) {
+    const auto* dash = std::ranges::find_if(kDashes, [&](auto each) { return name.starts_with(each); });
+    if (dash == kDashes.end()) break;
+    name.remove_prefix(dash->size());
+  }
+  if (name.size() == word.size() || !is_flag(fmt::format("--{}", name))) return;
+  refuse_line("{} has the wrong dashes for a flag; type --{}, or put -- before it if it is the prompt",
+              word.substr(0, word.find('=')), name.substr(0, name.find('=')));
+}
+
+std::string lowered_to(int most, const std::string& typed, const std::string& value) {
+  std::string count = value;
+  if (!to_plain_count(count).empty() || std::stoi(count) <= most) return value;
+  print_notice(fmt::format("{} is lowered to {}, the most that Forerun takes", typed, most));
+  return std::to_string(most);
 }
 
 // Reads a subcommand's words, and writes them again in Forerun's own flags.
@@ -39,10 +66,17 @@ class Rewriter {
   std::vector<std::string> rewrite() {
     while (!words_.empty() && words_.front() != "--") {
       const std::string word = take_word();
-      is_flag(word) ? read_flag(word) : positionals_.push_back(word);
+      if (is_flag(word)) {
+        read_flag(word);
+      } else {
+        refuse_mistyped_flag(word);
+        positionals_.push_back(word);
+      }
     }
     if (!words_.empty()) positionals_.insert(positionals_.end(), words_.begin() + 1, words_.end());
     place_model();
+    refuse_extra_words();
+    apply_penalty_window();
     std::vector<std::string> words{command_.get_name()};
     for (const Setting& setting : settings_) {
       words.push_back(setting.flag);
@@ -88,25 +122,45 @@ class Rewriter {
     std::optional<std::string> value;
     if (equals != std::string::npos) value = word.substr(equals + 1);
     if (name == "-h" && (value || has_plain_word())) refuse_line("-h is --help, which takes no value");
-    // vLLM also takes a JSON flag key by key, as --flag.key value.
-    if (const std::size_t dot = name.find('.'); dot != std::string::npos) {
-      name.erase(dot);
-      if (name == "-sc" || command_.get_option_no_throw(name) != nullptr)
-        refuse_line("{} takes one JSON object, and no keys after a dot", name);
+    if (name.find('.') != std::string::npos) name = without_json_key(name);
+    if (name == "--draft") {
+      if (!value) value = take_value(name);
+      // In llama.cpp, --draft N is the number of drafts.
+      if (std::error_code error; is_number(*value) && !std::filesystem::exists(*value, error))
+        name = "--draft-max";
     }
     if (const ForeignFlag* foreign = find_foreign_flag(name)) {
-      const bool has_switch = !words_.empty() && is_switch(words_.front());
-      if (!value && (foreign->takes == ForeignFlag::Takes::kValue ||
-                     (foreign->takes == ForeignFlag::Takes::kSwitch && has_switch)))
-        value = take_value(name);
+      if (!value) value = take_foreign_value(foreign->takes, name);
       if (const ForeignFlag* row = find_foreign_flag(name, value.value_or("")))
         return apply(*row, name, value);
     }
     read_own_flag(name, value);
   }
 
+  // vLLM also takes a JSON flag key by key, as --flag.key value.
+  std::string without_json_key(const std::string& typed) const {
+    std::string name = typed.substr(0, typed.find('.'));
+    if (name == "-sc" || name == "--speculative-config" || name == "--override-generation-config")
+      refuse_line("{} takes one JSON object, and no keys after a dot", name);
+    const ForeignFlag* foreign = find_foreign_flag(name);
+    if (foreign == nullptr ||
+        (foreign->takes != ForeignFlag::Takes::kJson && foreign->action != ForeignFlag::Action::kRefuse))
+      refuse_line("forerun {} has no flag {}", command_.get_name(), typed);
+    return name;
+  }
+
+  std::optional<std::string> take_foreign_value(ForeignFlag::Takes takes, const std::string& name) {
+    using enum ForeignFlag::Takes;
+    if (takes == kNothing || (takes == kSwitch && (words_.empty() || !is_switch(words_.front()))))
+      return std::nullopt;
+    std::string value = take_value(name);
+    while (takes == kNumbers && !words_.empty() && is_number(words_.front())) value += ' ' + take_word();
+    return value;
+  }
+
   static bool is_switch(const std::string& word) {
-    return std::ranges::count(std::array{"on", "off", "auto", "true", "false", "1", "0"}, word) > 0;
+    return std::ranges::count(std::array{"on", "off", "auto", "true", "false", "True", "False", "1", "0"},
+                              word) > 0;
   }
 
   CLI::Option* option_named(const std::string& flag, const std::string& typed) const {
@@ -131,6 +185,9 @@ class Rewriter {
     const auto earlier = std::ranges::find(settings_, setting.option, &Setting::option);
     if (earlier == settings_.end() || setting.option->get_items_expected_max() > 1)
       return settings_.push_back(std::move(setting));
+    // llama.cpp would apply both.
+    if (setting.flag == "--lora" && earlier->value != setting.value)
+      refuse_line("--lora is given twice, but Forerun runs one adapter; give one, or merge them with PEFT");
     if (earlier->typed != setting.typed && earlier->value != setting.value)
       refuse_line("{} and {} both set {}, to different values; give one", earlier->typed, setting.typed,
                   setting.flag);
@@ -140,6 +197,8 @@ class Rewriter {
   void apply(const ForeignFlag& row, const std::string& name, std::optional<std::string> value) {
     using enum ForeignFlag::Action;
     const std::string typed = value ? fmt::format("{} {:.60}", name, *value) : name;
+    if (value && row.takes == ForeignFlag::Takes::kNothing && !is_switch(*value))
+      refuse_line("{} takes no value", name);
     if (row.action == kAccept) return;
     if (row.action == kNote) return print_notice(fmt::format("{} has no effect: {}", typed, row.text));
     if (row.action == kRefuse) refuse_line("{} is not supported; {}", typed, row.text);
@@ -148,6 +207,7 @@ class Rewriter {
     const std::size_t equals = row.text.find('=');
     const std::string target(row.text.substr(0, equals));
     if (equals != std::string_view::npos) value = row.text.substr(equals + 1);
+    if (value && row.most > 0) value = lowered_to(row.most, typed, *value);
     const std::string text = value.value_or("");
     if (row.action == kSetEnv) {
       ::setenv(target.c_str(), text.c_str(), 1);
@@ -166,12 +226,47 @@ class Rewriter {
       model_ = value;
     } else if (target == "REVISION") {
       revision_ = value;
+    } else if (target == "PENALTY_WINDOW") {
+      penalty_window_ = value;
     } else {
       set({typed, target, option_named(target, typed), value});
     }
   }
 
-  // Nothing marks the end of a list, so MODEL is the word in one that exists as a path, or else has a slash.
+  // llama.cpp's penalties count the last N tokens: none for 0, and all for -1. Forerun's have no window.
+  void apply_penalty_window() {
+    if (!penalty_window_ || penalty_window_ == "-1") return;
+    if (!is_number(*penalty_window_))
+      refuse_line("--repeat-last-n is {:.60}, but must be -1 or a count", *penalty_window_);
+    for (const auto& [flag, off] :
+         {std::pair{"--repetition-penalty", 1}, {"--presence-penalty", 0}, {"--frequency-penalty", 0}}) {
+      CLI::Option* option = option_named(flag, "--repeat-last-n");
+      const auto given = std::ranges::find(settings_, option, &Setting::option);
+      if (penalty_window_ == "0") {
+        if (given != settings_.end()) settings_.erase(given);
+        set({flag, flag, option, std::to_string(off)});
+      } else if (given != settings_.end() && std::strtod(given->value.value_or("").c_str(), nullptr) != off) {
+        refuse_line(
+            "--repeat-last-n {} is not supported beside {}; give -1, since a penalty has no window here",
+            *penalty_window_, given->typed);
+      }
+    }
+    if (penalty_window_ != "0")
+      print_notice(
+          fmt::format("--repeat-last-n {} has no effect: a penalty has no window here", *penalty_window_));
+  }
+
+  void refuse_extra_words() const {
+    const std::size_t most =
+        command_.get_options([](const CLI::Option* option) { return option->get_positional(); }).size();
+    if (positionals_.size() <= most) return;
+    refuse_line(
+        "the word {:.60} was not expected; {}", positionals_[most],
+        most > 1 ? "put a prompt of several words in quotes" : "leave it out, or put its flag before it");
+  }
+
+  // In `--api-key a b MODEL`, the list swallows MODEL. This takes it back: it is the word that exists as a
+  // path or, if none does, the one that looks like a hub id or a GGUF file.
   void take_model_from_list() {
     const auto exists = [](const std::string& word) {
       std::error_code error;
@@ -217,6 +312,7 @@ class Rewriter {
   std::vector<std::string> positionals_;
   std::optional<std::string> model_;  // if it is not among the positional arguments
   std::optional<std::string> revision_;
+  std::optional<std::string> penalty_window_;  // of --repeat-last-n
 };
 
 CLI::App* command_named(CLI::App& app, const std::string& name) {

@@ -6,6 +6,9 @@
 
 #include <string>
 
+#include "engine/options.h"
+#include "step/draft_tree.h"
+
 namespace forerun::cli {
 namespace {
 
@@ -24,7 +27,8 @@ constexpr ForeignFlag kForeignFlags[] = {
     {"--download-dir", kValue, "", kSetEnv, "HF_HUB_CACHE"},
     {"--offline", kNothing, "", kSetEnv, "HF_HUB_OFFLINE=1"},
     {"--trust-remote-code --no-trust-remote-code", kNothing, "", kAccept},
-    {"--code-revision --safetensors-load-strategy --model-loader-extra-config --model-impl", kValue, "", kAccept},
+    {"--code-revision --safetensors-load-strategy --model-impl --max-parallel-loading-workers", kValue, "", kAccept},
+    {"--model-loader-extra-config", kJson, "", kAccept},
     {"--load-format", kValue, "auto safetensors fastsafetensors runai_streamer gguf pt hf", kAccept},
     {"--tokenizer-mode --config-format", kValue, "auto hf slow", kAccept},
     {"--load-format", kValue, "dummy", kRefuse, "use forerun bench --random-weights"},
@@ -48,6 +52,7 @@ constexpr ForeignFlag kForeignFlags[] = {
     {"-q --quantization", kValue, "None", kAccept},
     {"-q --quantization", kValue, "none int8 int4 fp8", kRename, "--quant"},
     {"-q --quantization", kValue, "", kRefuse, "use --quant int4, int8 or fp8 on weights that are not quantised"},
+    {"--kv-cache-dtype", kValue, "float16 half fp16 f16", kRename, "--kv-cache-dtype=auto"},
     {"--kv-cache-dtype", kValue, "fp8 fp8_e4m3 fp8_e5m2", kRefuse, "use --kv-cache-dtype int8, which is as small"},
     {"-ctk --cache-type-k -ctv --cache-type-v", kValue, "f16 bf16", kRename, "--kv-cache-dtype=auto"},
     {"-ctk --cache-type-k -ctv --cache-type-v", kValue, "q8_0", kRename, "--kv-cache-dtype=int8"},
@@ -60,7 +65,7 @@ constexpr ForeignFlag kForeignFlags[] = {
     {"-np --parallel", kValue, "-1", kAccept},
     {"-np --parallel", kValue, "", kRename, "--max-batch"},
     {"-nocb --no-cont-batching", kNothing, "", kRefuse, "use --max-batch 1 to run one request at a time"},
-    {"-ub --ubatch-size --max-num-batched-tokens", kValue, "", kRename, "--prefill-chunk"},
+    {"-ub --ubatch-size --max-num-batched-tokens", kValue, "", kRename, "--prefill-chunk", kMaxPrefillChunk},
     {"--no-cache-prompt", kNothing, "", kRename, "--no-prefix-cache"},
     {"--kv-cache-memory-bytes --num-gpu-blocks-override", kValue, "", kRefuse, "use --kv-cache-tokens"},
     {"--context-shift", kNothing, "", kRefuse, "leave it out and raise --max-model-len: an answer ends with the context"},
@@ -68,9 +73,15 @@ constexpr ForeignFlag kForeignFlags[] = {
      "--swa-checkpoints -sps --slot-prompt-similarity -fitt --fit-target -fitc --fit-ctx --block-size --swap-space "
      "--prefix-caching-hash-algo --mamba-cache-mode", kValue, "", kAccept},
     {"-cb --cont-batching --cache-prompt --no-context-shift -kvu --kv-unified -no-kvu --no-kv-unified --swa-full "
-     "--enable-chunked-prefill --no-enable-chunked-prefill --async-scheduling --no-async-scheduling "
+     "--use-v2-block-manager --no-enable-chunked-prefill --async-scheduling --no-async-scheduling "
      "--disable-hybrid-kv-cache-manager", kNothing, "", kAccept},
-    {"-fit --fit", kSwitch, "", kAccept},
+    {"-fit --fit --enable-chunked-prefill", kSwitch, "", kAccept},
+    {"--disable-sliding-window", kNothing, "", kRefuse, "set --max-model-len to the window's size, which has the same effect"},
+    {"--kv-transfer-config --slot-save-path", kValue, "", kRefuse,
+     "leave it out: KV stays in this server's prefix cache, which reuses it unasked"},
+    {"--sleep-idle-seconds", kValue, "-1", kAccept},
+    {"--sleep-idle-seconds", kValue, "", kRefuse, "leave it out, and stop the server to free its memory"},
+    {"--enable-sleep-mode", kNothing, "", kRefuse, "leave it out, and stop the server to free its memory"},
     {"--scheduling-policy", kValue, "fcfs", kAccept},
     {"--scheduling-policy", kValue, "", kRefuse, "leave it out: requests run in the order of their arrival"},
 
@@ -91,7 +102,10 @@ constexpr ForeignFlag kForeignFlags[] = {
     {"-C --cpu-mask -Cr --cpu-range --numa", kValue, "", kRefuse, "start Forerun under taskset or numactl"},
     {"--mlock", kNothing, "", kNote, "the weights are read into memory, but not locked there"},
     {"-fa --flash-attn", kSwitch, "", kAccept},
-    {"-tb --threads-batch --threads-http --poll --prio -lm --load-mode -O -cc --compilation-config "
+    {"-O -cc --compilation-config", kJson, "", kAccept},
+    {"--cudagraph-capture-sizes --cuda-graph-sizes", kNumbers, "", kAccept},
+    {"--disable-frontend-multiprocessing -dio --direct-io --no-direct-io --no-host --no-op-offload", kNothing, "", kAccept},
+    {"-tb --threads-batch --threads-http --poll --prio --cpu-strict -lm --load-mode "
      "--optimization-level --max-seq-len-to-capture --max-cudagraph-capture-size --attention-backend --moe-backend "
      "--num-scheduler-steps --api-server-count", kValue, "", kAccept},
     {"--mmap --no-mmap --warmup --no-warmup -kvo --kv-offload -nr --no-repack --check-tensors --enforce-eager "
@@ -102,8 +116,8 @@ constexpr ForeignFlag kForeignFlags[] = {
     {"-dp", kValue, "", kRename, "--dp"},
     {"-pcp", kValue, "", kRename, "--cp"},
     {"-ep", kNothing, "", kRename, "--enable-expert-parallel"},
-    {"-pp --pipeline-parallel-size -dcp --decode-context-parallel-size --nnodes", kValue, "1", kAccept},
-    {"-sm --split-mode", kValue, "none", kAccept},
+    {"-pp --pipeline-parallel-size -dcp --decode-context-parallel-size --nnodes -ts --tensor-split", kValue, "1", kAccept},
+    {"-sm --split-mode", kValue, "none layer", kAccept},
     {"-pp --pipeline-parallel-size -dcp --decode-context-parallel-size --nnodes -sm --split-mode -ts --tensor-split "
      "--rpc", kValue, "", kRefuse, "split the model with --tp N, under mpirun -n N"},
     {"--distributed-executor-backend", kValue, "", kAccept},
@@ -115,11 +129,14 @@ constexpr ForeignFlag kForeignFlags[] = {
     {"-n --predict --n-predict", kValue, "-2", kAccept},
     {"-n --predict --n-predict", kValue, "", kRename, "--max-tokens"},
     {"--repeat-penalty", kValue, "", kRename, "--repetition-penalty"},
-    {"--repeat-last-n", kValue, "", kNote, "the repetition penalty counts the whole text"},
+    {"--repeat-last-n", kValue, "", kRename, "PENALTY_WINDOW"},
     {"--samplers --sampler-seq --sampling-seq", kValue, "", kRefuse,
      "leave it out: the order of penalties, --temperature, --top-k, --top-p and --min-p is fixed"},
     {"--mirostat --dry-multiplier --xtc-probability --dynatemp-range", kValue, "0 0.0", kAccept},
     {"--typical --typical-p", kValue, "1 1.0", kAccept},
+    {"--top-nsigma --top-n-sigma", kValue, "-1 -1.0 0 0.0", kAccept},
+    {"--dry-base --dry-allowed-length --dry-penalty-last-n --dry-sequence-breaker --xtc-threshold --mirostat-lr "
+     "--mirostat-ent --dynatemp-exp", kValue, "", kAccept},
     {"--mirostat --dry-multiplier --xtc-probability --dynatemp-range --typical --typical-p --top-nsigma --top-n-sigma",
      kValue, "", kRefuse, "use --top-k, --top-p, --min-p or --repetition-penalty"},
     {"--ignore-eos", kNothing, "", kRefuse, "send ignore_eos in the request"},
@@ -127,20 +144,23 @@ constexpr ForeignFlag kForeignFlags[] = {
     {"-r --reverse-prompt", kValue, "", kRefuse, "send stop in the request"},
     {"--grammar --grammar-file -j --json-schema -jf --json-schema-file", kValue, "", kRefuse,
      "send grammar or response_format in the request"},
-    {"--guided-decoding-backend --structured-outputs-config --max-logprobs", kValue, "", kAccept},
+    {"--guided-decoding-backend --max-logprobs", kValue, "", kAccept},
+    {"--structured-outputs-config", kJson, "", kAccept},
 
     // Drafters and adapters.
     {"-md --model-draft --spec-draft-model --speculative-model", kValue, "[ngram]", kRename, "--draft=lookup"},
     {"-md --model-draft --spec-draft-model --speculative-model", kValue, "", kRename, "--draft"},
     {"-hfd -hfrd --hf-repo-draft --spec-draft-hf", kValue, "", kGguf, "--draft"},
-    {"--draft-max --draft-n --spec-draft-n-max --num-speculative-tokens", kValue, "", kRename, "--draft-tokens"},
+    {"--draft-max --draft-n --spec-draft-n-max --num-speculative-tokens", kValue, "", kRename, "--draft-tokens",
+     kMaxNodes - 1},
     {"-sc", kValue, "", kRename, "--speculative-config"},
     {"--spec-type", kValue, "none", kRename, "--draft=none"},
     {"--spec-type", kValue, "draft-mtp", kRename, "--draft=mtp"},
     {"--spec-type", kValue, "", kNote, "a drafter's files tell its method, and lookup is always on"},
     {"--draft-min --draft-n-min --spec-draft-n-min --draft-p-min --spec-draft-p-min -ngld --gpu-layers-draft "
      "--n-gpu-layers-draft --spec-draft-ngl -cd --ctx-size-draft -td --threads-draft -ctkd --cache-type-k-draft "
-     "-ctvd --cache-type-v-draft --ngram-prompt-lookup-max --max-lora-rank --max-loras", kValue, "", kAccept},
+     "-ctvd --cache-type-v-draft --ngram-prompt-lookup-max --spec-ngram-size-n --spec-ngram-size-m "
+     "--spec-ngram-min-hits --max-lora-rank --max-loras", kValue, "", kAccept},
     {"--spec-default --enable-lora", kNothing, "", kAccept},
     {"--lora-modules --lora-scaled", kValue, "", kRefuse, "give one PEFT adapter with --lora, for all requests"},
 
@@ -151,6 +171,11 @@ constexpr ForeignFlag kForeignFlags[] = {
     {"--tool-call-parser --reasoning-parser --tool-parser-plugin --reasoning-parser-plugin", kValue, "", kNote,
      "the chat template tells the form of tool calls and reasoning"},
     {"--chat-template-content-format", kValue, "", kAccept},
+    {"--response-role", kValue, "assistant", kAccept},
+    {"--response-role", kValue, "", kRefuse, "leave it out, and name the role in a --chat-template"},
+    {"--no-prefill-assistant", kNothing, "", kNote,
+     "a last assistant message is continued only with continue_final_message, or on /v1/messages"},
+    {"-sp --special", kNothing, "", kRefuse, "send skip_special_tokens: false in the request"},
     {"--reasoning-format", kValue, "auto deepseek", kAccept},
     {"--reasoning-format", kValue, "", kRefuse, "leave it out, and read the reasoning from reasoning_content"},
     {"-rea --reasoning", kValue, "auto", kAccept},
@@ -166,12 +191,23 @@ constexpr ForeignFlag kForeignFlags[] = {
      "leave it out: Forerun only generates text from text"},
     {"--embedding --embeddings --rerank --reranking", kNothing, "", kRefuse,
      "leave it out: Forerun only generates text from text"},
-    {"--limit-mm-per-prompt --mm-encoder-tp-mode --mm-processor-cache-type --mm-processor-cache-gb", kValue, "", kAccept},
-    {"--no-mmproj --language-model-only", kNothing, "", kAccept},
+    {"--limit-mm-per-prompt --mm-processor-kwargs", kJson, "", kAccept},
+    {"--mm-encoder-tp-mode --mm-processor-cache-type --mm-processor-cache-gb --allowed-local-media-path "
+     "--image-min-tokens --image-max-tokens", kValue, "", kAccept},
+    {"--no-mmproj --mmproj-offload --no-mmproj-offload --language-model-only --disable-mm-preprocessor-cache", kNothing,
+     "", kAccept},
 
     // HTTP and logs.
     {"-a --alias", kValue, "", kRenameEach, "--served-model-name"},
     {"--cors-origins", kValue, "", kRename, "--allowed-origins"},
+    {"--allowed-methods --allowed-headers", kValue, R"(["*"])", kAccept},
+    {"--allowed-methods --allowed-headers", kValue, "", kRefuse, "leave it out, and limit the pages with --allowed-origins"},
+    {"--allow-credentials", kNothing, "", kRefuse, "leave it out, and let pages send an --api-key in place of cookies"},
+    {"--enable-force-include-usage", kNothing, "", kRefuse, "send stream_options.include_usage in the request"},
+    {"--enable-request-id-headers", kNothing, "", kRefuse, "leave it out, and read the id in the response's body"},
+    {"--props", kNothing, "", kRefuse, "leave it out: settings change only with a restart"},
+    {"--stream-interval", kValue, "", kAccept},
+    {"--enable-log-outputs", kNothing, "", kNote, "answers are not logged"},
     {"-to --timeout", kValue, "", kRename, "--idle-timeout"},
     {"--ssl-key-file --ssl-cert-file --ssl-keyfile --ssl-certfile --ssl-ca-certs --api-prefix --root-path --uds --path",
      kValue, "", kRefuse, "put a reverse proxy in front of the server"},

@@ -9,10 +9,12 @@ struct ForeignFlag {
   enum class Takes {
     kNothing,
     kValue,
-    kSwitch,  // on, off or auto, which may be left out
+    kSwitch,   // on, off or auto, which may be left out
+    kJson,     // a value, which vLLM also takes key by key, as --flag.key value
+    kNumbers,  // one or more
   };
   enum class Action {
-    kRename,      // `text` is Forerun's flag, or MODEL. After it, "=value" replaces the flag's value.
+    kRename,      // `text` is Forerun's flag, or a name in capitals. A "=value" replaces the flag's.
     kRenameEach,  // the same for each part of a list with commas
     kGguf,        // like kRename, for a hub id with llama.cpp's default quantisation
     kSetEnv,      // `text` is an environment variable, with "=value" likewise
@@ -26,6 +28,7 @@ struct ForeignFlag {
   std::string_view values;  // to which this row applies; empty for all
   Action action;
   std::string_view text;
+  int most = 0;  // if it is set, kRename lowers a larger count to it
 };
 
 // The first row for a flag, whatever its value; null if there is none.

@@ -14,7 +14,11 @@ Launched launched() {
        {std::pair{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"}, std::pair{"PMI_RANK", "PMI_SIZE"}}) {
     const char* own = std::getenv(rank);
     const char* all = std::getenv(size);
-    if (own != nullptr && all != nullptr) return {std::stoi(own), std::stoi(all)};
+    if (own == nullptr || all == nullptr) continue;
+    // Job scripts and containers set PMI_SIZE=1 too. A launcher also gives a way to reach it.
+    const bool is_stray = std::string_view(size) == "PMI_SIZE" && std::stoi(all) == 1 &&
+                          std::getenv("PMI_FD") == nullptr && std::getenv("PMI_PORT") == nullptr;
+    if (!is_stray) return {std::stoi(own), std::stoi(all)};
   }
   return {};
 }

@@ -116,6 +116,21 @@ def test_under_mpirun_a_prompt_does_not_wait_for_a_silent_pipe(forerun, tiny):
     os.close(reading)
 
 
+def test_a_stray_pmi_variable_is_no_launcher(forerun, tiny):
+    expected = greedy_text(forerun, tiny, 12, messages=[user("notes\n\nsum up")]) + "\n"
+    env = os.environ | {"PMI_RANK": "0", "PMI_SIZE": "1"}
+    command = [forerun.path, "run", tiny, "sum up", "--max-tokens", "12"]
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=env) as process:
+        assert b"add < /dev/null" in process.stderr.readline()
+        assert process.communicate(b"notes")[0].decode() == expected
+
+
+def test_a_prompt_may_start_with_a_dash(forerun, tiny):
+    for words in (["\u2013 a list"], ["---"], ["--", "---raw"]):
+        expected = greedy_text(forerun, tiny, 4, messages=[user(words[-1])]) + "\n"
+        assert forerun("run", tiny, "--max-tokens", 4, *words).stdout == expected
+
+
 def test_a_mistyped_command_never_succeeds(forerun, tiny):
     for line, cause in [
         ("", "subcommand is required"),
@@ -127,7 +142,11 @@ def test_a_mistyped_command_never_succeeds(forerun, tiny):
         ("serve MODEL --prot 1 --help", "no flag --prot"),
         ("serve -hf", "-hf needs a value"),
         ("run MODEL a --max-tokens --raw", "--max-tokens needs a value"),
-        ("run MODEL a b", "not expected"),
+        ("run MODEL a b", "the word b was not expected"),
+        ("run MODEL ---raw", "type --raw"),
+        ("run MODEL \u2013raw", "type --raw"),
+        ("run MODEL a --temp.x 1", "no flag --temp.x"),
+        ("run MODEL a --jinja=x", "takes no value"),
         ("run MODEL a --\x1b[2J", "\\x1b[2J"),
     ]:
         result = forerun(*[tiny if word == "MODEL" else word for word in line.split()])

@@ -74,6 +74,20 @@ def test_a_flag_that_cannot_be_honoured_says_what_to_use(forerun):
         ("m -q bitsandbytes", "use --quant int4"),
         ("m --kv_cache_dtype=fp8", "use --kv-cache-dtype int8"),
         ("m -pp 2", "--tp N"),
+        ("m --lora a --lora b", "runs one adapter"),
+        ("m --repeat-last-n 64 --repeat-penalty 1.1", "give -1"),
+        ("m --disable-sliding-window", "--max-model-len"),
+        ("m --enable-sleep-mode", "stop the server"),
+        ("m --sleep-idle-seconds 5", "stop the server"),
+        ('m --allowed-methods ["GET"]', "--allowed-origins"),
+        ("m --allow-credentials", "--api-key"),
+        ("m --response-role bot", "--chat-template"),
+        ("m --enable-force-include-usage", "stream_options.include_usage"),
+        ("m --enable-request-id-headers", "the id in the response"),
+        ("m --kv-transfer-config.kv_role kv_both", "prefix cache"),
+        ("m --slot-save-path slots", "prefix cache"),
+        ("m --props", "restart"),
+        ("m --special", "skip_special_tokens"),
         ("m -ctk q8_0 -ctv f16", "-ctk and -ctv both set --kv-cache-dtype"),
         ("m --speculative-config.method ngram", "one JSON object"),
         ("--api-key one secret", "MODEL is required"),
@@ -81,6 +95,44 @@ def test_a_flag_that_cannot_be_honoured_says_what_to_use(forerun):
     ]:
         result = forerun("serve", *line.split())
         assert result.returncode == 2 and advice in result.stderr and "secret" not in result.stderr, line
+
+
+def test_flags_that_change_nothing_are_accepted(forerun, tiny):
+    flags = "-sm layer --top-nsigma -1 --kv-cache-dtype float16 --enable-chunked-prefill true --dry-base 1.75"
+    flags += ' --allowed-methods ["*"] --response-role assistant --mm-processor-kwargs {} --stream-interval 4'
+    flags += " --enable-log-outputs --disable-frontend-multiprocessing --use-v2-block-manager"
+    flags += " --no-prefill-assistant --no-mmproj-offload --spec-ngram-size-n 24 --sleep-idle-seconds -1"
+    flags += " --repeat-last-n 64 --repeat-penalty 1.0 --cudagraph-capture-sizes 1 2 4"
+    request = ["a", "--max-tokens", 8]
+    result = forerun("run", *flags.split(), tiny, *request)
+    assert result.returncode == 0 and result.stdout == forerun("run", tiny, *request).stdout, result.stderr
+
+
+def test_counts_beyond_the_limits_are_lowered(forerun, tiny):
+    request = ["run", tiny, "a", "--max-tokens", 2]
+    for flags, words in [
+        (["--max-num-batched-tokens", "128K"], "lowered to 65536"),
+        (["--draft-max", 64], "lowered to 63"),
+        (["-md", tiny, "--draft", 64], "lowered to 63"),
+    ]:
+        result = forerun(*request, *flags)
+        assert result.returncode == 0 and words in result.stderr, result.stderr
+
+
+def test_a_number_after_draft_may_name_a_folder(forerun, tiny, tmp_path):
+    (tmp_path / "16").symlink_to(tiny)
+    request = ["run", tiny, "a", "--max-tokens", 2, "--draft", 16]
+    assert "drafter: lookup" in forerun(*request).stderr
+    assert "drafter: model" in forerun(*request, cwd=tmp_path).stderr
+
+
+def test_repeat_last_n_of_0_turns_the_penalties_off(forerun, tiny):
+    def answer(*flags):
+        return forerun.answers(tiny, [LONG], *flags)[0]["token_ids"]
+
+    penalty = ["--repeat-penalty", 2, "--presence-penalty", 2]
+    assert answer("--repeat-last-n", 0, *penalty) == answer() != answer(*penalty)
+    assert answer("--repeat-last-n", -1, *penalty) == answer(*penalty)
 
 
 def test_hub_flags_name_the_model(forerun, tmp_path):
