@@ -25,6 +25,8 @@ struct ParallelOptions {
   std::string exchange = "auto";  // or "all-gather", "all-to-all", "low-latency", "fused"
 };
 
+enum class PromptForm { kAny, kText, kChat };
+
 struct EngineOptions {
   std::string model;            // a folder, a GGUF file or a hub id
   std::string device = "auto";  // or "cpu", "cuda"
@@ -69,6 +71,9 @@ struct EngineOptions {
   DraftFunction draft_function;
 
   std::string lora;  // the folder or hub id of a PEFT adapter, which runs beside the weights
+
+  // A model without the tokenizer or the chat template that such prompts need is refused before its weights.
+  PromptForm prompt_form = PromptForm::kAny;
 };
 
 struct EngineInfo {

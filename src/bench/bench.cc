@@ -136,7 +136,6 @@ BenchReport run_bench(const BenchOptions& options) {
     own.engine = local;
     report = bench_local(own, site, shape ? ModelFolder{{}, *shape} : open_model_folder(local.model));
   });
-  sources.require_agreement(site.ranks.get());
   report.model = options.engine.model;
   return report;
 }

@@ -155,6 +155,7 @@ void chat(Conversation& conversation) {
 void run_prompt(RunOptions options) {
   check_options(options.engine);
   options.engine.max_batch = 1;
+  options.engine.prompt_form = options.raw ? PromptForm::kText : PromptForm::kChat;
   if (Engine::follow(options.engine)) return;
   PipedText piped(options.prompt.has_value());
   if (!options.prompt && isatty(STDIN_FILENO) != 0) {

@@ -1,21 +1,60 @@
 #include "comm/ranks.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
+#include <limits>
 #include <utility>
 
+#include "base/check.h"
 #include "base/fail.h"
 
 namespace forerun {
+namespace {
+
+// What a rank that has failed gives to the others' require_same(), in place of a hash.
+constexpr std::size_t kFailed = std::numeric_limits<std::size_t>::max();
+
+// It is no Error, so that code which recovers from those lets it through to try_together().
+struct OtherRankFailed : std::exception {};
+
+}  // namespace
 
 void require_same(Peers& world, const std::string& facts) {
   const std::vector<std::size_t> all = world.gather(std::hash<std::string>()(facts));
+  if (std::ranges::count(all, kFailed) > 0) throw OtherRankFailed();
   const auto other = std::ranges::find_if(all, [&](std::size_t hash) { return hash != all[0]; });
   if (other == all.end()) return;
   fail(
       "rank {} is unlike rank 0 (here: {}); give all ranks the same flags, model files and trained drafters, "
       "and CPUs that differ the same FORERUN_CPU",
       other - all.begin(), facts);
+}
+
+std::optional<std::string> try_together(Peers& world, const std::function<void()>& load) {
+  struct Outcome {
+    bool has_finished = false;
+    std::array<char, 2048> error{};  // ends with a zero
+  };
+  Outcome own;
+  try {
+    load();
+    own.has_finished = true;
+    require_same(world, "done with loading");
+    return std::nullopt;
+  } catch (const Error& error) {
+    std::string_view(error.what()).copy(own.error.data(), own.error.size() - 1);
+    world.gather(kFailed);
+  } catch (const OtherRankFailed&) {
+    own.error = {};
+  }
+  const std::vector<Outcome> all = world.gather(own);
+  const auto first = std::ranges::find_if(all, [](const Outcome& each) { return each.error[0] != 0; });
+  FORERUN_CHECK(first != all.end());
+  std::string message = fmt::format("rank {}: {}", first - all.begin(), first->error.data());
+  // Discarding a finished engine tells the other ranks to stop, so there can be no second try.
+  if (std::ranges::any_of(all, &Outcome::has_finished)) fail("{}", message);
+  return message;
 }
 
 Ranks::Ranks(Backend& backend, std::unique_ptr<Peers> world, RankLayout layout, int sharers, bool is_one_host)

@@ -25,6 +25,11 @@ struct Pass {
 // Fails on every rank unless all give the same `facts`, which name this rank's in the message.
 void require_same(Peers& world, const std::string& facts);
 
+// Runs `load` on every rank. If it throws an Error on any, it ends on the others at their next
+// require_same(), and all ranks return the first such message. Throws that instead if a rank had already
+// finished.
+std::optional<std::string> try_together(Peers& world, const std::function<void()>& load);
+
 // This process's place among several, and its groups. All make the same calls, except where noted.
 class Ranks {
  public:
@@ -41,15 +46,18 @@ class Ranks {
   // Those that have the same rows as this rank. Only they call it.
   const Group& twins(bool is_split) const { return is_split ? tensor_ : replica_; }
 
-  std::size_t free_memory() const;   // of the rank that has least
-  std::size_t total_memory() const;  // likewise, as its part of what it shares
-  // Over all ranks, whose shares of a model may be unequal.
+  // Ranks that share a device each count an equal part of its memory. These give the smallest such part.
+  std::size_t free_memory() const;
+  std::size_t total_memory() const;
+  // Over all ranks, whose shares of a model may be unequal. They are for loading, and not for rounds.
   template <class T>
   T least(T own) const {
+    require_same(*world_, "about to compare sizes");
     return std::ranges::min(world_->gather(own));
   }
   template <class T>
   T most(T own) const {
+    require_same(*world_, "about to compare sizes");
     return std::ranges::max(world_->gather(own));
   }
   // Whether passes of up to so many rows can be captured: nothing in them then waits for a host.

@@ -41,6 +41,23 @@ std::optional<fs::path> find_trained(const std::string& fingerprint) {
   return std::nullopt;
 }
 
+// Only the weights tell which trained drafter is the model's, but its width rules some out.
+bool has_trained_of_width(int hidden) {
+  std::error_code absent;
+  for (const fs::path& parent : {users_drafters(), own_folder() / "drafters"}) {
+    for (const fs::path& folder : fs::directory_iterator(parent, absent)) {
+      if (!fs::exists(folder / "config.json", absent)) continue;
+      const Json config = try_parse_json(read_file(folder / "config.json"));
+      const Json::json_pointer width(
+          "/transformer_layer_config/hidden_size");  // as `forerun train` writes it
+      if (!config.contains(width) || config[width] == hidden ||
+          config.value("target_hidden_size", Json()) == hidden)
+        return true;
+    }
+  }
+  return false;
+}
+
 // Returns whether there were two tokenizers to compare. Most drafters bring none.
 bool check_configs(const ModelFiles& drafter, const EngineOptions& options) {
   refuse_foreign_block_drafter(drafter.json("config.json"), drafter.source("config.json"));
@@ -138,6 +155,10 @@ bool names_drafter_files(const std::string& draft) {
 void check_drafter(Source& drafter, const EngineOptions& options, const ModelConfig& target) {
   const bool same_tokens = check_configs(drafter.configs(), options);
   read_folder(drafter.headers(), target, same_tokens, [](const std::string&) {});
+}
+
+bool may_find_drafter(const EngineOptions& options, const ModelConfig& target, const Tensors& tensors) {
+  return find_mtp(options, target, tensors, [](const std::string&) {}) || has_trained_of_width(target.hidden);
 }
 
 void narrow(ModelConfig& shape, std::optional<int> window) {

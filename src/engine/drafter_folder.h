@@ -37,6 +37,10 @@ bool names_drafter_files(const std::string& draft);
 // Refuses what find_drafter() would, without the model's weights or the drafter's.
 void check_drafter(Source& drafter, const EngineOptions& options, const ModelConfig& target);
 
+// For --draft auto and mtp: false if the headers of `tensors` show that find_drafter() will find nothing.
+// Refuses --draft mtp without an MTP layer.
+bool may_find_drafter(const EngineOptions& options, const ModelConfig& target, const Tensors& tensors);
+
 // FNV-1a over the final norm, which training changes and most adapters leave alone. The trainer computes the
 // same.
 std::string fingerprint_of(Tensors& tensors, int hidden);

@@ -26,10 +26,14 @@ bool shortens_context(const EngineOptions& options, const Model& target, const D
 }
 
 // Below these sizes the weights are too little of a step's time: on a GPU, the kernels' latencies bound it.
+constexpr double kLeastStepBytesOnCpu = 5e8;
+constexpr double kLeastStepBytesOnGpu = 5e9;
+
 // Against 8-bit weights, 4 bits save too little.
 bool self_may_pay(const Model& target) {
-  return !target.is_quantised() && target.config().step_bytes() / target.rank_layout().tp >=
-                                       (target.backend().traits().queued ? 5e9 : 5e8);
+  return !target.is_quantised() &&
+         target.config().step_bytes() / target.rank_layout().tp >=
+             (target.backend().traits().queued ? kLeastStepBytesOnGpu : kLeastStepBytesOnCpu);
 }
 
 std::unique_ptr<DraftModel> choose_draft_model(const EngineOptions& options, const Model& target,
@@ -87,6 +91,14 @@ std::unique_ptr<DraftModel> load_draft_model(const EngineOptions& options, const
   folder = find_drafter(options, target, target_tensors, notify);
   return folder ? folder->load(target, target_tensors, drafter_precision(options, target.backend()))
                 : nullptr;
+}
+
+bool may_load_draft_model(const EngineOptions& options, const ModelConfig& target,
+                          const std::function<const Tensors&()>& headers) {
+  if (options.draft_function || options.draft_tokens == 0) return false;
+  if (options.draft == "none" || options.draft == "lookup") return false;
+  if (options.draft == "auto" && target.step_bytes() >= kLeastStepBytesOnCpu) return true;
+  return (options.draft != "auto" && options.draft != "mtp") || may_find_drafter(options, target, headers());
 }
 
 std::unique_ptr<Drafter> make_drafter(const Model& target, const DraftModel* neural, bool with_lookup,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -13,6 +14,11 @@ namespace forerun {
 std::unique_ptr<DraftModel> load_draft_model(const EngineOptions& options, const Model& target,
                                              Tensors& target_tensors, const Notify& notify,
                                              std::optional<DrafterFolder>* source = nullptr);
+
+// False if load_draft_model() is sure to return null. It calls `headers` only if it needs the tensors' names,
+// and refuses --draft mtp without an MTP layer.
+bool may_load_draft_model(const EngineOptions& options, const ModelConfig& target,
+                          const std::function<const Tensors&()>& headers);
 
 // Null for limits without drafts. `neural` may be null.
 std::unique_ptr<Drafter> make_drafter(const Model& target, const DraftModel* neural, bool with_lookup,

@@ -23,7 +23,6 @@ std::unique_ptr<Engine::Parts> Engine::Parts::load(const EngineOptions& options)
                                     describe_adapter(parts->options),
                                 options.quant, options.kv_cache_dtype, parts->info.drafter),
                     parts->limits);
-    sources.require_agreement(site->ranks.get());
   }
   return parts;
 }
@@ -35,6 +34,7 @@ Engine::Parts::Parts(EngineOptions local, std::shared_ptr<Site> opened)
       folder(open_model_folder(options.model)),
       text(folder.path, folder.config.vocabulary, notify, options.chat_template),
       tensors(with_adapter(open_stored_tensors(folder.path, Role::kTarget, notify), options, notify)) {
+  check_prompt_form(text, options);
   load_model();
   neural = load_draft_model(options, *model, *tensors, notify, &drafter_folder);
   deepest = deepest_of(neural.get());

@@ -9,6 +9,8 @@
 
 namespace forerun {
 
+class ModelText;
+
 // Never empty.
 Notify notifier_of(const EngineOptions& options);
 
@@ -17,6 +19,9 @@ std::unique_ptr<Tensors> with_adapter(std::unique_ptr<Tensors> tensors, const En
                                       const Notify& notify);
 // For ranks to compare. Empty without an adapter.
 std::string describe_adapter(const EngineOptions& options);
+
+// Refuses a model that cannot read prompts of options.prompt_form.
+void check_prompt_form(const ModelText& text, const EngineOptions& options);
 
 struct ModelFolder {
   std::filesystem::path path;

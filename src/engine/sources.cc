@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "base/fail.h"
-#include "engine/drafter_folder.h"
+#include "engine/drafters.h"
 #include "engine/loading.h"
 #include "engine/model_text.h"
 #include "io/gguf/file.h"
@@ -36,14 +36,23 @@ ModelConfig Sources::config() {
 
 void Sources::load(Ranks* ranks, const std::function<void(const EngineOptions& local)>& use) {
   if (ranks != nullptr) {
-    hub_.attempt([&] { fetch(); });
-    if (!ranks_agree(ranks)) {
-      hub_.drop_updates("not all ranks got the same revisions");
-      require_agreement(ranks);
-    }
+    load_together(*ranks, use);
+  } else {
+    hub_.attempt([&] { use(fetch()); });
   }
-  hub_.attempt([&] { use(fetch()); });
   hub_.move_refs();
+}
+
+// A rank reads only its share of the weights, so an update may fail on one rank and load on the others.
+void Sources::load_together(Ranks& ranks, const std::function<void(const EngineOptions& local)>& use) {
+  for (;;) {
+    hub_.attempt([&] { fetch(); });
+    agree_on_commits(ranks);
+    if (ranks.most<int>(hub_.has_updates()) == 0) return use(fetch());
+    const std::optional<std::string> error = try_together(ranks.world(), [&] { use(fetch()); });
+    if (!error) return;
+    hub_.drop_suspect(*error);
+  }
 }
 
 // The model's weights are the largest, so they come last.
@@ -58,7 +67,7 @@ EngineOptions Sources::fetch() {
   return local;
 }
 
-// Loading makes all of these checks again, and gives their notices.
+// These checks print no notices: loading repeats each of them, and prints the notices then.
 void Sources::refuse_before_weights() {
   const Notify quiet = [](const std::string&) {};
   EngineOptions local = options_;
@@ -71,23 +80,32 @@ void Sources::refuse_before_weights() {
   if (needs_.weights) {
     const ModelText text(std::filesystem::path(local.model), config.vocabulary, quiet,
                          options_.chat_template);
+    check_prompt_form(text, options_);
     if (gguf::is_file(local.model)) open_stored_tensors(local.model, Role::kTarget, quiet);
   }
+  // This takes two requests for each shard, so only the checks that need it call it.
+  const auto open_headers = [&] { return open_stored_tensors(model_->headers(), Role::kTarget, quiet); };
   if (adapter_) {
     check_adapter_config(adapter_->configs());
-    const Adapter adapter(adapter_->headers(), quiet);
+    const Adapter adapter(local.lora = adapter_->headers(), quiet);
+    if (needs_.weights) with_adapter(open_headers(), local, quiet);
   }
   if (drafter_) check_drafter(*drafter_, local, config);
+  if (needs_.weights && (needs_.tree || (needs_.drafter && options_.draft == "mtp"))) {
+    std::unique_ptr<Tensors> headers;
+    const bool may_draft =
+        may_load_draft_model(local, config, [&]() -> Tensors& { return *(headers = open_headers()); });
+    if (needs_.tree) static_tree(options_.tree, may_draft ? std::optional(kMaxNodes) : std::nullopt);
+  }
 }
 
 // A path has no commit, and agrees with any.
-bool Sources::ranks_agree(Ranks* ranks) {
-  if (ranks == nullptr) return true;
+bool Sources::ranks_agree(Ranks& ranks) {
   bool agree = true;
   for (Source* source : {model_.get(), adapter_.get(), drafter_.get()}) {
     std::array<char, 40> own{};
     if (source != nullptr) source->commit().copy(own.data(), own.size());
-    const auto all = ranks->world().gather(own);
+    const auto all = ranks.world().gather(own);
     std::set commits(all.begin(), all.end());
     commits.erase(decltype(own){});
     agree &= commits.size() <= 1;
@@ -95,7 +113,9 @@ bool Sources::ranks_agree(Ranks* ranks) {
   return agree;
 }
 
-void Sources::require_agreement(Ranks* ranks) {
+void Sources::agree_on_commits(Ranks& ranks) {
+  if (ranks_agree(ranks)) return;
+  hub_.drop_updates("not all ranks got the same revisions");
   if (ranks_agree(ranks)) return;
   fail(
       "the ranks have different revisions of the model, the adapter or the drafter from the hub; let every "

@@ -23,9 +23,11 @@ class Sources {
     bool drafter = true;
     bool weights = true;               // of the model
     std::optional<ModelConfig> shape;  // stands in for a model that has no files
+    bool tree = false;                 // a neural drafter must follow options.tree
   };
 
-  explicit Sources(const EngineOptions& options) : Sources(options, {.drafter = loads_drafter(options)}) {}
+  explicit Sources(const EngineOptions& options)
+      : Sources(options, {.drafter = loads_drafter(options), .tree = !options.tree.empty()}) {}
   Sources(EngineOptions options, Needs needs);
 
   // The model's. It costs no weights.
@@ -33,15 +35,15 @@ class Sources {
 
   // Calls `use` with options that name paths. If it throws an Error for an update, it is called again with
   // the cached revision; the cache's refs move once it has returned. All `ranks`, which may be null, must
-  // call this, and get the same commits.
+  // call this. They get the same commits, and drop an update together.
   void load(Ranks* ranks, const std::function<void(const EngineOptions& local)>& use);
-  // Call after load(): a rank that could not load an update has gone back to the cached revision alone.
-  void require_agreement(Ranks* ranks);
 
  private:
   EngineOptions fetch();
   void refuse_before_weights();
-  bool ranks_agree(Ranks* ranks);
+  void load_together(Ranks& ranks, const std::function<void(const EngineOptions& local)>& use);
+  bool ranks_agree(Ranks& ranks);
+  void agree_on_commits(Ranks& ranks);
 
   EngineOptions options_;
   Needs needs_;

@@ -97,16 +97,21 @@ void Hub::attempt(const std::function<void()>& work) {
     try {
       return work();
     } catch (const Error& error) {
-      // Most errors name a file, and so its repository. Otherwise the last one in use is the suspect.
-      const std::string reason = error.what();
-      const auto suspicion = [&](const std::unique_ptr<HubRepo>& repo) {
-        return std::tuple(repo->is_updating(), repo->is_named_in(reason), repo->last_use());
-      };
-      const auto suspect = std::ranges::max_element(repos_, {}, suspicion);
-      if (suspect == repos_.end() || !(*suspect)->is_updating()) throw;
-      (*suspect)->drop_update(reason);
+      if (!drop_suspect(error.what())) throw;
     }
   }
+}
+
+bool Hub::has_updates() const { return std::ranges::any_of(repos_, &HubRepo::is_updating); }
+
+// Most errors name a file, and so its repository. Otherwise the last one in use is the suspect.
+bool Hub::drop_suspect(const std::string& error) {
+  if (!has_updates()) return false;
+  const auto suspicion = [&](const std::unique_ptr<HubRepo>& repo) {
+    return std::tuple(repo->is_updating(), repo->is_named_in(error), repo->last_use());
+  };
+  (*std::ranges::max_element(repos_, {}, suspicion))->drop_update(error);
+  return true;
 }
 
 void Hub::drop_updates(const std::string& reason) {

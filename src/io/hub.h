@@ -55,6 +55,9 @@ class Hub {
 
   // Calls `work`. While that throws an Error and an update is left, drops one and calls it again.
   void attempt(const std::function<void()>& work);
+  bool has_updates() const;
+  // Drops the update that most likely caused the error. False if none is left.
+  bool drop_suspect(const std::string& error);
   void drop_updates(const std::string& reason);
   // Call when the files have proved usable.
   void move_refs();

@@ -145,7 +145,7 @@ void HubRepo::report(const HubFile& file, std::uint64_t done) const {
   if (session_.on_progress) session_.on_progress(file.name, std::min(done, file.size), file.size);
 }
 
-// A first download has nothing to displace, so it gets its ref even if it then fails to load.
+// Sets the ref after a first download, without waiting for the load: no older revision needs protecting.
 void HubRepo::note_complete(bool with_weights) {
   has_weights_ |= with_weights;
   if (!settings().offline && !is_stale_ && !is_updating() && !cache_.commit_of(id_.revision))

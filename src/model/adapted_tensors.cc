@@ -26,14 +26,15 @@ std::vector<Bf16> as_factor(const std::vector<float>& values, int rows, bool is_
 }
 
 // DoRA scales each row of W + B A to a trained length. A row's gain does not depend on the threads.
-std::vector<float> dora_gains(const LoraTerm& term, const RowReader& read_base, std::vector<float> lengths) {
+std::vector<float> dora_gains(const LoraTerm& term, const RowReader& read_base, std::vector<float> lengths,
+                              int threads) {
   constexpr int kRows = 64;
   constexpr int kCols = 16;  // a fixed count, so that the compiler keeps their sums in vector registers
   const int stride = round_up(term.inputs, kCols);
   std::vector<float> a(std::size_t{1} * term.rank * stride);
   for (std::size_t i = 0; i < term.a.size(); ++i)
     a[i / term.inputs * stride + i % term.inputs] = to_float(term.a[i]);
-  ThreadPool(usable_cores()).share(ceil_div(term.outputs, kRows), [&](int item, int) {
+  ThreadPool(threads).share(ceil_div(term.outputs, kRows), [&](int item, int) {
     const int count = std::min(kRows, term.outputs - item * kRows);
     std::vector<Bf16> base(std::size_t{1} * count * term.inputs);
     read_base(item * kRows, count, base.data());
@@ -59,11 +60,15 @@ std::vector<float> dora_gains(const LoraTerm& term, const RowReader& read_base, 
 
 class AdaptedTensors final : public TensorsView {
  public:
-  AdaptedTensors(std::unique_ptr<Tensors> base, const std::filesystem::path& folder, const Notify& notify)
-      : TensorsView(*base), base_(std::move(base)), adapter_(folder, notify) {
+  AdaptedTensors(std::unique_ptr<Tensors> base, const std::filesystem::path& folder, const Notify& notify,
+                 int threads)
+      : TensorsView(*base), base_(std::move(base)), adapter_(folder, notify), threads_(threads) {
     untie();
     for (const auto& [name, change] : adapter_.changes) {
       if (!has(name)) refuse_as_placeless(name);
+      const std::optional<Extent> extent = stored_.extent_of(source_of(name));
+      if (extent && (change.saved == nullptr || change.saved->shape.size() == 2))
+        check_shapes(name, change, *extent);
     }
   }
 
@@ -82,9 +87,7 @@ class AdaptedTensors final : public TensorsView {
     if (change == nullptr || change->a == nullptr) return std::nullopt;
     const int rank = change->rank;
     const bool is_transposed = change->is_transposed;
-    check(name, "lora_A", change->a, {rank, is_transposed ? rows : cols});
-    check(name, "lora_B", change->b, {is_transposed ? cols : rows, rank});
-    check(name, "lora_magnitude_vector", change->magnitudes, {rows});
+    check_shapes(name, *change, {rows, cols});
     const auto read = [&](const StoredTensor* factor, std::size_t size) {
       return adapter_.file.floats(*factor, 0, size * rank);
     };
@@ -95,8 +98,8 @@ class AdaptedTensors final : public TensorsView {
                   .b = as_factor(read(is_transposed ? change->a : change->b, rows), rows, is_transposed,
                                  change->scale)};
     if (change->magnitudes != nullptr)
-      term.gains =
-          dora_gains(term, matrix(name, rows, cols), adapter_.file.floats(*change->magnitudes, 0, rows));
+      term.gains = dora_gains(term, matrix(name, rows, cols),
+                              adapter_.file.floats(*change->magnitudes, 0, rows), threads_);
     return term;
   }
 
@@ -171,6 +174,14 @@ class AdaptedTensors final : public TensorsView {
     return adapter_.file.floats(*change->saved, 0, values.size());
   }
 
+  void check_shapes(const std::string& name, const Adapter::Change& change, Extent matrix) const {
+    const auto [rows, cols] = matrix;
+    check(name, "copy", change.saved, {rows, cols});
+    check(name, "lora_A", change.a, {change.rank, change.is_transposed ? rows : cols});
+    check(name, "lora_B", change.b, {change.is_transposed ? cols : rows, change.rank});
+    check(name, "lora_magnitude_vector", change.magnitudes, {rows});
+  }
+
   void check(const std::string& name, const char* part, const StoredTensor* tensor,
              const std::vector<std::int64_t>& shape) const {
     if (tensor == nullptr || tensor->shape == shape) return;
@@ -190,6 +201,7 @@ class AdaptedTensors final : public TensorsView {
 
   std::unique_ptr<Tensors> base_;
   Adapter adapter_;
+  int threads_;
   std::pair<std::string, std::string> copy_;  // a table that is not stored, and the one that it is tied to
   std::set<std::string> taken_;
 };
@@ -197,8 +209,8 @@ class AdaptedTensors final : public TensorsView {
 }  // namespace
 
 std::unique_ptr<Tensors> apply_adapter(std::unique_ptr<Tensors> base, const std::filesystem::path& folder,
-                                       const Notify& notify) {
-  return std::make_unique<AdaptedTensors>(std::move(base), folder, notify);
+                                       const Notify& notify, int threads) {
+  return std::make_unique<AdaptedTensors>(std::move(base), folder, notify, threads);
 }
 
 }  // namespace forerun

@@ -12,7 +12,8 @@ namespace forerun {
 // Whether no value is a NaN or an infinity. `dtype` is as safetensors names it; integers are always finite.
 // It looks at eight bytes at a time, since every weight passes through here.
 inline bool are_finite(std::string_view dtype, std::span<const std::byte> values) {
-  // A value is not finite if all these bits are set. Adding the lowest of them then carries into its sign.
+  // `bits` masks each value's exponent, which is all ones in a NaN or an infinity (in FP8, so is the
+  // mantissa). Adding 1 to the masked field overflows into the sign bit only if the field is all ones.
   const std::uint64_t bits = dtype == "BF16"      ? 0x7f807f807f807f80
                              : dtype == "F16"     ? 0x7c007c007c007c00
                              : dtype == "F32"     ? 0x7f8000007f800000

@@ -122,6 +122,12 @@ class GgufTensors final : public Tensors {
     return next != file_.tensors().end() && next->first.starts_with(block + rest);
   }
 
+  std::optional<Extent> extent_of(const std::string& name) const override {
+    const gguf::Tensor* tensor = file_.find(stored_names(name)[0]);
+    if (tensor == nullptr || tensor->shape.size() != 2) return std::nullopt;
+    return Extent{tensor->shape[0], tensor->shape[1]};
+  }
+
   RowReader matrix(const std::string& name, int rows, int cols) override {
     return values_of(take(name, {rows, cols}), cols, name);
   }

@@ -42,6 +42,12 @@ class StoredTensors final : public Tensors {
     });
   }
 
+  std::optional<Extent> extent_of(const std::string& name) const override {
+    const StoredTensor* tensor = files_.find(name);
+    if (tensor == nullptr || tensor->shape.size() != 2 || is_packed(files_, name)) return std::nullopt;
+    return Extent{tensor->shape[0], tensor->shape[1]};
+  }
+
   RowReader matrix(const std::string& name, int rows, int cols) override {
     if (is_packed(files_, name)) return in_bf16(packed_.open(files_, name, rows, cols).values(), cols);
     if (is_scaled(files_, name))

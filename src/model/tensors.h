@@ -31,6 +31,12 @@ class Tensors {
   // For tensors that may be absent.
   virtual bool has(const std::string& name) const = 0;
   virtual bool has_any(const std::string& /*prefix*/) const { return false; }
+  // Of a matrix, from the header alone. Nothing for other tensors, or if the header does not tell.
+  struct Extent {
+    std::int64_t rows;
+    std::int64_t cols;
+  };
+  virtual std::optional<Extent> extent_of(const std::string& /*name*/) const { return std::nullopt; }
   // A quantised one is widened.
   virtual RowReader matrix(const std::string& name, int rows, int cols) = 0;
   // kW8A8 or kFp8 for a matrix that byte_rows() gives as it is stored.

@@ -13,11 +13,22 @@ from safetensors.torch import load, save
 from test_hub import asked, contents, hub  # noqa: F401
 from test_lora import DOWN, Adapter, weights_of
 from test_models import LLAMA3
-from test_ranks import MPIRUN
+from test_ranks import MPIRUN, Ranks
 from tiny_models import VOCABULARY, make_model
 
 REQUEST = ["a", "--raw", "--max-tokens", 8, "--temperature", 0, "--device", "cpu", "--threads", 1]
 PARTNERS = ["--lora", f"{REPO}@adapter", "--draft", f"{REPO}@drafter"]
+CHAT = [word for word in REQUEST if word != "--raw"]
+
+
+def without_text(files):
+    """Each lacks something that a chat needs."""
+    weights = {name: data for name, data in retrained(files).items() if name != "chat_template.jinja"}
+    yield weights | {"tokenizer_config.json": b"{}"}, "no chat template"
+    yield (
+        {name: data for name, data in retrained(files).items() if name != "tokenizer.json"},
+        "no tokenizer.json",
+    )
 
 
 def changed(files, name, **changes):
@@ -36,18 +47,19 @@ def retrained(files, *without):
 class Starts:
     def __init__(self, forerun, mock, cache):
         self.forerun, self.hub, self.cache = forerun, mock, cache
+        self.request = REQUEST
         self.env = os.environ | {"HF_ENDPOINT": mock.url, "HF_HUB_CACHE": str(cache), "no_proxy": "*"}
         self.env |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
 
     def run(self, *flags, model=REPO):
-        result = self.forerun("run", model, *REQUEST, *flags, env=self.env)
+        result = self.forerun("run", model, *self.request, *flags, env=self.env)
         assert result.returncode == 0, result.stderr
         return result
 
     def early_refusal(self, *flags, model=REPO):
         """Weights may have been asked for only by closed ranges, which is how headers are read."""
         self.hub.requests.clear()
-        message = self.forerun.refusal("run", model, *REQUEST, *flags, env=self.env)
+        message = self.forerun.refusal("run", model, *self.request, *flags, env=self.env)
         assert all(r.headers.get("range", "-")[-1] != "-" for r in self.hub.requests if r.to_storage)
         assert not [path for path in self.cache.rglob("*") if is_large(path.name)]
         return message
@@ -101,6 +113,34 @@ def test_an_adapter_or_drafter_is_refused_before_all_weights(starts, model, adap
         starts.hub.publish(model, "drafter")
         starts.hub.publish(files, ref)
         assert words in starts.early_refusal(*PARTNERS)
+
+
+def test_flags_that_do_not_fit_the_model_are_refused_before_its_weights(starts, model, adapter):
+    starts.hub.publish(model)
+    assert "no MTP layer" in starts.early_refusal("--draft", "mtp")
+    for draft in ("auto", "lookup"):
+        assert "a static tree needs" in starts.early_refusal("--tree", "[[0]]", "--draft", draft)
+    factors = load(adapter["adapter_model.safetensors"])
+    for tensors, words in [
+        ({name.replace("layers.1", "layers.7"): values for name, values in factors.items()}, "has no place"),
+        ({name: v.repeat(1, 2) if "lora_A" in name else v for name, v in factors.items()}, "has the shape"),
+    ]:
+        starts.hub.publish(adapter | {"adapter_model.safetensors": save(tensors)}, "adapter")
+        assert words in starts.early_refusal(*PARTNERS[:2])
+    starts.run("--tree", "[[0]]", "--draft", "self")
+
+
+def test_a_model_that_cannot_chat_is_refused_and_displaces_nothing(starts, model):
+    starts.request = CHAT
+    for files, words in without_text(model):
+        starts.hub.publish(files)
+        assert words in starts.early_refusal()
+    first = starts.hub.publish(model)
+    text = starts.run().stdout
+    for files, words in without_text(model):
+        starts.hub.publish(files)
+        result = starts.run()
+        assert result.stdout == text and words in result.stderr and starts.ref() == first
 
 
 def test_gguf_is_judged_by_its_headers(starts, model, tmp_path):
@@ -169,6 +209,21 @@ def test_an_update_that_cannot_run_is_dropped_alone(starts, model, adapter):
     starts.hub.publish(changed(adapter, "adapter_config.json", peft_type="IA3"), "adapter")
     assert starts.run(*flags).stdout != text
     assert (starts.ref(), starts.ref("adapter")) == (second, first_adapter)
+
+
+@pytest.mark.full_size
+@pytest.mark.parametrize("row", [0, -1])
+def test_ranks_drop_an_update_that_fails_on_one(starts, model, row):
+    starts.forerun = Ranks(starts.forerun, "--tp 2")
+    first = starts.hub.publish(model)
+    text = starts.run().stdout
+    tensors = load(retrained(model)["model.safetensors"])
+    tensors["model.layers.1.mlp.up_proj.weight"][row, 0] = float("nan")
+    starts.hub.publish(model | {"model.safetensors": save(tensors)})
+    result = starts.run()
+    assert result.stdout == text and "not finite" in result.stderr and starts.ref() == first
+    second = starts.hub.publish(retrained(model))
+    assert starts.run().stdout != text and starts.ref() == second
 
 
 def test_ranks_run_one_commit(starts, model):

@@ -24,7 +24,7 @@ struct Args {
   bool holds_next;   // the next kernel starts only once those before this one have ended
   int shrink_tiles;  // so many first clusters along z compute a LoRA's A x
   Product product;
-  Bf16* to_clear;    // the buffer for the next matmul's A x
+  Bf16* to_clear;  // the buffer for the next matmul's A x
 
   __device__ int segment_start(int segment) const { return product.weights.depth_tiles * segment / segments; }
 };

@@ -114,8 +114,9 @@ __device__ void shrink_beside(const Args& args, void* memory) {
   const RowSpan rows{0, static_cast<int>(blockIdx.y * S::kRows + blockIdx.z % kRowTiles * kEights * 8),
                      product.tiles.rows};
   if (rows.first >= rows.end) return;
-  shrink_tile<kEights, S::kWarps, kShrinkChunks / kEights>(product.shrink, rows, static_cast<int>(blockIdx.z / kRowTiles) * kShrinkRanks,
-                               *static_cast<ShrinkRoom<kEights>*>(memory));
+  shrink_tile<kEights, S::kWarps, kShrinkChunks / kEights>(
+      product.shrink, rows, static_cast<int>(blockIdx.z / kRowTiles) * kShrinkRanks,
+      *static_cast<ShrinkRoom<kEights>*>(memory));
 }
 
 template <class S>
@@ -250,12 +251,12 @@ void launch_spread(Stream& stream, Args args) {
   args.holds_next = stream.deals_evenly();
   args.in = describe_rows(product, Rows);
   const int tail = kBarrierBytes + 16 + (S::kHasScales ? Rows * sizeof(float) : 0);
-  stream.launch<spread_kernel<S>>(
-      {.grid = dim3(grid.x, grid.y, args.shrink_tiles + grid.z),
-       .threads = kSpreadThreads<S>,
-       .shared_bytes = greater<int>(args.stages * stage_bytes<S>(codes) + tail, sizeof(ShrinkRoom<kShrinkEights<S>>)),
-       .cluster = args.segments},
-      args);
+  stream.launch<spread_kernel<S>>({.grid = dim3(grid.x, grid.y, args.shrink_tiles + grid.z),
+                                   .threads = kSpreadThreads<S>,
+                                   .shared_bytes = greater<int>(args.stages * stage_bytes<S>(codes) + tail,
+                                                                sizeof(ShrinkRoom<kShrinkEights<S>>)),
+                                   .cluster = args.segments},
+                                  args);
 }
 
 }  // namespace
