@@ -174,7 +174,9 @@ def test_a_drafter_that_cannot_run_is_refused(forerun, target, make, tmp_path): 
     assert "markov_head.gate_proj" in refusal(good, markov_head_type="gated")
     assert "fc.weight" in refusal(good, aux_hidden_state_layer_ids=[1, 2])
     too_deep = json.dumps(two_chains(9))
-    assert "is 9 deep" in forerun.refusal("run", target[0], "a", "--draft", good, "--tree", too_deep)
+    assert "is 9 deep" in forerun.refusal(
+        "run", target[0], "--input", "-", "--draft", good, "--tree", too_deep
+    )
 
 
 @pytest.mark.parametrize(

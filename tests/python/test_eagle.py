@@ -122,7 +122,7 @@ def test_a_request_brings_its_own_tree(forerun, target, tmp_path):
         "list of lists",
     ]
     assert all(cause in answer["error"] for cause, answer in zip(causes, bad, strict=True))
-    assert "needs a trained drafter" in forerun.refusal("run", folder, "a", "--tree", "[[0]]")
+    assert "needs a trained drafter" in forerun.refusal("run", folder, "--input", "-", "--tree", "[[0]]")
 
 
 def test_output_is_that_of_plain_decoding(forerun, target, tmp_path, device):

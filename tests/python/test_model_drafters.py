@@ -120,9 +120,9 @@ def test_a_drafter_window_hides_older_tokens(forerun, target):  # noqa: F811
 
 def test_a_model_with_other_tokens_is_refused(forerun, target, tmp_path):  # noqa: F811
     make_model("llama", vocab_size=VOCABULARY + 1).save_pretrained(tmp_path)
-    assert "no tokenizer.json shows" in forerun.refusal("run", target[0], "a", "--draft", tmp_path)
+    assert "no tokenizer.json shows" in forerun.refusal("run", target[0], "--input", "-", "--draft", tmp_path)
     save_tokenizer(tmp_path)  # the target has none to compare it with
-    assert "no tokenizer.json shows" in forerun.refusal("run", target[0], "a", "--draft", tmp_path)
+    assert "no tokenizer.json shows" in forerun.refusal("run", target[0], "--input", "-", "--draft", tmp_path)
 
 
 @pytest.mark.full_size
