@@ -39,7 +39,7 @@ BODIES = {
     "unknown-field": (CHAT, '{"messages": [' + USER + '], "odd": [@{}]}', "{},"),
     "arguments": (
         CHAT,
-        '{"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "[@0]"}}]}]}',
+        '{"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": "[@0]"}}]}]}',
         "[],",
     ),
     "system": ("/v1/messages", '{"max_tokens": 1, "system": "@", "messages": [' + USER + "]}", "a b "),

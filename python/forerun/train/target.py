@@ -1,7 +1,7 @@
 """The model that is drafted for."""
 
-import json
 import hashlib
+import json
 import re
 from pathlib import Path
 
@@ -26,7 +26,7 @@ def is_gguf(name: str) -> bool:
 
 
 def check_digests(snapshot: Path) -> None:
-    """huggingface_hub checks only sizes. Its cache names each file by the hub's SHA-256, or by git's SHA-1."""
+    """huggingface_hub checks only sizes. Its cache names each file by its SHA-256, or by git's SHA-1."""
     for file in snapshot.iterdir():
         blob = file.resolve()
         if not blob.is_file() or not re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", blob.name):
