@@ -30,7 +30,8 @@ class StandardError:
 
 
 def tqdm(*items: Any, **options: Any) -> Any:
-    return auto.tqdm(*items, file=StandardError(), delay=DELAY_SECONDS, dynamic_ncols=True, **options)
+    options |= {"file": StandardError(), "delay": DELAY_SECONDS, "dynamic_ncols": True}
+    return auto.tqdm(*items, **options)
 
 
 def while_preparing(items: list[Item], is_shown: bool) -> Iterable[Item]:
