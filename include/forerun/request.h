@@ -122,7 +122,7 @@ struct Completion {
   std::variant<std::monostate, std::string, Token> stopped_by;  // one of the request's own stops
   bool blames_request = false;                                  // for the error, and not the model
   bool ends_inside_call = false;
-  bool is_out_of_memory = false;  // which is the error
+  bool is_out_of_memory = false;  // the error is a lack of memory
 };
 
 // What one round added to one request. The texts of all updates join to the completion's.

@@ -1,5 +1,7 @@
 #include "cli/batch_entry.h"
 
+#include "base/fail.h"
+
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -34,6 +36,14 @@ Json completion_json(const Completion& completion) {
       std::ssize(completion.parts))
     line["message"] = message_json(completion.parts, [](int index) { return fmt::format("call_{}", index); });
   return line;
+}
+
+// pandas writes a missing cell as NaN. In these fields any value is valid, so the model would get to read it.
+void refuse_non_finite_text(const Json& body) {
+  for (const char* key : {"messages", "input", "tools", "response_format", "chat_template_kwargs"}) {
+    if (body.contains(key) && holds_non_finite(body[key]))
+      fail("{} holds a NaN or an infinity; fill in the missing value, or leave it out", key);
+  }
 }
 
 // The custom_id and the url of a line that does not parse as a whole, if they parse by themselves.
@@ -77,6 +87,7 @@ BatchEntry::BatchEntry(const JsonLines::Record& record, const server::Served& se
 }
 
 void BatchEntry::read_plain_body(const Json& body, const server::Served& served) {
+  refuse_non_finite_text(body);
   plain_.push_back(served.engine.prepare(read_openai_body(body, served.defaults)));
   tell_unknown_fields(body, served.notify);
 }
@@ -93,6 +104,7 @@ void BatchEntry::read_batch_line(Json line, const server::Served& served) {
   if (route == routes.end()) fields.refuse("url", "/v1/chat/completions, /v1/completions or /v1/responses");
   if (!fields.object("body")) fields.refuse("body", "an object");
   Json& body = line["body"];
+  refuse_non_finite_text(body);
   server::erase_fields(body, {"model", "stream", "stream_options"});
   answer_ = route->second(std::move(body), served);
   answer_->prepare({});

@@ -235,25 +235,24 @@ class Rewriter {
 
   // llama.cpp's penalties count the last N tokens: none for 0, and all for -1. Forerun's have no window.
   void apply_penalty_window() {
-    if (!penalty_window_ || penalty_window_ == "-1") return;
-    if (!is_number(*penalty_window_))
-      refuse_line("--repeat-last-n is {:.60}, but must be -1 or a count", *penalty_window_);
+    const std::string window = penalty_window_.value_or("-1");
+    if (window == "-1") return;
+    if (!is_number(window)) refuse_line("--repeat-last-n is {:.60}, but must be -1 or a count", window);
     for (const auto& [flag, off] :
          {std::pair{"--repetition-penalty", 1}, {"--presence-penalty", 0}, {"--frequency-penalty", 0}}) {
       CLI::Option* option = option_named(flag, "--repeat-last-n");
       const auto given = std::ranges::find(settings_, option, &Setting::option);
-      if (penalty_window_ == "0") {
+      if (window == "0") {
         if (given != settings_.end()) settings_.erase(given);
         set({flag, flag, option, std::to_string(off)});
       } else if (given != settings_.end() && std::strtod(given->value.value_or("").c_str(), nullptr) != off) {
         refuse_line(
             "--repeat-last-n {} is not supported beside {}; give -1, since a penalty has no window here",
-            *penalty_window_, given->typed);
+            window, given->typed);
       }
     }
-    if (penalty_window_ != "0")
-      print_notice(
-          fmt::format("--repeat-last-n {} has no effect: a penalty has no window here", *penalty_window_));
+    if (window != "0")
+      print_notice(fmt::format("--repeat-last-n {} has no effect: a penalty has no window here", window));
   }
 
   void refuse_extra_words() const {

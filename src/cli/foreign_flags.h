@@ -14,7 +14,9 @@ struct ForeignFlag {
     kNumbers,  // one or more
   };
   enum class Action {
-    kRename,      // `text` is Forerun's flag, or a name in capitals. A "=value" replaces the flag's.
+    // `text` is Forerun's flag, or a pseudo-flag in capitals that command_line.cc handles. If it ends in
+    // "=value", that value replaces the user's.
+    kRename,
     kRenameEach,  // the same for each part of a list with commas
     kGguf,        // like kRename, for a hub id with llama.cpp's default quantisation
     kSetEnv,      // `text` is an environment variable, with "=value" likewise

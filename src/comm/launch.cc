@@ -15,7 +15,7 @@ Launched launched() {
     const char* own = std::getenv(rank);
     const char* all = std::getenv(size);
     if (own == nullptr || all == nullptr) continue;
-    // Job scripts and containers set PMI_SIZE=1 too. A launcher also gives a way to reach it.
+    // Job scripts and containers set PMI_SIZE=1 too. A real launcher also sets PMI_FD or PMI_PORT.
     const bool is_stray = std::string_view(size) == "PMI_SIZE" && std::stoi(all) == 1 &&
                           std::getenv("PMI_FD") == nullptr && std::getenv("PMI_PORT") == nullptr;
     if (!is_stray) return {std::stoi(own), std::stoi(all)};

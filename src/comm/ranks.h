@@ -26,8 +26,8 @@ struct Pass {
 void require_same(Peers& world, const std::string& facts);
 
 // Runs `load` on every rank. If it throws an Error on any, it ends on the others at their next
-// require_same(), and all ranks return the first such message. Throws that instead if a rank had already
-// finished.
+// require_same(), and all ranks return the first such message. If some rank has already finished loading, no
+// retry is possible, and the message is thrown as an Error.
 std::optional<std::string> try_together(Peers& world, const std::function<void()>& load);
 
 // This process's place among several, and its groups. All make the same calls, except where noted.

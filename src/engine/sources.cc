@@ -83,7 +83,7 @@ void Sources::refuse_before_weights() {
     check_prompt_form(text, options_);
     if (gguf::is_file(local.model)) open_stored_tensors(local.model, Role::kTarget, quiet);
   }
-  // This takes two requests for each shard, so only the checks that need it call it.
+  // Fetching the headers takes two HTTP requests for each shard, so it is done only when a check needs them.
   const auto open_headers = [&] { return open_stored_tensors(model_->headers(), Role::kTarget, quiet); };
   if (adapter_) {
     check_adapter_config(adapter_->configs());

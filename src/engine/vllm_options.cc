@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "io/files.h"
+#include "step/draft_tree.h"
 
 namespace forerun {
 namespace {
@@ -56,6 +57,10 @@ void read_speculative_config(const Json& config, const std::string& name, Engine
     fields.refuse("model", fmt::format("the folder or hub id of the {} drafter", method));
   }
   options.draft_tokens = fields.integer("num_speculative_tokens");
+  if (options.draft_tokens >= kMaxNodes) {
+    options.draft_tokens = kMaxNodes - 1;
+    options.on_notice(fmt::format("{}: num_speculative_tokens is lowered to {}", name, kMaxNodes - 1));
+  }
   for (const auto& [key, value] : config.items()) {
     if (key != "method" && key != "model" && key != "num_speculative_tokens")
       options.on_notice(fmt::format("{}: {} is ignored, since the engine chooses that itself", name, key));

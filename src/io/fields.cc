@@ -18,7 +18,7 @@ Json start_of(const Json& value, int& values_left) {
   --values_left;
   if (value.is_string()) return value.get_ref<const std::string&>().substr(0, kLongestQuote + 4);
   if (value.is_binary()) {
-    std::vector<std::int32_t> ids = token_ids_of(value).value();
+    std::vector<std::int32_t> ids = unpacked_ids(value.get_binary());
     ids.resize(std::min<std::size_t>(ids.size(), kLongestQuote));
     return ids;
   }

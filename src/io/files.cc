@@ -27,9 +27,8 @@ void check_shape(std::string_view text, std::string_view source, JsonLimits limi
   }
 }
 
-// `spell` gets each such word, and the text before it.
-std::string replace_non_finite(std::string_view json,
-                               std::string (*spell)(std::string_view word, std::string_view before)) {
+// Puts `before` and `after` around each NaN, Infinity and -Infinity.
+std::string wrap_non_finite(std::string_view json, std::string_view before, std::string_view after) {
   constexpr std::array<std::string_view, 3> kWords{"NaN", "Infinity", "-Infinity"};
   std::string replaced;
   replaced.reserve(json.size());
@@ -41,7 +40,7 @@ std::string replace_non_finite(std::string_view json,
       replaced += json[0];
       json.remove_prefix(1);
     } else {
-      replaced += spell(*word, replaced);
+      replaced.append(before).append(*word).append(after);
       json.remove_prefix(word->size());
     }
   }
@@ -125,17 +124,15 @@ std::string dump_json(const Json& value) {
   return value.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
-std::string quote_non_finite(std::string_view json) {
-  return replace_non_finite(
-      json, [](std::string_view word, std::string_view) { return fmt::format("\"{}\"", word); });
-}
+std::string quote_non_finite(std::string_view json) { return wrap_non_finite(json, "\"", "\""); }
 
 std::string box_non_finite(std::string_view json) {
-  return replace_non_finite(json, [](std::string_view word, std::string_view before) {
-    // A message's content may be any object, so there only null keeps NaN from the model.
-    const bool is_content = before.ends_with("\"content\":") || before.ends_with("\"content\": ");
-    return is_content ? "null" : fmt::format(R"({{"__float__":"{}"}})", word);
-  });
+  return wrap_non_finite(json, R"({"__float__":")", R"("})");
+}
+
+bool holds_non_finite(const Json& value) {
+  return value.is_structured() &&
+         (value.contains("__float__") || std::any_of(value.begin(), value.end(), holds_non_finite));
 }
 
 std::string mend_python_json(std::string_view json) {

@@ -46,8 +46,9 @@ std::string dump_json(const Json& value);
 // never read then does no harm, and one that must be a number is refused by name.
 std::string quote_non_finite(std::string_view json);
 // For a request, where the string "NaN" would pass for a prompt. NaN becomes {"__float__":"NaN"}, as in
-// transformers, which is neither a number nor a text. As a message's content, it becomes null.
+// transformers, which is neither a number nor a text.
 std::string box_non_finite(std::string_view json);
+bool holds_non_finite(const Json& value);  // such a box, at any depth
 // quote_non_finite(), and U+FFFD for the lone surrogates that Python writes for a path that is not UTF-8.
 std::string mend_python_json(std::string_view json);
 

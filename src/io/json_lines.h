@@ -11,7 +11,8 @@ namespace forerun {
 
 // Splits a file of JSON objects into records as it reads. The first record decides the form: JSON Lines,
 // objects that are indented over several lines, or an array of objects. Outside an array, a damaged record
-// ends at the next line that starts with a brace, unless that can be an item of a list with no indentation.
+// ends before the next line that starts with a brace. A brace that continues an open list starts no record,
+// since json.dump(indent=0) writes such lines.
 class JsonLines {
  public:
   struct Record {

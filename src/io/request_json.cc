@@ -108,8 +108,7 @@ class RequestBuilder final : public nlohmann::json_sax<Json> {
     if (values_left_ < 0)
       fail("{} has over {} JSON values; send less in one request", source_, kMostRequestValues);
     if (!container.ids.empty()) {
-      const std::vector<std::int32_t> ids =
-          token_ids_of(Json::binary(std::exchange(container.ids, {}))).value();
+      const std::vector<std::int32_t> ids = unpacked_ids(std::exchange(container.ids, {}));
       container.items.assign(ids.begin(), ids.end());
     }
     container.items.push_back(std::move(value));
@@ -161,14 +160,16 @@ Json try_parse_embedded(std::string text, int depth, int& values_left) {
   }
 }
 
+std::vector<std::int32_t> unpacked_ids(const std::vector<std::uint8_t>& packed) {
+  std::vector<std::int32_t> ids(packed.size() / sizeof(std::int32_t));
+  std::ranges::copy(packed, reinterpret_cast<std::uint8_t*>(ids.data()));
+  return ids;
+}
+
 std::optional<std::vector<std::int32_t>> token_ids_of(const Json& list) {
-  std::vector<std::int32_t> ids;
-  if (list.is_binary()) {
-    ids.resize(list.get_binary().size() / sizeof(std::int32_t));
-    std::memcpy(ids.data(), list.get_binary().data(), list.get_binary().size());
-    return ids;
-  }
+  if (list.is_binary()) return unpacked_ids(list.get_binary());
   if (!list.is_array()) return std::nullopt;
+  std::vector<std::int32_t> ids;
   for (const Json& entry : list) {
     const std::optional<int> id = as_integer(entry);
     if (!id) return std::nullopt;
@@ -178,7 +179,7 @@ std::optional<std::vector<std::int32_t>> token_ids_of(const Json& list) {
 }
 
 void unpack_token_ids(Json& body) {
-  if (body.is_binary()) body = token_ids_of(body).value();
+  if (body.is_binary()) body = unpacked_ids(body.get_binary());
   if (!body.is_structured()) return;
   for (Json& item : body) unpack_token_ids(item);
 }

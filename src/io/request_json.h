@@ -29,6 +29,7 @@ Json try_parse_embedded(std::string text, int depth, int& values_left);
 
 // Of a list of whole numbers, packed or not. Nothing for any other value.
 std::optional<std::vector<std::int32_t>> token_ids_of(const Json& list);
+std::vector<std::int32_t> unpacked_ids(const std::vector<std::uint8_t>& packed);
 // Makes packed lists ordinary ones, for a body that is to be written out again.
 void unpack_token_ids(Json& body);
 

@@ -41,7 +41,7 @@ void check_adapter_config(const std::filesystem::path& folder);
 std::string adapter_fingerprint(const std::filesystem::path& folder);
 
 // `base` with the adapter in that folder, whose factors Tensors::lora() gives. It refuses names and shapes
-// that do not fit, and reads only headers for that. DoRA's gains take `threads`.
+// that do not fit, and reads only headers for that. DoRA's gains are computed on `threads` threads.
 std::unique_ptr<Tensors> apply_adapter(std::unique_ptr<Tensors> base, const std::filesystem::path& folder,
                                        const Notify& notify, int threads);
 

@@ -29,7 +29,6 @@ struct Exchanges::Exchange {
   std::shared_ptr<ReplyWriter> writer;  // from then on, with these two
   Ticket first_ticket = 0;
   int sequences = 0;
-  std::size_t bytes = 0;     // of its updates so far
   std::stop_source dropped;  // requested when the client has gone, or has been refused
 };
 
@@ -153,7 +152,6 @@ void Exchanges::deliver(Update update) {
   if (update.completion) sequences_.erase(found);
   if (update.completion && update.completion->finish_reason == FinishReason::kError)
     return abort(*exchange, Refusal::of(*update.completion));
-  exchange->bytes += bytes_of(update);
   const auto sequence = static_cast<int>(update.id - exchange->first_ticket);
   try {
     exchange->writer->add(sequence, std::move(update));
@@ -164,10 +162,11 @@ void Exchanges::deliver(Update update) {
 
 void Exchanges::abort_largest() {
   const auto largest = std::ranges::max_element(
-      sequences_, {}, [](const auto& sequence) { return sequence.second.exchange->bytes; });
+      sequences_, {}, [](const auto& sequence) { return sequence.second.exchange->writer->held_bytes(); });
   if (largest == sequences_.end()) return;
   const Shared exchange = largest->second.exchange;
-  if (exchange->bytes >= MemoryWatch::kLargeRequestBytes) abort(*exchange, {503, kOutOfMemory});
+  if (exchange->writer->held_bytes() >= MemoryWatch::kLargeRequestBytes)
+    abort(*exchange, {503, kOutOfMemory});
 }
 
 void Exchanges::abort(Exchange& exchange, const Refusal& refusal) {

@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <new>
@@ -60,11 +61,14 @@ MemoryWatch::~MemoryWatch() {
 bool MemoryWatch::is_short(std::size_t new_bytes) {
   constexpr std::size_t kCheckEvery = 2 << 20;
   unchecked_bytes_ += new_bytes;
-  if (has_used_reserve.exchange(false)) return true;
-  if (unchecked_bytes_ < kCheckEvery) return false;
+  const bool has_failed = has_used_reserve.exchange(false);
+  if (!has_failed && unchecked_bytes_ < kCheckEvery) return false;
   unchecked_bytes_ = 0;
   fill_reserve();
-  return free_host_memory() < 2 * kReserveBlockBytes;
+  // A full reserve shows that the request whose allocation failed has gone, and its memory with it.
+  const bool is_reserve_full =
+      std::ranges::none_of(reserve_blocks, [](void* block) { return block == nullptr; });
+  return (has_failed && !is_reserve_full) || free_host_memory() < 2 * kReserveBlockBytes;
 }
 
 }  // namespace forerun::server

@@ -12,12 +12,13 @@ std::size_t bytes_of(const Update& update);
 // Tells when the process is running out of memory, so that its largest request can be failed at a safe point.
 //
 // A std::bad_alloc may hit any thread in the middle of anything, and a JSON tree even allocates while it is
-// destroyed. So a reserve is kept, of which a failing `new` frees a block and tries again. Under a cgroup no
-// allocation fails, so the free memory is also read as the answers grow. A process may have one watch.
+// destroyed. So the watch keeps a reserve: when `new` fails, it frees a block of that and retries. Under a
+// cgroup no allocation fails, so the free memory is also read as the answers grow. A process may have one
+// watch.
 class MemoryWatch {
  public:
   // Smaller requests are never the cause of a shortage.
-  static constexpr std::size_t kLargeRequestBytes = 1 << 20;
+  static constexpr std::size_t kLargeRequestBytes = 8 << 20;
 
   MemoryWatch();
   ~MemoryWatch();

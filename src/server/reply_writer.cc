@@ -17,6 +17,7 @@ ReplyWriter::ReplyWriter(HttpServer& server, Workers& workers, std::unique_ptr<A
     : server_(server),
       workers_(workers),
       streams_(answer->order().streams),
+      keeps_tokens_(answer->keeps_tokens()),
       call_(std::move(call)),
       channel_(std::move(channel)),
       answer_(std::move(answer)) {}
@@ -39,6 +40,7 @@ void ReplyWriter::start(std::function<void()> on_failure) {
 void ReplyWriter::add(int sequence, Update update) {
   constexpr std::size_t kGatheredUpdates = 64;  // without a stream, a worker need not wake for each
   waiting_bytes_ += bytes_of(update);
+  all_bytes_ += bytes_of(update);
   if (waiting_bytes_ > kMostUnreadBytes && channel_->is_congested()) return channel_->cut();
   is_due_ = is_due_ || streams_ || update.completion || waiting_.updates.size() >= kGatheredUpdates;
   waiting_.updates.emplace_back(sequence, std::move(update));

@@ -25,6 +25,8 @@ class ReplyWriter : public std::enable_shared_from_this<ReplyWriter> {
   void add(int sequence, Update update);
   // Ends the answer with an error, after the updates so far.
   void abort(const Refusal& refusal);
+  // The memory that the answer holds now. What a stream has sent does not count.
+  std::size_t held_bytes() const { return keeps_tokens_ ? all_bytes_ : waiting_bytes_; }
 
  private:
   // What waits to be written.
@@ -49,11 +51,13 @@ class ReplyWriter : public std::enable_shared_from_this<ReplyWriter> {
   HttpServer& server_;
   Workers& workers_;
   const bool streams_;
+  const bool keeps_tokens_;
   Call call_;
   std::shared_ptr<Channel> channel_;
   std::function<void()> on_failure_;
   Work waiting_;
   std::size_t waiting_bytes_ = 0;
+  std::size_t all_bytes_ = 0;
   bool is_due_ = false;   // `waiting_` should be written
   bool is_busy_ = false;  // a worker has the last two members, or the client must read first
   bool has_more_ = false;

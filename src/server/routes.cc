@@ -142,10 +142,9 @@ Reply Routes::refuse(const Call& call, int status, const std::string& why) const
 }
 
 void Routes::handle(Call call, std::shared_ptr<Channel> channel) {
-  if (const auto route = kGenerating.find(call.path); route != kGenerating.end()) {
-    const int key = key_of(call).value();
-    return exchanges_.generate(route->second, key, std::move(call), std::move(channel));
-  }
+  const std::optional<int> key = key_of(call);
+  if (const auto route = kGenerating.find(call.path); key && route != kGenerating.end())
+    return exchanges_.generate(route->second, *key, std::move(call), std::move(channel));
   if (const auto route = kQueries.find(call.path); route != kQueries.end())
     return exchanges_.query(route->second, std::move(call), std::move(channel));
   channel->send(get(call));

@@ -21,13 +21,15 @@ void render(const Json& body) {
   static const Tokenizer tokenizer(std::filesystem::path(__FILE__).parent_path() /
                                    "seeds/tokenizer/metaspace.json");
   static const Folder no_files("request");
-  static const ChatRenderer renderer(ChatTemplate::load(no_files.path(), kTemplate).value(), tokenizer);
+  static const std::optional<ChatTemplate> chat_template = ChatTemplate::load(no_files.path(), kTemplate);
+  if (!chat_template) std::abort();
+  static const ChatRenderer renderer(*chat_template, tokenizer);
   const Chat chat{dump_json(body.value("messages", Json())),
                   dump_json({{"tools", body.value("tools", Json())}})};
   ReplyRules rules;
   const PromptText prompt = renderer.render(chat, rules, [](const std::string&) {});
   const std::vector<Token> tokens = tokenizer.encode(prompt.text, false, prompt.plain_offsets);
-  FORERUN_CHECK(std::ranges::count(tokens, tokenizer.find("<s>").value()) == 1);
+  FORERUN_CHECK(std::ranges::count(tokens, tokenizer.find("<s>").value_or(-1)) == 1);
 }
 
 void run(std::string_view input) {

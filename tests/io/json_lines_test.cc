@@ -1,5 +1,6 @@
 #include "io/json_lines.h"
 
+#include <fmt/format.h>
 #include <gmock/gmock.h>
 #include <unistd.h>
 
@@ -68,7 +69,8 @@ TEST(JsonLinesTest, ALineThatIsCutAnywhereHarmsNoOther) {
   const std::string whole = R"({"a": [{"b": "c\"}"}, {}], "d": 1})";
   for (std::size_t cut = 1; cut < whole.size(); ++cut) {
     const std::string damaged = whole.substr(0, cut) + "\n";
-    EXPECT_THAT(records_of(damaged + "{}\n" + damaged + "{}"), ElementsAre("1:bad", "2:{}", "3:bad", "4:{}"));
+    EXPECT_THAT(records_of(fmt::format("{0}{{}}\n{0}{{}}", damaged)),
+                ElementsAre("1:bad", "2:{}", "3:bad", "4:{}"));
   }
 }
 

@@ -264,11 +264,14 @@ def test_indented_objects_and_arrays_are_read(forerun, tiny):
 def test_pythons_nan_harms_only_a_field_that_is_read(forerun, tiny):
     request, nan = GREEDY | {"prompt": "NaN", "max_tokens": 2}, float("nan")
     changes = [{}, {"score": nan, "metadata": {"x": [-float("inf")]}}, {"prompt": nan}, {"top_p": nan}]
-    changes += [{"prompt": None, "messages": [{"role": "user", "content": none}]} for none in (nan, None)]
-    clean, scored, prompt, top_p, content, null = outputs(
+    changes += [
+        {"prompt": None, "messages": [{"role": "user", "content": c}]} for c in (nan, [{"text": nan}])
+    ]
+    clean, scored, prompt, top_p, content, part = outputs(
         forerun.answers(tiny, [request | c for c in changes])
     )
-    assert scored == clean and "prompt" in prompt["error"] and content == null
+    assert scored == clean and "prompt" in prompt["error"]
+    assert "NaN" in content["error"] and "NaN" in part["error"]
     assert "top_p" in top_p["error"] and "NaN" in top_p["error"]
 
 

@@ -161,6 +161,31 @@ def test_a_fussy_template_loses_nothing(forerun, model, rule):
             assert all(f"word{i:02}" in prompt for i in range(int(next(words)[4:]))), messages
 
 
+def test_a_result_after_an_interruption_stays_one_if_the_template_shows_it(forerun, model):
+    template = (
+        "{% set last = namespace(calls=false) %}{% for m in messages %}"
+        "{% if m.role == 'assistant' %}{% set last.calls = m.tool_calls %}{% endif %}"
+        "{% if m.role != 'tool' or last.calls %}" + SHOW + "{% endif %}{% endfor %}"
+    )
+    with Server(forerun, model, "--chat-template", template) as server:
+        messages = [says("user", "Go."), calls("{}"), says("user", "Hurry."), result("Found.")]
+        assert prompt_of(server, messages)[1].endswith("tool: Found.<end>")
+
+
+@pytest.mark.parametrize("reasoning", [None, ""])
+def test_an_empty_reasoning_field_leaves_the_contents_tags_to_the_template(
+    forerun, model, tmp_path, reasoning
+):
+    folder = copy_model(model, tmp_path)
+    tokenizer = load_tokenizer(folder)
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    template = "{# <think> #}{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}"
+    with Server(forerun, folder, "--chat-template", template) as server:
+        answer = says("assistant", "<think>Hm.</think>B", reasoning_content=reasoning)
+        assert prompt_of(server, [says("user", "A"), answer, says("user", "C")])[1] == "ABC"
+
+
 def after_tool(route, part):
     if route == CHAT:
         return {"messages": [says("user", "a"), calls("{}"), result([part])]}

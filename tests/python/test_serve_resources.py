@@ -1,8 +1,11 @@
 """The memory that large requests and replies take, and what happens when there is none."""
 
+import http.client
+import itertools
 import json
 import re
 import resource
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -101,6 +104,33 @@ def test_an_answer_that_outgrows_the_memory_fails_alone(forerun, tiny, tmp_path)
         for _ in range(2):
             assert "memory" in server.refusal(TEXT, HUNGRY, 503)["message"]
             server.post(TEXT, HELLO)
+
+
+def test_a_failed_allocation_leaves_a_long_stream_alone(forerun, tiny, tmp_path):
+    folder = copy_model(tiny, tmp_path, max_position_embeddings=20_000)
+    with Server(forerun, folder, "--draft", "none") as server:
+        server.post(TEXT, HELLO)
+        body = {"prompt": "a", "n": 16, "max_tokens": 3000, "ignore_eos": True, "stream": True}
+        connection = http.client.HTTPConnection("127.0.0.1", server.port)
+        connection.request("POST", TEXT, json.dumps(body), {"Content-Type": "application/json"})
+        lines = iter(connection.getresponse())
+        assert len(list(itertools.islice(lines, 20_000))) == 20_000
+        cap = memory_of(server, "VmData") + 40_000_000
+        resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (cap, cap))
+        with ThreadPoolExecutor() as pool:
+            rest = pool.submit(b"".join, lines)
+            server.refusal(CHAT, filled(*BODIES["control-tokens"][1:]), 503)
+        assert rest.result().count(b'"finish_reason":"length"') == 16
+
+
+def test_a_responses_logprobs_are_written_without_a_json_tree(forerun, tiny, tmp_path):
+    body = {"input": "a", "max_output_tokens": 6000, "ignore_eos": True, "top_logprobs": 20}
+    with Server(forerun, copy_model(tiny, tmp_path, max_position_embeddings=8000)) as server:
+        server.post("/v1/responses", body)
+        before = memory_of(server)
+        reply = server.call("/v1/responses", body | {"include": ["message.output_text.logprobs"]})
+        assert len(json.loads(reply.text)["output"][0]["content"][0]["logprobs"]) > 5000
+        assert memory_of(server) - before < 5 * len(reply.text)  # a tree takes 16 times its text
 
 
 def test_a_scored_prompt_is_written_without_a_json_tree(forerun, tiny, tmp_path):

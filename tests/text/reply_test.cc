@@ -130,12 +130,12 @@ TEST(Reply, AQwenXmlValueOfAnEnumIsFoundThroughItsReferenceAndTrimmed) {
 TEST(Reply, GemmaThinksAndCalls) {
   const auto rules = rules_for(ToolForm::kGemma);
   EXPECT_EQ(parse(rules, "<|channel>thought\nhm <think>\n<channel|>Hi"), (Words{"r:hm <think>", "t:Hi"}));
-  EXPECT_EQ(
-      parse(rules, R"(So.<|tool_call>call:look{}<tool_call|><|tool_call>call:edit{code:<|"|> "é",}\<|)"
-                   "\n"
-                   R"(<|"|>,at:{x:[-1.5,true,None,<|"|><|"|>],<|"|>a:b<|"|>:{}}}<tool_call|>called)"),
-      (Words{"t:So.", "c:look", "a:{}", "c:edit",
-             R"(a:{"code": " \"é\",}\\<|\n", "at": {"x": [-1.5, true, null, ""], "a:b": {}}})", "t:called"}));
+  EXPECT_EQ(parse(rules, R"(So.<|tool_call>call:look{}<tool_call|><|tool_call>call:edit{code:<|"|> "é",}\<|)"
+                         "\n"
+                         R"(<|"|>,at:{x:[-1.5,true,None,<|"|><|"|>],<|"|>a:b<|"|>:{}}}<tool_call|>called)"),
+            (Words{"t:So.", "c:look", "a:{}", "c:edit",
+                   R"(a:{"code": " \"é\",}\\<|\n", "at": {"x": [-1.5, true, null, ""], "a:b": {}}})",
+                   "t:\ncalled"}));
 }
 
 TEST(Reply, AMalformedGemmaCallLosesNothing) {
@@ -291,16 +291,24 @@ TEST(Reply, JsonCallsInTheShapesThatModelsWrite) {
        {wrapped(R"({"name": "edit", "line": 3})"), wrapped(R"({"name": "edit", "args": {"line": 3}})"),
         wrapped(R"({"type": "function", "function": )" + json + "}"), wrapped("{" + json + "}"),
         wrapped(R"({name: "edit", arguments: {line: 3}})"), wrapped("```json\n" + json + "\n```"),
-        "```json\n" + json + "\n```"}) {
+        wrapped(R"({{"name": "edit", "arguments": {{"line": 3}}}})"),
+        wrapped(R"({"type": "tool_use", "id": "a", "name": "edit", "input": {"line": 3}})"),
+        wrapped(R"({"name": "edit", "args": "{\"line\": 3}"})"), "```json\n" + json + "\n```"}) {
     const Words words = parse(rules_for(ToolForm::kHermes), text);
     ASSERT_EQ(words.size(), 2) << text;
     EXPECT_EQ(words[0], "c:edit");
     EXPECT_EQ(Json::parse(words[1].substr(2)), (Json{{"line", 3}}));
   }
+  const std::string fenced = "```json\n" + json + "\n```";
+  for (const std::string& two : {join(wrapped(fenced), "\n", wrapped(fenced)),
+                                 join(wrapped(json), wrapped(fenced)), join(fenced, "\n\n", fenced)})
+    EXPECT_EQ(parse(rules_for(ToolForm::kHermes), two), (Words{"c:edit", kLine, "c:edit", kLine})) << two;
+  EXPECT_EQ(parse(rules_for(ToolForm::kHermes), join("So.\n", wrapped(json), "\n```py\nx\n```")),
+            (Words{"t:So.", "c:edit", kLine, "t:\n```py\nx\n```"}));
   EXPECT_EQ(parse(rules_for(ToolForm::kHermes), "Now.\n\n" + json), (Words{"t:Now.", "c:edit", kLine}));
   for (const std::string& talk :
        {"`" + json + "`", "```json\n" + json + "\n```\nSo it goes.", join("```python\nx = {}\n```"),
-        "```\n" + wrapped(json) + "\n```", "Write `<tool_call>" + json,
+        "```\n" + wrapped(json) + "\n```", "Write `<tool_call>" + json, "**Example:**\n" + json,
         "So.\n\n    <tool_call>" + json + "</tool_call>\n\nSee?"})
     EXPECT_EQ(parse(rules_for(ToolForm::kHermes), talk), (Words{"t:" + talk}));
 }
@@ -312,6 +320,10 @@ TEST(Reply, QwenXmlCallsInTheShapesThatModelsWrite) {
       (Words{"c:edit", R"(a:{"code": "a\r\nb"})"}));
   EXPECT_EQ(parse(rules, "<function=edit>\n<parameter=line>\n3\n</parameter>\nI did it."),
             (Words{"c:edit", kLine, "t:I did it."}));
+  for (const char* slip : {",", "\nand"})
+    EXPECT_EQ(parse(rules, join("<function=edit>\n<parameter=line>\n3\n</parameter>", slip,
+                                "\n<parameter=id>\na\n</parameter>\n</function>")),
+              (Words{"c:edit", R"(a:{"line": 3, "id": "a"})"}));
 }
 
 TEST(Reply, AnyQwenXmlEndTagsMayBeDropped) {
@@ -367,6 +379,10 @@ TEST(Reply, JsonIsRepaired) {
            {R"x({"a": "f("b", {"c": "d"})", "e": "5" disk"}})x",
             R"x({"a": "f(\"b\", {\"c\": \"d\"})", "e": "5\" disk"})x"},
            {R"({'a': 'it\'s "x"', b: [True, None,], }})", R"({"a": "it's \"x\"", "b": [true, null]})"},
+           {R"({"a": "He said "hi", "b": "echo "-n"}})", R"({"a": "He said \"hi", "b": "echo \"-n"})"},
+           {R"x({"a": "s.split(",")", "b": "print(f"a", b)", "c(": "(", "d": 1}})x",
+            R"x({"a": "s.split(\",\")", "b": "print(f\"a\", b)", "c(": "(", "d": 1})x"},
+           {R"({{"a": {{"b": 1}}, "c": 2}}})", R"({"a": {"b": 1}, "c": 2})"},
            {R"({"a": "x" "b": [1}}})", R"({"a": "x", "b": [1]})"},
            {R"({"a": {"b": 1)", R"({"a": {"b": 1}})"},
            {R"("{\"a\": \"x\ny\"}"})", R"({"a":"x\ny"})"}}) {

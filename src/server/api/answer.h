@@ -27,6 +27,8 @@ class Answer {
   const Order& order() const { return order_; }
   int sequences() const { return static_cast<int>(order_.requests.size()) * order_.n; }
   bool is_complete() const { return ended_ == sequences(); }
+  // Whether it holds on to the tokens of its updates until the end.
+  virtual bool keeps_tokens() const { return !order_.streams; }
   const std::vector<PreparedRequest>& prepared() const { return prepared_; }
 
   // Keeps its prompts apart from those of other API keys in the prefix cache, whatever their salts.

@@ -15,6 +15,8 @@ class BlocksAnswer : public Answer {
   BlocksAnswer(Order order, const Served& served, const char* id_prefix, bool keeps_tokens = false)
       : Answer(std::move(order), served, id_prefix), keeps_tokens_(keeps_tokens) {}
 
+  bool keeps_tokens() const override { return keeps_tokens_; }
+
  protected:
   using Kind = ReplyPart::Kind;
 

@@ -61,7 +61,8 @@ class CompletionAnswer final : public ChoicesAnswer {
   LazyLists logprobs_of(int sequence, const Update& update) override {
     const bool lists_prompt = !offsets_[sequence] && !echoes_.texts.empty();
     std::vector<Listed> all = lists_prompt ? list_prompt(sequence, update) : std::vector<Listed>();
-    std::size_t offset = offsets_[sequence] ? *offsets_[sequence] : count_characters(echo_of(sequence));
+    const std::optional<std::size_t> known = offsets_[sequence];
+    std::size_t offset = known ? *known : count_characters(echo_of(sequence));
     for (const ScoredToken& scored : update.tokens) {
       all.push_back({scored.token, &scored, offset});
       offset += count_characters(served_.engine.token_bytes(scored.token));

@@ -12,6 +12,8 @@ namespace {
 void add_turn(const Fields& turn, const Notify& notify, Json& messages) {
   const std::string role = turn.required_text("role");
   const Json* content = turn.find("content");
+  if (role == "user" && !turn.json().contains("content"))
+    turn.refuse("content", "a text or a list of blocks");
   if (content == nullptr || !content->is_array())
     return add_message(messages, role, text_of_parts(turn, "content", notify));
   std::optional<std::string> text;
@@ -28,7 +30,7 @@ void add_turn(const Fields& turn, const Notify& notify, Json& messages) {
       const Json* input = block.find("input");
       // A call that was cut comes back with its text in partial_json.
       if (input == nullptr || input->empty()) input = block.find("partial_json");
-      calls.push_back(chat_call(block.required_text("id"), block.required_text("name"),
+      calls.push_back(chat_call(block.text("id").value_or(""), block.required_text("name"),
                                 input != nullptr ? *input : Json()));
     } else if (type == "tool_result") {
       const char* heading = block.flag("is_error").value_or(false) ? "Error: " : "";

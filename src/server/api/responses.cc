@@ -14,6 +14,26 @@
 namespace forerun::server {
 namespace {
 
+// Appends the JSON of `value`, with `lists` in place of its empty lists of log-probabilities. They are kept
+// as text, since a JSON tree of them takes 15 times the memory. No string can hold the gap: its quotes would
+// be escaped.
+void append_json(std::string& text, const Json& value, std::span<const std::string> lists) {
+  constexpr std::string_view kGap = R"("logprobs":[])";
+  const std::string json = dump_json(value);
+  std::size_t size = text.size() + json.size() + 1;
+  for (const std::string& list : lists) size += list.size();
+  text.reserve(size);
+  std::size_t done = 0;
+  for (const std::string& list : lists) {
+    const std::size_t gap = json.find(kGap, done);
+    if (gap == std::string::npos) break;
+    const std::size_t end = gap + kGap.size() - 1;
+    text.append(json, done, end - done).append(list);
+    done = end;
+  }
+  text.append(json, done);
+}
+
 class ResponseAnswer final : public BlocksAnswer {
  public:
   ResponseAnswer(Order order, const Served& served, std::string settings, ToolOrigins origins,
@@ -23,50 +43,59 @@ class ResponseAnswer final : public BlocksAnswer {
         origins_(std::move(origins)) {}
 
   bool write_whole(std::string& body) override {
-    body += response_text();
+    append_response(body);
     return true;
   }
 
  private:
   // It is joined as text, so that the settings and the output are not copied as trees.
-  std::string response_text() const {
+  void append_response(std::string& text) const {
     const auto members = [](std::string_view object) { return object.substr(1, object.size() - 2); };
-    return fmt::format(R"({{{},{},"output":{}}})", members(dump_json(response_)), members(settings_),
-                       dump_json(output_));
+    text += fmt::format(R"({{{},{},"output":)", members(dump_json(response_)), members(settings_));
+    append_json(text, output_, logprobs_);
+    text += '}';
   }
 
-  void announce(const std::string& what, const Json& fields) {
+  void announce(const std::string& what, const Json& fields, std::span<const std::string> logprobs = {}) {
     if (!order().streams) return;
     Json event{{"type", "response." + what}, {"sequence_number", events_++}};
     event.update(fields);
-    send(dump_json(event), "response." + what);
+    std::string text;
+    append_json(text, event, logprobs);
+    send(text, "response." + what);
   }
 
   void announce_response(const std::string& what) {
     if (!order().streams) return;
-    send(fmt::format(R"({{"type":"response.{}","sequence_number":{},"response":{}}})", what, events_++,
-                     response_text()),
-         "response." + what);
+    std::string text =
+        fmt::format(R"({{"type":"response.{}","sequence_number":{},"response":)", what, events_++);
+    append_response(text);
+    send(text += '}', "response." + what);
   }
 
   // The API has no event for this alone, but clients pass over a repeated one of this type.
   void on_silence() override { announce_response("in_progress"); }
 
-  void announce_inside(const Block& block, const std::string& what, Json fields) {
+  void announce_inside(const Block& block, const std::string& what, Json fields,
+                       std::span<const std::string> logprobs = {}) {
     fields.update({{"item_id", item()["id"]}, {"output_index", block.index}});
     if (block.kind != Kind::kCall) fields["content_index"] = 0;
-    announce(what, fields);
+    announce(what, fields, logprobs);
   }
 
   Json& item() { return output_.back(); }
   bool is_custom() { return item()["type"] == "custom_tool_call"; }
 
-  Json part_of(const Block& block) const {
+  std::span<const std::string> logprobs_of(const Block& block) const {
+    return std::span(logprobs_).last(block.kind == Kind::kContent ? 1 : 0);
+  }
+
+  static Json part_of(const Block& block) {
     if (block.kind == Kind::kReasoning) return {{"type", "reasoning_text"}, {"text", block.text}};
     return {{"type", "output_text"},
             {"text", block.text},
             {"annotations", Json::array()},
-            {"logprobs", logprobs_}};
+            {"logprobs", Json::array()}};
   }
 
   void on_begin() override {
@@ -95,7 +124,7 @@ class ResponseAnswer final : public BlocksAnswer {
   }
 
   void open(const Block& block) override {
-    logprobs_ = Json::array();
+    if (block.kind == Kind::kContent) logprobs_.emplace_back();
     output_.push_back(block.kind == Kind::kCall        ? new_call(block.name)
                       : block.kind == Kind::kReasoning ? Json{{"id", fresh_id("rs_")},
                                                               {"type", "reasoning"},
@@ -112,8 +141,11 @@ class ResponseAnswer final : public BlocksAnswer {
 
   void grow(const Block& block, const std::string& text, std::span<const ScoredToken> tokens) override {
     Json logprobs = Json::array();
-    for (const ScoredToken& token : tokens) logprobs.push_back(LogprobWriter{served_.engine}.entry(token));
-    logprobs_.insert(logprobs_.end(), logprobs.begin(), logprobs.end());
+    for (const ScoredToken& token : tokens) {
+      Json entry = LogprobWriter{served_.engine}.entry(token);
+      logprobs_.back().append(logprobs_.back().empty() ? "" : ",").append(dump_json(entry));
+      if (order().streams) logprobs.push_back(std::move(entry));
+    }
     if (!order().streams) return;
     if (block.kind == Kind::kContent) {
       announce_inside(block, "output_text.delta", {{"delta", text}, {"logprobs", logprobs}});
@@ -139,9 +171,9 @@ class ResponseAnswer final : public BlocksAnswer {
 
   void announce_part(const Block& block, const Json& part) {
     Json whole{{"text", block.text}};
-    if (block.kind == Kind::kContent) whole["logprobs"] = logprobs_;
-    announce_inside(block, part["type"].get<std::string>() + ".done", std::move(whole));
-    announce_inside(block, "content_part.done", {{"part", part}});
+    if (block.kind == Kind::kContent) whole["logprobs"] = Json::array();
+    announce_inside(block, part["type"].get<std::string>() + ".done", std::move(whole), logprobs_of(block));
+    announce_inside(block, "content_part.done", {{"part", part}}, logprobs_of(block));
   }
 
   void close(const Block& block, bool is_cut) override {
@@ -152,7 +184,8 @@ class ResponseAnswer final : public BlocksAnswer {
       if (order().streams) announce_part(block, part);
     }
     item()["status"] = is_cut ? "incomplete" : "completed";
-    if (order().streams) announce("output_item.done", {{"output_index", block.index}, {"item", item()}});
+    if (order().streams)
+      announce("output_item.done", {{"output_index", block.index}, {"item", item()}}, logprobs_of(block));
   }
 
   void end(const Completion& completion) override {
@@ -188,7 +221,7 @@ class ResponseAnswer final : public BlocksAnswer {
   ToolOrigins origins_;
   Json response_;  // without the settings and the output
   Json output_ = Json::array();
-  Json logprobs_;  // of the open block
+  std::vector<std::string> logprobs_;  // for each message in the output: its entries, with commas
   int events_ = 0;
 };
 

@@ -69,9 +69,10 @@ ClientText::ClientText(const ControlTokens& controls, Json& messages, Json& vari
   for (Json& message : messages) {
     const Json role = message["role"];
     const bool is_continued = continues_final_message && &message == &messages.back();
-    // Where the reasoning comes apart, its tags in the content are only talk.
-    const bool is_data =
-        message.erase(kHoldsData) > 0 || (message.contains("reasoning_content") && !is_continued);
+    // If a message has its reasoning in a field of its own, a <think> in its content is ordinary text.
+    const Json reasoning = message.value("reasoning_content", Json());
+    const bool has_reasoning = reasoning.is_string() && reasoning != Json("");
+    const bool is_data = message.erase(kHoldsData) > 0 || (has_reasoning && !is_continued);
     // Harmony's template refuses a finished turn that holds its marks.
     const bool is_answer = role == "assistant" && (!controls.has_channels_ || is_continued);
     const bool is_prompt = role == "assistant" || role == "user" || role == "system" || role == "developer";

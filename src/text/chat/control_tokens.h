@@ -34,9 +34,9 @@ class ControlTokens {
 
   bpe::TokenFinder finder_;
   // The tags that stay as they are.
-  Tags in_data_;     // such as a tool's result: the template's tags that are no tokens, which it may look for
-  Tags in_prompts_;  // those, and the tags of reasoning and calls that are not special tokens
-  Tags in_answers_;  // those, and the special ones
+  Tags in_data_;     // in tool results and documents: tags that the template mentions and that are not tokens
+  Tags in_prompts_;  // in system and user text: also the non-special tokens of reasoning and calls
+  Tags in_answers_;  // in the assistant's text: also the special tokens of reasoning and calls
   bool has_channels_;
 };
 

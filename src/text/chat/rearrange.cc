@@ -127,7 +127,7 @@ bool write_arguments_as_text(Json& messages) {
   });
 }
 
-// Templates add a default to a string, and take each property for an object with a description.
+// Some templates concatenate a `default` with a string, or read every property's `description`.
 void complete_properties(Json& schema) {
   if (!schema.is_structured()) return;
   if (schema.contains("default") && !schema["default"].is_string())
@@ -166,11 +166,12 @@ bool write_tools_as_text(Json& messages) {
   return has_changed;
 }
 
-void write_stray_results_as_text(Json& messages) {
+void write_stray_results_as_text(Json& messages, bool users_may_interrupt) {
   bool follows_call = false;
   for (Json& message : messages) {
     if (!has_role(message, "tool")) {
-      follows_call = message.contains("tool_calls");
+      if (!users_may_interrupt || has_role(message, "assistant"))
+        follows_call = message.contains("tool_calls");
     } else if (!follows_call) {
       message = result_as_text(message);
     }

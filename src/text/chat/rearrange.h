@@ -25,8 +25,9 @@ inline constexpr std::string_view kResultHeading = "The tool's result:\n";
 
 // For templates that know only users and assistants. Returns whether there were calls or results.
 bool write_tools_as_text(Json& messages);
-// For templates that show a result only right after its call.
-void write_stray_results_as_text(Json& messages);
+// For templates that show a result only after its call. With `users_may_interrupt`, the template allows
+// a user's message between the two.
+void write_stray_results_as_text(Json& messages, bool users_may_interrupt);
 // For templates that raise an error for tools without the optional fields.
 void complete_tools(Json& tools);
 

@@ -42,8 +42,9 @@ ChatRenderer::ResultSupport ChatRenderer::probe_result_support(const Json& varia
       "type": "function", "function": {"name": "probe", "arguments": {"x": "y"}}}]})");
   const Json result{
       {"role", "tool"}, {"tool_call_id", "call00000"}, {"name", "probe"}, {"content", "Probed."}};
-  const auto shows_result = [&](const Json& before) {
-    Json messages = Json::array({question, before, result});
+  const auto shows_result = [&](std::vector<Json> before) {
+    before.push_back(result);
+    Json messages = before;
     try {
       const std::string prompt = render_with_repairs(messages, variables, false);
       return prompt.find("Probed.") != std::string::npos && prompt.find(kResultHeading) == std::string::npos;
@@ -51,9 +52,11 @@ ChatRenderer::ResultSupport ChatRenderer::probe_result_support(const Json& varia
       return true;  // probing tells nothing
     }
   };
-  if (!shows_result(call)) return ResultSupport::kNone;
-  return shows_result({{"role", "assistant"}, {"content", "Said."}}) ? ResultSupport::kAnywhere
-                                                                     : ResultSupport::kAfterCall;
+  if (!shows_result({question, call})) return ResultSupport::kNone;
+  if (shows_result({question, {{"role", "assistant"}, {"content", "Said."}}}))
+    return ResultSupport::kAnywhere;
+  return shows_result({question, call, question}) ? ResultSupport::kAfterCall
+                                                  : ResultSupport::kRightAfterCall;
 }
 
 bool ChatRenderer::renders_tools(const Json& variables) const {
@@ -130,8 +133,11 @@ PromptText ChatRenderer::render(const Chat& chat, ReplyRules& rules, const Notif
 
   const ClientText client_text(controls_, messages, variables, continues);
   const ResultSupport result_support = result_support_[has_tools ? 1 : 0];
-  if (result_support == ResultSupport::kNone) write_tools_as_text(messages);
-  if (result_support == ResultSupport::kAfterCall) write_stray_results_as_text(messages);
+  if (result_support == ResultSupport::kNone) {
+    write_tools_as_text(messages);
+  } else if (result_support != ResultSupport::kAnywhere) {
+    write_stray_results_as_text(messages, result_support == ResultSupport::kAfterCall);
+  }
   if (has_tools && variables["tools"].is_array() && !renders_tools(variables)) {
     Json completed = variables;
     complete_tools(completed["tools"]);

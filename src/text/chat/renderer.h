@@ -21,7 +21,7 @@ class ChatRenderer {
   PromptText render(const Chat& chat, ReplyRules& rules, const Notify& notify) const;
 
  private:
-  enum class ResultSupport { kAnywhere, kAfterCall, kNone };
+  enum class ResultSupport { kAnywhere, kAfterCall, kRightAfterCall, kNone };
 
   ResultSupport probe_result_support(const Json& variables) const;
   bool renders_tools(const Json& variables) const;

@@ -239,7 +239,8 @@ class SchemaCompiler {
     return notation.enclose('{', e_.any_of(starts), required.empty() && min == 0);
   }
 
-  // The required properties keep their order, which loses none of them. The others may stand anywhere.
+  // Required properties come in their declared order, so that each is sure to occur. Others may come
+  // anywhere.
   Expr in_any_order(const std::vector<Expr>& needed, std::vector<Expr> optional, Expr other,
                     Notation& notation) {
     const int most = other == kNothing ? static_cast<int>(optional.size()) : kUnbounded;

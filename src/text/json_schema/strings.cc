@@ -86,7 +86,7 @@ automaton::Expr strings(const Term& term, automaton::Alphabet& alphabet, Gaps& g
   }
   const automaton::Expr all = e.all_of(demands);
   if (all != automaton::kNothing || without_formats == all || term.all("pattern").empty()) return all;
-  // zod writes a time without a zone so. The pattern says what was meant.
+  // zod gives a time without a zone the format `time`, which needs one. Its pattern says what was meant.
   gaps.insert("a format that contradicts its pattern");
   return without_formats;
 }

@@ -75,7 +75,7 @@ void CallFinder::take_between_calls(char byte, ReplyParts& parts) {
     if (!series_.has_mark && series_.calls == 0 && !syntax_.call_open.empty()) {
       series_.is_tentative = true;
       series_.lacks_end_tag =
-          last_letter_ == ':' || series_.is_in_code || (is_reasoning() && !series_.starts_text);
+          follows_colon_ || series_.is_in_code || (is_reasoning() && !series_.starts_text);
     }
     call_ = read_json_call(rules_, series_.has_mark);
     return take_call(byte, parts);
@@ -91,9 +91,9 @@ void CallFinder::take_between_calls(char byte, ReplyParts& parts) {
 
 // Models put a call's JSON in a code fence, as the whole answer or within the call's tags.
 bool CallFinder::take_fence(char byte) {
-  const bool may_open = series_.calls == 0 && (series_.has_mark || series_.starts_text);
+  const bool may_open = series_.follows_mark || (series_.calls == 0 && series_.starts_text);
   const bool is_label =
-      series_.calls == 0 && series_.has_fence && is_among(byte, "json") && !is_blank(held_.back());
+      series_.has_fence && is_among(byte, "json") && !held_.empty() && is_among(held_.back(), "`jso");
   if (!is_label && (byte != '`' || !(may_open || series_.has_fence))) return false;
   series_.has_fence = true;
   if (series_.calls == 0 || !held_.empty()) held_ += byte;
@@ -120,7 +120,7 @@ void CallFinder::take_tag(ReplyParts& parts) {
     series_.lacks_end_tag = false;
     if (std::exchange(series_.has_fence, false)) code_ = {};
   } else {
-    series_.has_mark = true;
+    series_.has_mark = series_.follows_mark = true;
   }
   if (!held_.empty() || tag_ != syntax_.call_close) held_ += tag_;
   tag_.clear();
@@ -147,10 +147,12 @@ void CallFinder::end_call(ReplyParts& parts) {
   const std::string unread(call_->unread());
   call_.reset();
   ++series_.calls;
+  series_.follows_mark = false;
   if (series_.is_tentative) {
     held_.resize(held_.size() - unread.size());
   } else {
     ++whole_calls_;
+    has_call_since_text_ = true;
     held_.clear();
     code_ = {};
   }
@@ -175,7 +177,13 @@ void CallFinder::give_up(ReplyParts& parts) {
 }
 
 void CallFinder::write_text(std::string_view text, ReplyParts& parts) {
-  if (!text.empty() && !is_blank(text.back())) last_letter_ = text.back();
+  if (text.empty()) return;
+  // Clients join the text on both sides of a call.
+  if (std::exchange(has_call_since_text_, false) && last_letter_ && !is_blank(text[0]))
+    add_part(parts, text_kind_, "\n");
+  if (const std::size_t last = text.find_last_not_of("*_ \n\r\t"); last != std::string_view::npos)
+    follows_colon_ = text[last] == ':';
+  if (!is_blank(text.back())) last_letter_ = text.back();
   recent_.append(text.substr(text.size() - std::min<std::size_t>(text.size(), 2)));
   recent_.erase(0, recent_.size() - std::min<std::size_t>(recent_.size(), 2));
   add_part(parts, text_kind_, text);

@@ -36,9 +36,10 @@ class CallFinder {
     bool is_in_code = false;
     bool is_tentative = false;
     bool has_mark = false;
+    bool follows_mark = false;   // no call has come since the last opening tag
     bool is_quoted = false;      // it begins a code span, and never counts
     bool has_fence = false;      // its JSON is in a code fence
-    bool lacks_end_tag = false;  // bare JSON after a colon, which counts only once an end tag follows
+    bool lacks_end_tag = false;  // bare JSON after a colon, in code or in reasoning needs one to count
     int calls = 0;
     ReplyParts parts;  // while it is tentative
   };
@@ -61,9 +62,11 @@ class CallFinder {
   ReplyPart::Kind text_kind_;
   MarkdownCode code_;
   std::optional<char> last_letter_;  // of the text
-  std::string recent_ = " ";         // the last two bytes of the text
-  std::string held_;  // blanks, or an open series' raw text, which is written out if it is no call
-  std::string tag_;   // after that, what may become a tag
+  bool follows_colon_ = false;       // the text ends with one, apart from blanks and Markdown's emphasis
+  bool has_call_since_text_ = false;
+  std::string recent_ = " ";  // the last two bytes of the text
+  std::string held_;          // blanks, or an open series' raw text, which is written out if it is no call
+  std::string tag_;           // after that, what may become a tag
   Series series_;
   std::unique_ptr<CallReader> call_;
   int whole_calls_ = 0;

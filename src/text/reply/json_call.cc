@@ -19,10 +19,8 @@ class JsonCall final : public CallReader {
   bool complete(bool /*is_tentative*/, ReplyParts& /*parts*/) override { return has_name_ && !in_arguments_; }
 
   Verdict take(char byte, ReplyParts& parts) override {
-    if (text_ == "{" && !is_blank(byte) && byte != '"' && byte != '\'') {
-      if (!has_mark_) return Verdict::kNoCall;   // prose and code have braces too, and must not be held back
-      if (byte == '{') return Verdict::kGoesOn;  // Qwen2.5's template shows the brace doubled
-    }
+    // Prose and code have braces too, and must not be held back.
+    if (!has_mark_ && text_ == "{" && !is_blank(byte) && byte != '"' && byte != '\'') return Verdict::kNoCall;
     std::string json;
     repair_.take(byte, json);
     for (const char each : json) {
@@ -82,9 +80,15 @@ class JsonCall final : public CallReader {
     const Json declared = tool != nullptr ? tool->parameters->value("properties", Json()) : Json();
     call.erase("name");
     if (call.value("type", Json()) == "function") call.erase("type");
-    const bool is_wrapped =
-        call.size() == 1 && call.front().is_object() && !declared.contains(call.begin().key());
-    return is_wrapped ? call.front() : call;
+    Json wrapper = call;
+    for (const char* label : {"type", "id"}) wrapper.erase(label);
+    if (wrapper.size() != 1 || declared.contains(wrapper.begin().key())) return call;
+    const std::string& key = wrapper.begin().key();
+    const bool is_usual_key = key == "args" || key == "input" || key == "params" || key == "kwargs";
+    if (!is_usual_key && call.size() > 1) return call;
+    const Json& value = wrapper.front();
+    const bool is_text_of_object = value.is_string() && parse_repaired(value.get<std::string>()).is_object();
+    return value.is_object() || (is_usual_key && (value.is_null() || is_text_of_object)) ? value : call;
   }
 
   bool take_whole(ReplyParts& parts) {

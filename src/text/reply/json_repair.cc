@@ -7,7 +7,31 @@
 
 namespace forerun {
 
+namespace {
+
+// Whether `text`, which follows a comma in an object, starts with the next key or with the object's end.
+// Nothing while that is still open.
+std::optional<bool> starts_member(std::string_view text) {
+  constexpr std::size_t kLongestKey = 256;
+  const auto open = [&] { return text.size() > kLongestKey ? std::optional(true) : std::nullopt; };
+  std::size_t at = text.find_first_not_of(kReplyBlanks);
+  if (at == std::string_view::npos) return open();
+  if (is_among(text[at], "}<")) return true;
+  if (const char quote = text[at]; is_among(quote, "\"'")) {
+    for (++at; at < text.size() && text[at] != quote;) at += text[at] == '\\' ? 2 : 1;
+    ++at;
+  } else {
+    while (at < text.size() && (std::isalnum(static_cast<unsigned char>(text[at])) != 0 || text[at] == '_'))
+      ++at;
+  }
+  at = text.find_first_not_of(kReplyBlanks, at);
+  return at == std::string_view::npos ? open() : std::optional(text[at] == ':');
+}
+
+}  // namespace
+
 bool JsonRepair::take(char byte, std::string& json) {
+  if (closers_.empty() && place_ == Place::kAfterValue) return true;  // held bytes may outlast the value
   if (quote_.empty()) {
     take_structure(byte, json);
   } else if (is_after_quote_) {
@@ -19,12 +43,9 @@ bool JsonRepair::take(char byte, std::string& json) {
 }
 
 void JsonRepair::flush(std::string& json) {
+  while (is_after_quote_) end_string(json);
   json += gap_;
-  if (is_after_quote_) {
-    json += '"';
-  } else {
-    append_escaped(json, word_ + held_);
-  }
+  append_escaped(json, word_ + held_);
   gap_ = word_ = held_ = "";
 }
 
@@ -34,8 +55,11 @@ void JsonRepair::take_structure(char byte, std::string& json) {
     if (!ends) return take_word(byte, json);
     write_word(json);
   }
+  if (std::exchange(expects_second_brace_, false) && byte == '}') return;
   if (is_blank(byte)) {
     if (!is_gemma_) gap_ += byte;
+  } else if (byte == '{' && expects_key() && place_ == Place::kBeforeItem && gap_.empty()) {
+    doubled_depths_.push_back(closers_.size());  // Qwen2.5's template shows braces doubled
   } else if (byte == '}') {
     while (closers_.size() > 1 && closers_.back() == ']') close_bracket(json);
     close_bracket(json);
@@ -80,7 +104,9 @@ void JsonRepair::take_string(char byte, std::string& json) {
   if (quote_ != kGemmaQuote && (!held_.empty() || byte == '\\')) return take_escape(byte, json);
   if (byte != quote_[held_.size()]) append_escaped(json, std::exchange(held_, {}));
   if (byte != quote_[held_.size()]) {
-    last_in_string_ = byte;
+    string_.last = byte;
+    if (is_among(byte, "([{")) ++string_.open_brackets;
+    if (is_among(byte, ")]}") && string_.open_brackets > 0) --string_.open_brackets;
     return append_escaped(json, {&byte, 1});
   }
   held_ += byte;
@@ -113,26 +139,43 @@ void JsonRepair::take_escape(char byte, std::string& json) {
   }
 }
 
-// A quote closes a value only if what follows can follow a value, and it closes no inner quotation.
+// Whether a quote ends its string, going by the text `after` it. Nothing while that text does not tell.
+std::optional<bool> JsonRepair::quote_closes(std::string_view after) const {
+  const std::size_t next = after.find_first_not_of(kReplyBlanks);
+  if (next == std::string_view::npos) return std::nullopt;
+  const char byte = after[next];
+  const bool is_in_object = closers_.back() == '}';
+  // Outside brackets, an inner quote may lack its partner, as in "music of the '90s".
+  if (string_.is_in_quotation && (string_.open_brackets > 0 || (byte == ',' && !is_in_object))) return false;
+  if (place_ == Place::kAfterKey) return true;
+  const bool holds_code = quote_.size() == 1 && (string_.open_brackets > 0 || string_.has_inner_quote);
+  if (byte == ',' && is_in_object && holds_code) return starts_member(after.substr(next + 1));
+  const bool lacks_comma = byte == quote_[0] && next > 0;
+  return is_among(byte, ",}<") || byte == closers_.back() || lacks_comma;
+}
+
 void JsonRepair::take_after_quote(char byte, std::string& json) {
-  if (is_blank(byte)) return held_.push_back(byte);
-  const bool has_blanks = held_.size() > quote_.size();
-  const bool lacks_comma = byte == quote_[0] && has_blanks;
-  const bool fits =
-      place_ == Place::kAfterKey || is_among(byte, ",}<") || byte == closers_.back() || lacks_comma;
-  if (fits && !is_in_quotation_) {
-    json += '"';
-    if (!is_gemma_) gap_ = held_.substr(quote_.size());
-    quote_ = {};
-  } else {
-    append_escaped(json, held_);
-    is_in_quotation_ =
-        !is_in_quotation_ && quote_.size() == 1 && !has_blanks && is_among(last_in_string_, " \n([{=,:");
-    last_in_string_ = held_.back();
-  }
-  held_.clear();
+  held_ += byte;
+  if (is_blank(byte)) return;
+  const std::optional<bool> closes = quote_closes(std::string_view(held_).substr(quote_.size()));
+  if (!closes) return;
+  if (*closes) return end_string(json);
+  const std::string after = std::exchange(held_, {}).substr(quote_.size());
+  append_escaped(json, quote_);
+  const bool opens = quote_.size() == 1 && !is_blank(after[0]) && is_among(string_.last, " \n([{=,:");
+  string_.is_in_quotation = !string_.is_in_quotation && opens;
+  string_.has_inner_quote = true;
+  string_.last = quote_.back();
   is_after_quote_ = false;
-  take(byte, json);
+  for (const char each : after) take(each, json);
+}
+
+void JsonRepair::end_string(std::string& json) {
+  const std::string after = std::exchange(held_, {}).substr(quote_.size());
+  json += '"';
+  quote_ = {};
+  is_after_quote_ = false;
+  for (const char each : after) take(each, json);
 }
 
 bool JsonRepair::expects_key() const {
@@ -150,7 +193,7 @@ void JsonRepair::begin_string(std::string_view quote, std::string& json) {
   begin_item(json);
   json += '"';
   quote_ = quote;
-  last_in_string_ = ' ';
+  string_ = {};
 }
 
 void JsonRepair::write_word(std::string& json) {
@@ -173,6 +216,7 @@ void JsonRepair::close_bracket(std::string& json) {
   if (!is_among(',', gap_)) json += gap_;
   gap_.clear();
   json += closers_.back();
+  expects_second_brace_ = std::erase(doubled_depths_, closers_.size()) > 0;
   closers_.pop_back();
   place_ = Place::kAfterValue;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -10,7 +11,8 @@ namespace forerun {
 
 // Rewrites an object or a list that a model writes as valid JSON, a byte at a time. Valid JSON passes
 // unchanged. It mends raw control characters, unknown escapes and inner quotes in strings; single quotes,
-// bare words and Python's constants; missing and trailing commas; and brackets that an end tag finds open.
+// bare words and Python's constants; doubled braces; missing and trailing commas; and brackets that an end
+// tag finds open.
 class JsonRepair {
  public:
   // Gemma's dialect also has strings between kGemmaQuote, without escapes. It gets the usual blanks.
@@ -34,6 +36,8 @@ class JsonRepair {
   void take_string(char byte, std::string& json);
   void take_escape(char byte, std::string& json);
   void take_after_quote(char byte, std::string& json);
+  std::optional<bool> quote_closes(std::string_view after) const;
+  void end_string(std::string& json);
   bool expects_key() const;
   void begin_item(std::string& json);
   void begin_string(std::string_view quote, std::string& json);
@@ -48,10 +52,16 @@ class JsonRepair {
   std::string gap_;         // blanks and a comma, until an item follows them
   std::string word_;        // a bare key or value, until its end shows
   std::string_view quote_;  // of the open string
-  std::string held_;        // in a string: an escape, or what may be its closing quote and blanks
+  std::string held_;        // in a string: an escape, or what may be its closing quote and the bytes after it
   bool is_after_quote_ = false;
-  bool is_in_quotation_ = false;  // an inner quote has opened one, as in print("a", b)
-  char last_in_string_ = ' ';
+  struct {
+    char last = ' ';
+    int open_brackets = 0;
+    bool has_inner_quote = false;
+    bool is_in_quotation = false;            // an inner quote has opened one, as in print("a", b)
+  } string_;                                 // the open string, so far
+  std::vector<std::size_t> doubled_depths_;  // of the open objects that began with {{
+  bool expects_second_brace_ = false;
   std::string_view end_tag_;
 };
 

@@ -41,6 +41,7 @@ Json calls_format(const Syntax& syntax, const Demands& demands) {
 }
 
 // Texts in which the parser could find a call that the grammar has not checked. A mark alone is only talk.
+// A code fence after a mark counts too: a model that began one there could not write its call.
 Json hidden_call(const Syntax& syntax, const Demands& demands) {
   std::vector<Json> strict_names;
   for (const Demands::Call& call : demands.calls) {
@@ -53,7 +54,7 @@ Json hidden_call(const Syntax& syntax, const Demands& demands) {
   const Json any = text_without({});
   const Json unquoted = except(any, in_turn({any, pattern(fmt::format("[{}]`", kBeforeCodeSpan))}));
   const Json mark =
-      pattern(fmt::format(R"(({}|{})([\s\[\],;`json]|{})*(\{{|{}))", loosely(syntax.call_open),
+      pattern(fmt::format(R"(({0}|{1})([\s\[\],;`json]|{0}|{2})*(\{{|``|{3}))", loosely(syntax.call_open),
                           loosely(kCallOpen), loosely(syntax.call_close), loosely(syntax.call_lead)));
   Json marked = in_turn({unquoted, mark, any});
   if (syntax.form != ToolForm::kQwenXml) return marked;

@@ -52,6 +52,9 @@ class XmlCall final : public CallReader {
   bool complete(bool is_tentative, ReplyParts& parts) override {
     if (state_ == State::kAfterName && !is_tentative && tag_.empty()) {
       give_name(parts);
+    } else if (!value_.stray.empty()) {
+      tag_ = value_.stray;
+      end_value(parts);
     } else if (state_ == State::kValue && (!is_tentative || is_end_tag(value_.last_tag))) {
       end_last_value(parts);
     } else {
@@ -62,7 +65,10 @@ class XmlCall final : public CallReader {
   }
 
   void flush(ReplyParts& parts) override {
-    if (is_end_tag(value_.last_tag)) return end_value(parts);
+    if (is_end_tag(value_.last_tag)) {
+      end_value(parts);
+      return add_part(parts, ReplyPart::Kind::kContent, value_.stray);
+    }
     release(parts);
     if (!value_.streams) write_escaped(value_.text, parts);
   }
@@ -76,6 +82,7 @@ class XmlCall final : public CallReader {
     std::string text;    // so far
     std::string blanks;  // held back, before the run
     std::string run;     // tags and blanks, held back
+    std::string stray;   // words after a number's or a constant's end tag, held back
     XmlTag first_tag = XmlTag::kNone;
     XmlTag last_tag = XmlTag::kNone;
     bool has_begun = false;
@@ -129,6 +136,7 @@ class XmlCall final : public CallReader {
   }
 
   void take_value(char byte, ReplyParts& parts) {
+    if (!value_.stray.empty()) return take_stray(byte, parts);
     const bool starts_crlf = value_.is_inline && value_.text.empty() && value_.run.empty() && tag_.empty() &&
                              value_.blanks == "\r";
     if ((!std::exchange(value_.has_begun, true) || starts_crlf) && byte == '\n') {
@@ -143,12 +151,28 @@ class XmlCall final : public CallReader {
     const bool is_scalar =
         (value_types() & (parameter::kText | parameter::kWord | parameter::kArray | parameter::kObject)) == 0;
     if (tag == XmlTag::kNone && is_scalar && is_end_tag(value_.first_tag)) {
-      end_value(parts);  // no number or constant holds a tag, so these words follow the call
-      end_call(parts);
+      value_.stray = std::exchange(tag_, {});  // no number or constant holds a tag, so the value has ended
     } else if (tag == XmlTag::kNone) {
       release(parts);
     } else if (tag != XmlTag::kPartial) {
       take_tag(tag, parts);
+    }
+  }
+
+  // Stray words are a slip if more of the call follows them soon. Otherwise they follow the call.
+  void take_stray(char byte, ReplyParts& parts) {
+    constexpr std::size_t kLongestSlip = 32;
+    std::string& stray = value_.stray += byte;
+    const std::size_t start = std::min(stray.rfind('<'), stray.size());
+    const XmlTag tag = start < stray.size() ? xml_tag_of(stray.substr(start)) : XmlTag::kNone;
+    if (tag == XmlTag::kKey || tag == XmlTag::kFunctionEnd || tag == XmlTag::kCallEnd) {
+      tag_ = std::exchange(stray, {}).substr(start);
+      take_tag(tag, parts);
+    } else if (tag == XmlTag::kCall || tag == XmlTag::kFunction ||
+               (tag == XmlTag::kPartial ? start : stray.size()) > kLongestSlip) {
+      tag_ = stray;
+      end_value(parts);
+      end_call(parts);
     }
   }
 
