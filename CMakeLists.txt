@@ -37,10 +37,15 @@ if(NOT FORERUN_BACKEND_ONLY)
   file(GLOB jinja src/text/jinja/*.cc src/text/chat_template.cc)  # their private names do not mix
   set_source_files_properties(${jinja} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   forerun_folder(comm forerun_backend fmt::fmt ${CMAKE_DL_LIBS})
-  forerun_folder(model forerun_io forerun_comm)
-  forerun_folder(draft forerun_model)
+  forerun_folder(checkpoint forerun_io forerun_backend)
+  forerun_folder(layers forerun_checkpoint forerun_comm)
+  forerun_folder(models forerun_layers)
+  forerun_folder(draft forerun_models)
   forerun_folder(schedule forerun_base)
-  forerun_folder(engine forerun_text forerun_model forerun_draft forerun_schedule)
+  forerun_folder(runtime forerun_text forerun_draft forerun_schedule)
+  forerun_folder(load forerun_runtime)
+  forerun_folder(protocol forerun_load)
+  forerun_folder(engine forerun_protocol)
   forerun_folder(bench forerun_engine)
   forerun_folder(inspect forerun_engine)
   forerun_folder(server forerun_engine Boost::headers PkgConfig::prometheus)
@@ -53,7 +58,8 @@ if(NOT FORERUN_BACKEND_ONLY)
   add_executable(forerun ${sources})
   target_link_libraries(forerun forerun_bench forerun_inspect forerun_server CLI11::CLI11 PkgConfig::libedit)
   target_compile_definitions(forerun PRIVATE FORERUN_VERSION="${PROJECT_VERSION}")
-  forerun_precompile(forerun_io forerun_text forerun_model forerun_draft forerun_engine forerun_bench
+  forerun_precompile(forerun_io forerun_text forerun_checkpoint forerun_layers forerun_models forerun_draft
+    forerun_runtime forerun_load forerun_protocol forerun_engine forerun_bench
     forerun_inspect forerun_server forerun)
   # Only a run with several ranks loads it, from beside the command.
   set(MPI_CXX_SKIP_MPICXX ON)

@@ -1,6 +1,6 @@
 # forerun_backend: the reference and CPU back ends, and CUDA if nvcc is there. It needs no outside library.
 set(backend ${FORERUN_ROOT}/src/backend)
-file(GLOB sources CONFIGURE_DEPENDS ${backend}/*.cc ${backend}/reference/*.cc ${backend}/cpu/*.cc)
+file(GLOB sources CONFIGURE_DEPENDS ${FORERUN_ROOT}/src/ops/*.cc ${backend}/*.cc ${backend}/reference/*.cc ${backend}/cpu/*.cc)
 add_library(forerun_backend STATIC ${sources} ${backend}/cpu/isa/portable.cc)
 target_link_libraries(forerun_backend PUBLIC forerun_base)
 if(FORERUN_QUICK)

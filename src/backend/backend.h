@@ -8,16 +8,16 @@
 #include <vector>
 
 #include "backend/link.h"
-#include "backend/operands.h"
+#include "ops/operands.h"
 #include "base/host_memory.h"
-#include "step/indexer.h"
-#include "step/lookup.h"
-#include "step/pick.h"
-#include "step/row_rule.h"
-#include "step/rule.h"
-#include "step/scan.h"
-#include "step/score.h"
-#include "step/trim.h"
+#include "ops/layer/indexer.h"
+#include "ops/speculate/lookup.h"
+#include "ops/speculate/sample.h"
+#include "ops/layer/elementwise.h"
+#include "ops/op.h"
+#include "ops/layer/delta_rule.h"
+#include "ops/speculate/logprobs.h"
+#include "ops/speculate/trim_trees.h"
 
 namespace forerun {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backend/operands.h"
+#include "ops/operands.h"
 
 namespace forerun {
 

@@ -3,7 +3,7 @@
 #include <array>
 #include <cstdint>
 
-#include "backend/operands.h"
+#include "ops/operands.h"
 
 // Rounds weights at load, alike for every back end.
 namespace forerun {

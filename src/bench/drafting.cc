@@ -5,11 +5,11 @@
 #include <span>
 
 #include "base/fail.h"
-#include "bench/contender.h"
+#include "bench/variant.h"
 #include "draft/scripted_drafter.h"
-#include "engine/drafters.h"
-#include "engine/loading.h"
-#include "engine/sizing.h"
+#include "load/drafters.h"
+#include "load/loading.h"
+#include "load/sizing.h"
 
 namespace forerun {
 namespace {

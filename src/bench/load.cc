@@ -12,9 +12,9 @@
 #include "base/stopwatch.h"
 #include "bench/conversation.h"
 #include "bench/openai_client.h"
-#include "engine/jobs.h"
-#include "engine/options.h"
-#include "engine/sizing.h"
+#include "runtime/tokenized_request.h"
+#include "load/options.h"
+#include "load/sizing.h"
 
 namespace forerun {
 namespace {

@@ -5,8 +5,8 @@
 
 #include "base/fail.h"
 #include "base/random.h"
-#include "engine/jobs.h"
-#include "engine/openai_body.h"
+#include "runtime/tokenized_request.h"
+#include "protocol/openai_body.h"
 #include "io/batch_line.h"
 #include "io/fields.h"
 #include "io/json_lines.h"

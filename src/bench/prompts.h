@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "bench/bench.h"
-#include "engine/model_text.h"
+#include "load/model_text.h"
 #include "io/files.h"
 #include "schedule/plan.h"
 

@@ -7,10 +7,10 @@
 #include "base/stopwatch.h"
 #include "bench/prompts.h"
 #include "draft/scripted_drafter.h"
-#include "engine/generator.h"
-#include "engine/jobs.h"
-#include "engine/site.h"
-#include "engine/sizing.h"
+#include "runtime/engine_core.h"
+#include "runtime/tokenized_request.h"
+#include "load/device_context.h"
+#include "load/sizing.h"
 
 namespace forerun {
 namespace {

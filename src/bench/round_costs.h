@@ -1,7 +1,7 @@
 #pragma once
 
 #include "bench/bench.h"
-#include "model/model.h"
+#include "models/model.h"
 
 namespace forerun {
 

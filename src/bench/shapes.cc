@@ -9,7 +9,7 @@
 #include "bench/bench.h"
 #include "draft/block_model.h"
 #include "draft/eagle_model.h"
-#include "engine/formats.h"
+#include "load/formats.h"
 
 namespace forerun {
 namespace {

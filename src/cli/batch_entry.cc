@@ -8,8 +8,8 @@
 #include <map>
 #include <utility>
 
-#include "engine/answer_json.h"
-#include "engine/openai_body.h"
+#include "protocol/answer_json.h"
+#include "protocol/openai_body.h"
 #include "io/batch_line.h"
 #include "server/memory_watch.h"
 

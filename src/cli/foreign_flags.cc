@@ -6,8 +6,8 @@
 
 #include <string>
 
-#include "engine/options.h"
-#include "step/draft_tree.h"
+#include "load/options.h"
+#include "state/draft_tree.h"
 
 namespace forerun::cli {
 namespace {

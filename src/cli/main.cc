@@ -11,8 +11,8 @@
 #include "cli/serve_flags.h"
 #include "cli/terminal.h"
 #include "cli/train.h"
-#include "engine/jobs.h"
-#include "engine/tree_json.h"
+#include "runtime/tokenized_request.h"
+#include "protocol/tree_json.h"
 #include "inspect/inspect.h"
 
 namespace forerun::cli {

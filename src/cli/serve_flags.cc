@@ -8,8 +8,8 @@
 
 #include "base/fail.h"
 #include "cli/log.h"
-#include "engine/jobs.h"
-#include "engine/vllm_options.h"
+#include "runtime/tokenized_request.h"
+#include "protocol/vllm_options.h"
 
 namespace forerun::cli {
 namespace {

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "backend/downloader.h"
-#include "comm/group.h"
+#include "comm/process_group.h"
 #include "comm/layout.h"
 
 namespace forerun {

@@ -5,8 +5,8 @@
 #include <numeric>
 
 #include "base/fail.h"
-#include "model/families.h"
-#include "model/weight_loader.h"
+#include "models/families.h"
+#include "layers/weight_loader.h"
 
 namespace forerun {
 namespace {

@@ -3,9 +3,9 @@
 #include <string>
 #include <vector>
 
-#include "model/config.h"
-#include "model/tensors.h"
-#include "step/block_rules.h"
+#include "models/config.h"
+#include "checkpoint/tensors.h"
+#include "ops/speculate/block_draft.h"
 
 namespace forerun {
 

@@ -2,8 +2,8 @@
 
 #include <memory>
 
-#include "model/model.h"
-#include "model/weight_loader.h"
+#include "models/model.h"
+#include "layers/weight_loader.h"
 
 namespace forerun {
 

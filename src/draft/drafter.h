@@ -3,8 +3,8 @@
 #include <span>
 
 #include "backend/backend.h"
-#include "model/model.h"
-#include "step/draft_profile.h"
+#include "models/model.h"
+#include "state/draft_profile.h"
 
 namespace forerun {
 

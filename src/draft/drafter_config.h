@@ -3,8 +3,8 @@
 #include <string>
 
 #include "io/fields.h"
-#include "model/config.h"
-#include "model/tensors.h"
+#include "models/config.h"
+#include "checkpoint/tensors.h"
 
 // What the configs of all trained drafters share.
 namespace forerun {

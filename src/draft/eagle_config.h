@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "model/config.h"
-#include "model/tensors.h"
+#include "models/config.h"
+#include "checkpoint/tensors.h"
 
 namespace forerun {
 

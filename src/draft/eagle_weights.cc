@@ -6,7 +6,7 @@
 
 #include "base/fail.h"
 #include "draft/eagle_model.h"
-#include "model/weight_loader.h"
+#include "layers/weight_loader.h"
 
 namespace forerun {
 namespace {

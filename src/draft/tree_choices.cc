@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "base/fail.h"
-#include "step/guesses.h"
+#include "ops/speculate/draft_top_k.h"
 
 namespace forerun {
 

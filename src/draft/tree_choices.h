@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "step/tree_shape.h"
+#include "state/tree_shape.h"
 
 namespace forerun {
 

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "base/notices.h"
-#include "engine/generator.h"
+#include "runtime/engine_core.h"
 
 namespace forerun {
 

@@ -4,8 +4,8 @@
 
 #include "base/fail.h"
 #include "engine/engine_parts.h"
-#include "engine/jobs.h"
-#include "engine/options.h"
+#include "runtime/tokenized_request.h"
+#include "load/options.h"
 #include "engine/preparation.h"
 
 namespace forerun {

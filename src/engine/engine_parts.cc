@@ -3,9 +3,9 @@
 #include <utility>
 
 #include "base/fail.h"
-#include "engine/formats.h"
-#include "engine/sizing.h"
-#include "engine/sources.h"
+#include "load/formats.h"
+#include "load/sizing.h"
+#include "load/sources.h"
 
 namespace forerun {
 

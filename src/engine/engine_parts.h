@@ -2,12 +2,12 @@
 
 #include "draft/function_drafter.h"
 #include "engine/drafter_watch.h"
-#include "engine/drafters.h"
-#include "engine/generator.h"
-#include "engine/loading.h"
-#include "engine/model_text.h"
+#include "load/drafters.h"
+#include "runtime/engine_core.h"
+#include "load/loading.h"
+#include "load/model_text.h"
 #include "engine/open_requests.h"
-#include "engine/site.h"
+#include "load/device_context.h"
 
 namespace forerun {
 

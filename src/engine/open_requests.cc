@@ -3,7 +3,7 @@
 #include <new>
 #include <utility>
 
-#include "engine/jobs.h"
+#include "runtime/tokenized_request.h"
 
 namespace forerun {
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/stopwatch.h"
-#include "engine/generator.h"
+#include "runtime/engine_core.h"
 #include "engine/preparation.h"
 
 namespace forerun {

@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "base/fail.h"
-#include "engine/jobs.h"
-#include "step/lookup.h"
+#include "runtime/tokenized_request.h"
+#include "ops/speculate/lookup.h"
 #include "text/reply/structure.h"
 
 namespace forerun {

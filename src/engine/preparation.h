@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "engine/model_text.h"
-#include "engine/transcript.h"
+#include "load/model_text.h"
+#include "engine/output_processor.h"
 
 namespace forerun {
 

@@ -6,13 +6,13 @@
 
 #include <utility>
 
-#include "engine/drafters.h"
-#include "engine/formats.h"
-#include "engine/loading.h"
-#include "engine/options.h"
-#include "engine/site.h"
-#include "engine/sizing.h"
-#include "engine/sources.h"
+#include "load/drafters.h"
+#include "load/formats.h"
+#include "load/loading.h"
+#include "load/options.h"
+#include "load/device_context.h"
+#include "load/sizing.h"
+#include "load/sources.h"
 #include "inspect/probe.h"
 #include "inspect/wirings.h"
 

@@ -7,9 +7,9 @@
 #include <set>
 
 #include "draft/tree_choices.h"
-#include "engine/drafters.h"
-#include "engine/generator.h"
-#include "engine/jobs.h"
+#include "load/drafters.h"
+#include "runtime/engine_core.h"
+#include "runtime/tokenized_request.h"
 
 namespace forerun {
 namespace {

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "draft/draft_model.h"
-#include "engine/model_text.h"
+#include "load/model_text.h"
 
 namespace forerun {
 

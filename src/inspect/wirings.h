@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "engine/drafter_folder.h"
+#include "load/drafter_folder.h"
 
 namespace forerun {
 

@@ -5,7 +5,7 @@
 
 #include "backend/backend.h"
 #include "python/bindings.h"
-#include "step/ops/sampling_rules.h"
+#include "ops/interop/sampling.h"
 
 namespace forerun::python {
 

@@ -2,11 +2,11 @@
 
 #include <nlohmann/json.hpp>
 
-#include "engine/answer_json.h"
-#include "engine/openai_body.h"
+#include "protocol/answer_json.h"
+#include "protocol/openai_body.h"
 #include "engine/shared_engine.h"
-#include "engine/tree_json.h"
-#include "engine/vllm_options.h"
+#include "protocol/tree_json.h"
+#include "protocol/vllm_options.h"
 #include "io/request_json.h"
 #include "python/bindings.h"
 

@@ -1,6 +1,6 @@
 // The ops that are the engine's own kernels.
 #include "python/arguments.h"
-#include "step/ops/rule.h"
+#include "ops/interop/interop.h"
 
 namespace forerun::python {
 namespace {

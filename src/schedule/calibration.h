@@ -3,7 +3,7 @@
 #include <array>
 #include <vector>
 
-#include "step/batch.h"
+#include "state/batch.h"
 
 namespace forerun {
 

@@ -5,7 +5,7 @@
 
 #include "schedule/calibration.h"
 #include "schedule/cost_model.h"
-#include "schedule/prospects.h"
+#include "schedule/acceptance_model.h"
 
 namespace forerun {
 

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "step/experts.h"
+#include "ops/layer/moe.h"
 
 namespace forerun {
 namespace {

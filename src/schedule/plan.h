@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "step/batch.h"
-#include "step/draft_profile.h"
-#include "step/tree_shape.h"
+#include "state/batch.h"
+#include "state/draft_profile.h"
+#include "state/tree_shape.h"
 
 namespace forerun {
 

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "schedule/block_cache.h"
+#include "schedule/kv_cache_manager.h"
 #include "schedule/controller.h"
 
 namespace forerun {

@@ -8,7 +8,7 @@
 
 #include <algorithm>
 
-#include "step/sequences.h"
+#include "state/sequences.h"
 
 namespace forerun::server {
 

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "server/exchanges.h"
+#include "server/request_handler.h"
 #include "server/serve.h"
 
 namespace forerun::server {

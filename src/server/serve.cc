@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "base/fail.h"
-#include "engine/options.h"
-#include "engine/sizing.h"
+#include "load/options.h"
+#include "load/sizing.h"
 #include "server/routes.h"
 
 namespace forerun::server {

@@ -8,7 +8,7 @@
 #include "draft/model_drafter.h"
 #include "draft/scripted_drafter.h"
 #include "draft/tree_choices.h"
-#include "engine/jobs.h"
+#include "runtime/tokenized_request.h"
 #include "engine/tiny_model.h"
 #include "support/backends.h"
 #include "support/buffers.h"

@@ -2,7 +2,7 @@
 
 #include <gtest/gtest.h>
 
-#include "model/shard.h"
+#include "models/shard.h"
 #include "support/buffers.h"
 
 namespace forerun {

@@ -5,7 +5,7 @@
 
 #include "draft/lookup_drafter.h"
 #include "draft/scripted_drafter.h"
-#include "engine/jobs.h"
+#include "runtime/tokenized_request.h"
 #include "engine/tiny_model.h"
 #include "support/backends.h"
 #include "support/buffers.h"

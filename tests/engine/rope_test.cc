@@ -1,4 +1,4 @@
-#include "model/rope.h"
+#include "layers/rope.h"
 
 #include <gtest/gtest.h>
 

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <utility>
 
-#include "step/commit_rule.h"
-#include "step/experts.h"
-#include "step/team.h"
-#include "step/trim.h"
+#include "ops/speculate/accept.h"
+#include "ops/layer/moe.h"
+#include "ops/team.h"
+#include "ops/speculate/trim_trees.h"
 
 namespace forerun {
 namespace {

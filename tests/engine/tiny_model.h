@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "draft/draft_model.h"
-#include "engine/generator.h"
+#include "runtime/engine_core.h"
 
 namespace forerun {
 

@@ -4,7 +4,7 @@
 #include "backend/reference/reference_backend.h"
 #include "harness.h"
 #include "io/model_files.h"
-#include "model/model.h"
+#include "models/model.h"
 
 namespace forerun::fuzz {
 namespace {

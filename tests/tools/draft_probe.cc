@@ -7,13 +7,13 @@
 #include <sstream>
 
 #include "backend/reference/reference_backend.h"
-#include "engine/drafters.h"
-#include "engine/generator.h"
-#include "engine/jobs.h"
-#include "engine/loading.h"
-#include "engine/site.h"
-#include "engine/sizing.h"
-#include "engine/tree_json.h"
+#include "load/drafters.h"
+#include "runtime/engine_core.h"
+#include "runtime/tokenized_request.h"
+#include "load/loading.h"
+#include "load/device_context.h"
+#include "load/sizing.h"
+#include "protocol/tree_json.h"
 #include "support/buffers.h"
 
 namespace forerun {

@@ -5,12 +5,12 @@
 #include <sstream>
 
 #include "backend/reference/reference_backend.h"
-#include "engine/formats.h"
-#include "engine/generator.h"
-#include "engine/jobs.h"
-#include "engine/loading.h"
-#include "engine/site.h"
-#include "engine/sizing.h"
+#include "load/formats.h"
+#include "runtime/engine_core.h"
+#include "runtime/tokenized_request.h"
+#include "load/loading.h"
+#include "load/device_context.h"
+#include "load/sizing.h"
 #include "support/buffers.h"
 
 namespace forerun {

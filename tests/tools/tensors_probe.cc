@@ -4,7 +4,7 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
-#include "model/tensors.h"
+#include "checkpoint/tensors.h"
 
 namespace forerun {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backend/codes.h"
+#include "ops/codes.h"
 #include "backend/cpu/kernels.h"
 
 // One output's stored codes, in the words that CodeWords describes. These lie `lanes` apart.

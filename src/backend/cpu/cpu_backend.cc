@@ -9,8 +9,8 @@
 #include "backend/cpu/kv_tiles.h"
 #include "backend/cpu/products.h"
 #include "backend/host_backend.h"
-#include "step/ops/rule.h"
-#include "step/team.h"
+#include "ops/interop/interop.h"
+#include "ops/team.h"
 
 namespace forerun::cpu {
 namespace {

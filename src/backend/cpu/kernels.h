@@ -3,9 +3,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "backend/gate.h"
-#include "backend/precision.h"
-#include "step/delta_step.h"
+#include "ops/gate.h"
+#include "ops/precision.h"
+#include "state/delta_step.h"
 
 // The border between the CPU back end and the code that is compiled once for each instruction set. Only plain
 // data crosses it: an inline function seen by both sides could be linked in a form that this CPU cannot run.

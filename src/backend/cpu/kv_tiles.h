@@ -1,7 +1,7 @@
 #pragma once
 
-#include "backend/operands.h"
-#include "step/batch.h"
+#include "ops/operands.h"
+#include "state/batch.h"
 
 // Writes to the cache, in the order that kernels.h describes.
 namespace forerun::cpu {

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "backend/cpu/kernels.h"
-#include "backend/operands.h"
+#include "ops/operands.h"
 #include "base/host_memory.h"
 #include "base/thread_pool.h"
 

@@ -3,9 +3,9 @@
 #include <cstdint>
 #include <cstring>
 
-#include "backend/codes.h"
+#include "ops/codes.h"
 #include "backend/cuda/warp.cuh"
-#include "backend/operands.h"
+#include "ops/operands.h"
 
 namespace forerun::cuda {
 

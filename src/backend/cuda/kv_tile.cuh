@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backend/cuda/warp.cuh"
-#include "backend/operands.h"
+#include "ops/operands.h"
 
 namespace forerun::cuda {
 

@@ -5,7 +5,7 @@
 #include "backend/cuda/cluster.cuh"
 #include "backend/cuda/hopper.cuh"
 #include "backend/cuda/warp.cuh"
-#include "step/pick.h"
+#include "ops/speculate/sample.h"
 
 // The teams of a GPU. SoloTeam describes their calls.
 namespace forerun::cuda {

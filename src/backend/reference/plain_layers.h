@@ -2,9 +2,9 @@
 
 #include <vector>
 
-#include "backend/operands.h"
-#include "step/delta_step.h"
-#include "step/latent.h"
+#include "ops/operands.h"
+#include "state/delta_step.h"
+#include "ops/layer/mla.h"
 
 // The layers' arithmetic, as its formulas state it. All matrices are fp32.
 namespace forerun::reference {

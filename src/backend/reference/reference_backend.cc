@@ -6,9 +6,9 @@
 
 #include "backend/host_backend.h"
 #include "backend/reference/plain_layers.h"
-#include "backend/reference/plain_steps.h"
+#include "backend/reference/plain_speculation.h"
 #include "forerun/error.h"
-#include "step/team.h"
+#include "ops/team.h"
 
 namespace forerun {
 namespace {

@@ -5,7 +5,7 @@
 #include <ctime>
 #include <utility>
 
-#include "engine/jobs.h"
+#include "runtime/tokenized_request.h"
 
 namespace forerun::server {
 namespace {

@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
-#include "server/api/order.h"
-#include "server/api/refusal.h"
+#include "server/api/api_request.h"
+#include "server/api/api_error.h"
 
 namespace forerun::server {
 

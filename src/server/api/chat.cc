@@ -2,7 +2,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
-#include "engine/answer_json.h"
+#include "protocol/answer_json.h"
 #include "server/api/choices.h"
 
 namespace forerun::server {

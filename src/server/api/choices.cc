@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
-#include "engine/answer_json.h"
+#include "protocol/answer_json.h"
 
 namespace forerun::server {
 namespace {

@@ -1,7 +1,7 @@
 // /v1/messages
 #include <nlohmann/json.hpp>
 
-#include "engine/answer_json.h"
+#include "protocol/answer_json.h"
 #include "server/api/blocks.h"
 #include "server/api/messages_input.h"
 

@@ -5,7 +5,7 @@
 #include <ctime>
 #include <nlohmann/json.hpp>
 
-#include "engine/answer_json.h"
+#include "protocol/answer_json.h"
 #include "server/api/blocks.h"
 #include "server/api/logprobs.h"
 #include "server/api/response_settings.h"

@@ -3,7 +3,7 @@
 #include <map>
 #include <string>
 
-#include "server/api/order.h"
+#include "server/api/api_request.h"
 
 namespace forerun::server {
 

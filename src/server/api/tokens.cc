@@ -4,7 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "engine/openai_body.h"
+#include "protocol/openai_body.h"
 #include "server/api/logprobs.h"
 #include "server/api/messages_input.h"
 #include "text/utf8.h"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "server/api/order.h"
+#include "server/api/api_request.h"
 
 namespace forerun::server {
 

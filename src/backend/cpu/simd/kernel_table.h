@@ -3,7 +3,7 @@
 #include "backend/cpu/simd/attention.h"
 #include "backend/cpu/simd/ceilings.h"
 #include "backend/cpu/simd/delta_rule.h"
-#include "backend/cpu/simd/latent_attention.h"
+#include "backend/cpu/simd/mla_attention.h"
 #include "backend/cpu/simd/matmul.h"
 #include "backend/cpu/simd/reductions.h"
 

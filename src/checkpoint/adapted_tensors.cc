@@ -1,0 +1,216 @@
+// A checkpoint with an adapter. The tensors that the adapter saved whole replace the model's; its low-rank
+// factors stay apart, as LoraTerms.
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+#include <utility>
+
+#include "base/fail.h"
+#include "base/thread_pool.h"
+#include "checkpoint/adapter.h"
+
+namespace forerun {
+namespace {
+
+// `values` has the shape [cols][rows] if it is transposed.
+std::vector<Bf16> as_factor(const std::vector<float>& values, int rows, bool is_transposed, float scale) {
+  std::vector<Bf16> factor(values.size());
+  const std::size_t cols = values.size() / rows;
+  for (std::size_t row = 0; std::cmp_less(row, rows); ++row) {
+    for (std::size_t col = 0; col < cols; ++col)
+      factor[row * cols + col] = to_bf16(scale * values[is_transposed ? col * rows + row : row * cols + col]);
+  }
+  return factor;
+}
+
+// DoRA scales each row of W + B A to a trained length. A row's gain does not depend on the threads.
+std::vector<float> dora_gains(const LoraTerm& term, const RowReader& read_base, std::vector<float> lengths,
+                              int threads) {
+  constexpr int kRows = 64;
+  constexpr int kCols = 16;  // a fixed count, so that the compiler keeps their sums in vector registers
+  const int stride = round_up(term.inputs, kCols);
+  std::vector<float> a(std::size_t{1} * term.rank * stride);
+  for (std::size_t i = 0; i < term.a.size(); ++i)
+    a[i / term.inputs * stride + i % term.inputs] = to_float(term.a[i]);
+  ThreadPool(threads).share(ceil_div(term.outputs, kRows), [&](int item, int) {
+    const int count = std::min(kRows, term.outputs - item * kRows);
+    std::vector<Bf16> base(std::size_t{1} * count * term.inputs);
+    read_base(item * kRows, count, base.data());
+    for (int row = 0; row < count; ++row) {
+      const int output = item * kRows + row;
+      double squares = 0;
+      for (int first = 0; first < term.inputs; first += kCols) {
+        float sums[kCols] = {};
+        for (int k = 0; k < term.rank; ++k) {
+          const float b = to_float(term.b[std::size_t{1} * output * term.rank + k]);
+          for (int i = 0; i < kCols; ++i) sums[i] += b * a[k * stride + first + i];
+        }
+        for (int i = 0; i < std::min(kCols, term.inputs - first); ++i) {
+          const double value = sums[i] + to_float(base[row * term.inputs + first + i]);
+          squares += value * value;
+        }
+      }
+      lengths[output] = squares > 0 ? static_cast<float>(lengths[output] / std::sqrt(squares)) : 0;
+    }
+  });
+  return lengths;
+}
+
+class AdaptedTensors final : public TensorsView {
+ public:
+  AdaptedTensors(std::unique_ptr<Tensors> base, const std::filesystem::path& folder, const Notify& notify,
+                 int threads)
+      : TensorsView(*base), base_(std::move(base)), adapter_(folder, notify), threads_(threads) {
+    untie();
+    for (const auto& [name, change] : adapter_.changes) {
+      if (!has(name)) refuse_as_placeless(name);
+      const std::optional<Extent> extent = stored_.extent_of(source_of(name));
+      if (extent && (change.saved == nullptr || change.saved->shape.size() == 2))
+        check_shapes(name, change, *extent);
+    }
+  }
+
+  bool has(const std::string& name) const override { return stored_.has(source_of(name)); }
+
+  RowReader matrix(const std::string& name, int rows, int cols) override {
+    RowReader base = stored_.matrix(source_of(name), rows, cols);
+    if (!is_replaced(name)) return base;
+    const StoredTensor& saved = *adapter_.changes.at(name).saved;
+    check(name, "copy", &saved, {rows, cols});
+    return in_bf16(float_rows(adapter_.file, saved, cols), cols);
+  }
+
+  std::optional<LoraTerm> lora(const std::string& name, int rows, int cols) override {
+    const Adapter::Change* change = take(name);
+    if (change == nullptr || change->a == nullptr) return std::nullopt;
+    const int rank = change->rank;
+    const bool is_transposed = change->is_transposed;
+    check_shapes(name, *change, {rows, cols});
+    const auto read = [&](const StoredTensor* factor, std::size_t size) {
+      return adapter_.file.floats(*factor, 0, size * rank);
+    };
+    LoraTerm term{.outputs = rows,
+                  .inputs = cols,
+                  .rank = rank,
+                  .a = as_factor(read(is_transposed ? change->b : change->a, cols), rank, is_transposed, 1),
+                  .b = as_factor(read(is_transposed ? change->a : change->b, rows), rows, is_transposed,
+                                 change->scale)};
+    if (change->magnitudes != nullptr)
+      term.gains = dora_gains(term, matrix(name, rows, cols),
+                              adapter_.file.floats(*change->magnitudes, 0, rows), threads_);
+    return term;
+  }
+
+  Precision format_of(const std::string& name, int cols) const override {
+    return is_replaced(name) ? Precision::kBf16 : stored_.format_of(source_of(name), cols);
+  }
+
+  ByteReader byte_rows(const std::string& name, int rows, int cols) override {
+    return stored_.byte_rows(source_of(name), rows, cols);
+  }
+  std::optional<CodedMatrix> coded_matrix(const std::string& name, int rows, int cols) override {
+    return is_replaced(name) ? std::nullopt : stored_.coded_matrix(source_of(name), rows, cols);
+  }
+
+  std::vector<float> vector(const std::string& name, int size) override {
+    return or_saved(name, {size}, stored_.vector(name, size));
+  }
+  std::vector<float> array(const std::string& name, const std::vector<std::int64_t>& shape) override {
+    return or_saved(name, shape, stored_.array(name, shape));
+  }
+
+  void set_aside(const std::string& prefix) override {
+    stored_.set_aside(prefix);
+    for (const auto& [name, change] : adapter_.changes) {
+      if (name.starts_with(prefix)) taken_.insert(name);
+    }
+  }
+  void replace(std::vector<NamedTensor>&& tensors) override {
+    for (const std::string& name : adapter_.file.names()) adapter_.file.check_still_there(name);
+    stored_.replace(std::move(tensors));
+  }
+  void account_for_the_rest() const override {
+    stored_.account_for_the_rest();
+    for (const auto& [name, change] : adapter_.changes) {
+      if (!taken_.contains(name)) refuse_as_placeless(name);
+    }
+  }
+
+ private:
+  // An adapter changes each of two tied tables by itself, so the one that is not stored starts as the other.
+  void untie() {
+    std::string kept = "model.embed_tokens.weight";
+    std::string missing = "lm_head.weight";
+    if (!stored_.has(kept)) std::swap(kept, missing);
+    if (stored_.has(missing) || (!changes(kept) && !changes(missing))) return;
+    copy_ = {missing, kept};
+    for (const auto& [from, to] : {copy_, {kept, missing}}) {
+      if (!changes(from) || !adapter_.changes[from].saved_as_base) continue;
+      if (Adapter::Change& other = adapter_.changes[to]; other.saved == nullptr)
+        other.saved = adapter_.changes[from].saved;
+    }
+  }
+
+  std::string source_of(const std::string& name) const { return name == copy_.first ? copy_.second : name; }
+  bool changes(const std::string& name) const { return adapter_.changes.contains(name); }
+  bool is_replaced(const std::string& name) const {
+    return changes(name) && adapter_.changes.at(name).saved != nullptr;
+  }
+
+  const Adapter::Change* take(const std::string& name) {
+    if (!changes(name)) return nullptr;
+    taken_.insert(name);
+    return &adapter_.changes.at(name);
+  }
+
+  std::vector<float> or_saved(const std::string& name, const std::vector<std::int64_t>& shape,
+                              std::vector<float> values) {
+    const Adapter::Change* change = take(name);
+    if (change == nullptr) return values;
+    if (change->a != nullptr) refuse_as_placeless(name);
+    check(name, "copy", change->saved, shape);
+    return adapter_.file.floats(*change->saved, 0, values.size());
+  }
+
+  void check_shapes(const std::string& name, const Adapter::Change& change, Extent matrix) const {
+    const auto [rows, cols] = matrix;
+    check(name, "copy", change.saved, {rows, cols});
+    check(name, "lora_A", change.a, {change.rank, change.is_transposed ? rows : cols});
+    check(name, "lora_B", change.b, {change.is_transposed ? cols : rows, change.rank});
+    check(name, "lora_magnitude_vector", change.magnitudes, {rows});
+  }
+
+  void check(const std::string& name, const char* part, const StoredTensor* tensor,
+             const std::vector<std::int64_t>& shape) const {
+    if (tensor == nullptr || tensor->shape == shape) return;
+    fail(
+        "{}: the adapter's {} of {} has the shape [{}], but the model and {} imply [{}], so it is for "
+        "another model; run it with the one that it was trained on",
+        adapter_.folder, part, name, fmt::join(tensor->shape, ", "), kAdapterConfigFile,
+        fmt::join(shape, ", "));
+  }
+
+  [[noreturn]] void refuse_as_placeless(const std::string& name) const {
+    fail(
+        "{}: the adapter changes {}, for which the model has no place, so it is for another model; run it "
+        "with the one that it was trained on",
+        adapter_.folder, name);
+  }
+
+  std::unique_ptr<Tensors> base_;
+  Adapter adapter_;
+  int threads_;
+  std::pair<std::string, std::string> copy_;  // a table that is not stored, and the one that it is tied to
+  std::set<std::string> taken_;
+};
+
+}  // namespace
+
+std::unique_ptr<Tensors> apply_adapter(std::unique_ptr<Tensors> base, const std::filesystem::path& folder,
+                                       const Notify& notify, int threads) {
+  return std::make_unique<AdaptedTensors>(std::move(base), folder, notify, threads);
+}
+
+}  // namespace forerun

@@ -1,0 +1,179 @@
+#include "checkpoint/adapter.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <regex>
+
+#include "base/fail.h"
+#include "io/fields.h"
+
+namespace forerun {
+namespace {
+
+// A number that a list of patterns overrides for some modules. The first counts that matches a name's last
+// parts.
+class ByModule {
+ public:
+  ByModule(const Fields& config, const std::string& key, const std::string& patterns_key)
+      : usual_(config.positive(key, 8)) {
+    const std::optional<Fields> patterns = config.object(patterns_key);
+    if (!patterns) return;
+    for (const auto& [text, value] : patterns->json().items()) {
+      Pattern& pattern = patterns_.emplace_back(Pattern{"." + text, patterns->positive(text)});
+      // Some adapters name each of their thousands of modules, and expressions are slow.
+      if (text.find_first_of("\\^$*+?|()[]{}") == std::string::npos) continue;
+      try {
+        pattern.expression.emplace("(.*\\.)?(" + text + ")");
+      } catch (const std::regex_error&) {
+        config.refuse(patterns_key, fmt::format("keyed by regular expressions, and {} is none", quote(text)));
+      }
+    }
+  }
+
+  double of(const std::string& module) const {
+    const std::string dotted = "." + module;
+    for (const Pattern& pattern : patterns_) {
+      if (pattern.expression ? std::regex_match(module, *pattern.expression)
+                             : dotted.ends_with(pattern.ending))
+        return pattern.value;
+    }
+    return usual_;
+  }
+
+ private:
+  struct Pattern {
+    std::string ending;
+    double value;
+    std::optional<std::regex> expression;
+  };
+
+  double usual_;
+  std::vector<Pattern> patterns_;
+};
+
+void refuse_other_adapters(const Fields& config, const std::string& folder) {
+  if (config.text("peft_type") != "LORA") config.refuse("peft_type", "\"LORA\"");
+  const auto refuse = [&](const char* key, const Json& value) {
+    fail(
+        "{}: the adapter has {} = {}, which is not supported; use a plain LoRA or DoRA adapter, or a model "
+        "that PEFT has merged it into",
+        folder, key, quote(value));
+  };
+  for (const char* key :
+       {"alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "lora_bias",
+        "target_parameters", "trainable_token_indices", "use_bdlora", "use_qalora"}) {
+    if (const Json* value = config.find(key); value != nullptr && *value != false && !value->empty())
+      refuse(key, *value);
+  }
+  // These were trained on a model from which their first values had been taken away.
+  const Json* start = config.find("init_lora_weights");
+  for (const char* method : {"pissa", "olora", "corda", "astra", "loftq", "lora_ga"}) {
+    if (start != nullptr && start->is_string() && start->get<std::string>().starts_with(method))
+      refuse("init_lora_weights", *start);
+  }
+}
+
+bool is_outside_text_model(const std::string& name) {
+  constexpr std::array kParts{".vision_tower.", ".vision_model.", ".visual.",     ".multi_modal_projector.",
+                              ".embed_vision.", ".audio_tower.",  ".embed_audio."};
+  return std::ranges::any_of(
+      kParts, [dotted = "." + name](const char* part) { return dotted.find(part) != std::string::npos; });
+}
+
+std::filesystem::path weights_of_adapter(const std::filesystem::path& folder) {
+  for (const char* name : {kAdapterConfigFile, kAdapterWeightsFile}) {
+    if (!is_present(folder / name))
+      fail("{} has no {}; give --lora the folder of a PEFT adapter that was saved as safetensors",
+           folder.string(), name);
+  }
+  return folder / kAdapterWeightsFile;
+}
+
+}  // namespace
+
+void check_adapter_config(const std::filesystem::path& folder) {
+  const Json json = read_json(folder / kAdapterConfigFile);
+  refuse_other_adapters(Fields(json, (folder / kAdapterConfigFile).string() + ": "), folder.string());
+}
+
+Adapter::Adapter(const std::filesystem::path& path, const Notify& notify)
+    : folder(path.string()), file(Checkpoint::of_file(weights_of_adapter(path))) {
+  const Json json = read_json(path / kAdapterConfigFile);
+  const Fields config(json, (path / kAdapterConfigFile).string() + ": ");
+  refuse_other_adapters(config, folder);
+  const ByModule ranks(config, "r", "rank_pattern");
+  const ByModule alphas(config, "lora_alpha", "alpha_pattern");
+  const bool is_stabilised = config.flag("use_rslora").value_or(false);
+  const bool is_dora = config.flag("use_dora").value_or(false);
+
+  std::vector<std::string> aside;
+  for (const std::string& stored_name : file.names()) {
+    const StoredTensor* tensor = file.find(stored_name);
+    constexpr std::string_view kWrapper = "base_model.model.";
+    constexpr std::size_t kLongestName = 500;  // matching an expression recurses for each letter
+    const std::string name = stored_name.substr(stored_name.starts_with(kWrapper) ? kWrapper.size() : 0);
+    if (is_outside_text_model(name)) {
+      aside.push_back(name);
+      continue;
+    }
+    if (name.size() > kLongestName)
+      fail("{}: the adapter has {}, so it is for another model", folder, quote(name));
+    if (tensor->dtype != "F32" && tensor->dtype != "F16" && tensor->dtype != "BF16")
+      fail("{}: {} is stored as {}; use an adapter in BF16, F16 or F32", folder, name, tensor->dtype);
+    const std::size_t end = std::min({name.find(".lora_"), name.find(".base_layer."), name.size()});
+    const std::string module = name.substr(0, end);
+    const std::string part = name.substr(end);
+    const bool is_a = part == ".lora_A.weight" || part == ".lora_embedding_A";
+    if (is_a || part == ".lora_B.weight" || part == ".lora_embedding_B") {
+      Change& change = changes[text_model_name(module + ".weight")];
+      (is_a ? change.a : change.b) = tensor;
+      change.is_transposed = !part.ends_with(".weight");
+      const double rank = ranks.of(module);
+      change.rank = static_cast<int>(std::clamp(rank, 1.0, 1e9));
+      change.scale = static_cast<float>(alphas.of(module) / (is_stabilised ? std::sqrt(rank) : rank));
+    } else if (part == ".lora_magnitude_vector" || part == ".lora_magnitude_vector.weight") {
+      changes[text_model_name(module + ".weight")].magnitudes = tensor;
+    } else {
+      const bool is_base = part.starts_with(".base_layer.");
+      Change& change = changes[text_model_name(is_base ? module + part.substr(part.find('.', 1)) : name)];
+      change.saved = tensor;
+      change.saved_as_base = is_base;
+    }
+  }
+  for (const auto& [name, change] : changes) {
+    const bool has_a = change.a != nullptr;
+    if (has_a != (change.b != nullptr) || (has_a && is_dora) != (change.magnitudes != nullptr))
+      fail(
+          "{}: the adapter must have lora_A and lora_B for {}, and a lora_magnitude_vector just if use_dora "
+          "is true; save it again",
+          folder, name);
+    if (is_dora && change.is_transposed)
+      fail("{}: DoRA is not supported for the embedding; use a model that PEFT has merged the adapter into",
+           folder);
+  }
+  if (changes.empty()) fail("{}: the adapter has no tensors for a text model; leave --lora out", folder);
+  if (!aside.empty())
+    notify(fmt::format("{} of the adapter's tensors are not for the text model and are not used, such as {}",
+                       aside.size(), aside[0]));
+}
+
+std::string adapter_fingerprint(const std::filesystem::path& folder) {
+  constexpr std::uint64_t kPiece = 1 << 20;
+  std::size_t hash = 0;
+  std::string piece;
+  for (const char* name : {kAdapterConfigFile, kAdapterWeightsFile}) {
+    const Descriptor file(folder / name, O_RDONLY);
+    for (std::uint64_t start = 0, size = file.size(); start < size; start += kPiece) {
+      piece.resize(std::min(kPiece, size - start));
+      file.read(start, std::as_writable_bytes(std::span(piece)));
+      hash = hash * 31 + std::hash<std::string>()(piece);
+    }
+  }
+  return fmt::format("{:016x}", hash);
+}
+
+}  // namespace forerun

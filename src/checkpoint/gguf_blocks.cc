@@ -1,0 +1,234 @@
+// Each struct is a block as the file has it. decode() writes its codes, and scale(i) is the step and the low
+// of its span i.
+#include "checkpoint/gguf_blocks.h"
+#include "checkpoint/mxfp4.h"
+
+#include <array>
+#include <cstring>
+
+namespace forerun {
+namespace blocks {
+namespace {
+
+using Byte = std::uint8_t;
+
+struct Half {
+  Byte low, high;
+
+  float value() const { return half_to_float(low | high << 8); }
+};
+
+struct Scale {
+  float step;
+  float low = 0;  // follows from the format's zero, if it has one
+};
+
+// Fields of kWidth bits. Each run of kRun bytes holds kRun values in its lowest field, the next kRun in the
+// field above, and so on. They go to bit kShift of the values, which the first call sets and later ones add
+// to.
+template <int kWidth, int kRun, int kShift = 0, std::size_t kBytes>
+void spread(const Byte (&bytes)[kBytes], Byte* __restrict values) {
+  for (std::size_t run = 0; run < kBytes; run += kRun) {
+    for (int bit = 0; bit < 8; bit += kWidth, values += kRun) {
+      for (int i = 0; i < kRun; ++i)
+        values[i] = (kShift > 0 ? values[i] : 0) | (bytes[run + i] >> bit & ((1 << kWidth) - 1)) << kShift;
+    }
+  }
+}
+
+// Bit i of the four bytes is the fifth of code i.
+void add_fifth_bits(const Byte (&bits)[4], Byte* codes) {
+  for (int i = 0; i < 4; ++i, codes += 8) {
+    // Each byte of the word keeps its own bit, which the sum carries to the byte's top.
+    const std::uint64_t own = bits[i] * 0x0101010101010101ULL & 0x8040201008040201ULL;
+    std::uint64_t word;
+    std::memcpy(&word, codes, sizeof word);
+    word |= ((own + 0x7f7f7f7f7f7f7f7fULL) & 0x8080808080808080ULL) >> 3;
+    std::memcpy(codes, &word, sizeof word);
+  }
+}
+
+constexpr CodeTable kIq4 =
+    around_128({-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113});
+
+struct Q40 {
+  Half step;
+  Byte nibbles[16];
+
+  void decode(Byte* codes) const { spread<4, 16>(nibbles, codes); }
+  Scale scale(int) const { return {step.value()}; }
+};
+
+struct Q41 {
+  Half step, low;
+  Byte nibbles[16];
+
+  void decode(Byte* codes) const { spread<4, 16>(nibbles, codes); }
+  Scale scale(int) const { return {step.value(), low.value()}; }
+};
+
+struct Q50 {
+  Half step;
+  Byte fifths[4], nibbles[16];
+
+  void decode(Byte* codes) const {
+    spread<4, 16>(nibbles, codes);
+    add_fifth_bits(fifths, codes);
+  }
+  Scale scale(int) const { return {step.value()}; }
+};
+
+struct Q51 {
+  Half step, low;
+  Byte fifths[4], nibbles[16];
+
+  void decode(Byte* codes) const {
+    spread<4, 16>(nibbles, codes);
+    add_fifth_bits(fifths, codes);
+  }
+  Scale scale(int) const { return {step.value(), low.value()}; }
+};
+
+struct Q80 {
+  Half step;
+  Byte values[32];  // signed
+
+  void decode(Byte* __restrict codes) const {
+    for (int i = 0; i < 32; ++i) codes[i] = values[i] ^ 128;
+  }
+  Scale scale(int) const { return {step.value()}; }
+};
+
+struct Mxfp4 {
+  Byte exponent, nibbles[16];
+
+  void decode(Byte* codes) const { spread<4, 16>(nibbles, codes); }
+  Scale scale(int) const { return {mxfp4_step(exponent)}; }
+};
+
+struct Q2K {
+  Byte factors[16], pairs[64];
+  Half step, depth;
+
+  void decode(Byte* codes) const { spread<2, 32>(pairs, codes); }
+  Scale scale(int i) const { return {step.value() * (factors[i] & 15), -depth.value() * (factors[i] >> 4)}; }
+};
+
+struct Q3K {
+  Byte thirds[32], pairs[64], factor_nibbles[8], factor_pairs[4];
+  Half step;
+
+  void decode(Byte* codes) const {
+    spread<2, 32>(pairs, codes);
+    spread<1, 32, 2>(thirds, codes);
+  }
+  Scale scale(int i) const {
+    const int factor = (factor_nibbles[i % 8] >> i / 8 * 4 & 15) | (factor_pairs[i % 4] >> i / 4 * 2 & 3)
+                                                                       << 4;
+    return {step.value() * (factor - 32)};
+  }
+};
+
+// Eight factors of 6 bits for the step, and eight for the depth of the low. The last four of each have their
+// top bits above the first four.
+struct SixBitScales {
+  Half step, depth;
+  Byte steps[4], depths[4], nibbles[4];
+
+  Scale scale(int i) const {
+    const auto factor = [&](const Byte* own, int shift) {
+      return i < 4 ? own[i] & 63 : (nibbles[i - 4] >> shift & 15) | own[i - 4] >> 6 << 4;
+    };
+    return {step.value() * factor(steps, 0), -depth.value() * factor(depths, 4)};
+  }
+};
+
+struct Q4K {
+  SixBitScales scales;
+  Byte nibbles[128];
+
+  void decode(Byte* codes) const { spread<4, 32>(nibbles, codes); }
+  Scale scale(int i) const { return scales.scale(i); }
+};
+
+struct Q5K {
+  SixBitScales scales;
+  Byte fifths[32], nibbles[128];
+
+  void decode(Byte* codes) const {
+    spread<4, 32>(nibbles, codes);
+    spread<1, 32, 4>(fifths, codes);
+  }
+  Scale scale(int i) const { return scales.scale(i); }
+};
+
+struct Q6K {
+  Byte nibbles[128], pairs[64];
+  std::int8_t factors[16];
+  Half step;
+
+  void decode(Byte* codes) const {
+    spread<4, 64>(nibbles, codes);
+    spread<2, 32, 4>(pairs, codes);
+  }
+  Scale scale(int i) const { return {step.value() * factors[i]}; }
+};
+
+struct Iq4Xs {
+  Half step;
+  Byte factor_pairs[2], factor_nibbles[4], nibbles[128];
+
+  void decode(Byte* codes) const { spread<4, 16>(nibbles, codes); }
+  Scale scale(int i) const {
+    const int factor = (factor_nibbles[i / 2] >> i % 2 * 4 & 15) | (factor_pairs[i / 4] >> i % 4 * 2 & 3)
+                                                                       << 4;
+    return {step.value() * (factor - 32)};
+  }
+};
+
+template <class Block, int kValues, int kSpan, int kZero, const CodeTable* kTable>
+void decode_all(std::span<const Byte> bytes, CodeRows out) {
+  for (std::size_t at = 0; at < bytes.size(); at += sizeof(Block), out = out.from(kValues)) {
+    Block block;
+    std::memcpy(&block, &bytes[at], sizeof block);
+    block.decode(out.codes);
+    if (const CodeTable* table = kTable) {
+      for (int i = 0; i < kValues; ++i) out.codes[i] = (*table)[out.codes[i]];
+    }
+    for (int span = 0; span < kValues / kSpan; ++span) {
+      const Scale scale = block.scale(span);
+      for (int i = span * kSpan / kLeastSpan; i < (span + 1) * kSpan / kLeastSpan; ++i) {
+        out.steps[i] = scale.step;
+        out.lows[i] = kZero >= 0 ? -kZero * scale.step : scale.low;
+      }
+    }
+  }
+}
+
+template <class Block, int kValues, int kSpan, int kZero = -1, const CodeTable* kTable = nullptr>
+constexpr BlockCoding coding(std::string_view type, int bits) {
+  return {type, {bits, kSpan, kZero, kTable}, decode_all<Block, kValues, kSpan, kZero, kTable>};
+}
+
+constexpr std::array kCodings{
+    coding<Q40, 32, 32, 8>("Q4_0", 4),
+    coding<Q41, 32, 32>("Q4_1", 4),
+    coding<Q50, 32, 32, 16>("Q5_0", 5),
+    coding<Q51, 32, 32>("Q5_1", 5),
+    coding<Q80, 32, 32, 128>("Q8_0", 8),
+    coding<Q2K, 256, 16>("Q2_K", 2),
+    coding<Q3K, 256, 16, 4>("Q3_K", 3),
+    coding<Q4K, 256, 32>("Q4_K", 4),
+    coding<Q5K, 256, 32>("Q5_K", 5),
+    coding<Q6K, 256, 16, 32>("Q6_K", 6),
+    coding<Q40, 32, 32, 128, &kIq4>("IQ4_NL", 4),
+    coding<Iq4Xs, 256, 32, 128, &kIq4>("IQ4_XS", 4),
+    coding<Mxfp4, 32, 32, 128, &kTwiceE2M1>("MXFP4", 4),
+};
+
+}  // namespace
+}  // namespace blocks
+
+std::span<const BlockCoding> block_codings() { return blocks::kCodings; }
+
+}  // namespace forerun

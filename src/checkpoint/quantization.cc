@@ -1,0 +1,137 @@
+#include "checkpoint/quantization.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "base/ascii.h"
+#include "base/fail.h"
+#include "models/config.h"
+
+namespace forerun {
+namespace {
+
+class QuantizationReader {
+ public:
+  QuantizationReader(const Fields& fields, const std::string& source, const std::string& usual_method)
+      : fields_(fields), source_(source), method_(word(fields, "quant_method", usual_method)) {}
+
+  Quantization read() {
+    if (method_ == "awq") {
+      read_awq();
+    } else if (method_ == "gptq") {
+      read_gptq();
+    } else if (method_ != "compressed-tensors" && method_ != "fp8" && method_ != "mxfp4" &&
+               method_ != "ascend" && method_ != "modelslim") {
+      refuse(word(fields_, "quant_algo", word(fields_, "format", "")));
+    }
+    if (const Json* block = fields_.find("weight_block_size"); block != nullptr && *block != Json{128, 128})
+      fields_.refuse("weight_block_size", "[128, 128]");
+    const std::string format = word(fields_, "format", "");
+    const std::vector<Fields> groups = members("config_groups");
+    for (const Fields& group : groups) read_group(group, word(group, "format", format));
+    if (groups.empty()) read_format(format);
+    return result_;
+  }
+
+ private:
+  static std::string word(const Fields& fields, const std::string& key, const std::string& otherwise) {
+    return in_lower_case(fields.text(key).value_or(otherwise));
+  }
+
+  std::vector<Fields> members(const std::string& key) const {
+    std::vector<Fields> found;
+    const Json* all = fields_.find(key);
+    if (all == nullptr || !all->is_object()) return found;
+    for (const auto& [name, member] : all->items()) {
+      if (member.is_object()) found.emplace_back(member, fmt::format("{}: {}.{}.", source_, key, name));
+    }
+    return found;
+  }
+
+  [[noreturn]] void refuse(const std::string& variant) const {
+    fail(
+        "{}: the model is quantised as {}, which is not supported; use its original, or a copy in FP8, W8A8, "
+        "AWQ (GEMM, 4 bits), GPTQ (4 or 8 bits), or compressed-tensors W4A16 or W8A16",
+        source_, quote(variant.empty() ? method_ : method_ + ", " + variant));
+  }
+
+  void read_codes(const Fields& fields, const std::string& bits_key, const std::string& group_key) {
+    const int bits = fields.integer(bits_key).value_or(4);
+    if (bits != 4 && (bits != 8 || method_ == "awq")) refuse(fmt::format("{} bits", bits));
+    if (const int size = fields.integer(group_key).value_or(-1); size > 0)
+      result_.group_sizes.push_back(size);
+  }
+
+  void read_awq() {
+    for (const char* key : {"version", "format", "checkpoint_format"}) {
+      if (const std::string layout = word(fields_, key, "gemm"); layout != "gemm") refuse(layout);
+    }
+    if (word(fields_, "backend", "") == "llm-awq") refuse("llm-awq");
+    if (!fields_.flag("zero_point").value_or(true)) refuse("no zero points");
+    read_codes(fields_, "bits", "group_size");
+    read_codes(fields_, "w_bit", "q_group_size");
+    result_.packing = Packing::kAwq;
+  }
+
+  void read_gptq() {
+    const std::string layout = word(fields_, "checkpoint_format", word(fields_, "format", "gptq"));
+    if (layout != "gptq" && layout != "gptq_v2") refuse(layout);
+    if (fields_.flag("is_marlin_format").value_or(false)) refuse("marlin");
+    if (const std::string type = word(fields_, "pack_dtype", "int32"); !type.ends_with("int32"))
+      refuse("packed in " + type);
+    read_codes(fields_, "bits", "group_size");
+    for (const Fields& exception : members("dynamic")) read_codes(exception, "bits", "group_size");
+    result_.packing = layout == "gptq" ? Packing::kGptq : Packing::kGptqV2;
+  }
+
+  // Returns whether it is packed.
+  bool read_format(const std::string& format) {
+    if (method_ != "compressed-tensors" || format == "int-quantized" || format == "float-quantized" ||
+        format == "naive-quantized")
+      return false;
+    if (format != "pack-quantized") refuse(format);
+    result_.packing = Packing::kCompressed;
+    return true;
+  }
+
+  void read_group(const Fields& group, const std::string& format) {
+    const bool is_packed = read_format(format);
+    const std::optional<Fields> inputs = group.object("input_activations");
+    result_.widens_bytes |= !is_packed && !inputs;
+    const std::optional<Fields> weights = group.object("weights");
+    if (!weights) return;
+    if (const int bits = weights->integer("num_bits").value_or(8); inputs && (is_packed || bits != 8))
+      refuse(fmt::format("{}, W{}A{}", format, bits, inputs->integer("num_bits").value_or(8)));
+    if (!is_packed) return;
+    if (const std::string type = word(*weights, "type", "int"); type != "int") refuse(format + ", " + type);
+    if (const std::string by = word(*weights, "strategy", "group"); by != "group" && by != "channel")
+      refuse(format + ", by " + by);
+    read_codes(*weights, "num_bits", "group_size");
+  }
+
+  const Fields& fields_;
+  const std::string& source_;
+  std::string method_;
+  Quantization result_;
+};
+
+}  // namespace
+
+bool read_quantization(const Fields& quantization, const std::string& source) {
+  return QuantizationReader(quantization, source, "").read().widens_bytes;
+}
+
+Quantization quantization_in(const std::filesystem::path& folder) {
+  const std::string source = (folder / "config.json").string();
+  const Json config = text_config_of(read_json(source));
+  if (const auto fields = Fields(config, source + ": ").object("quantization_config"))
+    return QuantizationReader(*fields, source, "").read();
+  for (const auto& [file, method] :
+       {std::pair{"quantize_config.json", "gptq"}, {"quant_config.json", "awq"}}) {
+    const std::string own = (folder / file).string();
+    if (is_present(own)) return QuantizationReader(Fields(read_json(own), own + ": "), own, method).read();
+  }
+  return {};
+}
+
+}  // namespace forerun

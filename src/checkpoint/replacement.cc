@@ -1,0 +1,109 @@
+#include "checkpoint/replacement.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/fail.h"
+#include "checkpoint/finite.h"
+
+namespace forerun {
+namespace {
+
+// Offsets and tables of ids could stop the load that follows.
+void check_unchanged(const Checkpoint& checkpoint, const NamedTensor& tensor, const StoredTensor& old) {
+  std::vector<std::byte> bytes(old.bytes);
+  checkpoint.read(old, 0, bytes);
+  if (bytes != tensor.data)
+    fail("{} is no weight, and cannot change; start a new engine for that", tensor.name);
+}
+
+void check_replacement(const StoredFiles& files, const NamedTensor& tensor) {
+  const StoredTensor* old = files.checkpoint.find(tensor.name);
+  if (old == nullptr)
+    fail("the weights in {} have no tensor {}; use the names of their files", files.folder, tensor.name);
+  if (tensor.shape != old->shape)
+    fail("{} has the shape [{}], but must have [{}]", tensor.name, fmt::join(tensor.shape, ", "),
+         fmt::join(old->shape, ", "));
+  const auto float_bytes = [](const std::string& dtype) {
+    return dtype == "F32" ? 4 : dtype == "F16" || dtype == "BF16" ? 2 : 0;
+  };
+  const int size = float_bytes(tensor.dtype);
+  const int old_size = float_bytes(old->dtype);
+  if (old_size > 0 ? size == 0 : tensor.dtype != old->dtype)
+    fail("{} has the type {}, but must have {}", tensor.name, tensor.dtype,
+         old_size > 0 ? "BF16, F16 or F32" : old->dtype);
+  if (const std::size_t bytes = old_size > 0 ? old->bytes / old_size * size : old->bytes;
+      tensor.data.size() != bytes)
+    fail("{} has {} bytes, but its shape and type call for {}", tensor.name, tensor.data.size(), bytes);
+  if (!are_finite(tensor.dtype, tensor.data))
+    fail("{} holds values that are not finite; check the training run that made it", tensor.name);
+  const bool is_offset = tensor.name.ends_with("_offset") || tensor.name.ends_with("_zero_point");
+  const auto is_part = [&](const char* part) { return tensor.name.ends_with(part); };
+  if (old->dtype == "I32" &&
+      std::ranges::any_of(std::array{".qweight", ".qzeros", "_packed", "_zero_point"}, is_part))
+    return;
+  if (is_offset || (!old->dtype.starts_with('F') && old->dtype != "BF16" && old->dtype != "I8"))
+    check_unchanged(files.checkpoint, tensor, *old);
+}
+
+void rename_as_granite_does(const StoredFiles& files, std::string& name) {
+  for (const auto& [own, stored] :
+       {std::pair<std::string_view, const char*>{"experts.gate_up_proj", "input_linear.weight"},
+        {"experts.down_proj", "output_linear.weight"},
+        {"router.weight", "router.layer.weight"}}) {
+    if (!name.ends_with(own)) continue;
+    const std::string other = name.substr(0, name.size() - own.size()) + stored;
+    if (files.checkpoint.find(other) != nullptr) name = other;
+  }
+}
+
+// Nothing unless it is a stack of experts, which the files have one by one.
+std::vector<NamedTensor> experts_in(const StoredFiles& files, const NamedTensor& stack) {
+  const std::string module = module_of(stack.name);
+  const bool is_down = stack.name == module + "down_proj";
+  const std::vector<const char*> parts = is_down ? std::vector{"down"} : std::vector{"gate", "up"};
+  if ((!is_down && stack.name != module + "gate_up_proj") || stack.shape.size() != 3 ||
+      files.checkpoint.find(module + "0.down_proj.weight") == nullptr)
+    return {};
+  const auto has_expert = [&](std::int64_t expert) {
+    return files.checkpoint.find(fmt::format("{}{}.down_proj.weight", module, expert)) != nullptr;
+  };
+  if (!has_expert(stack.shape[0] - 1) || has_expert(stack.shape[0]))
+    fail("{} has {} experts, and the model another number", stack.name, stack.shape[0]);
+  const std::int64_t count = stack.shape[0] * std::ssize(parts);
+  std::vector<NamedTensor> experts;
+  for (std::int64_t i = 0; i < count; ++i) {
+    const auto edge = [&](std::int64_t index) {
+      return stack.data.begin() + std::ssize(stack.data) * index / count;
+    };
+    experts.push_back({fmt::format("{}{}.{}_proj.weight", module, i / parts.size(), parts[i % parts.size()]),
+                       stack.dtype,
+                       {stack.shape[1] / std::ssize(parts), stack.shape[2]},
+                       {edge(i), edge(i + 1)}});
+  }
+  return experts;
+}
+
+}  // namespace
+
+void replace_in(StoredFiles& files, std::vector<NamedTensor> tensors) {
+  std::vector<NamedTensor> as_stored;
+  for (NamedTensor& given : tensors) {
+    NamedTensor tensor = std::move(given);
+    rename_as_granite_does(files, tensor.name);
+    std::vector<NamedTensor> parts = experts_in(files, tensor);
+    if (parts.empty()) parts.push_back(std::move(tensor));
+    std::ranges::move(parts, std::back_inserter(as_stored));
+  }
+  std::set<std::string> kept = files.taken;
+  for (const NamedTensor& tensor : as_stored) {
+    check_replacement(files, tensor);
+    kept.erase(tensor.name);
+  }
+  for (const std::string& name : kept) files.checkpoint.check_still_there(name);
+  for (NamedTensor& tensor : as_stored) files.checkpoint.hold(std::move(tensor));
+}
+
+}  // namespace forerun

@@ -1,0 +1,102 @@
+#include "checkpoint/scaled_matrix.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/fail.h"
+#include "base/fp8.h"
+
+namespace forerun {
+namespace {
+
+std::array<float, 256> values_of_bytes(bool is_fp8) {
+  std::array<float, 256> values{};
+  for (int byte = 0; byte < 256; ++byte)
+    values[byte] = is_fp8 ? fp8_to_float(byte) : static_cast<float>(static_cast<std::int8_t>(byte));
+  return values;
+}
+
+// There is one, one for each row, or in FP8 one for each square block.
+void read_scales(StoredFiles& files, const std::string& name, ScaledMatrix& matrix) {
+  using Shape = std::vector<std::int64_t>;
+  Shape shape = files.find(name)->shape;
+  if (std::ranges::count(shape, 1) == std::ssize(shape)) {
+    matrix.block_rows = matrix.rows;
+  } else if (matrix.is_fp8 &&
+             shape == Shape{ceil_div(matrix.rows, kFp8Inputs), ceil_div(matrix.cols, kFp8Inputs)}) {
+    matrix.block_rows = matrix.block_cols = kFp8Inputs;
+  } else if (shape != Shape{matrix.rows}) {
+    shape = {matrix.rows, 1};
+  }
+  matrix.scales = files.array(name, shape);
+}
+
+void require_zeros(StoredFiles& files, const std::string& name) {
+  const StoredTensor* tensor = files.find(name);
+  if (tensor == nullptr) return;
+  if (!files.is_zero(*tensor))
+    fail("{}: {}{} is not zero, and only symmetric weights are supported; use a copy that has such",
+         files.folder, files.prefix, name);
+  files.mark_taken(name);
+}
+
+}  // namespace
+
+FloatReader ScaledMatrix::values() const {
+  return [*this](int first, int count, float* out) {
+    static const std::array tables{values_of_bytes(false), values_of_bytes(true)};
+    const std::array<float, 256>& table = tables[is_fp8 ? 1 : 0];
+    std::vector<std::uint8_t> bytes(std::size_t{1} * count * cols);
+    read(first, count, bytes.data());
+    const std::uint8_t* byte = bytes.data();
+    for (int row = first; row < first + count; ++row) {
+      const float* scale = &scales[row / block_rows * ceil_div(cols, block_cols)];
+      for (int start = 0; start < cols; start += block_cols, ++scale) {
+        for (int col = start; col < std::min(start + block_cols, cols); ++col)
+          *out++ = *scale * table[*byte++];
+      }
+    }
+  };
+}
+
+ByteReader ScaledMatrix::as_stored() const {
+  return [*this](int first, int count, std::uint8_t* out, float* out_scales) {
+    read(first, count, out);
+    for (int row = first; row < first + count; ++row) {
+      for (int col = 0; col < cols; col += is_fp8 ? kFp8Inputs : cols)
+        *out_scales++ = scales[row / block_rows * ceil_div(cols, block_cols) + col / block_cols];
+    }
+  };
+}
+
+bool is_scaled(const StoredFiles& files, const std::string& name) {
+  return files.has(name) && (files.has(name + "_scale") || files.has(name + "_scale_inv") ||
+                             files.has(module_of(name) + "deq_scale"));
+}
+
+ScaledMatrix open_scaled_matrix(StoredFiles& files, const std::string& name, int rows, int cols,
+                                const Notify& notify) {
+  const StoredTensor& tensor = files.take(name, {rows, cols}, {"F8_E4M3", "I8"});
+  const auto read = [&files, &tensor, cols](int first, int count, std::uint8_t* out) {
+    files.checkpoint.read(tensor, std::size_t{1} * first * cols,
+                          std::as_writable_bytes(std::span(out, std::size_t{1} * count * cols)));
+  };
+  ScaledMatrix matrix{rows, cols, tensor.dtype != "I8", read, 1, cols};
+  const std::string module = module_of(name);
+  if (files.has(name + "_scale") || files.has(name + "_scale_inv")) {
+    read_scales(files, name + (files.has(name + "_scale") ? "_scale" : "_scale_inv"), matrix);
+  } else {  // ModelSlim's static layers have only the product of the two scales
+    read_scales(files, module + "deq_scale", matrix);
+    const float input_scale = files.vector(module + "input_scale", 1)[0];
+    for (float& scale : matrix.scales) scale /= input_scale;
+  }
+  for (const char* suffix : {"_offset", "_zero_point"}) require_zeros(files, name + suffix);
+  for (const char* unused : {"input_scale", "input_zero_point", "input_offset", "deq_scale", "quant_bias"}) {
+    if (!files.has(module + unused)) continue;
+    files.mark_taken(module + unused);
+    notify("the checkpoint's fixed scales for activations are not used");
+  }
+  return matrix;
+}
+
+}  // namespace forerun

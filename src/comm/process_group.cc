@@ -1,0 +1,98 @@
+#include "comm/process_group.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "backend/downloader.h"
+
+namespace forerun {
+namespace {
+
+// Up to so many rows, everyone gets all addends. More take a second step, but move each addend only once.
+constexpr int kFewRows = 32;
+
+// For ranks that share a GPU, which NCCL refuses.
+class StagedLink final : public Link {
+ public:
+  StagedLink(Backend& backend, Peers& peers) : backend_(backend), peers_(peers), out_(backend) {}
+
+  void all_gather(const void* own, void* all, std::size_t bytes) override {
+    in_.resize(bytes * peers_.size());
+    peers_.all_gather(out_.fetch(own, bytes), in_.data(), bytes);
+    backend_.upload(all, in_.data(), in_.size());
+  }
+
+  void all_to_all(const void* from, std::span<const Extent> sent, void* to,
+                  std::span<const Extent> received) override {
+    in_.resize(end_of(received));
+    peers_.all_to_all(out_.fetch(from, end_of(sent)), sent, in_.data(), received);
+    for (const auto& [offset, bytes] : received)
+      backend_.upload(static_cast<char*>(to) + offset, in_.data() + offset, bytes);
+  }
+
+ private:
+  static std::size_t end_of(std::span<const Extent> extents) {
+    return extents.back().offset + extents.back().bytes;
+  }
+
+  Backend& backend_;
+  Peers& peers_;
+  Downloader out_;
+  std::vector<char> in_;
+};
+
+std::vector<Extent> extents_of(Matrix matrix, const std::vector<Group::Rows>& parts) {
+  std::vector<Extent> extents;
+  extents.reserve(parts.size());
+  for (const auto& [first, count] : parts) {
+    FORERUN_CHECK(first + count <= matrix.rows);
+    extents.push_back({first * matrix.row_bytes(), count * matrix.row_bytes()});
+  }
+  return extents;
+}
+
+}  // namespace
+
+SumMemory::SumMemory(Arena& arena, int max_rows, int cols, int ranks)
+    : part(arena.matrix(DType::kF32, max_rows + ranks, cols)),
+      inbox(arena.matrix(DType::kF32, std::max(part.rows, kFewRows * ranks), cols)) {}
+
+Group::Group(Backend& backend, std::unique_ptr<Peers> peers, bool is_direct)
+    : backend_(backend), peers_(std::move(peers)) {
+  if (is_direct) device_link_ = backend.link(rank(), size(), *peers_);
+  if (!device_link_ && backend.traits().queued) device_link_ = std::make_unique<StagedLink>(backend, *peers_);
+}
+
+Matrix Group::gather(Matrix own, Matrix all) const {
+  FORERUN_CHECK(own.stride == all.stride && own.rows * size() <= all.rows);
+  link().all_gather(own.data, all.data, own.rows * own.row_bytes());
+  return all.first(own.rows * size());
+}
+
+void Group::swap(Matrix from, const std::vector<Rows>& sent, Matrix to,
+                 const std::vector<Rows>& received) const {
+  link().all_to_all(from.data, extents_of(from, sent), to.data, extents_of(to, received));
+}
+
+std::vector<Group::Rows> Group::slabs(int rows) const {
+  std::vector<Rows> parts(size());
+  for (int i = 0; i < size(); ++i) parts[i] = {i * rows, rows};
+  return parts;
+}
+
+void Group::add_up(const SumMemory& memory, Matrix out, Write write) const {
+  const auto add = [&](int parts, Matrix sum, bool adds) {
+    backend_.run_teams(AddParts{memory.inbox, parts, sum.rows, {}, sum, adds}, Piece::count(sum));
+  };
+  if (out.rows <= kFewRows) {
+    gather(memory.part.first(out.rows), memory.inbox);
+    return add(size(), out, write == Write::kAdd);
+  }
+  const Matrix own = memory.part.first(ceil_div(out.rows, size()));
+  swap(memory.part, slabs(own.rows), memory.inbox, slabs(own.rows));
+  add(size(), own, false);
+  gather(own, memory.inbox);
+  add(1, out, write == Write::kAdd);
+}
+
+}  // namespace forerun

@@ -1,0 +1,58 @@
+#include "layers/context_parallel.h"
+
+#include <algorithm>
+
+namespace forerun {
+namespace {
+
+Matrix with_width(Matrix room, int cols) {
+  FORERUN_CHECK(cols <= room.cols);
+  return {room.data, room.type, room.rows, cols, round_up(cols, kStrideUnit)};
+}
+
+}  // namespace
+
+ContextSplit::ContextSplit(Arena& arena, Backend& backend, const Group& group, const ModelConfig& config,
+                           int max_rows)
+    : backend_(&backend), group_(&group) {
+  const int all = round_up(max_rows, 2 * group.size());
+  const int own = all / group.size();
+  int widest = std::max(config.hidden, config.latent ? config.latent->shape.cell_width() : 0);
+  for (const LayerConfig& layer : config.layers)
+    widest = std::max(widest, 2 * config.heads_of(layer).kv * config.heads_of(layer).width);
+  stream = arena.matrix(DType::kF32, own, config.hidden);
+  for (const Rope& rope : config.ropes)
+    rotations.push_back(arena.matrix(DType::kF32, all, 2 * static_cast<int>(rope.frequencies.size())));
+  own_ = {.runs = arena.span<Run>(2 * max_rows),
+          .rows = arena.span<Row>(own),
+          .near_cells = arena.table<int>(own, kNearKeys)};
+  rows_ = arena.span<Row>(all);
+  origins_ = arena.span<int>(all);
+  sent_ = arena.matrix(DType::kF32, own, widest);
+  for (Matrix& gathered : gathered_) gathered = arena.matrix(DType::kF32, all, widest);
+}
+
+Batch ContextSplit::split(const Batch& batch) const {
+  const Zigzag zigzag{group_->size(), ceil_div(batch.rows.size, 2 * group_->size())};
+  const Batch own{.runs = own_.runs.first(2 * batch.runs.size),
+                  .rows = own_.rows.first(2 * zigzag.chunk),
+                  .near_cells = own_.near_cells,
+                  .blocks = batch.blocks,
+                  .is_split = true};
+  backend_->run(SplitRuns{zigzag, group_->rank(), batch.runs, own.runs}, own.runs.size);
+  backend_->run(SplitRows{zigzag, group_->rank(), batch, own, rows_, origins_}, all_rows(own).size);
+  return own;
+}
+
+Matrix ContextSplit::gather(Matrix own, int first, int cols, int which) const {
+  const Matrix sent = with_width(sent_, cols).first(own.rows);
+  backend_->run_teams(CopyColumns{own, first, sent}, own.rows);
+  return group_->gather(sent, with_width(gathered_[which], cols));
+}
+
+void ContextSplit::restore(Matrix own, Matrix out) const {
+  const Matrix all = gather(own, 0, own.cols);
+  backend_->rms_norm(all, {}, out, {.to = origins_.first(all.rows)});
+}
+
+}  // namespace forerun

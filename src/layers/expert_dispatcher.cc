@@ -1,0 +1,188 @@
+#include "layers/expert_dispatcher.h"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+#include <thread>
+
+#include "base/stopwatch.h"
+
+namespace forerun {
+namespace {
+
+// Ranks with the same rows each send a slice of them.
+class Courier : ExchangeJob {
+ public:
+  Courier(const ExchangeJob& job, Exchange exchange)
+      : ExchangeJob(job),
+        all_(ranks.experts()),
+        twins_(ranks.twins(is_split)),
+        slab_rows_(ranks.pass().slice_rows),
+        first_(std::min(twins_.rank() * slab_rows_, normed.rows)),
+        slice_(normed.from(first_).first(std::min(slab_rows_, normed.rows - first_))),
+        spots_{memory.spots.data, exchange == Exchange::kAllGather ? 1 : all_.size()} {}
+
+  void pack() const {
+    const int slabs = spots_.width;
+    const DeviceTable<Choice> choices = slice_.rows > 0
+                                            ? experts.choose(first_, slice_.rows)
+                                            : DeviceTable<Choice>{nullptr, experts.routing.chosen};
+    const AddressRows address{choices, slice_.rows, experts.routing.experts / slabs, spots_, memory.counts};
+    ops.run_teams(address, slabs);
+    ops.run_teams(PackRows{slice_, address, slab_rows_, memory.sent, ChoiceRows::in(memory.sent)},
+                  slabs * slab_rows_);
+  }
+
+  // These two move whole slabs, so no count leaves the device.
+  void by_all_gather() const {
+    all_.gather(memory.sent.first(slab_rows_), memory.received);
+    serve_slabs();
+  }
+  void by_low_latency() const {
+    all_.swap(memory.sent, all_.slabs(slab_rows_), memory.received, all_.slabs(slab_rows_));
+    serve_slabs();
+  }
+
+  void by_all_to_all() const {
+    const std::vector<int> counts = ranks.fetch(memory.counts);
+    std::vector<int> all_counts(counts.size() * counts.size());
+    all_.peers().all_gather(counts.data(), all_counts.data(), sizeof(int) * counts.size());
+    std::vector<Group::Rows> sent = all_.slabs(slab_rows_);
+    std::vector<Group::Rows> received;
+    int rows = 0;
+    for (int rank = 0; rank < all_.size(); ++rank) {
+      sent[rank].count = counts[rank];
+      received.push_back({rows, all_counts[rank * all_.size() + all_.rank()]});
+      rows += received.back().count;
+    }
+    all_.swap(memory.sent, sent, memory.received, received);
+    serve(rows);
+    all_.swap(memory.served, received, memory.returned, sent);
+  }
+
+  // Each rank writes into the others' memory, and serves the slabs that have come. Every slab and every
+  // answer is signalled and awaited, even an empty one, so nothing is overwritten before it is read.
+  void by_fused_writes() const {
+    const Mail mail{
+        ranks.mailboxes(slab_rows_ * std::max(memory.sent.row_bytes(), memory.served.row_bytes()))};
+    const std::vector<int> counts = ranks.fetch(memory.counts);
+    std::vector<int> waiting(all_.size());
+    std::iota(waiting.begin(), waiting.end(), 0);
+    for (const int rank : waiting)
+      mail.post(rank, all_.rank(), memory.sent.from(rank * slab_rows_).first(counts[rank]));
+    while (!waiting.empty()) serve_arrivals(mail, waiting);
+    for (int rank = 0; rank < all_.size(); ++rank) {
+      while (!mail.take(all_.size() + rank, memory.returned.from(rank * slab_rows_)))
+        std::this_thread::yield();
+    }
+  }
+
+  void add_results() const {
+    const bool is_alone = twins_.size() == 1;
+    const Matrix sum = is_alone ? stream : sums.part.first(slice_.rows);
+    if (slice_.rows > 0)
+      ops.run_teams(AddParts{memory.returned, all_.size(), slab_rows_, spots_, sum, is_alone},
+                    Piece::count(sum));
+    if (is_alone || stream.rows == 0) return;
+    const Matrix slices = twins_.gather(sums.part.first(slab_rows_), memory.served);
+    ops.run_teams(AddParts{slices, 1, 0, {}, stream, true}, Piece::count(stream));
+  }
+
+ private:
+  struct Mail : Ranks::Mailboxes {
+    void post(int rank, int slot, Matrix rows) const {
+      window.put(rank, slot * slot_bytes, rows.data, rows.rows * rows.row_bytes(), slot,
+                 std::uint64_t{turn} << 32 | rows.rows);
+    }
+    // Returns the number of rows, if they have come.
+    std::optional<int> take(int slot, Matrix to) const {
+      const std::uint64_t signal = window.signal(slot);
+      if (signal >> 32 != turn) return std::nullopt;
+      const auto rows = static_cast<int>(signal & 0xffffffff);
+      std::memcpy(to.data, window.memory() + slot * slot_bytes, rows * to.row_bytes());
+      return rows;
+    }
+  };
+
+  // Slabs that are served together read an expert once, so the first waits a moment for the others.
+  void serve_arrivals(const Mail& mail, std::vector<int>& waiting) const {
+    constexpr double kPatience = 200e-6;
+    std::vector<std::pair<int, Group::Rows>> arrivals;
+    int rows = 0;
+    for (Stopwatch since_first;
+         !waiting.empty() && (arrivals.empty() || since_first.seconds() < kPatience);) {
+      if (arrivals.empty()) since_first = {};
+      std::erase_if(waiting, [&](int rank) {
+        const std::optional<int> count = mail.take(rank, memory.received.from(rows));
+        if (count) arrivals.push_back({rank, {std::exchange(rows, rows + *count), *count}});
+        return count.has_value();
+      });
+      if (!waiting.empty()) std::this_thread::yield();
+    }
+    serve(rows);
+    for (const auto& [rank, own] : arrivals)
+      mail.post(rank, all_.size() + all_.rank(), memory.served.from(own.first).first(own.count));
+  }
+
+  void serve(int rows) const {
+    experts.serve(memory.received.first(rows), ChoiceRows::in(memory.received), memory.served.first(rows));
+  }
+
+  void serve_slabs() const {
+    serve(all_.size() * slab_rows_);
+    all_.swap(memory.served, all_.slabs(slab_rows_), memory.returned, all_.slabs(slab_rows_));
+  }
+
+  const Group& all_;
+  const Group& twins_;
+  int slab_rows_;
+  int first_;
+  Matrix slice_;
+  DeviceTable<int> spots_;
+};
+
+}  // namespace
+
+ExchangeMemory::ExchangeMemory(Arena& arena, DType activations, const RankLayout& layout, int max_rows,
+                               int hidden, int chosen) {
+  const int rows = layout.ranks() * ceil_div(max_rows, layout.tp);
+  const int width =
+      round_up(hidden, kStrideUnit) + static_cast<int>(chosen * sizeof(Choice) / size_of(activations));
+  sent = arena.matrix(activations, rows, width).columns(0, hidden);
+  received = arena.matrix(activations, rows, width).columns(0, hidden);
+  served = arena.matrix(DType::kF32, rows, hidden);
+  returned = arena.matrix(DType::kF32, rows, hidden);
+  spots = arena.table<int>(rows / layout.ranks(), layout.ranks());
+  counts = arena.span<int>(layout.ranks());
+}
+
+void exchange_with_experts(const ExchangeJob& job) {
+  const Exchange exchange = job.ranks.exchange_for(job.experts.routing.chosen, job.experts.format);
+  if (exchange == Exchange::kAllGather &&
+      job.ranks.twins(job.is_split).size() == job.ranks.layout().ranks()) {
+    // Every rank has every row already.
+    const DeviceTable<Choice> choices = job.experts.choose(0, job.normed.rows);
+    job.experts.serve(job.normed, {choices.data, static_cast<std::int64_t>(sizeof(Choice)) * choices.width},
+                      job.sums.part.first(job.normed.rows));
+    return job.ranks.experts().add_up(job.sums, job.stream, Write::kAdd);
+  }
+  const Courier courier(job, exchange);
+  courier.pack();
+  switch (exchange) {
+    case Exchange::kAllGather:
+      courier.by_all_gather();
+      break;
+    case Exchange::kAllToAll:
+      courier.by_all_to_all();
+      break;
+    case Exchange::kLowLatency:
+      courier.by_low_latency();
+      break;
+    case Exchange::kFused:
+      courier.by_fused_writes();
+      break;
+  }
+  courier.add_results();
+}
+
+}  // namespace forerun

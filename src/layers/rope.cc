@@ -1,0 +1,137 @@
+#include "layers/rope.h"
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <numbers>
+
+namespace forerun {
+namespace {
+
+constexpr double kTurn = 2 * std::numbers::pi;
+
+// Each scaling slows some frequencies by `factor`, keeps others, and blends those between.
+// slowed(pair) is the share of the slowed one.
+template <class Slowed>
+void slow_down(Rope& rope, double factor, Slowed slowed) {
+  for (std::size_t pair = 0; pair < rope.frequencies.size(); ++pair) {
+    const double share = std::clamp(slowed(pair), 0.0, 1.0);
+    rope.frequencies[pair] = static_cast<float>(rope.frequencies[pair] * (1 - share + share / factor));
+  }
+}
+
+void scale_llama3(Rope& rope, const Fields& scaling, double trained) {
+  const double low = scaling.positive("low_freq_factor");
+  const double high = scaling.positive("high_freq_factor");
+  if (high < low) scaling.refuse("high_freq_factor", "at least low_freq_factor");
+  slow_down(rope, scaling.positive("factor"), [&](std::size_t pair) {
+    const double turns = trained * rope.frequencies[pair] / kTurn;
+    return turns >= high ? 0.0 : turns <= low ? 1.0 : (high - turns) / (high - low);
+  });
+}
+
+void scale_yarn(Rope& rope, const Fields& scaling, double trained, double theta) {
+  const double factor = scaling.positive("factor", rope.reach / trained);
+  const auto pairs = static_cast<double>(rope.frequencies.size());
+  // The pair that makes a given number of turns over the trained context.
+  const auto pair_with = [&](const char* turns, double otherwise) {
+    return pairs * std::log(trained / (kTurn * scaling.positive(turns, otherwise))) / std::log(theta);
+  };
+  const bool truncate = scaling.flag("truncate").value_or(true);
+  const double fast = pair_with("beta_fast", 32);
+  const double slow = pair_with("beta_slow", 1);
+  const double first = std::max(truncate ? std::floor(fast) : fast, 0.0);
+  const double last = std::min(truncate ? std::ceil(slow) : slow, 2 * pairs - 1);
+  slow_down(rope, factor, [&](std::size_t pair) {
+    return (static_cast<double>(pair) - first) / (first == last ? 0.001 : last - first);
+  });
+
+  const auto sharpening = [&](double weight) {
+    return factor <= 1 ? 1 : 1 + 0.1 * weight * std::log(factor);
+  };
+  const double own = scaling.number("mscale").value_or(0);
+  const double shared = scaling.number("mscale_all_dim").value_or(0);
+  const double implied = own != 0 && shared != 0 ? sharpening(own) / sharpening(shared) : sharpening(1);
+  rope.magnitude = static_cast<float>(scaling.positive("attention_factor", implied));
+  rope.latent_gain = static_cast<float>(sharpening(shared) * sharpening(shared));
+  // Model cards tell users to add YaRN to a config without raising max_position_embeddings.
+  rope.reach = std::max(rope.reach, static_cast<int>(std::min(trained * factor, 1e9)));
+}
+
+// Only a GGUF file has these.
+void divide(Rope& rope, const Fields& scaling, const Json& divisors) {
+  const auto fits = [](const Json& divisor) { return divisor.is_number() && divisor.get<double>() > 0; };
+  if (!divisors.is_array() || divisors.size() != rope.frequencies.size() ||
+      !std::ranges::all_of(divisors, fits))
+    scaling.refuse("divisors", "a number above 0 for each frequency");
+  for (std::size_t pair = 0; pair < divisors.size(); ++pair)
+    rope.frequencies[pair] /= divisors[pair].get<float>();
+}
+
+Fields scaling_of(const Fields& config, const std::string& layer_type) {
+  static const Json nothing = Json::object();
+  for (const char* key : {"rope_scaling", "rope_parameters"}) {
+    const std::optional<Fields> found = config.object(key);
+    if (!found || config.find(key)->empty()) continue;
+    const bool by_layer_type =
+        std::ranges::any_of(*config.find(key), [](const Json& value) { return value.is_object(); });
+    if (!by_layer_type) return *found;
+    if (const auto own = found->object(layer_type)) return *own;
+    found->refuse(layer_type, "an object, since the model has such layers");
+  }
+  return {nothing, ""};
+}
+
+}  // namespace
+
+Rope plain_rope(double base, int head_width) {
+  Rope rope{.base = base};
+  for (int element = 0; element < head_width; element += 2) {
+    // In float, as models were trained: over thousands of positions the last bit matters.
+    rope.frequencies.push_back(
+        1 / std::pow(static_cast<float>(base), static_cast<float>(element) / static_cast<float>(head_width)));
+  }
+  return rope;
+}
+
+std::optional<double> rotated_share(const Fields& config, const std::string& layer_type) {
+  const std::optional<double> own = scaling_of(config, layer_type).number("partial_rotary_factor");
+  return own ? own : config.number("partial_rotary_factor");
+}
+
+Rope read_rope(const Fields& config, const std::string& layer_type, int head_width, int max_positions,
+               int rotated_width) {
+  const Fields scaling = scaling_of(config, layer_type);
+  const char* type_key = scaling.find("rope_type") != nullptr ? "rope_type" : "type";
+  const std::string type = scaling.text(type_key).value_or("default");
+  for (const Fields* fields : {&config, &scaling}) {
+    if (rotated_width == 0 && type != "proportional" &&
+        fields->number("partial_rotary_factor").value_or(1) != 1)
+      fields->refuse("partial_rotary_factor", "1 for this architecture");
+  }
+  const double theta = scaling.positive("rope_theta", config.positive("rope_theta", 10'000));
+  Rope rope = plain_rope(theta, rotated_width > 0 ? rotated_width : head_width);
+  rope.reach = max_positions;
+
+  const char* trained_key = "original_max_position_embeddings";
+  const double trained = config.positive(trained_key, scaling.positive(trained_key, max_positions));
+  if (type == "linear") {
+    slow_down(rope, scaling.positive("factor"), [](std::size_t) { return 1.0; });
+  } else if (type == "proportional") {
+    slow_down(rope, scaling.positive("factor", 1), [](std::size_t) { return 1.0; });
+    rope.frequencies.resize(static_cast<int>(
+        std::clamp(rotated_share(config, layer_type).value_or(1), 0.0, 1.0) * head_width / 2));
+  } else if (type == "llama3") {
+    scale_llama3(rope, scaling, trained);
+  } else if (type == "yarn") {
+    scale_yarn(rope, scaling, trained, theta);
+  } else if (type != "default" &&
+             type != "dynamic") {  // dynamic scaling begins only past max_position_embeddings
+    scaling.refuse(type_key, "one of default, linear, dynamic, llama3, yarn, proportional");
+  }
+  if (const Json* divisors = scaling.find("divisors")) divide(rope, scaling, *divisors);
+  rope.frequencies.resize(head_width / 2);
+  return rope;
+}
+
+}  // namespace forerun

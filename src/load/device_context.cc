@@ -1,0 +1,135 @@
+#include "load/device_context.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <thread>
+
+#include "backend/cpu/cpu_backend.h"
+#include "backend/cuda/cuda_backend.h"
+#include "base/fail.h"
+#include "base/thread_pool.h"
+#include "models/shard.h"
+
+namespace forerun {
+namespace {
+
+std::string flags_of(const RankLayout& layout) {
+  std::string flags;
+  for (const auto& [flag, size] :
+       {std::pair{"tp", layout.tp}, {"dp", layout.dp}, {"cp", layout.cp}, {"ep", layout.ep}}) {
+    if (size > 1) flags += fmt::format("{}--{} {}", flags.empty() ? "" : " ", flag, size);
+  }
+  return flags.empty() ? "none of these flags" : flags;
+}
+
+RankLayout checked_layout(const ParallelOptions& options, const ModelConfig& config) {
+  RankLayout layout{options.tensor, options.data, options.context};
+  const bool spreads = options.spreads_experts || (layout.dp > 1 && config.expert_parameters() > 0);
+  layout.ep = options.experts.value_or(spreads ? layout.ranks() : 1);
+  const int size = launched().size;
+  std::optional<std::string> fault = find_fault(layout, config);
+  if (!fault && size == 0)
+    fail("the flags for ranks need a launcher; put `mpirun -n {}` before the command", layout.ranks());
+  if (!fault && size != layout.ranks())
+    fault = fmt::format("--tp times --dp times --cp is {}, but there are {} ranks", layout.ranks(), size);
+  if (!fault) return layout;
+  const int ranks = size > 0 ? size : layout.ranks();
+  const std::optional<RankLayout> other = suggest_layout(ranks, config);
+  fail("{}; {}", *fault,
+       other ? fmt::format("for {} ranks, use {}", ranks, flags_of(*other)) : "use fewer ranks");
+}
+
+}  // namespace
+
+std::unique_ptr<Backend> choose_backend(const EngineOptions& options, const Notify& notify, int gpu) {
+  const int threads = options.threads.value_or(usable_cores());
+  if (options.device == "cuda") return make_cuda_backend(threads, gpu);
+  if (options.device == "auto") {
+    const std::optional<GpuProblem> problem = find_gpu_problem();
+    if (!problem) return make_cuda_backend(threads, gpu);
+    if (problem->gpu_present) notify(fmt::format("running on the CPU, since {}", problem->reason));
+  }
+  return make_cpu_backend(threads);
+}
+
+bool wants_ranks(const ParallelOptions& options) {
+  return options.tensor > 1 || options.data > 1 || options.context > 1 || options.experts > 1 ||
+         options.exchange != "auto" || (options.spreads_experts && launched().size > 1);
+}
+
+std::optional<Exchange> exchange_named(const std::string& name) {
+  const auto* found = std::ranges::find(kExchangeNames, name);
+  if (found != kExchangeNames.end()) return static_cast<Exchange>(found - kExchangeNames.begin());
+  if (name != "auto")
+    fail("--expert-exchange is \"{}\", but must be auto or one of {}", name, fmt::join(kExchangeNames, ", "));
+  return std::nullopt;
+}
+
+Site open_site(const EngineOptions& options, const std::function<ModelConfig()>& config,
+               const Notify& notify) {
+  if (!wants_ranks(options.parallel)) {
+    if (launched().size > 1) notify("without --tp, --dp or --cp, each rank runs the whole command by itself");
+    return {choose_backend(options, notify), nullptr};
+  }
+  const std::optional<Exchange> forced = exchange_named(options.parallel.exchange);
+  const ModelConfig shape = config();
+  const RankLayout layout = checked_layout(options.parallel, shape);
+  std::unique_ptr<Peers> world = join_launch();
+  const std::unique_ptr<Peers> host = world->on_this_host();
+  EngineOptions own = options;
+  // A launcher may have given this rank cores of its own, or all ranks the same.
+  const int share = std::max(static_cast<int>(std::thread::hardware_concurrency()) / host->size(), 1);
+  own.threads = options.threads.value_or(std::min(usable_cores(), share));
+  Site site{choose_backend(own, notify, host->rank()), nullptr};
+  const BackendTraits& traits = site.backend->traits();
+  require_same(*world, fmt::format("{} on {} with {}", flags_of(layout), traits.name, traits.arithmetic));
+  const auto sharers = static_cast<int>(std::ranges::count(host->gather(traits.memory_id), traits.memory_id));
+  if (traits.queued && sharers > 1)
+    notify(fmt::format(
+        "{} ranks share a GPU, so their rows pass through the host, which is slow; give each its own",
+        sharers));
+  if (!traits.queued && !options.threads && own.threads < share / 2)
+    notify(fmt::format("each rank is bound to {} of the host's cores; give mpirun --bind-to none",
+                       *own.threads));
+  const bool is_one_host = host->size() == world->size();
+  site.ranks = std::make_unique<Ranks>(*site.backend, std::move(world), layout, sharers, is_one_host);
+  site.ranks->forced = forced;
+  check_exchange(*site.ranks, shape, forced);
+  return site;
+}
+
+void check_exchange(const Ranks& ranks, const ModelConfig& config, std::optional<Exchange> exchange) {
+  if (!exchange) return;
+  if (config.expert_parameters() == 0) fail("the model has no experts; leave --expert-exchange out");
+  if (exchange != Exchange::kAllGather && ranks.layout().expert_split() > 1)
+    fail("experts that are split over ranks allow only the all-gather exchange; use that, or --ep {}",
+         ranks.layout().ranks());
+  if (exchange == Exchange::kFused && !ranks.has_fused())
+    fail("the fused exchange needs CPUs on one host; use low-latency, or leave --expert-exchange out");
+}
+
+void check_agreement(const Model& model, const std::string& about, const Limits& limits) {
+  if (model.ranks() == nullptr) return;
+  require_same(model.ranks()->world(),
+               fmt::format("{}, a batch of {}, {} tokens, chunks of {}, {} blocks and {} nodes", about,
+                           limits.max_batch, limits.max_length, limits.prompt_chunk, limits.blocks,
+                           limits.drafts.max_nodes));
+}
+
+bool work_as_follower(const EngineOptions& options, const std::function<void(const EngineOptions&)>& work) {
+  if (!wants_ranks(options.parallel) || launched().rank == 0) return false;
+  EngineOptions quiet = options;
+  quiet.on_notice = nullptr;
+  quiet.on_download = nullptr;
+  try {
+    work(quiet);
+  } catch (const std::exception& error) {
+    // If the first rank has the same fault, it says so and ends the job before this one repeats it.
+    std::this_thread::sleep_for(std::chrono::seconds(5));
+    fail("rank {}: {}", launched().rank, error.what());
+  }
+  return true;
+}
+
+}  // namespace forerun

@@ -1,0 +1,204 @@
+#include "load/drafter_folder.h"
+
+#include <cstdlib>
+#include <nlohmann/json.hpp>
+#include <span>
+
+#include "base/fail.h"
+#include "base/own_folder.h"
+#include "draft/block_model.h"
+#include "draft/eagle_model.h"
+#include "draft/model_drafter.h"
+#include "draft/mtp_config.h"
+#include "io/fields.h"
+#include "text/tokenizer.h"
+
+namespace forerun {
+namespace {
+
+namespace fs = std::filesystem;
+
+fs::path users_drafters() {
+  const char* cache = std::getenv("XDG_CACHE_HOME");
+  const char* home = std::getenv("HOME");
+  const fs::path root =
+      cache != nullptr && *cache != 0 ? fs::path(cache) : fs::path(home != nullptr ? home : "") / ".cache";
+  return root / "forerun/drafters";
+}
+
+std::optional<fs::path> find_trained(const std::string& fingerprint) {
+  std::error_code absent;
+  std::vector<fs::path> folders{users_drafters() / fingerprint};
+  for (const fs::path& shipped : fs::directory_iterator(own_folder() / "drafters", absent)) {
+    folders.push_back(shipped);
+  }
+  for (const fs::path& folder : folders) {
+    if (!fs::exists(folder / "config.json", absent)) continue;
+    const Json config = read_json(folder / "config.json");
+    const std::optional<Fields> own = Fields(config, (folder / "config.json: ").string()).object("forerun");
+    if (own && own->text("target") == fingerprint) return folder;
+  }
+  return std::nullopt;
+}
+
+// Only the weights tell which trained drafter is the model's, but its width rules some out.
+bool has_trained_of_width(int hidden) {
+  std::error_code absent;
+  for (const fs::path& parent : {users_drafters(), own_folder() / "drafters"}) {
+    for (const fs::path& folder : fs::directory_iterator(parent, absent)) {
+      if (!fs::exists(folder / "config.json", absent)) continue;
+      const Json config = try_parse_json(read_file(folder / "config.json"));
+      const Json::json_pointer width(
+          "/transformer_layer_config/hidden_size");  // as `forerun train` writes it
+      if (!config.contains(width) || config[width] == hidden ||
+          config.value("target_hidden_size", Json()) == hidden)
+        return true;
+    }
+  }
+  return false;
+}
+
+// Returns whether there were two tokenizers to compare. Most drafters bring none.
+bool check_configs(const ModelFiles& drafter, const EngineOptions& options) {
+  refuse_foreign_block_drafter(drafter.json("config.json"), drafter.source("config.json"));
+  if (!drafter.has("tokenizer.json") || options.draft == "auto") return false;
+  const std::optional<Tokenizer> targets = Tokenizer::load(fs::path(options.model));
+  const std::optional<Tokenizer> own = targets ? Tokenizer::load(drafter) : std::nullopt;
+  if (!own || !targets) return false;
+  if (const auto difference = own->first_difference(*targets)) {
+    fail(
+        "the drafter's tokenizer differs from the model's, first at token {}, which is {} and not {}; use a "
+        "drafter that was made for it",
+        difference->id, quote(difference->own), quote(difference->other));
+  }
+  return true;
+}
+
+DrafterFolder read_folder(const fs::path& folder, const ModelConfig& target, bool same_tokens,
+                          const Notify& notify) {
+  // Without tokenizers, the size is the only sign. A trained drafter's config may be of a sibling of the
+  // model, whose table has other padding.
+  const auto compare_sizes = [&](int own, int padding) {
+    if (same_tokens || std::abs(own - target.vocabulary) <= padding) return;
+    fail(
+        "{} has {} tokens and the model {}, and no tokenizer.json shows that they mean the same; give both "
+        "one, or use a drafter that was made for the model",
+        folder.string(), own, target.vocabulary);
+  };
+  const ModelFiles files(folder);
+  const std::string source = files.source("config.json");
+  const Json json = files.json("config.json");
+  const std::unique_ptr<Tensors> tensors = open_stored_tensors(folder, Role::kDrafter, {});
+  const auto trained = [&](auto config) {
+    constexpr int kMostPadding = 1024;
+    compare_sizes(config.shape.vocabulary, kMostPadding);
+    return DrafterFolder{folder, std::move(config)};
+  };
+  if (json.value("speculators_model_type", Json()) == "mtp")
+    return trained(read_mtp_config(json, source, target));
+  if (is_assistant(*tensors)) return trained(read_assistant_config(json, source, target));
+  if (is_block_drafter(json, *tensors))
+    return trained(read_block_config(json, source, *tensors, target, notify));
+  if (is_eagle(*tensors) || Fields(json, "").find("speculators_model_type") != nullptr)
+    return trained(read_eagle_config(json, source, *tensors, target, notify));
+  if (const std::optional<OwnMtp> own = find_own_mtp(target, *tensors);
+      own && !tensors->has_any("model.layers.0."))
+    return {folder, own->config, own->prefix};
+  if (!tensors->has("model.norm.weight"))
+    fail(
+        "{}: the weights are not those of an EAGLE, DFlash or DSpark drafter, an MTP layer or an assistant, "
+        "nor of a model; name a folder that has such",
+        folder.string());
+  ModelConfig config = read_model_config(json, source);
+  compare_sizes(config.vocabulary, 0);
+  return {folder, std::move(config)};
+}
+
+std::optional<DrafterFolder> find_mtp(const EngineOptions& options, const ModelConfig& target,
+                                      const Tensors& tensors, const Notify& notify) {
+  if (std::optional<OwnMtp> own = find_own_mtp(target, tensors))
+    return DrafterFolder{options.model, own->config, own->prefix, true};
+  if (options.draft == "mtp")
+    fail("the model's files have no MTP layer; leave --draft out, or use a copy that has kept it");
+  if (target.announces_mtp)
+    notify("config.json announces an MTP layer, but the files lack it, so it cannot draft");
+  return std::nullopt;
+}
+
+std::optional<fs::path> folder_for(const EngineOptions& options, const Model& target, Tensors& tensors) {
+  if (options.draft == "mtp") return std::nullopt;
+  if (options.draft == "auto") return find_trained(fingerprint_of(tensors, target.config().hidden));
+  return options.draft;
+}
+
+DrafterFolder with_options(DrafterFolder folder, const EngineOptions& options) {
+  if (auto* eagle = std::get_if<EagleConfig>(&folder.config))
+    eagle->zeroes_first = eagle->mtp && options.mtp_zero_first;
+  std::visit(
+      [&](auto& config) {
+        if constexpr (requires { config.shape; }) {
+          narrow(config.shape, options.draft_window);
+        } else {
+          narrow(config, options.draft_window);
+        }
+      },
+      folder.config);
+  return folder;
+}
+
+}  // namespace
+
+bool names_drafter_files(const std::string& draft) {
+  return draft != "auto" && draft != "none" && draft != "lookup" && draft != "self" && draft != "mtp";
+}
+
+void check_drafter(Source& drafter, const EngineOptions& options, const ModelConfig& target) {
+  const bool same_tokens = check_configs(drafter.configs(), options);
+  read_folder(drafter.headers(), target, same_tokens, [](const std::string&) {});
+}
+
+bool may_find_drafter(const EngineOptions& options, const ModelConfig& target, const Tensors& tensors) {
+  return find_mtp(options, target, tensors, [](const std::string&) {}) || has_trained_of_width(target.hidden);
+}
+
+void narrow(ModelConfig& shape, std::optional<int> window) {
+  for (LayerConfig& layer : shape.layers) {
+    if (window && (layer.window == 0 || layer.window > *window)) layer.window = *window;
+  }
+}
+
+std::string fingerprint_of(Tensors& tensors, int hidden) {
+  const std::vector<float> scale = tensors.vector("model.norm.weight", hidden);
+  std::uint64_t hash = 0xcbf29ce484222325;
+  for (const std::byte byte : std::as_bytes(std::span(scale)))
+    hash = (hash ^ std::to_integer<std::uint64_t>(byte)) * 0x100000001b3;
+  return fmt::format("{:016x}", hash);
+}
+
+std::unique_ptr<DraftModel> DrafterFolder::load(const Model& target, Tensors& target_tensors,
+                                                Precision precision) const {
+  const auto* whole = std::get_if<ModelConfig>(&config);
+  if (!tensors)
+    tensors = open_stored_tensors(
+        path, whole != nullptr ? Role::kTarget : Role::kDrafter, [](const std::string&) {}, prefix);
+  if (whole != nullptr) return make_model_drafter(target, *whole, *tensors, precision);
+  if (const auto* assistant = std::get_if<AssistantConfig>(&config))
+    return std::make_unique<AssistantModel>(target, *assistant, *tensors, precision);
+  if (const auto* block = std::get_if<BlockConfig>(&config))
+    return std::make_unique<BlockModel>(target, target_tensors, *block, *tensors, precision);
+  return std::make_unique<EagleModel>(target, target_tensors, std::get<EagleConfig>(config), *tensors,
+                                      precision);
+}
+
+std::optional<DrafterFolder> find_drafter(const EngineOptions& options, const Model& target,
+                                          Tensors& target_tensors, const Notify& notify) {
+  if (options.draft == "none" || options.draft == "lookup" || options.draft == "self") return std::nullopt;
+  if (const std::optional<fs::path> folder = folder_for(options, target, target_tensors)) {
+    return with_options(read_folder(*folder, target.config(), check_configs(*folder, options), notify),
+                        options);
+  }
+  const std::optional<DrafterFolder> mtp = find_mtp(options, target.config(), target_tensors, notify);
+  return mtp ? std::optional(with_options(*mtp, options)) : std::nullopt;
+}
+
+}  // namespace forerun

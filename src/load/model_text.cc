@@ -1,0 +1,153 @@
+#include "load/model_text.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "base/fail.h"
+#include "runtime/tokenized_request.h"
+#include "io/fields.h"
+#include "models/config.h"
+#include "text/reply/syntax.h"
+#include "text/special_tokens.h"
+
+namespace forerun {
+namespace {
+
+// Real tokenizers add a few tokens, such as one for padding, that the weights lack.
+constexpr int kSpareTokens = 64;
+constexpr std::size_t kLeastMostTokens = 1 << 21;
+constexpr std::size_t kLongestToken = 256;  // in bytes; those of real tokenizers are runs of blanks or dashes
+
+void read_tokens(const Fields& fields, const char* key, std::set<Token>& tokens) {
+  const Json* listed = fields.find(key);
+  if (listed == nullptr) return;
+  for (const Json& entry : *listed) {  // a number iterates as a list of one
+    const std::optional<int> token = as_integer(entry);
+    if (!token) fields.refuse(key, "a token id or a list of them");
+    tokens.insert(*token);
+  }
+}
+
+}  // namespace
+
+ModelText::ModelText(const ModelFiles& files, int vocabulary, const Notify& notify,
+                     const std::optional<std::string>& chat_template)
+    : vocabulary_(vocabulary), chat_template_(ChatTemplate::load(files, chat_template)) {
+  const Json model_config = files.json("config.json");
+  const Json text_config = text_config_of(model_config);
+  const Fields model_fields(text_config, files.source("config.json") + ": ");
+  most_tokens_ =
+      std::max(kLeastMostTokens,
+               2 * std::size_t{1} * std::max(model_fields.integer("max_position_embeddings").value_or(0), 0));
+  std::set<Token> eos;
+  read_tokens(model_fields, "eos_token_id", eos);
+
+  if (const char* name = "generation_config.json"; files.has(name)) {
+    const Json config = files.json(name);
+    const Fields fields(config, files.source(name) + ": ");
+    read_tokens(fields, "eos_token_id", eos);
+    std::set<Token> suppressed;
+    read_tokens(fields, "suppress_tokens", suppressed);
+    suppressed_tokens_.assign(suppressed.lower_bound(0),
+                              suppressed.lower_bound(vocabulary));  // as transformers does
+    default_sampling_.repetition_penalty =
+        static_cast<float>(fields.number("repetition_penalty").value_or(1));
+    samples_by_default_ = fields.flag("do_sample").value_or(false);
+    if (samples_by_default_) {
+      default_sampling_.temperature = static_cast<float>(fields.number("temperature").value_or(1));
+      default_sampling_.top_k = fields.integer("top_k").value_or(0);
+      default_sampling_.top_p = static_cast<float>(fields.number("top_p").value_or(1));
+      default_sampling_.min_p = static_cast<float>(fields.number("min_p").value_or(0));
+    }
+    try {
+      check_sampling(default_sampling_);
+    } catch (const Error& error) {
+      fail("{}: {}", files.source(name), error.what());
+    }
+  }
+
+  tokenizer_ = Tokenizer::load(files);
+  if (tokenizer_) {
+    const Tokenizer& tokenizer = *tokenizer_;
+    if (tokenizer.size() > vocabulary + kSpareTokens) {
+      notify(
+          fmt::format("{} has {} tokens, but the model has only {}; check that it is this model's tokenizer",
+                      files.source("tokenizer.json"), tokenizer.size(), vocabulary));
+    }
+    if (const auto token = tokenizer.find(read_special_tokens(files)["eos_token"])) eos.insert(*token);
+    const Syntax& syntax = chat_template_ ? syntax_of(*chat_template_) : syntax_of(ToolForm::kUnknown);
+    if (chat_template_) renderer_ = std::make_unique<ChatRenderer>(*chat_template_, tokenizer);
+    for (const std::string_view end : syntax.ends) {
+      if (const auto token = tokenizer.find(end)) eos.insert(*token);
+    }
+    for (const std::string_view mark : syntax.marks()) {
+      const std::optional<Token> token = tokenizer.find(mark);
+      if (token && tokenizer.is_special(*token)) marks_.push_back(*token);
+    }
+  } else {
+    notify(fmt::format("{} has no tokenizer{}, so prompts must be token ids and answers have no text",
+                       files.path().string(), std::filesystem::is_directory(files.path()) ? ".json" : ""));
+  }
+  eos_tokens_.assign(eos.begin(), eos.end());
+}
+
+std::vector<Token> ModelText::encode(const decltype(Request::prompt)& prompt, ReplyRules* rules,
+                                     int max_length, const Notify& notify) const {
+  const auto tokenize_prompt = [&](const std::string& text, bool add_special_tokens,
+                                   std::span<const std::size_t> plain_offsets) {
+    if (text.size() / kLongestToken > static_cast<std::size_t>(max_length)) {
+      throw PromptTooLong(
+          fmt::format("the prompt is too long: it has {} bytes, and the context holds {} tokens; shorten it",
+                      text.size(), max_length));
+    }
+    return need_tokenizer().encode(text, add_special_tokens, plain_offsets, most_tokens_);
+  };
+  std::vector<Token> tokens;
+  if (const auto* chat = std::get_if<Chat>(&prompt)) {
+    if (!chat_template_)
+      fail("the model has no chat template; use --raw, or `prompt` in place of `messages`");
+    need_tokenizer();
+    ReplyRules unasked;
+    const PromptText text = renderer_->render(*chat, rules != nullptr ? *rules : unasked, notify);
+    tokens = tokenize_prompt(text.text, false, text.plain_offsets);  // the template writes BOS itself
+  } else if (const auto* text = std::get_if<std::string>(&prompt)) {
+    tokens = tokenize_prompt(*text, true, {});
+  } else {
+    tokens = std::get<std::vector<Token>>(prompt);
+  }
+  if (tokens.empty()) fail("the prompt is empty; give it at least one token");
+  check_tokens(tokens, "the prompt");
+  return tokens;
+}
+
+void ModelText::check_tokens(const std::vector<Token>& tokens, const char* name) const {
+  for (const Token token : tokens) {
+    if (token < 0 || token >= vocabulary_)
+      fail("{} has the token id {}, but the model's ids are 0 to {}", name, token, vocabulary_ - 1);
+  }
+}
+
+const Tokenizer& ModelText::need_tokenizer() const {
+  if (!tokenizer_)
+    fail("the model has no tokenizer.json; add it to the folder, or give the prompt as token ids");
+  return *tokenizer_;
+}
+
+std::vector<Token> ModelText::tokenize(const std::string& text, bool add_special_tokens) const {
+  return need_tokenizer().encode(text, add_special_tokens, {}, most_tokens_);
+}
+
+const GrammarCompiler& ModelText::grammars() const {
+  const std::scoped_lock lock(grammars_mutex_);
+  if (grammars_) return *grammars_;
+  const Tokenizer& tokenizer = need_tokenizer();
+  std::vector<std::string> bytes(vocabulary_);
+  for (Token token = 0; token < vocabulary_; ++token) {
+    if (!tokenizer.is_special(token) || std::ranges::count(marks_, token) > 0)
+      bytes[token] = tokenizer.bytes_of(token);
+  }
+  return grammars_.emplace(bytes, eos_tokens_);
+}
+
+}  // namespace forerun

@@ -1,0 +1,52 @@
+#include "load/options.h"
+
+#include <filesystem>
+#include <utility>
+
+#include "base/fail.h"
+#include "load/formats.h"
+#include "load/device_context.h"
+#include "load/sizing.h"
+
+namespace forerun {
+
+void check_range(const char* flag, std::optional<int> value, int least, int most) {
+  if (value && (*value < least || *value > most))
+    fail("{} is {}, but must be from {} to {}", flag, *value, least, most);
+}
+
+void check_options(const EngineOptions& options) {
+  if (options.device != "auto" && options.device != "cpu" && options.device != "cuda") {
+    fail("--device is \"{}\", but must be auto, cpu or cuda", options.device);
+  }
+  const bool built_in = options.draft == "auto" || options.draft == "none" || options.draft == "lookup" ||
+                        options.draft == "self" || options.draft == "mtp";
+  if (!built_in && options.draft.find('/') == std::string::npos && !std::filesystem::exists(options.draft)) {
+    fail(
+        "--draft is \"{}\", but must be auto, none, lookup, self or mtp, or the folder, GGUF file or hub id "
+        "of a drafter or a smaller model",
+        options.draft);
+  }
+  if (options.draft_function && options.draft != "auto")
+    fail("draft is \"{}\", but there is a draft function too; give only one", options.draft);
+  if (options.draft_function && wants_ranks(options.parallel))
+    fail("a draft function runs on one rank only; leave it or the parallel options out");
+  check_formats(options);
+  check_range("--draft-tokens", options.draft_tokens, 0, kMaxNodes - 1);
+  check_range("--draft-window", options.draft_window, 1, 1 << 24);
+  if (const double share = options.memory_share.value_or(1); !(share > 0 && share <= 1))
+    fail("--gpu-memory-utilization is {}, but must be above 0 and at most 1", share);
+  for (const auto& [flag, size] :
+       {std::pair<const char*, std::optional<int>>{"--tp", options.parallel.tensor},
+        {"--dp", options.parallel.data},
+        {"--cp", options.parallel.context},
+        {"--ep", options.parallel.experts}})
+    check_range(flag, size, 1, 1024);
+  check_range("--threads", options.threads, 1, 1024);
+  check_range("--max-model-len", options.max_model_len, 2, 1 << 24);
+  check_range("--max-batch", options.max_batch, 1, 1 << 20);
+  check_range("--prefill-chunk", options.prefill_chunk, 1, kMaxPrefillChunk);
+  check_range("--kv-cache-tokens", options.kv_cache_tokens, kBlockTokens, kMaxCacheTokens);
+}
+
+}  // namespace forerun

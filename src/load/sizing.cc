@@ -1,0 +1,184 @@
+#include "load/sizing.h"
+
+#include <algorithm>
+
+#include "base/fail.h"
+#include "runtime/model_runner.h"
+
+namespace forerun {
+namespace {
+
+constexpr double kMemoryShare = 0.9;  // the rest is for graphs, text and other programs
+constexpr double kHostIdleBytes = 2e9;
+constexpr int kOwnDrafts = 7;  // of a user's drafter, which gives no chances to size a round by
+
+// Bounds the memory for logits and for the inputs of recurrent layers, and leaves every request of a batch a
+// draft.
+int most_tree_rows(const Model& model, int batch) {
+  return std::max(model.config().recurrent_layers() > 0 ? 256 : 1024, 2 * batch);
+}
+
+DraftBudget choose_budget(const Model& model, const DraftModel* neural, const EngineOptions& options,
+                          int batch) {
+  if (options.draft == "none") return {};
+  if (const int nodes = options.draft_tokens.value_or(kOwnDrafts) + 1; options.draft_function)
+    return {nodes, most_tree_rows(model, batch), nodes};
+  DraftBudget budget{kMaxNodes, most_tree_rows(model, batch),
+                     options.draft_tokens.value_or(kMaxNodes - 1) + 1};
+  if (neural != nullptr) budget.drafter = neural->profile();
+  // Only with a neural drafter may a request's static tree be larger than the usual one.
+  if (neural == nullptr) budget.max_nodes = budget.usual_nodes;
+  if (options.draft_tokens) return budget;
+  const ModelConfig& config = model.config();
+  const BackendTraits& traits = model.backend().traits();
+  const double keys = config.lasting_token_bytes() / static_cast<double>(model.step_bytes());
+  budget.hints = {traits.queued,
+                  traits.cheap_rows,
+                  keys,
+                  keys * config.heads.group(),
+                  config.experts.routing.experts,
+                  config.experts.routing.chosen,
+                  2.0 * static_cast<double>(config.expert_parameters()) / config.step_bytes()};
+  return budget;
+}
+
+// Ranks whose shares of the model are unequal must still choose the same limits.
+template <class T>
+T on_every_rank(const Model& model, T own) {
+  return model.ranks() != nullptr ? model.ranks()->least(own) : own;
+}
+
+// For the KV cache and the activations. As in vLLM, --gpu-memory-utilization is a share of the device's whole
+// memory, and the weights count against it.
+double memory_budget(const Model& model, const DraftModel* neural, const EngineOptions& options,
+                     const Notify& notify) {
+  constexpr double kMostShare = 0.98;  // of the free memory: graphs need some
+  const auto free = static_cast<double>(model.free_memory());
+  if (!options.memory_share) return kMemoryShare * free;
+  const double allowed = *options.memory_share * static_cast<double>(model.total_memory());
+  const auto weights = static_cast<double>(model.bytes() + (neural != nullptr ? neural->bytes() : 0));
+  const double left = on_every_rank(model, allowed - weights);
+  if (left <= 0)
+    fail("--gpu-memory-utilization {} allows {}, and the weights alone take {}; raise it",
+         *options.memory_share, format_bytes(allowed), format_bytes(allowed - left));
+  if (left > free)
+    notify(fmt::format("--gpu-memory-utilization {} leaves {} beside the weights, but only {} is free",
+                       *options.memory_share, format_bytes(left), format_bytes(free)));
+  return std::min(left, kMostShare * free);
+}
+
+// The default, unless what each request takes beside its blocks would leave too little for those.
+int choose_batch(const Model& model, Limits limits, double free) {
+  const ModelConfig& config = model.layers().config;
+  double window_bytes = 0;
+  for (const LayerConfig& layer : config.layers)
+    window_bytes += layer.expires && layer.has_kv ? config.cell_bytes(layer) : 0;
+  // A window never takes more blocks than the other layers, so with so much room requests can share them.
+  if (limits.max_length * config.token_bytes() < free / 2) window_bytes = 0;
+  limits.blocks = kMaxCacheTokens / kBlockTokens;
+  limits.drafts.max_nodes = kMaxNodes;
+  const auto bytes = [&] {
+    return limits.max_batch * config.state_bytes() +
+           limits.window_blocks(config.expiring_window()) * window_bytes * kBlockTokens;
+  };
+  while (limits.max_batch > 1 && bytes() > free / 3) limits.max_batch = limits.max_batch * 3 / 4;
+  return limits.max_batch;
+}
+
+int choose_snapshots(const Model& model, const Limits& limits, double free) {
+  const double state = model.layers().config.state_bytes();
+  if (state == 0) return 0;
+  const double room = model.backend().traits().queued ? free / 8 : std::min(free / 8, kHostIdleBytes);
+  return static_cast<int>(std::min(room / state, 1.0 * kMaxMarks * std::max(limits.max_batch, 16)));
+}
+
+}  // namespace
+
+double round_bytes(const Model& model, const DraftModel* neural, Limits limits, int blocks) {
+  limits.blocks = blocks;
+  Arena arena = Arena::counting();
+  const RoundMemory memory(arena, model, limits, {});
+  return static_cast<double>(
+      arena.bytes() +
+      (neural != nullptr ? neural->start(Arena::counting(), sizes_of(limits), false)->bytes() : 0));
+}
+
+std::string describe_memory(const Model& model, const DraftModel* neural, const Limits& limits) {
+  const auto fixed = [&](const DraftModel* with) { return round_bytes(model, with, limits, 0); };
+  const auto cache = [&](const DraftModel* with) {
+    return round_bytes(model, with, limits, limits.blocks) - fixed(with);
+  };
+  std::string text = fmt::format(
+      "memory, for {} requests and {} tokens of KV:\n  model: weights {}, KV {}, activations {}\n",
+      limits.max_batch, limits.blocks * kBlockTokens, format_bytes(static_cast<double>(model.bytes())),
+      format_bytes(cache(nullptr)), format_bytes(fixed(nullptr)));
+  if (const double state = model.layers().config.state_bytes(); state > 0) {
+    text +=
+        fmt::format("    of those, {} for the recurrent state of each request and of each of {} snapshots\n",
+                    format_bytes(state), limits.snapshots);
+  }
+  if (neural == nullptr) return text;
+  return text + fmt::format("  drafter: weights {}, KV {}, activations {}\n",
+                            format_bytes(static_cast<double>(neural->bytes())),
+                            format_bytes(cache(neural) - cache(nullptr)),
+                            format_bytes(fixed(neural) - fixed(nullptr)));
+}
+
+Limits choose_limits(const Model& model, const DraftModel* neural, const EngineOptions& options,
+                     const Notify& notify) {
+  const BackendTraits& traits = model.backend().traits();
+  const int model_length = model.config().max_length;
+  Limits limits{.max_batch = options.max_batch.value_or(traits.max_batch),
+                .max_length = options.max_model_len.value_or(model_length),
+                .prompt_chunk = options.prefill_chunk.value_or(traits.prompt_chunk)};
+  if (limits.max_length > model_length) {
+    fail("--max-model-len is {}, but the model's context has {} tokens; ask for no more", limits.max_length,
+         model_length);
+  }
+
+  const double free = memory_budget(model, neural, options, notify);
+  if (!options.max_batch) limits.max_batch = on_every_rank(model, choose_batch(model, limits, free));
+  if (options.prefix_cache) limits.snapshots = on_every_rank(model, choose_snapshots(model, limits, free));
+  limits.drafts = choose_budget(model, neural, options, limits.max_batch);
+  // The largest draft budget is counted, so that the budget does not decide how long a request may be.
+  Limits widest = limits;
+  widest.drafts = {kMaxNodes, most_tree_rows(model, limits.max_batch), kMaxNodes, limits.drafts.drafter};
+  const double fixed = round_bytes(model, neural, widest, 0);
+  const double block_bytes = round_bytes(model, neural, widest, 1) - fixed;
+  // Beyond so many, a block has no KV of expiring layers.
+  widest.blocks = kMaxCacheTokens / kBlockTokens;
+  const int whole = widest.window_blocks(model.config().expiring_window());
+  const double left = free - round_bytes(model, neural, widest, whole);
+  const double later_bytes = round_bytes(model, neural, widest, whole + 1) - (free - left);
+  const double fitting = on_every_rank(
+      model, std::min<double>(whole + left / (left < 0 ? block_bytes : later_bytes), widest.blocks));
+  const int asked = options.kv_cache_tokens.value_or(options.max_model_len.value_or(kBlockTokens));
+  const int needed = ceil_div(asked, kBlockTokens);
+  if (fitting < needed) {
+    fail(
+        "not enough memory: {} tokens of KV cache take {} and a batch of {} takes {}, but only {} is free "
+        "beside the weights; {}, or lower {} or --max-batch",
+        asked, format_bytes(round_bytes(model, neural, widest, needed) - fixed), limits.max_batch,
+        format_bytes(fixed), format_bytes(free),
+        options.memory_share ? "raise --gpu-memory-utilization" : "free some",
+        options.kv_cache_tokens ? "--kv-cache-tokens" : "--max-model-len");
+  }
+  const double useful = static_cast<double>(limits.max_batch) * limits.blocks_per_sequence();
+  limits.blocks = options.kv_cache_tokens ? needed : static_cast<int>(std::min(fitting, useful));
+
+  if (const int capacity = limits.blocks * kBlockTokens; capacity < limits.max_length) {
+    if (options.max_model_len)
+      fail("--kv-cache-tokens is {}, but must be at least --max-model-len, {}", asked, limits.max_length);
+    notify(fmt::format("the KV cache holds {} tokens, so requests may have that many and not the model's {}",
+                       capacity, model_length));
+    limits.max_length = capacity;
+  }
+  // A CPU's cache takes memory only as it is used, which other programs may want.
+  const double idle = traits.queued
+                          ? limits.blocks
+                          : std::max(kHostIdleBytes / later_bytes, 1.0 * limits.blocks_per_sequence());
+  if (options.prefix_cache) limits.idle_blocks = static_cast<int>(std::min<double>(idle, limits.blocks));
+  return limits;
+}
+
+}  // namespace forerun

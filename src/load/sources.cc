@@ -1,0 +1,125 @@
+#include "load/sources.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+#include <utility>
+
+#include "base/fail.h"
+#include "load/drafters.h"
+#include "load/loading.h"
+#include "load/model_text.h"
+#include "io/gguf/file.h"
+#include "checkpoint/adapter.h"
+
+namespace forerun {
+
+Sources::Sources(EngineOptions options, Needs needs)
+    : options_(std::move(options)),
+      needs_(std::move(needs)),
+      hub_(notifier_of(options_), options_.on_download) {
+  if (!needs_.shape)
+    model_ =
+        hub_.open_model(options_.model, needs_.weights ? Hub::Weights::kSafetensors : Hub::Weights::kNone);
+  if (!options_.lora.empty())
+    adapter_ = hub_.open_files(options_.lora, kAdapterConfigFile, kAdapterWeightsFile);
+  if (needs_.drafter && names_drafter_files(options_.draft))
+    drafter_ = hub_.open_model(options_.draft, Hub::Weights::kOrTorchArchive);
+}
+
+ModelConfig Sources::config() {
+  if (needs_.shape) return *needs_.shape;
+  ModelConfig config;
+  hub_.attempt([&] { config = open_model_folder(model_->configs()).config; });
+  return config;
+}
+
+void Sources::load(Ranks* ranks, const std::function<void(const EngineOptions& local)>& use) {
+  if (ranks != nullptr) {
+    load_together(*ranks, use);
+  } else {
+    hub_.attempt([&] { use(fetch()); });
+  }
+  hub_.move_refs();
+}
+
+// A rank reads only its share of the weights, so an update may fail on one rank and load on the others.
+void Sources::load_together(Ranks& ranks, const std::function<void(const EngineOptions& local)>& use) {
+  for (;;) {
+    hub_.attempt([&] { fetch(); });
+    agree_on_commits(ranks);
+    if (ranks.most<int>(hub_.has_updates()) == 0) return use(fetch());
+    const std::optional<std::string> error = try_together(ranks.world(), [&] { use(fetch()); });
+    if (!error) return;
+    hub_.drop_suspect(*error);
+  }
+}
+
+// The model's weights are the largest, so they come last.
+EngineOptions Sources::fetch() {
+  const auto is_missing = [](Source* source) { return source != nullptr && !source->is_complete(); };
+  if (std::ranges::any_of(std::array{model_.get(), adapter_.get(), drafter_.get()}, is_missing))
+    refuse_before_weights();
+  EngineOptions local = options_;
+  if (adapter_) local.lora = adapter_->complete();
+  if (drafter_) local.draft = drafter_->complete();
+  if (model_) local.model = model_->complete();
+  return local;
+}
+
+// These checks print no notices: loading repeats each of them, and prints the notices then.
+void Sources::refuse_before_weights() {
+  const Notify quiet = [](const std::string&) {};
+  EngineOptions local = options_;
+  if (model_) local.model = model_->configs();
+  const ModelConfig config = needs_.shape ? *needs_.shape : open_model_folder(local.model).config;
+  if (options_.max_model_len > config.max_length) {
+    fail("--max-model-len is {}, but the model's context has {} tokens; ask for no more",
+         options_.max_model_len.value_or(0), config.max_length);
+  }
+  if (needs_.weights) {
+    const ModelText text(std::filesystem::path(local.model), config.vocabulary, quiet,
+                         options_.chat_template);
+    check_prompt_form(text, options_);
+    if (gguf::is_file(local.model)) open_stored_tensors(local.model, Role::kTarget, quiet);
+  }
+  // Fetching the headers takes two HTTP requests for each shard, so it is done only when a check needs them.
+  const auto open_headers = [&] { return open_stored_tensors(model_->headers(), Role::kTarget, quiet); };
+  if (adapter_) {
+    check_adapter_config(adapter_->configs());
+    const Adapter adapter(local.lora = adapter_->headers(), quiet);
+    if (needs_.weights) with_adapter(open_headers(), local, quiet);
+  }
+  if (drafter_) check_drafter(*drafter_, local, config);
+  if (needs_.weights && (needs_.tree || (needs_.drafter && options_.draft == "mtp"))) {
+    std::unique_ptr<Tensors> headers;
+    const bool may_draft =
+        may_load_draft_model(local, config, [&]() -> Tensors& { return *(headers = open_headers()); });
+    if (needs_.tree) static_tree(options_.tree, may_draft ? std::optional(kMaxNodes) : std::nullopt);
+  }
+}
+
+// A path has no commit, and agrees with any.
+bool Sources::ranks_agree(Ranks& ranks) {
+  bool agree = true;
+  for (Source* source : {model_.get(), adapter_.get(), drafter_.get()}) {
+    std::array<char, 40> own{};
+    if (source != nullptr) source->commit().copy(own.data(), own.size());
+    const auto all = ranks.world().gather(own);
+    std::set commits(all.begin(), all.end());
+    commits.erase(decltype(own){});
+    agree &= commits.size() <= 1;
+  }
+  return agree;
+}
+
+void Sources::agree_on_commits(Ranks& ranks) {
+  if (ranks_agree(ranks)) return;
+  hub_.drop_updates("not all ranks got the same revisions");
+  if (ranks_agree(ranks)) return;
+  fail(
+      "the ranks have different revisions of the model, the adapter or the drafter from the hub; let every "
+      "host reach the hub, or name the same commit on all as owner/name@commit");
+}
+
+}  // namespace forerun

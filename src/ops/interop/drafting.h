@@ -1,0 +1,124 @@
+#pragma once
+
+#include "ops/interop/paging.h"
+
+// After a round, a drafter such as EAGLE runs the committed rows, each with the token that followed it.
+namespace forerun::ops {
+
+struct TargetRows {
+  Stack stack;
+  DeviceSpan<Token> tokens;
+  DeviceSpan<Token> next_tokens;  // what follows each request's last committed row
+};
+
+// The committed rows, end to end. Padding names row 0 and token 0, so it can be gathered too.
+struct KeptRows {
+  DeviceSpan<int> sources;
+  DeviceSpan<Token> tokens;
+  DeviceSpan<int> starts;
+  DeviceSpan<int> last_rows;
+
+  // Keeps a request's rows node_of(0) to node_of(count - 1). Calls more(place, step), with -1 for padding.
+  template <class Team, class NodeOf, class More>
+  HOST_DEVICE void keep(Team& team, const Item& item, const TargetRows& target, int count, NodeOf node_of,
+                        More more) const {
+    const int i = item.index;
+    const int start = target.stack.start(i);
+    const int rows = target.stack.rows(i);
+    const auto source = [&](int step) { return start + clamp(node_of(step), 0, rows - 1); };
+    const int places = target.stack.places(i);
+    for (int step = team.rank(); step < places; step += team.size()) {
+      const int place = item.stacked(step, count, start, sources.size);
+      if (!is_index(place, sources.size)) continue;
+      const bool is_kept = step < count;
+      sources[place] = is_kept ? source(step) : 0;
+      tokens[place] = step + 1 < count ? target.tokens[source(step + 1)]
+                      : is_kept        ? target.next_tokens[i]
+                                       : 0;
+      more(place, is_kept ? step : -1);
+    }
+    if (team.rank() != 0) return;
+    if (i == 0) starts[0] = 0;
+    starts[i + 1] = item.first_row + count;
+    last_rows[i] = greater(item.first_row + count - 1, 0);
+  }
+};
+
+// For prompt chunks and trees in one batch.
+struct CatchUp {
+  TargetRows target;
+  DeviceSpan<bool> is_prompt;
+  Grid<int> path;
+  DeviceSpan<int> counts;
+  Paging paging;
+  KeptRows kept;
+  DeviceSpan<int> positions;
+  DeviceSpan<int> cells;
+
+  int items() const { return counts.size; }
+  HOST_DEVICE int rows(int i) const {
+    const int all = target.stack.rows(i);
+    return is_prompt[i] ? all : clamp(counts[i], 0, lesser(all, path.cols));
+  }
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, const Item& item) const {
+    const int i = item.index;
+    kept.keep(
+        team, item, target, rows(i), [&](int step) { return is_prompt[i] ? step : path[i][step]; },
+        [&](int place, int step) {
+          positions[place] = paging.position(i, step);
+          cells[place] = paging.cell(i, step);
+        });
+  }
+};
+
+// Chains, of which a request without drafts keeps every row.
+struct VerifiedChains {
+  TargetRows target;
+  DeviceSpan<int> draft_ends;  // the sum of the drafts up to and with each request
+  DeviceSpan<int> counts;      // of the emitted tokens
+
+  HOST_DEVICE int kept(int i) const {
+    const int rows = target.stack.rows(i);
+    const std::int64_t drafts = std::int64_t{draft_ends[i]} - (i > 0 ? draft_ends[i - 1] : 0);
+    const std::int64_t rejected = drafts > 0 ? drafts + 1 - counts[i] : 0;
+    return rows - static_cast<int>(greater<std::int64_t>(lesser<std::int64_t>(rejected, rows - 1), 0));
+  }
+};
+
+struct DropRejected {
+  VerifiedChains chains;
+  KeptRows kept;
+
+  int items() const { return chains.counts.size; }
+  HOST_DEVICE int rows(int i) const { return chains.kept(i); }
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, const Item& item) const {
+    kept.keep(team, item, chains.target, rows(item.index), [](int step) { return step; }, [](int, int) {});
+  }
+};
+
+// Rejected rows stay where they are, and causality hides them.
+struct PadRejected {
+  VerifiedChains chains;
+  DeviceSpan<Token> tokens;
+  DeviceSpan<int> last_rows;
+
+  int items() const { return last_rows.size; }
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, const Item& item) const {
+    const int i = item.index;
+    const TargetRows& target = chains.target;
+    const int start = target.stack.start(i);
+    const int last = start + chains.kept(i) - 1;
+    const int end = start + target.stack.places(i);
+    for (int row = start + team.rank(); row < end; row += team.size())
+      tokens[row] = row < last ? target.tokens[row + 1] : row == last ? target.next_tokens[i] : 0;
+    if (team.rank() == 0) last_rows[i] = greater(last, 0);
+  }
+};
+
+}  // namespace forerun::ops

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/views.h"
+#include "ops/team.h"
+
+// The rules behind forerun.ops work on other engines' layouts. Each has items(), mostly requests, and gives
+// every item a team. The host never sees the indices that they read, so none may lead outside an array.
+namespace forerun::ops {
+
+// Its data is null for an argument that was left out.
+template <class T>
+struct Grid {
+  T* data = nullptr;
+  int rows = 0;
+  int cols = 0;
+
+  HOST_DEVICE DeviceSpan<T> operator[](int row) const { return DeviceTable<T>{data, cols}[row]; }
+};
+
+template <class T>
+struct Grids {
+  T* data = nullptr;
+  int count = 0;
+  int rows = 0;
+  int cols = 0;
+
+  HOST_DEVICE Grid<T> operator[](int i) const { return {data + std::int64_t{i} * rows * cols, rows, cols}; }
+};
+
+HOST_DEVICE constexpr int clamp(int value, int low, int high) { return greater(lesser(value, high), low); }
+HOST_DEVICE constexpr bool is_index(int value, int size) { return value >= 0 && value < size; }
+
+struct Item {
+  int index;
+  int first_row;            // for a rule that has rows(item): the sum of those before
+  DeviceSpan<int> scratch;  // for one that has scratch_words()
+
+  HOST_DEVICE DeviceSpan<int> scratch_part(int part, int size) const { return {&scratch[part * size], size}; }
+
+  // Where the k-th of an item's places lies in a stacked output of `all` places, if it has `rows` rows and
+  // its places start at `own`. Those without a row pad the output from its end, so no item needs the total.
+  HOST_DEVICE int stacked(int k, int rows, int own, int all) const {
+    return k < rows ? first_row + k : all - 1 - (own - first_row) - (k - rows);
+  }
+};
+
+template <class Step>
+concept StacksRows = requires(const Step& step) { step.rows(0); };
+
+// Its teams are those of a pick, and get a SampleRoom in place of an Item.
+template <class Step>
+concept ScansVocabulary = requires(const Step& step) { step.vocabulary(); };
+
+template <class Step>
+HOST_DEVICE int scratch_words_of(const Step& step) {
+  if constexpr (requires { step.scratch_words(); }) {
+    return step.scratch_words();
+  } else {
+    return 0;
+  }
+}
+
+// Each team adds up the rows before its own items, which on a GPU is quicker than a second kernel.
+template <class Team, class Step>
+HOST_DEVICE void run_items(Team& team, const Step& step, int begin, int end, DeviceSpan<int> scratch) {
+  std::uint64_t before = 0;
+  if constexpr (StacksRows<Step>) {
+    std::uint64_t own = 0;
+    for (int i = team.rank(); i < begin; i += team.size()) own += step.rows(i);
+    team.sum_before(own, before);
+  }
+  for (int i = begin; i < end; ++i) {
+    step(team, Item{i, static_cast<int>(lesser<std::uint64_t>(before, 1 << 30)), scratch});
+    if constexpr (StacksRows<Step>) before += step.rows(i);
+  }
+}
+
+}  // namespace forerun::ops

@@ -1,0 +1,202 @@
+#pragma once
+
+#include "ops/layer/moe.h"
+#include "state/recurrent_state.h"
+#include "ops/row_math.h"
+
+// The light steps around the scan of a gated delta net.
+namespace forerun {
+
+// Returns the sum of the squares of a member's results. A CPU's team has an overload.
+template <class Team>
+HOST_DEVICE float convolve(Team& team, const Convolution& job) {
+  float squares = 0;
+  for (int col = job.first + team.rank(); col < job.end; col += team.size()) {
+    float taps[kMaxTaps];
+    float inputs[kMaxTaps];
+    for (int back = 0; back < kMaxTaps; ++back)
+      taps[back] = job.tokens[back] != nullptr ? job.filters[back * job.channels + col] : 0;
+    team.await_inputs();
+    for (int back = 0; back < kMaxTaps; ++back)
+      inputs[back] = job.tokens[back] != nullptr ? job.tokens[back][col] : 0;
+    float sum = 0;
+    for (int back = 0; back < kMaxTaps; ++back) sum += taps[back] * inputs[back];
+    sum *= sigmoid(sum);
+    squares += sum * sum;
+    job.out[col] = sum;
+  }
+  return squares;
+}
+
+// For each row, and each head of its queries, keys and values: the convolution, SiLU and a head's length.
+// The factors count as one more head.
+struct MixChannels {
+  static constexpr bool kReadsAhead = true;
+  static constexpr bool kByHead = true;
+
+  Recurrence pass;
+  const float* filters;  // as in a Convolution
+  Matrix factors;        // for each head the logit of its rate, then for each that of its decay
+  const float* decay_logs;
+  const float* decay_biases;
+  int together;  // heads in an item
+
+  HOST_DEVICE int heads() const { return 2 * pass.cache.shape.key_heads + pass.cache.shape.value_heads + 1; }
+  HOST_DEVICE int parts() const { return ceil_div(heads(), together); }
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int item) const {
+    const int row = item / parts();
+    if (pass.batch.rows[row].run < 0) return;
+    const Run run = pass.batch.runs[pass.batch.rows[row].run];
+    const bool waits = !pass.is_settled(run);
+    const int entry = pass.batch.ancestry.first + row;
+    Convolution job{.filters = filters,
+                    .channels = pass.cache.shape.channels(),
+                    .out = waits ? pass.pending_mixed(pass.first_layer, entry) : pass.mixed.row<float>(row)};
+    list_tokens(run, row, job.tokens);
+    const int first = item % parts() * together;
+    for (int head = first; head < lesser(first + together, heads()); ++head)
+      mix_head(team, row, head - 2 * pass.cache.shape.key_heads, job,
+               waits ? pass.pending_raw(pass.first_layer, entry) : nullptr);
+  }
+
+ private:
+  // `head` is one of the values, if it is not negative. `saved` gets its raw inputs, unless it is null.
+  template <class Team>
+  HOST_DEVICE void mix_head(Team& team, int row, int head, Convolution& job, float* saved) const {
+    const DeltaShape& shape = pass.cache.shape;
+    if (head == shape.value_heads) return find_factors(team, row, job.out + shape.channels());
+    const int width = head < 0 ? shape.key_width : shape.value_width;
+    job.first = 2 * shape.keys() + head * width;
+    job.end = job.first + width;
+    const float squares = convolve(team, job);
+    for (int col = job.first + team.rank(); saved != nullptr && col < job.end; col += team.size())
+      saved[col] = job.tokens[0][col];
+    if (head >= 0) return;
+    const float scale =
+        1 / sqrtf((team.sum(squares) + 1e-6F) * static_cast<float>(job.first < shape.keys() ? width : 1));
+    for (int col = job.first + team.rank(); col < job.end; col += team.size()) job.out[col] *= scale;
+  }
+
+  HOST_DEVICE void list_tokens(const Run& run, int row, const float* (&tokens)[kMaxTaps]) const {
+    const Ancestry& ancestry = pass.batch.ancestry;
+    const int position = pass.batch.rows[row].position;
+    const int known = lesser(pass.cache.shape.taps, position + 1);
+    for (int back = 0, entry = ancestry.first + row; back < kMaxTaps; ++back) {
+      tokens[back] = nullptr;
+      if (back >= known) continue;
+      if (entry < 0) {
+        tokens[back] =
+            pass.cache.of_slot(run.slot, pass.first_layer) + pass.cache.shape.ring_at(position - back);
+        continue;
+      }
+      tokens[back] = entry >= ancestry.first ? pass.raw.row<float>(entry - ancestry.first)
+                                             : pass.pending_raw(pass.first_layer, entry);
+      entry = !pass.is_settled(run) ? ancestry.parents[entry] : row - back > run.first_row ? entry - 1 : -1;
+    }
+  }
+
+  template <class Team>
+  HOST_DEVICE void find_factors(Team& team, int row, float* out) const {
+    const float* logits = factors.row<float>(row);
+    for (int head = team.rank(); head < pass.cache.shape.value_heads; head += team.size()) {
+      const float speed = expf(decay_logs[head]);
+      const float bias = decay_biases[head];
+      team.await_inputs();
+      const float rate = logits[head];
+      const float x = logits[pass.cache.shape.value_heads + head] + bias;
+      out[2 * head] = expf(-speed * (x > 20 ? x : log1pf(expf(x))));
+      out[2 * head + 1] = sigmoid(rate);
+    }
+  }
+};
+
+// For each layer, run and piece of the channels: moves the ring on, and gives the snapshots theirs.
+struct KeepRawInputs {
+  static constexpr bool kReadsAhead = true;
+
+  Recurrence pass;
+
+  HOST_DEVICE int pieces() const { return ceil_div(pass.cache.shape.channels(), int{Piece::kCols}); }
+  int items() const { return pass.layers * pass.batch.runs.size * pieces(); }
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int item) const {
+    const DeltaShape& shape = pass.cache.shape;
+    const int index = item / pieces() % pass.batch.runs.size;
+    const int layer = pass.first_layer + item / pieces() / pass.batch.runs.size;
+    const Run run = pass.batch.runs[index];
+    const int end = run.cached + pass.settling(index);
+    if (end == run.cached) return;
+    float* own = pass.cache.of_slot(run.slot, layer);
+    const int first_col = item % pieces() * Piece::kCols;
+    const int end_col = lesser(first_col + Piece::kCols, shape.channels());
+    const auto keep = [&](float* state, int length) {
+      team.await_inputs();
+      for (int position = greater(length - shape.taps + 1, 0); position < length; ++position) {
+        const int at = shape.ring_at(position);
+        const float* from =
+            position < run.cached ? own + at : pass.raw_of(layer, index, position - run.cached);
+        for (int col = first_col + team.rank(); col < end_col && from != state + at; col += team.size())
+          state[at + col] = from[col];
+      }
+    };
+    const DeviceSpan<Mark> marks = pass.marks_of(run);
+    for (int i = 0; i < marks.size; ++i) {
+      if (marks[i].length > run.cached && marks[i].length <= end)
+        keep(pass.cache.of_snapshot(marks[i].snapshot, layer), marks[i].length);
+    }
+    keep(own, end);
+  }
+};
+
+// For each row and head: norms the scan's output, and gates it.
+struct GateHeads {
+  static constexpr bool kByHead = true;
+
+  Matrix scanned;
+  Matrix gates;
+  int first_gate;
+  int width;
+  const float* scale;
+  float epsilon;
+  Matrix out;
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int item) const {
+    const int row = item / (out.cols / width);
+    const int first = item % (out.cols / width) * width;
+    const float* values = scanned.row<float>(row) + first;
+    const float* gate = gates.row<float>(row) + first_gate + first;
+    const float factor = inverse_size(team, values, width, 0, epsilon);
+    for (int i = team.rank(); i < width; i += team.size())
+      store(out, row, first + i, values[i] * factor * scale[i] * gate[i] * sigmoid(gate[i]));
+  }
+};
+
+// For each piece of one row.
+struct CopyPieces {
+  Matrix in;
+  Matrix out;
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int item) const {
+    const auto [row, first, end] = Piece(out, item);
+    for (int col = first + team.rank(); col < end; col += team.size())
+      out.row<float>(row)[col] = in.row<float>(row)[col];
+  }
+};
+
+// For each row of a drafter's level, whose parents' entries start at `before`; -1 if the state has them.
+struct LinkLevel {
+  DeviceSpan<int> sources;
+  int before;
+  Ancestry ancestry;
+
+  HOST_DEVICE void operator()(int row) const {
+    ancestry.parents[ancestry.first + row] = before < 0 ? -1 : before + sources[row];
+  }
+};
+
+}  // namespace forerun

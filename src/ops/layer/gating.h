@@ -1,0 +1,79 @@
+#pragma once
+
+#include "ops/layer/moe.h"
+#include "ops/row_math.h"
+
+// Steps in which one value scales another.
+namespace forerun {
+
+// For each piece of `values`: times the sigmoid of its gate. With a `step` of 0, a row has one gate for all.
+struct GateBySigmoid {
+  Matrix values;
+  Matrix gates;
+  int first_gate;
+  int step;
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int item) const {
+    const auto [row, first, end] = Piece(values, item);
+    const float* gate = gates.row<float>(row) + first_gate;
+    for (int col = first + team.rank(); col < end; col += team.size()) {
+      const float value =
+          values.type == DType::kF32 ? values.row<float>(row)[col] : to_float(values.row<Bf16>(row)[col]);
+      store(values, row, col, value * sigmoid(gate[col * step]));
+    }
+  }
+};
+
+// For each piece: cap * tanh(logit / cap).
+struct CapLogits {
+  Matrix logits;
+  float cap;
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int item) const {
+    const auto [row, first, end] = Piece(logits, item);
+    float* values = logits.row<float>(row);
+    const float slope = 2 / cap;
+    for (int col = first + team.rank(); col < end; col += team.size())
+      values[col] = cap * (2 * sigmoid(values[col] * slope) - 1);
+  }
+};
+
+// For each row: a layer's own input in Gemma, from the columns at `first` of a table's row and of a
+// projection of the embedding, under a GELU gate.
+struct GateLayerInput {
+  Matrix gates;
+  Matrix looked_up;
+  Matrix projected;
+  int first;
+  const float* scale;  // of the projection's norm
+  float epsilon;
+  Matrix out;
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int row) const {
+    const float* projection = projected.row<float>(row) + first;
+    const float factor = inverse_size(team, projection, out.cols, 0, epsilon);
+    const float gain = sqrtf(static_cast<float>(out.cols));
+    for (int i = team.rank(); i < out.cols; i += team.size()) {
+      const float input = projection[i] * factor * scale[i] + looked_up.row<float>(row)[first + i] * gain;
+      const float gate = gates.row<float>(row)[i];
+      store(out, row, i,
+            gate * (1 + tanhf(0.7978845608F * gate * (1 + 0.044715F * gate * gate))) * input / sqrtf(8));
+    }
+  }
+};
+
+// For each choice: times its expert's gain.
+struct ScaleChoices {
+  DeviceTable<Choice> choices;
+  const float* gains;
+
+  HOST_DEVICE void operator()(int i) const {
+    Choice& choice = choices.data[i];
+    if (choice.expert >= 0) choice.weight *= gains[choice.expert];
+  }
+};
+
+}  // namespace forerun

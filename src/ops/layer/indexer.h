@@ -1,0 +1,83 @@
+#pragma once
+
+#include "ops/layer/mla.h"
+
+// The indexer of sparse attention. Each row that has more keys than it may attend to, a tree's rows included,
+// gets its own list of the best.
+namespace forerun {
+
+// For each row and head, in place.
+struct RotateIndexQuery {
+  LatentShape shape;
+  Matrix rotations;
+  Matrix queries;
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int item) const {
+    const int row = item / shape.index_heads;
+    float* query = queries.row<float>(row) + item % shape.index_heads * shape.index_width;
+    rotate_pairs(
+        team, rotations.row<float>(row), shape.rotated, false, [&](int i) { return query[i]; },
+        [&](int i, float value) { query[i] = value; });
+  }
+};
+
+struct IndexJob {
+  LatentShape shape;
+  Batch batch;
+  Matrix queries;
+  Matrix weights;  // of the heads
+  DeviceTable<Bf16> cells;
+  DeviceTable<float> scores;  // scratch, with the stride of a matrix
+  DeviceTable<int> selected;  // gets the cells, oldest first
+
+  HOST_DEVICE int keys_to_rank(int row) const {
+    const Row own = batch.rows[row];
+    return own.run >= 0 && own.position >= shape.index_top ? own.position + 1 : 0;
+  }
+  HOST_DEVICE const Bf16* key(int row, int position) const {
+    return cells[cell_at(batch, row, position)].data + shape.key_width();
+  }
+
+  // Without the constant factors, which change no order.
+  float score(int row, int position) const {
+    const Bf16* elements = key(row, position);
+    float sum = 0;
+    for (int head = 0; head < shape.index_heads; ++head) {
+      const float* query = queries.row<float>(row) + head * shape.index_width;
+      float product = 0;
+      for (int i = 0; i < shape.index_width; ++i) product += query[i] * to_float(elements[i]);
+      sum += weights.row<float>(row)[head] * greater(product, 0.0F);
+    }
+    return sum;
+  }
+};
+
+// Ties go to the older key.
+struct KeyOrder {
+  const float* values;
+  int size;
+
+  HOST_DEVICE static bool may_reach(float, std::uint64_t) { return true; }
+  HOST_DEVICE static std::uint64_t mass(float) { return 1; }
+  HOST_DEVICE static std::uint64_t key(float score, int position) { return ~contender(score, position); }
+  HOST_DEVICE std::uint64_t key(int position) const { return key(values[position], position); }
+};
+
+// Once the row has its scores.
+template <class Team>
+HOST_DEVICE void keep_best_keys(Team& team, const IndexJob& job, int row, Histogram& shared) {
+  const KeyOrder order{job.scores[row].data, job.keys_to_rank(row)};
+  if (order.size == 0) return;
+  const std::uint64_t last = find_threshold(team, order, kLastKey, {.tokens = job.shape.index_top}, shared);
+  const Share share(team, order.size);
+  std::uint64_t own = 0;
+  for (int key = share.first; key < share.end; ++key) own += order.key(key) <= last ? 1 : 0;
+  std::uint64_t total = 0;
+  auto place = static_cast<int>(team.sum_before(own, total));
+  for (int key = share.first; key < share.end; ++key) {
+    if (order.key(key) <= last) job.selected[row][place++] = cell_at(job.batch, row, key);
+  }
+}
+
+}  // namespace forerun

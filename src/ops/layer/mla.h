@@ -1,0 +1,181 @@
+#pragma once
+
+#include <cmath>
+
+#include "ops/speculate/sample.h"
+#include "ops/row_math.h"
+#include "ops/team.h"
+
+// The steps around latent attention. All heads share one cached vector for each token, which is their key
+// and, up to `rank`, their value. Matrices with a row for each head and row of the batch are [head][row], so
+// that a head's own weights are one group of a grouped matmul.
+namespace forerun {
+
+struct LatentShape {
+  int heads = 0;
+  int rank = 0;
+  int plain = 0;  // the parts of a query before it is absorbed
+  int rotated = 0;
+  int value = 0;
+  bool adjacent_pairs = true;  // of RoPE
+  // The indexer of sparse attention, if there is one, chooses the keys of each row.
+  int index_heads = 0;
+  int index_width = 0;
+  int index_top = 0;
+
+  // A cell is the latent vector, the rotated key and the indexer's key, with zeros between.
+  HOST_DEVICE int rotated_at() const { return round_up(rank, kStrideUnit); }
+  HOST_DEVICE int key_width() const { return rotated_at() + round_up(rotated, kStrideUnit / 2); }
+  HOST_DEVICE int cell_width() const { return round_up(key_width() + index_width, kStrideUnit); }
+};
+
+// Calls put(element, value) with the first `width` of at(element), rotated.
+template <class Team, class At, class Put>
+HOST_DEVICE void rotate_pairs(Team& team, const float* rotation, int width, bool adjacent, At at, Put put) {
+  const int half = width / 2;
+  for (int pair = team.rank(); pair < half; pair += team.size()) {
+    const int first = adjacent ? 2 * pair : pair;
+    const int second = adjacent ? first + 1 : pair + half;
+    const float a = at(first);
+    const float b = at(second);
+    put(first, a * rotation[pair] - b * rotation[half + pair]);
+    put(second, b * rotation[pair] + a * rotation[half + pair]);
+  }
+}
+
+// The cell of a row's key at a position.
+HOST_DEVICE inline int cell_at(const Batch& batch, int row, int key) {
+  const int near = key - (batch.rows[row].position - kNearKeys + 1);
+  return near >= 0 ? batch.near_cells[row][near]
+                   : cell_of(batch.blocks[batch.runs[batch.rows[row].run].slot], key);
+}
+
+// For each row: writes its cell.
+struct StoreLatent {
+  static constexpr float kEpsilon = 1e-6F;  // of the latent norms, whatever the config says
+
+  LatentShape shape;
+  DeviceSpan<Row> rows;
+  Matrix rotations;
+  Matrix keys;  // the latent vector before its norm, and the key to rotate
+  const float* scale;
+  const float* shift;  // may be null
+  Matrix index_keys;   // before their layer norm
+  const float* index_scale;
+  const float* index_bias;
+  DeviceTable<Bf16> cells;
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int row) const {
+    if (rows[row].run < 0) return;
+    Bf16* cell = cells[rows[row].cell].data;
+    const float* key = keys.row<float>(row);
+    const float factor = inverse_size(team, key, shape.rank, 0, kEpsilon);
+    for (int i = team.rank(); i < shape.rank; i += team.size())
+      cell[i] = to_bf16(key[i] * factor * scale[i] + (shift != nullptr ? shift[i] : 0));
+    rotate_pairs(
+        team, rotations.row<float>(row), shape.rotated, shape.adjacent_pairs,
+        [&](int i) { return key[shape.rank + i]; },
+        [&](int i, float value) { cell[shape.rotated_at() + i] = to_bf16(value); });
+    if (shape.index_heads == 0) return;
+
+    const float* index = index_keys.row<float>(row);
+    float mean = 0;
+    for (int i = team.rank(); i < shape.index_width; i += team.size()) mean += index[i];
+    mean = team.sum(mean) / static_cast<float>(shape.index_width);
+    const float spread = inverse_size(team, index, shape.index_width, mean, kEpsilon);
+    const auto normed = [&](int i) { return (index[i] - mean) * spread * index_scale[i] + index_bias[i]; };
+    const auto put = [&](int i, float value) { cell[shape.key_width() + i] = to_bf16(value); };
+    rotate_pairs(team, rotations.row<float>(row), shape.rotated, false, normed, put);
+    for (int i = shape.rotated + team.rank(); i < shape.index_width; i += team.size()) put(i, normed(i));
+  }
+};
+
+// For each head and row: takes a query apart.
+struct SplitQuery {
+  LatentShape shape;
+  Matrix rotations;
+  Matrix projected;
+  Matrix plain;    // to be absorbed
+  Matrix queries;  // gets the rotated part, where a cell has the rotated key
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int item) const {
+    const int row = item % projected.rows;
+    const float* query = projected.row<float>(row) + item / projected.rows * (shape.plain + shape.rotated);
+    for (int i = team.rank(); i < shape.plain; i += team.size()) store(plain, item, i, query[i]);
+    rotate_pairs(
+        team, rotations.row<float>(row), shape.rotated, shape.adjacent_pairs,
+        [&](int i) { return query[shape.plain + i]; },
+        [&](int i, float value) { queries.row<float>(item)[shape.rotated_at() + i] = value; });
+  }
+};
+
+// For each piece of `out`: puts a row's groups side by side.
+struct JoinGroups {
+  Matrix groups;
+  Matrix out;
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int item) const {
+    const auto [row, first, end] = Piece(out, item);
+    for (int group = first / groups.cols, start = group * groups.cols; start < end;
+         ++group, start += groups.cols) {
+      const float* own = groups.row<float>(group * out.rows + row);
+      for (int col = greater(first, start) + team.rank(); col < lesser(end, start + groups.cols);
+           col += team.size())
+        store(out, row, col, own[col - start]);
+    }
+  }
+};
+
+struct LatentJob {
+  Batch batch;
+  DeviceTable<Bf16> cells;
+  Matrix queries;  // fp32, laid out like the start of a cell
+  float scale;
+  Matrix out;  // activations: a mix of the first out.cols elements of the cells
+  // If its width is not 0, a row with more keys than that attends to these.
+  DeviceTable<int> selected;
+  int window = 0;                // as in KvLayer
+  const float* sinks = nullptr;  // by head: a score that takes weight and brings no value
+  void* scratch = nullptr;       // Backend::attention_scratch_bytes()
+  int max_length = 0;
+
+  HOST_DEVICE int heads() const { return queries.rows / batch.rows.size; }
+  HOST_DEVICE bool selects(int row) const {
+    return selected.width > 0 && batch.rows[row].position >= selected.width;
+  }
+  HOST_DEVICE int first_key(int row) const {
+    return window > 0 ? greater(batch.rows[row].window_end() + 1 - window, 0) : 0;
+  }
+  HOST_DEVICE int keys(int row) const {
+    return selects(row) ? selected.width : batch.rows[row].position + 1 - first_key(row);
+  }
+  HOST_DEVICE int cell(int row, int i) const {
+    return selects(row) ? selected[row][i] : cell_at(batch, row, first_key(row) + i);
+  }
+};
+
+// For each layer and run: copies each accepted node's cell to the index of its position, in ascending order.
+struct MoveLatents {
+  Batch batch;
+  DeviceSpan<Outcome> outcomes;
+  DeviceTable<Bf16> cells;  // of all layers
+  std::int64_t layer_size;
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int item) const {
+    const Run run = batch.runs[item % batch.runs.size];
+    const Outcome& outcome = outcomes[item % batch.runs.size];
+    const DeviceTable<Bf16> layer{cells.data + item / batch.runs.size * layer_size, cells.width};
+    for (int depth = 1; depth < outcome.count; ++depth) {
+      if (outcome.path[depth] == depth) continue;
+      const Bf16* from = layer[cell_of(batch.blocks[run.slot], run.cached + outcome.path[depth])].data;
+      Bf16* to = layer[cell_of(batch.blocks[run.slot], run.cached + depth)].data;
+      for (int i = team.rank(); i < cells.width; i += team.size()) to[i] = from[i];
+    }
+  }
+};
+
+}  // namespace forerun

@@ -1,0 +1,227 @@
+#pragma once
+
+#include <cmath>
+
+#include "ops/speculate/draft_top_k.h"
+#include "ops/team.h"
+
+// The steps around the experts' two products. The counts stay on the device.
+namespace forerun {
+
+constexpr int kMaxExpertGroups = 64;
+
+struct Routing {
+  int experts = 0;
+  int chosen = 0;
+  bool is_sigmoid = false;  // else a softmax over all experts
+  bool normalizes = false;  // the chosen weights add up to 1, before the scale
+  float scale = 1;
+  // A row chooses only within the best groups of consecutive experts. A group scores the sum of its best.
+  int groups = 1;
+  int kept_groups = 1;
+  int group_best = 1;
+};
+
+// How many experts so many rows touch, if they choose evenly.
+inline double touched_experts(double experts, double chosen, double rows) {
+  return experts > 0 ? experts * (1 - std::pow(1 - chosen / experts, rows)) : 0;
+}
+
+struct Choice {
+  int expert;  // -1 for a padding row, or for an expert of another rank
+  float weight;
+  int place;  // among the rows of all experts
+};
+
+// For each row. Ties go to the lower expert.
+struct ChooseExperts {
+  Routing routing;
+  const float* bias;  // steers the choice and not the weights; may be null
+  DeviceSpan<Row> rows;
+  Matrix logits;
+  DeviceTable<Choice> choices;
+  DeviceTable<std::uint32_t> standings;  // scratch, by expert
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int row) const {
+    const DeviceSpan<Choice> own = choices[row];
+    if (rows[row].run < 0) {
+      for (int i = team.rank(); i < own.size; i += team.size()) own[i].expert = -1;
+      return;
+    }
+    float* scores = logits.row<float>(row);
+    std::uint32_t* standing = standings[row].data;
+    to_scores(team, scores);
+    const std::uint64_t groups = best_groups(team, scores, standing);
+    for (int i = team.rank(); i < routing.experts; i += team.size()) {
+      const bool is_kept = groups == kAll || (groups >> i / (routing.experts / routing.groups) & 1) != 0;
+      standing[i] = is_kept ? standing_of(steered(scores, i)) : 0;
+    }
+    float total = 0;
+    for (int i = 0; i < own.size; ++i) {
+      const int expert = take_best(team, standing, routing.experts);
+      total += scores[expert];
+      if (i % team.size() == team.rank()) own[i].expert = expert;
+    }
+    if (team.rank() >= own.size) return;
+    if (!routing.normalizes) total = routing.is_sigmoid ? 1 : 0;
+    for (int i = 0; i < routing.experts && !routing.normalizes && !routing.is_sigmoid; ++i)
+      total += scores[i];
+    for (int i = team.rank(); i < own.size; i += team.size())
+      own[i].weight = scores[own[i].expert] / (total + 1e-20F) * routing.scale;
+  }
+
+ private:
+  static constexpr std::uint64_t kAll = ~std::uint64_t{0};
+
+  // It rises with the score. 0 is for those that are out.
+  HOST_DEVICE static std::uint32_t standing_of(float score) {
+    return greater(static_cast<std::uint32_t>(contender(score, 0) >> 32), 1U);
+  }
+
+  // A member touches only the standings that it wrote.
+  template <class Team>
+  HOST_DEVICE static int take_best(Team& team, std::uint32_t* standing, int count) {
+    std::uint64_t best = 0;
+    for (int i = team.rank(); i < count; i += team.size())
+      best = greater(best, std::uint64_t{standing[i]} << 32 | ~static_cast<std::uint32_t>(i));
+    const int winner = token_of(team.max(best));
+    if (winner % team.size() == team.rank()) standing[winner] = 0;
+    return winner;
+  }
+
+  HOST_DEVICE float steered(const float* scores, int expert) const {
+    return bias != nullptr ? scores[expert] + bias[expert] : scores[expert];
+  }
+
+  // A softmax still lacks its divisor.
+  template <class Team>
+  HOST_DEVICE void to_scores(Team& team, float* values) const {
+    float top = -INFINITY;
+    for (int i = team.rank(); i < routing.experts; i += team.size()) top = fmaxf(top, values[i]);
+    top = value_of(team.max(contender(top, 0)));
+    for (int i = team.rank(); i < routing.experts; i += team.size())
+      values[i] = routing.is_sigmoid ? sigmoid(values[i]) : expf(values[i] - top);
+    team.sync();
+  }
+
+  // A bit for each.
+  template <class Team>
+  HOST_DEVICE std::uint64_t best_groups(Team& team, const float* scores, std::uint32_t* standing) const {
+    if (routing.kept_groups == routing.groups) return kAll;
+    const int size = routing.experts / routing.groups;
+    for (int group = team.rank(); group < routing.groups; group += team.size()) {
+      float first = -INFINITY;
+      float second = -INFINITY;
+      for (int expert = group * size; expert < (group + 1) * size; ++expert) {
+        second = fmaxf(second, fminf(first, steered(scores, expert)));
+        first = fmaxf(first, steered(scores, expert));
+      }
+      standing[group] = standing_of(routing.group_best == 1 ? first : first + second);
+    }
+    std::uint64_t kept = 0;
+    for (int i = 0; i < routing.kept_groups; ++i)
+      kept |= std::uint64_t{1} << take_best(team, standing, routing.groups);
+    return kept;
+  }
+};
+
+// For all choices at once: sorts them by expert. Their order within one may vary, which changes no row's
+// bits.
+struct GroupByExpert {
+  DeviceTable<Choice> choices;
+  DeviceSpan<std::uint32_t> counts;   // scratch, by expert
+  DeviceSpan<int> starts;             // gets each expert's first place, and the end of the last
+  DeviceSpan<int> sources;            // gets the row of each place, and -1 after the last
+  DeviceSpan<std::uint32_t> touched;  // one counter, of the experts that have had rows
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int count) const {
+    for (int expert = team.rank(); expert < counts.size; expert += team.size()) counts[expert] = 0;
+    team.sync();
+    for (int i = team.rank(); i < count; i += team.size()) {
+      Choice& choice = choices.data[i];
+      if (choice.expert >= 0) choice.place = static_cast<int>(team.add(&counts[choice.expert], 1U));
+      sources[i] = -1;
+    }
+    team.sync();
+    const Share share(team, counts.size);
+    std::uint64_t own = 0;
+    for (int expert = share.first; expert < share.end; ++expert) {
+      own += counts[expert];
+      if (counts[expert] > 0) team.add(touched.data, 1U);
+    }
+    std::uint64_t total = 0;
+    std::uint64_t start = team.sum_before(own, total);
+    for (int expert = share.first; expert < share.end; start += counts[expert++])
+      starts[expert] = static_cast<int>(start);
+    if (team.rank() == 0) starts[counts.size] = static_cast<int>(total);
+    team.sync();
+    for (int i = team.rank(); i < count; i += team.size()) {
+      Choice& choice = choices.data[i];
+      if (choice.expert < 0) continue;
+      choice.place += starts[choice.expert];
+      sources[choice.place] = i / choices.width;
+    }
+  }
+};
+
+struct alignas(16) RowUnit {
+  std::uint32_t words[4];
+
+  HOST_DEVICE static int count_in(Matrix matrix) {
+    return ceil_div<int>(matrix.cols * size_of(matrix.type), sizeof(RowUnit));
+  }
+  HOST_DEVICE static RowUnit* of(Matrix matrix, int row) {
+    return static_cast<RowUnit*>(matrix.data) + row * (matrix.row_bytes() / sizeof(RowUnit));
+  }
+};
+
+template <class Team>
+HOST_DEVICE void copy_row(Team& team, Matrix in, int from, Matrix out, int to) {
+  for (int i = team.rank(); i < RowUnit::count_in(in); i += team.size())
+    RowUnit::of(out, to)[i] = RowUnit::of(in, from)[i];
+}
+
+// For each place: copies the row that has it.
+struct CopyToPlace {
+  Matrix in;
+  DeviceSpan<int> sources;
+  Matrix out;
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int place) const {
+    if (sources[place] >= 0) copy_row(team, in, sources[place], out, place);
+  }
+};
+
+// From the router's logits to the experts' inputs.
+struct RouteJob {
+  ChooseExperts choose;
+  GroupByExpert group;
+  CopyToPlace copy;
+};
+
+// For each piece of `out`: adds its row's experts' results, in the order of the routing.
+struct MixExperts {
+  DeviceTable<Choice> choices;
+  Matrix results;
+  Matrix out;
+  bool adds = true;  // else to zero
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int item) const {
+    const auto [row, first, end] = Piece(out, item);
+    const DeviceSpan<Choice> own = choices[row];
+    for (int col = first + team.rank(); col < end && !adds; col += team.size()) out.row<float>(row)[col] = 0;
+    for (int i = 0; i < own.size; ++i) {
+      if (own[i].expert < 0) continue;
+      const float weight = own[i].weight;
+      const float* result = results.row<float>(own[i].place);
+      for (int col = first + team.rank(); col < end; col += team.size())
+        out.row<float>(row)[col] += weight * result[col];
+    }
+  }
+};
+
+}  // namespace forerun

@@ -1,0 +1,112 @@
+#pragma once
+
+#include "ops/layer/moe.h"
+
+// The steps around the moving of rows between ranks. A packet is a row of activations, and after its padding
+// the row's choices. A slab is the packets for one rank, or its results for them.
+namespace forerun {
+
+// For each piece of `out`: the sum of the parts, which lie `part_rows` apart, in their order. A part that is
+// left out gives the bits of one that is zero.
+struct AddParts {
+  Matrix parts;
+  int count;
+  int part_rows;
+  // If given: a row's place in each part, or -1. With a width of 1, it is the same in all.
+  DeviceTable<int> spots;
+  Matrix out;
+  bool adds;
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int item) const {
+    const auto [row, first, end] = Piece(out, item);
+    for (int col = first + team.rank(); col < end; col += team.size()) {
+      float total = 0;
+      for (int part = 0; part < count; ++part) {
+        const int spot = spots.width == 0 ? row : spots[row][lesser(part, spots.width - 1)];
+        if (spot >= 0) total += parts.row<float>(part * part_rows + spot)[col];
+      }
+      float& target = out.row<float>(row)[col];
+      target = adds ? target + total : total;
+    }
+  }
+};
+
+// Choices with any distance between their rows.
+struct ChoiceRows {
+  Choice* first;
+  std::int64_t row_bytes;
+
+  static ChoiceRows in(Matrix packets) {
+    return {static_cast<Choice*>(packets.columns(round_up(packets.cols, kStrideUnit), 0).data),
+            static_cast<std::int64_t>(packets.row_bytes())};
+  }
+  HOST_DEVICE Choice* operator[](int row) const {
+    return reinterpret_cast<Choice*>(reinterpret_cast<char*>(first) + row * row_bytes);
+  }
+};
+
+// For each slab: gives a spot to every row that has chosen one of its experts.
+struct AddressRows {
+  DeviceTable<Choice> choices;
+  int rows;
+  int slab_experts;
+  DeviceTable<int> spots;  // by row and slab
+  DeviceSpan<int> counts;
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int slab) const {
+    const auto goes = [&](int row) {
+      bool any = false;
+      for (int i = 0; i < choices.width; ++i)
+        any |= choices[row][i].expert >= 0 && choices[row][i].expert / slab_experts == slab;
+      return any;
+    };
+    const Share share(team, rows);
+    std::uint64_t own = 0;
+    for (int row = share.first; row < share.end; ++row) own += goes(row) ? 1 : 0;
+    std::uint64_t total = 0;
+    auto spot = static_cast<int>(team.sum_before(own, total));
+    for (int row = share.first; row < share.end; ++row) spots[row][slab] = goes(row) ? spot++ : -1;
+    if (team.rank() == 0) counts[slab] = static_cast<int>(total);
+  }
+};
+
+// For each row of `packets`: packs the row with its number, and empties itself if no row comes to it.
+struct PackRows {
+  Matrix in;
+  AddressRows address;
+  int slab_rows;
+  Matrix packets;
+  ChoiceRows packed_choices;
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int item) const {
+    const int slab = item / slab_rows;
+    const int row = item % slab_rows;
+    for (int i = team.rank(); i < address.choices.width && row >= address.counts[slab]; i += team.size())
+      packed_choices[item][i].expert = -1;
+    if (row >= in.rows || address.spots[row][slab] < 0) return;
+    const int packet = slab * slab_rows + address.spots[row][slab];
+    copy_row(team, in, row, packets, packet);
+    for (int i = team.rank(); i < address.choices.width; i += team.size())
+      packed_choices[packet][i] = address.choices[row][i];
+  }
+};
+
+// For each choice: numbers this rank's experts from 0, and drops the others.
+struct KeepOwnChoices {
+  ChoiceRows all;
+  int first_expert;
+  int experts;
+  DeviceTable<Choice> own;
+
+  HOST_DEVICE void operator()(int i) const {
+    Choice choice = all[i / own.width][i % own.width];
+    choice.expert -= first_expert;
+    if (choice.expert < 0 || choice.expert >= experts) choice.expert = -1;
+    own.data[i] = choice;
+  }
+};
+
+}  // namespace forerun

@@ -1,0 +1,99 @@
+#pragma once
+
+#include <cmath>
+
+#include "ops/layer/mla.h"
+
+// The steps of a latent attention whose one vector for each token is key and value in full, rotated part
+// included. LatentShape::rank is the part that is not rotated.
+namespace forerun {
+
+// To the nearest E4M3 number, for a value of at most 448.
+HOST_DEVICE inline float round_to_fp8(float value) {
+  const float step = float_from_bits(greater(bits_of(value) & 0x7f800000U, bits_of(0x1p-6F))) / 8;
+  return nearbyintf(value / step) * step;
+}
+
+// For each row: writes its cell. The channels that are not rotated are rounded to FP8 in groups, as in
+// training, each group with a power of two for a scale.
+struct StoreWindowLatent {
+  static constexpr int kGroup = 64;
+
+  LatentShape shape;
+  DeviceSpan<Row> rows;
+  Matrix rotations;
+  Matrix keys;
+  const float* scale;
+  float epsilon;
+  DeviceTable<Bf16> cells;
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int row) const {
+    if (rows[row].run < 0) return;
+    Bf16* cell = cells[rows[row].cell].data;
+    const float* key = keys.row<float>(row);
+    const float factor = inverse_size(team, key, keys.cols, 0, epsilon);
+    const auto normed = [&](int i) { return key[i] * factor * scale[i]; };
+    for (int first = team.rank() * kGroup; first < shape.rank; first += team.size() * kGroup) {
+      const int end = lesser(first + kGroup, shape.rank);
+      float top = 1e-4F;
+      for (int i = first; i < end; ++i) top = greater(top, fabsf(normed(i)));
+      const float unit = float_from_bits((bits_of(top / 448) + 0x7fffffU) & 0x7f800000U);
+      for (int i = first; i < end; ++i) cell[i] = to_bf16(round_to_fp8(normed(i) / unit) * unit);
+    }
+    rotate_pairs(
+        team, rotations.row<float>(row), shape.rotated, true, [&](int i) { return normed(shape.rank + i); },
+        [&](int i, float value) { cell[shape.rotated_at() + i] = to_bf16(value); });
+  }
+};
+
+// For each head and row: norms a query, without weights, and lays it out like a cell.
+struct PlaceWindowQuery {
+  LatentShape shape;
+  Matrix rotations;
+  Matrix projected;
+  float epsilon;
+  Matrix queries;
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int item) const {
+    const int row = item % projected.rows;
+    const float* query = projected.row<float>(row) + item / projected.rows * shape.value;
+    const float factor = inverse_size(team, query, shape.value, 0, epsilon);
+    float* out = queries.row<float>(item);
+    for (int i = team.rank(); i < shape.rank; i += team.size()) out[i] = query[i] * factor;
+    rotate_pairs(
+        team, rotations.row<float>(row), shape.rotated, true,
+        [&](int i) { return query[shape.rank + i] * factor; },
+        [&](int i, float value) { out[shape.rotated_at() + i] = value; });
+  }
+};
+
+// For each head and row: turns the output back by the row's position, and puts it in its group of heads.
+struct TurnBack {
+  LatentShape shape;
+  Matrix rotations;
+  Matrix mixed;
+  Matrix groups;
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int item) const {
+    const int rows = mixed.rows / shape.heads;
+    const int heads = groups.cols / shape.value;  // of a group
+    const int head = item / rows;
+    const auto at = [&](int i) {
+      return mixed.type == DType::kF32 ? mixed.row<float>(item)[i] : to_float(mixed.row<Bf16>(item)[i]);
+    };
+    const auto put = [&](int i, float value) {
+      store(groups, head / heads * rows + item % rows, head % heads * shape.value + i, value);
+    };
+    for (int i = team.rank(); i < shape.rank; i += team.size()) put(i, at(i));
+    // Swapping the two of a pair reverses a rotation.
+    rotate_pairs(
+        team, rotations.row<float>(item % rows), shape.rotated, true,
+        [&](int i) { return at(shape.rotated_at() + (i ^ 1)); },
+        [&](int i, float value) { put(shape.rank + (i ^ 1), value); });
+  }
+};
+
+}  // namespace forerun

@@ -1,0 +1,63 @@
+#pragma once
+
+#include "state/batch.h"
+
+namespace forerun {
+
+// For each run: follows the target's picks down the tree, and commits them one at a time until a stop.
+struct Commit {
+  Sequences sequences;
+  DeviceSpan<Run> runs;
+  DeviceSpan<DraftTree> trees;
+  DeviceSpan<Pick> picks;
+  DeviceSpan<Outcome> outcomes;
+
+  HOST_DEVICE void operator()(int i) const {
+    const Run run = runs[i];
+    Outcome& outcome = outcomes[i];
+    outcome.count = 0;
+    outcome.cached = run.cached;
+    outcome.first_logit = run.first_logit;
+    outcome.drafts = run.logit_count > 0 ? count_drafts(trees[i], picks[run.first_logit].token,
+                                                        sequences.slots[run.slot].sampling.temperature > 0)
+                                         : DraftCounts{};
+    outcome.finish = Finish::kNone;
+    if (run.rows == 0) return;
+
+    Sequence sequence = sequences.slots[run.slot];
+    const DeviceSpan<Token> ends = sequence.sampling.ignore_eos ? DeviceSpan<Token>{} : sequences.eos_tokens;
+    int count = 0;
+    // The end of a prompt has the tree of a root alone, so the walk ends after one pick.
+    for (int node = run.logit_count > 0 ? 0 : -1; node >= 0 && sequence.finish == Finish::kNone; ++count) {
+      const Pick pick = picks[run.first_logit + node];
+      outcome.path[count] = static_cast<std::int8_t>(node);
+      outcome.picks[count] = pick;
+      sequences.tokens[run.slot][sequence.length++] = pick.token;
+      sequence.finish = finish_after(pick.token, ends, sequence.length, sequence.max_length);
+      node = trees[i].find_child(node, pick.token);
+    }
+    sequence.cached += run.is_prompt ? run.rows : count;
+    sequences.slots[run.slot] = sequence;
+    outcome.count = count;
+    outcome.finish = sequence.finish;
+  }
+
+  HOST_DEVICE static DraftCounts count_drafts(const DraftTree& tree, Token picked, bool is_sampled) {
+    const int size = tree.size;
+    const int all = size + tree.trimmed;
+    DraftCounts counts{static_cast<std::int8_t>(size - 1), static_cast<std::int8_t>(all - 1)};
+    for (int node = 1; node < all; ++node) {
+      counts.proposed_depth = greater(counts.proposed_depth, tree.depth[node]);
+      if (node < size) counts.verified_depth = counts.proposed_depth;
+      if (tree.depth[node] != 1 || tree.clues[node].neural == 0) continue;
+      counts.first =
+          greater(counts.first, tree.token[node] == picked ? FirstDraft::kRight : FirstDraft::kWrong);
+      counts.claimed = static_cast<std::uint8_t>(lesser(counts.claimed + tree.clues[node].neural, 255));
+    }
+    // Drafters overrate their guesses at a sampled token by about a third.
+    if (is_sampled) counts.claimed = static_cast<std::uint8_t>(counts.claimed * 3 / 4);
+    return counts;
+  }
+};
+
+}  // namespace forerun

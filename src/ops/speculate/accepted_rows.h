@@ -1,0 +1,44 @@
+#pragma once
+
+#include "state/batch.h"
+
+// After a commit, a drafter with its own KV runs the committed rows again, as a prompt chunk, on the target's
+// features. PlaceRuns and LayOutRow run between these two rules.
+namespace forerun {
+
+// For each run.
+struct SizeCatchUp {
+  DeviceSpan<Run> verified;
+  DeviceSpan<Outcome> outcomes;
+  DeviceSpan<Run> runs;
+
+  HOST_DEVICE void operator()(int i) const {
+    const Run run = verified[i];
+    runs[i] = {.slot = run.slot,
+               .cached = run.cached,
+               .rows = run.is_prompt ? run.rows : outcomes[i].count,
+               .is_prompt = true};
+  }
+};
+
+// For each row.
+struct TraceCatchUp {
+  DeviceSpan<Run> verified;
+  DeviceSpan<Outcome> outcomes;
+  Batch batch;
+  DeviceSpan<int> sources;  // gets the target's row
+  DeviceSpan<int> slots;    // gets the slot at a run's last row, whose state the next drafts start from
+
+  HOST_DEVICE void operator()(int row) const {
+    const int owner = batch.rows[row].run;
+    sources[row] = slots[row] = -1;
+    if (owner < 0) return;
+    const Run run = batch.runs[owner];
+    const int step = row - run.first_row;
+    sources[row] =
+        verified[owner].first_row + (verified[owner].is_prompt ? step : outcomes[owner].path[step]);
+    if (step == run.rows - 1) slots[row] = run.slot;
+  }
+};
+
+}  // namespace forerun

@@ -1,0 +1,112 @@
+#pragma once
+
+#include <cmath>
+
+#include "ops/speculate/draft_top_k.h"
+
+// The rules of block drafters.
+namespace forerun {
+
+// For each turn and row of its block: the root, then masks, in the cells after the committed ones.
+struct LayOutBlock {
+  Sequences sequences;
+  DeviceSpan<Turn> turns;
+  DeviceSpan<DraftTree> trees;
+  Token mask;
+  int size;
+  bool moving_edge;  // a window starts a key later for each row; else all start where the root's does
+  Batch causal;
+  Batch whole;  // for attention alone: the same runs, with every row seeing what the last sees
+
+  HOST_DEVICE void operator()(int row) const {
+    const int turn = row / size;
+    const int step = row % size;
+    const int slot = turns[turn].slot;
+    const bool drafts = trees[turn].consulted;
+    const int cached = drafts ? sequences.slots[slot].cached : 0;
+    if (step == 0)
+      causal.runs[turn] = {.slot = slot, .cached = cached, .rows = drafts ? size : 0, .first_row = row};
+    causal.rows[row] = whole.rows[row] = {0, 0, -1, -1};
+    if (!drafts) return;
+    lay_out_in_line(causal, row, turn, slot, cached + step, step == 0 ? trees[turn].token[0] : mask);
+    lay_out_in_line(whole, row, turn, slot, cached + size - 1, mask);
+    const int edge = moving_edge ? step : 0;
+    causal.rows[row].extra_keys = step - edge;
+    whole.rows[row].extra_keys = size - 1 - edge;
+  }
+};
+
+// For each committed row: makes it padding if it is already outside the window. In a ring it would race with
+// a later row for its cell.
+struct MaskOldRows {
+  Batch batch;
+  int window;
+
+  HOST_DEVICE void operator()(int i) const {
+    Row& row = batch.rows[i];
+    if (row.run >= 0 && row.position < batch.runs[row.run].cached + batch.runs[row.run].rows - window)
+      row.run = -1;
+  }
+};
+
+// For each row of a tree's level: the row of its turn's block that predicts its children.
+struct TraceBlock {
+  DeviceSpan<Row> rows;
+  int size;
+  int step;
+  DeviceSpan<int> block_rows;
+
+  HOST_DEVICE void operator()(int row) const {
+    block_rows[row] = rows[row].run < 0 ? -1 : rows[row].run * size + step;
+  }
+};
+
+// For each row and channel: DFlash 2's convolution over the earlier rows of a block.
+struct Convolve {
+  Matrix in;
+  const float* base;  // [tap][channel]
+  Matrix dynamic;     // by row: [tap][group], from `first` on
+  int first;
+  int taps;
+  int group;
+  int size;
+  Matrix out;
+  bool adds;
+
+  HOST_DEVICE void operator()(int i) const {
+    const int row = i / in.cols;
+    const int channel = i % in.cols;
+    float sum = adds ? out.row<float>(row)[channel] : 0;
+    for (int tap = 0; tap < taps && tap <= row % size; ++tap) {
+      const int at = tap * in.cols + channel;
+      sum += (base[at] + dynamic.row<float>(row)[first + at / group]) * in.row<float>(row - tap)[channel];
+    }
+    out.row<float>(row)[channel] = sum;
+  }
+};
+
+// How a draft's logits depend on the token before it. The selector is DFlash 2's.
+enum class Markov { kNone, kVanilla, kGated, kRnn, kSelector };
+
+// For each row and channel: turns that token's embedding into the input of the bias.
+struct MixMarkov {
+  Markov kind;
+  Matrix embedded;
+  Matrix projected;
+  Matrix states;
+
+  HOST_DEVICE void operator()(int i) const {
+    const int rank = embedded.cols;
+    const float* own = projected.row<float>(i / rank) + i % rank;
+    float& value = embedded.row<float>(i / rank)[i % rank];
+    if (kind != Markov::kRnn) {
+      value *= kind == Markov::kGated ? sigmoid(own[0]) : own[0];
+      return;
+    }
+    float& state = states.row<float>(i / rank)[i % rank];
+    state = sigmoid(own[0]) * state + (1 - sigmoid(own[0])) * tanhf(own[rank]);
+    value = tanhf(own[2 * rank]);
+  }
+};
+
+}  // namespace forerun

@@ -1,0 +1,160 @@
+#pragma once
+
+#include <cmath>
+
+#include "state/batch.h"
+#include "ops/team.h"
+
+// The rules that lead from the host's plan to a batch, in the order in which they run.
+namespace forerun {
+
+// For each grant.
+struct GrantBlock {
+  DeviceSpan<BlockGrant> grants;
+  DeviceTable<int> blocks;
+
+  HOST_DEVICE void operator()(int i) const { blocks[grants[i].slot][grants[i].index] = grants[i].block; }
+};
+
+// For each turn: a tree of the root alone, which a drafter may grow. Turns that verify nothing get no room.
+struct PlantRoot {
+  Sequences sequences;
+  DeviceSpan<Turn> turns;
+  DeviceSpan<DraftTree> trees;
+
+  HOST_DEVICE void operator()(int i) const {
+    const Turn turn = turns[i];
+    if (turn.slot < 0) return trees[i].plant(0, 1, 0);
+    const Sequence& sequence = sequences.slots[turn.slot];
+    const bool decodes = turn.prompt_rows == 0 && sequence.finish == Finish::kNone;
+    const int room = decodes ? sequence.max_length - sequence.length - 1 : 0;
+    trees[i].plant(sequences.tokens[turn.slot][sequence.length - 1], turn.max_nodes, room);
+  }
+};
+
+// For each turn, once its tree is grown.
+struct SizeRun {
+  Sequences sequences;
+  DeviceSpan<Turn> turns;
+  DeviceSpan<DraftTree> trees;
+  DeviceSpan<Run> runs;
+
+  HOST_DEVICE void operator()(int i) const {
+    const Turn turn = turns[i];
+    Run run{};
+    run.slot = turn.slot;
+    if (turn.slot >= 0 && sequences.slots[turn.slot].finish == Finish::kNone) {
+      const Sequence& sequence = sequences.slots[turn.slot];
+      run.cached = sequence.cached;
+      run.is_prompt = turn.prompt_rows > 0;
+      if (run.is_prompt) {
+        run.rows = turn.prompt_rows;
+        run.logit_count = run.cached + run.rows == sequence.length ? 1 : 0;
+        run.scored = turn.scores ? run.rows - run.logit_count : 0;
+      } else {
+        if (!trees[i].far_keys_in_place()) trees[i].put_trunk_first();
+        run.rows = run.logit_count = trees[i].size;
+      }
+    }
+    runs[i] = run;
+  }
+};
+
+// For all runs, by one team.
+struct PlaceRuns {
+  DeviceSpan<Run> runs;
+  DeviceSpan<BatchTotals> totals;
+
+  template <class Team>
+  HOST_DEVICE void operator()(Team& team, int count) const {
+    const Share own(team, count);
+    const auto size_of = [&](int i) {
+      return static_cast<std::uint64_t>(runs[i].scored + runs[i].logit_count) << 32 | runs[i].rows;
+    };
+    const auto split = [](std::uint64_t both) {
+      return BatchTotals{static_cast<int>(both & 0xffffffffU), static_cast<int>(both >> 32)};
+    };
+    std::uint64_t sum = 0;
+    for (int i = own.first; i < own.end; ++i) sum += size_of(i);
+    std::uint64_t total = 0;
+    std::uint64_t before = team.sum_before(sum, total);
+    for (int i = own.first; i < own.end; before += size_of(i++)) {
+      runs[i].first_row = split(before).rows;
+      runs[i].first_logit = split(before).logits + runs[i].scored;
+    }
+    if (team.rank() == 0) totals[0] = split(total);
+  }
+};
+
+// For each row.
+struct LayOutRow {
+  Sequences sequences;
+  DeviceSpan<DraftTree> trees;
+  DeviceSpan<BatchTotals> totals;
+  Batch batch;
+
+  HOST_DEVICE void operator()(int row) const {
+    if (row >= totals[0].logits && row < batch.logit_rows.size) batch.logit_rows[row] = -1;
+    if (row >= totals[0].rows) {
+      batch.rows[row] = {0, 0, -1, -1};
+      return;
+    }
+    const int owner = find_run(batch.runs.size, row, [this](int i) { return batch.runs[i].first_row; });
+    const Run run = batch.runs[owner];
+    const DraftTree& tree = trees[owner];
+    const DeviceSpan<int> blocks = batch.blocks[run.slot];
+    const int node = row - run.first_row;
+    const int index = run.cached + node;
+    batch.rows[row] =
+        run.is_prompt ? Row{sequences.tokens[run.slot][index], index, cell_of(blocks, index), owner}
+                      : Row{tree.token[node], run.cached + tree.depth[node], cell_of(blocks, index), owner};
+
+    const int logit = node - (run.rows - run.logit_count);
+    if (logit >= -run.scored) batch.logit_rows[run.first_logit + logit] = row;
+
+    if (const DeviceSpan<int> parents = batch.ancestry.parents; !run.is_prompt && parents.size > 0)
+      parents[row] = node == 0 ? -1 : run.first_row + tree.parent[node];
+    list_near_cells(batch, run, node, [&](int child) { return tree.parent[child]; });
+  }
+};
+
+// For each row and near key: the same batch in the blocks of sliding-window layers.
+struct MapToWindows {
+  Batch batch;
+  Batch windowed;
+
+  HOST_DEVICE void operator()(int i) const {
+    const int row = i / kNearKeys;
+    const int near = i % kNearKeys;
+    Row own = batch.rows[row];
+    own.cell = own.run < 0 ? -1 : batch.near_cells[row][near];
+    if (own.cell >= 0) {
+      const int slot = batch.runs[own.run].slot;
+      int index = (own.position - kNearKeys + 1 + near) / kBlockTokens;  // no key lies before its position
+      while (batch.blocks[slot][index] != own.cell / kBlockTokens) ++index;
+      own.cell = windowed.blocks[slot][index] * kBlockTokens + own.cell % kBlockTokens;
+    }
+    windowed.near_cells[row][near] = own.cell;
+    if (near == kNearKeys - 1) windowed.rows[row] = own;
+  }
+};
+
+// For each row and frequency: a row of `rotations` gets the cosines, then the sines. A pair that never turns
+// stays as it is.
+struct FillRotations {
+  DeviceSpan<Row> rows;
+  DeviceSpan<float> frequencies;
+  float magnitude;
+  Matrix rotations;
+
+  HOST_DEVICE void operator()(int i) const {
+    const int row = i / frequencies.size;
+    const int pair = i % frequencies.size;
+    const float angle = static_cast<float>(rows[row].position) * frequencies[pair];
+    const float size = frequencies[pair] != 0 ? magnitude : 1;
+    rotations.row<float>(row)[pair] = cosf(angle) * size;
+    rotations.row<float>(row)[frequencies.size + pair] = sinf(angle) * size;
+  }
+};
+
+}  // namespace forerun

@@ -1,0 +1,133 @@
+#pragma once
+
+#include <cmath>
+
+#include "ops/speculate/sample.h"
+#include "ops/row_math.h"
+
+// From a drafter's logits to its best guesses for each row.
+namespace forerun {
+
+constexpr int kMaxGuesses = 10;
+
+// Less likely tokens never pay for a row. It also bounds how many there are to sort.
+constexpr int kRarestGuess = 256;
+
+constexpr float kMaxGuessNoise = 2;  // keeps the weights finite at any temperature
+
+struct Guess {
+  Token token;
+  float chance;  // 0 for no guess
+};
+
+struct GuessJob {
+  Sequences sequences;
+  Batch batch;
+  Matrix logits;
+  DeviceSpan<Token> tokens;    // the target's id for each column
+  DeviceTable<Guess> guesses;  // by row, best first
+  int ahead = 2;               // a row at position p predicts the token at p + ahead
+
+  // Each may be left out.
+  DeviceSpan<int> logit_rows;  // for each row; -1 if it has no logits
+  Matrix biases;               // by row; gets the sum with the logits
+  int candidates = 0;          // with biases: only so many of the best logits stay
+  Matrix confidences;          // by row: the logit of a factor on all its chances
+
+  HOST_DEVICE int logit_row(int row) const { return logit_rows.data != nullptr ? logit_rows[row] : row; }
+  HOST_DEVICE float confidence(int row) const {
+    return confidences.data != nullptr ? sigmoid(confidences.row<float>(row)[0]) : 1;
+  }
+};
+
+// What a team shares while it works on one row.
+struct GuessList {
+  static constexpr int kRoom = kRarestGuess + 8;  // rounding may admit a few more
+  // The list's order varies, which sums of doubles all but hide.
+  struct Entry {
+    std::uint64_t order;
+    double share;  // of the probability
+    double odds;   // with the noise
+    Token token;
+  };
+  std::uint32_t size;
+  int column[kRoom];
+  Entry entries[kRoom];
+  Histogram histogram;
+};
+
+// Until the team's next sync(), a member may read only its own part of the result.
+template <class Team>
+HOST_DEVICE const float* add_bias(Team& team, const GuessJob& job, int row, Histogram& shared) {
+  const float* logits = job.logits.row<float>(job.logit_row(row));
+  if (job.biases.data == nullptr) return logits;
+  const int size = job.logits.cols;
+  float* sums = job.biases.row<float>(row);
+  team.add_to(sums, logits, size);
+  if (job.candidates > 0) {
+    const Ranking ranking{logits, size, team.summarize(logits, size).top, 1};
+    const std::uint64_t limit = find_threshold(team.squad(), ranking, kLastKey, {job.candidates, 0}, shared);
+    team.for_each(logits, size, [&](float logit, int column) {
+      if (!ranking.may_reach(logit, limit) || ranking.key(logit, column) > limit) sums[column] = -INFINITY;
+    });
+  }
+  return sums;
+}
+
+// A sampled request's likely tokens get the noise that the target will add to them, so that the guess is the
+// token that it would pick if it agreed with the drafter. The others keep their share of the probability.
+template <class Team>
+HOST_DEVICE void rank_guesses(Team& team, const GuessJob& job, int row, const Sampling& sampling,
+                              const float* logits, LogitSummary summary, GuessList& list) {
+  const Row info = job.batch.rows[row];
+  const DeviceSpan<Guess> guesses = job.guesses[row];
+  const float confidence = job.confidence(row);
+  const int size = lesser<int>(static_cast<int>(list.size), GuessList::kRoom);
+  const std::uint64_t key = noise_key(sampling.seed, info.position + job.ahead);
+  const float noise = lesser(sampling.temperature, kMaxGuessNoise);
+  for (int i = team.rank(); i < size; i += team.size()) {
+    const int column = list.column[i];
+    const Token token = job.tokens[column];
+    const float below = logits[column] - summary.top;
+    const float weight = below + (noise > 0 ? noise * gumbel(random_word(key, token)) : 0);
+    list.entries[i] = {contender(weight, column), expf(below - summary.log_sum), expf(weight), token};
+  }
+  team.sync();
+  for (int i = team.rank(); i < size; i += team.size()) {
+    const GuessList::Entry own = list.entries[i];
+    int rank = 0;
+    double listed = 0;
+    double odds = 0;
+    for (int j = 0; j < size; ++j) {
+      rank += list.entries[j].order > own.order ? 1 : 0;
+      listed += list.entries[j].share;
+      odds += list.entries[j].odds;
+    }
+    const float chance = static_cast<float>(listed * own.odds) / static_cast<float>(odds);
+    if (rank < guesses.size) guesses[rank] = {own.token, lesser(chance, 1.0F) * confidence};
+  }
+}
+
+// The list must be empty, and the whole team must know that.
+template <class Team>
+HOST_DEVICE void guess_at(Team& team, const GuessJob& job, int row, GuessList& own) {
+  const Row info = job.batch.rows[row];
+  if (info.run < 0) return;
+  const Sampling sampling = job.sequences.slots[job.batch.runs[info.run].slot].sampling;
+  for (int i = team.rank(); i < job.guesses.width; i += team.size()) job.guesses[row][i] = {0, 0};
+  if (job.logit_row(row) < 0) return;
+  const float* logits = add_bias(team, job, row, own.histogram);
+  const LogitSummary summary = team.summarize(logits, job.logits.cols);
+  const float top = summary.top;
+  const float floor = lesser(top + summary.log_sum - logf(kRarestGuess), top);
+  GuessList& list = team.first_squads(own);
+  team.for_each(logits, job.logits.cols, [&](float logit, int column) {
+    if (!(logit >= floor)) return;
+    if (const std::uint32_t place = team.add(&list.size, 1U); place < GuessList::kRoom)
+      list.column[place] = column;
+  });
+  team.sync();
+  if (team.in_first_squad()) rank_guesses(team.squad(), job, row, sampling, logits, summary, own);
+}
+
+}  // namespace forerun

@@ -1,0 +1,64 @@
+#pragma once
+
+#include "ops/speculate/sample.h"
+
+// The log-probabilities that a pick does not give: those of a prompt's tokens, and of the likeliest tokens.
+namespace forerun {
+
+constexpr int kMaxAlternatives = 20;
+
+// Of one row of logits.
+struct Score {
+  float logprob;                        // for a row of a prompt: of the next token
+  Pick alternatives[kMaxAlternatives];  // likeliest first, ties by id
+};
+
+// Runs after Commit.
+struct ScoreJob {
+  Sequences sequences;
+  Batch batch;
+  DeviceSpan<Outcome> outcomes;
+  Matrix logits;
+  DeviceSpan<Score> scores;  // one for each row of logits; only the scored rows and the accepted are filled
+
+  HOST_DEVICE bool is_wanted(int index) const {
+    if (batch.logit_rows[index] < 0) return false;
+    const Row row = batch.rows[batch.logit_rows[index]];
+    const Run run = batch.runs[row.run];
+    if (index < run.first_logit) return true;
+    const int depth = run.is_prompt ? 0 : row.position - run.cached;
+    return sequences.slots[run.slot].sampling.alternatives > 0 && depth < outcomes[row.run].count &&
+           outcomes[row.run].path[depth] == index - run.first_logit;
+  }
+};
+
+// Each member lists the best of its own part, and the team merges the lists.
+template <class Team>
+HOST_DEVICE void score_row(Team& team, const ScoreJob& job, int index) {
+  if (!job.is_wanted(index)) return;
+  const Row row = job.batch.rows[job.batch.logit_rows[index]];
+  const Run run = job.batch.runs[row.run];
+  const float* logits = job.logits.row<float>(index);
+  const LogitSummary summary = team.summarize(logits, job.logits.cols);
+  Score& score = job.scores[index];
+  if (team.rank() == 0 && index < run.first_logit)
+    score.logprob = summary.logprob_of(logits[job.sequences.tokens[run.slot][row.position + 1]]);
+
+  const int count = job.sequences.slots[run.slot].sampling.alternatives;
+  if (count == 0) return;
+  std::uint64_t best[kMaxAlternatives] = {};
+  team.for_each(logits, job.logits.cols, [&](float logit, int token) {
+    const std::uint64_t own = contender(logit, token);
+    int place = count - 1;
+    if (own < best[place]) return;
+    for (; place > 0 && best[place - 1] < own; --place) best[place] = best[place - 1];
+    best[place] = own;
+  });
+  for (int i = 0, next = 0; i < count; ++i) {
+    const std::uint64_t winner = team.max(best[next]);
+    if (winner == best[next]) ++next;
+    if (team.rank() == 0) score.alternatives[i] = {token_of(winner), summary.logprob_of(value_of(winner))};
+  }
+}
+
+}  // namespace forerun

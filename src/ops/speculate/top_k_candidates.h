@@ -1,0 +1,64 @@
+#pragma once
+
+#include "ops/speculate/threshold.h"
+
+// A small top-k leaves few tokens of a large vocabulary. Two passes copy them out, with a few more, and the
+// filters and the draw then read only the copy.
+namespace forerun {
+
+// Tokens and their logits, in any order.
+struct Front {
+  static constexpr int kRoom = 1024;
+  static constexpr int kLargestTopK = kRoom / 8;  // each of up to 8 squads may add about as many
+
+  alignas(16) float logits[kRoom];
+  Token tokens[kRoom];
+  std::uint32_t size;
+
+  HOST_DEVICE Ranking ranked_as(const Ranking& all, int count) const {
+    return {logits, count, all.best, all.inverse_temperature, tokens};
+  }
+};
+
+// What a squad shares while its team samples.
+struct SampleRoom {
+  Histogram histogram;
+  Front front;
+};
+
+// A key with at least `count` tokens up to it, if so many have one. A squad keeps the best token of each of
+// kRoom parts of its share, and ranks those.
+template <class Team>
+HOST_DEVICE std::uint64_t bound_of_front(Team& team, const Ranking& ranking, int count, SampleRoom& room) {
+  auto& squad = team.squad();
+  Front& bests = room.front;
+  for (int part = squad.rank(); part < Front::kRoom; part += squad.size()) bests.logits[part] = -INFINITY;
+  team.for_each(ranking.values, ranking.size, [&](float logit, int token) {
+    const int part = squad.rank() + token % (Front::kRoom / squad.size()) * squad.size();
+    if (logit > bests.logits[part]) bests.logits[part] = logit, bests.tokens[part] = token;
+  });
+  squad.sync();
+  const Ranking ranked = bests.ranked_as(ranking, Front::kRoom);
+  return ~team.max(~find_threshold(squad, ranked, kLastKey, {count, 0}, room.histogram));
+}
+
+// Copies a start of the ranking that has its `count` best tokens to the first squad's front. Returns its
+// size, or 0 if it does not fit.
+template <class Team>
+HOST_DEVICE int copy_front(Team& team, const Ranking& ranking, int count, SampleRoom& room) {
+  if (count <= 0 || count > Front::kLargestTopK || ranking.size <= Front::kRoom) return 0;
+  const std::uint64_t bound = bound_of_front(team, ranking, count, room);
+  if (team.rank() == 0) room.front.size = 0;
+  team.sync();
+  Front& front = team.first_squads(room.front);
+  team.for_each(ranking.values, ranking.size, [&](float logit, int token) {
+    if (!ranking.may_reach(logit, bound) || ranking.key(logit, token) > bound) return;
+    if (const std::uint32_t place = team.add(&front.size, 1U); place < Front::kRoom)
+      front.logits[place] = logit, front.tokens[place] = token;
+  });
+  team.sync();
+  const std::uint64_t size = team.max(team.in_first_squad() ? room.front.size : 0);
+  return size <= Front::kRoom ? static_cast<int>(size) : 0;
+}
+
+}  // namespace forerun

@@ -1,0 +1,87 @@
+#include "runtime/grammar_state.h"
+
+#include <algorithm>
+#include <array>
+#include <ctime>
+
+#include "runtime/engine_core.h"
+
+namespace forerun {
+namespace {
+
+// A real grammar takes microseconds, so these limits meet only ambiguous ones. Past the first, trees shrink.
+// A job fails when its rounds have passed the second by the third in all.
+constexpr double kTreeSeconds = 0.02;
+constexpr double kRoundSeconds = 0.1;
+constexpr double kMostOvertime = 1;
+
+double thread_seconds() {
+  timespec time{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
+}
+
+template <class Visit>
+void visit_legal(Constraint& constraint, const DraftTree& tree, int node, const Visit& visit) {
+  visit(node);
+  for (int child = node + 1; child < tree.size; ++child) {
+    if (tree.parent[child] != node || !constraint.accept(tree.token[child])) continue;
+    visit_legal(constraint, tree, child, visit);
+    constraint.take_back();
+  }
+}
+
+}  // namespace
+
+// Counts the action's time. If it throws, this job alone fails, at the end of the round.
+template <class Action>
+void Guide::run(const Action& action) {
+  if (is_broken_) return;
+  seconds_ -= thread_seconds();
+  try {
+    action();
+  } catch (const std::exception&) {
+    is_broken_ = true;
+  }
+  seconds_ += thread_seconds();
+}
+
+void Guide::fill_masks(const DraftTree& tree, std::span<std::uint32_t> masks) {
+  const std::size_t words = masks.size() / tree.size;
+  const auto fill = [&](int node) { constraint_->allow(masks.subspan(node * words, words)); };
+  run([&] { visit_legal(*constraint_, tree, 0, fill); });
+}
+
+void Guide::prune(DraftTree& tree) {
+  const DraftTree old = tree;
+  std::array<bool, kMaxNodes> is_legal{};
+  run([&] { visit_legal(*constraint_, old, 0, [&](int node) { is_legal[node] = true; }); });
+  std::array<int, kMaxNodes> renamed{};
+  tree.size = 1;
+  for (int node = 1; node < old.size; ++node) {
+    if (is_legal[node])
+      renamed[node] =
+          tree.add_child(renamed[old.parent[node]], old.token[node], old.score[node], old.clues[node]);
+  }
+}
+
+bool Guide::follow(Progress& progress) {
+  run([&] {
+    for (std::size_t i = 0; i < progress.picks.size(); ++i) {
+      if (constraint_->accept(progress.picks[i].token)) continue;
+      progress.picks.resize(i + 1);
+      progress.failure = "no token of the model can continue the grammar; check that some text satisfies it";
+    }
+    if (progress.finish == Finish::kLength && constraint_->is_closed()) progress.finish = Finish::kClosed;
+  });
+  if (is_broken_) {
+    progress.picks.resize(1);  // none of them was checked
+    progress.failure = "the grammar takes too much time or memory; make it less ambiguous";
+  }
+  overtime_ = std::max(overtime_ + seconds_ - kRoundSeconds, 0.0);
+  if (overtime_ > kMostOvertime && progress.finish == Finish::kNone)
+    progress.failure = "the grammar is so slow that it holds up other requests; make it less ambiguous";
+  return std::exchange(seconds_, 0) > kTreeSeconds;
+}
+
+}  // namespace forerun

@@ -1,0 +1,144 @@
+#pragma once
+
+#include <array>
+#include <functional>
+#include <map>
+#include <memory>
+#include <span>
+
+#include "backend/arena.h"
+#include "base/stopwatch.h"
+#include "draft/drafter.h"
+#include "models/model.h"
+#include "schedule/controller.h"
+
+namespace forerun {
+
+RoundSizes sizes_of(const Limits& limits);
+
+// Everything that rounds keep in a back end's memory, sized once.
+struct RoundMemory {
+  RoundMemory(Arena& arena, const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens);
+
+  Activations activations;
+  Sequences sequences;
+  DeviceSpan<BlockGrant> grants;
+  DeviceSpan<Turn> turns;
+  DeviceSpan<DraftTree> trees;
+  DeviceSpan<Steering> steering;
+  Batch batch;
+  DeviceSpan<BatchTotals> totals;
+  Caches caches;
+  DeviceSpan<Pick> picks;
+  void* pick_scratch;
+  DeviceTable<std::uint32_t> masks;
+  DeviceSpan<Outcome> outcomes;
+  DeviceSpan<Score> scores;
+};
+
+// A round, back on the host. It lasts until the next finish().
+struct RoundResult {
+  std::span<const Outcome> outcomes;
+  std::span<const DraftTree> trees;  // only for the controller
+  RoundTime time;
+  std::span<const Score> scores;  // by row of logits, if the plan has any
+};
+
+// What is being verified, for each turn.
+struct Layout {
+  std::span<const Run> runs;
+  std::span<const DraftTree> trees;
+};
+
+// Turns plans into ops: draft, forward and finish, back to back, with nothing read back between them.
+class Rounds {
+ public:
+  static constexpr int kMaxInFlight = 2;
+
+  // `drafter` may be null.
+  Rounds(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens, Drafter* drafter);
+
+  // Enqueues the draft and the forward pass. Where the host sees the trees before they get rows, it may
+  // `prune` them. A plan without turns is that of an idle replica, and has nothing to collect.
+  void start(const StepPlan& plan, const std::function<void(std::span<DraftTree>)>& prune);
+  // For a plan with masks. Waits for the draft, while the forward pass runs.
+  Layout layout();
+  void mask(const Run& run,
+            std::span<const std::uint32_t> masks);  // one for each of its rows that get a pick
+  int mask_words() const { return memory_.masks.width; }
+  // Enqueues the rest.
+  void finish(const StepPlan& plan);
+  // Waits for the oldest round in flight.
+  RoundResult collect();
+
+  int graphs() const { return static_cast<int>(graphs_.size()); }
+  // For tests, which must download from it.
+  const RoundMemory& memory() const { return memory_; }
+
+ private:
+  using GraphKey = std::array<int, 6>;  // the stage, then the sizes that it depends on
+
+  struct Shape {
+    int turns;
+    int rows;
+    int logit_rows;
+  };
+
+  // Where a round's outcomes reach the host.
+  struct Landing {
+    Memory outcomes;
+    Memory trees;
+    Memory scores;
+    std::unique_ptr<Fence> arrived;
+    RoundResult result;
+  };
+
+  void apply(const StepPlan& plan, int turns);
+  void admit(const Admission& admission);
+  void grant(const std::vector<BlockGrant>& grants, DeviceTable<int> table);
+  void steer(const StepPlan& plan, int draft_rows);
+  Proposal proposal_for(int turns, TreeBounds bounds) const;
+  DraftWork draft(int turns, TreeBounds bounds);
+  void size_runs(int turns, TreeBounds bounds);
+  void replay_draft(const StepPlan& plan);
+  void run_draft(const StepPlan& plan, const std::function<void(std::span<DraftTree>)>& prune);
+  bool is_replayed(const StepPlan& plan) const { return backend_.traits().queued && !plan.has_prompts; }
+  int forced_exchange() const;
+  void forward(Shape shape);
+  void verify(Shape shape);
+  template <class T>
+  std::span<const T> download(const Memory& target, DeviceSpan<T> source, int count);
+  Batch batch_of(Shape shape) const;
+  Observation observation_of(Shape shape) const;
+
+  template <class Enqueue>
+  void replay(GraphKey key, Enqueue enqueue_stage);
+
+  const Model& model_;
+  Backend& backend_;
+  Drafter* drafter_;
+  Taps taps_;
+  int max_tree_rows_;
+  Arena arena_;
+  RoundMemory memory_;
+  std::map<GraphKey, Graph> graphs_;
+  std::array<Landing, kMaxInFlight> landings_;
+  Memory runs_to_mask_;
+  Memory trees_to_mask_;
+  Layout layout_;
+  std::unique_ptr<Fence> layout_arrived_;
+  // Of the round that has started:
+  Shape shape_{};
+  std::vector<std::int64_t> tickets_;
+  bool postpones_ = false;
+  bool captures_ = true;
+  RoundTime time_;
+  Stopwatch since_start_;
+  std::size_t enqueued_ = 0;
+  std::size_t collected_ = 0;
+  // On a queued back end, a round's time is that between its arrival and the one before.
+  Stopwatch since_arrival_;
+  std::size_t first_typical_ = 1;  // the rounds before it waited for the host
+};
+
+}  // namespace forerun

@@ -1,0 +1,102 @@
+#include "schedule/acceptance_model.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <utility>
+
+namespace forerun {
+namespace {
+
+using Curve = Prospects::Curve;
+
+constexpr double kFading = 0.97;        // in each round
+constexpr double kLeastWeight = 2;      // of old rounds against a new turn
+constexpr std::size_t kMostWeight = 8;  // of one round
+
+// What the trees would promise, had the neural drafter stopped at `depth`.
+Curve curve_of(std::span<const DraftTree* const> trees, const Steering& steering, int depth) {
+  std::vector<float> all;
+  for (const DraftTree* tree : trees) {
+    std::array<float, kMaxNodes> scores{1};
+    for (int node = 1; node < tree->size + tree->trimmed; ++node) {
+      const Clues copied = tree->clues[node].of_lookup();
+      scores[node] = tree->depth[node] <= depth
+                         ? tree->score[node]
+                         : scores[tree->parent[node]] * steering.chance(copied.claimed(), copied);
+      if (scores[node] > 0) all.push_back(scores[node]);
+    }
+  }
+  std::ranges::sort(all, std::greater());
+  const auto turns = static_cast<double>(trees.size());
+  Curve curve{};
+  double sum = 0;
+  for (std::size_t i = 0, taken = 0; i < curve.size(); ++i) {
+    const double rows = Prospects::kShares[i] * turns;
+    while (taken < all.size() && static_cast<double>(taken + 1) <= rows) sum += all[taken++];
+    curve[i] = (sum + (taken < all.size() ? all[taken] * (rows - static_cast<double>(taken)) : 0)) / turns;
+  }
+  return curve;
+}
+
+}  // namespace
+
+// Until there are trees to learn from, each drafter is taken to give a chain that goes on with a fixed
+// chance.
+Prospects::Prospects(std::vector<int> depths) : depths_(std::move(depths)), steps_(depths_.size()) {
+  const auto add_node = [](Curve& curve, int depth, double chance) {
+    for (std::size_t i = 0; i < curve.size(); ++i)
+      curve[i] += chance * std::clamp(kShares[i] - (depth - 1), 0.0, 1.0);
+  };
+  for (int depth = 1; depth < kNearKeys; ++depth)
+    add_node(steps_[0].curve, depth, 0.1 * std::pow(0.8, depth));
+  for (std::size_t i = 1; i < depths_.size(); ++i) {
+    for (int depth = depths_[i - 1] + 1; depth <= depths_[i]; ++depth)
+      add_node(steps_[i].curve, depth, std::pow(0.75, depth));
+  }
+}
+
+Curve Prospects::curve(int choice) const {
+  Curve sum{};
+  for (int i = 0; i <= choice; ++i) std::ranges::transform(sum, steps_[i].curve, sum.begin(), std::plus());
+  // The steps come from different rounds, and together may promise more than a token for a row.
+  std::ranges::transform(sum, kShares, sum.begin(),
+                         [](double tokens, double rows) { return std::min(tokens, 0.98 * rows); });
+  return sum;
+}
+
+double Prospects::at(const Curve& curve, double share) {
+  const auto i = std::ranges::upper_bound(kShares, share) - kShares.begin();
+  if (i == std::ssize(kShares)) return curve.back();
+  return std::lerp(curve[i - 1], curve[i], (share - kShares[i - 1]) / (kShares[i] - kShares[i - 1]));
+}
+
+double Prospects::Mean::add(const Curve& seen, std::size_t turns) {
+  const auto own = static_cast<double>(std::min(turns, kMostWeight));
+  // The first rounds' scores were not calibrated yet, so they fade faster.
+  rounds = std::min(rounds + 1, 1000);
+  weight = std::max(std::min(weight, own * rounds / 5), kLeastWeight * rounds / (rounds + 8)) + own;
+  for (std::size_t i = 0; i < curve.size(); ++i) curve[i] += (seen[i] - curve[i]) * own / weight;
+  return own / weight;
+}
+
+void Prospects::learn(std::span<const DraftTree* const> trees, int neural, const Steering& steering,
+                      int depth, const DraftWork& work) {
+  if (trees.empty()) return;
+  for (Mean& step : steps_) step.weight *= kFading;
+  steps_[0].add(curve_of(trees, steering, 0), trees.size());
+
+  const auto grown = trees.first(neural);
+  if (grown.empty()) return;
+  Curve before = curve_of(grown, steering, 0);
+  for (std::size_t i = 1; i < depths_.size() && depths_[i] <= depth; ++i) {
+    const Curve after = curve_of(grown, steering, depths_[i]);
+    std::ranges::transform(after, before, before.begin(), std::minus());
+    const double news = steps_[i].add(std::exchange(before, after), grown.size());
+    usual_work_.turns = std::lerp(usual_work_.turns, work.turns / neural, news);
+    usual_work_.levels = std::lerp(usual_work_.levels, work.levels, news);
+    usual_work_.rows = std::lerp(usual_work_.rows, work.rows / neural, news);
+  }
+}
+
+}  // namespace forerun

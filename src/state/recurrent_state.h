@@ -1,0 +1,83 @@
+#pragma once
+
+#include "state/batch.h"
+#include "state/delta_step.h"
+
+// What the layers of a gated delta net remember, and where a pass finds its tokens' inputs.
+namespace forerun {
+
+struct DeltaShape {
+  int key_heads = 0;
+  int value_heads = 0;  // consecutive ones share a query and a key
+  int key_width = 0;
+  int value_width = 0;
+  int taps = 0;  // of the convolution over the last tokens
+
+  HOST_DEVICE int keys() const { return key_heads * key_width; }
+  HOST_DEVICE int values() const { return value_heads * value_width; }
+  // A token's raw inputs: queries, keys and values. Once mixed, each head's decay and rate follow them.
+  HOST_DEVICE int channels() const { return 2 * keys() + values(); }
+  HOST_DEVICE int mixed_floats() const { return channels() + 2 * value_heads; }
+
+  // A layer's state is the strips of all heads, and then the raw inputs of its last tokens in a ring.
+  HOST_DEVICE int strips() const { return value_heads * ceil_div(value_width, kStripCols); }
+  HOST_DEVICE int strip_floats() const { return key_width * kStripCols; }
+  HOST_DEVICE int ring_at(int position) const {
+    return strips() * strip_floats() + position % (taps - 1) * channels();
+  }
+  HOST_DEVICE int state_floats() const { return round_up(ring_at(0) + (taps - 1) * channels(), kStrideUnit); }
+};
+
+// A slot's state stands after its cached tokens, and means nothing while there are none.
+struct RecurrentCache {
+  DeltaShape shape;
+  int layers = 0;
+  int slots = 0;
+  Matrix states;            // a row for each slot, and then for each snapshot
+  DeviceTable<Mark> marks;  // by slot
+
+  HOST_DEVICE float* of_slot(int slot, int layer) const {
+    return states.row<float>(slot) + layer * shape.state_floats();
+  }
+  HOST_DEVICE float* of_snapshot(int snapshot, int layer) const { return of_slot(slots + snapshot, layer); }
+};
+
+// Some layers in one pass, or in the commit after it. Rows that are sure to be accepted are settled: they go
+// into the state at once. The others leave it alone, and their inputs wait in `pending`.
+struct Recurrence {
+  RecurrentCache cache;
+  int first_layer;
+  int layers;
+  Batch batch;
+  Matrix pending;  // for each layer and entry, raw and then mixed inputs
+  Matrix raw;      // these two by row, for one layer
+  Matrix mixed;
+  DeviceSpan<Outcome> outcomes;  // only in a commit
+
+  HOST_DEVICE bool is_commit() const { return outcomes.data != nullptr; }
+  HOST_DEVICE bool is_settled(const Run& run) const {
+    return run.is_prompt || (run.rows == 1 && !batch.ancestry.is_drafters);
+  }
+  HOST_DEVICE float* pending_raw(int layer, int entry) const {
+    return pending.row<float>(layer * (pending.rows / cache.layers) + entry);
+  }
+  HOST_DEVICE float* pending_mixed(int layer, int entry) const {
+    return pending_raw(layer, entry) + cache.shape.channels();
+  }
+
+  // The tokens of a run that now go into its state, and the inputs of each.
+  HOST_DEVICE int settling(int run) const {
+    if (is_settled(batch.runs[run])) return is_commit() ? 0 : batch.runs[run].rows;
+    return is_commit() ? outcomes[run].count : 0;
+  }
+  HOST_DEVICE const float* raw_of(int layer, int run, int token) const {
+    const int first = batch.runs[run].first_row;
+    return is_commit() ? pending_raw(layer, first + outcomes[run].path[token])
+                       : raw.row<float>(first + token);
+  }
+  HOST_DEVICE DeviceSpan<Mark> marks_of(const Run& run) const {
+    return run.is_prompt ? cache.marks[run.slot] : DeviceSpan<Mark>{};
+  }
+};
+
+}  // namespace forerun

@@ -1,0 +1,78 @@
+#include "schedule/kv_cache_manager.h"
+
+#include <gtest/gtest.h>
+
+#include <numeric>
+
+namespace forerun {
+namespace {
+
+// Full blocks, and one token more.
+std::vector<Token> text_of(int blocks, Token first) {
+  std::vector<Token> tokens(blocks * kBlockTokens + 1);
+  std::iota(tokens.begin(), tokens.end(), first);
+  return tokens;
+}
+
+// Computes what the cache lacks of a text, and returns the number of blocks that it had.
+int read_through(BlockCache& cache, const std::vector<Token>& tokens) {
+  BlockChain chain = cache.share(tokens);
+  const int shared = chain.size();
+  while (chain.size() * kBlockTokens < std::ssize(tokens)) cache.extend(chain);
+  cache.publish(chain, tokens, static_cast<int>(tokens.size()) - 1);
+  cache.release(chain);
+  return shared;
+}
+
+TEST(BlockCache, SharesABlockIfAllUpToTheTokenAfterItIsTheSame) {
+  BlockCache cache(40, 40);
+  EXPECT_EQ(read_through(cache, text_of(3, 0)), 0);
+  EXPECT_EQ(read_through(cache, text_of(5, 0)), 3);
+  for (const auto& [changed, shared] : {std::pair{33, 2}, {32, 1}, {0, 0}}) {
+    std::vector<Token> tokens = text_of(3, 0);
+    tokens[changed] = -1;
+    EXPECT_EQ(read_through(cache, tokens), shared) << changed;
+  }
+  std::vector<Token> whole_blocks = text_of(2, 0);
+  whole_blocks.pop_back();
+  EXPECT_EQ(read_through(cache, whole_blocks), 1);
+  EXPECT_EQ(cache.free(), 40);
+}
+
+TEST(BlockCache, ForgetsTheEndOfTheOldestTextFirst) {
+  BlockCache cache(9, 9);
+  read_through(cache, text_of(3, 100));
+  read_through(cache, text_of(3, 200));
+  read_through(cache, text_of(3, 100));
+  read_through(cache, text_of(3, 300));
+  EXPECT_EQ(cache.share(text_of(3, 100)).size(), 3);
+  EXPECT_EQ(cache.share(text_of(3, 200)).size(), 2);
+  EXPECT_EQ(cache.free(), 4);
+}
+
+TEST(BlockCache, KeepsNoMoreIdleBlocksThanItMay) {
+  for (const int most : {0, 2}) {
+    BlockCache cache(40, most);
+    read_through(cache, text_of(5, 0));
+    EXPECT_EQ(read_through(cache, text_of(5, 0)), most);
+  }
+}
+
+TEST(BlockCache, ALongAnswerLeavesTheWindowsAtItsOwnEndAndAtItsPrompts) {
+  constexpr int kPrompt = 30;
+  constexpr int kWhole = 200;
+  BlockCache cache(300, 300, {.window = 3 * kBlockTokens}, 20);
+  const std::vector<Token> text = text_of(kWhole, 0);
+  BlockChain chain = cache.share(text_of(kPrompt, 0));
+  for (int blocks = 1; blocks <= kWhole; ++blocks) {
+    cache.extend(chain);
+    cache.extend_windows(chain, blocks);
+    cache.publish(chain, text, blocks * kBlockTokens);
+  }
+  cache.release(chain);
+  for (const int blocks : {kPrompt - 1, kPrompt, kWhole - 1, kWhole})
+    EXPECT_EQ(cache.share(text_of(blocks, 0)).size(), blocks);
+}
+
+}  // namespace
+}  // namespace forerun
