@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <memory>
+#include <vector>
 
 #include "backend/backend.h"
 
@@ -32,29 +33,27 @@ class HostBackend : public Backend {
   }
 
  protected:
-  static void loop_over(const Rule& rule, int count) {
-    std::visit(
-        [count]<class Step>(const Step& step) {
-          if constexpr (TeamRule<Step>) {
-            SoloTeam team;
-            step(team, count);
-          } else {
-            for (int i = 0; i < count; ++i) step(i);
-          }
-        },
-        rule);
+  // Runs the items from `begin` to `end` of a portable op.
+  template <PortableOp T, class Team>
+  static void run_items(const T& op, int begin, int end, Team team) {
+    if constexpr (PerThreadOp<T>) {
+      for (int item = begin; item < end; ++item) op(item);
+    } else if constexpr (PerTeamOp<T>) {
+      for (int item = begin; item < end; ++item) op(team, item);
+    } else if constexpr (interop::ScansVocabulary<T>) {
+      SampleRoom room;
+      for (int item = begin; item < end; ++item) op(team, item, room);
+    } else {
+      std::vector<int> scratch(interop::scratch_words_of(op));
+      interop::run_items(team, op, begin, end, {scratch.data(), static_cast<int>(scratch.size())});
+    }
   }
 
-  template <class Team = SoloTeam>
-  static void loop_over(const RowRule& rule, int begin, int end, Team team = {}) {
-    for (int i = begin; i < end; ++i) std::visit([&](const auto& step) { step(team, i); }, rule);
-  }
-
-  static void select_keys_of(const IndexJob& job, int row) {
+  static void select_keys_of(const IndexerTopKOp& op, int row) {
     SoloTeam team;
     Histogram histogram;
-    for (int key = 0; key < job.keys_to_rank(row); ++key) job.scores[row][key] = job.score(row, key);
-    keep_best_keys(team, job, row, histogram);
+    for (int key = 0; key < op.keys_to_rank(row); ++key) op.scores[row][key] = op.score(row, key);
+    keep_best_keys(team, op, row, histogram);
   }
 
   struct Strip {
@@ -76,18 +75,18 @@ class HostBackend : public Backend {
     }
   };
 
-  static void scan_item(const ScanJob& job, int item, void (*take_step)(const DeltaStep&, float*)) {
+  static void scan_item(const DeltaRuleOp& op, int item, void (*take_step)(const DeltaStep&, float*)) {
     Strip strip;
     strip.take_step = take_step;
-    strip.size = job.pass.cache.shape.strip_floats();
-    Scan(job, item, strip)();
+    strip.size = op.pass.cache.shape.strip_floats();
+    Scan(op, item, strip)();
   }
 
   // Calls move(from_cell, to_cell) for all runs.
   template <class Move>
   static void for_each_cell_move(const Batch& batch, DeviceSpan<Outcome> outcomes, Move move) {
     for (int i = 0; i < batch.runs.size; ++i) {
-      const Run& run = batch.runs[i];
+      const SequenceRows& run = batch.runs[i];
       for_each_move(outcomes[i].path, outcomes[i].count, [&](int node, int depth) {
         const DeviceSpan<int> blocks = batch.blocks[run.slot];
         move(cell_of(blocks, run.cached + node), cell_of(blocks, run.cached + depth));

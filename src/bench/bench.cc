@@ -6,15 +6,15 @@
 #include "bench/drafting.h"
 #include "bench/round_costs.h"
 #include "bench/shapes.h"
+#include "io/gguf/file.h"
+#include "load/device_context.h"
 #include "load/drafters.h"
 #include "load/formats.h"
-#include "runtime/tokenized_request.h"
 #include "load/loading.h"
 #include "load/options.h"
-#include "load/device_context.h"
 #include "load/sizing.h"
 #include "load/sources.h"
-#include "io/gguf/file.h"
+#include "runtime/tokenized_request.h"
 
 namespace forerun {
 namespace {
@@ -54,8 +54,8 @@ std::vector<BenchPrompt> random_prompts(const BenchOptions& options, int vocabul
   std::vector<BenchPrompt> prompts;
   const int length = std::min(options.context.value_or(256), max_length / 2);
   for (int i = 0; i < options.max_prompts.value_or(options.engine.max_batch.value_or(1)); ++i) {
-    prompts.push_back({"random tokens", make_job(random_prompt(length, vocabulary, i), options.sampling,
-                                                 vocabulary, max_length)});
+    prompts.push_back({"random tokens", make_tokenized_request(random_prompt(length, vocabulary, i),
+                                                               options.sampling, vocabulary, max_length)});
   }
   return prompts;
 }
@@ -68,7 +68,8 @@ void fill_batch(std::vector<BenchPrompt>& prompts, int batch, const std::string&
 }
 
 // The options name paths, and no hub ids. The folder's path is empty for a bare shape.
-BenchReport bench_local(const BenchOptions& options, const Site& site, const ModelFolder& model_folder) {
+BenchReport bench_local(const BenchOptions& options, const DeviceContext& site,
+                        const ModelFolder& model_folder) {
   const Notify notify = notifier_of(options.engine);
   const auto& [backend, ranks] = site;
   const auto& [folder, config] = model_folder;
@@ -127,7 +128,8 @@ BenchReport run_bench(const BenchOptions& options) {
   const bool drafts = !wants_ranks(options.engine.parallel) && !wants_random_drafter(options) &&
                       loads_drafter(options.engine);
   Sources sources(options.engine, {.drafter = drafts, .weights = !options.random_weights, .shape = shape});
-  const Site site = open_site(options.engine, [&] { return sources.config(); }, notifier_of(options.engine));
+  const DeviceContext site =
+      open_device(options.engine, [&] { return sources.config(); }, notifier_of(options.engine));
   if (!site.ranks && !options.exchanges.empty())
     fail("--exchanges needs ranks; add --ep, and run it with mpirun");
   BenchReport report;

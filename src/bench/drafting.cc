@@ -24,11 +24,11 @@ bool loops(const std::vector<Token>& tokens) {
 }
 
 // Round by round, the one that is furthest behind goes next, so all meet the same moods of a shared machine.
-void race(std::vector<Contender*> racing) {
-  while (std::erase_if(racing, [](const Contender* contender) { return contender->is_done(); }),
+void race(std::vector<BenchVariant*> racing) {
+  while (std::erase_if(racing, [](const BenchVariant* variant) { return variant->is_done(); }),
          !racing.empty())
-    std::ranges::min(racing, {}, [](const Contender* contender) {
-      return std::pair(contender->tally().tokens, contender->tally().steps);
+    std::ranges::min(racing, {}, [](const BenchVariant* variant) {
+      return std::pair(variant->tally().tokens, variant->tally().steps);
     })->step();
 }
 
@@ -63,26 +63,26 @@ Limits limits_for(const Model& model, const DraftModel* neural, const BenchOptio
 }
 
 // `results` has one entry for each contender in each category.
-void add_totals(std::vector<DraftingResult>& results, std::size_t contenders) {
+void add_totals(std::vector<DraftingResult>& results, std::size_t variants) {
   const std::size_t count = results.size();
-  for (std::size_t own = 0; own < contenders && count > contenders; ++own) {
+  for (std::size_t own = 0; own < variants && count > variants; ++own) {
     DraftingResult all{.category = "all", .drafter = results[own].drafter};
-    for (std::size_t i = own; i < count; i += contenders) add(all, results[i]);
+    for (std::size_t i = own; i < count; i += variants) add(all, results[i]);
     results.push_back(all);
   }
   for (std::size_t i = 0; i < results.size(); ++i) {
-    if (results[i].tokens > 0) results[i].speedup = results[i - i % contenders].seconds / results[i].seconds;
+    if (results[i].tokens > 0) results[i].speedup = results[i - i % variants].seconds / results[i].seconds;
   }
 }
 
 // Plain decoding comes first.
-std::vector<Contender::Entry> entries_for(const Model& model, const DraftModel* neural,
-                                          const BenchOptions& options,
-                                          const std::vector<BenchPrompt>& prompts) {
+std::vector<BenchVariant::Entry> entries_for(const Model& model, const DraftModel* neural,
+                                             const BenchOptions& options,
+                                             const std::vector<BenchPrompt>& prompts) {
   const std::optional<int> asked = options.engine.draft_tokens;
   if (asked == 0 && options.engine.draft != "none")
     fail("--draft-tokens is 0, which leaves nothing to compare; use --draft none");
-  std::vector<Contender::Entry> entries;
+  std::vector<BenchVariant::Entry> entries;
   const auto enter = [&](const char* draft, const DraftModel* own, bool with_lookup,
                          std::optional<int> drafts) {
     entries.push_back(
@@ -107,8 +107,9 @@ std::vector<Contender::Entry> entries_for(const Model& model, const DraftModel* 
 }
 
 // It knows the answers.
-Contender::Entry simulated_entry(const Model& model, const BenchOptions& options, const Limits& limits,
-                                 std::span<const BenchPrompt> prompts, const std::vector<Answer>& answers) {
+BenchVariant::Entry simulated_entry(const Model& model, const BenchOptions& options, const Limits& limits,
+                                    std::span<const BenchPrompt> prompts,
+                                    const std::vector<Answer>& answers) {
   return {"simulated", [limits] { return limits; },
           [&, prompts](const Limits& own) {
             auto drafter = std::make_unique<ScriptedDrafter>(
@@ -122,15 +123,15 @@ Contender::Entry simulated_entry(const Model& model, const BenchOptions& options
 }
 
 // On a queued back end they run one after the other, and a batch has all the memory.
-void run_all(std::deque<Contender>& contenders, std::span<const BenchPrompt> prompts, bool queued) {
-  std::vector<Contender*> racing;
-  for (Contender& contender : contenders) {
-    contender.start(prompts);
-    racing.push_back(&contender);
-    if (queued) contender.finish();
-    if (queued && prompts.size() > 1) contender.retire();
+void run_all(std::deque<BenchVariant>& variants, std::span<const BenchPrompt> prompts, bool runs_ahead) {
+  std::vector<BenchVariant*> racing;
+  for (BenchVariant& variant : variants) {
+    variant.start(prompts);
+    racing.push_back(&variant);
+    if (runs_ahead) variant.finish();
+    if (runs_ahead && prompts.size() > 1) variant.retire();
   }
-  if (!queued) race(racing);
+  if (!runs_ahead) race(racing);
 }
 
 }  // namespace
@@ -142,38 +143,38 @@ std::vector<DraftingResult> compare_drafters(const Model& model, const DraftMode
   if (prompts.empty()) return {};
   const std::unique_ptr<Meter> meter = options.profile ? model.backend().meter() : nullptr;
   if (options.profile && !meter) fail("--profile needs a GPU; on a CPU, use perf");
-  const Contender::Track track{model, eos_tokens, options.prompts_first || options.profile, meter.get()};
-  std::deque<Contender> contenders;
-  for (Contender::Entry& entry : entries_for(model, neural, options, prompts))
-    contenders.emplace_back(track, std::move(entry));
+  const BenchVariant::Track track{model, eos_tokens, options.prompts_first || options.profile, meter.get()};
+  std::deque<BenchVariant> variants;
+  for (BenchVariant::Entry& entry : entries_for(model, neural, options, prompts))
+    variants.emplace_back(track, std::move(entry));
 
   // One at a time, the contenders take turns. A batch runs all prompts at once, continuously.
   const std::size_t group = options.engine.max_batch.value_or(1) == 1 ? 1 : prompts.size();
   std::vector<DraftingResult> results;
   for (std::size_t first = 0; first < prompts.size(); first += group) {
     const auto part = std::span(prompts).subspan(first, group);
-    run_all(contenders, part, model.backend().traits().queued);
-    const std::vector<Answer>& plain = contenders[0].answers();
+    run_all(variants, part, model.backend().traits().runs_ahead());
+    const std::vector<Answer>& plain = variants[0].answers();
     auto own = static_cast<std::size_t>(
         std::ranges::find(results, part[0].category, &DraftingResult::category) - results.begin());
-    const auto record = [&](const Contender& contender) {
-      if (own == results.size()) results.push_back({part[0].category, contender.name()});
-      DraftingResult tally = contender.tally();
+    const auto record = [&](const BenchVariant& variant) {
+      if (own == results.size()) results.push_back({part[0].category, variant.name()});
+      DraftingResult tally = variant.tally();
       for (std::size_t i = 0; i < plain.size(); ++i)
-        tally.changed += contender.answers()[i] != plain[i] ? 1 : 0;
+        tally.changed += variant.answers()[i] != plain[i] ? 1 : 0;
       add(results[own++], tally);
     };
     if (options.skip_loops && group == 1 && loops(plain[0].tokens)) continue;
-    std::ranges::for_each(contenders, record);
+    std::ranges::for_each(variants, record);
     if (!options.simulated_acceptance) continue;
     const Limits limits = limits_for(model, nullptr, options, prompts, "lookup",
                                      options.engine.draft_tokens.value_or(kSimulatedDrafts));
-    Contender simulated(track, simulated_entry(model, options, limits, part, plain));
+    BenchVariant simulated(track, simulated_entry(model, options, limits, part, plain));
     simulated.start(part);
     simulated.finish();
     record(simulated);
   }
-  add_totals(results, contenders.size() + (options.simulated_acceptance ? 1 : 0));
+  add_totals(results, variants.size() + (options.simulated_acceptance ? 1 : 0));
   return results;
 }
 

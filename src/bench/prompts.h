@@ -6,15 +6,15 @@
 #include <vector>
 
 #include "bench/bench.h"
-#include "load/model_text.h"
 #include "io/files.h"
+#include "load/model_text.h"
 #include "schedule/plan.h"
 
 namespace forerun {
 
 struct BenchPrompt {
   std::string category;
-  Job job;
+  TokenizedRequest job;
 };
 
 // Gives `add` the first lines of the file, or the built-in ones if its name is empty. Of an OpenAI Batch

@@ -7,10 +7,10 @@
 #include "base/stopwatch.h"
 #include "bench/prompts.h"
 #include "draft/scripted_drafter.h"
-#include "runtime/engine_core.h"
-#include "runtime/tokenized_request.h"
 #include "load/device_context.h"
 #include "load/sizing.h"
+#include "runtime/engine_core.h"
+#include "runtime/tokenized_request.h"
 
 namespace forerun {
 namespace {
@@ -45,15 +45,15 @@ class Timings {
         rounds_(static_cast<int>(sizes.size()) * (kWarmUpRounds + kTimedRounds)),
         limits_(limits_for(options)),
         drafter_(model.backend(), {limits_.max_batch, limits_.max_length, model.config().vocabulary, 0}),
-        generator_(model, limits_, {}, &drafter_) {}
+        core_(model, limits_, {}, &drafter_) {}
 
-  void follow() { generator_.follow(); }
+  void follow() { core_.follow(); }
 
   double prefill_seconds() {
-    const Job job = job_of(context_, 0, 1);
+    const TokenizedRequest job = job_of(context_, 0, 1);
     const Stopwatch watch;
-    generator_.add(job);
-    while (generator_.unfinished() > 0) generator_.step();
+    core_.add(job);
+    while (core_.unfinished() > 0) core_.step();
     return watch.seconds();
   }
 
@@ -62,32 +62,32 @@ class Timings {
   std::vector<TimedRound> time_rounds() {
     std::vector<JobId> ids(limits_.max_batch);
     for (int i = 0; i < limits_.max_batch; ++i)
-      ids[i] = generator_.add(job_of(std::max(context_ - rounds_ / 2, 1), i, limits_.max_length));
-    generator_.limit_nodes(0);
-    for (std::size_t started = 0; started < ids.size();) started += generator_.step().progress.size();
+      ids[i] = core_.add(job_of(std::max(context_ - rounds_ / 2, 1), i, limits_.max_length));
+    core_.limit_nodes(0);
+    for (std::size_t started = 0; started < ids.size();) started += core_.step().progress.size();
 
     std::vector<TimedRound> timed;
     for (const auto& [rows, exchange] : sizes_) {
       if (!exchange.empty()) model_.ranks()->forced = exchange_named(exchange);
-      generator_.limit_nodes(rows);
-      for (int i = 0; i < kWarmUpRounds; ++i) generator_.step();
+      core_.limit_nodes(rows);
+      for (int i = 0; i < kWarmUpRounds; ++i) core_.step();
       note_touched(0);
       const Stopwatch watch;
       for (int i = 0; i < kTimedRounds; ++i) {
-        if (generator_.step().progress.size() < ids.size())
+        if (core_.step().progress.size() < ids.size())
           fail("the vocabulary is so small that wrong guesses come true; lower --rows");
       }
       const double seconds = watch.seconds();
       timed.push_back({seconds / kTimedRounds, touched_since() / kTimedRounds});
     }
-    for (const JobId id : ids) generator_.cancel(id);
-    generator_.step();  // hears of the round in flight
+    for (const JobId id : ids) core_.cancel(id);
+    core_.step();  // hears of the round in flight
     return timed;
   }
 
  private:
   void note_touched(int index) {
-    const DeviceSpan<std::uint32_t> counter = generator_.rounds().memory().activations.layers.experts.touched;
+    const DeviceSpan<std::uint32_t> counter = core_.rounds().memory().activations.layers.experts.touched;
     if (counter.size > 0) model_.backend().download(noted() + index, counter.data, sizeof(std::uint32_t));
   }
 
@@ -124,10 +124,11 @@ class Timings {
     return limits;
   }
 
-  Job job_of(int length, int seed, int max_tokens) {
+  TokenizedRequest job_of(int length, int seed, int max_tokens) {
     const int vocabulary = model_.config().vocabulary;
     params_.max_tokens = max_tokens;
-    return make_job(random_prompt(length, vocabulary, seed), params_, vocabulary, limits_.max_length);
+    return make_tokenized_request(random_prompt(length, vocabulary, seed), params_, vocabulary,
+                                  limits_.max_length);
   }
 
   const Model& model_;
@@ -137,7 +138,7 @@ class Timings {
   int rounds_;
   Limits limits_;
   ScriptedDrafter drafter_;
-  Generator generator_;
+  EngineCore core_;
   Memory noted_ = model_.backend().allocate_download_target(2 * sizeof(std::uint32_t));
 };
 
@@ -156,7 +157,7 @@ double prefill_flops(const ModelConfig& config, double length) {
 
 double bytes_read(const Model& model, int context, int batch, double experts) {
   const ModelConfig& config = model.config();
-  const LatentShape latent = config.latent.value_or(LatentConfig{}).shape;
+  const MlaShape latent = config.latent.value_or(LatentConfig{}).shape;
   const int top = latent.index_top;
   const double index = 2.0 * latent.index_width;
   double kv = 2 * batch * config.state_bytes();  // which is also written
@@ -166,20 +167,20 @@ double bytes_read(const Model& model, int context, int batch, double experts) {
                    (context > top ? index * context : 0));
   }
   const auto layers = std::ranges::count(config.layers, true, &LayerConfig::has_experts);
-  const double more = layers > 0 ? experts / static_cast<double>(layers) - config.experts.routing.chosen : 0;
+  const double more = layers > 0 ? experts / static_cast<double>(layers) - config.experts.routing.top_k : 0;
   return static_cast<double>(model.step_bytes()) + more * static_cast<double>(model.expert_bytes()) + kv;
 }
 
 }  // namespace
 
 RoundCosts measure_round_costs(const Model& model, const BenchOptions& options) {
-  const bool queued = model.backend().traits().queued;
+  const bool runs_ahead = model.backend().traits().runs_ahead();
   const ModelConfig& config = model.config();
-  const int context = options.context.value_or(std::min(queued ? 1024 : 256, config.max_length));
+  const int context = options.context.value_or(std::min(runs_ahead ? 1024 : 256, config.max_length));
   if (context > config.max_length)
     fail("--context is {}, but the model's context has {} tokens", context, config.max_length);
   std::set<int> sizes(options.rows.begin(), options.rows.end());
-  if (sizes.empty()) sizes = queued ? std::set{8, 16, 32, 64} : std::set{2, 4, 8, 16};
+  if (sizes.empty()) sizes = runs_ahead ? std::set{8, 16, 32, 64} : std::set{2, 4, 8, 16};
   sizes.insert(1);
 
   std::vector<RoundKind> kinds;

@@ -9,13 +9,13 @@ namespace forerun {
 
 // A queued back end first runs the ends of the prompts for a while, so that it captures most of its graphs
 // off the clock.
-void Contender::enter(std::span<const BenchPrompt> prompts) {
+void BenchVariant::enter(std::span<const BenchPrompt> prompts) {
   constexpr int kPromptTokens = 32;
   constexpr int kNewTokens = 64;
   limits_ = entry_.limits();
   drafter_ = entry_.drafter(limits_);
-  generator_ = std::make_unique<Generator>(track_.model, limits_, track_.eos_tokens, drafter_.get());
-  if (!track_.model.backend().traits().queued) return;
+  core_ = std::make_unique<EngineCore>(track_.model, limits_, track_.eos_tokens, drafter_.get());
+  if (!track_.model.backend().traits().runs_ahead()) return;
   std::vector<BenchPrompt> brief(
       prompts.begin(), prompts.begin() + std::min<std::ptrdiff_t>(limits_.max_batch, std::ssize(prompts)));
   for (auto& [category, job] : brief) {
@@ -28,12 +28,12 @@ void Contender::enter(std::span<const BenchPrompt> prompts) {
   finish();
 }
 
-void Contender::submit(std::span<const BenchPrompt> prompts) {
+void BenchVariant::submit(std::span<const BenchPrompt> prompts) {
   index_.clear();
   for (const BenchPrompt& prompt : prompts) {
-    Job job = prompt.job;
+    TokenizedRequest job = prompt.job;
     job.tree = entry_.tree;
-    index_.emplace(generator_->add(std::move(job)), index_.size());
+    index_.emplace(core_->add(std::move(job)), index_.size());
   }
   answers_.assign(prompts.size(), {});
   tally_ = {.requests = static_cast<int>(prompts.size()), .runs = 1};
@@ -41,7 +41,7 @@ void Contender::submit(std::span<const BenchPrompt> prompts) {
   on_clock_ = 1;
 }
 
-void Contender::read_prompts(std::span<const BenchPrompt> prompts) {
+void BenchVariant::read_prompts(std::span<const BenchPrompt> prompts) {
   on_clock_ = std::min(limits_.max_batch, tally_.requests);
   int blocks = 0;
   for (const BenchPrompt& prompt : prompts.first(on_clock_))
@@ -49,21 +49,21 @@ void Contender::read_prompts(std::span<const BenchPrompt> prompts) {
   if (on_clock_ > 1 && blocks + 1 > limits_.blocks)
     fail("not enough memory to hold {} prompts at once for {}; lower the batch or --context", on_clock_,
          name());
-  generator_->limit_nodes(0);
+  core_->limit_nodes(0);
   while (started_ < on_clock_) step();
-  generator_->limit_nodes(kMaxNodes);
+  core_->limit_nodes(kMaxNodes);
 }
 
-void Contender::start(std::span<const BenchPrompt> prompts) {
-  if (!generator_) enter(prompts);
+void BenchVariant::start(std::span<const BenchPrompt> prompts) {
+  if (!core_) enter(prompts);
   submit(prompts);
   if (track_.prompts_first) read_prompts(prompts);
   if (track_.meter != nullptr) track_.meter->read();
 }
 
-void Contender::step() {
+void BenchVariant::step() {
   const Stopwatch watch;
-  const StepReport report = generator_->step();
+  const StepReport report = core_->step();
   (started_ >= on_clock_ ? tally_.seconds : tally_.first_token_seconds) += watch.seconds();
   tally_.steps += started_ >= on_clock_ ? 1 : 0;
   for (const Progress& progress : report.progress) {
@@ -71,25 +71,25 @@ void Contender::step() {
     if (answer.tokens.empty()) {
       ++started_;
     } else {
-      tally_.tokens += static_cast<int>(progress.picks.size());
+      tally_.tokens += static_cast<int>(progress.samples.size());
       tally_.drafted += progress.drafts.verified;
       tally_.rounds += 1;
     }
-    for (const Pick& pick : progress.picks) {
+    for (const SampledToken& pick : progress.samples) {
       answer.tokens.push_back(pick.token);
       answer.logprobs.push_back(pick.logprob);
     }
   }
 }
 
-void Contender::finish() {
+void BenchVariant::finish() {
   while (!is_done()) step();
-  generator_->step();  // hears of a round that is still in flight, which would run on another's clock
+  core_->step();  // hears of a round that is still in flight, which would run on another's clock
   if (track_.meter != nullptr) tally_.parts = track_.meter->read();
 }
 
-void Contender::retire() {
-  generator_.reset();
+void BenchVariant::retire() {
+  core_.reset();
   drafter_.reset();
 }
 

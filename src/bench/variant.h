@@ -19,7 +19,7 @@ struct Answer {
 };
 
 // One way to decode, with a generator and a clock of its own. It takes its memory when it first starts.
-class Contender {
+class BenchVariant {
  public:
   struct Entry {
     std::string name;
@@ -36,10 +36,10 @@ class Contender {
     Meter* meter;  // may be null
   };
 
-  Contender(const Track& track, Entry entry) : track_(track), entry_(std::move(entry)) {}
+  BenchVariant(const Track& track, Entry entry) : track_(track), entry_(std::move(entry)) {}
 
   void start(std::span<const BenchPrompt> prompts);
-  bool is_done() const { return generator_->unfinished() == 0; }
+  bool is_done() const { return core_->unfinished() == 0; }
   void step();
   void finish();
   // Gives the memory back.
@@ -58,7 +58,7 @@ class Contender {
   Entry entry_;
   Limits limits_;
   std::unique_ptr<Drafter> drafter_;
-  std::unique_ptr<Generator> generator_;
+  std::unique_ptr<EngineCore> core_;
   std::map<JobId, std::size_t> index_;
   std::vector<Answer> answers_;
   DraftingResult tally_;

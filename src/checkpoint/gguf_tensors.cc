@@ -12,9 +12,9 @@
 #include <set>
 
 #include "base/fail.h"
-#include "io/gguf/architectures.h"
 #include "checkpoint/gguf_blocks.h"
 #include "checkpoint/row_runs.h"
+#include "io/gguf/architectures.h"
 
 namespace forerun {
 namespace {
@@ -59,7 +59,7 @@ const BlockCoding* coding_of(const gguf::Tensor& tensor) {
 }
 
 // Where the rows of a matrix or a stack lie in the file.
-struct RowMap {
+struct StoredRows {
   std::vector<const gguf::Tensor*> tensors;  // they take turns
   int turn = INT_MAX;                        // in rows
   gguf::Layout layout;
@@ -143,7 +143,7 @@ class GgufTensors final : public Tensors {
 
   std::vector<float> vector(const std::string& name, int size) override { return array(name, {size}); }
   std::vector<float> array(const std::string& name, const std::vector<std::int64_t>& shape) override {
-    const RowMap map = take(name, shape);
+    const StoredRows map = take(name, shape);
     std::vector<float> values(std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies()));
     std::vector<std::vector<float>> stored(map.tensors.size());
     for (std::size_t i = 0; i < stored.size(); ++i)
@@ -216,9 +216,9 @@ class GgufTensors final : public Tensors {
     return {stored.substr(0, fused) + "gate" + ending, stored.substr(0, fused) + "up" + ending};
   }
 
-  RowMap take(const std::string& name, std::vector<std::int64_t> shape) {
+  StoredRows take(const std::string& name, std::vector<std::int64_t> shape) {
     const std::vector<std::string> names = stored_names(name);
-    RowMap map;
+    StoredRows map;
     if (names.size() > 1) map.turn = static_cast<int>(shape[1] /= std::ssize(names));
     if (architecture_.layout_of != nullptr) map.layout = architecture_.layout_of(config_, names[0]);
     for (const std::string& stored : names) {
@@ -262,7 +262,7 @@ class GgufTensors final : public Tensors {
     return values;
   }
 
-  std::optional<CodedMatrix> codes_of(const RowMap& map, std::size_t cols) const {
+  std::optional<CodedMatrix> codes_of(const StoredRows& map, std::size_t cols) const {
     std::vector<const BlockCoding*> codings(map.tensors.size());
     std::ranges::transform(map.tensors, codings.begin(),
                            [](const auto* tensor) { return coding_of(*tensor); });
@@ -278,7 +278,7 @@ class GgufTensors final : public Tensors {
     return CodedMatrix{codings.front()->format.with(codings.back()->format), read};
   }
 
-  RowReader values_of(const RowMap& map, std::size_t cols, const std::string& name) const {
+  RowReader values_of(const StoredRows& map, std::size_t cols, const std::string& name) const {
     if (std::optional<CodedMatrix> coded = codes_of(map, cols)) return widened(std::move(coded->read), cols);
     // Routers are in F32 in every file.
     if (const std::string_view type = map.tensors[0]->type.name;

@@ -8,9 +8,9 @@
 #include <map>
 #include <utility>
 
+#include "io/batch_line.h"
 #include "protocol/answer_json.h"
 #include "protocol/openai_body.h"
-#include "io/batch_line.h"
 #include "server/memory_watch.h"
 
 namespace forerun::cli {
@@ -82,7 +82,7 @@ BatchEntry::BatchEntry(const JsonLines::Record& record, const server::Served& se
       custom_id_ = labels.value("custom_id", Json());
       is_batch_ = is_batch_ || is_batch_line(labels);
     }
-    refuse(server::Refusal::of(error));
+    refuse(server::ApiError::of(error));
   }
 }
 
@@ -114,7 +114,7 @@ void BatchEntry::read_batch_line(Json line, const server::Served& served) {
 void BatchEntry::add(int sequence, Update update) {
   const std::optional<Completion>& completion = update.completion;
   if (completion && completion->finish_reason == FinishReason::kError)
-    return refuse(server::Refusal::of(*completion));
+    return refuse(server::ApiError::of(*completion));
   bytes_ += server::bytes_of(update);
   if (is_batch_) {
     answer_->add(sequence, std::move(update));
@@ -128,13 +128,13 @@ void BatchEntry::add(int sequence, Update update) {
 }
 
 // OpenAI puts a request's error in the response's body, and vLLM in `error`. This has both.
-void BatchEntry::refuse(const server::Refusal& refusal) {
+void BatchEntry::refuse(const server::ApiError& api_error) {
   answer_.reset();  // it may hold the memory that is needed now
-  error_ = fmt::format("line {}: {}", line_, refusal.what());
+  error_ = fmt::format("line {}: {}", line_, api_error.what());
   if (!is_batch_) return finish_plain({{"error", error_}, {"line", line_}});
-  const Json body = refusal.for_openai();
+  const Json body = api_error.for_openai();
   const Json& code = body["error"]["code"];
-  finish_batch(refusal.reply_to({}).status, dump_json(body),
+  finish_batch(api_error.reply_to({}).status, dump_json(body),
                {{"code", code.is_null() ? body["error"]["type"] : code}, {"message", error_}});
 }
 

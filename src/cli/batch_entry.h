@@ -21,10 +21,10 @@ class BatchEntry {
   bool is_batch() const { return is_batch_; }
   // Each is to be started choices() times. Sequence `i` is choice `i % choices()` of request `i / choices()`.
   const std::vector<PreparedRequest>& requests() const { return answer_ ? answer_->prepared() : plain_; }
-  int choices() const { return answer_ ? answer_->order().n : 1; }
+  int choices() const { return answer_ ? answer_->api_request().n : 1; }
 
   void add(int sequence, Update update);
-  void refuse(const server::Refusal& refusal);
+  void refuse(const server::ApiError& api_error);
 
   std::size_t bytes() const { return bytes_; }  // of its updates so far
   bool is_done() const { return !output_.empty(); }

@@ -74,7 +74,7 @@ class BatchRun {
           running_[engine_.start(request, choice)] = {&entry, index++};
       }
     } catch (const std::exception& error) {
-      entry.refuse(server::Refusal::of(error));
+      entry.refuse(server::ApiError::of(error));
       cancel(entry);
     }
   }
@@ -105,7 +105,7 @@ class BatchRun {
     try {
       entry->add(index, std::move(update));
     } catch (const std::bad_alloc& error) {
-      entry->refuse(server::Refusal::of(error));
+      entry->refuse(server::ApiError::of(error));
     }
     if (!entry->error().empty()) cancel(*entry);
   }

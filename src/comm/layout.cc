@@ -19,7 +19,7 @@ Exchange choose_exchange(const ExchangeFacts& facts) {
   if (layout.ep == 1 || layout.expert_split() > 1) return Exchange::kAllGather;
   if (facts.is_fast && facts.has_fused && layout.ep <= kMostFusedRanks &&
       facts.format == ExpertFormat::kW8A8 &&
-      ceil_div(facts.rows, layout.tp) <= kMostFusedChoices / facts.chosen)
+      ceil_div(facts.rows, layout.tp) <= kMostFusedChoices / facts.top_k)
     return Exchange::kFused;
   if (!facts.is_prefill && facts.rows <= facts.capacity && (facts.is_fast || layout.ranks() >= kManyRanks))
     return Exchange::kLowLatency;

@@ -30,7 +30,7 @@ struct ExchangeFacts {
   RankLayout layout;
   bool is_fast = false;  // the fabric: all ranks are on one host
   bool has_fused = false;
-  int chosen = 0;           // experts, by each row
+  int top_k = 0;            // experts, by each row
   int capacity = 0;         // low_latency_capacity()
   int rows = 0;             // the most of any replica
   bool is_prefill = false;  // in any replica

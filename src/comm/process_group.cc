@@ -41,7 +41,7 @@ class StagedLink final : public Link {
   std::vector<char> in_;
 };
 
-std::vector<Extent> extents_of(Matrix matrix, const std::vector<Group::Rows>& parts) {
+std::vector<Extent> extents_of(Matrix matrix, const std::vector<ProcessGroup::Rows>& parts) {
   std::vector<Extent> extents;
   extents.reserve(parts.size());
   for (const auto& [first, count] : parts) {
@@ -53,45 +53,46 @@ std::vector<Extent> extents_of(Matrix matrix, const std::vector<Group::Rows>& pa
 
 }  // namespace
 
-SumMemory::SumMemory(Arena& arena, int max_rows, int cols, int ranks)
+AllReduceScratch::AllReduceScratch(Arena& arena, int max_rows, int cols, int ranks)
     : part(arena.matrix(DType::kF32, max_rows + ranks, cols)),
       inbox(arena.matrix(DType::kF32, std::max(part.rows, kFewRows * ranks), cols)) {}
 
-Group::Group(Backend& backend, std::unique_ptr<Peers> peers, bool is_direct)
+ProcessGroup::ProcessGroup(Backend& backend, std::unique_ptr<Peers> peers, bool is_direct)
     : backend_(backend), peers_(std::move(peers)) {
   if (is_direct) device_link_ = backend.link(rank(), size(), *peers_);
-  if (!device_link_ && backend.traits().queued) device_link_ = std::make_unique<StagedLink>(backend, *peers_);
+  if (!device_link_ && !backend.traits().host_visible_memory)
+    device_link_ = std::make_unique<StagedLink>(backend, *peers_);
 }
 
-Matrix Group::gather(Matrix own, Matrix all) const {
+Matrix ProcessGroup::all_gather(Matrix own, Matrix all) const {
   FORERUN_CHECK(own.stride == all.stride && own.rows * size() <= all.rows);
   link().all_gather(own.data, all.data, own.rows * own.row_bytes());
   return all.first(own.rows * size());
 }
 
-void Group::swap(Matrix from, const std::vector<Rows>& sent, Matrix to,
-                 const std::vector<Rows>& received) const {
+void ProcessGroup::all_to_all(Matrix from, const std::vector<Rows>& sent, Matrix to,
+                              const std::vector<Rows>& received) const {
   link().all_to_all(from.data, extents_of(from, sent), to.data, extents_of(to, received));
 }
 
-std::vector<Group::Rows> Group::slabs(int rows) const {
+std::vector<ProcessGroup::Rows> ProcessGroup::slabs(int rows) const {
   std::vector<Rows> parts(size());
   for (int i = 0; i < size(); ++i) parts[i] = {i * rows, rows};
   return parts;
 }
 
-void Group::add_up(const SumMemory& memory, Matrix out, Write write) const {
+void ProcessGroup::all_reduce(const AllReduceScratch& memory, Matrix out, Write write) const {
   const auto add = [&](int parts, Matrix sum, bool adds) {
-    backend_.run_teams(AddParts{memory.inbox, parts, sum.rows, {}, sum, adds}, Piece::count(sum));
+    backend_.enqueue(SumPartsOp{memory.inbox, parts, sum.rows, {}, sum, adds});
   };
   if (out.rows <= kFewRows) {
-    gather(memory.part.first(out.rows), memory.inbox);
+    all_gather(memory.part.first(out.rows), memory.inbox);
     return add(size(), out, write == Write::kAdd);
   }
   const Matrix own = memory.part.first(ceil_div(out.rows, size()));
-  swap(memory.part, slabs(own.rows), memory.inbox, slabs(own.rows));
+  all_to_all(memory.part, slabs(own.rows), memory.inbox, slabs(own.rows));
   add(size(), own, false);
-  gather(own, memory.inbox);
+  all_gather(own, memory.inbox);
   add(1, out, write == Write::kAdd);
 }
 

@@ -8,38 +8,39 @@
 
 namespace forerun {
 
-// For Group::add_up().
-struct SumMemory {
-  SumMemory() = default;
-  SumMemory(Arena& arena, int max_rows, int cols, int ranks);
+// For ProcessGroup::all_reduce().
+struct AllReduceScratch {
+  AllReduceScratch() = default;
+  AllReduceScratch(Arena& arena, int max_rows, int cols, int ranks);
 
   Matrix part;  // this rank's addend
   Matrix inbox;
 };
 
 // Ranks that exchange rows in their back ends' memory.
-class Group {
+class ProcessGroup {
  public:
   // With `is_direct`, the devices talk to each other if they can; else the rows pass through the hosts.
-  Group(Backend& backend, std::unique_ptr<Peers> peers, bool is_direct);
+  ProcessGroup(Backend& backend, std::unique_ptr<Peers> peers, bool is_direct);
 
   int rank() const { return peers_->rank(); }
   int size() const { return peers_->size(); }
   Peers& peers() const { return *peers_; }
 
   // Returns the rows of `all` that then hold everyone's, in the order of the ranks. The strides are the same.
-  Matrix gather(Matrix own, Matrix all) const;
+  Matrix all_gather(Matrix own, Matrix all) const;
 
   // Rank i gets sent[i].count rows from sent[i].first on, and its own arrive as received[i] says.
   struct Rows {
     int first;
     int count;
   };
-  void swap(Matrix from, const std::vector<Rows>& sent, Matrix to, const std::vector<Rows>& received) const;
+  void all_to_all(Matrix from, const std::vector<Rows>& sent, Matrix to,
+                  const std::vector<Rows>& received) const;
   std::vector<Rows> slabs(int rows) const;  // of equal size, side by side
 
   // The ranks' memory.part, added in their order.
-  void add_up(const SumMemory& memory, Matrix out, Write write) const;
+  void all_reduce(const AllReduceScratch& memory, Matrix out, Write write) const;
 
  private:
   Link& link() const { return device_link_ ? *device_link_ : *peers_; }

@@ -71,7 +71,7 @@ Ranks::Ranks(Backend& backend, std::unique_ptr<Peers> world, RankLayout layout, 
       fetched_(backend) {}
 
 // A group of one is never used, and a direct link takes long to make.
-Group Ranks::group(int colour, int size) const {
+ProcessGroup Ranks::group(int colour, int size) const {
   return {backend_, world_->split(colour), is_direct_ && size > 1};
 }
 
@@ -110,8 +110,8 @@ void Ranks::begin_pass(Pass::Kind kind, int rows, bool is_split) {
   }
 }
 
-Exchange Ranks::exchange_for(int chosen, ExpertFormat format) const {
-  return forced.value_or(choose_exchange({layout_, is_one_host_, has_fused(), chosen,
+Exchange Ranks::exchange_for(int top_k, ExpertFormat format) const {
+  return forced.value_or(choose_exchange({layout_, is_one_host_, has_fused(), top_k,
                                           low_latency_capacity(round_.max_tree_rows, layout_.tp), pass_.rows,
                                           pass_.is_prefill, format}));
 }

@@ -7,8 +7,8 @@
 #include <string>
 
 #include "backend/downloader.h"
-#include "comm/process_group.h"
 #include "comm/layout.h"
+#include "comm/process_group.h"
 
 namespace forerun {
 
@@ -40,11 +40,11 @@ class Ranks {
   int rank() const { return world_->rank(); }
   Peers& world() const { return *world_; }  // for words between the hosts
 
-  const Group& tensor() const { return tensor_; }
-  const Group& context() const { return context_; }
-  const Group& experts() const { return experts_; }
+  const ProcessGroup& tensor() const { return tensor_; }
+  const ProcessGroup& context() const { return context_; }
+  const ProcessGroup& experts() const { return experts_; }
   // Those that have the same rows as this rank. Only they call it.
-  const Group& twins(bool is_split) const { return is_split ? tensor_ : replica_; }
+  const ProcessGroup& twins(bool is_split) const { return is_split ? tensor_ : replica_; }
 
   // Ranks that share a device each count an equal part of its memory. These give the smallest such part.
   std::size_t free_memory() const;
@@ -75,8 +75,8 @@ class Ranks {
   // first joins their passes idly. A round's last pass is the target's, with no rows in an idle replica.
   void begin_pass(Pass::Kind kind, int rows, bool is_split);
   const Pass& pass() const { return pass_; }
-  Exchange exchange_for(int chosen, ExpertFormat format) const;
-  bool has_fused() const { return is_one_host_ && !backend_.traits().queued; }
+  Exchange exchange_for(int top_k, ExpertFormat format) const;
+  bool has_fused() const { return is_one_host_ && backend_.traits().host_visible_memory; }
   std::optional<Exchange> forced;
 
   std::vector<int> fetch(DeviceSpan<int> values);  // one for each rank; it waits for the device
@@ -91,7 +91,7 @@ class Ranks {
   Mailboxes mailboxes(std::size_t slot_bytes);
 
  private:
-  Group group(int colour, int size) const;
+  ProcessGroup group(int colour, int size) const;
 
   Backend& backend_;
   std::unique_ptr<Peers> world_;
@@ -99,10 +99,10 @@ class Ranks {
   int sharers_;
   bool is_one_host_;
   bool is_direct_;
-  Group tensor_;
-  Group context_;
-  Group replica_;
-  Group experts_;
+  ProcessGroup tensor_;
+  ProcessGroup context_;
+  ProcessGroup replica_;
+  ProcessGroup experts_;
   Downloader fetched_;
   RoundFacts round_;
   Pass pass_;

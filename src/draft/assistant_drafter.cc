@@ -15,31 +15,31 @@ class ClusterHead {
       : model_(model),
         scores_(arena.matrix(DType::kF32, rows, model.clusters.experts)),
         standings_(arena.table<std::uint32_t>(rows, scores_.cols)),
-        group_{arena.table<Choice>(rows, model.clusters.chosen), arena.span<std::uint32_t>(scores_.cols),
-               arena.span<int>(scores_.cols + 1), arena.span<int>(rows * model.clusters.chosen),
+        group_{arena.table<ExpertChoice>(rows, model.clusters.top_k), arena.span<std::uint32_t>(scores_.cols),
+               arena.span<int>(scores_.cols + 1), arena.span<int>(rows * model.clusters.top_k),
                arena.span<std::uint32_t>(1)},
         inputs_(arena.matrix(activations, group_.sources.size, model.head->inputs)),
         results_(arena.matrix(DType::kF32, group_.sources.size, model.head->cols)) {}
 
   void run(Backend& ops, Matrix normed, DeviceSpan<Row> rows, Matrix logits) const {
-    if (!model_.centroids) return ops.matmul(normed, *model_.head, logits, Write::kStore);
-    const int places = rows.size * model_.clusters.chosen;
-    GroupByExpert group = group_;
+    if (!model_.centroids) return ops.enqueue(MatmulOp{normed, *model_.head, logits});
+    const int places = rows.size * model_.clusters.top_k;
+    SortByExpertOp group = group_;
     group.sources.size = places;
-    ops.matmul(normed, *model_.centroids, scores_.first(rows.size), Write::kStore);
-    ops.route({{model_.clusters, nullptr, rows, scores_, group.choices, standings_},
-               group,
-               {normed, group.sources, inputs_}});
-    ops.grouped_matmul(inputs_.first(places), *model_.head, {group.starts, true}, results_.first(places),
-                       Write::kStore);
-    ops.run_teams(SpreadClusters{group.choices, results_, logits}, Piece::count(logits));
+    ops.enqueue(MatmulOp{normed, *model_.centroids, scores_.first(rows.size)});
+    ops.enqueue(MoeRouteOp{{model_.clusters, nullptr, rows, scores_, group.choices, standings_},
+                           group,
+                           {normed, group.sources, inputs_}});
+    ops.enqueue(MatmulOp{
+        inputs_.first(places), *model_.head, results_.first(places), Write::kStore, {group.starts, true}});
+    ops.enqueue(ScatterClusterLogitsOp{group.choices, results_, logits});
   }
 
  private:
   const AssistantModel& model_;
   Matrix scores_;
   DeviceTable<std::uint32_t> standings_;
-  GroupByExpert group_;
+  SortByExpertOp group_;
   Matrix inputs_;
   Matrix results_;
 };
@@ -62,16 +62,18 @@ class AssistantDrafter final : public NeuralDrafter {
         stream_(arena_.matrix(DType::kF32, level_rows_, model.layers.config.hidden)),
         logits_(arena_.matrix(DType::kF32, level_rows_, model.tokens.size)) {}
 
-  Taps taps() const override { return {{model_.target.layers().size()}, committed_.features}; }
+  AuxHiddenStates taps() const override { return {{model_.target.layers().size()}, committed_.features}; }
 
   void observe(const Observation& observation) override {
     const int rows = committed_.lay_out(backend_, observation, false).rows.size;
-    backend_.rms_norm(committed_.features, model_.target.final_norm(), roots_,
-                      {committed_.sources, committed_.last_slots.first(rows)});
+    backend_.enqueue(RmsNormOp{committed_.features,
+                               model_.target.final_norm(),
+                               roots_,
+                               {committed_.sources, committed_.last_slots.first(rows)}});
   }
 
  private:
-  bool shoots_are_free() const override { return true; }
+  bool expansion_is_free() const override { return true; }
 
   int guess(const Proposal& proposal, const Level& level) override {
     const Layers& layers = model_.layers;
@@ -83,23 +85,22 @@ class AssistantDrafter final : public NeuralDrafter {
     const Caches caches = model_.borrow(proposal.caches);
     Batch seen = part_of(seen_, proposal.sequences, 0, rows);
     seen.runs = level.batch.runs;
-    backend_.run(LayOutAtRoot{level.batch, seen, rotated_}, rows);
+    backend_.enqueue(BuildRootBatchOp{level.batch, seen, rotated_});
     layers.fill_rotations({.rows = rotated_.first(rows)}, memory_);
     layers.map_to_windows(seen, caches, memory_);
 
-    backend_.embed(*model_.target.embedding(), seen.rows, embedded);
-    backend_.run_teams(Blend{embedded, model_.target.config().gains.embedding, embedded, 0},
-                       Piece::count(embedded));
-    backend_.rms_norm(embedded, {}, joined.part(0, width_), {});
-    backend_.rms_norm(level.depth == 1 ? roots_ : states_, {}, joined.part(1, width_),
-                      {.from = level.sources});
-    backend_.matmul(joined, *model_.input, stream, Write::kStore);
+    backend_.enqueue(EmbedOp{*model_.target.embedding(), seen.rows, embedded});
+    backend_.enqueue(ScaleAddOp{embedded, model_.target.config().gains.embedding, embedded, 0});
+    backend_.enqueue(CopyRowsOp{embedded, joined.part(0, width_)});
+    backend_.enqueue(
+        CopyRowsOp{level.depth == 1 ? roots_ : states_, joined.part(1, width_), {.from = level.sources}});
+    backend_.enqueue(MatmulOp{joined, *model_.input, stream});
     for (int i = 0; i < layers.size(); ++i) layers.run(i, stream, seen, caches, memory_);
-    backend_.rms_norm(stream, model_.final_norm, normed, {});
+    backend_.enqueue(RmsNormOp{stream, model_.final_norm, normed});
     if (level.depth < level.last_depth)
-      backend_.matmul(normed, *model_.output, states_.first(rows), Write::kStore);
+      backend_.enqueue(MatmulOp{normed, *model_.output, states_.first(rows)});
     head_.run(backend_, normed, seen.rows, logits_.first(rows));
-    backend_.guess(guess_job(proposal.sequences, level.batch, logits_, model_.tokens));
+    backend_.enqueue(guess_job(proposal.sequences, level.batch, logits_, model_.tokens));
     return 0;
   }
 

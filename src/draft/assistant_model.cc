@@ -5,8 +5,8 @@
 #include <numeric>
 
 #include "base/fail.h"
-#include "models/families.h"
 #include "layers/weight_loader.h"
+#include "models/families.h"
 
 namespace forerun {
 namespace {
@@ -37,7 +37,7 @@ AssistantConfig read_assistant_config(const Json& config, const std::string& sou
                {"num_kv_shared_layers", text["num_hidden_layers"]},
                {"hidden_size_per_layer_input", 0}});
   AssistantConfig own{read_model_config(text, source)};
-  own.shape.heads.in_bytes = target.heads.in_bytes;
+  own.shape.heads.is_int8 = target.heads.is_int8;
   for (LayerConfig& layer : own.shape.layers) {
     const int read = layer_read_by(layer, target);
     const Heads heads = own.shape.heads_of(layer);
@@ -53,7 +53,7 @@ AssistantConfig read_assistant_config(const Json& config, const std::string& sou
   }
   if (top.flag("use_ordered_embeddings").value_or(false)) {
     own.clusters.experts = size_of(top, "num_centroids", kMaxExperts, 2048);
-    own.clusters.chosen = size_of(top, "centroid_intermediate_top_k", std::min(own.clusters.experts, 64), 32);
+    own.clusters.top_k = size_of(top, "centroid_intermediate_top_k", std::min(own.clusters.experts, 64), 32);
     if (target.vocabulary != own.shape.vocabulary || own.shape.vocabulary % own.clusters.experts != 0)
       top.refuse("num_centroids", "a divisor of vocab_size, which must be the model's");
   }
@@ -113,14 +113,14 @@ Caches AssistantModel::borrow(const Caches& targets) const {
 }
 
 std::string AssistantModel::describe() const {
-  return fmt::format(
-      "  {}\n  on the model's KV; {}\n", forerun::describe(layers.config),
-      centroids ? fmt::format("scores {} of {} clusters of tokens", clusters.chosen, clusters.experts)
-                : "scores all tokens");
+  return fmt::format("  {}\n  on the model's KV; {}\n", forerun::describe(layers.config),
+                     centroids
+                         ? fmt::format("scores {} of {} clusters of tokens", clusters.top_k, clusters.experts)
+                         : "scores all tokens");
 }
 
 DraftProfile AssistantModel::profile() const {
-  const std::size_t scored = centroids ? head->bytes / clusters.experts * clusters.chosen : head->bytes;
+  const std::size_t scored = centroids ? head->bytes / clusters.experts * clusters.top_k : head->bytes;
   return stepwise_profile(target, layers.config,
                           layers.pass_bytes() + bytes_of({&input, &output, &centroids}) + scored);
 }

@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "models/config.h"
 #include "checkpoint/tensors.h"
+#include "models/config.h"
 #include "ops/speculate/block_draft.h"
 
 namespace forerun {
@@ -13,7 +13,7 @@ namespace forerun {
 struct BlockConfig {
   ModelConfig shape;            // a window counts the root's own key too
   std::vector<bool> causal;     // by layer: a row does not see the later ones of its block
-  bool moving_edge = false;     // see LayOutBlock
+  bool moving_edge = false;     // see BuildBlockBatchOp
   bool adjacent_pairs = false;  // RoPE pairs neighbouring channels
   std::vector<int> taps;        // the target's streams after these numbers of layers
   Token mask_token = 0;

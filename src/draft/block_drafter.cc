@@ -30,15 +30,15 @@ class BlockDrafter final : public NeuralDrafter {
       : NeuralDrafter(model.target.backend(), std::move(arena), sizes, with_lookup, 1),
         model_(model),
         config_(model.config),
-        block_rows_(sizes.turns * config_.size),
+        block_rows_(sizes.seqs * config_.size),
         memory_(arena_, model.layers, std::max(sizes.rows, block_rows_), sizes.max_length + config_.size),
         rings_(make_rings(arena_, config_, sizes)),
         caches_(model.layers.layout.allocate(
             arena_, {rings_.width > 0 ? sizes.slots * ring_blocks(config_) : sizes.blocks})),
         committed_(arena_, sizes, model.fusion->inputs),
         heads_(model, arena_, level_rows_),
-        causal_(make_batch(arena_, sizes.turns, block_rows_)),
-        whole_(make_batch(arena_, sizes.turns, block_rows_)),
+        causal_(make_batch(arena_, sizes.seqs, block_rows_)),
+        whole_(make_batch(arena_, sizes.seqs, block_rows_)),
         logit_rows_(arena_.span<int>(level_rows_)),
         taps_(arena_.matrix(backend_.traits().activations, sizes.rows, model.fusion->inputs)),
         stream_(arena_.matrix(DType::kF32, memory_.normed.rows, config_.shape.hidden)),
@@ -49,7 +49,7 @@ class BlockDrafter final : public NeuralDrafter {
     kernels_ = arena_.matrix(DType::kF32, block_rows_, model.convolutions[0][0].projection->cols);
   }
 
-  Taps taps() const override { return {config_.taps, committed_.features}; }
+  AuxHiddenStates taps() const override { return {config_.taps, committed_.features}; }
 
   void observe(const Observation& observation) override { inject(collect(observation, 0)); }
 
@@ -71,12 +71,12 @@ class BlockDrafter final : public NeuralDrafter {
         backend_,
         {in_own_blocks(observation.sequences), observation.batch, observation.trees, observation.outcomes},
         false, first);
-    if (rings_.width > 0) backend_.run(MaskOldRows{batch, config_.ring_window()}, batch.rows.size);
+    if (rings_.width > 0) backend_.enqueue(MaskOldRowsOp{batch, config_.ring_window()});
     const Matrix taps = taps_.from(first).first(batch.rows.size);
     const int width = model_.target.config().hidden;
     for (int i = 0; i < std::ssize(config_.taps); ++i)
-      backend_.rms_norm(committed_.features.part(i, width), {}, taps.part(i, width),
-                        {.from = committed_.sources});
+      backend_.enqueue(
+          CopyRowsOp{committed_.features.part(i, width), taps.part(i, width), {.from = committed_.sources}});
     return taps.rows;
   }
 
@@ -85,8 +85,8 @@ class BlockDrafter final : public NeuralDrafter {
     const Matrix fused = stream_.first(rows);
     const Matrix context = memory_.normed.first(rows);
     model_.layers.fill_rotations(batch, memory_);
-    backend_.matmul(taps_.first(rows), *model_.fusion, fused, Write::kStore);
-    backend_.rms_norm(fused, model_.context_norm, context, {});
+    backend_.enqueue(MatmulOp{taps_.first(rows), *model_.fusion, fused});
+    backend_.enqueue(RmsNormOp{fused, model_.context_norm, context});
     for (int layer = 0; layer < model_.layers.size(); ++layer)
       model_.layers.store(layer, context, batch, caches_, memory_);
   }
@@ -97,33 +97,32 @@ class BlockDrafter final : public NeuralDrafter {
   }
 
   int max_depth(int, int) const override { return model_.deepest(); }
-  bool shoots_are_free() const override { return true; }
+  bool expansion_is_free() const override { return true; }
 
   int guess(const Proposal& proposal, const Level& level) override {
     if (level.depth == 1) run_blocks(proposal);
     const int step = config_.shifted ? level.depth - 1 : level.depth;
-    backend_.run(TraceBlock{level.batch.rows, config_.size, step, logit_rows_}, level.batch.rows.size);
-    GuessJob job = guess_job(proposal.sequences, level.batch, logits_, model_.vocabulary.tokens);
+    backend_.enqueue(MapBlockRowsOp{level.batch.rows, config_.size, step, logit_rows_});
+    DraftTopKOp job = guess_job(proposal.sequences, level.batch, logits_, model_.vocabulary.tokens);
     job.logit_rows = logit_rows_;
     heads_.run(stream_, level.depth, level.sources, job);
-    backend_.guess(job);
+    backend_.enqueue(job);
     return 0;
   }
 
   // Leaves the normed outputs in stream_, and their logits in logits_.
   void run_blocks(const Proposal& proposal) {
     const Layers& layers = model_.layers;
-    const Matrix stream = stream_.first(proposal.turns.size * config_.size);
+    const Matrix stream = stream_.first(proposal.seqs.size * config_.size);
     const Matrix normed = memory_.normed.first(stream.rows);
     const Sequences sequences = in_own_blocks(proposal.sequences);
-    const Batch causal = part_of(causal_, sequences, proposal.turns.size, stream.rows);
-    Batch whole = part_of(whole_, sequences, proposal.turns.size, stream.rows);
+    const Batch causal = part_of(causal_, sequences, proposal.seqs.size, stream.rows);
+    Batch whole = part_of(whole_, sequences, proposal.seqs.size, stream.rows);
     whole.runs = causal.runs;
-    backend_.run(LayOutBlock{sequences, proposal.turns, proposal.trees, config_.mask_token, config_.size,
-                             config_.moving_edge, causal, whole},
-                 stream.rows);
+    backend_.enqueue(BuildBlockBatchOp{sequences, proposal.seqs, proposal.trees, config_.mask_token,
+                                       config_.size, config_.moving_edge, causal, whole});
     layers.fill_rotations(causal, memory_);
-    backend_.embed(*model_.vocabulary.embedding, causal.rows, stream);
+    backend_.enqueue(EmbedOp{*model_.vocabulary.embedding, causal.rows, stream});
     for (int i = 0; i < model_.layers.size(); ++i) {
       add_sublayer(i, 0, stream, [&](Matrix out, Write write) {
         layers.attend(i, normed, causal, config_.causal[i] ? causal : whole, caches_, memory_, out, write);
@@ -131,9 +130,9 @@ class BlockDrafter final : public NeuralDrafter {
       add_sublayer(i, 1, stream,
                    [&](Matrix out, Write write) { layers.feed_forward(i, normed, memory_, out, write); });
     }
-    backend_.rms_norm(stream, model_.final_norm, stream, {});
-    backend_.rms_norm(stream, {}, normed, {});
-    backend_.matmul(normed, *model_.vocabulary.head, logits_.first(stream.rows), Write::kStore);
+    backend_.enqueue(RmsNormOp{stream, model_.final_norm, stream});
+    backend_.enqueue(CopyRowsOp{stream, normed});
+    backend_.enqueue(MatmulOp{normed, *model_.vocabulary.head, logits_.first(stream.rows)});
   }
 
   // Half 0 of a layer is attention, and half 1 the MLP. `sublayer` reads memory_.normed.
@@ -142,21 +141,20 @@ class BlockDrafter final : public NeuralDrafter {
     const LayerWeights& weights = model_.layers.weights[layer];
     const Norm norm = half == 0 ? weights.attention_norm : weights.mlp_norm;
     const Matrix normed = memory_.normed.first(stream.rows);
-    backend_.rms_norm(stream, norm, normed, {});
+    backend_.enqueue(RmsNormOp{stream, norm, normed});
     if (config_.conv_taps == 0) return sublayer(stream, Write::kAdd);
 
     const BlockModel::Convolution& convolution = model_.convolutions[layer][half];
     const Matrix values = unconvolved_.first(stream.rows);
     const auto convolve = [&](int side, Matrix out) {
       const int first = side * config_.conv_taps * stream.cols;
-      backend_.run(Convolve{values, convolution.base + first, kernels_, first / config_.conv_group,
-                            config_.conv_taps, config_.conv_group, config_.size, out, side == 1},
-                   stream.rows * stream.cols);
+      backend_.enqueue(BlockConvOp{values, convolution.base + first, kernels_, first / config_.conv_group,
+                                   config_.conv_taps, config_.conv_group, config_.size, out, side == 1});
     };
-    backend_.matmul(normed, *convolution.projection, kernels_.first(stream.rows), Write::kStore);
-    backend_.rms_norm(stream, norm, values, {});
+    backend_.enqueue(MatmulOp{normed, *convolution.projection, kernels_.first(stream.rows)});
+    backend_.enqueue(RmsNormOp{stream, norm, values});
     convolve(0, convolved_);
-    backend_.rms_norm(convolved_, {}, normed, {});
+    backend_.enqueue(CopyRowsOp{convolved_, normed});
     sublayer(values, Write::kStore);
     convolve(1, stream);
   }

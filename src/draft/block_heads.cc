@@ -17,49 +17,49 @@ BlockHeads::BlockHeads(const BlockModel& model, Arena& arena, int max_rows)
   for (Matrix& state : states_) state = arena.matrix(DType::kF32, max_rows, config.rank);
 }
 
-void BlockHeads::run(Matrix outputs, int depth, DeviceSpan<int> parents, GuessJob& job) const {
+void BlockHeads::run(Matrix outputs, int depth, DeviceSpan<int> parents, DraftTopKOp& job) const {
   const BlockConfig& config = model_.config;
   const int rows = job.batch.rows.size;
   const Matrix joined = joined_.first(rows);
   const Matrix embedded = embedded_.first(rows);
   const Matrix before = joined.columns(round_up(outputs.cols, kStrideUnit), config.rank);
   if (model_.confidence || model_.mixer)
-    backend_.rms_norm(outputs, {}, joined.columns(0, outputs.cols), {.from = job.logit_rows});
+    backend_.enqueue(CopyRowsOp{outputs, joined.columns(0, outputs.cols), {.from = job.logit_rows}});
   if (model_.successors) {
-    backend_.embed(*model_.predecessors, job.batch.rows, embedded);
-    backend_.rms_norm(embedded, {}, before, {});
+    backend_.enqueue(EmbedOp{*model_.predecessors, job.batch.rows, embedded});
+    backend_.enqueue(CopyRowsOp{embedded, before});
   }
   if (model_.confidence) {
     job.confidences = confidences_.first(rows);
-    backend_.matmul(joined.columns(0, model_.confidence->inputs), *model_.confidence, job.confidences,
-                    Write::kStore);
+    backend_.enqueue(
+        MatmulOp{joined.columns(0, model_.confidence->inputs), *model_.confidence, job.confidences});
   }
   if (model_.mixer) {
     const Matrix input = config.markov == Markov::kRnn ? recur(outputs, depth, parents, job)
                                                        : joined.columns(0, model_.mixer->inputs);
-    backend_.matmul(input, *model_.mixer, projected_.first(rows), Write::kStore);
-    backend_.run(MixMarkov{config.markov, embedded, projected_, states_[depth % 2]}, rows * config.rank);
-    backend_.rms_norm(embedded, {}, before, {});
+    backend_.enqueue(MatmulOp{input, *model_.mixer, projected_.first(rows)});
+    backend_.enqueue(MarkovMixOp{config.markov, embedded, projected_, states_[depth % 2]});
+    backend_.enqueue(CopyRowsOp{embedded, before});
   }
   if (!model_.successors) return;
   job.biases = biases_.first(rows);
   job.candidates = config.candidates;
-  backend_.matmul(before, *model_.successors, job.biases, Write::kStore);
+  backend_.enqueue(MatmulOp{before, *model_.successors, job.biases});
 }
 
-Matrix BlockHeads::recur(Matrix outputs, int depth, DeviceSpan<int> parents, const GuessJob& job) const {
+Matrix BlockHeads::recur(Matrix outputs, int depth, DeviceSpan<int> parents, const DraftTopKOp& job) const {
   const int rank = model_.config.rank;
   const Matrix input = recurrent_.first(job.batch.rows.size);
   const Matrix state = states_[depth % 2].first(input.rows);
   if (depth == 1) {
-    backend_.rms_norm(states_[2], {}, state, {});
+    backend_.enqueue(CopyRowsOp{states_[2], state});
   } else {
-    backend_.rms_norm(states_[1 - depth % 2], {}, state, {.from = parents});
+    backend_.enqueue(CopyRowsOp{states_[1 - depth % 2], state, {.from = parents}});
   }
-  backend_.rms_norm(state, {}, input.part(0, rank), {});
-  backend_.rms_norm(embedded_, {}, input.part(1, rank), {});
-  backend_.rms_norm(outputs, {}, input.columns(2 * round_up(rank, kStrideUnit), outputs.cols),
-                    {.from = job.logit_rows});
+  backend_.enqueue(CopyRowsOp{state, input.part(0, rank)});
+  backend_.enqueue(CopyRowsOp{embedded_, input.part(1, rank)});
+  backend_.enqueue(CopyRowsOp{
+      outputs, input.columns(2 * round_up(rank, kStrideUnit), outputs.cols), {.from = job.logit_rows}});
   return input;
 }
 

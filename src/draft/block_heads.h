@@ -13,10 +13,10 @@ class BlockHeads {
 
   // Gives `job` its biases and confidences. Its logit_rows say which of `outputs` each node takes, and
   // `parents` which row of the level before.
-  void run(Matrix outputs, int depth, DeviceSpan<int> parents, GuessJob& job) const;
+  void run(Matrix outputs, int depth, DeviceSpan<int> parents, DraftTopKOp& job) const;
 
  private:
-  Matrix recur(Matrix outputs, int depth, DeviceSpan<int> parents, const GuessJob& job) const;
+  Matrix recur(Matrix outputs, int depth, DeviceSpan<int> parents, const DraftTopKOp& job) const;
 
   const BlockModel& model_;
   Backend& backend_;

@@ -42,7 +42,7 @@ class BlockModel final : public DraftModel {
 
   // Each is null if the config has no use for it.
   std::unique_ptr<Weight> predecessors;  // a table
-  std::unique_ptr<Weight> mixer;         // see MixMarkov
+  std::unique_ptr<Weight> mixer;         // see MarkovMixOp
   std::unique_ptr<Weight> successors;
   std::unique_ptr<Weight> confidence;
 

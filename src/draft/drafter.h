@@ -11,7 +11,7 @@ namespace forerun {
 // The most that a round can have.
 struct RoundSizes {
   int slots;
-  int turns;
+  int seqs;
   int rows;
   int logit_rows;
   int max_length;
@@ -21,9 +21,9 @@ struct RoundSizes {
 // The trees of one round, planted.
 struct Proposal {
   Sequences sequences;
-  DeviceSpan<Turn> turns;
+  DeviceSpan<SequencePlan> seqs;
   DeviceSpan<DraftTree> trees;
-  DeviceSpan<Steering> steering;
+  DeviceSpan<DraftControl> control;
   TreeBounds bounds;
   const Caches& caches;  // the target's
 };
@@ -37,13 +37,13 @@ struct Observation {
 };
 
 // A batch for a drafter's own passes, and the part that one pass uses.
-inline Batch make_batch(Arena& arena, int turns, int rows) {
-  return {.runs = arena.span<Run>(turns),
+inline Batch make_batch(Arena& arena, int seqs, int rows) {
+  return {.runs = arena.span<SequenceRows>(seqs),
           .rows = arena.span<Row>(rows),
           .near_cells = arena.table<int>(rows, kNearKeys)};
 }
-inline Batch part_of(const Batch& batch, const Sequences& sequences, int turns, int rows) {
-  return {.runs = batch.runs.first(turns),
+inline Batch part_of(const Batch& batch, const Sequences& sequences, int seqs, int rows) {
+  return {.runs = batch.runs.first(seqs),
           .rows = batch.rows.first(rows),
           .near_cells = batch.near_cells,
           .blocks = sequences.blocks};
@@ -55,7 +55,7 @@ class Drafter {
  public:
   virtual ~Drafter() = default;
 
-  virtual Taps taps() const { return {}; }
+  virtual AuxHiddenStates taps() const { return {}; }
   virtual std::size_t bytes() const { return 0; }  // of its KV and activations
 
   // A request takes `slot`, with these tokens known.

@@ -20,27 +20,27 @@ class EagleDrafter final : public NeuralDrafter {
         caches_(model.layers().layout.allocate(arena_, {sizes.blocks})),
         committed_(arena_, sizes, activations_.taps.cols),
         roots_(arena_.matrix(DType::kF32, sizes.slots, activations_.embedded.cols)),
-        masks_(make_batch(arena_, sizes.turns, level_rows_)),
+        masks_(make_batch(arena_, sizes.seqs, level_rows_)),
         mask_sources_(arena_.span<int>(level_rows_)) {
     for (Matrix& stream : streams_)
       stream = arena_.matrix(DType::kF32, activations_.embedded.rows, roots_.cols);
   }
 
-  Taps taps() const override { return {model_.config().taps, committed_.features}; }
+  AuxHiddenStates taps() const override { return {model_.config().taps, committed_.features}; }
 
   void observe(const Observation& observation) override {
     const Batch batch = committed_.lay_out(backend_, observation, true);
     const Matrix stream = streams_[0].first(batch.rows.size);
     model_.read_target(committed_.features, committed_.sources, stream, activations_);
-    backend_.rms_norm(stream, {}, roots_, {.to = committed_.last_slots.first(stream.rows)});
+    backend_.enqueue(CopyRowsOp{stream, roots_, {.to = committed_.last_slots.first(stream.rows)}});
     model_.forward(batch, caches_, stream, activations_, /*only_store=*/true);
   }
 
   void serve_idly() override { model_.layers().serve_idly(activations_.layers); }
 
  private:
-  int max_depth(int turns, int) const override {
-    return model_.config().is_parallel() ? std::min(level_rows_ / turns + 1, kNearKeys) : kNearKeys;
+  int max_depth(int seqs, int) const override {
+    return model_.config().is_parallel() ? std::min(level_rows_ / seqs + 1, kNearKeys) : kNearKeys;
   }
 
   int guess(const Proposal& proposal, const Level& level) override {
@@ -50,7 +50,7 @@ class EagleDrafter final : public NeuralDrafter {
     }
     const Matrix stream = streams_[level.depth % 2].first(level.batch.rows.size);
     if (level.depth == 1) {
-      backend_.rms_norm(roots_, {}, stream, {.from = level.sources});
+      backend_.enqueue(CopyRowsOp{roots_, stream, {.from = level.sources}});
     } else {
       model_.read_parents(streams_[1 - level.depth % 2], level.sources, stream);
     }
@@ -59,18 +59,17 @@ class EagleDrafter final : public NeuralDrafter {
   }
 
   void guess_in_parallel(const Proposal& proposal, int steps) {
-    const Batch batch = part_of(masks_, proposal.sequences, proposal.turns.size, proposal.turns.size * steps);
+    const Batch batch = part_of(masks_, proposal.sequences, proposal.seqs.size, proposal.seqs.size * steps);
     const Matrix stream = streams_[0].first(batch.rows.size);
-    backend_.run(LayOutMasks{proposal.sequences, proposal.turns, proposal.trees, model_.config().mask_token,
-                             steps, batch, mask_sources_},
-                 stream.rows);
+    backend_.enqueue(BuildMaskBatchOp{proposal.sequences, proposal.seqs, proposal.trees,
+                                      model_.config().mask_token, steps, batch, mask_sources_});
     model_.read_target(model_.mask_features(), mask_sources_, stream, activations_);
     run(proposal.sequences, batch, stream);
   }
 
   void run(const Sequences& sequences, const Batch& batch, Matrix stream) {
     model_.forward(batch, caches_, stream, activations_);
-    backend_.guess(guess_job(sequences, batch, model_.predict(stream, activations_), model_.tokens()));
+    backend_.enqueue(guess_job(sequences, batch, model_.predict(stream, activations_), model_.tokens()));
   }
 
   const EagleModel& model_;

@@ -47,16 +47,18 @@ EagleActivations EagleModel::make_activations(Arena& arena, int max_rows, int ma
 void EagleModel::read_target(Matrix features, DeviceSpan<int> sources, Matrix stream,
                              const EagleActivations& memory) const {
   Backend& ops = target_.backend();
-  if (!config_.fuses_taps) return ops.rms_norm(features, target_.final_norm(), stream, {.from = sources});
+  if (!config_.fuses_taps)
+    return ops.enqueue(RmsNormOp{features, target_.final_norm(), stream, {.from = sources}});
   const Matrix taps = memory.taps.first(stream.rows);
   const int width = config_.norm_all_taps ? features.cols : target_.config().hidden;
   for (int i = 0; i < std::ssize(tap_norms_); ++i)
-    ops.rms_norm(features.part(i, width), tap_norms_[i], taps.part(i, width), {.from = sources});
-  ops.matmul(taps, *fc_, stream, Write::kStore);
+    ops.enqueue(RmsNormOp{features.part(i, width), tap_norms_[i], taps.part(i, width), {.from = sources}});
+  ops.enqueue(MatmulOp{taps, *fc_, stream});
 }
 
 void EagleModel::read_parents(Matrix outputs, DeviceSpan<int> sources, Matrix stream) const {
-  target_.backend().rms_norm(outputs, config_.norm_output ? final_norm_ : Norm{}, stream, {.from = sources});
+  target_.backend().enqueue(
+      RmsNormOp{outputs, config_.norm_output ? final_norm_ : Norm{}, stream, {.from = sources}});
 }
 
 void EagleModel::forward(const Batch& batch, const Caches& caches, Matrix stream,
@@ -66,13 +68,14 @@ void EagleModel::forward(const Batch& batch, const Caches& caches, Matrix stream
   const Matrix joined = memory.joined.first(stream.rows);
   if (!only_store) layers_.begin_pass(Pass::Kind::kDraft, batch);
   layers_.fill_rotations(batch, memory.layers);
-  ops.embed(*vocabulary_.embedding, batch.rows, embedded);
-  if (config_.zeroes_first) ops.run_teams(ZeroFirst{batch.rows, embedded}, embedded.rows);
+  ops.enqueue(EmbedOp{*vocabulary_.embedding, batch.rows, embedded});
+  if (config_.zeroes_first) ops.enqueue(ZeroFirstPositionOp{batch.rows, embedded});
   // EAGLE-1 has neither of these norms, nor one before its first attention.
-  ops.rms_norm(embedded, token_norm_, joined.part(config_.state_first ? 1 : 0, stream.cols), {});
-  ops.rms_norm(stream, state_norm_, joined.part(config_.state_first ? 0 : 1, stream.cols), {});
-  if (config_.version == 1) ops.matmul(joined, *fc_, stream, Write::kStore);
-  if (config_.version == 3 && config_.norm_before_residual) ops.rms_norm(stream, state_norm_, stream, {});
+  ops.enqueue(RmsNormOp{embedded, token_norm_, joined.part(config_.state_first ? 1 : 0, stream.cols)});
+  ops.enqueue(RmsNormOp{stream, state_norm_, joined.part(config_.state_first ? 0 : 1, stream.cols)});
+  if (config_.version == 1) ops.enqueue(MatmulOp{joined, *fc_, stream});
+  if (config_.version == 3 && config_.norm_before_residual)
+    ops.enqueue(RmsNormOp{stream, state_norm_, stream});
   for (int i = 0; i < layers_.size(); ++i) {
     const Matrix input = i == 0 && config_.version == 3 ? joined : Matrix{};
     if (i + 1 < layers_.size() || !only_store) {
@@ -87,8 +90,8 @@ void EagleModel::forward(const Batch& batch, const Caches& caches, Matrix stream
 Matrix EagleModel::predict(Matrix outputs, const EagleActivations& memory) const {
   const Matrix normed = memory.layers.normed.first(outputs.rows);
   Matrix logits = memory.logits.first(outputs.rows);
-  target_.backend().rms_norm(outputs, final_norm_, normed, {});
-  target_.backend().matmul(normed, *vocabulary_.head, logits, Write::kStore);
+  target_.backend().enqueue(RmsNormOp{outputs, final_norm_, normed});
+  target_.backend().enqueue(MatmulOp{normed, *vocabulary_.head, logits});
   return logits;
 }
 

@@ -8,18 +8,18 @@ FunctionDrafter::FunctionDrafter(const Model& target, DraftFunction function)
     : backend_(target.backend()),
       vocabulary_(target.config().vocabulary),
       function_(std::move(function)),
-      turns_(backend_),
+      seqs_(backend_),
       trees_(backend_),
       sequences_(backend_),
       text_(backend_) {}
 
 DraftWork FunctionDrafter::propose(const Proposal& proposal) {
-  const std::span turns = turns_.fetch(proposal.turns);
-  const std::span trees = trees_.fetch(proposal.trees.first(proposal.turns.size));
+  const std::span seqs = seqs_.fetch(proposal.seqs);
+  const std::span trees = trees_.fetch(proposal.trees.first(proposal.seqs.size));
   const std::span sequences = sequences_.fetch(proposal.sequences.slots);
-  for (std::size_t i = 0; i < turns.size() && !failure_; ++i) {
+  for (std::size_t i = 0; i < seqs.size() && !failure_; ++i) {
     if (!trees[i].can_grow(0)) continue;
-    const int slot = turns[i].slot;
+    const int slot = seqs[i].slot;
     const std::span text = text_.fetch(proposal.sequences.tokens[slot].first(sequences[slot].length));
     try {
       grow(trees[i], function_(text, trees[i].max_size - 1));

@@ -26,7 +26,7 @@ class FunctionDrafter final : public Drafter {
   Backend& backend_;
   int vocabulary_;
   DraftFunction function_;
-  Downloader turns_;
+  Downloader seqs_;
   Downloader trees_;
   Downloader sequences_;
   Downloader text_;

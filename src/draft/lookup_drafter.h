@@ -10,7 +10,7 @@ class LookupDrafter final : public Drafter {
   explicit LookupDrafter(Backend& backend) : backend_(backend) {}
 
   DraftWork propose(const Proposal& proposal) override {
-    backend_.lookup({proposal.sequences, proposal.turns, proposal.trees, proposal.steering});
+    backend_.enqueue(LookupOp{proposal.sequences, proposal.seqs, proposal.trees, proposal.control});
     return {};
   }
 

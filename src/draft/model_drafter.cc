@@ -12,7 +12,7 @@ namespace forerun {
 namespace {
 
 // The rows for each turn in the roots' pass of a smaller model. A queued back end pads to them.
-int rows_to_read(const Backend& backend) { return backend.traits().queued ? 8 : kMaxNodes; }
+int rows_to_read(const Backend& backend) { return backend.traits().runs_ahead() ? 8 : kMaxNodes; }
 
 std::vector<int> count_up(int size) {
   std::vector<int> numbers(size);
@@ -39,8 +39,8 @@ class SelfDrafter : public NeuralDrafter {
 
  protected:
   // Recurrent layers need an entry for each row of all levels.
-  int max_depth(int turns, int width) const override {
-    return parents_.size == 0 ? kNearKeys : std::min(1 + (parents_.size / turns - 1) / width, kNearKeys);
+  int max_depth(int seqs, int width) const override {
+    return parents_.size == 0 ? kNearKeys : std::min(1 + (parents_.size / seqs - 1) / width, kNearKeys);
   }
 
   int guess(const Proposal& proposal, const Level& level) override {
@@ -53,13 +53,13 @@ class SelfDrafter : public NeuralDrafter {
     batch.logit_rows = numbers_.first(batch.rows.size);
     if (parents_.size > 0) {
       batch.ancestry = {parents_, follows_state ? 0 : end_of_level_, true};
-      backend_.run(LinkLevel{level.sources, follows_state ? -1 : first_of_level_, batch.ancestry},
-                   batch.rows.size);
+      backend_.enqueue(LinkLevelOp{level.sources.first(batch.rows.size), follows_state ? -1 : first_of_level_,
+                                   batch.ancestry});
       first_of_level_ = batch.ancestry.first;
       end_of_level_ = first_of_level_ + batch.rows.size;
     }
     model_.forward(batch, caches, activations_, {});
-    backend_.guess(guess_job(sequences, batch, logits_, numbers_));
+    backend_.enqueue(guess_job(sequences, batch, logits_, numbers_));
   }
 
   const Model& model_;
@@ -77,10 +77,10 @@ class SmallerDrafter final : public SelfDrafter {
   SmallerDrafter(const Model& model, int tokens, Arena arena, const RoundSizes& sizes, bool with_lookup)
       : SelfDrafter(model, tokens, std::move(arena), sizes, with_lookup, sizes.rows),
         caches_(model.make_caches(arena_, {sizes.blocks, sizes.slots})),
-        batch_(make_batch(arena_, sizes.turns, sizes.rows)),
+        batch_(make_batch(arena_, sizes.seqs, sizes.rows)),
         totals_(arena_.span<BatchTotals>(1)),
-        logit_rows_(arena_.span<int>(sizes.turns)),
-        root_logits_(arena_.span<int>(sizes.turns)),
+        logit_rows_(arena_.span<int>(sizes.seqs)),
+        root_logits_(arena_.span<int>(sizes.seqs)),
         known_(arena_.span<int>(sizes.slots)) {}
 
   void admit(int slot, std::span<const Token> tokens, const Sampling& sampling,
@@ -101,24 +101,25 @@ class SmallerDrafter final : public SelfDrafter {
       run_level(proposal.sequences, level, caches_, level.depth == 2);
       return 0;
     }
-    read_tokens(proposal, std::min(rows_to_read(backend_) * proposal.turns.size, batch_.rows.size), true);
-    GuessJob job = guess_job(proposal.sequences, level.batch, logits_, numbers_);
+    read_tokens(proposal, std::min(rows_to_read(backend_) * proposal.seqs.size, batch_.rows.size), true);
+    DraftTopKOp job = guess_job(proposal.sequences, level.batch, logits_, numbers_);
     job.logit_rows = root_logits_;
-    backend_.guess(job);
+    backend_.enqueue(job);
     return 0;
   }
 
   void read_tokens(const Proposal& proposal, int rows, bool with_root) {
-    const int turns = proposal.turns.size;
-    const DeviceSpan<Run> runs = batch_.runs.first(turns);
-    backend_.run(SizeLag{proposal.sequences, proposal.turns, known_, with_root, rows, runs}, turns);
-    backend_.run(PlaceRuns{runs, totals_}, turns);
-    backend_.run(CloseLag{runs, known_, root_logits_}, turns);
-    const BatchTotals used = backend_.traits().queued ? BatchTotals{rows, with_root ? turns : 0} : totals_[0];
+    const int seqs = proposal.seqs.size;
+    const DeviceSpan<SequenceRows> runs = batch_.runs.first(seqs);
+    backend_.enqueue(CountUnreadTokensOp{proposal.sequences, proposal.seqs, known_, with_root, rows, runs});
+    backend_.enqueue(PlaceRowsOp{runs, totals_});
+    backend_.enqueue(MarkTokensReadOp{runs, known_, root_logits_});
+    const BatchTotals used =
+        backend_.traits().runs_ahead() ? BatchTotals{rows, with_root ? seqs : 0} : totals_[0];
     if (used.rows == 0) return;
-    Batch batch = part_of(batch_, proposal.sequences, turns, used.rows);
+    Batch batch = part_of(batch_, proposal.sequences, seqs, used.rows);
     batch.logit_rows = logit_rows_.first(used.logits);
-    backend_.run(LayOutRow{proposal.sequences, proposal.trees, totals_, batch}, used.rows);
+    backend_.enqueue(BuildBatchOp{proposal.sequences, proposal.trees, totals_, batch});
     model_.forward(batch, caches_, activations_, {});
   }
 
@@ -180,7 +181,7 @@ std::size_t self_drafter_bytes(const Model& target, Precision precision) {
   const Routing& routing = config.experts.routing;
   const RankLayout layout = target.rank_layout();
   const std::int64_t others =
-      config.layer_parameters() - routing.chosen * config.expert_parameters() + config.head_parameters();
+      config.layer_parameters() - routing.top_k * config.expert_parameters() + config.head_parameters();
   return (others / layout.tp + routing.experts * config.expert_parameters() / layout.ranks()) / kGroupInputs *
          group.bytes();
 }

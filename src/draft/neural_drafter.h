@@ -23,16 +23,16 @@ class NeuralDrafter : public Drafter {
     int last_depth;
   };
 
-  // For `lead`, see StartGrowth.
+  // For `lead`, see StartExpansionOp.
   NeuralDrafter(Backend& backend, Arena arena, const RoundSizes& sizes, bool with_lookup, int lead);
 
-  virtual int max_depth(int /*turns*/, int /*width*/) const { return kNearKeys; }
-  virtual bool shoots_are_free() const { return false; }
-  // Fills in the guesses, and returns GrowJob::mask_steps.
+  virtual int max_depth(int /*seqs*/, int /*width*/) const { return kNearKeys; }
+  virtual bool expansion_is_free() const { return false; }
+  // Fills in the guesses, and returns ExpandTreeOp::mask_steps.
   virtual int guess(const Proposal& proposal, const Level& level) = 0;
 
-  GuessJob guess_job(const Sequences& sequences, const Batch& batch, Matrix logits,
-                     DeviceSpan<Token> tokens) const;
+  DraftTopKOp guess_job(const Sequences& sequences, const Batch& batch, Matrix logits,
+                        DeviceSpan<Token> tokens) const;
 
   Backend& backend_;
   Arena arena_;
@@ -43,8 +43,9 @@ class NeuralDrafter : public Drafter {
   int lead_;
   Batch batch_;
   DeviceSpan<int> sources_;
+  DeviceSpan<int> next_rows_;
   DeviceSpan<TreeShape> shapes_;
-  DeviceSpan<Growth> growths_;
+  DeviceSpan<Expansion> expansions_;
   DeviceTable<Guess> guesses_;
 };
 

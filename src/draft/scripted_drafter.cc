@@ -28,9 +28,8 @@ void ScriptedDrafter::admit(int slot, std::span<const Token> tokens, const Sampl
 }
 
 DraftWork ScriptedDrafter::propose(const Proposal& proposal) {
-  backend_.run(GrowFromScript{proposal.sequences, proposal.turns, proposal.trees, scripts_,
-                              options_.vocabulary, options_.acceptance, options_.seed},
-               proposal.turns.size);
+  backend_.enqueue(ScriptedDraftOp{proposal.sequences, proposal.seqs, proposal.trees, scripts_,
+                                   options_.vocabulary, options_.acceptance, options_.seed});
   return {};
 }
 

@@ -18,7 +18,7 @@ void DrafterWatch::add(const std::vector<Progress>& round) {
     }
     guesses_ += has_guessed ? 1 : 0;
   }
-  turns_ += std::ssize(round);
+  seqs_ += std::ssize(round);
   // With the wrong layers, a drafter hits 40 to 65% as often as it predicts, and a sound one over 75%. Four
   // hits of slack allow for chance.
   const bool is_overconfident = hits_ < 0.7 * expected_hits_ - 4;
@@ -29,12 +29,12 @@ void DrafterWatch::add(const std::vector<Progress>& round) {
                     "set up wrongly, or trained on other text. `forerun inspect` checks the drafter",
                     hits_, told_, expected_hits_));
     told_ = kMostGuesses;
-  } else if (turns_ >= kTurns && guesses_ < kMostGuesses) {
+  } else if (seqs_ >= kTurns && guesses_ < kMostGuesses) {
     if (is_named_)
       notify_(
           fmt::format("the drafter has run in only {} of {} rounds; it is left out where it saves no time, "
                       "or a request turns it off",
-                      guesses_, turns_));
+                      guesses_, seqs_));
     told_ = kMostGuesses;
   }
 }

@@ -19,7 +19,7 @@ class DrafterWatch {
  private:
   Notify notify_;
   bool is_named_;
-  std::int64_t turns_ = 0;
+  std::int64_t seqs_ = 0;
   std::int64_t guesses_ = 0;
   int told_ = 0;  // the guesses that count
   int hits_ = 0;

@@ -4,9 +4,9 @@
 
 #include "base/fail.h"
 #include "engine/engine_parts.h"
-#include "runtime/tokenized_request.h"
-#include "load/options.h"
 #include "engine/preparation.h"
+#include "load/options.h"
+#include "runtime/tokenized_request.h"
 
 namespace forerun {
 
@@ -29,7 +29,7 @@ Engine::Engine(const EngineOptions& options) {
 bool Engine::follow(const EngineOptions& options) {
   return work_as_follower(options, [](const EngineOptions& quiet) {
     check_options(quiet);
-    Parts::load(quiet)->generator().follow();
+    Parts::load(quiet)->core().follow();
   });
 }
 
@@ -42,11 +42,11 @@ const EngineInfo& Engine::info() const { return parts_->info; }
 int Engine::unfinished() const { return parts_->requests.size(); }
 
 EngineLoad Engine::load() const {
-  const Generator& generator = parts_->generator();
-  const int blocks = parts_->limits.blocks * generator.replicas();
-  const int waiting = generator.total(&Scheduler::waiting);
-  return {generator.unfinished() - waiting, waiting + parts_->requests.queued(), blocks,
-          blocks - generator.total(&Scheduler::free_blocks), generator.total(&Scheduler::preemptions)};
+  const EngineCore& core = parts_->core();
+  const int blocks = parts_->limits.blocks * core.replicas();
+  const int waiting = core.total(&Scheduler::waiting);
+  return {core.unfinished() - waiting, waiting + parts_->requests.queued(), blocks,
+          blocks - core.total(&Scheduler::free_blocks), core.total(&Scheduler::preemptions)};
 }
 
 RequestId Engine::submit(const Request& request) { return start(prepare(request)); }
@@ -73,7 +73,7 @@ RequestId Engine::start(const PreparedRequest& request, int choice) {
   if (unfinished() == 0 && parts_->take_drafters_failure())
     parts_->notify("the draft function failed in the last round of earlier requests");
   for (const std::string& notice : request.contents_->notices) parts_->tell_once(notice);
-  parts_->generator();  // throws if there is none
+  parts_->core();  // throws if there is none
   return parts_->requests.add(request.contents_, choice);
 }
 
@@ -96,7 +96,7 @@ std::string Engine::token_bytes(Token token) const {
 }
 
 void Engine::cancel(RequestId id) {
-  if (unfinished() > 0) parts_->requests.cancel(id, parts_->generator());
+  if (unfinished() > 0) parts_->requests.cancel(id, parts_->core());
 }
 
 void Engine::update_weights(std::vector<NamedTensor> tensors, WeightsOf owner) {
@@ -112,13 +112,13 @@ void Engine::check_drafter() {
 
 std::vector<Update> Engine::step() {
   check_drafter();
-  Generator& generator = parts_->generator();
+  EngineCore& core = parts_->core();
   OpenRequests& requests = parts_->requests;
-  requests.feed(generator, 2 * info().max_batch);  // enough to fill every slot that a round frees
+  requests.feed(core, 2 * info().max_batch);  // enough to fill every slot that a round frees
   const double start = requests.clock();
-  const StepReport report = generator.step();
+  const StepReport report = core.step();
   if (parts_->watch) parts_->watch->add(report.progress);
-  return requests.take(report, start, generator);
+  return requests.take(report, start, core);
 }
 
 }  // namespace forerun

@@ -11,8 +11,8 @@ namespace forerun {
 
 std::unique_ptr<Engine::Parts> Engine::Parts::load(const EngineOptions& options) {
   Sources sources(options);
-  const auto site =
-      std::make_shared<Site>(open_site(options, [&] { return sources.config(); }, notifier_of(options)));
+  const auto site = std::make_shared<DeviceContext>(
+      open_device(options, [&] { return sources.config(); }, notifier_of(options)));
   std::unique_ptr<Parts> parts;
   sources.load(site->ranks.get(),
                [&](const EngineOptions& local) { parts = std::make_unique<Parts>(local, site); });
@@ -27,7 +27,7 @@ std::unique_ptr<Engine::Parts> Engine::Parts::load(const EngineOptions& options)
   return parts;
 }
 
-Engine::Parts::Parts(EngineOptions local, std::shared_ptr<Site> opened)
+Engine::Parts::Parts(EngineOptions local, std::shared_ptr<DeviceContext> opened)
     : options(std::move(local)),
       notify(notifier_of(options)),
       shared_site(std::move(opened)),
@@ -54,17 +54,16 @@ EngineInfo Engine::Parts::describe() const {
                      : drafter              ? drafter_name(neural.get(), options.with_lookup)
                                             : "none",
           .max_model_len = limits.max_length,
-          .max_batch = limits.max_batch * generator().replicas(),
+          .max_batch = limits.max_batch * core().replicas(),
           .default_sampling = text.default_sampling(),
           .samples_by_default = text.samples_by_default(),
           .memory = describe_memory(*model, neural.get(), limits),
           .vocabulary = model->config().vocabulary};
 }
 
-Generator& Engine::Parts::generator() const {
-  if (!generator_)
-    fail("the engine has no weights, since loading new ones failed; call update_weights again");
-  return *generator_;
+EngineCore& Engine::Parts::core() const {
+  if (!core_) fail("the engine has no weights, since loading new ones failed; call update_weights again");
+  return *core_;
 }
 
 void Engine::Parts::load_model() {
@@ -82,7 +81,7 @@ void Engine::Parts::start_rounds() {
   } else {
     drafter = make_drafter(*model, neural.get(), options.with_lookup, limits);
   }
-  generator_ = std::make_unique<Generator>(*model, limits, text.eos_tokens(), drafter.get());
+  core_ = std::make_unique<EngineCore>(*model, limits, text.eos_tokens(), drafter.get());
 }
 
 bool Engine::Parts::replace_tensors(std::vector<NamedTensor> changed, WeightsOf owner) {
@@ -113,7 +112,7 @@ bool Engine::Parts::replace_tensors(std::vector<NamedTensor> changed, WeightsOf 
 // The old weights go first, so that a device needs no room for both.
 void Engine::Parts::update_weights(std::vector<NamedTensor> changed, WeightsOf owner) {
   const bool changes_model = replace_tensors(std::move(changed), owner);
-  generator_.reset();
+  core_.reset();
   drafter.reset();
   own_drafter = nullptr;
   neural.reset();

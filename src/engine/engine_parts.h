@@ -2,12 +2,12 @@
 
 #include "draft/function_drafter.h"
 #include "engine/drafter_watch.h"
-#include "load/drafters.h"
-#include "runtime/engine_core.h"
-#include "load/loading.h"
-#include "load/model_text.h"
 #include "engine/open_requests.h"
 #include "load/device_context.h"
+#include "load/drafters.h"
+#include "load/loading.h"
+#include "load/model_text.h"
+#include "runtime/engine_core.h"
 
 namespace forerun {
 
@@ -16,9 +16,9 @@ class Engine::Parts {
  public:
   static std::unique_ptr<Parts> load(const EngineOptions& options);
   // `local` names paths, and no hub ids.
-  Parts(EngineOptions local, std::shared_ptr<Site> opened);
+  Parts(EngineOptions local, std::shared_ptr<DeviceContext> opened);
 
-  Generator& generator() const;
+  EngineCore& core() const;
   void update_weights(std::vector<NamedTensor> changed, WeightsOf owner);
   std::exception_ptr take_drafters_failure() const {
     return own_drafter != nullptr ? own_drafter->take_failure() : nullptr;
@@ -27,8 +27,8 @@ class Engine::Parts {
   EngineOptions options;
   Notify notify;
   Notify tell_once = each_once(notify);
-  std::shared_ptr<Site> shared_site;  // it outlives a failed try to load an update
-  Site& site = *shared_site;
+  std::shared_ptr<DeviceContext> shared_site;  // it outlives a failed try to load an update
+  DeviceContext& site = *shared_site;
   ModelFolder folder;
   ModelText text;
   std::unique_ptr<Tensors> tensors;
@@ -51,7 +51,7 @@ class Engine::Parts {
   // Returns whether the model's files have changed.
   bool replace_tensors(std::vector<NamedTensor> changed, WeightsOf owner);
 
-  std::unique_ptr<Generator> generator_;
+  std::unique_ptr<EngineCore> core_;
 };
 
 }  // namespace forerun

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "base/stopwatch.h"
-#include "runtime/engine_core.h"
 #include "engine/preparation.h"
+#include "runtime/engine_core.h"
 
 namespace forerun {
 
@@ -20,11 +20,11 @@ class OpenRequests {
   int queued() const { return static_cast<int>(queued_.size()); }
 
   RequestId add(std::shared_ptr<const Preparation> prepared, int choice);
-  void cancel(RequestId id, Generator& generator);
+  void cancel(RequestId id, EngineCore& core);
   // Hands queued requests to the generator, until it has `most` unfinished jobs.
-  void feed(Generator& generator, int most);
+  void feed(EngineCore& core, int most);
   // Turns a step of the generator, which began at `start` on clock(), into updates.
-  std::vector<Update> take(const StepReport& report, double start, Generator& generator);
+  std::vector<Update> take(const StepReport& report, double start, EngineCore& core);
   double clock() const { return clock_.seconds(); }
 
  private:
@@ -34,13 +34,13 @@ class OpenRequests {
   };
   struct Running {
     RequestId id;
-    Transcript transcript;
+    OutputProcessor output;
   };
 
-  void start(RequestId id, const Queued& request, Generator& generator);
+  void start(RequestId id, const Queued& request, EngineCore& core);
   // Runs `action`. If that finds no memory, the request fails, and no other.
   template <class Action>
-  void or_fail(RequestId id, Generator& generator, const Action& action);
+  void or_fail(RequestId id, EngineCore& core, const Action& action);
 
   const ModelText& text_;
   Stopwatch clock_;

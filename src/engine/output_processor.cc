@@ -14,40 +14,40 @@ void count_round(std::vector<int>& by_depth, int depth) {
 
 }  // namespace
 
-Transcript::Transcript(std::shared_ptr<const std::vector<Token>> prompt,
-                       const std::optional<Tokenizer>& tokenizer, std::vector<Token> end_tokens,
-                       Wording wording, int alternatives)
+OutputProcessor::OutputProcessor(std::shared_ptr<const std::vector<Token>> prompt,
+                                 const std::optional<Tokenizer>& tokenizer, std::vector<Token> end_tokens,
+                                 OutputOptions output_options, int alternatives)
     : prompt_(std::move(prompt)),
       tokenizer_(tokenizer),
       end_tokens_(std::move(end_tokens)),
-      wording_(std::move(wording)),
+      wording_(std::move(output_options)),
       alternatives_(alternatives),
       stops_(wording_.params.stop, *wording_.rules),
       parser_(parse_reply(*wording_.rules)) {
   if (tokenizer) detokenizer_.emplace(*tokenizer, wording_.continues_text);
 }
 
-void Transcript::note_admission(double now, int cached) {
+void OutputProcessor::note_admission(double now, int cached) {
   if (admitted_) return;
   admitted_ = now;
   completion_.stats.cached_tokens = cached;
 }
 
-ScoredToken Transcript::scored(Token token, float logprob, const Score& score) const {
+ScoredToken OutputProcessor::scored(Token token, float logprob, const Score& score) const {
   ScoredToken result{token, logprob};
   result.alternatives.reserve(alternatives_);
-  for (const Pick& pick : std::span(score.alternatives, alternatives_))
+  for (const SampledToken& pick : std::span(score.alternatives, alternatives_))
     result.alternatives.push_back({pick.token, pick.logprob});
   return result;
 }
 
-void Transcript::add(const ScoredChunk& chunk) {
+void OutputProcessor::add(const ScoredChunk& chunk) {
   prompt_tokens_.resize(chunk.position - 1);
   for (const Score& score : chunk.scores)
     prompt_tokens_.push_back(scored((*prompt_)[prompt_tokens_.size() + 1], score.logprob, score));
 }
 
-Update Transcript::add(const Progress& progress, double now) {
+Update OutputProcessor::add(const Progress& progress, double now) {
   Stats& stats = completion_.stats;
   if (stats.rounds++ == 0) {
     first_token_ = now;
@@ -64,7 +64,7 @@ Update Transcript::add(const Progress& progress, double now) {
                 .prompt_tokens = std::exchange(prompt_tokens_, {})};
   std::optional<FinishReason> reason;
   int accepted = 0;
-  for (std::size_t i = 0; i < progress.picks.size() && !reason; ++i) {
+  for (std::size_t i = 0; i < progress.samples.size() && !reason; ++i) {
     accepted = static_cast<int>(i);
     update.drafted_bytes = update.text.size();
     update.drafted_part_bytes = 0;
@@ -85,9 +85,10 @@ Update Transcript::add(const Progress& progress, double now) {
   return update;
 }
 
-std::optional<FinishReason> Transcript::take(const Progress& progress, std::size_t index, Update& update) {
-  const auto [token, logprob] = progress.picks[index];
-  const bool is_last = index + 1 == progress.picks.size();
+std::optional<FinishReason> OutputProcessor::take(const Progress& progress, std::size_t index,
+                                                  Update& update) {
+  const auto [token, logprob] = progress.samples[index];
+  const bool is_last = index + 1 == progress.samples.size();
   if (!std::isfinite(logprob)) {
     completion_.error =
         "the model gave logits that are not finite; its weights are damaged, so fetch them again";
@@ -122,7 +123,7 @@ std::optional<FinishReason> Transcript::take(const Progress& progress, std::size
   return finish == Finish::kLength ? FinishReason::kLength : FinishReason::kStop;
 }
 
-std::string Transcript::text_of(Token token, Finish finish) {
+std::string OutputProcessor::text_of(Token token, Finish finish) {
   if (!tokenizer_ || !detokenizer_) return "";
   const SamplingParams& params = wording_.params;
   const bool may_stop = std::ssize(completion_.token_ids) > params.min_tokens;
@@ -142,7 +143,7 @@ std::string Transcript::text_of(Token token, Finish finish) {
   return params.include_stop_str_in_output ? text + stops_.found() : text;
 }
 
-void Transcript::parse(std::string_view text, Update& update) {
+void OutputProcessor::parse(std::string_view text, Update& update) {
   ReplyParts parts;
   for (std::size_t i = 0; i < text.size() && !has_called(); ++i) {
     parts.clear();
@@ -152,7 +153,7 @@ void Transcript::parse(std::string_view text, Update& update) {
   }
 }
 
-void Transcript::flush_parser(Update& update) {
+void OutputProcessor::flush_parser(Update& update) {
   if (has_called()) return;  // what it holds is the start of a second call
   ReplyParts parts;
   parser_->flush(ending_, parts);
@@ -164,7 +165,7 @@ void Transcript::flush_parser(Update& update) {
 }
 
 // The parts are those of one byte, or of the flush.
-void Transcript::add_parts(const ReplyParts& parts, Update& update) {
+void OutputProcessor::add_parts(const ReplyParts& parts, Update& update) {
   for (const auto& [kind, text] : parts) {
     add_part(update.parts, kind, text);
     update.part_tokens.resize(update.parts.size());

@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "runtime/engine_core.h"
 #include "engine/token_spans.h"
 #include "forerun/request.h"
+#include "runtime/engine_core.h"
 #include "text/detokenizer.h"
 #include "text/reply/answer_stops.h"
 #include "text/reply/parser.h"
@@ -15,7 +15,7 @@
 namespace forerun {
 
 // How a request's tokens become its answer.
-struct Wording {
+struct OutputOptions {
   SamplingParams params;
   bool continues_text = false;
   std::shared_ptr<const ReplyRules> rules;
@@ -26,11 +26,11 @@ struct Wording {
 // One request's output on the host. It takes a round's tokens one at a time, so that text, ids,
 // log-probabilities and counts are all cut at the token that completes a stop. Times are seconds on any one
 // clock.
-class Transcript {
+class OutputProcessor {
  public:
   // Without a tokenizer, the answer has no text. A request's choices share their prompt.
-  Transcript(std::shared_ptr<const std::vector<Token>> prompt, const std::optional<Tokenizer>& tokenizer,
-             std::vector<Token> end_tokens, Wording wording, int alternatives);
+  OutputProcessor(std::shared_ptr<const std::vector<Token>> prompt, const std::optional<Tokenizer>& tokenizer,
+                  std::vector<Token> end_tokens, OutputOptions output_options, int alternatives);
 
   void note_admission(double now, int cached);
   void add(const ScoredChunk& chunk);
@@ -48,7 +48,7 @@ class Transcript {
   std::shared_ptr<const std::vector<Token>> prompt_;
   std::optional<Tokenizer> tokenizer_;
   std::vector<Token> end_tokens_;
-  Wording wording_;
+  OutputOptions wording_;
   int alternatives_;
   std::optional<Detokenizer> detokenizer_;
   AnswerStops stops_;

@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "base/fail.h"
-#include "runtime/tokenized_request.h"
 #include "ops/speculate/lookup.h"
+#include "runtime/tokenized_request.h"
 #include "text/reply/structure.h"
 
 namespace forerun {
@@ -21,8 +21,8 @@ int history_of(const std::vector<Token>& prompt, const std::vector<Token>& ends)
 }
 
 // It follows the end of the prompt, so lookup matches it from the answer's first token on.
-std::vector<Token> prediction_after(const Job& job, const std::string& prediction, const ModelText& text,
-                                    int max_length) {
+std::vector<Token> prediction_after(const TokenizedRequest& job, const std::string& prediction,
+                                    const ModelText& text, int max_length) {
   std::vector<Token> tokens(job.tokens.end() - std::min(job.prompt_length, kMaxMatchLength),
                             job.tokens.end());
   const std::vector<Token> own = text.tokenize(prediction, false);
@@ -42,8 +42,8 @@ Preparation prepare_request(const Request& request, const ModelText& text, int v
   const auto rules = std::make_shared<ReplyRules>();
   std::vector<std::string> notices;
   const auto note = [&](const std::string& notice) { notices.push_back(notice); };
-  Preparation prepared{make_job(text.encode(request.prompt, rules.get(), max_length, note), request.sampling,
-                                vocabulary, max_length),
+  Preparation prepared{make_tokenized_request(text.encode(request.prompt, rules.get(), max_length, note),
+                                              request.sampling, vocabulary, max_length),
                        {.params = request.sampling,
                         .continues_text = chat == nullptr || chat->continue_final_message,
                         .rules = rules,
@@ -60,7 +60,7 @@ Preparation prepare_request(const Request& request, const ModelText& text, int v
   }
   if (prepared.make_constraint || !rules->tools.empty() || rules->thinking != Thinking::kNever ||
       rules->form == ToolForm::kHarmony)
-    prepared.wording.shown = text.marks();
+    prepared.output_options.shown = text.snapshot_points();
 
   if (!rules->tools.empty() && !text.shows_tools()) {
     prepared.notices.emplace_back(

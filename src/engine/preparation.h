@@ -4,15 +4,15 @@
 #include <string>
 #include <vector>
 
-#include "load/model_text.h"
 #include "engine/output_processor.h"
+#include "load/model_text.h"
 
 namespace forerun {
 
 // All that a request becomes before it runs, but for its drafts' shape.
 struct Preparation {
-  Job job;
-  Wording wording;
+  TokenizedRequest job;
+  OutputOptions output_options;
   ConstraintMaker make_constraint;  // empty if the answer is free
   std::vector<std::string> notices;
 };

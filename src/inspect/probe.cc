@@ -44,27 +44,29 @@ Acceptance probe(const Model& model, const DraftModel* neural, const ModelText& 
                            .drafter = neural != nullptr ? neural->profile() : DraftProfile{}}};
   std::vector<std::vector<int>> chain;
   for (int depth = 1; depth <= kDepth && neural != nullptr; ++depth) chain.emplace_back(depth, 0);
-  std::vector<Job> jobs;
+  std::vector<TokenizedRequest> jobs;
   for (const char* prompt : kPrompts) {
-    jobs.push_back(make_job(encode(text, prompt, config.vocabulary),
-                            {.max_tokens = kTokens, .temperature = 0}, config.vocabulary, config.max_length));
+    jobs.push_back(make_tokenized_request(encode(text, prompt, config.vocabulary),
+                                          {.max_tokens = kTokens, .temperature = 0}, config.vocabulary,
+                                          config.max_length));
     jobs.back().tree = shape_from_choices(chain);
     limits.max_length = std::max(limits.max_length, jobs.back().max_length);
   }
   limits.blocks = limits.ample_blocks();
 
   const std::unique_ptr<Drafter> drafter = make_drafter(model, neural, false, limits);
-  Generator generator(model, limits, text.eos_tokens(), drafter.get());
-  for (const Job& job : jobs) generator.add(job);
+  EngineCore core(model, limits, text.eos_tokens(), drafter.get());
+  for (const TokenizedRequest& job : jobs) core.add(job);
   Acceptance acceptance{std::vector<double>(kDepth)};
   std::set<JobId> started;
   int rounds = 0;
-  while (generator.unfinished() > 0) {
-    for (const Progress& progress : generator.step().progress) {
+  while (core.unfinished() > 0) {
+    for (const Progress& progress : core.step().progress) {
       // A request's first round has no drafts, and its last may be cut short.
       if (started.insert(progress.id).second || progress.finish != Finish::kNone) continue;
       ++rounds;
-      for (std::size_t depth = 1; depth < progress.picks.size(); ++depth) acceptance.by_depth[depth - 1] += 1;
+      for (std::size_t depth = 1; depth < progress.samples.size(); ++depth)
+        acceptance.by_depth[depth - 1] += 1;
     }
   }
   for (double& share : acceptance.by_depth) share /= std::max(rounds, 1);

@@ -5,7 +5,7 @@
 namespace forerun {
 
 CacheLayout::CacheLayout(const ModelConfig& config, const Backend& backend) : recurrent(config.recurrent) {
-  if (config.latent) backend.check_latent(config.latent->shape);
+  if (config.latent) backend.check_mla(config.latent->shape);
   for (const LayerConfig& layer : config.layers) {
     if (layer.is_recurrent) {
       places.push_back({.index = recurrent_layers++});
@@ -35,7 +35,8 @@ Caches CacheLayout::allocate(Arena& arena, const CacheSizes& sizes) const {
   caches.recurrent = {
       recurrent, recurrent_layers, sizes.slots,
       arena.matrix(DType::kF32, sizes.slots + sizes.snapshots, recurrent_layers * recurrent.state_floats())};
-  if (sizes.snapshots > 0) caches.recurrent.marks = arena.table<Mark>(sizes.slots, kMaxMarks);
+  if (sizes.snapshots > 0)
+    caches.recurrent.snapshot_points = arena.table<SnapshotPoint>(sizes.slots, kMaxSnapshotPoints);
   return caches;
 }
 

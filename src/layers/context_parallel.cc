@@ -12,8 +12,8 @@ Matrix with_width(Matrix room, int cols) {
 
 }  // namespace
 
-ContextSplit::ContextSplit(Arena& arena, Backend& backend, const Group& group, const ModelConfig& config,
-                           int max_rows)
+ContextSplit::ContextSplit(Arena& arena, Backend& backend, const ProcessGroup& group,
+                           const ModelConfig& config, int max_rows)
     : backend_(&backend), group_(&group) {
   const int all = round_up(max_rows, 2 * group.size());
   const int own = all / group.size();
@@ -23,7 +23,7 @@ ContextSplit::ContextSplit(Arena& arena, Backend& backend, const Group& group, c
   stream = arena.matrix(DType::kF32, own, config.hidden);
   for (const Rope& rope : config.ropes)
     rotations.push_back(arena.matrix(DType::kF32, all, 2 * static_cast<int>(rope.frequencies.size())));
-  own_ = {.runs = arena.span<Run>(2 * max_rows),
+  own_ = {.runs = arena.span<SequenceRows>(2 * max_rows),
           .rows = arena.span<Row>(own),
           .near_cells = arena.table<int>(own, kNearKeys)};
   rows_ = arena.span<Row>(all);
@@ -39,20 +39,20 @@ Batch ContextSplit::split(const Batch& batch) const {
                   .near_cells = own_.near_cells,
                   .blocks = batch.blocks,
                   .is_split = true};
-  backend_->run(SplitRuns{zigzag, group_->rank(), batch.runs, own.runs}, own.runs.size);
-  backend_->run(SplitRows{zigzag, group_->rank(), batch, own, rows_, origins_}, all_rows(own).size);
+  backend_->enqueue(ZigzagRunsOp{zigzag, group_->rank(), batch.runs, own.runs});
+  backend_->enqueue(ZigzagRowsOp{zigzag, group_->rank(), batch, own, all_rows(own), origins_});
   return own;
 }
 
 Matrix ContextSplit::gather(Matrix own, int first, int cols, int which) const {
   const Matrix sent = with_width(sent_, cols).first(own.rows);
-  backend_->run_teams(CopyColumns{own, first, sent}, own.rows);
-  return group_->gather(sent, with_width(gathered_[which], cols));
+  backend_->enqueue(CopyColumnsOp{own, first, sent});
+  return group_->all_gather(sent, with_width(gathered_[which], cols));
 }
 
 void ContextSplit::restore(Matrix own, Matrix out) const {
   const Matrix all = gather(own, 0, own.cols);
-  backend_->rms_norm(all, {}, out, {.to = origins_.first(all.rows)});
+  backend_->enqueue(CopyRowsOp{all, out, {.to = origins_.first(all.rows)}});
 }
 
 }  // namespace forerun

@@ -12,7 +12,8 @@ namespace forerun {
 // the keys of all.
 class ContextSplit {
  public:
-  ContextSplit(Arena& arena, Backend& backend, const Group& group, const ModelConfig& config, int max_rows);
+  ContextSplit(Arena& arena, Backend& backend, const ProcessGroup& group, const ModelConfig& config,
+               int max_rows);
 
   // Else some rank would have only padding.
   bool is_worth(int rows) const { return rows >= 2 * group_->size(); }
@@ -31,7 +32,7 @@ class ContextSplit {
 
  private:
   Backend* backend_;
-  const Group* group_;
+  const ProcessGroup* group_;
   Batch own_;
   DeviceSpan<Row> rows_;
   DeviceSpan<int> origins_;

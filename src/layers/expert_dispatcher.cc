@@ -11,9 +11,9 @@ namespace forerun {
 namespace {
 
 // Ranks with the same rows each send a slice of them.
-class Courier : ExchangeJob {
+class ExpertDispatcher : ExchangeJob {
  public:
-  Courier(const ExchangeJob& job, Exchange exchange)
+  ExpertDispatcher(const ExchangeJob& job, Exchange exchange)
       : ExchangeJob(job),
         all_(ranks.experts()),
         twins_(ranks.twins(is_split)),
@@ -24,22 +24,22 @@ class Courier : ExchangeJob {
 
   void pack() const {
     const int slabs = spots_.width;
-    const DeviceTable<Choice> choices = slice_.rows > 0
-                                            ? experts.choose(first_, slice_.rows)
-                                            : DeviceTable<Choice>{nullptr, experts.routing.chosen};
-    const AddressRows address{choices, slice_.rows, experts.routing.experts / slabs, spots_, memory.counts};
-    ops.run_teams(address, slabs);
-    ops.run_teams(PackRows{slice_, address, slab_rows_, memory.sent, ChoiceRows::in(memory.sent)},
-                  slabs * slab_rows_);
+    const DeviceTable<ExpertChoice> choices = slice_.rows > 0
+                                                  ? experts.choose(first_, slice_.rows)
+                                                  : DeviceTable<ExpertChoice>{nullptr, experts.routing.top_k};
+    const DispatchLayoutOp address{choices, slice_.rows, experts.routing.experts / slabs, spots_,
+                                   memory.counts};
+    ops.enqueue(address);
+    ops.enqueue(DispatchPackOp{slice_, address, slab_rows_, memory.sent, ChoiceRows::in(memory.sent)});
   }
 
   // These two move whole slabs, so no count leaves the device.
   void by_all_gather() const {
-    all_.gather(memory.sent.first(slab_rows_), memory.received);
+    all_.all_gather(memory.sent.first(slab_rows_), memory.received);
     serve_slabs();
   }
   void by_low_latency() const {
-    all_.swap(memory.sent, all_.slabs(slab_rows_), memory.received, all_.slabs(slab_rows_));
+    all_.all_to_all(memory.sent, all_.slabs(slab_rows_), memory.received, all_.slabs(slab_rows_));
     serve_slabs();
   }
 
@@ -47,17 +47,17 @@ class Courier : ExchangeJob {
     const std::vector<int> counts = ranks.fetch(memory.counts);
     std::vector<int> all_counts(counts.size() * counts.size());
     all_.peers().all_gather(counts.data(), all_counts.data(), sizeof(int) * counts.size());
-    std::vector<Group::Rows> sent = all_.slabs(slab_rows_);
-    std::vector<Group::Rows> received;
+    std::vector<ProcessGroup::Rows> sent = all_.slabs(slab_rows_);
+    std::vector<ProcessGroup::Rows> received;
     int rows = 0;
     for (int rank = 0; rank < all_.size(); ++rank) {
       sent[rank].count = counts[rank];
       received.push_back({rows, all_counts[rank * all_.size() + all_.rank()]});
       rows += received.back().count;
     }
-    all_.swap(memory.sent, sent, memory.received, received);
+    all_.all_to_all(memory.sent, sent, memory.received, received);
     serve(rows);
-    all_.swap(memory.served, received, memory.returned, sent);
+    all_.all_to_all(memory.served, received, memory.returned, sent);
   }
 
   // Each rank writes into the others' memory, and serves the slabs that have come. Every slab and every
@@ -81,11 +81,10 @@ class Courier : ExchangeJob {
     const bool is_alone = twins_.size() == 1;
     const Matrix sum = is_alone ? stream : sums.part.first(slice_.rows);
     if (slice_.rows > 0)
-      ops.run_teams(AddParts{memory.returned, all_.size(), slab_rows_, spots_, sum, is_alone},
-                    Piece::count(sum));
+      ops.enqueue(SumPartsOp{memory.returned, all_.size(), slab_rows_, spots_, sum, is_alone});
     if (is_alone || stream.rows == 0) return;
-    const Matrix slices = twins_.gather(sums.part.first(slab_rows_), memory.served);
-    ops.run_teams(AddParts{slices, 1, 0, {}, stream, true}, Piece::count(stream));
+    const Matrix slices = twins_.all_gather(sums.part.first(slab_rows_), memory.served);
+    ops.enqueue(SumPartsOp{slices, 1, 0, {}, stream, true});
   }
 
  private:
@@ -107,7 +106,7 @@ class Courier : ExchangeJob {
   // Slabs that are served together read an expert once, so the first waits a moment for the others.
   void serve_arrivals(const Mail& mail, std::vector<int>& waiting) const {
     constexpr double kPatience = 200e-6;
-    std::vector<std::pair<int, Group::Rows>> arrivals;
+    std::vector<std::pair<int, ProcessGroup::Rows>> arrivals;
     int rows = 0;
     for (Stopwatch since_first;
          !waiting.empty() && (arrivals.empty() || since_first.seconds() < kPatience);) {
@@ -130,11 +129,11 @@ class Courier : ExchangeJob {
 
   void serve_slabs() const {
     serve(all_.size() * slab_rows_);
-    all_.swap(memory.served, all_.slabs(slab_rows_), memory.returned, all_.slabs(slab_rows_));
+    all_.all_to_all(memory.served, all_.slabs(slab_rows_), memory.returned, all_.slabs(slab_rows_));
   }
 
-  const Group& all_;
-  const Group& twins_;
+  const ProcessGroup& all_;
+  const ProcessGroup& twins_;
   int slab_rows_;
   int first_;
   Matrix slice_;
@@ -144,10 +143,10 @@ class Courier : ExchangeJob {
 }  // namespace
 
 ExchangeMemory::ExchangeMemory(Arena& arena, DType activations, const RankLayout& layout, int max_rows,
-                               int hidden, int chosen) {
+                               int hidden, int top_k) {
   const int rows = layout.ranks() * ceil_div(max_rows, layout.tp);
   const int width =
-      round_up(hidden, kStrideUnit) + static_cast<int>(chosen * sizeof(Choice) / size_of(activations));
+      round_up(hidden, kStrideUnit) + static_cast<int>(top_k * sizeof(ExpertChoice) / size_of(activations));
   sent = arena.matrix(activations, rows, width).columns(0, hidden);
   received = arena.matrix(activations, rows, width).columns(0, hidden);
   served = arena.matrix(DType::kF32, rows, hidden);
@@ -157,16 +156,17 @@ ExchangeMemory::ExchangeMemory(Arena& arena, DType activations, const RankLayout
 }
 
 void exchange_with_experts(const ExchangeJob& job) {
-  const Exchange exchange = job.ranks.exchange_for(job.experts.routing.chosen, job.experts.format);
+  const Exchange exchange = job.ranks.exchange_for(job.experts.routing.top_k, job.experts.format);
   if (exchange == Exchange::kAllGather &&
       job.ranks.twins(job.is_split).size() == job.ranks.layout().ranks()) {
     // Every rank has every row already.
-    const DeviceTable<Choice> choices = job.experts.choose(0, job.normed.rows);
-    job.experts.serve(job.normed, {choices.data, static_cast<std::int64_t>(sizeof(Choice)) * choices.width},
+    const DeviceTable<ExpertChoice> choices = job.experts.choose(0, job.normed.rows);
+    job.experts.serve(job.normed,
+                      {choices.data, static_cast<std::int64_t>(sizeof(ExpertChoice)) * choices.width},
                       job.sums.part.first(job.normed.rows));
-    return job.ranks.experts().add_up(job.sums, job.stream, Write::kAdd);
+    return job.ranks.experts().all_reduce(job.sums, job.stream, Write::kAdd);
   }
-  const Courier courier(job, exchange);
+  const ExpertDispatcher courier(job, exchange);
   courier.pack();
   switch (exchange) {
     case Exchange::kAllGather:

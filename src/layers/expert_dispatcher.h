@@ -12,7 +12,7 @@ namespace forerun {
 struct ExchangeMemory {
   ExchangeMemory() = default;
   ExchangeMemory(Arena& arena, DType activations, const RankLayout& layout, int max_rows, int hidden,
-                 int chosen);
+                 int top_k);
 
   // A slab for each rank. Each has room for every row, so no routing overflows it.
   Matrix sent;
@@ -28,7 +28,7 @@ struct ExpertService {
   Routing routing;
   ExpertFormat format;
   // Returns the choices of so many of the batch's rows, from `first` on.
-  std::function<DeviceTable<Choice>(int first, int count)> choose;
+  std::function<DeviceTable<ExpertChoice>(int first, int count)> choose;
   // Fills `out` with what this rank's experts add to each row of `in`.
   std::function<void(Matrix in, ChoiceRows choices, Matrix out)> serve;
 };
@@ -37,7 +37,7 @@ struct ExchangeJob {
   Backend& ops;
   Ranks& ranks;
   const ExchangeMemory& memory;
-  const SumMemory& sums;
+  const AllReduceScratch& sums;
   ExpertService experts;
   Matrix normed;  // no rows in an idle replica
   Matrix stream;  // to add to

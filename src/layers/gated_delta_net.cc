@@ -46,24 +46,23 @@ void DeltaNet::run(Backend& ops, Matrix input, const Batch& batch, const Recurre
   const DeltaShape shape = cache.shape;
   const int rows = input.rows;
   const Recurrence pass{cache, layer, 1, batch, memory.pending, memory.projected, memory.mixed};
-  ops.matmul(input, *inputs_, memory.projected.first(rows), Write::kStore);
-  ops.matmul(input, *factors_, memory.factors.first(rows), Write::kStore);
-  const MixChannels mix{pass,        filters_,      memory.factors,
-                        decay_logs_, decay_biases_, std::clamp(rows / 8, 1, 16)};
-  ops.run_teams(mix, rows * mix.parts());
-  ops.scan({pass, memory.scanned});
-  if (!batch.ancestry.is_drafters) ops.run_teams(KeepRawInputs{pass}, KeepRawInputs{pass}.items());
-  ops.run_teams(GateHeads{memory.scanned, memory.projected, shape.channels(), shape.value_width, norm_.scale,
-                          norm_.epsilon, memory.gated},
-                rows * shape.value_heads);
-  ops.matmul(memory.gated.first(rows), *output_, out, write);
+  ops.enqueue(MatmulOp{input, *inputs_, memory.projected.first(rows)});
+  ops.enqueue(MatmulOp{input, *factors_, memory.factors.first(rows)});
+  const CausalConvOp mix{pass,        filters_,      memory.factors,
+                         decay_logs_, decay_biases_, std::clamp(rows / 8, 1, 16)};
+  ops.enqueue(mix);
+  ops.enqueue(DeltaRuleOp{pass, memory.scanned});
+  if (!batch.ancestry.is_drafters) ops.enqueue(UpdateConvStateOp{pass});
+  ops.enqueue(GatedRmsNormOp{memory.scanned, memory.projected, shape.channels(), shape.value_width,
+                             norm_.scale, norm_.epsilon, memory.gated.first(rows)});
+  ops.enqueue(MatmulOp{memory.gated.first(rows), *output_, out, write});
 }
 
 void DeltaNet::commit(Backend& ops, const Batch& batch, const RecurrentCache& cache,
                       const DeltaMemory& memory, DeviceSpan<Outcome> outcomes) {
   const Recurrence pass{cache, 0, cache.layers, batch, memory.pending, {}, {}, outcomes};
-  ops.scan({pass});
-  ops.run_teams(KeepRawInputs{pass}, KeepRawInputs{pass}.items());
+  ops.enqueue(DeltaRuleOp{pass});
+  ops.enqueue(UpdateConvStateOp{pass});
 }
 
 }  // namespace forerun

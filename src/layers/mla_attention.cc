@@ -1,15 +1,15 @@
 // The latent attention of DeepSeek V2 and V3, with the indexer of V3.2.
 #include <cmath>
 
-#include "models/latent_attention.h"
 #include "layers/weight_loader.h"
+#include "models/latent_attention.h"
 
 namespace forerun {
 namespace {
 
 // The adapter of one head's absorbed keys. Transposing puts DoRA's gains on the inputs, so the whole change
 // of the small matrix becomes B, and A is the identity.
-LoraTerm absorbed_lora(const WeightSource& stored, LatentShape shape, int head) {
+LoraTerm absorbed_lora(const WeightSource& stored, MlaShape shape, int head) {
   const LoraTerm& whole = stored.lora[0];
   const int first = head * (shape.plain + shape.value);
   std::vector<Bf16> rows(std::size_t{1} * shape.plain * shape.rank);
@@ -34,15 +34,15 @@ LoraTerm absorbed_lora(const WeightSource& stored, LatentShape shape, int head) 
   return term;
 }
 
-LoraTerm expanded_lora(const WeightSource& stored, LatentShape shape, int head) {
+LoraTerm expanded_lora(const WeightSource& stored, MlaShape shape, int head) {
   const int first = head * (shape.plain + shape.value) + shape.plain;
   LoraTerm term = stored.lora[0].with_outputs(shape.value, [first](int output) { return first + output; });
   term.first_output = head * shape.value;
   return term;
 }
 
-std::vector<LoraTerm> lora_by_head(const WeightSource& stored, LatentShape shape,
-                                   LoraTerm (*of_head)(const WeightSource&, LatentShape, int)) {
+std::vector<LoraTerm> lora_by_head(const WeightSource& stored, MlaShape shape,
+                                   LoraTerm (*of_head)(const WeightSource&, MlaShape, int)) {
   std::vector<LoraTerm> terms;
   for (int head = 0; head < shape.heads && !stored.lora.empty(); ++head)
     terms.push_back(of_head(stored, shape, head));
@@ -50,7 +50,7 @@ std::vector<LoraTerm> lora_by_head(const WeightSource& stored, LatentShape shape
 }
 
 // Each head's part of kv_b_proj has the rows for its keys, and then those for its values.
-WeightSource absorbing(const WeightSource& stored, LatentShape shape, Precision precision) {
+WeightSource absorbing(const WeightSource& stored, MlaShape shape, Precision precision) {
   const auto read = [shape, read = stored.read](int first, int count, Bf16* out) {
     std::vector<Bf16> rows(std::size_t{1} * shape.plain * shape.rank);
     for (int output = first; output < first + count; ++output) {
@@ -67,7 +67,7 @@ WeightSource absorbing(const WeightSource& stored, LatentShape shape, Precision 
           .lora = lora_by_head(stored, shape, absorbed_lora)};
 }
 
-WeightSource expanding(const WeightSource& stored, LatentShape shape, Precision precision) {
+WeightSource expanding(const WeightSource& stored, MlaShape shape, Precision precision) {
   const auto read = [shape, read = stored.read](int first, int count, Bf16* out) {
     for (int output = first; output < first + count; ++output, out += shape.rank)
       read((output / shape.value + 1) * shape.plain + output, 1, out);
@@ -92,7 +92,7 @@ class AbsorbedAttention final : public LatentAttention {
  private:
   void select_keys(const LatentPass& pass, Matrix input, Matrix narrow) const;
 
-  LatentShape shape_;
+  MlaShape shape_;
   float scale_;
   std::unique_ptr<Weight> keys_;
   Norm key_norm_;
@@ -122,7 +122,7 @@ AbsorbedAttention::AbsorbedAttention(WeightLoader& loader, const ModelConfig& co
   } else {
     loader.defer(narrow_, loader.linear({{name + "q_a_proj", own.query_rank}}, {hidden}));
     narrow_norm_ = loader.shifted_norm(name + "q_a_layernorm", own.query_rank);
-    narrow_norm_.epsilon = StoreLatent::kEpsilon;
+    narrow_norm_.epsilon = MlaStoreOp::kEpsilon;
     loader.defer(queries_, loader.linear({{name + "q_b_proj", query_width}}, {own.query_rank}));
   }
   const WeightSource both =
@@ -143,35 +143,34 @@ AbsorbedAttention::AbsorbedAttention(WeightLoader& loader, const ModelConfig& co
 
 void AbsorbedAttention::store(const LatentPass& pass, Matrix input) const {
   const LatentMemory& memory = pass.memory;
-  pass.ops.matmul(input, *keys_, memory.keys.first(input.rows), Write::kStore);
-  if (index_keys_) pass.ops.matmul(input, *index_keys_, memory.index_keys.first(input.rows), Write::kStore);
-  StoreLatent rule{shape_,
-                   pass.batch.rows,
-                   pass.rotations,
-                   memory.keys.first(input.rows),
-                   key_norm_.scale,
-                   key_norm_.shift,
-                   memory.index_keys.first(input.rows),
-                   index_scale_,
-                   index_bias_,
-                   pass.cells};
+  pass.ops.enqueue(MatmulOp{input, *keys_, memory.keys.first(input.rows)});
+  if (index_keys_) pass.ops.enqueue(MatmulOp{input, *index_keys_, memory.index_keys.first(input.rows)});
+  MlaStoreOp rule{shape_,
+                  pass.batch.rows,
+                  pass.rotations,
+                  memory.keys.first(input.rows),
+                  key_norm_.scale,
+                  key_norm_.shift,
+                  memory.index_keys.first(input.rows),
+                  index_scale_,
+                  index_bias_,
+                  pass.cells};
   if (pass.split != nullptr) {
     rule.rows = pass.split->all_rows(pass.batch);
     rule.rotations = pass.split->rotations[pass.rope];
     rule.keys = pass.split->gather(rule.keys, 0, rule.keys.cols);
     if (index_keys_) rule.index_keys = pass.split->gather(rule.index_keys, 0, rule.index_keys.cols, 1);
   }
-  pass.ops.run_teams(rule, rule.rows.size);
+  pass.ops.enqueue(rule);
 }
 
 void AbsorbedAttention::select_keys(const LatentPass& pass, Matrix input, Matrix narrow) const {
   const LatentMemory& memory = pass.memory;
-  pass.ops.matmul(narrow, *index_queries_, memory.index_queries.first(input.rows), Write::kStore);
-  pass.ops.matmul(input, *index_weights_, memory.index_weights.first(input.rows), Write::kStore);
-  pass.ops.run_teams(RotateIndexQuery{shape_, pass.rotations, memory.index_queries},
-                     input.rows * shape_.index_heads);
-  pass.ops.select_keys({shape_, pass.batch, memory.index_queries, memory.index_weights, pass.cells,
-                        memory.index_scores, memory.selected});
+  pass.ops.enqueue(MatmulOp{narrow, *index_queries_, memory.index_queries.first(input.rows)});
+  pass.ops.enqueue(MatmulOp{input, *index_weights_, memory.index_weights.first(input.rows)});
+  pass.ops.enqueue(IndexerRopeOp{shape_, pass.rotations, memory.index_queries.first(input.rows)});
+  pass.ops.enqueue(IndexerTopKOp{shape_, pass.batch, memory.index_queries, memory.index_weights, pass.cells,
+                                 memory.index_scores, memory.selected});
 }
 
 void AbsorbedAttention::attend(const LatentPass& pass, Matrix input, Matrix out, Write write) const {
@@ -180,8 +179,8 @@ void AbsorbedAttention::attend(const LatentPass& pass, Matrix input, Matrix out,
   const int items = shape_.heads * input.rows;
   const Matrix narrow = narrow_ ? memory.narrow_normed.first(input.rows) : input;
   if (narrow_) {
-    ops.matmul(input, *narrow_, memory.narrow.first(input.rows), Write::kStore);
-    ops.rms_norm(memory.narrow, narrow_norm_, narrow, {});
+    ops.enqueue(MatmulOp{input, *narrow_, memory.narrow.first(input.rows)});
+    ops.enqueue(RmsNormOp{memory.narrow, narrow_norm_, narrow});
   }
   if (index_keys_) select_keys(pass, input, narrow);
 
@@ -189,13 +188,13 @@ void AbsorbedAttention::attend(const LatentPass& pass, Matrix input, Matrix out,
   const Matrix queries = memory.queries.first(items);
   const Matrix mixed = memory.mixed.first(items);
   const Matrix attended = memory.attended.first(input.rows);
-  ops.matmul(narrow, *queries_, projected, Write::kStore);
-  ops.run_teams(SplitQuery{shape_, pass.rotations, projected, memory.plain, queries}, items);
-  ops.matmul(memory.plain.first(items), *absorb_, queries.columns(0, shape_.rank), Write::kStore);
-  ops.attend_latent(pass.job(scale_, mixed));
-  ops.matmul(mixed, *expand_, memory.values.first(items), Write::kStore);
-  ops.run_teams(JoinGroups{memory.values, attended}, Piece::count(attended));
-  ops.matmul(attended, *output_, out, write);
+  ops.enqueue(MatmulOp{narrow, *queries_, projected});
+  ops.enqueue(MlaSplitQueryOp{shape_, pass.rotations, projected, memory.plain, queries});
+  ops.enqueue(MatmulOp{memory.plain.first(items), *absorb_, queries.columns(0, shape_.rank)});
+  ops.enqueue(pass.job(scale_, mixed));
+  ops.enqueue(MatmulOp{mixed, *expand_, memory.values.first(items)});
+  ops.enqueue(ConcatGroupsOp{memory.values, attended});
+  ops.enqueue(MatmulOp{attended, *output_, out, write});
 }
 
 std::size_t AbsorbedAttention::pass_bytes() const {

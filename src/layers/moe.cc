@@ -12,7 +12,7 @@ namespace forerun {
 ExpertMemory::ExpertMemory(Arena& arena, DType activations, const ModelConfig& config, int max_rows,
                            const Ranks* ranks)
     : logits(arena.matrix(DType::kF32, max_rows, config.experts.routing.experts)),
-      choices(arena.table<Choice>(max_rows, config.experts.routing.chosen)),
+      choices(arena.table<ExpertChoice>(max_rows, config.experts.routing.top_k)),
       standings(arena.table<std::uint32_t>(max_rows, logits.cols)),
       counts(arena.span<std::uint32_t>(config.experts.held().count)),
       starts(arena.span<int>(counts.size + 1)),
@@ -23,7 +23,7 @@ ExpertMemory::ExpertMemory(Arena& arena, DType activations, const ModelConfig& c
   if (ranks != nullptr) {
     exchange = {arena, activations, ranks->layout(), max_rows, config.hidden, choices.width};
     most_served = std::min(exchange.received.rows, 2 * max_rows);
-    served_choices = arena.table<Choice>(most_served, choices.width);
+    served_choices = arena.table<ExpertChoice>(most_served, choices.width);
   }
   sources = arena.span<int>(most_served * choices.width);
   inputs = arena.matrix(activations, sources.size, config.hidden);
@@ -68,44 +68,44 @@ Experts::Experts(WeightLoader& loader, const ModelConfig& config, const std::str
     loader.defer(shared_gate_, loader.unrounded({{prefix + names.shared_gate, 1}}, hidden));
 }
 
-ChooseExperts Experts::score(Backend& ops, Matrix normed, DeviceSpan<Row> rows,
-                             const ExpertMemory& memory) const {
+RouterTopKOp Experts::score(Backend& ops, Matrix normed, DeviceSpan<Row> rows,
+                            const ExpertMemory& memory) const {
   const Matrix logits = memory.logits.first(rows.size);
-  ops.matmul(normed, *router_, logits, Write::kStore);
+  ops.enqueue(MatmulOp{normed, *router_, logits});
   return {routing_, bias_, rows, logits, memory.choices, memory.standings};
 }
 
 void Experts::weigh(Backend& ops, int rows, const ExpertMemory& memory) const {
-  if (gains_ != nullptr) ops.run(ScaleChoices{memory.choices, gains_}, rows * routing_.chosen);
+  if (gains_ != nullptr) ops.enqueue(ScaleRoutingWeightsOp{memory.choices, rows, gains_});
 }
 
-void Experts::multiply(Backend& ops, const MixExperts& mix, const ExpertMemory& memory) const {
-  const int places = mix.out.rows * routing_.chosen;
+void Experts::multiply(Backend& ops, const MoeCombineOp& mix, const ExpertMemory& memory) const {
+  const int places = mix.out.rows * routing_.top_k;
   const Matrix inner = memory.inner.first(places);
-  ops.grouped_matmul(memory.inputs.first(places), *gate_up_, {memory.starts, true}, inner, Write::kStore);
-  ops.grouped_matmul(inner, *down_, {memory.starts}, mix.results.first(places), Write::kStore);
-  ops.run_teams(mix, Piece::count(mix.out));
+  ops.enqueue(MatmulOp{memory.inputs.first(places), *gate_up_, inner, Write::kStore, {memory.starts, true}});
+  ops.enqueue(MatmulOp{inner, *down_, mix.results.first(places), Write::kStore, {memory.starts}});
+  ops.enqueue(mix);
 }
 
 void Experts::run(Backend& ops, ExpertInputs inputs, Matrix stream, DeviceSpan<Row> rows,
                   const ExpertMemory& memory) const {
-  const DeviceSpan<int> sources = memory.sources.first(rows.size * routing_.chosen);
-  ops.route({score(ops, inputs.routed, rows, memory),
-             {memory.choices, memory.counts, memory.starts, sources, memory.touched},
-             {inputs.normed, sources, memory.inputs}});
+  const DeviceSpan<int> sources = memory.sources.first(rows.size * routing_.top_k);
+  ops.enqueue(MoeRouteOp{score(ops, inputs.routed, rows, memory),
+                         {memory.choices, memory.counts, memory.starts, sources, memory.touched},
+                         {inputs.normed, sources, memory.inputs}});
   weigh(ops, rows.size, memory);
   multiply(ops, {memory.choices, memory.results, stream}, memory);
 }
 
 void Experts::serve(Backend& ops, Matrix in, ChoiceRows choices, Matrix out,
                     const ExpertMemory& memory) const {
-  const DeviceTable<Choice> own = memory.served_choices;
+  const DeviceTable<ExpertChoice> own = memory.served_choices;
   for (int first = 0; first < in.rows; first += memory.most_served) {
     const int rows = std::min(in.rows - first, memory.most_served);
-    const DeviceSpan<int> sources = memory.sources.first(rows * routing_.chosen);
-    ops.run(KeepOwnChoices{{choices[first], choices.row_bytes}, held_.first, held_.count, own}, sources.size);
-    ops.run(GroupByExpert{own, memory.counts, memory.starts, sources, memory.touched}, sources.size);
-    ops.run_teams(CopyToPlace{in.from(first), sources, memory.inputs}, sources.size);
+    const DeviceSpan<int> sources = memory.sources.first(rows * routing_.top_k);
+    ops.enqueue(KeepLocalExpertsOp{{choices[first], choices.row_bytes}, rows, held_.first, held_.count, own});
+    ops.enqueue(SortByExpertOp{own, memory.counts, memory.starts, sources, memory.touched});
+    ops.enqueue(MoePermuteOp{in.from(first), sources, memory.inputs});
     multiply(ops, {own, memory.results, out.from(first).first(rows), false}, memory);
   }
 }
@@ -117,10 +117,9 @@ ExpertFormat Experts::format() const {
 }
 
 void Experts::run_among(Ranks& ranks, Backend& ops, ExpertInputs inputs, Matrix stream, const Batch& batch,
-                        const ExpertMemory& memory, const SumMemory& sums) const {
+                        const ExpertMemory& memory, const AllReduceScratch& sums) const {
   const auto choose = [&](int first, int count) {
-    ops.run_teams(
-        score(ops, inputs.routed.from(first).first(count), {batch.rows.data + first, count}, memory), count);
+    ops.enqueue(score(ops, inputs.routed.from(first).first(count), {batch.rows.data + first, count}, memory));
     weigh(ops, count, memory);
     return memory.choices;
   };
@@ -140,16 +139,16 @@ void Experts::run_among(Ranks& ranks, Backend& ops, ExpertInputs inputs, Matrix 
 void Experts::run_shared(Backend& ops, Matrix normed, const ExpertMemory& memory, Matrix out,
                          Write write) const {
   const Matrix inner = memory.shared_inner.first(normed.rows);
-  ops.matmul(normed, *shared_gate_up_, inner, Write::kStore);
+  ops.enqueue(MatmulOp{normed, *shared_gate_up_, inner});
   if (shared_gate_) {
-    ops.matmul(normed, *shared_gate_, memory.shared_gate.first(normed.rows), Write::kStore);
-    ops.run_teams(GateBySigmoid{inner, memory.shared_gate, 0, 0}, Piece::count(inner));
+    ops.enqueue(MatmulOp{normed, *shared_gate_, memory.shared_gate.first(normed.rows)});
+    ops.enqueue(SigmoidGateOp{inner, memory.shared_gate, 0, 0});
   }
-  ops.matmul(inner, *shared_down_, out, write);
+  ops.enqueue(MatmulOp{inner, *shared_down_, out, write});
 }
 
 std::size_t Experts::pass_bytes() const {
-  return router_->bytes + expert_bytes() * routing_.chosen +
+  return router_->bytes + expert_bytes() * routing_.top_k +
          bytes_of({&shared_gate_up_, &shared_down_, &shared_gate_});
 }
 

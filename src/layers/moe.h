@@ -4,8 +4,8 @@
 #include <string>
 
 #include "backend/arena.h"
-#include "models/config.h"
 #include "layers/expert_dispatcher.h"
+#include "models/config.h"
 
 // A mixture of experts in place of a layer's MLP.
 namespace forerun {
@@ -17,7 +17,7 @@ struct ExpertMemory {
   ExpertMemory(Arena& arena, DType activations, const ModelConfig& config, int max_rows, const Ranks* ranks);
 
   Matrix logits;
-  DeviceTable<Choice> choices;
+  DeviceTable<ExpertChoice> choices;
   DeviceTable<std::uint32_t> standings;
   DeviceSpan<std::uint32_t> counts;
   DeviceSpan<int> starts;
@@ -34,7 +34,7 @@ struct ExpertMemory {
   // Among ranks. Rows that come are served in parts of up to `most_served`.
   ExchangeMemory exchange;
   int most_served = 0;
-  DeviceTable<Choice> served_choices;
+  DeviceTable<ExpertChoice> served_choices;
 };
 
 struct ExpertInputs {
@@ -51,7 +51,7 @@ class Experts {
   void run(Backend& ops, ExpertInputs inputs, Matrix stream, DeviceSpan<Row> rows,
            const ExpertMemory& memory) const;
   void run_among(Ranks& ranks, Backend& ops, ExpertInputs inputs, Matrix stream, const Batch& batch,
-                 const ExpertMemory& memory, const SumMemory& sums) const;
+                 const ExpertMemory& memory, const AllReduceScratch& sums) const;
 
   ExpertFormat format() const;
   bool has_shared() const { return shared_down_ != nullptr; }
@@ -61,10 +61,10 @@ class Experts {
   std::size_t pass_bytes() const;  // for one row
 
  private:
-  ChooseExperts score(Backend& ops, Matrix normed, DeviceSpan<Row> rows, const ExpertMemory& memory) const;
+  RouterTopKOp score(Backend& ops, Matrix normed, DeviceSpan<Row> rows, const ExpertMemory& memory) const;
   void weigh(Backend& ops, int rows, const ExpertMemory& memory) const;
   void serve(Backend& ops, Matrix in, ChoiceRows choices, Matrix out, const ExpertMemory& memory) const;
-  void multiply(Backend& ops, const MixExperts& mix, const ExpertMemory& memory) const;
+  void multiply(Backend& ops, const MoeCombineOp& mix, const ExpertMemory& memory) const;
 
   Routing routing_;
   Slice held_;

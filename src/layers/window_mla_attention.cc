@@ -1,8 +1,8 @@
 // The attention of DeepSeek-V4's drafter.
 #include <cmath>
 
-#include "models/latent_attention.h"
 #include "layers/weight_loader.h"
+#include "models/latent_attention.h"
 
 namespace forerun {
 namespace {
@@ -28,10 +28,9 @@ class WindowAttention final : public LatentAttention {
 
   void store(const LatentPass& pass, Matrix input) const override {
     const Matrix keys = pass.memory.keys.first(input.rows);
-    pass.ops.matmul(input, *keys_, keys, Write::kStore);
-    pass.ops.run_teams(StoreWindowLatent{shape_, pass.batch.rows, pass.rotations, keys, key_norm_.scale,
-                                         key_norm_.epsilon, pass.cells},
-                       input.rows);
+    pass.ops.enqueue(MatmulOp{input, *keys_, keys});
+    pass.ops.enqueue(WindowMlaStoreOp{shape_, pass.batch.rows, pass.rotations, keys, key_norm_.scale,
+                                      key_norm_.epsilon, pass.cells});
   }
 
   void attend(const LatentPass& pass, Matrix input, Matrix out, Write write) const override {
@@ -43,18 +42,17 @@ class WindowAttention final : public LatentAttention {
     const Matrix mixed = memory.mixed.first(items);
     const Matrix grouped = memory.grouped.first(groups_->groups * input.rows);
     const Matrix attended = memory.attended.first(input.rows);
-    ops.matmul(input, *narrow_, memory.narrow.first(input.rows), Write::kStore);
-    ops.rms_norm(memory.narrow, narrow_norm_, narrow, {});
-    ops.matmul(narrow, *queries_, projected, Write::kStore);
-    ops.run_teams(PlaceWindowQuery{shape_, pass.rotations, projected, key_norm_.epsilon, memory.queries},
-                  items);
-    LatentJob job = pass.job(1 / std::sqrt(static_cast<float>(shape_.value)), mixed);
+    ops.enqueue(MatmulOp{input, *narrow_, memory.narrow.first(input.rows)});
+    ops.enqueue(RmsNormOp{memory.narrow, narrow_norm_, narrow});
+    ops.enqueue(MatmulOp{narrow, *queries_, projected});
+    ops.enqueue(WindowMlaQueryOp{shape_, pass.rotations, projected, key_norm_.epsilon, memory.queries});
+    MlaAttentionOp job = pass.job(1 / std::sqrt(static_cast<float>(shape_.value)), mixed);
     job.sinks = sinks_;
-    ops.attend_latent(job);
-    ops.run_teams(TurnBack{shape_, pass.rotations, mixed, grouped}, items);
-    ops.matmul(grouped, *groups_, memory.values.first(grouped.rows), Write::kStore);
-    ops.run_teams(JoinGroups{memory.values, attended}, Piece::count(attended));
-    ops.matmul(attended, *output_, out, write);
+    ops.enqueue(job);
+    ops.enqueue(InverseRopeOp{shape_, pass.rotations, mixed, grouped});
+    ops.enqueue(MatmulOp{grouped, *groups_, memory.values.first(grouped.rows)});
+    ops.enqueue(ConcatGroupsOp{memory.values, attended});
+    ops.enqueue(MatmulOp{attended, *output_, out, write});
   }
 
   std::size_t pass_bytes() const override {
@@ -62,7 +60,7 @@ class WindowAttention final : public LatentAttention {
   }
 
  private:
-  LatentShape shape_;
+  MlaShape shape_;
   Norm key_norm_;
   Norm narrow_norm_;
   const float* sinks_;

@@ -66,8 +66,8 @@ std::optional<Exchange> exchange_named(const std::string& name) {
   return std::nullopt;
 }
 
-Site open_site(const EngineOptions& options, const std::function<ModelConfig()>& config,
-               const Notify& notify) {
+DeviceContext open_device(const EngineOptions& options, const std::function<ModelConfig()>& config,
+                          const Notify& notify) {
   if (!wants_ranks(options.parallel)) {
     if (launched().size > 1) notify("without --tp, --dp or --cp, each rank runs the whole command by itself");
     return {choose_backend(options, notify), nullptr};
@@ -81,15 +81,15 @@ Site open_site(const EngineOptions& options, const std::function<ModelConfig()>&
   // A launcher may have given this rank cores of its own, or all ranks the same.
   const int share = std::max(static_cast<int>(std::thread::hardware_concurrency()) / host->size(), 1);
   own.threads = options.threads.value_or(std::min(usable_cores(), share));
-  Site site{choose_backend(own, notify, host->rank()), nullptr};
+  DeviceContext site{choose_backend(own, notify, host->rank()), nullptr};
   const BackendTraits& traits = site.backend->traits();
   require_same(*world, fmt::format("{} on {} with {}", flags_of(layout), traits.name, traits.arithmetic));
   const auto sharers = static_cast<int>(std::ranges::count(host->gather(traits.memory_id), traits.memory_id));
-  if (traits.queued && sharers > 1)
+  if (!traits.host_visible_memory && sharers > 1)
     notify(fmt::format(
         "{} ranks share a GPU, so their rows pass through the host, which is slow; give each its own",
         sharers));
-  if (!traits.queued && !options.threads && own.threads < share / 2)
+  if (traits.host_visible_memory && !options.threads && own.threads < share / 2)
     notify(fmt::format("each rank is bound to {} of the host's cores; give mpirun --bind-to none",
                        *own.threads));
   const bool is_one_host = host->size() == world->size();

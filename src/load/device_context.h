@@ -13,7 +13,7 @@
 namespace forerun {
 
 // Where this process runs a model.
-struct Site {
+struct DeviceContext {
   std::unique_ptr<Backend> backend;
   std::unique_ptr<Ranks> ranks;  // null unless the options ask for them
 };
@@ -24,8 +24,8 @@ bool wants_ranks(const ParallelOptions& options);
 std::optional<Exchange> exchange_named(const std::string& name);  // nothing for "auto"
 
 // Refuses a layout that the launch or the model does not allow. `config` is called only for ranks.
-Site open_site(const EngineOptions& options, const std::function<ModelConfig()>& config,
-               const Notify& notify);
+DeviceContext open_device(const EngineOptions& options, const std::function<ModelConfig()>& config,
+                          const Notify& notify);
 
 void check_exchange(const Ranks& ranks, const ModelConfig& config, std::optional<Exchange> exchange);
 // Ranks compute some things each for itself, and rely on getting the same bits.

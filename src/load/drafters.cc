@@ -4,10 +4,10 @@
 #include "draft/lookup_drafter.h"
 #include "draft/model_drafter.h"
 #include "draft/tree_choices.h"
-#include "load/formats.h"
-#include "runtime/model_runner.h"
-#include "load/sizing.h"
 #include "io/gguf/file.h"
+#include "load/formats.h"
+#include "load/sizing.h"
+#include "runtime/model_runner.h"
 
 namespace forerun {
 namespace {
@@ -33,7 +33,7 @@ constexpr double kLeastStepBytesOnGpu = 5e9;
 bool self_may_pay(const Model& target) {
   return !target.is_quantised() &&
          target.config().step_bytes() / target.rank_layout().tp >=
-             (target.backend().traits().queued ? kLeastStepBytesOnGpu : kLeastStepBytesOnCpu);
+             (target.backend().traits().host_visible_memory ? kLeastStepBytesOnCpu : kLeastStepBytesOnGpu);
 }
 
 std::unique_ptr<DraftModel> choose_draft_model(const EngineOptions& options, const Model& target,

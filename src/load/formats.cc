@@ -36,7 +36,7 @@ ModelForm target_form(const EngineOptions& options, const Backend& backend, Rank
   return {.precision = precision,
           .ranks = ranks,
           .tables = precision == Precision::kBf16 ? precision : Precision::kInt8,
-          .kv_in_bytes = options.kv_cache_dtype == "int8",
+          .int8_kv = options.kv_cache_dtype == "int8",
           .frees_windows = true};
 }
 

@@ -44,7 +44,7 @@ class ModelText {
 
   bool shows_tools() const { return chat_template_ && chat_template_->mentions("tools"); }
   // The special tokens that mark reasoning or tool calls, which grammars and parsers must see.
-  const std::vector<Token>& marks() const { return marks_; }
+  const std::vector<Token>& snapshot_points() const { return marks_; }
   // Made when first needed.
   const GrammarCompiler& grammars() const;
 

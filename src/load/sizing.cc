@@ -32,12 +32,12 @@ DraftBudget choose_budget(const Model& model, const DraftModel* neural, const En
   const ModelConfig& config = model.config();
   const BackendTraits& traits = model.backend().traits();
   const double keys = config.lasting_token_bytes() / static_cast<double>(model.step_bytes());
-  budget.hints = {traits.queued,
+  budget.hints = {traits.runs_ahead(),
                   traits.cheap_rows,
                   keys,
                   keys * config.heads.group(),
                   config.experts.routing.experts,
-                  config.experts.routing.chosen,
+                  config.experts.routing.top_k,
                   2.0 * static_cast<double>(config.expert_parameters()) / config.step_bytes()};
   return budget;
 }
@@ -88,8 +88,9 @@ int choose_batch(const Model& model, Limits limits, double free) {
 int choose_snapshots(const Model& model, const Limits& limits, double free) {
   const double state = model.layers().config.state_bytes();
   if (state == 0) return 0;
-  const double room = model.backend().traits().queued ? free / 8 : std::min(free / 8, kHostIdleBytes);
-  return static_cast<int>(std::min(room / state, 1.0 * kMaxMarks * std::max(limits.max_batch, 16)));
+  const double room =
+      model.backend().traits().host_visible_memory ? std::min(free / 8, kHostIdleBytes) : free / 8;
+  return static_cast<int>(std::min(room / state, 1.0 * kMaxSnapshotPoints * std::max(limits.max_batch, 16)));
 }
 
 }  // namespace
@@ -174,7 +175,7 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
     limits.max_length = capacity;
   }
   // A CPU's cache takes memory only as it is used, which other programs may want.
-  const double idle = traits.queued
+  const double idle = !traits.host_visible_memory
                           ? limits.blocks
                           : std::max(kHostIdleBytes / later_bytes, 1.0 * limits.blocks_per_sequence());
   if (options.prefix_cache) limits.idle_blocks = static_cast<int>(std::min<double>(idle, limits.blocks));

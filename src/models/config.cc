@@ -5,8 +5,8 @@
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
-#include "models/families.h"
 #include "checkpoint/quantization.h"
+#include "models/families.h"
 #include "ops/speculate/threshold.h"
 
 namespace forerun {
@@ -45,7 +45,7 @@ std::int64_t attention_parameters(const ModelConfig& config, const LayerConfig& 
   if (const Heads heads = config.heads_of(layer); !config.latent)
     return hidden * ((config.gates_attention ? 3 : 2) * heads.queries + (layer.has_kv ? 2 * heads.kv : 0)) *
            heads.width;
-  const LatentShape shape = config.latent->shape;
+  const MlaShape shape = config.latent->shape;
   const std::int64_t narrow = config.latent->query_rank;
   const std::int64_t queries =
       shape.heads * (shape.plain + shape.rotated) + shape.index_heads * shape.index_width;
@@ -82,7 +82,7 @@ double ModelConfig::cell_bytes(const LayerConfig& layer) const {
   if (layer.is_recurrent) return 0;
   if (latent) return 2.0 * latent->shape.cell_width();
   const Heads own = heads_of(layer);
-  return 2.0 * own.kv * (own.in_bytes ? own.width + 4 : 2 * own.width);
+  return 2.0 * own.kv * (own.is_int8 ? own.width + 4 : 2 * own.width);
 }
 
 double ModelConfig::token_bytes() const {
@@ -103,7 +103,7 @@ std::int64_t ModelConfig::expert_parameters() const {
 }
 
 std::int64_t ModelConfig::layer_parameters() const {
-  std::int64_t count = experts.routing.chosen * expert_parameters();
+  std::int64_t count = experts.routing.top_k * expert_parameters();
   for (const LayerConfig& layer : layers)
     count += attention_parameters(*this, layer) +
              std::int64_t{hidden} *
@@ -124,7 +124,7 @@ std::string describe(const ModelConfig& config) {
       "{} layers ({} sliding{}), width {}, {} heads {}, RoPE base {}{}", config.layers.size(), sliding,
       config.recurrent_layers() > 0 ? fmt::format(", {} recurrent", config.recurrent_layers()) : "",
       config.hidden, config.heads.queries, heads, config.ropes[0].base,
-      config.expert_parameters() > 0 ? fmt::format(", {} of {} experts", routing.chosen, routing.experts)
+      config.expert_parameters() > 0 ? fmt::format(", {} of {} experts", routing.top_k, routing.experts)
                                      : "");
 }
 

@@ -7,10 +7,10 @@
 #include <string>
 #include <vector>
 
-#include "ops/operands.h"
 #include "io/files.h"
 #include "layers/rope.h"
-#include "ops/layer/elementwise.h"
+#include "ops/op.h"
+#include "ops/operands.h"
 
 namespace forerun {
 
@@ -67,7 +67,7 @@ struct ExpertConfig {
 };
 
 struct LatentConfig {
-  LatentShape shape;
+  MlaShape shape;
   int query_rank = 0;  // 0 if queries come straight from the stream
   // Only a drafter's window attention has these: groups of heads, each with its own narrow output.
   int output_groups = 0;

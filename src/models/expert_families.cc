@@ -14,7 +14,7 @@ void read_groups(const Fields& fields, Routing& routing) {
   if (routing.experts % routing.groups != 0 || routing.experts / routing.groups < routing.group_best)
     fields.refuse("n_group", fmt::format("a divisor of n_routed_experts that leaves at least {} in a group",
                                          routing.group_best));
-  if (routing.experts / routing.groups * routing.kept_groups < routing.chosen)
+  if (routing.experts / routing.groups * routing.kept_groups < routing.top_k)
     fields.refuse("topk_group", "enough groups to hold num_experts_per_tok");
 }
 
@@ -64,9 +64,9 @@ void read_latent(const Fields& fields, ModelConfig& config) {
 
 }  // namespace
 
-Routing read_choice(const Fields& fields, const char* key, int experts, int chosen) {
+Routing read_choice(const Fields& fields, const char* key, int experts, int top_k) {
   Routing routing{.experts = size_of(fields, key, kMaxExperts, experts)};
-  routing.chosen = size_of(fields, "num_experts_per_tok", std::min(routing.experts, 64), chosen);
+  routing.top_k = size_of(fields, "num_experts_per_tok", std::min(routing.experts, 64), top_k);
   return routing;
 }
 
@@ -111,7 +111,7 @@ void read_deepseek_v32(const Fields& fields, ModelConfig& config) {
   read_deepseek_v3(fields, config);
   if (!config.latent || config.latent->query_rank == 0)
     fields.refuse("q_lora_rank", "a number, since the indexer reads that vector");
-  LatentShape& shape = config.latent->shape;
+  MlaShape& shape = config.latent->shape;
   shape.index_heads = size_of(fields, "index_n_heads", kMaxHeads, 64);
   shape.index_width = size_of(fields, "index_head_dim", 1024, 128);
   shape.index_top = size_of(fields, "index_topk", kMaxWidth, 2048);

@@ -35,7 +35,7 @@ std::vector<bool> layers_of_type(const Fields& fields, const ModelConfig& config
                                  int period);
 
 // In expert_families.cc.
-Routing read_choice(const Fields& fields, const char* key, int experts, int chosen);
+Routing read_choice(const Fields& fields, const char* key, int experts, int top_k);
 void read_granite_moe(const Fields& fields, ModelConfig& config);
 void read_qwen3_experts(const Fields& fields, ModelConfig& config);
 void read_deepseek_v2(const Fields& fields, ModelConfig& config);

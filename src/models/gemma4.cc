@@ -6,8 +6,8 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "models/families.h"
 #include "layers/weight_loader.h"
+#include "models/families.h"
 
 namespace forerun {
 namespace {
@@ -124,30 +124,29 @@ void GemmaWiring::run(const Layers& layers, int index, Matrix stream, const Batc
   const Matrix normed = memory.normed.first(stream.rows);
   const Matrix branch = scratch(kBranch);
   const auto add_branch = [&](Norm norm, float scalar) {
-    ops.rms_norm(branch, norm, branch, {});
-    ops.run_teams(Blend{branch, scalar, stream, scalar}, Piece::count(stream));
+    ops.enqueue(RmsNormOp{branch, norm, branch});
+    ops.enqueue(ScaleAddOp{branch, scalar, stream, scalar});
   };
   if (index == 0 && input_table_) {
-    ops.embed(*input_table_, batch.rows, scratch(kLookedUp));
-    ops.rms_norm(stream, {}, normed, {});
-    ops.matmul(normed, *input_projection_, scratch(kProjected), Write::kStore);
+    ops.enqueue(EmbedOp{*input_table_, batch.rows, scratch(kLookedUp)});
+    ops.enqueue(CopyRowsOp{stream, normed});
+    ops.enqueue(MatmulOp{normed, *input_projection_, scratch(kProjected)});
   }
 
   layers.attend(index, layers.attention_input(index, stream, memory, {}), batch, batch, caches, memory,
                 branch, Write::kStore);
   add_branch(own.after_attention, 1);
-  ops.rms_norm(stream, layers.weights[index].mlp_norm, normed, {});
+  ops.enqueue(RmsNormOp{stream, layers.weights[index].mlp_norm, normed});
   layers.feed_forward(index, normed, memory, branch, Write::kStore);
   if (layers.weights[index].experts) add_experts(layers, index, stream, batch, memory);
   add_branch(own.after_mlp, input_table_ ? 1 : own.scalar);
   if (!input_table_) return;
 
-  ops.rms_norm(stream, {}, normed, {});
-  ops.matmul(normed, *own.input_gate, scratch(kGates), Write::kStore);
-  ops.run_teams(GateLayerInput{scratch(kGates), scratch(kLookedUp), scratch(kProjected), index * input_width_,
-                               input_norm_.scale, input_norm_.epsilon, scratch(kInput)},
-                stream.rows);
-  ops.matmul(scratch(kInput), *own.input_output, branch, Write::kStore);
+  ops.enqueue(CopyRowsOp{stream, normed});
+  ops.enqueue(MatmulOp{normed, *own.input_gate, scratch(kGates)});
+  ops.enqueue(PerLayerInputOp{scratch(kGates), scratch(kLookedUp), scratch(kProjected), index * input_width_,
+                              input_norm_.scale, input_norm_.epsilon, scratch(kInput)});
+  ops.enqueue(MatmulOp{scratch(kInput), *own.input_output, branch});
   add_branch(own.after_input, own.scalar);
 }
 
@@ -159,13 +158,13 @@ void GemmaWiring::add_experts(const Layers& layers, int index, Matrix stream, co
   const Matrix branch = memory.scratch[kBranch].first(stream.rows);
   const Matrix mixture = memory.scratch[kMixture].first(stream.rows);
   const Matrix routed = memory.scratch[kRouted].first(stream.rows);
-  ops.rms_norm(stream, own.before_router, routed, {});
-  ops.rms_norm(stream, own.before_experts, normed, {});
-  ops.run_teams(Clear{mixture}, Piece::count(mixture));
+  ops.enqueue(RmsNormOp{stream, own.before_router, routed});
+  ops.enqueue(RmsNormOp{stream, own.before_experts, normed});
+  ops.enqueue(ZeroOp{mixture});
   layers.mix_experts(index, {normed, routed}, batch, memory, mixture);
-  ops.rms_norm(branch, own.after_dense, branch, {});
-  ops.rms_norm(mixture, own.after_experts, mixture, {});
-  ops.run_teams(Blend{mixture, 1, branch, 1}, Piece::count(branch));
+  ops.enqueue(RmsNormOp{branch, own.after_dense, branch});
+  ops.enqueue(RmsNormOp{mixture, own.after_experts, mixture});
+  ops.enqueue(ScaleAddOp{mixture, 1, branch, 1});
 }
 
 std::size_t GemmaWiring::pass_bytes() const {
@@ -249,7 +248,7 @@ void read_gemma(const Fields& fields, int usual_window, int usual_input_width, M
         .inner = size_of(fields, "moe_intermediate_size", kMaxWidth / 64),
         .is_beside_mlp = true,
         .names = {.router = "router.proj", .experts = "experts.", .gains = "router.per_expert_scale"}};
-    config.experts.routing.chosen =
+    config.experts.routing.top_k =
         size_of(fields, "top_k_experts", std::min(config.experts.routing.experts, 64));
   }
 

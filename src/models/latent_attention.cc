@@ -4,7 +4,7 @@ namespace forerun {
 
 LatentMemory::LatentMemory(Arena& arena, DType activations, const LatentConfig& config, int max_rows,
                            int max_length) {
-  const LatentShape shape = config.shape;
+  const MlaShape shape = config.shape;
   const int items = shape.heads * max_rows;
   keys = arena.matrix(DType::kF32, max_rows, shape.rank + shape.rotated);
   narrow = arena.matrix(DType::kF32, max_rows, config.query_rank);

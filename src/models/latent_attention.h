@@ -46,7 +46,7 @@ struct LatentPass {
   const ContextSplit* split;  // null unless the batch is
   int rope;
 
-  LatentJob job(float scale, Matrix out) const {
+  MlaAttentionOp job(float scale, Matrix out) const {
     return {batch,           cells,   memory.queries.first(out.rows),
             scale,           out,     memory.selected,
             window,          nullptr, space.scratch,

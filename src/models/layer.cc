@@ -75,14 +75,13 @@ Layers::Layers(Backend& own, ModelConfig shape, Arena& vectors, Ranks* among)
 
 void Layers::map_to_windows(const Batch& batch, const Caches& caches, const LayerMemory& memory) const {
   if (memory.windowed.rows.size > 0)
-    backend->run(MapToWindows{batch, in_windows(batch, caches, memory)}, batch.rows.size * kNearKeys);
+    backend->enqueue(MapToWindowBlocksOp{batch, in_windows(batch, caches, memory)});
 }
 
 void Layers::fill_rotations(const Batch& batch, const LayerMemory& memory) const {
   for (std::size_t i = 0; i < frequencies.size(); ++i) {
     const auto fill = [&](DeviceSpan<Row> rows, Matrix out) {
-      backend->run(FillRotations{rows, frequencies[i], config.ropes[i].magnitude, out},
-                   rows.size * frequencies[i].size);
+      backend->enqueue(RopeTableOp{rows, frequencies[i], config.ropes[i].magnitude, out});
     };
     fill(batch.rows, memory.rotations[i]);
     if (const ContextSplit* split = memory.split_of(batch)) fill(split->all_rows(batch), split->rotations[i]);
@@ -103,16 +102,16 @@ void Layers::serve_idly(const LayerMemory& memory) const {
 }
 
 template <class Product>
-void Layers::add_up(const LayerMemory& memory, Matrix out, Write write, Product product) const {
+void Layers::all_reduce(const LayerMemory& memory, Matrix out, Write write, Product product) const {
   if (ranks == nullptr || ranks->layout().tp == 1) return product(out, write);
   product(memory.sums.part.first(out.rows), Write::kStore);
-  ranks->tensor().add_up(memory.sums, out, write);
+  ranks->tensor().all_reduce(memory.sums, out, write);
 }
 
 Matrix Layers::attention_input(int index, Matrix stream, const LayerMemory& memory, Matrix given) const {
   if (given.data != nullptr) return given;
   const Matrix normed = memory.normed.first(stream.rows);
-  backend->rms_norm(stream, weights[index].attention_norm, normed, {});
+  backend->enqueue(RmsNormOp{stream, weights[index].attention_norm, normed});
   return normed;
 }
 
@@ -123,15 +122,15 @@ void Layers::run(int index, Matrix stream, const Batch& batch, const Caches& cac
   const bool has_gain = config.gains.branches != 1;
   attend(index, attention_input(index, stream, memory, input), batch, batch, caches, memory,
          has_gain ? memory.branch.first(stream.rows) : stream, has_gain ? Write::kStore : Write::kAdd);
-  if (has_gain)
-    backend->run_teams(Blend{memory.branch, config.gains.branches, stream, 1}, Piece::count(stream));
+  if (has_gain) backend->enqueue(ScaleAddOp{memory.branch, config.gains.branches, stream, 1});
   const LayerWeights& layer = weights[index];
-  backend->rms_norm(stream, layer.mlp_norm, normed, {});
+  backend->enqueue(RmsNormOp{stream, layer.mlp_norm, normed});
   if (!layer.experts) return feed_forward(index, normed, memory, stream, Write::kAdd);
   mix_experts(index, {normed, normed}, batch, memory, stream);
   if (!layer.experts->has_shared()) return;
-  add_up(memory, stream, Write::kAdd,
-         [&](Matrix to, Write how) { layer.experts->run_shared(*backend, normed, memory.experts, to, how); });
+  all_reduce(memory, stream, Write::kAdd, [&](Matrix to, Write how) {
+    layer.experts->run_shared(*backend, normed, memory.experts, to, how);
+  });
 }
 
 void Layers::attend(int index, Matrix input, const Batch& batch, const Batch& seen, const Caches& caches,
@@ -139,13 +138,13 @@ void Layers::attend(int index, Matrix input, const Batch& batch, const Batch& se
   const LayerWeights& layer = weights[index];
   const auto [group, place] = layout.places[index];
   if (layer.recurrent) {
-    return add_up(memory, out, write, [&, place = place](Matrix to, Write how) {
+    return all_reduce(memory, out, write, [&, place = place](Matrix to, Write how) {
       layer.recurrent->run(*backend, input, batch, caches.recurrent, place, memory.recurrent, to, how);
     });
   }
   if (layer.latent) {
     store(index, input, batch, caches, memory);
-    return add_up(memory, out, write, [&](Matrix to, Write how) {
+    return all_reduce(memory, out, write, [&](Matrix to, Write how) {
       layer.latent->attend(latent_pass(index, seen, caches, memory), input, to, how);
     });
   }
@@ -156,30 +155,33 @@ void Layers::attend(int index, Matrix input, const Batch& batch, const Batch& se
   const Matrix attended = memory.attended[group].first(input.rows);
   KvLayer stored = kv;
   if (!own.has_kv) stored.heads.kv = 0;
-  backend->matmul(input, *layer.qkv, projected, Write::kStore);
-  backend->rotate_and_store(projected, rotary_of(index, memory), stored,
-                            own.expires ? in_windows(batch, caches, memory) : batch, queries);
+  backend->enqueue(MatmulOp{input, *layer.qkv, projected});
+  backend->enqueue(RopeAndStoreKvOp{projected, rotary_of(index, memory), stored,
+                                    own.expires ? in_windows(batch, caches, memory) : batch, queries});
   if (const ContextSplit* split = memory.split_of(batch); split != nullptr && own.has_kv) {
     stored.heads.queries = 0;
     Rotary rotary = rotary_of(index, memory);
     rotary.rotations = split->rotations[own.rope];
-    backend->rotate_and_store(split->gather(projected, attended.cols, 2 * kv.heads.kv * kv.heads.width),
-                              rotary, stored, {.rows = split->all_rows(batch)}, {});
+    backend->enqueue(
+        RopeAndStoreKvOp{split->gather(projected, attended.cols, 2 * kv.heads.kv * kv.heads.width),
+                         rotary,
+                         stored,
+                         {.rows = split->all_rows(batch)},
+                         {}});
   }
-  backend->attend(queries, kv, own.expires ? in_windows(seen, caches, memory) : seen, memory.attention,
-                  attended);
+  backend->enqueue(AttentionOp{queries, kv, own.expires ? in_windows(seen, caches, memory) : seen,
+                               memory.attention, attended});
   if (config.gates_attention)
-    backend->run_teams(GateBySigmoid{attended, projected, projected.cols - attended.cols, 1},
-                       Piece::count(attended));
-  add_up(memory, out, write,
-         [&](Matrix to, Write how) { backend->matmul(attended, *layer.output, to, how); });
+    backend->enqueue(SigmoidGateOp{attended, projected, projected.cols - attended.cols, 1});
+  all_reduce(memory, out, write,
+             [&](Matrix to, Write how) { backend->enqueue(MatmulOp{attended, *layer.output, to, how}); });
 }
 
 void Layers::feed_forward(int index, Matrix input, const LayerMemory& memory, Matrix out, Write write) const {
   const Matrix inner = memory.inner[config.layers[index].inner_factor - 1].first(input.rows);
-  backend->matmul(input, *weights[index].gate_up, inner, Write::kStore);
-  add_up(memory, out, write,
-         [&](Matrix to, Write how) { backend->matmul(inner, *weights[index].down, to, how); });
+  backend->enqueue(MatmulOp{input, *weights[index].gate_up, inner});
+  all_reduce(memory, out, write,
+             [&](Matrix to, Write how) { backend->enqueue(MatmulOp{inner, *weights[index].down, to, how}); });
 }
 
 void Layers::mix_experts(int index, ExpertInputs inputs, const Batch& batch, const LayerMemory& memory,
@@ -196,8 +198,8 @@ void Layers::store(int index, Matrix input, const Batch& batch, const Caches& ca
   KvLayer kv = kv_of(index, caches);
   kv.heads.queries = 0;
   const Matrix projected = memory.projected.first(input.rows).columns(0, weights[index].kv->cols);
-  backend->matmul(input, *weights[index].kv, projected, Write::kStore);
-  backend->rotate_and_store(projected, rotary_of(index, memory), kv, batch, memory.queries);
+  backend->enqueue(MatmulOp{input, *weights[index].kv, projected});
+  backend->enqueue(RopeAndStoreKvOp{projected, rotary_of(index, memory), kv, batch, memory.queries});
 }
 
 void Layers::commit(const Caches& caches, const Batch& batch, const LayerMemory& memory,
@@ -205,11 +207,11 @@ void Layers::commit(const Caches& caches, const Batch& batch, const LayerMemory&
   for (std::size_t i = 0; i < caches.kv.size(); ++i) {
     const KvCache cache = caches.kv[i];
     if (config.latent) {
-      backend->run_teams(
-          MoveLatents{batch, outcomes, cache.cells(0), cache.layer(0).block_size() * cache.blocks},
-          cache.layers * batch.runs.size);
+      backend->enqueue(MlaMoveKvOp{batch, outcomes, cache.cells(0), cache.layers,
+                                   cache.layer(0).block_size() * cache.blocks});
     } else {
-      backend->move_kv(cache, layout.groups[i].expires ? in_windows(batch, caches, memory) : batch, outcomes);
+      backend->enqueue(
+          MoveKvOp{cache, layout.groups[i].expires ? in_windows(batch, caches, memory) : batch, outcomes});
     }
   }
   if (layout.recurrent_layers > 0)

@@ -49,7 +49,7 @@ struct LayerMemory {
   LatentMemory latent;
   DeltaMemory recurrent;
   ExpertMemory experts;
-  SumMemory sums;
+  AllReduceScratch sums;
   std::optional<ContextSplit> context;
 
   const ContextSplit* split_of(const Batch& batch) const {
@@ -121,7 +121,7 @@ struct Layers {
  private:
   // Calls product(out, write) for this rank's part of the inputs, and adds up the ranks' results.
   template <class Product>
-  void add_up(const LayerMemory& memory, Matrix out, Write write, Product product) const;
+  void all_reduce(const LayerMemory& memory, Matrix out, Write write, Product product) const;
   LatentPass latent_pass(int index, const Batch& batch, const Caches& caches,
                          const LayerMemory& memory) const;
   KvLayer kv_of(int index, const Caches& caches) const;

@@ -25,9 +25,9 @@ bool same_values(const WeightSource& a, const WeightSource& b) {
 }
 
 ModelConfig with_cache(ModelConfig config, const ModelForm& form) {
-  if (form.kv_in_bytes && config.latent)
+  if (form.int8_kv && config.latent)
     fail("the model has latent attention, whose cache is kept in bf16 only; leave --kv-cache-dtype out");
-  config.heads.in_bytes |= form.kv_in_bytes;
+  config.heads.is_int8 |= form.int8_kv;
   // Under context parallelism, ranks store the keys of rows whose block tables they do not see.
   const bool frees =
       form.frees_windows && !config.latent && (form.ranks == nullptr || form.ranks->layout().cp == 1);
@@ -134,7 +134,7 @@ Activations Model::make_activations(Arena& arena, int max_rows, int max_logit_ro
 }
 
 void Model::forward(const Batch& whole, const Caches& caches, const Activations& memory,
-                    const Taps& taps) const {
+                    const AuxHiddenStates& taps) const {
   Backend& ops = backend();
   const std::optional<ContextSplit>& context = memory.layers.context;
   const bool splits = context && kind_ == Pass::Kind::kTarget && ranks()->round().has_prompts &&
@@ -146,15 +146,15 @@ void Model::forward(const Batch& whole, const Caches& caches, const Activations&
     for (int i = 0; i < std::ssize(taps.layers); ++i) {
       if (taps.layers[i] != layers) continue;
       const Matrix tap = taps.features.first(whole.rows.size).part(i, stream.cols);
-      split != nullptr ? split->restore(stream, tap) : ops.rms_norm(stream, {}, tap, {});
+      split != nullptr ? split->restore(stream, tap) : ops.enqueue(CopyRowsOp{stream, tap});
     }
   };
   layers_.begin_pass(kind_, batch);
   layers_.fill_rotations(batch, memory.layers);
   layers_.map_to_windows(batch, caches, memory.layers);
-  ops.embed(*embedding_, batch.rows, stream);
+  ops.enqueue(EmbedOp{*embedding_, batch.rows, stream});
   if (const float gain = config().gains.embedding; gain != 1)
-    ops.run_teams(Blend{stream, gain, stream, 0}, Piece::count(stream));
+    ops.enqueue(ScaleAddOp{stream, gain, stream, 0});
   tap_after(0);
   for (int i = 0; i < layers_.size(); ++i) {
     layers_.run(i, stream, batch, caches, memory.layers);
@@ -164,7 +164,7 @@ void Model::forward(const Batch& whole, const Caches& caches, const Activations&
   if (whole.logit_rows.size == 0) return;
   if (split != nullptr) split->restore(stream, memory.stream);
   const Matrix normed = memory.layers.normed.first(whole.logit_rows.size);
-  ops.rms_norm(memory.stream, final_norm_, normed, {.from = whole.logit_rows});
+  ops.enqueue(RmsNormOp{memory.stream, final_norm_, normed, {.from = whole.logit_rows}});
   predict(normed, memory);
 }
 
@@ -177,13 +177,11 @@ void Model::predict(Matrix normed, const Activations& memory) const {
   Backend& ops = backend();
   const Matrix logits = memory.logits.first(normed.rows);
   const Matrix own = splits_head() ? memory.own_logits.first(normed.rows) : logits;
-  ops.matmul(normed, *head_, own.columns(0, head_->cols), Write::kStore);
+  ops.enqueue(MatmulOp{normed, *head_, own.columns(0, head_->cols)});
   if (splits_head())
-    ops.run_teams(JoinGroups{ranks()->tensor().gather(own, memory.gathered_logits), logits},
-                  Piece::count(logits));
-  if (const float gain = config().gains.logits; gain != 1)
-    ops.run_teams(Blend{logits, gain, logits, 0}, Piece::count(logits));
-  if (config().logit_cap > 0) ops.run_teams(CapLogits{logits, config().logit_cap}, Piece::count(logits));
+    ops.enqueue(ConcatGroupsOp{ranks()->tensor().all_gather(own, memory.gathered_logits), logits});
+  if (const float gain = config().gains.logits; gain != 1) ops.enqueue(ScaleAddOp{logits, gain, logits, 0});
+  if (config().logit_cap > 0) ops.enqueue(SoftcapOp{logits, config().logit_cap});
 }
 
 }  // namespace forerun

@@ -4,8 +4,8 @@
 #include <optional>
 #include <vector>
 
-#include "models/layer.h"
 #include "checkpoint/tensors.h"
+#include "models/layer.h"
 
 namespace forerun {
 
@@ -23,7 +23,7 @@ struct Activations {
 
 // The residual streams that a drafter wants. Tap i is the stream after layers[i] layers, in part i of
 // `features`.
-struct Taps {
+struct AuxHiddenStates {
   std::vector<int> layers;
   Matrix features;
 };
@@ -35,7 +35,7 @@ struct ModelForm {
   const Model* original = nullptr;  // of a rounded copy, which drafts for it and shares its embeddings
   Ranks* ranks = nullptr;           // that share it
   std::optional<Precision> tables;  // of the embedding and the head, if not `precision`
-  bool kv_in_bytes = false;
+  bool int8_kv = false;
   bool frees_windows = false;  // only a target can, since the scheduler hands out those blocks
 };
 
@@ -79,7 +79,8 @@ class Model {
   }
 
   // Stores the rows' keys and values, and fills a row of memory.logits for each of batch.logit_rows.
-  void forward(const Batch& batch, const Caches& caches, const Activations& memory, const Taps& taps) const;
+  void forward(const Batch& batch, const Caches& caches, const Activations& memory,
+               const AuxHiddenStates& taps) const;
   // In place of that, for the sake of other replicas. A drafter's pass has begun already.
   void serve_idly(const Activations& memory) const;
 

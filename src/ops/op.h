@@ -2,31 +2,83 @@
 
 #include <variant>
 
+#include "ops/interop/cache.h"
+#include "ops/interop/drafting.h"
+#include "ops/interop/sampling.h"
+#include "ops/interop/trees.h"
+#include "ops/interop/verify.h"
+#include "ops/layer/attention.h"
+#include "ops/layer/context_parallel.h"
+#include "ops/layer/delta_net.h"
+#include "ops/layer/delta_rule.h"
+#include "ops/layer/dense.h"
+#include "ops/layer/elementwise.h"
+#include "ops/layer/gating.h"
+#include "ops/layer/indexer.h"
+#include "ops/layer/mla.h"
+#include "ops/layer/moe.h"
+#include "ops/layer/moe_dispatch.h"
+#include "ops/layer/window_mla.h"
+#include "ops/speculate/accept.h"
+#include "ops/speculate/accepted_rows.h"
 #include "ops/speculate/assistant.h"
 #include "ops/speculate/block_draft.h"
-#include "ops/speculate/accepted_rows.h"
-#include "ops/speculate/accept.h"
-#include "ops/layer/context_parallel.h"
-#include "ops/layer/moe_dispatch.h"
-#include "ops/layer/gating.h"
-#include "ops/speculate/expand_tree.h"
-#include "ops/speculate/unread_tokens.h"
 #include "ops/speculate/build_batch.h"
+#include "ops/speculate/draft_top_k.h"
+#include "ops/speculate/expand_tree.h"
+#include "ops/speculate/logprobs.h"
+#include "ops/speculate/lookup.h"
 #include "ops/speculate/mask_batch.h"
-#include "ops/layer/delta_net.h"
+#include "ops/speculate/sample.h"
 #include "ops/speculate/scripted_draft.h"
+#include "ops/speculate/trim_trees.h"
+#include "ops/speculate/unread_tokens.h"
 
+// An op is a struct of views, which Backend::enqueue() runs. There are two kinds:
+// - A kernel op has only data. Every back end implements it, the reference included, and tests/backend/
+// checks
+//   each against the reference. The build fails if an implementation or the conformance cases are missing.
+// - A portable op carries its own body, which a CPU loops over and a GPU launches for each of its items().
 namespace forerun {
 
-// Bookkeeping, written once: a CPU loops over a rule's operator(), and a GPU launches it. A rule that
-// takes a team is called once, with the count.
-using Rule =
-    std::variant<GrantBlock, PlantRoot, SizeRun, PlaceRuns, LayOutRow, FillRotations, Commit, GrowFromScript,
-                 StartGrowth, SizeCatchUp, TraceCatchUp, LayOutMasks, SizeLag, CloseLag, LayOutBlock,
-                 TraceBlock, Convolve, MixMarkov, GroupByExpert, MaskOldRows, KeepOwnChoices, SplitRuns,
-                 SplitRows, MapToWindows, LinkLevel, ScaleChoices, LayOutAtRoot>;
+// clang-format off
+using Op = std::variant<
+    // Kernel ops.
+    EmbedOp, RmsNormOp, CopyRowsOp, MatmulOp, RopeAndStoreKvOp, AttentionOp, MoveKvOp, MlaAttentionOp,
+    IndexerTopKOp, MoeRouteOp, DeltaRuleOp, LookupOp, DraftTopKOp, ExpandTreeOp, TrimTreesOp, SampleOp,
+    LogprobsOp,
+    // Portable ops of layers.
+    ScaleAddOp, ZeroOp, ZeroFirstPositionOp, SigmoidGateOp, SoftcapOp, PerLayerInputOp, RopeTableOp,
+    MapToWindowBlocksOp, MlaStoreOp, MlaSplitQueryOp, MlaMoveKvOp, ConcatGroupsOp, IndexerRopeOp,
+    WindowMlaStoreOp, WindowMlaQueryOp, InverseRopeOp, CausalConvOp, UpdateConvStateOp, GatedRmsNormOp,
+    CopyStateOp, RouterTopKOp, SortByExpertOp, MoePermuteOp, MoeCombineOp, ScaleRoutingWeightsOp,
+    // Of parallelism.
+    SumPartsOp, DispatchLayoutOp, DispatchPackOp, KeepLocalExpertsOp, ZigzagRunsOp, ZigzagRowsOp, CopyColumnsOp,
+    // Of a round.
+    AssignBlocksOp, InitTreesOp, CountRowsOp, PlaceRowsOp, BuildBatchOp, AcceptTokensOp,
+    // Of drafters.
+    StartExpansionOp, CountAcceptedRowsOp, MapAcceptedRowsOp, BuildMaskBatchOp, CountUnreadTokensOp,
+    MarkTokensReadOp, LinkLevelOp, BuildBlockBatchOp, MapBlockRowsOp, MaskOldRowsOp, BlockConvOp, MarkovMixOp,
+    BuildRootBatchOp, ScatterClusterLogitsOp, ScriptedDraftOp,
+    // Of forerun.ops, on other engines' layouts.
+    interop::LayOutTreesOp, interop::LayOutLevelOp, interop::PackSlotsOp, interop::CatchUpOp,
+    interop::DropRejectedOp, interop::PadRejectedOp, interop::VerifyOp, interop::TruncateOp,
+    interop::SampleKeyedOp, interop::RejectChainsOp, interop::CommitCellsOp,
+    interop::CompactCacheOp<interop::WideUnit>, interop::CompactCacheOp<char>, interop::PlanBatchOp,
+    interop::NoteOutcomesOp>;
+// clang-format on
 
-template <class Step>
-concept TeamRule = requires(const Step& step, SoloTeam& team) { step(team, 0); };
+// The signature of a portable op's body tells how it is run: by one thread for each item, by a team of
+// threads for each item (see team.h), or as interop/items.h describes.
+template <class T>
+concept PerThreadOp = requires(const T& op) { op(0); };
+template <class T>
+concept PerTeamOp = requires(const T& op, SoloTeam& team) { op(team, 0); };
+template <class T>
+concept InteropOp = interop::ScansVocabulary<T> ||
+                    requires(const T& op, SoloTeam& team, interop::Item item) { op(team, item); };
+
+template <class T>
+concept PortableOp = PerThreadOp<T> || PerTeamOp<T> || InteropOp<T>;
 
 }  // namespace forerun

@@ -4,12 +4,12 @@
 #include <functional>
 #include <vector>
 
+#include "base/bf16.h"
+#include "base/views.h"
 #include "ops/codes.h"
 #include "ops/gate.h"
 #include "ops/lora.h"
 #include "ops/precision.h"
-#include "base/bf16.h"
-#include "base/views.h"
 #include "state/sequences.h"
 
 // What the ops of a back end take, beside matrices and batches.
@@ -133,7 +133,7 @@ struct Heads {
   int kv = 0;
   int width = 0;
   int stride = 0;  // Backend::head_stride(): in the cache and in rotated queries, zeros follow each head
-  bool in_bytes = false;  // the cache has int8 in place of bf16, with a scale for each key and each value
+  bool is_int8 = false;  // the cache has int8 in place of bf16, with a scale for each key and each value
 
   bool operator==(const Heads&) const = default;
 
@@ -161,7 +161,7 @@ struct KvLayer {
   const float* sinks = nullptr;  // for each query head, the score of one more key, whose value is zero
 
   HOST_DEVICE int tile_size() const {
-    return kBlockTokens * (heads.in_bytes ? heads.stride / 2 + 2 : heads.stride);
+    return kBlockTokens * (heads.is_int8 ? heads.stride / 2 + 2 : heads.stride);
   }
   HOST_DEVICE std::int64_t block_size() const { return std::int64_t{2} * heads.kv * tile_size(); }
   HOST_DEVICE Bf16* keys(int block, int head) const {

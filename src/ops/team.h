@@ -55,12 +55,15 @@ struct SoloTeam {
 };
 
 // On a GPU, such a step reads the batch and its weights while the ops before it still run.
-template <class Step>
-concept ReadsAhead = Step::kReadsAhead;
+template <class T>
+concept ReadsAhead = T::kReadsAhead;
 
 // Its items are no wider than a head, so a smaller team serves.
-template <class Step>
-concept ByHead = Step::kByHead;
+template <class T>
+concept ByHead = T::kByHead;
+// `forerun bench --profile` counts such an op as bookkeeping, and not with the layers.
+template <class T>
+concept IsBookkeeping = T::kIsBookkeeping;
 
 // A member's part of `count` items, when each takes consecutive ones.
 struct Share {

@@ -4,8 +4,8 @@
 #include <string>
 
 #include "backend/backend.h"
-#include "python/bindings.h"
 #include "ops/interop/sampling.h"
+#include "python/bindings.h"
 
 namespace forerun::python {
 
@@ -38,15 +38,15 @@ class Argument {
     return {elements<T>(1), size(0)};
   }
   template <class T>
-  operator ops::Grid<T>() const {
+  operator interop::Grid<T>() const {
     return {elements<T>(2), size(0), size(1)};
   }
   template <class T>
-  operator ops::Grids<T>() const {
+  operator interop::Grids<T>() const {
     return {elements<T>(3), size(0), size(1), size(2)};
   }
   template <class T>
-  operator ops::PerRow<T>() const {
+  operator interop::PerRow<T>() const {
     return {{elements<T>(1), size(0)}, static_cast<T>(number_)};
   }
 

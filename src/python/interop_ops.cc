@@ -1,86 +1,96 @@
 // The ops that are one rule each.
+#include "ops/op.h"
 #include "python/arguments.h"
-#include "ops/interop/interop.h"
 
 namespace forerun::python {
 namespace {
 
-ops::Paging paging_in(const Arguments& a) {
+interop::Paging paging_in(const Arguments& a) {
   return {a["lengths"], a["block_table"], a["block_size"].integer()};
 }
 
-ops::TargetRows target_in(const Arguments& a) {
+interop::TargetRows target_in(const Arguments& a) {
   return {{a["target_starts"], a["target_tokens"].size(0)}, a["target_tokens"], a["next_tokens"]};
 }
 
-ops::VerifiedChains chains_in(const Arguments& a) { return {target_in(a), a["draft_ends"], a["counts"]}; }
-ops::KeptRows kept_in(const Arguments& a) { return {a["rows"], a["tokens"], a["starts"], a["last_rows"]}; }
-
-ops::Rule tree_layout(const Arguments& a) {
-  return {ops::LayOutTrees{a["paths"], a["masks"], a["offsets"], a["parents"], a["leaves"], a["children"],
-                           a["sizes"]}};
+interop::VerifiedChains chains_in(const Arguments& a) { return {target_in(a), a["draft_ends"], a["counts"]}; }
+interop::KeptRows kept_in(const Arguments& a) {
+  return {a["rows"], a["tokens"], a["starts"], a["last_rows"]};
 }
 
-ops::Rule level_inputs(const Arguments& a) {
-  return {ops::LayOutLevel{a["paths"], a["drafts"], a["level"].integer(), a["nodes"], a["tokens"],
-                           a["parents"], a["offsets"], a["masks"], a["sizes"]}};
+Op tree_layout(const Arguments& a) {
+  return interop::LayOutTreesOp{a["paths"],  a["masks"],    a["offsets"], a["parents"],
+                                a["leaves"], a["children"], a["sizes"]};
 }
 
-ops::Rule pack_slots(const Arguments& a) {
-  return {ops::PackSlots{a["table"], a["sizes"], a["slots"], a["fill"].integer(), a["packed"], a["starts"]}};
+Op level_inputs(const Arguments& a) {
+  return interop::LayOutLevelOp{a["paths"],   a["drafts"],  a["level"].integer(), a["nodes"], a["tokens"],
+                                a["parents"], a["offsets"], a["masks"],           a["sizes"]};
 }
 
-ops::Rule catch_up_inputs(const Arguments& a) {
-  return {ops::CatchUp{target_in(a), a["is_prompt"], a["path"], a["counts"], paging_in(a), kept_in(a),
-                       a["positions"], a["slots"]}};
+Op pack_slots(const Arguments& a) {
+  return interop::PackSlotsOp{a["table"],          a["sizes"],  a["slots"],
+                              a["fill"].integer(), a["packed"], a["starts"]};
 }
 
-ops::Rule drop_rejected(const Arguments& a) { return {ops::DropRejected{chains_in(a), kept_in(a)}}; }
-ops::Rule pad_rejected(const Arguments& a) {
-  return {ops::PadRejected{chains_in(a), a["tokens"], a["last_rows"]}};
+Op catch_up_inputs(const Arguments& a) {
+  return interop::CatchUpOp{target_in(a), a["is_prompt"], a["path"],      a["counts"],
+                            paging_in(a), kept_in(a),     a["positions"], a["slots"]};
 }
 
-ops::Rule verify(const Arguments& a) {
-  return {ops::Verify{a["drafts"], a["parents"], a["draft_counts"], a["targets"], a["tokens"], a["path"],
-                      a["counts"]}};
+Op drop_rejected(const Arguments& a) { return interop::DropRejectedOp{chains_in(a), kept_in(a)}; }
+Op pad_rejected(const Arguments& a) {
+  return interop::PadRejectedOp{chains_in(a), a["tokens"], a["last_rows"]};
 }
 
-ops::Rule truncate(const Arguments& a) {
-  return {ops::Truncate{a["tokens"], a["emitted"], a["room"], a["eos_tokens"], a["ignore_eos"],
-                        a["stop_tokens"], a["counts"], a["finish"]}};
+Op verify(const Arguments& a) {
+  return interop::VerifyOp{a["drafts"], a["parents"], a["draft_counts"], a["targets"],
+                           a["tokens"], a["path"],    a["counts"]};
 }
 
-ops::Rule sample_keyed(const Arguments& a) {
-  return {ops::SampleKeyed{a["logits"].matrix(), a["seeds"], a["positions"], a["temperature"], a["top_k"],
-                           a["top_p"], a["min_p"], a["tokens"], a["logprobs"]}};
+Op truncate(const Arguments& a) {
+  return interop::TruncateOp{a["tokens"],     a["emitted"],     a["room"],   a["eos_tokens"],
+                             a["ignore_eos"], a["stop_tokens"], a["counts"], a["finish"]};
 }
 
-ops::Rule reject_chain(const Arguments& a) {
-  return {ops::RejectChains{a["drafts"], a["draft_counts"], a["target_probs"].matrix(),
-                            a["draft_probs"].matrix(), a["seeds"], a["positions"], a["tokens"], a["path"],
-                            a["counts"]}};
+Op sample_keyed(const Arguments& a) {
+  return interop::SampleKeyedOp{a["logits"].matrix(), a["seeds"],  a["positions"],
+                                a["temperature"],     a["top_k"],  a["top_p"],
+                                a["min_p"],           a["tokens"], a["logprobs"]};
 }
 
-ops::Rule commit_slots(const Arguments& a) {
-  return {ops::CommitCells{paging_in(a), a["counts"], a["positions"], a["slots"]}};
+Op reject_chain(const Arguments& a) {
+  return interop::RejectChainsOp{a["drafts"],
+                                 a["draft_counts"],
+                                 a["target_probs"].matrix(),
+                                 a["draft_probs"].matrix(),
+                                 a["seeds"],
+                                 a["positions"],
+                                 a["tokens"],
+                                 a["path"],
+                                 a["counts"]};
 }
 
-ops::Rule compact_kv(const Arguments& a) {
+Op commit_slots(const Arguments& a) {
+  return interop::CommitCellsOp{paging_in(a), a["counts"], a["positions"], a["slots"]};
+}
+
+Op compact_kv(const Arguments& a) {
   const Argument& bytes = a["cache"];
-  const ops::ForeignCache cache{
+  const interop::ForeignCache cache{
       bytes.data<char>(), bytes.size(0),
       bytes.size(1),      bytes.size(3),
       bytes.size(4),      {bytes.stride(0), bytes.stride(1), bytes.stride(2), bytes.stride(3)}};
   std::uintptr_t all = reinterpret_cast<std::uintptr_t>(cache.data) | cache.head_bytes;
   for (const std::int64_t stride : cache.strides) all |= stride;
-  if (all % sizeof(ops::WideUnit) == 0)
-    return {ops::CompactCache<ops::WideUnit>{cache, paging_in(a), a["path"], a["counts"]}};
-  return {ops::CompactCache<char>{cache, paging_in(a), a["path"], a["counts"]}};
+  if (all % sizeof(interop::WideUnit) == 0)
+    return interop::CompactCacheOp<interop::WideUnit>{cache, paging_in(a), a["path"], a["counts"]};
+  return interop::CompactCacheOp<char>{cache, paging_in(a), a["path"], a["counts"]};
 }
 
-template <ops::Rule (*Make)(const Arguments&)>
+template <Op (*Make)(const Arguments&)>
 void run_rule(Backend& backend, const Arguments& arguments) {
-  backend.run_op(Make(arguments));
+  backend.enqueue(Make(arguments));
 }
 
 }  // namespace

@@ -1,16 +1,17 @@
 // The ops that are the engine's own kernels.
+#include "ops/op.h"
 #include "python/arguments.h"
-#include "ops/interop/interop.h"
 
 namespace forerun::python {
 namespace {
 
 void linear(Backend& backend, const Arguments& a) {
-  backend.matmul(a["x"].matrix(), a["weight"].weight(), a["out"].matrix(), Write::kStore);
+  backend.enqueue(MatmulOp{a["x"].matrix(), a["weight"].weight(), a["out"].matrix()});
 }
 
 void rms_norm(Backend& backend, const Arguments& a) {
-  backend.rms_norm(a["x"].matrix(), {a["weight"].data<float>(), a["eps"].real()}, a["out"].matrix(), {});
+  backend.enqueue(
+      RmsNormOp{a["x"].matrix(), {a["weight"].data<float>(), a["eps"].real()}, a["out"].matrix()});
 }
 
 // Python allocates these structs as rows of bytes.
@@ -21,7 +22,7 @@ DeviceSpan<T> structs_in(const Argument& bytes) {
 }
 
 Batch batch_in(const Arguments& a) {
-  return {.runs = structs_in<Run>(a["runs"]),
+  return {.runs = structs_in<SequenceRows>(a["runs"]),
           .rows = structs_in<Row>(a["rows"]),
           .near_cells = {a["near_cells"].data<int>(), kNearKeys},
           .blocks = {a["block_table"].data<int>(), a["block_table"].size(1)}};
@@ -37,12 +38,12 @@ KvCache cache_in(const Arguments& a) {
 
 void plan(Backend& backend, const Arguments& a) {
   const Batch batch = batch_in(a);
-  backend.run_op({ops::PlanBatch{{a["starts"], batch.rows.size},
-                                 {a["lengths"], a["block_table"], kBlockTokens},
-                                 a["is_prompt"],
-                                 a["parents"],
-                                 a["offsets"],
-                                 batch}});
+  backend.enqueue(interop::PlanBatchOp{{a["starts"], batch.rows.size},
+                                       {a["lengths"], a["block_table"], kBlockTokens},
+                                       a["is_prompt"],
+                                       a["parents"],
+                                       a["offsets"],
+                                       batch});
 }
 
 void store(Backend& backend, const Arguments& a) {
@@ -50,21 +51,23 @@ void store(Backend& backend, const Arguments& a) {
   const Matrix no_turn{a["no_turn"].data<float>(), DType::kF32, projected.rows, a["width"].integer(), 0};
   KvLayer layer = cache_in(a).layer(a["layer"].integer());
   layer.heads.queries = 0;
-  backend.rotate_and_store(projected, {no_turn}, layer, batch_in(a), {});
+  backend.enqueue(RopeAndStoreKvOp{projected, {no_turn}, layer, batch_in(a), {}});
 }
 
 void attend(Backend& backend, const Arguments& a) {
   const Batch batch = batch_in(a);
-  backend.attend(a["queries"].matrix(), cache_in(a).layer(a["layer"].integer(), a["window"].integer()), batch,
-                 {batch.rows.size, batch.blocks.width * kBlockTokens, a["scratch"].data<char>()},
-                 a["out"].matrix());
+  backend.enqueue(AttentionOp{a["queries"].matrix(),
+                              cache_in(a).layer(a["layer"].integer(), a["window"].integer()),
+                              batch,
+                              {batch.rows.size, batch.blocks.width * kBlockTokens, a["scratch"].data<char>()},
+                              a["out"].matrix()});
 }
 
 void commit(Backend& backend, const Arguments& a) {
   const Batch batch = batch_in(a);
   const DeviceSpan<Outcome> outcomes = structs_in<Outcome>(a["outcomes"]);
-  backend.run_op({ops::NoteOutcomes{batch.runs, a["path"], a["counts"], outcomes}});
-  backend.move_kv(cache_in(a), batch, outcomes);
+  backend.enqueue(interop::NoteOutcomesOp{batch.runs, a["path"], a["counts"], outcomes});
+  backend.enqueue(MoveKvOp{cache_in(a), batch, outcomes});
 }
 
 }  // namespace

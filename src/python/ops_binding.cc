@@ -77,7 +77,7 @@ void bind_ops(py::module_& module) {
                                     {"NEAR_KEYS", kNearKeys},
                                     {"MAX_NODES", kMaxNodes},
                                     {"MAX_VOCABULARY", 1 << kTokenBits},
-                                    {"RUN_BYTES", sizeof(Run)},
+                                    {"RUN_BYTES", sizeof(SequenceRows)},
                                     {"ROW_BYTES", sizeof(Row)},
                                     {"OUTCOME_BYTES", sizeof(Outcome)}}) {
     module.attr(name) = value;

@@ -14,7 +14,7 @@ namespace forerun {
 // What one round gave one job.
 struct Progress {
   JobId id;
-  std::vector<Pick> picks;  // all but the last were drafted
+  std::vector<SampledToken> samples;  // all but the last were drafted
   DraftCounts drafts;
   Finish finish;
   std::vector<Score> scores;      // for each pick, in a round that has any
@@ -40,12 +40,13 @@ struct StepReport {
 };
 
 // The request loop, in tokens. On a queued back end it keeps a round in flight while it plans the next.
-class Generator {
+class EngineCore {
  public:
   // The model and the drafter, which may be null, must outlive it.
-  Generator(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens, Drafter* drafter);
+  EngineCore(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens,
+             Drafter* drafter);
 
-  JobId add(Job job, std::unique_ptr<Constraint> constraint = nullptr);
+  JobId add(TokenizedRequest job, std::unique_ptr<Constraint> constraint = nullptr);
   void cancel(JobId id);
   void limit_nodes(int nodes);
   StepReport step();
@@ -55,7 +56,7 @@ class Generator {
   int unfinished() const { return total(&Scheduler::unfinished); }
   int total(int (Scheduler::*count)() const) const;  // over the replicas
   int replicas() const { return replicas_.size(); }
-  const Rounds& rounds() const { return replicas_.own(); }
+  const ModelRunner& rounds() const { return replicas_.own(); }
 
  private:
   // The host's side of a replica.
@@ -66,7 +67,7 @@ class Generator {
   using Plans = std::vector<StepPlan>;  // by replica
 
   Scheduler& scheduler_of(JobId id) { return planners_[id % planners_.size()].scheduler; }
-  Guide* guide_of(int replica, const StepPlan& plan, int turn);
+  GrammarState* grammar_of(int replica, const StepPlan& plan, int seq);
   void mask(int replica, const StepPlan& plan);
   void hear_oldest(StepReport& report);
   void hear(int replica, const StepPlan& plan, StepReport& report);
@@ -76,7 +77,7 @@ class Generator {
   std::deque<Planner> planners_;
   std::size_t lookahead_;
   std::deque<Plans> in_flight_;
-  std::map<JobId, Guide> guides_;
+  std::map<JobId, GrammarState> grammars_;
   std::vector<std::uint32_t> masks_;
 };
 

@@ -35,7 +35,7 @@ void visit_legal(Constraint& constraint, const DraftTree& tree, int node, const 
 
 // Counts the action's time. If it throws, this job alone fails, at the end of the round.
 template <class Action>
-void Guide::run(const Action& action) {
+void GrammarState::run(const Action& action) {
   if (is_broken_) return;
   seconds_ -= thread_seconds();
   try {
@@ -46,13 +46,13 @@ void Guide::run(const Action& action) {
   seconds_ += thread_seconds();
 }
 
-void Guide::fill_masks(const DraftTree& tree, std::span<std::uint32_t> masks) {
+void GrammarState::fill_masks(const DraftTree& tree, std::span<std::uint32_t> masks) {
   const std::size_t words = masks.size() / tree.size;
   const auto fill = [&](int node) { constraint_->allow(masks.subspan(node * words, words)); };
   run([&] { visit_legal(*constraint_, tree, 0, fill); });
 }
 
-void Guide::prune(DraftTree& tree) {
+void GrammarState::prune(DraftTree& tree) {
   const DraftTree old = tree;
   std::array<bool, kMaxNodes> is_legal{};
   run([&] { visit_legal(*constraint_, old, 0, [&](int node) { is_legal[node] = true; }); });
@@ -61,21 +61,21 @@ void Guide::prune(DraftTree& tree) {
   for (int node = 1; node < old.size; ++node) {
     if (is_legal[node])
       renamed[node] =
-          tree.add_child(renamed[old.parent[node]], old.token[node], old.score[node], old.clues[node]);
+          tree.add_child(renamed[old.parent[node]], old.token[node], old.score[node], old.confidence[node]);
   }
 }
 
-bool Guide::follow(Progress& progress) {
+bool GrammarState::follow(Progress& progress) {
   run([&] {
-    for (std::size_t i = 0; i < progress.picks.size(); ++i) {
-      if (constraint_->accept(progress.picks[i].token)) continue;
-      progress.picks.resize(i + 1);
+    for (std::size_t i = 0; i < progress.samples.size(); ++i) {
+      if (constraint_->accept(progress.samples[i].token)) continue;
+      progress.samples.resize(i + 1);
       progress.failure = "no token of the model can continue the grammar; check that some text satisfies it";
     }
     if (progress.finish == Finish::kLength && constraint_->is_closed()) progress.finish = Finish::kClosed;
   });
   if (is_broken_) {
-    progress.picks.resize(1);  // none of them was checked
+    progress.samples.resize(1);  // none of them was checked
     progress.failure = "the grammar takes too much time or memory; make it less ambiguous";
   }
   overtime_ = std::max(overtime_ + seconds_ - kRoundSeconds, 0.0);

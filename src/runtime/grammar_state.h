@@ -12,9 +12,9 @@ namespace forerun {
 struct Progress;
 
 // Takes one job's trees and tokens through its grammar. All jobs wait for that, so it also watches the time.
-class Guide {
+class GrammarState {
  public:
-  explicit Guide(std::unique_ptr<Constraint> constraint) : constraint_(std::move(constraint)) {}
+  explicit GrammarState(std::unique_ptr<Constraint> constraint) : constraint_(std::move(constraint)) {}
 
   // Drops the drafts that the grammar forbids.
   void prune(DraftTree& tree);

@@ -15,7 +15,7 @@ enum Stage { kDraft, kForward, kFinish };
 RoundSizes sizes_of(const Limits& limits) {
   const int tree_rows = bucket(limits.max_tree_rows());
   return {.slots = limits.max_batch,
-          .turns = bucket(limits.max_batch),
+          .seqs = bucket(limits.max_batch),
           .rows = tree_rows + limits.prompt_chunk,
           .logit_rows = tree_rows + limits.prompt_logit_rows(),
           .max_length = limits.max_length,
@@ -26,7 +26,7 @@ RoundMemory::RoundMemory(Arena& arena, const Model& model, const Limits& limits,
                          const std::vector<Token>& eos_tokens)
     : activations(model.make_activations(arena, sizes_of(limits).rows, sizes_of(limits).logit_rows,
                                          limits.max_length)) {
-  const auto [slots, max_turns, max_rows, logit_rows, max_length, blocks] = sizes_of(limits);
+  const auto [slots, max_seqs, max_rows, logit_rows, max_length, blocks] = sizes_of(limits);
   sequences = {.slots = arena.span<Sequence>(slots),
                .tokens = arena.table<Token>(slots, limits.max_length),
                .blocks = arena.table<int>(slots, limits.blocks_per_sequence()),
@@ -37,10 +37,10 @@ RoundMemory::RoundMemory(Arena& arena, const Model& model, const Limits& limits,
                .ngrams = arena.table<std::uint32_t>(
                    slots, limits.drafts.max_nodes > 1 ? ngram_buckets(limits.max_length) : 0)};
   grants = arena.span<BlockGrant>(limits.blocks);
-  turns = arena.span<Turn>(max_turns);
-  trees = arena.span<DraftTree>(max_turns);
-  steering = arena.span<Steering>(1);
-  batch = {.runs = arena.span<Run>(max_turns),
+  seqs = arena.span<SequencePlan>(max_seqs);
+  trees = arena.span<DraftTree>(max_seqs);
+  control = arena.span<DraftControl>(1);
+  batch = {.runs = arena.span<SequenceRows>(max_seqs),
            .rows = arena.span<Row>(max_rows),
            .near_cells = arena.table<int>(max_rows, kNearKeys),
            .logit_rows = arena.span<int>(logit_rows),
@@ -51,23 +51,23 @@ RoundMemory::RoundMemory(Arena& arena, const Model& model, const Limits& limits,
   caches =
       model.make_caches(arena, {limits.blocks, slots, limits.blocks_per_sequence(),
                                 limits.window_blocks(model.config().expiring_window()), limits.snapshots});
-  picks = arena.span<Pick>(logit_rows);
-  pick_scratch = arena.raw(model.backend().pick_scratch_bytes(model.config().vocabulary));
+  samples = arena.span<SampledToken>(logit_rows);
+  sample_scratch = arena.raw(model.backend().sample_scratch_bytes(model.config().vocabulary));
   masks = arena.table<std::uint32_t>(logit_rows, ceil_div(model.config().vocabulary, 32));
-  outcomes = arena.span<Outcome>(max_turns);
+  outcomes = arena.span<Outcome>(max_seqs);
   scores = arena.span<Score>(logit_rows);
 }
 
-Rounds::Rounds(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens,
-               Drafter* drafter)
+ModelRunner::ModelRunner(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens,
+                         Drafter* drafter)
     : model_(model),
       backend_(model.backend()),
       drafter_(drafter),
-      taps_(drafter != nullptr ? drafter->taps() : Taps()),
+      taps_(drafter != nullptr ? drafter->taps() : AuxHiddenStates()),
       max_tree_rows_(limits.max_tree_rows()),
       arena_(backend_),
       memory_(arena_, model, limits, eos_tokens),
-      runs_to_mask_(backend_.allocate_download_target(sizeof(Run) * limits.max_batch)),
+      runs_to_mask_(backend_.allocate_download_target(sizeof(SequenceRows) * limits.max_batch)),
       trees_to_mask_(backend_.allocate_download_target(sizeof(DraftTree) * limits.max_batch)),
       layout_arrived_(backend_.make_fence()) {
   for (Landing& landing : landings_) {
@@ -78,7 +78,7 @@ Rounds::Rounds(const Model& model, const Limits& limits, const std::vector<Token
 }
 
 template <class Enqueue>
-void Rounds::replay(GraphKey key, Enqueue enqueue_stage) {
+void ModelRunner::replay(GraphKey key, Enqueue enqueue_stage) {
   if (!captures_) return enqueue_stage();
   // Requests that bring trees of their own could otherwise add graphs without end.
   if (key[0] == kDraft && !graphs_.contains(key)) {
@@ -94,20 +94,20 @@ void Rounds::replay(GraphKey key, Enqueue enqueue_stage) {
 }
 
 template <class T>
-std::span<const T> Rounds::download(const Memory& target, DeviceSpan<T> source, int count) {
+std::span<const T> ModelRunner::download(const Memory& target, DeviceSpan<T> source, int count) {
   if (count > 0) backend_.download(target.get(), source.data, sizeof(T) * count);
   return {static_cast<const T*>(target.get()), static_cast<std::size_t>(count)};
 }
 
-void Rounds::start(const StepPlan& plan, const std::function<void(std::span<DraftTree>)>& prune) {
+void ModelRunner::start(const StepPlan& plan, const std::function<void(std::span<DraftTree>)>& prune) {
   if (Ranks* ranks = model_.ranks()) {
     ranks->begin_round({plan.has_prompts, max_tree_rows_, [this] { drafter_->serve_idly(); }});
-    if (plan.turns.empty()) return model_.serve_idly(memory_.activations);
-    const int most_rows = std::max(bucket(plan.max_rows), bucket(plan.trees.neural_turns) * plan.trees.width);
+    if (plan.seqs.empty()) return model_.serve_idly(memory_.activations);
+    const int most_rows = std::max(bucket(plan.max_rows), bucket(plan.trees.neural_seqs) * plan.trees.width);
     // Assume W4A8 if the model has such experts or a drafter might. It is the format most likely to use
     // all-to-all, which cannot be captured.
     const ExpertFormat format =
-        plan.trees.neural_turns > 0 || model_.has_w4a8_experts() ? ExpertFormat::kW4A8 : ExpertFormat::kOther;
+        plan.trees.neural_seqs > 0 || model_.has_w4a8_experts() ? ExpertFormat::kW4A8 : ExpertFormat::kOther;
     captures_ = ranks->can_capture(
         most_rows, model_.config().expert_parameters() > 0 ? std::optional(format) : std::nullopt);
   }
@@ -115,97 +115,97 @@ void Rounds::start(const StepPlan& plan, const std::function<void(std::span<Draf
   if (enqueued_ == collected_) first_typical_ = std::max(first_typical_, enqueued_ + 1);
   since_start_ = {};
   // Postponed rows must be stored before the drafter reads them, and before their blocks change hands.
-  postpones_ = drafter_ != nullptr && drafter_->can_postpone() && plan.trees.neural_turns == 0 &&
-               !plan.has_prompts && std::ranges::is_permutation(plan.tickets, tickets_);
-  tickets_ = plan.tickets;
+  postpones_ = drafter_ != nullptr && drafter_->can_postpone() && plan.trees.neural_seqs == 0 &&
+               !plan.has_prompts && std::ranges::is_permutation(plan.admission_ids, admission_ids_);
+  admission_ids_ = plan.admission_ids;
   if (drafter_ != nullptr && !postpones_) drafter_->settle();
   is_replayed(plan) ? replay_draft(plan) : run_draft(plan, prune);
   if (plan.has_masks) {
-    const auto turns = static_cast<int>(plan.turns.size());
-    layout_ = {download(runs_to_mask_, memory_.batch.runs, turns),
-               download(trees_to_mask_, memory_.trees, turns)};
+    const auto seqs = static_cast<int>(plan.seqs.size());
+    layout_ = {download(runs_to_mask_, memory_.batch.runs, seqs),
+               download(trees_to_mask_, memory_.trees, seqs)};
     layout_arrived_->record();
   }
   if (!is_replayed(plan)) return forward(shape_);
-  replay({kForward, shape_.turns, shape_.rows, forced_exchange()}, [&] { forward(shape_); });
+  replay({kForward, shape_.seqs, shape_.rows, forced_exchange()}, [&] { forward(shape_); });
 }
 
-int Rounds::forced_exchange() const {
+int ModelRunner::forced_exchange() const {
   const std::optional<Exchange> forced = model_.ranks() != nullptr ? model_.ranks()->forced : std::nullopt;
   return forced ? static_cast<int>(*forced) : -1;
 }
 
-Layout Rounds::layout() {
+Layout ModelRunner::layout() {
   layout_arrived_->wait();
   return layout_;
 }
 
-void Rounds::mask(const Run& run, std::span<const std::uint32_t> masks) {
+void ModelRunner::mask(const SequenceRows& run, std::span<const std::uint32_t> masks) {
   FORERUN_CHECK(std::ssize(masks) == run.logit_count * mask_words());
   backend_.upload(memory_.masks[run.first_logit].data, masks.data(), masks.size_bytes());
 }
 
-void Rounds::finish(const StepPlan& plan) {
-  if (plan.turns.empty()) return;
+void ModelRunner::finish(const StepPlan& plan) {
+  if (plan.seqs.empty()) return;
   if (is_replayed(plan)) {
-    replay({kFinish, shape_.turns, shape_.rows, postpones_ ? 1 : 0}, [&] { verify(shape_); });
+    replay({kFinish, shape_.seqs, shape_.rows, postpones_ ? 1 : 0}, [&] { verify(shape_); });
   } else {
     verify(shape_);
   }
   if (postpones_) drafter_->postpone(observation_of(shape_));
   const int scored = plan.has_scores ? shape_.logit_rows : 0;
   if (scored > 0) {
-    backend_.score({memory_.sequences, batch_of(shape_), memory_.outcomes,
-                    memory_.activations.logits.first(scored), memory_.scores});
+    backend_.enqueue(LogprobsOp{memory_.sequences, batch_of(shape_), memory_.outcomes,
+                                memory_.activations.logits.first(scored), memory_.scores});
   }
-  if (!backend_.traits().queued) time_.seconds = since_start_.seconds();
+  if (!backend_.traits().runs_ahead()) time_.seconds = since_start_.seconds();
   Landing& landing = landings_[enqueued_++ % kMaxInFlight];
-  const auto turns = static_cast<int>(plan.turns.size());
+  const auto seqs = static_cast<int>(plan.seqs.size());
   landing.result = {
-      download(landing.outcomes, memory_.outcomes, turns),
-      download(landing.trees, memory_.trees, plan.trees.is_trimmed && plan.trees.has_drafts ? turns : 0),
+      download(landing.outcomes, memory_.outcomes, seqs),
+      download(landing.trees, memory_.trees, plan.trees.is_trimmed && plan.trees.has_drafts ? seqs : 0),
       time_, download(landing.scores, memory_.scores, scored)};
   landing.arrived->record();
 }
 
-void Rounds::replay_draft(const StepPlan& plan) {
-  shape_ = {bucket(static_cast<int>(plan.turns.size())), bucket(plan.max_rows), bucket(plan.max_rows)};
+void ModelRunner::replay_draft(const StepPlan& plan) {
+  shape_ = {bucket(static_cast<int>(plan.seqs.size())), bucket(plan.max_rows), bucket(plan.max_rows)};
   time_ = {.rows = shape_.rows};
   TreeBounds bounds = plan.trees;
-  bounds.neural_turns = bucket(bounds.neural_turns);
-  apply(plan, shape_.turns);
+  bounds.neural_seqs = bucket(bounds.neural_seqs);
+  apply(plan, shape_.seqs);
   if (bounds.has_drafts && drafter_->runs_on_host()) {
-    draft(shape_.turns, bounds);
-    return size_runs(shape_.turns, bounds);
+    draft(shape_.seqs, bounds);
+    return size_runs(shape_.seqs, bounds);
   }
-  replay({kDraft, shape_.turns, bounds.has_drafts ? 1 : 0, bounds.neural_turns, bounds.depth, bounds.width},
+  replay({kDraft, shape_.seqs, bounds.has_drafts ? 1 : 0, bounds.neural_seqs, bounds.depth, bounds.width},
          [&] {
-           draft(shape_.turns, bounds);
-           size_runs(shape_.turns, bounds);
+           draft(shape_.seqs, bounds);
+           size_runs(shape_.seqs, bounds);
          });
 }
 
-void Rounds::run_draft(const StepPlan& plan, const std::function<void(std::span<DraftTree>)>& prune) {
-  shape_ = {static_cast<int>(plan.turns.size()), plan.max_rows, plan.max_logit_rows};
+void ModelRunner::run_draft(const StepPlan& plan, const std::function<void(std::span<DraftTree>)>& prune) {
+  shape_ = {static_cast<int>(plan.seqs.size()), plan.max_rows, plan.max_logit_rows};
   time_ = {};
-  apply(plan, shape_.turns);
-  const DraftWork work = draft(shape_.turns, plan.trees);
-  if (backend_.traits().queued) return size_runs(shape_.turns, plan.trees);
+  apply(plan, shape_.seqs);
+  const DraftWork work = draft(shape_.seqs, plan.trees);
+  if (backend_.traits().runs_ahead()) return size_runs(shape_.seqs, plan.trees);
 
-  const double draft_seconds = work.turns > 0 ? since_start_.seconds() : 0;
-  const std::span trees(memory_.trees.data, plan.turns.size());
+  const double draft_seconds = work.seqs > 0 ? since_start_.seconds() : 0;
+  const std::span trees(memory_.trees.data, plan.seqs.size());
   if (plan.has_masks) prune(trees);
-  if (plan.trees.is_trimmed) steer(plan, rows_for(plan, trees));
-  size_runs(shape_.turns, plan.trees);
-  shape_ = {shape_.turns, memory_.totals[0].rows, memory_.totals[0].logits};
+  if (plan.trees.is_trimmed) upload_control(plan, rows_for(plan, trees));
+  size_runs(shape_.seqs, plan.trees);
+  shape_ = {shape_.seqs, memory_.totals[0].rows, memory_.totals[0].logits};
   time_ = {shape_.rows, work, draft_seconds};
 }
 
-RoundResult Rounds::collect() {
+RoundResult ModelRunner::collect() {
   const Landing& landing = landings_[collected_ % kMaxInFlight];
   landing.arrived->wait();
   RoundResult result = landing.result;
-  if (backend_.traits().queued) {
+  if (backend_.traits().runs_ahead()) {
     result.time.seconds = std::exchange(since_arrival_, {}).seconds();
     result.time.is_typical = collected_ >= first_typical_;
   }
@@ -213,8 +213,8 @@ RoundResult Rounds::collect() {
   return result;
 }
 
-void Rounds::admit(const Admission& admission) {
-  const auto& [id, slot, job, cached, snapshot, marks] = admission;
+void ModelRunner::admit(const Admission& admission) {
+  const auto& [id, slot, job, cached, snapshot, snapshot_points] = admission;
   const Sequences& sequences = memory_.sequences;
   const Sequence sequence{.length = static_cast<int>(job->tokens.size()),
                           .cached = cached,
@@ -230,84 +230,85 @@ void Rounds::admit(const Admission& admission) {
   if (drafter_ != nullptr) drafter_->admit(slot, job->tokens, job->sampling, job->tree);
 
   const RecurrentCache& recurrent = memory_.caches.recurrent;
-  if (recurrent.marks.width > 0) backend_.upload(recurrent.marks[slot].data, marks.data(), sizeof marks);
+  if (recurrent.snapshot_points.width > 0)
+    backend_.upload(recurrent.snapshot_points[slot].data, snapshot_points.data(), sizeof snapshot_points);
   if (snapshot < 0) return;
   const Matrix state = recurrent.states.from(slot).first(1);
-  backend_.run_teams(CopyPieces{recurrent.states.from(recurrent.slots + snapshot), state},
-                     Piece::count(state));
+  backend_.enqueue(CopyStateOp{recurrent.states.from(recurrent.slots + snapshot), state});
 }
 
 // A shared block is granted to several slots, so there may be more grants than blocks.
-void Rounds::grant(const std::vector<BlockGrant>& grants, DeviceTable<int> table) {
+void ModelRunner::grant(const std::vector<BlockGrant>& grants, DeviceTable<int> table) {
   for (int first = 0; first < std::ssize(grants); first += memory_.grants.size) {
     const int count = std::min(static_cast<int>(grants.size()) - first, memory_.grants.size);
     backend_.upload(memory_.grants.data, &grants[first], sizeof(BlockGrant) * count);
-    backend_.run(GrantBlock{memory_.grants, table}, count);
+    backend_.enqueue(AssignBlocksOp{memory_.grants.first(count), table});
   }
 }
 
-void Rounds::apply(const StepPlan& plan, int turns) {
+void ModelRunner::apply(const StepPlan& plan, int seqs) {
   for (const Admission& admission : plan.admissions) admit(admission);
   grant(plan.grants, memory_.sequences.blocks);
   grant(plan.window_grants, memory_.caches.window_blocks);
-  std::vector<Turn> padded = plan.turns;
-  padded.resize(turns);
-  upload(backend_, memory_.turns, padded);
-  if (plan.trees.is_trimmed) steer(plan, plan.draft_rows);
-  if (plan.lag > 0) drafter_->catch_up(proposal_for(plan.trees.neural_turns, plan.trees), plan.lag);
+  std::vector<SequencePlan> padded = plan.seqs;
+  padded.resize(seqs);
+  upload(backend_, memory_.seqs, padded);
+  if (plan.trees.is_trimmed) upload_control(plan, plan.draft_rows);
+  if (plan.lag > 0) drafter_->catch_up(proposal_for(plan.trees.neural_seqs, plan.trees), plan.lag);
 }
 
-void Rounds::steer(const StepPlan& plan, int draft_rows) {
-  Steering steering = plan.steering;
-  steering.draft_rows = draft_rows;
-  backend_.upload(memory_.steering.data, &steering, sizeof steering);
+void ModelRunner::upload_control(const StepPlan& plan, int draft_rows) {
+  DraftControl control = plan.control;
+  control.draft_rows = draft_rows;
+  backend_.upload(memory_.control.data, &control, sizeof control);
 }
 
-Proposal Rounds::proposal_for(int turns, TreeBounds bounds) const {
-  return {memory_.sequences, memory_.turns.first(turns), memory_.trees, memory_.steering, bounds,
+Proposal ModelRunner::proposal_for(int seqs, TreeBounds bounds) const {
+  return {memory_.sequences, memory_.seqs.first(seqs), memory_.trees, memory_.control, bounds,
           memory_.caches};
 }
 
-DraftWork Rounds::draft(int turns, TreeBounds bounds) {
-  backend_.run(PlantRoot{memory_.sequences, memory_.turns, memory_.trees}, turns);
-  return bounds.has_drafts ? drafter_->propose(proposal_for(turns, bounds)) : DraftWork{};
+DraftWork ModelRunner::draft(int seqs, TreeBounds bounds) {
+  backend_.enqueue(InitTreesOp{memory_.sequences, memory_.seqs.first(seqs), memory_.trees});
+  return bounds.has_drafts ? drafter_->propose(proposal_for(seqs, bounds)) : DraftWork{};
 }
 
-void Rounds::size_runs(int turns, TreeBounds bounds) {
-  const DeviceSpan<Turn> planned = memory_.turns.first(turns);
-  const DeviceSpan<Run> runs = memory_.batch.runs.first(turns);
-  if (bounds.has_drafts && bounds.is_trimmed) backend_.trim({planned, memory_.trees, memory_.steering});
-  backend_.run(SizeRun{memory_.sequences, planned, memory_.trees, runs}, turns);
-  backend_.run(PlaceRuns{runs, memory_.totals}, turns);
+void ModelRunner::size_runs(int seqs, TreeBounds bounds) {
+  const DeviceSpan<SequencePlan> planned = memory_.seqs.first(seqs);
+  const DeviceSpan<SequenceRows> runs = memory_.batch.runs.first(seqs);
+  if (bounds.has_drafts && bounds.is_trimmed)
+    backend_.enqueue(TrimTreesOp{planned, memory_.trees, memory_.control});
+  backend_.enqueue(CountRowsOp{memory_.sequences, planned, memory_.trees, runs});
+  backend_.enqueue(PlaceRowsOp{runs, memory_.totals});
 }
 
-void Rounds::forward(Shape shape) {
+void ModelRunner::forward(Shape shape) {
   const Batch batch = batch_of(shape);
-  backend_.run(LayOutRow{memory_.sequences, memory_.trees, memory_.totals, batch}, shape.rows);
+  backend_.enqueue(BuildBatchOp{memory_.sequences, memory_.trees, memory_.totals, batch});
   model_.forward(batch, memory_.caches, memory_.activations, taps_);
 }
 
-void Rounds::verify(Shape shape) {
+void ModelRunner::verify(Shape shape) {
   const Batch batch = batch_of(shape);
   if (shape.logit_rows > 0) {
     const Matrix logits = memory_.activations.logits.first(shape.logit_rows);
-    backend_.pick({memory_.sequences, batch, memory_.trees, logits, memory_.picks, memory_.pick_scratch,
-                   memory_.masks});
+    backend_.enqueue(SampleOp{memory_.sequences, batch, memory_.trees, logits, memory_.samples,
+                              memory_.sample_scratch, memory_.masks});
   }
-  backend_.run(Commit{memory_.sequences, batch.runs, memory_.trees, memory_.picks, memory_.outcomes},
-               shape.turns);
+  backend_.enqueue(
+      AcceptTokensOp{memory_.sequences, batch.runs, memory_.trees, memory_.samples, memory_.outcomes});
   if (drafter_ == nullptr) return;
   model_.commit(memory_.caches, batch, memory_.activations, memory_.outcomes);
   if (!postpones_) drafter_->observe(observation_of(shape));
 }
 
-Observation Rounds::observation_of(Shape shape) const {
+Observation ModelRunner::observation_of(Shape shape) const {
   return {memory_.sequences, batch_of(shape), memory_.trees, memory_.outcomes};
 }
 
-Batch Rounds::batch_of(Shape shape) const {
+Batch ModelRunner::batch_of(Shape shape) const {
   Batch batch = memory_.batch;
-  batch.runs = batch.runs.first(shape.turns);
+  batch.runs = batch.runs.first(shape.seqs);
   batch.rows = batch.rows.first(shape.rows);
   batch.logit_rows = batch.logit_rows.first(shape.logit_rows);
   return batch;

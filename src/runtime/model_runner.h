@@ -23,14 +23,14 @@ struct RoundMemory {
   Activations activations;
   Sequences sequences;
   DeviceSpan<BlockGrant> grants;
-  DeviceSpan<Turn> turns;
+  DeviceSpan<SequencePlan> seqs;
   DeviceSpan<DraftTree> trees;
-  DeviceSpan<Steering> steering;
+  DeviceSpan<DraftControl> control;
   Batch batch;
   DeviceSpan<BatchTotals> totals;
   Caches caches;
-  DeviceSpan<Pick> picks;
-  void* pick_scratch;
+  DeviceSpan<SampledToken> samples;
+  void* sample_scratch;
   DeviceTable<std::uint32_t> masks;
   DeviceSpan<Outcome> outcomes;
   DeviceSpan<Score> scores;
@@ -46,24 +46,25 @@ struct RoundResult {
 
 // What is being verified, for each turn.
 struct Layout {
-  std::span<const Run> runs;
+  std::span<const SequenceRows> runs;
   std::span<const DraftTree> trees;
 };
 
 // Turns plans into ops: draft, forward and finish, back to back, with nothing read back between them.
-class Rounds {
+class ModelRunner {
  public:
   static constexpr int kMaxInFlight = 2;
 
   // `drafter` may be null.
-  Rounds(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens, Drafter* drafter);
+  ModelRunner(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens,
+              Drafter* drafter);
 
   // Enqueues the draft and the forward pass. Where the host sees the trees before they get rows, it may
   // `prune` them. A plan without turns is that of an idle replica, and has nothing to collect.
   void start(const StepPlan& plan, const std::function<void(std::span<DraftTree>)>& prune);
   // For a plan with masks. Waits for the draft, while the forward pass runs.
   Layout layout();
-  void mask(const Run& run,
+  void mask(const SequenceRows& run,
             std::span<const std::uint32_t> masks);  // one for each of its rows that get a pick
   int mask_words() const { return memory_.masks.width; }
   // Enqueues the rest.
@@ -79,7 +80,7 @@ class Rounds {
   using GraphKey = std::array<int, 6>;  // the stage, then the sizes that it depends on
 
   struct Shape {
-    int turns;
+    int seqs;
     int rows;
     int logit_rows;
   };
@@ -93,16 +94,16 @@ class Rounds {
     RoundResult result;
   };
 
-  void apply(const StepPlan& plan, int turns);
+  void apply(const StepPlan& plan, int seqs);
   void admit(const Admission& admission);
   void grant(const std::vector<BlockGrant>& grants, DeviceTable<int> table);
-  void steer(const StepPlan& plan, int draft_rows);
-  Proposal proposal_for(int turns, TreeBounds bounds) const;
-  DraftWork draft(int turns, TreeBounds bounds);
-  void size_runs(int turns, TreeBounds bounds);
+  void upload_control(const StepPlan& plan, int draft_rows);
+  Proposal proposal_for(int seqs, TreeBounds bounds) const;
+  DraftWork draft(int seqs, TreeBounds bounds);
+  void size_runs(int seqs, TreeBounds bounds);
   void replay_draft(const StepPlan& plan);
   void run_draft(const StepPlan& plan, const std::function<void(std::span<DraftTree>)>& prune);
-  bool is_replayed(const StepPlan& plan) const { return backend_.traits().queued && !plan.has_prompts; }
+  bool is_replayed(const StepPlan& plan) const { return backend_.traits().runs_ahead() && !plan.has_prompts; }
   int forced_exchange() const;
   void forward(Shape shape);
   void verify(Shape shape);
@@ -117,7 +118,7 @@ class Rounds {
   const Model& model_;
   Backend& backend_;
   Drafter* drafter_;
-  Taps taps_;
+  AuxHiddenStates taps_;
   int max_tree_rows_;
   Arena arena_;
   RoundMemory memory_;
@@ -129,7 +130,7 @@ class Rounds {
   std::unique_ptr<Fence> layout_arrived_;
   // Of the round that has started:
   Shape shape_{};
-  std::vector<std::int64_t> tickets_;
+  std::vector<std::int64_t> admission_ids_;
   bool postpones_ = false;
   bool captures_ = true;
   RoundTime time_;

@@ -11,9 +11,9 @@ namespace {
 // What Rounds reads of them. Admissions point at jobs, which follow the plan.
 template <class Wire, class Plan>
 void pass_plan(Wire& wire, Plan& plan) {
-  wire(plan.admissions, plan.grants, plan.window_grants, plan.turns, plan.tickets, plan.max_rows,
+  wire(plan.admissions, plan.grants, plan.window_grants, plan.seqs, plan.admission_ids, plan.max_rows,
        plan.max_logit_rows, plan.has_prompts, plan.has_masks, plan.has_scores, plan.trees, plan.draft_rows,
-       plan.steering, plan.row_prices, plan.lag);
+       plan.control, plan.row_prices, plan.lag);
 }
 
 template <class Wire, class Request>
@@ -28,7 +28,7 @@ void keep_all(std::span<DraftTree> /*trees*/) {}
 
 Replicas::Replicas(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens,
                    Drafter* drafter)
-    : ranks_(model.ranks()), rounds_(model, limits, eos_tokens, drafter) {}
+    : ranks_(model.ranks()), runner_(model, limits, eos_tokens, drafter) {}
 
 Replicas::~Replicas() {
   for (int replica = 0; replica < size() && ranks_ != nullptr && ranks_->rank() == 0; ++replica)
@@ -42,38 +42,38 @@ void Replicas::tell(int replica, const std::string& message) const {
 
 void Replicas::start(std::span<const StepPlan> plans,
                      const std::function<void(std::span<DraftTree>)>& prune) {
-  if (ranks_ == nullptr) return rounds_.start(plans[0], prune);
+  if (ranks_ == nullptr) return runner_.start(plans[0], prune);
   for (int replica = 0; replica < size(); ++replica) {
     WireWriter wire;
     pass_plan(wire(Command::kStart, ranks_->forced), plans[replica]);
     for (const Admission& admission : plans[replica].admissions) pass_job(wire, *admission.job);
     tell(replica, wire.bytes());
   }
-  rounds_.start(plans[0], keep_all);
+  runner_.start(plans[0], keep_all);
 }
 
 Layout Replicas::layout(int replica) {
-  if (replica == 0) return rounds_.layout();
+  if (replica == 0) return runner_.layout();
   ranks_->world().send(first_rank_of(replica), WireWriter()(Command::kLayout).bytes());
   WireReader(ranks_->world().receive(first_rank_of(replica)))(runs_, trees_);
   return {runs_, trees_};
 }
 
-void Replicas::mask(int replica, const Run& run, std::span<const std::uint32_t> masks) {
+void Replicas::mask(int replica, const SequenceRows& run, std::span<const std::uint32_t> masks) {
   if (ranks_ != nullptr) tell(replica, WireWriter()(Command::kMask, run, masks).bytes());
-  if (replica == 0) rounds_.mask(run, masks);
+  if (replica == 0) runner_.mask(run, masks);
 }
 
 void Replicas::finish(std::span<const StepPlan> plans) {
   for (int replica = 0; replica < size() && ranks_ != nullptr; ++replica) {
     if (plans[replica].has_masks) tell(replica, WireWriter()(Command::kFinish).bytes());
   }
-  rounds_.finish(plans[0]);
+  runner_.finish(plans[0]);
 }
 
 RoundResult Replicas::collect(int replica) {
   if (ranks_ != nullptr) tell(replica, WireWriter()(Command::kCollect).bytes());
-  if (replica == 0) return rounds_.collect();
+  if (replica == 0) return runner_.collect();
   RoundTime time;
   WireReader(ranks_->world().receive(first_rank_of(replica)))(outcomes_, trees_, time, scores_);
   return {outcomes_, trees_, time, scores_};
@@ -89,25 +89,25 @@ void Replicas::follow() {
     if (command == Command::kStart) {
       wire(ranks_->forced);
       pass_plan(wire, plan);
-      std::deque<Job> jobs;
+      std::deque<TokenizedRequest> jobs;
       for (Admission& admission : plan.admissions) {
         pass_job(wire, jobs.emplace_back());
         admission.job = &jobs.back();
       }
-      rounds_.start(plan, keep_all);
-      if (!plan.has_masks) rounds_.finish(plan);
+      runner_.start(plan, keep_all);
+      if (!plan.has_masks) runner_.finish(plan);
     } else if (command == Command::kLayout) {
-      const auto [runs, trees] = rounds_.layout();
+      const auto [runs, trees] = runner_.layout();
       world.send(0, WireWriter()(runs, trees).bytes());
     } else if (command == Command::kMask) {
-      Run run{};
+      SequenceRows run{};
       std::vector<std::uint32_t> masks;
       wire(run, masks);
-      rounds_.mask(run, masks);
+      runner_.mask(run, masks);
     } else if (command == Command::kFinish) {
-      rounds_.finish(plan);
+      runner_.finish(plan);
     } else if (command == Command::kCollect) {
-      const auto [outcomes, trees, time, scores] = rounds_.collect();
+      const auto [outcomes, trees, time, scores] = runner_.collect();
       if (speaks) world.send(0, WireWriter()(outcomes, trees, time, scores).bytes());
     }
   }

@@ -20,12 +20,12 @@ class Replicas {
   Replicas& operator=(const Replicas&) = delete;
 
   int size() const { return ranks_ != nullptr ? ranks_->layout().dp : 1; }
-  const Rounds& own() const { return rounds_; }
+  const ModelRunner& own() const { return runner_; }
 
   // A plan for each replica; that of an idle one has no turns. Only a lone rank prunes.
   void start(std::span<const StepPlan> plans, const std::function<void(std::span<DraftTree>)>& prune);
   Layout layout(int replica);
-  void mask(int replica, const Run& run, std::span<const std::uint32_t> masks);
+  void mask(int replica, const SequenceRows& run, std::span<const std::uint32_t> masks);
   void finish(std::span<const StepPlan> plans);
   RoundResult collect(int replica);
 
@@ -39,9 +39,9 @@ class Replicas {
   void tell(int replica, const std::string& message) const;
 
   Ranks* ranks_;
-  Rounds rounds_;
+  ModelRunner runner_;
   // What another replica has said last.
-  std::vector<Run> runs_;
+  std::vector<SequenceRows> runs_;
   std::vector<DraftTree> trees_;
   std::vector<Outcome> outcomes_;
   std::vector<Score> scores_;

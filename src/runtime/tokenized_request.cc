@@ -53,7 +53,8 @@ void check_sampling(const SamplingParams& params) {
   }
 }
 
-Job make_job(std::vector<Token> prompt, const SamplingParams& params, int vocabulary, int max_length) {
+TokenizedRequest make_tokenized_request(std::vector<Token> prompt, const SamplingParams& params,
+                                        int vocabulary, int max_length) {
   check_sampling(params);
   if (std::ssize(prompt) >= max_length) {
     throw PromptTooLong(
@@ -62,24 +63,25 @@ Job make_job(std::vector<Token> prompt, const SamplingParams& params, int vocabu
                     prompt.size(), max_length));
   }
   const auto length = static_cast<int>(prompt.size());
-  Job job{.tokens = std::move(prompt),
-          .prompt_length = length,
-          .max_length = length + std::min(params.max_tokens.value_or(max_length), max_length - length),
-          .sampling = {.seed = params.seed ? *params.seed : fresh_seed(),
-                       .temperature = params.temperature,
-                       .top_k = std::max(params.top_k, 0),
-                       .top_p = params.top_p,
-                       .min_p = params.min_p,
-                       .presence_penalty = params.presence_penalty,
-                       .frequency_penalty = params.frequency_penalty,
-                       .repetition_penalty = params.repetition_penalty,
-                       .bias_count = static_cast<int>(params.logit_bias.size()),
-                       .ignore_eos = params.ignore_eos,
-                       .min_length = length + std::min(params.min_tokens, max_length),
-                       .stop_count = static_cast<int>(params.stop_token_ids.size()),
-                       .alternatives = std::min(params.top_logprobs, vocabulary)},
-          .stop_tokens = params.stop_token_ids,
-          .scores_prompt = params.prompt_logprobs};
+  TokenizedRequest job{
+      .tokens = std::move(prompt),
+      .prompt_length = length,
+      .max_length = length + std::min(params.max_tokens.value_or(max_length), max_length - length),
+      .sampling = {.seed = params.seed ? *params.seed : fresh_seed(),
+                   .temperature = params.temperature,
+                   .top_k = std::max(params.top_k, 0),
+                   .top_p = params.top_p,
+                   .min_p = params.min_p,
+                   .presence_penalty = params.presence_penalty,
+                   .frequency_penalty = params.frequency_penalty,
+                   .repetition_penalty = params.repetition_penalty,
+                   .bias_count = static_cast<int>(params.logit_bias.size()),
+                   .ignore_eos = params.ignore_eos,
+                   .min_length = length + std::min(params.min_tokens, max_length),
+                   .stop_count = static_cast<int>(params.stop_token_ids.size()),
+                   .alternatives = std::min(params.top_logprobs, vocabulary)},
+      .stop_tokens = params.stop_token_ids,
+      .scores_prompt = params.prompt_logprobs};
   for (const auto& [token, bias] : params.logit_bias) {
     if (token < 0 || token >= vocabulary)
       fail("logit_bias has the token id {}, but the model's ids are 0 to {}", token, vocabulary - 1);
@@ -88,7 +90,7 @@ Job make_job(std::vector<Token> prompt, const SamplingParams& params, int vocabu
   return job;
 }
 
-void suppress_tokens(Job& job, const std::vector<Token>& tokens) {
+void suppress_tokens(TokenizedRequest& job, const std::vector<Token>& tokens) {
   std::erase_if(job.biases, [&](TokenBias bias) { return std::ranges::binary_search(tokens, bias.token); });
   for (const Token token : tokens) job.biases.push_back({token, -INFINITY});
   job.sampling.bias_count = static_cast<int>(job.biases.size());

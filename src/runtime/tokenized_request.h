@@ -14,9 +14,10 @@ std::uint64_t fresh_seed();
 void check_sampling(const SamplingParams& params);
 
 // A request ends at max_tokens or at `max_length`, whichever comes first.
-Job make_job(std::vector<Token> prompt, const SamplingParams& params, int vocabulary, int max_length);
+TokenizedRequest make_tokenized_request(std::vector<Token> prompt, const SamplingParams& params,
+                                        int vocabulary, int max_length);
 
 // No logit_bias can bring these back. `tokens` is sorted.
-void suppress_tokens(Job& job, const std::vector<Token>& tokens);
+void suppress_tokens(TokenizedRequest& job, const std::vector<Token>& tokens);
 
 }  // namespace forerun

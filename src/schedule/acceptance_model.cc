@@ -8,33 +8,33 @@
 namespace forerun {
 namespace {
 
-using Curve = Prospects::Curve;
+using Curve = AcceptanceModel::Curve;
 
 constexpr double kFading = 0.97;        // in each round
 constexpr double kLeastWeight = 2;      // of old rounds against a new turn
 constexpr std::size_t kMostWeight = 8;  // of one round
 
 // What the trees would promise, had the neural drafter stopped at `depth`.
-Curve curve_of(std::span<const DraftTree* const> trees, const Steering& steering, int depth) {
+Curve curve_of(std::span<const DraftTree* const> trees, const DraftControl& control, int depth) {
   std::vector<float> all;
   for (const DraftTree* tree : trees) {
     std::array<float, kMaxNodes> scores{1};
     for (int node = 1; node < tree->size + tree->trimmed; ++node) {
-      const Clues copied = tree->clues[node].of_lookup();
+      const DraftConfidence copied = tree->confidence[node].of_lookup();
       scores[node] = tree->depth[node] <= depth
                          ? tree->score[node]
-                         : scores[tree->parent[node]] * steering.chance(copied.claimed(), copied);
+                         : scores[tree->parent[node]] * control.chance(copied.claimed(), copied);
       if (scores[node] > 0) all.push_back(scores[node]);
     }
   }
   std::ranges::sort(all, std::greater());
-  const auto turns = static_cast<double>(trees.size());
+  const auto seqs = static_cast<double>(trees.size());
   Curve curve{};
   double sum = 0;
   for (std::size_t i = 0, taken = 0; i < curve.size(); ++i) {
-    const double rows = Prospects::kShares[i] * turns;
+    const double rows = AcceptanceModel::kShares[i] * seqs;
     while (taken < all.size() && static_cast<double>(taken + 1) <= rows) sum += all[taken++];
-    curve[i] = (sum + (taken < all.size() ? all[taken] * (rows - static_cast<double>(taken)) : 0)) / turns;
+    curve[i] = (sum + (taken < all.size() ? all[taken] * (rows - static_cast<double>(taken)) : 0)) / seqs;
   }
   return curve;
 }
@@ -43,7 +43,8 @@ Curve curve_of(std::span<const DraftTree* const> trees, const Steering& steering
 
 // Until there are trees to learn from, each drafter is taken to give a chain that goes on with a fixed
 // chance.
-Prospects::Prospects(std::vector<int> depths) : depths_(std::move(depths)), steps_(depths_.size()) {
+AcceptanceModel::AcceptanceModel(std::vector<int> depths)
+    : depths_(std::move(depths)), steps_(depths_.size()) {
   const auto add_node = [](Curve& curve, int depth, double chance) {
     for (std::size_t i = 0; i < curve.size(); ++i)
       curve[i] += chance * std::clamp(kShares[i] - (depth - 1), 0.0, 1.0);
@@ -56,7 +57,7 @@ Prospects::Prospects(std::vector<int> depths) : depths_(std::move(depths)), step
   }
 }
 
-Curve Prospects::curve(int choice) const {
+Curve AcceptanceModel::curve(int choice) const {
   Curve sum{};
   for (int i = 0; i <= choice; ++i) std::ranges::transform(sum, steps_[i].curve, sum.begin(), std::plus());
   // The steps come from different rounds, and together may promise more than a token for a row.
@@ -65,14 +66,14 @@ Curve Prospects::curve(int choice) const {
   return sum;
 }
 
-double Prospects::at(const Curve& curve, double share) {
+double AcceptanceModel::at(const Curve& curve, double share) {
   const auto i = std::ranges::upper_bound(kShares, share) - kShares.begin();
   if (i == std::ssize(kShares)) return curve.back();
   return std::lerp(curve[i - 1], curve[i], (share - kShares[i - 1]) / (kShares[i] - kShares[i - 1]));
 }
 
-double Prospects::Mean::add(const Curve& seen, std::size_t turns) {
-  const auto own = static_cast<double>(std::min(turns, kMostWeight));
+double AcceptanceModel::Mean::add(const Curve& seen, std::size_t seqs) {
+  const auto own = static_cast<double>(std::min(seqs, kMostWeight));
   // The first rounds' scores were not calibrated yet, so they fade faster.
   rounds = std::min(rounds + 1, 1000);
   weight = std::max(std::min(weight, own * rounds / 5), kLeastWeight * rounds / (rounds + 8)) + own;
@@ -80,20 +81,20 @@ double Prospects::Mean::add(const Curve& seen, std::size_t turns) {
   return own / weight;
 }
 
-void Prospects::learn(std::span<const DraftTree* const> trees, int neural, const Steering& steering,
-                      int depth, const DraftWork& work) {
+void AcceptanceModel::learn(std::span<const DraftTree* const> trees, int neural, const DraftControl& control,
+                            int depth, const DraftWork& work) {
   if (trees.empty()) return;
   for (Mean& step : steps_) step.weight *= kFading;
-  steps_[0].add(curve_of(trees, steering, 0), trees.size());
+  steps_[0].add(curve_of(trees, control, 0), trees.size());
 
   const auto grown = trees.first(neural);
   if (grown.empty()) return;
-  Curve before = curve_of(grown, steering, 0);
+  Curve before = curve_of(grown, control, 0);
   for (std::size_t i = 1; i < depths_.size() && depths_[i] <= depth; ++i) {
-    const Curve after = curve_of(grown, steering, depths_[i]);
+    const Curve after = curve_of(grown, control, depths_[i]);
     std::ranges::transform(after, before, before.begin(), std::minus());
     const double news = steps_[i].add(std::exchange(before, after), grown.size());
-    usual_work_.turns = std::lerp(usual_work_.turns, work.turns / neural, news);
+    usual_work_.seqs = std::lerp(usual_work_.seqs, work.seqs / neural, news);
     usual_work_.levels = std::lerp(usual_work_.levels, work.levels, news);
     usual_work_.rows = std::lerp(usual_work_.rows, work.rows / neural, news);
   }

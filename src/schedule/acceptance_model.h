@@ -11,7 +11,7 @@ namespace forerun {
 
 // How many drafts a turn can expect to have accepted, by the rows that turns get on average and the depth of
 // the neural drafter. It is the mean over recent rounds, each with its rows given to its likeliest nodes.
-class Prospects {
+class AcceptanceModel {
  public:
   // Rows for each turn, without its root.
   static constexpr std::array kShares{0.0, 1.0 / 16, 1.0 / 8, 0.25, 0.5,  1.0,  2.0,  3.0, 4.0,
@@ -19,7 +19,7 @@ class Prospects {
   using Curve = std::array<double, kShares.size()>;
 
   // The choices, rising from 0.
-  explicit Prospects(std::vector<int> depths);
+  explicit AcceptanceModel(std::vector<int> depths);
 
   const std::vector<int>& depths() const { return depths_; }
   Curve curve(int choice) const;
@@ -28,7 +28,7 @@ class Prospects {
   static double at(const Curve& curve, double share);
 
   // The trees of one round, of which the neural drafter was asked to grow the first `neural` to `depth`.
-  void learn(std::span<const DraftTree* const> trees, int neural, const Steering& steering, int depth,
+  void learn(std::span<const DraftTree* const> trees, int neural, const DraftControl& control, int depth,
              const DraftWork& work);
 
  private:
@@ -38,7 +38,7 @@ class Prospects {
     int rounds = 0;
 
     // Returns the share that the round gets.
-    double add(const Curve& seen, std::size_t turns);
+    double add(const Curve& seen, std::size_t seqs);
   };
 
   std::vector<int> depths_;

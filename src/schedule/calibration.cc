@@ -39,24 +39,24 @@ void Calibration::learn(int slot, const DraftTree& tree, const Outcome& outcome)
   for (int step = 0; step < outcome.count; ++step) {
     for (int node = outcome.path[step] + 1; node < tree.size + tree.trimmed; ++node) {
       if (tree.parent[node] != outcome.path[step]) continue;
-      const Clues clues = tree.clues[node];
-      const bool hit = tree.token[node] == outcome.picks[step].token;
-      if (clues.lookup > 0) record(clues.of_lookup(), hit);
-      if (clues.neural == 0) continue;
-      request.expected += steering_.chance(clues.claimed(), clues);
+      const DraftConfidence confidence = tree.confidence[node];
+      const bool hit = tree.token[node] == outcome.samples[step].token;
+      if (confidence.lookup > 0) record(confidence.of_lookup(), hit);
+      if (confidence.neural == 0) continue;
+      request.expected += steering_.chance(confidence.claimed(), confidence);
       request.hits += hit ? 1 : 0;
-      record(clues, hit);
+      record(confidence, hit);
     }
   }
 }
 
-void Calibration::record(Clues clues, bool hit) {
-  const float claimed = clues.claimed();
-  Record& bin = bins_[clues.lookup_bin()][clues.neural_bin()];
+void Calibration::record(DraftConfidence confidence, bool hit) {
+  const float claimed = confidence.claimed();
+  Record& bin = bins_[confidence.lookup_bin()][confidence.neural_bin()];
   bin.fade(1 - claimed / kBinMemory);
   bin.expected += claimed;
   bin.hits += hit ? 1 : 0;
-  steering_.bias[clues.lookup_bin()][clues.neural_bin()] =
+  steering_.bias[confidence.lookup_bin()][confidence.neural_bin()] =
       (bin.hits - bin.expected) / (bin.expected + kBinPrior);
 }
 

@@ -17,8 +17,8 @@ class Calibration {
   void learn(int slot, const DraftTree& tree, const Outcome& outcome);
   void age();  // once in a round
 
-  const Steering& steering() const { return steering_; }
-  // See Turn::trust. It returns to 1 while a request is not drafted for.
+  const DraftControl& control() const { return steering_; }
+  // See SequencePlan::trust. It returns to 1 while a request is not drafted for.
   float trust(int slot) const;
 
  private:
@@ -32,10 +32,10 @@ class Calibration {
     }
   };
 
-  void record(Clues clues, bool hit);
+  void record(DraftConfidence confidence, bool hit);
 
-  Steering steering_{};
-  std::array<std::array<Record, Clues::kNeuralBins>, Clues::kLookupBins> bins_;
+  DraftControl steering_{};
+  std::array<std::array<Record, DraftConfidence::kNeuralBins>, DraftConfidence::kLookupBins> bins_;
   std::vector<Record> requests_;
 };
 

@@ -31,31 +31,32 @@ constexpr double kSureGuess = 0.9;    // what running a node yields at best
 constexpr double kMostShootChance = 0.8;
 
 // A queued back end runs every level, so their number is chosen. Others stop when no node is worth its price.
-std::vector<int> depth_choices(int most, bool queued) {
-  if (most > 0 && !queued) return {0, most};
+std::vector<int> depth_choices(int most, bool runs_ahead) {
+  if (most > 0 && !runs_ahead) return {0, most};
   std::vector<int> depths(most + 1);
   std::iota(depths.begin(), depths.end(), 0);
   return depths;
 }
 
-double tokens_for(const Load& load, const Prospects::Curve& curve, int draft_rows) {
-  return load.turns + load.drafting * Prospects::at(curve, static_cast<double>(draft_rows) / load.drafting);
+double tokens_for(const Load& load, const AcceptanceModel::Curve& curve, int draft_rows) {
+  return load.seqs +
+         load.drafting * AcceptanceModel::at(curve, static_cast<double>(draft_rows) / load.drafting);
 }
 
 }  // namespace
 
 Controller::Controller(const Limits& limits, const CostHints& hints)
-    : queued_(hints.queued),
+    : runs_ahead_(hints.runs_ahead),
       max_rows_(limits.max_tree_rows()),
       drafter_(limits.drafts.drafter),
       costs_(hints, drafter_),
       calibration_(limits.max_batch),
-      prospects_(depth_choices(drafter_.max_depth, queued_)) {}
+      acceptance_(depth_choices(drafter_.max_depth, runs_ahead_)) {}
 
 double Controller::verify_seconds(const Load& load, int draft_rows) const {
   return costs_.predict({.context = load.context,
-                         .turns = static_cast<double>(load.turns),
-                         .rows = static_cast<double>(load.turns + load.other_rows + draft_rows)});
+                         .seqs = static_cast<double>(load.seqs),
+                         .rows = static_cast<double>(load.seqs + load.other_rows + draft_rows)});
 }
 
 double Controller::draft_seconds(const Load& load, const DraftWork& work) const {
@@ -64,38 +65,38 @@ double Controller::draft_seconds(const Load& load, const DraftWork& work) const 
 
 // In powers of two, since each width has its own graphs.
 int Controller::width_for(const Load& load, int draft_rows) const {
-  if (!queued_) return kDynamicWidth / 2;
+  if (!runs_ahead_) return kDynamicWidth / 2;
   return static_cast<int>(
       std::bit_floor<unsigned>(std::clamp((draft_rows / load.drafting + 1) / 4, 1, kDynamicWidth)));
 }
 
-DraftWork Controller::work_for(int turns, int depth, int width) const {
-  if (depth == 0 || turns == 0) return {};
-  const double count = queued_ ? bucket(turns) : turns;
-  if (queued_) return {count, static_cast<double>(depth), count * (1 + (depth - 1) * width)};
-  return {count * prospects_.usual_work().turns, prospects_.usual_work().levels,
-          count * prospects_.usual_work().rows};
+DraftWork Controller::work_for(int seqs, int depth, int width) const {
+  if (depth == 0 || seqs == 0) return {};
+  const double count = runs_ahead_ ? bucket(seqs) : seqs;
+  if (runs_ahead_) return {count, static_cast<double>(depth), count * (1 + (depth - 1) * width)};
+  return {count * acceptance_.usual_work().seqs, acceptance_.usual_work().levels,
+          count * acceptance_.usual_work().rows};
 }
 
 // Rows that a graph would pad with are free.
 int Controller::fitted(const Load& load, int draft_rows) const {
-  const int rows = load.turns + draft_rows;
-  return std::max(std::min(queued_ ? bucket(rows) : rows, max_rows_) - load.turns, 0);
+  const int rows = load.seqs + draft_rows;
+  return std::max(std::min(runs_ahead_ ? bucket(rows) : rows, max_rows_) - load.seqs, 0);
 }
 
 std::vector<Controller::Option> Controller::options_for(const Load& load) const {
-  std::vector<Prospects::Curve> curves(prospects_.depths().size());
-  for (int choice = 0; choice < std::ssize(curves); ++choice) curves[choice] = prospects_.curve(choice);
+  std::vector<AcceptanceModel::Curve> curves(acceptance_.depths().size());
+  for (int choice = 0; choice < std::ssize(curves); ++choice) curves[choice] = acceptance_.curve(choice);
   // Reading what the drafter has missed must pay within the rounds that are left.
   const double reading =
       draft_seconds({}, {.rows = load.lag * load.drafting}) / std::clamp(load.left / 2, 1.0, kLongestWait);
   std::vector<Option> options;
-  for (const double share : Prospects::kShares) {
+  for (const double share : AcceptanceModel::kShares) {
     const int rows = fitted(load, static_cast<int>(std::ceil(share * load.drafting)));
     if (!options.empty() && options.back().draft_rows == rows) continue;
     const double verifying = verify_seconds(load, rows);
     for (int choice = 0; choice < std::ssize(curves); ++choice) {
-      const DraftWork work = work_for(load.drafting, prospects_.depths()[choice], width_for(load, rows));
+      const DraftWork work = work_for(load.drafting, acceptance_.depths()[choice], width_for(load, rows));
       options.push_back({choice, rows, tokens_for(load, curves[choice], rows),
                          verifying + draft_seconds(load, work) + (choice > 0 ? reading : 0)});
     }
@@ -108,7 +109,7 @@ Sizing Controller::plan(const Load& load) {
   if (load.drafting == 0 || (!costs_.is_measured() && load.other_rows == 0)) return {};
   // Time that this round takes is lost to the requests that still read their prompts too.
   const Load steady{
-      .turns = load.turns + load.prompts, .drafting = load.drafting + load.prompts, .context = load.context};
+      .seqs = load.seqs + load.prompts, .drafting = load.drafting + load.prompts, .context = load.context};
   rate_ = 0;
   for (const Option& option : options_for(steady)) rate_ = std::max(rate_, option.tokens / option.seconds);
 
@@ -128,45 +129,46 @@ Sizing Controller::plan(const Load& load) {
   if (with.choice > 0 && owes_hearing(load)) {
     row_discount_ = 0;
     return {.nodes = kMaxNodes,  // or lookup may leave no room for its guesses
-            .draft_rows = queued_ ? without.draft_rows : max_rows_,
-            .neural_turns = std::min(load.drafting, kProbeTurns),
+            .draft_rows = runs_ahead_ ? without.draft_rows : max_rows_,
+            .neural_seqs = std::min(load.drafting, kProbeTurns),
             .depth = 1,
             .width = 1};
   }
   Option best = surplus > 0 ? with : without;
   const bool gains_too_little =
-      best.choice == 0 && load.is_closed && load.turns >= kLeastClosedTurns &&
-      best.tokens / best.seconds < kClosedGain * load.turns / verify_seconds(load, fitted(load, 0));
+      best.choice == 0 && load.is_closed && load.seqs >= kLeastClosedTurns &&
+      best.tokens / best.seconds < kClosedGain * load.seqs / verify_seconds(load, fitted(load, 0));
   if (gains_too_little) best = options.front();
   const bool probes = with.choice > 0 && best.choice == 0 && can_afford_probe(load, with, -surplus);
   row_discount_ = probes ? kTrialDiscount : 0;
   const bool varied = !probes && vary(load, best);
 
   Sizing sizing{.nodes = std::min(8 + 4 * ceil_div(best.draft_rows, load.drafting), kMaxNodes),
-                .draft_rows = queued_ || varied || (gains_too_little && row_discount_ == 0) ? best.draft_rows
-                                                                                            : max_rows_,
-                .neural_turns = load.drafting,
-                .depth = prospects_.depths()[best.choice],
+                .draft_rows = runs_ahead_ || varied || (gains_too_little && row_discount_ == 0)
+                                  ? best.draft_rows
+                                  : max_rows_,
+                .neural_seqs = load.drafting,
+                .depth = acceptance_.depths()[best.choice],
                 .width = width_for(load, best.draft_rows),
-                .shoot_chance = queued_ ? 0 : shoot_chance(load, best.draft_rows)};
+                .expand_chance = runs_ahead_ ? 0 : expand_chance(load, best.draft_rows)};
   if (sizing.depth > 0) {
     // A request's gain goes with its trust, and must cover what it adds to the drafter's work.
-    const auto price = [&](int turns) {
-      return rate_ * draft_seconds(load, work_for(turns, sizing.depth, sizing.width));
+    const auto price = [&](int seqs) {
+      return rate_ * draft_seconds(load, work_for(seqs, sizing.depth, sizing.width));
     };
     const double gain = (surplus + price(load.drafting)) / load.drafting;
     const double part = (price(load.drafting) - price(load.drafting - 1)) / gain;
     sizing.least_trust = static_cast<float>(std::min(part, kMostTrustAsked) * load.trust);
   } else if (probes) {
     sizing.is_probe = true;
-    sizing.neural_turns = std::min(load.drafting, kProbeTurns);
-    sizing.depth = prospects_.depths()[with.choice];
-    if (queued_ && sizing.neural_turns == load.drafting) sizing.draft_rows = with.draft_rows;
+    sizing.neural_seqs = std::min(load.drafting, kProbeTurns);
+    sizing.depth = acceptance_.depths()[with.choice];
+    if (runs_ahead_ && sizing.neural_seqs == load.drafting) sizing.draft_rows = with.draft_rows;
   }
   // An untried drafter starts small.
   if (rounds_ < 5) sizing.nodes = std::min(sizing.nodes, 1 + (1 << rounds_));
   // Without rows, lookup only keeps the estimates fresh.
-  if (queued_ && sizing.draft_rows == 0 && sizing.depth == 0 && rounds_ % 4 != 0) sizing.nodes = 1;
+  if (runs_ahead_ && sizing.draft_rows == 0 && sizing.depth == 0 && rounds_ % 4 != 0) sizing.nodes = 1;
   return sizing;
 }
 
@@ -176,15 +178,14 @@ bool Controller::owes_hearing(const Load& load) {
   constexpr int kFirstTurns = 64;  // in which one that pays is heard anyway
   constexpr int kMostHearings = 48;
   constexpr double kMostLag = 256;
-  turns_ += load.drafting;
-  if (guesses_ >= kTellingGuesses || turns_ < kFirstTurns || hearings_ == kMostHearings ||
-      load.lag > kMostLag)
+  seqs_ += load.drafting;
+  if (guesses_ >= kTellingGuesses || seqs_ < kFirstTurns || hearings_ == kMostHearings || load.lag > kMostLag)
     return false;
   ++hearings_;
   return true;
 }
 
-float Controller::shoot_chance(const Load& load, int draft_rows) const {
+float Controller::expand_chance(const Load& load, int draft_rows) const {
   const int rows = std::max(draft_rows, load.drafting);
   const double node = (verify_seconds(load, rows) - verify_seconds(load, 0)) / rows;
   const double level = draft_seconds(load, {.levels = 1.0 / load.drafting, .rows = 1});
@@ -197,11 +198,11 @@ bool Controller::vary(const Load& load, Option& option) {
   if (rounds_ % spacing != 0) return false;
   const auto step = rounds_ / spacing % 4;
   if (step == 1 &&
-      option.tokens / option.seconds < kDoubtfulGain * load.turns / verify_seconds(load, fitted(load, 0))) {
+      option.tokens / option.seconds < kDoubtfulGain * load.seqs / verify_seconds(load, fitted(load, 0))) {
     option = {};
     return true;
   }
-  if (!queued_) {
+  if (!runs_ahead_) {
     // Fewer rows are tried anyway, by trees with unlikely nodes.
     if (step == 0) row_discount_ = kTrialDiscount;
     return false;
@@ -209,7 +210,7 @@ bool Controller::vary(const Load& load, Option& option) {
   if (step == 0) {
     // Only if the rows would pay at a third of their expected cost.
     const int more = fitted(load, option.draft_rows + 1);
-    const double tokens = tokens_for(load, prospects_.curve(option.choice), more) - option.tokens;
+    const double tokens = tokens_for(load, acceptance_.curve(option.choice), more) - option.tokens;
     if (3 * tokens > rate_ * (verify_seconds(load, more) - verify_seconds(load, option.draft_rows)))
       option.draft_rows = more;
   }
@@ -222,10 +223,10 @@ bool Controller::vary(const Load& load, Option& option) {
 // A probe costs the drafter's work, less what its guesses promise. So a drafter that nearly pays is tried
 // often.
 bool Controller::can_afford_probe(const Load& load, const Option& option, double loss) {
-  const int turns = std::min(load.drafting, kProbeTurns);
-  const double work = draft_seconds(load, work_for(turns, prospects_.depths()[option.choice], 1));
-  const double net = turns == load.drafting ? std::clamp(loss / rate_, work / 4, work) : work;
-  const double reading = draft_seconds({}, {.rows = load.lag * turns});
+  const int seqs = std::min(load.drafting, kProbeTurns);
+  const double work = draft_seconds(load, work_for(seqs, acceptance_.depths()[option.choice], 1));
+  const double net = seqs == load.drafting ? std::clamp(loss / rate_, work / 4, work) : work;
+  const double reading = draft_seconds({}, {.rows = load.lag * seqs});
   probe_credit_ += kProbeShare;
   if (probe_credit_ * verify_seconds(load, 0) < net + reading) return false;
   probe_credit_ = 0;
@@ -233,11 +234,11 @@ bool Controller::can_afford_probe(const Load& load, const Option& option, double
   return true;
 }
 
-void Controller::steer(StepPlan& plan) const {
-  plan.steering = steering();
-  if (queued_) return;
+void Controller::upload_control(StepPlan& plan) const {
+  plan.control = control();
+  if (runs_ahead_) return;
   int most = 0;
-  for (const Turn& turn : plan.turns) most += turn.max_nodes - 1;
+  for (const SequencePlan& seq : plan.seqs) most += seq.max_nodes - 1;
   for (int rows = 0; rows <= std::min(most, plan.draft_rows); ++rows)
     plan.row_prices.push_back(rate_ * (1 - row_discount_) * verify_seconds(plan.load, rows));
 }
@@ -245,7 +246,7 @@ void Controller::steer(StepPlan& plan) const {
 int rows_for(const StepPlan& plan, std::span<const DraftTree> trees) {
   std::vector<float> scores;
   for (std::size_t i = 0; i < trees.size(); ++i) {
-    if (!plan.turns[i].is_static)
+    if (!plan.seqs[i].is_static)
       scores.insert(scores.end(), trees[i].score + 1, trees[i].score + trees[i].size);
   }
   std::ranges::sort(scores, std::greater());
@@ -270,10 +271,10 @@ void Controller::learn(const StepPlan& plan, std::span<const DraftTree> trees,
   int gained = 0;
   int guesses = 0;
   for (std::size_t i = 0; i < trees.size(); ++i) {
-    if (plan.turns[i].max_nodes == 1 || plan.turns[i].is_static || outcomes[i].count == 0) continue;
-    calibration_.learn(plan.turns[i].slot, trees[i], outcomes[i]);
+    if (plan.seqs[i].max_nodes == 1 || plan.seqs[i].is_static || outcomes[i].count == 0) continue;
+    calibration_.learn(plan.seqs[i].slot, trees[i], outcomes[i]);
     dynamic.push_back(&trees[i]);
-    if (!plan.turns[i].neural) continue;
+    if (!plan.seqs[i].neural) continue;
     guesses += outcomes[i].drafts.first != FirstDraft::kNone ? 1 : 0;
     neural = static_cast<int>(dynamic.size());
     gained += outcomes[i].count - 1;
@@ -281,14 +282,14 @@ void Controller::learn(const StepPlan& plan, std::span<const DraftTree> trees,
   guesses_ = std::min(guesses_ + std::min(guesses, kTellingInRound), kTellingGuesses);
   if (plan.is_probe && gained == 0) probe_credit_ -= probe_promise_;
   calibration_.age();
-  prospects_.learn(dynamic, neural, steering(), plan.trees.depth, time.draft);
+  acceptance_.learn(dynamic, neural, control(), plan.trees.depth, time.draft);
 
   if (plan.has_prompts || !time.is_typical || time.rows == 0) return;
-  RoundWork work{plan.load.context, static_cast<double>(plan.load.turns), static_cast<double>(time.rows)};
-  if (queued_) work.draft = work_for(plan.trees.neural_turns, plan.trees.depth, plan.trees.width);
-  if (queued_ && plan.lag > 0) return;
+  RoundWork work{plan.load.context, static_cast<double>(plan.load.seqs), static_cast<double>(time.rows)};
+  if (runs_ahead_) work.draft = work_for(plan.trees.neural_seqs, plan.trees.depth, plan.trees.width);
+  if (runs_ahead_ && plan.lag > 0) return;
   costs_.learn(work, time.seconds - time.draft_seconds);
-  if (time.draft.turns > 0 && plan.lag == 0)
+  if (time.draft.seqs > 0 && plan.lag == 0)
     costs_.learn({.context = work.context, .draft = time.draft}, time.draft_seconds);
 }
 

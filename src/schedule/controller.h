@@ -3,9 +3,9 @@
 #include <span>
 #include <vector>
 
+#include "schedule/acceptance_model.h"
 #include "schedule/calibration.h"
 #include "schedule/cost_model.h"
-#include "schedule/acceptance_model.h"
 
 namespace forerun {
 
@@ -32,10 +32,10 @@ class Controller {
 
   void admit(int slot) { calibration_.admit(slot); }
   float trust(int slot) const { return calibration_.trust(slot); }
-  const Steering& steering() const { return calibration_.steering(); }
+  const DraftControl& control() const { return calibration_.control(); }
 
   Sizing plan(const Load& load);
-  void steer(StepPlan& plan) const;  // fills in its steering and row prices
+  void upload_control(StepPlan& plan) const;  // fills in its steering and row prices
 
   // Without trees for a round that had no drafts.
   void learn(const StepPlan& plan, std::span<const DraftTree> trees, std::span<const Outcome> outcomes,
@@ -43,7 +43,7 @@ class Controller {
 
  private:
   struct Option {
-    int choice;  // among Prospects::depths()
+    int choice;  // among AcceptanceModel::depths()
     int draft_rows;
     double tokens;
     double seconds;
@@ -52,27 +52,27 @@ class Controller {
   std::vector<Option> options_for(const Load& load) const;
   int fitted(const Load& load, int draft_rows) const;
   int width_for(const Load& load, int draft_rows) const;
-  DraftWork work_for(int turns, int depth, int width) const;
+  DraftWork work_for(int seqs, int depth, int width) const;
   double verify_seconds(const Load& load, int draft_rows) const;
   double draft_seconds(const Load& load, const DraftWork& work) const;
-  float shoot_chance(const Load& load, int draft_rows) const;
+  float expand_chance(const Load& load, int draft_rows) const;
   bool owes_hearing(const Load& load);
   bool vary(const Load& load, Option& option);
   bool can_afford_probe(const Load& load, const Option& option, double loss);
 
-  bool queued_;
+  bool runs_ahead_;
   int max_rows_;
   DraftProfile drafter_;
   CostModel costs_;
   Calibration calibration_;
-  Prospects prospects_;
+  AcceptanceModel acceptance_;
 
   double rate_ = 0;           // tokens for a unit of time, at best
   double row_discount_ = 0;   // in this round, to try more rows than seem to pay
   double probe_credit_ = 0;   // in plain steps
   double probe_promise_ = 0;  // of the last probe, which is owed if it brings nothing
   std::int64_t rounds_ = 0;
-  std::int64_t turns_ = 0;
+  std::int64_t seqs_ = 0;
   int guesses_ = 0;  // turns in which the neural drafter guessed
   int hearings_ = 0;
 };

@@ -23,14 +23,14 @@ double dot(const Vector& a, const Vector& b) {
 }  // namespace
 
 CostModel::CostModel(const CostHints& hints, const DraftProfile& drafter)
-    : tile_(hints.queued ? 1 : hints.cheap_rows) {
+    : tile_(hints.runs_ahead ? 1 : hints.cheap_rows) {
   const double row = 1.0 / hints.cheap_rows;  // a row's arithmetic, at most
   Vector doubt{};
   for (int i = 0; i < kSlopes; ++i) {
     const bool cheap = kKnots[i] < hints.cheap_rows;
     guess_[i] = (cheap ? 0.2 : 0.6) * row;
     doubt[i] = (cheap ? 0.3 : 0.4) * row;
-    const auto touched = [&](int rows) { return touched_experts(hints.experts, hints.chosen, rows); };
+    const auto touched = [&](int rows) { return touched_experts(hints.experts, hints.top_k, rows); };
     const double reading =
         hints.expert * (touched(kKnots[i + 1]) - touched(kKnots[i])) / (kKnots[i + 1] - kKnots[i]);
     guess_[i] += 0.8 * reading;  // neighbouring tokens choose somewhat alike
@@ -65,11 +65,11 @@ CostModel::Vector CostModel::features_of(const RoundWork& work) const {
   if (work.rows > 0) {
     x[kStep] = 1;
     if (work.rows > tile_) x[kIdleRows] = std::ceil(work.rows / tile_) * tile_ - work.rows;
-    x[kKeys] = work.turns * work.context;
+    x[kKeys] = work.seqs * work.context;
     x[kScores] = work.rows * work.context;
   }
-  x[kPass] = std::min(work.draft.turns, 1.0);
-  x[kDraftTurns] = work.draft.turns;
+  x[kPass] = std::min(work.draft.seqs, 1.0);
+  x[kDraftTurns] = work.draft.seqs;
   x[kLevels] = work.draft.levels;
   x[kDraftRows] = work.draft.rows;
   x[kDraftKeys] = work.draft.rows * work.context;

@@ -9,7 +9,7 @@ namespace forerun {
 // One part of a round or both, as far as time depends on it.
 struct RoundWork {
   double context = 0;  // the mean over its turns
-  double turns = 0;
+  double seqs = 0;
   double rows = 0;  // that the target verifies; 0 to leave that part out
   DraftWork draft;
 };

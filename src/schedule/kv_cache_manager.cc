@@ -5,7 +5,7 @@
 
 namespace forerun {
 
-BlockCache::Key BlockCache::next_key(const BlockChain& chain, std::span<const Token> tokens) {
+KvCacheManager::Key KvCacheManager::next_key(const BlockChain& chain, std::span<const Token> tokens) {
   Key key{.before = chain.tail, .salt = chain.known == 0 ? chain.salt : ""};
   std::ranges::copy(tokens.subspan(std::size_t{kBlockTokens} * chain.known, key.tokens.size()),
                     key.tokens.begin());
@@ -13,7 +13,7 @@ BlockCache::Key BlockCache::next_key(const BlockChain& chain, std::span<const To
 }
 
 // Of the blocks with these names.
-int BlockCache::usable(const std::vector<std::int64_t>& names) const {
+int KvCacheManager::usable(const std::vector<std::int64_t>& names) const {
   int best = 0;
   for (int end = 1, first_whole = 0; end <= std::ssize(names); ++end) {
     if (kinds_.window > 0 && !windows_.has(names[end - 1])) first_whole = end;
@@ -24,7 +24,7 @@ int BlockCache::usable(const std::vector<std::int64_t>& names) const {
   return best;
 }
 
-BlockChain BlockCache::share(std::span<const Token> tokens, const std::string& salt) {
+BlockChain KvCacheManager::share(std::span<const Token> tokens, const std::string& salt) {
   BlockChain chain{.salt = salt, .of_prompt = ceil_div(static_cast<int>(tokens.size()), kBlockTokens)};
   std::vector<std::int64_t> names;
   for (; chain.known < (std::ssize(tokens) - 1) / kBlockTokens; ++chain.known) {
@@ -46,7 +46,7 @@ BlockChain BlockCache::share(std::span<const Token> tokens, const std::string& s
   return chain;
 }
 
-bool BlockCache::extend_windows(BlockChain& chain, int blocks) {
+bool KvCacheManager::extend_windows(BlockChain& chain, int blocks) {
   if (kinds_.window == 0 || chain.windows_end() >= blocks) return false;
   chain.windows.push_back(windows_.take());
   return true;
@@ -54,48 +54,50 @@ bool BlockCache::extend_windows(BlockChain& chain, int blocks) {
 
 // Where the next request will part from this one is not known. It may be where this one parted from the last,
 // and is likelier near the end: a conversation goes on, or its last turn is edited.
-int BlockCache::plan_snapshots(BlockChain& chain, int length, int history) {
+int KvCacheManager::plan_snapshots(BlockChain& chain, int length, int history) {
   if (!kinds_.is_recurrent) return -1;
   const int start = chain.known > 0 ? snapshots_.share(chain.tail) : -1;
-  static_assert(kMaxMarks == 8);
+  static_assert(kMaxSnapshotPoints == 8);
   for (const int end : {length - 1, chain.matched * kBlockTokens, history, length - 64, length - 256,
                         length - 1024, length - 4096, length > 2048 ? length / 2 : 0}) {
     const int mark = end / kBlockTokens * kBlockTokens;
     if (most_idle_ > 0 && mark > chain.known * kBlockTokens && snapshots_.free() > 0 &&
-        std::ranges::count(chain.marks, mark, &Mark::length) == 0)
-      chain.marks.push_back({mark, snapshots_.take()});
+        std::ranges::count(chain.snapshot_points, mark, &SnapshotPoint::length) == 0)
+      chain.snapshot_points.push_back({mark, snapshots_.take()});
   }
-  std::ranges::sort(chain.marks, std::greater(), &Mark::length);
+  std::ranges::sort(chain.snapshot_points, std::greater(), &SnapshotPoint::length);
   if (start >= 0) snapshots_.release(start);
   return start;
 }
 
-void BlockCache::extend(BlockChain& chain) {
+void KvCacheManager::extend(BlockChain& chain) {
   if (pool_.free() == 0) forget_oldest();
   chain.blocks.push_back(pool_.take());
 }
 
 // Where another request was first with the same text, the chain's own block stays private.
-void BlockCache::publish(BlockChain& chain, std::span<const Token> tokens, int cached) {
+void KvCacheManager::publish(BlockChain& chain, std::span<const Token> tokens, int cached) {
   for (; most_idle_ > 0 && chain.known < cached / kBlockTokens; ++chain.known) {
     const auto [entry, is_new] = by_key_.emplace(next_key(chain, tokens), chain.blocks[chain.known]);
     if (is_new) contents_.emplace(entry->second, Content{entry->first, ++last_name_, 1, {}});
     chain.tail = contents_.at(entry->second).name;
     if (kinds_.window > 0) windows_.give_name(chain.windows[chain.known - chain.expired], chain.tail);
-    if (chain.marks.empty() || chain.marks.back().length > (chain.known + 1) * kBlockTokens) continue;
-    snapshots_.give_name(chain.marks.back().snapshot, chain.tail);
-    snapshots_.release(chain.marks.back().snapshot);
-    chain.marks.pop_back();
+    if (chain.snapshot_points.empty() ||
+        chain.snapshot_points.back().length > (chain.known + 1) * kBlockTokens)
+      continue;
+    snapshots_.give_name(chain.snapshot_points.back().snapshot, chain.tail);
+    snapshots_.release(chain.snapshot_points.back().snapshot);
+    chain.snapshot_points.pop_back();
   }
   for (; !chain.windows.empty() && chain.expired < first_in_window(cached); ++chain.expired) {
     windows_.release(chain.windows.front(),
-                     chain.expired < chain.of_prompt ? Attachments::kGeneral : Attachments::kWithinAnswers);
+                     chain.expired < chain.of_prompt ? LruPool::kGeneral : LruPool::kWithinAnswers);
     chain.windows.pop_front();
   }
 }
 
 // The end of a text goes first, since it is of no use without the start.
-void BlockCache::release(BlockChain& chain) {
+void KvCacheManager::release(BlockChain& chain) {
   for (; !chain.blocks.empty(); chain.blocks.pop_back()) {
     const auto content = contents_.find(chain.blocks.back());
     if (content == contents_.end()) {
@@ -105,12 +107,12 @@ void BlockCache::release(BlockChain& chain) {
     }
   }
   for (const int window : chain.windows) windows_.release(window);
-  for (const Mark& mark : chain.marks) snapshots_.release(mark.snapshot);
+  for (const SnapshotPoint& mark : chain.snapshot_points) snapshots_.release(mark.snapshot);
   chain = {};
   while (std::ssize(idle_) > most_idle_) forget_oldest();
 }
 
-void BlockCache::forget_oldest() {
+void KvCacheManager::forget_oldest() {
   const int block = idle_.front();
   idle_.pop_front();
   by_key_.erase(contents_.extract(block).mapped().key);

@@ -27,8 +27,8 @@ struct BlockChain {
   int expired = 0;
   int of_prompt = 0;  // so many first blocks hold the text that it was shared for
 
-  int matched = 0;          // blocks that the cache had the KV of, if perhaps not all else
-  std::vector<Mark> marks;  // that are still to come, the first last
+  int matched = 0;                             // blocks that the cache had the KV of, if perhaps not all else
+  std::vector<SnapshotPoint> snapshot_points;  // that are still to come, the first last
 
   int size() const { return static_cast<int>(blocks.size()); }
   int windows_end() const { return expired + static_cast<int>(windows.size()); }
@@ -38,10 +38,10 @@ struct BlockChain {
 // A block that nobody uses counts as free, and keeps its contents until it is the oldest such and is needed.
 // A request can start from a block only if the window before it, and the recurrent state after it, are there
 // too.
-class BlockCache {
+class KvCacheManager {
  public:
   // With a `most_idle` of 0, nothing is shared.
-  BlockCache(int capacity, int most_idle, CacheKinds kinds = {}, int window_blocks = 0, int snapshots = 0)
+  KvCacheManager(int capacity, int most_idle, CacheKinds kinds = {}, int window_blocks = 0, int snapshots = 0)
       : pool_(capacity),
         most_idle_(most_idle),
         kinds_(kinds),
@@ -55,9 +55,9 @@ class BlockCache {
   void extend(BlockChain& chain);
   // Adds a window block if the chain has fewer than `blocks`, and says whether it did.
   bool extend_windows(BlockChain& chain, int blocks);
-  // For a chain that has just been shared, with `length` tokens and a Job::history: returns the snapshot that
-  // its recurrent state starts from, or -1, and chooses its marks. That one may be written again from the
-  // same round on.
+  // For a chain that has just been shared, with `length` tokens and a TokenizedRequest::history: returns the
+  // snapshot that its recurrent state starts from, or -1, and chooses its marks. That one may be written
+  // again from the same round on.
   int plan_snapshots(BlockChain& chain, int length, int history);
   // The chain's KV is final for `cached` tokens, and `tokens` has at least one more.
   void publish(BlockChain& chain, std::span<const Token> tokens, int cached);
@@ -87,8 +87,8 @@ class BlockCache {
   BlockPool pool_;
   int most_idle_;
   CacheKinds kinds_;
-  Attachments windows_;
-  Attachments snapshots_;
+  LruPool windows_;
+  LruPool snapshots_;
   std::map<Key, int> by_key_;
   std::unordered_map<int, Content> contents_;  // by block
   std::list<int> idle_;                        // oldest first

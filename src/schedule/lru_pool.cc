@@ -4,7 +4,7 @@
 
 namespace forerun {
 
-int Attachments::take() {
+int LruPool::take() {
   FORERUN_CHECK(free() > 0);
   if (pool_.free() > 0) return pool_.take();
   std::list<int>& fuller =
@@ -15,18 +15,18 @@ int Attachments::take() {
   return number;
 }
 
-int Attachments::share(std::int64_t name) {
+int LruPool::share(std::int64_t name) {
   const int number = by_name_.at(name);
   Named& named = named_.at(number);
   if (named.users++ == 0) idle_[named.shelf].erase(named.idle);
   return number;
 }
 
-void Attachments::give_name(int number, std::int64_t name) {
+void LruPool::give_name(int number, std::int64_t name) {
   if (by_name_.emplace(name, number).second) named_.emplace(number, Named{name, 1, kGeneral, {}});
 }
 
-void Attachments::release(int number, Shelf shelf) {
+void LruPool::release(int number, Shelf shelf) {
   const auto named = named_.find(number);
   if (named == named_.end()) {
     pool_.give_back(number);

@@ -12,12 +12,12 @@ namespace forerun {
 // Hands out room for what only some blocks have beside their KV. One that has been given the name of a
 // block's text keeps its contents when nobody uses it, until it is needed and is the oldest on the fuller of
 // two shelves.
-class Attachments {
+class LruPool {
  public:
   // So that a long answer does not push out all that its prompt has left.
   enum Shelf { kGeneral, kWithinAnswers };
 
-  explicit Attachments(int capacity) : pool_(capacity) {}
+  explicit LruPool(int capacity) : pool_(capacity) {}
 
   int free() const { return pool_.free() + static_cast<int>(idle_[0].size() + idle_[1].size()); }
   bool has(std::int64_t name) const { return by_name_.contains(name); }

@@ -22,7 +22,7 @@ constexpr int bucket(int count) {
 
 // What the controller guesses costs from, until it has measured them.
 struct CostHints {
-  bool queued = false;
+  bool runs_ahead = false;
   int cheap_rows = 1;
   // For a token of context: the bytes of its KV over those of the weights, and the same for a row's
   // arithmetic.
@@ -30,7 +30,7 @@ struct CostHints {
   double scores = 0;
   // More rows touch more experts. `expert` is the bytes of one, in all layers, over those that one row reads.
   int experts = 0;
-  int chosen = 0;
+  int top_k = 0;
   double expert = 0;
 };
 
@@ -88,7 +88,7 @@ struct CacheKinds {
 using JobId = std::int64_t;
 
 // A request, in tokens.
-struct Job {
+struct TokenizedRequest {
   std::vector<Token> tokens;  // the prompt, then the output that the host has confirmed
   int prompt_length = 0;
   int max_length = 0;
@@ -106,15 +106,15 @@ struct Job {
 struct Admission {
   JobId id;
   int slot;
-  const Job* job;     // valid until the scheduler's next call
-  int cached;         // its first tokens, whose KV the prefix cache had
-  int snapshot = -1;  // of the recurrent state after them
-  std::array<Mark, kMaxMarks> marks;
+  const TokenizedRequest* job;  // valid until the scheduler's next call
+  int cached;                   // its first tokens, whose KV the prefix cache had
+  int snapshot = -1;            // of the recurrent state after them
+  std::array<SnapshotPoint, kMaxSnapshotPoints> snapshot_points;
 };
 
 // What a round has to do, before its trees are sized.
 struct Load {
-  int turns = 0;       // that decode
+  int seqs = 0;        // that decode
   int drafting = 0;    // those of them that may have a dynamic tree
   int prompts = 0;     // running requests that do not decode yet
   int other_rows = 0;  // of prompts and static trees
@@ -130,11 +130,11 @@ struct Load {
 struct Sizing {
   int nodes = 1;          // the most for one turn
   int draft_rows = 0;     // the most for all, without their roots
-  int neural_turns = 0;   // the most that the neural drafter works on
+  int neural_seqs = 0;    // the most that the neural drafter works on
   float least_trust = 0;  // of those
   int depth = 0;          // these three as in TreeBounds
   int width = 0;
-  float shoot_chance = 0;
+  float expand_chance = 0;
   bool is_probe = false;  // of a neural drafter that does not pay
 };
 
@@ -142,8 +142,8 @@ struct StepPlan {
   std::vector<Admission> admissions;
   std::vector<BlockGrant> grants;
   std::vector<BlockGrant> window_grants;
-  std::vector<Turn> turns;
-  std::vector<std::int64_t> tickets;  // for each turn, the admission that it belongs to
+  std::vector<SequencePlan> seqs;
+  std::vector<std::int64_t> admission_ids;  // for each turn, the admission that it belongs to
   int max_rows = 0;
   int max_logit_rows = 0;
   bool has_prompts = false;
@@ -152,7 +152,7 @@ struct StepPlan {
   TreeBounds trees;
   Load load;
   int draft_rows = 0;  // see Steering
-  Steering steering{};
+  DraftControl control{};
   // Where the host sees the trees before they are verified: the tokens that so many draft rows must promise.
   std::vector<double> row_prices;
   int lag = 0;  // tokens that the neural drafter must read first

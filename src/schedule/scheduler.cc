@@ -18,7 +18,7 @@ Scheduler::Scheduler(const Limits& limits, Controller* controller, int replica, 
   running_.reserve(limits.max_batch);                                         // admissions point into it
 }
 
-JobId Scheduler::add(Job job) {
+JobId Scheduler::add(TokenizedRequest job) {
   FORERUN_CHECK(!job.tokens.empty() && std::ssize(job.tokens) < job.max_length &&
                 job.max_length <= limits_.max_length);
   waiting_.push_back({next_id_, std::move(job)});
@@ -35,7 +35,7 @@ void Scheduler::cancel(JobId id) {
 }
 
 void Scheduler::cap_nodes(JobId id, int nodes) {
-  Job& job = std::ranges::find(running_, id, &Entry::id)->job;
+  TokenizedRequest& job = std::ranges::find(running_, id, &Entry::id)->job;
   job.max_nodes = std::min(job.max_nodes, nodes);
 }
 
@@ -47,30 +47,30 @@ StepPlan Scheduler::plan() {
   return plan;
 }
 
-std::ptrdiff_t Scheduler::place_of(std::int64_t ticket) const {
-  const auto entry = std::ranges::lower_bound(running_, ticket, {}, &Entry::ticket);
-  return entry != running_.end() && entry->ticket == ticket ? entry - running_.begin() : -1;
+std::ptrdiff_t Scheduler::place_of(std::int64_t admission_id) const {
+  const auto entry = std::ranges::lower_bound(running_, admission_id, {}, &Entry::admission_id);
+  return entry != running_.end() && entry->admission_id == admission_id ? entry - running_.begin() : -1;
 }
 
 std::optional<JobId> Scheduler::job_of(const StepPlan& plan, int index) const {
-  const std::ptrdiff_t place = place_of(plan.tickets[index]);
+  const std::ptrdiff_t place = place_of(plan.admission_ids[index]);
   return place < 0 ? std::nullopt : std::optional(running_[place].id);
 }
 
 std::optional<JobId> Scheduler::consume(const StepPlan& plan, int index, const Outcome& outcome) {
-  const std::ptrdiff_t place = place_of(plan.tickets[index]);
+  const std::ptrdiff_t place = place_of(plan.admission_ids[index]);
   if (place < 0) return std::nullopt;
   const auto entry = running_.begin() + place;
   const JobId id = entry->id;
-  for (int i = 0; i < outcome.count; ++i) entry->job.tokens.push_back(outcome.picks[i].token);
-  const int prompt_rows = plan.turns[index].prompt_rows;
+  for (int i = 0; i < outcome.count; ++i) entry->job.tokens.push_back(outcome.samples[i].token);
+  const int prompt_rows = plan.seqs[index].prompt_rows;
   entry->cached += prompt_rows > 0 ? prompt_rows : outcome.count;
   blocks_.publish(entry->chain, entry->job.tokens, entry->cached);
   if (outcome.count > 0) {
-    if (const Turn turn = plan.turns[index]; turn.prompt_rows == 0)
-      entry->lag += std::max(outcome.count - (turn.neural ? limits_.drafts.drafter.reads : 0), 0);
+    if (const SequencePlan seq = plan.seqs[index]; seq.prompt_rows == 0)
+      entry->lag += std::max(outcome.count - (seq.neural ? limits_.drafts.drafter.reads : 0), 0);
     entry->least_in_flight -= 1;
-    entry->most_in_flight -= plan.turns[index].max_nodes;
+    entry->most_in_flight -= plan.seqs[index].max_nodes;
   }
   if (outcome.finish != Finish::kNone) {
     release(*entry);
@@ -110,13 +110,13 @@ bool Scheduler::make_room_for_roots(StepPlan& plan) {
   return preemptions_ == preempted_before;
 }
 
-int Scheduler::static_nodes(const Entry& entry, int turns) const {
-  return std::clamp(limits_.drafts.max_rows / turns, 1,
+int Scheduler::static_nodes(const Entry& entry, int seqs) const {
+  return std::clamp(limits_.drafts.max_rows / seqs, 1,
                     std::min({entry.job.tree.size, entry.job.max_nodes, max_nodes_}));
 }
 
 Load Scheduler::load_of(const std::vector<Entry*>& decoding) const {
-  Load load{.turns = static_cast<int>(decoding.size()), .is_closed = waiting_.empty()};
+  Load load{.seqs = static_cast<int>(decoding.size()), .is_closed = waiting_.empty()};
   int prompt_rows = waiting_.empty() || slots_.free() == 0 || is_next_held_ ? 0 : waiting_.front().length();
   for (const Entry& entry : running_) {
     load.prompts += entry.prompt_left > 0 ? 1 : 0;
@@ -124,28 +124,28 @@ Load Scheduler::load_of(const std::vector<Entry*>& decoding) const {
   }
   load.other_rows = prompt_rows;
   for (const Entry* entry : decoding) {
-    if (entry->is_static()) load.other_rows += static_nodes(*entry, load.turns) - 1;
+    if (entry->is_static()) load.other_rows += static_nodes(*entry, load.seqs) - 1;
     if (!entry->is_static() && entry->job.max_nodes > 1) {
       ++load.drafting;
       load.trust += (trust_of(*entry) - load.trust) / load.drafting;
       if (limits_.drafts.drafter.reads > 0) load.lag += (entry->lag - load.lag) / load.drafting;
       load.left += (entry->job.max_length - entry->length() - load.left) / load.drafting;
     }
-    load.context += static_cast<double>(entry->length()) / load.turns;
+    load.context += static_cast<double>(entry->length()) / load.seqs;
   }
   return load;
 }
 
-Sizing Scheduler::fixed_sizing(int turns) const {
+Sizing Scheduler::fixed_sizing(int seqs) const {
   const DraftProfile& drafter = limits_.drafts.drafter;
   const int nodes =
-      std::clamp(limits_.drafts.max_rows / turns, 1, std::min(max_nodes_, limits_.drafts.usual_nodes));
+      std::clamp(limits_.drafts.max_rows / seqs, 1, std::min(max_nodes_, limits_.drafts.usual_nodes));
   return {.nodes = nodes,
-          .draft_rows = (nodes - 1) * turns,
-          .neural_turns = turns,
+          .draft_rows = (nodes - 1) * seqs,
+          .neural_seqs = seqs,
           .depth = std::min(drafter.usual_depth, nodes - 1),
           .width = std::clamp(nodes / 4, 1, kDynamicWidth),
-          .shoot_chance = drafter.usual_shoot_chance};
+          .expand_chance = drafter.usual_expand_chance};
 }
 
 // The turns that the neural drafter works on come first, so that it runs no rows for the others.
@@ -155,15 +155,15 @@ void Scheduler::plan_trees(StepPlan& plan) {
     if (entry.decodes()) decoding.push_back(&entry);
   }
   if (decoding.empty()) return;
-  const int turns = (plan.load = load_of(decoding)).turns;
-  const Sizing sizing = controller_ != nullptr ? controller_->plan(plan.load) : fixed_sizing(turns);
-  if (sizing.depth > 0 && sizing.neural_turns < plan.load.drafting) {
-    probed_ = (probed_ + sizing.neural_turns) % decoding.size();
+  const int seqs = (plan.load = load_of(decoding)).seqs;
+  const Sizing sizing = controller_ != nullptr ? controller_->plan(plan.load) : fixed_sizing(seqs);
+  if (sizing.depth > 0 && sizing.neural_seqs < plan.load.drafting) {
+    probed_ = (probed_ + sizing.neural_seqs) % decoding.size();
     std::ranges::rotate(decoding, decoding.begin() + static_cast<std::ptrdiff_t>(probed_));
   }
 
   plan.is_probe = sizing.is_probe;
-  plan.trees = {.is_trimmed = controller_ != nullptr, .shoot_chance = sizing.shoot_chance};
+  plan.trees = {.is_trimmed = controller_ != nullptr, .expand_chance = sizing.expand_chance};
   const auto widen = [&](int depth, int width) {
     plan.trees.depth = std::max(plan.trees.depth, depth);
     plan.trees.width = std::max(plan.trees.width, width);
@@ -172,14 +172,14 @@ void Scheduler::plan_trees(StepPlan& plan) {
     return std::min({sizing.nodes, entry.job.max_nodes, max_nodes_});
   };
   std::vector<Entry*> others;
-  int neural_left = sizing.depth > 0 ? sizing.neural_turns : 0;
+  int neural_left = sizing.depth > 0 ? sizing.neural_seqs : 0;
   int static_rows = 0;
   for (Entry* entry : decoding) {
     if (entry->is_static()) {
-      const int nodes = static_nodes(*entry, turns);
+      const int nodes = static_nodes(*entry, seqs);
       add_tree(*entry, nodes, nodes > 1, plan);
       widen(std::min(entry->job.tree.depth, nodes - 1), entry->job.tree.width);
-      static_rows += plan.turns.back().max_nodes - 1;
+      static_rows += plan.seqs.back().max_nodes - 1;
     } else if (neural_left > 0 && dynamic_nodes(*entry) > 1 && trust_of(*entry) >= sizing.least_trust) {
       --neural_left;
       add_tree(*entry, dynamic_nodes(*entry), true, plan);
@@ -190,11 +190,11 @@ void Scheduler::plan_trees(StepPlan& plan) {
   }
   for (Entry* entry : others) add_tree(*entry, dynamic_nodes(*entry), false, plan);
 
-  const int fixed_rows = turns + static_rows;
+  const int fixed_rows = seqs + static_rows;
   plan.draft_rows =
       std::min({sizing.draft_rows, plan.max_rows - fixed_rows, limits_.max_tree_rows() - fixed_rows});
   plan.max_rows = plan.max_logit_rows = fixed_rows + plan.draft_rows;
-  if (controller_ != nullptr) controller_->steer(plan);
+  if (controller_ != nullptr) controller_->upload_control(plan);
 }
 
 // If blocks are short, the tree gets the cells that its request has.
@@ -203,31 +203,31 @@ void Scheduler::add_tree(Entry& entry, int wanted, bool neural, StepPlan& plan) 
   const int scratch = neural ? limits_.drafts.drafter.scratch_cells : 0;
   reserve(entry, root + std::max(wanted, scratch), plan);
   const int cells = entry.chain.size() * kBlockTokens - root;
-  const Turn turn{.slot = entry.slot,
-                  .max_nodes = std::min(wanted, cells),
-                  .neural = neural && cells >= std::max(scratch, 2),
-                  .is_static = entry.is_static(),
-                  .trust = trust_of(entry)};
-  add_turn(entry, turn, plan);
-  plan.max_rows += turn.max_nodes;
-  plan.trees.has_drafts |= turn.max_nodes > 1;
-  if (turn.neural) plan.trees.neural_turns = static_cast<int>(plan.turns.size());
-  if (turn.neural && limits_.drafts.drafter.reads > 0) plan.lag += std::exchange(entry.lag, 0);
+  const SequencePlan seq{.slot = entry.slot,
+                         .max_nodes = std::min(wanted, cells),
+                         .neural = neural && cells >= std::max(scratch, 2),
+                         .is_static = entry.is_static(),
+                         .trust = trust_of(entry)};
+  add_turn(entry, seq, plan);
+  plan.max_rows += seq.max_nodes;
+  plan.trees.has_drafts |= seq.max_nodes > 1;
+  if (seq.neural) plan.trees.neural_seqs = static_cast<int>(plan.seqs.size());
+  if (seq.neural && limits_.drafts.drafter.reads > 0) plan.lag += std::exchange(entry.lag, 0);
   entry.least_in_flight += 1;
-  entry.most_in_flight += turn.max_nodes;
+  entry.most_in_flight += seq.max_nodes;
 }
 
-void Scheduler::add_turn(Entry& entry, Turn turn, StepPlan& plan) {
+void Scheduler::add_turn(Entry& entry, SequencePlan seq, StepPlan& plan) {
   BlockChain& chain = entry.chain;
-  const int blocks = turn.prompt_rows > 0
-                         ? ceil_div(entry.length() - entry.prompt_left + turn.prompt_rows, kBlockTokens)
+  const int blocks = seq.prompt_rows > 0
+                         ? ceil_div(entry.length() - entry.prompt_left + seq.prompt_rows, kBlockTokens)
                          : chain.size();
   while (blocks_.extend_windows(chain, blocks))
     plan.window_grants.push_back({entry.slot, chain.windows_end() - 1, chain.windows.back()});
-  plan.turns.push_back(turn);
-  plan.tickets.push_back(entry.ticket);
+  plan.seqs.push_back(seq);
+  plan.admission_ids.push_back(entry.admission_id);
   plan.has_masks |= entry.job.sampling.is_masked;
-  plan.has_scores |= turn.scores || entry.job.sampling.alternatives > 0;
+  plan.has_scores |= seq.scores || entry.job.sampling.alternatives > 0;
 }
 
 void Scheduler::plan_prompts(StepPlan& plan, bool may_admit) {
@@ -263,8 +263,9 @@ bool Scheduler::is_being_read(const Entry& newcomer, int cached) const {
              std::min(entry.length(), newcomer.length()) > length &&
              std::equal(start, start + length + 1, entry.job.tokens.begin());
     };
-    return kinds_.is_recurrent ? std::ranges::any_of(entry.chain.marks, will_give, &Mark::length)
-                               : will_give(worth);
+    return kinds_.is_recurrent
+               ? std::ranges::any_of(entry.chain.snapshot_points, will_give, &SnapshotPoint::length)
+               : will_give(worth);
   });
 }
 
@@ -285,7 +286,7 @@ bool Scheduler::admit_next(StepPlan& plan) {
   }
   Entry& entry = running_.emplace_back(std::move(waiting_.front()));
   waiting_.pop_front();
-  entry.ticket = next_ticket_++;
+  entry.admission_id = next_admission_id_++;
   entry.slot = slots_.take();
   for (int index = 0; index < chain.size(); ++index)
     plan.grants.push_back({entry.slot, index, chain.blocks[index]});
@@ -294,7 +295,7 @@ bool Scheduler::admit_next(StepPlan& plan) {
   entry.cached = chain.size() * kBlockTokens;
   Admission admission{entry.id, entry.slot, &entry.job, entry.cached,
                       blocks_.plan_snapshots(chain, entry.length(), entry.job.history)};
-  std::ranges::copy(chain.marks, admission.marks.begin());
+  std::ranges::copy(chain.snapshot_points, admission.snapshot_points.begin());
   entry.chain = std::move(chain);
   entry.lag = entry.length();
   entry.prompt_left = entry.length() - entry.cached;

@@ -4,8 +4,8 @@
 #include <optional>
 #include <vector>
 
-#include "schedule/kv_cache_manager.h"
 #include "schedule/controller.h"
+#include "schedule/kv_cache_manager.h"
 
 namespace forerun {
 
@@ -18,7 +18,7 @@ class Scheduler {
   explicit Scheduler(const Limits& limits, Controller* controller = nullptr, int replica = 0,
                      int replicas = 1, CacheKinds kinds = {});
 
-  JobId add(Job job);
+  JobId add(TokenizedRequest job);
   void cancel(JobId id);
 
   // Caps the trees of later plans, below the limits. At 0, only prompts run.
@@ -43,9 +43,9 @@ class Scheduler {
  private:
   struct Entry {
     JobId id;
-    Job job;
+    TokenizedRequest job;
     // While it runs:
-    std::int64_t ticket = 0;
+    std::int64_t admission_id = 0;
     int slot = -1;
     BlockChain chain;
     int cached = 0;           // by the rounds that have been heard of
@@ -62,7 +62,7 @@ class Scheduler {
     int last_root_index() const { return lesser(length() + most_in_flight, job.max_length - 1) - 1; }
   };
 
-  std::ptrdiff_t place_of(std::int64_t ticket) const;  // in running_, or -1
+  std::ptrdiff_t place_of(std::int64_t admission_id) const;  // in running_, or -1
   bool reserve(Entry& entry, int cells, StepPlan& plan);
   void release(Entry& entry);
   bool make_room_for_roots(StepPlan& plan);
@@ -70,11 +70,11 @@ class Scheduler {
   float trust_of(const Entry& entry) const {
     return controller_ != nullptr ? controller_->trust(entry.slot) : 1;
   }
-  Sizing fixed_sizing(int turns) const;
-  int static_nodes(const Entry& entry, int turns) const;
+  Sizing fixed_sizing(int seqs) const;
+  int static_nodes(const Entry& entry, int seqs) const;
   void plan_trees(StepPlan& plan);
   void add_tree(Entry& entry, int wanted, bool neural, StepPlan& plan);
-  void add_turn(Entry& entry, Turn turn, StepPlan& plan);
+  void add_turn(Entry& entry, SequencePlan seq, StepPlan& plan);
   void plan_prompts(StepPlan& plan, bool may_admit);
   bool is_being_read(const Entry& newcomer, int cached) const;
   bool admit_next(StepPlan& plan);
@@ -84,12 +84,12 @@ class Scheduler {
   Controller* controller_;
   int max_nodes_ = limits_.drafts.max_nodes;
   BlockPool slots_;
-  BlockCache blocks_;
+  KvCacheManager blocks_;
   std::deque<Entry> waiting_;
   std::vector<Entry> running_;  // by ticket, so oldest first
   JobId next_id_;
   int id_step_;
-  std::int64_t next_ticket_ = 0;
+  std::int64_t next_admission_id_ = 0;
   int preemptions_ = 0;
   bool is_next_held_ = false;  // the first waiting job was last passed over, though a slot was free
   std::size_t probed_ = 0;     // requests take turns at being probed

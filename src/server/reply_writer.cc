@@ -16,7 +16,7 @@ ReplyWriter::ReplyWriter(HttpServer& server, Workers& workers, std::unique_ptr<A
                          std::shared_ptr<Channel> channel)
     : server_(server),
       workers_(workers),
-      streams_(answer->order().streams),
+      streams_(answer->api_request().streams),
       keeps_tokens_(answer->keeps_tokens()),
       call_(std::move(call)),
       channel_(std::move(channel)),
@@ -47,8 +47,8 @@ void ReplyWriter::add(int sequence, Update update) {
   write_next();
 }
 
-void ReplyWriter::abort(const Refusal& refusal) {
-  waiting_.refusal = refusal;
+void ReplyWriter::abort(const ApiError& api_error) {
+  waiting_.api_error = api_error;
   is_due_ = true;
   write_next();
 }
@@ -66,7 +66,7 @@ void ReplyWriter::write_next() {
     try {
       piece = self->make_piece();
     } catch (const std::exception& error) {
-      piece = {.failure = Refusal::of(error)};
+      piece = {.failure = ApiError::of(error)};
     }
     HttpServer& server = self->server_;
     server.post([self = std::move(self), piece = std::move(piece)]() mutable {
@@ -87,9 +87,9 @@ ReplyWriter::Piece ReplyWriter::make_piece() {
   for (; !taken_.updates.empty() && text.size() < kPieceBytes; taken_.updates.pop_front())
     text += answer_->add(taken_.updates.front().first, std::move(taken_.updates.front().second));
   piece.has_more = !taken_.updates.empty();
-  if (taken_.refusal && !piece.has_more) {
-    if (!streams_) return {.failure = taken_.refusal};
-    return {.text = text + answer_->abort(*taken_.refusal), .is_last = true};
+  if (taken_.api_error && !piece.has_more) {
+    if (!streams_) return {.failure = taken_.api_error};
+    return {.text = text + answer_->abort(*taken_.api_error), .is_last = true};
   }
   if (!answer_->is_complete()) return piece;
   piece.is_last = streams_;
@@ -112,9 +112,9 @@ void ReplyWriter::send(Piece piece) {
   channel_->is_congested() ? channel_->when_drained(go_on) : go_on();
 }
 
-void ReplyWriter::fail(const Refusal& refusal) {
+void ReplyWriter::fail(const ApiError& api_error) {
   on_failure_();
-  is_open_ ? channel_->cut() : channel_->send(refusal.reply_to(call_));
+  is_open_ ? channel_->cut() : channel_->send(api_error.reply_to(call_));
 }
 
 }  // namespace forerun::server

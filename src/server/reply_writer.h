@@ -24,7 +24,7 @@ class ReplyWriter : public std::enable_shared_from_this<ReplyWriter> {
   void start(std::function<void()> on_failure);
   void add(int sequence, Update update);
   // Ends the answer with an error, after the updates so far.
-  void abort(const Refusal& refusal);
+  void abort(const ApiError& api_error);
   // The memory that the answer holds now. What a stream has sent does not count.
   std::size_t held_bytes() const { return keeps_tokens_ ? all_bytes_ : waiting_bytes_; }
 
@@ -33,20 +33,20 @@ class ReplyWriter : public std::enable_shared_from_this<ReplyWriter> {
   struct Work {
     bool begins = false;
     std::deque<std::pair<int, Update>> updates;
-    std::optional<Refusal> refusal;
+    std::optional<ApiError> api_error;
     bool keeps_alive = false;
   };
   struct Piece {
     std::string text;
     bool has_more = false;  // of the work that was taken
     bool is_last = false;
-    std::optional<Refusal> failure;
+    std::optional<ApiError> failure;
   };
 
   void write_next();
   Piece make_piece();  // on a worker
   void send(Piece piece);
-  void fail(const Refusal& refusal);
+  void fail(const ApiError& api_error);
 
   HttpServer& server_;
   Workers& workers_;

@@ -20,7 +20,7 @@ bool may_have_grammar(const Request& request) {
 
 }  // namespace
 
-struct Exchanges::Exchange {
+struct RequestHandler::Exchange {
   Call call;
   std::shared_ptr<Channel> channel;
   int* count = nullptr;  // of its kind with the workers
@@ -32,7 +32,7 @@ struct Exchanges::Exchange {
   std::stop_source dropped;  // requested when the client has gone, or has been refused
 };
 
-Exchanges::Exchanges(HttpServer& server, Engine& engine, const Served& served, int max_queue)
+RequestHandler::RequestHandler(HttpServer& server, Engine& engine, const Served& served, int max_queue)
     : server_(server),
       served_(served),
       capacity_(engine.info().max_batch + max_queue),
@@ -41,7 +41,7 @@ Exchanges::Exchanges(HttpServer& server, Engine& engine, const Served& served, i
         server_.post([this, report = std::move(report)]() mutable { deliver(std::move(report)); });
       }) {}
 
-Exchanges::Shared Exchanges::open(int& count, Call call, std::shared_ptr<Channel> channel) {
+RequestHandler::Shared RequestHandler::open(int& count, Call call, std::shared_ptr<Channel> channel) {
   auto exchange = std::make_shared<Exchange>();
   exchange->count = &count;
   exchange->call = std::move(call);
@@ -52,20 +52,20 @@ Exchanges::Shared Exchanges::open(int& count, Call call, std::shared_ptr<Channel
   return exchange;
 }
 
-void Exchanges::hand_off(Workers& workers, const Shared& exchange, std::function<void()> work,
-                         std::function<void()> next) {
+void RequestHandler::hand_off(Workers& workers, const Shared& exchange, std::function<void()> work,
+                              std::function<void()> next) {
   ++*exchange->count;
   workers.run([this, exchange, work = std::move(work), next = std::move(next)] {
-    std::optional<Refusal> refusal;
+    std::optional<ApiError> api_error;
     try {
       if (!exchange->dropped.stop_requested()) work();
     } catch (const std::exception& error) {
-      refusal = Refusal::of(error);
+      api_error = ApiError::of(error);
     }
-    server_.post([this, exchange, next, refusal] {
+    server_.post([this, exchange, next, api_error] {
       --*exchange->count;
       try {
-        if (!exchange->dropped.stop_requested()) refusal ? abort(*exchange, *refusal) : next();
+        if (!exchange->dropped.stop_requested()) api_error ? abort(*exchange, *api_error) : next();
       } catch (const std::bad_alloc&) {
         exchange->channel->cut();
       }
@@ -73,7 +73,7 @@ void Exchanges::hand_off(Workers& workers, const Shared& exchange, std::function
   });
 }
 
-bool Exchanges::has_room(Exchange& exchange, int sequences) {
+bool RequestHandler::has_room(Exchange& exchange, int sequences) {
   if (std::ssize(sequences_) + preparing_ + sequences <= capacity_) return true;
   if (sequences > capacity_) {
     abort(exchange,
@@ -87,7 +87,7 @@ bool Exchanges::has_room(Exchange& exchange, int sequences) {
   return false;
 }
 
-void Exchanges::query(Query answer, Call call, std::shared_ptr<Channel> channel) {
+void RequestHandler::query(Query answer, Call call, std::shared_ptr<Channel> channel) {
   const Shared exchange = open(queries_, std::move(call), std::move(channel));
   if (queries_ >= kMostQueries)
     return abort(*exchange,
@@ -99,13 +99,13 @@ void Exchanges::query(Query answer, Call call, std::shared_ptr<Channel> channel)
       [exchange, reply] { exchange->channel->send(*reply); });
 }
 
-void Exchanges::generate(Reader read, int key, Call call, std::shared_ptr<Channel> channel) {
+void RequestHandler::generate(Reader read, int key, Call call, std::shared_ptr<Channel> channel) {
   const Shared exchange = open(preparing_, std::move(call), std::move(channel));
   if (!has_room(*exchange, 1)) return;
   const auto read_body = [this, exchange, read, key] {
     exchange->answer = read(parse_body(std::exchange(exchange->call.body, {})), served_);
     exchange->answer->scope_cache(key);
-    if (!may_have_grammar(exchange->answer->order().requests[0]))
+    if (!may_have_grammar(exchange->answer->api_request().requests[0]))
       exchange->answer->prepare(exchange->dropped.get_token());
   };
   hand_off(workers_, exchange, read_body, [this, exchange] {
@@ -116,15 +116,16 @@ void Exchanges::generate(Reader read, int key, Call call, std::shared_ptr<Channe
   });
 }
 
-void Exchanges::start(const Shared& exchange) {
+void RequestHandler::start(const Shared& exchange) {
   Answer& answer = *exchange->answer;
   if (!has_room(*exchange, answer.sequences())) return;
   exchange->first_ticket = next_ticket_;
   exchange->sequences = answer.sequences();
   for (const PreparedRequest& prepared : answer.prepared()) {
-    runner_.start(next_ticket_, prepared, answer.order().n);
+    runner_.start(next_ticket_, prepared, answer.api_request().n);
     const Timing timing{exchange->since_arrival, static_cast<int>(prepared.prompt_token_ids().size())};
-    for (int choice = 0; choice < answer.order().n; ++choice) sequences_[next_ticket_++] = {exchange, timing};
+    for (int choice = 0; choice < answer.api_request().n; ++choice)
+      sequences_[next_ticket_++] = {exchange, timing};
   }
   exchange->writer = std::make_shared<ReplyWriter>(server_, writers_, std::move(exchange->answer),
                                                    exchange->call, exchange->channel);
@@ -133,7 +134,7 @@ void Exchanges::start(const Shared& exchange) {
   });
 }
 
-void Exchanges::deliver(RoundReport report) {
+void RequestHandler::deliver(RoundReport report) {
   if (report.failure) std::rethrow_exception(report.failure);
   metrics_.observe(report);
   std::size_t new_bytes = 0;
@@ -144,23 +145,23 @@ void Exchanges::deliver(RoundReport report) {
   if (memory_.is_short(new_bytes)) abort_largest();
 }
 
-void Exchanges::deliver(Update update) {
+void RequestHandler::deliver(Update update) {
   const auto found = sequences_.find(update.id);
   if (found == sequences_.end()) return;
   const Shared exchange = found->second.exchange;
   metrics_.observe(update, found->second.timing);
   if (update.completion) sequences_.erase(found);
   if (update.completion && update.completion->finish_reason == FinishReason::kError)
-    return abort(*exchange, Refusal::of(*update.completion));
+    return abort(*exchange, ApiError::of(*update.completion));
   const auto sequence = static_cast<int>(update.id - exchange->first_ticket);
   try {
     exchange->writer->add(sequence, std::move(update));
   } catch (const std::bad_alloc& error) {
-    abort(*exchange, Refusal::of(error));
+    abort(*exchange, ApiError::of(error));
   }
 }
 
-void Exchanges::abort_largest() {
+void RequestHandler::abort_largest() {
   const auto largest = std::ranges::max_element(
       sequences_, {}, [](const auto& sequence) { return sequence.second.exchange->writer->held_bytes(); });
   if (largest == sequences_.end()) return;
@@ -169,12 +170,13 @@ void Exchanges::abort_largest() {
     abort(*exchange, {503, kOutOfMemory});
 }
 
-void Exchanges::abort(Exchange& exchange, const Refusal& refusal) {
+void RequestHandler::abort(Exchange& exchange, const ApiError& api_error) {
   drop(exchange);
-  exchange.writer ? exchange.writer->abort(refusal) : exchange.channel->send(refusal.reply_to(exchange.call));
+  exchange.writer ? exchange.writer->abort(api_error)
+                  : exchange.channel->send(api_error.reply_to(exchange.call));
 }
 
-void Exchanges::drop(Exchange& exchange) {
+void RequestHandler::drop(Exchange& exchange) {
   exchange.dropped.request_stop();
   for (Ticket ticket = exchange.first_ticket; ticket < exchange.first_ticket + exchange.sequences; ++ticket) {
     if (sequences_.erase(ticket) == 0) continue;

@@ -16,13 +16,13 @@ namespace forerun::server {
 
 // Takes calls from their body to their answer. Its state belongs to the connections' thread: workers read
 // and prepare a call, the runner generates, and a ReplyWriter answers.
-class Exchanges {
+class RequestHandler {
  public:
   using Reader = std::unique_ptr<Answer> (*)(Json body, const Served& served);
   using Query = std::string (*)(Json body, const Served& served);
 
   // `max_queue` sequences may wait beside a full batch.
-  Exchanges(HttpServer& server, Engine& engine, const Served& served, int max_queue);
+  RequestHandler(HttpServer& server, Engine& engine, const Served& served, int max_queue);
 
   // Calls share the prefix cache only if they have the same `key`.
   void generate(Reader read, int key, Call call, std::shared_ptr<Channel> channel);
@@ -46,7 +46,7 @@ class Exchanges {
   void deliver(RoundReport report);
   void deliver(Update update);
   void abort_largest();
-  void abort(Exchange& exchange, const Refusal& refusal);
+  void abort(Exchange& exchange, const ApiError& api_error);
   void drop(Exchange& exchange);
 
   HttpServer& server_;

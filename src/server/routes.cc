@@ -21,12 +21,12 @@ constexpr std::string_view kPage =
     ;
 constexpr std::string_view kOneModel = "/v1/models/";
 
-const std::map<std::string, Exchanges::Reader> kGenerating{{"/v1/chat/completions", answer_chat},
-                                                           {"/chat/completions", answer_chat},
-                                                           {"/v1/completions", answer_completion},
-                                                           {"/v1/responses", answer_response},
-                                                           {"/v1/messages", answer_message}};
-const std::map<std::string, Exchanges::Query> kQueries{
+const std::map<std::string, RequestHandler::Reader> kGenerating{{"/v1/chat/completions", answer_chat},
+                                                                {"/chat/completions", answer_chat},
+                                                                {"/v1/completions", answer_completion},
+                                                                {"/v1/responses", answer_response},
+                                                                {"/v1/messages", answer_message}};
+const std::map<std::string, RequestHandler::Query> kQueries{
     {"/tokenize", tokenize}, {"/detokenize", detokenize}, {"/v1/messages/count_tokens", count_tokens}};
 const std::set<std::string> kGets{"/", "/health", "/metrics", "/v1/models", "/models"};
 
@@ -61,8 +61,9 @@ std::string unescape(const std::string& text) {
 
 }  // namespace
 
-Routes::Routes(Exchanges& exchanges, const Served& served, const ServeOptions& options, bool is_on_loopback)
-    : exchanges_(exchanges),
+Routes::Routes(RequestHandler& exchanges, const Served& served, const ServeOptions& options,
+               bool is_on_loopback)
+    : handler_(exchanges),
       served_(served),
       options_(options),
       checks_host_(is_on_loopback && options.api_keys.empty()),
@@ -119,8 +120,8 @@ std::optional<Reply> Routes::screen(const Call& call) const {
     return refuse(call, 403, "pages of this origin may not call; add it to --allowed-origins");
   if (asks_first) return Reply{};  // a browser sends no key with it
   if (call.path != "/" && call.path != "/health" && !key_of(call)) {
-    return Refusal(401, "the API key is missing or wrong; send it as `Authorization: Bearer` or `x-api-key`",
-                   "invalid_api_key")
+    return ApiError(401, "the API key is missing or wrong; send it as `Authorization: Bearer` or `x-api-key`",
+                    "invalid_api_key")
         .reply_to(call);
   }
   const bool takes_post = kGenerating.contains(call.path) || kQueries.contains(call.path);
@@ -138,15 +139,15 @@ std::optional<Reply> Routes::screen(const Call& call) const {
 }
 
 Reply Routes::refuse(const Call& call, int status, const std::string& why) const {
-  return Refusal(status, why).reply_to(call);
+  return ApiError(status, why).reply_to(call);
 }
 
 void Routes::handle(Call call, std::shared_ptr<Channel> channel) {
   const std::optional<int> key = key_of(call);
   if (const auto route = kGenerating.find(call.path); key && route != kGenerating.end())
-    return exchanges_.generate(route->second, *key, std::move(call), std::move(channel));
+    return handler_.generate(route->second, *key, std::move(call), std::move(channel));
   if (const auto route = kQueries.find(call.path); route != kQueries.end())
-    return exchanges_.query(route->second, std::move(call), std::move(channel));
+    return handler_.query(route->second, std::move(call), std::move(channel));
   channel->send(get(call));
 }
 
@@ -167,7 +168,7 @@ Json Routes::describe(const std::string& name) const {
 Reply Routes::get(const Call& call) const {
   if (call.path == "/health") return {.body = R"({"status":"ok"})"};
   if (call.path == "/metrics")
-    return {.body = exchanges_.metrics().text(), .type = "text/plain; version=0.0.4; charset=utf-8"};
+    return {.body = handler_.metrics().text(), .type = "text/plain; version=0.0.4; charset=utf-8"};
   if (call.path == "/") {
     return {.body = std::string(kPage),
             .type = "text/html; charset=utf-8",
@@ -179,7 +180,8 @@ Reply Routes::get(const Call& call) const {
   if (call.path.starts_with(kOneModel)) {
     const std::string name = unescape(call.path.substr(kOneModel.size()));
     if (std::ranges::count(names, name) > 0) return {.body = dump_json(describe(name))};
-    return Refusal(404, fmt::format("that model is not served here; ask for {}", names[0]), "model_not_found")
+    return ApiError(404, fmt::format("that model is not served here; ask for {}", names[0]),
+                    "model_not_found")
         .reply_to(call);
   }
   Json list{{"object", "list"}, {"has_more", false}, {"first_id", names.front()}, {"last_id", names.back()}};

@@ -10,7 +10,7 @@ namespace forerun::server {
 // Decides who may call what, and answers what needs no work.
 class Routes final : public Handler {
  public:
-  Routes(Exchanges& exchanges, const Served& served, const ServeOptions& options, bool is_on_loopback);
+  Routes(RequestHandler& exchanges, const Served& served, const ServeOptions& options, bool is_on_loopback);
 
   Headers common_headers(const Call& call) const override;
   std::optional<Reply> screen(const Call& call) const override;
@@ -23,7 +23,7 @@ class Routes final : public Handler {
   Reply get(const Call& call) const;
   Json describe(const std::string& name) const;
 
-  Exchanges& exchanges_;
+  RequestHandler& handler_;
   const Served& served_;
   const ServeOptions& options_;
   bool checks_host_;

@@ -29,7 +29,7 @@ void serve(const ServeOptions& options) {
       .checks_names = !options.model_names.empty(),
       .defaults = options.choose_defaults(engine.info().default_sampling),
       .notify = each_once(options.engine.on_notice)};
-  Exchanges exchanges(server, engine, served, options.max_queue);
+  RequestHandler exchanges(server, engine, served, options.max_queue);
   Routes routes(exchanges, served, options, server.is_on_loopback());
   server.run(
       routes, [&] { options.on_ready(server.url(), engine.info()); },

@@ -9,7 +9,7 @@
 namespace forerun {
 
 // The host's word on one sequence in one round: a chunk of its prompt, or a tree.
-struct Turn {
+struct SequencePlan {
   int slot = -1;        // -1 pads a graph's batch
   int prompt_rows = 0;  // 0 for a tree
   int max_nodes = 1;
@@ -26,7 +26,7 @@ struct BlockGrant {
 };
 
 // The rows of one turn. A sequence that finished in the round before has none.
-struct Run {
+struct SequenceRows {
   int slot;
   int cached;  // before this round
   int rows;
@@ -48,11 +48,11 @@ struct Row {
 };
 
 // A prompt's recurrent state after `length` tokens goes into a snapshot.
-struct Mark {
+struct SnapshotPoint {
   int length = 0;  // a whole number of blocks, 0 for no mark
   int snapshot = 0;
 };
-constexpr int kMaxMarks = 8;
+constexpr int kMaxSnapshotPoints = 8;
 
 // For recurrent layers, how the rows of trees hang together. Row i is entry first + i, and a drafter's
 // earlier levels have those before.
@@ -64,7 +64,7 @@ struct Ancestry {
 
 // What one forward pass works on. The spans' sizes are the host's, the contents the device's.
 struct Batch {
-  DeviceSpan<Run> runs;
+  DeviceSpan<SequenceRows> runs;
   DeviceSpan<Row> rows;
   DeviceTable<int> near_cells;  // [row][j]: the key at position - kNearKeys + 1 + j; -1 before the start
   DeviceSpan<int> logit_rows;   // the row behind each row of logits; -1 for padding
@@ -84,7 +84,7 @@ HOST_DEVICE inline void lay_out_in_line(const Batch& batch, int row, int run, in
 
 // For one node of a tree, or one row of a prompt.
 template <class ParentOf>
-HOST_DEVICE void list_near_cells(const Batch& batch, const Run& run, int node, ParentOf parent_of) {
+HOST_DEVICE void list_near_cells(const Batch& batch, const SequenceRows& run, int node, ParentOf parent_of) {
   const DeviceSpan<int> blocks = batch.blocks[run.slot];
   int cells[kNearKeys];
   int above = node;  // counts from the run's first index, and turns negative in what was cached before
@@ -117,7 +117,7 @@ HOST_DEVICE int find_run(int runs, int wanted, First first) {
 }
 
 // The target's token after one row.
-struct Pick {
+struct SampledToken {
   Token token;
   float logprob;
 };
@@ -142,7 +142,7 @@ struct Outcome {
   int cached;  // these two as in its run
   int first_logit;
   std::int8_t path[kMaxNodes];  // the node at which each token was picked
-  Pick picks[kMaxNodes];
+  SampledToken samples[kMaxNodes];
 };
 
 // Calls move(node, depth) for each node of an accepted path whose KV is not yet at the index of its position.

@@ -7,7 +7,7 @@
 namespace forerun {
 
 // What each drafter said of a node's chance after its parent, in 255ths. 0 if it did not guess the node.
-struct Clues {
+struct DraftConfidence {
   std::uint8_t lookup;
   std::uint8_t neural;
 
@@ -17,7 +17,7 @@ struct Clues {
 
   // The larger of the two.
   HOST_DEVICE float claimed() const { return static_cast<float>(greater(lookup, neural)) / 255; }
-  HOST_DEVICE Clues of_lookup() const { return {lookup, 0}; }
+  HOST_DEVICE DraftConfidence of_lookup() const { return {lookup, 0}; }
 
   // Drafters err alike within a bin. Bin 0 is for no guess.
   static constexpr int kLookupBins = 5;
@@ -27,12 +27,13 @@ struct Clues {
 };
 
 // The controller's word on a round. All zeros leave the drafters' chances as they are.
-struct Steering {
-  int draft_rows;                                      // for all dynamic trees, without their roots
-  float bias[Clues::kLookupBins][Clues::kNeuralBins];  // guesses come true 1 + bias times as often as claimed
+struct DraftControl {
+  int draft_rows;  // for all dynamic trees, without their roots
+  float bias[DraftConfidence::kLookupBins]
+            [DraftConfidence::kNeuralBins];  // guesses come true 1 + bias times as often as claimed
 
-  HOST_DEVICE float chance(float claimed, Clues clues, float trust = 1) const {
-    return lesser(claimed * (1 + bias[clues.lookup_bin()][clues.neural_bin()]) * trust,
+  HOST_DEVICE float chance(float claimed, DraftConfidence confidence, float trust = 1) const {
+    return lesser(claimed * (1 + bias[confidence.lookup_bin()][confidence.neural_bin()]) * trust,
                   greater(claimed, 0.99F));
   }
 };

@@ -12,7 +12,7 @@ struct DraftProfile {
 
   // For trees of a fixed size.
   int usual_depth = 0;
-  float usual_shoot_chance = 0;
+  float usual_expand_chance = 0;
 
   // The bytes that it reads, over those of the target's weights. Costs are guessed from them until they are
   // measured.
@@ -24,7 +24,7 @@ struct DraftProfile {
 
 // What it did in a round.
 struct DraftWork {
-  double turns = 0;
+  double seqs = 0;
   double levels = 0;
   double rows = 0;  // of all levels
 };

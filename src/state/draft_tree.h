@@ -34,7 +34,7 @@ struct DraftTree {
   float score[kMaxNodes];  // the drafter's estimate that the node is accepted
   std::int8_t parent[kMaxNodes];
   std::int8_t depth[kMaxNodes];
-  Clues clues[kMaxNodes];
+  DraftConfidence confidence[kMaxNodes];
 
   HOST_DEVICE void plant(Token root, int size_limit, int depth_limit) {
     size = 1;
@@ -50,9 +50,9 @@ struct DraftTree {
 
   HOST_DEVICE bool can_grow(int node) const { return size < max_size && depth[node] < max_depth; }
 
-  HOST_DEVICE int add_child(int node, Token guess, float chance, Clues said = {}) {
+  HOST_DEVICE int add_child(int node, Token guess, float chance, DraftConfidence said = {}) {
     token[size] = guess;
-    clues[size] = said;
+    confidence[size] = said;
     score[size] = chance;
     parent[size] = static_cast<std::int8_t>(node);
     depth[size] = static_cast<std::int8_t>(depth[node] + 1);
@@ -92,7 +92,7 @@ struct DraftTree {
     size = 1;
     trimmed = 0;
     for (int node = 1; node < old.size; ++node) {
-      if (renamed[node] > 0) add_child(size - 1, old.token[node], old.score[node], old.clues[node]);
+      if (renamed[node] > 0) add_child(size - 1, old.token[node], old.score[node], old.confidence[node]);
     }
     std::int8_t off_trunk[kMaxNodes] = {};  // by new number
     for (int node = 1; node < old.size; ++node) {
@@ -100,7 +100,7 @@ struct DraftTree {
       if (renamed[node] > 0 || above < 0 || off_trunk[above] == kNearKeys) continue;
       off_trunk[size] = static_cast<std::int8_t>(off_trunk[above] + 1);
       renamed[node] =
-          static_cast<std::int8_t>(add_child(above, old.token[node], old.score[node], old.clues[node]));
+          static_cast<std::int8_t>(add_child(above, old.token[node], old.score[node], old.confidence[node]));
     }
   }
 };

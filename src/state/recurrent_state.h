@@ -33,8 +33,8 @@ struct RecurrentCache {
   DeltaShape shape;
   int layers = 0;
   int slots = 0;
-  Matrix states;            // a row for each slot, and then for each snapshot
-  DeviceTable<Mark> marks;  // by slot
+  Matrix states;                               // a row for each slot, and then for each snapshot
+  DeviceTable<SnapshotPoint> snapshot_points;  // by slot
 
   HOST_DEVICE float* of_slot(int slot, int layer) const {
     return states.row<float>(slot) + layer * shape.state_floats();
@@ -55,7 +55,7 @@ struct Recurrence {
   DeviceSpan<Outcome> outcomes;  // only in a commit
 
   HOST_DEVICE bool is_commit() const { return outcomes.data != nullptr; }
-  HOST_DEVICE bool is_settled(const Run& run) const {
+  HOST_DEVICE bool is_settled(const SequenceRows& run) const {
     return run.is_prompt || (run.rows == 1 && !batch.ancestry.is_drafters);
   }
   HOST_DEVICE float* pending_raw(int layer, int entry) const {
@@ -75,8 +75,8 @@ struct Recurrence {
     return is_commit() ? pending_raw(layer, first + outcomes[run].path[token])
                        : raw.row<float>(first + token);
   }
-  HOST_DEVICE DeviceSpan<Mark> marks_of(const Run& run) const {
-    return run.is_prompt ? cache.marks[run.slot] : DeviceSpan<Mark>{};
+  HOST_DEVICE DeviceSpan<SnapshotPoint> snapshot_points_of(const SequenceRows& run) const {
+    return run.is_prompt ? cache.snapshot_points[run.slot] : DeviceSpan<SnapshotPoint>{};
   }
 };
 

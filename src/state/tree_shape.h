@@ -19,11 +19,11 @@ struct TreeShape {
 // Over the trees of one round.
 struct TreeBounds {
   bool has_drafts = false;
-  bool is_trimmed = false;  // to Steering::draft_rows
-  int neural_turns = 0;     // those that the neural drafter works on are among so many first ones
+  bool is_trimmed = false;  // to DraftControl::draft_rows
+  int neural_seqs = 0;      // those that the neural drafter works on are among so many first ones
   int depth = 0;            // its levels
   int width = 0;            // the most nodes that it runs for a turn at a level
-  float shoot_chance = 0;   // the least that pays for running a node; 0 on a queued back end
+  float expand_chance = 0;  // the least that pays for running a node; 0 on a queued back end
 };
 
 }  // namespace forerun

@@ -20,11 +20,11 @@ const Shape kShapes[] = {{{15, 5, 64}},
                          {{8, 2, 128}, 0, true},
                          {{2, 2, 6}, 5},
                          {{9, 1, 80}, 150, true},
-                         {{.queries = 6, .kv = 2, .width = 128, .in_bytes = true}, 0, true},
-                         {{.queries = 3, .kv = 3, .width = 38, .in_bytes = true}, 70},
+                         {{.queries = 6, .kv = 2, .width = 128, .is_int8 = true}, 0, true},
+                         {{.queries = 3, .kv = 3, .width = 38, .is_int8 = true}, 70},
                          {{4, 2, 64}, 40, false, true},
                          {{2, 1, 256}, 0, true, true},
-                         {{.queries = 1, .kv = 1, .width = 510, .in_bytes = true}, 90},
+                         {{.queries = 1, .kv = 1, .width = 510, .is_int8 = true}, 90},
                          {{18, 2, 130}, 60}};
 
 // One attention layer, whose rows' queries, keys and values follow from their tokens.
@@ -64,11 +64,10 @@ class Layer {
     const Matrix out = arena.matrix(backend.traits().activations, rows, heads.queries * heads.width);
     AttentionSpace space{.max_rows = rows, .max_length = max_length_};
     space.scratch = arena.raw(backend.attention_scratch_bytes(heads, space));
-    backend.run(
-        FillRotations{batch_.rows, arena.copy_of(random_floats(3, heads.width / 2)), 1, rotary.rotations},
-        rows * heads.width / 2);
-    backend.rotate_and_store(in, rotary, cache_.layer(0), batch_, queries);
-    if (!store_only) backend.attend(queries, seen, batch_, space, out);
+    backend.enqueue(
+        RopeTableOp{batch_.rows, arena.copy_of(random_floats(3, heads.width / 2)), 1, rotary.rotations});
+    backend.enqueue(RopeAndStoreKvOp{in, rotary, cache_.layer(0), batch_, queries});
+    if (!store_only) backend.enqueue(AttentionOp{queries, seen, batch_, space, out});
     return download_rows(backend, out.first(store_only ? 1 : rows - padding));
   }
 
@@ -77,7 +76,7 @@ class Layer {
     Outcome outcome{.count = tree.depth[node] + 1};
     for (; node > 0; node = tree.parent[node])
       outcome.path[tree.depth[node]] = static_cast<std::int8_t>(node);
-    stage_.backend.move_kv(cache_, batch_, stage_.arena.copy_of(std::vector{outcome}));
+    stage_.backend.enqueue(MoveKvOp{cache_, batch_, stage_.arena.copy_of(std::vector{outcome})});
   }
 
  private:
@@ -200,8 +199,8 @@ TEST_P(Attention, HoldsInALongContext) {
         results.push_back(layer.run({prefilling(tokens, length - rows, rows)}).back());
       return results;
     };
-    const Rows results =
-        backend().traits().queued ? last_row(backend(), {1, 30, 128, 130}) : last_row(backend(), {1, 9});
+    const Rows results = backend().traits().runs_ahead() ? last_row(backend(), {1, 30, 128, 130})
+                                                         : last_row(backend(), {1, 9});
     EXPECT_EQ(results, Rows(results.size(), results[0]));
     EXPECT_LE(relative_error({results[0]}, last_row(*reference_, {1})), tolerance(backend()));
   }

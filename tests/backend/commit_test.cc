@@ -22,16 +22,17 @@ class Committing : public OnEachBackend {
     std::vector<Sequence> slots = download(backend(), stage.sequences.slots);
     slots[0].max_length = 5 + room;
     upload(backend(), stage.sequences.slots, slots);
-    std::vector<Pick> picks;
-    for (const Token token : picked) picks.push_back({token, -1.5F});
+    std::vector<SampledToken> samples;
+    for (const Token token : picked) samples.push_back({token, -1.5F});
     const DeviceSpan<Outcome> outcomes = stage.arena.span<Outcome>(1);
-    backend().run(Commit{stage.sequences, batch.runs, stage.trees, stage.arena.copy_of(picks), outcomes}, 1);
+    backend().enqueue(
+        AcceptTokensOp{stage.sequences, batch.runs, stage.trees, stage.arena.copy_of(samples), outcomes});
 
     const Outcome outcome = download(backend(), outcomes)[0];
     const Sequence after = download(backend(), stage.sequences.slots)[0];
     EXPECT_EQ(std::pair(after.length, after.cached), std::pair(5 + outcome.count, 4 + outcome.count));
     Tokens tokens;
-    for (const Pick& pick : std::span(outcome.picks, outcome.count)) {
+    for (const SampledToken& pick : std::span(outcome.samples, outcome.count)) {
       EXPECT_EQ(pick.logprob, -1.5F);
       tokens.push_back(pick.token);
     }
@@ -60,20 +61,20 @@ TEST_P(Committing, TheNextRoundIsLaidOutFromTheDevicesOwnLengthsAndItsPaddingNam
   Stage stage(backend(), 2, 64);
   const Batch batch = stage.lay_out({prefilling(Tokens(9), 0, 4), part});
   const DeviceSpan<Outcome> outcomes = stage.arena.span<Outcome>(2);
-  backend().run(Commit{stage.sequences, batch.runs, stage.trees,
-                       stage.arena.copy_of(std::vector<Pick>{{11}, {12}, {4}}), outcomes},
-                2);
+  backend().enqueue(AcceptTokensOp{stage.sequences, batch.runs, stage.trees,
+                                   stage.arena.copy_of(std::vector<SampledToken>{{11}, {12}, {4}}),
+                                   outcomes});
 
   // The batch also shrinks, so the request moves to the first turn, and the rest keeps stale rows.
-  upload(backend(), stage.turns, std::vector<Turn>{{.slot = 1}, {}});
+  upload(backend(), stage.seqs, std::vector<SequencePlan>{{.slot = 1}, {}});
   DraftTree tree{};
   tree.plant(12, kMaxNodes, kMaxNodes);
   tree.add_child(tree.add_child(0, 5, 0), 6, 0);
   upload(backend(), stage.trees, std::vector{tree});
   const DeviceSpan<BatchTotals> totals = stage.arena.span<BatchTotals>(1);
-  backend().run(SizeRun{stage.sequences, stage.turns, stage.trees, batch.runs}, 2);
-  backend().run(PlaceRuns{batch.runs, totals}, 2);
-  backend().run(LayOutRow{stage.sequences, stage.trees, totals, batch}, batch.rows.size);
+  backend().enqueue(CountRowsOp{stage.sequences, stage.seqs, stage.trees, batch.runs});
+  backend().enqueue(PlaceRowsOp{batch.runs, totals});
+  backend().enqueue(BuildBatchOp{stage.sequences, stage.trees, totals, batch});
   const std::vector<Row> rows = download(backend(), batch.rows);
   const int second_block = download(backend(), stage.sequences.blocks[1])[1];
   for (int i = 0; i < 3; ++i)

@@ -11,23 +11,23 @@ namespace {
 
 using Routed = OnEachBackend;
 
-std::vector<Choice> choose(Backend& backend, const Routing& routing, const Rows& logits,
-                           const Floats& bias = {}) {
+std::vector<ExpertChoice> choose(Backend& backend, const Routing& routing, const Rows& logits,
+                                 const Floats& bias = {}) {
   Arena arena(backend);
   const auto count = static_cast<int>(logits.size());
-  const DeviceTable<Choice> choices = arena.table<Choice>(count, routing.chosen);
-  backend.run_teams(ChooseExperts{routing, bias.empty() ? nullptr : arena.copy_of(bias).data,
-                                  arena.span<Row>(count), upload_rows(backend, arena, DType::kF32, logits),
-                                  choices, arena.table<std::uint32_t>(count, routing.experts)},
-                    count);
-  return download(backend, DeviceSpan<Choice>{choices.data, count * routing.chosen});
+  const DeviceTable<ExpertChoice> choices = arena.table<ExpertChoice>(count, routing.top_k);
+  backend.enqueue(RouterTopKOp{routing, bias.empty() ? nullptr : arena.copy_of(bias).data,
+                               arena.span<Row>(count), upload_rows(backend, arena, DType::kF32, logits),
+                               choices, arena.table<std::uint32_t>(count, routing.experts)});
+  return download(backend, DeviceSpan<ExpertChoice>{choices.data, count * routing.top_k});
 }
 
 TEST_P(Routed, TheBiasChoosesAndDoesNotWeigh) {
   Floats logits{0.9F, 0.1F, 0.6F, 0.5F, 0.8F, 0.7F, 0.2F, 0.3F};
   for (float& score : logits) score = std::log(score / (1 - score));
   const Routing routing{8, 2, true, true, 2.5F, 4, 2, 2};
-  const std::vector<Choice> choices = choose(backend(), routing, {logits}, {0, 0, 0, 0.35F, 0, 0, 0, 0});
+  const std::vector<ExpertChoice> choices =
+      choose(backend(), routing, {logits}, {0, 0, 0, 0.35F, 0, 0, 0, 0});
   EXPECT_EQ(std::pair(choices[0].expert, choices[1].expert), std::pair(3, 4));
   EXPECT_NEAR(choices[0].weight, 0.961538, 1e-5);
   EXPECT_NEAR(choices[1].weight, 1.538462, 1e-5);
@@ -36,7 +36,7 @@ TEST_P(Routed, TheBiasChoosesAndDoesNotWeigh) {
 TEST_P(Routed, AgreesWithSortingAndBreaksTiesByIndex) {
   Rows logits = random_rows(1, 5, 300, 4);
   logits[4].assign(300, NAN);
-  const std::vector<Choice> choices = choose(backend(), {.experts = 300, .chosen = 9}, logits);
+  const std::vector<ExpertChoice> choices = choose(backend(), {.experts = 300, .top_k = 9}, logits);
   for (int row = 0; row < 4; ++row) {
     std::vector<int> order(300);
     std::iota(order.begin(), order.end(), 0);
@@ -54,18 +54,18 @@ TEST_P(Routed, AgreesWithSortingAndBreaksTiesByIndex) {
 
 TEST_P(Routed, GroupingPlacesEveryChoiceAndNoPadding) {
   Arena arena(backend());
-  std::vector<Choice> given(900);
+  std::vector<ExpertChoice> given(900);
   for (int i = 0; i < 900; ++i) given[i].expert = i / 3 % 7 == 0 ? -1 : i * i % 290;
-  const DeviceSpan<Choice> choices = arena.copy_of(given);
-  const GroupByExpert rule{{choices.data, 3},
-                           arena.span<std::uint32_t>(290),
-                           arena.span<int>(291),
-                           arena.span<int>(900),
-                           arena.span<std::uint32_t>(1)};
-  for (int repeat = 0; repeat < 2; ++repeat) backend().run(rule, 900);
+  const DeviceSpan<ExpertChoice> choices = arena.copy_of(given);
+  const SortByExpertOp rule{{choices.data, 3},
+                            arena.span<std::uint32_t>(290),
+                            arena.span<int>(291),
+                            arena.span<int>(900),
+                            arena.span<std::uint32_t>(1)};
+  for (int repeat = 0; repeat < 2; ++repeat) backend().enqueue(rule);
   const std::vector<int> starts = download(backend(), rule.starts);
   std::vector<int> sources = download(backend(), rule.sources);
-  for (int i = 0; const Choice& choice : download(backend(), choices)) {
+  for (int i = 0; const ExpertChoice& choice : download(backend(), choices)) {
     const int row = i++ / 3;
     if (choice.expert < 0) continue;
     EXPECT_TRUE(choice.place >= starts[choice.expert] && choice.place < starts[choice.expert + 1]);
@@ -78,7 +78,7 @@ TEST_P(Routed, GroupingPlacesEveryChoiceAndNoPadding) {
 TEST_P(Routed, EveryChoiceFindsItsRowAmongItsExperts) {
   for (const auto& [count, experts] : {std::pair{1, 128}, {9, 40}, {32, 128}, {32, 256}, {33, 40}}) {
     const Routing routing{
-        .experts = experts, .chosen = 3, .is_sigmoid = true, .groups = 4, .kept_groups = 2, .group_best = 2};
+        .experts = experts, .top_k = 3, .is_sigmoid = true, .groups = 4, .kept_groups = 2, .group_best = 2};
     Arena arena(backend());
     std::vector<Row> rows(count);
     rows.back().run = count > 1 ? -1 : 0;
@@ -86,22 +86,23 @@ TEST_P(Routed, EveryChoiceFindsItsRowAmongItsExperts) {
     const Rows in = random_rows(2, count, 2500);
     const Floats bias = random_floats(3, experts, 0.2F);
     const DType type = backend().traits().activations;
-    const DeviceTable<Choice> choices = arena.table<Choice>(count, 3);
+    const DeviceTable<ExpertChoice> choices = arena.table<ExpertChoice>(count, 3);
     const DeviceSpan<int> sources = arena.span<int>(3 * count);
-    const RouteJob job{
+    const MoeRouteOp job{
         {routing, arena.copy_of(bias).data, arena.copy_of(rows),
          upload_rows(backend(), arena, DType::kF32, logits), choices,
          arena.table<std::uint32_t>(count, experts)},
         {choices, arena.span<std::uint32_t>(experts), arena.span<int>(experts + 1), sources,
          arena.span<std::uint32_t>(1)},
         {upload_rows(backend(), arena, type, in), sources, arena.matrix(type, 3 * count, 2500)}};
-    backend().route(job);
-    const std::vector<Choice> alone = choose(backend(), routing, logits, bias);
+    backend().enqueue(job);
+    const std::vector<ExpertChoice> alone = choose(backend(), routing, logits, bias);
     const std::vector<int> starts = download(backend(), job.group.starts);
     const Rows placed = download_rows(backend(), job.copy.out);
     EXPECT_EQ(starts.back(), 3 * std::max(count - 1, 1));
-    for (int i = 0; const Choice& choice : download(backend(), DeviceSpan<Choice>{choices.data, 3 * count})) {
-      const Choice expected = alone[i];
+    for (int i = 0; const ExpertChoice& choice :
+                    download(backend(), DeviceSpan<ExpertChoice>{choices.data, 3 * count})) {
+      const ExpertChoice expected = alone[i];
       const int row = i++ / 3;
       ASSERT_EQ(choice.expert, rows[row].run < 0 ? -1 : expected.expert);
       if (choice.expert < 0) continue;
@@ -114,9 +115,9 @@ TEST_P(Routed, EveryChoiceFindsItsRowAmongItsExperts) {
     const Rows results = random_rows(4, 3 * count, 300);
     Rows expected = random_rows(5, count, 300);
     const Matrix out = upload_rows(backend(), arena, DType::kF32, expected);
-    backend().run_teams(MixExperts{choices, upload_rows(backend(), arena, DType::kF32, results), out},
-                        Piece::count(out));
-    for (int i = 0; const Choice& choice : download(backend(), DeviceSpan<Choice>{choices.data, 3 * count})) {
+    backend().enqueue(MoeCombineOp{choices, upload_rows(backend(), arena, DType::kF32, results), out});
+    for (int i = 0; const ExpertChoice& choice :
+                    download(backend(), DeviceSpan<ExpertChoice>{choices.data, 3 * count})) {
       for (int col = 0; col < 300 && choice.expert >= 0; ++col)
         expected[i / 3][col] += choice.weight * results[choice.place][col];
       ++i;
@@ -149,8 +150,11 @@ struct Stack {
     const Matrix out = arena.matrix(gated ? backend.traits().activations : DType::kF32,
                                     static_cast<int>(in.size()), weights.cols());
     const std::unique_ptr<Weight> packed = backend.pack(weights);
-    backend.grouped_matmul(upload_rows(backend, arena, backend.traits().activations, in), *packed,
-                           {starts.empty() ? DeviceSpan<int>{} : arena.copy_of(starts)}, out, Write::kStore);
+    backend.enqueue(MatmulOp{upload_rows(backend, arena, backend.traits().activations, in),
+                             *packed,
+                             out,
+                             Write::kStore,
+                             {starts.empty() ? DeviceSpan<int>{} : arena.copy_of(starts)}});
     return download_rows(backend, out);
   }
 };

@@ -18,15 +18,15 @@ std::vector<Guess> guess(Backend& backend, const Floats& logits, float temperatu
   const Batch batch = stage.lay_out({part});
   const DeviceTable<Guess> guesses = stage.arena.table<Guess>(1, kMaxGuesses);
   const auto matrix = [&](const Rows& rows) { return upload_rows(backend, stage.arena, DType::kF32, rows); };
-  GuessJob job{stage.sequences, batch, matrix({logits}), stage.arena.copy_of(tokens), guesses};
+  DraftTopKOp op{stage.sequences, batch, matrix({logits}), stage.arena.copy_of(tokens), guesses};
   if (candidates) {
-    job.logits = matrix({Floats(logits.size()), logits});
-    job.logit_rows = stage.arena.copy_of(std::vector{1});
-    job.biases = matrix({random_floats(1, job.logits.cols)});
-    job.candidates = *candidates;
-    job.confidences = matrix({{0.5F}});
+    op.logits = matrix({Floats(logits.size()), logits});
+    op.logit_rows = stage.arena.copy_of(std::vector{1});
+    op.biases = matrix({random_floats(1, op.logits.cols)});
+    op.candidates = *candidates;
+    op.confidences = matrix({{0.5F}});
   }
-  backend.guess(job);
+  backend.enqueue(op);
   return download(backend, guesses[0]);
 }
 
@@ -61,29 +61,31 @@ TEST_P(Growing, KeepsTheLikeliestNodesOfAllLevels) {
   stage.lay_out({part});
 
   Arena& arena = stage.arena;
-  GrowJob job{.turns = stage.turns,
-              .trees = stage.trees,
-              .shapes = arena.span<TreeShape>(1),
-              .growths = arena.span<Growth>(1),
-              .steering = stage.steering,
-              .guesses = arena.table<Guess>(2, 2),
-              .batch = {arena.span<forerun::Run>(1),
-                        arena.span<Row>(2),
-                        arena.table<int>(2, kNearKeys),
-                        {},
-                        stage.sequences.blocks},
-              .sources = arena.span<int>(2)};
-  backend().run(StartGrowth{stage.sequences, job.turns, job.trees, job.growths, 0, 0, job.batch, job.sources},
-                1);
+  ExpandTreeOp op{.seqs = stage.seqs,
+                  .trees = stage.trees,
+                  .shapes = arena.span<TreeShape>(1),
+                  .expansions = arena.span<Expansion>(1),
+                  .control = stage.control,
+                  .guesses = arena.table<Guess>(2, 2),
+                  .batch = {arena.span<forerun::SequenceRows>(1),
+                            arena.span<Row>(2),
+                            arena.table<int>(2, kNearKeys),
+                            {},
+                            stage.sequences.blocks},
+                  .sources = arena.span<int>(2),
+                  .next_rows = arena.span<int>(1)};
+  backend().enqueue(
+      StartExpansionOp{stage.sequences, op.seqs, op.trees, op.expansions, 0, 0, op.batch, op.sources});
   std::string ran;
-  for (job.depth = 1; job.depth <= 3; ++job.depth) {
-    const std::vector<Row> rows = download(backend(), job.batch.rows.first(job.depth == 1 ? 1 : 2));
+  for (op.depth = 1; op.depth <= 3; ++op.depth) {
+    const std::vector<Row> rows = download(backend(), op.batch.rows.first(op.depth == 1 ? 1 : 2));
     for (int row = 0; row < std::ssize(rows); ++row) {
-      upload(backend(), job.guesses[row], after.at(rows[row].token));
-      if (job.depth > 1) ran += static_cast<char>(rows[row].token);
+      upload(backend(), op.guesses[row], after.at(rows[row].token));
+      if (op.depth > 1) ran += static_cast<char>(rows[row].token);
     }
-    job.width = job.depth < 3 ? 2 : 0;
-    EXPECT_EQ(backend().grow(job), job.width);
+    op.width = op.depth < 3 ? 2 : 0;
+    backend().enqueue(op);
+    EXPECT_EQ(download(backend(), op.next_rows)[0], op.width);
   }
   const DraftTree tree = download(backend(), stage.trees)[0];
   EXPECT_EQ(ran, "ABCE");
@@ -99,19 +101,21 @@ TEST_P(Growing, AGuessThatLookupFoundLiftsItsBranch) {
   part.tree.plant(0, 4, 63);
   for (int node = 0; node < 3; ++node)
     part.tree.add_child(node, 'A' + node, 0.2F / static_cast<float>(1 << node),
-                        {Clues::of(node == 0 ? 0.2F : 0.5F), 0});
+                        {DraftConfidence::of(node == 0 ? 0.2F : 0.5F), 0});
   const Batch batch = stage.lay_out({part});
-  const GrowJob job{.turns = stage.turns,
-                    .trees = stage.trees,
-                    .growths = stage.arena.span<Growth>(1),
-                    .steering = stage.steering,
-                    .guesses = stage.arena.table<Guess>(1, 2),
-                    .depth = 1,
-                    .batch = batch,
-                    .sources = stage.arena.span<int>(1)};
-  backend().run(StartGrowth{stage.sequences, job.turns, job.trees, job.growths, 0, 0, batch, job.sources}, 1);
-  upload(backend(), job.guesses[0], {{'A', 0.8F}, {'D', 0.15F}});
-  backend().grow(job);
+  const ExpandTreeOp op{.seqs = stage.seqs,
+                        .trees = stage.trees,
+                        .expansions = stage.arena.span<Expansion>(1),
+                        .control = stage.control,
+                        .guesses = stage.arena.table<Guess>(1, 2),
+                        .depth = 1,
+                        .batch = batch,
+                        .sources = stage.arena.span<int>(1),
+                        .next_rows = stage.arena.span<int>(1)};
+  backend().enqueue(
+      StartExpansionOp{stage.sequences, op.seqs, op.trees, op.expansions, 0, 0, batch, op.sources});
+  upload(backend(), op.guesses[0], {{'A', 0.8F}, {'D', 0.15F}});
+  backend().enqueue(op);
   const DraftTree tree = download(backend(), stage.trees)[0];
   EXPECT_EQ(std::string(tree.token + 1, tree.token + tree.size), "ABC");
   EXPECT_NEAR(tree.score[3], 0.2F, 1e-6);
@@ -127,13 +131,13 @@ std::vector<int> trimmed_sizes(Backend& backend, int rows) {
     for (int node = 0, size = 1 + static_cast<int>(random() % 63); node < size; ++node)
       tree.add_child(node, 0, tree.score[node] * (1 - static_cast<float>(random() % 4) / 8));
   }
-  std::vector<Turn> turns(trees.size());
-  turns[0].is_static = true;
-  const TrimJob job{arena.copy_of(turns), arena.copy_of(trees),
-                    arena.copy_of(std::vector{Steering{.draft_rows = rows}})};
-  backend.trim(job);
+  std::vector<SequencePlan> seqs(trees.size());
+  seqs[0].is_static = true;
+  const TrimTreesOp op{arena.copy_of(seqs), arena.copy_of(trees),
+                       arena.copy_of(std::vector{DraftControl{.draft_rows = rows}})};
+  backend.enqueue(op);
   std::vector<int> sizes;
-  for (const DraftTree& tree : download(backend, job.trees)) {
+  for (const DraftTree& tree : download(backend, op.trees)) {
     EXPECT_EQ(tree.size + tree.trimmed, trees[sizes.size()].size);
     sizes.push_back(tree.size);
   }

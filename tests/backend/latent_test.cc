@@ -11,7 +11,7 @@ namespace {
 // A tree, a prompt chunk and a padding row over random cells.
 class LatentScene {
  public:
-  LatentScene(Backend& backend, LatentShape shape) : stage(backend, 2, 1100), shape_(shape) {
+  LatentScene(Backend& backend, MlaShape shape) : stage(backend, 2, 1100), shape_(shape) {
     std::mt19937 random(1);
     Part tree = decoding(std::vector<Token>(shape.index_top > 0 ? 1000 : 300));
     grow_randomly(tree.tree, 12, 50, random);
@@ -27,25 +27,25 @@ class LatentScene {
 
   DeviceTable<int> select() {
     const int rows = batch.rows.size;
-    const IndexJob job{shape_,
-                       batch,
-                       random_matrix(3, rows, shape_.index_heads * shape_.index_width),
-                       random_matrix(4, rows, shape_.index_heads),
-                       cells,
-                       stage.arena.table<float>(rows, round_up(1100, kStrideUnit)),
-                       stage.arena.table<int>(rows, shape_.index_top)};
-    stage.backend.select_keys(job);
+    const IndexerTopKOp job{shape_,
+                            batch,
+                            random_matrix(3, rows, shape_.index_heads * shape_.index_width),
+                            random_matrix(4, rows, shape_.index_heads),
+                            cells,
+                            stage.arena.table<float>(rows, round_up(1100, kStrideUnit)),
+                            stage.arena.table<int>(rows, shape_.index_top)};
+    stage.backend.enqueue(job);
     return job.selected;
   }
 
   Rows attend(int window, bool has_sinks) {
     const int items = shape_.heads * batch.rows.size;
     const Matrix out = stage.arena.matrix(stage.backend.traits().activations, items, shape_.rank);
-    stage.backend.attend_latent(
-        {batch, cells, random_matrix(5, items, shape_.key_width()), 0.3F, out,
-         shape_.index_top > 0 ? select() : DeviceTable<int>{}, window,
-         has_sinks ? stage.arena.copy_of(random_floats(6, shape_.heads, 4)).data : nullptr,
-         stage.arena.raw(stage.backend.attention_scratch_bytes({}, {.max_length = 1100})), 1100});
+    stage.backend.enqueue(MlaAttentionOp{
+        batch, cells, random_matrix(5, items, shape_.key_width()), 0.3F, out,
+        shape_.index_top > 0 ? select() : DeviceTable<int>{}, window,
+        has_sinks ? stage.arena.copy_of(random_floats(6, shape_.heads, 4)).data : nullptr,
+        stage.arena.raw(stage.backend.attention_scratch_bytes({}, {.max_length = 1100})), 1100});
     return download_rows(stage.backend, out);
   }
 
@@ -55,16 +55,16 @@ class LatentScene {
   DeviceTable<Bf16> cells;
 
  private:
-  LatentShape shape_;
+  MlaShape shape_;
 };
 
 using Latent = OnEachBackend;
 
-constexpr LatentShape kSparse{
+constexpr MlaShape kSparse{
     .heads = 3, .rank = 40, .rotated = 8, .index_heads = 2, .index_width = 12, .index_top = 17};
 
 TEST_P(Latent, MatchesThePlainFormula) {
-  for (const LatentShape shape : {kSparse, LatentShape{.heads = 19, .rank = 512, .rotated = 64}}) {
+  for (const MlaShape shape : {kSparse, MlaShape{.heads = 19, .rank = 512, .rotated = 64}}) {
     for (const int window : {0, shape.index_top > 0 ? 0 : 19}) {
       EXPECT_LE(relative_error(LatentScene(backend(), shape).attend(window, window > 0),
                                LatentScene(*reference_, shape).attend(window, window > 0)),
@@ -73,7 +73,7 @@ TEST_P(Latent, MatchesThePlainFormula) {
   }
 }
 
-void expect_the_keys_that_sorting_selects(Backend& backend, Backend& reference, LatentShape shape) {
+void expect_the_keys_that_sorting_selects(Backend& backend, Backend& reference, MlaShape shape) {
   LatentScene scene(backend, shape);
   LatentScene plain(reference, shape);
   const int rows = plain.batch.rows.size;

@@ -16,7 +16,7 @@ std::vector<Paths> propose(Backend& backend, const std::vector<Part>& parts) {
       std::ranges::max(parts, {}, [](const Part& part) { return part.tokens.size(); }).tokens.size();
   Stage stage(backend, static_cast<int>(parts.size()), static_cast<int>(longest));
   stage.lay_out(parts);
-  backend.lookup({stage.sequences, stage.turns, stage.trees, stage.steering});
+  backend.enqueue(LookupOp{stage.sequences, stage.seqs, stage.trees, stage.control});
   std::vector<Paths> proposals;
   for (const DraftTree& tree : download(backend, stage.trees)) {
     std::vector<std::vector<Token>> paths(tree.size);

@@ -60,8 +60,9 @@ struct AdaptedLayer {
     const Matrix other = upload_rows(backend, arena, activations, random_rows(9999, rows, inputs));
     const RowGroups row_groups{groups > 1 ? arena.copy_of(starts) : DeviceSpan<int>()};
     // On a GPU, a matmul that follows others computes A x in another way, and must not see theirs.
-    for (int i = 0; i < earlier; ++i) backend.grouped_matmul(other, weight, row_groups, out, Write::kStore);
-    backend.grouped_matmul(in, weight, row_groups, out, Write::kStore);
+    for (int i = 0; i < earlier; ++i)
+      backend.enqueue(MatmulOp{other, weight, out, Write::kStore, row_groups});
+    backend.enqueue(MatmulOp{in, weight, out, Write::kStore, row_groups});
     return download_rows(backend, out);
   }
 };
@@ -124,8 +125,8 @@ TEST_P(LoraOp, AnEmbeddingGetsItsAdapter) {
   const auto embed = [&](Backend& on) {
     Arena arena(on);
     const Matrix out = arena.matrix(DType::kF32, 3, table.inputs);
-    on.embed(*table.pack(on), arena.copy_of(std::vector<Row>{{.token = 0}, {.token = 149}, {.token = 77}}),
-             out);
+    on.enqueue(EmbedOp{*table.pack(on),
+                       arena.copy_of(std::vector<Row>{{.token = 0}, {.token = 149}, {.token = 77}}), out});
     return download_rows(on, out);
   };
   EXPECT_LT(relative_error(embed(backend()), embed(*reference_)), 1e-5);

@@ -119,8 +119,8 @@ struct Linear {
     Arena arena(backend);
     const Rows before = random_rows(4, rows + 1, cols);
     const Matrix out = upload_rows(backend, arena, output_type(backend), before);
-    backend.matmul(upload_rows(backend, arena, backend.traits().activations, input(rows)), weight,
-                   out.first(rows), write);
+    backend.enqueue(MatmulOp{upload_rows(backend, arena, backend.traits().activations, input(rows)), weight,
+                             out.first(rows), write});
     Rows result = download_rows(backend, out);
     EXPECT_EQ(result.back(), before.back());
     result.pop_back();
@@ -189,7 +189,7 @@ TEST_P(Matmul, ATableOfCodesGivesItsRowsBack) {
     const auto rows_of = [&](Backend& on) {
       Arena arena(on);
       const Matrix out = arena.matrix(DType::kF32, 2, layer.inputs);
-      on.embed(*layer.pack(on), arena.copy_of(std::vector<Row>{{0}, {layer.cols - 1}}), out);
+      on.enqueue(EmbedOp{*layer.pack(on), arena.copy_of(std::vector<Row>{{0}, {layer.cols - 1}}), out});
       return download_rows(on, out);
     };
     EXPECT_LE(relative_error(rows_of(backend()), rows_of(*reference_)), GetParam() == "cuda" ? 0x1p-8F : 0)
@@ -205,8 +205,8 @@ TEST_P(Matmul, TheLargestCodesTimesTheLargestInputsDoNotOverflow) {
     Arena arena(backend());
     const Rows in{Floats(kGroupInputs, 1), Floats(kGroupInputs, -1)};
     const Matrix out = arena.matrix(DType::kF32, 2, 1);
-    backend().matmul(upload_rows(backend(), arena, backend().traits().activations, in),
-                     *layer.pack(backend(), {weights}), out, Write::kStore);
+    backend().enqueue(MatmulOp{upload_rows(backend(), arena, backend().traits().activations, in),
+                               *layer.pack(backend(), {weights}), out});
     EXPECT_LE(relative_error(download_rows(backend(), out), {{kGroupInputs - 2}, {2 - kGroupInputs}}), 0.02F);
   }
 }
@@ -252,7 +252,7 @@ TEST_P(Matmul, WeightsServeAsAnEmbedding) {
   const auto table = layer.pack(backend());
   Arena arena(backend());
   const Matrix out = arena.matrix(DType::kF32, 3, layer.inputs);
-  backend().embed(*table, arena.copy_of(std::vector<Row>{{299}, {0}, {133}}), out);
+  backend().enqueue(EmbedOp{*table, arena.copy_of(std::vector<Row>{{299}, {0}, {133}}), out});
   const Rows values = layer.values();
   EXPECT_EQ(download_rows(backend(), out), (Rows{values[299], values[0], values[133]}));
 }
@@ -263,7 +263,7 @@ TEST_P(Matmul, QuantisedWeightsStayWithinAStep) {
     const Linear layer{.cols = 40, .inputs = 150, .precision = precision};
     Arena arena(backend());
     const Matrix out = arena.matrix(DType::kF32, 2, layer.inputs);
-    backend().embed(*layer.pack(backend()), arena.copy_of(std::vector<Row>{{39}, {4}}), out);
+    backend().enqueue(EmbedOp{*layer.pack(backend()), arena.copy_of(std::vector<Row>{{39}, {4}}), out});
     const float error =
         relative_error(download_rows(backend(), out), {layer.values()[39], layer.values()[4]});
     EXPECT_GT(error, 0.5F / static_cast<float>(1 << bits_in(precision)));

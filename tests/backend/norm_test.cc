@@ -10,9 +10,10 @@ Rows normalise(Backend& backend, int cols, const std::vector<int>& chosen) {
   values[2] = random_floats(2, cols, 1e-3F);  // so small that epsilon counts
   const Matrix out =
       arena.matrix(backend.traits().activations, chosen.empty() ? 5 : static_cast<int>(chosen.size()), cols);
-  backend.rms_norm(upload_rows(backend, arena, DType::kF32, values),
-                   {arena.copy_of(random_floats(3, cols)).data, 1e-5F}, out,
-                   {.from = chosen.empty() ? DeviceSpan<int>() : arena.copy_of(chosen)});
+  backend.enqueue(RmsNormOp{upload_rows(backend, arena, DType::kF32, values),
+                            {arena.copy_of(random_floats(3, cols)).data, 1e-5F},
+                            out,
+                            {.from = chosen.empty() ? DeviceSpan<int>() : arena.copy_of(chosen)}});
   return download_rows(backend, out);
 }
 

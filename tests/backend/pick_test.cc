@@ -11,19 +11,19 @@ namespace forerun {
 namespace {
 
 // The picks along each part's accepted path. Every row has the same logits.
-std::vector<std::vector<Pick>> verify(Backend& backend, const std::vector<Part>& parts,
-                                      const Floats& logits) {
+std::vector<std::vector<SampledToken>> verify(Backend& backend, const std::vector<Part>& parts,
+                                              const Floats& logits) {
   Stage stage(backend, static_cast<int>(parts.size()), 64);
   const Batch batch = stage.lay_out(parts, 1);
-  const DeviceSpan<Pick> picks = stage.arena.span<Pick>(batch.logit_rows.size);
+  const DeviceSpan<SampledToken> samples = stage.arena.span<SampledToken>(batch.logit_rows.size);
   const DeviceSpan<Outcome> outcomes = stage.arena.span<Outcome>(batch.runs.size);
-  const Matrix matrix = upload_rows(backend, stage.arena, DType::kF32, Rows(picks.size, logits));
-  backend.pick({stage.sequences, batch, stage.trees, matrix, picks,
-                stage.arena.raw(backend.pick_scratch_bytes(matrix.cols))});
-  backend.run(Commit{stage.sequences, batch.runs, stage.trees, picks, outcomes}, outcomes.size);
-  std::vector<std::vector<Pick>> paths;
+  const Matrix matrix = upload_rows(backend, stage.arena, DType::kF32, Rows(samples.size, logits));
+  backend.enqueue(SampleOp{stage.sequences, batch, stage.trees, matrix, samples,
+                           stage.arena.raw(backend.sample_scratch_bytes(matrix.cols))});
+  backend.enqueue(AcceptTokensOp{stage.sequences, batch.runs, stage.trees, samples, outcomes});
+  std::vector<std::vector<SampledToken>> paths;
   for (const Outcome& outcome : download(backend, outcomes))
-    paths.emplace_back(outcome.picks, outcome.picks + outcome.count);
+    paths.emplace_back(outcome.samples, outcome.samples + outcome.count);
   return paths;
 }
 
@@ -90,12 +90,12 @@ TEST_P(Picking, ARowGetsTheSameBitsInAnyCompany) {
         Sampling{.seed = 5, .temperature = 1, .top_k = 50, .top_p = 0.9F}}) {
     Part part = decoding({5, 99'999});
     part.sampling = sampling;
-    const Pick expected = verify(*reference_, {part}, logits)[0][0];
-    const Pick alone = verify(backend(), {part}, logits)[0][0];
+    const SampledToken expected = verify(*reference_, {part}, logits)[0][0];
+    const SampledToken alone = verify(backend(), {part}, logits)[0][0];
     EXPECT_EQ(alone.token, expected.token);
     EXPECT_NEAR(alone.logprob, expected.logprob, 3e-5);
-    for (const int rows : backend().traits().queued ? std::vector{12, 24, 40} : std::vector{3}) {
-      const Pick together = verify(backend(), std::vector(rows, part), logits).back()[0];
+    for (const int rows : backend().traits().runs_ahead() ? std::vector{12, 24, 40} : std::vector{3}) {
+      const SampledToken together = verify(backend(), std::vector(rows, part), logits).back()[0];
       EXPECT_EQ(together.token, alone.token);
       EXPECT_EQ(together.logprob, alone.logprob);
     }
@@ -104,7 +104,7 @@ TEST_P(Picking, ARowGetsTheSameBitsInAnyCompany) {
 
 // In the last case, the likely tokens lie in so few parts that their front overflows.
 TEST_P(Picking, ASmallTopKAgreesWithSortingWhereverItsTokensLie) {
-  const bool has_clusters = backend().traits().queued;
+  const bool has_clusters = backend().traits().runs_ahead();
   const int size = has_clusters ? 130'003 : 30'003;
   for (const auto& [period, likely] :
        {std::pair{1, 1}, {size, 3000}, {size, 9}, {has_clusters ? 4096 : 1024, 40}}) {
@@ -158,21 +158,21 @@ TEST_P(Picking, AgreesWithADrafterThatSharesItsNoise) {
   std::vector<Part> parts(kDraws, decoding({0, 0}));
   for (int i = 0; i < kDraws; ++i)
     parts[i].sampling = {.seed = static_cast<std::uint64_t>(i), .temperature = 1};
-  const auto picks = verify(backend(), parts, {std::log(0.5F), std::log(0.3F), std::log(0.2F)});
+  const auto samples = verify(backend(), parts, {std::log(0.5F), std::log(0.3F), std::log(0.2F)});
   Stage stage(backend(), kDraws, 16);
   const Batch batch = stage.lay_out(parts);
   const Rows logits(kDraws, {std::log(0.3F), std::log(0.3F), std::log(0.4F)});
   const DeviceSpan<Guess> best_two = stage.arena.span<Guess>(2 * kDraws);
-  backend().guess({stage.sequences,
-                   batch,
-                   upload_rows(backend(), stage.arena, DType::kF32, logits),
-                   stage.arena.copy_of(std::vector<Token>{0, 1, 2}),
-                   {best_two.data, 2},
-                   1});
+  backend().enqueue(DraftTopKOp{stage.sequences,
+                                batch,
+                                upload_rows(backend(), stage.arena, DType::kF32, logits),
+                                stage.arena.copy_of(std::vector<Token>{0, 1, 2}),
+                                {best_two.data, 2},
+                                1});
   const std::vector<Guess> guesses = download(backend(), best_two);
   std::array<double, 2> right{};
   for (int i = 0; i < 2 * kDraws; ++i)
-    right[i % 2] += guesses[i].token == picks[i / 2][0].token ? 1.0 / kDraws : 0;
+    right[i % 2] += guesses[i].token == samples[i / 2][0].token ? 1.0 / kDraws : 0;
   EXPECT_NEAR(right[0], 0.75, 0.03);
   EXPECT_NEAR(right[0] + right[1], 0.96, 0.015);
 }
@@ -194,7 +194,7 @@ TEST_P(Picking, StaysInTheVocabularyAtExtremes) {
   EXPECT_EQ(tally(backend(), {.temperature = 1e30F, .top_k = 1}, logits, 16)[1], 16);
   Part part = decoding({0});
   part.sampling = {.temperature = 1, .top_k = 2, .top_p = 0.5F};
-  const Pick pick = verify(backend(), {part}, Floats(100, NAN))[0][0];
+  const SampledToken pick = verify(backend(), {part}, Floats(100, NAN))[0][0];
   EXPECT_TRUE(pick.token >= 0 && pick.token < 100);
   EXPECT_TRUE(std::isnan(pick.logprob));
 }

@@ -104,9 +104,9 @@ TEST_P(Rules, CommitStopsAtAnAcceptedEosOnly) {
     stage.sequences.eos_tokens = stage.arena.copy_of(std::vector<Token>{98, eos});
     const Batch batch = stage.lay_out({part});
     const DeviceSpan<Outcome> outcomes = stage.arena.span<Outcome>(1);
-    const DeviceSpan<Pick> picks =
-        stage.arena.copy_of(std::vector<Pick>{{20, -1}, {0, -2}, {eos, -3}, {21, -4}, {30, -5}});
-    backend().run(Commit{stage.sequences, batch.runs, stage.trees, picks, outcomes}, 1);
+    const DeviceSpan<SampledToken> samples =
+        stage.arena.copy_of(std::vector<SampledToken>{{20, -1}, {0, -2}, {eos, -3}, {21, -4}, {30, -5}});
+    backend().enqueue(AcceptTokensOp{stage.sequences, batch.runs, stage.trees, samples, outcomes});
 
     const Outcome outcome = download(backend(), outcomes)[0];
     const Sequence sequence = download(backend(), stage.sequences.slots)[0];
@@ -116,7 +116,7 @@ TEST_P(Rules, CommitStopsAtAnAcceptedEosOnly) {
     EXPECT_EQ(sequence.cached, sequence.length - 1);
     EXPECT_EQ(outcome.finish, ignore_eos ? Finish::kNone : Finish::kStop);
     EXPECT_EQ(outcome.count, sequence.length - 2);
-    EXPECT_EQ(outcome.picks[1].logprob, -3);
+    EXPECT_EQ(outcome.samples[1].logprob, -3);
     EXPECT_EQ(outcome.drafts.verified, 4);
   }
 }
@@ -133,15 +133,18 @@ CatchUp catch_up(Stage& stage, const Batch& verified, DeviceSpan<Outcome> outcom
   Arena& arena = stage.arena;
   Backend& backend = stage.backend;
   const int runs = verified.runs.size;
-  const Batch batch{
-      arena.span<Run>(runs), arena.span<Row>(rows), arena.table<int>(rows, kNearKeys), {}, verified.blocks};
+  const Batch batch{arena.span<SequenceRows>(runs),
+                    arena.span<Row>(rows),
+                    arena.table<int>(rows, kNearKeys),
+                    {},
+                    verified.blocks};
   const auto totals = arena.span<BatchTotals>(1);
-  const TraceCatchUp trace{verified.runs, outcomes, batch, arena.span<int>(rows), arena.span<int>(rows)};
+  const MapAcceptedRowsOp trace{verified.runs, outcomes, batch, arena.span<int>(rows), arena.span<int>(rows)};
   ++stage.sequences.tokens.data;
-  backend.run(SizeCatchUp{verified.runs, outcomes, batch.runs}, runs);
-  backend.run(PlaceRuns{batch.runs, totals}, runs);
-  backend.run(LayOutRow{stage.sequences, stage.trees, totals, batch}, rows);
-  backend.run(trace, rows);
+  backend.enqueue(CountAcceptedRowsOp{verified.runs, outcomes, batch.runs});
+  backend.enqueue(PlaceRowsOp{batch.runs, totals});
+  backend.enqueue(BuildBatchOp{stage.sequences, stage.trees, totals, batch});
+  backend.enqueue(trace);
   CatchUp next{.sources = download(backend, trace.sources), .slots = download(backend, trace.slots)};
   for (const Row& row : download(backend, batch.rows)) {
     next.tokens.push_back(row.token);
@@ -160,9 +163,10 @@ TEST_P(Rules, TheWalkTakesALaterBranchAndTheDrafterCatchesUpAlongIt) {
   Stage stage(backend(), 1, 64);
   Arena& arena = stage.arena;
   const Batch verified = stage.lay_out({part});
-  const auto picks = arena.copy_of(std::vector<Pick>{{13}, {21}, {5}, {23}, {31}, {6}, {77}, {7}, {8}});
+  const auto samples =
+      arena.copy_of(std::vector<SampledToken>{{13}, {21}, {5}, {23}, {31}, {6}, {77}, {7}, {8}});
   const auto outcomes = arena.span<Outcome>(1);
-  backend().run(Commit{stage.sequences, verified.runs, stage.trees, picks, outcomes}, 1);
+  backend().enqueue(AcceptTokensOp{stage.sequences, verified.runs, stage.trees, samples, outcomes});
   EXPECT_EQ(download(backend(), stage.sequences.tokens[0].first(5)), (std::vector{9, 100, 13, 23, 77}));
   const DraftCounts counts = download(backend(), outcomes)[0].drafts;
   EXPECT_EQ(
@@ -187,9 +191,10 @@ TEST_P(Rules, ADrafterCatchesUpOnTheCommittedRowsWithShiftedTokens) {
   const Batch verified = stage.lay_out(
       {chain(7, 10, 3), prefilling({20, 21, 22, 23, 24, 25}, 0, 5), chain(15, 30, 2), chain(30, 40, 3)});
   Arena& arena = stage.arena;
-  const auto picks = arena.copy_of(std::vector<Pick>{{11}, {19}, {}, {}, {31}, {32}, {39}, {49}, {}, {}, {}});
+  const auto samples =
+      arena.copy_of(std::vector<SampledToken>{{11}, {19}, {}, {}, {31}, {32}, {39}, {49}, {}, {}, {}});
   const auto outcomes = arena.span<Outcome>(4);
-  backend().run(Commit{stage.sequences, verified.runs, stage.trees, picks, outcomes}, 4);
+  backend().enqueue(AcceptTokensOp{stage.sequences, verified.runs, stage.trees, samples, outcomes});
 
   const CatchUp next = catch_up(stage, verified, outcomes, 11);
   EXPECT_EQ(next.tokens, (std::vector{11, 19, 21, 22, 23, 24, 25, 31, 32, 39, 49}));

@@ -36,7 +36,7 @@ class DeltaLayer {
              {},
              upload_rows(backend, stage_.arena, DType::kF32, mixed)};
     const Matrix out = stage_.arena.matrix(DType::kF32, batch.rows.size, shape.values());
-    backend.scan({pass_, out});
+    backend.enqueue(DeltaRuleOp{pass_, out});
     return download_rows(backend, out);
   }
 
@@ -46,7 +46,7 @@ class DeltaLayer {
     for (; node > 0; node = tree.parent[node])
       outcome.path[tree.depth[node]] = static_cast<std::int8_t>(node);
     pass_.outcomes = stage_.arena.copy_of(std::vector{outcome});
-    stage_.backend.scan({pass_});
+    stage_.backend.enqueue(DeltaRuleOp{pass_});
   }
 
   Floats state() { return download_rows(stage_.backend, cache_.states)[0]; }
@@ -77,13 +77,13 @@ TEST_P(DeltaRule, MixesChannelsAsThePlainStepDoes) {
                             .batch = stage.lay_out({prefilling(std::vector<Token>(kRows), 0, kRows)}),
                             .raw = random_rows(100, shape.channels()),
                             .mixed = stage.arena.matrix(DType::kF32, kRows, shape.mixed_floats())};
-      const MixChannels step{pass,
-                             numbers(shape.taps * shape.channels()),
-                             random_rows(200, 2 * shape.value_heads),
-                             numbers(shape.value_heads),
-                             numbers(shape.value_heads + 1),
-                             3};
-      on.run_teams(step, kRows * step.parts());
+      const CausalConvOp step{pass,
+                              numbers(shape.taps * shape.channels()),
+                              random_rows(200, 2 * shape.value_heads),
+                              numbers(shape.value_heads),
+                              numbers(shape.value_heads + 1),
+                              3};
+      on.enqueue(step);
       return download_rows(on, pass.mixed);
     };
     EXPECT_LE(relative_error(mix(backend()), mix(*reference_)), tolerance_of(DType::kF32)) << shape.key_width;

@@ -59,7 +59,7 @@ TEST(Controller, LearnsThatMoreRowsTouchMoreExperts) {
   for (Machine machine : {kWideCpu, kGpu}) {
     Simulation dense(machine, kGood, 1);
     machine.hints.experts = 128;
-    machine.hints.chosen = 8;
+    machine.hints.top_k = 8;
     machine.hints.expert = 0.03;
     machine.expert = 0.06;
     for (const int batch : {1, 4, 64}) {
@@ -125,11 +125,11 @@ TEST(CostModel, FindsAStepInTheCostsThroughNoiseAndADriftingPace) {
   std::mt19937 random(1);
   for (int round = 0; round < 600; ++round) {
     const int rows = 1 + static_cast<int>(random() % 16);
-    costs.learn({.turns = 1, .rows = static_cast<double>(rows)},
+    costs.learn({.seqs = 1, .rows = static_cast<double>(rows)},
                 truth(rows) * (round < 300 ? 1 : 1.3) * std::normal_distribution(1.0, 0.05)(random));
   }
   for (const int rows : {1, 4, 6, 8, 16})
-    EXPECT_NEAR(costs.predict({.turns = 1, .rows = static_cast<double>(rows)}) / truth(rows), 1.3, 0.1)
+    EXPECT_NEAR(costs.predict({.seqs = 1, .rows = static_cast<double>(rows)}) / truth(rows), 1.3, 0.1)
         << rows;
 }
 

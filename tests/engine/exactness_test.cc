@@ -8,8 +8,8 @@
 #include "draft/model_drafter.h"
 #include "draft/scripted_drafter.h"
 #include "draft/tree_choices.h"
-#include "runtime/tokenized_request.h"
 #include "engine/tiny_model.h"
+#include "runtime/tokenized_request.h"
 #include "support/backends.h"
 #include "support/buffers.h"
 #include "support/stage.h"
@@ -19,12 +19,12 @@ namespace {
 
 constexpr int kMaxLength = 200;
 
-Job job_of(std::vector<Token> prompt, const SamplingParams& params) {
-  return make_job(std::move(prompt), params, kTinyVocabulary, kMaxLength);
+TokenizedRequest job_of(std::vector<Token> prompt, const SamplingParams& params) {
+  return make_tokenized_request(std::move(prompt), params, kTinyVocabulary, kMaxLength);
 }
 
 // Greedy and seeded, with every option. The last runs into the end of the context.
-std::vector<Job> varied_jobs() {
+std::vector<TokenizedRequest> varied_jobs() {
   std::mt19937 random(1);
   const auto prompt = [&](int length) { return random_tokens(length, kTinyVocabulary, random); };
   return {
@@ -66,7 +66,7 @@ class Exactness : public OnEachBackend {
     return generate(*model_, limits, jobs_, neural.start(Arena(backend()), sizes_of(limits), true).get());
   }
 
-  std::vector<Job> jobs_ = varied_jobs();
+  std::vector<TokenizedRequest> jobs_ = varied_jobs();
   std::unique_ptr<Model> model_;
   std::vector<Answer> plain_;
   std::uint64_t seed_ = 0;
@@ -88,7 +88,7 @@ TEST_P(Exactness, HoldsForRandomTreesBatchesChunksAndThreads) {
                                               roomy_limits(batch, kMaxLength, chunk, nodes), acceptance);
     EXPECT_EQ(answers.each, plain_) << nodes << " nodes";
     EXPECT_GT(answers.accepted, 60) << nodes << " nodes";
-    EXPECT_EQ(answers.graphs > 0, backend().traits().queued);
+    EXPECT_EQ(answers.graphs > 0, backend().traits().runs_ahead());
     longest_run = std::max(longest_run, answers.longest_run);
   }
   EXPECT_GT(longest_run, 2 * kNearKeys);
@@ -98,9 +98,8 @@ TEST_P(Exactness, HoldsWithSmallerWeightsAndCaches) {
   jobs_.resize(3);
   const std::vector<Answer> unrounded(plain_.begin(), plain_.begin() + 3);
   for (const ModelForm& form :
-       {ModelForm{.kv_in_bytes = true}, ModelForm{.precision = Precision::kInt8, .tables = Precision::kInt8},
-        ModelForm{.precision = Precision::kInt4, .kv_in_bytes = true},
-        ModelForm{.precision = Precision::kFp8}}) {
+       {ModelForm{.int8_kv = true}, ModelForm{.precision = Precision::kInt8, .tables = Precision::kInt8},
+        ModelForm{.precision = Precision::kInt4, .int8_kv = true}, ModelForm{.precision = Precision::kFp8}}) {
     if (form.precision == Precision::kFp8 && !backend().traits().has_fp8) continue;
     const Model model = make_tiny_model(backend(), form);
     plain_ = generate(model, roomy_limits(1, kMaxLength, kMaxLength, 1), jobs_, nullptr).each;
@@ -132,7 +131,7 @@ TEST_P(Exactness, HoldsUnderTheControllerWhileBlocksAreShort) {
   jobs_[2].tree = shape_from_choices({{0}, {1}, {0, 0}});
   jobs_[3].max_nodes = 2;
   Limits limits = roomy_limits(5, kMaxLength, 40, kMaxNodes);
-  limits.drafts.hints = {backend().traits().queued, backend().traits().cheap_rows};
+  limits.drafts.hints = {backend().traits().runs_ahead(), backend().traits().cheap_rows};
   limits.blocks = ceil_div(kMaxLength, kBlockTokens);
   for (const auto& neural : neural_drafters(*model_))
     EXPECT_EQ(with_neural(*neural, limits).each, plain_) << neural->name();
@@ -144,19 +143,19 @@ TEST_P(Exactness, ASmallerModelCatchesUpAfterRoundsWithoutIt) {
       make_model_drafter(*model_, model_->config(), *make_random_tensors(1, true), Precision::kBf16);
   Limits limits = roomy_limits(2, kMaxLength, 9, 4);
   limits.drafts.drafter = twin->profile();
-  limits.drafts.drafter.usual_shoot_chance = 0;
+  limits.drafts.drafter.usual_expand_chance = 0;
   const auto drafter = twin->start(Arena(backend()), sizes_of(limits), false);
-  Generator generator(*model_, limits, {}, drafter.get());
+  EngineCore core(*model_, limits, {}, drafter.get());
   for (const int i : {6, 2, 0}) {
-    Job job = job_of(jobs_[i].tokens, {.max_tokens = 45, .temperature = 0});
+    TokenizedRequest job = job_of(jobs_[i].tokens, {.max_tokens = 45, .temperature = 0});
     job.tree = shape_from_choices({{0}, {0, 0}, {0, 0, 0}});
-    generator.add(job);
+    core.add(job);
   }
   int whole = 0;
-  for (int step = 0; generator.unfinished() > 0; ++step) {
-    generator.limit_nodes(step % 17 < 12 ? 1 : 4);
-    for (const Progress& progress : generator.step().progress) {
-      EXPECT_EQ(std::ssize(progress.picks), progress.drafts.verified + 1);
+  for (int step = 0; core.unfinished() > 0; ++step) {
+    core.limit_nodes(step % 17 < 12 ? 1 : 4);
+    for (const Progress& progress : core.step().progress) {
+      EXPECT_EQ(std::ssize(progress.samples), progress.drafts.verified + 1);
       whole += progress.drafts.verified == 3 ? 1 : 0;
     }
   }
@@ -166,17 +165,17 @@ TEST_P(Exactness, ASmallerModelCatchesUpAfterRoundsWithoutIt) {
 // A static tree is drafted whatever it promises, so its scores show the drafter's KV.
 TEST_P(Exactness, RoundsWithoutDraftsLeaveADrafterAsPromptsDo) {
   for (const auto& neural : neural_drafters(*model_)) {
-    const auto scores_after = [&](Job job, int plain_rounds) {
+    const auto scores_after = [&](TokenizedRequest job, int plain_rounds) {
       Limits limits = roomy_limits(1, kMaxLength, 40, 4);
       limits.drafts.drafter = neural->profile();
       const auto drafter = neural->start(Arena(backend()), sizes_of(limits), false);
-      Generator generator(*model_, limits, {}, drafter.get());
+      EngineCore core(*model_, limits, {}, drafter.get());
       job.tree = shape_from_choices({{0}, {1}, {0, 0}});
-      generator.add(job);
-      const RoundMemory& memory = generator.rounds().memory();
+      core.add(job);
+      const RoundMemory& memory = core.rounds().memory();
       for (int step = 0; step < 100; ++step) {
-        generator.limit_nodes(step < plain_rounds ? 1 : 4);
-        generator.step();
+        core.limit_nodes(step < plain_rounds ? 1 : 4);
+        core.step();
         const auto run = download(backend(), memory.batch.runs)[0];
         if (run.is_prompt || run.rows < 4) continue;
         const DraftTree tree = download(backend(), memory.trees)[0];
@@ -201,15 +200,15 @@ TEST_P(Exactness, PostponedRowsAreSettledBeforeTheirBlocksChangeHands) {
     void postpone(const Observation& /*observation*/) override { ++waiting; }
     void settle() override { waiting = 0; }
   } drafter;
-  Generator generator(*model_, roomy_limits(2, kMaxLength, 40, 2), {}, &drafter);
-  generator.limit_nodes(1);
-  const Job job = job_of({1, 2, 3}, {.max_tokens = 50, .temperature = 0});
-  const JobId first = generator.add(job);
-  generator.add(job);
-  for (int step = 0; step < 9; ++step) generator.step();
+  EngineCore core(*model_, roomy_limits(2, kMaxLength, 40, 2), {}, &drafter);
+  core.limit_nodes(1);
+  const TokenizedRequest job = job_of({1, 2, 3}, {.max_tokens = 50, .temperature = 0});
+  const JobId first = core.add(job);
+  core.add(job);
+  for (int step = 0; step < 9; ++step) core.step();
   EXPECT_GT(drafter.waiting, 5);
-  generator.cancel(first);
-  generator.step();
+  core.cancel(first);
+  core.step();
   EXPECT_EQ(drafter.waiting, 0);
 }
 
@@ -225,7 +224,7 @@ TEST_P(Exactness, HoldsThroughPreemption) {
 // Later jobs repeat a prompt, or go on from the middle of an answer.
 TEST_P(Exactness, HoldsWhileBlocksAreSharedEvictedAndPreempted) {
   for (const auto& [i, known] : {std::pair{6, 0}, {6, 30}, {1, 41}, {2, 0}, {6, 10}, {0, 48}, {6, 0}}) {
-    Job job = jobs_[i];
+    TokenizedRequest job = jobs_[i];
     Answer rest = plain_[i];
     job.tokens.insert(job.tokens.end(), rest.tokens.begin(), rest.tokens.begin() + known);
     rest.tokens.erase(rest.tokens.begin(), rest.tokens.begin() + known);
@@ -244,7 +243,7 @@ TEST_P(Exactness, HoldsWhileBlocksAreSharedEvictedAndPreempted) {
 }
 
 TEST_P(Exactness, ADrafterGuessesAsWellFromSharedBlocks) {
-  const Job job = job_of(jobs_[6].tokens, {.max_tokens = 30, .seed = 5, .temperature = 1.5F});
+  const TokenizedRequest job = job_of(jobs_[6].tokens, {.max_tokens = 30, .seed = 5, .temperature = 1.5F});
   jobs_ = {job, job, job};
   for (const auto& neural : neural_drafters(*model_)) {
     Limits limits = roomy_limits(1, kMaxLength, 64, 16);
@@ -282,7 +281,7 @@ TEST_P(Exactness, AnEndTokenCutsAnAcceptedRun) {
 }
 
 TEST_P(Exactness, AnOutputGivenAsAPromptGoesOnTheSame) {
-  Job job = jobs_[1];
+  TokenizedRequest job = jobs_[1];
   job.tokens.insert(job.tokens.end(), plain_[1].tokens.begin(), plain_[1].tokens.end() - 1);
   const Answer last = generate(*model_, roomy_limits(1, kMaxLength, 64, 1), {job}, nullptr).each[0];
   EXPECT_EQ(last, (Answer{{plain_[1].tokens.back()}, {plain_[1].logprobs.back()}, Finish::kLength}));
@@ -294,10 +293,10 @@ using WholeModel = OnEachBackend;
 
 Floats logits_after(Backend& backend, const std::vector<Token>& prompt) {
   const Model model = make_tiny_model(backend);
-  Generator generator(model, roomy_limits(1, kMaxLength, 64, 1), {}, nullptr);
-  generator.add(job_of(prompt, {.max_tokens = 1}));
-  while (generator.unfinished() > 0) generator.step();
-  return download_rows(backend, generator.rounds().memory().activations.logits.first(1))[0];
+  EngineCore core(model, roomy_limits(1, kMaxLength, 64, 1), {}, nullptr);
+  core.add(job_of(prompt, {.max_tokens = 1}));
+  while (core.unfinished() > 0) core.step();
+  return download_rows(backend, core.rounds().memory().activations.logits.first(1))[0];
 }
 
 TEST_P(WholeModel, MatchesTheReference) {
@@ -314,7 +313,7 @@ TEST_P(WholeModel, SamplesFromTheTargetsDistributionUnderSpeculation) {
   const std::vector<Token> allowed{7, 20, 30, 40};
   SamplingParams params{
       .max_tokens = 3, .temperature = 1.5F, .logit_bias = {{7, 53}, {20, 50}, {30, 50}, {40, 50}}};
-  std::vector<Job> jobs;
+  std::vector<TokenizedRequest> jobs;
   for (params.seed = 0; *params.seed < 1200; ++*params.seed) jobs.push_back(job_of(prompt, params));
   const Model model = make_tiny_model(backend());
   LookupDrafter lookup(backend());

@@ -2,8 +2,8 @@
 #include "draft/model_drafter.h"
 #include "draft/scripted_drafter.h"
 #include "draft/tree_choices.h"
-#include "runtime/tokenized_request.h"
 #include "engine/tiny_model.h"
+#include "runtime/tokenized_request.h"
 #include "support/backends.h"
 #include "support/stage.h"
 
@@ -41,8 +41,8 @@ class Hybrid : public OnEachBackend {
 
   // Its answer comes from a plain run in which nothing expires.
   void add_job(std::vector<Token> prompt, int tokens) {
-    jobs_.push_back(
-        make_job(std::move(prompt), {.max_tokens = tokens, .seed = jobs_.size()}, kTinyVocabulary, kLength));
+    jobs_.push_back(make_tokenized_request(std::move(prompt), {.max_tokens = tokens, .seed = jobs_.size()},
+                                           kTinyVocabulary, kLength));
     plain_.push_back(
         generate(make_model(backend(), false), roomy_limits(1, kLength, kLength, 1), {jobs_.back()}, nullptr)
             .each[0]);
@@ -60,7 +60,7 @@ class Hybrid : public OnEachBackend {
   std::mt19937 random_{1};
   std::unique_ptr<Tensors> stored_ = make_random_tensors(1, true);
   Weights weights_{*stored_};
-  std::vector<Job> jobs_;
+  std::vector<TokenizedRequest> jobs_;
   std::vector<Answer> plain_;
 };
 
@@ -104,18 +104,19 @@ TEST_P(Hybrid, ItsOwnCopyDraftsWithoutAFault) {
                            make_model_drafter(model, model.config(), weights_, Precision::kBf16)}) {
     Limits limits = roomy_limits(2, kLength, 9, 9);
     limits.drafts.drafter = twin->profile();
-    limits.drafts.drafter.usual_shoot_chance = 0;
+    limits.drafts.drafter.usual_expand_chance = 0;
     const auto drafter = twin->start(Arena(backend()), sizes_of(limits), false);
-    Generator generator(model, limits, {}, drafter.get());
+    EngineCore core(model, limits, {}, drafter.get());
     for (const int length : {30, 1, 7}) {
-      Job job = make_job(prompt(length), {.max_tokens = 41, .temperature = 0}, kTinyVocabulary, kLength);
+      TokenizedRequest job = make_tokenized_request(prompt(length), {.max_tokens = 41, .temperature = 0},
+                                                    kTinyVocabulary, kLength);
       job.tree = shape_from_choices({{0}, {1}, {0, 0}, {1, 0}, {0, 0, 0}, {1, 0, 0}, {0, 0, 0, 0}});
-      generator.add(job);
+      core.add(job);
     }
     int rounds = 0;
-    while (generator.unfinished() > 0) {
-      for (const Progress& progress : generator.step().progress) {
-        EXPECT_EQ(std::ssize(progress.picks), progress.drafts.verified_depth + 1) << twin->name();
+    while (core.unfinished() > 0) {
+      for (const Progress& progress : core.step().progress) {
+        EXPECT_EQ(std::ssize(progress.samples), progress.drafts.verified_depth + 1) << twin->name();
         rounds += progress.drafts.verified_depth == 4 ? 1 : 0;
       }
     }

@@ -15,7 +15,7 @@ std::vector<Token> text_of(int blocks, Token first) {
 }
 
 // Computes what the cache lacks of a text, and returns the number of blocks that it had.
-int read_through(BlockCache& cache, const std::vector<Token>& tokens) {
+int read_through(KvCacheManager& cache, const std::vector<Token>& tokens) {
   BlockChain chain = cache.share(tokens);
   const int shared = chain.size();
   while (chain.size() * kBlockTokens < std::ssize(tokens)) cache.extend(chain);
@@ -24,8 +24,8 @@ int read_through(BlockCache& cache, const std::vector<Token>& tokens) {
   return shared;
 }
 
-TEST(BlockCache, SharesABlockIfAllUpToTheTokenAfterItIsTheSame) {
-  BlockCache cache(40, 40);
+TEST(KvCacheManager, SharesABlockIfAllUpToTheTokenAfterItIsTheSame) {
+  KvCacheManager cache(40, 40);
   EXPECT_EQ(read_through(cache, text_of(3, 0)), 0);
   EXPECT_EQ(read_through(cache, text_of(5, 0)), 3);
   for (const auto& [changed, shared] : {std::pair{33, 2}, {32, 1}, {0, 0}}) {
@@ -39,8 +39,8 @@ TEST(BlockCache, SharesABlockIfAllUpToTheTokenAfterItIsTheSame) {
   EXPECT_EQ(cache.free(), 40);
 }
 
-TEST(BlockCache, ForgetsTheEndOfTheOldestTextFirst) {
-  BlockCache cache(9, 9);
+TEST(KvCacheManager, ForgetsTheEndOfTheOldestTextFirst) {
+  KvCacheManager cache(9, 9);
   read_through(cache, text_of(3, 100));
   read_through(cache, text_of(3, 200));
   read_through(cache, text_of(3, 100));
@@ -50,18 +50,18 @@ TEST(BlockCache, ForgetsTheEndOfTheOldestTextFirst) {
   EXPECT_EQ(cache.free(), 4);
 }
 
-TEST(BlockCache, KeepsNoMoreIdleBlocksThanItMay) {
+TEST(KvCacheManager, KeepsNoMoreIdleBlocksThanItMay) {
   for (const int most : {0, 2}) {
-    BlockCache cache(40, most);
+    KvCacheManager cache(40, most);
     read_through(cache, text_of(5, 0));
     EXPECT_EQ(read_through(cache, text_of(5, 0)), most);
   }
 }
 
-TEST(BlockCache, ALongAnswerLeavesTheWindowsAtItsOwnEndAndAtItsPrompts) {
+TEST(KvCacheManager, ALongAnswerLeavesTheWindowsAtItsOwnEndAndAtItsPrompts) {
   constexpr int kPrompt = 30;
   constexpr int kWhole = 200;
-  BlockCache cache(300, 300, {.window = 3 * kBlockTokens}, 20);
+  KvCacheManager cache(300, 300, {.window = 3 * kBlockTokens}, 20);
   const std::vector<Token> text = text_of(kWhole, 0);
   BlockChain chain = cache.share(text_of(kPrompt, 0));
   for (int blocks = 1; blocks <= kWhole; ++blocks) {

@@ -63,7 +63,7 @@ TEST(Layout, ASuggestionWorksAndItsShardsCoverTheModelOnce) {
                      .inner = 1400,
                      .heads = {12, 4, 8},
                      .layers = {{.has_experts = true}}};
-  config.experts = {.routing = {.experts = 10, .chosen = 2}, .inner = 700};
+  config.experts = {.routing = {.experts = 10, .top_k = 2}, .inner = 700};
   for (int ranks = 1; ranks <= 24; ++ranks) {
     const RankLayout layout = suggest_layout(ranks, config).value_or(RankLayout{0});
     ASSERT_EQ(layout.ranks(), ranks);

@@ -5,8 +5,8 @@
 
 #include "draft/lookup_drafter.h"
 #include "draft/scripted_drafter.h"
-#include "runtime/tokenized_request.h"
 #include "engine/tiny_model.h"
+#include "runtime/tokenized_request.h"
 #include "support/backends.h"
 #include "support/buffers.h"
 #include "support/stage.h"
@@ -51,7 +51,7 @@ struct Heard {
 
 std::vector<float> flatten(float logprob, const Score& score, int alternatives) {
   std::vector<float> numbers{logprob};
-  for (const Pick& pick : std::span(score.alternatives, alternatives))
+  for (const SampledToken& pick : std::span(score.alternatives, alternatives))
     numbers.insert(numbers.end(), {static_cast<float>(pick.token), pick.logprob});
   return numbers;
 }
@@ -59,19 +59,20 @@ std::vector<float> flatten(float logprob, const Score& score, int alternatives) 
 class Options : public OnEachBackend {
  protected:
   void add(int prompt_length, const SamplingParams& params, bool has_grammar = false) {
-    jobs_.push_back(make_job(random_tokens(prompt_length, kEnd, random_), params, kTinyVocabulary, kLongest));
+    jobs_.push_back(make_tokenized_request(random_tokens(prompt_length, kEnd, random_), params,
+                                           kTinyVocabulary, kLongest));
     have_grammars_.push_back(has_grammar);
   }
 
   std::vector<Heard> run(const Limits& limits, Drafter* drafter = nullptr) {
     if (!model_) model_ = std::make_unique<Model>(make_tiny_model(backend()));
-    Generator generator(*model_, limits, {kEnd}, drafter);
+    EngineCore core(*model_, limits, {kEnd}, drafter);
     for (std::size_t i = 0; i < jobs_.size(); ++i)
-      generator.add(jobs_[i], have_grammars_[i] ? std::make_unique<SumRule>() : nullptr);
+      core.add(jobs_[i], have_grammars_[i] ? std::make_unique<SumRule>() : nullptr);
     std::vector<Heard> all(jobs_.size());
     accepted_ = 0;
-    while (generator.unfinished() > 0) note(generator.step(), all);
-    preemptions_ = generator.total(&Scheduler::preemptions);
+    while (core.unfinished() > 0) note(core.step(), all);
+    preemptions_ = core.total(&Scheduler::preemptions);
     return all;
   }
 
@@ -84,12 +85,12 @@ class Options : public OnEachBackend {
     }
     for (const Progress& progress : report.progress) {
       EXPECT_EQ(progress.failure, nullptr);
-      accepted_ += static_cast<int>(progress.picks.size()) - 1;
+      accepted_ += static_cast<int>(progress.samples.size()) - 1;
       const int alternatives = jobs_[progress.id].sampling.alternatives;
-      for (std::size_t i = 0; i < progress.picks.size(); ++i) {
-        all[progress.id].tokens.push_back(progress.picks[i].token);
+      for (std::size_t i = 0; i < progress.samples.size(); ++i) {
+        all[progress.id].tokens.push_back(progress.samples[i].token);
         all[progress.id].scores.push_back(flatten(
-            progress.picks[i].logprob, alternatives > 0 ? progress.scores[i] : Score{}, alternatives));
+            progress.samples[i].logprob, alternatives > 0 ? progress.scores[i] : Score{}, alternatives));
       }
     }
   }
@@ -112,7 +113,7 @@ class Options : public OnEachBackend {
 
   std::unique_ptr<Model> model_;
   std::mt19937 random_{1};
-  std::vector<Job> jobs_;
+  std::vector<TokenizedRequest> jobs_;
   std::vector<bool> have_grammars_;
   int accepted_ = 0;
   int preemptions_ = 0;
@@ -189,9 +190,9 @@ TEST_P(Options, TheAlternativesAreTheLikeliestTokens) {
   const std::vector<float> numbers = run_plainly()[0].scores[0];
   // A bias forces each token in turn, and does not change its log-probability.
   for (Token token = 0; token < kTinyVocabulary; ++token)
-    jobs_.push_back(make_job(jobs_[0].tokens,
-                             {.max_tokens = 1, .temperature = 0, .logit_bias = {{token, 100}}},
-                             kTinyVocabulary, kLongest));
+    jobs_.push_back(make_tokenized_request(jobs_[0].tokens,
+                                           {.max_tokens = 1, .temperature = 0, .logit_bias = {{token, 100}}},
+                                           kTinyVocabulary, kLongest));
   have_grammars_.resize(jobs_.size());
   std::vector<Heard> forced = run(roomy_limits(32, kLongest, kLongest, 1));
   forced.erase(forced.begin());

@@ -9,7 +9,7 @@
 namespace forerun {
 namespace {
 
-Job job_of(int prompt_length, int max_length) {
+TokenizedRequest job_of(int prompt_length, int max_length) {
   return {std::vector<Token>(prompt_length), prompt_length, max_length};
 }
 
@@ -20,7 +20,7 @@ class Device {
   explicit Device(const Limits& limits) : limits_(limits), slots_(limits.max_batch), owners_(limits.blocks) {}
 
   std::vector<Outcome> run(const StepPlan& plan, std::mt19937& random) {
-    for (const auto& [id, slot, job, cached, snapshot, marks] : plan.admissions)
+    for (const auto& [id, slot, job, cached, snapshot, snapshot_points] : plan.admissions)
       slots_.at(slot) = {static_cast<int>(job->tokens.size()), cached, job->max_length};
     for (const BlockGrant& grant : plan.grants) {
       EXPECT_EQ(grant.index, std::ssize(slots_[grant.slot].blocks));
@@ -30,9 +30,9 @@ class Device {
     }
     int tree_rows = 0;
     std::vector<Outcome> outcomes;
-    for (const Turn& turn : plan.turns) {
-      tree_rows += turn.prompt_rows > 0 ? 0 : turn.max_nodes;
-      outcomes.push_back(run(turn, random));
+    for (const SequencePlan& seq : plan.seqs) {
+      tree_rows += seq.prompt_rows > 0 ? 0 : seq.max_nodes;
+      outcomes.push_back(run(seq, random));
     }
     EXPECT_LE(tree_rows, limits_.max_tree_rows());
     EXPECT_LE(plan.max_rows - tree_rows, limits_.prompt_chunk);
@@ -46,22 +46,21 @@ class Device {
     std::vector<int> blocks;
   };
 
-  Outcome run(const Turn& turn, std::mt19937& random) {
-    Slot& slot = slots_[turn.slot];
+  Outcome run(const SequencePlan& seq, std::mt19937& random) {
+    Slot& slot = slots_[seq.slot];
     Outcome outcome{};
     if (slot.finished) return outcome;
     EXPECT_GE(std::ssize(slot.blocks) * kBlockTokens,
-              slot.cached + (turn.prompt_rows > 0 ? turn.prompt_rows : turn.max_nodes));
+              slot.cached + (seq.prompt_rows > 0 ? seq.prompt_rows : seq.max_nodes));
     EXPECT_GE(std::ssize(slot.blocks) * kBlockTokens,
-              slot.cached + (turn.neural ? limits_.drafts.drafter.scratch_cells : 0));
-    for (const int block : slot.blocks) EXPECT_EQ(owners_[block], turn.slot);
-    if (turn.prompt_rows > 0) {
-      slot.cached += turn.prompt_rows;
+              slot.cached + (seq.neural ? limits_.drafts.drafter.scratch_cells : 0));
+    for (const int block : slot.blocks) EXPECT_EQ(owners_[block], seq.slot);
+    if (seq.prompt_rows > 0) {
+      slot.cached += seq.prompt_rows;
       outcome.count = slot.cached == slot.length ? 1 : 0;
     } else {
       EXPECT_EQ(slot.cached, slot.length - 1);
-      outcome.count =
-          std::min(1 + static_cast<int>(random() % turn.max_nodes), slot.max_length - slot.length);
+      outcome.count = std::min(1 + static_cast<int>(random() % seq.max_nodes), slot.max_length - slot.length);
       slot.cached += outcome.count;
     }
     slot.length += outcome.count;
@@ -99,10 +98,10 @@ TEST(Scheduler, EndsEveryJobUnderAnyPressureWhileARoundIsInFlight) {
       in_flight.emplace_back(plan, device.run(plan, random));
       if (in_flight.size() < 2) continue;
       const auto& [done, outcomes] = in_flight.front();
-      for (int turn = 0; turn < std::ssize(outcomes); ++turn) {
-        const std::optional<JobId> id = scheduler.consume(done, turn, outcomes[turn]);
+      for (int seq = 0; seq < std::ssize(outcomes); ++seq) {
+        const std::optional<JobId> id = scheduler.consume(done, seq, outcomes[seq]);
         if (!id) continue;
-        owed.at(*id) -= outcomes[turn].count;
+        owed.at(*id) -= outcomes[seq].count;
         if (owed[*id] == 0) owed.erase(*id);
       }
       in_flight.pop_front();
@@ -130,9 +129,9 @@ TEST(Scheduler, ShrinksDraftsBeforeItPreempts) {
   scheduler.add(job_of(10, 48));
   EXPECT_EQ(scheduler.plan().admissions.size(), 2);
   const StepPlan plan = scheduler.plan();
-  ASSERT_EQ(plan.turns.size(), 2);
-  EXPECT_EQ(plan.turns[0].max_nodes, 16);
-  EXPECT_EQ(plan.turns[1].max_nodes, 6);  // what its one block has left
+  ASSERT_EQ(plan.seqs.size(), 2);
+  EXPECT_EQ(plan.seqs[0].max_nodes, 16);
+  EXPECT_EQ(plan.seqs[1].max_nodes, 6);  // what its one block has left
   EXPECT_EQ(scheduler.preemptions(), 0);
 }
 
@@ -153,7 +152,7 @@ TEST(Scheduler, MixesPromptChunksWithDecodingAndPlansNoRoundPastTheEnd) {
   scheduler.add(job_of(20, 21));
   const auto prompt_rows = [&] {
     std::vector<int> rows;
-    for (const Turn& turn : scheduler.plan().turns) rows.push_back(turn.prompt_rows);
+    for (const SequencePlan& seq : scheduler.plan().seqs) rows.push_back(seq.prompt_rows);
     return rows;
   };
   EXPECT_EQ(prompt_rows(), (std::vector{3, 5}));

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <utility>
 
-#include "ops/speculate/accept.h"
 #include "ops/layer/moe.h"
-#include "ops/team.h"
+#include "ops/speculate/accept.h"
 #include "ops/speculate/trim_trees.h"
+#include "ops/team.h"
 
 namespace forerun {
 namespace {
@@ -18,7 +18,7 @@ Limits limits_of(const Machine& machine, const Guesser& guesser, int batch, std:
   // The guess of the drafter's cost is off by half.
   limits.drafts.drafter = {.max_depth = 8,
                            .usual_depth = 5,
-                           .usual_shoot_chance = machine.hints.queued ? 0 : 0.25F,
+                           .usual_expand_chance = machine.hints.runs_ahead ? 0 : 0.25F,
                            .level = guesser.level / 2};
   if (guesser.is_lookup) limits.drafts.drafter = {};
   if (!nodes) limits.drafts.hints = machine.hints;
@@ -46,33 +46,33 @@ void Simulation::add_request(int context) {
 
 // Token 0 is the first guess, and token 1 the second.
 DraftWork Simulation::grow(const StepPlan& plan, std::vector<DraftTree>& trees) const {
-  const Steering steering = controller_ ? controller_->steering() : Steering{};
+  const DraftControl control = controller_ ? controller_->control() : DraftControl{};
   DraftWork work;
   for (std::size_t i = 0; i < trees.size(); ++i) {
-    const Turn turn = plan.turns[i];
+    const SequencePlan seq = plan.seqs[i];
     DraftTree& tree = trees[i];
-    tree.plant(0, turn.max_nodes, kMaxNodes);
-    tree.consulted = turn.neural;
-    if (const float claim = guesser_.chance(plan.tickets[i], round_);
-        guesser_.is_lookup && turn.max_nodes > 1)
-      tree.add_child(0, 0, claim, {Clues::of(claim), 0});
-    if (!turn.neural) continue;
+    tree.plant(0, seq.max_nodes, kMaxNodes);
+    tree.consulted = seq.neural;
+    if (const float claim = guesser_.chance(plan.admission_ids[i], round_);
+        guesser_.is_lookup && seq.max_nodes > 1)
+      tree.add_child(0, 0, claim, {DraftConfidence::of(claim), 0});
+    if (!seq.neural) continue;
     std::vector<std::tuple<float, int, Token, float>> guesses;  // minus the score, depth, token and claim
     int depth = 0;
     float reach = 1;
-    while (depth < plan.trees.depth && reach >= plan.trees.shoot_chance) {
+    while (depth < plan.trees.depth && reach >= plan.trees.expand_chance) {
       ++depth;
       for (const auto& [token, claim] : {std::pair{1, (1 - guesser_.claimed) / 3}, {0, guesser_.claimed}})
-        guesses.emplace_back(-reach * steering.chance(claim, {0, Clues::of(claim)}, turn.trust), depth, token,
-                             claim);
+        guesses.emplace_back(-reach * control.chance(claim, {0, DraftConfidence::of(claim)}, seq.trust),
+                             depth, token, claim);
       reach = -get<0>(guesses.back());
     }
-    work = {work.turns + 1, std::max<double>(work.levels, depth), work.rows + depth};
+    work = {work.seqs + 1, std::max<double>(work.levels, depth), work.rows + depth};
     std::ranges::sort(guesses);
     std::vector<int> chain{0};
     for (const auto& [score, level, token, claim] : guesses) {
       if (tree.size == tree.max_size) break;
-      const int node = tree.add_child(chain[level - 1], token, -score, {0, Clues::of(claim)});
+      const int node = tree.add_child(chain[level - 1], token, -score, {0, DraftConfidence::of(claim)});
       if (token == 0) chain.push_back(node);
     }
   }
@@ -86,20 +86,20 @@ Outcome Simulation::verify(JobId id, const DraftTree& tree) {
     const float draw = std::uniform_real_distribution<float>()(random_);
     const Token token = draw < chance ? 0 : draw < chance + std::min(chance, 1 - chance) / 3 ? 1 : 2;
     outcome.path[outcome.count] = static_cast<std::int8_t>(node);
-    outcome.picks[outcome.count].token = token;
+    outcome.samples[outcome.count].token = token;
     node = tree.find_child(node, token);
   }
-  outcome.drafts = Commit::count_drafts(tree, outcome.picks[0].token, false);
+  outcome.drafts = AcceptTokensOp::count_drafts(tree, outcome.samples[0].token, false);
   return outcome;
 }
 
 // Returns the time without its noise, which now and then is a long interruption.
 double Simulation::cost(const StepPlan& plan, RoundTime& time) {
-  if (machine_.hints.queued) {
-    const double turns = bucket(plan.trees.neural_turns);
+  if (machine_.hints.runs_ahead) {
+    const double seqs = bucket(plan.trees.neural_seqs);
     time.rows = bucket(plan.max_rows);
-    time.draft = {turns, turns > 0 ? plan.trees.depth : 0.0,
-                  turns * (1 + (plan.trees.depth - 1) * plan.trees.width)};
+    time.draft = {seqs, seqs > 0 ? plan.trees.depth : 0.0,
+                  seqs * (1 + (plan.trees.depth - 1) * plan.trees.width)};
   }
   const double drafting = guesser_.level * (time.draft.levels + time.draft.rows * machine_.costly_row / 3);
   const double verifying =
@@ -107,11 +107,11 @@ double Simulation::cost(const StepPlan& plan, RoundTime& time) {
       machine_.costly_row * std::max(time.rows - machine_.free_rows, 0) +
       machine_.score * time.rows * plan.load.context +
       machine_.expert *
-          (touched_experts(machine_.hints.experts, machine_.hints.chosen, time.rows) - machine_.hints.chosen);
+          (touched_experts(machine_.hints.experts, machine_.hints.top_k, time.rows) - machine_.hints.top_k);
   const double noise = 0.01 * (random_() % 50 == 0 ? 5 : std::normal_distribution<double>(1, 0.05)(random_));
   time.seconds = noise * (drafting + verifying);
   time.draft_seconds = noise * drafting;
-  if (machine_.hints.queued) time = {.rows = time.rows, .seconds = time.seconds};
+  if (machine_.hints.runs_ahead) time = {.rows = time.rows, .seconds = time.seconds};
   return drafting + verifying;
 }
 
@@ -122,27 +122,27 @@ double Simulation::run(int rounds) {
   double clock = 0;
   for (const int end = round_ + rounds; round_ < end; ++round_) {
     StepPlan plan = scheduler_.plan();
-    const auto turns = static_cast<int>(plan.turns.size());
-    std::vector<DraftTree> trees(turns);
+    const auto seqs = static_cast<int>(plan.seqs.size());
+    std::vector<DraftTree> trees(seqs);
     RoundTime time{.draft = grow(plan, trees)};
-    Steering steering{.draft_rows =
-                          controller_ && !machine_.hints.queued ? rows_for(plan, trees) : plan.draft_rows};
+    DraftControl control{.draft_rows = controller_ && !machine_.hints.runs_ahead ? rows_for(plan, trees)
+                                                                                 : plan.draft_rows};
     SoloTeam team;
-    Grades grades;
-    trim(team, {{plan.turns.data(), turns}, {trees.data(), turns}, {&steering, 1}}, grades);
+    ScoreHistogram grades;
+    trim(team, {{plan.seqs.data(), seqs}, {trees.data(), seqs}, {&control, 1}}, grades);
     std::vector<Outcome> outcomes;
-    for (int i = 0; i < turns; ++i) {
-      const JobId id = plan.tickets[i];  // no job is admitted twice
+    for (int i = 0; i < seqs; ++i) {
+      const JobId id = plan.admission_ids[i];  // no job is admitted twice
       outcomes.push_back(verify(id, trees[i]));
       tokens += outcomes[i].count;
       time.rows += trees[i].size;
       drafts[id] += trees[i].size - 1;
-      neural_rounds[id] += plan.turns[i].neural ? 1 : 0;
+      neural_rounds[id] += plan.seqs[i].neural ? 1 : 0;
     }
     FORERUN_CHECK(time.rows <= plan.max_rows && plan.max_rows <= limits_.max_tree_rows());
     clock += cost(plan, time);
     if (controller_) controller_->learn(plan, trees, outcomes, time);
-    for (int i = 0; i < turns; ++i) scheduler_.consume(plan, i, outcomes[i]);
+    for (int i = 0; i < seqs; ++i) scheduler_.consume(plan, i, outcomes[i]);
   }
   return tokens / clock;
 }

@@ -55,29 +55,29 @@ Limits roomy_limits(int max_batch, int max_length, int prompt_chunk, int nodes) 
   return limits;
 }
 
-Answers generate(const Model& model, const Limits& limits, const std::vector<Job>& jobs, Drafter* drafter,
-                 const std::vector<Token>& eos_tokens) {
-  Generator generator(model, limits, eos_tokens, drafter);
-  for (const Job& job : jobs) generator.add(job);
+Answers generate(const Model& model, const Limits& limits, const std::vector<TokenizedRequest>& jobs,
+                 Drafter* drafter, const std::vector<Token>& eos_tokens) {
+  EngineCore core(model, limits, eos_tokens, drafter);
+  for (const TokenizedRequest& job : jobs) core.add(job);
   Answers answers{.each = std::vector<Answer>(jobs.size())};
-  while (generator.unfinished() > 0) {
-    const StepReport report = generator.step();
+  while (core.unfinished() > 0) {
+    const StepReport report = core.step();
     for (const Arrival& arrival : report.admitted) answers.cached += arrival.cached;
     for (const Progress& progress : report.progress) {
       Answer& answer = answers.each[progress.id];
       FORERUN_CHECK(answer.finish == Finish::kNone);
-      for (const Pick& pick : progress.picks) {
+      for (const SampledToken& pick : progress.samples) {
         answer.tokens.push_back(pick.token);
         answer.logprobs.push_back(pick.logprob);
       }
       answer.finish = progress.finish;
-      answers.accepted += static_cast<int>(progress.picks.size()) - 1;
-      answers.longest_run = std::max(answers.longest_run, static_cast<int>(progress.picks.size()));
+      answers.accepted += static_cast<int>(progress.samples.size()) - 1;
+      answers.longest_run = std::max(answers.longest_run, static_cast<int>(progress.samples.size()));
     }
   }
-  FORERUN_CHECK(generator.total(&Scheduler::free_blocks) == limits.blocks);
-  answers.preemptions = generator.total(&Scheduler::preemptions);
-  answers.graphs = generator.rounds().graphs();
+  FORERUN_CHECK(core.total(&Scheduler::free_blocks) == limits.blocks);
+  answers.preemptions = core.total(&Scheduler::preemptions);
+  answers.graphs = core.rounds().graphs();
   return answers;
 }
 

@@ -38,7 +38,7 @@ struct Answers {
 Limits roomy_limits(int max_batch, int max_length, int prompt_chunk, int nodes);
 
 // Runs the jobs to their ends, and checks that every block comes back.
-Answers generate(const Model& model, const Limits& limits, const std::vector<Job>& jobs, Drafter* drafter,
-                 const std::vector<Token>& eos_tokens = {});
+Answers generate(const Model& model, const Limits& limits, const std::vector<TokenizedRequest>& jobs,
+                 Drafter* drafter, const std::vector<Token>& eos_tokens = {});
 
 }  // namespace forerun

@@ -32,7 +32,9 @@ set_source_files_properties(${jinja} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  
 file(GLOB plain ${FORERUN_ROOT}/src/backend/*.cc ${FORERUN_ROOT}/src/backend/reference/*.cc)
 add_library(forerun_backend STATIC ${plain})
 forerun_folder(comm forerun_backend forerun_base fmt::fmt ${CMAKE_DL_LIBS})
-forerun_folder(model forerun_io forerun_comm)
+forerun_folder(checkpoint forerun_io forerun_backend)
+forerun_folder(layers forerun_checkpoint forerun_comm)
+forerun_folder(models forerun_layers)
 
 # No target reaches these, and they need more outside libraries.
 file(GLOB_RECURSE unused ${FORERUN_ROOT}/src/io/http*.cc ${FORERUN_ROOT}/src/io/hub*.cc
@@ -45,4 +47,4 @@ foreach(source ${targets})
   add_executable(${name} ${source})
   target_link_libraries(${name} forerun_text)
 endforeach()
-target_link_libraries(gguf_model_fuzz forerun_model)
+target_link_libraries(gguf_model_fuzz forerun_models)

@@ -47,9 +47,9 @@ Stage::Stage(Backend& own, int slots, int max_length)
                 .stop_tokens = arena.table<Token>(slots, kMaxStopTokens),
                 .predictions = arena.table<Token>(slots, max_length),
                 .ngrams = arena.table<std::uint32_t>(slots, ngram_buckets(max_length))},
-      turns(arena.span<Turn>(slots)),
+      seqs(arena.span<SequencePlan>(slots)),
       trees(arena.span<DraftTree>(slots)),
-      steering(arena.span<Steering>(1)) {
+      control(arena.span<DraftControl>(1)) {
   std::vector<int> shuffled(blocks);
   std::iota(shuffled.begin(), shuffled.end(), 0);
   std::shuffle(shuffled.begin(), shuffled.end(), std::mt19937(blocks));
@@ -58,7 +58,7 @@ Stage::Stage(Backend& own, int slots, int max_length)
 
 Batch Stage::lay_out(const std::vector<Part>& parts, int padding) {
   std::vector<Sequence> slots;
-  std::vector<Turn> planned;
+  std::vector<SequencePlan> planned;
   std::vector<DraftTree> planted;
   for (const Part& part : parts) {
     const auto slot = static_cast<int>(slots.size());
@@ -71,20 +71,20 @@ Batch Stage::lay_out(const std::vector<Part>& parts, int padding) {
     upload(backend, sequences.biases[slot], part.biases);
   }
   upload(backend, sequences.slots, slots);
-  upload(backend, turns, planned);
+  upload(backend, seqs, planned);
   upload(backend, trees, planted);
 
-  const DeviceSpan<Run> runs = arena.span<Run>(static_cast<int>(parts.size()));
+  const DeviceSpan<SequenceRows> runs = arena.span<SequenceRows>(static_cast<int>(parts.size()));
   const DeviceSpan<BatchTotals> totals = arena.span<BatchTotals>(1);
-  backend.run(SizeRun{sequences, turns, trees, runs}, runs.size);
-  backend.run(PlaceRuns{runs, totals}, runs.size);
+  backend.enqueue(CountRowsOp{sequences, seqs, trees, runs});
+  backend.enqueue(PlaceRowsOp{runs, totals});
   const BatchTotals used = download(backend, totals)[0];
   const Batch batch{.runs = runs,
                     .rows = arena.span<Row>(used.rows + padding),
                     .near_cells = arena.table<int>(used.rows + padding, kNearKeys),
                     .logit_rows = arena.span<int>(used.logits + padding),
                     .blocks = sequences.blocks};
-  backend.run(LayOutRow{sequences, trees, totals, batch}, batch.rows.size);
+  backend.enqueue(BuildBatchOp{sequences, trees, totals, batch});
   return batch;
 }
 

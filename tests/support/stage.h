@@ -39,9 +39,9 @@ class Stage {
   Arena arena;
   int blocks;
   Sequences sequences;
-  DeviceSpan<Turn> turns;
+  DeviceSpan<SequencePlan> seqs;
   DeviceSpan<DraftTree> trees;
-  DeviceSpan<Steering> steering;
+  DeviceSpan<DraftControl> control;
 };
 
 }  // namespace forerun

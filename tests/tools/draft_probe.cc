@@ -7,13 +7,13 @@
 #include <sstream>
 
 #include "backend/reference/reference_backend.h"
-#include "load/drafters.h"
-#include "runtime/engine_core.h"
-#include "runtime/tokenized_request.h"
-#include "load/loading.h"
 #include "load/device_context.h"
+#include "load/drafters.h"
+#include "load/loading.h"
 #include "load/sizing.h"
 #include "protocol/tree_json.h"
+#include "runtime/engine_core.h"
+#include "runtime/tokenized_request.h"
 #include "support/buffers.h"
 
 namespace forerun {
@@ -25,19 +25,20 @@ constexpr int kNodes = 16;
 // Reads the trees between two steps. Rounds in flight end first, so the tables are those after the last
 // round.
 void print_trees(Backend& backend, const RoundMemory& memory) {
-  const std::vector<Run> runs = download(backend, memory.batch.runs);
+  const std::vector<SequenceRows> runs = download(backend, memory.batch.runs);
   const std::vector<DraftTree> trees = download(backend, memory.trees);
-  for (std::size_t turn = 0; turn < runs.size(); ++turn) {
-    const DraftTree& tree = trees[turn];
-    if (runs[turn].is_prompt || runs[turn].rows < 2) continue;
+  for (std::size_t seq = 0; seq < runs.size(); ++seq) {
+    const DraftTree& tree = trees[seq];
+    if (runs[seq].is_prompt || runs[seq].rows < 2) continue;
     const Json line{
-        {"text", download(backend, memory.sequences.tokens[runs[turn].slot].first(runs[turn].cached + 1))},
+        {"text", download(backend, memory.sequences.tokens[runs[seq].slot].first(runs[seq].cached + 1))},
         {"tokens", std::vector<int>(tree.token, tree.token + tree.size)},
         {"parents", std::vector<int>(tree.parent, tree.parent + tree.size)},
         {"scores", std::vector<float>(tree.score, tree.score + tree.size)}};
     std::cout << line << '\n';
   }
-  upload(backend, memory.batch.runs, std::vector<Run>(runs.size()));  // so that none is printed twice
+  upload(backend, memory.batch.runs,
+         std::vector<SequenceRows>(runs.size()));  // so that none is printed twice
 }
 
 void run(const EngineOptions& options, bool unquantised) {
@@ -53,17 +54,18 @@ void run(const EngineOptions& options, bool unquantised) {
                                         : load_draft_model(options, model, *tensors, quiet);
   const Limits limits = choose_limits(model, neural.get(), options, quiet);
   const auto drafter = make_drafter(model, neural.get(), false, limits);
-  Generator generator(model, limits, {}, drafter.get());
+  EngineCore core(model, limits, {}, drafter.get());
   for (std::string line; std::getline(std::cin, line);) {
     std::istringstream ids(line);
-    Job job = make_job({std::istream_iterator<Token>(ids), {}}, {.max_tokens = kTokens, .temperature = 0},
-                       folder.config.vocabulary, limits.max_length);
+    TokenizedRequest job = make_tokenized_request({std::istream_iterator<Token>(ids), {}},
+                                                  {.max_tokens = kTokens, .temperature = 0},
+                                                  folder.config.vocabulary, limits.max_length);
     job.tree = static_tree(options.tree, deepest_of(neural.get()));
-    generator.add(job);
+    core.add(job);
   }
-  while (generator.unfinished() > 0) {
-    generator.step();
-    print_trees(*backend, generator.rounds().memory());
+  while (core.unfinished() > 0) {
+    core.step();
+    print_trees(*backend, core.rounds().memory());
   }
 }
 

@@ -5,12 +5,12 @@
 #include <sstream>
 
 #include "backend/reference/reference_backend.h"
+#include "load/device_context.h"
 #include "load/formats.h"
+#include "load/loading.h"
+#include "load/sizing.h"
 #include "runtime/engine_core.h"
 #include "runtime/tokenized_request.h"
-#include "load/loading.h"
-#include "load/device_context.h"
-#include "load/sizing.h"
 #include "support/buffers.h"
 
 namespace forerun {
@@ -24,13 +24,13 @@ void print_logits(const EngineOptions& options) {
   const auto tensors = with_adapter(open_stored_tensors(folder.path, Role::kTarget, quiet), options, quiet);
   const Model model(*backend, folder.config, *tensors, quiet, target_form(options, *backend, nullptr));
   const Limits limits = choose_limits(model, nullptr, options, quiet);
-  Generator generator(model, limits, {}, nullptr);
+  EngineCore core(model, limits, {}, nullptr);
   for (std::string line; std::getline(std::cin, line);) {
     std::istringstream ids(line);
-    generator.add(make_job({std::istream_iterator<Token>(ids), {}}, {.max_tokens = 1},
-                           folder.config.vocabulary, limits.max_length));
-    while (generator.unfinished() > 0) generator.step();
-    const Rows logits = download_rows(*backend, generator.rounds().memory().activations.logits.first(1));
+    core.add(make_tokenized_request({std::istream_iterator<Token>(ids), {}}, {.max_tokens = 1},
+                                    folder.config.vocabulary, limits.max_length));
+    while (core.unfinished() > 0) core.step();
+    const Rows logits = download_rows(*backend, core.rounds().memory().activations.logits.first(1));
     for (const float logit : logits[0]) std::printf("%.9g ", logit);
     std::printf("\n");
   }

@@ -113,7 +113,7 @@ struct AttentionTask {
   int width;
   int stride;
   const char* keys;  // this KV head's tile in block 0; its values follow
-  bool in_bytes;
+  bool is_int8;
   int tile_bytes;
   std::int64_t block_bytes;
   const int* blocks;

@@ -32,7 +32,7 @@ struct Entry {
   // each(put) calls put(element, value) for all elements.
   template <class Each>
   void store(Each each) const {
-    if (!cache.heads.in_bytes) return each([*this](int i, float x) { tile[place(i)] = to_bf16(x); });
+    if (!cache.heads.is_int8) return each([*this](int i, float x) { tile[place(i)] = to_bf16(x); });
     float largest = 0;
     each([&](int, float x) { largest = std::max(largest, std::abs(x)); });
     const KvScale rounding(largest);
@@ -43,13 +43,13 @@ struct Entry {
   void copy_to(const Entry& other) const {
     constexpr int kTogether = IsKey ? 2 : kSpan;
     for (int i = 0; i < cache.heads.stride; i += kTogether) {
-      if (cache.heads.in_bytes) {
+      if (cache.heads.is_int8) {
         std::copy_n(KvLayer::codes(tile) + place(i), kTogether, KvLayer::codes(other.tile) + other.place(i));
       } else {
         std::copy_n(tile + place(i), kTogether, other.tile + other.place(i));
       }
     }
-    if (cache.heads.in_bytes) cache.scales(other.tile)[other.token] = cache.scales(tile)[token];
+    if (cache.heads.is_int8) cache.scales(other.tile)[other.token] = cache.scales(tile)[token];
   }
 };
 using KeyEntry = Entry<true>;

@@ -198,7 +198,7 @@ int lines_in_tile(const Stream& stream, Heads heads, const Batch& batch) {
   if (is_broad(heads) || (heads.group() <= kFewLines && lines <= kFewLines * batch.runs.size))
     return kFewLines;
   const bool are_many = lines * heads.stride >= kWideLines * 128 * batch.runs.size;
-  return are_many && stream.is_hopper() && !heads.in_bytes ? kWideLines : kTileLines;
+  return are_many && stream.is_hopper() && !heads.is_int8 ? kWideLines : kTileLines;
 }
 
 // To fill the GPU.
@@ -235,7 +235,7 @@ void attend(Stream& stream, Matrix queries, KvLayer cache, const Batch& batch, c
   args.spread = workers > 1;
   args.parts = args.spread ? max_segments(space) : 1;
   if (is_broad(heads)) return attend_broad(stream, args, workers);
-  args.finishes = !args.spread && lines != kWideLines && !heads.in_bytes &&
+  args.finishes = !args.spread && lines != kWideLines && !heads.is_int8 &&
                   batch.rows.size <= kMostRowsToFinish * batch.runs.size;
   lines == kWideLines ? attend_far_wide(stream, args, workers) : attend_far(stream, args, lines, workers);
   if (args.finishes) return;

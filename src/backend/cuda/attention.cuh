@@ -179,8 +179,8 @@ struct NearKeys {
 template <class Launch>
 void with_cache_shape(Heads heads, Launch launch) {
   if (heads.stride == 64)
-    return heads.in_bytes ? launch.template operator()<64, true>() : launch.template operator()<64, false>();
-  heads.in_bytes ? launch.template operator()<128, true>() : launch.template operator()<128, false>();
+    return heads.is_int8 ? launch.template operator()<64, true>() : launch.template operator()<64, false>();
+  heads.is_int8 ? launch.template operator()<128, true>() : launch.template operator()<128, false>();
 }
 
 // A block takes up to this many (row, query head) pairs of one run and one KV head.

@@ -145,7 +145,7 @@ class Slice {
 };
 
 // Sends for the walk's next tile, unless so many rows share it that it is in the L2 cache anyway.
-__device__ void prefetch_tile(const AttentionArgs& args, const Run& run, Walk& ahead) {
+__device__ void prefetch_tile(const AttentionArgs& args, const SequenceRows& run, Walk& ahead) {
   if (!ahead.goes_on() || run.rows > kMaxNodes) return;
   const int key = ahead.key + static_cast<int>(threadIdx.x) * kBlockTokens;
   if constexpr (kIsHopper) {
@@ -246,8 +246,8 @@ void launch_broad(Stream& stream, const AttentionArgs& args, int workers) {
 }  // namespace far
 
 void attend_broad(Stream& stream, const AttentionArgs& args, int workers) {
-  args.cache.heads.in_bytes ? far::launch_broad<true>(stream, args, workers)
-                            : far::launch_broad<false>(stream, args, workers);
+  args.cache.heads.is_int8 ? far::launch_broad<true>(stream, args, workers)
+                           : far::launch_broad<false>(stream, args, workers);
 }
 
 }  // namespace forerun::cuda

@@ -117,11 +117,11 @@ class CudaBackend final : public Backend {
   }
   std::unique_ptr<Fence> make_fence() override { return std::make_unique<Event>(stream_); }
 
-  Graph capture(const std::function<void()>& enqueue) override {
+  Graph capture(const std::function<void()>& enqueue_ops) override {
     stream_.enter(Part::kBetween);
     check(cudaStreamBeginCapture(stream_.handle(), cudaStreamCaptureModeRelaxed), "to begin a graph");
     is_capturing_ = true;
-    enqueue();
+    enqueue_ops();
     is_capturing_ = false;
     stream_.enter(Part::kBetween);
     cudaGraph_t graph = nullptr;
@@ -149,8 +149,8 @@ class CudaBackend final : public Backend {
     }
     return round_up(heads.width, 64);
   }
-  void check_latent(const LatentShape& shape) const override {
-    if (shape.key_width() > kWidestLatentKey)
+  void check_mla(const MlaShape& shape) const override {
+    if (shape.key_width() > kWidestMlaKey)
       throw Error("the latent keys are wider than the CUDA back end's 576; use --device cpu");
     if (shape.index_width > kWidestIndexKey || shape.index_heads > kMostIndexHeads)
       throw Error("the indexer has more than the CUDA back end's 128 heads of width 128; use --device cpu");
@@ -158,58 +158,60 @@ class CudaBackend final : public Backend {
   std::size_t attention_scratch_bytes(Heads heads, const AttentionSpace& space) const override {
     return heads.queries == 0 ? 0 : cuda::attention_scratch_bytes(heads, space);
   }
-  std::size_t pick_scratch_bytes(int vocabulary) const override {
-    return stream_.multiprocessors() * PickScratch::bytes(vocabulary);
+  std::size_t sample_scratch_bytes(int vocabulary) const override {
+    return stream_.multiprocessors() * SampleScratch::bytes(vocabulary);
   }
 
-  void run(const Rule& rule, int count) override { cuda::run(stream_, rule, count); }
-  void run_teams(const RowRule& rule, int count) override {
-    const auto* mix = std::get_if<MixExperts>(&rule);
-    if (mix == nullptr || !mix_few(stream_, *mix)) cuda::run_teams(stream_, rule, count);
-  }
-  void embed(const Weight& table, DeviceSpan<Row> rows, Matrix out) override {
-    cuda::embed(stream_, static_cast<const WeightTiles&>(table), rows, out);
-  }
-  void rms_norm(Matrix in, Norm norm, Matrix out, RowMap rows) override {
-    cuda::rms_norm(stream_, in, norm, out, rows);
-  }
-  void grouped_matmul(Matrix in, const Weight& weight, RowGroups groups, Matrix out, Write write) override {
-    cuda::matmul(stream_, in, static_cast<const WeightTiles&>(weight), groups, out, write, byte_inputs_,
-                 shrunk_inputs_);
-  }
-  void route(const RouteJob& job) override {
-    if (!route_few(stream_, job)) Backend::route(job);
-  }
-  void rotate_and_store(Matrix projected, const Rotary& rotary, KvLayer cache, const Batch& batch,
-                        Matrix queries) override {
-    cuda::rotate_and_store(stream_, projected, rotary, cache, batch, queries);
-  }
-  void attend(Matrix queries, KvLayer cache, const Batch& batch, const AttentionSpace& space,
-              Matrix out) override {
-    cuda::attend(stream_, queries, cache, batch, space, out);
-  }
-  void select_keys(const IndexJob& job) override { cuda::select_keys(stream_, job); }
-  void attend_latent(const LatentJob& job) override { cuda::attend_latent(stream_, job); }
-  void scan(const ScanJob& job) override { cuda::scan(stream_, job); }
-  void lookup(const LookupJob& job) override { cuda::lookup(stream_, job); }
-  void guess(const GuessJob& job) override { cuda::guess(stream_, job); }
-  int grow(const GrowJob& job) override {
-    cuda::grow(stream_, job);
-    return job.turns.size * job.width;
-  }
-  void trim(const TrimJob& job) override { cuda::trim(stream_, job); }
-  void pick(const PickJob& job) override { cuda::pick(stream_, job); }
-  void score(const ScoreJob& job) override { cuda::score(stream_, job); }
-  void move_kv(KvCache cache, const Batch& batch, DeviceSpan<Outcome> outcomes) override {
-    cuda::move_kv(stream_, cache, batch, outcomes);
+  void enqueue(const Op& op) override {
+    std::visit(
+        [&]<class T>(const T& own) {
+          if constexpr (PortableOp<T> && !std::is_same_v<T, MoeCombineOp>) {
+            launch_portable(stream_, op);
+          } else {
+            run(own);
+          }
+        },
+        op);
   }
 
   void use_stream(void* handle, bool is_settled) override {
     stream_.borrow(static_cast<cudaStream_t>(handle), is_settled);
   }
-  void run_op(const ops::Rule& rule) override { cuda::run_op(stream_, rule); }
 
  private:
+  void run(const EmbedOp& op) { embed(stream_, static_cast<const WeightTiles&>(op.table), op.rows, op.out); }
+  void run(const RmsNormOp& op) { rms_norm(stream_, op.in, op.norm, op.out, op.rows); }
+  void run(const CopyRowsOp& op) {
+    rms_norm(stream_, op.in, {}, op.out, op.rows);
+  }  // copies if it has no scale
+  void run(const MatmulOp& op) {
+    matmul(stream_, op.in, static_cast<const WeightTiles&>(op.weight), op.groups, op.out, op.write,
+           byte_inputs_, shrunk_inputs_);
+  }
+  void run(const RopeAndStoreKvOp& op) {
+    rotate_and_store(stream_, op.projected, op.rotary, op.cache, op.batch, op.queries);
+  }
+  void run(const AttentionOp& op) { attend(stream_, op.queries, op.cache, op.batch, op.space, op.out); }
+  void run(const MoveKvOp& op) { move_kv(stream_, op.cache, op.batch, op.outcomes); }
+  void run(const MlaAttentionOp& op) { attend_latent(stream_, op); }
+  void run(const IndexerTopKOp& op) { select_keys(stream_, op); }
+  void run(const MoeRouteOp& op) {
+    if (route_few(stream_, op)) return;
+    launch_portable(stream_, op.choose);
+    launch_portable(stream_, op.group);
+    launch_portable(stream_, op.copy);
+  }
+  void run(const MoeCombineOp& op) {
+    if (!mix_few(stream_, op)) launch_portable(stream_, op);
+  }
+  void run(const DeltaRuleOp& op) { scan(stream_, op); }
+  void run(const LookupOp& op) { lookup(stream_, op); }
+  void run(const DraftTopKOp& op) { guess(stream_, op); }
+  void run(const ExpandTreeOp& op) { grow(stream_, op); }
+  void run(const TrimTreesOp& op) { cuda::trim(stream_, op); }
+  void run(const SampleOp& op) { pick(stream_, op); }
+  void run(const LogprobsOp& op) { score(stream_, op); }
+
   struct MemoryInfo {
     std::size_t free;
     std::size_t total;
@@ -236,7 +238,8 @@ class CudaBackend final : public Backend {
                         .arithmetic = stream_.is_hopper() ? "Hopper" : "sm_80",
                         .activations = DType::kBf16,
                         .queries = DType::kBf16,
-                        .queued = true,
+                        .round_mode = RoundMode::kAhead,
+                        .host_visible_memory = false,
                         .cheap_rows = stream_.is_hopper() ? 128 : 32,
                         .prompt_chunk = 2048,
                         .max_batch = 256,

@@ -154,27 +154,27 @@ class ColumnStrip {
 };
 
 struct StripArgs {
-  ScanJob job;
+  DeltaRuleOp op;
   int queue_size;
 };
 
 __global__ void __launch_bounds__(kScanThreads, 2) scan_kernel(const __grid_constant__ StripArgs args) {
   extern __shared__ QueuedStep queue[];
   let_next_kernel_start();
-  ColumnStrip strip(args.job.pass.cache.shape.key_width, {queue, args.queue_size});
-  Scan<ColumnStrip>(args.job, static_cast<int>(blockIdx.x), strip)();
+  ColumnStrip strip(args.op.pass.cache.shape.key_width, {queue, args.queue_size});
+  Scan<ColumnStrip>(args.op, static_cast<int>(blockIdx.x), strip)();
   strip.catch_up();
 }
 
 }  // namespace
 
-void scan(Stream& stream, const ScanJob& job) {
-  const Batch& batch = job.pass.batch;
+void scan(Stream& stream, const DeltaRuleOp& op) {
+  const Batch& batch = op.pass.batch;
   const int queue_size = batch.rows.size <= batch.runs.size && !batch.ancestry.is_drafters ? 1 : kMostQueued;
-  stream.launch<scan_kernel>({.grid = dim3(job.items()),
+  stream.launch<scan_kernel>({.grid = dim3(op.strips()),
                               .threads = kScanThreads,
                               .shared_bytes = queue_size * static_cast<int>(sizeof(QueuedStep))},
-                             StripArgs{job, queue_size});
+                             StripArgs{op, queue_size});
 }
 
 }  // namespace forerun::cuda

@@ -156,7 +156,7 @@ struct Partial : RunningMix<Own> {
 template <int Count>
 struct RowTile {
   int kv_head;
-  Run run;
+  SequenceRows run;
   int first_row;
   int rows;
 
@@ -165,7 +165,7 @@ struct RowTile {
   __device__ RowTile(const AttentionArgs& args, unsigned tile, unsigned head)
       : kv_head(static_cast<int>(head)) {
     const int tile_rows = Count / args.cache.heads.group();
-    const DeviceSpan<Run> runs = args.batch.runs;
+    const DeviceSpan<SequenceRows> runs = args.batch.runs;
     const int further = static_cast<int>(tile) - runs.size;
     int index = further < 0 ? static_cast<int>(tile) : 0;
     for (int left = further < 0 ? 1 : runs.size; left > 1;) {  // a search in which each lane tries one run

@@ -11,31 +11,31 @@ constexpr int kChunks =
 constexpr int kIndexPitch = kWidestIndexKey / 8 + 4;  // of a query in shared memory, in pieces of 8 elements
 using IndexTeam = BlockTeam<1024>;
 
-__device__ void load_queries(const IndexJob& job, int row, uint4* queries, float* weights) {
-  const int heads = round_up(job.shape.index_heads, 8);
-  const int width = job.shape.index_width;
+__device__ void load_queries(const IndexerTopKOp& op, int row, uint4* queries, float* weights) {
+  const int heads = round_up(op.shape.index_heads, 8);
+  const int width = op.shape.index_width;
 #pragma unroll 4
   for (int i = static_cast<int>(threadIdx.x); i < heads * kWidestIndexKey / 2; i += kIndexWarps * kWarp) {
     const int head = i / (kWidestIndexKey / 2);
     const int col = i % (kWidestIndexKey / 2) * 2;
-    const float* query = job.queries.row<float>(row) + head * width;
-    const auto at = [&](int j) { return head < job.shape.index_heads && j < width ? __ldcg(query + j) : 0; };
+    const float* query = op.queries.row<float>(row) + head * width;
+    const auto at = [&](int j) { return head < op.shape.index_heads && j < width ? __ldcg(query + j) : 0; };
     reinterpret_cast<std::uint32_t*>(queries + head * kIndexPitch)[col / 2] = pack_pair(at(col), at(col + 1));
   }
-  if (threadIdx.x < heads) weights[threadIdx.x] = job.weights.row<float>(row)[threadIdx.x];  // zeros pad them
+  if (threadIdx.x < heads) weights[threadIdx.x] = op.weights.row<float>(row)[threadIdx.x];  // zeros pad them
 }
 
 // The grid is (row, share of its keys). A warp takes 16 keys at a time, as the tall operand.
-__global__ void __launch_bounds__(kIndexWarps* kWarp) index_kernel(const __grid_constant__ IndexJob job) {
+__global__ void __launch_bounds__(kIndexWarps* kWarp) index_kernel(const __grid_constant__ IndexerTopKOp op) {
   extern __shared__ uint4 queries[];
   __shared__ float weights[kMostIndexHeads];
   let_next_kernel_start();
   const int row = static_cast<int>(blockIdx.x);
-  const int count = job.keys_to_rank(row);
+  const int count = op.keys_to_rank(row);
   const int lane = static_cast<int>(threadIdx.x) % kWarp;
   wait_for_earlier_kernels();
   if (blockIdx.y * kIndexWarps * 16 >= count) return;
-  load_queries(job, row, queries, weights);
+  load_queries(op, row, queries, weights);
   __syncthreads();
   for (int first = static_cast<int>(blockIdx.y * kIndexWarps + threadIdx.x / kWarp) * 16; first < count;
        first += static_cast<int>(gridDim.y) * kIndexWarps * 16) {
@@ -43,14 +43,14 @@ __global__ void __launch_bounds__(kIndexWarps* kWarp) index_kernel(const __grid_
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const auto* key =
-          reinterpret_cast<const uint4*>(job.key(row, min(first + 8 * half + lane / 4, count - 1)));
+          reinterpret_cast<const uint4*>(op.key(row, min(first + 8 * half + lane / 4, count - 1)));
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk)
-        keys[half][chunk] = 32 * chunk < job.shape.index_width ? key[4 * chunk + lane % 4] : uint4{};
+        keys[half][chunk] = 32 * chunk < op.shape.index_width ? key[4 * chunk + lane % 4] : uint4{};
     }
     float scores[2] = {};
 #pragma unroll 4
-    for (int head = 0; head < job.shape.index_heads; head += 8) {
+    for (int head = 0; head < op.shape.index_heads; head += 8) {
       float products[4] = {};
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
@@ -68,31 +68,31 @@ __global__ void __launch_bounds__(kIndexWarps* kWarp) index_kernel(const __grid_
     for (int half = 0; half < 2; ++half) {
       const float score = warp_sum<4>(scores[half]);
       if (const int key = first + 8 * half + lane / 4; lane % 4 == 0 && key < count)
-        job.scores[row][key] = score;
+        op.scores[row][key] = score;
     }
   }
 }
 
-__global__ void __launch_bounds__(1024) keep_kernel(const __grid_constant__ IndexJob job) {
+__global__ void __launch_bounds__(1024) keep_kernel(const __grid_constant__ IndexerTopKOp op) {
   __shared__ IndexTeam::Shared shared;
   __shared__ Histogram histogram;
   let_next_kernel_start();
   wait_for_earlier_kernels();
   IndexTeam team{shared};
-  keep_best_keys(team, job, static_cast<int>(blockIdx.x), histogram);
+  keep_best_keys(team, op, static_cast<int>(blockIdx.x), histogram);
 }
 
 }  // namespace
 
-void select_keys(Stream& stream, const IndexJob& job) {
-  const int rows = job.batch.rows.size;
+void select_keys(Stream& stream, const IndexerTopKOp& op) {
+  const int rows = op.batch.rows.size;
   const int shares =
-      lesser(ceil_div(3 * stream.multiprocessors(), rows), ceil_div(job.scores.width, kIndexWarps * 16));
+      lesser(ceil_div(3 * stream.multiprocessors(), rows), ceil_div(op.scores.width, kIndexWarps * 16));
   stream.launch<index_kernel>({.grid = dim3(rows, shares),
                                .threads = kIndexWarps * kWarp,
-                               .shared_bytes = round_up(job.shape.index_heads, 8) * kIndexPitch * 16},
-                              job);
-  stream.launch<keep_kernel>({dim3(rows), IndexTeam::kSize}, job);
+                               .shared_bytes = round_up(op.shape.index_heads, 8) * kIndexPitch * 16},
+                              op);
+  stream.launch<keep_kernel>({dim3(rows), IndexTeam::kSize}, op);
 }
 
 }  // namespace forerun::cuda

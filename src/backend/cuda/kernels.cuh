@@ -35,8 +35,8 @@ void adapt_embeddings(Stream& stream, const LoraView& lora, DeviceSpan<Row> rows
 void matmul(Stream& stream, Matrix in, const WeightTiles& weight, RowGroups groups, Matrix out, Write write,
             ByteInputs room, ShrunkInputs shrunk);
 // These return whether there were few enough rows and experts; else the rules must run.
-bool mix_few(Stream& stream, const MixExperts& rule);
-bool route_few(Stream& stream, const RouteJob& job);
+bool mix_few(Stream& stream, const MoeCombineOp& op);
+bool route_few(Stream& stream, const MoeRouteOp& op);
 
 void embed(Stream& stream, const WeightTiles& table, DeviceSpan<Row> rows, Matrix out);
 void rms_norm(Stream& stream, Matrix in, Norm norm, Matrix out, RowMap rows);
@@ -49,24 +49,24 @@ void move_kv(Stream& stream, KvCache cache, const Batch& batch, DeviceSpan<Outco
 std::size_t attention_scratch_bytes(Heads heads, const AttentionSpace& space);
 void attend(Stream& stream, Matrix queries, KvLayer cache, const Batch& batch, const AttentionSpace& space,
             Matrix out);
-constexpr int kWidestLatentKey = 576;
+constexpr int kWidestMlaKey = 576;
 constexpr int kWidestIndexKey = 128;
 constexpr int kMostIndexHeads = 128;
-void select_keys(Stream& stream, const IndexJob& job);
-void attend_latent(Stream& stream, const LatentJob& job);
+void select_keys(Stream& stream, const IndexerTopKOp& op);
+void attend_latent(Stream& stream, const MlaAttentionOp& op);
 
-void run(Stream& stream, const Rule& rule, int count);
-void run_teams(Stream& stream, const RowRule& rule, int count);
-void scan(Stream& stream, const ScanJob& job);
-void lookup(Stream& stream, const LookupJob& job);
-void guess(Stream& stream, const GuessJob& job);
-void grow(Stream& stream, const GrowJob& job);
-void trim(Stream& stream, const TrimJob& job);
+// `op` must hold a portable op.
+void launch_portable(Stream& stream, const Op& op);
+void scan(Stream& stream, const DeltaRuleOp& op);
+void lookup(Stream& stream, const LookupOp& op);
+void guess(Stream& stream, const DraftTopKOp& op);
+void grow(Stream& stream, const ExpandTreeOp& op);
+void trim(Stream& stream, const TrimTreesOp& op);
 // At most one team on each multiprocessor.
-void pick(Stream& stream, const PickJob& job);
-void score(Stream& stream, const ScoreJob& job);
+void pick(Stream& stream, const SampleOp& op);
+void score(Stream& stream, const LogprobsOp& op);
 Launch scan_of(const Stream& stream, int teams, int columns);  // a ClusterTeam for each blockIdx.y
-void run_op(Stream& stream, const ops::Rule& rule);
+void launch_interop(Stream& stream, const Op& op);
 
 std::unique_ptr<Link> make_link(Stream& stream, int rank, int size, Link& hosts);
 std::unique_ptr<Ceilings> make_ceilings(Stream& stream);

@@ -102,9 +102,9 @@ __global__ void move_kernel(MoveArgs args) {
   wait_for_earlier_kernels();
   const Outcome& outcome = args.outcomes[static_cast<int>(blockIdx.x)];
   if (outcome.count < 2 || outcome.path[outcome.count - 1] == outcome.count - 1) return;
-  const Run run = args.batch.runs[static_cast<int>(blockIdx.x)];
+  const SequenceRows run = args.batch.runs[static_cast<int>(blockIdx.x)];
   const KvLayer layer = args.cache.layer(static_cast<int>(blockIdx.y));
-  const int pieces = layer.heads.stride / (layer.heads.in_bytes ? 16 : 8);
+  const int pieces = layer.heads.stride / (layer.heads.is_int8 ? 16 : 8);
   for (int item = static_cast<int>(threadIdx.x); item < 2 * layer.heads.kv * pieces;
        item += static_cast<int>(blockDim.x)) {
     const auto place_of = [&](int node) {
@@ -117,7 +117,7 @@ __global__ void move_kernel(MoveArgs args) {
       const Place from = place_of(node);
       const Place to = place_of(depth);
       *to.piece = *from.piece;
-      if (layer.heads.in_bytes && item % pieces == 0) *to.scale = *from.scale;
+      if (layer.heads.is_int8 && item % pieces == 0) *to.scale = *from.scale;
     });
   }
 }
@@ -130,8 +130,8 @@ void rotate_and_store(Stream& stream, Matrix projected, const Rotary& rotary, Kv
   const StoreArgs args{projected, rotary, cache, batch.rows, queries};
   const Launch shape{grid, kHeadsPerBlock * kWarp};
   const auto launch = [&]<int Pairs> {
-    cache.heads.in_bytes ? stream.launch<rotate_and_store_kernel<true, Pairs>>(shape, args)
-                         : stream.launch<rotate_and_store_kernel<false, Pairs>>(shape, args);
+    cache.heads.is_int8 ? stream.launch<rotate_and_store_kernel<true, Pairs>>(shape, args)
+                        : stream.launch<rotate_and_store_kernel<false, Pairs>>(shape, args);
   };
   cache.heads.width <= kWidestTiledHead ? launch.operator()<kWidestTiledHead / (2 * kWarp)>()
                                         : launch.operator()<kWidestHead / (2 * kWarp)>();

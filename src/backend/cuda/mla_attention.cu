@@ -33,19 +33,19 @@ __device__ int warp() { return static_cast<int>(threadIdx.x) / kWarp; }
 // A thread has two heads, 8 apart, and two neighbours of every 8 keys or elements.
 class Attention {
  public:
-  __device__ Attention(const LatentJob& job, Shared& shared)
-      : job_(job),
+  __device__ Attention(const MlaAttentionOp& op, Shared& shared)
+      : op_(op),
         shared_(shared),
-        row_(static_cast<int>(blockIdx.x) / kBlocks / ceil_div(job.heads(), kHeads)),
-        head_(static_cast<int>(blockIdx.x) / kBlocks % ceil_div(job.heads(), kHeads) * kHeads + lane() / 4),
+        row_(static_cast<int>(blockIdx.x) / kBlocks / ceil_div(op.heads(), kHeads)),
+        head_(static_cast<int>(blockIdx.x) / kBlocks % ceil_div(op.heads(), kHeads) * kHeads + lane() / 4),
         first_col_(warp() * kSlice),
-        steps_(min(max(job.queries.cols - first_col_, 0) / 16, kSteps)) {}
+        steps_(min(max(op.queries.cols - first_col_, 0) / 16, kSteps)) {}
 
   __device__ void run() {
-    if (job_.batch.rows[row_].run < 0) return;
-    const int count = job_.keys(row_);
+    if (op_.batch.rows[row_].run < 0) return;
+    const int count = op_.keys(row_);
     const auto cell_of_lane = [&](int first) {
-      return first + lane() < count ? job_.cell(row_, first + lane()) : -1;
+      return first + lane() < count ? op_.cell(row_, first + lane()) : -1;
     };
     int first = static_cast<int>(blockIdx.x) % kBlocks * kKeys;
     int next = cell_of_lane(first + kBlocks * kKeys);
@@ -65,8 +65,8 @@ class Attention {
   }
 
  private:
-  __device__ int item(int which) const { return (head_ + 8 * which) * job_.batch.rows.size + row_; }
-  __device__ bool has(int which) const { return head_ + 8 * which < job_.heads(); }
+  __device__ int item(int which) const { return (head_ + 8 * which) * op_.batch.rows.size + row_; }
+  __device__ bool has(int which) const { return head_ + 8 * which < op_.heads(); }
   __device__ std::uint32_t at(int turn, int key, int piece) const {
     return shared_address(shared_.warps[warp()].tiles[turn] + key * kPitch + piece);
   }
@@ -76,7 +76,7 @@ class Attention {
     for (int i = 0; i < 4 * kSteps; ++i) {
       const int col = first_col_ + i / 2 * 8 + lane() % 4 * 2;
       const float2 pair = has(i % 2) && i / 4 < steps_
-                              ? *reinterpret_cast<const float2*>(job_.queries.row<float>(item(i % 2)) + col)
+                              ? *reinterpret_cast<const float2*>(op_.queries.row<float>(item(i % 2)) + col)
                               : float2{};
       queries_[i / 4][i % 4] = pack_pair(pair.x, pair.y);
     }
@@ -84,12 +84,12 @@ class Attention {
 
   // Each lane names the cell of one key. A key that does not exist arrives as zeros.
   __device__ void fetch(int own_cell, int turn) const {
-    const Bf16* own_piece = job_.cells.data + first_col_ + 8 * lane();
+    const Bf16* own_piece = op_.cells.data + first_col_ + 8 * lane();
 #pragma unroll
     for (int key = 0; key < kKeys; ++key) {
       const int cell = __shfl_sync(kWholeWarp, own_cell, key);
       if (lane() < 2 * steps_)
-        copy_async(at(turn, key, lane()), own_piece + std::int64_t{max(cell, 0)} * job_.cells.width,
+        copy_async(at(turn, key, lane()), own_piece + std::int64_t{max(cell, 0)} * op_.cells.width,
                    cell >= 0);
     }
     commit_copies();
@@ -109,8 +109,8 @@ class Attention {
     }
     add_slices(turn, scores);
     const auto is_key = [count](int key) { return key < count; };
-    partial_.weigh<0>(scores, job_.scale * kLog2E, is_key);
-    partial_.weigh<1>(scores, job_.scale * kLog2E, is_key);
+    partial_.weigh<0>(scores, op_.scale * kLog2E, is_key);
+    partial_.weigh<1>(scores, op_.scale * kLog2E, is_key);
     partial_.mix(scores, 16 * steps_, [&](int key, int element) {
       return load_transposed(at(turn, key + lane() % 16, element / 8 + lane() / 16));
     });
@@ -152,7 +152,7 @@ class Attention {
     float4 sums[kOwn] = {};
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
-      if (job_.sinks != nullptr && has(which)) states[which] = {job_.sinks[head_ + 8 * which] * kLog2E, 1};
+      if (op_.sinks != nullptr && has(which)) states[which] = {op_.sinks[head_ + 8 * which] * kLog2E, 1};
     }
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
@@ -178,12 +178,12 @@ class Attention {
   }
 
   __device__ void write(int which, int col, float first, float second) const {
-    if (!has(which) || col >= job_.out.cols) return;
-    *reinterpret_cast<std::uint32_t*>(job_.out.row<Bf16>(item(which)) + col) =
-        pack_pair(first, col + 1 < job_.out.cols ? second : 0);
+    if (!has(which) || col >= op_.out.cols) return;
+    *reinterpret_cast<std::uint32_t*>(op_.out.row<Bf16>(item(which)) + col) =
+        pack_pair(first, col + 1 < op_.out.cols ? second : 0);
   }
 
-  const LatentJob& job_;
+  const MlaAttentionOp& op_;
   Shared& shared_;
   int row_;
   int head_;
@@ -194,23 +194,23 @@ class Attention {
 };
 
 // A row's clusters are neighbours, so they share their keys in the L2 cache.
-__global__ void __launch_bounds__(kWarps* kWarp, 2) latent_kernel(const __grid_constant__ LatentJob job) {
+__global__ void __launch_bounds__(kWarps* kWarp, 2) latent_kernel(const __grid_constant__ MlaAttentionOp op) {
   extern __shared__ __align__(16) unsigned char memory[];
   let_next_kernel_start();
   wait_for_earlier_kernels();
-  Attention(job, *reinterpret_cast<Shared*>(memory)).run();
+  Attention(op, *reinterpret_cast<Shared*>(memory)).run();
 }
 
 }  // namespace
 
-void attend_latent(Stream& stream, const LatentJob& job) {
-  static_assert(kWarps * kSlice == kWidestLatentKey);
+void attend_latent(Stream& stream, const MlaAttentionOp& op) {
+  static_assert(kWarps * kSlice == kWidestMlaKey);
   const int blocks = stream.is_hopper() ? kHopperBlocks : 1;
-  stream.launch<latent_kernel>({.grid = dim3(job.batch.rows.size * ceil_div(job.heads(), kHeads) * blocks),
+  stream.launch<latent_kernel>({.grid = dim3(op.batch.rows.size * ceil_div(op.heads(), kHeads) * blocks),
                                 .threads = kWarps * kWarp,
                                 .shared_bytes = sizeof(Shared),
                                 .cluster = blocks},
-                               job);
+                               op);
 }
 
 }  // namespace forerun::cuda

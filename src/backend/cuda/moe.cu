@@ -18,28 +18,28 @@ struct RouteTables {
   float bias[kMostExperts];
   float scores[kRouteWarps][kMostExperts];
   std::uint32_t standings[kRouteWarps][kMostExperts];
-  Choice choices[kMostRows * kMostChosen];
+  ExpertChoice choices[kMostRows * kMostChosen];
   std::uint32_t takers[kMostExperts];  // the rows that chose an expert
   int starts[kMostExperts + 1];
 };
 
 // The rule, on copies in shared memory.
 template <int Experts>
-__device__ void choose_for_all(const ChooseExperts& rule, RouteTables& shared) {
+__device__ void choose_for_all(const RouterTopKOp& op, RouteTables& shared) {
   const int warp = static_cast<int>(threadIdx.x) / kWarp;
-  Routing routing = rule.routing;
+  Routing routing = op.routing;
   if (Experts > 0) routing.experts = Experts;
-  const ChooseExperts near{routing,
-                           rule.bias != nullptr ? shared.bias : nullptr,
-                           {shared.rows, rule.rows.size},
-                           {.data = shared.scores[warp]},
-                           {shared.choices, rule.choices.width},
-                           {shared.standings[warp]}};
+  const RouterTopKOp near{routing,
+                          op.bias != nullptr ? shared.bias : nullptr,
+                          {shared.rows, op.rows.size},
+                          {.data = shared.scores[warp]},
+                          {shared.choices, op.choices.width},
+                          {shared.standings[warp]}};
   WarpTeam team;
-  for (int row = warp; row < rule.rows.size; row += kRouteWarps) {
+  for (int row = warp; row < op.rows.size; row += kRouteWarps) {
 #pragma unroll 4
     for (int i = team.rank(); i < routing.experts; i += kWarp)
-      shared.scores[warp][i] = __ldcg(rule.logits.row<float>(row) + i);
+      shared.scores[warp][i] = __ldcg(op.logits.row<float>(row) + i);
     near(team, row);
     team.sync();
     const int expert = team.rank() < near.choices.width ? near.choices[row][team.rank()].expert : -1;
@@ -66,65 +66,65 @@ __device__ int find_starts(int experts, RouteTables& shared) {
 
 // With the number of experts known, and not 0, their loops unroll.
 template <int Experts>
-__global__ void __launch_bounds__(kRouteThreads) route_kernel(const __grid_constant__ RouteJob job) {
+__global__ void __launch_bounds__(kRouteThreads) route_kernel(const __grid_constant__ MoeRouteOp op) {
   __shared__ RouteTables shared;
   let_next_kernel_start();
   const int thread = static_cast<int>(threadIdx.x);
   const int row = static_cast<int>(blockIdx.x);
-  const int experts = Experts > 0 ? Experts : job.choose.routing.experts;
-  const int chosen = job.choose.routing.chosen;
-  if (thread < job.choose.rows.size) shared.rows[thread] = job.choose.rows[thread];
+  const int experts = Experts > 0 ? Experts : op.choose.routing.experts;
+  const int top_k = op.choose.routing.top_k;
+  if (thread < op.choose.rows.size) shared.rows[thread] = op.choose.rows[thread];
   for (int i = thread; i < experts; i += kRouteThreads) {
     shared.takers[i] = 0;
-    if (job.choose.bias != nullptr) shared.bias[i] = job.choose.bias[i];
+    if (op.choose.bias != nullptr) shared.bias[i] = op.choose.bias[i];
   }
   __syncthreads();
-  const RowUnit* input = RowUnit::of(job.copy.in, row);
+  const RowUnit* input = RowUnit::of(op.copy.in, row);
   wait_for_earlier_kernels();
-  RowUnit unit = input[min(thread, RowUnit::count_in(job.copy.in) - 1)];
-  choose_for_all<Experts>(job.choose, shared);
+  RowUnit unit = input[min(thread, RowUnit::count_in(op.copy.in) - 1)];
+  choose_for_all<Experts>(op.choose, shared);
   __syncthreads();
   if (thread < kWarp) {
     const int busy = find_starts(experts, shared);
-    if (row == 0 && thread == 0) atomicAdd(job.group.touched.data, busy);
+    if (row == 0 && thread == 0) atomicAdd(op.group.touched.data, busy);
   }
   __syncthreads();
-  for (int i = thread; i <= experts && row == 0; i += kRouteThreads) job.group.starts[i] = shared.starts[i];
+  for (int i = thread; i <= experts && row == 0; i += kRouteThreads) op.group.starts[i] = shared.starts[i];
 
-  Choice* own = shared.choices + row * chosen;
-  if (thread < chosen) {
-    Choice& choice = own[thread];
+  ExpertChoice* own = shared.choices + row * top_k;
+  if (thread < top_k) {
+    ExpertChoice& choice = own[thread];
     if (choice.expert >= 0)
       choice.place = shared.starts[choice.expert] + __popc(shared.takers[choice.expert] & ((1U << row) - 1));
-    job.choose.choices[row][thread] = choice;
+    op.choose.choices[row][thread] = choice;
   }
   __syncthreads();
-  for (int i = thread; i < RowUnit::count_in(job.copy.in) && own[0].expert >= 0; i += kRouteThreads) {
-    const RowUnit next = input[min(i + kRouteThreads, RowUnit::count_in(job.copy.in) - 1)];
-    for (int k = 0; k < chosen; ++k) RowUnit::of(job.copy.out, own[k].place)[i] = unit;
+  for (int i = thread; i < RowUnit::count_in(op.copy.in) && own[0].expert >= 0; i += kRouteThreads) {
+    const RowUnit next = input[min(i + kRouteThreads, RowUnit::count_in(op.copy.in) - 1)];
+    for (int k = 0; k < top_k; ++k) RowUnit::of(op.copy.out, own[k].place)[i] = unit;
     unit = next;
   }
 }
 
 // The choices are older than the experts' first product, which let no kernel start before they were written.
-__global__ void __launch_bounds__(Piece::kCols) mix_kernel(const __grid_constant__ MixExperts rule) {
-  __shared__ Choice choices[kMostChosen];
+__global__ void __launch_bounds__(Piece::kCols) mix_kernel(const __grid_constant__ MoeCombineOp op) {
+  __shared__ ExpertChoice choices[kMostChosen];
   let_next_kernel_start();
-  const Piece piece(rule.out, static_cast<int>(blockIdx.x));
-  if (threadIdx.x < rule.choices.width)
-    choices[threadIdx.x] = rule.choices[piece.row][static_cast<int>(threadIdx.x)];
+  const Piece piece(op.out, static_cast<int>(blockIdx.x));
+  if (threadIdx.x < op.choices.width)
+    choices[threadIdx.x] = op.choices[piece.row][static_cast<int>(threadIdx.x)];
   __syncthreads();
   const int col = piece.first + static_cast<int>(threadIdx.x);
   const float* sources[kMostChosen];
 #pragma unroll
   for (int i = 0; i < kMostChosen; ++i) {
-    const bool counts = i < rule.choices.width && choices[i].expert >= 0;
-    sources[i] = counts ? rule.results.row<float>(choices[i].place) + col : nullptr;
+    const bool counts = i < op.choices.width && choices[i].expert >= 0;
+    sources[i] = counts ? op.results.row<float>(choices[i].place) + col : nullptr;
   }
-  float* target = rule.out.row<float>(piece.row) + col;
+  float* target = op.out.row<float>(piece.row) + col;
   wait_for_earlier_kernels();
   if (col >= piece.end) return;
-  float sum = rule.adds ? *target : 0;
+  float sum = op.adds ? *target : 0;
   float results[kMostChosen];
 #pragma unroll
   for (int i = 0; i < kMostChosen; ++i) results[i] = sources[i] != nullptr ? *sources[i] : 0;
@@ -137,21 +137,21 @@ __global__ void __launch_bounds__(Piece::kCols) mix_kernel(const __grid_constant
 
 }  // namespace
 
-bool mix_few(Stream& stream, const MixExperts& rule) {
-  if (rule.choices.width > kMostChosen) return false;
-  stream.launch<mix_kernel>({dim3(Piece::count(rule.out)), Piece::kCols}, rule);
+bool mix_few(Stream& stream, const MoeCombineOp& op) {
+  if (op.choices.width > kMostChosen) return false;
+  stream.launch<mix_kernel>({dim3(Piece::count(op.out)), Piece::kCols}, op);
   return true;
 }
 
-bool route_few(Stream& stream, const RouteJob& job) {
-  const Routing& routing = job.choose.routing;
-  if (job.choose.rows.size > kMostRows || routing.experts > kMostExperts || routing.chosen > kMostChosen)
+bool route_few(Stream& stream, const MoeRouteOp& op) {
+  const Routing& routing = op.choose.routing;
+  if (op.choose.rows.size > kMostRows || routing.experts > kMostExperts || routing.top_k > kMostChosen)
     return false;
-  const Launch shape{dim3(job.choose.rows.size), kRouteThreads};
-  routing.experts == 32    ? stream.launch<route_kernel<32>>(shape, job)
-  : routing.experts == 128 ? stream.launch<route_kernel<128>>(shape, job)
-  : routing.experts == 256 ? stream.launch<route_kernel<256>>(shape, job)
-                           : stream.launch<route_kernel<0>>(shape, job);
+  const Launch shape{dim3(op.choose.rows.size), kRouteThreads};
+  routing.experts == 32    ? stream.launch<route_kernel<32>>(shape, op)
+  : routing.experts == 128 ? stream.launch<route_kernel<128>>(shape, op)
+  : routing.experts == 256 ? stream.launch<route_kernel<256>>(shape, op)
+                           : stream.launch<route_kernel<0>>(shape, op);
   return true;
 }
 

@@ -5,107 +5,103 @@
 namespace forerun::cuda {
 namespace {
 
-constexpr int kRuleThreads = 64;
+constexpr int kPerThreadBlock = 64;
 constexpr int kTeamThreads = 256;
 using Team = BlockTeam<kTeamThreads>;
 
-template <class Step>
-struct RuleArgs {
-  Step step;
+template <class T>
+struct PerThreadArgs {
+  T op;
   int count;
 };
 
-template <class Step>
-__global__ void rule_kernel(const __grid_constant__ RuleArgs<Step> args) {
+template <class T>
+__global__ void per_thread_kernel(const __grid_constant__ PerThreadArgs<T> args) {
   let_next_kernel_start();
   wait_for_earlier_kernels();
-  if constexpr (TeamRule<Step>) {
-    __shared__ Team::Shared shared;
-    Team team{shared};
-    args.step(team, args.count);
-  } else {
-    const int i = static_cast<int>(blockIdx.x * kRuleThreads + threadIdx.x);
-    if (i < args.count) args.step(i);
-  }
+  const int i = static_cast<int>(blockIdx.x * kPerThreadBlock + threadIdx.x);
+  if (i < args.count) args.op(i);
 }
 
-template <class Step>
-using TeamFor = BlockTeam<ByHead<Step> ? 128 : kTeamThreads>;
+template <class T>
+using TeamFor = BlockTeam<ByHead<T> ? 128 : kTeamThreads>;
 
-template <class Step>
-__global__ void __launch_bounds__(TeamFor<Step>::kSize) teams_kernel(const __grid_constant__ Step step) {
-  __shared__ typename TeamFor<Step>::Shared shared;
+template <class T>
+__global__ void __launch_bounds__(TeamFor<T>::kSize) per_team_kernel(const __grid_constant__ T op) {
+  __shared__ typename TeamFor<T>::Shared shared;
   let_next_kernel_start();
-  if (!ReadsAhead<Step>) wait_for_earlier_kernels();
-  TeamFor<Step> team{shared};
-  step(team, static_cast<int>(blockIdx.x));
-  if (ReadsAhead<Step>) wait_for_earlier_kernels();  // it may have had nothing to do
+  if (!ReadsAhead<T>) wait_for_earlier_kernels();
+  TeamFor<T> team{shared};
+  op(team, static_cast<int>(blockIdx.x));
+  if (ReadsAhead<T>) wait_for_earlier_kernels();  // it may have had nothing to do
 }
 
-__global__ void __launch_bounds__(kTeamThreads) lookup_kernel(const __grid_constant__ LookupJob job) {
+__global__ void __launch_bounds__(kTeamThreads) lookup_kernel(const __grid_constant__ LookupOp op) {
   __shared__ Team::Shared shared;
   __shared__ Matches matches;
   let_next_kernel_start();
   wait_for_earlier_kernels();
   Team team{shared};
-  look_up(team, job, static_cast<int>(blockIdx.x), matches);
+  look_up(team, op, static_cast<int>(blockIdx.x), matches);
 }
 
-__global__ void __launch_bounds__(kTeamThreads) grow_kernel(const __grid_constant__ GrowJob job) {
+__global__ void __launch_bounds__(kTeamThreads) grow_kernel(const __grid_constant__ ExpandTreeOp op) {
   __shared__ Team::Shared shared;
-  __shared__ Nursery nursery;
+  __shared__ ExpandScratch scratch;
   let_next_kernel_start();
   wait_for_earlier_kernels();
   Team team{shared};
-  grow_level(team, job, static_cast<int>(blockIdx.x), static_cast<int>(blockIdx.x) * job.width, nursery);
+  expand_level(team, op, static_cast<int>(blockIdx.x), static_cast<int>(blockIdx.x) * op.width, scratch);
+  if (blockIdx.x == 0 && threadIdx.x == 0) op.next_rows[0] = op.seqs.size * op.width;
 }
 
-__global__ void __launch_bounds__(kTeamThreads) trim_kernel(const __grid_constant__ TrimJob job) {
+__global__ void __launch_bounds__(kTeamThreads) trim_kernel(const __grid_constant__ TrimTreesOp op) {
   __shared__ Team::Shared shared;
-  __shared__ Grades grades;
+  __shared__ ScoreHistogram grades;
   let_next_kernel_start();
   wait_for_earlier_kernels();
   Team team{shared};
-  forerun::trim(team, job, grades);
+  forerun::trim(team, op, grades);
 }
 
-__global__ void __launch_bounds__(ClusterTeam::kThreads) guess_kernel(const __grid_constant__ GuessJob job) {
+__global__ void __launch_bounds__(ClusterTeam::kThreads)
+    guess_kernel(const __grid_constant__ DraftTopKOp op) {
   __shared__ ClusterTeam::Shared shared;
   __shared__ GuessList list;
   let_next_kernel_start();
   if (threadIdx.x == 0) list.size = 0;
   ClusterTeam team(shared);
   wait_for_earlier_kernels();
-  guess_at(team, job, static_cast<int>(blockIdx.y), list);
+  guess_at(team, op, static_cast<int>(blockIdx.y), list);
 }
 
-__global__ void __launch_bounds__(ClusterTeam::kThreads) pick_kernel(const __grid_constant__ PickJob job) {
+__global__ void __launch_bounds__(ClusterTeam::kThreads) pick_kernel(const __grid_constant__ SampleOp op) {
   __shared__ ClusterTeam::Shared shared;
   __shared__ SampleRoom room;
   let_next_kernel_start();
   ClusterTeam team(shared);
   wait_for_earlier_kernels();
-  const PickScratch scratch(job, static_cast<int>(blockIdx.y));
-  for (int index = static_cast<int>(blockIdx.y); index < job.batch.logit_rows.size;
+  const SampleScratch scratch(op, static_cast<int>(blockIdx.y));
+  for (int index = static_cast<int>(blockIdx.y); index < op.batch.logit_rows.size;
        index += static_cast<int>(gridDim.y)) {
-    const int row = job.batch.logit_rows[index];
+    const int row = op.batch.logit_rows[index];
     if (row < 0) return;
-    const int run = job.batch.rows[row].run;
-    const int node = index - job.batch.runs[run].first_logit;
+    const int run = op.batch.rows[row].run;
+    const int node = index - op.batch.runs[run].first_logit;
     if (node < 0) continue;  // a scored row
-    const Pick pick = pick_at(team, job, run, node, scratch, room);
-    if (team.rank() == 0) job.picks[index] = pick;
+    const SampledToken pick = sample_at(team, op, run, node, scratch, room);
+    if (team.rank() == 0) op.samples[index] = pick;
   }
 }
 
-__global__ void __launch_bounds__(ClusterTeam::kThreads) score_kernel(const __grid_constant__ ScoreJob job) {
+__global__ void __launch_bounds__(ClusterTeam::kThreads) score_kernel(const __grid_constant__ LogprobsOp op) {
   __shared__ ClusterTeam::Shared shared;
   let_next_kernel_start();
   ClusterTeam team(shared);
   wait_for_earlier_kernels();
-  for (int index = static_cast<int>(blockIdx.y); index < job.batch.logit_rows.size;
+  for (int index = static_cast<int>(blockIdx.y); index < op.batch.logit_rows.size;
        index += static_cast<int>(gridDim.y)) {
-    score_row(team, job, index);
+    score_row(team, op, index);
   }
 }
 
@@ -122,50 +118,48 @@ Launch scan_of(const Stream& stream, int teams, int columns) {
       .grid = dim3(blocks, teams), .threads = ClusterTeam::kThreads, .part = Part::kScans, .cluster = blocks};
 }
 
-void run(Stream& stream, const Rule& rule, int count) {
+void launch_portable(Stream& stream, const Op& any) {
   std::visit(
-      [&]<class Step>(const Step& step) {
-        const int blocks = TeamRule<Step> ? 1 : ceil_div(count, kRuleThreads);
-        stream.launch<rule_kernel<Step>>(
-            {dim3(blocks), TeamRule<Step> ? kTeamThreads : kRuleThreads, Part::kBookkeeping},
-            RuleArgs<Step>{step, count});
+      [&]<class T>(const T& op) {
+        if constexpr (PerThreadOp<T>) {
+          stream.launch<per_thread_kernel<T>>(
+              {dim3(ceil_div(op.items(), kPerThreadBlock)), kPerThreadBlock, Part::kBookkeeping},
+              PerThreadArgs<T>{op, op.items()});
+        } else if constexpr (PerTeamOp<T>) {
+          stream.launch<per_team_kernel<T>>(
+              {dim3(op.items()), TeamFor<T>::kSize, IsBookkeeping<T> ? Part::kBookkeeping : Part::kLayers},
+              op);
+        } else {
+          launch_interop(stream, any);
+        }
       },
-      rule);
+      any);
 }
 
-void run_teams(Stream& stream, const RowRule& rule, int count) {
-  const Part part = std::holds_alternative<MoveLatents>(rule) ? Part::kBookkeeping : Part::kLayers;
-  std::visit(
-      [&]<class Step>(const Step& step) {
-        stream.launch<teams_kernel<Step>>({dim3(count), TeamFor<Step>::kSize, part}, step);
-      },
-      rule);
+void lookup(Stream& stream, const LookupOp& op) {
+  stream.launch<lookup_kernel>({dim3(op.seqs.size), kTeamThreads, Part::kLookup}, op);
 }
 
-void lookup(Stream& stream, const LookupJob& job) {
-  stream.launch<lookup_kernel>({dim3(job.turns.size), kTeamThreads, Part::kLookup}, job);
+void guess(Stream& stream, const DraftTopKOp& op) {
+  stream.launch<guess_kernel>(scan_of(stream, op.batch.rows.size, op.logits.cols), op);
 }
 
-void guess(Stream& stream, const GuessJob& job) {
-  stream.launch<guess_kernel>(scan_of(stream, job.batch.rows.size, job.logits.cols), job);
+void grow(Stream& stream, const ExpandTreeOp& op) {
+  stream.launch<grow_kernel>({dim3(op.seqs.size), kTeamThreads, Part::kBookkeeping}, op);
 }
 
-void grow(Stream& stream, const GrowJob& job) {
-  stream.launch<grow_kernel>({dim3(job.turns.size), kTeamThreads, Part::kBookkeeping}, job);
+void trim(Stream& stream, const TrimTreesOp& op) {
+  stream.launch<trim_kernel>({dim3(1), kTeamThreads, Part::kBookkeeping}, op);
 }
 
-void trim(Stream& stream, const TrimJob& job) {
-  stream.launch<trim_kernel>({dim3(1), kTeamThreads, Part::kBookkeeping}, job);
+void pick(Stream& stream, const SampleOp& op) {
+  const int teams = lesser(op.batch.logit_rows.size, stream.multiprocessors());
+  stream.launch<pick_kernel>(scan_of(stream, teams, op.logits.cols), op);
 }
 
-void pick(Stream& stream, const PickJob& job) {
-  const int teams = lesser(job.batch.logit_rows.size, stream.multiprocessors());
-  stream.launch<pick_kernel>(scan_of(stream, teams, job.logits.cols), job);
-}
-
-void score(Stream& stream, const ScoreJob& job) {
-  const int teams = lesser(job.batch.logit_rows.size, stream.multiprocessors());
-  stream.launch<score_kernel>(scan_of(stream, teams, job.logits.cols), job);
+void score(Stream& stream, const LogprobsOp& op) {
+  const int teams = lesser(op.batch.logit_rows.size, stream.multiprocessors());
+  stream.launch<score_kernel>(scan_of(stream, teams, op.logits.cols), op);
 }
 
 }  // namespace forerun::cuda

@@ -196,7 +196,7 @@ class ClusterTeam {
       if (logit > top) best = token;
       top = fmaxf(top, logit);
     });
-    const std::uint64_t winner = max(contender(top, best));
+    const std::uint64_t winner = max(argmax_key(top, best));
     top = value_of(winner);
     std::uint64_t sum = 0;
     float rough = 0;  // only to notice a NaN

@@ -21,9 +21,9 @@ struct Entry {
     float largest = 0;
     for (const float value : values) largest = std::max(largest, std::abs(value));
     const KvScale rounding(largest);
-    if (cache.heads.in_bytes) cache.scales(tile)[token] = rounding.scale;
+    if (cache.heads.is_int8) cache.scales(tile)[token] = rounding.scale;
     for (int at = token * cache.heads.stride; const float value : values) {
-      if (cache.heads.in_bytes) {
+      if (cache.heads.is_int8) {
         KvLayer::codes(tile)[at++] = rounding.code(value);
       } else {
         tile[at++] = to_bf16(value);
@@ -33,13 +33,13 @@ struct Entry {
 
   double operator[](int element) const {
     const int at = token * cache.heads.stride + element;
-    return cache.heads.in_bytes ? double{cache.scales(tile)[token]} * KvLayer::codes(tile)[at]
-                                : to_float(tile[at]);
+    return cache.heads.is_int8 ? double{cache.scales(tile)[token]} * KvLayer::codes(tile)[at]
+                               : to_float(tile[at]);
   }
 
   void copy_to(const Entry& other) const {
     const int stride = cache.heads.stride;
-    if (cache.heads.in_bytes) {
+    if (cache.heads.is_int8) {
       std::copy_n(KvLayer::codes(tile) + token * stride, stride,
                   KvLayer::codes(other.tile) + other.token * stride);
       cache.scales(other.tile)[other.token] = cache.scales(tile)[token];
@@ -259,26 +259,26 @@ void attend(Matrix queries, KvLayer cache, const Batch& batch, Matrix out) {
   }
 }
 
-void attend_latent(const LatentJob& job) {
-  for (int item = 0; item < job.queries.rows; ++item) {
-    const int row = item % job.batch.rows.size;
-    if (job.batch.rows[row].run < 0) continue;
+void attend_latent(const MlaAttentionOp& op) {
+  for (int item = 0; item < op.queries.rows; ++item) {
+    const int row = item % op.batch.rows.size;
+    if (op.batch.rows[row].run < 0) continue;
     std::vector<double> scores;
-    scores.reserve(job.keys(row));
-    for (int i = 0; i < job.keys(row); ++i)
-      scores.push_back(job.scale *
-                       dot(job.queries.row<float>(item), job.cells[job.cell(row, i)].data, job.queries.cols));
+    scores.reserve(op.keys(row));
+    for (int i = 0; i < op.keys(row); ++i)
+      scores.push_back(op.scale *
+                       dot(op.queries.row<float>(item), op.cells[op.cell(row, i)].data, op.queries.cols));
     const double top = std::ranges::max(scores);
-    double total = job.sinks != nullptr ? std::exp(job.sinks[item / job.batch.rows.size] - top) : 0;
-    std::vector<double> mixed(job.out.cols);
-    for (int i = 0; i < job.keys(row); ++i) {
+    double total = op.sinks != nullptr ? std::exp(op.sinks[item / op.batch.rows.size] - top) : 0;
+    std::vector<double> mixed(op.out.cols);
+    for (int i = 0; i < op.keys(row); ++i) {
       const double weight = std::exp(scores[i] - top);
-      const Bf16* value = job.cells[job.cell(row, i)].data;
+      const Bf16* value = op.cells[op.cell(row, i)].data;
       total += weight;
-      for (int col = 0; col < job.out.cols; ++col) mixed[col] += weight * to_float(value[col]);
+      for (int col = 0; col < op.out.cols; ++col) mixed[col] += weight * to_float(value[col]);
     }
-    for (int col = 0; col < job.out.cols; ++col)
-      job.out.row<float>(item)[col] = static_cast<float>(mixed[col] / total);
+    for (int col = 0; col < op.out.cols; ++col)
+      op.out.row<float>(item)[col] = static_cast<float>(mixed[col] / total);
   }
 }
 

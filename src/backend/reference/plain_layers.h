@@ -2,9 +2,9 @@
 
 #include <vector>
 
+#include "ops/layer/mla.h"
 #include "ops/operands.h"
 #include "state/delta_step.h"
-#include "ops/layer/mla.h"
 
 // The layers' arithmetic, as its formulas state it. All matrices are fp32.
 namespace forerun::reference {
@@ -23,7 +23,7 @@ void matmul(Matrix in, const PlainWeight& weight, RowGroups groups, Matrix out, 
 void rotate_and_store(Matrix projected, const Rotary& rotary, KvLayer cache, const Batch& batch,
                       Matrix queries);
 void attend(Matrix queries, KvLayer cache, const Batch& batch, Matrix out);
-void attend_latent(const LatentJob& job);
+void attend_latent(const MlaAttentionOp& op);
 void delta_step(const DeltaStep& token, float* strip);
 void copy_cell(KvCache cache, int from, int to);
 

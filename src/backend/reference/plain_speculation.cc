@@ -77,58 +77,58 @@ Token choose(const std::vector<float>& logits, const Sampling& sampling, int pos
   return winner;
 }
 
-Pick pick_at(const PickJob& job, int run, int node) {
-  const int slot = job.batch.runs[run].slot;
-  const Sequence& sequence = job.sequences.slots[slot];
-  std::vector<Token> text = text_of(job.sequences, slot);
-  for (int above = node; above > 0; above = job.trees[run].parent[above]) {
-    text.insert(text.begin() + sequence.length, job.trees[run].token[above]);
+SampledToken sample_at(const SampleOp& op, int run, int node) {
+  const int slot = op.batch.runs[run].slot;
+  const Sequence& sequence = op.sequences.slots[slot];
+  std::vector<Token> text = text_of(op.sequences, slot);
+  for (int above = node; above > 0; above = op.trees[run].parent[above]) {
+    text.insert(text.begin() + sequence.length, op.trees[run].token[above]);
   }
 
-  const int row = job.batch.runs[run].first_logit + node;
-  const float* raw = job.logits.row<float>(row);
-  std::vector<float> logits(raw, raw + job.logits.cols);
+  const int row = op.batch.runs[run].first_logit + node;
+  const float* raw = op.logits.row<float>(row);
+  std::vector<float> logits(raw, raw + op.logits.cols);
   const double total = log_total(logits);
 
   for (int i = 0; i < sequence.sampling.bias_count; ++i) {
-    const TokenBias bias = job.sequences.biases[slot][i];
+    const TokenBias bias = op.sequences.biases[slot][i];
     logits[bias.token] += bias.bias;
   }
   penalise(sequence, text, logits);
-  const DeviceSpan<Token> ends = job.sequences.eos_tokens;
-  for (Token token = 0; token < job.logits.cols; ++token) {
+  const DeviceSpan<Token> ends = op.sequences.eos_tokens;
+  for (Token token = 0; token < op.logits.cols; ++token) {
     const bool stops =
         std::count(ends.data, ends.data + ends.size, token) > 0 ||
-        std::ranges::count(std::span(job.sequences.stop_tokens[slot].data, sequence.sampling.stop_count),
+        std::ranges::count(std::span(op.sequences.stop_tokens[slot].data, sequence.sampling.stop_count),
                            token) > 0;
     if (stops && std::ssize(text) < sequence.sampling.min_length) logits[token] = -FLT_MAX;
-    if (sequence.sampling.is_masked && (job.masks[row][token / 32] & 1U << token % 32) == 0)
+    if (sequence.sampling.is_masked && (op.masks[row][token / 32] & 1U << token % 32) == 0)
       logits[token] = -INFINITY;
   }
   const Token token = choose(logits, sequence.sampling, static_cast<int>(text.size()));
   return {token, static_cast<float>(raw[token] - total)};
 }
 
-std::vector<float> biased_logits(const GuessJob& job, int row) {
-  const float* base = job.logits.row<float>(job.logit_row(row));
-  std::vector<float> logits(base, base + job.logits.cols);
-  if (job.biases.data == nullptr) return logits;
+std::vector<float> biased_logits(const DraftTopKOp& op, int row) {
+  const float* base = op.logits.row<float>(op.logit_row(row));
+  std::vector<float> logits(base, base + op.logits.cols);
+  if (op.biases.data == nullptr) return logits;
   for (int rank = 0; const int column : best_first(logits)) {
-    const bool stays = job.candidates == 0 || rank++ < job.candidates;
-    logits[column] = stays ? base[column] + job.biases.row<float>(row)[column] : -INFINITY;
+    const bool stays = op.candidates == 0 || rank++ < op.candidates;
+    logits[column] = stays ? base[column] + op.biases.row<float>(row)[column] : -INFINITY;
   }
   return logits;
 }
 
 }  // namespace
 
-void lookup(const LookupJob& job) {
-  for (int turn = 0; turn < job.turns.size; ++turn) {
-    if (!job.trees[turn].can_grow(0)) continue;
-    const int slot = job.turns[turn].slot;
-    const Token* predicted = job.sequences.predictions[slot].data;
-    const std::vector<Token> sources[] = {text_of(job.sequences, slot),
-                                          {predicted, predicted + job.sequences.slots[slot].predicted}};
+void lookup(const LookupOp& op) {
+  for (int seq = 0; seq < op.seqs.size; ++seq) {
+    if (!op.trees[seq].can_grow(0)) continue;
+    const int slot = op.seqs[seq].slot;
+    const Token* predicted = op.sequences.predictions[slot].data;
+    const std::vector<Token> sources[] = {text_of(op.sequences, slot),
+                                          {predicted, predicted + op.sequences.slots[slot].predicted}};
     const std::vector<Token>& text = sources[0];
     std::vector<std::tuple<int, int, int>> found;         // length, source and end
     std::map<int, std::tuple<int, int, int>> latest_old;  // before the window, by the n-gram's length
@@ -149,7 +149,7 @@ void lookup(const LookupJob& job) {
     std::sort(found.begin(), found.end(), std::greater());
     found.erase(std::unique(found.begin(), found.end()), found.end());
 
-    Matches matches{.count = std::min(static_cast<int>(found.size()), kMaxMatches), .tree = job.trees[turn]};
+    Matches matches{.count = std::min(static_cast<int>(found.size()), kMaxMatches), .tree = op.trees[seq]};
     for (int i = 0; i < matches.count; ++i) {
       const auto [length, which, end] = found[i];
       matches.length[i] = length;
@@ -159,19 +159,19 @@ void lookup(const LookupJob& job) {
         copied.push_back(matches.following[i][j]);
       }
     }
-    grow_from_matches(matches, job.steering[0]);
-    job.trees[turn] = matches.tree;
+    grow_from_matches(matches, op.control[0]);
+    op.trees[seq] = matches.tree;
   }
 }
 
-void guess(const GuessJob& job) {
-  for (int row = 0; row < job.batch.rows.size; ++row) {
-    const Row info = job.batch.rows[row];
+void guess(const DraftTopKOp& op) {
+  for (int row = 0; row < op.batch.rows.size; ++row) {
+    const Row info = op.batch.rows[row];
     if (info.run < 0) continue;
-    const Sampling& sampling = job.sequences.slots[job.batch.runs[info.run].slot].sampling;
-    std::fill_n(job.guesses[row].data, job.guesses.width, Guess{});
-    if (job.logit_row(row) < 0) continue;
-    const std::vector<float> logits = biased_logits(job, row);
+    const Sampling& sampling = op.sequences.slots[op.batch.runs[info.run].slot].sampling;
+    std::fill_n(op.guesses[row].data, op.guesses.width, Guess{});
+    if (op.logit_row(row) < 0) continue;
+    const std::vector<float> logits = biased_logits(op, row);
     const double top = std::ranges::max(logits);
     double total = 0;
     for (const float logit : logits) total += std::exp(logit - top);
@@ -179,59 +179,59 @@ void guess(const GuessJob& job) {
     std::vector<std::pair<double, Token>> likely;  // weights negated, so that sorting puts the best first
     double listed = 0;
     double noisy_total = 0;
-    for (int column = 0; column < job.logits.cols; ++column) {
+    for (int column = 0; column < op.logits.cols; ++column) {
       const double chance = std::exp(logits[column] - top) / total;
       if (chance * kRarestGuess < 1 && logits[column] != top) continue;
       const float noise =
-          gumbel(random_word(noise_key(sampling.seed, info.position + job.ahead), job.tokens[column]));
+          gumbel(random_word(noise_key(sampling.seed, info.position + op.ahead), op.tokens[column]));
       likely.emplace_back(-chance * std::exp(std::min(sampling.temperature, kMaxGuessNoise) * noise),
-                          job.tokens[column]);
+                          op.tokens[column]);
       listed += chance;
       noisy_total += likely.back().first;
     }
     std::ranges::sort(likely);
-    likely.resize(job.guesses.width);
-    for (int i = 0; i < job.guesses.width; ++i) {
-      job.guesses[row][i] = {
-          likely[i].second, static_cast<float>(listed * likely[i].first / noisy_total) * job.confidence(row)};
+    likely.resize(op.guesses.width);
+    for (int i = 0; i < op.guesses.width; ++i) {
+      op.guesses[row][i] = {likely[i].second,
+                            static_cast<float>(listed * likely[i].first / noisy_total) * op.confidence(row)};
     }
   }
 }
 
-void trim(const TrimJob& job) {
+void trim(const TrimTreesOp& op) {
   std::vector<std::pair<int, int>> nodes;  // minus the grade, and the turn
-  for (int turn = 0; turn < job.turns.size; ++turn) {
-    for (int node = 1; node < job.trees[turn].size && !job.turns[turn].is_static; ++node)
-      nodes.emplace_back(-grade_of(job.trees[turn].score[node]), turn);
+  for (int seq = 0; seq < op.seqs.size; ++seq) {
+    for (int node = 1; node < op.trees[seq].size && !op.seqs[seq].is_static; ++node)
+      nodes.emplace_back(-score_bucket(op.trees[seq].score[node]), seq);
   }
   std::ranges::sort(nodes);
-  for (std::size_t i = job.steering[0].draft_rows; i < nodes.size(); ++i) {
-    --job.trees[nodes[i].second].size;
-    ++job.trees[nodes[i].second].trimmed;
+  for (std::size_t i = op.control[0].draft_rows; i < nodes.size(); ++i) {
+    --op.trees[nodes[i].second].size;
+    ++op.trees[nodes[i].second].trimmed;
   }
 }
 
-void pick(const PickJob& job) {
-  for (int run = 0; run < job.batch.runs.size; ++run) {
-    for (int node = 0; node < job.batch.runs[run].logit_count; ++node) {
-      job.picks[job.batch.runs[run].first_logit + node] = pick_at(job, run, node);
+void pick(const SampleOp& op) {
+  for (int run = 0; run < op.batch.runs.size; ++run) {
+    for (int node = 0; node < op.batch.runs[run].logit_count; ++node) {
+      op.samples[op.batch.runs[run].first_logit + node] = sample_at(op, run, node);
     }
   }
 }
 
-void score(const ScoreJob& job) {
-  for (int i = 0; i < job.batch.runs.size; ++i) {
-    const Run run = job.batch.runs[i];
+void score(const LogprobsOp& op) {
+  for (int i = 0; i < op.batch.runs.size; ++i) {
+    const SequenceRows run = op.batch.runs[i];
     for (int node = -run.scored; node < run.logit_count; ++node) {
-      const float* raw = job.logits.row<float>(run.first_logit + node);
-      const std::vector<float> logits(raw, raw + job.logits.cols);
+      const float* raw = op.logits.row<float>(run.first_logit + node);
+      const std::vector<float> logits(raw, raw + op.logits.cols);
       const double total = log_total(logits);
       const std::vector<Token> order = best_first(logits);
-      Score& score = job.scores[run.first_logit + node];
+      Score& score = op.scores[run.first_logit + node];
       if (node < 0)
         score.logprob = static_cast<float>(
-            raw[job.sequences.tokens[run.slot][run.cached + run.scored + node + 1]] - total);
-      for (int rank = 0; rank < job.sequences.slots[run.slot].sampling.alternatives; ++rank)
+            raw[op.sequences.tokens[run.slot][run.cached + run.scored + node + 1]] - total);
+      for (int rank = 0; rank < op.sequences.slots[run.slot].sampling.alternatives; ++rank)
         score.alternatives[rank] = {order[rank], static_cast<float>(raw[order[rank]] - total)};
     }
   }

@@ -15,6 +15,15 @@ namespace {
 
 using reference::PlainWeight;
 
+struct PlainTeam : SoloTeam {
+  static LogitSummary summarize(const float* logits, int size) {
+    const float* best = std::max_element(logits, logits + size);
+    double sum = 0;
+    for (int token = 0; token < size; ++token) sum += std::exp(logits[token] - *best);
+    return {static_cast<Token>(best - logits), *best, static_cast<float>(std::log(sum))};
+  }
+};
+
 class ReferenceBackend final : public HostBackend {
  public:
   const BackendTraits& traits() const override { return traits_; }
@@ -38,101 +47,77 @@ class ReferenceBackend final : public HostBackend {
     capturing_ = true;
     enqueue_ops();
     capturing_ = false;
-    return [ops = std::exchange(captured_, {})] {
-      for (const auto& op : ops) op();
+    return [this, ops = std::exchange(captured_, {})] {
+      for (const Op& op : ops) enqueue(op);
     };
   }
 
   int head_stride(Heads heads) const override { return heads.width; }
   std::size_t attention_scratch_bytes(Heads, const AttentionSpace&) const override { return 0; }
-  std::size_t pick_scratch_bytes(int) const override { return 0; }
+  std::size_t sample_scratch_bytes(int) const override { return 0; }
 
-  void run(const Rule& rule, int count) override {
-    enqueue([=] { loop_over(rule, count); });
+  void enqueue(const Op& op) override {
+    if (capturing_) return captured_.push_back(op);
+    std::visit([](const auto& own) { run(own); }, op);
   }
-  void run_teams(const RowRule& rule, int count) override {
-    enqueue([=] { loop_over(rule, 0, count); });
-  }
-  void embed(const Weight& table, DeviceSpan<Row> rows, Matrix out) override {
-    enqueue([=, &table] { reference::embed(static_cast<const PlainWeight&>(table), rows, out); });
-  }
-  void rms_norm(Matrix in, Norm norm, Matrix out, RowMap rows) override {
-    enqueue([=] { reference::rms_norm(in, norm, out, rows); });
-  }
-  void grouped_matmul(Matrix in, const Weight& weight, RowGroups groups, Matrix out, Write write) override {
-    enqueue(
-        [=, &weight] { reference::matmul(in, static_cast<const PlainWeight&>(weight), groups, out, write); });
-  }
-  void rotate_and_store(Matrix projected, const Rotary& rotary, KvLayer cache, const Batch& batch,
-                        Matrix queries) override {
-    enqueue([=] { reference::rotate_and_store(projected, rotary, cache, batch, queries); });
-  }
-  void attend(Matrix queries, KvLayer cache, const Batch& batch, const AttentionSpace&, Matrix out) override {
-    enqueue([=] { reference::attend(queries, cache, batch, out); });
-  }
-  void select_keys(const IndexJob& job) override {
-    enqueue([=] {
-      for (int row = 0; row < job.batch.rows.size; ++row) select_keys_of(job, row);
-    });
-  }
-  void attend_latent(const LatentJob& job) override {
-    enqueue([=] { reference::attend_latent(job); });
-  }
-  void scan(const ScanJob& job) override {
-    enqueue([=] {
-      for (int item = 0; item < job.items(); ++item) scan_item(job, item, reference::delta_step);
-    });
-  }
-  void lookup(const LookupJob& job) override {
-    enqueue([=] { reference::lookup(job); });
-  }
-  void guess(const GuessJob& job) override {
-    enqueue([=] { reference::guess(job); });
-  }
-  int grow(const GrowJob& job) override {
-    enqueue([=] {
-      SoloTeam team;
-      Nursery nursery;
-      for (int turn = 0; turn < job.turns.size; ++turn)
-        grow_level(team, job, turn, turn * job.width, nursery);
-    });
-    return job.turns.size * job.width;
-  }
-  void trim(const TrimJob& job) override {
-    enqueue([=] { reference::trim(job); });
-  }
-  void pick(const PickJob& job) override {
-    enqueue([=] { reference::pick(job); });
-  }
-  void score(const ScoreJob& job) override {
-    enqueue([=] { reference::score(job); });
-  }
-  void move_kv(KvCache cache, const Batch& batch, DeviceSpan<Outcome> outcomes) override {
-    enqueue([=] {
-      for_each_cell_move(batch, outcomes, [&](int from, int to) { reference::copy_cell(cache, from, to); });
-    });
-  }
-  void run_op(const ops::Rule&) override { throw Error("the reference back end serves no other engine"); }
 
  private:
-  void enqueue(std::function<void()> op) {
-    if (capturing_) {
-      captured_.push_back(std::move(op));
-    } else {
-      op();
-    }
+  static const PlainWeight& plain(const Weight& weight) { return static_cast<const PlainWeight&>(weight); }
+
+  static void run(const EmbedOp& op) { reference::embed(plain(op.table), op.rows, op.out); }
+  static void run(const RmsNormOp& op) { reference::rms_norm(op.in, op.norm, op.out, op.rows); }
+  static void run(const CopyRowsOp& op) { reference::rms_norm(op.in, {}, op.out, op.rows); }
+  static void run(const MatmulOp& op) {
+    reference::matmul(op.in, plain(op.weight), op.groups, op.out, op.write);
+  }
+  static void run(const RopeAndStoreKvOp& op) {
+    reference::rotate_and_store(op.projected, op.rotary, op.cache, op.batch, op.queries);
+  }
+  static void run(const AttentionOp& op) { reference::attend(op.queries, op.cache, op.batch, op.out); }
+  static void run(const MoveKvOp& op) {
+    for_each_cell_move(op.batch, op.outcomes,
+                       [&](int from, int to) { reference::copy_cell(op.cache, from, to); });
+  }
+  static void run(const MlaAttentionOp& op) { reference::attend_latent(op); }
+  static void run(const IndexerTopKOp& op) {
+    for (int row = 0; row < op.batch.rows.size; ++row) select_keys_of(op, row);
+  }
+  static void run(const MoeRouteOp& op) {
+    run(op.choose);
+    run(op.group);
+    run(op.copy);
+  }
+  static void run(const DeltaRuleOp& op) {
+    for (int strip = 0; strip < op.strips(); ++strip) scan_item(op, strip, reference::delta_step);
+  }
+  static void run(const LookupOp& op) { reference::lookup(op); }
+  static void run(const DraftTopKOp& op) { reference::guess(op); }
+  static void run(const ExpandTreeOp& op) {
+    SoloTeam team;
+    ExpandScratch scratch;
+    for (int seq = 0; seq < op.seqs.size; ++seq) expand_level(team, op, seq, seq * op.width, scratch);
+    op.next_rows[0] = op.seqs.size * op.width;
+  }
+  static void run(const TrimTreesOp& op) { reference::trim(op); }
+  static void run(const SampleOp& op) { reference::pick(op); }
+  static void run(const LogprobsOp& op) { reference::score(op); }
+
+  template <PortableOp T>
+  static void run(const T& op) {
+    run_items(op, 0, op.items(), PlainTeam{});
   }
 
   BackendTraits traits_{.name = "reference",
                         .detail = "plain loops",
                         .activations = DType::kF32,
                         .queries = DType::kF32,
-                        .queued = true,
+                        .round_mode = RoundMode::kAhead,
+                        .host_visible_memory = false,
                         .cheap_rows = 32,
                         .prompt_chunk = 64,
                         .max_batch = 8};
   bool capturing_ = false;
-  std::vector<std::function<void()>> captured_;
+  std::vector<Op> captured_;
 };
 
 }  // namespace

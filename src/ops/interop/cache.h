@@ -1,12 +1,12 @@
 #pragma once
 
-#include "state/batch.h"
 #include "ops/interop/paging.h"
+#include "state/batch.h"
 
-namespace forerun::ops {
+namespace forerun::interop {
 
 // The cells of each request's committed rows, and -1 for the others.
-struct CommitCells {
+struct CommitCellsOp {
   Paging paging;
   DeviceSpan<int> counts;
   Grid<int> positions;
@@ -40,7 +40,7 @@ struct alignas(16) WideUnit {
 
 // For each request and layer: Backend::move_kv(), in units that divide the cache's address and strides.
 template <class Unit>
-struct CompactCache {
+struct CompactCacheOp {
   ForeignCache cache;
   Paging paging;
   Grid<int> path;
@@ -77,7 +77,7 @@ struct CompactCache {
 };
 
 // Makes the engine's own batch, for its attention. A request that its table has no room for gets no rows.
-struct PlanBatch {
+struct PlanBatchOp {
   Stack stack;
   Paging paging;
   DeviceSpan<bool> is_prompt;  // a prompt, or any chain
@@ -92,11 +92,11 @@ struct PlanBatch {
     const int i = item.index;
     const bool is_chain = parents.data == nullptr || (is_prompt.data != nullptr && is_prompt[i]);
     const bool fits = stack.rows(i) <= paging.room(i) && (is_chain || stack.rows(i) <= parents.cols);
-    const Run run{.slot = i,
-                  .cached = fits ? greater(paging.lengths[i], 0) : 0,
-                  .rows = fits ? stack.rows(i) : 0,
-                  .first_row = stack.start(i),
-                  .is_prompt = is_chain};
+    const SequenceRows run{.slot = i,
+                           .cached = fits ? greater(paging.lengths[i], 0) : 0,
+                           .rows = fits ? stack.rows(i) : 0,
+                           .first_row = stack.start(i),
+                           .is_prompt = is_chain};
     if (team.rank() == 0) batch.runs[i] = run;
     const int places = stack.places(i);
     for (int node = team.rank(); node < places; node += team.size()) {
@@ -113,8 +113,8 @@ struct PlanBatch {
 };
 
 // Gives accepted paths the form that Backend::move_kv() reads.
-struct NoteOutcomes {
-  DeviceSpan<Run> runs;
+struct NoteOutcomesOp {
+  DeviceSpan<SequenceRows> runs;
   Grid<int> path;
   DeviceSpan<int> counts;
   DeviceSpan<Outcome> outcomes;
@@ -132,4 +132,4 @@ struct NoteOutcomes {
   }
 };
 
-}  // namespace forerun::ops
+}  // namespace forerun::interop

@@ -3,7 +3,7 @@
 #include "ops/interop/paging.h"
 
 // After a round, a drafter such as EAGLE runs the committed rows, each with the token that followed it.
-namespace forerun::ops {
+namespace forerun::interop {
 
 struct TargetRows {
   Stack stack;
@@ -45,7 +45,7 @@ struct KeptRows {
 };
 
 // For prompt chunks and trees in one batch.
-struct CatchUp {
+struct CatchUpOp {
   TargetRows target;
   DeviceSpan<bool> is_prompt;
   Grid<int> path;
@@ -87,7 +87,7 @@ struct VerifiedChains {
   }
 };
 
-struct DropRejected {
+struct DropRejectedOp {
   VerifiedChains chains;
   KeptRows kept;
 
@@ -101,7 +101,7 @@ struct DropRejected {
 };
 
 // Rejected rows stay where they are, and causality hides them.
-struct PadRejected {
+struct PadRejectedOp {
   VerifiedChains chains;
   DeviceSpan<Token> tokens;
   DeviceSpan<int> last_rows;
@@ -121,4 +121,4 @@ struct PadRejected {
   }
 };
 
-}  // namespace forerun::ops
+}  // namespace forerun::interop

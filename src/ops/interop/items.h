@@ -7,7 +7,7 @@
 
 // The rules behind forerun.ops work on other engines' layouts. Each has items(), mostly requests, and gives
 // every item a team. The host never sees the indices that they read, so none may lead outside an array.
-namespace forerun::ops {
+namespace forerun::interop {
 
 // Its data is null for an argument that was left out.
 template <class T>
@@ -46,35 +46,35 @@ struct Item {
   }
 };
 
-template <class Step>
-concept StacksRows = requires(const Step& step) { step.rows(0); };
+template <class T>
+concept StacksRows = requires(const T& op) { op.rows(0); };
 
 // Its teams are those of a pick, and get a SampleRoom in place of an Item.
-template <class Step>
-concept ScansVocabulary = requires(const Step& step) { step.vocabulary(); };
+template <class T>
+concept ScansVocabulary = requires(const T& op) { op.vocabulary(); };
 
-template <class Step>
-HOST_DEVICE int scratch_words_of(const Step& step) {
-  if constexpr (requires { step.scratch_words(); }) {
-    return step.scratch_words();
+template <class T>
+HOST_DEVICE int scratch_words_of(const T& op) {
+  if constexpr (requires { op.scratch_words(); }) {
+    return op.scratch_words();
   } else {
     return 0;
   }
 }
 
 // Each team adds up the rows before its own items, which on a GPU is quicker than a second kernel.
-template <class Team, class Step>
-HOST_DEVICE void run_items(Team& team, const Step& step, int begin, int end, DeviceSpan<int> scratch) {
+template <class Team, class T>
+HOST_DEVICE void run_items(Team& team, const T& op, int begin, int end, DeviceSpan<int> scratch) {
   std::uint64_t before = 0;
-  if constexpr (StacksRows<Step>) {
+  if constexpr (StacksRows<T>) {
     std::uint64_t own = 0;
-    for (int i = team.rank(); i < begin; i += team.size()) own += step.rows(i);
+    for (int i = team.rank(); i < begin; i += team.size()) own += op.rows(i);
     team.sum_before(own, before);
   }
   for (int i = begin; i < end; ++i) {
-    step(team, Item{i, static_cast<int>(lesser<std::uint64_t>(before, 1 << 30)), scratch});
-    if constexpr (StacksRows<Step>) before += step.rows(i);
+    op(team, Item{i, static_cast<int>(lesser<std::uint64_t>(before, 1 << 30)), scratch});
+    if constexpr (StacksRows<T>) before += op.rows(i);
   }
 }
 
-}  // namespace forerun::ops
+}  // namespace forerun::interop

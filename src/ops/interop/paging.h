@@ -3,7 +3,7 @@
 #include "ops/interop/items.h"
 #include "state/sequences.h"
 
-namespace forerun::ops {
+namespace forerun::interop {
 
 // Where a batch's requests stand in a paged cache.
 struct Paging {
@@ -41,4 +41,4 @@ struct Stack {
   HOST_DEVICE int places(int i) const { return i + 1 == requests() ? all - start(i) : rows(i); }
 };
 
-}  // namespace forerun::ops
+}  // namespace forerun::interop

@@ -3,7 +3,7 @@
 #include "ops/interop/items.h"
 #include "ops/speculate/sample.h"
 
-namespace forerun::ops {
+namespace forerun::interop {
 
 // A value for each row, or one for all.
 template <class T>
@@ -15,7 +15,7 @@ struct PerRow {
 };
 
 // The engine's pick, for each row of logits.
-struct SampleKeyed {
+struct SampleKeyedOp {
   Matrix logits;
   DeviceSpan<std::uint64_t> seeds;
   DeviceSpan<int> positions;
@@ -43,7 +43,7 @@ struct SampleKeyed {
 
 // Classic speculative sampling, for each chain: draft x stays if u * q(x) < p(x). The first that fails gives
 // way to a draw from max(p - q, 0), and a chain that passes gets one more token from p.
-struct RejectChains {
+struct RejectChainsOp {
   Grid<Token> drafts;
   DeviceSpan<int> draft_counts;  // if left out, all
   Matrix target;                 // p, with a row more for each chain than q
@@ -97,4 +97,4 @@ struct RejectChains {
   }
 };
 
-}  // namespace forerun::ops
+}  // namespace forerun::interop

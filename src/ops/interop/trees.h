@@ -4,7 +4,7 @@
 #include "ops/interop/items.h"
 
 // From trees as TensorRT-LLM gives them: a row for each path from the root to a leaf, padded with -1.
-namespace forerun::ops {
+namespace forerun::interop {
 
 struct PathTree {
   DeviceSpan<int> parents;
@@ -47,7 +47,7 @@ struct PathTree {
   }
 };
 
-struct LayOutTrees {
+struct LayOutTreesOp {
   Grids<int> paths;
   Grids<std::uint32_t> masks;
   Grid<int> offsets;
@@ -92,7 +92,7 @@ struct LayOutTrees {
 };
 
 // A drafter's pass over the nodes of one depth that have children, and over their ancestors below the root.
-struct LayOutLevel {
+struct LayOutLevelOp {
   Grids<int> paths;
   Grid<Token> drafts;  // node j has entry j - 1
   int level;
@@ -141,7 +141,7 @@ struct LayOutLevel {
 };
 
 // From a table with padded rows for each slot to the rows of one batch, end to end.
-struct PackSlots {
+struct PackSlotsOp {
   Grids<int> table;
   DeviceSpan<int> sizes;
   DeviceSpan<int> slots;
@@ -169,4 +169,4 @@ struct PackSlots {
   }
 };
 
-}  // namespace forerun::ops
+}  // namespace forerun::interop

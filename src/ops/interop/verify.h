@@ -1,13 +1,13 @@
 #pragma once
 
-#include "state/draft_tree.h"
 #include "ops/interop/items.h"
+#include "state/draft_tree.h"
 #include "state/sequences.h"
 
-namespace forerun::ops {
+namespace forerun::interop {
 
 // Follows the target's tokens down each tree, or down a chain if there are no parents.
-struct Verify {
+struct VerifyOp {
   Grid<Token> drafts;  // node j has entry j - 1
   Grid<int> parents;
   DeviceSpan<int> draft_counts;  // if left out, all
@@ -47,7 +47,7 @@ struct Verify {
 };
 
 // Cuts each request's tokens after the first that ends it.
-struct Truncate {
+struct TruncateOp {
   Grid<Token> tokens;
   DeviceSpan<int> emitted;
   DeviceSpan<int> room;
@@ -79,4 +79,4 @@ struct Truncate {
   }
 };
 
-}  // namespace forerun::ops
+}  // namespace forerun::interop

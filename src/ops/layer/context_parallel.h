@@ -1,7 +1,7 @@
 #pragma once
 
-#include "state/batch.h"
 #include "ops/team.h"
+#include "state/batch.h"
 
 // Context parallelism cuts a batch's rows into two chunks for each rank. A rank takes one from each end, so
 // that all have as many keys to attend to.
@@ -17,18 +17,20 @@ struct Zigzag {
 };
 
 // For each half and run: the part of it that this rank has, which may be empty.
-struct SplitRuns {
+struct ZigzagRunsOp {
   Zigzag zigzag;
   int rank;
-  DeviceSpan<Run> runs;
-  DeviceSpan<Run> own;
+  DeviceSpan<SequenceRows> runs;
+  DeviceSpan<SequenceRows> own;
+
+  int items() const { return own.size; }
 
   HOST_DEVICE void operator()(int i) const {
     const int half = i / runs.size;
     const auto inside = [&](int row) {
       return lesser(greater(row - zigzag.start(rank, half), 0), zigzag.chunk);
     };
-    Run run = runs[i % runs.size];
+    SequenceRows run = runs[i % runs.size];
     run.rows = inside(run.first_row + run.rows) - inside(run.first_row);
     run.first_row = half * zigzag.chunk + inside(run.first_row);
     own[i] = run;
@@ -36,13 +38,15 @@ struct SplitRuns {
 };
 
 // For each row of all ranks, in the order in which they are gathered.
-struct SplitRows {
+struct ZigzagRowsOp {
   Zigzag zigzag;
   int rank;
   Batch batch;
   Batch own;
   DeviceSpan<Row> gathered;
   DeviceSpan<int> origins;  // gets the row in `batch`, or -1 for padding
+
+  int items() const { return gathered.size; }
 
   HOST_DEVICE void operator()(int i) const {
     const int half = i / zigzag.chunk % 2;
@@ -60,10 +64,12 @@ struct SplitRows {
 };
 
 // For each row, in fp32: fills `out` with columns from `first` on, and its padding with zeros.
-struct CopyColumns {
+struct CopyColumnsOp {
   Matrix in;
   int first;
   Matrix out;
+
+  int items() const { return out.rows; }
 
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int row) const {

@@ -1,36 +1,36 @@
 #pragma once
 
 #include "ops/layer/moe.h"
-#include "state/recurrent_state.h"
 #include "ops/row_math.h"
+#include "state/recurrent_state.h"
 
 // The light steps around the scan of a gated delta net.
 namespace forerun {
 
 // Returns the sum of the squares of a member's results. A CPU's team has an overload.
 template <class Team>
-HOST_DEVICE float convolve(Team& team, const Convolution& job) {
+HOST_DEVICE float convolve(Team& team, const Convolution& op) {
   float squares = 0;
-  for (int col = job.first + team.rank(); col < job.end; col += team.size()) {
+  for (int col = op.first + team.rank(); col < op.end; col += team.size()) {
     float taps[kMaxTaps];
     float inputs[kMaxTaps];
     for (int back = 0; back < kMaxTaps; ++back)
-      taps[back] = job.tokens[back] != nullptr ? job.filters[back * job.channels + col] : 0;
+      taps[back] = op.tokens[back] != nullptr ? op.filters[back * op.channels + col] : 0;
     team.await_inputs();
     for (int back = 0; back < kMaxTaps; ++back)
-      inputs[back] = job.tokens[back] != nullptr ? job.tokens[back][col] : 0;
+      inputs[back] = op.tokens[back] != nullptr ? op.tokens[back][col] : 0;
     float sum = 0;
     for (int back = 0; back < kMaxTaps; ++back) sum += taps[back] * inputs[back];
     sum *= sigmoid(sum);
     squares += sum * sum;
-    job.out[col] = sum;
+    op.out[col] = sum;
   }
   return squares;
 }
 
 // For each row, and each head of its queries, keys and values: the convolution, SiLU and a head's length.
 // The factors count as one more head.
-struct MixChannels {
+struct CausalConvOp {
   static constexpr bool kReadsAhead = true;
   static constexpr bool kByHead = true;
 
@@ -44,42 +44,44 @@ struct MixChannels {
   HOST_DEVICE int heads() const { return 2 * pass.cache.shape.key_heads + pass.cache.shape.value_heads + 1; }
   HOST_DEVICE int parts() const { return ceil_div(heads(), together); }
 
+  int items() const { return pass.batch.rows.size * parts(); }
+
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int item) const {
     const int row = item / parts();
     if (pass.batch.rows[row].run < 0) return;
-    const Run run = pass.batch.runs[pass.batch.rows[row].run];
+    const SequenceRows run = pass.batch.runs[pass.batch.rows[row].run];
     const bool waits = !pass.is_settled(run);
     const int entry = pass.batch.ancestry.first + row;
-    Convolution job{.filters = filters,
-                    .channels = pass.cache.shape.channels(),
-                    .out = waits ? pass.pending_mixed(pass.first_layer, entry) : pass.mixed.row<float>(row)};
-    list_tokens(run, row, job.tokens);
+    Convolution op{.filters = filters,
+                   .channels = pass.cache.shape.channels(),
+                   .out = waits ? pass.pending_mixed(pass.first_layer, entry) : pass.mixed.row<float>(row)};
+    list_tokens(run, row, op.tokens);
     const int first = item % parts() * together;
     for (int head = first; head < lesser(first + together, heads()); ++head)
-      mix_head(team, row, head - 2 * pass.cache.shape.key_heads, job,
+      mix_head(team, row, head - 2 * pass.cache.shape.key_heads, op,
                waits ? pass.pending_raw(pass.first_layer, entry) : nullptr);
   }
 
  private:
   // `head` is one of the values, if it is not negative. `saved` gets its raw inputs, unless it is null.
   template <class Team>
-  HOST_DEVICE void mix_head(Team& team, int row, int head, Convolution& job, float* saved) const {
+  HOST_DEVICE void mix_head(Team& team, int row, int head, Convolution& op, float* saved) const {
     const DeltaShape& shape = pass.cache.shape;
-    if (head == shape.value_heads) return find_factors(team, row, job.out + shape.channels());
+    if (head == shape.value_heads) return find_factors(team, row, op.out + shape.channels());
     const int width = head < 0 ? shape.key_width : shape.value_width;
-    job.first = 2 * shape.keys() + head * width;
-    job.end = job.first + width;
-    const float squares = convolve(team, job);
-    for (int col = job.first + team.rank(); saved != nullptr && col < job.end; col += team.size())
-      saved[col] = job.tokens[0][col];
+    op.first = 2 * shape.keys() + head * width;
+    op.end = op.first + width;
+    const float squares = convolve(team, op);
+    for (int col = op.first + team.rank(); saved != nullptr && col < op.end; col += team.size())
+      saved[col] = op.tokens[0][col];
     if (head >= 0) return;
     const float scale =
-        1 / sqrtf((team.sum(squares) + 1e-6F) * static_cast<float>(job.first < shape.keys() ? width : 1));
-    for (int col = job.first + team.rank(); col < job.end; col += team.size()) job.out[col] *= scale;
+        1 / sqrtf((team.sum(squares) + 1e-6F) * static_cast<float>(op.first < shape.keys() ? width : 1));
+    for (int col = op.first + team.rank(); col < op.end; col += team.size()) op.out[col] *= scale;
   }
 
-  HOST_DEVICE void list_tokens(const Run& run, int row, const float* (&tokens)[kMaxTaps]) const {
+  HOST_DEVICE void list_tokens(const SequenceRows& run, int row, const float* (&tokens)[kMaxTaps]) const {
     const Ancestry& ancestry = pass.batch.ancestry;
     const int position = pass.batch.rows[row].position;
     const int known = lesser(pass.cache.shape.taps, position + 1);
@@ -113,7 +115,7 @@ struct MixChannels {
 };
 
 // For each layer, run and piece of the channels: moves the ring on, and gives the snapshots theirs.
-struct KeepRawInputs {
+struct UpdateConvStateOp {
   static constexpr bool kReadsAhead = true;
 
   Recurrence pass;
@@ -126,7 +128,7 @@ struct KeepRawInputs {
     const DeltaShape& shape = pass.cache.shape;
     const int index = item / pieces() % pass.batch.runs.size;
     const int layer = pass.first_layer + item / pieces() / pass.batch.runs.size;
-    const Run run = pass.batch.runs[index];
+    const SequenceRows run = pass.batch.runs[index];
     const int end = run.cached + pass.settling(index);
     if (end == run.cached) return;
     float* own = pass.cache.of_slot(run.slot, layer);
@@ -142,17 +144,17 @@ struct KeepRawInputs {
           state[at + col] = from[col];
       }
     };
-    const DeviceSpan<Mark> marks = pass.marks_of(run);
-    for (int i = 0; i < marks.size; ++i) {
-      if (marks[i].length > run.cached && marks[i].length <= end)
-        keep(pass.cache.of_snapshot(marks[i].snapshot, layer), marks[i].length);
+    const DeviceSpan<SnapshotPoint> snapshot_points = pass.snapshot_points_of(run);
+    for (int i = 0; i < snapshot_points.size; ++i) {
+      if (snapshot_points[i].length > run.cached && snapshot_points[i].length <= end)
+        keep(pass.cache.of_snapshot(snapshot_points[i].snapshot, layer), snapshot_points[i].length);
     }
     keep(own, end);
   }
 };
 
 // For each row and head: norms the scan's output, and gates it.
-struct GateHeads {
+struct GatedRmsNormOp {
   static constexpr bool kByHead = true;
 
   Matrix scanned;
@@ -162,6 +164,8 @@ struct GateHeads {
   const float* scale;
   float epsilon;
   Matrix out;
+
+  int items() const { return out.rows * (out.cols / width); }
 
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int item) const {
@@ -176,9 +180,11 @@ struct GateHeads {
 };
 
 // For each piece of one row.
-struct CopyPieces {
+struct CopyStateOp {
   Matrix in;
   Matrix out;
+
+  int items() const { return Piece::count(out); }
 
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int item) const {
@@ -189,10 +195,12 @@ struct CopyPieces {
 };
 
 // For each row of a drafter's level, whose parents' entries start at `before`; -1 if the state has them.
-struct LinkLevel {
+struct LinkLevelOp {
   DeviceSpan<int> sources;
   int before;
   Ancestry ancestry;
+
+  int items() const { return sources.size; }
 
   HOST_DEVICE void operator()(int row) const {
     ancestry.parents[ancestry.first + row] = before < 0 ? -1 : before + sources[row];

@@ -6,11 +6,11 @@
 // commit, so all three give the same bits.
 namespace forerun {
 
-struct ScanJob {
+struct DeltaRuleOp {
   Recurrence pass;
   Matrix out;  // not in a commit
 
-  int items() const { return pass.layers * pass.batch.runs.size * pass.cache.shape.strips(); }
+  int strips() const { return pass.layers * pass.batch.runs.size * pass.cache.shape.strips(); }
 };
 
 // One strip of one run. `Strip` is a working copy, with start_from(), which takes null for zeros,
@@ -18,9 +18,9 @@ struct ScanJob {
 template <class Strip>
 class Scan {
  public:
-  HOST_DEVICE Scan(const ScanJob& job, int item, Strip& strip)
-      : job_(job),
-        pass_(job.pass),
+  HOST_DEVICE Scan(const DeltaRuleOp& op, int item, Strip& strip)
+      : op_(op),
+        pass_(op.pass),
         shape_(pass_.cache.shape),
         strip_(strip),
         piece_(item % shape_.strips()),
@@ -49,19 +49,20 @@ class Scan {
             mixed + shape_.channels() + 2 * head_,
             shape_.key_width,
             lesser((head_ + 1) * shape_.value_width - col_, int{kStripCols}),
-            row >= 0 ? job_.out.template row<float>(row) + col_ : nullptr};
+            row >= 0 ? op_.out.template row<float>(row) + col_ : nullptr};
   }
 
   HOST_DEVICE void settle(int tokens) const {
-    const DeviceSpan<Mark> marks = pass_.marks_of(run_);
+    const DeviceSpan<SnapshotPoint> snapshot_points = pass_.snapshot_points_of(run_);
     const auto settled = [&](int token) {
       if (pass_.is_commit()) return step_of(pass_.raw_of(layer_, index_, token) + shape_.channels(), -1);
       return step_of(pass_.mixed.template row<float>(run_.first_row + token), run_.first_row + token);
     };
     for (int done = 0; done < tokens;) {
-      Mark next{run_.cached + tokens, -1};
-      for (int i = 0; i < marks.size; ++i) {
-        if (marks[i].length > run_.cached + done && marks[i].length <= next.length) next = marks[i];
+      SnapshotPoint next{run_.cached + tokens, -1};
+      for (int i = 0; i < snapshot_points.size; ++i) {
+        if (snapshot_points[i].length > run_.cached + done && snapshot_points[i].length <= next.length)
+          next = snapshot_points[i];
       }
       strip_.steps(done, next.length - run_.cached, settled);
       if (next.snapshot >= 0) strip_.store(in(pass_.cache.of_snapshot(next.snapshot, layer_)));
@@ -98,14 +99,14 @@ class Scan {
     }
   }
 
-  const ScanJob& job_;
+  const DeltaRuleOp& op_;
   const Recurrence& pass_;
   const DeltaShape& shape_;
   Strip& strip_;
   int piece_;
   int index_;
   int layer_;
-  Run run_;
+  SequenceRows run_;
   int head_;
   int col_;    // the strip's first, among all values
   int query_;  // the first element of its query

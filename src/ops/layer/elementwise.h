@@ -1,23 +1,18 @@
 #pragma once
 
-#include <variant>
-
-#include "ops/speculate/assistant.h"
-#include "ops/layer/context_parallel.h"
-#include "ops/layer/moe_dispatch.h"
-#include "ops/layer/gating.h"
-#include "ops/layer/indexer.h"
-#include "ops/layer/delta_net.h"
-#include "ops/layer/window_mla.h"
+#include "ops/team.h"
+#include "state/batch.h"
 
 namespace forerun {
 
 // For each piece of `out`, in fp32: out = keep * out + gain * in.
-struct Blend {
+struct ScaleAddOp {
   Matrix in;
   float gain;
   Matrix out;
   float keep;
+
+  int items() const { return Piece::count(out); }
 
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int item) const {
@@ -30,8 +25,10 @@ struct Blend {
 };
 
 // For each piece.
-struct Clear {
+struct ZeroOp {
   Matrix values;
+
+  int items() const { return Piece::count(values); }
 
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int item) const {
@@ -41,9 +38,11 @@ struct Clear {
 };
 
 // For each row: zeroes it if it is at position 0.
-struct ZeroFirst {
+struct ZeroFirstPositionOp {
   DeviceSpan<Row> rows;
   Matrix values;
+
+  int items() const { return values.rows; }
 
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int row) const {
@@ -51,12 +50,5 @@ struct ZeroFirst {
       values.row<float>(row)[col] = 0;
   }
 };
-
-// Light work inside a layer, written once: each item gets a team of its own.
-using RowRule =
-    std::variant<Blend, ChooseExperts, CopyToPlace, MixExperts, StoreLatent, SplitQuery, JoinGroups,
-                 RotateIndexQuery, MoveLatents, StoreWindowLatent, PlaceWindowQuery, TurnBack, AddParts,
-                 AddressRows, PackRows, CopyColumns, Clear, ZeroFirst, MixChannels, KeepRawInputs, GateHeads,
-                 CopyPieces, GateBySigmoid, CapLogits, GateLayerInput, SpreadClusters>;
 
 }  // namespace forerun

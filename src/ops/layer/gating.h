@@ -7,11 +7,13 @@
 namespace forerun {
 
 // For each piece of `values`: times the sigmoid of its gate. With a `step` of 0, a row has one gate for all.
-struct GateBySigmoid {
+struct SigmoidGateOp {
   Matrix values;
   Matrix gates;
   int first_gate;
   int step;
+
+  int items() const { return Piece::count(values); }
 
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int item) const {
@@ -26,9 +28,11 @@ struct GateBySigmoid {
 };
 
 // For each piece: cap * tanh(logit / cap).
-struct CapLogits {
+struct SoftcapOp {
   Matrix logits;
   float cap;
+
+  int items() const { return Piece::count(logits); }
 
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int item) const {
@@ -42,7 +46,7 @@ struct CapLogits {
 
 // For each row: a layer's own input in Gemma, from the columns at `first` of a table's row and of a
 // projection of the embedding, under a GELU gate.
-struct GateLayerInput {
+struct PerLayerInputOp {
   Matrix gates;
   Matrix looked_up;
   Matrix projected;
@@ -50,6 +54,8 @@ struct GateLayerInput {
   const float* scale;  // of the projection's norm
   float epsilon;
   Matrix out;
+
+  int items() const { return out.rows; }
 
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int row) const {
@@ -66,12 +72,15 @@ struct GateLayerInput {
 };
 
 // For each choice: times its expert's gain.
-struct ScaleChoices {
-  DeviceTable<Choice> choices;
+struct ScaleRoutingWeightsOp {
+  DeviceTable<ExpertChoice> choices;
+  int rows;
   const float* gains;
 
+  int items() const { return rows * choices.width; }
+
   HOST_DEVICE void operator()(int i) const {
-    Choice& choice = choices.data[i];
+    ExpertChoice& choice = choices.data[i];
     if (choice.expert >= 0) choice.weight *= gains[choice.expert];
   }
 };

@@ -7,10 +7,12 @@
 namespace forerun {
 
 // For each row and head, in place.
-struct RotateIndexQuery {
-  LatentShape shape;
+struct IndexerRopeOp {
+  MlaShape shape;
   Matrix rotations;
   Matrix queries;
+
+  int items() const { return queries.rows * shape.index_heads; }
 
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int item) const {
@@ -22,8 +24,8 @@ struct RotateIndexQuery {
   }
 };
 
-struct IndexJob {
-  LatentShape shape;
+struct IndexerTopKOp {
+  MlaShape shape;
   Batch batch;
   Matrix queries;
   Matrix weights;  // of the heads
@@ -60,23 +62,23 @@ struct KeyOrder {
 
   HOST_DEVICE static bool may_reach(float, std::uint64_t) { return true; }
   HOST_DEVICE static std::uint64_t mass(float) { return 1; }
-  HOST_DEVICE static std::uint64_t key(float score, int position) { return ~contender(score, position); }
+  HOST_DEVICE static std::uint64_t key(float score, int position) { return ~argmax_key(score, position); }
   HOST_DEVICE std::uint64_t key(int position) const { return key(values[position], position); }
 };
 
 // Once the row has its scores.
 template <class Team>
-HOST_DEVICE void keep_best_keys(Team& team, const IndexJob& job, int row, Histogram& shared) {
-  const KeyOrder order{job.scores[row].data, job.keys_to_rank(row)};
+HOST_DEVICE void keep_best_keys(Team& team, const IndexerTopKOp& op, int row, Histogram& shared) {
+  const KeyOrder order{op.scores[row].data, op.keys_to_rank(row)};
   if (order.size == 0) return;
-  const std::uint64_t last = find_threshold(team, order, kLastKey, {.tokens = job.shape.index_top}, shared);
+  const std::uint64_t last = find_threshold(team, order, kLastKey, {.tokens = op.shape.index_top}, shared);
   const Share share(team, order.size);
   std::uint64_t own = 0;
   for (int key = share.first; key < share.end; ++key) own += order.key(key) <= last ? 1 : 0;
   std::uint64_t total = 0;
   auto place = static_cast<int>(team.sum_before(own, total));
   for (int key = share.first; key < share.end; ++key) {
-    if (order.key(key) <= last) job.selected[row][place++] = cell_at(job.batch, row, key);
+    if (order.key(key) <= last) op.selected[row][place++] = cell_at(op.batch, row, key);
   }
 }
 

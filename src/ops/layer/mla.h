@@ -2,8 +2,8 @@
 
 #include <cmath>
 
-#include "ops/speculate/sample.h"
 #include "ops/row_math.h"
+#include "ops/speculate/sample.h"
 #include "ops/team.h"
 
 // The steps around latent attention. All heads share one cached vector for each token, which is their key
@@ -11,7 +11,7 @@
 // that a head's own weights are one group of a grouped matmul.
 namespace forerun {
 
-struct LatentShape {
+struct MlaShape {
   int heads = 0;
   int rank = 0;
   int plain = 0;  // the parts of a query before it is absorbed
@@ -51,10 +51,10 @@ HOST_DEVICE inline int cell_at(const Batch& batch, int row, int key) {
 }
 
 // For each row: writes its cell.
-struct StoreLatent {
+struct MlaStoreOp {
   static constexpr float kEpsilon = 1e-6F;  // of the latent norms, whatever the config says
 
-  LatentShape shape;
+  MlaShape shape;
   DeviceSpan<Row> rows;
   Matrix rotations;
   Matrix keys;  // the latent vector before its norm, and the key to rotate
@@ -64,6 +64,8 @@ struct StoreLatent {
   const float* index_scale;
   const float* index_bias;
   DeviceTable<Bf16> cells;
+
+  int items() const { return rows.size; }
 
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int row) const {
@@ -92,12 +94,14 @@ struct StoreLatent {
 };
 
 // For each head and row: takes a query apart.
-struct SplitQuery {
-  LatentShape shape;
+struct MlaSplitQueryOp {
+  MlaShape shape;
   Matrix rotations;
   Matrix projected;
   Matrix plain;    // to be absorbed
   Matrix queries;  // gets the rotated part, where a cell has the rotated key
+
+  int items() const { return shape.heads * projected.rows; }
 
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int item) const {
@@ -112,9 +116,11 @@ struct SplitQuery {
 };
 
 // For each piece of `out`: puts a row's groups side by side.
-struct JoinGroups {
+struct ConcatGroupsOp {
   Matrix groups;
   Matrix out;
+
+  int items() const { return Piece::count(out); }
 
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int item) const {
@@ -129,7 +135,7 @@ struct JoinGroups {
   }
 };
 
-struct LatentJob {
+struct MlaAttentionOp {
   Batch batch;
   DeviceTable<Bf16> cells;
   Matrix queries;  // fp32, laid out like the start of a cell
@@ -158,15 +164,20 @@ struct LatentJob {
 };
 
 // For each layer and run: copies each accepted node's cell to the index of its position, in ascending order.
-struct MoveLatents {
+struct MlaMoveKvOp {
+  static constexpr bool kIsBookkeeping = true;
+
   Batch batch;
   DeviceSpan<Outcome> outcomes;
   DeviceTable<Bf16> cells;  // of all layers
+  int layers;
   std::int64_t layer_size;
+
+  int items() const { return layers * batch.runs.size; }
 
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int item) const {
-    const Run run = batch.runs[item % batch.runs.size];
+    const SequenceRows run = batch.runs[item % batch.runs.size];
     const Outcome& outcome = outcomes[item % batch.runs.size];
     const DeviceTable<Bf16> layer{cells.data + item / batch.runs.size * layer_size, cells.width};
     for (int depth = 1; depth < outcome.count; ++depth) {

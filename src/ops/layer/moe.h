@@ -12,7 +12,7 @@ constexpr int kMaxExpertGroups = 64;
 
 struct Routing {
   int experts = 0;
-  int chosen = 0;
+  int top_k = 0;
   bool is_sigmoid = false;  // else a softmax over all experts
   bool normalizes = false;  // the chosen weights add up to 1, before the scale
   float scale = 1;
@@ -23,28 +23,30 @@ struct Routing {
 };
 
 // How many experts so many rows touch, if they choose evenly.
-inline double touched_experts(double experts, double chosen, double rows) {
-  return experts > 0 ? experts * (1 - std::pow(1 - chosen / experts, rows)) : 0;
+inline double touched_experts(double experts, double top_k, double rows) {
+  return experts > 0 ? experts * (1 - std::pow(1 - top_k / experts, rows)) : 0;
 }
 
-struct Choice {
+struct ExpertChoice {
   int expert;  // -1 for a padding row, or for an expert of another rank
   float weight;
   int place;  // among the rows of all experts
 };
 
 // For each row. Ties go to the lower expert.
-struct ChooseExperts {
+struct RouterTopKOp {
   Routing routing;
   const float* bias;  // steers the choice and not the weights; may be null
   DeviceSpan<Row> rows;
   Matrix logits;
-  DeviceTable<Choice> choices;
+  DeviceTable<ExpertChoice> choices;
   DeviceTable<std::uint32_t> standings;  // scratch, by expert
+
+  int items() const { return rows.size; }
 
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int row) const {
-    const DeviceSpan<Choice> own = choices[row];
+    const DeviceSpan<ExpertChoice> own = choices[row];
     if (rows[row].run < 0) {
       for (int i = team.rank(); i < own.size; i += team.size()) own[i].expert = -1;
       return;
@@ -76,7 +78,7 @@ struct ChooseExperts {
 
   // It rises with the score. 0 is for those that are out.
   HOST_DEVICE static std::uint32_t standing_of(float score) {
-    return greater(static_cast<std::uint32_t>(contender(score, 0) >> 32), 1U);
+    return greater(static_cast<std::uint32_t>(argmax_key(score, 0) >> 32), 1U);
   }
 
   // A member touches only the standings that it wrote.
@@ -99,7 +101,7 @@ struct ChooseExperts {
   HOST_DEVICE void to_scores(Team& team, float* values) const {
     float top = -INFINITY;
     for (int i = team.rank(); i < routing.experts; i += team.size()) top = fmaxf(top, values[i]);
-    top = value_of(team.max(contender(top, 0)));
+    top = value_of(team.max(argmax_key(top, 0)));
     for (int i = team.rank(); i < routing.experts; i += team.size())
       values[i] = routing.is_sigmoid ? sigmoid(values[i]) : expf(values[i] - top);
     team.sync();
@@ -128,19 +130,24 @@ struct ChooseExperts {
 
 // For all choices at once: sorts them by expert. Their order within one may vary, which changes no row's
 // bits.
-struct GroupByExpert {
-  DeviceTable<Choice> choices;
+struct SortByExpertOp {
+  static constexpr bool kIsBookkeeping = true;
+
+  DeviceTable<ExpertChoice> choices;
   DeviceSpan<std::uint32_t> counts;   // scratch, by expert
   DeviceSpan<int> starts;             // gets each expert's first place, and the end of the last
   DeviceSpan<int> sources;            // gets the row of each place, and -1 after the last
   DeviceSpan<std::uint32_t> touched;  // one counter, of the experts that have had rows
 
+  static int items() { return 1; }
+
   template <class Team>
-  HOST_DEVICE void operator()(Team& team, int count) const {
+  HOST_DEVICE void operator()(Team& team, int /*item*/) const {
+    const int count = sources.size;
     for (int expert = team.rank(); expert < counts.size; expert += team.size()) counts[expert] = 0;
     team.sync();
     for (int i = team.rank(); i < count; i += team.size()) {
-      Choice& choice = choices.data[i];
+      ExpertChoice& choice = choices.data[i];
       if (choice.expert >= 0) choice.place = static_cast<int>(team.add(&counts[choice.expert], 1U));
       sources[i] = -1;
     }
@@ -158,7 +165,7 @@ struct GroupByExpert {
     if (team.rank() == 0) starts[counts.size] = static_cast<int>(total);
     team.sync();
     for (int i = team.rank(); i < count; i += team.size()) {
-      Choice& choice = choices.data[i];
+      ExpertChoice& choice = choices.data[i];
       if (choice.expert < 0) continue;
       choice.place += starts[choice.expert];
       sources[choice.place] = i / choices.width;
@@ -184,10 +191,12 @@ HOST_DEVICE void copy_row(Team& team, Matrix in, int from, Matrix out, int to) {
 }
 
 // For each place: copies the row that has it.
-struct CopyToPlace {
+struct MoePermuteOp {
   Matrix in;
   DeviceSpan<int> sources;
   Matrix out;
+
+  int items() const { return sources.size; }
 
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int place) const {
@@ -196,23 +205,25 @@ struct CopyToPlace {
 };
 
 // From the router's logits to the experts' inputs.
-struct RouteJob {
-  ChooseExperts choose;
-  GroupByExpert group;
-  CopyToPlace copy;
+struct MoeRouteOp {
+  RouterTopKOp choose;
+  SortByExpertOp group;
+  MoePermuteOp copy;
 };
 
 // For each piece of `out`: adds its row's experts' results, in the order of the routing.
-struct MixExperts {
-  DeviceTable<Choice> choices;
+struct MoeCombineOp {
+  DeviceTable<ExpertChoice> choices;
   Matrix results;
   Matrix out;
   bool adds = true;  // else to zero
 
+  int items() const { return Piece::count(out); }
+
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int item) const {
     const auto [row, first, end] = Piece(out, item);
-    const DeviceSpan<Choice> own = choices[row];
+    const DeviceSpan<ExpertChoice> own = choices[row];
     for (int col = first + team.rank(); col < end && !adds; col += team.size()) out.row<float>(row)[col] = 0;
     for (int i = 0; i < own.size; ++i) {
       if (own[i].expert < 0) continue;

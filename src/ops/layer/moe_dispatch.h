@@ -8,7 +8,7 @@ namespace forerun {
 
 // For each piece of `out`: the sum of the parts, which lie `part_rows` apart, in their order. A part that is
 // left out gives the bits of one that is zero.
-struct AddParts {
+struct SumPartsOp {
   Matrix parts;
   int count;
   int part_rows;
@@ -16,6 +16,8 @@ struct AddParts {
   DeviceTable<int> spots;
   Matrix out;
   bool adds;
+
+  int items() const { return Piece::count(out); }
 
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int item) const {
@@ -34,25 +36,27 @@ struct AddParts {
 
 // Choices with any distance between their rows.
 struct ChoiceRows {
-  Choice* first;
+  ExpertChoice* first;
   std::int64_t row_bytes;
 
   static ChoiceRows in(Matrix packets) {
-    return {static_cast<Choice*>(packets.columns(round_up(packets.cols, kStrideUnit), 0).data),
+    return {static_cast<ExpertChoice*>(packets.columns(round_up(packets.cols, kStrideUnit), 0).data),
             static_cast<std::int64_t>(packets.row_bytes())};
   }
-  HOST_DEVICE Choice* operator[](int row) const {
-    return reinterpret_cast<Choice*>(reinterpret_cast<char*>(first) + row * row_bytes);
+  HOST_DEVICE ExpertChoice* operator[](int row) const {
+    return reinterpret_cast<ExpertChoice*>(reinterpret_cast<char*>(first) + row * row_bytes);
   }
 };
 
 // For each slab: gives a spot to every row that has chosen one of its experts.
-struct AddressRows {
-  DeviceTable<Choice> choices;
+struct DispatchLayoutOp {
+  DeviceTable<ExpertChoice> choices;
   int rows;
   int slab_experts;
   DeviceTable<int> spots;  // by row and slab
   DeviceSpan<int> counts;
+
+  int items() const { return spots.width; }
 
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int slab) const {
@@ -73,12 +77,14 @@ struct AddressRows {
 };
 
 // For each row of `packets`: packs the row with its number, and empties itself if no row comes to it.
-struct PackRows {
+struct DispatchPackOp {
   Matrix in;
-  AddressRows address;
+  DispatchLayoutOp address;
   int slab_rows;
   Matrix packets;
   ChoiceRows packed_choices;
+
+  int items() const { return address.spots.width * slab_rows; }
 
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int item) const {
@@ -95,14 +101,17 @@ struct PackRows {
 };
 
 // For each choice: numbers this rank's experts from 0, and drops the others.
-struct KeepOwnChoices {
+struct KeepLocalExpertsOp {
   ChoiceRows all;
+  int rows;
   int first_expert;
   int experts;
-  DeviceTable<Choice> own;
+  DeviceTable<ExpertChoice> own;
+
+  int items() const { return rows * own.width; }
 
   HOST_DEVICE void operator()(int i) const {
-    Choice choice = all[i / own.width][i % own.width];
+    ExpertChoice choice = all[i / own.width][i % own.width];
     choice.expert -= first_expert;
     if (choice.expert < 0 || choice.expert >= experts) choice.expert = -1;
     own.data[i] = choice;

@@ -5,7 +5,7 @@
 #include "ops/layer/mla.h"
 
 // The steps of a latent attention whose one vector for each token is key and value in full, rotated part
-// included. LatentShape::rank is the part that is not rotated.
+// included. MlaShape::rank is the part that is not rotated.
 namespace forerun {
 
 // To the nearest E4M3 number, for a value of at most 448.
@@ -16,16 +16,18 @@ HOST_DEVICE inline float round_to_fp8(float value) {
 
 // For each row: writes its cell. The channels that are not rotated are rounded to FP8 in groups, as in
 // training, each group with a power of two for a scale.
-struct StoreWindowLatent {
+struct WindowMlaStoreOp {
   static constexpr int kGroup = 64;
 
-  LatentShape shape;
+  MlaShape shape;
   DeviceSpan<Row> rows;
   Matrix rotations;
   Matrix keys;
   const float* scale;
   float epsilon;
   DeviceTable<Bf16> cells;
+
+  int items() const { return keys.rows; }
 
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int row) const {
@@ -48,12 +50,14 @@ struct StoreWindowLatent {
 };
 
 // For each head and row: norms a query, without weights, and lays it out like a cell.
-struct PlaceWindowQuery {
-  LatentShape shape;
+struct WindowMlaQueryOp {
+  MlaShape shape;
   Matrix rotations;
   Matrix projected;
   float epsilon;
   Matrix queries;
+
+  int items() const { return shape.heads * projected.rows; }
 
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int item) const {
@@ -70,11 +74,13 @@ struct PlaceWindowQuery {
 };
 
 // For each head and row: turns the output back by the row's position, and puts it in its group of heads.
-struct TurnBack {
-  LatentShape shape;
+struct InverseRopeOp {
+  MlaShape shape;
   Matrix rotations;
   Matrix mixed;
   Matrix groups;
+
+  int items() const { return mixed.rows; }
 
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int item) const {

@@ -5,20 +5,22 @@
 namespace forerun {
 
 // For each run: follows the target's picks down the tree, and commits them one at a time until a stop.
-struct Commit {
+struct AcceptTokensOp {
   Sequences sequences;
-  DeviceSpan<Run> runs;
+  DeviceSpan<SequenceRows> runs;
   DeviceSpan<DraftTree> trees;
-  DeviceSpan<Pick> picks;
+  DeviceSpan<SampledToken> samples;
   DeviceSpan<Outcome> outcomes;
 
+  int items() const { return runs.size; }
+
   HOST_DEVICE void operator()(int i) const {
-    const Run run = runs[i];
+    const SequenceRows run = runs[i];
     Outcome& outcome = outcomes[i];
     outcome.count = 0;
     outcome.cached = run.cached;
     outcome.first_logit = run.first_logit;
-    outcome.drafts = run.logit_count > 0 ? count_drafts(trees[i], picks[run.first_logit].token,
+    outcome.drafts = run.logit_count > 0 ? count_drafts(trees[i], samples[run.first_logit].token,
                                                         sequences.slots[run.slot].sampling.temperature > 0)
                                          : DraftCounts{};
     outcome.finish = Finish::kNone;
@@ -29,9 +31,9 @@ struct Commit {
     int count = 0;
     // The end of a prompt has the tree of a root alone, so the walk ends after one pick.
     for (int node = run.logit_count > 0 ? 0 : -1; node >= 0 && sequence.finish == Finish::kNone; ++count) {
-      const Pick pick = picks[run.first_logit + node];
+      const SampledToken pick = samples[run.first_logit + node];
       outcome.path[count] = static_cast<std::int8_t>(node);
-      outcome.picks[count] = pick;
+      outcome.samples[count] = pick;
       sequences.tokens[run.slot][sequence.length++] = pick.token;
       sequence.finish = finish_after(pick.token, ends, sequence.length, sequence.max_length);
       node = trees[i].find_child(node, pick.token);
@@ -49,10 +51,10 @@ struct Commit {
     for (int node = 1; node < all; ++node) {
       counts.proposed_depth = greater(counts.proposed_depth, tree.depth[node]);
       if (node < size) counts.verified_depth = counts.proposed_depth;
-      if (tree.depth[node] != 1 || tree.clues[node].neural == 0) continue;
+      if (tree.depth[node] != 1 || tree.confidence[node].neural == 0) continue;
       counts.first =
           greater(counts.first, tree.token[node] == picked ? FirstDraft::kRight : FirstDraft::kWrong);
-      counts.claimed = static_cast<std::uint8_t>(lesser(counts.claimed + tree.clues[node].neural, 255));
+      counts.claimed = static_cast<std::uint8_t>(lesser(counts.claimed + tree.confidence[node].neural, 255));
     }
     // Drafters overrate their guesses at a sampled token by about a third.
     if (is_sampled) counts.claimed = static_cast<std::uint8_t>(counts.claimed * 3 / 4);

@@ -3,17 +3,19 @@
 #include "state/batch.h"
 
 // After a commit, a drafter with its own KV runs the committed rows again, as a prompt chunk, on the target's
-// features. PlaceRuns and LayOutRow run between these two rules.
+// features. PlaceRowsOp and BuildBatchOp run between these two rules.
 namespace forerun {
 
 // For each run.
-struct SizeCatchUp {
-  DeviceSpan<Run> verified;
+struct CountAcceptedRowsOp {
+  DeviceSpan<SequenceRows> verified;
   DeviceSpan<Outcome> outcomes;
-  DeviceSpan<Run> runs;
+  DeviceSpan<SequenceRows> runs;
+
+  int items() const { return runs.size; }
 
   HOST_DEVICE void operator()(int i) const {
-    const Run run = verified[i];
+    const SequenceRows run = verified[i];
     runs[i] = {.slot = run.slot,
                .cached = run.cached,
                .rows = run.is_prompt ? run.rows : outcomes[i].count,
@@ -22,18 +24,20 @@ struct SizeCatchUp {
 };
 
 // For each row.
-struct TraceCatchUp {
-  DeviceSpan<Run> verified;
+struct MapAcceptedRowsOp {
+  DeviceSpan<SequenceRows> verified;
   DeviceSpan<Outcome> outcomes;
   Batch batch;
   DeviceSpan<int> sources;  // gets the target's row
   DeviceSpan<int> slots;    // gets the slot at a run's last row, whose state the next drafts start from
 
+  int items() const { return batch.rows.size; }
+
   HOST_DEVICE void operator()(int row) const {
     const int owner = batch.rows[row].run;
     sources[row] = slots[row] = -1;
     if (owner < 0) return;
-    const Run run = batch.runs[owner];
+    const SequenceRows run = batch.runs[owner];
     const int step = row - run.first_row;
     sources[row] =
         verified[owner].first_row + (verified[owner].is_prompt ? step : outcomes[owner].path[step]);

@@ -8,9 +8,9 @@
 namespace forerun {
 
 // For each turn and row of its block: the root, then masks, in the cells after the committed ones.
-struct LayOutBlock {
+struct BuildBlockBatchOp {
   Sequences sequences;
-  DeviceSpan<Turn> turns;
+  DeviceSpan<SequencePlan> seqs;
   DeviceSpan<DraftTree> trees;
   Token mask;
   int size;
@@ -18,18 +18,20 @@ struct LayOutBlock {
   Batch causal;
   Batch whole;  // for attention alone: the same runs, with every row seeing what the last sees
 
+  int items() const { return causal.rows.size; }
+
   HOST_DEVICE void operator()(int row) const {
-    const int turn = row / size;
+    const int seq = row / size;
     const int step = row % size;
-    const int slot = turns[turn].slot;
-    const bool drafts = trees[turn].consulted;
+    const int slot = seqs[seq].slot;
+    const bool drafts = trees[seq].consulted;
     const int cached = drafts ? sequences.slots[slot].cached : 0;
     if (step == 0)
-      causal.runs[turn] = {.slot = slot, .cached = cached, .rows = drafts ? size : 0, .first_row = row};
+      causal.runs[seq] = {.slot = slot, .cached = cached, .rows = drafts ? size : 0, .first_row = row};
     causal.rows[row] = whole.rows[row] = {0, 0, -1, -1};
     if (!drafts) return;
-    lay_out_in_line(causal, row, turn, slot, cached + step, step == 0 ? trees[turn].token[0] : mask);
-    lay_out_in_line(whole, row, turn, slot, cached + size - 1, mask);
+    lay_out_in_line(causal, row, seq, slot, cached + step, step == 0 ? trees[seq].token[0] : mask);
+    lay_out_in_line(whole, row, seq, slot, cached + size - 1, mask);
     const int edge = moving_edge ? step : 0;
     causal.rows[row].extra_keys = step - edge;
     whole.rows[row].extra_keys = size - 1 - edge;
@@ -38,9 +40,11 @@ struct LayOutBlock {
 
 // For each committed row: makes it padding if it is already outside the window. In a ring it would race with
 // a later row for its cell.
-struct MaskOldRows {
+struct MaskOldRowsOp {
   Batch batch;
   int window;
+
+  int items() const { return batch.rows.size; }
 
   HOST_DEVICE void operator()(int i) const {
     Row& row = batch.rows[i];
@@ -50,11 +54,13 @@ struct MaskOldRows {
 };
 
 // For each row of a tree's level: the row of its turn's block that predicts its children.
-struct TraceBlock {
+struct MapBlockRowsOp {
   DeviceSpan<Row> rows;
   int size;
   int step;
   DeviceSpan<int> block_rows;
+
+  int items() const { return rows.size; }
 
   HOST_DEVICE void operator()(int row) const {
     block_rows[row] = rows[row].run < 0 ? -1 : rows[row].run * size + step;
@@ -62,7 +68,7 @@ struct TraceBlock {
 };
 
 // For each row and channel: DFlash 2's convolution over the earlier rows of a block.
-struct Convolve {
+struct BlockConvOp {
   Matrix in;
   const float* base;  // [tap][channel]
   Matrix dynamic;     // by row: [tap][group], from `first` on
@@ -72,6 +78,8 @@ struct Convolve {
   int size;
   Matrix out;
   bool adds;
+
+  int items() const { return in.rows * in.cols; }
 
   HOST_DEVICE void operator()(int i) const {
     const int row = i / in.cols;
@@ -89,11 +97,13 @@ struct Convolve {
 enum class Markov { kNone, kVanilla, kGated, kRnn, kSelector };
 
 // For each row and channel: turns that token's embedding into the input of the bias.
-struct MixMarkov {
+struct MarkovMixOp {
   Markov kind;
   Matrix embedded;
   Matrix projected;
   Matrix states;
+
+  int items() const { return embedded.rows * embedded.cols; }
 
   HOST_DEVICE void operator()(int i) const {
     const int rank = embedded.cols;

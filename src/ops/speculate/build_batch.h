@@ -2,55 +2,61 @@
 
 #include <cmath>
 
-#include "state/batch.h"
 #include "ops/team.h"
+#include "state/batch.h"
 
 // The rules that lead from the host's plan to a batch, in the order in which they run.
 namespace forerun {
 
 // For each grant.
-struct GrantBlock {
+struct AssignBlocksOp {
   DeviceSpan<BlockGrant> grants;
   DeviceTable<int> blocks;
+
+  int items() const { return grants.size; }
 
   HOST_DEVICE void operator()(int i) const { blocks[grants[i].slot][grants[i].index] = grants[i].block; }
 };
 
 // For each turn: a tree of the root alone, which a drafter may grow. Turns that verify nothing get no room.
-struct PlantRoot {
+struct InitTreesOp {
   Sequences sequences;
-  DeviceSpan<Turn> turns;
+  DeviceSpan<SequencePlan> seqs;
   DeviceSpan<DraftTree> trees;
 
+  int items() const { return seqs.size; }
+
   HOST_DEVICE void operator()(int i) const {
-    const Turn turn = turns[i];
-    if (turn.slot < 0) return trees[i].plant(0, 1, 0);
-    const Sequence& sequence = sequences.slots[turn.slot];
-    const bool decodes = turn.prompt_rows == 0 && sequence.finish == Finish::kNone;
+    const SequencePlan seq = seqs[i];
+    if (seq.slot < 0) return trees[i].plant(0, 1, 0);
+    const Sequence& sequence = sequences.slots[seq.slot];
+    const bool decodes = seq.prompt_rows == 0 && sequence.finish == Finish::kNone;
     const int room = decodes ? sequence.max_length - sequence.length - 1 : 0;
-    trees[i].plant(sequences.tokens[turn.slot][sequence.length - 1], turn.max_nodes, room);
+    trees[i].plant(sequences.tokens[seq.slot][sequence.length - 1], seq.max_nodes, room);
   }
 };
 
 // For each turn, once its tree is grown.
-struct SizeRun {
+struct CountRowsOp {
   Sequences sequences;
-  DeviceSpan<Turn> turns;
+  DeviceSpan<SequencePlan> seqs;
   DeviceSpan<DraftTree> trees;
-  DeviceSpan<Run> runs;
+  DeviceSpan<SequenceRows> runs;
+
+  int items() const { return runs.size; }
 
   HOST_DEVICE void operator()(int i) const {
-    const Turn turn = turns[i];
-    Run run{};
-    run.slot = turn.slot;
-    if (turn.slot >= 0 && sequences.slots[turn.slot].finish == Finish::kNone) {
-      const Sequence& sequence = sequences.slots[turn.slot];
+    const SequencePlan seq = seqs[i];
+    SequenceRows run{};
+    run.slot = seq.slot;
+    if (seq.slot >= 0 && sequences.slots[seq.slot].finish == Finish::kNone) {
+      const Sequence& sequence = sequences.slots[seq.slot];
       run.cached = sequence.cached;
-      run.is_prompt = turn.prompt_rows > 0;
+      run.is_prompt = seq.prompt_rows > 0;
       if (run.is_prompt) {
-        run.rows = turn.prompt_rows;
+        run.rows = seq.prompt_rows;
         run.logit_count = run.cached + run.rows == sequence.length ? 1 : 0;
-        run.scored = turn.scores ? run.rows - run.logit_count : 0;
+        run.scored = seq.scores ? run.rows - run.logit_count : 0;
       } else {
         if (!trees[i].far_keys_in_place()) trees[i].put_trunk_first();
         run.rows = run.logit_count = trees[i].size;
@@ -61,13 +67,17 @@ struct SizeRun {
 };
 
 // For all runs, by one team.
-struct PlaceRuns {
-  DeviceSpan<Run> runs;
+struct PlaceRowsOp {
+  static constexpr bool kIsBookkeeping = true;
+
+  DeviceSpan<SequenceRows> runs;
   DeviceSpan<BatchTotals> totals;
 
+  static int items() { return 1; }
+
   template <class Team>
-  HOST_DEVICE void operator()(Team& team, int count) const {
-    const Share own(team, count);
+  HOST_DEVICE void operator()(Team& team, int /*item*/) const {
+    const Share own(team, runs.size);
     const auto size_of = [&](int i) {
       return static_cast<std::uint64_t>(runs[i].scored + runs[i].logit_count) << 32 | runs[i].rows;
     };
@@ -87,11 +97,13 @@ struct PlaceRuns {
 };
 
 // For each row.
-struct LayOutRow {
+struct BuildBatchOp {
   Sequences sequences;
   DeviceSpan<DraftTree> trees;
   DeviceSpan<BatchTotals> totals;
   Batch batch;
+
+  int items() const { return batch.rows.size; }
 
   HOST_DEVICE void operator()(int row) const {
     if (row >= totals[0].logits && row < batch.logit_rows.size) batch.logit_rows[row] = -1;
@@ -100,7 +112,7 @@ struct LayOutRow {
       return;
     }
     const int owner = find_run(batch.runs.size, row, [this](int i) { return batch.runs[i].first_row; });
-    const Run run = batch.runs[owner];
+    const SequenceRows run = batch.runs[owner];
     const DraftTree& tree = trees[owner];
     const DeviceSpan<int> blocks = batch.blocks[run.slot];
     const int node = row - run.first_row;
@@ -119,9 +131,11 @@ struct LayOutRow {
 };
 
 // For each row and near key: the same batch in the blocks of sliding-window layers.
-struct MapToWindows {
+struct MapToWindowBlocksOp {
   Batch batch;
   Batch windowed;
+
+  int items() const { return batch.rows.size * kNearKeys; }
 
   HOST_DEVICE void operator()(int i) const {
     const int row = i / kNearKeys;
@@ -141,11 +155,13 @@ struct MapToWindows {
 
 // For each row and frequency: a row of `rotations` gets the cosines, then the sines. A pair that never turns
 // stays as it is.
-struct FillRotations {
+struct RopeTableOp {
   DeviceSpan<Row> rows;
   DeviceSpan<float> frequencies;
   float magnitude;
   Matrix rotations;
+
+  int items() const { return rows.size * frequencies.size; }
 
   HOST_DEVICE void operator()(int i) const {
     const int row = i / frequencies.size;

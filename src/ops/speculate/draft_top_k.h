@@ -2,8 +2,8 @@
 
 #include <cmath>
 
-#include "ops/speculate/sample.h"
 #include "ops/row_math.h"
+#include "ops/speculate/sample.h"
 
 // From a drafter's logits to its best guesses for each row.
 namespace forerun {
@@ -20,7 +20,7 @@ struct Guess {
   float chance;  // 0 for no guess
 };
 
-struct GuessJob {
+struct DraftTopKOp {
   Sequences sequences;
   Batch batch;
   Matrix logits;
@@ -58,15 +58,15 @@ struct GuessList {
 
 // Until the team's next sync(), a member may read only its own part of the result.
 template <class Team>
-HOST_DEVICE const float* add_bias(Team& team, const GuessJob& job, int row, Histogram& shared) {
-  const float* logits = job.logits.row<float>(job.logit_row(row));
-  if (job.biases.data == nullptr) return logits;
-  const int size = job.logits.cols;
-  float* sums = job.biases.row<float>(row);
+HOST_DEVICE const float* add_bias(Team& team, const DraftTopKOp& op, int row, Histogram& shared) {
+  const float* logits = op.logits.row<float>(op.logit_row(row));
+  if (op.biases.data == nullptr) return logits;
+  const int size = op.logits.cols;
+  float* sums = op.biases.row<float>(row);
   team.add_to(sums, logits, size);
-  if (job.candidates > 0) {
+  if (op.candidates > 0) {
     const Ranking ranking{logits, size, team.summarize(logits, size).top, 1};
-    const std::uint64_t limit = find_threshold(team.squad(), ranking, kLastKey, {job.candidates, 0}, shared);
+    const std::uint64_t limit = find_threshold(team.squad(), ranking, kLastKey, {op.candidates, 0}, shared);
     team.for_each(logits, size, [&](float logit, int column) {
       if (!ranking.may_reach(logit, limit) || ranking.key(logit, column) > limit) sums[column] = -INFINITY;
     });
@@ -77,20 +77,20 @@ HOST_DEVICE const float* add_bias(Team& team, const GuessJob& job, int row, Hist
 // A sampled request's likely tokens get the noise that the target will add to them, so that the guess is the
 // token that it would pick if it agreed with the drafter. The others keep their share of the probability.
 template <class Team>
-HOST_DEVICE void rank_guesses(Team& team, const GuessJob& job, int row, const Sampling& sampling,
+HOST_DEVICE void rank_guesses(Team& team, const DraftTopKOp& op, int row, const Sampling& sampling,
                               const float* logits, LogitSummary summary, GuessList& list) {
-  const Row info = job.batch.rows[row];
-  const DeviceSpan<Guess> guesses = job.guesses[row];
-  const float confidence = job.confidence(row);
+  const Row info = op.batch.rows[row];
+  const DeviceSpan<Guess> guesses = op.guesses[row];
+  const float confidence = op.confidence(row);
   const int size = lesser<int>(static_cast<int>(list.size), GuessList::kRoom);
-  const std::uint64_t key = noise_key(sampling.seed, info.position + job.ahead);
+  const std::uint64_t key = noise_key(sampling.seed, info.position + op.ahead);
   const float noise = lesser(sampling.temperature, kMaxGuessNoise);
   for (int i = team.rank(); i < size; i += team.size()) {
     const int column = list.column[i];
-    const Token token = job.tokens[column];
+    const Token token = op.tokens[column];
     const float below = logits[column] - summary.top;
     const float weight = below + (noise > 0 ? noise * gumbel(random_word(key, token)) : 0);
-    list.entries[i] = {contender(weight, column), expf(below - summary.log_sum), expf(weight), token};
+    list.entries[i] = {argmax_key(weight, column), expf(below - summary.log_sum), expf(weight), token};
   }
   team.sync();
   for (int i = team.rank(); i < size; i += team.size()) {
@@ -110,24 +110,24 @@ HOST_DEVICE void rank_guesses(Team& team, const GuessJob& job, int row, const Sa
 
 // The list must be empty, and the whole team must know that.
 template <class Team>
-HOST_DEVICE void guess_at(Team& team, const GuessJob& job, int row, GuessList& own) {
-  const Row info = job.batch.rows[row];
+HOST_DEVICE void guess_at(Team& team, const DraftTopKOp& op, int row, GuessList& own) {
+  const Row info = op.batch.rows[row];
   if (info.run < 0) return;
-  const Sampling sampling = job.sequences.slots[job.batch.runs[info.run].slot].sampling;
-  for (int i = team.rank(); i < job.guesses.width; i += team.size()) job.guesses[row][i] = {0, 0};
-  if (job.logit_row(row) < 0) return;
-  const float* logits = add_bias(team, job, row, own.histogram);
-  const LogitSummary summary = team.summarize(logits, job.logits.cols);
+  const Sampling sampling = op.sequences.slots[op.batch.runs[info.run].slot].sampling;
+  for (int i = team.rank(); i < op.guesses.width; i += team.size()) op.guesses[row][i] = {0, 0};
+  if (op.logit_row(row) < 0) return;
+  const float* logits = add_bias(team, op, row, own.histogram);
+  const LogitSummary summary = team.summarize(logits, op.logits.cols);
   const float top = summary.top;
   const float floor = lesser(top + summary.log_sum - logf(kRarestGuess), top);
   GuessList& list = team.first_squads(own);
-  team.for_each(logits, job.logits.cols, [&](float logit, int column) {
+  team.for_each(logits, op.logits.cols, [&](float logit, int column) {
     if (!(logit >= floor)) return;
     if (const std::uint32_t place = team.add(&list.size, 1U); place < GuessList::kRoom)
       list.column[place] = column;
   });
   team.sync();
-  if (team.in_first_squad()) rank_guesses(team.squad(), job, row, sampling, logits, summary, own);
+  if (team.in_first_squad()) rank_guesses(team.squad(), op, row, sampling, logits, summary, own);
 }
 
 }  // namespace forerun

@@ -9,12 +9,12 @@ constexpr int kMaxAlternatives = 20;
 
 // Of one row of logits.
 struct Score {
-  float logprob;                        // for a row of a prompt: of the next token
-  Pick alternatives[kMaxAlternatives];  // likeliest first, ties by id
+  float logprob;                                // for a row of a prompt: of the next token
+  SampledToken alternatives[kMaxAlternatives];  // likeliest first, ties by id
 };
 
 // Runs after Commit.
-struct ScoreJob {
+struct LogprobsOp {
   Sequences sequences;
   Batch batch;
   DeviceSpan<Outcome> outcomes;
@@ -24,7 +24,7 @@ struct ScoreJob {
   HOST_DEVICE bool is_wanted(int index) const {
     if (batch.logit_rows[index] < 0) return false;
     const Row row = batch.rows[batch.logit_rows[index]];
-    const Run run = batch.runs[row.run];
+    const SequenceRows run = batch.runs[row.run];
     if (index < run.first_logit) return true;
     const int depth = run.is_prompt ? 0 : row.position - run.cached;
     return sequences.slots[run.slot].sampling.alternatives > 0 && depth < outcomes[row.run].count &&
@@ -34,21 +34,21 @@ struct ScoreJob {
 
 // Each member lists the best of its own part, and the team merges the lists.
 template <class Team>
-HOST_DEVICE void score_row(Team& team, const ScoreJob& job, int index) {
-  if (!job.is_wanted(index)) return;
-  const Row row = job.batch.rows[job.batch.logit_rows[index]];
-  const Run run = job.batch.runs[row.run];
-  const float* logits = job.logits.row<float>(index);
-  const LogitSummary summary = team.summarize(logits, job.logits.cols);
-  Score& score = job.scores[index];
+HOST_DEVICE void score_row(Team& team, const LogprobsOp& op, int index) {
+  if (!op.is_wanted(index)) return;
+  const Row row = op.batch.rows[op.batch.logit_rows[index]];
+  const SequenceRows run = op.batch.runs[row.run];
+  const float* logits = op.logits.row<float>(index);
+  const LogitSummary summary = team.summarize(logits, op.logits.cols);
+  Score& score = op.scores[index];
   if (team.rank() == 0 && index < run.first_logit)
-    score.logprob = summary.logprob_of(logits[job.sequences.tokens[run.slot][row.position + 1]]);
+    score.logprob = summary.logprob_of(logits[op.sequences.tokens[run.slot][row.position + 1]]);
 
-  const int count = job.sequences.slots[run.slot].sampling.alternatives;
+  const int count = op.sequences.slots[run.slot].sampling.alternatives;
   if (count == 0) return;
   std::uint64_t best[kMaxAlternatives] = {};
-  team.for_each(logits, job.logits.cols, [&](float logit, int token) {
-    const std::uint64_t own = contender(logit, token);
+  team.for_each(logits, op.logits.cols, [&](float logit, int token) {
+    const std::uint64_t own = argmax_key(logit, token);
     int place = count - 1;
     if (own < best[place]) return;
     for (; place > 0 && best[place - 1] < own; --place) best[place] = best[place - 1];

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "state/batch.h"
 #include "ops/speculate/ngram_index.h"
+#include "state/batch.h"
 
 // The lookup drafter's work: find where the text's last tokens stood before, and guess what followed there.
 namespace forerun {
@@ -10,11 +10,11 @@ constexpr int kMaxMatches = 8;
 
 constexpr float kRarestCopy = 0.1F;  // less likely nodes are left out
 
-struct LookupJob {
+struct LookupOp {
   Sequences sequences;
-  DeviceSpan<Turn> turns;
+  DeviceSpan<SequencePlan> seqs;
   DeviceSpan<DraftTree> trees;
-  DeviceSpan<Steering> steering;
+  DeviceSpan<DraftControl> control;
 };
 
 // What a team shares while it works on one turn.
@@ -24,7 +24,7 @@ struct Matches {
   Token following[kMaxMatches][kMaxNodes];
   int node[kMaxMatches];  // how far down the tree each match has been followed
   float chance[kMaxMatches];
-  Clues clues[kMaxMatches];
+  DraftConfidence confidence[kMaxMatches];
   DraftTree tree;
 };
 
@@ -104,7 +104,7 @@ HOST_DEVICE void find_matches(Team& team, const Sequences& sequences, int slot, 
 
 // For the matches that stand at `node`: the chance that each one's next token is accepted. They vote, a
 // longer match with more weight.
-HOST_DEVICE inline void rate_guesses(Matches& matches, int node, const Steering& steering) {
+HOST_DEVICE inline void rate_guesses(Matches& matches, int node, const DraftControl& control) {
   const int depth = matches.tree.depth[node];
   for (int i = 0; i < matches.count; ++i) {
     if (matches.node[i] != node) continue;
@@ -118,20 +118,20 @@ HOST_DEVICE inline void rate_guesses(Matches& matches, int node, const Steering&
     }
     const float claimed = chance_to_continue(matches.length[i] + depth) * votes / all_votes;
     const float above = matches.tree.score[node];
-    matches.clues[i] = {Clues::of(claimed), 0};
+    matches.confidence[i] = {DraftConfidence::of(claimed), 0};
     // The claim decides, so that guesses which have been failing stay in sight and can win their standing
     // back.
     const bool stays = depth < matches.tree.max_depth && above * claimed >= kRarestCopy;
-    matches.chance[i] = stays ? above * steering.chance(claimed, matches.clues[i]) : 0;
+    matches.chance[i] = stays ? above * control.chance(claimed, matches.confidence[i]) : 0;
   }
 }
 
 // Adds the likeliest guess again and again.
-HOST_DEVICE inline void grow_from_matches(Matches& matches, const Steering& steering) {
+HOST_DEVICE inline void grow_from_matches(Matches& matches, const DraftControl& control) {
   DraftTree& tree = matches.tree;
   for (int i = 0; i < matches.count; ++i) matches.node[i] = 0;
   while (matches.count > 0 && tree.size < tree.max_size) {
-    rate_guesses(matches, tree.size - 1, steering);
+    rate_guesses(matches, tree.size - 1, control);
     int best = 0;
     for (int i = 1; i < matches.count; ++i) {
       if (matches.chance[i] > matches.chance[best]) best = i;
@@ -139,8 +139,8 @@ HOST_DEVICE inline void grow_from_matches(Matches& matches, const Steering& stee
     if (matches.chance[best] <= 0) return;
     const int parent = matches.node[best];
     const int depth = tree.depth[parent];
-    const int child =
-        tree.add_child(parent, matches.following[best][depth], matches.chance[best], matches.clues[best]);
+    const int child = tree.add_child(parent, matches.following[best][depth], matches.chance[best],
+                                     matches.confidence[best]);
     for (int i = 0; i < matches.count; ++i) {
       if (matches.node[i] == parent && matches.following[i][depth] == tree.token[child])
         matches.node[i] = child;
@@ -149,14 +149,14 @@ HOST_DEVICE inline void grow_from_matches(Matches& matches, const Steering& stee
 }
 
 template <class Team>
-HOST_DEVICE void look_up(Team& team, const LookupJob& job, int turn, Matches& matches) {
-  if (!job.trees[turn].can_grow(0)) return;
-  find_matches(team, job.sequences, job.turns[turn].slot, matches);
+HOST_DEVICE void look_up(Team& team, const LookupOp& op, int seq, Matches& matches) {
+  if (!op.trees[seq].can_grow(0)) return;
+  find_matches(team, op.sequences, op.seqs[seq].slot, matches);
   if (team.rank() != 0) return;
-  const DraftTree& planted = job.trees[turn];
+  const DraftTree& planted = op.trees[seq];
   matches.tree.plant(planted.token[0], planted.max_size, planted.max_depth);
-  grow_from_matches(matches, job.steering[0]);
-  if (matches.tree.size > 1) job.trees[turn] = matches.tree;
+  grow_from_matches(matches, op.control[0]);
+  if (matches.tree.size > 1) op.trees[seq] = matches.tree;
 }
 
 }  // namespace forerun

@@ -5,20 +5,20 @@
 #include <cstdint>
 
 #include "base/random.h"
-#include "state/batch.h"
 #include "ops/speculate/top_k_candidates.h"
+#include "state/batch.h"
 
 // The target's token at a node: the argmax of its processed logits plus Gumbel noise keyed by seed, position
 // and token. That is an exact sample, and the same one whatever was drafted.
 namespace forerun {
 
-struct PickJob {
+struct SampleOp {
   Sequences sequences;
   Batch batch;
   DeviceSpan<DraftTree> trees;
   Matrix logits;
-  DeviceSpan<Pick> picks;  // one for each row of logits
-  void* scratch;           // Backend::pick_scratch_bytes()
+  DeviceSpan<SampledToken> samples;  // one for each row of logits
+  void* scratch;                     // Backend::sample_scratch_bytes()
   // For each row of logits whose sequence is masked: a bit for each token, set if it may follow.
   DeviceTable<std::uint32_t> masks;
 };
@@ -32,7 +32,7 @@ struct LogitSummary {
 };
 
 // A team's own part of the job's scratch.
-struct PickScratch {
+struct SampleScratch {
   float* logits;
   std::uint32_t* uses;  // of each token: twice those in the output, plus 1 if it is in the prompt
 
@@ -40,61 +40,61 @@ struct PickScratch {
     return std::size_t{8} * round_up(vocabulary, kStrideUnit);
   }
 
-  HOST_DEVICE PickScratch(const PickJob& job, int team_number)
-      : logits(static_cast<float*>(job.scratch) + std::int64_t{2} * team_number * job.logits.stride),
-        uses(reinterpret_cast<std::uint32_t*>(logits + job.logits.stride)) {}
+  HOST_DEVICE SampleScratch(const SampleOp& op, int team_number)
+      : logits(static_cast<float*>(op.scratch) + std::int64_t{2} * team_number * op.logits.stride),
+        uses(reinterpret_cast<std::uint32_t*>(logits + op.logits.stride)) {}
 };
 
 // A value and a token in one word, so that the larger word has the larger value, then the lower id.
-HOST_DEVICE inline std::uint64_t contender(float value, Token token) {
+HOST_DEVICE inline std::uint64_t argmax_key(float value, Token token) {
   const std::uint32_t bits = bits_of(value + 0.0F);
   const std::uint32_t rising = (bits >> 31) != 0 ? ~bits : bits | 0x80000000U;
   return std::uint64_t{rising} << 32 | ~static_cast<std::uint32_t>(token);
 }
 
-HOST_DEVICE inline float value_of(std::uint64_t contender) {
-  const auto rising = static_cast<std::uint32_t>(contender >> 32);
+HOST_DEVICE inline float value_of(std::uint64_t argmax_key) {
+  const auto rising = static_cast<std::uint32_t>(argmax_key >> 32);
   return float_from_bits((rising >> 31) != 0 ? rising & 0x7fffffffU : ~rising);
 }
 
-HOST_DEVICE inline Token token_of(std::uint64_t contender) {
-  return static_cast<Token>(~contender & 0xffffffffU);
+HOST_DEVICE inline Token token_of(std::uint64_t argmax_key) {
+  return static_cast<Token>(~argmax_key & 0xffffffffU);
 }
 
 // Counts the text up to a node. Nothing is kept between rounds, so a rejected draft leaves no trace.
 template <class Team>
-HOST_DEVICE void count_uses(Team& team, const PickJob& job, int run, int node, std::uint32_t* uses) {
-  const int slot = job.batch.runs[run].slot;
-  const Sequence& sequence = job.sequences.slots[slot];
-  const DeviceSpan<Token> text = job.sequences.tokens[slot];
-  for (int token = team.rank(); token < job.logits.cols; token += team.size()) uses[token] = 0;
+HOST_DEVICE void count_uses(Team& team, const SampleOp& op, int run, int node, std::uint32_t* uses) {
+  const int slot = op.batch.runs[run].slot;
+  const Sequence& sequence = op.sequences.slots[slot];
+  const DeviceSpan<Token> text = op.sequences.tokens[slot];
+  for (int token = team.rank(); token < op.logits.cols; token += team.size()) uses[token] = 0;
   team.sync();
   for (int i = team.rank(); i < sequence.prompt_length; i += team.size()) uses[text[i]] = 1;
   team.sync();
   for (int i = sequence.prompt_length + team.rank(); i < sequence.length; i += team.size())
     team.add(&uses[text[i]], 2U);
-  const DraftTree& tree = job.trees[run];
+  const DraftTree& tree = op.trees[run];
   for (; team.rank() == 0 && node > 0; node = tree.parent[node]) team.add(&uses[tree.token[node]], 2U);
   team.sync();
 }
 
 // Writes the logits after bias and penalties to the scratch.
 template <class Team>
-HOST_DEVICE void adjust_logits(Team& team, const PickJob& job, int run, int node, PickScratch scratch) {
-  const int slot = job.batch.runs[run].slot;
-  const Sampling sampling = job.sequences.slots[slot].sampling;
-  const float* raw = job.logits.row<float>(job.batch.runs[run].first_logit + node);
-  for (int token = team.rank(); token < job.logits.cols; token += team.size())
+HOST_DEVICE void adjust_logits(Team& team, const SampleOp& op, int run, int node, SampleScratch scratch) {
+  const int slot = op.batch.runs[run].slot;
+  const Sampling sampling = op.sequences.slots[slot].sampling;
+  const float* raw = op.logits.row<float>(op.batch.runs[run].first_logit + node);
+  for (int token = team.rank(); token < op.logits.cols; token += team.size())
     scratch.logits[token] = raw[token];
   team.sync();
-  const DeviceSpan<TokenBias> biases = job.sequences.biases[slot];
+  const DeviceSpan<TokenBias> biases = op.sequences.biases[slot];
   for (int i = team.rank(); i < sampling.bias_count; i += team.size())
     scratch.logits[biases[i].token] += biases[i].bias;
   team.sync();
   if (!sampling.has_penalties()) return;
 
-  count_uses(team, job, run, node, scratch.uses);
-  for (int token = team.rank(); token < job.logits.cols; token += team.size()) {
+  count_uses(team, op, run, node, scratch.uses);
+  for (int token = team.rank(); token < op.logits.cols; token += team.size()) {
     if (scratch.uses[token] == 0) continue;
     float logit = scratch.logits[token];
     logit = logit > 0 ? logit / sampling.repetition_penalty : logit * sampling.repetition_penalty;
@@ -108,12 +108,12 @@ HOST_DEVICE void adjust_logits(Team& team, const PickJob& job, int run, int node
 
 // An end token that comes too early still beats a masked one, so a grammar that has ended ends the request.
 template <class Team>
-HOST_DEVICE void forbid_ending(Team& team, const PickJob& job, int slot, float* logits) {
-  const int stops = job.sequences.slots[slot].sampling.stop_count;
-  const DeviceSpan<Token> ends = job.sequences.eos_tokens;
+HOST_DEVICE void forbid_ending(Team& team, const SampleOp& op, int slot, float* logits) {
+  const int stops = op.sequences.slots[slot].sampling.stop_count;
+  const DeviceSpan<Token> ends = op.sequences.eos_tokens;
   for (int i = team.rank(); i < ends.size + stops; i += team.size()) {
-    const Token token = i < ends.size ? ends[i] : job.sequences.stop_tokens[slot][i - ends.size];
-    if (token >= 0 && token < job.logits.cols) logits[token] = -FLT_MAX;
+    const Token token = i < ends.size ? ends[i] : op.sequences.stop_tokens[slot][i - ends.size];
+    if (token >= 0 && token < op.logits.cols) logits[token] = -FLT_MAX;
   }
   team.sync();
 }
@@ -136,7 +136,7 @@ struct GumbelRace {
     if (gumbel_bound(word) - gap < top_score) return;
     const float score = gumbel(word) - gap;
     top_score = greater(top_score, score);
-    winner = greater(winner, contender(score, token));
+    winner = greater(winner, argmax_key(score, token));
   }
 };
 
@@ -146,7 +146,7 @@ HOST_DEVICE Token sample(Team& team, const float* logits, int size, Token best, 
                          int position, SampleRoom& room) {
   if (!(sampling.temperature > 0)) return best;
   Ranking ranking{logits, size, logits[best], lesser(1 / sampling.temperature, 1e30F)};
-  const int copied = copy_front(team, ranking, sampling.top_k, room);
+  const int copied = copy_top_k_candidates(team, ranking, sampling.top_k, room);
   if (copied > 0) ranking = room.front.ranked_as(ranking, team.in_first_squad() ? copied : 0);
   std::uint64_t limit = kLastKey;
   if (sampling.top_k > 0)
@@ -169,26 +169,26 @@ HOST_DEVICE Token sample(Team& team, const float* logits, int size, Token best, 
 
 // Beside the calls of a team, `team` has summarize(logits, size), the one pass that greedy decoding needs.
 template <class Team>
-HOST_DEVICE Pick pick_at(Team& team, const PickJob& job, int run, int node, PickScratch scratch,
-                         SampleRoom& room) {
-  const int slot = job.batch.runs[run].slot;
-  const int row = job.batch.runs[run].first_logit + node;
-  const Sampling sampling = job.sequences.slots[slot].sampling;
-  const int position = job.sequences.slots[slot].length + job.trees[run].depth[node];
-  const float* raw = job.logits.row<float>(row);
-  const LogitSummary summary = team.summarize(raw, job.logits.cols);
+HOST_DEVICE SampledToken sample_at(Team& team, const SampleOp& op, int run, int node, SampleScratch scratch,
+                                   SampleRoom& room) {
+  const int slot = op.batch.runs[run].slot;
+  const int row = op.batch.runs[run].first_logit + node;
+  const Sampling sampling = op.sequences.slots[slot].sampling;
+  const int position = op.sequences.slots[slot].length + op.trees[run].depth[node];
+  const float* raw = op.logits.row<float>(row);
+  const LogitSummary summary = team.summarize(raw, op.logits.cols);
 
   const float* logits = raw;
   Token token = summary.best;
   const bool is_early = position < sampling.min_length;
   if (sampling.bias_count > 0 || sampling.has_penalties() || is_early || sampling.is_masked) {
-    adjust_logits(team, job, run, node, scratch);
-    if (is_early) forbid_ending(team, job, slot, scratch.logits);
-    if (sampling.is_masked) apply_mask(team, job.masks[row], job.logits.cols, scratch.logits);
+    adjust_logits(team, op, run, node, scratch);
+    if (is_early) forbid_ending(team, op, slot, scratch.logits);
+    if (sampling.is_masked) apply_mask(team, op.masks[row], op.logits.cols, scratch.logits);
     logits = scratch.logits;
-    token = team.summarize(logits, job.logits.cols).best;
+    token = team.summarize(logits, op.logits.cols).best;
   }
-  token = sample(team, logits, job.logits.cols, token, sampling, position, room);
+  token = sample(team, logits, op.logits.cols, token, sampling, position, room);
   return {token, summary.logprob_of(raw[token])};
 }
 

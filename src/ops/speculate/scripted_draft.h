@@ -7,20 +7,22 @@ namespace forerun {
 
 // For each turn: fills the tree with a random shape whose right guesses come from a script, the tokens that
 // the request is known to produce.
-struct GrowFromScript {
+struct ScriptedDraftOp {
   Sequences sequences;
-  DeviceSpan<Turn> turns;
+  DeviceSpan<SequencePlan> seqs;
   DeviceSpan<DraftTree> trees;
   DeviceTable<Token> scripts;  // by slot and position; -1 where the token is unknown
   int vocabulary;
   float acceptance;  // the chance that the right path goes one node deeper
   std::uint64_t seed;
 
+  int items() const { return seqs.size; }
+
   HOST_DEVICE void operator()(int i) const {
     DraftTree& tree = trees[i];
     if (!tree.can_grow(0)) return;
-    const int length = sequences.slots[turns[i].slot].length;
-    const DeviceSpan<Token> script = scripts[turns[i].slot];
+    const int length = sequences.slots[seqs[i].slot].length;
+    const DeviceSpan<Token> script = scripts[seqs[i].slot];
     const std::uint64_t key = random_bits(seed, length);
     int draws = 0;
 

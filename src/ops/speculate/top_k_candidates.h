@@ -7,7 +7,7 @@
 namespace forerun {
 
 // Tokens and their logits, in any order.
-struct Front {
+struct TopKCandidates {
   static constexpr int kRoom = 1024;
   static constexpr int kLargestTopK = kRoom / 8;  // each of up to 8 squads may add about as many
 
@@ -23,42 +23,43 @@ struct Front {
 // What a squad shares while its team samples.
 struct SampleRoom {
   Histogram histogram;
-  Front front;
+  TopKCandidates front;
 };
 
 // A key with at least `count` tokens up to it, if so many have one. A squad keeps the best token of each of
 // kRoom parts of its share, and ranks those.
 template <class Team>
-HOST_DEVICE std::uint64_t bound_of_front(Team& team, const Ranking& ranking, int count, SampleRoom& room) {
+HOST_DEVICE std::uint64_t top_k_bound(Team& team, const Ranking& ranking, int count, SampleRoom& room) {
   auto& squad = team.squad();
-  Front& bests = room.front;
-  for (int part = squad.rank(); part < Front::kRoom; part += squad.size()) bests.logits[part] = -INFINITY;
+  TopKCandidates& bests = room.front;
+  for (int part = squad.rank(); part < TopKCandidates::kRoom; part += squad.size())
+    bests.logits[part] = -INFINITY;
   team.for_each(ranking.values, ranking.size, [&](float logit, int token) {
-    const int part = squad.rank() + token % (Front::kRoom / squad.size()) * squad.size();
+    const int part = squad.rank() + token % (TopKCandidates::kRoom / squad.size()) * squad.size();
     if (logit > bests.logits[part]) bests.logits[part] = logit, bests.tokens[part] = token;
   });
   squad.sync();
-  const Ranking ranked = bests.ranked_as(ranking, Front::kRoom);
+  const Ranking ranked = bests.ranked_as(ranking, TopKCandidates::kRoom);
   return ~team.max(~find_threshold(squad, ranked, kLastKey, {count, 0}, room.histogram));
 }
 
 // Copies a start of the ranking that has its `count` best tokens to the first squad's front. Returns its
 // size, or 0 if it does not fit.
 template <class Team>
-HOST_DEVICE int copy_front(Team& team, const Ranking& ranking, int count, SampleRoom& room) {
-  if (count <= 0 || count > Front::kLargestTopK || ranking.size <= Front::kRoom) return 0;
-  const std::uint64_t bound = bound_of_front(team, ranking, count, room);
+HOST_DEVICE int copy_top_k_candidates(Team& team, const Ranking& ranking, int count, SampleRoom& room) {
+  if (count <= 0 || count > TopKCandidates::kLargestTopK || ranking.size <= TopKCandidates::kRoom) return 0;
+  const std::uint64_t bound = top_k_bound(team, ranking, count, room);
   if (team.rank() == 0) room.front.size = 0;
   team.sync();
-  Front& front = team.first_squads(room.front);
+  TopKCandidates& front = team.first_squads(room.front);
   team.for_each(ranking.values, ranking.size, [&](float logit, int token) {
     if (!ranking.may_reach(logit, bound) || ranking.key(logit, token) > bound) return;
-    if (const std::uint32_t place = team.add(&front.size, 1U); place < Front::kRoom)
+    if (const std::uint32_t place = team.add(&front.size, 1U); place < TopKCandidates::kRoom)
       front.logits[place] = logit, front.tokens[place] = token;
   });
   team.sync();
   const std::uint64_t size = team.max(team.in_first_squad() ? room.front.size : 0);
-  return size <= Front::kRoom ? static_cast<int>(size) : 0;
+  return size <= TopKCandidates::kRoom ? static_cast<int>(size) : 0;
 }
 
 }  // namespace forerun

@@ -1,38 +1,38 @@
 #pragma once
 
 #include "base/bf16.h"
-#include "state/batch.h"
 #include "ops/team.h"
+#include "state/batch.h"
 
 // Gives a round's rows to the likeliest nodes of all its dynamic trees. A tree's nodes go by falling score,
 // so each tree keeps a prefix.
 namespace forerun {
 
-struct TrimJob {
-  DeviceSpan<Turn> turns;
+struct TrimTreesOp {
+  DeviceSpan<SequencePlan> seqs;
   DeviceSpan<DraftTree> trees;
-  DeviceSpan<Steering> steering;
+  DeviceSpan<DraftControl> control;
 };
 
 // The upper bits of a score, which order like it: 256 grades for each halving, down to 2^-16. Within a grade,
 // earlier turns go first.
-constexpr int kGrades = 4096;
-HOST_DEVICE inline int grade_of(float score) {
+constexpr int kScoreBuckets = 4096;
+HOST_DEVICE inline int score_bucket(float score) {
   const auto below_one = static_cast<int>((bits_of(1.0F) >> 15) - (bits_of(score) >> 15));
-  return kGrades - lesser(greater(below_one, 1), kGrades);
+  return kScoreBuckets - lesser(greater(below_one, 1), kScoreBuckets);
 }
 
 // What the team shares.
-struct Grades {
-  std::uint32_t nodes[kGrades];
+struct ScoreHistogram {
+  std::uint32_t nodes[kScoreBuckets];
   int too_low;   // the best grade whose nodes do not all get a row
   int for_ties;  // the rows that are left for them
 };
 
 // Returns false if there are rows for all.
 template <class Team>
-HOST_DEVICE bool find_last_grade(Team& team, int rows, Grades& grades) {
-  const Share own(team, kGrades);
+HOST_DEVICE bool find_last_grade(Team& team, int rows, ScoreHistogram& grades) {
+  const Share own(team, kScoreBuckets);
   std::uint64_t nodes = 0;
   for (int grade = own.first; grade < own.end; ++grade) nodes += grades.nodes[grade];
   std::uint64_t total = 0;
@@ -52,31 +52,31 @@ HOST_DEVICE bool find_last_grade(Team& team, int rows, Grades& grades) {
 
 // One team does the whole job.
 template <class Team>
-HOST_DEVICE void trim(Team& team, const TrimJob& job, Grades& grades) {
-  const int rows = job.steering[0].draft_rows;
-  const Share own(team, job.turns.size);
-  const auto for_each_grade = [&](int turn, auto visit) {
-    const int size = job.turns[turn].is_static ? 0 : job.trees[turn].size;
-    for (int node = 1; node < size; ++node) visit(grade_of(job.trees[turn].score[node]));
+HOST_DEVICE void trim(Team& team, const TrimTreesOp& op, ScoreHistogram& grades) {
+  const int rows = op.control[0].draft_rows;
+  const Share own(team, op.seqs.size);
+  const auto for_each_grade = [&](int seq, auto visit) {
+    const int size = op.seqs[seq].is_static ? 0 : op.trees[seq].size;
+    for (int node = 1; node < size; ++node) visit(score_bucket(op.trees[seq].score[node]));
   };
-  for (int grade = team.rank(); grade < kGrades; grade += team.size()) grades.nodes[grade] = 0;
+  for (int grade = team.rank(); grade < kScoreBuckets; grade += team.size()) grades.nodes[grade] = 0;
   team.sync();
-  for (int turn = own.first; turn < own.end; ++turn)
-    for_each_grade(turn, [&](int grade) { team.add(&grades.nodes[grade], 1U); });
+  for (int seq = own.first; seq < own.end; ++seq)
+    for_each_grade(seq, [&](int grade) { team.add(&grades.nodes[grade], 1U); });
   team.sync();
   if (!find_last_grade(team, rows, grades)) return;
 
   const int too_low = grades.too_low;
   std::uint64_t ties = 0;
-  for (int turn = own.first; turn < own.end; ++turn)
-    for_each_grade(turn, [&](int grade) { ties += grade == too_low ? 1 : 0; });
+  for (int seq = own.first; seq < own.end; ++seq)
+    for_each_grade(seq, [&](int grade) { ties += grade == too_low ? 1 : 0; });
   std::uint64_t all_ties = 0;
   int left = grades.for_ties - static_cast<int>(team.sum_before(ties, all_ties));
-  for (int turn = own.first; turn < own.end; ++turn) {
+  for (int seq = own.first; seq < own.end; ++seq) {
     int dropped = 0;
     for_each_grade(
-        turn, [&](int grade) { dropped += grade < too_low || (grade == too_low && left-- <= 0) ? 1 : 0; });
-    job.trees[turn].size -= job.trees[turn].trimmed = dropped;
+        seq, [&](int grade) { dropped += grade < too_low || (grade == too_low && left-- <= 0) ? 1 : 0; });
+    op.trees[seq].size -= op.trees[seq].trimmed = dropped;
   }
 }
 

@@ -3,30 +3,31 @@
 #include "state/batch.h"
 
 // A drafter that needs nothing from the target reads a request's tokens only when it drafts for it, as a
-// prompt chunk. PlaceRuns and LayOutRow run between these two rules.
+// prompt chunk. PlaceRowsOp and BuildBatchOp run between these two rules.
 namespace forerun {
 
 // For each turn. The first turns take the rows, and the others wait for the next pass.
-struct SizeLag {
+struct CountUnreadTokensOp {
   Sequences sequences;
-  DeviceSpan<Turn> turns;
+  DeviceSpan<SequencePlan> seqs;
   DeviceSpan<int> known;  // by slot: the tokens that the drafter has read
   bool with_root;         // whose logits are then wanted
   int rows;
-  DeviceSpan<Run> runs;
+  DeviceSpan<SequenceRows> runs;
 
-  HOST_DEVICE int lag_of(Turn turn) const {
-    if (!turn.neural || sequences.slots[turn.slot].finish != Finish::kNone) return 0;
-    return sequences.slots[turn.slot].cached + (with_root ? 1 : 0) - known[turn.slot];
+  HOST_DEVICE int lag_of(SequencePlan seq) const {
+    if (!seq.neural || sequences.slots[seq.slot].finish != Finish::kNone) return 0;
+    return sequences.slots[seq.slot].cached + (with_root ? 1 : 0) - known[seq.slot];
   }
+
+  int items() const { return runs.size; }
 
   HOST_DEVICE void operator()(int i) const {
     int left = rows;
-    for (int earlier = 0; earlier < i && left > 0; ++earlier)
-      left = greater(left - lag_of(turns[earlier]), 0);
-    const int lag = lag_of(turns[i]);
-    runs[i] = {.slot = turns[i].slot,
-               .cached = lag > 0 ? known[turns[i].slot] : 0,
+    for (int earlier = 0; earlier < i && left > 0; ++earlier) left = greater(left - lag_of(seqs[earlier]), 0);
+    const int lag = lag_of(seqs[i]);
+    runs[i] = {.slot = seqs[i].slot,
+               .cached = lag > 0 ? known[seqs[i].slot] : 0,
                .rows = lesser(lag, left),
                .logit_count = with_root && lag > 0 && lag <= left ? 1 : 0,
                .is_prompt = true};
@@ -34,13 +35,15 @@ struct SizeLag {
 };
 
 // For each run.
-struct CloseLag {
-  DeviceSpan<Run> runs;
+struct MarkTokensReadOp {
+  DeviceSpan<SequenceRows> runs;
   DeviceSpan<int> known;
   DeviceSpan<int> logit_rows;  // gets the root's, or -1
 
+  int items() const { return runs.size; }
+
   HOST_DEVICE void operator()(int i) const {
-    const Run run = runs[i];
+    const SequenceRows run = runs[i];
     if (run.rows > 0) known[run.slot] += run.rows;
     logit_rows[i] = run.logit_count > 0 ? run.first_logit : -1;
   }

@@ -28,15 +28,18 @@ std::string fresh_id(std::string_view prefix) {
   return fmt::format("{}{:016x}{:08x}", prefix, fresh_seed(), fresh_seed() >> 32);
 }
 
-Answer::Answer(Order order, const Served& served, const char* id_prefix)
-    : served_(served), id_(fresh_id(id_prefix)), created_(std::time(nullptr)), order_(std::move(order)) {}
+Answer::Answer(ApiRequest api_request, const Served& served, const char* id_prefix)
+    : served_(served),
+      id_(fresh_id(id_prefix)),
+      created_(std::time(nullptr)),
+      api_request_(std::move(api_request)) {}
 
 void Answer::scope_cache(int key) {
-  for (Request& request : order_.requests) request.cache_salt.insert(0, fmt::format("{}:", key));
+  for (Request& request : api_request_.requests) request.cache_salt.insert(0, fmt::format("{}:", key));
 }
 
 void Answer::prepare(const std::stop_token& stop) {
-  for (Request& request : order_.requests) {
+  for (Request& request : api_request_.requests) {
     prepared_.push_back(served_.engine.prepare(request, stop));
     request = {.sampling = std::move(request.sampling)};  // the rest may be large
     usage_.prompt_tokens += std::ssize(prepared_.back().prompt_token_ids());
@@ -53,14 +56,14 @@ std::string Answer::add(int sequence, Update update) {
   usage_.tokens += std::ssize(update.tokens);
   if (update.completion) {
     ++ended_;
-    add_stats(usage_.stats, update.completion->stats, sequence % order_.n == 0);
+    add_stats(usage_.stats, update.completion->stats, sequence % api_request_.n == 0);
   }
   on_update(sequence, std::move(update));
   return std::exchange(events_, {});
 }
 
-std::string Answer::abort(const Refusal& refusal) {
-  on_abort(refusal);
+std::string Answer::abort(const ApiError& api_error) {
+  on_abort(api_error);
   return std::exchange(events_, {});
 }
 
@@ -70,7 +73,7 @@ std::string Answer::keep_alive() {
 }
 
 void Answer::send(std::string_view data, std::string_view event) {
-  if (!order_.streams) return;
+  if (!api_request_.streams) return;
   if (!event.empty()) events_ += fmt::format("event: {}\n", event);
   events_.append("data: ").append(data).append("\n\n");
 }

@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
-#include "server/api/api_request.h"
 #include "server/api/api_error.h"
+#include "server/api/api_request.h"
 
 namespace forerun::server {
 
@@ -21,14 +21,14 @@ struct Usage {
 // Puts the answer to one call in the words of an API. Sequence `i` is choice `i % n` of request `i / n`.
 class Answer {
  public:
-  Answer(Order order, const Served& served, const char* id_prefix);
+  Answer(ApiRequest api_request, const Served& served, const char* id_prefix);
   virtual ~Answer() = default;
 
-  const Order& order() const { return order_; }
-  int sequences() const { return static_cast<int>(order_.requests.size()) * order_.n; }
+  const ApiRequest& api_request() const { return api_request_; }
+  int sequences() const { return static_cast<int>(api_request_.requests.size()) * api_request_.n; }
   bool is_complete() const { return ended_ == sequences(); }
   // Whether it holds on to the tokens of its updates until the end.
-  virtual bool keeps_tokens() const { return !order_.streams; }
+  virtual bool keeps_tokens() const { return !api_request_.streams; }
   const std::vector<PreparedRequest>& prepared() const { return prepared_; }
 
   // Keeps its prompts apart from those of other API keys in the prefix cache, whatever their salts.
@@ -38,7 +38,7 @@ class Answer {
   // These return the events of a stream, and nothing if there is none.
   std::string begin();
   std::string add(int sequence, Update update);
-  std::string abort(const Refusal& refusal);
+  std::string abort(const ApiError& api_error);
   std::string keep_alive();
   // For a complete answer without a stream: appends the next part of its body, and returns whether that was
   // the last.
@@ -49,14 +49,14 @@ class Answer {
   virtual void on_begin() = 0;
   // The update is already in usage() and is_complete().
   virtual void on_update(int sequence, Update update) = 0;
-  virtual void on_abort(const Refusal& refusal) = 0;
+  virtual void on_abort(const ApiError& api_error) = 0;
   // Sends the API's own event for a silent stream, if it has one: some clients do not count comments.
   virtual void on_silence() {}
 
   void send(std::string_view data, std::string_view event = "");
   const Usage& usage() const { return usage_; }
   const std::vector<Token>& prompt_of(int sequence) const {
-    return prepared_[sequence / order_.n].prompt_token_ids();
+    return prepared_[sequence / api_request_.n].prompt_token_ids();
   }
 
   const Served& served_;
@@ -64,7 +64,7 @@ class Answer {
   const std::int64_t created_;
 
  private:
-  Order order_;
+  ApiRequest api_request_;
   std::vector<PreparedRequest> prepared_;
   Usage usage_;
   int ended_ = 0;

@@ -5,19 +5,19 @@
 
 namespace forerun::server {
 
-Refusal Refusal::of(const std::exception& error) {
-  if (const auto* refusal = dynamic_cast<const Refusal*>(&error)) return *refusal;
+ApiError ApiError::of(const std::exception& error) {
+  if (const auto* api_error = dynamic_cast<const ApiError*>(&error)) return *api_error;
   if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr) return {503, kOutOfMemory};
   if (dynamic_cast<const PromptTooLong*>(&error) != nullptr)
     return {400, error.what(), "context_length_exceeded"};
   return {dynamic_cast<const Error*>(&error) != nullptr ? 400 : 500, error.what()};
 }
 
-Refusal Refusal::of(const Completion& failed) {
+ApiError ApiError::of(const Completion& failed) {
   return {failed.blames_request ? 400 : failed.is_out_of_memory ? 503 : 500, failed.error};
 }
 
-Json Refusal::for_openai() const {
+Json ApiError::for_openai() const {
   const char* type = status_ >= 500   ? "server_error"
                      : status_ == 429 ? "rate_limit_error"
                                       : "invalid_request_error";
@@ -26,7 +26,7 @@ Json Refusal::for_openai() const {
        {{"message", what()}, {"type", type}, {"param", nullptr}, {"code", code_ ? Json(code_) : Json()}}}};
 }
 
-Json Refusal::for_anthropic() const {
+Json ApiError::for_anthropic() const {
   static const std::map<int, const char*> types{{401, "authentication_error"},
                                                 {403, "permission_error"},
                                                 {404, "not_found_error"},
@@ -38,7 +38,7 @@ Json Refusal::for_anthropic() const {
   return {{"type", "error"}, {"error", {{"type", type}, {"message", what()}}}};
 }
 
-Reply Refusal::reply_to(const Call& call) const {
+Reply ApiError::reply_to(const Call& call) const {
   const bool is_anthropic =
       call.path.starts_with("/v1/messages") || call.headers.contains("anthropic-version");
   Reply reply{status_, dump_json(is_anthropic ? for_anthropic() : for_openai())};

@@ -12,13 +12,13 @@
 namespace forerun::server {
 
 // An error as a client gets it.
-class Refusal : public Error {
+class ApiError : public Error {
  public:
-  Refusal(int status, const std::string& message, const char* code = nullptr)
+  ApiError(int status, const std::string& message, const char* code = nullptr)
       : Error(message), status_(status), code_(code) {}
   // An Error is the client's fault, and anything else the server's.
-  static Refusal of(const std::exception& error);
-  static Refusal of(const Completion& failed);
+  static ApiError of(const std::exception& error);
+  static ApiError of(const Completion& failed);
 
   Json for_openai() const;
   Json for_anthropic() const;

@@ -5,8 +5,8 @@
 
 #include "base/fail.h"
 #include "base/host_memory.h"
-#include "protocol/openai_body.h"
 #include "io/request_json.h"
+#include "protocol/openai_body.h"
 #include "server/api/api_error.h"
 
 namespace forerun::server {
@@ -57,7 +57,7 @@ std::string Served::name_for(const std::optional<std::string>& asked) const {
   if (asked && std::ranges::count(names, *asked) > 0) return *asked;
   if (asked.value_or("").empty()) return names[0];
   const std::string what = fmt::format("the model {} is not served here", quote(asked.value_or("")));
-  if (checks_names) throw Refusal(404, fmt::format("{}; ask for {}", what, names[0]), "model_not_found");
+  if (checks_names) throw ApiError(404, fmt::format("{}; ask for {}", what, names[0]), "model_not_found");
   notify(
       fmt::format("{}, so the one that is answers; with --served-model-name, other names are refused", what));
   return names[0];
@@ -87,21 +87,22 @@ void erase_fields(Json& body, std::initializer_list<const char*> keys) {
   for (const char* key : keys) body.erase(key);
 }
 
-Order read_order(Json body, const Served& served) {
+ApiRequest read_api_request(Json body, const Served& served) {
   const Fields fields(body, "");
-  Order order{.model = served.name_for(fields.text("model")),
-              .n = fields.count("n", 1),
-              .streams = fields.flag("stream").value_or(false)};
-  if (order.n > kMaxChoices) fields.refuse("n", fmt::format("at most {}", kMaxChoices));
-  if (fields.integer("best_of").value_or(order.n) != order.n) fields.refuse("best_of", "n, or absent");
+  ApiRequest api_request{.model = served.name_for(fields.text("model")),
+                         .n = fields.count("n", 1),
+                         .streams = fields.flag("stream").value_or(false)};
+  if (api_request.n > kMaxChoices) fields.refuse("n", fmt::format("at most {}", kMaxChoices));
+  if (fields.integer("best_of").value_or(api_request.n) != api_request.n)
+    fields.refuse("best_of", "n, or absent");
   refuse_unsupported(fields);
   adopt_llama_cpp_names(body);
   erase_fields(body,
                {"n", "best_of", "service_tier", "safety_identifier", "prompt_cache_key", "cache_prompt"});
-  order.requests.push_back(read_openai_body(body, served.defaults));
-  check_stops(order.requests[0].sampling.stop);
+  api_request.requests.push_back(read_openai_body(body, served.defaults));
+  check_stops(api_request.requests[0].sampling.stop);
   tell_unknown_fields(body, served.notify);
-  return order;
+  return api_request;
 }
 
 }  // namespace forerun::server

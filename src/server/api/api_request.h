@@ -30,7 +30,7 @@ struct Served {
 };
 
 // What a call wants generated.
-struct Order {
+struct ApiRequest {
   std::string model;
   std::vector<Request> requests;
   int n = 1;
@@ -44,6 +44,6 @@ Json parse_body(std::string text);
 void erase_fields(Json& body, std::initializer_list<const char*> keys);
 
 // From the body of a chat or text completion, with one request.
-Order read_order(Json body, const Served& served);
+ApiRequest read_api_request(Json body, const Served& served);
 
 }  // namespace forerun::server

@@ -12,8 +12,8 @@ namespace forerun::server {
 class BlocksAnswer : public Answer {
  public:
   // Only with `keeps_tokens` does grow() get any.
-  BlocksAnswer(Order order, const Served& served, const char* id_prefix, bool keeps_tokens = false)
-      : Answer(std::move(order), served, id_prefix), keeps_tokens_(keeps_tokens) {}
+  BlocksAnswer(ApiRequest api_request, const Served& served, const char* id_prefix, bool keeps_tokens = false)
+      : Answer(std::move(api_request), served, id_prefix), keeps_tokens_(keeps_tokens) {}
 
   bool keeps_tokens() const override { return keeps_tokens_; }
 

@@ -10,8 +10,8 @@ namespace {
 
 class ChatAnswer final : public ChoicesAnswer {
  public:
-  ChatAnswer(Order order, const Served& served, Delivery delivery)
-      : ChoicesAnswer(std::move(order), served, delivery,
+  ChatAnswer(ApiRequest api_request, const Served& served, Delivery delivery)
+      : ChoicesAnswer(std::move(api_request), served, delivery,
                       {"chatcmpl-", "chat.completion", "chat.completion.chunk"}),
         calls_(sequences()) {}
 
@@ -21,7 +21,7 @@ class ChatAnswer final : public ChoicesAnswer {
   }
 
   void on_begin() override {
-    for (int sequence = 0; order().streams && sequence < sequences(); ++sequence) {
+    for (int sequence = 0; api_request().streams && sequence < sequences(); ++sequence) {
       const Json delta{{"role", "assistant"}, {"content", ""}};
       const Json choice{
           {"index", sequence}, {"logprobs", nullptr}, {"finish_reason", nullptr}, {"delta", delta}};
@@ -38,7 +38,7 @@ class ChatAnswer final : public ChoicesAnswer {
 
   Json choice_of(int sequence, const Update& update) override {
     Json choice;
-    if (order().streams) {
+    if (api_request().streams) {
       choice["delta"] = delta_of(update.parts, calls_[sequence]);
     } else if (update.completion) {
       choice["message"] = message_json(update.completion->parts, [](int) { return fresh_id("call_"); });
@@ -88,7 +88,7 @@ std::unique_ptr<Answer> answer_chat(Json body, const Served& served) {
   delivery.has_logprobs = fields.flag("logprobs").value_or(false);
   if (!delivery.has_logprobs && fields.integer("top_logprobs").value_or(0) > 0)
     fields.refuse("logprobs", "true with top_logprobs");
-  return std::make_unique<ChatAnswer>(read_order(std::move(body), served), served, delivery);
+  return std::make_unique<ChatAnswer>(read_api_request(std::move(body), served), served, delivery);
 }
 
 }  // namespace forerun::server

@@ -32,13 +32,13 @@ Delivery Delivery::take_from(Json& body) {
   return delivery;
 }
 
-ChoicesAnswer::ChoicesAnswer(Order order, const Served& served, Delivery delivery, Names names)
-    : Answer(std::move(order), served, names.id_prefix),
+ChoicesAnswer::ChoicesAnswer(ApiRequest api_request, const Served& served, Delivery delivery, Names names)
+    : Answer(std::move(api_request), served, names.id_prefix),
       delivery_(delivery),
       logprobs_{served.engine, delivery.names_tokens_by_id},
       names_(names),
       gathered_(sequences()),
-      prompt_tokens_(this->order().requests.size()) {}
+      prompt_tokens_(this->api_request().requests.size()) {}
 
 const char* ChoicesAnswer::finish_reason(const Completion& completion) const {
   return completion.finish_reason == FinishReason::kLength ? "length" : "stop";
@@ -46,9 +46,9 @@ const char* ChoicesAnswer::finish_reason(const Completion& completion) const {
 
 Json ChoicesAnswer::envelope(Json choices) const {
   return {{"id", id_},
-          {"object", order().streams ? names_.chunk : names_.whole},
+          {"object", api_request().streams ? names_.chunk : names_.whole},
           {"created", created_},
-          {"model", order().model},
+          {"model", api_request().model},
           {"choices", std::move(choices)}};
 }
 
@@ -79,7 +79,8 @@ Json ChoicesAnswer::full_choice(int sequence, const Update& update) {
 
 void ChoicesAnswer::gather(int sequence, Update update) {
   Update& all = gathered_[sequence];
-  if (!update.prompt_tokens.empty()) prompt_tokens_[sequence / order().n] = std::move(update.prompt_tokens);
+  if (!update.prompt_tokens.empty())
+    prompt_tokens_[sequence / api_request().n] = std::move(update.prompt_tokens);
   if (delivery_.has_logprobs || delivery_.has_token_ids)
     std::ranges::move(update.tokens, std::back_inserter(all.tokens));
   if (!update.completion) return;
@@ -91,7 +92,7 @@ void ChoicesAnswer::gather(int sequence, Update update) {
 void ChoicesAnswer::send_chunk(const Json& chunk) { send(dump_json(chunk)); }
 
 void ChoicesAnswer::on_update(int sequence, Update update) {
-  if (!order().streams) return gather(sequence, std::move(update));
+  if (!api_request().streams) return gather(sequence, std::move(update));
   Json chunk = envelope(Json::array({full_choice(sequence, update)}));
   if (delivery_.shows_rounds) {
     chunk["round"] = {{"drafted", update.drafted},
@@ -116,8 +117,8 @@ void ChoicesAnswer::on_update(int sequence, Update update) {
   send("[DONE]");
 }
 
-void ChoicesAnswer::on_abort(const Refusal& refusal) {
-  send_chunk(refusal.for_openai());
+void ChoicesAnswer::on_abort(const ApiError& api_error) {
+  send_chunk(api_error.for_openai());
   send("[DONE]");
 }
 
@@ -129,7 +130,7 @@ void ChoicesAnswer::begin_choice(std::string& body) {
     body += ',';
   }
   Update& all = gathered_[written_];
-  all.prompt_tokens.swap(prompt_tokens_[written_ / order().n]);
+  all.prompt_tokens.swap(prompt_tokens_[written_ / api_request().n]);
   std::string text = dump_json(full_choice(written_, all));
   choice_end_ = delivery_.has_logprobs ? cut_at_logprobs(text) : "";
   if (delivery_.has_logprobs) unwritten_ = logprobs_of(written_, all);
@@ -141,7 +142,7 @@ bool ChoicesAnswer::write_whole(std::string& body) {
   if (!choice_end_) begin_choice(body);
   if (delivery_.has_logprobs && !unwritten_.write(body, kItemsAtOnce)) return false;
   body += std::exchange(choice_end_, {}).value_or("");
-  prompt_tokens_[written_ / order().n] = std::exchange(gathered_[written_], {}).prompt_tokens;
+  prompt_tokens_[written_ / api_request().n] = std::exchange(gathered_[written_], {}).prompt_tokens;
   if (++written_ < sequences()) return false;
   Json rest{{"usage", usage_json()}, {"speculation", speculation_json(usage().stats)}};
   add_own_fields(rest);

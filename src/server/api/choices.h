@@ -27,7 +27,7 @@ class ChoicesAnswer : public Answer {
     const char* chunk;
   };
 
-  ChoicesAnswer(Order order, const Served& served, Delivery delivery, Names names);
+  ChoicesAnswer(ApiRequest api_request, const Served& served, Delivery delivery, Names names);
   bool write_whole(std::string& body) override;
 
  protected:
@@ -46,7 +46,7 @@ class ChoicesAnswer : public Answer {
 
  private:
   void on_update(int sequence, Update update) override;
-  void on_abort(const Refusal& refusal) override;
+  void on_abort(const ApiError& api_error) override;
   void gather(int sequence, Update update);
   Json full_choice(int sequence, const Update& update);
   void begin_choice(std::string& body);

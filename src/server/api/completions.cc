@@ -31,8 +31,9 @@ struct Listed {
 
 class CompletionAnswer final : public ChoicesAnswer {
  public:
-  CompletionAnswer(Order order, const Served& served, Delivery delivery, Echoes echoes)
-      : ChoicesAnswer(std::move(order), served, delivery, {"cmpl-", "text_completion", "text_completion"}),
+  CompletionAnswer(ApiRequest api_request, const Served& served, Delivery delivery, Echoes echoes)
+      : ChoicesAnswer(std::move(api_request), served, delivery,
+                      {"cmpl-", "text_completion", "text_completion"}),
         echoes_(std::move(echoes)),
         offsets_(sequences()) {}
 
@@ -47,7 +48,7 @@ class CompletionAnswer final : public ChoicesAnswer {
   }
 
   std::string_view echo_of(int sequence) const {
-    return echoes_.texts.empty() ? std::string_view() : echoes_.texts[sequence / order().n];
+    return echoes_.texts.empty() ? std::string_view() : echoes_.texts[sequence / api_request().n];
   }
 
   Json choice_of(int sequence, const Update& update) override {
@@ -153,18 +154,18 @@ std::unique_ptr<Answer> answer_completion(Json body, const Served& served) {
   body["prompt"] = "";
   erase_fields(body, {"echo", "add_special_tokens"});
 
-  Order order = read_order(std::move(body), served);
-  if (prompts.size() * order.n > kMaxSequences)
-    fail("the prompts times n are {}, and the most is {}; send several requests", prompts.size() * order.n,
-         kMaxSequences);
-  if ((prompts.size() - 1) * repeated_bytes(order.requests[0]) > kMostRepeatedBytes)
+  ApiRequest api_request = read_api_request(std::move(body), served);
+  if (prompts.size() * api_request.n > kMaxSequences)
+    fail("the prompts times n are {}, and the most is {}; send several requests",
+         prompts.size() * api_request.n, kMaxSequences);
+  if ((prompts.size() - 1) * repeated_bytes(api_request.requests[0]) > kMostRepeatedBytes)
     fail(
         "the prediction, the grammar, the biases and the stops, once for each prompt, are over {} bytes; "
         "send fewer prompts",
         kMostRepeatedBytes);
-  order.requests[0].sampling.top_logprobs = alternatives;
-  order.requests[0].sampling.prompt_logprobs = echoes_prompt && delivery.has_logprobs;
-  order.requests.resize(prompts.size(), order.requests[0]);
+  api_request.requests[0].sampling.top_logprobs = alternatives;
+  api_request.requests[0].sampling.prompt_logprobs = echoes_prompt && delivery.has_logprobs;
+  api_request.requests.resize(prompts.size(), api_request.requests[0]);
   std::size_t echo_bytes_left = kMostDetokenizedBytes;
   for (std::size_t i = 0; i < prompts.size(); ++i) {
     const auto* text = std::get_if<std::string>(&prompts[i]);
@@ -172,9 +173,9 @@ std::unique_ptr<Answer> answer_completion(Json body, const Served& served) {
       echoes.texts.push_back(
           text ? *text : served.detokenize(std::get<std::vector<Token>>(prompts[i]), echo_bytes_left));
     if (!adds_special_tokens && text != nullptr) prompts[i] = served.engine.tokenize(prompts[i], false);
-    order.requests[i].prompt = std::move(prompts[i]);
+    api_request.requests[i].prompt = std::move(prompts[i]);
   }
-  return std::make_unique<CompletionAnswer>(std::move(order), served, delivery, std::move(echoes));
+  return std::make_unique<CompletionAnswer>(std::move(api_request), served, delivery, std::move(echoes));
 }
 
 }  // namespace forerun::server

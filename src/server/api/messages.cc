@@ -10,7 +10,8 @@ namespace {
 
 class MessageAnswer final : public BlocksAnswer {
  public:
-  MessageAnswer(Order order, const Served& served) : BlocksAnswer(std::move(order), served, "msg_") {}
+  MessageAnswer(ApiRequest api_request, const Served& served)
+      : BlocksAnswer(std::move(api_request), served, "msg_") {}
 
   bool write_whole(std::string& body) override {
     body += dump_json(message_);
@@ -19,7 +20,7 @@ class MessageAnswer final : public BlocksAnswer {
 
  private:
   void announce(const char* type, const Json& fields = Json::object()) {
-    if (!order().streams) return;
+    if (!api_request().streams) return;
     Json event{{"type", type}};
     event.update(fields);
     send(dump_json(event), type);
@@ -38,7 +39,7 @@ class MessageAnswer final : public BlocksAnswer {
     message_ = {{"id", id_},
                 {"type", "message"},
                 {"role", "assistant"},
-                {"model", order().model},
+                {"model", api_request().model},
                 {"content", Json::array()},
                 {"stop_reason", nullptr},
                 {"stop_sequence", nullptr},
@@ -95,7 +96,7 @@ class MessageAnswer final : public BlocksAnswer {
 
   void on_silence() override { announce("ping"); }
 
-  void on_abort(const Refusal& refusal) override { send(dump_json(refusal.for_anthropic()), "error"); }
+  void on_abort(const ApiError& api_error) override { send(dump_json(api_error.for_anthropic()), "error"); }
 
   Json message_;
 };
@@ -105,8 +106,8 @@ class MessageAnswer final : public BlocksAnswer {
 std::unique_ptr<Answer> answer_message(Json body, const Served& served) {
   const Fields fields(body, "");
   if (fields.count("n", 1) != 1) fields.refuse("n", "absent on this route");
-  return std::make_unique<MessageAnswer>(read_order(chat_of_message(std::move(body), served.notify), served),
-                                         served);
+  return std::make_unique<MessageAnswer>(
+      read_api_request(chat_of_message(std::move(body), served.notify), served), served);
 }
 
 }  // namespace forerun::server

@@ -36,9 +36,9 @@ void append_json(std::string& text, const Json& value, std::span<const std::stri
 
 class ResponseAnswer final : public BlocksAnswer {
  public:
-  ResponseAnswer(Order order, const Served& served, std::string settings, ToolOrigins origins,
+  ResponseAnswer(ApiRequest api_request, const Served& served, std::string settings, ToolOrigins origins,
                  bool has_logprobs)
-      : BlocksAnswer(std::move(order), served, "resp_", has_logprobs),
+      : BlocksAnswer(std::move(api_request), served, "resp_", has_logprobs),
         settings_(std::move(settings)),
         origins_(std::move(origins)) {}
 
@@ -57,7 +57,7 @@ class ResponseAnswer final : public BlocksAnswer {
   }
 
   void announce(const std::string& what, const Json& fields, std::span<const std::string> logprobs = {}) {
-    if (!order().streams) return;
+    if (!api_request().streams) return;
     Json event{{"type", "response." + what}, {"sequence_number", events_++}};
     event.update(fields);
     std::string text;
@@ -66,7 +66,7 @@ class ResponseAnswer final : public BlocksAnswer {
   }
 
   void announce_response(const std::string& what) {
-    if (!order().streams) return;
+    if (!api_request().streams) return;
     std::string text =
         fmt::format(R"({{"type":"response.{}","sequence_number":{},"response":)", what, events_++);
     append_response(text);
@@ -103,7 +103,7 @@ class ResponseAnswer final : public BlocksAnswer {
                  {"object", "response"},
                  {"created_at", created_},
                  {"completed_at", nullptr},
-                 {"model", order().model},
+                 {"model", api_request().model},
                  {"status", "in_progress"},
                  {"error", nullptr},
                  {"incomplete_details", nullptr},
@@ -144,9 +144,9 @@ class ResponseAnswer final : public BlocksAnswer {
     for (const ScoredToken& token : tokens) {
       Json entry = LogprobWriter{served_.engine}.entry(token);
       logprobs_.back().append(logprobs_.back().empty() ? "" : ",").append(dump_json(entry));
-      if (order().streams) logprobs.push_back(std::move(entry));
+      if (api_request().streams) logprobs.push_back(std::move(entry));
     }
-    if (!order().streams) return;
+    if (!api_request().streams) return;
     if (block.kind == Kind::kContent) {
       announce_inside(block, "output_text.delta", {{"delta", text}, {"logprobs", logprobs}});
     } else if (!is_custom()) {
@@ -181,10 +181,10 @@ class ResponseAnswer final : public BlocksAnswer {
       close_call(block);
     } else {
       const Json& part = item()["content"].emplace_back(part_of(block));
-      if (order().streams) announce_part(block, part);
+      if (api_request().streams) announce_part(block, part);
     }
     item()["status"] = is_cut ? "incomplete" : "completed";
-    if (order().streams)
+    if (api_request().streams)
       announce("output_item.done", {{"output_index", block.index}, {"item", item()}}, logprobs_of(block));
   }
 
@@ -206,9 +206,9 @@ class ResponseAnswer final : public BlocksAnswer {
     finish(is_cut ? "incomplete" : "completed");
   }
 
-  void on_abort(const Refusal& refusal) override {
+  void on_abort(const ApiError& api_error) override {
     close_last(true);
-    response_["error"] = {{"code", "server_error"}, {"message", refusal.what()}};
+    response_["error"] = {{"code", "server_error"}, {"message", api_error.what()}};
     finish("failed");
   }
 
@@ -234,9 +234,10 @@ std::unique_ptr<Answer> answer_response(Json body, const Served& served) {
   const bool has_logprobs = std::ranges::count(included, Json("message.output_text.logprobs")) > 0;
   ResponseSettings settings(fields);
   ToolOrigins origins;
-  Order order = read_order(chat_of_response(std::move(body), served.notify, origins), served);
-  std::string text = std::move(settings).finish(order.requests[0].sampling);
-  return std::make_unique<ResponseAnswer>(std::move(order), served, std::move(text), std::move(origins),
+  ApiRequest api_request =
+      read_api_request(chat_of_response(std::move(body), served.notify, origins), served);
+  std::string text = std::move(settings).finish(api_request.requests[0].sampling);
+  return std::make_unique<ResponseAnswer>(std::move(api_request), served, std::move(text), std::move(origins),
                                           has_logprobs);
 }
 

@@ -21,7 +21,7 @@ std::string tokenize(Json body, const Served& served) {
   if (content) body["prompt"] = *std::move(content);
   erase_fields(body, {"content", "add_special", "add_special_tokens", "return_token_strs", "with_pieces"});
   const std::vector<Token> tokens =
-      served.engine.tokenize(read_order(std::move(body), served).requests[0].prompt, adds_special);
+      served.engine.tokenize(read_api_request(std::move(body), served).requests[0].prompt, adds_special);
 
   // Written as text, since a tree of a million tokens would be large.
   const auto list_of = [&](const auto& entry_of) {
@@ -53,8 +53,8 @@ std::string detokenize(Json body, const Served& served) {
 }
 
 std::string count_tokens(Json body, const Served& served) {
-  const Order order = read_order(chat_of_message(std::move(body), served.notify), served);
-  return dump_json({{"input_tokens", served.engine.tokenize(order.requests[0].prompt).size()}});
+  const ApiRequest api_request = read_api_request(chat_of_message(std::move(body), served.notify), served);
+  return dump_json({{"input_tokens", served.engine.tokenize(api_request.requests[0].prompt).size()}});
 }
 
 }  // namespace forerun::server

@@ -3,8 +3,8 @@
 #include "backend/cpu/simd/attention.h"
 #include "backend/cpu/simd/ceilings.h"
 #include "backend/cpu/simd/delta_rule.h"
-#include "backend/cpu/simd/mla_attention.h"
 #include "backend/cpu/simd/matmul.h"
+#include "backend/cpu/simd/mla_attention.h"
 #include "backend/cpu/simd/reductions.h"
 
 namespace forerun::cpu {
@@ -23,7 +23,7 @@ constexpr Kernels kernels_for(const char* name, int cheap_rows) {
           .round_to_bytes = ByteRows<Isa>::round,
           .attend =
               [](const AttentionTask& task) {
-                task.in_bytes ? Attention<Isa, true>::run(task) : Attention<Isa, false>::run(task);
+                task.is_int8 ? Attention<Isa, true>::run(task) : Attention<Isa, false>::run(task);
               },
           .attend_latent = LatentAttention<Isa>::run,
           .convolve = DeltaRule<Isa>::convolve,
