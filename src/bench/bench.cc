@@ -9,11 +9,11 @@
 #include "io/gguf/file.h"
 #include "load/device_context.h"
 #include "load/drafters.h"
-#include "load/formats.h"
-#include "load/loading.h"
+#include "load/loaded_model.h"
 #include "load/options.h"
 #include "load/sizing.h"
 #include "load/sources.h"
+#include "models/registry.h"
 #include "runtime/tokenized_request.h"
 
 namespace forerun {
@@ -40,13 +40,13 @@ void check(const BenchOptions& options) {
 }
 
 // A built-in shape, or a config without a folder.
-std::optional<ModelConfig> bare_shape(const BenchOptions& options) {
+std::optional<DecoderSpec> bare_shape(const BenchOptions& options) {
   const std::string& name = options.engine.model;
-  std::optional<ModelConfig> shape = std::filesystem::exists(name) ? std::nullopt : find_shape(name);
+  std::optional<DecoderSpec> shape = std::filesystem::exists(name) ? std::nullopt : find_shape(name);
   if (shape && !options.random_weights)
     fail("{} is a built-in shape, which has no weights; add --random-weights", name);
   if (options.random_weights && std::filesystem::is_regular_file(name) && !gguf::is_file(name))
-    return read_model_config(read_json(name), name);
+    return read_decoder_spec(read_json(name), name);
   return shape;
 }
 
@@ -72,7 +72,8 @@ BenchReport bench_local(const BenchOptions& options, const DeviceContext& site,
                         const ModelFolder& model_folder) {
   const Notify notify = notifier_of(options.engine);
   const auto& [backend, ranks] = site;
-  const auto& [folder, config] = model_folder;
+  const std::filesystem::path& folder = model_folder.path;
+  const DecoderConfig& config = model_folder.spec.config;
   check_range("--max-model-len", options.engine.max_model_len, 2, config.max_length);
   const int max_length = options.engine.max_model_len.value_or(config.max_length);
 
@@ -86,17 +87,20 @@ BenchReport bench_local(const BenchOptions& options, const DeviceContext& site,
   const std::vector<BenchPrompt> prompts =
       has_text ? load_prompts(options, *text, config.vocabulary, max_length) : std::vector<BenchPrompt>();
 
-  const auto tensors =
-      with_adapter(options.random_weights ? make_random_tensors(0, !config.tied_head, options.random_format)
-                                          : open_stored_tensors(folder, Role::kTarget, notify),
-                   options.engine, notify);
-  const Model model(*backend, config, *tensors, notify, target_form(options.engine, *backend, ranks.get()));
+  LoadedModel loaded(
+      options.engine, site, model_folder,
+      options.random_weights ? make_random_tensors(0, !config.tied_head, options.random_format) : nullptr);
+  const Model& model = loaded.model();
+  std::unique_ptr<DraftModel> random_drafter;
+  if (ranks) {
+    notify("with ranks, only rounds are timed; bench --url compares servers with any drafter");
+  } else if (wants_random_drafter(options)) {
+    random_drafter = make_random_drafter(options.engine, model, loaded.tensors());
+  } else {
+    loaded.load_drafter();
+  }
+  const DraftModel* neural = random_drafter ? random_drafter.get() : loaded.neural();
 
-  if (ranks) notify("with ranks, only rounds are timed; bench --url compares servers with any drafter");
-  const std::unique_ptr<DraftModel> neural = ranks ? nullptr
-                                             : wants_random_drafter(options)
-                                                 ? make_random_drafter(options.engine, model, *tensors)
-                                                 : load_draft_model(options.engine, model, *tensors, notify);
   BenchReport report{.device = backend->traits().name,
                      .hardware = backend->traits().detail,
                      .batch = options.engine.max_batch.value_or(1),
@@ -114,7 +118,7 @@ BenchReport bench_local(const BenchOptions& options, const DeviceContext& site,
       fill_batch(filled, batch, "all");
     }
     std::ranges::move(
-        compare_drafters(model, neural.get(), own, filled, text ? text->eos_tokens() : std::vector<Token>()),
+        compare_drafters(model, neural, own, filled, text ? text->eos_tokens() : std::vector<Token>()),
         std::back_inserter(report.drafting));
   }
   return report;
@@ -124,12 +128,12 @@ BenchReport bench_local(const BenchOptions& options, const DeviceContext& site,
 
 BenchReport run_bench(const BenchOptions& options) {
   check(options);
-  const std::optional<ModelConfig> shape = bare_shape(options);
+  const std::optional<DecoderSpec> shape = bare_shape(options);
   const bool drafts = !wants_ranks(options.engine.parallel) && !wants_random_drafter(options) &&
                       loads_drafter(options.engine);
   Sources sources(options.engine, {.drafter = drafts, .weights = !options.random_weights, .shape = shape});
   const DeviceContext site =
-      open_device(options.engine, [&] { return sources.config(); }, notifier_of(options.engine));
+      open_device(options.engine, [&] { return sources.spec(); }, notifier_of(options.engine));
   if (!site.ranks && !options.exchanges.empty())
     fail("--exchanges needs ranks; add --ep, and run it with mpirun");
   BenchReport report;

@@ -114,7 +114,7 @@ BenchVariant::Entry simulated_entry(const Model& model, const BenchOptions& opti
           [&, prompts](const Limits& own) {
             auto drafter = std::make_unique<ScriptedDrafter>(
                 model.backend(),
-                ScriptedDrafter::Options{own.max_batch, own.max_length, model.config().vocabulary,
+                ScriptedDrafter::Options{own.max_batch, own.max_length, model.info().vocabulary,
                                          options.simulated_acceptance.value_or(0)});
             for (std::size_t i = 0; i < prompts.size(); ++i)
               drafter->learn(prompts[i].job.tokens, prompts[i].job.sampling.seed, answers[i].tokens);

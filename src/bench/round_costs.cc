@@ -7,6 +7,7 @@
 #include "base/stopwatch.h"
 #include "bench/prompts.h"
 #include "draft/scripted_drafter.h"
+#include "layers/moe.h"
 #include "load/device_context.h"
 #include "load/sizing.h"
 #include "runtime/engine_core.h"
@@ -44,7 +45,7 @@ class Timings {
         sizes_(sizes),
         rounds_(static_cast<int>(sizes.size()) * (kWarmUpRounds + kTimedRounds)),
         limits_(limits_for(options)),
-        drafter_(model.backend(), {limits_.max_batch, limits_.max_length, model.config().vocabulary, 0}),
+        drafter_(model.backend(), {limits_.max_batch, limits_.max_length, model.info().vocabulary, 0}),
         core_(model, limits_, {}, &drafter_) {}
 
   void follow() { core_.follow(); }
@@ -87,12 +88,14 @@ class Timings {
 
  private:
   void note_touched(int index) {
-    const DeviceSpan<std::uint32_t> counter = core_.rounds().memory().activations.layers.experts.touched;
-    if (counter.size > 0) model_.backend().download(noted() + index, counter.data, sizeof(std::uint32_t));
+    if (model_.info().moe_layers == 0) return;
+    const DeviceSpan<std::uint32_t> counter =
+        model_.stack().moe_layers()[0]->touched(core_.rounds().memory().activations.workspace);
+    model_.backend().download(noted() + index, counter.data, sizeof(std::uint32_t));
   }
 
   double touched_since() {
-    if (model_.config().expert_parameters() == 0) return 0;
+    if (model_.info().expert_parameters == 0) return 0;
     note_touched(1);
     const std::unique_ptr<Fence> fence = model_.backend().make_fence();
     fence->record();
@@ -125,7 +128,7 @@ class Timings {
   }
 
   TokenizedRequest job_of(int length, int seed, int max_tokens) {
-    const int vocabulary = model_.config().vocabulary;
+    const int vocabulary = model_.info().vocabulary;
     params_.max_tokens = max_tokens;
     return make_tokenized_request(random_prompt(length, vocabulary, seed), params_, vocabulary,
                                   limits_.max_length);
@@ -142,40 +145,39 @@ class Timings {
   Memory noted_ = model_.backend().allocate_download_target(2 * sizeof(std::uint32_t));
 };
 
-double prefill_flops(const ModelConfig& config, double length) {
+double prefill_flops(const ModelInfo& model, double length) {
   double attention = 0;
-  for (const LayerConfig& layer : config.layers) {
-    if (layer.is_recurrent) continue;
-    const int width = config.latent ? config.latent->shape.rank + config.latent->shape.rotated / 2
-                                    : config.heads_of(layer).width;
+  for (const AttentionStats& layer : model.attention) {
+    const int width = layer.mla ? layer.mla->rank + layer.mla->rotated / 2 : layer.heads.width;
     const double beyond = layer.window > 0 ? std::max(length - layer.window, 0.0) : 0;
-    attention += (length * length - beyond * beyond) * config.heads.queries * width;
+    attention += (length * length - beyond * beyond) * layer.heads.queries * width;
   }
-  return 2 * (length * static_cast<double>(config.layer_parameters()) + attention +
-              static_cast<double>(config.head_parameters()));
+  return 2 * (length * static_cast<double>(model.active_parameters()) + attention +
+              static_cast<double>(model.head_parameters()));
 }
 
+// The weights and the KV that one round reads. `experts` counts those that it touches, in all layers.
 double bytes_read(const Model& model, int context, int batch, double experts) {
-  const ModelConfig& config = model.config();
-  const MlaShape latent = config.latent.value_or(LatentConfig{}).shape;
-  const int top = latent.index_top;
-  const double index = 2.0 * latent.index_width;
-  double kv = 2 * batch * config.state_bytes();  // which is also written
-  for (const LayerConfig& layer : config.layers) {
-    const int most = top > 0 ? top : layer.window > 0 ? layer.window : context;
-    kv += batch * ((config.cell_bytes(layer) - index) * std::min(most, context) +
-                   (context > top ? index * context : 0));
+  const ModelInfo& info = model.info();
+  double bytes =
+      static_cast<double>(model.step_bytes()) + 2 * batch * info.state_bytes;  // which is also written
+  for (const AttentionStats& layer : info.attention) {
+    const MlaShape mla = layer.mla.value_or(MlaShape{});
+    const double index = 2.0 * mla.index_width;
+    const int most = mla.index_top > 0 ? mla.index_top : layer.window > 0 ? layer.window : context;
+    bytes += batch * ((layer.token_bytes() - index) * std::min(most, context) +
+                      (context > mla.index_top ? index * context : 0));
   }
-  const auto layers = std::ranges::count(config.layers, true, &LayerConfig::has_experts);
-  const double more = layers > 0 ? experts / static_cast<double>(layers) - config.experts.routing.top_k : 0;
-  return static_cast<double>(model.step_bytes()) + more * static_cast<double>(model.expert_bytes()) + kv;
+  for (const Moe* moe : model.stack().moe_layers())
+    bytes += (experts / info.moe_layers - info.top_k) * static_cast<double>(moe->expert_bytes());
+  return bytes;
 }
 
 }  // namespace
 
 RoundCosts measure_round_costs(const Model& model, const BenchOptions& options) {
   const bool runs_ahead = model.backend().traits().runs_ahead();
-  const ModelConfig& config = model.config();
+  const ModelInfo& config = model.info();
   const int context = options.context.value_or(std::min(runs_ahead ? 1024 : 256, config.max_length));
   if (context > config.max_length)
     fail("--context is {}, but the model's context has {} tokens", context, config.max_length);

@@ -10,6 +10,7 @@
 #include "draft/block_model.h"
 #include "draft/eagle_model.h"
 #include "load/formats.h"
+#include "models/registry.h"
 
 namespace forerun {
 namespace {
@@ -52,24 +53,30 @@ constexpr std::array kShapes{
           R"({"moe_intermediate_size": 2048, "n_routed_experts": 8, "n_group": 1, "topk_group": 1})"},
 };
 
-// Published drafters have ordinary layers, whatever their target has.
-ModelConfig dense_shape(const ModelConfig& target) {
+// Published drafters have Llama's layers, whatever their target has.
+LlamaConfig dense_shape(const ModelInfo& target, int layers) {
   const int wide = ceil_div(target.hidden, 128);
-  const Heads heads = target.latent ? Heads{wide, std::gcd(wide, 8), 128} : target.heads;
-  return {.vocabulary = target.vocabulary,
-          .hidden = target.hidden,
-          .inner = target.inner,
-          .heads = {heads.queries, heads.kv, heads.width},
-          .layers = {{}},
-          .ropes = {plain_rope(target.ropes[0].base, heads.width)},
-          .max_length = target.max_length,
-          .norm_epsilon = target.norm_epsilon,
-          .head_norms = target.head_norms};
+  const bool has_gqa = !target.attention.empty() && !target.attention[0].mla;
+  const AttentionStats like =
+      has_gqa ? target.attention[0]
+              : AttentionStats{.heads = {wide, std::gcd(wide, 8), 128}, .rope_base = 10'000};
+  LlamaConfig shape{{.vocabulary = target.vocabulary,
+                     .hidden = target.hidden,
+                     .intermediate = target.intermediate,
+                     .num_layers = layers,
+                     .norm = {target.hidden, target.norm.epsilon}}};
+  for (int i = 0; i < layers; ++i) {
+    shape.add_layer({.hidden = target.hidden,
+                     .heads = {like.heads.queries, like.heads.kv, like.heads.width},
+                     .rope = plain_rope(like.rope_base, like.heads.width),
+                     .qk_norm = like.has_qk_norm ? std::optional(shape.norm) : std::nullopt});
+  }
+  return shape;
 }
 
 }  // namespace
 
-std::optional<ModelConfig> find_shape(std::string name) {
+std::optional<DecoderSpec> find_shape(std::string name) {
   name = in_lower_case(name);
   const auto* shape = std::ranges::find(kShapes, name, &Shape::name);
   if (shape == kShapes.end()) return std::nullopt;
@@ -84,16 +91,16 @@ std::optional<ModelConfig> find_shape(std::string name) {
               {"max_position_embeddings", shape->positions},
               {"tie_word_embeddings", shape->tied}};
   config.update(Json::parse(shape->more));
-  return read_model_config(config, name);
+  return read_decoder_spec(config, name);
 }
 
 std::unique_ptr<DraftModel> make_random_drafter(const EngineOptions& options, const Model& target,
                                                 Tensors& target_tensors) {
-  const auto layers = static_cast<int>(target.config().layers.size());
-  const Precision precision = drafter_precision(options, target.backend());
+  const int layers = target.info().num_layers;
+  const DraftOptions draft_options{drafter_precision(options, target.backend())};
   if (options.draft == "dspark") {
     constexpr int kLayers = 5;
-    BlockConfig block{.shape = dense_shape(target.config()),
+    BlockConfig block{.shape = dense_shape(target.info(), kLayers),
                       .causal = std::vector(kLayers, false),
                       .size = 7,
                       .shifted = true,
@@ -101,17 +108,16 @@ std::unique_ptr<DraftModel> make_random_drafter(const EngineOptions& options, co
                       .rank = 256,
                       .has_confidence = true,
                       .confidence_sees_markov = true};
-    block.shape.layers.resize(kLayers);
     for (int i = 0; i < kLayers; ++i) block.taps.push_back(layers * (2 * i + 1) / (2 * kLayers));
     return std::make_unique<BlockModel>(target, target_tensors, block, *make_random_tensors(1, false),
-                                        precision);
+                                        draft_options);
   }
-  EagleConfig config{.shape = dense_shape(target.config()),
+  EagleConfig config{.shape = dense_shape(target.info(), 1),
                      .first_layer = "layers.0.",
                      .taps = {std::min(2, layers), layers / 2, std::max(layers - 3, 0)}};
   config.shape.vocabulary = std::min(config.shape.vocabulary, 32'000);
   return std::make_unique<EagleModel>(target, target_tensors, config, *make_random_tensors(1, true),
-                                      precision);
+                                      draft_options);
 }
 
 std::string built_in_shapes() {

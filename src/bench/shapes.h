@@ -9,7 +9,7 @@
 namespace forerun {
 
 // The shape of a well-known model, by a name in any case such as "Qwen3-8B".
-std::optional<ModelConfig> find_shape(std::string name);
+std::optional<DecoderSpec> find_shape(std::string name);
 
 // With random weights in the published shapes, and layers like the target's. "eagle3" has one, and at most
 // 32,000 draft tokens. "dspark" has five, a block of 7, a Markov head of rank 256 and a confidence head.

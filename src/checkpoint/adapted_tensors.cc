@@ -74,44 +74,16 @@ class AdaptedTensors final : public TensorsView {
 
   bool has(const std::string& name) const override { return stored_.has(source_of(name)); }
 
-  RowReader matrix(const std::string& name, int rows, int cols) override {
-    RowReader base = stored_.matrix(source_of(name), rows, cols);
-    if (!is_replaced(name)) return base;
-    const StoredTensor& saved = *adapter_.changes.at(name).saved;
-    check(name, "copy", &saved, {rows, cols});
-    return in_bf16(float_rows(adapter_.file, saved, cols), cols);
-  }
-
-  std::optional<LoraTerm> lora(const std::string& name, int rows, int cols) override {
-    const Adapter::Change* change = take(name);
-    if (change == nullptr || change->a == nullptr) return std::nullopt;
-    const int rank = change->rank;
-    const bool is_transposed = change->is_transposed;
-    check_shapes(name, *change, {rows, cols});
-    const auto read = [&](const StoredTensor* factor, std::size_t size) {
-      return adapter_.file.floats(*factor, 0, size * rank);
-    };
-    LoraTerm term{.outputs = rows,
-                  .inputs = cols,
-                  .rank = rank,
-                  .a = as_factor(read(is_transposed ? change->b : change->a, cols), rank, is_transposed, 1),
-                  .b = as_factor(read(is_transposed ? change->a : change->b, rows), rows, is_transposed,
-                                 change->scale)};
-    if (change->magnitudes != nullptr)
-      term.gains = dora_gains(term, matrix(name, rows, cols),
-                              adapter_.file.floats(*change->magnitudes, 0, rows), threads_);
-    return term;
-  }
-
-  Precision format_of(const std::string& name, int cols) const override {
-    return is_replaced(name) ? Precision::kBf16 : stored_.format_of(source_of(name), cols);
-  }
-
-  ByteReader byte_rows(const std::string& name, int rows, int cols) override {
-    return stored_.byte_rows(source_of(name), rows, cols);
-  }
-  std::optional<CodedMatrix> coded_matrix(const std::string& name, int rows, int cols) override {
-    return is_replaced(name) ? std::nullopt : stored_.coded_matrix(source_of(name), rows, cols);
+  MatrixSource matrix(const std::string& name, MatrixShape shape) override {
+    MatrixSource source = stored_.matrix(source_of(name), shape);
+    const Adapter::Change* change = shape.stacked == 0 ? take(name) : nullptr;
+    if (change == nullptr) return source;
+    check_shapes(name, *change, {shape.rows, shape.cols});
+    if (change->saved != nullptr)
+      source = {shape.rows, shape.cols,
+                in_bf16(float_rows(adapter_.file, *change->saved, shape.cols), shape.cols)};
+    if (change->a != nullptr) source.lora.push_back(lora_of(*change, source));
+    return source;
   }
 
   std::vector<float> vector(const std::string& name, int size) override {
@@ -121,8 +93,8 @@ class AdaptedTensors final : public TensorsView {
     return or_saved(name, shape, stored_.array(name, shape));
   }
 
-  void set_aside(const std::string& prefix) override {
-    stored_.set_aside(prefix);
+  void ignore(const std::string& prefix) override {
+    stored_.ignore(prefix);
     for (const auto& [name, change] : adapter_.changes) {
       if (name.starts_with(prefix)) taken_.insert(name);
     }
@@ -131,8 +103,8 @@ class AdaptedTensors final : public TensorsView {
     for (const std::string& name : adapter_.file.names()) adapter_.file.check_still_there(name);
     stored_.replace(std::move(tensors));
   }
-  void account_for_the_rest() const override {
-    stored_.account_for_the_rest();
+  void check_unused() const override {
+    stored_.check_unused();
     for (const auto& [name, change] : adapter_.changes) {
       if (!taken_.contains(name)) refuse_as_placeless(name);
     }
@@ -155,8 +127,23 @@ class AdaptedTensors final : public TensorsView {
 
   std::string source_of(const std::string& name) const { return name == copy_.first ? copy_.second : name; }
   bool changes(const std::string& name) const { return adapter_.changes.contains(name); }
-  bool is_replaced(const std::string& name) const {
-    return changes(name) && adapter_.changes.at(name).saved != nullptr;
+
+  LoraTerm lora_of(const Adapter::Change& change, const MatrixSource& base) const {
+    const bool is_transposed = change.is_transposed;
+    const auto read = [&](const StoredTensor* factor, std::size_t size) {
+      return adapter_.file.floats(*factor, 0, size * change.rank);
+    };
+    LoraTerm term{
+        .outputs = base.rows,
+        .inputs = base.cols,
+        .rank = change.rank,
+        .a = as_factor(read(is_transposed ? change.b : change.a, base.cols), change.rank, is_transposed, 1),
+        .b = as_factor(read(is_transposed ? change.a : change.b, base.rows), base.rows, is_transposed,
+                       change.scale)};
+    if (change.magnitudes != nullptr)
+      term.gains =
+          dora_gains(term, base.values, adapter_.file.floats(*change.magnitudes, 0, base.rows), threads_);
+    return term;
   }
 
   const Adapter::Change* take(const std::string& name) {

@@ -107,7 +107,7 @@ class GgufTensors final : public Tensors {
     for (const BlockCoding& coding : block_codings()) supported.push_back(coding.type);
     for (const auto& [name, tensor] : file_.tensors()) {
       if (!architecture_.unread.empty() && name.starts_with(architecture_.unread)) {
-        aside_.push_back(name);
+        ignored_.push_back(name);
       } else if (std::ranges::count(supported, tensor.type.name) == 0) {
         fail("{}: {} is stored as {}, which is not supported; use a file with only these types: {}",
              file_.name(), name, tensor.type.name, fmt::join(supported, ", "));
@@ -128,17 +128,12 @@ class GgufTensors final : public Tensors {
     return Extent{tensor->shape[0], tensor->shape[1]};
   }
 
-  RowReader matrix(const std::string& name, int rows, int cols) override {
-    return values_of(take(name, {rows, cols}), cols, name);
-  }
-  RowReader stack(const std::string& name, int count, int rows, int cols) override {
-    return values_of(take(name, {count, rows, cols}), cols, name);
-  }
-  std::optional<CodedMatrix> coded_matrix(const std::string& name, int rows, int cols) override {
-    return codes_of(take(name, {rows, cols}), cols);
-  }
-  std::optional<CodedMatrix> coded_stack(const std::string& name, int count, int rows, int cols) override {
-    return codes_of(take(name, {count, rows, cols}), cols);
+  MatrixSource matrix(const std::string& name, MatrixShape shape) override {
+    const StoredRows map = take(name, shape.dims());
+    return {.rows = shape.all_rows(),
+            .cols = shape.cols,
+            .values = values_of(map, shape.cols, name),
+            .codes = codes_of(map, shape.cols)};
   }
 
   std::vector<float> vector(const std::string& name, int size) override { return array(name, {size}); }
@@ -165,21 +160,21 @@ class GgufTensors final : public Tensors {
   // Only drafters that are refused in GGUF have such tensors.
   std::vector<std::int64_t> integers(const std::string& name) override { lack(name); }
 
-  void set_aside(const std::string& prefix) override {
+  void ignore(const std::string& prefix) override {
     const auto [block, rest] = block_and_rest(prefix_ + prefix);
     if (block.empty()) return;
-    if (rest.empty()) return aside_.push_back(block);
+    if (rest.empty()) return ignored_.push_back(block);
     for (const auto& [module, stored] : modules_) {
-      if (module.starts_with(rest)) aside_.push_back(block + std::string(stored));
+      if (module.starts_with(rest)) ignored_.push_back(block + std::string(stored));
     }
   }
 
-  void account_for_the_rest() const override {
+  void check_unused() const override {
     for (const auto& entry : file_.tensors()) {
       const std::string& name = entry.first;
       const auto covers = [&](const std::string& prefix) { return name.starts_with(prefix); };
       if (!covers(block_and_rest(prefix_).first)) continue;
-      if (!taken_.contains(name) && name != gguf::kRopeDivisors && std::ranges::none_of(aside_, covers))
+      if (!taken_.contains(name) && name != gguf::kRopeDivisors && std::ranges::none_of(ignored_, covers))
         fail("{} has the tensor {}, for which its metadata has no place; use the model's safetensors",
              file_.name(), name);
     }
@@ -303,7 +298,7 @@ class GgufTensors final : public Tensors {
   Json config_;
   Notify notify_;
   std::set<std::string> taken_;
-  std::vector<std::string> aside_;
+  std::vector<std::string> ignored_;
 };
 
 }  // namespace

@@ -5,7 +5,6 @@
 
 #include "base/ascii.h"
 #include "base/fail.h"
-#include "models/config.h"
 
 namespace forerun {
 namespace {
@@ -132,6 +131,14 @@ Quantization quantization_in(const std::filesystem::path& folder) {
     if (is_present(own)) return QuantizationReader(Fields(read_json(own), own + ": "), own, method).read();
   }
   return {};
+}
+
+Json text_config_of(const Json& config) {
+  Json merged = config;
+  if (const auto nested = config.find("text_config"); nested != config.end() && nested->is_object())
+    merged.update(*nested);
+  if (config.value("tie_word_embeddings", Json()) == true) merged["tie_word_embeddings"] = true;
+  return merged;
 }
 
 }  // namespace forerun

@@ -23,4 +23,8 @@ bool read_quantization(const Fields& quantization, const std::string& source);
 // From config.json, or else from the quantiser's own file beside it.
 Quantization quantization_in(const std::filesystem::path& folder);
 
+// A multimodal model's config with the fields of its text_config laid over its own. Any other comes back as
+// it is.
+Json text_config_of(const Json& config);
+
 }  // namespace forerun

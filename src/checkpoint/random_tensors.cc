@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <mutex>
 #include <numeric>
 
 #include "base/fail.h"
@@ -38,42 +39,18 @@ class RandomTensors final : public Tensors {
            name == "model.embed_tokens.weight" || (with_head_ && name == "lm_head.weight");
   }
 
-  RowReader matrix(const std::string& name, int, int cols) override {
-    const std::uint64_t key = key_of(name);
-    std::vector<Bf16> pool(kPool + kPiece);
-    const float half_range = std::sqrt(3.0F / static_cast<float>(cols));
-    for (int i = 0; i < std::ssize(pool); ++i)
-      pool[i] = to_bf16((2 * random_fraction(~key, i) - 1) * half_range);
-    return [pool = std::move(pool), key, cols](int first, int count, Bf16* out) {
-      fill_from(pool, key, first, count, cols, out);
-    };
-  }
+  bool has_codes(const std::string& /*name*/) const override { return format_ == Precision::kCodes; }
 
-  Precision format_of(const std::string&, int) const override {
-    return keeps_bytes(format_) ? format_ : Precision::kBf16;
-  }
-
-  ByteReader byte_rows(const std::string& name, int, int cols) override {
-    const float spread = format_ == Precision::kFp8 ? 0.6F : 74;  // of the bytes' values
-    return [this, key = key_of(name), cols, spread](int first, int count, std::uint8_t* out, float* scales) {
-      fill_from(bytes_, key, first, count, cols, out);
-      std::fill_n(scales, count * scales_in_row(format_, cols),
-                  1 / (spread * std::sqrt(static_cast<float>(cols))));
-    };
-  }
-
-  std::optional<CodedMatrix> coded_stack(const std::string& name, int, int, int cols) override {
-    if (format_ != Precision::kCodes) return std::nullopt;
-    if (cols % kMxfp4.span != 0)
-      fail("MXFP4 takes multiples of 32 inputs, and {} has {}; use bf16", name, cols);
-    const float spread = 2.9F;  // of the codes' values
-    const auto exponent = static_cast<std::uint8_t>(127 - std::lround(std::log2(spread * std::sqrt(cols))));
-    const auto read = [this, key = key_of(name), cols, exponent](int first, int count, CodeRows out) {
-      std::vector<std::uint8_t> pairs(std::size_t{1} * count * cols / 2);
-      fill_from(bytes_, key, first, count, cols / 2, pairs.data());
-      decode_mxfp4(pairs.data(), std::vector(count * cols / kMxfp4.span, exponent).data(), count * cols, out);
-    };
-    return CodedMatrix{kMxfp4, read};
+  MatrixSource matrix(const std::string& name, MatrixShape shape) override {
+    MatrixSource source{shape.all_rows(), shape.cols, values_of(key_of(name), shape.cols)};
+    if (keeps_bytes(format_)) {
+      source.byte_format = format_;
+      source.bytes = bytes_of(key_of(name), shape.cols);
+    } else if (format_ == Precision::kCodes && shape.stacked > 0) {
+      source.codes = mxfp4_of(name, shape.cols);
+      source.values = widened(source.codes->read, shape.cols);
+    }
+    return source;
   }
 
   std::vector<float> vector(const std::string& name, int size) override {
@@ -94,6 +71,42 @@ class RandomTensors final : public Tensors {
   std::vector<std::int64_t> integers(const std::string&) override { return {}; }
 
  private:
+  // The pool is drawn at the first read, since a matrix that is kept in 8 bits never needs it.
+  static RowReader values_of(std::uint64_t key, int cols) {
+    const auto pool = std::make_shared<std::pair<std::once_flag, std::vector<Bf16>>>();
+    return [=](int first, int count, Bf16* out) {
+      std::call_once(pool->first, [&] {
+        const float half_range = std::sqrt(3.0F / static_cast<float>(cols));
+        pool->second.resize(kPool + kPiece);
+        for (int i = 0; i < kPool + kPiece; ++i)
+          pool->second[i] = to_bf16((2 * random_fraction(~key, i) - 1) * half_range);
+      });
+      fill_from(pool->second, key, first, count, cols, out);
+    };
+  }
+
+  ByteReader bytes_of(std::uint64_t key, int cols) const {
+    const float spread = format_ == Precision::kFp8 ? 0.6F : 74;  // the standard deviation of the bytes
+    return [=, this](int first, int count, std::uint8_t* out, float* scales) {
+      fill_from(bytes_, key, first, count, cols, out);
+      std::fill_n(scales, count * scales_in_row(format_, cols),
+                  1 / (spread * std::sqrt(static_cast<float>(cols))));
+    };
+  }
+
+  CodedMatrix mxfp4_of(const std::string& name, int cols) const {
+    if (cols % kMxfp4.span != 0)
+      fail("MXFP4 takes multiples of 32 inputs, and {} has {}; use bf16", name, cols);
+    const float spread = 2.9F;  // the standard deviation of the codes' values
+    const auto exponent = static_cast<std::uint8_t>(127 - std::lround(std::log2(spread * std::sqrt(cols))));
+    return {kMxfp4, [=, this, key = key_of(name)](int first, int count, CodeRows out) {
+              std::vector<std::uint8_t> pairs(std::size_t{1} * count * cols / 2);
+              fill_from(bytes_, key, first, count, cols / 2, pairs.data());
+              decode_mxfp4(pairs.data(), std::vector(count * cols / kMxfp4.span, exponent).data(),
+                           count * cols, out);
+            }};
+  }
+
   std::uint64_t key_of(const std::string& name) const {
     std::uint64_t key = seed_;
     for (const unsigned char letter : name) key = random_bits(key, letter);

@@ -4,13 +4,13 @@
 #include <span>
 
 #include "base/fail.h"
-#include "io/files.h"
-#include "io/gguf/file.h"
-#include "io/safetensors.h"
 #include "checkpoint/gguf_tensors.h"
 #include "checkpoint/packed_matrices.h"
 #include "checkpoint/replacement.h"
 #include "checkpoint/scaled_matrix.h"
+#include "io/files.h"
+#include "io/gguf/file.h"
+#include "io/safetensors.h"
 
 namespace forerun {
 namespace {
@@ -48,43 +48,32 @@ class StoredTensors final : public Tensors {
     return Extent{tensor->shape[0], tensor->shape[1]};
   }
 
-  RowReader matrix(const std::string& name, int rows, int cols) override {
-    if (is_packed(files_, name)) return in_bf16(packed_.open(files_, name, rows, cols).values(), cols);
-    if (is_scaled(files_, name))
-      return in_bf16(open_scaled_matrix(files_, name, rows, cols, notify_).values(), cols);
-    return rows_of(files_.take(name, {rows, cols}), cols);
+  bool has_codes(const std::string& name) const override { return is_packed(files_, name); }
+
+  MatrixSource matrix(const std::string& name, MatrixShape shape) override {
+    MatrixSource source{shape.all_rows(), shape.cols};
+    if (is_packed(files_, name)) {
+      const PackedMatrix packed = packed_.open(files_, name, source.rows, source.cols, shape.stacked);
+      source.values = in_bf16(packed.values(), source.cols);
+      source.codes = codes_of(packed);
+    } else if (shape.stacked == 0 && is_scaled(files_, name)) {
+      const ScaledMatrix scaled = open_scaled_matrix(files_, name, source.rows, source.cols, notify_);
+      source.values = in_bf16(scaled.values(), source.cols);
+      source.byte_format = scaled.is_fp8 ? Precision::kFp8 : Precision::kW8A8;
+      source.bytes = scaled.as_stored();
+    } else {
+      source.values = rows_of(files_.take(name, shape.dims()), source.cols);
+    }
+    return source;
   }
 
-  std::optional<CodedMatrix> coded_matrix(const std::string& name, int rows, int cols) override {
-    if (!is_packed(files_, name)) return std::nullopt;
-    return codes_of(packed_.open(files_, name, rows, cols));
-  }
-  std::optional<CodedMatrix> coded_stack(const std::string& name, int count, int rows, int cols) override {
-    if (!is_packed(files_, name)) return std::nullopt;
-    return codes_of(packed_.open(files_, name, count * rows, cols, count));
-  }
-
-  Precision format_of(const std::string& name, int) const override {
-    return !is_scaled(files_, name)           ? Precision::kBf16
-           : files_.find(name)->dtype == "I8" ? Precision::kW8A8
-                                              : Precision::kFp8;
-  }
-  ByteReader byte_rows(const std::string& name, int rows, int cols) override {
-    return open_scaled_matrix(files_, name, rows, cols, notify_).as_stored();
-  }
-
-  RowReader stack(const std::string& name, int count, int rows, int cols) override {
-    if (is_packed(files_, name))
-      return in_bf16(packed_.open(files_, name, count * rows, cols, count).values(), cols);
-    return rows_of(files_.take(name, {count, rows, cols}), cols);
-  }
   RawReader raw(const std::string& name, const std::vector<std::int64_t>& shape) override {
     return
         [this, &tensor = files_.take(name, shape, {"U8"})](std::size_t offset, std::span<std::uint8_t> out) {
           files_.checkpoint.read(tensor, offset, std::as_writable_bytes(out));
         };
   }
-  void set_aside(const std::string& prefix) override { aside_.push_back(files_.prefix + prefix); }
+  void ignore(const std::string& prefix) override { ignored_.push_back(files_.prefix + prefix); }
 
   std::vector<float> vector(const std::string& name, int size) override { return files_.vector(name, size); }
   std::vector<float> array(const std::string& name, const std::vector<std::int64_t>& shape) override {
@@ -99,14 +88,14 @@ class StoredTensors final : public Tensors {
     return values;
   }
 
-  void account_for_the_rest() const override {
+  void check_unused() const override {
     std::vector<std::string> unused;
     for (const std::string& name : files_.checkpoint.names()) {
       if (files_.taken.contains(name) || name.ends_with("rotary_emb.inv_freq") || name == "t2d") continue;
       if (name.ends_with(".k_scale") || name.ends_with(".v_scale")) continue;  // of an 8-bit KV cache
       if (is_idle_bias(name)) continue;
       const auto covers = [&](const std::string& prefix) { return name.starts_with(prefix); };
-      if (!covers(files_.prefix) || std::ranges::any_of(aside_, covers)) continue;
+      if (!covers(files_.prefix) || std::ranges::any_of(ignored_, covers)) continue;
       if (role_ == Role::kDrafter || name.starts_with("model.layers.")) {
         fail("{}: the weights have {}, for which config.json has no place; they belong to different models",
              files_.folder, name);
@@ -166,7 +155,7 @@ class StoredTensors final : public Tensors {
   StoredFiles files_;
   Role role_;
   Notify notify_;
-  std::vector<std::string> aside_;
+  std::vector<std::string> ignored_;
   PackedMatrices packed_;
 };
 

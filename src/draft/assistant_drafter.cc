@@ -8,7 +8,7 @@
 namespace forerun {
 namespace {
 
-// Scores the tokens of each row's likeliest clusters, as if those were experts.
+// Computes logits only for the tokens of each row's likeliest clusters, by routing rows as an MoE layer does.
 class ClusterHead {
  public:
   ClusterHead(const AssistantModel& model, Arena& arena, DType activations, int rows)
@@ -21,18 +21,18 @@ class ClusterHead {
         inputs_(arena.matrix(activations, group_.sources.size, model.head->inputs)),
         results_(arena.matrix(DType::kF32, group_.sources.size, model.head->cols)) {}
 
-  void run(Backend& ops, Matrix normed, DeviceSpan<Row> rows, Matrix logits) const {
-    if (!model_.centroids) return ops.enqueue(MatmulOp{normed, *model_.head, logits});
+  void run(Backend& backend, Matrix normed, DeviceSpan<Row> rows, Matrix logits) const {
+    if (!model_.centroids) return backend.enqueue(MatmulOp{normed, *model_.head, logits});
     const int places = rows.size * model_.clusters.top_k;
     SortByExpertOp group = group_;
     group.sources.size = places;
-    ops.enqueue(MatmulOp{normed, *model_.centroids, scores_.first(rows.size)});
-    ops.enqueue(MoeRouteOp{{model_.clusters, nullptr, rows, scores_, group.choices, standings_},
-                           group,
-                           {normed, group.sources, inputs_}});
-    ops.enqueue(MatmulOp{
+    backend.enqueue(MatmulOp{normed, model_.centroids->weight(), scores_.first(rows.size)});
+    backend.enqueue(MoeRouteOp{{model_.clusters, nullptr, rows, scores_, group.choices, standings_},
+                               group,
+                               {normed, group.sources, inputs_}});
+    backend.enqueue(MatmulOp{
         inputs_.first(places), *model_.head, results_.first(places), Write::kStore, {group.starts, true}});
-    ops.enqueue(ScatterClusterLogitsOp{group.choices, results_, logits});
+    backend.enqueue(ScatterClusterLogitsOp{group.choices, results_, logits});
   }
 
  private:
@@ -49,20 +49,20 @@ class AssistantDrafter final : public NeuralDrafter {
   AssistantDrafter(const AssistantModel& model, Arena arena, const RoundSizes& sizes, bool with_lookup)
       : NeuralDrafter(model.target.backend(), std::move(arena), sizes, with_lookup, 0),
         model_(model),
-        width_(model.target.config().hidden),
-        memory_(arena_, model.layers, level_rows_, sizes.max_length),
+        width_(model.target.info().hidden),
+        workspace_(arena_, model.stack, {model.shape.hidden, level_rows_, sizes.max_length}),
         committed_(arena_, sizes, width_),
-        head_(model, arena_, memory_.normed.type, level_rows_),
+        head_(model, arena_, backend_.traits().activations, level_rows_),
         seen_(make_batch(arena_, 0, level_rows_)),
         rotated_(arena_.span<Row>(level_rows_)),
         roots_(arena_.matrix(DType::kF32, sizes.slots, width_)),
         states_(arena_.matrix(DType::kF32, level_rows_, width_)),
         embedded_(arena_.matrix(DType::kF32, level_rows_, width_)),
-        joined_(arena_.matrix(memory_.normed.type, level_rows_, width_of_parts(2, width_))),
-        stream_(arena_.matrix(DType::kF32, level_rows_, model.layers.config.hidden)),
+        joined_(arena_.matrix(backend_.traits().activations, level_rows_, width_of_parts(2, width_))),
+        residual_(arena_.matrix(DType::kF32, level_rows_, model.shape.hidden)),
         logits_(arena_.matrix(DType::kF32, level_rows_, model.tokens.size)) {}
 
-  AuxHiddenStates taps() const override { return {{model_.target.layers().size()}, committed_.features}; }
+  AuxHiddenStates taps() const override { return {{model_.target.info().num_layers}, committed_.features}; }
 
   void observe(const Observation& observation) override {
     const int rows = committed_.lay_out(backend_, observation, false).rows.size;
@@ -76,46 +76,43 @@ class AssistantDrafter final : public NeuralDrafter {
   bool expansion_is_free() const override { return true; }
 
   int guess(const Proposal& proposal, const Level& level) override {
-    const Layers& layers = model_.layers;
     const int rows = level.batch.rows.size;
     const Matrix embedded = embedded_.first(rows);
     const Matrix joined = joined_.first(rows);
-    const Matrix stream = stream_.first(rows);
-    const Matrix normed = memory_.normed.first(rows);
-    const Caches caches = model_.borrow(proposal.caches);
+    const Matrix residual = residual_.first(rows);
     Batch seen = part_of(seen_, proposal.sequences, 0, rows);
     seen.runs = level.batch.runs;
     backend_.enqueue(BuildRootBatchOp{level.batch, seen, rotated_});
-    layers.fill_rotations({.rows = rotated_.first(rows)}, memory_);
-    layers.map_to_windows(seen, caches, memory_);
+    const Forward f{model_.stack, workspace_, proposal.caches, seen};
+    f.fill_rope_tables(rotated_.first(rows));
+    f.map_to_window_blocks();
 
     backend_.enqueue(EmbedOp{*model_.target.embedding(), seen.rows, embedded});
-    backend_.enqueue(ScaleAddOp{embedded, model_.target.config().gains.embedding, embedded, 0});
+    backend_.enqueue(ScaleAddOp{embedded, model_.target.info().embedding_scale, embedded, 0});
     backend_.enqueue(CopyRowsOp{embedded, joined.part(0, width_)});
     backend_.enqueue(
         CopyRowsOp{level.depth == 1 ? roots_ : states_, joined.part(1, width_), {.from = level.sources}});
-    backend_.enqueue(MatmulOp{joined, *model_.input, stream});
-    for (int i = 0; i < layers.size(); ++i) layers.run(i, stream, seen, caches, memory_);
-    backend_.enqueue(RmsNormOp{stream, model_.final_norm, normed});
-    if (level.depth < level.last_depth)
-      backend_.enqueue(MatmulOp{normed, *model_.output, states_.first(rows)});
+    (*model_.input)(f, joined, store_in(residual));
+    for (const auto& layer : model_.layers) layer->forward(f, residual);
+    const Matrix normed = model_.final_norm(f, residual);
+    if (level.depth < level.last_depth) model_.output(f, normed, states_);
     head_.run(backend_, normed, seen.rows, logits_.first(rows));
-    backend_.enqueue(guess_job(proposal.sequences, level.batch, logits_, model_.tokens));
+    backend_.enqueue(top_k_op(proposal.sequences, level.batch, logits_, model_.tokens));
     return 0;
   }
 
   const AssistantModel& model_;
   int width_;
-  LayerMemory memory_;
+  Workspace workspace_;
   CommittedRows committed_;
   ClusterHead head_;
   Batch seen_;
   DeviceSpan<Row> rotated_;
-  Matrix roots_;   // by slot: the target's normed state of its last cached token
-  Matrix states_;  // of the level before
+  Matrix roots_;   // for each slot, the target's normed hidden state of its last cached token
+  Matrix states_;  // the hidden states of the level before
   Matrix embedded_;
   Matrix joined_;
-  Matrix stream_;
+  Matrix residual_;
   Matrix logits_;
 };
 

@@ -5,18 +5,15 @@
 #include <numeric>
 
 #include "base/fail.h"
-#include "layers/weight_loader.h"
-#include "models/families.h"
 
 namespace forerun {
 namespace {
 
-// The target's last layer with KV that slides if `layer` does, or -1.
-int layer_read_by(const LayerConfig& layer, const ModelConfig& target) {
+// The target's last attention layer that has KV and is sliding or full as asked, or -1.
+int last_layer_with_kv(const ModelInfo& target, bool slides) {
   int last = -1;
-  for (int i = 0; i < std::ssize(target.layers); ++i) {
-    const LayerConfig& other = target.layers[i];
-    if (other.has_kv && !other.is_recurrent && (other.window > 0) == (layer.window > 0)) last = i;
+  for (int i = 0; i < std::ssize(target.attention); ++i) {
+    if (target.attention[i].owns_kv && (target.attention[i].window > 0) == slides) last = i;
   }
   return last;
 }
@@ -26,94 +23,80 @@ int layer_read_by(const LayerConfig& layer, const ModelConfig& target) {
 bool is_assistant(const Tensors& tensors) { return tensors.has("pre_projection.weight"); }
 
 AssistantConfig read_assistant_config(const Json& config, const std::string& source,
-                                      const ModelConfig& target) {
+                                      const ModelInfo& target) {
   const Fields top(config, source + ": ");
   if (top.count("backbone_hidden_size", 1536) != target.hidden)
     top.refuse("backbone_hidden_size",
                fmt::format("{}, the model's; use a drafter that was made for it", target.hidden));
   Json text = text_config_of(config);
-  text.erase("architectures");
-  text.update({{"model_type", "gemma4_text"},
-               {"num_kv_shared_layers", text["num_hidden_layers"]},
-               {"hidden_size_per_layer_input", 0}});
-  AssistantConfig own{read_model_config(text, source)};
-  own.shape.heads.is_int8 = target.heads.is_int8;
-  for (LayerConfig& layer : own.shape.layers) {
-    const int read = layer_read_by(layer, target);
-    const Heads heads = own.shape.heads_of(layer);
-    const Heads theirs = read < 0 || target.latent ? Heads{} : target.heads_of(target.layers[read]);
-    if (heads.kv != theirs.kv || heads.width != theirs.width)
+  text.update({{"num_kv_shared_layers", text["num_hidden_layers"]}, {"hidden_size_per_layer_input", 0}});
+  AssistantConfig own{read_gemma4_config({text, source})};
+  for (Gemma4LayerConfig& layer : own.shape.layers) {
+    GqaConfig& attention = layer.attention;
+    const int read = last_layer_with_kv(target, attention.window > 0);
+    const Heads theirs = read < 0 || target.attention[read].mla ? Heads{} : target.attention[read].heads;
+    if (attention.heads.kv != theirs.kv || attention.heads.width != theirs.width)
       fail(
           "{}: the drafter reads {} KV heads of width {} in a {} layer, which the model lacks; use a drafter "
           "that was made for it",
-          source, heads.kv, heads.width, layer.window > 0 ? "sliding" : "full");
-    layer.window = std::min(layer.window, target.layers[read].window);
-    layer.expires = target.layers[read].expires;
+          source, attention.heads.kv, attention.heads.width, attention.window > 0 ? "sliding" : "full");
+    attention.window = std::min(attention.window, target.attention[read].window);
     own.layers_read.push_back(read);
   }
   if (top.flag("use_ordered_embeddings").value_or(false)) {
-    own.clusters.experts = size_of(top, "num_centroids", kMaxExperts, 2048);
-    own.clusters.top_k = size_of(top, "centroid_intermediate_top_k", std::min(own.clusters.experts, 64), 32);
+    own.clusters.experts = read_size(top, "num_centroids", kMaxExperts, 2048);
+    own.clusters.top_k =
+        read_size(top, "centroid_intermediate_top_k", std::min(own.clusters.experts, 64), 32);
     if (target.vocabulary != own.shape.vocabulary || own.shape.vocabulary % own.clusters.experts != 0)
       top.refuse("num_centroids", "a divisor of vocab_size, which must be the model's");
   }
   return own;
 }
 
-AssistantModel::AssistantModel(const Model& model, const AssistantConfig& config, Tensors& tensors,
-                               Precision precision)
+AssistantModel::AssistantModel(const Model& model, AssistantConfig config, Tensors& tensors,
+                               const DraftOptions& options)
     : target(model),
+      shape(config.shape),
       clusters(config.clusters),
-      layers_read(config.layers_read),
-      vectors(model.backend()),
-      layers(model.backend(), config.shape, vectors) {
+      stack({.int8_kv = model.options().int8_kv, .max_window = options.max_window}),
+      input(make_fusion(Builder(stack), "pre_projection", shape.hidden, 2, target.info().hidden)),
+      final_norm(Builder(stack) / "model.norm", shape.norm),
+      output(Builder(stack), "post_projection", target.info().hidden, shape.hidden) {
   if (target.splits_head())
     fail("an assistant reads the model's whole KV, which --tp cuts; use --draft self or lookup");
-  const int width = target.config().hidden;
-  const int hidden = layers.config.hidden;
-  WeightLoader loader(layers, tensors, vectors, precision);
-  loader.defer(input, loader.fusion("pre_projection", hidden, 2, width));
-  layers.wiring = layers.config.wire(loader, layers, nullptr);
-  final_norm = loader.norm("model.norm", hidden);
-  loader.defer(output, loader.linear({{"post_projection", width}}, {hidden}));
-  load_head(loader, tensors);
-  bytes_ = loader.pack_all();
+  const Builder b(stack);
+  for (int i = 0; i < shape.num_layers; ++i)
+    config.shape.layers[i].attention.shared_kv = target.stack().stats().attention[config.layers_read[i]].kv;
+  layers = make_gemma4_layers(b, config.shape);
+  if (clusters.experts > 0)
+    centroids = std::make_unique<Linear>(b, "masked_embedding.centroids", clusters.experts, shape.hidden,
+                                         LinearOptions{.stays_bf16 = true});
+  b.on_load([this](WeightLoader& loader) { load_head(loader); });
+  stack.load(target.backend(), tensors, {options.precision, shape.widens_bytes});
 }
 
-void AssistantModel::load_head(WeightLoader& loader, Tensors& tensors) {
-  const int stored = layers.config.vocabulary;
-  const int hidden = layers.config.hidden;
-  std::vector<Token> order(std::min(stored, target.config().vocabulary));
+void AssistantModel::load_head(WeightLoader& loader) {
+  Tensors& tensors = loader.tensors();
+  const int stored = shape.vocabulary;
+  std::vector<Token> order(std::min(stored, target.info().vocabulary));
   std::iota(order.begin(), order.end(), 0);
   const char* module = tensors.has("lm_head.weight") ? "lm_head" : "model.embed_tokens";
-  loader.set_aside("model.embed_tokens.");
-  if (clusters.experts == 0) {
-    tokens = vectors.copy_of(order);
-    return loader.defer(head, loader.table(module, stored, tokens.size, hidden));
+  tensors.ignore("model.embed_tokens.");
+  if (!centroids) {
+    tokens = loader.upload(order);
+    return loader.pack_later(head, loader.as_table(loader.table(module, stored, tokens.size, shape.hidden)));
   }
   const std::vector<std::int64_t> listed = tensors.integers("masked_embedding.token_ordering");
   if (listed.size() != order.size() || std::ranges::min(listed) < 0 || std::ranges::max(listed) >= stored)
     fail("the drafter's masked_embedding.token_ordering is no list of its {} tokens; fetch it again", stored);
   order.assign(listed.begin(), listed.end());
-  tokens = vectors.copy_of(order);
-  loader.defer(centroids, loader.unrounded({{"masked_embedding.centroids", clusters.experts}}, hidden));
-  const auto token_of_row = [order](int row) { return order[row]; };
-  loader.defer(
-      head, in_groups(loader.linear({{module, stored, stored, token_of_row}}, {hidden}), clusters.experts));
-}
-
-Caches AssistantModel::borrow(const Caches& targets) const {
-  Caches own{.window_blocks = targets.window_blocks};
-  for (int i = 0; i < layers.size(); ++i) {
-    const auto [group, place] = target.layers().layout.places[layers_read[i]];
-    own.kv.push_back(
-        {targets.kv[group].layer(place).data, layers.layout.groups[i].heads, 1, targets.kv[group].blocks});
-  }
-  return own;
+  tokens = loader.upload(order);
+  const LinearPart by_cluster{module, stored, stored, [order](int row) { return order[row]; }};
+  loader.pack_later(head, read_linear(loader, "", {by_cluster}, shape.hidden, {.groups = clusters.experts}));
 }
 
 std::string AssistantModel::describe() const {
-  return fmt::format("  {}\n  on the model's KV; {}\n", forerun::describe(layers.config),
+  return fmt::format("  {}\n  on the model's KV; {}\n", ModelInfo{shape, stack.stats()}.describe(),
                      centroids
                          ? fmt::format("scores {} of {} clusters of tokens", clusters.top_k, clusters.experts)
                          : "scores all tokens");
@@ -121,8 +104,7 @@ std::string AssistantModel::describe() const {
 
 DraftProfile AssistantModel::profile() const {
   const std::size_t scored = centroids ? head->bytes / clusters.experts * clusters.top_k : head->bytes;
-  return stepwise_profile(target, layers.config,
-                          layers.pass_bytes() + bytes_of({&input, &output, &centroids}) + scored);
+  return stepwise_profile(target, stack.stats(), stack.active_bytes() + input->weight().bytes + scored);
 }
 
 }  // namespace forerun

@@ -1,53 +1,48 @@
 #pragma once
 
 #include <memory>
-#include <string>
+#include <vector>
 
 #include "draft/draft_model.h"
+#include "models/gemma4.h"
 
-// Gemma 4's assistants. They have no KV: their layers make only queries, and read the target's.
+// Gemma 4's assistants. They have no KV: their layers compute only queries, and attend to the target's cache.
 namespace forerun {
 
 struct AssistantConfig {
-  ModelConfig shape;
-  // If there are clusters of tokens, only those of the likeliest get logits.
-  Routing clusters;
-  std::vector<int> layers_read;  // the target's, by each of its own
+  Gemma4Config shape;
+  Routing clusters;              // if the tokens are clustered, only the likeliest clusters get logits
+  std::vector<int> layers_read;  // for each layer, the index of the one in the target's LayerStats::attention
 };
 
 bool is_assistant(const Tensors& tensors);
 
 // `source` names the config in errors.
-AssistantConfig read_assistant_config(const Json& config, const std::string& source,
-                                      const ModelConfig& target);
+AssistantConfig read_assistant_config(const Json& config, const std::string& source, const ModelInfo& target);
 
 struct AssistantModel final : DraftModel {
-  AssistantModel(const Model& model, const AssistantConfig& config, Tensors& tensors, Precision precision);
+  AssistantModel(const Model& model, AssistantConfig config, Tensors& tensors, const DraftOptions& options);
 
   std::string name() const override { return "assistant"; }
   std::string describe() const override;
-  std::size_t bytes() const override { return bytes_; }
+  std::size_t bytes() const override { return stack.bytes(); }
   DraftProfile profile() const override;
   std::unique_ptr<Drafter> start(Arena arena, const RoundSizes& sizes, bool with_lookup) const override;
 
-  Caches borrow(const Caches& targets) const;
-
   const Model& target;
+  DecoderConfig shape;
   Routing clusters;
-  std::vector<int> layers_read;
-  Arena vectors;
-  Layers layers;
-  std::unique_ptr<Weight> input;   // from a token's embedding beside a state
-  std::unique_ptr<Weight> output;  // to the next state
-  Norm final_norm;
-  std::unique_ptr<Weight> centroids;
-  std::unique_ptr<Weight> head;  // with a group for each cluster
-  DeviceSpan<Token> tokens;      // of its columns
+  LayerStack stack;
+  std::unique_ptr<Linear> input;  // from a token's embedding beside a hidden state
+  DecoderLayers layers;
+  RmsNorm final_norm;
+  Linear output;  // to the next hidden state
+  std::unique_ptr<Linear> centroids;
+  WeightPtr head;            // with a group for each cluster
+  DeviceSpan<Token> tokens;  // the target's id for each column of the logits
 
  private:
-  void load_head(WeightLoader& loader, Tensors& tensors);
-
-  std::size_t bytes_ = 0;
+  void load_head(WeightLoader& loader);
 };
 
 }  // namespace forerun

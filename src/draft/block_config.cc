@@ -15,7 +15,7 @@ namespace {
 
 constexpr int kMaxRank = 4096;
 
-// `speculators` saves the class names of other dialects too, so its own key comes first.
+// `speculators` saves the class names of other dialects too, so its own key takes precedence.
 std::string method_of(const Json& config) {
   const Fields top(config, "");
   const Json* named = top.find("speculators_model_type");
@@ -26,17 +26,18 @@ std::string method_of(const Json& config) {
 bool mentions(const std::string& text, const char* word) { return text.find(word) != std::string::npos; }
 
 // Some trainers copy partial_rotary_factor from the target, and rotate the whole head all the same.
-ModelConfig read_shape(const Json& config, const std::string& source, const Notify& notify) {
+LlamaConfig read_shape(const Json& config, const std::string& source, const Notify& notify) {
   Json layers = layer_config_of(config);
   layers.erase("partial_rotary_factor");
   if (const auto rope = layers.find("rope_parameters"); rope != layers.end() && rope->is_object())
     rope->erase("partial_rotary_factor");
-  ModelConfig shape = read_drafter_shape(layers, source, true, notify);
-  for (LayerConfig& layer : shape.layers) layer.window += layer.window > 0 ? 1 : 0;
+  LlamaConfig shape = read_drafter_shape(layers, source, true, notify);
+  for (LlamaLayerConfig& layer : shape.layers) layer.attention.window += layer.attention.window > 0 ? 1 : 0;
   return shape;
 }
 
-// `speculators` numbers the streams by the layers before them, and the others by the layer that wrote them.
+// `speculators` numbers the target's hidden states by the layers before them, and the others by the layer
+// that wrote them.
 std::vector<int> read_taps(const Fields& fields, bool speculators, int own_layers, int layers,
                            const Notify& notify) {
   if (fields.count("num_target_layers", layers) != layers)
@@ -62,45 +63,48 @@ std::vector<int> read_taps(const Fields& fields, bool speculators, int own_layer
   return taps;
 }
 
-int read_size(const Fields& fields, const char* key, int least, int most, std::optional<int> otherwise = {}) {
+int read_in_range(const Fields& fields, const char* key, int least, int most,
+                  std::optional<int> otherwise = {}) {
   const int value = fields.integer(key).value_or(otherwise.value_or(least - 1));
   if (value < least || value > most) fields.refuse(key, fmt::format("a number from {} to {}", least, most));
   return value;
 }
 
-void read_latent_layers(const Fields& fields, BlockConfig& block) {
-  ModelConfig& shape = block.shape;
-  const int width = shape.heads.width;
-  const int rotated = read_size(fields, "qk_rope_head_dim", 2, width);
+void read_mla_layers(const Fields& fields, BlockConfig& block) {
+  LlamaConfig& shape = block.shape;
+  const Heads heads = shape.layers[0].attention.heads;
+  const int width = heads.width;
+  const int rotated = read_in_range(fields, "qk_rope_head_dim", 2, width);
   const int groups = fields.count("o_groups");
   if (rotated % 2 != 0) fields.refuse("qk_rope_head_dim", "even");
-  if (shape.heads.queries % groups != 0) fields.refuse("o_groups", "a divisor of num_attention_heads");
-  shape.latent = {
-      .shape = {.heads = shape.heads.queries, .rank = width - rotated, .rotated = rotated, .value = width},
-      .query_rank = read_size(fields, "q_lora_rank", 1, kMaxRank),
-      .output_groups = groups,
-      .output_rank = read_size(fields, "o_lora_rank", 1, kMaxRank)};
-  shape.heads = {.queries = shape.heads.queries, .kv = 1, .width = rotated};
-  shape.ropes = {plain_rope(shape.ropes[0].base, rotated)};
-  for (LayerConfig& layer : shape.layers)
-    layer = {.window = read_size(fields, "sliding_window", 1, 1 << 16) + 1};
+  if (heads.queries % groups != 0) fields.refuse("o_groups", "a divisor of num_attention_heads");
+  block.mla = {.shape = {.heads = heads.queries, .rank = width - rotated, .rotated = rotated, .value = width},
+               .query_rank = read_in_range(fields, "q_lora_rank", 1, kMaxRank),
+               .output_groups = groups,
+               .output_rank = read_in_range(fields, "o_lora_rank", 1, kMaxRank)};
+  for (LlamaLayerConfig& layer : shape.layers) {
+    GqaConfig& attention = layer.attention;
+    attention.heads.width = rotated;
+    attention.rope = plain_rope(attention.rope.base, rotated);
+    attention.window = read_in_range(fields, "sliding_window", 1, 1 << 16) + 1;
+  }
   block.causal.assign(shape.layers.size(), false);
-  block.moving_edge = block.adjacent_pairs = false;  // its own steps pair neighbours
+  block.moving_edge = block.adjacent_pairs = false;  // MLA's own ops interleave RoPE
 }
 
 void read_dflash2(const Fields& fields, BlockConfig& block) {
   block.markov = Markov::kSelector;
-  block.rank = read_size(fields, "selector_rank", 1, kMaxRank, 256);
+  block.rank = read_in_range(fields, "selector_rank", 1, kMaxRank, 256);
   block.candidates = fields.count("selector_top_k", 16);
-  block.conv_taps = read_size(fields, "conv_kernel_size", 1, kMaxNodes, 2);
+  block.conv_taps = read_in_range(fields, "conv_kernel_size", 1, kMaxNodes, 2);
   block.conv_group = fields.count("conv_group_size", 16);
   if (block.shape.hidden % block.conv_group != 0)
     fields.refuse("conv_group_size", "a divisor of hidden_size");
 }
 
 void read_dspark(const Fields& fields, const Tensors& tensors, BlockConfig& block) {
-  block.rank = read_size(fields, "markov_rank", 0, kMaxRank,
-                         has_tensor(tensors, "markov_head.markov_w1.weight") ? 256 : 0);
+  block.rank = read_in_range(fields, "markov_rank", 0, kMaxRank,
+                             has_tensor(tensors, "markov_head.markov_w1.weight") ? 256 : 0);
   const std::string type = fields.text("markov_head_type").value_or("vanilla");
   if (type != "vanilla" && type != "gated" && type != "rnn")
     fields.refuse("markov_head_type", "vanilla, gated or rnn");
@@ -136,7 +140,7 @@ bool is_block_drafter(const Json& config, const Tensors& tensors) {
 }
 
 BlockConfig read_block_config(const Json& config, const std::string& source, const Tensors& tensors,
-                              const ModelConfig& target, const Notify& notify) {
+                              const DecoderConfig& target, const Notify& notify) {
   // The dialects put the same keys at different levels.
   Json merged = config;
   if (Fields(config, source + ": ").object("dflash_config")) merged.update(config["dflash_config"]);
@@ -156,19 +160,19 @@ BlockConfig read_block_config(const Json& config, const std::string& source, con
   };
   block.adjacent_pairs =
       !switches.flag(either("rope_is_neox_style", "is_neox_style"), "rope_is_neox_style", true);
-  block.taps = read_taps(fields, speculators, static_cast<int>(block.shape.layers.size()),
-                         static_cast<int>(target.layers.size()), notify);
-  block.mask_token = read_size(fields, "mask_token_id", 0, target.vocabulary - 1);
+  block.taps =
+      read_taps(fields, speculators, static_cast<int>(block.shape.layers.size()), target.num_layers, notify);
+  block.mask_token = read_in_range(fields, "mask_token_id", 0, target.vocabulary - 1);
   block.shifted = switches.flag(fields, "sample_from_anchor", mentions(method, "dspark"));
-  block.size = read_size(fields, "block_size", block.shifted ? 1 : 2, kMaxNodes);
+  block.size = read_in_range(fields, "block_size", block.shifted ? 1 : 2, kMaxNodes);
   const bool sliding_causal = !fields.flag("sliding_window_non_causal").value_or(speculators && dflash2);
   const std::optional<bool> causal = either("is_causal", "causal");
-  for (const LayerConfig& layer : block.shape.layers)
-    block.causal.push_back(causal.value_or(layer.window > 0 && sliding_causal));
+  for (const LlamaLayerConfig& layer : block.shape.layers)
+    block.causal.push_back(causal.value_or(layer.attention.window > 0 && sliding_causal));
   if (!causal)
     switches.took("is_causal", std::ranges::count(block.causal, true) > 0 ? "in sliding layers" : "false");
   if (has_tensor(tensors, "layers.0.self_attn.wkv.weight"))
-    read_latent_layers(Fields(layer_config_of(config), source + ": "), block);
+    read_mla_layers(Fields(layer_config_of(config), source + ": "), block);
   dflash2 ? read_dflash2(fields, block) : read_dspark(fields, tensors, block);
   if (block.markov == Markov::kVanilla && fields.find("markov_head_type") == nullptr)
     switches.took("markov_head_type", "vanilla");

@@ -11,19 +11,19 @@ class BlockHeads {
  public:
   BlockHeads(const BlockModel& model, Arena& arena, int max_rows);
 
-  // Gives `job` its biases and confidences. Its logit_rows say which of `outputs` each node takes, and
+  // Fills in the op's biases and confidences. Its logit_rows say which row of `outputs` each node takes, and
   // `parents` which row of the level before.
-  void run(Matrix outputs, int depth, DeviceSpan<int> parents, DraftTopKOp& job) const;
+  void run(Matrix outputs, int depth, DeviceSpan<int> parents, DraftTopKOp& op) const;
 
  private:
-  Matrix recur(Matrix outputs, int depth, DeviceSpan<int> parents, const DraftTopKOp& job) const;
+  Matrix recur(Matrix outputs, int depth, DeviceSpan<int> parents, const DraftTopKOp& op) const;
 
   const BlockModel& model_;
   Backend& backend_;
   Matrix embedded_;
   Matrix joined_;                 // the block's output beside the embedding
-  Matrix recurrent_;              // the state, the embedding and the output
-  std::array<Matrix, 3> states_;  // the levels take turns with two, and the third keeps its zeros
+  Matrix recurrent_;              // the RNN head's input: its state, the embedding and the block's output
+  std::array<Matrix, 3> states_;  // the levels alternate between two, and the third stays zero
   Matrix projected_;
   Matrix biases_;
   Matrix confidences_;

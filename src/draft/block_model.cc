@@ -3,125 +3,150 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <utility>
+#include <array>
+#include <numeric>
 
 namespace forerun {
 namespace {
 
-// A checkpoint as the loader expects it: without "model." before its names, with ".weight" after them, and
-// with RoPE pairing the halves of a head. Reordering the channels of queries and keys alike changes no score.
-class UniformTensors final : public Tensors {
+// Trainers differ in a "model." before the names, and in a ".weight" after a codebook's.
+class BlockTensors final : public TensorsView {
  public:
-  UniformTensors(Tensors& stored, const BlockConfig& config)
-      : stored_(stored), head_(config.adjacent_pairs ? config.shape.heads.width : 0) {}
+  using TensorsView::TensorsView;
 
   bool has(const std::string& name) const override { return stored_.has(stored_name(name)); }
-
-  RowReader matrix(const std::string& name, int rows, int cols) override {
-    RowReader read = stored_.matrix(stored_name(name), rows, cols);
-    if (!is_reordered(name)) return read;
-    return [read, cols, head = head_](int first, int count, Bf16* out) {
-      for (int i = 0; i < count; ++i) read(stored_channel(first + i, head), 1, out + std::int64_t{i} * cols);
-    };
+  MatrixSource matrix(const std::string& name, MatrixShape shape) override {
+    return widened(stored_.matrix(stored_name(name), shape));
   }
-
   std::vector<float> vector(const std::string& name, int size) override {
-    const std::vector<float> stored = stored_.vector(stored_name(name), size);
-    std::vector<float> values = stored;
-    for (int i = 0; i < size && is_reordered(name); ++i) values[i] = stored[stored_channel(i, head_)];
-    return values;
+    return stored_.vector(stored_name(name), size);
   }
-
   std::vector<float> array(const std::string& name, const std::vector<std::int64_t>& shape) override {
     return stored_.array(stored_name(name), shape);
   }
   std::vector<std::int64_t> integers(const std::string& name) override {
     return stored_.integers(stored_name(name));
   }
-  void account_for_the_rest() const override { stored_.account_for_the_rest(); }
 
  private:
-  static int stored_channel(int i, int head) {
-    return i / head * head + i % (head / 2) * 2 + i % head / (head / 2);
-  }
-
-  bool is_reordered(const std::string& name) const {
-    return head_ > 0 &&
-           (name.find("self_attn.q_") != std::string::npos || name.find("self_attn.k_") != std::string::npos);
-  }
-
   std::string stored_name(std::string name) const {
     if (name.ends_with("_codebook.weight")) name.erase(name.rfind('.'));
     return stored_.has("model." + name) ? "model." + name : name;
   }
-
-  Tensors& stored_;
-  int head_;  // 0 if nothing is reordered
 };
+
+std::unique_ptr<Attention> make_block_attention(const Builder& b, const BlockConfig& config, int index) {
+  const LlamaLayerConfig& layer = config.shape.layers[index];
+  GqaConfig gqa = layer.attention;
+  if (config.mla)
+    return std::make_unique<WindowMlaAttention>(b, *config.mla, layer.norm, gqa.rope, gqa.window);
+  gqa.interleaved_rope = config.adjacent_pairs;
+  return std::make_unique<GqaAttention>(b.with_store_kv(), gqa);
+}
 
 }  // namespace
 
+// Convolves a sublayer's input and its output over the earlier rows of the block. A kernel is a stored base
+// plus a projection of the row's own input.
+struct BlockLayer::Convolution {
+  const BlockConfig& config;
+  Linear projection;
+  const float* base = nullptr;  // [input or output][tap][channel]
+  Scratch<Matrix> kernels, unconvolved, convolved;
+
+  Convolution(const Builder& b, const BlockConfig& c)
+      : config(c),
+        projection(b.uncounted(), "kernel_projection", 2 * c.conv_taps * c.shape.hidden / c.conv_group,
+                   c.shape.hidden),
+        kernels(b.f32("kernels", 2 * c.conv_taps * c.shape.hidden / c.conv_group)),
+        unconvolved(b.f32("unconvolved", c.shape.hidden)),
+        convolved(b.f32("convolved", c.shape.hidden)) {
+    b.on_load([this, b](WeightLoader& loader) {
+      base =
+          loader.upload(loader.array(b.name("base_kernel"), {2, config.conv_taps, config.shape.hidden})).data;
+    });
+  }
+
+  void around(const Forward& f, const RmsNorm& norm, const Sublayer& sublayer, Matrix residual) const {
+    const Matrix values = f[unconvolved].first(residual.rows);
+    const auto convolve = [&](int side, Matrix out) {
+      const int first = side * config.conv_taps * residual.cols;
+      f.enqueue(BlockConvOp{values, base + first, f[kernels], first / config.conv_group, config.conv_taps,
+                            config.conv_group, config.size, out, side == 1});
+    };
+    const Matrix normed = norm(f, residual);
+    projection(f, normed, f[kernels]);
+    f.enqueue(RmsNormOp{residual, norm.weights(), values});
+    convolve(0, f[convolved]);
+    f.enqueue(CopyRowsOp{f[convolved], normed});
+    sublayer(f, normed, store_in(values));
+    convolve(1, residual);
+  }
+};
+
+BlockLayer::BlockLayer(const Builder& b, const BlockConfig& config, int index)
+    : attention_norm_(b / "input_layernorm", config.shape.norm),
+      attention_(make_block_attention(b / "self_attn", config, index)),
+      mlp_norm_(b / "post_attention_layernorm", config.shape.norm),
+      mlp_(b / "mlp", config.shape.layers[index].mlp) {
+  if (config.conv_taps == 0) return;
+  attention_convolution_ = std::make_unique<Convolution>(b / "attention_conv", config);
+  mlp_convolution_ = std::make_unique<Convolution>(b / "mlp_conv", config);
+}
+
+BlockLayer::~BlockLayer() = default;
+
+void BlockLayer::forward(const Forward& f, Matrix residual) const {
+  if (attention_convolution_) {
+    attention_convolution_->around(f, attention_norm_, *attention_, residual);
+    mlp_convolution_->around(f, mlp_norm_, mlp_, residual);
+  } else {
+    (*attention_)(f, attention_norm_(f, residual), add_to(residual));
+    mlp_(f, mlp_norm_(f, residual), add_to(residual));
+  }
+}
+
 BlockModel::BlockModel(const Model& model, Tensors& target_tensors, BlockConfig wiring, Tensors& stored,
-                       Precision precision)
+                       const DraftOptions& options)
     : target(model),
       config(std::move(wiring)),
-      vectors(model.backend()),
-      layers(model.backend(), config.shape, vectors) {
-  UniformTensors tensors(stored, config);
-  WeightLoader loader(layers, tensors, vectors, precision);
-  const int hidden = config.shape.hidden;
-  loader.defer(fusion,
-               loader.fusion("fc", hidden, static_cast<int>(config.taps.size()), target.config().hidden));
-  context_norm = loader.norm("hidden_norm", hidden);
-  for (int i = 0; i < layers.size(); ++i) {
-    const std::string prefix = fmt::format("layers.{}.", i);
-    layers.weights[i].attention_norm = loader.norm(prefix + "input_layernorm", hidden);
-    loader.layer(i, prefix, {hidden});
-    loader.keys_and_values(i, prefix, {hidden});
-  }
-  if (config.conv_taps > 0) load_convolutions(loader, tensors);
-  final_norm = loader.norm("norm", hidden);
-  vocabulary.load(loader, tensors, config.shape, target, target_tensors, vectors);
-  load_heads(loader);
-  bytes_ = loader.pack_all();
+      stack({.max_window = options.max_window}),
+      fusion(make_fusion(Builder(stack), "fc", config.shape.hidden, static_cast<int>(config.taps.size()),
+                         target.info().hidden)),
+      context_norm(Builder(stack) / "hidden_norm", config.shape.norm),
+      final_norm(Builder(stack) / "norm", config.shape.norm) {
+  const Builder b(stack);
+  for (int i = 0; i < std::ssize(config.shape.layers); ++i)
+    layers.push_back(std::make_unique<BlockLayer>(b / "layers" / i, config, i));
+  b.on_load([&](WeightLoader& loader) { vocabulary.load(loader, config.shape, target, target_tensors); });
+  declare_heads(b.uncounted());
+  BlockTensors tensors(stored);
+  stack.load(target.backend(), tensors, {options.precision});
 }
 
-void BlockModel::load_convolutions(WeightLoader& loader, Tensors& tensors) {
-  const int hidden = config.shape.hidden;
-  convolutions.resize(layers.weights.size());
-  for (std::size_t i = 0; i < 2 * convolutions.size(); ++i) {
-    const std::string name = fmt::format("layers.{}.{}_conv.", i / 2, i % 2 == 0 ? "attention" : "mlp");
-    Convolution& convolution = convolutions[i / 2][i % 2];
-    convolution.base =
-        vectors.copy_of(tensors.array(name + "base_kernel", {2, config.conv_taps, hidden})).data;
-    loader.defer(
-        convolution.projection,
-        loader.linear({{name + "kernel_projection", 2 * config.conv_taps * hidden / config.conv_group}},
-                      {hidden}));
-  }
-}
-
-void BlockModel::load_heads(WeightLoader& loader) {
+void BlockModel::declare_heads(const Builder& b) {
   const int hidden = config.shape.hidden;
   const int rank = config.rank;
+  const auto biased = [&](const char* module, int outputs, const std::vector<int>& inputs) {
+    return std::make_unique<Linear>(b, module, outputs, std::reduce(inputs.begin(), inputs.end()),
+                                    LinearOptions{.bias = true, .input_parts = inputs});
+  };
   if (config.has_confidence)
-    loader.defer(
-        confidence,
-        loader.linear({{"confidence_head.proj", 1}},
-                      config.confidence_sees_markov ? std::vector{hidden, rank} : std::vector{hidden}, true));
+    confidence = biased("confidence_head.proj", 1,
+                        config.confidence_sees_markov ? std::vector{hidden, rank} : std::vector{hidden});
   if (config.markov == Markov::kNone) return;
   const bool selects = config.markov == Markov::kSelector;
-  loader.defer(predecessors,
-               loader.table(selects ? "candidate_selector.predecessor_codebook" : "markov_head.markov_w1",
-                            config.shape.vocabulary, target.config().vocabulary, rank));
-  loader.defer(successors,
-               loader.table(selects ? "candidate_selector.successor_codebook" : "markov_head.markov_w2",
-                            vocabulary.stored_columns, vocabulary.tokens.size, rank));
-  if (selects) loader.defer(mixer, loader.linear({{"candidate_selector.hidden_projection", rank}}, {hidden}));
-  if (config.markov == Markov::kGated)
-    loader.defer(mixer, loader.linear({{"markov_head.gate_proj", rank}}, {hidden, rank}, true));
-  if (config.markov == Markov::kRnn)
-    loader.defer(mixer, loader.linear({{"markov_head.joint_proj", 3 * rank}}, {rank, rank, hidden}, true));
+  b.on_load([this, selects, rank](WeightLoader& loader) {
+    const char* before = selects ? "candidate_selector.predecessor_codebook" : "markov_head.markov_w1";
+    const char* after = selects ? "candidate_selector.successor_codebook" : "markov_head.markov_w2";
+    loader.pack_later(predecessors, loader.as_table(loader.table(before, config.shape.vocabulary,
+                                                                 target.info().vocabulary, rank)));
+    loader.pack_later(successors, loader.as_table(loader.table(after, vocabulary.stored_columns,
+                                                               vocabulary.tokens.size, rank)));
+  });
+  if (selects) mixer = std::make_unique<Linear>(b, "candidate_selector.hidden_projection", rank, hidden);
+  if (config.markov == Markov::kGated) mixer = biased("markov_head.gate_proj", rank, {hidden, rank});
+  if (config.markov == Markov::kRnn) mixer = biased("markov_head.joint_proj", 3 * rank, {rank, rank, hidden});
 }
 
 std::string BlockModel::name() const {
@@ -135,8 +160,8 @@ std::string BlockModel::describe() const {
   return fmt::format(
       "  {}; {} draft tokens\n  reads the model's streams after {} layers\n  block of {}, {}, with mask "
       "token {}; {} causal layers\n  {}{}, {} confidence head\n",
-      forerun::describe(config.shape), vocabulary.tokens.size, fmt::join(config.taps, ", "), config.size,
-      config.shifted ? "shifted" : "in place", config.mask_token,
+      ModelInfo{config.shape, stack.stats()}.describe(), vocabulary.tokens.size, fmt::join(config.taps, ", "),
+      config.size, config.shifted ? "shifted" : "in place", config.mask_token,
       std::count(config.causal.begin(), config.causal.end(), true), kHeads[static_cast<int>(config.markov)],
       successors ? fmt::format(" of rank {}", config.rank) : "", confidence ? "a" : "no");
 }
@@ -148,12 +173,12 @@ DraftProfile BlockModel::profile() const {
       sizeof(float) * kNearKeys * vocabulary.tokens.size;  // several passes over a row of logits
   return {.max_depth = depth,
           .scratch_cells = config.size,
-          .recomputes = config.ring_window(),
+          .recomputes = ring_window(),
           .usual_depth = depth,
-          .pass = static_cast<double>(layers.pass_bytes() + vocabulary.head->bytes) / step,
+          .pass = static_cast<double>(stack.active_bytes() + vocabulary.head->bytes) / step,
           .pass_rows = config.size,
           .level = static_cast<double>(scan + (successors ? successors->bytes : 0)) / step,
-          .keys = config.shape.latent ? 0 : config.shape.token_bytes() / step};
+          .keys = config.mla ? 0 : stack.stats().token_bytes() / step};
 }
 
 }  // namespace forerun

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <memory>
 #include <vector>
 
@@ -10,47 +9,61 @@
 
 namespace forerun {
 
-// A block drafter's weights. The target's streams become keys and values of every layer, and one pass over a
-// block of the root and masks gives logits for every depth. Small heads then correct them for the token
-// before.
+// A block drafter's layer: Llama's, with DFlash 2's convolutions around both sublayers if it has such.
+class BlockLayer {
+ public:
+  BlockLayer(const Builder& b, const BlockConfig& config, int index);
+  ~BlockLayer();
+
+  void forward(const Forward& f, Matrix residual) const;
+  // Writes the KV of committed tokens, from the target's fused hidden states.
+  void inject(const Forward& f, Matrix context) const { attention_->store_kv(f, context); }
+
+ private:
+  struct Convolution;
+
+  RmsNorm attention_norm_;
+  std::unique_ptr<Attention> attention_;
+  RmsNorm mlp_norm_;
+  Mlp mlp_;
+  std::unique_ptr<Convolution> attention_convolution_;
+  std::unique_ptr<Convolution> mlp_convolution_;
+};
+
+// A block drafter's weights. The target's hidden states become the keys and values of every layer, and one
+// pass over a block of the root and mask tokens gives logits for every depth. Small heads then correct each
+// depth's logits for the token before.
 class BlockModel final : public DraftModel {
  public:
-  struct Convolution {
-    const float* base = nullptr;  // [side][tap][channel]
-    std::unique_ptr<Weight> projection;
-  };
-
   BlockModel(const Model& model, Tensors& target_tensors, BlockConfig wiring, Tensors& stored,
-             Precision precision);
+             const DraftOptions& options);
 
   std::string name() const override;
   std::string describe() const override;
-  std::size_t bytes() const override { return bytes_; }
+  std::size_t bytes() const override { return stack.bytes(); }
   DraftProfile profile() const override;
   int deepest() const override { return lesser(config.drafts(), kNearKeys); }
   std::unique_ptr<Drafter> start(Arena arena, const RoundSizes& sizes, bool with_lookup) const override;
 
+  // With MLA layers, each request's KV is a ring of so many tokens and a block. Otherwise it is 0.
+  int ring_window() const { return config.mla ? stack.stats().attention[0].window - 1 : 0; }
+
   const Model& target;
   const BlockConfig config;
-  Arena vectors;
-  Layers layers;
-  std::unique_ptr<Weight> fusion;
-  Norm context_norm;
-  std::vector<std::array<Convolution, 2>> convolutions;  // by layer: around attention, and around the MLP
-  Norm final_norm;
+  LayerStack stack;
+  std::unique_ptr<Linear> fusion;
+  RmsNorm context_norm;
+  std::vector<std::unique_ptr<BlockLayer>> layers;
+  RmsNorm final_norm;
   DraftVocabulary vocabulary;
-
-  // Each is null if the config has no use for it.
-  std::unique_ptr<Weight> predecessors;  // a table
-  std::unique_ptr<Weight> mixer;         // see MarkovMixOp
-  std::unique_ptr<Weight> successors;
-  std::unique_ptr<Weight> confidence;
+  // The Markov head's three parts and the confidence head. Each is null if the config has no use for it.
+  WeightPtr predecessors;         // an embedding of the token before
+  std::unique_ptr<Linear> mixer;  // see MarkovMixOp
+  WeightPtr successors;           // from that to a bias on the logits
+  std::unique_ptr<Linear> confidence;
 
  private:
-  void load_convolutions(WeightLoader& loader, Tensors& tensors);
-  void load_heads(WeightLoader& loader);
-
-  std::size_t bytes_ = 0;
+  void declare_heads(const Builder& b);
 };
 
 }  // namespace forerun

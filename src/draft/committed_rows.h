@@ -5,19 +5,20 @@
 
 namespace forerun {
 
-// For a drafter that reads the target's streams: the rows of a round that were committed, a prompt chunk or
-// an accepted path, as a chunk. Rejected rows are not among them.
+// For a drafter that reads the target's hidden states: a round's committed rows, laid out as a prefill batch.
+// Those are prompt chunks and accepted paths, without the rejected drafts.
 class CommittedRows {
  public:
   CommittedRows(Arena& arena, const RoundSizes& sizes, int feature_width);
 
-  // With `shifted`, a row carries the token after its own. The first `kept` rows of earlier calls stay.
+  // With `shifted`, a row carries the token after its own, as EAGLE needs. The first `kept` rows, from
+  // earlier calls, stay.
   Batch lay_out(Backend& backend, const Observation& observation, bool shifted, int kept = 0) const;
-  Batch first(int rows) const { return {.rows = batch_.rows.first(rows)}; }  // enough to store them
+  Batch first(int rows) const { return {.rows = batch_.rows.first(rows)}; }  // enough to store their KV
 
-  Matrix features;             // the target's taps
-  DeviceSpan<int> sources;     // each row's among them
-  DeviceSpan<int> last_slots;  // the slot at a run's last row, else -1
+  Matrix features;             // the target's hidden states, which its forward pass writes
+  DeviceSpan<int> sources;     // for each row, its row in `features`
+  DeviceSpan<int> last_slots;  // for each row, its slot if it is its sequence's last, else -1
 
  private:
   Batch batch_;

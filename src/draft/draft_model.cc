@@ -2,9 +2,9 @@
 
 namespace forerun {
 
-// A queued back end runs every level whatever it holds. The others stop when no node is likely enough to pay
-// for another pass over the drafter's weights, and so may go deeper.
-DraftProfile stepwise_profile(const Model& target, const ModelConfig& layers, std::size_t bytes) {
+// A back end that runs ahead runs every level, whatever it holds. The others stop when no node is likely
+// enough to pay for another pass over the drafter's weights, and so may go deeper.
+DraftProfile stepwise_profile(const Model& target, const LayerStats& layers, std::size_t bytes) {
   constexpr int kMaxDepth = 8;
   const bool runs_ahead = target.backend().traits().runs_ahead();
   const auto step = static_cast<double>(target.step_bytes());
@@ -13,6 +13,13 @@ DraftProfile stepwise_profile(const Model& target, const ModelConfig& layers, st
           .usual_expand_chance = runs_ahead ? 0 : 0.25F,
           .level = static_cast<double>(bytes) / step,
           .keys = layers.token_bytes() / step};
+}
+
+std::unique_ptr<Linear> make_fusion(const Builder& b, const std::string& module, int outputs, int states,
+                                    int width) {
+  return std::make_unique<Linear>(
+      b.uncounted(), module, outputs, states * width,
+      LinearOptions{.stays_bf16 = true, .input_parts = std::vector(states, width)});
 }
 
 }  // namespace forerun

@@ -1,28 +1,42 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "draft/drafter.h"
+#include "layers/linear.h"
 
 namespace forerun {
 
-// A neural drafter's weights. The target must outlive them, and they the drafters that they start.
+// How a neural drafter is loaded.
+struct DraftOptions {
+  Precision precision = Precision::kBf16;
+  std::optional<int> max_window;  // for --draft-window
+};
+
+// A neural drafter's weights. The target must outlive them, and they must outlive the drafters that they
+// start.
 class DraftModel {
  public:
   virtual ~DraftModel() = default;
 
   virtual std::string name() const = 0;
-  virtual std::string describe() const = 0;  // whole lines, indented
+  virtual std::string describe() const = 0;  // for `forerun inspect`: whole lines, indented
   virtual std::size_t bytes() const = 0;
   virtual DraftProfile profile() const = 0;
-  virtual int deepest() const { return kNearKeys; }  // of any tree
-
-  // Its memory comes from `arena`. With `with_lookup`, that drafter's branches compete for the same nodes.
+  virtual int deepest() const { return kNearKeys; }  // the depth of its deepest possible tree
+  // The drafter's memory comes from `arena`. With `with_lookup`, lookup's branches compete for the same
+  // nodes.
   virtual std::unique_ptr<Drafter> start(Arena arena, const RoundSizes& sizes, bool with_lookup) const = 0;
 };
 
-// For a drafter that runs `layers`, and so many bytes of weights, at each level.
-DraftProfile stepwise_profile(const Model& target, const ModelConfig& layers, std::size_t bytes);
+// The profile of an autoregressive drafter, which runs `layers` and reads `bytes` of weights at each level.
+DraftProfile stepwise_profile(const Model& target, const LayerStats& layers, std::size_t bytes);
+
+// Declares the projection of several of the target's hidden states. It is never quantised: their outliers
+// would drown their neighbours.
+std::unique_ptr<Linear> make_fusion(const Builder& b, const std::string& module, int outputs, int states,
+                                    int width);
 
 }  // namespace forerun

@@ -8,7 +8,7 @@
 namespace forerun {
 namespace {
 
-// Empty without a reduced vocabulary.
+// The target's id for each token of a reduced draft vocabulary. Empty if the drafter has none.
 std::vector<Token> read_reduced(Tensors& tensors, int vocabulary) {
   std::vector<Token> tokens;
   if (!tensors.has("d2t")) return tokens;
@@ -24,58 +24,57 @@ std::vector<Token> read_reduced(Tensors& tensors, int vocabulary) {
   return tokens;
 }
 
-WeightSource rows_of_head(const ModelConfig& target, Tensors& tensors, const std::vector<Token>& tokens) {
-  const int width = target.hidden;
+// The target's head, reduced to the rows of `tokens`.
+WeightSource rows_of_head(const DecoderConfig& target, Tensors& tensors, const std::vector<Token>& tokens) {
   const char* name = tensors.has("lm_head.weight") ? "lm_head.weight" : "model.embed_tokens.weight";
-  const auto read_chosen = [tokens, width, read = tensors.matrix(name, target.vocabulary, width)](
-                               int first, int count, Bf16* rows) {
-    for (int i = 0; i < count; ++i) read(tokens[first + i], 1, rows + std::int64_t{i} * width);
-  };
-  WeightSource source{.outputs = static_cast<int>(tokens.size()), .inputs = width, .read = read_chosen};
-  if (const std::optional<LoraTerm> term = tensors.lora(name, target.vocabulary, width))
-    source.lora.push_back(term->with_outputs(source.outputs, [&](int row) { return tokens[row]; }));
-  return source;
+  return WeightLoader::as_bf16(select_rows(widened(tensors.matrix(name, {target.vocabulary, target.hidden})),
+                                           static_cast<int>(tokens.size()),
+                                           [tokens](int row) { return tokens[row]; }));
 }
 
 }  // namespace
 
-void require_targets_width(const ModelConfig& shape, const Model& target, const char* borrowed) {
-  if (shape.hidden == target.config().hidden) return;
+void require_targets_width(const DecoderConfig& config, const Model& target, const char* borrowed) {
+  if (config.hidden == target.info().hidden) return;
   fail(
       "the drafter takes the model's {}, but is {} wide and the model {}; use a drafter that was made for it",
-      borrowed, shape.hidden, target.config().hidden);
+      borrowed, config.hidden, target.info().hidden);
 }
 
-void DraftVocabulary::load(WeightLoader& loader, Tensors& tensors, const ModelConfig& shape,
-                           const Model& target, Tensors& target_tensors, Arena& vectors,
-                           const std::string& head_module) {
-  const int vocabulary = target.config().vocabulary;
+void DraftVocabulary::load(WeightLoader& loader, const DecoderConfig& config, const Model& target,
+                           Tensors& target_tensors, const std::string& head_module) {
+  Tensors& tensors = loader.tensors();
+  const int vocabulary = target.info().vocabulary;
   if (tensors.has("embed_tokens.weight")) {
-    loader.defer(embedding, loader.table("embed_tokens", shape.vocabulary, vocabulary, shape.hidden));
+    loader.pack_later(embedding, loader.as_table(loader.table("embed_tokens", config.vocabulary, vocabulary,
+                                                              config.hidden)));
   } else {
-    require_targets_width(shape, target, "embedding");
+    require_targets_width(config, target, "embedding");
     embedding = target.embedding();
   }
 
-  const bool own_head = tensors.has(head_module + ".weight");
+  const bool has_head = tensors.has(head_module + ".weight");
   std::vector<Token> ids = read_reduced(tensors, vocabulary);
-  const bool reduced = !ids.empty();
-  if (!reduced) {
-    ids.resize(own_head ? std::min(shape.vocabulary, vocabulary) : vocabulary);
+  const bool is_reduced = !ids.empty();
+  if (!is_reduced) {
+    ids.resize(has_head ? std::min(config.vocabulary, vocabulary) : vocabulary);
     std::iota(ids.begin(), ids.end(), 0);
   }
-  tokens = vectors.copy_of(ids);
-  stored_columns = reduced ? tokens.size : shape.vocabulary;
-  if (!own_head) require_targets_width(shape, target, "head");
-  WeightSource source =
-      own_head ? loader.table(head_module, stored_columns, tokens.size, shape.hidden, loader.precision())
-               : rows_of_head(target.config(), target_tensors, ids);
-  if (!own_head) source.precision = loader.precision();
-  if (own_head || reduced || target.splits_head() || source.bits() < target.head()->bits) {
-    loader.defer(head, source);
-  } else {
-    head = target.head();
+  tokens = loader.upload(ids);
+  stored_columns = is_reduced ? tokens.size : config.vocabulary;
+  if (has_head) {
+    return loader.pack_later(
+        head, loader.as_table(loader.table(head_module, stored_columns, tokens.size, config.hidden),
+                              loader.precision()));
   }
+  require_targets_width(config, target, "head");
+  if (!is_reduced && !target.splits_head() && bits_in(loader.precision()) >= target.head()->bits) {
+    head = target.head();
+    return;
+  }
+  WeightSource source = rows_of_head(target.info(), target_tensors, ids);
+  source.precision = loader.precision();
+  loader.pack_later(head, std::move(source));
 }
 
 }  // namespace forerun

@@ -18,7 +18,7 @@ struct RoundSizes {
   int blocks;
 };
 
-// The trees of one round, planted.
+// What a drafter gets: one round's trees, each with only its root.
 struct Proposal {
   Sequences sequences;
   DeviceSpan<SequencePlan> seqs;
@@ -28,7 +28,7 @@ struct Proposal {
   const Caches& caches;  // the target's
 };
 
-// One round, committed.
+// One round after verification.
 struct Observation {
   Sequences sequences;
   Batch batch;
@@ -36,7 +36,7 @@ struct Observation {
   DeviceSpan<Outcome> outcomes;
 };
 
-// A batch for a drafter's own passes, and the part that one pass uses.
+// make_batch() allocates a batch for a drafter's own passes, and part_of() is the part that one pass uses.
 inline Batch make_batch(Arena& arena, int seqs, int rows) {
   return {.runs = arena.span<SequenceRows>(seqs),
           .rows = arena.span<Row>(rows),
@@ -49,36 +49,38 @@ inline Batch part_of(const Batch& batch, const Sequences& sequences, int seqs, i
           .blocks = sequences.blocks};
 }
 
-// Guesses tokens. Nothing that it does can change a request's output, only the time that it takes. What it
-// enqueues may be captured in a graph, and so may depend only on the sizes that it is given.
+// Proposes draft tokens. Nothing that a drafter does can change a request's output, only its speed. The ops
+// that it enqueues may be captured in a graph, and so may depend only on the sizes that it is given.
 class Drafter {
  public:
   virtual ~Drafter() = default;
 
-  virtual AuxHiddenStates taps() const { return {}; }
-  virtual std::size_t bytes() const { return 0; }  // of its KV and activations
+  virtual AuxHiddenStates taps() const { return {}; }  // the target's hidden states that it needs
+  virtual std::size_t bytes() const { return 0; }      // of its KV and activations
 
-  // A request takes `slot`, with these tokens known.
+  // Called when a request with these tokens takes `slot`.
   virtual void admit(int /*slot*/, std::span<const Token> /*tokens*/, const Sampling& /*sampling*/,
                      const TreeShape& /*shape*/) {}
 
-  // For a drafter that lags: reads about so many tokens that it has missed. Never captured.
+  // For a drafter that reads tokens only when it drafts: prefills about so many that it has missed. It is
+  // never captured in a graph.
   virtual void catch_up(const Proposal& /*proposal*/, int /*tokens*/) {}
 
-  // Then propose() may wait for the device, and is never captured.
+  // If true, propose() may wait for the device, and is never captured.
   virtual bool runs_on_host() const { return false; }
 
   // Enqueues ops that grow the trees.
   virtual DraftWork propose(const Proposal& proposal) = 0;
 
-  // One pass without rows, for a drafter whose experts also serve other replicas.
+  // Joins the collectives of its MoE layer with an empty batch, so that other replicas do not block.
   virtual void serve_idly() {}
 
-  // Follows every round, also those without drafts.
+  // Called after every round, also those without drafts, to keep the drafter's KV in step.
   virtual void observe(const Observation& /*observation*/) {}
 
-  // Observing reads weights, which rounds without drafts can share. If a drafter can, postpone() takes the
-  // place of observe(), and settle() makes up for it. Neither is captured.
+  // Observing reads the drafter's weights, so several rounds without drafts are best observed together. If a
+  // drafter can do that, postpone() takes the place of observe(), and settle() catches up. Neither is
+  // captured.
   virtual bool can_postpone() const { return false; }
   virtual void postpone(const Observation& /*observation*/) {}
   virtual void settle() {}

@@ -7,7 +7,7 @@
 
 namespace forerun {
 
-void check_drafter_config(const Fields& top, const Tensors& tensors, const ModelConfig& target) {
+void check_drafter_config(const Fields& top, const Tensors& tensors, const DecoderConfig& target) {
   constexpr int kNewestFormat = 1;
   const int vocabulary =
       std::min(target.vocabulary,
@@ -30,7 +30,7 @@ void Switches::took(const char* key, const std::string& value) {
   taken_ += fmt::format("{}{} {}", taken_.empty() ? "" : ", ", key, value);
 }
 
-// Forerun's own trainer leaves out only what it means to.
+// Forerun's own trainer relies on the defaults, so its drafters get no notice.
 void Switches::tell(const Fields& top, const Notify& notify) const {
   if (!taken_.empty() && top.find("forerun") == nullptr) notify("the drafter gets these defaults: " + taken_);
 }
@@ -40,20 +40,19 @@ const Json& layer_config_of(const Json& config) {
   return nested != config.end() && nested->is_object() ? *nested : config;
 }
 
-ModelConfig read_drafter_shape(const Json& layer_config, const std::string& source, bool head_norms,
+LlamaConfig read_drafter_shape(const Json& layer_config, const std::string& source, bool head_norms,
                                const Notify& notify) {
   Json plain = layer_config;
-  for (const char* key : {"architectures", "layer_types", "use_sliding_window", "quantization_config"})
-    plain.erase(key);
-  plain["model_type"] = head_norms ? "qwen3" : "llama";
-  ModelConfig shape = read_model_config(plain, source);
-  shape.widens_bytes = true;  // they only keep its files small
+  for (const char* key : {"layer_types", "use_sliding_window", "quantization_config"}) plain.erase(key);
+  const ConfigFields own(text_config_of(plain), source);
+  LlamaConfig shape = head_norms ? read_qwen3_config(own) : read_llama_config(own);
+  shape.widens_bytes = true;  // a drafter's 8-bit weights only keep its files small
 
   const Fields fields(layer_config, source + ": ");
   const Json* types = fields.find("layer_types");
   for (std::size_t i = 0;
        types != nullptr && types->is_array() && i < std::min(types->size(), shape.layers.size()); ++i) {
-    if ((*types)[i] == "sliding_attention") shape.layers[i].window = fields.count("sliding_window");
+    if ((*types)[i] == "sliding_attention") shape.layers[i].attention.window = fields.count("sliding_window");
   }
   if (fields.find("rope_theta") == nullptr &&
       fields.object("rope_parameters").value_or(fields).find("rope_theta") == nullptr)

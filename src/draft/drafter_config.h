@@ -2,18 +2,18 @@
 
 #include <string>
 
-#include "io/fields.h"
-#include "models/config.h"
 #include "checkpoint/tensors.h"
+#include "io/fields.h"
+#include "models/llama.h"
 
 // What the configs of all trained drafters share.
 namespace forerun {
 
 // Refuses a newer format of Forerun's trainer, a drafter for a model of another width, and a reduced
 // vocabulary without its table.
-void check_drafter_config(const Fields& top, const Tensors& tensors, const ModelConfig& target);
+void check_drafter_config(const Fields& top, const Tensors& tensors, const DecoderConfig& target);
 
-// Reads the switches that no tensor's shape checks, and tells of those that a config leaves out.
+// Reads the config's switches that no tensor's shape checks, and reports those for which it took a default.
 class Switches {
  public:
   bool flag(std::optional<bool> given, const char* key, bool otherwise);
@@ -31,13 +31,13 @@ class Switches {
 const Json& layer_config_of(const Json& config);
 
 // Drafters' layers are Llama's or Qwen3's whatever their configs call them, and any of them may slide.
-ModelConfig read_drafter_shape(const Json& layer_config, const std::string& source, bool head_norms,
+LlamaConfig read_drafter_shape(const Json& layer_config, const std::string& source, bool head_norms,
                                const Notify& notify);
 
-// Some dialects put "model." before the name.
+// Also finds the tensor with "model." before its name, as some trainers write it.
 bool has_tensor(const Tensors& tensors, const std::string& name);
 
-// Tells of an embedding or head that the drafter lacks.
+// Reports an embedding or a head that the drafter lacks, and so borrows from the target.
 void note_borrowed_tables(const Fields& top, const Tensors& tensors, const Notify& notify);
 
 }  // namespace forerun

@@ -11,8 +11,8 @@
 namespace forerun {
 namespace {
 
-// `speculators` numbers the streams by the layers before them, and other trainers by the layer that wrote
-// them, which is one less. A list that reaches the number of layers can only mean the first.
+// `speculators` numbers the target's hidden states by the layers before them, and other trainers by the layer
+// that wrote them, which is one less. A list that reaches the number of layers can only be of the first kind.
 std::vector<int> read_taps(const Fields& top, int layers, const Notify& notify) {
   const bool speculators = top.find("transformer_layer_config") != nullptr;
   const Fields fields = top.object("eagle_config").value_or(top);
@@ -48,7 +48,7 @@ bool is_eagle(const Tensors& tensors) {
 }
 
 EagleConfig read_eagle_config(const Json& config, const std::string& source, const Tensors& tensors,
-                              const ModelConfig& target, const Notify& notify) {
+                              const DecoderConfig& target, const Notify& notify) {
   const Fields top(config, source + ": ");
   check_drafter_config(top, tensors, target);
   const std::string type = top.text("speculators_model_type").value_or("eagle3");
@@ -67,7 +67,7 @@ EagleConfig read_eagle_config(const Json& config, const std::string& source, con
   eagle.shape = read_drafter_shape(layer_config_of(config), source, head_norms, notify);
   eagle.has_bias = eagle.version == 1 && top.flag("bias").value_or(tensors.has("fc.bias"));
 
-  const auto layers = static_cast<int>(target.layers.size());
+  const int layers = target.num_layers;
   eagle.fuses_taps = eagle.version == 3 &&
                      top.object("eagle_config").value_or(top).flag("use_aux_hidden_state").value_or(true);
   eagle.taps = eagle.fuses_taps ? read_taps(top, layers, notify) : std::vector{layers};

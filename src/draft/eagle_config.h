@@ -4,8 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "models/config.h"
-#include "checkpoint/tensors.h"
+#include "models/llama.h"
 
 namespace forerun {
 
@@ -17,24 +16,32 @@ struct MtpNames {
   std::string head = "lm_head";
 };
 
+// A multi-token prediction (MTP) layer runs as an EAGLE-1 drafter that norms its two inputs and its output.
+struct MtpConfig {
+  MtpNames names;
+  std::function<std::unique_ptr<DecoderLayer>(const Builder& b)> make_layer;
+  bool is_sharded = false;      // its experts fit the target's layout, and are too large for every rank
+  bool has_targets_kv = false;  // --kv-cache-dtype applies to it too
+};
+
 // How an EAGLE checkpoint is wired, whichever trainer wrote it.
 struct EagleConfig {
-  int version = 3;  // 1 stands for EAGLE-2 as well, which has the same weights
-  ModelConfig shape;
-  std::string first_layer;  // the prefix of its tensors
-  // The target's streams after these numbers of layers. Without `fuses_taps`, the one tap is the target's
-  // last stream, which gets the target's final norm.
+  int version = 3;          // 1 stands for EAGLE-2 as well, which has the same weights
+  LlamaConfig shape;        // an MTP layer has no `layers` here
+  std::string first_layer;  // the prefix of that layer's tensors
+  // It reads the target's residual stream after these numbers of layers. Without `fuses_taps`, the one tap is
+  // the last, and gets the target's final norm.
   std::vector<int> taps;
   bool fuses_taps = true;
   bool norm_each_tap = false;
   bool norm_all_taps = false;
   bool norm_before_residual = false;
   bool norm_output = false;
-  bool has_bias = false;  // in version 1's fc
-  Token mask_token = -1;  // P-EAGLE's, which guesses all depths in one pass
-  std::optional<MtpNames> mtp;
-  bool zeroes_first = false;  // the embedding of the row at position 0
-  bool state_first = false;   // and then the token, in the input of version 1's fc
+  bool has_bias = false;  // in EAGLE-1's fc
+  Token mask_token = -1;  // P-EAGLE's, which drafts all depths in one pass
+  std::optional<MtpConfig> mtp;
+  bool zeroes_first = false;  // the embedding of the row at position 0 is zeroed
+  bool state_first = false;   // the input of EAGLE-1's fc has the hidden state before the token
 
   bool is_parallel() const { return mask_token >= 0; }
 };
@@ -44,6 +51,6 @@ bool is_eagle(const Tensors& tensors);
 // Configs name neither the version nor the dialect reliably, so the tensors decide. `source` names the config
 // in errors.
 EagleConfig read_eagle_config(const Json& config, const std::string& source, const Tensors& tensors,
-                              const ModelConfig& target, const Notify& notify);
+                              const DecoderConfig& target, const Notify& notify);
 
 }  // namespace forerun

@@ -17,26 +17,26 @@ class EagleDrafter final : public NeuralDrafter {
         model_(model),
         activations_(
             model.make_activations(arena_, std::max(sizes.rows, level_rows_), level_rows_, sizes.max_length)),
-        caches_(model.layers().layout.allocate(arena_, {sizes.blocks})),
+        caches_(model.stack().allocate_caches(arena_, {sizes.blocks})),
         committed_(arena_, sizes, activations_.taps.cols),
         roots_(arena_.matrix(DType::kF32, sizes.slots, activations_.embedded.cols)),
         masks_(make_batch(arena_, sizes.seqs, level_rows_)),
         mask_sources_(arena_.span<int>(level_rows_)) {
-    for (Matrix& stream : streams_)
-      stream = arena_.matrix(DType::kF32, activations_.embedded.rows, roots_.cols);
+    for (Matrix& residual : residuals_)
+      residual = arena_.matrix(DType::kF32, activations_.embedded.rows, roots_.cols);
   }
 
   AuxHiddenStates taps() const override { return {model_.config().taps, committed_.features}; }
 
   void observe(const Observation& observation) override {
     const Batch batch = committed_.lay_out(backend_, observation, true);
-    const Matrix stream = streams_[0].first(batch.rows.size);
-    model_.read_target(committed_.features, committed_.sources, stream, activations_);
-    backend_.enqueue(CopyRowsOp{stream, roots_, {.to = committed_.last_slots.first(stream.rows)}});
-    model_.forward(batch, caches_, stream, activations_, /*only_store=*/true);
+    const Matrix residual = residuals_[0].first(batch.rows.size);
+    model_.read_target(committed_.features, committed_.sources, residual, activations_);
+    backend_.enqueue(CopyRowsOp{residual, roots_, {.to = committed_.last_slots.first(residual.rows)}});
+    model_.forward(batch, caches_, residual, activations_, /*only_store=*/true);
   }
 
-  void serve_idly() override { model_.layers().serve_idly(activations_.layers); }
+  void serve_idly() override { serve_other_replicas(model_.stack(), activations_.workspace); }
 
  private:
   int max_depth(int seqs, int) const override {
@@ -48,36 +48,36 @@ class EagleDrafter final : public NeuralDrafter {
       if (level.depth == 2) guess_in_parallel(proposal, level.last_depth - 1);
       return level.last_depth - 1;
     }
-    const Matrix stream = streams_[level.depth % 2].first(level.batch.rows.size);
+    const Matrix residual = residuals_[level.depth % 2].first(level.batch.rows.size);
     if (level.depth == 1) {
-      backend_.enqueue(CopyRowsOp{roots_, stream, {.from = level.sources}});
+      backend_.enqueue(CopyRowsOp{roots_, residual, {.from = level.sources}});
     } else {
-      model_.read_parents(streams_[1 - level.depth % 2], level.sources, stream);
+      model_.read_parents(residuals_[1 - level.depth % 2], level.sources, residual);
     }
-    run(proposal.sequences, level.batch, stream);
+    run(proposal.sequences, level.batch, residual);
     return 0;
   }
 
   void guess_in_parallel(const Proposal& proposal, int steps) {
     const Batch batch = part_of(masks_, proposal.sequences, proposal.seqs.size, proposal.seqs.size * steps);
-    const Matrix stream = streams_[0].first(batch.rows.size);
+    const Matrix residual = residuals_[0].first(batch.rows.size);
     backend_.enqueue(BuildMaskBatchOp{proposal.sequences, proposal.seqs, proposal.trees,
                                       model_.config().mask_token, steps, batch, mask_sources_});
-    model_.read_target(model_.mask_features(), mask_sources_, stream, activations_);
-    run(proposal.sequences, batch, stream);
+    model_.read_target(model_.mask_features(), mask_sources_, residual, activations_);
+    run(proposal.sequences, batch, residual);
   }
 
-  void run(const Sequences& sequences, const Batch& batch, Matrix stream) {
-    model_.forward(batch, caches_, stream, activations_);
-    backend_.enqueue(guess_job(sequences, batch, model_.predict(stream, activations_), model_.tokens()));
+  void run(const Sequences& sequences, const Batch& batch, Matrix residual) {
+    model_.forward(batch, caches_, residual, activations_);
+    backend_.enqueue(top_k_op(sequences, batch, model_.predict(residual, activations_), model_.tokens()));
   }
 
   const EagleModel& model_;
   EagleActivations activations_;
   Caches caches_;
   CommittedRows committed_;
-  Matrix roots_;                   // by slot: the state of its last committed row
-  std::array<Matrix, 2> streams_;  // the levels of a tree take turns
+  Matrix roots_;                     // for each slot, the hidden state of its last committed row
+  std::array<Matrix, 2> residuals_;  // the levels of a tree alternate between these
   Batch masks_;
   DeviceSpan<int> mask_sources_;
 };

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <string>
 #include <vector>
 
 #include "draft/draft_model.h"
@@ -11,62 +10,67 @@
 namespace forerun {
 
 struct EagleActivations {
-  LayerMemory layers;
-  Matrix taps;  // normed, side by side
+  Workspace workspace;
+  Matrix taps;  // the target's hidden states, normed and side by side
   Matrix embedded;
-  Matrix joined;  // a token's embedding beside a state
+  Matrix joined;  // a token's embedding beside a hidden state
   Matrix logits;
 };
 
-// An EAGLE drafter's weights. Its row i takes token i + 1 and a state for token i, and predicts token i + 2.
-// The state comes from the target's taps or, inside a tree, from the row of the parent.
+// The weights of an EAGLE or MTP drafter. Its row i takes token i + 1 and a hidden state for token i, and
+// predicts token i + 2. The state comes from the target or, inside a tree, from the parent's row.
 class EagleModel final : public DraftModel {
  public:
   EagleModel(const Model& target, Tensors& target_tensors, EagleConfig config, Tensors& tensors,
-             Precision precision);
+             const DraftOptions& options);
+  ~EagleModel() override;
 
   std::string name() const override;
   std::string describe() const override;
-  std::size_t bytes() const override { return bytes_; }
+  std::size_t bytes() const override { return stack_.bytes(); }
   DraftProfile profile() const override;
   std::unique_ptr<Drafter> start(Arena arena, const RoundSizes& sizes, bool with_lookup) const override;
 
   const Model& target() const { return target_; }
   const EagleConfig& config() const { return config_; }
-  const Layers& layers() const { return layers_; }
+  const LayerStack& stack() const { return stack_; }
   DeviceSpan<Token> tokens() const { return vocabulary_.tokens; }
-
-  Matrix mask_features() const { return mask_features_; }  // one row that stands for the taps
+  Matrix mask_features() const {
+    return mask_features_;
+  }  // P-EAGLE's one row that stands for the target's states
 
   EagleActivations make_activations(Arena& arena, int max_rows, int max_logit_rows, int max_length) const;
 
-  // Each fills `stream` with states, its row i from row sources[i] of the first argument.
-  void read_target(Matrix features, DeviceSpan<int> sources, Matrix stream,
+  // These two fill `residual` with hidden states, its row i from row sources[i] of their first argument.
+  void read_target(Matrix features, DeviceSpan<int> sources, Matrix residual,
                    const EagleActivations& memory) const;
-  void read_parents(Matrix outputs, DeviceSpan<int> sources, Matrix stream) const;
-
-  // Turns the states in `stream` into outputs, or with `only_store` stops once the rows have their KV.
-  void forward(const Batch& batch, const Caches& caches, Matrix stream, const EagleActivations& memory,
+  void read_parents(Matrix outputs, DeviceSpan<int> sources, Matrix residual) const;
+  // Turns the states in `residual` into outputs. With `only_store`, it stops once the rows have their KV.
+  void forward(const Batch& batch, const Caches& caches, Matrix residual, const EagleActivations& memory,
                bool only_store = false) const;
-
-  Matrix predict(Matrix outputs, const EagleActivations& memory) const;
+  Matrix predict(Matrix outputs, const EagleActivations& memory) const;  // returns the logits
 
  private:
-  void load_input(WeightLoader& loader, Tensors& tensors);
+  struct InputLayer;
+
+  void declare_input(const Builder& b);
+  void declare_layers(const Builder& b);
+  void load_tap_vectors(WeightLoader& loader);
 
   const Model& target_;
   EagleConfig config_;
-  Arena vectors_;
-  Layers layers_;
-  std::vector<Norm> tap_norms_;  // one for each tap, or one for all
-  std::unique_ptr<Weight> fc_;
+  LayerStack stack_;
+  std::vector<Norm> tap_norms_;  // one for each tap, or one for all; without a scale, it only copies
+  std::unique_ptr<Linear> fc_;
+  // EAGLE-1 has none of these three.
+  std::unique_ptr<RmsNorm> token_norm_;
+  std::unique_ptr<RmsNorm> state_norm_;
+  std::unique_ptr<RmsNorm> final_norm_;
+  std::unique_ptr<InputLayer> input_layer_;  // null in an MTP drafter, whose one layer is its family's
+  DecoderLayers layers_;
   DraftVocabulary vocabulary_;
-  Norm token_norm_;
-  Norm state_norm_;
-  Norm final_norm_;
-
   Matrix mask_features_;
-  std::size_t bytes_ = 0;
+  Scratch<Matrix> normed_;
 };
 
 }  // namespace forerun

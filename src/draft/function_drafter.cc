@@ -6,7 +6,7 @@ namespace forerun {
 
 FunctionDrafter::FunctionDrafter(const Model& target, DraftFunction function)
     : backend_(target.backend()),
-      vocabulary_(target.config().vocabulary),
+      vocabulary_(target.info().vocabulary),
       function_(std::move(function)),
       seqs_(backend_),
       trees_(backend_),
@@ -35,7 +35,7 @@ void FunctionDrafter::grow(DraftTree& tree, const Drafts& drafts) const {
   if (!drafts.parents.empty() && drafts.parents.size() != drafts.tokens.size())
     fail("the drafter gave {} tokens and {} parents; give one for each, or none for a chain",
          drafts.tokens.size(), drafts.parents.size());
-  std::vector<int> nodes{0};  // of the text and of each draft; -1 for one that has no room
+  std::vector<int> nodes{0};  // the root, and then each draft's node, or -1 if it has no room
   for (int i = 0; i < std::ssize(drafts.tokens); ++i) {
     const Token token = drafts.tokens[i];
     const int parent = drafts.parents.empty() ? i - 1 : drafts.parents[i];

@@ -9,7 +9,7 @@
 
 namespace forerun {
 
-// Asks the user's function, on the host. On a queued back end it therefore waits for the round before.
+// Gets its drafts from the user's function, on the host. So on a GPU it waits for the round before.
 class FunctionDrafter final : public Drafter {
  public:
   FunctionDrafter(const Model& target, DraftFunction function);
@@ -17,7 +17,7 @@ class FunctionDrafter final : public Drafter {
   bool runs_on_host() const override { return true; }
   DraftWork propose(const Proposal& proposal) override;
 
-  // The first since the last call, or null.
+  // The first exception that the function has thrown since the last call, or null.
   std::exception_ptr take_failure() { return std::exchange(failure_, nullptr); }
 
  private:

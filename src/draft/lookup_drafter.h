@@ -4,7 +4,7 @@
 
 namespace forerun {
 
-// Guesses that the text goes on as it did where its last tokens stood before, in the prompt or the output.
+// Prompt lookup (n-gram drafting): drafts what followed the text's last tokens where they occurred before.
 class LookupDrafter final : public Drafter {
  public:
   explicit LookupDrafter(Backend& backend) : backend_(backend) {}

@@ -11,7 +11,7 @@
 namespace forerun {
 namespace {
 
-// The rows for each turn in the roots' pass of a smaller model. A queued back end pads to them.
+// The most rows for each sequence in a smaller model's first pass. A back end that runs ahead pads to them.
 int rows_to_read(const Backend& backend) { return backend.traits().runs_ahead() ? 8 : kMaxNodes; }
 
 std::vector<int> count_up(int size) {
@@ -20,25 +20,24 @@ std::vector<int> count_up(int size) {
   return numbers;
 }
 
-// On the target's KV.
+// Drafts with a whole model, on the target's KV.
 class SelfDrafter : public NeuralDrafter {
  public:
-  // Only the first `tokens` of the model's are guessed.
+  // It drafts only token ids below `tokens`.
   SelfDrafter(const Model& model, int tokens, Arena arena, const RoundSizes& sizes, bool with_lookup,
               int rows = 0)
       : NeuralDrafter(model.backend(), std::move(arena), sizes, with_lookup, 1),
         model_(model),
         activations_(model.make_activations(arena_, std::max(rows, level_rows_), level_rows_,
                                             sizes.max_length, sizes.logit_rows)),
-        parents_(
-            arena_.span<int>(model.config().recurrent_layers() > 0 ? level_rows_ + sizes.logit_rows : 0)),
+        parents_(arena_.span<int>(model.info().recurrent_layers > 0 ? level_rows_ + sizes.logit_rows : 0)),
         numbers_(arena_.copy_of(count_up(std::max(level_rows_, tokens)))),
         logits_(activations_.logits.columns(0, tokens)) {}
 
   void serve_idly() override { model_.serve_idly(activations_); }
 
  protected:
-  // Recurrent layers need an entry for each row of all levels.
+  // Recurrent layers keep the inputs of every row of all levels, which limits the depth.
   int max_depth(int seqs, int width) const override {
     return parents_.size == 0 ? kNearKeys : std::min(1 + (parents_.size / seqs - 1) / width, kNearKeys);
   }
@@ -59,19 +58,20 @@ class SelfDrafter : public NeuralDrafter {
       end_of_level_ = first_of_level_ + batch.rows.size;
     }
     model_.forward(batch, caches, activations_, {});
-    backend_.enqueue(guess_job(sequences, batch, logits_, numbers_));
+    backend_.enqueue(top_k_op(sequences, batch, logits_, numbers_));
   }
 
   const Model& model_;
   Activations activations_;
   DeviceSpan<int> parents_;
-  int first_of_level_ = 0;  // the entries of the last one
+  int first_of_level_ = 0;  // these two bound the last level's entries in parents_
   int end_of_level_ = 0;
-  DeviceSpan<int> numbers_;  // every row has logits, and every token a column
+  DeviceSpan<int> numbers_;  // 0, 1, 2, ...: every row has logits, and every token a column
   Matrix logits_;
 };
 
-// With a KV of its own. The roots' pass also reads the tokens that were accepted since the last one.
+// Drafts with a smaller model, which has its own KV. Its first pass of a round also prefills the tokens that
+// were accepted since the last one.
 class SmallerDrafter final : public SelfDrafter {
  public:
   SmallerDrafter(const Model& model, int tokens, Arena arena, const RoundSizes& sizes, bool with_lookup)
@@ -102,9 +102,9 @@ class SmallerDrafter final : public SelfDrafter {
       return 0;
     }
     read_tokens(proposal, std::min(rows_to_read(backend_) * proposal.seqs.size, batch_.rows.size), true);
-    DraftTopKOp job = guess_job(proposal.sequences, level.batch, logits_, numbers_);
-    job.logit_rows = root_logits_;
-    backend_.enqueue(job);
+    DraftTopKOp op = top_k_op(proposal.sequences, level.batch, logits_, numbers_);
+    op.logit_rows = root_logits_;
+    backend_.enqueue(op);
     return 0;
   }
 
@@ -133,23 +133,22 @@ class SmallerDrafter final : public SelfDrafter {
 
 class WholeModel final : public DraftModel {
  public:
-  WholeModel(const Model& target, const ModelConfig& config, Tensors& tensors, const ModelForm& form)
+  WholeModel(const Model& target, const DecoderSpec& spec, Tensors& tensors, const ModelOptions& options)
       : target_(target),
-        model_(
-            target.backend(), config, tensors, [](const std::string&) {}, form),
-        is_self_(form.original != nullptr),
-        tokens_(std::min(config.vocabulary, target.config().vocabulary)) {}
+        model_(target.backend(), spec, tensors, {}, options),
+        is_self_(options.original != nullptr),
+        tokens_(std::min(spec.config.vocabulary, target.info().vocabulary)) {}
 
   std::string name() const override { return is_self_ ? "self" : "model"; }
   std::size_t bytes() const override { return model_.bytes(); }
 
   std::string describe() const override {
-    return fmt::format("  {}\n  {} bits a weight, on {} KV\n", forerun::describe(model_.config()),
-                       model_.head()->bits, is_self_ ? "the model's" : "its own");
+    return fmt::format("  {}\n  {} bits a weight, on {} KV\n", model_.info().describe(), model_.head()->bits,
+                       is_self_ ? "the model's" : "its own");
   }
 
   DraftProfile profile() const override {
-    DraftProfile profile = stepwise_profile(target_, model_.config(), model_.step_bytes());
+    DraftProfile profile = stepwise_profile(target_, model_.info(), model_.step_bytes());
     profile.reads = is_self_ ? 0 : rows_to_read(target_.backend());
     return profile;
   }
@@ -163,34 +162,36 @@ class WholeModel final : public DraftModel {
   const Model& target_;
   Model model_;
   bool is_self_;
-  int tokens_;  // the rest of its table only pads it to the target's
+  int tokens_;  // its own vocabulary, without the padding to the target's
 };
 
 }  // namespace
 
-std::unique_ptr<DraftModel> make_self_drafter(const Model& target, const ModelConfig& config,
-                                              Tensors& target_tensors, Precision precision) {
-  return std::make_unique<WholeModel>(
-      target, config, target_tensors,
-      ModelForm{.precision = precision, .original = &target, .ranks = target.ranks()});
+std::unique_ptr<DraftModel> make_self_drafter(const Model& target, Tensors& target_tensors,
+                                              const DraftOptions& options) {
+  ModelOptions own = target.options();
+  own.precision = options.precision;
+  own.tables.reset();
+  own.max_window = options.max_window;
+  own.original = &target;
+  return std::make_unique<WholeModel>(target, target.spec(), target_tensors, own);
 }
 
 std::size_t self_drafter_bytes(const Model& target, Precision precision) {
   const WeightSource group{.outputs = 1, .inputs = kGroupInputs, .precision = precision};
-  const ModelConfig& config = target.config();
-  const Routing& routing = config.experts.routing;
+  const ModelInfo& info = target.info();
   const RankLayout layout = target.rank_layout();
-  const std::int64_t others =
-      config.layer_parameters() - routing.top_k * config.expert_parameters() + config.head_parameters();
-  return (others / layout.tp + routing.experts * config.expert_parameters() / layout.ranks()) / kGroupInputs *
-         group.bytes();
+  const std::int64_t parameters = (info.dense_parameters + info.head_parameters()) / layout.tp +
+                                  info.experts * info.expert_parameters / layout.ranks();
+  return parameters / kGroupInputs * group.bytes();
 }
 
-std::unique_ptr<DraftModel> make_model_drafter(const Model& target, const ModelConfig& config,
-                                               Tensors& tensors, Precision precision) {
-  ModelConfig own = config;
-  for (LayerConfig& layer : own.layers) layer.expires = false;
-  return std::make_unique<WholeModel>(target, own, tensors, ModelForm{precision, target.config().vocabulary});
+std::unique_ptr<DraftModel> make_model_drafter(const Model& target, const DecoderSpec& spec, Tensors& tensors,
+                                               const DraftOptions& options) {
+  return std::make_unique<WholeModel>(target, spec, tensors,
+                                      ModelOptions{.precision = options.precision,
+                                                   .vocabulary = target.info().vocabulary,
+                                                   .max_window = options.max_window});
 }
 
 }  // namespace forerun

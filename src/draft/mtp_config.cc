@@ -1,59 +1,72 @@
 #include "draft/mtp_config.h"
 
 #include <nlohmann/json.hpp>
-#include <utility>
 
 #include "base/fail.h"
 #include "draft/drafter_config.h"
+#include "models/model.h"
+#include "models/registry.h"
 
 namespace forerun {
 namespace {
 
-EagleConfig mtp_of(ModelConfig shape, const ModelConfig& target, MtpNames names, const std::string& layer) {
-  shape.layers.erase(shape.layers.begin(), shape.layers.end() - 1);
-  shape.layers[0].is_recurrent = shape.layers[0].expires = false;
-  for (std::string* name : {&names.token_norm, &names.state_norm, &names.projection, &names.final_norm})
-    name->insert(0, layer);
-  return {.version = 1,
-          .shape = std::move(shape),
-          .first_layer = layer,
-          .taps = {static_cast<int>(target.layers.size())},
-          .fuses_taps = false,
-          .norm_output = true,
-          .mtp = std::move(names)};
+bool has_same_shards(const ModelInfo& a, const ModelInfo& b) {
+  return a.experts > 0 && a.experts == b.experts && !a.attention.empty() && !b.attention.empty() &&
+         a.attention[0].heads == b.attention[0].heads;
 }
 
-MtpNames mimo_names() { return {"token_layernorm", "hidden_layernorm", "input_proj", "final_layernorm"}; }
+// `own` is the family whose layer it has, and `layer` the prefix of that layer's tensors after `prefix`.
+EagleConfig mtp_of(const DecoderSpec& own, const DecoderSpec& target, const Tensors& tensors,
+                   const std::string& prefix, const std::string& layer, MtpNames names) {
+  const bool is_moe = !tensors.has(prefix + layer + "mlp.up_proj.weight");
+  EagleConfig config{
+      .version = 1,
+      .shape = {own.config},
+      .first_layer = layer,
+      .taps = {target.config.num_layers},
+      .fuses_taps = false,
+      .norm_output = true,
+      .mtp = MtpConfig{std::move(names),
+                       [make = own.make_mtp_layer, is_moe](const Builder& b) { return make(b, is_moe); },
+                       is_moe && has_same_shards(own.info(), target.info()), &own == &target}};
+  config.shape.num_layers = 1;
+  return config;
+}
+
+MtpNames mimo_names(const std::string& layer) {
+  return {layer + "token_layernorm", layer + "hidden_layernorm", layer + "input_proj",
+          layer + "final_layernorm"};
+}
 
 }  // namespace
 
-std::optional<OwnMtp> find_own_mtp(const ModelConfig& target, const Tensors& tensors) {
-  const std::string deepseek = fmt::format("model.layers.{}.", target.layers.size());
-  if (tensors.has_any(deepseek)) {
-    OwnMtp own{deepseek, mtp_of(target, target,
-                                {"enorm", "hnorm", "eh_proj", "shared_head.norm", "shared_head.head"}, "")};
-    own.config.shape.layers[0].has_experts =
-        target.experts.routing.experts > 0 && !tensors.has(deepseek + "mlp.up_proj.weight");
-    return own;
-  }
-  if (tensors.has_any(kQwenMtpPrefix)) {
-    OwnMtp own{kQwenMtpPrefix,
-               mtp_of(target, target, {"pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"}, "")};
-    own.config.first_layer = "layers.0.";
-    return own;
-  }
+std::optional<OwnMtp> find_own_mtp(const DecoderSpec& target, const Tensors& tensors) {
+  if (!target.make_mtp_layer) return std::nullopt;
+  const auto found = [&](const std::string& prefix, const std::string& layer, MtpNames names) {
+    return OwnMtp{prefix, mtp_of(target, target, tensors, prefix, layer, std::move(names))};
+  };
+  if (const std::string deepseek = fmt::format("model.layers.{}.", target.config.num_layers);
+      tensors.has_any(deepseek))
+    return found(deepseek, "", {"enorm", "hnorm", "eh_proj", "shared_head.norm", "shared_head.head"});
+  if (tensors.has_any(kQwenMtpPrefix))
+    return found(kQwenMtpPrefix, "layers.0.", {"pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"});
   const std::string mimo = std::string(kMimoMtpPrefix) + "0.";
   if (!tensors.has_any(mimo)) return std::nullopt;
-  OwnMtp own{mimo, mtp_of(target, target, mimo_names(), "")};
+  OwnMtp own = found(mimo, "", mimo_names(""));
   own.config.state_first = true;
   return own;
 }
 
-EagleConfig read_mtp_config(const Json& config, const std::string& source, const ModelConfig& target) {
+EagleConfig read_mtp_config(const Json& config, const std::string& source, const Tensors& tensors,
+                            const DecoderSpec& target) {
   Json layers = layer_config_of(config);
   for (const char* key : {"architectures", "quantization_config"}) layers.erase(key);
   layers.emplace("model_type", "qwen2");
-  return mtp_of(read_model_config(layers, source), target, mimo_names(), "mtp_layers.0.");
+  const DecoderSpec own = read_decoder_spec(layers, source);
+  if (!own.make_mtp_layer)
+    fail("{}: MTP layers of the type {} are not supported; use another drafter", source,
+         quote(layers["model_type"]));
+  return mtp_of(own, target, tensors, "", "mtp_layers.0.", mimo_names("mtp_layers.0."));
 }
 
 }  // namespace forerun

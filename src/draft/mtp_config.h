@@ -1,12 +1,7 @@
 #pragma once
 
-#include <filesystem>
-#include <optional>
-#include <string>
-
 #include "draft/eagle_config.h"
 
-// A multi-token prediction layer runs as an EAGLE drafter that norms its two inputs and its output.
 namespace forerun {
 
 struct OwnMtp {
@@ -14,10 +9,12 @@ struct OwnMtp {
   EagleConfig config;
 };
 
-// The first such layer in a model's own files, in DeepSeek's layout, Qwen's or MiMo's.
-std::optional<OwnMtp> find_own_mtp(const ModelConfig& target, const Tensors& tensors);
+// The first multi-token prediction (MTP) layer in a model's own files, in DeepSeek's layout, Qwen's or
+// MiMo's.
+std::optional<OwnMtp> find_own_mtp(const DecoderSpec& target, const Tensors& tensors);
 
-// Of a drafter that `speculators` saved.
-EagleConfig read_mtp_config(const Json& config, const std::string& source, const ModelConfig& target);
+// Reads the config of an MTP drafter that `speculators` saved.
+EagleConfig read_mtp_config(const Json& config, const std::string& source, const Tensors& tensors,
+                            const DecoderSpec& target);
 
 }  // namespace forerun

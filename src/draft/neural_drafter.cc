@@ -23,8 +23,8 @@ void NeuralDrafter::admit(int slot, std::span<const Token>, const Sampling&, con
   backend_.upload(shapes_.data + slot, &shape, sizeof shape);
 }
 
-DraftTopKOp NeuralDrafter::guess_job(const Sequences& sequences, const Batch& batch, Matrix logits,
-                                     DeviceSpan<Token> tokens) const {
+DraftTopKOp NeuralDrafter::top_k_op(const Sequences& sequences, const Batch& batch, Matrix logits,
+                                    DeviceSpan<Token> tokens) const {
   return {sequences, batch, logits, tokens, guesses_, 2 - lead_};
 }
 
@@ -43,28 +43,28 @@ DraftWork NeuralDrafter::propose(const Proposal& proposal) {
       std::ranges::none_of(std::span(trees.data, seqs.size), &DraftTree::consulted))
     return {};
 
-  ExpandTreeOp job{.seqs = seqs,
-                   .trees = trees,
-                   .shapes = shapes_,
-                   .expansions = expansions_,
-                   .control = control,
-                   .guesses = guesses_,
-                   .lead = lead_,
-                   .expansion_is_free = expansion_is_free(),
-                   .expand_chance = bounds.expand_chance,
-                   .batch = part_of(batch_, sequences, seqs.size, seqs.size * width),
-                   .sources = sources_,
-                   .next_rows = next_rows_};
+  ExpandTreeOp op{.seqs = seqs,
+                  .trees = trees,
+                  .shapes = shapes_,
+                  .expansions = expansions_,
+                  .control = control,
+                  .guesses = guesses_,
+                  .lead = lead_,
+                  .expansion_is_free = expansion_is_free(),
+                  .expand_chance = bounds.expand_chance,
+                  .batch = part_of(batch_, sequences, seqs.size, seqs.size * width),
+                  .sources = sources_,
+                  .next_rows = next_rows_};
   DraftWork work{.seqs = static_cast<double>(seqs.size)};
   for (int rows = seqs.size; rows > 0; ++level.depth) {
     level.batch.rows = batch_.rows.first(rows);
-    job.mask_steps = guess({sequences, seqs, trees, control, bounds, caches}, level);
-    job.depth = level.depth;
-    job.width = level.depth < level.last_depth ? width : 0;
+    op.mask_steps = guess({sequences, seqs, trees, control, bounds, caches}, level);
+    op.depth = level.depth;
+    op.width = level.depth < level.last_depth ? width : 0;
     work.levels += 1;
     work.rows += rows;
-    backend_.enqueue(job);
-    rows = backend_.traits().runs_ahead() ? seqs.size * job.width : next_rows_[0];
+    backend_.enqueue(op);
+    rows = backend_.traits().runs_ahead() ? seqs.size * op.width : next_rows_[0];
   }
   return work;
 }

@@ -5,8 +5,8 @@
 
 namespace forerun {
 
-// Grows trees level by level from a model's guesses. If it has KV of its own, that lies under the target's
-// block numbers, so one block table serves both.
+// The base of all neural drafters: expands trees level by level from a model's top-k tokens. If the model has
+// KV of its own, that uses the target's block numbers, so one block table serves both.
 class NeuralDrafter : public Drafter {
  public:
   std::size_t bytes() const final { return arena_.bytes(); }
@@ -15,7 +15,7 @@ class NeuralDrafter : public Drafter {
   DraftWork propose(const Proposal& proposal) final;
 
  protected:
-  // The nodes whose children are wanted.
+  // The frontier of all trees: the nodes whose children are wanted.
   struct Level {
     Batch batch;
     DeviceSpan<int> sources;  // each row's parent in the level before; for a root, its slot
@@ -28,15 +28,15 @@ class NeuralDrafter : public Drafter {
 
   virtual int max_depth(int /*seqs*/, int /*width*/) const { return kNearKeys; }
   virtual bool expansion_is_free() const { return false; }
-  // Fills in the guesses, and returns ExpandTreeOp::mask_steps.
+  // Runs the model on the level and enqueues a DraftTopKOp. Returns ExpandTreeOp::mask_steps.
   virtual int guess(const Proposal& proposal, const Level& level) = 0;
 
-  DraftTopKOp guess_job(const Sequences& sequences, const Batch& batch, Matrix logits,
-                        DeviceSpan<Token> tokens) const;
+  DraftTopKOp top_k_op(const Sequences& sequences, const Batch& batch, Matrix logits,
+                       DeviceSpan<Token> tokens) const;
 
   Backend& backend_;
   Arena arena_;
-  const int level_rows_;  // the most
+  const int level_rows_;  // the most rows of a level
 
  private:
   bool with_lookup_;

@@ -8,8 +8,9 @@
 
 namespace forerun {
 
-// Knows the answers from an earlier run, and hides them in random trees of the full size. Verification is the
-// real one, so this gives benchmarks any acceptance that they want and tests trees of every shape.
+// A drafter for tests and benchmarks. It knows the answers from an earlier run, and hides them in random
+// trees of the full size. Verification is real, so benchmarks get any acceptance rate, and tests trees of
+// every shape.
 class ScriptedDrafter final : public Drafter {
  public:
   struct Options {

@@ -53,7 +53,7 @@ RequestId Engine::submit(const Request& request) { return start(prepare(request)
 
 PreparedRequest Engine::prepare(const Request& request, const std::stop_token& stop) const {
   check_range("draft_tokens", request.draft_tokens, 0, kMaxNodes - 1);
-  Preparation own = prepare_request(request, parts_->text, parts_->folder.config.vocabulary,
+  Preparation own = prepare_request(request, parts_->text, parts_->folder.spec.config.vocabulary,
                                     parts_->limits.max_length, stop);
   suppress_tokens(own.job, parts_->text.suppressed_tokens());
   own.job.cache_salt = request.cache_salt;

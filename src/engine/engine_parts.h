@@ -5,7 +5,7 @@
 #include "engine/open_requests.h"
 #include "load/device_context.h"
 #include "load/drafters.h"
-#include "load/loading.h"
+#include "load/loaded_model.h"
 #include "load/model_text.h"
 #include "runtime/engine_core.h"
 
@@ -31,10 +31,7 @@ class Engine::Parts {
   DeviceContext& site = *shared_site;
   ModelFolder folder;
   ModelText text;
-  std::unique_ptr<Tensors> tensors;
-  std::unique_ptr<Model> model;
-  std::optional<DrafterFolder> drafter_folder;
-  std::unique_ptr<DraftModel> neural;
+  LoadedModel loaded;
   std::optional<int> deepest;  // of its trees, for threads that prepare requests while it is replaced
   TreeShape tree;
   Limits limits;
@@ -45,11 +42,8 @@ class Engine::Parts {
   std::optional<DrafterWatch> watch;
 
  private:
-  void load_model();
   void start_rounds();
   EngineInfo describe() const;
-  // Returns whether the model's files have changed.
-  bool replace_tensors(std::vector<NamedTensor> changed, WeightsOf owner);
 
   std::unique_ptr<EngineCore> core_;
 };

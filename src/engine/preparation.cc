@@ -60,7 +60,7 @@ Preparation prepare_request(const Request& request, const ModelText& text, int v
   }
   if (prepared.make_constraint || !rules->tools.empty() || rules->thinking != Thinking::kNever ||
       rules->form == ToolForm::kHarmony)
-    prepared.output_options.shown = text.snapshot_points();
+    prepared.output_options.shown = text.markers();
 
   if (!rules->tools.empty() && !text.shows_tools()) {
     prepared.notices.emplace_back(

@@ -34,7 +34,7 @@ std::vector<Token> encode(const ModelText& text, const char* prompt, int vocabul
 double Acceptance::tokens_per_round() const { return std::reduce(by_depth.begin(), by_depth.end(), 1.0); }
 
 Acceptance probe(const Model& model, const DraftModel* neural, const ModelText& text) {
-  const ModelConfig& config = model.config();
+  const ModelInfo& config = model.info();
   constexpr int kBatch = kPrompts.size();
   constexpr int kRows = kBatch * (kDepth + 1);
   Limits limits{.max_batch = kBatch,

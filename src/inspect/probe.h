@@ -12,7 +12,8 @@ struct Acceptance {
   double tokens_per_round() const;
 };
 
-// Greedy chains on a few built-in prompts. Without `neural`, lookup's trees.
+// Measures acceptance on a few built-in prompts, greedily: with chains from `neural`, or else with lookup's
+// trees.
 Acceptance probe(const Model& model, const DraftModel* neural, const ModelText& text);
 
 }  // namespace forerun

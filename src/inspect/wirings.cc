@@ -22,28 +22,29 @@ struct Variants {
     add(fmt::format("{} {}", key, config.*flag == inverted)).*flag ^= true;
   }
 
-  void move_taps(const ModelConfig& target) {
+  void move_taps(const ModelInfo& target) {
     for (const int shift : {-1, 1}) {
       std::vector<int> taps = config.taps;
       for (int& tap : taps) tap += shift;
-      if (std::ranges::min(taps) < 0 || std::ranges::max(taps) > std::ssize(target.layers)) continue;
+      if (std::ranges::min(taps) < 0 || std::ranges::max(taps) > target.num_layers) continue;
       add(fmt::format("the streams after {} layers (add {} to its layer ids)", fmt::join(taps, ", "), shift))
           .taps = taps;
     }
   }
 
-  void change_rope(const ModelConfig& target) {
-    for (const double base : std::set{10'000.0, target.ropes[0].base}) {
-      if (base == config.shape.ropes[0].base) continue;
-      for (Rope& rope : add(fmt::format("RoPE base {} (set rope_theta)", base)).shape.ropes)
-        rope = plain_rope(base, config.shape.heads.width);
+  void change_rope(const ModelInfo& target) {
+    for (const double base :
+         std::set{10'000.0, target.attention.empty() ? 10'000.0 : target.attention[0].rope_base}) {
+      if (base == config.shape.layers[0].attention.rope.base) continue;
+      for (LlamaLayerConfig& layer : add(fmt::format("RoPE base {} (set rope_theta)", base)).shape.layers)
+        layer.attention.rope = plain_rope(base, layer.attention.heads.width);
     }
   }
 };
 
 }  // namespace
 
-Wirings other_wirings(const DrafterFolder& folder, const ModelConfig& target) {
+Wirings other_wirings(const DrafterFolder& folder, const ModelInfo& target) {
   if (const auto* block = std::get_if<BlockConfig>(&folder.config)) {
     Variants<BlockConfig> variants{folder, *block};
     variants.move_taps(target);

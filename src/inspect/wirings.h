@@ -8,9 +8,9 @@
 
 namespace forerun {
 
-// The drafter with each setting that trainers are known to record wrongly, and the change to config.json that
-// gives it.
+// Variants of a drafter, one for each setting that trainers are known to record wrongly. Each comes with the
+// change to config.json that gives it.
 using Wirings = std::vector<std::pair<std::string, DrafterFolder>>;
-Wirings other_wirings(const DrafterFolder& folder, const ModelConfig& target);
+Wirings other_wirings(const DrafterFolder& folder, const ModelInfo& target);
 
 }  // namespace forerun

@@ -3,47 +3,72 @@
 #include <vector>
 
 #include "backend/arena.h"
-#include "models/config.h"
 
-// What a model's layers keep of earlier tokens.
+// What layers keep of earlier tokens: the paged KV cache, MLA's latent cache, and recurrent state.
 namespace forerun {
+
+struct Forward;
 
 struct CacheSizes {
   int blocks;
   int slots = 0;
-  // These only for a target.
+  // Only a target has these.
   int blocks_per_slot = 0;
   int window_blocks = 0;
   int snapshots = 0;
 };
 
+// The memory of all of a model's caches. It is apart from the model, since a 4-bit copy drafts on its
+// target's.
 struct Caches {
-  std::vector<KvCache> kv;         // for each of the layout's groups
-  DeviceTable<int> window_blocks;  // by slot, like a sequence's blocks, for layers whose KV expires
+  std::vector<KvCache> kv;         // by Cache::index
+  DeviceTable<int> window_blocks;  // the block tables of the sliding-window layers whose KV expires
   RecurrentCache recurrent;
 };
 
-// Layers with the same heads, whose KV expires alike, share one cache. One that reads another model's is a
-// group alone.
-struct CacheLayout {
-  struct Group {
+// Where one layer's KV lies.
+struct KvSlot {
+  int cache = 0;
+  int layer = 0;
+  // It has blocks of its own, which the scheduler frees once they have left the sliding window.
+  bool expires = false;
+};
+
+// One cache for all layers of equal shape, so that one launch commits them all.
+class Cache {
+ public:
+  virtual ~Cache() = default;
+
+  virtual void allocate(Arena& arena, const Backend& backend, const CacheSizes& sizes,
+                        Caches& caches) const = 0;
+  // After verification: leaves the cache as if only the accepted tokens had run.
+  virtual void commit(const Forward& f, DeviceSpan<Outcome> outcomes) const = 0;
+
+  int index = 0;  // among the model's caches
+  int layers = 0;
+};
+
+// Commits by moving the accepted nodes' cells.
+struct PagedKvCache final : Cache {
+  struct Shape {
     Heads heads;
     bool expires;
-    int layers = 0;
-  };
-  struct Place {
-    int group = -1;  // for a recurrent layer, which `index` counts among those
-    int index = 0;
-  };
+    bool operator==(const Shape&) const = default;
+  } shape;
 
-  CacheLayout(const ModelConfig& config, const Backend& backend);
+  void allocate(Arena& arena, const Backend& backend, const CacheSizes& sizes, Caches& caches) const override;
+  void commit(const Forward& f, DeviceSpan<Outcome> outcomes) const override;
+};
 
-  Caches allocate(Arena& arena, const CacheSizes& sizes) const;
+// A paged cache whose cells are plain rows: MLA's latent vector, its rotated key and the indexer's key.
+struct MlaCache final : Cache {
+  struct Shape {
+    int cell_width;
+    bool operator==(const Shape&) const = default;
+  } shape;
 
-  std::vector<Group> groups;
-  std::vector<Place> places;  // by layer
-  DeltaShape recurrent;
-  int recurrent_layers = 0;
+  void allocate(Arena& arena, const Backend& backend, const CacheSizes& sizes, Caches& caches) const override;
+  void commit(const Forward& f, DeviceSpan<Outcome> outcomes) const override;
 };
 
 }  // namespace forerun

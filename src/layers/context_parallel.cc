@@ -12,17 +12,17 @@ Matrix with_width(Matrix room, int cols) {
 
 }  // namespace
 
-ContextSplit::ContextSplit(Arena& arena, Backend& backend, const ProcessGroup& group,
-                           const ModelConfig& config, int max_rows)
+ContextParallel::ContextParallel(Arena& arena, Backend& backend, const ProcessGroup& group,
+                                 const LayerStats& layers, const std::vector<Matrix>& own_rotations,
+                                 int hidden, int max_rows)
     : backend_(&backend), group_(&group) {
   const int all = round_up(max_rows, 2 * group.size());
   const int own = all / group.size();
-  int widest = std::max(config.hidden, config.latent ? config.latent->shape.cell_width() : 0);
-  for (const LayerConfig& layer : config.layers)
-    widest = std::max(widest, 2 * config.heads_of(layer).kv * config.heads_of(layer).width);
-  stream = arena.matrix(DType::kF32, own, config.hidden);
-  for (const Rope& rope : config.ropes)
-    rotations.push_back(arena.matrix(DType::kF32, all, 2 * static_cast<int>(rope.frequencies.size())));
+  int widest = hidden;
+  for (const AttentionStats& layer : layers.attention)
+    widest = std::max(widest, layer.mla ? layer.mla->cell_width() : 2 * layer.heads.kv * layer.heads.width);
+  residual = arena.matrix(DType::kF32, own, hidden);
+  for (const Matrix& table : own_rotations) rotations.push_back(arena.matrix(DType::kF32, all, table.cols));
   own_ = {.runs = arena.span<SequenceRows>(2 * max_rows),
           .rows = arena.span<Row>(own),
           .near_cells = arena.table<int>(own, kNearKeys)};
@@ -32,7 +32,7 @@ ContextSplit::ContextSplit(Arena& arena, Backend& backend, const ProcessGroup& g
   for (Matrix& gathered : gathered_) gathered = arena.matrix(DType::kF32, all, widest);
 }
 
-Batch ContextSplit::split(const Batch& batch) const {
+Batch ContextParallel::split(const Batch& batch) const {
   const Zigzag zigzag{group_->size(), ceil_div(batch.rows.size, 2 * group_->size())};
   const Batch own{.runs = own_.runs.first(2 * batch.runs.size),
                   .rows = own_.rows.first(2 * zigzag.chunk),
@@ -44,13 +44,13 @@ Batch ContextSplit::split(const Batch& batch) const {
   return own;
 }
 
-Matrix ContextSplit::gather(Matrix own, int first, int cols, int which) const {
+Matrix ContextParallel::gather(Matrix own, int first, int cols, int buffer) const {
   const Matrix sent = with_width(sent_, cols).first(own.rows);
   backend_->enqueue(CopyColumnsOp{own, first, sent});
-  return group_->all_gather(sent, with_width(gathered_[which], cols));
+  return group_->all_gather(sent, with_width(gathered_[buffer], cols));
 }
 
-void ContextSplit::restore(Matrix own, Matrix out) const {
+void ContextParallel::restore(Matrix own, Matrix out) const {
   const Matrix all = gather(own, 0, own.cols);
   backend_->enqueue(CopyRowsOp{all, out, {.to = origins_.first(all.rows)}});
 }

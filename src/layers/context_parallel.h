@@ -4,31 +4,31 @@
 #include <vector>
 
 #include "comm/ranks.h"
-#include "models/config.h"
+#include "layers/layer_stats.h"
 
 namespace forerun {
 
-// Shares a batch out among the ranks of a context group. Each runs its rows through the layers, and stores
-// the keys of all.
-class ContextSplit {
+// Context parallelism for prefill. Each rank of the group runs its part of a batch's rows through the layers,
+// and all-gathers the keys and values, so that every rank stores all of them.
+class ContextParallel {
  public:
-  ContextSplit(Arena& arena, Backend& backend, const ProcessGroup& group, const ModelConfig& config,
-               int max_rows);
+  // `own_rotations` are the RoPE tables of one rank's rows.
+  ContextParallel(Arena& arena, Backend& backend, const ProcessGroup& group, const LayerStats& layers,
+                  const std::vector<Matrix>& own_rotations, int hidden, int max_rows);
 
-  // Else some rank would have only padding.
+  // With fewer rows, some rank would have only padding.
   bool is_worth(int rows) const { return rows >= 2 * group_->size(); }
-  // Returns this rank's part. The calls below take matrices with its rows.
+  // Returns this rank's part of the batch. The calls below take matrices with that part's rows.
   Batch split(const Batch& batch) const;
-
-  // All ranks' rows, as they are gathered.
+  // All ranks' rows, in the order in which they are gathered.
   DeviceSpan<Row> all_rows(const Batch& own) const { return rows_.first(own.rows.size * group_->size()); }
-  // Gathers columns. Two results can live at a time.
-  Matrix gather(Matrix own, int first, int cols, int which = 0) const;
-  // Gathers rows, in the order of the batch.
+  // All-gathers `cols` columns from `first` on, into one of two buffers.
+  Matrix gather(Matrix own, int first, int cols, int buffer = 0) const;
+  // All-gathers whole rows, and puts them back in the order of the batch.
   void restore(Matrix own, Matrix out) const;
 
-  Matrix stream;
-  std::vector<Matrix> rotations;  // of all_rows(), for each of the config's ropes
+  Matrix residual;                // of this rank's rows
+  std::vector<Matrix> rotations;  // the RoPE tables of all_rows()
 
  private:
   Backend* backend_;

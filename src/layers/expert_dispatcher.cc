@@ -10,30 +10,30 @@
 namespace forerun {
 namespace {
 
-// Ranks with the same rows each send a slice of them.
-class ExpertDispatcher : ExchangeJob {
+// Ranks that have the same rows, as under tensor parallelism, each dispatch a slice of them.
+class ExpertDispatcher : DispatchPass {
  public:
-  ExpertDispatcher(const ExchangeJob& job, Exchange exchange)
-      : ExchangeJob(job),
+  ExpertDispatcher(const DispatchPass& pass, Exchange exchange)
+      : DispatchPass(pass),
         all_(ranks.experts()),
-        twins_(ranks.twins(is_split)),
+        peers_(ranks.twins(is_split)),
         slab_rows_(ranks.pass().slice_rows),
-        first_(std::min(twins_.rank() * slab_rows_, normed.rows)),
+        first_(std::min(peers_.rank() * slab_rows_, normed.rows)),
         slice_(normed.from(first_).first(std::min(slab_rows_, normed.rows - first_))),
         spots_{memory.spots.data, exchange == Exchange::kAllGather ? 1 : all_.size()} {}
 
   void pack() const {
     const int slabs = spots_.width;
     const DeviceTable<ExpertChoice> choices = slice_.rows > 0
-                                                  ? experts.choose(first_, slice_.rows)
+                                                  ? experts.route(first_, slice_.rows)
                                                   : DeviceTable<ExpertChoice>{nullptr, experts.routing.top_k};
     const DispatchLayoutOp address{choices, slice_.rows, experts.routing.experts / slabs, spots_,
                                    memory.counts};
-    ops.enqueue(address);
-    ops.enqueue(DispatchPackOp{slice_, address, slab_rows_, memory.sent, ChoiceRows::in(memory.sent)});
+    backend.enqueue(address);
+    backend.enqueue(DispatchPackOp{slice_, address, slab_rows_, memory.sent, ChoiceRows::in(memory.sent)});
   }
 
-  // These two move whole slabs, so no count leaves the device.
+  // The all-gather and low-latency exchanges move whole slabs, so no count leaves the device.
   void by_all_gather() const {
     all_.all_gather(memory.sent.first(slab_rows_), memory.received);
     serve_slabs();
@@ -63,7 +63,7 @@ class ExpertDispatcher : ExchangeJob {
   // Each rank writes into the others' memory, and serves the slabs that have come. Every slab and every
   // answer is signalled and awaited, even an empty one, so nothing is overwritten before it is read.
   void by_fused_writes() const {
-    const Mail mail{
+    const Mailbox mail{
         ranks.mailboxes(slab_rows_ * std::max(memory.sent.row_bytes(), memory.served.row_bytes()))};
     const std::vector<int> counts = ranks.fetch(memory.counts);
     std::vector<int> waiting(all_.size());
@@ -78,22 +78,22 @@ class ExpertDispatcher : ExchangeJob {
   }
 
   void add_results() const {
-    const bool is_alone = twins_.size() == 1;
-    const Matrix sum = is_alone ? stream : sums.part.first(slice_.rows);
+    const bool is_alone = peers_.size() == 1;
+    const Matrix sum = is_alone ? residual : sums.part.first(slice_.rows);
     if (slice_.rows > 0)
-      ops.enqueue(SumPartsOp{memory.returned, all_.size(), slab_rows_, spots_, sum, is_alone});
-    if (is_alone || stream.rows == 0) return;
-    const Matrix slices = twins_.all_gather(sums.part.first(slab_rows_), memory.served);
-    ops.enqueue(SumPartsOp{slices, 1, 0, {}, stream, true});
+      backend.enqueue(SumPartsOp{memory.returned, all_.size(), slab_rows_, spots_, sum, is_alone});
+    if (is_alone || residual.rows == 0) return;
+    const Matrix slices = peers_.all_gather(sums.part.first(slab_rows_), memory.served);
+    backend.enqueue(SumPartsOp{slices, 1, 0, {}, residual, true});
   }
 
  private:
-  struct Mail : Ranks::Mailboxes {
+  struct Mailbox : Ranks::Mailboxes {
     void post(int rank, int slot, Matrix rows) const {
       window.put(rank, slot * slot_bytes, rows.data, rows.rows * rows.row_bytes(), slot,
                  std::uint64_t{turn} << 32 | rows.rows);
     }
-    // Returns the number of rows, if they have come.
+    // Copies a slot's rows and returns their number, if they have come.
     std::optional<int> take(int slot, Matrix to) const {
       const std::uint64_t signal = window.signal(slot);
       if (signal >> 32 != turn) return std::nullopt;
@@ -104,7 +104,7 @@ class ExpertDispatcher : ExchangeJob {
   };
 
   // Slabs that are served together read an expert once, so the first waits a moment for the others.
-  void serve_arrivals(const Mail& mail, std::vector<int>& waiting) const {
+  void serve_arrivals(const Mailbox& mail, std::vector<int>& waiting) const {
     constexpr double kPatience = 200e-6;
     std::vector<std::pair<int, ProcessGroup::Rows>> arrivals;
     int rows = 0;
@@ -133,7 +133,7 @@ class ExpertDispatcher : ExchangeJob {
   }
 
   const ProcessGroup& all_;
-  const ProcessGroup& twins_;
+  const ProcessGroup& peers_;
   int slab_rows_;
   int first_;
   Matrix slice_;
@@ -142,8 +142,8 @@ class ExpertDispatcher : ExchangeJob {
 
 }  // namespace
 
-ExchangeMemory::ExchangeMemory(Arena& arena, DType activations, const RankLayout& layout, int max_rows,
-                               int hidden, int top_k) {
+DispatchBuffers::DispatchBuffers(Arena& arena, DType activations, const RankLayout& layout, int max_rows,
+                                 int hidden, int top_k) {
   const int rows = layout.ranks() * ceil_div(max_rows, layout.tp);
   const int width =
       round_up(hidden, kStrideUnit) + static_cast<int>(top_k * sizeof(ExpertChoice) / size_of(activations));
@@ -155,34 +155,34 @@ ExchangeMemory::ExchangeMemory(Arena& arena, DType activations, const RankLayout
   counts = arena.span<int>(layout.ranks());
 }
 
-void exchange_with_experts(const ExchangeJob& job) {
-  const Exchange exchange = job.ranks.exchange_for(job.experts.routing.top_k, job.experts.format);
+void dispatch_and_combine(const DispatchPass& pass) {
+  const Exchange exchange = pass.ranks.exchange_for(pass.experts.routing.top_k, pass.experts.format);
   if (exchange == Exchange::kAllGather &&
-      job.ranks.twins(job.is_split).size() == job.ranks.layout().ranks()) {
+      pass.ranks.twins(pass.is_split).size() == pass.ranks.layout().ranks()) {
     // Every rank has every row already.
-    const DeviceTable<ExpertChoice> choices = job.experts.choose(0, job.normed.rows);
-    job.experts.serve(job.normed,
-                      {choices.data, static_cast<std::int64_t>(sizeof(ExpertChoice)) * choices.width},
-                      job.sums.part.first(job.normed.rows));
-    return job.ranks.experts().all_reduce(job.sums, job.stream, Write::kAdd);
+    const DeviceTable<ExpertChoice> choices = pass.experts.route(0, pass.normed.rows);
+    pass.experts.serve(pass.normed,
+                       {choices.data, static_cast<std::int64_t>(sizeof(ExpertChoice)) * choices.width},
+                       pass.sums.part.first(pass.normed.rows));
+    return pass.ranks.experts().all_reduce(pass.sums, pass.residual, Write::kAdd);
   }
-  const ExpertDispatcher courier(job, exchange);
-  courier.pack();
+  const ExpertDispatcher dispatcher(pass, exchange);
+  dispatcher.pack();
   switch (exchange) {
     case Exchange::kAllGather:
-      courier.by_all_gather();
+      dispatcher.by_all_gather();
       break;
     case Exchange::kAllToAll:
-      courier.by_all_to_all();
+      dispatcher.by_all_to_all();
       break;
     case Exchange::kLowLatency:
-      courier.by_low_latency();
+      dispatcher.by_low_latency();
       break;
     case Exchange::kFused:
-      courier.by_fused_writes();
+      dispatcher.by_fused_writes();
       break;
   }
-  courier.add_results();
+  dispatcher.add_results();
 }
 
 }  // namespace forerun

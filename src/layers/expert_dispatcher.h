@@ -4,17 +4,17 @@
 
 #include "comm/ranks.h"
 
-// Brings rows to the ranks that hold their experts, and the results back. A rank returns one sum for a row,
-// in the order of the routing, and these are added in the order of the ranks. So the four ways give the same
-// bits.
+// Expert parallelism: dispatches rows to the ranks that hold their experts, and combines the results. A rank
+// returns one sum for a row, added in the order of its routing, and those sums are added in the order of the
+// ranks. So all four exchanges (all-gather, all-to-all, low-latency and fused) give the same bits.
 namespace forerun {
 
-struct ExchangeMemory {
-  ExchangeMemory() = default;
-  ExchangeMemory(Arena& arena, DType activations, const RankLayout& layout, int max_rows, int hidden,
-                 int top_k);
+struct DispatchBuffers {
+  DispatchBuffers() = default;
+  DispatchBuffers(Arena& arena, DType activations, const RankLayout& layout, int max_rows, int hidden,
+                  int top_k);
 
-  // A slab for each rank. Each has room for every row, so no routing overflows it.
+  // Each matrix has a slab of rows for each rank. A slab has room for every row, so no routing overflows it.
   Matrix sent;
   Matrix received;
   Matrix served;
@@ -23,27 +23,27 @@ struct ExchangeMemory {
   DeviceSpan<int> counts;
 };
 
-// One layer's experts, as an exchange uses them.
-struct ExpertService {
+// What the dispatcher needs of one MoE layer.
+struct LocalExperts {
   Routing routing;
   ExpertFormat format;
-  // Returns the choices of so many of the batch's rows, from `first` on.
-  std::function<DeviceTable<ExpertChoice>(int first, int count)> choose;
+  // Runs the router on `count` of the batch's rows, from `first` on.
+  std::function<DeviceTable<ExpertChoice>(int first, int count)> route;
   // Fills `out` with what this rank's experts add to each row of `in`.
   std::function<void(Matrix in, ChoiceRows choices, Matrix out)> serve;
 };
 
-struct ExchangeJob {
-  Backend& ops;
+struct DispatchPass {
+  Backend& backend;
   Ranks& ranks;
-  const ExchangeMemory& memory;
+  const DispatchBuffers& memory;
   const AllReduceScratch& sums;
-  ExpertService experts;
-  Matrix normed;  // no rows in an idle replica
-  Matrix stream;  // to add to
-  bool is_split;  // as in Batch
+  LocalExperts experts;
+  Matrix normed;    // no rows in an idle replica
+  Matrix residual;  // the results are added to it
+  bool is_split;    // by context parallelism
 };
 
-void exchange_with_experts(const ExchangeJob& job);
+void dispatch_and_combine(const DispatchPass& pass);
 
 }  // namespace forerun

@@ -2,67 +2,112 @@
 
 #include <algorithm>
 
-#include "layers/weight_loader.h"
-
 namespace forerun {
 
-DeltaMemory::DeltaMemory(Arena& arena, DType activations, DeltaShape shape, int layers, int max_rows,
-                         int entries)
-    : projected(arena.matrix(DType::kF32, max_rows, shape.channels() + shape.values())),
-      factors(arena.matrix(DType::kF32, max_rows, 2 * shape.value_heads)),
-      mixed(arena.matrix(DType::kF32, max_rows, shape.mixed_floats())),
-      scanned(arena.matrix(DType::kF32, max_rows, shape.values())),
-      gated(arena.matrix(activations, max_rows, shape.values())),
-      pending(arena.matrix(DType::kF32, layers * entries, shape.channels() + shape.mixed_floats())) {}
+struct GatedDeltaNet::Buffers {
+  Matrix projected;  // queries, keys and values before the convolution, and then the output's gates
+  Matrix factors;    // the logits of each head's rate and decay
+  Matrix mixed;
+  Matrix scanned;
+  Matrix gated;
+  Matrix pending;  // the inputs of unverified rows, for all layers
+};
 
-DeltaNet::DeltaNet(WeightLoader& loader, const ModelConfig& config, Slice key_heads, const std::string& name)
-    : decay_logs_(loader.vector(name + "A_log", config.recurrent.value_heads)),
-      decay_biases_(loader.vector(name + "dt_bias", config.recurrent.value_heads)),
-      norm_{loader.vector(name + "norm.weight", config.recurrent.value_width), config.norm_epsilon} {
-  const DeltaShape shape = config.recurrent;
-  const int stored = shape.channels() / key_heads.count * key_heads.whole;
-  const auto stored_channel = [=](int channel) {
-    const int part = std::min(channel / shape.keys(), 2);
-    const int of_head = (part < 2 ? shape.keys() : shape.values()) / key_heads.count;
-    return part * shape.key_width * (key_heads.whole - key_heads.count) + key_heads.first * of_head + channel;
+namespace {
+
+// A state for each slot and snapshot. A tree leaves the state alone, and the commit replays its accepted
+// rows.
+struct RecurrentStateCache final : Cache {
+  struct Shape {
+    DeltaShape delta;
+    bool operator==(const Shape& /*other*/) const {
+      return true;
+    }  // a model's recurrent layers are all alike
+  } shape;
+  Scratch<GatedDeltaNet::Buffers> buffers;
+
+  void allocate(Arena& arena, const Backend& /*backend*/, const CacheSizes& sizes,
+                Caches& caches) const override {
+    caches.recurrent = {
+        shape.delta, layers, sizes.slots,
+        arena.matrix(DType::kF32, sizes.slots + sizes.snapshots, layers * shape.delta.state_floats())};
+    if (sizes.snapshots > 0)
+      caches.recurrent.snapshot_points = arena.table<SnapshotPoint>(sizes.slots, kMaxSnapshotPoints);
+  }
+
+  void commit(const Forward& f, DeviceSpan<Outcome> outcomes) const override {
+    const Recurrence pass{f.caches.recurrent, 0, layers, f.batch, f[buffers].pending, {}, {}, outcomes};
+    f.enqueue(DeltaRuleOp{pass});
+    f.enqueue(UpdateConvStateOp{pass});
+  }
+};
+
+// in_proj_qkv and conv1d have all heads' queries, then their keys, then their values. `own` is a rank's
+// shape.
+RowOrder stored_channels(DeltaShape own, Slice key_heads) {
+  return [=](int channel) {
+    const int part = std::min(channel / own.keys(), 2);
+    const int of_head = (part < 2 ? own.keys() : own.values()) / key_heads.count;
+    return part * own.key_width * (key_heads.whole - key_heads.count) + key_heads.first * of_head + channel;
   };
-  const std::vector<float> all = loader.array(name + "conv1d.weight", {stored, 1, shape.taps});
-  std::vector<float> filters(shape.channels() * shape.taps);
-  for (int i = 0; i < std::ssize(filters); ++i)
-    filters[i] = all[(stored_channel(i % shape.channels()) + 1) * shape.taps - 1 - i / shape.channels()];
-  filters_ = loader.keep(filters);
-
-  loader.defer(inputs_, loader.linear({{name + "in_proj_qkv", shape.channels(), stored, stored_channel},
-                                       {name + "in_proj_z", shape.values()}},
-                                      {config.hidden}));
-  loader.defer(factors_, loader.unrounded({{name + "in_proj_b", shape.value_heads},
-                                           {name + "in_proj_a", shape.value_heads}},
-                                          config.hidden));
-  loader.defer(output_, loader.linear({{name + "out_proj", config.hidden}}, {shape.values()}));
 }
 
-void DeltaNet::run(Backend& ops, Matrix input, const Batch& batch, const RecurrentCache& cache, int layer,
-                   const DeltaMemory& memory, Matrix out, Write write) const {
-  const DeltaShape shape = cache.shape;
-  const int rows = input.rows;
-  const Recurrence pass{cache, layer, 1, batch, memory.pending, memory.projected, memory.mixed};
-  ops.enqueue(MatmulOp{input, *inputs_, memory.projected.first(rows)});
-  ops.enqueue(MatmulOp{input, *factors_, memory.factors.first(rows)});
-  const CausalConvOp mix{pass,        filters_,      memory.factors,
-                         decay_logs_, decay_biases_, std::clamp(rows / 8, 1, 16)};
-  ops.enqueue(mix);
-  ops.enqueue(DeltaRuleOp{pass, memory.scanned});
-  if (!batch.ancestry.is_drafters) ops.enqueue(UpdateConvStateOp{pass});
-  ops.enqueue(GatedRmsNormOp{memory.scanned, memory.projected, shape.channels(), shape.value_width,
-                             norm_.scale, norm_.epsilon, memory.gated.first(rows)});
-  ops.enqueue(MatmulOp{memory.gated.first(rows), *output_, out, write});
+}  // namespace
+
+GatedDeltaNet::GatedDeltaNet(const Builder& b, const DeltaNetConfig& c)
+    : key_heads_(b.split_heads(c.shape.key_heads, "key heads of recurrent layers")),
+      value_heads_(key_heads_ * (c.shape.value_heads / c.shape.key_heads)),
+      shape_{key_heads_.count, value_heads_.count, c.shape.key_width, c.shape.value_width, c.shape.taps},
+      layer_(b.stats().recurrent_layers++),
+      inputs_(b,
+              {{"in_proj_qkv", shape_.channels(), c.shape.channels(), stored_channels(shape_, key_heads_)},
+               {"in_proj_z", value_heads_ * shape_.value_width}},
+              c.hidden),
+      factors_(b, {{"in_proj_b", value_heads_}, {"in_proj_a", value_heads_}}, c.hidden, {.stays_bf16 = true}),
+      output_(b, "out_proj", c.hidden, value_heads_ * shape_.value_width),
+      buffers_(b.scratch("delta_net", [shape = shape_](const ScratchAllocator& a) {
+        return Buffers{a.f32(shape.channels() + shape.values()),
+                       a.f32(2 * shape.value_heads),
+                       a.f32(shape.mixed_floats()),
+                       a.f32(shape.values()),
+                       a.activations(shape.values()),
+                       a.arena.matrix(DType::kF32, a.stack.stats().recurrent_layers * a.sizes.tree_rows,
+                                      shape.channels() + shape.mixed_floats())};
+      })) {
+  if (const int cp = b.options().layout.cp; cp > 1)
+    b.refuse_layout(fmt::format("--cp is {}, but recurrent layers take their tokens in order", cp));
+  b.add_to_cache<RecurrentStateCache>({shape_}).buffers = buffers_;
+  b.stats().state_bytes += sizeof(float) * 1.0 * shape_.state_floats();
+  b.on_load([this, b, c](WeightLoader& loader) {
+    decay_logs_ = loader.vector(b.name("A_log"), value_heads_);
+    decay_biases_ = loader.vector(b.name("dt_bias"), value_heads_);
+    norm_ = {loader.vector(b.name("norm.weight"), shape_.value_width), c.norm_epsilon};
+    // The op wants the filters as [tokens back][channel].
+    const std::vector<float> stored =
+        loader.array(b.name("conv1d.weight"), {c.shape.channels(), 1, shape_.taps});
+    const RowOrder stored_channel = stored_channels(shape_, key_heads_);
+    std::vector<float> filters(shape_.channels() * shape_.taps);
+    for (int i = 0; i < std::ssize(filters); ++i)
+      filters[i] =
+          stored[(stored_channel(i % shape_.channels()) + 1) * shape_.taps - 1 - i / shape_.channels()];
+    filters_ = loader.upload(filters).data;
+  });
 }
 
-void DeltaNet::commit(Backend& ops, const Batch& batch, const RecurrentCache& cache,
-                      const DeltaMemory& memory, DeviceSpan<Outcome> outcomes) {
-  const Recurrence pass{cache, 0, cache.layers, batch, memory.pending, {}, {}, outcomes};
-  ops.enqueue(DeltaRuleOp{pass});
-  ops.enqueue(UpdateConvStateOp{pass});
+void GatedDeltaNet::operator()(const Forward& f, Matrix in, Output out) const {
+  const Buffers& buffers = f[buffers_];
+  const Recurrence pass{f.caches.recurrent, layer_,       1, f.batch, buffers.pending,
+                        buffers.projected,  buffers.mixed};
+  const Matrix gated = buffers.gated.first(in.rows);
+  inputs_(f, in, buffers.projected);
+  factors_(f, in, buffers.factors);
+  f.enqueue(CausalConvOp{pass, filters_, buffers.factors, decay_logs_, decay_biases_,
+                         std::clamp(in.rows / 8, 1, 16)});
+  f.enqueue(DeltaRuleOp{pass, buffers.scanned});
+  if (!f.batch.ancestry.is_drafters) f.enqueue(UpdateConvStateOp{pass});
+  f.enqueue(GatedRmsNormOp{buffers.scanned, buffers.projected, shape_.channels(), shape_.value_width,
+                           norm_.scale, norm_.epsilon, gated});
+  output_(f, gated, out);
 }
 
 }  // namespace forerun

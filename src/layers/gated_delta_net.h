@@ -1,52 +1,38 @@
 #pragma once
 
-#include <memory>
-#include <string>
+#include "layers/linear.h"
 
-#include "backend/arena.h"
-#include "models/config.h"
-
-// A gated delta net in place of a layer's attention.
 namespace forerun {
 
-class WeightLoader;
-
-struct DeltaMemory {
-  DeltaMemory() = default;
-  // Trees may have `entries` rows.
-  DeltaMemory(Arena& arena, DType activations, DeltaShape shape, int layers, int max_rows, int entries);
-
-  Matrix projected;  // the raw inputs, and then the output's gates
-  Matrix factors;
-  Matrix mixed;
-  Matrix scanned;
-  Matrix gated;
-  Matrix pending;
+struct DeltaNetConfig {
+  int hidden = 0;
+  DeltaShape shape;
+  float norm_epsilon = 0;
 };
 
-class DeltaNet {
+// Linear attention by the gated delta rule: a short causal convolution, a recurrent state for each head, and
+// a gated RMSNorm. Tensor parallelism splits it by key heads.
+class GatedDeltaNet final : public Sublayer {
  public:
-  // `name` is the prefix of its tensors. A shard has `key_heads` of them.
-  DeltaNet(WeightLoader& loader, const ModelConfig& config, Slice key_heads, const std::string& name);
+  struct Buffers;
 
-  // `layer` counts the recurrent ones.
-  void run(Backend& ops, Matrix input, const Batch& batch, const RecurrentCache& cache, int layer,
-           const DeltaMemory& memory, Matrix out, Write write) const;
+  GatedDeltaNet(const Builder& b, const DeltaNetConfig& config);
 
-  // Steps every layer's state through the accepted nodes.
-  static void commit(Backend& ops, const Batch& batch, const RecurrentCache& cache, const DeltaMemory& memory,
-                     DeviceSpan<Outcome> outcomes);
-
-  std::size_t pass_bytes() const { return inputs_->bytes + factors_->bytes + output_->bytes; }
+  void operator()(const Forward& f, Matrix in, Output out) const override;
 
  private:
-  std::unique_ptr<Weight> inputs_;
-  std::unique_ptr<Weight> factors_;
-  std::unique_ptr<Weight> output_;
-  const float* filters_;
-  const float* decay_logs_;
-  const float* decay_biases_;
+  Slice key_heads_;
+  Slice value_heads_;
+  DeltaShape shape_;
+  int layer_;  // among the recurrent ones
+  Linear inputs_;
+  Linear factors_;
+  Linear output_;
+  const float* filters_ = nullptr;
+  const float* decay_logs_ = nullptr;
+  const float* decay_biases_ = nullptr;
   Norm norm_;
+  Scratch<Buffers> buffers_;
 };
 
 }  // namespace forerun

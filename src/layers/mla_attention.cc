@@ -1,14 +1,14 @@
-// The latent attention of DeepSeek V2 and V3, with the indexer of V3.2.
+#include "layers/mla_attention.h"
+
 #include <cmath>
 
-#include "layers/weight_loader.h"
-#include "models/latent_attention.h"
+#include "base/fail.h"
 
 namespace forerun {
 namespace {
 
-// The adapter of one head's absorbed keys. Transposing puts DoRA's gains on the inputs, so the whole change
-// of the small matrix becomes B, and A is the identity.
+// The LoRA of one head's absorbed key projection. Transposing puts DoRA's gains on the inputs, so the whole
+// change of the small matrix becomes B, and A is the identity.
 LoraTerm absorbed_lora(const WeightSource& stored, MlaShape shape, int head) {
   const LoraTerm& whole = stored.lora[0];
   const int first = head * (shape.plain + shape.value);
@@ -49,7 +49,8 @@ std::vector<LoraTerm> lora_by_head(const WeightSource& stored, MlaShape shape,
   return terms;
 }
 
-// Each head's part of kv_b_proj has the rows for its keys, and then those for its values.
+// Each head's part of kv_b_proj has the rows for its keys, and then those for its values. This transposes
+// the former, and expanding() takes the latter.
 WeightSource absorbing(const WeightSource& stored, MlaShape shape, Precision precision) {
   const auto read = [shape, read = stored.read](int first, int count, Bf16* out) {
     std::vector<Bf16> rows(std::size_t{1} * shape.plain * shape.rank);
@@ -80,133 +81,191 @@ WeightSource expanding(const WeightSource& stored, MlaShape shape, Precision pre
           .lora = lora_by_head(stored, shape, expanded_lora)};
 }
 
-class AbsorbedAttention final : public LatentAttention {
- public:
-  AbsorbedAttention(WeightLoader& loader, const ModelConfig& config, const LatentConfig& own,
-                    const std::string& name);
-
-  void store(const LatentPass& pass, Matrix input) const override;
-  void attend(const LatentPass& pass, Matrix input, Matrix out, Write write) const override;
-  std::size_t pass_bytes() const override;
-
- private:
-  void select_keys(const LatentPass& pass, Matrix input, Matrix narrow) const;
-
-  MlaShape shape_;
-  float scale_;
-  std::unique_ptr<Weight> keys_;
-  Norm key_norm_;
-  std::unique_ptr<Weight> narrow_;  // null where queries have no latent vector
-  Norm narrow_norm_;
-  std::unique_ptr<Weight> queries_;
-  std::unique_ptr<Weight> absorb_;  // by head: from a query to the latent space
-  std::unique_ptr<Weight> expand_;  // and from there to a value
-  std::unique_ptr<Weight> output_;
-  std::unique_ptr<Weight> index_keys_;
-  const float* index_scale_ = nullptr;
-  const float* index_bias_ = nullptr;
-  std::unique_ptr<Weight> index_queries_;
-  std::unique_ptr<Weight> index_weights_;
-};
-
-AbsorbedAttention::AbsorbedAttention(WeightLoader& loader, const ModelConfig& config, const LatentConfig& own,
-                                     const std::string& name)
-    : shape_(own.shape),
-      scale_(config.ropes[0].latent_gain / std::sqrt(static_cast<float>(shape_.plain + shape_.rotated))),
-      key_norm_(loader.shifted_norm(name + "kv_a_layernorm", shape_.rank)) {
-  const int hidden = config.hidden;
-  const int query_width = shape_.heads * (shape_.plain + shape_.rotated);
-  loader.defer(keys_, loader.linear({{name + "kv_a_proj_with_mqa", shape_.rank + shape_.rotated}}, {hidden}));
-  if (own.query_rank == 0) {
-    loader.defer(queries_, loader.linear({{name + "q_proj", query_width}}, {hidden}));
-  } else {
-    loader.defer(narrow_, loader.linear({{name + "q_a_proj", own.query_rank}}, {hidden}));
-    narrow_norm_ = loader.shifted_norm(name + "q_a_layernorm", own.query_rank);
-    narrow_norm_.epsilon = MlaStoreOp::kEpsilon;
-    loader.defer(queries_, loader.linear({{name + "q_b_proj", query_width}}, {own.query_rank}));
-  }
-  const WeightSource both =
-      loader.unrounded({{name + "kv_b_proj", shape_.heads * (shape_.plain + shape_.value)}}, shape_.rank);
-  loader.defer(absorb_, absorbing(both, shape_, loader.precision()));
-  loader.defer(expand_, expanding(both, shape_, loader.precision()));
-  loader.defer(output_, loader.linear({{name + "o_proj", hidden}}, {shape_.heads * shape_.value}));
-  if (shape_.index_heads == 0) return;
-  loader.defer(index_keys_, loader.linear({{name + "indexer.wk", shape_.index_width}}, {hidden}));
-  index_scale_ = loader.vector(name + "indexer.k_norm.weight", shape_.index_width);
-  index_bias_ = loader.vector(name + "indexer.k_norm.bias", shape_.index_width);
-  loader.defer(
-      index_queries_,
-      loader.linear({{name + "indexer.wq_b", shape_.index_heads * shape_.index_width}}, {own.query_rank}));
-  loader.defer(index_weights_,
-               loader.linear({{name + "indexer.weights_proj", shape_.index_heads}}, {hidden}));
-}
-
-void AbsorbedAttention::store(const LatentPass& pass, Matrix input) const {
-  const LatentMemory& memory = pass.memory;
-  pass.ops.enqueue(MatmulOp{input, *keys_, memory.keys.first(input.rows)});
-  if (index_keys_) pass.ops.enqueue(MatmulOp{input, *index_keys_, memory.index_keys.first(input.rows)});
-  MlaStoreOp rule{shape_,
-                  pass.batch.rows,
-                  pass.rotations,
-                  memory.keys.first(input.rows),
-                  key_norm_.scale,
-                  key_norm_.shift,
-                  memory.index_keys.first(input.rows),
-                  index_scale_,
-                  index_bias_,
-                  pass.cells};
-  if (pass.split != nullptr) {
-    rule.rows = pass.split->all_rows(pass.batch);
-    rule.rotations = pass.split->rotations[pass.rope];
-    rule.keys = pass.split->gather(rule.keys, 0, rule.keys.cols);
-    if (index_keys_) rule.index_keys = pass.split->gather(rule.index_keys, 0, rule.index_keys.cols, 1);
-  }
-  pass.ops.enqueue(rule);
-}
-
-void AbsorbedAttention::select_keys(const LatentPass& pass, Matrix input, Matrix narrow) const {
-  const LatentMemory& memory = pass.memory;
-  pass.ops.enqueue(MatmulOp{narrow, *index_queries_, memory.index_queries.first(input.rows)});
-  pass.ops.enqueue(MatmulOp{input, *index_weights_, memory.index_weights.first(input.rows)});
-  pass.ops.enqueue(IndexerRopeOp{shape_, pass.rotations, memory.index_queries.first(input.rows)});
-  pass.ops.enqueue(IndexerTopKOp{shape_, pass.batch, memory.index_queries, memory.index_weights, pass.cells,
-                                 memory.index_scores, memory.selected});
-}
-
-void AbsorbedAttention::attend(const LatentPass& pass, Matrix input, Matrix out, Write write) const {
-  Backend& ops = pass.ops;
-  const LatentMemory& memory = pass.memory;
-  const int items = shape_.heads * input.rows;
-  const Matrix narrow = narrow_ ? memory.narrow_normed.first(input.rows) : input;
-  if (narrow_) {
-    ops.enqueue(MatmulOp{input, *narrow_, memory.narrow.first(input.rows)});
-    ops.enqueue(RmsNormOp{memory.narrow, narrow_norm_, narrow});
-  }
-  if (index_keys_) select_keys(pass, input, narrow);
-
-  const Matrix projected = memory.projected.first(input.rows);
-  const Matrix queries = memory.queries.first(items);
-  const Matrix mixed = memory.mixed.first(items);
-  const Matrix attended = memory.attended.first(input.rows);
-  ops.enqueue(MatmulOp{narrow, *queries_, projected});
-  ops.enqueue(MlaSplitQueryOp{shape_, pass.rotations, projected, memory.plain, queries});
-  ops.enqueue(MatmulOp{memory.plain.first(items), *absorb_, queries.columns(0, shape_.rank)});
-  ops.enqueue(pass.job(scale_, mixed));
-  ops.enqueue(MatmulOp{mixed, *expand_, memory.values.first(items)});
-  ops.enqueue(ConcatGroupsOp{memory.values, attended});
-  ops.enqueue(MatmulOp{attended, *output_, out, write});
-}
-
-std::size_t AbsorbedAttention::pass_bytes() const {
-  return bytes_of({&keys_, &narrow_, &queries_, &absorb_, &expand_, &output_, &index_keys_, &index_queries_,
-                   &index_weights_});
+MlaShape with_heads(MlaShape shape, int heads) {
+  shape.heads = heads;
+  return shape;
 }
 
 }  // namespace
 
-std::unique_ptr<LatentAttention> load_absorbed_attention(WeightLoader& loader, const ModelConfig& config,
-                                                         const LatentConfig& own, const std::string& name) {
-  return std::make_unique<AbsorbedAttention>(loader, config, own, name);
+MlaKv::MlaKv(const Builder& b, const MlaShape& shape, const Rope& rope, int window)
+    : rope_(b.rope(rope)),
+      window_(b.window(window)),
+      space_(b.scratch("mla space", [](const ScratchAllocator& a) {
+        AttentionSpace space{a.sizes.rows, a.sizes.length};
+        space.scratch = a.arena.raw(a.stack.backend().attention_scratch_bytes({}, space));
+        return space;
+      })) {
+  if (b.options().int8_kv)
+    fail("the model has latent attention, whose cache is kept in bf16 only; leave --kv-cache-dtype out");
+  const Cache& cache = b.add_to_cache<MlaCache>({shape.cell_width()});
+  slot_ = {cache.index, cache.layers - 1};
+  b.stats().attention.push_back({.heads = {shape.heads, 1, shape.rotated},
+                                 .window = window_,
+                                 .kv = slot_,
+                                 .rope_base = rope.base,
+                                 .mla = shape});
+  b.on_load([shape](WeightLoader& loader) { loader.backend().check_mla(shape); });
+}
+
+MlaAttentionOp MlaKv::attention(const Forward& f, Matrix queries, float scale, Matrix out) const {
+  return {.batch = f.attended_batch(),
+          .cells = cells(f),
+          .queries = queries,
+          .scale = scale,
+          .out = out,
+          .window = window_,
+          .scratch = f[space_].scratch,
+          .max_length = f[space_].max_length};
+}
+
+struct MlaAttention::Buffers {
+  Matrix keys;
+  Matrix projected;
+  // These four have a row for each head and row.
+  Matrix plain;
+  Matrix queries;
+  Matrix mixed;
+  Matrix values;
+  Matrix attended;
+};
+
+struct MlaAttention::LowRankQuery {
+  Linear down;
+  RmsNorm norm;
+  Scratch<Matrix> latent;
+  Scratch<Matrix> normed;  // the norm's own buffer might be the layer's input
+
+  LowRankQuery(const Builder& b, const MlaConfig& c)
+      : down(b, "q_a_proj", c.query_rank, c.hidden),
+        norm(b / "q_a_layernorm", {c.query_rank, MlaStoreOp::kEpsilon}),
+        latent(b.f32("query latent", c.query_rank)),
+        normed(b.activations("query latent", c.query_rank)) {}
+
+  Matrix operator()(const Forward& f, Matrix in) const {
+    const Matrix out = f[normed].first(in.rows);
+    f.enqueue(RmsNormOp{down(f, in, f[latent]), norm.weights(), out});
+    return out;
+  }
+};
+
+// Scores all keys with a few small heads, and keeps each row's best for attention.
+struct MlaAttention::Indexer {
+  struct Buffers {
+    Matrix keys;
+    Matrix queries;
+    Matrix weights;
+    DeviceTable<float> scores;
+    DeviceTable<int> selected;
+  };
+
+  MlaShape shape;
+  Linear keys;
+  Linear queries;
+  Linear weights;
+  const float* norm_scale = nullptr;
+  const float* norm_bias = nullptr;
+  Scratch<Buffers> buffers;
+
+  Indexer(const Builder& b, const MlaConfig& c)
+      : shape(c.shape),
+        keys(b, "wk", shape.index_width, c.hidden),
+        queries(b, "wq_b", shape.index_heads * shape.index_width, c.query_rank),
+        weights(b, "weights_proj", shape.index_heads, c.hidden),
+        buffers(b.scratch("indexer", [s = shape](const ScratchAllocator& a) {
+          return Buffers{
+              a.f32(s.index_width), a.f32(s.index_heads * s.index_width), a.f32(s.index_heads),
+              a.arena.table<float>(a.sizes.rows, round_up(a.sizes.length + kMaxNodes, kStrideUnit)),
+              a.arena.table<int>(a.sizes.rows, s.index_top)};
+        })) {
+    b.on_load([this, b](WeightLoader& loader) {
+      norm_scale = loader.vector(b.name("k_norm.weight"), shape.index_width);
+      norm_bias = loader.vector(b.name("k_norm.bias"), shape.index_width);
+    });
+  }
+
+  DeviceTable<int> select(const Forward& f, Matrix in, Matrix query_latent, const MlaKv& kv) const {
+    const Buffers& own = f[buffers];
+    const Matrix index_queries = queries(f, query_latent, own.queries);
+    weights(f, in, own.weights);
+    f.enqueue(IndexerRopeOp{shape, f.workspace.rotations[kv.rope()], index_queries});
+    f.enqueue(IndexerTopKOp{shape, f.attended_batch(), own.queries, own.weights, kv.cells(f), own.scores,
+                            own.selected});
+    return own.selected;
+  }
+};
+
+MlaAttention::MlaAttention(const Builder& b, const MlaConfig& c)
+    : heads_(b.split_heads(c.shape.heads)),
+      shape_(with_heads(c.shape, heads_.count)),
+      scale_(c.rope.latent_gain / std::sqrt(static_cast<float>(shape_.plain + shape_.rotated))),
+      kv_(b, shape_, c.rope, 0),
+      kv_down_(b, "kv_a_proj_with_mqa", shape_.rank + shape_.rotated, c.hidden),
+      kv_norm_(b / "kv_a_layernorm", {shape_.rank, MlaStoreOp::kEpsilon}),
+      query_down_(c.query_rank > 0 ? std::make_unique<LowRankQuery>(b, c) : nullptr),
+      queries_(b, query_down_ ? "q_b_proj" : "q_proj", heads_ * (shape_.plain + shape_.rotated),
+               query_down_ ? c.query_rank : c.hidden),
+      output_(b, "o_proj", c.hidden, heads_ * shape_.value),
+      indexer_(shape_.index_heads > 0 ? std::make_unique<Indexer>(b / "indexer", c) : nullptr),
+      buffers_(b.scratch("mla", [s = shape_](const ScratchAllocator& a) {
+        return Buffers{a.f32(s.rank + s.rotated),       a.f32(s.heads * (s.plain + s.rotated)),
+                       a.activations(s.plain, s.heads), a.f32(s.key_width(), s.heads),
+                       a.activations(s.rank, s.heads),  a.f32(s.value, s.heads),
+                       a.activations(s.heads * s.value)};
+      })) {
+  b.count_dense(absorb_, std::int64_t{shape_.heads} * shape_.plain * shape_.rank);
+  b.count_dense(expand_, std::int64_t{shape_.heads} * shape_.value * shape_.rank);
+  b.on_load([this, b](WeightLoader& loader) {
+    const WeightSource both =
+        read_linear(loader, b.name(""), {{"kv_b_proj", heads_ * (shape_.plain + shape_.value)}}, shape_.rank,
+                    {.stays_bf16 = true});
+    loader.pack_later(absorb_, absorbing(both, shape_, loader.precision()));
+    loader.pack_later(expand_, expanding(both, shape_, loader.precision()));
+  });
+}
+
+MlaAttention::~MlaAttention() = default;
+
+void MlaAttention::store_kv(const Forward& f, Matrix in) const {
+  MlaStoreOp store{.shape = shape_,
+                   .rows = f.batch.rows,
+                   .rotations = f.workspace.rotations[kv_.rope()],
+                   .keys = kv_down_(f, in, f[buffers_].keys),
+                   .scale = kv_norm_.weights().scale,
+                   .shift = kv_norm_.weights().shift,
+                   .cells = kv_.cells(f)};
+  if (indexer_) {
+    store.index_keys = indexer_->keys(f, in, f[indexer_->buffers].keys);
+    store.index_scale = indexer_->norm_scale;
+    store.index_bias = indexer_->norm_bias;
+  }
+  if (const ContextParallel* context = f.context()) {
+    store.rows = context->all_rows(f.batch);
+    store.rotations = context->rotations[kv_.rope()];
+    store.keys = context->gather(store.keys, 0, store.keys.cols);
+    if (indexer_) store.index_keys = context->gather(store.index_keys, 0, store.index_keys.cols, 1);
+  }
+  f.enqueue(store);
+}
+
+void MlaAttention::operator()(const Forward& f, Matrix in, Output out) const {
+  const Buffers& buffers = f[buffers_];
+  const int head_rows = shape_.heads * in.rows;
+  const Matrix queries = buffers.queries.first(head_rows);
+  const Matrix mixed = buffers.mixed.first(head_rows);
+  const Matrix attended = buffers.attended.first(in.rows);
+
+  store_kv(f, in);
+  const Matrix query_input = query_down_ ? (*query_down_)(f, in) : in;
+  MlaAttentionOp attention = kv_.attention(f, queries, scale_, mixed);
+  if (indexer_) attention.selected = indexer_->select(f, in, query_input, kv_);
+  const Matrix projected = queries_(f, query_input, buffers.projected);
+  f.enqueue(MlaSplitQueryOp{shape_, f.workspace.rotations[kv_.rope()], projected, buffers.plain, queries});
+  f.enqueue(MatmulOp{buffers.plain.first(head_rows), *absorb_, queries.columns(0, shape_.rank)});
+  f.enqueue(attention);
+  f.enqueue(MatmulOp{mixed, *expand_, buffers.values.first(head_rows)});
+  f.enqueue(ConcatGroupsOp{buffers.values, attended});
+  output_(f, attended, out);
 }
 
 }  // namespace forerun

@@ -1,155 +1,203 @@
 #include "layers/moe.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
-#include <utility>
-
-#include "layers/weight_loader.h"
 
 namespace forerun {
+namespace {
 
-ExpertMemory::ExpertMemory(Arena& arena, DType activations, const ModelConfig& config, int max_rows,
-                           const Ranks* ranks)
-    : logits(arena.matrix(DType::kF32, max_rows, config.experts.routing.experts)),
-      choices(arena.table<ExpertChoice>(max_rows, config.experts.routing.top_k)),
-      standings(arena.table<std::uint32_t>(max_rows, logits.cols)),
-      counts(arena.span<std::uint32_t>(config.experts.held().count)),
-      starts(arena.span<int>(counts.size + 1)),
-      touched(arena.span<std::uint32_t>(1)),
-      shared_inner(arena.matrix(activations, max_rows, config.experts.shared_inner)),
-      shared_gate(arena.matrix(DType::kF32, max_rows, config.experts.names.shared_gate.empty() ? 0 : 1)),
-      most_served(max_rows) {
-  if (ranks != nullptr) {
-    exchange = {arena, activations, ranks->layout(), max_rows, config.hidden, choices.width};
-    most_served = std::min(exchange.received.rows, 2 * max_rows);
+Slice split_experts(const Builder& b, int experts) {
+  const RankLayout& layout = b.options().layout;
+  if (layout.ranks() % layout.ep != 0) {
+    b.refuse_layout(fmt::format("--ep {} does not divide the {} ranks", layout.ep, layout.ranks()));
+    return experts;
+  }
+  if (experts % layout.ep != 0)
+    b.refuse_layout(fmt::format("--ep {} does not divide the model's {} experts", layout.ep, experts));
+  if (!can_exchange(layout))
+    b.refuse_layout(fmt::format("with --dp, an expert cannot be split, so --ep must be {}", layout.ranks()));
+  return {experts * (b.options().rank / layout.expert_split()) / layout.ep, experts / layout.ep, experts};
+}
+
+Slice split_expert_width(const Builder& b, int width) {
+  const int parts = std::max(b.options().layout.expert_split(), 1);
+  if (width < parts)
+    b.refuse_layout(fmt::format("the experts are too narrow to be split over {} ranks", parts));
+  return split_evenly(width, b.options().rank % parts, parts);
+}
+
+}  // namespace
+
+Moe::Buffers::Buffers(const ScratchAllocator& allocator, const MoeConfig& config, int experts, int width)
+    : logits(allocator.f32(config.routing.experts)),
+      choices(allocator.arena.table<ExpertChoice>(logits.rows, config.routing.top_k)),
+      standings(allocator.arena.table<std::uint32_t>(logits.rows, logits.cols)),
+      counts(allocator.arena.span<std::uint32_t>(experts)),
+      starts(allocator.arena.span<int>(experts + 1)),
+      touched(allocator.arena.span<std::uint32_t>(1)),
+      most_served(logits.rows) {
+  Arena& arena = allocator.arena;
+  const DType type = allocator.stack.backend().traits().activations;
+  const int hidden = config.expert.hidden;
+  if (const Ranks* ranks = allocator.stack.options().ranks) {
+    dispatch = {arena, type, ranks->layout(), logits.rows, hidden, choices.width};
+    most_served = std::min(dispatch.received.rows, 2 * logits.rows);
     served_choices = arena.table<ExpertChoice>(most_served, choices.width);
   }
   sources = arena.span<int>(most_served * choices.width);
-  inputs = arena.matrix(activations, sources.size, config.hidden);
-  inner = arena.matrix(activations, sources.size, config.experts.inner);
-  results = arena.matrix(DType::kF32, sources.size, config.hidden);
+  inputs = arena.matrix(type, sources.size, hidden);
+  intermediate = arena.matrix(type, sources.size, width);
+  results = arena.matrix(DType::kF32, sources.size, hidden);
 }
 
-Experts::Experts(WeightLoader& loader, const ModelConfig& config, const std::string& prefix)
-    : routing_(config.experts.routing), held_(config.experts.held()) {
-  const ExpertConfig& own = config.experts;
-  const int count = held_.count;
-  const int hidden = config.hidden;
-  routing_.scale *= config.gains.branches;
-  const ExpertNames& names = own.names;
-  loader.defer(router_,
-               loader.unrounded({{prefix + names.router, held_.whole}}, hidden, own.has_linear_biases));
-  if (own.has_bias) bias_ = loader.vector(prefix + names.router + ".e_score_correction_bias", held_.whole);
-  if (!names.gains.empty()) gains_ = loader.vector(prefix + names.gains, held_.whole);
+Moe::Moe(const Builder& b, const MoeConfig& c)
+    : routing_(c.routing),
+      experts_(split_experts(b, routing_.experts)),
+      intermediate_(split_expert_width(b, c.expert.intermediate)),
+      router_(b, c.names.router, routing_.experts, c.expert.hidden,
+              {.bias = c.expert.bias, .stays_bf16 = true}),
+      buffers_(b.scratch(fmt::format("moe {} {} {}", routing_.experts, routing_.top_k, intermediate_.count),
+                         [this, c](const ScratchAllocator& a) {
+                           return Buffers(a, c, experts_.count, intermediate_.count);
+                         })) {
+  b.add_moe(*this);
+  LayerStats& stats = b.stats();
+  stats.moe_layers += 1;
+  stats.experts = routing_.experts;
+  stats.top_k = routing_.top_k;
+  stats.expert_parameters += std::int64_t{3} * c.expert.hidden * intermediate_.count;
+  b.on_load([this, b, c](WeightLoader& loader) { load(loader, b, c); });
+  if (c.shared_intermediate > 0)
+    shared_ = std::make_unique<Mlp>(b / c.names.shared,
+                                    MlpConfig{c.expert.hidden, c.shared_intermediate, c.expert.gate});
+  if (c.names.shared_gate.empty()) return;
+  shared_gate_ =
+      std::make_unique<Linear>(b, c.names.shared_gate, 1, c.expert.hidden, LinearOptions{.stays_bf16 = true});
+  shared_gate_logit_ = b.f32("shared_gate", 1);
+}
 
-  const std::string all = prefix + names.experts;
-  if (names.are_stacked || loader.has(all + names.gate_up)) {
-    loader.defer(gate_up_,
-                 gated(loader.stack(all + names.gate_up, count, 2 * own.inner, hidden, own.has_linear_biases),
-                       config.gate));
-    loader.defer(down_, loader.stack(all + names.down, count, hidden, own.inner, own.has_linear_biases));
-  } else {
-    if (count < held_.whole) loader.set_aside(all);
-    std::vector<WeightLoader::Part> ups;
-    std::vector<WeightLoader::Part> downs;
-    for (int expert = 0; expert < count; ++expert) {
-      const std::string name = fmt::format("{}{}.", all, held_.first + expert);
-      ups.insert(ups.end(), {{name + "gate_proj", own.inner}, {name + "up_proj", own.inner}});
-      downs.push_back({name + "down_proj", hidden});
-    }
-    loader.defer(gate_up_,
-                 gated(in_groups(loader.linear(ups, {hidden}, own.has_linear_biases), count), config.gate));
-    loader.defer(down_, in_groups(loader.linear(downs, {own.inner}, own.has_linear_biases), count));
+void Moe::load(WeightLoader& loader, const Builder& b, const MoeConfig& c) {
+  const MoeNames& names = c.names;
+  const MlpConfig& expert = c.expert;
+  if (!names.router_bias.empty()) router_bias_ = loader.vector(b.name(names.router_bias), routing_.experts);
+  if (!names.expert_scales.empty())
+    expert_scales_ = loader.vector(b.name(names.expert_scales), routing_.experts);
+  const std::string prefix = (b / names.experts).name("");
+  if (names.always_stacked || loader.tensors().has(prefix + names.stacked_gate_up)) {
+    WeightSource gate_up =
+        read_stacked(loader, prefix + names.stacked_gate_up, 2, intermediate_, expert.hidden, expert.bias);
+    gate_up.gated = true;
+    gate_up.gate = expert.gate;
+    loader.pack_later(gate_up_, std::move(gate_up));
+    return loader.pack_later(down_, read_stacked(loader, prefix + names.stacked_down, 1, expert.hidden,
+                                                 intermediate_, expert.bias));
   }
-  if (own.shared_inner > 0)
-    loader.mlp(prefix + names.shared, own.shared_inner, shared_gate_up_, shared_down_);
-  if (!names.shared_gate.empty())
-    loader.defer(shared_gate_, loader.unrounded({{prefix + names.shared_gate, 1}}, hidden));
-}
-
-RouterTopKOp Experts::score(Backend& ops, Matrix normed, DeviceSpan<Row> rows,
-                            const ExpertMemory& memory) const {
-  const Matrix logits = memory.logits.first(rows.size);
-  ops.enqueue(MatmulOp{normed, *router_, logits});
-  return {routing_, bias_, rows, logits, memory.choices, memory.standings};
-}
-
-void Experts::weigh(Backend& ops, int rows, const ExpertMemory& memory) const {
-  if (gains_ != nullptr) ops.enqueue(ScaleRoutingWeightsOp{memory.choices, rows, gains_});
-}
-
-void Experts::multiply(Backend& ops, const MoeCombineOp& mix, const ExpertMemory& memory) const {
-  const int places = mix.out.rows * routing_.top_k;
-  const Matrix inner = memory.inner.first(places);
-  ops.enqueue(MatmulOp{memory.inputs.first(places), *gate_up_, inner, Write::kStore, {memory.starts, true}});
-  ops.enqueue(MatmulOp{inner, *down_, mix.results.first(places), Write::kStore, {memory.starts}});
-  ops.enqueue(mix);
-}
-
-void Experts::run(Backend& ops, ExpertInputs inputs, Matrix stream, DeviceSpan<Row> rows,
-                  const ExpertMemory& memory) const {
-  const DeviceSpan<int> sources = memory.sources.first(rows.size * routing_.top_k);
-  ops.enqueue(MoeRouteOp{score(ops, inputs.routed, rows, memory),
-                         {memory.choices, memory.counts, memory.starts, sources, memory.touched},
-                         {inputs.normed, sources, memory.inputs}});
-  weigh(ops, rows.size, memory);
-  multiply(ops, {memory.choices, memory.results, stream}, memory);
-}
-
-void Experts::serve(Backend& ops, Matrix in, ChoiceRows choices, Matrix out,
-                    const ExpertMemory& memory) const {
-  const DeviceTable<ExpertChoice> own = memory.served_choices;
-  for (int first = 0; first < in.rows; first += memory.most_served) {
-    const int rows = std::min(in.rows - first, memory.most_served);
-    const DeviceSpan<int> sources = memory.sources.first(rows * routing_.top_k);
-    ops.enqueue(KeepLocalExpertsOp{{choices[first], choices.row_bytes}, rows, held_.first, held_.count, own});
-    ops.enqueue(SortByExpertOp{own, memory.counts, memory.starts, sources, memory.touched});
-    ops.enqueue(MoePermuteOp{in.from(first), sources, memory.inputs});
-    multiply(ops, {own, memory.results, out.from(first).first(rows), false}, memory);
+  if (!experts_.is_whole()) loader.tensors().ignore(prefix);
+  std::vector<LinearPart> gates_and_ups;
+  std::vector<LinearPart> downs;
+  for (int i = experts_.first; i < experts_.first + experts_.count; ++i) {
+    gates_and_ups.push_back({fmt::format("{}.{}", i, names.gate), intermediate_});
+    gates_and_ups.push_back({fmt::format("{}.{}", i, names.up), intermediate_});
+    downs.push_back({fmt::format("{}.{}", i, names.down), expert.hidden});
   }
+  loader.pack_later(gate_up_,
+                    read_linear(loader, prefix, gates_and_ups, expert.hidden,
+                                {.bias = expert.bias, .gate = expert.gate, .groups = experts_.count}));
+  loader.pack_later(down_, read_linear(loader, prefix, downs, intermediate_,
+                                       {.bias = expert.bias, .groups = experts_.count}));
 }
 
-ExpertFormat Experts::format() const {
+// The tensor is [expert][half][output][input], where gate and up are the two halves of the first projection.
+WeightSource Moe::read_stacked(WeightLoader& loader, const std::string& name, int halves, Slice outputs,
+                               Slice inputs, bool has_bias) const {
+  const int rows = experts_.count * halves * outputs.count;
+  const RowOrder stored_row = [first = experts_.first * halves, outputs](int row) {
+    return (first + row / outputs.count) * outputs.whole + outputs.first + row % outputs.count;
+  };
+  MatrixSource matrix = loader.matrix(name, halves * outputs.whole, inputs, experts_.whole);
+  if (rows < matrix.rows) matrix = select_rows(std::move(matrix), rows, stored_row);
+  WeightSource source = loader.as_linear(std::move(matrix));
+  source.groups = experts_.count;
+  source.outputs /= experts_.count;
+  if (!has_bias) return source;
+  const std::vector<float> stored = loader.array(name + "_bias", {experts_.whole, halves * outputs.whole});
+  for (int row = 0; row < rows; ++row) source.bias.push_back(inputs.first == 0 ? stored[stored_row(row)] : 0);
+  return source;
+}
+
+ExpertFormat Moe::format() const {
   return gate_up_->precision == Precision::kW8A8   ? ExpertFormat::kW8A8
          : gate_up_->precision == Precision::kInt4 ? ExpertFormat::kW4A8
                                                    : ExpertFormat::kOther;
 }
 
-void Experts::run_among(Ranks& ranks, Backend& ops, ExpertInputs inputs, Matrix stream, const Batch& batch,
-                        const ExpertMemory& memory, const AllReduceScratch& sums) const {
-  const auto choose = [&](int first, int count) {
-    ops.enqueue(score(ops, inputs.routed.from(first).first(count), {batch.rows.data + first, count}, memory));
-    weigh(ops, count, memory);
-    return memory.choices;
-  };
-  const auto serve_own = [&](Matrix in, ChoiceRows choices, Matrix out) {
-    serve(ops, in, choices, out, memory);
-  };
-  exchange_with_experts({ops,
-                         ranks,
-                         memory.exchange,
-                         sums,
-                         {routing_, format(), choose, serve_own},
-                         inputs.normed,
-                         stream,
-                         batch.is_split});
+void Moe::operator()(const Forward& f, Matrix in, Output out) const {
+  FORERUN_CHECK(out.write == Write::kAdd);
+  add_routed(f, in, in, out.to);
+  if (!shared_) return;
+  const Matrix activated = shared_->activate(f, in);
+  if (shared_gate_) f.enqueue(SigmoidGateOp{activated, (*shared_gate_)(f, in, f[shared_gate_logit_]), 0, 0});
+  shared_->down(f, activated, out);
 }
 
-void Experts::run_shared(Backend& ops, Matrix normed, const ExpertMemory& memory, Matrix out,
-                         Write write) const {
-  const Matrix inner = memory.shared_inner.first(normed.rows);
-  ops.enqueue(MatmulOp{normed, *shared_gate_up_, inner});
-  if (shared_gate_) {
-    ops.enqueue(MatmulOp{normed, *shared_gate_, memory.shared_gate.first(normed.rows)});
-    ops.enqueue(SigmoidGateOp{inner, memory.shared_gate, 0, 0});
+void Moe::add_routed(const Forward& f, Matrix in, Matrix router_in, Matrix sum) const {
+  const Buffers& buffers = f[buffers_];
+  if (f.ranks() == nullptr) {
+    const DeviceSpan<int> sources = buffers.sources.first(in.rows * routing_.top_k);
+    f.enqueue(MoeRouteOp{run_router(f, router_in, f.batch.rows),
+                         {buffers.choices, buffers.counts, buffers.starts, sources, buffers.touched},
+                         {in, sources, buffers.inputs}});
+    scale_weights(f, in.rows);
+    return run_experts(f, {buffers.choices, buffers.results, sum});
   }
-  ops.enqueue(MatmulOp{inner, *shared_down_, out, write});
+  const auto route = [&](int first, int count) {
+    f.enqueue(run_router(f, router_in.from(first).first(count), {f.batch.rows.data + first, count}));
+    scale_weights(f, count);
+    return buffers.choices;
+  };
+  const auto serve_rows = [&](Matrix rows, ChoiceRows choices, Matrix out) { serve(f, rows, choices, out); };
+  dispatch_and_combine({f.stack.backend(),
+                        *f.ranks(),
+                        buffers.dispatch,
+                        f.workspace.all_reduce,
+                        {routing_, format(), route, serve_rows},
+                        in,
+                        sum,
+                        f.batch.is_split});
 }
 
-std::size_t Experts::pass_bytes() const {
-  return router_->bytes + expert_bytes() * routing_.top_k +
-         bytes_of({&shared_gate_up_, &shared_down_, &shared_gate_});
+// Computes the router's logits, and returns the op that chooses from them.
+RouterTopKOp Moe::run_router(const Forward& f, Matrix in, DeviceSpan<Row> rows) const {
+  const Buffers& buffers = f[buffers_];
+  return {routing_, router_bias_, rows, router_(f, in, buffers.logits), buffers.choices, buffers.standings};
+}
+
+void Moe::scale_weights(const Forward& f, int rows) const {
+  if (expert_scales_ != nullptr) f.enqueue(ScaleRoutingWeightsOp{f[buffers_].choices, rows, expert_scales_});
+}
+
+void Moe::run_experts(const Forward& f, const MoeCombineOp& combine) const {
+  const Buffers& buffers = f[buffers_];
+  const int rows = combine.out.rows * routing_.top_k;
+  const Matrix intermediate = buffers.intermediate.first(rows);
+  f.enqueue(
+      MatmulOp{buffers.inputs.first(rows), *gate_up_, intermediate, Write::kStore, {buffers.starts, true}});
+  f.enqueue(MatmulOp{intermediate, *down_, combine.results.first(rows), Write::kStore, {buffers.starts}});
+  f.enqueue(combine);
+}
+
+// Fills `out` with what this rank's experts add to each row of `in`.
+void Moe::serve(const Forward& f, Matrix in, ChoiceRows choices, Matrix out) const {
+  const Buffers& buffers = f[buffers_];
+  const DeviceTable<ExpertChoice> own = buffers.served_choices;
+  for (int first = 0; first < in.rows; first += buffers.most_served) {
+    const int rows = std::min(in.rows - first, buffers.most_served);
+    const DeviceSpan<int> sources = buffers.sources.first(rows * routing_.top_k);
+    f.enqueue(
+        KeepLocalExpertsOp{{choices[first], choices.row_bytes}, rows, experts_.first, experts_.count, own});
+    f.enqueue(SortByExpertOp{own, buffers.counts, buffers.starts, sources, buffers.touched});
+    f.enqueue(MoePermuteOp{in.from(first), sources, buffers.inputs});
+    run_experts(f, {own, buffers.results, out.from(first).first(rows), false});
+  }
 }
 
 }  // namespace forerun

@@ -1,81 +1,104 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
-#include "backend/arena.h"
 #include "layers/expert_dispatcher.h"
-#include "models/config.h"
+#include "layers/mlp.h"
 
-// A mixture of experts in place of a layer's MLP.
 namespace forerun {
 
-class WeightLoader;
-
-struct ExpertMemory {
-  ExpertMemory() = default;
-  ExpertMemory(Arena& arena, DType activations, const ModelConfig& config, int max_rows, const Ranks* ranks);
-
-  Matrix logits;
-  DeviceTable<ExpertChoice> choices;
-  DeviceTable<std::uint32_t> standings;
-  DeviceSpan<std::uint32_t> counts;
-  DeviceSpan<int> starts;
-  DeviceSpan<int> sources;
-  DeviceSpan<std::uint32_t> touched;
-  // With a row for each choice.
-  Matrix inputs;
-  Matrix inner;
-  Matrix results;
-
-  Matrix shared_inner;
-  Matrix shared_gate;
-
-  // Among ranks. Rows that come are served in parts of up to `most_served`.
-  ExchangeMemory exchange;
-  int most_served = 0;
-  DeviceTable<ExpertChoice> served_choices;
+// The names of an MoE layer's tensors, after its builder's prefix.
+struct MoeNames {
+  std::string router = "gate";
+  std::string experts = "experts";
+  // Under `experts`, a checkpoint has either a module for each expert, or two tensors for all of them.
+  std::string gate = "gate_proj";
+  std::string up = "up_proj";
+  std::string down = "down_proj";
+  std::string stacked_gate_up = "gate_up_proj";
+  std::string stacked_down = "down_proj";
+  bool always_stacked = false;
+  std::string shared = "shared_experts";
+  // These are empty if the model has none.
+  std::string shared_gate;    // a sigmoid gate on the shared expert
+  std::string router_bias;    // steers the choice of experts, and not their weights
+  std::string expert_scales;  // a factor on each expert's weight
 };
 
-struct ExpertInputs {
-  Matrix normed;
-  Matrix routed;  // what the router reads
+struct MoeConfig {
+  Routing routing;
+  MlpConfig expert;             // its `bias` also applies to the router
+  int shared_intermediate = 0;  // the width of a shared expert, which every row goes through
+  MoeNames names;
 };
 
-class Experts {
+// A mixture of experts (MoE). Rows are sorted by expert and go through two grouped GEMMs; the counts stay on
+// the device. Expert parallelism gives each rank some experts, and splits each by its width if ranks are left
+// over.
+class Moe final : public Sublayer {
  public:
-  // `prefix` is that of the layer.
-  Experts(WeightLoader& loader, const ModelConfig& config, const std::string& prefix);
+  Moe(const Builder& b, const MoeConfig& config);
 
-  // These two add the routed experts' output to the stream.
-  void run(Backend& ops, ExpertInputs inputs, Matrix stream, DeviceSpan<Row> rows,
-           const ExpertMemory& memory) const;
-  void run_among(Ranks& ranks, Backend& ops, ExpertInputs inputs, Matrix stream, const Batch& batch,
-                 const ExpertMemory& memory, const AllReduceScratch& sums) const;
+  // `out` must add.
+  void operator()(const Forward& f, Matrix in, Output out) const override;
+  // Adds only the routed experts' results to `sum`. The router reads `router_in`.
+  void add_routed(const Forward& f, Matrix in, Matrix router_in, Matrix sum) const;
 
   ExpertFormat format() const;
-  bool has_shared() const { return shared_down_ != nullptr; }
-  void run_shared(Backend& ops, Matrix normed, const ExpertMemory& memory, Matrix out, Write write) const;
-
-  std::size_t expert_bytes() const { return (gate_up_->bytes + down_->bytes) / held_.count; }
-  std::size_t pass_bytes() const;  // for one row
+  std::size_t expert_bytes() const { return (gate_up_->bytes + down_->bytes) / experts_.count; }
+  // A counter of the experts that have had rows, in all layers and passes so far.
+  DeviceSpan<std::uint32_t> touched(const Workspace& workspace) const { return workspace[buffers_].touched; }
 
  private:
-  RouterTopKOp score(Backend& ops, Matrix normed, DeviceSpan<Row> rows, const ExpertMemory& memory) const;
-  void weigh(Backend& ops, int rows, const ExpertMemory& memory) const;
-  void serve(Backend& ops, Matrix in, ChoiceRows choices, Matrix out, const ExpertMemory& memory) const;
-  void multiply(Backend& ops, const MoeCombineOp& mix, const ExpertMemory& memory) const;
+  struct Buffers {
+    Buffers(const ScratchAllocator& allocator, const MoeConfig& config, int experts, int intermediate);
+
+    Matrix logits;
+    DeviceTable<ExpertChoice> choices;
+    DeviceTable<std::uint32_t> standings;
+    DeviceSpan<std::uint32_t> counts;
+    DeviceSpan<int> starts;
+    DeviceSpan<std::uint32_t> touched;
+    // These have a row for each choice, sorted by expert.
+    DeviceSpan<int> sources;
+    Matrix inputs;
+    Matrix intermediate;
+    Matrix results;
+    // For expert parallelism. Received rows run in parts of up to `most_served`.
+    DispatchBuffers dispatch;
+    int most_served;
+    DeviceTable<ExpertChoice> served_choices;
+  };
+
+  void load(WeightLoader& loader, const Builder& b, const MoeConfig& config);
+  WeightSource read_stacked(WeightLoader& loader, const std::string& name, int halves, Slice outputs,
+                            Slice inputs, bool has_bias) const;
+  RouterTopKOp run_router(const Forward& f, Matrix in, DeviceSpan<Row> rows) const;
+  void scale_weights(const Forward& f, int rows) const;
+  void run_experts(const Forward& f, const MoeCombineOp& combine) const;
+  void serve(const Forward& f, Matrix in, ChoiceRows choices, Matrix out) const;
 
   Routing routing_;
-  Slice held_;
-  const float* bias_ = nullptr;
-  const float* gains_ = nullptr;
-  std::unique_ptr<Weight> router_;
-  std::unique_ptr<Weight> gate_up_;
-  std::unique_ptr<Weight> down_;
-  std::unique_ptr<Weight> shared_gate_up_;
-  std::unique_ptr<Weight> shared_down_;
-  std::unique_ptr<Weight> shared_gate_;
+  Slice experts_;
+  Slice intermediate_;
+  Linear router_;
+  const float* router_bias_ = nullptr;
+  const float* expert_scales_ = nullptr;
+  WeightPtr gate_up_;
+  WeightPtr down_;
+  Scratch<Buffers> buffers_;
+  std::unique_ptr<Mlp> shared_;
+  std::unique_ptr<Linear> shared_gate_;
+  Scratch<Matrix> shared_gate_logit_;
 };
+
+// For families in which only some layers are MoE layers.
+inline std::unique_ptr<Sublayer> make_mlp_or_moe(const Builder& b, const MlpConfig& mlp,
+                                                 const std::optional<MoeConfig>& moe) {
+  if (moe) return std::make_unique<Moe>(b, *moe);
+  return std::make_unique<Mlp>(b, mlp);
+}
 
 }  // namespace forerun

@@ -11,7 +11,7 @@ namespace {
 constexpr double kTurn = 2 * std::numbers::pi;
 
 // Each scaling slows some frequencies by `factor`, keeps others, and blends those between.
-// slowed(pair) is the share of the slowed one.
+// slowed(pair) is the weight of the slowed frequency in the blend.
 template <class Slowed>
 void slow_down(Rope& rope, double factor, Slowed slowed) {
   for (std::size_t pair = 0; pair < rope.frequencies.size(); ++pair) {
@@ -58,7 +58,7 @@ void scale_yarn(Rope& rope, const Fields& scaling, double trained, double theta)
   rope.reach = std::max(rope.reach, static_cast<int>(std::min(trained * factor, 1e9)));
 }
 
-// Only a GGUF file has these.
+// GGUF stores Llama 3's scaling as a divisor for each frequency.
 void divide(Rope& rope, const Fields& scaling, const Json& divisors) {
   const auto fits = [](const Json& divisor) { return divisor.is_number() && divisor.get<double>() > 0; };
   if (!divisors.is_array() || divisors.size() != rope.frequencies.size() ||

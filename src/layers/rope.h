@@ -8,12 +8,12 @@
 namespace forerun {
 
 struct Rope {
-  std::vector<float> frequencies;  // radians a position, for each pair of a head's elements
-  float magnitude = 1;             // of the cosines and sines
+  std::vector<float> frequencies;  // in radians for each position, for each pair of a head's elements
+  float magnitude = 1;             // a factor on the cosines and sines
   int reach = 0;                   // the positions that its scaling is meant for
 
   double base = 0;
-  float latent_gain = 1;  // of the scores, in latent attention alone
+  float latent_gain = 1;  // a factor on MLA's scores
 
   bool operator==(const Rope&) const = default;
 };
@@ -21,11 +21,11 @@ struct Rope {
 Rope plain_rope(double base, int head_width);
 
 // Reads rope_theta with rope_scaling, or rope_parameters, either of which may be split by `layer_type`.
-// With a `rotated_width`, the frequencies are those of such a head, and zeros follow them.
+// With a `rotated_width` (partial RoPE), the frequencies are those of a head that wide, followed by zeros.
 Rope read_rope(const Fields& config, const std::string& layer_type, int head_width, int max_positions,
                int rotated_width = 0);
 
-// Its partial_rotary_factor.
+// The config's partial_rotary_factor, if it has one.
 std::optional<double> rotated_share(const Fields& config, const std::string& layer_type = "full_attention");
 
 }  // namespace forerun

@@ -1,81 +1,72 @@
-// The attention of DeepSeek-V4's drafter.
+#include "layers/window_mla_attention.h"
+
 #include <cmath>
 
-#include "layers/weight_loader.h"
-#include "models/latent_attention.h"
-
 namespace forerun {
-namespace {
 
-class WindowAttention final : public LatentAttention {
- public:
-  WindowAttention(WeightLoader& loader, const ModelConfig& config, const LatentConfig& own,
-                  const std::string& name)
-      : shape_(own.shape),
-        key_norm_(loader.norm(name + "kv_norm", shape_.value)),
-        narrow_norm_(loader.norm(name + "q_norm", own.query_rank)),
-        sinks_(loader.vector(name + "attn_sink", shape_.heads)) {
-    const int width = shape_.heads * shape_.value;
-    loader.defer(keys_, loader.linear({{name + "wkv", shape_.value}}, {config.hidden}));
-    loader.defer(narrow_, loader.linear({{name + "wq_a", own.query_rank}}, {config.hidden}));
-    loader.defer(queries_, loader.linear({{name + "wq_b", width}}, {own.query_rank}));
-    loader.defer(groups_, in_groups(loader.linear({{name + "wo_a", own.output_groups * own.output_rank}},
-                                                  {width / own.output_groups}),
-                                    own.output_groups));
-    loader.defer(output_,
-                 loader.linear({{name + "wo_b", config.hidden}}, {own.output_groups * own.output_rank}));
-  }
-
-  void store(const LatentPass& pass, Matrix input) const override {
-    const Matrix keys = pass.memory.keys.first(input.rows);
-    pass.ops.enqueue(MatmulOp{input, *keys_, keys});
-    pass.ops.enqueue(WindowMlaStoreOp{shape_, pass.batch.rows, pass.rotations, keys, key_norm_.scale,
-                                      key_norm_.epsilon, pass.cells});
-  }
-
-  void attend(const LatentPass& pass, Matrix input, Matrix out, Write write) const override {
-    Backend& ops = pass.ops;
-    const LatentMemory& memory = pass.memory;
-    const int items = shape_.heads * input.rows;
-    const Matrix narrow = memory.narrow_normed.first(input.rows);
-    const Matrix projected = memory.projected.first(input.rows);
-    const Matrix mixed = memory.mixed.first(items);
-    const Matrix grouped = memory.grouped.first(groups_->groups * input.rows);
-    const Matrix attended = memory.attended.first(input.rows);
-    ops.enqueue(MatmulOp{input, *narrow_, memory.narrow.first(input.rows)});
-    ops.enqueue(RmsNormOp{memory.narrow, narrow_norm_, narrow});
-    ops.enqueue(MatmulOp{narrow, *queries_, projected});
-    ops.enqueue(WindowMlaQueryOp{shape_, pass.rotations, projected, key_norm_.epsilon, memory.queries});
-    MlaAttentionOp job = pass.job(1 / std::sqrt(static_cast<float>(shape_.value)), mixed);
-    job.sinks = sinks_;
-    ops.enqueue(job);
-    ops.enqueue(InverseRopeOp{shape_, pass.rotations, mixed, grouped});
-    ops.enqueue(MatmulOp{grouped, *groups_, memory.values.first(grouped.rows)});
-    ops.enqueue(ConcatGroupsOp{memory.values, attended});
-    ops.enqueue(MatmulOp{attended, *output_, out, write});
-  }
-
-  std::size_t pass_bytes() const override {
-    return bytes_of({&keys_, &narrow_, &queries_, &groups_, &output_});
-  }
-
- private:
-  MlaShape shape_;
-  Norm key_norm_;
-  Norm narrow_norm_;
-  const float* sinks_;
-  std::unique_ptr<Weight> keys_;
-  std::unique_ptr<Weight> narrow_;
-  std::unique_ptr<Weight> queries_;
-  std::unique_ptr<Weight> groups_;
-  std::unique_ptr<Weight> output_;
+struct WindowMlaAttention::Buffers {
+  Matrix keys;
+  Matrix query_latent;
+  Matrix query_normed;
+  Matrix projected;
+  Matrix queries;  // a row for each head and row
+  Matrix mixed;    // a row for each head and row
+  Matrix grouped;  // a row for each output group and row
+  Matrix reduced;  // a row for each output group and row
+  Matrix attended;
 };
 
-}  // namespace
+WindowMlaAttention::WindowMlaAttention(const Builder& b, const WindowMlaConfig& c, const NormConfig& norm,
+                                       const Rope& rope, int window)
+    : shape_(c.shape),
+      kv_(b, shape_, rope, window),
+      kv_down_(b, "wkv", shape_.value, norm.size),
+      kv_norm_(b / "kv_norm", {shape_.value, norm.epsilon}),
+      query_down_(b, "wq_a", c.query_rank, norm.size),
+      query_norm_(b / "q_norm", {c.query_rank, norm.epsilon}),
+      query_up_(b, "wq_b", shape_.heads * shape_.value, c.query_rank),
+      output_down_(b, "wo_a", c.output_groups * c.output_rank, shape_.heads * shape_.value / c.output_groups,
+                   {.groups = c.output_groups}),
+      output_up_(b, "wo_b", norm.size, c.output_groups * c.output_rank),
+      buffers_(b.scratch("window mla", [c, s = shape_](const ScratchAllocator& a) {
+        return Buffers{a.f32(s.value),
+                       a.f32(c.query_rank),
+                       a.activations(c.query_rank),
+                       a.f32(s.heads * s.value),
+                       a.f32(s.key_width(), s.heads),
+                       a.activations(s.key_width(), s.heads),
+                       a.activations(s.heads * s.value / c.output_groups, c.output_groups),
+                       a.f32(c.output_rank, c.output_groups),
+                       a.activations(c.output_groups * c.output_rank)};
+      })) {
+  b.on_load([this, b](WeightLoader& loader) { sinks_ = loader.vector(b.name("attn_sink"), shape_.heads); });
+}
 
-std::unique_ptr<LatentAttention> load_window_attention(WeightLoader& loader, const ModelConfig& config,
-                                                       const LatentConfig& own, const std::string& name) {
-  return std::make_unique<WindowAttention>(loader, config, own, name);
+void WindowMlaAttention::store_kv(const Forward& f, Matrix in) const {
+  const Norm& norm = kv_norm_.weights();
+  f.enqueue(WindowMlaStoreOp{shape_, f.batch.rows, f.workspace.rotations[kv_.rope()],
+                             kv_down_(f, in, f[buffers_].keys), norm.scale, norm.epsilon, kv_.cells(f)});
+}
+
+void WindowMlaAttention::operator()(const Forward& f, Matrix in, Output out) const {
+  const Buffers& buffers = f[buffers_];
+  const Matrix rotations = f.workspace.rotations[kv_.rope()];
+  const Matrix query_normed = buffers.query_normed.first(in.rows);
+  const Matrix mixed = buffers.mixed.first(shape_.heads * in.rows);
+  const Matrix grouped = buffers.grouped.first(output_down_.weight().groups * in.rows);
+  const Matrix attended = buffers.attended.first(in.rows);
+
+  store_kv(f, in);
+  f.enqueue(RmsNormOp{query_down_(f, in, buffers.query_latent), query_norm_.weights(), query_normed});
+  f.enqueue(WindowMlaQueryOp{shape_, rotations, query_up_(f, query_normed, buffers.projected),
+                             kv_norm_.weights().epsilon, buffers.queries});
+  MlaAttentionOp attention = kv_.attention(f, buffers.queries.first(mixed.rows),
+                                           1 / std::sqrt(static_cast<float>(shape_.value)), mixed);
+  attention.sinks = sinks_;
+  f.enqueue(attention);
+  f.enqueue(InverseRopeOp{shape_, rotations, mixed, grouped});
+  f.enqueue(ConcatGroupsOp{output_down_(f, grouped, buffers.reduced), attended});
+  output_up_(f, attended, out);
 }
 
 }  // namespace forerun

@@ -9,7 +9,7 @@
 #include "backend/cuda/cuda_backend.h"
 #include "base/fail.h"
 #include "base/thread_pool.h"
-#include "models/shard.h"
+#include "models/layouts.h"
 
 namespace forerun {
 namespace {
@@ -23,19 +23,19 @@ std::string flags_of(const RankLayout& layout) {
   return flags.empty() ? "none of these flags" : flags;
 }
 
-RankLayout checked_layout(const ParallelOptions& options, const ModelConfig& config) {
+RankLayout checked_layout(const ParallelOptions& options, const DecoderSpec& spec) {
   RankLayout layout{options.tensor, options.data, options.context};
-  const bool spreads = options.spreads_experts || (layout.dp > 1 && config.expert_parameters() > 0);
+  const bool spreads = options.spreads_experts || (layout.dp > 1 && spec.info().moe_layers > 0);
   layout.ep = options.experts.value_or(spreads ? layout.ranks() : 1);
   const int size = launched().size;
-  std::optional<std::string> fault = find_fault(layout, config);
+  std::optional<std::string> fault = find_fault(layout, spec);
   if (!fault && size == 0)
     fail("the flags for ranks need a launcher; put `mpirun -n {}` before the command", layout.ranks());
   if (!fault && size != layout.ranks())
     fault = fmt::format("--tp times --dp times --cp is {}, but there are {} ranks", layout.ranks(), size);
   if (!fault) return layout;
   const int ranks = size > 0 ? size : layout.ranks();
-  const std::optional<RankLayout> other = suggest_layout(ranks, config);
+  const std::optional<RankLayout> other = suggest_layout(ranks, spec);
   fail("{}; {}", *fault,
        other ? fmt::format("for {} ranks, use {}", ranks, flags_of(*other)) : "use fewer ranks");
 }
@@ -66,14 +66,14 @@ std::optional<Exchange> exchange_named(const std::string& name) {
   return std::nullopt;
 }
 
-DeviceContext open_device(const EngineOptions& options, const std::function<ModelConfig()>& config,
+DeviceContext open_device(const EngineOptions& options, const std::function<DecoderSpec()>& spec,
                           const Notify& notify) {
   if (!wants_ranks(options.parallel)) {
     if (launched().size > 1) notify("without --tp, --dp or --cp, each rank runs the whole command by itself");
     return {choose_backend(options, notify), nullptr};
   }
   const std::optional<Exchange> forced = exchange_named(options.parallel.exchange);
-  const ModelConfig shape = config();
+  const DecoderSpec shape = spec();
   const RankLayout layout = checked_layout(options.parallel, shape);
   std::unique_ptr<Peers> world = join_launch();
   const std::unique_ptr<Peers> host = world->on_this_host();
@@ -95,13 +95,13 @@ DeviceContext open_device(const EngineOptions& options, const std::function<Mode
   const bool is_one_host = host->size() == world->size();
   site.ranks = std::make_unique<Ranks>(*site.backend, std::move(world), layout, sharers, is_one_host);
   site.ranks->forced = forced;
-  check_exchange(*site.ranks, shape, forced);
+  check_exchange(*site.ranks, shape.info(), forced);
   return site;
 }
 
-void check_exchange(const Ranks& ranks, const ModelConfig& config, std::optional<Exchange> exchange) {
+void check_exchange(const Ranks& ranks, const LayerStats& model, std::optional<Exchange> exchange) {
   if (!exchange) return;
-  if (config.expert_parameters() == 0) fail("the model has no experts; leave --expert-exchange out");
+  if (model.moe_layers == 0) fail("the model has no experts; leave --expert-exchange out");
   if (exchange != Exchange::kAllGather && ranks.layout().expert_split() > 1)
     fail("experts that are split over ranks allow only the all-gather exchange; use that, or --ep {}",
          ranks.layout().ranks());

@@ -12,7 +12,7 @@
 
 namespace forerun {
 
-// Where this process runs a model.
+// The back end on which this process runs a model, and its place among the ranks.
 struct DeviceContext {
   std::unique_ptr<Backend> backend;
   std::unique_ptr<Ranks> ranks;  // null unless the options ask for them
@@ -23,15 +23,17 @@ std::unique_ptr<Backend> choose_backend(const EngineOptions& options, const Noti
 bool wants_ranks(const ParallelOptions& options);
 std::optional<Exchange> exchange_named(const std::string& name);  // nothing for "auto"
 
-// Refuses a layout that the launch or the model does not allow. `config` is called only for ranks.
-DeviceContext open_device(const EngineOptions& options, const std::function<ModelConfig()>& config,
+// Refuses a layout that the launch or the model does not allow. `spec` is called only for ranks.
+DeviceContext open_device(const EngineOptions& options, const std::function<DecoderSpec()>& spec,
                           const Notify& notify);
 
-void check_exchange(const Ranks& ranks, const ModelConfig& config, std::optional<Exchange> exchange);
-// Ranks compute some things each for itself, and rely on getting the same bits.
+void check_exchange(const Ranks& ranks, const LayerStats& model, std::optional<Exchange> exchange);
+// Fails unless all ranks have the same `about` and limits. Each rank drafts and samples for itself, and
+// relies on getting the same bits as the others.
 void check_agreement(const Model& model, const std::string& about, const Limits& limits);
 
-// If this process is one of the other ranks: calls `work` with options that print nothing, and returns true.
+// If this process is a rank other than the first: calls `work` with options that print nothing, and returns
+// true.
 bool work_as_follower(const EngineOptions& options, const std::function<void(const EngineOptions&)>& work);
 
 }  // namespace forerun

@@ -11,6 +11,7 @@
 #include "draft/model_drafter.h"
 #include "draft/mtp_config.h"
 #include "io/fields.h"
+#include "models/registry.h"
 #include "text/tokenizer.h"
 
 namespace forerun {
@@ -74,16 +75,16 @@ bool check_configs(const ModelFiles& drafter, const EngineOptions& options) {
   return true;
 }
 
-DrafterFolder read_folder(const fs::path& folder, const ModelConfig& target, bool same_tokens,
+DrafterFolder read_folder(const fs::path& folder, const DecoderSpec& target, bool same_tokens,
                           const Notify& notify) {
   // Without tokenizers, the size is the only sign. A trained drafter's config may be of a sibling of the
   // model, whose table has other padding.
   const auto compare_sizes = [&](int own, int padding) {
-    if (same_tokens || std::abs(own - target.vocabulary) <= padding) return;
+    if (same_tokens || std::abs(own - target.config.vocabulary) <= padding) return;
     fail(
         "{} has {} tokens and the model {}, and no tokenizer.json shows that they mean the same; give both "
         "one, or use a drafter that was made for the model",
-        folder.string(), own, target.vocabulary);
+        folder.string(), own, target.config.vocabulary);
   };
   const ModelFiles files(folder);
   const std::string source = files.source("config.json");
@@ -95,12 +96,12 @@ DrafterFolder read_folder(const fs::path& folder, const ModelConfig& target, boo
     return DrafterFolder{folder, std::move(config)};
   };
   if (json.value("speculators_model_type", Json()) == "mtp")
-    return trained(read_mtp_config(json, source, target));
-  if (is_assistant(*tensors)) return trained(read_assistant_config(json, source, target));
+    return trained(read_mtp_config(json, source, *tensors, target));
+  if (is_assistant(*tensors)) return trained(read_assistant_config(json, source, target.info()));
   if (is_block_drafter(json, *tensors))
-    return trained(read_block_config(json, source, *tensors, target, notify));
+    return trained(read_block_config(json, source, *tensors, target.config, notify));
   if (is_eagle(*tensors) || Fields(json, "").find("speculators_model_type") != nullptr)
-    return trained(read_eagle_config(json, source, *tensors, target, notify));
+    return trained(read_eagle_config(json, source, *tensors, target.config, notify));
   if (const std::optional<OwnMtp> own = find_own_mtp(target, *tensors);
       own && !tensors->has_any("model.layers.0."))
     return {folder, own->config, own->prefix};
@@ -109,40 +110,31 @@ DrafterFolder read_folder(const fs::path& folder, const ModelConfig& target, boo
         "{}: the weights are not those of an EAGLE, DFlash or DSpark drafter, an MTP layer or an assistant, "
         "nor of a model; name a folder that has such",
         folder.string());
-  ModelConfig config = read_model_config(json, source);
-  compare_sizes(config.vocabulary, 0);
-  return {folder, std::move(config)};
+  DecoderSpec spec = read_decoder_spec(json, source);
+  compare_sizes(spec.config.vocabulary, 0);
+  return {folder, std::move(spec)};
 }
 
-std::optional<DrafterFolder> find_mtp(const EngineOptions& options, const ModelConfig& target,
+std::optional<DrafterFolder> find_mtp(const EngineOptions& options, const DecoderSpec& target,
                                       const Tensors& tensors, const Notify& notify) {
   if (std::optional<OwnMtp> own = find_own_mtp(target, tensors))
     return DrafterFolder{options.model, own->config, own->prefix, true};
   if (options.draft == "mtp")
     fail("the model's files have no MTP layer; leave --draft out, or use a copy that has kept it");
-  if (target.announces_mtp)
+  if (target.config.announces_mtp)
     notify("config.json announces an MTP layer, but the files lack it, so it cannot draft");
   return std::nullopt;
 }
 
 std::optional<fs::path> folder_for(const EngineOptions& options, const Model& target, Tensors& tensors) {
   if (options.draft == "mtp") return std::nullopt;
-  if (options.draft == "auto") return find_trained(fingerprint_of(tensors, target.config().hidden));
+  if (options.draft == "auto") return find_trained(fingerprint_of(tensors, target.info().hidden));
   return options.draft;
 }
 
 DrafterFolder with_options(DrafterFolder folder, const EngineOptions& options) {
   if (auto* eagle = std::get_if<EagleConfig>(&folder.config))
     eagle->zeroes_first = eagle->mtp && options.mtp_zero_first;
-  std::visit(
-      [&](auto& config) {
-        if constexpr (requires { config.shape; }) {
-          narrow(config.shape, options.draft_window);
-        } else {
-          narrow(config, options.draft_window);
-        }
-      },
-      folder.config);
   return folder;
 }
 
@@ -152,19 +144,14 @@ bool names_drafter_files(const std::string& draft) {
   return draft != "auto" && draft != "none" && draft != "lookup" && draft != "self" && draft != "mtp";
 }
 
-void check_drafter(Source& drafter, const EngineOptions& options, const ModelConfig& target) {
+void check_drafter(Source& drafter, const EngineOptions& options, const DecoderSpec& target) {
   const bool same_tokens = check_configs(drafter.configs(), options);
   read_folder(drafter.headers(), target, same_tokens, [](const std::string&) {});
 }
 
-bool may_find_drafter(const EngineOptions& options, const ModelConfig& target, const Tensors& tensors) {
-  return find_mtp(options, target, tensors, [](const std::string&) {}) || has_trained_of_width(target.hidden);
-}
-
-void narrow(ModelConfig& shape, std::optional<int> window) {
-  for (LayerConfig& layer : shape.layers) {
-    if (window && (layer.window == 0 || layer.window > *window)) layer.window = *window;
-  }
+bool may_find_drafter(const EngineOptions& options, const DecoderSpec& target, const Tensors& tensors) {
+  return find_mtp(options, target, tensors, [](const std::string&) {}) ||
+         has_trained_of_width(target.config.hidden);
 }
 
 std::string fingerprint_of(Tensors& tensors, int hidden) {
@@ -176,28 +163,28 @@ std::string fingerprint_of(Tensors& tensors, int hidden) {
 }
 
 std::unique_ptr<DraftModel> DrafterFolder::load(const Model& target, Tensors& target_tensors,
-                                                Precision precision) const {
-  const auto* whole = std::get_if<ModelConfig>(&config);
+                                                const DraftOptions& options) const {
+  const auto* whole = std::get_if<DecoderSpec>(&config);
   if (!tensors)
     tensors = open_stored_tensors(
         path, whole != nullptr ? Role::kTarget : Role::kDrafter, [](const std::string&) {}, prefix);
-  if (whole != nullptr) return make_model_drafter(target, *whole, *tensors, precision);
+  if (whole != nullptr) return make_model_drafter(target, *whole, *tensors, options);
   if (const auto* assistant = std::get_if<AssistantConfig>(&config))
-    return std::make_unique<AssistantModel>(target, *assistant, *tensors, precision);
+    return std::make_unique<AssistantModel>(target, *assistant, *tensors, options);
   if (const auto* block = std::get_if<BlockConfig>(&config))
-    return std::make_unique<BlockModel>(target, target_tensors, *block, *tensors, precision);
+    return std::make_unique<BlockModel>(target, target_tensors, *block, *tensors, options);
   return std::make_unique<EagleModel>(target, target_tensors, std::get<EagleConfig>(config), *tensors,
-                                      precision);
+                                      options);
 }
 
 std::optional<DrafterFolder> find_drafter(const EngineOptions& options, const Model& target,
                                           Tensors& target_tensors, const Notify& notify) {
   if (options.draft == "none" || options.draft == "lookup" || options.draft == "self") return std::nullopt;
   if (const std::optional<fs::path> folder = folder_for(options, target, target_tensors)) {
-    return with_options(read_folder(*folder, target.config(), check_configs(*folder, options), notify),
+    return with_options(read_folder(*folder, target.spec(), check_configs(*folder, options), notify),
                         options);
   }
-  const std::optional<DrafterFolder> mtp = find_mtp(options, target.config(), target_tensors, notify);
+  const std::optional<DrafterFolder> mtp = find_mtp(options, target.spec(), target_tensors, notify);
   return mtp ? std::optional(with_options(*mtp, options)) : std::nullopt;
 }
 

@@ -17,13 +17,14 @@ namespace forerun {
 // A trained drafter or a smaller model, on disk.
 struct DrafterFolder {
   std::filesystem::path path;
-  std::variant<EagleConfig, BlockConfig, AssistantConfig, ModelConfig> config;
+  std::variant<EagleConfig, BlockConfig, AssistantConfig, DecoderSpec> config;
   std::string prefix;       // of its tensors
-  bool is_targets = false;  // they lie among the target's
+  bool is_targets = false;  // its tensors lie among the target's, as an MTP layer's do
 
   mutable std::shared_ptr<Tensors> tensors;  // opened by the first load(), and read again by the next
 
-  std::unique_ptr<DraftModel> load(const Model& target, Tensors& target_tensors, Precision precision) const;
+  std::unique_ptr<DraftModel> load(const Model& target, Tensors& target_tensors,
+                                   const DraftOptions& options) const;
 };
 
 // The folder that options.draft names or, for "auto", a drafter that was made for these weights: the user's
@@ -35,17 +36,14 @@ std::optional<DrafterFolder> find_drafter(const EngineOptions& options, const Mo
 bool names_drafter_files(const std::string& draft);
 
 // Refuses what find_drafter() would, without the model's weights or the drafter's.
-void check_drafter(Source& drafter, const EngineOptions& options, const ModelConfig& target);
+void check_drafter(Source& drafter, const EngineOptions& options, const DecoderSpec& target);
 
 // For --draft auto and mtp: false if the headers of `tensors` show that find_drafter() will find nothing.
 // Refuses --draft mtp without an MTP layer.
-bool may_find_drafter(const EngineOptions& options, const ModelConfig& target, const Tensors& tensors);
+bool may_find_drafter(const EngineOptions& options, const DecoderSpec& target, const Tensors& tensors);
 
-// FNV-1a over the final norm, which training changes and most adapters leave alone. The trainer computes the
-// same.
+// Identifies a model's weights: FNV-1a over the final norm, which training changes and most adapters leave
+// alone. The trainer computes the same.
 std::string fingerprint_of(Tensors& tensors, int hidden);
-
-// For --draft-window.
-void narrow(ModelConfig& shape, std::optional<int> window);
 
 }  // namespace forerun

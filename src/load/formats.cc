@@ -31,11 +31,11 @@ void check_formats(const EngineOptions& options) {
 }
 
 // The head decides the logits directly, and is a small part of most models. So it keeps 8 bits.
-ModelForm target_form(const EngineOptions& options, const Backend& backend, Ranks* ranks) {
+ModelOptions target_options(const EngineOptions& options, const Backend& backend, Ranks* ranks) {
   const Precision precision = precision_on(backend, "--quant", options.quant);
   return {.precision = precision,
-          .ranks = ranks,
           .tables = precision == Precision::kBf16 ? precision : Precision::kInt8,
+          .ranks = ranks,
           .int8_kv = options.kv_cache_dtype == "int8",
           .frees_windows = true};
 }

@@ -3,32 +3,28 @@
 #include <filesystem>
 
 #include "base/notices.h"
-#include "forerun/engine.h"
-#include "models/config.h"
 #include "checkpoint/tensors.h"
+#include "forerun/engine.h"
+#include "load/model_text.h"
+#include "models/decoder_spec.h"
 
 namespace forerun {
 
-class ModelText;
-
-// Never empty.
+// options.on_notice, or a function that does nothing.
 Notify notifier_of(const EngineOptions& options);
 
 // The model's tensors, with the adapter of --lora if there is one.
 std::unique_ptr<Tensors> with_adapter(std::unique_ptr<Tensors> tensors, const EngineOptions& options,
                                       const Notify& notify);
-// For ranks to compare. Empty without an adapter.
+// A fingerprint of the adapter, for ranks to compare. Empty without one.
 std::string describe_adapter(const EngineOptions& options);
-
-// Refuses a model that cannot read prompts of options.prompt_form.
-void check_prompt_form(const ModelText& text, const EngineOptions& options);
 
 struct ModelFolder {
   std::filesystem::path path;
-  ModelConfig config;
+  DecoderSpec spec;
 };
 
-// Of a folder or a GGUF file. Sources gives the path for a hub id.
+// Reads the config of a folder or a GGUF file. For a hub id, Sources gives the path.
 ModelFolder open_model_folder(const std::filesystem::path& path);
 
 }  // namespace forerun

@@ -5,9 +5,9 @@
 #include <set>
 
 #include "base/fail.h"
-#include "runtime/tokenized_request.h"
 #include "io/fields.h"
-#include "models/config.h"
+#include "models/decoder_spec.h"
+#include "runtime/tokenized_request.h"
 #include "text/reply/syntax.h"
 #include "text/special_tokens.h"
 
@@ -32,7 +32,7 @@ void read_tokens(const Fields& fields, const char* key, std::set<Token>& tokens)
 }  // namespace
 
 ModelText::ModelText(const ModelFiles& files, int vocabulary, const Notify& notify,
-                     const std::optional<std::string>& chat_template)
+                     const std::optional<std::string>& chat_template, PromptForm form)
     : vocabulary_(vocabulary), chat_template_(ChatTemplate::load(files, chat_template)) {
   const Json model_config = files.json("config.json");
   const Json text_config = text_config_of(model_config);
@@ -83,13 +83,16 @@ ModelText::ModelText(const ModelFiles& files, int vocabulary, const Notify& noti
     }
     for (const std::string_view mark : syntax.marks()) {
       const std::optional<Token> token = tokenizer.find(mark);
-      if (token && tokenizer.is_special(*token)) marks_.push_back(*token);
+      if (token && tokenizer.is_special(*token)) markers_.push_back(*token);
     }
   } else {
     notify(fmt::format("{} has no tokenizer{}, so prompts must be token ids and answers have no text",
                        files.path().string(), std::filesystem::is_directory(files.path()) ? ".json" : ""));
   }
   eos_tokens_.assign(eos.begin(), eos.end());
+  if (form != PromptForm::kAny) need_tokenizer();
+  if (form == PromptForm::kChat && !has_chat_template())
+    fail("the model has no chat template; use --raw, or a model that was tuned for chat");
 }
 
 std::vector<Token> ModelText::encode(const decltype(Request::prompt)& prompt, ReplyRules* rules,
@@ -144,7 +147,7 @@ const GrammarCompiler& ModelText::grammars() const {
   const Tokenizer& tokenizer = need_tokenizer();
   std::vector<std::string> bytes(vocabulary_);
   for (Token token = 0; token < vocabulary_; ++token) {
-    if (!tokenizer.is_special(token) || std::ranges::count(marks_, token) > 0)
+    if (!tokenizer.is_special(token) || std::ranges::count(markers_, token) > 0)
       bytes[token] = tokenizer.bytes_of(token);
   }
   return grammars_.emplace(bytes, eos_tokens_);

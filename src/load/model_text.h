@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/notices.h"
-#include "forerun/request.h"
+#include "forerun/engine.h"
 #include "text/chat/renderer.h"
 #include "text/grammar.h"
 #include "text/reply/rules.h"
@@ -18,9 +18,10 @@ namespace forerun {
 // Threads may share one.
 class ModelText {
  public:
-  // `vocabulary` is the number of tokens that the weights have.
+  // `vocabulary` is the number of tokens that the weights have. Refuses a model that cannot read prompts of
+  // `form`.
   ModelText(const ModelFiles& files, int vocabulary, const Notify& notify,
-            const std::optional<std::string>& chat_template = {});
+            const std::optional<std::string>& chat_template = {}, PromptForm form = PromptForm::kAny);
 
   // Without one, prompts must be token ids and completions have no text.
   const std::optional<Tokenizer>& tokenizer() const { return tokenizer_; }
@@ -44,7 +45,7 @@ class ModelText {
 
   bool shows_tools() const { return chat_template_ && chat_template_->mentions("tools"); }
   // The special tokens that mark reasoning or tool calls, which grammars and parsers must see.
-  const std::vector<Token>& snapshot_points() const { return marks_; }
+  const std::vector<Token>& markers() const { return markers_; }
   // Made when first needed.
   const GrammarCompiler& grammars() const;
 
@@ -58,7 +59,7 @@ class ModelText {
   std::vector<Token> suppressed_tokens_;
   SamplingParams default_sampling_;
   bool samples_by_default_ = false;
-  std::vector<Token> marks_;
+  std::vector<Token> markers_;
   mutable std::mutex grammars_mutex_;
   mutable std::optional<GrammarCompiler> grammars_;
 };

@@ -10,12 +10,12 @@ namespace {
 
 constexpr double kMemoryShare = 0.9;  // the rest is for graphs, text and other programs
 constexpr double kHostIdleBytes = 2e9;
-constexpr int kOwnDrafts = 7;  // of a user's drafter, which gives no chances to size a round by
+constexpr int kOwnDrafts = 7;  // the default for a user's drafter, which gives no probabilities to size by
 
 // Bounds the memory for logits and for the inputs of recurrent layers, and leaves every request of a batch a
 // draft.
 int most_tree_rows(const Model& model, int batch) {
-  return std::max(model.config().recurrent_layers() > 0 ? 256 : 1024, 2 * batch);
+  return std::max(model.info().recurrent_layers > 0 ? 256 : 1024, 2 * batch);
 }
 
 DraftBudget choose_budget(const Model& model, const DraftModel* neural, const EngineOptions& options,
@@ -29,16 +29,16 @@ DraftBudget choose_budget(const Model& model, const DraftModel* neural, const En
   // Only with a neural drafter may a request's static tree be larger than the usual one.
   if (neural == nullptr) budget.max_nodes = budget.usual_nodes;
   if (options.draft_tokens) return budget;
-  const ModelConfig& config = model.config();
+  const ModelInfo& info = model.info();
   const BackendTraits& traits = model.backend().traits();
-  const double keys = config.lasting_token_bytes() / static_cast<double>(model.step_bytes());
+  const double keys = info.lasting_token_bytes() / static_cast<double>(model.step_bytes());
   budget.hints = {traits.runs_ahead(),
                   traits.cheap_rows,
                   keys,
-                  keys * config.heads.group(),
-                  config.experts.routing.experts,
-                  config.experts.routing.top_k,
-                  2.0 * static_cast<double>(config.expert_parameters()) / config.step_bytes()};
+                  info.attention.empty() ? 0 : keys * info.attention[0].heads.group(),
+                  info.experts,
+                  info.top_k,
+                  2.0 * static_cast<double>(info.expert_parameters) / info.step_bytes()};
   return budget;
 }
 
@@ -48,8 +48,8 @@ T on_every_rank(const Model& model, T own) {
   return model.ranks() != nullptr ? model.ranks()->least(own) : own;
 }
 
-// For the KV cache and the activations. As in vLLM, --gpu-memory-utilization is a share of the device's whole
-// memory, and the weights count against it.
+// The bytes for the KV cache and the activations. As in vLLM, --gpu-memory-utilization is a share of the
+// device's whole memory, and the weights count against it.
 double memory_budget(const Model& model, const DraftModel* neural, const EngineOptions& options,
                      const Notify& notify) {
   constexpr double kMostShare = 0.98;  // of the free memory: graphs need some
@@ -67,26 +67,28 @@ double memory_budget(const Model& model, const DraftModel* neural, const EngineO
   return std::min(left, kMostShare * free);
 }
 
-// The default, unless what each request takes beside its blocks would leave too little for those.
+// The back end's default batch, unless recurrent state and sliding windows would leave too little memory for
+// the KV cache.
 int choose_batch(const Model& model, Limits limits, double free) {
-  const ModelConfig& config = model.layers().config;
+  const LayerStats& shard = model.stack().stats();
   double window_bytes = 0;
-  for (const LayerConfig& layer : config.layers)
-    window_bytes += layer.expires && layer.has_kv ? config.cell_bytes(layer) : 0;
-  // A window never takes more blocks than the other layers, so with so much room requests can share them.
-  if (limits.max_length * config.token_bytes() < free / 2) window_bytes = 0;
+  for (const AttentionStats& layer : shard.attention)
+    window_bytes += layer.kv.expires && layer.owns_kv ? layer.token_bytes() : 0;
+  // A sliding window never takes more blocks than the other layers, so with this much memory it sets no
+  // limit.
+  if (limits.max_length * shard.token_bytes() < free / 2) window_bytes = 0;
   limits.blocks = kMaxCacheTokens / kBlockTokens;
   limits.drafts.max_nodes = kMaxNodes;
   const auto bytes = [&] {
-    return limits.max_batch * config.state_bytes() +
-           limits.window_blocks(config.expiring_window()) * window_bytes * kBlockTokens;
+    return limits.max_batch * shard.state_bytes +
+           limits.window_blocks(shard.expiring_window()) * window_bytes * kBlockTokens;
   };
   while (limits.max_batch > 1 && bytes() > free / 3) limits.max_batch = limits.max_batch * 3 / 4;
   return limits.max_batch;
 }
 
 int choose_snapshots(const Model& model, const Limits& limits, double free) {
-  const double state = model.layers().config.state_bytes();
+  const double state = model.stack().stats().state_bytes;
   if (state == 0) return 0;
   const double room =
       model.backend().traits().host_visible_memory ? std::min(free / 8, kHostIdleBytes) : free / 8;
@@ -113,7 +115,7 @@ std::string describe_memory(const Model& model, const DraftModel* neural, const 
       "memory, for {} requests and {} tokens of KV:\n  model: weights {}, KV {}, activations {}\n",
       limits.max_batch, limits.blocks * kBlockTokens, format_bytes(static_cast<double>(model.bytes())),
       format_bytes(cache(nullptr)), format_bytes(fixed(nullptr)));
-  if (const double state = model.layers().config.state_bytes(); state > 0) {
+  if (const double state = model.stack().stats().state_bytes; state > 0) {
     text +=
         fmt::format("    of those, {} for the recurrent state of each request and of each of {} snapshots\n",
                     format_bytes(state), limits.snapshots);
@@ -128,7 +130,7 @@ std::string describe_memory(const Model& model, const DraftModel* neural, const 
 Limits choose_limits(const Model& model, const DraftModel* neural, const EngineOptions& options,
                      const Notify& notify) {
   const BackendTraits& traits = model.backend().traits();
-  const int model_length = model.config().max_length;
+  const int model_length = model.info().max_length;
   Limits limits{.max_batch = options.max_batch.value_or(traits.max_batch),
                 .max_length = options.max_model_len.value_or(model_length),
                 .prompt_chunk = options.prefill_chunk.value_or(traits.prompt_chunk)};
@@ -146,9 +148,9 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
   widest.drafts = {kMaxNodes, most_tree_rows(model, limits.max_batch), kMaxNodes, limits.drafts.drafter};
   const double fixed = round_bytes(model, neural, widest, 0);
   const double block_bytes = round_bytes(model, neural, widest, 1) - fixed;
-  // Beyond so many, a block has no KV of expiring layers.
+  // Blocks beyond the first `whole` are cheaper: they hold no KV of the layers that expire.
   widest.blocks = kMaxCacheTokens / kBlockTokens;
-  const int whole = widest.window_blocks(model.config().expiring_window());
+  const int whole = widest.window_blocks(model.info().expiring_window());
   const double left = free - round_bytes(model, neural, widest, whole);
   const double later_bytes = round_bytes(model, neural, widest, whole + 1) - (free - left);
   const double fitting = on_every_rank(

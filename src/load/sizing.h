@@ -13,13 +13,13 @@ namespace forerun {
 
 constexpr int kMaxCacheTokens = 1 << 30;  // a cell is an int
 
-// What the rounds of a generator take, with so many blocks. `neural` may be null.
+// The bytes of a ModelRunner's KV cache and activations, with so many blocks. `neural` may be null.
 double round_bytes(const Model& model, const DraftModel* neural, Limits limits, int blocks);
 
-// Whole lines, for people.
+// The memory report that the command prints, in whole lines.
 std::string describe_memory(const Model& model, const DraftModel* neural, const Limits& limits);
 
-// Sized for the memory that the model has left free. The length limit does not depend on the drafter.
+// Chooses the batch, the context and the KV cache's size for the memory that the weights have left free.
 Limits choose_limits(const Model& model, const DraftModel* neural, const EngineOptions& options,
                      const Notify& notify);
 

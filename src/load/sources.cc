@@ -6,11 +6,11 @@
 #include <utility>
 
 #include "base/fail.h"
-#include "load/drafters.h"
-#include "load/loading.h"
-#include "load/model_text.h"
-#include "io/gguf/file.h"
 #include "checkpoint/adapter.h"
+#include "io/gguf/file.h"
+#include "load/drafters.h"
+#include "load/loaded_model.h"
+#include "load/model_text.h"
 
 namespace forerun {
 
@@ -27,11 +27,11 @@ Sources::Sources(EngineOptions options, Needs needs)
     drafter_ = hub_.open_model(options_.draft, Hub::Weights::kOrTorchArchive);
 }
 
-ModelConfig Sources::config() {
+DecoderSpec Sources::spec() {
   if (needs_.shape) return *needs_.shape;
-  ModelConfig config;
-  hub_.attempt([&] { config = open_model_folder(model_->configs()).config; });
-  return config;
+  DecoderSpec spec;
+  hub_.attempt([&] { spec = open_model_folder(model_->configs()).spec; });
+  return spec;
 }
 
 void Sources::load(Ranks* ranks, const std::function<void(const EngineOptions& local)>& use) {
@@ -72,15 +72,15 @@ void Sources::refuse_before_weights() {
   const Notify quiet = [](const std::string&) {};
   EngineOptions local = options_;
   if (model_) local.model = model_->configs();
-  const ModelConfig config = needs_.shape ? *needs_.shape : open_model_folder(local.model).config;
+  const DecoderSpec spec = needs_.shape ? *needs_.shape : open_model_folder(local.model).spec;
+  const DecoderConfig& config = spec.config;
   if (options_.max_model_len > config.max_length) {
     fail("--max-model-len is {}, but the model's context has {} tokens; ask for no more",
          options_.max_model_len.value_or(0), config.max_length);
   }
   if (needs_.weights) {
-    const ModelText text(std::filesystem::path(local.model), config.vocabulary, quiet,
-                         options_.chat_template);
-    check_prompt_form(text, options_);
+    const ModelText text(std::filesystem::path(local.model), config.vocabulary, quiet, options_.chat_template,
+                         options_.prompt_form);
     if (gguf::is_file(local.model)) open_stored_tensors(local.model, Role::kTarget, quiet);
   }
   // Fetching the headers takes two HTTP requests for each shard, so it is done only when a check needs them.
@@ -90,16 +90,16 @@ void Sources::refuse_before_weights() {
     const Adapter adapter(local.lora = adapter_->headers(), quiet);
     if (needs_.weights) with_adapter(open_headers(), local, quiet);
   }
-  if (drafter_) check_drafter(*drafter_, local, config);
+  if (drafter_) check_drafter(*drafter_, local, spec);
   if (needs_.weights && (needs_.tree || (needs_.drafter && options_.draft == "mtp"))) {
     std::unique_ptr<Tensors> headers;
     const bool may_draft =
-        may_load_draft_model(local, config, [&]() -> Tensors& { return *(headers = open_headers()); });
+        may_load_drafter(local, spec, [&]() -> Tensors& { return *(headers = open_headers()); });
     if (needs_.tree) static_tree(options_.tree, may_draft ? std::optional(kMaxNodes) : std::nullopt);
   }
 }
 
-// A path has no commit, and agrees with any.
+// A local path has no commit, and agrees with any.
 bool Sources::ranks_agree(Ranks& ranks) {
   bool agree = true;
   for (Source* source : {model_.get(), adapter_.get(), drafter_.get()}) {

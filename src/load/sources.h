@@ -7,7 +7,7 @@
 #include "comm/ranks.h"
 #include "forerun/engine.h"
 #include "io/hub.h"
-#include "models/config.h"
+#include "models/decoder_spec.h"
 
 namespace forerun {
 
@@ -21,8 +21,8 @@ class Sources {
  public:
   struct Needs {
     bool drafter = true;
-    bool weights = true;               // of the model
-    std::optional<ModelConfig> shape;  // stands in for a model that has no files
+    bool weights = true;               // whether the model's weights are needed
+    std::optional<DecoderSpec> shape;  // stands in for a model that has no files
     bool tree = false;                 // a neural drafter must follow options.tree
   };
 
@@ -30,8 +30,8 @@ class Sources {
       : Sources(options, {.drafter = loads_drafter(options), .tree = !options.tree.empty()}) {}
   Sources(EngineOptions options, Needs needs);
 
-  // The model's. It costs no weights.
-  ModelConfig config();
+  // Reads the model's config, and downloads no weights.
+  DecoderSpec spec();
 
   // Calls `use` with options that name paths. If it throws an Error for an update, it is called again with
   // the cached revision; the cache's refs move once it has returned. All `ranks`, which may be null, must

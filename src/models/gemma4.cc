@@ -1,275 +1,283 @@
-// Gemma 4: norms after both halves of a layer, heads that differ by layer, layers that read an earlier one's
-// KV, experts beside the MLP, and an input of its own for each layer.
-#include <fmt/core.h>
+// Gemma 4: a norm before and after each sublayer, wider heads in the full-attention layers, last layers that
+// share an earlier one's KV, experts beside the MLP, and per-layer embeddings.
+#include "models/gemma4.h"
 
 #include <charconv>
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "layers/weight_loader.h"
-#include "models/families.h"
+#include "base/fail.h"
+#include "models/registry.h"
 
 namespace forerun {
 namespace {
 
-class GemmaWiring final : public Wiring {
- public:
-  GemmaWiring(WeightLoader& loader, Layers& layers, const GemmaWiring* original, int input_width,
-              int input_tokens);
+// The MoE block, which runs beside the dense MLP. Each of the two has a norm on its output.
+struct Gemma4Experts {
+  Moe moe;
+  RmsNorm after_mlp, before_experts, after_experts;
+  Norm router_norm;
+  Scratch<Matrix> router_input, mixture;
 
-  std::vector<Matrix> make_scratch(Arena& arena, const Layers& layers, int rows) const override;
-  void run(const Layers& layers, int index, Matrix stream, const Batch& batch, const Caches& caches,
-           const LayerMemory& memory) const override;
-  std::size_t pass_bytes() const override;
+  Gemma4Experts(const Builder& b, const NormConfig& norm, const MoeConfig& config)
+      : moe(b, config),
+        after_mlp(b / "post_feedforward_layernorm_1", norm),
+        before_experts(b / "pre_feedforward_layernorm_2", norm),
+        after_experts(b / "post_feedforward_layernorm_2", norm),
+        router_input(b.activations("router input", norm.size)),
+        mixture(b.f32("mixture", norm.size)) {
+    b.on_load([this, b, norm](WeightLoader& loader) {
+      std::vector<float> scale = loader.array(b.name("router.scale"), {norm.size});
+      for (float& value : scale) value /= std::sqrt(static_cast<float>(norm.size));
+      router_norm = {loader.upload(scale).data, norm.epsilon};
+    });
+  }
 
- private:
-  enum Scratch { kBranch, kMixture, kRouted, kLookedUp, kProjected, kGates, kInput };
-
-  struct Own {
-    Norm after_attention;
-    Norm after_mlp;
-    float scalar = 1;
-    // With experts.
-    Norm after_dense;
-    Norm before_router;
-    Norm before_experts;
-    Norm after_experts;
-    // With an input for each layer.
-    std::unique_ptr<Weight> input_gate;
-    std::unique_ptr<Weight> input_output;
-    Norm after_input;
-  };
-
-  void load_layer(WeightLoader& loader, Layers& layers, int index);
-  void add_experts(const Layers& layers, int index, Matrix stream, const Batch& batch,
-                   const LayerMemory& memory) const;
-
-  int input_width_;
-  std::vector<Own> own_;
-  std::shared_ptr<Weight> input_table_;
-  std::unique_ptr<Weight> input_projection_;
-  Norm input_norm_;
+  // `branch` holds the MLP's output, and gets the sum of both.
+  void add_to_branch(const Forward& f, Matrix residual, Matrix branch) const {
+    const Matrix routed = f[router_input].first(residual.rows);
+    const Matrix sum = f[mixture].first(residual.rows);
+    f.enqueue(RmsNormOp{residual, router_norm, routed});
+    const Matrix normed = before_experts(f, residual);
+    f.enqueue(ZeroOp{sum});
+    moe.add_routed(f, normed, routed, sum);
+    after_mlp.in_place(f, branch);
+    after_experts.in_place(f, sum);
+    f.enqueue(ScaleAddOp{sum, 1, branch, 1});
+  }
 };
 
-GemmaWiring::GemmaWiring(WeightLoader& loader, Layers& layers, const GemmaWiring* original, int input_width,
-                         int input_tokens)
-    : input_width_(input_width), own_(layers.weights.size()) {
-  const ModelConfig& config = layers.config;
-  for (int i = 0; i < std::ssize(own_); ++i) load_layer(loader, layers, i);
-  if (input_width == 0) return;
-  const int all = input_width * static_cast<int>(own_.size());
-  if (original != nullptr) {
-    input_table_ = original->input_table_;
-  } else {
-    loader.defer(input_table_,
-                 loader.table("model.embed_tokens_per_layer", input_tokens, config.vocabulary, all));
-  }
-  loader.defer(input_projection_,
-               loader.linear({{"model.per_layer_model_projection", all}}, {config.hidden}));
-  input_norm_ = loader.norm("model.per_layer_projection_norm", input_width);
-  // In place of dividing the projection by its root.
-  input_norm_.epsilon *= static_cast<float>(config.hidden);
-}
+// Per-layer embeddings: each layer gets an input of its own, from a second table and from a projection of the
+// token's embedding. Both are computed once, for all layers.
+struct PerLayerEmbeddings {
+  int width;
+  Embedding table;
+  Linear projection;
+  Norm norm;
+  Scratch<Matrix> residual_copy, looked_up, projected, gates, gated;
 
-void GemmaWiring::load_layer(WeightLoader& loader, Layers& layers, int index) {
-  const ModelConfig& config = layers.config;
-  const LayerConfig& shape = config.layers[index];
-  const std::string prefix = fmt::format("model.layers.{}.", index);
-  const auto norm = [&](const char* module) { return loader.norm(prefix + module, config.hidden); };
-  LayerWeights& layer = layers.weights[index];
-  Own& own = own_[index];
-  layer.attention_norm = norm("input_layernorm");
-  loader.attention(index, prefix + "self_attn.", {config.hidden});
-  for (const char* unused : {"self_attn.k_", "self_attn.v_"}) {
-    if (!shape.has_kv) loader.set_aside(prefix + unused);
-  }
-  own.after_attention = norm("post_attention_layernorm");
-  layer.mlp_norm = norm("pre_feedforward_layernorm");
-  loader.mlp(prefix + "mlp.", config.inner * shape.inner_factor, layer.gate_up, layer.down);
-  own.after_mlp = norm("post_feedforward_layernorm");
-  own.scalar = loader.array(prefix + "layer_scalar", {1})[0];
-  if (shape.has_experts) {
-    layer.experts = std::make_unique<Experts>(loader, config, prefix);
-    own.after_dense = norm("post_feedforward_layernorm_1");
-    own.before_experts = norm("pre_feedforward_layernorm_2");
-    own.after_experts = norm("post_feedforward_layernorm_2");
-    std::vector<float> scale = loader.array(prefix + "router.scale", {config.hidden});
-    for (float& value : scale) value /= std::sqrt(static_cast<float>(config.hidden));
-    own.before_router = {loader.keep(scale), config.norm_epsilon};
-  }
-  if (input_width_ == 0) return;
-  loader.defer(own.input_gate,
-               loader.linear({{prefix + "per_layer_input_gate", input_width_}}, {config.hidden}));
-  loader.defer(own.input_output,
-               loader.linear({{prefix + "per_layer_projection", config.hidden}}, {input_width_}));
-  own.after_input = norm("post_per_layer_input_norm");
-}
-
-std::vector<Matrix> GemmaWiring::make_scratch(Arena& arena, const Layers& layers, int rows) const {
-  const DType activations = layers.backend->traits().activations;
-  const int hidden = layers.config.hidden;
-  const int mixed = layers.config.expert_parameters() > 0 ? hidden : 0;
-  const int all = input_width_ * static_cast<int>(own_.size());
-  return {arena.matrix(DType::kF32, rows, hidden),      arena.matrix(DType::kF32, rows, mixed),
-          arena.matrix(activations, rows, mixed),       arena.matrix(DType::kF32, rows, all),
-          arena.matrix(DType::kF32, rows, all),         arena.matrix(DType::kF32, rows, input_width_),
-          arena.matrix(activations, rows, input_width_)};
-}
-
-void GemmaWiring::run(const Layers& layers, int index, Matrix stream, const Batch& batch,
-                      const Caches& caches, const LayerMemory& memory) const {
-  Backend& ops = *layers.backend;
-  const Own& own = own_[index];
-  const auto scratch = [&](Scratch which) { return memory.scratch[which].first(stream.rows); };
-  const Matrix normed = memory.normed.first(stream.rows);
-  const Matrix branch = scratch(kBranch);
-  const auto add_branch = [&](Norm norm, float scalar) {
-    ops.enqueue(RmsNormOp{branch, norm, branch});
-    ops.enqueue(ScaleAddOp{branch, scalar, stream, scalar});
-  };
-  if (index == 0 && input_table_) {
-    ops.enqueue(EmbedOp{*input_table_, batch.rows, scratch(kLookedUp)});
-    ops.enqueue(CopyRowsOp{stream, normed});
-    ops.enqueue(MatmulOp{normed, *input_projection_, scratch(kProjected)});
+  PerLayerEmbeddings(const Builder& b, const Gemma4Config& c)
+      : width(c.input_width),
+        table(b, "embed_tokens_per_layer", c.input_vocabulary, c.vocabulary, c.num_layers * width),
+        projection(b, "per_layer_model_projection", c.num_layers * width, c.hidden),
+        residual_copy(b.activations("normed", c.hidden)),
+        looked_up(b.f32("per-layer table", c.num_layers * width)),
+        projected(b.f32("per-layer projection", c.num_layers * width)),
+        gates(b.f32("per-layer gates", width)),
+        gated(b.activations("per-layer input", width)) {
+    // A larger epsilon has the effect of dividing the projection by sqrt(hidden).
+    b.on_load([this, b, epsilon = c.norm.epsilon * static_cast<float>(c.hidden)](WeightLoader& loader) {
+      norm = {loader.vector(b.name("per_layer_projection_norm.weight"), width), epsilon};
+    });
   }
 
-  layers.attend(index, layers.attention_input(index, stream, memory, {}), batch, batch, caches, memory,
-                branch, Write::kStore);
-  add_branch(own.after_attention, 1);
-  ops.enqueue(RmsNormOp{stream, layers.weights[index].mlp_norm, normed});
-  layers.feed_forward(index, normed, memory, branch, Write::kStore);
-  if (layers.weights[index].experts) add_experts(layers, index, stream, batch, memory);
-  add_branch(own.after_mlp, input_table_ ? 1 : own.scalar);
-  if (!input_table_) return;
+  Matrix as_matmul_input(const Forward& f, Matrix residual) const {
+    f.enqueue(CopyRowsOp{residual, f[residual_copy].first(residual.rows)});
+    return f[residual_copy].first(residual.rows);
+  }
 
-  ops.enqueue(CopyRowsOp{stream, normed});
-  ops.enqueue(MatmulOp{normed, *own.input_gate, scratch(kGates)});
-  ops.enqueue(PerLayerInputOp{scratch(kGates), scratch(kLookedUp), scratch(kProjected), index * input_width_,
-                              input_norm_.scale, input_norm_.epsilon, scratch(kInput)});
-  ops.enqueue(MatmulOp{scratch(kInput), *own.input_output, branch});
-  add_branch(own.after_input, own.scalar);
-}
+  void compute(const Forward& f, Matrix embedded) const {
+    table(f, f[looked_up]);
+    projection(f, as_matmul_input(f, embedded), f[projected]);
+  }
+};
 
-void GemmaWiring::add_experts(const Layers& layers, int index, Matrix stream, const Batch& batch,
-                              const LayerMemory& memory) const {
-  Backend& ops = *layers.backend;
-  const Own& own = own_[index];
-  const Matrix normed = memory.normed.first(stream.rows);
-  const Matrix branch = memory.scratch[kBranch].first(stream.rows);
-  const Matrix mixture = memory.scratch[kMixture].first(stream.rows);
-  const Matrix routed = memory.scratch[kRouted].first(stream.rows);
-  ops.enqueue(RmsNormOp{stream, own.before_router, routed});
-  ops.enqueue(RmsNormOp{stream, own.before_experts, normed});
-  ops.enqueue(ZeroOp{mixture});
-  layers.mix_experts(index, {normed, routed}, batch, memory, mixture);
-  ops.enqueue(RmsNormOp{branch, own.after_dense, branch});
-  ops.enqueue(RmsNormOp{mixture, own.after_experts, mixture});
-  ops.enqueue(ScaleAddOp{mixture, 1, branch, 1});
-}
+// A layer's third sublayer, in which the residual stream gates the layer's own embedding.
+struct PerLayerInput {
+  std::shared_ptr<const PerLayerEmbeddings> all;
+  int layer;
+  Linear gate, projection;
+  RmsNorm after;
 
-std::size_t GemmaWiring::pass_bytes() const {
-  std::size_t bytes = bytes_of({&input_projection_});
-  for (const Own& own : own_) bytes += bytes_of({&own.input_gate, &own.input_output});
-  return bytes;
-}
+  PerLayerInput(const Builder& b, const NormConfig& norm, std::shared_ptr<const PerLayerEmbeddings> shared,
+                int index)
+      : all(std::move(shared)),
+        layer(index),
+        gate(b, "per_layer_input_gate", all->width, norm.size),
+        projection(b, "per_layer_projection", norm.size, all->width),
+        after(b / "post_per_layer_input_norm", norm) {}
+
+  void operator()(const Forward& f, Matrix residual, Matrix branch) const {
+    const Matrix gates = gate(f, all->as_matmul_input(f, residual), f[all->gates]);
+    const Matrix gated = f[all->gated].first(residual.rows);
+    f.enqueue(PerLayerInputOp{gates, f[all->looked_up], f[all->projected], layer * all->width,
+                              all->norm.scale, all->norm.epsilon, gated});
+    projection(f, gated, store_in(branch));
+  }
+};
+
+struct Gemma4Layer final : DecoderLayer {
+  RmsNorm before_attention;
+  GqaAttention attention;
+  RmsNorm after_attention, before_mlp;
+  Mlp mlp;
+  RmsNorm after_mlp;
+  std::unique_ptr<Gemma4Experts> experts;
+  std::unique_ptr<PerLayerInput> input;
+  float scalar = 1;  // on the layer's whole output
+  Scratch<Matrix> branch_buffer;
+
+  Gemma4Layer(const Builder& b, const Gemma4LayerConfig& c)
+      : before_attention(b / "input_layernorm", c.norm),
+        attention(b / "self_attn", c.attention),
+        after_attention(b / "post_attention_layernorm", c.norm),
+        before_mlp(b / "pre_feedforward_layernorm", c.norm),
+        mlp(b / "mlp", c.mlp),
+        after_mlp(b / "post_feedforward_layernorm", c.norm),
+        experts(c.moe ? std::make_unique<Gemma4Experts>(b, c.norm, *c.moe) : nullptr),
+        branch_buffer(b.f32("branch", c.norm.size)) {
+    b.on_load([this, b](WeightLoader& loader) { scalar = loader.array(b.name("layer_scalar"), {1})[0]; });
+  }
+
+  void forward(const Forward& f, Matrix residual) const override {
+    const Matrix branch = f[branch_buffer].first(residual.rows);
+    // residual = scale * (residual + norm(branch))
+    const auto add_branch = [&](const RmsNorm& norm, float scale) {
+      norm.in_place(f, branch);
+      f.enqueue(ScaleAddOp{branch, scale, residual, scale});
+    };
+    if (input && input->layer == 0) input->all->compute(f, residual);
+
+    attention(f, before_attention(f, residual), store_in(branch));
+    add_branch(after_attention, 1);
+
+    mlp(f, before_mlp(f, residual), store_in(branch));
+    if (experts) experts->add_to_branch(f, residual, branch);
+    add_branch(after_mlp, input ? 1 : scalar);
+
+    if (!input) return;
+    (*input)(f, residual, branch);
+    add_branch(input->after, scalar);
+  }
+};
 
 void read_own_heads(const Fields& fields, const char* kv_key, const char* width_key, int width,
-                    const ModelConfig& config, LayerConfig& layer) {
-  layer.kv_heads = fields.count(kv_key, config.heads.kv);
-  layer.head_width = size_of(fields, width_key, 1024, width);
-  if (config.heads.queries % layer.kv_heads != 0) fields.refuse(kv_key, "a divisor of num_attention_heads");
-  if (layer.head_width % 2 != 0) fields.refuse(width_key, "even");
+                    Heads& heads) {
+  heads.kv = fields.count(kv_key, heads.kv);
+  heads.width = read_size(fields, width_key, 1024, width);
+  if (heads.queries % heads.kv != 0) fields.refuse(kv_key, "a divisor of num_attention_heads");
+  if (heads.width % 2 != 0) fields.refuse(width_key, "even");
 }
 
-// Older configs give the full layers' heads once, and newer ones by layer.
-void read_heads_by_layer(const Fields& fields, ModelConfig& config) {
+// Older configs give the full-attention layers' heads once, and newer ones list them by layer.
+void read_heads_by_layer(const Fields& fields, std::vector<Gemma4LayerConfig>& layers) {
   const std::optional<Fields> listed = fields.object("per_layer_config");
-  for (LayerConfig& layer : config.layers) {
-    if (listed || layer.window > 0) continue;
-    read_own_heads(fields, layer.keys_are_values ? "num_global_key_value_heads" : "num_key_value_heads",
-                   "global_head_dim", 512, config, layer);
+  if (!listed) {
+    for (Gemma4LayerConfig& layer : layers) {
+      const char* kv_key =
+          layer.attention.keys_are_values ? "num_global_key_value_heads" : "num_key_value_heads";
+      if (layer.attention.window == 0)
+        read_own_heads(fields, kv_key, "global_head_dim", 512, layer.attention.heads);
+    }
+    return;
   }
-  if (!listed) return;
   for (const auto& [key, value] : listed->json().items()) {
-    std::size_t index = config.layers.size();
+    std::size_t index = layers.size();
     std::from_chars(key.data(), key.data() + key.size(), index);
     const std::optional<Fields> own = listed->object(key);
-    if (index >= config.layers.size() || !own ||
+    if (index >= layers.size() || !own ||
         value.size() > value.count("head_dim") + value.count("num_key_value_heads"))
       listed->refuse(key, "a layer's head_dim and num_key_value_heads");
-    read_own_heads(*own, "num_key_value_heads", "head_dim", config.heads.width, config, config.layers[index]);
+    Heads& heads = layers[index].attention.heads;
+    read_own_heads(*own, "num_key_value_heads", "head_dim", heads.width, heads);
   }
 }
 
-// The last layers read the KV of the last one before them that has the same window.
-void read_shared_kv(const Fields& fields, ModelConfig& config) {
-  const auto count = static_cast<int>(config.layers.size());
-  const int first = count - fields.integer("num_kv_shared_layers").value_or(0);
-  if (first < 0 || first > count) fields.refuse("num_kv_shared_layers", "from 0 to num_hidden_layers");
-  for (int i = first; i < count; ++i) {
-    LayerConfig& layer = config.layers[i];
-    layer.has_kv = false;
+// Each of the last num_kv_shared_layers reads the KV of the last layer before them that has the same window.
+void read_shared_kv(const Fields& fields, Gemma4Config& c) {
+  const int first = c.num_layers - fields.integer("num_kv_shared_layers").value_or(0);
+  if (first < 0 || first > c.num_layers) fields.refuse("num_kv_shared_layers", "from 0 to num_hidden_layers");
+  c.lacks_kv = first == 0;
+  for (int i = first; i < c.num_layers && !c.lacks_kv; ++i) {
+    Gemma4LayerConfig& layer = c.layers[i];
     for (int source = 0; source < first; ++source) {
-      if (config.layers[source].window == layer.window) layer.kv_from = source;
+      if (c.layers[source].attention.window == layer.attention.window) layer.kv_from = source;
     }
-    if (first == 0) continue;  // a drafter, which reads its target's
-    if (layer.kv_from < 0 || config.heads_of(layer) != config.heads_of(config.layers[layer.kv_from]))
+    if (layer.kv_from < 0 || layer.attention.heads != c.layers[layer.kv_from].attention.heads)
       fields.refuse("num_kv_shared_layers", "so few that an earlier layer of each kind has KV");
-    if (fields.flag("use_double_wide_mlp").value_or(false)) layer.inner_factor = 2;
+    if (fields.flag("use_double_wide_mlp").value_or(false)) layer.mlp.intermediate *= 2;
   }
 }
 
-void read_gemma(const Fields& fields, int usual_window, int usual_input_width, ModelConfig& config) {
-  if (fields.text("hidden_activation").value_or("gelu_pytorch_tanh") != "gelu_pytorch_tanh")
-    fields.refuse("hidden_activation", "gelu_pytorch_tanh");
-  if (fields.text("use_bidirectional_attention") == "all")
-    fields.refuse("use_bidirectional_attention", "null or vision");
-  config.gate = kGeluGate;
-  config.head_norms = config.value_norms = true;
-  config.scales_scores = false;
-  read_attention_bias(fields, config);
-  config.gains.embedding = std::sqrt(static_cast<float>(config.hidden));
-  if (fields.find("final_logit_softcapping") != nullptr)
-    config.logit_cap = static_cast<float>(fields.positive("final_logit_softcapping"));
-
-  const bool has_experts = fields.flag("enable_moe_block").value_or(false);
-  const std::vector<bool> slides = layers_of_type(fields, config, "sliding_attention", 6);
-  for (std::size_t i = 0; i < slides.size(); ++i) {
-    const int window = slides[i] && i + 1 < slides.size() ? fields.count("sliding_window", usual_window) : 0;
-    config.layers[i] = {.window = window,
-                        .has_experts = has_experts,
-                        .keys_are_values = window == 0 && fields.flag("attention_k_eq_v").value_or(false)};
-  }
-  read_heads_by_layer(fields, config);
-  read_shared_kv(fields, config);
-  if (has_experts) {
-    config.experts = {
-        .routing = {.experts = size_of(fields, "num_experts", kMaxExperts), .normalizes = true},
-        .inner = size_of(fields, "moe_intermediate_size", kMaxWidth / 64),
-        .is_beside_mlp = true,
-        .names = {.router = "router.proj", .experts = "experts.", .gains = "router.per_expert_scale"}};
-    config.experts.routing.top_k =
-        size_of(fields, "top_k_experts", std::min(config.experts.routing.experts, 64));
-  }
-
-  const char* input_key = "hidden_size_per_layer_input";
-  const bool has_inputs =
-      !fields.is_null(input_key) && fields.integer(input_key).value_or(usual_input_width) != 0;
-  const int width = has_inputs ? size_of(fields, input_key, 1024, usual_input_width) : 0;
-  const int tokens = width == 0 ? 0 : fields.count("vocab_size_per_layer_input", 262'144);
-  config.wire = [=](WeightLoader& loader, Layers& layers, const Wiring* original) {
-    return std::make_unique<GemmaWiring>(loader, layers, static_cast<const GemmaWiring*>(original), width,
-                                         tokens);
-  };
+std::optional<MoeConfig> read_gemma4_moe(const Fields& fields, int hidden) {
+  if (!fields.flag("enable_moe_block").value_or(false)) return std::nullopt;
+  const int experts = read_size(fields, "num_experts", kMaxExperts);
+  return MoeConfig{.routing = {.experts = experts,
+                               .top_k = read_size(fields, "top_k_experts", std::min(experts, 64)),
+                               .normalizes = true},
+                   .expert = {hidden, read_size(fields, "moe_intermediate_size", kMaxExpertWidth), kGeluGate},
+                   .names = {.router = "router.proj", .expert_scales = "router.per_expert_scale"}};
 }
 
 }  // namespace
 
-const char kGemma4Defaults[] = R"({"tie_word_embeddings": true, "rope_parameters": {
-  "sliding_attention": {"rope_theta": 1e4},
-  "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}})";
+Gemma4Config read_gemma4_config(const ConfigFields& given) {
+  const ConfigFields fields = given.with_defaults(R"({"max_position_embeddings": 131072, "head_dim": 256,
+      "sliding_window": 512, "tie_word_embeddings": true, "rope_parameters": {
+      "sliding_attention": {"rope_theta": 1e4},
+      "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}})");
+  Gemma4Config c{read_decoder_config(fields)};
+  if (fields.text("hidden_activation").value_or("gelu_pytorch_tanh") != "gelu_pytorch_tanh")
+    fields.refuse("hidden_activation", "gelu_pytorch_tanh");
+  if (fields.text("use_bidirectional_attention") == "all")
+    fields.refuse("use_bidirectional_attention", "null or vision");
+  c.embedding_scale = std::sqrt(static_cast<float>(c.hidden));
+  if (fields.find("final_logit_softcapping") != nullptr)
+    c.logit_softcap = static_cast<float>(fields.positive("final_logit_softcapping"));
 
-void read_gemma4(const Fields& fields, ModelConfig& config) { read_gemma(fields, 512, 256, config); }
-void read_gemma4_unified(const Fields& fields, ModelConfig& config) { read_gemma(fields, 1024, 0, config); }
+  GqaConfig attention{.hidden = c.hidden,
+                      .heads = read_heads(fields, c),
+                      .qk_norm = c.norm,
+                      .scales_scores = false,
+                      .norms_values = true};
+  read_attention_bias(fields, attention);
+  const std::optional<MoeConfig> moe = read_gemma4_moe(fields, c.hidden);
+  const std::vector<bool> slides = read_layer_types(fields, c.num_layers, "sliding_attention", 6);
+  for (int i = 0; i < c.num_layers; ++i) {
+    attention.window = slides[i] && i + 1 < c.num_layers ? fields.count("sliding_window") : 0;
+    attention.keys_are_values = attention.window == 0 && fields.flag("attention_k_eq_v").value_or(false);
+    c.layers.push_back(
+        {.norm = c.norm, .attention = attention, .mlp = {c.hidden, c.intermediate, kGeluGate}, .moe = moe});
+  }
+  read_heads_by_layer(fields, c.layers);
+  read_shared_kv(fields, c);
+  for (Gemma4LayerConfig& layer : c.layers)
+    layer.attention.rope = read_layer_rope(fields, layer.attention.window, layer.attention.heads.width);
+
+  if (const char* key = "hidden_size_per_layer_input"; !fields.is_null(key) && fields.integer(key) != 0) {
+    c.input_width = read_size(fields, key, 1024, 256);
+    c.input_vocabulary = fields.count("vocab_size_per_layer_input", 262'144);
+  }
+  return c;
+}
+
+DecoderLayers make_gemma4_layers(const Builder& b, const Gemma4Config& config) {
+  const auto embeddings =
+      config.input_width > 0 ? std::make_shared<PerLayerEmbeddings>(b / "model", config) : nullptr;
+  DecoderLayers layers;
+  std::vector<KvSlot> slots;
+  for (int i = 0; i < config.num_layers; ++i) {
+    const Builder own = b / "model.layers" / i;
+    Gemma4LayerConfig c = config.layers[i];
+    if (c.kv_from >= 0) c.attention.shared_kv = slots[c.kv_from];
+    auto layer = std::make_unique<Gemma4Layer>(own, c);
+    if (embeddings) layer->input = std::make_unique<PerLayerInput>(own, c.norm, embeddings, i);
+    slots.push_back(layer->attention.kv_slot());
+    layers.push_back(std::move(layer));
+  }
+  return layers;
+}
+
+DecoderSpec read_gemma4(const ConfigFields& given) {
+  const Gemma4Config c = read_gemma4_config(given);
+  if (c.lacks_kv)
+    fail("the model has no keys and values of its own, so it can only draft; name it in --draft");
+  return {c, [c](const Builder& b) { return make_gemma4_layers(b, c); }};
+}
+
+DecoderSpec read_gemma4_unified(const ConfigFields& given) {
+  return read_gemma4(given.with_defaults(
+      R"({"max_position_embeddings": 262144, "sliding_window": 1024, "hidden_size_per_layer_input": 0})"));
+}
 
 }  // namespace forerun

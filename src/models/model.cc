@@ -2,186 +2,158 @@
 
 #include <algorithm>
 #include <cstring>
-#include <utility>
 
 #include "base/fail.h"
-#include "layers/weight_loader.h"
+#include "layers/moe.h"
+#include "models/layouts.h"
 
 namespace forerun {
 namespace {
 
-constexpr std::size_t kMostMtpLayers = 8;
-
-bool same_values(const WeightSource& a, const WeightSource& b) {
+bool have_same_values(const MatrixSource& a, const MatrixSource& b) {
   constexpr int kRows = 64;
-  std::vector<Bf16> first(std::size_t{kRows} * a.inputs);
+  std::vector<Bf16> first(std::size_t{kRows} * a.cols);
   std::vector<Bf16> second(first.size());
-  for (int row = 0; row < a.outputs; row += kRows) {
-    a.read(row, std::min(kRows, a.outputs - row), first.data());
-    b.read(row, std::min(kRows, a.outputs - row), second.data());
+  for (int row = 0; row < a.rows; row += kRows) {
+    a.values(row, std::min(kRows, a.rows - row), first.data());
+    b.values(row, std::min(kRows, a.rows - row), second.data());
     if (std::memcmp(first.data(), second.data(), first.size() * sizeof(Bf16)) != 0) return false;
   }
   return true;
 }
 
-ModelConfig with_cache(ModelConfig config, const ModelForm& form) {
-  if (form.int8_kv && config.latent)
-    fail("the model has latent attention, whose cache is kept in bf16 only; leave --kv-cache-dtype out");
-  config.heads.is_int8 |= form.int8_kv;
+// `ranks` is null to describe the whole model.
+BuildOptions build_options(const DecoderSpec& spec, const ModelOptions& options, Ranks* ranks) {
   // Under context parallelism, ranks store the keys of rows whose block tables they do not see.
-  const bool frees =
-      form.frees_windows && !config.latent && (form.ranks == nullptr || form.ranks->layout().cp == 1);
-  for (LayerConfig& layer : config.layers) {
-    if (!layer.has_kv && layer.kv_from < 0)
-      fail("the model has no keys and values of its own, so it can only draft; name it in --draft");
-    layer.expires |= frees && layer.window > 0 && layer.window < config.max_length;
-  }
-  return config;
+  const bool frees = options.frees_windows && (options.ranks == nullptr || options.ranks->layout().cp == 1);
+  return {.ranks = ranks,
+          .int8_kv = options.int8_kv,
+          .expire_windows_below = frees ? spec.config.max_length : 0,
+          .max_window = options.max_window,
+          .original = options.original != nullptr ? &options.original->stack() : nullptr};
+}
+
+void ignore_mtp_layers(const DecoderConfig& config, Tensors& tensors) {
+  constexpr int kMostMtpLayers = 8;
+  for (int i = 0; config.announces_mtp && i < kMostMtpLayers; ++i)
+    tensors.ignore(fmt::format("model.layers.{}.", config.num_layers + i));
+  for (const char* prefix : {kQwenMtpPrefix, kMimoMtpPrefix}) tensors.ignore(prefix);
 }
 
 }  // namespace
 
-Model::Model(Backend& backend, ModelConfig shape, Tensors& tensors, const Notify& notify,
-             const ModelForm& form)
-    : config_(with_cache(std::move(shape), form)),
-      kind_(form.original != nullptr ? Pass::Kind::kDraft : Pass::Kind::kTarget),
-      vectors_(backend),
-      layers_(backend, config_, vectors_, form.ranks),
-      embedding_(form.original != nullptr ? form.original->embedding() : nullptr) {
-  WeightLoader loader(layers_, tensors, vectors_, form.precision, notify);
-  const int hidden = config().hidden;
-  const int vocabulary = form.vocabulary > 0 ? form.vocabulary : config().vocabulary;
-  load_embedding_and_head(loader, tensors, vocabulary, form.tables, notify);
-  config_.vocabulary = vocabulary;
-  if (config_.wire)
-    layers_.wiring = config_.wire(loader, layers_,
-                                  form.original != nullptr ? form.original->layers().wiring.get() : nullptr);
-  for (int i = 0; i < layers_.size() && !layers_.wiring; ++i) {
-    const std::string prefix = fmt::format("model.layers.{}.", i);
-    layers_.weights[i].attention_norm = loader.shifted_norm(prefix + "input_layernorm", hidden);
-    loader.layer(i, prefix, {hidden});
-  }
-  final_norm_ = loader.shifted_norm("model.norm", hidden);
-  // Multi-token prediction layers follow the last one.
-  for (std::size_t i = 0; config().announces_mtp && i < kMostMtpLayers; ++i)
-    tensors.set_aside(fmt::format("model.layers.{}.", config().layers.size() + i));
-  for (const char* prefix : {kQwenMtpPrefix, kMimoMtpPrefix}) tensors.set_aside(prefix);
-  if (loader.has_widened_codes())
-    notify(
-        "quantised matrices that run as one with an unquantised one are widened to bf16, which takes more "
-        "memory");
-  if (loader.has_widened_bytes())
-    notify(
-        "8-bit weights are widened to bf16, which takes twice their memory, and their inputs are not "
-        "rounded");
-  is_quantised_ = loader.has_kept_format() || form.precision != Precision::kBf16;
-  bytes_ = loader.pack_all();
+Model::Model(Backend& backend, DecoderSpec spec, Tensors& tensors, const Notify& notify,
+             const ModelOptions& options)
+    : spec_(std::move(spec)),
+      options_(options),
+      info_(spec_.info(build_options(spec_, options, nullptr))),
+      stack_(build_options(spec_, options, options.ranks)),
+      layers_(spec_.make_layers(Builder(stack_))),
+      final_norm_(Builder(stack_) / "model.norm", info_.norm),
+      embedding_(is_drafter() ? options.original->embedding() : nullptr) {
+  if (options.vocabulary > 0) info_.vocabulary = options.vocabulary;
+  const Notify tell = notify ? notify : [](const std::string&) {};
+  Builder(stack_).on_load([&](WeightLoader& loader) { load_embedding_and_head(loader, tell); });
+  ignore_mtp_layers(info_, tensors);
+  const std::unique_ptr<Tensors> view = spec_.view_tensors ? spec_.view_tensors(tensors) : nullptr;
+  stack_.load(backend, view ? *view : tensors, {options.precision, info_.widens_bytes, tell});
   if (!head_) head_ = embedding_;
 }
 
-void Model::load_embedding_and_head(WeightLoader& loader, const Tensors& tensors, int vocabulary,
-                                    std::optional<Precision> precision, const Notify& notify) {
+void Model::load_embedding_and_head(WeightLoader& loader, const Notify& notify) {
   const auto table = [&](const char* module) {
-    return loader.table(module, config().vocabulary, vocabulary, config().hidden, precision);
+    return loader.table(module, spec_.config.vocabulary, info_.vocabulary, info_.hidden);
   };
-  const bool tied = config().tied_head;
-  const bool has_head = tensors.has("lm_head.weight");
-  if (!has_head && !tied)
+  const bool is_tied = info_.tied_head;
+  const bool has_head = loader.tensors().has("lm_head.weight");
+  if (!has_head && !is_tied)
     fail(
         "the weights lack lm_head.weight, and tie_word_embeddings in config.json is not true; fetch both "
         "again");
-  const bool only_head = tied && has_head && !tensors.has("model.embed_tokens.weight");
-  WeightSource embedding = table(only_head ? "lm_head" : "model.embed_tokens");
-  WeightSource head = has_head && !only_head ? table("lm_head") : embedding;
-  const bool is_adapted = !embedding.lora.empty() || !head.lora.empty();
-  const bool differs =
-      has_head && !only_head && (!tied || embedding_ || is_adapted || !same_values(embedding, head));
-  if (tied && differs && !embedding_ && !is_adapted)
+  const bool has_only_head = is_tied && has_head && !loader.tensors().has("model.embed_tokens.weight");
+  const bool has_both = has_head && !has_only_head;
+  MatrixSource embedding = table(has_only_head ? "lm_head" : "model.embed_tokens");
+  MatrixSource head = has_both ? table("lm_head") : embedding;
+  bool needs_own_head =
+      is_drafter() || (has_both && (!is_tied || !embedding.lora.empty() || !head.lora.empty()));
+  if (has_both && !needs_own_head && !have_same_values(embedding, head)) {
     notify("config.json ties the embeddings, but lm_head.weight differs from them, so it is used");
-  if (splits_head()) {
-    const Slice own = head_slice(vocabulary, ranks()->tensor().rank(), ranks()->tensor().size());
-    head = some_outputs(std::move(head), own.first, own.count);
+    needs_own_head = true;
   }
-  if (differs || embedding_ || splits_head()) loader.defer(head_, std::move(head));
-  if (!embedding_) loader.defer(embedding_, std::move(embedding));
-}
-
-std::size_t Model::expert_bytes() const {
-  std::size_t bytes = 0;
-  for (const LayerWeights& layer : layers_.weights)
-    bytes += layer.experts ? layer.experts->expert_bytes() : 0;
-  return bytes;
+  if (splits_head())
+    head =
+        slice_rows(std::move(head), head_slice(info_.vocabulary, ranks()->tensor().rank(), rank_layout().tp));
+  if (needs_own_head || splits_head())
+    loader.pack_later(head_, loader.as_table(std::move(head), options_.tables));
+  if (!is_drafter()) loader.pack_later(embedding_, loader.as_table(std::move(embedding), options_.tables));
 }
 
 bool Model::has_w4a8_experts() const {
-  return std::ranges::any_of(layers_.weights, [](const LayerWeights& layer) {
-    return layer.experts && layer.experts->format() == ExpertFormat::kW4A8;
-  });
+  return std::ranges::any_of(stack_.moe_layers(),
+                             [](const Moe* moe) { return moe->format() == ExpertFormat::kW4A8; });
 }
 
 Activations Model::make_activations(Arena& arena, int max_rows, int max_logit_rows, int max_length,
-                                    int more_entries) const {
+                                    int more_tree_rows) const {
   Activations memory{
-      .layers = LayerMemory(arena, layers_, max_rows, max_length, max_logit_rows + more_entries),
-      .stream = arena.matrix(DType::kF32, max_rows, config().hidden),
-      .logits = arena.matrix(DType::kF32, max_logit_rows, config().vocabulary)};
+      .workspace = {arena, stack_, {info_.hidden, max_rows, max_length, max_logit_rows + more_tree_rows}},
+      .residual = arena.matrix(DType::kF32, max_rows, info_.hidden),
+      .logits = arena.matrix(DType::kF32, max_logit_rows, info_.vocabulary)};
   if (!splits_head()) return memory;
-  const int parts = ranks()->layout().tp;
-  memory.own_logits =
-      arena.matrix(DType::kF32, max_logit_rows, head_slice(config().vocabulary, 0, parts).count);
+  const int parts = rank_layout().tp;
+  memory.own_logits = arena.matrix(DType::kF32, max_logit_rows, head_slice(info_.vocabulary, 0, parts).count);
   memory.gathered_logits = arena.matrix(DType::kF32, parts * max_logit_rows, memory.own_logits.cols);
   return memory;
 }
 
-void Model::forward(const Batch& whole, const Caches& caches, const Activations& memory,
-                    const AuxHiddenStates& taps) const {
-  Backend& ops = backend();
-  const std::optional<ContextSplit>& context = memory.layers.context;
-  const bool splits = context && kind_ == Pass::Kind::kTarget && ranks()->round().has_prompts &&
-                      context->is_worth(whole.rows.size);
-  const Batch batch = splits ? context->split(whole) : whole;
-  const ContextSplit* split = memory.layers.split_of(batch);
-  const Matrix stream = (split != nullptr ? split->stream : memory.stream).first(batch.rows.size);
-  const auto tap_after = [&](int layers) {
-    for (int i = 0; i < std::ssize(taps.layers); ++i) {
-      if (taps.layers[i] != layers) continue;
-      const Matrix tap = taps.features.first(whole.rows.size).part(i, stream.cols);
-      split != nullptr ? split->restore(stream, tap) : ops.enqueue(CopyRowsOp{stream, tap});
+void Model::forward(const Batch& batch, const Caches& caches, const Activations& memory,
+                    const AuxHiddenStates& aux) const {
+  const std::optional<ContextParallel>& context = memory.workspace.context;
+  const bool splits =
+      context && !is_drafter() && ranks()->round().has_prompts && context->is_worth(batch.rows.size);
+  const Forward f{stack_, memory.workspace, caches, splits ? context->split(batch) : batch};
+  const ContextParallel* split = f.context();
+  const Matrix residual = (split != nullptr ? split->residual : memory.residual).first(f.batch.rows.size);
+  const auto save_hidden_states = [&](int layers) {
+    for (int i = 0; i < std::ssize(aux.layers); ++i) {
+      if (aux.layers[i] != layers) continue;
+      const Matrix part = aux.features.first(batch.rows.size).part(i, residual.cols);
+      split != nullptr ? split->restore(residual, part) : f.enqueue(CopyRowsOp{residual, part});
     }
   };
-  layers_.begin_pass(kind_, batch);
-  layers_.fill_rotations(batch, memory.layers);
-  layers_.map_to_windows(batch, caches, memory.layers);
-  ops.enqueue(EmbedOp{*embedding_, batch.rows, stream});
-  if (const float gain = config().gains.embedding; gain != 1)
-    ops.enqueue(ScaleAddOp{stream, gain, stream, 0});
-  tap_after(0);
-  for (int i = 0; i < layers_.size(); ++i) {
-    layers_.run(i, stream, batch, caches, memory.layers);
-    tap_after(i + 1);
+
+  f.announce(is_drafter() ? Pass::Kind::kDraft : Pass::Kind::kTarget);
+  f.fill_rope_tables(f.batch.rows);
+  f.map_to_window_blocks();
+  f.enqueue(EmbedOp{*embedding_, f.batch.rows, residual});
+  if (info_.embedding_scale != 1) f.enqueue(ScaleAddOp{residual, info_.embedding_scale, residual, 0});
+  save_hidden_states(0);
+  for (int i = 0; i < std::ssize(layers_); ++i) {
+    layers_[i]->forward(f, residual);
+    save_hidden_states(i + 1);
   }
 
-  if (whole.logit_rows.size == 0) return;
-  if (split != nullptr) split->restore(stream, memory.stream);
-  const Matrix normed = memory.layers.normed.first(whole.logit_rows.size);
-  ops.enqueue(RmsNormOp{memory.stream, final_norm_, normed, {.from = whole.logit_rows}});
-  predict(normed, memory);
+  if (batch.logit_rows.size == 0) return;
+  if (split != nullptr) split->restore(residual, memory.residual);
+  const Matrix normed = f[final_norm_.output()].first(batch.logit_rows.size);
+  f.enqueue(RmsNormOp{memory.residual, final_norm(), normed, {.from = batch.logit_rows}});
+  compute_logits(normed, memory);
+}
+
+void Model::compute_logits(Matrix normed, const Activations& memory) const {
+  const Matrix logits = memory.logits.first(normed.rows);
+  const Matrix own = splits_head() ? memory.own_logits.first(normed.rows) : logits;
+  backend().enqueue(MatmulOp{normed, *head_, own.columns(0, head_->cols)});
+  if (splits_head())
+    backend().enqueue(ConcatGroupsOp{ranks()->tensor().all_gather(own, memory.gathered_logits), logits});
+  if (info_.logit_scale != 1) backend().enqueue(ScaleAddOp{logits, info_.logit_scale, logits, 0});
+  if (info_.logit_softcap > 0) backend().enqueue(SoftcapOp{logits, info_.logit_softcap});
 }
 
 void Model::serve_idly(const Activations& memory) const {
-  if (kind_ == Pass::Kind::kTarget) layers_.begin_pass(kind_, {});
-  layers_.serve_idly(memory.layers);
-}
-
-void Model::predict(Matrix normed, const Activations& memory) const {
-  Backend& ops = backend();
-  const Matrix logits = memory.logits.first(normed.rows);
-  const Matrix own = splits_head() ? memory.own_logits.first(normed.rows) : logits;
-  ops.enqueue(MatmulOp{normed, *head_, own.columns(0, head_->cols)});
-  if (splits_head())
-    ops.enqueue(ConcatGroupsOp{ranks()->tensor().all_gather(own, memory.gathered_logits), logits});
-  if (const float gain = config().gains.logits; gain != 1) ops.enqueue(ScaleAddOp{logits, gain, logits, 0});
-  if (config().logit_cap > 0) ops.enqueue(SoftcapOp{logits, config().logit_cap});
+  // A drafter's idle pass is called from within Ranks::begin_pass().
+  if (!is_drafter()) Forward{stack_, memory.workspace, {}}.announce(Pass::Kind::kTarget);
+  serve_other_replicas(stack_, memory.workspace);
 }
 
 }  // namespace forerun

@@ -1,104 +1,111 @@
 #pragma once
 
-#include <memory>
 #include <optional>
 #include <vector>
 
-#include "checkpoint/tensors.h"
-#include "models/layer.h"
+#include "models/decoder_spec.h"
 
 namespace forerun {
 
 class Model;
-class WeightLoader;
 
-// The memory of a forward pass.
+// Where Qwen3.5 and MiMo keep their MTP layers. DeepSeek's are numbered after the model's own.
+inline constexpr const char* kQwenMtpPrefix = "mtp.";
+inline constexpr const char* kMimoMtpPrefix = "model.mtp_layers.";
+
+// The memory of a model's forward pass.
 struct Activations {
-  LayerMemory layers;
-  Matrix stream;  // the residual stream
+  Workspace workspace;
+  Matrix residual;
   Matrix logits;
-  Matrix own_logits;  // these two if the head is split
+  // Under tensor parallelism: this rank's part of the logits, and all ranks' parts.
+  Matrix own_logits;
   Matrix gathered_logits;
 };
 
-// The residual streams that a drafter wants. Tap i is the stream after layers[i] layers, in part i of
-// `features`.
+// The target's hidden states that a drafter reads. Part i of `features` gets the residual stream after
+// layers[i] layers.
 struct AuxHiddenStates {
   std::vector<int> layers;
   Matrix features;
 };
 
-// How a model differs from its files.
-struct ModelForm {
+// How a loaded model differs from its files.
+struct ModelOptions {
   Precision precision = Precision::kBf16;
-  int vocabulary = 0;               // 0 for its own
-  const Model* original = nullptr;  // of a rounded copy, which drafts for it and shares its embeddings
-  Ranks* ranks = nullptr;           // that share it
   std::optional<Precision> tables;  // of the embedding and the head, if not `precision`
+  int vocabulary = 0;               // 0 for its own
+  Ranks* ranks = nullptr;
   bool int8_kv = false;
-  bool frees_windows = false;  // only a target can, since the scheduler hands out those blocks
+  bool frees_windows = false;       // sliding-window KV expires; the scheduler must hand out those blocks
+  std::optional<int> max_window;    // for --draft-window
+  const Model* original = nullptr;  // if this is a quantised copy that drafts for it
 };
 
-// A decoder, loaded into one back end.
+// A decoder of any family, loaded into one back end: the embedding, the layers, the final norm and the head.
 class Model {
  public:
-  Model(Backend& backend, ModelConfig config, Tensors& tensors, const Notify& notify,
-        const ModelForm& form = {});
+  Model(Backend& backend, DecoderSpec spec, Tensors& tensors, const Notify& notify,
+        const ModelOptions& options = {});
 
-  Backend& backend() const { return *layers_.backend; }
-  const ModelConfig& config() const { return config_; }  // of the whole
-  Ranks* ranks() const { return layers_.ranks; }
-  RankLayout rank_layout() const { return ranks() != nullptr ? ranks()->layout() : RankLayout{}; }
-  std::size_t free_memory() const { return layers_.free_memory(); }  // all ranks must ask
-  std::size_t total_memory() const {                                 // likewise
+  const DecoderSpec& spec() const { return spec_; }
+  const ModelOptions& options() const { return options_; }
+  const ModelInfo& info() const { return info_; }     // of the whole model
+  const LayerStack& stack() const { return stack_; }  // this rank's shard
+  Backend& backend() const { return stack_.backend(); }
+  Ranks* ranks() const { return options_.ranks; }
+  const RankLayout& rank_layout() const { return stack_.options().layout; }
+
+  // All ranks must call these together.
+  std::size_t free_memory() const {
+    return ranks() != nullptr ? ranks()->free_memory() : backend().free_memory();
+  }
+  std::size_t total_memory() const {
     return ranks() != nullptr ? ranks()->total_memory() : backend().total_memory();
   }
-  bool is_quantised() const { return is_quantised_; }
 
-  std::size_t bytes() const { return bytes_; }
-  std::size_t step_bytes() const { return layers_.pass_bytes() + head_->bytes; }
-  std::size_t expert_bytes() const;  // of one in each layer
+  std::size_t bytes() const { return stack_.bytes(); }
+  std::size_t step_bytes() const { return stack_.active_bytes() + head_->bytes; }  // that a decode step reads
   bool has_w4a8_experts() const;
 
-  // What drafters may borrow.
-  const std::shared_ptr<Weight>& embedding() const { return embedding_; }
-  const std::shared_ptr<Weight>& head() const { return head_; }
+  // Drafters may borrow these.
+  const WeightPtr& embedding() const { return embedding_; }
+  const WeightPtr& head() const { return head_; }
   bool splits_head() const { return rank_layout().tp > 1; }
-  Norm final_norm() const { return final_norm_; }
-  const Layers& layers() const { return layers_; }
+  const Norm& final_norm() const { return final_norm_.weights(); }
 
-  // Recurrent layers get an entry for each row of logits, and `more_entries`.
+  // Recurrent layers get room for an unverified row for each row of logits, and for `more_tree_rows`.
   Activations make_activations(Arena& arena, int max_rows, int max_logit_rows, int max_length,
-                               int more_entries = 0) const;
+                               int more_tree_rows = 0) const;
   Caches make_caches(Arena& arena, const CacheSizes& sizes) const {
-    return layers_.layout.allocate(arena, sizes);
+    return stack_.allocate_caches(arena, sizes);
   }
+
+  // Stores the rows' KV, and fills a row of memory.logits for each of batch.logit_rows.
+  void forward(const Batch& batch, const Caches& caches, const Activations& memory,
+               const AuxHiddenStates& aux) const;
+  // After verification: leaves the caches as if only the accepted tokens had run.
   void commit(const Caches& caches, const Batch& batch, const Activations& memory,
               DeviceSpan<Outcome> outcomes) const {
-    layers_.commit(caches, batch, memory.layers, outcomes);
+    Forward{stack_, memory.workspace, caches, batch}.commit(outcomes);
   }
-
-  // Stores the rows' keys and values, and fills a row of memory.logits for each of batch.logit_rows.
-  void forward(const Batch& batch, const Caches& caches, const Activations& memory,
-               const AuxHiddenStates& taps) const;
-  // In place of that, for the sake of other replicas. A drafter's pass has begun already.
+  // In place of forward(): joins the MoE collectives with an empty batch, so that other replicas do not
+  // block.
   void serve_idly(const Activations& memory) const;
 
  private:
-  void load_embedding_and_head(WeightLoader& loader, const Tensors& tensors, int vocabulary,
-                               std::optional<Precision> precision, const Notify& notify);
+  void load_embedding_and_head(WeightLoader& loader, const Notify& notify);
+  void compute_logits(Matrix normed, const Activations& memory) const;
+  bool is_drafter() const { return options_.original != nullptr; }
 
-  void predict(Matrix normed, const Activations& memory) const;
-
-  ModelConfig config_;
-  Pass::Kind kind_;
-  bool is_quantised_ = false;
-  Arena vectors_;
-  Layers layers_;
-  std::shared_ptr<Weight> embedding_;
-  Norm final_norm_;
-  std::shared_ptr<Weight> head_;
-  std::size_t bytes_ = 0;
+  DecoderSpec spec_;
+  ModelOptions options_;
+  ModelInfo info_;
+  LayerStack stack_;
+  DecoderLayers layers_;
+  RmsNorm final_norm_;
+  WeightPtr embedding_;
+  WeightPtr head_;
 };
 
 }  // namespace forerun

@@ -1,44 +1,108 @@
-// Qwen3.5: gated delta nets in most layers, and gated attention in the others.
-#include <nlohmann/json.hpp>
+// Qwen3.5, dense and MoE: a gated delta net in most layers, and gated GQA with partial RoPE in the others.
+#include <climits>
 
-#include "models/families.h"
+#include "layers/gated_delta_net.h"
+#include "layers/moe.h"
+#include "models/registry.h"
 
 namespace forerun {
+namespace {
 
-void read_qwen3_5(const Fields& fields, ModelConfig& config) {
-  config.head_norms = config.gates_attention = true;
-  config.norm_offset = 1;
-  read_attention_bias(fields, config);
-  config.announces_mtp = fields.integer("mtp_num_hidden_layers").value_or(0) > 0;
-  config.rotated_width = static_cast<int>(config.heads.width * rotated_share(fields).value_or(0.25));
-  if (config.rotated_width < 2 || config.rotated_width > config.heads.width || config.rotated_width % 2 != 0)
+struct Qwen35Layer final : DecoderLayer {
+  struct Config {
+    NormConfig norm;
+    GqaConfig attention;
+    std::optional<DeltaNetConfig> delta_net;  // in place of the attention
+    MlpConfig mlp;
+    std::optional<MoeConfig> moe;
+  };
+
+  RmsNorm mixer_norm;
+  std::unique_ptr<GatedDeltaNet> delta_net;
+  std::unique_ptr<GqaAttention> attention;
+  RmsNorm mlp_norm;
+  std::unique_ptr<Sublayer> mlp;
+
+  Qwen35Layer(const Builder& b, const Config& c)
+      : mixer_norm(b / "input_layernorm", c.norm),
+        delta_net(c.delta_net ? std::make_unique<GatedDeltaNet>(b / "linear_attn", *c.delta_net) : nullptr),
+        attention(c.delta_net ? nullptr : std::make_unique<GqaAttention>(b / "self_attn", c.attention)),
+        mlp_norm(b / "post_attention_layernorm", c.norm),
+        mlp(make_mlp_or_moe(b / "mlp", c.mlp, c.moe)) {}
+
+  void forward(const Forward& f, Matrix residual) const override {
+    const Sublayer& mixer = delta_net ? static_cast<const Sublayer&>(*delta_net) : *attention;
+    mixer(f, mixer_norm(f, residual), add_to(residual));
+    (*mlp)(f, mlp_norm(f, residual), add_to(residual));
+  }
+
+  void store_kv(const Forward& f, Matrix residual) const override {
+    attention->store_kv(f, mixer_norm(f, residual));
+  }
+};
+
+GqaConfig read_gated_attention(const Fields& fields, const DecoderConfig& decoder) {
+  GqaConfig c{.hidden = decoder.hidden,
+              .heads = read_heads(fields, decoder),
+              .qk_norm = decoder.norm,
+              .has_output_gate = true};
+  read_attention_bias(fields, c);
+  c.rotated_width = static_cast<int>(c.heads.width * rotated_share(fields).value_or(0.25));
+  if (c.rotated_width < 2 || c.rotated_width > c.heads.width || c.rotated_width % 2 != 0)
     fields.refuse("partial_rotary_factor", "an even number's share of head_dim");
+  c.rope = read_layer_rope(fields, 0, c.heads.width, c.rotated_width);
+  return c;
+}
 
-  DeltaShape& shape = config.recurrent = {size_of(fields, "linear_num_key_heads", 128, 16),
-                                          size_of(fields, "linear_num_value_heads", 128, 32),
-                                          size_of(fields, "linear_key_head_dim", kWidestDeltaKey, 128),
-                                          size_of(fields, "linear_value_head_dim", 256, 128),
-                                          size_of(fields, "linear_conv_kernel_dim", kMaxTaps, 4)};
+DeltaNetConfig read_delta_net(const Fields& fields, const DecoderConfig& decoder) {
+  const DeltaShape shape{read_size(fields, "linear_num_key_heads", 128, 16),
+                         read_size(fields, "linear_num_value_heads", 128, 32),
+                         read_size(fields, "linear_key_head_dim", kWidestDeltaKey, 128),
+                         read_size(fields, "linear_value_head_dim", 256, 128),
+                         read_size(fields, "linear_conv_kernel_dim", kMaxTaps, 4)};
   if (shape.value_heads % shape.key_heads != 0)
     fields.refuse("linear_num_value_heads", "a multiple of linear_num_key_heads");
   if (shape.key_width % 2 != 0) fields.refuse("linear_key_head_dim", "even");
   if (shape.taps < 2) fields.refuse("linear_conv_kernel_dim", "at least 2");
-  size_of(fields, "num_hidden_layers", INT_MAX / shape.state_floats());
-  const std::vector<bool> recurs =
-      layers_of_type(fields, config, "linear_attention", fields.count("full_attention_interval", 4));
-  for (std::size_t i = 0; i < recurs.size(); ++i) config.layers[i].is_recurrent = recurs[i];
+  read_size(fields, "num_hidden_layers",
+            INT_MAX / shape.state_floats());  // a request's state is one matrix row
+  return {decoder.hidden, shape, decoder.norm.epsilon};
 }
 
-const char kQwen35ExpertDefaults[] = R"({"intermediate_size": 1024})";
+DecoderSpec read_qwen35_layers(const ConfigFields& given, bool is_moe) {
+  const ConfigFields fields = given.with_defaults(R"({"max_position_embeddings": 32768, "head_dim": 256})");
+  DecoderConfig c = read_decoder_config(fields);
+  c.norm.offset = 1;
+  c.announces_mtp = fields.integer("mtp_num_hidden_layers").value_or(0) > 0;
+  Qwen35Layer::Config full{
+      .norm = c.norm, .attention = read_gated_attention(fields, c), .mlp = {c.hidden, c.intermediate}};
+  if (is_moe) {
+    full.moe = {.routing = read_routing(fields, "num_experts"),
+                .expert = {c.hidden, read_size(fields, "moe_intermediate_size", kMaxExpertWidth)},
+                .shared_intermediate = read_size(fields, "shared_expert_intermediate_size", kMaxWidth),
+                .names = {.shared = "shared_expert", .shared_gate = "shared_expert_gate"}};
+    full.moe->routing.normalizes = true;
+  }
+  const DeltaNetConfig delta_net = read_delta_net(fields, c);
+  const std::vector<bool> is_linear =
+      read_layer_types(fields, c.num_layers, "linear_attention", fields.count("full_attention_interval", 4));
+  std::vector layers(c.num_layers, full);
+  for (int i = 0; i < c.num_layers; ++i) {
+    if (is_linear[i]) layers[i].delta_net = delta_net;
+  }
+  DecoderSpec spec = decoder_of<Qwen35Layer>(c, layers);
+  spec.make_mtp_layer = mtp_like<Qwen35Layer>(full, full.moe);
+  return spec;
+}
 
-void read_qwen3_5_experts(const Fields& fields, ModelConfig& config) {
-  read_qwen3_5(fields, config);
-  config.experts = {.routing = read_choice(fields, "num_experts", 256, 8),
-                    .inner = size_of(fields, "moe_intermediate_size", kMaxWidth / 64, 512),
-                    .shared_inner = size_of(fields, "shared_expert_intermediate_size", kMaxWidth, 512),
-                    .names = {.shared = "mlp.shared_expert.", .shared_gate = "mlp.shared_expert_gate"}};
-  config.experts.routing.normalizes = true;
-  for (LayerConfig& layer : config.layers) layer.has_experts = true;
+}  // namespace
+
+DecoderSpec read_qwen3_5(const ConfigFields& given) { return read_qwen35_layers(given, false); }
+
+DecoderSpec read_qwen3_5_moe(const ConfigFields& given) {
+  return read_qwen35_layers(given.with_defaults(R"({"intermediate_size": 1024, "num_experts": 256,
+      "num_experts_per_tok": 8, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512})"),
+                            true);
 }
 
 }  // namespace forerun

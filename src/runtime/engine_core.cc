@@ -13,7 +13,7 @@ EngineCore::EngineCore(const Model& model, const Limits& limits, const std::vect
     auto controller =
         limits.drafts.hints ? std::make_unique<Controller>(limits, *limits.drafts.hints) : nullptr;
     Scheduler scheduler(limits, controller.get(), replica, replicas(),
-                        {model.config().expiring_window(), model.config().recurrent_layers() > 0});
+                        {model.info().expiring_window(), model.info().recurrent_layers > 0});
     planners_.push_back({std::move(controller), std::move(scheduler)});
   }
 }

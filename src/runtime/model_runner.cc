@@ -45,15 +45,14 @@ RoundMemory::RoundMemory(Arena& arena, const Model& model, const Limits& limits,
            .near_cells = arena.table<int>(max_rows, kNearKeys),
            .logit_rows = arena.span<int>(logit_rows),
            .blocks = sequences.blocks,
-           .ancestry = {arena.span<int>(model.config().recurrent_layers() > 0 ? max_rows : 0)}};
+           .ancestry = {arena.span<int>(model.info().recurrent_layers > 0 ? max_rows : 0)}};
   totals = arena.span<BatchTotals>(1);
 
-  caches =
-      model.make_caches(arena, {limits.blocks, slots, limits.blocks_per_sequence(),
-                                limits.window_blocks(model.config().expiring_window()), limits.snapshots});
+  caches = model.make_caches(arena, {limits.blocks, slots, limits.blocks_per_sequence(),
+                                     limits.window_blocks(model.info().expiring_window()), limits.snapshots});
   samples = arena.span<SampledToken>(logit_rows);
-  sample_scratch = arena.raw(model.backend().sample_scratch_bytes(model.config().vocabulary));
-  masks = arena.table<std::uint32_t>(logit_rows, ceil_div(model.config().vocabulary, 32));
+  sample_scratch = arena.raw(model.backend().sample_scratch_bytes(model.info().vocabulary));
+  masks = arena.table<std::uint32_t>(logit_rows, ceil_div(model.info().vocabulary, 32));
   outcomes = arena.span<Outcome>(max_seqs);
   scores = arena.span<Score>(logit_rows);
 }
@@ -109,7 +108,7 @@ void ModelRunner::start(const StepPlan& plan, const std::function<void(std::span
     const ExpertFormat format =
         plan.trees.neural_seqs > 0 || model_.has_w4a8_experts() ? ExpertFormat::kW4A8 : ExpertFormat::kOther;
     captures_ = ranks->can_capture(
-        most_rows, model_.config().expert_parameters() > 0 ? std::optional(format) : std::nullopt);
+        most_rows, model_.info().expert_parameters > 0 ? std::optional(format) : std::nullopt);
   }
   FORERUN_CHECK(enqueued_ - collected_ < kMaxInFlight);
   if (enqueued_ == collected_) first_typical_ = std::max(first_typical_, enqueued_ + 1);

@@ -48,7 +48,8 @@ class Exactness : public OnEachBackend {
   void SetUp() override {
     OnEachBackend::SetUp();
     if (IsSkipped()) return;
-    model_ = std::make_unique<Model>(make_tiny_model(backend()));
+    model_ = std::make_unique<Model>(backend(), llama_decoder(tiny_config()), *make_random_tensors(1, true),
+                                     Notify());
     plain_ = generate(*model_, roomy_limits(1, kMaxLength, kMaxLength, 1), jobs_, nullptr).each;
   }
 
@@ -97,9 +98,10 @@ TEST_P(Exactness, HoldsForRandomTreesBatchesChunksAndThreads) {
 TEST_P(Exactness, HoldsWithSmallerWeightsAndCaches) {
   jobs_.resize(3);
   const std::vector<Answer> unrounded(plain_.begin(), plain_.begin() + 3);
-  for (const ModelForm& form :
-       {ModelForm{.int8_kv = true}, ModelForm{.precision = Precision::kInt8, .tables = Precision::kInt8},
-        ModelForm{.precision = Precision::kInt4, .int8_kv = true}, ModelForm{.precision = Precision::kFp8}}) {
+  for (const ModelOptions& form : {ModelOptions{.int8_kv = true},
+                                   ModelOptions{.precision = Precision::kInt8, .tables = Precision::kInt8},
+                                   ModelOptions{.precision = Precision::kInt4, .int8_kv = true},
+                                   ModelOptions{.precision = Precision::kFp8}}) {
     if (form.precision == Precision::kFp8 && !backend().traits().has_fp8) continue;
     const Model model = make_tiny_model(backend(), form);
     plain_ = generate(model, roomy_limits(1, kMaxLength, kMaxLength, 1), jobs_, nullptr).each;
@@ -139,8 +141,7 @@ TEST_P(Exactness, HoldsUnderTheControllerWhileBlocksAreShort) {
 
 // With the target's own weights, a wrong guess means that the drafter has not read the text as it is.
 TEST_P(Exactness, ASmallerModelCatchesUpAfterRoundsWithoutIt) {
-  const auto twin =
-      make_model_drafter(*model_, model_->config(), *make_random_tensors(1, true), Precision::kBf16);
+  const auto twin = make_model_drafter(*model_, model_->spec(), *make_random_tensors(1, true), {});
   Limits limits = roomy_limits(2, kMaxLength, 9, 4);
   limits.drafts.drafter = twin->profile();
   limits.drafts.drafter.usual_expand_chance = 0;

@@ -3,6 +3,7 @@
 #include "draft/scripted_drafter.h"
 #include "draft/tree_choices.h"
 #include "engine/tiny_model.h"
+#include "layers/gated_delta_net.h"
 #include "runtime/tokenized_request.h"
 #include "support/backends.h"
 #include "support/stage.h"
@@ -14,17 +15,42 @@ class Hybrid : public OnEachBackend {
  protected:
   static constexpr int kLength = 170;
 
-  static ModelConfig config() {
-    return {.vocabulary = kTinyVocabulary,
-            .hidden = 26,
-            .inner = 20,
-            .heads = {2, 1, 8},
-            .layers = {{.is_recurrent = true}, {.window = 19}, {.is_recurrent = true}, {}},
-            .ropes = {{.frequencies = {1, 0.2F, 0, 0}}},
-            .max_length = 512,
-            .norm_epsilon = 1e-6F,
-            .recurrent = {1, 2, 4, 34, 4},
-            .gates_attention = true};
+  // Recurrent layers alternate with a sliding and a full one.
+  struct Layer final : DecoderLayer {
+    RmsNorm mixer_norm;
+    std::unique_ptr<Sublayer> mixer;
+    RmsNorm mlp_norm;
+    Mlp mlp;
+
+    Layer(const Builder& b, std::optional<int> window)
+        : mixer_norm(b / "input_layernorm", {26, 1e-6F}),
+          mlp_norm(b / "post_attention_layernorm", {26, 1e-6F}),
+          mlp(b / "mlp", {26, 20}) {
+      const Rope rope{.frequencies = {1, 0.2F, 0, 0}, .reach = 512};
+      if (window) {
+        mixer = std::make_unique<GqaAttention>(
+            b / "self_attn",
+            GqaConfig{
+                .hidden = 26, .heads = {2, 1, 8}, .rope = rope, .window = *window, .has_output_gate = true});
+      } else {
+        mixer =
+            std::make_unique<GatedDeltaNet>(b / "linear_attn", DeltaNetConfig{26, {1, 2, 4, 34, 4}, 1e-6F});
+      }
+    }
+
+    void forward(const Forward& f, Matrix residual) const override {
+      (*mixer)(f, mixer_norm(f, residual), add_to(residual));
+      mlp(f, mlp_norm(f, residual), add_to(residual));
+    }
+  };
+
+  static DecoderSpec spec() {
+    return decoder_of<Layer>({.vocabulary = kTinyVocabulary,
+                              .hidden = 26,
+                              .num_layers = 4,
+                              .max_length = 512,
+                              .norm = {26, 1e-6F}},
+                             std::vector<std::optional<int>>{std::nullopt, 19, std::nullopt, 0});
   }
 
   // Its states fade slowly, so that a fault in them lasts.
@@ -36,7 +62,7 @@ class Hybrid : public OnEachBackend {
   };
 
   Model make_model(Backend& on, bool frees_windows = true) {
-    return {on, config(), weights_, {}, {.frees_windows = frees_windows}};
+    return {on, spec(), weights_, {}, {.frees_windows = frees_windows}};
   }
 
   // Its answer comes from a plain run in which nothing expires.
@@ -100,8 +126,8 @@ TEST_P(Hybrid, GivesTheSameBitsFromSnapshots) {
 // With the target's own weights, a wrong guess means that a level has not started from the right state.
 TEST_P(Hybrid, ItsOwnCopyDraftsWithoutAFault) {
   const Model model = make_model(backend());
-  for (const auto& twin : {make_self_drafter(model, model.config(), weights_, Precision::kBf16),
-                           make_model_drafter(model, model.config(), weights_, Precision::kBf16)}) {
+  for (const auto& twin :
+       {make_self_drafter(model, weights_, {}), make_model_drafter(model, model.spec(), weights_, {})}) {
     Limits limits = roomy_limits(2, kLength, 9, 9);
     limits.drafts.drafter = twin->profile();
     limits.drafts.drafter.usual_expand_chance = 0;

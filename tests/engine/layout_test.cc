@@ -2,7 +2,11 @@
 
 #include <gtest/gtest.h>
 
-#include "models/shard.h"
+#include <nlohmann/json.hpp>
+
+#include "backend/reference/reference_backend.h"
+#include "models/layouts.h"
+#include "models/registry.h"
 #include "support/buffers.h"
 
 namespace forerun {
@@ -57,59 +61,73 @@ TEST(Layout, TheCapacityIsCappedAfterItIsDividedAmongTheRanksOfAttention) {
     EXPECT_EQ(low_latency_capacity(rows, tp), capacity);
 }
 
+// Counts how often each row of each matrix is read.
+class CountingTensors final : public TensorsView {
+ public:
+  using TensorsView::TensorsView;
+
+  MatrixSource matrix(const std::string& name, MatrixShape shape) override {
+    MatrixSource source = stored_.matrix(name, shape);
+    std::vector<int>& counts = reads[name];
+    counts.resize(source.rows);
+    source.values = [&counts, read = source.values](int first, int count, Bf16* out) {
+      for (int row = first; row < first + count; ++row) ++counts[row];
+      read(first, count, out);
+    };
+    return source;
+  }
+
+  std::map<std::string, std::vector<int>> reads;  // by row
+};
+
 TEST(Layout, ASuggestionWorksAndItsShardsCoverTheModelOnce) {
-  ModelConfig config{.vocabulary = 1000,
-                     .hidden = 64,
-                     .inner = 1400,
-                     .heads = {12, 4, 8},
-                     .layers = {{.has_experts = true}}};
-  config.experts = {.routing = {.experts = 10, .top_k = 2}, .inner = 700};
+  const DecoderSpec spec = read_decoder_spec(Json::parse(R"({"model_type": "qwen3_moe", "vocab_size": 1000,
+      "hidden_size": 8, "intermediate_size": 1400, "num_hidden_layers": 2, "mlp_only_layers": [0],
+      "num_attention_heads": 12, "num_key_value_heads": 4, "head_dim": 8, "num_experts": 10,
+      "num_experts_per_tok": 2, "moe_intermediate_size": 300})"),
+                                             "config.json");
+  const std::unique_ptr<Backend> backend = make_reference_backend();
+  const std::unique_ptr<Tensors> random = make_random_tensors(1, true);
   for (int ranks = 1; ranks <= 24; ++ranks) {
-    const RankLayout layout = suggest_layout(ranks, config).value_or(RankLayout{0});
+    const RankLayout layout = suggest_layout(ranks, spec).value_or(RankLayout{0});
     ASSERT_EQ(layout.ranks(), ranks);
-    EXPECT_EQ(find_fault(layout, config), std::nullopt);
-    int inner = 0;
-    std::vector<int> expert_inner(10);
+    EXPECT_EQ(find_fault(layout, spec), std::nullopt);
+    CountingTensors tensors(*random);
     for (int rank = 0; rank < ranks; ++rank) {
-      const Shard shard(config, layout, rank);
-      EXPECT_EQ(shard.kv.first, shard.queries.first / 3);
-      if (rank < layout.tp) {
-        EXPECT_EQ(std::exchange(inner, inner + shard.inner.count), shard.inner.first);
-      }
-      for (int i = shard.experts.first; i < shard.experts.first + shard.experts.count; ++i)
-        EXPECT_EQ(std::exchange(expert_inner[i], expert_inner[i] + shard.expert_inner.count),
-                  shard.expert_inner.first);
+      LayerStack stack({.layout = layout, .rank = rank});
+      const Builder b(stack);
+      const DecoderLayers layers = spec.make_layers(b);
+      EXPECT_EQ(b.split_kv_heads(4).first, b.split_heads(12).first / 3);
+      stack.load(*backend, tensors, {});
     }
-    EXPECT_EQ(inner, 1400);
-    EXPECT_EQ(expert_inner, std::vector(10, 700));
+    // Each row is read once by every tensor-parallel group, and each expert's row by one rank.
+    EXPECT_EQ(tensors.reads["model.layers.0.mlp.up_proj.weight"], std::vector(1400, ranks / layout.tp));
+    EXPECT_EQ(tensors.reads["model.layers.0.self_attn.q_proj.weight"], std::vector(96, ranks / layout.tp));
+    EXPECT_EQ(tensors.reads["model.layers.1.mlp.experts.gate_up_proj"], std::vector(10 * 600, 1));
   }
 }
 
 TEST(Layout, AShardHasItsBlocksOfFp8WithTheirScales) {
-  struct Blocks : Tensors {
-    bool has(const std::string&) const override { return true; }
-    RowReader matrix(const std::string&, int, int) override { return {}; }
-    Precision format_of(const std::string&, int) const override { return Precision::kFp8; }
-    ByteReader byte_rows(const std::string&, int, int cols) override {
-      return random_bytes(0, Precision::kFp8, cols);
-    }
-    std::vector<float> vector(const std::string&, int) override { return {}; }
-    std::vector<float> array(const std::string&, const std::vector<std::int64_t>&) override { return {}; }
-    std::vector<std::int64_t> integers(const std::string&) override { return {}; }
-  } whole;
-  const auto row_of = [](Tensors& tensors, const char* name, int rows, int cols, int row) {
-    std::pair both{std::vector<std::uint8_t>(cols), Floats(ceil_div(cols, kFp8Inputs))};
-    tensors.byte_rows(name, rows, cols)(row, 1, both.first.data(), both.second.data());
+  const auto whole = [](int rows, int cols) {
+    return MatrixSource{.rows = rows,
+                        .cols = cols,
+                        .byte_format = Precision::kFp8,
+                        .bytes = random_bytes(0, Precision::kFp8, cols)};
+  };
+  const auto row_of = [](const MatrixSource& matrix, int row) {
+    std::pair both{std::vector<std::uint8_t>(matrix.cols), Floats(ceil_div(matrix.cols, kFp8Inputs))};
+    matrix.bytes(row, 1, both.first.data(), both.second.data());
     return both;
   };
-  const auto own =
-      Shard({.inner = 700, .heads = {2, 2, 40}}, {.tp = 2}, 1).cut(whole, [](const std::string&) {});
-  EXPECT_EQ(row_of(*own, "mlp.up_proj.weight", 444, 200, 3), row_of(whole, "", 700, 200, 259));
-  auto [bytes, scales] = row_of(whole, "", 200, 700, 3);
+  const Notify quiet = [](const std::string&) {};
+  const Slice own = split_evenly(700, 1, 2);
+  EXPECT_EQ(row_of(slice_rows(whole(700, 200), own), 3), row_of(whole(700, 200), 259));
+  auto [bytes, scales] = row_of(whole(200, 700), 3);
   bytes.erase(bytes.begin(), bytes.begin() + 256);
   scales.erase(scales.begin(), scales.begin() + 2);
-  EXPECT_EQ(row_of(*own, "mlp.down_proj.weight", 200, 444, 3), std::pair(bytes, scales));
-  EXPECT_EQ(own->format_of("self_attn.o_proj.weight", 40), Precision::kBf16);  // its cut is within a block
+  EXPECT_EQ(row_of(slice_cols(whole(200, 700), own, quiet), 3), std::pair(bytes, scales));
+  EXPECT_EQ(slice_cols(whole(200, 80), {40, 40, 80}, quiet).byte_format,
+            Precision::kBf16);  // cut within a block
 }
 
 }  // namespace

@@ -65,7 +65,9 @@ class Options : public OnEachBackend {
   }
 
   std::vector<Heard> run(const Limits& limits, Drafter* drafter = nullptr) {
-    if (!model_) model_ = std::make_unique<Model>(make_tiny_model(backend()));
+    if (!model_)
+      model_ = std::make_unique<Model>(backend(), llama_decoder(tiny_config()), *make_random_tensors(1, true),
+                                       Notify());
     EngineCore core(*model_, limits, {kEnd}, drafter);
     for (std::size_t i = 0; i < jobs_.size(); ++i)
       core.add(jobs_[i], have_grammars_[i] ? std::make_unique<SumRule>() : nullptr);

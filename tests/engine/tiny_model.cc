@@ -8,26 +8,34 @@
 
 namespace forerun {
 
-Model make_tiny_model(Backend& backend, const ModelForm& form) {
-  const ModelConfig config{.vocabulary = kTinyVocabulary,
-                           .hidden = 26,
-                           .inner = 41,
-                           .heads = {4, 2, 8},
-                           .layers = {{}, {.window = 45}},
-                           .ropes = {{.frequencies = {1, 0.2F, 0.04F, 0.008F}}},
-                           .max_length = 512,
-                           .norm_epsilon = 1e-6F,
-                           .qkv_bias = true,
-                           .head_norms = true};
-  return {backend, config, *make_random_tensors(1, true), {}, form};
+LlamaConfig tiny_config() {
+  LlamaConfig config{{.vocabulary = kTinyVocabulary,
+                      .hidden = 26,
+                      .intermediate = 41,
+                      .num_layers = 2,
+                      .max_length = 512,
+                      .norm = {26, 1e-6F}}};
+  for (const int window : {0, 45}) {
+    config.add_layer({.hidden = 26,
+                      .heads = {4, 2, 8},
+                      .rope = {.frequencies = {1, 0.2F, 0.04F, 0.008F}, .reach = 512},
+                      .window = window,
+                      .qkv_bias = true,
+                      .qk_norm = config.norm});
+  }
+  return config;
+}
+
+Model make_tiny_model(Backend& backend, const ModelOptions& options) {
+  return {backend, llama_decoder(tiny_config()), *make_random_tensors(1, true), {}, options};
 }
 
 std::vector<std::unique_ptr<DraftModel>> neural_drafters(const Model& target) {
   const auto own = make_random_tensors(1, true);
   const auto other = make_random_tensors(2, true);
-  const Precision precision = target.backend().traits().drafters;
-  const EagleConfig eagle{.shape = target.config(), .first_layer = "layers.0.", .taps = {0, 1, 2}};
-  const BlockConfig block{.shape = target.config(),
+  const DraftOptions options{target.backend().traits().drafters};
+  const EagleConfig eagle{.shape = tiny_config(), .first_layer = "layers.0.", .taps = {0, 1, 2}};
+  const BlockConfig block{.shape = tiny_config(),
                           .causal = {false, true},
                           .taps = {0, 2},
                           .size = 19,
@@ -36,10 +44,10 @@ std::vector<std::unique_ptr<DraftModel>> neural_drafters(const Model& target) {
                           .rank = 5,
                           .has_confidence = true};
   std::vector<std::unique_ptr<DraftModel>> drafters;
-  drafters.push_back(std::make_unique<EagleModel>(target, *own, eagle, *other, precision));
-  drafters.push_back(std::make_unique<BlockModel>(target, *own, block, *other, precision));
-  drafters.push_back(make_self_drafter(target, target.config(), *own));
-  drafters.push_back(make_model_drafter(target, target.config(), *other, precision));
+  drafters.push_back(std::make_unique<EagleModel>(target, *own, eagle, *other, options));
+  drafters.push_back(std::make_unique<BlockModel>(target, *own, block, *other, options));
+  drafters.push_back(make_self_drafter(target, *own, {Precision::kInt4}));
+  drafters.push_back(make_model_drafter(target, target.spec(), *other, options));
   return drafters;
 }
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "draft/draft_model.h"
+#include "models/llama.h"
 #include "runtime/engine_core.h"
 
 namespace forerun {
@@ -11,7 +12,8 @@ namespace forerun {
 constexpr int kTinyVocabulary = 101;
 
 // Two layers with random weights, odd sizes, biases and head norms. The second has a window.
-Model make_tiny_model(Backend& backend, const ModelForm& form = {});
+LlamaConfig tiny_config();
+Model make_tiny_model(Backend& backend, const ModelOptions& options = {});
 
 // One of each kind, with random weights.
 std::vector<std::unique_ptr<DraftModel>> neural_drafters(const Model& target);

@@ -5,6 +5,7 @@
 #include "harness.h"
 #include "io/model_files.h"
 #include "models/model.h"
+#include "models/registry.h"
 
 namespace forerun::fuzz {
 namespace {
@@ -17,8 +18,8 @@ void load_model(std::string_view header) {
   const auto path = folder.write("m.gguf", std::string(header).append(kDataBytes, '\xbc'));
   const Notify quiet = [](const std::string&) {};
   accepts([&] {
-    const ModelConfig config = read_model_config(ModelFiles(path).json("config.json"), "m.gguf");
-    const Model model(*backend, config, *open_stored_tensors(path, Role::kTarget, quiet), quiet);
+    const DecoderSpec spec = read_decoder_spec(ModelFiles(path).json("config.json"), "m.gguf");
+    const Model model(*backend, spec, *open_stored_tensors(path, Role::kTarget, quiet), quiet);
   });
 }
 

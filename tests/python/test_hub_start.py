@@ -226,6 +226,7 @@ def test_ranks_drop_an_update_that_fails_on_one(starts, model, row):
     assert starts.run().stdout != text and starts.ref() == second
 
 
+@pytest.mark.full_size  # the sanitizers would report what MPI never frees
 def test_ranks_run_one_commit(starts, model):
     def run_ranks():
         """Only the first rank to ask hears of the newest commit."""

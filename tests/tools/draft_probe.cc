@@ -9,7 +9,7 @@
 #include "backend/reference/reference_backend.h"
 #include "load/device_context.h"
 #include "load/drafters.h"
-#include "load/loading.h"
+#include "load/loaded_model.h"
 #include "load/sizing.h"
 #include "protocol/tree_json.h"
 #include "runtime/engine_core.h"
@@ -41,31 +41,28 @@ void print_trees(Backend& backend, const RoundMemory& memory) {
          std::vector<SequenceRows>(runs.size()));  // so that none is printed twice
 }
 
-void run(const EngineOptions& options, bool unquantised) {
+void run(EngineOptions options, bool unquantised) {
   const Notify quiet = notifier_of(options);
-  const auto backend =
-      options.device == "reference" ? make_reference_backend() : choose_backend(options, quiet);
-  const ModelFolder folder = open_model_folder(options.model);
-  const auto tensors = open_stored_tensors(folder.path, Role::kTarget, quiet);
-  const Model model(*backend, folder.config, *tensors, quiet, {.frees_windows = true});
-  const auto folder_of_drafter = find_drafter(options, model, *tensors, quiet);
-  const Precision precision = unquantised ? Precision::kBf16 : backend->traits().drafters;
-  const auto neural = folder_of_drafter ? folder_of_drafter->load(model, *tensors, precision)
-                                        : load_draft_model(options, model, *tensors, quiet);
-  const Limits limits = choose_limits(model, neural.get(), options, quiet);
-  const auto drafter = make_drafter(model, neural.get(), false, limits);
+  const DeviceContext device{options.device == "reference" ? make_reference_backend()
+                                                           : choose_backend(options, quiet)};
+  if (unquantised && options.draft != "self") options.draft_quant = "none";
+  LoadedModel loaded(options, device, open_model_folder(options.model));
+  loaded.load_drafter();
+  const Model& model = loaded.model();
+  const Limits limits = choose_limits(model, loaded.neural(), options, quiet);
+  const auto drafter = make_drafter(model, loaded.neural(), false, limits);
   EngineCore core(model, limits, {}, drafter.get());
   for (std::string line; std::getline(std::cin, line);) {
     std::istringstream ids(line);
     TokenizedRequest job = make_tokenized_request({std::istream_iterator<Token>(ids), {}},
                                                   {.max_tokens = kTokens, .temperature = 0},
-                                                  folder.config.vocabulary, limits.max_length);
-    job.tree = static_tree(options.tree, deepest_of(neural.get()));
+                                                  model.info().vocabulary, limits.max_length);
+    job.tree = static_tree(options.tree, deepest_of(loaded.neural()));
     core.add(job);
   }
   while (core.unfinished() > 0) {
     core.step();
-    print_trees(*backend, core.rounds().memory());
+    print_trees(model.backend(), core.rounds().memory());
   }
 }
 

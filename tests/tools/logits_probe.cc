@@ -6,8 +6,7 @@
 
 #include "backend/reference/reference_backend.h"
 #include "load/device_context.h"
-#include "load/formats.h"
-#include "load/loading.h"
+#include "load/loaded_model.h"
 #include "load/sizing.h"
 #include "runtime/engine_core.h"
 #include "runtime/tokenized_request.h"
@@ -18,19 +17,18 @@ namespace {
 
 void print_logits(const EngineOptions& options) {
   const Notify quiet = notifier_of(options);
-  const auto backend =
-      options.device == "reference" ? make_reference_backend() : choose_backend(options, quiet);
-  const ModelFolder folder = open_model_folder(options.model);
-  const auto tensors = with_adapter(open_stored_tensors(folder.path, Role::kTarget, quiet), options, quiet);
-  const Model model(*backend, folder.config, *tensors, quiet, target_form(options, *backend, nullptr));
+  const DeviceContext device{options.device == "reference" ? make_reference_backend()
+                                                           : choose_backend(options, quiet)};
+  const LoadedModel loaded(options, device, open_model_folder(options.model));
+  const Model& model = loaded.model();
   const Limits limits = choose_limits(model, nullptr, options, quiet);
   EngineCore core(model, limits, {}, nullptr);
   for (std::string line; std::getline(std::cin, line);) {
     std::istringstream ids(line);
     core.add(make_tokenized_request({std::istream_iterator<Token>(ids), {}}, {.max_tokens = 1},
-                                    folder.config.vocabulary, limits.max_length));
+                                    model.info().vocabulary, limits.max_length));
     while (core.unfinished() > 0) core.step();
-    const Rows logits = download_rows(*backend, core.rounds().memory().activations.logits.first(1));
+    const Rows logits = download_rows(model.backend(), core.rounds().memory().activations.logits.first(1));
     for (const float logit : logits[0]) std::printf("%.9g ", logit);
     std::printf("\n");
   }

@@ -10,18 +10,16 @@ namespace forerun {
 namespace {
 
 nlohmann::json describe(Tensors& tensors, const std::string& name, int count, int rows, int cols) {
-  const RowReader read =
-      count > 0 ? tensors.stack(name, count, rows, cols) : tensors.matrix(name, rows, cols);
-  const std::optional<CodedMatrix> coded =
-      count > 0 ? tensors.coded_stack(name, count, rows, cols) : tensors.coded_matrix(name, rows, cols);
-  rows *= std::max(count, 1);
+  const MatrixSource matrix = tensors.matrix(name, {rows, cols, count});
+  const std::optional<CodedMatrix>& coded = matrix.codes;
+  rows = matrix.rows;
   std::vector<Bf16> values(std::size_t{1} * rows * cols);
   std::vector<std::uint8_t> codes(values.size());
   std::vector<float> steps(values.size() / kLeastSpan);
   std::vector<float> lows(steps.size());
   for (int row = 0; row < rows; row += 3) {
     const int own = std::min(3, rows - row);
-    read(row, own, &values[row * cols]);
+    matrix.values(row, own, &values[row * cols]);
     if (coded) coded->read(row, own, CodeRows{codes.data(), steps.data(), lows.data()}.from(row * cols));
   }
   nlohmann::json reply;

@@ -1,0 +1,89 @@
+#pragma once
+
+#include <fmt/format.h>
+
+#include <string>
+#include <string_view>
+
+#include "layers/forward.h"
+
+namespace forerun {
+
+// What a layer's constructor declares its weights, caches and scratch buffers with. It stands at a prefix of
+// tensor names: `b / "self_attn"` is the builder of that submodule. A layer must not move once it is built.
+class Builder {
+ public:
+  explicit Builder(LayerStack& stack) : stack_(&stack) {}
+
+  Builder operator/(std::string_view module) const;
+  Builder operator/(int index) const { return *this / std::to_string(index); }
+  std::string name(std::string_view tensor) const { return prefix_ + std::string(tensor); }
+
+  const BuildOptions& options() const { return stack_->options_; }
+  LayerStats& stats() const { return stack_->stats_; }
+
+  // For weights that a pass through the layers does not read, so that its cost leaves them out.
+  Builder uncounted() const;
+  // For a drafter's layer, whose attention must also offer store_kv().
+  Builder with_store_kv() const;
+  bool needs_store_kv() const { return needs_store_kv_; }
+
+  // Weights. LayerStack::load() calls `load`.
+  void on_load(std::function<void(WeightLoader&)> load) const { stack_->loads_.push_back(std::move(load)); }
+  void count_dense(const WeightPtr& weight, std::int64_t parameters) const;
+  void add_moe(const Moe& moe) const { stack_->moe_layers_.push_back(&moe); }
+  // Registers an embedding. Returns the one with that name in BuildOptions::original, if there is an
+  // original.
+  const WeightPtr* share_embedding(const std::string& name, const WeightPtr& own) const;
+
+  // Tensor parallelism: this rank's part of a dimension. What cannot be split is recorded as a layout fault.
+  Slice split_heads(int heads, std::string_view what = "heads") const;
+  Slice split_kv_heads(int heads) const;  // with fewer heads than ranks, several ranks have the same one
+  Slice split_width(int width) const;
+  void refuse_layout(std::string why) const;
+
+  // Adds a layer to the cache of that kind and shape. Its number in the cache is `layers - 1`.
+  template <class Kind>
+  Kind& add_to_cache(const typename Kind::Shape& shape) const {
+    for (const auto& cache : stack_->caches_) {
+      if (auto* same = dynamic_cast<Kind*>(cache.get()); same != nullptr && same->shape == shape) {
+        ++same->layers;
+        return *same;
+      }
+    }
+    auto cache = std::make_unique<Kind>();
+    cache->shape = shape;
+    cache->index = static_cast<int>(stack_->caches_.size());
+    cache->layers = 1;
+    return static_cast<Kind&>(*stack_->caches_.emplace_back(std::move(cache)));
+  }
+
+  // Returns the index of its table of cosines and sines, which layers with equal RoPE share.
+  int rope(const Rope& rope) const;
+  // A layer's sliding window, after BuildOptions::max_window. 0 is none.
+  int window(int configured) const;
+
+  // Scratch buffers. All layers that give the same key share one, which make(allocator) creates.
+  template <class Make>
+  auto scratch(const std::string& key, Make make) const {
+    using T = std::invoke_result_t<Make, const ScratchAllocator&>;
+    return Scratch<T>{add_scratch(
+        {key, [make](const ScratchAllocator& allocator) { return std::make_shared<T>(make(allocator)); }})};
+  }
+  // A matmul reads its input's zero padding, so these are shared only between equal widths.
+  Scratch<Matrix> f32(std::string_view name, int cols) const;
+  Scratch<Matrix> activations(std::string_view name, int cols) const;
+
+ private:
+  int add_scratch(LayerStack::ScratchMaker maker) const;
+
+  LayerStack* stack_;
+  std::string prefix_;
+  bool is_counted_ = true;
+  bool needs_store_kv_ = false;
+};
+
+// Part `part` of `parts` of a width, cut at the edges of FP8's blocks if there are enough of them.
+Slice split_evenly(int width, int part, int parts);
+
+}  // namespace forerun

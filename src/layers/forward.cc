@@ -1,0 +1,55 @@
+#include "layers/forward.h"
+
+#include "layers/moe.h"
+
+namespace forerun {
+
+Workspace::Workspace(Arena& arena, const LayerStack& stack, const PassSizes& sizes) {
+  const ScratchAllocator allocator{arena, stack, sizes};
+  for (const auto& table : stack.ropes_) rotations.push_back(allocator.f32(2 * table.frequencies.size));
+  for (const auto& maker : stack.scratch_) scratch_.push_back(maker.make(allocator));
+  if (stack.stats().expiring_window() > 0)
+    windowed = {.rows = arena.span<Row>(sizes.rows), .near_cells = arena.table<int>(sizes.rows, kNearKeys)};
+  const Ranks* ranks = stack.options().ranks;
+  if (ranks == nullptr) return;
+  all_reduce = {arena, sizes.rows, sizes.hidden, ranks->layout().ranks()};
+  if (ranks->layout().cp > 1)
+    context.emplace(arena, stack.backend(), ranks->context(), stack.stats(), rotations, sizes.hidden,
+                    sizes.rows);
+}
+
+Batch Forward::in_window_blocks(Batch own) const {
+  own.rows = workspace.windowed.rows.first(own.rows.size);
+  own.near_cells = workspace.windowed.near_cells;
+  own.blocks = caches.window_blocks;
+  return own;
+}
+
+void Forward::announce(Pass::Kind kind) const {
+  if (ranks() != nullptr && !stack.moe_layers().empty())
+    ranks()->begin_pass(kind, batch.rows.size, batch.is_split);
+}
+
+void Forward::fill_rope_tables(DeviceSpan<Row> rows) const {
+  for (std::size_t i = 0; i < stack.ropes_.size(); ++i) {
+    const auto& [rope, frequencies] = stack.ropes_[i];
+    enqueue(RopeTableOp{rows, frequencies, rope.magnitude, workspace.rotations[i]});
+    if (const ContextParallel* split = context())
+      enqueue(RopeTableOp{split->all_rows(batch), frequencies, rope.magnitude, split->rotations[i]});
+  }
+}
+
+void Forward::map_to_window_blocks() const {
+  if (workspace.windowed.rows.size > 0) enqueue(MapToWindowBlocksOp{batch, in_window_blocks(batch)});
+}
+
+void Forward::commit(DeviceSpan<Outcome> outcomes) const {
+  for (const auto& cache : stack.caches_) cache->commit(*this, outcomes);
+}
+
+void serve_other_replicas(const LayerStack& stack, const Workspace& workspace) {
+  const Caches none;
+  for (const Moe* moe : stack.moe_layers()) moe->add_routed({stack, workspace, none}, {}, {}, {});
+}
+
+}  // namespace forerun

@@ -1,0 +1,122 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "layers/context_parallel.h"
+#include "layers/layer_stack.h"
+
+// What layers work with during a forward pass.
+namespace forerun {
+
+// The most that a pass can have.
+struct PassSizes {
+  int hidden;
+  int rows;
+  int length;
+  int tree_rows = 0;  // recurrent layers keep the inputs of so many unverified rows
+};
+
+// What a layer's declared scratch buffers are made with. A matrix gets `per_row` rows for each row of a
+// batch.
+struct ScratchAllocator {
+  Arena& arena;
+  const LayerStack& stack;
+  PassSizes sizes;
+
+  Matrix f32(int cols, int per_row = 1) const {
+    return arena.matrix(DType::kF32, per_row * sizes.rows, cols);
+  }
+  Matrix activations(int cols, int per_row = 1) const {
+    return arena.matrix(stack.backend().traits().activations, per_row * sizes.rows, cols);
+  }
+};
+
+// A handle for one declared scratch buffer.
+template <class T>
+struct Scratch {
+  int index = -1;
+};
+
+// The activation memory of a LayerStack, allocated once.
+class Workspace {
+ public:
+  Workspace(Arena& arena, const LayerStack& stack, const PassSizes& sizes);
+
+  template <class T>
+  const T& operator[](Scratch<T> scratch) const {
+    return *static_cast<const T*>(scratch_[scratch.index].get());
+  }
+
+  std::vector<Matrix> rotations;  // RoPE's cosines and sines, by Builder::rope()
+  Batch windowed;                 // the batch's cells in the blocks of expiring layers
+  AllReduceScratch all_reduce;
+  std::optional<ContextParallel> context;
+
+ private:
+  std::vector<std::shared_ptr<void>> scratch_;
+};
+
+// Where a layer puts its fp32 result.
+struct Output {
+  Matrix to;
+  Write write;
+};
+inline Output add_to(Matrix residual) { return {residual, Write::kAdd}; }
+inline Output store_in(Matrix out) { return {out, Write::kStore}; }
+
+// One forward pass.
+struct Forward {
+  const LayerStack& stack;
+  const Workspace& workspace;
+  const Caches& caches;
+  Batch batch;
+  // If set, attention takes the keys that each row sees from this batch: a block drafter's rows see later
+  // ones.
+  const Batch* visible = nullptr;
+
+  void enqueue(const Op& op) const { stack.backend().enqueue(op); }
+  Ranks* ranks() const { return stack.options().ranks; }
+  template <class T>
+  const T& operator[](Scratch<T> scratch) const {
+    return workspace[scratch];
+  }
+
+  // Null unless context parallelism has split the batch.
+  const ContextParallel* context() const {
+    return batch.is_split && workspace.context ? &*workspace.context : nullptr;
+  }
+  const Batch& attended_batch() const { return visible != nullptr ? *visible : batch; }
+  Batch in_window_blocks(Batch own) const;
+
+  // Before the first layer. With MoE layers on several ranks, a pass that runs them first calls announce().
+  void announce(Pass::Kind kind) const;
+  void fill_rope_tables(DeviceSpan<Row> rows) const;
+  void map_to_window_blocks() const;
+
+  // After verification: commits every cache.
+  void commit(DeviceSpan<Outcome> outcomes) const;
+};
+
+// Joins the MoE collectives of one pass with an empty batch, so that other replicas do not block.
+void serve_other_replicas(const LayerStack& stack, const Workspace& workspace);
+
+// Attention or an MLP: a layer between a normed input and the residual stream.
+class Sublayer {
+ public:
+  Sublayer() = default;
+  Sublayer(const Sublayer&) = delete;
+  Sublayer& operator=(const Sublayer&) = delete;
+  virtual ~Sublayer() = default;
+
+  virtual void operator()(const Forward& f, Matrix in, Output out) const = 0;
+};
+
+class Attention : public Sublayer {
+ public:
+  // Writes the rows' KV to the cache and computes nothing else. It needs Builder::with_store_kv().
+  virtual void store_kv(const Forward& f, Matrix in) const = 0;
+};
+
+}  // namespace forerun

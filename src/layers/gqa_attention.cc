@@ -1,0 +1,173 @@
+#include "layers/gqa_attention.h"
+
+#include <cmath>
+
+namespace forerun {
+namespace {
+
+// The kernels' RoPE pairs element i of a head with i + width / 2. Partial and interleaved RoPE become that by
+// reordering the elements of queries and keys alike, which changes no score.
+struct HeadOrder {
+  int width;
+  int rotated;
+  bool is_interleaved;
+
+  explicit HeadOrder(const GqaConfig& c)
+      : width(c.heads.width),
+        rotated(c.rotated_width > 0 ? c.rotated_width : width),
+        is_interleaved(c.interleaved_rope) {}
+
+  int stored(int element) const {
+    const int pair = element % (width / 2);
+    const int half = element / (width / 2);
+    if (is_interleaved) return 2 * pair + half;
+    return pair < rotated / 2 ? half * rotated / 2 + pair : rotated / 2 + half * (width - rotated) / 2 + pair;
+  }
+
+  // For a projection whose heads lie `stride` rows apart.
+  RowOrder rows(int stride) const {
+    if (rotated == width && stride == width && !is_interleaved) return {};
+    return [*this, stride](int row) { return row / width * stride + stored(row % width); };
+  }
+};
+
+std::vector<LinearPart> kv_parts(const GqaConfig& c, Slice kv_heads) {
+  const Slice outputs = kv_heads * c.heads.width;
+  return {{"k_proj", outputs, outputs.whole, HeadOrder(c).rows(c.heads.width)},
+          {c.keys_are_values ? "k_proj" : "v_proj", outputs}};
+}
+
+// Queries, keys, values and output gates, in that order.
+std::vector<LinearPart> qkv_parts(const GqaConfig& c, Slice query_heads, Slice kv_heads) {
+  const int width = c.heads.width;
+  const Slice queries = query_heads * width;
+  const int per_head = c.has_output_gate ? 2 : 1;
+  std::vector<LinearPart> parts{
+      {"q_proj", queries, per_head * queries.whole, HeadOrder(c).rows(per_head * width)}};
+  if (!c.shared_kv) std::ranges::move(kv_parts(c, kv_heads), std::back_inserter(parts));
+  if (c.has_output_gate)
+    parts.push_back(
+        {"q_proj", queries, 2 * queries.whole, [width](int row) { return row + (row / width + 1) * width; }});
+  return parts;
+}
+
+LinearOptions qkv_options(const GqaConfig& c) {
+  return {.bias = c.qkv_bias, .input_parts = std::vector(c.input_vectors, c.hidden)};
+}
+
+KvSlot declare_kv(const Builder& b, Heads heads, int window) {
+  const bool expires = window > 0 && window < b.options().expire_windows_below;
+  const Cache& cache = b.add_to_cache<PagedKvCache>({heads, expires});
+  return {cache.index, cache.layers - 1, expires};
+}
+
+}  // namespace
+
+GqaAttention::GqaAttention(const Builder& b, const GqaConfig& c)
+    : query_heads_(b.split_heads(c.heads.queries)),
+      kv_heads_(b.split_kv_heads(c.heads.kv)),
+      heads_{.queries = query_heads_.count,
+             .kv = kv_heads_.count,
+             .width = c.heads.width,
+             .is_int8 = b.options().int8_kv},
+      window_(b.window(c.window)),
+      rope_(b.rope(c.rope)),
+      owns_kv_(!c.shared_kv),
+      has_output_gate_(c.has_output_gate),
+      kv_(c.shared_kv ? *c.shared_kv : declare_kv(b, heads_, c.window)),
+      qkv_(b, qkv_parts(c, query_heads_, kv_heads_), c.input_vectors * c.hidden, qkv_options(c)),
+      output_(b, "o_proj", c.hidden, query_heads_ * heads_.width, {.bias = c.output_bias}),
+      buffers_(b.scratch("gqa", make_buffers)),
+      attended_(b.activations("attended", heads_.queries * heads_.width)) {
+  if (b.needs_store_kv())
+    kv_alone_ = std::make_unique<Linear>(b.uncounted(), kv_parts(c, kv_heads_), c.input_vectors * c.hidden,
+                                         qkv_options(c));
+  b.stats().attention.push_back(
+      {.heads = heads_,
+       .window = window_,
+       .kv = kv_,
+       .owns_kv = owns_kv_,
+       .has_qk_norm = c.qk_norm.has_value(),
+       .projected_width = ((has_output_gate_ ? 2 : 1) * heads_.queries + 2 * heads_.kv) * heads_.width,
+       .rope_base = c.rope.base});
+  b.on_load([this, c, prefix = b.name("")](WeightLoader& loader) { load_vectors(loader, prefix, c); });
+}
+
+// No matmul reads these, so all layers share one set, as wide as the widest needs.
+GqaAttention::Buffers GqaAttention::make_buffers(const ScratchAllocator& allocator) {
+  const Backend& backend = allocator.stack.backend();
+  AttentionSpace space{.max_rows = allocator.sizes.rows, .max_length = allocator.sizes.length};
+  int projected = 0;
+  int queries = 0;
+  std::size_t scratch_bytes = 0;
+  for (const AttentionStats& layer : allocator.stack.stats().attention) {
+    if (layer.mla) continue;
+    Heads heads = layer.heads;
+    heads.stride = backend.head_stride(heads);
+    projected = std::max(projected, layer.projected_width);
+    queries = std::max(queries, heads.queries * heads.stride);
+    scratch_bytes = std::max(scratch_bytes, backend.attention_scratch_bytes(heads, space));
+  }
+  space.scratch = allocator.arena.raw(scratch_bytes);
+  return {allocator.f32(projected), allocator.arena.matrix(backend.traits().queries, space.max_rows, queries),
+          space};
+}
+
+void GqaAttention::load_vectors(WeightLoader& loader, const std::string& prefix, const GqaConfig& c) {
+  heads_.stride = loader.backend().head_stride(heads_);
+  if (c.has_sinks) sinks_ = loader.vector(prefix + "sinks", query_heads_);
+  for (const char* unused : {"k_", "v_"}) {
+    if (!owns_kv_) loader.tensors().ignore(prefix + unused);
+  }
+  if (!c.qk_norm) return;
+  const NormConfig norm = *c.qk_norm;
+  const auto head_norm = [&](const char* name, float gain) {
+    const std::vector<float> stored = loader.floats(prefix + name, heads_.width);
+    std::vector<float> scale(heads_.width);
+    for (int i = 0; i < heads_.width; ++i) scale[i] = (stored[HeadOrder(c).stored(i)] + norm.offset) * gain;
+    return Norm{loader.upload(scale).data, norm.epsilon};
+  };
+  // The kernels always divide scores by the root of the width, which this gain can undo.
+  query_norm_ = head_norm("q_norm.weight", c.scales_scores ? 1 : std::sqrt(static_cast<float>(heads_.width)));
+  if (owns_kv_) key_norm_ = head_norm("k_norm.weight", 1);
+  if (c.norms_values) value_norm_ = {loader.upload(std::vector(heads_.width, 1.0F)).data, norm.epsilon};
+}
+
+KvLayer GqaAttention::cache(const Forward& f) const {
+  return {f.caches.kv[kv_.cache].layer(kv_.layer).data, heads_, window_, sinks_};
+}
+
+void GqaAttention::operator()(const Forward& f, Matrix in, Output out) const {
+  const auto in_own_blocks = [&](const Batch& batch) {
+    return kv_.expires ? f.in_window_blocks(batch) : batch;
+  };
+  const Buffers& buffers = f[buffers_];
+  const Matrix queries = buffers.queries.first(in.rows);
+  const Matrix attended = f[attended_].first(in.rows);
+  KvLayer stored = cache(f);
+  if (!owns_kv_) stored.heads.kv = 0;
+
+  const Matrix projected = qkv_(f, in, buffers.projected.columns(0, qkv_.weight().cols));
+  f.enqueue(RopeAndStoreKvOp{projected, rotary(f.workspace.rotations[rope_]), stored, in_own_blocks(f.batch),
+                             queries});
+  if (const ContextParallel* context = f.context(); context != nullptr && owns_kv_) {
+    stored.heads.queries = 0;
+    const Matrix all_kv = context->gather(projected, attended.cols, 2 * heads_.kv * heads_.width);
+    f.enqueue(RopeAndStoreKvOp{
+        all_kv, rotary(context->rotations[rope_]), stored, {.rows = context->all_rows(f.batch)}});
+  }
+  f.enqueue(AttentionOp{queries, cache(f), in_own_blocks(f.attended_batch()), buffers.space, attended});
+  if (has_output_gate_) f.enqueue(SigmoidGateOp{attended, projected, projected.cols - attended.cols, 1});
+  output_(f, attended, out);
+}
+
+void GqaAttention::store_kv(const Forward& f, Matrix in) const {
+  const Buffers& buffers = f[buffers_];
+  KvLayer stored = cache(f);
+  stored.heads.queries = 0;
+  const Matrix projected = (*kv_alone_)(f, in, buffers.projected.columns(0, kv_alone_->weight().cols));
+  f.enqueue(
+      RopeAndStoreKvOp{projected, rotary(f.workspace.rotations[rope_]), stored, f.batch, buffers.queries});
+}
+
+}  // namespace forerun

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "layers/linear.h"
+#include "layers/rms_norm.h"
+
+namespace forerun {
+
+struct GqaConfig {
+  int hidden = 0;
+  Heads heads;
+  Rope rope;
+  int window = 0;  // 0 for full attention
+  bool qkv_bias = false;
+  bool output_bias = false;
+  std::optional<NormConfig> qk_norm;  // over each head, whatever its `size`
+
+  int rotated_width = 0;          // partial RoPE: only so many first elements of a head turn
+  bool interleaved_rope = false;  // RoPE pairs neighbouring elements, as in GPT-J
+  bool has_sinks = false;         // a learnt score for each head, which takes weight and brings no value
+  bool has_output_gate = false;   // in q_proj, each head's query is followed by sigmoid gates for its output
+
+  // These three need `qk_norm`, and are Gemma 4's.
+  bool scales_scores = true;  // by 1 / sqrt(head width)
+  bool norms_values = false;  // without weights
+  bool keys_are_values = false;
+
+  std::optional<KvSlot> shared_kv;  // it has no k_proj or v_proj, and reads another layer's KV
+  int input_vectors = 1;            // EAGLE-3's first layer reads an embedding beside a hidden state
+};
+
+// Grouped-query attention (GQA), of which multi-head and multi-query attention are special cases. Tensor
+// parallelism splits it by heads.
+class GqaAttention final : public Attention {
+ public:
+  GqaAttention(const Builder& b, const GqaConfig& config);
+
+  void operator()(const Forward& f, Matrix in, Output out) const override;
+  void store_kv(const Forward& f, Matrix in) const override;
+
+  KvSlot kv_slot() const { return kv_; }
+
+ private:
+  struct Buffers {
+    Matrix projected;
+    Matrix queries;
+    AttentionSpace space;
+  };
+
+  static Buffers make_buffers(const ScratchAllocator& allocator);
+  void load_vectors(WeightLoader& loader, const std::string& prefix, const GqaConfig& config);
+  KvLayer cache(const Forward& f) const;
+  Rotary rotary(Matrix rotations) const { return {rotations, query_norm_, key_norm_, value_norm_}; }
+
+  Slice query_heads_;
+  Slice kv_heads_;
+  Heads heads_;
+  int window_;
+  int rope_;
+  bool owns_kv_;
+  bool has_output_gate_;
+  KvSlot kv_;
+  Linear qkv_;
+  Linear output_;
+  std::unique_ptr<Linear> kv_alone_;  // a second copy of k_proj and v_proj, for store_kv()
+  Norm query_norm_;
+  Norm key_norm_;
+  Norm value_norm_;
+  const float* sinks_ = nullptr;
+  Scratch<Buffers> buffers_;
+  Scratch<Matrix> attended_;
+};
+
+}  // namespace forerun

@@ -1,0 +1,39 @@
+#include "layers/layer_stack.h"
+
+#include <climits>
+#include <utility>
+
+#include "layers/moe.h"
+
+namespace forerun {
+
+int LayerStack::max_length() const {
+  int length = INT_MAX;
+  for (const RopeTable& table : ropes_) length = std::min(length, table.rope.reach);
+  return length;
+}
+
+void LayerStack::load(Backend& backend, Tensors& tensors, const WeightOptions& options) {
+  FORERUN_CHECK(!layout_fault_);
+  backend_ = &backend;
+  WeightLoader loader(backend, tensors, vectors_.emplace(backend), options);
+  for (RopeTable& table : ropes_) table.frequencies = loader.upload(table.rope.frequencies);
+  for (const auto& load : std::exchange(loads_, {})) load(loader);
+  is_quantized_ = loader.is_quantized();
+  bytes_ = loader.pack_all(options_.ranks);
+}
+
+std::size_t LayerStack::active_bytes() const {
+  std::size_t bytes = 0;
+  for (const WeightPtr* weight : dense_weights_) bytes += (*weight)->bytes;
+  for (const Moe* moe : moe_layers_) bytes += stats_.top_k * moe->expert_bytes();
+  return bytes;
+}
+
+Caches LayerStack::allocate_caches(Arena& arena, const CacheSizes& sizes) const {
+  Caches caches{std::vector<KvCache>(caches_.size())};
+  for (const auto& cache : caches_) cache->allocate(arena, *backend_, sizes, caches);
+  return caches;
+}
+
+}  // namespace forerun

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "layers/layer_stats.h"
+#include "layers/rope.h"
+#include "layers/weight_loader.h"
+
+namespace forerun {
+
+class LayerStack;
+class Moe;
+struct ScratchAllocator;
+
+// How the engine wants a model's layers built, whatever their family.
+struct BuildOptions {
+  Ranks* ranks = nullptr;
+  // These two default to those of `ranks`. Without ranks, they serve to check a layout.
+  RankLayout layout = ranks != nullptr ? ranks->layout() : RankLayout{};
+  int rank = ranks != nullptr ? ranks->rank() : 0;
+
+  bool int8_kv = false;
+  int expire_windows_below = 0;          // the KV of narrower sliding windows expires
+  std::optional<int> max_window;         // for --draft-window
+  const LayerStack* original = nullptr;  // a quantised copy shares its embeddings
+};
+
+// Everything that one model's layers have declared through a Builder: weights, caches and scratch buffers.
+// Declaring needs no back end and reads no tensor, so configs and layouts are checked before any download.
+class LayerStack {
+ public:
+  explicit LayerStack(const BuildOptions& options) : options_(options) {}
+  LayerStack(const LayerStack&) = delete;
+  LayerStack& operator=(const LayerStack&) = delete;
+
+  const BuildOptions& options() const { return options_; }
+  const LayerStats& stats() const { return stats_; }  // of this rank's shard
+  const std::optional<std::string>& layout_fault() const { return layout_fault_; }
+  int max_length() const;  // that all its RoPE tables reach
+
+  // Reads and packs the declared weights. The calls below need them.
+  void load(Backend& backend, Tensors& tensors, const WeightOptions& options);
+
+  Backend& backend() const { return *backend_; }
+  bool is_quantized() const { return is_quantized_; }
+  std::size_t bytes() const { return bytes_; }
+  std::size_t active_bytes() const;  // of the layers' weights that one row reads
+  const std::vector<const Moe*>& moe_layers() const { return moe_layers_; }
+
+  Caches allocate_caches(Arena& arena, const CacheSizes& sizes) const;
+
+ private:
+  friend class Builder;
+  friend class Workspace;
+  friend struct Forward;
+
+  struct RopeTable {
+    Rope rope;
+    DeviceSpan<float> frequencies;
+  };
+  struct ScratchMaker {
+    std::string key;
+    std::function<std::shared_ptr<void>(const ScratchAllocator&)> make;
+  };
+
+  BuildOptions options_;
+  LayerStats stats_;
+  std::optional<std::string> layout_fault_;
+  std::vector<std::function<void(WeightLoader&)>> loads_;
+  std::vector<const WeightPtr*> dense_weights_;
+  std::map<std::string, const WeightPtr*> embeddings_;
+  std::vector<const Moe*> moe_layers_;
+  std::vector<std::unique_ptr<Cache>> caches_;
+  std::vector<ScratchMaker> scratch_;
+  std::vector<RopeTable> ropes_;
+
+  Backend* backend_ = nullptr;
+  std::optional<Arena> vectors_;
+  bool is_quantized_ = false;
+  std::size_t bytes_ = 0;
+};
+
+}  // namespace forerun

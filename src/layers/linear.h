@@ -1,0 +1,69 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "layers/builder.h"
+
+namespace forerun {
+
+// One of the checkpoint's modules in a fused Linear, such as q_proj in the QKV projection.
+struct LinearPart {
+  std::string module;
+  Slice outputs;
+  // For outputs that are not simply the module's rows: how many it has, and the one behind each output.
+  int stored_rows = outputs.whole;
+  RowOrder stored_row;
+};
+
+struct LinearOptions {
+  bool bias = false;
+  std::optional<Gate> gate;  // the first half of the outputs gates the second, as in SwiGLU
+  int groups = 1;            // the outputs are so many matrices, each for its own rows
+  bool stays_bf16 = false;   // whatever is stored or asked for, as a router does
+  // If the input is several vectors side by side, each padded like a Matrix row: their widths.
+  std::vector<int> input_parts;
+};
+
+// Reads the parts under `prefix` as one weight.
+WeightSource read_linear(WeightLoader& loader, const std::string& prefix,
+                         const std::vector<LinearPart>& parts, Slice inputs, const LinearOptions& options);
+
+// y = x W^T + b. Slices declare its tensor parallelism: with split outputs it is column-parallel, and with
+// split inputs it is row-parallel and all-reduces its result.
+class Linear {
+ public:
+  Linear(const Builder& b, std::vector<LinearPart> parts, Slice inputs, LinearOptions options = {});
+  Linear(const Builder& b, std::string module, Slice outputs, Slice inputs, LinearOptions options = {})
+      : Linear(b, {{std::move(module), outputs}}, inputs, std::move(options)) {}
+  Linear(const Linear&) = delete;
+  Linear& operator=(const Linear&) = delete;
+
+  void operator()(const Forward& f, Matrix in, Output out) const;
+  // Stores the result in the first rows of `buffer`, and returns those.
+  Matrix operator()(const Forward& f, Matrix in, Matrix buffer) const;
+
+  const Weight& weight() const { return *weight_; }
+
+ private:
+  WeightPtr weight_;
+  bool all_reduces_;
+};
+
+// A table with a row for each token. A quantised copy of a model shares its original's.
+class Embedding {
+ public:
+  // It has `vocabulary` rows, made of the `stored` ones as WeightLoader::table() does.
+  Embedding(const Builder& b, const std::string& module, int stored, int vocabulary, int width);
+  Embedding(const Embedding&) = delete;
+  Embedding& operator=(const Embedding&) = delete;
+
+  // Fills the first rows of `buffer` for the batch's tokens, and returns those.
+  Matrix operator()(const Forward& f, Matrix buffer) const;
+
+ private:
+  WeightPtr table_;
+};
+
+}  // namespace forerun

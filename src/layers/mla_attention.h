@@ -1,0 +1,66 @@
+#pragma once
+
+#include <memory>
+
+#include "layers/linear.h"
+#include "layers/rms_norm.h"
+
+namespace forerun {
+
+struct MlaConfig {
+  int hidden = 0;
+  MlaShape shape;
+  int query_rank = 0;  // 0 if queries have no low-rank projection
+  Rope rope;
+};
+
+// A layer's place in the latent cache, and what all variants of MLA do with it.
+class MlaKv {
+ public:
+  // `shape` is this rank's.
+  MlaKv(const Builder& b, const MlaShape& shape, const Rope& rope, int window);
+
+  int rope() const { return rope_; }
+  DeviceTable<Bf16> cells(const Forward& f) const { return f.caches.kv[slot_.cache].cells(slot_.layer); }
+  // `queries` and `out` have a row for each head and row.
+  MlaAttentionOp attention(const Forward& f, Matrix queries, float scale, Matrix out) const;
+
+ private:
+  KvSlot slot_;
+  int rope_;
+  int window_;
+  Scratch<AttentionSpace> space_;
+};
+
+// DeepSeek's multi-head latent attention (MLA), with V3.2's indexer for sparse attention. The KV
+// up-projection is always absorbed into the queries and the output, also in prefill: a token that was once
+// decoded may be prefilled again, and must get the same bits.
+class MlaAttention final : public Attention {
+ public:
+  MlaAttention(const Builder& b, const MlaConfig& config);
+  ~MlaAttention() override;
+
+  void operator()(const Forward& f, Matrix in, Output out) const override;
+  void store_kv(const Forward& f, Matrix in) const override;
+
+ private:
+  struct Buffers;
+  struct LowRankQuery;
+  struct Indexer;
+
+  Slice heads_;
+  MlaShape shape_;
+  float scale_;
+  MlaKv kv_;
+  Linear kv_down_;
+  RmsNorm kv_norm_;
+  std::unique_ptr<LowRankQuery> query_down_;
+  Linear queries_;
+  WeightPtr absorb_;  // for each head: from a query to the latent space
+  WeightPtr expand_;  // for each head: from the latent space to a value
+  Linear output_;
+  std::unique_ptr<Indexer> indexer_;
+  Scratch<Buffers> buffers_;
+};
+
+}  // namespace forerun

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "layers/mla_attention.h"
+
+namespace forerun {
+
+struct WindowMlaConfig {
+  MlaShape shape;  // `value` is the whole cached vector, and `rank` the part of it that RoPE leaves alone
+  int query_rank = 0;
+  // The heads form so many groups, each with its own low-rank output projection.
+  int output_groups = 0;
+  int output_rank = 0;
+};
+
+// The attention of DeepSeek-V4's drafter: MLA in a sliding window, in which each token's one cached vector is
+// both key and value, its rotated part included.
+class WindowMlaAttention final : public Attention {
+ public:
+  WindowMlaAttention(const Builder& b, const WindowMlaConfig& config, const NormConfig& norm,
+                     const Rope& rope, int window);
+
+  void operator()(const Forward& f, Matrix in, Output out) const override;
+  void store_kv(const Forward& f, Matrix in) const override;
+
+ private:
+  struct Buffers;
+
+  MlaShape shape_;
+  MlaKv kv_;
+  Linear kv_down_;
+  RmsNorm kv_norm_;
+  Linear query_down_;
+  RmsNorm query_norm_;
+  Linear query_up_;
+  Linear output_down_;
+  Linear output_up_;
+  const float* sinks_ = nullptr;
+  Scratch<Buffers> buffers_;
+};
+
+}  // namespace forerun

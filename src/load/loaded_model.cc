@@ -1,0 +1,151 @@
+#include "load/loaded_model.h"
+
+#include <algorithm>
+
+#include "base/fail.h"
+#include "draft/model_drafter.h"
+#include "io/gguf/file.h"
+#include "load/formats.h"
+#include "load/sizing.h"
+
+namespace forerun {
+namespace {
+
+// Below these sizes, reading the weights is too little of a step's time for a 4-bit copy to pay. On a GPU,
+// the kernels' latencies bound such a step.
+constexpr double kLeastStepBytesOnCpu = 5e8;
+constexpr double kLeastStepBytesOnGpu = 5e9;
+
+// Against 8-bit weights, 4 bits save too little.
+bool self_may_pay(const Model& target) {
+  return !target.stack().is_quantized() &&
+         target.info().step_bytes() / target.rank_layout().tp >=
+             (target.backend().traits().host_visible_memory ? kLeastStepBytesOnCpu : kLeastStepBytesOnGpu);
+}
+
+bool shortens_context(const EngineOptions& options, const Model& target, const DraftModel& neural) {
+  return !options.kv_cache_tokens && choose_limits(target, &neural, options, [](auto&) {}).max_length <
+                                         options.max_model_len.value_or(target.info().max_length);
+}
+
+}  // namespace
+
+LoadedModel::LoadedModel(EngineOptions options, const DeviceContext& device, ModelFolder folder,
+                         std::unique_ptr<Tensors> weights)
+    : options_(std::move(options)),
+      notify_(each_once(notifier_of(options_))),
+      device_(device),
+      folder_(std::move(folder)),
+      tensors_(with_adapter(
+          weights ? std::move(weights) : open_stored_tensors(folder_.path, Role::kTarget, notify_), options_,
+          notify_)) {
+  load_target();
+}
+
+void LoadedModel::load_target() {
+  model_.reset();
+  model_ = std::make_unique<Model>(*device_.backend, folder_.spec, *tensors_, notify_,
+                                   target_options(options_, *device_.backend, device_.ranks.get()));
+  is_target_stale_ = false;
+}
+
+void LoadedModel::load_drafter() {
+  if (options_.draft_function) return;
+  if (options_.draft_tokens == 0) {
+    if (options_.draft != "auto" && options_.draft != "none")
+      notify_(fmt::format("--draft {} is not used, since --draft-tokens is 0", options_.draft));
+  } else if (options_.draft == "auto") {
+    choose_drafter();
+  } else if (options_.draft == "self") {
+    load_self_drafter();
+  } else if (std::optional<DrafterFolder> found = find_drafter(options_, *model_, *tensors_, notify_)) {
+    load_drafter(*std::move(found));
+  }
+}
+
+void LoadedModel::load_drafter(DrafterFolder folder) {
+  neural_.reset();
+  neural_ =
+      drafter_folder_.emplace(std::move(folder))
+          .load(*model_, *tensors_, {drafter_precision(options_, *device_.backend), options_.draft_window});
+}
+
+void LoadedModel::load_self_drafter() {
+  neural_ = make_self_drafter(*model_, *tensors_,
+                              {self_precision(options_, *device_.backend), options_.draft_window});
+  drafts_itself_ = true;
+}
+
+// For --draft auto: a trained drafter if there is one, else a 4-bit copy if it may pay.
+void LoadedModel::choose_drafter() {
+  const Model& target = *model_;
+  std::string candidate = "the trained drafter for this model";
+  try {
+    if (std::optional<DrafterFolder> found = find_drafter(options_, target, *tensors_, notify_)) {
+      load_drafter(*std::move(found));
+    } else if (self_may_pay(target)) {
+      const Precision precision = self_precision(options_, target.backend());
+      candidate = fmt::format("{} {}-bit copy of the model", bits_in(precision) == 8 ? "an" : "a",
+                              bits_in(precision));
+      std::size_t bytes = self_drafter_bytes(target, precision);
+      if (target.ranks() != nullptr) bytes = target.ranks()->most(bytes);  // so that all ranks choose alike
+      if (2 * bytes > target.free_memory())
+        fail("its {} are more than half of the free memory; --draft self takes it anyway",
+             format_bytes(static_cast<double>(bytes)));
+      load_self_drafter();
+    }
+    if (neural_ && shortens_context(options_, target, *neural_))
+      fail("its memory would shorten the context; lower --max-model-len to use it");
+    if (drafts_itself_)
+      notify_(fmt::format("drafting with {} ({}), since it has no trained drafter{}", candidate,
+                          format_bytes(static_cast<double>(neural_->bytes())),
+                          target.info().is_trainable && !gguf::is_file(options_.model)
+                              ? "; `forerun train` makes a faster one"
+                              : ""));
+  } catch (const Error& error) {
+    notify_(fmt::format("drafting with lookup alone, since {} does not fit: {}", candidate, error.what()));
+    neural_.reset();
+    drafter_folder_.reset();
+    drafts_itself_ = false;
+  }
+}
+
+void LoadedModel::replace_tensors(std::vector<NamedTensor> changed, WeightsOf owner) {
+  const bool is_models = owner == WeightsOf::kModel;
+  if (!drafter_folder_) {
+    FORERUN_CHECK(is_models);
+    tensors_->replace(std::move(changed));
+  } else if (Tensors& drafters_files = *drafter_folder_->tensors; !drafter_folder_->is_targets) {
+    (is_models ? drafters_files : *tensors_).replace({});  // checks that these can still be read too
+    (is_models ? *tensors_ : drafters_files).replace(std::move(changed));
+    if (!is_models) return;
+  } else {
+    // An MTP layer lies among the target's tensors, and both have opened those files.
+    const std::string& prefix = drafter_folder_->prefix;
+    std::vector<NamedTensor> drafters;
+    std::ranges::copy_if(changed, std::back_inserter(drafters),
+                         [&](const NamedTensor& tensor) { return tensor.name.starts_with(prefix); });
+    if (!is_models && drafters.size() < changed.size())
+      fail("the drafter's tensors have names that start with {}; update the others as the model's", prefix);
+    tensors_->replace(std::move(changed));
+    drafters_files.replace(std::move(drafters));
+  }
+  is_target_stale_ = true;
+}
+
+void LoadedModel::reload() {
+  neural_.reset();
+  if (is_target_stale_) load_target();
+  if (drafter_folder_) load_drafter(*drafter_folder_);
+  if (drafts_itself_) load_self_drafter();
+}
+
+bool may_load_drafter(const EngineOptions& options, const DecoderSpec& target,
+                      const std::function<const Tensors&()>& headers) {
+  if (options.draft_function || options.draft_tokens == 0) return false;
+  if (options.draft == "none" || options.draft == "lookup") return false;
+  if (options.draft == "auto" && target.info().step_bytes() >= kLeastStepBytesOnCpu) return true;
+  return (options.draft != "auto" && options.draft != "mtp") || may_find_drafter(options, target, headers());
+}
+
+}  // namespace forerun

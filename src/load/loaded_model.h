@@ -1,0 +1,59 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "load/device_context.h"
+#include "load/drafter_folder.h"
+#include "load/loading.h"
+
+namespace forerun {
+
+// The one load sequence, which the engine, `forerun bench` and `forerun inspect` share: the checkpoint, its
+// adapter, the target, and then the neural drafter.
+class LoadedModel {
+ public:
+  // `options` name paths, and no hub ids. `weights` take the place of the folder's, if they are given.
+  LoadedModel(EngineOptions options, const DeviceContext& device, ModelFolder folder,
+              std::unique_ptr<Tensors> weights = nullptr);
+
+  // Loads the neural drafter that the options ask for, if any. One that "auto" chooses must not stop the
+  // model or shorten its context, so it is then left out, with a notice.
+  void load_drafter();
+  // Loads this drafter in place of the present one.
+  void load_drafter(DrafterFolder folder);
+
+  // Checks new weights and holds them for reload(). Nothing changes if they are refused.
+  void replace_tensors(std::vector<NamedTensor> changed, WeightsOf owner);
+  // Loads again what has changed. The old weights go first, so that a device needs no room for both.
+  void reload();
+
+  const Model& model() const { return *model_; }
+  Tensors& tensors() const { return *tensors_; }
+  const DraftModel* neural() const { return neural_.get(); }  // null without a neural drafter
+  const std::optional<DrafterFolder>& drafter_folder() const { return drafter_folder_; }
+
+ private:
+  void load_target();
+  void load_self_drafter();
+  void choose_drafter();
+
+  EngineOptions options_;
+  Notify notify_;
+  const DeviceContext& device_;
+  ModelFolder folder_;
+  std::unique_ptr<Tensors> tensors_;
+  std::unique_ptr<Model> model_;
+  bool is_target_stale_ = false;
+  std::optional<DrafterFolder> drafter_folder_;
+  bool drafts_itself_ = false;
+  std::unique_ptr<DraftModel> neural_;
+};
+
+// False if LoadedModel::load_drafter() is sure to load none. It calls `headers` only if it needs the tensors'
+// names, and refuses --draft mtp without an MTP layer.
+bool may_load_drafter(const EngineOptions& options, const DecoderSpec& target,
+                      const std::function<const Tensors&()>& headers);
+
+}  // namespace forerun

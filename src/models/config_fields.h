@@ -1,0 +1,57 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/quantization.h"
+#include "io/fields.h"
+#include "layers/gqa_attention.h"
+#include "models/decoder_spec.h"
+
+// Reads the fields of config.json that several families share.
+namespace forerun {
+
+// Far above any real model, and low enough that no product of sizes overflows.
+constexpr int kMaxWidth = 1 << 18;
+constexpr int kMaxExpertWidth = kMaxWidth / 64;
+constexpr int kMaxHeads = 1024;
+constexpr int kMaxExperts = 4096;
+
+class ConfigFields : public Fields {
+ public:
+  // `source` names the file in errors.
+  ConfigFields(Json config, const std::string& source);
+
+  const std::string& source() const { return source_; }
+  // `defaults` is a JSON object with values for fields that are absent or null: those of the family's config
+  // class in transformers.
+  ConfigFields with_defaults(const char* defaults) const;
+
+ private:
+  ConfigFields(std::shared_ptr<const Json> config, const std::string& source)
+      : Fields(*config, source + ": "), config_(std::move(config)), source_(source) {}
+
+  std::shared_ptr<const Json> config_;
+  std::string source_;
+};
+
+// A whole number from 1 to `limit`.
+int read_size(const Fields& fields, const char* key, int limit, std::optional<int> otherwise = {});
+
+DecoderConfig read_decoder_config(const ConfigFields& fields);
+Heads read_heads(const Fields& fields, const DecoderConfig& decoder);
+// The RoPE of a layer with that sliding window, or 0.
+Rope read_layer_rope(const Fields& fields, int window, int head_width, int rotated_width = 0);
+// With the config's heads and RoPE, and without biases or norms.
+GqaConfig read_gqa(const Fields& fields, const DecoderConfig& decoder, int window = 0);
+void read_attention_bias(const Fields& fields, GqaConfig& attention);
+// The number of experts is under `key`.
+Routing read_routing(const Fields& fields, const char* key);
+
+// For each layer, whether layer_types gives it `type` and not full_attention. Without that list, every
+// `period`-th layer has full attention.
+std::vector<bool> read_layer_types(const Fields& fields, int layers, const char* type, int period);
+
+}  // namespace forerun

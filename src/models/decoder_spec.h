@@ -1,0 +1,84 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "layers/rms_norm.h"
+
+// What a model family gives the engine: the sizes that all decoders have, and a way to build its layers.
+namespace forerun {
+
+class DecoderLayer {
+ public:
+  virtual ~DecoderLayer() = default;
+
+  // Adds the layer's output to `residual`.
+  virtual void forward(const Forward& f, Matrix residual) const = 0;
+  // Only writes the rows' KV. A drafter's last layer needs this.
+  virtual void store_kv(const Forward& /*f*/, Matrix /*residual*/) const { FORERUN_CHECK(false); }
+};
+
+using DecoderLayers = std::vector<std::unique_ptr<DecoderLayer>>;
+
+// What lies around the layers: the embedding, the final norm and the head.
+struct DecoderConfig {
+  int vocabulary = 0;
+  int hidden = 0;
+  int intermediate = 0;  // of a dense MLP
+  int num_layers = 0;
+  int max_length = 0;
+  NormConfig norm;
+  bool tied_head = false;
+  float embedding_scale = 1;
+  float logit_scale = 1;
+  float logit_softcap = 0;     // 0 for none
+  bool widens_bytes = false;   // see WeightOptions
+  bool announces_mtp = false;  // the config says that the files have an MTP layer
+  bool is_trainable = false;   // `forerun train` knows the family
+};
+
+// All that code outside src/models/ knows of a model's shape.
+struct ModelInfo : DecoderConfig, LayerStats {
+  std::int64_t head_parameters() const { return std::int64_t{vocabulary} * hidden; }
+  // The weights that a decode step reads, if they are in bf16.
+  double step_bytes() const { return 2.0 * static_cast<double>(active_parameters() + head_parameters()); }
+  std::string describe() const;
+};
+
+struct DecoderSpec {
+  DecoderConfig config;
+  // `b` stands at the root of the checkpoint's names.
+  std::function<DecoderLayers(const Builder& b)> make_layers;
+  // Builds a multi-token prediction (MTP) layer, if the family has such. Its tensors show whether it is MoE.
+  std::function<std::unique_ptr<DecoderLayer>(const Builder& b, bool is_moe)> make_mtp_layer;
+  // For a family whose tensors are not laid out as the layers expect.
+  std::function<std::unique_ptr<Tensors>(Tensors& stored)> view_tensors;
+
+  // Of the whole model, found by declaring its layers.
+  ModelInfo info(const BuildOptions& options = {}) const;
+};
+
+// A decoder with a `Layer(builder, config)` for each of `layers`.
+template <class Layer, class LayerConfig>
+DecoderSpec decoder_of(const DecoderConfig& config, std::vector<LayerConfig> layers) {
+  return {config, [layers = std::move(layers)](const Builder& b) {
+            DecoderLayers built;
+            for (int i = 0; i < std::ssize(layers); ++i)
+              built.push_back(std::make_unique<Layer>(b / "model.layers" / i, layers[i]));
+            return built;
+          }};
+}
+
+// For a family whose MTP layer is like `layer`, with `moe` or without.
+template <class Layer, class LayerConfig, class Experts>
+auto mtp_like(LayerConfig layer, Experts moe) {
+  return [layer, moe](const Builder& b, bool is_moe) {
+    LayerConfig own = layer;
+    own.moe = is_moe ? decltype(own.moe)(moe) : std::nullopt;
+    return std::make_unique<Layer>(b, own);
+  };
+}
+
+}  // namespace forerun

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "models/decoder_spec.h"
+
+// Which tensor, data, context and expert parallel layouts a model can run in.
+namespace forerun {
+
+// A rank's rows of the head. All ranks but the last have the same number.
+Slice head_slice(int vocabulary, int rank, int ranks);
+
+// Why the model cannot run in that layout, if it cannot.
+std::optional<std::string> find_fault(const RankLayout& layout, const DecoderSpec& spec);
+// A layout for so many ranks, with as much tensor parallelism as the model takes.
+std::optional<RankLayout> suggest_layout(int ranks, const DecoderSpec& spec);
+
+}  // namespace forerun

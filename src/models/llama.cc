@@ -1,0 +1,40 @@
+// Llama, and Mistral, which is Llama with a sliding window.
+#include "models/llama.h"
+
+#include "models/registry.h"
+
+namespace forerun {
+
+DecoderSpec llama_decoder(const LlamaConfig& config) {
+  DecoderSpec spec = decoder_of<LlamaLayer>(config, config.layers);
+  spec.config.is_trainable = true;
+  spec.make_mtp_layer = [last = config.layers.back()](const Builder& b, bool /*is_moe*/) {
+    return std::make_unique<LlamaLayer>(b, last);
+  };
+  return spec;
+}
+
+LlamaConfig read_llama_config(const ConfigFields& given) {
+  const ConfigFields fields = given.with_defaults(R"({"max_position_embeddings": 2048})");
+  LlamaConfig c{read_decoder_config(fields)};
+  GqaConfig attention = read_gqa(fields, c);
+  read_attention_bias(fields, attention);
+  const MlpConfig mlp{
+      .hidden = c.hidden, .intermediate = c.intermediate, .bias = fields.flag("mlp_bias").value_or(false)};
+  c.layers.assign(c.num_layers, {c.norm, attention, mlp});
+  return c;
+}
+
+DecoderSpec read_llama(const ConfigFields& given) { return llama_decoder(read_llama_config(given)); }
+
+DecoderSpec read_mistral(const ConfigFields& given) {
+  const ConfigFields fields = given.with_defaults(R"({"max_position_embeddings": 131072})");
+  LlamaConfig c{read_decoder_config(fields)};
+  if (fields.find("layer_types") != nullptr) fields.refuse("layer_types", "absent for this architecture");
+  const int window = fields.is_null("sliding_window") ? 0 : fields.count("sliding_window", 4096);
+  const GqaConfig attention = read_gqa(fields, c, window);
+  for (int i = 0; i < c.num_layers; ++i) c.add_layer(attention);
+  return llama_decoder(c);
+}
+
+}  // namespace forerun

@@ -1,0 +1,110 @@
+// Qwen2 and MiMo: Llama with QKV biases. Qwen3: Llama with an RMSNorm on each query and key head. Qwen3 MoE:
+// Qwen3 with experts in place of most MLPs.
+#include <nlohmann/json.hpp>
+
+#include "models/llama.h"
+#include "models/registry.h"
+
+namespace forerun {
+namespace {
+
+int read_qwen_window(const Fields& fields) {
+  const bool slides = fields.flag("use_sliding_window").value_or(false) && !fields.is_null("sliding_window");
+  return slides ? fields.count("sliding_window", 4096) : 0;
+}
+
+// The dense families list their sliding layers, or else slide from max_window_layers on.
+LlamaConfig read_dense_qwen(const ConfigFields& given) {
+  const ConfigFields fields = given.with_defaults(R"({"max_position_embeddings": 32768})");
+  LlamaConfig c{read_decoder_config(fields)};
+  const int window = read_qwen_window(fields);
+  const Json* types = fields.find("layer_types");
+  if (types != nullptr && (!types->is_array() || std::ssize(*types) != c.num_layers))
+    fields.refuse("layer_types", "a list with num_hidden_layers entries");
+  for (int i = 0; i < c.num_layers; ++i) {
+    const bool slides = types != nullptr ? (*types)[i] != "full_attention"
+                                         : i >= fields.integer("max_window_layers").value_or(28);
+    if (types != nullptr && slides && ((*types)[i] != "sliding_attention" || window == 0))
+      fields.refuse("layer_types",
+                    "full_attention, or sliding_attention with use_sliding_window, in every entry");
+    c.add_layer(read_gqa(fields, c, slides ? window : 0));
+  }
+  return c;
+}
+
+struct Qwen3MoeLayer final : DecoderLayer {
+  struct Config : LlamaLayerConfig {
+    std::optional<MoeConfig> moe;
+  };
+
+  RmsNorm attention_norm;
+  GqaAttention attention;
+  RmsNorm mlp_norm;
+  std::unique_ptr<Sublayer> mlp;
+
+  Qwen3MoeLayer(const Builder& b, const Config& c)
+      : attention_norm(b / "input_layernorm", c.norm),
+        attention(b / "self_attn", c.attention),
+        mlp_norm(b / "post_attention_layernorm", c.norm),
+        mlp(make_mlp_or_moe(b / "mlp", c.mlp, c.moe)) {}
+
+  void forward(const Forward& f, Matrix residual) const override {
+    attention(f, attention_norm(f, residual), add_to(residual));
+    (*mlp)(f, mlp_norm(f, residual), add_to(residual));
+  }
+
+  void store_kv(const Forward& f, Matrix residual) const override {
+    attention.store_kv(f, attention_norm(f, residual));
+  }
+};
+
+}  // namespace
+
+DecoderSpec read_qwen2(const ConfigFields& given) {
+  LlamaConfig c = read_dense_qwen(given);
+  for (LlamaLayerConfig& layer : c.layers) layer.attention.qkv_bias = true;
+  return llama_decoder(c);
+}
+
+DecoderSpec read_mimo(const ConfigFields& given) {
+  DecoderSpec spec = read_qwen2(given);
+  spec.config.is_trainable = false;
+  return spec;
+}
+
+LlamaConfig read_qwen3_config(const ConfigFields& given) {
+  LlamaConfig c = read_dense_qwen(given.with_defaults(R"({"head_dim": 128})"));
+  for (LlamaLayerConfig& layer : c.layers) {
+    layer.attention.qk_norm = c.norm;
+    read_attention_bias(given, layer.attention);
+  }
+  return c;
+}
+
+DecoderSpec read_qwen3(const ConfigFields& given) { return llama_decoder(read_qwen3_config(given)); }
+
+DecoderSpec read_qwen3_moe(const ConfigFields& given) {
+  const ConfigFields fields =
+      given.with_defaults(R"({"max_position_embeddings": 32768, "num_local_experts": 128,
+      "num_experts_per_tok": 8, "moe_intermediate_size": 768})");
+  const DecoderConfig c = read_decoder_config(fields);
+  GqaConfig attention = read_gqa(fields, c, read_qwen_window(fields));
+  attention.qk_norm = c.norm;
+  read_attention_bias(fields, attention);
+  MoeConfig moe{
+      read_routing(fields, fields.find("num_experts") != nullptr ? "num_experts" : "num_local_experts"),
+      {c.hidden, read_size(fields, "moe_intermediate_size", kMaxExpertWidth)}};
+  moe.routing.normalizes = fields.flag("norm_topk_prob").value_or(false);
+
+  std::vector<Qwen3MoeLayer::Config> layers(c.num_layers, {{c.norm, attention, {c.hidden, c.intermediate}}});
+  const Json dense = fields.json().value("mlp_only_layers", Json());
+  for (int i = 0; i < c.num_layers; ++i) {
+    if ((i + 1) % fields.count("decoder_sparse_step", 1) == 0 && std::ranges::count(dense, Json(i)) == 0)
+      layers[i].moe = moe;
+  }
+  DecoderSpec spec = decoder_of<Qwen3MoeLayer>(c, layers);
+  spec.make_mtp_layer = mtp_like<Qwen3MoeLayer>(layers.back(), moe);
+  return spec;
+}
+
+}  // namespace forerun
