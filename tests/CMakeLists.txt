@@ -26,6 +26,8 @@ function(forerun_tests folder)
 endfunction()
 
 forerun_tests(backend)
+# It calls template specialisations that the other files define, so it cannot precede them in one unit.
+set_source_files_properties(backend/conformance.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 if(FORERUN_BACKEND_ONLY)
   return()
 endif()

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "support/backends.h"
+#include "backend/conformance.h"
 #include "support/buffers.h"
 #include "support/stage.h"
 
@@ -13,7 +13,7 @@ struct Shape {
   Heads heads;
   int window = 0;
   bool normed = false;
-  bool has_sinks = false;  // and norms its values
+  bool has_sinks = false;  // also turns on the value norm
 };
 
 const Shape kShapes[] = {{{15, 5, 64}},
@@ -27,64 +27,96 @@ const Shape kShapes[] = {{{15, 5, 64}},
                          {{.queries = 1, .kv = 1, .width = 510, .is_int8 = true}, 90},
                          {{18, 2, 130}, 60}};
 
-// One attention layer, whose rows' queries, keys and values follow from their tokens.
+// An attention layer and its KV cache. A row's queries, keys and values are random, seeded by its token.
 class Layer {
  public:
-  Layer(Backend& backend, Shape shape, int slots, int max_length)
-      : stage_(backend, slots, max_length), shape_(shape), max_length_(max_length + kMaxNodes) {
+  Layer(Backend& backend, Shape shape, int slots, int max_length, int cache_layers = 1)
+      : stage_(backend, slots, max_length),
+        arena_(backend),
+        shape_(shape),
+        max_length_(max_length + kMaxNodes) {
     shape_.heads.stride = backend.head_stride(shape.heads);
-    cache_ = {.heads = shape_.heads, .layers = 1, .blocks = stage_.blocks};
+    cache_ = {.heads = shape_.heads, .layers = cache_layers, .blocks = stage_.blocks};
     cache_.data =
-        stage_.arena.span<Bf16>(static_cast<int>(cache_.layer(0).block_size()) * stage_.blocks).data;
+        stage_.arena.span<Bf16>(static_cast<int>(cache_.layer(0).block_size()) * stage_.blocks * cache_layers)
+            .data;
   }
 
-  // The rows' outputs, or nothing with `store_only`.
+  // Returns the rows' outputs. With `store_only`, it only fills the cache.
   Rows run(const std::vector<Part>& parts, bool store_only = false, int padding = 0) {
     Backend& backend = stage_.backend;
-    Arena arena(backend);
+    Arena& arena = arena_ = Arena(backend);
     const Heads heads = shape_.heads;
     batch_ = stage_.lay_out(parts, padding);
     const int rows = batch_.rows.size;
     Rows projected;
     for (const Row& row : download(backend, batch_.rows))
-      projected.push_back(random_floats(row.token, (heads.queries + 2 * heads.kv) * heads.width, 2));
+      projected.push_back(random_floats(row.token + cache_layer * kVocabulary,
+                                        (heads.queries + 2 * heads.kv) * heads.width, 2));
 
     Rotary rotary{.rotations = arena.matrix(DType::kF32, rows, heads.width)};
     if (shape_.normed) {
       rotary.query_norm = {arena.copy_of(random_floats(1, heads.width, 2)).data, 1e-6F};
       rotary.key_norm = {arena.copy_of(random_floats(2, heads.width, 2)).data, 1e-6F};
     }
-    KvLayer seen = cache_.layer(0, shape_.window);
+    KvLayer seen = cache_.layer(cache_layer, shape_.window);
     if (shape_.has_sinks) {
       seen.sinks = arena.copy_of(random_floats(4, heads.queries, 6)).data;
       rotary.value_norm = {arena.copy_of(random_floats(5, heads.width, 2)).data, 1e-6F};
     }
-    const Matrix in = upload_rows(backend, arena, DType::kF32, projected);
-    const Matrix queries = arena.matrix(backend.traits().queries, rows, heads.queries * heads.stride);
+    queries_ = arena.matrix(backend.traits().queries, rows, heads.queries * heads.stride);
     const Matrix out = arena.matrix(backend.traits().activations, rows, heads.queries * heads.width);
     AttentionSpace space{.max_rows = rows, .max_length = max_length_};
     space.scratch = arena.raw(backend.attention_scratch_bytes(heads, space));
     backend.enqueue(
         RopeTableOp{batch_.rows, arena.copy_of(random_floats(3, heads.width / 2)), 1, rotary.rotations});
-    backend.enqueue(RopeAndStoreKvOp{in, rotary, cache_.layer(0), batch_, queries});
-    if (!store_only) backend.enqueue(AttentionOp{queries, seen, batch_, space, out});
+    const auto rope_and_store = [&](int query_heads, int kv_heads) {
+      KvLayer target = cache_.layer(cache_layer);
+      target.heads.queries = query_heads;
+      target.heads.kv = kv_heads;
+      Rows in;
+      for (const Floats& row : projected) {
+        const auto first_key = row.begin() + heads.queries * heads.width;
+        in.emplace_back(first_key - query_heads * heads.width, first_key + 2 * kv_heads * heads.width);
+      }
+      backend.enqueue(
+          RopeAndStoreKvOp{upload_rows(backend, arena, DType::kF32, in), rotary, target, batch_, queries_});
+    };
+    if (separate_queries) rope_and_store(heads.queries, 0);
+    rope_and_store(separate_queries ? 0 : heads.queries, heads.kv);
+    if (!store_only) backend.enqueue(AttentionOp{queries_, seen, batch_, space, out});
     return download_rows(backend, out.first(store_only ? 1 : rows - padding));
   }
 
-  // Accepts the path to `node` in the last round's first tree.
-  void accept(const DraftTree& tree, int node) {
-    Outcome outcome{.count = tree.depth[node] + 1};
-    for (; node > 0; node = tree.parent[node])
-      outcome.path[tree.depth[node]] = static_cast<std::int8_t>(node);
-    stage_.backend.enqueue(MoveKvOp{cache_, batch_, stage_.arena.copy_of(std::vector{outcome})});
+  // The last run's rotated queries, one row for each head, without the zeros that pad it.
+  Rows queries() {
+    const Heads heads = shape_.heads;
+    Rows result;
+    for (const Floats& row : download_rows(stage_.backend, queries_)) {
+      for (auto head = row.begin(); head != row.end(); head += heads.stride) {
+        result.emplace_back(head, head + heads.width);
+        EXPECT_EQ(Floats(head + heads.width, head + heads.stride), Floats(heads.stride - heads.width));
+      }
+    }
+    return result;
   }
+
+  // Takes one outcome for each part of the last run.
+  void accept(const std::vector<Outcome>& outcomes) {
+    stage_.backend.enqueue(MoveKvOp{cache_, batch_, stage_.arena.copy_of(outcomes)});
+  }
+
+  int cache_layer = 0;
+  bool separate_queries = false;  // one op rotates the queries, and another stores the keys and values
 
  private:
   Stage stage_;
+  Arena arena_;  // for the buffers of one run
   Shape shape_;
   int max_length_;
   KvCache cache_;
   Batch batch_;
+  Matrix queries_;
 };
 
 std::vector<Token> with_path(std::vector<Token> tokens, const DraftTree& tree, int node) {
@@ -93,16 +125,16 @@ std::vector<Token> with_path(std::vector<Token> tokens, const DraftTree& tree, i
   return tokens;
 }
 
-using Attention = OnEachBackend;
-
-// Queries and weights in bf16 cost more than the output's one rounding. In fp32, what is left is the odd key
-// that rounds the other way on its way into the cache.
+// With bf16 queries, their rounding and that of the softmax weights dominate. With fp32 queries, the extra
+// error comes from the occasional key that rounds the other way as it enters the cache.
 float tolerance(const Backend& backend) {
   return backend.traits().queries == DType::kBf16 ? 1.5e-2F
                                                   : tolerance_of(backend.traits().activations) + 1e-3F;
 }
 
-TEST_P(Attention, MatchesThePlainFormulaInAMixedBatch) {
+}  // namespace
+
+FORERUN_CONFORMANCE_TEST(AttentionOp, MatchesThePlainFormulaInAMixedBatch) {
   std::mt19937 random(1);
   for (const Shape& shape : kShapes) {
     const std::vector<Token> a = random_tokens(200, kVocabulary, random);
@@ -118,7 +150,7 @@ TEST_P(Attention, MatchesThePlainFormulaInAMixedBatch) {
   }
 }
 
-TEST_P(Attention, GivesARowTheSameBitsInAnyChunk) {
+TEST_P(AttentionOpTest, GivesARowTheSameBitsInAnyChunk) {
   std::mt19937 random(2);
   const auto threaded = with_threads(3);
   for (const Shape& shape : {kShapes[1], kShapes[2], kShapes[3], kShapes[5], kShapes[7]}) {
@@ -134,8 +166,8 @@ TEST_P(Attention, GivesARowTheSameBitsInAnyChunk) {
   }
 }
 
-TEST_P(Attention, GivesARowTheSameBitsAmongManyShortRuns) {
-  if (GetParam() != "cuda") GTEST_SKIP() << "only CUDA has a schedule for those";
+TEST_P(AttentionOpTest, GivesARowTheSameBitsAmongManyShortRuns) {
+  if (GetParam() != "cuda") GTEST_SKIP() << "only CUDA has a separate kernel for many short sequences";
   constexpr int kRuns = 140;
   constexpr int kLength = 300;
   std::mt19937 random(5);
@@ -158,7 +190,7 @@ TEST_P(Attention, GivesARowTheSameBitsAmongManyShortRuns) {
   }
 }
 
-TEST_P(Attention, GivesATreeNodeTheBitsOfItsPathAsAPromptAndCommitsIt) {
+TEST_P(AttentionOpTest, GivesATreeNodeTheBitsOfItsPathAsAPromptAndCommitsIt) {
   std::mt19937 random(3);
   for (int trial = 0; trial < 10; ++trial) {
     const Shape& shape = kShapes[trial % std::size(kShapes)];
@@ -179,14 +211,15 @@ TEST_P(Attention, GivesATreeNodeTheBitsOfItsPathAsAPromptAndCommitsIt) {
       ASSERT_EQ(nodes[node], plain.run({prefilling(path, length - 1, part.tree.depth[node] + 1)}).back())
           << trial << ' ' << node;
     }
-    speculative.accept(part.tree, part.tree.size - 1);
+    speculative.accept({accepting(part.tree, part.tree.size - 1)});
     path.push_back(7);
     ASSERT_EQ(speculative.run({decoding(path)}), plain.run({decoding(path)})) << trial;
   }
 }
 
-// Past the positions at which CUDA's segments grow, alone and in a chunk for each of its schedules.
-TEST_P(Attention, HoldsInALongContext) {
+// CUDA splits the keys into segments, which get longer in a context of this length. The chunk sizes reach
+// each of its attention kernels.
+TEST_P(AttentionOpTest, HoldsInALongContext) {
   std::mt19937 random(4);
   const int length = 10'400;
   const std::vector<Token> tokens = random_tokens(length, kVocabulary, random);
@@ -206,7 +239,63 @@ TEST_P(Attention, HoldsInALongContext) {
   }
 }
 
-FORERUN_TEST_ON(Attention, fast_backends());
+// Each back end has its own cache layout, so the stored keys and values are read back through attention.
+FORERUN_CONFORMANCE_TEST(RopeAndStoreKvOp, MatchesTheReferenceWithQueriesAndKvTogetherOrApart) {
+  std::mt19937 random(6);
+  const std::vector<Token> tokens = random_tokens(19, kVocabulary, random);
+  std::vector<Part> parts{prefilling(tokens, 0, 19), decoding({5})};
+  grow_randomly(parts[1].tree, 6, kVocabulary, random);
+  for (const Shape& shape : kShapes) {
+    SCOPED_TRACE(shape.heads.width);
+    Layer together(backend(), shape, 2, 19);
+    Layer plain(*reference_, shape, 2, 19);
+    const Rows out = together.run(parts, false, 2);
+    EXPECT_LE(relative_error(out, plain.run(parts, false, 2)), tolerance(backend()));
+    EXPECT_LE(relative_error(together.queries(), plain.queries()), tolerance_of(backend().traits().queries));
 
-}  // namespace
+    Layer apart(backend(), shape, 2, 19);
+    apart.separate_queries = true;
+    EXPECT_EQ(apart.run(parts, false, 2), out);
+  }
+}
+
+FORERUN_CONFORMANCE_TEST(MoveKvOp, LeavesEveryLayerAsIfTheAcceptedPathsHadBeenPrompts) {
+  constexpr int kCacheLayers = 3;
+  std::mt19937 random(7);
+  const std::vector<Token> tokens =
+      random_tokens(14, kVocabulary, random);  // the tree crosses into a new block
+  Part part = decoding(tokens);
+  for (const int parent : {0, 0, 2, 2, 3, 1, 5, 5}) part.tree.add_child(parent, part.tree.size, 0);
+  std::vector<Outcome> outcomes;
+  std::vector<Part> next;
+  std::vector<Part> prompts;
+  // The path to node 8 is 0, 2, 3, 5, 8, so cells 2 and 3 must be read before they are overwritten.
+  for (const int node : {8, 0, 6}) {
+    outcomes.push_back(accepting(part.tree, node));
+    std::vector<Token> text = with_path(tokens, part.tree, node);
+    prompts.push_back(prefilling(text, 0, static_cast<int>(text.size())));
+    text.push_back(99);
+    next.push_back(decoding(text));
+  }
+  for (const Shape& shape : kShapes) {
+    const auto next_outputs = [&](Backend& on, bool speculates) {
+      Layer layer(on, shape, 3, 20, kCacheLayers);
+      for (layer.cache_layer = 0; layer.cache_layer < kCacheLayers; ++layer.cache_layer) {
+        layer.run(speculates ? std::vector(3, prefilling(tokens, 0, 13)) : prompts, true);
+        if (speculates) layer.run({part, part, part}, true);
+      }
+      if (speculates) layer.accept(outcomes);
+      Rows outputs;
+      for (layer.cache_layer = 0; layer.cache_layer < kCacheLayers; ++layer.cache_layer) {
+        for (const Floats& row : layer.run(next)) outputs.push_back(row);
+      }
+      return outputs;
+    };
+    const Rows moved = next_outputs(backend(), true);
+    EXPECT_EQ(moved, next_outputs(backend(), false)) << shape.heads.width;
+    EXPECT_LE(relative_error(moved, next_outputs(*reference_, true)), tolerance(backend()))
+        << shape.heads.width;
+  }
+}
+
 }  // namespace forerun

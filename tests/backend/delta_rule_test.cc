@@ -1,11 +1,11 @@
-#include "support/backends.h"
+#include "backend/conformance.h"
 #include "support/buffers.h"
 #include "support/stage.h"
 
 namespace forerun {
 namespace {
 
-// One layer's delta rule, whose mixed inputs follow from the rows' tokens.
+// One Gated DeltaNet layer, after its convolution. A row's inputs are random numbers seeded by its token.
 class DeltaLayer {
  public:
   DeltaLayer(Backend& backend, DeltaShape shape)
@@ -42,10 +42,7 @@ class DeltaLayer {
 
   // Accepts the path to `node` in the last pass's only tree.
   void accept(const DraftTree& tree, int node) {
-    Outcome outcome{.count = tree.depth[node] + 1};
-    for (; node > 0; node = tree.parent[node])
-      outcome.path[tree.depth[node]] = static_cast<std::int8_t>(node);
-    pass_.outcomes = stage_.arena.copy_of(std::vector{outcome});
+    pass_.outcomes = stage_.arena.copy_of(std::vector{accepting(tree, node)});
     stage_.backend.enqueue(DeltaRuleOp{pass_});
   }
 
@@ -57,40 +54,9 @@ class DeltaLayer {
   Recurrence pass_{};
 };
 
-using DeltaRule = OnEachBackend;
+}  // namespace
 
-TEST_P(DeltaRule, MixesChannelsAsThePlainStepDoes) {
-  for (const DeltaShape shape : {DeltaShape{1, 2, 128, 64, 4}, {2, 2, 6, 41, kMaxTaps}}) {
-    const auto mix = [&](Backend& on) {
-      constexpr int kRows = 11;
-      Stage stage(on, 1, 100);
-      const auto random_rows = [&](int seed, int cols) {
-        Rows rows;
-        for (int row = 0; row < kRows; ++row) rows.push_back(random_floats(seed + row, cols, 2));
-        return upload_rows(on, stage.arena, DType::kF32, rows);
-      };
-      const auto numbers = [&](int count) {
-        return stage.arena.copy_of(random_floats(count, count, 1)).data;
-      };
-      const Recurrence pass{.cache = {shape, 1, 1, stage.arena.matrix(DType::kF32, 1, shape.state_floats())},
-                            .layers = 1,
-                            .batch = stage.lay_out({prefilling(std::vector<Token>(kRows), 0, kRows)}),
-                            .raw = random_rows(100, shape.channels()),
-                            .mixed = stage.arena.matrix(DType::kF32, kRows, shape.mixed_floats())};
-      const CausalConvOp step{pass,
-                              numbers(shape.taps * shape.channels()),
-                              random_rows(200, 2 * shape.value_heads),
-                              numbers(shape.value_heads),
-                              numbers(shape.value_heads + 1),
-                              3};
-      on.enqueue(step);
-      return download_rows(on, pass.mixed);
-    };
-    EXPECT_LE(relative_error(mix(backend()), mix(*reference_)), tolerance_of(DType::kF32)) << shape.key_width;
-  }
-}
-
-TEST_P(DeltaRule, MatchesThePlainStepsInAMixedBatch) {
+FORERUN_CONFORMANCE_TEST(DeltaRuleOp, MatchesThePlainStepsInAMixedBatch) {
   std::mt19937 random(1);
   for (const DeltaShape shape : {DeltaShape{1, 2, 128, 64, 4}, {2, 2, 6, 41, 2}}) {
     const std::vector<Token> tokens = random_tokens(20, 1000, random);
@@ -105,7 +71,7 @@ TEST_P(DeltaRule, MatchesThePlainStepsInAMixedBatch) {
   }
 }
 
-TEST_P(DeltaRule, ATreeLeavesTheStateAloneAndACommitHasTheBitsOfAPrompt) {
+TEST_P(DeltaRuleOpTest, ATreeLeavesTheStateAloneAndACommitHasTheBitsOfAPrompt) {
   std::mt19937 random(2);
   const DeltaShape shape{1, 2, 10, 35, 4};
   for (const int nodes : {2, 9, 30, 64}) {
@@ -129,7 +95,39 @@ TEST_P(DeltaRule, ATreeLeavesTheStateAloneAndACommitHasTheBitsOfAPrompt) {
   }
 }
 
-FORERUN_TEST_ON(DeltaRule, fast_backends());
+using CausalConvOpTest = OnEachBackend;
 
-}  // namespace
+TEST_P(CausalConvOpTest, MatchesTheReference) {
+  for (const DeltaShape shape : {DeltaShape{1, 2, 128, 64, 4}, {2, 2, 6, 41, kMaxTaps}}) {
+    const auto mix = [&](Backend& on) {
+      constexpr int kRows = 11;
+      Stage stage(on, 1, 100);
+      const auto random_rows = [&](int seed, int cols) {
+        Rows rows;
+        for (int row = 0; row < kRows; ++row) rows.push_back(random_floats(seed + row, cols, 2));
+        return upload_rows(on, stage.arena, DType::kF32, rows);
+      };
+      const auto numbers = [&](int count) {
+        return stage.arena.copy_of(random_floats(count, count, 1)).data;
+      };
+      const Recurrence pass{.cache = {shape, 1, 1, stage.arena.matrix(DType::kF32, 1, shape.state_floats())},
+                            .layers = 1,
+                            .batch = stage.lay_out({prefilling(std::vector<Token>(kRows), 0, kRows)}),
+                            .raw = random_rows(100, shape.channels()),
+                            .mixed = stage.arena.matrix(DType::kF32, kRows, shape.mixed_floats())};
+      const CausalConvOp op{pass,
+                            numbers(shape.taps * shape.channels()),
+                            random_rows(200, 2 * shape.value_heads),
+                            numbers(shape.value_heads),
+                            numbers(shape.value_heads + 1),
+                            3};
+      on.enqueue(op);
+      return download_rows(on, pass.mixed);
+    };
+    EXPECT_LE(relative_error(mix(backend()), mix(*reference_)), tolerance_of(DType::kF32)) << shape.key_width;
+  }
+}
+
+FORERUN_TEST_ON(CausalConvOpTest, fast_backends());
+
 }  // namespace forerun

@@ -1,55 +1,84 @@
+#include <algorithm>
 #include <map>
 #include <numeric>
+#include <utility>
 
-#include "support/backends.h"
+#include "backend/conformance.h"
+#include "base/random.h"
 #include "support/buffers.h"
 #include "support/stage.h"
 
 namespace forerun {
 namespace {
 
-std::vector<Guess> guess(Backend& backend, const Floats& logits, float temperature,
-                         std::optional<int> candidates) {
-  Stage stage(backend, 1, 8);
-  Part part = decoding({1, 2});
-  part.sampling = {.seed = 5, .temperature = temperature};
-  std::vector<Token> tokens(logits.size());
-  for (int i = 0; i < std::ssize(tokens); ++i) tokens[i] = 3 * i;
-  const Batch batch = stage.lay_out({part});
-  const DeviceTable<Guess> guesses = stage.arena.table<Guess>(1, kMaxGuesses);
-  const auto matrix = [&](const Rows& rows) { return upload_rows(backend, stage.arena, DType::kF32, rows); };
-  DraftTopKOp op{stage.sequences, batch, matrix({logits}), stage.arena.copy_of(tokens), guesses};
-  if (candidates) {
-    op.logits = matrix({Floats(logits.size()), logits});
-    op.logit_rows = stage.arena.copy_of(std::vector{1});
-    op.biases = matrix({random_floats(1, op.logits.cols)});
-    op.candidates = *candidates;
-    op.confidences = matrix({{0.5F}});
-  }
-  backend.enqueue(op);
-  return download(backend, guesses[0]);
+// Gives each sequence's root a row, and returns the op for the levels that follow.
+ExpandTreeOp start_expansion(Stage& stage, int width, int guesses_per_row) {
+  Arena& arena = stage.arena;
+  const int seqs = stage.seqs.size;
+  const int rows = seqs * width;
+  const ExpandTreeOp op{.seqs = stage.seqs,
+                        .trees = stage.trees,
+                        .shapes = arena.span<TreeShape>(seqs),
+                        .expansions = arena.span<Expansion>(seqs),
+                        .control = stage.control,
+                        .guesses = arena.table<Guess>(rows, guesses_per_row),
+                        .batch = {arena.span<SequenceRows>(seqs),
+                                  arena.span<Row>(rows),
+                                  arena.table<int>(rows, kNearKeys),
+                                  {},
+                                  stage.sequences.blocks},
+                        .sources = arena.span<int>(rows),
+                        .next_rows = arena.span<int>(1)};
+  stage.backend.enqueue(
+      StartExpansionOp{stage.sequences, op.seqs, op.trees, op.expansions, 0, 0, op.batch, op.sources});
+  return op;
 }
 
-using Growing = OnEachBackend;
+// A stand-in drafter, whose guesses depend only on the last token. No two nodes of a tree share a token.
+std::vector<Guess> three_guesses_after(Token token) {
+  std::vector<Guess> guesses;
+  float left = 1;
+  for (Token next = 4 * token + 1; next < 4 * token + 4; ++next) {
+    guesses.push_back({next, left * (0.5F + 0.4F * random_fraction(1, next))});
+    left -= guesses.back().chance;
+  }
+  return guesses;
+}
 
-TEST_P(Growing, GuessesAgreeWithSorting) {
-  for (const auto& [size, spread] : {std::pair{4, 1.0F}, {200, 3.0F}, {5003, 60.0F}, {130'003, 900.0F}}) {
-    for (const auto& [temperature, candidates] :
-         {std::pair{0.0F, std::optional<int>()}, {0.7F, {}}, {0.7F, 0}, {0.0F, 6}}) {
-      const Floats logits = random_floats(size, size, spread);
-      const std::vector<Guess> actual = guess(backend(), logits, temperature, candidates);
-      const std::vector<Guess> expected = guess(*reference_, logits, temperature, candidates);
-      ASSERT_GT(expected[3].chance, 0);
-      for (int i = 0; i < kMaxGuesses; ++i) {
-        EXPECT_EQ(actual[i].token, expected[i].token) << size << ' ' << i;
-        EXPECT_NEAR(actual[i].chance, expected[i].chance, 1e-5);
-      }
+// The reference shares ExpandTreeOp's code, so the oracle is this beam search, which sorts at each level.
+struct BeamSearch {
+  struct Node {
+    Token token;
+    float score = 1;
+    int depth = 0;
+  };
+
+  int max_size;
+  std::vector<Node> nodes;
+  std::vector<Node> frontier = nodes;
+  int cells = max_size;  // each frontier node takes a KV cell
+
+  void expand(int depth, int width) {
+    for (const Node& parent : std::exchange(frontier, {})) {
+      for (const Guess& guess : three_guesses_after(parent.token))
+        nodes.push_back({guess.token, parent.score * guess.chance, depth});
+    }
+    std::ranges::sort(nodes, std::greater(), &Node::score);
+    if (std::ssize(nodes) > max_size) nodes.resize(max_size);
+    // The last node of a full tree is not expanded, since none of its children could stay.
+    for (int i = 0; i < std::ssize(nodes) && i < max_size - 1; ++i) {
+      if (nodes[i].depth != depth || std::ssize(frontier) == width || cells == 0) continue;
+      frontier.push_back(nodes[i]);
+      --cells;
     }
   }
-}
+};
 
-// Width 2, depth 3 and 6 drafts. D is displaced, and I, on the weaker branch, passes G.
-TEST_P(Growing, KeepsTheLikeliestNodesOfAllLevels) {
+}  // namespace
+
+// A worked example with width 2, depth 3 and room for 6 drafts. Deeper nodes push D out of the tree, and I
+// outranks G although it is under the less likely first token.
+FORERUN_CONFORMANCE_TEST(ExpandTreeOp, KeepsTheLikeliestNodesOfAllLevels) {
   const std::map<Token, std::vector<Guess>> after{{0, {{'A', .6F}, {'B', .3F}}},
                                                   {'A', {{'C', .7F}, {'D', .2F}}},
                                                   {'B', {{'E', .8F}, {'F', .1F}}},
@@ -60,22 +89,7 @@ TEST_P(Growing, KeepsTheLikeliestNodesOfAllLevels) {
   part.tree.plant(0, 7, 63);
   stage.lay_out({part});
 
-  Arena& arena = stage.arena;
-  ExpandTreeOp op{.seqs = stage.seqs,
-                  .trees = stage.trees,
-                  .shapes = arena.span<TreeShape>(1),
-                  .expansions = arena.span<Expansion>(1),
-                  .control = stage.control,
-                  .guesses = arena.table<Guess>(2, 2),
-                  .batch = {arena.span<forerun::SequenceRows>(1),
-                            arena.span<Row>(2),
-                            arena.table<int>(2, kNearKeys),
-                            {},
-                            stage.sequences.blocks},
-                  .sources = arena.span<int>(2),
-                  .next_rows = arena.span<int>(1)};
-  backend().enqueue(
-      StartExpansionOp{stage.sequences, op.seqs, op.trees, op.expansions, 0, 0, op.batch, op.sources});
+  ExpandTreeOp op = start_expansion(stage, 2, 2);
   std::string ran;
   for (op.depth = 1; op.depth <= 3; ++op.depth) {
     const std::vector<Row> rows = download(backend(), op.batch.rows.first(op.depth == 1 ? 1 : 2));
@@ -94,8 +108,9 @@ TEST_P(Growing, KeepsTheLikeliestNodesOfAllLevels) {
   EXPECT_NEAR(std::reduce(tree.score, tree.score + tree.size), 2.986, 1e-6);
 }
 
-// Lookup found the chain A, B, C. The neural drafter is surer of A, and that lifts B and C above its own D.
-TEST_P(Growing, AGuessThatLookupFoundLiftsItsBranch) {
+// Lookup drafted the chain A, B, C. The neural drafter gives A a higher probability, which raises the scores
+// of B and C above that of its own second guess, D.
+TEST_P(ExpandTreeOpTest, AGuessThatLookupFoundLiftsItsBranch) {
   Stage stage(backend(), 1, 64);
   Part part = decoding({9, 0});
   part.tree.plant(0, 4, 63);
@@ -121,39 +136,51 @@ TEST_P(Growing, AGuessThatLookupFoundLiftsItsBranch) {
   EXPECT_NEAR(tree.score[3], 0.2F, 1e-6);
 }
 
-// The sizes of 40 trees after trimming. The first is static, and many scores tie.
-std::vector<int> trimmed_sizes(Backend& backend, int rows) {
-  std::mt19937 random(1);
-  Arena arena(backend);
-  std::vector<DraftTree> trees(40);
-  for (DraftTree& tree : trees) {
-    tree.plant(0, kMaxNodes, kMaxNodes);
-    for (int node = 0, size = 1 + static_cast<int>(random() % 63); node < size; ++node)
-      tree.add_child(node, 0, tree.score[node] * (1 - static_cast<float>(random() % 4) / 8));
+TEST_P(ExpandTreeOpTest, AgreesWithABeamSearchInABatchOfUnequalTrees) {
+  constexpr int kWidth = 5;
+  constexpr int kDepth = 6;
+  std::vector<Part> parts;
+  std::vector<BeamSearch> searches;
+  for (const int nodes : {13, 1, kMaxNodes, 2, 7, 33, 3}) {
+    parts.push_back(decoding(std::vector<Token>(14, nodes)));
+    parts.back().tree.plant(nodes, nodes, kDepth);
+    searches.push_back({nodes, {{nodes}}});
   }
-  std::vector<SequencePlan> seqs(trees.size());
-  seqs[0].is_static = true;
-  const TrimTreesOp op{arena.copy_of(seqs), arena.copy_of(trees),
-                       arena.copy_of(std::vector{DraftControl{.draft_rows = rows}})};
-  backend.enqueue(op);
-  std::vector<int> sizes;
-  for (const DraftTree& tree : download(backend, op.trees)) {
-    EXPECT_EQ(tree.size + tree.trimmed, trees[sizes.size()].size);
-    sizes.push_back(tree.size);
+  Stage stage(backend(), static_cast<int>(parts.size()), 14);
+  stage.lay_out(parts);
+  ExpandTreeOp op = start_expansion(stage, kWidth, 3);
+  std::vector<Row> rows = download(backend(), op.batch.rows);
+  for (op.depth = 1; op.depth <= kDepth; ++op.depth) {
+    for (int row = 0; row < std::ssize(rows); ++row)
+      upload(backend(), op.guesses[row], three_guesses_after(rows[row].token));
+    op.width = op.depth < kDepth ? kWidth : 0;
+    backend().enqueue(op);
+
+    const std::vector<Row> parents = std::exchange(rows, download(backend(), op.batch.rows));
+    const std::vector<int> sources = download(backend(), op.sources);
+    const std::vector<SequenceRows> runs = download(backend(), op.batch.runs);
+    const std::vector<DraftTree> trees = download(backend(), op.trees);
+    int next_rows = 0;
+    for (int seq = 0; seq < op.seqs.size; ++seq) {
+      SCOPED_TRACE(testing::Message() << "depth " << op.depth << ", sequence " << seq);
+      BeamSearch& search = searches[seq];
+      search.expand(op.depth, op.width);
+      const DraftTree& tree = trees[seq];
+      ASSERT_EQ(tree.size, std::ssize(search.nodes));
+      for (int node = 1; node < tree.size; ++node) {
+        EXPECT_EQ(tree.token[node], search.nodes[node].token);
+        EXPECT_EQ(tree.token[tree.parent[node]], tree.token[node] / 4);
+        EXPECT_FLOAT_EQ(tree.score[node], search.nodes[node].score);
+      }
+      ASSERT_EQ(runs[seq].rows, std::ssize(search.frontier));
+      for (int row = next_rows; const BeamSearch::Node& node : search.frontier) {
+        EXPECT_EQ(std::pair(rows[row].token, rows[row].run), std::pair(node.token, seq));
+        EXPECT_EQ(parents[sources[row++]].token, node.token / 4);
+      }
+      next_rows += backend().traits().runs_ahead() ? op.width : runs[seq].rows;
+    }
+    EXPECT_EQ(download(backend(), op.next_rows)[0], next_rows);
   }
-  EXPECT_EQ(sizes[0], trees[0].size);
-  return sizes;
 }
 
-TEST_P(Growing, TrimmingAgreesWithSortingAndFillsItsRows) {
-  for (const int rows : {0, 1, 17, 200, 700}) {
-    const std::vector<int> sizes = trimmed_sizes(backend(), rows);
-    EXPECT_EQ(sizes, trimmed_sizes(*reference_, rows));
-    EXPECT_EQ(std::reduce(sizes.begin() + 1, sizes.end()) - 39, rows);
-  }
-}
-
-FORERUN_TEST_ON(Growing, fast_backends());
-
-}  // namespace
 }  // namespace forerun

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <set>
 
-#include "support/backends.h"
+#include "backend/conformance.h"
 #include "support/buffers.h"
 #include "support/stage.h"
 
@@ -10,7 +10,7 @@ namespace {
 
 using Paths = std::set<std::vector<Token>>;
 
-// For each part, the guesses on the way to each leaf.
+// Returns each part's draft tree as its set of root-to-leaf paths, without the root.
 std::vector<Paths> propose(Backend& backend, const std::vector<Part>& parts) {
   const auto longest =
       std::ranges::max(parts, {}, [](const Part& part) { return part.tokens.size(); }).tokens.size();
@@ -38,9 +38,9 @@ Part limited(std::vector<Token> tokens, int nodes, int depth) {
   return part;
 }
 
-using Lookup = OnEachBackend;
+}  // namespace
 
-TEST_P(Lookup, GuessesWhatFollowedTheSameTokens) {
+FORERUN_CONFORMANCE_TEST(LookupOp, GuessesWhatFollowedTheSameTokens) {
   const auto guesses = [&](const Part& part) { return propose(backend(), {part})[0]; };
   const std::vector<Token> copy{1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 0, 1, 2, 3, 4, 5, 6};
   EXPECT_EQ(guesses(limited(copy, 4, 63)), (Paths{{7, 8, 9}}));
@@ -48,14 +48,14 @@ TEST_P(Lookup, GuessesWhatFollowedTheSameTokens) {
   EXPECT_EQ(guesses(limited(copy, 64, 0)), Paths());
   EXPECT_EQ(guesses(limited({1, 2, 3, 4}, 64, 63)), Paths());
   EXPECT_EQ(guesses(limited({5}, 64, 63)), Paths());
-  // Two earlier places give two branches.
+  // Two earlier matches give two branches.
   EXPECT_EQ(guesses(limited({1, 2, 3, 4, 50, 51, 1, 2, 3, 4, 60, 61, 1, 2, 3, 4}, 64, 2)),
             (Paths{{50, 51}, {60, 61}}));
-  // A loop goes on past the end of the text.
+  // A repeating pattern is continued past the end of the text.
   EXPECT_EQ(guesses(limited({1, 2, 1, 2, 1, 2, 1, 2, 1, 2}, 64, 5)), (Paths{{1, 2, 1, 2, 1}}));
 }
 
-TEST_P(Lookup, AgreesWithSortingAllMatches) {
+TEST_P(LookupOpTest, AgreesWithSortingAllMatches) {
   std::mt19937 random(1);
   std::vector<Part> parts;
   for (int i = 0; i < 60; ++i) {
@@ -70,7 +70,7 @@ TEST_P(Lookup, AgreesWithSortingAllMatches) {
   EXPECT_GT(std::ranges::count_if(proposals, [](const Paths& paths) { return paths.size() > 1; }), 5);
 }
 
-TEST_P(Lookup, FindsTextFromBeforeItsWindow) {
+TEST_P(LookupOpTest, FindsTextFromBeforeItsWindow) {
   std::mt19937 random(2);
   std::vector<Part> parts;
   std::vector<Paths> expected;
@@ -87,7 +87,4 @@ TEST_P(Lookup, FindsTextFromBeforeItsWindow) {
   EXPECT_EQ(propose(*reference_, parts), expected);
 }
 
-FORERUN_TEST_ON(Lookup, fast_backends());
-
-}  // namespace
 }  // namespace forerun

@@ -16,7 +16,7 @@ std::vector<Bf16> random_factor(std::uint64_t seed, int size, float scale) {
 struct AdaptedLayer {
   int cols;
   int inputs;
-  std::vector<int> ranks;  // of equal parts of each group's outputs; 0 for a part without an adapter
+  std::vector<int> ranks;  // one for each equal slice of a group's outputs; 0 if it has no adapter
   Precision precision = Precision::kBf16;
   bool gated = false;
   bool is_dora = false;
@@ -48,7 +48,7 @@ struct AdaptedLayer {
     return backend.pack(source);
   }
 
-  // Only the first group and the last have rows, and the last has all but two.
+  // The first group gets two rows and the last group the rest. `earlier` matmuls on other inputs run first.
   Rows multiply(Backend& backend, const Weight& weight, int rows, int earlier = 0) const {
     Arena arena(backend);
     const DType activations = backend.traits().activations;
@@ -59,7 +59,7 @@ struct AdaptedLayer {
     const Matrix in = upload_rows(backend, arena, activations, random_rows(3, rows, inputs));
     const Matrix other = upload_rows(backend, arena, activations, random_rows(9999, rows, inputs));
     const RowGroups row_groups{groups > 1 ? arena.copy_of(starts) : DeviceSpan<int>()};
-    // On a GPU, a matmul that follows others computes A x in another way, and must not see theirs.
+    // On a GPU, a matmul that follows others computes A x by another path, and must not reuse their results.
     for (int i = 0; i < earlier; ++i)
       backend.enqueue(MatmulOp{other, weight, out, Write::kStore, row_groups});
     backend.enqueue(MatmulOp{in, weight, out, Write::kStore, row_groups});
@@ -80,10 +80,10 @@ const AdaptedLayer kAdaptedLayers[] = {
     {50, 192, {9}, Precision::kInt4, false, false, 3},
 };
 
-using LoraOp = OnEachBackend;
+using Lora = OnEachBackend;
 
-// The base's rounding has its own tests. Here it is small beside the adapter, whose A x may be in bf16.
-TEST_P(LoraOp, MatchesTheReference) {
+// The tolerance allows for A x in bf16. The matmul tests bound the base weight's rounding more tightly.
+TEST_P(Lora, MatchesTheReference) {
   for (const AdaptedLayer& layer : kAdaptedLayers) {
     if (layer.precision == Precision::kFp8 && !backend().traits().has_fp8) continue;
     const Rows actual = layer.multiply(backend(), *layer.pack(backend()), 11);
@@ -93,7 +93,7 @@ TEST_P(LoraOp, MatchesTheReference) {
   }
 }
 
-TEST_P(LoraOp, ARowHasTheSameBitsInAnyCompany) {
+TEST_P(Lora, ARowHasTheSameBitsInAnyBatch) {
   for (const AdaptedLayer& layer : kAdaptedLayers) {
     if (layer.precision == Precision::kFp8 && !backend().traits().has_fp8) continue;
     const std::unique_ptr<Weight> weight = layer.pack(backend());
@@ -104,10 +104,10 @@ TEST_P(LoraOp, ARowHasTheSameBitsInAnyCompany) {
   }
 }
 
-TEST_P(LoraOp, ManyRowsOnAGpuHaveTheBitsOfFew) {
+TEST_P(Lora, ManyRowsOnAGpuHaveTheBitsOfFew) {
   if (backend().traits().name != "cuda") GTEST_SKIP() << "a CPU has one schedule";
   for (const Precision precision : {Precision::kBf16, Precision::kInt4, Precision::kW8A8}) {
-    for (const int rows : {700, 40'000}) {  // the second comes in parts
+    for (const int rows : {700, 40'000}) {  // 40,000 rows are processed in several parts
       const AdaptedLayer layer{
           rows == 700 ? 9600 : 70, rows == 700 ? 520 : 70, {16, 20}, precision, true, true};
       const std::unique_ptr<Weight> weight = layer.pack(backend());
@@ -120,7 +120,7 @@ TEST_P(LoraOp, ManyRowsOnAGpuHaveTheBitsOfFew) {
   }
 }
 
-TEST_P(LoraOp, AnEmbeddingGetsItsAdapter) {
+TEST_P(Lora, AnEmbeddingGetsItsAdapter) {
   const AdaptedLayer table{150, 70, {5}};
   const auto embed = [&](Backend& on) {
     Arena arena(on);
@@ -132,7 +132,7 @@ TEST_P(LoraOp, AnEmbeddingGetsItsAdapter) {
   EXPECT_LT(relative_error(embed(backend()), embed(*reference_)), 1e-5);
 }
 
-FORERUN_TEST_ON(LoraOp, fast_backends());
+FORERUN_TEST_ON(Lora, fast_backends());
 
 }  // namespace
 }  // namespace forerun

@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backend/conformance.h"
 #include "backend/quantize.h"
 #include "base/random.h"
-#include "support/backends.h"
 #include "support/buffers.h"
 
 namespace forerun {
@@ -24,7 +24,7 @@ Rows values_of_codes(Rows rows, Precision precision) {
 
 constexpr CodeTable kTable{1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 255};
 
-// Their steps and lows are exact in bf16.
+// Random quantised weights, whose scales (steps) and offsets (lows) are exact in bf16.
 CodedMatrix random_codes(CodeFormat format, int inputs) {
   if (format.bits == 0) return {};
   return {format, [=](int first, int count, CodeRows out) {
@@ -50,15 +50,15 @@ struct Linear {
   Write write = Write::kStore;
   Precision precision = Precision::kBf16;
   bool rounds_inputs = true;  // to FP8, as a GPU and the reference do
-  CodeFormat codes;           // of a checkpoint, if it has bits
+  CodeFormat codes;           // a checkpoint's own quantisation, unless bits is 0
   Gate gate;
 
   Rows values() const {
     return random_rows(1, gated ? 2 * cols : cols, inputs, 2 / std::sqrt(static_cast<float>(inputs)));
   }
 
-  // For the reference, to stand for `other`. A GPU widens codes to bf16, and so rounds their values once
-  // more.
+  // Packs for the reference the values that `other` multiplies by. A GPU dequantises to bf16, which rounds
+  // them once more.
   std::unique_ptr<Weight> pack_like(const Backend& other, Backend& reference) const {
     if (other.traits().name != "cuda" || !(has_codes(precision) || codes.bits > 0)) return pack(reference);
     const Rows rounded = codes.bits > 0 ? values() : values_of_codes(values(), precision);
@@ -99,8 +99,8 @@ struct Linear {
     return gated ? backend.traits().activations : DType::kF32;
   }
 
-  // For a weight that is quantised at load, values that rounding to bytes leaves as they are: no two
-  // neighbours add up to more than a group's largest.
+  // A CPU rounds the inputs of a quantised weight to int8, so these are chosen to survive that exactly. No
+  // two neighbours add up to more than their group's largest value.
   Rows input(int rows) const {
     Rows values = random_rows(3, rows, inputs);
     if (precision == Precision::kFp8 && !rounds_inputs) return on_fp8_grid(values);
@@ -113,8 +113,7 @@ struct Linear {
     return values;
   }
 
-  // Row i's input, and what its output holds before, do not depend on `rows`. A spare row must stay as it
-  // was.
+  // Row i's input and initial output do not depend on `rows`. Checks that the next row is left untouched.
   Rows multiply(Backend& backend, const Weight& weight, int rows) const {
     Arena arena(backend);
     const Rows before = random_rows(4, rows + 1, cols);
@@ -166,9 +165,9 @@ const Linear kLayers[] = {
      .biased = true,
      .gate = {.linear = 1.7F, .limit = 0.5F, .offset = 1}}};
 
-using Matmul = OnEachBackend;
+}  // namespace
 
-TEST_P(Matmul, MatchesThePlainProduct) {
+FORERUN_CONFORMANCE_TEST(MatmulOp, MatchesThePlainProduct) {
   for (Linear layer : kLayers) {
     if (!layer.runs_on(backend())) continue;
     layer.rounds_inputs = GetParam() == "cuda";
@@ -183,21 +182,7 @@ TEST_P(Matmul, MatchesThePlainProduct) {
   }
 }
 
-TEST_P(Matmul, ATableOfCodesGivesItsRowsBack) {
-  for (const Linear& layer : kLayers) {
-    if (layer.codes.bits == 0 || layer.gated) continue;
-    const auto rows_of = [&](Backend& on) {
-      Arena arena(on);
-      const Matrix out = arena.matrix(DType::kF32, 2, layer.inputs);
-      on.enqueue(EmbedOp{*layer.pack(on), arena.copy_of(std::vector<Row>{{0}, {layer.cols - 1}}), out});
-      return download_rows(on, out);
-    };
-    EXPECT_LE(relative_error(rows_of(backend()), rows_of(*reference_)), GetParam() == "cuda" ? 0x1p-8F : 0)
-        << layer.codes.bits;
-  }
-}
-
-TEST_P(Matmul, TheLargestCodesTimesTheLargestInputsDoNotOverflow) {
+TEST_P(MatmulOpTest, TheLargestCodesTimesTheLargestInputsDoNotOverflow) {
   for (const Precision precision : {Precision::kInt4, Precision::kInt8}) {
     const Linear layer{.cols = 1, .inputs = kGroupInputs, .precision = precision};
     Floats weights(kGroupInputs, 1);
@@ -211,7 +196,7 @@ TEST_P(Matmul, TheLargestCodesTimesTheLargestInputsDoNotOverflow) {
   }
 }
 
-TEST_P(Matmul, GivesARowTheSameBitsWithAnyRowsAndThreads) {
+TEST_P(MatmulOpTest, GivesARowTheSameBitsWithAnyRowsAndThreads) {
   const auto threaded = with_threads(3);
   for (const Linear& layer :
        {kLayers[2], kLayers[4], kLayers[7], kLayers[9], kLayers[12], kLayers[15], kLayers[21]}) {
@@ -225,7 +210,7 @@ TEST_P(Matmul, GivesARowTheSameBitsWithAnyRowsAndThreads) {
   }
 }
 
-TEST_P(Matmul, GivesTheSameBitsInTheWideSchedule) {
+TEST_P(MatmulOpTest, GivesTheSameBitsInTheWideSchedule) {
   if (GetParam() != "cuda") GTEST_SKIP() << "only CUDA has a second schedule";
   for (const Linear& layer :
        {Linear{2100, 4200, false, true, Write::kAdd}, Linear{1030, 1500, true, true},
@@ -247,7 +232,7 @@ TEST_P(Matmul, GivesTheSameBitsInTheWideSchedule) {
   }
 }
 
-TEST_P(Matmul, WeightsServeAsAnEmbedding) {
+FORERUN_CONFORMANCE_TEST(EmbedOp, ReturnsBf16RowsExactly) {
   const Linear layer{300, 75};
   const auto table = layer.pack(backend());
   Arena arena(backend());
@@ -257,8 +242,8 @@ TEST_P(Matmul, WeightsServeAsAnEmbedding) {
   EXPECT_EQ(download_rows(backend(), out), (Rows{values[299], values[0], values[133]}));
 }
 
-// The values are uniform, so the best grid of n codes is off by at most 1 / n of the largest.
-TEST_P(Matmul, QuantisedWeightsStayWithinAStep) {
+// The weights are uniform, so with n levels the error should be about 1 / n of the largest weight.
+TEST_P(EmbedOpTest, QuantisedWeightsStayWithinAStep) {
   for (const Precision precision : {Precision::kInt4, Precision::kInt8}) {
     const Linear layer{.cols = 40, .inputs = 150, .precision = precision};
     Arena arena(backend());
@@ -271,7 +256,18 @@ TEST_P(Matmul, QuantisedWeightsStayWithinAStep) {
   }
 }
 
-FORERUN_TEST_ON(Matmul, fast_backends());
+TEST_P(EmbedOpTest, MatchesTheReferenceInEveryFormat) {
+  for (const Linear& layer : kLayers) {
+    if (layer.gated || keeps_bytes(layer.precision)) continue;
+    const auto rows_of = [&](Backend& on) {
+      Arena arena(on);
+      const Matrix out = arena.matrix(DType::kF32, 2, layer.inputs);
+      on.enqueue(EmbedOp{*layer.pack(on), arena.copy_of(std::vector<Row>{{0}, {layer.cols - 1}}), out});
+      return download_rows(on, out);
+    };
+    EXPECT_LE(relative_error(rows_of(backend()), rows_of(*reference_)), GetParam() == "cuda" ? 0x1p-8F : 0)
+        << layer.cols << " x " << layer.inputs;
+  }
+}
 
-}  // namespace
 }  // namespace forerun

@@ -1,17 +1,17 @@
 #include <algorithm>
 #include <numeric>
 
-#include "support/backends.h"
+#include "backend/conformance.h"
 #include "support/buffers.h"
 #include "support/stage.h"
 
 namespace forerun {
 namespace {
 
-// A tree, a prompt chunk and a padding row over random cells.
-class LatentScene {
+// A batch of a tree, a prompt chunk and a padding row, over an MLA cache of random values.
+class MlaScene {
  public:
-  LatentScene(Backend& backend, MlaShape shape) : stage(backend, 2, 1100), shape_(shape) {
+  MlaScene(Backend& backend, MlaShape shape) : stage(backend, 2, 1100), shape_(shape) {
     std::mt19937 random(1);
     Part tree = decoding(std::vector<Token>(shape.index_top > 0 ? 1000 : 300));
     grow_randomly(tree.tree, 12, 50, random);
@@ -27,15 +27,15 @@ class LatentScene {
 
   DeviceTable<int> select() {
     const int rows = batch.rows.size;
-    const IndexerTopKOp job{shape_,
-                            batch,
-                            random_matrix(3, rows, shape_.index_heads * shape_.index_width),
-                            random_matrix(4, rows, shape_.index_heads),
-                            cells,
-                            stage.arena.table<float>(rows, round_up(1100, kStrideUnit)),
-                            stage.arena.table<int>(rows, shape_.index_top)};
-    stage.backend.enqueue(job);
-    return job.selected;
+    const IndexerTopKOp op{shape_,
+                           batch,
+                           random_matrix(3, rows, shape_.index_heads * shape_.index_width),
+                           random_matrix(4, rows, shape_.index_heads),
+                           cells,
+                           stage.arena.table<float>(rows, round_up(1100, kStrideUnit)),
+                           stage.arena.table<int>(rows, shape_.index_top)};
+    stage.backend.enqueue(op);
+    return op.selected;
   }
 
   Rows attend(int window, bool has_sinks) {
@@ -58,24 +58,14 @@ class LatentScene {
   MlaShape shape_;
 };
 
-using Latent = OnEachBackend;
-
 constexpr MlaShape kSparse{
     .heads = 3, .rank = 40, .rotated = 8, .index_heads = 2, .index_width = 12, .index_top = 17};
 
-TEST_P(Latent, MatchesThePlainFormula) {
-  for (const MlaShape shape : {kSparse, MlaShape{.heads = 19, .rank = 512, .rotated = 64}}) {
-    for (const int window : {0, shape.index_top > 0 ? 0 : 19}) {
-      EXPECT_LE(relative_error(LatentScene(backend(), shape).attend(window, window > 0),
-                               LatentScene(*reference_, shape).attend(window, window > 0)),
-                tolerance_of(backend().traits().activations));
-    }
-  }
-}
-
+// The reference shares this op's code with the CPU, so the oracle is a plain sort. `reference` only provides
+// a batch that the host can read.
 void expect_the_keys_that_sorting_selects(Backend& backend, Backend& reference, MlaShape shape) {
-  LatentScene scene(backend, shape);
-  LatentScene plain(reference, shape);
+  MlaScene scene(backend, shape);
+  MlaScene plain(reference, shape);
   const int rows = plain.batch.rows.size;
   const std::vector<int> selected =
       download(backend, DeviceSpan<int>{scene.select().data, rows * shape.index_top});
@@ -104,16 +94,25 @@ void expect_the_keys_that_sorting_selects(Backend& backend, Backend& reference, 
   EXPECT_EQ(checked, 16 * shape.index_top);
 }
 
-// With two heads, hundreds of scores are exactly 0.
-TEST_P(Latent, EachRowOfATreeSelectsItsOwnBestKeys) {
+}  // namespace
+
+FORERUN_CONFORMANCE_TEST(MlaAttentionOp, MatchesThePlainFormula) {
+  for (const MlaShape shape : {kSparse, MlaShape{.heads = 19, .rank = 512, .rotated = 64}}) {
+    for (const int window : {0, shape.index_top > 0 ? 0 : 19}) {
+      EXPECT_LE(relative_error(MlaScene(backend(), shape).attend(window, window > 0),
+                               MlaScene(*reference_, shape).attend(window, window > 0)),
+                tolerance_of(backend().traits().activations));
+    }
+  }
+}
+
+// With kSparse's two indexer heads, hundreds of scores tie at exactly 0.
+FORERUN_CONFORMANCE_TEST(IndexerTopKOp, EachRowOfATreeSelectsItsOwnBestKeys) {
   expect_the_keys_that_sorting_selects(backend(), *reference_, kSparse);
-  if (GetParam() != "cuda" && GetParam() != "portable") return;  // the CPUs share their code for it
+  if (GetParam() != "cuda" && GetParam() != "portable") return;  // all CPU back ends run the same code
   expect_the_keys_that_sorting_selects(
       backend(), *reference_,
       {.rank = 8, .rotated = 8, .index_heads = 64, .index_width = 128, .index_top = 17});
 }
 
-FORERUN_TEST_ON(Latent, fast_backends());
-
-}  // namespace
 }  // namespace forerun

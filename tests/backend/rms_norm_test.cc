@@ -1,4 +1,4 @@
-#include "support/backends.h"
+#include "backend/conformance.h"
 #include "support/buffers.h"
 
 namespace forerun {
@@ -17,9 +17,9 @@ Rows normalise(Backend& backend, int cols, const std::vector<int>& chosen) {
   return download_rows(backend, out);
 }
 
-using RmsNorm = OnEachBackend;
+}  // namespace
 
-TEST_P(RmsNorm, MatchesThePlainFormulaForAllRowsAndChosenOnes) {
+FORERUN_CONFORMANCE_TEST(RmsNormOp, MatchesThePlainFormulaForAllRowsAndChosenOnes) {
   for (const int cols : {3, 64, 961, 4096, 9000}) {
     const Rows all = normalise(backend(), cols, {});
     EXPECT_LE(relative_error(all, normalise(*reference_, cols, {})),
@@ -29,7 +29,4 @@ TEST_P(RmsNorm, MatchesThePlainFormulaForAllRowsAndChosenOnes) {
   }
 }
 
-FORERUN_TEST_ON(RmsNorm, fast_backends());
-
-}  // namespace
 }  // namespace forerun

@@ -3,14 +3,14 @@
 #include <cmath>
 #include <numeric>
 
-#include "support/backends.h"
+#include "backend/conformance.h"
 #include "support/buffers.h"
 #include "support/stage.h"
 
 namespace forerun {
 namespace {
 
-// The picks along each part's accepted path. Every row has the same logits.
+// The sampled tokens along each part's accepted path. Every row has the same logits.
 std::vector<std::vector<SampledToken>> verify(Backend& backend, const std::vector<Part>& parts,
                                               const Floats& logits) {
   Stage stage(backend, static_cast<int>(parts.size()), 64);
@@ -27,7 +27,7 @@ std::vector<std::vector<SampledToken>> verify(Backend& backend, const std::vecto
   return paths;
 }
 
-// How often each token is picked, over many seeds and positions.
+// How often each token is sampled, over many seeds and positions.
 std::vector<double> tally(Backend& backend, Sampling sampling, const Floats& logits, int draws) {
   std::vector<Part> parts;
   for (int i = 0; i < draws; ++i) {
@@ -40,9 +40,9 @@ std::vector<double> tally(Backend& backend, Sampling sampling, const Floats& log
   return counts;
 }
 
-using Picking = OnEachBackend;
+}  // namespace
 
-TEST_P(Picking, AgreesWithSortingUnderEveryOption) {
+FORERUN_CONFORMANCE_TEST(SampleOp, AgreesWithSortingUnderEveryOption) {
   std::mt19937 random(1);
   const auto one_of = [&](std::initializer_list<float> values) {
     return values.begin()[random() % values.size()];
@@ -82,8 +82,8 @@ TEST_P(Picking, AgreesWithSortingUnderEveryOption) {
   EXPECT_GT(accepted, 40);
 }
 
-// A GPU spreads few rows of a large vocabulary over clusters, whose size goes by the number of rows.
-TEST_P(Picking, ARowGetsTheSameBitsInAnyCompany) {
+// With a large vocabulary, a GPU gives each row a cluster of blocks, whose size depends on the batch size.
+TEST_P(SampleOpTest, ARowGetsTheSameBitsInAnyBatch) {
   const Floats logits = random_floats(3, 130'003, 9);
   for (const Sampling sampling :
        {Sampling{}, Sampling{.seed = 4, .temperature = 2, .top_p = 0.9F, .repetition_penalty = 1.2F},
@@ -102,8 +102,8 @@ TEST_P(Picking, ARowGetsTheSameBitsInAnyCompany) {
   }
 }
 
-// In the last case, the likely tokens lie in so few parts that their front overflows.
-TEST_P(Picking, ASmallTopKAgreesWithSortingWhereverItsTokensLie) {
+// In the last case, the likely tokens share so few of top_k_bound()'s parts that TopKCandidates overflows.
+TEST_P(SampleOpTest, ASmallTopKAgreesWithSortingWhereverItsTokensLie) {
   const bool has_clusters = backend().traits().runs_ahead();
   const int size = has_clusters ? 130'003 : 30'003;
   for (const auto& [period, likely] :
@@ -126,7 +126,7 @@ TEST_P(Picking, ASmallTopKAgreesWithSortingWhereverItsTokensLie) {
   }
 }
 
-TEST_P(Picking, FollowsTheFilteredDistribution) {
+TEST_P(SampleOpTest, FollowsTheFilteredDistribution) {
   const Floats logits{2.0F, 1.6F, 1.1F, 0.9F, 0.3F, 0.0F, -0.4F, -1.0F};
   struct Case {
     Sampling sampling;
@@ -152,8 +152,9 @@ TEST_P(Picking, FollowsTheFilteredDistribution) {
   }
 }
 
-// With p = (0.5, 0.3, 0.2) and q = (0.3, 0.3, 0.4). Independent draws would agree in 0.32 of the cases.
-TEST_P(Picking, AgreesWithADrafterThatSharesItsNoise) {
+// The target's distribution is (0.5, 0.3, 0.2) and the drafter's (0.3, 0.3, 0.4). Without shared Gumbel
+// noise, their draws would agree only 32% of the time.
+TEST_P(SampleOpTest, AgreesWithADrafterThatSharesItsNoise) {
   constexpr int kDraws = 2000;
   std::vector<Part> parts(kDraws, decoding({0, 0}));
   for (int i = 0; i < kDraws; ++i)
@@ -177,7 +178,7 @@ TEST_P(Picking, AgreesWithADrafterThatSharesItsNoise) {
   EXPECT_NEAR(right[0] + right[1], 0.96, 0.015);
 }
 
-TEST_P(Picking, BreaksTiesByIdEvenAmongThousands) {
+TEST_P(SampleOpTest, BreaksTiesByIdEvenAmongThousands) {
   const Floats flat(3000, -1.5F);
   EXPECT_EQ(tally(backend(), {}, flat, 8)[0], 8);
   for (const Sampling sampling :
@@ -188,18 +189,15 @@ TEST_P(Picking, BreaksTiesByIdEvenAmongThousands) {
   }
 }
 
-TEST_P(Picking, StaysInTheVocabularyAtExtremes) {
+TEST_P(SampleOpTest, StaysInTheVocabularyAtExtremes) {
   const Floats logits{-3, 5, 4.9F, -1e30F};
   EXPECT_EQ(tally(backend(), {.temperature = 1e-42F}, logits, 16)[1], 16);
   EXPECT_EQ(tally(backend(), {.temperature = 1e30F, .top_k = 1}, logits, 16)[1], 16);
   Part part = decoding({0});
   part.sampling = {.temperature = 1, .top_k = 2, .top_p = 0.5F};
-  const SampledToken pick = verify(backend(), {part}, Floats(100, NAN))[0][0];
-  EXPECT_TRUE(pick.token >= 0 && pick.token < 100);
-  EXPECT_TRUE(std::isnan(pick.logprob));
+  const SampledToken sample = verify(backend(), {part}, Floats(100, NAN))[0][0];
+  EXPECT_TRUE(sample.token >= 0 && sample.token < 100);
+  EXPECT_TRUE(std::isnan(sample.logprob));
 }
 
-FORERUN_TEST_ON(Picking, fast_backends());
-
-}  // namespace
 }  // namespace forerun

@@ -21,12 +21,10 @@ class OnEachBackend : public testing::TestWithParam<std::string> {
   static std::unique_ptr<Backend> with_threads(int threads);
 
   std::unique_ptr<Backend> reference_ = make_reference_backend();
-
- private:
   std::unique_ptr<Backend> backend_;
 };
 
-std::vector<std::string> fast_backends();
+std::vector<std::string> fast_backends();  // all but the reference
 std::vector<std::string> all_backends();
 
 #define FORERUN_TEST_ON(suite, names) \

@@ -35,7 +35,7 @@ ByteReader random_bytes(int seed, Precision precision, int inputs) {
       const std::uint64_t key = random_bits(7, seed + row);
       for (int i = 0; i < inputs; ++i) {
         const auto byte = static_cast<std::uint8_t>(random_word(key, i));
-        *bytes++ = precision == Precision::kFp8 && (byte & 127) == 127 ? 0 : byte;  // that one is NaN
+        *bytes++ = precision == Precision::kFp8 && (byte & 127) == 127 ? 0 : byte;  // avoids the code for NaN
       }
       for (int i = 0; i < scales_in_row(precision, inputs); ++i)
         *scales++ = (1 + random_fraction(~key, i)) / (100 * std::sqrt(static_cast<float>(inputs)));

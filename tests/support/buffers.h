@@ -15,10 +15,10 @@ using Rows = std::vector<Floats>;
 Floats random_floats(std::uint64_t seed, int size, float scale = 1);
 Rows random_rows(std::uint64_t seed, int rows, int cols, float scale = 1);
 
-// Near those, and such that rounding a row to FP8 leaves it as it is.
+// Adjusts values in [-1, 1] so that quantising each row to FP8 is exact.
 Rows on_fp8_grid(Rows rows);
 
-// Row i depends on `seed` + i alone.
+// Random int8 or FP8 weights with their scales. Row i depends only on `seed` + i.
 ByteReader random_bytes(int seed, Precision precision, int inputs);
 
 Matrix upload_rows(Backend& backend, Arena& arena, DType type, const Rows& rows);
@@ -37,8 +37,8 @@ std::vector<T> download(Backend& backend, DeviceSpan<T> span) {
 // The largest difference between two elements, over the largest magnitude in `expected`. NaN if there is one.
 float relative_error(const Rows& actual, const Rows& expected);
 
-// What one rounding of an output to `type` may cost, with room for sums in fp32.
-// Tensor cores sum FP8 products with about 14 bits.
+// The relative error allowed for rounding an output to `type` once, plus that of accumulating in fp32. Tensor
+// cores accumulate FP8 products with only about 14 bits.
 inline float tolerance_of(DType type, Precision precision = Precision::kBf16) {
   return (type == DType::kBf16 ? 0x1p-8F : 0) + (precision == Precision::kFp8 ? 1e-3F : 2e-5F);
 }

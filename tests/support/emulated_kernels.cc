@@ -28,7 +28,7 @@ struct EmulatedBf16 : Emulated {
   }
 };
 
-// Like AMX, it touches only the lines that a register has, and stops at one that has none.
+// AMX tile registers. Like the hardware, they touch only their configured rows, and abort if unconfigured.
 struct EmulatedTiles {
   using Words = Emulated::Words;
   struct Register {

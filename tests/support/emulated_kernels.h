@@ -2,7 +2,7 @@
 
 #include "backend/cpu/kernels.h"
 
-// The AVX-512 kernels with their two intrinsics spelled out, so that any machine tests their tiles and
+// The AVX-512 and AMX kernels with their intrinsics emulated, so that any machine can test their tiling and
 // layouts.
 namespace forerun::cpu {
 

@@ -36,6 +36,12 @@ std::vector<Token> random_tokens(int count, int vocabulary, std::mt19937& random
   return tokens;
 }
 
+Outcome accepting(const DraftTree& tree, int node) {
+  Outcome outcome{.count = tree.depth[node] + 1};
+  for (; node > 0; node = tree.parent[node]) outcome.path[tree.depth[node]] = static_cast<std::int8_t>(node);
+  return outcome;
+}
+
 Stage::Stage(Backend& own, int slots, int max_length)
     : backend(own),
       arena(own),
@@ -65,7 +71,11 @@ Batch Stage::lay_out(const std::vector<Part>& parts, int padding) {
     slots.push_back({static_cast<int>(part.tokens.size()), part.cached, part.prompt_length,
                      sequences.tokens.width, Finish::kNone, part.sampling});
     slots.back().sampling.bias_count = static_cast<int>(part.biases.size());
-    planned.push_back({slot, part.prompt_rows, part.tree.max_size, true});
+    planned.push_back({.slot = slot,
+                       .prompt_rows = part.prompt_rows,
+                       .max_nodes = part.tree.max_size,
+                       .neural = true,
+                       .scores = part.scores_prompt});
     planted.push_back(part.tree);
     upload(backend, sequences.tokens[slot], part.tokens);
     upload(backend, sequences.biases[slot], part.biases);

@@ -7,32 +7,36 @@
 
 namespace forerun {
 
-// What a test wants of one slot in a round.
+// One sequence's part of a test batch: a prompt chunk, or a draft tree to verify.
 struct Part {
-  std::vector<Token> tokens;  // all that are known
+  std::vector<Token> tokens;  // the prompt and the output so far
   int cached = 0;
   int prompt_rows = 0;  // 0 to verify `tree`
   DraftTree tree{};
   Sampling sampling;
   int prompt_length = 0;
   std::vector<TokenBias> biases;
+  bool scores_prompt = false;  // the prompt's log-probabilities are wanted
 };
 
-// A part that verifies a tree of the root alone, with room to grow.
+// A decode step. Its tree has only the root, and room for drafts.
 Part decoding(std::vector<Token> tokens);
 Part prefilling(std::vector<Token> tokens, int cached, int rows);
 
-// Any shape, from a bush to a chain with long branches, and tokens below `vocabulary`.
+// Grows `tree` to `nodes` nodes, in a random shape from bushy to nearly a chain.
 void grow_randomly(DraftTree& tree, int nodes, int vocabulary, std::mt19937& random);
 std::vector<Token> random_tokens(int count, int vocabulary, std::mt19937& random);
 
-// The tables that ops work on, for testing one op at a time. Part i has slot i, and the slots' blocks are
-// shuffled.
+// The outcome of a verification that accepted the path from the root to `node`.
+Outcome accepting(const DraftTree& tree, int node);
+
+// The device-side state of a round, for testing one op without an engine. Part i has slot i, and the block
+// tables are shuffled.
 class Stage {
  public:
   Stage(Backend& backend, int slots, int max_length);
 
-  // Runs the layout rules, with `padding` rows more than are in use.
+  // Uploads the parts and builds their batch, followed by `padding` unused rows.
   Batch lay_out(const std::vector<Part>& parts, int padding = 0);
 
   Backend& backend;
