@@ -1,9 +1,4 @@
-#include <algorithm>
-#include <array>
-#include <cmath>
-#include <set>
-
-#include "base/random.h"
+// From sampling to the next round: accepting drafts, and passing the accepted rows to a drafter.
 #include "support/backends.h"
 #include "support/buffers.h"
 #include "support/stage.h"
@@ -11,92 +6,88 @@
 namespace forerun {
 namespace {
 
-TEST(Noise, IsFiniteAndBoundedForExtremeWords) {
-  std::vector<std::uint32_t> words{0, ~0U, ~0U - 1, ~0U - 127, ~0U - 128, ~0U - 255};
-  for (int bit = 0; bit < 32; ++bit) words.insert(words.end(), {1U << bit, (1U << bit) - 1, (1U << bit) + 1});
-  for (const std::uint32_t word : words) {
-    EXPECT_GT(gumbel(word), -2.9F) << word;
-    EXPECT_LT(gumbel(word), 22.9F) << word;
-    EXPECT_LE(gumbel(word), gumbel_bound(word)) << word;
+using Tokens = std::vector<Token>;
+
+class Accept : public OnEachBackend {
+ protected:
+  // Verifies a chain of `drafts` after five tokens, with `room` for so many more. The EOS tokens are 2 and 0.
+  // Unused memory also holds 0, so reading it would show as a stop.
+  std::pair<Tokens, Finish> commit(const Tokens& drafts, const Tokens& sampled, int room = 10,
+                                   bool ignore_eos = false) {
+    Part part = decoding(Tokens(5, 1));
+    part.sampling.ignore_eos = ignore_eos;
+    for (const Token draft : drafts) part.tree.add_child(part.tree.size - 1, draft, 0);
+    Stage stage(backend(), 1, 64);
+    stage.sequences.eos_tokens = stage.arena.copy_of(Tokens{2, 0});
+    const Batch batch = stage.lay_out({part}, 3);
+    std::vector<Sequence> slots = download(backend(), stage.sequences.slots);
+    slots[0].max_length = 5 + room;
+    upload(backend(), stage.sequences.slots, slots);
+    std::vector<SampledToken> samples;
+    for (const Token token : sampled) samples.push_back({token, -1.5F});
+    const DeviceSpan<Outcome> outcomes = stage.arena.span<Outcome>(1);
+    backend().enqueue(
+        AcceptTokensOp{stage.sequences, batch.runs, stage.trees, stage.arena.copy_of(samples), outcomes});
+
+    const Outcome outcome = download(backend(), outcomes)[0];
+    const Sequence after = download(backend(), stage.sequences.slots)[0];
+    EXPECT_EQ(std::pair(after.length, after.cached), std::pair(5 + outcome.count, 4 + outcome.count));
+    Tokens tokens;
+    for (const SampledToken& sample : std::span(outcome.samples, outcome.count)) {
+      EXPECT_EQ(sample.logprob, -1.5F);
+      tokens.push_back(sample.token);
+    }
+    return {tokens, outcome.finish};
   }
-  EXPECT_LT(gumbel(0) - gumbel(~0U), kMaxGap);
+};
+
+TEST_P(Accept, AChainGivesTheTargetsTokensUpToTheFirstMiss) {
+  EXPECT_EQ(commit({5, 6, 7}, {5, 6, 9, 4}).first, (Tokens{5, 6, 9}));
+  EXPECT_EQ(commit({5, 6, 7}, {8, 6, 7, 4}).first, (Tokens{8}));
+  EXPECT_EQ(commit({5, 6, 7}, {5, 6, 7, 4}).first, (Tokens{5, 6, 7, 4}));
 }
 
-TEST(Halves, ConvertExactly) {
-  EXPECT_EQ(half_to_float(0x3c00), 1.0F);
-  EXPECT_EQ(half_to_float(0xfbff), -65504.0F);
-  EXPECT_EQ(half_to_float(0x0001), 0x1p-24F);
-  EXPECT_EQ(half_to_float(0x7c00), INFINITY);
-  EXPECT_EQ(to_float(to_bf16(1 + 0x1p-8F)), 1.0F);  // ties go to even
-  EXPECT_EQ(to_float(to_bf16(1 + 0x3p-8F)), 1 + 0x1p-6F);
-  EXPECT_TRUE(std::isnan(to_float(to_bf16(float_from_bits(0x7fffffff)))));
+TEST_P(Accept, AnEosCountsOnlyWithinTheLengthLimit) {
+  EXPECT_EQ(commit({7, 2}, {7, 2, 9}), std::pair(Tokens{7, 2}, Finish::kStop));
+  EXPECT_EQ(commit({7, 2}, {7, 2, 9}, 10, true), std::pair(Tokens{7, 2, 9}, Finish::kNone));
+  EXPECT_EQ(commit({7, 8}, {7, 8, 2}, 2), std::pair(Tokens{7, 8}, Finish::kLength));
+  EXPECT_EQ(commit({7, 2}, {7, 2, 9}, 2), std::pair(Tokens{7, 2}, Finish::kStop));
+  EXPECT_EQ(commit({3, 3}, {7, 2, 0}), std::pair(Tokens{7}, Finish::kNone));
 }
 
-std::set<std::vector<Token>> paths_of(const DraftTree& tree) {
-  std::vector<std::vector<Token>> paths(tree.size);
-  for (int node = 1; node < tree.size; ++node) {
-    EXPECT_LT(tree.parent[node], node);
-    paths[node] = paths[tree.parent[node]];
-    paths[node].push_back(tree.token[node]);
-    EXPECT_EQ(std::ssize(paths[node]), tree.depth[node]);
-  }
-  return {paths.begin(), paths.end()};
+// The host plans a round before it knows how many drafts the previous round accepted.
+TEST_P(Accept, TheNextRoundIsLaidOutFromTheDevicesOwnLengthsAndItsPaddingNamesNoCell) {
+  Part part = decoding(Tokens(15, 1));
+  part.tree.add_child(part.tree.add_child(0, 11, 0), 3, 0);
+  Stage stage(backend(), 2, 64);
+  const Batch batch = stage.lay_out({prefilling(Tokens(9), 0, 4), part});
+  const DeviceSpan<Outcome> outcomes = stage.arena.span<Outcome>(2);
+  backend().enqueue(AcceptTokensOp{stage.sequences, batch.runs, stage.trees,
+                                   stage.arena.copy_of(std::vector<SampledToken>{{11}, {12}, {4}}),
+                                   outcomes});
+
+  // The batch also shrinks: the request becomes its first sequence, and stale rows must become padding.
+  upload(backend(), stage.seqs, std::vector<SequencePlan>{{.slot = 1}, {}});
+  DraftTree tree{};
+  tree.plant(12, kMaxNodes, kMaxNodes);
+  tree.add_child(tree.add_child(0, 5, 0), 6, 0);
+  upload(backend(), stage.trees, std::vector{tree});
+  const DeviceSpan<BatchTotals> totals = stage.arena.span<BatchTotals>(1);
+  backend().enqueue(CountRowsOp{stage.sequences, stage.seqs, stage.trees, batch.runs});
+  backend().enqueue(PlaceRowsOp{batch.runs, totals});
+  backend().enqueue(BuildBatchOp{stage.sequences, stage.trees, totals, batch});
+  const std::vector<Row> rows = download(backend(), batch.rows);
+  const int second_block = download(backend(), stage.sequences.blocks[1])[1];
+  for (int i = 0; i < 3; ++i)
+    EXPECT_EQ(std::pair(rows[i].position, rows[i].cell), std::pair(16 + i, second_block * kBlockTokens + i));
+  EXPECT_EQ(rows[0].token, 12);
+  for (int i = 3; i < 7; ++i) EXPECT_EQ(std::pair(rows[i].run, rows[i].cell), std::pair(-1, -1));
 }
 
-TEST(DraftTrees, PuttingTheTrunkFirstKeepsTheDeepestPathAndAllShallowOnes) {
-  std::mt19937 random(1);
-  int repaired = 0;
-  int pruned = 0;
-  for (int trial = 0; trial < 500; ++trial) {
-    DraftTree tree = decoding({0}).tree;
-    grow_randomly(tree, kMaxNodes, 1 << 20, random);
-    const auto before = paths_of(tree);
-    const int depth = *std::max_element(tree.depth, tree.depth + tree.size);
-    repaired += tree.far_keys_in_place() ? 0 : 1;
-    tree.put_trunk_first();
-    const auto after = paths_of(tree);
-    pruned += after.size() < before.size() ? 1 : 0;
-    ASSERT_TRUE(tree.far_keys_in_place());
-    ASSERT_EQ(tree.depth[depth], depth);
-    ASSERT_TRUE(std::ranges::includes(before, after));
-    for (const auto& path : before) ASSERT_TRUE(path.size() > kNearKeys || after.contains(path));
-  }
-  EXPECT_GT(repaired, 50);
-  EXPECT_GT(pruned, 10);
-}
-
-using Rules = OnEachBackend;
-
-TEST_P(Rules, LayOutAPromptChunkATreeAndPadding) {
-  Stage stage(backend(), 3, 64);
-  Part tree = decoding({10, 11, 12});
-  tree.tree.add_child(0, 20, 0);
-  tree.tree.add_child(0, 21, 0);
-  tree.tree.add_child(2, 22, 0);
-  const Batch batch = stage.lay_out({prefilling({1, 2, 3, 4}, 1, 2), tree, prefilling({5, 6}, 0, 2)}, 1);
-  std::vector<std::array<int, 3>> rows;
-  for (const Row& row : download(backend(), batch.rows)) rows.push_back({row.token, row.position, row.run});
-  EXPECT_EQ(rows, (decltype(rows){{2, 1, 0},
-                                  {3, 2, 0},
-                                  {12, 2, 1},
-                                  {20, 3, 1},
-                                  {21, 3, 1},
-                                  {22, 4, 1},
-                                  {5, 0, 2},
-                                  {6, 1, 2},
-                                  {0, 0, -1}}));
-  EXPECT_EQ(download(backend(), batch.logit_rows), (std::vector{2, 3, 4, 5, 7, -1}));
-
-  const int first = download(backend(), batch.blocks[1])[0] * kBlockTokens;
-  std::vector<int> near(kNearKeys - 5, -1);
-  near.insert(near.end(), {first, first + 1, first + 2, first + 4, first + 5});  // node 3 skips its uncle
-  EXPECT_EQ(download(backend(), batch.near_cells[5]), near);
-}
-
-TEST_P(Rules, CommitStopsAtAnAcceptedEosOnly) {
+TEST_P(Accept, StopsAtAnAcceptedEosOnly) {
   Part part = decoding({10, 11});
   const Token eos = 99;
-  part.tree.add_child(0, eos, 0);  // drafted, and not picked
+  part.tree.add_child(0, eos, 0);  // drafted, but not sampled
   part.tree.add_child(part.tree.add_child(part.tree.add_child(0, 20, 0), eos, 0), 21, 0);
   for (const bool ignore_eos : {false, true}) {
     part.sampling.ignore_eos = ignore_eos;
@@ -121,7 +112,7 @@ TEST_P(Rules, CommitStopsAtAnAcceptedEosOnly) {
   }
 }
 
-// For each row.
+// The batch in which a drafter catches up on the accepted tokens. Each list has one entry per row.
 struct CatchUp {
   std::vector<int> tokens;
   std::vector<int> positions;
@@ -139,13 +130,14 @@ CatchUp catch_up(Stage& stage, const Batch& verified, DeviceSpan<Outcome> outcom
                     {},
                     verified.blocks};
   const auto totals = arena.span<BatchTotals>(1);
-  const MapAcceptedRowsOp trace{verified.runs, outcomes, batch, arena.span<int>(rows), arena.span<int>(rows)};
+  const MapAcceptedRowsOp map_rows{verified.runs, outcomes, batch, arena.span<int>(rows),
+                                   arena.span<int>(rows)};
   ++stage.sequences.tokens.data;
   backend.enqueue(CountAcceptedRowsOp{verified.runs, outcomes, batch.runs});
   backend.enqueue(PlaceRowsOp{batch.runs, totals});
   backend.enqueue(BuildBatchOp{stage.sequences, stage.trees, totals, batch});
-  backend.enqueue(trace);
-  CatchUp next{.sources = download(backend, trace.sources), .slots = download(backend, trace.slots)};
+  backend.enqueue(map_rows);
+  CatchUp next{.sources = download(backend, map_rows.sources), .slots = download(backend, map_rows.slots)};
   for (const Row& row : download(backend, batch.rows)) {
     next.tokens.push_back(row.token);
     next.positions.push_back(row.position);
@@ -153,7 +145,7 @@ CatchUp catch_up(Stage& stage, const Batch& verified, DeviceSpan<Outcome> outcom
   return next;
 }
 
-TEST_P(Rules, TheWalkTakesALaterBranchAndTheDrafterCatchesUpAlongIt) {
+TEST_P(Accept, TheWalkTakesALaterBranchAndTheDrafterCatchesUpAlongIt) {
   Part part = decoding({9, 100});
   for (const auto& [parent, token] :
        {std::pair{0, 11}, {0, 12}, {0, 13}, {1, 21}, {1, 22}, {3, 23}, {4, 31}, {6, 32}})
@@ -181,7 +173,7 @@ TEST_P(Rules, TheWalkTakesALaterBranchAndTheDrafterCatchesUpAlongIt) {
 }
 
 // A partly accepted chain, a prompt chunk, a wholly accepted chain and a rejected one.
-TEST_P(Rules, ADrafterCatchesUpOnTheCommittedRowsWithShiftedTokens) {
+TEST_P(Accept, ADrafterCatchesUpOnTheCommittedRowsWithShiftedTokens) {
   const auto chain = [](int cached, Token root, int drafts) {
     Part part = decoding(std::vector(cached + 1, root));
     for (int node = 0; node < drafts; ++node) part.tree.add_child(node, root + node + 1, 1);
@@ -203,7 +195,7 @@ TEST_P(Rules, ADrafterCatchesUpOnTheCommittedRowsWithShiftedTokens) {
   EXPECT_EQ(next.slots, (std::vector{-1, 0, -1, -1, -1, -1, 1, -1, -1, 2, 3}));
 }
 
-FORERUN_TEST_ON(Rules, (std::vector<std::string>{"reference", "cuda"}));
+FORERUN_TEST_ON(Accept, all_backends());
 
 }  // namespace
 }  // namespace forerun

@@ -1,0 +1,154 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <set>
+
+#include "backend/conformance.h"
+#include "support/buffers.h"
+
+namespace forerun {
+namespace {
+
+std::vector<ExpertChoice> choose(Backend& backend, const Routing& routing, const Rows& logits,
+                                 const Floats& bias = {}) {
+  Arena arena(backend);
+  const auto count = static_cast<int>(logits.size());
+  const DeviceTable<ExpertChoice> choices = arena.table<ExpertChoice>(count, routing.top_k);
+  backend.enqueue(RouterTopKOp{routing, bias.empty() ? nullptr : arena.copy_of(bias).data,
+                               arena.span<Row>(count), upload_rows(backend, arena, DType::kF32, logits),
+                               choices, arena.table<std::uint32_t>(count, routing.experts)});
+  return download(backend, DeviceSpan<ExpertChoice>{choices.data, count * routing.top_k});
+}
+
+}  // namespace
+
+using Router = OnEachBackend;
+
+TEST_P(Router, TheBiasAffectsTheChoiceButNotTheWeights) {
+  Floats logits{0.9F, 0.1F, 0.6F, 0.5F, 0.8F, 0.7F, 0.2F, 0.3F};
+  for (float& score : logits) score = std::log(score / (1 - score));
+  const Routing routing{8, 2, true, true, 2.5F, 4, 2, 2};
+  const std::vector<ExpertChoice> choices =
+      choose(backend(), routing, {logits}, {0, 0, 0, 0.35F, 0, 0, 0, 0});
+  EXPECT_EQ(std::pair(choices[0].expert, choices[1].expert), std::pair(3, 4));
+  EXPECT_NEAR(choices[0].weight, 0.961538, 1e-5);
+  EXPECT_NEAR(choices[1].weight, 1.538462, 1e-5);
+}
+
+TEST_P(Router, AgreesWithSortingAndBreaksTiesByIndex) {
+  Rows logits = random_rows(1, 5, 300, 4);
+  logits[4].assign(300, NAN);
+  const std::vector<ExpertChoice> choices = choose(backend(), {.experts = 300, .top_k = 9}, logits);
+  for (int row = 0; row < 4; ++row) {
+    std::vector<int> order(300);
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::sort(order, std::greater(),
+                      [&](int expert) { return std::pair(logits[row][expert], -expert); });
+    double total = 0;
+    for (const float logit : logits[row]) total += std::exp(logit);
+    for (int i = 0; i < 9; ++i) {
+      EXPECT_EQ(choices[9 * row + i].expert, order[i]);
+      EXPECT_NEAR(choices[9 * row + i].weight, std::exp(logits[row][order[i]]) / total, 1e-6);
+    }
+  }
+  EXPECT_EQ(choices.back().expert, 8);  // NaN logits still choose valid experts
+}
+
+TEST_P(Router, SortingByExpertPlacesEveryChoiceAndNoPadding) {
+  Arena arena(backend());
+  std::vector<ExpertChoice> given(900);
+  for (int i = 0; i < 900; ++i) given[i].expert = i / 3 % 7 == 0 ? -1 : i * i % 290;
+  const DeviceSpan<ExpertChoice> choices = arena.copy_of(given);
+  const SortByExpertOp op{{choices.data, 3},
+                          arena.span<std::uint32_t>(290),
+                          arena.span<int>(291),
+                          arena.span<int>(900),
+                          arena.span<std::uint32_t>(1)};
+  for (int repeat = 0; repeat < 2; ++repeat) backend().enqueue(op);
+  const std::vector<int> starts = download(backend(), op.starts);
+  std::vector<int> sources = download(backend(), op.sources);
+  for (int i = 0; const ExpertChoice& choice : download(backend(), choices)) {
+    const int row = i++ / 3;
+    if (choice.expert < 0) continue;
+    EXPECT_TRUE(choice.place >= starts[choice.expert] && choice.place < starts[choice.expert + 1]);
+    EXPECT_EQ(std::exchange(sources[choice.place], -1), row);
+  }
+  EXPECT_EQ(sources, std::vector(900, -1));
+  EXPECT_EQ(download(backend(), op.touched)[0], 2 * (std::set(starts.begin(), starts.end()).size() - 1));
+}
+
+FORERUN_TEST_ON(Router, fast_backends());
+
+FORERUN_CONFORMANCE_TEST(MoeRouteOp, MatchesTheReferenceAndPermutesRowsForMoeCombine) {
+  const auto grouped = [](int experts) {
+    return Routing{
+        .experts = experts, .top_k = 3, .is_sigmoid = true, .groups = 4, .kept_groups = 2, .group_best = 2};
+  };
+  // CUDA has a fused kernel for up to 32 rows, specialised for 32, 128 and 256 experts.
+  for (const auto& [count, routing] : {std::pair{1, grouped(128)},
+                                       {9, grouped(40)},
+                                       {32, grouped(128)},
+                                       {32, grouped(256)},
+                                       {33, grouped(40)},
+                                       {7, {.experts = 32, .top_k = 8, .normalizes = true, .scale = 2.5F}},
+                                       {3, {.experts = 5, .top_k = 1}},
+                                       {35, {.experts = 301, .top_k = 9}}}) {
+    const int experts = routing.experts;
+    const int top_k = routing.top_k;
+    SCOPED_TRACE(testing::Message() << count << " rows, " << experts << " experts");
+    Arena arena(backend());
+    std::vector<Row> rows(count);
+    rows.back().run = count > 1 ? -1 : 0;
+    const Rows logits = random_rows(1, count, experts, 4);
+    const Rows in = random_rows(2, count, 2500);
+    const Floats bias = routing.is_sigmoid ? random_floats(3, experts, 0.2F) : Floats();
+    const DType type = backend().traits().activations;
+    const DeviceTable<ExpertChoice> choices = arena.table<ExpertChoice>(count, top_k);
+    const DeviceSpan<int> sources = arena.span<int>(top_k * count);
+    const MoeRouteOp op{
+        {routing, bias.empty() ? nullptr : arena.copy_of(bias).data, arena.copy_of(rows),
+         upload_rows(backend(), arena, DType::kF32, logits), choices,
+         arena.table<std::uint32_t>(count, experts)},
+        {choices, arena.span<std::uint32_t>(experts), arena.span<int>(experts + 1), sources,
+         arena.span<std::uint32_t>(1)},
+        {upload_rows(backend(), arena, type, in), sources, arena.matrix(type, top_k * count, 2500)}};
+    backend().enqueue(op);
+    const std::vector<ExpertChoice> alone = choose(backend(), routing, logits, bias);
+    const std::vector<ExpertChoice> plain = choose(*reference_, routing, logits, bias);
+    const std::vector<int> starts = download(backend(), op.group.starts);
+    const Rows placed = download_rows(backend(), op.copy.out);
+    EXPECT_EQ(starts.back(), top_k * std::max(count - 1, 1));
+    for (int i = 0; const ExpertChoice& choice :
+                    download(backend(), DeviceSpan<ExpertChoice>{choices.data, top_k * count})) {
+      const ExpertChoice expected = alone[i];
+      EXPECT_EQ(expected.expert, plain[i].expert);
+      EXPECT_NEAR(expected.weight, plain[i].weight, 1e-6);
+      const int row = i++ / top_k;
+      ASSERT_EQ(choice.expert, rows[row].run < 0 ? -1 : expected.expert);
+      if (choice.expert < 0) continue;
+      EXPECT_EQ(choice.weight, expected.weight);
+      ASSERT_TRUE(choice.place >= starts[choice.expert] && choice.place < starts[choice.expert + 1]);
+      EXPECT_EQ(placed[choice.place], in[row]);
+    }
+    EXPECT_EQ(download(backend(), op.group.touched)[0], std::set(starts.begin(), starts.end()).size() - 1);
+
+    const Rows results = random_rows(4, top_k * count, 300);
+    Rows expected = random_rows(5, count, 300);
+    const Matrix out = upload_rows(backend(), arena, DType::kF32, expected);
+    backend().enqueue(MoeCombineOp{choices, upload_rows(backend(), arena, DType::kF32, results), out});
+    for (int i = 0; const ExpertChoice& choice :
+                    download(backend(), DeviceSpan<ExpertChoice>{choices.data, top_k * count})) {
+      for (int col = 0; col < 300 && choice.expert >= 0; ++col)
+        expected[i / top_k][col] += choice.weight * results[choice.place][col];
+      ++i;
+    }
+    EXPECT_EQ(download_rows(backend(), out), expected);
+  }
+}
+
+TEST(Moe, MoreRowsTouchMoreExperts) {
+  for (const auto& [rows, touched] : {std::pair{1, 8.0}, {2, 15.75}, {4, 30.5}, {64, 222.4}})
+    EXPECT_NEAR(touched_experts(256, 8, rows), touched, 0.05);
+}
+
+}  // namespace forerun
