@@ -8,7 +8,7 @@
 
 namespace forerun {
 
-// The upper half of a float.
+// bfloat16: the upper 16 bits of a float.
 struct Bf16 {
   std::uint16_t bits;
 };
@@ -34,7 +34,6 @@ HOST_DEVICE inline Bf16 to_bf16(float value) {
   return {static_cast<std::uint16_t>((bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16)};
 }
 
-// Widens an IEEE half.
 inline float half_to_float(std::uint16_t half) {
   const std::uint32_t magnitude = std::uint32_t{half & 0x7fffU} << 13;
   const bool finite = (half & 0x7c00U) != 0x7c00U;

@@ -15,7 +15,7 @@ namespace {
 namespace fs = std::filesystem;
 
 // Adds the folders from `mount` down to the cgroup at `path`. A container may have only its own subtree
-// mounted while /proc gives the host's whole path, so the longest end of the path that exists is taken.
+// mounted while /proc gives the host's whole path, so this takes the longest suffix of `path` that exists.
 void add_cgroup_folders(const fs::path& mount, const fs::path& path, std::vector<fs::path>& folders) {
   folders.push_back(mount);
   for (auto first = path.begin(); first != path.end(); ++first) {
@@ -39,7 +39,7 @@ std::vector<fs::path> cgroup_folders(const fs::path& root, const std::string& co
     const fs::path relative = fs::path(path).relative_path();
     if (controllers.empty()) {
       add_cgroup_folders(mounts, relative, folders);
-      add_cgroup_folders(mounts / "unified", relative, folders);  // its place beside v1
+      add_cgroup_folders(mounts / "unified", relative, folders);  // where a hybrid layout mounts v2
     } else if (("," + controllers + ",").find("," + controller + ",") != std::string::npos) {
       add_cgroup_folders(mounts / controller, relative, folders);
       if (controllers != controller) add_cgroup_folders(mounts / controllers, relative, folders);
@@ -50,11 +50,11 @@ std::vector<fs::path> cgroup_folders(const fs::path& root, const std::string& co
 
 struct CgroupMemory {
   std::size_t limit;
-  std::size_t used;  // without the page cache, which counts against the limit too, but gives way
+  std::size_t used;  // without the page cache, which counts against the limit but can be reclaimed
 };
 
 std::vector<CgroupMemory> cgroup_memories(const fs::path& root) {
-  constexpr std::size_t kUnlimited = std::size_t{1} << 62;  // v1 writes no limit as nearly 2^63
+  constexpr std::size_t kUnlimited = std::size_t{1} << 62;  // v1 writes "unlimited" as nearly 2^63
   std::vector<CgroupMemory> memories;
   for (const fs::path& folder : cgroup_folders(root, "memory")) {
     const fs::path stat = folder / "memory.stat";
@@ -63,7 +63,7 @@ std::vector<CgroupMemory> cgroup_memories(const fs::path& root) {
     };
     add(read_figure(folder / "memory.max"), "anon");
     add(read_figure(folder / "memory.limit_in_bytes"), "total_rss");
-    add(read_figure(stat, "hierarchical_memory_limit"), "total_rss");  // also of ancestors out of sight
+    add(read_figure(stat, "hierarchical_memory_limit"), "total_rss");  // covers unmounted ancestors too
   }
   return memories;
 }

@@ -6,6 +6,6 @@ namespace forerun {
 
 }  // namespace forerun
 
-// For what no input can cause. Bad input throws instead: see fail().
+// Asserts an invariant that no input can break. Bad input throws instead: see fail().
 #define FORERUN_CHECK(condition) \
   ((condition) ? void(0) : ::forerun::abort_on_broken_invariant(#condition, __FILE__, __LINE__))

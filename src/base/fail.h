@@ -8,7 +8,7 @@
 
 namespace forerun {
 
-// Refuses bad input. The message names the thing, its value and the fix.
+// Throws Error for bad input. The message should name the thing, its value and the fix.
 template <class... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> message, Args&&... args) {
   throw Error(fmt::format(message, std::forward<Args>(args)...));

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstdint>
 
-// E4M3, which has no infinities, and only its largest pattern is NaN.
+// FP8 here is E4M3. It has no infinities, and NaN is the pattern with all exponent and mantissa bits set.
 namespace forerun {
 
 constexpr float kLargestFp8 = 448;
@@ -17,7 +17,7 @@ inline float fp8_to_float(std::uint8_t byte) {
   return byte < 128 ? size : -size;
 }
 
-// Ties go to even.
+// Rounds to the nearest FP8 value, ties to even, and saturates.
 inline float nearest_fp8(float value) {
   const float step = std::ldexp(1.0F, std::clamp(std::ilogb(value), -6, 8) - 3);
   return std::clamp(std::nearbyint(value / step) * step, -kLargestFp8, kLargestFp8);

@@ -35,7 +35,7 @@ Memory allocate_host(std::size_t bytes, Pages pages) {
                 "; free some, or use a smaller model, --max-model-len or --max-batch");
   }
   madvise(data, mapped, MADV_NOHUGEPAGE);
-  if (pages == Pages::kHuge) madvise(data, bytes, MADV_HUGEPAGE);  // a partly used last one stays small
+  if (pages == Pages::kHuge) madvise(data, bytes, MADV_HUGEPAGE);  // a partial last huge page stays small
   ASAN_POISON_MEMORY_REGION(static_cast<char*>(data) + bytes, mapped - bytes);
   return {data, [=](void* start) {
             ASAN_UNPOISON_MEMORY_REGION(static_cast<char*>(start) + bytes, mapped - bytes);

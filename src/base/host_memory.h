@@ -12,18 +12,18 @@ using Memory = std::unique_ptr<void, std::function<void(void*)>>;
 
 enum class Pages {
   kSmall,  // for tables that fill slowly: a page costs nothing until it is written
-  kHuge,   // for what is streamed whole
+  kHuge,   // for data that is read from end to end, such as weights
 };
 
-// Zeroed and aligned to a page.
+// The memory is zeroed and page-aligned.
 Memory allocate_host(std::size_t bytes, Pages pages);
 
-// What this process can still take, within the machine's, its cgroup's and its own limits.
+// The bytes that this process can still allocate, given the machine's memory, its cgroup and its rlimits.
 std::size_t free_host_memory();
 // The machine's memory, or its cgroup's limit if that is less.
 std::size_t total_host_memory();
 
-// "724 MB", "16.4 GB".
+// Formats a size as "724 MB" or "16.4 GB".
 std::string format_bytes(double bytes);
 
 }  // namespace forerun

@@ -17,7 +17,7 @@ std::string shortened_notice(const std::string& notice) {
   constexpr std::size_t kLongest = 1000;
   if (notice.size() <= kLongest) return notice;
   std::size_t end = kLongest;
-  while (end > 0 && (notice[end] & 0xC0) == 0x80) --end;  // not inside a UTF-8 character
+  while (end > 0 && (notice[end] & 0xC0) == 0x80) --end;  // do not cut inside a UTF-8 character
   return notice.substr(0, end) + "...";
 }
 
@@ -32,7 +32,7 @@ std::string kind_of_notice(const std::string& notice) {
 // Drops repeats, and keeps a token bucket for each kind of notice.
 class NoticeFilter {
  public:
-  // The text to pass on, if any. A notice that is dropped for its rate is passed on if it comes again later.
+  // Returns the text to pass on, if any. A rate-limited notice is not remembered, so it may pass later.
   std::optional<std::string> admit(const std::string& notice, double now) {
     const std::size_t hash = std::hash<std::string>()(notice);
     if (told_.contains(hash)) return std::nullopt;
@@ -75,7 +75,7 @@ std::string printable(std::string_view text) {
   constexpr std::string_view kDigits = "0123456789abcdef";
   std::string shown;
   while (!text.empty()) {
-    // Beyond ASCII, UTF-8 has the C1 controls, and the separators of lines and paragraphs.
+    // Besides ASCII controls, escape the C1 controls and Unicode's line and paragraph separators.
     const auto first = static_cast<unsigned char>(text[0]);
     const bool is_c1 = first == 0xC2 && text.size() > 1 && (text[1] & 0xE0) == 0x80;
     const bool is_separator = text.starts_with("\u2028") || text.starts_with("\u2029");

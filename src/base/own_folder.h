@@ -4,8 +4,7 @@
 
 namespace forerun {
 
-// The folder of the program or the library that holds this code. The shipped drafters and the MPI module lie
-// in it.
+// The folder of the running executable or shared library, which holds the shipped drafters and MPI module.
 std::filesystem::path own_folder();
 
 }  // namespace forerun

@@ -8,7 +8,7 @@
 
 namespace forerun {
 
-// The number after `label` in one of the kernel's status files, or its first number for no label.
+// Reads the number after `label` in a /proc or /sys file, or the file's first number if `label` is empty.
 inline std::optional<std::size_t> read_figure(const std::filesystem::path& path,
                                               const std::string& label = {}) {
   std::ifstream file(path);

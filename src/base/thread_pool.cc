@@ -30,8 +30,8 @@ void relax(int attempt) {
 #endif
 }
 
-// Tells a worker that other programs are taking its core, by its CPU time over windows in which it never
-// slept.
+// Detects that other programs are taking a worker's core, by comparing its CPU time with the wall time over
+// windows in which it never slept.
 class CoreWatch {
  public:
   void restart() {
@@ -40,7 +40,7 @@ class CoreWatch {
     jobs_ = 0;
   }
 
-  // After each job. Returns the time to sit out, which doubles while the core stays crowded, or zero.
+  // Call after each job. Returns how long to pause: zero, or a time that doubles while the core is contended.
   milliseconds after_job() {
     ++jobs_;
     const Clock::duration passed = Clock::now() - start_;
@@ -54,7 +54,7 @@ class CoreWatch {
   }
 
  private:
-  static constexpr milliseconds kWindow{24};  // several of the scheduler's time slices
+  static constexpr milliseconds kWindow{24};  // several of the OS scheduler's time slices
   static constexpr milliseconds kLongestRest{800};
 
   static Clock::duration cpu_time() {
@@ -75,7 +75,7 @@ int usable_cores() {
   cpu_set_t allowed;
   CPU_ZERO(&allowed);
   sched_getaffinity(0, sizeof allowed, &allowed);
-  std::set<int> cores;  // each by its first hyperthread
+  std::set<int> cores;  // physical cores, each identified by its first hyperthread
   for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
     if (!CPU_ISSET(cpu, &allowed)) continue;
     std::ifstream siblings("/sys/devices/system/cpu/cpu" + std::to_string(cpu) +
@@ -111,7 +111,7 @@ void ThreadPool::stop() {
 }
 
 void ThreadPool::run(const void* job, Call call) {
-  constexpr int kPatience = 256;  // spins, within which every thread that has a core has taken its share
+  constexpr int kPatience = 256;  // spins, enough for every running worker to claim its share
   job_ = job;
   call_ = call;
   unfinished_.store(size_ - 1, std::memory_order_relaxed);
@@ -145,7 +145,7 @@ void ThreadPool::serve(int thread) {
   }
 }
 
-// Every share of every job is taken once, so a thread that comes after its job has ended takes nothing.
+// Each share of a job is claimed exactly once, so a thread that arrives after the job has ended runs nothing.
 void ThreadPool::take_share(int thread, std::uint32_t generation) {
   std::uint32_t before = generation - 1;
   std::atomic<std::uint32_t>& claim = claims_[thread].generation;

@@ -11,15 +11,15 @@
 
 namespace forerun {
 
-// The cores that this process may use at once: its affinity mask, less hyperthreads, within its CPU quota.
+// The physical cores in this process's affinity mask, capped by its cgroup's CPU quota.
 int usable_cores();
 
-// Threads that spin between jobs, since a decoding step hands out hundreds that take microseconds each.
+// Worker threads that spin between jobs, since a decode step issues hundreds that take microseconds each.
 // They go to sleep when no job comes for a few milliseconds.
 //
-// A job has a share for each thread, and `thread` below is the number of a share: no two run under one number
-// at once. A share whose own thread is late is run by another. On a busy machine, a worker that loses its
-// core in the middle of a share stalls everyone for a time slice, so such workers sit out for a while.
+// A job is split into one share per thread. `thread` below is the share's index, and no two calls with the
+// same index run at once. If a worker is late, another runs its share. On a busy machine, a worker that is
+// descheduled in the middle of a share stalls everyone for a time slice, so such workers pause for a while.
 class ThreadPool {
  public:
   explicit ThreadPool(int threads);
@@ -45,7 +45,7 @@ class ThreadPool {
   }
 
   // Calls work(item, thread) for each item of [0, count). A thread takes its own contiguous share in order,
-  // and then helps the others, since cores differ in speed and some are shared.
+  // and then steals items from other shares, since cores differ in speed and some are busy.
   template <class Work>
   void share(int count, const Work& work) {
     if (count == 1) return work(0, 0);
@@ -64,13 +64,13 @@ class ThreadPool {
  private:
   using Call = void (*)(const void* job, int thread);
 
-  static constexpr int kMaxHelped = 3;  // each look at another's share costs a cache miss
+  static constexpr int kMaxHelped = 3;  // shares to steal from; each try costs a cache miss
 
   struct alignas(64) Cursor {
     std::atomic<int> next;
   };
   struct alignas(64) Claim {
-    std::atomic<std::uint32_t> generation;  // of the last job whose share was taken
+    std::atomic<std::uint32_t> generation;  // the last job for which this share was claimed
   };
 
   int edge(int count, int thread) const { return static_cast<int>(std::int64_t{count} * thread / size_); }
@@ -93,7 +93,7 @@ class ThreadPool {
   Call call_ = nullptr;
   std::atomic<bool> is_stopped_ = false;
   std::atomic<int> sitting_out_ = 0;
-  alignas(64) std::atomic<int> unfinished_ = 0;  // shares, beside the caller's
+  alignas(64) std::atomic<int> unfinished_ = 0;  // shares not yet done, apart from the caller's
 };
 
 }  // namespace forerun

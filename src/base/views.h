@@ -8,7 +8,7 @@
 
 namespace forerun {
 
-// Borrowed memory of a back end. Only rules and kernels index it: the host uploads and downloads.
+// A non-owning view of a back end's memory. Only device-side code indexes it; the host uploads and downloads.
 template <class T>
 struct DeviceSpan {
   T* data = nullptr;
@@ -23,7 +23,7 @@ struct DeviceSpan {
   HOST_DEVICE DeviceSpan first(int count) const { return {data, count}; }
 };
 
-// Equally long rows, side by side in a back end's memory.
+// A non-owning view of contiguous rows of equal length in a back end's memory.
 template <class T>
 struct DeviceTable {
   T* data = nullptr;
@@ -57,11 +57,11 @@ struct Matrix {
     return {static_cast<char*>(data) + start * row_bytes(), type, rows - start, cols, stride};
   }
 
-  // `start` is a multiple of kStrideUnit.
+  // `start` must be a multiple of kStrideUnit.
   Matrix columns(int start, int count) const {
     return {static_cast<char*>(data) + size_of(type) * start, type, rows, count, stride};
   }
-  // Of several vectors of `width` side by side, each padded like a row.
+  // The `index`-th of several vectors of `width` that lie side by side in a row, each padded to kStrideUnit.
   Matrix part(int index, int width) const { return columns(index * round_up(width, kStrideUnit), width); }
 };
 

@@ -6,8 +6,7 @@
 
 namespace forerun {
 
-// A line of an OpenAI Batch file wraps a request: {"custom_id": ..., "method": "POST", "url": ..., "body":
-// ...}.
+// Whether `line` wraps its request as in an OpenAI Batch file: {"custom_id": ..., "url": ..., "body": ...}.
 inline bool is_batch_line(const Json& line) {
   return (line.contains("url") || line.contains("body")) && !line.contains("messages") &&
          !line.contains("prompt");

@@ -7,7 +7,7 @@
 
 namespace forerun {
 
-// An open file. Every failure throws an Error that names it.
+// An open file descriptor. Every failure throws an Error that names the file.
 class Descriptor {
  public:
   // `flags` are those of open(2).
@@ -18,24 +18,22 @@ class Descriptor {
 
   const std::filesystem::path& path() const { return path_; }
   std::uint64_t size() const { return state().size; }
-  bool has_changed() const { return state() != first_state_; }  // since it was opened
+  bool has_changed() const { return state() != first_state_; }  // size or mtime, since it was opened
 
-  // Fills all of `out`. Threads may read at once.
+  // Fills all of `out`. Thread-safe.
   void read(std::uint64_t offset, std::span<std::byte> out) const;
   void write(std::uint64_t offset, std::span<const std::byte> data) const;
-  void resize(std::uint64_t size) const;  // what it adds is a hole
+  void resize(std::uint64_t size) const;  // growing leaves a sparse hole
 
-  // Returns once what was written would survive a power cut.
   void sync() const;
 
-  // Takes the exclusive flock(2), until the file is closed. False if another holds it or the file was
-  // deleted.
+  // Takes an exclusive flock(2) until the file is closed. False if it is locked elsewhere or was deleted.
   bool try_lock() const;
 
  private:
   struct State {
     std::int64_t size;
-    std::int64_t seconds;  // of the last write
+    std::int64_t seconds;  // mtime
     std::int64_t nanoseconds;
 
     bool operator==(const State&) const = default;

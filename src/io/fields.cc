@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kLongestQuote = 60;
 
-// A copy of as much as a quote can show. The whole may be megabytes.
+// Copies only as much of `value` as quote() can show, since the whole may be megabytes.
 Json start_of(const Json& value, int& values_left) {
   --values_left;
   if (value.is_string()) return value.get_ref<const std::string&>().substr(0, kLongestQuote + 4);

@@ -25,16 +25,16 @@ class Fields {
   std::optional<std::string> text(const std::string& key) const;
   std::optional<Fields> object(const std::string& key) const;
 
-  std::vector<Fields> objects(const std::string& key) const;  // of a list, which may be absent
+  std::vector<Fields> objects(const std::string& key) const;  // the entries of a list; empty if it is absent
   std::string required_text(const std::string& key) const;
 
   const Json& json() const { return *object_; }
 
-  // These must be above zero, and present unless there is a default.
+  // These two require a value above zero. The field may be absent only if there is a default.
   int count(const std::string& key, std::optional<int> otherwise = {}) const;
   double positive(const std::string& key, std::optional<double> otherwise = {}) const;
 
-  // "<field> is <value>, but must be <wanted>"
+  // Throws "<field> is <value>, but must be <wanted>".
   [[noreturn]] void refuse(const std::string& key, const std::string& wanted) const;
 
  private:
@@ -42,10 +42,10 @@ class Fields {
   std::string prefix_;
 };
 
-// A whole number that fits an int; 8.0 is one too.
+// The value if it is a whole number that fits an int. 8.0 counts as one.
 std::optional<int> as_integer(const Json& value);
 
-// A value as errors quote it, cut if it is long.
+// Formats a value for an error message, truncated if it is long.
 std::string quote(const Json& value);
 
 }  // namespace forerun

@@ -16,7 +16,7 @@ namespace {
 
 void check_shape(std::string_view text, std::string_view source, JsonLimits limits) {
   JsonScanner scanner;
-  std::vector<int> keys(limits.depth + 1);  // of the open objects
+  std::vector<int> keys(limits.depth + 1);  // keys seen in the open object at each depth
   for (const char byte : text) {
     if (!scanner.take(byte)) continue;
     if (scanner.depth() < 0) return;  // the parser stops there too
@@ -96,7 +96,7 @@ void refuse_json(std::string_view text, std::string_view source, const std::exce
   constexpr std::size_t kLongest = 400;  // the message ends with the last token, which may be a whole string
   std::string message = describe_json_error(error);
   if (message.size() > kLongest) message.replace(kLongest / 2, message.size() - kLongest, "...");
-  // A text of one line is often a line of a file, whose number the caller gives.
+  // Drop "line 1": a one-line text is often a line of a file, and the caller gives its real number.
   constexpr std::string_view kFirstLine = "parse error at line 1, ";
   if (message.starts_with(kFirstLine) && text.find('\n') == std::string_view::npos)
     message.replace(0, kFirstLine.size(), "parse error at ");

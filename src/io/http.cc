@@ -52,7 +52,7 @@ std::size_t take_body(char* data, std::size_t /*one*/, std::size_t size, void* c
   }
 }
 
-// libcurl reads the proxy variables itself, but not these. Later names outrank earlier ones.
+// libcurl reads the proxy variables itself, but not those for CA certificates. Later names take precedence.
 void pass_certificate_variables(CURL* curl) {
   const std::pair<const char*, CURLoption> variables[] = {{"CURL_CA_BUNDLE", CURLOPT_CAINFO},
                                                           {"REQUESTS_CA_BUNDLE", CURLOPT_CAINFO},
@@ -72,7 +72,7 @@ std::string HttpReply::header(const std::string& name) const {
 }
 
 std::optional<std::chrono::seconds> HttpReply::retry_after() const {
-  constexpr double kLongest = 1e9;  // a clock that counts nanoseconds can still add it
+  constexpr double kLongest = 1e9;  // seconds; adding this does not overflow a nanosecond clock
   const std::string value = header("retry-after");
   if (value.empty()) return std::nullopt;
   double seconds = 0;
@@ -102,7 +102,7 @@ HttpReply HttpClient::send(const HttpRequest& request) {
     headers.reset(curl_slist_append(headers.release(), line.c_str()));
   }
   const bool posts = !request.body.empty();
-  // Otherwise libcurl asks leave to send a long body, and waits up to a second for it.
+  // Otherwise libcurl sends "Expect: 100-continue" for a long body, and waits up to a second for the reply.
   if (posts) headers.reset(curl_slist_append(headers.release(), "Expect:"));
   CURL* curl = curl_.get();
   Transfer transfer{curl, request.sink};
@@ -121,7 +121,7 @@ HttpReply HttpClient::send(const HttpRequest& request) {
     curl_easy_setopt(curl, CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(request.body.size()));
     curl_easy_setopt(curl, CURLOPT_POSTFIELDS, request.body.c_str());
   } else {
-    curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 512L * 1024);  // only downloads gain from a large one
+    curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 512L * 1024);  // only downloads gain from a large buffer
   }
   curl_easy_setopt(curl, CURLOPT_TIMEOUT_MS, request.sink ? 0L : milliseconds);
   curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT_MS, milliseconds);

@@ -17,24 +17,24 @@ struct HttpReply {
   std::string redirect;                        // an absolute URL, or empty
   std::string failure;                         // why the reply is missing or cut short, or empty
   std::string error_body;                      // the start of the body, unless the status is 2xx
-  bool timed_out = false;                      // a kind of failure
+  bool timed_out = false;                      // `failure` is set too
 
   // Empty if the reply has no such header.
   std::string header(const std::string& name) const;
-  // What Retry-After asks for, whether it gives seconds or a date. Nothing if it is absent or malformed.
+  // The wait that Retry-After asks for, as seconds or as a date. Nullopt if it is absent or malformed.
   std::optional<std::chrono::seconds> retry_after() const;
 };
 
-// Takes the next piece of a 2xx reply's body. What it throws ends the transfer and reaches the sender.
+// Receives the next piece of a 2xx reply's body. If it throws, the transfer ends and send() rethrows.
 using HttpSink = std::function<void(const HttpReply&, std::string_view piece)>;
 
 struct HttpRequest {
   std::string url;
   std::vector<std::string> headers;  // "Name: value"
   std::chrono::milliseconds
-      timeout{};     // for all of a HEAD; for connecting and for each silence of the others
-  HttpSink sink;     // a GET with one, a HEAD without
-  std::string body;  // makes it a POST, which needs a sink
+      timeout{};     // HEAD: the total time; GET and POST: for connecting, and for each stall
+  HttpSink sink;     // if set, the request is a GET, and otherwise a HEAD
+  std::string body;  // if not empty, the request is a POST, which needs a sink
 };
 
 // Keeps connections open between requests. Follows no redirect: the caller decides who sees its headers.

@@ -33,7 +33,7 @@ class LocalSource final : public Source {
   fs::path path_;
 };
 
-// Other weights outrank GGUF files, and those of models their drafters'.
+// Picks the model in a folder. Safetensors or PyTorch weights win over GGUF, and GGUF models over drafters.
 fs::path model_in(const fs::path& folder) {
   std::vector<std::string> names;
   std::error_code error;
@@ -104,7 +104,7 @@ void Hub::attempt(const std::function<void()>& work) {
 
 bool Hub::has_updates() const { return std::ranges::any_of(repos_, &HubRepo::is_updating); }
 
-// Most errors name a file, and so its repository. Otherwise the last one in use is the suspect.
+// Most errors name a file, and so its repository. Otherwise, blame the repository that was used last.
 bool Hub::drop_suspect(const std::string& error) {
   if (!has_updates()) return false;
   const auto suspicion = [&](const std::unique_ptr<HubRepo>& repo) {

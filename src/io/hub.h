@@ -15,30 +15,30 @@ struct HubId;
 class HubRepo;
 class HubSession;
 
-// In bytes of one file. `done` starts where an earlier download ended, and reaches `total`. Called often, on
-// the caller's thread. What it throws ends the download, which a later one resumes.
+// Reports the download of one file, in bytes. `done` starts where an earlier download ended, and reaches
+// `total`. Called often, on the caller's thread. Throwing aborts the download, which can be resumed later.
 using OnProgress = std::function<void(const std::string& file, std::uint64_t done, std::uint64_t total)>;
 
 // The files of a model, a drafter or an adapter, on disk or on the hub. They come in stages, so that a caller
-// can refuse them before the weights. Each stage returns a folder or a GGUF file, and downloads what the
-// cache lacks for it. A path of an earlier stage is valid until complete() is called.
+// can refuse a model before downloading its weights. Each stage returns a folder or a GGUF file, and
+// downloads what the cache lacks for it. An earlier stage's path is valid until complete() is called.
 class Source {
  public:
   virtual ~Source() = default;
 
-  virtual std::string commit() = 0;  // empty for a path
+  virtual std::string commit() = 0;  // empty for a local path
   virtual bool is_complete() = 0;    // whether complete() has no weights to download
 
-  // The configs and the tokenizer. Of a GGUF model, that is the same as headers().
+  // Stage 1: the configs and the tokenizer. For a GGUF model, this is the same as headers().
   virtual std::filesystem::path configs() = 0;
-  // Also the names, types and shapes of the tensors. Their values may read as zeros.
+  // Stage 2: also the tensors' names, types and shapes. Their values may read as zeros.
   virtual std::filesystem::path headers() = 0;
   virtual std::filesystem::path complete() = 0;
 };
 
-// What one start-up takes from the Hugging Face hub and its cache. It asks once which commit a branch or tag
-// means, and takes all files from that commit. If that is newer than a complete one in the cache, it is an
-// *update*, which can be dropped until move_refs(). It must outlive its sources.
+// Access to the Hugging Face hub and its cache for one start-up. It resolves each branch or tag to a commit
+// once, and takes all files from that commit. A commit newer than a complete cached one is an *update*, which
+// can be dropped in favour of the cached one until move_refs(). A Hub must outlive its sources.
 class Hub {
  public:
   enum class Weights { kNone, kSafetensors, kOrTorchArchive };
@@ -49,17 +49,17 @@ class Hub {
   // `model` is a folder, a GGUF file, a folder with one GGUF model, or a hub id: owner/name, optionally with
   // :quant and @revision. It sends no request yet.
   std::unique_ptr<Source> open_model(const std::string& model, Weights weights);
-  // The same for a repository that is no model, and must have just these two files.
+  // Like open_model(), for a repository that is not a model. It needs, and fetches, only these two files.
   std::unique_ptr<Source> open_files(const std::string& name, const std::string& config,
                                      const std::string& weights);
 
-  // Calls `work`. While that throws an Error and an update is left, drops one and calls it again.
+  // Calls `work`. Whenever it throws an Error and an update is left, drops one update and retries.
   void attempt(const std::function<void()>& work);
   bool has_updates() const;
   // Drops the update that most likely caused the error. False if none is left.
   bool drop_suspect(const std::string& error);
   void drop_updates(const std::string& reason);
-  // Call when the files have proved usable.
+  // Points the cache's refs at the commits in use. Call it once the files have proved usable.
   void move_refs();
 
  private:

@@ -27,7 +27,7 @@ std::optional<std::uint64_t> size_of(const fs::path& path) {
   return error ? std::nullopt : std::optional(size);
 }
 
-// No start-up depends on a mark, so a read-only cache goes without it.
+// Creates an empty marker file. Markers are optional, so failure (in a read-only cache, say) is ignored.
 void leave_mark(const fs::path& path) {
   std::error_code ignored;
   fs::create_directories(path.parent_path(), ignored);
@@ -168,7 +168,7 @@ PartialBlob HubCache::open_partial(const HubFile& file) const {
 
 fs::path HubCache::blob(const HubFile& file) const { return folder_ / "blobs" / file.etag; }
 
-// Outside refs/ and snapshots/, where a leftover would pass for an entry.
+// The name lies outside refs/ and snapshots/, where a leftover file would be mistaken for an entry.
 fs::path HubCache::temporary() const {
   std::random_device random;
   return folder_ / fmt::format(".{:08x}{:08x}.tmp", random(), random());

@@ -14,7 +14,7 @@
 
 namespace forerun {
 
-// Every change to the cache can fail for the same reasons, which have the same fix.
+// Runs a write to the cache, and adds the usual fix (a full or read-only disk) to any error.
 template <class Change>
 auto writing_to_cache(const Change& change) {
   try {
@@ -24,15 +24,15 @@ auto writing_to_cache(const Change& change) {
   }
 }
 
-// A blob on its way into the cache. Its bytes stay on disk if the download ends early, and the next download
-// starts with them if a digest can vouch for them.
+// A blob that is being downloaded into the cache. If the download ends early, its bytes stay on disk, and the
+// next download resumes from them, provided that there is a digest to verify the result.
 class PartialBlob {
  public:
   PartialBlob(std::filesystem::path blob, const HubFile& file);
 
   std::uint64_t size() const { return size_; }
   void append(std::string_view piece);
-  // Moves it into the cache. If it does not match its digest, deletes it and returns false.
+  // Moves the blob into place. If it does not match its digest, deletes it and returns false.
   bool finish();
 
  private:
@@ -47,7 +47,7 @@ class PartialBlob {
 //   models--owner--name/snapshots/COMMIT/FILE       a relative link to its blob
 //   models--owner--name/.no_exist/COMMIT/FILE       empty: the commit has no such file
 //   models--owner--name/refs/REVISION               a commit
-//   models--owner--name/.used/REVISION/COMMIT       empty, and only Forerun's: the revision once meant it
+//   models--owner--name/.used/REVISION/COMMIT       empty, Forerun's own: REVISION once pointed to COMMIT
 //   .locks/models--owner--name/ETAG.lock            held by whoever writes the blob
 // Blobs, links and refs appear by renaming, so readers take no lock.
 class HubCache {
@@ -58,8 +58,8 @@ class HubCache {
 
   std::optional<std::string> commit_of(const std::string& revision) const;
   void set_ref(const std::string& revision, const std::string& commit) const;
-  // The ref's commit, then those that the revision meant before, latest first. They matter when the ref was
-  // moved for other files: another quantisation, or the config alone.
+  // The commit that `revision` points to, then those that it pointed to before, latest first. The older ones
+  // matter when the ref was moved to fetch other files: another quantisation, or the config alone.
   std::vector<std::string> commits_of(const std::string& revision) const;
   void mark_used(const std::string& revision, const std::string& commit) const;
 
@@ -74,7 +74,7 @@ class HubCache {
   bool has_blob(const HubFile& file) const;
   std::uint64_t partial_size(const HubFile& file) const;
   std::optional<Descriptor> try_lock(const HubFile& file) const;
-  // The caller holds the file's lock.
+  // The caller must hold the file's lock.
   PartialBlob open_partial(const HubFile& file) const;
 
   // An unused name in the repository's folder.

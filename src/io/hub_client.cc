@@ -17,12 +17,12 @@ using std::chrono::milliseconds;
 using std::chrono::seconds;
 
 constexpr int kMaxRedirects = 10;
-constexpr int kMaxTries = 4;              // in a row that gain no byte
-constexpr int kMaxTriesWhenTold = 8;      // the same, if the hub says when to come back
-constexpr milliseconds kFirstPause{250};  // doubles with each such try
+constexpr int kMaxTries = 4;              // consecutive tries that receive no new byte
+constexpr int kMaxTriesWhenTold = 8;      // that limit when the hub says how long to wait
+constexpr milliseconds kFirstPause{250};  // doubles with each failed try
 constexpr milliseconds kLongestPause{1000};
-constexpr seconds kBriefTimeout{2};  // a TLS handshake and a reply from another continent
-constexpr seconds kBriefTotal{3};    // later questions reuse the connection
+constexpr seconds kBriefTimeout{2};  // enough for a TLS handshake and a reply from another continent
+constexpr seconds kBriefTotal{3};    // later requests reuse the connection
 constexpr seconds kUpdateTimeout{4};
 constexpr seconds kLongestWait{300};  // the window of the hub's rate limits
 constexpr seconds kLongestUpdateWait{10};
@@ -33,7 +33,7 @@ bool is_transient(const HttpReply& reply) {
   return !reply.failure.empty() || reply.status == 408 || reply.status == 429 || reply.status >= 500;
 }
 
-// The hub gives its own rate limits in another header, such as `RateLimit: "resolvers";r=0;t=55`.
+// The wait from Retry-After, or from the hub's own header, such as `RateLimit: "resolvers";r=0;t=55`.
 std::optional<seconds> wait_asked_by(const HttpReply& reply) {
   if (const std::optional<seconds> wait = reply.retry_after()) return wait;
   const std::string limit = reply.header("ratelimit");
@@ -44,13 +44,13 @@ std::optional<seconds> wait_asked_by(const HttpReply& reply) {
   return seconds(count);
 }
 
-// A large file is a redirect to storage. The redirect describes it, and storage may refuse a HEAD.
+// The hub redirects LFS files to storage. The redirect has their ETag and size; storage may refuse a HEAD.
 bool describes_large_file(const HttpReply& reply) {
   return reply.status / 100 == 3 && reply.headers.contains("x-linked-etag") &&
          reply.headers.contains("x-linked-size");
 }
 
-// Where in the file the body starts, unless it is not the rest of this file (a proxy's login page, say).
+// The file offset at which the reply's body starts. Nullopt if it is something else, such as a login page.
 std::optional<std::uint64_t> start_of_body(const HttpReply& reply, std::uint64_t asked, std::uint64_t size) {
   if (reply.status == 206) {
     const std::string range = reply.header("content-range");
@@ -150,7 +150,7 @@ std::string HubClient::url_of(const HubId& id, const std::string& revision, cons
                      url_escape(name, "/"));
 }
 
-// One try at a question about files.
+// Sends one metadata request, without retrying.
 HttpReply HubClient::ask(HttpRequest request, Patience patience) {
   request.timeout = settings_.lookup_timeout;
   if (patience == Patience::kBrief) return ask_briefly(std::move(request));
@@ -190,7 +190,7 @@ void HubClient::wait_as_told(Patience patience) {
   std::this_thread::sleep_until(not_before_);
 }
 
-// False if another try is of no use. `tries` is the number in a row that gained nothing.
+// Backs off before a retry, or returns false to give up. `tries` counts consecutive tries without progress.
 bool HubClient::prepare_retry(const HttpReply& reply, int tries, Patience patience) {
   if (!is_transient(reply)) return false;
   if (tries == 0) return true;
@@ -203,7 +203,7 @@ bool HubClient::prepare_retry(const HttpReply& reply, int tries, Patience patien
   return true;
 }
 
-// The last reply, with what the redirects before it said about the file. A HEAD's timeout covers them all.
+// Follows redirects. The last reply gets their headers about the file. A HEAD's timeout covers all hops.
 HttpReply HubClient::follow(HttpRequest request) {
   const std::string& endpoint = settings_.endpoint;
   const std::string origin = endpoint.substr(0, endpoint.find('/', endpoint.find("//") + 2)) + '/';
@@ -245,7 +245,7 @@ HubFile HubClient::describe(const HttpReply& reply, const std::string& revision,
   if (file.etag.starts_with("W/")) file.etag.erase(0, 2);
   std::erase(file.etag, '"');
   if (!is_etag(file.etag)) reject("etag", file.etag);
-  // Xet storage's own etag looks like a SHA-256 but is a hash of chunks. A proxy may pass on only that one.
+  // Xet storage's own ETag looks like a SHA-256 but is a hash of chunks. A proxy may pass on only that one.
   const std::string hex = in_lower_case(file.etag);
   if ((is_sha256(hex) || is_sha1(hex)) &&
       (reply.headers.contains("x-linked-etag") || hex != reply.header("x-xet-hash")))

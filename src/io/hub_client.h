@@ -14,14 +14,14 @@
 
 namespace forerun {
 
-// The requests of one start-up. They share a connection, the hub's Retry-After, and the knowledge that the
-// hub is down.
+// Sends the hub requests of one start-up. They share a connection, the hub's last Retry-After, and whether
+// the hub was found to be down.
 class HubClient {
  public:
   enum class Patience {
-    kFull,    // nothing runs without the answer
-    kUpdate,  // a cached revision can stand in, so a timeout is not retried and only a short wait is taken
-    kBrief,   // one try for a question that the caller can do without; all of these share a few seconds
+    kFull,    // the start-up cannot go on without the reply
+    kUpdate,  // a cached revision is the fallback, so timeouts are not retried and waits are short
+    kBrief,   // one try for an optional request; all such requests share a few seconds
   };
 
   HubClient(HubSettings settings, Notify notify);
@@ -39,7 +39,7 @@ class HubClient {
   struct ByteRange {
     std::uint64_t begin, end;
   };
-  // Gives `take` each byte of the range once and in order, also across dropped connections.
+  // Passes each byte of the range to `take` once and in order, resuming after dropped connections.
   void read(const HubId& id, const HubFile& file, ByteRange range, Patience patience,
             const std::function<void(std::string_view piece)>& take);
 
@@ -60,7 +60,7 @@ class HubClient {
   HttpClient http_;
   Clock::time_point not_before_;  // from the last Retry-After
   Clock::duration brief_time_left_;
-  std::string outage_;  // why no more brief questions are asked, or empty
+  std::string outage_;  // why kBrief requests are no longer sent, or empty
 };
 
 }  // namespace forerun

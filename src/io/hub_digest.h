@@ -25,7 +25,7 @@ class DigestCheck {
   using Hash = std::unique_ptr<evp_md_ctx_st, void (*)(evp_md_ctx_st*)>;
 
   std::string expected_;
-  std::vector<Hash> hashes_;  // one of them must match
+  std::vector<Hash> hashes_;  // the possible kinds of digest; one must match
 };
 
 }  // namespace forerun

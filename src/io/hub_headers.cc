@@ -23,7 +23,7 @@ class SparseCopy {
           return copy;
         })) {}
 
-  // Only its end shows a GGUF header's length, so each request doubles what is there.
+  // A GGUF header does not state its length, so each request doubles the range fetched so far.
   void fill_gguf_header() {
     constexpr std::uint64_t kLongestDivisors = 1 << 16;
     std::uint64_t held = 0;
@@ -32,7 +32,7 @@ class SparseCopy {
       const std::uint64_t end = std::max(offset + count, 2 * held);
       fill(std::exchange(held, end), end);
     });
-    // This one tensor is a part of the config.
+    // Also fetch the RoPE divisors: this one tensor is part of the config.
     if (const auto found = tensors.find(gguf::kRopeDivisors); found != tensors.end()) {
       const gguf::Tensor& divisors = found->second;
       fill(std::max(divisors.offset, held), divisors.offset + std::min(divisors.bytes, kLongestDivisors));

@@ -12,7 +12,7 @@ namespace forerun {
 // file is a sparse one of the true size with only its header, so the loaders' own checks run on it.
 class HeaderPreview {
  public:
-  // `missing` are the commit's GGUF or safetensors files that its snapshot lacks.
+  // `missing` lists the commit's GGUF or safetensors files that its snapshot lacks.
   HeaderPreview(HubRepo& repo, std::string commit, const std::vector<HubFile>& missing);
   HeaderPreview(const HeaderPreview&) = delete;
   HeaderPreview& operator=(const HeaderPreview&) = delete;

@@ -17,14 +17,14 @@ bool is_lower_hex(std::string_view text) {
   return text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
 }
 
-// The cache joins the owner and the name with "--".
+// "--" is forbidden because the cache joins the owner and the name with it.
 bool is_repo_part(std::string_view text) {
   return is_plain_name(text, 96) && text.find("--") == std::string_view::npos;
 }
 
 }  // namespace
 
-// As a revision in Git, it may hold slashes (refs/pr/1), but no part is empty or starts with a dot.
+// Like a Git ref, the path may hold slashes (refs/pr/1), but no component is empty or starts with a dot.
 bool is_inner_path(std::string_view text) {
   const std::string parts = '/' + std::string(text) + '/';
   return parts.find("//") == std::string::npos && parts.find("/.") == std::string::npos &&

@@ -7,7 +7,7 @@
 
 namespace forerun {
 
-// The names here become parts of paths in the cache. None that passes these checks leads out of it.
+// Hub ids and file names. They become parts of cache paths, so the checks here rule out path traversal.
 
 struct HubId {
   std::string repo;      // owner/name
@@ -15,16 +15,16 @@ struct HubId {
   std::string quant;     // chooses a GGUF file; empty for safetensors
 };
 
-// One file at one commit.
+// One file of a repository, at one commit.
 struct HubFile {
   std::string name;
   std::string commit;
   std::string etag;
-  std::string digest;  // the etag in lower case if that is a SHA-256 or a SHA-1, and else empty
+  std::string digest;  // the ETag in lower case if it is a SHA-256 or SHA-1, and otherwise empty
   std::uint64_t size = 0;
 };
 
-// From owner/name, followed by :quant, @revision, or both in either order.
+// Parses owner/name, optionally followed by :quant, @revision, or both in either order.
 std::optional<HubId> parse_hub_id(std::string_view text);
 
 bool is_inner_path(std::string_view text);

@@ -85,7 +85,7 @@ std::vector<HubFile> HubRepo::look_up_briefly(const std::vector<std::string>& na
       if (auto file = look_up(commit_, name, HubClient::Patience::kBrief)) files.push_back(std::move(*file));
     }
   } catch (const Error&) {
-    is_stale_ = true;  // a cached model opens without a network or a token
+    is_stale_ = true;  // a cached model must open without a network or a token
     return {};
   }
   return files;
@@ -117,7 +117,7 @@ void HubRepo::fetch_blob(const HubFile& file) {
   }
 }
 
-// The second try starts from nothing, so it mends a damaged partial file as well as a fault on the way.
+// After a digest mismatch it retries from byte 0, which fixes a damaged partial file or a transfer error.
 void HubRepo::download(const HubFile& file) {
   if (file.digest.empty())
     session_.notify_once(fmt::format("{} gives no digest for some files of {}, so only their size is checked",
@@ -165,7 +165,7 @@ void HubRepo::drop_update(const std::string& reason) {
                               id_.repo, reason));
 }
 
-// Configs alone must not displace a revision that has its weights.
+// The ref moves only with weights: a config-only download must not displace a revision that has them.
 void HubRepo::move_ref() {
   if (!has_weights_ || settings().offline || is_commit(id_.revision)) return;
   const std::optional<std::string> before = cache_.commit_of(id_.revision);

@@ -12,7 +12,7 @@
 
 namespace forerun {
 
-// What the repositories of one start-up share. Local models need neither the settings nor the client.
+// State that one start-up's repositories share. The settings and client are lazy: local models need neither.
 class HubSession {
  public:
   HubSession(Notify tell, OnProgress report) : notify(std::move(tell)), on_progress(std::move(report)) {}
@@ -33,15 +33,15 @@ class HubSession {
 // One revision of one repository: it chooses the commit, and brings that commit's files into the cache.
 class HubRepo {
  public:
-  // What choosing a commit must know about the files that are wanted.
+  // Describes the files that a source needs, so that HubRepo can choose a commit.
   class Wanted {
    public:
     virtual ~Wanted() = default;
-    // A file that the cache lacks, in words for an error. Empty if the commit is complete there.
+    // Describes a needed file that the cache lacks, for an error. Empty if the cached commit is complete.
     virtual std::string first_missing(const std::string& commit) const = 0;
-    // A file of a complete commit.
+    // The name of one file of a complete commit. Looking it up on the hub reveals any update.
     virtual std::string cached_file(const std::string& commit) const = 0;
-    // Asks the hub for the revision's commit. Refuses one that is not of the wanted kind.
+    // Asks the hub for the revision's commit. Throws if it does not hold the wanted kind of files.
     virtual std::string ask_for_commit() = 0;
   };
 
@@ -51,24 +51,24 @@ class HubRepo {
   const HubCache& cache() const { return cache_; }
   const HubSettings& settings() const { return session_.settings(); }
 
-  // The first call chooses it. Only drop_update() changes it.
+  // The first call chooses the commit. Only drop_update() changes it.
   std::string commit(Wanted& wanted);
-  // Offline, refuses a commit that is not complete.
+  // Throws if a file is `missing` and offline mode forbids downloading it.
   void require_reachable(const std::string& missing) const;
 
-  // Empty if there is no such file. No question is asked twice.
+  // Nullopt if there is no such file. Results are cached.
   std::optional<HubFile> look_up(const std::string& revision, const std::string& name);
-  // Those of the files that exist. Nothing if the hub does not say so at once.
+  // Returns the files that exist, or none if the hub does not answer promptly.
   std::vector<HubFile> look_up_briefly(const std::vector<std::string>& names);
   const HubClient::Listing& list(const std::string& revision);
 
-  // Links none until all have arrived and match their digests.
+  // Downloads the files, and links them into the snapshot only once all have arrived and match their digests.
   void fetch(const std::vector<HubFile>& files);
-  // For a header. No digest covers a part of a file, so these bytes must stay out of the cache.
+  // Reads a byte range, such as a header. A range has no digest, so its bytes must stay out of the cache.
   void read(const HubFile& file, HubClient::ByteRange range,
             const std::function<void(std::string_view)>& take);
 
-  // Call when all that is wanted of the commit is in the cache.
+  // Call once all the needed files of the commit are in the cache.
   void note_complete(bool with_weights);
 
   bool is_updating() const { return !fallback_.empty(); }
@@ -90,8 +90,8 @@ class HubRepo {
   HubId id_;
   HubCache cache_;
   std::string commit_;
-  std::string fallback_;   // the complete commit in the cache, during an update
-  bool is_stale_ = false;  // the commit is the cached one, since the hub or its update failed
+  std::string fallback_;   // during an update: the complete cached commit
+  bool is_stale_ = false;  // using the cached commit because the hub or the update failed
   bool has_weights_ = false;
   int last_use_ = 0;
   std::map<std::pair<std::string, std::string>, std::optional<HubFile>> answers_;  // by revision and name

@@ -17,7 +17,7 @@ namespace forerun {
 namespace {
 
 constexpr std::chrono::seconds kDefaultTimeout{10};  // as in huggingface_hub
-constexpr double kMaxTimeoutSeconds = 8 * 3600;      // libcurl refuses what overflows its narrower fields
+constexpr double kMaxTimeoutSeconds = 8 * 3600;  // libcurl refuses timeouts that overflow its narrower fields
 
 std::string variable(const std::string& name, const std::string& otherwise = "") {
   const char* value = std::getenv(name.c_str());
@@ -48,7 +48,7 @@ std::string home_folder() {
   return user->pw_dir;
 }
 
-// A unit file or an env file passes ~, $NAME and ${NAME} on as written, and huggingface_hub expands them.
+// Expands ~, $NAME and ${NAME}, as huggingface_hub does: systemd units and env files pass them on unexpanded.
 std::string expand(std::string path) {
   if (path == "~" || path.starts_with("~/")) path.replace(0, 1, home_folder());
   for (std::size_t start = 0; (start = path.find('$', start)) != std::string::npos;) {

@@ -6,7 +6,7 @@
 
 namespace forerun {
 
-// What the environment variables of huggingface_hub say. An empty variable counts as unset.
+// The settings in huggingface_hub's environment variables. An empty variable counts as unset.
 struct HubSettings {
   std::filesystem::path cache;
   std::string endpoint;  // with its scheme and without a final slash

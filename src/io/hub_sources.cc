@@ -23,7 +23,7 @@ constexpr const char* kTokenizerFile = "tokenizer.json";
 constexpr std::array kOptionalFiles = {"generation_config.json", kTokenizerFile, "tokenizer_config.json",
                                        "special_tokens_map.json", "chat_template.jinja"};
 
-// The stages that all kinds share.
+// The download stages that all hub sources share.
 class HubSource : public Source, protected HubRepo::Wanted {
  public:
   HubSource(HubRepo& repo, bool with_weights)
@@ -39,7 +39,7 @@ class HubSource : public Source, protected HubRepo::Wanted {
     if (!preview_ || preview_->commit() != commit) {
       std::vector<HubFile> missing;
       for (HubFile& file : look_up_weights(commit)) {
-        // An update often leaves the weights as they are. A torch archive has no header.
+        // An update often reuses the cached blob, so link it. A torch archive has no header, so fetch it all.
         if (cache_.has_blob(file) || file.name == kTorchArchiveFile) {
           repo_.fetch({file});
         } else {
@@ -67,7 +67,7 @@ class HubSource : public Source, protected HubRepo::Wanted {
 
  protected:
   virtual void fetch_configs(const std::string& commit) = 0;
-  // Those that the snapshot lacks. Refuses a commit that does not have them all.
+  // The weight files that the snapshot lacks. Throws if the commit does not have them all.
   virtual std::vector<HubFile> look_up_weights(const std::string& commit) = 0;
   virtual fs::path path_in(const fs::path& folder, const std::string& /*commit*/) { return folder; }
 
@@ -91,8 +91,8 @@ class HubSource : public Source, protected HubRepo::Wanted {
   std::optional<HeaderPreview> preview_;
 };
 
-// Optional files are linked first, then config.json, then the weights. So a download that was cut short
-// lacks a file that is required, and cannot pass for that of a model with fewer optional files.
+// Optional files are linked first, then config.json, then the weights. So an interrupted download always
+// lacks a required file, and cannot be mistaken for a complete model with fewer optional files.
 class SafetensorsSource final : public HubSource {
  public:
   SafetensorsSource(HubRepo& repo, Hub::Weights weights)
@@ -103,7 +103,7 @@ class SafetensorsSource final : public HubSource {
   std::string first_missing(const std::string& commit) const override {
     if (!cache_.has(commit, kConfigFile)) return kConfigFile;
     if (!with_weights_ && is_settled(commit, kTokenizerFile)) return "";
-    // Many programs fetch config.json alone. Beside weights, no tokenizer means a drafter.
+    // Other programs often cache config.json alone. A snapshot with weights but no tokenizer is a drafter.
     const std::vector<std::string> weights = missing_weights(commit);
     if (weights.empty()) return "";
     return with_weights_ ? weights.front() : kTokenizerFile;
@@ -161,7 +161,7 @@ class SafetensorsSource final : public HubSource {
         repo_.id().repo, repo_.settings().endpoint, repo_.id().revision);
   }
 
-  // huggingface_hub leaves no mark for a file that nobody asked for, so only the hub knows if it exists.
+  // Fetches optional files that the cache has no record of. huggingface_hub records only those asked for.
   void top_up(const std::vector<std::string>& unknown) {
     try {
       repo_.fetch(repo_.look_up_briefly(unknown));
@@ -201,7 +201,7 @@ class GgufSource final : public HubSource {
     return cached_file(commit).empty() ? fmt::format("the whole {} file", quant_) : "";
   }
 
-  // Empty unless all of its parts are there.
+  // The model's first part, or empty unless all of its parts are cached.
   std::string cached_file(const std::string& commit) const override {
     const std::vector<std::string> found = gguf::with_quant(gguf::models_among(cache_.files(commit)), quant_);
     if (found.size() > 1 && repo_.settings().offline) refuse_quant(found, found.size());

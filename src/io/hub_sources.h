@@ -5,7 +5,7 @@
 
 #include "io/hub.h"
 
-// Which files of a repository make up each kind of source.
+// The hub-backed Sources. Each knows which files of a repository it needs.
 namespace forerun {
 
 std::unique_ptr<Source> safetensors_in(HubRepo& repo, Hub::Weights weights);

@@ -16,10 +16,10 @@ class Input {
 
   const std::string& name() const { return name_; }
 
-  // Whether read_some() would return without waiting: now, or within this time.
+  // Whether read_some() would return without blocking: now, or within `milliseconds`.
   bool ready() const { return wait(0); }
   bool wait(int milliseconds) const;
-  // Waits for bytes, and appends them. False at the end.
+  // Waits for bytes, and appends them. False at the end of the input.
   bool read_some(std::string& text) const;
   std::string read_all() const;
 

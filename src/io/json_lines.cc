@@ -13,7 +13,7 @@ constexpr std::string_view kJsonSpace = " \t\r\n";
 
 bool is_one_of(char byte, std::string_view bytes) { return bytes.find(byte) != std::string_view::npos; }
 
-// json.dumps(indent=0) starts every line in column 0, also that of an object in a list.
+// Whether an unindented '{' is the record's next list item: json.dumps(indent=0) indents no line.
 bool awaits_unindented_item(std::string_view record) {
   return (record.starts_with("{\n\"") || record.starts_with("{\r\n\"")) &&
          is_one_of(record[record.find_last_not_of(kJsonSpace)], "[,");
@@ -69,7 +69,7 @@ std::optional<JsonLines::Record> JsonLines::feed(char byte) {
   if (text.empty() && is_one_of(byte, kJsonSpace)) return std::nullopt;
   if (text.empty()) record_.line = line_;
   text += byte;
-  if (text == kByteOrderMark) text.clear();  // files that were joined have one each
+  if (text == kByteOrderMark) text.clear();  // concatenated files may each have one
   return ended;
 }
 
@@ -99,7 +99,7 @@ std::optional<JsonLines::Record> JsonLines::finish_record() {
 
 std::optional<JsonLines::Record> JsonLines::finish_input() {
   if (std::optional<Record> last = finish_record()) return last;
-  // An array that never closes may have lost its end, so its bracket is a last record, which does not parse.
+  // An unclosed array may be truncated. Report that with a last record, "[", which fails to parse.
   if (std::exchange(form_, Form::kUnknown) == Form::kArray) return Record{line_, "["};
   return std::nullopt;
 }

@@ -11,26 +11,26 @@ namespace forerun {
 
 // Splits a file of JSON objects into records as it reads. The first record decides the form: JSON Lines,
 // objects that are indented over several lines, or an array of objects. Outside an array, a damaged record
-// ends before the next line that starts with a brace. A brace that continues an open list starts no record,
-// since json.dump(indent=0) writes such lines.
+// ends before the next line that starts with a brace, unless that brace continues an open list, as in the
+// output of json.dump(indent=0).
 class JsonLines {
  public:
   struct Record {
-    int line = 0;  // where it starts; from 1, blank lines included
+    int line = 0;  // its first line, counted from 1 with blank lines included
     std::string text;
 
-    // `source` names it in errors.
+    // `source` names the record in errors.
     Json parse(std::string_view source) const;
   };
 
   // "-" is standard input.
   explicit JsonLines(const std::string& path);
 
-  // Whether nothing at all has arrived within this time, not even the end.
+  // True if nothing, not even the end of the input, has arrived after waiting this long.
   bool stays_silent(int milliseconds) const { return !has_begun_ && !input_.wait(milliseconds); }
-  // Waits for a record. Nothing at the end.
+  // Waits for the next record. Nullopt at the end of the input.
   std::optional<Record> next() { return take(true); }
-  // Nothing unless a whole record has arrived.
+  // Does not wait: nullopt unless a whole record has arrived.
   std::optional<Record> next_if_ready() { return take(false); }
 
  private:
@@ -45,14 +45,14 @@ class JsonLines {
 
   Input input_;
   std::string buffer_;
-  std::size_t fed_ = 0;  // bytes of the buffer
+  std::size_t fed_ = 0;  // bytes of buffer_ already passed to feed()
   bool has_begun_ = false;
   bool has_ended_ = false;
   int line_ = 1;
   bool is_at_line_start_ = true;
   Form form_ = Form::kUnknown;
-  Record record_;        // so far
-  JsonScanner scanner_;  // of the record
+  Record record_;        // the record being read
+  JsonScanner scanner_;  // tracks its nesting
 };
 
 }  // namespace forerun

@@ -2,10 +2,10 @@
 
 namespace forerun {
 
-// Follows the nesting of JSON text, a byte at a time. It checks nothing.
+// Tracks the nesting depth of JSON text, a byte at a time, without validating it.
 class JsonScanner {
  public:
-  // Returns whether the byte lies outside every string. Quotes lie inside.
+  // Returns whether the byte lies outside every string. A string's quotes count as inside.
   bool take(char byte) {
     if (in_string_) {
       in_string_ = is_escaped_ || byte != '"';

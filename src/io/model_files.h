@@ -15,14 +15,14 @@ class File;
 // from the metadata of its GGUF file.
 class ModelFiles {
  public:
-  ModelFiles(std::filesystem::path path);  // a path stands for its files
+  ModelFiles(std::filesystem::path path);  // implicit on purpose
 
   const std::filesystem::path& path() const { return path_; }
 
   bool has(const std::string& name) const;
   std::string text(const std::string& name) const;
-  Json json(const std::string& name) const;  // an object
-  // For errors.
+  Json json(const std::string& name) const;  // the file must hold an object
+  // The path to show for `name` in errors.
   std::string source(const std::string& name) const { return (gguf_ ? path_ : path_ / name).string(); }
 
  private:

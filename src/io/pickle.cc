@@ -166,7 +166,7 @@ class Parser {
     return static_cast<std::int64_t>(value << spare) >> spare;
   }
 
-  // What lies below the newest mark is out of reach.
+  // Requires `count` values on the stack above the newest MARK.
   void need(std::size_t count) const {
     if (stack_.size() - (marks_.empty() ? 0 : marks_.back()) < count)
       refuse("uses a value that is not there");
@@ -177,7 +177,7 @@ class Parser {
     return stack_.back();
   }
 
-  // In the order of pushing.
+  // Returns the values in the order in which they were pushed.
   Places pop(std::size_t count) {
     need(count);
     Places places(stack_.end() - count, stack_.end());
@@ -236,7 +236,7 @@ class Parser {
   std::string_view source_;
   std::vector<PickleValue> values_;
   Places stack_;
-  std::vector<std::size_t> marks_;  // heights of the stack
+  std::vector<std::size_t> marks_;  // the stack's height at each open MARK
   std::map<std::size_t, std::size_t> memo_;
 };
 

@@ -15,8 +15,8 @@ namespace {
 
 constexpr std::size_t kMostPackedIds = 1 << 23;
 
-// Builds the tree from the parser's events. Containers are made when they end: a growing ordered_json object
-// copies its values.
+// Builds the JSON value from SAX events. A container is built only when it ends, because an ordered_json
+// object copies its values as it grows.
 class RequestBuilder final : public nlohmann::json_sax<Json> {
  public:
   RequestBuilder(std::string_view text, std::string_view source, int depth, int& values_left, bool packs)
@@ -32,7 +32,7 @@ class RequestBuilder final : public nlohmann::json_sax<Json> {
   bool number_integer(number_integer_t value) override { return add(value); }
   bool number_float(number_float_t value, const string_t& /*text*/) override { return add(value); }
   bool string(string_t& value) override { return add(std::move(value)); }
-  bool binary(binary_t& /*value*/) override { return false; }  // text has none
+  bool binary(binary_t& /*value*/) override { return false; }  // never called for JSON text
 
   bool number_unsigned(number_unsigned_t value) override {
     Container& list = open_.back();
@@ -56,7 +56,7 @@ class RequestBuilder final : public nlohmann::json_sax<Json> {
   }
 
   bool end_object() override {
-    constexpr std::size_t kSpareFields = 16;  // for those that the readers of a body add
+    constexpr std::size_t kSpareFields = 16;  // room for the fields that later code adds to a body
     Container members = close();
     Json::object_t object;
     object.reserve(members.keys.size() + (open_.size() == 1 ? kSpareFields : 0));
@@ -87,7 +87,7 @@ class RequestBuilder final : public nlohmann::json_sax<Json> {
     bool packs = false;
     Json::array_t items;
     std::vector<std::string> keys;
-    std::vector<std::uint8_t> ids;  // in place of the items, while all are token ids
+    std::vector<std::uint8_t> ids;  // packed int32s, used instead of `items` while all are token ids
   };
 
   bool open(bool packs) {
@@ -121,7 +121,7 @@ class RequestBuilder final : public nlohmann::json_sax<Json> {
   int& values_left_;
   bool packs_;
   std::size_t packed_ = 0;
-  std::vector<Container> open_{1};  // the first holds the result
+  std::vector<Container> open_{1};  // the open containers; the first holds the result
 };
 
 }  // namespace

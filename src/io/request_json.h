@@ -10,27 +10,27 @@
 
 namespace forerun {
 
-// A value takes up to 100 bytes in a tree, however short its text. A conversation of a million tokens has
-// fewer values than this.
+// Limits the JSON values in a request, since each takes up to 100 bytes once parsed, however short its text.
+// A conversation of a million tokens has fewer.
 constexpr int kMostRequestValues = 1 << 19;
 
-// In JSON text, the escape of half a surrogate pair becomes that of U+FFFD.
+// Replaces each escaped lone surrogate in JSON text with the escape of U+FFFD.
 void replace_lone_surrogates(std::string& text);
 
 // Parses a request's body in memory that is a small multiple of its size:
-// - Lists of token ids under the top-level keys `prompt` and `tokens` are packed; see token_ids_of().
-// - Other values are limited in number, and as kUntrustedJson says.
-// Half of a surrogate pair, which JavaScript leaves when it cuts a text, becomes U+FFFD.
+// - Lists of token ids under the top-level `prompt` and `tokens` become binary values; see token_ids_of().
+// - Other values are limited by kMostRequestValues and kUntrustedJson.
+// A lone surrogate, which JavaScript leaves when it cuts a string, becomes U+FFFD.
 Json parse_request(std::string text, std::string_view source);
 
-// The same for JSON within a request's string. It takes its values from `values_left`, and is_discarded() if
-// it is not JSON or passes a limit.
+// Parses JSON that is embedded in a request's string, and subtracts its values from `values_left`. The result
+// is_discarded() if the text is not JSON or exceeds a limit.
 Json try_parse_embedded(std::string text, int depth, int& values_left);
 
-// Of a list of whole numbers, packed or not. Nothing for any other value.
+// The ids in a list of whole numbers, packed or not. Nullopt for any other value.
 std::optional<std::vector<std::int32_t>> token_ids_of(const Json& list);
 std::vector<std::int32_t> unpacked_ids(const std::vector<std::uint8_t>& packed);
-// Makes packed lists ordinary ones, for a body that is to be written out again.
+// Turns packed lists back into ordinary arrays, so that the body can be serialized.
 void unpack_token_ids(Json& body);
 
 }  // namespace forerun

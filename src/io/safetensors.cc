@@ -72,7 +72,6 @@ std::string read_header_text(const Descriptor& file) {
   return read_text(file, kLengthBytes, length);
 }
 
-// The entry's list of whole numbers under `key`.
 std::vector<std::int64_t> read_counts(const SortedJson& entry, const char* key, const std::string& name,
                                       const fs::path& path) {
   const auto list = entry.find(key);
@@ -171,7 +170,7 @@ Tensors read_header(const Descriptor& file) {
   fail("{}; download the model's weights into it", lack);
 }
 
-// ModelSlim's files have the format in their names.
+// The name of a ModelSlim checkpoint's weights or index, which varies with the quantisation format.
 std::optional<std::string> model_slim_name(const fs::path& folder, std::string_view ending) {
   if (!is_file(folder / kModelSlimFile)) return std::nullopt;
   for (const fs::path& path : fs::directory_iterator(folder)) {

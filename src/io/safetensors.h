@@ -17,14 +17,14 @@ inline constexpr const char* kWeightsFile = "model.safetensors";
 inline constexpr const char* kShardIndexFile = "model.safetensors.index.json";
 inline constexpr const char* kModelSlimFile = "quant_model_description.json";
 
-// Row-major and little-endian. `bytes` agrees with the dtype and the shape, and lies inside the file.
+// A row-major, little-endian tensor. `bytes` agrees with the dtype and the shape, and lies inside the file.
 struct StoredTensor {
   std::string dtype;  // as in the file: "BF16", "F16", "F32", "I64", ...
   std::vector<std::int64_t> shape;
   std::size_t bytes = 0;
   std::size_t shard = 0;        // which of the checkpoint's files
   std::uint64_t offset = 0;     // from the start of that file
-  std::vector<std::byte> held;  // in place of a file, if it was replaced or came from a torch archive
+  std::vector<std::byte> held;  // the data in memory, if the tensor was replaced or is from a torch archive
 };
 
 // The weights in a model folder. Opening checks every header and reads no tensor.
@@ -33,20 +33,20 @@ class Checkpoint {
   // With `or_torch_archive`, a folder without safetensors may have pytorch_model.bin, which is read whole.
   explicit Checkpoint(const std::filesystem::path& folder, bool or_torch_archive = false);
 
-  // One safetensors file of any name.
+  // Opens a single safetensors file of any name.
   static Checkpoint of_file(const std::filesystem::path& path);
 
   // Null if there is no such tensor.
   const StoredTensor* find(const std::string& name) const;
 
-  // Sorted.
+  // The names are sorted.
   std::vector<std::string> names() const;
 
-  // Fills `out` from `byte_offset` into the tensor. Threads may read at once. Nothing is mapped, so a
-  // tensor that is repacked piece by piece never counts twice towards the memory of the process.
+  // Fills `out`, starting `byte_offset` into the tensor. Thread-safe. It does not use mmap, so a tensor that
+  // is repacked piece by piece never counts twice towards the memory of the process.
   void read(const StoredTensor& tensor, std::size_t byte_offset, std::span<std::byte> out) const;
 
-  // Of a tensor in BF16, F16 or F32.
+  // Reads `count` values of a BF16, F16 or F32 tensor as floats.
   std::vector<float> floats(const StoredTensor& tensor, std::size_t start, std::size_t count) const;
 
   template <class T>
@@ -56,10 +56,10 @@ class Checkpoint {
     return values;
   }
 
-  // Refuses if the tensor is in a file that has been written to since it was opened.
+  // Throws if the tensor's file has been modified since it was opened.
   void check_still_there(const std::string& name) const;
 
-  // Takes the place of the tensor with that name, if there is one.
+  // Adds an in-memory tensor, replacing any with the same name.
   void hold(NamedTensor tensor);
 
   void rename(std::string (*name_for)(const std::string& name));
@@ -71,7 +71,7 @@ class Checkpoint {
   std::map<std::string, StoredTensor> tensors_;
 };
 
-// For each shard, the tensors that it supplies. No shard's name leads out of the index's folder.
+// Maps each shard to the names of its tensors. Refuses a shard path that leaves the index's folder.
 std::map<std::string, std::vector<std::string>> read_shard_index(const std::filesystem::path& path);
 
 }  // namespace forerun

@@ -22,10 +22,10 @@ using Kind = PickleValue::Kind;
 
 constexpr const char* kRebuildTensor = "torch._utils._rebuild_tensor_v2";
 constexpr const char* kRebuildParameter = "torch._utils._rebuild_parameter";
-constexpr std::uint64_t kMaxPickleBytes = 2 << 20;  // a tensor takes about 150
+constexpr std::uint64_t kMaxPickleBytes = 2 << 20;  // a tensor takes about 150 bytes
 constexpr std::size_t kMaxRank = 8;
-constexpr std::size_t kMaxNameBytes = 256;  // a pickle can repeat a long one at no cost
-// Shared storages and zero strides let the tensors outgrow the file, but only so many times.
+constexpr std::size_t kMaxNameBytes = 256;  // a pickle can repeat a long name at no cost
+// Limits the tensors' total size relative to the file's, which shared storages and zero strides can exceed.
 constexpr std::uint64_t kMaxGrowth = 8;
 
 struct ElementType {
@@ -58,7 +58,7 @@ void check_signature(const Descriptor& file) {
   }
 }
 
-// The records of an archive, which all lie in one top folder of any name.
+// The entries of the zip archive, which all lie in one top folder of any name.
 class Records {
  public:
   explicit Records(const fs::path& path)
@@ -112,7 +112,7 @@ class ViewReader {
   View read(const PickleValue& value) const {
     const PickleValue& tensor =
         calls(value, kRebuildParameter) ? item(item(value, 1, Kind::kTuple), 0, Kind::kCall) : value;
-    // (storage, offset, shape, strides, requires_grad, hooks). A seventh would flag a lazy negation.
+    // (storage, offset, shape, strides, requires_grad, hooks). A seventh argument may flag a lazy negation.
     if (!calls(tensor, kRebuildTensor)) refuse();
     const PickleValue& arguments = item(tensor, 1, Kind::kTuple);
     if (arguments.items.size() != 6) refuse();
@@ -159,7 +159,7 @@ class ViewReader {
   const fs::path& path_;
 };
 
-// By storage, then by name.
+// Returns the views by storage key, then by tensor name.
 std::map<std::string, std::map<std::string, View>> read_views(const Records& records, const fs::path& path) {
   std::set<std::string> allowed = {kRebuildTensor, kRebuildParameter};
   for (const auto& [global, type] : kStorageTypes) allowed.insert(global);
@@ -177,7 +177,7 @@ std::map<std::string, std::map<std::string, View>> read_views(const Records& rec
   return views;
 }
 
-// The largest value if it overflows.
+// Returns UINT64_MAX on overflow.
 std::uint64_t count_bytes(const View& view) {
   if (std::ranges::count(view.shape, 0) > 0) return 0;
   std::uint64_t bytes = view.type.bytes;
@@ -187,7 +187,7 @@ std::uint64_t count_bytes(const View& view) {
   return bytes;
 }
 
-// For a view that is not empty.
+// The view must not be empty.
 bool lies_within(const View& view, std::string_view storage) {
   std::uint64_t last = view.offset;
   for (std::size_t axis = 0; axis < view.shape.size(); ++axis) {
@@ -225,7 +225,7 @@ std::map<std::string, ArchivedTensor> read_torch_archive(const fs::path& path) {
     fail("{} is not little-endian; use a safetensors copy of the weights", path.string());
 
   std::uint64_t room = kMaxGrowth * file.size();
-  // One limit for all storages, since records may overlap and so each inflate the same bytes.
+  // One limit for all storages, since zip entries may overlap and each inflate the same bytes (a zip bomb).
   std::uint64_t unread = room;
   std::map<std::string, ArchivedTensor> tensors;
   for (const auto& [key, views] : read_views(records, path)) {

@@ -11,7 +11,7 @@ namespace forerun {
 
 inline constexpr const char* kTorchArchiveFile = "pytorch_model.bin";
 
-// Row-major and little-endian, whatever its strides were.
+// A tensor from the archive, made row-major and little-endian whatever its strides were.
 struct ArchivedTensor {
   std::string dtype;  // as safetensors names it: "F32", "F16", "BF16", "I64" or "BOOL"
   std::vector<std::int64_t> shape;

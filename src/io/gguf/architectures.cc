@@ -32,7 +32,7 @@ void add_granite_moe(const File&, const Fields& own, Json& config) {
   config["logits_scaling"] = own.positive("logit_scale");
 }
 
-// The rows of queries and keys that RoPE turns together are neighbours.
+// GGUF interleaves each head's Q and K rows into RoPE pairs, where Hugging Face stores two halves.
 Layout paired_rows(const Json& config, const std::string& name) {
   if (name.find(".attn_q.") == std::string::npos && name.find(".attn_k.") == std::string::npos) return {};
   return {[width = config["head_dim"].get<int>()](int row) {
@@ -80,7 +80,7 @@ Json rope_of(const Fields& own) {
   return rope;
 }
 
-// Llama 3's scaling is stored as its result.
+// GGUF stores Llama 3's RoPE scaling as one divisor per frequency, not as its parameters.
 std::vector<float> read_divisors(const File& file, const Tensor& tensor, int pairs) {
   if (tensor.type.name != "F32" || tensor.shape != std::vector<std::int64_t>{pairs})
     fail("{}: {} must be {} values in F32; convert the model again", file.name(), kRopeDivisors, pairs);
@@ -140,7 +140,7 @@ Json config_of(const File& file) {
     config["rope_parameters"]["divisors"] = read_divisors(file, *divisors, width / 2);
   architecture.add_own(file, own, config);
 
-  // Some architectures have their own ways to give these.
+  // Defaults, for what add_own() has not set.
   if (!config.contains("intermediate_size")) config["intermediate_size"] = own.count("feed_forward_length");
   if (!config.contains("num_key_value_heads"))
     config["num_key_value_heads"] = own.count("attention.head_count_kv", heads);

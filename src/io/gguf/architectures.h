@@ -11,26 +11,26 @@ namespace forerun::gguf {
 
 inline constexpr const char* kRopeDivisors = "rope_freqs.weight";
 
-// How a stored tensor differs from that in Hugging Face format. An empty member is no difference.
+// How a GGUF tensor differs from its Hugging Face counterpart. An empty member means no difference.
 struct Layout {
   std::function<int(int)> stored_row;
-  std::vector<int> stored_inputs;      // where each of a matrix's equal runs of inputs lies
-  float (*original)(float) = nullptr;  // for the values of a vector
+  std::vector<int> stored_inputs;      // for each equal group of input columns, its index in the file
+  float (*original)(float) = nullptr;  // maps a vector's stored value to the Hugging Face one
 };
 
-// Modules' names in Hugging Face format and in GGUF. Those of a layer follow its number. A tensor that is no
-// module's weight or bias has its whole name here.
+// Maps Hugging Face module names to GGUF ones, without the prefix and number of a layer. A tensor that is not
+// a module's weight or bias is listed under its whole name.
 using Modules = std::map<std::string_view, std::string_view>;
 
-// What sets an architecture apart.
+// How one GGUF architecture maps to the Hugging Face format.
 struct Architecture {
   std::string_view name;
   const char* model_type;  // in config.json
-  // `own` has the metadata under the architecture's name, without it.
+  // Adds the architecture's own config fields. `own` is the metadata under "<name>.", without that prefix.
   void (*add_own)(const File& file, const Fields& own, Json& config);
   Layout (*layout_of)(const Json& config, const std::string& stored_name) = nullptr;
-  Modules modules;          // these go before the usual ones
-  std::string_view unread;  // the start of the names of tensors that are of no use, if there are any
+  Modules modules;          // these override the common names
+  std::string_view unread;  // name prefix of tensors to ignore, if any
 };
 
 Architecture qwen35();
@@ -39,7 +39,7 @@ Architecture gemma4();
 Architecture gemma4_assistant();
 Architecture gpt_oss();
 
-void add_experts(const Fields& own, Json& config);  // their number, and how many a token gets
+void add_experts(const Fields& own, Json& config);  // the expert count and the experts per token
 
 const Architecture& architecture_of(const File& file);
 

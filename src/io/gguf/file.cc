@@ -21,7 +21,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view kMagic = "GGUF";
-// Each is far above any real model's.
+// Sanity limits, each far above any real model's needs.
 constexpr std::uint64_t kMostKeys = 4096;
 constexpr std::uint64_t kMostTensors = 1 << 17;
 constexpr std::uint64_t kLongestName = 1024;
@@ -39,10 +39,10 @@ constexpr std::array kTypes = std::to_array<Type>(
      {34, "TQ1_0", 256, 54},   {35, "TQ2_0", 256, 66},   {39, "MXFP4", 32, 17},   {40, "NVFP4", 64, 36},
      {41, "Q1_0", 128, 18}});
 
-// Of the metadata's values.
+// The types of metadata values.
 enum Kind : std::uint32_t { kU8, kI8, kU16, kI16, kU32, kI32, kF32, kBool, kString, kList, kU64, kI64, kF64 };
 
-// Reads a header from front to back. No length is believed before the file is known to hold it.
+// Reads a header from front to back. Every length is checked against the file's size before it is used.
 class Cursor {
  public:
   Cursor(const Descriptor& file, std::uint64_t offset, BeforeRead before_read = {})
@@ -60,7 +60,7 @@ class Cursor {
          fmt::format(reason, std::forward<Args>(args)...), culprit.string());
   }
 
-  // Valid until the next call.
+  // The view is valid until the next call.
   std::string_view bytes(std::uint64_t count) {
     constexpr std::uint64_t kChunk = 1 << 16;
     if (count > kLongestHeader - offset_) damaged("its header claims more than {} bytes", kLongestHeader);
@@ -94,7 +94,7 @@ class Cursor {
   std::string_view string() { return bytes(take<std::uint64_t>()); }
   std::string name() { return as_utf8(bytes(count(kLongestName, "bytes for a name"))); }
 
-  // visit() gets a number of the kind's own type.
+  // Reads a number, and passes it to visit() in the C++ type that matches `kind`.
   template <class Visit>
   auto number(std::uint32_t kind, const std::string& key, Visit visit) {
     switch (kind) {
@@ -129,7 +129,7 @@ class Cursor {
     if (kind == kString) return as_utf8(string());
     return number(kind, key, [](auto value) {
       const auto real = static_cast<double>(value);
-      return std::isfinite(real) ? Json(value) : Json(fmt::format("{}", real));  // which no field accepts
+      return std::isfinite(real) ? Json(value) : Json(fmt::format("{}", real));  // numeric fields refuse it
     });
   }
 
@@ -141,7 +141,7 @@ class Cursor {
   }
 
  private:
-  // Errors quote these, and printing JSON throws on other bytes.
+  // Replaces invalid UTF-8: errors quote these strings, and dumping JSON throws on such bytes.
   static std::string as_utf8(std::string_view text) {
     if (std::ranges::all_of(text, [](unsigned char byte) { return byte < 128; })) return std::string(text);
     return Json::parse(dump_json(text)).get<std::string>();
@@ -192,7 +192,7 @@ Tensor read_tensor(Cursor& in, const std::string& name, const std::string& path)
           .offset = in.take<std::uint64_t>()};
 }
 
-// Until here, offsets count from the first aligned byte after the header.
+// Makes the tensors' offsets absolute, and checks them. As stored, they count from the header's aligned end.
 void place_tensors(Header& header, const Cursor& in, const std::string& path) {
   const Fields fields(header.metadata, path + ": ");
   const auto alignment = static_cast<std::uint64_t>(fields.count("general.alignment", 32));
@@ -267,7 +267,7 @@ File::File(const fs::path& path) {
     if (!is_present(names[part])) fail("{} is missing; download all {} parts", names[part], count);
     Header next = read_header(parts_.emplace_back(names[part], O_RDONLY));
     for (auto& [tensor_name, tensor] : next.tensors) tensor.part = part;
-    tensors_.merge(next.tensors);  // which leaves those behind that both have
+    tensors_.merge(next.tensors);  // duplicates stay in next.tensors
     const Fields own(next.metadata, names[part] + ": ");
     if (own.integer("split.no") != part || own.integer("split.count") != count || !next.tensors.empty())
       fail("{} does not continue {}; download all parts from the same revision", names[part], name());

@@ -14,7 +14,7 @@
 
 namespace forerun::gguf {
 
-// A row is a whole number of blocks.
+// A GGML tensor type. A row is a whole number of blocks.
 struct Type {
   std::uint32_t id;
   std::string_view name;
@@ -38,14 +38,14 @@ struct List {
   std::uint64_t offset;
 };
 
-// Whether it is a file with that extension, or that starts as one.
+// Whether `path` is a regular file with GGUF's extension or magic bytes.
 bool is_file(const std::filesystem::path& path);
 
-// Is told of a range of a file before that is read.
+// Called with a byte range of the file just before that range is read.
 using BeforeRead = std::function<void(std::uint64_t offset, std::uint64_t count)>;
 
-// Checks the header of one part and returns its tensors. The file needs its full size, but `before_read` may
-// supply its bytes.
+// Validates the header of one file and returns its tensors. The file must have its full size but may be
+// sparse, if `before_read` fills in the bytes.
 std::map<std::string, Tensor> scan_header(const Descriptor& file, const BeforeRead& before_read);
 
 // A GGUF file, with the other parts if it is the first of several. Opening checks every header and reads no
@@ -63,7 +63,7 @@ class File {
 
   const std::map<std::string, Tensor>& tensors() const { return tensors_; }
   const Tensor* find(const std::string& name) const;
-  // Threads may read at once.
+  // Thread-safe.
   void read(const Tensor& tensor, std::uint64_t byte_offset, std::span<std::byte> out) const;
 
  private:

@@ -14,7 +14,7 @@ std::vector<double> list_of(const File& file, const std::string& key) {
   return file.numbers(fmt::format("{}.{}", architecture_of(file).name, key));
 }
 
-// The key has a list, or one count for all.
+// The key holds either a count for each layer or one count for all layers.
 std::vector<int> counts_by_layer(const File& file, const Fields& own, const std::string& key,
                                  std::size_t layers) {
   const Json* stored = own.find(key);
@@ -26,7 +26,7 @@ std::vector<int> counts_by_layer(const File& file, const Fields& own, const std:
   return counts;
 }
 
-// Full layers turn only their first pairs, which the file says with huge divisors for the others.
+// Full-attention layers rotate only their first RoPE pairs. GGUF gives the other pairs huge divisors.
 Json gemma4_ropes(const File& file, const Fields& own, Json full) {
   const auto divisors = full.value("divisors", std::vector<float>());
   const auto still = std::ranges::find_if(divisors, [](float divisor) { return divisor != 1; });
@@ -35,7 +35,7 @@ Json gemma4_ropes(const File& file, const Fields& own, Json full) {
          kRopeDivisors);
   if (full.contains("rope_type")) own.refuse("rope.scaling.type", "none");
   full.erase("divisors");
-  const double turned = static_cast<double>(still - divisors.begin()) + 0.5;  // it survives rounding down
+  const double turned = static_cast<double>(still - divisors.begin()) + 0.5;  // + 0.5 survives truncation
   full.update({{"rope_type", "proportional"},
                {"partial_rotary_factor", turned / static_cast<double>(divisors.size())}});
   return {{"full_attention", full},
@@ -113,7 +113,7 @@ Architecture gemma4() {
                       {"post_per_layer_input_norm", "post_norm"}}};
 }
 
-// Its metadata does not say how many clusters of tokens to score, so all tokens are.
+// The assistant's GGUF metadata does not say how many token clusters to score, so all tokens are scored.
 Architecture gemma4_assistant() {
   Modules modules = gemma4().modules;
   modules.insert({{"pre_projection", "nextn.pre_projection"}, {"post_projection", "nextn.post_projection"}});

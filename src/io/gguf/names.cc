@@ -12,7 +12,7 @@ namespace {
 
 constexpr std::string_view kPartEnding = "-00000-of-00000.gguf";
 
-// 0 unless the name has that ending.
+// The N in a name that ends with -of-N.gguf, or 0 for any other name.
 int count_parts(std::string_view name) {
   if (name.size() < kPartEnding.size()) return 0;
   name.remove_prefix(name.size() - kPartEnding.size());
@@ -67,7 +67,7 @@ std::vector<std::string> with_quant(const std::vector<std::string>& models, cons
     wanted.erase(0, drafter_kind(model).size());
     if (!stem.ends_with(wanted)) continue;
     const std::string before = stem.substr(0, stem.size() - wanted.size());
-    // UD-Q4_K_M is a quantisation of its own.
+    // "Q4_K_M" must not match UD-Q4_K_M, which is a different quantisation.
     if (std::isalnum(static_cast<unsigned char>(before.back())) == 0 && !before.ends_with("-ud-"))
       found.push_back(model);
   }

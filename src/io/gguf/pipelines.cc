@@ -9,11 +9,11 @@
 namespace forerun::gguf {
 namespace {
 
-// A family of byte-level tokenizers. Each pattern cuts the pieces that those before it left.
+// The pre-tokenizer of a family of byte-level tokenizers. Each pattern splits the previous one's pieces.
 struct Splits {
   std::vector<std::string_view> names;  // in tokenizer.ggml.pre
   std::vector<std::string> patterns;
-  bool composes = false;  // to NFC
+  bool composes = false;  // normalizes to NFC
   bool prefers_whole_words = false;
   bool adds_bos = false;
 };

@@ -6,14 +6,14 @@
 
 namespace forerun::gguf {
 
-// What a tokenizer does around its vocabulary. A GGUF file has only a name for that.
+// A tokenizer's steps apart from its vocabulary. GGUF stores only a name for them, such as "llama-bpe".
 struct Pipeline {
   std::string steps;  // the normalizer, pre_tokenizer and decoder, as members of a tokenizer.json
   bool is_sentencepiece;
   bool prefers_whole_words;
   bool adds_bos;           // unless the file says otherwise
-  bool has_merges = true;  // or else scores, which imply them
-  bool needs_bos = false;  // whatever the file says
+  bool has_merges = true;  // if false, the BPE merges are derived from the tokens' scores
+  bool needs_bos = false;  // add BOS whatever the file says
 };
 
 Pipeline pipeline_of(const Fields& metadata);

@@ -10,7 +10,7 @@ namespace forerun::gguf {
 namespace {
 
 void add_qwen35(const File&, const Fields& own, Json& config) {
-  constexpr int kWidestSpan = 32;  // heads change places along a row, each with its own scales
+  constexpr int kWidestSpan = 32;  // the largest block with one scale: reordering heads must not split one
   const int heads = own.count("ssm.time_step_rank");
   const int values = own.count("ssm.inner_size");
   if (values % heads != 0 || values / heads % kWidestSpan != 0)
@@ -18,7 +18,7 @@ void add_qwen35(const File&, const Fields& own, Json& config) {
   const int blocks = own.count("block_count");
   const int mtp = own.integer("nextn_predict_layers").value_or(0);
   if (mtp < 0 || mtp >= blocks) own.refuse("nextn_predict_layers", "from 0 to one less than block_count");
-  // The half survives rounding down.
+  // The 0.5 keeps the count exact when the factor is multiplied back and truncated.
   const double rotated = (own.count("rope.dimension_count") + 0.5) / config["head_dim"].get<int>();
   config.update({{"num_hidden_layers", blocks - mtp},
                  {"mtp_num_hidden_layers", mtp},
@@ -40,7 +40,7 @@ void add_qwen35_moe(const File& file, const Fields& own, Json& config) {
                  {"shared_expert_intermediate_size", own.count("expert_shared_feed_forward_length")}});
 }
 
-// The file has the first value head of every key head, then the second of each, and so on.
+// GGUF reorders the value heads: the first one of every key head, then the second of each, and so on.
 Layout qwen35_layout(const Json& config, const std::string& name) {
   const int keys = config["linear_num_key_heads"];
   const int values = config["linear_num_value_heads"];

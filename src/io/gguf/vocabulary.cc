@@ -14,7 +14,7 @@ namespace {
 
 enum TokenType { kNormal = 1, kUnknown, kControl, kUserDefined, kUnused, kByte };
 
-// The metadata has room for one end token of each kind, and chat models stop on several.
+// Known EOS tokens. The metadata has room for only one eos, eot and eom id, and chat models stop on more.
 constexpr std::array<std::string_view, 10> kEndTokens{
     "<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>",
     "<|return|>",    "<|call|>",   "<eos>",           "<turn|>",    "<|tool_response>"};
@@ -36,7 +36,7 @@ struct Vocabulary {
 
   bool is_added(std::size_t id) const { return types[id] >= kUnknown && types[id] <= kUserDefined; }
 
-  // Of "bos", "eos" and so on. Converters write -1, also as an unsigned number, for none.
+  // `role` is "bos", "eos" and so on. For "none", converters write -1, sometimes as an unsigned number.
   std::optional<int> id_of(const char* role) const {
     const std::string key = fmt::format("tokenizer.ggml.{}_token_id", role);
     const double id = fields.number(key).value_or(-1);
@@ -51,7 +51,7 @@ struct Vocabulary {
   std::vector<int> types;
 };
 
-// Bytes that are not UTF-8 stay, for the tokenizer to refuse.
+// Quotes a JSON string. Invalid UTF-8 is left in, for the tokenizer to refuse.
 std::string in_quotes(std::string_view text) {
   std::string out = "\"";
   for (const char byte : text) {
@@ -74,7 +74,7 @@ std::string listed_merges(const File& file) {
   return merges;
 }
 
-// SentencePiece joins any two neighbours that spell a token, the token with the highest score first.
+// Derives BPE merges from SentencePiece scores: any two tokens that spell a third merge, best score first.
 std::string implied_merges(const File& file, const Vocabulary& vocabulary) {
   constexpr std::size_t kLongestPiece = 512;  // in bytes; SentencePiece's own limit is 16 characters
   const std::vector<std::string>& tokens = vocabulary.tokens;
@@ -120,8 +120,8 @@ Json post_processor(const Vocabulary& vocabulary, const Pipeline& pipeline) {
   return processor;
 }
 
-// Where model.vocab ends. Added tokens after it are numbered on from there, unless there is a gap, and do not
-// count when a drafter's tokenizer is compared.
+// The id at which model.vocab ends. Trailing added tokens stay outside it, so that comparing a drafter's
+// tokenizer ignores them. They are numbered on from there, which works only if the ids have no gap.
 std::size_t end_of_table(const Vocabulary& vocabulary) {
   std::size_t end = vocabulary.tokens.size();
   while (end > 0 && vocabulary.types[end - 1] == kUnused) --end;

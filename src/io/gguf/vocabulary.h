@@ -4,18 +4,18 @@
 
 #include "io/gguf/file.h"
 
-// What a GGUF file says about text, as the files of a Hugging Face model would say it.
+// Converts a GGUF file's tokenizer metadata into the equivalent Hugging Face files.
 namespace forerun::gguf {
 
 bool has_tokenizer(const File& file);
 
-// As text, since a JSON value of its tables would take ten times the memory.
+// Returns tokenizer.json as text, since its tables would take ten times the memory as JSON values.
 std::string tokenizer_of(const File& file);
 
-// The special tokens and the chat templates.
+// tokenizer_config.json: the special tokens and the chat templates.
 Json tokenizer_config_of(const File& file);
 
-// The end tokens and the recommended sampling.
+// generation_config.json: the EOS tokens and the recommended sampling settings.
 Json generation_config_of(const File& file);
 
 }  // namespace forerun::gguf
