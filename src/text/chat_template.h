@@ -11,9 +11,9 @@ namespace forerun {
 // Turns a conversation into a model's prompt, as apply_chat_template() in transformers does.
 class ChatTemplate {
  public:
-  // Nothing if the model has no template. chat_template.jinja and additional_chat_templates/ outrank
-  // tokenizer_config.json. A template that does not parse fails in render(), so raw prompts still work.
-  // A source that is `given` outranks them all, and must parse.
+  // Nullopt if the model has no template. chat_template.jinja and additional_chat_templates/ override
+  // tokenizer_config.json. A template that does not parse fails only in render(), so raw prompts still work.
+  // A `given` template overrides them all, and must parse.
   static std::optional<ChatTemplate> load(const ModelFiles& files,
                                           const std::optional<std::string>& given = {});
 
@@ -21,9 +21,9 @@ class ChatTemplate {
   // special tokens. Given tools, a template named tool_use is preferred to the default. Thread-safe.
   std::string render(const Json& messages, const Json& variables) const;
 
-  // Whether the source of any of the templates has this word.
+  // Whether the source of any of the model's templates contains `word`.
   bool mentions(std::string_view word) const;
-  std::string sources() const;  // all of them, joined
+  std::string sources() const;  // the sources of all the templates, joined
 
  private:
   struct Contents;

@@ -9,22 +9,22 @@
 
 namespace forerun {
 
-// Where one request's output stands in its grammar. If the grammar proves too complex, a call throws Error,
+// The state of one request's output in its grammar. If the grammar proves too complex, a call throws Error,
 // and the constraint must not be used again.
 class Constraint {
  public:
   virtual ~Constraint() = default;
 
-  // Changes nothing if the token may not follow.
+  // Advances by `token`. Returns false and changes nothing if the token is not allowed.
   virtual bool accept(Token token) = 0;
-  virtual void take_back() = 0;  // the last token
+  virtual void take_back() = 0;  // undoes the last accepted token
   // Sets a bit for each token that may follow, and clears the others.
   virtual void allow(std::span<std::uint32_t> mask) = 0;
-  // Whether the text is whole, and nothing but an end token may follow.
+  // Whether the output is complete, so that only an EOS token may follow.
   virtual bool is_closed() = 0;
 };
 
-// Starts an answer under a compiled grammar.
+// Makes a fresh Constraint for a compiled grammar.
 using ConstraintMaker = std::function<std::unique_ptr<Constraint>()>;
 
 }  // namespace forerun

@@ -12,8 +12,8 @@ namespace bpe {
 class DecodeStep;
 }
 
-// Turns tokens into text as they arrive. Every string that it returns is valid UTF-8: bytes that are not
-// become U+FFFD. It may outlive its tokenizer.
+// Turns tokens into text as they arrive. Every string that it returns is valid UTF-8: invalid bytes become
+// U+FFFD. It may outlive its tokenizer.
 class Detokenizer {
  public:
   // With `continues_text` the tokens follow an earlier text, so a leading space is kept.
@@ -22,12 +22,12 @@ class Detokenizer {
   Detokenizer& operator=(Detokenizer&&) noexcept;
   ~Detokenizer();
 
-  // The text that no later token can change. Ids without a token add nothing, nor do special tokens unless
-  // `if_special`.
+  // Returns the new text that no later token can change. Unknown ids add nothing. Special tokens add their
+  // text only if `if_special` is set.
   std::string push(Token token, bool if_special = false);
 
-  // The end of what flush() would return now: all of it, or about its last `bytes` bytes. Empty if the bytes
-  // held back are not valid UTF-8 as they stand.
+  // Previews what flush() would return now: all of it, or about its last `bytes` bytes. Empty if the bytes
+  // held back are not yet valid UTF-8.
   std::string peek(std::size_t bytes) const;
 
   // Ends the text and returns what was held back.

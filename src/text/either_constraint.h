@@ -6,7 +6,7 @@
 
 namespace forerun {
 
-// Allows the answers that one of the two allows.
+// The union of two constraints: allows any output that either allows.
 std::unique_ptr<Constraint> either_constraint(std::unique_ptr<Constraint> first,
                                               std::unique_ptr<Constraint> second);
 

@@ -52,7 +52,7 @@ GrammarCompiler::Compiled GrammarCompiler::compile_afresh(const ReplyStructure& 
   result.bytes = [own] { return own->memory_bytes(); };
   if (structure.gbnf_tag.empty()) return result;
 
-  // The automaton has only the answers that are calls, if there are tools.
+  // With GBNF content, XGrammar matches the content, and the automaton matches only tool calls, if any.
   const GbnfCompiler::Compiled content = gbnf().compile(structure.gbnf_tag, stop);
   result.bytes = [own, bytes = content.bytes] { return own->memory_bytes() + bytes; };
   result.make = [calls = result.make, make = content.make] { return either_constraint(calls(), make()); };

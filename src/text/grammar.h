@@ -19,11 +19,10 @@ struct Vocabulary;
 }
 struct ReplyStructure;
 
-// Compiles what requests demand of their answers for one vocabulary, and keeps the recent results. Threads
-// may share one.
+// Compiles requests' schemas, regexes and grammars for one vocabulary, and caches recent ones. Thread-safe.
 class GrammarCompiler {
  public:
-  // A token without bytes is never allowed, unless it is an end token.
+  // A token without bytes is never allowed, unless it is an EOS token.
   GrammarCompiler(const std::vector<std::string>& token_bytes, std::vector<Token> end_tokens);
 
   // Adds to `notices` what the result does not enforce. Throws Error soon after a stop is requested.

@@ -13,9 +13,9 @@
 namespace forerun {
 namespace {
 
-constexpr int kMaxRecursion = 1000;  // XGrammar's own limit outruns the stack
+constexpr int kMaxRecursion = 1000;  // XGrammar's default limit would overflow the stack
 
-// Compiling takes time and memory with the square of these.
+// Compile time and memory are quadratic in the number of rules and in a rule's size.
 constexpr int kMaxRules = 8192;
 constexpr int kMaxRuleBytes = 128 << 10;
 
@@ -53,8 +53,8 @@ class Matcher final : public Constraint {
   int words_;
 };
 
-// XGrammar recurses along chains of rules without a limit. Only the part of a stack that is used takes
-// memory.
+// Runs the task on a thread with a 512 MiB stack, since XGrammar recurses along chains of rules without a
+// limit. Only the part of the stack that is used takes memory.
 template <class Result>
 Result on_a_deep_stack(std::packaged_task<Result()> task) {
   pthread_attr_t attributes;
@@ -85,8 +85,8 @@ void check_size(const xgrammar::Grammar& grammar) {
 
 }  // namespace
 
-// XGrammar compiles on the calling thread alone, which leaves the cores to the model and lets
-// ThrowIfStopped() end it. GrammarCompiler has the cache.
+// XGrammar gets one thread, which leaves the cores to the model and lets ThrowIfStopped() cancel it. Its
+// cache is off, because forerun::GrammarCompiler has one.
 GbnfCompiler::GbnfCompiler(const std::vector<std::string>& token_bytes,
                            const std::vector<Token>& end_tokens) {
   xgrammar::SetMaxRecursionDepth(kMaxRecursion);
@@ -116,7 +116,7 @@ GbnfCompiler::Compiled GbnfCompiler::compile(const std::string& structural_tag,
 
 }  // namespace forerun
 
-// XGrammar is built to report through these.
+// XGrammar is built with XGRAMMAR_LOG_CUSTOMIZE, so it logs through these functions.
 namespace xgrammar {
 
 // NOLINTNEXTLINE(readability-identifier-naming)

@@ -13,8 +13,7 @@ class GrammarCompiler;
 
 namespace forerun {
 
-// Compiles GBNF grammars with XGrammar, whose Earley parser takes left-recursive and ambiguous ones too.
-// Threads may share one.
+// Compiles GBNF with XGrammar, whose Earley parser handles left recursion and ambiguity. Thread-safe.
 class GbnfCompiler {
  public:
   struct Compiled {
@@ -24,7 +23,7 @@ class GbnfCompiler {
 
   GbnfCompiler(const std::vector<std::string>& token_bytes, const std::vector<Token>& end_tokens);
 
-  // The grammar stands within one of XGrammar's structural tags.
+  // `structural_tag` is the JSON of an XGrammar structural tag that contains the grammar.
   Compiled compile(const std::string& structural_tag, const std::stop_token& stop) const;
 
  private:

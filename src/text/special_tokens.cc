@@ -33,7 +33,7 @@ Tokens read_special_tokens(const ModelFiles& files) {
   Tokens tokens;
   const Json config = read_if_present(files, "tokenizer_config.json");
   merge(config, tokens);
-  // As in transformers, the older file wins, but is not read beside a config that lists the added tokens.
+  // As in transformers, special_tokens_map.json wins, but is ignored if the config lists the added tokens.
   if (!config.contains("added_tokens_decoder")) {
     merge(read_if_present(files, "special_tokens_map.json"), tokens);
   }

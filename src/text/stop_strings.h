@@ -6,19 +6,19 @@
 
 namespace forerun {
 
-// Passes a stream of text on, up to the first stop string that it completes.
+// Passes a stream of text through, up to the first stop string.
 class StopStrings {
  public:
-  // An empty string is no stop.
+  // Empty strings are ignored.
   explicit StopStrings(std::vector<std::string> stops) : stops_(std::move(stops)) { std::erase(stops_, ""); }
 
-  // The text that can no longer be part of a stop string. Nothing comes after a stop.
+  // Returns the text that can no longer be part of a stop string. After a stop, it returns nothing.
   std::string push(std::string_view text);
   // Ends the stream, and returns what was held back.
   std::string flush();
 
-  // Whether pushing a text that ends in `tail` would stop, given that it would not without its last
-  // character. `tail` is that whole text, or at least reach() bytes of it.
+  // Whether pushing a text that ends in `tail` would hit a stop string, given that the text without its last
+  // character would not. `tail` is that whole text, or at least its last reach() bytes.
   bool would_stop(std::string_view tail) const;
   std::size_t reach() const;
 

@@ -12,7 +12,7 @@ namespace forerun {
 namespace {
 
 void check_size(std::size_t tokens, std::size_t most_tokens, std::size_t word_bytes) {
-  // Merging takes 25 bytes for each of a word's. To SentencePiece, a whole message is one word.
+  // BPE merging needs 25 bytes of memory per byte of a word, and SentencePiece sees a message as one word.
   constexpr std::size_t kLongestWord = 4 << 20;
   if (tokens > most_tokens)
     throw PromptTooLong(
@@ -24,8 +24,8 @@ void check_size(std::size_t tokens, std::size_t most_tokens, std::size_t word_by
                     word_bytes, kLongestWord));
 }
 
-// Merges can arrive at an added token that is in the vocabulary too. From `first` on, such a token becomes
-// those of its characters.
+// BPE merges can produce an added token that is also in the vocabulary. Replaces each such token, from
+// `first` on, with the tokens of its characters.
 void spell_out_added_tokens(const bpe::Pipeline& pipeline, std::vector<Token>& tokens, std::size_t first) {
   const std::vector<Token> merged(tokens.begin() + static_cast<std::ptrdiff_t>(first), tokens.end());
   tokens.resize(first);
@@ -82,7 +82,7 @@ std::vector<Token> Tokenizer::encode(std::string_view text, bool add_special_tok
     spell_out_added_tokens(pipeline, tokens, first);
   };
   const bpe::PieceSink on_raw = [&](bpe::Piece piece) {
-    // Normalizing would move the plain places, so in such a piece all added tokens are found before it.
+    // Normalizing would shift the plain offsets, so in a piece that has any, added tokens are matched first.
     const auto next = std::ranges::lower_bound(plain, piece.text.data());
     if (next != plain.end() && *next < piece.text.data() + piece.text.size())
       return pipeline.added.before_normalization().split(piece, tokens, on_plain, plain);

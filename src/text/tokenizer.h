@@ -17,29 +17,29 @@ namespace bpe {
 struct Pipeline;
 }
 
-// The BPE tokenizer that a Hugging Face tokenizer.json describes. Threads may share one.
+// The BPE tokenizer that a Hugging Face tokenizer.json describes. Thread-safe.
 class Tokenizer {
  public:
   // Refuses a file that is damaged or uses an unsupported component.
   explicit Tokenizer(const std::filesystem::path& tokenizer_json);
-  // Nothing if the model has none.
+  // Nullopt if the model has no tokenizer.
   static std::optional<Tokenizer> load(const ModelFiles& files);
 
-  // `text` must be valid UTF-8. Special and other added tokens written in it are recognised, except those
-  // that start at one of the sorted `plain_offsets`. `add_special_tokens` puts the file's own around it, such
-  // as BOS. A text that passes `most_tokens` throws PromptTooLong at once.
+  // `text` must be valid UTF-8. Special and other added tokens in it are recognised, except those that start
+  // at one of the sorted `plain_offsets`. `add_special_tokens` adds the post-processor's tokens, such as BOS.
+  // Throws PromptTooLong as soon as there are more than `most_tokens`.
   std::vector<Token> encode(std::string_view text, bool add_special_tokens,
                             std::span<const std::size_t> plain_offsets = {},
                             std::size_t most_tokens = SIZE_MAX) const;
 
-  // As they are written in a text.
+  // The added tokens, as they are written in text before normalization.
   std::vector<std::string> added_tokens() const;
 
   // `token` is spelled as in the file: "<|im_end|>", "Ġthe".
   std::optional<Token> find(std::string_view token) const;
 
   bool is_special(Token token) const;
-  // What the token adds in the middle of a text, also if it is special. Nothing for an id without a token.
+  // The bytes that a token, even a special one, adds in the middle of a text. Empty for an unknown id.
   std::string bytes_of(Token token) const;
 
   // The highest id + 1.

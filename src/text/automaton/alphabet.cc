@@ -10,7 +10,7 @@
 namespace forerun::automaton {
 namespace {
 
-// Spells one digit with a value in a range. `place` is 0 for the last digit.
+// Returns the expression for one digit in [first, last]. `place` is 0 for the last digit.
 using SpellDigit = std::function<Expr(int place, int first, int last)>;
 
 // The numbers from `first` to `last`, written with `count` digits of `bits` bits.
@@ -66,7 +66,7 @@ Expr Alphabet::utf8(int first, int last) {
   return expressions_.any_of(options);
 }
 
-// A "u" and four hexadecimal digits.
+// Matches "u" and four hexadecimal digits.
 Expr Alphabet::hex(int first, int last) {
   Expressions& e = expressions_;
   return e.sequence(e.bytes('u', 'u', 0), digit_range(e, first, last, 4, 4, [&](int, int low, int high) {
@@ -76,7 +76,7 @@ Expr Alphabet::hex(int first, int last) {
                     }));
 }
 
-// What follows the backslash. Surrogates come only in pairs.
+// Matches a JSON escape after its backslash. Surrogates are allowed only in pairs.
 Expr Alphabet::escape(int first, int last) {
   Expressions& e = expressions_;
   const auto surrogate = [&](int place, int low, int high) {

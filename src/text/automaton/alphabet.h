@@ -12,12 +12,12 @@ namespace forerun::automaton {
 
 inline constexpr int kLastCodePoint = 0x10ffff;
 
-// Ranges, each from its first code point to its last.
+// A set of code points, as inclusive ranges.
 using CodePoints = std::vector<std::pair<int, int>>;
 
 std::u32string decode_utf8(std::string_view text);
 
-// Spells characters as bytes: in UTF-8, or in every way that a JSON string may.
+// Builds byte-level expressions for characters: as plain UTF-8, or with every escape of JSON strings.
 class Alphabet {
  public:
   enum class Encoding { kUtf8, kJsonString };

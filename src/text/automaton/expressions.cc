@@ -13,10 +13,10 @@ namespace {
 
 constexpr std::size_t kMaxMemoryBytes = 256 << 20;
 constexpr std::size_t kMaxDerivatives = 1 << 19;
-constexpr int kMaxDepth = 400;      // fits the smallest stack of a thread
-constexpr int kMaxSearched = 1000;  // states, before an intersection is taken to be live
+constexpr int kMaxDepth = 400;      // recursion that fits the smallest thread stack
+constexpr int kMaxSearched = 1000;  // states searched before an intersection is assumed to be non-empty
 constexpr std::size_t kFewOptions = 16;
-constexpr int kAmpleRoom = 16;  // characters
+constexpr int kAmpleRoom = 16;  // spare characters with which a pattern is assumed to be completable
 
 int saturate(std::int64_t length) { return static_cast<int>(std::min<std::int64_t>(length, kUnbounded)); }
 
@@ -59,7 +59,7 @@ void Expressions::spend(std::size_t steps) {
 }
 
 std::size_t Expressions::memory_bytes() const {
-  constexpr std::size_t kEntryBytes = 48;  // in a hash table
+  constexpr std::size_t kEntryBytes = 48;  // the cost of a hash table entry
   return nodes_.size() * (sizeof(Node) + kEntryBytes) + derivatives_.size() * kEntryBytes + list_bytes_;
 }
 
@@ -191,7 +191,7 @@ std::pair<Expr, Expr> Expressions::head_and_tail(Expr expr) const {
   return key.kind == Kind::kSequence ? std::pair(key.a, key.b) : std::pair(expr, kEmpty);
 }
 
-// Sequences nest to the right, so a state is a stack whose top alone is derived, however deep the JSON is.
+// Sequences nest to the right, so a state acts as a stack: only its top is derived, however deep the JSON is.
 Expr Expressions::sequence(Expr head, Expr tail) {
   if (head == kNothing || tail == kNothing) return kNothing;
   if (head == kEmpty) return tail;
@@ -210,7 +210,7 @@ Expr Expressions::sequence(const std::vector<Expr>& parts) {
   return tail;
 }
 
-// Sorted, without duplicates and without the member that changes nothing.
+// The members of a union or an intersection, flattened, sorted, and without duplicates or the identity.
 std::vector<Expr> Expressions::flatten(Kind kind, const std::vector<Expr>& members) {
   std::vector<Expr> flat;
   for (const Expr member : members) {
@@ -302,18 +302,17 @@ Expr Expressions::intersect(const std::vector<Expr>& members) {
   return nodes_[all].min_length > nodes_[all].max_length ? kNothing : all;
 }
 
-// A string's intersection always has its length as one member. Its complements forbid marks, which take a few
-// characters at most to avoid. So with one more member at most, lengths alone tell whether it can be
-// finished.
+// Whether lengths alone tell if an intersection can be completed. For a string, one member is always its
+// length, and complements only forbid tags, which take a few characters to avoid. One pattern may be added.
 bool Expressions::is_length_and_pattern(Expr intersection) const {
   return std::ranges::count_if(lists_[nodes_[intersection].key.a], [&](Expr member) {
            return nodes_[member].key.kind != Kind::kComplement;
          }) <= 2;
 }
 
-// Whether any string matches. An intersection can be empty without looking so, and a model that was let into
-// it could not finish. The search goes towards the shortest match. A wrong "yes" lets no invalid text
-// through.
+// Whether any string matches. An intersection can be empty without looking so, and a model that entered it
+// could not finish. This is a best-first search towards the shortest match. A wrong "yes" still lets no
+// invalid text through.
 bool Expressions::is_live(Expr start) {
   const auto is_dead = [&](Expr expr) { return expr == kNothing || nodes_[expr].life == Life::kDead; };
   const auto needs_search = [&](Expr expr) {
@@ -354,8 +353,8 @@ bool Expressions::is_live(Expr start) {
   return false;
 }
 
-// The counts that change are at the top of the stack, so `visits` is divided among the parts until none is
-// left.
+// Only repeat counts near the top of the stack change as text is consumed, so the recursion is bounded:
+// `visits` is divided among the parts until none is left.
 Expr Expressions::within_horizon(Expr expr, int horizon, int visits) {
   if (visits == 0) return expr;
   const auto [kind, a, b, c] = nodes_[expr].key;
@@ -378,7 +377,7 @@ Expr Expressions::within_horizon(Expr expr, int horizon, int visits) {
   }
   if (room >= kUnbounded) return expr;
   const std::vector<Expr> members = each(lists_[a], static_cast<int>(room));
-  // Once the length is free, the pattern's counts need no such room.
+  // Once the length is unbounded, the pattern's own repeat counts need no such extra room.
   const bool is_length_free = std::ranges::any_of(members, [&](Expr member) {
     while (nodes_[member].key.kind == Kind::kSequence && nodes_[member].farthest_end <= 1)
       member = nodes_[member].key.b;

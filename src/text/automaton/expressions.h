@@ -12,17 +12,17 @@
 
 namespace forerun::automaton {
 
-// A set of byte strings, as an index into Expressions.
+// A regular expression over bytes, as an index into Expressions. It also serves as a DFA state.
 using Expr = std::int32_t;
 
-inline constexpr Expr kNothing = 0;   // no string
-inline constexpr Expr kEmpty = 1;     // the empty string
-inline constexpr Expr kAnything = 2;  // every string
+inline constexpr Expr kNothing = 0;   // matches no string
+inline constexpr Expr kEmpty = 1;     // matches only the empty string
+inline constexpr Expr kAnything = 2;  // matches every string
 inline constexpr int kUnbounded = INT_MAX;
 
 // Regular expressions over bytes, with intersection, complement and recursive rules, matched by Brzozowski
 // derivatives: the derivative of an expression by a byte is the expression for what may follow that byte.
-// Equal expressions get one index, so they are the states of a DFA that is built only as far as it is used.
+// Equal expressions are interned to one index, so they are the states of a DFA that is built lazily.
 // That is why a bound such as {0,2000} costs nothing to compile.
 class Expressions {
  public:
@@ -30,25 +30,25 @@ class Expressions {
   Expressions(const Expressions&) = delete;
   Expressions& operator=(const Expressions&) = delete;
 
-  // `characters` is 0 for a byte that continues a character, so that lengths count characters.
+  // One byte in [first, last]. Pass characters = 0 for a continuation byte, so that lengths count characters.
   Expr bytes(int first, int last, int characters = 1);
   Expr literal(std::string_view text);
   Expr sequence(Expr head, Expr tail);
   Expr sequence(const std::vector<Expr>& parts);
   Expr any_of(const std::vector<Expr>& options);
-  // This searches for dead ends and cuts them off, so it suits small expressions without rules.
+  // Intersection. It searches for dead states and prunes them, so it suits small expressions without rules.
   Expr all_of(const std::vector<Expr>& members);
-  // This does not, so the body should always have a way around what is forbidden.
+  // Difference. It prunes no dead states, so `body` should always be able to avoid `forbidden`.
   Expr except(Expr body, Expr forbidden);
   Expr complement(Expr expr);
   Expr repeat(Expr body, int min = 0, int max = kUnbounded);
   Expr optional(Expr body) { return repeat(body, 0, 1); }
   Expr containing(Expr part) { return sequence({kAnything, part, kAnything}); }
-  // Strings whose digits, read as one decimal number, are a multiple of this.
+  // Matches strings whose digits, read as one decimal number, are a multiple of `divisor`.
   Expr multiple_of(int divisor) { return intern({Kind::kRemainder, divisor}); }
 
-  // A rule is not copied into the sequences that use it. A declared one may be used before it is defined, but
-  // must not match the empty string or be left-recursive.
+  // A rule is shared, not copied into the sequences that use it. A declared rule may be used before it is
+  // defined, but must not match the empty string or be left-recursive.
   Expr rule(Expr body);
   Expr declare_rule();
   void define_rule(Expr rule, Expr body) { rules_[nodes_[rule].key.b] = body; }
@@ -61,11 +61,11 @@ class Expressions {
   int range_begin(Expr expr, int byte) const;
   int range_end(Expr expr, int byte) const;
 
-  // An expression that allows the same next `horizon` bytes, with the counts that so few cannot reach
-  // removed. All the places in a bounded string that are far from its bounds give the same one.
+  // Returns an expression that allows the same next `horizon` bytes, without repeat bounds that lie further
+  // ahead. So all the positions in a bounded string that are far from its bounds share one cached mask.
   Expr within_horizon(Expr expr, int horizon, int visits = 4096);
 
-  // All operations throw Error once they have taken so many steps from now on, or when a stop is requested.
+  // From now on, operations throw Error once they have taken `steps` steps in all, or a stop is requested.
   void set_budget(std::int64_t steps, std::stop_token stop = {});
   void spend(std::size_t steps);
   std::size_t memory_bytes() const;
@@ -74,9 +74,9 @@ class Expressions {
   enum class Kind {
     kNothing,
     kEmpty,
-    kBytes,       // first, last, characters
+    kBytes,       // the Key's a, b and c are: first, last, characters
     kLiteral,     // text, offset
-    kSequence,    // head, which is no sequence, and tail
+    kSequence,    // head (never itself a sequence), tail
     kAnyOf,       // list
     kAllOf,       // list
     kComplement,  // body
@@ -97,12 +97,12 @@ class Expressions {
   enum class Life : std::uint8_t { kUnknown, kLive, kDead };
   struct Node {
     Key key;
-    std::array<std::uint64_t, 4> cuts{};  // the bytes whose derivative may differ from the byte before's
-    int min_length = 0;                   // bounds, in characters
+    std::array<std::uint64_t, 4> cuts{};  // bit b is set if bytes b and b - 1 may have different derivatives
+    int min_length = 0;                   // bounds on a match's length, in characters
     int max_length = kUnbounded;
-    int farthest_end = kUnbounded;  // no derivative's shortest match is longer
+    int farthest_end = kUnbounded;  // upper bound on the shortest match of any derivative
     bool is_nullable = false;
-    Life life = Life::kUnknown;  // of an intersection
+    Life life = Life::kUnknown;  // for an intersection: whether any string matches it
   };
   class Nesting;
 

@@ -29,7 +29,7 @@ CodePoints inverse(CodePoints set) {
   return others;
 }
 
-// A general category, such as L or Lu.
+// The code points of a Unicode general category, such as L or Lu.
 CodePoints category(std::string_view name) {
   static const std::map<std::string, CodePoints> all = [] {
     std::map<std::string, CodePoints> ranges;
@@ -48,7 +48,7 @@ CodePoints category(std::string_view name) {
   return inverse(inverse(set));
 }
 
-// A piece of an expression. One without assertions is compiled at once; the others need to know what follows.
+// A parsed subexpression. It is compiled at once unless it has an anchor or lookahead, which needs context.
 struct Piece {
   enum class Kind { kPlain, kSequence, kChoice, kStart, kEnd, kAhead, kNotAhead };
 
@@ -160,7 +160,7 @@ class RegexCompiler {
       const std::optional<int> max = take(U",") ? count() : min;
       if ((min || max) && take(U"}")) return std::pair(min.value_or(0), max.value_or(kUnbounded));
     }
-    rest_ = before;  // any other brace stands for itself
+    rest_ = before;  // a brace that starts no quantifier is a literal
     return std::nullopt;
   }
 
@@ -269,7 +269,7 @@ class RegexCompiler {
     return letter;
   }
 
-  // So many digits, or any number of them in braces.
+  // Reads `digits` hexadecimal digits, or any number of them in braces.
   int hexadecimal(int digits) {
     const bool has_braces = take(U"{");
     int value = 0;

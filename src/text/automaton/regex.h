@@ -7,7 +7,7 @@
 
 namespace forerun::automaton {
 
-// A regular expression is malformed, or has a construct such as a lookbehind or a backreference.
+// Thrown for a regular expression that is malformed or unsupported, such as a lookbehind or a backreference.
 class RegexError : public Error {
  public:
   using Error::Error;
@@ -18,8 +18,8 @@ enum class RegexMode {
   kSearch,  // matches a part of the text, as in JSON Schema
 };
 
-// Takes ECMAScript's syntax. Unless the mode is kWhole, any bytes may follow a match, so the caller
-// intersects the result with the characters that it allows.
+// Compiles a pattern in ECMAScript syntax. With kSearch, any bytes may follow a match, so the caller must
+// intersect the result with the characters that it allows.
 Expr compile_regex(std::string_view pattern, Alphabet& alphabet, RegexMode mode = RegexMode::kWhole);
 
 }  // namespace forerun::automaton

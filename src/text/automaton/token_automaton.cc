@@ -11,7 +11,7 @@ constexpr std::int64_t kStepsPerCall = 4 << 20;  // about 0.1 s
 constexpr std::size_t kStepsPerRow = 64;         // so one call adds at most 64 MiB of rows
 constexpr std::size_t kMaxRows = 16 << 10;
 constexpr std::size_t kMaxMaskBytes = 16 << 20;
-// Proving that longer tokens are allowed costs more than walking the few that there are.
+// Beyond this length, proving that a whole slice is allowed costs more than walking its few tokens.
 constexpr int kMaxProvedLength = 16;
 constexpr std::size_t kMaxProofStates = 256;
 
@@ -130,8 +130,8 @@ int TokenAutomaton::follow(int row, int byte) {
   return next;
 }
 
-// A length in bytes up to which the state allows every text of the shape: a breadth-first search through both
-// DFAs, until this one rejects what the shape's takes.
+// Returns a length in bytes up to which the state allows every text of the shape. It searches the product of
+// the two DFAs breadth-first, until the grammar rejects a byte that the shape accepts.
 int TokenAutomaton::allowed_length(int row, const Vocabulary::Shape& shape) {
   std::vector<std::pair<int, int>> level{{row, 1}};
   std::unordered_set<int> seen{row << 8 | 1};

@@ -13,15 +13,15 @@
 
 namespace forerun::automaton {
 
-// Takes an expression through a model's tokens, and caches the transitions and masks that answers reach. All
-// answers under one grammar share it. A step that takes too much work throws Error.
+// Steps an expression's DFA by whole tokens, and lazily caches its transitions and token masks. All requests
+// with the same grammar share one. A call that takes too much work throws Error.
 class TokenAutomaton {
  public:
   TokenAutomaton(std::unique_ptr<Expressions> expressions, std::shared_ptr<const Vocabulary> vocabulary);
 
-  // kNothing if the token may not follow. An end token leads to kEnded.
+  // Returns kNothing if the token is not allowed, and kEnded after an EOS token.
   Expr next(Expr state, Token token);
-  void fill_mask(Expr state, std::span<std::uint32_t> mask);  // with a bit for every token
+  void fill_mask(Expr state, std::span<std::uint32_t> mask);  // sets the bit of each allowed token
   bool is_closed(Expr state);
   std::size_t memory_bytes() const { return memory_bytes_; }
 
@@ -32,12 +32,12 @@ class TokenAutomaton {
   int follow(int row, int byte);
   int allowed_length(int row, const Vocabulary::Shape& shape);
   void walk(int row, const Vocabulary::Slice& slice, std::uint32_t* mask);
-  const std::vector<std::uint32_t>& short_mask(Expr state);  // of the tokens up to kShortBytes
+  const std::vector<std::uint32_t>& short_mask(Expr state);  // for the tokens of up to kShortBytes
 
   std::mutex mutex_;
   std::unique_ptr<Expressions> expressions_;
   std::shared_ptr<const Vocabulary> vocabulary_;
-  // The DFA's table has a row of 256 rows for each state. Row 0 is kNothing's, and -1 is not yet known.
+  // The DFA's transitions: table_[row * 256 + byte] is the next row, or -1 if unknown. Row 0 is kNothing.
   std::vector<std::int32_t> table_;
   std::vector<Expr> states_;
   std::unordered_map<Expr, int> rows_;

@@ -3,14 +3,13 @@
 namespace forerun::bpe {
 
 AddedTokens::AddedTokens(const Spec& list, const Vocabulary& vocabulary, const Normalizer& normalizer) {
-  std::map<Token, AddedToken> tokens;  // of two entries for one token, the later counts
+  std::map<Token, AddedToken> tokens;  // if a token is listed twice, the later entry wins
   Token next_id = vocabulary.count();
   for (const Spec& entry : list.items()) {
     const std::string& content = entry["content"].text();
     if (content.empty()) continue;
 
-    // `tokenizers` numbers new tokens in order and ignores their "id", so that is what a model is trained
-    // with.
+    // Ignore "id" and number new tokens in order, as `tokenizers` does: those ids are what the model learned.
     std::optional<Token> id = find(content);
     if (!id) id = vocabulary.find(content);
     if (!id) {

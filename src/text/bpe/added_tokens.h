@@ -26,7 +26,7 @@ class AddedTokens {
 
   const TokenFinder& in_raw_text() const { return in_raw_text_; }
   const TokenFinder& in_normalized_text() const { return in_normalized_text_; }
-  // The same tokens, as they are written before normalization.
+  // Finds the tokens of in_normalized_text() by their original spelling, in text that is not yet normalized.
   const TokenFinder& before_normalization() const { return before_normalization_; }
 
  private:

@@ -9,7 +9,7 @@ namespace forerun::bpe {
 
 std::string spell_bytes(std::string_view bytes);
 
-// Nothing if a character is outside the alphabet, as in many added tokens.
+// The inverse of spell_bytes(). Nullopt if a character is outside that alphabet, as in many added tokens.
 std::optional<std::string> read_spelled_bytes(std::string_view spelling);
 
 }  // namespace forerun::bpe

@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-// Every text here must be valid UTF-8, and every offset on a character boundary.
+// Unicode helpers. Every text must be valid UTF-8, and every offset must be on a character boundary.
 namespace forerun::bpe {
 
 struct Character {

@@ -34,7 +34,7 @@ DecodeStepPtr map_each(Function function) {
   return std::make_unique<Step>(std::move(function));
 }
 
-// Each longest run of bytes that could have begun a character, but did not, becomes one U+FFFD.
+// Each maximal invalid UTF-8 subsequence becomes one U+FFFD.
 class ByteLevel : public DecodeStep {
  public:
   void push(std::string token, Strings& out) override {
@@ -68,14 +68,14 @@ class ByteLevel : public DecodeStep {
     return lead < 0x80 ? 1 : lead < 0xC2 ? 0 : lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : lead < 0xF5 ? 4 : 0;
   }
 
-  // Only the second byte can make a character overlong, a surrogate or too high, so any padding will do.
+  // Whether `byte` validly continues held_. Any padding will do: only a second byte has a narrower range.
   bool continues(char byte) const {
     std::string completed = held_ + byte;
     completed.resize(character_size(held_[0]), '\x80');
     return is_valid_utf8(completed);
   }
 
-  std::string held_;  // the beginning of one character
+  std::string held_;  // an incomplete character
 };
 
 // One bad byte turns its whole run of byte tokens into U+FFFD, one each, so a run is held until it ends.
@@ -114,7 +114,7 @@ class ByteFallback : public DecodeStep {
 
  private:
   std::string run_;
-  size_t valid_ = 0;  // the length of its longest beginning that is valid UTF-8
+  size_t valid_ = 0;  // the length of run_'s longest valid UTF-8 prefix
 };
 
 // Returns how many of the `count` copies are left to remove.
@@ -152,7 +152,7 @@ DecodeStepPtr decode_byte_level() { return std::make_unique<ByteLevel>(); }
 
 DecodeStepPtr decode_byte_fallback() { return std::make_unique<ByteFallback>(); }
 
-// The first token loses all its markers, not only a leading one, as in `tokenizers`.
+// The first token loses all its "▁" markers, not only a leading one, as in `tokenizers`.
 DecodeStepPtr decode_metaspace(const Metaspace& metaspace, bool continues_text) {
   const bool strips = !continues_text && metaspace.prepend != Metaspace::Prepend::kNever;
   return map_each(
@@ -173,7 +173,7 @@ DecodeStepPtr strip_each(const StripRule& rule) {
   });
 }
 
-// What may be the end of the text waits in `tail` for more to follow, and is never flushed.
+// Trailing copies of the character wait in `tail` until more text follows, so at the end they are dropped.
 DecodeStepPtr strip_fused(const StripRule& rule, bool continues_text) {
   return map_each(
       [rule, front = continues_text ? 0 : rule.start, tail = std::string()](std::string text) mutable {

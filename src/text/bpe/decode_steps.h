@@ -11,8 +11,8 @@
 
 namespace forerun::bpe {
 
-// One step of decoding one text. It maps strings to strings, all valid UTF-8: whole tokens at first, and
-// fragments of one text once a step has fused them.
+// One stateful step of a streaming decoder. It maps strings to strings, all valid UTF-8: whole tokens at
+// first, and fragments of one text after a Fuse or ByteLevel step.
 class DecodeStep {
  public:
   using Strings = std::vector<std::string>;
@@ -21,20 +21,20 @@ class DecodeStep {
 
   virtual void push(std::string text, Strings& out) = 0;
   virtual void flush(Strings& /*out*/) {}
-  // Maps what earlier steps hold back, without a change of state. A step that holds back valid text adds its
-  // last `bytes` bytes, in whole characters.
+  // Previews this step's output for `in`, the text that earlier steps hold back, without changing state. If
+  // this step holds back valid text itself, it adds the last `bytes` bytes of that, in whole characters.
   virtual void peek(const Strings& in, std::size_t bytes, Strings& out) const = 0;
 };
 
 using DecodeStepPtr = std::unique_ptr<DecodeStep>;
 
-// Up to `start` copies of `character` go from the front, and up to `stop` from the back.
+// Strips up to `start` copies of `character` from the front, and up to `stop` from the back.
 struct StripRule {
   std::string character;
   int start, stop;
 };
 
-// Of a token such as <0x0A>.
+// The byte of a byte-fallback token such as <0x0A>, or nullopt for any other token.
 std::optional<char> byte_of(std::string_view token);
 
 DecodeStepPtr join_with_spaces(bool continues_text);

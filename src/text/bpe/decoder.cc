@@ -16,7 +16,7 @@ Decoder::Decoder(const Spec& spec) {
 
 void Decoder::add(const Spec& spec) {
   const std::string& type = spec["type"].text();
-  // After fusing, such a step would need the whole text at once.
+  // Some steps work on single tokens. After the tokens are fused, they would need the whole text at once.
   const auto require_tokens = [&] {
     if (fused_) spec["type"].refuse("it cannot be streamed after Fuse or ByteLevel");
   };

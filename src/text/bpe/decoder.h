@@ -8,7 +8,7 @@
 
 namespace forerun::bpe {
 
-// The "decoder" of tokenizer.json. Steps have state, so each text gets its own.
+// The "decoder" of tokenizer.json. Its steps are stateful, so start() makes new ones for each text.
 class Decoder {
  public:
   explicit Decoder(const Spec& spec);
@@ -17,15 +17,15 @@ class Decoder {
   // Passes tokens through the steps. With `is_end`, they hold nothing back.
   static std::string run(const std::vector<DecodeStepPtr>& steps, DecodeStep::Strings tokens, bool is_end);
 
-  // What a token adds in the middle of a text.
+  // The bytes that a token adds in the middle of a text.
   std::string bytes_of(std::string_view token) const;
 
  private:
   void add(const Spec& spec);
 
   std::vector<std::function<DecodeStepPtr(bool continues_text)>> makers_;
-  bool fused_ = false;      // by the steps added so far
-  std::size_t growth_ = 1;  // the most bytes that they make of one
+  bool fused_ = false;      // whether an earlier step has joined the tokens into one text
+  std::size_t growth_ = 1;  // the most output bytes per input byte, over the steps so far
   bool spells_bytes_ = false;
   bool has_byte_tokens_ = false;
 };

@@ -57,7 +57,7 @@ void Merges::apply(std::vector<Token>& tokens, size_t begin) const {
 
   std::vector<std::uint64_t> storage;
   storage.reserve(size);
-  std::priority_queue candidates(std::greater<>{}, std::move(storage));  // of pack(rank, left index)
+  std::priority_queue candidates(std::greater<>{}, std::move(storage));  // min-heap of pack(rank, left index)
   const auto rank_at = [&](int left) {
     const bool is_pair = left >= 0 && word[left] != kAbsorbed && links[left].next < size;
     return is_pair ? rank_of(word[left], word[links[left].next]) : HashIndex::kAbsent;

@@ -9,13 +9,13 @@
 
 namespace forerun::bpe {
 
-// The ranked rules that join two adjacent tokens into one.
+// The BPE merges: ranked rules that each join two adjacent tokens into one.
 class Merges {
  public:
-  // `halves` is left, right, left, right, ... from the first rank on.
+  // `halves` lists each merge's left and right token, in order of rank.
   Merges(const StringList& halves, const Vocabulary& vocabulary);
 
-  // Joins tokens[begin...] until no rule applies: lowest rank first, leftmost among equals. O(n log n).
+  // Merges tokens[begin...] until no rule applies: lowest rank first, leftmost among equals. O(n log n).
   void apply(std::vector<Token>& tokens, size_t begin) const;
 
  private:

@@ -25,7 +25,7 @@ void check_growth(size_t before, size_t after) {
 Codes decompose(std::string_view text, bool compatibility) {
   const auto options =
       static_cast<utf8proc_option_t>(UTF8PROC_DECOMPOSE | (compatibility ? UTF8PROC_COMPAT : 0));
-  constexpr int kMaxParts = 18;  // of U+FDFA
+  constexpr int kMaxParts = 18;  // U+FDFA has the longest decomposition
   Codes codes;
   for (size_t offset = 0; offset < text.size();) {
     const auto [code, size] = character_at(text, offset);
@@ -40,7 +40,7 @@ Codes decompose(std::string_view text, bool compatibility) {
   for (auto run = codes.begin(); run != codes.end();) {
     const auto end = std::find_if(run, codes.end(), [&](auto code) { return order(code) == 0; });
     if (!std::ranges::is_sorted(run, end, {}, order)) {
-      std::list marks(run, end);  // its sort is stable
+      std::list marks(run, end);  // list::sort is stable
       marks.sort([&](auto a, auto b) { return order(a) < order(b); });
       std::ranges::copy(marks, run);
     }
@@ -94,7 +94,7 @@ Normalizer::Step replace(const Spec& spec) {
              Piece piece, std::string& out) -> Piece {
     bool starts_input = piece.starts_input;
     pattern.partition(piece.text, [&](std::string_view part, bool is_match) {
-      // `tokenizers` places a replacement at the last character that it replaces.
+      // `tokenizers` aligns a replacement with the last character it replaces, which affects starts_input.
       const bool at_start = is_match && !part.empty() && part.data() == piece.text.data();
       if (at_start && (content.empty() || !is_one_character(part))) starts_input = false;
       out += is_match ? std::string_view(content) : part;

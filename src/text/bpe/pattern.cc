@@ -31,7 +31,7 @@ std::shared_ptr<pcre2_code> compile(std::string_view expression) {
   return {code, pcre2_code_free};
 }
 
-// The first match's begin and end, valid until this thread searches again, or null.
+// Returns the first match's begin and end, or null. They are valid until this thread searches again.
 const size_t* search(const pcre2_code* code, std::string_view text, size_t from) {
   thread_local const std::unique_ptr<pcre2_match_data, void (*)(pcre2_match_data*)> match(
       pcre2_match_data_create(1, nullptr), pcre2_match_data_free);

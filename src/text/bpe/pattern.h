@@ -9,7 +9,7 @@
 
 namespace forerun::bpe {
 
-// Something to look for in valid UTF-8. Threads may share one.
+// A literal, a regex or a character class to search for in valid UTF-8. Thread-safe.
 class Pattern {
  public:
   using Visitor = std::function<void(std::string_view part, bool is_match)>;

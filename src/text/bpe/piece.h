@@ -5,10 +5,10 @@
 
 namespace forerun::bpe {
 
-// A stretch of the input on its way to becoming words. Valid UTF-8.
+// A span of the input as it passes through the normalizer and the pre-tokenizer. Valid UTF-8.
 struct Piece {
   std::string_view text;
-  bool starts_input;  // Metaspace can treat that piece differently
+  bool starts_input;  // whether it starts the whole input, for Metaspace's prepend_scheme "first"
 
   // `part` must be a view into `text`.
   Piece narrowed_to(std::string_view part) const {

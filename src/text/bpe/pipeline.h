@@ -12,8 +12,8 @@
 
 namespace forerun::bpe {
 
-// The components of one tokenizer.json. Its "truncation" and "padding" are not among them: they are what the
-// last caller asked for before the file was saved, and `transformers` resets both on every call.
+// The components of one tokenizer.json. Its "truncation" and "padding" are ignored: they only record the last
+// call before the file was saved, and `transformers` resets both on every call.
 struct Pipeline {
   explicit Pipeline(TokenizerFile file)
       : words(file),

@@ -7,7 +7,7 @@
 
 namespace forerun::bpe {
 
-// The "post_processor" of tokenizer.json. For one text and no offsets, it only puts tokens around the text.
+// The "post_processor" of tokenizer.json, reduced to the tokens, such as BOS, that go around a single text.
 struct PostProcessor {
   PostProcessor(const Spec& spec, int vocabulary_size);
 

@@ -22,7 +22,7 @@ class PreTokenizer {
   void add(const Spec& spec);
   void add_byte_level(const Spec& spec);
   void add_metaspace(const Spec& spec);
-  // `room` is how many more bytes may pass from step to step.
+  // `room` is the bytes that the steps may still emit in all, which bounds how far the text can grow.
   void run(size_t step, Piece piece, size_t& room, const PieceSink& on_word) const;
 
   std::vector<Step> steps_;

@@ -56,7 +56,7 @@ class Rewriter {
     if (copy("[")) {
       in_class_ = true;
       copy("^");
-      copy("]");  // in first place it is a member
+      copy("]");  // a ] right after [ or [^ is a literal
     } else if (copy("(")) {
       group();
     } else if (copy(")")) {
@@ -76,7 +76,7 @@ class Rewriter {
     }
   }
 
-  // Only Oniguruma folds one character to several, such as "ß" to "ss" and the ligatures to their letters.
+  // Refuses multi-character case folding ("ß" to "ss", ligatures to letters), which only Oniguruma does.
   void literal() {
     if (ignores_case_.back()) {
       const std::string pair = in_lower_case(std::string(rest_.substr(0, 2)));
@@ -136,7 +136,7 @@ class Rewriter {
     }
   }
 
-  // From \x80 on, the form without braces is a byte to Oniguruma and a code point to PCRE2.
+  // Copies a \x escape, unless it is unbraced and 0x80 or more: a byte to Oniguruma, a code point to PCRE2.
   bool copy_code_point() {
     const bool braced = rest_.starts_with("{");
     if (!braced && (rest_.empty() || !is_among(rest_[0], "01234567"))) return false;
@@ -151,8 +151,8 @@ class Rewriter {
     return take_bytes(close + 1);
   }
 
-  // A longer name than a category's is a script. Without "sc:", PCRE2 would add what the script shares with
-  // others, such as "。" to Han; with it, PCRE2 refuses any name that is no script.
+  // Translates \p{...}. A name longer than two letters is a script. Without "sc:", PCRE2 would add characters
+  // that scripts share, such as "。" for Han. With it, PCRE2 also refuses any name that is not a script.
   void property(char escape) {
     std::string_view name = braced_text().substr(1);
     name.remove_suffix(1);

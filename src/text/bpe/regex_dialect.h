@@ -5,8 +5,8 @@
 
 namespace forerun::bpe {
 
-// Rewrites an expression of tokenizer.json, which is in Oniguruma's Ruby syntax, so that PCRE2 with UTF, UCP
-// and MULTILINE matches the same. Refuses what the two read differently and this cannot rewrite.
+// Translates a regex of tokenizer.json from Oniguruma's Ruby syntax to PCRE2 with UTF, UCP and MULTILINE.
+// Throws for a construct that the two engines read differently and that cannot be translated.
 std::string oniguruma_to_pcre2(std::string_view expression);
 
 }  // namespace forerun::bpe

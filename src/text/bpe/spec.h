@@ -12,23 +12,23 @@ namespace forerun::bpe {
 // Tables are indexed by id, so this bounds what a damaged file can make us allocate.
 constexpr Token kMaxToken = (1 << 24) - 1;
 
-// A view of one value in tokenizer.json. It knows its place in the file, so that every error can name it.
-// An absent field reads as null.
+// A view of one value in tokenizer.json. It knows its JSON path, so that every error can name it. An absent
+// field reads as null.
 class Spec {
  public:
   Spec(const nlohmann::json& value, std::string place);
 
   Spec operator[](std::string_view key) const;
-  explicit operator bool() const;  // not null
+  explicit operator bool() const;  // false for null
 
   const std::string& text() const;
-  const std::string& character() const;  // a text of one code point
+  const std::string& character() const;  // a string of exactly one code point
   bool flag(bool if_null) const;
   double number() const;
   int integer() const;              // 0 to kMaxToken
-  std::vector<Spec> items() const;  // none for null
+  std::vector<Spec> items() const;  // empty for null
 
-  // A component as a flat list: a Sequence gives its `members`, null gives nothing, any other gives itself.
+  // Flattens a component into steps: a Sequence gives those under the key `members`, and null gives none.
   std::vector<Spec> steps(std::string_view members) const;
 
   // Fails with "<place> is <value>; <reason>".

@@ -52,7 +52,7 @@ void TokenFinder::split(Piece piece, std::vector<Token>& tokens, const PieceSink
     }
     size_t begin = offset;
     size_t end = offset + token->spelling.size();
-    // As in `tokenizers`, the search goes on from here even if the token is rejected or swallows more.
+    // As in `tokenizers`, the search resumes here even if the token is rejected or strips white space.
     offset = end;
     if (token->single_word && touches_word(text, begin, end)) continue;
     if (token->strip_left)

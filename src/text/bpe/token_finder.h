@@ -10,7 +10,7 @@
 
 namespace forerun::bpe {
 
-// A token that is recognised as a whole in the text, before any splitting into words.
+// An added token: one that is matched whole in the text, before pre-tokenization.
 struct AddedToken {
   Token id;
   std::string spelling;  // normalized, if it is looked for in normalized text
@@ -25,11 +25,11 @@ class TokenFinder {
  public:
   explicit TokenFinder(std::vector<AddedToken> tokens = {});
 
-  // Appends the tokens that it finds, and passes on the text between them, all in order. No token starts at
-  // one of the sorted `plain` places, which point into the piece.
+  // Appends the added tokens that it finds, and passes the text between them to `on_text`, all in order. No
+  // token is matched at one of the `plain` positions, which are sorted pointers into the piece.
   void split(Piece piece, std::vector<Token>& tokens, const PieceSink& on_text,
              std::span<const char* const> plain = {}) const;
-  // Null if `text`, which is not empty, starts with no token.
+  // The longest token that `text` starts with, or null. `text` must not be empty.
   const AddedToken* longest_prefix(std::string_view text) const;
 
  private:

@@ -11,7 +11,7 @@ namespace {
 
 using nlohmann::json;
 
-// Sequences are flattened by recursion, so the stack bounds their depth.
+// Nested Sequence components are flattened by recursion, so their depth must be limited.
 constexpr size_t kMaxDepth = 128;
 
 class Reader final : public json::json_sax_t {
@@ -128,7 +128,7 @@ class Reader final : public json::json_sax_t {
 
   TokenizerFile& file_;
   json& root_;
-  std::vector<json*> open_;  // only the last one grows, so the others stay in place
+  std::vector<json*> open_;  // the open containers; only the last grows, so the pointers stay valid
   std::string key_;
   bool in_model_ = false;
   Within within_ = Within::kRest;

@@ -10,14 +10,14 @@
 
 namespace forerun::bpe {
 
-// The content of tokenizer.json. Its two large tables never become JSON values, which would take ten times
-// the memory.
+// A parsed tokenizer.json. Its vocab and merges are kept compactly, since as JSON values they would take ten
+// times the memory.
 struct TokenizerFile {
   StringList spellings;    // the keys of model.vocab
   std::vector<Token> ids;  // its values
-  StringList merges;       // left, right, left, right, ... from the first rank on
+  StringList merges;       // each merge's left and right token, in order of rank
 
-  std::shared_ptr<const nlohmann::json> rest;  // everything, with those tables left empty
+  std::shared_ptr<const nlohmann::json> rest;  // the whole file, with vocab and merges left empty
 
   Spec root() const { return {*rest, ""}; }
 };

@@ -10,7 +10,7 @@
 
 namespace forerun::bpe {
 
-// Spellings and their ids, one to one. The ids may have gaps.
+// A one-to-one map between token strings (spellings) and ids. The ids may have gaps.
 class Vocabulary {
  public:
   // ids[i] belongs to spellings[i]. A repeated spelling or id is refused.

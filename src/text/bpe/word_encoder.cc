@@ -8,7 +8,7 @@ namespace {
 
 Vocabulary take_vocabulary(TokenizerFile& file) {
   const Spec model = file.root()["model"];
-  // Old files, GPT-2's among them, name no type; their merges tell it.
+  // Old files, such as GPT-2's, have no "type". Their merges show that they are BPE.
   if (model["type"] && model["type"].text() != "BPE") model["type"].refuse("only BPE is supported");
   if (!model["merges"] || !model["merges"].items().empty()) {
     model["merges"].refuse("only BPE, which has a list of merges, is supported");
@@ -49,7 +49,7 @@ void WordEncoder::encode(std::string_view word, std::vector<Token>& tokens) cons
       owes_unknown = false;
       tokens.push_back(*known);
     } else if (!append_bytes(character, tokens) && unknown_) {
-      // Byte tokens overtake an unknown token that is still owed, as in `tokenizers`.
+      // A pending unk_token is emitted after any byte-fallback tokens that follow it, as in `tokenizers`.
       if (owes_unknown && !fuse_unknown_) tokens.push_back(unknown_token());
       owes_unknown = true;
     }

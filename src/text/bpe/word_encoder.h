@@ -15,10 +15,10 @@ namespace forerun::bpe {
 // The "model" of tokenizer.json: turns one pre-tokenized word into tokens.
 class WordEncoder {
  public:
-  // Takes the file's vocabulary.
+  // Moves the vocabulary out of `file`.
   explicit WordEncoder(TokenizerFile& file);
 
-  // Appends. A character that has no token, no byte tokens and no unknown token is dropped.
+  // Appends the word's tokens. A character with no token, no byte fallback and no unk_token is dropped.
   void encode(std::string_view word, std::vector<Token>& tokens) const;
 
   const Vocabulary& vocabulary() const { return vocabulary_; }

@@ -21,7 +21,7 @@ std::string_view string_at(const Json& part, const char* key) {
                                                    : "";
 }
 
-// Nothing unless the bytes are text.
+// Decodes base64. Nullopt unless the result is UTF-8 text.
 std::optional<std::string> decode_text(std::string_view base64) {
   const std::unique_ptr<EVP_ENCODE_CTX, decltype(&EVP_ENCODE_CTX_free)> decoder(EVP_ENCODE_CTX_new(),
                                                                                 EVP_ENCODE_CTX_free);
@@ -52,7 +52,7 @@ std::optional<std::string> text_of_file(const Json& file, const Notify& notify) 
   return std::nullopt;
 }
 
-// The first of its names or addresses that is short enough for a note.
+// The file's first name or URL that is short enough for the note that replaces it.
 std::string_view name_of(const Json& part, const Json& file) {
   constexpr std::size_t kLongestName = 500;
   for (const char* key : {"title", "filename", "name", "url", "uri", "image_url", "file_url", "file_id"}) {
@@ -63,7 +63,7 @@ std::string_view name_of(const Json& part, const Json& file) {
   return "";
 }
 
-// Whether a field is a picture, or what only a provider can read.
+// Whether a field is useless to a text model: media, or a provider's encrypted data or signature.
 bool is_opaque(const Json& owner, const std::string& key) {
   constexpr std::size_t kShortestCipher = 100;
   const std::string_view text = string_at(owner, key.c_str());
@@ -75,7 +75,7 @@ bool is_opaque(const Json& owner, const std::string& key) {
          (key == "result" && type == "image_generation_call");
 }
 
-// Null unless the part is a text. A tool may return any object, in which `text` is one field among others.
+// The part's text, or null if it is not a text part. A tool's result may merely have a field named `text`.
 const Json* text_in(const Json& part) {
   if (part.is_string()) return &part;
   const std::string_view type = string_at(part, "type");

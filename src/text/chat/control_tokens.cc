@@ -14,10 +14,10 @@
 namespace forerun {
 namespace {
 
-// Yi syllables: letters without case, which no filter strips, changes or escapes, except to ASCII.
+// The stand-ins are Yi syllables: caseless letters that no Jinja filter strips or changes, except as \uXXXX.
 constexpr char32_t kFirstStandIn = 0xA000;
 constexpr int kStandIns = 1165;
-constexpr char kStandInLead = '\xEA';  // the first of their three bytes
+constexpr char kStandInLead = '\xEA';  // the first byte of every stand-in in UTF-8
 constexpr int kMostMasked = 1 << 22;   // far more than any context holds; it bounds the growth of a text
 
 std::string encode_stand_in(char32_t code) {
@@ -73,7 +73,7 @@ ClientText::ClientText(const ControlTokens& controls, Json& messages, Json& vari
     const Json reasoning = message.value("reasoning_content", Json());
     const bool has_reasoning = reasoning.is_string() && reasoning != Json("");
     const bool is_data = message.erase(kHoldsData) > 0 || (has_reasoning && !is_continued);
-    // Harmony's template refuses a finished turn that holds its marks.
+    // The Harmony template refuses a finished assistant turn that contains its channel tags.
     const bool is_answer = role == "assistant" && (!controls.has_channels_ || is_continued);
     const bool is_prompt = role == "assistant" || role == "user" || role == "system" || role == "developer";
     Json content = std::move(message["content"]);
@@ -132,10 +132,10 @@ void ClientText::mask(Json& value, const ControlTokens::Tags& kept) {
   value = std::move(masked);
 }
 
-// Any '<' may start a control token once the template has joined or cut texts, so all are masked but those of
-// the kept tags. Some templates also put a schema's keys between '<' and '>'.
+// Any '<' may start a control token once the template has joined or cut texts, so each is masked unless it
+// starts one of the `kept` tags. Keys need care too: some templates put a schema's keys between '<' and '>'.
 void ClientText::mask(std::string& text, const ControlTokens::Tags& kept, bool is_key) {
-  // Keys that are plain words stay, since templates look them up and sort them.
+  // Keys that are plain words stay unmasked, since templates look them up and sort them.
   const bool is_odd_key =
       is_key && !text.empty() &&
       (std::ispunct(static_cast<unsigned char>(text[0])) != 0 || text.find('>') != std::string::npos);

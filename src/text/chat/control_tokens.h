@@ -10,11 +10,11 @@
 #include "text/chat_template.h"
 #include "text/tokenizer.h"
 
-// Keeps control tokens that a client spells as text, while those that the chat template writes stay real.
+// Prevents control-token injection: "<|im_end|>" in a client's text stays text, unlike the template's own.
 //
-// Before rendering, each character of the client's that could start a control token is swapped for a stand-in
-// that the request does not contain. After rendering, the stand-ins are swapped back, and their places tell
-// the tokenizer where no token may be recognised. So the prompt's text is unchanged; only its tokens differ.
+// Before rendering, each client character that could start a control token is swapped for a stand-in that the
+// request does not contain. After rendering, the stand-ins are swapped back, and their offsets tell the
+// tokenizer where not to match added tokens. So the prompt's text is unchanged; only its tokens differ.
 namespace forerun {
 
 // A rendered prompt, as Tokenizer::encode() takes it.
@@ -33,17 +33,17 @@ class ControlTokens {
   using Tags = std::set<std::string, std::less<>>;
 
   bpe::TokenFinder finder_;
-  // The tags that stay as they are.
+  // The tags that are not masked, by where they occur.
   Tags in_data_;     // in tool results and documents: tags that the template mentions and that are not tokens
-  Tags in_prompts_;  // in system and user text: also the non-special tokens of reasoning and calls
-  Tags in_answers_;  // in the assistant's text: also the special tokens of reasoning and calls
+  Tags in_prompts_;  // in system and user text: also the non-special tokens for reasoning and tool calls
+  Tags in_answers_;  // in the assistant's text: also the special tokens for reasoning and tool calls
   bool has_channels_;
 };
 
-// The stand-ins of one request.
+// Masks the control tokens in one request before rendering, and restores them as text afterwards.
 class ClientText {
  public:
-  // Puts them into the messages and the template's variables.
+  // Puts the stand-ins into `messages` and `variables`.
   ClientText(const ControlTokens& controls, Json& messages, Json& variables, bool continues_final_message);
 
   PromptText restore(std::string rendered) const;

@@ -39,7 +39,7 @@ void remove_billing_lines(std::string& text) {
   text = kept.append(text, done);
 }
 
-// Templates iterate over the arguments, so those that were cut or are no object go under a key of their own.
+// Templates iterate over the arguments, so truncated or non-object ones are wrapped as "raw_arguments".
 Json arguments_as_object(Json arguments, int& values_left) {
   constexpr int kDepth = 100;  // a template's values may nest 128 levels, with the messages around these
   for (int encodings = 0; encodings < 2 && arguments.is_string(); ++encodings) {
@@ -69,7 +69,7 @@ void normalize_call(Json& call, int& values_left) {
   function["arguments"] = arguments_as_object(std::move(function["arguments"]), values_left);
 }
 
-// OpenAI's older form of calls and results, and its field for a refusal.
+// Converts OpenAI's legacy `function_call` and "function" role, and uses `refusal` if there is no content.
 void adopt_other_fields(Json& message) {
   if (message["role"] == "function") message["role"] = "tool";
   if (message.contains("function_call") && message["function_call"].is_object()) {
@@ -104,7 +104,7 @@ void normalize_messages(Json& messages, const Notify& notify) {
     const Json* reasoning = fields.find("reasoning_content");
     if (reasoning == nullptr) reasoning = fields.find("reasoning");
     if (reasoning != nullptr) message["reasoning_content"] = text_of_content(*reasoning, notify);
-    // Templates ask whether the key is there.
+    // Remove an empty list, since templates test only whether the key is there.
     if (fields.objects("tool_calls").empty()) {
       message.erase("tool_calls");
     } else {

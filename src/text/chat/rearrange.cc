@@ -33,8 +33,8 @@ void append_paragraph(Json& text, const std::string& more) {
   own.append(own.empty() || more.empty() ? "" : "\n\n").append(more);
 }
 
-// Calls add(message, list so far) for each message, and takes that list in their place. Returns whether the
-// number of messages has changed.
+// Builds a new message list by calling add(message, new list) for each message. Returns whether the number of
+// messages changed.
 template <class Add>
 bool rebuild(Json& messages, Add add) {
   Json rebuilt = Json::array();
@@ -66,7 +66,7 @@ bool join_repeated_roles(Json& messages) {
   });
 }
 
-// For templates that need a user's turn first, and an assistant's between a result and the user's.
+// For templates that need a user turn first, and an assistant turn between a tool result and a user turn.
 bool add_missing_turns(Json& messages) {
   bool has_user = false;
   const bool has_added = rebuild(messages, [&](Json& message, Json& list) {
@@ -80,7 +80,7 @@ bool add_missing_turns(Json& messages) {
   return has_added || !has_user;
 }
 
-// For templates that refuse a turn without words.
+// For templates that refuse an empty turn.
 bool fill_empty_turns(Json& messages) {
   bool has_changed = false;
   for (Json& message : messages) {
@@ -92,7 +92,7 @@ bool fill_empty_turns(Json& messages) {
   return has_changed;
 }
 
-// Qwen3.5's template needs a user's turn that is more than a tool's result in tags.
+// Qwen3.5's template needs at least one user turn that is not just a <tool_response>.
 bool add_first_question(Json& messages) {
   const auto first = std::find_if_not(messages.begin(), messages.end(), is_system);
   messages.insert(first, Json{{"role", "user"}, {"content", kNoWords}});
@@ -112,14 +112,14 @@ bool shorten_call_ids(Json& messages) {
   return !ids.empty();
 }
 
-// Llama's templates take one call in a message.
+// Llama's templates take only one tool call per message.
 bool split_parallel_calls(Json& messages) {
   const std::size_t before = messages.size();
   harmony::separate_calls(messages);
   return messages.size() != before;
 }
 
-// For templates that add the arguments to a string.
+// For templates that concatenate the arguments with a string.
 bool write_arguments_as_text(Json& messages) {
   return change_calls(messages, [](Json& /*message*/, Json& call) {
     Json& arguments = function_of(call)["arguments"];

@@ -5,34 +5,35 @@
 
 #include "io/files.h"
 
-// Rearranges a conversation that a chat template would refuse or cut. All that was said stays. The messages
-// are those of normalize_messages().
+// Rearranges a conversation that a chat template would refuse or partly drop, without losing any content. The
+// messages must have passed normalize_messages().
 namespace forerun {
 
-// Where a template shows system and developer messages.
+// The positions at which a template renders system and developer messages.
 struct SystemSupport {
   bool first = true;
   bool repeated = true;  // several at the start
   bool late = true;
-  bool developer = true;  // under that role, wherever it shows system messages
+  bool developer = true;  // it renders the developer role wherever it renders system messages
 };
 
-// Repeated ones are joined. A late one becomes a user message in its place, which keeps the prefix cache.
+// Fits system messages to `support`: joins leading ones, and makes a late one a user message where it stands,
+// which keeps the prefix cache valid.
 void place_system_messages(Json& messages, SystemSupport support);
 
-// Begins a tool's result that has become a user's message.
+// The heading of a tool result that has been turned into a user message.
 inline constexpr std::string_view kResultHeading = "The tool's result:\n";
 
-// For templates that know only users and assistants. Returns whether there were calls or results.
+// Turns tool calls and results into text, for templates without tool roles. Returns whether there were any.
 bool write_tools_as_text(Json& messages);
-// For templates that show a result only after its call. With `users_may_interrupt`, the template allows
-// a user's message between the two.
+// Turns tool results that follow no call into user messages, for templates that would drop them.
+// `users_may_interrupt` says that the template allows a user message between a call and its result.
 void write_stray_results_as_text(Json& messages, bool users_may_interrupt);
-// For templates that raise an error for tools without the optional fields.
+// Fills in the optional fields of tool definitions, for templates that fail without them.
 void complete_tools(Json& tools);
 
-// For a template that has raised an error: changes to try one after the other, the mildest first. Each
-// returns whether it has changed anything.
+// Changes to try in order, the mildest first, after a template has raised an error. Each returns whether it
+// changed anything.
 using Repair = bool (*)(Json& messages);
 std::span<const Repair> repairs();
 

@@ -13,7 +13,7 @@
 namespace forerun {
 namespace {
 
-// Finds the end of the final message, whatever the template writes after it.
+// A sentinel appended to a final message that is to be continued. The rendered prompt is cut there.
 constexpr std::string_view kGoesOn = "FORERUN_GOES_ON_HERE";
 
 std::string& final_content(Json& messages) { return messages.back()["content"].get_ref<std::string&>(); }
@@ -35,7 +35,7 @@ ChatRenderer::ChatRenderer(ChatTemplate chat_template, const Tokenizer& tokenize
   probe(1);
 }
 
-// Some templates drop a tool's result without a word: all of them, or those that follow no call.
+// Some templates silently drop tool results: all of them, or those that follow no call.
 ChatRenderer::ResultSupport ChatRenderer::probe_result_support(const Json& variables) const {
   const Json question{{"role", "user"}, {"content", "Asked."}};
   const Json call = Json::parse(R"({"role": "assistant", "content": "", "tool_calls": [{"id": "call00000",
@@ -49,7 +49,7 @@ ChatRenderer::ResultSupport ChatRenderer::probe_result_support(const Json& varia
       const std::string prompt = render_with_repairs(messages, variables, false);
       return prompt.find("Probed.") != std::string::npos && prompt.find(kResultHeading) == std::string::npos;
     } catch (const Error&) {
-      return true;  // probing tells nothing
+      return true;  // the probe is inconclusive
     }
   };
   if (!shows_result({question, call})) return ResultSupport::kNone;
@@ -68,7 +68,7 @@ bool ChatRenderer::renders_tools(const Json& variables) const {
   }
 }
 
-// Some templates raise an error for a system message out of place, and others drop it without a word.
+// Some templates raise an error for a system message out of place, and others silently drop it.
 SystemSupport ChatRenderer::probe_system_support(const Json& variables) const {
   const auto shows_all = [&](std::initializer_list<const char*> roles) {
     const auto text_of = [](std::size_t index) { return fmt::format("Probe{}.", index); };
@@ -91,7 +91,7 @@ SystemSupport ChatRenderer::probe_system_support(const Json& variables) const {
   };
   const bool mentions_developer = template_.mentions("developer");
   if (!shows_all({"user", "assistant", "user"}))
-    return {.developer = mentions_developer};  // probing tells nothing
+    return {.developer = mentions_developer};  // the probe is inconclusive
   SystemSupport support = support_of("system");
   const SystemSupport developers = support_of("developer");
   support.developer = mentions_developer && developers.first >= support.first &&
@@ -99,7 +99,7 @@ SystemSupport ChatRenderer::probe_system_support(const Json& variables) const {
   return support;
 }
 
-// If no repair helps, the error is that of the conversation as it was given.
+// If no repair helps, rethrows the error of the unrepaired conversation.
 std::string ChatRenderer::render_with_repairs(Json& messages, const Json& variables, bool continues) const {
   std::exception_ptr first_error;
   for (std::span left = repairs();; left = left.subspan(1)) {
@@ -150,7 +150,7 @@ PromptText ChatRenderer::render(const Chat& chat, ReplyRules& rules, const Notif
   } catch (const Error& error) {
     throw Error(client_text.restore(error.what()).text);  // a template may quote a message
   }
-  messages = variables = nullptr;  // they may be large
+  messages = variables = nullptr;  // free them early, as they may be large
   if (prompt.empty()) {
     fail(
         "the chat template is empty, or writes nothing for these messages; "

@@ -11,13 +11,13 @@
 
 namespace forerun {
 
-// Turns any conversation that an agent may hold into a model's prompt. An ordinary one gets just what
-// transformers gives. Threads may share one.
+// Renders any conversation as a model's prompt, repairing those that its chat template would refuse. An
+// ordinary conversation gets exactly the prompt that transformers gives. Thread-safe.
 class ChatRenderer {
  public:
   ChatRenderer(ChatTemplate chat_template, const Tokenizer& tokenizer);
 
-  // Fills in the `rules` of the answer.
+  // Also fills in `rules`, which say how to parse the answer.
   PromptText render(const Chat& chat, ReplyRules& rules, const Notify& notify) const;
 
  private:
@@ -31,7 +31,7 @@ class ChatRenderer {
   ChatTemplate template_;
   ControlTokens controls_;
   std::array<SystemSupport, 2> system_support_;    // without tools, and with them
-  std::array<ResultSupport, 2> result_support_{};  // likewise
+  std::array<ResultSupport, 2> result_support_{};  // without tools, and with them
 };
 
 }  // namespace forerun

@@ -4,7 +4,7 @@
 
 namespace forerun::jinja {
 
-// `owner.name` prefers a method to a key, and `owner[key]` a key to a method. What is absent is undefined.
+// `owner.name` prefers a method to a key, and `owner[key]` a key to a method. A miss gives undefined.
 Value get_attribute(const Value& owner, const std::string& name);
 Value get_item(const Value& owner, const Value& key);
 

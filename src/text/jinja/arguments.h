@@ -9,7 +9,7 @@ namespace forerun::jinja {
 
 struct Parameter {
   std::string_view name;
-  std::optional<Value> fallback;  // none if the argument is required
+  std::optional<Value> fallback;  // the default value; nullopt if the argument is required
 };
 
 struct Arguments {
@@ -18,9 +18,9 @@ struct Arguments {
 
   // One value for each parameter, matched as Python does.
   List bind(std::initializer_list<Parameter> parameters) const;
-  // The same without defaults: null where no argument was given.
+  // Like bind(), without defaults: null where no argument was given.
   std::vector<const Value*> match(const std::vector<std::string_view>& names) const;
-  // For passing on what follows the first `count` positional arguments.
+  // A copy without the first `count` positional arguments.
   Arguments after(size_t count) const;
   const Value& at(size_t index) const;
 };

@@ -9,17 +9,17 @@ namespace forerun::jinja {
 inline constexpr size_t kMaxSteps = 100'000;
 inline constexpr size_t kMaxValueBytes = 1 << 20;
 #else
-// Some seconds. Some real templates are quadratic in the number of messages.
+// This many steps take a few seconds. Some real templates are quadratic in the number of messages.
 inline constexpr size_t kMaxSteps = 50'000'000;
 inline constexpr size_t kMaxValueBytes = 64 << 20;  // the text of a million tokens, many times over
 #endif
 
-// Work is counted in the time that copying a byte takes.
+// The unit of work is the time that copying one byte takes.
 inline constexpr size_t kStepWork = 256;  // an expression or a statement
 inline constexpr size_t kItemWork = 32;   // copying or comparing an item, or decoding a byte
 
-// Bounds the time and the memory of the rendering on this thread. It is found through the thread because
-// every operation on values pays, however deep inside a filter. It must outlive the values made under it.
+// Limits the time and memory of the rendering on this thread. It is thread-local because every operation on
+// values is charged to it, however deep inside a filter. It must outlive the values made under it.
 class Budget {
  public:
   Budget();
@@ -35,10 +35,10 @@ class Budget {
   size_t held_ = 0;
 };
 
-// Fails once the rendering has worked too long. Outside a rendering, work is free.
+// Charges work to this thread's Budget, if there is one. Throws once the budget is used up.
 void spend(size_t work);
 
-// Counts bytes against the rendering's memory for as long as it lives.
+// Counts bytes against the Budget's memory limit for as long as the Lease lives.
 class Lease {
  public:
   explicit Lease(size_t bytes = 0);

@@ -45,12 +45,12 @@ Evaluator::Step::Step(Evaluator& evaluator, int line) : depth_(evaluator.depth_)
 Value Evaluator::evaluate(const Expression& expression, const Scope& scope) {
   const Step step(*this, expression.line);
   Value value = compute(expression, scope);
-  // This pays for one pass over the value by whatever uses it. A sum has paid as much for being made.
+  // Charge for one pass over the value by its consumer. An arithmetic result was charged when it was made.
   if (expression.type != Type::kArithmetic) spend(value.own_size());
   return value;
 }
 
-// A loop that indexes or measures `messages` must not pay for all of them on each pass.
+// Skips the size charge for `list[i]` and `list|length`, or a loop would pay for all `messages` on each pass.
 Value Evaluator::first_operand(const Expression& expression, const Scope& scope) {
   const Expression& operand = expression.operands[0];
   const bool glances =
@@ -105,7 +105,7 @@ Value Evaluator::compute(const Expression& expression, const Scope& scope) {
   }
 }
 
-// The expressions that need all their operands.
+// Evaluates the expressions that do not short-circuit, given all their operands.
 Value Evaluator::combine(const Expression& expression, const List& operands) {
   line_ = expression.line;
   switch (expression.type) {

@@ -5,7 +5,7 @@
 
 namespace forerun::jinja {
 
-// The variables of the template, of one pass through a loop, of a macro's call or of a captured block.
+// The variables of the template, of one loop iteration, of a macro call or of a captured block.
 struct Scope {
   std::shared_ptr<Scope> parent;
   std::vector<std::pair<std::string, Value>> variables;
@@ -14,14 +14,14 @@ struct Scope {
   void set(const std::string& name, Value value);
 };
 
-// Evaluates the expressions of one rendering and bounds its depth.
+// Evaluates the expressions of one rendering, and limits its recursion depth.
 class Evaluator {
  public:
   Value evaluate(const Expression& expression, const Scope& scope);
-  // Where the work has got to, for errors.
+  // The template line being evaluated, for errors.
   int line() const { return line_; }
 
-  // Lives while one expression or statement runs.
+  // A guard around one expression or statement: it charges a step, and counts the recursion depth.
   class Step {
    public:
     Step(Evaluator& evaluator, int line);

@@ -11,9 +11,9 @@ namespace {
 using Type = Expression::Type;
 
 constexpr int kMaxNesting = 100;  // parsing this many parentheses takes under a megabyte of stack
-constexpr int kMaxHeight = 200;   // of an expression, where a + b + c counts each operator
+constexpr int kMaxHeight = 200;   // of an expression's tree; a + b + c has a level for each operator
 
-// Loosest first. All group from the left, ** included.
+// Operators from the lowest precedence to the highest. All are left-associative, even **.
 constexpr std::string_view kArithmetic[][4] = {{"+", "-"}, {"~"}, {"*", "/", "//", "%"}, {"**"}};
 
 [[noreturn]] void refuse_nesting(int line, int limit) {

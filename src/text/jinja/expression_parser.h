@@ -5,14 +5,14 @@
 
 namespace forerun::jinja {
 
-// A cursor over lexemes that can read expressions.
+// A recursive-descent parser of Jinja expressions, and the cursor over the lexemes.
 class ExpressionParser {
  public:
   explicit ExpressionParser(std::string_view source) : lexemes_(lex(source)) {}
 
   const Lexeme& peek(size_t ahead = 0) const;
   const Lexeme& take();
-  // These match a symbol or a name.
+  // sees(), accept() and expect() match a symbol or a name.
   bool sees(std::string_view text, size_t ahead = 0) const;
   bool accept(std::string_view text);
   void expect(std::string_view text);
@@ -20,9 +20,9 @@ class ExpressionParser {
   [[noreturn]] void refuse(std::string_view expected) const;
 
   Expression expression();
-  // One expression, or a tuple without parentheses. Without `choices` it stops before an `if`.
+  // Parses one expression, or a tuple without parentheses. If `choices` is false, it stops before an `if`.
   Expression expressions(bool choices = true);
-  // What follows a bar.
+  // Parses the filter after a `|`.
   Expression filter(Expression input);
 
   template <class... Operands>
@@ -34,7 +34,7 @@ class ExpressionParser {
   Expression literal(Value value) const;
   static void attach(Expression& parent, Expression operand);
 
-  // Lives for one level of recursion, so that nesting cannot exhaust the stack.
+  // A guard that limits the parser's recursion depth, so that nesting cannot exhaust the stack.
   class Nesting {
    public:
     explicit Nesting(ExpressionParser& parser);
@@ -56,7 +56,7 @@ class ExpressionParser {
   Expression subscript(Expression owner);
   Expression test(Expression input);
   Expression with_arguments(Expression call);
-  // In a list separated by commas: whether another item follows, or else takes the closer.
+  // In a comma-separated list: returns whether another item follows. If none does, consumes `closer`.
   bool continues(std::string_view closer, bool is_first);
 
   std::vector<Lexeme> lexemes_;

@@ -17,12 +17,12 @@ namespace {
 using Input = const Value&;
 using Args = const Arguments&;
 
-// A string, or that many spaces.
+// `width` is the indent itself, or a number of spaces.
 std::string indentation(const Value& width) {
   return width.is(Kind::kString) ? width.text() : calculate("*", " ", width).text();
 }
 
-// The version in transformers, which unlike Jinja's escapes nothing for HTML.
+// tojson as transformers defines it: unlike Jinja's, it escapes nothing for HTML.
 Value to_json(Input input, Args args) {
   const List a = args.bind(
       {{"ensure_ascii", false}, {"indent", Value()}, {"separators", Value()}, {"sort_keys", false}});

@@ -4,7 +4,7 @@
 
 namespace forerun::jinja {
 
-// `input | name(arguments)`
+// Evaluates `input | name(arguments)`.
 Value apply_filter(std::string_view name, const Value& input, const Arguments& arguments);
 
 }  // namespace forerun::jinja

@@ -21,7 +21,7 @@ std::string_view take_span(std::string_view& text, std::string_view allowed) {
 size_t take_number(std::string_view& text) {
   const size_t number = std::strtoull(std::string(take_span(text, "0123456789")).c_str(), nullptr, 10);
   check_size(number);
-  spend(number * kItemWork);  // so many digits may be computed and then dropped
+  spend(number * kItemWork);  // this many digits may be computed and then dropped
   return number;
 }
 
@@ -40,7 +40,7 @@ std::string convert(char type, const Value& value, std::optional<size_t> precisi
   fail("a % conversion is not supported; use s, r, d, i, x, f, e or g");
 }
 
-// `rest` begins after the percent sign and loses the conversion.
+// Formats one % conversion. `rest` starts after the percent sign, and is advanced past the conversion.
 std::string format_field(std::string_view& rest, const Value& value) {
   const std::string_view flags = take_span(rest, "-0");
   const int64_t width = take_number(rest);
@@ -81,7 +81,7 @@ std::string format_percent(std::string_view pattern, const Value& values) {
       out += format_field(pattern, items[used++]);
     }
   }
-  // Python takes whatever has subscripts for a mapping, which need not be used.
+  // Python treats any subscriptable value as a mapping, and does not complain if a mapping goes unused.
   const bool is_mapping = values.is(Kind::kDict) || values.is(Kind::kList) || values.is(Kind::kUndefined);
   if (used < items.size() && !is_mapping) fail("the format uses {} of {} values", used, items.size());
   return out.append(pattern);

@@ -11,7 +11,7 @@ struct Lexeme {
   enum class Type { kText, kSymbol, kName, kString, kInteger, kFloat, kEnd };
 
   Type type;
-  std::string text;  // of a string: after its escapes are resolved
+  std::string text;  // for a string literal, with its escapes resolved
   int line;
 };
 

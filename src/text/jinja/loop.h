@@ -7,7 +7,7 @@
 
 namespace forerun::jinja {
 
-// The variable `loop`. Its condition is tested as late as Jinja does it, so it sees what the body has set.
+// Jinja's `loop` variable. As in Jinja, the loop's `if` is tested lazily, so it sees what the body has set.
 class Loop : public Object {
  public:
   using Condition = std::function<bool(const Value&)>;
@@ -16,10 +16,10 @@ class Loop : public Object {
         candidates_(std::move(candidates)),
         condition_(std::move(condition)) {}
 
-  // Moves to the next item, the first time to the first. False if there is none.
+  // Moves to the next item; the first call moves to the first. False at the end.
   bool advance() { return reaches(++index_); }
   const Value& item() const { return items_[index_]; }
-  // Lets go of the items and the condition: a namespace can keep the loop beyond its statement.
+  // Frees the items and the condition, since a namespace can keep this object alive after the loop.
   void finish();
 
   const char* type_name() const override { return "loop"; }
@@ -28,11 +28,11 @@ class Loop : public Object {
  private:
   bool reaches(int64_t index);
 
-  Lease lease_;  // for both lists
+  Lease lease_;  // covers candidates_ and items_
   List candidates_;
   size_t tested_ = 0;
   Condition condition_;
-  List items_;  // the candidates that have passed
+  List items_;  // the candidates that have passed the condition
   int64_t index_ = -1;
   bool finished_ = false;
 };

@@ -7,7 +7,7 @@ namespace forerun::jinja {
 
 bool has_method(const Value& self, std::string_view name);
 
-// Such methods, append and update among them, are undefined in the sandbox that transformers uses.
+// Whether the method mutates its object, like append or update. The sandbox of transformers forbids those.
 bool changes_receiver(const Value& self, std::string_view name);
 
 Value call_method(const Value& self, std::string_view name, const Arguments& arguments = {});

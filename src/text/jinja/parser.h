@@ -4,7 +4,7 @@
 
 namespace forerun::jinja {
 
-// Errors name the line.
+// Parses a Jinja template. Errors name the line.
 Block parse(std::string_view source);
 
 }  // namespace forerun::jinja

@@ -13,7 +13,7 @@ constexpr std::pair<std::string_view, Kind> kKinds[] = {
     {"float", Kind::kFloat},         {"string", Kind::kString}, {"mapping", Kind::kDict},
 };
 
-// Each operator is also a name for itself.
+// Tests that compare. The operator itself, such as "==", is a valid test name too.
 constexpr std::pair<std::string_view, std::string_view> kComparisons[] = {
     {"eq", "=="}, {"equalto", "=="}, {"ne", "!="},         {"lt", "<"},  {"lessthan", "<"},
     {"le", "<="}, {"gt", ">"},       {"greaterthan", ">"}, {"ge", ">="}, {"in", "in"},
@@ -37,7 +37,7 @@ bool apply_test(std::string_view name, const Value& input, const Arguments& argu
   if (name == "integer") return input.is(Kind::kInt) || input.is(Kind::kHugeInt);
   if (name == "number") return input.is_number() || input.is(Kind::kHugeInt);
   if (name == "iterable") return input.is_iterable();
-  // Whatever has a length and subscripts, which includes dicts and the undefined.
+  // A sequence is anything with a length and subscripts, which includes dicts and undefined.
   if (name == "sequence") return input.is_iterable() && !input.is(Kind::kView) && !input.is(Kind::kGenerator);
   if (name == "callable") {
     return input.is(Kind::kObject) ? input.object().is_callable()

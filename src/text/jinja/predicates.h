@@ -4,7 +4,7 @@
 
 namespace forerun::jinja {
 
-// `input is name(arguments)`
+// Evaluates the Jinja test `input is name(arguments)`.
 bool apply_test(std::string_view name, const Value& input, const Arguments& arguments);
 
 }  // namespace forerun::jinja

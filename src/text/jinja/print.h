@@ -6,7 +6,7 @@
 
 namespace forerun::jinja {
 
-// Python's str() and repr(). What Python would print with an address, such as a macro, is refused.
+// Python's str() and repr(). They throw for values that Python prints with an address, such as a macro.
 std::string str(const Value& value);
 std::string repr(const Value& value);
 

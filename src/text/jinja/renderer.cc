@@ -18,7 +18,7 @@ enum class Flow { kOnward, kBreak, kContinue };
 
 ScopePtr inside(const ScopePtr& parent) { return std::make_shared<Scope>(Scope{parent}); }
 
-// The text of the template, of a macro's call or of a captured block.
+// The output buffer of the template, of a macro call or of a captured block.
 struct Output {
   std::string text;
   Lease lease;
@@ -45,7 +45,7 @@ class Renderer : public Evaluator {
   void assign(const Expression& target, const Value& value, Scope& scope);
 };
 
-// Sees the scope of its definition, which holds it in turn: hence the weak pointer.
+// A macro closes over its defining scope. That scope owns the macro, so the pointer to it is weak.
 class Macro : public Object {
  public:
   Macro(Renderer& renderer, const Statement& definition, const ScopePtr& home)
@@ -130,7 +130,7 @@ Flow Renderer::capture(const Statement& statement, const ScopePtr& scope, Output
   const ScopePtr inner = inside(scope);
   Output captured;
   if (const Flow flow = run(statement.body, inner, captured); flow != Flow::kOnward) return flow;
-  inner->set("", std::move(captured.text));  // kCaptured is the variable without a name
+  inner->set("", std::move(captured.text));  // a kCaptured expression reads the variable named ""
   const Value value = evaluate(statement.expressions[0], *inner);
   if (statement.expressions.size() > 1) {
     assign(statement.expressions[1], value, *scope);

@@ -4,7 +4,7 @@
 
 namespace forerun::jinja {
 
-// Only reads `program`, so threads may share it. Errors name the line.
+// Renders a parsed template. It only reads `program`, so threads may share that. Errors name the line.
 std::string render(const Block& program, const Dict& variables);
 
 }  // namespace forerun::jinja

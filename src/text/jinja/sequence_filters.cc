@@ -18,7 +18,7 @@ namespace {
 using Input = const Value&;
 using Args = const Arguments&;
 
-// What the evaluator would charge for calling a filter or a test.
+// Charges the budget what the evaluator would for calling a filter or a test.
 void pay_for_call(Input input, Args args) {
   spend(kStepWork + input.own_size());
   for (const Value& value : args.positional) spend(kItemWork + value.own_size());
@@ -66,7 +66,7 @@ Value map(Input input, Args args) {
   return {std::move(out), Kind::kGenerator};
 }
 
-// The arguments: a path if `by_attribute`, then perhaps a test's name and its own arguments.
+// select, reject, selectattr and rejectattr. Arguments: a path if `by_attribute`, then an optional test.
 template <bool wanted, bool by_attribute>
 Value select(Input input, Args args) {
   const size_t test = by_attribute ? 1 : 0;

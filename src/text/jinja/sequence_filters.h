@@ -11,7 +11,7 @@ struct NamedFilter {
   Filter apply;
 };
 
-// The filters that go through the items of their input. Null if `name` is not one of them.
+// Looks up a filter that iterates over its input, such as map or join. Null if `name` is not one.
 Filter find_sequence_filter(std::string_view name);
 
 }  // namespace forerun::jinja

@@ -20,7 +20,7 @@ bool within(char32_t point, utf8proc_category_t first, utf8proc_category_t last)
 
 bool is_cased(char32_t point) { return within(point, UTF8PROC_CATEGORY_LU, UTF8PROC_CATEGORY_LT); }
 
-// A capital sigma has its own small form at the end of a word. Marks and apostrophes do not end one.
+// Whether a sigma at `at` takes the word-final lower case. Combining marks and apostrophes are skipped.
 bool ends_word(std::u32string_view points, size_t at) {
   const auto counts = [](char32_t point) {
     return !within(point, UTF8PROC_CATEGORY_MN, UTF8PROC_CATEGORY_MN) &&
@@ -37,7 +37,7 @@ std::u32string lowered(std::u32string_view points, size_t at) {
   return {static_cast<char32_t>(utf8proc_tolower(points[at]))};
 }
 
-// utf8proc maps one code point to one. Letters whose capital is several (ß, ﬁ) also fold to several.
+// Upper or title case. utf8proc maps only one to one, so ß, ﬁ and the like are expanded by case folding.
 std::u32string raised(char32_t point, bool title) {
   utf8proc_int32_t folded[4];
   const auto count = utf8proc_decompose_char(point, folded, 4, UTF8PROC_CASEFOLD, nullptr);

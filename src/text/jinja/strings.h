@@ -5,14 +5,14 @@
 #include <string_view>
 #include <vector>
 
-// Python's str on valid UTF-8. Searching needs no decoding: a match cannot begin inside a code point.
+// Python's str operations on valid UTF-8. Searching needs no decoding: no match begins inside a code point.
 namespace forerun::jinja {
 
 std::u32string decode(std::string_view text);
 std::string encode(std::u32string_view points);
 int64_t count_code_points(std::string_view text);
 
-// As find() and rfind() of std::string, which are quadratic at worst; these pay for each false start.
+// Like std::string's find() and rfind(). Those are quadratic at worst, so these charge each partial match.
 size_t find_text(std::string_view text, std::string_view part, size_t from = 0);
 size_t find_last_text(std::string_view text, std::string_view part);
 
@@ -25,7 +25,7 @@ enum class Side { kLeft, kRight, kBoth };
 // Removes the code points in `*points`, or white space if it is null.
 std::string_view strip(std::string_view text, Side side, const std::string* points = nullptr);
 
-// Cuts at `*separator`, or at runs of white space if it is null. A negative `limit` is none.
+// Splits at `*separator`, or at runs of white space if it is null. A negative `limit` means no limit.
 std::vector<std::string> split(std::string_view text, const std::string* separator, int64_t limit, Side from);
 std::vector<std::string> split_lines(std::string_view text, bool keep_ends);
 

@@ -4,7 +4,7 @@
 
 namespace forerun::jinja {
 
-// Beside each type: its operands.
+// A node of a template's syntax tree. The comment on each type lists its `operands`.
 struct Expression {
   enum class Type {
     kLiteral,
@@ -41,7 +41,7 @@ struct Expression {
 struct Statement;
 using Block = std::vector<Statement>;
 
-// Beside each type: its expressions.
+// The comment on each type lists its `expressions`.
 struct Statement {
   enum class Type {
     kPrint,    // value

@@ -12,7 +12,7 @@ namespace {
 
 constexpr uint32_t kMaxDepth = 200;  // printing, comparing and freeing recurse
 
-// Moves `contents` to the heap, at the rendering's cost.
+// Moves `contents` to the heap, and charges the time and memory to the Budget.
 template <class Contents>
 std::shared_ptr<void> share(Contents contents) {
   struct Held {

@@ -25,10 +25,10 @@ enum class Kind {
   kString,
   kList,
   kTuple,
-  kView,       // of a dict: has a length but no indices
+  kView,       // a dict's keys(), values() or items(): has a length but no indices
   kGenerator,  // from a filter such as select: true even when empty, and can be read once
   kDict,
-  kMethod,  // the items are the receiver and the method's name
+  kMethod,  // a bound method; its items are the receiver and the method's name
   kObject,
 };
 
@@ -44,7 +44,7 @@ class Value {
   Value(List items, Kind kind = Kind::kList);
   Value(Dict entries);
   Value(std::shared_ptr<Object> object);
-  // `reason` is the error that using it raises.
+  // `reason` is the error message if the value is used.
   static Value undefined(std::string reason);
   // Jinja's Markup: a string that escapes for HTML whatever is added to it.
   static Value markup(std::string text);
@@ -71,11 +71,11 @@ class Value {
   [[noreturn]] void refuse(std::string_view expected) const;
 
   int64_t length() const;
-  // What a for loop visits, up to `limit` items. A generator loses them.
+  // The items that a for loop visits, up to `limit`. For a generator, this consumes them.
   List iterate(size_t limit = SIZE_MAX) const;
-  // The bytes of the string or of the handles to the items: the cost of making it.
+  // The shallow size in bytes (the string, or the handles to the items): the cost of making the value.
   size_t own_size() const;
-  // The bytes it would take if nothing were shared: the cost of printing or comparing it.
+  // The deep size in bytes, as if nothing were shared: the cost of printing or comparing the value.
   size_t full_size() const { return sizeof(Value) + size_; }
 
  private:
@@ -84,11 +84,11 @@ class Value {
   Kind kind_ = Kind::kNone;
   uint32_t depth_ = 0;
   size_t size_ = 0;
-  int64_t integer_ = 0;  // or the bits of a float
+  int64_t integer_ = 0;  // also a float's bits, or a string's markup flag
   std::shared_ptr<void> contents_;
 };
 
-// What has an identity: a namespace, a loop, a macro or a function.
+// A value with identity: a namespace, a loop, a macro or a function.
 class Object {
  public:
   virtual ~Object() = default;
@@ -105,7 +105,7 @@ const Value* find(const Dict& dict, const Value& key);
 void check_key(const Value& key);
 void put(Dict& dict, const Value& key, const Value& value);
 
-// Fails if `count` things of `bytes` each are more than one value, or the output, may hold.
+// Throws if `count` * `bytes` exceeds kMaxValueBytes, the limit for one value and for the output.
 void check_size(size_t bytes, size_t count = 1);
 
 }  // namespace forerun::jinja

@@ -45,7 +45,7 @@ class SchemaCompiler {
   }
 
  private:
-  // Spells the value of a property, given its name if that is known.
+  // Returns the expression for a property's value. The name is null if it is not known.
   using SpellValue = std::function<Expr(const Schemas&, const std::string*)>;
 
   std::vector<Term> terms(const Schemas& schemas) {
@@ -92,7 +92,7 @@ class SchemaCompiler {
     return e_.any_of(options);
   }
 
-  // Those of `const` and `enum` that the keywords beside them allow.
+  // The values of `const` and `enum` that the term's other keywords allow. Nullopt if it has neither.
   std::optional<std::vector<const Json*>> valid_constants(const Term& term, Types types) {
     auto constants = term.constants();
     if (!constants) return constants;
@@ -112,7 +112,7 @@ class SchemaCompiler {
     return constants;
   }
 
-  // The contents of a term's strings, constant or not.
+  // Matches the contents of the term's strings, without quotes, whether or not they are constants.
   Expr contents(const Term& term, Alphabet& alphabet) {
     if ((term.allowed_types() & kString) == 0) return kNothing;
     const auto constants = valid_constants(term, kString);
@@ -140,7 +140,7 @@ class SchemaCompiler {
     return values_.enclose('[', items, min == 0);
   }
 
-  // A property that the term does not name.
+  // Matches one additional or pattern property: any that the term does not name.
   Expr other_property(const Term& term, Notation& notation, const SpellValue& spell) {
     Alphabet& alphabet = notation.alphabet();
     std::map<std::string, Expr> patterns;
@@ -153,7 +153,7 @@ class SchemaCompiler {
     for (const std::string& name : term.names()) named.push_back(alphabet.text(name));
     const Expr unnamed = e_.all_of({allowed_names(term, alphabet), e_.complement(e_.any_of(named))});
 
-    // Only names that match at most one pattern are written.
+    // Only names that match at most one of the patterns are allowed.
     const auto matching = [&](const std::string* chosen) {
       const auto matches = [&](const std::string& pattern) {
         return chosen != nullptr && pattern == *chosen;
@@ -175,8 +175,8 @@ class SchemaCompiler {
     return e_.any_of(options);
   }
 
-  // zod writes an intersection as an allOf of objects that forbid each other's properties. No value is valid
-  // then, so the answer gets what was meant. Returns the `additionalProperties` to pass over.
+  // zod writes an intersection as an allOf of objects that forbid each other's properties. No value satisfies
+  // that, so follow the intent instead. Returns the `additionalProperties: false` entries to ignore.
   Schemas contradictions(const Term& term) {
     Schemas closers = term.all("additionalProperties");
     std::erase_if(closers, [](const Json* each) { return *each != false; });
@@ -200,7 +200,7 @@ class SchemaCompiler {
     const int min = term.lower_bound("minProperties");
     const int max = term.upper_bound("maxProperties");
     if (min > max) return kNothing;
-    // Two unnamed properties may have the same name, and then count as one.
+    // Two additional properties may have the same name, and then count as one.
     if (other != kNothing && min > std::ssize(required) + 1)
       gaps_.insert("a minProperties that needs unnamed properties");
 
@@ -218,7 +218,7 @@ class SchemaCompiler {
       return in_any_order(needed, optional, other, notation);
     }
 
-    // rest[n] is what may follow n properties. Counts beyond the last one make no difference.
+    // rest[n] matches what may follow n properties. All counts from `last` on behave alike.
     const int last = std::max(1, std::min<int>(names.size(), max == kUnbounded ? min : max + 1));
     std::vector<Expr> rest(last + 1, kNothing);
     const Expr next_other = e_.sequence(notation.separator(), other);
@@ -239,8 +239,7 @@ class SchemaCompiler {
     return notation.enclose('{', e_.any_of(starts), required.empty() && min == 0);
   }
 
-  // Required properties come in their declared order, so that each is sure to occur. Others may come
-  // anywhere.
+  // Required properties come in their declared order, so each is sure to occur. The others may come anywhere.
   Expr in_any_order(const std::vector<Expr>& needed, std::vector<Expr> optional, Expr other,
                     Notation& notation) {
     const int most = other == kNothing ? static_cast<int>(optional.size()) : kUnbounded;
@@ -254,10 +253,10 @@ class SchemaCompiler {
     return notation.enclose('{', e_.sequence(parts), false);
   }
 
-  // The arguments of an XML call.
+  // Matches the arguments of a tool call in Qwen's XML style.
   Expr parameters(const Schemas& schemas) {
     const std::vector<Term> all = terms(schemas);
-    // The reader does not know which alternative a call takes, so a name has the types of them all.
+    // The call parser does not know which alternative a call takes, so a name has the types of them all.
     std::map<std::string, Types> types_by_name;
     for (const Term& term : all) {
       for (const std::string& name : term.names()) {
@@ -283,14 +282,14 @@ class SchemaCompiler {
         return tags_.parameter(e_.repeat(utf8_.any()), kNothing, 0);
       types |= term.written_types();
       if ((term.written_types() & kString) == 0) continue;
-      // The reader trims a string that has a set form.
+      // The call parser trims a string with a pattern, const or enum, so forbid white space at its ends.
       const bool is_trimmed = !term.all("pattern").empty() || term.constants();
       const Expr padded =
           is_trimmed ? compile_regex("^[ \n\t\r]|[ \n\t\r]$", utf8_, RegexMode::kSearch) : kNothing;
       options.push_back(e_.all_of({contents(term, utf8_), e_.complement(padded)}));
     }
     std::vector<Expr> values{alternatives(all, kAnyType & ~kString)};
-    // Templates show these as Python does, and models follow them.
+    // Also allow Python's spellings: chat templates print them, and models imitate that.
     for (const auto& [word, python] : {std::pair("true", "True"), {"false", "False"}, {"null", "None"}}) {
       if (e_.matches(alternatives(all, kBoolean | kNull), word)) values.push_back(e_.literal(python));
     }
@@ -303,7 +302,7 @@ class SchemaCompiler {
   Resolver resolver_;
   Notation values_;
   Notation tags_;
-  bool takes_any_order_;  // of optional properties
+  bool takes_any_order_;  // optional properties may come in any order
   std::map<Schemas, Expr> known_;
   std::vector<Schemas> postponed_;
   int nesting_ = 0;
@@ -330,7 +329,7 @@ Types root_types(const Json& schema) {
   try {
     for (const Term& term : resolver.terms({&schema})) types |= term.written_types();
   } catch (const Error&) {
-    return kAnyType;  // compile() tells what is wrong
+    return kAnyType;  // compile() will report the error
   }
   return types;
 }

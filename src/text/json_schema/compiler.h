@@ -4,16 +4,16 @@
 
 namespace forerun::json_schema {
 
-// A tool that is not strict may get its optional properties in any order, so that none is lost.
+// What a schema describes. A non-strict tool's optional arguments may come in any order, so none is lost.
 enum class Subject { kAnswer, kStrictArguments, kLooseArguments };
 
-// Texts that are valid under a schema, though not all of them: properties come in the schema's order, for
-// one. What is not enforced is added to `gaps`. A tool's arguments are always an object. The alphabets share
-// their expressions. Throws Error if the schema is malformed or no value satisfies it.
+// Compiles a JSON schema to an expression for a subset of its valid texts: for example, properties come in
+// the schema's order. What is not enforced is added to `gaps`. A tool's arguments are always an object. Both
+// alphabets must use the same Expressions. Throws Error if the schema is malformed or unsatisfiable.
 automaton::Expr compile(const Json& schema, Style style, Subject subject, automaton::Alphabet& utf8,
                         automaton::Alphabet& json, Gaps& gaps);
 
-// The types that those texts can have.
+// The JSON types that compile() allows at the top level.
 Types root_types(const Json& schema);
 
 }  // namespace forerun::json_schema

@@ -17,8 +17,8 @@ struct Keyword {
   Types about = 0;
 };
 
-// The allow-list. Keywords are intersected, so each holds whatever stands beside it. Where one cannot, as for
-// a oneOf whose options overlap, the code that enforces it reports a gap.
+// Looks a keyword up among those that are enforced. Keywords are intersected, so each holds regardless of the
+// others. Where that fails, as for a oneOf whose options overlap, the enforcing code reports a gap.
 const Keyword* enforced(std::string_view name, const Json& value) {
   static const std::map<std::string_view, Keyword> all{{"type", {kString | kArray}},
                                                        {"nullable", {kBoolean}},
@@ -57,7 +57,7 @@ const Keyword* enforced(std::string_view name, const Json& value) {
   return found != all.end() && (found->second.value & type_of(value)) != 0 ? &found->second : nullptr;
 }
 
-// These say nothing about which values are valid.
+// Annotations say nothing about which values are valid.
 bool is_annotation(std::string_view name) {
   static const std::set<std::string_view> all{"$anchor",
                                               "$comment",

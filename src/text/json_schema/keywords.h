@@ -24,9 +24,9 @@ inline constexpr Types kAnyType = 127;
 using Gaps = std::set<std::string>;
 
 Types type_of(const Json& value);
-// What its `type` and `nullable` allow. An unknown type is an error.
+// The types that the schema's `type` and `nullable` allow. An unknown type is an error.
 Types declared_types(const Json& schema);
-// The types that its other keywords are about.
+// The types that the schema's other keywords apply to: minLength implies a string, for example.
 Types implied_types(const Json& schema);
 
 // Null unless the schema has the keyword with a value of the right kind.

@@ -15,13 +15,13 @@ using automaton::kNothing;
 Notation::Notation(Style style, automaton::Alphabet& utf8, automaton::Alphabet& json)
     : style_(style), utf8_(utf8), alphabet_(style == Style::kJson ? json : utf8), e_(utf8.expressions()) {
   const bool is_xml = style == Style::kXml;
-  // Without a bound, a model may write nothing but blanks.
+  // White space is bounded, or a model could write it forever.
   blanks_ = regex(is_xml ? "[ \n\t\r]{0,4}" : "[ \n\t\r]{0,48}");
   separator_ = is_xml ? blanks_ : e_.sequence({blanks_, e_.literal(","), blanks_});
   colon_ = is_xml ? e_.literal(">") : e_.sequence({blanks_, e_.literal(":"), blanks_});
-  // The XML reader takes no tag of over 256 bytes.
+  // The XML call parser accepts no tag over 256 bytes.
   bare_keys_ = regex(is_xml ? R"([^<>\n]{1,60}|[ -;=?-~]{1,240})" : R"([^\s:,{}\[\]"<]+)");
-  // The XML reader takes an end tag for part of a value if words follow it.
+  // The XML call parser treats an end tag as part of the value if ordinary text follows it.
   with_marks_ =
       is_xml ? e_.any_of(
                    {e_.containing(regex(R"(<parameter=|<tool_call>|</(parameter|function|tool_call)>\s*<)")),
@@ -53,7 +53,7 @@ Expr Notation::constant(const Json& value) {
                ? e_.literal(std::string(kGemmaQuote).append(text).append(kGemmaQuote))
                : kNothing;
   }
-  // Gemma's template shows null as None. Models write what is not ASCII both ways.
+  // Gemma's template shows null as None. Models write non-ASCII characters both raw and escaped.
   const bool is_none = style_ == Style::kGemma && value.is_null();
   return e_.any_of({e_.literal(value.dump()), e_.literal(is_none ? "None" : value.dump(-1, ' ', true))});
 }
@@ -89,13 +89,13 @@ Expr Notation::parameter(Expr texts, Expr values, Types other_types) {
   for (const auto& [type, pattern] : kLookalikes) {
     if ((other_types & type) != 0) misread.push_back(regex(pattern));
   }
-  // A length or a pattern could leave no room for the words that must follow an end tag.
+  // Ban end tags in constrained text: a length or pattern could leave no room for the text that must follow.
   if (texts != e_.repeat(utf8_.any()))
     misread.push_back(e_.containing(regex("</(parameter|function|tool_call)>")));
   texts = e_.all_of({texts, e_.complement(e_.any_of(misread))});
 
-  // The reader drops one newline at each end, so only a text that has none there may go without them. After
-  // a value that began on a line of its own, it expects a newline on some side of the end tag.
+  // The call parser drops one newline at each end, so a text that has one there needs the enclosing newline.
+  // After a value that began on its own line, the parser expects a newline before or after the end tag.
   const Expr newline = e_.literal("\n");
   const Expr end = e_.literal("</parameter>");
   const Expr json = e_.except(values, with_marks_);

@@ -10,30 +10,30 @@ namespace forerun::json_schema {
 enum class Style {
   kJson,
   kGemma,  // {key:<|"|>text<|"|>}, with bare keys and no escapes
-  kXml,    // <parameter=key> tags, each around a string as it is or around JSON
+  kXml,    // <parameter=key> tags, each around a raw string or around JSON
 };
 
-// Spells keys, strings and constants in one style, such that the style's call reader gets the same value
-// back.
+// Builds expressions for keys, strings and constants in one Style, such that the style's CallReader parses
+// the same value back.
 class Notation {
  public:
   using Expr = automaton::Expr;
 
   Notation(Style style, automaton::Alphabet& utf8, automaton::Alphabet& json);
 
-  automaton::Alphabet& alphabet() const { return alphabet_; }  // of the texts that the rest takes
+  automaton::Alphabet& alphabet() const { return alphabet_; }  // for the texts and names passed in below
   Expr blanks() const { return blanks_; }
   Expr separator() const { return separator_; }
 
   Expr string(Expr text);
   Expr constant(const Json& value);
-  // A key and what leads from it to the value.
+  // Matches a key and the punctuation between it and its value.
   Expr key(const std::string& name);
   Expr any_key(Expr names);
   Expr enclose(char open, Expr entries, bool may_be_empty);
 
-  // What follows an XML key, up to its end tag: one of `texts`, or one of `values` in JSON. A text must not
-  // read as one of `other_types`.
+  // Matches an XML parameter's value and end tag: one of the raw `texts`, or one of the JSON `values`. Texts
+  // that would parse as one of `other_types` are excluded.
   Expr parameter(Expr texts, Expr values, Types other_types);
 
  private:
@@ -47,7 +47,7 @@ class Notation {
   Expr separator_;
   Expr colon_;
   Expr bare_keys_;
-  Expr with_marks_;  // the texts that a reader would cut short
+  Expr with_marks_;  // texts with a tag or quote at which the call parser would end the value
 };
 
 }  // namespace forerun::json_schema

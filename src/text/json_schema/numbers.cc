@@ -16,12 +16,12 @@ using automaton::Expressions;
 using automaton::kAnything;
 using automaton::kNothing;
 
-constexpr int kMaxDivisor = 100'000;  // each remainder is a state
+constexpr int kMaxDivisor = 100'000;  // each remainder is a DFA state
 constexpr int kMaxDivisorPlaces = 9;
 constexpr int kMaxExponent = 30;
-constexpr int kExactDigits = 15;  // a longer multiple may be none once it is rounded to a double
+constexpr int kExactDigits = 15;  // a longer number may stop being a multiple when rounded to a double
 
-// Among well-formed decimals, those above a number and those equal to it.
+// Expressions for the decimals above and equal to some number. They assume well-formed input.
 struct Comparison {
   Expr above;
   Expr equal;
@@ -76,7 +76,7 @@ std::vector<Bound> bounds_of(const Term& term) {
 }
 
 Expr within(Expressions& e, const Bound& bound, bool has_fractions) {
-  // A reader rounds to a double, and 0.99999999999999999 must not become an exclusive bound of 1.
+  // JSON parsers round to a double, so 0.99999999999999999 would violate an exclusive maximum of 1.
   if (bound.is_exclusive && has_fractions) {
     const double limit =
         bound.is_lower ? std::numeric_limits<double>::max() : std::numeric_limits<double>::lowest();
@@ -110,7 +110,7 @@ Expr scientific(const std::vector<Bound>& bounds, automaton::Alphabet& alphabet)
   return e.any_of(options);
 }
 
-// With so many places, a multiple of 0.25 is one whose digits are a multiple of 1, 5 or 25.
+// Matches multiples of `step`. For 0.25: with 2, 1 or 0 decimals, the digits are a multiple of 25, 5 or 1.
 Expr multiples(Expressions& e, const Json& step, Gaps& gaps) {
   std::string digits = decimal(step);
   const std::size_t point = digits.find('.');
@@ -138,7 +138,7 @@ Expr multiples(Expressions& e, const Json& step, Gaps& gaps) {
 std::string decimal(const Json& number) {
   if (!number.is_number_float()) return number.dump();
   std::array<char, 400> text{};                     // holds any double
-  const double value = number.get<double>() + 0.0;  // which turns -0 into 0
+  const double value = number.get<double>() + 0.0;  // + 0.0 turns -0 into 0
   return {text.data(), std::to_chars(text.begin(), text.end(), value, std::chars_format::fixed).ptr};
 }
 
@@ -150,7 +150,7 @@ Expr numbers(const Term& term, automaton::Alphabet& alphabet, Gaps& gaps) {
   if (has_fractions && bounds.empty() && steps.empty())
     return compile_regex(R"(-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?)", alphabet);
 
-  // Comparisons know no negative zero.
+  // Negative zero is excluded, since the comparisons do not handle it.
   std::vector<Expr> demands{compile_regex(
       has_fractions ? R"(0(\.\d+)?|-0\.0*[1-9]\d*|-?[1-9]\d*(\.\d+)?)" : R"(0|-?[1-9]\d*)", alphabet)};
   for (const Bound& bound : bounds) demands.push_back(within(e, bound, has_fractions));

@@ -7,10 +7,10 @@
 
 namespace forerun::json_schema {
 
-// A number in full, without an exponent.
+// Formats a number in fixed notation, without an exponent.
 std::string decimal(const Json& number);
 
-// The JSON numbers that a term allows. `alphabet` is UTF-8's.
+// Matches the JSON numbers that a term allows. `alphabet` must have the kUtf8 encoding.
 automaton::Expr numbers(const Term& term, automaton::Alphabet& alphabet, Gaps& gaps);
 
 }  // namespace forerun::json_schema

@@ -18,7 +18,7 @@ std::string ipv6_pattern(const std::string& ipv4) {
   return "(" + pattern + ")";
 }
 
-// Each matches only valid strings, though not every rare spelling.
+// A regex for each `format`. It matches only valid strings, though not every rare spelling.
 std::map<std::string, std::string> format_patterns() {
   const std::string leap_year = R"((\d\d(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00))";
   const std::string date = R"((?!0000)(\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|)"

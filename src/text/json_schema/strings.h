@@ -4,7 +4,7 @@
 
 namespace forerun::json_schema {
 
-// The contents of the strings that a term's lengths, patterns and formats allow, without quotes.
+// Matches the strings, without their quotes, that a term's lengths, patterns and formats allow.
 automaton::Expr strings(const Term& term, automaton::Alphabet& alphabet, Gaps& gaps);
 
 }  // namespace forerun::json_schema

@@ -10,12 +10,12 @@
 namespace forerun::json_schema {
 namespace {
 
-constexpr int kMaxChain = 128;     // of references and combinations, with no property or item between them
-constexpr int kMaxTagDepth = 3;    // of the property that tells the options of a oneOf apart
-constexpr int kStepsPerTerm = 16;  // a term's allocations, in steps of Expressions
+constexpr int kMaxChain = 128;     // nested $ref and combinators with no property or item between them
+constexpr int kMaxTagDepth = 3;    // how deep to look for the property that tells a oneOf's options apart
+constexpr int kStepsPerTerm = 16;  // the budget charged for allocating a term
 constexpr int kKeysPerStep = 16;   // finding a key takes linear time
 
-// The same for values that JSON Schema takes to be equal.
+// A canonical string, equal for values that JSON Schema considers equal.
 std::string identity(const Json& value) {
   if (value.is_number_float() && type_of(value) == kInteger)
     return fmt::format("{:.0f}", value.get<double>() + 0.0);
@@ -34,7 +34,7 @@ std::set<std::string> identities(const std::vector<const Json*>& values) {
   return all;
 }
 
-// Draft 4 lists them under `items`.
+// The schemas of a tuple's leading items: `prefixItems`, or in draft 4 an array under `items`.
 const Json* prefix_of(const Json& schema) {
   const Json* items = keyword(schema, "items");
   return items != nullptr && items->is_array() ? items : keyword(schema, "prefixItems");
@@ -247,7 +247,7 @@ const std::vector<Term>& Resolver::expand(const Json& schema, int depth) {
     if (*forbidden == true || *forbidden == Json::object()) all.clear();
     own.rivals.push_back(forbidden);
   }
-  // A tag with a default is not listed as required, but a tagged union cannot be read without it.
+  // Require the discriminator: one with a default is not listed as required, but parsing the union needs it.
   const Json* tag = keyword(schema, "discriminator");
   if (is_combined && tag != nullptr && tag->contains("propertyName"))
     own.parts.push_back(&made_.emplace_back(Json{{"required", Json::array({tag->at("propertyName")})}}));
@@ -261,7 +261,7 @@ const std::vector<Term>& Resolver::expand(const Json& schema, int depth) {
 }
 
 std::vector<Term> Resolver::options(const Json& list, bool is_exclusive, int depth) {
-  // Distinct constants, as MCP servers write an enum with titles, need no comparing in pairs.
+  // Distinct constants cannot overlap, so skip the pairwise check. MCP servers write titled enums that way.
   std::set<std::string> seen;
   const auto is_new_constant = [&](const Json& option) {
     return option.contains("const") && seen.insert(identity(option["const"])).second;
@@ -278,8 +278,8 @@ std::vector<Term> Resolver::options(const Json& list, bool is_exclusive, int dep
   return all;
 }
 
-// Restates unevaluatedProperties as additionalProperties beside all that the term's parts evaluate, and
-// unevaluatedItems likewise.
+// Restates unevaluatedProperties as additionalProperties next to all the properties of the term's parts, and
+// unevaluatedItems as `items` after their prefixItems.
 void Resolver::add_unevaluated(const Json& schema, Term& term) {
   const auto add = [&](Json made) {
     alphabet_.expressions().spend(made.dump().size());
@@ -355,7 +355,7 @@ bool Resolver::are_apart(const Term& written, const Term& rival, int depth) {
   }
   if (own || shared != kObject || depth == kMaxTagDepth) return false;
 
-  // Some property is in every such object, and the two disagree about it.
+  // Two objects are disjoint if either requires a property that has no value valid in both.
   std::vector<std::string> present = rival.required_names();
   for (std::string& name : written.required_names()) present.push_back(std::move(name));
   const std::vector<std::string> names = written.names();

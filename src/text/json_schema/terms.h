@@ -23,41 +23,41 @@ using Schemas = std::vector<const Json*>;
 // resolved, so only their other keywords count.
 struct Term {
   Schemas parts;
-  Schemas rivals;  // that a value must not match: a `not`, or the other options of a oneOf
+  Schemas rivals;  // schemas that the value must not match: a `not`, or the other options of a oneOf
 
-  std::vector<const Json*> all(const char* name) const;  // the values of a keyword
+  std::vector<const Json*> all(const char* name) const;  // the keyword's value in each part that has it
   // The tightest of the parts' bounds, such as minLength and maxLength.
   int lower_bound(const char* name) const;
   int upper_bound(const char* name) const;
 
   Types allowed_types() const;
-  // An answer keeps to the types that the keywords are about, where no part names a type.
+  // The types to generate: allowed_types(), or if no part restricts those, the types its keywords apply to.
   Types written_types() const;
-  // What all of its `const` and `enum` allow, if it has any.
+  // The values that all of its `const` and `enum` allow. Nullopt if it has neither keyword.
   std::optional<std::vector<const Json*>> constants() const;
 
   std::vector<std::string> required_names() const;
-  // Those of `properties` in their order, and then the other required ones.
+  // The names in `properties`, in order, and then the other required names.
   std::vector<std::string> names() const;
-  // Whether an answer gets properties that are neither named nor match a pattern.
+  // Whether to generate additional properties, which are neither named nor match a pattern.
   bool is_open() const;
-  // For a property that is named, if `name` is not null, or else matches exactly the patterns that `matches`.
+  // The schemas that apply to a property. `name` is null for an unnamed one; `matches` tests it on a pattern.
   Schemas property(const std::string* name, const std::function<bool(const std::string&)>& matches) const;
 
   std::size_t prefix_size() const;
   Schemas item(std::size_t index) const;
 };
 
-// Resolves the references and combinations of one schema.
+// Expands the $ref, allOf, anyOf and oneOf of one schema into Terms.
 class Resolver {
  public:
-  // `alphabet` is UTF-8's. The work is charged to its expressions.
+  // `alphabet` must have the kUtf8 encoding. The work is charged to the budget of its Expressions.
   Resolver(const Json& root, automaton::Alphabet& alphabet, Gaps& gaps)
       : root_(root), alphabet_(alphabet), gaps_(gaps) {}
 
   std::vector<Term> terms(const Schemas& schemas, int depth = 0);
   Schemas property(const Term& term, const std::string& name);
-  // Whether no value that an answer may have for the term can match a rival. It errs towards no.
+  // Whether no value generated for the term can match one of its rivals. When unsure, it returns false.
   bool avoids_rivals(const Term& term);
 
  private:
@@ -73,7 +73,7 @@ class Resolver {
   automaton::Alphabet& alphabet_;
   Gaps& gaps_;
   std::map<const Json*, std::vector<Term>> expanded_;
-  std::deque<Json> made_;  // schemas that stand for a keyword
+  std::deque<Json> made_;  // synthesized schemas that restate a keyword, such as `nullable`
 };
 
 }  // namespace forerun::json_schema

@@ -9,14 +9,14 @@
 
 namespace forerun {
 
-// As StopStrings, for a reply whose reasoning must not stop it. A parser of its own reads ahead of the text
-// that is passed on, and tells which bytes belong to the answer.
+// Applies stop strings to a reply's answer but not to its reasoning. It runs its own ReplyParser ahead of the
+// text that it passes on, to tell which bytes belong to the answer.
 class AnswerStops {
  public:
-  // The rules must outlive it.
+  // `rules` must outlive this object.
   AnswerStops(std::vector<std::string> stops, const ReplyRules& rules);
 
-  // Unless `may_stop`, the text is only passed on.
+  // As in StopStrings. If `may_stop` is false, the text is passed on without being searched.
   std::string push(std::string_view text, bool may_stop);
   std::string flush(bool may_stop);
 

@@ -7,7 +7,7 @@
 namespace forerun {
 
 void CallFinder::take(char byte, ReplyParts& parts) {
-  // Where a call is the whole answer, none comes after text.
+  // In forms without an opening tag, a call must be the whole answer, so none can follow text.
   const bool is_too_late = syntax_.call_open.empty() && !is_reasoning() && last_letter_ && !series_.is_open;
   if (rules_.tools.empty() || is_too_late) {
     held_ += byte;
@@ -89,7 +89,7 @@ void CallFinder::take_between_calls(char byte, ReplyParts& parts) {
   take_tag(parts);
 }
 
-// Models put a call's JSON in a code fence, as the whole answer or within the call's tags.
+// Consumes a code fence and its "json" label. Models fence a call, as the whole answer or inside its tags.
 bool CallFinder::take_fence(char byte) {
   const bool may_open = series_.follows_mark || (series_.calls == 0 && series_.starts_text);
   const bool is_label =
@@ -101,7 +101,7 @@ bool CallFinder::take_fence(char byte) {
 }
 
 void CallFinder::take_tag(ReplyParts& parts) {
-  if (series_.has_fence && !series_.has_mark) return give_up(parts);  // tags in a fence are talk
+  if (series_.has_fence && !series_.has_mark) return give_up(parts);  // tags in a fence are only quoted
   const ToolForm form = rules_.form;
   const bool has_begun = series_.has_mark || series_.calls > 0;
   const bool takes_other_mark = form == ToolForm::kGranite && (series_.starts_text || is_reasoning());
@@ -113,7 +113,7 @@ void CallFinder::take_tag(ReplyParts& parts) {
     return give_up(parts);
   if (std::ranges::count(tags, tag_) == 0) return;
   if (tag_ == syntax_.call_lead) {
-    // Gemma's lead is an ordinary word.
+    // Gemma's lead, "call:", also occurs in prose.
     if (!has_begun && (!series_.starts_line || form == ToolForm::kGemma)) series_.is_tentative = true;
     call_ = syntax_.read_call(rules_, series_.has_mark);
   } else if (tag_ == syntax_.call_close) {
@@ -129,7 +129,7 @@ void CallFinder::take_tag(ReplyParts& parts) {
 void CallFinder::take_call(char byte, ReplyParts& parts) {
   const CallReader::Verdict verdict = call_->take(byte, call_parts(parts));
   held_ += byte;
-  // Talk may leave a call unfinished, and must not swallow the next one.
+  // A call that is only mentioned may stay unfinished, and must not swallow the next one.
   const std::string_view mark = syntax_.call_open;
   const bool is_abandoned =
       !is_in_call() && !mark.empty() && held_.size() > mark.size() && held_.ends_with(mark) &&
@@ -159,7 +159,7 @@ void CallFinder::end_call(ReplyParts& parts) {
   for (const char byte : unread) dispatch(byte, parts);
 }
 
-// What is held back is text, but the next series may have begun at its end.
+// The series is not a call after all: writes the held bytes as text, and rescans a partial tag at their end.
 void CallFinder::give_up(ReplyParts& parts) {
   std::string text = std::exchange(held_, {}) + std::exchange(tag_, {});
   std::string next;
@@ -178,7 +178,7 @@ void CallFinder::give_up(ReplyParts& parts) {
 
 void CallFinder::write_text(std::string_view text, ReplyParts& parts) {
   if (text.empty()) return;
-  // Clients join the text on both sides of a call.
+  // Clients concatenate the text on both sides of a call, so separate the two with a newline.
   if (std::exchange(has_call_since_text_, false) && last_letter_ && !is_blank(text[0]))
     add_part(parts, text_kind_, "\n");
   if (const std::size_t last = text.find_last_not_of("*_ \n\r\t"); last != std::string_view::npos)

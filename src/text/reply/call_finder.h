@@ -9,12 +9,12 @@
 
 namespace forerun {
 
-// Separates the tool calls of the tagged forms from the content or reasoning around them, and drops the
-// blanks beside them.
+// Separates tool calls from the content or reasoning around them, and drops the white space beside them. It
+// serves every ToolForm but Harmony.
 //
-// Calls that follow each other form a series. A series that may be mere talk is *tentative*: one in
-// reasoning, in Markdown code or in the middle of a sentence, and most that lack their opening tag. It is
-// held back, and counts only if the model ends its answer with it.
+// Consecutive calls form a series. A series is *tentative* if the model may only be mentioning it: in
+// reasoning, in Markdown code, in the middle of a sentence, and usually when the opening tag is missing. A
+// tentative series is held back, and counts only if the model ends its answer with it.
 class CallFinder {
  public:
   // `text_kind` is kContent or kReasoning. The rules must outlive the finder.
@@ -37,11 +37,11 @@ class CallFinder {
     bool is_tentative = false;
     bool has_mark = false;
     bool follows_mark = false;   // no call has come since the last opening tag
-    bool is_quoted = false;      // it begins a code span, and never counts
+    bool is_quoted = false;      // it starts an inline code span, so it never counts
     bool has_fence = false;      // its JSON is in a code fence
-    bool lacks_end_tag = false;  // bare JSON after a colon, in code or in reasoning needs one to count
+    bool lacks_end_tag = false;  // bare JSON after a colon, in code or in reasoning: needs an end tag
     int calls = 0;
-    ReplyParts parts;  // while it is tentative
+    ReplyParts parts;  // held back while the series is tentative
   };
 
   void dispatch(char byte, ReplyParts& parts);
@@ -61,12 +61,12 @@ class CallFinder {
   const Syntax& syntax_;
   ReplyPart::Kind text_kind_;
   MarkdownCode code_;
-  std::optional<char> last_letter_;  // of the text
-  bool follows_colon_ = false;       // the text ends with one, apart from blanks and Markdown's emphasis
+  std::optional<char> last_letter_;  // the last non-blank byte of the text written so far
+  bool follows_colon_ = false;       // the text ends with a colon, ignoring blanks and Markdown emphasis
   bool has_call_since_text_ = false;
   std::string recent_ = " ";  // the last two bytes of the text
   std::string held_;          // blanks, or an open series' raw text, which is written out if it is no call
-  std::string tag_;           // after that, what may become a tag
+  std::string tag_;           // the bytes after held_ that may become a tag
   Series series_;
   std::unique_ptr<CallReader> call_;
   int whole_calls_ = 0;

@@ -7,31 +7,31 @@
 
 namespace forerun {
 
-// Reads one tool call, a byte at a time. It gives the name as soon as it is sure of a call, and then the
-// arguments as they come.
+// Parses one tool call, a byte at a time. It emits the name as soon as it is sure of a call, and then streams
+// the arguments.
 class CallReader {
  public:
-  enum class Verdict { kGoesOn, kEnded, kNoCall };  // the last only before the name is given
+  enum class Verdict { kGoesOn, kEnded, kNoCall };  // kNoCall is possible only before the name is emitted
 
   virtual ~CallReader() = default;
   virtual Verdict take(char byte, ReplyParts& parts) = 0;
   virtual bool has_name() const = 0;
-  // After kEnded: the tag that showed the end, if it is not part of the call.
+  // After kEnded: any bytes that were consumed to find the end, but are not part of the call.
   virtual std::string_view unread() const = 0;
-  // The model has ended its answer here. Completes the call if it lacks only end tags, and returns whether it
-  // did. A tentative call may be mere talk, so the end of its last value must have been written.
+  // Call at the model's EOS. Completes the call if it lacks only end tags, and returns whether it did. A
+  // tentative call (see CallFinder) is completed only if its last value was closed.
   virtual bool complete(bool is_tentative, ReplyParts& parts) = 0;
-  // Gives what it holds back of a call that has its name and is cut.
+  // Emits what is held back of a truncated call whose name was already emitted.
   virtual void flush(ReplyParts& parts) = 0;
 };
 
 inline constexpr std::string_view kGemmaQuote = "<|\"|>";
 
-// From the opening brace on. The rules must outlive the reader. `has_mark` is as in ReplyRules::may_call().
+// Starts at the opening brace. `rules` must outlive the reader. `has_mark` is as in ReplyRules::may_call().
 std::unique_ptr<CallReader> read_json_call(const ReplyRules& rules, bool has_mark);
-// From after "<function=".
+// Starts after "<function=".
 std::unique_ptr<CallReader> read_xml_call(const ReplyRules& rules, bool has_mark);
-// From after "call:".
+// Starts after "call:".
 std::unique_ptr<CallReader> read_gemma_call(const ReplyRules& rules, bool has_mark);
 
 }  // namespace forerun

@@ -10,7 +10,7 @@
 
 namespace forerun {
 
-// What a request asks of its answer, in whichever form.
+// What a request requires of its answer, independent of the model's ToolForm.
 struct Demands {
   struct Call {
     std::string name;
@@ -18,15 +18,15 @@ struct Demands {
     bool is_strict = false;
   };
 
-  std::vector<Call> calls;  // that may be made
-  Json content;             // null for any text
+  std::vector<Call> calls;  // the tool calls that are allowed
+  Json content;             // the content's format, or null for any text
   bool must_call = false;
   bool is_single = false;  // at most one call
-  char opener = 0;         // if not 0, the content starts with it, and words without it may come first
+  char opener = 0;         // if not 0, the content's first byte; a preamble without that byte may come first
 };
 
-// A format describes a set of answers. These are also parts of XGrammar's structural tags, and an answer that
-// can have no call uses no others.
+// A format is a small JSON grammar for the allowed answers. The builders in this group are also valid in
+// XGrammar's structural tags, and a format without tool calls uses only these.
 inline Json literal(std::string_view text) { return {{"type", "const_string"}, {"value", text}}; }
 inline Json pattern(std::string_view text) { return {{"type", "regex"}, {"pattern", text}}; }
 inline Json gbnf(std::string_view text) { return {{"type", "grammar"}, {"grammar", text}}; }
@@ -39,7 +39,7 @@ inline Json text_without(const std::set<std::string_view>& marks) {
   return {{"type", "any_text"}, {"excludes", marks}};
 }
 
-// Only compile_structure() knows these.
+// Only compile_structure() understands these formats; XGrammar does not.
 inline Json schema_at(std::size_t index) { return {{"type", "schema"}, {"index", index}}; }
 inline Json repeated(const Json& format) { return {{"type", "star"}, {"content", format}}; }
 inline Json except(const Json& format, const Json& forbidden) {

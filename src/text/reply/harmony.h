@@ -5,7 +5,7 @@
 
 #include "text/reply/syntax.h"
 
-// The form of gpt-oss. An answer is a series of messages, and the prompt ends within the first one's header:
+// Harmony, gpt-oss's format. An answer is a series of messages; the prompt ends in the first one's header:
 // <|start|>assistant<|channel|>analysis<|message|>...<|end|><|start|>assistant<|channel|>final<|message|>...
 namespace forerun::harmony {
 
@@ -16,7 +16,7 @@ inline constexpr std::string_view kMessage = "<|message|>";
 inline constexpr std::string_view kEnd = "<|end|>";
 inline constexpr std::string_view kReturn = "<|return|>";
 inline constexpr std::string_view kCall = "<|call|>";
-inline constexpr std::string_view kBreaks[] = {kStart, kChannel, kEnd, kReturn, kCall};  // no body has these
+inline constexpr std::string_view kBreaks[] = {kStart, kChannel, kEnd, kReturn, kCall};  // these end a body
 
 inline constexpr std::string_view kAnalysis = "<|channel|>analysis<|message|>";
 inline constexpr std::string_view kFinal = "<|channel|>final<|message|>";
@@ -24,8 +24,8 @@ inline constexpr std::string_view kToFunction = "to=functions.";
 
 std::unique_ptr<ReplyParser> parse(const ReplyRules& rules);
 Json answer_format(const ReplyRules& rules, const Demands& demands);
-// These take messages that normalize_messages() has checked. The first gives each call a message of its own,
-// followed by its result.
+// Both need messages that passed normalize_messages(). separate_calls() gives each tool call its own message,
+// followed by its result. adapt_conversation() does that and all else that gpt-oss's template needs.
 void separate_calls(Json& messages);
 void adapt_conversation(Json& messages, Json& variables);
 

@@ -14,7 +14,7 @@ std::string join_paragraphs(std::string first, const std::string& second) {
   return first;
 }
 
-// The template takes it from `thinking`, and refuses content beside that and a call.
+// The template reads reasoning from `thinking`, and refuses a message that has it, content and a call.
 void move_reasoning(Json& message) {
   std::string thinking = text_at(message, "thinking");
   if (thinking.empty()) thinking = text_at(message, "reasoning_content");
@@ -27,8 +27,8 @@ void move_reasoning(Json& message) {
   message["thinking"] = thinking;
 }
 
-// The template shows only a message's first call, and gives a result the name of the last call that it
-// showed. Results that are taken become null.
+// The template shows only a message's first call, and names a result after the last call that it showed. So
+// each call gets a message, followed by its result. A result that is moved leaves null in `messages`.
 void add_each_call(Json& messages, std::size_t at, Json& adapted) {
   Json message = std::move(messages[at]);
   const Json calls = std::move(message["tool_calls"]);
@@ -63,7 +63,7 @@ void separate_calls(Json& messages) {
 
 void adapt_conversation(Json& messages, Json& variables) {
   Json adapted = Json::array();
-  std::string instructions;  // the template shows only those of the first message
+  std::string instructions;  // the template renders system text only from the first message
   for (Json& message : messages) {
     move_reasoning(message);
     if (const std::string role = text_at(message, "role"); role == "system" || role == "developer") {
@@ -78,7 +78,7 @@ void adapt_conversation(Json& messages, Json& variables) {
   messages = std::move(adapted);
 
   if (!variables.contains("tools") || !variables["tools"].is_array()) return;
-  for (Json& tool : variables["tools"]) {  // the template fails on one without a description
+  for (Json& tool : variables["tools"]) {  // the template fails on a tool without a description
     if (tool.contains("function") && tool["function"].is_object())
       tool["function"]["description"] = text_at(tool["function"], "description");
   }

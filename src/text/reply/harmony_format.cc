@@ -7,7 +7,7 @@ namespace {
 
 Json header_end() { return pattern(R"(( json| ?<\|constrain\|>json)?<\|message\|>)"); }
 
-// There is one at most, since its end token ends the answer.
+// An answer has at most one call, since <|call|> is an EOS token.
 Json call_format(const Demands& demands) {
   const Json channel = in_turn({literal(kChannel), pattern("commentary|analysis")});
   std::vector<Json> calls;
@@ -32,7 +32,7 @@ Json answer_format(const ReplyRules& rules, const Demands& demands) {
   std::vector<Json> endings;
   if (!demands.calls.empty()) {
     const Json call = call_format(demands);
-    // A preamble is content, so beside a format it must lead to a call.
+    // A preamble counts as content, so with a response format it is allowed only before a call.
     if (is_in_final) {
       endings.push_back(is_free ? in_turn({text, next, call}) : in_turn({next, call}));
     } else {

@@ -11,16 +11,16 @@ namespace {
 
 using Kind = ReplyPart::Kind;
 
-constexpr std::size_t kLongestHeader = 512;  // in bytes, with a tool's name
+constexpr std::size_t kLongestHeader = 512;  // in bytes, including a tool's name
 
 struct Header {
   Kind kind = Kind::kContent;
   std::string recipient;
   bool is_final = false;
-  bool says_more = false;  // than a role, a channel and a type
+  bool says_more = false;  // it has words other than a role, a channel and a content type
 };
 
-// A word may be cut short.
+// The header may be incomplete, so a prefix of a known word counts as known.
 Header read_header(std::string text) {
   constexpr std::string_view kWords[] = {"assistant", "analysis", "commentary", "final", "json", "JSON"};
   for (const std::string_view mark : {kStart, kChannel, kConstrain, kMessage, kEnd, kReturn, kCall}) {
@@ -40,7 +40,7 @@ Header read_header(std::string text) {
   return header;
 }
 
-// Whether it starts with a mark or a recipient, after the mark that ended the last message.
+// Whether `text` may start with a special token or "to=", ignoring the token that ended the last message.
 bool may_be_header(std::string_view text) {
   for (const std::string_view end : {kEnd, kReturn, kCall}) {
     if (text.starts_with(end)) text.remove_prefix(end.size());
@@ -51,7 +51,7 @@ bool may_be_header(std::string_view text) {
   });
 }
 
-// A header that is not understood stays in the text.
+// Parses Harmony messages. A header that is not understood is kept as text.
 class MessageParser final : public ReplyParser {
  public:
   explicit MessageParser(const ReplyRules& rules)
@@ -91,7 +91,7 @@ class MessageParser final : public ReplyParser {
     take_body(byte, parts);
   }
 
-  // Empty if the message is no call. A recipient without the namespace must be one of the tools.
+  // The tool that the message calls, or empty. A recipient without "functions." must be a non-strict tool.
   std::string function_of(const Header& header) const {
     if (rules_.tools.empty() || header.recipient.empty()) return "";
     if (header.recipient.starts_with(kToFunction)) return header.recipient.substr(kToFunction.size());
@@ -140,7 +140,7 @@ class MessageParser final : public ReplyParser {
   void take_body(char byte, ReplyParts& parts) {
     if (byte == '<') write(std::exchange(held_, {}), parts);
     held_ += byte;
-    // No message follows the final one, so a mark in its code is only quoted.
+    // No message follows the final one, so a special token in its Markdown code is only quoted.
     code_.take(byte);
     const auto* mark =
         std::ranges::find_if(kBreaks, [&](std::string_view each) { return each.starts_with(held_); });
@@ -176,10 +176,10 @@ class MessageParser final : public ReplyParser {
   const ReplyRules& rules_;
   State state_;
   Kind kind_;
-  std::string held_;  // a header, or in a body the start of a mark
+  std::string held_;  // a header, or in a body the start of a special token
   JsonRepair arguments_;
   MarkdownCode code_;
-  std::array<bool, 2> has_text_{};  // content, reasoning
+  std::array<bool, 2> has_text_{};  // whether any content, and any reasoning, has been written
   bool needs_newline_ = false;
   bool is_final_ = false;
   int whole_calls_ = 0;

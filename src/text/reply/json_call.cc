@@ -36,7 +36,7 @@ class JsonCall final : public CallReader {
   }
 
  private:
-  static constexpr int kFirstKeys = 4;  // arguments that come later wait for the end of the call
+  static constexpr int kFirstKeys = 4;  // `arguments` is streamed only if it is among this many first keys
 
   static bool holds_arguments(const std::string& key) { return key == "arguments" || key == "parameters"; }
 
@@ -57,7 +57,7 @@ class JsonCall final : public CallReader {
     return has_name_ || take_whole(parts) ? Verdict::kEnded : Verdict::kNoCall;
   }
 
-  // Without a mark before it, only the name tells a call from an answer in JSON.
+  // Emits the name if it is callable. Without an opening tag, only the name tells a call from a JSON answer.
   bool give_name(const Json& call, ReplyParts& parts) {
     const Json name = call.value("name", Json());
     has_name_ = name.is_string() && rules_.may_call(name.get<std::string>(), has_mark_);
@@ -65,7 +65,7 @@ class JsonCall final : public CallReader {
     return has_name_;
   }
 
-  // Returns whether this may still be a call.
+  // Called at the first byte of a top-level value. Returns whether the object may still be a call.
   bool begin_value(char first, ReplyParts& parts) {
     const Json so_far = try_parse_json(text_ + "null}");
     if (!so_far.is_object()) return false;
@@ -74,7 +74,7 @@ class JsonCall final : public CallReader {
     return has_mark_ || holds_arguments(key) || key == "name" || key == "type";
   }
 
-  // Of a call without `arguments`: those under another key such as `args`, or else its other fields.
+  // The arguments of a call without `arguments`: those under a key such as `args`, or else its other fields.
   Json other_arguments(Json call) const {
     const Tool* tool = call["name"].is_string() ? rules_.find(call["name"].get<std::string>()) : nullptr;
     const Json declared = tool != nullptr ? tool->parameters->value("properties", Json()) : Json();

@@ -10,7 +10,7 @@ namespace forerun {
 namespace {
 
 // Whether `text`, which follows a comma in an object, starts with the next key or with the object's end.
-// Nothing while that is still open.
+// Nullopt until there is enough text to tell.
 std::optional<bool> starts_member(std::string_view text) {
   constexpr std::size_t kLongestKey = 256;
   const auto open = [&] { return text.size() > kLongestKey ? std::optional(true) : std::nullopt; };
@@ -31,7 +31,7 @@ std::optional<bool> starts_member(std::string_view text) {
 }  // namespace
 
 bool JsonRepair::take(char byte, std::string& json) {
-  if (closers_.empty() && place_ == Place::kAfterValue) return true;  // held bytes may outlast the value
+  if (closers_.empty() && place_ == Place::kAfterValue) return true;  // replayed bytes may follow the value
   if (quote_.empty()) {
     take_structure(byte, json);
   } else if (is_after_quote_) {
@@ -113,7 +113,7 @@ void JsonRepair::take_string(char byte, std::string& json) {
   is_after_quote_ = held_ == quote_;
 }
 
-// A backslash that begins no escape stands for itself, as in a regex or a path.
+// A backslash that begins no valid escape is a literal one, as in a regex or a Windows path.
 void JsonRepair::take_escape(char byte, std::string& json) {
   constexpr std::string_view kPair = R"(\uXXXX\uXXXX)";
   constexpr std::size_t kUnit = kPair.size() / 2;
@@ -131,7 +131,7 @@ void JsonRepair::take_escape(char byte, std::string& json) {
   } else if (wanted == 'X' ? std::isxdigit(static_cast<unsigned char>(byte)) == 0 : byte != wanted) {
     held_.size() > kUnit ? replace(kUnit, R"(\ufffd)") : replace(1, R"(\\)");
   } else if (held_.size() % kUnit == 0) {
-    // Parsers refuse half of a surrogate pair.
+    // JSON parsers refuse a lone surrogate.
     const int block = std::stoi(held_.substr(held_.size() - 4), nullptr, 16) & 0xFC00;
     const bool is_second = held_.size() > kUnit;
     if (is_second != (block == 0xDC00)) return replace(kUnit, R"(\ufffd)");
@@ -139,7 +139,7 @@ void JsonRepair::take_escape(char byte, std::string& json) {
   }
 }
 
-// Whether a quote ends its string, going by the text `after` it. Nothing while that text does not tell.
+// Whether a quote ends its string, judging by the text `after` it. Nullopt until there is enough to tell.
 std::optional<bool> JsonRepair::quote_closes(std::string_view after) const {
   const std::size_t next = after.find_first_not_of(kReplyBlanks);
   if (next == std::string_view::npos) return std::nullopt;

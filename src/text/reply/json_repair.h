@@ -9,13 +9,13 @@
 
 namespace forerun {
 
-// Rewrites an object or a list that a model writes as valid JSON, a byte at a time. Valid JSON passes
-// unchanged. It mends raw control characters, unknown escapes and inner quotes in strings; single quotes,
-// bare words and Python's constants; doubled braces; missing and trailing commas; and brackets that an end
-// tag finds open.
+// Rewrites an object or a list that a model writes into valid JSON, a byte at a time. Valid JSON passes
+// unchanged. It repairs raw control characters, unknown escapes and unescaped quotes in strings; single
+// quotes, bare words and Python's constants; doubled braces; missing and trailing commas; and brackets that
+// are still open at an end tag.
 class JsonRepair {
  public:
-  // Gemma's dialect also has strings between kGemmaQuote, without escapes. It gets the usual blanks.
+  // In kGemma, strings may also lie between two kGemmaQuote, unescaped, and the output gets standard spacing.
   enum class Dialect { kJson, kGemma };
 
   explicit JsonRepair(std::vector<std::string_view> end_tags = {}, Dialect dialect = Dialect::kJson)
@@ -23,9 +23,9 @@ class JsonRepair {
 
   // Appends to `json`, and returns whether the value has ended. The first byte must be an opening bracket.
   bool take(char byte, std::string& json);
-  // Appends what is held back of a value that is cut, and leaves it unfinished.
+  // Appends what is held back of a truncated value, and leaves it unfinished.
   void flush(std::string& json);
-  // The one that ended the value, if any.
+  // The end tag that ended the value, if any.
   std::string_view end_tag() const { return end_tag_; }
 
  private:
@@ -48,24 +48,24 @@ class JsonRepair {
   std::vector<std::string_view> end_tags_;
   bool is_gemma_;
   Place place_ = Place::kBeforeItem;
-  std::string closers_;     // of the open objects and lists
-  std::string gap_;         // blanks and a comma, until an item follows them
-  std::string word_;        // a bare key or value, until its end shows
-  std::string_view quote_;  // of the open string
+  std::string closers_;     // the closing bracket of each open object and list
+  std::string gap_;         // blanks and a comma, held until an item follows them
+  std::string word_;        // an unquoted key or value, held until it ends
+  std::string_view quote_;  // the open string's quote; empty outside strings
   std::string held_;        // in a string: an escape, or what may be its closing quote and the bytes after it
   bool is_after_quote_ = false;
   struct {
     char last = ' ';
     int open_brackets = 0;
     bool has_inner_quote = false;
-    bool is_in_quotation = false;            // an inner quote has opened one, as in print("a", b)
+    bool is_in_quotation = false;            // inside unescaped inner quotes, as in print("a", b)
   } string_;                                 // the open string, so far
-  std::vector<std::size_t> doubled_depths_;  // of the open objects that began with {{
+  std::vector<std::size_t> doubled_depths_;  // the depths of the open objects that began with {{
   bool expects_second_brace_ = false;
   std::string_view end_tag_;
 };
 
-// The object or list that all of `text` is, once repaired. The result is_discarded() if there is none.
+// Repairs and parses `text`, which must be exactly one object or list. Otherwise the result is_discarded().
 Json parse_repaired(std::string_view text);
 
 // Appends a piece of a JSON string, which may end inside a character.

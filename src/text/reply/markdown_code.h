@@ -2,8 +2,8 @@
 
 namespace forerun {
 
-// Follows Markdown's code spans and fences, a byte at a time. A span also ends with its line, so that a stray
-// backtick does no harm.
+// Tracks whether text is inside a Markdown code span or fence, a byte at a time. A span also ends with its
+// line, so that a stray backtick does no harm.
 class MarkdownCode {
  public:
   // Returns whether the backticks or tildes right before this byte closed the code.
@@ -49,7 +49,7 @@ class MarkdownCode {
   Run run_;
   Run opener_;
   bool is_line_start_ = true;
-  bool is_first_line_ = false;  // of the open code
+  bool is_first_line_ = false;  // still on the line where the code opened
 };
 
 }  // namespace forerun

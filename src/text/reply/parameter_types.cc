@@ -11,7 +11,7 @@
 namespace forerun::parameter {
 namespace {
 
-// Null if it is absent, or if `schema` is no object.
+// The value of `key`, or a JSON null if it is absent or `schema` is not an object.
 const Json& keyword(const Json& schema, const std::string& key) {
   static const Json absent;
   const auto found = schema.find(key);
@@ -30,7 +30,7 @@ Types named_types(const Json& name) {
 
 Types types_like(const Json& value) { return named_types(value.type_name()) & ~kText; }
 
-// Leaves out references and combinations.
+// The types that a schema allows by itself, ignoring $ref, allOf, anyOf and oneOf.
 Types own_types(const Json& schema) {
   Types types = 0;
   for (const Json& name : keyword(schema, "type")) types |= named_types(name);  // a string is a list of one
@@ -41,16 +41,16 @@ Types own_types(const Json& schema) {
   return schema.contains("pattern") ? types & ~kText : types;
 }
 
-// Visits each part of a schema once, so references may form cycles.
+// Finds a parameter's types. It visits each subschema once, so $ref cycles are safe.
 class TypeSearch {
  public:
   TypeSearch(const Json& root, const std::string& key, const Given& given)
       : root_(root), key_(key), given_(given) {}
 
-  // What a schema describes: all arguments, the same as one option of a union, or the parameter's value.
+  // What a subschema describes: the arguments object, one option of a union of those, or the parameter.
   enum class Subject { kArguments, kOption, kValue };
 
-  // Empty if the schema says nothing of the parameter, and 0 if it cannot hold.
+  // Nullopt if the schema says nothing of the parameter, and 0 if no value can satisfy it.
   std::optional<Types> visit(const Json& schema, Subject subject, int depth) {
     constexpr int kDeepest = 128;
     const auto [entry, is_new] = found_.try_emplace({&schema, subject});
@@ -100,7 +100,7 @@ class TypeSearch {
       return &root_.at(
           Json::json_pointer(json_schema::percent_decoded(reference.get<std::string>().erase(0, 1))));
     } catch (const Json::exception&) {
-      return nullptr;  // a loose tool's schema may be broken, and then the value decides
+      return nullptr;  // a non-strict tool's schema may be broken; the type is then guessed from the value
     }
   }
 
@@ -143,7 +143,7 @@ bool is_surely_text(std::string_view start, Types types) {
 std::string to_json(const std::string& text, Types types) {
   const std::string_view word = without_blanks(text);
   const bool takes_string = (types & (kText | kWord)) != 0;
-  // A number keeps its digits, which a double may not hold.
+  // A number is copied as text, since a double may not hold all its digits.
   if (const std::string_view scalar = json_scalar(word);
       !scalar.empty() && (!takes_string || (types & scalar_type(scalar)) != 0))
     return std::string(scalar);

@@ -8,11 +8,11 @@
 
 namespace forerun {
 
-// Takes an answer apart into reasoning, content and tool calls. It works a byte at a time, so the parts join
-// to the same whole however the text is cut. What only looked like a call is content.
+// Splits an answer into reasoning, content and tool calls. It works a byte at a time, so the result does not
+// depend on how the text is chunked. Text that only looked like a call is content.
 class ReplyParser {
  public:
-  // kAside is reasoning, and the marks and headers around it. kAnswer is content and calls.
+  // kAside is reasoning, and the tags and headers around it. kAnswer is content and tool calls.
   enum class Region { kAnswer, kAside, kUndecided };
 
   virtual ~ReplyParser() = default;
@@ -27,9 +27,9 @@ class ReplyParser {
   // After flush(), whether the last call is unfinished. The arguments of all other calls are valid JSON.
   virtual bool is_in_call() const = 0;
   virtual int whole_calls() const = 0;
-  // Of the last byte, and of the undecided bytes right before it.
+  // The region of the last byte, which also applies to the kUndecided bytes right before it.
   virtual Region region() const = 0;
-  // If the last byte gave content, that content ends so many bytes before the end of the text.
+  // If the last byte emitted content: how many bytes before the end of the input that content ends.
   virtual std::size_t held_bytes() const = 0;
 
  protected:

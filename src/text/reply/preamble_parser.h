@@ -6,9 +6,9 @@
 
 namespace forerun {
 
-// Beside a response format, a model may announce a call in words. This holds back the content before
-// `opener`, the format's first byte. Those words are content if a call follows. If the format's JSON follows,
-// they are reasoning, so that the content matches the format.
+// With both tools and a response format, a model may write a preamble before a call. This wrapper holds back
+// the content before `opener`, the format's first byte. The preamble is content if a call follows. If the
+// format's JSON follows, it becomes reasoning, so that the content matches the format.
 std::unique_ptr<ReplyParser> hold_preamble(std::unique_ptr<ReplyParser> parser, char opener);
 
 }  // namespace forerun

@@ -12,7 +12,7 @@ namespace forerun {
 Thinking thinking_after(std::string_view prompt, std::string_view begun, const ChatTemplate& chat_template) {
   const std::string_view open = syntax_of(chat_template).think_open;
   const std::string_view close = syntax_of(chat_template).think_close;
-  const bool has_channels = syntax_of(chat_template).form == ToolForm::kHarmony;  // whichever it spells out
+  const bool has_channels = syntax_of(chat_template).form == ToolForm::kHarmony;  // Harmony always reasons
   if (!has_channels && !chat_template.mentions(open) && !chat_template.mentions(close))
     return Thinking::kNever;
   if (begun.find(close) != std::string_view::npos) return Thinking::kNever;
@@ -50,7 +50,7 @@ const Tool* ReplyRules::find(std::string_view name) const {
 
 bool ReplyRules::may_call(std::string_view name, bool has_mark) const {
   const Tool* tool = find(name);
-  // The client can tell the model that a tool is unknown. "..." and "<name>" are placeholders.
+  // Pass on a tagged call of an unknown tool, for the client to report, unless it is named "..." or "<name>".
   if (tool == nullptr)
     return has_mark && name.find_first_not_of('.') != std::string_view::npos && !name.starts_with('<');
   // A strict tool's grammar begins at the opening tag, so without it nothing has checked the arguments.

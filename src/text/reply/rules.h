@@ -24,11 +24,11 @@ enum class ToolForm {
 
 enum class Thinking {
   kNever,
-  kMayOpen,  // at the start of the answer
-  kIsOpen,   // by the prompt
+  kMayOpen,  // the model may start its answer with reasoning
+  kIsOpen,   // the prompt has already opened the reasoning
 };
 
-// `begun` is the part of the answer that ends the prompt.
+// The state of reasoning at the end of `prompt`, whose last part is `begun`, the prefilled answer.
 Thinking thinking_after(std::string_view prompt, std::string_view begun, const ChatTemplate& chat_template);
 
 struct Tool {
@@ -37,18 +37,18 @@ struct Tool {
   bool is_strict = false;
 };
 
-// From OpenAI's `tools`. Entries without a name are left to the template.
+// Reads OpenAI's `tools`. Entries without a name are skipped, and left for the template to handle.
 std::vector<Tool> read_tools(const Json& tools);
 
-// What one answer may hold beside content.
+// How to parse one answer: the reasoning and tool calls that it may hold besides content.
 struct ReplyRules {
   Thinking thinking = Thinking::kNever;
   ToolForm form = ToolForm::kUnknown;
   std::vector<Tool> tools;
-  char answer_opener = 0;  // if not 0, words may come before content that starts with it; see hold_preamble()
+  char answer_opener = 0;  // if not 0, the content's first byte after a preamble; see hold_preamble()
 
   const Tool* find(std::string_view name) const;
-  // Whether what looks like a call of `name` is one. `has_mark` says that the form's opening tag came first.
+  // Whether text that looks like a call of `name` counts as one. `has_mark`: the opening tag came before it.
   bool may_call(std::string_view name, bool has_mark) const;
 };
 

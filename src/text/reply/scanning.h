@@ -7,11 +7,12 @@
 
 #include "forerun/request.h"
 
+// Small pieces that the reply parsers share.
 namespace forerun {
 
 using ReplyParts = std::vector<ReplyPart>;
 
-// kByModel is an end token. kCut is max_tokens, an error, or a stop string or stop token of the request.
+// Why an answer ended. kByModel is EOS; kCut is max_tokens, an error, or a request's stop string or token.
 enum class Ending { kByModel, kCut };
 
 inline constexpr std::string_view kReplyBlanks = " \n\t\r";
@@ -29,17 +30,17 @@ inline std::string split_off_blanks(std::string& text) {
   return blanks;
 }
 
-// Joins the text to the last part, if that is of its kind.
+// Appends text to the last part if that has the same kind, or else starts a new part. A call always does.
 inline void add_part(ReplyParts& parts, ReplyPart::Kind kind, std::string_view text) {
   if (text.empty()) return;
   if (parts.empty() || parts.back().kind != kind || kind == ReplyPart::Kind::kCall) parts.push_back({kind});
   parts.back().text += text;
 }
 
-// Looks for a mark that has no blank and no second '<', and holds back the blanks before it.
+// Scans a stream for a tag, and holds back the blanks before it. The tag has no blank and no second '<'.
 class MarkScanner {
  public:
-  // Adds to `passed` what cannot belong to the mark. Returns whether the byte completes it.
+  // Appends to `passed` the bytes that cannot belong to the tag. Returns whether `byte` completes the tag.
   bool take(char byte, std::string_view mark, std::string& passed) {
     if (byte != mark[matched_] && matched_ > 0) passed += flush(mark);
     if (byte == mark[matched_]) return ++matched_ == mark.size();
@@ -48,7 +49,7 @@ class MarkScanner {
     return false;
   }
 
-  // What is held back.
+  // Returns what is held back, and resets the scanner.
   std::string flush(std::string_view mark) {
     return std::exchange(blanks_, {}).append(mark.substr(0, std::exchange(matched_, 0)));
   }

@@ -43,7 +43,7 @@ std::vector<Demands::Call> allowed_calls(const ReplyRules& rules, const Chat& ch
   return calls;
 }
 
-// Words before the content can be told from it only if it always starts with the same bracket.
+// The bracket that the content always starts with, or 0. Only then can a preamble be told from the content.
 char opener_of(const Json& schema) {
   const json_schema::Types types = json_schema::root_types(schema);
   return types == json_schema::kObject ? '{' : types == json_schema::kArray ? '[' : '\0';

@@ -13,9 +13,9 @@
 namespace forerun {
 namespace {
 
-// Work is bounded in steps and not by a clock, so a schema that works once always does. A schema gets steps
-// in proportion to its size, and spare ones, since a short pattern can need many. Each tool that fails halves
-// those, so a list of contrived tools costs little more than one.
+// Work is bounded in steps, not by a clock, so a schema that works once always does. A schema gets steps in
+// proportion to its size, plus spare steps, since a short pattern can need many. Each tool that fails halves
+// the spare steps, so a list of pathological tools costs little more than one.
 constexpr std::int64_t kStepsPerSchemaByte = 200;
 constexpr std::int64_t kMostSpareSteps = 4 << 20;
 constexpr std::int64_t kFewestSpareSteps = 64 << 10;
@@ -97,7 +97,7 @@ class StructureCompiler {
     return type == "or" ? e_.any_of(members) : e_.sequence(members);
   }
 
-  // Every tool's call has the same few.
+  // Cached, because every tool's call repeats the same few regexes.
   Expr regex(const std::string& text) {
     const auto [known, is_new] = regexes_.try_emplace(text);
     if (is_new) known->second = compile_regex(text, utf8_);

@@ -9,8 +9,8 @@
 
 namespace forerun {
 
-// The answers that a structure allows, but for those whose content has a GBNF grammar. A strict schema that
-// cannot be enforced in full is an error, and any other adds to `notices`.
+// Compiles the answers that a structure allows, except those with GBNF content, which XGrammar handles. If a
+// schema cannot be enforced in full, a strict one throws Error, and any other adds to `notices`.
 automaton::Expr compile_structure(const ReplyStructure& structure, automaton::Expressions& expressions,
                                   std::vector<std::string>& notices, const std::stop_token& stop);
 

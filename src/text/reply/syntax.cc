@@ -9,7 +9,7 @@
 namespace forerun {
 namespace {
 
-// A template has the first form whose signs it mentions.
+// The order matters: a template gets the first form for which it contains all the `signs`.
 const std::vector<Syntax>& all_syntaxes() {
   static const std::vector<Syntax> all{
       {.form = ToolForm::kHarmony,

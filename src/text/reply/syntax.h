@@ -11,31 +11,31 @@ namespace forerun {
 
 struct Demands;
 
-// Granite 3.1 is told to write its own mark, and starts its answer with this one.
+// The most common opening tag. Granite 3.1 starts its answer with it too, though prompted with <|tool_call|>.
 inline constexpr std::string_view kCallOpen = "<tool_call>";
 
-// For the forms that set reasoning and calls between tags, within one text.
+// The parser and the format for every ToolForm but Harmony: reasoning and calls lie between tags in one text.
 std::unique_ptr<ReplyParser> parse_tagged(const ReplyRules& rules);
 Json tagged_format(const ReplyRules& rules, const Demands& demands);
 
-// All that sets one form apart.
+// The tags, the parser and the grammar of one ToolForm.
 struct Syntax {
-  // How a grammar spells a call.
+  // How constrained decoding writes a call.
   struct Spelling {
     std::string_view before_name = R"({"name": )";
     std::string_view after_name = R"(, "arguments": )";
     std::string_view end = "}";
-    std::string_view style = "json";  // XGrammar's, of the arguments
+    std::string_view style = "json";  // the arguments' style, by XGrammar's name for it
     std::string_view separator = "\n";
   };
 
   ToolForm form;
-  std::vector<std::string_view> signs;  // its templates mention them all
+  std::vector<std::string_view> signs;  // a chat template of this form contains all these strings
   std::string_view think_open = "<think>";
   std::string_view think_close = "</think>";
   std::string_view call_open;  // empty where a call is the whole answer
   std::string_view call_close = "</tool_call>";
-  // Between those two, a call is JSON, or this lead and what the reader takes.
+  // Between call_open and call_close, a call is either JSON, or call_lead and then what read_call parses.
   std::string_view call_lead = "<function=";
   std::unique_ptr<CallReader> (*read_call)(const ReplyRules&, bool has_mark) = read_xml_call;
   Spelling spelling;
@@ -43,7 +43,7 @@ struct Syntax {
   std::vector<std::string_view> ends;        // tokens that end an answer, whatever the model's files say
   std::unique_ptr<ReplyParser> (*parse)(const ReplyRules&) = parse_tagged;
   Json (*format)(const ReplyRules&, const Demands&) = tagged_format;
-  void (*adapt)(Json& messages, Json& variables) = nullptr;  // to what its templates can show
+  void (*adapt)(Json& messages, Json& variables) = nullptr;  // rewrites a chat for this form's templates
 
   std::vector<std::string_view> marks() const;
 };

@@ -5,10 +5,10 @@
 namespace forerun {
 namespace {
 
-// A model that only talks must come to its content in the end.
+// The preamble is bounded, so that a model that keeps writing prose must reach its content in the end.
 constexpr int kLongestPreamble = 400;  // in characters
 
-// A pattern for a part of a call's spelling, in which models vary the blanks.
+// A regex for part of a call's spelling that allows any short white space where it has a space or a newline.
 std::string loosely(std::string_view spelling) {
   std::string text;
   for (const char byte : spelling) {
@@ -40,8 +40,8 @@ Json calls_format(const Syntax& syntax, const Demands& demands) {
                   pattern(loosely(" ]"))});
 }
 
-// Texts in which the parser could find a call that the grammar has not checked. A mark alone is only talk.
-// A code fence after a mark counts too: a model that began one there could not write its call.
+// Matches texts in which the parser could find a call that the grammar has not checked. An opening tag alone
+// is harmless. A code fence after one counts too: a model that began a fence there could not write its call.
 Json hidden_call(const Syntax& syntax, const Demands& demands) {
   std::vector<Json> strict_names;
   for (const Demands::Call& call : demands.calls) {
@@ -77,9 +77,8 @@ Json after_thinking_format(const Syntax& syntax, const Demands& demands) {
   return one_of({calls, in_turn({pattern(R"([^{ \n\t\r])"), text_without({})})});
 }
 
-// The parser takes the calls that end an answer within its reasoning. So the answer may end there only after
-// valid calls, and only if nothing before them can count as one more. A call that the model merely considers
-// is free, since the reasoning is then closed.
+// Matches reasoning that is never closed. The parser accepts calls that end it, so it may end only with valid
+// calls, and nothing before them may parse as one more. Calls in closed reasoning are unconstrained.
 Json unclosed_thought_format(const Syntax& syntax, const Demands& demands) {
   const auto ending = [](const char* end) { return in_turn({text_without({}), pattern(end)}); };
   const Json forbidden =

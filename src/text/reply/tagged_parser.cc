@@ -7,7 +7,7 @@
 namespace forerun {
 namespace {
 
-// Separates the reasoning at the start from the answer. Blanks beside its marks are dropped.
+// Separates the reasoning at the start from the answer. White space beside the think tags is dropped.
 class TaggedParser final : public ReplyParser {
  public:
   explicit TaggedParser(const ReplyRules& rules)
@@ -43,8 +43,8 @@ class TaggedParser final : public ReplyParser {
   State state_;
   CallFinder reasoning_;
   CallFinder answer_;
-  std::string blanks_;  // at the start
-  std::string tag_;     // after them, what may open the reasoning
+  std::string blanks_;  // the white space at the start of the reply
+  std::string tag_;     // the bytes after it that may become think_open
   MarkScanner think_close_;
   bool has_reasoning_ = false;
 };
@@ -78,7 +78,7 @@ void TaggedParser::take_thinking(char byte, ReplyParts& parts) {
   const bool ends = think_close_.take(byte, syntax_.think_close, passed);
   add_reasoning(passed, parts);
   if (!ends) return;
-  reasoning_.flush(Ending::kCut, parts);  // the calls in closed reasoning were only considered
+  reasoning_.flush(Ending::kCut, parts);  // calls inside closed reasoning do not count
   state_ = State::kAfterThinking;
 }
 

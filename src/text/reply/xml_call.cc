@@ -33,8 +33,8 @@ std::string unquoted(const std::string& name) {
 
 bool is_end_tag(XmlTag tag) { return tag >= XmlTag::kValueEnd && tag <= XmlTag::kCallEnd; }
 
-// A value lies between two newlines, which are not part of it. Nothing in it is escaped, and models drop end
-// tags, so no single tag ends a value: a run of tags is held back until it reads as the call's own structure.
+// Parses Qwen's XML call. A value lies between two newlines, which are not part of it. Nothing is escaped and
+// models drop end tags, so a run of tags is held back until it is clearly markup and not part of the value.
 class XmlCall final : public CallReader {
  public:
   XmlCall(const ReplyRules& rules, bool has_mark) : rules_(rules), has_mark_(has_mark) {}
@@ -79,17 +79,17 @@ class XmlCall final : public CallReader {
   struct Value {
     std::string key;
     std::optional<parameter::Types> types;
-    std::string text;    // so far
-    std::string blanks;  // held back, before the run
-    std::string run;     // tags and blanks, held back
-    std::string stray;   // words after a number's or a constant's end tag, held back
+    std::string text;    // the value so far
+    std::string blanks;  // white space before `run`, held back
+    std::string run;     // consecutive tags and white space, held back
+    std::string stray;   // text after the end tag of a number, boolean or null, held back
     XmlTag first_tag = XmlTag::kNone;
     XmlTag last_tag = XmlTag::kNone;
     bool has_begun = false;
     bool is_inline = true;  // no newline follows its key
     bool has_crlf = false;
     bool streams = false;
-    bool has_example = false;  // a call that is only quoted in it
+    bool has_example = false;  // the value quotes another call
     bool is_in_example = false;
   };
 
@@ -108,7 +108,7 @@ class XmlCall final : public CallReader {
     if (byte == '>') {
       const std::string bare = unquoted(name_);
       if (const Tool* tool = rules_.find(bare); tool != nullptr && !tool->is_strict) name_ = bare;
-      // In its own form, a strict tool's grammar checks a call without the opening tag too.
+      // In Qwen's XML form, a strict tool's grammar also covers a call without the opening tag.
       const bool is_checked = rules_.form == ToolForm::kQwenXml && rules_.find(name_) != nullptr;
       if (!is_checked && !rules_.may_call(name_, has_mark_)) return Verdict::kNoCall;
       state_ = State::kAfterName;
@@ -118,11 +118,11 @@ class XmlCall final : public CallReader {
     return Verdict::kGoesOn;
   }
 
-  // A name that prose follows is talk.
+  // If prose follows <function=name>, the model was only mentioning it.
   Verdict take_after_name(char byte, ReplyParts& parts) {
     if (tag_.empty() && is_blank(byte)) return Verdict::kGoesOn;
     const XmlTag tag = xml_tag_of(tag_ += byte);
-    if (tag == XmlTag::kValueEnd) tag_.clear();  // a stray one
+    if (tag == XmlTag::kValueEnd) tag_.clear();  // ignore a stray </parameter>
     if (tag == XmlTag::kPartial || tag == XmlTag::kValueEnd) return Verdict::kGoesOn;
     if (tag != XmlTag::kKey && !is_end_tag(tag)) return Verdict::kNoCall;
     give_name(parts);
@@ -159,7 +159,7 @@ class XmlCall final : public CallReader {
     }
   }
 
-  // Stray words are a slip if more of the call follows them soon. Otherwise they follow the call.
+  // Stray text is dropped if more of the call follows it soon. Otherwise it is content after the call.
   void take_stray(char byte, ReplyParts& parts) {
     constexpr std::size_t kLongestSlip = 32;
     std::string& stray = value_.stray += byte;
@@ -182,7 +182,7 @@ class XmlCall final : public CallReader {
       value_.is_in_example = tag != XmlTag::kFunctionEnd;
       return release(parts);
     }
-    // A repeated </parameter> may belong to a text value. After any other type it is a slip.
+    // A repeated </parameter> may belong to a string value. After any other type it is dropped.
     if (tag == XmlTag::kValueEnd && tag == value_.last_tag && (value_types() & parameter::kText) == 0)
       return tag_.clear();
     const bool continues_run = tag == XmlTag::kKey ? value_.last_tag == XmlTag::kValueEnd
@@ -215,7 +215,8 @@ class XmlCall final : public CallReader {
     return run_starts_line() && !value_.has_example;
   }
 
-  // Without a clear </parameter> before it, the key must be one that the call may still give.
+  // Whether <parameter=key> starts the next value. Without a clear </parameter> first, the key must be new,
+  // and declared if the current one is.
   bool opens_next_value() const {
     if (!value_.run.empty() && run_is_structure()) return true;
     if (value_.run.empty() && !run_starts_line()) return false;
@@ -250,7 +251,7 @@ class XmlCall final : public CallReader {
   }
 
   void add_to_value(std::string_view text, ReplyParts& parts) {
-    constexpr std::size_t kLongestDoubt = 64;  // a value that may still be no string then waits for its end
+    constexpr std::size_t kLongestDoubt = 64;  // if the type is still unclear here, the value is buffered
     const bool may_decide = !value_.streams && value_.text.size() < kLongestDoubt;
     value_.text += text;
     if (value_.streams) return write_escaped(text, parts);
@@ -260,7 +261,7 @@ class XmlCall final : public CallReader {
     write_escaped(value_.text, parts);
   }
 
-  // What is held back turns out to be part of the value.
+  // Appends the held-back bytes to the value, once they have turned out not to be markup.
   void release(ReplyParts& parts) {
     add_to_value(value_.blanks + value_.run + tag_, parts);
     value_.blanks = value_.run = tag_ = "";
@@ -292,7 +293,7 @@ class XmlCall final : public CallReader {
   State state_ = State::kName;
   std::string name_;
   const Tool* tool_ = nullptr;
-  std::string tag_;  // what may become a tag
+  std::string tag_;  // the bytes that may become a tag
   Value value_;
   parameter::Given given_;
 };
