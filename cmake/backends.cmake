@@ -7,7 +7,7 @@ if(FORERUN_QUICK)
   target_compile_options(forerun_backend PRIVATE -O1)
 endif()
 
-# Only this file is compiled with the flags that follow its name; the CPU is asked at run time.
+# Compiles only cpu/isa/<name>.cc with the given flags. The CPU's features are checked at run time.
 function(forerun_instruction_set name)
   target_sources(forerun_backend PRIVATE ${backend}/cpu/isa/${name}.cc)
   set_source_files_properties(${backend}/cpu/isa/${name}.cc PROPERTIES COMPILE_OPTIONS "${ARGN}" SKIP_UNITY_BUILD_INCLUSION ON)
@@ -23,13 +23,13 @@ elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL aarch64)
   forerun_instruction_set(neon)
 endif()
 
-# GPUs other than Hopper run the sm_80 kernels: as they are up to sm_89, and later ones compiled by the driver.
+# GPUs other than Hopper run the sm_80 kernels: as binaries up to sm_89, and JIT-compiled from PTX after that.
 set(hopper -gencode=arch=compute_90a,code=sm_90a)
 set(ampere -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_80,code=compute_80)
 
-# nvcc refuses host compilers that it does not know, which enable_language() would make fatal.
+# Checks that nvcc accepts the host compiler, since a refusal in enable_language() would be fatal.
 function(forerun_try_nvcc works)
-  # The host compiler that enable_language() takes.
+  # Use the same host compiler as enable_language() would.
   if(NOT "$ENV{CUDAHOSTCXX}" STREQUAL "")
     set(host -ccbin=$ENV{CUDAHOSTCXX})
   elseif(CMAKE_CUDA_HOST_COMPILER)
@@ -50,7 +50,7 @@ endfunction()
 
 function(forerun_cuda_folder folder)
   file(GLOB sources CONFIGURE_DEPENDS ${backend}/${folder}/*.cu)
-  if(CMAKE_UNITY_BUILD)  # CMake's own would mix the folders' GPUs
+  if(CMAKE_UNITY_BUILD)  # by hand: CMake's unity files would mix folders built for different GPUs
     list(JOIN sources "\"\n#include \"" lines)
     set(sources ${CMAKE_BINARY_DIR}/${folder}/Unity/all.cu)
     file(CONFIGURE OUTPUT ${sources} CONTENT "#include \"@lines@\"\n" @ONLY)

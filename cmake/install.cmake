@@ -2,7 +2,7 @@
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
-# The code finds the drafters and the MPI module in its own folder.
+# The drafters and the MPI module go beside the executable, where own_folder() finds them.
 function(forerun_install_command folder)
   install(TARGETS forerun DESTINATION ${folder} ${ARGN})
   if(TARGET forerun_mpi)

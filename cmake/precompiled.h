@@ -1,4 +1,4 @@
-// The outside headers that most folders parse, for builds that precompile them.
+// The precompiled header of FORERUN_QUICK builds: the standard and third-party headers that most folders use.
 #include <fmt/core.h>
 #include <fmt/ranges.h>
 
@@ -23,7 +23,7 @@
 #include <variant>
 #include <vector>
 
-// Instantiates what most of them call.
+// Instantiates the JSON templates that most folders call, so that those are precompiled too.
 inline std::string precompiled_json(const char* text) {
   return nlohmann::ordered_json::parse(text).dump() + nlohmann::json::parse(text).dump();
 }

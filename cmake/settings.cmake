@@ -9,21 +9,21 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 set(CMAKE_CXX_FLAGS_RELEASE -O2)
 
-# Most of a file's time goes to headers, so a first build takes half as long like this.
+# Most compile time goes to headers, so a unity build halves the first build.
 option(CMAKE_UNITY_BUILD "Compile each folder as one file" ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 
 find_program(CCACHE ccache)
 if(CCACHE)
-  # With relative paths, a wheel's build folder shares the results of the one beside it.
+  # CCACHE_BASEDIR makes paths relative, so a wheel's build folder shares cache hits with the one beside it.
   set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${CMAKE_SOURCE_DIR} ${CCACHE})
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 endif()
 
-# A compiler that fuses a multiply and an add in one schedule and not in another changes a row's bits.
+# No FMA contraction: fusing in one code path and not in another would change a row's bits.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-Wall;-Wextra;-Wno-missing-field-initializers>")
 
-# It takes any reference that a call with a temporary argument returns for one into that temporary.
+# GCC 13 warns falsely about any reference that a call with a temporary argument returns.
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
   add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wno-dangling-reference>)
 endif()
@@ -36,7 +36,7 @@ endif()
 
 if(FORERUN_QUICK)
   set(CMAKE_CXX_FLAGS_RELEASE -g1)
-  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-fPIC>)  # also for programs, which share a precompiled header with libraries
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-fPIC>)  # executables share the libraries' precompiled header
 endif()
 
 cmake_path(GET CMAKE_CURRENT_LIST_DIR PARENT_PATH FORERUN_ROOT)
@@ -49,7 +49,7 @@ function(forerun_folder folder)
   target_link_libraries(forerun_${folder} PUBLIC ${ARGN})
 endfunction()
 
-# For targets that include nlohmann's JSON.
+# In FORERUN_QUICK builds, shares one precompiled header among targets that include nlohmann's JSON.
 function(forerun_precompile)
   foreach(target ${ARGN})
     if(FORERUN_QUICK AND NOT target STREQUAL forerun_io)

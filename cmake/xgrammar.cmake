@@ -34,11 +34,11 @@ function(forerun_mend file fault mend)
   set(sources ${sources} PARENT_SCOPE)
 endfunction()
 
-# Compiling cannot be interrupted. src/text/grammar_gbnf.cc defines the function.
+# Makes XGrammar's compiler cancellable. src/text/grammar_gbnf.cc defines ThrowIfStopped().
 forerun_mend(grammar_compiler.cc
   "add_task_adaptive_token_mask(cur_stack_element,"
   "void ThrowIfStopped(); ThrowIfStopped(); add_task_adaptive_token_mask(cur_stack_element,")
-# It takes a token that contains an illegal one for a token that starts with it, and masks it too.
+# XGrammar wrongly masks tokens that contain a rejected token. Only those that start with it should be.
 forerun_mend(tokenizer_info.cc "token.find(prefix_stack.top().first)" "token.rfind(prefix_stack.top().first, 0)")
 
 add_library(xgrammar STATIC ${sources})

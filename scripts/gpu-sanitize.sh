@@ -10,6 +10,6 @@ check() {
 for tool in memcheck racecheck synccheck initcheck; do
   check "$tool" "$1/backend_test"
 done
-# Whole rounds launch the same kernels thousands of times, on which synccheck runs out of GPU memory and the
-# other two are very slow.
+# The engine's tests get only memcheck. They launch the same kernels thousands of times, on which synccheck
+# runs out of GPU memory, and racecheck and initcheck are very slow.
 check memcheck "$1/engine_test"

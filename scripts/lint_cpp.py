@@ -27,7 +27,7 @@ def tidy_arguments(path: Path, commands: dict[Path, str]) -> list[str] | None:
         nvcc = next(word for word in commands[path].split() if word.endswith("nvcc"))
         cuda = Path(nvcc).resolve().parents[1]
         flags = ["-xcuda", "--cuda-host-only", f"--cuda-path={cuda}", "-Wno-unknown-cuda-version"]
-        flags.append("-D_CG_CLUSTER_INTRINSICS_AVAILABLE")  # else only nvcc sees clusters
+        flags.append("-D_CG_CLUSTER_INTRINSICS_AVAILABLE")  # otherwise only nvcc gets the cluster API
         return [UNITY_CHECKS, "--", *COMMON_FLAGS, *flags, f"-isystem{cuda}/include/cccl"]
     if path in commands:
         return [

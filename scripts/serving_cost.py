@@ -16,7 +16,7 @@ from functools import partial
 from typing import Any
 
 Body = dict[str, Any]
-Side = Callable[[list[Body]], float]  # gives tokens/s
+Side = Callable[[list[Body]], float]  # one side of a comparison; returns tokens/s
 
 PEOPLE = [
     "Marie Curie",
@@ -95,7 +95,7 @@ def compare(name: str, sides: tuple[Side, Side], bodies: list[Body], options: ar
         count = options.requests or options.batch
         batch = [bodies[(turn * count + i) % len(bodies)] for i in range(count)]
         pair = {side: sides[side](batch) for side in (turn % 2, 1 - turn % 2)}
-        if turn > 0:  # the first warms up
+        if turn > 0:  # the first turn is a warm-up
             speeds.append(pair[0])
             ratios.append(pair[1] / pair[0])
     low, median, high = statistics.quantiles(ratios)

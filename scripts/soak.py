@@ -21,7 +21,7 @@ Body = dict[str, Any]
 WORDS = ["river", "stone", "list", "sort", "why", "the", "moon", "count", "write", "poem", "of", "code"]
 PROBE = {"prompt": "def fibonacci(n):", "max_tokens": 96, "temperature": 0, "ignore_eos": True}
 SCHEMA = {"type": "object", "properties": {"title": {"type": "string"}}, "required": ["title"]}
-MOST_GROWTH = 1.02  # of memory, in the second half
+MOST_GROWTH = 1.02  # the factor by which memory may grow in the second half of the run
 
 
 def send(port: int, path: str, body: Body | None = None) -> http.client.HTTPConnection:

@@ -9,7 +9,7 @@
 namespace forerun {
 namespace {
 
-// With far more threads than cores, many are late or sit out, and others take their shares.
+// With far more threads than cores, many are late or paused, and others run their shares.
 TEST(ThreadPool, EveryItemRunsOnceAndNoNumberIsSharedWhenThreadsAreLate) {
   ThreadPool pool(4 * usable_cores() + 1);
   std::mt19937 random(1);

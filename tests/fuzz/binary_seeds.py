@@ -11,7 +11,7 @@ def text(value: str) -> bytes:
 
 
 def integers(*values: int) -> bytes:
-    """Each takes eight bytes, so that a mutation can reach any value."""
+    """Pickles each integer in eight bytes, so that a mutation can reach any value."""
     return b"".join(b"\x8a\x08" + value.to_bytes(8, "little") for value in values)
 
 
@@ -22,7 +22,7 @@ def tensor(kind: str, storage: str, offset: int, shape: list[int], strides: list
 
 
 def gguf_value(value: object) -> tuple[int, bytes]:
-    """Its kind and its bytes."""
+    """Returns the value's GGUF type id and its bytes."""
     if isinstance(value, str):
         return 8, struct.pack("<Q", len(value.encode())) + value.encode()
     if isinstance(value, list):
@@ -32,7 +32,7 @@ def gguf_value(value: object) -> tuple[int, bytes]:
     return kind, struct.pack(form, value)
 
 
-Tensors = dict[str, tuple[int, list[int]]]  # a type and a shape
+Tensors = dict[str, tuple[int, list[int]]]  # by name: the GGML type id and the shape
 
 
 def gguf_header(metadata: dict[str, object], tensors: Tensors, tensor_bytes: int) -> bytes:
@@ -52,7 +52,7 @@ def gguf(metadata: dict[str, object], tensors: Tensors) -> bytes:
 
 
 def model_seed(architecture: str, own: dict[str, object], layer: dict[str, list[int]]) -> bytes:
-    """Of one layer. Matrices are in Q4_0, and all else in F32."""
+    """The GGUF header of a one-layer model. Matrices are in Q4_0, and all else in F32."""
     sizes = dict.fromkeys(["context_length", "embedding_length", "feed_forward_length"], 32)
     own = {
         "block_count": 1,

@@ -1,4 +1,4 @@
-// An input is a GGUF file. A split one is the first of two parts, and the second follows "NEXT PART".
+// An input is a GGUF file. For a split model, the second part follows the text "NEXT PART".
 #include <optional>
 #include <vector>
 

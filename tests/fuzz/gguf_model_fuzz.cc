@@ -13,7 +13,7 @@ void load_model(std::string_view header) {
   constexpr std::size_t kDataBytes = 1 << 16;
   static const Folder folder("gguf-model");
   static const std::unique_ptr<Backend> backend = make_reference_backend();
-  // In every type of float, these bytes are a small negative number, as a delta net's decay must be.
+  // In every float type, 0xbc bytes are a small negative number, as Gated DeltaNet's decay must be.
   const auto path = folder.write("m.gguf", std::string(header).append(kDataBytes, '\xbc'));
   const Notify quiet = [](const std::string&) {};
   accepts([&] {

@@ -14,7 +14,7 @@
 
 namespace forerun::fuzz {
 
-// Whether `action` ran to its end. Any exception other than a refusal escapes, which is a finding.
+// Runs `action`, and returns false if it throws Error. Any other exception escapes, and is a finding.
 template <class Action>
 bool accepts(const Action& action) {
   try {

@@ -10,7 +10,7 @@
 namespace forerun::fuzz {
 namespace {
 
-// It writes "<s>" once, and puts clients' texts side by side, where they could join to a second one.
+// This template writes "<s>" once, and concatenates client texts, which could join to form a second one.
 constexpr const char* kTemplate =
     "<s>{{ tools | tojson }}{% for m in messages %}{{ raise_exception('late') if m.role == 'system' and not "
     "loop.first }}{{ m.content | trim }}{{ m.reasoning_content }}{% for c in m.tool_calls %}{% for key, "
@@ -36,7 +36,7 @@ void run(std::string_view input) {
   Json body;
   if (!accepts([&] { body = parse_request(std::string(input), "the body"); })) return;
   unpack_token_ids(body);
-  const Json expected = Json::parse(input, nullptr, false);  // it refuses half a surrogate pair
+  const Json expected = Json::parse(input, nullptr, false);  // nlohmann refuses lone surrogates
   FORERUN_CHECK(expected.is_discarded() || body == expected);
   if (body.is_object()) accepts([&] { render(body); });
 }

@@ -1,4 +1,4 @@
-// An input that says "weight_map" is the index of two good shards. Any other is model.safetensors.
+// An input that contains "weight_map" is the index of two good shards. Any other is model.safetensors.
 #include "io/safetensors.h"
 
 #include <algorithm>
@@ -10,7 +10,7 @@
 namespace forerun::fuzz {
 namespace {
 
-// The first line is the header. Its length is added here, or most mutations would end at that check.
+// Treats the first line as the header, and prepends its length, or most mutations would fail that check.
 std::string framed(std::string_view lines) {
   const std::size_t end = std::min(lines.find('\n'), lines.size());
   return bytes_of<std::uint64_t>(end)

@@ -1,4 +1,4 @@
-// The input is a line with a JSON schema, and then a text to take through it in each style.
+// The input is a line with a JSON schema, and then a text to match against it in each Style.
 #include <nlohmann/json.hpp>
 
 #include "harness.h"

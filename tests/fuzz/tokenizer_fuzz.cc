@@ -1,5 +1,5 @@
-// An input that starts with "{" is a tokenizer.json, which gets a fixed text. Any other is a text, and a list
-// of ids, for each good tokenizer among the seeds.
+// An input that starts with "{" is a tokenizer.json, which is run on a fixed text. Any other is both encoded
+// as text and decoded as ids, by each valid tokenizer among the seeds.
 #include "text/tokenizer.h"
 
 #include <vector>

@@ -34,7 +34,7 @@ std::string wrapped(std::string_view pickle) {
 
 void run(std::string_view input) {
   static const Folder folder("archive");
-  // A fault in zip() would get every pickle refused unread.
+  // Self-check: a bug in zip() would get every input refused before its pickle is parsed.
   static const bool wraps_well = read_torch_archive(folder.write(kTorchArchiveFile, wrapped("}."))).empty();
   FORERUN_CHECK(wraps_well);
   const std::string archive = input.starts_with("PK") ? std::string(input) : wrapped(input);

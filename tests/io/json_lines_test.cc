@@ -17,7 +17,7 @@ namespace {
 
 using testing::ElementsAre;
 
-// Each as "line:value", or as "line:bad" if it does not parse.
+// Returns each record as "line:value", or as "line:bad" if it does not parse.
 std::vector<std::string> records_of(const std::string& text, bool with_lines = true) {
   const std::string path = testing::TempDir() + "forerun-records-" + std::to_string(getpid());
   std::ofstream(path) << text;

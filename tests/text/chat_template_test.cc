@@ -83,8 +83,8 @@ TEST_F(ChatTemplateTest, RefusesBytesThatAreNotText) {
   EXPECT_THAT([&] { render(); }, ThrowsMessage<Error>(HasSubstr("UTF-8")));
 }
 
-// Each would run for minutes or hours in a few steps. All but the last hundredth of the budget is spent
-// beforehand, on reading a string.
+// Each expression takes few steps but would run for minutes or hours. To keep the test short, `start` first
+// spends 99% of the budget on reading a string.
 TEST_F(ChatTemplateTest, WorkInsideOneExpressionCounts) {
   const std::string start =
       "{% set t = 'a' * 10 ** 6 %}{% for i in range(12670) %}{% set u = t %}{% endfor %}";

@@ -19,10 +19,10 @@ std::shared_ptr<const ReplyRules> rules_for(ToolForm form, Thinking thinking = T
   return std::make_shared<const ReplyRules>(ReplyRules{thinking, form, read_tools(tools)});
 }
 
-// Each part after the first letter of its kind: (t)ext, (r)easoning, (c)all or (a)rguments.
+// A parsed reply. Each part is prefixed by its kind: (t)ext, (r)easoning, (c)all or (a)rguments.
 using Words = std::vector<std::string>;
 
-// Checks that every way of cutting the text in two, and many of cutting it further, give the same.
+// Parses the text, and checks that every split in two, and some random chunkings, give the same parts.
 Words parse(const std::shared_ptr<const ReplyRules>& rules, std::string_view text,
             Ending ending = Ending::kByModel) {
   const auto in_pieces = [&](const auto& next_size) {

@@ -1,4 +1,4 @@
-// What the comparison with `tokenizers` in tests/python cannot see: refusals, timing of output, threads.
+// Tests what the comparison with `tokenizers` in tests/python cannot see: errors, streaming and threads.
 #include "text/tokenizer.h"
 
 #include <fmt/core.h>

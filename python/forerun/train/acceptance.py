@@ -1,4 +1,4 @@
-"""Plays greedy speculation with chains over held-out answers."""
+"""Measures acceptance by simulating greedy chain speculation on held-out answers."""
 
 from dataclasses import dataclass
 
@@ -15,8 +15,8 @@ from .team import Team
 @dataclass(frozen=True)
 class Depth:
     depth: int
-    tried: int  # rounds of the longest chain in which all earlier drafts were accepted
-    acceptance: float  # the share of those in which this one was too
+    tried: int  # rounds, with the longest chain, in which all earlier drafts were accepted
+    acceptance: float  # the share of those rounds in which this depth's draft was accepted too
     tokens_per_round: float  # with chains of this depth
 
 
@@ -24,7 +24,7 @@ class Depth:
 def find_hits(
     drafter: Drafter, teacher: Teacher, team: Team, conversations: list[Conversation]
 ) -> list[NDArray[np.bool_]]:
-    """For each answer, [depths, tokens after the first]: whether the token is drafted at that depth."""
+    """Per answer, a mask [depths, tokens after the first]: whether the draft at that depth is right."""
     head, vocabulary = drafter.head(teacher), drafter.vocabulary.to(team.device)
     hits = []
     for group in group_by_length(conversations, team.batch_tokens):

@@ -1,4 +1,4 @@
-"""Conversations, split and batched.
+"""Splits conversations into training and held-out sets, and batches them.
 
 Column c of a batch stands for token c + 1 of its conversation. The drafter reads that token with the target's
 features of token c, and is scored on token c + 2.
@@ -21,8 +21,8 @@ from .generate import read_journal
 HELD_OUT = 512
 LENGTH_STEP = 16  # columns are padded to a multiple, which suits the attention kernels
 
-# Conversations are short, but a drafter must also cope with distant keys. So in some of them the positions
-# jump at a point in the prompt.
+# Conversations are short, but a drafter must also cope with distant keys. So in this share of them, the
+# position ids jump ahead at a random point in the prompt.
 JUMP_SHARE = 0.25
 MAX_JUMP = 4096
 
@@ -33,22 +33,22 @@ class Conversation:
     prompt_length: int
 
     def scored_columns(self) -> range:
-        """The answer's first token is never drafted."""
+        """The columns that count in the loss. The answer's first token is never drafted."""
         return range(self.prompt_length - 1, len(self.tokens) - 2)
 
 
 @dataclass(frozen=True)
 class Batch:
     tokens: Tensor  # [conversations, columns + 1], padded at the end
-    positions: Tensor  # [conversations, columns], the drafter's
+    positions: Tensor  # [conversations, columns], the drafter's RoPE positions
     scored: Tensor  # [rows], indices into the flattened columns
     labels: Tensor  # [rows], the token that came next
     starts: Tensor  # [conversations], the first scored column
-    lengths: Tensor  # [conversations], how many are scored
+    lengths: Tensor  # [conversations], the number of scored columns
 
 
 def load_corpus(journals: list[Path]) -> tuple[list[Conversation], list[Conversation]]:
-    """The training set, and greedy answers to prompts that are not in it."""
+    """Returns the training set, and a held-out set of greedy answers to other prompts."""
     everything: list[tuple[bytes, Conversation]] = []
     greedy: dict[bytes, Conversation] = {}
     for journal in journals:
@@ -70,7 +70,7 @@ def load_corpus(journals: list[Path]) -> tuple[list[Conversation], list[Conversa
 
 
 def commonest_tokens(conversations: list[Conversation], vocab_size: int, count: int) -> Tensor:
-    """Ascending ids. Ties go to the lower id, which in BPE is the commoner token."""
+    """The ids of the `count` commonest answer tokens, ascending. Ties go to the lower, commoner BPE id."""
     answers = np.concatenate([each.tokens[each.prompt_length :] for each in conversations])
     ranking = np.argsort(-np.bincount(answers, minlength=vocab_size), kind="stable")
     return torch.from_numpy(np.sort(ranking[:count]))
@@ -106,7 +106,7 @@ def make_batch(group: list[Conversation], device: torch.device, jumps: random.Ra
 
 
 def training_groups(conversations: list[Conversation], batch_tokens: int) -> Iterator[list[Conversation]]:
-    """Endless, and the same in every process and run, so that a step's number decides its batch."""
+    """Yields batches forever, in the same order in every process and run, so that a run can resume."""
     order = random.Random(0)
     while True:
         groups = group_by_length(order.sample(conversations, len(conversations)), batch_tokens)

@@ -20,7 +20,7 @@ LAYER_KEYS = {
 }
 EAGLE_FLAGS = ("norm_before_residual", "fc_norm", "norm_output")
 
-# The one DSpark that is trained. These are also the dialect's defaults.
+# The only DSpark variant that can be trained. These are also the defaults in `speculators`.
 DSPARK_VARIANT = {
     "sample_from_anchor": True,
     "markov_head_type": "vanilla",

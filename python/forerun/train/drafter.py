@@ -1,4 +1,4 @@
-"""What the trainer needs of a method."""
+"""The interface between the trainer and a drafting method, EAGLE-3 or DSpark."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -13,20 +13,20 @@ from .target import Teacher
 
 @dataclass(frozen=True)
 class Lesson:
-    """A batch, and what the target makes of it."""
+    """A batch, with the target's hidden states for it."""
 
     batch: Batch
-    taps: list[Tensor]  # each [conversations, columns, width]
+    taps: list[Tensor]  # the tapped layers' hidden states, each [conversations, columns, width]
     final: Tensor  # [conversations, columns, width], the input of the target's head
     embedding: Tensor
-    head: Tensor  # the rows of the tokens that can be drafted
+    head: Tensor  # the LM head's rows for the draft vocabulary
 
     @classmethod
     def of(cls, batch: Batch, teacher: Teacher, head: Tensor) -> Self:
         return cls(batch, *teacher(batch.tokens), teacher.embedding, head)
 
     def wanted(self, temperature: float) -> Tensor:
-        """The target's distribution over the tokens that can be drafted, at each scored row."""
+        """The target's distribution over the draft vocabulary, at each scored row."""
         return (self.final.flatten(0, 1)[self.batch.scored] / temperature @ self.head.T).softmax(-1)
 
 
@@ -35,15 +35,15 @@ class Drafter(nn.Module, ABC):
 
     method: ClassVar[str]
     shape: Shape
-    vocabulary: Tensor  # the target's ids of the tokens that can be drafted, ascending
+    vocabulary: Tensor  # the draft vocabulary, as ascending token ids of the target
 
     @abstractmethod
     def find_gradients(self, lesson: Lesson, scale: float) -> Tensor:
-        """Of the summed loss times `scale`. Returns how often the first draft is the target's choice."""
+        """Backpropagates the summed loss times `scale`. Returns the first draft's top-1 accuracy."""
 
     @abstractmethod
     def choices(self, lesson: Lesson) -> Tensor:
-        """[depths, scored rows]: the row of the head that is drafted, if all earlier drafts were right."""
+        """[depths, scored rows]: each draft's index in `vocabulary`, given right earlier drafts."""
 
     def tables(self) -> list[nn.Parameter]:
         """The matrices that have a row for each token."""
@@ -56,6 +56,6 @@ class Drafter(nn.Module, ABC):
         self.load_state_dict(weights)
 
     def head(self, teacher: Teacher) -> Tensor:
-        """Without its mean row: no softmax changes, but logits are smaller and so finer in bf16."""
+        """The LM head for `vocabulary`, centred: the same softmax, but smaller logits, finer in bf16."""
         head = teacher.head[self.vocabulary].float()
         return (head - head.mean(0)).to(teacher.head.dtype)

@@ -18,13 +18,13 @@ from .drafter import Drafter, Lesson
 from .layers import GAIN, Linear, Mlp, Norm, Rotation, Shape
 from .target import Teacher
 
-ANCHOR_SHARE = 0.4  # of the answers' tokens, which makes a step about as many rows as one of EAGLE-3
+ANCHOR_SHARE = 0.4  # anchors per answer token, so that a step has about as many rows as in EAGLE-3
 DECAY = 4.0  # row j weighs exp(-j / DECAY), since it counts only when those before it are accepted
-TOKEN_WEIGHT = 0.1  # of the cross-entropy with the token that came
-DISTANCE_WEIGHT = 0.9  # of the L1 distance from the target's distribution
+TOKEN_WEIGHT = 0.1  # the weight of the cross-entropy with the actual token
+DISTANCE_WEIGHT = 0.9  # the weight of the L1 distance from the target's distribution
 
-# The format has no norm for each tap, and a deep tap can be a hundred times as large as a shallow one. So
-# each has a fixed scale, which ends up in `fc`. Scales differ by at most this, so that 8 bits hold a row.
+# DSpark has no norm per tapped layer, and a deep tap can be 100 times a shallow one. So each gets a fixed
+# scale, folded into `fc` on saving. Scales differ by at most this ratio, so that a row of `fc` fits int8.
 MAX_SCALE_RATIO = 8
 
 
@@ -45,7 +45,7 @@ class Blocks:
     def __init__(self, batch: Batch, offsets: Tensor, size: int) -> None:
         columns = batch.positions.shape[1]
         steps = torch.arange(size, device=offsets.device)
-        ahead = offsets[:, :, None] + steps  # the shape of the next four
+        ahead = offsets[:, :, None] + steps  # [conversations, blocks, size], like the next four
         self.valid = ahead < batch.lengths[:, None, None]
         self.scored = ((batch.lengths.cumsum(0) - batch.lengths)[:, None, None] + ahead) * self.valid
         own = (batch.starts[:, None, None] + ahead).clamp(max=columns - 1)
@@ -62,7 +62,7 @@ class Blocks:
 
 @dataclass(frozen=True)
 class Surroundings:
-    """What all layers attend with."""
+    """The attention inputs that all layers share."""
 
     context: Tensor  # [conversations, columns, width]
     rotate_queries: Rotation
@@ -145,15 +145,15 @@ class DSpark(Drafter):
     def fresh(
         cls, target: PreTrainedConfig, teacher: Teacher, vocabulary: Tensor, sample: Batch, layers: int
     ) -> Self:
-        """With random weights, on the CPU. `sample` shows how large the taps are."""
-        # Any token can be the mask, except an unused one whose embedding is next to nothing.
+        """A new drafter with random weights, on the CPU. `sample` calibrates the taps' scales."""
+        # Any token can be the mask, except an unused one with a near-zero embedding, so take the largest.
         mask_token = int(teacher.embedding.norm(dim=1, dtype=torch.float32).argmax())
         shape = DSparkShape.like(target, mask_token=mask_token, layers=layers)
         drafter = cls(shape, vocabulary, len(teacher.embedding))
         drafter.norm.weight.data.copy_(teacher.final_norm)  # the scale that the head expects
         for name, weight in drafter.named_parameters():
             if name.endswith(("o_proj.weight", "down_proj.weight")):
-                weight.data.zero_()  # or they would drown the anchor's embedding
+                weight.data.zero_()  # random outputs would drown the anchor's embedding
 
         # The median, because a few tokens have huge activations.
         taps = torch.stack(teacher(sample.tokens)[0]).flatten(1, 2)[:, sample.scored]
@@ -165,7 +165,7 @@ class DSpark(Drafter):
         return list(self.markov_head.parameters())
 
     def fusion(self) -> Tensor:
-        """The matrix for the taps as they are."""
+        """The weight of `fc` with the taps' scales folded in."""
         return self.fc.weight * self.tap_scales.repeat_interleave(self.shape.width)
 
     def stored_weights(self) -> dict[str, Tensor]:
@@ -200,11 +200,11 @@ class DSpark(Drafter):
         return self.norm(x).unflatten(1, tokens.shape[1:]), before
 
     def logits(self, states: Tensor, before: Tensor, head: Tensor) -> Tensor:
-        """Each is a matrix with a row for each draft."""
+        """`states`, `before` and the result each have one row per draft."""
         return torch.addmm(states @ head.T, before, self.markov_head.markov_w2.weight.to(before.dtype).T)
 
     def find_gradients(self, lesson: Lesson, scale: float) -> Tensor:
-        """The loss is that of `draft_gradients`, plus the confidence's cross-entropy with the overlap."""
+        """The loss is that of `draft_gradients`, plus the confidence head's BCE against the overlap."""
         batch, size = lesson.batch, self.shape.block_size
         blocks = Blocks(batch, random_offsets(batch), size)
         states, before = (each.flatten(0, 2) for each in self.states(lesson, blocks))
@@ -230,7 +230,7 @@ class DSpark(Drafter):
         offsets = torch.arange(int(batch.lengths.max()), device=batch.lengths.device)
         blocks = Blocks(batch, offsets.expand(len(batch.lengths), -1), size)
         states, before = self.states(lesson, blocks)
-        choices = batch.labels.new_zeros(size, len(batch.labels))  # no round has an answer's start that deep
+        choices = batch.labels.new_zeros(size, len(batch.labels))  # early tokens stay 0 at unreachable depths
         for row in range(size):
             valid = blocks.valid[:, :, row]
             logits = self.logits(states[:, :, row][valid], before[:, :, row][valid], lesson.head)
@@ -256,7 +256,7 @@ def draft_gradients(logits: Tensor, p: Tensor, labels: Tensor, draftable: Tensor
 
 
 def random_offsets(batch: Batch) -> Tensor:
-    """The same number of different anchors for each answer. One that is too short has all of its own."""
+    """Draws equally many distinct anchors for each answer. A short answer uses all of its columns."""
     count = math.ceil(ANCHOR_SHARE * len(batch.scored) / len(batch.lengths))
     lots = torch.rand(batch.positions.shape, device=batch.lengths.device)
     outside = torch.arange(lots.shape[1], device=lots.device) >= batch.lengths[:, None]

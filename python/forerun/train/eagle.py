@@ -26,7 +26,7 @@ class EagleShape(Shape):
 
 
 class Unrolling:
-    """What the depths of one pass share: the rotation of each column, and the keys and values so far."""
+    """Attention state for EAGLE-3's training-time test: RoPE, and the keys and values of earlier depths."""
 
     def __init__(self, shape: Shape, positions: Tensor, dtype: torch.dtype) -> None:
         self.rotate = Rotation(shape, positions, dtype)
@@ -36,7 +36,7 @@ class Unrolling:
         self.values: list[Tensor] = []
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Each is [conversations, columns, heads, head width].
+        """Queries, keys and values are each [conversations, columns, heads, head width].
 
         In pass d, counted from 0, column c is a draft whose root is column c - d. It sees pass 0 up to that
         root, and of each later pass k the one column c - d + k: its ancestor, or itself.
@@ -101,7 +101,7 @@ class Eagle(Drafter):
 
     @classmethod
     def fresh(cls, target: PreTrainedConfig, teacher: Teacher, vocabulary: Tensor) -> Self:
-        """With random weights, on the CPU."""
+        """A new drafter with random weights, on the CPU."""
         drafter = cls(EagleShape.like(target), vocabulary)
         drafter.norm.weight.data.copy_(teacher.final_norm)  # the scale that the head expects
         return drafter
@@ -127,7 +127,7 @@ class Eagle(Drafter):
         return self.unroll(lesson.taps, embedded, lesson.batch.positions, depth)
 
     def find_gradients(self, lesson: Lesson, scale: float) -> Tensor:
-        """The loss is the cross-entropy with the target."""
+        """The loss is the cross-entropy with the target's distribution."""
         head, scored, wanted = lesson.head, lesson.batch.scored, lesson.wanted(TEACHER_TEMPERATURE)
         outputs = list(self.outputs(lesson, len(DEPTH_WEIGHTS)))
 

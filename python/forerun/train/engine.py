@@ -13,8 +13,8 @@ from pathlib import Path
 from .errors import TrainError
 from .prompts import Json
 
-MAX_REFUSALS = 1000  # in a row: past this, the fault is not with single prompts
-MAX_UNANSWERED = 100_000  # the engine prints nothing while it reads and refuses, so then its input must end
+MAX_REFUSALS = 1000  # consecutive refusals after which the fault cannot lie with single prompts
+MAX_UNANSWERED = 100_000  # then close the engine's input: it prints nothing while it only reads and refuses
 PIPE_BYTES = 2**20  # answers come in bursts, and the engine stands still while its pipe is full
 
 
@@ -26,7 +26,7 @@ class Engine:
     gpu: int | None  # an index into the visible GPUs
 
     def answer(self, requests: Iterator[Json]) -> Generator[tuple[Json, Json], None, None]:
-        """Pairs endless requests with their answers until closed. Refused requests are left out."""
+        """Yields (request, answer) for an endless stream of requests. Refused ones are left out."""
         command = [self.command, "run", str(self.model), "--input", "-", "--draft", "none"]
         command += ["--max-model-len", str(self.context), "--max-batch", "16" if self.gpu is None else "1024"]
         environment = dict(os.environ)

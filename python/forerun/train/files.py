@@ -1,4 +1,4 @@
-"""Writes that a kill cannot leave half done."""
+"""Atomic file writes."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a path to write, which takes the place of `path` once it is whole."""
+    """Yields a temporary path to write, and then renames it to `path`."""
     partial = path.with_name(path.name + ".partial")
     yield partial
     with partial.open("rb") as file:

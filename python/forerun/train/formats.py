@@ -1,4 +1,4 @@
-"""Drafters on disk: the tensors of `speculators`, and their compact form."""
+"""Reads and writes drafters: in the layout of `speculators`, or in the compact int8 form."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Has the target invent prompts and answer them, for a given time.
+"""Generates training data: the target invents prompts and answers them, for a given time.
 
 Results are appended to journals: JSONL files whose entries carry the seconds spent so far, so that a later
 run goes on where a kill stopped this one.
@@ -26,7 +26,7 @@ LOOP_TOKENS = 24  # an answer is in a loop once a run of this many tokens comes 
 
 
 def read_journal(path: Path) -> list[Json]:
-    """Leaves out a last line that a kill cut short."""
+    """Reads a journal's entries, without a last line that a kill cut short."""
     if not path.exists():
         return []
     with path.open("rb") as file:
@@ -49,7 +49,7 @@ def fill_journal(
     if spent >= budget and count >= MIN_ENTRIES:
         return
     with path.open("ab") as file, closing(produce(count)) as entries:
-        first = next(entries)  # loading the model is off the clock, or it could take all the time
+        first = next(entries)  # start the clock after the model has loaded, or that could use up the budget
         progress = Progress(path.stem.split("-")[0], budget, spent, speaks)
         for entry in itertools.chain([first], entries):
             count, spent, tokens = count + 1, progress.seconds(), tokens + entry["generated"]
@@ -63,7 +63,7 @@ def fill_journal(
 
 
 def invent_prompts(engine: Engine) -> Generator[Json, None, None]:
-    """Samples what follows the chat template's header of a user's turn, and an opener."""
+    """Has the target write prompts, by continuing the template's user header and a random opener."""
     tokenizer = PreTrainedTokenizerFast.from_pretrained(engine.model)
     if not tokenizer.chat_template:
         raise TrainError('the model has no chat template; give --prompts, with lines like {"prompt": "..."}')
@@ -110,7 +110,7 @@ def answer_prompts(engine: Engine, prompts: list[Json], done: int) -> Generator[
 
 
 def before_loop(tokens: list[int]) -> list[int]:
-    """Loops are easy to draft: they would waste training time and flatter the held-out figures."""
+    """Cuts an answer at a loop. Loops are easy to draft: they waste training and inflate acceptance."""
     seen: dict[tuple[int, ...], int] = {}
     for start in range(len(tokens) - LOOP_TOKENS + 1):
         run = tuple(tokens[start : start + LOOP_TOKENS])

@@ -1,4 +1,4 @@
-"""What the networks are made of. Parameters are float32, and cast to the inputs' type."""
+"""Layers that the drafters share. Parameters are float32, and are cast to the input's dtype."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedConfig
 
-GAIN = 0.7  # of a fresh matrix
+GAIN = 0.7  # a new matrix has a standard deviation of GAIN / sqrt(inputs)
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Shape:
 
     @classmethod
     def like(cls, target: PreTrainedConfig, **rest: Any) -> Self:
-        """The target's layers, with the MLP capped: every round reads all of a drafter's weights."""
+        """Copies the target's layer sizes, but caps the MLP, as every round reads all drafter weights."""
         width, heads = target.hidden_size, target.num_attention_heads
         return cls(
             width=width,
@@ -40,7 +40,7 @@ class Shape:
 
 
 def default_taps(layers: int) -> tuple[int, ...]:
-    """EAGLE-3's choice is ascending only from 7 layers on."""
+    """The layers to tap. EAGLE-3's usual choice is ascending only for 7 layers or more."""
     return (2, layers // 2, layers - 3) if layers >= 7 else (0, layers // 2, layers)
 
 

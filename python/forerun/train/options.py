@@ -28,7 +28,7 @@ class Options:
     engine: str
 
     def command(self) -> str:
-        """What to type to train the same drafter. The engine's path belongs to one machine."""
+        """The command that trains the same drafter, without --engine, which is specific to a machine."""
         words = ["forerun", "train", self.model, "--out", str(self.out), "--minutes", f"{self.minutes:g}"]
         optional = {
             "--method": self.method,

@@ -1,9 +1,9 @@
-"""The clock of one stage of a run, and its lines on standard error."""
+"""Times one stage of a run, and prints its progress on standard error."""
 
 import sys
 import time
 
-REPORTS = 12  # lines for a stage, but at least one a minute
+REPORTS = 12  # progress lines per stage, but at least one a minute
 
 
 class Progress:

@@ -13,7 +13,7 @@ Json = dict[str, Any]
 
 VISIBLE = re.compile(r"\S")
 
-# Left alone, a model asks for the same few things. Each entry is a share of the prompts and its openers.
+# Unprompted, a model asks the same few things. Each topic has its percentage of prompts and its first words.
 OPENERS = {
     "free": (8, ""),
     "writing": (
@@ -68,7 +68,7 @@ def user_turn(text: str) -> Json:
 
 
 def read_prompts(path: Path) -> list[Json]:
-    """Request bodies without their sampling settings. The start decides between JSON and plain text."""
+    """Reads request bodies, without sampling settings. The file's start shows if it is JSON or text."""
     try:
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:

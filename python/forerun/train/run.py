@@ -63,7 +63,7 @@ def run(options: Options, prompts: list[Json] | None) -> None:
 
 @contextmanager
 def claim(options: Options, target: Target, prompts: list[Json] | None) -> Iterator[None]:
-    """Locks the output folder, once sure that what it holds belongs to this run."""
+    """Locks the output folder, and checks that what it holds belongs to this run."""
     work = options.out / "work"
     record = work / "run.json"
     if not record.exists() and any((options.out / n).exists() for n in ("config.json", "model.safetensors")):
@@ -129,7 +129,7 @@ def finish(
     config = describe(trainer.drafter, target, options.command())
     write_drafter(out, config, stored_tensors(trainer.drafter, teacher, options.compact))
 
-    # Read back, so that the figures include the rounding.
+    # Read the drafter back, so that the measurement includes the rounding of its stored weights.
     table = measure(read_drafter(out, target).to(team.device), teacher, team, held_out)
     results = {
         "hardware": f"{team.size} x {team.hardware}",

@@ -1,4 +1,4 @@
-"""The model that is drafted for."""
+"""The target model: its files, its config and its frozen forward pass."""
 
 import hashlib
 import json
@@ -26,7 +26,7 @@ def is_gguf(name: str) -> bool:
 
 
 def check_digests(snapshot: Path) -> None:
-    """huggingface_hub checks only sizes. Its cache names each file by its SHA-256, or by git's SHA-1."""
+    """huggingface_hub checks only sizes, so check each blob against its name: a SHA-256 or git's SHA-1."""
     for file in snapshot.iterdir():
         blob = file.resolve()
         if not blob.is_file() or not re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", blob.name):
@@ -79,7 +79,7 @@ def fingerprint(folder: Path) -> str:
 
 
 class Target:
-    """What is known without loading the weights, which would take the engine's memory."""
+    """The target's folder, config and fingerprint. It loads no weights: the engine needs that memory."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -107,7 +107,7 @@ class Teacher:
         self.head = model.get_parameter("lm_head.weight")
         self.final_norm = self.body.get_parameter("norm.weight")
 
-        # PyTorch's norm is one kernel where that of transformers is eight.
+        # PyTorch's RMSNorm is one kernel, where that of transformers is eight.
         for name, module in list(self.body.named_modules()):
             if type(module).__name__.endswith("RMSNorm"):
                 weight = module.get_parameter("weight")

@@ -23,7 +23,7 @@ class Team:
             self.device, self.dtype, self.batch_tokens = torch.device("cuda", self.gpu), torch.bfloat16, 16384
             self.hardware = torch.cuda.get_device_name(self.device)
             torch.cuda.set_device(self.device)
-            # cuDNN plans anew for every shape of batch.
+            # cuDNN's attention would build a new plan for every batch shape.
             torch.backends.cuda.enable_cudnn_sdp(False)
         if self.size > 1:
             distributed.init_process_group("gloo" if self.gpu is None else "nccl")
@@ -38,7 +38,7 @@ class Team:
                 distributed.all_reduce(tensor.div_(self.size))
 
     def agree(self, value: float) -> float:
-        """The leader's value."""
+        """Broadcasts rank 0's value."""
         if self.size == 1:
             return value
         shared = torch.tensor(value, dtype=torch.float64, device=self.device)

@@ -14,9 +14,9 @@ from .progress import Progress
 from .target import Teacher
 from .team import Team
 
-LEARNING_RATE = 0.062  # over the root of the width, as the weights are: 2e-3 at 960
-TABLE_RATE = 3  # times that, for rows that few steps reach
-WARM_UP = 0.02  # shares of the time
+LEARNING_RATE = 0.062  # divided by sqrt(width), like the initial weights: 2e-3 at a width of 960
+TABLE_RATE = 3  # the learning rate's multiplier for per-token tables, whose rows few steps reach
+WARM_UP = 0.02  # this and COOL_DOWN are shares of the training time
 COOL_DOWN = 0.7
 
 
@@ -60,7 +60,7 @@ class Trainer:
         self.steps, self.tokens, self.seconds = state["counts"]
 
     def train(self, conversations: list[Conversation], budget: float) -> None:
-        """The learning rate follows the clock, so that a run of any length ends cooled down."""
+        """Trains for `budget` seconds. The learning rate follows the clock, so any run ends fully decayed."""
         team = self.team
         groups = training_groups(conversations, team.batch_tokens)
         progress = Progress("training", budget, self.seconds, team.leads)
