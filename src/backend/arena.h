@@ -38,7 +38,7 @@ class Arena {
     return {raw(size_of(type) * rows * stride), type, rows, cols, stride};
   }
 
-  // Padded with zeros like a matrix row.
+  // Uploads `values`, padded with zeros like a matrix row.
   template <class T>
   DeviceSpan<T> copy_of(const std::vector<T>& values) {
     const auto size = static_cast<int>(values.size());

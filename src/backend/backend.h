@@ -24,23 +24,23 @@ enum class RoundMode {
 
 struct BackendTraits {
   std::string name;        // "cpu", "cuda" or "reference"
-  std::string detail;      // the hardware, for people
+  std::string detail;  // a description of the hardware, for display
   std::string arithmetic;  // back ends of one build give the same bits if this is the same
   DType activations;       // the type of a matmul's input
-  DType queries;           // and of rotated queries
+  DType queries;  // the type of queries after RoPE
   RoundMode round_mode;
   bool host_visible_memory;  // the host may read the back end's memory directly
-  int cheap_rows;            // about so many rows share one pass over the weights at little extra cost
-  int prompt_chunk;          // prompt rows in one round that keep the arithmetic units busy
-  int max_batch;             // a default
-  Precision drafters = Precision::kBf16;  // the fastest that leaves their guesses as they were
-  std::size_t memory_id = 0;              // the same for a host's back ends that share their memory
-  bool has_fp8 = true;                    // else such weights are widened to bf16
+  int cheap_rows;  // about this many rows share one pass over the weights at little extra cost
+  int prompt_chunk;  // the prefill chunk, in rows, that keeps the arithmetic units busy
+  int max_batch;  // the default for --max-batch
+  Precision drafters = Precision::kBf16;  // the fastest drafter weights that leave the drafts as they were
+  std::size_t memory_id = 0;  // equal for the back ends of one host that share their memory
+  bool has_fp8 = true;  // if false, FP8 weights are dequantised to bf16
 
   bool runs_ahead() const { return round_mode == RoundMode::kAhead; }
 };
 
-// Marks a place in the queue of ops.
+// Marks a place in the queue of ops, like a CUDA event.
 class Fence {
  public:
   virtual ~Fence() = default;
@@ -48,16 +48,16 @@ class Fence {
   virtual void wait() = 0;
 };
 
-// Enqueues again the ops that were captured, with the same arguments.
+// Replays captured ops with the same arguments, like a CUDA graph.
 using Graph = std::function<void()>;
 
-// One timed pass of the plainest kernels, in bytes and in floating-point operations a second.
+// Measures the roofline: each call times the simplest possible kernel, in bytes or FLOPs per second.
 class Ceilings {
  public:
   virtual ~Ceilings() = default;
   virtual double read_bandwidth() = 0;
   virtual double peak_flops() = 0;
-  virtual double library_flops() { return 0; }  // of a large product in cuBLAS, if that is installed
+  virtual double library_flops() { return 0; }  // of a large cuBLAS GEMM, if cuBLAS is installed
 };
 
 struct TimedPart {
@@ -65,12 +65,12 @@ struct TimedPart {
   double seconds;
 };
 
-// Tells what the device spends its time on. It sees the graphs that are captured while it lives, and slows
-// them.
+// Profiles the device's time by part. It covers only graphs that are captured while it exists, and slows them
+// down.
 class Meter {
  public:
   virtual ~Meter() = default;
-  virtual std::vector<TimedPart> read() = 0;  // since the last call, the first of which says nothing
+  virtual std::vector<TimedPart> read() = 0;  // since the last call; the first result is meaningless
 };
 
 // Ops take effect in the order of the calls. A row's result never depends on the other rows, on their number
@@ -96,20 +96,22 @@ class Backend {
   // Calls `enqueue_ops` once, and runs none of its ops. Only back ends that run ahead capture.
   virtual Graph capture(const std::function<void()>& enqueue_ops) = 0;
 
-  // Between the memory of ranks that each have a device, if that is not the host's. Its calls are ops.
+  // Collectives on device memory, for ranks that each have a device; null if that memory is the host's. Its
+  // calls are queued like ops.
   virtual std::unique_ptr<Link> link(int /*rank*/, int /*size*/, Link& /*hosts*/) { return nullptr; }
 
-  virtual int head_stride(Heads heads) const = 0;             // refuses shapes that it has no kernels for
-  virtual void check_mla(const MlaShape& /*shape*/) const {}  // likewise
-  // Without query heads, it is for MlaAttentionOp.
+  // These two throw for shapes that the back end has no kernels for.
+  virtual int head_stride(Heads heads) const = 0;
+  virtual void check_mla(const MlaShape& /*shape*/) const {}
+  // With heads.queries == 0, the size is for MlaAttentionOp.
   virtual std::size_t attention_scratch_bytes(Heads heads, const AttentionSpace& space) const = 0;
   virtual std::size_t sample_scratch_bytes(int vocabulary) const = 0;
 
   virtual void enqueue(const Op& op) = 0;
 
-  // For other engines. The ops that follow go to this CUDA stream, whose other work may write their inputs.
-  // If `is_settled`, none that still runs writes the next op's weights, batch or old keys, so it may fetch
-  // those early.
+  // For forerun.ops: enqueues the following ops on this CUDA stream, whose other work may write their inputs.
+  // `is_settled` promises that no running work writes the next op's weights, batch or old keys, so it may
+  // prefetch those.
   virtual void use_stream(void* /*handle*/, bool /*is_settled*/) {}
 };
 

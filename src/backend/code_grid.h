@@ -4,9 +4,8 @@
 
 namespace forerun {
 
-// The evenly spaced values that the codes of a group of weights stand for. `Lanes` has Four, which is so many
-// floats with their arithmetic, and its least() and most(). So a CPU uses its vectors, and a GPU gets the
-// same bits.
+// Fits the step and low of one quantisation group. `Lanes` supplies Four, a vector of four floats, with
+// least() and most(), so that a CPU uses SIMD and a GPU gets the same bits.
 template <class Lanes>
 class CodeGrid {
  public:
@@ -16,7 +15,7 @@ class CodeGrid {
 
   HOST_DEVICE CodeGrid(const Values& values, int bits) : top_(static_cast<float>((1 << bits) - 1)) {
     span(values);
-    // With 16 codes it pays to give up the extremes for a finer step.
+    // With only 16 codes, clipping the extremes for a finer step lowers the error.
     for (int pass = 0; pass < 2 && bits == 4; ++pass) fit(values);
     set(to_float(low()), to_float(step()));
   }
@@ -24,7 +23,7 @@ class CodeGrid {
   HOST_DEVICE Bf16 low() const { return to_bf16(low_); }
   HOST_DEVICE Bf16 step() const { return to_bf16(step_); }
 
-  // Each nearest code is the low byte of its float.
+  // Each returned float has the nearest code in its low byte.
   HOST_DEVICE Four codes_of(Four values) const {
     return Lanes::least(Lanes::most((values - low_) * inverse_, Four{}), Four{} + top_) + kRounder;
   }

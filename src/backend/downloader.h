@@ -6,7 +6,7 @@
 
 namespace forerun {
 
-// Copies to the host, and waits for all ops before. What it gives lasts until its next call.
+// Synchronous copies to the host, which wait for all earlier ops. A result is valid until the next call.
 class Downloader {
  public:
   explicit Downloader(Backend& backend) : backend_(backend), arrived_(backend.make_fence()) {}

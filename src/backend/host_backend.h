@@ -56,6 +56,7 @@ class HostBackend : public Backend {
     keep_best_keys(team, op, row, histogram);
   }
 
+  // The host's working copy of one strip of recurrent state, for Scan.
   struct Strip {
     void (*take_step)(const DeltaStep&, float*);
     int size;
@@ -82,7 +83,7 @@ class HostBackend : public Backend {
     Scan(op, item, strip)();
   }
 
-  // Calls move(from_cell, to_cell) for all runs.
+  // Calls move(from_cell, to_cell) for every accepted node whose KV must move.
   template <class Move>
   static void for_each_cell_move(const Batch& batch, DeviceSpan<Outcome> outcomes, Move move) {
     for (int i = 0; i < batch.runs.size; ++i) {

@@ -10,8 +10,8 @@
 namespace forerun {
 namespace {
 
-// Billions of weights pass through here before the first token, and no compiler may vectorise a float sum by
-// itself.
+// Explicit SIMD: billions of weights pass through here before the first token, and no compiler may vectorise
+// a float sum by itself.
 struct Vectors {
   using Four [[gnu::vector_size(16)]] = float;
 
@@ -19,7 +19,7 @@ struct Vectors {
   static Four most(Four a, Four b) { return a > b ? a : b; }
 };
 
-// Of a magnitude up to kLargestFp8. Ties go to even.
+// The E4M3 code of a magnitude up to kLargestFp8. Ties go to even.
 std::uint32_t fp8_code(float size) {
   constexpr float kSubnormalRounder = 0x1p14F;  // its last place is FP8's least step
   const std::uint32_t bits = bits_of(size);

@@ -5,7 +5,7 @@
 
 #include "ops/operands.h"
 
-// Rounds weights at load, alike for every back end.
+// Quantises weights at load, alike for every back end.
 namespace forerun {
 
 // Weight i is low + step * codes[i].
@@ -17,10 +17,10 @@ struct WeightGroup {
   float value(int i) const { return to_float(low) + to_float(step) * static_cast<float>(codes[i]); }
 };
 
-// Group `index` of one output's weights. The last is filled up with zeros.
+// Quantises group `index` of one output's weights. The last group is padded with zeros.
 WeightGroup quantize(const Bf16* weights, int inputs, int index, Precision precision);
 
-// The same of codes that a checkpoint has rounded in such groups.
+// Returns group `index` of a row that the checkpoint has already quantised in such groups.
 WeightGroup group_of(CodeRows row, int index);
 
 // Rounds to FP8, with a scale for each kFp8Inputs of an output's weights.

@@ -6,8 +6,9 @@
 
 namespace forerun {
 
-// Rank (replica * cp + context) * tp + tensor in attention is rank part * expert_split() + slice among the
-// experts.
+// The sizes of tensor, data, context and expert parallelism. In attention, a rank's number is (replica * cp +
+// context rank) * tp + tensor rank. In MoE layers, it is expert-parallel rank * expert_split() + its slice of
+// each expert.
 struct RankLayout {
   int tp = 1;
   int dp = 1;
@@ -16,31 +17,31 @@ struct RankLayout {
 
   int ranks() const { return tp * dp * cp; }
   int replica_ranks() const { return tp * cp; }
-  int expert_split() const { return ranks() / ep; }  // so many ranks share each expert
+  int expert_split() const { return ranks() / ep; }  // the ranks over which each expert is sharded
 };
 
-// How rows reach the ranks of their experts.
+// How MoE dispatch and combine move rows between ranks.
 enum class Exchange { kAllGather, kAllToAll, kLowLatency, kFused };
 constexpr std::array<std::string_view, 4> kExchangeNames{"all-gather", "all-to-all", "low-latency", "fused"};
 
 enum class ExpertFormat { kOther, kW8A8, kW4A8 };
 
-// All ranks know the same, so all choose alike.
+// The inputs of choose_exchange(). They are the same on all ranks, so all choose alike.
 struct ExchangeFacts {
   RankLayout layout;
-  bool is_fast = false;  // the fabric: all ranks are on one host
+  bool is_fast = false;  // the interconnect is fast: all ranks are on one host
   bool has_fused = false;
-  int top_k = 0;            // experts, by each row
+  int top_k = 0;  // experts per row
   int capacity = 0;         // low_latency_capacity()
   int rows = 0;             // the most of any replica
   bool is_prefill = false;  // in any replica
   ExpertFormat format = ExpertFormat::kOther;
 };
 
-// For a replica that verifies at most so many rows in a round.
+// The most rows of the low-latency exchange, for a replica that verifies up to `tree_rows` in a round.
 int low_latency_capacity(int tree_rows, int tp);
 
-bool can_exchange(const RankLayout& layout);  // else no exchange serves it
+bool can_exchange(const RankLayout& layout);  // whether any exchange supports this layout
 Exchange choose_exchange(const ExchangeFacts& facts);
 
 }  // namespace forerun

@@ -8,10 +8,11 @@
 namespace forerun {
 namespace {
 
-// Up to so many rows, everyone gets all addends. More take a second step, but move each addend only once.
+// Up to this many rows, all-reduce is an all-gather and a local sum. With more it is a reduce-scatter and an
+// all-gather, which takes two steps but moves each addend only once.
 constexpr int kFewRows = 32;
 
-// For ranks that share a GPU, which NCCL refuses.
+// Stages collectives through host memory, for ranks that share a GPU, which NCCL refuses.
 class StagedLink final : public Link {
  public:
   StagedLink(Backend& backend, Peers& peers) : backend_(backend), peers_(peers), out_(backend) {}

@@ -8,7 +8,6 @@
 
 namespace forerun {
 
-// For ProcessGroup::all_reduce().
 struct AllReduceScratch {
   AllReduceScratch() = default;
   AllReduceScratch(Arena& arena, int max_rows, int cols, int ranks);
@@ -17,29 +16,31 @@ struct AllReduceScratch {
   Matrix inbox;
 };
 
-// Ranks that exchange rows in their back ends' memory.
+// Collectives on matrices in the ranks' device memory: all-gather, all-to-all and all-reduce.
 class ProcessGroup {
  public:
-  // With `is_direct`, the devices talk to each other if they can; else the rows pass through the hosts.
+  // With `is_direct`, the devices communicate directly (NCCL) if they can; else rows are staged through the
+  // hosts.
   ProcessGroup(Backend& backend, std::unique_ptr<Peers> peers, bool is_direct);
 
   int rank() const { return peers_->rank(); }
   int size() const { return peers_->size(); }
   Peers& peers() const { return *peers_; }
 
-  // Returns the rows of `all` that then hold everyone's, in the order of the ranks. The strides are the same.
+  // Gathers every rank's `own` into `all` in rank order, and returns the filled rows. The strides must be
+  // equal.
   Matrix all_gather(Matrix own, Matrix all) const;
 
-  // Rank i gets sent[i].count rows from sent[i].first on, and its own arrive as received[i] says.
+  // In all_to_all(), rank i gets the rows sent[i] of `from`, and its rows arrive at received[i] in `to`.
   struct Rows {
     int first;
     int count;
   };
   void all_to_all(Matrix from, const std::vector<Rows>& sent, Matrix to,
                   const std::vector<Rows>& received) const;
-  std::vector<Rows> slabs(int rows) const;  // of equal size, side by side
+  std::vector<Rows> slabs(int rows) const;  // consecutive ranges of `rows` rows, one for each rank
 
-  // The ranks' memory.part, added in their order.
+  // Sums every rank's memory.part into `out`, always in rank order.
   void all_reduce(const AllReduceScratch& memory, Matrix out, Write write) const;
 
  private:

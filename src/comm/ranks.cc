@@ -12,10 +12,10 @@
 namespace forerun {
 namespace {
 
-// What a rank that has failed gives to the others' require_same(), in place of a hash.
+// A rank that has failed sends this in place of a hash, to the other ranks' require_same().
 constexpr std::size_t kFailed = std::numeric_limits<std::size_t>::max();
 
-// It is no Error, so that code which recovers from those lets it through to try_together().
+// Not an Error, so that code which recovers from Errors lets it through to try_together().
 struct OtherRankFailed : std::exception {};
 
 }  // namespace
@@ -76,7 +76,8 @@ ProcessGroup Ranks::group(int colour, int size) const {
 }
 
 std::size_t Ranks::free_memory() const {
-  // Then the others have taken what they were taking. One that has loaded other things is not at this step.
+  // This is also a barrier, so the other ranks' allocations are done. It fails if a rank took another path
+  // through loading.
   require_same(*world_, "about to size its memory");
   return least(backend_.free_memory() / sharers_);
 }

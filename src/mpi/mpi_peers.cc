@@ -14,8 +14,8 @@ namespace {
 
 enum Tag { kMessage, kData };
 
-// A rank that fails may leave others in a collective call. It then makes none itself, and its exit ends the
-// job.
+// A rank that fails may leave others inside a collective call. It then makes no more collective calls, and
+// its exit ends the MPI job.
 bool has_failed = false;
 bool is_failing() { return has_failed |= std::uncaught_exceptions() > 0; }
 
@@ -66,7 +66,7 @@ class MpiWindow final : public Window {
   static MPI_Aint place_of(int signal) { return signal * static_cast<MPI_Aint>(sizeof(std::uint64_t)); }
 
   int rank_;
-  std::size_t start_;  // after the signals
+  std::size_t start_;  // offset of the data, after the signals
   char* base_ = nullptr;
   MPI_Win window_ = MPI_WIN_NULL;
 };

@@ -7,7 +7,8 @@
 
 #include "base/bf16.h"
 
-// Matrices that a checkpoint has rounded to a few bits: a weight is low + step * code.
+// Weights that a checkpoint has quantised to a few bits: weight = low + step * code, so `step` is the scale
+// and `low` the minimum.
 namespace forerun {
 
 constexpr int kLeastSpan = 16;
@@ -22,25 +23,25 @@ constexpr CodeTable around_128(std::array<int, 16> values) {
 
 struct CodeFormat {
   int bits = 0;                      // 2 to 6, or 8
-  int span = 0;                      // 16, 32 or 64 inputs of one output share a step and a low
-  int zero = -1;                     // negative, or the middle code: then every low is -zero * step
-  const CodeTable* table = nullptr;  // the only codes that occur, for each of which 4 bits then stand
+  int span = 0;  // the group size: 16, 32 or 64 inputs of one output share a step and a low
+  int zero = -1;  // the zero point, if every low is -zero * step; else negative
+  const CodeTable* table = nullptr;  // a codebook: only these 16 codes occur, and 4-bit indices are stored
 
   bool operator==(const CodeFormat&) const = default;
 
-  // What a CPU keeps for 64 inputs, in units of four bytes.
+  // The 32-bit words that the CPU stores for 64 inputs.
   int words_of_group() const { return 2 * bits + (zero < 0 ? 64 : 32) / span; }
 
-  // Holds the codes of both.
+  // A format that can hold the codes of both formats.
   CodeFormat with(const CodeFormat& other) const;
 };
 
-// Floats of 4 bits: the first is the sign.
+// Twice the values of FP4 (E2M1), whose top bit is the sign.
 inline constexpr CodeTable kTwiceE2M1 = around_128({0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12});
 inline constexpr CodeFormat kMxfp4{4, 32, 128, &kTwiceE2M1};
 
-// Where a reader puts whole rows, one after the other. A row has a byte for each input, and a step and a low
-// for each kLeastSpan of them, whatever its format's span.
+// The buffers that a CodeReader fills with whole rows. A row has a byte for each input, and a step and a low
+// for each kLeastSpan inputs, whatever its format's span.
 struct CodeRows {
   std::uint8_t* codes;
   float* steps;
@@ -50,7 +51,8 @@ struct CodeRows {
     return {codes + input, steps + input / kLeastSpan, lows + input / kLeastSpan};
   }
 
-  // As the back ends keep them. The low follows the step's rounding, so that a weight of zero stays near it.
+  // A step and a low in bf16, as the back ends store them. The low is scaled by the step's rounding error, so
+  // that a weight of zero stays near zero.
   struct Grid {
     Bf16 step;
     Bf16 low;
@@ -66,13 +68,13 @@ struct CodeRows {
 using RowReader = std::function<void(int first, int count, Bf16* rows)>;
 using CodeReader = std::function<void(int first, int count, CodeRows rows)>;
 
-// Its inputs are a multiple of kLeastSpan.
+// A quantised matrix. Its number of inputs is a multiple of kLeastSpan.
 struct CodedMatrix {
   CodeFormat format;
   CodeReader read;
 };
 
-// The memory for so many inputs of such rows.
+// Owns the memory of CodeRows with `inputs` weights in all.
 class CodeBuffer {
  public:
   explicit CodeBuffer(std::size_t inputs)
@@ -89,6 +91,7 @@ class CodeBuffer {
   std::vector<float> lows_;
 };
 
+// A reader that dequantises the codes to bf16.
 RowReader widened(CodeReader read, int inputs);
 
 }  // namespace forerun

@@ -2,8 +2,8 @@
 
 namespace forerun {
 
-// What a gated product makes of its two halves: g * sigmoid(g * (linear + cubic * g^2)) * (value + offset),
-// with the gate g at most `limit`, and the value at most that in size. As it stands, this is SwiGLU.
+// The activation of a gated matmul: g * sigmoid(g * (linear + cubic * g^2)) * (value + offset), where the
+// gate g is capped at `limit` and the value is clamped to +-limit. The defaults give SwiGLU.
 struct Gate {
   float linear = 1;
   float cubic = 0;
@@ -11,6 +11,6 @@ struct Gate {
   float offset = 0;
 };
 
-constexpr Gate kGeluGate{1.5957691216F, 0.0713548163F};  // in its form with tanh
+constexpr Gate kGeluGate{1.5957691216F, 0.0713548163F};  // GeGLU, with the tanh approximation
 
 }  // namespace forerun

@@ -5,8 +5,8 @@
 
 #include "base/bf16.h"
 
-// A LoRA runs beside its weight W: y = gains * (W x + B (A x)) + bias. The sum is taken in fp32, so an
-// adapter keeps its effect however small it is beside W, and W keeps its format.
+// A LoRA is not merged into its weight W: y = gains * (W x + B (A x)) + bias. The sum is taken in fp32, so an
+// adapter keeps its effect however small it is next to W, and W keeps its format.
 namespace forerun {
 
 struct WeightSource;
@@ -26,7 +26,7 @@ struct LoraTerm {
   LoraTerm with_inputs(int first, int count) const;
 };
 
-// All terms of a weight as one pair of factors for each group. Terms have their own columns of B.
+// All LoRA terms of a weight, stacked into one A and one B per group. Each term has its own columns of B.
 struct StackedLora {
   // `rank` and `inputs` are padded with zeros to multiples of these.
   static constexpr int kRankUnit = 16;

@@ -35,9 +35,8 @@
 #include "ops/speculate/unread_tokens.h"
 
 // An op is a struct of views, which Backend::enqueue() runs. There are two kinds:
-// - A kernel op has only data. Every back end implements it, the reference included, and tests/backend/
-// checks
-//   each against the reference. The build fails if an implementation or the conformance cases are missing.
+// - A kernel op has only data. Every back end implements it, and tests/backend/ checks each against the
+//   reference back end. The build fails if an implementation or the conformance cases are missing.
 // - A portable op carries its own body, which a CPU loops over and a GPU launches for each of its items().
 namespace forerun {
 
@@ -52,15 +51,15 @@ using Op = std::variant<
     MapToWindowBlocksOp, MlaStoreOp, MlaSplitQueryOp, MlaMoveKvOp, ConcatGroupsOp, IndexerRopeOp,
     WindowMlaStoreOp, WindowMlaQueryOp, InverseRopeOp, CausalConvOp, UpdateConvStateOp, GatedRmsNormOp,
     CopyStateOp, RouterTopKOp, SortByExpertOp, MoePermuteOp, MoeCombineOp, ScaleRoutingWeightsOp,
-    // Of parallelism.
+    // Portable ops of tensor, expert and context parallelism.
     SumPartsOp, DispatchLayoutOp, DispatchPackOp, KeepLocalExpertsOp, ZigzagRunsOp, ZigzagRowsOp, CopyColumnsOp,
-    // Of a round.
+    // Portable ops of a round.
     AssignBlocksOp, InitTreesOp, CountRowsOp, PlaceRowsOp, BuildBatchOp, AcceptTokensOp,
-    // Of drafters.
+    // Portable ops of drafters.
     StartExpansionOp, CountAcceptedRowsOp, MapAcceptedRowsOp, BuildMaskBatchOp, CountUnreadTokensOp,
     MarkTokensReadOp, LinkLevelOp, BuildBlockBatchOp, MapBlockRowsOp, MaskOldRowsOp, BlockConvOp, MarkovMixOp,
     BuildRootBatchOp, ScatterClusterLogitsOp, ScriptedDraftOp,
-    // Of forerun.ops, on other engines' layouts.
+    // The ops behind forerun.ops, on other engines' layouts.
     interop::LayOutTreesOp, interop::LayOutLevelOp, interop::PackSlotsOp, interop::CatchUpOp,
     interop::DropRejectedOp, interop::PadRejectedOp, interop::VerifyOp, interop::TruncateOp,
     interop::SampleKeyedOp, interop::RejectChainsOp, interop::CommitCellsOp,

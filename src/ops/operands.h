@@ -12,7 +12,7 @@
 #include "ops/precision.h"
 #include "state/sequences.h"
 
-// What the ops of a back end take, beside matrices and batches.
+// The operands of ops, other than matrices and batches: weights, norms and KV caches.
 namespace forerun {
 
 constexpr bool keeps_bytes(Precision precision) {
@@ -29,19 +29,19 @@ HOST_DEVICE constexpr int bits_in(Precision precision) {
                                                                             : 8;
 }
 
-// So many inputs of one output share a scale, which takes a word.
+// The group size of kInt8 and kInt4: this many inputs of one output share a step and a low, in one word.
 constexpr int kGroupInputs = kStrideUnit;
 
-constexpr int kFp8Inputs = 128;  // and so many in FP8; in kW8A8, all do
+constexpr int kFp8Inputs = 128;  // the group size of kFp8; kW8A8 has one scale per output
 
 constexpr int scales_in_row(Precision precision, int inputs) {
   return precision == Precision::kFp8 ? ceil_div(inputs, kFp8Inputs) : 1;
 }
 
-// Like a RowReader.
+// Like a RowReader, for kW8A8 and kFp8: fills the rows' bytes and their scales.
 using ByteReader = std::function<void(int first, int count, std::uint8_t* rows, float* scales)>;
 
-// A linear layer on its way into a back end: [outputs][inputs], as checkpoints store it.
+// A linear layer to be packed by a back end: [outputs][inputs], as checkpoints store it.
 struct WeightSource {
   int outputs = 0;
   int inputs = 0;
@@ -52,10 +52,10 @@ struct WeightSource {
 
   Precision precision = Precision::kBf16;
 
-  // So many layers of this shape follow each other, each for its own rows.
+  // The number of matrices of this shape in a grouped matmul, such as MoE experts. Each has its own rows.
   int groups = 1;
-  ByteReader read_bytes;  // in place of read(), where the precision keeps bytes
-  CodedMatrix codes;      // likewise: for kCodes, and for kInt4 if a checkpoint has such
+  ByteReader read_bytes;  // replaces `read` for kW8A8 and kFp8
+  CodedMatrix codes;  // replaces `read` for kCodes, and for kInt4 that the checkpoint has quantised
   Gate gate;
   std::vector<LoraTerm> lora;
 
@@ -98,7 +98,7 @@ class Weight {
   const std::size_t bytes;
 };
 
-// The rows of a matmul, cut into consecutive groups.
+// The rows of a grouped matmul, cut into consecutive groups.
 struct RowGroups {
   DeviceSpan<int> starts;  // one more than there are groups; if left out, the groups are equal
   bool are_fresh = false;  // no matmul has run since the starts were written
@@ -108,17 +108,19 @@ struct RowGroups {
   }
 };
 
-// How a product reaches its fp32 output. A gated one is stored as activations.
+// Whether a matmul overwrites its fp32 output or adds to it, as for a residual. A gated matmul always stores
+// activations.
 enum class Write { kStore, kAdd };
 
 struct Norm {
   const float* scale = nullptr;  // padded with zeros like a matrix row; null for no norm
   float epsilon = 0;
-  const float* shift = nullptr;  // added last, by rms_norm() alone
+  const float* shift = nullptr;  // a bias, added last; only RmsNormOp applies it
 };
 
-// Step i of an op reads row from[i] and writes row to[i], and is skipped if either is -1. A list that is left
-// out stands for i itself. There is a step for each of `to`, or else for each row of the output.
+// An optional gather and scatter of rows. Step i reads row from[i] and writes row to[i], and is skipped if
+// either is -1. A list that is left out stands for i itself. There is a step for each of `to`, or else for
+// each row of the output.
 struct RowMap {
   DeviceSpan<int> from;
   DeviceSpan<int> to;
@@ -128,6 +130,7 @@ struct RowMap {
   HOST_DEVICE int target(int i) const { return source(i) < 0 ? -1 : to.data != nullptr ? to[i] : i; }
 };
 
+// The head counts and head dimension of grouped-query attention (GQA).
 struct Heads {
   int queries = 0;
   int kv = 0;
@@ -140,7 +143,7 @@ struct Heads {
   HOST_DEVICE int group() const { return queries / kv; }
 };
 
-// How a key or a value becomes bytes. Its scale is a bf16, in which a GPU multiplies.
+// Quantises a key or a value to int8. The scale is rounded to bf16, because a GPU dequantises in bf16.
 struct KvScale {
   float scale;
   float inverse;
@@ -152,13 +155,13 @@ struct KvScale {
   }
 };
 
-// One layer's cache: [block][KV head][keys, then values][tile]. A tile has kBlockTokens * stride elements, in
-// an order that is the back end's. If they are bytes, a float for each token follows.
+// One layer's paged KV cache: [block][KV head][keys, then values][tile]. A tile has kBlockTokens * stride
+// elements, in an order that the back end chooses. An int8 tile ends with a float scale for each token.
 struct KvLayer {
   Bf16* data = nullptr;
   Heads heads;
-  int window = 0;                // a row sees this many keys, its own included; 0 for all
-  const float* sinks = nullptr;  // for each query head, the score of one more key, whose value is zero
+  int window = 0;  // sliding window: a row sees this many keys, its own included; 0 for all
+  const float* sinks = nullptr;  // attention sinks: by query head, the score of a key with a zero value
 
   HOST_DEVICE int tile_size() const {
     return kBlockTokens * (heads.is_int8 ? heads.stride / 2 + 2 : heads.stride);
@@ -181,7 +184,7 @@ struct KvCache {
   int layers = 0;
   int blocks = 0;
 
-  // For latent attention, whose cells are plain rows. Its heads are one KV head, half as wide as a cell.
+  // For MLA, whose cells are plain rows. `heads` then describes one KV head, half as wide as a cell.
   DeviceTable<Bf16> cells(int index) const { return {layer(index).data, 2 * heads.stride}; }
 
   HOST_DEVICE KvLayer layer(int index, int window = 0) const {
@@ -191,7 +194,7 @@ struct KvCache {
   }
 };
 
-// What happens to queries and keys between their projection and attention.
+// The per-head norms and RoPE between the QKV projection and attention.
 struct Rotary {
   Matrix rotations;  // for each row, width / 2 cosines and as many sines; element i pairs with i + width / 2
   Norm query_norm;   // over each head, before the rotation
@@ -199,7 +202,7 @@ struct Rotary {
   Norm value_norm;
 };
 
-// The most that attention will be asked to do, and its memory for that.
+// The largest batch and context that attention must handle, and its scratch memory for them.
 struct AttentionSpace {
   int max_rows = 0;
   int max_length = 0;

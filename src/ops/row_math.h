@@ -5,12 +5,12 @@
 #include "base/bf16.h"
 #include "base/views.h"
 
-// What several of the light steps compute.
+// Arithmetic that several portable ops share.
 namespace forerun {
 
 HOST_DEVICE inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
-// What an RMS norm multiplies by.
+// 1 / sqrt(mean((values - mean)^2) + epsilon): the factor of an RMSNorm, or with a mean of a LayerNorm.
 template <class Team>
 HOST_DEVICE float inverse_size(Team& team, const float* values, int count, float mean, float epsilon) {
   float squares = 0;

@@ -6,22 +6,23 @@
 
 namespace forerun {
 
-// Steps that scan a vocabulary or a context are written once, for a team of threads that all make the same
-// calls. On a GPU the team is a thread block or a cluster; this is the team of one.
+// Ops with parallel loops are written once, for a *team* of threads that all make the same calls. On a GPU
+// the team is a warp, a thread block or a thread block cluster. This is the team of one thread, and documents
+// the interface.
 struct SoloTeam {
   static int rank() { return 0; }
   static int size() { return 1; }
   static void sync() {}
-  // The largest of the members' values. Also a barrier.
+  // The maximum over all threads. Also a barrier.
   static std::uint64_t max(std::uint64_t value) { return value; }
-  // Every member gets the same bits. Also a barrier.
+  // The sum over all threads, with the same bits in each. Also a barrier.
   static float sum(float value) { return value; }
-  // The sum of the values of lower ranks, and of all in `total`. Also a barrier.
+  // Exclusive prefix sum by rank. `total` gets the sum over all threads. Also a barrier.
   static std::uint64_t sum_before(std::uint64_t value, std::uint64_t& total) {
     total = value;
     return 0;
   }
-  // Atomic. Returns the old value.
+  // Atomic add. Returns the old value.
   template <class T>
   static T add(T* target, T value) {
     const T old = *target;
@@ -32,11 +33,11 @@ struct SoloTeam {
   // Atomic maximum.
   static void raise(std::uint32_t* target, std::uint32_t value) { *target = greater(*target, value); }
 
-  // A step that is ReadsAhead calls this before it touches what the ops of its pass write.
+  // A ReadsAhead op calls this before it touches anything that earlier ops of its pass write.
   static void await_inputs() {}
 
-  // A GPU may give a row of logits to several thread blocks. Each of these squads has its own copy of what
-  // the team shares, and is a team itself.
+  // A GPU may give a row of logits to a cluster of thread blocks. Each block is a *squad*: a team itself,
+  // with its own copy of the shared data. first_squads() returns the first block's copy.
   SoloTeam& squad() { return *this; }
   static bool in_first_squad() { return true; }
   template <class T>
@@ -44,7 +45,7 @@ struct SoloTeam {
     return own;
   }
 
-  // Calls visit(logit, token) for this member's part, in ascending order.
+  // Calls visit(logit, token) for this thread's part, in ascending order.
   template <class Visit>
   static void for_each(const float* logits, int count, Visit visit) {
     for (int token = 0; token < count; ++token) visit(logits[token], token);
@@ -54,18 +55,19 @@ struct SoloTeam {
   }
 };
 
-// On a GPU, such a step reads the batch and its weights while the ops before it still run.
+// On a GPU, such an op reads the batch and its weights while earlier kernels still run (programmatic
+// dependent launch).
 template <class T>
 concept ReadsAhead = T::kReadsAhead;
 
-// Its items are no wider than a head, so a smaller team serves.
+// Such an op's items are no wider than a head, so it gets a smaller team.
 template <class T>
 concept ByHead = T::kByHead;
 // `forerun bench --profile` counts such an op as bookkeeping, and not with the layers.
 template <class T>
 concept IsBookkeeping = T::kIsBookkeeping;
 
-// A member's part of `count` items, when each takes consecutive ones.
+// One thread's contiguous share of `count` items.
 struct Share {
   int first;
   int end;
@@ -76,7 +78,7 @@ struct Share {
         end(lesser(first + ceil_div(count, team.size()), count)) {}
 };
 
-// A part of a matrix's row, small enough that a GPU's team takes it in one step.
+// Up to kCols columns of one matrix row, which a GPU's team covers with one element per thread.
 struct Piece {
   static constexpr int kCols = 256;
 

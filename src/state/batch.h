@@ -8,72 +8,75 @@
 
 namespace forerun {
 
-// The host's word on one sequence in one round: a chunk of its prompt, or a tree.
+// The scheduler's plan for one sequence in one round: a prefill chunk, or a draft tree to verify.
 struct SequencePlan {
   int slot = -1;        // -1 pads a graph's batch
-  int prompt_rows = 0;  // 0 for a tree
+  int prompt_rows = 0;  // rows of the prefill chunk; 0 when decoding
   int max_nodes = 1;
-  bool neural = false;     // the neural drafter works on it
-  bool is_static = false;  // its tree has the request's shape, and is never trimmed
-  float trust = 1;         // the neural drafter's guesses come true so much more often here than elsewhere
-  bool scores = false;     // the log-probabilities of the prompt's tokens are wanted
+  bool neural = false;  // the neural drafter drafts for this sequence
+  bool is_static = false;  // the tree has the request's fixed shape, and is never trimmed
+  float trust = 1;  // this request's calibration factor on the neural drafter's probabilities
+  bool scores = false;  // the request wants prompt log-probabilities
 };
 
+// A KV block that the scheduler has allocated to a slot.
 struct BlockGrant {
   int slot;
   int index;  // in the slot's block table
   int block;
 };
 
-// The rows of one turn. A sequence that finished in the round before has none.
+// A *run*: the consecutive rows of one sequence in a batch. A sequence that finished in the previous round
+// has 0 rows.
 struct SequenceRows {
   int slot;
-  int cached;  // before this round
+  int cached;  // tokens in the KV cache before this round
   int rows;
-  int logit_count;  // its last rows get a pick: all of a tree, one at the end of a prompt, else none
+  int logit_count;  // the last rows, which are sampled: a whole tree, 1 at the end of a prompt, else 0
   int first_row;
   int first_logit;
   bool is_prompt;
-  int scored;  // so many rows before those also get logits, which lie before first_logit
+  int scored;  // earlier rows that get logits for prompt log-probabilities, stored before first_logit
 };
 
+// One token of a batch.
 struct Row {
   Token token;
   int position;
-  int cell;
-  int run;         // -1 pads a graph's rows: nothing is stored for them, and what they compute means nothing
-  int extra_keys;  // a sliding window reaches so much further back
+  int cell;  // where its KV is stored: block * kBlockTokens + offset, vLLM's slot mapping
+  int run;  // index in Batch::runs, or -1 for a padding row, which stores no KV and computes garbage
+  int extra_keys;  // extends the row's sliding window back by this many keys
 
   HOST_DEVICE int window_end() const { return position - extra_keys; }
 };
 
-// A prompt's recurrent state after `length` tokens goes into a snapshot.
+// Asks for a snapshot of the recurrent state after `length` tokens of a prompt, for the prefix cache.
 struct SnapshotPoint {
-  int length = 0;  // a whole number of blocks, 0 for no mark
+  int length = 0;  // a multiple of kBlockTokens; 0 if unused
   int snapshot = 0;
 };
 constexpr int kMaxSnapshotPoints = 8;
 
-// For recurrent layers, how the rows of trees hang together. Row i is entry first + i, and a drafter's
-// earlier levels have those before.
+// The parent of each tree row, for recurrent layers. Row i is entry first + i; the entries before `first` are
+// a drafter's earlier levels.
 struct Ancestry {
   DeviceSpan<int> parents;  // by entry; -1 for a token that follows the slot's state
   int first = 0;
-  bool is_drafters = false;  // then not even a root is sure
+  bool is_drafters = false;  // a drafter's pass, in which not even a root may update the state
 };
 
-// What one forward pass works on. The spans' sizes are the host's, the contents the device's.
+// The input of one forward pass. The host knows the spans' sizes, and the device writes their contents.
 struct Batch {
   DeviceSpan<SequenceRows> runs;
   DeviceSpan<Row> rows;
-  DeviceTable<int> near_cells;  // [row][j]: the key at position - kNearKeys + 1 + j; -1 before the start
+  DeviceTable<int> near_cells;  // [row][j]: cell of the key at position - kNearKeys + 1 + j, or -1
   DeviceSpan<int> logit_rows;   // the row behind each row of logits; -1 for padding
-  DeviceTable<int> blocks;      // by slot
-  bool is_split = false;        // other ranks have the round's other rows, whose keys must be stored too
+  DeviceTable<int> blocks;  // the block tables, by slot
+  bool is_split = false;  // context parallelism: other ranks have the other rows, whose KV is stored here too
   Ancestry ancestry;
 };
 
-// Lays out a row whose keys all lie at the indices of their positions.
+// Fills in a row that is not in a tree, so each of its keys is cached at the index of its position.
 HOST_DEVICE inline void lay_out_in_line(const Batch& batch, int row, int run, int slot, int position,
                                         Token token) {
   const DeviceSpan<int> blocks = batch.blocks[slot];
@@ -82,7 +85,7 @@ HOST_DEVICE inline void lay_out_in_line(const Batch& batch, int row, int run, in
     batch.near_cells[row][j] = index >= 0 ? cell_of(blocks, index) : -1;
 }
 
-// For one node of a tree, or one row of a prompt.
+// Fills batch.near_cells for one node of a tree, or one row of a prefill chunk.
 template <class ParentOf>
 HOST_DEVICE void list_near_cells(const Batch& batch, const SequenceRows& run, int node, ParentOf parent_of) {
   const DeviceSpan<int> blocks = batch.blocks[run.slot];
@@ -95,13 +98,13 @@ HOST_DEVICE void list_near_cells(const Batch& batch, const SequenceRows& run, in
   for (int j = 0; j < kNearKeys; ++j) batch.near_cells[run.first_row + node][j] = cells[j];
 }
 
-// The rows that are in use, which only the device knows.
+// The number of rows and logit rows without padding, which only the device knows.
 struct BatchTotals {
   int rows;
   int logits;
 };
 
-// The last run for which first(run) <= wanted. `first` must not fall from run to run.
+// Binary search for the last run with first(run) <= wanted. `first` must be non-decreasing.
 template <class First>
 HOST_DEVICE int find_run(int runs, int wanted, First first) {
   int low = 0;
@@ -116,7 +119,7 @@ HOST_DEVICE int find_run(int runs, int wanted, First first) {
   return low;
 }
 
-// The target's token after one row.
+// The token that the target model sampled after one row.
 struct SampledToken {
   Token token;
   float logprob;
@@ -125,23 +128,24 @@ struct SampledToken {
 // Whether the neural drafter guessed the token after the root, with or without a row for it.
 enum class FirstDraft : std::int8_t { kNone, kWrong, kRight };
 
+// Statistics of one tree's draft tokens.
 struct DraftCounts {
   std::int8_t verified;
-  std::int8_t proposed;  // with those that got no row
+  std::int8_t proposed;  // including those that were trimmed before verification
   std::int8_t verified_depth;
   std::int8_t proposed_depth;
   FirstDraft first;
-  std::uint8_t claimed;  // the chance, in 255ths, that the neural drafter gave to `first` being right
+  std::uint8_t claimed;  // the neural drafter's probability, in 255ths, that `first` is kRight
 };
 
-// What one turn gave. All tokens but the last were drafted.
+// What one round produced for one sequence: the accepted draft tokens, then one bonus token.
 struct Outcome {
   int count;
   DraftCounts drafts;
   Finish finish;
-  int cached;  // these two as in its run
+  int cached;  // this and first_logit are copied from its SequenceRows
   int first_logit;
-  std::int8_t path[kMaxNodes];  // the node at which each token was picked
+  std::int8_t path[kMaxNodes];  // the node at which each token was sampled
   SampledToken samples[kMaxNodes];
 };
 

@@ -2,31 +2,32 @@
 
 namespace forerun {
 
-// A head of a gated delta net has a matrix S, with a row for each element of a key and a column for each of a
-// value. Its columns never meet, so it is kept in strips of so many.
+// Each head of a Gated DeltaNet has a state matrix S of [key element][value element]. Its columns are
+// independent, so it is stored in *strips* of this many columns.
 constexpr int kStripCols = 32;
 constexpr int kWidestDeltaKey = 128;
 constexpr int kMaxTaps = 8;
 
-// One token's channels from `first` to `end`, each filtered over time and put through SiLU.
+// The causal conv1d and SiLU of one token, for the channels from `first` to `end`.
 struct Convolution {
-  // Its own inputs, then those before it. Null from the first that does not count.
+  // The inputs of this token and of those before it, newest first. Null past the filter or the sequence's
+  // start.
   const float* tokens[kMaxTaps];
-  const float* filters;  // a row for each of these
+  const float* filters;  // [tap][channel]
   int channels;
   int first;
   int end;
   float* out;
 };
 
-// One token for one strip: S *= decay; S += key (rate * (value - key S)); out = query S.
+// The delta rule for one token and one strip: S *= decay; S += key (rate * (value - key S)); out = query S.
 struct DeltaStep {
   const float* query;
   const float* key;
   const float* value;
-  const float* factors;  // the decay and the rate
-  int key_width;         // even
-  int cols;              // of the strip that are in use
+  const float* factors;  // the decay, then the rate (beta)
+  int key_width;  // must be even
+  int cols;  // the strip's columns that are in use
   float* out;            // may be null
 };
 

@@ -10,7 +10,8 @@ namespace forerun {
 
 constexpr int kMaxNodes = 64;  // up to here a GPU verifies a tree for about the price of one row
 
-// Attention reads a row's last keys through a list of cells, and all older ones at index == position.
+// Attention reads a row's last kNearKeys keys (its *near* keys) through a list of cells that follows the
+// tree. All older (*far*) keys are read through the block table, at index == position.
 constexpr int kNearKeys = 16;
 
 // The first child of `node` that carries `wanted`, or -1.
@@ -26,9 +27,9 @@ HOST_DEVICE int find_child(const Index* parents, const Token* tokens, int size, 
 // cached + i and rotated for position cached + depth[i].
 struct DraftTree {
   int size;
-  int trimmed;     // so many nodes after those were drafted, but got no row
-  bool consulted;  // a neural drafter guessed at the root
-  int max_size;    // the cells that this round has for it
+  int trimmed;  // nodes after the first `size` that were drafted, but trimmed before verification
+  bool consulted;  // the neural drafter ran at the root
+  int max_size;  // KV cells reserved for the tree in this round
   int max_depth;   // deeper nodes would give tokens past the request's limit
   Token token[kMaxNodes];
   float score[kMaxNodes];  // the drafter's estimate that the node is accepted
@@ -36,6 +37,7 @@ struct DraftTree {
   std::int8_t depth[kMaxNodes];
   DraftConfidence confidence[kMaxNodes];
 
+  // Resets the tree to a root alone.
   HOST_DEVICE void plant(Token root, int size_limit, int depth_limit) {
     size = 1;
     trimmed = 0;

@@ -3,7 +3,7 @@
 #include "state/batch.h"
 #include "state/delta_step.h"
 
-// What the layers of a gated delta net remember, and where a pass finds its tokens' inputs.
+// The sizes of a Gated DeltaNet layer, and the layout of its recurrent state.
 namespace forerun {
 
 struct DeltaShape {
@@ -11,15 +11,16 @@ struct DeltaShape {
   int value_heads = 0;  // consecutive ones share a query and a key
   int key_width = 0;
   int value_width = 0;
-  int taps = 0;  // of the convolution over the last tokens
+  int taps = 0;  // kernel size of the causal conv1d
 
   HOST_DEVICE int keys() const { return key_heads * key_width; }
   HOST_DEVICE int values() const { return value_heads * value_width; }
-  // A token's raw inputs: queries, keys and values. Once mixed, each head's decay and rate follow them.
+  // A token's *raw* inputs are its queries, keys and values. Its *mixed* inputs are those after the
+  // convolution, followed by each head's decay and rate.
   HOST_DEVICE int channels() const { return 2 * keys() + values(); }
   HOST_DEVICE int mixed_floats() const { return channels() + 2 * value_heads; }
 
-  // A layer's state is the strips of all heads, and then the raw inputs of its last tokens in a ring.
+  // A layer's state is the strips of all heads, then the conv state: a ring of the last tokens' raw inputs.
   HOST_DEVICE int strips() const { return value_heads * ceil_div(value_width, kStripCols); }
   HOST_DEVICE int strip_floats() const { return key_width * kStripCols; }
   HOST_DEVICE int ring_at(int position) const {
@@ -28,7 +29,8 @@ struct DeltaShape {
   HOST_DEVICE int state_floats() const { return round_up(ring_at(0) + (taps - 1) * channels(), kStrideUnit); }
 };
 
-// A slot's state stands after its cached tokens, and means nothing while there are none.
+// The recurrent states of all slots. Each is the state after the slot's cached tokens, and undefined while
+// there are none.
 struct RecurrentCache {
   DeltaShape shape;
   int layers = 0;
@@ -42,15 +44,16 @@ struct RecurrentCache {
   HOST_DEVICE float* of_snapshot(int snapshot, int layer) const { return of_slot(slots + snapshot, layer); }
 };
 
-// Some layers in one pass, or in the commit after it. Rows that are sure to be accepted are settled: they go
-// into the state at once. The others leave it alone, and their inputs wait in `pending`.
+// The recurrent layers' view of a forward pass, or of the commit after verification. Rows that are sure to be
+// accepted are *settled*: they update the state at once. Other rows leave it alone, and their inputs wait in
+// `pending` for the commit.
 struct Recurrence {
   RecurrentCache cache;
   int first_layer;
   int layers;
   Batch batch;
-  Matrix pending;  // for each layer and entry, raw and then mixed inputs
-  Matrix raw;      // these two by row, for one layer
+  Matrix pending;  // a row for each layer and Ancestry entry: raw, then mixed inputs
+  Matrix raw;  // this and `mixed` hold one layer's inputs, by batch row
   Matrix mixed;
   DeviceSpan<Outcome> outcomes;  // only in a commit
 
@@ -65,7 +68,7 @@ struct Recurrence {
     return pending_raw(layer, entry) + cache.shape.channels();
   }
 
-  // The tokens of a run that now go into its state, and the inputs of each.
+  // How many of a run's tokens update its state now. raw_of() gives the inputs of each.
   HOST_DEVICE int settling(int run) const {
     if (is_settled(batch.runs[run])) return is_commit() ? 0 : batch.runs[run].rows;
     return is_commit() ? outcomes[run].count : 0;

@@ -17,6 +17,7 @@ struct TokenBias {
   float bias;
 };
 
+// A request's sampling parameters.
 struct Sampling {
   std::uint64_t seed = 0;
   float temperature = 0;  // 0 is greedy
@@ -28,29 +29,29 @@ struct Sampling {
   float repetition_penalty = 1;
   int bias_count = 0;
   bool ignore_eos = false;
-  bool is_masked = false;  // a grammar says at each node which tokens may follow
-  int min_length = 0;      // no end token and no stop token stands before this position
+  bool is_masked = false;  // structured output: a grammar gives a token mask for each node
+  int min_length = 0;  // EOS and stop tokens are forbidden before this position
   int stop_count = 0;
-  int alternatives = 0;  // the likeliest tokens to report beside each one
+  int alternatives = 0;  // the number of top log-probabilities to report at each token
 
   HOST_DEVICE bool has_penalties() const {
     return presence_penalty != 0 || frequency_penalty != 0 || repetition_penalty != 1;
   }
 };
 
-// Only the host says kClosed: the last token that the length allows has also ended the grammar.
+// Only the host sets kClosed: the last token that max_length allows also completed the grammar.
 enum class Finish { kNone, kStop, kLength, kClosed };
 
-// The host writes this once, at admission. From then on it is the device's.
+// A running request's state. The host writes it once, at admission, and only the device updates it.
 struct Sequence {
-  int length = 0;  // known tokens, of the prompt and the output
-  int cached = 0;  // those that have KV: all but the last, once the prompt is through
+  int length = 0;  // tokens of the prompt and the output so far
+  int cached = 0;  // tokens in the KV cache: all but the last, once prefill is done
   int prompt_length = 0;
   int max_length = 0;
   Finish finish = Finish::kNone;
   Sampling sampling;
-  int predicted = 0;  // the length of its prediction
-  int indexed = -1;   // its first tokens that lookup's index has; -1 until the index is cleared
+  int predicted = 0;  // the length of its entry in Sequences::predictions
+  int indexed = -1;  // leading tokens that are in lookup's n-gram index; -1 until the index is cleared
 };
 
 // The running requests, one fixed slot for each.
@@ -60,8 +61,8 @@ struct Sequences {
   DeviceTable<int> blocks;
   DeviceTable<TokenBias> biases;
   DeviceSpan<Token> eos_tokens;
-  DeviceTable<Token> stop_tokens;     // the host stops at them
-  DeviceTable<Token> predictions;     // text that the user expects, for lookup
+  DeviceTable<Token> stop_tokens;  // the host checks these; the device only bans them before min_length
+  DeviceTable<Token> predictions;  // predicted outputs, which lookup drafts from
   DeviceTable<std::uint32_t> ngrams;  // lookup's index; see ngram_index.h
 };
 
@@ -69,7 +70,7 @@ HOST_DEVICE inline int cell_of(DeviceSpan<int> blocks, int index, int block_toke
   return blocks[index / block_tokens] * block_tokens + index % block_tokens;
 }
 
-// `length` counts the token. A stop on the last allowed one is a stop.
+// Whether `token` ends a sequence whose `length` includes it. kStop wins over kLength.
 HOST_DEVICE inline Finish finish_after(Token token, DeviceSpan<Token> ends, int length, int max_length) {
   for (int i = 0; i < ends.size; ++i) {
     if (token == ends[i]) return Finish::kStop;

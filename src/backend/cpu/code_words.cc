@@ -8,8 +8,8 @@ namespace {
 
 constexpr int kFours = kGroupSize / 4;
 
-// Calls visit(four inputs, their word, their shift in it, a mask for their bits, those bits' shift in a
-// code).
+// Calls visit(four, word, shift, mask, below) for each bit field of each four inputs: the field lies at
+// `shift` in that word, under `mask`, and at bit `below` in the codes.
 template <class Visit>
 void for_each_field(int bits, Visit visit) {
   for (int width = 8, word = 0, below = 0; width > 0; width /= 2) {

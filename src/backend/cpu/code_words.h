@@ -3,7 +3,7 @@
 #include "ops/codes.h"
 #include "backend/cpu/kernels.h"
 
-// One output's stored codes, in the words that CodeWords describes. These lie `lanes` apart.
+// Packs and unpacks one output's codes in the layout that CodeWords describes. The words lie `lanes` apart.
 namespace forerun::cpu {
 
 CodeWords words_for(const CodeFormat& format);

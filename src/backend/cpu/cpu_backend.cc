@@ -64,7 +64,7 @@ class CpuBackend final : public HostBackend {
   int head_stride(Heads heads) const override { return round_up(heads.width, kSpan); }
   std::size_t attention_scratch_bytes(Heads, const AttentionSpace& space) const override {
     return sizeof(float) * pool_.size() * (kernels_.tile_heads + 1) *
-           score_stride(space);  // one list of cells
+           score_stride(space);  // the + 1 is for MLA's list of cells
   }
   std::size_t sample_scratch_bytes(int vocabulary) const override {
     return pool_.size() * SampleScratch::bytes(vocabulary);
@@ -104,9 +104,10 @@ class CpuBackend final : public HostBackend {
     });
   }
 
+  // The norm kernel copies when it has no scale.
   void run(const CopyRowsOp& op) {
     run(RmsNormOp{op.in, {}, op.out, op.rows});
-  }  // that kernel copies if it has no scale
+  }
 
   void run(const MoeRouteOp& op) {
     run(op.choose);
@@ -134,7 +135,7 @@ class CpuBackend final : public HostBackend {
     const Heads heads = op.cache.heads;
     const int rows = op.batch.rows.size;
     const int tiles = ceil_div(heads.group(), kernels_.tile_heads);
-    // Items go by KV head, then by row, so a thread's consecutive items find their keys in its op.cache.
+    // Items go by KV head, then by row, so a thread's consecutive items find their keys in its CPU cache.
     pool_.share(heads.kv * rows * tiles, [&](int item, int thread) {
       const int row = item / tiles % rows;
       const int kv_head = item / tiles / rows;
@@ -256,7 +257,7 @@ class CpuBackend final : public HostBackend {
     });
   }
 
-  // The odd line keeps the heads' scores out of each other's cache sets.
+  // The extra cache line keeps the heads' scores out of each other's cache sets.
   static int score_stride(const AttentionSpace& space) { return round_up(space.max_length + kSpan, 32) + 16; }
 
   const Kernels& kernels_;

@@ -14,9 +14,9 @@ namespace forerun::cpu {
 // Two bf16 values, the first in the lower half.
 using Pair = std::uint32_t;
 
-// A panel is Kernels::panel_cols outputs, a few vectors wide. Each vector lies in its own plane, as
-// [panel][input pair][lane], since a core reaches its bandwidth only on several streams at once. A panel's
-// pairs are padded to a multiple of Kernels::pair_unit, which is a multiple of this.
+// Weights are packed in *panels* of Kernels::panel_cols outputs, a few vectors wide. Each vector lies in its
+// own *plane*, as [panel][input pair][lane], since a core reaches its bandwidth only on several streams at
+// once. A panel's pairs are padded to a multiple of Kernels::pair_unit, which is a multiple of this.
 constexpr int kPairUnit = 2;
 
 // A quantised panel has words in place of pairs: for each group of inputs the codes, then a pair of step and
@@ -24,9 +24,10 @@ constexpr int kPairUnit = 2;
 // bytes. A W8A8 panel has no such pairs: its codes are the weights plus 128, and a float scale ends it.
 constexpr int kGroupSize = 64;
 
-// A group of a kCodes panel. Its codes are cut into fields of 8, 4, 2 and 1 bits, the widest and lowest
-// first. A field's words hold four inputs in their bytes' lowest bits, the next four above those, and so on.
-// Then comes a pair of step and low for each span, or with a zero only the steps.
+// The layout of one group of a kCodes panel. Its codes are cut into bit fields of 8, 4, 2 and 1 bits, the
+// widest and lowest first. A field's words hold four inputs in their bytes' lowest bits, the next four above
+// those, and so on. Then comes a pair of step and low for each span, or only the steps if the format has a
+// zero point.
 struct CodeWords {
   int bits;
   int span;  // 16 or 32
@@ -35,18 +36,18 @@ struct CodeWords {
   int group_words;
 };
 
-// An FP8 panel has so many words and then a float scale, for each of its blocks of inputs. A word's upper
-// bytes are one pair and its lower bytes the next. The last block may have half the words.
+// For each block of inputs, an FP8 panel has this many words and then a float scale. A word's upper bytes are
+// one pair and its lower bytes the next. The last block may have half the words.
 constexpr int kFp8Words = 32;
-// Widened, a byte reads as a normal bf16 of this share of its value. The scale makes up for it.
+// Widening turns an FP8 byte into a normal bf16 of this fraction of its value. The scale makes up for it.
 constexpr float kFp8Share = 0x1p-8F;
 
-// A group of one row's activations, rounded for a quantised panel.
+// A group of one row's activations, quantised to int8 for a quantised panel.
 struct ByteGroup {
   std::int8_t values[kGroupSize];
   float scale;
-  float sum;  // of the scaled values; if the whole row has one scale, of its bytes up to here
-              // In place of those for kCodes.
+  float sum;  // of the scaled values; for W8A8, the running sum of the row's bytes
+              // For kCodes, these replace `scale` and `sum`.
   float half_scales[2];
   float quarter_sums[4];
 };
@@ -55,7 +56,7 @@ constexpr int kBlockRows = 64;  // rows that share a pass over a panel
 
 enum class Epilogue { kStore, kAdd, kGate };
 
-// A LoRA's first product, A x, for kShrinkRanks rows of A.
+// A LoRA's shrink, A x, for kShrinkRanks rows of A.
 constexpr int kShrinkRanks = 4;
 
 struct ShrinkTask {
@@ -68,8 +69,8 @@ struct ShrinkTask {
   int out_stride;
 };
 
-// A LoRA's second product, which joins a matmul's sums. B lies in bf16 panels like the weight's. Each has
-// only the ranks that its outputs use.
+// A LoRA's expand, B (A x), which is added to a matmul's sums. B is packed in bf16 panels like the weight.
+// Each panel has only the ranks that its outputs use.
 struct ExpandTask {
   const void* shrunk;  // A x, as activations; null without a LoRA
   int shrunk_stride;
@@ -81,8 +82,9 @@ struct ExpandTask {
 };
 
 struct MatmulTask {
+  // Activations, or for integer weights ByteGroups as [group][row], of at most kBlockRows rows.
   const void*
-      in;  // activations, or for integer weights ByteGroups as [group][row], of at most kBlockRows rows
+      in;
   int in_stride;
   int rows;
   const Pair* planes;  // with kGate, a panel of gates precedes each panel of the values that they gate
@@ -99,14 +101,14 @@ struct MatmulTask {
   ExpandTask lora;
 };
 
-// A KV tile is a run of lines of kLinePairs pairs. Keys have a line for each pair of elements, with a pair
-// for each key. Values have a line for each span of kSpan elements and each key, pairing element i with i +
-// kLinePairs. In a cache of bytes, the pairs are of bytes.
+// A KV tile is a series of lines of kLinePairs pairs. Keys have a line for each pair of elements, with a pair
+// for each key. Values have a line for each span of kSpan elements and each key, in which element i is paired
+// with element i + kLinePairs. In an int8 cache, the pairs are of bytes.
 constexpr int kLinePairs = 16;
 constexpr int kSpan = 2 * kLinePairs;
 constexpr int kNearCells = 16;
 
-// One row, and up to Kernels::tile_heads query heads that share a KV head.
+// GQA for one row, and up to Kernels::tile_heads query heads that share a KV head.
 struct AttentionTask {
   const float* queries;
   int heads;
@@ -126,7 +128,7 @@ struct AttentionTask {
   const float* sinks;  // or null
 };
 
-// One row, and up to Kernels::tile_heads heads. Widths are read up to a multiple of kSpan.
+// MLA for one row, and up to Kernels::tile_heads heads. Widths are read up to a multiple of kSpan.
 struct LatentTask {
   const float* queries;
   std::int64_t query_stride;
@@ -159,10 +161,11 @@ struct Kernels {
   int tile_heads;
   int cheap_rows;
 
-  // The panel_cols outputs from unit * panel_cols on.
+  // Computes the panel_cols outputs from unit * panel_cols on.
   void (*matmul)(const MatmulTask& task, int unit);
   void (*shrink)(const ShrinkTask& task);
-  // Group i of a row of activations goes to out[i * out_stride]. For W8A8, all get one scale.
+  // Quantises a row of activations; group i goes to out[i * out_stride]. For W8A8, all groups share one
+  // scale.
   void (*round_to_bytes)(const void* in, int groups, Precision precision, ByteGroup* out, int out_stride);
   void (*attend)(const AttentionTask& task);
   void (*attend_latent)(const LatentTask& task);
@@ -173,7 +176,7 @@ struct Kernels {
                    bool as_floats);  // copies if `scale` is null
   Summary (*summarize)(const float* logits, int size);
 
-  // For measuring ceilings. The first returns a checksum, the second the operations that it did.
+  // For measuring the roofline. read() returns a checksum, and multiply() the FLOPs that it did.
   std::uint32_t (*read)(const void* data, std::size_t bytes, int streams, bool prefetch);
   double (*multiply)(int steps);
 };

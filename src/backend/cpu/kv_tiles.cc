@@ -10,7 +10,7 @@ namespace {
 
 static_assert(kLinePairs == kBlockTokens && kNearCells == kNearKeys);
 
-// One key or value, of bf16 or of bytes.
+// One token's key or value in a tile, in bf16 or int8.
 template <bool IsKey>
 struct Entry {
   KvLayer cache;
@@ -67,7 +67,7 @@ auto normed_head(const float* head, int width, Norm norm) {
   return [=](int i) { return norm.scale == nullptr ? head[i] : head[i] * factor * norm.scale[i]; };
 }
 
-// Calls put(element, value) for a head after its norm and rotation.
+// Calls put(element, value) for a head after its norm and RoPE.
 template <class Put>
 void rotate(const float* head, int width, Norm norm, const float* rotation, Put put) {
   const int half = width / 2;

@@ -3,10 +3,10 @@
 #include "ops/operands.h"
 #include "state/batch.h"
 
-// Writes to the cache, in the order that kernels.h describes.
+// Writes to the KV cache, in the tile layout that kernels.h describes.
 namespace forerun::cpu {
 
-// For one row and one KV head, with the query heads that share it.
+// RopeAndStoreKvOp for one row and one KV head, with the query heads that share it.
 void rotate_and_store(const float* projected, const float* rotation, const Rotary& rotary, KvLayer cache,
                       int kv_head, int cell, float* queries);
 

@@ -16,7 +16,8 @@ class LoraPanels {
   // The columns of A x that an ExpandTask may read. Those from rank() on must hold zeros.
   int shrunk_stride() const { return shrunk_stride_; }
 
-  // For the kShrinkRanks rows of A from `first_rank` on. The rows of `in` and `shrunk` are all of one group.
+  // The task for kShrinkRanks rows of A from `first_rank` on. All rows of `in` and `shrunk` belong to
+  // `group`.
   ShrinkTask shrink_task(int group, int first_rank, Matrix in, Matrix shrunk) const;
   ExpandTask expand_task(int group, Matrix shrunk) const;
 

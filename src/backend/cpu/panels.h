@@ -12,20 +12,20 @@ namespace forerun::cpu {
 
 class LoraPanels;
 
-// A linear layer in the order in which the matmul streams it.
+// A linear layer, packed in the order in which the matmul streams it. kernels.h describes the layout.
 class Panels : public Weight {
  public:
   Panels(const WeightSource& source, const Kernels& kernels, ThreadPool& pool);
   ~Panels() override;
 
-  const LoraPanels* lora() const { return lora_.get(); }  // null without one
+  const LoraPanels* lora() const { return lora_.get(); }  // null without a LoRA
 
-  // Units are what threads share out: a panel, or a gate's panel with its partner.
+  // A unit is one thread's work item: a panel, or a gate's panel with the panel that it gates.
   int units() const { return ceil_div(cols, panel_cols_); }
   int input_groups() const { return ceil_div(inputs, kGroupInputs); }
   MatmulTask task(int group, Matrix in, Matrix out, Write write) const;
 
-  // The outputs in each panel, through all groups. A gate's panel precedes its partner's.
+  // The outputs of a panel, counted through all groups. A gate's panel precedes the panel that it gates.
   struct Outputs {
     int first;
     int count;
@@ -33,7 +33,7 @@ class Panels : public Weight {
   int panels() const { return groups * units() * (gated ? 2 : 1); }
   Outputs outputs_of(int panel) const;
 
-  // One output's weights, which is how a tied head also serves as the embedding.
+  // Unpacks one output's weights, which is how a tied LM head also serves as the embedding.
   void read_row(int output, float* out) const;
 
  private:

@@ -37,7 +37,7 @@ void Products::shrink(const LoraPanels& lora, Matrix in) {
   shrink_tasks_.clear();
   for (std::size_t i = 0; i < tasks_.size(); ++i) {
     tasks_[i].lora = lora.expand_task(groups_[i], shrunk.from(first_rows_[i]));
-    constexpr int kRows = 16;  // their inputs stay in the cache while A passes
+    constexpr int kRows = 16;  // few enough that their inputs stay in the cache while A streams by
     for (int row = first_rows_[i], end = row + tasks_[i].rows; row < end; row += kRows) {
       for (int rank = 0; rank < lora.rank(); rank += kShrinkRanks)
         shrink_tasks_.push_back(lora.shrink_task(

@@ -11,7 +11,8 @@ inline void* element(Matrix matrix, int row, int col) {
          (std::size_t{1} * row * matrix.stride + col) * size_of(matrix.type);
 }
 
-// Shares a matmul's panels out to the threads: those of all groups that have rows, in one go.
+// Runs a matmul on the thread pool. The panels of all groups that have rows are shared out in one parallel
+// loop.
 class Products {
  public:
   Products(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
@@ -26,7 +27,7 @@ class Products {
   ThreadPool& pool_;
   std::vector<MatmulTask> tasks_;
   std::vector<int> first_rows_;  // of each task
-  std::vector<int> groups_;      // likewise
+  std::vector<int> groups_;  // the weight group of each task
   std::vector<ShrinkTask> shrink_tasks_;
   std::vector<float> shrunk_;       // room for a LoRA's A x
   std::vector<ByteGroup> rounded_;  // the input of a quantised matmul

@@ -1,5 +1,5 @@
-// Attention's schedule, and its second part: a row's near keys, merged with the partial results of its far
-// ones.
+// Schedules GQA, and has its merge kernel, which attends to a row's near keys and merges the result with the
+// partial results of its far keys.
 #include <algorithm>
 
 #include "backend/cuda/attention.cuh"
@@ -10,7 +10,8 @@ namespace {
 
 constexpr int kNearHeads = 8;
 constexpr int kPartsAtOnce = 9;
-constexpr int kMostRowsToFinish = 8;  // in a usual run, whose block takes them one after the other
+// The most rows per run, on average, whose near keys the far kernel takes too.
+constexpr int kMostRowsToFinish = 8;
 
 template <int Size>
 struct alignas(sizeof(float) * Size) Elements {
@@ -38,7 +39,7 @@ struct Near {
   __device__ Queries queries() const { return {keys().base + Keys::kBytes}; }
   __device__ Keys values() const { return {shared_address(shared.values)}; }
 
-  // By the whole block. Lane i has the cell of key i, and a warp its own head's query.
+  // Called by the whole block. Lane i passes the cell of key i, and each warp its own head's query.
   __device__ void fetch(KvLayer cache, int kv_head, int own_cell, const Bf16* query) const {
     const int lane = static_cast<int>(threadIdx.x % kWarp);
     if (lane < kPieces)
@@ -67,7 +68,7 @@ struct Near {
     commit_copies();
   }
 
-  // By one warp, of whose 16 lines the first are the heads. The others' results go nowhere.
+  // Called by one warp. The first of the mma's 16 lines are the heads; the other lines' results are dropped.
   __device__ void mix(int first_seen, float scale) const {
     const int lane = static_cast<int>(threadIdx.x % kWarp);
     float scores[2][4] = {};
@@ -115,7 +116,7 @@ struct Mixture {
     for (int e = 0; e < Width / kWarp; ++e) mixed.at[e] = fold(mixed.at[e], values.at[e]);
   }
 
-  // The loads go out together. A part that does not exist weighs nothing.
+  // Folds in up to AtOnce partial results, whose loads are issued together. A missing part has weight 0.
   template <int AtOnce>
   __device__ void fold_parts(const AttentionArgs& args, std::int64_t first, int count) {
     const int lane = static_cast<int>(threadIdx.x % kWarp);
@@ -130,7 +131,8 @@ struct Mixture {
   }
 };
 
-// To the L2 cache. Most are from earlier rounds, and lanes 16 apart share one.
+// Prefetches the near keys and values to the L2 cache; most were written in earlier rounds. Lanes 16 apart
+// take the key and the value of one cell.
 template <int Width>
 __device__ void prefetch_near(const KvLayer& cache, int own_cell) {
   const int lane = static_cast<int>(threadIdx.x % kWarp);
@@ -185,7 +187,7 @@ int max_segments(const AttentionSpace& space) { return segment_of(space.max_leng
 
 bool is_broad(Heads heads) { return heads.stride > kWidestTiledHead; }
 
-// Beyond, the partial results would cost more than spreading gains.
+// The most rows for split-KV. With more, the partial results would cost more than the split gains.
 int max_spread_rows(Heads heads) { return is_broad(heads) ? 64 : 128; }
 
 std::size_t max_parts(Heads heads, const AttentionSpace& space) {
@@ -201,7 +203,7 @@ int lines_in_tile(const Stream& stream, Heads heads, const Batch& batch) {
   return are_many && stream.is_hopper() && !heads.is_int8 ? kWideLines : kTileLines;
 }
 
-// To fill the GPU.
+// The blocks per tile and KV head that it takes to fill the GPU.
 int workers_wanted(const Stream& stream, const AttentionArgs& args, int lines) {
   const Heads heads = args.cache.heads;
   const int multiprocessors = stream.multiprocessors();

@@ -6,8 +6,9 @@
 #include "backend/cuda/kernels.cuh"
 #include "backend/cuda/warp.cuh"
 
-// A row's far keys are cut into segments fixed by position. Each segment gives a partial softmax from a fresh
-// start, and these fold left to right, the near keys last. Who computes which segment changes no bit.
+// GQA with split-KV, as in flash-decoding. A row's far keys are cut into segments fixed by position. Each
+// segment gives a partial softmax from a fresh start, and these are folded left to right, the near keys last,
+// so which block computes which segment changes no bit. A *line* is one query head of one row.
 namespace forerun::cuda {
 
 constexpr int kTileKeys = 64;
@@ -28,13 +29,13 @@ HOST_DEVICE constexpr int segment_start(int segment) {
 
 HOST_DEVICE inline int far_end(int position) { return greater(position + 1 - kNearKeys, 0); }
 
-// The top score of some keys, in units of log 2, and the sum of their weights relative to it.
+// The state of an online softmax: the top score, in base-2 units, and the sum of the weights relative to it.
 struct __align__(8) Softmax {
   float top = -INFINITY;
   float total = 0;
 };
 
-// What a head's softmax starts from.
+// A head's attention sink, as a partial softmax.
 __device__ inline Softmax sink_of(const KvLayer& cache, int head) {
   return cache.sinks != nullptr ? Softmax{cache.sinks[head] * kLog2E, 1} : Softmax{};
 }
@@ -45,10 +46,10 @@ __device__ inline float exp2_fast(float x) {
   return result;
 }
 
-// What scores are measured from, so that keys which are all masked weigh 0.
+// The maximum to subtract from scores. It is 0 if all keys are masked, so that they weigh 0 and not NaN.
 __device__ inline float origin_for(float top) { return top == -INFINITY ? 0 : top; }
 
-// Folds `next` into `state`. The result then does the same for each element of their weighted values.
+// Merges the partial softmax `next` into `state`. operator() then merges an element of their weighted values.
 struct Fold {
   float old_share;
   float new_share;
@@ -64,9 +65,9 @@ struct Fold {
   }
 };
 
-// Turns the dot products of one of a thread's two lines into weights, and returns by how much the earlier
-// ones shrink. If the line sees none of these keys, it keeps every bit. Each of its four threads holds a part
-// of the total.
+// An online softmax step for one of a thread's two lines: turns dot products into weights, and returns the
+// factor that rescales the earlier ones. If the line sees none of these keys, its state keeps every bit. Each
+// of the line's four threads holds a part of the total.
 template <int Which, int Eights, class Sees>
 __device__ float weigh_line(Softmax& state, float (&scores)[Eights][4], float scale, Sees sees) {
   float top = -INFINITY;
@@ -88,7 +89,7 @@ __device__ float weigh_line(Softmax& state, float (&scores)[Eights][4], float sc
   return shrink;
 }
 
-// The first operand for the 16 keys from `key` on.
+// Packs the weights of the 16 keys from `key` on as an mma's A operand.
 template <int Eights>
 __device__ void pack_weights(const float (&weights)[Eights][4], int key, std::uint32_t (&a)[4]) {
 #pragma unroll
@@ -96,11 +97,11 @@ __device__ void pack_weights(const float (&weights)[Eights][4], int key, std::ui
     a[i] = pack_pair(weights[key / 8 + i / 2][i % 2 * 2], weights[key / 8 + i / 2][i % 2 * 2 + 1]);
 }
 
-// A warp's running softmax over tiles of keys, for 16 lines. A thread has two lines, and of every 8 keys or
-// elements two for each.
+// A warp's online softmax and weighted values over tiles of keys, for 16 lines. A thread has two lines, and
+// in each line two of every 8 keys or elements.
 template <int Width>
 struct RunningMix {
-  Softmax softmax[2];  // whole only after end_segment()
+  Softmax softmax[2];  // the totals are complete only after end_segment()
   float values[Width / 8][4] = {};
 
   template <int Which, int Eights, class Sees>
@@ -110,7 +111,8 @@ struct RunningMix {
     for (int i = 0; i < Width / 4; ++i) values[i / 2][2 * Which + i % 2] *= shrink;
   }
 
-  // operands(key, element) gives those of 16 keys and 16 elements: x and y serve the first 8 elements.
+  // Adds weights times values. operands(key, element) gives the B operands of 16 keys and 16 elements, of
+  // which x and y serve the first 8 elements.
   template <int Eights, class Operands>
   __device__ void mix(const float (&weights)[Eights][4], int width, Operands operands) {
 #pragma unroll
@@ -139,7 +141,7 @@ struct AttentionArgs {
   Batch batch;
   Matrix out;
   float scale;  // from dot products to scores
-  // Partial results, by row, head and part. Spread, there is a part for each segment; else one, already
+  // Split-KV: a row and head has a partial result (a *part*) for each segment. Otherwise it has one, already
   // folded.
   bool spread;
   bool finishes;  // the far kernel takes the near keys too, and needs no partial results
@@ -154,9 +156,9 @@ struct AttentionArgs {
 
 // What a warp needs to finish a row: its near keys, and the parts that its far ones gave.
 struct NearKeys {
-  bool exist;  // not in a row that pads
+  bool exist;  // false for a padding row
   int first_seen;
-  int cell;  // lane i has that of key i, or of the last if i is not seen
+  int cell;  // lane i has the cell of near key i, or of the last key if i is outside the window
   int first_part = 0;
   int end_part = 0;
 
@@ -186,7 +188,7 @@ void with_cache_shape(Heads heads, Launch launch) {
 // A block takes up to this many (row, query head) pairs of one run and one KV head.
 constexpr int kTileLines = 64;
 constexpr int kWideLines = 128;
-constexpr int kFewLines = 16;  // also of all heads beyond kWidestTiledHead
+constexpr int kFewLines = 16;  // also used for all heads wider than kWidestTiledHead
 
 // A bound on the tiles of rows, since only the device knows each run's length.
 inline int row_tiles(const AttentionArgs& args, int lines) {
@@ -195,8 +197,9 @@ inline int row_tiles(const AttentionArgs& args, int lines) {
 
 // `workers` blocks share the segments of each tile and KV head.
 void attend_far(Stream& stream, const AttentionArgs& args, int lines, int workers);
+// Only on Hopper, for a bf16 cache.
 void attend_far_wide(Stream& stream, const AttentionArgs& args,
-                     int workers);                                          // on Hopper, for a cache in bf16
-void attend_broad(Stream& stream, const AttentionArgs& args, int workers);  // with the near keys
+                     int workers);
+void attend_broad(Stream& stream, const AttentionArgs& args, int workers);  // includes the near keys
 
 }  // namespace forerun::cuda

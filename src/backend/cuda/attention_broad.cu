@@ -1,6 +1,6 @@
-// Attention with heads that are too wide for one warp's registers. A block has 16 lines, and each of its
-// warps 64 elements of them, so that only the scores are shared. The operands come straight from the cache:
-// a thread loads eight neighbouring elements, and the products take them in that order.
+// GQA with heads that are too wide for one warp's registers. A block has 16 lines, and each of its warps a
+// slice of 64 elements of them, so that only the scores are shared. The operands come straight from the
+// cache: a thread loads eight neighbouring elements, and the mma takes them in that order.
 #include "backend/cuda/far_lines.cuh"
 
 namespace forerun::cuda {
@@ -58,7 +58,7 @@ __device__ SliceMix load_part(const AttentionArgs& args, const BroadLines& lines
 template <bool InBytes, int Keys>
 class Slice {
  public:
-  using Shared = float4[2][kMostSlices][Keys / 8][kWarp];  // in turns, so that a step needs one barrier
+  using Shared = float4[2][kMostSlices][Keys / 8][kWarp];  // double-buffered, so a step needs one barrier
 
   __device__ Slice(const AttentionArgs& args, const BroadLines& lines, Shared& shared)
       : args_(args), shared_(shared) {
@@ -71,7 +71,7 @@ class Slice {
     }
   }
 
-  // Lane i has the cell of key i, which must be finite even if no line sees it.
+  // Lane i passes the cell of key i, whose contents must be finite even if no line sees it.
   template <class Sees>
   __device__ void add_keys(SliceMix& mix, int own_cell, Sees sees) {
     uint4 keys[Keys / 8][2];
@@ -144,7 +144,7 @@ class Slice {
   int turn_ = 0;
 };
 
-// Sends for the walk's next tile, unless so many rows share it that it is in the L2 cache anyway.
+// Prefetches the walk's next tile, unless so many rows share it that it is in the L2 cache anyway.
 __device__ void prefetch_tile(const AttentionArgs& args, const SequenceRows& run, Walk& ahead) {
   if (!ahead.goes_on() || run.rows > kMaxNodes) return;
   const int key = ahead.key + static_cast<int>(threadIdx.x) * kBlockTokens;

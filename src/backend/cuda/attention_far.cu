@@ -1,17 +1,18 @@
-// The far keys of short runs. A block's four warps fetch their own keys. They have 16 lines each, or share
-// 16, of which each then scores a quarter of the keys and mixes a quarter of the elements.
+// GQA over the far keys of short runs, as in decode. A block's four warps fetch their own keys. Each has 16
+// lines, or they all share 16, and then each scores a quarter of the keys and sums a quarter of the value
+// elements.
 #include "backend/cuda/far_finish.cuh"
 
 namespace forerun::cuda {
 namespace far {
 namespace {
 
-// Spread blocks leave room for the next matmul's.
+// Split-KV blocks have fewer stages, to leave shared memory for the next matmul's blocks.
 template <bool Spread>
 constexpr int kStages = Spread ? 2 : 3;
 
-// Blocks that finish their rows let the next kernel start so many keys before their end. If its blocks came
-// sooner, they would take the multiprocessors unevenly.
+// Blocks that finish their rows let the next kernel start this many keys before their end. If its blocks came
+// sooner, they would fill the multiprocessors unevenly.
 constexpr int kLastKeys = 4 * kTileKeys;
 
 // The grid is (row tile, KV head, worker). With few lines, x has the heads too, so that empty tiles come
@@ -66,7 +67,7 @@ template <int Width, bool Spread, bool InBytes, int Lines>
 void launch_far(Stream& stream, const AttentionArgs& args, int workers) {
   constexpr int kBytes =
       Feed<Width, kStages<Spread>, InBytes>::kBytes + (Lines == kFewLines ? sizeof(ScoreBoard) : 0);
-  // Before Hopper, the deepest ring leaves no room for the board.
+  // Before Hopper, the deepest pipeline leaves no shared memory for the ScoreBoard.
   if (Lines == kFewLines && kBytes > stream.most_shared_bytes())
     return launch_far<Width, Spread, InBytes, kTileLines>(stream, args, workers);
   const int tiles = row_tiles(args, Lines);

@@ -1,5 +1,5 @@
-// Rounds a matmul's inputs to int8 or FP8. That takes a row's largest magnitude, so it cannot be the epilogue
-// of the product before, whose blocks each have a few columns.
+// Quantises a matmul's inputs to int8 or FP8, with a scale per row. That needs the row's largest magnitude,
+// so it cannot be an epilogue of the matmul before, whose blocks each have a few columns.
 #include <cfloat>
 
 #include "backend/cuda/kernels.cuh"
@@ -9,7 +9,7 @@
 namespace forerun::cuda {
 namespace {
 
-constexpr int kPieces = 4;  // of 8 inputs, which a thread keeps between the two passes
+constexpr int kPieces = 4;  // pieces of 8 inputs that a thread keeps in registers between the two passes
 constexpr int kMostThreads = 512;
 
 struct RoundArgs {
@@ -18,13 +18,14 @@ struct RoundArgs {
   bool to_fp8;
 };
 
-// As integers, so that a NaN is the largest and reaches the results.
+// The largest magnitude in each half of four words, compared as integers so that a NaN wins and reaches the
+// results.
 __device__ std::uint32_t magnitudes_of(uint4 pairs) {
   constexpr std::uint32_t kSizes = 0x7fff7fffU;
   return __vmaxu2(__vmaxu2(pairs.x & kSizes, pairs.y & kSizes), __vmaxu2(pairs.z & kSizes, pairs.w & kSizes));
 }
 
-// Into the lower half.
+// Quantises a pair of bf16 to two bytes, in the lower half of the result.
 __device__ std::uint32_t round_pair(std::uint32_t pair, float factor, bool to_fp8) {
   const float first = first_of(pair) * factor;
   const float second = second_of(pair) * factor;

@@ -1,4 +1,4 @@
-// Kernels that only read and only multiply, and cuBLAS to compare with.
+// Roofline kernels that only read and only multiply, and cuBLAS to compare with.
 #include <dlfcn.h>
 
 #include <string>
@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kCeilingThreads) multiply_kernel(Words words) 
   if (total == 1) *words.sink = 1;
 }
 
-// Loaded only here, and only if it is installed. Its enumerations are ints.
+// cuBLAS, loaded only here and only if it is installed. Its enums are passed as ints.
 class Cublas {
  public:
   explicit Cublas(cudaStream_t stream) {
@@ -128,7 +128,7 @@ class CudaCeilings final : public Ceilings {
     return 2.0 * 64 * 128 * 16 * kProductSteps * kWarpgroups * blocks / time<multiply_kernel>(blocks, 2);
   }
 
-  // For about as long as a long prompt takes, since the GPU's clock falls under this load.
+  // Runs for about as long as a long prefill, since the GPU's clock falls under this load.
   double library_flops() override {
     constexpr int kSize = 8192;
     constexpr std::size_t kElements = std::size_t{kSize} * kSize;

@@ -6,7 +6,7 @@
 
 namespace forerun::cuda {
 
-// Before Hopper, every block is a cluster of its own.
+// The thread block cluster of the running kernel. Before Hopper, every block is a cluster of its own.
 struct Cluster {
   __device__ static int blocks() {
     int count = 1;
@@ -20,7 +20,7 @@ struct Cluster {
     return own;
   }
 
-  // Publishes all writes.
+  // A barrier that makes all earlier writes visible to the cluster.
   __device__ static void sync() {
     if constexpr (kIsHopper) {
       asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
@@ -29,7 +29,7 @@ struct Cluster {
     }
   }
 
-  // What lies at the same place of another block's shared memory.
+  // Distributed shared memory: the copy of `own` in block `rank`.
   template <class T>
   __device__ static T& in_block(int rank, T& own) {
     T* other = &own;

@@ -9,7 +9,7 @@
 
 namespace forerun::cuda {
 
-// How a warp's 16 outputs keep one group of a checkpoint's own codes. All formats share one kernel, which
+// The layout of one group of kCodes weights for a warp's 16 outputs. All formats share one kernel, which
 // branches on these numbers.
 //
 // A code is cut into fields of 8, 4, 2 or 1 bits, the widest lowest. For each bit there is a plane with a
@@ -22,8 +22,8 @@ struct CodeLayout {
   static constexpr int kPlaneBytes = 4 * kWarp;
   static constexpr int kSpanBytes = 16 * sizeof(Bf16);
   static constexpr int kPairs = 16;
-  // In the lowest bits of bf16's exponent, a float is 2^127 times too small, subnormal or not. The steps make
-  // up for most of that, and the sums for the rest.
+  // An FP4 value placed in the lowest bits of bf16's exponent is 2^127 times too small, subnormal or not. The
+  // steps make up for most of that, and the epilogue for the rest.
   static constexpr float kFloatStepGain = 0x1p95F;
   static constexpr float kFloatSumGain = 0x1p32F;
 
@@ -34,7 +34,7 @@ struct CodeLayout {
   bool has_table = false;
   bool has_floats = false;
   std::uint32_t table[4] = {};
-  std::uint32_t shift = 0;    // for numbers_of(), which so takes off the zero too
+  std::uint32_t shift = 0;  // for numbers_of(); it also subtracts the zero point
   int quarter_steps[4] = {};  // step_at() of the first output, for each 16 inputs
 
   static CodeLayout of(const CodeFormat& format) {
@@ -51,7 +51,7 @@ struct CodeLayout {
     return layout;
   }
 
-  HOST_DEVICE bool has_bytes() const { return bits == 8 || has_table; }  // as the values of its codes
+  HOST_DEVICE bool has_bytes() const { return bits == 8 || has_table; }  // code values take 8 bits
 
   // Calls visit(word, shift in it, mask, shift in the code) for each field of one code.
   template <class Visit>
@@ -73,7 +73,7 @@ struct CodeLayout {
     }
   }
 
-  // In bytes. The low of span i lies where the step of span `spans` + i would.
+  // The byte offset of a span's step. The low of span i lies where the step of span `spans` + i would.
   HOST_DEVICE int step_at(int col, int span) const {
     return bits * kPlaneBytes + span * kSpanBytes + col % 16 * 2;
   }

@@ -41,7 +41,7 @@ class Event final : public Fence {
   cudaEvent_t event_ = nullptr;
 };
 
-// Copies from pageable memory may wait for the stream, so uploads pass through two pinned buffers in turn.
+// Copies from pageable memory may wait for the stream, so uploads alternate between two pinned buffers.
 class Uploader {
  public:
   explicit Uploader(Stream& stream) : stream_(stream.handle()), drained_{Event(stream), Event(stream)} {}
@@ -81,8 +81,8 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Ceilings> ceilings() override { return make_ceilings(stream_); }
   std::unique_ptr<Meter> meter() override { return make_meter(stream_); }
 
-  // An integrated GPU shares the host's memory. CUDA counts the page cache there as used, although it gives
-  // way.
+  // An integrated GPU shares the host's memory. CUDA counts the page cache there as used, although it can be
+  // reclaimed.
   std::size_t free_memory() const override { return is_integrated_ ? free_host_memory() : memory().free; }
   std::size_t total_memory() const override { return memory().total; }
 
@@ -181,9 +181,10 @@ class CudaBackend final : public Backend {
  private:
   void run(const EmbedOp& op) { embed(stream_, static_cast<const WeightTiles&>(op.table), op.rows, op.out); }
   void run(const RmsNormOp& op) { rms_norm(stream_, op.in, op.norm, op.out, op.rows); }
+  // The norm kernel copies when it has no scale.
   void run(const CopyRowsOp& op) {
     rms_norm(stream_, op.in, {}, op.out, op.rows);
-  }  // copies if it has no scale
+  }
   void run(const MatmulOp& op) {
     matmul(stream_, op.in, static_cast<const WeightTiles&>(op.weight), op.groups, op.out, op.write,
            byte_inputs_, shrunk_inputs_);

@@ -16,7 +16,7 @@ struct GpuProblem {
 // Why make_cuda_backend() would fail, if it would.
 std::optional<GpuProblem> find_gpu_problem();
 
-// On the visible GPU with this index, counted round and round. The threads pack weights.
+// Uses the visible GPU `index`, modulo their number. The threads pack weights.
 std::unique_ptr<Backend> make_cuda_backend(int threads, int index = 0);
 
 }  // namespace forerun

@@ -1,4 +1,4 @@
-// The delta rule. A block has one strip in its registers, and four lanes share a column.
+// The gated delta rule. A block keeps one strip of the state in its registers, and four lanes share a column.
 #include "backend/cuda/kernels.cuh"
 #include "backend/cuda/warp.cuh"
 
@@ -11,12 +11,12 @@ constexpr int kScanThreads = kStripCols * kColumnLanes;
 constexpr int kOwnRows = kWidestDeltaKey / kColumnLanes;
 constexpr int kMostQueued = 32;
 
-// A step in shared memory. What its head lacks is zeros.
+// One token's inputs and outputs in shared memory, padded with zeros for a narrower head.
 struct alignas(16) QueuedStep {
   float query[kWidestDeltaKey];
   float key[kWidestDeltaKey];
   float value[kStripCols];
-  float outputs[kColumnLanes][kStripCols];  // they are added later, for all steps at once
+  float outputs[kColumnLanes][kStripCols];  // partial sums, added up later for all steps at once
   float factors[2];
   DeltaStep sources;
   bool restarts;
@@ -88,7 +88,7 @@ class ColumnStrip {
   }
   __device__ static int row(int i) { return (i / 4 * kColumnLanes + lane() / kWarpCols) * 4 + i % 4; }
 
-  // By one warp.
+  // Called by one warp.
   __device__ static void fetch(QueuedStep& step) {
     const DeltaStep from = step.sources;
     const auto copy = [](float* to, const float* values, int i, int count) {
@@ -117,7 +117,7 @@ class ColumnStrip {
     }
   }
 
-  // This lane's part.
+  // This lane's part of the dot product with its column.
   __device__ float dot(const Own& with) const {
     float sums[4] = {};
 #pragma unroll

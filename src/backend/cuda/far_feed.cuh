@@ -19,13 +19,14 @@ struct KvTile {
   __device__ Half values() const { return {base + Half::kBytes}; }
 };
 
-// A block's tiles of keys. It goes through its segments in order, and skips those of the other workers.
+// Iterates over a block's tiles of far keys. It takes the block's segments in order, and skips those of the
+// other workers.
 struct Walk {
   int begin;
   int end;
   int key = end;
   int segment = 0;
-  int stop = 0;  // of the segment
+  int stop = 0;  // the end of the current segment
 
   __device__ Walk(int first, int all_end) : begin(first), end(all_end) {
     if (begin >= end) return;
@@ -46,8 +47,8 @@ struct Walk {
   }
 };
 
-// A ring of tiles on their way from the cache, of which each warp fetches one block. Keys from the walk's end
-// on become zeros: their cells may hold anything, and 0 times that must be 0.
+// A cp.async pipeline of KV tiles, in which each warp fetches one KV block of every tile. Keys from the
+// walk's end on become zeros: their cells may hold NaNs, which a weight of 0 would not cancel.
 template <int Width, int Stages, bool InBytes, bool ForWgmma = true>
 class Feed {
   static_assert(kTileKeys / kBlockTokens == kThreads / kWarp);
@@ -86,7 +87,7 @@ class Feed {
     commit_copies();
   }
 
-  // Waits for the tile that starts at key `first`, and sends for another in place of the last.
+  // Waits for the tile that starts at key `first`, and starts a fetch into the previous tile's stage.
   template <class After>
   __device__ KvTile<Width> take(unsigned step, int first, After after) {
     await_copies<Stages - 2>();
@@ -108,7 +109,8 @@ class Feed {
   __device__ const unsigned char* stage(unsigned step) const {
     return memory_ + kWidenedBytes + step % Stages * kStageBytes;
   }
-  // For many tiles at once: a load returns only after the copies before it, and so would empty the ring.
+  // Reads the block table for 32 tiles at once: a load returns only after the copies before it, and so drains
+  // the pipeline.
   __device__ void look_up() {
     if (ahead_.key / kTileKeys < first_listed_ + kWarp) return;
     first_listed_ = ahead_.key / kTileKeys;

@@ -1,12 +1,12 @@
-// Where a block has all far keys of a few rows, it takes their near keys too, as further tiles with those of
-// one row from each warp. The arithmetic is that of the merge kernel, which is then left out.
+// When one block has all far keys of a few rows, it takes their near keys too, as further tiles in which each
+// warp fetches one row's. The arithmetic is that of the merge kernel, which is then not launched.
 #pragma once
 
 #include "backend/cuda/far_lines.cuh"
 
 namespace forerun::cuda::far {
 
-constexpr int kNearRows = kTileKeys / kNearKeys;  // in a tile
+constexpr int kNearRows = kTileKeys / kNearKeys;  // rows whose near keys fill a tile
 
 class NearFeed {
  public:
@@ -50,7 +50,7 @@ class NearFeed {
   int cell_ = 0;
 };
 
-// For the lines of `row`, whose keys start at `first_key` of the tile.
+// Attends the lines of `row` to its near keys, which start at `first_key` of the tile.
 template <int Width, int Own>
 __device__ void add_near(WarpLines<Width, Own>& lines, int row, KvTile<Width> tile, int first_key) {
   if (!__any_sync(kWholeWarp, lines.own[0].row == row || lines.own[1].row == row)) return;

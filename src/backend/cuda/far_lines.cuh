@@ -1,5 +1,5 @@
-// The far keys, on tensor cores. All rows of a run share them, each up to its own end, so a tree needs no
-// mask.
+// Attention over far keys, on tensor cores. All rows of a run share those keys, each up to its own end, so a
+// tree needs no mask.
 #pragma once
 
 #include "backend/cuda/far_feed.cuh"
@@ -12,13 +12,14 @@ struct Line {
   int head = 0;
   int begin = 0;
   int end = 0;
-  int first_near = 0;  // that it sees
+  int first_near = 0;  // the first near key that it sees
 };
 
-// Where the warps of a block that share their lines post their scores.
+// Shared memory in which warps that share their lines exchange scores.
 using ScoreBoard = float4[kTileKeys / 8][kWarp];
 
-// Of a warp's 16 lines: `Own` elements of each. If that is not all, the block's warps share the lines.
+// The partial attention result of a warp's 16 lines, for `Own` elements of each. If Own < Width, the block's
+// warps share the lines.
 template <int Width, int Own = Width>
 struct Partial : RunningMix<Own> {
   using RunningMix<Own>::softmax;
@@ -32,8 +33,8 @@ struct Partial : RunningMix<Own> {
     return Own < Width ? static_cast<int>(threadIdx.x / kWarp) * Own : 0;
   }
 
-  // The warp has `count` lines, or more. On Hopper the four warps multiply as one, so those without take
-  // part.
+  // `count` is the number of real lines from this warp's first on. On Hopper a wgmma needs all four warps, so
+  // those without lines take part too.
   __device__ void add_keys(const Queries& queries, const Line (&lines)[2], int count, KvTile<Width> tile,
                            int first_key, float scale, ScoreBoard* board) {
     if (!kIsHopper && count <= 0) return;
@@ -58,7 +59,7 @@ struct Partial : RunningMix<Own> {
     add_values(scores, tile);
   }
 
-  // Against 16 keys.
+  // Scores the 16 keys from `key` on, with mma.sync.
   __device__ static void score_some(const Queries& queries, KvTile<Width> tile, int key,
                                     float (&scores)[2][4]) {
 #pragma unroll
@@ -190,7 +191,7 @@ struct RowTile {
             begin - (info.position - kNearKeys + 1)};
   }
 
-  // Over the keys that any of the lines sees.
+  // A walk over the keys that any of the lines sees.
   __device__ Walk walk(const AttentionArgs& args) const {
     int begin = INT_MAX;
     int end = 0;
@@ -208,7 +209,7 @@ struct RowTile {
 template <int Width, int Own = Width>
 struct WarpLines {
   const AttentionArgs& args;
-  int count;  // from the first to the block's last
+  int count;  // the block's real lines from `first_line` on
   Line own[2];
   std::uint32_t queries[Width / 16][4];
   Partial<Width, Own> folded;
@@ -231,7 +232,8 @@ struct WarpLines {
     }
   }
 
-  // use_tile(step, key, use) calls `use` with those keys. Returns the number of steps.
+  // Attends to the far keys. use_tile(step, key, use) must call `use` with the tile that starts at `key`.
+  // Returns the number of steps.
   template <bool Spread, class UseTile>
   __device__ int add_far(Walk walk, UseTile use_tile, ScoreBoard* board = nullptr) {
     Partial<Width, Own> segment;

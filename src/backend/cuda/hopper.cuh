@@ -4,8 +4,8 @@
 
 #include <cstdint>
 
-// Hopper's asynchronous instructions: barriers in shared memory, bulk copies and warpgroup products.
-// Shared memory goes by its 32-bit addresses.
+// Wrappers of Hopper's asynchronous instructions: mbarriers, TMA copies and wgmma. Shared memory is named by
+// its 32-bit addresses.
 namespace forerun::cuda {
 
 struct Barrier {
@@ -17,7 +17,7 @@ struct Barrier {
   __device__ void arrive() const {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
-  // When this thread's copy_async() calls so far have ended.
+  // Arrives once this thread's copy_async() calls so far have completed.
   __device__ void arrive_after_copies() const {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
   }
@@ -43,7 +43,7 @@ struct Barrier {
   }
 };
 
-// Orders this thread's writes to shared memory before what the copy engine and the tensor cores do with it.
+// Orders this thread's writes to shared memory before later TMA and wgmma accesses.
 __device__ inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // `once` marks data that nobody will want again soon, so that it leaves the L2 cache first.
@@ -57,6 +57,7 @@ __device__ inline std::uint64_t cache_policy(bool once) {
   return policy;
 }
 
+// A 1-D TMA copy to shared memory.
 __device__ inline void copy_flat(std::uint32_t to, const void* from, int bytes, Barrier done,
                                  std::uint64_t policy) {
   asm volatile(
@@ -66,7 +67,7 @@ __device__ inline void copy_flat(std::uint32_t to, const void* from, int bytes, 
       : "memory");
 }
 
-// To the L2 cache, so it is no matter who still writes there.
+// Prefetches to the L2 cache, which is safe even while an earlier kernel still writes the data.
 __device__ inline void prefetch_flat(const void* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
@@ -75,7 +76,7 @@ __device__ inline void prefetch_map(const CUtensorMap* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map));
 }
 
-// What lies outside the matrix arrives as zeros.
+// A 2-D TMA copy. What lies outside the matrix arrives as zeros.
 __device__ inline void copy_box(std::uint32_t to, const CUtensorMap* map, int col, int row, Barrier done) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], "
@@ -84,7 +85,7 @@ __device__ inline void copy_box(std::uint32_t to, const CUtensorMap* map, int co
       : "memory");
 }
 
-// To the same place in both blocks of a cluster, and counted by the barrier of each.
+// A TMA multicast to the same address in both blocks of a cluster. Each block's barrier counts the bytes.
 __device__ inline void copy_box_to_pair(std::uint32_t to, const CUtensorMap* map, int col, int row,
                                         Barrier done) {
   asm volatile(
@@ -99,12 +100,12 @@ __device__ inline void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-// Publishes no other writes, which would take a fence as wide as the GPU.
+// A relaxed cluster barrier. It makes no other writes visible, since that would take a GPU-wide fence.
 __device__ inline void cluster_sync() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// To the shared memory of block `rank` of the cluster, whose barrier counts the bytes.
+// Stores to the shared memory of block `rank` of the cluster, whose barrier counts the bytes.
 __device__ inline void send_to_block(int rank, std::uint32_t to, float4 value, Barrier done) {
   asm volatile(
       "{ .reg .u32 a, b; mapa.shared::cluster.u32 a, %1, %0; mapa.shared::cluster.u32 b, %2, %0;"
@@ -128,8 +129,8 @@ __device__ inline float2 load_shared_pair(std::uint32_t address) {
   return pair;
 }
 
-// Describes lines of 128 bytes with the 128-byte swizzle: groups of 8 lines lie 1,024 bytes apart. The lines
-// of a transposed operand go on `rest` bytes later.
+// A wgmma descriptor for lines of 128 bytes with the 128-byte swizzle: groups of 8 lines lie 1,024 bytes
+// apart. The lines of a transposed operand continue `rest` bytes later.
 __device__ inline std::uint64_t describe_operand(std::uint32_t address, int rest = 16) {
   return (address & 0x3ffffU) >> 4 | static_cast<std::uint64_t>(rest >> 4) << 16 |
          std::uint64_t{1024 >> 4} << 32 | std::uint64_t{1} << 62;
@@ -142,8 +143,9 @@ __device__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
-// Keeps the compiler from moving uses of the sums across a wgmma fence or wait. It unrolls a range-based loop
-// too late to keep them in registers. NOLINTBEGIN(modernize-loop-convert)
+// Keeps the compiler from moving uses of the sums across a wgmma fence or wait. The loops are indexed, since
+// nvcc unrolls a range-based one too late to keep the sums in registers.
+// NOLINTBEGIN(modernize-loop-convert)
 template <int Size>
 __device__ void pin(float (&sums)[Size]) {
 #pragma unroll
@@ -158,7 +160,7 @@ __device__ void pin(int (&sums)[Size]) {
 
 // NOLINTEND(modernize-loop-convert)
 
-// The types of both operands.
+// Tags for the type of both wgmma operands.
 struct OfBf16 {};
 struct OfInt8 {};
 struct OfFp8 {};
@@ -180,7 +182,8 @@ struct OfFp8 {};
 #define FORERUN_NAMES_64 FORERUN_SIXTY "%60, %61, %62, %63"
 #define FORERUN_NAMES_128 FORERUN_SIXTY FORERUN_TEN(6) FORERUN_TEN(7) FORERUN_TEN(8) FORERUN_TEN(9) FORERUN_TEN(10) FORERUN_TEN(11) \
                           "%120, %121, %122, %123, %124, %125, %126, %127"
-// d[64][n] = a[64][32 bytes] * b[n][32 bytes], plus d if `keep`. The inputs have the numbers `sums`, i1, i2 and so on.
+// d[64][n] = a[64][32 bytes] * b[n][32 bytes], plus d if `keep`. `sums`, i1, i2 and so on are the asm operand
+// numbers of the inputs.
 #define FORERUN_WGMMA_OF(Of, Sum, constraint, types, flags, n, sums, i1, i2)                           \
   __device__ inline void wgmma(Of, Sum (&d)[sums], std::uint64_t a, std::uint64_t b, int keep) {       \
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #sums ", 0;"                                       \

@@ -1,4 +1,4 @@
-// Scores keys for sparse attention on tensor cores, and keeps each row's best.
+// IndexerTopKOp: scores the keys on tensor cores, and keeps each row's top-k.
 #include "backend/cuda/kernels.cuh"
 #include "backend/cuda/teams.cuh"
 
@@ -6,8 +6,9 @@ namespace forerun::cuda {
 namespace {
 
 constexpr int kIndexWarps = 8;
+// A key's chunks of 32 elements. A lane has 8 elements of each, which serve two mma steps.
 constexpr int kChunks =
-    kWidestIndexKey / 32;  // of a key; a lane has 8 elements of each, which serve two steps
+    kWidestIndexKey / 32;
 constexpr int kIndexPitch = kWidestIndexKey / 8 + 4;  // of a query in shared memory, in pieces of 8 elements
 using IndexTeam = BlockTeam<1024>;
 
@@ -22,10 +23,10 @@ __device__ void load_queries(const IndexerTopKOp& op, int row, uint4* queries, f
     const auto at = [&](int j) { return head < op.shape.index_heads && j < width ? __ldcg(query + j) : 0; };
     reinterpret_cast<std::uint32_t*>(queries + head * kIndexPitch)[col / 2] = pack_pair(at(col), at(col + 1));
   }
-  if (threadIdx.x < heads) weights[threadIdx.x] = op.weights.row<float>(row)[threadIdx.x];  // zeros pad them
+  if (threadIdx.x < heads) weights[threadIdx.x] = op.weights.row<float>(row)[threadIdx.x];  // zero-padded
 }
 
-// The grid is (row, share of its keys). A warp takes 16 keys at a time, as the tall operand.
+// The grid is (row, share of its keys). A warp takes 16 keys at a time, as the mma's A operand.
 __global__ void __launch_bounds__(kIndexWarps* kWarp) index_kernel(const __grid_constant__ IndexerTopKOp op) {
   extern __shared__ uint4 queries[];
   __shared__ float weights[kMostIndexHeads];

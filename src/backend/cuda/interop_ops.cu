@@ -1,21 +1,21 @@
-// Launches the rules of src/step/ops/, each as one kernel.
+// Launches the ops of ops/interop/, each as one kernel.
 #include "backend/cuda/kernels.cuh"
 #include "backend/cuda/teams.cuh"
 
 namespace forerun::cuda {
 namespace {
 
-// One for each node of a usual tree, and few enough that a Hopper holds 4,096 teams at once.
+// A thread for each node of a usual tree, and few enough that a Hopper GPU holds 4,096 teams at once.
 constexpr int kItemThreads = 64;
 
-// Each team that stacks rows adds up all those before its own, so there should be few.
+// Each team of a StacksRows op adds up the rows of all earlier items, so there should be few teams.
 constexpr int kMostStackingTeams = 1024;
 
 template <class T>
 struct ItemArgs {
   T op;
   int items;
-  int each;  // for a team
+  int each;  // items per team
 };
 
 template <class T>

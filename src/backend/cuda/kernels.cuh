@@ -6,10 +6,10 @@
 #include "backend/cuda/stream.cuh"
 #include "backend/cuda/weight_tiles.cuh"
 
-// The launchers behind the ops of backend.h, one family to a file.
+// The launchers of the ops' CUDA kernels.
 namespace forerun::cuda {
 
-// Room for rounded inputs, laid out like the matrix that they come from. A matmul with more takes them in
+// Scratch for quantised activations, laid out like the matrix that they come from. A larger matmul is run in
 // parts.
 struct ByteInputs {
   static constexpr int kBytes = 64 << 20;
@@ -21,7 +21,7 @@ struct ByteInputs {
 
 void round_to_bytes(Stream& stream, Matrix in, Precision precision, ByteInputs out);
 
-// Room for a LoRA's A x. A matmul with more rows takes them in parts.
+// Scratch for a LoRA's A x. A matmul with more rows is run in parts.
 struct ShrunkInputs {
   static constexpr int kValues = 8 << 20;
   static constexpr int kRows = 1 << 15;
@@ -34,7 +34,8 @@ void adapt_embeddings(Stream& stream, const LoraView& lora, DeviceSpan<Row> rows
 
 void matmul(Stream& stream, Matrix in, const WeightTiles& weight, RowGroups groups, Matrix out, Write write,
             ByteInputs room, ShrunkInputs shrunk);
-// These return whether there were few enough rows and experts; else the rules must run.
+// Fast paths for MoE. They return false if the rows or experts are too many, and the portable ops must then
+// run.
 bool mix_few(Stream& stream, const MoeCombineOp& op);
 bool route_few(Stream& stream, const MoeRouteOp& op);
 
@@ -62,10 +63,11 @@ void lookup(Stream& stream, const LookupOp& op);
 void guess(Stream& stream, const DraftTopKOp& op);
 void grow(Stream& stream, const ExpandTreeOp& op);
 void trim(Stream& stream, const TrimTreesOp& op);
-// At most one team on each multiprocessor.
+// Launches at most one team per multiprocessor, which is what the scratch is sized for.
 void pick(Stream& stream, const SampleOp& op);
 void score(Stream& stream, const LogprobsOp& op);
-Launch scan_of(const Stream& stream, int teams, int columns);  // a ClusterTeam for each blockIdx.y
+// The launch shape for scanning rows of logits, with a ClusterTeam for each blockIdx.y.
+Launch scan_of(const Stream& stream, int teams, int columns);
 void launch_interop(Stream& stream, const Op& op);
 
 std::unique_ptr<Link> make_link(Stream& stream, int rank, int size, Link& hosts);

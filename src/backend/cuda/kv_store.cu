@@ -1,4 +1,4 @@
-// Kernels that write to the cache.
+// Kernels that write to the KV cache: RopeAndStoreKvOp and MoveKvOp.
 #include "backend/cuda/attention.cuh"
 
 namespace forerun::cuda {

@@ -5,7 +5,7 @@
 
 namespace forerun::cuda {
 
-// Eight elements of a cache in bytes, as bf16.
+// Dequantises eight elements of an int8 KV cache to bf16.
 __device__ inline uint4 widen_piece(uint2 codes, float scale) {
   const std::uint32_t factors = pack_pair(scale, scale);
   const auto pair = [factors](std::uint32_t four, int bytes) {
@@ -15,8 +15,8 @@ __device__ inline uint4 widen_piece(uint2 codes, float scale) {
   return {pair(codes.x, 0x4140), pair(codes.x, 0x4342), pair(codes.y, 0x4140), pair(codes.y, 0x4342)};
 }
 
-// Keys, values or queries in shared memory, as the tensor cores read them: a swizzled line of 8 pieces for
-// each, with 8 elements in a piece. If they are wider, the lines with the other halves follow.
+// Keys, values or queries in shared memory, as the tensor cores read them: each is a swizzled line of 8
+// pieces of 8 elements. If they are wider than 64, the lines with their second halves follow.
 template <int Count, int Width>
 struct Lines {
   static constexpr int kPieces = Width / 8;
@@ -35,13 +35,13 @@ struct Lines {
                  : "memory");
   }
 
-  // The second operands for 16 keys and 16 elements: words x and y serve the first 8 keys, z and w the rest.
+  // The mma's B operands for 16 keys and 16 elements: words x and y serve the first 8 keys, z and w the rest.
   __device__ uint4 as_keys(int key, int element) const {
     const int lane = threadIdx.x % kWarp;
     return load_operands(at(key + lane % 8 + lane / 16 * 8, element / 8 + lane / 8 % 2));
   }
 
-  // Likewise, but x and y serve the first 8 elements.
+  // The transposed B operands for 16 values and 16 elements: x and y serve the first 8 elements.
   __device__ uint4 as_values(int key, int element) const {
     const int lane = threadIdx.x % kWarp;
     return load_transposed(at(key + lane % 16, element / 8 + lane / 16));

@@ -1,4 +1,4 @@
-// The kernels of a LoRA that run by themselves, before a matmul or after an embedding.
+// LoRA kernels that are not fused into a matmul: the shrink before one, and the adapter of an embedding.
 #include "backend/cuda/kernels.cuh"
 #include "backend/cuda/product.cuh"
 

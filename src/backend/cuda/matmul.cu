@@ -1,4 +1,4 @@
-// Prepares a product for the kernels of the GPU at hand.
+// MatmulOp: quantises the inputs if needed, and calls the kernels for this GPU's architecture.
 #include "backend/cuda/kernels.cuh"
 #include "backend/cuda/product.cuh"
 

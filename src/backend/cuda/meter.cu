@@ -1,4 +1,5 @@
-// Splits the GPU's time by stamps: tiny kernels that wait for those before them, and read the clock.
+// Splits the GPU's time into Parts by time stamps: tiny kernels that wait for those before them, and read the
+// clock.
 #include <array>
 
 #include "backend/cuda/kernels.cuh"

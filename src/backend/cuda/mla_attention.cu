@@ -1,6 +1,6 @@
-// A cluster takes 16 heads of one row. Its blocks take the tiles of the row's list of keys in turn, each with
-// a running softmax, and these are folded in order. So the cells in which the keys lie change no bit. A warp
-// has a slice of the cells' elements, both for the scores and for the values.
+// The MLA kernel. A cluster takes 16 heads of one row. Its blocks take the tiles of the row's list of keys
+// round-robin, each with an online softmax, and these are folded in order. So the cells in which the keys lie
+// change no bit. A warp has a slice of the cells' elements, both for the scores and for the values.
 #include "backend/cuda/attention.cuh"
 #include "backend/cuda/cluster.cuh"
 
@@ -22,7 +22,7 @@ struct Shared {
       uint4 tiles[2][kKeys * kPitch];
       float4 values[2 * kSteps][kWarp];
     };
-    float4 scores[2][kKeys / 8][kWarp];  // over its slice
+    float4 scores[2][kKeys / 8][kWarp];  // partial scores over the warp's slice
   } warps[kWarps];
   float4 softmaxes[kWarps * kWarp];
 };
@@ -188,7 +188,7 @@ class Attention {
   int row_;
   int head_;
   int first_col_;
-  int steps_;  // of 16 elements, that the slice really has
+  int steps_;  // the mma steps of 16 elements that this warp's slice really has
   std::uint32_t queries_[kSteps][4];
   RunningMix<kSlice> partial_;
 };

@@ -1,6 +1,6 @@
-// The steps around the experts, where latency counts. A few rows are routed in one kernel, since each step
-// alone would take longer to start than to run. A block copies one row. To know where, it chooses for all
-// rows itself.
+// Low-latency MoE routing and combine. For a few rows, top-k, sort and permute are fused in one kernel, since
+// each alone would take longer to launch than to run. A block copies one row, and runs the router on all rows
+// itself to learn where that row goes.
 #include "backend/cuda/kernels.cuh"
 #include "backend/cuda/teams.cuh"
 
@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kRouteWarps = 8;
 constexpr int kRouteThreads = kRouteWarps * kWarp;
-constexpr int kMostRows = 32;  // a bit for each
+constexpr int kMostRows = 32;  // a row is one bit of RouteTables::takers
 constexpr int kMostExperts = 512;
 constexpr int kMostChosen = 16;
 
@@ -19,11 +19,11 @@ struct RouteTables {
   float scores[kRouteWarps][kMostExperts];
   std::uint32_t standings[kRouteWarps][kMostExperts];
   ExpertChoice choices[kMostRows * kMostChosen];
-  std::uint32_t takers[kMostExperts];  // the rows that chose an expert
+  std::uint32_t takers[kMostExperts];  // by expert: a bit for each row that chose it
   int starts[kMostExperts + 1];
 };
 
-// The rule, on copies in shared memory.
+// Runs RouterTopKOp for all rows, on copies in shared memory.
 template <int Experts>
 __device__ void choose_for_all(const RouterTopKOp& op, RouteTables& shared) {
   const int warp = static_cast<int>(threadIdx.x) / kWarp;
@@ -47,7 +47,7 @@ __device__ void choose_for_all(const RouterTopKOp& op, RouteTables& shared) {
   }
 }
 
-// For one warp. Returns the number of experts that have rows.
+// Computes each expert's first row, in one warp. Returns the number of experts that have rows.
 __device__ int find_starts(int experts, RouteTables& shared) {
   WarpTeam team;
   const Share share(team, experts);
@@ -64,7 +64,7 @@ __device__ int find_starts(int experts, RouteTables& shared) {
   return __reduce_add_sync(kWholeWarp, busy);
 }
 
-// With the number of experts known, and not 0, their loops unroll.
+// `Experts` is the number of experts, so that their loops unroll, or 0 for any number.
 template <int Experts>
 __global__ void __launch_bounds__(kRouteThreads) route_kernel(const __grid_constant__ MoeRouteOp op) {
   __shared__ RouteTables shared;
@@ -106,7 +106,8 @@ __global__ void __launch_bounds__(kRouteThreads) route_kernel(const __grid_const
   }
 }
 
-// The choices are older than the experts' first product, which let no kernel start before they were written.
+// Reading the choices before the wait is safe: the experts' first matmul lets no later kernel start until
+// they are written.
 __global__ void __launch_bounds__(Piece::kCols) mix_kernel(const __grid_constant__ MoeCombineOp op) {
   __shared__ ExpertChoice choices[kMostChosen];
   let_next_kernel_start();

@@ -74,8 +74,8 @@ class NcclLink final : public Link {
   }
 
  private:
-  // Sends and receives connect at their first use, whatever the setting. So every pair of ranks talks once
-  // now.
+  // Sends and receives connect at their first use, whatever NCCL_RUNTIME_CONNECT says. So every pair of ranks
+  // talks once now.
   void connect(int size) {
     constexpr std::size_t kBytes = 1 << 20;  // enough for NCCL to use all its channels
     const Memory memory = allocate_device(2 * size * kBytes);
@@ -108,8 +108,8 @@ class NcclLink final : public Link {
   }
 
   // The other ranks cannot go on without this communicator, so the process ends, as after an error in MPI.
-  // Aborting releases the kernels, whose results are then void. A thread of its own does it, since it can
-  // hang.
+  // ncclCommAbort releases the kernels, whose results are then invalid. It can hang, so it runs on a thread
+  // of its own.
   [[noreturn]] void abort_job(const char* why) {
     std::fprintf(stderr, "forerun: NCCL lost another rank: %s; see that rank's log, or set NCCL_DEBUG=WARN\n",
                  why);

@@ -8,12 +8,12 @@
 namespace forerun::cuda {
 namespace {
 
-constexpr int kMostLanes = 16;  // these fill the bus
+constexpr int kMostLanes = 16;  // upload threads; this many saturate the bus
 constexpr std::size_t kLaneBytes = 4 << 20;
 constexpr int kPackThreads = kTileCols * kCodeGroups;
 
-// A strip as its source gives it: kTileCols rows, the gates first, and then their scales. Rows that do not
-// exist are zeros.
+// A strip as the WeightSource gives it: kTileCols rows, the gates first, and then their scales. Rows that do
+// not exist are zeros.
 struct Stored {
   char* data;
   int inputs;
@@ -36,7 +36,7 @@ struct PackArgs {
   Stored stored;
   TileView tiles;
   int first_strip;
-  float* scales;  // of W8A8
+  float* scales;  // only for W8A8
 
   __device__ int strip() const { return first_strip + static_cast<int>(blockIdx.y); }
   __device__ char* tile() const {
@@ -44,7 +44,7 @@ struct PackArgs {
   }
 };
 
-// The grid of both kernels is (tile, strip).
+// The grid of both packing kernels is (tile, strip).
 __global__ void __launch_bounds__(kPackThreads) pack_lines_kernel(PackArgs args) {
   wait_for_earlier_kernels();
   const Stored stored = args.stored.strip(static_cast<int>(blockIdx.y));
@@ -90,13 +90,13 @@ struct Scalars {
   }
 };
 
-// One group of one output, on its way into a tile's `words`. Neighbouring outputs share those.
+// Packs one quantisation group of one output into a tile's `words`, which neighbouring outputs share.
 struct GroupPacker {
   const TileView& tiles;
   Stored stored;
   int col;
   int group;
-  int first;  // input
+  int first;  // the group's first input
   std::uint32_t* words;
 
   __device__ void round() const {

@@ -9,7 +9,7 @@
 
 namespace forerun::cuda {
 
-// Loads weights. The host's threads only read rows into pinned memory, and the GPU rounds and arranges them.
+// Loads weights. The host's threads only read rows into pinned memory, and the GPU quantises and packs them.
 class Packer {
  public:
   Packer(int threads, int device);
@@ -17,7 +17,7 @@ class Packer {
   std::unique_ptr<WeightTiles> pack(const WeightSource& source);
 
  private:
-  // What one thread has to itself.
+  // One upload thread's stream and staging buffers.
   struct Lane {
     Stream stream;
     std::size_t bytes = 0;

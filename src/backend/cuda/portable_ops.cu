@@ -1,4 +1,4 @@
-// Launches the rules and the team steps of src/step/.
+// Launches the portable ops, and the kernel ops of ops/speculate/, whose bodies are written for any team.
 #include "backend/cuda/kernels.cuh"
 #include "backend/cuda/teams.cuh"
 
@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(TeamFor<T>::kSize) per_team_kernel(const __gri
   if (!ReadsAhead<T>) wait_for_earlier_kernels();
   TeamFor<T> team{shared};
   op(team, static_cast<int>(blockIdx.x));
-  if (ReadsAhead<T>) wait_for_earlier_kernels();  // it may have had nothing to do
+  if (ReadsAhead<T>) wait_for_earlier_kernels();  // the op may have returned without waiting
 }
 
 __global__ void __launch_bounds__(kTeamThreads) lookup_kernel(const __grid_constant__ LookupOp op) {
@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(ClusterTeam::kThreads) pick_kernel(const __gri
     if (row < 0) return;
     const int run = op.batch.rows[row].run;
     const int node = index - op.batch.runs[run].first_logit;
-    if (node < 0) continue;  // a scored row
+    if (node < 0) continue;  // a row for prompt log-probabilities
     const SampledToken pick = sample_at(team, op, run, node, scratch, room);
     if (team.rank() == 0) op.samples[index] = pick;
   }
@@ -107,8 +107,8 @@ __global__ void __launch_bounds__(ClusterTeam::kThreads) score_kernel(const __gr
 
 }  // namespace
 
-// Few rows of a large vocabulary get several multiprocessors each. Clusters that fill the GPU do not all fit
-// at once.
+// Few rows of a large vocabulary get a cluster of several multiprocessors each. The clusters use at most half
+// of the GPU, since they would not all fit at once if they filled it.
 Launch scan_of(const Stream& stream, int teams, int columns) {
   constexpr int kLeastColumns = 16'000;  // of a block, to pay for the cluster's barriers
   int blocks = stream.is_hopper() ? ClusterTeam::kMaxBlocks : 1;

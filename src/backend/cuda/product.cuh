@@ -1,5 +1,5 @@
-// What all matmul kernels share. The weights are the tensor cores' tall operand and the rows their narrow
-// one, so 8 rows waste nothing.
+// What all matmul kernels share. The weights are the tensor cores' A operand (M) and the rows their B operand
+// (N), so 8 rows waste nothing.
 #pragma once
 
 #include <type_traits>
@@ -15,7 +15,7 @@ constexpr int kConsumers = kTileWarps * kWarp;
 
 enum class Epilogue { kStore, kAdd, kGate };
 
-// In bytes if the weight keeps bytes, else in bf16.
+// A matmul's activations: bytes for W8A8 and FP8, else bf16.
 struct Inputs {
   void* data;
   int rows;
@@ -23,6 +23,7 @@ struct Inputs {
   int stride;
 };
 
+// The arguments of a matmul kernel.
 struct Product {
   Inputs in;
   TileView weights;
@@ -37,13 +38,13 @@ struct Product {
   Shrink shrink;  // its rank is 0 without a LoRA
   Bf16* polled;   // ShrunkInputs::polled
 
-  // Uneven groups get tiles of twice their mean.
+  // The rows per group to choose tiles for. Uneven groups count as twice their mean.
   int usual_rows() const {
     return (tiles.groups.starts.data != nullptr ? 2 : 1) * tiles.all_rows / tiles.group_count;
   }
 };
 
-// Runs the shrink, if there is one, as a kernel of its own.
+// Computes a LoRA's A x, if there is one, in a kernel of its own.
 void shrink_first(Stream& stream, const Product& product);
 
 void multiply_on_hopper(Stream& stream, const Product& product);
@@ -73,7 +74,8 @@ void with_format(const TileView& weights, Launch launch) {
 // Whether a kernel's epilogue can expand a LoRA, and whether it may have to wait for A x.
 enum class Lora { kNone, kReady, kPolled };
 
-// What is fixed when a kernel is compiled. A tile's inputs come in boxes with a swizzled line for each row.
+// A matmul kernel's compile-time parameters. A tile's inputs come in TMA boxes, with a swizzled line for each
+// row.
 template <Precision Format, int Rows, int Warps = kTileWarps, Lora Adapter = Lora::kNone>
 struct Shape {
   static constexpr Lora kLora = Adapter;
@@ -81,7 +83,8 @@ struct Shape {
   static constexpr int kRows = Rows;
   static constexpr bool kHasScales = keeps_bytes(Format);
   static constexpr bool kHasCodes = is_widened(Format);
-  static constexpr int kWarps = Warps;  // that multiply; fewer take only their part of a tile
+  // Consumer warps; fewer than kTileWarps take only their part of a tile.
+  static constexpr int kWarps = Warps;
   static constexpr int kInputSize = kHasScales ? 1 : 2;
   static constexpr int kBoxes = kHasCodes ? kCodeGroups : 1;
   static constexpr int kBoxBytes = Rows * kLineBytes;
@@ -96,8 +99,8 @@ struct Shape {
   using Sums = Sum[Rows / 2];
 };
 
-// What one consumer thread has of 8 rows: two neighbouring outputs of two neighbouring rows, the first output
-// first.
+// One consumer thread's accumulators for 8 rows: two neighbouring outputs of two neighbouring rows, the first
+// output first.
 template <class Sum>
 struct __align__(16) Quad {
   Sum at[4];
@@ -108,15 +111,15 @@ struct __align__(16) Quad {
   }
 };
 
-// One consumer thread's part in values = gains * (values + B (A x)). Its sums lie as `mma` keeps them, with B
-// as the tall operand. It does nothing if the rank is 0.
+// A LoRA's expand in the epilogue: one consumer thread's part of values = gains * (values + B (A x)). The
+// values lie as `mma` keeps them, with the LoRA's B as its A operand. It does nothing if the rank is 0.
 template <class S>
 struct Expand {
   const Product& product;
   RowSpan rows;
-  int pair;  // of outputs
+  int pair;  // this thread's pair of outputs
 
-  // For a few steps of 16 ranks, as many as the registers allow.
+  // The operands for a few steps of 16 ranks, as many as the registers allow.
   template <int Eights>
   struct Operands {
     static constexpr int kSteps = Eights <= 2 ? 3 : Eights <= 4 ? 2 : 1;
@@ -127,7 +130,7 @@ struct Expand {
   __device__ const LoraView& lora() const { return product.shrink.lora; }
   __device__ int steps() const { return S::kLora == Lora::kNone ? 0 : lora().rank / 16; }
 
-  // Where the LoRA has this thread's first or second output. Past the last column, any output will do.
+  // The row of B for this thread's first or second output. Past the last column, any row will do.
   __device__ std::int64_t output(int which) const {
     const int cols = lora().cols;
     return product.epilogue == Epilogue::kGate
@@ -210,8 +213,8 @@ struct Expand {
   }
 };
 
-// Turns the quads of one consumer thread into outputs. The padding keeps its zeros, even for a row that is
-// not finite.
+// The epilogue of one consumer thread: scales, LoRA, bias, and the gate or the residual add. The padding
+// keeps its zeros, even for a row that is not finite.
 template <class S>
 class Writer {
  public:
@@ -238,7 +241,7 @@ class Writer {
       scales_ = __ldg(reinterpret_cast<const float2*>(product.weight_scales) + index);
   }
 
-  // A whole warp makes these calls. The first gets its quad from `make_quad()`, which may wait.
+  // A whole warp must call write() or write_all(). write() gets its quad from `make_quad()`, which may wait.
   template <class MakeQuad>
   __device__ void write(int eight, MakeQuad make_quad) const {
     const auto operands = expand_.template fetch<1>(eight, 0);

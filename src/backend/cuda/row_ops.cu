@@ -1,4 +1,4 @@
-// Kernels with a block for each row.
+// Kernels with a block for each row: embedding and RMSNorm.
 #include "backend/cuda/kernels.cuh"
 #include "backend/cuda/warp.cuh"
 #include "forerun/error.h"

@@ -12,8 +12,8 @@ struct RowSpan {
   int end;  // of the group
 };
 
-// Cuts the groups into tiles, one after the other. A launch has the `rows` from `skipped` on, and counts from
-// there.
+// Cuts the row groups of a grouped matmul into tiles. A launch covers `rows` rows from `skipped` on, and
+// numbers them from 0.
 struct RowTiles {
   RowGroups groups;
   int group_count;
@@ -21,7 +21,7 @@ struct RowTiles {
   int rows = all_rows;
   int skipped = 0;
 
-  // For any counts: each group may end with a tile that is not full.
+  // An upper bound on the tiles for any group sizes: each group may end with a partial tile.
   HOST_DEVICE int most(int tile_rows) const {
     const int busy = lesser(group_count, rows);
     return busy + (rows - busy) / tile_rows;
@@ -31,7 +31,7 @@ struct RowTiles {
     return min(max(groups.start(min(group, group_count), group_count, all_rows) - skipped, 0), rows);
   }
 
-  // Every warp finds the same, and an empty tile past the last.
+  // Returns the rows of tile `wanted`, or an empty span past the last tile. A whole warp calls it.
   template <int Rows>
   __device__ RowSpan find(int wanted) const {
     if (group_count == 1) return {0, wanted * Rows, rows};

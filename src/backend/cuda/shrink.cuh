@@ -4,7 +4,7 @@
 #include "backend/cuda/row_tiles.cuh"
 #include "backend/cuda/weight_tiles.cuh"
 
-// A LoRA's first product, A x, which the field calls the shrink. A matmul's epilogue does the expand.
+// A LoRA's shrink, A x. A matmul's epilogue does the expand.
 namespace forerun::cuda {
 
 struct Shrink {
@@ -15,14 +15,14 @@ struct Shrink {
 
 constexpr int kShrinkRanks = 16;  // of a tile
 
-// The inputs go in chunks of 32 to parts, in turn. A part is summed from zero, then the 8 parts of a team in
-// order, then the teams in order. The blocks and warps at hand only share out that work, so a row has the
-// same bits under any schedule.
+// Split-K in a fixed order: chunks of 32 inputs are dealt round-robin to parts. A part is summed from zero,
+// then the 8 parts of a team in order, then the teams in order. Blocks and warps only share out that work, so
+// a row has the same bits under any schedule.
 constexpr int kShrinkParts = 8;
 constexpr int kMostShrinkTeams = 8;
 constexpr int kShrinkChunks = 4;  // of a part, which a warp can load in one trip to memory
 
-// On Hopper. Before it, a cluster is one block, and there is one team.
+// The number of teams on Hopper. Earlier GPUs have no clusters, and use one team.
 HOST_DEVICE constexpr int shrink_teams(int inputs) {
   int teams = 1;
   while (teams < kMostShrinkTeams && teams * kShrinkParts * kShrinkChunks * 32 < inputs) teams *= 2;
@@ -125,8 +125,8 @@ __device__ void shrink_tile(const Shrink& job, RowSpan rows, int first_rank, Shr
   if (row + 1 < rows.end) out[job.lora.rank / 2] = pack_pair(total.y, total.w);
 }
 
-// In a buffer that a running kernel is still filling, a pair of values that is not yet there. Rounding gives
-// no such NaN.
+// Marks a pair of values that a running kernel has not yet written. It is a NaN that rounding to bf16 never
+// produces.
 constexpr std::uint32_t kNotYet = 0xffffffffU;
 
 }  // namespace forerun::cuda

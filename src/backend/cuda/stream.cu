@@ -34,7 +34,7 @@ Memory allocate_pinned(std::size_t bytes) {
 }
 
 void Stream::make_current() const {
-  thread_local bool has_context = false;  // which the driver's own calls need
+  thread_local bool has_context = false;  // the driver API needs a current context
   int current = 0;                        // PyTorch in the same process may have changed it
   check(cudaGetDevice(&current), "to start");
   if (current != device_ || !has_context) check(cudaSetDevice(device_), "to choose a GPU");
@@ -67,7 +67,7 @@ void Stream::borrow(cudaStream_t handle, bool is_settled) {
   enter(is_settled ? Part::kLayers : Part::kBetween);
 }
 
-// Kernels share a multiprocessor only if they split its memory between cache and shared memory alike.
+// Kernels share a multiprocessor only if they ask for the same shared memory carveout.
 void Stream::prepare(const void* kernel) const {
   make_current();
   cudaFuncAttributes attributes{};

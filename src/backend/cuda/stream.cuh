@@ -20,7 +20,7 @@ constexpr bool kIsHopper = true;
 constexpr bool kIsHopper = false;
 #endif
 
-// Throws an Error that says what failed `doing` what.
+// Throws an Error such as "CUDA failed <doing>: <reason>", unless `status` is success.
 void check(cudaError_t status, const char* doing);
 
 Memory allocate_device(std::size_t bytes);
@@ -36,9 +36,10 @@ Memory copy_to_device(const std::vector<T>& values) {
   return memory;
 }
 
-// On Hopper, a kernel starts while those before it still run, and may touch their inputs and outputs only
-// after wait_for_earlier_kernels(). Until then a layer's kernel fetches weights and reads the batch. That is
-// safe because the first one after any other part does not start early.
+// The parts of a round, for profiling and for programmatic dependent launch (PDL). With PDL, on Hopper, a
+// kernel starts while those before it still run, and may touch their inputs and outputs only after
+// wait_for_earlier_kernels(). Until then a kLayers kernel fetches weights and reads the batch. That is safe
+// because the first one after any other part does not start early.
 enum class Part { kLayers, kScans, kLookup, kBookkeeping, kBetween, kPaused };
 
 struct Change {
@@ -63,30 +64,31 @@ class Stream {
 
   cudaStream_t handle() const { return handle_; }
   int device() const { return device_; }
-  void make_current() const;  // its GPU, for this thread
-  // Launches go to another's stream from here on. As for Backend::use_stream().
+  void make_current() const;  // makes its GPU the calling thread's current device
+  // Sends later launches to another library's stream. See Backend::use_stream().
   void borrow(cudaStream_t handle, bool is_settled);
   void finish() const { cudaStreamSynchronize(own_); }
   void wait_for(cudaEvent_t event);
   // For a watchdog: a number for the call of wait_for() that is under way, or 0.
   std::uint64_t current_wait() const { return current_wait_; }
-  // The process is about to end, and the stream's results are void: wait_for() no longer returns.
+  // The process is about to end, and the stream's results are invalid: wait_for() no longer returns.
   void abandon() { is_abandoned_ = true; }
   int multiprocessors() const { return multiprocessors_; }
   bool is_hopper() const { return is_hopper_; }  // kIsHopper of the kernels that the driver loads
-  // Of a block. Before Hopper, what consumer cards give.
+  // The most shared memory of a block. Before Hopper, this is the limit of consumer cards.
   int most_shared_bytes() const { return (is_hopper_ ? 227 : 99) * 1024; }
 
-  // Blocks that start several matmuls ahead crowd the multiprocessors that were free first. That costs
-  // little where memory bounds them, but MXFP4's are bound by widening. From here on, they start one ahead.
+  // With PDL, blocks that start several matmuls ahead crowd the multiprocessors that were free first. That
+  // costs little when they are memory-bound, but MXFP4's are bound by dequantisation. After this call, they
+  // start only one matmul ahead.
   void deal_evenly() { deals_evenly_ = true; }
   bool deals_evenly() const { return deals_evenly_; }
 
-  // Which of the buffers for a LoRA's A x the last matmul has cleared, or -1. What runs before the first
-  // layer is unknown in a graph, so any other part forgets it.
+  // Which of the two buffers for a LoRA's A x the last matmul has cleared, or -1. A graph cannot know what
+  // ran before its first layer, so entering any part but kLayers resets this.
   int cleared_lora_buffer = -1;
 
-  // A kernel takes one struct.
+  // Every kernel takes its arguments as one struct.
   template <auto Kernel, class Args>
   void launch(const Launch& shape, Args args) {
     void (*const kernel)(Args) = Kernel;
@@ -95,7 +97,7 @@ class Stream {
     enqueue(reinterpret_cast<const void*>(kernel), shape, &args);
   }
 
-  // Whatever is enqueued next belongs to `part`. Launches say so themselves.
+  // Whatever is enqueued next belongs to `part`. launch() calls this itself.
   void enter(Part part);
   // `kernel` is launched wherever the part changes.
   void stamp_with(void (*kernel)(Change));
@@ -121,7 +123,7 @@ class Stream {
   void (*stamp_)(Change) = nullptr;
 };
 
-// At least one block of every kernel must wait: that is what makes waiting transitive.
+// The two halves of PDL. At least one block of every kernel must wait: that is what makes waiting transitive.
 __device__ inline void let_next_kernel_start() {
   if constexpr (kIsHopper) asm volatile("griddepcontrol.launch_dependents;");
 }

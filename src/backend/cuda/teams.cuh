@@ -7,7 +7,8 @@
 #include "backend/cuda/warp.cuh"
 #include "ops/speculate/sample.h"
 
-// The teams of a GPU. SoloTeam describes their calls.
+// The GPU's teams: a warp, a thread block and a thread block cluster. SoloTeam in ops/team.h documents the
+// interface.
 namespace forerun::cuda {
 
 struct Largest {
@@ -18,7 +19,7 @@ struct Largest {
   }
 };
 
-// Stops at kFull.
+// A sum that saturates at kFull.
 struct Sum {
   static constexpr std::uint64_t kFull = std::uint64_t{1} << 62;
 
@@ -30,7 +31,7 @@ struct Sum {
   }
 };
 
-// On the bits of floats.
+// A sum of floats, passed as their bits.
 struct FloatSum {
   __device__ static std::uint64_t in_warp(std::uint64_t own) {
     return __float_as_uint(warp_sum(__uint_as_float(static_cast<std::uint32_t>(own))));
@@ -39,7 +40,7 @@ struct FloatSum {
 
 constexpr int kQuads = 5;
 
-// A member's next wide loads from a matrix's row, all in flight together.
+// A thread's next float4 loads from a matrix row, all in flight together.
 template <class Team>
 struct Quads {
   float4 at[kQuads] = {};
@@ -138,12 +139,12 @@ class ClusterTeam {
   using Squad = BlockTeam<kThreads>;
   struct Shared {
     Squad::Shared squad;
-    // Reductions take turns, since one block may be a reduction ahead of another.
+    // Double-buffered, since one block may be a reduction ahead of another.
     std::uint64_t words[2][kMaxBlocks];
     std::uint64_t arrived[2];
   };
 
-  // Ends when all blocks have started, and may be written to.
+  // Returns once all blocks have started, so that their shared memory may be written.
   __device__ explicit ClusterTeam(Shared& shared) : shared_(shared), squad_{shared.squad} {
     if constexpr (kIsHopper) {
       if (blocks() == 1) return;
@@ -210,7 +211,7 @@ class ClusterTeam {
   }
 
  private:
-  // Unlike sync(), it publishes no writes to other blocks, which would take a fence as wide as the GPU.
+  // Unlike sync(), this makes no other writes visible to the cluster, since that would take a GPU-wide fence.
   template <class Reduction>
   __device__ std::uint64_t reduce(std::uint64_t value) {
     value = squad_.reduce<Reduction>(value);

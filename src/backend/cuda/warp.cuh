@@ -14,12 +14,13 @@ __device__ inline int uniform_warp() {
   return __shfl_sync(kWholeWarp, static_cast<int>(threadIdx.x / kWarp), 0);
 }
 
-// The same value, which the compiler then keeps in a register, and does not compute again in a loop.
+// Returns `value` through a shuffle, so that the compiler keeps it in a register and does not recompute it in
+// a loop.
 __device__ inline std::uint32_t kept(std::uint32_t value) {
   return __shfl_sync(kWholeWarp, value, static_cast<int>(threadIdx.x % kWarp));
 }
 
-// Over groups of Lanes neighbouring lanes; every lane of a group gets the same bits.
+// Reduces over groups of `Lanes` neighbouring lanes; every lane of a group gets the same bits.
 template <int Lanes = kWarp>
 __device__ float warp_sum(float value) {
 #pragma unroll
@@ -36,7 +37,7 @@ __device__ float warp_max(float value) {
   return value;
 }
 
-// Of this lane and those before it.
+// Inclusive prefix sum over the warp.
 __device__ inline int warp_sum_through(int value) {
 #pragma unroll
   for (int distance = 1; distance < kWarp; distance *= 2) {
@@ -67,7 +68,7 @@ __device__ inline std::uint32_t fma_pairs(std::uint32_t a, std::uint32_t b, std:
 __device__ inline std::uint32_t multiply_pairs(std::uint32_t a, std::uint32_t b) {
   return fma_pairs(a, b, 0x80008000U);
 }
-// Written so, it folds into the instruction that uses it.
+// Copies one half of a pair to both halves. Written with mov, it folds into the instruction that uses it.
 __device__ inline std::uint32_t half_twice(std::uint32_t pair, int half) {
   std::uint16_t halves[2];
   asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
@@ -78,16 +79,16 @@ __device__ inline std::uint32_t add_pairs(std::uint32_t a, std::uint32_t b) {
   return fma_pairs(a, 0x3f803f80U, b);
 }
 
-// Sets the bits of `into` that both halves of a word have under a mask. From C++ it may take two
-// instructions.
+// Returns into | (halves & Mask), with the mask applied to both 16-bit halves. One lop3, where C++ may take
+// two instructions.
 template <std::uint32_t Mask>
 __device__ std::uint32_t masked_into(std::uint32_t halves, std::uint32_t into) {
   asm("lop3.b32 %0, %1, %2, %0, 0xea;" : "+r"(into) : "r"(halves), "n"(Mask * 0x10001U));
   return into;
 }
 
-// The pair 128 + (half & Mask) for the halves of a word, if the mask is one of 7 low bits or the eighth
-// alone.
+// The bf16 pair 128 + (half & Mask) for the halves of a word. The mask must lie within the low 7 bits, or be
+// the eighth bit alone.
 template <std::uint32_t Mask>
 __device__ std::uint32_t above_128(std::uint32_t halves) {
   return masked_into<Mask>(halves, 0x43004300U);
@@ -120,7 +121,7 @@ __device__ inline std::uint32_t load_shared_word(std::uint32_t address) {
   return word;
 }
 
-// Four 8 by 8 matrices of bf16, from the lines whose addresses the lanes give.
+// ldmatrix: loads four 8 by 8 matrices of bf16, from the lines whose addresses the lanes give.
 __device__ inline uint4 load_operands(std::uint32_t address) {
   uint4 b;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -136,7 +137,7 @@ __device__ inline uint4 load_transposed(std::uint32_t address) {
   return b;
 }
 
-// 16 bytes to shared memory: the first `size`, and then zeros.
+// cp.async of 16 bytes to shared memory: the first `size` bytes of `from`, and then zeros.
 __device__ inline void copy_some_async(std::uint32_t to, const void* from, int size) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(size) : "memory");
 }

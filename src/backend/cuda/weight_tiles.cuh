@@ -5,13 +5,13 @@
 #include "backend/cuda/code_layout.cuh"
 #include "base/host_memory.h"
 
-// A tile holds some inputs of kTileCols outputs, so arranged that loading it is one flat copy. Each of 8
-// warps takes 16 outputs, and a thread two neighbours. In a gated tile, gates and the values that they gate
-// alternate.
+// Weights are packed in *tiles*. A tile holds some inputs of kTileCols outputs, so arranged that loading it
+// is one flat copy. Each of 8 warps takes 16 outputs, and a thread two neighbours. In a gated tile, gates and
+// the values that they gate alternate.
 //
 // In bf16, W8A8 and FP8, an output has a line, just as the tensor cores read it from shared memory. In FP8,
-// each output's scale follows the lines. Codes lie in the order in which each thread widens them, and a
-// warp's are followed by their steps and lows. A checkpoint's own have a CodeLayout.
+// each output's scale follows the lines. Quantised codes lie in the order in which each thread dequantises
+// them, and a warp's codes are followed by their steps and lows. For kCodes, see CodeLayout.
 namespace forerun::cuda {
 
 constexpr int kTileCols = 128;
@@ -29,7 +29,7 @@ HOST_DEVICE constexpr bool is_widened(Precision precision) {
   return has_codes(precision) || precision == Precision::kCodes || precision == Precision::kFloat4;
 }
 
-// Of kCodes, the most.
+// For kCodes, this is an upper bound.
 HOST_DEVICE constexpr int tile_bytes_of(Precision precision) {
   const int words = precision == Precision::kCodes ? kLineBytes / kLeastSpan
                     : is_widened(precision)        ? kCodeGroups
@@ -42,7 +42,7 @@ HOST_DEVICE constexpr int tile_bytes_of(Precision precision, const CodeLayout& c
   return precision == Precision::kCodes ? kTileWarps * kCodeGroups * codes.bytes : tile_bytes_of(precision);
 }
 
-// The tiles of a strip, all with the same outputs, follow one another.
+// A packed weight. A *strip* is all tiles with the same outputs, which follow one another.
 struct TileView {
   const char* data;
   int depth_tiles;
@@ -61,8 +61,8 @@ struct TileView {
     return byte / kLineBytes * tile_bytes() + line * kLineBytes + (byte % kLineBytes / 16 ^ line % 8) * 16;
   }
 
-  // The byte at which a strip keeps a group's codes for the warp that has `col`. The rest is for kInt4 and
-  // kInt8: first their step and low.
+  // The byte at which a strip keeps a group's codes for the warp that has `col`. grid_at() gives the same for
+  // the group's step and low; it and code_bit() are only for kInt4 and kInt8.
   HOST_DEVICE int codes_at(int col, int group) const {
     return slice_at(col, group) + group % kCodeGroups * warp_code_bytes();
   }
@@ -70,8 +70,8 @@ struct TileView {
     return slice_at(col, group) + kCodeGroups * warp_code_bytes() + col % 16 / 2 * 16 +
            group % kCodeGroups * 8 + col % 2 * 4;
   }
-  // A code's first bit among those. A lane has 16 bytes of every 512. Shifting and masking one of its words
-  // gives the pairs of codes that make up an operand's registers.
+  // A code's first bit, counted from codes_at(). A lane has 16 bytes of every 512. Shifting and masking one
+  // of its words gives the pairs of codes that make up an operand's registers.
   HOST_DEVICE int code_bit(int col, int input) const {
     const int bits = bits_in(precision);
     const int lane = col % 16 / 2 * 4 + input % 8 / 2;
@@ -110,7 +110,7 @@ class WeightTiles : public Weight {
   int strips() const { return ceil_div(cols, gated ? kTileCols / 2 : kTileCols); }  // of a group
   // In the strips' order, or null.
   const float* bias() const { return static_cast<const float*>(bias_.get()); }
-  const float* scales() const { return static_cast<const float*>(scales_.get()); }  // of W8A8
+  const float* scales() const { return static_cast<const float*>(scales_.get()); }  // only for W8A8
   const LoraView& lora() const { return lora_; }
 
  private:

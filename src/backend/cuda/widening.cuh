@@ -1,5 +1,5 @@
-// Turns codes in shared memory into a thread's first operands for the four steps of a group. Each weight is
-// low + step * code, rounded to bf16.
+// Dequantises (*widens*) codes in shared memory to a thread's A operands for the four mma steps of a group.
+// Each weight is low + step * code, rounded to bf16.
 #pragma once
 
 #include "backend/cuda/weight_tiles.cuh"
@@ -22,8 +22,8 @@ struct WarpSlice {
   __device__ WarpSlice operator+(std::uint32_t bytes) const { return {codes + bytes, steps + bytes}; }
 };
 
-// The low `Bits` of both halves of a word, as a pair of bf16. They are first lifted by 128, or by 256 if they
-// are 8, which `shift` undoes.
+// Converts the low `Bits` of both halves of a word to a pair of bf16. The bit trick adds 128, or 256 for 8
+// bits, which `shift` undoes.
 template <int Bits>
 __device__ std::uint32_t numbers_of(std::uint32_t codes,
                                     std::uint32_t shift = Bits < 8 ? 0xc300c300U : 0xc380c380U) {
@@ -34,7 +34,7 @@ __device__ std::uint32_t numbers_of(std::uint32_t codes,
   }
 }
 
-// Of kInt4 and kInt8.
+// Dequantises kInt4 and kInt8.
 template <int Bits>
 __device__ void widen_rounded(WarpSlice slice, int group, GroupOperands& operands) {
   const uint4 both = load_shared(slice.steps + kCodeGroups * Bits * 128);
@@ -53,7 +53,7 @@ __device__ void widen_rounded(WarpSlice slice, int group, GroupOperands& operand
   }
 }
 
-// A lane's codes of one group in a CodeLayout, less their zero if they have one.
+// A lane's codes of one group in a CodeLayout, as bf16 pairs, less the format's zero point if it has one.
 class StoredPairs {
  public:
   __device__ StoredPairs(const CodeLayout& layout, WarpSlice group) : layout_(layout), group_(group) {
@@ -121,7 +121,8 @@ class StoredPairs {
     });
   }
 
-  // A permutation picks four of eight bytes, so the fourth bit of each place chooses between two of those.
+  // Codebook lookup. __byte_perm picks among only 8 bytes, so each index's fourth bit chooses between two
+  // such picks.
   __device__ void look_up() {
     const auto four_codes = [table = layout_.table](std::uint32_t places) {
       return __byte_perm(__byte_perm(table[0], table[1], places & 0x7777),
@@ -142,7 +143,7 @@ class StoredPairs {
   std::uint32_t pairs_[CodeLayout::kPairs];
 };
 
-// Of MXFP4, but for CodeLayout::kFloatSumGain.
+// Dequantises MXFP4, except for the factor CodeLayout::kFloatSumGain, which the epilogue applies.
 __device__ inline void widen_floats(WarpSlice group, GroupOperands& operands) {
   constexpr std::uint32_t kFloats = 0x81c081c0U;
   const uint4 four = load_shared(group.codes);

@@ -84,7 +84,7 @@ std::vector<float> rotated(const std::vector<float>& x, const float* rotation) {
   return result;
 }
 
-// To whole numbers up to 127, or to FP8. Returns their scale.
+// Quantises a row in place to int8 or FP8 values, and returns their scale.
 float round_row(std::vector<float>& values, bool to_fp8) {
   float scale = 0;
   for (const float value : values) scale = std::max(scale, std::abs(value) / (to_fp8 ? kLargestFp8 : 127));

@@ -6,7 +6,7 @@
 #include "ops/operands.h"
 #include "state/delta_step.h"
 
-// The layers' arithmetic, as its formulas state it. All matrices are fp32.
+// Reference versions of the layers' kernel ops, as their formulas state them. All matrices are fp32.
 namespace forerun::reference {
 
 struct PlainWeight : Weight {

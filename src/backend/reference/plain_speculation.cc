@@ -199,7 +199,7 @@ void guess(const DraftTopKOp& op) {
 }
 
 void trim(const TrimTreesOp& op) {
-  std::vector<std::pair<int, int>> nodes;  // minus the grade, and the turn
+  std::vector<std::pair<int, int>> nodes;  // the negated score bucket, and the sequence
   for (int seq = 0; seq < op.seqs.size; ++seq) {
     for (int node = 1; node < op.trees[seq].size && !op.seqs[seq].is_static; ++node)
       nodes.emplace_back(-score_bucket(op.trees[seq].score[node]), seq);

@@ -6,7 +6,7 @@
 #include "ops/speculate/sample.h"
 #include "ops/speculate/trim_trees.h"
 
-// The twins of the steps that teams run, by sorting.
+// Reference versions of the drafting and sampling ops, which simply sort.
 namespace forerun::reference {
 
 void lookup(const LookupOp& op);

@@ -5,7 +5,7 @@
 
 namespace forerun::interop {
 
-// The cells of each request's committed rows, and -1 for the others.
+// Writes the positions and KV cells of committed rows, with cell -1 for the others. One item is a request.
 struct CommitCellsOp {
   Paging paging;
   DeviceSpan<int> counts;
@@ -24,7 +24,7 @@ struct CommitCellsOp {
   }
 };
 
-// [layer][block][token][head][byte], with any strides but the last.
+// Another engine's paged KV cache: [layer][block][token][head][byte], with any strides but the last.
 struct ForeignCache {
   char* data;
   int layers;
@@ -38,7 +38,8 @@ struct alignas(16) WideUnit {
   std::uint64_t words[2];
 };
 
-// For each request and layer: Backend::move_kv(), in units that divide the cache's address and strides.
+// Like MoveKvOp, for a ForeignCache: moves accepted nodes' KV to their positions. The size of `Unit` must
+// divide the cache's address and strides. One item is a request and a layer.
 template <class Unit>
 struct CompactCacheOp {
   ForeignCache cache;
@@ -76,7 +77,8 @@ struct CompactCacheOp {
   }
 };
 
-// Makes the engine's own batch, for its attention. A request that its table has no room for gets no rows.
+// Builds a Batch from another engine's metadata, for AttentionOp. A request that does not fit its block table
+// gets no rows. One item is a request.
 struct PlanBatchOp {
   Stack stack;
   Paging paging;
@@ -112,7 +114,7 @@ struct PlanBatchOp {
   }
 };
 
-// Gives accepted paths the form that Backend::move_kv() reads.
+// Converts accepted paths to the Outcomes that MoveKvOp reads. One item is a request.
 struct NoteOutcomesOp {
   DeviceSpan<SequenceRows> runs;
   Grid<int> path;

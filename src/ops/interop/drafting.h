@@ -2,7 +2,8 @@
 
 #include "ops/interop/paging.h"
 
-// After a round, a drafter such as EAGLE runs the committed rows, each with the token that followed it.
+// The target's rows in a round. Afterwards a drafter such as EAGLE runs the committed ones, each with the
+// token that followed it.
 namespace forerun::interop {
 
 struct TargetRows {
@@ -11,7 +12,7 @@ struct TargetRows {
   DeviceSpan<Token> next_tokens;  // what follows each request's last committed row
 };
 
-// The committed rows, end to end. Padding names row 0 and token 0, so it can be gathered too.
+// The committed rows, packed end to end. Padding has source row 0 and token 0, so it is safe to gather.
 struct KeptRows {
   DeviceSpan<int> sources;
   DeviceSpan<Token> tokens;
@@ -44,7 +45,8 @@ struct KeptRows {
   }
 };
 
-// For prompt chunks and trees in one batch.
+// Gathers a drafter's inputs from the committed rows of a batch of prefill chunks and trees. One item is a
+// request.
 struct CatchUpOp {
   TargetRows target;
   DeviceSpan<bool> is_prompt;
@@ -73,11 +75,11 @@ struct CatchUpOp {
   }
 };
 
-// Chains, of which a request without drafts keeps every row.
+// The result of verifying draft chains. A request without drafts keeps every row.
 struct VerifiedChains {
   TargetRows target;
-  DeviceSpan<int> draft_ends;  // the sum of the drafts up to and with each request
-  DeviceSpan<int> counts;      // of the emitted tokens
+  DeviceSpan<int> draft_ends;  // inclusive prefix sum of the requests' draft counts
+  DeviceSpan<int> counts;  // tokens that each request emitted
 
   HOST_DEVICE int kept(int i) const {
     const int rows = target.stack.rows(i);
@@ -87,6 +89,7 @@ struct VerifiedChains {
   }
 };
 
+// Packs the rows of verified chains without the rejected ones. One item is a request.
 struct DropRejectedOp {
   VerifiedChains chains;
   KeptRows kept;
@@ -100,7 +103,8 @@ struct DropRejectedOp {
   }
 };
 
-// Rejected rows stay where they are, and causality hides them.
+// Shifts the tokens of verified chains by one for a drafter. Rejected rows stay in place as padding, which
+// the causal mask hides. One item is a request.
 struct PadRejectedOp {
   VerifiedChains chains;
   DeviceSpan<Token> tokens;

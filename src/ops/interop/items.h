@@ -5,11 +5,12 @@
 #include "base/views.h"
 #include "ops/team.h"
 
-// The rules behind forerun.ops work on other engines' layouts. Each has items(), mostly requests, and gives
-// every item a team. The host never sees the indices that they read, so none may lead outside an array.
+// The ops behind forerun.ops work on other engines' layouts. Each has items(), usually requests, and every
+// item gets a team of threads. The host cannot validate the indices that they read, so they must check bounds
+// themselves.
 namespace forerun::interop {
 
-// Its data is null for an argument that was left out.
+// A 2-D array. `data` is null for an optional argument that was left out.
 template <class T>
 struct Grid {
   T* data = nullptr;
@@ -34,13 +35,14 @@ HOST_DEVICE constexpr bool is_index(int value, int size) { return value >= 0 && 
 
 struct Item {
   int index;
-  int first_row;            // for a rule that has rows(item): the sum of those before
-  DeviceSpan<int> scratch;  // for one that has scratch_words()
+  int first_row;  // for an op with rows(item): the sum of the earlier items' rows
+  DeviceSpan<int> scratch;  // for an op with scratch_words()
 
   HOST_DEVICE DeviceSpan<int> scratch_part(int part, int size) const { return {&scratch[part * size], size}; }
 
-  // Where the k-th of an item's places lies in a stacked output of `all` places, if it has `rows` rows and
-  // its places start at `own`. Those without a row pad the output from its end, so no item needs the total.
+  // The index of this item's k-th entry in a packed output of `all` entries. The item has `rows` real rows,
+  // and its entries start at `own` in the padded layout. Padding fills the output from its end, so no item
+  // needs the total.
   HOST_DEVICE int stacked(int k, int rows, int own, int all) const {
     return k < rows ? first_row + k : all - 1 - (own - first_row) - (k - rows);
   }
@@ -49,7 +51,7 @@ struct Item {
 template <class T>
 concept StacksRows = requires(const T& op) { op.rows(0); };
 
-// Its teams are those of a pick, and get a SampleRoom in place of an Item.
+// Such an op gets the same teams as SampleOp, and a SampleRoom in place of an Item.
 template <class T>
 concept ScansVocabulary = requires(const T& op) { op.vocabulary(); };
 

@@ -5,7 +5,7 @@
 
 namespace forerun::interop {
 
-// Where a batch's requests stand in a paged cache.
+// The lengths and block tables of a batch's requests in a paged KV cache.
 struct Paging {
   DeviceSpan<int> lengths;  // cached before the round
   Grid<int> blocks;
@@ -15,7 +15,7 @@ struct Paging {
     return lengths[request] < 0 ? 0 : blocks.cols * block_size - lengths[request];
   }
 
-  // Of the index `step` after the cached ones, or -1 if the table has none.
+  // The cell `step` tokens after the cached ones, or -1 if the block table has none.
   HOST_DEVICE int cell(int request, int step) const {
     if (!is_index(step, room(request))) return -1;
     const int index = lengths[request] + step;
@@ -29,7 +29,7 @@ struct Paging {
   }
 };
 
-// The rows of a batch's requests, end to end. Any after the last request's are padding.
+// The rows of a batch's requests, end to end, as in cu_seqlens. Rows after the last request's are padding.
 struct Stack {
   DeviceSpan<int> starts;
   int all;
@@ -37,7 +37,7 @@ struct Stack {
   HOST_DEVICE int requests() const { return starts.size - 1; }
   HOST_DEVICE int start(int i) const { return i == 0 ? 0 : clamp(starts[i], 0, all); }
   HOST_DEVICE int rows(int i) const { return greater(start(i + 1) - start(i), 0); }
-  // With the padding, which the last request looks after.
+  // Like rows(), but the last request also counts the padding.
   HOST_DEVICE int places(int i) const { return i + 1 == requests() ? all - start(i) : rows(i); }
 };
 

@@ -14,7 +14,7 @@ struct PerRow {
   HOST_DEVICE T operator[](int row) const { return each.data != nullptr ? each[row] : all; }
 };
 
-// The engine's pick, for each row of logits.
+// Gumbel-max sampling keyed by seed and position, as in SampleOp. One item is a row of logits.
 struct SampleKeyedOp {
   Matrix logits;
   DeviceSpan<std::uint64_t> seeds;
@@ -41,10 +41,11 @@ struct SampleKeyedOp {
   }
 };
 
-// Classic speculative sampling, for each chain: draft x stays if u * q(x) < p(x). The first that fails gives
-// way to a draw from max(p - q, 0), and a chain that passes gets one more token from p.
+// Classic rejection sampling: draft x is accepted if u * q(x) < p(x). The first rejected draft is replaced by
+// a draw from max(p - q, 0), and a chain that is accepted whole gets a bonus token from p. One item is a
+// chain.
 struct RejectChainsOp {
-  Grid<Token> drafts;
+  Grid<Token> drafts;  // optional; by default every chain is full
   DeviceSpan<int> draft_counts;  // if left out, all
   Matrix target;                 // p, with a row more for each chain than q
   Matrix drafter;                // q
@@ -57,8 +58,8 @@ struct RejectChainsOp {
   int items() const { return tokens.rows; }
   int vocabulary() const { return target.cols; }
 
-  // A drafter may have drawn with the position's own noise, and reusing that would bias the result. Its
-  // counters are token ids, so these two lie beyond them.
+  // A drafter may have sampled with this position's Gumbel noise, and reusing that would bias the result.
+  // That noise is indexed by token id, so the two draws here use indices beyond all ids.
   HOST_DEVICE std::uint64_t noise(int i, int step, int use) const {
     return random_bits(noise_key(seeds[i], static_cast<int>(0U + positions[i] + step)), (1ULL << 32) + use);
   }
@@ -85,7 +86,8 @@ struct RejectChainsOp {
     if (team.rank() == 0) counts[i] = accepted + 1;
   }
 
-  // A contender, or 0 if no token has mass.
+  // Gumbel-max over max(p - q, 0), or over p if q is null. Returns an argmax_key(), or 0 if no token has
+  // mass.
   template <class Team>
   HOST_DEVICE std::uint64_t draw(Team& team, const float* p, const float* q, std::uint64_t key) const {
     GumbelRace race{key};

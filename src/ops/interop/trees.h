@@ -3,13 +3,13 @@
 #include "forerun/token.h"
 #include "ops/interop/items.h"
 
-// From trees as TensorRT-LLM gives them: a row for each path from the root to a leaf, padded with -1.
+// Decodes a tree in TensorRT-LLM's format: a row for each path from the root to a leaf, padded with -1.
 namespace forerun::interop {
 
 struct PathTree {
   DeviceSpan<int> parents;
   DeviceSpan<int> depths;  // -1 for a node that is on no path
-  DeviceSpan<int> spare;   // zeros
+  DeviceSpan<int> spare;  // zeroed scratch for the caller
 
   static constexpr int kWordsPerNode = 3;
 
@@ -35,8 +35,8 @@ struct PathTree {
     team.sync();
   }
 
-  // Sets the bits of a node and its ancestors. They must rise with the nodes; a node whose bit is -1 has
-  // none.
+  // Writes a tree attention mask: sets bit_of(n) for the node and its ancestors. bit_of must increase with
+  // the node; a negative result means no bit.
   template <class BitOf>
   HOST_DEVICE void write_mask(DeviceSpan<std::uint32_t> mask, int node, BitOf bit_of) const {
     for (int word = mask.size - 1; word >= 0; --word) {
@@ -47,13 +47,15 @@ struct PathTree {
   }
 };
 
+// Converts trees from paths to attention masks, position offsets, parents and child counts. One item is a
+// request.
 struct LayOutTreesOp {
   Grids<int> paths;
   Grids<std::uint32_t> masks;
   Grid<int> offsets;
   Grid<int> parents;
   Grid<std::int8_t> leaves;
-  Grids<int> children;  // [request][depth][the depth's nodes that have any]
+  Grids<int> children;  // child counts: [request][depth][non-leaf node of that depth]
   DeviceSpan<int> sizes;
 
   int items() const { return paths.count; }
@@ -91,7 +93,8 @@ struct LayOutTreesOp {
   }
 };
 
-// A drafter's pass over the nodes of one depth that have children, and over their ancestors below the root.
+// Lays out a drafter's pass over the non-leaf nodes of depth `level` and their ancestors, without the root.
+// One item is a request.
 struct LayOutLevelOp {
   Grids<int> paths;
   Grid<Token> drafts;  // node j has entry j - 1
@@ -140,7 +143,7 @@ struct LayOutLevelOp {
   }
 };
 
-// From a table with padded rows for each slot to the rows of one batch, end to end.
+// Packs the padded per-slot rows of `table` end to end. One item is a request.
 struct PackSlotsOp {
   Grids<int> table;
   DeviceSpan<int> sizes;

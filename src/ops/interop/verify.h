@@ -6,11 +6,12 @@
 
 namespace forerun::interop {
 
-// Follows the target's tokens down each tree, or down a chain if there are no parents.
+// Verifies drafts: follows the target's tokens down a tree, or down a chain if there are no parents. One item
+// is a request.
 struct VerifyOp {
   Grid<Token> drafts;  // node j has entry j - 1
   Grid<int> parents;
-  DeviceSpan<int> draft_counts;  // if left out, all
+  DeviceSpan<int> draft_counts;  // optional; by default every tree is full
   Grid<Token> targets;
   Grid<Token> tokens;
   Grid<int> path;
@@ -23,7 +24,7 @@ struct VerifyOp {
   HOST_DEVICE void operator()(Team& team, const Item& item) const {
     const int i = item.index;
     const int nodes = targets.cols;
-    // One thread walks, and it finds the scratch far sooner than the arguments.
+    // One thread walks the tree, so the team first copies it to the scratch, which is much faster to read.
     const DeviceSpan<int> above = item.scratch_part(0, nodes);
     const DeviceSpan<Token> drafted = item.scratch_part(1, nodes);
     const DeviceSpan<Token> picked = item.scratch_part(2, nodes);
@@ -46,7 +47,8 @@ struct VerifyOp {
   }
 };
 
-// Cuts each request's tokens after the first that ends it.
+// Cuts the emitted tokens after the first that ends the request: EOS, a stop token or the length limit. One
+// item is a request.
 struct TruncateOp {
   Grid<Token> tokens;
   DeviceSpan<int> emitted;
@@ -65,7 +67,7 @@ struct TruncateOp {
     const int count = clamp(lesser(emitted[i], room[i]), 0, tokens.cols);
     const DeviceSpan<Token> ends =
         ignore_eos.data != nullptr && ignore_eos[i] ? eos_tokens.first(0) : eos_tokens;
-    std::uint64_t first = 0;  // the tokens from the first finish on, then its reason
+    std::uint64_t first = 0;  // packs the number of tokens from the first finish on, and its reason
     for (int step = team.rank(); step < count; step += team.size()) {
       Finish finish = finish_after(tokens[i][step], ends, step + 1, room[i]);
       if (finish != Finish::kStop) finish = finish_after(tokens[i][step], stop_tokens[i], step + 1, room[i]);

@@ -3,20 +3,20 @@
 #include "ops/team.h"
 #include "state/batch.h"
 
-// Context parallelism cuts a batch's rows into two chunks for each rank. A rank takes one from each end, so
-// that all have as many keys to attend to.
+// Context parallelism uses the zigzag split, so that every rank has the same attention work: the rows are cut
+// into two chunks per rank, and a rank takes one from each end.
 namespace forerun {
 
 struct Zigzag {
   int ranks;
-  int chunk;  // rows
+  int chunk;  // rows in a chunk
 
   HOST_DEVICE int start(int rank, int half) const {
     return (half == 0 ? rank : 2 * ranks - 1 - rank) * chunk;
   }
 };
 
-// For each half and run: the part of it that this rank has, which may be empty.
+// Clips the batch's runs to this rank's two chunks; a result may be empty. One item is a chunk and a run.
 struct ZigzagRunsOp {
   Zigzag zigzag;
   int rank;
@@ -37,7 +37,7 @@ struct ZigzagRunsOp {
   }
 };
 
-// For each row of all ranks, in the order in which they are gathered.
+// Lists the rows of all ranks in all-gather order, and fills this rank's batch. One item is a gathered row.
 struct ZigzagRowsOp {
   Zigzag zigzag;
   int rank;
@@ -63,7 +63,7 @@ struct ZigzagRowsOp {
   }
 };
 
-// For each row, in fp32: fills `out` with columns from `first` on, and its padding with zeros.
+// Copies fp32 columns from `first` on to `out`, and zeroes its padding. One item is a row.
 struct CopyColumnsOp {
   Matrix in;
   int first;

@@ -4,10 +4,10 @@
 #include "ops/row_math.h"
 #include "state/recurrent_state.h"
 
-// The light steps around the scan of a gated delta net.
+// The ops before and after the delta rule in a Gated DeltaNet layer.
 namespace forerun {
 
-// Returns the sum of the squares of a member's results. A CPU's team has an overload.
+// Returns the sum of the squares of this thread's outputs. The CPU's team has a SIMD overload.
 template <class Team>
 HOST_DEVICE float convolve(Team& team, const Convolution& op) {
   float squares = 0;
@@ -28,15 +28,15 @@ HOST_DEVICE float convolve(Team& team, const Convolution& op) {
   return squares;
 }
 
-// For each row, and each head of its queries, keys and values: the convolution, SiLU and a head's length.
-// The factors count as one more head.
+// The causal conv1d and SiLU, then the L2 norm of queries and keys. The decays and rates are computed as one
+// more head. One item is a row and `together` heads.
 struct CausalConvOp {
   static constexpr bool kReadsAhead = true;
   static constexpr bool kByHead = true;
 
   Recurrence pass;
-  const float* filters;  // as in a Convolution
-  Matrix factors;        // for each head the logit of its rate, then for each that of its decay
+  const float* filters;  // [tap][channel]
+  Matrix factors;  // the logits of all heads' rates, then those of their decays
   const float* decay_logs;
   const float* decay_biases;
   int together;  // heads in an item
@@ -64,7 +64,8 @@ struct CausalConvOp {
   }
 
  private:
-  // `head` is one of the values, if it is not negative. `saved` gets its raw inputs, unless it is null.
+  // `head` counts value heads, and is negative for queries and keys. `saved` gets the raw inputs, unless it
+  // is null.
   template <class Team>
   HOST_DEVICE void mix_head(Team& team, int row, int head, Convolution& op, float* saved) const {
     const DeltaShape& shape = pass.cache.shape;
@@ -114,7 +115,8 @@ struct CausalConvOp {
   }
 };
 
-// For each layer, run and piece of the channels: moves the ring on, and gives the snapshots theirs.
+// Advances the conv state past the settled tokens, and copies it to the snapshots that are due. One item is a
+// layer, a sequence and a Piece of the channels.
 struct UpdateConvStateOp {
   static constexpr bool kReadsAhead = true;
 
@@ -153,7 +155,7 @@ struct UpdateConvStateOp {
   }
 };
 
-// For each row and head: norms the scan's output, and gates it.
+// RMSNorm of the delta rule's output, times the SiLU of a gate. One item is a row and a head.
 struct GatedRmsNormOp {
   static constexpr bool kByHead = true;
 
@@ -179,7 +181,7 @@ struct GatedRmsNormOp {
   }
 };
 
-// For each piece of one row.
+// Copies a recurrent state, which is one fp32 row. One item is a Piece.
 struct CopyStateOp {
   Matrix in;
   Matrix out;
@@ -194,7 +196,8 @@ struct CopyStateOp {
   }
 };
 
-// For each row of a drafter's level, whose parents' entries start at `before`; -1 if the state has them.
+// Records the parents of a drafter's tree level in Ancestry. The parents' entries start at `before`, which is
+// -1 if the recurrent state already includes them. One item is a row.
 struct LinkLevelOp {
   DeviceSpan<int> sources;
   int before;

@@ -2,19 +2,19 @@
 
 #include "state/recurrent_state.h"
 
-// The delta rule over a pass's rows. Every token takes the same one step, in a prompt, in a tree and in a
+// The gated delta rule over a pass's rows. It takes one token at a time in prefill, in a tree and in a
 // commit, so all three give the same bits.
 namespace forerun {
 
 struct DeltaRuleOp {
   Recurrence pass;
-  Matrix out;  // not in a commit
+  Matrix out;  // unused in a commit
 
   int strips() const { return pass.layers * pass.batch.runs.size * pass.cache.shape.strips(); }
 };
 
-// One strip of one run. `Strip` is a working copy, with start_from(), which takes null for zeros,
-// restart(), step(), steps() and store().
+// Runs the delta rule for one strip of one sequence and layer. `Strip` is a back end's working copy of the
+// state, with start_from() (null means zeros), restart(), step(), steps() and store().
 template <class Strip>
 class Scan {
  public:
@@ -71,7 +71,7 @@ class Scan {
     strip_.store(in(pass_.cache.of_slot(run_.slot, layer_)));
   }
 
-  // Goes down while it can. After a leaf it starts afresh, and steps through the next node's ancestors again.
+  // Depth-first walk. After a leaf it restarts from the slot's state, and replays the next node's ancestors.
   HOST_DEVICE void walk_tree() const {
     const int first = pass_.batch.ancestry.first + run_.first_row;
     const DeviceSpan<int> parents = pass_.batch.ancestry.parents;
@@ -108,8 +108,8 @@ class Scan {
   int layer_;
   SequenceRows run_;
   int head_;
-  int col_;    // the strip's first, among all values
-  int query_;  // the first element of its query
+  int col_;  // the strip's first column among the values of all heads
+  int query_;  // the offset of this head's query and key
 };
 
 }  // namespace forerun

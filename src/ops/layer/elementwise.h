@@ -5,7 +5,7 @@
 
 namespace forerun {
 
-// For each piece of `out`, in fp32: out = keep * out + gain * in.
+// out = keep * out + gain * in, in fp32. One item is a Piece of `out`.
 struct ScaleAddOp {
   Matrix in;
   float gain;
@@ -24,7 +24,7 @@ struct ScaleAddOp {
   }
 };
 
-// For each piece.
+// Zeroes an fp32 matrix. One item is a Piece.
 struct ZeroOp {
   Matrix values;
 
@@ -37,7 +37,7 @@ struct ZeroOp {
   }
 };
 
-// For each row: zeroes it if it is at position 0.
+// Zeroes the rows that are at position 0. One item is a row.
 struct ZeroFirstPositionOp {
   DeviceSpan<Row> rows;
   Matrix values;

@@ -3,10 +3,10 @@
 #include "ops/layer/moe.h"
 #include "ops/row_math.h"
 
-// Steps in which one value scales another.
+// Element-wise ops that gate or scale values.
 namespace forerun {
 
-// For each piece of `values`: times the sigmoid of its gate. With a `step` of 0, a row has one gate for all.
+// values *= sigmoid(gates). With a `step` of 0, one gate serves a whole row. One item is a Piece.
 struct SigmoidGateOp {
   Matrix values;
   Matrix gates;
@@ -27,7 +27,7 @@ struct SigmoidGateOp {
   }
 };
 
-// For each piece: cap * tanh(logit / cap).
+// Logit soft-capping: cap * tanh(logit / cap). One item is a Piece.
 struct SoftcapOp {
   Matrix logits;
   float cap;
@@ -44,8 +44,8 @@ struct SoftcapOp {
   }
 };
 
-// For each row: a layer's own input in Gemma, from the columns at `first` of a table's row and of a
-// projection of the embedding, under a GELU gate.
+// Gemma's per-layer input: adds the columns from `first` on of the per-layer embedding and of the normed
+// projection of the main embedding, and gates the sum with GELU. One item is a row.
 struct PerLayerInputOp {
   Matrix gates;
   Matrix looked_up;
@@ -71,7 +71,7 @@ struct PerLayerInputOp {
   }
 };
 
-// For each choice: times its expert's gain.
+// Multiplies MoE routing weights by a per-expert gain. One item is one of a row's top-k choices.
 struct ScaleRoutingWeightsOp {
   DeviceTable<ExpertChoice> choices;
   int rows;

@@ -2,11 +2,11 @@
 
 #include "ops/layer/mla.h"
 
-// The indexer of sparse attention. Each row that has more keys than it may attend to, a tree's rows included,
-// gets its own list of the best.
+// The indexer of DeepSeek sparse attention (DSA). Every row with more than index_top keys, tree nodes
+// included, gets its own list of the top-k keys.
 namespace forerun {
 
-// For each row and head, in place.
+// Applies RoPE to the indexer's queries in place. One item is a row and a head.
 struct IndexerRopeOp {
   MlaShape shape;
   Matrix rotations;
@@ -24,11 +24,12 @@ struct IndexerRopeOp {
   }
 };
 
+// Scores every key of each row, and selects the top-k.
 struct IndexerTopKOp {
   MlaShape shape;
   Batch batch;
   Matrix queries;
-  Matrix weights;  // of the heads
+  Matrix weights;  // a weight for each row and head
   DeviceTable<Bf16> cells;
   DeviceTable<float> scores;  // scratch, with the stride of a matrix
   DeviceTable<int> selected;  // gets the cells, oldest first
@@ -41,7 +42,7 @@ struct IndexerTopKOp {
     return cells[cell_at(batch, row, position)].data + shape.key_width();
   }
 
-  // Without the constant factors, which change no order.
+  // Leaves out the constant factors, which do not change the ranking.
   float score(int row, int position) const {
     const Bf16* elements = key(row, position);
     float sum = 0;
@@ -55,7 +56,7 @@ struct IndexerTopKOp {
   }
 };
 
-// Ties go to the older key.
+// Ranks keys by score for find_threshold(). Ties go to the older key.
 struct KeyOrder {
   const float* values;
   int size;
@@ -66,7 +67,7 @@ struct KeyOrder {
   HOST_DEVICE std::uint64_t key(int position) const { return key(values[position], position); }
 };
 
-// Once the row has its scores.
+// Writes a row's top-k cells to op.selected, once op.scores is filled.
 template <class Team>
 HOST_DEVICE void keep_best_keys(Team& team, const IndexerTopKOp& op, int row, Histogram& shared) {
   const KeyOrder order{op.scores[row].data, op.keys_to_rank(row)};

@@ -6,19 +6,19 @@
 #include "ops/speculate/sample.h"
 #include "ops/team.h"
 
-// The steps around latent attention. All heads share one cached vector for each token, which is their key
-// and, up to `rank`, their value. Matrices with a row for each head and row of the batch are [head][row], so
-// that a head's own weights are one group of a grouped matmul.
+// The ops of multi-head latent attention (MLA), in its absorbed form. All heads share one cached vector per
+// token, which is their key and, up to `rank`, their value. Per-head matrices are laid out [head][row], so
+// that each head's weights are one group of a grouped matmul.
 namespace forerun {
 
 struct MlaShape {
   int heads = 0;
-  int rank = 0;
-  int plain = 0;  // the parts of a query before it is absorbed
-  int rotated = 0;
-  int value = 0;
-  bool adjacent_pairs = true;  // of RoPE
-  // The indexer of sparse attention, if there is one, chooses the keys of each row.
+  int rank = 0;  // kv_lora_rank
+  int plain = 0;  // qk_nope_head_dim
+  int rotated = 0;  // qk_rope_head_dim
+  int value = 0;  // v_head_dim
+  bool adjacent_pairs = true;  // RoPE pairs adjacent elements, not the two halves
+  // The sparse-attention indexer, which chooses each row's keys. All 0 without one.
   int index_heads = 0;
   int index_width = 0;
   int index_top = 0;
@@ -29,7 +29,7 @@ struct MlaShape {
   HOST_DEVICE int cell_width() const { return round_up(key_width() + index_width, kStrideUnit); }
 };
 
-// Calls put(element, value) with the first `width` of at(element), rotated.
+// Applies RoPE to the first `width` values of at(element), and calls put(element, value) with the results.
 template <class Team, class At, class Put>
 HOST_DEVICE void rotate_pairs(Team& team, const float* rotation, int width, bool adjacent, At at, Put put) {
   const int half = width / 2;
@@ -43,14 +43,14 @@ HOST_DEVICE void rotate_pairs(Team& team, const float* rotation, int width, bool
   }
 }
 
-// The cell of a row's key at a position.
+// The cell of the key at position `key`, as `row` sees it.
 HOST_DEVICE inline int cell_at(const Batch& batch, int row, int key) {
   const int near = key - (batch.rows[row].position - kNearKeys + 1);
   return near >= 0 ? batch.near_cells[row][near]
                    : cell_of(batch.blocks[batch.runs[batch.rows[row].run].slot], key);
 }
 
-// For each row: writes its cell.
+// Writes a token's MLA cell: the normed latent, the RoPE key and the indexer's key. One item is a row.
 struct MlaStoreOp {
   static constexpr float kEpsilon = 1e-6F;  // of the latent norms, whatever the config says
 
@@ -93,12 +93,12 @@ struct MlaStoreOp {
   }
 };
 
-// For each head and row: takes a query apart.
+// Splits a query into its non-RoPE part and its RoPE part, which it rotates. One item is a head and a row.
 struct MlaSplitQueryOp {
   MlaShape shape;
   Matrix rotations;
   Matrix projected;
-  Matrix plain;    // to be absorbed
+  Matrix plain;  // gets the non-RoPE part, the input of the absorbed key matmul
   Matrix queries;  // gets the rotated part, where a cell has the rotated key
 
   int items() const { return shape.heads * projected.rows; }
@@ -115,7 +115,7 @@ struct MlaSplitQueryOp {
   }
 };
 
-// For each piece of `out`: puts a row's groups side by side.
+// Transposes [group][row] to rows with their groups side by side. One item is a Piece of `out`.
 struct ConcatGroupsOp {
   Matrix groups;
   Matrix out;
@@ -135,16 +135,18 @@ struct ConcatGroupsOp {
   }
 };
 
+// Causal MLA over the cached latents, dense or with the indexer's top-k keys.
 struct MlaAttentionOp {
   Batch batch;
   DeviceTable<Bf16> cells;
   Matrix queries;  // fp32, laid out like the start of a cell
   float scale;
-  Matrix out;  // activations: a mix of the first out.cols elements of the cells
-  // If its width is not 0, a row with more keys than that attends to these.
+  Matrix out;  // activations: the weighted sum of the cells' first out.cols elements
+  // The indexer's top-k cells, for rows with more than selected.width keys. A width of 0 means dense
+  // attention.
   DeviceTable<int> selected;
   int window = 0;                // as in KvLayer
-  const float* sinks = nullptr;  // by head: a score that takes weight and brings no value
+  const float* sinks = nullptr;  // attention sinks: by head, the score of one more key whose value is zero
   void* scratch = nullptr;       // Backend::attention_scratch_bytes()
   int max_length = 0;
 
@@ -163,7 +165,8 @@ struct MlaAttentionOp {
   }
 };
 
-// For each layer and run: copies each accepted node's cell to the index of its position, in ascending order.
+// Like MoveKvOp, for MLA: copies each accepted node's cell to the index of its position, in ascending order.
+// One item is a layer and a sequence.
 struct MlaMoveKvOp {
   static constexpr bool kIsBookkeeping = true;
 

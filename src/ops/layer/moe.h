@@ -5,7 +5,8 @@
 #include "ops/speculate/draft_top_k.h"
 #include "ops/team.h"
 
-// The steps around the experts' two products. The counts stay on the device.
+// The ops of a mixture-of-experts (MoE) layer around its two grouped matmuls: the router's top-k, permute and
+// combine. The experts' row counts stay on the device.
 namespace forerun {
 
 constexpr int kMaxExpertGroups = 64;
@@ -14,15 +15,16 @@ struct Routing {
   int experts = 0;
   int top_k = 0;
   bool is_sigmoid = false;  // else a softmax over all experts
-  bool normalizes = false;  // the chosen weights add up to 1, before the scale
+  bool normalizes = false;  // the top-k weights are renormalised to add up to 1, before the scale
   float scale = 1;
-  // A row chooses only within the best groups of consecutive experts. A group scores the sum of its best.
+  // Group-limited routing: a row chooses only within the best `kept_groups` groups of consecutive experts. A
+  // group's score is the sum of its `group_best` best experts' scores.
   int groups = 1;
   int kept_groups = 1;
   int group_best = 1;
 };
 
-// How many experts so many rows touch, if they choose evenly.
+// The expected number of distinct experts that `rows` rows choose, if routing is uniform.
 inline double touched_experts(double experts, double top_k, double rows) {
   return experts > 0 ? experts * (1 - std::pow(1 - top_k / experts, rows)) : 0;
 }
@@ -30,13 +32,14 @@ inline double touched_experts(double experts, double top_k, double rows) {
 struct ExpertChoice {
   int expert;  // -1 for a padding row, or for an expert of another rank
   float weight;
-  int place;  // among the rows of all experts
+  int place;  // its row in the experts' input, which is sorted by expert
 };
 
-// For each row. Ties go to the lower expert.
+// The MoE router: chooses the top-k experts and their weights. Ties go to the lower expert. One item is a
+// row.
 struct RouterTopKOp {
   Routing routing;
-  const float* bias;  // steers the choice and not the weights; may be null
+  const float* bias;  // score correction, which affects the choice but not the weights; may be null
   DeviceSpan<Row> rows;
   Matrix logits;
   DeviceTable<ExpertChoice> choices;
@@ -76,12 +79,12 @@ struct RouterTopKOp {
  private:
   static constexpr std::uint64_t kAll = ~std::uint64_t{0};
 
-  // It rises with the score. 0 is for those that are out.
+  // An integer that orders like the score. 0 is reserved for experts that are excluded or already taken.
   HOST_DEVICE static std::uint32_t standing_of(float score) {
     return greater(static_cast<std::uint32_t>(argmax_key(score, 0) >> 32), 1U);
   }
 
-  // A member touches only the standings that it wrote.
+  // Returns the argmax and zeroes its standing. A thread touches only the standings that it wrote.
   template <class Team>
   HOST_DEVICE static int take_best(Team& team, std::uint32_t* standing, int count) {
     std::uint64_t best = 0;
@@ -96,7 +99,7 @@ struct RouterTopKOp {
     return bias != nullptr ? scores[expert] + bias[expert] : scores[expert];
   }
 
-  // A softmax still lacks its divisor.
+  // Turns logits into scores in place. A softmax is left unnormalised.
   template <class Team>
   HOST_DEVICE void to_scores(Team& team, float* values) const {
     float top = -INFINITY;
@@ -107,7 +110,7 @@ struct RouterTopKOp {
     team.sync();
   }
 
-  // A bit for each.
+  // Returns a bit mask of the groups that are kept.
   template <class Team>
   HOST_DEVICE std::uint64_t best_groups(Team& team, const float* scores, std::uint32_t* standing) const {
     if (routing.kept_groups == routing.groups) return kAll;
@@ -128,8 +131,8 @@ struct RouterTopKOp {
   }
 };
 
-// For all choices at once: sorts them by expert. Their order within one may vary, which changes no row's
-// bits.
+// Counting sort of all choices by expert. The order within an expert may vary, which changes no row's bits.
+// There is one item.
 struct SortByExpertOp {
   static constexpr bool kIsBookkeeping = true;
 
@@ -137,7 +140,7 @@ struct SortByExpertOp {
   DeviceSpan<std::uint32_t> counts;   // scratch, by expert
   DeviceSpan<int> starts;             // gets each expert's first place, and the end of the last
   DeviceSpan<int> sources;            // gets the row of each place, and -1 after the last
-  DeviceSpan<std::uint32_t> touched;  // one counter, of the experts that have had rows
+  DeviceSpan<std::uint32_t> touched;  // one counter, which accumulates the number of experts that got rows
 
   static int items() { return 1; }
 
@@ -190,7 +193,7 @@ HOST_DEVICE void copy_row(Team& team, Matrix in, int from, Matrix out, int to) {
     RowUnit::of(out, to)[i] = RowUnit::of(in, from)[i];
 }
 
-// For each place: copies the row that has it.
+// Copies rows into the experts' input, sorted by expert. One item is a row of `out`.
 struct MoePermuteOp {
   Matrix in;
   DeviceSpan<int> sources;
@@ -204,19 +207,20 @@ struct MoePermuteOp {
   }
 };
 
-// From the router's logits to the experts' inputs.
+// Top-k, sort and permute as one op, which a back end may fuse: from the router's logits to the experts'
+// input.
 struct MoeRouteOp {
   RouterTopKOp choose;
   SortByExpertOp group;
   MoePermuteOp copy;
 };
 
-// For each piece of `out`: adds its row's experts' results, in the order of the routing.
+// Adds the experts' weighted results to their rows, in the router's order. One item is a Piece of `out`.
 struct MoeCombineOp {
   DeviceTable<ExpertChoice> choices;
   Matrix results;
   Matrix out;
-  bool adds = true;  // else to zero
+  bool adds = true;  // if false, `out` is overwritten
 
   int items() const { return Piece::count(out); }
 

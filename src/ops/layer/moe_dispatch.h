@@ -2,17 +2,19 @@
 
 #include "ops/layer/moe.h"
 
-// The steps around the moving of rows between ranks. A packet is a row of activations, and after its padding
-// the row's choices. A slab is the packets for one rank, or its results for them.
+// The ops of MoE dispatch and combine under expert parallelism. A *packet* is a row of activations, followed
+// after its padding by the row's expert choices. A *slab* is the packets for one rank, or that rank's results
+// for them.
 namespace forerun {
 
-// For each piece of `out`: the sum of the parts, which lie `part_rows` apart, in their order. A part that is
-// left out gives the bits of one that is zero.
+// Sums `count` parts, which lie `part_rows` apart, in order: the reduction of an all-reduce or a MoE combine.
+// A missing part gives the same bits as a zero one. One item is a Piece of `out`.
 struct SumPartsOp {
   Matrix parts;
   int count;
   int part_rows;
-  // If given: a row's place in each part, or -1. With a width of 1, it is the same in all.
+  // Optional: a row's index in each part, or -1 if it is missing there. With a width of 1, one index serves
+  // all parts.
   DeviceTable<int> spots;
   Matrix out;
   bool adds;
@@ -34,7 +36,7 @@ struct SumPartsOp {
   }
 };
 
-// Choices with any distance between their rows.
+// A strided table of each row's expert choices.
 struct ChoiceRows {
   ExpertChoice* first;
   std::int64_t row_bytes;
@@ -48,7 +50,8 @@ struct ChoiceRows {
   }
 };
 
-// For each slab: gives a spot to every row that has chosen one of its experts.
+// Numbers the rows that go to a slab, because they chose one of its experts; the others get -1. One item is a
+// slab.
 struct DispatchLayoutOp {
   DeviceTable<ExpertChoice> choices;
   int rows;
@@ -76,7 +79,8 @@ struct DispatchLayoutOp {
   }
 };
 
-// For each row of `packets`: packs the row with its number, and empties itself if no row comes to it.
+// Packs rows and their choices into slabs. One item is a slab and an index i: it packs input row i, and marks
+// packet i as empty if no row fills it.
 struct DispatchPackOp {
   Matrix in;
   DispatchLayoutOp address;
@@ -100,7 +104,7 @@ struct DispatchPackOp {
   }
 };
 
-// For each choice: numbers this rank's experts from 0, and drops the others.
+// Renumbers this rank's experts from 0, and sets the others to -1. One item is one of a row's top-k choices.
 struct KeepLocalExpertsOp {
   ChoiceRows all;
   int rows;

@@ -4,18 +4,18 @@
 
 #include "ops/layer/mla.h"
 
-// The steps of a latent attention whose one vector for each token is key and value in full, rotated part
-// included. MlaShape::rank is the part that is not rotated.
+// The ops of a sliding-window MLA whose one vector per token is both key and value in full, RoPE part
+// included. MlaShape::rank is the width of the part without RoPE.
 namespace forerun {
 
-// To the nearest E4M3 number, for a value of at most 448.
+// Rounds to the nearest E4M3 number. The magnitude must be at most 448.
 HOST_DEVICE inline float round_to_fp8(float value) {
   const float step = float_from_bits(greater(bits_of(value) & 0x7f800000U, bits_of(0x1p-6F))) / 8;
   return nearbyintf(value / step) * step;
 }
 
-// For each row: writes its cell. The channels that are not rotated are rounded to FP8 in groups, as in
-// training, each group with a power of two for a scale.
+// Norms a token's vector and writes its cell. The non-RoPE channels are rounded to FP8 as in training, in
+// groups with a power-of-two scale. One item is a row.
 struct WindowMlaStoreOp {
   static constexpr int kGroup = 64;
 
@@ -49,7 +49,7 @@ struct WindowMlaStoreOp {
   }
 };
 
-// For each head and row: norms a query, without weights, and lays it out like a cell.
+// RMS-norms a query without weights, applies RoPE, and lays it out like a cell. One item is a head and a row.
 struct WindowMlaQueryOp {
   MlaShape shape;
   Matrix rotations;
@@ -73,7 +73,8 @@ struct WindowMlaQueryOp {
   }
 };
 
-// For each head and row: turns the output back by the row's position, and puts it in its group of heads.
+// Undoes the row's RoPE on the attention output, and writes it to its group of heads for the grouped output
+// projection. One item is a head and a row.
 struct InverseRopeOp {
   MlaShape shape;
   Matrix rotations;

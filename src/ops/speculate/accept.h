@@ -4,7 +4,8 @@
 
 namespace forerun {
 
-// For each run: follows the target's picks down the tree, and commits them one at a time until a stop.
+// Verification: follows the target's sampled tokens down the tree, and commits them one at a time until a
+// mismatch or a stop. One item is a sequence.
 struct AcceptTokensOp {
   Sequences sequences;
   DeviceSpan<SequenceRows> runs;
@@ -29,7 +30,7 @@ struct AcceptTokensOp {
     Sequence sequence = sequences.slots[run.slot];
     const DeviceSpan<Token> ends = sequence.sampling.ignore_eos ? DeviceSpan<Token>{} : sequences.eos_tokens;
     int count = 0;
-    // The end of a prompt has the tree of a root alone, so the walk ends after one pick.
+    // A prompt's last chunk has a tree of a root alone, so the walk ends after one token.
     for (int node = run.logit_count > 0 ? 0 : -1; node >= 0 && sequence.finish == Finish::kNone; ++count) {
       const SampledToken pick = samples[run.first_logit + node];
       outcome.path[count] = static_cast<std::int8_t>(node);
@@ -56,7 +57,7 @@ struct AcceptTokensOp {
           greater(counts.first, tree.token[node] == picked ? FirstDraft::kRight : FirstDraft::kWrong);
       counts.claimed = static_cast<std::uint8_t>(lesser(counts.claimed + tree.confidence[node].neural, 255));
     }
-    // Drafters overrate their guesses at a sampled token by about a third.
+    // Drafters overestimate their chance of guessing a sampled token by about a third.
     if (is_sampled) counts.claimed = static_cast<std::uint8_t>(counts.claimed * 3 / 4);
     return counts;
   }

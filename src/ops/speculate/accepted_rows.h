@@ -2,11 +2,11 @@
 
 #include "state/batch.h"
 
-// After a commit, a drafter with its own KV runs the committed rows again, as a prompt chunk, on the target's
-// features. PlaceRowsOp and BuildBatchOp run between these two rules.
+// After a commit, a drafter with its own KV runs the committed rows again, as a prefill chunk, on the
+// target's hidden states. PlaceRowsOp and BuildBatchOp run between these two ops.
 namespace forerun {
 
-// For each run.
+// Makes a prefill run of the committed rows. One item is a sequence.
 struct CountAcceptedRowsOp {
   DeviceSpan<SequenceRows> verified;
   DeviceSpan<Outcome> outcomes;
@@ -23,7 +23,7 @@ struct CountAcceptedRowsOp {
   }
 };
 
-// For each row.
+// Maps each row of the drafter's batch to the target's row. One item is a row.
 struct MapAcceptedRowsOp {
   DeviceSpan<SequenceRows> verified;
   DeviceSpan<Outcome> outcomes;

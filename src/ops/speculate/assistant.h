@@ -2,10 +2,11 @@
 
 #include "ops/layer/moe.h"
 
-// For a drafter that has no KV, and reads the target's.
+// The ops of an assistant drafter, which has no KV of its own and attends to the target's.
 namespace forerun {
 
-// For each row of a level. Whatever its depth, it sees the cached tokens and is rotated like the root.
+// Builds the batch of a tree level. At any depth, a row sees only the cached tokens and has the root's RoPE
+// position. One item is a row.
 struct BuildRootBatchOp {
   Batch level;
   Batch seen;
@@ -23,8 +24,8 @@ struct BuildRootBatchOp {
   }
 };
 
-// For each piece of `logits`, whose columns go by cluster. Those of clusters that the row has not chosen get
-// no chance.
+// Scatters the logits of a row's chosen vocabulary clusters into `logits`, whose columns are ordered by
+// cluster. All other columns get -1e4. One item is a Piece.
 struct ScatterClusterLogitsOp {
   DeviceTable<ExpertChoice> choices;
   Matrix results;

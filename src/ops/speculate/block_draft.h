@@ -4,19 +4,20 @@
 
 #include "ops/speculate/draft_top_k.h"
 
-// The rules of block drafters.
+// The ops of block drafters, such as DFlash, which draft a block of tokens in one pass.
 namespace forerun {
 
-// For each turn and row of its block: the root, then masks, in the cells after the committed ones.
+// Builds each sequence's draft block: the root, then mask tokens, in the cells after the committed ones. One
+// item is a row.
 struct BuildBlockBatchOp {
   Sequences sequences;
   DeviceSpan<SequencePlan> seqs;
   DeviceSpan<DraftTree> trees;
   Token mask;
   int size;
-  bool moving_edge;  // a window starts a key later for each row; else all start where the root's does
+  bool moving_edge;  // the sliding window moves with each row; else all windows start where the root's does
   Batch causal;
-  Batch whole;  // for attention alone: the same runs, with every row seeing what the last sees
+  Batch whole;  // for bidirectional attention: the same runs, but every row sees what the last one sees
 
   int items() const { return causal.rows.size; }
 
@@ -38,8 +39,8 @@ struct BuildBlockBatchOp {
   }
 };
 
-// For each committed row: makes it padding if it is already outside the window. In a ring it would race with
-// a later row for its cell.
+// Turns committed rows that are already outside the window into padding, since in a ring buffer they would
+// race with later rows for their cells. One item is a row.
 struct MaskOldRowsOp {
   Batch batch;
   int window;
@@ -53,7 +54,7 @@ struct MaskOldRowsOp {
   }
 };
 
-// For each row of a tree's level: the row of its turn's block that predicts its children.
+// Finds the row of the draft block that predicts a tree node's children. One item is a row of the tree level.
 struct MapBlockRowsOp {
   DeviceSpan<Row> rows;
   int size;
@@ -67,7 +68,7 @@ struct MapBlockRowsOp {
   }
 };
 
-// For each row and channel: DFlash 2's convolution over the earlier rows of a block.
+// DFlash 2's causal convolution over the rows of a block. One item is a row and a channel.
 struct BlockConvOp {
   Matrix in;
   const float* base;  // [tap][channel]
@@ -93,10 +94,11 @@ struct BlockConvOp {
   }
 };
 
-// How a draft's logits depend on the token before it. The selector is DFlash 2's.
+// The kind of Markov head, which biases a draft's logits by the token before it. kSelector is DFlash 2's.
 enum class Markov { kNone, kVanilla, kGated, kRnn, kSelector };
 
-// For each row and channel: turns that token's embedding into the input of the bias.
+// Turns the previous token's embedding, in place, into the input of the Markov bias. One item is a row and a
+// channel.
 struct MarkovMixOp {
   Markov kind;
   Matrix embedded;

@@ -5,10 +5,10 @@
 #include "ops/team.h"
 #include "state/batch.h"
 
-// The rules that lead from the host's plan to a batch, in the order in which they run.
+// The ops that turn the host's plan into a batch, in the order in which they run.
 namespace forerun {
 
-// For each grant.
+// Writes newly allocated blocks to the block tables. One item is a grant.
 struct AssignBlocksOp {
   DeviceSpan<BlockGrant> grants;
   DeviceTable<int> blocks;
@@ -18,7 +18,8 @@ struct AssignBlocksOp {
   HOST_DEVICE void operator()(int i) const { blocks[grants[i].slot][grants[i].index] = grants[i].block; }
 };
 
-// For each turn: a tree of the root alone, which a drafter may grow. Turns that verify nothing get no room.
+// Resets each tree to its root, for a drafter to grow. A sequence that is not decoding gets a depth limit of
+// 0. One item is a sequence.
 struct InitTreesOp {
   Sequences sequences;
   DeviceSpan<SequencePlan> seqs;
@@ -36,7 +37,7 @@ struct InitTreesOp {
   }
 };
 
-// For each turn, once its tree is grown.
+// Counts the rows and logits that each sequence needs, after drafting. One item is a sequence.
 struct CountRowsOp {
   Sequences sequences;
   DeviceSpan<SequencePlan> seqs;
@@ -66,7 +67,7 @@ struct CountRowsOp {
   }
 };
 
-// For all runs, by one team.
+// A prefix sum that gives each run its first row and first logit. There is one item.
 struct PlaceRowsOp {
   static constexpr bool kIsBookkeeping = true;
 
@@ -96,7 +97,7 @@ struct PlaceRowsOp {
   }
 };
 
-// For each row.
+// Fills in each row's token, position, KV cell and near cells, and pads the batch. One item is a row.
 struct BuildBatchOp {
   Sequences sequences;
   DeviceSpan<DraftTree> trees;
@@ -130,7 +131,7 @@ struct BuildBatchOp {
   }
 };
 
-// For each row and near key: the same batch in the blocks of sliding-window layers.
+// Translates a batch's cells to the block tables of sliding-window layers. One item is a row and a near key.
 struct MapToWindowBlocksOp {
   Batch batch;
   Batch windowed;
@@ -153,8 +154,8 @@ struct MapToWindowBlocksOp {
   }
 };
 
-// For each row and frequency: a row of `rotations` gets the cosines, then the sines. A pair that never turns
-// stays as it is.
+// Computes each row's RoPE cosines, then sines. A pair with frequency 0 is neither rotated nor scaled. One
+// item is a row and a frequency.
 struct RopeTableOp {
   DeviceSpan<Row> rows;
   DeviceSpan<float> frequencies;

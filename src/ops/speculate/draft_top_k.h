@@ -5,12 +5,13 @@
 #include "ops/row_math.h"
 #include "ops/speculate/sample.h"
 
-// From a drafter's logits to its best guesses for each row.
+// Turns a drafter's logits into its top-k draft tokens (*guesses*) for each row, with their probabilities.
 namespace forerun {
 
 constexpr int kMaxGuesses = 10;
 
-// Less likely tokens never pay for a row. It also bounds how many there are to sort.
+// Tokens with a probability below 1 / kRarestGuess never pay for a row. That also bounds how many there are
+// to sort.
 constexpr int kRarestGuess = 256;
 
 constexpr float kMaxGuessNoise = 2;  // keeps the weights finite at any temperature
@@ -28,11 +29,11 @@ struct DraftTopKOp {
   DeviceTable<Guess> guesses;  // by row, best first
   int ahead = 2;               // a row at position p predicts the token at p + ahead
 
-  // Each may be left out.
+  // The remaining fields are optional.
   DeviceSpan<int> logit_rows;  // for each row; -1 if it has no logits
-  Matrix biases;               // by row; gets the sum with the logits
-  int candidates = 0;          // with biases: only so many of the best logits stay
-  Matrix confidences;          // by row: the logit of a factor on all its chances
+  Matrix biases;  // by row: a Markov bias, to which the logits are added in place
+  int candidates = 0;  // with biases: only the top this many of the unbiased logits stay
+  Matrix confidences;  // by row: a logit whose sigmoid scales all the row's probabilities
 
   HOST_DEVICE int logit_row(int row) const { return logit_rows.data != nullptr ? logit_rows[row] : row; }
   HOST_DEVICE float confidence(int row) const {
@@ -43,11 +44,11 @@ struct DraftTopKOp {
 // What a team shares while it works on one row.
 struct GuessList {
   static constexpr int kRoom = kRarestGuess + 8;  // rounding may admit a few more
-  // The list's order varies, which sums of doubles all but hide.
+  // The order of the entries is not deterministic, so they are summed in double, which all but hides that.
   struct Entry {
     std::uint64_t order;
-    double share;  // of the probability
-    double odds;   // with the noise
+    double share;  // the token's probability
+    double odds;  // its unnormalised weight with Gumbel noise
     Token token;
   };
   std::uint32_t size;
@@ -56,7 +57,8 @@ struct GuessList {
   Histogram histogram;
 };
 
-// Until the team's next sync(), a member may read only its own part of the result.
+// Returns the row's logits plus its bias. Until the team's next sync(), a thread may read only its own part
+// of them.
 template <class Team>
 HOST_DEVICE const float* add_bias(Team& team, const DraftTopKOp& op, int row, Histogram& shared) {
   const float* logits = op.logits.row<float>(op.logit_row(row));
@@ -74,8 +76,9 @@ HOST_DEVICE const float* add_bias(Team& team, const DraftTopKOp& op, int row, Hi
   return sums;
 }
 
-// A sampled request's likely tokens get the noise that the target will add to them, so that the guess is the
-// token that it would pick if it agreed with the drafter. The others keep their share of the probability.
+// Ranks the listed tokens. When the request samples, they get the Gumbel noise that the target will add, so
+// the best guess is the token that the target would sample if it agreed with the drafter. Unlisted tokens
+// keep their share of the probability.
 template <class Team>
 HOST_DEVICE void rank_guesses(Team& team, const DraftTopKOp& op, int row, const Sampling& sampling,
                               const float* logits, LogitSummary summary, GuessList& list) {
@@ -108,7 +111,7 @@ HOST_DEVICE void rank_guesses(Team& team, const DraftTopKOp& op, int row, const 
   }
 }
 
-// The list must be empty, and the whole team must know that.
+// DraftTopKOp for one row. own.size must be 0, and that write must be visible to the whole team.
 template <class Team>
 HOST_DEVICE void guess_at(Team& team, const DraftTopKOp& op, int row, GuessList& own) {
   const Row info = op.batch.rows[row];

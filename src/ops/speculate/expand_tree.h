@@ -3,27 +3,28 @@
 #include "ops/speculate/draft_top_k.h"
 #include "state/tree_shape.h"
 
-// Grows trees level by level from a neural drafter's guesses. Each level adds the guesses of the nodes that
-// were just run, keeps the likeliest nodes of all so far, and chooses which of the newest to run next.
+// Grows draft trees level by level from a neural drafter's guesses. Each level adds the guesses of the nodes
+// that were just run, keeps the likeliest nodes of all so far, and chooses which of the newest to expand
+// next.
 namespace forerun {
 
-// A node that the drafter runs. Its KV goes to index SequenceRows::cached + cell, which the round's tree has
-// reserved.
+// A node that the drafter expands. Its KV goes to index SequenceRows::cached + cell, which the round has
+// reserved for the tree.
 struct FrontierNode {
   std::int8_t node;
   std::int8_t cell;      // -1 for the root, and for a node that needs none
   std::int8_t in_shape;  // in a static tree, the node of the shape
 };
 
-// One turn's state between the levels, beside its tree.
+// A sequence's state between levels, other than its tree.
 struct Expansion {
-  FrontierNode frontier[kMaxGuesses];  // one for each row of the turn's run
-  int cells;
-  std::int8_t cell_above[kMaxNodes];
+  FrontierNode frontier[kMaxGuesses];  // one for each row of the sequence's run
+  int cells;  // KV cells used so far
+  std::int8_t cell_above[kMaxNodes];  // by cell: the parent's cell
 };
 
-// For each turn: takes over what is in its tree already, unless that is to be static, and gives its root a
-// row.
+// Starts the expansion by giving each root a row. The nodes that lookup has drafted stay, unless the tree is
+// static. One item is a sequence.
 struct StartExpansionOp {
   Sequences sequences;
   DeviceSpan<SequencePlan> seqs;
@@ -55,6 +56,7 @@ struct StartExpansionOp {
   }
 };
 
+// Adds one level to every tree, and builds the drafter's batch for the next.
 struct ExpandTreeOp {
   DeviceSpan<SequencePlan> seqs;
   DeviceSpan<DraftTree> trees;
@@ -63,12 +65,12 @@ struct ExpandTreeOp {
   DeviceSpan<DraftControl> control;
   DeviceTable<Guess> guesses;
   int lead;                 // as for StartExpansionOp
-  bool expansion_is_free;   // running a node stores no KV
-  int mask_steps;           // if not 0, a turn's nodes all share the guesses of its row of BuildMaskBatchOp
-  int depth;                // of the guesses
-  int width;                // the most rows that a turn runs next, 0 after the last level
-  float expand_chance;      // the least that pays for running a node
-  Batch batch;              // its runs describe the guesses, and then the next rows
+  bool expansion_is_free;  // expanding a node stores no KV
+  int mask_steps;  // if not 0, a level's nodes all share the guesses of one row of BuildMaskBatchOp
+  int depth;  // of the nodes that this level adds
+  int width;  // the most rows per sequence in the next level; 0 after the last
+  float expand_chance;  // the lowest score at which expanding a node pays
+  Batch batch;  // its runs describe this level on entry, and the next level on return
   DeviceSpan<int> sources;  // gets the row of each next row's parent
   // Gets the number of next rows. A back end that runs ahead pads each sequence to `width` rows; the others
   // pack the rows that are in use.
@@ -80,26 +82,27 @@ struct Candidate {
   DraftConfidence confidence;
   std::int8_t parent;
   std::int8_t depth;
-  std::int8_t source;    // for a node of the newest depth: the shoot that is its parent, or -1
-  std::int8_t in_shape;  // as for a shoot
+  std::int8_t source;  // for a node of the newest depth: its parent's index in the frontier, or -1
+  std::int8_t in_shape;  // as in FrontierNode
   std::int8_t place;     // in the new tree, or -1
 };
 
-// What a team shares while it works on one turn. The candidates are the tree's nodes, then the new guesses.
-// No child is likelier than its parent, and ties go to the earlier one, so the likeliest always form a tree.
+// What a team shares while it works on one sequence. The candidates are the tree's nodes, then the new
+// guesses. No child is likelier than its parent, and ties go to the earlier one, so the likeliest always form
+// a tree.
 struct ExpandScratch {
   static constexpr int kRoom = kMaxNodes + kMaxGuesses * kMaxGuesses;
-  float score[kRoom];  // negative for a guess that is void
+  float score[kRoom];  // negative for a discarded guess
   Candidate all[kRoom];
   Expansion before;
   Expansion after;
   std::uint32_t kept;
   std::uint32_t chosen;
   bool may_expand[kMaxNodes];           // by place
-  std::uint8_t expanding[kMaxGuesses];  // the candidate behind each new shoot
+  std::uint8_t expanding[kMaxGuesses];  // the candidate behind each node of the new frontier
 };
 
-// One level of one turn.
+// Expands one sequence's tree by one level.
 template <class Team>
 struct Expander {
   Team& team;
@@ -145,7 +148,7 @@ struct Expander {
                        static_cast<std::int8_t>(in_shape)};
       shared.score[i] = score > 0 && fits ? score : -1;
     }
-    // The last members have no candidates.
+    // The team's last threads do this, since they have no candidates.
     for (int i = team.size() - 1 - team.rank(); i < kMaxNodes; i += team.size()) {
       shared.may_expand[i] = false;
       shared.after.cell_above[i] = expansion.cell_above[i];
@@ -155,7 +158,7 @@ struct Expander {
     team.sync();
   }
 
-  // A guess that repeats a node, which lookup found, only raises its score and those below it.
+  // A guess that duplicates one of lookup's nodes only raises the scores of that node and its descendants.
   HOST_DEVICE void merge_with_lookup() const {
     for (int node = team.rank(); node < old; node += team.size()) {
       Candidate& found = shared.all[node];
@@ -211,17 +214,18 @@ struct Expander {
 
   HOST_DEVICE bool is_worth_running(int i) const {
     const Candidate node = shared.all[i];
-    // The last node of a full tree could have no child that stays.
+    // Any child of a full tree's last node would be dropped.
     if (node.source < 0 || node.place == max_size - 1) return false;
     if (seq.is_static) return op.shapes[run.slot].children[node.in_shape] > 0;
-    // Running a node gains at most what its children from lookup leave open.
+    // Expanding a node gains at most the probability that its children from lookup do not cover.
     float open = shared.score[i];
     for (int j = i + 1; j < old && op.expand_chance > 0; ++j)
       open -= shared.all[j].parent == i && shared.all[j].place > 0 ? shared.score[j] : 0;
     return open >= op.expand_chance;
   }
 
-  // The likeliest of those, as long as the turn has cells for them.
+  // Chooses the likeliest nodes that are worth expanding, while the sequence has KV cells for them. Returns
+  // their number.
   HOST_DEVICE int choose_frontier() const {
     Expansion& expansion = op.expansions[index];
     const int cells = op.expansion_is_free ? op.width : max_size - op.lead - shared.before.cells;
@@ -273,7 +277,8 @@ struct Expander {
   }
 };
 
-// Lays out the turn's next rows from `first_row` on, padded to job.width, and returns the number in use.
+// Expands one tree by a level. Lays out its next rows from `first_row` on, padded to op.width, and returns
+// the number in use.
 template <class Team>
 HOST_DEVICE int expand_level(Team& team, const ExpandTreeOp& op, int seq, int first_row,
                              ExpandScratch& shared) {
@@ -285,7 +290,7 @@ HOST_DEVICE int expand_level(Team& team, const ExpandTreeOp& op, int seq, int fi
     expander.keep_likeliest();
     chosen = expander.choose_frontier();
   } else {
-    team.sync();  // all have read the run before it changes
+    team.sync();  // every thread must have read the run before it changes
   }
   expander.lay_out(first_row, chosen);
   return chosen;

@@ -2,24 +2,24 @@
 
 #include "ops/speculate/sample.h"
 
-// The log-probabilities that a pick does not give: those of a prompt's tokens, and of the likeliest tokens.
+// The log-probabilities that SampleOp does not give: those of a prompt's tokens, and of the top tokens.
 namespace forerun {
 
 constexpr int kMaxAlternatives = 20;
 
-// Of one row of logits.
+// The log-probabilities from one row of logits.
 struct Score {
   float logprob;                                // for a row of a prompt: of the next token
   SampledToken alternatives[kMaxAlternatives];  // likeliest first, ties by id
 };
 
-// Runs after Commit.
+// Must run after AcceptTokensOp.
 struct LogprobsOp {
   Sequences sequences;
   Batch batch;
   DeviceSpan<Outcome> outcomes;
   Matrix logits;
-  DeviceSpan<Score> scores;  // one for each row of logits; only the scored rows and the accepted are filled
+  DeviceSpan<Score> scores;  // by row of logits; filled only for scored prompt rows and accepted nodes
 
   HOST_DEVICE bool is_wanted(int index) const {
     if (batch.logit_rows[index] < 0) return false;
@@ -32,7 +32,7 @@ struct LogprobsOp {
   }
 };
 
-// Each member lists the best of its own part, and the team merges the lists.
+// LogprobsOp for one row. Each thread lists the best tokens of its part, and the team merges the lists.
 template <class Team>
 HOST_DEVICE void score_row(Team& team, const LogprobsOp& op, int index) {
   if (!op.is_wanted(index)) return;

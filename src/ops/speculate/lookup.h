@@ -3,7 +3,8 @@
 #include "ops/speculate/ngram_index.h"
 #include "state/batch.h"
 
-// The lookup drafter's work: find where the text's last tokens stood before, and guess what followed there.
+// Prompt lookup (n-gram) drafting: finds earlier occurrences of the text's suffix, and drafts what followed
+// them.
 namespace forerun {
 
 constexpr int kMaxMatches = 8;
@@ -17,7 +18,7 @@ struct LookupOp {
   DeviceSpan<DraftControl> control;
 };
 
-// What a team shares while it works on one turn.
+// What a team shares while it works on one sequence.
 struct Matches {
   int count;
   int length[kMaxMatches];  // longest first, then those in the prediction, then latest first
@@ -33,8 +34,8 @@ HOST_DEVICE inline float chance_to_continue(int length) {
   return static_cast<float>(length) / (static_cast<float>(length) + 2.2F) * (length == 1 ? 0.6F : 1.0F);
 }
 
-// The best matches that one member has seen, best first. A match has its length in the upper half, and its
-// end, perhaps with kInPrediction, in the lower.
+// The best matches that one thread has seen, best first. A key has the match's length in its upper half, and
+// its end, perhaps with kInPrediction, in the lower.
 struct BestMatches {
   std::uint64_t keys[kMaxMatches] = {};
 
@@ -102,8 +103,8 @@ HOST_DEVICE void find_matches(Team& team, const Sequences& sequences, int slot, 
   team.sync();
 }
 
-// For the matches that stand at `node`: the chance that each one's next token is accepted. They vote, a
-// longer match with more weight.
+// Estimates, for each match that has reached `node`, the probability that its next token is accepted. The
+// matches vote, a longer one with more weight.
 HOST_DEVICE inline void rate_guesses(Matches& matches, int node, const DraftControl& control) {
   const int depth = matches.tree.depth[node];
   for (int i = 0; i < matches.count; ++i) {
@@ -119,14 +120,14 @@ HOST_DEVICE inline void rate_guesses(Matches& matches, int node, const DraftCont
     const float claimed = chance_to_continue(matches.length[i] + depth) * votes / all_votes;
     const float above = matches.tree.score[node];
     matches.confidence[i] = {DraftConfidence::of(claimed), 0};
-    // The claim decides, so that guesses which have been failing stay in sight and can win their standing
-    // back.
+    // The cut-off uses the uncalibrated probability, so that drafts which have been failing are still
+    // observed, and their calibration can recover.
     const bool stays = depth < matches.tree.max_depth && above * claimed >= kRarestCopy;
     matches.chance[i] = stays ? above * control.chance(claimed, matches.confidence[i]) : 0;
   }
 }
 
-// Adds the likeliest guess again and again.
+// Grows the tree greedily, always by the likeliest next token of any match.
 HOST_DEVICE inline void grow_from_matches(Matches& matches, const DraftControl& control) {
   DraftTree& tree = matches.tree;
   for (int i = 0; i < matches.count; ++i) matches.node[i] = 0;

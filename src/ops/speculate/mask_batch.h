@@ -4,8 +4,8 @@
 
 namespace forerun {
 
-// For each turn and step: a parallel drafter's chain of masked rows after the turn's committed ones. Row j of
-// a turn guesses for all nodes of depth j + 2. Like a tree's rows, they use cells that the turn has reserved.
+// Builds a parallel drafter's chain of mask tokens after each sequence's committed rows. Row j of a sequence
+// drafts for all nodes of depth j + 2. The rows use the KV cells reserved for the tree. One item is a row.
 struct BuildMaskBatchOp {
   Sequences sequences;
   DeviceSpan<SequencePlan> seqs;
@@ -13,7 +13,7 @@ struct BuildMaskBatchOp {
   Token mask;
   int steps;
   Batch batch;
-  DeviceSpan<int> sources;  // gets 0, the one row of the mask's features
+  DeviceSpan<int> sources;  // gets 0: all rows read the mask token's single hidden state
 
   int items() const { return batch.rows.size; }
 

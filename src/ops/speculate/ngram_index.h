@@ -15,7 +15,7 @@ namespace forerun {
 constexpr int kLookupWindow = 4096;
 constexpr int kMaxMatchLength = 32;  // a longer match says no more about what comes next
 
-// Marks a place in the prediction, which outranks all in the text.
+// Flags an index in the prediction, so that it outranks every index in the text.
 constexpr std::uint32_t kInPrediction = 1U << 31;
 
 HOST_DEVICE constexpr bool is_indexed_length(int length) {
@@ -27,7 +27,7 @@ HOST_DEVICE constexpr int window_start(int source_length) {
   return greater(source_length - 1 - kLookupWindow, 0);
 }
 
-// For one slot. Beyond the cap, newer n-grams push older ones out.
+// The table size for one slot. Beyond kMostTokens, newer n-grams evict older ones.
 constexpr int ngram_buckets(int max_length) {
   constexpr int kMostTokens = 1 << 17;
   return window_start(max_length) == 0

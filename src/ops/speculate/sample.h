@@ -8,8 +8,8 @@
 #include "ops/speculate/top_k_candidates.h"
 #include "state/batch.h"
 
-// The target's token at a node: the argmax of its processed logits plus Gumbel noise keyed by seed, position
-// and token. That is an exact sample, and the same one whatever was drafted.
+// Gumbel-max sampling: the target's token at a node is the argmax of its processed logits plus Gumbel noise
+// keyed by seed, position and token. That is an exact sample, and the same one whatever was drafted.
 namespace forerun {
 
 struct SampleOp {
@@ -19,22 +19,22 @@ struct SampleOp {
   Matrix logits;
   DeviceSpan<SampledToken> samples;  // one for each row of logits
   void* scratch;                     // Backend::sample_scratch_bytes()
-  // For each row of logits whose sequence is masked: a bit for each token, set if it may follow.
+  // Grammar bitmasks, by row of logits: a set bit allows the token. Read only if Sampling::is_masked.
   DeviceTable<std::uint32_t> masks;
 };
 
 struct LogitSummary {
-  Token best;     // the lowest id among equals
+  Token best;  // the argmax; ties go to the lowest id
   float top;      // its logit
   float log_sum;  // log of the sum of exp(logit - top)
 
   HOST_DEVICE float logprob_of(float logit) const { return logit - top - log_sum; }
 };
 
-// A team's own part of the job's scratch.
+// One team's part of SampleOp::scratch.
 struct SampleScratch {
   float* logits;
-  std::uint32_t* uses;  // of each token: twice those in the output, plus 1 if it is in the prompt
+  std::uint32_t* uses;  // by token: twice its count in the output, plus 1 if it is in the prompt
 
   static constexpr std::size_t bytes(int vocabulary) {
     return std::size_t{8} * round_up(vocabulary, kStrideUnit);
@@ -45,7 +45,7 @@ struct SampleScratch {
         uses(reinterpret_cast<std::uint32_t*>(logits + op.logits.stride)) {}
 };
 
-// A value and a token in one word, so that the larger word has the larger value, then the lower id.
+// Packs a value and a token so that an integer max is an argmax, with ties going to the lower id.
 HOST_DEVICE inline std::uint64_t argmax_key(float value, Token token) {
   const std::uint32_t bits = bits_of(value + 0.0F);
   const std::uint32_t rising = (bits >> 31) != 0 ? ~bits : bits | 0x80000000U;
@@ -61,7 +61,8 @@ HOST_DEVICE inline Token token_of(std::uint64_t argmax_key) {
   return static_cast<Token>(~argmax_key & 0xffffffffU);
 }
 
-// Counts the text up to a node. Nothing is kept between rounds, so a rejected draft leaves no trace.
+// Counts the tokens up to a node, for penalties. Nothing is kept between rounds, so a rejected draft leaves
+// no trace.
 template <class Team>
 HOST_DEVICE void count_uses(Team& team, const SampleOp& op, int run, int node, std::uint32_t* uses) {
   const int slot = op.batch.runs[run].slot;
@@ -106,7 +107,8 @@ HOST_DEVICE void adjust_logits(Team& team, const SampleOp& op, int run, int node
   team.sync();
 }
 
-// An end token that comes too early still beats a masked one, so a grammar that has ended ends the request.
+// Bans EOS and stop tokens before min_length. They get -FLT_MAX, which still beats a masked token, so a
+// grammar that has ended does end the request.
 template <class Team>
 HOST_DEVICE void forbid_ending(Team& team, const SampleOp& op, int slot, float* logits) {
   const int stops = op.sequences.slots[slot].sampling.stop_count;
@@ -125,11 +127,12 @@ HOST_DEVICE void apply_mask(Team& team, DeviceSpan<std::uint32_t> mask, int size
   team.sync();
 }
 
-// Finds the token for which keyed Gumbel noise less its gap is largest, among those that one member enters.
+// The Gumbel-max over the tokens that one thread enters. A token's `gap` is its logit's distance below the
+// best, after temperature.
 struct GumbelRace {
   std::uint64_t key;
   float top_score = -INFINITY;
-  std::uint64_t winner = 0;  // a contender
+  std::uint64_t winner = 0;  // an argmax_key()
 
   HOST_DEVICE void enter(Token token, float gap) {
     const std::uint32_t word = random_word(key, token);
@@ -157,7 +160,8 @@ HOST_DEVICE Token sample(Team& team, const float* logits, int size, Token best, 
 
   GumbelRace race{noise_key(sampling.seed, position)};
   race.enter(best, 0);
-  // The first squad has the lowest ranks, and so all of a front.
+  // Copied candidates are few enough for the first block's threads, which have the lowest ranks, to read them
+  // all.
   team.for_each(ranking.values, ranking.size, [&](float logit, int index) {
     const float gap = ranking.gap(logit);
     if (ranking.may_reach(logit, limit) && gap <= max_gap &&
@@ -167,7 +171,8 @@ HOST_DEVICE Token sample(Team& team, const float* logits, int size, Token best, 
   return token_of(team.max(race.winner));
 }
 
-// Beside the calls of a team, `team` has summarize(logits, size), the one pass that greedy decoding needs.
+// SampleOp for one node. Besides SoloTeam's calls, `team` needs summarize(logits, size), the only pass of
+// greedy decoding.
 template <class Team>
 HOST_DEVICE SampledToken sample_at(Team& team, const SampleOp& op, int run, int node, SampleScratch scratch,
                                    SampleRoom& room) {

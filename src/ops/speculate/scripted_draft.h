@@ -5,8 +5,8 @@
 
 namespace forerun {
 
-// For each turn: fills the tree with a random shape whose right guesses come from a script, the tokens that
-// the request is known to produce.
+// For tests and benchmarks: fills a tree with a random shape, whose right guesses come from a script of the
+// tokens that the request is known to produce. One item is a sequence.
 struct ScriptedDraftOp {
   Sequences sequences;
   DeviceSpan<SequencePlan> seqs;

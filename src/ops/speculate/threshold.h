@@ -6,8 +6,8 @@
 #include "base/bf16.h"
 #include "forerun/token.h"
 
-// Top-k and top-p as a threshold on a total order of the tokens. All sums are integers, so the result does
-// not depend on the order in which a team adds them.
+// Top-k and top-p by radix select, as a threshold on a total order of the tokens. All sums are integers, so
+// the result does not depend on the order in which a team adds them.
 namespace forerun {
 
 constexpr int kTokenBits = 21;
@@ -19,23 +19,24 @@ constexpr std::uint64_t kLastKey = ~std::uint64_t{0};
 // A token this far below the best, after temperature, has no mass, and no noise lifts it to the top.
 constexpr float kMaxGap = 32;
 
-// Processed logits. Keys order the tokens, best first and ties by id.
+// Orders processed logits by integer keys: the best token has the lowest key, and ties go by id.
 struct Ranking {
   const float* values;
   int size;
   float best;
   float inverse_temperature;
-  const Token* tokens = nullptr;  // of the values, unless those are the whole vocabulary's
+  const Token* tokens = nullptr;  // the token of each value; null if the values cover the whole vocabulary
 
   HOST_DEVICE Token token(int index) const { return tokens != nullptr ? tokens[index] : index; }
   HOST_DEVICE float gap(float logit) const { return (best - logit) * inverse_temperature; }
-  // False if the token has no key, and for most whose key is above `limit`.
+  // A quick filter: false for tokens beyond kMaxGap, which have no key, and for most whose key is above
+  // `limit`.
   HOST_DEVICE bool may_reach(float logit, std::uint64_t limit) const {
     return gap(logit) < static_cast<float>((limit >> (32 + kTokenBits)) + 1) * (kMaxGap / kBuckets);
   }
 
-  // The first digit is the gap, coarsely, which spreads the tokens over the buckets as a float's bits would
-  // not.
+  // The leading radix digit is the quantised gap, which spreads tokens over the buckets better than a float's
+  // top bits.
   HOST_DEVICE std::uint64_t key(float logit, int index) const {
     const std::uint64_t coarse = static_cast<std::uint32_t>(gap(logit) * (kBuckets / kMaxGap));
     const std::uint32_t bits = bits_of(logit + 0.0F);  // -0 ties with 0
@@ -65,7 +66,7 @@ struct Quota {
   float share;
 };
 
-// Calls visit(value, key) for this member's part of the tokens that have a key in [low, high].
+// Calls visit(value, key) for this thread's part of the tokens that have a key in [low, high].
 template <class Team, class Order, class Visit>
 HOST_DEVICE void for_each_ranked(Team& team, const Order& ranking, std::uint64_t low, std::uint64_t high,
                                  Visit visit) {
@@ -76,7 +77,8 @@ HOST_DEVICE void for_each_ranked(Team& team, const Order& ranking, std::uint64_t
   });
 }
 
-// A key that has at least as many up to it as the team has members: the last of their first ones.
+// A quick bound for a small top-k: the worst key among each thread's best. At least team.size() tokens have
+// keys up to it.
 template <class Team, class Order>
 HOST_DEVICE std::uint64_t rough_threshold(Team& team, const Order& ranking, std::uint64_t limit) {
   float top = -INFINITY;
@@ -89,9 +91,9 @@ HOST_DEVICE std::uint64_t rough_threshold(Team& team, const Order& ranking, std:
   return lesser(team.max(has_one ? ranking.key(top, first) : limit), limit);
 }
 
-// Among the tokens with keys up to `limit`: the key of the last one that the quota keeps. Radix selection
-// narrows the range until few tokens are left in it, and these are then compared in pairs. The order has the
-// calls of a Ranking.
+// Returns the key of the last token that the quota keeps, among those with keys up to `limit`. Radix select
+// narrows the range until few tokens are left, which are then compared in pairs. `Order` has Ranking's
+// interface.
 template <class Team, class Order>
 HOST_DEVICE std::uint64_t find_threshold(Team& team, const Order& ranking, std::uint64_t limit, Quota quota,
                                          Histogram& shared) {

@@ -20,14 +20,14 @@ struct TopKCandidates {
   }
 };
 
-// What a squad shares while its team samples.
+// What a thread block shares while its team samples.
 struct SampleRoom {
   Histogram histogram;
   TopKCandidates front;
 };
 
-// A key with at least `count` tokens up to it, if so many have one. A squad keeps the best token of each of
-// kRoom parts of its share, and ranks those.
+// A key that bounds the top `count` tokens, if that many have keys. Each block finds the best token in each
+// of kRoom parts of its share, and ranks those.
 template <class Team>
 HOST_DEVICE std::uint64_t top_k_bound(Team& team, const Ranking& ranking, int count, SampleRoom& room) {
   auto& squad = team.squad();
@@ -43,8 +43,8 @@ HOST_DEVICE std::uint64_t top_k_bound(Team& team, const Ranking& ranking, int co
   return ~team.max(~find_threshold(squad, ranked, kLastKey, {count, 0}, room.histogram));
 }
 
-// Copies a start of the ranking that has its `count` best tokens to the first squad's front. Returns its
-// size, or 0 if it does not fit.
+// Copies a prefix of the ranking that includes the top `count` tokens to the first block's room.front.
+// Returns its size, or 0 if nothing was copied or it does not fit.
 template <class Team>
 HOST_DEVICE int copy_top_k_candidates(Team& team, const Ranking& ranking, int count, SampleRoom& room) {
   if (count <= 0 || count > TopKCandidates::kLargestTopK || ranking.size <= TopKCandidates::kRoom) return 0;

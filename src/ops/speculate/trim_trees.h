@@ -4,8 +4,8 @@
 #include "ops/team.h"
 #include "state/batch.h"
 
-// Gives a round's rows to the likeliest nodes of all its dynamic trees. A tree's nodes go by falling score,
-// so each tree keeps a prefix.
+// Trims the round's dynamic trees to the row budget, keeping the likeliest nodes of all. A tree's nodes are
+// sorted by falling score, so each tree keeps a prefix.
 namespace forerun {
 
 struct TrimTreesOp {
@@ -14,22 +14,21 @@ struct TrimTreesOp {
   DeviceSpan<DraftControl> control;
 };
 
-// The upper bits of a score, which order like it: 256 grades for each halving, down to 2^-16. Within a grade,
-// earlier turns go first.
+// Scores are bucketed by their upper bits: 256 buckets for each halving, down to 2^-16. Within a bucket,
+// earlier sequences win.
 constexpr int kScoreBuckets = 4096;
 HOST_DEVICE inline int score_bucket(float score) {
   const auto below_one = static_cast<int>((bits_of(1.0F) >> 15) - (bits_of(score) >> 15));
   return kScoreBuckets - lesser(greater(below_one, 1), kScoreBuckets);
 }
 
-// What the team shares.
 struct ScoreHistogram {
   std::uint32_t nodes[kScoreBuckets];
-  int too_low;   // the best grade whose nodes do not all get a row
-  int for_ties;  // the rows that are left for them
+  int too_low;  // the highest bucket whose nodes do not all get a row
+  int for_ties;  // the rows that are left for that bucket
 };
 
-// Returns false if there are rows for all.
+// Finds the bucket at which the rows run out. Returns false if every node gets a row.
 template <class Team>
 HOST_DEVICE bool find_last_grade(Team& team, int rows, ScoreHistogram& grades) {
   const Share own(team, kScoreBuckets);
@@ -50,7 +49,7 @@ HOST_DEVICE bool find_last_grade(Team& team, int rows, ScoreHistogram& grades) {
   return true;
 }
 
-// One team does the whole job.
+// TrimTreesOp, run by a single team.
 template <class Team>
 HOST_DEVICE void trim(Team& team, const TrimTreesOp& op, ScoreHistogram& grades) {
   const int rows = op.control[0].draft_rows;

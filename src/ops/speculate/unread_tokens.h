@@ -2,16 +2,17 @@
 
 #include "state/batch.h"
 
-// A drafter that needs nothing from the target reads a request's tokens only when it drafts for it, as a
-// prompt chunk. PlaceRowsOp and BuildBatchOp run between these two rules.
+// A drafter that needs no hidden states from the target reads a request's tokens only when it drafts for it,
+// as a prefill chunk. PlaceRowsOp and BuildBatchOp run between these two ops.
 namespace forerun {
 
-// For each turn. The first turns take the rows, and the others wait for the next pass.
+// Shares out `rows` among the unread tokens. Earlier sequences go first, and the rest wait for the next pass.
+// One item is a sequence.
 struct CountUnreadTokensOp {
   Sequences sequences;
   DeviceSpan<SequencePlan> seqs;
   DeviceSpan<int> known;  // by slot: the tokens that the drafter has read
-  bool with_root;         // whose logits are then wanted
+  bool with_root;  // also read the root, and compute its logits
   int rows;
   DeviceSpan<SequenceRows> runs;
 
@@ -34,11 +35,11 @@ struct CountUnreadTokensOp {
   }
 };
 
-// For each run.
+// Advances `known` past the rows that were just read. One item is a sequence.
 struct MarkTokensReadOp {
   DeviceSpan<SequenceRows> runs;
   DeviceSpan<int> known;
-  DeviceSpan<int> logit_rows;  // gets the root's, or -1
+  DeviceSpan<int> logit_rows;  // gets the root's row of logits, or -1
 
   int items() const { return runs.size; }
 

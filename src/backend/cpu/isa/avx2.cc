@@ -6,7 +6,8 @@
 namespace forerun::cpu {
 namespace {
 
-// A full tile has no register to spare. Given intrinsics, GCC keeps the mask in one and spills sums.
+// A full tile has no register to spare. With intrinsics, GCC keeps the mask in a register and spills sums,
+// hence the inline assembly.
 struct Avx2 : Shape256 {
   static Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 

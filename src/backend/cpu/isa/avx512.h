@@ -29,7 +29,7 @@ struct Avx512Base : Shape512 {
   }
 };
 
-// Given intrinsics, GCC copies the sums back and forth.
+// Inline assembly, because with intrinsics GCC copies the sums back and forth.
 template <class Tag>
 struct WithVnni : Avx512Base<Tag> {
   static Shape512::Ints byte_dot(Shape512::Words a, Shape512::Words b, Shape512::Ints c) {

@@ -4,8 +4,8 @@
 
 namespace forerun::cpu {
 
-// A score is computed in one lane, alike in every lane, and then put at its key's position. All that follows
-// goes by position, so the cells in which a tree's keys lie change no bit.
+// The GQA kernel. Each score is computed within one SIMD lane, alike in every lane, and stored at its key's
+// position. Everything after that goes by position, so the cells in which a tree's keys lie change no bit.
 template <class Isa, bool InBytes, int Heads = Isa::kTileHeads>
 class Attention : Simd<Isa> {
   using S = Simd<Isa>;
@@ -37,7 +37,8 @@ class Attention : Simd<Isa> {
     Floats lower[Heads][kVectors] = {};
     Floats upper[Heads][kVectors] = {};
 
-    // Head h takes the halves times factors[h * stride] and factors[h * stride + Offset].
+    // Adds the line's lower halves times factors[h * stride], and its upper halves times factors[h * stride +
+    // Offset], for each head h.
     template <int Offset>
     [[gnu::always_inline]] void add(const char* line, const float* factors, int stride) {
 #pragma GCC unroll 4
@@ -63,8 +64,8 @@ class Attention : Simd<Isa> {
     return reinterpret_cast<const float*>(tile + task.tile_bytes) - kBlockKeys;
   }
 
-  // Calls visit(first key, end, its value's tile, its place there) for each run of keys in consecutive cells:
-  // the rest of a far block, or one near key.
+  // Calls visit(first key, end, value tile, offset in the tile) for each stretch of keys in consecutive
+  // cells: the rest of a far block, or one near key.
   template <class Visit>
   [[gnu::always_inline]] static void for_each_run(const AttentionTask& task, int far_end, Visit visit) {
     for (int key = task.first_key; key <= task.position;) {
@@ -77,8 +78,8 @@ class Attention : Simd<Isa> {
     }
   }
 
-  // Blocks lie apart, where no hardware prefetcher follows: meanwhile this fetches the block's values and
-  // `next`.
+  // Scores one KV block. The hardware prefetcher cannot follow a block table, so this also prefetches the
+  // block's values and the keys at `next`.
   static void score_block(const AttentionTask& task, const char* keys, const char* next, float* out,
                           int out_stride) {
     Sums sums;
@@ -118,7 +119,7 @@ class Attention : Simd<Isa> {
     }
   }
 
-  // Turns scores into weights, and returns their sum.
+  // Turns scores into unnormalised softmax weights, and returns their sum, with the sink's.
   static float weigh(const AttentionTask& task, float* scores, int begin, float sink) {
     for (int key = begin; key < task.first_key; ++key) scores[key] = -S::kInfinity;
     S::store(scores + task.position + 1, S::all(-S::kInfinity));

@@ -4,7 +4,7 @@
 
 namespace forerun::cpu {
 
-// Of a vector of unsigned codes and four signed inputs.
+// Integer products of a vector of unsigned codes with four signed int8 inputs.
 template <class Isa>
 struct ByteProducts {
   using S = Simd<Isa>;

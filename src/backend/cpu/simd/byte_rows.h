@@ -6,7 +6,7 @@
 
 namespace forerun::cpu {
 
-// Rows of activations as bytes, and what their integer products with a panel stand for.
+// Quantises rows of activations to int8, and scales their integer products with a panel back to floats.
 template <class Isa>
 class ByteRows : Simd<Isa> {
   using S = Simd<Isa>;
@@ -30,14 +30,14 @@ class ByteRows : Simd<Isa> {
     }
   }
 
-  // Adds a group's share to `sum`. `grid` has the steps and lows.
+  // Adds one group's scaled products to `sum`. `grid` has the steps and lows.
   [[gnu::always_inline]] static Floats add_group(Floats sum, Ints products, Words grid, const ByteGroup& in) {
     return Isa::fma(__builtin_convertvector(products, Floats), S::lower(grid) * in.scale,
                     Isa::fma(S::upper(grid), S::all(in.sum), sum));
   }
 
-  // Of W8A8, from the products of whole rows. These may have wrapped around, and do so again without the
-  // codes' 128.
+  // Scales W8A8's integer sums over whole rows. The codes are the weights plus 128, so a sum may have
+  // overflowed; subtracting that offset's share wraps it back.
   static void scale_products(const MatmulTask& task, const Pair* panel, Floats (*sums)[Isa::kPanelVectors]) {
     const auto* in = static_cast<const ByteGroup*>(task.in);
     const int groups = task.pairs / (kGroupSize / 4);
@@ -54,7 +54,7 @@ class ByteRows : Simd<Isa> {
   }
 
  private:
-  // Returns the sum of the bytes.
+  // Quantises Count activations, and returns the sum of the bytes.
   template <int Count>
   static float round_part(const void* in, int first, float scale, std::int8_t* out) {
     constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low bits
@@ -84,8 +84,8 @@ class ByteRows : Simd<Isa> {
     return __builtin_shufflevector(values, values, (Lane ^ 1)...);
   }
 
-  // With `BoundsPairs`, no two neighbours add up to more than 128, so their products with any codes fit 16
-  // bits.
+  // With `BoundsPairs`, no two quantised neighbours add up to more than 128, so their products with any codes
+  // fit 16 bits.
   template <bool BoundsPairs>
   static float scale_of(const void* in, int begin, int end) {
     const auto size = [](Floats x) { return S::as_floats(__builtin_bit_cast(Words, x) & 0x7fffffffU); };

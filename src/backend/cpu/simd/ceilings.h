@@ -4,7 +4,7 @@
 
 namespace forerun::cpu {
 
-// Loops that only read and only multiply.
+// Roofline kernels: loops that only read and only multiply.
 template <class Isa>
 struct Ceiling : Simd<Isa> {
   using S = Simd<Isa>;

@@ -4,8 +4,8 @@
 
 namespace forerun::cpu {
 
-// Products with a checkpoint's own codes. A group's are spread to bytes in the L1 cache, so that all formats
-// share the loops that multiply.
+// The matmul for kCodes weights. Each group's codes are unpacked to bytes in the L1 cache, so that all
+// formats share the loops that multiply.
 template <class Isa>
 class CodedMatmul : Simd<Isa> {
   using S = Simd<Isa>;

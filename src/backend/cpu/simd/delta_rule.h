@@ -4,7 +4,8 @@
 
 namespace forerun::cpu {
 
-// A lane has one column. Even and odd rows have sums of their own, so that enough are in flight.
+// The kernels of a Gated DeltaNet. A lane has one column of the state. Even and odd rows have separate sums,
+// so that enough FMAs are in flight.
 template <class Isa>
 struct DeltaRule : Simd<Isa> {
   using S = Simd<Isa>;

@@ -4,7 +4,7 @@
 
 namespace forerun::cpu {
 
-// Goes through the blocks of an FP8 panel, and holds one of them as a bf16 panel.
+// Iterates over the blocks of an FP8 panel, and holds the current one widened to a bf16 panel.
 template <class Isa>
 struct Fp8Block : Simd<Isa> {
   using S = Simd<Isa>;

@@ -4,7 +4,7 @@
 
 namespace forerun::cpu {
 
-// The two products of a LoRA. As in a matmul, the tiles of rows change no sum.
+// A LoRA's shrink (A x) and expand (B times that). As in a matmul, the tiling of rows changes no sum.
 template <class Isa>
 class Lora : Simd<Isa> {
   using S = Simd<Isa>;
@@ -20,8 +20,9 @@ class Lora : Simd<Isa> {
     for (; row < task.rows; ++row) shrink_tile<1>(task, row);
   }
 
-  // A panel of B is too short for the hardware's prefetcher, so it is fetched while the weight's is
-  // multiplied. These are real loads, since the CPU drops prefetches while the weight's own fill its queue.
+  // A panel of B is too short for the hardware prefetcher, so it is fetched while the weight's panel is
+  // multiplied. These are real loads, since the CPU drops prefetches while those for the weight fill its
+  // queue.
   static void prefetch(const ExpandTask& task, int panel) {
     constexpr int kLinePairs = 64 / sizeof(Pair);
     const volatile Pair* first = task.planes + std::int64_t{panel} * task.pairs * S::kLanes;
@@ -81,7 +82,7 @@ class Lora : Simd<Isa> {
     }
   }
 
-  // Quicker than sum_of(), which would take as long as the products of a small model.
+  // A horizontal sum. sum_of() would take as long as the products of a small model.
   [[gnu::always_inline]] static float total_of(Floats sums) {
     using Quad [[gnu::vector_size(16)]] = float;
     Quad quads[S::kLanes / 4];

@@ -11,7 +11,7 @@
 
 namespace forerun::cpu {
 
-// Takes a unit's panels through the products of their format, and writes the outputs.
+// Multiplies a unit's panels with the kernel for their format, and applies the epilogue.
 template <class Isa>
 class Matmul : Simd<Isa> {
   using S = Simd<Isa>;
@@ -67,8 +67,8 @@ class Matmul : Simd<Isa> {
     return gate / (1.0F + S::exp(-gate * (form.linear + form.cubic * gate * gate))) * (value + form.offset);
   }
 
-  // Whole vectors are written. Past the last column they hold zeros, even for a row that is not finite,
-  // since the padding outlives the row.
+  // The epilogue: bias, then gate or residual add. It writes whole vectors, with zeros past the last column
+  // even for a row that is not finite, since later rows reuse the padding.
   static void finish(const MatmulTask& task, int unit, int first_row, int rows, Floats (*sums)[kVectors],
                      Floats (*gated)[kVectors]) {
     const bool gate = task.epilogue == Epilogue::kGate;

@@ -4,7 +4,7 @@
 
 namespace forerun::cpu {
 
-// Keys are taken in the order of the list, so the cells in which they lie change no bit.
+// The MLA kernel. Keys are taken in the order of the list, so the cells in which they lie change no bit.
 template <class Isa>
 class LatentAttention : Simd<Isa> {
   using S = Simd<Isa>;

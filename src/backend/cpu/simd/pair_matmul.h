@@ -4,9 +4,9 @@
 
 namespace forerun::cpu {
 
-// Products with bf16 weights, and with FP8 ones, which are widened to them. Every output is one running sum
-// over its inputs in order. Tiles and chunks only decide when a sum is put down and taken up again, so a row
-// has the same bits in any company.
+// The matmul for bf16 weights, and for FP8 ones, which are widened to bf16. Every output is one running sum
+// over its inputs in order. Tiles and chunks only decide when a sum is stored and reloaded, so a row's bits
+// do not depend on the batch.
 template <class Isa>
 class PairMatmul : Simd<Isa> {
   using S = Simd<Isa>;
@@ -54,7 +54,7 @@ class PairMatmul : Simd<Isa> {
     const Pair* weights;
     std::int64_t plane_pairs;
     int pairs;
-    // The tiles of a chunk take turns to fetch the next, so that memory never waits for arithmetic.
+    // The tiles of a chunk each prefetch a part of the next chunk, so that memory never waits for arithmetic.
     std::uintptr_t ahead;
     int ahead_step;
     Floats (*sums)[kVectors];

@@ -5,7 +5,8 @@
 
 namespace forerun::cpu {
 
-// Products of bytes, summed exactly within a group and then scaled.
+// The matmul for int8, int4 and W8A8 weights. Products of bytes are summed exactly within a group, and then
+// scaled.
 template <class Isa>
 class QuantizedMatmul : Simd<Isa> {
   using S = Simd<Isa>;
@@ -51,8 +52,9 @@ class QuantizedMatmul : Simd<Isa> {
     return S::words(words + step / 2 * S::kLanes) >> step % 2 * 4 & 0x0f0f0f0fU;
   }
 
-  // A group's scale lets one step of 8-bit codes fit 16 bits, and all steps of 4-bit ones. W8A8 has no such
-  // scale, so its codes go in without their upper bit, and then that alone.
+  // Without a byte dot product. The activations' scale lets one step of 8-bit codes fit 16 bits, and all
+  // steps of 4-bit ones. W8A8's scale does not, so its codes' low 7 bits and top bit are multiplied
+  // separately.
   template <Precision Format, int Rows>
   [[gnu::always_inline]] static void multiply(const Pair* words, std::int64_t /*plane_pairs*/,
                                               const ByteGroup* in, Products<Rows>& totals) {
@@ -96,7 +98,7 @@ class QuantizedMatmul : Simd<Isa> {
     }
   }
 
-  // The rows from `row` on, in tiles of this size and then of half.
+  // Multiplies the rows from `row` on in tiles of `Rows`, and the remainder in tiles of half the size.
   template <Precision Format, int Rows, class Take>
   [[gnu::always_inline]] static void multiply_rows(const MatmulTask& task, const Pair* words,
                                                    const ByteGroup* in, int row, int first_vector,

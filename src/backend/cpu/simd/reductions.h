@@ -4,7 +4,7 @@
 
 namespace forerun::cpu {
 
-// Passes over one matrix row. They load whole vectors, and so read into its padding.
+// Reductions over one matrix row. They load whole vectors, and so read into its padding.
 template <class Isa>
 struct Reductions : Simd<Isa> {
   using S = Simd<Isa>;

@@ -5,10 +5,10 @@
 
 namespace forerun::cpu {
 
-constexpr int kTileWords = 16;  // in a line of a tile, and the most lines
+constexpr int kTileWords = 16;  // the words in a line of a tile, and the most lines in a tile
 
-// Products on a matrix unit, for every row count: it rounds sums in its own way. Sixteen steps of a plane are
-// a tile of weights as they lie. Isa::Tiles has AMX's instructions on registers 0 to 7:
+// The matmul on AMX. It serves every row count, because AMX rounds sums in its own way. Sixteen steps of a
+// plane already form a tile of weights. Isa::Tiles has AMX's instructions on registers 0 to 7:
 //   configure(lines)          how many each register has; zeroes them all
 //   load<R>, store<R>, zero<R>
 //   dot_pairs<C, A, B>        C += A B, in bf16
@@ -136,7 +136,7 @@ class TileMatmul : Simd<Isa> {
       }
     }
 
-    // Leaves zeros.
+    // Stores the accumulators to `sums`, and zeroes them.
     [[gnu::always_inline]] void take(Sums* sums) const {
       take_two<0>(sums);
       if (rows > kTileWords) take_two<2>(sums + kTileWords);

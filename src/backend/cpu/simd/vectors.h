@@ -45,11 +45,13 @@ struct Simd {
   static Floats floats(const float* from) { return load<Floats>(from); }
   static Words words(const Pair* from) { return load<Words>(from); }
   static void store(float* to, Floats value) { __builtin_memcpy(to, &value, sizeof value); }
+  // A broadcast, since x - 0 is x for every x.
   static Floats all(float value) {
     return value - Floats{};
-  }  // x - 0 is x for every x, so this is a broadcast
+  }
 
-  // Asks for `bytes` that lie so far ahead of `words`, which may be past their end.
+  // Prefetches `bytes` bytes, starting `ahead` bytes after `words`. The range may lie past the end of the
+  // array.
   [[gnu::always_inline]] static void fetch_ahead(const Pair* words, std::size_t bytes,
                                                  std::size_t ahead = 2048) {
 #pragma GCC unroll 32
@@ -68,7 +70,7 @@ struct Simd {
     }
   }
 
-  // The lower or the upper of each pair of signed bytes.
+  // Loads pairs of signed bytes, and converts the lower (0) or upper (1) of each to float.
   template <int Which>
   static Floats byte_of_pairs(const void* from) {
     using Ints = typename Isa::Ints;
@@ -105,7 +107,7 @@ struct Simd {
     }
   }
 
-  // Zeros from lane `count` on.
+  // Zeroes the lanes from `count` on.
   static Floats first_lanes(Floats value, int count) {
     if (count >= kLanes) return value;
     Floats kept{};

@@ -1,6 +1,6 @@
-// A matmul for GPUs without Hopper's copy engine and clusters. Every output is one running sum over its
-// inputs, so the shape of a block changes no bit. Few rows get narrow blocks, which keep all multiprocessors
-// reading.
+// The matmul for GPUs without Hopper's TMA and thread block clusters. Every output is one running sum over
+// its inputs, so the shape of a block changes no bit. Few rows get narrow blocks, which keep all
+// multiprocessors reading.
 #include "backend/cuda/product.cuh"
 #include "base/check.h"
 
@@ -15,7 +15,8 @@ __device__ void mma(int (&d)[4], const std::uint32_t (&a)[4], std::uint32_t b0, 
 }
 using cuda::mma;
 
-// A tile's inputs, and then its slices for the block's warps.
+// One stage of the cp.async pipeline: a tile's inputs, then a slice of its weights for each of the block's
+// warps.
 template <class S, int Warps>
 struct Stage {
   static constexpr int kThreads = Warps * kWarp;

@@ -1,4 +1,5 @@
-// The far keys of long runs, which the L2 cache would bound. One warpgroup fetches keys for two others.
+// GQA over the far keys of long runs, as in prefill, where narrow tiles would be bound by the L2 cache. One
+// producer warpgroup fetches keys for two consumers.
 #include "backend/cuda/far_lines.cuh"
 
 namespace forerun::cuda {

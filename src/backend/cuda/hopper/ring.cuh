@@ -1,10 +1,10 @@
-// A matmul on Hopper: one thread fills a ring of stages, and two warpgroups each multiply half of a tile's
-// outputs.
+// The matmul on Hopper: one producer thread fills a ring of stages with TMA, and two consumer warpgroups each
+// compute half of a tile's outputs with wgmma.
 //
-// A product's inputs are cut into segments, fixed by the weight's shape. Each is summed from zero, and they
-// are added left to right. The few-row schedule spreads them over a cluster, so that even a small weight
-// keeps every multiprocessor reading. The wide schedule takes them in turn with a second accumulator. The
-// bits are the same.
+// Split-K: the inputs are cut into segments, fixed by the weight's shape. Each is summed from zero, and they
+// are added left to right. The few-row schedule spreads them over a thread block cluster, so that even a
+// small weight keeps every multiprocessor reading. The wide schedule takes them one after the other, with a
+// second accumulator. The bits are the same.
 #pragma once
 
 #include "backend/cuda/hopper.cuh"
@@ -22,7 +22,7 @@ struct Args {
   int stages;
   int pace;          // cycles between the tiles that are fetched early
   bool holds_next;   // the next kernel starts only once those before this one have ended
-  int shrink_tiles;  // so many first clusters along z compute a LoRA's A x
+  int shrink_tiles;  // the leading clusters along z that compute a LoRA's A x
   Product product;
   Bf16* to_clear;  // the buffer for the next matmul's A x
 
@@ -39,7 +39,7 @@ HOST_DEVICE int stage_bytes(const CodeLayout& codes) {
 }
 
 // Each stage has the inputs of a tile of rows and the matching weight tile. If `Paired`, the two blocks of a
-// cluster have the same rows, and each fetches half of them for both.
+// cluster have the same rows, and each multicasts half of them to both.
 template <class S, bool Paired>
 struct Ring {
   std::uint32_t base;
@@ -83,14 +83,14 @@ struct Ring {
     }
   }
 
-  // By a whole warp.
+  // Frees a stage. Called by a whole warp.
   __device__ static void release(Barrier empty) {
     const int lane = static_cast<int>(threadIdx.x % kWarp);
     if (Paired && lane < 2) empty.arrive_in_block(lane);
     if (!Paired && lane == 0) empty.arrive();
   }
 
-  // From a stage's start.
+  // This warp's weights, relative to the start of a stage.
   __device__ WarpSlice own_slice() const {
     const WarpSlice own =
         WarpSlice::at<S::kFormat>(S::kInputBytes + threadIdx.x / kWarp * S::slice_bytes(codes));
@@ -115,7 +115,8 @@ struct Ring {
 
 template <class S, bool Paired>
 __device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sums& sums) {
-  // Many rows keep one tile's products in flight while the next are issued. Few would rather free the stage.
+  // With many rows, one tile's wgmma stays in flight while the next is issued. With few, freeing the stage
+  // early is faster.
   constexpr int kPending = S::kRows > 64 ? 1 : 0;
   Barrier previous{};
   pin(sums);
@@ -131,8 +132,8 @@ __device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sums& 
   if (kPending > 0) ring.release(previous);
 }
 
-// Each tile is summed from zero and then scaled. That also keeps the tensor cores' FP8 sums short, which have
-// fewer bits than fp32.
+// FP8: each tile is summed from zero and then scaled. That also keeps the tensor cores' FP8 sums short, which
+// have fewer bits than fp32.
 template <class S, bool Paired>
   requires(S::kFormat == Precision::kFp8)
 __device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sums& sums) {
@@ -152,7 +153,7 @@ __device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sums& 
   }
 }
 
-// For so few rows, each warp's own instruction costs far less than wgmma, and gives the same bits.
+// Quantised weights with up to 16 rows: mma.sync costs far less than wgmma there, and gives the same bits.
 template <class S, bool Paired>
   requires(S::kHasCodes && S::kRows <= 16)
 __device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sums& sums) {
@@ -183,7 +184,8 @@ __device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sums& 
   }
 }
 
-// The tensor cores take the weights from registers. One group is widened while the other is multiplied.
+// Quantised weights with more rows: wgmma takes them from registers. One group is dequantised while the other
+// is multiplied.
 template <class S, bool Paired>
   requires(S::kHasCodes && S::kRows > 16)
 __device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sums& sums) {

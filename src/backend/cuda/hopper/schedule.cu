@@ -1,4 +1,4 @@
-// Cuts a matmul into segments, and chooses its schedule.
+// Chooses a matmul's split-K factor and its schedule.
 #include "backend/cuda/hopper/ring.cuh"
 
 #include "base/check.h"
@@ -7,13 +7,13 @@ namespace forerun::cuda {
 namespace tiled {
 namespace {
 
-// Enough for about two blocks on each of an H100's multiprocessors, with at least two tiles each. Long blocks
-// must spread more evenly than short ones, but in bf16 a single segment allows the widest tiles. The GPU at
-// hand has no say, since the segments decide the bits.
+// The split-K factor: enough for about two blocks on each of an H100's multiprocessors, with at least two
+// tiles each. Long blocks must spread more evenly than short ones, but in bf16 a single segment allows the
+// widest tiles. It must not depend on the actual GPU, since the segments decide the bits.
 int segments_of(const Product& product) {
-  // About so many experts serve a row.
+  // A MoE row uses about 8 experts.
   const int strips = product.strips * lesser(product.tiles.group_count, 8);
-  // Few rows take the strips of MXFP4 in halves.
+  // With few rows, an MXFP4 strip is split between two blocks.
   const int least_alone = product.weights.codes.has_floats                ? 128
                           : product.weights.precision != Precision::kBf16 ? 256
                                                                           : 192;

@@ -1,4 +1,5 @@
-// The few-row schedule: a block for each segment, tile of rows and strip, or half of one.
+// The few-row schedule, with split-K over a cluster: a block for each segment, tile of rows and strip, or
+// half of a strip.
 //
 // A kernel of its own for a LoRA's A x would cost a few microseconds. So the first clusters of the grid
 // compute it while the others multiply, and those poll for it in their epilogue. Blocks start in the order of
@@ -24,7 +25,8 @@ struct StripPart {
   }
 };
 
-// One thread's work. Weights depend on no other kernel, so they are under way before those have ended.
+// The producer thread. Weights depend on no other kernel, so it fetches the first ones before the earlier
+// kernels have ended.
 template <class S>
 __device__ void produce(const Args& args, RowSpan rows, Ring<S, false> ring, int begin, int end) {
   const Product& product = args.product;
@@ -41,7 +43,7 @@ __device__ void produce(const Args& args, RowSpan rows, Ring<S, false> ring, int
     early.fetch_weights(strip, tile, policy);
   }
   if constexpr (S::kFormat == Precision::kBf16 && S::kRows == 64) {
-    // So many rows leave room for few stages. Two more tiles wait in the L2 cache.
+    // With 64 rows, few stages fit in shared memory, so two more tiles are prefetched to the L2 cache.
     for (int tile = early_end; gridDim.y == 1 && tile < min(early_end + 2, end); ++tile)
       prefetch_flat(strip + tile * tile_bytes_of(S::kFormat, ring.codes), S::tile_bytes(ring.codes));
   }
@@ -55,13 +57,15 @@ __device__ void produce(const Args& args, RowSpan rows, Ring<S, false> ring, int
   }
 }
 
-// Each block of a cluster finishes the quads of an equal share of the consumer threads.
+// Each block of a cluster runs the epilogue for an equal share of the consumer threads. Returns the consumer
+// that this thread stands in for.
 __device__ int consumer_to_finish(int blocks) {
   const int share = kConsumers / blocks;
   return static_cast<int>(blockIdx.x * share + (threadIdx.x & (share - 1)));
 }
 
-// The blocks send it their sums, to where its ring was, as [sender][eight rows][consumer of the share].
+// The split-K reduction and the epilogue. Each block receives its share of all blocks' sums in the memory of
+// its ring, as [sender][eight rows][consumer of the share].
 template <class S>
 __device__ void finish_in_cluster(const Args& args, const Writer<S>& writer, const typename S::Sums& sums,
                                   void* memory, Barrier arrived) {
@@ -101,7 +105,7 @@ __device__ void finish_in_cluster(const Args& args, const Writer<S>& writer, con
   }
 }
 
-// A cluster computes A x for so many times 8 rows. Too many clusters would keep the matmul's from starting.
+// A cluster computes A x for this many times 8 rows. Too many such clusters would delay the matmul's own.
 template <class S>
 constexpr int kShrinkEights = S::kRows >= 64 ? 2 : 1;
 
@@ -180,15 +184,16 @@ __global__ void __launch_bounds__(kSpreadThreads<S>, kResidentBlocks<S>)
   in_cluster ? finish_in_cluster(args, writer, sums, memory, sums_arrived) : writer.write_all(sums);
 }
 
-// Three blocks of few rows fit a multiprocessor, so the next kernel's weights arrive while this one ends. A
-// short segment is fetched whole before its inputs exist, and a block that is alone fetches as much.
+// The pipeline depth. Three blocks of few rows fit a multiprocessor, so the next kernel's weights arrive
+// while this one ends. A short segment is fetched whole before its inputs exist, and a block that has a
+// multiprocessor to itself fetches as much.
 template <class S>
 int stages_for(const Stream& stream, const Product& product, int tiles, int blocks) {
   const CodeLayout& codes = product.weights.codes;
   const int multiprocessors = stream.multiprocessors();
   if (S::kRows <= 32 && blocks <= kMaxSegments && tiles <= 8) return tiles;  // such as a router
   const bool is_deep = S::kRows <= 32 && !S::kHasCodes && (tiles <= 5 || blocks <= multiprocessors);
-  const bool is_long = tiles >= 64 && blocks <= 2 * multiprocessors;  // a third would come last by far
+  const bool is_long = tiles >= 64 && blocks <= 2 * multiprocessors;  // a third block would finish far later
   // Three blocks on one multiprocessor would end long after the others.
   const bool would_crowd = (S::kRows >= 32 || product.tiles.group_count == 1) && !S::kHasCodes &&
                            blocks > multiprocessors && 2 * blocks <= 3 * multiprocessors;
@@ -197,14 +202,16 @@ int stages_for(const Stream& stream, const Product& product, int tiles, int bloc
   return lesser(lesser(greater(fitting, S::kRows > 32 ? 3 : 2), most), tiles);
 }
 
-// Early tiles that are all asked for at once hold up the loads of the short kernels before. The memory gives
-// 16 KB in about 10 cycles. Blocks that do not all start together are not early.
+// The cycles between early weight fetches. Issued all at once, they would hold up the loads of the short
+// kernels that still run. The memory gives 16 KB in about 10 cycles. A grid too large to start at once is not
+// paced.
 int pace_for(int blocks, int tile_bytes, int multiprocessors) {
   const int cycles = blocks <= multiprocessors ? 16 : blocks <= 3 * multiprocessors ? 7 : 0;
   return blocks * cycles * (tile_bytes / 1024) / 16;
 }
 
-// Decides who computes a LoRA's A x: this kernel, if it fits a buffer that is known to be clear.
+// Decides which kernel computes a LoRA's A x: the matmul's own, if A x fits a buffer that is known to be
+// clear, else a separate one.
 void plan_shrink(Stream& stream, Args& args, int row_tiles) {
   Product& product = args.product;
   const int rank = product.shrink.lora.rank;
@@ -231,7 +238,7 @@ void launch_spread(Stream& stream, Args args) {
     if (args.segments == 1) return launch_spread<Format, Rows, Warps / 2, Adapter>(stream, args);
   }
   if constexpr (Format == Precision::kBf16 && Rows <= 64 && Warps == kTileWarps) {
-    // So few whole strips would load the multiprocessors unevenly.
+    // Between one and two whole strips per multiprocessor would load them unevenly.
     const bool are_few =
         product.strips > stream.multiprocessors() && product.strips < 2 * stream.multiprocessors();
     if (args.segments == 1 && product.tiles.group_count == 1 && are_few)
@@ -263,7 +270,7 @@ void launch_spread(Stream& stream, Args args) {
 
 void multiply_spread(Stream& stream, Args args) {
   int rows = args.product.usual_rows();
-  // A small weight is bound by latency, which is less with more blocks of fewer rows.
+  // A small weight is latency-bound, and more blocks of fewer rows lower the latency.
   for (const int fewer : {64, 32}) {
     if (args.segments * args.product.strips * args.product.tiles.most(fewer) <= stream.multiprocessors())
       rows = lesser(rows, fewer);

@@ -1,6 +1,6 @@
-// The wide schedule. A block stays on its multiprocessor and takes one strip and tile of rows after the
-// other, so the next one's tiles arrive while it writes. The L2 cache would bound it, so blocks work in pairs
-// that share their rows.
+// The wide schedule, for many rows: a persistent kernel. A block takes one strip and tile of rows after the
+// other, so the next one's tiles arrive during its epilogue. The L2 cache would bound it, so blocks work in
+// pairs that share their rows by TMA multicast.
 #include "backend/cuda/hopper/ring.cuh"
 
 namespace forerun::cuda::tiled {
@@ -9,7 +9,8 @@ namespace {
 constexpr int kWideThreads = kConsumers + 128;  // only a whole warpgroup can give up its registers
 constexpr int kWideRoom = 224 * 1024;
 
-// The order of integer sums is no matter.
+// Whether the segments need a second accumulator. W8A8's do not, since integer sums are the same in any
+// order.
 bool needs_second_sums(const Args& args) {
   return args.segments > 1 && args.product.weights.precision != Precision::kW8A8;
 }
@@ -28,8 +29,9 @@ __device__ void sum_in_turn(const Args& args, Ring<S, true>& ring, typename S::S
   }
 }
 
-// Calls visit(rows, strip) for each of the block's pieces. Neighbouring pairs have the same strips, which so
-// meet in the L2 cache. An odd strip's partner lies past the last.
+// Calls visit(rows, strip) for each of the block's output tiles. Neighbouring pairs take the same strips, and
+// so share them in the L2 cache. With an odd number of strips, the last one's partner gets a strip past the
+// end.
 template <class S, class Visit>
 __device__ void for_each_piece(const Product& product, Visit visit) {
   const int row_tiles = product.tiles.most(S::kRows);
