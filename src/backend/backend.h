@@ -24,18 +24,18 @@ enum class RoundMode {
 
 struct BackendTraits {
   std::string name;        // "cpu", "cuda" or "reference"
-  std::string detail;  // a description of the hardware, for display
+  std::string detail;      // a description of the hardware, for display
   std::string arithmetic;  // back ends of one build give the same bits if this is the same
   DType activations;       // the type of a matmul's input
-  DType queries;  // the type of queries after RoPE
+  DType queries;           // the type of queries after RoPE
   RoundMode round_mode;
   bool host_visible_memory;  // the host may read the back end's memory directly
-  int cheap_rows;  // about this many rows share one pass over the weights at little extra cost
-  int prompt_chunk;  // the prefill chunk, in rows, that keeps the arithmetic units busy
-  int max_batch;  // the default for --max-batch
+  int cheap_rows;            // about this many rows share one pass over the weights at little extra cost
+  int prompt_chunk;          // the prefill chunk, in rows, that keeps the arithmetic units busy
+  int max_batch;             // the default for --max-batch
   Precision drafters = Precision::kBf16;  // the fastest drafter weights that leave the drafts as they were
-  std::size_t memory_id = 0;  // equal for the back ends of one host that share their memory
-  bool has_fp8 = true;  // if false, FP8 weights are dequantised to bf16
+  std::size_t memory_id = 0;              // equal for the back ends of one host that share their memory
+  bool has_fp8 = true;                    // if false, FP8 weights are dequantised to bf16
 
   bool runs_ahead() const { return round_mode == RoundMode::kAhead; }
 };

@@ -49,7 +49,7 @@ class HostBackend : public Backend {
     }
   }
 
-  static void select_keys_of(const IndexerTopKOp& op, int row) {
+  static void indexer_top_k_at(const IndexerTopKOp& op, int row) {
     SoloTeam team;
     Histogram histogram;
     for (int key = 0; key < op.keys_to_rank(row); ++key) op.scores[row][key] = op.score(row, key);
@@ -76,7 +76,7 @@ class HostBackend : public Backend {
     }
   };
 
-  static void scan_item(const DeltaRuleOp& op, int item, void (*take_step)(const DeltaStep&, float*)) {
+  static void delta_rule_item(const DeltaRuleOp& op, int item, void (*take_step)(const DeltaStep&, float*)) {
     Strip strip;
     strip.take_step = take_step;
     strip.size = op.pass.cache.shape.strip_floats();

@@ -31,7 +31,7 @@ struct ExchangeFacts {
   RankLayout layout;
   bool is_fast = false;  // the interconnect is fast: all ranks are on one host
   bool has_fused = false;
-  int top_k = 0;  // experts per row
+  int top_k = 0;            // experts per row
   int capacity = 0;         // low_latency_capacity()
   int rows = 0;             // the most of any replica
   bool is_prefill = false;  // in any replica

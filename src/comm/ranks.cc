@@ -125,11 +125,11 @@ std::vector<int> Ranks::fetch(DeviceSpan<int> values) {
 Ranks::Mailboxes Ranks::mailboxes(std::size_t slot_bytes) {
   if (slot_bytes > slot_bytes_) {
     window_.reset();
-    window_turns_ = 0;
+    window_uses_ = 0;
     slot_bytes_ = std::bit_ceil(slot_bytes);
     window_ = experts_.peers().open_window(2 * slot_bytes_ * layout_.ranks());
   }
-  return {*window_, slot_bytes_, ++window_turns_};
+  return {*window_, slot_bytes_, ++window_uses_};
 }
 
 }  // namespace forerun

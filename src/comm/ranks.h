@@ -17,7 +17,7 @@ struct Pass {
   enum class Kind { kDraft, kTarget };
 
   Kind kind = Kind::kTarget;
-  int rows = 0;  // this and slice_rows are maxima over the replicas
+  int rows = 0;        // this and slice_rows are maxima over the replicas
   int slice_rows = 0;  // the rows that one rank sends to the experts
   bool is_prefill = false;
 };
@@ -111,7 +111,7 @@ class Ranks {
   Pass pass_;
   std::unique_ptr<Window> window_;
   std::size_t slot_bytes_ = 0;
-  std::uint32_t window_turns_ = 0;
+  std::uint32_t window_uses_ = 0;
 };
 
 }  // namespace forerun

@@ -22,8 +22,8 @@ constexpr CodeTable around_128(std::array<int, 16> values) {
 }
 
 struct CodeFormat {
-  int bits = 0;                      // 2 to 6, or 8
-  int span = 0;  // the group size: 16, 32 or 64 inputs of one output share a step and a low
+  int bits = 0;   // 2 to 6, or 8
+  int span = 0;   // the group size: 16, 32 or 64 inputs of one output share a step and a low
   int zero = -1;  // the zero point, if every low is -zero * step; else negative
   const CodeTable* table = nullptr;  // a codebook: only these 16 codes occur, and 4-bit indices are stored
 

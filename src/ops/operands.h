@@ -55,7 +55,7 @@ struct WeightSource {
   // The number of matrices of this shape in a grouped matmul, such as MoE experts. Each has its own rows.
   int groups = 1;
   ByteReader read_bytes;  // replaces `read` for kW8A8 and kFp8
-  CodedMatrix codes;  // replaces `read` for kCodes, and for kInt4 that the checkpoint has quantised
+  CodedMatrix codes;      // replaces `read` for kCodes, and for kInt4 that the checkpoint has quantised
   Gate gate;
   std::vector<LoraTerm> lora;
 
@@ -160,7 +160,7 @@ struct KvScale {
 struct KvLayer {
   Bf16* data = nullptr;
   Heads heads;
-  int window = 0;  // sliding window: a row sees this many keys, its own included; 0 for all
+  int window = 0;                // sliding window: a row sees this many keys, its own included; 0 for all
   const float* sinks = nullptr;  // attention sinks: by query head, the score of a key with a zero value
 
   HOST_DEVICE int tile_size() const {

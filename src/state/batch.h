@@ -13,10 +13,10 @@ struct SequencePlan {
   int slot = -1;        // -1 pads a graph's batch
   int prompt_rows = 0;  // rows of the prefill chunk; 0 when decoding
   int max_nodes = 1;
-  bool neural = false;  // the neural drafter drafts for this sequence
+  bool neural = false;     // the neural drafter drafts for this sequence
   bool is_static = false;  // the tree has the request's fixed shape, and is never trimmed
-  float trust = 1;  // this request's calibration factor on the neural drafter's probabilities
-  bool scores = false;  // the request wants prompt log-probabilities
+  float trust = 1;         // this request's calibration factor on the neural drafter's probabilities
+  bool scores = false;     // the request wants prompt log-probabilities
 };
 
 // A KV block that the scheduler has allocated to a slot.
@@ -43,8 +43,8 @@ struct SequenceRows {
 struct Row {
   Token token;
   int position;
-  int cell;  // where its KV is stored: block * kBlockTokens + offset, vLLM's slot mapping
-  int run;  // index in Batch::runs, or -1 for a padding row, which stores no KV and computes garbage
+  int cell;        // where its KV is stored: block * kBlockTokens + offset, vLLM's slot mapping
+  int run;         // index in Batch::runs, or -1 for a padding row, which stores no KV and computes garbage
   int extra_keys;  // extends the row's sliding window back by this many keys
 
   HOST_DEVICE int window_end() const { return position - extra_keys; }
@@ -71,7 +71,7 @@ struct Batch {
   DeviceSpan<Row> rows;
   DeviceTable<int> near_cells;  // [row][j]: cell of the key at position - kNearKeys + 1 + j, or -1
   DeviceSpan<int> logit_rows;   // the row behind each row of logits; -1 for padding
-  DeviceTable<int> blocks;  // the block tables, by slot
+  DeviceTable<int> blocks;      // the block tables, by slot
   bool is_split = false;  // context parallelism: other ranks have the other rows, whose KV is stored here too
   Ancestry ancestry;
 };

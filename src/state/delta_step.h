@@ -26,8 +26,8 @@ struct DeltaStep {
   const float* key;
   const float* value;
   const float* factors;  // the decay, then the rate (beta)
-  int key_width;  // must be even
-  int cols;  // the strip's columns that are in use
+  int key_width;         // must be even
+  int cols;              // the strip's columns that are in use
   float* out;            // may be null
 };
 

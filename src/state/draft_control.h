@@ -19,7 +19,8 @@ struct DraftConfidence {
   HOST_DEVICE float claimed() const { return static_cast<float>(greater(lookup, neural)) / 255; }
   HOST_DEVICE DraftConfidence of_lookup() const { return {lookup, 0}; }
 
-  // Calibration is per bin of confidence. Bin 0 means that the drafter did not propose the node.
+  // Calibration is per bin, within which drafters err alike. Bin 0 means that the drafter did not propose the
+  // node.
   static constexpr int kLookupBins = 5;
   static constexpr int kNeuralBins = 9;
   HOST_DEVICE int lookup_bin() const { return (lookup + 63) / 64; }
@@ -30,8 +31,7 @@ struct DraftConfidence {
 struct DraftControl {
   int draft_rows;  // the row budget of all dynamic trees, without their roots
   // Drafts in a bin are accepted 1 + bias times as often as their drafters claim.
-  float bias[DraftConfidence::kLookupBins]
-            [DraftConfidence::kNeuralBins];
+  float bias[DraftConfidence::kLookupBins][DraftConfidence::kNeuralBins];
 
   // The calibrated probability that a draft is accepted.
   HOST_DEVICE float chance(float claimed, DraftConfidence confidence, float trust = 1) const {

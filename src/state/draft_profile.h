@@ -4,7 +4,7 @@
 namespace forerun {
 
 struct DraftProfile {
-  int max_depth = 0;  // 0 if there is no neural drafter
+  int max_depth = 0;      // 0 if there is no neural drafter
   int scratch_cells = 0;  // KV cells that it needs from the root's on, however small the tree
   // Non-zero for a drafter that reads a request's tokens only when it drafts for it: the most tokens that it
   // reads in a round, unless it is told to catch up.
@@ -17,10 +17,10 @@ struct DraftProfile {
 
   // Bytes read, as a fraction of the target's weights. The cost model starts from these until it has
   // measurements.
-  double pass = 0;  // once per round
+  double pass = 0;    // once per round
   int pass_rows = 0;  // rows per sequence in that pass
-  double level = 0;  // per tree level
-  double keys = 0;  // KV per token of context, per level
+  double level = 0;   // per tree level
+  double keys = 0;    // KV per token of context, per level
 };
 
 // The work that the neural drafter did in a round.

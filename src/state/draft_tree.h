@@ -27,9 +27,9 @@ HOST_DEVICE int find_child(const Index* parents, const Token* tokens, int size, 
 // cached + i and rotated for position cached + depth[i].
 struct DraftTree {
   int size;
-  int trimmed;  // nodes after the first `size` that were drafted, but trimmed before verification
+  int trimmed;     // nodes after the first `size` that were drafted, but trimmed before verification
   bool consulted;  // the neural drafter ran at the root
-  int max_size;  // KV cells reserved for the tree in this round
+  int max_size;    // KV cells reserved for the tree in this round
   int max_depth;   // deeper nodes would give tokens past the request's limit
   Token token[kMaxNodes];
   float score[kMaxNodes];  // the drafter's estimate that the node is accepted

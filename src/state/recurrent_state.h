@@ -53,7 +53,7 @@ struct Recurrence {
   int layers;
   Batch batch;
   Matrix pending;  // a row for each layer and Ancestry entry: raw, then mixed inputs
-  Matrix raw;  // this and `mixed` hold one layer's inputs, by batch row
+  Matrix raw;      // this and `mixed` hold one layer's inputs, by batch row
   Matrix mixed;
   DeviceSpan<Outcome> outcomes;  // only in a commit
 

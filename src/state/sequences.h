@@ -30,7 +30,7 @@ struct Sampling {
   int bias_count = 0;
   bool ignore_eos = false;
   bool is_masked = false;  // structured output: a grammar gives a token mask for each node
-  int min_length = 0;  // EOS and stop tokens are forbidden before this position
+  int min_length = 0;      // EOS and stop tokens are forbidden before this position
   int stop_count = 0;
   int alternatives = 0;  // the number of top log-probabilities to report at each token
 
@@ -51,7 +51,7 @@ struct Sequence {
   Finish finish = Finish::kNone;
   Sampling sampling;
   int predicted = 0;  // the length of its entry in Sequences::predictions
-  int indexed = -1;  // leading tokens that are in lookup's n-gram index; -1 until the index is cleared
+  int indexed = -1;   // leading tokens that are in lookup's n-gram index; -1 until the index is cleared
 };
 
 // The running requests, one fixed slot for each.
@@ -61,8 +61,8 @@ struct Sequences {
   DeviceTable<int> blocks;
   DeviceTable<TokenBias> biases;
   DeviceSpan<Token> eos_tokens;
-  DeviceTable<Token> stop_tokens;  // the host checks these; the device only bans them before min_length
-  DeviceTable<Token> predictions;  // predicted outputs, which lookup drafts from
+  DeviceTable<Token> stop_tokens;     // the host checks these; the device only bans them before min_length
+  DeviceTable<Token> predictions;     // predicted outputs, which lookup drafts from
   DeviceTable<std::uint32_t> ngrams;  // lookup's index; see ngram_index.h
 };
 

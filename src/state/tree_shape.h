@@ -20,9 +20,9 @@ struct TreeShape {
 struct TreeBounds {
   bool has_drafts = false;
   bool is_trimmed = false;  // the trees are trimmed to DraftControl::draft_rows
-  int neural_seqs = 0;  // the neural drafter works on none but the first `neural_seqs` sequences
-  int depth = 0;  // levels that the neural drafter runs
-  int width = 0;  // the most nodes that it expands per sequence and level
+  int neural_seqs = 0;      // the neural drafter works on none but the first `neural_seqs` sequences
+  int depth = 0;            // levels that the neural drafter runs
+  int width = 0;            // the most nodes that it expands per sequence and level
   float expand_chance = 0;  // the least score that pays for expanding a node; 0 if the back end runs ahead
 };
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "ops/codes.h"
 #include "backend/cpu/kernels.h"
+#include "ops/codes.h"
 
 // Packs and unpacks one output's codes in the layout that CodeWords describes. The words lie `lanes` apart.
 namespace forerun::cpu {

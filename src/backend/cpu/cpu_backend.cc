@@ -105,9 +105,7 @@ class CpuBackend final : public HostBackend {
   }
 
   // The norm kernel copies when it has no scale.
-  void run(const CopyRowsOp& op) {
-    run(RmsNormOp{op.in, {}, op.out, op.rows});
-  }
+  void run(const CopyRowsOp& op) { run(RmsNormOp{op.in, {}, op.out, op.rows}); }
 
   void run(const MoeRouteOp& op) {
     run(op.choose);
@@ -125,8 +123,8 @@ class CpuBackend final : public HostBackend {
       for (int item = begin; item < end; ++item) {
         const int row = item % rows;
         if (op.batch.rows[row].run < 0) continue;
-        cpu::rotate_and_store(op.projected.row<float>(row), op.rotary.rotations.row<float>(row), op.rotary,
-                              op.cache, item / rows, op.batch.rows[row].cell, op.queries.row<float>(row));
+        cpu::rope_and_store_kv(op.projected.row<float>(row), op.rotary.rotations.row<float>(row), op.rotary,
+                               op.cache, item / rows, op.batch.rows[row].cell, op.queries.row<float>(row));
       }
     });
   }
@@ -163,7 +161,7 @@ class CpuBackend final : public HostBackend {
   }
 
   void run(const IndexerTopKOp& op) {
-    pool_.share(op.batch.rows.size, [&](int row, int) { select_keys_of(op, row); });
+    pool_.share(op.batch.rows.size, [&](int row, int) { indexer_top_k_at(op, row); });
   }
 
   void run(const MlaAttentionOp& op) {
@@ -176,7 +174,7 @@ class CpuBackend final : public HostBackend {
       if (op.batch.rows[row].run < 0) return;
       int* cells = static_cast<int*>(op.scratch) + thread * (kernels_.tile_heads + 1) * stride;
       for (int i = 0; i < op.keys(row); ++i) cells[i] = op.cell(row, i);
-      kernels_.attend_latent({.queries = op.queries.row<float>(head * rows + row),
+      kernels_.mla_attention({.queries = op.queries.row<float>(head * rows + row),
                               .query_stride = std::int64_t{rows} * op.queries.stride,
                               .heads = std::min(kernels_.tile_heads, op.heads() - head),
                               .key_width = op.queries.cols,
@@ -195,7 +193,7 @@ class CpuBackend final : public HostBackend {
   }
 
   void run(const DeltaRuleOp& op) {
-    pool_.share(op.strips(), [&](int item, int) { scan_item(op, item, kernels_.delta_step); });
+    pool_.share(op.strips(), [&](int item, int) { delta_rule_item(op, item, kernels_.delta_step); });
   }
 
   void run(const LookupOp& op) {
@@ -211,7 +209,7 @@ class CpuBackend final : public HostBackend {
       SimdTeam team{{}, kernels_};
       GuessList list;
       list.size = 0;
-      guess_at(team, op, row, list);
+      draft_top_k_at(team, op, row, list);
     });
   }
 
@@ -225,8 +223,8 @@ class CpuBackend final : public HostBackend {
 
   void run(const TrimTreesOp& op) {
     SoloTeam team;
-    ScoreHistogram grades;
-    forerun::trim(team, op, grades);
+    ScoreHistogram histogram;
+    trim_to_budget(team, op, histogram);
   }
 
   void run(const SampleOp& op) {
@@ -234,9 +232,9 @@ class CpuBackend final : public HostBackend {
       SimdTeam team{{}, kernels_};
       SampleRoom room;
       for (int node = op.batch.runs[run].logit_count > 0 ? 0 : -1; node >= 0;) {
-        const SampledToken pick = sample_at(team, op, run, node, SampleScratch(op, thread), room);
-        op.samples[op.batch.runs[run].first_logit + node] = pick;
-        node = op.trees[run].find_child(node, pick.token);
+        const SampledToken sampled = sample_at(team, op, run, node, SampleScratch(op, thread), room);
+        op.samples[op.batch.runs[run].first_logit + node] = sampled;
+        node = op.trees[run].find_child(node, sampled.token);
       }
     });
   }
@@ -244,7 +242,7 @@ class CpuBackend final : public HostBackend {
   void run(const LogprobsOp& op) {
     pool_.share(op.batch.logit_rows.size, [&](int index, int) {
       SimdTeam team{{}, kernels_};
-      score_row(team, op, index);
+      logprobs_at(team, op, index);
     });
   }
 

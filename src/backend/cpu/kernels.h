@@ -47,7 +47,8 @@ struct ByteGroup {
   std::int8_t values[kGroupSize];
   float scale;
   float sum;  // of the scaled values; for W8A8, the running sum of the row's bytes
-              // For kCodes, these replace `scale` and `sum`.
+
+  // For kCodes, these replace `scale` and `sum`.
   float half_scales[2];
   float quarter_sums[4];
 };
@@ -83,8 +84,7 @@ struct ExpandTask {
 
 struct MatmulTask {
   // Activations, or for integer weights ByteGroups as [group][row], of at most kBlockRows rows.
-  const void*
-      in;
+  const void* in;
   int in_stride;
   int rows;
   const Pair* planes;  // with kGate, a panel of gates precedes each panel of the values that they gate
@@ -129,7 +129,7 @@ struct AttentionTask {
 };
 
 // MLA for one row, and up to Kernels::tile_heads heads. Widths are read up to a multiple of kSpan.
-struct LatentTask {
+struct MlaTask {
   const float* queries;
   std::int64_t query_stride;
   int heads;
@@ -168,8 +168,8 @@ struct Kernels {
   // scale.
   void (*round_to_bytes)(const void* in, int groups, Precision precision, ByteGroup* out, int out_stride);
   void (*attend)(const AttentionTask& task);
-  void (*attend_latent)(const LatentTask& task);
-  float (*convolve)(const Convolution& job);  // returns the sum of the results' squares
+  void (*mla_attention)(const MlaTask& task);
+  float (*convolve)(const Convolution& conv);  // returns the sum of the results' squares
   void (*delta_step)(const DeltaStep& token, float* strip);
   void (*rms_norm)(const float* in, const float* scale, const float* shift, float epsilon, int size,
                    void* out,

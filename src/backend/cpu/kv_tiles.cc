@@ -82,8 +82,8 @@ void rotate(const float* head, int width, Norm norm, const float* rotation, Put 
 
 }  // namespace
 
-void rotate_and_store(const float* projected, const float* rotation, const Rotary& rotary, KvLayer cache,
-                      int kv_head, int cell, float* queries) {
+void rope_and_store_kv(const float* projected, const float* rotation, const Rotary& rotary, KvLayer cache,
+                       int kv_head, int cell, float* queries) {
   const Heads heads = cache.heads;
   if (heads.kv > 0) {
     const float* key = projected + (heads.queries + kv_head) * heads.width;

@@ -7,8 +7,8 @@
 namespace forerun::cpu {
 
 // RopeAndStoreKvOp for one row and one KV head, with the query heads that share it.
-void rotate_and_store(const float* projected, const float* rotation, const Rotary& rotary, KvLayer cache,
-                      int kv_head, int cell, float* queries);
+void rope_and_store_kv(const float* projected, const float* rotation, const Rotary& rotary, KvLayer cache,
+                       int kv_head, int cell, float* queries);
 
 void copy_cell(KvLayer cache, int from, int to);
 

@@ -4,9 +4,9 @@
 #include <vector>
 
 #include "backend/cpu/kernels.h"
-#include "ops/operands.h"
 #include "base/host_memory.h"
 #include "base/thread_pool.h"
+#include "ops/operands.h"
 
 namespace forerun::cpu {
 

@@ -27,7 +27,7 @@ class Products {
   ThreadPool& pool_;
   std::vector<MatmulTask> tasks_;
   std::vector<int> first_rows_;  // of each task
-  std::vector<int> groups_;  // the weight group of each task
+  std::vector<int> groups_;      // the weight group of each task
   std::vector<ShrinkTask> shrink_tasks_;
   std::vector<float> shrunk_;       // room for a LoRA's A x
   std::vector<ByteGroup> rounded_;  // the input of a quantised matmul

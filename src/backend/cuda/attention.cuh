@@ -198,8 +198,7 @@ inline int row_tiles(const AttentionArgs& args, int lines) {
 // `workers` blocks share the segments of each tile and KV head.
 void attend_far(Stream& stream, const AttentionArgs& args, int lines, int workers);
 // Only on Hopper, for a bf16 cache.
-void attend_far_wide(Stream& stream, const AttentionArgs& args,
-                     int workers);
+void attend_far_wide(Stream& stream, const AttentionArgs& args, int workers);
 void attend_broad(Stream& stream, const AttentionArgs& args, int workers);  // includes the near keys
 
 }  // namespace forerun::cuda

@@ -114,7 +114,7 @@ class Slice {
 
   // Every warp adds up the slices' products in the same order.
   __device__ void score(const uint4 (&keys)[Keys / 8][2], float (&scores)[Keys / 8][4]) {
-    auto& parts = shared_[turn_ ^= 1];
+    auto& parts = shared_[phase_ ^= 1];
 #pragma unroll
     for (int eight = 0; eight < Keys / 8; ++eight) {
       float own[4] = {};
@@ -141,7 +141,7 @@ class Slice {
   const AttentionArgs& args_;
   Shared& shared_;
   uint4 queries_[2][2];
-  int turn_ = 0;
+  int phase_ = 0;
 };
 
 // Prefetches the walk's next tile, unless so many rows share it that it is in the L2 cache anyway.

@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <cstring>
 
-#include "ops/codes.h"
 #include "backend/cuda/warp.cuh"
+#include "ops/codes.h"
 #include "ops/operands.h"
 
 namespace forerun::cuda {
@@ -34,7 +34,7 @@ struct CodeLayout {
   bool has_table = false;
   bool has_floats = false;
   std::uint32_t table[4] = {};
-  std::uint32_t shift = 0;  // for numbers_of(); it also subtracts the zero point
+  std::uint32_t shift = 0;    // for numbers_of(); it also subtracts the zero point
   int quarter_steps[4] = {};  // step_at() of the first output, for each 16 inputs
 
   static CodeLayout of(const CodeFormat& format) {

@@ -182,36 +182,34 @@ class CudaBackend final : public Backend {
   void run(const EmbedOp& op) { embed(stream_, static_cast<const WeightTiles&>(op.table), op.rows, op.out); }
   void run(const RmsNormOp& op) { rms_norm(stream_, op.in, op.norm, op.out, op.rows); }
   // The norm kernel copies when it has no scale.
-  void run(const CopyRowsOp& op) {
-    rms_norm(stream_, op.in, {}, op.out, op.rows);
-  }
+  void run(const CopyRowsOp& op) { rms_norm(stream_, op.in, {}, op.out, op.rows); }
   void run(const MatmulOp& op) {
     matmul(stream_, op.in, static_cast<const WeightTiles&>(op.weight), op.groups, op.out, op.write,
            byte_inputs_, shrunk_inputs_);
   }
   void run(const RopeAndStoreKvOp& op) {
-    rotate_and_store(stream_, op.projected, op.rotary, op.cache, op.batch, op.queries);
+    rope_and_store_kv(stream_, op.projected, op.rotary, op.cache, op.batch, op.queries);
   }
   void run(const AttentionOp& op) { attend(stream_, op.queries, op.cache, op.batch, op.space, op.out); }
   void run(const MoveKvOp& op) { move_kv(stream_, op.cache, op.batch, op.outcomes); }
-  void run(const MlaAttentionOp& op) { attend_latent(stream_, op); }
-  void run(const IndexerTopKOp& op) { select_keys(stream_, op); }
+  void run(const MlaAttentionOp& op) { mla_attention(stream_, op); }
+  void run(const IndexerTopKOp& op) { indexer_top_k(stream_, op); }
   void run(const MoeRouteOp& op) {
-    if (route_few(stream_, op)) return;
+    if (try_moe_route(stream_, op)) return;
     launch_portable(stream_, op.choose);
     launch_portable(stream_, op.group);
     launch_portable(stream_, op.copy);
   }
   void run(const MoeCombineOp& op) {
-    if (!mix_few(stream_, op)) launch_portable(stream_, op);
+    if (!try_moe_combine(stream_, op)) launch_portable(stream_, op);
   }
-  void run(const DeltaRuleOp& op) { scan(stream_, op); }
+  void run(const DeltaRuleOp& op) { delta_rule(stream_, op); }
   void run(const LookupOp& op) { lookup(stream_, op); }
-  void run(const DraftTopKOp& op) { guess(stream_, op); }
-  void run(const ExpandTreeOp& op) { grow(stream_, op); }
-  void run(const TrimTreesOp& op) { cuda::trim(stream_, op); }
-  void run(const SampleOp& op) { pick(stream_, op); }
-  void run(const LogprobsOp& op) { score(stream_, op); }
+  void run(const DraftTopKOp& op) { draft_top_k(stream_, op); }
+  void run(const ExpandTreeOp& op) { expand_tree(stream_, op); }
+  void run(const TrimTreesOp& op) { trim_trees(stream_, op); }
+  void run(const SampleOp& op) { sample_tokens(stream_, op); }
+  void run(const LogprobsOp& op) { compute_logprobs(stream_, op); }
 
   struct MemoryInfo {
     std::size_t free;

@@ -158,7 +158,7 @@ struct StripArgs {
   int queue_size;
 };
 
-__global__ void __launch_bounds__(kScanThreads, 2) scan_kernel(const __grid_constant__ StripArgs args) {
+__global__ void __launch_bounds__(kScanThreads, 2) delta_rule_kernel(const __grid_constant__ StripArgs args) {
   extern __shared__ QueuedStep queue[];
   let_next_kernel_start();
   ColumnStrip strip(args.op.pass.cache.shape.key_width, {queue, args.queue_size});
@@ -168,13 +168,13 @@ __global__ void __launch_bounds__(kScanThreads, 2) scan_kernel(const __grid_cons
 
 }  // namespace
 
-void scan(Stream& stream, const DeltaRuleOp& op) {
+void delta_rule(Stream& stream, const DeltaRuleOp& op) {
   const Batch& batch = op.pass.batch;
   const int queue_size = batch.rows.size <= batch.runs.size && !batch.ancestry.is_drafters ? 1 : kMostQueued;
-  stream.launch<scan_kernel>({.grid = dim3(op.strips()),
-                              .threads = kScanThreads,
-                              .shared_bytes = queue_size * static_cast<int>(sizeof(QueuedStep))},
-                             StripArgs{op, queue_size});
+  stream.launch<delta_rule_kernel>({.grid = dim3(op.strips()),
+                                    .threads = kScanThreads,
+                                    .shared_bytes = queue_size * static_cast<int>(sizeof(QueuedStep))},
+                                   StripArgs{op, queue_size});
 }
 
 }  // namespace forerun::cuda

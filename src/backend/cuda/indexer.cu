@@ -7,8 +7,7 @@ namespace {
 
 constexpr int kIndexWarps = 8;
 // A key's chunks of 32 elements. A lane has 8 elements of each, which serve two mma steps.
-constexpr int kChunks =
-    kWidestIndexKey / 32;
+constexpr int kChunks = kWidestIndexKey / 32;
 constexpr int kIndexPitch = kWidestIndexKey / 8 + 4;  // of a query in shared memory, in pieces of 8 elements
 using IndexTeam = BlockTeam<1024>;
 
@@ -27,7 +26,8 @@ __device__ void load_queries(const IndexerTopKOp& op, int row, uint4* queries, f
 }
 
 // The grid is (row, share of its keys). A warp takes 16 keys at a time, as the mma's A operand.
-__global__ void __launch_bounds__(kIndexWarps* kWarp) index_kernel(const __grid_constant__ IndexerTopKOp op) {
+__global__ void __launch_bounds__(kIndexWarps* kWarp)
+    indexer_score_kernel(const __grid_constant__ IndexerTopKOp op) {
   extern __shared__ uint4 queries[];
   __shared__ float weights[kMostIndexHeads];
   let_next_kernel_start();
@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(kIndexWarps* kWarp) index_kernel(const __grid_
   }
 }
 
-__global__ void __launch_bounds__(1024) keep_kernel(const __grid_constant__ IndexerTopKOp op) {
+__global__ void __launch_bounds__(1024) indexer_top_k_kernel(const __grid_constant__ IndexerTopKOp op) {
   __shared__ IndexTeam::Shared shared;
   __shared__ Histogram histogram;
   let_next_kernel_start();
@@ -85,15 +85,15 @@ __global__ void __launch_bounds__(1024) keep_kernel(const __grid_constant__ Inde
 
 }  // namespace
 
-void select_keys(Stream& stream, const IndexerTopKOp& op) {
+void indexer_top_k(Stream& stream, const IndexerTopKOp& op) {
   const int rows = op.batch.rows.size;
   const int shares =
       lesser(ceil_div(3 * stream.multiprocessors(), rows), ceil_div(op.scores.width, kIndexWarps * 16));
-  stream.launch<index_kernel>({.grid = dim3(rows, shares),
-                               .threads = kIndexWarps * kWarp,
-                               .shared_bytes = round_up(op.shape.index_heads, 8) * kIndexPitch * 16},
-                              op);
-  stream.launch<keep_kernel>({dim3(rows), IndexTeam::kSize}, op);
+  stream.launch<indexer_score_kernel>({.grid = dim3(rows, shares),
+                                       .threads = kIndexWarps * kWarp,
+                                       .shared_bytes = round_up(op.shape.index_heads, 8) * kIndexPitch * 16},
+                                      op);
+  stream.launch<indexer_top_k_kernel>({dim3(rows), IndexTeam::kSize}, op);
 }
 
 }  // namespace forerun::cuda

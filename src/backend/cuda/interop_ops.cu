@@ -55,7 +55,8 @@ void launch_op(Stream& stream, const T& op) {
   if (op.items() == 0) return;
   if constexpr (interop::ScansVocabulary<T>) {
     const int teams = lesser(op.items(), stream.multiprocessors());
-    stream.launch<scans_kernel<T>>(scan_of(stream, teams, op.vocabulary()), ScanArgs<T>{op, op.items()});
+    stream.launch<scans_kernel<T>>(logit_scan_launch(stream, teams, op.vocabulary()),
+                                   ScanArgs<T>{op, op.items()});
   } else {
     const int each = interop::StacksRows<T> ? ceil_div(op.items(), kMostStackingTeams) : 1;
     const int scratch_bytes = interop::scratch_words_of(op) * static_cast<int>(sizeof(int));

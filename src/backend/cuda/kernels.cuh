@@ -36,15 +36,15 @@ void matmul(Stream& stream, Matrix in, const WeightTiles& weight, RowGroups grou
             ByteInputs room, ShrunkInputs shrunk);
 // Fast paths for MoE. They return false if the rows or experts are too many, and the portable ops must then
 // run.
-bool mix_few(Stream& stream, const MoeCombineOp& op);
-bool route_few(Stream& stream, const MoeRouteOp& op);
+bool try_moe_combine(Stream& stream, const MoeCombineOp& op);
+bool try_moe_route(Stream& stream, const MoeRouteOp& op);
 
 void embed(Stream& stream, const WeightTiles& table, DeviceSpan<Row> rows, Matrix out);
 void rms_norm(Stream& stream, Matrix in, Norm norm, Matrix out, RowMap rows);
 
 // A KV tile is [key][element].
-void rotate_and_store(Stream& stream, Matrix projected, const Rotary& rotary, KvLayer cache,
-                      const Batch& batch, Matrix queries);
+void rope_and_store_kv(Stream& stream, Matrix projected, const Rotary& rotary, KvLayer cache,
+                       const Batch& batch, Matrix queries);
 void move_kv(Stream& stream, KvCache cache, const Batch& batch, DeviceSpan<Outcome> outcomes);
 
 std::size_t attention_scratch_bytes(Heads heads, const AttentionSpace& space);
@@ -53,21 +53,21 @@ void attend(Stream& stream, Matrix queries, KvLayer cache, const Batch& batch, c
 constexpr int kWidestMlaKey = 576;
 constexpr int kWidestIndexKey = 128;
 constexpr int kMostIndexHeads = 128;
-void select_keys(Stream& stream, const IndexerTopKOp& op);
-void attend_latent(Stream& stream, const MlaAttentionOp& op);
+void indexer_top_k(Stream& stream, const IndexerTopKOp& op);
+void mla_attention(Stream& stream, const MlaAttentionOp& op);
 
 // `op` must hold a portable op.
 void launch_portable(Stream& stream, const Op& op);
-void scan(Stream& stream, const DeltaRuleOp& op);
+void delta_rule(Stream& stream, const DeltaRuleOp& op);
 void lookup(Stream& stream, const LookupOp& op);
-void guess(Stream& stream, const DraftTopKOp& op);
-void grow(Stream& stream, const ExpandTreeOp& op);
-void trim(Stream& stream, const TrimTreesOp& op);
+void draft_top_k(Stream& stream, const DraftTopKOp& op);
+void expand_tree(Stream& stream, const ExpandTreeOp& op);
+void trim_trees(Stream& stream, const TrimTreesOp& op);
 // Launches at most one team per multiprocessor, which is what the scratch is sized for.
-void pick(Stream& stream, const SampleOp& op);
-void score(Stream& stream, const LogprobsOp& op);
+void sample_tokens(Stream& stream, const SampleOp& op);
+void compute_logprobs(Stream& stream, const LogprobsOp& op);
 // The launch shape for scanning rows of logits, with a ClusterTeam for each blockIdx.y.
-Launch scan_of(const Stream& stream, int teams, int columns);
+Launch logit_scan_launch(const Stream& stream, int teams, int columns);
 void launch_interop(Stream& stream, const Op& op);
 
 std::unique_ptr<Link> make_link(Stream& stream, int rank, int size, Link& hosts);

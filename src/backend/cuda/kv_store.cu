@@ -16,7 +16,7 @@ struct StoreArgs {
 
 // A warp for each row and each head of its queries, keys and values.
 template <bool InBytes, int PairsPerLane>
-__global__ void rotate_and_store_kernel(StoreArgs args) {
+__global__ void rope_and_store_kv_kernel(StoreArgs args) {
   let_next_kernel_start();
   const Heads heads = args.cache.heads;
   const int row = static_cast<int>(blockIdx.x);
@@ -124,14 +124,14 @@ __global__ void move_kernel(MoveArgs args) {
 
 }  // namespace
 
-void rotate_and_store(Stream& stream, Matrix projected, const Rotary& rotary, KvLayer cache,
-                      const Batch& batch, Matrix queries) {
+void rope_and_store_kv(Stream& stream, Matrix projected, const Rotary& rotary, KvLayer cache,
+                       const Batch& batch, Matrix queries) {
   const dim3 grid(batch.rows.size, ceil_div(cache.heads.queries + 2 * cache.heads.kv, kHeadsPerBlock));
   const StoreArgs args{projected, rotary, cache, batch.rows, queries};
   const Launch shape{grid, kHeadsPerBlock * kWarp};
   const auto launch = [&]<int Pairs> {
-    cache.heads.is_int8 ? stream.launch<rotate_and_store_kernel<true, Pairs>>(shape, args)
-                        : stream.launch<rotate_and_store_kernel<false, Pairs>>(shape, args);
+    cache.heads.is_int8 ? stream.launch<rope_and_store_kv_kernel<true, Pairs>>(shape, args)
+                        : stream.launch<rope_and_store_kv_kernel<false, Pairs>>(shape, args);
   };
   cache.heads.width <= kWidestTiledHead ? launch.operator()<kWidestTiledHead / (2 * kWarp)>()
                                         : launch.operator()<kWidestHead / (2 * kWarp)>();

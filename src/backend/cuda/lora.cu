@@ -6,7 +6,7 @@ namespace forerun::cuda {
 namespace {
 
 struct ShrinkArgs {
-  Shrink job;
+  Shrink shrink;
   RowTiles tiles;
 };
 
@@ -20,14 +20,14 @@ __global__ void __launch_bounds__(kShrinkParts* kWarp)
   const RowSpan rows = args.tiles.find<Eights * 8>(static_cast<int>(blockIdx.y));
   if (rows.first == rows.end) return wait_for_earlier_kernels();
   shrink_tile<Eights, kShrinkParts, Eights == 1 ? 6 : kShrinkChunks>(
-      args.job, rows, static_cast<int>(blockIdx.z) * kShrinkRanks, room);
+      args.shrink, rows, static_cast<int>(blockIdx.z) * kShrinkRanks, room);
 }
 
 template <int Eights>
 void launch_shrink(Stream& stream, const ShrinkArgs& args) {
-  const int blocks = stream.is_hopper() ? shrink_teams(args.job.lora.inputs) : 1;
+  const int blocks = stream.is_hopper() ? shrink_teams(args.shrink.lora.inputs) : 1;
   stream.launch<shrink_kernel<Eights>>(
-      {.grid = dim3(blocks, args.tiles.most(Eights * 8), args.job.lora.rank / kShrinkRanks),
+      {.grid = dim3(blocks, args.tiles.most(Eights * 8), args.shrink.lora.rank / kShrinkRanks),
        .threads = kShrinkParts * kWarp,
        .cluster = blocks},
       args);

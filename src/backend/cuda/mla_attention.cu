@@ -53,13 +53,13 @@ class Attention {
       fetch(cell_of_lane(first), 0);
       load_queries();
     }
-    for (int turn = 0; first < count; first += kBlocks * kKeys, turn ^= 1) {
+    for (int phase = 0; first < count; first += kBlocks * kKeys, phase ^= 1) {
       __syncwarp();
-      if (first + kBlocks * kKeys < count) fetch(next, turn ^ 1);
+      if (first + kBlocks * kKeys < count) fetch(next, phase ^ 1);
       next = cell_of_lane(first + 2 * kBlocks * kKeys);
       first + kBlocks* kKeys < count ? await_copies<1>() : await_copies<0>();
       __syncwarp();
-      add_tile(turn, count - first);
+      add_tile(phase, count - first);
     }
     finish();
   }
@@ -67,8 +67,8 @@ class Attention {
  private:
   __device__ int item(int which) const { return (head_ + 8 * which) * op_.batch.rows.size + row_; }
   __device__ bool has(int which) const { return head_ + 8 * which < op_.heads(); }
-  __device__ std::uint32_t at(int turn, int key, int piece) const {
-    return shared_address(shared_.warps[warp()].tiles[turn] + key * kPitch + piece);
+  __device__ std::uint32_t at(int phase, int key, int piece) const {
+    return shared_address(shared_.warps[warp()].tiles[phase] + key * kPitch + piece);
   }
 
   __device__ void load_queries() {
@@ -83,51 +83,51 @@ class Attention {
   }
 
   // Each lane names the cell of one key. A key that does not exist arrives as zeros.
-  __device__ void fetch(int own_cell, int turn) const {
+  __device__ void fetch(int own_cell, int phase) const {
     const Bf16* own_piece = op_.cells.data + first_col_ + 8 * lane();
 #pragma unroll
     for (int key = 0; key < kKeys; ++key) {
       const int cell = __shfl_sync(kWholeWarp, own_cell, key);
       if (lane() < 2 * steps_)
-        copy_async(at(turn, key, lane()), own_piece + std::int64_t{max(cell, 0)} * op_.cells.width,
+        copy_async(at(phase, key, lane()), own_piece + std::int64_t{max(cell, 0)} * op_.cells.width,
                    cell >= 0);
     }
     commit_copies();
   }
 
-  __device__ void add_tile(int turn, int count) {
+  __device__ void add_tile(int phase, int count) {
     float scores[kKeys / 8][4] = {};
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
       for (int key = 0; key < kKeys && step < steps_; key += 16) {
         const uint4 b =
-            load_operands(at(turn, key + lane() % 8 + lane() / 16 * 8, 2 * step + lane() / 8 % 2));
+            load_operands(at(phase, key + lane() % 8 + lane() / 16 * 8, 2 * step + lane() / 8 % 2));
         mma(scores[key / 8], queries_[step], b.x, b.y);
         mma(scores[key / 8 + 1], queries_[step], b.z, b.w);
       }
     }
-    add_slices(turn, scores);
+    add_slices(phase, scores);
     const auto is_key = [count](int key) { return key < count; };
     partial_.weigh<0>(scores, op_.scale * kLog2E, is_key);
     partial_.weigh<1>(scores, op_.scale * kLog2E, is_key);
     partial_.mix(scores, 16 * steps_, [&](int key, int element) {
-      return load_transposed(at(turn, key + lane() % 16, element / 8 + lane() / 16));
+      return load_transposed(at(phase, key + lane() % 16, element / 8 + lane() / 16));
     });
   }
 
-  __device__ void add_slices(int turn, float (&scores)[kKeys / 8][4]) const {
+  __device__ void add_slices(int phase, float (&scores)[kKeys / 8][4]) const {
 #pragma unroll
     for (int i = 0; i < kKeys / 8; ++i)
-      shared_.warps[warp()].scores[turn][i][lane()] = {scores[i][0], scores[i][1], scores[i][2],
-                                                       scores[i][3]};
+      shared_.warps[warp()].scores[phase][i][lane()] = {scores[i][0], scores[i][1], scores[i][2],
+                                                        scores[i][3]};
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < kKeys / 8; ++i) {
       float4 sum{};
 #pragma unroll
       for (const Shared::OfWarp& other : shared_.warps) {
-        const float4 part = other.scores[turn][i][lane()];
+        const float4 part = other.scores[phase][i][lane()];
         sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
       }
       scores[i][0] = sum.x, scores[i][1] = sum.y, scores[i][2] = sum.z, scores[i][3] = sum.w;
@@ -194,7 +194,8 @@ class Attention {
 };
 
 // A row's clusters are neighbours, so they share their keys in the L2 cache.
-__global__ void __launch_bounds__(kWarps* kWarp, 2) latent_kernel(const __grid_constant__ MlaAttentionOp op) {
+__global__ void __launch_bounds__(kWarps* kWarp, 2)
+    mla_attention_kernel(const __grid_constant__ MlaAttentionOp op) {
   extern __shared__ __align__(16) unsigned char memory[];
   let_next_kernel_start();
   wait_for_earlier_kernels();
@@ -203,14 +204,15 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2) latent_kernel(const __grid_c
 
 }  // namespace
 
-void attend_latent(Stream& stream, const MlaAttentionOp& op) {
+void mla_attention(Stream& stream, const MlaAttentionOp& op) {
   static_assert(kWarps * kSlice == kWidestMlaKey);
   const int blocks = stream.is_hopper() ? kHopperBlocks : 1;
-  stream.launch<latent_kernel>({.grid = dim3(op.batch.rows.size * ceil_div(op.heads(), kHeads) * blocks),
-                                .threads = kWarps * kWarp,
-                                .shared_bytes = sizeof(Shared),
-                                .cluster = blocks},
-                               op);
+  stream.launch<mla_attention_kernel>(
+      {.grid = dim3(op.batch.rows.size * ceil_div(op.heads(), kHeads) * blocks),
+       .threads = kWarps * kWarp,
+       .shared_bytes = sizeof(Shared),
+       .cluster = blocks},
+      op);
 }
 
 }  // namespace forerun::cuda

@@ -66,7 +66,7 @@ __device__ int find_starts(int experts, RouteTables& shared) {
 
 // `Experts` is the number of experts, so that their loops unroll, or 0 for any number.
 template <int Experts>
-__global__ void __launch_bounds__(kRouteThreads) route_kernel(const __grid_constant__ MoeRouteOp op) {
+__global__ void __launch_bounds__(kRouteThreads) moe_route_kernel(const __grid_constant__ MoeRouteOp op) {
   __shared__ RouteTables shared;
   let_next_kernel_start();
   const int thread = static_cast<int>(threadIdx.x);
@@ -108,7 +108,7 @@ __global__ void __launch_bounds__(kRouteThreads) route_kernel(const __grid_const
 
 // Reading the choices before the wait is safe: the experts' first matmul lets no later kernel start until
 // they are written.
-__global__ void __launch_bounds__(Piece::kCols) mix_kernel(const __grid_constant__ MoeCombineOp op) {
+__global__ void __launch_bounds__(Piece::kCols) moe_combine_kernel(const __grid_constant__ MoeCombineOp op) {
   __shared__ ExpertChoice choices[kMostChosen];
   let_next_kernel_start();
   const Piece piece(op.out, static_cast<int>(blockIdx.x));
@@ -138,21 +138,21 @@ __global__ void __launch_bounds__(Piece::kCols) mix_kernel(const __grid_constant
 
 }  // namespace
 
-bool mix_few(Stream& stream, const MoeCombineOp& op) {
+bool try_moe_combine(Stream& stream, const MoeCombineOp& op) {
   if (op.choices.width > kMostChosen) return false;
-  stream.launch<mix_kernel>({dim3(Piece::count(op.out)), Piece::kCols}, op);
+  stream.launch<moe_combine_kernel>({dim3(Piece::count(op.out)), Piece::kCols}, op);
   return true;
 }
 
-bool route_few(Stream& stream, const MoeRouteOp& op) {
+bool try_moe_route(Stream& stream, const MoeRouteOp& op) {
   const Routing& routing = op.choose.routing;
   if (op.choose.rows.size > kMostRows || routing.experts > kMostExperts || routing.top_k > kMostChosen)
     return false;
   const Launch shape{dim3(op.choose.rows.size), kRouteThreads};
-  routing.experts == 32    ? stream.launch<route_kernel<32>>(shape, op)
-  : routing.experts == 128 ? stream.launch<route_kernel<128>>(shape, op)
-  : routing.experts == 256 ? stream.launch<route_kernel<256>>(shape, op)
-                           : stream.launch<route_kernel<0>>(shape, op);
+  routing.experts == 32    ? stream.launch<moe_route_kernel<32>>(shape, op)
+  : routing.experts == 128 ? stream.launch<moe_route_kernel<128>>(shape, op)
+  : routing.experts == 256 ? stream.launch<moe_route_kernel<256>>(shape, op)
+                           : stream.launch<moe_route_kernel<0>>(shape, op);
   return true;
 }
 

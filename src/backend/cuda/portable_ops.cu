@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kTeamThreads) lookup_kernel(const __grid_const
   look_up(team, op, static_cast<int>(blockIdx.x), matches);
 }
 
-__global__ void __launch_bounds__(kTeamThreads) grow_kernel(const __grid_constant__ ExpandTreeOp op) {
+__global__ void __launch_bounds__(kTeamThreads) expand_tree_kernel(const __grid_constant__ ExpandTreeOp op) {
   __shared__ Team::Shared shared;
   __shared__ ExpandScratch scratch;
   let_next_kernel_start();
@@ -55,27 +55,27 @@ __global__ void __launch_bounds__(kTeamThreads) grow_kernel(const __grid_constan
   if (blockIdx.x == 0 && threadIdx.x == 0) op.next_rows[0] = op.seqs.size * op.width;
 }
 
-__global__ void __launch_bounds__(kTeamThreads) trim_kernel(const __grid_constant__ TrimTreesOp op) {
+__global__ void __launch_bounds__(kTeamThreads) trim_trees_kernel(const __grid_constant__ TrimTreesOp op) {
   __shared__ Team::Shared shared;
-  __shared__ ScoreHistogram grades;
+  __shared__ ScoreHistogram histogram;
   let_next_kernel_start();
   wait_for_earlier_kernels();
   Team team{shared};
-  forerun::trim(team, op, grades);
+  trim_to_budget(team, op, histogram);
 }
 
 __global__ void __launch_bounds__(ClusterTeam::kThreads)
-    guess_kernel(const __grid_constant__ DraftTopKOp op) {
+    draft_top_k_kernel(const __grid_constant__ DraftTopKOp op) {
   __shared__ ClusterTeam::Shared shared;
   __shared__ GuessList list;
   let_next_kernel_start();
   if (threadIdx.x == 0) list.size = 0;
   ClusterTeam team(shared);
   wait_for_earlier_kernels();
-  guess_at(team, op, static_cast<int>(blockIdx.y), list);
+  draft_top_k_at(team, op, static_cast<int>(blockIdx.y), list);
 }
 
-__global__ void __launch_bounds__(ClusterTeam::kThreads) pick_kernel(const __grid_constant__ SampleOp op) {
+__global__ void __launch_bounds__(ClusterTeam::kThreads) sample_kernel(const __grid_constant__ SampleOp op) {
   __shared__ ClusterTeam::Shared shared;
   __shared__ SampleRoom room;
   let_next_kernel_start();
@@ -89,19 +89,20 @@ __global__ void __launch_bounds__(ClusterTeam::kThreads) pick_kernel(const __gri
     const int run = op.batch.rows[row].run;
     const int node = index - op.batch.runs[run].first_logit;
     if (node < 0) continue;  // a row for prompt log-probabilities
-    const SampledToken pick = sample_at(team, op, run, node, scratch, room);
-    if (team.rank() == 0) op.samples[index] = pick;
+    const SampledToken sampled = sample_at(team, op, run, node, scratch, room);
+    if (team.rank() == 0) op.samples[index] = sampled;
   }
 }
 
-__global__ void __launch_bounds__(ClusterTeam::kThreads) score_kernel(const __grid_constant__ LogprobsOp op) {
+__global__ void __launch_bounds__(ClusterTeam::kThreads)
+    logprobs_kernel(const __grid_constant__ LogprobsOp op) {
   __shared__ ClusterTeam::Shared shared;
   let_next_kernel_start();
   ClusterTeam team(shared);
   wait_for_earlier_kernels();
   for (int index = static_cast<int>(blockIdx.y); index < op.batch.logit_rows.size;
        index += static_cast<int>(gridDim.y)) {
-    score_row(team, op, index);
+    logprobs_at(team, op, index);
   }
 }
 
@@ -109,7 +110,7 @@ __global__ void __launch_bounds__(ClusterTeam::kThreads) score_kernel(const __gr
 
 // Few rows of a large vocabulary get a cluster of several multiprocessors each. The clusters use at most half
 // of the GPU, since they would not all fit at once if they filled it.
-Launch scan_of(const Stream& stream, int teams, int columns) {
+Launch logit_scan_launch(const Stream& stream, int teams, int columns) {
   constexpr int kLeastColumns = 16'000;  // of a block, to pay for the cluster's barriers
   int blocks = stream.is_hopper() ? ClusterTeam::kMaxBlocks : 1;
   while (blocks > 1 && (2 * teams * blocks > stream.multiprocessors() || columns < blocks * kLeastColumns))
@@ -140,26 +141,26 @@ void lookup(Stream& stream, const LookupOp& op) {
   stream.launch<lookup_kernel>({dim3(op.seqs.size), kTeamThreads, Part::kLookup}, op);
 }
 
-void guess(Stream& stream, const DraftTopKOp& op) {
-  stream.launch<guess_kernel>(scan_of(stream, op.batch.rows.size, op.logits.cols), op);
+void draft_top_k(Stream& stream, const DraftTopKOp& op) {
+  stream.launch<draft_top_k_kernel>(logit_scan_launch(stream, op.batch.rows.size, op.logits.cols), op);
 }
 
-void grow(Stream& stream, const ExpandTreeOp& op) {
-  stream.launch<grow_kernel>({dim3(op.seqs.size), kTeamThreads, Part::kBookkeeping}, op);
+void expand_tree(Stream& stream, const ExpandTreeOp& op) {
+  stream.launch<expand_tree_kernel>({dim3(op.seqs.size), kTeamThreads, Part::kBookkeeping}, op);
 }
 
-void trim(Stream& stream, const TrimTreesOp& op) {
-  stream.launch<trim_kernel>({dim3(1), kTeamThreads, Part::kBookkeeping}, op);
+void trim_trees(Stream& stream, const TrimTreesOp& op) {
+  stream.launch<trim_trees_kernel>({dim3(1), kTeamThreads, Part::kBookkeeping}, op);
 }
 
-void pick(Stream& stream, const SampleOp& op) {
+void sample_tokens(Stream& stream, const SampleOp& op) {
   const int teams = lesser(op.batch.logit_rows.size, stream.multiprocessors());
-  stream.launch<pick_kernel>(scan_of(stream, teams, op.logits.cols), op);
+  stream.launch<sample_kernel>(logit_scan_launch(stream, teams, op.logits.cols), op);
 }
 
-void score(Stream& stream, const LogprobsOp& op) {
+void compute_logprobs(Stream& stream, const LogprobsOp& op) {
   const int teams = lesser(op.batch.logit_rows.size, stream.multiprocessors());
-  stream.launch<score_kernel>(scan_of(stream, teams, op.logits.cols), op);
+  stream.launch<logprobs_kernel>(logit_scan_launch(stream, teams, op.logits.cols), op);
 }
 
 }  // namespace forerun::cuda

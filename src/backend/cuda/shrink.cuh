@@ -37,11 +37,11 @@ struct ShrinkRoom {
 
 // Adds one part of a tile to `sums`, with the loads of `Held` chunks in flight together.
 template <int Eights, int Held>
-__device__ void sum_shrink_part(const Shrink& job, const Bf16* a, RowSpan rows, int first, int step,
+__device__ void sum_shrink_part(const Shrink& shrink, const Bf16* a, RowSpan rows, int first, int step,
                                 float (&sums)[Eights][4]) {
   const int lane = static_cast<int>(threadIdx.x % kWarp);
-  const int chunks = job.lora.inputs / 32;
-  const auto* own = reinterpret_cast<const uint4*>(a + lane / 4 * 2 * job.lora.inputs) + lane % 4;
+  const int chunks = shrink.lora.inputs / 32;
+  const auto* own = reinterpret_cast<const uint4*>(a + lane / 4 * 2 * shrink.lora.inputs) + lane % 4;
   for (; first < chunks; first += Held * step) {
     uint4 ranks[Held][2];
     uint4 x[Held][Eights];
@@ -54,7 +54,7 @@ __device__ void sum_shrink_part(const Shrink& job, const Bf16* a, RowSpan rows, 
       for (int eight = 0; eight < Eights; ++eight) {
         const int row = rows.first + eight * 8 + lane / 4;
         x[i][eight] = chunk < chunks && row < rows.end
-                          ? reinterpret_cast<const uint4*>(job.in.row<Bf16>(row))[4 * chunk + lane % 4]
+                          ? reinterpret_cast<const uint4*>(shrink.in.row<Bf16>(row))[4 * chunk + lane % 4]
                           : uint4{};
       }
     }
@@ -72,16 +72,18 @@ __device__ void sum_shrink_part(const Shrink& job, const Bf16* a, RowSpan rows, 
 // Computes kShrinkRanks ranks for Eights * 8 rows. All threads of a cluster call it, and the first `Warps`
 // warps of each block work. It waits for the earlier kernels.
 template <int Eights, int Warps, int Held>
-__device__ void shrink_tile(const Shrink& job, RowSpan rows, int first_rank, ShrinkRoom<Eights>& room) {
-  const int teams = kIsHopper ? shrink_teams(job.lora.inputs) : 1;
+__device__ void shrink_tile(const Shrink& shrink, RowSpan rows, int first_rank, ShrinkRoom<Eights>& room) {
+  const int teams = kIsHopper ? shrink_teams(shrink.lora.inputs) : 1;
   const bool is_shared = teams > 1 && Cluster::blocks() > 1;
   if (!is_shared && Cluster::rank() != 0) return;
   const int thread = static_cast<int>(threadIdx.x);
   const int threads = static_cast<int>(blockDim.x);
-  const Bf16* a = job.lora.a + (std::int64_t{rows.group} * job.lora.rank + first_rank) * job.lora.inputs;
+  const Bf16* a =
+      shrink.lora.a + (std::int64_t{rows.group} * shrink.lora.rank + first_rank) * shrink.lora.inputs;
   if constexpr (Eights <= 2) {
     constexpr int kLineValues = kLineBytes / sizeof(Bf16);
-    for (int line = Cluster::rank() * threads + thread; line < kShrinkRanks * job.lora.inputs / kLineValues;
+    for (int line = Cluster::rank() * threads + thread;
+         line < kShrinkRanks * shrink.lora.inputs / kLineValues;
          line += (is_shared ? Cluster::blocks() : 1) * threads)
       prefetch_line(a + line * kLineValues);
   }
@@ -103,7 +105,7 @@ __device__ void shrink_tile(const Shrink& job, RowSpan rows, int first_rank, Shr
     if (team != Cluster::rank()) __syncthreads();
     for (int part = thread / kWarp; part < kShrinkParts && thread < Warps * kWarp; part += Warps) {
       float sums[Eights][4] = {};
-      sum_shrink_part<Eights, Held>(job, a, rows, team * kShrinkParts + part, teams * kShrinkParts, sums);
+      sum_shrink_part<Eights, Held>(shrink, a, rows, team * kShrinkParts + part, teams * kShrinkParts, sums);
 #pragma unroll
       for (int eight = 0; eight < Eights; ++eight)
         room.of_parts[part][eight * kWarp + thread % kWarp] = {sums[eight][0], sums[eight][1], sums[eight][2],
@@ -120,9 +122,10 @@ __device__ void shrink_tile(const Shrink& job, RowSpan rows, int first_rank, Shr
   const int row = rows.first + thread / kWarp * 8 + thread % 4 * 2;
   const int rank = first_rank + thread % kWarp / 4 * 2;
   // Volatile, since other blocks of this kernel may be waiting for them.
-  volatile auto* out = reinterpret_cast<std::uint32_t*>(job.out + std::int64_t{row} * job.lora.rank + rank);
+  volatile auto* out =
+      reinterpret_cast<std::uint32_t*>(shrink.out + std::int64_t{row} * shrink.lora.rank + rank);
   if (row < rows.end) out[0] = pack_pair(total.x, total.z);
-  if (row + 1 < rows.end) out[job.lora.rank / 2] = pack_pair(total.y, total.w);
+  if (row + 1 < rows.end) out[shrink.lora.rank / 2] = pack_pair(total.y, total.w);
 }
 
 // Marks a pair of values that a running kernel has not yet written. It is a NaN that rounding to bf16 never

@@ -216,18 +216,18 @@ class ClusterTeam {
   __device__ std::uint64_t reduce(std::uint64_t value) {
     value = squad_.reduce<Reduction>(value);
     if (!kIsHopper || blocks() == 1) return value;
-    std::uint64_t* words = shared_.words[turn_ % 2];
-    const Barrier arrived{shared_address(shared_.arrived + turn_ % 2)};
+    std::uint64_t* words = shared_.words[phase_ % 2];
+    const Barrier arrived{shared_address(shared_.arrived + phase_ % 2)};
     if (Squad::rank() == 0) arrived.arrive_expecting(blocks() * sizeof value);
     if (Squad::rank() < blocks())
       send_to_block(Squad::rank(), shared_address(words + Cluster::rank()), value, arrived);
-    arrived.wait(turn_++ / 2 % 2);
+    arrived.wait(phase_++ / 2 % 2);
     return Reduction::in_warp(Squad::rank() % kWarp < blocks() ? words[Squad::rank() % kWarp] : 0);
   }
 
   Shared& shared_;
   Squad squad_;
-  int turn_ = 0;
+  int phase_ = 0;
 };
 
 }  // namespace forerun::cuda

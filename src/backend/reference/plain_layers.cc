@@ -209,8 +209,8 @@ void matmul(Matrix in, const PlainWeight& weight, RowGroups groups, Matrix out, 
   }
 }
 
-void rotate_and_store(Matrix projected, const Rotary& rotary, KvLayer cache, const Batch& batch,
-                      Matrix queries) {
+void rope_and_store_kv(Matrix projected, const Rotary& rotary, KvLayer cache, const Batch& batch,
+                       Matrix queries) {
   const Heads heads = cache.heads;
   for (int row = 0; row < batch.rows.size; ++row) {
     if (batch.rows[row].run < 0) continue;
@@ -259,7 +259,7 @@ void attend(Matrix queries, KvLayer cache, const Batch& batch, Matrix out) {
   }
 }
 
-void attend_latent(const MlaAttentionOp& op) {
+void mla_attention(const MlaAttentionOp& op) {
   for (int item = 0; item < op.queries.rows; ++item) {
     const int row = item % op.batch.rows.size;
     if (op.batch.rows[row].run < 0) continue;

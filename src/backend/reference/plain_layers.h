@@ -20,10 +20,10 @@ struct PlainWeight : Weight {
 void embed(const PlainWeight& table, DeviceSpan<Row> rows, Matrix out);
 void rms_norm(Matrix in, Norm norm, Matrix out, RowMap rows);
 void matmul(Matrix in, const PlainWeight& weight, RowGroups groups, Matrix out, Write write);
-void rotate_and_store(Matrix projected, const Rotary& rotary, KvLayer cache, const Batch& batch,
-                      Matrix queries);
+void rope_and_store_kv(Matrix projected, const Rotary& rotary, KvLayer cache, const Batch& batch,
+                       Matrix queries);
 void attend(Matrix queries, KvLayer cache, const Batch& batch, Matrix out);
-void attend_latent(const MlaAttentionOp& op);
+void mla_attention(const MlaAttentionOp& op);
 void delta_step(const DeltaStep& token, float* strip);
 void copy_cell(KvCache cache, int from, int to);
 

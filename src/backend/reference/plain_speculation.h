@@ -10,9 +10,9 @@
 namespace forerun::reference {
 
 void lookup(const LookupOp& op);
-void guess(const DraftTopKOp& op);
-void trim(const TrimTreesOp& op);
-void pick(const SampleOp& op);
-void score(const LogprobsOp& op);
+void draft_top_k(const DraftTopKOp& op);
+void trim_trees(const TrimTreesOp& op);
+void sample_tokens(const SampleOp& op);
+void compute_logprobs(const LogprobsOp& op);
 
 }  // namespace forerun::reference

@@ -71,16 +71,16 @@ class ReferenceBackend final : public HostBackend {
     reference::matmul(op.in, plain(op.weight), op.groups, op.out, op.write);
   }
   static void run(const RopeAndStoreKvOp& op) {
-    reference::rotate_and_store(op.projected, op.rotary, op.cache, op.batch, op.queries);
+    reference::rope_and_store_kv(op.projected, op.rotary, op.cache, op.batch, op.queries);
   }
   static void run(const AttentionOp& op) { reference::attend(op.queries, op.cache, op.batch, op.out); }
   static void run(const MoveKvOp& op) {
     for_each_cell_move(op.batch, op.outcomes,
                        [&](int from, int to) { reference::copy_cell(op.cache, from, to); });
   }
-  static void run(const MlaAttentionOp& op) { reference::attend_latent(op); }
+  static void run(const MlaAttentionOp& op) { reference::mla_attention(op); }
   static void run(const IndexerTopKOp& op) {
-    for (int row = 0; row < op.batch.rows.size; ++row) select_keys_of(op, row);
+    for (int row = 0; row < op.batch.rows.size; ++row) indexer_top_k_at(op, row);
   }
   static void run(const MoeRouteOp& op) {
     run(op.choose);
@@ -88,19 +88,19 @@ class ReferenceBackend final : public HostBackend {
     run(op.copy);
   }
   static void run(const DeltaRuleOp& op) {
-    for (int strip = 0; strip < op.strips(); ++strip) scan_item(op, strip, reference::delta_step);
+    for (int strip = 0; strip < op.strips(); ++strip) delta_rule_item(op, strip, reference::delta_step);
   }
   static void run(const LookupOp& op) { reference::lookup(op); }
-  static void run(const DraftTopKOp& op) { reference::guess(op); }
+  static void run(const DraftTopKOp& op) { reference::draft_top_k(op); }
   static void run(const ExpandTreeOp& op) {
     SoloTeam team;
     ExpandScratch scratch;
     for (int seq = 0; seq < op.seqs.size; ++seq) expand_level(team, op, seq, seq * op.width, scratch);
     op.next_rows[0] = op.seqs.size * op.width;
   }
-  static void run(const TrimTreesOp& op) { reference::trim(op); }
-  static void run(const SampleOp& op) { reference::pick(op); }
-  static void run(const LogprobsOp& op) { reference::score(op); }
+  static void run(const TrimTreesOp& op) { reference::trim_trees(op); }
+  static void run(const SampleOp& op) { reference::sample_tokens(op); }
+  static void run(const LogprobsOp& op) { reference::compute_logprobs(op); }
 
   template <PortableOp T>
   static void run(const T& op) {

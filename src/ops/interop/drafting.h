@@ -79,7 +79,7 @@ struct CatchUpOp {
 struct VerifiedChains {
   TargetRows target;
   DeviceSpan<int> draft_ends;  // inclusive prefix sum of the requests' draft counts
-  DeviceSpan<int> counts;  // tokens that each request emitted
+  DeviceSpan<int> counts;      // tokens that each request emitted
 
   HOST_DEVICE int kept(int i) const {
     const int rows = target.stack.rows(i);

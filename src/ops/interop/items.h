@@ -35,7 +35,7 @@ HOST_DEVICE constexpr bool is_index(int value, int size) { return value >= 0 && 
 
 struct Item {
   int index;
-  int first_row;  // for an op with rows(item): the sum of the earlier items' rows
+  int first_row;            // for an op with rows(item): the sum of the earlier items' rows
   DeviceSpan<int> scratch;  // for an op with scratch_words()
 
   HOST_DEVICE DeviceSpan<int> scratch_part(int part, int size) const { return {&scratch[part * size], size}; }

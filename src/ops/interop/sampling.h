@@ -45,8 +45,8 @@ struct SampleKeyedOp {
 // a draw from max(p - q, 0), and a chain that is accepted whole gets a bonus token from p. One item is a
 // chain.
 struct RejectChainsOp {
-  Grid<Token> drafts;  // optional; by default every chain is full
-  DeviceSpan<int> draft_counts;  // if left out, all
+  Grid<Token> drafts;
+  DeviceSpan<int> draft_counts;  // optional; by default every chain is full
   Matrix target;                 // p, with a row more for each chain than q
   Matrix drafter;                // q
   DeviceSpan<std::uint64_t> seeds;

@@ -9,7 +9,7 @@ namespace forerun::interop {
 struct PathTree {
   DeviceSpan<int> parents;
   DeviceSpan<int> depths;  // -1 for a node that is on no path
-  DeviceSpan<int> spare;  // zeroed scratch for the caller
+  DeviceSpan<int> spare;   // zeroed scratch for the caller
 
   static constexpr int kWordsPerNode = 3;
 

@@ -36,7 +36,7 @@ struct CausalConvOp {
 
   Recurrence pass;
   const float* filters;  // [tap][channel]
-  Matrix factors;  // the logits of all heads' rates, then those of their decays
+  Matrix factors;        // the logits of all heads' rates, then those of their decays
   const float* decay_logs;
   const float* decay_biases;
   int together;  // heads in an item
@@ -175,7 +175,7 @@ struct GatedRmsNormOp {
     const int first = item % (out.cols / width) * width;
     const float* values = scanned.row<float>(row) + first;
     const float* gate = gates.row<float>(row) + first_gate + first;
-    const float factor = inverse_size(team, values, width, 0, epsilon);
+    const float factor = inverse_rms(team, values, width, 0, epsilon);
     for (int i = team.rank(); i < width; i += team.size())
       store(out, row, first + i, values[i] * factor * scale[i] * gate[i] * sigmoid(gate[i]));
   }

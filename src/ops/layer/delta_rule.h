@@ -108,7 +108,7 @@ class Scan {
   int layer_;
   SequenceRows run_;
   int head_;
-  int col_;  // the strip's first column among the values of all heads
+  int col_;    // the strip's first column among the values of all heads
   int query_;  // the offset of this head's query and key
 };
 

@@ -60,7 +60,7 @@ struct PerLayerInputOp {
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int row) const {
     const float* projection = projected.row<float>(row) + first;
-    const float factor = inverse_size(team, projection, out.cols, 0, epsilon);
+    const float factor = inverse_rms(team, projection, out.cols, 0, epsilon);
     const float gain = sqrtf(static_cast<float>(out.cols));
     for (int i = team.rank(); i < out.cols; i += team.size()) {
       const float input = projection[i] * factor * scale[i] + looked_up.row<float>(row)[first + i] * gain;

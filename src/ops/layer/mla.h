@@ -13,10 +13,10 @@ namespace forerun {
 
 struct MlaShape {
   int heads = 0;
-  int rank = 0;  // kv_lora_rank
-  int plain = 0;  // qk_nope_head_dim
-  int rotated = 0;  // qk_rope_head_dim
-  int value = 0;  // v_head_dim
+  int rank = 0;                // kv_lora_rank
+  int plain = 0;               // qk_nope_head_dim
+  int rotated = 0;             // qk_rope_head_dim
+  int value = 0;               // v_head_dim
   bool adjacent_pairs = true;  // RoPE pairs adjacent elements, not the two halves
   // The sparse-attention indexer, which chooses each row's keys. All 0 without one.
   int index_heads = 0;
@@ -72,7 +72,7 @@ struct MlaStoreOp {
     if (rows[row].run < 0) return;
     Bf16* cell = cells[rows[row].cell].data;
     const float* key = keys.row<float>(row);
-    const float factor = inverse_size(team, key, shape.rank, 0, kEpsilon);
+    const float factor = inverse_rms(team, key, shape.rank, 0, kEpsilon);
     for (int i = team.rank(); i < shape.rank; i += team.size())
       cell[i] = to_bf16(key[i] * factor * scale[i] + (shift != nullptr ? shift[i] : 0));
     rotate_pairs(
@@ -85,7 +85,7 @@ struct MlaStoreOp {
     float mean = 0;
     for (int i = team.rank(); i < shape.index_width; i += team.size()) mean += index[i];
     mean = team.sum(mean) / static_cast<float>(shape.index_width);
-    const float spread = inverse_size(team, index, shape.index_width, mean, kEpsilon);
+    const float spread = inverse_rms(team, index, shape.index_width, mean, kEpsilon);
     const auto normed = [&](int i) { return (index[i] - mean) * spread * index_scale[i] + index_bias[i]; };
     const auto put = [&](int i, float value) { cell[shape.key_width() + i] = to_bf16(value); };
     rotate_pairs(team, rotations.row<float>(row), shape.rotated, false, normed, put);
@@ -98,7 +98,7 @@ struct MlaSplitQueryOp {
   MlaShape shape;
   Matrix rotations;
   Matrix projected;
-  Matrix plain;  // gets the non-RoPE part, the input of the absorbed key matmul
+  Matrix plain;    // gets the non-RoPE part, the input of the absorbed key matmul
   Matrix queries;  // gets the rotated part, where a cell has the rotated key
 
   int items() const { return shape.heads * projected.rows; }

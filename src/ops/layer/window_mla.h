@@ -34,7 +34,7 @@ struct WindowMlaStoreOp {
     if (rows[row].run < 0) return;
     Bf16* cell = cells[rows[row].cell].data;
     const float* key = keys.row<float>(row);
-    const float factor = inverse_size(team, key, keys.cols, 0, epsilon);
+    const float factor = inverse_rms(team, key, keys.cols, 0, epsilon);
     const auto normed = [&](int i) { return key[i] * factor * scale[i]; };
     for (int first = team.rank() * kGroup; first < shape.rank; first += team.size() * kGroup) {
       const int end = lesser(first + kGroup, shape.rank);
@@ -63,7 +63,7 @@ struct WindowMlaQueryOp {
   HOST_DEVICE void operator()(Team& team, int item) const {
     const int row = item % projected.rows;
     const float* query = projected.row<float>(row) + item / projected.rows * shape.value;
-    const float factor = inverse_size(team, query, shape.value, 0, epsilon);
+    const float factor = inverse_rms(team, query, shape.value, 0, epsilon);
     float* out = queries.row<float>(item);
     for (int i = team.rank(); i < shape.rank; i += team.size()) out[i] = query[i] * factor;
     rotate_pairs(

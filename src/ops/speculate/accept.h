@@ -32,12 +32,12 @@ struct AcceptTokensOp {
     int count = 0;
     // A prompt's last chunk has a tree of a root alone, so the walk ends after one token.
     for (int node = run.logit_count > 0 ? 0 : -1; node >= 0 && sequence.finish == Finish::kNone; ++count) {
-      const SampledToken pick = samples[run.first_logit + node];
+      const SampledToken sampled = samples[run.first_logit + node];
       outcome.path[count] = static_cast<std::int8_t>(node);
-      outcome.samples[count] = pick;
-      sequences.tokens[run.slot][sequence.length++] = pick.token;
-      sequence.finish = finish_after(pick.token, ends, sequence.length, sequence.max_length);
-      node = trees[i].find_child(node, pick.token);
+      outcome.samples[count] = sampled;
+      sequences.tokens[run.slot][sequence.length++] = sampled.token;
+      sequence.finish = finish_after(sampled.token, ends, sequence.length, sequence.max_length);
+      node = trees[i].find_child(node, sampled.token);
     }
     sequence.cached += run.is_prompt ? run.rows : count;
     sequences.slots[run.slot] = sequence;

@@ -31,9 +31,9 @@ struct DraftTopKOp {
 
   // The remaining fields are optional.
   DeviceSpan<int> logit_rows;  // for each row; -1 if it has no logits
-  Matrix biases;  // by row: a Markov bias, to which the logits are added in place
-  int candidates = 0;  // with biases: only the top this many of the unbiased logits stay
-  Matrix confidences;  // by row: a logit whose sigmoid scales all the row's probabilities
+  Matrix biases;               // by row: a Markov bias, to which the logits are added in place
+  int candidates = 0;          // with biases: only the top this many of the unbiased logits stay
+  Matrix confidences;          // by row: a logit whose sigmoid scales all the row's probabilities
 
   HOST_DEVICE int logit_row(int row) const { return logit_rows.data != nullptr ? logit_rows[row] : row; }
   HOST_DEVICE float confidence(int row) const {
@@ -48,7 +48,7 @@ struct GuessList {
   struct Entry {
     std::uint64_t order;
     double share;  // the token's probability
-    double odds;  // its unnormalised weight with Gumbel noise
+    double odds;   // its unnormalised weight with Gumbel noise
     Token token;
   };
   std::uint32_t size;
@@ -113,7 +113,7 @@ HOST_DEVICE void rank_guesses(Team& team, const DraftTopKOp& op, int row, const 
 
 // DraftTopKOp for one row. own.size must be 0, and that write must be visible to the whole team.
 template <class Team>
-HOST_DEVICE void guess_at(Team& team, const DraftTopKOp& op, int row, GuessList& own) {
+HOST_DEVICE void draft_top_k_at(Team& team, const DraftTopKOp& op, int row, GuessList& own) {
   const Row info = op.batch.rows[row];
   if (info.run < 0) return;
   const Sampling sampling = op.sequences.slots[op.batch.runs[info.run].slot].sampling;

@@ -19,8 +19,8 @@ struct FrontierNode {
 // A sequence's state between levels, other than its tree.
 struct Expansion {
   FrontierNode frontier[kMaxGuesses];  // one for each row of the sequence's run
-  int cells;  // KV cells used so far
-  std::int8_t cell_above[kMaxNodes];  // by cell: the parent's cell
+  int cells;                           // KV cells used so far
+  std::int8_t cell_above[kMaxNodes];   // by cell: the parent's cell
 };
 
 // Starts the expansion by giving each root a row. The nodes that lookup has drafted stay, unless the tree is
@@ -65,12 +65,12 @@ struct ExpandTreeOp {
   DeviceSpan<DraftControl> control;
   DeviceTable<Guess> guesses;
   int lead;                 // as for StartExpansionOp
-  bool expansion_is_free;  // expanding a node stores no KV
-  int mask_steps;  // if not 0, a level's nodes all share the guesses of one row of BuildMaskBatchOp
-  int depth;  // of the nodes that this level adds
-  int width;  // the most rows per sequence in the next level; 0 after the last
-  float expand_chance;  // the lowest score at which expanding a node pays
-  Batch batch;  // its runs describe this level on entry, and the next level on return
+  bool expansion_is_free;   // expanding a node stores no KV
+  int mask_steps;           // if not 0, a level's nodes all share the guesses of one row of BuildMaskBatchOp
+  int depth;                // of the nodes that this level adds
+  int width;                // the most rows per sequence in the next level; 0 after the last
+  float expand_chance;      // the lowest score at which expanding a node pays
+  Batch batch;              // its runs describe this level on entry, and the next level on return
   DeviceSpan<int> sources;  // gets the row of each next row's parent
   // Gets the number of next rows. A back end that runs ahead pads each sequence to `width` rows; the others
   // pack the rows that are in use.
@@ -82,7 +82,7 @@ struct Candidate {
   DraftConfidence confidence;
   std::int8_t parent;
   std::int8_t depth;
-  std::int8_t source;  // for a node of the newest depth: its parent's index in the frontier, or -1
+  std::int8_t source;    // for a node of the newest depth: its parent's index in the frontier, or -1
   std::int8_t in_shape;  // as in FrontierNode
   std::int8_t place;     // in the new tree, or -1
 };

@@ -24,7 +24,7 @@ struct SampleOp {
 };
 
 struct LogitSummary {
-  Token best;  // the argmax; ties go to the lowest id
+  Token best;     // the argmax; ties go to the lowest id
   float top;      // its logit
   float log_sum;  // log of the sum of exp(logit - top)
 
@@ -150,7 +150,7 @@ HOST_DEVICE Token sample(Team& team, const float* logits, int size, Token best, 
   if (!(sampling.temperature > 0)) return best;
   Ranking ranking{logits, size, logits[best], lesser(1 / sampling.temperature, 1e30F)};
   const int copied = copy_top_k_candidates(team, ranking, sampling.top_k, room);
-  if (copied > 0) ranking = room.front.ranked_as(ranking, team.in_first_squad() ? copied : 0);
+  if (copied > 0) ranking = room.candidates.ranked_as(ranking, team.in_first_squad() ? copied : 0);
   std::uint64_t limit = kLastKey;
   if (sampling.top_k > 0)
     limit = find_threshold(team.squad(), ranking, limit, {sampling.top_k, 0}, room.histogram);

@@ -23,7 +23,7 @@ struct TopKCandidates {
 // What a thread block shares while its team samples.
 struct SampleRoom {
   Histogram histogram;
-  TopKCandidates front;
+  TopKCandidates candidates;
 };
 
 // A key that bounds the top `count` tokens, if that many have keys. Each block finds the best token in each
@@ -31,7 +31,7 @@ struct SampleRoom {
 template <class Team>
 HOST_DEVICE std::uint64_t top_k_bound(Team& team, const Ranking& ranking, int count, SampleRoom& room) {
   auto& squad = team.squad();
-  TopKCandidates& bests = room.front;
+  TopKCandidates& bests = room.candidates;
   for (int part = squad.rank(); part < TopKCandidates::kRoom; part += squad.size())
     bests.logits[part] = -INFINITY;
   team.for_each(ranking.values, ranking.size, [&](float logit, int token) {
@@ -43,22 +43,22 @@ HOST_DEVICE std::uint64_t top_k_bound(Team& team, const Ranking& ranking, int co
   return ~team.max(~find_threshold(squad, ranked, kLastKey, {count, 0}, room.histogram));
 }
 
-// Copies a prefix of the ranking that includes the top `count` tokens to the first block's room.front.
+// Copies a prefix of the ranking that includes the top `count` tokens to the first block's room.candidates.
 // Returns its size, or 0 if nothing was copied or it does not fit.
 template <class Team>
 HOST_DEVICE int copy_top_k_candidates(Team& team, const Ranking& ranking, int count, SampleRoom& room) {
   if (count <= 0 || count > TopKCandidates::kLargestTopK || ranking.size <= TopKCandidates::kRoom) return 0;
   const std::uint64_t bound = top_k_bound(team, ranking, count, room);
-  if (team.rank() == 0) room.front.size = 0;
+  if (team.rank() == 0) room.candidates.size = 0;
   team.sync();
-  TopKCandidates& front = team.first_squads(room.front);
+  TopKCandidates& candidates = team.first_squads(room.candidates);
   team.for_each(ranking.values, ranking.size, [&](float logit, int token) {
     if (!ranking.may_reach(logit, bound) || ranking.key(logit, token) > bound) return;
-    if (const std::uint32_t place = team.add(&front.size, 1U); place < TopKCandidates::kRoom)
-      front.logits[place] = logit, front.tokens[place] = token;
+    if (const std::uint32_t place = team.add(&candidates.size, 1U); place < TopKCandidates::kRoom)
+      candidates.logits[place] = logit, candidates.tokens[place] = token;
   });
   team.sync();
-  const std::uint64_t size = team.max(team.in_first_squad() ? room.front.size : 0);
+  const std::uint64_t size = team.max(team.in_first_squad() ? room.candidates.size : 0);
   return size <= TopKCandidates::kRoom ? static_cast<int>(size) : 0;
 }
 

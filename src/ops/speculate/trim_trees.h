@@ -24,26 +24,26 @@ HOST_DEVICE inline int score_bucket(float score) {
 
 struct ScoreHistogram {
   std::uint32_t nodes[kScoreBuckets];
-  int too_low;  // the highest bucket whose nodes do not all get a row
+  int too_low;   // the highest bucket whose nodes do not all get a row
   int for_ties;  // the rows that are left for that bucket
 };
 
 // Finds the bucket at which the rows run out. Returns false if every node gets a row.
 template <class Team>
-HOST_DEVICE bool find_last_grade(Team& team, int rows, ScoreHistogram& grades) {
+HOST_DEVICE bool find_last_bucket(Team& team, int rows, ScoreHistogram& histogram) {
   const Share own(team, kScoreBuckets);
   std::uint64_t nodes = 0;
-  for (int grade = own.first; grade < own.end; ++grade) nodes += grades.nodes[grade];
+  for (int bucket = own.first; bucket < own.end; ++bucket) nodes += histogram.nodes[bucket];
   std::uint64_t total = 0;
   const std::uint64_t worse = team.sum_before(nodes, total);
   if (static_cast<int>(total) <= rows) return false;
   int left = rows - static_cast<int>(total - worse - nodes);
   if (left >= 0 && left < static_cast<int>(nodes)) {
-    int grade = own.end - 1;
-    for (; static_cast<int>(grades.nodes[grade]) <= left; --grade)
-      left -= static_cast<int>(grades.nodes[grade]);
-    grades.too_low = grade;
-    grades.for_ties = left;
+    int bucket = own.end - 1;
+    for (; static_cast<int>(histogram.nodes[bucket]) <= left; --bucket)
+      left -= static_cast<int>(histogram.nodes[bucket]);
+    histogram.too_low = bucket;
+    histogram.for_ties = left;
   }
   team.sync();
   return true;
@@ -51,30 +51,30 @@ HOST_DEVICE bool find_last_grade(Team& team, int rows, ScoreHistogram& grades) {
 
 // TrimTreesOp, run by a single team.
 template <class Team>
-HOST_DEVICE void trim(Team& team, const TrimTreesOp& op, ScoreHistogram& grades) {
+HOST_DEVICE void trim_to_budget(Team& team, const TrimTreesOp& op, ScoreHistogram& histogram) {
   const int rows = op.control[0].draft_rows;
   const Share own(team, op.seqs.size);
-  const auto for_each_grade = [&](int seq, auto visit) {
+  const auto for_each_bucket = [&](int seq, auto visit) {
     const int size = op.seqs[seq].is_static ? 0 : op.trees[seq].size;
     for (int node = 1; node < size; ++node) visit(score_bucket(op.trees[seq].score[node]));
   };
-  for (int grade = team.rank(); grade < kScoreBuckets; grade += team.size()) grades.nodes[grade] = 0;
+  for (int bucket = team.rank(); bucket < kScoreBuckets; bucket += team.size()) histogram.nodes[bucket] = 0;
   team.sync();
   for (int seq = own.first; seq < own.end; ++seq)
-    for_each_grade(seq, [&](int grade) { team.add(&grades.nodes[grade], 1U); });
+    for_each_bucket(seq, [&](int bucket) { team.add(&histogram.nodes[bucket], 1U); });
   team.sync();
-  if (!find_last_grade(team, rows, grades)) return;
+  if (!find_last_bucket(team, rows, histogram)) return;
 
-  const int too_low = grades.too_low;
+  const int too_low = histogram.too_low;
   std::uint64_t ties = 0;
   for (int seq = own.first; seq < own.end; ++seq)
-    for_each_grade(seq, [&](int grade) { ties += grade == too_low ? 1 : 0; });
+    for_each_bucket(seq, [&](int bucket) { ties += bucket == too_low ? 1 : 0; });
   std::uint64_t all_ties = 0;
-  int left = grades.for_ties - static_cast<int>(team.sum_before(ties, all_ties));
+  int left = histogram.for_ties - static_cast<int>(team.sum_before(ties, all_ties));
   for (int seq = own.first; seq < own.end; ++seq) {
     int dropped = 0;
-    for_each_grade(
-        seq, [&](int grade) { dropped += grade < too_low || (grade == too_low && left-- <= 0) ? 1 : 0; });
+    for_each_bucket(
+        seq, [&](int bucket) { dropped += bucket < too_low || (bucket == too_low && left-- <= 0) ? 1 : 0; });
     op.trees[seq].size -= op.trees[seq].trimmed = dropped;
   }
 }

@@ -12,7 +12,7 @@ struct CountUnreadTokensOp {
   Sequences sequences;
   DeviceSpan<SequencePlan> seqs;
   DeviceSpan<int> known;  // by slot: the tokens that the drafter has read
-  bool with_root;  // also read the root, and compute its logits
+  bool with_root;         // also read the root, and compute its logits
   int rows;
   DeviceSpan<SequenceRows> runs;
 

@@ -12,7 +12,7 @@ struct DeltaRule : Simd<Isa> {
   using typename S::Floats;
   static constexpr int kVectors = kStripCols / S::kLanes;
 
-  static float convolve(const Convolution& job) {
+  static float convolve(const Convolution& conv) {
     Floats squares{};
     const auto take = [&](int col, auto bytes) {
       const auto read = [&](const float* row) {
@@ -21,15 +21,15 @@ struct DeltaRule : Simd<Isa> {
         return some;
       };
       Floats sum{};
-      for (int back = 0; back < kMaxTaps && job.tokens[back] != nullptr; ++back)
-        sum = Isa::fma(read(job.filters + back * job.channels), read(job.tokens[back]), sum);
+      for (int back = 0; back < kMaxTaps && conv.tokens[back] != nullptr; ++back)
+        sum = Isa::fma(read(conv.filters + back * conv.channels), read(conv.tokens[back]), sum);
       sum /= 1.0F + S::exp(-sum);
       squares = Isa::fma(sum, sum, squares);
-      __builtin_memcpy(job.out + col, &sum, bytes());
+      __builtin_memcpy(conv.out + col, &sum, bytes());
     };
-    int col = job.first;
-    for (; col + S::kLanes <= job.end; col += S::kLanes) take(col, [] { return sizeof(Floats); });
-    if (col < job.end) take(col, [&] { return sizeof(float) * (job.end - col); });
+    int col = conv.first;
+    for (; col + S::kLanes <= conv.end; col += S::kLanes) take(col, [] { return sizeof(Floats); });
+    if (col < conv.end) take(col, [&] { return sizeof(float) * (conv.end - col); });
     return S::sum_of(squares);
   }
 

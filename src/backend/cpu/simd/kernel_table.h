@@ -25,7 +25,7 @@ constexpr Kernels kernels_for(const char* name, int cheap_rows) {
               [](const AttentionTask& task) {
                 task.is_int8 ? Attention<Isa, true>::run(task) : Attention<Isa, false>::run(task);
               },
-          .attend_latent = LatentAttention<Isa>::run,
+          .mla_attention = MlaKernel<Isa>::run,
           .convolve = DeltaRule<Isa>::convolve,
           .delta_step = DeltaRule<Isa>::step,
           .rms_norm = Reductions<Isa>::rms_norm,

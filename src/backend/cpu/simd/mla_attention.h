@@ -6,7 +6,7 @@ namespace forerun::cpu {
 
 // The MLA kernel. Keys are taken in the order of the list, so the cells in which they lie change no bit.
 template <class Isa>
-class LatentAttention : Simd<Isa> {
+class MlaKernel : Simd<Isa> {
   using S = Simd<Isa>;
   using typename S::Floats;
   using typename S::Words;
@@ -14,7 +14,7 @@ class LatentAttention : Simd<Isa> {
   static constexpr int kVectors = 2;
 
  public:
-  static void run(const LatentTask& task) {
+  static void run(const MlaTask& task) {
     const float* queries[kHeads];
     for (int h = 0; h < kHeads; ++h)
       queries[h] = task.queries + S::min(h, task.heads - 1) * task.query_stride;
@@ -25,12 +25,12 @@ class LatentAttention : Simd<Isa> {
   }
 
  private:
-  static Floats widen(const LatentTask& task, int key, int col) {
+  static Floats widen(const MlaTask& task, int key, int col) {
     const std::uint16_t* cell = task.cache + std::int64_t{task.cells[key]} * task.cell_width;
     return S::lower(__builtin_convertvector(S::template load<typename Isa::Halves>(cell + col), Words));
   }
 
-  static void score(const LatentTask& task, const float* const* queries, int key) {
+  static void score(const MlaTask& task, const float* const* queries, int key) {
     Floats sums[kHeads] = {};
     for (int col = 0; col < task.key_width; col += S::kLanes) {
       const Floats elements = widen(task, key, col);
@@ -42,7 +42,7 @@ class LatentAttention : Simd<Isa> {
   }
 
   // Turns scores into weights, and returns their sum. The sink counts as one more key.
-  static float weigh(const LatentTask& task, int head) {
+  static float weigh(const MlaTask& task, int head) {
     float* scores = task.scores + head * task.score_stride;
     S::store(scores + task.keys + 1, S::all(-S::kInfinity));
     scores[task.keys] = task.sinks != nullptr && head < task.heads ? task.sinks[head] : -S::kInfinity;
@@ -58,7 +58,7 @@ class LatentAttention : Simd<Isa> {
     return S::sum_of(totals);
   }
 
-  static void mix(const LatentTask& task, int col, const float* totals) {
+  static void mix(const MlaTask& task, int col, const float* totals) {
     Floats sums[kHeads][kVectors] = {};
     for (int key = 0; key < task.keys; ++key) {
 #pragma GCC unroll 2

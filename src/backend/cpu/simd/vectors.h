@@ -11,14 +11,14 @@
 //   kPanelVectors, kTileRows, kTileHeads   tile shapes that fill its registers
 //   fma(a, b, c)            a * b + c
 // and may have
-//   upper(words)            the upper bf16 of each word, if it knows a better way
-//   add_row(sums, w, x)     sums[v] += w[v] * x for a panel's vectors, likewise
+//   upper(words)            a faster way to get the upper bf16 of each word
+//   add_row(sums, w, x)     a faster sums[v] += w[v] * x for a panel's vectors
 //   dot(a, b, c)            c plus the dot products of bf16 pairs; matmuls then take bf16 activations
 //   byte_products(a, b)     unsigned bytes times signed bytes, neighbours added
-//   add_neighbours(shorts)  the same addition for 16-bit integers
-//   settle(sums)          keeps the compiler from regrouping a sum, which would spill its terms
+//   add_neighbours(shorts)  adds neighbouring 16-bit integers into 32-bit ones
+//   settle(sums)            keeps the compiler from regrouping a sum, which would spill its terms
 //   byte_dot(a, b, c)       c plus the dot products of four unsigned and four signed bytes
-//   widen(halves)           loads 16-bit integers as words, if it knows a better way
+//   widen(halves)           a faster way to load 16-bit integers as words
 //   look_up(table, bytes)   replaces each byte by that entry of 16
 //   Tiles                   a matrix unit: see tile_matmul.h
 namespace forerun::cpu {
@@ -46,9 +46,7 @@ struct Simd {
   static Words words(const Pair* from) { return load<Words>(from); }
   static void store(float* to, Floats value) { __builtin_memcpy(to, &value, sizeof value); }
   // A broadcast, since x - 0 is x for every x.
-  static Floats all(float value) {
-    return value - Floats{};
-  }
+  static Floats all(float value) { return value - Floats{}; }
 
   // Prefetches `bytes` bytes, starting `ahead` bytes after `words`. The range may lie past the end of the
   // array.

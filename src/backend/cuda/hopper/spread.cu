@@ -1,7 +1,7 @@
 // The few-row schedule, with split-K over a cluster: a block for each segment, tile of rows and strip, or
 // half of a strip.
 //
-// A kernel of its own for a LoRA's A x would cost a few microseconds. So the first clusters of the grid
+// A separate kernel for a LoRA's A x would cost a few microseconds. So the first clusters of the grid
 // compute it while the others multiply, and those poll for it in their epilogue. Blocks start in the order of
 // the grid, so no poller keeps a shrink from starting. Each such matmul clears the buffer of the next.
 #include "backend/cuda/hopper/ring.cuh"
