@@ -49,13 +49,14 @@ class HostBackend : public Backend {
     }
   }
 
-  static void select_keys_of(const IndexerTopKOp& op, int row) {
+  static void indexer_top_k_at(const IndexerTopKOp& op, int row) {
     SoloTeam team;
     Histogram histogram;
     for (int key = 0; key < op.keys_to_rank(row); ++key) op.scores[row][key] = op.score(row, key);
     keep_best_keys(team, op, row, histogram);
   }
 
+  // The host's working copy of one strip of recurrent state, for Scan.
   struct Strip {
     void (*take_step)(const DeltaStep&, float*);
     int size;
@@ -75,14 +76,14 @@ class HostBackend : public Backend {
     }
   };
 
-  static void scan_item(const DeltaRuleOp& op, int item, void (*take_step)(const DeltaStep&, float*)) {
+  static void delta_rule_item(const DeltaRuleOp& op, int item, void (*take_step)(const DeltaStep&, float*)) {
     Strip strip;
     strip.take_step = take_step;
     strip.size = op.pass.cache.shape.strip_floats();
     Scan(op, item, strip)();
   }
 
-  // Calls move(from_cell, to_cell) for all runs.
+  // Calls move(from_cell, to_cell) for every accepted node whose KV must move.
   template <class Move>
   static void for_each_cell_move(const Batch& batch, DeviceSpan<Outcome> outcomes, Move move) {
     for (int i = 0; i < batch.runs.size; ++i) {

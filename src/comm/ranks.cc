@@ -12,10 +12,10 @@
 namespace forerun {
 namespace {
 
-// What a rank that has failed gives to the others' require_same(), in place of a hash.
+// A rank that has failed sends this in place of a hash, to the other ranks' require_same().
 constexpr std::size_t kFailed = std::numeric_limits<std::size_t>::max();
 
-// It is no Error, so that code which recovers from those lets it through to try_together().
+// Not an Error, so that code which recovers from Errors lets it through to try_together().
 struct OtherRankFailed : std::exception {};
 
 }  // namespace
@@ -76,7 +76,8 @@ ProcessGroup Ranks::group(int colour, int size) const {
 }
 
 std::size_t Ranks::free_memory() const {
-  // Then the others have taken what they were taking. One that has loaded other things is not at this step.
+  // This is also a barrier, so the other ranks' allocations are done. It fails if a rank took another path
+  // through loading.
   require_same(*world_, "about to size its memory");
   return least(backend_.free_memory() / sharers_);
 }
@@ -124,11 +125,11 @@ std::vector<int> Ranks::fetch(DeviceSpan<int> values) {
 Ranks::Mailboxes Ranks::mailboxes(std::size_t slot_bytes) {
   if (slot_bytes > slot_bytes_) {
     window_.reset();
-    window_turns_ = 0;
+    window_uses_ = 0;
     slot_bytes_ = std::bit_ceil(slot_bytes);
     window_ = experts_.peers().open_window(2 * slot_bytes_ * layout_.ranks());
   }
-  return {*window_, slot_bytes_, ++window_turns_};
+  return {*window_, slot_bytes_, ++window_uses_};
 }
 
 }  // namespace forerun

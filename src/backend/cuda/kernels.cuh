@@ -6,10 +6,10 @@
 #include "backend/cuda/stream.cuh"
 #include "backend/cuda/weight_tiles.cuh"
 
-// The launchers behind the ops of backend.h, one family to a file.
+// The launchers of the ops' CUDA kernels.
 namespace forerun::cuda {
 
-// Room for rounded inputs, laid out like the matrix that they come from. A matmul with more takes them in
+// Scratch for quantised activations, laid out like the matrix that they come from. A larger matmul is run in
 // parts.
 struct ByteInputs {
   static constexpr int kBytes = 64 << 20;
@@ -21,7 +21,7 @@ struct ByteInputs {
 
 void round_to_bytes(Stream& stream, Matrix in, Precision precision, ByteInputs out);
 
-// Room for a LoRA's A x. A matmul with more rows takes them in parts.
+// Scratch for a LoRA's A x. A matmul with more rows is run in parts.
 struct ShrunkInputs {
   static constexpr int kValues = 8 << 20;
   static constexpr int kRows = 1 << 15;
@@ -34,16 +34,17 @@ void adapt_embeddings(Stream& stream, const LoraView& lora, DeviceSpan<Row> rows
 
 void matmul(Stream& stream, Matrix in, const WeightTiles& weight, RowGroups groups, Matrix out, Write write,
             ByteInputs room, ShrunkInputs shrunk);
-// These return whether there were few enough rows and experts; else the rules must run.
-bool mix_few(Stream& stream, const MoeCombineOp& op);
-bool route_few(Stream& stream, const MoeRouteOp& op);
+// Fast paths for MoE. They return false if the rows or experts are too many, and the portable ops must then
+// run.
+bool try_moe_combine(Stream& stream, const MoeCombineOp& op);
+bool try_moe_route(Stream& stream, const MoeRouteOp& op);
 
 void embed(Stream& stream, const WeightTiles& table, DeviceSpan<Row> rows, Matrix out);
 void rms_norm(Stream& stream, Matrix in, Norm norm, Matrix out, RowMap rows);
 
 // A KV tile is [key][element].
-void rotate_and_store(Stream& stream, Matrix projected, const Rotary& rotary, KvLayer cache,
-                      const Batch& batch, Matrix queries);
+void rope_and_store_kv(Stream& stream, Matrix projected, const Rotary& rotary, KvLayer cache,
+                       const Batch& batch, Matrix queries);
 void move_kv(Stream& stream, KvCache cache, const Batch& batch, DeviceSpan<Outcome> outcomes);
 
 std::size_t attention_scratch_bytes(Heads heads, const AttentionSpace& space);
@@ -52,20 +53,21 @@ void attend(Stream& stream, Matrix queries, KvLayer cache, const Batch& batch, c
 constexpr int kWidestMlaKey = 576;
 constexpr int kWidestIndexKey = 128;
 constexpr int kMostIndexHeads = 128;
-void select_keys(Stream& stream, const IndexerTopKOp& op);
-void attend_latent(Stream& stream, const MlaAttentionOp& op);
+void indexer_top_k(Stream& stream, const IndexerTopKOp& op);
+void mla_attention(Stream& stream, const MlaAttentionOp& op);
 
 // `op` must hold a portable op.
 void launch_portable(Stream& stream, const Op& op);
-void scan(Stream& stream, const DeltaRuleOp& op);
+void delta_rule(Stream& stream, const DeltaRuleOp& op);
 void lookup(Stream& stream, const LookupOp& op);
-void guess(Stream& stream, const DraftTopKOp& op);
-void grow(Stream& stream, const ExpandTreeOp& op);
-void trim(Stream& stream, const TrimTreesOp& op);
-// At most one team on each multiprocessor.
-void pick(Stream& stream, const SampleOp& op);
-void score(Stream& stream, const LogprobsOp& op);
-Launch scan_of(const Stream& stream, int teams, int columns);  // a ClusterTeam for each blockIdx.y
+void draft_top_k(Stream& stream, const DraftTopKOp& op);
+void expand_tree(Stream& stream, const ExpandTreeOp& op);
+void trim_trees(Stream& stream, const TrimTreesOp& op);
+// Launches at most one team per multiprocessor, which is what the scratch is sized for.
+void sample_tokens(Stream& stream, const SampleOp& op);
+void compute_logprobs(Stream& stream, const LogprobsOp& op);
+// The launch shape for scanning rows of logits, with a ClusterTeam for each blockIdx.y.
+Launch logit_scan_launch(const Stream& stream, int teams, int columns);
 void launch_interop(Stream& stream, const Op& op);
 
 std::unique_ptr<Link> make_link(Stream& stream, int rank, int size, Link& hosts);

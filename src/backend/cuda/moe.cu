@@ -1,6 +1,6 @@
-// The steps around the experts, where latency counts. A few rows are routed in one kernel, since each step
-// alone would take longer to start than to run. A block copies one row. To know where, it chooses for all
-// rows itself.
+// Low-latency MoE routing and combine. For a few rows, top-k, sort and permute are fused in one kernel, since
+// each alone would take longer to launch than to run. A block copies one row, and runs the router on all rows
+// itself to learn where that row goes.
 #include "backend/cuda/kernels.cuh"
 #include "backend/cuda/teams.cuh"
 
@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kRouteWarps = 8;
 constexpr int kRouteThreads = kRouteWarps * kWarp;
-constexpr int kMostRows = 32;  // a bit for each
+constexpr int kMostRows = 32;  // a row is one bit of RouteTables::takers
 constexpr int kMostExperts = 512;
 constexpr int kMostChosen = 16;
 
@@ -19,11 +19,11 @@ struct RouteTables {
   float scores[kRouteWarps][kMostExperts];
   std::uint32_t standings[kRouteWarps][kMostExperts];
   ExpertChoice choices[kMostRows * kMostChosen];
-  std::uint32_t takers[kMostExperts];  // the rows that chose an expert
+  std::uint32_t takers[kMostExperts];  // by expert: a bit for each row that chose it
   int starts[kMostExperts + 1];
 };
 
-// The rule, on copies in shared memory.
+// Runs RouterTopKOp for all rows, on copies in shared memory.
 template <int Experts>
 __device__ void choose_for_all(const RouterTopKOp& op, RouteTables& shared) {
   const int warp = static_cast<int>(threadIdx.x) / kWarp;
@@ -47,7 +47,7 @@ __device__ void choose_for_all(const RouterTopKOp& op, RouteTables& shared) {
   }
 }
 
-// For one warp. Returns the number of experts that have rows.
+// Computes each expert's first row, in one warp. Returns the number of experts that have rows.
 __device__ int find_starts(int experts, RouteTables& shared) {
   WarpTeam team;
   const Share share(team, experts);
@@ -64,9 +64,9 @@ __device__ int find_starts(int experts, RouteTables& shared) {
   return __reduce_add_sync(kWholeWarp, busy);
 }
 
-// With the number of experts known, and not 0, their loops unroll.
+// `Experts` is the number of experts, so that their loops unroll, or 0 for any number.
 template <int Experts>
-__global__ void __launch_bounds__(kRouteThreads) route_kernel(const __grid_constant__ MoeRouteOp op) {
+__global__ void __launch_bounds__(kRouteThreads) moe_route_kernel(const __grid_constant__ MoeRouteOp op) {
   __shared__ RouteTables shared;
   let_next_kernel_start();
   const int thread = static_cast<int>(threadIdx.x);
@@ -106,8 +106,9 @@ __global__ void __launch_bounds__(kRouteThreads) route_kernel(const __grid_const
   }
 }
 
-// The choices are older than the experts' first product, which let no kernel start before they were written.
-__global__ void __launch_bounds__(Piece::kCols) mix_kernel(const __grid_constant__ MoeCombineOp op) {
+// Reading the choices before the wait is safe: the experts' first matmul lets no later kernel start until
+// they are written.
+__global__ void __launch_bounds__(Piece::kCols) moe_combine_kernel(const __grid_constant__ MoeCombineOp op) {
   __shared__ ExpertChoice choices[kMostChosen];
   let_next_kernel_start();
   const Piece piece(op.out, static_cast<int>(blockIdx.x));
@@ -137,21 +138,21 @@ __global__ void __launch_bounds__(Piece::kCols) mix_kernel(const __grid_constant
 
 }  // namespace
 
-bool mix_few(Stream& stream, const MoeCombineOp& op) {
+bool try_moe_combine(Stream& stream, const MoeCombineOp& op) {
   if (op.choices.width > kMostChosen) return false;
-  stream.launch<mix_kernel>({dim3(Piece::count(op.out)), Piece::kCols}, op);
+  stream.launch<moe_combine_kernel>({dim3(Piece::count(op.out)), Piece::kCols}, op);
   return true;
 }
 
-bool route_few(Stream& stream, const MoeRouteOp& op) {
+bool try_moe_route(Stream& stream, const MoeRouteOp& op) {
   const Routing& routing = op.choose.routing;
   if (op.choose.rows.size > kMostRows || routing.experts > kMostExperts || routing.top_k > kMostChosen)
     return false;
   const Launch shape{dim3(op.choose.rows.size), kRouteThreads};
-  routing.experts == 32    ? stream.launch<route_kernel<32>>(shape, op)
-  : routing.experts == 128 ? stream.launch<route_kernel<128>>(shape, op)
-  : routing.experts == 256 ? stream.launch<route_kernel<256>>(shape, op)
-                           : stream.launch<route_kernel<0>>(shape, op);
+  routing.experts == 32    ? stream.launch<moe_route_kernel<32>>(shape, op)
+  : routing.experts == 128 ? stream.launch<moe_route_kernel<128>>(shape, op)
+  : routing.experts == 256 ? stream.launch<moe_route_kernel<256>>(shape, op)
+                           : stream.launch<moe_route_kernel<0>>(shape, op);
   return true;
 }
 

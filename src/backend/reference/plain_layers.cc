@@ -84,7 +84,7 @@ std::vector<float> rotated(const std::vector<float>& x, const float* rotation) {
   return result;
 }
 
-// To whole numbers up to 127, or to FP8. Returns their scale.
+// Quantises a row in place to int8 or FP8 values, and returns their scale.
 float round_row(std::vector<float>& values, bool to_fp8) {
   float scale = 0;
   for (const float value : values) scale = std::max(scale, std::abs(value) / (to_fp8 ? kLargestFp8 : 127));
@@ -209,8 +209,8 @@ void matmul(Matrix in, const PlainWeight& weight, RowGroups groups, Matrix out, 
   }
 }
 
-void rotate_and_store(Matrix projected, const Rotary& rotary, KvLayer cache, const Batch& batch,
-                      Matrix queries) {
+void rope_and_store_kv(Matrix projected, const Rotary& rotary, KvLayer cache, const Batch& batch,
+                       Matrix queries) {
   const Heads heads = cache.heads;
   for (int row = 0; row < batch.rows.size; ++row) {
     if (batch.rows[row].run < 0) continue;
@@ -259,7 +259,7 @@ void attend(Matrix queries, KvLayer cache, const Batch& batch, Matrix out) {
   }
 }
 
-void attend_latent(const MlaAttentionOp& op) {
+void mla_attention(const MlaAttentionOp& op) {
   for (int item = 0; item < op.queries.rows; ++item) {
     const int row = item % op.batch.rows.size;
     if (op.batch.rows[row].run < 0) continue;
