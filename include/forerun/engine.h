@@ -18,10 +18,10 @@ namespace forerun {
 // For a program that mpirun starts tensor * data * context times. See Engine::follow().
 struct ParallelOptions {
   int tensor = 1;
-  int data = 1;  // max_batch and kv_cache_tokens are for each of these replicas
+  int data = 1;  // max_batch and kv_cache_tokens apply to each replica
   int context = 1;
   std::optional<int> experts;     // by default 1, or all ranks if there are several replicas
-  bool spreads_experts = false;   // makes that default all ranks
+  bool spreads_experts = false;   // makes `experts` default to all ranks
   std::string exchange = "auto";  // or "all-gather", "all-to-all", "low-latency", "fused"
 };
 
@@ -34,9 +34,9 @@ struct EngineOptions {
   std::string draft = "auto";
   bool with_lookup = true;  // lookup adds its guesses to a neural drafter's
 
-  TreeChoices tree;  // for a neural drafter; empty lets each tree grow where it is likeliest
+  TreeChoices tree;  // a static tree for a neural drafter; empty for dynamic trees
 
-  // The engine chooses what is unset.
+  // The engine chooses the values that are unset.
   std::optional<int> draft_tokens;  // fixes the most drafts for one request in one round, up to 63
   std::optional<int> threads;
   std::optional<int> max_model_len;  // prompt and output together
@@ -44,14 +44,14 @@ struct EngineOptions {
   std::optional<int> prefill_chunk;    // prompt tokens in one round
   std::optional<int> kv_cache_tokens;  // for all requests together
 
-  // Hears of every choice that the user might not expect.
+  // on_notice reports every choice that the user might not expect.
   std::function<void(const std::string& message)> on_notice;
   std::function<void(const std::string& file, std::uint64_t done, std::uint64_t total)> on_download;
 
-  // A neural drafter attends to at most so many recent tokens, which makes it cheaper in a long context.
+  // The most recent tokens that a neural drafter attends to. A window makes it cheaper in a long context.
   std::optional<int> draft_window;
 
-  bool prefix_cache = true;  // requests that start alike share their KV, also after the first has ended
+  bool prefix_cache = true;  // requests with a common prefix share its KV, even after one has ended
 
   // vLLM's gpu_memory_utilization: the share of the device's whole memory for weights, KV and activations.
   std::optional<double> memory_share;
@@ -60,19 +60,20 @@ struct EngineOptions {
   bool mtp_zero_first = false;  // an MTP layer sees zeros for the embedding at position 0, as in vLLM
   ParallelOptions parallel;
 
-  // Rounding at load. The first and the last change the model's output; a drafter's weights never do.
+  // Quantization at load. `quant` and `kv_cache_dtype` change the model's output; `draft_quant` never does.
   std::string quant = "none";           // or "int8", "int4", "fp8"
   std::string draft_quant = "auto";     // or one of those; "auto" is int4 for "self", else `quant` or int8
   std::string kv_cache_dtype = "auto";  // which is "bf16", or "int8"
 
-  // A drafter of your own, in place of `draft`. It gets `draft_tokens` drafts a round, by default 7. If it
-  // throws or its drafts are malformed, the round goes without them and the next step() throws that; no
+  // A custom drafter, in place of `draft`. It is asked for `draft_tokens` drafts a round, by default 7. If it
+  // throws or returns malformed drafts, the round runs without them and the next step() throws that error. No
   // request is harmed.
   DraftFunction draft_function;
 
   std::string lora;  // the folder or hub id of a PEFT adapter, which runs beside the weights
 
-  // A model without the tokenizer or the chat template that such prompts need is refused before its weights.
+  // The kind of prompts to expect. A model that lacks the tokenizer or chat template for them is refused
+  // before its weights load.
   PromptForm prompt_form = PromptForm::kAny;
 };
 
@@ -82,12 +83,12 @@ struct EngineInfo {
   std::string drafter;
   int max_model_len = 0;
   int max_batch = 0;
-  // What the model's generation_config.json recommends. Unless that says to sample, the model's authors
-  // decode greedily, and only the penalty is taken from it.
+  // What the model's generation_config.json recommends. If that file does not ask for sampling, only its
+  // repetition penalty is used, and `samples_by_default` is false.
   SamplingParams default_sampling;
   bool samples_by_default = false;
-  std::string memory;  // how the model and the drafter split it, as lines for people
-  int vocabulary = 0;  // token ids are below it
+  std::string memory;  // a readable summary of the model's and the drafter's memory
+  int vocabulary = 0;  // the vocabulary's size
 };
 
 struct EngineLoad {
@@ -98,7 +99,7 @@ struct EngineLoad {
   int preemptions = 0;  // since the start
 };
 
-// A request that is checked and tokenized, with its grammar compiled. Only its own engine can start it.
+// A validated and tokenized request, with its grammar compiled. Only its own engine can start it.
 class PreparedRequest {
  public:
   const std::vector<Token>& prompt_token_ids() const;
@@ -109,9 +110,9 @@ class PreparedRequest {
   std::shared_ptr<const Contents> contents_;
 };
 
-// Runs requests on one model, batching them continuously. A request's tokens and log-probabilities do not
-// depend on the drafter or on the other requests. One thread at a time may use an engine, but any may call
-// info(), prepare() and the last three. Bad input throws an Error.
+// Runs requests on one model, with continuous batching. A request's tokens and log-probabilities do not
+// depend on the drafter or on the other requests. One thread at a time may use an engine, but any thread may
+// call info(), prepare(), tokenize(), detokenize() and token_bytes(). Bad input throws an Error.
 class Engine {
  public:
   explicit Engine(const EngineOptions& options);
@@ -119,37 +120,37 @@ class Engine {
   Engine& operator=(Engine&&) noexcept;
   ~Engine();
 
-  // With several ranks, each calls this first, with the same options. On the first it returns false at once,
-  // and that one makes the engine. The others work for it until it is destroyed, and then get true.
+  // With several ranks, each calls this first, with the same options. On the first rank it returns false at
+  // once, and that rank makes the Engine. The other ranks work until it is destroyed, and then get true.
   static bool follow(const EngineOptions& options);
 
   const EngineInfo& info() const;
 
-  // Queues a request. One that is refused harms no other.
+  // Queues a request. A refused request does not affect the others.
   RequestId submit(const Request& request);
-  // submit() in two steps. The first may be slow, and throws an Error soon after `stop` is requested. Choice
-  // `i` has the request's seed plus `i`.
+  // prepare() and start() are submit() in two steps. prepare() may be slow, and throws an Error soon after
+  // `stop` is requested. Choice `i` uses the request's seed plus `i`.
   PreparedRequest prepare(const Request& request, const std::stop_token& stop = {}) const;
   RequestId start(const PreparedRequest& request, int choice = 0);
-  // No more updates come for it. Does nothing if it has ended.
+  // Ends a request without any further update. Does nothing if it has already ended.
   void cancel(RequestId id);
-  // Requests that were submitted and have not ended.
+  // The number of requests that were submitted and have not ended.
   int unfinished() const;
-  // Runs a round. A round of prompt chunks alone may give no update.
+  // Runs one round. A round of prefill alone may give no update.
   std::vector<Update> step();
-  // Throws at once what the next step() would for `draft_function`.
+  // Throws a pending error of `draft_function` now, rather than from the next step().
   void check_drafter();
   EngineLoad load() const;
 
-  // From then on, answers are those of an engine that was started on files with these tensors. The drafter in
-  // use stays, and the prefix cache is emptied. No request may be unfinished. The tensors are kept in host
-  // memory. If one is refused, nothing changes.
+  // Replaces weights, so that later answers equal those of an engine started on files with these tensors. The
+  // choice of drafter stays, and the prefix cache is emptied. No request may be unfinished. The tensors are
+  // kept in host memory. If one is refused, nothing changes.
   void update_weights(std::vector<NamedTensor> tensors, WeightsOf owner = WeightsOf::kModel);
 
   // `add_special_tokens` concerns only a prompt of text.
   std::vector<Token> tokenize(const decltype(Request::prompt)& prompt, bool add_special_tokens = true) const;
-  std::string detokenize(const std::vector<Token>& tokens) const;  // with the special ones
-  std::string token_bytes(Token token) const;                      // they need not be whole characters
+  std::string detokenize(const std::vector<Token>& tokens) const;  // keeps special tokens
+  std::string token_bytes(Token token) const;                      // may be a partial character
 
  private:
   class Parts;

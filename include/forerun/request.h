@@ -24,14 +24,14 @@ struct SamplingParams {
   float frequency_penalty = 0;   // on tokens of the output
   float repetition_penalty = 1;  // on tokens of the prompt and the output
   std::map<Token, float> logit_bias;
-  std::vector<std::string> stop;  // they do not apply to reasoning, and an empty one is none
+  std::vector<std::string> stop;  // not applied to reasoning; empty strings are ignored
   bool ignore_eos = false;
-  int min_tokens = 0;  // before so many, no end token or stop token comes and no stop string counts
+  int min_tokens = 0;  // until this many tokens, nothing but the length stops the output
   std::vector<Token> stop_token_ids;
   bool include_stop_str_in_output = false;
   bool skip_special_tokens = true;
   int top_logprobs = 0;          // the likeliest tokens to report at each position, up to 20
-  bool prompt_logprobs = false;  // such a prompt takes nothing from the prefix cache
+  bool prompt_logprobs = false;  // such a prompt does not use the prefix cache
 };
 
 // A conversation, for the model's chat template.
@@ -50,29 +50,28 @@ struct Grammar {
 
   Kind kind = Kind::kJsonSchema;
   std::string text;
-  bool is_strict = false;  // a part that cannot be enforced is an error, and not a notice
+  bool is_strict = false;  // an unenforceable part is an error rather than a notice
 };
 
-// A static draft tree, as TensorRT-LLM's eagle_choices: each node by the ranks of the guesses that lead to
-// it.
+// A static draft tree, as TensorRT-LLM's eagle_choices: each node is the path of guess ranks leading to it.
 using TreeChoices = std::vector<std::vector<int>>;
 
 struct Request {
   std::variant<std::string, std::vector<Token>, Chat> prompt;
   SamplingParams sampling;
-  TreeChoices tree;                 // empty for the engine's
+  TreeChoices tree;                 // empty to use EngineOptions::tree
   std::optional<int> draft_tokens;  // the most drafts in a round, up to 63; 0 turns speculation off
   std::optional<Grammar> grammar;
   std::string prediction;  // text that the answer is expected to follow in large parts; lookup drafts from it
-  std::string cache_salt;  // only requests with the same one share KV through the prefix cache
+  std::string cache_salt;  // requests with different salts share no cached prefix
 };
 
 using RequestId = std::int64_t;
 
 enum class FinishReason { kStop, kLength, kError };
 
-// A request has rounds + accepted tokens: each round gives the accepted drafts and one token more. The round
-// that ends the prompt counts too.
+// A request's output has `rounds + accepted` tokens: each round gives its accepted drafts and one more token.
+// The round that ends prefill counts too.
 struct Stats {
   int rounds = 0;
   int drafted = 0;
@@ -80,11 +79,11 @@ struct Stats {
   double prefill_seconds = 0;          // from the request's first round to its first token
   double decode_seconds = 0;           // from there to its last token
   std::vector<int> accepted_by_depth;  // entry d: the rounds that accepted more than d drafts
-  // `drafted` counts the drafts that were verified, and this also those that were not worth a row.
+  // `drafted` counts the drafts that were verified. `proposed` also counts those trimmed before verification.
   int proposed = 0;
-  std::vector<int> drafted_by_depth;  // entry d: the rounds that had such a draft deeper than d
+  std::vector<int> drafted_by_depth;  // entry d: the rounds that verified a draft deeper than d
   std::vector<int> proposed_by_depth;
-  int cached_tokens = 0;  // of the prompt, that the prefix cache had
+  int cached_tokens = 0;  // prompt tokens found in the prefix cache
   int reasoning_tokens = 0;
 };
 
@@ -99,7 +98,7 @@ struct ScoredToken {
   std::vector<Logprob> alternatives;  // top_logprobs of them, likeliest first
 };
 
-// A piece of an answer, taken apart. A call has a tool's name, and the pieces of its JSON arguments follow.
+// A piece of a parsed answer. A kCall part holds a tool's name, and kArguments parts with its JSON follow.
 struct ReplyPart {
   enum class Kind { kContent, kReasoning, kCall, kArguments };
 
@@ -119,8 +118,8 @@ struct Completion {
   Stats stats;
   std::vector<std::vector<Logprob>> alternatives;  // for each token, with top_logprobs
   std::vector<ReplyPart> parts;
-  std::variant<std::monostate, std::string, Token> stopped_by;  // one of the request's own stops
-  bool blames_request = false;                                  // for the error, and not the model
+  std::variant<std::monostate, std::string, Token> stopped_by;  // the stop string or stop token
+  bool blames_request = false;                                  // the request caused the error
   bool ends_inside_call = false;
   bool is_out_of_memory = false;  // the error is a lack of memory
 };
@@ -129,14 +128,14 @@ struct Completion {
 struct Update {
   RequestId id = 0;
   std::string text;
-  std::size_t drafted_bytes = 0;         // so much of the text came with accepted drafts
+  std::size_t drafted_bytes = 0;         // leading bytes of `text` from accepted drafts
   std::optional<Completion> completion;  // in a request's last update
   std::vector<ScoredToken> tokens;       // all but the last were drafted
   int drafted = 0;                       // as in Stats
-  std::vector<ReplyPart> parts;          // of `text`, less what may yet turn out to be a mark
+  std::vector<ReplyPart> parts;          // `text` parsed, less what may be the start of a marker
   // With prompt_logprobs, in a request's first update: the prompt from its second token on.
   std::vector<ScoredToken> prompt_tokens;
-  std::size_t drafted_part_bytes = 0;  // as drafted_bytes, of the parts' texts
+  std::size_t drafted_part_bytes = 0;  // like drafted_bytes, for the texts of `parts`
   // For each of `parts` that is content, the tokens that spell it, as indexes in Completion::token_ids. Text
   // that was held back has tokens of earlier updates. A token counts once, where its content begins.
   std::vector<std::vector<int>> part_tokens;

@@ -1,4 +1,4 @@
-"""The `forerun` command, which is a program inside this package."""
+"""Runs the native `forerun` command, which ships inside this package."""
 
 import os
 import sys

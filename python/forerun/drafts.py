@@ -1,4 +1,4 @@
-"""Drafters that users write."""
+"""The interface for drafters written in Python."""
 
 import operator
 from collections.abc import Callable, Iterable
@@ -14,7 +14,7 @@ class Drafts(NamedTuple):
     parents: Iterable[SupportsIndex] = ()
 
 
-# Gets a request's token ids so far and the most drafts that are wanted. Returns a chain or a tree.
+# A drafter gets a request's token ids so far and the most drafts wanted, and returns a chain or a tree.
 Drafter = Callable[[list[int], int], Drafts | Iterable[SupportsIndex]]
 
 

@@ -1,4 +1,4 @@
-"""The engine, for programs that wait for their answers."""
+"""The synchronous interface."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, SupportsIndex, Unpack
 
-from .calls import Call, Request, keeping_torch_device, logger
 from .drafts import Drafter, call_drafter
-from .errors import Error, naming_arguments
+from .errors import Error
 from .outputs import RequestOutput
 from .params import SamplingParams
 from .progress import Downloads, run_to_end, while_preparing
 from .prompts import Body, ChatOptions, Conversation, Prompt, chat_bodies, listed, prompt_body, to_json
 from .scoring import pair_up
+from .submission import Request, Submission, keeping_torch_device, logger
 
 if TYPE_CHECKING:
     from . import _core
@@ -67,13 +67,13 @@ class LLM:
         trust_remote_code: bool = False,
         enforce_eager: bool = False,
     ) -> None:
-        """`draft` may be a function of your own, and `seed` gives seeds to the requests that have none.
+        """`draft` may be a Python function. `seed` derives a seed for each request that has none.
 
         With several ranks, start the program under mpirun. Only the first rank returns from here. The last
-        two arguments are for programs that were written for vLLM, and mean nothing here.
+        two arguments are accepted for compatibility with vLLM, and ignored.
         """
         options = {name: value for name, value in locals().items() if name not in ("self", "dtype", "seed")}
-        from . import _core  # late, so that the trainer runs without it
+        from . import _core  # imported late, so that the trainer runs without it
 
         if str(dtype).removeprefix("torch.") not in ("auto", "bfloat16"):
             raise Error(f'dtype is {dtype!r}, but must be "auto" or "bfloat16"')
@@ -83,7 +83,7 @@ class LLM:
             options["model"] = f"{model}@{revision}"
         drafter = partial(call_drafter, draft) if callable(draft) else None
         options["draft"] = "auto" if drafter else "none" if draft is None else draft
-        with keeping_torch_device(), naming_arguments():
+        with keeping_torch_device():
             engine = _core.make_engine(to_json(options), drafter, logger.warning, Downloads())
         if engine is None:
             sys.exit(0)
@@ -106,7 +106,7 @@ class LLM:
         return self._loaded
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """With what the model's generation_config.json recommends."""
+        """The settings that the model's generation_config.json recommends."""
         return SamplingParams(**self._default_sampling)
 
     def generate(
@@ -129,9 +129,9 @@ class LLM:
     def stream(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None
     ) -> Generator[RequestOutput, None, None]:
-        """As generate(), with an output whenever a request has grown. Closing or dropping it cancels them."""
+        """Like generate(), but yields outputs as they grow. Closing or dropping the stream cancels them."""
         requests = self._prepare([prompt_body(prompt) for prompt in listed(prompts)], sampling_params)
-        return Call(self._engine, requests).stream()
+        return Submission(self._engine, requests).stream()
 
     def stream_chat(
         self,
@@ -139,9 +139,9 @@ class LLM:
         sampling_params: Params = None,
         **options: Unpack[ChatOptions],
     ) -> Generator[RequestOutput, None, None]:
-        """As chat(), and streamed like stream()."""
+        """Like chat(), but streams as stream() does."""
         bodies = chat_bodies(messages, options)
-        return Call(self._engine, self._prepare(bodies, sampling_params)).stream()
+        return Submission(self._engine, self._prepare(bodies, sampling_params)).stream()
 
     def score(
         self,
@@ -160,9 +160,9 @@ class LLM:
         return [pair.logprobs(output) for pair, output in zip(pairs, outputs, strict=True)]
 
     def update_weights(self, weights: Weights, *, drafter: bool = False) -> None:
-        """From then on, answers are those of a fresh start on files with these tensors.
+        """Replaces weights. Later outputs equal those of an engine started on files with these tensors.
 
-        They may be any of the model's or of the drafter's, on any device, under their names in the files or
+        Give any subset of the model's or the drafter's tensors, on any device, named as in the files or
         in `transformers`. If one is refused, nothing changes. The prefix cache is emptied.
         """
         from .weights import on_host
@@ -179,7 +179,7 @@ class LLM:
 
     def _finish(self, bodies: list[Body], params: Params, use_tqdm: bool) -> list[RequestOutput]:
         requests = self._prepare(bodies, params, use_tqdm)
-        run_to_end(Call(self._engine, requests), use_tqdm)
+        run_to_end(Submission(self._engine, requests), use_tqdm)
         return [request.output for request in requests]
 
     def _prepare(self, bodies: list[Body], params: Params, use_tqdm: bool = False) -> list[Request]:
@@ -195,8 +195,12 @@ class LLM:
         for body, own in while_preparing(list(zip(bodies, params, strict=True)), use_tqdm):
             if own.seed is None and self._seeds:
                 own = replace(own, seed=self._seeds.getrandbits(62))
-            with naming_arguments(f"prompt {len(requests)}: " if len(bodies) > 1 else ""):
+            try:
                 prepared = self._engine.prepare(to_json(body | own.body()), own.prompt_logprobs is not None)
+            except Error as error:
+                if len(bodies) == 1:
+                    raise
+                raise type(error)(f"prompt {len(requests)}: {error}") from None
             text = self.detokenize(prepared.prompt_token_ids()) if "messages" in body else body["prompt"]
             name = str(next(self._ids))
             requests.append(

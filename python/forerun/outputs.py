@@ -1,4 +1,4 @@
-"""What a request gives, in vLLM's shapes."""
+"""A request's outputs, with vLLM's classes and fields."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 @dataclass
 class Logprob:
-    """The model's own, before bias, penalties, temperature and filters."""
+    """The model's raw log-probability, before bias, penalties, temperature and filters."""
 
     logprob: float
     rank: int | None = None
-    """From 1. None for a token that is not among the likeliest that were asked for."""
+    """1 for the likeliest token. None for a token outside the requested top tokens."""
     decoded_token: str | None = None
 
 
@@ -25,7 +25,7 @@ class CompletionOutput:
     stop_reason: int | str | None = None
     """The stop string or stop token, if one of the request's own ended it."""
     message: dict[str, Any] | None = None
-    """At the end: the answer as an OpenAI message, with reasoning and tool calls taken apart."""
+    """Once finished: the answer as an OpenAI message, with reasoning and tool calls parsed."""
     error: str | None = None
 
     def finished(self) -> bool:
@@ -34,7 +34,7 @@ class CompletionOutput:
 
 @dataclass
 class RequestMetrics:
-    """Summed over a request's finished answers, which have rounds + accepted tokens."""
+    """Summed over a request's finished answers. Their tokens number `rounds + accepted`."""
 
     rounds: int = 0
     drafted: int = 0

@@ -1,4 +1,4 @@
-"""What a request asks for. The names, defaults and meanings are vLLM's."""
+"""Sampling parameters. The names, defaults and meanings are vLLM's."""
 
 import copy
 import enum
@@ -20,7 +20,7 @@ class RequestOutputKind(enum.Enum):
 
 @dataclass
 class StructuredOutputsParams:
-    """What the answer must match. Give one."""
+    """What the answer must match. Set exactly one field."""
 
     json: str | Mapping[str, Any] | None = None
     regex: str | None = None
@@ -47,7 +47,7 @@ class SamplingParams:
     max_tokens: int | None = 16
     min_tokens: int = 0
     logprobs: int | None = None
-    """Reports each token's log-probability, and those of so many of the likeliest, up to 20."""
+    """Reports each token's log-probability, and those of this many top tokens, up to 20."""
     prompt_logprobs: int | None = None
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
@@ -64,7 +64,7 @@ class SamplingParams:
         return copy.deepcopy(self)
 
     def body(self) -> dict[str, Any]:
-        """As fields of an OpenAI request, which the engine checks."""
+        """The parameters as fields of an OpenAI request body, which the engine validates."""
         body = {field.name: getattr(self, field.name) for field in fields(self)}
         if not isinstance(body.pop("n"), Integral) or self.n < 1:
             raise Error(f"n is {self.n!r}, but must be a whole number of at least 1")

@@ -7,15 +7,15 @@ from typing import Any, TypeVar
 
 from tqdm import auto
 
-from .calls import Call
+from .submission import Submission
 
 Item = TypeVar("Item")
 
-DELAY_SECONDS = 1.0  # what is over sooner shows no bar
+DELAY_SECONDS = 1.0  # shorter work shows no bar
 
 
 class StandardError:
-    """sys.stderr, on which a failed write fails nothing."""
+    """A wrapper of sys.stderr that ignores failed writes."""
 
     def write(self, text: str) -> None:
         with suppress(OSError, ValueError):
@@ -39,17 +39,17 @@ def while_preparing(items: list[Item], is_shown: bool) -> Iterable[Item]:
     return bar
 
 
-def run_to_end(call: Call, is_shown: bool) -> None:
-    total = call.unfinished
+def run_to_end(submission: Submission, is_shown: bool) -> None:
+    total = submission.unfinished
     bar = tqdm(total=total, desc="Processed prompts", miniters=0, disable=not is_shown)
     try:
-        while call.is_running():
-            call.advance()
+        while submission.is_running():
+            submission.advance()
             if seconds := bar.format_dict["elapsed"]:
-                bar.set_postfix_str(f"{call.tokens / seconds:.1f} tokens/s", refresh=False)
-            bar.update(total - call.unfinished - bar.n)
+                bar.set_postfix_str(f"{submission.tokens / seconds:.1f} tokens/s", refresh=False)
+            bar.update(total - submission.unfinished - bar.n)
     finally:
-        call.close()
+        submission.close()
         bar.close()
 
 

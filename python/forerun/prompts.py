@@ -1,4 +1,4 @@
-"""From the forms of a prompt or a conversation to the body of a request."""
+"""Converts prompts and conversations to request bodies."""
 
 import json
 import os
@@ -66,7 +66,7 @@ def chat_bodies(messages: Conversation | Sequence[Conversation], options: ChatOp
 
 
 def to_json(fields: Mapping[str, Any]) -> str:
-    """Arrays and numbers of NumPy and PyTorch count as lists and numbers, and paths as text."""
+    """Serializes fields, with NumPy and PyTorch values as lists or numbers, and paths as strings."""
 
     def plain(value: Any) -> Any:
         if hasattr(value, "tolist"):

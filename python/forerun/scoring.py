@@ -15,7 +15,7 @@ from .prompts import Body
 class Pair:
     prompt: list[int]
     completion: list[int]
-    # A prompt must leave room for an answer. So a text that fills the context gets its last token as that.
+    # A prompt must leave room for one output token, so a text that fills the context generates its last.
     fills_context: bool
 
     def body(self) -> Body:

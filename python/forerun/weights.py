@@ -1,4 +1,4 @@
-"""From PyTorch's tensors to the engine's."""
+"""Converts PyTorch tensors for LLM.update_weights()."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -25,7 +25,7 @@ DTYPES = {
 
 
 def on_host(weights: Weights) -> Iterator[tuple[str, str, Sequence[int], object]]:
-    """Each as its name, type, shape and bytes."""
+    """Yields each tensor's name, dtype, shape and bytes in host memory."""
     if not isinstance(weights, Iterable) or isinstance(weights, str | torch.Tensor):
         raise Error(f"weights is a {type(weights).__name__}, but must be a state_dict or named_parameters()")
     for entry in weights.items() if isinstance(weights, Mapping) else weights:

@@ -60,7 +60,7 @@ class Timings {
   // For each size. Every guess is wrong, so a round adds one token, and the context passes the stated one
   // half way.
   std::vector<TimedRound> time_rounds() {
-    std::vector<JobId> ids(limits_.max_batch);
+    std::vector<RequestId> ids(limits_.max_batch);
     for (int i = 0; i < limits_.max_batch; ++i)
       ids[i] = core_.add(job_of(std::max(context_ - rounds_ / 2, 1), i, limits_.max_length));
     core_.limit_nodes(0);
@@ -80,7 +80,7 @@ class Timings {
       const double seconds = watch.seconds();
       timed.push_back({seconds / kTimedRounds, touched_since() / kTimedRounds});
     }
-    for (const JobId id : ids) core_.cancel(id);
+    for (const RequestId id : ids) core_.cancel(id);
     core_.step();  // hears of the round in flight
     return timed;
   }

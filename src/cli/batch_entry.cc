@@ -38,7 +38,7 @@ Json completion_json(const Completion& completion) {
   return line;
 }
 
-// pandas writes a missing cell as NaN. In these fields any value is valid, so the model would get to read it.
+// pandas writes a missing cell as NaN. These fields accept any value, so the NaN would reach the prompt.
 void refuse_non_finite_text(const Json& body) {
   for (const char* key : {"messages", "input", "tools", "response_format", "chat_template_kwargs"}) {
     if (body.contains(key) && holds_non_finite(body[key]))
@@ -89,7 +89,7 @@ BatchEntry::BatchEntry(const JsonLines::Record& record, const server::Served& se
 void BatchEntry::read_plain_body(const Json& body, const server::Served& served) {
   refuse_non_finite_text(body);
   plain_.push_back(served.engine.prepare(read_openai_body(body, served.defaults)));
-  tell_unknown_fields(body, served.notify);
+  report_unknown_fields(body, served.notify);
 }
 
 void BatchEntry::read_batch_line(Json line, const server::Served& served) {
@@ -111,6 +111,19 @@ void BatchEntry::read_batch_line(Json line, const server::Served& served) {
   answer_->begin();
 }
 
+void BatchEntry::submit(EngineLoop& loop, std::function<void(const Update&)> observe) {
+  const auto sink = [this, observe = std::move(observe)](int sequence, Update update) {
+    observe(update);
+    add(sequence, std::move(update));
+  };
+  const auto on_error = [this](const std::exception& error) { refuse(server::ApiError::of(error)); };
+  try {
+    handle_ = loop.submit(answer_ ? answer_->to_submit() : EngineLoop::choices_of(plain_, 1), sink, on_error);
+  } catch (const std::bad_alloc& error) {
+    on_error(error);
+  }
+}
+
 void BatchEntry::add(int sequence, Update update) {
   const std::optional<Completion>& completion = update.completion;
   if (completion && completion->finish_reason == FinishReason::kError)
@@ -129,7 +142,8 @@ void BatchEntry::add(int sequence, Update update) {
 
 // OpenAI puts a request's error in the response's body, and vLLM in `error`. This has both.
 void BatchEntry::refuse(const server::ApiError& api_error) {
-  answer_.reset();  // it may hold the memory that is needed now
+  handle_.reset();
+  answer_.reset();  // it may hold the memory that the error needs
   error_ = fmt::format("line {}: {}", line_, api_error.what());
   if (!is_batch_) return finish_plain({{"error", error_}, {"line", line_}});
   const Json body = api_error.for_openai();

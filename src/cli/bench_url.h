@@ -24,7 +24,7 @@ struct UrlFlags {
   std::optional<std::string> plot;
 };
 
-// Call it after adding the other flags: --url excludes all of them but the few that it shares.
+// Call this after adding the other flags, since --url excludes all of them but a few shared ones.
 inline void add_url_flags(CLI::App& bench, UrlFlags& flags) {
   constexpr auto kShared = std::to_array<std::string_view>({"--help", "MODEL", "--prompts", "--max-prompts",
                                                             "--json", "--max-tokens", "--temperature",
@@ -67,7 +67,7 @@ inline void bench_url(const UrlFlags& flags, const BenchOptions& shared, const S
   options.sends_top_k = given.top_k.has_value();
   options.sends_min_p = given.min_p.has_value();
   options.on_notice = print_notice;
-  // CLI11 would take the variable for a use of the flag, and refuse it without --url.
+  // Read directly: CLI11 would count the variable as a use of the flag, and refuse it without --url.
   const char* key = std::getenv("OPENAI_API_KEY");
   options.api_key = flags.api_key.value_or(key != nullptr ? key : "");
   if (flags.plot) {

@@ -57,12 +57,12 @@ std::string lowered_to(int most, const std::string& typed, const std::string& va
   return std::to_string(most);
 }
 
-// Reads a subcommand's words, and writes them again in Forerun's own flags.
+// Rewrites a subcommand's arguments in terms of Forerun's own flags.
 class Rewriter {
  public:
   Rewriter(CLI::App& command, std::deque<std::string> words) : command_(command), words_(std::move(words)) {}
 
-  // Each value follows its own flag, and the positional arguments follow "--".
+  // In the result, each value follows its own flag, and the positional arguments follow "--".
   std::vector<std::string> rewrite() {
     while (!words_.empty() && words_.front() != "--") {
       const std::string word = take_word();
@@ -180,12 +180,12 @@ class Rewriter {
       set({name, name, option, take_word(), true});
   }
 
-  // Of a flag that is repeated, the last value counts, as in vLLM and llama.cpp.
+  // The last value of a repeated flag wins, as in vLLM and llama.cpp.
   void set(Setting setting) {
     const auto earlier = std::ranges::find(settings_, setting.option, &Setting::option);
     if (earlier == settings_.end() || setting.option->get_items_expected_max() > 1)
       return settings_.push_back(std::move(setting));
-    // llama.cpp would apply both.
+    // llama.cpp would apply both adapters, so dropping the first would change the output silently.
     if (setting.flag == "--lora" && earlier->value != setting.value)
       refuse_line("--lora is given twice, but Forerun runs one adapter; give one, or merge them with PEFT");
     if (earlier->typed != setting.typed && earlier->value != setting.value)

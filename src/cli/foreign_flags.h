@@ -17,17 +17,17 @@ struct ForeignFlag {
     // `text` is Forerun's flag, or a pseudo-flag in capitals that command_line.cc handles. If it ends in
     // "=value", that value replaces the user's.
     kRename,
-    kRenameEach,  // the same for each part of a list with commas
+    kRenameEach,  // like kRename, for each item of a comma-separated list
     kGguf,        // like kRename, for a hub id with llama.cpp's default quantisation
-    kSetEnv,      // `text` is an environment variable, with "=value" likewise
-    kAccept,      // it changes nothing here
-    kNote,        // it is accepted, and `text` says what happens in its place
+    kSetEnv,      // `text` is an environment variable, and may end in "=value" too
+    kAccept,      // the flag has no effect in Forerun
+    kNote,        // the flag is accepted, and `text` says what happens instead
     kRefuse,      // `text` says what to use
   };
 
-  std::string_view names;  // with spaces between them, like the values
+  std::string_view names;  // separated by spaces, as are `values`
   Takes takes;
-  std::string_view values;  // to which this row applies; empty for all
+  std::string_view values;  // the values that this row applies to; empty for all
   Action action;
   std::string_view text;
   int most = 0;  // if it is set, kRename lowers a larger count to it

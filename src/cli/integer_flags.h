@@ -37,8 +37,8 @@ inline std::string to_plain_count(std::string& text) {
   return to_plain_decimal<int>(text);
 }
 
-// Covers the flags that the subcommands have so far. By itself, CLI11 reads 010 as octal and lets 64 bits
-// overflow. An unsigned flag is a seed, and a negative one wraps around as it does in a request.
+// Applies to the flags added so far. By itself, CLI11 reads 010 as octal and lets 64 bits overflow. The only
+// unsigned flag is a seed, whose negative values wrap around as they do in a request.
 inline void make_integer_flags_decimal(CLI::App& app) {
   const auto to_seed = [](std::string& text) {
     return text.starts_with('-') ? to_plain_decimal<std::int64_t, std::uint64_t>(text)

@@ -45,8 +45,8 @@ LineEditor::LineEditor() {
 }
 
 std::optional<std::string> LineEditor::read() {
-  // libedit shows the prompt first, and until it takes the terminal a pasted line is cut at 4,095 bytes.
-  // Where it cannot draw, it leaves the editing to the terminal.
+  // Switch the terminal to raw mode before libedit shows the prompt, or a pasted line is cut at 4,095 bytes.
+  // If standard error is no terminal, libedit leaves the editing to the terminal driver.
   if (isatty(STDERR_FILENO) != 0) el_set(editor_.get(), EL_PREP_TERM, 1);
   int count = 0;
   const char* line = el_gets(editor_.get(), &count);

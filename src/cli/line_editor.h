@@ -13,7 +13,7 @@ class LineEditor {
  public:
   LineEditor();
 
-  // Lines that arrive at once, as a paste does, are one message. Nothing at the end of the input.
+  // Lines that arrive together, as in a paste, are one message. Returns nothing at the end of the input.
   std::optional<std::string> read();
 
  private:

@@ -17,7 +17,7 @@ namespace forerun::cli {
 void guard_standard_streams() {
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
-  // The next file or socket would get a closed stream's number, and then what is meant for that stream.
+  // Reopen closed streams, or the next file or socket would get the stream's descriptor, and its output.
   for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
     if (::fcntl(stream, F_GETFD) < 0) ::open("/dev/null", O_RDONLY);
   }

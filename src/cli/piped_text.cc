@@ -18,7 +18,7 @@ constexpr double kForwardingSeconds = 0.25;
 
 constexpr const char* kUnderMpirun = "to wait for it, leave PROMPT out and pipe the whole prompt";
 
-// Not a terminal, and not /dev/null, which nohup opens for writing only.
+// False for a terminal and for /dev/null, which nohup opens for writing only.
 bool standard_input_has_text() {
   struct stat status{};
   return ::fstat(STDIN_FILENO, &status) == 0 && !S_ISCHR(status.st_mode);

@@ -7,17 +7,17 @@
 
 namespace forerun::cli {
 
-// After so long without a byte, the user is told that Forerun waits for standard input.
+// After this long without input, Forerun says that it is waiting for standard input.
 constexpr int kSilenceMilliseconds = 2000;
 
 // The text that a pipe, a socket or a redirected file brings to standard input, as part of the prompt.
 class PipedText {
  public:
-  // Reads it to its end. The exception is a PROMPT under mpirun, which gives a rank an open pipe even when
-  // nothing is piped to it: there, the text counts if it has begun to arrive by the time of join().
+  // Reads standard input to its end, except with a PROMPT under mpirun, which gives a rank an open pipe even
+  // when nothing is piped. There, the text is used only if it has begun to arrive by the time of join().
   explicit PipedText(bool has_prompt);
 
-  // The text, a blank line and `prompt`.
+  // Returns the piped text, a blank line and `prompt`.
   std::string join(const std::string& prompt);
 
   // Throws if text has arrived that join() did not wait for.

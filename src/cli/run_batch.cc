@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <deque>
-#include <map>
 #include <utility>
 
 #include "base/fail.h"
@@ -18,11 +17,11 @@ class BatchRun {
  public:
   explicit BatchRun(const RunOptions& options)
       : records_(options.input.value_or("-")),
-        engine_(options.engine),
-        served_{.engine = engine_,
+        loop_(options.engine),
+        served_{.engine = loop_.engine(),
                 .names = {options.engine.model},
                 .checks_names = false,
-                .defaults = options.sampling.over(engine_.info().default_sampling),
+                .defaults = options.sampling.over(loop_.engine().info().default_sampling),
                 .notify = each_once(print_notice)} {}
 
   void run() {
@@ -35,18 +34,13 @@ class BatchRun {
     }
     write_log(fmt::format(
         "{:.1f} tokens/s, {:.2f} tokens per round, drafter: {} ({} requests answered, {} failed)\n",
-        tokens_ / (watch.seconds() - idle_seconds_), tokens_ / std::max(rounds_, 1.0), engine_.info().drafter,
-        answered_, failed_));
+        tokens_ / (watch.seconds() - idle_seconds_), tokens_ / std::max(rounds_, 1.0),
+        loop_.engine().info().drafter, answered_, failed_));
     if (answered_ == 0 && failed_ > 0) fail("no request could be answered; {}", first_error_);
     if (answered_ == 0) fail("--input has no requests; give it one JSON object on each line");
   }
 
  private:
-  struct Sequence {
-    BatchEntry* entry;
-    int index;
-  };
-
   std::optional<JsonLines::Record> wait_for_record() {
     const Stopwatch watch;
     std::optional<JsonLines::Record> record = records_.next();
@@ -54,68 +48,33 @@ class BatchRun {
     return record;
   }
 
-  // Keeps enough requests waiting to fill every slot that a round frees. A client may hold its next line
-  // until it has an answer, so this waits only when none is owed.
+  // Keeps enough requests queued to refill every slot that a round frees. A client may hold back its next
+  // line until it has an answer, so this blocks on the input only when every line has been answered.
   void read_more() {
-    while (engine_.unfinished() < 2 * engine_.info().max_batch) {
+    while (loop_.wants_requests()) {
       const auto record = entries_.empty() ? wait_for_record() : records_.next_if_ready();
       if (!record) return;
       BatchEntry& entry = entries_.emplace_back(*record, served_, was_batch_line_);
       was_batch_line_ = entry.is_batch();
-      start(entry);
+      if (!entry.is_done()) start(entry);
     }
   }
 
   void start(BatchEntry& entry) {
-    try {
-      int index = 0;
-      for (const PreparedRequest& request : entry.requests()) {
-        for (int choice = 0; choice < entry.choices(); ++choice)
-          running_[engine_.start(request, choice)] = {&entry, index++};
-      }
-    } catch (const std::exception& error) {
-      entry.refuse(server::ApiError::of(error));
-      cancel(entry);
-    }
+    entry.submit(loop_, [this](const Update& update) {
+      new_bytes_ += server::bytes_of(update);
+      if (!update.completion) return;
+      tokens_ += static_cast<double>(update.completion->token_ids.size());
+      rounds_ += update.completion->stats.rounds;
+    });
   }
 
   void step() {
-    std::size_t new_bytes = 0;
-    for (Update& update : engine_.step()) {
-      new_bytes += server::bytes_of(update);
-      deliver(std::move(update));
-    }
-    if (!memory_.is_short(new_bytes) || running_.empty()) return;
-    const auto bytes_of = [](const auto& running) { return running.second.entry->bytes(); };
-    BatchEntry& largest = *std::ranges::max_element(running_, {}, bytes_of)->second.entry;
-    if (largest.bytes() < server::MemoryWatch::kLargeRequestBytes) return;
-    cancel(largest);
-    largest.refuse({503, server::kOutOfMemory});
-  }
-
-  void deliver(Update update) {
-    const auto found = running_.find(update.id);
-    if (found == running_.end()) return;  // another of its entry's sequences has failed
-    const auto [entry, index] = found->second;
-    if (update.completion) {
-      running_.erase(found);
-      tokens_ += static_cast<double>(update.completion->token_ids.size());
-      rounds_ += update.completion->stats.rounds;
-    }
-    try {
-      entry->add(index, std::move(update));
-    } catch (const std::bad_alloc& error) {
-      entry->refuse(server::ApiError::of(error));
-    }
-    if (!entry->error().empty()) cancel(*entry);
-  }
-
-  void cancel(const BatchEntry& entry) {
-    std::erase_if(running_, [&](const auto& running) {
-      if (running.second.entry != &entry) return false;
-      engine_.cancel(running.first);
-      return true;
-    });
+    loop_.pump();
+    if (!memory_.is_short(std::exchange(new_bytes_, 0))) return;
+    BatchEntry& largest = *std::ranges::max_element(entries_, {}, &BatchEntry::held_bytes);
+    if (largest.held_bytes() >= server::MemoryWatch::kLargeRequestBytes)
+      largest.refuse({503, server::kOutOfMemory});
   }
 
   void write(const BatchEntry& entry) {
@@ -125,11 +84,11 @@ class BatchRun {
   }
 
   JsonLines records_;
-  Engine engine_;
+  EngineLoop loop_;
   const server::Served served_;
   server::MemoryWatch memory_;
   std::deque<BatchEntry> entries_;  // not yet written, in the order of the input
-  std::map<RequestId, Sequence> running_;
+  std::size_t new_bytes_ = 0;       // of this round's updates
   bool was_batch_line_ = false;
   std::string first_error_;
   double idle_seconds_ = 0;

@@ -12,11 +12,12 @@
 #include "cli/piped_text.h"
 #include "cli/run.h"
 #include "cli/terminal.h"
-#include "protocol/answer_json.h"
-#include "runtime/tokenized_request.h"
+#include "engine/engine_loop.h"
+#include "io/files.h"
 #include "load/options.h"
 #include "load/sizing.h"
-#include "io/files.h"
+#include "protocol/answer_json.h"
+#include "runtime/tokenized_request.h"
 #include "text/utf8.h"
 
 namespace forerun::cli {
@@ -24,16 +25,16 @@ namespace {
 
 volatile std::sig_atomic_t interrupted = 0;
 
-// Its turns so far, and how it answers the next.
+// A chat's history and sampling settings, with the engine that answers it.
 class Conversation {
  public:
-  explicit Conversation(const RunOptions& options) : options_(options), engine_(options.engine) {
-    SamplingParams defaults = engine_.info().default_sampling;
-    if (!engine_.info().samples_by_default && !options.sampling.ask_for_sampling()) defaults.temperature = 0;
+  explicit Conversation(const RunOptions& options) : options_(options), loop_(options.engine) {
+    SamplingParams defaults = info().default_sampling;
+    if (!info().samples_by_default && !options.sampling.ask_for_sampling()) defaults.temperature = 0;
     sampling_ = options.sampling.over(defaults);
   }
 
-  const EngineInfo& info() const { return engine_.info(); }
+  const EngineInfo& info() const { return loop_.engine().info(); }
   bool has_history() const { return !options_.raw && !messages_.empty(); }
   void clear() { messages_.clear(); }
 
@@ -41,34 +42,30 @@ class Conversation {
     if (!is_valid_utf8(text)) fail("the prompt is not valid UTF-8; convert it, with iconv for example");
     Json messages = messages_;
     messages.push_back({{"role", "user"}, {"content", text}});
-    const RequestId id =
-        engine_.submit(options_.raw ? Request{text, sampling_} : Request{Chat{messages.dump()}, sampling_});
-    messages.push_back(stream(id));
+    messages.push_back(
+        stream(options_.raw ? Request{text, sampling_} : Request{Chat{messages.dump()}, sampling_}));
     messages_ = std::move(messages);
   }
 
  private:
-  // Returns the answer as a message.
-  Json stream(RequestId id) {
+  // Prints the answer as it arrives, until it ends or Ctrl-C cancels it. Returns it as an assistant message.
+  Json stream(const Request& request) {
     Json message{{"role", "assistant"}, {"content", ""}};
     is_thinking_ = false;
-    while (interrupted == 0) {
-      for (const Update& update : engine_.step()) {
-        show(update);
-        for (const auto& [kind, text] : update.parts) add_text(message, kind, text);
-        if (const auto& completion = update.completion) {
-          emit("\n");
-          summarize(*completion);
-          return message;
-        }
-      }
-    }
-    engine_.cancel(id);
+    std::optional<Completion> completion;
+    const EngineLoop::Handle handle =
+        loop_.submit({{loop_.engine().prepare(request), 0}}, [&](int, Update update) {
+          show(update);
+          for (const auto& [kind, text] : update.parts) add_text(message, kind, text);
+          completion = std::move(update.completion);
+        });
+    while (!completion && interrupted == 0) loop_.pump();
     emit("\n");
+    if (completion) summarize(*completion);
     return message;
   }
 
-  // Reasoning looks the same whichever marks the model writes.
+  // Prints reasoning between <think> tags, whichever markers the model uses.
   void show(const Update& update) {
     std::size_t drafted = options_.show_drafts ? update.drafted_part_bytes : 0;
     for (const auto& [kind, text] : update.parts) {
@@ -96,7 +93,7 @@ class Conversation {
   }
 
   const RunOptions& options_;
-  Engine engine_;
+  EngineLoop loop_;
   SamplingParams sampling_;
   Json messages_ = Json::array();
   bool is_thinking_ = false;
@@ -108,7 +105,7 @@ std::string_view trim(std::string_view text) {
   return text.substr(0, text.find_last_not_of(kSpace) + 1);
 }
 
-// One line that starts with a slash and a plain word. A path or a comment is a message.
+// A command is one line that starts with a slash and a plain word. A path or a code comment is a message.
 bool is_command(std::string_view text) {
   if (!text.starts_with('/') || text.find('\n') != std::string_view::npos) return false;
   return std::ranges::all_of(text.substr(0, text.find(' ')).substr(1),

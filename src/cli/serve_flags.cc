@@ -8,13 +8,13 @@
 
 #include "base/fail.h"
 #include "cli/log.h"
-#include "runtime/tokenized_request.h"
 #include "protocol/vllm_options.h"
+#include "runtime/tokenized_request.h"
 
 namespace forerun::cli {
 namespace {
 
-// A hub id as it is, and a path by its last part.
+// A hub id unchanged, or the last component of a path.
 std::string short_name(const std::string& model) {
   std::error_code is_no_path;
   const std::filesystem::path path = std::filesystem::absolute(model, is_no_path).lexically_normal();
@@ -22,7 +22,7 @@ std::string short_name(const std::string& model) {
   return (path.has_filename() ? path : path.parent_path()).filename().string();
 }
 
-// A key on each line, and comments, as in llama.cpp.
+// Reads llama.cpp's format: one key on each line, with comments.
 void read_api_keys(const std::string& path, std::vector<std::string>& keys) {
   std::string text = read_text(path);
   if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());

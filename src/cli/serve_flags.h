@@ -19,7 +19,7 @@ struct ServeFlags {
   std::string generation_overrides = "{}";
 };
 
-// The command must have the engine's flags.
+// `serve` must already have the engine's flags.
 void add_serve_flags(CLI::App& serve, ServeFlags& flags);
 
 }  // namespace forerun::cli

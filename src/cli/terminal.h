@@ -11,7 +11,7 @@ namespace forerun::cli {
 // Writes to standard output at once. Throws if it cannot, so that no answer is lost unnoticed.
 void emit(std::string_view text);
 
-// On standard error: a bar on a terminal, else a line for each file.
+// Shows download progress on standard error: a bar on a terminal, and otherwise a line for each file.
 class DownloadBar {
  public:
   void operator()(const std::string& file, std::uint64_t done, std::uint64_t total);

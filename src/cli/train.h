@@ -5,7 +5,7 @@
 
 namespace forerun::cli {
 
-// Becomes the Python trainer, which calls this program for the target's answers.
+// Replaces this process with the Python trainer, which runs this program to get the target's answers.
 [[noreturn]] void become_trainer(const std::vector<std::string>& arguments);
 
 }  // namespace forerun::cli

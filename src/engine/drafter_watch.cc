@@ -6,13 +6,13 @@ namespace forerun {
 
 void DrafterWatch::add(const std::vector<Progress>& round) {
   constexpr int kMostGuesses = 200;
-  constexpr int kTurns = 4000;
-  if (told_ >= kMostGuesses) return;
-  const int told_before = told_;
+  constexpr int kSeqsToJudgeUse = 4000;
+  if (judged_ >= kMostGuesses) return;
+  const int judged_before = judged_;
   for (const Progress& progress : round) {
     const bool has_guessed = progress.drafts.first != FirstDraft::kNone;
-    if (has_guessed && told_ < told_before + kTellingInRound) {
-      ++told_;
+    if (has_guessed && judged_ < judged_before + kJudgedPerRound) {
+      ++judged_;
       hits_ += progress.drafts.first == FirstDraft::kRight ? 1 : 0;
       expected_hits_ += progress.drafts.claimed / 255.0;
     }
@@ -22,20 +22,20 @@ void DrafterWatch::add(const std::vector<Progress>& round) {
   // With the wrong layers, a drafter hits 40 to 65% as often as it predicts, and a sound one over 75%. Four
   // hits of slack allow for chance.
   const bool is_overconfident = hits_ < 0.7 * expected_hits_ - 4;
-  if (told_ >= kTellingGuesses && (10 * hits_ < told_ || is_overconfident)) {
+  if (judged_ >= kGuessesToJudge && (10 * hits_ < judged_ || is_overconfident)) {
     notify_(
         fmt::format("the drafter had the next token among its guesses in only {} of {} rounds, and expected "
                     "{:.0f}; it may be "
                     "set up wrongly, or trained on other text. `forerun inspect` checks the drafter",
-                    hits_, told_, expected_hits_));
-    told_ = kMostGuesses;
-  } else if (seqs_ >= kTurns && guesses_ < kMostGuesses) {
+                    hits_, judged_, expected_hits_));
+    judged_ = kMostGuesses;
+  } else if (seqs_ >= kSeqsToJudgeUse && guesses_ < kMostGuesses) {
     if (is_named_)
       notify_(
           fmt::format("the drafter has run in only {} of {} rounds; it is left out where it saves no time, "
                       "or a request turns it off",
                       guesses_, seqs_));
-    told_ = kMostGuesses;
+    judged_ = kMostGuesses;
   }
 }
 

@@ -7,11 +7,11 @@
 
 namespace forerun {
 
-// Tells, once, of a neural drafter that is right far less often than it should be, or is hardly ever used.
-// Either leaves the text right, so nothing else would show it.
+// Warns once if a neural drafter is right far less often than it predicts, or is hardly ever used. Neither
+// changes the output, so nothing else would reveal it.
 class DrafterWatch {
  public:
-  // That `auto` has chosen a drafter is no promise to use it.
+  // `is_named`: the user chose the drafter. One that `auto` chose may go unused without a warning.
   DrafterWatch(Notify notify, bool is_named) : notify_(std::move(notify)), is_named_(is_named) {}
 
   void add(const std::vector<Progress>& round);
@@ -21,7 +21,7 @@ class DrafterWatch {
   bool is_named_;
   std::int64_t seqs_ = 0;
   std::int64_t guesses_ = 0;
-  int told_ = 0;  // the guesses that count
+  int judged_ = 0;  // the guesses that hits_ was counted over
   int hits_ = 0;
   double expected_hits_ = 0;  // by the drafter's own probabilities
 };

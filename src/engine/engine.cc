@@ -11,12 +11,12 @@
 namespace forerun {
 
 struct PreparedRequest::Contents : Preparation {
-  const void* engine;  // its parts
+  const void* engine;  // identifies the engine that prepared it
 };
 
 const std::vector<Token>& PreparedRequest::prompt_token_ids() const {
   if (!contents_) fail("the PreparedRequest is empty; get one from Engine::prepare()");
-  return contents_->job.tokens;
+  return contents_->tokenized.tokens;
 }
 
 Engine::Engine(const EngineOptions& options) {
@@ -55,10 +55,10 @@ PreparedRequest Engine::prepare(const Request& request, const std::stop_token& s
   check_range("draft_tokens", request.draft_tokens, 0, kMaxNodes - 1);
   Preparation own = prepare_request(request, parts_->text, parts_->folder.config.vocabulary,
                                     parts_->limits.max_length, stop);
-  suppress_tokens(own.job, parts_->text.suppressed_tokens());
-  own.job.cache_salt = request.cache_salt;
-  own.job.tree = request.tree.empty() ? parts_->tree : static_tree(request.tree, parts_->deepest);
-  own.job.max_nodes = request.draft_tokens.value_or(kMaxNodes - 1) + 1;
+  suppress_tokens(own.tokenized, parts_->text.suppressed_tokens());
+  own.tokenized.cache_salt = request.cache_salt;
+  own.tokenized.tree = request.tree.empty() ? parts_->tree : static_tree(request.tree, parts_->deepest);
+  own.tokenized.max_nodes = request.draft_tokens.value_or(kMaxNodes - 1) + 1;
   if (!request.prediction.empty() && !info().drafter.ends_with("lookup"))
     own.notices.emplace_back("a request's prediction is not used, since lookup is off");
   PreparedRequest prepared;
@@ -73,7 +73,7 @@ RequestId Engine::start(const PreparedRequest& request, int choice) {
   if (unfinished() == 0 && parts_->take_drafters_failure())
     parts_->notify("the draft function failed in the last round of earlier requests");
   for (const std::string& notice : request.contents_->notices) parts_->tell_once(notice);
-  parts_->core();  // throws if there is none
+  parts_->core();  // throws if a weight update has failed
   return parts_->requests.add(request.contents_, choice);
 }
 

@@ -13,12 +13,10 @@ RequestId OpenRequests::add(std::shared_ptr<const Preparation> prepared, int cho
 }
 
 void OpenRequests::cancel(RequestId id, EngineCore& core) {
-  queued_.erase(id);
+  if (queued_.erase(id) > 0) return;
   std::erase(failed_, id);
-  if (const auto job = job_of_.extract(id)) {
-    running_.erase(job.mapped());
-    core.cancel(job.mapped());
-  }
+  running_.erase(id);
+  core.cancel(id);
 }
 
 template <class Action>
@@ -40,32 +38,31 @@ void OpenRequests::feed(EngineCore& core, int most) {
 
 void OpenRequests::start(RequestId id, const Queued& request, EngineCore& core) {
   const Preparation& prepared = *request.prepared;
-  OutputProcessor output({request.prepared, &prepared.job.tokens}, text_.tokenizer(), text_.eos_tokens(),
-                         prepared.output_options, prepared.job.sampling.alternatives);
-  TokenizedRequest job = prepared.job;
-  job.sampling.seed = prepared.output_options.params.seed ? job.sampling.seed + request.choice : fresh_seed();
-  const JobId job_id =
-      core.add(std::move(job), prepared.make_constraint ? prepared.make_constraint() : nullptr);
-  job_of_[id] = job_id;
-  running_.emplace(job_id, Running{id, std::move(output)});
+  OutputProcessor output({request.prepared, &prepared.tokenized.tokens}, text_.tokenizer(),
+                         text_.eos_tokens(), prepared.output_options,
+                         prepared.tokenized.sampling.alternatives);
+  TokenizedRequest tokenized = prepared.tokenized;
+  tokenized.sampling.seed =
+      prepared.output_options.params.seed ? tokenized.sampling.seed + request.choice : fresh_seed();
+  core.add(id, std::move(tokenized), prepared.make_constraint ? prepared.make_constraint() : nullptr);
+  running_.emplace(id, std::move(output));
 }
 
 std::vector<Update> OpenRequests::take(const StepReport& report, double start, EngineCore& core) {
   const double end = clock();
-  const auto with_request = [&](JobId job, const auto& action) {
-    if (const auto found = running_.find(job); found != running_.end())
-      or_fail(found->second.id, core, [&] { action(found->second); });
+  const auto with_output = [&](RequestId id, const auto& action) {
+    if (const auto found = running_.find(id); found != running_.end())
+      or_fail(id, core, [&] { action(found->second); });
   };
-  for (const Arrival& arrival : report.admitted)
-    with_request(arrival.id, [&](Running& request) { request.output.note_admission(start, arrival.cached); });
+  for (const Admitted& admitted : report.admitted)
+    with_output(admitted.id, [&](OutputProcessor& output) { output.note_admission(start, admitted.cached); });
   for (const ScoredChunk& chunk : report.scored)
-    with_request(chunk.id, [&](Running& request) { request.output.add(chunk); });
+    with_output(chunk.id, [&](OutputProcessor& output) { output.add(chunk); });
   std::vector<Update> updates;
   for (const Progress& progress : report.progress) {
-    with_request(progress.id, [&](Running& request) {
-      Update& update = updates.emplace_back(request.output.add(progress, end));
-      update.id = request.id;
-      if (update.completion) cancel(update.id, core);  // after a stop string, the device would go on
+    with_output(progress.id, [&](OutputProcessor& output) {
+      const Update& update = updates.emplace_back(output.add(progress, end));
+      if (update.completion) cancel(update.id, core);  // the device does not know of stop strings
     });
   }
   for (const RequestId id : std::exchange(failed_, {})) {

@@ -10,20 +10,20 @@
 
 namespace forerun {
 
-// An engine's unfinished requests. One that waits holds only a pointer to its Preparation, which its fellow
-// choices share. It gets its own tokens, grammar and transcript when the generator has room for it.
+// An engine's unfinished requests. A queued request holds only a pointer to its Preparation, which all its
+// choices share. It gets its own tokens, grammar and OutputProcessor when the EngineCore has room for it.
 class OpenRequests {
  public:
   explicit OpenRequests(const ModelText& text) : text_(text) {}
 
-  int size() const { return static_cast<int>(queued_.size() + job_of_.size() + failed_.size()); }
+  int size() const { return static_cast<int>(queued_.size() + running_.size() + failed_.size()); }
   int queued() const { return static_cast<int>(queued_.size()); }
 
   RequestId add(std::shared_ptr<const Preparation> prepared, int choice);
   void cancel(RequestId id, EngineCore& core);
-  // Hands queued requests to the generator, until it has `most` unfinished jobs.
+  // Moves queued requests into `core`, until that has `most` unfinished ones.
   void feed(EngineCore& core, int most);
-  // Turns a step of the generator, which began at `start` on clock(), into updates.
+  // Converts the report of a step, which began at `start` on clock(), into updates.
   std::vector<Update> take(const StepReport& report, double start, EngineCore& core);
   double clock() const { return clock_.seconds(); }
 
@@ -32,13 +32,9 @@ class OpenRequests {
     std::shared_ptr<const Preparation> prepared;
     int choice;
   };
-  struct Running {
-    RequestId id;
-    OutputProcessor output;
-  };
 
   void start(RequestId id, const Queued& request, EngineCore& core);
-  // Runs `action`. If that finds no memory, the request fails, and no other.
+  // Runs `action`. If it runs out of memory, only request `id` fails.
   template <class Action>
   void or_fail(RequestId id, EngineCore& core, const Action& action);
 
@@ -46,9 +42,8 @@ class OpenRequests {
   Stopwatch clock_;
   RequestId next_id_ = 0;
   std::map<RequestId, Queued> queued_;
-  std::map<RequestId, JobId> job_of_;
-  std::map<JobId, Running> running_;
-  std::vector<RequestId> failed_;  // and not yet told
+  std::map<RequestId, OutputProcessor> running_;
+  std::vector<RequestId> failed_;  // out of memory, and not yet reported
 };
 
 }  // namespace forerun

@@ -20,11 +20,11 @@ OutputProcessor::OutputProcessor(std::shared_ptr<const std::vector<Token>> promp
     : prompt_(std::move(prompt)),
       tokenizer_(tokenizer),
       end_tokens_(std::move(end_tokens)),
-      wording_(std::move(output_options)),
+      options_(std::move(output_options)),
       alternatives_(alternatives),
-      stops_(wording_.params.stop, *wording_.rules),
-      parser_(parse_reply(*wording_.rules)) {
-  if (tokenizer) detokenizer_.emplace(*tokenizer, wording_.continues_text);
+      stops_(options_.params.stop, *options_.rules),
+      parser_(parse_reply(*options_.rules)) {
+  if (tokenizer) detokenizer_.emplace(*tokenizer, options_.continues_text);
 }
 
 void OutputProcessor::note_admission(double now, int cached) {
@@ -36,8 +36,8 @@ void OutputProcessor::note_admission(double now, int cached) {
 ScoredToken OutputProcessor::scored(Token token, float logprob, const Score& score) const {
   ScoredToken result{token, logprob};
   result.alternatives.reserve(alternatives_);
-  for (const SampledToken& pick : std::span(score.alternatives, alternatives_))
-    result.alternatives.push_back({pick.token, pick.logprob});
+  for (const SampledToken& sample : std::span(score.alternatives, alternatives_))
+    result.alternatives.push_back({sample.token, sample.logprob});
   return result;
 }
 
@@ -106,7 +106,7 @@ std::optional<FinishReason> OutputProcessor::take(const Progress& progress, std:
   if (alternatives_ > 0) completion_.alternatives.push_back(update.tokens.back().alternatives);
 
   Finish finish = is_last ? progress.finish : Finish::kNone;
-  if (std::ranges::count(wording_.params.stop_token_ids, token) > 0) {
+  if (std::ranges::count(options_.params.stop_token_ids, token) > 0) {
     finish = Finish::kStop;
     completion_.stopped_by = token;
   }
@@ -125,11 +125,11 @@ std::optional<FinishReason> OutputProcessor::take(const Progress& progress, std:
 
 std::string OutputProcessor::text_of(Token token, Finish finish) {
   if (!tokenizer_ || !detokenizer_) return "";
-  const SamplingParams& params = wording_.params;
+  const SamplingParams& params = options_.params;
   const bool may_stop = std::ssize(completion_.token_ids) > params.min_tokens;
   const bool is_shown = (finish != Finish::kStop || params.include_stop_str_in_output) &&
                         (!params.skip_special_tokens || !tokenizer_->is_special(token) ||
-                         std::ranges::count(wording_.shown, token) > 0);
+                         std::ranges::count(options_.shown, token) > 0);
   std::string decoded = is_shown ? detokenizer_->push(token, true) : "";
   std::string text = stops_.push(decoded, may_stop);
   // A stop string can end in bytes that are held back. Twice the reach leaves room for what decoding strips.
@@ -154,17 +154,17 @@ void OutputProcessor::parse(std::string_view text, Update& update) {
 }
 
 void OutputProcessor::flush_parser(Update& update) {
-  if (has_called()) return;  // what it holds is the start of a second call
+  if (has_called()) return;  // the parser holds the start of a second call
   ReplyParts parts;
   parser_->flush(ending_, parts);
-  // Calls that only the end confirms come all at once.
-  for (std::size_t i = 0, calls = 0; i < parts.size() && wording_.ends_after_call; ++i) {
+  // Tool calls that are recognized only at the end arrive together, so drop all but the first.
+  for (std::size_t i = 0, calls = 0; i < parts.size() && options_.ends_after_call; ++i) {
     if (parts[i].kind == ReplyPart::Kind::kCall && ++calls == 2) parts.resize(i);
   }
   add_parts(parts, update);
 }
 
-// The parts are those of one byte, or of the flush.
+// `parts` is the parser's output for one byte, or for its final flush.
 void OutputProcessor::add_parts(const ReplyParts& parts, Update& update) {
   for (const auto& [kind, text] : parts) {
     add_part(update.parts, kind, text);

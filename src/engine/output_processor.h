@@ -14,7 +14,7 @@
 
 namespace forerun {
 
-// How a request's tokens become its answer.
+// Settings for turning a request's tokens into text.
 struct OutputOptions {
   SamplingParams params;
   bool continues_text = false;
@@ -23,9 +23,9 @@ struct OutputOptions {
   bool ends_after_call = false;
 };
 
-// One request's output on the host. It takes a round's tokens one at a time, so that text, ids,
-// log-probabilities and counts are all cut at the token that completes a stop. Times are seconds on any one
-// clock.
+// Detokenizes one request's output, checks its stops, and parses reasoning and tool calls. It takes a round's
+// tokens one at a time, so text, ids, log-probabilities and counts all end at the token that completes a
+// stop. Times are in seconds, on any one clock.
 class OutputProcessor {
  public:
   // Without a tokenizer, the answer has no text. A request's choices share their prompt.
@@ -43,12 +43,12 @@ class OutputProcessor {
   void parse(std::string_view text, Update& update);
   void flush_parser(Update& update);
   void add_parts(const ReplyParts& parts, Update& update);
-  bool has_called() const { return wording_.ends_after_call && parser_->whole_calls() > 0; }
+  bool has_called() const { return options_.ends_after_call && parser_->whole_calls() > 0; }
 
   std::shared_ptr<const std::vector<Token>> prompt_;
   std::optional<Tokenizer> tokenizer_;
   std::vector<Token> end_tokens_;
-  OutputOptions wording_;
+  OutputOptions options_;
   int alternatives_;
   std::optional<Detokenizer> detokenizer_;
   AnswerStops stops_;

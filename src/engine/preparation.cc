@@ -11,7 +11,7 @@
 namespace forerun {
 namespace {
 
-// Chat templates close each turn with an end token.
+// The number of prompt tokens before a conversation's last turn. Templates close each turn with an end token.
 int history_of(const std::vector<Token>& prompt, const std::vector<Token>& ends) {
   int seen = 0;
   for (int i = static_cast<int>(prompt.size()) - 1; i > 0; --i) {
@@ -20,11 +20,11 @@ int history_of(const std::vector<Token>& prompt, const std::vector<Token>& ends)
   return 0;
 }
 
-// It follows the end of the prompt, so lookup matches it from the answer's first token on.
-std::vector<Token> prediction_after(const TokenizedRequest& job, const std::string& prediction,
+// Prepends the end of the prompt to the prediction, so that lookup matches from the first output token on.
+std::vector<Token> prediction_after(const TokenizedRequest& tokenized, const std::string& prediction,
                                     const ModelText& text, int max_length) {
-  std::vector<Token> tokens(job.tokens.end() - std::min(job.prompt_length, kMaxMatchLength),
-                            job.tokens.end());
+  std::vector<Token> tokens(tokenized.tokens.end() - std::min(tokenized.prompt_length, kMaxMatchLength),
+                            tokenized.tokens.end());
   const std::vector<Token> own = text.tokenize(prediction, false);
   text.check_tokens(own, "the prediction");
   tokens.insert(tokens.end(), own.begin(), own.end());
@@ -49,13 +49,14 @@ Preparation prepare_request(const Request& request, const ModelText& text, int v
                         .rules = rules,
                         .ends_after_call = chat != nullptr && !chat->parallel_tool_calls}};
   prepared.notices = std::move(notices);
-  prepared.job.history = history_of(prepared.job.tokens, text.eos_tokens());
+  prepared.tokenized.history = history_of(prepared.tokenized.tokens, text.eos_tokens());
   text.check_tokens(request.sampling.stop_token_ids, "stop_token_ids");
   if (!request.prediction.empty())
-    prepared.job.prediction = prediction_after(prepared.job, request.prediction, text, max_length);
+    prepared.tokenized.prediction =
+        prediction_after(prepared.tokenized, request.prediction, text, max_length);
   if (const std::optional<ReplyStructure> structure = structure_of(*rules, chat, request.grammar)) {
     prepared.make_constraint = text.grammars().compile(*structure, prepared.notices, stop);
-    prepared.job.sampling.ignore_eos = false;  // nothing may follow the end token
+    prepared.tokenized.sampling.ignore_eos = false;  // nothing may follow the end token
     rules->answer_opener = structure->answer_opener;
   }
   if (prepared.make_constraint || !rules->tools.empty() || rules->thinking != Thinking::kNever ||

@@ -9,11 +9,11 @@
 
 namespace forerun {
 
-// All that a request becomes before it runs, but for its drafts' shape.
+// A request after validation, tokenization and grammar compilation.
 struct Preparation {
-  TokenizedRequest job;
+  TokenizedRequest tokenized;
   OutputOptions output_options;
-  ConstraintMaker make_constraint;  // empty if the answer is free
+  ConstraintMaker make_constraint;  // empty without a grammar
   std::vector<std::string> notices;
 };
 

@@ -7,11 +7,11 @@
 
 namespace forerun {
 
-// Remembers where each token of an answer lies in its text, so that a piece of the text can name its tokens.
+// Maps each output token to its byte range in the text, so that a piece of text can list its tokens.
 class TokenSpans {
  public:
-  // `bytes` are the token's own, and empty if it is not shown. `text` is what the detokenizer gave for it,
-  // which may lack the start of a character, or have what earlier tokens began.
+  // `bytes` are the token's own, or empty if it is hidden. `text` is the detokenizer's output for it, which
+  // may hold back an incomplete character or complete one that earlier tokens began.
   void add(std::string_view bytes, std::string_view text);
   // Appends the indexes of the tokens that overlap these bytes of the text. Ranges must ascend, and a token
   // is given only once.

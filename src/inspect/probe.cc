@@ -58,7 +58,7 @@ Acceptance probe(const Model& model, const DraftModel* neural, const ModelText& 
   EngineCore core(model, limits, text.eos_tokens(), drafter.get());
   for (const TokenizedRequest& job : jobs) core.add(job);
   Acceptance acceptance{std::vector<double>(kDepth)};
-  std::set<JobId> started;
+  std::set<RequestId> started;
   int rounds = 0;
   while (core.unfinished() > 0) {
     for (const Progress& progress : core.step().progress) {

@@ -7,7 +7,7 @@
 
 namespace forerun {
 
-// From OpenAI's response_format, or from the fields that vLLM and llama.cpp have for the same.
+// Reads OpenAI's response_format, or the equivalent fields of vLLM and llama.cpp.
 std::optional<Grammar> read_grammar(const Fields& body);
 
 }  // namespace forerun

@@ -7,9 +7,9 @@
 #include <string_view>
 
 #include "base/fail.h"
+#include "io/request_json.h"
 #include "protocol/grammar_fields.h"
 #include "protocol/tree_json.h"
-#include "io/request_json.h"
 
 namespace forerun {
 namespace {
@@ -59,11 +59,11 @@ constexpr std::array kRead{"messages"sv,
                            "reasoning_effort"sv,
                            "documents"sv};
 
-// They say how to deliver or file an answer, or ask for what every answer has.
+// Fields that cannot change the output, or that ask for what every output has.
 constexpr std::array kHarmless{"model"sv, "user"sv,     "stream"sv,  "stream_options"sv,
                                "store"sv, "metadata"sv, "logprobs"sv};
 
-// Accepted only with the value that asks for nothing. The server takes some out of a body first.
+// Fields that are accepted only with their neutral value. The server handles and removes some of them first.
 const Json& unsupported_fields() {
   static const Json neutral = Json::parse(R"({"n": 1, "best_of": 1, "echo": false, "suffix": ""})");
   return neutral;
@@ -206,7 +206,7 @@ Request read_openai_body(const Json& body, const SamplingParams& defaults) {
   return request;
 }
 
-void tell_unknown_fields(const Json& body, const Notify& notify) {
+void report_unknown_fields(const Json& body, const Notify& notify) {
   constexpr int kMostNamed = 8;
   int unknown = 0;
   for (const auto& [key, value] : body.items()) {

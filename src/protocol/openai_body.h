@@ -15,7 +15,7 @@ Request read_openai_body(const Json& body, const SamplingParams& defaults);
 
 std::vector<Token> read_token_ids(const Fields& fields, const char* key, const char* wanted);
 
-// Names the body's first few fields that mean nothing to read_openai_body() or to OpenAI.
-void tell_unknown_fields(const Json& body, const Notify& notify);
+// Reports the first few fields that neither read_openai_body() nor OpenAI knows.
+void report_unknown_fields(const Json& body, const Notify& notify);
 
 }  // namespace forerun

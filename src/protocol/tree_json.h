@@ -6,7 +6,7 @@
 
 namespace forerun {
 
-// From JSON such as [[0], [1], [0, 0]].
+// Parses a static tree, such as [[0], [1], [0, 0]].
 TreeChoices read_tree_choices(std::string_view json);
 
 }  // namespace forerun

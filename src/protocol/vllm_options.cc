@@ -22,7 +22,7 @@ std::string join_chat_templates(const std::string& plain, const std::string& wit
   return "{% if tools is none %}\n" + body(plain) + "{% else %}\n" + body(with_tools) + "{% endif %}";
 }
 
-// From a chat_template.json or a tokenizer_config.json, or from the value of their field alone.
+// `json` is a chat_template.json, a tokenizer_config.json, or the value of their chat_template field.
 std::string chat_template_in(const Json& json, const std::string& source) {
   const Json config = json.is_object() ? json : Json{{"chat_template", json}};
   const Fields fields(config, source + " is JSON, and its ");
@@ -41,7 +41,7 @@ std::string chat_template_in(const Json& json, const std::string& source) {
 
 }  // namespace
 
-// A drafter's tensors tell its method, so the method matters only where there is no drafter.
+// A drafter's method is detected from its tensors, so `method` matters only without a `model`.
 void read_speculative_config(const Json& config, const std::string& name, EngineOptions& options) {
   if (!config.is_object()) fail("{} is {}, but must be a JSON object", name, quote(config));
   const Fields fields(config, name + ": ");

@@ -9,7 +9,7 @@
 
 namespace forerun::python {
 
-// One keyword argument of an op, which converts to the view that a rule has for it. None gives an empty view.
+// One keyword argument of an op. It converts to the view in the op's struct, and None to an empty view.
 class Argument {
  public:
   explicit Argument(py::handle value) {
@@ -50,7 +50,7 @@ class Argument {
     return {{elements<T>(1), size(0)}, static_cast<T>(number_)};
   }
 
-  // Its rows are padded as the kernels need them.
+  // The tensor's rows must already be padded as the kernels require.
   Matrix matrix() const {
     const DType type = tensor_->dtype.code == kDLBfloat ? DType::kBf16 : DType::kF32;
     return {data<char>(), type, size(0), size(1),
@@ -69,7 +69,7 @@ class Argument {
   double number_ = 0;
 };
 
-// They borrow from the call, and can be read without the GIL.
+// An op's keyword arguments. They borrow from the Python call, and can be read without the GIL.
 class Arguments {
  public:
   explicit Arguments(const py::kwargs& given) {
@@ -82,11 +82,11 @@ class Arguments {
   std::map<std::string, Argument> named_;
 };
 
-// What forerun.ops can ask of a back end, by name.
-using Op = void (*)(Backend& backend, const Arguments& arguments);
-using OpTable = std::map<std::string, Op>;
+// The ops that forerun.ops can run on a back end, by name.
+using OpBinding = void (*)(Backend& backend, const Arguments& arguments);
+using OpTable = std::map<std::string, OpBinding>;
 
-OpTable rule_ops();
+OpTable interop_ops();
 OpTable layer_ops();
 
 }  // namespace forerun::python

@@ -14,8 +14,8 @@ namespace py = pybind11;
 void bind_engine(py::module_& module);
 void bind_ops(py::module_& module);
 
-// Releases the GIL. Python ends a daemon thread that wants it back during the exit by unwinding its stack,
-// which from the destructor of pybind11's guard aborts the process.
+// Releases the GIL for a scope. At exit, Python ends a daemon thread that asks for the GIL by unwinding its
+// stack. Inside the destructor of pybind11's guard that aborts the process, so this one parks the thread.
 class WithoutGil {
  public:
   WithoutGil() = default;
@@ -33,7 +33,7 @@ class WithoutGil {
   PyThreadState* state_ = PyEval_SaveThread();
 };
 
-// Borrowed from a DLPack capsule, for as long as that lives.
+// The tensor in a DLPack capsule. It is valid while the capsule lives.
 inline const DLTensor& tensor_in(py::handle capsule) {
   return py::cast<py::capsule>(capsule).get_pointer<DLManagedTensor>()->dl_tensor;
 }

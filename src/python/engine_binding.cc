@@ -2,12 +2,12 @@
 
 #include <nlohmann/json.hpp>
 
+#include "engine/engine_loop.h"
+#include "io/request_json.h"
 #include "protocol/answer_json.h"
 #include "protocol/openai_body.h"
-#include "engine/shared_engine.h"
 #include "protocol/tree_json.h"
 #include "protocol/vllm_options.h"
-#include "io/request_json.h"
 #include "python/bindings.h"
 
 namespace forerun::python {
@@ -18,7 +18,7 @@ using namespace py::literals;
 using DraftLists = std::pair<std::vector<Token>, std::vector<int>>;
 using PythonDrafter = std::function<DraftLists(std::vector<Token> text, int max_drafts)>;
 
-// The fields have the names of LLM's arguments, so that errors name those.
+// The JSON fields are named after LLM's arguments, so type errors name those.
 EngineOptions read_options(const std::string& text, decltype(EngineOptions::on_notice) on_notice) {
   const Json json = parse_json(text, "the arguments");
   const Fields fields(json, "");
@@ -57,9 +57,9 @@ EngineOptions read_options(const std::string& text, decltype(EngineOptions::on_n
   return options;
 }
 
-std::unique_ptr<SharedEngine> make_engine(const std::string& text, PythonDrafter drafter,
-                                          decltype(EngineOptions::on_notice) on_notice,
-                                          decltype(EngineOptions::on_download) on_download) {
+std::unique_ptr<EngineLoop> make_engine(const std::string& text, PythonDrafter drafter,
+                                        decltype(EngineOptions::on_notice) on_notice,
+                                        decltype(EngineOptions::on_download) on_download) {
   const WithoutGil released;
   EngineOptions options = read_options(text, std::move(on_notice));
   options.on_download = std::move(on_download);
@@ -69,11 +69,12 @@ std::unique_ptr<SharedEngine> make_engine(const std::string& text, PythonDrafter
       return Drafts{std::move(tokens), std::move(parents)};
     };
   }
-  return Engine::follow(options) ? nullptr : std::make_unique<SharedEngine>(options);
+  return Engine::follow(options) ? nullptr
+                                 : std::make_unique<EngineLoop>(options, EngineLoop::Policy::kFairShare);
 }
 
-py::dict describe(const SharedEngine& shared) {
-  const EngineInfo& info = shared.engine().info();
+py::dict describe(const EngineLoop& loop) {
+  const EngineInfo& info = loop.engine().info();
   const SamplingParams& params = info.default_sampling;
   const py::dict sampling("temperature"_a = params.temperature, "top_k"_a = params.top_k,
                           "top_p"_a = params.top_p, "min_p"_a = params.min_p,
@@ -83,10 +84,10 @@ py::dict describe(const SharedEngine& shared) {
                   "vocabulary"_a = info.vocabulary, "default_sampling"_a = sampling);
 }
 
-PreparedRequest prepare(const SharedEngine& shared, const std::string& body, bool prompt_logprobs) {
+PreparedRequest prepare(const EngineLoop& loop, const std::string& body, bool prompt_logprobs) {
   Request request = read_openai_body(parse_request(body, "the request"), {});
   request.sampling.prompt_logprobs = prompt_logprobs;
-  return shared.engine().prepare(request);
+  return loop.engine().prepare(request);
 }
 
 py::list list_of(const std::vector<ScoredToken>& tokens) {
@@ -100,51 +101,74 @@ py::list list_of(const std::vector<ScoredToken>& tokens) {
   return list;
 }
 
-std::string ending_of(const Completion& completion) {
+py::dict ending_of(const Completion& completion) {
   constexpr const char* kReasons[] = {"stop", "length", "error"};
   const Stats& stats = completion.stats;
-  Json ending{
-      {"finish_reason", kReasons[static_cast<int>(completion.finish_reason)]},
-      {"stop_reason", nullptr},
-      {"error", completion.error},
-      {"message", message_json(completion.parts, [](int index) { return "call_" + std::to_string(index); })},
-      {"cached_tokens", stats.cached_tokens},
-      {"metrics",
-       {{"rounds", stats.rounds},
-        {"drafted", stats.drafted},
-        {"accepted", stats.accepted},
-        {"prefill_seconds", stats.prefill_seconds},
-        {"decode_seconds", stats.decode_seconds}}}};
-  if (const auto* text = std::get_if<std::string>(&completion.stopped_by)) ending["stop_reason"] = *text;
-  if (const auto* token = std::get_if<Token>(&completion.stopped_by)) ending["stop_reason"] = *token;
-  return dump_json(ending);
+  const Json message =
+      message_json(completion.parts, [](int index) { return "call_" + std::to_string(index); });
+  const py::dict metrics("rounds"_a = stats.rounds, "drafted"_a = stats.drafted,
+                         "accepted"_a = stats.accepted, "prefill_seconds"_a = stats.prefill_seconds,
+                         "decode_seconds"_a = stats.decode_seconds);
+  return py::dict("finish_reason"_a = kReasons[static_cast<int>(completion.finish_reason)],
+                  "stop_reason"_a = completion.stopped_by, "error"_a = completion.error,
+                  "message_json"_a = dump_json(message), "cached_tokens"_a = stats.cached_tokens,
+                  "metrics"_a = metrics);
 }
 
-py::list wait(SharedEngine& shared, SharedEngine::CallId call) {
-  std::vector<Update> updates;
-  {
-    const WithoutGil released;
-    updates = shared.wait(call);
+// Sequences submitted together. Whichever thread pumps the loop leaves their updates here for their caller.
+class Submission {
+ public:
+  using Updates = std::vector<std::pair<int, Update>>;
+
+  Submission(EngineLoop& loop, std::vector<EngineLoop::Sequence> sequences) : loop_(loop) {
+    const auto sink = [inbox = inbox_](int index, Update update) {
+      const std::scoped_lock lock(inbox->mutex);
+      inbox->updates.emplace_back(index, std::move(update));
+    };
+    handle_ = loop.submit(std::move(sequences), sink, [inbox = inbox_](const std::exception&) {
+      const std::scoped_lock lock(inbox->mutex);
+      inbox->failure = std::current_exception();
+    });
   }
+
+  // Takes about a round, and may return nothing.
+  Updates wait() {
+    const WithoutGil released;
+    if (Updates ready = take(); !ready.empty()) return ready;
+    loop_.pump();
+    return take();
+  }
+  void close() { handle_.reset(); }
+
+ private:
+  struct Inbox {
+    std::mutex mutex;
+    Updates updates;
+    std::exception_ptr failure;
+  };
+
+  Updates take() {
+    const std::scoped_lock lock(inbox_->mutex);
+    if (inbox_->failure) std::rethrow_exception(inbox_->failure);
+    return std::exchange(inbox_->updates, {});
+  }
+
+  EngineLoop& loop_;
+  std::shared_ptr<Inbox> inbox_ = std::make_shared<Inbox>();
+  EngineLoop::Handle handle_;
+};
+
+py::list wait(Submission& submission) {
   py::list list;
-  for (const Update& update : updates) {
-    list.append(py::make_tuple(update.id, update.text, list_of(update.tokens), list_of(update.prompt_tokens),
-                               update.completion ? ending_of(*update.completion) : ""));
+  for (const auto& [index, update] : submission.wait()) {
+    list.append(py::make_tuple(index, update.text, list_of(update.tokens), list_of(update.prompt_tokens),
+                               update.completion ? ending_of(*update.completion) : py::dict()));
   }
   return list;
 }
 
-SharedEngine::CallId open(SharedEngine& shared,
-                          const std::vector<std::pair<PreparedRequest, int>>& requests) {
-  std::vector<SharedEngine::Order> orders;
-  for (const auto& [request, choices] : requests) {
-    for (int choice = 0; choice < choices; ++choice) orders.push_back({request, choice});
-  }
-  return shared.open(std::move(orders));
-}
-
 // Each tensor is copied before the next is asked for, so the caller's host copies never pile up.
-void update_weights(SharedEngine& shared, const py::iterable& named, bool of_drafter) {
+void update_weights(EngineLoop& loop, const py::iterable& named, bool of_drafter) {
   std::vector<NamedTensor> tensors;
   for (const py::handle entry : named) {
     const auto [name, dtype, shape, capsule] =
@@ -155,7 +179,7 @@ void update_weights(SharedEngine& shared, const py::iterable& named, bool of_dra
         {name, dtype, shape, {data_of<std::byte>(bytes), data_of<std::byte>(bytes) + bytes.shape[0]}});
   }
   const WithoutGil released;
-  shared.update_weights(std::move(tensors), of_drafter ? WeightsOf::kDrafter : WeightsOf::kModel);
+  loop.update_weights(std::move(tensors), of_drafter ? WeightsOf::kDrafter : WeightsOf::kModel);
 }
 
 }  // namespace
@@ -163,28 +187,31 @@ void update_weights(SharedEngine& shared, const py::iterable& named, bool of_dra
 void bind_engine(py::module_& module) {
   const py::call_guard<WithoutGil> without_gil;
   py::class_<PreparedRequest>(module, "Request").def("prompt_token_ids", &PreparedRequest::prompt_token_ids);
-  py::class_<SharedEngine>(module, "Engine")
+  py::class_<Submission>(module, "Submission").def("wait", wait).def("close", &Submission::close);
+  py::class_<EngineLoop>(module, "Engine")
       .def("describe", describe)
       .def("prepare", prepare, without_gil)
-      .def("open", open)
-      .def("wait", wait)
-      .def("close", &SharedEngine::close)
+      .def(
+          "submit",
+          [](EngineLoop& loop, std::vector<EngineLoop::Sequence> sequences) {
+            return std::make_unique<Submission>(loop, std::move(sequences));
+          },
+          py::keep_alive<0, 1>())
       .def("update_weights", update_weights)
       .def(
           "tokenize",
-          [](const SharedEngine& shared, const std::string& text, bool add_special_tokens) {
-            return shared.engine().tokenize(text, add_special_tokens);
+          [](const EngineLoop& loop, const std::string& text, bool add_special_tokens) {
+            return loop.engine().tokenize(text, add_special_tokens);
           },
           without_gil)
       .def(
           "detokenize",
-          [](const SharedEngine& shared, const std::vector<Token>& tokens) {
-            return shared.engine().detokenize(tokens);
+          [](const EngineLoop& loop, const std::vector<Token>& tokens) {
+            return loop.engine().detokenize(tokens);
           },
           without_gil)
-      .def("token_bytes", [](const SharedEngine& shared, Token token) {
-        return py::bytes(shared.engine().token_bytes(token));
-      });
+      .def("token_bytes",
+           [](const EngineLoop& loop, Token token) { return py::bytes(loop.engine().token_bytes(token)); });
   module.def("make_engine", make_engine);
 }
 

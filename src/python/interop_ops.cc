@@ -1,4 +1,4 @@
-// The ops that are one rule each.
+// Bindings for the portable ops, each of which is one op struct.
 #include "ops/op.h"
 #include "python/arguments.h"
 
@@ -89,25 +89,25 @@ Op compact_kv(const Arguments& a) {
 }
 
 template <Op (*Make)(const Arguments&)>
-void run_rule(Backend& backend, const Arguments& arguments) {
+void run_op(Backend& backend, const Arguments& arguments) {
   backend.enqueue(Make(arguments));
 }
 
 }  // namespace
 
-OpTable rule_ops() {
-  return {{"tree_layout", run_rule<tree_layout>},
-          {"level_inputs", run_rule<level_inputs>},
-          {"pack_slots", run_rule<pack_slots>},
-          {"catch_up_inputs", run_rule<catch_up_inputs>},
-          {"drop_rejected", run_rule<drop_rejected>},
-          {"pad_rejected", run_rule<pad_rejected>},
-          {"verify", run_rule<verify>},
-          {"truncate", run_rule<truncate>},
-          {"sample", run_rule<sample_keyed>},
-          {"reject_chain", run_rule<reject_chain>},
-          {"commit_slots", run_rule<commit_slots>},
-          {"compact_kv", run_rule<compact_kv>}};
+OpTable interop_ops() {
+  return {{"tree_layout", run_op<tree_layout>},
+          {"level_inputs", run_op<level_inputs>},
+          {"pack_slots", run_op<pack_slots>},
+          {"catch_up_inputs", run_op<catch_up_inputs>},
+          {"drop_rejected", run_op<drop_rejected>},
+          {"pad_rejected", run_op<pad_rejected>},
+          {"verify", run_op<verify>},
+          {"truncate", run_op<truncate>},
+          {"sample", run_op<sample_keyed>},
+          {"reject_chain", run_op<reject_chain>},
+          {"commit_slots", run_op<commit_slots>},
+          {"compact_kv", run_op<compact_kv>}};
 }
 
 }  // namespace forerun::python

@@ -1,4 +1,4 @@
-// The ops that are the engine's own kernels.
+// Bindings for the engine's own kernels: matmul, norm, attention and sampling.
 #include "ops/op.h"
 #include "python/arguments.h"
 

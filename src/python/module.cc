@@ -1,4 +1,4 @@
-#include "forerun/error.h"
+#include "base/option_error.h"
 #include "python/bindings.h"
 
 namespace forerun::python {
@@ -6,7 +6,7 @@ namespace {
 
 void raise_as(const char* type, const std::exception& error) {
   py::set_error(py::module_::import("forerun.errors").attr(type),
-                py::bytes(error.what()).attr("decode")("utf-8", "replace"));
+                py::bytes(OptionText::of(error).with_arguments).attr("decode")("utf-8", "replace"));
 }
 
 }  // namespace

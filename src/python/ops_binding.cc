@@ -25,7 +25,7 @@ class Device {
     ops_.at(op)(*backend_, arguments);
   }
 
-  // From bf16 on the host.
+  // Packs a bf16 weight from host memory.
   std::unique_ptr<Weight> pack(py::handle capsule, std::vector<float> bias, int bits) {
     const DLTensor& tensor = tensor_in(capsule);
     const std::int64_t inputs = tensor.shape[1];
@@ -56,7 +56,7 @@ class Device {
 
  private:
   std::unique_ptr<Backend> backend_;
-  OpTable ops_ = rule_ops();
+  OpTable ops_ = interop_ops();
   std::mutex mutex_;
 };
 

@@ -12,23 +12,22 @@ EngineCore::EngineCore(const Model& model, const Limits& limits, const std::vect
   for (int replica = 0; replica < replicas(); ++replica) {
     auto controller =
         limits.drafts.hints ? std::make_unique<Controller>(limits, *limits.drafts.hints) : nullptr;
-    Scheduler scheduler(limits, controller.get(), replica, replicas(),
+    Scheduler scheduler(limits, controller.get(),
                         {model.config().expiring_window(), model.config().recurrent_layers() > 0});
     planners_.push_back({std::move(controller), std::move(scheduler)});
   }
 }
 
-JobId EngineCore::add(TokenizedRequest job, std::unique_ptr<Constraint> constraint) {
-  job.sampling.is_masked = constraint != nullptr;
+void EngineCore::add(RequestId id, TokenizedRequest request, std::unique_ptr<Constraint> constraint) {
+  request.sampling.is_masked = constraint != nullptr;
   const auto idlest =
       std::ranges::min_element(planners_, {}, [](const Planner& own) { return own.scheduler.unfinished(); });
-  const JobId id = idlest->scheduler.add(std::move(job));
+  idlest->scheduler.add(id, std::move(request));
   if (constraint) grammars_.emplace(id, std::move(constraint));
-  return id;
 }
 
-void EngineCore::cancel(JobId id) {
-  scheduler_of(id).cancel(id);
+void EngineCore::cancel(RequestId id) {
+  for (Planner& planner : planners_) planner.scheduler.cancel(id);
   grammars_.erase(id);
 }
 
@@ -44,8 +43,8 @@ int EngineCore::total(int (Scheduler::*count)() const) const {
 
 StepReport EngineCore::step() {
   StepReport report;
-  // The round after the last one in flight goes out first, so the device does not wait for the host.
-  for (bool has_heard = false; in_flight_.size() <= lookahead_;) {
+  // Enqueue the next round before collecting the one in flight, so the device never waits for the host.
+  for (bool has_collected = false; in_flight_.size() <= lookahead_;) {
     Plans plans;
     for (Planner& planner : planners_) {
       plans.push_back(planner.scheduler.plan());
@@ -58,22 +57,22 @@ StepReport EngineCore::step() {
         if (GrammarState* grammar = grammar_of(0, plans[0], seq)) grammar->prune(trees[seq]);
       }
     });
-    // The grammars must know what the round before has accepted.
-    has_heard = !in_flight_.empty() && std::ranges::any_of(plans, &StepPlan::has_masks);
-    if (has_heard) hear_oldest(report);
+    // Grammar masks depend on the tokens that the previous round accepted, so collect that round first.
+    has_collected = !in_flight_.empty() && std::ranges::any_of(plans, &StepPlan::has_masks);
+    if (has_collected) collect_oldest(report);
     for (int replica = 0; replica < replicas(); ++replica) {
       if (plans[replica].has_masks) mask(replica, plans[replica]);
     }
     replicas_.finish(plans);
     in_flight_.push_back(std::move(plans));
-    if (has_heard) return report;
+    if (has_collected) return report;
   }
-  if (!in_flight_.empty()) hear_oldest(report);
+  if (!in_flight_.empty()) collect_oldest(report);
   return report;
 }
 
 GrammarState* EngineCore::grammar_of(int replica, const StepPlan& plan, int seq) {
-  const auto found = grammars_.find(planners_[replica].scheduler.job_of(plan, seq).value_or(-1));
+  const auto found = grammars_.find(planners_[replica].scheduler.request_of(plan, seq).value_or(-1));
   return found == grammars_.end() ? nullptr : &found->second;
 }
 
@@ -88,20 +87,21 @@ void EngineCore::mask(int replica, const StepPlan& plan) {
   }
 }
 
-void EngineCore::hear_oldest(StepReport& report) {
+void EngineCore::collect_oldest(StepReport& report) {
   for (int replica = 0; replica < replicas(); ++replica) {
-    if (const StepPlan& plan = in_flight_.front()[replica]; !plan.seqs.empty()) hear(replica, plan, report);
+    if (const StepPlan& plan = in_flight_.front()[replica]; !plan.seqs.empty())
+      collect(replica, plan, report);
   }
   in_flight_.pop_front();
 }
 
-void EngineCore::hear(int replica, const StepPlan& plan, StepReport& report) {
+void EngineCore::collect(int replica, const StepPlan& plan, StepReport& report) {
   auto& [controller, scheduler] = planners_[replica];
   const auto [outcomes, trees, time, scores] = replicas_.collect(replica);
   if (controller) controller->learn(plan, trees, outcomes, time);
   for (int seq = 0; seq < std::ssize(plan.seqs); ++seq) {
     const Outcome& outcome = outcomes[seq];
-    const std::optional<JobId> id = scheduler.consume(plan, seq, outcome);
+    const std::optional<RequestId> id = scheduler.consume(plan, seq, outcome);
     if (!id) continue;
     if (plan.seqs[seq].scores) {
       const auto end = scores.begin() + outcome.first_logit;
@@ -113,19 +113,19 @@ void EngineCore::hear(int replica, const StepPlan& plan, StepReport& report) {
         *id, {outcome.samples, outcome.samples + outcome.count}, outcome.drafts, outcome.finish};
     for (int i = 0; i < outcome.count && !scores.empty(); ++i)
       progress.scores.push_back(scores[outcome.first_logit + outcome.path[i]]);
-    follow_grammar(progress);
+    follow_grammar(progress, scheduler);
     report.progress.push_back(std::move(progress));
   }
 }
 
-void EngineCore::follow_grammar(Progress& progress) {
+void EngineCore::follow_grammar(Progress& progress, Scheduler& scheduler) {
   const auto found = grammars_.find(progress.id);
   if (found == grammars_.end()) return;
   const bool is_slow = found->second.follow(progress);
   if (progress.failure != nullptr || progress.finish != Finish::kNone) {
     cancel(progress.id);
   } else if (is_slow) {
-    scheduler_of(progress.id).cap_nodes(progress.id, progress.drafts.proposed / 2 + 1);
+    scheduler.cap_nodes(progress.id, progress.drafts.proposed / 2 + 1);
   }
 }
 

@@ -11,73 +11,79 @@
 
 namespace forerun {
 
-// What one round gave one job.
+// One round's output for one request.
 struct Progress {
-  JobId id;
+  RequestId id;
   std::vector<SampledToken> samples;  // all but the last were drafted
   DraftCounts drafts;
   Finish finish;
-  std::vector<Score> scores;      // for each pick, in a round that has any
-  const char* failure = nullptr;  // of its grammar, which makes the last pick void
+  std::vector<Score> scores;      // for each sample; empty unless the round has scores
+  const char* failure = nullptr;  // a grammar error, which voids the last sample
 };
 
-// The scores of a chunk of a prompt. After a preemption they come again.
+// The prompt log-probabilities of one prefill chunk. They are reported again after a preemption.
 struct ScoredChunk {
-  JobId id;
+  RequestId id;
   int position;  // of the first token that is scored
   std::vector<Score> scores;
 };
 
-struct Arrival {
-  JobId id;
-  int cached;  // as in Admission
+struct Admitted {
+  RequestId id;
+  int cached;  // prompt tokens found in the prefix cache
 };
 
 struct StepReport {
-  std::vector<Arrival> admitted;  // their first round began in this step; again after a preemption
+  std::vector<Admitted> admitted;  // prefill began in this step, also after a preemption
   std::vector<ScoredChunk> scored;
   std::vector<Progress> progress;
 };
 
-// The request loop, in tokens. On a queued back end it keeps a round in flight while it plans the next.
+// Schedules and runs rounds, on token ids only. On a back end that runs ahead, it keeps one round in flight
+// while it plans the next.
 class EngineCore {
  public:
-  // The model and the drafter, which may be null, must outlive it.
+  // `model` and `drafter` must outlive the core. `drafter` may be null.
   EngineCore(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens,
              Drafter* drafter);
 
-  JobId add(TokenizedRequest job, std::unique_ptr<Constraint> constraint = nullptr);
-  void cancel(JobId id);
+  void add(RequestId id, TokenizedRequest request, std::unique_ptr<Constraint> constraint);
+  // For callers without ids of their own: the ids count from 0.
+  RequestId add(TokenizedRequest request, std::unique_ptr<Constraint> constraint = nullptr) {
+    add(next_id_, std::move(request), std::move(constraint));
+    return next_id_++;
+  }
+  void cancel(RequestId id);
   void limit_nodes(int nodes);
   StepReport step();
-  // In place of all those, on any rank but the first.
+  // Every rank but the first calls only this, and runs the rounds that the first sends.
   void follow() { replicas_.follow(); }
 
   int unfinished() const { return total(&Scheduler::unfinished); }
-  int total(int (Scheduler::*count)() const) const;  // over the replicas
+  int total(int (Scheduler::*count)() const) const;  // summed over the replicas
   int replicas() const { return replicas_.size(); }
   const ModelRunner& rounds() const { return replicas_.own(); }
 
  private:
-  // The host's side of a replica.
+  // The scheduling state of one data-parallel replica.
   struct Planner {
     std::unique_ptr<Controller> controller;  // null for trees of a fixed size
     Scheduler scheduler;
   };
   using Plans = std::vector<StepPlan>;  // by replica
 
-  Scheduler& scheduler_of(JobId id) { return planners_[id % planners_.size()].scheduler; }
   GrammarState* grammar_of(int replica, const StepPlan& plan, int seq);
   void mask(int replica, const StepPlan& plan);
-  void hear_oldest(StepReport& report);
-  void hear(int replica, const StepPlan& plan, StepReport& report);
-  void follow_grammar(Progress& progress);
+  void collect_oldest(StepReport& report);
+  void collect(int replica, const StepPlan& plan, StepReport& report);
+  void follow_grammar(Progress& progress, Scheduler& scheduler);
 
   Replicas replicas_;
   std::deque<Planner> planners_;
+  RequestId next_id_ = 0;
   std::size_t lookahead_;
   std::deque<Plans> in_flight_;
-  std::map<JobId, GrammarState> grammars_;
+  std::map<RequestId, GrammarState> grammars_;
   std::vector<std::uint32_t> masks_;
 };
 

@@ -9,8 +9,8 @@
 namespace forerun {
 namespace {
 
-// A real grammar takes microseconds, so these limits meet only ambiguous ones. Past the first, trees shrink.
-// A job fails when its rounds have passed the second by the third in all.
+// Only ambiguous grammars reach these limits; ordinary ones take microseconds. A round over kTreeSeconds
+// shrinks the request's trees. The request fails once its time over kRoundSeconds adds up to kMostOvertime.
 constexpr double kTreeSeconds = 0.02;
 constexpr double kRoundSeconds = 0.1;
 constexpr double kMostOvertime = 1;
@@ -33,7 +33,7 @@ void visit_legal(Constraint& constraint, const DraftTree& tree, int node, const 
 
 }  // namespace
 
-// Counts the action's time. If it throws, this job alone fails, at the end of the round.
+// Runs and times `action`. If it throws, only this request fails, at the end of the round.
 template <class Action>
 void GrammarState::run(const Action& action) {
   if (is_broken_) return;

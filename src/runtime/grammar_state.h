@@ -11,16 +11,17 @@ namespace forerun {
 
 struct Progress;
 
-// Takes one job's trees and tokens through its grammar. All jobs wait for that, so it also watches the time.
+// Constrained decoding for one request. The whole batch waits for this work, so it also enforces time limits.
 class GrammarState {
  public:
   explicit GrammarState(std::unique_ptr<Constraint> constraint) : constraint_(std::move(constraint)) {}
 
   // Drops the drafts that the grammar forbids.
   void prune(DraftTree& tree);
-  // A mask for each node. Those of forbidden nodes stay as they are.
+  // Writes a token mask for each node. The masks of forbidden nodes are left unchanged.
   void fill_masks(const DraftTree& tree, std::span<std::uint32_t> masks);
-  // Takes a round's tokens, and may end or fail the job. Returns whether its trees should shrink.
+  // Advances the grammar by a round's tokens, which may finish or fail the request. Returns whether the
+  // grammar was so slow that the request's trees should shrink.
   bool follow(Progress& progress);
 
  private:

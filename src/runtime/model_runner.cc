@@ -70,8 +70,8 @@ ModelRunner::ModelRunner(const Model& model, const Limits& limits, const std::ve
       runs_to_mask_(backend_.allocate_download_target(sizeof(SequenceRows) * limits.max_batch)),
       trees_to_mask_(backend_.allocate_download_target(sizeof(DraftTree) * limits.max_batch)),
       layout_arrived_(backend_.make_fence()) {
-  for (Landing& landing : landings_) {
-    landing = {backend_.allocate_download_target(sizeof(Outcome) * limits.max_batch),
+  for (HostBuffers& buffers : host_buffers_) {
+    buffers = {backend_.allocate_download_target(sizeof(Outcome) * limits.max_batch),
                backend_.allocate_download_target(sizeof(DraftTree) * limits.max_batch),
                backend_.allocate_download_target(sizeof(Score) * memory_.scores.size), backend_.make_fence()};
   }
@@ -80,7 +80,7 @@ ModelRunner::ModelRunner(const Model& model, const Limits& limits, const std::ve
 template <class Enqueue>
 void ModelRunner::replay(GraphKey key, Enqueue enqueue_stage) {
   if (!captures_) return enqueue_stage();
-  // Requests that bring trees of their own could otherwise add graphs without end.
+  // Bound the draft graphs, since every request may bring a static tree of a new shape.
   if (key[0] == kDraft && !graphs_.contains(key)) {
     const auto others = graphs_.lower_bound({kForward});
     if (std::distance(graphs_.begin(), others) >= kMaxDraftGraphs) graphs_.erase(graphs_.begin(), others);
@@ -114,7 +114,7 @@ void ModelRunner::start(const StepPlan& plan, const std::function<void(std::span
   FORERUN_CHECK(enqueued_ - collected_ < kMaxInFlight);
   if (enqueued_ == collected_) first_typical_ = std::max(first_typical_, enqueued_ + 1);
   since_start_ = {};
-  // Postponed rows must be stored before the drafter reads them, and before their blocks change hands.
+  // The drafter must store its postponed rows before it drafts, and before their blocks are reassigned.
   postpones_ = drafter_ != nullptr && drafter_->can_postpone() && plan.trees.neural_seqs == 0 &&
                !plan.has_prompts && std::ranges::is_permutation(plan.admission_ids, admission_ids_);
   admission_ids_ = plan.admission_ids;
@@ -159,13 +159,13 @@ void ModelRunner::finish(const StepPlan& plan) {
                                 memory_.activations.logits.first(scored), memory_.scores});
   }
   if (!backend_.traits().runs_ahead()) time_.seconds = since_start_.seconds();
-  Landing& landing = landings_[enqueued_++ % kMaxInFlight];
+  HostBuffers& buffers = host_buffers_[enqueued_++ % kMaxInFlight];
   const auto seqs = static_cast<int>(plan.seqs.size());
-  landing.result = {
-      download(landing.outcomes, memory_.outcomes, seqs),
-      download(landing.trees, memory_.trees, plan.trees.is_trimmed && plan.trees.has_drafts ? seqs : 0),
-      time_, download(landing.scores, memory_.scores, scored)};
-  landing.arrived->record();
+  buffers.result = {
+      download(buffers.outcomes, memory_.outcomes, seqs),
+      download(buffers.trees, memory_.trees, plan.trees.is_trimmed && plan.trees.has_drafts ? seqs : 0),
+      time_, download(buffers.scores, memory_.scores, scored)};
+  buffers.arrived->record();
 }
 
 void ModelRunner::replay_draft(const StepPlan& plan) {
@@ -202,9 +202,9 @@ void ModelRunner::run_draft(const StepPlan& plan, const std::function<void(std::
 }
 
 RoundResult ModelRunner::collect() {
-  const Landing& landing = landings_[collected_ % kMaxInFlight];
-  landing.arrived->wait();
-  RoundResult result = landing.result;
+  const HostBuffers& buffers = host_buffers_[collected_ % kMaxInFlight];
+  buffers.arrived->wait();
+  RoundResult result = buffers.result;
   if (backend_.traits().runs_ahead()) {
     result.time.seconds = std::exchange(since_arrival_, {}).seconds();
     result.time.is_typical = collected_ >= first_typical_;
@@ -214,20 +214,20 @@ RoundResult ModelRunner::collect() {
 }
 
 void ModelRunner::admit(const Admission& admission) {
-  const auto& [id, slot, job, cached, snapshot, snapshot_points] = admission;
+  const auto& [id, slot, request, cached, snapshot, snapshot_points] = admission;
   const Sequences& sequences = memory_.sequences;
-  const Sequence sequence{.length = static_cast<int>(job->tokens.size()),
+  const Sequence sequence{.length = static_cast<int>(request->tokens.size()),
                           .cached = cached,
-                          .prompt_length = job->prompt_length,
-                          .max_length = job->max_length,
-                          .sampling = job->sampling,
-                          .predicted = static_cast<int>(job->prediction.size())};
+                          .prompt_length = request->prompt_length,
+                          .max_length = request->max_length,
+                          .sampling = request->sampling,
+                          .predicted = static_cast<int>(request->prediction.size())};
   backend_.upload(sequences.slots.data + slot, &sequence, sizeof sequence);
-  upload(backend_, sequences.tokens[slot], job->tokens);
-  upload(backend_, sequences.biases[slot], job->biases);
-  upload(backend_, sequences.stop_tokens[slot], job->stop_tokens);
-  upload(backend_, sequences.predictions[slot], job->prediction);
-  if (drafter_ != nullptr) drafter_->admit(slot, job->tokens, job->sampling, job->tree);
+  upload(backend_, sequences.tokens[slot], request->tokens);
+  upload(backend_, sequences.biases[slot], request->biases);
+  upload(backend_, sequences.stop_tokens[slot], request->stop_tokens);
+  upload(backend_, sequences.predictions[slot], request->prediction);
+  if (drafter_ != nullptr) drafter_->admit(slot, request->tokens, request->sampling, request->tree);
 
   const RecurrentCache& recurrent = memory_.caches.recurrent;
   if (recurrent.snapshot_points.width > 0)

@@ -16,7 +16,7 @@ namespace forerun {
 
 RoundSizes sizes_of(const Limits& limits);
 
-// Everything that rounds keep in a back end's memory, sized once.
+// All the device memory that rounds use, allocated once.
 struct RoundMemory {
   RoundMemory(Arena& arena, const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens);
 
@@ -36,21 +36,21 @@ struct RoundMemory {
   DeviceSpan<Score> scores;
 };
 
-// A round, back on the host. It lasts until the next finish().
+// A round's results on the host. The spans are valid until the next finish().
 struct RoundResult {
   std::span<const Outcome> outcomes;
   std::span<const DraftTree> trees;  // only for the controller
   RoundTime time;
-  std::span<const Score> scores;  // by row of logits, if the plan has any
+  std::span<const Score> scores;  // by logit row; empty unless the plan has scores
 };
 
-// What is being verified, for each turn.
+// The rows and the draft tree of each sequence in the round being verified.
 struct Layout {
   std::span<const SequenceRows> runs;
   std::span<const DraftTree> trees;
 };
 
-// Turns plans into ops: draft, forward and finish, back to back, with nothing read back between them.
+// Runs a StepPlan on the back end: draft, forward pass and verification, with no download between them.
 class ModelRunner {
  public:
   static constexpr int kMaxInFlight = 2;
@@ -59,21 +59,22 @@ class ModelRunner {
   ModelRunner(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens,
               Drafter* drafter);
 
-  // Enqueues the draft and the forward pass. Where the host sees the trees before they get rows, it may
-  // `prune` them. A plan without turns is that of an idle replica, and has nothing to collect.
+  // Enqueues drafting and the forward pass. A back end that does not run ahead calls `prune` on the trees
+  // before it assigns rows. A plan without sequences belongs to an idle replica, and has no result to
+  // collect.
   void start(const StepPlan& plan, const std::function<void(std::span<DraftTree>)>& prune);
-  // For a plan with masks. Waits for the draft, while the forward pass runs.
+  // For a plan with grammar masks: waits for the draft trees, while the forward pass runs.
   Layout layout();
-  void mask(const SequenceRows& run,
-            std::span<const std::uint32_t> masks);  // one for each of its rows that get a pick
+  // Uploads a grammar mask for each of the sequence's logit rows.
+  void mask(const SequenceRows& run, std::span<const std::uint32_t> masks);
   int mask_words() const { return memory_.masks.width; }
-  // Enqueues the rest.
+  // Enqueues sampling, verification and the download of the results.
   void finish(const StepPlan& plan);
   // Waits for the oldest round in flight.
   RoundResult collect();
 
   int graphs() const { return static_cast<int>(graphs_.size()); }
-  // For tests, which must download from it.
+  // For tests and benchmarks, which download from it.
   const RoundMemory& memory() const { return memory_; }
 
  private:
@@ -85,8 +86,8 @@ class ModelRunner {
     int logit_rows;
   };
 
-  // Where a round's outcomes reach the host.
-  struct Landing {
+  // Download targets for one round in flight.
+  struct HostBuffers {
     Memory outcomes;
     Memory trees;
     Memory scores;
@@ -123,12 +124,12 @@ class ModelRunner {
   Arena arena_;
   RoundMemory memory_;
   std::map<GraphKey, Graph> graphs_;
-  std::array<Landing, kMaxInFlight> landings_;
+  std::array<HostBuffers, kMaxInFlight> host_buffers_;
   Memory runs_to_mask_;
   Memory trees_to_mask_;
   Layout layout_;
   std::unique_ptr<Fence> layout_arrived_;
-  // Of the round that has started:
+  // The state of the round between start() and finish().
   Shape shape_{};
   std::vector<std::int64_t> admission_ids_;
   bool postpones_ = false;
@@ -137,9 +138,9 @@ class ModelRunner {
   Stopwatch since_start_;
   std::size_t enqueued_ = 0;
   std::size_t collected_ = 0;
-  // On a queued back end, a round's time is that between its arrival and the one before.
+  // On a back end that runs ahead, a round's time is the interval between its results and the previous ones.
   Stopwatch since_arrival_;
-  std::size_t first_typical_ = 1;  // the rounds before it waited for the host
+  std::size_t first_typical_ = 1;  // earlier rounds waited for the host, so their times mislead
 };
 
 }  // namespace forerun

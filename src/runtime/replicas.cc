@@ -8,7 +8,7 @@
 namespace forerun {
 namespace {
 
-// What Rounds reads of them. Admissions point at jobs, which follow the plan.
+// Serializes the fields that ModelRunner reads. The admitted requests follow the plan on the wire.
 template <class Wire, class Plan>
 void pass_plan(Wire& wire, Plan& plan) {
   wire(plan.admissions, plan.grants, plan.window_grants, plan.seqs, plan.admission_ids, plan.max_rows,
@@ -17,9 +17,9 @@ void pass_plan(Wire& wire, Plan& plan) {
 }
 
 template <class Wire, class Request>
-void pass_job(Wire& wire, Request& job) {
-  wire(job.tokens, job.prompt_length, job.max_length, job.sampling, job.biases, job.tree, job.stop_tokens,
-       job.prediction);
+void pass_request(Wire& wire, Request& request) {
+  wire(request.tokens, request.prompt_length, request.max_length, request.sampling, request.biases,
+       request.tree, request.stop_tokens, request.prediction);
 }
 
 void keep_all(std::span<DraftTree> /*trees*/) {}
@@ -32,10 +32,10 @@ Replicas::Replicas(const Model& model, const Limits& limits, const std::vector<T
 
 Replicas::~Replicas() {
   for (int replica = 0; replica < size() && ranks_ != nullptr && ranks_->rank() == 0; ++replica)
-    tell(replica, WireWriter()(Command::kStop).bytes());
+    send_to_replica(replica, WireWriter()(Command::kStop).bytes());
 }
 
-void Replicas::tell(int replica, const std::string& message) const {
+void Replicas::send_to_replica(int replica, const std::string& message) const {
   for (int rank = std::max(first_rank_of(replica), 1); rank < first_rank_of(replica + 1); ++rank)
     ranks_->world().send(rank, message);
 }
@@ -46,8 +46,8 @@ void Replicas::start(std::span<const StepPlan> plans,
   for (int replica = 0; replica < size(); ++replica) {
     WireWriter wire;
     pass_plan(wire(Command::kStart, ranks_->forced), plans[replica]);
-    for (const Admission& admission : plans[replica].admissions) pass_job(wire, *admission.job);
-    tell(replica, wire.bytes());
+    for (const Admission& admission : plans[replica].admissions) pass_request(wire, *admission.request);
+    send_to_replica(replica, wire.bytes());
   }
   runner_.start(plans[0], keep_all);
 }
@@ -60,19 +60,19 @@ Layout Replicas::layout(int replica) {
 }
 
 void Replicas::mask(int replica, const SequenceRows& run, std::span<const std::uint32_t> masks) {
-  if (ranks_ != nullptr) tell(replica, WireWriter()(Command::kMask, run, masks).bytes());
+  if (ranks_ != nullptr) send_to_replica(replica, WireWriter()(Command::kMask, run, masks).bytes());
   if (replica == 0) runner_.mask(run, masks);
 }
 
 void Replicas::finish(std::span<const StepPlan> plans) {
   for (int replica = 0; replica < size() && ranks_ != nullptr; ++replica) {
-    if (plans[replica].has_masks) tell(replica, WireWriter()(Command::kFinish).bytes());
+    if (plans[replica].has_masks) send_to_replica(replica, WireWriter()(Command::kFinish).bytes());
   }
   runner_.finish(plans[0]);
 }
 
 RoundResult Replicas::collect(int replica) {
-  if (ranks_ != nullptr) tell(replica, WireWriter()(Command::kCollect).bytes());
+  if (ranks_ != nullptr) send_to_replica(replica, WireWriter()(Command::kCollect).bytes());
   if (replica == 0) return runner_.collect();
   RoundTime time;
   WireReader(ranks_->world().receive(first_rank_of(replica)))(outcomes_, trees_, time, scores_);
@@ -81,7 +81,7 @@ RoundResult Replicas::collect(int replica) {
 
 void Replicas::follow() {
   Peers& world = ranks_->world();
-  const bool speaks = ranks_->rank() % ranks_->layout().replica_ranks() == 0;
+  const bool reports = ranks_->rank() % ranks_->layout().replica_ranks() == 0;
   StepPlan plan;
   for (Command command{}; command != Command::kStop;) {
     WireReader wire(world.receive(0));
@@ -89,10 +89,10 @@ void Replicas::follow() {
     if (command == Command::kStart) {
       wire(ranks_->forced);
       pass_plan(wire, plan);
-      std::deque<TokenizedRequest> jobs;
+      std::deque<TokenizedRequest> requests;
       for (Admission& admission : plan.admissions) {
-        pass_job(wire, jobs.emplace_back());
-        admission.job = &jobs.back();
+        pass_request(wire, requests.emplace_back());
+        admission.request = &requests.back();
       }
       runner_.start(plan, keep_all);
       if (!plan.has_masks) runner_.finish(plan);
@@ -108,7 +108,7 @@ void Replicas::follow() {
       runner_.finish(plan);
     } else if (command == Command::kCollect) {
       const auto [outcomes, trees, time, scores] = runner_.collect();
-      if (speaks) world.send(0, WireWriter()(outcomes, trees, time, scores).bytes());
+      if (reports) world.send(0, WireWriter()(outcomes, trees, time, scores).bytes());
     }
   }
 }

@@ -9,9 +9,9 @@
 
 namespace forerun {
 
-// The rounds of all replicas, with the calls of Rounds. The first rank plans for all, and the others do as it
-// says. The ranks of a replica reach the same trees and tokens, so its first speaks for it. Without ranks,
-// there is one replica and nothing is sent.
+// ModelRunner's interface over all data-parallel replicas. The first rank plans for all ranks and sends them
+// commands. A replica's ranks compute the same trees and tokens, so only its first rank reports results. With
+// a single rank, there is one replica and nothing is sent.
 class Replicas {
  public:
   Replicas(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens, Drafter* drafter);
@@ -22,25 +22,26 @@ class Replicas {
   int size() const { return ranks_ != nullptr ? ranks_->layout().dp : 1; }
   const ModelRunner& own() const { return runner_; }
 
-  // A plan for each replica; that of an idle one has no turns. Only a lone rank prunes.
+  // Takes one plan for each replica; an idle replica's has no sequences. `prune` is used only with a single
+  // rank.
   void start(std::span<const StepPlan> plans, const std::function<void(std::span<DraftTree>)>& prune);
   Layout layout(int replica);
   void mask(int replica, const SequenceRows& run, std::span<const std::uint32_t> masks);
   void finish(std::span<const StepPlan> plans);
   RoundResult collect(int replica);
 
-  // For the other ranks: returns when the first has destroyed its own.
+  // Runs the first rank's commands, until that rank destroys its Replicas.
   void follow();
 
  private:
   enum class Command { kStart, kLayout, kMask, kFinish, kCollect, kStop };
 
   int first_rank_of(int replica) const { return replica * ranks_->layout().replica_ranks(); }
-  void tell(int replica, const std::string& message) const;
+  void send_to_replica(int replica, const std::string& message) const;
 
   Ranks* ranks_;
   ModelRunner runner_;
-  // What another replica has said last.
+  // Buffers for the last reply from another replica.
   std::vector<SequenceRows> runs_;
   std::vector<DraftTree> trees_;
   std::vector<Outcome> outcomes_;

@@ -57,13 +57,13 @@ TokenizedRequest make_tokenized_request(std::vector<Token> prompt, const Samplin
                                         int vocabulary, int max_length) {
   check_sampling(params);
   if (std::ssize(prompt) >= max_length) {
-    throw PromptTooLong(
-        fmt::format("the prompt is too long: it has {} tokens, and the context holds {} with the answer; "
+    throw OptionError<PromptTooLong>(
+        option_text("the prompt is too long: it has {} tokens, and the context holds {} with the answer; "
                     "shorten it, or raise --max-model-len if the model allows",
                     prompt.size(), max_length));
   }
   const auto length = static_cast<int>(prompt.size());
-  TokenizedRequest job{
+  TokenizedRequest request{
       .tokens = std::move(prompt),
       .prompt_length = length,
       .max_length = length + std::min(params.max_tokens.value_or(max_length), max_length - length),
@@ -85,15 +85,16 @@ TokenizedRequest make_tokenized_request(std::vector<Token> prompt, const Samplin
   for (const auto& [token, bias] : params.logit_bias) {
     if (token < 0 || token >= vocabulary)
       fail("logit_bias has the token id {}, but the model's ids are 0 to {}", token, vocabulary - 1);
-    job.biases.push_back({token, bias});
+    request.biases.push_back({token, bias});
   }
-  return job;
+  return request;
 }
 
-void suppress_tokens(TokenizedRequest& job, const std::vector<Token>& tokens) {
-  std::erase_if(job.biases, [&](TokenBias bias) { return std::ranges::binary_search(tokens, bias.token); });
-  for (const Token token : tokens) job.biases.push_back({token, -INFINITY});
-  job.sampling.bias_count = static_cast<int>(job.biases.size());
+void suppress_tokens(TokenizedRequest& request, const std::vector<Token>& tokens) {
+  std::erase_if(request.biases,
+                [&](TokenBias bias) { return std::ranges::binary_search(tokens, bias.token); });
+  for (const Token token : tokens) request.biases.push_back({token, -INFINITY});
+  request.sampling.bias_count = static_cast<int>(request.biases.size());
 }
 
 }  // namespace forerun

@@ -10,14 +10,14 @@ namespace forerun {
 
 std::uint64_t fresh_seed();
 
-// Refuses values that are wrong for any model.
+// Refuses sampling parameters that are invalid for every model.
 void check_sampling(const SamplingParams& params);
 
 // A request ends at max_tokens or at `max_length`, whichever comes first.
 TokenizedRequest make_tokenized_request(std::vector<Token> prompt, const SamplingParams& params,
                                         int vocabulary, int max_length);
 
-// No logit_bias can bring these back. `tokens` is sorted.
-void suppress_tokens(TokenizedRequest& job, const std::vector<Token>& tokens);
+// Bans `tokens`, which must be sorted, whatever the request's logit_bias says.
+void suppress_tokens(TokenizedRequest& request, const std::vector<Token>& tokens);
 
 }  // namespace forerun

@@ -7,7 +7,7 @@
 
 #include "base/check.h"
 
-// Messages between ranks, which run the same build: values go as their bytes.
+// Serialization for messages between ranks. All ranks run the same build, so values are sent as raw bytes.
 namespace forerun {
 
 class WireWriter {

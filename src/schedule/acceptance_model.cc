@@ -10,11 +10,11 @@ namespace {
 
 using Curve = AcceptanceModel::Curve;
 
-constexpr double kFading = 0.97;        // in each round
-constexpr double kLeastWeight = 2;      // of old rounds against a new turn
+constexpr double kFading = 0.97;        // decay of old rounds' weight, in each round
+constexpr double kLeastWeight = 2;      // of all old rounds, where a new sequence weighs 1
 constexpr std::size_t kMostWeight = 8;  // of one round
 
-// What the trees would promise, had the neural drafter stopped at `depth`.
+// The expected accepted drafts of these trees, had the neural drafter stopped at `depth`.
 Curve curve_of(std::span<const DraftTree* const> trees, const DraftControl& control, int depth) {
   std::vector<float> all;
   for (const DraftTree* tree : trees) {
@@ -41,8 +41,7 @@ Curve curve_of(std::span<const DraftTree* const> trees, const DraftControl& cont
 
 }  // namespace
 
-// Until there are trees to learn from, each drafter is taken to give a chain that goes on with a fixed
-// chance.
+// The prior: each drafter proposes a chain whose tokens are accepted with a fixed probability.
 AcceptanceModel::AcceptanceModel(std::vector<int> depths)
     : depths_(std::move(depths)), steps_(depths_.size()) {
   const auto add_node = [](Curve& curve, int depth, double chance) {
@@ -60,7 +59,7 @@ AcceptanceModel::AcceptanceModel(std::vector<int> depths)
 Curve AcceptanceModel::curve(int choice) const {
   Curve sum{};
   for (int i = 0; i <= choice; ++i) std::ranges::transform(sum, steps_[i].curve, sum.begin(), std::plus());
-  // The steps come from different rounds, and together may promise more than a token for a row.
+  // The steps are measured in different rounds, so their sum could exceed one token for each row.
   std::ranges::transform(sum, kShares, sum.begin(),
                          [](double tokens, double rows) { return std::min(tokens, 0.98 * rows); });
   return sum;

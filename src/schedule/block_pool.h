@@ -4,22 +4,22 @@
 
 namespace forerun {
 
-// Hands out the numbers below a capacity, used ones before fresh ones, so that memory which was never needed
-// is never touched.
+// A free list of the indices below a capacity. It prefers released indices to fresh ones, so memory that was
+// never needed is never touched.
 class BlockPool {
  public:
   explicit BlockPool(int capacity) : capacity_(capacity) {}
 
   int free() const { return capacity_ - fresh_ + static_cast<int>(returned_.size()); }
 
-  int take() {
+  int allocate() {
     if (returned_.empty()) return fresh_++;
     const int number = returned_.back();
     returned_.pop_back();
     return number;
   }
 
-  void give_back(int number) { returned_.push_back(number); }
+  void release(int number) { returned_.push_back(number); }
 
  private:
   int capacity_;

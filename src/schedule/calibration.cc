@@ -6,19 +6,19 @@
 namespace forerun {
 namespace {
 
-// All in hits: how many speak for a drafter's claims before any is seen, and how many a bin remembers.
+// In hits: the weight of the prior that a drafter is calibrated, and the length of a bin's memory.
 constexpr float kBinPrior = 1.5F;
 constexpr float kRequestPrior = 1.5F;
 constexpr float kBinMemory = 150;
 
-constexpr float kAgeing =
-    0.999F;  // in each round, so that a drafter which is off gets the benefit of the doubt again
-constexpr float kRequestFading = 0.97F;  // in each round that drafts for it
+// Decay in each round, so that a drafter that is switched off is eventually trusted again.
+constexpr float kAgeing = 0.999F;
+constexpr float kRequestFading = 0.97F;  // decay in each round that drafts for the request
 constexpr float kMostTrust = 2;
 
 }  // namespace
 
-// Only what luck does not explain counts. Else the rows would go to the requests that were lucky.
+// Only a deviation beyond sampling noise counts. Otherwise the rows would go to the requests that were lucky.
 float Calibration::trust(int slot) const {
   const Record& request = requests_[slot];
   const float luck = 0.75F * std::sqrt(std::min(request.expected, request.hits + 1));
@@ -43,7 +43,7 @@ void Calibration::learn(int slot, const DraftTree& tree, const Outcome& outcome)
       const bool hit = tree.token[node] == outcome.samples[step].token;
       if (confidence.lookup > 0) record(confidence.of_lookup(), hit);
       if (confidence.neural == 0) continue;
-      request.expected += steering_.chance(confidence.claimed(), confidence);
+      request.expected += control_.chance(confidence.claimed(), confidence);
       request.hits += hit ? 1 : 0;
       record(confidence, hit);
     }
@@ -56,7 +56,7 @@ void Calibration::record(DraftConfidence confidence, bool hit) {
   bin.fade(1 - claimed / kBinMemory);
   bin.expected += claimed;
   bin.hits += hit ? 1 : 0;
-  steering_.bias[confidence.lookup_bin()][confidence.neural_bin()] =
+  control_.bias[confidence.lookup_bin()][confidence.neural_bin()] =
       (bin.hits - bin.expected) / (bin.expected + kBinPrior);
 }
 

@@ -7,18 +7,18 @@
 
 namespace forerun {
 
-// Compares the chances that drafters claim with what the target picks. Its pick at a node settles every guess
-// after that node, also those that got no row.
+// Calibrates the drafters' probabilities against the tokens that the target samples. The token sampled at a
+// node shows which of its children were right, including children that were trimmed before verification.
 class Calibration {
  public:
   explicit Calibration(int slots) : requests_(slots) {}
 
   void admit(int slot) { requests_[slot] = {}; }
   void learn(int slot, const DraftTree& tree, const Outcome& outcome);
-  void age();  // once in a round
+  void age();  // call it once in each round
 
-  const DraftControl& control() const { return steering_; }
-  // See SequencePlan::trust. It returns to 1 while a request is not drafted for.
+  const DraftControl& control() const { return control_; }
+  // The request's SequencePlan::trust. It decays to 1 while the request gets no neural drafts.
   float trust(int slot) const;
 
  private:
@@ -34,7 +34,7 @@ class Calibration {
 
   void record(DraftConfidence confidence, bool hit);
 
-  DraftControl steering_{};
+  DraftControl control_{};
   std::array<std::array<Record, DraftConfidence::kNeuralBins>, DraftConfidence::kLookupBins> bins_;
   std::vector<Record> requests_;
 };

@@ -9,28 +9,30 @@
 namespace forerun {
 namespace {
 
-constexpr double kProbeShare = 0.006;  // of the time, for a neural drafter that does not pay
-constexpr int kProbeTurns = 4;
+// The share of time spent on probes, which retry a neural drafter that has not been paying off.
+constexpr double kProbeShare = 0.006;
+constexpr int kProbeSeqs = 4;
 
-constexpr double kMargin =
-    0.015;  // by which a neural drafter must win, since its gain is less certain than its cost
+// A neural drafter must win by this margin, since its gain is less certain than its cost.
+constexpr double kMargin = 0.015;
 
-// If lookup gains less than this, it ends only some of a batch's requests sooner. If none waits for their
-// places, the batch then takes as many rounds as without drafts, and longer ones.
+// A smaller speed-up from lookup finishes only some of a batch's requests sooner. If no request is waiting to
+// replace them, the batch takes as many rounds as without drafts, and each is slower.
 constexpr double kClosedGain = 1.05;
-constexpr int kLeastClosedTurns = 4;
+constexpr int kLeastClosedSeqs = 4;
 
-constexpr double kToll = 0.002;  // tokens that a row must promise even where it seems to be free
+constexpr double kMinRowGain = 0.002;  // expected tokens that even a seemingly free row must add
 constexpr double kTrialDiscount = 0.3;
 constexpr double kDoubtfulGain = 1.2;
 
-constexpr double kMostTrustAsked =
-    0.7;                              // of the mean, so some request always gets the drafter that was chosen
+// The highest trust threshold, relative to the mean, so that some request always gets the chosen drafter.
+constexpr double kMostTrustAsked = 0.7;
 constexpr double kLongestWait = 100;  // rounds that a request can be expected to last
-constexpr double kSureGuess = 0.9;    // what running a node yields at best
-constexpr double kMostShootChance = 0.8;
+constexpr double kSureGuess = 0.9;    // the most tokens that expanding a node can add
+constexpr double kMostExpandChance = 0.8;
 
-// A queued back end runs every level, so their number is chosen. Others stop when no node is worth its price.
+// A back end that runs ahead runs every planned level, so the depth is chosen in advance. Other back ends
+// stop drafting once no node is worth expanding.
 std::vector<int> depth_choices(int most, bool runs_ahead) {
   if (most > 0 && !runs_ahead) return {0, most};
   std::vector<int> depths(most + 1);
@@ -63,7 +65,7 @@ double Controller::draft_seconds(const Load& load, const DraftWork& work) const 
   return costs_.predict({.context = load.context, .draft = work});
 }
 
-// In powers of two, since each width has its own graphs.
+// Widths are powers of two, since each width needs its own graphs.
 int Controller::width_for(const Load& load, int draft_rows) const {
   if (!runs_ahead_) return kDynamicWidth / 2;
   return static_cast<int>(
@@ -78,7 +80,7 @@ DraftWork Controller::work_for(int seqs, int depth, int width) const {
           count * acceptance_.usual_work().rows};
 }
 
-// Rows that a graph would pad with are free.
+// Rounds the draft rows up to fill the graph's padding, which costs nothing.
 int Controller::fitted(const Load& load, int draft_rows) const {
   const int rows = load.seqs + draft_rows;
   return std::max(std::min(runs_ahead_ ? bucket(rows) : rows, max_rows_) - load.seqs, 0);
@@ -87,7 +89,7 @@ int Controller::fitted(const Load& load, int draft_rows) const {
 std::vector<Controller::Option> Controller::options_for(const Load& load) const {
   std::vector<AcceptanceModel::Curve> curves(acceptance_.depths().size());
   for (int choice = 0; choice < std::ssize(curves); ++choice) curves[choice] = acceptance_.curve(choice);
-  // Reading what the drafter has missed must pay within the rounds that are left.
+  // The drafter's catch-up cost is spread over the rounds that are left.
   const double reading =
       draft_seconds({}, {.rows = load.lag * load.drafting}) / std::clamp(load.left / 2, 1.0, kLongestWait);
   std::vector<Option> options;
@@ -105,9 +107,9 @@ std::vector<Controller::Option> Controller::options_for(const Load& load) const 
 }
 
 Sizing Controller::plan(const Load& load) {
-  // The first round that is measured is a plain one, which all others are then held against.
+  // The first measured round has no drafts, and is the baseline for all others.
   if (load.drafting == 0 || (!costs_.is_measured() && load.other_rows == 0)) return {};
-  // Time that this round takes is lost to the requests that still read their prompts too.
+  // Requests in prefill also wait for this round, so the throughput counts them as if they were decoding.
   const Load steady{
       .seqs = load.seqs + load.prompts, .drafting = load.drafting + load.prompts, .context = load.context};
   rate_ = 0;
@@ -115,7 +117,7 @@ Sizing Controller::plan(const Load& load) {
 
   const std::vector<Option> options = options_for(load);
   const auto worth = [&](const Option& option) {
-    return option.tokens * (option.choice > 0 ? 1 - kMargin : 1) - kToll * option.draft_rows -
+    return option.tokens * (option.choice > 0 ? 1 - kMargin : 1) - kMinRowGain * option.draft_rows -
            rate_ * option.seconds;
   };
   const auto best_of = [&](bool neural) {
@@ -126,17 +128,17 @@ Sizing Controller::plan(const Load& load) {
   const Option without = best_of(false);
   const Option with = best_of(true);
   const double surplus = worth(with) - worth(without);
-  if (with.choice > 0 && owes_hearing(load)) {
+  if (with.choice > 0 && needs_trial(load)) {
     row_discount_ = 0;
-    return {.nodes = kMaxNodes,  // or lookup may leave no room for its guesses
+    return {.nodes = kMaxNodes,  // or lookup may crowd out the neural drafts
             .draft_rows = runs_ahead_ ? without.draft_rows : max_rows_,
-            .neural_seqs = std::min(load.drafting, kProbeTurns),
+            .neural_seqs = std::min(load.drafting, kProbeSeqs),
             .depth = 1,
             .width = 1};
   }
   Option best = surplus > 0 ? with : without;
   const bool gains_too_little =
-      best.choice == 0 && load.is_closed && load.seqs >= kLeastClosedTurns &&
+      best.choice == 0 && load.is_closed && load.seqs >= kLeastClosedSeqs &&
       best.tokens / best.seconds < kClosedGain * load.seqs / verify_seconds(load, fitted(load, 0));
   if (gains_too_little) best = options.front();
   const bool probes = with.choice > 0 && best.choice == 0 && can_afford_probe(load, with, -surplus);
@@ -152,7 +154,7 @@ Sizing Controller::plan(const Load& load) {
                 .width = width_for(load, best.draft_rows),
                 .expand_chance = runs_ahead_ ? 0 : expand_chance(load, best.draft_rows)};
   if (sizing.depth > 0) {
-    // A request's gain goes with its trust, and must cover what it adds to the drafter's work.
+    // A request's gain is proportional to its trust, and must cover the drafter's extra work for it.
     const auto price = [&](int seqs) {
       return rate_ * draft_seconds(load, work_for(seqs, sizing.depth, sizing.width));
     };
@@ -161,27 +163,27 @@ Sizing Controller::plan(const Load& load) {
     sizing.least_trust = static_cast<float>(std::min(part, kMostTrustAsked) * load.trust);
   } else if (probes) {
     sizing.is_probe = true;
-    sizing.neural_seqs = std::min(load.drafting, kProbeTurns);
+    sizing.neural_seqs = std::min(load.drafting, kProbeSeqs);
     sizing.depth = acceptance_.depths()[with.choice];
     if (runs_ahead_ && sizing.neural_seqs == load.drafting) sizing.draft_rows = with.draft_rows;
   }
   // An untried drafter starts small.
   if (rounds_ < 5) sizing.nodes = std::min(sizing.nodes, 1 + (1 << rounds_));
-  // Without rows, lookup only keeps the estimates fresh.
+  // Without draft rows, lookup only refreshes the estimates, so every fourth round is enough.
   if (runs_ahead_ && sizing.draft_rows == 0 && sizing.depth == 0 && rounds_ % 4 != 0) sizing.nodes = 1;
   return sizing;
 }
 
-// A drafter that is dropped or passed over at once would never show whether it is broken. So it gets a few
-// rounds of one level, unless it would first have to read a long text.
-bool Controller::owes_hearing(const Load& load) {
-  constexpr int kFirstTurns = 64;  // in which one that pays is heard anyway
-  constexpr int kMostHearings = 48;
+// A drafter that the controller rejects at once would never reveal that it is broken. So it gets a few trial
+// rounds of one level, unless it would first have to catch up on a long context.
+bool Controller::needs_trial(const Load& load) {
+  constexpr int kFirstSeqs = 64;  // a drafter that pays off is judged within these anyway
+  constexpr int kMostTrials = 48;
   constexpr double kMostLag = 256;
   seqs_ += load.drafting;
-  if (guesses_ >= kTellingGuesses || seqs_ < kFirstTurns || hearings_ == kMostHearings || load.lag > kMostLag)
+  if (guesses_ >= kGuessesToJudge || seqs_ < kFirstSeqs || trials_ == kMostTrials || load.lag > kMostLag)
     return false;
-  ++hearings_;
+  ++trials_;
   return true;
 }
 
@@ -189,10 +191,11 @@ float Controller::expand_chance(const Load& load, int draft_rows) const {
   const int rows = std::max(draft_rows, load.drafting);
   const double node = (verify_seconds(load, rows) - verify_seconds(load, 0)) / rows;
   const double level = draft_seconds(load, {.levels = 1.0 / load.drafting, .rows = 1});
-  return static_cast<float>(std::min(rate_ * (node + level) / kSureGuess, kMostShootChance));
+  return static_cast<float>(std::min(rate_ * (node + level) / kSureGuess, kMostExpandChance));
 }
 
-// Rounds of one size tell nothing of others, so a few try a neighbour, or no drafts where those gain little.
+// Exploration: rounds of one size say nothing about other sizes, so a few rounds try a neighbouring size, or
+// no drafts if drafts gain little. Returns whether this round overrides the usual sizing.
 bool Controller::vary(const Load& load, Option& option) {
   const int spacing = ++rounds_ < 64 ? 2 : 16;
   if (rounds_ % spacing != 0) return false;
@@ -203,12 +206,12 @@ bool Controller::vary(const Load& load, Option& option) {
     return true;
   }
   if (!runs_ahead_) {
-    // Fewer rows are tried anyway, by trees with unlikely nodes.
+    // Smaller rounds need no exploring: they occur whenever a tree's nodes are unlikely.
     if (step == 0) row_discount_ = kTrialDiscount;
     return false;
   }
   if (step == 0) {
-    // Only if the rows would pay at a third of their expected cost.
+    // Try more rows only if they would pay off at a third of their predicted cost.
     const int more = fitted(load, option.draft_rows + 1);
     const double tokens = tokens_for(load, acceptance_.curve(option.choice), more) - option.tokens;
     if (3 * tokens > rate_ * (verify_seconds(load, more) - verify_seconds(load, option.draft_rows)))
@@ -220,10 +223,10 @@ bool Controller::vary(const Load& load, Option& option) {
   return true;
 }
 
-// A probe costs the drafter's work, less what its guesses promise. So a drafter that nearly pays is tried
+// A probe costs the drafter's work minus its expected gain, so a drafter that nearly pays off is probed
 // often.
 bool Controller::can_afford_probe(const Load& load, const Option& option, double loss) {
-  const int seqs = std::min(load.drafting, kProbeTurns);
+  const int seqs = std::min(load.drafting, kProbeSeqs);
   const double work = draft_seconds(load, work_for(seqs, acceptance_.depths()[option.choice], 1));
   const double net = seqs == load.drafting ? std::clamp(loss / rate_, work / 4, work) : work;
   const double reading = draft_seconds({}, {.rows = load.lag * seqs});
@@ -234,7 +237,7 @@ bool Controller::can_afford_probe(const Load& load, const Option& option, double
   return true;
 }
 
-void Controller::upload_control(StepPlan& plan) const {
+void Controller::fill_control(StepPlan& plan) const {
   plan.control = control();
   if (runs_ahead_) return;
   int most = 0;
@@ -279,7 +282,7 @@ void Controller::learn(const StepPlan& plan, std::span<const DraftTree> trees,
     neural = static_cast<int>(dynamic.size());
     gained += outcomes[i].count - 1;
   }
-  guesses_ = std::min(guesses_ + std::min(guesses, kTellingInRound), kTellingGuesses);
+  guesses_ = std::min(guesses_ + std::min(guesses, kJudgedPerRound), kGuessesToJudge);
   if (plan.is_probe && gained == 0) probe_credit_ -= probe_promise_;
   calibration_.age();
   acceptance_.learn(dynamic, neural, control(), plan.trees.depth, time.draft);

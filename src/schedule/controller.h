@@ -9,23 +9,24 @@
 
 namespace forerun {
 
-constexpr int kTellingGuesses = 24;  // enough to tell a broken drafter from a weak one
-constexpr int kTellingInRound = 4;   // only so many count, since a batch may be copies of one request
+constexpr int kGuessesToJudge = 24;  // enough to tell a broken drafter from a weak one
+constexpr int kJudgedPerRound = 4;   // a cap, since a batch may be copies of one request
 
-// What a round turned out to be, and how long it took.
+// A round's measured size and duration.
 struct RoundTime {
   int rows = 0;
-  DraftWork draft;           // only a back end that is not queued tells
-  double draft_seconds = 0;  // likewise
+  DraftWork draft;           // not measured on a back end that runs ahead
+  double draft_seconds = 0;  // nor is this
   double seconds = 0;        // of the whole round
-  bool is_typical = true;    // nothing that happens only once delayed it
+  bool is_typical = true;    // false if a one-off delay, such as graph capture, is included
 };
 
-// The rows that the nodes deserve at the plan's prices.
+// The number of draft rows that maximizes the expected accepted tokens minus the plan's row_prices.
 int rows_for(const StepPlan& plan, std::span<const DraftTree> trees);
 
-// Sizes rounds for the most tokens in a second. A node or a level is worth its time if it promises more
-// tokens than that time gives otherwise. The controller has no clock of its own: it is told what rounds took.
+// Chooses each round's draft budget to maximize tokens per second. It adds a node or a level only if the
+// expected accepted tokens exceed the added time multiplied by the current throughput. It reads no clock:
+// learn() gives it each round's duration.
 class Controller {
  public:
   Controller(const Limits& limits, const CostHints& hints);
@@ -35,15 +36,15 @@ class Controller {
   const DraftControl& control() const { return calibration_.control(); }
 
   Sizing plan(const Load& load);
-  void upload_control(StepPlan& plan) const;  // fills in its steering and row prices
+  void fill_control(StepPlan& plan) const;  // sets plan.control and plan.row_prices
 
-  // Without trees for a round that had no drafts.
+  // `trees` is empty for a round without drafts.
   void learn(const StepPlan& plan, std::span<const DraftTree> trees, std::span<const Outcome> outcomes,
              const RoundTime& time);
 
  private:
   struct Option {
-    int choice;  // among AcceptanceModel::depths()
+    int choice;  // an index into AcceptanceModel::depths()
     int draft_rows;
     double tokens;
     double seconds;
@@ -56,7 +57,7 @@ class Controller {
   double verify_seconds(const Load& load, int draft_rows) const;
   double draft_seconds(const Load& load, const DraftWork& work) const;
   float expand_chance(const Load& load, int draft_rows) const;
-  bool owes_hearing(const Load& load);
+  bool needs_trial(const Load& load);
   bool vary(const Load& load, Option& option);
   bool can_afford_probe(const Load& load, const Option& option, double loss);
 
@@ -67,14 +68,14 @@ class Controller {
   Calibration calibration_;
   AcceptanceModel acceptance_;
 
-  double rate_ = 0;           // tokens for a unit of time, at best
-  double row_discount_ = 0;   // in this round, to try more rows than seem to pay
-  double probe_credit_ = 0;   // in plain steps
-  double probe_promise_ = 0;  // of the last probe, which is owed if it brings nothing
+  double rate_ = 0;           // the best predicted throughput, in tokens for a unit of time
+  double row_discount_ = 0;   // lowers this round's row prices, to explore larger trees
+  double probe_credit_ = 0;   // time saved up for the next probe, in plain decode steps
+  double probe_promise_ = 0;  // the last probe's expected gain; charged if it gains nothing
   std::int64_t rounds_ = 0;
   std::int64_t seqs_ = 0;
-  int guesses_ = 0;  // turns in which the neural drafter guessed
-  int hearings_ = 0;
+  int guesses_ = 0;  // sequences that the neural drafter has guessed for
+  int trials_ = 0;
 };
 
 }  // namespace forerun

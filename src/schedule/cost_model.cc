@@ -9,11 +9,11 @@
 namespace forerun {
 namespace {
 
-constexpr double kNoise = 0.06;      // of one measurement, relative
-constexpr double kPaceDrift = 0.01;  // of the machine's speed from one measurement to the next
+constexpr double kNoise = 0.06;      // relative noise of one measurement
+constexpr double kPaceDrift = 0.01;  // relative drift of the machine's speed between measurements
 constexpr double kFirstPaceDoubt = 0.5;
 constexpr double kForgetting = 0.002;
-constexpr double kMaxSurprise = 2;  // in standard deviations: a round that was interrupted says little
+constexpr double kMaxSurprise = 2;  // in standard deviations; clips rounds that were interrupted
 
 template <class Vector>
 double dot(const Vector& a, const Vector& b) {
@@ -33,7 +33,7 @@ CostModel::CostModel(const CostHints& hints, const DraftProfile& drafter)
     const auto touched = [&](int rows) { return touched_experts(hints.experts, hints.top_k, rows); };
     const double reading =
         hints.expert * (touched(kKnots[i + 1]) - touched(kKnots[i])) / (kKnots[i + 1] - kKnots[i]);
-    guess_[i] += 0.8 * reading;  // neighbouring tokens choose somewhat alike
+    guess_[i] += 0.8 * reading;  // neighbouring tokens tend to share experts
     doubt[i] += 0.3 * reading;
   }
   guess_[kStep] = 1;
@@ -42,7 +42,7 @@ CostModel::CostModel(const CostHints& hints, const DraftProfile& drafter)
   guess_[kKeys] = hints.keys;
   guess_[kScores] = hints.scores * row;
   guess_[kPass] = drafter.pass + 0.005;
-  guess_[kDraftTurns] = drafter.pass * drafter.pass_rows * row / 3;
+  guess_[kDraftSeqs] = drafter.pass * drafter.pass_rows * row / 3;
   guess_[kLevels] = drafter.level + 0.005;
   guess_[kDraftRows] = drafter.level * row / 3;
   guess_[kDraftKeys] = drafter.keys;
@@ -50,7 +50,7 @@ CostModel::CostModel(const CostHints& hints, const DraftProfile& drafter)
   mean_ = guess_;
   for (int i = 0; i < kFeatures; ++i) {
     for (int j = 0; j < kFeatures; ++j) {
-      // Neighbouring slopes are alike, so sizes that were never run learn from those that were.
+      // Neighbouring slopes are correlated, so row counts that never ran learn from those that did.
       const double likeness = i < kSlopes && j < kSlopes ? std::exp(-std::abs(i - j) / 4.0) : i == j ? 1 : 0;
       first_covariance_[i][j] = likeness * doubt[i] * doubt[j];
       covariance_[i][j] = first_covariance_[i][j] + kFirstPaceDoubt * kFirstPaceDoubt * guess_[i] * guess_[j];
@@ -69,7 +69,7 @@ CostModel::Vector CostModel::features_of(const RoundWork& work) const {
     x[kScores] = work.rows * work.context;
   }
   x[kPass] = std::min(work.draft.seqs, 1.0);
-  x[kDraftTurns] = work.draft.seqs;
+  x[kDraftSeqs] = work.draft.seqs;
   x[kLevels] = work.draft.levels;
   x[kDraftRows] = work.draft.rows;
   x[kDraftKeys] = work.draft.rows * work.context;

@@ -6,17 +6,17 @@
 
 namespace forerun {
 
-// One part of a round or both, as far as time depends on it.
+// The sizes that determine the time of drafting, of verification, or of both.
 struct RoundWork {
-  double context = 0;  // the mean over its turns
+  double context = 0;  // the mean length of the sequences
   double seqs = 0;
-  double rows = 0;  // that the target verifies; 0 to leave that part out
+  double rows = 0;  // rows that the target verifies; 0 for drafting alone
   DraftWork draft;
 };
 
-// Learns what rounds cost from those that are run anyway. Time is linear in a few features, with a slope for
-// each span of row counts. A Kalman filter tracks the coefficients, from a guess that the sizes of the
-// weights give. Until the first measurement, the unit is about one plain step; from then on it is a second.
+// Predicts a round's time, and learns online from ordinary rounds. Time is linear in a few features, and
+// piecewise linear in the rows. A Kalman filter tracks the coefficients, starting from an estimate based on
+// the weights' sizes. The unit is about one plain decode step until the first measurement, and then a second.
 class CostModel {
  public:
   CostModel(const CostHints& hints, const DraftProfile& drafter);
@@ -35,7 +35,7 @@ class CostModel {
     kKeys,
     kScores,
     kPass,
-    kDraftTurns,
+    kDraftSeqs,
     kLevels,
     kDraftRows,
     kDraftKeys,
@@ -46,7 +46,7 @@ class CostModel {
   Vector features_of(const RoundWork& work) const;
   void drift();
 
-  int tile_;  // a CPU takes rows in tiles, and pays for much of a tile that is not full
+  int tile_;  // a CPU computes rows in tiles, and a partial tile costs nearly as much
   Vector guess_{};
   Vector mean_{};
   std::array<Vector, kFeatures> first_covariance_{};

@@ -15,32 +15,32 @@
 
 namespace forerun {
 
-// The blocks of one request.
+// One request's block table, with its position in the prefix cache.
 struct BlockChain {
-  std::string salt;  // the Job's
+  std::string salt;  // the request's cache_salt
   std::vector<int> blocks;
-  int known = 0;          // so many first ones the cache has been told of, or has given
-  std::int64_t tail = 0;  // names the text of those
+  int known = 0;                 // leading blocks that were matched in, or published to, the cache
+  std::int64_t last_prefix = 0;  // the prefix id of those blocks
 
-  // The blocks of expiring layers, for those of `blocks` from `expired` on.
+  // The sliding-window layers' blocks. windows[i] covers the same tokens as blocks[expired + i].
   std::deque<int> windows;
   int expired = 0;
-  int of_prompt = 0;  // so many first blocks hold the text that it was shared for
+  int prompt_blocks = 0;  // leading blocks that hold the prompt
 
-  int matched = 0;                             // blocks that the cache had the KV of, if perhaps not all else
-  std::vector<SnapshotPoint> snapshot_points;  // that are still to come, the first last
+  // Leading blocks whose full-attention KV was cached, even if their window or recurrent state was not.
+  int matched = 0;
+  std::vector<SnapshotPoint> snapshot_points;  // still to be reached, in descending order
 
   int size() const { return static_cast<int>(blocks.size()); }
   int windows_end() const { return expired + static_cast<int>(windows.size()); }
 };
 
-// Hands out KV blocks, and remembers what the full ones hold, so that requests which start alike share them.
-// A block that nobody uses counts as free, and keeps its contents until it is the oldest such and is needed.
-// A request can start from a block only if the window before it, and the recurrent state after it, are there
-// too.
+// Allocates paged KV blocks, and keeps the prefix cache, through which requests with a common prefix share
+// full blocks. An unused block counts as free, but keeps its contents until LRU eviction. A prefix is
+// reusable only if its last sliding window and its recurrent snapshot are cached too.
 class KvCacheManager {
  public:
-  // With a `most_idle` of 0, nothing is shared.
+  // `most_idle` caps the unused blocks that stay cached. 0 turns the prefix cache off.
   KvCacheManager(int capacity, int most_idle, CacheKinds kinds = {}, int window_blocks = 0, int snapshots = 0)
       : pool_(capacity),
         most_idle_(most_idle),
@@ -50,39 +50,42 @@ class KvCacheManager {
 
   int free() const { return pool_.free() + static_cast<int>(idle_.size()); }
 
-  // The blocks that hold the start of `tokens`, but never the last token. The chain uses them until released.
-  BlockChain share(std::span<const Token> tokens, const std::string& salt = "");
+  // Takes references to the longest reusable prefix of `tokens`, which never includes the last token.
+  BlockChain match_prefix(std::span<const Token> tokens, const std::string& salt = "");
   void extend(BlockChain& chain);
-  // Adds a window block if the chain has fewer than `blocks`, and says whether it did.
+  // Adds a window block if the chain's windows end before block `blocks`. Returns whether it did.
   bool extend_windows(BlockChain& chain, int blocks);
-  // For a chain that has just been shared, with `length` tokens and a TokenizedRequest::history: returns the
-  // snapshot that its recurrent state starts from, or -1, and chooses its marks. That one may be written
-  // again from the same round on.
+  // For a chain fresh from match_prefix(): chooses where prefill saves recurrent snapshots, and returns the
+  // snapshot to start from, or -1. That snapshot may be overwritten from the same round on. `length` counts
+  // the request's tokens, and `history` is as in TokenizedRequest.
   int plan_snapshots(BlockChain& chain, int length, int history);
-  // The chain's KV is final for `cached` tokens, and `tokens` has at least one more.
+  // Adds the chain's full blocks to the prefix cache, and releases window blocks that have slid out. The KV
+  // of `cached` tokens must be final, and `tokens` must have at least one more.
   void publish(BlockChain& chain, std::span<const Token> tokens, int cached);
   void release(BlockChain& chain);
 
  private:
-  // An EAGLE's entry for a token depends on the next one, so that counts too.
+  // A block's key includes the token after the block, since EAGLE's KV for a token depends on the next one.
   struct Key {
     std::int64_t before;
     std::array<Token, kBlockTokens + 1> tokens;
-    std::string salt;  // of a first block; the others are reached only through it
+    std::string salt;  // only in a first block; later ones inherit it through `before`
 
     auto operator<=>(const Key&) const = default;
   };
   struct Content {
     Key key;
-    std::int64_t name;  // never given twice, so what followed a forgotten block cannot be reached
+    // Identifies the tokens up to this block's end. Ids are never reused, so the successors of an evicted
+    // block become unreachable.
+    std::int64_t prefix;
     int users;
     std::list<int>::iterator idle;
   };
 
   static Key next_key(const BlockChain& chain, std::span<const Token> tokens);
   int first_in_window(int cached) const { return greater(cached - kinds_.window, 0) / kBlockTokens; }
-  int usable(const std::vector<std::int64_t>& names) const;
-  void forget_oldest();
+  int usable(const std::vector<std::int64_t>& prefixes) const;
+  void evict_lru();
 
   BlockPool pool_;
   int most_idle_;
@@ -91,8 +94,8 @@ class KvCacheManager {
   LruPool snapshots_;
   std::map<Key, int> by_key_;
   std::unordered_map<int, Content> contents_;  // by block
-  std::list<int> idle_;                        // oldest first
-  std::int64_t last_name_ = 0;
+  std::list<int> idle_;                        // unused cached blocks, least recently used first
+  std::int64_t last_prefix_ = 0;
 };
 
 }  // namespace forerun

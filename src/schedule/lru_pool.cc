@@ -4,35 +4,34 @@
 
 namespace forerun {
 
-int LruPool::take() {
+int LruPool::allocate() {
   FORERUN_CHECK(free() > 0);
-  if (pool_.free() > 0) return pool_.take();
-  std::list<int>& fuller =
-      idle_[idle_[kGeneral].size() > idle_[kWithinAnswers].size() ? kGeneral : kWithinAnswers];
+  if (pool_.free() > 0) return pool_.allocate();
+  std::list<int>& fuller = idle_[idle_[kGeneral].size() > idle_[kDecoded].size() ? kGeneral : kDecoded];
   const int number = fuller.front();
   fuller.pop_front();
-  by_name_.erase(named_.extract(number).mapped().name);
+  by_prefix_.erase(cached_.extract(number).mapped().prefix);
   return number;
 }
 
-int LruPool::share(std::int64_t name) {
-  const int number = by_name_.at(name);
-  Named& named = named_.at(number);
-  if (named.users++ == 0) idle_[named.shelf].erase(named.idle);
+int LruPool::share(std::int64_t prefix) {
+  const int number = by_prefix_.at(prefix);
+  Cached& cached = cached_.at(number);
+  if (cached.users++ == 0) idle_[cached.queue].erase(cached.idle);
   return number;
 }
 
-void LruPool::give_name(int number, std::int64_t name) {
-  if (by_name_.emplace(name, number).second) named_.emplace(number, Named{name, 1, kGeneral, {}});
+void LruPool::set_prefix(int number, std::int64_t prefix) {
+  if (by_prefix_.emplace(prefix, number).second) cached_.emplace(number, Cached{prefix, 1, kGeneral, {}});
 }
 
-void LruPool::release(int number, Shelf shelf) {
-  const auto named = named_.find(number);
-  if (named == named_.end()) {
-    pool_.give_back(number);
-  } else if (--named->second.users == 0) {
-    named->second.shelf = shelf;
-    named->second.idle = idle_[shelf].insert(idle_[shelf].end(), number);
+void LruPool::release(int number, Queue queue) {
+  const auto cached = cached_.find(number);
+  if (cached == cached_.end()) {
+    pool_.release(number);
+  } else if (--cached->second.users == 0) {
+    cached->second.queue = queue;
+    cached->second.idle = idle_[queue].insert(idle_[queue].end(), number);
   }
 }
 

@@ -9,39 +9,38 @@
 
 namespace forerun {
 
-// Hands out room for what only some blocks have beside their KV. One that has been given the name of a
-// block's text keeps its contents when nobody uses it, until it is needed and is the oldest on the fuller of
-// two shelves.
+// LRU pool of sliding-window blocks or recurrent snapshots, keyed by prefix id. An entry with a prefix keeps
+// its contents while unused. Eviction takes the least recently used entry of the longer of two queues.
 class LruPool {
  public:
-  // So that a long answer does not push out all that its prompt has left.
-  enum Shelf { kGeneral, kWithinAnswers };
+  // Entries from decoding have their own queue, so a long output does not evict all of its prompt's entries.
+  enum Queue { kGeneral, kDecoded };
 
   explicit LruPool(int capacity) : pool_(capacity) {}
 
   int free() const { return pool_.free() + static_cast<int>(idle_[0].size() + idle_[1].size()); }
-  bool has(std::int64_t name) const { return by_name_.contains(name); }
+  bool has(std::int64_t prefix) const { return by_prefix_.contains(prefix); }
 
-  // These two add a user.
-  int take();
-  int share(std::int64_t name);
+  // allocate() and share() each add a reference, which release() drops.
+  int allocate();
+  int share(std::int64_t prefix);
 
-  // Unless another has that name.
-  void give_name(int number, std::int64_t name);
-  void release(int number, Shelf shelf = kGeneral);
+  // Makes an entry findable by share(), unless another entry already has that prefix.
+  void set_prefix(int number, std::int64_t prefix);
+  void release(int number, Queue queue = kGeneral);
 
  private:
-  struct Named {
-    std::int64_t name;
+  struct Cached {
+    std::int64_t prefix;
     int users;
-    Shelf shelf;
+    Queue queue;
     std::list<int>::iterator idle;
   };
 
   BlockPool pool_;
-  std::unordered_map<std::int64_t, int> by_name_;
-  std::unordered_map<int, Named> named_;
-  std::array<std::list<int>, 2> idle_;  // oldest first
+  std::unordered_map<std::int64_t, int> by_prefix_;
+  std::unordered_map<int, Cached> cached_;
+  std::array<std::list<int>, 2> idle_;  // least recently used first
 };
 
 }  // namespace forerun

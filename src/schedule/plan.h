@@ -6,29 +6,31 @@
 #include <string>
 #include <vector>
 
+#include "forerun/request.h"
 #include "state/batch.h"
 #include "state/draft_profile.h"
 #include "state/tree_shape.h"
 
 namespace forerun {
 
-constexpr int kDynamicWidth = 8;  // the most nodes that a neural drafter runs for a dynamic tree at a level
+// The most nodes that a neural drafter expands at one level of a dynamic tree.
+constexpr int kDynamicWidth = 8;
 
-// The size of the graph that serves `count` turns or rows on a queued back end.
+// Pads a count of sequences or rows to the size of a captured graph, on a back end that runs ahead.
 constexpr int bucket(int count) {
   if (count <= 2) return count;
   return round_up(count, count <= 4 ? 4 : count <= 64 ? 8 : count <= 256 ? 32 : 128);
 }
 
-// What the controller guesses costs from, until it has measured them.
+// The controller's initial cost estimates come from these, until it has measurements.
 struct CostHints {
   bool runs_ahead = false;
   int cheap_rows = 1;
-  // For a token of context: the bytes of its KV over those of the weights, and the same for a row's
-  // arithmetic.
+  // The cost of one token of context, relative to the weights: in bytes of KV, and in a row's arithmetic.
   double keys = 0;
   double scores = 0;
-  // More rows touch more experts. `expert` is the bytes of one, in all layers, over those that one row reads.
+  // In an MoE model, more rows read more experts. `expert` is the bytes of one expert in all layers, relative
+  // to the bytes that one row reads.
   int experts = 0;
   int top_k = 0;
   double expert = 0;
@@ -37,10 +39,10 @@ struct CostHints {
 // How many rows the trees of a round may have, their roots included.
 struct DraftBudget {
   int max_nodes = 1;            // for one request
-  int max_rows = 0;             // for all
-  int usual_nodes = kMaxNodes;  // for a request without a static tree, if that is less than max_nodes
+  int max_rows = 0;             // for all requests together
+  int usual_nodes = kMaxNodes;  // a lower cap for requests without a static tree
   DraftProfile drafter;
-  // With these, the controller sizes each round. Without, each request gets an equal share of the rows.
+  // With hints, the controller sizes each round. Otherwise each request gets an equal share of the rows.
   std::optional<CostHints> hints;
 };
 
@@ -50,24 +52,24 @@ struct Limits {
   int prompt_chunk = 0;
   int blocks = 0;
   DraftBudget drafts;
-  int idle_blocks = 0;        // the most that are kept for later requests; 0 turns the prefix cache off
+  int idle_blocks = 0;        // the most unused blocks in the prefix cache; 0 turns it off
   int snapshots = 0;          // of recurrent states, for the prefix cache
-  int suppressed_tokens = 0;  // a job has a bias for each, beside the request's own
+  int suppressed_tokens = 0;  // each takes one more logit bias in every request
 
   int max_tree_rows() const {
     return greater(max_batch, lesser(max_batch * drafts.max_nodes, drafts.max_rows));
   }
-  // For the ends of prompts, and the rows of those that are scored.
+  // Logit rows for prefill: one for the end of each prompt, or every row if it wants log-probabilities.
   int prompt_logit_rows() const { return lesser(greater(max_batch, 64), prompt_chunk); }
-  // A tree's nodes lie side by side, so their indices can pass the last position.
+  // A tree's nodes take consecutive cells, so they can reach beyond max_length.
   int blocks_per_sequence() const {
     return ceil_div(max_length + greater(drafts.max_nodes, drafts.drafter.scratch_cells), kBlockTokens);
   }
-  // So that no request ever waits for one.
+  // Enough KV blocks that no request ever waits for one.
   int ample_blocks() const { return max_batch * (blocks_per_sequence() + 1); }
 
-  // For the layers whose KV expires. No request ever waits for one, with two rounds in flight, and what is
-  // left serves the prefix cache.
+  // KV blocks for sliding-window layers: enough that no request waits for one, with two rounds in flight. The
+  // spare ones serve the prefix cache.
   int window_blocks(int window) const {
     constexpr int kSpareTokens = 4096;
     const std::int64_t of_slot =
@@ -79,15 +81,12 @@ struct Limits {
   }
 };
 
-// What a model keeps beside the KV of all its tokens.
+// The kinds of state that a model keeps besides full-attention KV.
 struct CacheKinds {
-  int window = 0;  // of the layers whose KV expires
+  int window = 0;  // of the sliding-window layers; 0 if there are none
   bool is_recurrent = false;
 };
 
-using JobId = std::int64_t;
-
-// A request, in tokens.
 struct TokenizedRequest {
   std::vector<Token> tokens;  // the prompt, then the output that the host has confirmed
   int prompt_length = 0;
@@ -95,47 +94,47 @@ struct TokenizedRequest {
   Sampling sampling;
   std::vector<TokenBias> biases;
   TreeShape tree;
-  int max_nodes = kMaxNodes;  // the request's own cap
+  int max_nodes = kMaxNodes;  // the request's own cap on its tree's size
   std::vector<Token> stop_tokens;
   std::vector<Token> prediction;
   bool scores_prompt = false;
   int history = 0;         // the prompt's tokens before its last turn, if it is a conversation
-  std::string cache_salt;  // the prefix cache keeps jobs with different ones apart
+  std::string cache_salt;  // requests with different salts share no cached prefix
 };
 
 struct Admission {
-  JobId id;
+  RequestId id;
   int slot;
-  const TokenizedRequest* job;  // valid until the scheduler's next call
-  int cached;                   // its first tokens, whose KV the prefix cache had
-  int snapshot = -1;            // of the recurrent state after them
+  const TokenizedRequest* request;  // valid until the scheduler's next call
+  int cached;                       // leading tokens found in the prefix cache
+  int snapshot = -1;                // the recurrent state after those tokens, or -1
   std::array<SnapshotPoint, kMaxSnapshotPoints> snapshot_points;
 };
 
-// What a round has to do, before its trees are sized.
+// A summary of a round's work, from which the controller sizes the draft trees.
 struct Load {
-  int seqs = 0;        // that decode
-  int drafting = 0;    // those of them that may have a dynamic tree
-  int prompts = 0;     // running requests that do not decode yet
-  int other_rows = 0;  // of prompts and static trees
-  double context = 0;  // the mean over the turns
-  // Means over those that may draft.
-  double lag = 0;   // the tokens that a neural drafter would have to read first
-  double left = 0;  // the most tokens that are still to come
+  int seqs = 0;        // decoding sequences
+  int drafting = 0;    // decoding sequences that may have a dynamic tree
+  int prompts = 0;     // running requests still in prefill
+  int other_rows = 0;  // rows of prefill and of static trees
+  double context = 0;  // the mean length of the decoding sequences
+  // The next three are means over the `drafting` sequences.
+  double lag = 0;   // tokens that a neural drafter must catch up on first
+  double left = 0;  // tokens until max_length
   double trust = 0;
-  bool is_closed = false;  // no request waits for the place of one that ends
+  bool is_closed = false;  // no request is waiting to replace one that finishes
 };
 
-// For a round's dynamic trees.
+// The draft budget for a round's dynamic trees.
 struct Sizing {
-  int nodes = 1;          // the most for one turn
-  int draft_rows = 0;     // the most for all, without their roots
-  int neural_seqs = 0;    // the most that the neural drafter works on
-  float least_trust = 0;  // of those
-  int depth = 0;          // these three as in TreeBounds
+  int nodes = 1;          // the most in one tree
+  int draft_rows = 0;     // the most in all trees, without their roots
+  int neural_seqs = 0;    // the most sequences that the neural drafter works on
+  float least_trust = 0;  // sequences with less trust get no neural drafts
+  int depth = 0;          // depth, width and expand_chance are as in TreeBounds
   int width = 0;
   float expand_chance = 0;
-  bool is_probe = false;  // of a neural drafter that does not pay
+  bool is_probe = false;  // the round retries a neural drafter that has not been paying off
 };
 
 struct StepPlan {
@@ -143,7 +142,7 @@ struct StepPlan {
   std::vector<BlockGrant> grants;
   std::vector<BlockGrant> window_grants;
   std::vector<SequencePlan> seqs;
-  std::vector<std::int64_t> admission_ids;  // for each turn, the admission that it belongs to
+  std::vector<std::int64_t> admission_ids;  // for each sequence; a preempted request gets a new one
   int max_rows = 0;
   int max_logit_rows = 0;
   bool has_prompts = false;
@@ -151,11 +150,11 @@ struct StepPlan {
   bool has_scores = false;
   TreeBounds trees;
   Load load;
-  int draft_rows = 0;  // see Steering
+  int draft_rows = 0;  // as in DraftControl
   DraftControl control{};
-  // Where the host sees the trees before they are verified: the tokens that so many draft rows must promise.
+  // Only on a back end that does not run ahead. Entry n is the round's cost with n draft rows, in tokens.
   std::vector<double> row_prices;
-  int lag = 0;  // tokens that the neural drafter must read first
+  int lag = 0;  // tokens that the neural drafter must catch up on first
   bool is_probe = false;
 };
 

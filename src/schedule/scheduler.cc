@@ -5,27 +5,25 @@
 
 namespace forerun {
 
-Scheduler::Scheduler(const Limits& limits, Controller* controller, int replica, int replicas,
-                     CacheKinds kinds)
+Scheduler::Scheduler(const Limits& limits, Controller* controller, CacheKinds kinds)
     : limits_(limits),
       kinds_(kinds),
       controller_(controller),
       slots_(limits.max_batch),
-      blocks_(limits.blocks, limits.idle_blocks, kinds, limits.window_blocks(kinds.window), limits.snapshots),
-      next_id_(replica),
-      id_step_(replicas) {
-  FORERUN_CHECK(limits.blocks >= ceil_div(limits.max_length, kBlockTokens));  // so the oldest job always ends
-  running_.reserve(limits.max_batch);                                         // admissions point into it
+      blocks_(limits.blocks, limits.idle_blocks, kinds, limits.window_blocks(kinds.window),
+              limits.snapshots) {
+  // With this many blocks, the oldest request can always finish.
+  FORERUN_CHECK(limits.blocks >= ceil_div(limits.max_length, kBlockTokens));
+  running_.reserve(limits.max_batch);  // Admission points into it
 }
 
-JobId Scheduler::add(TokenizedRequest job) {
-  FORERUN_CHECK(!job.tokens.empty() && std::ssize(job.tokens) < job.max_length &&
-                job.max_length <= limits_.max_length);
-  waiting_.push_back({next_id_, std::move(job)});
-  return std::exchange(next_id_, next_id_ + id_step_);
+void Scheduler::add(RequestId id, TokenizedRequest request) {
+  FORERUN_CHECK(!request.tokens.empty() && std::ssize(request.tokens) < request.max_length &&
+                request.max_length <= limits_.max_length);
+  waiting_.push_back({id, std::move(request)});
 }
 
-void Scheduler::cancel(JobId id) {
+void Scheduler::cancel(RequestId id) {
   if (const auto running = std::ranges::find(running_, id, &Entry::id); running != running_.end()) {
     release(*running);
     running_.erase(running);
@@ -34,38 +32,38 @@ void Scheduler::cancel(JobId id) {
   }
 }
 
-void Scheduler::cap_nodes(JobId id, int nodes) {
-  TokenizedRequest& job = std::ranges::find(running_, id, &Entry::id)->job;
-  job.max_nodes = std::min(job.max_nodes, nodes);
+void Scheduler::cap_nodes(RequestId id, int nodes) {
+  TokenizedRequest& request = std::ranges::find(running_, id, &Entry::id)->request;
+  request.max_nodes = std::min(request.max_nodes, nodes);
 }
 
 StepPlan Scheduler::plan() {
   StepPlan plan;
-  const bool all_fit = max_nodes_ == 0 || make_room_for_roots(plan);
-  if (max_nodes_ > 0) plan_trees(plan);
-  plan_prompts(plan, all_fit);
+  const bool all_fit = max_nodes_ == 0 || reserve_or_preempt(plan);
+  if (max_nodes_ > 0) plan_decode(plan);
+  plan_prefill(plan, all_fit);
   return plan;
 }
 
-std::ptrdiff_t Scheduler::place_of(std::int64_t admission_id) const {
+std::ptrdiff_t Scheduler::running_index_of(std::int64_t admission_id) const {
   const auto entry = std::ranges::lower_bound(running_, admission_id, {}, &Entry::admission_id);
   return entry != running_.end() && entry->admission_id == admission_id ? entry - running_.begin() : -1;
 }
 
-std::optional<JobId> Scheduler::job_of(const StepPlan& plan, int index) const {
-  const std::ptrdiff_t place = place_of(plan.admission_ids[index]);
+std::optional<RequestId> Scheduler::request_of(const StepPlan& plan, int index) const {
+  const std::ptrdiff_t place = running_index_of(plan.admission_ids[index]);
   return place < 0 ? std::nullopt : std::optional(running_[place].id);
 }
 
-std::optional<JobId> Scheduler::consume(const StepPlan& plan, int index, const Outcome& outcome) {
-  const std::ptrdiff_t place = place_of(plan.admission_ids[index]);
+std::optional<RequestId> Scheduler::consume(const StepPlan& plan, int index, const Outcome& outcome) {
+  const std::ptrdiff_t place = running_index_of(plan.admission_ids[index]);
   if (place < 0) return std::nullopt;
   const auto entry = running_.begin() + place;
-  const JobId id = entry->id;
-  for (int i = 0; i < outcome.count; ++i) entry->job.tokens.push_back(outcome.samples[i].token);
+  const RequestId id = entry->id;
+  for (int i = 0; i < outcome.count; ++i) entry->request.tokens.push_back(outcome.samples[i].token);
   const int prompt_rows = plan.seqs[index].prompt_rows;
   entry->cached += prompt_rows > 0 ? prompt_rows : outcome.count;
-  blocks_.publish(entry->chain, entry->job.tokens, entry->cached);
+  blocks_.publish(entry->chain, entry->request.tokens, entry->cached);
   if (outcome.count > 0) {
     if (const SequencePlan seq = plan.seqs[index]; seq.prompt_rows == 0)
       entry->lag += std::max(outcome.count - (seq.neural ? limits_.drafts.drafter.reads : 0), 0);
@@ -91,18 +89,19 @@ bool Scheduler::reserve(Entry& entry, int cells, StepPlan& plan) {
 
 void Scheduler::release(Entry& entry) {
   blocks_.release(entry.chain);
-  slots_.give_back(entry.slot);
+  slots_.release(entry.slot);
 }
 
-// Every decoding job gets its one row before any gets drafts. If blocks run out, the youngest jobs go back to
-// the queue, to be computed again from their tokens, as far as the prefix cache loses them.
-bool Scheduler::make_room_for_roots(StepPlan& plan) {
+// Reserves a KV cell for each decoding request's root, before any drafts. If blocks run out, preempts the
+// youngest requests: they return to the queue, and later recompute what the prefix cache has lost. Returns
+// whether none was preempted.
+bool Scheduler::reserve_or_preempt(StepPlan& plan) {
   const int preempted_before = preemptions_;
   for (std::size_t i = 0; i < running_.size(); ++i) {
     while (i < running_.size() && running_[i].decodes() &&
            !reserve(running_[i], running_[i].last_root_index() + 1, plan)) {
       release(running_.back());
-      waiting_.push_front({running_.back().id, std::move(running_.back().job)});
+      waiting_.push_front({running_.back().id, std::move(running_.back().request)});
       running_.pop_back();
       ++preemptions_;
     }
@@ -112,24 +111,24 @@ bool Scheduler::make_room_for_roots(StepPlan& plan) {
 
 int Scheduler::static_nodes(const Entry& entry, int seqs) const {
   return std::clamp(limits_.drafts.max_rows / seqs, 1,
-                    std::min({entry.job.tree.size, entry.job.max_nodes, max_nodes_}));
+                    std::min({entry.request.tree.size, entry.request.max_nodes, max_nodes_}));
 }
 
 Load Scheduler::load_of(const std::vector<Entry*>& decoding) const {
   Load load{.seqs = static_cast<int>(decoding.size()), .is_closed = waiting_.empty()};
   int prompt_rows = waiting_.empty() || slots_.free() == 0 || is_next_held_ ? 0 : waiting_.front().length();
   for (const Entry& entry : running_) {
-    load.prompts += entry.prompt_left > 0 ? 1 : 0;
-    prompt_rows = std::min(prompt_rows + entry.prompt_left, limits_.prompt_chunk);
+    load.prompts += entry.prefill_left > 0 ? 1 : 0;
+    prompt_rows = std::min(prompt_rows + entry.prefill_left, limits_.prompt_chunk);
   }
   load.other_rows = prompt_rows;
   for (const Entry* entry : decoding) {
     if (entry->is_static()) load.other_rows += static_nodes(*entry, load.seqs) - 1;
-    if (!entry->is_static() && entry->job.max_nodes > 1) {
+    if (!entry->is_static() && entry->request.max_nodes > 1) {
       ++load.drafting;
       load.trust += (trust_of(*entry) - load.trust) / load.drafting;
       if (limits_.drafts.drafter.reads > 0) load.lag += (entry->lag - load.lag) / load.drafting;
-      load.left += (entry->job.max_length - entry->length() - load.left) / load.drafting;
+      load.left += (entry->request.max_length - entry->length() - load.left) / load.drafting;
     }
     load.context += static_cast<double>(entry->length()) / load.seqs;
   }
@@ -148,8 +147,8 @@ Sizing Scheduler::fixed_sizing(int seqs) const {
           .expand_chance = drafter.usual_expand_chance};
 }
 
-// The turns that the neural drafter works on come first, so that it runs no rows for the others.
-void Scheduler::plan_trees(StepPlan& plan) {
+// The sequences that the neural drafter works on come first, so that it runs no rows for the others.
+void Scheduler::plan_decode(StepPlan& plan) {
   std::vector<Entry*> decoding;
   for (Entry& entry : running_) {
     if (entry.decodes()) decoding.push_back(&entry);
@@ -158,8 +157,8 @@ void Scheduler::plan_trees(StepPlan& plan) {
   const int seqs = (plan.load = load_of(decoding)).seqs;
   const Sizing sizing = controller_ != nullptr ? controller_->plan(plan.load) : fixed_sizing(seqs);
   if (sizing.depth > 0 && sizing.neural_seqs < plan.load.drafting) {
-    probed_ = (probed_ + sizing.neural_seqs) % decoding.size();
-    std::ranges::rotate(decoding, decoding.begin() + static_cast<std::ptrdiff_t>(probed_));
+    next_probed_ = (next_probed_ + sizing.neural_seqs) % decoding.size();
+    std::ranges::rotate(decoding, decoding.begin() + static_cast<std::ptrdiff_t>(next_probed_));
   }
 
   plan.is_probe = sizing.is_probe;
@@ -169,7 +168,7 @@ void Scheduler::plan_trees(StepPlan& plan) {
     plan.trees.width = std::max(plan.trees.width, width);
   };
   const auto dynamic_nodes = [&](const Entry& entry) {
-    return std::min({sizing.nodes, entry.job.max_nodes, max_nodes_});
+    return std::min({sizing.nodes, entry.request.max_nodes, max_nodes_});
   };
   std::vector<Entry*> others;
   int neural_left = sizing.depth > 0 ? sizing.neural_seqs : 0;
@@ -178,7 +177,7 @@ void Scheduler::plan_trees(StepPlan& plan) {
     if (entry->is_static()) {
       const int nodes = static_nodes(*entry, seqs);
       add_tree(*entry, nodes, nodes > 1, plan);
-      widen(std::min(entry->job.tree.depth, nodes - 1), entry->job.tree.width);
+      widen(std::min(entry->request.tree.depth, nodes - 1), entry->request.tree.width);
       static_rows += plan.seqs.back().max_nodes - 1;
     } else if (neural_left > 0 && dynamic_nodes(*entry) > 1 && trust_of(*entry) >= sizing.least_trust) {
       --neural_left;
@@ -194,10 +193,10 @@ void Scheduler::plan_trees(StepPlan& plan) {
   plan.draft_rows =
       std::min({sizing.draft_rows, plan.max_rows - fixed_rows, limits_.max_tree_rows() - fixed_rows});
   plan.max_rows = plan.max_logit_rows = fixed_rows + plan.draft_rows;
-  if (controller_ != nullptr) controller_->upload_control(plan);
+  if (controller_ != nullptr) controller_->fill_control(plan);
 }
 
-// If blocks are short, the tree gets the cells that its request has.
+// If blocks are short, the tree shrinks to the cells that its request already has.
 void Scheduler::add_tree(Entry& entry, int wanted, bool neural, StepPlan& plan) {
   const int root = entry.last_root_index();
   const int scratch = neural ? limits_.drafts.drafter.scratch_cells : 0;
@@ -208,7 +207,7 @@ void Scheduler::add_tree(Entry& entry, int wanted, bool neural, StepPlan& plan) 
                          .neural = neural && cells >= std::max(scratch, 2),
                          .is_static = entry.is_static(),
                          .trust = trust_of(entry)};
-  add_turn(entry, seq, plan);
+  add_sequence(entry, seq, plan);
   plan.max_rows += seq.max_nodes;
   plan.trees.has_drafts |= seq.max_nodes > 1;
   if (seq.neural) plan.trees.neural_seqs = static_cast<int>(plan.seqs.size());
@@ -217,51 +216,51 @@ void Scheduler::add_tree(Entry& entry, int wanted, bool neural, StepPlan& plan) 
   entry.most_in_flight += seq.max_nodes;
 }
 
-void Scheduler::add_turn(Entry& entry, SequencePlan seq, StepPlan& plan) {
+void Scheduler::add_sequence(Entry& entry, SequencePlan seq, StepPlan& plan) {
   BlockChain& chain = entry.chain;
   const int blocks = seq.prompt_rows > 0
-                         ? ceil_div(entry.length() - entry.prompt_left + seq.prompt_rows, kBlockTokens)
+                         ? ceil_div(entry.length() - entry.prefill_left + seq.prompt_rows, kBlockTokens)
                          : chain.size();
   while (blocks_.extend_windows(chain, blocks))
     plan.window_grants.push_back({entry.slot, chain.windows_end() - 1, chain.windows.back()});
   plan.seqs.push_back(seq);
   plan.admission_ids.push_back(entry.admission_id);
-  plan.has_masks |= entry.job.sampling.is_masked;
-  plan.has_scores |= seq.scores || entry.job.sampling.alternatives > 0;
+  plan.has_masks |= entry.request.sampling.is_masked;
+  plan.has_scores |= seq.scores || entry.request.sampling.alternatives > 0;
 }
 
-void Scheduler::plan_prompts(StepPlan& plan, bool may_admit) {
+void Scheduler::plan_prefill(StepPlan& plan, bool may_admit) {
   int room = limits_.prompt_chunk;
   int logit_room = limits_.prompt_logit_rows();
   for (std::size_t i = 0;
        room > 0 && logit_room > 0 && (i < running_.size() || (may_admit && admit_next(plan))); ++i) {
     Entry& entry = running_[i];
-    const int rows = std::min({entry.prompt_left, room, entry.scores() ? logit_room : room});
+    const int rows = std::min({entry.prefill_left, room, entry.scores() ? logit_room : room});
     if (rows == 0) continue;
-    add_turn(entry, {.slot = entry.slot, .prompt_rows = rows, .scores = entry.scores()}, plan);
+    add_sequence(entry, {.slot = entry.slot, .prompt_rows = rows, .scores = entry.scores()}, plan);
     plan.max_rows += rows;
     plan.has_prompts = true;
     room -= rows;
-    entry.prompt_left -= rows;
-    const int logit_rows = entry.scores() ? rows : entry.prompt_left == 0 ? 1 : 0;
+    entry.prefill_left -= rows;
+    const int logit_rows = entry.scores() ? rows : entry.prefill_left == 0 ? 1 : 0;
     plan.max_logit_rows += logit_rows;
     logit_room -= logit_rows;
-    if (entry.prompt_left == 0) entry.least_in_flight = entry.most_in_flight = 1;
+    if (entry.prefill_left == 0) entry.least_in_flight = entry.most_in_flight = 1;
   }
 }
 
-// Whether a running job is about to put so much more of the newcomer's prompt into the cache that it pays to
-// wait, as for the choices of one request.
-bool Scheduler::is_being_read(const Entry& newcomer, int cached) const {
+// Whether a running request is about to cache so much more of the newcomer's prompt that waiting beats
+// prefilling it twice. This is typical of the choices of one request.
+bool Scheduler::awaits_shared_prefill(const Entry& newcomer, int cached) const {
   const int worth = cached + 2 * kBlockTokens;
   if (limits_.idle_blocks == 0 || newcomer.scores() || newcomer.length() <= worth) return false;
   return std::ranges::any_of(running_, [&](const Entry& entry) {
-    if (entry.job.cache_salt != newcomer.job.cache_salt) return false;
+    if (entry.request.cache_salt != newcomer.request.cache_salt) return false;
     const auto will_give = [&](int length) {
-      const auto start = newcomer.job.tokens.begin();
+      const auto start = newcomer.request.tokens.begin();
       return length >= worth && entry.cached < length &&
              std::min(entry.length(), newcomer.length()) > length &&
-             std::equal(start, start + length + 1, entry.job.tokens.begin());
+             std::equal(start, start + length + 1, entry.request.tokens.begin());
     };
     return kinds_.is_recurrent
                ? std::ranges::any_of(entry.chain.snapshot_points, will_give, &SnapshotPoint::length)
@@ -274,12 +273,12 @@ bool Scheduler::admit_next(StepPlan& plan) {
   if (waiting_.empty() || slots_.free() == 0) return false;
   const Entry& next = waiting_.front();
   const int known = std::clamp(next.length() + 1 - limits_.drafts.drafter.recomputes, 0, next.length());
-  BlockChain chain = next.scores()
-                         ? BlockChain{.salt = next.job.cache_salt}
-                         : blocks_.share(std::span(next.job.tokens).first(known), next.job.cache_salt);
-  // A spare block for each running job keeps the newcomer from being preempted at once.
+  BlockChain chain = next.scores() ? BlockChain{.salt = next.request.cache_salt}
+                                   : blocks_.match_prefix(std::span(next.request.tokens).first(known),
+                                                          next.request.cache_salt);
+  // A spare block for each running request keeps the newcomer from being preempted at once.
   if (ceil_div(next.length() + 1, kBlockTokens) - chain.size() + std::ssize(running_) > blocks_.free() ||
-      is_being_read(next, chain.size() * kBlockTokens)) {
+      awaits_shared_prefill(next, chain.size() * kBlockTokens)) {
     blocks_.release(chain);
     is_next_held_ = true;
     return false;
@@ -287,18 +286,18 @@ bool Scheduler::admit_next(StepPlan& plan) {
   Entry& entry = running_.emplace_back(std::move(waiting_.front()));
   waiting_.pop_front();
   entry.admission_id = next_admission_id_++;
-  entry.slot = slots_.take();
+  entry.slot = slots_.allocate();
   for (int index = 0; index < chain.size(); ++index)
     plan.grants.push_back({entry.slot, index, chain.blocks[index]});
   for (int index = chain.expired; index < chain.windows_end(); ++index)
     plan.window_grants.push_back({entry.slot, index, chain.windows[index - chain.expired]});
   entry.cached = chain.size() * kBlockTokens;
-  Admission admission{entry.id, entry.slot, &entry.job, entry.cached,
-                      blocks_.plan_snapshots(chain, entry.length(), entry.job.history)};
+  Admission admission{entry.id, entry.slot, &entry.request, entry.cached,
+                      blocks_.plan_snapshots(chain, entry.length(), entry.request.history)};
   std::ranges::copy(chain.snapshot_points, admission.snapshot_points.begin());
   entry.chain = std::move(chain);
   entry.lag = entry.length();
-  entry.prompt_left = entry.length() - entry.cached;
+  entry.prefill_left = entry.length() - entry.cached;
   if (controller_ != nullptr) controller_->admit(entry.slot);
   reserve(entry, entry.length(), plan);
   plan.admissions.push_back(admission);

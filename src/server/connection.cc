@@ -25,7 +25,7 @@ std::string text_of(boost::beast::string_view view) { return {view.data(), view.
 
 Connection::Connection(boost::asio::ip::tcp::socket socket, Handler& handler, HttpLimits limits)
     : socket_(std::move(socket)), handler_(handler), limits_(limits) {
-  error_code gone;  // the first read finds that out
+  error_code gone;  // the first read will report a closed socket
   std::ignore = socket_.set_option(boost::asio::ip::tcp::no_delay(true), gone);
 }
 
@@ -46,12 +46,12 @@ void Connection::parse() {
   try {
     parse_inbox();
   } catch (const std::bad_alloc&) {
-    parser_ ? turn_away(handler_.refuse(call_, 503, kOutOfMemory)) : close();
+    parser_ ? reject(handler_.refuse(request_, 503, kOutOfMemory)) : close();
   }
   read();
 }
 
-// A client that sends calls ahead waits until it has read the replies so far.
+// A pipelined request is not parsed until the earlier replies have been written.
 void Connection::parse_inbox() {
   while (state_ == State::kReading && !inbox_.empty() && (parser_ || !is_writing_)) {
     if (!parser_) {
@@ -67,20 +67,20 @@ void Connection::parse_inbox() {
     if (error == http::error::body_limit) {
       const auto why =
           fmt::format("the body is over {} bytes; shorten it, or raise --max-body-bytes", limits_.body_bytes);
-      turn_away(handler_.refuse(call_, 413, why));
+      reject(handler_.refuse(request_, 413, why));
     } else if (error == http::error::header_limit || error == http::error::need_more) {
-      turn_away(handler_.refuse(call_, 431,
-                                fmt::format("the headers are over {} bytes; shorten them", kMaxHeadBytes)));
+      reject(handler_.refuse(request_, 431,
+                             fmt::format("the headers are over {} bytes; shorten them", kMaxHeadBytes)));
     } else if (error) {
-      turn_away(handler_.refuse(call_, 400, fmt::format("this is not plain HTTP/1.1: {}", error.message())));
+      reject(handler_.refuse(request_, 400, fmt::format("this is not plain HTTP/1.1: {}", error.message())));
     } else if (!had_head) {
       take_head();
     }
     if (parser_ && parser_->is_done()) {
-      call_.body = std::move(parser_->get().body());
+      request_.body = std::move(parser_->get().body());
       parser_.reset();
       state_ = State::kAnswering;
-      handler_.handle(std::exchange(call_, {}), shared_from_this());
+      handler_.handle(std::exchange(request_, {}), shared_from_this());
     }
   }
 }
@@ -91,21 +91,21 @@ void Connection::read_head() {
   const std::string target = text_of(head.target());
   has_body_ = head.method() != http::verb::head;
   has_chunks_ = head.version() >= 11;
-  call_ = {has_body_ ? text_of(head.method_string()) : "GET", target.substr(0, target.find('?'))};
+  request_ = {has_body_ ? text_of(head.method_string()) : "GET", target.substr(0, target.find('?'))};
   for (const auto& field : head)
-    call_.headers[in_lower_case(text_of(field.name_string()))] = text_of(field.value());
-  common_headers_ = handler_.common_headers(call_);
+    request_.headers[in_lower_case(text_of(field.name_string()))] = text_of(field.value());
+  common_headers_ = handler_.common_headers(request_);
   keeps_alive_ = keeps_alive_ && has_chunks_ && head.keep_alive();
 }
 
 void Connection::take_head() {
-  if (const std::optional<Reply> reply = handler_.screen(call_)) return turn_away(*reply);
-  if (!boost::beast::iequals(call_.header("expect"), "100-continue")) return;
+  if (const std::optional<Reply> reply = handler_.screen(request_)) return reject(*reply);
+  if (!boost::beast::iequals(request_.header("expect"), "100-continue")) return;
   outbox_ += "HTTP/1.1 100 Continue\r\n\r\n";
   flush();
 }
 
-void Connection::turn_away(const Reply& reply) {
+void Connection::reject(const Reply& reply) {
   parser_.reset();
   keeps_alive_ = false;
   state_ = State::kAnswering;
@@ -201,8 +201,9 @@ void Connection::tick() {
       close();
   } else if (state_ == State::kReading && std::min(quiet, since_read_.seconds()) > limits_.idle_seconds) {
     if (!parser_) return close();
-    turn_away(handler_.refuse(
-        call_, 408, fmt::format("the request stalled for {} seconds; send all of it", limits_.idle_seconds)));
+    reject(handler_.refuse(
+        request_, 408,
+        fmt::format("the request stalled for {} seconds; send all of it", limits_.idle_seconds)));
   }
 }
 

@@ -16,7 +16,7 @@
 
 namespace forerun::server {
 
-// One client's socket. It goes on reading while it answers, which is how it learns of a hang-up.
+// One client's socket. It keeps reading while it replies, so that it notices a hang-up.
 class Connection final : public Channel, public std::enable_shared_from_this<Connection> {
  public:
   Connection(boost::asio::ip::tcp::socket socket, Handler& handler, HttpLimits limits);
@@ -24,7 +24,7 @@ class Connection final : public Channel, public std::enable_shared_from_this<Con
   void read();
   // Enforces the time limits, and keeps a silent stream alive.
   void tick();
-  // Takes no call after the one that has begun.
+  // For shutdown: accepts no request after the current one.
   void drain();
   bool is_closed() const override { return state_ == State::kClosed; }
 
@@ -46,7 +46,7 @@ class Connection final : public Channel, public std::enable_shared_from_this<Con
   void parse_inbox();
   void read_head();
   void take_head();
-  void turn_away(const Reply& reply);
+  void reject(const Reply& reply);
   void write_head(const Reply& reply, const std::string& framing);
   void end_answer();
   void flush();
@@ -59,7 +59,7 @@ class Connection final : public Channel, public std::enable_shared_from_this<Con
   std::array<char, 16 << 10> received_;
   std::string inbox_;
   std::optional<Parser> parser_;
-  Call call_;
+  HttpRequest request_;
   Headers common_headers_;
   std::function<void()> on_hang_up_;
   std::function<void()> when_drained_;

@@ -60,7 +60,7 @@ class HttpServer::Listener {
   bool is_on_loopback = false;
 
  private:
-  // A failure, such as too many open files, waits for the next tick.
+  // After a failure, such as too many open files, the next tick tries again.
   void accept() {
     is_accepting_ = true;
     acceptor_.async_accept([this](boost::system::error_code error, Tcp::socket socket) {

@@ -15,7 +15,7 @@ using Headers = std::map<std::string, std::string>;
 inline constexpr const char* kOutOfMemory =
     "there is too little free memory for this request; try again, or shorten it";
 
-struct Call {
+struct HttpRequest {
   std::string method;
   std::string path;  // without the query
   Headers headers;   // by their names in lower case
@@ -31,8 +31,8 @@ struct Reply {
   Headers headers;
 };
 
-// The way back to the client of one call: either one reply, or a body in pieces. Nothing blocks, and all of
-// it does nothing once the client is gone.
+// The reply channel of one HTTP request: either one Reply, or a body in pieces. No method blocks, and all do
+// nothing once the client has disconnected.
 class Channel {
  public:
   virtual ~Channel() = default;
@@ -42,16 +42,16 @@ class Channel {
   virtual void open_stream(bool has_events) = 0;
   virtual void stream(std::string_view piece) = 0;
   virtual void close_stream() = 0;
-  // Closes the connection, so that the client sees that the body is cut.
+  // Closes the connection, so the client sees that the body is incomplete.
   virtual void cut() = 0;
   virtual bool is_closed() const = 0;
-  // Whether much that was written waits for the client to read it.
+  // Whether the client is far behind in reading what was written.
   virtual bool is_congested() const = 0;
-  // For a congested channel. It is called once, when that has ended.
+  // Calls `action` once, when the current congestion ends.
   virtual void when_drained(std::function<void()> action) = 0;
-  // It is called whenever a stream has been silent for some seconds.
+  // Calls `action` whenever a stream has been silent for some seconds.
   virtual void on_silence(std::function<void()> action) = 0;
-  // It is called if the client goes before the answer is complete, and never from inside another method.
+  // Calls `action` if the client disconnects before the reply is complete, never from inside another method.
   virtual void on_hang_up(std::function<void()> action) = 0;
 };
 
@@ -59,11 +59,11 @@ class Handler {
  public:
   virtual ~Handler() = default;
 
-  virtual Headers common_headers(const Call& call) const = 0;
-  // May answer a call before its body is read.
-  virtual std::optional<Reply> screen(const Call& call) const = 0;
-  virtual Reply refuse(const Call& call, int status, const std::string& why) const = 0;
-  virtual void handle(Call call, std::shared_ptr<Channel> channel) = 0;
+  virtual Headers common_headers(const HttpRequest& request) const = 0;
+  // May answer a request from its headers alone, before the body is read.
+  virtual std::optional<Reply> screen(const HttpRequest& request) const = 0;
+  virtual Reply refuse(const HttpRequest& request, int status, const std::string& why) const = 0;
+  virtual void handle(HttpRequest request, std::shared_ptr<Channel> channel) = 0;
 };
 
 struct HttpLimits {
@@ -83,9 +83,9 @@ class HttpServer {
 
   std::string url() const;
   bool is_on_loopback() const;
-  // After SIGTERM or SIGINT it finishes the calls that have begun, and returns. A second signal kills.
+  // After SIGTERM or SIGINT, finishes the open requests and returns. A second signal kills the process.
   void run(Handler& handler, const std::function<void()>& on_ready, const std::function<void()>& on_signal);
-  // From any thread. What the task throws, run() throws.
+  // Runs `task` on the server's thread. Any thread may call it. If the task throws, run() throws.
   void post(std::function<void()> task);
 
  private:

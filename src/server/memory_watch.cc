@@ -14,7 +14,7 @@ namespace {
 
 constexpr std::size_t kReserveBlockBytes = 8 << 20;
 
-// Never written, so they count against limits of the address space, and take no pages.
+// The reserve is never written, so it counts against an address-space limit but uses no pages.
 std::array<std::atomic<void*>, 8> reserve_blocks;
 std::atomic<bool> has_used_reserve;
 

@@ -6,10 +6,10 @@
 
 namespace forerun::server {
 
-// What an update takes until its reply is written.
+// The memory that an update holds until its reply is written.
 std::size_t bytes_of(const Update& update);
 
-// Tells when the process is running out of memory, so that its largest request can be failed at a safe point.
+// Detects a shortage of memory, so that the largest request can be failed at a safe point.
 //
 // A std::bad_alloc may hit any thread in the middle of anything, and a JSON tree even allocates while it is
 // destroyed. So the watch keeps a reserve: when `new` fails, it frees a block of that and retries. Under a
@@ -25,7 +25,7 @@ class MemoryWatch {
   MemoryWatch(const MemoryWatch&) = delete;
   MemoryWatch& operator=(const MemoryWatch&) = delete;
 
-  // Call it after each round, with what the answers have grown by. It is true once for each shortage.
+  // Call it after each round, with the answers' growth in bytes. It is true once for each shortage.
   bool is_short(std::size_t new_bytes);
 
  private:

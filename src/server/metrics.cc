@@ -33,7 +33,7 @@ struct Metrics::Series {
     return family(prometheus::BuildGauge(), name, help).Add({});
   }
 
-  // Its buckets end at 1, 2 and 5 times each power of ten, from 10^`first` to 10^`last`.
+  // The buckets end at 1, 2 and 5 times each power of ten, from 10^`first` to 10^`last`.
   Histogram& histogram(const char* name, const char* help, int first = -3, int last = 3) {
     Histogram::BucketBoundaries bounds;
     for (int power = first; power <= last; ++power) {
@@ -95,10 +95,9 @@ Metrics::Metrics(const std::string& model_name) : series_(new Series{model_name}
 
 Metrics::~Metrics() = default;
 
-void Metrics::observe(const RoundReport& report) {
+void Metrics::observe(const EngineLoad& load, bool ran_round) {
   Series& all = *series_;
-  const EngineLoad& load = report.load;
-  if (report.rounds == 0) {
+  if (all.rounds.Value() == 0) {
     all.cache_config
         .Add({{"block_size", std::to_string(kBlockTokens)}, {"num_gpu_blocks", std::to_string(load.blocks)}})
         .Set(1);
@@ -108,7 +107,7 @@ void Metrics::observe(const RoundReport& report) {
   all.cache_usage.Set(static_cast<double>(load.used_blocks) / load.blocks);
   all.gpu_cache_usage.Set(all.cache_usage.Value());
   all.preemptions.Increment(load.preemptions - all.preemptions.Value());
-  all.rounds.Increment(static_cast<double>(report.rounds) - all.rounds.Value());
+  all.rounds.Increment(ran_round ? 1 : 0);
 }
 
 void Metrics::observe(const Update& update, Timing& timing) {

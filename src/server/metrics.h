@@ -5,11 +5,11 @@
 #include <string>
 
 #include "base/stopwatch.h"
-#include "server/runner.h"
+#include "forerun/engine.h"
 
 namespace forerun::server {
 
-// What the metrics keep of one sequence.
+// One sequence's timestamps, for the latency histograms.
 struct Timing {
   Stopwatch since_arrival;
   int prompt_tokens = 0;
@@ -23,7 +23,7 @@ class Metrics {
   explicit Metrics(const std::string& model_name);
   ~Metrics();
 
-  void observe(const RoundReport& report);
+  void observe(const EngineLoad& load, bool ran_round);
   void observe(const Update& update, Timing& timing);
   void observe_abort();
   std::string text() const;

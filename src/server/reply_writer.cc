@@ -12,13 +12,13 @@ constexpr std::size_t kMostUnreadBytes = 64 << 20;
 
 }  // namespace
 
-ReplyWriter::ReplyWriter(HttpServer& server, Workers& workers, std::unique_ptr<Answer> answer, Call call,
-                         std::shared_ptr<Channel> channel)
+ReplyWriter::ReplyWriter(HttpServer& server, Workers& workers, std::unique_ptr<Answer> answer,
+                         HttpRequest request, std::shared_ptr<Channel> channel)
     : server_(server),
       workers_(workers),
       streams_(answer->api_request().streams),
       keeps_tokens_(answer->keeps_tokens()),
-      call_(std::move(call)),
+      request_(std::move(request)),
       channel_(std::move(channel)),
       answer_(std::move(answer)) {}
 
@@ -114,7 +114,7 @@ void ReplyWriter::send(Piece piece) {
 
 void ReplyWriter::fail(const ApiError& api_error) {
   on_failure_();
-  is_open_ ? channel_->cut() : channel_->send(api_error.reply_to(call_));
+  is_open_ ? channel_->cut() : channel_->send(api_error.reply_to(request_));
 }
 
 }  // namespace forerun::server

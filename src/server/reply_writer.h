@@ -11,13 +11,13 @@
 
 namespace forerun::server {
 
-// Writes one call's answer to its client. Workers make the text, a piece at a time, so that no answer holds
-// up the connections' thread, and only as fast as the client reads, so that no large reply is held whole. All
-// methods belong to the connections' thread.
+// Writes one request's answer to its client. Workers serialize it a piece at a time, so it never blocks the
+// server's thread, and only as fast as the client reads, so a large reply is never held whole. All methods
+// run on the server's thread.
 class ReplyWriter : public std::enable_shared_from_this<ReplyWriter> {
  public:
-  // `call` has no body, and tells the shape of an error.
-  ReplyWriter(HttpServer& server, Workers& workers, std::unique_ptr<Answer> answer, Call call,
+  // `request` needs no body. It only selects the API whose error format is used.
+  ReplyWriter(HttpServer& server, Workers& workers, std::unique_ptr<Answer> answer, HttpRequest request,
               std::shared_ptr<Channel> channel);
 
   // `on_failure` is called if the answer cannot be written, and its sequences should stop.
@@ -29,7 +29,7 @@ class ReplyWriter : public std::enable_shared_from_this<ReplyWriter> {
   std::size_t held_bytes() const { return keeps_tokens_ ? all_bytes_ : waiting_bytes_; }
 
  private:
-  // What waits to be written.
+  // Output that is queued for serialization.
   struct Work {
     bool begins = false;
     std::deque<std::pair<int, Update>> updates;
@@ -38,7 +38,7 @@ class ReplyWriter : public std::enable_shared_from_this<ReplyWriter> {
   };
   struct Piece {
     std::string text;
-    bool has_more = false;  // of the work that was taken
+    bool has_more = false;  // taken_ is not yet fully written
     bool is_last = false;
     std::optional<ApiError> failure;
   };
@@ -52,14 +52,14 @@ class ReplyWriter : public std::enable_shared_from_this<ReplyWriter> {
   Workers& workers_;
   const bool streams_;
   const bool keeps_tokens_;
-  Call call_;
+  HttpRequest request_;
   std::shared_ptr<Channel> channel_;
   std::function<void()> on_failure_;
   Work waiting_;
   std::size_t waiting_bytes_ = 0;
   std::size_t all_bytes_ = 0;
   bool is_due_ = false;   // `waiting_` should be written
-  bool is_busy_ = false;  // a worker has the last two members, or the client must read first
+  bool is_busy_ = false;  // a worker is using answer_ and taken_, or the channel is congested
   bool has_more_ = false;
   bool is_open_ = false;
   std::unique_ptr<Answer> answer_;

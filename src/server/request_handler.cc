@@ -20,169 +20,194 @@ bool may_have_grammar(const Request& request) {
 
 }  // namespace
 
-struct RequestHandler::Exchange {
-  Call call;
+struct RequestHandler::OpenRequest {
+  HttpRequest http;
   std::shared_ptr<Channel> channel;
-  int* count = nullptr;  // of its kind with the workers
+  int* count = nullptr;  // preparing_ or queries_, which counts it while a worker has it
   Stopwatch since_arrival;
-  std::unique_ptr<Answer> answer;       // until it runs
-  std::shared_ptr<ReplyWriter> writer;  // from then on, with these two
-  Ticket first_ticket = 0;
-  int sequences = 0;
-  std::stop_source dropped;  // requested when the client has gone, or has been refused
+  std::stop_source dropped;        // stops when the client hangs up or is refused
+  std::unique_ptr<Answer> answer;  // moves into `writer` when generation starts
+  std::shared_ptr<ReplyWriter> writer;
+  EngineLoop::Handle handle;
+  std::vector<Timing> timings;  // by sequence
+  int unfinished = 0;
 };
 
-RequestHandler::RequestHandler(HttpServer& server, Engine& engine, const Served& served, int max_queue)
+RequestHandler::RequestHandler(HttpServer& server, EngineLoop& loop, const Served& served, int max_queue)
     : server_(server),
+      loop_(loop),
       served_(served),
-      capacity_(engine.info().max_batch + max_queue),
+      capacity_(loop.engine().info().max_batch + max_queue),
       metrics_(served.names[0]),
-      runner_(engine, [this](RoundReport report) {
-        server_.post([this, report = std::move(report)]() mutable { deliver(std::move(report)); });
-      }) {}
+      engine_thread_([this](const std::stop_token& stop) { run_engine(stop); }) {}
 
-RequestHandler::Shared RequestHandler::open(int& count, Call call, std::shared_ptr<Channel> channel) {
-  auto exchange = std::make_shared<Exchange>();
-  exchange->count = &count;
-  exchange->call = std::move(call);
-  exchange->channel = std::move(channel);
-  exchange->channel->on_hang_up([this, weak = std::weak_ptr(exchange)] {
-    if (const Shared exchange = weak.lock()) drop(*exchange);
+RequestHandler::RequestPtr RequestHandler::open(int& count, HttpRequest http,
+                                                std::shared_ptr<Channel> channel) {
+  auto request = std::make_shared<OpenRequest>();
+  request->count = &count;
+  request->http = std::move(http);
+  request->channel = std::move(channel);
+  request->channel->on_hang_up([this, weak = std::weak_ptr(request)] {
+    if (const RequestPtr request = weak.lock()) drop(request);
   });
-  return exchange;
+  return request;
 }
 
-void RequestHandler::hand_off(Workers& workers, const Shared& exchange, std::function<void()> work,
+void RequestHandler::hand_off(Workers& workers, const RequestPtr& request, std::function<void()> work,
                               std::function<void()> next) {
-  ++*exchange->count;
-  workers.run([this, exchange, work = std::move(work), next = std::move(next)] {
+  ++*request->count;
+  workers.run([this, request, work = std::move(work), next = std::move(next)] {
     std::optional<ApiError> api_error;
     try {
-      if (!exchange->dropped.stop_requested()) work();
+      if (!request->dropped.stop_requested()) work();
     } catch (const std::exception& error) {
       api_error = ApiError::of(error);
     }
-    server_.post([this, exchange, next, api_error] {
-      --*exchange->count;
+    server_.post([this, request, next, api_error] {
+      --*request->count;
       try {
-        if (!exchange->dropped.stop_requested()) api_error ? abort(*exchange, *api_error) : next();
+        if (!request->dropped.stop_requested()) api_error ? abort(request, *api_error) : next();
       } catch (const std::bad_alloc&) {
-        exchange->channel->cut();
+        request->channel->cut();
       }
     });
   });
 }
 
-bool RequestHandler::has_room(Exchange& exchange, int sequences) {
-  if (std::ssize(sequences_) + preparing_ + sequences <= capacity_) return true;
+bool RequestHandler::has_room(const RequestPtr& request, int sequences) {
+  if (sequences_ + preparing_ + sequences <= capacity_) return true;
   if (sequences > capacity_) {
-    abort(exchange,
+    abort(request,
           {400,
            fmt::format(
                "the request has {} sequences, and the server holds {}; ask for fewer, or raise --max-queue",
                sequences, capacity_)});
   } else {
-    abort(exchange, {429, "the queue is full; try again soon, or raise --max-queue", "rate_limit_exceeded"});
+    abort(request, {429, "the queue is full; try again soon, or raise --max-queue", "rate_limit_exceeded"});
   }
   return false;
 }
 
-void RequestHandler::query(Query answer, Call call, std::shared_ptr<Channel> channel) {
-  const Shared exchange = open(queries_, std::move(call), std::move(channel));
+void RequestHandler::query(Query answer, HttpRequest http, std::shared_ptr<Channel> channel) {
+  const RequestPtr request = open(queries_, std::move(http), std::move(channel));
   if (queries_ >= kMostQueries)
-    return abort(*exchange,
+    return abort(request,
                  {429, "too many texts wait to be tokenized; try again soon", "rate_limit_exceeded"});
   const auto reply = std::make_shared<Reply>();
   hand_off(
-      workers_, exchange,
-      [=, this] { reply->body = answer(parse_body(std::exchange(exchange->call.body, {})), served_); },
-      [exchange, reply] { exchange->channel->send(*reply); });
+      workers_, request,
+      [=, this] { reply->body = answer(parse_body(std::exchange(request->http.body, {})), served_); },
+      [request, reply] { request->channel->send(*reply); });
 }
 
-void RequestHandler::generate(Reader read, int key, Call call, std::shared_ptr<Channel> channel) {
-  const Shared exchange = open(preparing_, std::move(call), std::move(channel));
-  if (!has_room(*exchange, 1)) return;
-  const auto read_body = [this, exchange, read, key] {
-    exchange->answer = read(parse_body(std::exchange(exchange->call.body, {})), served_);
-    exchange->answer->scope_cache(key);
-    if (!may_have_grammar(exchange->answer->api_request().requests[0]))
-      exchange->answer->prepare(exchange->dropped.get_token());
+void RequestHandler::generate(Reader read, int key, HttpRequest http, std::shared_ptr<Channel> channel) {
+  const RequestPtr request = open(preparing_, std::move(http), std::move(channel));
+  if (!has_room(request, 1)) return;
+  const auto read_body = [this, request, read, key] {
+    request->answer = read(parse_body(std::exchange(request->http.body, {})), served_);
+    request->answer->scope_cache(key);
+    if (!may_have_grammar(request->answer->api_request().requests[0]))
+      request->answer->prepare(request->dropped.get_token());
   };
-  hand_off(workers_, exchange, read_body, [this, exchange] {
-    if (!exchange->answer->prepared().empty()) return start(exchange);
+  hand_off(workers_, request, read_body, [this, request] {
+    if (!request->answer->prepared().empty()) return start(request);
     hand_off(
-        grammar_workers_, exchange, [exchange] { exchange->answer->prepare(exchange->dropped.get_token()); },
-        [this, exchange] { start(exchange); });
+        grammar_workers_, request, [request] { request->answer->prepare(request->dropped.get_token()); },
+        [this, request] { start(request); });
   });
 }
 
-void RequestHandler::start(const Shared& exchange) {
-  Answer& answer = *exchange->answer;
-  if (!has_room(*exchange, answer.sequences())) return;
-  exchange->first_ticket = next_ticket_;
-  exchange->sequences = answer.sequences();
-  for (const PreparedRequest& prepared : answer.prepared()) {
-    runner_.start(next_ticket_, prepared, answer.api_request().n);
-    const Timing timing{exchange->since_arrival, static_cast<int>(prepared.prompt_token_ids().size())};
-    for (int choice = 0; choice < answer.api_request().n; ++choice)
-      sequences_[next_ticket_++] = {exchange, timing};
+void RequestHandler::start(const RequestPtr& request) {
+  Answer& answer = *request->answer;
+  if (!has_room(request, answer.sequences())) return;
+  std::vector<EngineLoop::Sequence> sequences = answer.to_submit();
+  for (const auto& [prepared, choice] : sequences)
+    request->timings.push_back(
+        {request->since_arrival, static_cast<int>(prepared.prompt_token_ids().size())});
+  const std::weak_ptr weak = request;
+  const auto sink = [this, weak](int sequence, Update update) {
+    if (update.completion) update.completion->prompt_token_ids = std::vector<Token>();  // the Answer has them
+    round_.push_back({weak, sequence, std::move(update)});
+  };
+  const auto on_error = [this, weak](const std::exception& error) {
+    server_.post([this, weak, api_error = ApiError::of(error)] {
+      if (const RequestPtr request = weak.lock(); running_.contains(request)) abort(request, api_error);
+    });
+  };
+  request->handle = loop_.submit(std::move(sequences), sink, on_error);
+  request->writer = std::make_shared<ReplyWriter>(server_, writers_, std::move(request->answer),
+                                                  request->http, request->channel);
+  running_.insert(request);
+  request->unfinished = static_cast<int>(request->timings.size());
+  sequences_ += request->unfinished;
+  request->writer->start([this, weak] {
+    if (const RequestPtr request = weak.lock()) drop(request);
+  });
+}
+
+void RequestHandler::run_engine(const std::stop_token& stop) {
+  const auto pump = [this] {
+    const bool ran_round = loop_.pump();
+    server_.post(
+        [this, ran_round, load = loop_.engine().load(), round = std::exchange(round_, {})]() mutable {
+          metrics_.observe(load, ran_round);
+          deliver(std::move(round));
+        });
+  };
+  try {
+    do {
+      pump();
+      // Collects the round that is still in flight. Otherwise the idle time would be measured as its cost.
+      if (loop_.engine().unfinished() == 0) pump();
+    } while (loop_.wait_for_work(stop));
+  } catch (...) {
+    server_.post([failure = std::current_exception()] { std::rethrow_exception(failure); });
   }
-  exchange->writer = std::make_shared<ReplyWriter>(server_, writers_, std::move(exchange->answer),
-                                                   exchange->call, exchange->channel);
-  exchange->writer->start([this, weak = std::weak_ptr(exchange)] {
-    if (const Shared exchange = weak.lock()) drop(*exchange);
-  });
 }
 
-void RequestHandler::deliver(RoundReport report) {
-  if (report.failure) std::rethrow_exception(report.failure);
-  metrics_.observe(report);
+void RequestHandler::deliver(std::vector<RoutedUpdate> round) {
   std::size_t new_bytes = 0;
-  for (Update& update : report.updates) {
+  for (auto& [weak, sequence, update] : round) {
     new_bytes += bytes_of(update);
-    deliver(std::move(update));
+    if (const RequestPtr request = weak.lock(); running_.contains(request))
+      deliver(request, sequence, std::move(update));
   }
   if (memory_.is_short(new_bytes)) abort_largest();
 }
 
-void RequestHandler::deliver(Update update) {
-  const auto found = sequences_.find(update.id);
-  if (found == sequences_.end()) return;
-  const Shared exchange = found->second.exchange;
-  metrics_.observe(update, found->second.timing);
-  if (update.completion) sequences_.erase(found);
-  if (update.completion && update.completion->finish_reason == FinishReason::kError)
-    return abort(*exchange, ApiError::of(*update.completion));
-  const auto sequence = static_cast<int>(update.id - exchange->first_ticket);
+void RequestHandler::deliver(const RequestPtr& request, int sequence, Update update) {
+  metrics_.observe(update, request->timings[sequence]);
+  if (update.completion) {
+    --sequences_;
+    if (--request->unfinished == 0) running_.erase(request);
+    if (update.completion->finish_reason == FinishReason::kError)
+      return abort(request, ApiError::of(*update.completion));
+  }
   try {
-    exchange->writer->add(sequence, std::move(update));
+    request->writer->add(sequence, std::move(update));
   } catch (const std::bad_alloc& error) {
-    abort(*exchange, ApiError::of(error));
+    abort(request, ApiError::of(error));
   }
 }
 
 void RequestHandler::abort_largest() {
-  const auto largest = std::ranges::max_element(
-      sequences_, {}, [](const auto& sequence) { return sequence.second.exchange->writer->held_bytes(); });
-  if (largest == sequences_.end()) return;
-  const Shared exchange = largest->second.exchange;
-  if (exchange->writer->held_bytes() >= MemoryWatch::kLargeRequestBytes)
-    abort(*exchange, {503, kOutOfMemory});
+  if (running_.empty()) return;
+  const RequestPtr largest =
+      std::ranges::max(running_, {}, [](const RequestPtr& each) { return each->writer->held_bytes(); });
+  if (largest->writer->held_bytes() >= MemoryWatch::kLargeRequestBytes) abort(largest, {503, kOutOfMemory});
 }
 
-void RequestHandler::abort(Exchange& exchange, const ApiError& api_error) {
-  drop(exchange);
-  exchange.writer ? exchange.writer->abort(api_error)
-                  : exchange.channel->send(api_error.reply_to(exchange.call));
+void RequestHandler::abort(const RequestPtr& request, const ApiError& api_error) {
+  drop(request);
+  request->writer ? request->writer->abort(api_error)
+                  : request->channel->send(api_error.reply_to(request->http));
 }
 
-void RequestHandler::drop(Exchange& exchange) {
-  exchange.dropped.request_stop();
-  for (Ticket ticket = exchange.first_ticket; ticket < exchange.first_ticket + exchange.sequences; ++ticket) {
-    if (sequences_.erase(ticket) == 0) continue;
-    runner_.cancel(ticket);
-    metrics_.observe_abort();
-  }
+void RequestHandler::drop(const RequestPtr& request) {
+  request->dropped.request_stop();
+  request->handle.reset();
+  for (; request->unfinished > 0; --request->unfinished, --sequences_) metrics_.observe_abort();
+  running_.erase(request);
 }
 
 }  // namespace forerun::server

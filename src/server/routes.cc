@@ -30,7 +30,7 @@ const std::map<std::string, RequestHandler::Query> kQueries{
     {"/tokenize", tokenize}, {"/detokenize", detokenize}, {"/v1/messages/count_tokens", count_tokens}};
 const std::set<std::string> kGets{"/", "/health", "/metrics", "/v1/models", "/models"};
 
-// Its time does not tell how much of a key is right.
+// A constant-time comparison, so timing does not reveal how much of a key is right.
 bool is_same_secret(std::string_view given, std::string_view key) {
   std::size_t difference = given.size() ^ key.size();
   for (std::size_t i = 0; i < given.size(); ++i)
@@ -38,7 +38,7 @@ bool is_same_secret(std::string_view given, std::string_view key) {
   return difference == 0;
 }
 
-// In lower case, and without a port, an IPv6 address's brackets or a final dot.
+// Normalizes a Host header: lower case, without a port, IPv6 brackets or a final dot.
 std::string host_name_of(const std::string& host) {
   const bool has_port = std::ranges::count(host, ':') == 1;
   std::string name = host.starts_with('[') ? host.substr(1, host.find(']') - 1)
@@ -61,31 +61,31 @@ std::string unescape(const std::string& text) {
 
 }  // namespace
 
-Routes::Routes(RequestHandler& exchanges, const Served& served, const ServeOptions& options,
+Routes::Routes(RequestHandler& handler, const Served& served, const ServeOptions& options,
                bool is_on_loopback)
-    : handler_(exchanges),
+    : handler_(handler),
       served_(served),
       options_(options),
       checks_host_(is_on_loopback && options.api_keys.empty()),
       started_(std::time(nullptr)) {}
 
-Headers Routes::common_headers(const Call& call) const {
-  const std::string origin = call.header("origin");
+Headers Routes::common_headers(const HttpRequest& request) const {
+  const std::string origin = request.header("origin");
   const std::vector<std::string>& allowed = options_.allowed_origins;
   if (origin.empty() || std::ranges::count(allowed, origin) + std::ranges::count(allowed, "*") == 0)
     return {};
   Headers headers{{"Access-Control-Allow-Origin", origin}, {"Vary", "Origin"}};
-  if (call.method == "OPTIONS")
-    headers["Access-Control-Allow-Headers"] = call.header("access-control-request-headers");
+  if (request.method == "OPTIONS")
+    headers["Access-Control-Allow-Headers"] = request.header("access-control-request-headers");
   return headers;
 }
 
-std::optional<int> Routes::key_of(const Call& call) const {
+std::optional<int> Routes::key_of(const HttpRequest& request) const {
   const std::vector<std::string>& keys = options_.api_keys;
   if (keys.empty()) return 0;
-  const std::string authorization = call.header("authorization");
+  const std::string authorization = request.header("authorization");
   for (const std::string& given :
-       {authorization.substr(authorization.find(' ') + 1), call.header("x-api-key")}) {
+       {authorization.substr(authorization.find(' ') + 1), request.header("x-api-key")}) {
     const auto found =
         std::ranges::find_if(keys, [&](const std::string& key) { return is_same_secret(given, key); });
     if (found != keys.end()) return static_cast<int>(found - keys.begin());
@@ -93,65 +93,65 @@ std::optional<int> Routes::key_of(const Call& call) const {
   return std::nullopt;
 }
 
-// Against DNS rebinding: a web page whose name comes to resolve to 127.0.0.1 counts as of the same origin.
-// Browsers always send a Host, so a call without one is no page's.
-bool Routes::allows_host(const Call& call) const {
-  if (!checks_host_ || !call.headers.contains("host")) return true;
-  const std::string name = host_name_of(call.header("host"));
+// Guards against DNS rebinding, in which a page's name comes to resolve to 127.0.0.1 and so passes as the
+// same origin. Browsers always send a Host, so a request without one does not come from a page.
+bool Routes::allows_host(const HttpRequest& request) const {
+  if (!checks_host_ || !request.headers.contains("host")) return true;
+  const std::string name = host_name_of(request.header("host"));
   const auto matches = [&](const std::string& own) { return own == "*" || host_name_of(own) == name; };
   return is_loopback_name(name) || matches(options_.host) || matches(machine_name()) ||
          std::ranges::any_of(options_.allowed_hosts, matches);
 }
 
-std::optional<Reply> Routes::screen(const Call& call) const {
-  if (!allows_host(call))
+std::optional<Reply> Routes::screen(const HttpRequest& request) const {
+  if (!allows_host(request))
     return refuse(
-        call, 403,
+        request, 403,
         fmt::format("the Host {} is not a name of this server; add it to --allowed-hosts, or set --api-key",
-                    quote(call.header("host"))));
-  // A page may send a plain POST anywhere without asking first. Desktop programs have origins of other
+                    quote(request.header("host"))));
+  // A page may send a simple POST anywhere without a CORS preflight. Desktop programs use other origin
   // schemes.
-  const std::string origin = call.header("origin");
+  const std::string origin = request.header("origin");
   const bool is_own =
-      origin.ends_with("://" + call.header("host")) || call.header("sec-fetch-site") == "same-origin";
-  const bool asks_first = call.method == "OPTIONS" && !origin.empty();
-  if (common_headers(call).empty() &&
+      origin.ends_with("://" + request.header("host")) || request.header("sec-fetch-site") == "same-origin";
+  const bool asks_first = request.method == "OPTIONS" && !origin.empty();
+  if (common_headers(request).empty() &&
       (asks_first || (!is_own && (origin.starts_with("http") || origin == "null"))))
-    return refuse(call, 403, "pages of this origin may not call; add it to --allowed-origins");
-  if (asks_first) return Reply{};  // a browser sends no key with it
-  if (call.path != "/" && call.path != "/health" && !key_of(call)) {
+    return refuse(request, 403, "pages of this origin may not call; add it to --allowed-origins");
+  if (asks_first) return Reply{};  // a preflight carries no API key
+  if (request.path != "/" && request.path != "/health" && !key_of(request)) {
     return ApiError(401, "the API key is missing or wrong; send it as `Authorization: Bearer` or `x-api-key`",
                     "invalid_api_key")
-        .reply_to(call);
+        .reply_to(request);
   }
-  const bool takes_post = kGenerating.contains(call.path) || kQueries.contains(call.path);
-  if (!takes_post && !kGets.contains(call.path) && !call.path.starts_with(kOneModel)) {
-    return refuse(call, 404,
+  const bool takes_post = kGenerating.contains(request.path) || kQueries.contains(request.path);
+  if (!takes_post && !kGets.contains(request.path) && !request.path.starts_with(kOneModel)) {
+    return refuse(request, 404,
                   fmt::format("there is no route {:.200}; those that generate are /v1/chat/completions, "
                               "/v1/completions, /v1/responses and /v1/messages",
-                              call.path));
+                              request.path));
   }
   const char* method = takes_post ? "POST" : "GET";
-  if (call.method == method) return std::nullopt;
-  Reply reply = refuse(call, 405, fmt::format("this route takes only {}", method));
+  if (request.method == method) return std::nullopt;
+  Reply reply = refuse(request, 405, fmt::format("this route takes only {}", method));
   reply.headers["Allow"] = method;
   return reply;
 }
 
-Reply Routes::refuse(const Call& call, int status, const std::string& why) const {
-  return ApiError(status, why).reply_to(call);
+Reply Routes::refuse(const HttpRequest& request, int status, const std::string& why) const {
+  return ApiError(status, why).reply_to(request);
 }
 
-void Routes::handle(Call call, std::shared_ptr<Channel> channel) {
-  const std::optional<int> key = key_of(call);
-  if (const auto route = kGenerating.find(call.path); key && route != kGenerating.end())
-    return handler_.generate(route->second, *key, std::move(call), std::move(channel));
-  if (const auto route = kQueries.find(call.path); route != kQueries.end())
-    return handler_.query(route->second, std::move(call), std::move(channel));
-  channel->send(get(call));
+void Routes::handle(HttpRequest request, std::shared_ptr<Channel> channel) {
+  const std::optional<int> key = key_of(request);
+  if (const auto route = kGenerating.find(request.path); key && route != kGenerating.end())
+    return handler_.generate(route->second, *key, std::move(request), std::move(channel));
+  if (const auto route = kQueries.find(request.path); route != kQueries.end())
+    return handler_.query(route->second, std::move(request), std::move(channel));
+  channel->send(get(request));
 }
 
-// With the fields of both APIs.
+// A model's entry, with the fields of both OpenAI's and Anthropic's API.
 Json Routes::describe(const std::string& name) const {
   return {{"id", name},
           {"object", "model"},
@@ -165,11 +165,11 @@ Json Routes::describe(const std::string& name) const {
           {"created_at", fmt::format("{:%FT%TZ}", fmt::gmtime(started_))}};
 }
 
-Reply Routes::get(const Call& call) const {
-  if (call.path == "/health") return {.body = R"({"status":"ok"})"};
-  if (call.path == "/metrics")
+Reply Routes::get(const HttpRequest& request) const {
+  if (request.path == "/health") return {.body = R"({"status":"ok"})"};
+  if (request.path == "/metrics")
     return {.body = handler_.metrics().text(), .type = "text/plain; version=0.0.4; charset=utf-8"};
-  if (call.path == "/") {
+  if (request.path == "/") {
     return {.body = std::string(kPage),
             .type = "text/html; charset=utf-8",
             .headers = {{"Content-Security-Policy",
@@ -177,12 +177,12 @@ Reply Routes::get(const Call& call) const {
                          "connect-src 'self'; img-src data:"}}};
   }
   const std::vector<std::string>& names = served_.names;
-  if (call.path.starts_with(kOneModel)) {
-    const std::string name = unescape(call.path.substr(kOneModel.size()));
+  if (request.path.starts_with(kOneModel)) {
+    const std::string name = unescape(request.path.substr(kOneModel.size()));
     if (std::ranges::count(names, name) > 0) return {.body = dump_json(describe(name))};
     return ApiError(404, fmt::format("that model is not served here; ask for {}", names[0]),
                     "model_not_found")
-        .reply_to(call);
+        .reply_to(request);
   }
   Json list{{"object", "list"}, {"has_more", false}, {"first_id", names.front()}, {"last_id", names.back()}};
   for (const std::string& name : names) list["data"].push_back(describe(name));

@@ -7,20 +7,20 @@
 
 namespace forerun::server {
 
-// Decides who may call what, and answers what needs no work.
+// Checks hosts, origins and API keys, routes requests, and answers the GET routes itself.
 class Routes final : public Handler {
  public:
-  Routes(RequestHandler& exchanges, const Served& served, const ServeOptions& options, bool is_on_loopback);
+  Routes(RequestHandler& handler, const Served& served, const ServeOptions& options, bool is_on_loopback);
 
-  Headers common_headers(const Call& call) const override;
-  std::optional<Reply> screen(const Call& call) const override;
-  Reply refuse(const Call& call, int status, const std::string& why) const override;
-  void handle(Call call, std::shared_ptr<Channel> channel) override;
+  Headers common_headers(const HttpRequest& request) const override;
+  std::optional<Reply> screen(const HttpRequest& request) const override;
+  Reply refuse(const HttpRequest& request, int status, const std::string& why) const override;
+  void handle(HttpRequest request, std::shared_ptr<Channel> channel) override;
 
  private:
-  std::optional<int> key_of(const Call& call) const;  // its place among the server's; 0 if that has none
-  bool allows_host(const Call& call) const;
-  Reply get(const Call& call) const;
+  std::optional<int> key_of(const HttpRequest& request) const;  // its index; 0 if the server has no keys
+  bool allows_host(const HttpRequest& request) const;
+  Reply get(const HttpRequest& request) const;
   Json describe(const std::string& name) const;
 
   RequestHandler& handler_;

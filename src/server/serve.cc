@@ -19,18 +19,19 @@ void serve(const ServeOptions& options) {
   if (std::ranges::count(options.api_keys, "") > 0)
     fail("an API key is empty; give one, or leave the flag out");
 
-  // Before the model loads, so that a port in use is told at once.
+  // Listen before the model loads, so that a port in use is reported at once.
   HttpServer server(options.host, options.port,
                     {static_cast<std::size_t>(options.max_body_bytes), options.idle_seconds});
-  Engine engine(options.engine);
+  EngineLoop loop(options.engine);
+  const Engine& engine = loop.engine();
   const Served served{
       .engine = engine,
       .names = options.model_names.empty() ? std::vector{options.engine.model} : options.model_names,
       .checks_names = !options.model_names.empty(),
       .defaults = options.choose_defaults(engine.info().default_sampling),
       .notify = each_once(options.engine.on_notice)};
-  RequestHandler exchanges(server, engine, served, options.max_queue);
-  Routes routes(exchanges, served, options, server.is_on_loopback());
+  RequestHandler handler(server, loop, served, options.max_queue);
+  Routes routes(handler, served, options, server.is_on_loopback());
   server.run(
       routes, [&] { options.on_ready(server.url(), engine.info()); },
       [&] { options.engine.on_notice("finishing the open requests; a second signal stops at once"); });

@@ -9,7 +9,8 @@ class thread_pool;  // NOLINT(readability-identifier-naming)
 
 namespace forerun::server {
 
-// Threads for what would hold up the connections. The destructor drops the tasks that have not begun.
+// A thread pool for work that would block the server's thread. The destructor drops tasks that have not
+// begun.
 class Workers {
  public:
   explicit Workers(int threads);

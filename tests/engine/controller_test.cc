@@ -15,8 +15,8 @@ const Machine kGpu{{true, 128}, 64, 0.0044, 0.006};
 const Machine kGpuWithASmallModel{{true, 128}, 32, 0.009, 0.016};
 
 const Guesser kGood{};
-const Guesser kCostly{.level = 0.3, .claimed = 0.85F, .chance = [](JobId, int) { return 0.85F; }};
-const Guesser kBoastful{.level = 0.1, .claimed = 0.9F, .chance = [](JobId, int) { return 0.01F; }};
+const Guesser kCostly{.level = 0.3, .claimed = 0.85F, .chance = [](RequestId, int) { return 0.85F; }};
+const Guesser kBoastful{.level = 0.1, .claimed = 0.9F, .chance = [](RequestId, int) { return 0.01F; }};
 
 // A run's first rounds, in which the controller knows nothing, count too.
 void expect_near_the_best(const Machine& machine, const Guesser& guesser, int batch, int context = 256) {
@@ -75,7 +75,7 @@ TEST(Controller, LearnsThatMoreRowsTouchMoreExperts) {
 TEST(Controller, TurnsAFailingDrafterOffAndProbesToComeBack) {
   for (const Machine& machine : {kNarrowCpu, kGpu}) {
     Simulation simulation(
-        machine, {.level = 0.1, .chance = [](JobId, int round) { return round < 400 ? 0.0F : 0.7F; }}, 1);
+        machine, {.level = 0.1, .chance = [](RequestId, int round) { return round < 400 ? 0.0F : 0.7F; }}, 1);
     simulation.run(200);
     EXPECT_GT(simulation.run(200), 0.97);
     EXPECT_LT(simulation.neural_rounds[0], 25);
@@ -87,10 +87,10 @@ TEST(Controller, TurnsAFailingDrafterOffAndProbesToComeBack) {
 TEST(Controller, HearsAHopelessDrafterOftenEnoughToJudgeIt) {
   for (const Machine& machine : {kNarrowCpu, kGpu}) {
     for (const int batch : {1, 16}) {
-      Simulation simulation(machine, {.level = 1, .chance = [](JobId, int) { return 0.0F; }}, batch);
+      Simulation simulation(machine, {.level = 1, .chance = [](RequestId, int) { return 0.0F; }}, batch);
       simulation.run(100 / batch + 10);
       EXPECT_GE(std::reduce(simulation.neural_rounds.begin(), simulation.neural_rounds.end()),
-                kTellingGuesses);
+                kGuessesToJudge);
     }
   }
 }
@@ -98,7 +98,7 @@ TEST(Controller, HearsAHopelessDrafterOftenEnoughToJudgeIt) {
 TEST(Controller, GivesTheRowsToTheRequestsThatAcceptThem) {
   for (const Machine& machine : {kWideCpu, kGpuWithASmallModel}) {
     Simulation simulation(
-        machine, {.level = 0.05, .chance = [](JobId id, int) { return id % 2 == 0 ? 0.8F : 0.02F; }}, 8);
+        machine, {.level = 0.05, .chance = [](RequestId id, int) { return id % 2 == 0 ? 0.8F : 0.02F; }}, 8);
     simulation.run(100);
     simulation.run(100);
     for (int good = 0; good < 8; good += 2)
@@ -109,7 +109,8 @@ TEST(Controller, GivesTheRowsToTheRequestsThatAcceptThem) {
 TEST(Controller, SpendsNoRowsOnASmallGainThatLeavesTheLastRequestAsSlow) {
   const auto drafts = [](bool one_waits) {
     Simulation simulation(
-        kNarrowCpu, {.chance = [](JobId id, int) { return id < 4 ? 0.97F : 0.3F; }, .is_lookup = true}, 32);
+        kNarrowCpu, {.chance = [](RequestId id, int) { return id < 4 ? 0.97F : 0.3F; }, .is_lookup = true},
+        32);
     if (one_waits) simulation.add_request();
     simulation.run(100);
     simulation.run(100);

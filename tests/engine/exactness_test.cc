@@ -203,7 +203,7 @@ TEST_P(Exactness, PostponedRowsAreSettledBeforeTheirBlocksChangeHands) {
   EngineCore core(*model_, roomy_limits(2, kMaxLength, 40, 2), {}, &drafter);
   core.limit_nodes(1);
   const TokenizedRequest job = job_of({1, 2, 3}, {.max_tokens = 50, .temperature = 0});
-  const JobId first = core.add(job);
+  const RequestId first = core.add(job);
   core.add(job);
   for (int step = 0; step < 9; ++step) core.step();
   EXPECT_GT(drafter.waiting, 5);

@@ -16,7 +16,7 @@ std::vector<Token> text_of(int blocks, Token first) {
 
 // Computes what the cache lacks of a text, and returns the number of blocks that it had.
 int read_through(KvCacheManager& cache, const std::vector<Token>& tokens) {
-  BlockChain chain = cache.share(tokens);
+  BlockChain chain = cache.match_prefix(tokens);
   const int shared = chain.size();
   while (chain.size() * kBlockTokens < std::ssize(tokens)) cache.extend(chain);
   cache.publish(chain, tokens, static_cast<int>(tokens.size()) - 1);
@@ -45,8 +45,8 @@ TEST(KvCacheManager, ForgetsTheEndOfTheOldestTextFirst) {
   read_through(cache, text_of(3, 200));
   read_through(cache, text_of(3, 100));
   read_through(cache, text_of(3, 300));
-  EXPECT_EQ(cache.share(text_of(3, 100)).size(), 3);
-  EXPECT_EQ(cache.share(text_of(3, 200)).size(), 2);
+  EXPECT_EQ(cache.match_prefix(text_of(3, 100)).size(), 3);
+  EXPECT_EQ(cache.match_prefix(text_of(3, 200)).size(), 2);
   EXPECT_EQ(cache.free(), 4);
 }
 
@@ -63,7 +63,7 @@ TEST(KvCacheManager, ALongAnswerLeavesTheWindowsAtItsOwnEndAndAtItsPrompts) {
   constexpr int kWhole = 200;
   KvCacheManager cache(300, 300, {.window = 3 * kBlockTokens}, 20);
   const std::vector<Token> text = text_of(kWhole, 0);
-  BlockChain chain = cache.share(text_of(kPrompt, 0));
+  BlockChain chain = cache.match_prefix(text_of(kPrompt, 0));
   for (int blocks = 1; blocks <= kWhole; ++blocks) {
     cache.extend(chain);
     cache.extend_windows(chain, blocks);
@@ -71,7 +71,7 @@ TEST(KvCacheManager, ALongAnswerLeavesTheWindowsAtItsOwnEndAndAtItsPrompts) {
   }
   cache.release(chain);
   for (const int blocks : {kPrompt - 1, kPrompt, kWhole - 1, kWhole})
-    EXPECT_EQ(cache.share(text_of(blocks, 0)).size(), blocks);
+    EXPECT_EQ(cache.match_prefix(text_of(blocks, 0)).size(), blocks);
 }
 
 }  // namespace

@@ -9,7 +9,7 @@
 namespace forerun {
 namespace {
 
-TokenizedRequest job_of(int prompt_length, int max_length) {
+TokenizedRequest request_of(int prompt_length, int max_length) {
   return {std::vector<Token>(prompt_length), prompt_length, max_length};
 }
 
@@ -20,8 +20,8 @@ class Device {
   explicit Device(const Limits& limits) : limits_(limits), slots_(limits.max_batch), owners_(limits.blocks) {}
 
   std::vector<Outcome> run(const StepPlan& plan, std::mt19937& random) {
-    for (const auto& [id, slot, job, cached, snapshot, snapshot_points] : plan.admissions)
-      slots_.at(slot) = {static_cast<int>(job->tokens.size()), cached, job->max_length};
+    for (const auto& [id, slot, request, cached, snapshot, snapshot_points] : plan.admissions)
+      slots_.at(slot) = {static_cast<int>(request->tokens.size()), cached, request->max_length};
     for (const BlockGrant& grant : plan.grants) {
       EXPECT_EQ(grant.index, std::ssize(slots_[grant.slot].blocks));
       EXPECT_LT(grant.index, limits_.blocks_per_sequence());
@@ -84,11 +84,12 @@ TEST(Scheduler, EndsEveryJobUnderAnyPressureWhileARoundIsInFlight) {
       limits.drafts.drafter = {.max_depth = 4, .scratch_cells = up_to(kMaxNodes), .usual_depth = 4};
     Scheduler scheduler(limits);
     Device device(limits);
-    std::map<JobId, int> owed;
+    std::map<RequestId, int> owed;
     for (int i = 0; i < 14; ++i) {
       const int prompt = up_to(100);
       const int output = up_to(60);
-      owed[scheduler.add(job_of(prompt, prompt + output))] = output;
+      scheduler.add(i, request_of(prompt, prompt + output));
+      owed[i] = output;
     }
     std::deque<std::pair<StepPlan, std::vector<Outcome>>> in_flight;
     for (int step = 0; scheduler.unfinished() > 0; ++step) {
@@ -99,7 +100,7 @@ TEST(Scheduler, EndsEveryJobUnderAnyPressureWhileARoundIsInFlight) {
       if (in_flight.size() < 2) continue;
       const auto& [done, outcomes] = in_flight.front();
       for (int seq = 0; seq < std::ssize(outcomes); ++seq) {
-        const std::optional<JobId> id = scheduler.consume(done, seq, outcomes[seq]);
+        const std::optional<RequestId> id = scheduler.consume(done, seq, outcomes[seq]);
         if (!id) continue;
         owed.at(*id) -= outcomes[seq].count;
         if (owed[*id] == 0) owed.erase(*id);
@@ -125,8 +126,8 @@ TEST(Scheduler, BucketsCoverEveryCountAndWasteLittle) {
 TEST(Scheduler, ShrinksDraftsBeforeItPreempts) {
   Scheduler scheduler(
       {.max_batch = 2, .max_length = 48, .prompt_chunk = 64, .blocks = 3, .drafts = {16, 64}});
-  scheduler.add(job_of(10, 48));
-  scheduler.add(job_of(10, 48));
+  scheduler.add(0, request_of(10, 48));
+  scheduler.add(1, request_of(10, 48));
   EXPECT_EQ(scheduler.plan().admissions.size(), 2);
   const StepPlan plan = scheduler.plan();
   ASSERT_EQ(plan.seqs.size(), 2);
@@ -138,7 +139,7 @@ TEST(Scheduler, ShrinksDraftsBeforeItPreempts) {
 // A plan without turns is never run.
 TEST(Scheduler, GrantsNoBlockToAJobThatIsHeldBack) {
   Scheduler scheduler({.max_batch = 1, .max_length = 48, .prompt_chunk = 64, .blocks = 4});
-  scheduler.add(job_of(kBlockTokens, 48));
+  scheduler.add(0, request_of(kBlockTokens, 48));
   scheduler.limit_nodes(0);
   EXPECT_EQ(scheduler.plan().grants.size(), 1);
   EXPECT_EQ(scheduler.plan().grants.size(), 0);
@@ -148,8 +149,8 @@ TEST(Scheduler, GrantsNoBlockToAJobThatIsHeldBack) {
 
 TEST(Scheduler, MixesPromptChunksWithDecodingAndPlansNoRoundPastTheEnd) {
   Scheduler scheduler({.max_batch = 2, .max_length = 64, .prompt_chunk = 8, .blocks = 10});
-  scheduler.add(job_of(3, 5));
-  scheduler.add(job_of(20, 21));
+  scheduler.add(0, request_of(3, 5));
+  scheduler.add(1, request_of(20, 21));
   const auto prompt_rows = [&] {
     std::vector<int> rows;
     for (const SequencePlan& seq : scheduler.plan().seqs) rows.push_back(seq.prompt_rows);

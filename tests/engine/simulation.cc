@@ -41,7 +41,7 @@ Simulation::Simulation(const Machine& machine, Guesser guesser, int batch, std::
 }
 
 void Simulation::add_request(int context) {
-  scheduler_.add({std::vector<Token>(context), context, limits_.max_length});
+  scheduler_.add(next_id_++, {std::vector<Token>(context), context, limits_.max_length});
 }
 
 // Token 0 is the first guess, and token 1 the second.
@@ -79,7 +79,7 @@ DraftWork Simulation::grow(const StepPlan& plan, std::vector<DraftTree>& trees) 
   return work;
 }
 
-Outcome Simulation::verify(JobId id, const DraftTree& tree) {
+Outcome Simulation::verify(RequestId id, const DraftTree& tree) {
   const float chance = guesser_.chance(id, round_);
   Outcome outcome{};
   for (int node = 0; node >= 0; ++outcome.count) {
@@ -132,7 +132,7 @@ double Simulation::run(int rounds) {
     trim(team, {{plan.seqs.data(), seqs}, {trees.data(), seqs}, {&control, 1}}, grades);
     std::vector<Outcome> outcomes;
     for (int i = 0; i < seqs; ++i) {
-      const JobId id = plan.admission_ids[i];  // no job is admitted twice
+      const RequestId id = plan.admission_ids[i];  // no request is admitted twice
       outcomes.push_back(verify(id, trees[i]));
       tokens += outcomes[i].count;
       time.rows += trees[i].size;

@@ -24,7 +24,7 @@ struct Guesser {
   double level = 0.05;  // its cost
   float claimed = 0.7F;
   // The true chance of a first guess, by request and round.
-  std::function<float(JobId, int)> chance = [](JobId, int) { return 0.7F; };
+  std::function<float(RequestId, int)> chance = [](RequestId, int) { return 0.7F; };
   bool is_lookup = false;  // then it has one free guess, and knows its chance
 };
 
@@ -45,7 +45,7 @@ class Simulation {
 
  private:
   DraftWork grow(const StepPlan& plan, std::vector<DraftTree>& trees) const;
-  Outcome verify(JobId id, const DraftTree& tree);
+  Outcome verify(RequestId id, const DraftTree& tree);
   double cost(const StepPlan& plan, RoundTime& time);
 
   Machine machine_;
@@ -53,6 +53,7 @@ class Simulation {
   Limits limits_;
   std::optional<Controller> controller_;
   Scheduler scheduler_;
+  RequestId next_id_ = 0;
   std::mt19937 random_{1};
   int round_ = 0;
 };

@@ -62,7 +62,7 @@ Answers generate(const Model& model, const Limits& limits, const std::vector<Tok
   Answers answers{.each = std::vector<Answer>(jobs.size())};
   while (core.unfinished() > 0) {
     const StepReport report = core.step();
-    for (const Arrival& arrival : report.admitted) answers.cached += arrival.cached;
+    for (const Admitted& admitted : report.admitted) answers.cached += admitted.cached;
     for (const Progress& progress : report.progress) {
       Answer& answer = answers.each[progress.id];
       FORERUN_CHECK(answer.finish == Finish::kNone);

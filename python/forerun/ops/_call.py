@@ -19,7 +19,7 @@ AXIS = re.compile(r"([a-z_]+)([+-]\d+)?")
 
 @functools.cache
 def backend_on(device: torch.device, _process: int) -> _core.Device:
-    """Its threads do not survive a fork."""
+    """The back end for a device. Its threads do not survive a fork."""
     return _core.Device(torch.get_num_threads(), device.index if device.type == "cuda" else None)
 
 
@@ -30,7 +30,7 @@ def whole_number(name: str, value: object, low: int, high: int = INT32_MAX) -> i
 
 
 def host_range(size: int) -> Tensor:
-    """For the checks of values, whatever PyTorch's default device is."""
+    """A range on the CPU, for value checks, whatever PyTorch's default device is."""
     return torch.arange(size, device="cpu")
 
 
@@ -39,7 +39,7 @@ def round_up(value: int, unit: int) -> int:
 
 
 class Call:
-    """A size is fixed by the first argument that has its axis, and the device by the first of all."""
+    """One op call. The first argument with an axis fixes its size, and the very first fixes the device."""
 
     def __init__(self, device: torch.device | None = None, owner: str = "", **sizes: int) -> None:
         self._device, self._owner = device, owner
@@ -60,7 +60,7 @@ class Call:
         return self._sizes[axis][0]
 
     def check(self, name: str, tensor: object, axes: str, *dtypes: torch.dtype) -> Tensor:
-        """`axes` is like "batch nodes-1". Without dtypes, any will do."""
+        """Checks a tensor against `axes`, such as "batch nodes-1", and against any dtypes given."""
         if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
             raise Error(f"{name} must be a dense torch.Tensor, but is a {type(tensor).__name__}")
         if dtypes and tensor.dtype not in dtypes:
@@ -96,7 +96,7 @@ class Call:
 
     @property
     def checks_values(self) -> bool:
-        """On a GPU, that would wait for the device."""
+        """Values are checked only on the CPU, since on a GPU that would synchronize."""
         return self.device.type == "cpu"
 
     def require(self, name: str, holds: Tensor, wanted: str) -> None:
@@ -124,7 +124,7 @@ class Call:
         self._arguments["block_size"] = whole_number("block_size", block_size, 1, most)
 
     def require_room(self, added: Tensor, blocks: int | None = None) -> None:
-        """The block table must cover what is cached and so many more tokens."""
+        """The block table must cover the cached tokens and the new ones."""
         if not self.checks_values:
             return
         lengths, table, size = (self._arguments[name] for name in ("lengths", "block_table", "block_size"))
@@ -153,7 +153,7 @@ class Call:
         return self.new(rows, round_up(cols, _core.STRIDE_UNIT), dtype=dtype)[:, :cols]
 
     def matrix(self, values: Tensor, dtype: torch.dtype) -> Tensor:
-        """As the kernels read it, with aligned rows that zeros pad. It is copied unless it is so already."""
+        """The tensor with the aligned, zero-padded rows that the kernels read. Copies only if needed."""
         rows, cols = values.shape
         is_aligned = all(
             size % _core.STRIDE_UNIT == 0 for size in (cols, values.stride(0), values.data_ptr())
@@ -168,7 +168,7 @@ class Call:
         return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
 
     def run(self, op: str, is_settled: bool = False, /, **more: object) -> None:
-        """If `is_settled`, no kernel that still runs writes its weights, its plan or its old keys."""
+        """Runs an op. `is_settled` promises that no running kernel writes its weights, plan or old keys."""
         arguments = {
             name: torch.to_dlpack(value) if isinstance(value, Tensor) else value
             for name, value in (self._arguments | more).items()

@@ -25,7 +25,7 @@ class Plan(NamedTuple):
 
 
 class PagedKv:
-    """A bfloat16 KV cache, in the layout of its device's kernels. You deal out its blocks."""
+    """A bfloat16 KV cache, in the layout of its device's kernels. The caller allocates its blocks."""
 
     block_size = _core.BLOCK_TOKENS
 
@@ -72,7 +72,7 @@ class PagedKv:
         """Request i has `lengths` cached tokens, and the new rows from starts[i] up to starts[i + 1].
 
         Those are its `tree`'s first nodes, or follow each other if there is no tree or `is_prompt` is set.
-        Any other of the `rows` are padding: they store nothing, and their results mean nothing.
+        The remaining `rows` are padding: they store nothing, and their results mean nothing.
 
         With `fetch_early`, a GPU reads cached keys while earlier kernels still run. That is your promise that
         `block_table` stays as it is, and that no request counts as cached what another stores in this plan.
@@ -100,7 +100,7 @@ class PagedKv:
         return plan
 
     def store(self, plan: Plan, layer: int, keys: Tensor, values: Tensor) -> None:
-        """Both are bfloat16 [rows, kv_heads, width], and the keys are rotated already."""
+        """Caches keys and values, both bfloat16 [rows, kv_heads, width]. The keys already have RoPE."""
         call = self._call(plan)
         keys = call.check("keys", keys, "rows kv_heads width", torch.bfloat16)
         values = call.check("values", values, "rows kv_heads width", torch.bfloat16)
@@ -108,9 +108,9 @@ class PagedKv:
         self._run(call, "store", plan, layer, keys_and_values=both, no_turn=self._no_turn)
 
     def attend(self, plan: Plan, layer: int, queries: Tensor, window: int = 0) -> Tensor:
-        """From rotated bfloat16 [rows, query_heads, width] to the same, after store().
+        """Call after store(). The rotated queries and the result are bfloat16 [rows, query_heads, width].
 
-        Scores are divided by the root of the width. With a `window`, a row sees only so many keys.
+        Scores are divided by sqrt(width). With a sliding `window`, a row sees only that many keys.
         """
         call = self._call(plan)
         queries = call.check("queries", queries, "rows query_heads width", torch.bfloat16)

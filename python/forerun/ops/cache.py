@@ -23,7 +23,7 @@ class CommitSlots(NamedTuple):
 def commit_slots(
     lengths: Tensor, counts: Tensor, block_table: Tensor, block_size: int, width: int
 ) -> CommitSlots:
-    """Where each request's next `counts` rows go, in a fixed shape that a store can skip through."""
+    """Where each request's next `counts` rows go, in a fixed shape whose unused entries are -1."""
     call = Call()
     call.take_paging(lengths, block_table, block_size)
     counts = call.take("counts", counts, "batch")

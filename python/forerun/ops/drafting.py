@@ -1,4 +1,4 @@
-"""What EAGLE or MTP runs after a round: each committed row, with the token that followed it.
+"""The inputs of EAGLE or MTP after a round: each committed row, with the token that followed it.
 
 `tokens` is the target's input, in which request i has the rows from starts[i] up to starts[i + 1]. Any after
 the last request are padding. `next_tokens` has each request's last emitted token, or the first of its next

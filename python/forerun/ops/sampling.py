@@ -17,7 +17,7 @@ FLOATS = torch.float32, torch.bfloat16, torch.float16
 class Sampled(NamedTuple):
     tokens: Tensor
     logprobs: Tensor
-    """Of those tokens, before temperature and filters."""
+    """The sampled tokens' log-probabilities, before temperature and filters."""
 
 
 def _setting(
@@ -45,9 +45,9 @@ def sample(
 ) -> Sampled:
     """The token that the engine would pick from each row of `logits`, for the seed (int64) and its position.
 
-    That is the token's own position, one after its row's. Each setting is one number, or one for each row. A
-    drafter that samples with the same seeds and positions tends to guess the same tokens. A row with a NaN
-    gives any token, and NaN as its log-probability.
+    The position is the sampled token's own, one after its row's. Each setting is one number, or one for each
+    row. A drafter that samples with the same seeds and positions tends to guess the same tokens. A row with a
+    NaN gives any token, and NaN as its log-probability.
     """
     call = Call()
     logits = call.check("logits", logits, "rows vocabulary", *FLOATS)

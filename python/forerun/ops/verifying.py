@@ -14,7 +14,7 @@ class Accepted(NamedTuple):
     tokens: Tensor
     """The accepted drafts, then the target's own token, then -1."""
     path: Tensor
-    """The node at which each of those was picked, then -1."""
+    """The node at which each token was sampled, then -1."""
     counts: Tensor
     """[batch], at least 1."""
 

@@ -6,19 +6,20 @@
 #include <string_view>
 #include <vector>
 
+#include "engine/engine_loop.h"
 #include "server/api/api_error.h"
 #include "server/api/api_request.h"
 
 namespace forerun::server {
 
-// Over all of a call's sequences. A prompt counts once, however many choices it has.
+// Token counts over all of a request's sequences. A prompt counts once, however many choices it has.
 struct Usage {
   std::int64_t prompt_tokens = 0;
   std::int64_t tokens = 0;
   Stats stats;  // of the sequences that have ended
 };
 
-// Puts the answer to one call in the words of an API. Sequence `i` is choice `i % n` of request `i / n`.
+// Formats the answer to one HTTP request for one API. Sequence `i` is choice `i % n` of prompt `i / n`.
 class Answer {
  public:
   Answer(ApiRequest api_request, const Served& served, const char* id_prefix);
@@ -30,12 +31,15 @@ class Answer {
   // Whether it holds on to the tokens of its updates until the end.
   virtual bool keeps_tokens() const { return !api_request_.streams; }
   const std::vector<PreparedRequest>& prepared() const { return prepared_; }
+  std::vector<EngineLoop::Sequence> to_submit() const {
+    return EngineLoop::choices_of(prepared_, api_request_.n);
+  }
 
-  // Keeps its prompts apart from those of other API keys in the prefix cache, whatever their salts.
+  // Salts the prompts, so that requests with different API keys never share a cached prefix.
   void scope_cache(int key);
   // Checks and tokenizes the requests, which may be slow.
   void prepare(const std::stop_token& stop);
-  // These return the events of a stream, and nothing if there is none.
+  // The next four return server-sent events, or nothing if the request does not stream.
   std::string begin();
   std::string add(int sequence, Update update);
   std::string abort(const ApiError& api_error);
@@ -74,7 +78,7 @@ class Answer {
 // `prefix` and 24 random digits.
 std::string fresh_id(std::string_view prefix);
 
-// Each reads a route's body.
+// Each parses the body of one route.
 std::unique_ptr<Answer> answer_chat(Json body, const Served& served);
 std::unique_ptr<Answer> answer_completion(Json body, const Served& served);
 std::unique_ptr<Answer> answer_response(Json body, const Served& served);

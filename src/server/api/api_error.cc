@@ -38,9 +38,9 @@ Json ApiError::for_anthropic() const {
   return {{"type", "error"}, {"error", {{"type", type}, {"message", what()}}}};
 }
 
-Reply ApiError::reply_to(const Call& call) const {
+Reply ApiError::reply_to(const HttpRequest& request) const {
   const bool is_anthropic =
-      call.path.starts_with("/v1/messages") || call.headers.contains("anthropic-version");
+      request.path.starts_with("/v1/messages") || request.headers.contains("anthropic-version");
   Reply reply{status_, dump_json(is_anthropic ? for_anthropic() : for_openai())};
   if (status_ == 401) reply.headers["WWW-Authenticate"] = "Bearer";
   if (status_ == 429) reply.headers["Retry-After"] = "1";

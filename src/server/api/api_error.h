@@ -11,19 +11,19 @@
 
 namespace forerun::server {
 
-// An error as a client gets it.
+// An error with its HTTP status, for a client.
 class ApiError : public Error {
  public:
   ApiError(int status, const std::string& message, const char* code = nullptr)
       : Error(message), status_(status), code_(code) {}
-  // An Error is the client's fault, and anything else the server's.
+  // Maps an Error to a client error, and any other exception to a server error.
   static ApiError of(const std::exception& error);
   static ApiError of(const Completion& failed);
 
   Json for_openai() const;
   Json for_anthropic() const;
-  // In the shape of the API that the call belongs to.
-  Reply reply_to(const Call& call) const;
+  // Formats the error for the API that `request` belongs to.
+  Reply reply_to(const HttpRequest& request) const;
 
  private:
   int status_;

@@ -12,7 +12,7 @@
 namespace forerun::server {
 namespace {
 
-// To ignore one of these would change the answer.
+// Refuses fields that would change the answer if they were ignored.
 void refuse_unsupported(const Fields& fields) {
   for (const auto& [key, fix] : {std::pair{"functions", "use tools"},
                                  {"prompt_logprobs", "use /v1/completions with echo and logprobs"},
@@ -27,7 +27,7 @@ void refuse_unsupported(const Fields& fields) {
   }
 }
 
-// Every token of every request waits for the search.
+// Limits the stop strings, since the whole batch waits while each token is searched for them.
 void check_stops(const std::vector<std::string>& stops) {
   constexpr std::size_t kMostStops = 256;
   constexpr std::size_t kMostBytes = 16 << 10;
@@ -45,7 +45,7 @@ void adopt_llama_cpp_names(Json& body) {
       body[ours] = value;
     body.erase(theirs);
   }
-  // There, -1 stands for no limit and for no seed. vLLM reads such a seed alike.
+  // In llama.cpp, -1 means no limit or no seed. vLLM reads a seed of -1 in the same way.
   for (const char* key : {"max_tokens", "seed"}) {
     if (body.value(key, Json()) == -1 && !body[key].is_number_unsigned()) body.erase(key);
   }
@@ -74,7 +74,7 @@ std::string Served::detokenize(const std::vector<Token>& tokens, std::size_t& by
 }
 
 Json parse_body(std::string text) {
-  // To run out of memory in the middle could hit another request's allocation, or wake the OOM killer.
+  // Refuse early: running out of memory while parsing could fail another request, or wake the OOM killer.
   constexpr std::size_t kSmallBody = 256 << 10;
   const std::size_t needed = 6 * text.size() + std::min<std::size_t>(32 * text.size(), 64 << 20);
   if (text.size() > kSmallBody && needed > free_host_memory()) throw std::bad_alloc();
@@ -101,7 +101,7 @@ ApiRequest read_api_request(Json body, const Served& served) {
                {"n", "best_of", "service_tier", "safety_identifier", "prompt_cache_key", "cache_prompt"});
   api_request.requests.push_back(read_openai_body(body, served.defaults));
   check_stops(api_request.requests[0].sampling.stop);
-  tell_unknown_fields(body, served.notify);
+  report_unknown_fields(body, served.notify);
   return api_request;
 }
 

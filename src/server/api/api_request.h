@@ -21,15 +21,15 @@ struct Served {
   std::vector<std::string> names;
   bool checks_names;  // else any name means this model
   SamplingParams defaults;
-  Notify notify;  // tells each notice once
+  Notify notify;  // reports each distinct notice once
 
   // Refuses a name that is not the model's. Returns the one to answer with.
   std::string name_for(const std::optional<std::string>& asked) const;
-  // Takes the text's size from `bytes_left`, and refuses more: a short list of ids can stand for a huge text.
+  // Subtracts the text's size from `bytes_left`, and refuses to exceed it: a few ids can make a huge text.
   std::string detokenize(const std::vector<Token>& tokens, std::size_t& bytes_left) const;
 };
 
-// What a call wants generated.
+// What an HTTP request asks the engine to generate.
 struct ApiRequest {
   std::string model;
   std::vector<Request> requests;
@@ -37,13 +37,13 @@ struct ApiRequest {
   bool streams = false;
 };
 
-// The object in a call's body.
+// Parses an HTTP body, which must be a JSON object.
 Json parse_body(std::string text);
 
-// Takes out fields that the caller has dealt with.
+// Removes fields that the caller has handled.
 void erase_fields(Json& body, std::initializer_list<const char*> keys);
 
-// From the body of a chat or text completion, with one request.
+// Reads the body of a chat or text completion that has one prompt.
 ApiRequest read_api_request(Json body, const Served& served);
 
 }  // namespace forerun::server

@@ -7,11 +7,11 @@
 
 namespace forerun::server {
 
-// What the Responses and Messages APIs share: one sequence, as blocks of text, reasoning or a call that open,
-// grow and close in turn. The whole answer is built by the same steps as the stream.
+// The base of the Responses and Messages APIs: one sequence, as blocks of text, reasoning or tool calls that
+// open, grow and close one after another. A non-streamed answer is built by the same steps as a stream.
 class BlocksAnswer : public Answer {
  public:
-  // Only with `keeps_tokens` does grow() get any.
+  // grow() receives tokens only with `keeps_tokens`.
   BlocksAnswer(ApiRequest api_request, const Served& served, const char* id_prefix, bool keeps_tokens = false)
       : Answer(std::move(api_request), served, id_prefix), keeps_tokens_(keeps_tokens) {}
 
@@ -23,17 +23,17 @@ class BlocksAnswer : public Answer {
   struct Block {
     Kind kind;
     int index;
-    std::string name;  // of a call
-    std::string text;  // so far; of a call, its arguments
+    std::string name;  // of a tool call
+    std::string text;  // so far; a tool call's arguments
   };
 
   virtual void open(const Block& block) = 0;
-  // Content comes with the tokens that spell it.
+  // `tokens` are those that spell `text`, in a content block.
   virtual void grow(const Block& block, const std::string& text, std::span<const ScoredToken> tokens) = 0;
   virtual void close(const Block& block, bool is_cut) = 0;
   virtual void end(const Completion& completion) = 0;
 
-  // If a block is open.
+  // Closes the open block, if there is one.
   void close_last(bool is_cut);
 
  private:

@@ -71,7 +71,7 @@ class ChatAnswer final : public ChoicesAnswer {
     return delta;
   }
 
-  std::vector<int> calls_;  // so far, by sequence
+  std::vector<int> calls_;  // tool calls so far, by sequence
 };
 
 }  // namespace

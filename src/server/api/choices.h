@@ -14,11 +14,11 @@ struct Delivery {
   bool always_has_usage = false;
   bool shows_rounds = false;
 
-  // Takes its fields out of the body, but for `logprobs`.
+  // Reads these settings and removes their fields from the body, except `logprobs`.
   static Delivery take_from(Json& body);
 };
 
-// What chat and text completions share: a list of choices, whole or in chunks.
+// The base of chat and text completions: a list of choices, sent whole or in chunks.
 class ChoicesAnswer : public Answer {
  public:
   struct Names {
@@ -31,9 +31,9 @@ class ChoicesAnswer : public Answer {
   bool write_whole(std::string& body) override;
 
  protected:
-  // The fields that differ between the two. Without a stream, one update has all of a sequence.
+  // A choice's API-specific fields. Without a stream, one update holds the whole sequence.
   virtual Json choice_of(int sequence, const Update& update) = 0;
-  // Called after choice_of(), if they are asked for. The result may refer to `update`.
+  // Called after choice_of() if the request asks for log-probabilities. The result may refer to `update`.
   virtual LazyLists logprobs_of(int sequence, const Update& update) = 0;
   virtual const char* finish_reason(const Completion& completion) const;
   virtual void add_own_fields(Json& /*answer*/) const {}
@@ -55,7 +55,7 @@ class ChoicesAnswer : public Answer {
   std::vector<Update> gathered_;
   std::vector<std::vector<ScoredToken>> prompt_tokens_;  // by request, since its choices have the same
   int written_ = 0;                                      // choices
-  // Of the choice that write_whole() is at: its logprobs, and the text after them.
+  // The rest of the choice that write_whole() is writing: its log-probabilities, and the text after them.
   LazyLists unwritten_;
   std::optional<std::string> choice_end_;
 };

@@ -40,7 +40,7 @@ class CompletionAnswer final : public ChoicesAnswer {
  private:
   void on_begin() override {}
 
-  // The engine makes at least one token.
+  // The engine generates at least one token, which max_tokens=0 must drop.
   void trim(Update& update) const override {
     if (!echoes_.stand_alone || !update.completion) return;
     update = {.completion = {{.finish_reason = FinishReason::kLength, .stats = update.completion->stats}},
@@ -85,7 +85,7 @@ class CompletionAnswer final : public ChoicesAnswer {
     return lists;
   }
 
-  // The text lacks what the tokenizer added: BOS, or a space before the first word.
+  // The echoed text lacks what the tokenizer added: BOS, or a space before the first word.
   std::vector<Listed> list_prompt(int sequence, const Update& update) const {
     std::vector<Listed> all{{prompt_of(sequence)[0]}};
     for (const ScoredToken& scored : update.prompt_tokens) all.push_back({scored.token, &scored});
@@ -104,7 +104,7 @@ class CompletionAnswer final : public ChoicesAnswer {
   std::vector<std::optional<std::size_t>> offsets_;  // by sequence, in characters
 };
 
-// What each prompt of a list gets a copy of.
+// The bytes of a request that are copied for every prompt of a list.
 std::size_t repeated_bytes(const Request& request) {
   constexpr std::size_t kEntryBytes = 48;  // of a map or a list of strings
   const SamplingParams& sampling = request.sampling;

@@ -14,11 +14,11 @@ struct LogprobWriter {
   const Engine& engine;
   bool names_by_id = false;
 
-  // One that is not whole characters is "bytes:\xe2\x9c", and one without text "token_id:7".
+  // A token's text. A partial character is written "bytes:\xe2\x9c", and a token without text "token_id:7".
   std::string name_of(Token token) const;
-  // Its token, logprob, bytes and top_logprobs.
+  // An object with token, logprob, bytes and top_logprobs.
   Json entry(const ScoredToken& token) const;
-  // From the names of the token and its alternatives to their log-probabilities.
+  // An object that maps the token and its alternatives to their log-probabilities.
   Json table(const ScoredToken& token) const;
 };
 

@@ -26,7 +26,7 @@ class MessageAnswer final : public BlocksAnswer {
     send(dump_json(event), type);
   }
 
-  // Here, input_tokens leaves out what was cached.
+  // In Anthropic's API, input_tokens excludes cached tokens.
   Json usage_json() const {
     const auto& [prompt_tokens, tokens, stats] = usage();
     return {{"input_tokens", prompt_tokens - stats.cached_tokens},

@@ -28,7 +28,7 @@ void add_turn(const Fields& turn, const Notify& notify, Json& messages) {
       (reasoning ? *reasoning : reasoning.emplace()) += block.text("thinking").value_or("");
     } else if (type == "tool_use") {
       const Json* input = block.find("input");
-      // A call that was cut comes back with its text in partial_json.
+      // A truncated tool call comes back with its text in partial_json.
       if (input == nullptr || input->empty()) input = block.find("partial_json");
       calls.push_back(chat_call(block.text("id").value_or(""), block.required_text("name"),
                                 input != nullptr ? *input : Json()));

@@ -4,7 +4,7 @@
 
 namespace forerun::server {
 
-// The chat completion that the body of an Anthropic message asks for. Fields of neither API pass through.
+// Converts an Anthropic Messages body to a chat completion body. Fields of neither API pass through.
 Json chat_of_message(Json body, const Notify& notify);
 
 }  // namespace forerun::server

@@ -48,7 +48,7 @@ class ResponseAnswer final : public BlocksAnswer {
   }
 
  private:
-  // It is joined as text, so that the settings and the output are not copied as trees.
+  // The response is joined as text, so that the settings and the output are not copied as JSON trees.
   void append_response(std::string& text) const {
     const auto members = [](std::string_view object) { return object.substr(1, object.size() - 2); };
     text += fmt::format(R"({{{},{},"output":)", members(dump_json(response_)), members(settings_));
@@ -73,7 +73,7 @@ class ResponseAnswer final : public BlocksAnswer {
     send(text += '}', "response." + what);
   }
 
-  // The API has no event for this alone, but clients pass over a repeated one of this type.
+  // The API has no keep-alive event, but clients ignore a repeated in_progress event.
   void on_silence() override { announce_response("in_progress"); }
 
   void announce_inside(const Block& block, const std::string& what, Json fields,

@@ -53,7 +53,7 @@ void add_item(const Fields& item, const Notify& notify, Json& messages) {
         "send `store: false`");
     add_message(messages, "user", "[an earlier item left out: the server does not store items]");
   } else {
-    // Such as a search that another provider ran. The model sees its record.
+    // Any other item, such as a search that another provider ran, is shown to the model as its record.
     add_message(messages, type.ends_with("_call") ? "assistant" : "user",
                 text_of_content(item.json(), notify));
     messages.back()[kHoldsData] = true;

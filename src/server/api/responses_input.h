@@ -15,7 +15,7 @@ struct ToolOrigin {
 };
 using ToolOrigins = std::map<std::string, ToolOrigin>;  // by the names that the model sees
 
-// The chat completion that the body of a response asks for. Fields of neither API pass through.
+// Converts a Responses body to a chat completion body. Fields of neither API pass through.
 Json chat_of_response(Json body, const Notify& notify, ToolOrigins& origins);
 
 }  // namespace forerun::server

@@ -4,10 +4,10 @@
 
 namespace forerun::server {
 
-// The first two take vLLM's fields and llama.cpp's, and answer with both.
+// tokenize() and detokenize() accept the fields of vLLM and of llama.cpp, and answer with both.
 std::string tokenize(Json body, const Served& served);
 std::string detokenize(Json body, const Served& served);
-// Of an Anthropic message.
+// Counts the prompt tokens of an Anthropic Messages body.
 std::string count_tokens(Json body, const Served& served);
 
 }  // namespace forerun::server

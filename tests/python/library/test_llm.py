@@ -159,6 +159,14 @@ def test_threads_and_open_streams_share_the_engine(llm):
     assert list(stream)[-1].outputs == expected[3]
 
 
+def test_a_long_batch_does_not_hold_up_a_short_one(tiny):
+    llm = LLM(tiny, max_num_seqs=2)
+    long = llm.stream("abc", replace(GREEDY, n=100))
+    next(long)
+    llm.generate("abc", GREEDY)
+    assert sum(answer.finished() for answer in next(long).outputs) < 10
+
+
 def test_asyncio_streams_and_aborts(llm):
     engine = AsyncLLM(llm)
 
@@ -184,7 +192,7 @@ def test_asyncio_streams_and_aborts(llm):
 def test_calls_release_the_gil(llm):
     """With so long an interval, the other thread runs only where this one lets go of the GIL."""
     prepared = llm._engine.prepare(json.dumps({"prompt": [1] * 200, "ignore_eos": True}), True)
-    call, gate, ran = llm._engine.open([(prepared, 50)]), threading.Lock(), []
+    submission, gate, ran = llm._engine.submit([(prepared, i) for i in range(50)]), threading.Lock(), []
     gate.acquire()
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1000)
@@ -193,13 +201,13 @@ def test_calls_release_the_gil(llm):
         gate.release()
         assert not ran
         for _ in range(2000):
-            llm._engine.wait(call)
+            submission.wait()
             if ran:
                 break
         assert ran
     finally:
         sys.setswitchinterval(interval)
-        llm._engine.close(call)
+        submission.close()
 
 
 def test_ctrl_c_cancels_the_call_and_leaves_the_engine_usable(tiny):
@@ -330,6 +338,7 @@ def test_bad_input_names_its_cause(llm, tiny):
         (lambda: LLM(tiny, dtype="float16"), "dtype"),
         (lambda: LLM(tiny, tensor_parallel_size=2), "mpirun"),
         (lambda: LLM(tiny, max_num_seqs=0), "^max_num_seqs is 0"),
+        (lambda: LLM(tiny, device="a --threads"), '^device is "a --threads"'),
         (lambda: LLM(tiny, chat_template="absent.jinja"), "absent.jinja"),
         (lambda: LLM(tiny, speculative_config={"method": "eagle3"}), "speculative_config: model is missing"),
         (lambda: LLM(tiny, draft="self", speculative_config={}), "takes the place of draft"),

@@ -11,7 +11,7 @@ GRAPH_CALLS = 50
 
 
 def timer_of(work: Work) -> Callable[[], float]:
-    """Gives the seconds of one call: on a GPU, among many in a graph."""
+    """Returns a timer for one call, in seconds. On a GPU, it replays a graph of many calls."""
     work()
     if torch.get_default_device().type == "cpu":
 
@@ -40,7 +40,7 @@ def timer_of(work: Work) -> Callable[[], float]:
 
 
 def medians(repeats: int, *works: Work) -> list[float]:
-    """The works take turns."""
+    """The median time of each work, measured in alternation."""
     timers = [timer_of(work) for work in works]
     runs = [[timer() for timer in timers] for _ in range(repeats)]
     return [statistics.median(times) for times in zip(*runs, strict=True)]

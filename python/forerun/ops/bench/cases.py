@@ -28,7 +28,7 @@ class Shape:
     width: int = 128
     layers: int = 36
     context: int = 1024
-    cold_bytes: int = 200 << 20  # operands take turns until they have so many, which no cache holds
+    cold_bytes: int = 200 << 20  # operands rotate through this many bytes, which no cache holds
 
 
 def ints(values: object) -> Tensor:
@@ -82,7 +82,7 @@ def in_turns(make: Callable[[], Work], size: int, shape: Shape) -> Work:
 
 
 def scan_cases(batch: int, shape: Shape) -> Iterator[tuple[str, Work, int]]:
-    """Each with the bytes that it cannot avoid moving."""
+    """The memory-bound ops, each with the least bytes that it must move."""
     rows = 4 * batch
     seeds, positions = torch.arange(rows), ints(torch.arange(rows))
 
@@ -112,7 +112,7 @@ def scan_cases(batch: int, shape: Shape) -> Iterator[tuple[str, Work, int]]:
 
 
 def matmul_cases(all_rows: list[int], shape: Shape) -> Iterator[tuple[str, Work, Work]]:
-    """Ours, then PyTorch's, which is cuBLAS on a GPU."""
+    """Forerun's matmul, then PyTorch's, which is cuBLAS on a GPU."""
     qkv = (shape.heads + 2 * shape.kv_heads) * shape.width
     for outputs, inputs in (
         (qkv, shape.hidden),
@@ -138,7 +138,7 @@ def call_next(layers: Iterator[Callable[[Tensor], Tensor]], x: Tensor) -> Tensor
 
 
 def attention_cases(all_rows: list[int], shape: Shape) -> Iterator[tuple[str, Work, Work]]:
-    """For one request's rows, and as many requests of one row. PyTorch gets dense keys and no mask."""
+    """One request of n rows, and n requests of one row. PyTorch gets dense keys and no mask."""
     for batch, rows in dict.fromkeys([*((1, rows) for rows in all_rows), *((rows, 1) for rows in all_rows)]):
         size = 4 * batch * shape.context * shape.kv_heads * shape.width
         ours, theirs = (in_turns(partial(make, batch, rows, shape), size, shape) for make in (paged, fused))

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Generator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .outputs import CompletionOutput, Logprob, RequestOutput
 from .params import RequestOutputKind, SamplingParams
@@ -21,7 +21,7 @@ logger = logging.getLogger("forerun")
 
 
 def keeping_torch_device() -> AbstractContextManager[object]:
-    """The engine makes its GPU the thread's current one, which PyTorch would go on to use."""
+    """Restores PyTorch's current GPU, which the engine changes for the calling thread."""
     torch = sys.modules.get("torch")
     if torch is None or not torch.cuda.is_initialized():
         return nullcontext()
@@ -47,7 +47,7 @@ class Request:
         for answer in answers if params.logprobs is not None else []:
             answer.logprobs, answer.cumulative_logprob = [], 0.0
         self.output = RequestOutput(name, text, prepared.prompt_token_ids(), None, answers)
-        self.shown = [(0, 0)] * params.n  # characters and tokens of each answer that a stream has given
+        self.shown = [(0, 0)] * params.n  # characters and tokens of each answer already streamed
         self.has_shown_prompt = False
         self.changed: set[int] = set()
 
@@ -76,10 +76,10 @@ class Request:
             for other, (value, rank) in entries.items()
         }
 
-    def finish(self, answer: CompletionOutput, text: str) -> None:
-        ending, output = json.loads(text), self.output
+    def finish(self, answer: CompletionOutput, ending: dict[str, Any]) -> None:
+        output = self.output
         answer.finish_reason, answer.stop_reason = ending["finish_reason"], ending["stop_reason"]
-        answer.message, answer.error = ending["message"], ending["error"] or None
+        answer.message, answer.error = json.loads(ending["message_json"]), ending["error"] or None
         if answer.error:
             logger.warning("request %s failed: %s", output.request_id, answer.error)
         sums = {name: getattr(output.metrics, name) + value for name, value in ending["metrics"].items()}
@@ -96,7 +96,7 @@ class Request:
         self.output.finished = True
 
     def next_in_stream(self) -> RequestOutput | None:
-        """Shares nothing that later updates change."""
+        """The next output to stream, as a snapshot that later updates do not change."""
         kind = self.params.output_kind
         changed, self.changed = self.changed, set()
         if kind is RequestOutputKind.FINAL_ONLY:
@@ -123,16 +123,15 @@ class Request:
         )
 
 
-class Call:
-    """Requests in the engine. They are cancelled when it is closed or dropped."""
+class Submission:
+    """Requests submitted together. Closing or dropping the submission cancels them."""
 
     def __init__(self, engine: _core.Engine, requests: Sequence[Request]) -> None:
-        self.engine = engine
         self.answers = [(request, index) for request in requests for index in range(request.params.n)]
         self.unfinished = len(self.answers)
         self.tokens = 0
-        self.id = engine.open([(request.prepared, request.params.n) for request in requests])
-        self.close = weakref.finalize(self, engine.close, self.id)
+        self.native = engine.submit([(request.prepared, index) for request, index in self.answers])
+        self.close = weakref.finalize(self, self.native.close)
 
     def is_running(self) -> bool:
         return self.unfinished > 0 and self.close.alive
@@ -140,7 +139,7 @@ class Call:
     def advance(self) -> list[Request]:
         """Waits for about a round, without the GIL. Returns the requests that changed."""
         with keeping_torch_device():
-            updates = self.engine.wait(self.id)
+            updates = self.native.wait()
         changed = {}
         for update in updates:
             request, index = self.answers[update[0]]
