@@ -12,8 +12,8 @@
 
 #include "base/cgroup.h"
 #include "base/host_device.h"
+#include "base/option_error.h"
 #include "base/status_file.h"
-#include "forerun/error.h"
 
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
@@ -31,8 +31,8 @@ Memory allocate_host(std::size_t bytes, Pages pages) {
   void* data =
       mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (data == MAP_FAILED) {
-    throw Error("out of memory: cannot take another " + format_bytes(static_cast<double>(bytes)) +
-                "; free some, or use a smaller model, --max-model-len or --max-batch");
+    throw OptionError("out of memory: cannot take another " + format_bytes(static_cast<double>(bytes)) +
+                      "; free some, or use a smaller model, --max-model-len or --max-batch");
   }
   madvise(data, mapped, MADV_NOHUGEPAGE);
   if (pages == Pages::kHuge) madvise(data, bytes, MADV_HUGEPAGE);  // a partly used last one stays small

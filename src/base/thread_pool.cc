@@ -12,7 +12,7 @@
 #include <utility>
 
 #include "base/cgroup.h"
-#include "forerun/error.h"
+#include "base/option_error.h"
 
 namespace forerun {
 namespace {
@@ -92,8 +92,8 @@ ThreadPool::ThreadPool(int threads) : size_(threads), cursors_(threads), claims_
     for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { serve(thread); });
   } catch (const std::system_error& error) {
     stop();
-    throw Error("cannot start " + std::to_string(threads) + " threads (" + error.what() +
-                "); lower --threads");
+    throw OptionError("cannot start " + std::to_string(threads) + " threads (" + error.what() +
+                      "); lower --threads");
   }
 }
 

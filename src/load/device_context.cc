@@ -36,8 +36,8 @@ RankLayout checked_layout(const ParallelOptions& options, const ModelConfig& con
   if (!fault) return layout;
   const int ranks = size > 0 ? size : layout.ranks();
   const std::optional<RankLayout> other = suggest_layout(ranks, config);
-  fail("{}; {}", *fault,
-       other ? fmt::format("for {} ranks, use {}", ranks, flags_of(*other)) : "use fewer ranks");
+  fail("{}; {}", OptionText(*fault),
+       OptionText(other ? fmt::format("for {} ranks, use {}", ranks, flags_of(*other)) : "use fewer ranks"));
 }
 
 }  // namespace
@@ -127,7 +127,7 @@ bool work_as_follower(const EngineOptions& options, const std::function<void(con
   } catch (const std::exception& error) {
     // If the first rank has the same fault, it says so and ends the job before this one repeats it.
     std::this_thread::sleep_for(std::chrono::seconds(5));
-    fail("rank {}: {}", launched().rank, error.what());
+    fail("rank {}: {}", launched().rank, OptionText::of(error));
   }
   return true;
 }

@@ -10,13 +10,14 @@ Precision precision_named(const char* flag, const std::string& name) {
   if (name == "int8") return Precision::kInt8;
   if (name == "int4") return Precision::kInt4;
   if (name == "fp8") return Precision::kFp8;
-  fail("{} is \"{}\", but must be none, int8, int4 or fp8", flag, name);
+  fail("{} is \"{}\", but must be none, int8, int4 or fp8", OptionText(flag), name);
 }
 
 Precision precision_on(const Backend& backend, const char* flag, const std::string& name) {
   const Precision precision = precision_named(flag, name);
   if (precision == Precision::kFp8 && !backend.traits().has_fp8)
-    fail("{} fp8 needs a Hopper GPU or a CPU, and this is {}; use int8", flag, backend.traits().detail);
+    fail("{} fp8 needs a Hopper GPU or a CPU, and this is {}; use int8", OptionText(flag),
+         backend.traits().detail);
   return precision;
 }
 

@@ -12,7 +12,7 @@ namespace forerun {
 
 void check_range(const char* flag, std::optional<int> value, int least, int most) {
   if (value && (*value < least || *value > most))
-    fail("{} is {}, but must be from {} to {}", flag, *value, least, most);
+    fail("{} is {}, but must be from {} to {}", OptionText(flag), *value, least, most);
 }
 
 void check_options(const EngineOptions& options) {

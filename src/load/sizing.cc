@@ -161,8 +161,8 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
         "beside the weights; {}, or lower {} or --max-batch",
         asked, format_bytes(round_bytes(model, neural, widest, needed) - fixed), limits.max_batch,
         format_bytes(fixed), format_bytes(free),
-        options.memory_share ? "raise --gpu-memory-utilization" : "free some",
-        options.kv_cache_tokens ? "--kv-cache-tokens" : "--max-model-len");
+        OptionText(options.memory_share ? "raise --gpu-memory-utilization" : "free some"),
+        OptionText(options.kv_cache_tokens ? "--kv-cache-tokens" : "--max-model-len"));
   }
   const double useful = static_cast<double>(limits.max_batch) * limits.blocks_per_sequence();
   limits.blocks = options.kv_cache_tokens ? needed : static_cast<int>(std::min(fitting, useful));

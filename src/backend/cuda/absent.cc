@@ -2,7 +2,7 @@
 #include <filesystem>
 
 #include "backend/cuda/cuda_backend.h"
-#include "forerun/error.h"
+#include "base/option_error.h"
 
 namespace forerun {
 namespace {
@@ -17,7 +17,7 @@ std::optional<GpuProblem> find_gpu_problem() {
 }
 
 std::unique_ptr<Backend> make_cuda_backend(int, int) {
-  throw Error(std::string("cannot use the GPU: ") + kReason + ", or use --device cpu");
+  throw OptionError(std::string("cannot use the GPU: ") + kReason + ", or use --device cpu");
 }
 
 }  // namespace forerun

@@ -9,7 +9,7 @@
 #include "backend/cuda/attention.cuh"
 #include "backend/cuda/kernels.cuh"
 #include "backend/cuda/packer.cuh"
-#include "forerun/error.h"
+#include "base/option_error.h"
 
 namespace forerun::cuda {
 namespace {
@@ -143,17 +143,18 @@ class CudaBackend final : public Backend {
   int head_stride(Heads heads) const override {
     const int most_queries = heads.width > kWidestTiledHead ? kFewLines : kTileLines;
     if (heads.width > kWidestHead || heads.group() > most_queries) {
-      throw Error("the model has heads of width " + std::to_string(heads.width) + " in groups of " +
-                  std::to_string(heads.group()) + ", and the CUDA back end takes at most 512 and " +
-                  std::to_string(most_queries) + "; use --device cpu");
+      throw OptionError("the model has heads of width " + std::to_string(heads.width) + " in groups of " +
+                        std::to_string(heads.group()) + ", and the CUDA back end takes at most 512 and " +
+                        std::to_string(most_queries) + "; use --device cpu");
     }
     return round_up(heads.width, 64);
   }
   void check_mla(const MlaShape& shape) const override {
     if (shape.key_width() > kWidestMlaKey)
-      throw Error("the latent keys are wider than the CUDA back end's 576; use --device cpu");
+      throw OptionError("the latent keys are wider than the CUDA back end's 576; use --device cpu");
     if (shape.index_width > kWidestIndexKey || shape.index_heads > kMostIndexHeads)
-      throw Error("the indexer has more than the CUDA back end's 128 heads of width 128; use --device cpu");
+      throw OptionError(
+          "the indexer has more than the CUDA back end's 128 heads of width 128; use --device cpu");
   }
   std::size_t attention_scratch_bytes(Heads heads, const AttentionSpace& space) const override {
     return heads.queries == 0 ? 0 : cuda::attention_scratch_bytes(heads, space);
@@ -272,7 +273,7 @@ std::optional<GpuProblem> find_gpu_problem() {
 
 std::unique_ptr<Backend> make_cuda_backend(int threads, int index) {
   if (const auto problem = find_gpu_problem())
-    throw Error("cannot use the GPU: " + problem->reason + "; use --device cpu");
+    throw OptionError("cannot use the GPU: " + problem->reason + "; use --device cpu");
   int count = 0;
   cuda::check(cudaGetDeviceCount(&count), "to count the GPUs");
   return std::make_unique<cuda::CudaBackend>(threads, index % count);

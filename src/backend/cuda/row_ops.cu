@@ -1,7 +1,7 @@
 // Kernels with a block for each row.
 #include "backend/cuda/kernels.cuh"
 #include "backend/cuda/warp.cuh"
-#include "forerun/error.h"
+#include "base/option_error.h"
 
 namespace forerun::cuda {
 namespace {
@@ -128,7 +128,7 @@ void embed(Stream& stream, const WeightTiles& table, DeviceSpan<Row> rows, Matri
 void rms_norm(Stream& stream, Matrix in, Norm norm, Matrix out, RowMap rows) {
   const NormArgs args{in, norm, out, rows};
   if (in.cols > 8 * 4 * 1024)
-    throw Error("a norm is wider than the CUDA back end's 32,768; use --device cpu");
+    throw OptionError("a norm is wider than the CUDA back end's 32,768; use --device cpu");
   in.cols <= 16384 ? launch_norm<4>(stream, args) : launch_norm<8>(stream, args);
 }
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <utility>
 
-#include "forerun/error.h"
+#include "base/option_error.h"
 
 namespace forerun::cuda {
 namespace {
@@ -17,8 +17,8 @@ void check(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
   cudaGetLastError();
   const bool memory = status == cudaErrorMemoryAllocation;
-  throw Error(std::string("CUDA failed ") + doing + ": " + cudaGetErrorString(status) +
-              (memory ? "; free the GPU, or use a smaller model, --max-model-len or --max-batch" : ""));
+  throw OptionError(std::string("CUDA failed ") + doing + ": " + cudaGetErrorString(status) +
+                    (memory ? "; free the GPU, or use a smaller model, --max-model-len or --max-batch" : ""));
 }
 
 Memory allocate_device(std::size_t bytes) {

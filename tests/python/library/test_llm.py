@@ -339,6 +339,8 @@ def test_bad_input_names_its_cause(llm, tiny):
         (lambda: LLM(tiny, tensor_parallel_size=2), "mpirun"),
         (lambda: LLM(tiny, max_num_seqs=0), "^max_num_seqs is 0"),
         (lambda: LLM(tiny, device="a --threads"), '^device is "a --threads"'),
+        (lambda: LLM(tiny, quantization="int3"), "^quantization is"),
+        (lambda: LLM(tiny, tensor_parallel_size=7), "^tensor_parallel_size 7 does not divide"),
         (lambda: LLM(tiny, chat_template="absent.jinja"), "absent.jinja"),
         (lambda: LLM(tiny, speculative_config={"method": "eagle3"}), "speculative_config: model is missing"),
         (lambda: LLM(tiny, draft="self", speculative_config={}), "takes the place of draft"),
