@@ -22,8 +22,8 @@ void EngineCore::add(RequestId id, TokenizedRequest request, std::unique_ptr<Con
   request.sampling.is_masked = constraint != nullptr;
   const auto idlest =
       std::ranges::min_element(planners_, {}, [](const Planner& own) { return own.scheduler.unfinished(); });
+  if (constraint) grammars_.try_emplace(id, std::move(constraint), request.max_nodes);
   idlest->scheduler.add(id, std::move(request));
-  if (constraint) grammars_.emplace(id, std::move(constraint));
 }
 
 void EngineCore::cancel(RequestId id) {
@@ -121,11 +121,11 @@ void EngineCore::collect(int replica, const StepPlan& plan, StepReport& report) 
 void EngineCore::follow_grammar(Progress& progress, Scheduler& scheduler) {
   const auto found = grammars_.find(progress.id);
   if (found == grammars_.end()) return;
-  const bool is_slow = found->second.follow(progress);
+  found->second.follow(progress);
   if (progress.failure != nullptr || progress.finish != Finish::kNone) {
     cancel(progress.id);
-  } else if (is_slow) {
-    scheduler.cap_nodes(progress.id, progress.drafts.proposed / 2 + 1);
+  } else {
+    scheduler.set_max_nodes(progress.id, found->second.max_nodes());
   }
 }
 

@@ -10,7 +10,8 @@ namespace forerun {
 namespace {
 
 // Only ambiguous grammars reach these limits; ordinary ones take microseconds. A round over kTreeSeconds
-// shrinks the request's trees. The request fails once its time over kRoundSeconds adds up to kMostOvertime.
+// shrinks the request's trees, and fast rounds let them grow again. The request fails once its time over
+// kRoundSeconds adds up to kMostOvertime.
 constexpr double kTreeSeconds = 0.02;
 constexpr double kRoundSeconds = 0.1;
 constexpr double kMostOvertime = 1;
@@ -65,7 +66,7 @@ void GrammarState::prune(DraftTree& tree) {
   }
 }
 
-bool GrammarState::follow(Progress& progress) {
+void GrammarState::follow(Progress& progress) {
   run([&] {
     for (std::size_t i = 0; i < progress.samples.size(); ++i) {
       if (constraint_->accept(progress.samples[i].token)) continue;
@@ -81,7 +82,9 @@ bool GrammarState::follow(Progress& progress) {
   overtime_ = std::max(overtime_ + seconds_ - kRoundSeconds, 0.0);
   if (overtime_ > kMostOvertime && progress.finish == Finish::kNone)
     progress.failure = "the grammar is so slow that it holds up other requests; make it less ambiguous";
-  return std::exchange(seconds_, 0) > kTreeSeconds;
+  if (seconds_ > kTreeSeconds) max_nodes_ = std::min(max_nodes_, progress.drafts.proposed / 2 + 1);
+  if (seconds_ < kTreeSeconds / 4) max_nodes_ = std::min(requested_nodes_, 2 * max_nodes_);
+  seconds_ = 0;
 }
 
 }  // namespace forerun

@@ -32,9 +32,8 @@ void Scheduler::cancel(RequestId id) {
   }
 }
 
-void Scheduler::cap_nodes(RequestId id, int nodes) {
-  TokenizedRequest& request = std::ranges::find(running_, id, &Entry::id)->request;
-  request.max_nodes = std::min(request.max_nodes, nodes);
+void Scheduler::set_max_nodes(RequestId id, int nodes) {
+  std::ranges::find(running_, id, &Entry::id)->request.max_nodes = nodes;
 }
 
 StepPlan Scheduler::plan() {

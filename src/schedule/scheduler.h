@@ -25,7 +25,7 @@ class Scheduler {
   void limit_nodes(int nodes) { max_nodes_ = lesser(nodes, limits_.drafts.max_nodes); }
 
   // Caps the tree size of one running request.
-  void cap_nodes(RequestId id, int nodes);
+  void set_max_nodes(RequestId id, int nodes);
 
   int unfinished() const { return static_cast<int>(waiting_.size() + running_.size()); }
   int waiting() const { return static_cast<int>(waiting_.size()); }
