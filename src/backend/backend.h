@@ -31,7 +31,7 @@ struct BackendTraits {
   RoundMode round_mode;
   bool host_visible_memory;  // the host may read the back end's memory directly
   int cheap_rows;            // about this many rows share one pass over the weights at little extra cost
-  int prompt_chunk;          // the prefill chunk, in rows, that keeps the arithmetic units busy
+  int prefill_chunk;         // the prefill chunk, in rows, that keeps the arithmetic units busy
   int max_batch;             // the default for --max-batch
   Precision drafters = Precision::kBf16;  // the fastest drafter weights that leave the drafts as they were
   std::size_t memory_id = 0;              // equal for the back ends of one host that share their memory

@@ -68,10 +68,10 @@ void fill_batch(std::vector<BenchPrompt>& prompts, int batch, const std::string&
 }
 
 // The options name paths, and no hub ids. The folder's path is empty for a bare shape.
-BenchReport bench_local(const BenchOptions& options, const DeviceContext& site,
+BenchReport bench_local(const BenchOptions& options, const DeviceContext& device,
                         const ModelFolder& model_folder) {
   const Notify notify = notifier_of(options.engine);
-  const auto& [backend, ranks] = site;
+  const auto& [backend, ranks] = device;
   const std::filesystem::path& folder = model_folder.path;
   const DecoderConfig& config = model_folder.spec.config;
   check_range("--max-model-len", options.engine.max_model_len, 2, config.max_length);
@@ -88,7 +88,7 @@ BenchReport bench_local(const BenchOptions& options, const DeviceContext& site,
       has_text ? load_prompts(options, *text, config.vocabulary, max_length) : std::vector<BenchPrompt>();
 
   LoadedModel loaded(
-      options.engine, site, model_folder,
+      options.engine, device, model_folder,
       options.random_weights ? make_random_tensors(0, !config.tied_head, options.random_format) : nullptr);
   const Model& model = loaded.model();
   std::unique_ptr<DraftModel> random_drafter;
@@ -132,15 +132,15 @@ BenchReport run_bench(const BenchOptions& options) {
   const bool drafts = !wants_ranks(options.engine.parallel) && !wants_random_drafter(options) &&
                       loads_drafter(options.engine);
   Sources sources(options.engine, {.drafter = drafts, .weights = !options.random_weights, .shape = shape});
-  const DeviceContext site =
+  const DeviceContext device =
       open_device(options.engine, [&] { return sources.spec(); }, notifier_of(options.engine));
-  if (!site.ranks && !options.exchanges.empty())
+  if (!device.ranks && !options.exchanges.empty())
     fail("--exchanges needs ranks; add --ep, and run it with mpirun");
   BenchReport report;
-  sources.load(site.ranks.get(), [&](const EngineOptions& local) {
+  sources.load(device.ranks.get(), [&](const EngineOptions& local) {
     BenchOptions own = options;
     own.engine = local;
-    report = bench_local(own, site, shape ? ModelFolder{{}, *shape} : open_model_folder(local.model));
+    report = bench_local(own, device, shape ? ModelFolder{{}, *shape} : open_model_folder(local.model));
   });
   report.model = options.engine.model;
   return report;

@@ -111,7 +111,7 @@ class Timings {
     Limits limits{
         .max_batch = batch,
         .max_length = context_ + 2 * rounds_,  // with room for lucky guesses
-        .prompt_chunk = options.engine.prefill_chunk.value_or(model_.backend().traits().prompt_chunk),
+        .prefill_chunk = options.engine.prefill_chunk.value_or(model_.backend().traits().prefill_chunk),
         .drafts = {nodes, batch * nodes}};
     const double blocks = static_cast<double>(batch) * (limits.blocks_per_sequence() + 1);
     const double bytes = round_bytes(
@@ -148,7 +148,7 @@ class Timings {
 double prefill_flops(const ModelInfo& model, double length) {
   double attention = 0;
   for (const AttentionStats& layer : model.attention) {
-    const int width = layer.mla ? layer.mla->rank + layer.mla->rotated / 2 : layer.heads.width;
+    const int width = layer.mla ? layer.mla->kv_lora_rank + layer.mla->rope_dim / 2 : layer.heads.head_dim;
     const double beyond = layer.window > 0 ? std::max(length - layer.window, 0.0) : 0;
     attention += (length * length - beyond * beyond) * layer.heads.queries * width;
   }
@@ -163,10 +163,10 @@ double bytes_read(const Model& model, int context, int batch, double experts) {
       static_cast<double>(model.step_bytes()) + 2 * batch * info.state_bytes;  // which is also written
   for (const AttentionStats& layer : info.attention) {
     const MlaShape mla = layer.mla.value_or(MlaShape{});
-    const double index = 2.0 * mla.index_width;
-    const int most = mla.index_top > 0 ? mla.index_top : layer.window > 0 ? layer.window : context;
+    const double index = 2.0 * mla.index_head_dim;
+    const int most = mla.index_top_k > 0 ? mla.index_top_k : layer.window > 0 ? layer.window : context;
     bytes += batch * ((layer.token_bytes() - index) * std::min(most, context) +
-                      (context > mla.index_top ? index * context : 0));
+                      (context > mla.index_top_k ? index * context : 0));
   }
   for (const Moe* moe : model.stack().moe_layers())
     bytes += (experts / info.moe_layers - info.top_k) * static_cast<double>(moe->expert_bytes());

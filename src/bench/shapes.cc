@@ -18,7 +18,7 @@ namespace {
 struct Shape {
   const char* name;
   const char* model_type;
-  int vocabulary, hidden, inner, layers, heads, kv_heads, head_width, positions;
+  int vocabulary, hidden, inner, layers, heads, kv_heads, head_dim, positions;
   bool tied;
   const char* more = "{}";  // of config.json
 };
@@ -67,8 +67,8 @@ LlamaConfig dense_shape(const ModelInfo& target, int layers) {
                      .norm = {target.hidden, target.norm.epsilon}}};
   for (int i = 0; i < layers; ++i) {
     shape.add_layer({.hidden = target.hidden,
-                     .heads = {like.heads.queries, like.heads.kv, like.heads.width},
-                     .rope = plain_rope(like.rope_base, like.heads.width),
+                     .heads = {like.heads.queries, like.heads.kv, like.heads.head_dim},
+                     .rope = plain_rope(like.rope_base, like.heads.head_dim),
                      .qk_norm = like.has_qk_norm ? std::optional(shape.norm) : std::nullopt});
   }
   return shape;
@@ -87,7 +87,7 @@ std::optional<DecoderSpec> find_shape(std::string name) {
               {"num_hidden_layers", shape->layers},
               {"num_attention_heads", shape->heads},
               {"num_key_value_heads", shape->kv_heads},
-              {"head_dim", shape->head_width},
+              {"head_dim", shape->head_dim},
               {"max_position_embeddings", shape->positions},
               {"tie_word_embeddings", shape->tied}};
   config.update(Json::parse(shape->more));

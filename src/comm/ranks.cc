@@ -79,10 +79,10 @@ std::size_t Ranks::free_memory() const {
   // This is also a barrier, so the other ranks' allocations are done. It fails if a rank took another path
   // through loading.
   require_same(*world_, "about to size its memory");
-  return least(backend_.free_memory() / sharers_);
+  return min_over_ranks(backend_.free_memory() / sharers_);
 }
 
-std::size_t Ranks::total_memory() const { return least(backend_.total_memory() / sharers_); }
+std::size_t Ranks::total_memory() const { return min_over_ranks(backend_.total_memory() / sharers_); }
 
 bool Ranks::can_capture(int rows, std::optional<ExpertFormat> experts) const {
   if (!is_direct_ || !experts) return is_direct_;
@@ -95,7 +95,7 @@ bool Ranks::can_capture(int rows, std::optional<ExpertFormat> experts) const {
 }
 
 void Ranks::begin_pass(Pass::Kind kind, int rows, bool is_split) {
-  const Pass own{kind, rows, ceil_div(rows, twins(is_split).size()), round_.has_prompts};
+  const Pass own{kind, rows, ceil_div(rows, batch_group(is_split).size()), round_.has_prefill};
   pass_ = own;
   while (layout_.dp > 1) {
     const std::vector<Pass> all = world_->gather(own);

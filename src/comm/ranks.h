@@ -44,19 +44,19 @@ class Ranks {
   const ProcessGroup& context() const { return context_; }
   const ProcessGroup& experts() const { return experts_; }
   // The process group whose batch equals this rank's. Only its ranks join its collectives.
-  const ProcessGroup& twins(bool is_split) const { return is_split ? tensor_ : replica_; }
+  const ProcessGroup& batch_group(bool is_split) const { return is_split ? tensor_ : replica_; }
 
   // Ranks that share a device each count an equal part of its memory. These give the smallest such part.
   std::size_t free_memory() const;
   std::size_t total_memory() const;
   // The minimum and maximum over all ranks, whose shards may be unequal. For loading only, not for rounds.
   template <class T>
-  T least(T own) const {
+  T min_over_ranks(T own) const {
     require_same(*world_, "about to compare sizes");
     return std::ranges::min(world_->gather(own));
   }
   template <class T>
-  T most(T own) const {
+  T max_over_ranks(T own) const {
     require_same(*world_, "about to compare sizes");
     return std::ranges::max(world_->gather(own));
   }
@@ -65,7 +65,7 @@ class Ranks {
   bool can_capture(int rows, std::optional<ExpertFormat> experts) const;
 
   struct RoundFacts {
-    bool has_prompts = false;  // in this replica
+    bool has_prefill = false;  // in this replica
     int max_tree_rows = 0;
     std::function<void()> draft_idly;  // runs a drafter's pass with an empty batch
   };

@@ -35,11 +35,11 @@ AssistantConfig read_assistant_config(const Json& config, const std::string& sou
     GqaConfig& attention = layer.attention;
     const int read = last_layer_with_kv(target, attention.window > 0);
     const Heads theirs = read < 0 || target.attention[read].mla ? Heads{} : target.attention[read].heads;
-    if (attention.heads.kv != theirs.kv || attention.heads.width != theirs.width)
+    if (attention.heads.kv != theirs.kv || attention.heads.head_dim != theirs.head_dim)
       fail(
           "{}: the drafter reads {} KV heads of width {} in a {} layer, which the model lacks; use a drafter "
           "that was made for it",
-          source, attention.heads.kv, attention.heads.width, attention.window > 0 ? "sliding" : "full");
+          source, attention.heads.kv, attention.heads.head_dim, attention.window > 0 ? "sliding" : "full");
     attention.window = std::min(attention.window, target.attention[read].window);
     own.layers_read.push_back(read);
   }

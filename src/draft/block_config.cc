@@ -73,23 +73,24 @@ int read_in_range(const Fields& fields, const char* key, int least, int most,
 void read_mla_layers(const Fields& fields, BlockConfig& block) {
   LlamaConfig& shape = block.shape;
   const Heads heads = shape.layers[0].attention.heads;
-  const int width = heads.width;
+  const int width = heads.head_dim;
   const int rotated = read_in_range(fields, "qk_rope_head_dim", 2, width);
   const int groups = fields.count("o_groups");
   if (rotated % 2 != 0) fields.refuse("qk_rope_head_dim", "even");
   if (heads.queries % groups != 0) fields.refuse("o_groups", "a divisor of num_attention_heads");
-  block.mla = {.shape = {.heads = heads.queries, .rank = width - rotated, .rotated = rotated, .value = width},
-               .query_rank = read_in_range(fields, "q_lora_rank", 1, kMaxRank),
-               .output_groups = groups,
-               .output_rank = read_in_range(fields, "o_lora_rank", 1, kMaxRank)};
+  block.mla = {
+      .shape = {.heads = heads.queries, .kv_lora_rank = width - rotated, .rope_dim = rotated, .v_dim = width},
+      .query_rank = read_in_range(fields, "q_lora_rank", 1, kMaxRank),
+      .output_groups = groups,
+      .output_rank = read_in_range(fields, "o_lora_rank", 1, kMaxRank)};
   for (LlamaLayerConfig& layer : shape.layers) {
     GqaConfig& attention = layer.attention;
-    attention.heads.width = rotated;
+    attention.heads.head_dim = rotated;
     attention.rope = plain_rope(attention.rope.base, rotated);
     attention.window = read_in_range(fields, "sliding_window", 1, 1 << 16) + 1;
   }
   block.causal.assign(shape.layers.size(), false);
-  block.moving_edge = block.adjacent_pairs = false;  // MLA's own ops interleave RoPE
+  block.moving_edge = block.interleaved_rope = false;  // MLA's own ops interleave RoPE
 }
 
 void read_dflash2(const Fields& fields, BlockConfig& block) {
@@ -158,7 +159,7 @@ BlockConfig read_block_config(const Json& config, const std::string& source, con
   const auto either = [&](const char* key, const char* other) {
     return fields.flag(key) ? fields.flag(key) : fields.flag(other);
   };
-  block.adjacent_pairs =
+  block.interleaved_rope =
       !switches.flag(either("rope_is_neox_style", "is_neox_style"), "rope_is_neox_style", true);
   block.taps =
       read_taps(fields, speculators, static_cast<int>(block.shape.layers.size()), target.num_layers, notify);

@@ -14,7 +14,7 @@ struct BlockConfig {
   std::optional<WindowMlaConfig> mla;  // in place of each layer's GQA, whose RoPE and window it keeps
   std::vector<bool> causal;            // by layer: a row does not see the later rows of its block
   bool moving_edge = false;            // see BuildBlockBatchOp
-  bool adjacent_pairs = false;         // GQA's RoPE is interleaved
+  bool interleaved_rope = false;       // GQA's RoPE is interleaved
   std::vector<int> taps;               // it reads the target's residual stream after these numbers of layers
   Token mask_token = 0;
   int size = 0;          // of a block, in rows

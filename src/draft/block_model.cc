@@ -40,7 +40,7 @@ std::unique_ptr<Attention> make_block_attention(const Builder& b, const BlockCon
   GqaConfig gqa = layer.attention;
   if (config.mla)
     return std::make_unique<WindowMlaAttention>(b, *config.mla, layer.norm, gqa.rope, gqa.window);
-  gqa.interleaved_rope = config.adjacent_pairs;
+  gqa.interleaved_rope = config.interleaved_rope;
   return std::make_unique<GqaAttention>(b.with_store_kv(), gqa);
 }
 
@@ -106,10 +106,10 @@ void BlockLayer::forward(const Forward& f, Matrix residual) const {
   }
 }
 
-BlockModel::BlockModel(const Model& model, Tensors& target_tensors, BlockConfig wiring, Tensors& stored,
+BlockModel::BlockModel(const Model& model, Tensors& target_tensors, BlockConfig settings, Tensors& stored,
                        const DraftOptions& options)
     : target(model),
-      config(std::move(wiring)),
+      config(std::move(settings)),
       stack({.max_window = options.max_window}),
       fusion(make_fusion(Builder(stack), "fc", config.shape.hidden, static_cast<int>(config.taps.size()),
                          target.info().hidden)),

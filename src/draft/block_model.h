@@ -35,7 +35,7 @@ class BlockLayer {
 // depth's logits for the token before.
 class BlockModel final : public DraftModel {
  public:
-  BlockModel(const Model& model, Tensors& target_tensors, BlockConfig wiring, Tensors& stored,
+  BlockModel(const Model& model, Tensors& target_tensors, BlockConfig settings, Tensors& stored,
              const DraftOptions& options);
 
   std::string name() const override;

@@ -40,7 +40,7 @@ DraftWork NeuralDrafter::propose(const Proposal& proposal) {
   backend_.enqueue(StartExpansionOp{sequences, seqs, trees, expansions_, lead_, bounds.expand_chance,
                                     level.batch, sources_});
   if (!backend_.traits().runs_ahead() &&
-      std::ranges::none_of(std::span(trees.data, seqs.size), &DraftTree::consulted))
+      std::ranges::none_of(std::span(trees.data, seqs.size), &DraftTree::has_neural_drafts))
     return {};
 
   ExpandTreeOp op{.seqs = seqs,

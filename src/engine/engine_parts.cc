@@ -10,12 +10,12 @@ namespace forerun {
 
 std::unique_ptr<Engine::Parts> Engine::Parts::load(const EngineOptions& options) {
   Sources sources(options);
-  const auto site = std::make_shared<DeviceContext>(
+  const auto device = std::make_shared<DeviceContext>(
       open_device(options, [&] { return sources.spec(); }, notifier_of(options)));
   std::unique_ptr<Parts> parts;
-  sources.load(site->ranks.get(),
-               [&](const EngineOptions& local) { parts = std::make_unique<Parts>(local, site); });
-  if (site->ranks) {
+  sources.load(device->ranks.get(),
+               [&](const EngineOptions& local) { parts = std::make_unique<Parts>(local, device); });
+  if (device->ranks) {
     check_agreement(parts->loaded.model(),
                     fmt::format("the model {}, --quant {}, --kv-cache-dtype {} and the drafter {}",
                                 fingerprint_of(parts->loaded.tensors(), parts->folder.spec.config.hidden) +
@@ -29,10 +29,10 @@ std::unique_ptr<Engine::Parts> Engine::Parts::load(const EngineOptions& options)
 Engine::Parts::Parts(EngineOptions local, std::shared_ptr<DeviceContext> opened)
     : options(std::move(local)),
       notify(notifier_of(options)),
-      shared_site(std::move(opened)),
+      shared_device(std::move(opened)),
       folder(open_model_folder(options.model)),
       text(folder.path, folder.spec.config.vocabulary, notify, options.chat_template, options.prompt_form),
-      loaded(options, site, folder) {
+      loaded(options, device, folder) {
   loaded.load_drafter();
   const DraftModel* neural = loaded.neural();
   deepest = deepest_of(neural);
@@ -46,8 +46,8 @@ Engine::Parts::Parts(EngineOptions local, std::shared_ptr<DeviceContext> opened)
 }
 
 EngineInfo Engine::Parts::describe() const {
-  return {.device = site.backend->traits().name,
-          .hardware = site.backend->traits().detail,
+  return {.device = device.backend->traits().name,
+          .hardware = device.backend->traits().detail,
           .drafter = own_drafter != nullptr ? "custom"
                      : drafter              ? drafter_name(loaded.neural(), options.with_lookup)
                                             : "none",

@@ -27,8 +27,8 @@ class Engine::Parts {
   EngineOptions options;
   Notify notify;
   Notify tell_once = each_once(notify);
-  std::shared_ptr<DeviceContext> shared_site;  // it outlives a failed try to load an update
-  DeviceContext& site = *shared_site;
+  std::shared_ptr<DeviceContext> shared_device;  // it outlives a failed try to load an update
+  DeviceContext& device = *shared_device;
   ModelFolder folder;
   ModelText text;
   LoadedModel loaded;

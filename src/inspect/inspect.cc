@@ -6,8 +6,8 @@
 
 #include <utility>
 
+#include "inspect/config_variants.h"
 #include "inspect/probe.h"
-#include "inspect/wirings.h"
 #include "load/device_context.h"
 #include "load/drafters.h"
 #include "load/loaded_model.h"
@@ -52,7 +52,7 @@ std::string inspect_local(EngineOptions options, const DeviceContext& device, st
       std::holds_alternative<AssistantConfig>(found->config))
     return report;
   std::pair<double, std::string> best;
-  for (const auto& [change, other] : other_wirings(*found, model.info())) {
+  for (const auto& [change, other] : config_variants(*found, model.info())) {
     loaded.load_drafter(other);
     const double tokens = probe(model, loaded.neural(), text).tokens_per_round();
     report += fmt::format("  with {}: {:.2f}\n", change, tokens);

@@ -38,7 +38,7 @@ Acceptance probe(const Model& model, const DraftModel* neural, const ModelText& 
   constexpr int kBatch = kPrompts.size();
   constexpr int kRows = kBatch * (kDepth + 1);
   Limits limits{.max_batch = kBatch,
-                .prompt_chunk = model.backend().traits().prompt_chunk,
+                .prefill_chunk = model.backend().traits().prefill_chunk,
                 .drafts = {.max_nodes = kDepth + 1,
                            .max_rows = kRows,
                            .drafter = neural != nullptr ? neural->profile() : DraftProfile{}}};

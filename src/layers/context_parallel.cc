@@ -20,7 +20,8 @@ ContextParallel::ContextParallel(Arena& arena, Backend& backend, const ProcessGr
   const int own = all / group.size();
   int widest = hidden;
   for (const AttentionStats& layer : layers.attention)
-    widest = std::max(widest, layer.mla ? layer.mla->cell_width() : 2 * layer.heads.kv * layer.heads.width);
+    widest =
+        std::max(widest, layer.mla ? layer.mla->cell_width() : 2 * layer.heads.kv * layer.heads.head_dim);
   residual = arena.matrix(DType::kF32, own, hidden);
   for (const Matrix& table : own_rotations) rotations.push_back(arena.matrix(DType::kF32, all, table.cols));
   own_ = {.runs = arena.span<SequenceRows>(2 * max_rows),

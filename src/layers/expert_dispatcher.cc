@@ -16,7 +16,7 @@ class ExpertDispatcher : DispatchPass {
   ExpertDispatcher(const DispatchPass& pass, Exchange exchange)
       : DispatchPass(pass),
         all_(ranks.experts()),
-        peers_(ranks.twins(is_split)),
+        peers_(ranks.batch_group(is_split)),
         slab_rows_(ranks.pass().slice_rows),
         first_(std::min(peers_.rank() * slab_rows_, normed.rows)),
         slice_(normed.from(first_).first(std::min(slab_rows_, normed.rows - first_))),
@@ -158,7 +158,7 @@ DispatchBuffers::DispatchBuffers(Arena& arena, DType activations, const RankLayo
 void dispatch_and_combine(const DispatchPass& pass) {
   const Exchange exchange = pass.ranks.exchange_for(pass.experts.routing.top_k, pass.experts.format);
   if (exchange == Exchange::kAllGather &&
-      pass.ranks.twins(pass.is_split).size() == pass.ranks.layout().ranks()) {
+      pass.ranks.batch_group(pass.is_split).size() == pass.ranks.layout().ranks()) {
     // Every rank has every row already.
     const DeviceTable<ExpertChoice> choices = pass.experts.route(0, pass.normed.rows);
     pass.experts.serve(pass.normed,

@@ -13,8 +13,8 @@ struct HeadOrder {
   bool is_interleaved;
 
   explicit HeadOrder(const GqaConfig& c)
-      : width(c.heads.width),
-        rotated(c.rotated_width > 0 ? c.rotated_width : width),
+      : width(c.heads.head_dim),
+        rotated(c.rotary_dim > 0 ? c.rotary_dim : width),
         is_interleaved(c.interleaved_rope) {}
 
   int stored(int element) const {
@@ -32,14 +32,14 @@ struct HeadOrder {
 };
 
 std::vector<LinearPart> kv_parts(const GqaConfig& c, Slice kv_heads) {
-  const Slice outputs = kv_heads * c.heads.width;
-  return {{"k_proj", outputs, outputs.whole, HeadOrder(c).rows(c.heads.width)},
+  const Slice outputs = kv_heads * c.heads.head_dim;
+  return {{"k_proj", outputs, outputs.whole, HeadOrder(c).rows(c.heads.head_dim)},
           {c.keys_are_values ? "k_proj" : "v_proj", outputs}};
 }
 
 // Queries, keys, values and output gates, in that order.
 std::vector<LinearPart> qkv_parts(const GqaConfig& c, Slice query_heads, Slice kv_heads) {
-  const int width = c.heads.width;
+  const int width = c.heads.head_dim;
   const Slice queries = query_heads * width;
   const int per_head = c.has_output_gate ? 2 : 1;
   std::vector<LinearPart> parts{
@@ -68,7 +68,7 @@ GqaAttention::GqaAttention(const Builder& b, const GqaConfig& c)
       kv_heads_(b.split_kv_heads(c.heads.kv)),
       heads_{.queries = query_heads_.count,
              .kv = kv_heads_.count,
-             .width = c.heads.width,
+             .head_dim = c.heads.head_dim,
              .is_int8 = b.options().int8_kv},
       window_(b.window(c.window)),
       rope_(b.rope(c.rope)),
@@ -76,9 +76,9 @@ GqaAttention::GqaAttention(const Builder& b, const GqaConfig& c)
       has_output_gate_(c.has_output_gate),
       kv_(c.shared_kv ? *c.shared_kv : declare_kv(b, heads_, c.window)),
       qkv_(b, qkv_parts(c, query_heads_, kv_heads_), c.input_vectors * c.hidden, qkv_options(c)),
-      output_(b, "o_proj", c.hidden, query_heads_ * heads_.width, {.bias = c.output_bias}),
+      output_(b, "o_proj", c.hidden, query_heads_ * heads_.head_dim, {.bias = c.output_bias}),
       buffers_(b.scratch("gqa", make_buffers)),
-      attended_(b.activations("attended", heads_.queries * heads_.width)) {
+      attended_(b.activations("attended", heads_.queries * heads_.head_dim)) {
   if (b.needs_store_kv())
     kv_alone_ = std::make_unique<Linear>(b.uncounted(), kv_parts(c, kv_heads_), c.input_vectors * c.hidden,
                                          qkv_options(c));
@@ -88,7 +88,7 @@ GqaAttention::GqaAttention(const Builder& b, const GqaConfig& c)
        .kv = kv_,
        .owns_kv = owns_kv_,
        .has_qk_norm = c.qk_norm.has_value(),
-       .projected_width = ((has_output_gate_ ? 2 : 1) * heads_.queries + 2 * heads_.kv) * heads_.width,
+       .projected_width = ((has_output_gate_ ? 2 : 1) * heads_.queries + 2 * heads_.kv) * heads_.head_dim,
        .rope_base = c.rope.base});
   b.on_load([this, c, prefix = b.name("")](WeightLoader& loader) { load_vectors(loader, prefix, c); });
 }
@@ -122,15 +122,17 @@ void GqaAttention::load_vectors(WeightLoader& loader, const std::string& prefix,
   if (!c.qk_norm) return;
   const NormConfig norm = *c.qk_norm;
   const auto head_norm = [&](const char* name, float gain) {
-    const std::vector<float> stored = loader.floats(prefix + name, heads_.width);
-    std::vector<float> scale(heads_.width);
-    for (int i = 0; i < heads_.width; ++i) scale[i] = (stored[HeadOrder(c).stored(i)] + norm.offset) * gain;
+    const std::vector<float> stored = loader.floats(prefix + name, heads_.head_dim);
+    std::vector<float> scale(heads_.head_dim);
+    for (int i = 0; i < heads_.head_dim; ++i)
+      scale[i] = (stored[HeadOrder(c).stored(i)] + norm.offset) * gain;
     return Norm{loader.upload(scale).data, norm.epsilon};
   };
   // The kernels always divide scores by the root of the width, which this gain can undo.
-  query_norm_ = head_norm("q_norm.weight", c.scales_scores ? 1 : std::sqrt(static_cast<float>(heads_.width)));
+  query_norm_ =
+      head_norm("q_norm.weight", c.scales_scores ? 1 : std::sqrt(static_cast<float>(heads_.head_dim)));
   if (owns_kv_) key_norm_ = head_norm("k_norm.weight", 1);
-  if (c.norms_values) value_norm_ = {loader.upload(std::vector(heads_.width, 1.0F)).data, norm.epsilon};
+  if (c.norms_values) value_norm_ = {loader.upload(std::vector(heads_.head_dim, 1.0F)).data, norm.epsilon};
 }
 
 KvLayer GqaAttention::cache(const Forward& f) const {
@@ -152,7 +154,7 @@ void GqaAttention::operator()(const Forward& f, Matrix in, Output out) const {
                              queries});
   if (const ContextParallel* context = f.context(); context != nullptr && owns_kv_) {
     stored.heads.queries = 0;
-    const Matrix all_kv = context->gather(projected, attended.cols, 2 * heads_.kv * heads_.width);
+    const Matrix all_kv = context->gather(projected, attended.cols, 2 * heads_.kv * heads_.head_dim);
     f.enqueue(RopeAndStoreKvOp{
         all_kv, rotary(context->rotations[rope_]), stored, {.rows = context->all_rows(f.batch)}});
   }

@@ -17,7 +17,7 @@ struct GqaConfig {
   bool output_bias = false;
   std::optional<NormConfig> qk_norm;  // over each head, whatever its `size`
 
-  int rotated_width = 0;          // partial RoPE: only so many first elements of a head turn
+  int rotary_dim = 0;             // partial RoPE: only so many first elements of a head turn
   bool interleaved_rope = false;  // RoPE pairs neighbouring elements, as in GPT-J
   bool has_sinks = false;         // a learnt score for each head, which takes weight and brings no value
   bool has_output_gate = false;   // in q_proj, each head's query is followed by sigmoid gates for its output

@@ -20,7 +20,7 @@ struct AttentionStats {
 
   double token_bytes() const {
     if (mla) return 2.0 * mla->cell_width();
-    return 2.0 * heads.kv * (heads.is_int8 ? heads.width + 4 : 2 * heads.width);
+    return 2.0 * heads.kv * (heads.is_int8 ? heads.head_dim + 4 : 2 * heads.head_dim);
   }
 };
 

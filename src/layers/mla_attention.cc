@@ -11,33 +11,35 @@ namespace {
 // change of the small matrix becomes B, and A is the identity.
 LoraTerm absorbed_lora(const WeightSource& stored, MlaShape shape, int head) {
   const LoraTerm& whole = stored.lora[0];
-  const int first = head * (shape.plain + shape.value);
-  std::vector<Bf16> rows(std::size_t{1} * shape.plain * shape.rank);
-  stored.read(first, shape.plain, rows.data());
-  LoraTerm term{.outputs = shape.rank,
-                .inputs = shape.plain,
-                .rank = shape.plain,
-                .a = std::vector<Bf16>(std::size_t{1} * shape.plain * shape.plain),
+  const int first = head * (shape.nope_dim + shape.v_dim);
+  std::vector<Bf16> rows(std::size_t{1} * shape.nope_dim * shape.kv_lora_rank);
+  stored.read(first, shape.nope_dim, rows.data());
+  LoraTerm term{.outputs = shape.kv_lora_rank,
+                .inputs = shape.nope_dim,
+                .rank = shape.nope_dim,
+                .a = std::vector<Bf16>(std::size_t{1} * shape.nope_dim * shape.nope_dim),
                 .b = std::vector<Bf16>(rows.size()),
-                .first_output = head * shape.rank};
-  std::vector<float> change(shape.rank);
-  for (int i = 0; i < shape.plain; ++i) {
-    term.a[i * shape.plain + i] = to_bf16(1);
+                .first_output = head * shape.kv_lora_rank};
+  std::vector<float> change(shape.kv_lora_rank);
+  for (int i = 0; i < shape.nope_dim; ++i) {
+    term.a[i * shape.nope_dim + i] = to_bf16(1);
     const float gain = whole.gains.empty() ? 1 : whole.gains[first + i];
-    for (int j = 0; j < shape.rank; ++j) change[j] = (gain - 1) * to_float(rows[i * shape.rank + j]);
+    for (int j = 0; j < shape.kv_lora_rank; ++j)
+      change[j] = (gain - 1) * to_float(rows[i * shape.kv_lora_rank + j]);
     for (int k = 0; k < whole.rank; ++k) {
       const float b = gain * to_float(whole.b[(first + i) * whole.rank + k]);
-      for (int j = 0; j < shape.rank; ++j) change[j] += b * to_float(whole.a[k * shape.rank + j]);
+      for (int j = 0; j < shape.kv_lora_rank; ++j)
+        change[j] += b * to_float(whole.a[k * shape.kv_lora_rank + j]);
     }
-    for (int j = 0; j < shape.rank; ++j) term.b[j * shape.plain + i] = to_bf16(change[j]);
+    for (int j = 0; j < shape.kv_lora_rank; ++j) term.b[j * shape.nope_dim + i] = to_bf16(change[j]);
   }
   return term;
 }
 
 LoraTerm expanded_lora(const WeightSource& stored, MlaShape shape, int head) {
-  const int first = head * (shape.plain + shape.value) + shape.plain;
-  LoraTerm term = stored.lora[0].with_outputs(shape.value, [first](int output) { return first + output; });
-  term.first_output = head * shape.value;
+  const int first = head * (shape.nope_dim + shape.v_dim) + shape.nope_dim;
+  LoraTerm term = stored.lora[0].with_outputs(shape.v_dim, [first](int output) { return first + output; });
+  term.first_output = head * shape.v_dim;
   return term;
 }
 
@@ -53,15 +55,16 @@ std::vector<LoraTerm> lora_by_head(const WeightSource& stored, MlaShape shape,
 // the former, and expanding() takes the latter.
 WeightSource absorbing(const WeightSource& stored, MlaShape shape, Precision precision) {
   const auto read = [shape, read = stored.read](int first, int count, Bf16* out) {
-    std::vector<Bf16> rows(std::size_t{1} * shape.plain * shape.rank);
+    std::vector<Bf16> rows(std::size_t{1} * shape.nope_dim * shape.kv_lora_rank);
     for (int output = first; output < first + count; ++output) {
-      if (output == first || output % shape.rank == 0)
-        read(output / shape.rank * (shape.plain + shape.value), shape.plain, rows.data());
-      for (int i = 0; i < shape.plain; ++i) *out++ = rows[i * shape.rank + output % shape.rank];
+      if (output == first || output % shape.kv_lora_rank == 0)
+        read(output / shape.kv_lora_rank * (shape.nope_dim + shape.v_dim), shape.nope_dim, rows.data());
+      for (int i = 0; i < shape.nope_dim; ++i)
+        *out++ = rows[i * shape.kv_lora_rank + output % shape.kv_lora_rank];
     }
   };
-  return {.outputs = shape.rank,
-          .inputs = shape.plain,
+  return {.outputs = shape.kv_lora_rank,
+          .inputs = shape.nope_dim,
           .read = read,
           .precision = precision,
           .groups = shape.heads,
@@ -70,11 +73,11 @@ WeightSource absorbing(const WeightSource& stored, MlaShape shape, Precision pre
 
 WeightSource expanding(const WeightSource& stored, MlaShape shape, Precision precision) {
   const auto read = [shape, read = stored.read](int first, int count, Bf16* out) {
-    for (int output = first; output < first + count; ++output, out += shape.rank)
-      read((output / shape.value + 1) * shape.plain + output, 1, out);
+    for (int output = first; output < first + count; ++output, out += shape.kv_lora_rank)
+      read((output / shape.v_dim + 1) * shape.nope_dim + output, 1, out);
   };
-  return {.outputs = shape.value,
-          .inputs = shape.rank,
+  return {.outputs = shape.v_dim,
+          .inputs = shape.kv_lora_rank,
           .read = read,
           .precision = precision,
           .groups = shape.heads,
@@ -100,7 +103,7 @@ MlaKv::MlaKv(const Builder& b, const MlaShape& shape, const Rope& rope, int wind
     fail("the model has latent attention, whose cache is kept in bf16 only; leave --kv-cache-dtype out");
   const Cache& cache = b.add_to_cache<MlaCache>({shape.cell_width()});
   slot_ = {cache.index, cache.layers - 1};
-  b.stats().attention.push_back({.heads = {shape.heads, 1, shape.rotated},
+  b.stats().attention.push_back({.heads = {shape.heads, 1, shape.rope_dim},
                                  .window = window_,
                                  .kv = slot_,
                                  .rope_base = rope.base,
@@ -169,18 +172,18 @@ struct MlaAttention::Indexer {
 
   Indexer(const Builder& b, const MlaConfig& c)
       : shape(c.shape),
-        keys(b, "wk", shape.index_width, c.hidden),
-        queries(b, "wq_b", shape.index_heads * shape.index_width, c.query_rank),
+        keys(b, "wk", shape.index_head_dim, c.hidden),
+        queries(b, "wq_b", shape.index_heads * shape.index_head_dim, c.query_rank),
         weights(b, "weights_proj", shape.index_heads, c.hidden),
         buffers(b.scratch("indexer", [s = shape](const ScratchAllocator& a) {
           return Buffers{
-              a.f32(s.index_width), a.f32(s.index_heads * s.index_width), a.f32(s.index_heads),
+              a.f32(s.index_head_dim), a.f32(s.index_heads * s.index_head_dim), a.f32(s.index_heads),
               a.arena.table<float>(a.sizes.rows, round_up(a.sizes.length + kMaxNodes, kStrideUnit)),
-              a.arena.table<int>(a.sizes.rows, s.index_top)};
+              a.arena.table<int>(a.sizes.rows, s.index_top_k)};
         })) {
     b.on_load([this, b](WeightLoader& loader) {
-      norm_scale = loader.vector(b.name("k_norm.weight"), shape.index_width);
-      norm_bias = loader.vector(b.name("k_norm.bias"), shape.index_width);
+      norm_scale = loader.vector(b.name("k_norm.weight"), shape.index_head_dim);
+      norm_bias = loader.vector(b.name("k_norm.bias"), shape.index_head_dim);
     });
   }
 
@@ -198,27 +201,27 @@ struct MlaAttention::Indexer {
 MlaAttention::MlaAttention(const Builder& b, const MlaConfig& c)
     : heads_(b.split_heads(c.shape.heads)),
       shape_(with_heads(c.shape, heads_.count)),
-      scale_(c.rope.latent_gain / std::sqrt(static_cast<float>(shape_.plain + shape_.rotated))),
+      scale_(c.rope.latent_gain / std::sqrt(static_cast<float>(shape_.nope_dim + shape_.rope_dim))),
       kv_(b, shape_, c.rope, 0),
-      kv_down_(b, "kv_a_proj_with_mqa", shape_.rank + shape_.rotated, c.hidden),
-      kv_norm_(b / "kv_a_layernorm", {shape_.rank, MlaStoreOp::kEpsilon}),
+      kv_down_(b, "kv_a_proj_with_mqa", shape_.kv_lora_rank + shape_.rope_dim, c.hidden),
+      kv_norm_(b / "kv_a_layernorm", {shape_.kv_lora_rank, MlaStoreOp::kEpsilon}),
       query_down_(c.query_rank > 0 ? std::make_unique<LowRankQuery>(b, c) : nullptr),
-      queries_(b, query_down_ ? "q_b_proj" : "q_proj", heads_ * (shape_.plain + shape_.rotated),
+      queries_(b, query_down_ ? "q_b_proj" : "q_proj", heads_ * (shape_.nope_dim + shape_.rope_dim),
                query_down_ ? c.query_rank : c.hidden),
-      output_(b, "o_proj", c.hidden, heads_ * shape_.value),
+      output_(b, "o_proj", c.hidden, heads_ * shape_.v_dim),
       indexer_(shape_.index_heads > 0 ? std::make_unique<Indexer>(b / "indexer", c) : nullptr),
       buffers_(b.scratch("mla", [s = shape_](const ScratchAllocator& a) {
-        return Buffers{a.f32(s.rank + s.rotated),       a.f32(s.heads * (s.plain + s.rotated)),
-                       a.activations(s.plain, s.heads), a.f32(s.key_width(), s.heads),
-                       a.activations(s.rank, s.heads),  a.f32(s.value, s.heads),
-                       a.activations(s.heads * s.value)};
+        return Buffers{a.f32(s.kv_lora_rank + s.rope_dim),     a.f32(s.heads * (s.nope_dim + s.rope_dim)),
+                       a.activations(s.nope_dim, s.heads),     a.f32(s.key_width(), s.heads),
+                       a.activations(s.kv_lora_rank, s.heads), a.f32(s.v_dim, s.heads),
+                       a.activations(s.heads * s.v_dim)};
       })) {
-  b.count_dense(absorb_, std::int64_t{shape_.heads} * shape_.plain * shape_.rank);
-  b.count_dense(expand_, std::int64_t{shape_.heads} * shape_.value * shape_.rank);
+  b.count_dense(absorb_, std::int64_t{shape_.heads} * shape_.nope_dim * shape_.kv_lora_rank);
+  b.count_dense(expand_, std::int64_t{shape_.heads} * shape_.v_dim * shape_.kv_lora_rank);
   b.on_load([this, b](WeightLoader& loader) {
     const WeightSource both =
-        read_linear(loader, b.name(""), {{"kv_b_proj", heads_ * (shape_.plain + shape_.value)}}, shape_.rank,
-                    {.stays_bf16 = true});
+        read_linear(loader, b.name(""), {{"kv_b_proj", heads_ * (shape_.nope_dim + shape_.v_dim)}},
+                    shape_.kv_lora_rank, {.stays_bf16 = true});
     loader.pack_later(absorb_, absorbing(both, shape_, loader.precision()));
     loader.pack_later(expand_, expanding(both, shape_, loader.precision()));
   });
@@ -261,7 +264,7 @@ void MlaAttention::operator()(const Forward& f, Matrix in, Output out) const {
   if (indexer_) attention.selected = indexer_->select(f, in, query_input, kv_);
   const Matrix projected = queries_(f, query_input, buffers.projected);
   f.enqueue(MlaSplitQueryOp{shape_, f.workspace.rotations[kv_.rope()], projected, buffers.plain, queries});
-  f.enqueue(MatmulOp{buffers.plain.first(head_rows), *absorb_, queries.columns(0, shape_.rank)});
+  f.enqueue(MatmulOp{buffers.plain.first(head_rows), *absorb_, queries.columns(0, shape_.kv_lora_rank)});
   f.enqueue(attention);
   f.enqueue(MatmulOp{mixed, *expand_, buffers.values.first(head_rows)});
   f.enqueue(ConcatGroupsOp{buffers.values, attended});

@@ -84,12 +84,12 @@ Fields scaling_of(const Fields& config, const std::string& layer_type) {
 
 }  // namespace
 
-Rope plain_rope(double base, int head_width) {
+Rope plain_rope(double base, int head_dim) {
   Rope rope{.base = base};
-  for (int element = 0; element < head_width; element += 2) {
+  for (int element = 0; element < head_dim; element += 2) {
     // In float, as models were trained: over thousands of positions the last bit matters.
     rope.frequencies.push_back(
-        1 / std::pow(static_cast<float>(base), static_cast<float>(element) / static_cast<float>(head_width)));
+        1 / std::pow(static_cast<float>(base), static_cast<float>(element) / static_cast<float>(head_dim)));
   }
   return rope;
 }
@@ -99,18 +99,17 @@ std::optional<double> rotated_share(const Fields& config, const std::string& lay
   return own ? own : config.number("partial_rotary_factor");
 }
 
-Rope read_rope(const Fields& config, const std::string& layer_type, int head_width, int max_positions,
-               int rotated_width) {
+Rope read_rope(const Fields& config, const std::string& layer_type, int head_dim, int max_positions,
+               int rotary_dim) {
   const Fields scaling = scaling_of(config, layer_type);
   const char* type_key = scaling.find("rope_type") != nullptr ? "rope_type" : "type";
   const std::string type = scaling.text(type_key).value_or("default");
   for (const Fields* fields : {&config, &scaling}) {
-    if (rotated_width == 0 && type != "proportional" &&
-        fields->number("partial_rotary_factor").value_or(1) != 1)
+    if (rotary_dim == 0 && type != "proportional" && fields->number("partial_rotary_factor").value_or(1) != 1)
       fields->refuse("partial_rotary_factor", "1 for this architecture");
   }
   const double theta = scaling.positive("rope_theta", config.positive("rope_theta", 10'000));
-  Rope rope = plain_rope(theta, rotated_width > 0 ? rotated_width : head_width);
+  Rope rope = plain_rope(theta, rotary_dim > 0 ? rotary_dim : head_dim);
   rope.reach = max_positions;
 
   const char* trained_key = "original_max_position_embeddings";
@@ -119,8 +118,8 @@ Rope read_rope(const Fields& config, const std::string& layer_type, int head_wid
     slow_down(rope, scaling.positive("factor"), [](std::size_t) { return 1.0; });
   } else if (type == "proportional") {
     slow_down(rope, scaling.positive("factor", 1), [](std::size_t) { return 1.0; });
-    rope.frequencies.resize(static_cast<int>(
-        std::clamp(rotated_share(config, layer_type).value_or(1), 0.0, 1.0) * head_width / 2));
+    rope.frequencies.resize(
+        static_cast<int>(std::clamp(rotated_share(config, layer_type).value_or(1), 0.0, 1.0) * head_dim / 2));
   } else if (type == "llama3") {
     scale_llama3(rope, scaling, trained);
   } else if (type == "yarn") {
@@ -130,7 +129,7 @@ Rope read_rope(const Fields& config, const std::string& layer_type, int head_wid
     scaling.refuse(type_key, "one of default, linear, dynamic, llama3, yarn, proportional");
   }
   if (const Json* divisors = scaling.find("divisors")) divide(rope, scaling, *divisors);
-  rope.frequencies.resize(head_width / 2);
+  rope.frequencies.resize(head_dim / 2);
   return rope;
 }
 

@@ -18,12 +18,12 @@ struct Rope {
   bool operator==(const Rope&) const = default;
 };
 
-Rope plain_rope(double base, int head_width);
+Rope plain_rope(double base, int head_dim);
 
 // Reads rope_theta with rope_scaling, or rope_parameters, either of which may be split by `layer_type`.
-// With a `rotated_width` (partial RoPE), the frequencies are those of a head that wide, followed by zeros.
-Rope read_rope(const Fields& config, const std::string& layer_type, int head_width, int max_positions,
-               int rotated_width = 0);
+// With a `rotary_dim` (partial RoPE), the frequencies are those of a head that wide, followed by zeros.
+Rope read_rope(const Fields& config, const std::string& layer_type, int head_dim, int max_positions,
+               int rotary_dim = 0);
 
 // The config's partial_rotary_factor, if it has one.
 std::optional<double> rotated_share(const Fields& config, const std::string& layer_type = "full_attention");

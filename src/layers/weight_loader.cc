@@ -97,7 +97,7 @@ std::size_t WeightLoader::pack_all(Ranks* ranks) {
   std::size_t own = 0;
   for (const auto& [handle, source] : pending_) own += source.bytes();
   // Ranks with unequal shards must reach the same verdict.
-  const std::size_t bytes = ranks != nullptr ? ranks->most(own) : own;
+  const std::size_t bytes = ranks != nullptr ? ranks->max_over_ranks(own) : own;
   if (const std::size_t free = ranks != nullptr ? ranks->free_memory() : backend_.free_memory();
       bytes > free) {
     fail(

@@ -20,22 +20,22 @@ WindowMlaAttention::WindowMlaAttention(const Builder& b, const WindowMlaConfig& 
                                        const Rope& rope, int window)
     : shape_(c.shape),
       kv_(b, shape_, rope, window),
-      kv_down_(b, "wkv", shape_.value, norm.size),
-      kv_norm_(b / "kv_norm", {shape_.value, norm.epsilon}),
+      kv_down_(b, "wkv", shape_.v_dim, norm.size),
+      kv_norm_(b / "kv_norm", {shape_.v_dim, norm.epsilon}),
       query_down_(b, "wq_a", c.query_rank, norm.size),
       query_norm_(b / "q_norm", {c.query_rank, norm.epsilon}),
-      query_up_(b, "wq_b", shape_.heads * shape_.value, c.query_rank),
-      output_down_(b, "wo_a", c.output_groups * c.output_rank, shape_.heads * shape_.value / c.output_groups,
+      query_up_(b, "wq_b", shape_.heads * shape_.v_dim, c.query_rank),
+      output_down_(b, "wo_a", c.output_groups * c.output_rank, shape_.heads * shape_.v_dim / c.output_groups,
                    {.groups = c.output_groups}),
       output_up_(b, "wo_b", norm.size, c.output_groups * c.output_rank),
       buffers_(b.scratch("window mla", [c, s = shape_](const ScratchAllocator& a) {
-        return Buffers{a.f32(s.value),
+        return Buffers{a.f32(s.v_dim),
                        a.f32(c.query_rank),
                        a.activations(c.query_rank),
-                       a.f32(s.heads * s.value),
+                       a.f32(s.heads * s.v_dim),
                        a.f32(s.key_width(), s.heads),
                        a.activations(s.key_width(), s.heads),
-                       a.activations(s.heads * s.value / c.output_groups, c.output_groups),
+                       a.activations(s.heads * s.v_dim / c.output_groups, c.output_groups),
                        a.f32(c.output_rank, c.output_groups),
                        a.activations(c.output_groups * c.output_rank)};
       })) {
@@ -61,7 +61,7 @@ void WindowMlaAttention::operator()(const Forward& f, Matrix in, Output out) con
   f.enqueue(WindowMlaQueryOp{shape_, rotations, query_up_(f, query_normed, buffers.projected),
                              kv_norm_.weights().epsilon, buffers.queries});
   MlaAttentionOp attention = kv_.attention(f, buffers.queries.first(mixed.rows),
-                                           1 / std::sqrt(static_cast<float>(shape_.value)), mixed);
+                                           1 / std::sqrt(static_cast<float>(shape_.v_dim)), mixed);
   attention.sinks = sinks_;
   f.enqueue(attention);
   f.enqueue(InverseRopeOp{shape_, rotations, mixed, grouped});

@@ -81,8 +81,8 @@ DeviceContext open_device(const EngineOptions& options, const std::function<Deco
   // A launcher may have given this rank cores of its own, or all ranks the same.
   const int share = std::max(static_cast<int>(std::thread::hardware_concurrency()) / host->size(), 1);
   own.threads = options.threads.value_or(std::min(usable_cores(), share));
-  DeviceContext site{choose_backend(own, notify, host->rank()), nullptr};
-  const BackendTraits& traits = site.backend->traits();
+  DeviceContext device{choose_backend(own, notify, host->rank()), nullptr};
+  const BackendTraits& traits = device.backend->traits();
   require_same(*world, fmt::format("{} on {} with {}", flags_of(layout), traits.name, traits.arithmetic));
   const auto sharers = static_cast<int>(std::ranges::count(host->gather(traits.memory_id), traits.memory_id));
   if (!traits.host_visible_memory && sharers > 1)
@@ -93,10 +93,10 @@ DeviceContext open_device(const EngineOptions& options, const std::function<Deco
     notify(fmt::format("each rank is bound to {} of the host's cores; give mpirun --bind-to none",
                        *own.threads));
   const bool is_one_host = host->size() == world->size();
-  site.ranks = std::make_unique<Ranks>(*site.backend, std::move(world), layout, sharers, is_one_host);
-  site.ranks->forced = forced;
-  check_exchange(*site.ranks, shape.info(), forced);
-  return site;
+  device.ranks = std::make_unique<Ranks>(*device.backend, std::move(world), layout, sharers, is_one_host);
+  device.ranks->forced = forced;
+  check_exchange(*device.ranks, shape.info(), forced);
+  return device;
 }
 
 void check_exchange(const Ranks& ranks, const LayerStats& model, std::optional<Exchange> exchange) {
@@ -113,7 +113,7 @@ void check_agreement(const Model& model, const std::string& about, const Limits&
   if (model.ranks() == nullptr) return;
   require_same(model.ranks()->world(),
                fmt::format("{}, a batch of {}, {} tokens, chunks of {}, {} blocks and {} nodes", about,
-                           limits.max_batch, limits.max_length, limits.prompt_chunk, limits.blocks,
+                           limits.max_batch, limits.max_length, limits.prefill_chunk, limits.blocks,
                            limits.drafts.max_nodes));
 }
 

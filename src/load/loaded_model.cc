@@ -88,7 +88,8 @@ void LoadedModel::choose_drafter() {
       candidate = fmt::format("{} {}-bit copy of the model", bits_in(precision) == 8 ? "an" : "a",
                               bits_in(precision));
       std::size_t bytes = self_drafter_bytes(target, precision);
-      if (target.ranks() != nullptr) bytes = target.ranks()->most(bytes);  // so that all ranks choose alike
+      if (target.ranks() != nullptr)
+        bytes = target.ranks()->max_over_ranks(bytes);  // so that all ranks choose alike
       if (2 * bytes > target.free_memory())
         fail("its {} are more than half of the free memory; --draft self takes it anyway",
              format_bytes(static_cast<double>(bytes)));

@@ -45,7 +45,7 @@ DraftBudget choose_budget(const Model& model, const DraftModel* neural, const En
 // Ranks whose shares of the model are unequal must still choose the same limits.
 template <class T>
 T on_every_rank(const Model& model, T own) {
-  return model.ranks() != nullptr ? model.ranks()->least(own) : own;
+  return model.ranks() != nullptr ? model.ranks()->min_over_ranks(own) : own;
 }
 
 // The bytes for the KV cache and the activations. As in vLLM, --gpu-memory-utilization is a share of the
@@ -133,7 +133,7 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
   const int model_length = model.info().max_length;
   Limits limits{.max_batch = options.max_batch.value_or(traits.max_batch),
                 .max_length = options.max_model_len.value_or(model_length),
-                .prompt_chunk = options.prefill_chunk.value_or(traits.prompt_chunk)};
+                .prefill_chunk = options.prefill_chunk.value_or(traits.prefill_chunk)};
   if (limits.max_length > model_length) {
     fail("--max-model-len is {}, but the model's context has {} tokens; ask for no more", limits.max_length,
          model_length);

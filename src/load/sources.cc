@@ -48,7 +48,7 @@ void Sources::load_together(Ranks& ranks, const std::function<void(const EngineO
   for (;;) {
     hub_.attempt([&] { fetch(); });
     agree_on_commits(ranks);
-    if (ranks.most<int>(hub_.has_updates()) == 0) return use(fetch());
+    if (ranks.max_over_ranks<int>(hub_.has_updates()) == 0) return use(fetch());
     const std::optional<std::string> error = try_together(ranks.world(), [&] { use(fetch()); });
     if (!error) return;
     hub_.drop_suspect(*error);

@@ -45,20 +45,20 @@ Heads read_heads(const Fields& fields, const DecoderConfig& decoder) {
   heads.queries = read_size(fields, "num_attention_heads", kMaxHeads);
   heads.kv = fields.count("num_key_value_heads", heads.queries);
   if (heads.queries % heads.kv != 0) fields.refuse("num_key_value_heads", "a divisor of num_attention_heads");
-  heads.width = read_size(fields, "head_dim", 1024, decoder.hidden / heads.queries);
-  if (heads.width % 2 != 0)
+  heads.head_dim = read_size(fields, "head_dim", 1024, decoder.hidden / heads.queries);
+  if (heads.head_dim % 2 != 0)
     fields.refuse("head_dim", "even (it defaults to hidden_size / num_attention_heads)");
   return heads;
 }
 
-Rope read_layer_rope(const Fields& fields, int window, int head_width, int rotated_width) {
-  return read_rope(fields, window > 0 ? "sliding_attention" : "full_attention", head_width,
-                   fields.count("max_position_embeddings"), rotated_width);
+Rope read_layer_rope(const Fields& fields, int window, int head_dim, int rotary_dim) {
+  return read_rope(fields, window > 0 ? "sliding_attention" : "full_attention", head_dim,
+                   fields.count("max_position_embeddings"), rotary_dim);
 }
 
 GqaConfig read_gqa(const Fields& fields, const DecoderConfig& decoder, int window) {
   const Heads heads = read_heads(fields, decoder);
-  return {decoder.hidden, heads, read_layer_rope(fields, window, heads.width), window};
+  return {decoder.hidden, heads, read_layer_rope(fields, window, heads.head_dim), window};
 }
 
 void read_attention_bias(const Fields& fields, GqaConfig& attention) {

@@ -22,10 +22,10 @@ std::string ModelInfo::describe() const {
                   recurrent_layers > 0 ? fmt::format(", {} recurrent", recurrent_layers) : "", hidden);
   if (!attention.empty()) {
     const AttentionStats& first = attention[0];
-    std::string heads = fmt::format("of {} on {} KV heads", first.heads.width, first.heads.kv);
-    if (first.mla) heads = fmt::format("on a latent vector of {}", first.mla->rank);
-    if (first.mla && first.mla->index_top > 0)
-      heads += fmt::format(", of the best {} tokens", first.mla->index_top);
+    std::string heads = fmt::format("of {} on {} KV heads", first.heads.head_dim, first.heads.kv);
+    if (first.mla) heads = fmt::format("on a latent vector of {}", first.mla->kv_lora_rank);
+    if (first.mla && first.mla->index_top_k > 0)
+      heads += fmt::format(", of the best {} tokens", first.mla->index_top_k);
     text += fmt::format(", {} heads {}, RoPE base {}", first.heads.queries, heads, first.rope_base);
   }
   return moe_layers > 0 ? text + fmt::format(", {} of {} experts", top_k, experts) : text;

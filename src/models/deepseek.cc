@@ -46,20 +46,20 @@ MlaConfig read_mla(const Fields& fields, int hidden, bool has_indexer) {
   }
   MlaConfig c{hidden,
               {.heads = read_size(fields, "num_attention_heads", kMaxHeads),
-               .rank = read_size(fields, "kv_lora_rank", 4096, 512),
-               .plain = read_size(fields, "qk_nope_head_dim", 1024, 128),
-               .rotated = read_size(fields, "qk_rope_head_dim", 1024, 64),
-               .value = read_size(fields, "v_head_dim", 1024, 128),
-               .adjacent_pairs = fields.flag("rope_interleave").value_or(true)}};
-  if (c.shape.rotated % 2 != 0) fields.refuse("qk_rope_head_dim", "even");
+               .kv_lora_rank = read_size(fields, "kv_lora_rank", 4096, 512),
+               .nope_dim = read_size(fields, "qk_nope_head_dim", 1024, 128),
+               .rope_dim = read_size(fields, "qk_rope_head_dim", 1024, 64),
+               .v_dim = read_size(fields, "v_head_dim", 1024, 128),
+               .interleaved_rope = fields.flag("rope_interleave").value_or(true)}};
+  if (c.shape.rope_dim % 2 != 0) fields.refuse("qk_rope_head_dim", "even");
   c.query_rank = fields.is_null("q_lora_rank") ? 0 : read_size(fields, "q_lora_rank", 16'384, 1536);
-  c.rope = read_layer_rope(fields, 0, c.shape.rotated);
+  c.rope = read_layer_rope(fields, 0, c.shape.rope_dim);
   if (!has_indexer) return c;
   if (c.query_rank == 0) fields.refuse("q_lora_rank", "a number, since the indexer reads that vector");
   c.shape.index_heads = read_size(fields, "index_n_heads", kMaxHeads, 64);
-  c.shape.index_width = read_size(fields, "index_head_dim", 1024, 128);
-  c.shape.index_top = read_size(fields, "index_topk", kMaxWidth, 2048);
-  if (c.shape.index_width < c.shape.rotated) fields.refuse("index_head_dim", "at least qk_rope_head_dim");
+  c.shape.index_head_dim = read_size(fields, "index_head_dim", 1024, 128);
+  c.shape.index_top_k = read_size(fields, "index_topk", kMaxWidth, 2048);
+  if (c.shape.index_head_dim < c.shape.rope_dim) fields.refuse("index_head_dim", "at least qk_rope_head_dim");
   return c;
 }
 

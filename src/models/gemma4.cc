@@ -154,9 +154,9 @@ struct Gemma4Layer final : DecoderLayer {
 void read_own_heads(const Fields& fields, const char* kv_key, const char* width_key, int width,
                     Heads& heads) {
   heads.kv = fields.count(kv_key, heads.kv);
-  heads.width = read_size(fields, width_key, 1024, width);
+  heads.head_dim = read_size(fields, width_key, 1024, width);
   if (heads.queries % heads.kv != 0) fields.refuse(kv_key, "a divisor of num_attention_heads");
-  if (heads.width % 2 != 0) fields.refuse(width_key, "even");
+  if (heads.head_dim % 2 != 0) fields.refuse(width_key, "even");
 }
 
 // Older configs give the full-attention layers' heads once, and newer ones list them by layer.
@@ -179,7 +179,7 @@ void read_heads_by_layer(const Fields& fields, std::vector<Gemma4LayerConfig>& l
         value.size() > value.count("head_dim") + value.count("num_key_value_heads"))
       listed->refuse(key, "a layer's head_dim and num_key_value_heads");
     Heads& heads = layers[index].attention.heads;
-    read_own_heads(*own, "num_key_value_heads", "head_dim", heads.width, heads);
+    read_own_heads(*own, "num_key_value_heads", "head_dim", heads.head_dim, heads);
   }
 }
 
@@ -242,7 +242,7 @@ Gemma4Config read_gemma4_config(const ConfigFields& given) {
   read_heads_by_layer(fields, c.layers);
   read_shared_kv(fields, c);
   for (Gemma4LayerConfig& layer : c.layers)
-    layer.attention.rope = read_layer_rope(fields, layer.attention.window, layer.attention.heads.width);
+    layer.attention.rope = read_layer_rope(fields, layer.attention.window, layer.attention.heads.head_dim);
 
   if (const char* key = "hidden_size_per_layer_input"; !fields.is_null(key) && fields.integer(key) != 0) {
     c.input_width = read_size(fields, key, 1024, 256);

@@ -55,7 +55,7 @@ DecoderSpec read_granite_moe(const ConfigFields& given) {
   read_attention_bias(fields, attention);
   // The multiplier takes the place of 1 / sqrt(head width). RoPE's magnitude scales both queries and keys.
   attention.rope.magnitude *=
-      std::sqrt(multiplier("attention_multiplier") * std::sqrt(static_cast<float>(attention.heads.width)));
+      std::sqrt(multiplier("attention_multiplier") * std::sqrt(static_cast<float>(attention.heads.head_dim)));
 
   MoeConfig moe{.routing = read_routing(fields, "num_local_experts"),
                 .expert = {c.hidden, c.intermediate},

@@ -110,7 +110,7 @@ void Model::forward(const Batch& batch, const Caches& caches, const Activations&
                     const AuxHiddenStates& aux) const {
   const std::optional<ContextParallel>& context = memory.workspace.context;
   const bool splits =
-      context && !is_drafter() && ranks()->round().has_prompts && context->is_worth(batch.rows.size);
+      context && !is_drafter() && ranks()->round().has_prefill && context->is_worth(batch.rows.size);
   const Forward f{stack_, memory.workspace, caches, splits ? context->split(batch) : batch};
   const ContextParallel* split = f.context();
   const Matrix residual = (split != nullptr ? split->residual : memory.residual).first(f.batch.rows.size);

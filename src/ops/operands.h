@@ -134,7 +134,7 @@ struct RowMap {
 struct Heads {
   int queries = 0;
   int kv = 0;
-  int width = 0;
+  int head_dim = 0;
   int stride = 0;  // Backend::head_stride(): in the cache and in rotated queries, zeros follow each head
   bool is_int8 = false;  // the cache has int8 in place of bf16, with a scale for each key and each value
 

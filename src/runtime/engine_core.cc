@@ -106,7 +106,7 @@ void EngineCore::collect(int replica, const StepPlan& plan, StepReport& report) 
     if (plan.seqs[seq].scores) {
       const auto end = scores.begin() + outcome.first_logit;
       report.scored.push_back(
-          {*id, outcome.cached + 1, {end - (plan.seqs[seq].prompt_rows - outcome.count), end}});
+          {*id, outcome.cached + 1, {end - (plan.seqs[seq].prefill_rows - outcome.count), end}});
     }
     if (outcome.count == 0) continue;
     Progress progress{

@@ -16,8 +16,8 @@ RoundSizes sizes_of(const Limits& limits) {
   const int tree_rows = bucket(limits.max_tree_rows());
   return {.slots = limits.max_batch,
           .seqs = bucket(limits.max_batch),
-          .rows = tree_rows + limits.prompt_chunk,
-          .logit_rows = tree_rows + limits.prompt_logit_rows(),
+          .rows = tree_rows + limits.prefill_chunk,
+          .logit_rows = tree_rows + limits.prefill_logit_rows(),
           .max_length = limits.max_length,
           .blocks = limits.blocks};
 }
@@ -100,7 +100,7 @@ std::span<const T> ModelRunner::download(const Memory& target, DeviceSpan<T> sou
 
 void ModelRunner::start(const StepPlan& plan, const std::function<void(std::span<DraftTree>)>& prune) {
   if (Ranks* ranks = model_.ranks()) {
-    ranks->begin_round({plan.has_prompts, max_tree_rows_, [this] { drafter_->serve_idly(); }});
+    ranks->begin_round({plan.has_prefill, max_tree_rows_, [this] { drafter_->serve_idly(); }});
     if (plan.seqs.empty()) return model_.serve_idly(memory_.activations);
     const int most_rows = std::max(bucket(plan.max_rows), bucket(plan.trees.neural_seqs) * plan.trees.width);
     // Assume W4A8 if the model has such experts or a drafter might. It is the format most likely to use
@@ -115,7 +115,7 @@ void ModelRunner::start(const StepPlan& plan, const std::function<void(std::span
   since_start_ = {};
   // The drafter must store its postponed rows before it drafts, and before their blocks are reassigned.
   postpones_ = drafter_ != nullptr && drafter_->can_postpone() && plan.trees.neural_seqs == 0 &&
-               !plan.has_prompts && std::ranges::is_permutation(plan.admission_ids, admission_ids_);
+               !plan.has_prefill && std::ranges::is_permutation(plan.admission_ids, admission_ids_);
   admission_ids_ = plan.admission_ids;
   if (drafter_ != nullptr && !postpones_) drafter_->settle();
   is_replayed(plan) ? replay_draft(plan) : run_draft(plan, prune);

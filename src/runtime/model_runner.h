@@ -104,7 +104,7 @@ class ModelRunner {
   void size_runs(int seqs, TreeBounds bounds);
   void replay_draft(const StepPlan& plan);
   void run_draft(const StepPlan& plan, const std::function<void(std::span<DraftTree>)>& prune);
-  bool is_replayed(const StepPlan& plan) const { return backend_.traits().runs_ahead() && !plan.has_prompts; }
+  bool is_replayed(const StepPlan& plan) const { return backend_.traits().runs_ahead() && !plan.has_prefill; }
   int forced_exchange() const;
   void forward(Shape shape);
   void verify(Shape shape);

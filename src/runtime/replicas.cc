@@ -12,7 +12,7 @@ namespace {
 template <class Wire, class Plan>
 void pass_plan(Wire& wire, Plan& plan) {
   wire(plan.admissions, plan.grants, plan.window_grants, plan.seqs, plan.admission_ids, plan.max_rows,
-       plan.max_logit_rows, plan.has_prompts, plan.has_masks, plan.has_scores, plan.trees, plan.draft_rows,
+       plan.max_logit_rows, plan.has_prefill, plan.has_masks, plan.has_scores, plan.trees, plan.draft_rows,
        plan.control, plan.row_prices, plan.lag);
 }
 

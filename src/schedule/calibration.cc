@@ -35,7 +35,7 @@ void Calibration::age() {
 
 void Calibration::learn(int slot, const DraftTree& tree, const Outcome& outcome) {
   Record& request = requests_[slot];
-  request.fade(tree.consulted ? kRequestFading : kAgeing);
+  request.fade(tree.has_neural_drafts ? kRequestFading : kAgeing);
   for (int step = 0; step < outcome.count; ++step) {
     for (int node = outcome.path[step] + 1; node < tree.size + tree.trimmed; ++node) {
       if (tree.parent[node] != outcome.path[step]) continue;

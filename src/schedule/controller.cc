@@ -287,7 +287,7 @@ void Controller::learn(const StepPlan& plan, std::span<const DraftTree> trees,
   calibration_.age();
   acceptance_.learn(dynamic, neural, control(), plan.trees.depth, time.draft);
 
-  if (plan.has_prompts || !time.is_typical || time.rows == 0) return;
+  if (plan.has_prefill || !time.is_typical || time.rows == 0) return;
   RoundWork work{plan.load.context, static_cast<double>(plan.load.seqs), static_cast<double>(time.rows)};
   if (runs_ahead_) work.draft = work_for(plan.trees.neural_seqs, plan.trees.depth, plan.trees.width);
   if (runs_ahead_ && plan.lag > 0) return;

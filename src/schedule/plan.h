@@ -49,7 +49,7 @@ struct DraftBudget {
 struct Limits {
   int max_batch = 0;
   int max_length = 0;
-  int prompt_chunk = 0;
+  int prefill_chunk = 0;
   int blocks = 0;
   DraftBudget drafts;
   int idle_blocks = 0;        // the most unused blocks in the prefix cache; 0 turns it off
@@ -60,7 +60,7 @@ struct Limits {
     return greater(max_batch, lesser(max_batch * drafts.max_nodes, drafts.max_rows));
   }
   // Logit rows for prefill: one for the end of each prompt, or every row if it wants log-probabilities.
-  int prompt_logit_rows() const { return lesser(greater(max_batch, 64), prompt_chunk); }
+  int prefill_logit_rows() const { return lesser(greater(max_batch, 64), prefill_chunk); }
   // A tree's nodes take consecutive cells, so they can reach beyond max_length.
   int blocks_per_sequence() const {
     return ceil_div(max_length + greater(drafts.max_nodes, drafts.drafter.scratch_cells), kBlockTokens);
@@ -77,7 +77,7 @@ struct Limits {
     return window == 0
                ? 0
                : static_cast<int>(lesser<std::int64_t>(
-                     max_batch * of_slot + ceil_div(2 * prompt_chunk + kSpareTokens, kBlockTokens), blocks));
+                     max_batch * of_slot + ceil_div(2 * prefill_chunk + kSpareTokens, kBlockTokens), blocks));
   }
 };
 
@@ -145,7 +145,7 @@ struct StepPlan {
   std::vector<std::int64_t> admission_ids;  // for each sequence; a preempted request gets a new one
   int max_rows = 0;
   int max_logit_rows = 0;
-  bool has_prompts = false;
+  bool has_prefill = false;
   bool has_masks = false;
   bool has_scores = false;
   TreeBounds trees;

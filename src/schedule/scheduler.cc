@@ -60,11 +60,11 @@ std::optional<RequestId> Scheduler::consume(const StepPlan& plan, int index, con
   const auto entry = running_.begin() + place;
   const RequestId id = entry->id;
   for (int i = 0; i < outcome.count; ++i) entry->request.tokens.push_back(outcome.samples[i].token);
-  const int prompt_rows = plan.seqs[index].prompt_rows;
-  entry->cached += prompt_rows > 0 ? prompt_rows : outcome.count;
+  const int prefill_rows = plan.seqs[index].prefill_rows;
+  entry->cached += prefill_rows > 0 ? prefill_rows : outcome.count;
   blocks_.publish(entry->chain, entry->request.tokens, entry->cached);
   if (outcome.count > 0) {
-    if (const SequencePlan seq = plan.seqs[index]; seq.prompt_rows == 0)
+    if (const SequencePlan seq = plan.seqs[index]; seq.prefill_rows == 0)
       entry->lag += std::max(outcome.count - (seq.neural ? limits_.drafts.drafter.reads : 0), 0);
     entry->least_in_flight -= 1;
     entry->most_in_flight -= plan.seqs[index].max_nodes;
@@ -115,12 +115,12 @@ int Scheduler::static_nodes(const Entry& entry, int seqs) const {
 
 Load Scheduler::load_of(const std::vector<Entry*>& decoding) const {
   Load load{.seqs = static_cast<int>(decoding.size()), .is_closed = waiting_.empty()};
-  int prompt_rows = waiting_.empty() || slots_.free() == 0 || is_next_held_ ? 0 : waiting_.front().length();
+  int prefill_rows = waiting_.empty() || slots_.free() == 0 || is_next_held_ ? 0 : waiting_.front().length();
   for (const Entry& entry : running_) {
     load.prompts += entry.prefill_left > 0 ? 1 : 0;
-    prompt_rows = std::min(prompt_rows + entry.prefill_left, limits_.prompt_chunk);
+    prefill_rows = std::min(prefill_rows + entry.prefill_left, limits_.prefill_chunk);
   }
-  load.other_rows = prompt_rows;
+  load.other_rows = prefill_rows;
   for (const Entry* entry : decoding) {
     if (entry->is_static()) load.other_rows += static_nodes(*entry, load.seqs) - 1;
     if (!entry->is_static() && entry->request.max_nodes > 1) {
@@ -217,8 +217,8 @@ void Scheduler::add_tree(Entry& entry, int wanted, bool neural, StepPlan& plan) 
 
 void Scheduler::add_sequence(Entry& entry, SequencePlan seq, StepPlan& plan) {
   BlockChain& chain = entry.chain;
-  const int blocks = seq.prompt_rows > 0
-                         ? ceil_div(entry.length() - entry.prefill_left + seq.prompt_rows, kBlockTokens)
+  const int blocks = seq.prefill_rows > 0
+                         ? ceil_div(entry.length() - entry.prefill_left + seq.prefill_rows, kBlockTokens)
                          : chain.size();
   while (blocks_.extend_windows(chain, blocks))
     plan.window_grants.push_back({entry.slot, chain.windows_end() - 1, chain.windows.back()});
@@ -229,16 +229,16 @@ void Scheduler::add_sequence(Entry& entry, SequencePlan seq, StepPlan& plan) {
 }
 
 void Scheduler::plan_prefill(StepPlan& plan, bool may_admit) {
-  int room = limits_.prompt_chunk;
-  int logit_room = limits_.prompt_logit_rows();
+  int room = limits_.prefill_chunk;
+  int logit_room = limits_.prefill_logit_rows();
   for (std::size_t i = 0;
        room > 0 && logit_room > 0 && (i < running_.size() || (may_admit && admit_next(plan))); ++i) {
     Entry& entry = running_[i];
     const int rows = std::min({entry.prefill_left, room, entry.scores() ? logit_room : room});
     if (rows == 0) continue;
-    add_sequence(entry, {.slot = entry.slot, .prompt_rows = rows, .scores = entry.scores()}, plan);
+    add_sequence(entry, {.slot = entry.slot, .prefill_rows = rows, .scores = entry.scores()}, plan);
     plan.max_rows += rows;
-    plan.has_prompts = true;
+    plan.has_prefill = true;
     room -= rows;
     entry.prefill_left -= rows;
     const int logit_rows = entry.scores() ? rows : entry.prefill_left == 0 ? 1 : 0;

@@ -10,8 +10,8 @@ namespace forerun {
 
 // The scheduler's plan for one sequence in one round: a prefill chunk, or a draft tree to verify.
 struct SequencePlan {
-  int slot = -1;        // -1 pads a graph's batch
-  int prompt_rows = 0;  // rows of the prefill chunk; 0 when decoding
+  int slot = -1;         // -1 pads a graph's batch
+  int prefill_rows = 0;  // rows of the prefill chunk; 0 when decoding
   int max_nodes = 1;
   bool neural = false;     // the neural drafter drafts for this sequence
   bool is_static = false;  // the tree has the request's fixed shape, and is never trimmed
@@ -35,7 +35,7 @@ struct SequenceRows {
   int logit_count;  // the last rows, which are sampled: a whole tree, 1 at the end of a prompt, else 0
   int first_row;
   int first_logit;
-  bool is_prompt;
+  bool is_prefill;
   int scored;  // earlier rows that get logits for prompt log-probabilities, stored before first_logit
 };
 
@@ -93,7 +93,7 @@ HOST_DEVICE void list_near_cells(const Batch& batch, const SequenceRows& run, in
   int above = node;  // counts from the run's first index, and turns negative in what was cached before
   for (int j = kNearKeys - 1; j >= 0; --j) {
     cells[j] = run.cached + above >= 0 ? cell_of(blocks, run.cached + above) : -1;
-    above = run.is_prompt || above <= 0 ? above - 1 : parent_of(above);
+    above = run.is_prefill || above <= 0 ? above - 1 : parent_of(above);
   }
   for (int j = 0; j < kNearKeys; ++j) batch.near_cells[run.first_row + node][j] = cells[j];
 }

@@ -27,10 +27,10 @@ HOST_DEVICE int find_child(const Index* parents, const Token* tokens, int size, 
 // cached + i and rotated for position cached + depth[i].
 struct DraftTree {
   int size;
-  int trimmed;     // nodes after the first `size` that were drafted, but trimmed before verification
-  bool consulted;  // the neural drafter ran at the root
-  int max_size;    // KV cells reserved for the tree in this round
-  int max_depth;   // deeper nodes would give tokens past the request's limit
+  int trimmed;             // nodes after the first `size` that were drafted, but trimmed before verification
+  bool has_neural_drafts;  // the neural drafter ran at the root
+  int max_size;            // KV cells reserved for the tree in this round
+  int max_depth;           // deeper nodes would give tokens past the request's limit
   Token token[kMaxNodes];
   float score[kMaxNodes];  // the drafter's estimate that the node is accepted
   std::int8_t parent[kMaxNodes];
@@ -38,10 +38,10 @@ struct DraftTree {
   DraftConfidence confidence[kMaxNodes];
 
   // Resets the tree to a root alone.
-  HOST_DEVICE void plant(Token root, int size_limit, int depth_limit) {
+  HOST_DEVICE void reset(Token root, int size_limit, int depth_limit) {
     size = 1;
     trimmed = 0;
-    consulted = false;
+    has_neural_drafts = false;
     max_size = size_limit;
     max_depth = depth_limit;
     token[0] = root;

@@ -59,7 +59,7 @@ struct Recurrence {
 
   HOST_DEVICE bool is_commit() const { return outcomes.data != nullptr; }
   HOST_DEVICE bool is_settled(const SequenceRows& run) const {
-    return run.is_prompt || (run.rows == 1 && !batch.ancestry.is_drafters);
+    return run.is_prefill || (run.rows == 1 && !batch.ancestry.is_drafters);
   }
   HOST_DEVICE float* pending_raw(int layer, int entry) const {
     return pending.row<float>(layer * (pending.rows / cache.layers) + entry);
@@ -79,7 +79,7 @@ struct Recurrence {
                        : raw.row<float>(first + token);
   }
   HOST_DEVICE DeviceSpan<SnapshotPoint> snapshot_points_of(const SequenceRows& run) const {
-    return run.is_prompt ? cache.snapshot_points[run.slot] : DeviceSpan<SnapshotPoint>{};
+    return run.is_prefill ? cache.snapshot_points[run.slot] : DeviceSpan<SnapshotPoint>{};
   }
 };
 

@@ -69,7 +69,7 @@ TEST_P(Accept, TheNextRoundIsLaidOutFromTheDevicesOwnLengthsAndItsPaddingNamesNo
   // The batch also shrinks: the request becomes its first sequence, and stale rows must become padding.
   upload(backend(), stage.seqs, std::vector<SequencePlan>{{.slot = 1}, {}});
   DraftTree tree{};
-  tree.plant(12, kMaxNodes, kMaxNodes);
+  tree.reset(12, kMaxNodes, kMaxNodes);
   tree.add_child(tree.add_child(0, 5, 0), 6, 0);
   upload(backend(), stage.trees, std::vector{tree});
   const DeviceSpan<BatchTotals> totals = stage.arena.span<BatchTotals>(1);

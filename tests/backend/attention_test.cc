@@ -20,11 +20,11 @@ const Shape kShapes[] = {{{15, 5, 64}},
                          {{8, 2, 128}, 0, true},
                          {{2, 2, 6}, 5},
                          {{9, 1, 80}, 150, true},
-                         {{.queries = 6, .kv = 2, .width = 128, .is_int8 = true}, 0, true},
-                         {{.queries = 3, .kv = 3, .width = 38, .is_int8 = true}, 70},
+                         {{.queries = 6, .kv = 2, .head_dim = 128, .is_int8 = true}, 0, true},
+                         {{.queries = 3, .kv = 3, .head_dim = 38, .is_int8 = true}, 70},
                          {{4, 2, 64}, 40, false, true},
                          {{2, 1, 256}, 0, true, true},
-                         {{.queries = 1, .kv = 1, .width = 510, .is_int8 = true}, 90},
+                         {{.queries = 1, .kv = 1, .head_dim = 510, .is_int8 = true}, 90},
                          {{18, 2, 130}, 60}};
 
 // An attention layer and its KV cache. A row's queries, keys and values are random, seeded by its token.
@@ -52,32 +52,32 @@ class Layer {
     Rows projected;
     for (const Row& row : download(backend, batch_.rows))
       projected.push_back(random_floats(row.token + cache_layer * kVocabulary,
-                                        (heads.queries + 2 * heads.kv) * heads.width, 2));
+                                        (heads.queries + 2 * heads.kv) * heads.head_dim, 2));
 
-    Rotary rotary{.rotations = arena.matrix(DType::kF32, rows, heads.width)};
+    Rotary rotary{.rotations = arena.matrix(DType::kF32, rows, heads.head_dim)};
     if (shape_.normed) {
-      rotary.query_norm = {arena.copy_of(random_floats(1, heads.width, 2)).data, 1e-6F};
-      rotary.key_norm = {arena.copy_of(random_floats(2, heads.width, 2)).data, 1e-6F};
+      rotary.query_norm = {arena.copy_of(random_floats(1, heads.head_dim, 2)).data, 1e-6F};
+      rotary.key_norm = {arena.copy_of(random_floats(2, heads.head_dim, 2)).data, 1e-6F};
     }
     KvLayer seen = cache_.layer(cache_layer, shape_.window);
     if (shape_.has_sinks) {
       seen.sinks = arena.copy_of(random_floats(4, heads.queries, 6)).data;
-      rotary.value_norm = {arena.copy_of(random_floats(5, heads.width, 2)).data, 1e-6F};
+      rotary.value_norm = {arena.copy_of(random_floats(5, heads.head_dim, 2)).data, 1e-6F};
     }
     queries_ = arena.matrix(backend.traits().queries, rows, heads.queries * heads.stride);
-    const Matrix out = arena.matrix(backend.traits().activations, rows, heads.queries * heads.width);
+    const Matrix out = arena.matrix(backend.traits().activations, rows, heads.queries * heads.head_dim);
     AttentionSpace space{.max_rows = rows, .max_length = max_length_};
     space.scratch = arena.raw(backend.attention_scratch_bytes(heads, space));
     backend.enqueue(
-        RopeTableOp{batch_.rows, arena.copy_of(random_floats(3, heads.width / 2)), 1, rotary.rotations});
+        RopeTableOp{batch_.rows, arena.copy_of(random_floats(3, heads.head_dim / 2)), 1, rotary.rotations});
     const auto rope_and_store = [&](int query_heads, int kv_heads) {
       KvLayer target = cache_.layer(cache_layer);
       target.heads.queries = query_heads;
       target.heads.kv = kv_heads;
       Rows in;
       for (const Floats& row : projected) {
-        const auto first_key = row.begin() + heads.queries * heads.width;
-        in.emplace_back(first_key - query_heads * heads.width, first_key + 2 * kv_heads * heads.width);
+        const auto first_key = row.begin() + heads.queries * heads.head_dim;
+        in.emplace_back(first_key - query_heads * heads.head_dim, first_key + 2 * kv_heads * heads.head_dim);
       }
       backend.enqueue(
           RopeAndStoreKvOp{upload_rows(backend, arena, DType::kF32, in), rotary, target, batch_, queries_});
@@ -94,8 +94,8 @@ class Layer {
     Rows result;
     for (const Floats& row : download_rows(stage_.backend, queries_)) {
       for (auto head = row.begin(); head != row.end(); head += heads.stride) {
-        result.emplace_back(head, head + heads.width);
-        EXPECT_EQ(Floats(head + heads.width, head + heads.stride), Floats(heads.stride - heads.width));
+        result.emplace_back(head, head + heads.head_dim);
+        EXPECT_EQ(Floats(head + heads.head_dim, head + heads.stride), Floats(heads.stride - heads.head_dim));
       }
     }
     return result;
@@ -146,7 +146,7 @@ FORERUN_CONFORMANCE_TEST(AttentionOp, MatchesThePlainFormulaInAMixedBatch) {
       layer.run({prefilling(a, 0, 199), prefilling(b, 0, 3)}, true);
       return layer.run({tree, prefilling(b, 3, 37), prefilling(a, 0, 1)}, false, 4);
     };
-    EXPECT_LE(relative_error(run(backend()), run(*reference_)), tolerance(backend())) << shape.heads.width;
+    EXPECT_LE(relative_error(run(backend()), run(*reference_)), tolerance(backend())) << shape.heads.head_dim;
   }
 }
 
@@ -186,7 +186,7 @@ TEST_P(AttentionOpTest, GivesARowTheSameBitsAmongManyShortRuns) {
     }
     Layer layer(backend(), shape, kRuns, kLength);
     layer.run(before, true);
-    ASSERT_EQ(layer.run(parts, false, 3), expected) << shape.heads.width;
+    ASSERT_EQ(layer.run(parts, false, 3), expected) << shape.heads.head_dim;
   }
 }
 
@@ -246,7 +246,7 @@ FORERUN_CONFORMANCE_TEST(RopeAndStoreKvOp, MatchesTheReferenceWithQueriesAndKvTo
   std::vector<Part> parts{prefilling(tokens, 0, 19), decoding({5})};
   grow_randomly(parts[1].tree, 6, kVocabulary, random);
   for (const Shape& shape : kShapes) {
-    SCOPED_TRACE(shape.heads.width);
+    SCOPED_TRACE(shape.heads.head_dim);
     Layer together(backend(), shape, 2, 19);
     Layer plain(*reference_, shape, 2, 19);
     const Rows out = together.run(parts, false, 2);
@@ -292,9 +292,9 @@ FORERUN_CONFORMANCE_TEST(MoveKvOp, LeavesEveryLayerAsIfTheAcceptedPathsHadBeenPr
       return outputs;
     };
     const Rows moved = next_outputs(backend(), true);
-    EXPECT_EQ(moved, next_outputs(backend(), false)) << shape.heads.width;
+    EXPECT_EQ(moved, next_outputs(backend(), false)) << shape.heads.head_dim;
     EXPECT_LE(relative_error(moved, next_outputs(*reference_, true)), tolerance(backend()))
-        << shape.heads.width;
+        << shape.heads.head_dim;
   }
 }
 

@@ -25,7 +25,7 @@ class DeltaLayer {
       pending.emplace_back(shape.channels()).insert(pending.back().end(), own.begin(), own.end());
     }
     std::vector<int> parents(batch.rows.size);
-    for (int node = 0; parts[0].prompt_rows == 0 && node < parts[0].tree.size; ++node)
+    for (int node = 0; parts[0].prefill_rows == 0 && node < parts[0].tree.size; ++node)
       parents[node] = parts[0].tree.parent[node];
     batch.ancestry = {stage_.arena.copy_of(parents)};
     pass_ = {cache_,

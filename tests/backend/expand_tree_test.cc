@@ -86,7 +86,7 @@ FORERUN_CONFORMANCE_TEST(ExpandTreeOp, KeepsTheLikeliestNodesOfAllLevels) {
                                                   {'E', {{'I', .9F}, {'J', .05F}}}};
   Stage stage(backend(), 1, 64);
   Part part = decoding({9, 0});
-  part.tree.plant(0, 7, 63);
+  part.tree.reset(0, 7, 63);
   stage.lay_out({part});
 
   ExpandTreeOp op = start_expansion(stage, 2, 2);
@@ -113,7 +113,7 @@ FORERUN_CONFORMANCE_TEST(ExpandTreeOp, KeepsTheLikeliestNodesOfAllLevels) {
 TEST_P(ExpandTreeOpTest, AGuessThatLookupFoundLiftsItsBranch) {
   Stage stage(backend(), 1, 64);
   Part part = decoding({9, 0});
-  part.tree.plant(0, 4, 63);
+  part.tree.reset(0, 4, 63);
   for (int node = 0; node < 3; ++node)
     part.tree.add_child(node, 'A' + node, 0.2F / static_cast<float>(1 << node),
                         {DraftConfidence::of(node == 0 ? 0.2F : 0.5F), 0});
@@ -143,7 +143,7 @@ TEST_P(ExpandTreeOpTest, AgreesWithABeamSearchInABatchOfUnequalTrees) {
   std::vector<BeamSearch> searches;
   for (const int nodes : {13, 1, kMaxNodes, 2, 7, 33, 3}) {
     parts.push_back(decoding(std::vector<Token>(14, nodes)));
-    parts.back().tree.plant(nodes, nodes, kDepth);
+    parts.back().tree.reset(nodes, nodes, kDepth);
     searches.push_back({nodes, {{nodes}}});
   }
   Stage stage(backend(), static_cast<int>(parts.size()), 14);

@@ -34,7 +34,7 @@ std::vector<Paths> propose(Backend& backend, const std::vector<Part>& parts) {
 
 Part limited(std::vector<Token> tokens, int nodes, int depth) {
   Part part = decoding(std::move(tokens));
-  part.tree.plant(part.tokens.back(), nodes, depth);
+  part.tree.reset(part.tokens.back(), nodes, depth);
   return part;
 }
 

@@ -13,7 +13,7 @@ class MlaScene {
  public:
   MlaScene(Backend& backend, MlaShape shape) : stage(backend, 2, 1100), shape_(shape) {
     std::mt19937 random(1);
-    Part tree = decoding(std::vector<Token>(shape.index_top > 0 ? 1000 : 300));
+    Part tree = decoding(std::vector<Token>(shape.index_top_k > 0 ? 1000 : 300));
     grow_randomly(tree.tree, 12, 50, random);
     batch = stage.lay_out({tree, prefilling(std::vector<Token>(30), 0, 21)}, 1);
     stored = random_rows(2, stage.blocks * kBlockTokens, shape.cell_width());
@@ -29,21 +29,21 @@ class MlaScene {
     const int rows = batch.rows.size;
     const IndexerTopKOp op{shape_,
                            batch,
-                           random_matrix(3, rows, shape_.index_heads * shape_.index_width),
+                           random_matrix(3, rows, shape_.index_heads * shape_.index_head_dim),
                            random_matrix(4, rows, shape_.index_heads),
                            cells,
                            stage.arena.table<float>(rows, round_up(1100, kStrideUnit)),
-                           stage.arena.table<int>(rows, shape_.index_top)};
+                           stage.arena.table<int>(rows, shape_.index_top_k)};
     stage.backend.enqueue(op);
     return op.selected;
   }
 
   Rows attend(int window, bool has_sinks) {
     const int items = shape_.heads * batch.rows.size;
-    const Matrix out = stage.arena.matrix(stage.backend.traits().activations, items, shape_.rank);
+    const Matrix out = stage.arena.matrix(stage.backend.traits().activations, items, shape_.kv_lora_rank);
     stage.backend.enqueue(MlaAttentionOp{
         batch, cells, random_matrix(5, items, shape_.key_width()), 0.3F, out,
-        shape_.index_top > 0 ? select() : DeviceTable<int>{}, window,
+        shape_.index_top_k > 0 ? select() : DeviceTable<int>{}, window,
         has_sinks ? stage.arena.copy_of(random_floats(6, shape_.heads, 4)).data : nullptr,
         stage.arena.raw(stage.backend.attention_scratch_bytes({}, {.max_length = 1100})), 1100});
     return download_rows(stage.backend, out);
@@ -59,7 +59,7 @@ class MlaScene {
 };
 
 constexpr MlaShape kSparse{
-    .heads = 3, .rank = 40, .rotated = 8, .index_heads = 2, .index_width = 12, .index_top = 17};
+    .heads = 3, .kv_lora_rank = 40, .rope_dim = 8, .index_heads = 2, .index_head_dim = 12, .index_top_k = 17};
 
 // The reference shares this op's code with the CPU, so the oracle is a plain sort. `reference` only provides
 // a batch that the host can read.
@@ -68,37 +68,37 @@ void expect_the_keys_that_sorting_selects(Backend& backend, Backend& reference, 
   MlaScene plain(reference, shape);
   const int rows = plain.batch.rows.size;
   const std::vector<int> selected =
-      download(backend, DeviceSpan<int>{scene.select().data, rows * shape.index_top});
-  const Rows queries = random_rows(3, rows, shape.index_heads * shape.index_width);
+      download(backend, DeviceSpan<int>{scene.select().data, rows * shape.index_top_k});
+  const Rows queries = random_rows(3, rows, shape.index_heads * shape.index_head_dim);
   const Rows weights = random_rows(4, rows, shape.index_heads);
   int checked = 0;
   for (int row = 0; row < rows - 1; ++row) {
     std::vector<int> keys(plain.batch.rows[row].position + 1);
-    if (std::ssize(keys) <= shape.index_top) continue;
+    if (std::ssize(keys) <= shape.index_top_k) continue;
     std::iota(keys.begin(), keys.end(), 0);
     std::vector<double> scores(keys.size());
     for (const int key : keys) {
       const float* cell = &plain.stored[cell_at(plain.batch, row, key)][shape.key_width()];
       for (int head = 0; head < shape.index_heads; ++head) {
-        const float* query = &queries[row][shape.index_width * head];
+        const float* query = &queries[row][shape.index_head_dim * head];
         scores[key] += weights[row][head] *
-                       std::max(std::inner_product(cell, cell + shape.index_width, query, 0.0), 0.0);
+                       std::max(std::inner_product(cell, cell + shape.index_head_dim, query, 0.0), 0.0);
       }
     }
     std::ranges::sort(keys, std::greater(), [&](int key) { return std::pair(scores[key], -key); });
-    keys.resize(shape.index_top);
+    keys.resize(shape.index_top_k);
     std::ranges::sort(keys);
-    for (int i = 0; i < shape.index_top; ++i, ++checked)
-      EXPECT_EQ(selected[row * shape.index_top + i], cell_at(plain.batch, row, keys[i]));
+    for (int i = 0; i < shape.index_top_k; ++i, ++checked)
+      EXPECT_EQ(selected[row * shape.index_top_k + i], cell_at(plain.batch, row, keys[i]));
   }
-  EXPECT_EQ(checked, 16 * shape.index_top);
+  EXPECT_EQ(checked, 16 * shape.index_top_k);
 }
 
 }  // namespace
 
 FORERUN_CONFORMANCE_TEST(MlaAttentionOp, MatchesThePlainFormula) {
-  for (const MlaShape shape : {kSparse, MlaShape{.heads = 19, .rank = 512, .rotated = 64}}) {
-    for (const int window : {0, shape.index_top > 0 ? 0 : 19}) {
+  for (const MlaShape shape : {kSparse, MlaShape{.heads = 19, .kv_lora_rank = 512, .rope_dim = 64}}) {
+    for (const int window : {0, shape.index_top_k > 0 ? 0 : 19}) {
       EXPECT_LE(relative_error(MlaScene(backend(), shape).attend(window, window > 0),
                                MlaScene(*reference_, shape).attend(window, window > 0)),
                 tolerance_of(backend().traits().activations));
@@ -112,7 +112,7 @@ FORERUN_CONFORMANCE_TEST(IndexerTopKOp, EachRowOfATreeSelectsItsOwnBestKeys) {
   if (GetParam() != "cuda" && GetParam() != "portable") return;  // all CPU back ends run the same code
   expect_the_keys_that_sorting_selects(
       backend(), *reference_,
-      {.rank = 8, .rotated = 8, .index_heads = 64, .index_width = 128, .index_top = 17});
+      {.kv_lora_rank = 8, .rope_dim = 8, .index_heads = 64, .index_head_dim = 128, .index_top_k = 17});
 }
 
 }  // namespace forerun

@@ -115,8 +115,8 @@ FORERUN_CONFORMANCE_TEST(MoeRouteOp, MatchesTheReferenceAndPermutesRowsForMoeCom
     backend().enqueue(op);
     const std::vector<ExpertChoice> alone = choose(backend(), routing, logits, bias);
     const std::vector<ExpertChoice> plain = choose(*reference_, routing, logits, bias);
-    const std::vector<int> starts = download(backend(), op.group.starts);
-    const Rows placed = download_rows(backend(), op.copy.out);
+    const std::vector<int> starts = download(backend(), op.sort.starts);
+    const Rows placed = download_rows(backend(), op.permute.out);
     EXPECT_EQ(starts.back(), top_k * std::max(count - 1, 1));
     for (int i = 0; const ExpertChoice& choice :
                     download(backend(), DeviceSpan<ExpertChoice>{choices.data, top_k * count})) {
@@ -130,7 +130,7 @@ FORERUN_CONFORMANCE_TEST(MoeRouteOp, MatchesTheReferenceAndPermutesRowsForMoeCom
       ASSERT_TRUE(choice.place >= starts[choice.expert] && choice.place < starts[choice.expert + 1]);
       EXPECT_EQ(placed[choice.place], in[row]);
     }
-    EXPECT_EQ(download(backend(), op.group.touched)[0], std::set(starts.begin(), starts.end()).size() - 1);
+    EXPECT_EQ(download(backend(), op.sort.touched)[0], std::set(starts.begin(), starts.end()).size() - 1);
 
     const Rows results = random_rows(4, top_k * count, 300);
     Rows expected = random_rows(5, count, 300);

@@ -13,7 +13,7 @@ std::vector<int> trimmed_sizes(Backend& backend, int count, int rows) {
   Arena arena(backend);
   std::vector<DraftTree> trees(count);
   for (DraftTree& tree : trees) {
-    tree.plant(0, kMaxNodes, kMaxNodes);
+    tree.reset(0, kMaxNodes, kMaxNodes);
     for (int node = 0, size = 1 + static_cast<int>(random() % 63); node < size; ++node)
       tree.add_child(node, 0, tree.score[node] * (1 - static_cast<float>(random() % 4) / 8));
   }

@@ -178,7 +178,7 @@ TEST_P(Exactness, RoundsWithoutDraftsLeaveADrafterAsPromptsDo) {
         core.limit_nodes(step < plain_rounds ? 1 : 4);
         core.step();
         const auto run = download(backend(), memory.batch.runs)[0];
-        if (run.is_prompt || run.rows < 4) continue;
+        if (run.is_prefill || run.rows < 4) continue;
         const DraftTree tree = download(backend(), memory.trees)[0];
         return std::pair(download(backend(), memory.sequences.tokens[0].first(run.cached + 1)),
                          Floats(tree.score, tree.score + 4));

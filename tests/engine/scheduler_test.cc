@@ -31,11 +31,11 @@ class Device {
     int tree_rows = 0;
     std::vector<Outcome> outcomes;
     for (const SequencePlan& seq : plan.seqs) {
-      tree_rows += seq.prompt_rows > 0 ? 0 : seq.max_nodes;
+      tree_rows += seq.prefill_rows > 0 ? 0 : seq.max_nodes;
       outcomes.push_back(run(seq, random));
     }
     EXPECT_LE(tree_rows, limits_.max_tree_rows());
-    EXPECT_LE(plan.max_rows - tree_rows, limits_.prompt_chunk);
+    EXPECT_LE(plan.max_rows - tree_rows, limits_.prefill_chunk);
     return outcomes;
   }
 
@@ -51,12 +51,12 @@ class Device {
     Outcome outcome{};
     if (slot.finished) return outcome;
     EXPECT_GE(std::ssize(slot.blocks) * kBlockTokens,
-              slot.cached + (seq.prompt_rows > 0 ? seq.prompt_rows : seq.max_nodes));
+              slot.cached + (seq.prefill_rows > 0 ? seq.prefill_rows : seq.max_nodes));
     EXPECT_GE(std::ssize(slot.blocks) * kBlockTokens,
               slot.cached + (seq.neural ? limits_.drafts.drafter.scratch_cells : 0));
     for (const int block : slot.blocks) EXPECT_EQ(owners_[block], seq.slot);
-    if (seq.prompt_rows > 0) {
-      slot.cached += seq.prompt_rows;
+    if (seq.prefill_rows > 0) {
+      slot.cached += seq.prefill_rows;
       outcome.count = slot.cached == slot.length ? 1 : 0;
     } else {
       EXPECT_EQ(slot.cached, slot.length - 1);
@@ -125,7 +125,7 @@ TEST(Scheduler, BucketsCoverEveryCountAndWasteLittle) {
 
 TEST(Scheduler, ShrinksDraftsBeforeItPreempts) {
   Scheduler scheduler(
-      {.max_batch = 2, .max_length = 48, .prompt_chunk = 64, .blocks = 3, .drafts = {16, 64}});
+      {.max_batch = 2, .max_length = 48, .prefill_chunk = 64, .blocks = 3, .drafts = {16, 64}});
   scheduler.add(0, request_of(10, 48));
   scheduler.add(1, request_of(10, 48));
   EXPECT_EQ(scheduler.plan().admissions.size(), 2);
@@ -138,7 +138,7 @@ TEST(Scheduler, ShrinksDraftsBeforeItPreempts) {
 
 // A plan without turns is never run.
 TEST(Scheduler, GrantsNoBlockToAJobThatIsHeldBack) {
-  Scheduler scheduler({.max_batch = 1, .max_length = 48, .prompt_chunk = 64, .blocks = 4});
+  Scheduler scheduler({.max_batch = 1, .max_length = 48, .prefill_chunk = 64, .blocks = 4});
   scheduler.add(0, request_of(kBlockTokens, 48));
   scheduler.limit_nodes(0);
   EXPECT_EQ(scheduler.plan().grants.size(), 1);
@@ -148,18 +148,18 @@ TEST(Scheduler, GrantsNoBlockToAJobThatIsHeldBack) {
 }
 
 TEST(Scheduler, MixesPromptChunksWithDecodingAndPlansNoRoundPastTheEnd) {
-  Scheduler scheduler({.max_batch = 2, .max_length = 64, .prompt_chunk = 8, .blocks = 10});
+  Scheduler scheduler({.max_batch = 2, .max_length = 64, .prefill_chunk = 8, .blocks = 10});
   scheduler.add(0, request_of(3, 5));
   scheduler.add(1, request_of(20, 21));
-  const auto prompt_rows = [&] {
+  const auto prefill_rows = [&] {
     std::vector<int> rows;
-    for (const SequencePlan& seq : scheduler.plan().seqs) rows.push_back(seq.prompt_rows);
+    for (const SequencePlan& seq : scheduler.plan().seqs) rows.push_back(seq.prefill_rows);
     return rows;
   };
-  EXPECT_EQ(prompt_rows(), (std::vector{3, 5}));
-  EXPECT_EQ(prompt_rows(), (std::vector{0, 8}));
-  EXPECT_EQ(prompt_rows(), (std::vector{7}));
-  EXPECT_EQ(prompt_rows(), std::vector<int>());
+  EXPECT_EQ(prefill_rows(), (std::vector{3, 5}));
+  EXPECT_EQ(prefill_rows(), (std::vector{0, 8}));
+  EXPECT_EQ(prefill_rows(), (std::vector{7}));
+  EXPECT_EQ(prefill_rows(), std::vector<int>());
 }
 
 }  // namespace

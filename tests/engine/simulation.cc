@@ -51,8 +51,8 @@ DraftWork Simulation::grow(const StepPlan& plan, std::vector<DraftTree>& trees) 
   for (std::size_t i = 0; i < trees.size(); ++i) {
     const SequencePlan seq = plan.seqs[i];
     DraftTree& tree = trees[i];
-    tree.plant(0, seq.max_nodes, kMaxNodes);
-    tree.consulted = seq.neural;
+    tree.reset(0, seq.max_nodes, kMaxNodes);
+    tree.has_neural_drafts = seq.neural;
     if (const float claim = guesser_.chance(plan.admission_ids[i], round_);
         guesser_.is_lookup && seq.max_nodes > 1)
       tree.add_child(0, 0, claim, {DraftConfidence::of(claim), 0});
@@ -129,7 +129,7 @@ double Simulation::run(int rounds) {
                                                                                  : plan.draft_rows};
     SoloTeam team;
     ScoreHistogram grades;
-    trim(team, {{plan.seqs.data(), seqs}, {trees.data(), seqs}, {&control, 1}}, grades);
+    trim_to_budget(team, {{plan.seqs.data(), seqs}, {trees.data(), seqs}, {&control, 1}}, grades);
     std::vector<Outcome> outcomes;
     for (int i = 0; i < seqs; ++i) {
       const RequestId id = plan.admission_ids[i];  // no request is admitted twice

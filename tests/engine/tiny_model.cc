@@ -57,8 +57,8 @@ std::ostream& operator<<(std::ostream& out, const Answer& answer) {
   return out;
 }
 
-Limits roomy_limits(int max_batch, int max_length, int prompt_chunk, int nodes) {
-  Limits limits{max_batch, max_length, prompt_chunk, 0, {nodes, max_batch * nodes}};
+Limits roomy_limits(int max_batch, int max_length, int prefill_chunk, int nodes) {
+  Limits limits{max_batch, max_length, prefill_chunk, 0, {nodes, max_batch * nodes}};
   limits.blocks = limits.ample_blocks();
   return limits;
 }

@@ -37,7 +37,7 @@ struct Answers {
 };
 
 // With enough blocks for every slot.
-Limits roomy_limits(int max_batch, int max_length, int prompt_chunk, int nodes);
+Limits roomy_limits(int max_batch, int max_length, int prefill_chunk, int nodes);
 
 // Runs the jobs to their ends, and checks that every block comes back.
 Answers generate(const Model& model, const Limits& limits, const std::vector<TokenizedRequest>& jobs,

@@ -11,14 +11,14 @@ namespace forerun {
 Part decoding(std::vector<Token> tokens) {
   Part part{.tokens = std::move(tokens)};
   part.cached = static_cast<int>(part.tokens.size()) - 1;
-  part.tree.plant(part.tokens.back(), kMaxNodes, kMaxNodes);
+  part.tree.reset(part.tokens.back(), kMaxNodes, kMaxNodes);
   return part;
 }
 
 Part prefilling(std::vector<Token> tokens, int cached, int rows) {
   Part part = decoding(std::move(tokens));
   part.cached = cached;
-  part.prompt_rows = rows;
+  part.prefill_rows = rows;
   return part;
 }
 
@@ -72,7 +72,7 @@ Batch Stage::lay_out(const std::vector<Part>& parts, int padding) {
                      sequences.tokens.width, Finish::kNone, part.sampling});
     slots.back().sampling.bias_count = static_cast<int>(part.biases.size());
     planned.push_back({.slot = slot,
-                       .prompt_rows = part.prompt_rows,
+                       .prefill_rows = part.prefill_rows,
                        .max_nodes = part.tree.max_size,
                        .neural = true,
                        .scores = part.scores_prompt});

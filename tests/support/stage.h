@@ -11,7 +11,7 @@ namespace forerun {
 struct Part {
   std::vector<Token> tokens;  // the prompt and the output so far
   int cached = 0;
-  int prompt_rows = 0;  // 0 to verify `tree`
+  int prefill_rows = 0;  // 0 to verify `tree`
   DraftTree tree{};
   Sampling sampling;
   int prompt_length = 0;

@@ -29,7 +29,7 @@ void print_trees(Backend& backend, const RoundMemory& memory) {
   const std::vector<DraftTree> trees = download(backend, memory.trees);
   for (std::size_t seq = 0; seq < runs.size(); ++seq) {
     const DraftTree& tree = trees[seq];
-    if (runs[seq].is_prompt || runs[seq].rows < 2) continue;
+    if (runs[seq].is_prefill || runs[seq].rows < 2) continue;
     const Json line{
         {"text", download(backend, memory.sequences.tokens[runs[seq].slot].first(runs[seq].cached + 1))},
         {"tokens", std::vector<int>(tree.token, tree.token + tree.size)},

@@ -46,7 +46,7 @@ class CpuBackend final : public HostBackend {
                 .round_mode = RoundMode::kImmediate,
                 .host_visible_memory = true,
                 .cheap_rows = kernels.cheap_rows,
-                .prompt_chunk = 128,
+                .prefill_chunk = 128,
                 .max_batch = 32,
                 .drafters = Precision::kInt8} {}
 
@@ -61,7 +61,7 @@ class CpuBackend final : public HostBackend {
     abort_on_broken_invariant("runs_ahead()", __FILE__, __LINE__);
   }
 
-  int head_stride(Heads heads) const override { return round_up(heads.width, kSpan); }
+  int head_stride(Heads heads) const override { return round_up(heads.head_dim, kSpan); }
   std::size_t attention_scratch_bytes(Heads, const AttentionSpace& space) const override {
     return sizeof(float) * pool_.size() * (kernels_.tile_heads + 1) *
            score_stride(space);  // the + 1 is for MLA's list of cells
@@ -108,9 +108,9 @@ class CpuBackend final : public HostBackend {
   void run(const CopyRowsOp& op) { run(RmsNormOp{op.in, {}, op.out, op.rows}); }
 
   void run(const MoeRouteOp& op) {
-    run(op.choose);
-    run(op.group);
-    run(op.copy);
+    run(op.router);
+    run(op.sort);
+    run(op.permute);
   }
 
   void run(const MatmulOp& op) {
@@ -142,7 +142,7 @@ class CpuBackend final : public HostBackend {
       const int head = edge(item % tiles);
       kernels_.attend({.queries = op.queries.row<float>(row) + head * heads.stride,
                        .heads = edge(item % tiles + 1) - head,
-                       .width = heads.width,
+                       .width = heads.head_dim,
                        .stride = heads.stride,
                        .keys = reinterpret_cast<const char*>(op.cache.keys(0, kv_head)),
                        .is_int8 = heads.is_int8,
@@ -155,7 +155,7 @@ class CpuBackend final : public HostBackend {
                        .scores = static_cast<float*>(op.space.scratch) +
                                  thread * kernels_.tile_heads * score_stride(op.space),
                        .score_stride = score_stride(op.space),
-                       .out = element(op.out, row, head * heads.width),
+                       .out = element(op.out, row, head * heads.head_dim),
                        .sinks = op.cache.sinks != nullptr ? op.cache.sinks + head : nullptr});
     });
   }

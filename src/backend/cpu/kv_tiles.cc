@@ -86,19 +86,19 @@ void rope_and_store_kv(const float* projected, const float* rotation, const Rota
                        int kv_head, int cell, float* queries) {
   const Heads heads = cache.heads;
   if (heads.kv > 0) {
-    const float* key = projected + (heads.queries + kv_head) * heads.width;
-    const auto value = normed_head(key + heads.kv * heads.width, heads.width, rotary.value_norm);
+    const float* key = projected + (heads.queries + kv_head) * heads.head_dim;
+    const auto value = normed_head(key + heads.kv * heads.head_dim, heads.head_dim, rotary.value_norm);
     KeyEntry(cache, kv_head, cell).store([&](auto put) {
-      rotate(key, heads.width, rotary.key_norm, rotation, put);
+      rotate(key, heads.head_dim, rotary.key_norm, rotation, put);
     });
     ValueEntry(cache, kv_head, cell).store([&](auto put) {
-      for (int i = 0; i < heads.width; ++i) put(i, value(i));
+      for (int i = 0; i < heads.head_dim; ++i) put(i, value(i));
     });
   }
   const int group = heads.kv > 0 ? heads.group() : heads.queries;
   for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
     float* query = queries + head * heads.stride;
-    rotate(projected + head * heads.width, heads.width, rotary.query_norm, rotation,
+    rotate(projected + head * heads.head_dim, heads.head_dim, rotary.query_norm, rotation,
            [=](int i, float x) { query[i] = x; });
   }
 }

@@ -175,10 +175,10 @@ __global__ void __launch_bounds__(kNearHeads* kWarp, 4)
   if (cache.sinks != nullptr) mixture.fold_in(sink_of(cache, head), {});
 
   const auto result = [&](int e) { return __fdividef(mixture.mixed.at[e], mixture.state.total); };
-  Bf16* out = args.out.row<Bf16>(row) + head * cache.heads.width + lane * kOwn;
+  Bf16* out = args.out.row<Bf16>(row) + head * cache.heads.head_dim + lane * kOwn;
 #pragma unroll
   for (int e = 0; e < kOwn; e += 2) {
-    if (in_group < group && lane * kOwn + e < cache.heads.width)
+    if (in_group < group && lane * kOwn + e < cache.heads.head_dim)
       *reinterpret_cast<std::uint32_t*>(out + e) = pack_pair(result(e), result(e + 1));
   }
 }
@@ -227,7 +227,7 @@ void attend(Stream& stream, Matrix queries, KvLayer cache, const Batch& batch, c
                      .cache = cache,
                      .batch = batch,
                      .out = out,
-                     .scale = kLog2E / std::sqrt(static_cast<float>(heads.width)),
+                     .scale = kLog2E / std::sqrt(static_cast<float>(heads.head_dim)),
                      .softmaxes = reinterpret_cast<Softmax*>(values + max_parts(heads, space) * heads.stride),
                      .values = values};
   const int lines = lines_in_tile(stream, heads, batch);

@@ -224,11 +224,12 @@ __global__ void __launch_bounds__(kMostSlices* kWarp)
   all.fold_in(sinks);
 
   for_each_eight(lines, [&](const Line& own, int element, int i) {
-    auto* out = reinterpret_cast<std::uint32_t*>(args.out.row<Bf16>(row) + own.head * heads.width + element);
+    auto* out =
+        reinterpret_cast<std::uint32_t*>(args.out.row<Bf16>(row) + own.head * heads.head_dim + element);
     const auto result = [&](int e) { return __fdividef(all.values[e][i], all.softmax[i / 2].total); };
 #pragma unroll
     for (int e = 0; e < 8; e += 2) {
-      if (element + e < heads.width) out[e / 2] = pack_pair(result(e), result(e + 1));
+      if (element + e < heads.head_dim) out[e / 2] = pack_pair(result(e), result(e + 1));
     }
   });
 }

@@ -141,18 +141,18 @@ class CudaBackend final : public Backend {
   }
 
   int head_stride(Heads heads) const override {
-    const int most_queries = heads.width > kWidestTiledHead ? kFewLines : kTileLines;
-    if (heads.width > kWidestHead || heads.group() > most_queries) {
-      throw OptionError("the model has heads of width " + std::to_string(heads.width) + " in groups of " +
+    const int most_queries = heads.head_dim > kWidestTiledHead ? kFewLines : kTileLines;
+    if (heads.head_dim > kWidestHead || heads.group() > most_queries) {
+      throw OptionError("the model has heads of width " + std::to_string(heads.head_dim) + " in groups of " +
                         std::to_string(heads.group()) + ", and the CUDA back end takes at most 512 and " +
                         std::to_string(most_queries) + "; use --device cpu");
     }
-    return round_up(heads.width, 64);
+    return round_up(heads.head_dim, 64);
   }
   void check_mla(const MlaShape& shape) const override {
     if (shape.key_width() > kWidestMlaKey)
       throw OptionError("the latent keys are wider than the CUDA back end's 576; use --device cpu");
-    if (shape.index_width > kWidestIndexKey || shape.index_heads > kMostIndexHeads)
+    if (shape.index_head_dim > kWidestIndexKey || shape.index_heads > kMostIndexHeads)
       throw OptionError(
           "the indexer has more than the CUDA back end's 128 heads of width 128; use --device cpu");
   }
@@ -197,9 +197,9 @@ class CudaBackend final : public Backend {
   void run(const IndexerTopKOp& op) { indexer_top_k(stream_, op); }
   void run(const MoeRouteOp& op) {
     if (try_moe_route(stream_, op)) return;
-    launch_portable(stream_, op.choose);
-    launch_portable(stream_, op.group);
-    launch_portable(stream_, op.copy);
+    launch_portable(stream_, op.router);
+    launch_portable(stream_, op.sort);
+    launch_portable(stream_, op.permute);
   }
   void run(const MoeCombineOp& op) {
     if (!try_moe_combine(stream_, op)) launch_portable(stream_, op);
@@ -241,7 +241,7 @@ class CudaBackend final : public Backend {
                         .round_mode = RoundMode::kAhead,
                         .host_visible_memory = false,
                         .cheap_rows = stream_.is_hopper() ? 128 : 32,
-                        .prompt_chunk = 2048,
+                        .prefill_chunk = 2048,
                         .max_batch = 256,
                         .drafters = Precision::kInt8,
                         .memory_id = id_of(describe_gpu(stream_.device())),

@@ -79,14 +79,14 @@ __device__ void write_results(WarpLines<Width, Own>& lines) {
     const Line& line = lines.own[which];
     if (line.row < 0) continue;
     if (cache.sinks != nullptr) lines.folded.fold_line(which, sink_of(cache, line.head), {});
-    Bf16* out = lines.args.out.template row<Bf16>(line.row) + line.head * cache.heads.width;
+    Bf16* out = lines.args.out.template row<Bf16>(line.row) + line.head * cache.heads.head_dim;
 #pragma unroll
     for (int i = 0; i < Own / 8; ++i) {
       const int element = lines.folded.first_element() + i * 8 + static_cast<int>(threadIdx.x % 4) * 2;
       const auto result = [&](int e) {
         return __fdividef(lines.folded.values[i][2 * which + e], lines.folded.softmax[which].total);
       };
-      if (element < cache.heads.width)
+      if (element < cache.heads.head_dim)
         *reinterpret_cast<std::uint32_t*>(out + element) = pack_pair(result(0), result(1));
     }
   }

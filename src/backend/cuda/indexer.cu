@@ -13,7 +13,7 @@ using IndexTeam = BlockTeam<1024>;
 
 __device__ void load_queries(const IndexerTopKOp& op, int row, uint4* queries, float* weights) {
   const int heads = round_up(op.shape.index_heads, 8);
-  const int width = op.shape.index_width;
+  const int width = op.shape.index_head_dim;
 #pragma unroll 4
   for (int i = static_cast<int>(threadIdx.x); i < heads * kWidestIndexKey / 2; i += kIndexWarps * kWarp) {
     const int head = i / (kWidestIndexKey / 2);
@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kIndexWarps* kWarp)
           reinterpret_cast<const uint4*>(op.key(row, min(first + 8 * half + lane / 4, count - 1)));
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk)
-        keys[half][chunk] = 32 * chunk < op.shape.index_width ? key[4 * chunk + lane % 4] : uint4{};
+        keys[half][chunk] = 32 * chunk < op.shape.index_head_dim ? key[4 * chunk + lane % 4] : uint4{};
     }
     float scores[2] = {};
 #pragma unroll 4

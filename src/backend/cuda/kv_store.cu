@@ -21,7 +21,7 @@ __global__ void rope_and_store_kv_kernel(StoreArgs args) {
   const Heads heads = args.cache.heads;
   const int row = static_cast<int>(blockIdx.x);
   const int head = static_cast<int>(blockIdx.y * kHeadsPerBlock + threadIdx.x / kWarp);
-  const int half = heads.width / 2;
+  const int half = heads.head_dim / 2;
   const int cell = args.rows[row].cell;
   const bool is_query = head < heads.queries;
   const bool is_value = head >= heads.queries + heads.kv;
@@ -44,7 +44,7 @@ __global__ void rope_and_store_kv_kernel(StoreArgs args) {
   Bf16* tile = args.cache.keys(cell / kBlockTokens, head - heads.queries - (is_value ? heads.kv : 0)) +
                (is_value ? args.cache.tile_size() : 0);
   Bf16* out = is_query ? args.queries.row<Bf16>(row) + head * heads.stride : tile + token * heads.stride;
-  const float* in = args.projected.row<float>(row) + head * heads.width;
+  const float* in = args.projected.row<float>(row) + head * heads.head_dim;
   wait_for_earlier_kernels();
   if (cell < 0 || head >= heads.queries + 2 * heads.kv) return;
 
@@ -59,8 +59,9 @@ __global__ void rope_and_store_kv_kernel(StoreArgs args) {
 #pragma unroll
   for (int i = 0; i < PairsPerLane; ++i)
     squares += i * kWarp + threadIdx.x % kWarp < half ? x[i].x * x[i].x + x[i].y * x[i].y : 0;
-  const float factor =
-      norm.scale == nullptr ? 1 : rsqrtf(warp_sum(squares) / static_cast<float>(heads.width) + norm.epsilon);
+  const float factor = norm.scale == nullptr
+                           ? 1
+                           : rsqrtf(warp_sum(squares) / static_cast<float>(heads.head_dim) + norm.epsilon);
   float largest = 0;
 #pragma unroll
   for (int i = 0; i < PairsPerLane; ++i) {
@@ -133,8 +134,8 @@ void rope_and_store_kv(Stream& stream, Matrix projected, const Rotary& rotary, K
     cache.heads.is_int8 ? stream.launch<rope_and_store_kv_kernel<true, Pairs>>(shape, args)
                         : stream.launch<rope_and_store_kv_kernel<false, Pairs>>(shape, args);
   };
-  cache.heads.width <= kWidestTiledHead ? launch.operator()<kWidestTiledHead / (2 * kWarp)>()
-                                        : launch.operator()<kWidestHead / (2 * kWarp)>();
+  cache.heads.head_dim <= kWidestTiledHead ? launch.operator()<kWidestTiledHead / (2 * kWarp)>()
+                                           : launch.operator()<kWidestHead / (2 * kWarp)>();
 }
 
 void move_kv(Stream& stream, KvCache cache, const Batch& batch, DeviceSpan<Outcome> outcomes) {

@@ -71,37 +71,37 @@ __global__ void __launch_bounds__(kRouteThreads) moe_route_kernel(const __grid_c
   let_next_kernel_start();
   const int thread = static_cast<int>(threadIdx.x);
   const int row = static_cast<int>(blockIdx.x);
-  const int experts = Experts > 0 ? Experts : op.choose.routing.experts;
-  const int top_k = op.choose.routing.top_k;
-  if (thread < op.choose.rows.size) shared.rows[thread] = op.choose.rows[thread];
+  const int experts = Experts > 0 ? Experts : op.router.routing.experts;
+  const int top_k = op.router.routing.top_k;
+  if (thread < op.router.rows.size) shared.rows[thread] = op.router.rows[thread];
   for (int i = thread; i < experts; i += kRouteThreads) {
     shared.takers[i] = 0;
-    if (op.choose.bias != nullptr) shared.bias[i] = op.choose.bias[i];
+    if (op.router.bias != nullptr) shared.bias[i] = op.router.bias[i];
   }
   __syncthreads();
-  const RowUnit* input = RowUnit::of(op.copy.in, row);
+  const RowUnit* input = RowUnit::of(op.permute.in, row);
   wait_for_earlier_kernels();
-  RowUnit unit = input[min(thread, RowUnit::count_in(op.copy.in) - 1)];
-  choose_for_all<Experts>(op.choose, shared);
+  RowUnit unit = input[min(thread, RowUnit::count_in(op.permute.in) - 1)];
+  choose_for_all<Experts>(op.router, shared);
   __syncthreads();
   if (thread < kWarp) {
     const int busy = find_starts(experts, shared);
-    if (row == 0 && thread == 0) atomicAdd(op.group.touched.data, busy);
+    if (row == 0 && thread == 0) atomicAdd(op.sort.touched.data, busy);
   }
   __syncthreads();
-  for (int i = thread; i <= experts && row == 0; i += kRouteThreads) op.group.starts[i] = shared.starts[i];
+  for (int i = thread; i <= experts && row == 0; i += kRouteThreads) op.sort.starts[i] = shared.starts[i];
 
   ExpertChoice* own = shared.choices + row * top_k;
   if (thread < top_k) {
     ExpertChoice& choice = own[thread];
     if (choice.expert >= 0)
       choice.place = shared.starts[choice.expert] + __popc(shared.takers[choice.expert] & ((1U << row) - 1));
-    op.choose.choices[row][thread] = choice;
+    op.router.choices[row][thread] = choice;
   }
   __syncthreads();
-  for (int i = thread; i < RowUnit::count_in(op.copy.in) && own[0].expert >= 0; i += kRouteThreads) {
-    const RowUnit next = input[min(i + kRouteThreads, RowUnit::count_in(op.copy.in) - 1)];
-    for (int k = 0; k < top_k; ++k) RowUnit::of(op.copy.out, own[k].place)[i] = unit;
+  for (int i = thread; i < RowUnit::count_in(op.permute.in) && own[0].expert >= 0; i += kRouteThreads) {
+    const RowUnit next = input[min(i + kRouteThreads, RowUnit::count_in(op.permute.in) - 1)];
+    for (int k = 0; k < top_k; ++k) RowUnit::of(op.permute.out, own[k].place)[i] = unit;
     unit = next;
   }
 }
@@ -145,10 +145,10 @@ bool try_moe_combine(Stream& stream, const MoeCombineOp& op) {
 }
 
 bool try_moe_route(Stream& stream, const MoeRouteOp& op) {
-  const Routing& routing = op.choose.routing;
-  if (op.choose.rows.size > kMostRows || routing.experts > kMostExperts || routing.top_k > kMostChosen)
+  const Routing& routing = op.router.routing;
+  if (op.router.rows.size > kMostRows || routing.experts > kMostExperts || routing.top_k > kMostChosen)
     return false;
-  const Launch shape{dim3(op.choose.rows.size), kRouteThreads};
+  const Launch shape{dim3(op.router.rows.size), kRouteThreads};
   routing.experts == 32    ? stream.launch<moe_route_kernel<32>>(shape, op)
   : routing.experts == 128 ? stream.launch<moe_route_kernel<128>>(shape, op)
   : routing.experts == 256 ? stream.launch<moe_route_kernel<256>>(shape, op)

@@ -215,16 +215,17 @@ void rope_and_store_kv(Matrix projected, const Rotary& rotary, KvLayer cache, co
   for (int row = 0; row < batch.rows.size; ++row) {
     if (batch.rows[row].run < 0) continue;
     const float* rotation = rotary.rotations.row<float>(row);
-    const auto head_at = [&](int head) { return projected.row<float>(row) + head * heads.width; };
+    const auto head_at = [&](int head) { return projected.row<float>(row) + head * heads.head_dim; };
     for (int head = 0; head < heads.queries; ++head) {
-      std::ranges::copy(rotated(normed(head_at(head), heads.width, rotary.query_norm), rotation),
+      std::ranges::copy(rotated(normed(head_at(head), heads.head_dim, rotary.query_norm), rotation),
                         queries.row<float>(row) + head * heads.stride);
     }
     for (int head = 0; head < heads.kv; ++head) {
-      const auto key = rotated(normed(head_at(heads.queries + head), heads.width, rotary.key_norm), rotation);
+      const auto key =
+          rotated(normed(head_at(heads.queries + head), heads.head_dim, rotary.key_norm), rotation);
       key_at(cache, batch.rows[row].cell, head).write(key);
       const float* value = head_at(heads.queries + heads.kv + head);
-      value_at(cache, batch.rows[row].cell, head).write(normed(value, heads.width, rotary.value_norm));
+      value_at(cache, batch.rows[row].cell, head).write(normed(value, heads.head_dim, rotary.value_norm));
     }
   }
 }
@@ -241,20 +242,20 @@ void attend(Matrix queries, KvLayer cache, const Batch& batch, Matrix out) {
         const float* query = queries.row<float>(row) + head * heads.stride;
         const Entry key = key_at(cache, cell, kv_head);
         double sum = 0;
-        for (int i = 0; i < heads.width; ++i) sum += query[i] * key[i];
-        return sum / std::sqrt(heads.width);
+        for (int i = 0; i < heads.head_dim; ++i) sum += query[i] * key[i];
+        return sum / std::sqrt(heads.head_dim);
       });
       const double top = std::ranges::max(scores);
       double total = cache.sinks != nullptr ? std::exp(cache.sinks[head] - top) : 0;
-      std::vector<double> mixed(heads.width);
+      std::vector<double> mixed(heads.head_dim);
       for (std::size_t key = 0; key < cells.size(); ++key) {
         const double weight = std::exp(scores[key] - top);
         const Entry value = value_at(cache, cells[key], kv_head);
         total += weight;
-        for (int i = 0; i < heads.width; ++i) mixed[i] += weight * value[i];
+        for (int i = 0; i < heads.head_dim; ++i) mixed[i] += weight * value[i];
       }
-      for (int i = 0; i < heads.width; ++i)
-        out.row<float>(row)[head * heads.width + i] = static_cast<float>(mixed[i] / total);
+      for (int i = 0; i < heads.head_dim; ++i)
+        out.row<float>(row)[head * heads.head_dim + i] = static_cast<float>(mixed[i] / total);
     }
   }
 }

@@ -52,7 +52,7 @@ class ReferenceBackend final : public HostBackend {
     };
   }
 
-  int head_stride(Heads heads) const override { return heads.width; }
+  int head_stride(Heads heads) const override { return heads.head_dim; }
   std::size_t attention_scratch_bytes(Heads, const AttentionSpace&) const override { return 0; }
   std::size_t sample_scratch_bytes(int) const override { return 0; }
 
@@ -83,9 +83,9 @@ class ReferenceBackend final : public HostBackend {
     for (int row = 0; row < op.batch.rows.size; ++row) indexer_top_k_at(op, row);
   }
   static void run(const MoeRouteOp& op) {
-    run(op.choose);
-    run(op.group);
-    run(op.copy);
+    run(op.router);
+    run(op.sort);
+    run(op.permute);
   }
   static void run(const DeltaRuleOp& op) {
     for (int strip = 0; strip < op.strips(); ++strip) delta_rule_item(op, strip, reference::delta_step);
@@ -114,7 +114,7 @@ class ReferenceBackend final : public HostBackend {
                         .round_mode = RoundMode::kAhead,
                         .host_visible_memory = false,
                         .cheap_rows = 32,
-                        .prompt_chunk = 64,
+                        .prefill_chunk = 64,
                         .max_batch = 8};
   bool capturing_ = false;
   std::vector<Op> captured_;

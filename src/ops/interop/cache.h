@@ -98,7 +98,7 @@ struct PlanBatchOp {
                            .cached = fits ? greater(paging.lengths[i], 0) : 0,
                            .rows = fits ? stack.rows(i) : 0,
                            .first_row = stack.start(i),
-                           .is_prompt = is_chain};
+                           .is_prefill = is_chain};
     if (team.rank() == 0) batch.runs[i] = run;
     const int places = stack.places(i);
     for (int node = team.rank(); node < places; node += team.size()) {
@@ -126,7 +126,7 @@ struct NoteOutcomesOp {
   template <class Team>
   HOST_DEVICE void operator()(Team& team, const Item& item) const {
     const int i = item.index;
-    const int nodes = runs[i].is_prompt ? 0 : lesser(runs[i].rows, kMaxNodes);
+    const int nodes = runs[i].is_prefill ? 0 : lesser(runs[i].rows, kMaxNodes);
     const int count = clamp(counts[i], 0, lesser(nodes, path.cols));
     for (int depth = team.rank(); depth < count; depth += team.size())
       outcomes[i].path[depth] = static_cast<std::int8_t>(clamp(path[i][depth], depth, nodes - 1));

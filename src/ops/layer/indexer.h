@@ -2,7 +2,7 @@
 
 #include "ops/layer/mla.h"
 
-// The indexer of DeepSeek sparse attention (DSA). Every row with more than index_top keys, tree nodes
+// The indexer of DeepSeek sparse attention (DSA). Every row with more than index_top_k keys, tree nodes
 // included, gets its own list of the top-k keys.
 namespace forerun {
 
@@ -17,9 +17,9 @@ struct IndexerRopeOp {
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int item) const {
     const int row = item / shape.index_heads;
-    float* query = queries.row<float>(row) + item % shape.index_heads * shape.index_width;
+    float* query = queries.row<float>(row) + item % shape.index_heads * shape.index_head_dim;
     rotate_pairs(
-        team, rotations.row<float>(row), shape.rotated, false, [&](int i) { return query[i]; },
+        team, rotations.row<float>(row), shape.rope_dim, false, [&](int i) { return query[i]; },
         [&](int i, float value) { query[i] = value; });
   }
 };
@@ -36,7 +36,7 @@ struct IndexerTopKOp {
 
   HOST_DEVICE int keys_to_rank(int row) const {
     const Row own = batch.rows[row];
-    return own.run >= 0 && own.position >= shape.index_top ? own.position + 1 : 0;
+    return own.run >= 0 && own.position >= shape.index_top_k ? own.position + 1 : 0;
   }
   HOST_DEVICE const Bf16* key(int row, int position) const {
     return cells[cell_at(batch, row, position)].data + shape.key_width();
@@ -47,9 +47,9 @@ struct IndexerTopKOp {
     const Bf16* elements = key(row, position);
     float sum = 0;
     for (int head = 0; head < shape.index_heads; ++head) {
-      const float* query = queries.row<float>(row) + head * shape.index_width;
+      const float* query = queries.row<float>(row) + head * shape.index_head_dim;
       float product = 0;
-      for (int i = 0; i < shape.index_width; ++i) product += query[i] * to_float(elements[i]);
+      for (int i = 0; i < shape.index_head_dim; ++i) product += query[i] * to_float(elements[i]);
       sum += weights.row<float>(row)[head] * greater(product, 0.0F);
     }
     return sum;
@@ -72,7 +72,7 @@ template <class Team>
 HOST_DEVICE void keep_best_keys(Team& team, const IndexerTopKOp& op, int row, Histogram& shared) {
   const KeyOrder order{op.scores[row].data, op.keys_to_rank(row)};
   if (order.size == 0) return;
-  const std::uint64_t last = find_threshold(team, order, kLastKey, {.tokens = op.shape.index_top}, shared);
+  const std::uint64_t last = find_threshold(team, order, kLastKey, {.tokens = op.shape.index_top_k}, shared);
   const Share share(team, order.size);
   std::uint64_t own = 0;
   for (int key = share.first; key < share.end; ++key) own += order.key(key) <= last ? 1 : 0;

@@ -7,26 +7,26 @@
 #include "ops/team.h"
 
 // The ops of multi-head latent attention (MLA), in its absorbed form. All heads share one cached vector per
-// token, which is their key and, up to `rank`, their value. Per-head matrices are laid out [head][row], so
-// that each head's weights are one group of a grouped matmul.
+// token, which is their key and, up to kv_lora_rank, their value. Per-head matrices are laid out [head][row],
+// so that each head's weights are one group of a grouped matmul.
 namespace forerun {
 
 struct MlaShape {
   int heads = 0;
-  int rank = 0;                // kv_lora_rank
-  int plain = 0;               // qk_nope_head_dim
-  int rotated = 0;             // qk_rope_head_dim
-  int value = 0;               // v_head_dim
-  bool adjacent_pairs = true;  // RoPE pairs adjacent elements, not the two halves
+  int kv_lora_rank = 0;
+  int nope_dim = 0;  // qk_nope_head_dim
+  int rope_dim = 0;  // qk_rope_head_dim
+  int v_dim = 0;
+  bool interleaved_rope = true;  // RoPE pairs adjacent elements, not the two halves
   // The sparse-attention indexer, which chooses each row's keys. All 0 without one.
   int index_heads = 0;
-  int index_width = 0;
-  int index_top = 0;
+  int index_head_dim = 0;
+  int index_top_k = 0;
 
   // A cell is the latent vector, the rotated key and the indexer's key, with zeros between.
-  HOST_DEVICE int rotated_at() const { return round_up(rank, kStrideUnit); }
-  HOST_DEVICE int key_width() const { return rotated_at() + round_up(rotated, kStrideUnit / 2); }
-  HOST_DEVICE int cell_width() const { return round_up(key_width() + index_width, kStrideUnit); }
+  HOST_DEVICE int rope_offset() const { return round_up(kv_lora_rank, kStrideUnit); }
+  HOST_DEVICE int key_width() const { return rope_offset() + round_up(rope_dim, kStrideUnit / 2); }
+  HOST_DEVICE int cell_width() const { return round_up(key_width() + index_head_dim, kStrideUnit); }
 };
 
 // Applies RoPE to the first `width` values of at(element), and calls put(element, value) with the results.
@@ -72,24 +72,24 @@ struct MlaStoreOp {
     if (rows[row].run < 0) return;
     Bf16* cell = cells[rows[row].cell].data;
     const float* key = keys.row<float>(row);
-    const float factor = inverse_rms(team, key, shape.rank, 0, kEpsilon);
-    for (int i = team.rank(); i < shape.rank; i += team.size())
+    const float factor = inverse_rms(team, key, shape.kv_lora_rank, 0, kEpsilon);
+    for (int i = team.rank(); i < shape.kv_lora_rank; i += team.size())
       cell[i] = to_bf16(key[i] * factor * scale[i] + (shift != nullptr ? shift[i] : 0));
     rotate_pairs(
-        team, rotations.row<float>(row), shape.rotated, shape.adjacent_pairs,
-        [&](int i) { return key[shape.rank + i]; },
-        [&](int i, float value) { cell[shape.rotated_at() + i] = to_bf16(value); });
+        team, rotations.row<float>(row), shape.rope_dim, shape.interleaved_rope,
+        [&](int i) { return key[shape.kv_lora_rank + i]; },
+        [&](int i, float value) { cell[shape.rope_offset() + i] = to_bf16(value); });
     if (shape.index_heads == 0) return;
 
     const float* index = index_keys.row<float>(row);
     float mean = 0;
-    for (int i = team.rank(); i < shape.index_width; i += team.size()) mean += index[i];
-    mean = team.sum(mean) / static_cast<float>(shape.index_width);
-    const float spread = inverse_rms(team, index, shape.index_width, mean, kEpsilon);
+    for (int i = team.rank(); i < shape.index_head_dim; i += team.size()) mean += index[i];
+    mean = team.sum(mean) / static_cast<float>(shape.index_head_dim);
+    const float spread = inverse_rms(team, index, shape.index_head_dim, mean, kEpsilon);
     const auto normed = [&](int i) { return (index[i] - mean) * spread * index_scale[i] + index_bias[i]; };
     const auto put = [&](int i, float value) { cell[shape.key_width() + i] = to_bf16(value); };
-    rotate_pairs(team, rotations.row<float>(row), shape.rotated, false, normed, put);
-    for (int i = shape.rotated + team.rank(); i < shape.index_width; i += team.size()) put(i, normed(i));
+    rotate_pairs(team, rotations.row<float>(row), shape.rope_dim, false, normed, put);
+    for (int i = shape.rope_dim + team.rank(); i < shape.index_head_dim; i += team.size()) put(i, normed(i));
   }
 };
 
@@ -106,12 +106,13 @@ struct MlaSplitQueryOp {
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int item) const {
     const int row = item % projected.rows;
-    const float* query = projected.row<float>(row) + item / projected.rows * (shape.plain + shape.rotated);
-    for (int i = team.rank(); i < shape.plain; i += team.size()) store(plain, item, i, query[i]);
+    const float* query =
+        projected.row<float>(row) + item / projected.rows * (shape.nope_dim + shape.rope_dim);
+    for (int i = team.rank(); i < shape.nope_dim; i += team.size()) store(plain, item, i, query[i]);
     rotate_pairs(
-        team, rotations.row<float>(row), shape.rotated, shape.adjacent_pairs,
-        [&](int i) { return query[shape.plain + i]; },
-        [&](int i, float value) { queries.row<float>(item)[shape.rotated_at() + i] = value; });
+        team, rotations.row<float>(row), shape.rope_dim, shape.interleaved_rope,
+        [&](int i) { return query[shape.nope_dim + i]; },
+        [&](int i, float value) { queries.row<float>(item)[shape.rope_offset() + i] = value; });
   }
 };
 

@@ -210,9 +210,9 @@ struct MoePermuteOp {
 // Top-k, sort and permute as one op, which a back end may fuse: from the router's logits to the experts'
 // input.
 struct MoeRouteOp {
-  RouterTopKOp choose;
-  SortByExpertOp group;
-  MoePermuteOp copy;
+  RouterTopKOp router;
+  SortByExpertOp sort;
+  MoePermuteOp permute;
 };
 
 // Adds the experts' weighted results to their rows, in the router's order. One item is a Piece of `out`.

@@ -36,16 +36,17 @@ struct WindowMlaStoreOp {
     const float* key = keys.row<float>(row);
     const float factor = inverse_rms(team, key, keys.cols, 0, epsilon);
     const auto normed = [&](int i) { return key[i] * factor * scale[i]; };
-    for (int first = team.rank() * kGroup; first < shape.rank; first += team.size() * kGroup) {
-      const int end = lesser(first + kGroup, shape.rank);
+    for (int first = team.rank() * kGroup; first < shape.kv_lora_rank; first += team.size() * kGroup) {
+      const int end = lesser(first + kGroup, shape.kv_lora_rank);
       float top = 1e-4F;
       for (int i = first; i < end; ++i) top = greater(top, fabsf(normed(i)));
       const float unit = float_from_bits((bits_of(top / 448) + 0x7fffffU) & 0x7f800000U);
       for (int i = first; i < end; ++i) cell[i] = to_bf16(round_to_fp8(normed(i) / unit) * unit);
     }
     rotate_pairs(
-        team, rotations.row<float>(row), shape.rotated, true, [&](int i) { return normed(shape.rank + i); },
-        [&](int i, float value) { cell[shape.rotated_at() + i] = to_bf16(value); });
+        team, rotations.row<float>(row), shape.rope_dim, true,
+        [&](int i) { return normed(shape.kv_lora_rank + i); },
+        [&](int i, float value) { cell[shape.rope_offset() + i] = to_bf16(value); });
   }
 };
 
@@ -62,14 +63,14 @@ struct WindowMlaQueryOp {
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int item) const {
     const int row = item % projected.rows;
-    const float* query = projected.row<float>(row) + item / projected.rows * shape.value;
-    const float factor = inverse_rms(team, query, shape.value, 0, epsilon);
+    const float* query = projected.row<float>(row) + item / projected.rows * shape.v_dim;
+    const float factor = inverse_rms(team, query, shape.v_dim, 0, epsilon);
     float* out = queries.row<float>(item);
-    for (int i = team.rank(); i < shape.rank; i += team.size()) out[i] = query[i] * factor;
+    for (int i = team.rank(); i < shape.kv_lora_rank; i += team.size()) out[i] = query[i] * factor;
     rotate_pairs(
-        team, rotations.row<float>(row), shape.rotated, true,
-        [&](int i) { return query[shape.rank + i] * factor; },
-        [&](int i, float value) { out[shape.rotated_at() + i] = value; });
+        team, rotations.row<float>(row), shape.rope_dim, true,
+        [&](int i) { return query[shape.kv_lora_rank + i] * factor; },
+        [&](int i, float value) { out[shape.rope_offset() + i] = value; });
   }
 };
 
@@ -86,20 +87,20 @@ struct InverseRopeOp {
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int item) const {
     const int rows = mixed.rows / shape.heads;
-    const int heads = groups.cols / shape.value;  // of a group
+    const int heads = groups.cols / shape.v_dim;  // of a group
     const int head = item / rows;
     const auto at = [&](int i) {
       return mixed.type == DType::kF32 ? mixed.row<float>(item)[i] : to_float(mixed.row<Bf16>(item)[i]);
     };
     const auto put = [&](int i, float value) {
-      store(groups, head / heads * rows + item % rows, head % heads * shape.value + i, value);
+      store(groups, head / heads * rows + item % rows, head % heads * shape.v_dim + i, value);
     };
-    for (int i = team.rank(); i < shape.rank; i += team.size()) put(i, at(i));
+    for (int i = team.rank(); i < shape.kv_lora_rank; i += team.size()) put(i, at(i));
     // Swapping the two of a pair reverses a rotation.
     rotate_pairs(
-        team, rotations.row<float>(item % rows), shape.rotated, true,
-        [&](int i) { return at(shape.rotated_at() + (i ^ 1)); },
-        [&](int i, float value) { put(shape.rank + (i ^ 1), value); });
+        team, rotations.row<float>(item % rows), shape.rope_dim, true,
+        [&](int i) { return at(shape.rope_offset() + (i ^ 1)); },
+        [&](int i, float value) { put(shape.kv_lora_rank + (i ^ 1), value); });
   }
 };
 

@@ -39,7 +39,7 @@ struct AcceptTokensOp {
       sequence.finish = finish_after(sampled.token, ends, sequence.length, sequence.max_length);
       node = trees[i].find_child(node, sampled.token);
     }
-    sequence.cached += run.is_prompt ? run.rows : count;
+    sequence.cached += run.is_prefill ? run.rows : count;
     sequences.slots[run.slot] = sequence;
     outcome.count = count;
     outcome.finish = sequence.finish;

@@ -18,8 +18,8 @@ struct CountAcceptedRowsOp {
     const SequenceRows run = verified[i];
     runs[i] = {.slot = run.slot,
                .cached = run.cached,
-               .rows = run.is_prompt ? run.rows : outcomes[i].count,
-               .is_prompt = true};
+               .rows = run.is_prefill ? run.rows : outcomes[i].count,
+               .is_prefill = true};
   }
 };
 
@@ -40,7 +40,7 @@ struct MapAcceptedRowsOp {
     const SequenceRows run = batch.runs[owner];
     const int step = row - run.first_row;
     sources[row] =
-        verified[owner].first_row + (verified[owner].is_prompt ? step : outcomes[owner].path[step]);
+        verified[owner].first_row + (verified[owner].is_prefill ? step : outcomes[owner].path[step]);
     if (step == run.rows - 1) slots[row] = run.slot;
   }
 };

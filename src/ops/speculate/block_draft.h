@@ -25,7 +25,7 @@ struct BuildBlockBatchOp {
     const int seq = row / size;
     const int step = row % size;
     const int slot = seqs[seq].slot;
-    const bool drafts = trees[seq].consulted;
+    const bool drafts = trees[seq].has_neural_drafts;
     const int cached = drafts ? sequences.slots[slot].cached : 0;
     if (step == 0)
       causal.runs[seq] = {.slot = slot, .cached = cached, .rows = drafts ? size : 0, .first_row = row};

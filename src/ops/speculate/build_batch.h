@@ -29,11 +29,11 @@ struct InitTreesOp {
 
   HOST_DEVICE void operator()(int i) const {
     const SequencePlan seq = seqs[i];
-    if (seq.slot < 0) return trees[i].plant(0, 1, 0);
+    if (seq.slot < 0) return trees[i].reset(0, 1, 0);
     const Sequence& sequence = sequences.slots[seq.slot];
-    const bool decodes = seq.prompt_rows == 0 && sequence.finish == Finish::kNone;
+    const bool decodes = seq.prefill_rows == 0 && sequence.finish == Finish::kNone;
     const int room = decodes ? sequence.max_length - sequence.length - 1 : 0;
-    trees[i].plant(sequences.tokens[seq.slot][sequence.length - 1], seq.max_nodes, room);
+    trees[i].reset(sequences.tokens[seq.slot][sequence.length - 1], seq.max_nodes, room);
   }
 };
 
@@ -53,9 +53,9 @@ struct CountRowsOp {
     if (seq.slot >= 0 && sequences.slots[seq.slot].finish == Finish::kNone) {
       const Sequence& sequence = sequences.slots[seq.slot];
       run.cached = sequence.cached;
-      run.is_prompt = seq.prompt_rows > 0;
-      if (run.is_prompt) {
-        run.rows = seq.prompt_rows;
+      run.is_prefill = seq.prefill_rows > 0;
+      if (run.is_prefill) {
+        run.rows = seq.prefill_rows;
         run.logit_count = run.cached + run.rows == sequence.length ? 1 : 0;
         run.scored = seq.scores ? run.rows - run.logit_count : 0;
       } else {
@@ -119,13 +119,13 @@ struct BuildBatchOp {
     const int node = row - run.first_row;
     const int index = run.cached + node;
     batch.rows[row] =
-        run.is_prompt ? Row{sequences.tokens[run.slot][index], index, cell_of(blocks, index), owner}
-                      : Row{tree.token[node], run.cached + tree.depth[node], cell_of(blocks, index), owner};
+        run.is_prefill ? Row{sequences.tokens[run.slot][index], index, cell_of(blocks, index), owner}
+                       : Row{tree.token[node], run.cached + tree.depth[node], cell_of(blocks, index), owner};
 
     const int logit = node - (run.rows - run.logit_count);
     if (logit >= -run.scored) batch.logit_rows[run.first_logit + logit] = row;
 
-    if (const DeviceSpan<int> parents = batch.ancestry.parents; !run.is_prompt && parents.size > 0)
+    if (const DeviceSpan<int> parents = batch.ancestry.parents; !run.is_prefill && parents.size > 0)
       parents[row] = node == 0 ? -1 : run.first_row + tree.parent[node];
     list_near_cells(batch, run, node, [&](int child) { return tree.parent[child]; });
   }

@@ -45,7 +45,7 @@ struct StartExpansionOp {
     float open = 1;
     for (int node = 1; expand_chance > 0 && !seq.is_static && node < tree.size; ++node)
       open -= tree.parent[node] == 0 ? tree.score[node] : 0;
-    const bool grows = tree.consulted =
+    const bool grows = tree.has_neural_drafts =
         seq.neural && tree.max_size > 1 && tree.max_depth > 0 && greater(open, 0.0F) >= expand_chance;
     if (grows && seq.is_static) tree.size = 1;
     const int cached = grows ? sequences.slots[seq.slot].cached + lead : 0;

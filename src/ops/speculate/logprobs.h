@@ -26,7 +26,7 @@ struct LogprobsOp {
     const Row row = batch.rows[batch.logit_rows[index]];
     const SequenceRows run = batch.runs[row.run];
     if (index < run.first_logit) return true;
-    const int depth = run.is_prompt ? 0 : row.position - run.cached;
+    const int depth = run.is_prefill ? 0 : row.position - run.cached;
     return sequences.slots[run.slot].sampling.alternatives > 0 && depth < outcomes[row.run].count &&
            outcomes[row.run].path[depth] == index - run.first_logit;
   }

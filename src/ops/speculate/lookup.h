@@ -155,7 +155,7 @@ HOST_DEVICE void look_up(Team& team, const LookupOp& op, int seq, Matches& match
   find_matches(team, op.sequences, op.seqs[seq].slot, matches);
   if (team.rank() != 0) return;
   const DraftTree& planted = op.trees[seq];
-  matches.tree.plant(planted.token[0], planted.max_size, planted.max_depth);
+  matches.tree.reset(planted.token[0], planted.max_size, planted.max_depth);
   grow_from_matches(matches, op.control[0]);
   if (matches.tree.size > 1) op.trees[seq] = matches.tree;
 }

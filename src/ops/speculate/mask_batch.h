@@ -21,7 +21,8 @@ struct BuildMaskBatchOp {
     const int seq = row / steps;
     const int step = row % steps;
     const DraftTree& tree = trees[seq];
-    const int rows = tree.consulted ? lesser(steps, lesser(tree.max_size - 1, tree.max_depth) - 1) : 0;
+    const int rows =
+        tree.has_neural_drafts ? lesser(steps, lesser(tree.max_size - 1, tree.max_depth) - 1) : 0;
     const int slot = seqs[seq].slot;
     const int cached = rows > 0 ? sequences.slots[slot].cached : 0;
     if (step == 0) batch.runs[seq] = {.slot = slot, .cached = cached, .rows = rows, .first_row = row};

@@ -31,7 +31,7 @@ struct CountUnreadTokensOp {
                .cached = lag > 0 ? known[seqs[i].slot] : 0,
                .rows = lesser(lag, left),
                .logit_count = with_root && lag > 0 && lag <= left ? 1 : 0,
-               .is_prompt = true};
+               .is_prefill = true};
   }
 };
 

@@ -1,4 +1,4 @@
-#include "inspect/wirings.h"
+#include "inspect/config_variants.h"
 
 #include <fmt/ranges.h>
 
@@ -12,7 +12,7 @@ template <class Config>
 struct Variants {
   const DrafterFolder& folder;
   const Config& config;
-  Wirings all;
+  ConfigVariants all;
 
   Config& add(std::string change) {
     return std::get<Config>(all.emplace_back(std::move(change), folder).second.config);
@@ -37,19 +37,19 @@ struct Variants {
          std::set{10'000.0, target.attention.empty() ? 10'000.0 : target.attention[0].rope_base}) {
       if (base == config.shape.layers[0].attention.rope.base) continue;
       for (LlamaLayerConfig& layer : add(fmt::format("RoPE base {} (set rope_theta)", base)).shape.layers)
-        layer.attention.rope = plain_rope(base, layer.attention.heads.width);
+        layer.attention.rope = plain_rope(base, layer.attention.heads.head_dim);
     }
   }
 };
 
 }  // namespace
 
-Wirings other_wirings(const DrafterFolder& folder, const ModelInfo& target) {
+ConfigVariants config_variants(const DrafterFolder& folder, const ModelInfo& target) {
   if (const auto* block = std::get_if<BlockConfig>(&folder.config)) {
     Variants<BlockConfig> variants{folder, *block};
     variants.move_taps(target);
     variants.change_rope(target);
-    variants.flip(&BlockConfig::adjacent_pairs, "rope_is_neox_style", true);
+    variants.flip(&BlockConfig::interleaved_rope, "rope_is_neox_style", true);
     if (block->size > 1) variants.flip(&BlockConfig::shifted, "sample_from_anchor");
     return variants.all;
   }

@@ -10,7 +10,7 @@ namespace forerun {
 
 // Variants of a drafter, one for each setting that trainers are known to record wrongly. Each comes with the
 // change to config.json that gives it.
-using Wirings = std::vector<std::pair<std::string, DrafterFolder>>;
-Wirings other_wirings(const DrafterFolder& folder, const ModelInfo& target);
+using ConfigVariants = std::vector<std::pair<std::string, DrafterFolder>>;
+ConfigVariants config_variants(const DrafterFolder& folder, const ModelInfo& target);
 
 }  // namespace forerun
