@@ -31,9 +31,9 @@ class BlockDrafter final : public NeuralDrafter {
         model_(model),
         config_(model.config),
         block_rows_(sizes.seqs * config_.size),
-        workspace_(
-            arena_, model.stack,
-            {config_.shape.hidden, std::max(sizes.rows, block_rows_), sizes.max_length + config_.size}),
+        workspace_(arena_, model.stack,
+                   {config_.shape.hidden, std::max(sizes.rows, block_rows_), sizes.max_length + config_.size,
+                    block_rows_}),
         rings_(make_rings(arena_, model, sizes)),
         caches_(model.stack.allocate_caches(
             arena_, {rings_.width > 0 ? sizes.slots * ring_blocks(model) : sizes.blocks})),
@@ -81,7 +81,7 @@ class BlockDrafter final : public NeuralDrafter {
     const Forward f{model_.stack, workspace_, caches_, committed_.first(rows)};
     f.fill_rope_tables(f.batch.rows);
     const Matrix context = model_.context_norm(f, (*model_.fusion)(f, taps_.first(rows), residual_));
-    for (const auto& layer : model_.layers) layer->inject(f, context);
+    for (const auto& layer : model_.layers) layer->store_kv(f, context);
   }
 
   Sequences in_own_blocks(Sequences sequences) const {

@@ -44,23 +44,27 @@ std::unique_ptr<Attention> make_block_attention(const Builder& b, const BlockCon
   return std::make_unique<GqaAttention>(b.with_store_kv(), gqa);
 }
 
-}  // namespace
+// DFlash 2 convolves a sublayer's input and its output over the earlier rows of the block. A kernel is a
+// stored base plus a projection of the row's own input.
+struct BlockConvolution {
+  struct Buffers {
+    Matrix kernels, unconvolved, convolved;
+  };
 
-// Convolves a sublayer's input and its output over the earlier rows of the block. A kernel is a stored base
-// plus a projection of the row's own input.
-struct BlockLayer::Convolution {
   const BlockConfig& config;
+  int kernel_width;
   Linear projection;
   const float* base = nullptr;  // [input or output][tap][channel]
-  Scratch<Matrix> kernels, unconvolved, convolved;
+  Scratch<Buffers> buffers;
 
-  Convolution(const Builder& b, const BlockConfig& c)
+  BlockConvolution(const Builder& b, const BlockConfig& c)
       : config(c),
-        projection(b.uncounted(), "kernel_projection", 2 * c.conv_taps * c.shape.hidden / c.conv_group,
-                   c.shape.hidden),
-        kernels(b.f32("kernels", 2 * c.conv_taps * c.shape.hidden / c.conv_group)),
-        unconvolved(b.f32("unconvolved", c.shape.hidden)),
-        convolved(b.f32("convolved", c.shape.hidden)) {
+        kernel_width(2 * c.conv_taps * c.shape.hidden / c.conv_group),
+        projection(b.uncounted(), "kernel_projection", kernel_width, c.shape.hidden),
+        buffers(b.scratch("convolution", [this](const ScratchAllocator& a) {
+          const auto f32 = [&](int cols) { return a.arena.matrix(DType::kF32, a.sizes.draft_rows, cols); };
+          return Buffers{f32(kernel_width), f32(a.sizes.hidden), f32(a.sizes.hidden)};
+        })) {
     b.on_load([this, b](WeightLoader& loader) {
       base =
           loader.upload(loader.array(b.name("base_kernel"), {2, config.conv_taps, config.shape.hidden})).data;
@@ -68,43 +72,54 @@ struct BlockLayer::Convolution {
   }
 
   void around(const Forward& f, const RmsNorm& norm, const Sublayer& sublayer, Matrix residual) const {
-    const Matrix values = f[unconvolved].first(residual.rows);
+    const Buffers& own = f[buffers];
+    const Matrix values = own.unconvolved.first(residual.rows);
     const auto convolve = [&](int side, Matrix out) {
       const int first = side * config.conv_taps * residual.cols;
-      f.enqueue(BlockConvOp{values, base + first, f[kernels], first / config.conv_group, config.conv_taps,
+      f.enqueue(BlockConvOp{values, base + first, own.kernels, first / config.conv_group, config.conv_taps,
                             config.conv_group, config.size, out, side == 1});
     };
     const Matrix normed = norm(f, residual);
-    projection(f, normed, f[kernels]);
+    projection(f, normed, own.kernels);
     f.enqueue(RmsNormOp{residual, norm.weights(), values});
-    convolve(0, f[convolved]);
-    f.enqueue(CopyRowsOp{f[convolved], normed});
+    convolve(0, own.convolved);
+    f.enqueue(CopyRowsOp{own.convolved, normed});
     sublayer(f, normed, store_in(values));
     convolve(1, residual);
   }
 };
 
-BlockLayer::BlockLayer(const Builder& b, const BlockConfig& config, int index)
-    : attention_norm_(b / "input_layernorm", config.shape.norm),
-      attention_(make_block_attention(b / "self_attn", config, index)),
-      mlp_norm_(b / "post_attention_layernorm", config.shape.norm),
-      mlp_(b / "mlp", config.shape.layers[index].mlp) {
-  if (config.conv_taps == 0) return;
-  attention_convolution_ = std::make_unique<Convolution>(b / "attention_conv", config);
-  mlp_convolution_ = std::make_unique<Convolution>(b / "mlp_conv", config);
-}
+// Llama's layer, in DFlash 2 with a convolution around each sublayer.
+struct BlockLayer final : DecoderLayer {
+  RmsNorm attention_norm;
+  std::unique_ptr<Attention> attention;
+  RmsNorm mlp_norm;
+  Mlp mlp;
+  std::unique_ptr<BlockConvolution> attention_conv, mlp_conv;
 
-BlockLayer::~BlockLayer() = default;
+  BlockLayer(const Builder& b, const BlockConfig& c, int index)
+      : attention_norm(b / "input_layernorm", c.shape.norm),
+        attention(make_block_attention(b / "self_attn", c, index)),
+        mlp_norm(b / "post_attention_layernorm", c.shape.norm),
+        mlp(b / "mlp", c.shape.layers[index].mlp),
+        attention_conv(c.conv_taps > 0 ? std::make_unique<BlockConvolution>(b / "attention_conv", c)
+                                       : nullptr),
+        mlp_conv(c.conv_taps > 0 ? std::make_unique<BlockConvolution>(b / "mlp_conv", c) : nullptr) {}
 
-void BlockLayer::forward(const Forward& f, Matrix residual) const {
-  if (attention_convolution_) {
-    attention_convolution_->around(f, attention_norm_, *attention_, residual);
-    mlp_convolution_->around(f, mlp_norm_, mlp_, residual);
-  } else {
-    (*attention_)(f, attention_norm_(f, residual), add_to(residual));
-    mlp_(f, mlp_norm_(f, residual), add_to(residual));
+  void forward(const Forward& f, Matrix residual) const override {
+    if (attention_conv) {
+      attention_conv->around(f, attention_norm, *attention, residual);
+      mlp_conv->around(f, mlp_norm, mlp, residual);
+    } else {
+      (*attention)(f, attention_norm(f, residual), add_to(residual));
+      mlp(f, mlp_norm(f, residual), add_to(residual));
+    }
   }
-}
+
+  void store_kv(const Forward& f, Matrix context) const override { attention->store_kv(f, context); }
+};
+
+}  // namespace
 
 BlockModel::BlockModel(const Model& model, Tensors& target_tensors, BlockConfig settings, Tensors& stored,
                        const DraftOptions& options)

@@ -9,27 +9,6 @@
 
 namespace forerun {
 
-// A block drafter's layer: Llama's, with DFlash 2's convolutions around both sublayers if it has such.
-class BlockLayer {
- public:
-  BlockLayer(const Builder& b, const BlockConfig& config, int index);
-  ~BlockLayer();
-
-  void forward(const Forward& f, Matrix residual) const;
-  // Writes the KV of committed tokens, from the target's fused hidden states.
-  void inject(const Forward& f, Matrix context) const { attention_->store_kv(f, context); }
-
- private:
-  struct Convolution;
-
-  RmsNorm attention_norm_;
-  std::unique_ptr<Attention> attention_;
-  RmsNorm mlp_norm_;
-  Mlp mlp_;
-  std::unique_ptr<Convolution> attention_convolution_;
-  std::unique_ptr<Convolution> mlp_convolution_;
-};
-
 // A block drafter's weights. The target's hidden states become the keys and values of every layer, and one
 // pass over a block of the root and mask tokens gives logits for every depth. Small heads then correct each
 // depth's logits for the token before.
@@ -53,7 +32,7 @@ class BlockModel final : public DraftModel {
   LayerStack stack;
   std::unique_ptr<Linear> fusion;
   RmsNorm context_norm;
-  std::vector<std::unique_ptr<BlockLayer>> layers;
+  DecoderLayers layers;  // their store_kv() takes the output of context_norm
   RmsNorm final_norm;
   DraftVocabulary vocabulary;
   // The Markov head's three parts and the confidence head. Each is null if the config has no use for it.

@@ -15,7 +15,7 @@ struct PassSizes {
   int hidden;
   int rows;
   int length;
-  int tree_rows = 0;  // recurrent layers keep the inputs of so many unverified rows
+  int draft_rows = 0;  // unverified rows: of trees, whose inputs recurrent layers keep, or of draft blocks
 };
 
 // What a layer's declared scratch buffers are made with. A matrix gets `per_row` rows for each row of a

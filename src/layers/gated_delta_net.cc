@@ -71,7 +71,7 @@ GatedDeltaNet::GatedDeltaNet(const Builder& b, const DeltaNetConfig& c)
                        a.f32(shape.mixed_floats()),
                        a.f32(shape.values()),
                        a.activations(shape.values()),
-                       a.arena.matrix(DType::kF32, a.stack.stats().recurrent_layers * a.sizes.tree_rows,
+                       a.arena.matrix(DType::kF32, a.stack.stats().recurrent_layers * a.sizes.draft_rows,
                                       shape.channels() + shape.mixed_floats())};
       })) {
   if (const int cp = b.options().layout.cp; cp > 1)

@@ -12,13 +12,15 @@ struct DeltaNetConfig {
 
 // Linear attention by the gated delta rule: a short causal convolution, a recurrent state for each head, and
 // a gated RMSNorm. Tensor parallelism splits it by key heads.
-class GatedDeltaNet final : public Sublayer {
+class GatedDeltaNet final : public Attention {
  public:
+  using Config = DeltaNetConfig;
   struct Buffers;
 
   GatedDeltaNet(const Builder& b, const DeltaNetConfig& config);
 
   void operator()(const Forward& f, Matrix in, Output out) const override;
+  void store_kv(const Forward&, Matrix) const override { FORERUN_CHECK(false); }  // it has no KV
 
  private:
   Slice key_heads_;

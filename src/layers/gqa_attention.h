@@ -35,6 +35,8 @@ struct GqaConfig {
 // parallelism splits it by heads.
 class GqaAttention final : public Attention {
  public:
+  using Config = GqaConfig;
+
   GqaAttention(const Builder& b, const GqaConfig& config);
 
   void operator()(const Forward& f, Matrix in, Output out) const override;

@@ -133,25 +133,6 @@ struct MlaAttention::Buffers {
   Matrix attended;
 };
 
-struct MlaAttention::LowRankQuery {
-  Linear down;
-  RmsNorm norm;
-  Scratch<Matrix> latent;
-  Scratch<Matrix> normed;  // the norm's own buffer might be the layer's input
-
-  LowRankQuery(const Builder& b, const MlaConfig& c)
-      : down(b, "q_a_proj", c.query_rank, c.hidden),
-        norm(b / "q_a_layernorm", {c.query_rank, MlaStoreOp::kEpsilon}),
-        latent(b.f32("query latent", c.query_rank)),
-        normed(b.activations("query latent", c.query_rank)) {}
-
-  Matrix operator()(const Forward& f, Matrix in) const {
-    const Matrix out = f[normed].first(in.rows);
-    f.enqueue(RmsNormOp{down(f, in, f[latent]), norm.weights(), out});
-    return out;
-  }
-};
-
 // Scores all keys with a few small heads, and keeps each row's best for attention.
 struct MlaAttention::Indexer {
   struct Buffers {
@@ -204,8 +185,10 @@ MlaAttention::MlaAttention(const Builder& b, const MlaConfig& c)
       scale_(c.rope.latent_gain / std::sqrt(static_cast<float>(shape_.nope_dim + shape_.rope_dim))),
       kv_(b, shape_, c.rope, 0),
       kv_down_(b, "kv_a_proj_with_mqa", shape_.kv_lora_rank + shape_.rope_dim, c.hidden),
-      kv_norm_(b / "kv_a_layernorm", {shape_.kv_lora_rank, MlaStoreOp::kEpsilon}),
-      query_down_(c.query_rank > 0 ? std::make_unique<LowRankQuery>(b, c) : nullptr),
+      query_down_(c.query_rank > 0
+                      ? std::make_unique<QueryLatent>(b, "q_a_proj", "q_a_layernorm", c.hidden,
+                                                      NormConfig{c.query_rank, MlaStoreOp::kEpsilon})
+                      : nullptr),
       queries_(b, query_down_ ? "q_b_proj" : "q_proj", heads_ * (shape_.nope_dim + shape_.rope_dim),
                query_down_ ? c.query_rank : c.hidden),
       output_(b, "o_proj", c.hidden, heads_ * shape_.v_dim),
@@ -219,6 +202,7 @@ MlaAttention::MlaAttention(const Builder& b, const MlaConfig& c)
   b.count_dense(absorb_, std::int64_t{shape_.heads} * shape_.nope_dim * shape_.kv_lora_rank);
   b.count_dense(expand_, std::int64_t{shape_.heads} * shape_.v_dim * shape_.kv_lora_rank);
   b.on_load([this, b](WeightLoader& loader) {
+    kv_norm_ = read_norm(loader, b.name("kv_a_layernorm."), {shape_.kv_lora_rank, MlaStoreOp::kEpsilon});
     const WeightSource both =
         read_linear(loader, b.name(""), {{"kv_b_proj", heads_ * (shape_.nope_dim + shape_.v_dim)}},
                     shape_.kv_lora_rank, {.stays_bf16 = true});
@@ -234,8 +218,8 @@ void MlaAttention::store_kv(const Forward& f, Matrix in) const {
                    .rows = f.batch.rows,
                    .rotations = f.workspace.rotations[kv_.rope()],
                    .keys = kv_down_(f, in, f[buffers_].keys),
-                   .scale = kv_norm_.weights().scale,
-                   .shift = kv_norm_.weights().shift,
+                   .scale = kv_norm_.scale,
+                   .shift = kv_norm_.shift,
                    .cells = kv_.cells(f)};
   if (indexer_) {
     store.index_keys = indexer_->keys(f, in, f[indexer_->buffers].keys);

@@ -32,11 +32,27 @@ class MlaKv {
   Scratch<AttentionSpace> space_;
 };
 
+// The low-rank vector from which MLA projects its queries.
+struct QueryLatent {
+  Linear down;
+  RmsNorm norm;
+  Scratch<Matrix> latent;
+
+  QueryLatent(const Builder& b, const char* down_module, const char* norm_module, int hidden, NormConfig c)
+      : down(b, down_module, c.size, hidden),
+        norm(b / norm_module, c, "query latent"),
+        latent(b.f32("query latent", c.size)) {}
+
+  Matrix operator()(const Forward& f, Matrix in) const { return norm(f, down(f, in, f[latent])); }
+};
+
 // DeepSeek's multi-head latent attention (MLA), with V3.2's indexer for sparse attention. The KV
 // up-projection is always absorbed into the queries and the output, also in prefill: a token that was once
 // decoded may be prefilled again, and must get the same bits.
 class MlaAttention final : public Attention {
  public:
+  using Config = MlaConfig;
+
   MlaAttention(const Builder& b, const MlaConfig& config);
   ~MlaAttention() override;
 
@@ -45,7 +61,6 @@ class MlaAttention final : public Attention {
 
  private:
   struct Buffers;
-  struct LowRankQuery;
   struct Indexer;
 
   Slice heads_;
@@ -53,8 +68,8 @@ class MlaAttention final : public Attention {
   float scale_;
   MlaKv kv_;
   Linear kv_down_;
-  RmsNorm kv_norm_;
-  std::unique_ptr<LowRankQuery> query_down_;
+  Norm kv_norm_;
+  std::unique_ptr<QueryLatent> query_down_;
   Linear queries_;
   WeightPtr absorb_;  // for each head: from a query to the latent space
   WeightPtr expand_;  // for each head: from the latent space to a value

@@ -9,12 +9,13 @@ struct MlpConfig {
   int intermediate = 0;
   Gate gate;  // SwiGLU by default
   bool bias = false;
+  int width_factor = 1;  // multiplies `intermediate` after tensor parallelism has split it
 };
 
 // down(act(gate(x)) * up(x)), with gate and up fused into one matmul.
 class Mlp final : public Sublayer {
  public:
-  Mlp(const Builder& b, const MlpConfig& c) : Mlp(b, c, b.split_width(c.intermediate)) {}
+  Mlp(const Builder& b, const MlpConfig& c) : Mlp(b, c, b.split_width(c.intermediate) * c.width_factor) {}
 
   void operator()(const Forward& f, Matrix in, Output out) const override { down(f, activate(f, in), out); }
 

@@ -94,11 +94,4 @@ class Moe final : public Sublayer {
   Scratch<Matrix> shared_gate_logit_;
 };
 
-// For families in which only some layers are MoE layers.
-inline std::unique_ptr<Sublayer> make_mlp_or_moe(const Builder& b, const MlpConfig& mlp,
-                                                 const std::optional<MoeConfig>& moe) {
-  if (moe) return std::make_unique<Moe>(b, *moe);
-  return std::make_unique<Mlp>(b, mlp);
-}
-
 }  // namespace forerun

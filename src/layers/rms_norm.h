@@ -10,21 +10,25 @@ struct NormConfig {
   float offset = 0;  // is added to the stored scales: Qwen3.5 stores them around 0
 };
 
+// Reads the norm whose tensors' names begin with `prefix`. Some quantisers give a norm a bias.
+inline Norm read_norm(WeightLoader& loader, const std::string& prefix, const NormConfig& config) {
+  std::vector<float> scale = loader.floats(prefix + "weight", config.size);
+  for (float& value : scale) value += config.offset;
+  return {loader.upload(scale).data, config.epsilon,
+          loader.tensors().has(prefix + "bias") ? loader.vector(prefix + "bias", config.size) : nullptr};
+}
+
 class RmsNorm {
  public:
-  RmsNorm(const Builder& b, const NormConfig& config) : normed_(b.activations("normed", config.size)) {
-    b.on_load([this, config, prefix = b.name("")](WeightLoader& loader) {
-      std::vector<float> scale = loader.floats(prefix + "weight", config.size);
-      for (float& value : scale) value += config.offset;
-      norm_ = {loader.upload(scale).data, config.epsilon};
-      // Some quantisers give a norm a bias.
-      if (loader.tensors().has(prefix + "bias")) norm_.shift = loader.vector(prefix + "bias", config.size);
-    });
+  // Norms with the same size and `buffer` write their results to the same scratch buffer.
+  RmsNorm(const Builder& b, const NormConfig& config, std::string_view buffer = "normed")
+      : normed_(b.activations(buffer, config.size)) {
+    b.on_load([this, b, config](WeightLoader& loader) { norm_ = read_norm(loader, b.name(""), config); });
   }
   RmsNorm(const RmsNorm&) = delete;
   RmsNorm& operator=(const RmsNorm&) = delete;
 
-  // The result can go into a matmul. It lasts until the next norm of the same size.
+  // The result can go into a matmul. The next norm with the same buffer overwrites it.
   Matrix operator()(const Forward& f, Matrix in) const {
     const Matrix out = f[normed_].first(in.rows);
     f.enqueue(RmsNormOp{in, norm_, out});

@@ -6,8 +6,6 @@ namespace forerun {
 
 struct WindowMlaAttention::Buffers {
   Matrix keys;
-  Matrix query_latent;
-  Matrix query_normed;
   Matrix projected;
   Matrix queries;  // a row for each head and row
   Matrix mixed;    // a row for each head and row
@@ -21,17 +19,13 @@ WindowMlaAttention::WindowMlaAttention(const Builder& b, const WindowMlaConfig& 
     : shape_(c.shape),
       kv_(b, shape_, rope, window),
       kv_down_(b, "wkv", shape_.v_dim, norm.size),
-      kv_norm_(b / "kv_norm", {shape_.v_dim, norm.epsilon}),
-      query_down_(b, "wq_a", c.query_rank, norm.size),
-      query_norm_(b / "q_norm", {c.query_rank, norm.epsilon}),
+      query_down_(b, "wq_a", "q_norm", norm.size, {c.query_rank, norm.epsilon}),
       query_up_(b, "wq_b", shape_.heads * shape_.v_dim, c.query_rank),
       output_down_(b, "wo_a", c.output_groups * c.output_rank, shape_.heads * shape_.v_dim / c.output_groups,
                    {.groups = c.output_groups}),
       output_up_(b, "wo_b", norm.size, c.output_groups * c.output_rank),
       buffers_(b.scratch("window mla", [c, s = shape_](const ScratchAllocator& a) {
         return Buffers{a.f32(s.v_dim),
-                       a.f32(c.query_rank),
-                       a.activations(c.query_rank),
                        a.f32(s.heads * s.v_dim),
                        a.f32(s.key_width(), s.heads),
                        a.activations(s.key_width(), s.heads),
@@ -39,27 +33,28 @@ WindowMlaAttention::WindowMlaAttention(const Builder& b, const WindowMlaConfig& 
                        a.f32(c.output_rank, c.output_groups),
                        a.activations(c.output_groups * c.output_rank)};
       })) {
-  b.on_load([this, b](WeightLoader& loader) { sinks_ = loader.vector(b.name("attn_sink"), shape_.heads); });
+  b.on_load([this, b, norm](WeightLoader& loader) {
+    kv_norm_ = {loader.vector(b.name("kv_norm.weight"), shape_.v_dim), norm.epsilon};
+    sinks_ = loader.vector(b.name("attn_sink"), shape_.heads);
+  });
 }
 
 void WindowMlaAttention::store_kv(const Forward& f, Matrix in) const {
-  const Norm& norm = kv_norm_.weights();
   f.enqueue(WindowMlaStoreOp{shape_, f.batch.rows, f.workspace.rotations[kv_.rope()],
-                             kv_down_(f, in, f[buffers_].keys), norm.scale, norm.epsilon, kv_.cells(f)});
+                             kv_down_(f, in, f[buffers_].keys), kv_norm_.scale, kv_norm_.epsilon,
+                             kv_.cells(f)});
 }
 
 void WindowMlaAttention::operator()(const Forward& f, Matrix in, Output out) const {
   const Buffers& buffers = f[buffers_];
   const Matrix rotations = f.workspace.rotations[kv_.rope()];
-  const Matrix query_normed = buffers.query_normed.first(in.rows);
   const Matrix mixed = buffers.mixed.first(shape_.heads * in.rows);
   const Matrix grouped = buffers.grouped.first(output_down_.weight().groups * in.rows);
   const Matrix attended = buffers.attended.first(in.rows);
 
   store_kv(f, in);
-  f.enqueue(RmsNormOp{query_down_(f, in, buffers.query_latent), query_norm_.weights(), query_normed});
-  f.enqueue(WindowMlaQueryOp{shape_, rotations, query_up_(f, query_normed, buffers.projected),
-                             kv_norm_.weights().epsilon, buffers.queries});
+  const Matrix projected = query_up_(f, query_down_(f, in), buffers.projected);
+  f.enqueue(WindowMlaQueryOp{shape_, rotations, projected, kv_norm_.epsilon, buffers.queries});
   MlaAttentionOp attention = kv_.attention(f, buffers.queries.first(mixed.rows),
                                            1 / std::sqrt(static_cast<float>(shape_.v_dim)), mixed);
   attention.sinks = sinks_;

@@ -28,9 +28,8 @@ class WindowMlaAttention final : public Attention {
   MlaShape shape_;
   MlaKv kv_;
   Linear kv_down_;
-  RmsNorm kv_norm_;
-  Linear query_down_;
-  RmsNorm query_norm_;
+  Norm kv_norm_;
+  QueryLatent query_down_;
   Linear query_up_;
   Linear output_down_;
   Linear output_up_;

@@ -71,14 +71,4 @@ DecoderSpec decoder_of(const DecoderConfig& config, std::vector<LayerConfig> lay
           }};
 }
 
-// For a family whose MTP layer is like `layer`, with `moe` or without.
-template <class Layer, class LayerConfig, class Experts>
-auto mtp_like(LayerConfig layer, Experts moe) {
-  return [layer, moe](const Builder& b, bool is_moe) {
-    LayerConfig own = layer;
-    own.moe = is_moe ? decltype(own.moe)(moe) : std::nullopt;
-    return std::make_unique<Layer>(b, own);
-  };
-}
-
 }  // namespace forerun

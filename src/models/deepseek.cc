@@ -3,40 +3,13 @@
 #include <nlohmann/json.hpp>
 
 #include "layers/mla_attention.h"
-#include "layers/moe.h"
+#include "models/pre_norm_layer.h"
 #include "models/registry.h"
 
 namespace forerun {
 namespace {
 
-struct DeepSeekLayer final : DecoderLayer {
-  struct Config {
-    NormConfig norm;
-    MlaConfig attention;
-    MlpConfig mlp;
-    std::optional<MoeConfig> moe;
-  };
-
-  RmsNorm attention_norm;
-  MlaAttention attention;
-  RmsNorm mlp_norm;
-  std::unique_ptr<Sublayer> mlp;
-
-  DeepSeekLayer(const Builder& b, const Config& c)
-      : attention_norm(b / "input_layernorm", c.norm),
-        attention(b / "self_attn", c.attention),
-        mlp_norm(b / "post_attention_layernorm", c.norm),
-        mlp(make_mlp_or_moe(b / "mlp", c.mlp, c.moe)) {}
-
-  void forward(const Forward& f, Matrix residual) const override {
-    attention(f, attention_norm(f, residual), add_to(residual));
-    (*mlp)(f, mlp_norm(f, residual), add_to(residual));
-  }
-
-  void store_kv(const Forward& f, Matrix residual) const override {
-    attention.store_kv(f, attention_norm(f, residual));
-  }
-};
+using DeepSeekLayer = PreNormLayer<MlaAttention>;
 
 enum class DeepSeekVersion { kV2, kV3, kV32 };
 
@@ -96,20 +69,23 @@ MoeConfig read_deepseek_moe(const Fields& fields, int hidden, bool is_v2) {
 
 DecoderSpec read_deepseek(const ConfigFields& fields, DeepSeekVersion version) {
   const DecoderConfig c = read_decoder_config(fields);
-  const MlaConfig attention = read_mla(fields, c.hidden, version == DeepSeekVersion::kV32);
-  const MoeConfig moe = read_deepseek_moe(fields, c.hidden, version == DeepSeekVersion::kV2);
+  const DeepSeekLayer::Config sparse{
+      .norm = c.norm,
+      .attention = read_mla(fields, c.hidden, version == DeepSeekVersion::kV32),
+      .mlp = {c.hidden, c.intermediate},
+      .moe = read_deepseek_moe(fields, c.hidden, version == DeepSeekVersion::kV2)};
   if (fields.count("moe_layer_freq", 1) != 1) fields.refuse("moe_layer_freq", "1");
   const Json* types = fields.find("mlp_layer_types");
   if (types != nullptr && (!types->is_array() || std::ssize(*types) != c.num_layers))
     fields.refuse("mlp_layer_types", "a list with num_hidden_layers entries");
 
-  std::vector<DeepSeekLayer::Config> layers(c.num_layers, {c.norm, attention, {c.hidden, c.intermediate}});
+  std::vector layers(c.num_layers, sparse);
   for (int i = 0; i < c.num_layers; ++i) {
-    if (types != nullptr ? (*types)[i] == "sparse" : i >= fields.integer("first_k_dense_replace"))
-      layers[i].moe = moe;
+    if (types != nullptr ? (*types)[i] != "sparse" : i < fields.integer("first_k_dense_replace"))
+      layers[i].moe.reset();
   }
   DecoderSpec spec = decoder_of<DeepSeekLayer>(c, layers);
-  spec.make_mtp_layer = mtp_like<DeepSeekLayer>(layers.back(), moe);
+  spec.make_mtp_layer = DeepSeekLayer::mtp_maker(sparse);
   return spec;
 }
 

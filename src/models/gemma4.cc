@@ -195,7 +195,7 @@ void read_shared_kv(const Fields& fields, Gemma4Config& c) {
     }
     if (layer.kv_from < 0 || layer.attention.heads != c.layers[layer.kv_from].attention.heads)
       fields.refuse("num_kv_shared_layers", "so few that an earlier layer of each kind has KV");
-    if (fields.flag("use_double_wide_mlp").value_or(false)) layer.mlp.intermediate *= 2;
+    if (fields.flag("use_double_wide_mlp").value_or(false)) layer.mlp.width_factor = 2;
   }
 }
 

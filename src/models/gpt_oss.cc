@@ -1,36 +1,11 @@
 // gpt-oss: GQA with attention sinks, a sliding window in every other layer, and MoE with biases and a clamped
 // SwiGLU.
-#include "layers/moe.h"
+#include "models/pre_norm_layer.h"
 #include "models/registry.h"
 
 namespace forerun {
-namespace {
 
-struct GptOssLayer final : DecoderLayer {
-  struct Config {
-    NormConfig norm;
-    GqaConfig attention;
-    MoeConfig moe;
-  };
-
-  RmsNorm attention_norm;
-  GqaAttention attention;
-  RmsNorm moe_norm;
-  Moe moe;
-
-  GptOssLayer(const Builder& b, const Config& c)
-      : attention_norm(b / "input_layernorm", c.norm),
-        attention(b / "self_attn", c.attention),
-        moe_norm(b / "post_attention_layernorm", c.norm),
-        moe(b / "mlp", c.moe) {}
-
-  void forward(const Forward& f, Matrix residual) const override {
-    attention(f, attention_norm(f, residual), add_to(residual));
-    moe(f, moe_norm(f, residual), add_to(residual));
-  }
-};
-
-}  // namespace
+using GptOssLayer = PreNormLayer<GqaAttention>;
 
 DecoderSpec read_gpt_oss(const ConfigFields& given) {
   const ConfigFields fields = given.with_defaults(R"({"max_position_embeddings": 131072, "head_dim": 64,
@@ -50,7 +25,7 @@ DecoderSpec read_gpt_oss(const ConfigFields& given) {
     GqaConfig attention = read_gqa(fields, c, slides ? fields.count("sliding_window") : 0);
     read_attention_bias(fields, attention);
     attention.has_sinks = true;
-    layers.push_back({c.norm, attention, moe});
+    layers.push_back({.norm = c.norm, .attention = attention, .moe = moe});
   }
   DecoderSpec spec = decoder_of<GptOssLayer>(c, layers);
   // The config that is made for a GGUF file says that its experts have the usual layout.

@@ -8,9 +8,7 @@ namespace forerun {
 DecoderSpec llama_decoder(const LlamaConfig& config) {
   DecoderSpec spec = decoder_of<LlamaLayer>(config, config.layers);
   spec.config.is_trainable = true;
-  spec.make_mtp_layer = [last = config.layers.back()](const Builder& b, bool /*is_moe*/) {
-    return std::make_unique<LlamaLayer>(b, last);
-  };
+  spec.make_mtp_layer = LlamaLayer::mtp_maker(config.layers.back());
   return spec;
 }
 

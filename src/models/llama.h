@@ -1,38 +1,13 @@
 #pragma once
 
-#include "layers/moe.h"
 #include "models/config_fields.h"
+#include "models/pre_norm_layer.h"
 
-// Llama's layer, which Mistral, Qwen2, Qwen3 and most drafters also have.
 namespace forerun {
 
-struct LlamaLayerConfig {
-  NormConfig norm;
-  GqaConfig attention;
-  MlpConfig mlp;
-};
-
-struct LlamaLayer final : DecoderLayer {
-  RmsNorm attention_norm;
-  GqaAttention attention;
-  RmsNorm mlp_norm;
-  Mlp mlp;
-
-  LlamaLayer(const Builder& b, const LlamaLayerConfig& c)
-      : attention_norm(b / "input_layernorm", c.norm),
-        attention(b / "self_attn", c.attention),
-        mlp_norm(b / "post_attention_layernorm", c.norm),
-        mlp(b / "mlp", c.mlp) {}
-
-  void forward(const Forward& f, Matrix residual) const override {
-    attention(f, attention_norm(f, residual), add_to(residual));
-    mlp(f, mlp_norm(f, residual), add_to(residual));
-  }
-
-  void store_kv(const Forward& f, Matrix residual) const override {
-    attention.store_kv(f, attention_norm(f, residual));
-  }
-};
+// Mistral, Qwen2, Qwen3 and most drafters have this layer too.
+using LlamaLayer = PreNormLayer<GqaAttention>;
+using LlamaLayerConfig = LlamaLayer::Config;
 
 struct LlamaConfig : DecoderConfig {
   std::vector<LlamaLayerConfig> layers;

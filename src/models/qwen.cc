@@ -32,32 +32,6 @@ LlamaConfig read_dense_qwen(const ConfigFields& given) {
   return c;
 }
 
-struct Qwen3MoeLayer final : DecoderLayer {
-  struct Config : LlamaLayerConfig {
-    std::optional<MoeConfig> moe;
-  };
-
-  RmsNorm attention_norm;
-  GqaAttention attention;
-  RmsNorm mlp_norm;
-  std::unique_ptr<Sublayer> mlp;
-
-  Qwen3MoeLayer(const Builder& b, const Config& c)
-      : attention_norm(b / "input_layernorm", c.norm),
-        attention(b / "self_attn", c.attention),
-        mlp_norm(b / "post_attention_layernorm", c.norm),
-        mlp(make_mlp_or_moe(b / "mlp", c.mlp, c.moe)) {}
-
-  void forward(const Forward& f, Matrix residual) const override {
-    attention(f, attention_norm(f, residual), add_to(residual));
-    (*mlp)(f, mlp_norm(f, residual), add_to(residual));
-  }
-
-  void store_kv(const Forward& f, Matrix residual) const override {
-    attention.store_kv(f, attention_norm(f, residual));
-  }
-};
-
 }  // namespace
 
 DecoderSpec read_qwen2(const ConfigFields& given) {
@@ -96,14 +70,15 @@ DecoderSpec read_qwen3_moe(const ConfigFields& given) {
       {c.hidden, read_size(fields, "moe_intermediate_size", kMaxExpertWidth)}};
   moe.routing.normalizes = fields.flag("norm_topk_prob").value_or(false);
 
-  std::vector<Qwen3MoeLayer::Config> layers(c.num_layers, {{c.norm, attention, {c.hidden, c.intermediate}}});
+  const LlamaLayerConfig sparse{c.norm, attention, {c.hidden, c.intermediate}, moe};
+  std::vector layers(c.num_layers, sparse);
   const Json dense = fields.json().value("mlp_only_layers", Json());
   for (int i = 0; i < c.num_layers; ++i) {
-    if ((i + 1) % fields.count("decoder_sparse_step", 1) == 0 && std::ranges::count(dense, Json(i)) == 0)
-      layers[i].moe = moe;
+    if ((i + 1) % fields.count("decoder_sparse_step", 1) != 0 || std::ranges::count(dense, Json(i)) > 0)
+      layers[i].moe.reset();
   }
-  DecoderSpec spec = decoder_of<Qwen3MoeLayer>(c, layers);
-  spec.make_mtp_layer = mtp_like<Qwen3MoeLayer>(layers.back(), moe);
+  DecoderSpec spec = decoder_of<LlamaLayer>(c, layers);
+  spec.make_mtp_layer = LlamaLayer::mtp_maker(sparse);
   return spec;
 }
 

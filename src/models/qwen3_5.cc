@@ -2,44 +2,14 @@
 #include <climits>
 
 #include "layers/gated_delta_net.h"
-#include "layers/moe.h"
+#include "models/pre_norm_layer.h"
 #include "models/registry.h"
 
 namespace forerun {
 namespace {
 
-struct Qwen35Layer final : DecoderLayer {
-  struct Config {
-    NormConfig norm;
-    GqaConfig attention;
-    std::optional<DeltaNetConfig> delta_net;  // in place of the attention
-    MlpConfig mlp;
-    std::optional<MoeConfig> moe;
-  };
-
-  RmsNorm mixer_norm;
-  std::unique_ptr<GatedDeltaNet> delta_net;
-  std::unique_ptr<GqaAttention> attention;
-  RmsNorm mlp_norm;
-  std::unique_ptr<Sublayer> mlp;
-
-  Qwen35Layer(const Builder& b, const Config& c)
-      : mixer_norm(b / "input_layernorm", c.norm),
-        delta_net(c.delta_net ? std::make_unique<GatedDeltaNet>(b / "linear_attn", *c.delta_net) : nullptr),
-        attention(c.delta_net ? nullptr : std::make_unique<GqaAttention>(b / "self_attn", c.attention)),
-        mlp_norm(b / "post_attention_layernorm", c.norm),
-        mlp(make_mlp_or_moe(b / "mlp", c.mlp, c.moe)) {}
-
-  void forward(const Forward& f, Matrix residual) const override {
-    const Sublayer& mixer = delta_net ? static_cast<const Sublayer&>(*delta_net) : *attention;
-    mixer(f, mixer_norm(f, residual), add_to(residual));
-    (*mlp)(f, mlp_norm(f, residual), add_to(residual));
-  }
-
-  void store_kv(const Forward& f, Matrix residual) const override {
-    attention->store_kv(f, mixer_norm(f, residual));
-  }
-};
+using FullAttentionLayer = PreNormLayer<GqaAttention>;
+using LinearAttentionLayer = PreNormLayer<GatedDeltaNet>;
 
 GqaConfig read_gated_attention(const Fields& fields, const DecoderConfig& decoder) {
   GqaConfig c{.hidden = decoder.hidden,
@@ -64,8 +34,8 @@ DeltaNetConfig read_delta_net(const Fields& fields, const DecoderConfig& decoder
     fields.refuse("linear_num_value_heads", "a multiple of linear_num_key_heads");
   if (shape.key_width % 2 != 0) fields.refuse("linear_key_head_dim", "even");
   if (shape.taps < 2) fields.refuse("linear_conv_kernel_dim", "at least 2");
-  read_size(fields, "num_hidden_layers",
-            INT_MAX / shape.state_floats());  // a request's state is one matrix row
+  // A request's state is one matrix row, whose width must fit an int.
+  read_size(fields, "num_hidden_layers", INT_MAX / shape.state_floats());
   return {decoder.hidden, shape, decoder.norm.epsilon};
 }
 
@@ -74,7 +44,7 @@ DecoderSpec read_qwen35_layers(const ConfigFields& given, bool is_moe) {
   DecoderConfig c = read_decoder_config(fields);
   c.norm.offset = 1;
   c.announces_mtp = fields.integer("mtp_num_hidden_layers").value_or(0) > 0;
-  Qwen35Layer::Config full{
+  FullAttentionLayer::Config full{
       .norm = c.norm, .attention = read_gated_attention(fields, c), .mlp = {c.hidden, c.intermediate}};
   if (is_moe) {
     full.moe = {.routing = read_routing(fields, "num_experts"),
@@ -83,16 +53,21 @@ DecoderSpec read_qwen35_layers(const ConfigFields& given, bool is_moe) {
                 .names = {.shared = "shared_expert", .shared_gate = "shared_expert_gate"}};
     full.moe->routing.normalizes = true;
   }
-  const DeltaNetConfig delta_net = read_delta_net(fields, c);
+  const LinearAttentionLayer::Config linear{c.norm, read_delta_net(fields, c), full.mlp, full.moe};
   const std::vector<bool> is_linear =
       read_layer_types(fields, c.num_layers, "linear_attention", fields.count("full_attention_interval", 4));
-  std::vector layers(c.num_layers, full);
-  for (int i = 0; i < c.num_layers; ++i) {
-    if (is_linear[i]) layers[i].delta_net = delta_net;
-  }
-  DecoderSpec spec = decoder_of<Qwen35Layer>(c, layers);
-  spec.make_mtp_layer = mtp_like<Qwen35Layer>(full, full.moe);
-  return spec;
+  const auto make_layers = [=](const Builder& b) {
+    DecoderLayers layers(c.num_layers);
+    for (int i = 0; i < c.num_layers; ++i) {
+      if (is_linear[i]) {
+        layers[i] = std::make_unique<LinearAttentionLayer>(b / "model.layers" / i, linear, "linear_attn");
+      } else {
+        layers[i] = std::make_unique<FullAttentionLayer>(b / "model.layers" / i, full);
+      }
+    }
+    return layers;
+  };
+  return {c, make_layers, FullAttentionLayer::mtp_maker(full)};
 }
 
 }  // namespace

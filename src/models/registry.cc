@@ -45,8 +45,9 @@ const Family& family_of(const Fields& fields, const std::string& source) {
 }  // namespace
 
 DecoderSpec read_decoder_spec(const Json& config, const std::string& source) {
+  const Family& family = family_of(Fields(config, source + ": "), source);
   const ConfigFields fields(text_config_of(config), source);
-  DecoderSpec spec = family_of(Fields(config, source + ": "), source).read(fields);
+  DecoderSpec spec = family.read(fields);
   spec.config.max_length = spec.info().max_length;
   if (spec.config.max_length < 2) fields.refuse("max_position_embeddings", "at least 2");
   return spec;
