@@ -8,6 +8,7 @@ import sys
 import torch
 from safetensors.torch import load_file, save_file
 from tiny_models import edit_json, make_model
+from transformers import AutoModelForCausalLM
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 300.0}
 EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 24, "experts_implementation": "eager"}
@@ -30,8 +31,9 @@ GAINS = {
     "residual_multiplier": 0.4,
     "logits_scaling": 1.7,
 }
+MIXTRAL = {"num_local_experts": 8, "num_experts_per_tok": 2, "experts_implementation": "eager"}
 SPARSE = {"index_topk": 9, "index_n_heads": 16, "index_head_dim": 20}
-# Every row takes all experts and keys, so that rounding tips no choice.
+# Every token uses all experts and keys, so rounding cannot flip a top-k choice.
 EVERYTHING = {
     "n_routed_experts": 4,
     "num_experts_per_tok": 4,
@@ -48,6 +50,8 @@ FAMILIES = {
         EXPERTS
         | {"num_experts": 5, "mlp_only_layers": [1], "decoder_sparse_step": 2, "num_hidden_layers": 4},
     ),
+    "mixtral": ("mixtral", MIXTRAL | {"sliding_window": None}),
+    "mixtral-window": ("mixtral", MIXTRAL | {"sliding_window": 9}),
     "v2": ("deepseek_v2", LATENT | {"topk_method": "group_limited_greedy", "routed_scaling_factor": 3.0}),
     "v2-lite": ("deepseek_v2", LATENT | {"q_lora_rank": None, "n_shared_experts": 2, "kv_lora_rank": 64}),
     "v3": ("deepseek_v3", LATENT | {"rms_norm_eps": 0.01}),
@@ -60,7 +64,7 @@ FAMILIES = {
 
 
 def draw(module):
-    """What make_model() leaves alone: stacks of experts, and the routers' biases."""
+    """Randomises the stacked experts and the routers' biases, and rounds all weights to bf16 values."""
     for name, values in module.state_dict().items():
         if values.ndim == 3:
             values.normal_(0, 1 / values.shape[2] ** 0.5)
@@ -76,10 +80,10 @@ def make_family(name, **changes):
 
 
 def round_the_cache(monkeypatch, *models):
-    """Makes `transformers` round what our latent cache holds. Else a near tie between keys may tip."""
+    """Makes `transformers` round to bf16 the values that Forerun stores in its KV cache."""
 
     def rounded(values):
-        return values.bfloat16().float()
+        return values.bfloat16().to(values.dtype)
 
     def with_rounded_keys(rotate):
         def rotate_and_round(*arguments, **options):
@@ -88,6 +92,13 @@ def round_the_cache(monkeypatch, *models):
 
         return rotate_and_round
 
+    def attend(queries, keys, values, *arguments, **options):
+        return sdpa(queries, rounded(keys), rounded(values), *arguments, **options)
+
+    code, sdpa = sys.modules[type(models[0]).__module__], torch.nn.functional.scaled_dot_product_attention
+    if "deepseek" not in code.__name__:
+        monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
+        return
     for model in models:
         for name, module in model.named_modules():
             if name.endswith("kv_a_layernorm"):
@@ -97,15 +108,18 @@ def round_the_cache(monkeypatch, *models):
                 module.register_forward_hook(
                     lambda _, __, x, n=turned: torch.cat([x[..., :n], rounded(x[..., n:])], -1)
                 )
-    code = sys.modules[type(models[0]).__module__]
     for name in vars(code):
-        if name.startswith("apply_rotary") and "deepseek" in code.__name__:
+        if name.startswith("apply_rotary"):
             monkeypatch.setattr(code, name, with_rounded_keys(getattr(code, name)))
 
 
 def save(model, folder):
     copy.deepcopy(model).bfloat16().save_pretrained(folder)  # the cast also rounds RoPE's frequencies
     return folder
+
+
+def load(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
 
 
 def edit_tensors(folder, change, name="model.safetensors"):
@@ -115,7 +129,7 @@ def edit_tensors(folder, change, name="model.safetensors"):
 
 
 def unstack(tensors):
-    """From the names in memory to those in DeepSeek's files."""
+    """Splits the stacked experts of `transformers` into one tensor each, named as in DeepSeek's files."""
     for name, values in tensors.items():
         if not (found := re.fullmatch(r"(.*experts\.)(gate_up_proj|down_proj)", name)):
             yield name, values
@@ -129,8 +143,48 @@ def unstack(tensors):
             yield from ((f"{found[1]}{i}.{part}_proj.weight", rows) for part, rows in parts)
 
 
+def to_int8(values):
+    step = values.abs().amax(-1, keepdim=True) / 127
+    return (values / step).round() * step
+
+
+def to_fp8(values):
+    scale = values.abs().amax(-1, keepdim=True) / 448
+    return (values / scale).to(torch.float8_e4m3fn).float() * scale
+
+
+class RoundedInputs(torch.overrides.TorchFunctionMode):
+    """Rounds the inputs of the layers that quantise() rewrites. Module hooks would miss stacked experts."""
+
+    def __init__(self, rounded, model):
+        super().__init__()
+        self.rounded = rounded
+        own = [
+            values for name, values in model.named_parameters() if "_proj" in name and "kv_b_proj" not in name
+        ]
+        self.storages = {values.untyped_storage().data_ptr() for values in own}
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        if (
+            function is torch.nn.functional.linear
+            and arguments[1].untyped_storage().data_ptr() in self.storages
+        ):
+            arguments = (self.rounded(arguments[0].float()).to(arguments[0].dtype), *arguments[1:])
+        return function(*arguments, **options or {})
+
+
+def with_rounded_inputs(model, rounded):
+    """Returns a function that runs the model under RoundedInputs."""
+
+    def forward(*arguments, **options):
+        with RoundedInputs(rounded, model):
+            return model(*arguments, **options)
+
+    return forward
+
+
 def quantise(folder, form):
-    """Rewrites the layers' matrices in a format, and returns what they then stand for."""
+    """Quantises the layers' matrices in a checkpoint, and returns all tensors dequantised."""
     is_int8 = "fp8" not in form
     top, dtype = (127, torch.int8) if is_int8 else (448, torch.float8_e4m3fn)
     plain, types = {}, {}

@@ -29,7 +29,7 @@ FAMILIES = {
         QWEN
         | {"rope_parameters": YARN | {"partial_rotary_factor": 0.5}, "attention_bias": True}
         | {"layer_types": ["full_attention", "linear_attention"] * 2, "linear_conv_kernel_dim": 3}
-        | {"rms_norm_eps": 1e-3},  # or the norm of a first token's tiny output blows up any rounding
+        | {"rms_norm_eps": 1e-3},  # else normalising the first token's tiny output amplifies rounding
     ),
     "qwen3.5-experts": (
         "qwen3_5_moe_text",
@@ -60,7 +60,10 @@ FAMILIES = {
 
 
 def temper(model):
-    """Gives Qwen3.5 a long memory, Gemma scores of a usual size, and gpt-oss gates that reach their limit."""
+    """Rescales random weights to exercise each family.
+
+    Qwen3.5's state decays slowly, Gemma's attention scores stay moderate, and gpt-oss's gates get clamped.
+    """
     for name, values in model.state_dict().items():
         kind = model.config.model_type
         if name.endswith("A_log"):
@@ -85,7 +88,7 @@ def make_recent(name, **changes):
 
 
 def make_multimodal(folder, architecture, model_type):
-    """Rewrites a text model as the part of a larger one."""
+    """Rewrites a text model's checkpoint as the language model of a multimodal one."""
     edit_tensors(
         folder,
         lambda own: (
@@ -104,7 +107,7 @@ def make_multimodal(folder, architecture, model_type):
 
 
 def round_to_mxfp4(model, folder):
-    """Gives the experts of a model and of its folder the same random values, in the folder as MXFP4."""
+    """Writes random MXFP4 experts to the checkpoint, and their dequantised values into the model."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
     packed = {}

@@ -89,7 +89,7 @@ def gpt_oss_keys(model, config):
 
 
 def tiled(config, size, width):
-    """Indices that deal the value heads, which come last, out to the key heads."""
+    """Indices that reorder the trailing value heads from grouped by key head to GGUF's round-robin order."""
     first = size - config["linear_num_value_heads"] * width
     heads = np.arange(first, size).reshape(config["linear_num_key_heads"], -1, width)
     return np.concatenate([np.arange(first), heads.swapaxes(0, 1).flatten()])
@@ -122,7 +122,8 @@ def gpt_oss_tensors(config, name, values):
     return [(name.replace("gate_up", part), values, np.s_[:, i::2]) for i, part in enumerate(("gate", "up"))]
 
 
-# The second gives the stored tensors for one of the model's: each a name, values, and an index into those.
+# For each architecture, a function for its metadata, and one that maps a tensor of the model to the stored
+# tensors, each as (name, values, index into the values).
 FORMS = {
     "qwen35": (qwen_keys, qwen_tensors),
     "qwen35moe": (qwen_keys, qwen_tensors),
@@ -132,7 +133,7 @@ FORMS = {
 
 
 def convert_assistant(assistant):
-    """In BF16."""
+    """The metadata and BF16 tensors of a Gemma 4 assistant."""
     body = SimpleNamespace(config=assistant.model.config, model=assistant.model)
     body.state_dict = lambda: {"model." + name: each for name, each in assistant.model.state_dict().items()}
     metadata, tensors = convert_recent(body, lambda _: "BF16")
@@ -147,7 +148,7 @@ def convert_assistant(assistant):
 
 
 def convert_recent(model, kind_of, mtp=None):
-    """As convert()."""
+    """Like gguf_files.convert(), for these families and an optional MTP head."""
     config, originals, tensors = model.config.to_dict(), model.state_dict(), {}
     architecture = ARCHITECTURES[config["model_type"]]
     own_keys, stored_tensors = FORMS[architecture]

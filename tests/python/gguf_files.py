@@ -98,7 +98,7 @@ def shape_metadata(config):
 
 
 def convert(model, kind_of):
-    """The metadata and the tensors. `kind_of(name)` is a matrix's type. The model is rounded with them."""
+    """Returns metadata and tensors, and rounds the model to match. `kind_of(name)` is a matrix's type."""
     config, metadata, tensors = model.config, shape_metadata(model.config), {}
     architecture = metadata["general.architecture"]
     number = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)

@@ -64,7 +64,7 @@ def config_of(form, bits=4, size=32, symmetric=False):
 
 
 def pack(source, folder, form, bits=4, size=32, symmetric=False, shuffled=False):
-    """Makes a packed copy, but for one layer, and returns the tensors that it stands for."""
+    """Writes a quantised copy with one layer left unquantised, and returns its tensors dequantised."""
     torch.manual_seed(0)
     plain = {}
 

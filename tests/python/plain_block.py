@@ -1,4 +1,4 @@
-"""DFlash, DFlash 2 and DSpark as their formulas state them, without a cache, and random checkpoints."""
+"""Reference implementations of DFlash, DFlash 2 and DSpark without a cache, and random checkpoints."""
 
 import json
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class Block(Weights):
     size: int = 5
     shifted: bool = True
     layers: int = 2
-    taps: tuple = (1, 3, 6)  # the target's streams after so many layers
+    taps: tuple = (1, 3, 6)  # it reads the target's hidden states after these numbers of layers
     markov: str | None = None
     confidence: str | None = None  # "alone", or "with markov"
     window: int = 0
@@ -86,7 +86,7 @@ class Block(Weights):
             "head_dim": HEAD,
             "rms_norm_eps": EPSILON,
             "rope_parameters": {"rope_type": "default", "rope_theta": THETA},
-            "max_position_embeddings": 16,  # a training length, and no limit
+            "max_position_embeddings": 16,  # the training length, which must not limit the context
             "layer_types": kinds,
             "use_sliding_window": bool(self.window),
             "sliding_window": self.window or None,
@@ -194,7 +194,7 @@ class Block(Weights):
         return sum(kernel[:, t] * functional.pad(v, (0, 0, t, 0))[: len(v)] for t in range(CONV_TAPS))
 
     def streams(self, tokens):
-        """The taps, joined."""
+        """The target's hidden states at the tapped layers, concatenated."""
         last = []
         hook = self.target.model.norm.register_forward_pre_hook(lambda _, inputs: last.append(inputs[0]))
         *streams, _ = self.target(torch.tensor([tokens]), output_hidden_states=True).hidden_states
@@ -217,7 +217,7 @@ class Block(Weights):
         return states @ self.w.get("lm_head.weight", self.target.lm_head.weight).T
 
     def bias(self, states, path):
-        """Of the draft that follows `path`: the anchor, and the drafts so far."""
+        """For the draft after `path`, which is the anchor followed by the drafts so far."""
         z = states[len(path) - 1]
         if self.method == "dflash2":
             before = self.w["candidate_selector.predecessor_codebook"][path[-1]]
@@ -237,7 +237,7 @@ class Block(Weights):
         return self.linear(x, "markov_head.markov_w2")
 
     def chances(self, states, path):
-        """Of each of the target's tokens after `path`."""
+        """The probability of each token of the target's vocabulary after `path`."""
         base = self.logits(states[len(path) - 1])
         if self.method == "dflash2":
             base = base.masked_fill(base < base.topk(CANDIDATES).values[-1], -torch.inf)

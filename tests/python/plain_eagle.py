@@ -1,4 +1,4 @@
-"""EAGLE as its formulas state it, without a cache, and random checkpoints in each trainer's dialect."""
+"""A reference implementation of EAGLE without a cache, and random checkpoints in each trainer's format."""
 
 import json
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ class Eagle(Weights):
     version: int = 3
     hidden: int = 48
     layers: int = 1
-    taps: tuple = (1, 2, 4)  # the target's streams after so many layers
+    taps: tuple = (1, 2, 4)  # it reads the target's hidden states after these numbers of layers
     flags: dict = field(default_factory=dict)
     window: int = 0
     head_norms: bool = False
@@ -88,7 +88,7 @@ class Eagle(Weights):
             "head_dim": HEAD,
             "rms_norm_eps": EPSILON,
             "rope_theta": THETA,
-            "max_position_embeddings": 16,  # a training length, and no limit
+            "max_position_embeddings": 16,  # the training length, which must not limit the context
         }
         if self.biases:
             layer |= {"attention_bias": True}

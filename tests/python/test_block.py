@@ -1,4 +1,4 @@
-"""Block drafters in the engine. A wiring fault leaves the text right, so these check the drafts."""
+"""Block drafters in the engine. The verifier hides a drafter's bugs, so these tests check the drafts."""
 
 import json
 import math
@@ -44,7 +44,7 @@ INT8_ERRORS = 0.065, 0.5
 
 @pytest.fixture
 def make(target, tmp_path):  # noqa: F811
-    """Gives a drafter with weights, and its folder."""
+    """A function that gives a drafter random weights, saves it, and returns it with its folder."""
 
     def drafter(block):
         block = replace(block).draw(*target[1:])
@@ -54,16 +54,16 @@ def make(target, tmp_path):  # noqa: F811
 
 
 def two_chains(depth):
-    """Cousins share a row of the block and differ in their parents."""
+    """A tree of two chains. Nodes of equal depth share a row of the block, but have different parents."""
     return [[first] + [0] * n for first in (0, 1) for n in range(depth)] + [[0, 1]]
 
 
 def possible_chances(block, states, path, margin):
-    """In a near tie, rounding decides which tokens are DFlash 2's candidates. So this gives each outcome."""
+    """The draft probabilities for each set of DFlash 2 candidates that rounding could pick in a near-tie."""
     if block.method != "dflash2":
         return [block.chances(states, path)]
     base = block.logits(states[len(path) - 1])
-    lengths = block.target.lm_head.weight.norm(dim=1)  # a logit's rounding error grows with its row's
+    lengths = block.target.lm_head.weight.norm(dim=1)  # a logit's rounding error grows with this norm
     low, high = (base + sign * margin * lengths / lengths.max() for sign in (-1, 1))
     is_sure, is_possible = low > high.topk(CANDIDATES + 1).values[-1], high >= low.topk(CANDIDATES).values[-1]
     sure, doubtful = (x.nonzero()[:, 0].tolist() for x in (is_sure, is_possible & ~is_sure))
@@ -73,13 +73,13 @@ def possible_chances(block, states, path, margin):
 
 
 def score_errors(block, tree, margin):
-    """The depth of each node, and by how much its log-score given its parent misses the formulas."""
+    """Yields each node's depth, and the error of its log-score given its parent, against plain_block."""
     states, paths = block.states(tree["text"]), [tree["text"][-1:]]
     for node, (token, parent) in list(enumerate(zip(tree["tokens"], tree["parents"], strict=True)))[1:]:
         path = paths[parent]
         paths.append([*path, token])
         chances = torch.stack(possible_chances(block, states, path, margin / 2))
-        if parent not in tree["parents"][1:node]:  # nodes go by score, so this is the best child
+        if parent not in tree["parents"][1:node]:  # sorted by score, so this is the best child
             assert (chances[:, token] / chances.amax(1)).max() > math.exp(-margin)
         score = tree["scores"][node] / tree["scores"][parent]
         yield len(path), float((chances[:, token] * block.trust(states, path) / score).log().abs().min())

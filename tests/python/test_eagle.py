@@ -1,4 +1,4 @@
-"""EAGLE drafters in the engine. A wiring fault leaves the text right, so these check the drafts."""
+"""EAGLE drafters in the engine. The verifier hides a drafter's bugs, so these tests check the drafts."""
 
 import json
 import math
@@ -46,11 +46,11 @@ DRAFTERS = {
 
 @pytest.fixture(scope="module")
 def target(forerun, tmp_path_factory):
-    """A folder, its model, and the tokens that it says most, which random drafters then often guess."""
+    """The target's folder, its model, and its most frequent tokens, for a drafter's reduced vocabulary."""
     folder = tmp_path_factory.mktemp("target")
     model = make_model("llama", num_hidden_layers=7).bfloat16()
     model.lm_head.weight.data[12:] *= 0.125
-    for layer in model.model.layers:  # seven layers of sharp attention would blow rounding up
+    for layer in model.model.layers:  # seven layers of sharp attention would amplify rounding
         layer.self_attn.q_proj.weight.data *= 0.25
     model.save_pretrained(folder)
     said = Counter(token for answer in forerun.answers(folder, REQUESTS) for token in answer["token_ids"])
@@ -97,7 +97,7 @@ def test_a_static_tree_has_the_ranks_of_its_choices(build, target, tmp_path, dev
     shapes = Counter()
     for tree in grown_trees(build, folder, drafter, device, CHOICES):
         paths, children = [()], Counter()
-        for parent in tree["parents"][1:]:  # nodes go by score, so siblings go by rank
+        for parent in tree["parents"][1:]:  # nodes are sorted by score, so siblings are in rank order
             paths.append((*paths[parent], children[parent]))
             children[parent] += 1
         shapes[frozenset(paths[1:])] += 1

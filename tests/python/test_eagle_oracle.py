@@ -1,4 +1,4 @@
-"""plain_eagle, and P-EAGLE stated with it, against the speculators library."""
+"""Checks plain_eagle, and P-EAGLE built from it, against the speculators library."""
 
 import json
 import random

@@ -3,17 +3,29 @@
 import json
 import random
 import shutil
-from contextlib import nullcontext
 
 import pytest
 import torch
 from command import accepted, few_sanitized, outputs
-from expert_models import EVERYTHING, FAMILIES, edit_tensors, make_family, quantise, round_the_cache, save
+from expert_models import (
+    EVERYTHING,
+    FAMILIES,
+    edit_tensors,
+    load,
+    make_family,
+    quantise,
+    round_the_cache,
+    save,
+    to_fp8,
+    to_int8,
+    with_rounded_inputs,
+)
 from family_models import make_recent
 from hub_models import GRANITE, download
-from test_models import EDIT, error, our_logits, their_logits
+from oracle import LogitsOracle, assert_close, in_bf16, relative_errors
+from safetensors.torch import load_file
+from test_models import EDIT, our_logits, their_logits
 from tiny_models import VOCABULARY, copy_model, make_model
-from transformers import AutoModelForCausalLM
 
 PROMPTS = [
     random.Random(n).choices(range(VOCABULARY), k=n) for n in (1, 2, 9, 10, 17, 33, 60, 100, 150, 201, 255)
@@ -21,45 +33,35 @@ PROMPTS = [
 FORMS = ["w8a8", "w8a16", "block-fp8", "channel-fp8", "modelslim"]
 
 
-def load(folder, dtype):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
-
-
-@torch.no_grad()
-def last_logits(model):
-    return torch.stack([model(torch.tensor([prompt])).logits[0, -1].float() for prompt in PROMPTS])
-
-
-def usual_error(actual, expected):
-    """Rounding can tip the choice of an expert or a key in any engine, so a few rows may be far off.
-
-    The three longest may not all be.
-    """
-    errors = [error(own, theirs) for own, theirs in zip(actual, expected, strict=True)]
-    return max(sorted(errors)[-4], min(errors[-3:]))
-
-
 @pytest.mark.parametrize("name", few_sanitized(list(FAMILIES)))
 def test_logits(build, tmp_path, monkeypatch, device, name):
-    save(make_family(name), tmp_path)
-    expected = last_logits(load(tmp_path, torch.float32))
-    rounding = usual_error(last_logits(load(tmp_path, torch.bfloat16)), expected)
-    assert usual_error(our_logits(build, tmp_path, device, PROMPTS), expected) < rounding < 0.2
-    model = load(tmp_path, torch.float32)
+    model = load(save(make_family(name), tmp_path))
+    rounded = in_bf16(model)
     round_the_cache(monkeypatch, model)
-    limit = 1e-3 if name.startswith("v") else 0.01
-    assert usual_error(our_logits(build, tmp_path, "reference", PROMPTS), last_logits(model)) < limit
+    oracle = LogitsOracle(model, PROMPTS, rounded)
+    oracle.check(our_logits(build, tmp_path, device, PROMPTS))
+    limit = 0.01 if name == "granite" else 1e-3  # Forerun scales Granite's keys before it rounds them
+    oracle.check(our_logits(build, tmp_path, "reference", PROMPTS), limit=limit)
 
 
-def test_the_indexer_matters_in_that_test(build, tmp_path):
+def test_mixtral_is_saved_under_the_published_names(tmp_path):
+    names = load_file(save(make_family("mixtral"), tmp_path) / "model.safetensors")
+    prefix = "model.layers.1.block_sparse_moe."
+    experts = {f"{prefix}experts.{expert}.w{i}.weight" for expert in range(8) for i in (1, 2, 3)}
+    assert {name for name in names if name.startswith(prefix)} == experts | {prefix + "gate.weight"}
+
+
+def test_sparse_attention_changes_only_prompts_longer_than_index_topk(build, tmp_path):
+    """Shows that test_logits would notice if the indexer were ignored."""
     sparse = save(make_family("v3.2"), tmp_path / "sparse")
     dense = our_logits(build, copy_model(sparse, tmp_path, index_topk=256), "cpu", PROMPTS)
     ours = our_logits(build, sparse, "cpu", PROMPTS)
-    assert torch.equal(ours[:3], dense[:3]) and usual_error(ours, dense) > 0.3
+    assert torch.equal(ours[:3], dense[:3]) and relative_errors(ours, dense)[4:].min() > 0.3
 
 
 def check_exactness(forerun, folder, device):
-    bias = {str(token): 9 for token in range(4)}  # so that lookup guesses trees of them
+    """Drafting, batching, chunking, threads and preemption must change no bit of an answer."""
+    bias = {str(token): 9 for token in range(4)}  # repetitive text, from which lookup drafts trees
     requests = [
         {
             "prompt": prompt,
@@ -116,54 +118,24 @@ def test_bench_makes_random_weights_in_smaller_formats(forerun, tmp_path, device
     assert "widened" not in result.stderr
 
 
-def to_int8(values):
-    step = values.abs().amax(-1, keepdim=True) / 127
-    return (values / step).round() * step
-
-
-def to_fp8(values):
-    scale = values.abs().amax(-1, keepdim=True) / 448
-    return (values / scale).to(torch.float8_e4m3fn).float() * scale
-
-
-class RoundedInputs(torch.overrides.TorchFunctionMode):
-    """Rounds the inputs of the layers that quantise() rewrites. Hooks would miss the experts."""
-
-    def __init__(self, rounded, model):
-        super().__init__()
-        self.rounded = rounded
-        own = [
-            values for name, values in model.named_parameters() if "_proj" in name and "kv_b_proj" not in name
-        ]
-        self.storages = {values.untyped_storage().data_ptr() for values in own}
-
-    def __torch_function__(self, function, types, arguments=(), options=None):
-        if (
-            function is torch.nn.functional.linear
-            and arguments[1].untyped_storage().data_ptr() in self.storages
-        ):
-            arguments = (self.rounded(arguments[0].float()).to(arguments[0].dtype), *arguments[1:])
-        return function(*arguments, **options or {})
-
-
 @pytest.mark.parametrize("form", few_sanitized(FORMS))
 def test_a_quantised_model_has_the_error_of_its_format(build, forerun, tmp_path, device, form):
-    sizes = {"hidden_size": 136, "kv_lora_rank": 140}  # blocks of scales, and some that are not whole
+    sizes = {"hidden_size": 136, "kv_lora_rank": 140}  # whole and partial blocks of 128 for FP8
     folder = save(make_family("v3.2", **sizes, **EVERYTHING), tmp_path / "quantised")
     widened = shutil.copytree(folder, tmp_path / "widened")
     plain = quantise(folder, form)
     edit_tensors(widened, lambda _: plain)
-    expected = last_logits(load(widened, torch.float32))
     ours = our_logits(build, folder, device, PROMPTS)
     rounds_inputs = form in ("w8a8", "modelslim") or ("fp8" in form and device == "cuda")
     is_widened = form == "w8a16"
     assert torch.equal(ours, our_logits(build, widened, device, PROMPTS)) == is_widened
     assert ("widened" in forerun("run", folder, "--input", "-", "--device", device).stderr) == is_widened
 
-    theirs = load(widened, torch.bfloat16)
-    with RoundedInputs(to_fp8 if "fp8" in form else to_int8, theirs) if rounds_inputs else nullcontext():
-        rounding = error(last_logits(theirs), expected)
-    assert error(ours, expected) < (1.25 if rounds_inputs else 1) * rounding
+    model = load(widened)
+    rounded = in_bf16(model)
+    if rounds_inputs:
+        rounded = with_rounded_inputs(rounded, to_fp8 if "fp8" in form else to_int8)
+    LogitsOracle(model, PROMPTS, rounded, max_rounding=0.3).check(ours, factor=1.25 if rounds_inputs else 1)
 
 
 @pytest.mark.parametrize("form", few_sanitized(FORMS))
@@ -177,7 +149,7 @@ def test_a_quantised_model_gives_a_request_one_answer(forerun, tmp_path, device,
     ("form", "round_inputs"), [("w8a8", to_int8), ("block-fp8", to_fp8), ("channel-fp8", to_fp8)]
 )
 def test_each_token_is_rounded_as_the_formula_says(build, tmp_path, form, round_inputs):
-    """One token, so that no KV is rounded. Rounding inputs moves the logits far more than the tolerance."""
+    """With one token, attention only returns its cached value, so the oracle can round exactly as we do."""
     model = (
         make_model("llama", num_hidden_layers=1, attention_bias=True, intermediate_size=300)
         .bfloat16()
@@ -191,10 +163,19 @@ def test_each_token_is_rounded_as_the_formula_says(build, tmp_path, form, round_
         model.model.layers[0].self_attn.v_proj.register_forward_hook(
             lambda _, __, values: values.bfloat16().float()
         )
-        with RoundedInputs(round_inputs, model):
-            expected = model(torch.tensor(prompts)).logits[:, 0]
-    assert usual_error(unrounded, expected) > 0.005
-    assert usual_error(our_logits(build, tmp_path, "reference", prompts), expected) < 1e-4
+
+        def logits(nudge):
+            def rounded(values):
+                is_largest = values.abs() == values.abs().amax(-1, keepdim=True)  # it sets the scale
+                return round_inputs(torch.where(is_largest, values, values * (1 + nudge)))
+
+            return with_rounded_inputs(model, rounded)(torch.tensor(prompts)).logits[:, 0]
+
+        # An input within fp32's error of the midpoint between two codes may be rounded either way.
+        outcomes = torch.stack([logits(nudge) for nudge in (0, -1e-6, 1e-6)])
+    assert relative_errors(unrounded, outcomes).min() > 0.005
+    ours = our_logits(build, tmp_path, "reference", prompts)
+    assert relative_errors(ours, outcomes).amin(0).max() < 1e-4
 
 
 def test_a_norm_may_have_gained_a_bias(build, tmp_path, device):
@@ -204,9 +185,9 @@ def test_a_norm_may_have_gained_a_bias(build, tmp_path, device):
     for name, module in model.named_modules():
         if name.endswith(("layernorm", "model.norm")):
             bias = biases[name + ".bias"] = 0.5 * torch.randn_like(module.weight)
-            module.register_forward_hook(lambda _, __, values, bias=bias: values + bias)
+            module.register_forward_hook(lambda _, __, values, bias=bias: values + bias.to(values.dtype))
     edit_tensors(tmp_path, lambda tensors: tensors | biases)
-    assert usual_error(our_logits(build, tmp_path, device, PROMPTS), last_logits(model)) < 0.03
+    LogitsOracle(model, PROMPTS).check(our_logits(build, tmp_path, device, PROMPTS), limit=0.03)
 
 
 def test_what_cannot_run_is_named(forerun, tmp_path):
@@ -270,4 +251,4 @@ def test_the_real_granite(build, forerun, device):
         their_logits(folder, dtype, [text], list(ends))[0] for dtype in (torch.float32, torch.bfloat16)
     )
     ours = our_logits(build, folder, device, [text[: end + 1] for end in ends])
-    assert error(ours, expected) < error(rounded, expected)
+    assert_close(ours, expected, rounded, max_rounding=0.1)

@@ -1,35 +1,34 @@
 """Qwen3.5, Gemma 4 and gpt-oss as targets."""
 
-import copy
 import random
 import re
 
 import pytest
 import torch
 from command import few_sanitized, outputs
-from expert_models import save
+from expert_models import load, save
 from family_models import FAMILIES, make_multimodal, make_recent, round_to_mxfp4
-from test_experts import PROMPTS, check_exactness, last_logits, load, usual_error
+from oracle import LogitsOracle
+from test_experts import PROMPTS, check_exactness
 from test_models import our_logits
 from tiny_models import EOS, copy_model, edit_json
 
 
+def check_logits(build, path, device, model, **options):
+    oracle = LogitsOracle(model, PROMPTS)
+    oracle.check(our_logits(build, path, device, PROMPTS), **options)
+    oracle.check(our_logits(build, path, "reference", PROMPTS), limit=0.01)  # only its KV cache is bf16
+
+
 @pytest.mark.parametrize("name", few_sanitized(list(FAMILIES)))
 def test_logits(build, tmp_path, device, name):
-    save(make_recent(name), tmp_path)
-    expected = last_logits(load(tmp_path, torch.float32))
-    rounding = usual_error(last_logits(load(tmp_path, torch.bfloat16)), expected)
-    assert usual_error(our_logits(build, tmp_path, device, PROMPTS), expected) < rounding < 0.1
-    assert usual_error(our_logits(build, tmp_path, "reference", PROMPTS), expected) < 0.01
+    check_logits(build, tmp_path, device, load(save(make_recent(name), tmp_path)))
 
 
 def test_mxfp4_experts(build, tmp_path, device):
     model = make_recent("gpt-oss")
     round_to_mxfp4(model, save(model, tmp_path))
-    expected = last_logits(model)
-    rounding = usual_error(last_logits(copy.deepcopy(model).bfloat16()), expected)
-    assert usual_error(our_logits(build, tmp_path, device, PROMPTS), expected) < rounding < 0.1
-    assert usual_error(our_logits(build, tmp_path, "reference", PROMPTS), expected) < 0.01
+    check_logits(build, tmp_path, device, model)
 
 
 @pytest.mark.parametrize(

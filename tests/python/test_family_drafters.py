@@ -1,4 +1,4 @@
-"""Qwen3.5's MTP head and Gemma 4's assistants. A fault leaves the text right, so these check drafts."""
+"""Qwen3.5's MTP head and Gemma 4's assistants. The verifier hides their bugs, so these tests check drafts."""
 
 import copy
 import math
@@ -8,6 +8,7 @@ import torch
 from command import accepted, few_sanitized, outputs
 from expert_models import draw, edit_tensors, save
 from family_models import GEMMA, make_recent, temper
+from oracle import REFERENCE_DRAFT_LIMITS, check_drafts, in_bf16
 from test_eagle import CHOICES, MIXED_REQUESTS, grown_trees
 from tiny_models import SHAPE, VOCABULARY, copy_model, edit_json
 from transformers import Gemma4AssistantConfig, Gemma4AssistantForCausalLM
@@ -20,12 +21,12 @@ def at_random(module):
 
 
 class QwenHead(torch.nn.Module):
-    """`transformers` has no class for it, but all its parts."""
+    """Qwen3.5's MTP head, built from modules of `transformers`, which has no class for it."""
 
     def __init__(self, target):
         super().__init__()
         self.config, body = target.config, target.model
-        self.target = [target]  # so that it is no part of the state
+        self.target = [target]  # in a list, to keep it out of state_dict()
         self.layers = torch.nn.ModuleList([copy.deepcopy(body.layers[3])])
         self.fc = torch.nn.Linear(2 * self.config.hidden_size, self.config.hidden_size, bias=False)
         for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
@@ -38,11 +39,15 @@ class QwenHead(torch.nn.Module):
         edit_json(folder / "config.json", mtp_num_hidden_layers=1)
         return "auto"
 
+    def in_bf16(self):
+        rounded = in_bf16(self)
+        rounded.target = [in_bf16(self.target[0])]
+        return rounded
+
     def start(self, text):
         return text, self.target[0].model(text[:, :-1]).last_hidden_state
 
     def step(self, text, states):
-        """Returns the logits, and what a child with some token starts from."""
         body, rows = self.target[0].model, states.shape[1]
         joined = [self.pre_fc_norm_embedding(body.embed_tokens(text[:, 1:])), self.pre_fc_norm_hidden(states)]
         turns = body.rotary_emb(states, torch.arange(rows).expand(3, 1, rows))
@@ -71,9 +76,14 @@ class Assistant:
         save(self.target, folder)
         return save(self.model, folder / "assistant")
 
+    def in_bf16(self):
+        rounded = copy.copy(self)
+        rounded.target, rounded.model = in_bf16(self.target), in_bf16(self.model)
+        return rounded
+
     def start(self, text):
         out = self.target.model(text[:, :-1], return_shared_kv_states=True, use_cache=False)
-        window = GEMMA["sliding_window"]  # as many as a cache of `transformers` hands over
+        window = GEMMA["sliding_window"]  # a cache in `transformers` would keep only this many keys
         seen = dict(out.shared_kv_states)
         seen["sliding_attention"] = tuple(part[:, :, -window:] for part in seen["sliding_attention"])
         return text[:, -1:], out.last_hidden_state[:, -1:], seen, torch.tensor([[text.shape[1] - 1]])
@@ -82,9 +92,8 @@ class Assistant:
         joined = torch.cat([self.target.model.embed_tokens(token), state], -1)
         out = self.model(inputs_embeds=joined, position_ids=position, shared_kv_states=seen)
         logits = out.logits[0, 0]
-        if (
-            self.model.config.use_ordered_embeddings
-        ):  # it gives the other clusters a low logit, and we no chance
+        # Tokens outside the chosen clusters get a low logit in `transformers`, and none in Forerun.
+        if self.model.config.use_ordered_embeddings:
             logits = logits.masked_fill(logits == logits.min(), -math.inf)
         return logits, lambda child: (child, out.last_hidden_state, seen, position)
 
@@ -102,30 +111,15 @@ DRAFTERS = {
 }
 
 
-@torch.no_grad()
-def draft_errors(drafter, tree):
-    """For each draft, its depth and how far its log-probability is off."""
-    nodes = {0: (0, drafter.start(torch.tensor([tree["text"]])))}
-    for node, (token, parent) in list(enumerate(zip(tree["tokens"], tree["parents"], strict=True)))[1:]:
-        depth, inputs = nodes[parent]
-        logits, child_of = drafter.step(*inputs)
-        nodes[node] = depth + 1, child_of(torch.tensor([[token]]))
-        own = math.log(tree["scores"][node] / tree["scores"][parent])
-        yield depth + 1, abs(own - float(logits.log_softmax(-1)[token]))
-
-
 @pytest.mark.parametrize("name", few_sanitized(list(DRAFTERS)))
 def test_draft_probabilities_at_every_depth(build, forerun, tmp_path, device, name):
     drafter = DRAFTERS[name]()
     named = drafter.save(tmp_path)
     for backend in (device, "reference"):
         trees = grown_trees(build, tmp_path, named, backend, CHOICES, "bf16")
-        found = [each for tree in trees[::9] for each in draft_errors(drafter, tree)]
-        for depth in (1, 2, 3):
-            errors = sorted(error for own, error in found if own == depth)
-            assert len(errors) > 8 and errors[int(0.8 * len(errors))] < (
-                0.02 if backend == "reference" else 0.06
-            )
+        limits = REFERENCE_DRAFT_LIMITS if backend == "reference" else {"limit": 0.06}
+        depths = check_drafts(drafter, drafter.in_bf16(), trees[::9], **limits)
+        assert min(depths[1], depths[2], depths[3]) > 8
 
     few = [request | {"logit_bias": {"0": 9, "1": 9}} for request in MIXED_REQUESTS]
     plain = forerun.answers(tmp_path, MIXED_REQUESTS + few, "--device", device, "--draft", "none")

@@ -6,6 +6,7 @@ import pytest
 import torch
 from command import accepted, few_sanitized, outputs
 from expert_models import make_family, quantise, save
+from oracle import assert_close, relative_errors, rms
 from test_models import EDIT, PROMPTS, error, our_logits, their_logits
 from tiny_models import make_model
 
@@ -49,9 +50,10 @@ def test_weights_cost_what_plain_rounding_does(build, tmp_path, device, quant, r
             values.data = (rounded if "_proj" in name else to_codes(8))(values.data)
     model.save_pretrained(tmp_path / "rounded")
     exact = their_logits(tmp_path / "whole", torch.float32, PROMPTS, -1)
-    rounding = error(their_logits(tmp_path / "rounded", torch.float32, PROMPTS, -1), exact)
-    ours = error(our_logits(build, tmp_path / "whole", device, PROMPTS, quant, "auto"), exact)
-    assert 0.5 * rounding < ours < factor * rounding
+    theirs = their_logits(tmp_path / "rounded", torch.float32, PROMPTS, -1)
+    ours = our_logits(build, tmp_path / "whole", device, PROMPTS, quant, "auto")
+    assert_close(ours, exact, theirs, factor, max_rounding=0.5)
+    assert error(ours, exact) > 0.5 * error(theirs, exact)  # so the weights were quantised
 
 
 @pytest.mark.parametrize(
@@ -83,7 +85,7 @@ def test_a_drafters_format_changes_only_its_guesses(forerun, tiny, device, draft
     }
     assert all(outputs(answers) == outputs(runs["none"]) for answers in runs.values())
     assert all(answer["stats"]["accepted"] == answer["stats"]["drafted"] for answer in runs["none"])
-    assert accepted(runs["none"]) > accepted(runs["int4"]) > accepted(runs["none"]) / 4  # by chance, about 0
+    assert accepted(runs["none"]) > accepted(runs["int4"]) > accepted(runs["none"]) / 4
     assert min(accepted(runs["int8"]), accepted(runs["fp8"])) > 30
 
 
@@ -91,7 +93,8 @@ def test_an_8_bit_checkpoint_is_rounded_further(build, tmp_path, device):
     folder = save(make_model("llama", hidden_size=128), tmp_path)
     quantise(folder, "w8a8")
     stored = our_logits(build, folder, device, PROMPTS)
-    assert 0.05 < error(our_logits(build, folder, device, PROMPTS, "int4", "auto"), stored) < 0.4
+    errors = relative_errors(our_logits(build, folder, device, PROMPTS, "int4", "auto"), stored)
+    assert errors.min() > 0.05 and rms(errors) < 0.4 and errors.max() < 0.8
 
 
 def test_a_cache_of_bytes_takes_less_memory(forerun, tiny, device):
@@ -122,7 +125,8 @@ def test_a_real_model_stays_near_bf16(build, forerun, smol, device):
     exact = our_logits(build, smol, device, prefixes).log_softmax(-1)
     for formats, most in [("none int8", 0.005), ("int8 auto", 0.01), ("fp8 auto", 0.05), ("int4 auto", 0.4)]:
         ours = our_logits(build, smol, device, prefixes, *formats.split()).log_softmax(-1)
-        assert 0 < float((exact.exp() * (exact - ours)).sum(-1).mean()) < most, formats
+        divergences = (exact.exp() * (exact - ours)).sum(-1)
+        assert 0 < divergences.mean() < most and divergences.max() < 6 * most, formats
 
 
 @pytest.mark.full_size

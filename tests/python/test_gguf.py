@@ -3,22 +3,22 @@ originals."""
 
 import json
 import re
-import statistics
 import struct
 import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
-import test_experts
 import torch
 from command import accepted, few_sanitized, outputs
-from expert_models import EXPERTS, GAINS
+from expert_models import EXPERTS, GAINS, draw
 from family_models import make_recent
 from gguf_families import convert_assistant, convert_recent
 from gguf_files import convert, dequantise, quantise, tokenizer_metadata, write
 from huggingface_hub import hf_hub_download
+from oracle import assert_close
 from test_eagle import CHOICES, grown_trees
+from test_families import check_logits
 from test_family_drafters import DRAFTERS, QwenHead
 from test_models import (
     EDIT,
@@ -27,7 +27,6 @@ from test_models import (
     PROMPTS,
     THETA,
     YARN,
-    error,
     many_logits,
     our_logits,
     round_activations,
@@ -38,7 +37,7 @@ from tokenizer_families import FAMILIES, FRAGMENTS, byte_level_family, random_te
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
-# The bits of a code, the inputs that share a scale, and the code for zero.
+# The bits per code, the group size, and the zero point (-1 if each group has its own offset).
 FORMATS = {
     "F32": None,
     "F16": None,
@@ -106,7 +105,7 @@ def test_a_stack_may_mix_types(build, tmp_path, gate, up, format):
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 1}
 K_QUANTS = {"attn_q": "Q2_K", "attn_k": "Q3_K", "attn_v": "Q6_K", "ffn_up": "IQ4_XS", "ffn_down": "Q5_K"}
-# Every row takes all experts, so that rounding tips no choice.
+# Every token uses all experts, so rounding cannot flip a choice.
 ALL_EXPERTS = EXPERTS | {"moe_intermediate_size": 32, "num_local_experts": 3}
 # The family, its settings, the type of its matrices, and exceptions to that.
 MODELS = {
@@ -127,24 +126,22 @@ def last_logits(model):
     return torch.stack([model(torch.tensor([prompt])).logits[0, -1].float() for prompt in PROMPTS[:5]])
 
 
-def median_error(actual, expected):
-    """With 8-bit activations, the odd row of a sharp model is far off in `transformers` too."""
-    return statistics.median(map(error, actual, expected))
-
-
 @pytest.mark.parametrize("name", few_sanitized(list(MODELS)))
 def test_logits(build, tmp_path, device, name):
     family, settings, kind, others = MODELS[name]
     model = make_model(family, **SMALL | settings)
+    if "moe" in family:
+        draw(model)
+    if name == "llama-k":  # its sharp attention would let a few prompts decide the RMS error
+        model.model.layers[0].self_attn.q_proj.weight.data *= 0.25
     path = write(tmp_path / "m.gguf", *convert(model, lambda name: others.get(name.split(".")[-2], kind)))
     exact, many = last_logits(model), many_logits(model)
     frequencies = model.model.rotary_emb.inv_freq
     model.bfloat16().model.rotary_emb.inv_freq = frequencies
-    rounding = error(last_logits(model), exact)
-    assert error(our_logits(build, path, "reference", PROMPTS[:5]), exact) < rounding < 0.05
-    # Without VNNI, a CPU's scale also bounds sums of neighbours, and is up to that much coarser.
-    rounding = 1.5 * median_error(many_logits(round_activations(model, 32)), many)
-    assert median_error(our_logits(build, path, device, MANY), many) < rounding < 0.1
+    assert_close(our_logits(build, path, "reference", PROMPTS[:5]), exact, last_logits(model))
+    # Without VNNI, the CPU rounds activations more coarsely, so that a pair of products fits in 16 bits.
+    rounded = many_logits(round_activations(model, 32))
+    assert_close(our_logits(build, path, device, MANY), many, rounded, 1.5, 0.1 / 1.5)
 
 
 def test_codes_beside_an_unquantised_matrix_get_a_note(forerun, tmp_path):
@@ -189,9 +186,7 @@ def recent(name, **others):
 def test_logits_of_recent_families(build, tmp_path, device, name):
     model, metadata, tensors = recent(name)
     path = write(tmp_path / "m.gguf", metadata, tensors)
-    exact = test_experts.last_logits(model)
-    assert test_experts.usual_error(our_logits(build, path, "reference", test_experts.PROMPTS), exact) < 0.01
-    assert test_experts.usual_error(our_logits(build, path, device, test_experts.PROMPTS), exact) < 0.03
+    check_logits(build, path, device, model, limit=0.03)
 
 
 def draft_scores(build, model, drafter):
@@ -206,7 +201,7 @@ def test_the_mtp_layer_drafts_as_in_a_folder(build, tmp_path, name):
     head.save(tmp_path)
     metadata, tensors = convert_recent(model, lambda _: "BF16", head)
     ours = draft_scores(build, write(tmp_path / "m.gguf", metadata, tensors), "mtp")
-    assert len(ours) > 100 and (ours - draft_scores(build, tmp_path, "mtp")).abs().median() < 0.01
+    assert len(ours) > 100 and (ours - draft_scores(build, tmp_path, "mtp")).abs().max() < 0.01
 
     without = write(tmp_path / "without.gguf", *convert_recent(model, lambda _: "BF16"))
     own = {name: each for name, each in tensors.items() if not re.match(r"blk\.[0-3]\.", name)}
@@ -221,7 +216,7 @@ def test_an_assistant_drafts_as_from_a_folder(build, forerun, tmp_path):
         tmp_path / "mtp-m.gguf", metadata, tensors | {"masked_embd_centroids.weight": (ZEROS, "F32")}
     )
     ours = draft_scores(build, tmp_path, path)
-    assert len(ours) > 100 and (ours - expected).abs().median() < 0.001
+    assert len(ours) > 100 and (ours - expected).abs().max() < 0.001
     assert "name it in --draft" in forerun.refusal("run", path, "--input", "-")
 
 
@@ -347,7 +342,7 @@ def test_the_file_says_what_goes_around_a_text(probe, tmp_path):  # noqa: F811
 
 
 class Twins:
-    """A small model in a folder, and the makings of a GGUF file with the same values."""
+    """A small model in a folder, and the metadata and tensors of a GGUF file with the same values."""
 
     def __init__(self, folder):
         model = make_model("llama", **SMALL).bfloat16().float()
@@ -554,4 +549,4 @@ def test_a_real_model(build, forerun, smol, tmp_path, device):
 
     exact = logits()
     round_activations(model, 32)
-    assert median_error(ours, exact) < 1.5 * median_error(logits(), exact) < 0.1
+    assert_close(ours, exact, logits(), 1.5, 0.1 / 1.5)

@@ -8,8 +8,9 @@ import subprocess
 import pytest
 import torch
 from command import accepted, few_sanitized, outputs
-from expert_models import edit_tensors, make_family, quantise, save
+from expert_models import edit_tensors, load, make_family, quantise, save
 from mock_hub import REPO, MockHub
+from oracle import LogitsOracle, relative_errors, rms
 from packed_models import pack
 from safetensors.torch import load_file, save_file
 from test_formats import REQUESTS
@@ -77,12 +78,12 @@ def adapted_logits(build, base, device, adapter):
 
 
 def check_merge(build, base, device, adapter, tmp_path, rename=str):
-    """The logits are those of the merged model in fp32, by the usual yardstick. The base's are not."""
+    """The logits must match `transformers` with the adapter merged, and the base model's must not."""
     merged = adapter.save_merged(base, tmp_path / "merged")
-    exact = their_logits(merged, torch.float32, SHORT, -1)
-    rounding = error(their_logits(merged, torch.bfloat16, SHORT, -1), exact)
-    ours = adapted_logits(build, base, device, adapter.save(tmp_path / "adapter", rename))
-    assert error(ours, exact) < rounding < error(our_logits(build, base, device, SHORT), exact) / 3
+    oracle = LogitsOracle(load(merged), SHORT)
+    oracle.check(adapted_logits(build, base, device, adapter.save(tmp_path / "adapter", rename)))
+    exact = torch.cat([case.exact.result for case in oracle.cases])
+    assert error(our_logits(build, base, device, SHORT), exact) > 3 * rms(oracle.rounding)
 
 
 def test_ranks_scales_and_saved_tensors(build, tmp_path, device):
@@ -115,13 +116,13 @@ def test_latent_attention_and_experts(build, tmp_path, device, use_dora):
 @pytest.mark.full_size
 @pytest.mark.parametrize("quant", ["none", "int8"])
 def test_a_small_adapter_keeps_its_effect(build, tiny, tmp_path, device, quant):
-    """B A is far below a weight's last bit. The slope of our change against the true one must be near 1."""
+    """The adapter is far below the weights' bf16 precision, so merging it into them would lose it."""
     adapter = Adapter(weights_of(tiny)).add(HEAD, size=2**-17)
     merged = adapter.save_merged(tiny, tmp_path / "merged")
     wanted = their_logits(merged, torch.float64, MANY, -1) - their_logits(tiny, torch.float64, MANY, -1)
     flags = [build, tiny, device, MANY, quant, "auto"]
     got = our_logits(*flags, adapter.save(tmp_path / "adapter")) - our_logits(*flags)
-    assert error(got, wanted) < 0.1
+    assert error(got, wanted) < 0.1 and relative_errors(got, wanted).max() < 0.4
 
 
 @pytest.mark.parametrize("table", few_sanitized([HEAD, EMBEDDING]))
@@ -143,7 +144,8 @@ def test_a_quantised_base_stays_quantised(build, tiny, tmp_path, device, form):
     adapter = Adapter(plain).add_to_layers()
     exact = their_logits(adapter.save_merged(base, tmp_path / "merged"), torch.float32, SHORT, -1)
     ours = adapted_logits(build, base, device, adapter.save(tmp_path / "adapter"))
-    assert error(ours, exact) < error(our_logits(build, base, device, SHORT), exact) / 10
+    effect = error(our_logits(build, base, device, SHORT), exact)
+    assert error(ours, exact) < effect / 10 and relative_errors(ours, exact).max() < effect / 5
 
 
 def test_the_models_copy_drafts_with_the_adapter(forerun, tiny, tmp_path, device):
@@ -168,7 +170,8 @@ def test_ranks_cut_the_adapter_and_must_agree(forerun, tiny, tmp_path):
 
     alone = likeliest(forerun.answers(tiny, requests, "--device", "cpu", *flags))
     effect = error(likeliest(forerun.answers(tiny, requests)), alone)
-    assert error(likeliest(ranks.answers(tiny, requests, *flags)), alone) < effect / 20
+    sharded = likeliest(ranks.answers(tiny, requests, *flags))
+    assert error(sharded, alone) < effect / 20 and relative_errors(sharded, alone).max() < effect / 8
     one = ["-n", "1", forerun.path, "run", tiny, "--input", "-", "--device", "cpu", "--tp", "2"]
     command = [*MPIRUN, *one, *flags, ":", *one, "--lora", adapter.add(DOWN).save(tmp_path / "second")]
     result = subprocess.run(command, input="", capture_output=True, text=True, timeout=60)

@@ -18,7 +18,7 @@ CHOICES = [[0], [1], [0, 0], [0, 1], [1, 0], [0, 0, 0], [1, 0, 0]]
 
 
 def in_four_bits(weight):
-    """Groups of 64 inputs get 16 even steps: over their range, then fitted twice by least squares."""
+    """Forerun's int4: groups of 64 get min-max codes, whose scale and offset are refitted twice."""
     x = functional.pad(weight, (0, -weight.shape[1] % 64)).reshape(-1, 64)
     low = x.amin(1, keepdim=True)
     step = (x.amax(1, keepdim=True) - low) / 15
@@ -36,7 +36,7 @@ def in_four_bits(weight):
 
 
 def assert_scores(trees, logits_after, mean, largest):
-    """`logits_after(context, path)` gives the drafter's. A path starts with the root."""
+    """`logits_after(context, path)` returns the drafter's logits. A path starts with the root."""
     errors, depths = [], Counter()
     for tree in trees:
         paths, chances = [tree["text"][-1:]], {}

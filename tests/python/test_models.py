@@ -1,4 +1,4 @@
-"""Logits against transformers in fp32. The yardstick is transformers' own error in bf16."""
+"""Logits against transformers in fp32. The bound is transformers' own error in bf16."""
 
 import functools
 import random
@@ -7,6 +7,7 @@ import subprocess
 import pytest
 import torch
 from command import accepted, outputs
+from oracle import Bounds, absolute_errors, assert_close, relative_errors
 from tiny_models import VOCABULARY, copy_model, load_tokenizer, make_model
 from transformers import AutoModelForCausalLM
 
@@ -58,7 +59,7 @@ def their_logits(folder, dtype, tokens, rows):
     )
 
 
-# Two roundings of one model compare well only over many rows.
+# With 8-bit activations, errors vary so much between prompts that their RMS needs many.
 MANY = [random.Random(n).choices(range(VOCABULARY), k=12) for n in range(48)]
 
 
@@ -72,7 +73,7 @@ def error(actual, expected):
 
 
 def round_activations(model, group):
-    """Makes its linear layers and experts round their inputs to 8 bits, as a CPU does for rounded weights."""
+    """Makes linear layers and experts round their inputs to int8, as the CPU does for quantised weights."""
 
     def rounded(inputs):
         parts = inputs.float().split(group, -1)
@@ -102,10 +103,9 @@ def test_small_random_models(build, tmp_path, device, name):
     make_model(family, **settings).to(dtype).save_pretrained(tmp_path, max_shard_size="30KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     exact = their_logits(tmp_path, torch.float32, PROMPTS, -1)
-    rounding = error(their_logits(tmp_path, torch.bfloat16, PROMPTS, -1), exact)
-    assert rounding < 0.05
+    rounded = their_logits(tmp_path, torch.bfloat16, PROMPTS, -1)
     for backend in (device, "reference"):
-        assert error(our_logits(build, tmp_path, backend, PROMPTS), exact) < rounding
+        assert_close(our_logits(build, tmp_path, backend, PROMPTS), exact, rounded)
 
 
 def test_every_way_to_write_rope_gives_the_same_logits(build, tmp_path):
@@ -148,11 +148,10 @@ def test_real_models(build, forerun, real_model, device, size):
     exact = their_logits(folder, torch.float32, text, rows)[0]
     rounded = their_logits(folder, torch.bfloat16, text, rows)[0]
     ours = our_logits(build, folder, device, [prompt, text[0]])
-    assert error(ours, exact[[0, -1]]) < error(rounded, exact)
+    Bounds(relative_errors(rounded, exact)).check(relative_errors(ours, exact[[0, -1]]))
 
     def logprobs(logits):
         return logits.log_softmax(-1)[range(len(tokens)), tokens]
 
-    assert error(torch.tensor(plain[0]["logprobs"]), logprobs(exact)) < error(
-        logprobs(rounded), logprobs(exact)
-    )
+    rounding = absolute_errors(logprobs(rounded), logprobs(exact))
+    Bounds(rounding).check(absolute_errors(torch.tensor(plain[0]["logprobs"]), logprobs(exact)))

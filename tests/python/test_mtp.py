@@ -1,8 +1,7 @@
-"""MTP layers as drafters. A wiring fault leaves the text right, so these check the drafts."""
+"""MTP layers as drafters. The verifier hides a drafter's bugs, so these tests check the drafts themselves."""
 
 import copy
 import json
-import math
 import random
 
 import pytest
@@ -18,6 +17,7 @@ from expert_models import (
     save,
     unstack,
 )
+from oracle import REFERENCE_DRAFT_LIMITS, check_drafts, in_bf16
 from safetensors.torch import load_file, save_file
 from test_eagle import CHOICES, MIXED_REQUESTS, grown_trees
 from tiny_models import copy_model, edit_json, make_model
@@ -52,8 +52,18 @@ class WithMtp(torch.nn.Module):
     def states(self, tokens):
         return self.target.model(tokens).last_hidden_state
 
-    def step(self, tokens, states):
-        """Row i takes token i + 1 and state i."""
+    def start(self, text):
+        return text, self.states(text)[:, :-1]
+
+    def step(self, text, states):
+        last = self.forward(text, states)[:, -1:]
+        return self.target.lm_head(last)[0, 0], lambda token: (
+            torch.cat([text, token], 1),
+            torch.cat([states, last], 1),
+        )
+
+    def forward(self, tokens, states):
+        """Runs the MTP layer. Its row i takes token i + 1 and the hidden state of token i."""
         body, rows = self.target.model, tokens.shape[1] - 1
         positions = torch.arange(1, rows + 1)[None]
         mask = torch.full((rows, rows), -1e9).triu(1)[None, None]
@@ -98,38 +108,23 @@ class WithMtp(torch.nn.Module):
         return "auto"
 
 
-@torch.no_grad()
-def draft_errors(model, tree):
-    """For each draft, its depth and how far its log-probability is off."""
-    texts = {0: torch.tensor([tree["text"]])}
-    states = {0: model.states(texts[0])[:, :-1]}
-    for node, (token, parent) in list(enumerate(zip(tree["tokens"], tree["parents"], strict=True)))[1:]:
-        last = model.step(texts[parent], states[parent])[:, -1:]
-        chance = model.target.lm_head(last).softmax(-1)[0, 0, token]
-        texts[node] = torch.cat([texts[parent], torch.tensor([[token]])], 1)
-        states[node] = torch.cat([states[parent], last], 1)
-        yield (
-            texts[node].shape[1] - texts[0].shape[1],
-            abs(math.log(tree["scores"][node] / tree["scores"][parent] / chance)),
-        )
-
-
 @pytest.mark.parametrize("layout", few_sanitized(["v3", "mimo", "speculators", "v3.2"]))
 def test_draft_probabilities_at_every_depth(build, forerun, tmp_path, monkeypatch, device, layout):
     """The probe's requests come and go in short chunks, so rows change places between rounds."""
     model = WithMtp(layout)
     drafter = model.save(tmp_path)
+    rounded = in_bf16(model)
     round_the_cache(monkeypatch, model.target, model.layer)
     for backend in (device, "reference"):
         trees = grown_trees(build, tmp_path, drafter, backend, CHOICES, "bf16")
-        found = [each for tree in trees[::5] for each in draft_errors(model, tree)]
-        for depth in (1, 2, 3):
-            errors = sorted(error for own, error in found if own == depth)
-            # A fault moves all by about 1. Activations in bf16 tip an expert or a key in many.
-            share, limit = (
-                (0.9, 0.02) if backend == "reference" else (0.3 if layout == "v3.2" else 0.66, 0.05)
-            )
-            assert len(errors) > 12 and errors[int(share * len(errors))] < limit, (backend, depth)
+        if layout == "v3.2" and backend != "reference":
+            # In longer texts bf16 flips so many keys at once that the oracle cannot search for them all.
+            trees = [tree for tree in trees if 9 < len(tree["text"]) < 19][::2]
+        else:
+            trees = trees[::5]
+        limits = REFERENCE_DRAFT_LIMITS if backend == "reference" else {"limit": 0.05}
+        depths = check_drafts(model, rounded, trees, **limits)
+        assert min(depths[1], depths[2], depths[3]) > 12
 
     plain = forerun.answers(tmp_path, MIXED_REQUESTS, "--device", device, "--draft", "none")
     for flags in (
@@ -142,14 +137,13 @@ def test_draft_probabilities_at_every_depth(build, forerun, tmp_path, monkeypatc
         assert outputs(answers) == outputs(plain) and accepted(answers) > 5
 
 
-def test_every_draft_is_right_where_no_choice_can_tip(build, tmp_path, device):
+def test_every_draft_is_right_where_no_choice_can_flip(build, tmp_path, device):
     model = WithMtp("v3.2", **EVERYTHING)
     drafter = model.save(tmp_path)
     for model.zeroes_first in (False, True):
         flags = ["bf16", *["zero-first"] * model.zeroes_first]
         trees = grown_trees(build, tmp_path, drafter, device, CHOICES, *flags)
-        errors = [error for tree in trees[::9] for _, error in draft_errors(model, tree)]
-        assert len(errors) > 30 and max(errors) < 0.15 and sum(errors) / len(errors) < 0.03
+        assert check_drafts(model, in_bf16(model), trees[::9], limit=0.03, row_limit=0.15).total() > 40
 
 
 @pytest.mark.full_size
@@ -224,7 +218,7 @@ def test_a_model_trained_with_its_layer_accepts_its_drafts(forerun, tmp_path, de
     for _ in range(200):
         tokens = torch.tensor([text(24) for _ in range(16)])
         states = model.states(tokens)
-        guesses = [(states[:, :-1], tokens[:, 1:]), (model.step(tokens, states)[:, :-1], tokens[:, 2:])]
+        guesses = [(states[:, :-1], tokens[:, 1:]), (model(tokens, states)[:, :-1], tokens[:, 2:])]
         sum(
             torch.nn.functional.cross_entropy(model.target.lm_head(own).transpose(1, 2), right)
             for own, right in guesses

@@ -8,9 +8,10 @@ import pytest
 import torch
 from command import accepted, few_sanitized, outputs
 from expert_models import edit_tensors, make_family, save
+from oracle import assert_close
 from packed_models import config_of, pack
 from test_formats import REQUESTS
-from test_models import MANY, PROMPTS, error, many_logits, our_logits, round_activations, their_logits
+from test_models import MANY, PROMPTS, many_logits, our_logits, round_activations, their_logits
 from tiny_models import copy_model, edit_json, make_model
 from transformers import AutoModelForCausalLM
 
@@ -20,7 +21,7 @@ UP = "model.layers.0.mlp.up_proj."
 
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
-    """Groups of 128 do not divide its MLP, and its keys end within a panel."""
+    """Awkward sizes: the MLP is no multiple of a group of 128, nor k_proj of a panel of packed rows."""
     model = make_model("qwen2", hidden_size=256, intermediate_size=192, head_dim=20)
     return save(model, tmp_path_factory.mktemp("whole"))
 
@@ -29,18 +30,15 @@ def check_logits(build, source, tmp_path, device, *layout, **options):
     plain = pack(source, tmp_path / "packed", *layout, **options)
     edit_tensors(widened := shutil.copytree(source, tmp_path / "widened"), lambda _: plain)
     exact = their_logits(widened, torch.float32, SHORT, -1)
-    rounding = error(their_logits(widened, torch.bfloat16, SHORT, -1), exact)
-    assert rounding < 0.05
-    # A group's lowest value is rounded to bf16 too, which moves all its weights.
-    assert error(our_logits(build, tmp_path / "packed", "reference", SHORT), exact) < 2.5 * rounding
+    rounded = their_logits(widened, torch.bfloat16, SHORT, -1)
+    # Forerun rounds each group's offset to bf16, which shifts all weights of the group the same way.
+    assert_close(our_logits(build, tmp_path / "packed", "reference", SHORT), exact, rounded, 2.5)
     model = AutoModelForCausalLM.from_pretrained(widened, dtype=torch.float32)
     many = many_logits(model)
     rounded = many_logits(
         round_activations(AutoModelForCausalLM.from_pretrained(widened, dtype=torch.bfloat16), 64)
     )
-    assert (
-        error(our_logits(build, tmp_path / "packed", device, MANY), many) < 1.5 * error(rounded, many) < 0.1
-    )
+    assert_close(our_logits(build, tmp_path / "packed", device, MANY), many, rounded, 1.5, 0.1 / 1.5)
 
 
 @pytest.mark.parametrize(

@@ -1,26 +1,39 @@
 """Several ranks under mpirun. On a machine with one GPU, they share it."""
 
+import copy
 import json
 import math
 import os
 import random
 import shutil
 import signal
-import statistics
 import subprocess
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 from command import Forerun, accepted, outputs
-from expert_models import edit_tensors, make_family, quantise, save
+from expert_models import (
+    edit_tensors,
+    load,
+    make_family,
+    quantise,
+    save,
+    to_fp8,
+    to_int8,
+    with_rounded_inputs,
+)
 from family_models import make_recent, round_to_mxfp4
 from hub_models import GRANITE, download
+from oracle import Oracle, in_bf16
 from plain_block import Block
 from plain_eagle import Eagle
 from served import Server, wait_until
 from test_eagle import MIXED_REQUESTS, target  # noqa: F401
 from test_mtp import WithMtp
-from tiny_models import make_model, save_tokenizer
+from tiny_models import copy_model, make_model, save_tokenizer
 
 pytestmark = pytest.mark.full_size  # the sanitizers would report what MPI never frees
 
@@ -35,7 +48,8 @@ MPIRUN = [
     "1",
 ]
 EXCHANGES = ["all-gather", "all-to-all", "low-latency", "fused"]
-# The first is so much longer that its replica ends up alone. The bias makes lookup and random drafters right.
+# The first request outlasts the others, so the other replicas go idle. The bias makes the text repetitive,
+# so that drafts from lookup and from random drafters are accepted.
 REQUESTS = [
     {
         "prompt": random.Random(length).choices(range(256), k=length),
@@ -43,13 +57,11 @@ REQUESTS = [
         "ignore_eos": True,
         "temperature": i % 2,
         "seed": 1,
+        "top_logprobs": 20,
         "logit_bias": {str(token): 5 for token in range(4)},
     }
     for i, (length, tokens) in enumerate([(150, 30), (1, 5), (37, 12), (9, 3), (70, 12), (20, 8), (3, 12)])
 ]
-
-# No rounding tips these, so all their log-probabilities can be compared.
-FORCED = [request | {"logit_bias": {str(i): 100}} for i, request in enumerate(REQUESTS)]
 
 
 class Ranks(Forerun):
@@ -66,35 +78,115 @@ class Ranks(Forerun):
         return super().__call__(*arguments, *self.flags, "--threads", 1, **options)
 
 
-def usual_error(answers, expected):
-    pairs = zip(answers, expected, strict=True)
-    return statistics.median(
-        abs(a - b) for own, theirs in pairs for a, b in zip(own["logprobs"], theirs["logprobs"], strict=True)
-    )
+def gumbel_noise(seed, position, size):
+    """The sampler's noise for each token, as in src/base/random.h."""
+
+    def splitmix(key, counter):
+        x = key + (np.array(counter, np.uint64, ndmin=1) + 1) * 0x9E3779B97F4A7C15
+        x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+        x = (x ^ (x >> 27)) * 0x94D049BB133111EB
+        return x ^ (x >> 31)
+
+    words = splitmix(splitmix(splitmix(seed, 0), position), range(size)) >> 32
+    return torch.tensor(-np.log(-np.log1p(-(words + 0.5) / 2**32)))
 
 
-def assert_alike(answers, expected):
-    """Rounding may tip a token, and so the rest. A fault moves the log-probabilities by tenths."""
-    same = [
-        pair for pair in zip(answers, expected, strict=True) if pair[0]["token_ids"] == pair[1]["token_ids"]
-    ]
-    assert 2 * len(same) > len(expected)
-    assert usual_error(*zip(*same, strict=True)) < 0.03
+def check_answers(model, requests, answers, round_inputs=None):
+    """Runs each answer's own text through `transformers`, and checks every position of it.
+
+    The log-probabilities must match, and the token must be the one that the sampler picks from them.
+    """
+
+    def logprobs(own, answer):
+        text = torch.tensor([answer["prompt_token_ids"] + answer["token_ids"][:-1]])
+        logits = own(text, use_cache=False).logits[0, -len(answer["token_ids"]) :]
+        return logits.float().log_softmax(-1)
+
+    def reported(answer):
+        """NaN for the tokens whose log-probabilities the answer does not give."""
+        rows = torch.full([len(answer["token_ids"]), model.config.vocab_size], torch.nan)
+        for i, top in enumerate(answer["top_logprobs"]):
+            rows[i, [entry["token_id"] for entry in top]] = torch.tensor([entry["logprob"] for entry in top])
+            rows[i, answer["token_ids"][i]] = answer["logprobs"][i]
+        return rows
+
+    def rounded_logprobs(answer):
+        return logprobs(rounded, answer).masked_fill(reported(answer).isnan(), torch.nan)
+
+    def errors(actual, expected):
+        return (actual - expected).square().nanmean(-1).sqrt()
+
+    rounded = with_rounded_inputs(in_bf16(model), round_inputs) if round_inputs else in_bf16(model)
+    oracle = Oracle(partial(logprobs, model), rounded_logprobs, answers, errors, max_rounding=0.3)
+    ours = [reported(answer) for answer in answers]
+    oracle.check(ours, factor=1.25 if round_inputs else 1)
+
+    for request, answer, own, case in zip(requests, answers, ours, oracle.cases, strict=True):
+        scores = own.where(~own.isnan(), case.closest.result)
+        for token, bias in request.get("logit_bias", {}).items():
+            scores[:, int(token)] += bias
+        if temperature := request["temperature"]:
+            for i, row in enumerate(scores, len(request["prompt"])):
+                row += temperature * gumbel_noise(request["seed"], i, len(row))
+        # A token that the answer does not report has the oracle's score, which may be off by rounding.
+        margins = scores.amax(1) - scores[range(len(scores)), answer["token_ids"]]
+        assert margins.max() < 2 * oracle.rounding.max(), f"other tokens should have won, by {margins}"
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
+    """A folder of checkpoints. Beside each quantised one, NAME-exact has its dequantised weights."""
     folder = tmp_path_factory.mktemp("ranks")
     save(make_model("llama", attention_bias=True, mlp_bias=True, tie_word_embeddings=True), folder / "llama")
     save(make_family("granite", num_local_experts=8), folder / "granite")
-    quantise(save(make_family("qwen3", num_experts=4), folder / "w8a8"), "w8a8")
-    quantise(save(make_family("v3", intermediate_size=400, v_head_dim=64), folder / "fp8"), "block-fp8")
+    for name, form, model in [
+        ("w8a8", "w8a8", make_family("qwen3", num_experts=4)),
+        ("fp8", "block-fp8", make_family("v3", intermediate_size=400, v_head_dim=64)),
+    ]:
+        plain = quantise(save(model, folder / name), form)
+        edit_tensors(save(model, folder / f"{name}-exact"), lambda _, plain=plain: plain)
     WithMtp("v3.2", index_topk=40).save(folder / "deepseek")
-    for name in ("qwen3.5-experts", "gemma-experts", "gemma-shared"):
+    # With the default epsilon, normalising a first token's tiny output amplifies rounding.
+    save(make_recent("qwen3.5-experts", rms_norm_eps=1e-3), folder / "qwen3.5-experts")
+    for name in ("gemma-experts", "gemma-shared"):
         save(make_recent(name), folder / name)
+    for name in ("mixtral", "mixtral-window"):
+        save(make_family(name), folder / name)
     round_to_mxfp4(oss := make_recent("gpt-oss", intermediate_size=128), save(oss, folder / "gpt-oss"))
+    save(oss, folder / "gpt-oss-exact")
     save_tokenizer(folder / "granite")
     return folder
+
+
+def check_model(models, name, device, answers, requests=REQUESTS):
+    """check_answers() for one of `models`."""
+    exact = models / f"{name}-exact"
+    round_inputs = {"w8a8": to_int8, "fp8": to_fp8 if device == "cuda" else None}.get(name)
+    check_answers(load(exact if exact.exists() else models / name), requests, answers, round_inputs)
+
+
+def test_a_wrong_shard_position_or_token_is_caught(forerun, models, tmp_path, device):
+    """Plants faults, to show that check_answers() can fail."""
+    ranks, model = Ranks(forerun, "--tp 2", device), load(models / "llama")
+    requests, name = REQUESTS[2:], "model.layers.1.mlp.down_proj.weight"
+    answers = ranks.answers(models / "llama", requests)
+    check_answers(model, requests, answers)
+
+    shifted = copy.deepcopy(answers)
+    for entry in shifted[2]["top_logprobs"][7]:
+        entry["logprob"] -= 0.3
+    with pytest.raises(AssertionError, match="exceed"):
+        check_answers(model, requests, shifted)
+    with pytest.raises(AssertionError, match="other tokens should have won"):
+        check_answers(model, [request | {"seed": 2} for request in requests], answers)
+
+    def weaken_rank_1(tensors):
+        tensors[name][:, -16:] *= 0.75  # row parallel, so the last rank has the last columns
+        return tensors
+
+    edit_tensors(faulty := copy_model(models / "llama", tmp_path), weaken_rank_1)
+    with pytest.raises(AssertionError, match="exceed"):
+        check_answers(model, requests, ranks.answers(faulty, requests))
 
 
 @pytest.mark.parametrize(
@@ -109,15 +201,17 @@ def models(tmp_path_factory):
         ("deepseek", "--cp 2 --ep 2", "mtp"),
     ],
 )
-def test_a_layout_gives_what_one_rank_gives_and_drafts_change_no_bit(
+def test_a_layout_matches_transformers_and_drafts_change_no_bit(
     forerun, models, device, model, layout, drafter
 ):
     folder, ranks = models / model, Ranks(forerun, layout, device)
     requests = [request | {"logit_bias": {}} for request in REQUESTS] if drafter == "self" else REQUESTS
+    if model == "deepseek":  # over 150 tokens, bf16 flips more sparse keys than the oracle can search for
+        requests = [requests[0] | {"prompt": requests[0]["prompt"][:10]}, *requests[1:]]
     drafting = ["--draft", drafter, "--draft-tokens", 6, "--no-lookup", "--prefill-chunk", 45]
     alone = forerun.answers(folder, requests, "--device", device, *drafting)
     drafted = ranks.answers(folder, requests, *drafting)
-    assert_alike(drafted, alone)
+    check_model(models, model, device, drafted, requests)
     assert accepted(drafted) > 0.7 * accepted(alone) > 10
     assert outputs(ranks.answers(folder, requests, "--draft", "none", "--max-batch", 2)) == outputs(drafted)
 
@@ -130,9 +224,11 @@ def test_ranks_with_unequal_shards_agree_on_the_cache(forerun, tmp_path):
         "num_hidden_layers": 8,
         "head_dim": 64,
     }
-    save(make_model("llama", **shape), tmp_path)
-    alone = forerun.answers(tmp_path, FORCED, "--device", "cpu")
-    assert_alike(Ranks(forerun, "--tp 2").answers(tmp_path, FORCED), alone)
+    model = make_model("llama", **shape)
+    for layer in model.model.layers:  # eight layers of sharp attention would amplify rounding
+        layer.self_attn.q_proj.weight.data *= 0.25
+    save(model, tmp_path)
+    check_answers(load(tmp_path), REQUESTS, Ranks(forerun, "--tp 2").answers(tmp_path, REQUESTS))
 
 
 @pytest.mark.parametrize(
@@ -142,18 +238,20 @@ def test_ranks_with_unequal_shards_agree_on_the_cache(forerun, tmp_path):
         ("gemma-experts", "--tp 2 --ep 2"),
         ("gemma-shared", "--cp 2"),
         ("gpt-oss", "--tp 2"),
+        ("mixtral", "--tp 2"),
+        ("mixtral", "--tp 2 --ep 2"),
+        ("mixtral-window", "--tp 2"),
+        ("mixtral-window", "--tp 2 --ep 2"),
     ],
 )
-def test_recent_families_give_what_one_rank_gives(forerun, models, device, model, layout):
-    alone = forerun.answers(models / model, FORCED, "--device", device)
-    assert usual_error(Ranks(forerun, layout, device).answers(models / model, FORCED), alone) < 0.02
+def test_a_family_matches_transformers(forerun, models, device, model, layout):
+    check_model(models, model, device, Ranks(forerun, layout, device).answers(models / model, REQUESTS))
 
 
 @pytest.mark.parametrize("model", ["w8a8", "fp8"])
 def test_8_bit_weights_are_cut_with_their_scales(forerun, models, model):
-    """On the CPU. A shard rounds its inputs by its own scale, which in a GPU's FP8 drowns the comparison."""
-    alone = forerun.answers(models / model, FORCED, "--device", "cpu")
-    assert usual_error(Ranks(forerun, "--tp 2").answers(models / model, FORCED), alone) < 0.1
+    """Only on the CPU: a GPU also rounds the inputs to FP8, whose error could hide a wrong scale."""
+    check_model(models, model, "cpu", Ranks(forerun, "--tp 2").answers(models / model, REQUESTS))
 
 
 def test_splitting_prompts_or_requests_changes_no_bit_of_a_dense_model(forerun, models, device):
@@ -169,18 +267,19 @@ def test_a_trained_drafter_guesses_as_on_one_rank(forerun, target, tmp_path, dev
     else:
         drafter = Eagle(own_head=False).draw(model, favourites).save(tmp_path / "drafter", "speculators")
     flags = ["--draft", drafter, "--draft-tokens", 15, "--no-lookup"]
-    alone = forerun.answers(folder, MIXED_REQUESTS, "--device", device, *flags)
-    drafted = Ranks(forerun, "--tp 2 --cp 2", device).answers(folder, MIXED_REQUESTS, *flags)
-    assert_alike(drafted, alone)
+    requests = [request | {"top_logprobs": 20} for request in MIXED_REQUESTS]
+    alone = forerun.answers(folder, requests, "--device", device, *flags)
+    drafted = Ranks(forerun, "--tp 2 --cp 2", device).answers(folder, requests, *flags)
+    check_answers(model, requests, drafted)
     assert accepted(drafted) > 0.7 * accepted(alone) > 10
 
 
 @pytest.mark.parametrize(("model", "layout"), [("w8a8", "--dp 4"), ("granite", "--tp 2 --dp 2 --ep 4")])
 def test_the_exchange_changes_no_bit(forerun, models, device, model, layout):
-    """With 4 ranks, each has one expert in W8A8, whose rows each need their own scale."""
+    """In the W8A8 case each rank holds one expert, and every exchanged row needs its own int8 scale."""
     ranks = Ranks(forerun, layout, device)
     chosen = ranks.answers(models / model, REQUESTS)
-    assert_alike(chosen, forerun.answers(models / model, REQUESTS, "--device", device))
+    check_model(models, model, device, chosen)
     for exchange in EXCHANGES[: 4 if device == "cpu" else 3]:
         assert outputs(ranks.answers(models / model, REQUESTS, "--expert-exchange", exchange)) == outputs(
             chosen
@@ -188,7 +287,7 @@ def test_the_exchange_changes_no_bit(forerun, models, device, model, layout):
 
 
 def test_replicas_agree_on_the_exchange_when_only_one_passes_its_capacity(forerun, models, device):
-    """A rank that went by its own rows would wait in another exchange than its peer, for ever."""
+    """If each rank chose the exchange by its own row count, the two would deadlock in different ones."""
     long = REQUESTS[0] | {"logit_bias": {"7": 100}, "max_tokens": 100}
     requests = [long, long | {"speculative": False}] * 10
     flags = ["--draft", "lookup", "--draft-tokens", 63, "--max-batch", 10]
@@ -205,20 +304,19 @@ def test_all_rows_may_choose_one_expert_while_a_replica_is_idle(forerun, tmp_pat
         return tensors
 
     edit_tensors(folder, favour_the_last)
-    alone = forerun.answers(folder, FORCED[:1], "--device", device)
     for replicas, exchange in [(2, "low-latency"), (4, "fused" if device == "cpu" else "all-to-all")]:
         ranks = Ranks(forerun, f"--dp {replicas} --expert-exchange {exchange}", device)
-        assert_alike(ranks.answers(folder, FORCED[:1]), alone)
+        check_answers(load(folder), REQUESTS[:1], ranks.answers(folder, REQUESTS[:1]))
 
 
 def test_one_rank_takes_every_exchange_through_its_devices_own_link(forerun, models, device):
-    """On a GPU, that is NCCL, inside graphs where the exchange allows."""
+    """On a GPU this exercises NCCL, inside CUDA graphs for the exchanges that can be captured."""
     answers = [
         Ranks(forerun, f"--expert-exchange {exchange}", device).answers(models / "granite", REQUESTS)
         for exchange in EXCHANGES[:3]
     ]
     assert outputs(answers[0]) == outputs(answers[1]) == outputs(answers[2])
-    assert_alike(answers[0], forerun.answers(models / "granite", REQUESTS, "--device", device))
+    check_model(models, "granite", device, answers[0])
 
 
 def test_an_impossible_layout_is_refused_with_one_that_works(forerun, models):
@@ -304,7 +402,7 @@ def test_bench_compares_the_exchanges(forerun, models):
 
 @pytest.fixture
 def two_hosts(tmp_path):
-    """Two network namespaces with a cable between them. Gives mpirun, on the first."""
+    """Two network namespaces joined by a veth pair. Yields an mpirun command that starts in the first."""
     names = [f"forerun{os.getpid()}{side}" for side in "ab"]
     if subprocess.run(["ip", "netns", "add", names[0]], capture_output=True).returncode != 0:
         pytest.skip("only root may make network namespaces")

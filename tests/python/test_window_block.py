@@ -1,4 +1,4 @@
-"""A block drafter that injects into a latent ring, on a DeepSeek-V3 target."""
+"""A block drafter whose context is a sliding-window ring buffer of latent KV, on a DeepSeek-V3 target."""
 
 import math
 from collections import Counter
@@ -82,7 +82,7 @@ class WindowBlock(Block):
 
 @pytest.fixture(scope="module")
 def pair(forerun, tmp_path_factory):
-    """The target's folder, the drafter, and its folder. Its ring has 16 cells, which a prompt goes round."""
+    """The target's folder, the drafter, and its folder. Prompts wrap around its ring of 16 cells."""
     folder = tmp_path_factory.mktemp("v3")
     model = make_family("v3", num_hidden_layers=3, first_k_dense_replace=2).requires_grad_(False)
     model.lm_head.weight[12:] *= 0.125
@@ -102,7 +102,7 @@ def test_draft_probabilities_with_partial_acceptance(build, pair, monkeypatch, d
         depths, errors = zip(
             *(each for tree in trees for each in score_errors(block, tree, 0.3)), strict=True
         )
-        # Activations in bf16 tip the rounding to FP8.
+        # With bf16 activations, some cached values round to another FP8 code, which is a large step.
         mean, largest = (0.005, 0.1) if backend == "reference" else (0.1, 1)
         assert max(depths) == block.size and sum(errors) / len(errors) < mean and max(errors) < largest
 

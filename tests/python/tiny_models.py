@@ -32,7 +32,7 @@ TEMPLATE = (
 
 
 def make_model(family, **settings):
-    """In fp32. Fresh norms and biases would hide faults, so every parameter is drawn at random."""
+    """An fp32 model. Every parameter is random, since norms of 1 and biases of 0 would hide faults."""
     torch.manual_seed(0)
     torch.set_num_threads(1)
     config = AutoConfig.for_model(family, **SHAPE | settings)
