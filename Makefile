@@ -3,7 +3,7 @@ PROMPT ?= Write a Python class Stack with the methods push, pop, peek and is_emp
 SECONDS ?= 60
 JOBS ?= $(shell nproc)
 
-.PHONY: all arm run test test-native test-sanitized test-arm test-gpu-sanitized fuzz lint format clean
+.PHONY: all arm run test test-sanitized test-arm test-gpu-sanitized fuzz lint format clean
 .NOTPARALLEL:
 
 PYTHON_MODULE = -DFORERUN_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python
@@ -16,9 +16,7 @@ all: build/build.ninja
 run: build-packages all
 	build/forerun run $(MODEL) "$(PROMPT)" --max-tokens 256 </dev/null
 
-test: test-native test-sanitized test-arm
-
-test-native: test-packages .venv/installed
+test: test-packages .venv/installed
 	cmake -B build -G Ninja -DFORERUN_TESTS=ON $(PYTHON_MODULE)
 	cmake --build build -j $(JOBS)
 	ctest --test-dir build -j $(JOBS) --verbose
@@ -32,7 +30,7 @@ test-sanitized: test-packages .venv/installed build/build.ninja
 	ctest --test-dir build-sanitized -j $(JOBS) --output-on-failure
 	FORERUN_BUILD=build-sanitized .venv/bin/pytest -n $(JOBS) -m "not full_size"
 
-# On an Arm machine, test-native covers NEON.
+# On an Arm machine, `make test` covers NEON.
 ifeq ($(shell uname -m),x86_64)
 test-arm: arm
 	ctest --test-dir build-arm -j $(JOBS) --verbose
@@ -42,7 +40,7 @@ arm: test-packages
 	cmake --build build-arm -j $(JOBS)
 endif
 
-# Needs a GPU, and test-native's build.
+# Needs a GPU, and the build of `make test`.
 test-gpu-sanitized:
 	scripts/gpu-sanitize.sh build
 

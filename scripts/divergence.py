@@ -44,7 +44,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("prompts", type=Path)
-    parser.add_argument("--build", default="build", help="the folder that `make test-native` builds")
+    parser.add_argument("--build", default="build", help="the folder that `make test` builds")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--every-prompt", type=int, default=20)
     parser.add_argument("--every-token", type=int, default=4)
