@@ -108,13 +108,13 @@ std::unique_ptr<DraftModel> make_random_drafter(const EngineOptions& options, co
                       .rank = 256,
                       .has_confidence = true,
                       .confidence_sees_markov = true};
-    for (int i = 0; i < kLayers; ++i) block.taps.push_back(layers * (2 * i + 1) / (2 * kLayers));
+    for (int i = 0; i < kLayers; ++i) block.aux_layers.push_back(layers * (2 * i + 1) / (2 * kLayers));
     return std::make_unique<BlockModel>(target, target_tensors, block, *make_random_tensors(1, false),
                                         draft_options);
   }
   EagleConfig config{.shape = dense_shape(target.info(), 1),
                      .first_layer = "layers.0.",
-                     .taps = {std::min(2, layers), layers / 2, std::max(layers - 3, 0)}};
+                     .aux_layers = {std::min(2, layers), layers / 2, std::max(layers - 3, 0)}};
   config.shape.vocabulary = std::min(config.shape.vocabulary, 32'000);
   return std::make_unique<EagleModel>(target, target_tensors, config, *make_random_tensors(1, true),
                                       draft_options);

@@ -62,7 +62,9 @@ class AssistantDrafter final : public NeuralDrafter {
         residual_(arena_.matrix(DType::kF32, level_rows_, model.shape.hidden)),
         logits_(arena_.matrix(DType::kF32, level_rows_, model.tokens.size)) {}
 
-  AuxHiddenStates taps() const override { return {{model_.target.info().num_layers}, committed_.features}; }
+  AuxHiddenStates aux_hidden_states() const override {
+    return {{model_.target.info().num_layers}, committed_.features};
+  }
 
   void observe(const Observation& observation) override {
     const int rows = committed_.lay_out(backend_, observation, false).rows.size;
@@ -75,7 +77,7 @@ class AssistantDrafter final : public NeuralDrafter {
  private:
   bool expansion_is_free() const override { return true; }
 
-  int guess(const Proposal& proposal, const Level& level) override {
+  int draft_level(const Proposal& proposal, const Level& level) override {
     const int rows = level.batch.rows.size;
     const Matrix embedded = embedded_.first(rows);
     const Matrix joined = joined_.first(rows);

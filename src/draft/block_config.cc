@@ -38,29 +38,29 @@ LlamaConfig read_shape(const Json& config, const std::string& source, const Noti
 
 // `speculators` numbers the target's hidden states by the layers before them, and the others by the layer
 // that wrote them.
-std::vector<int> read_taps(const Fields& fields, bool speculators, int own_layers, int layers,
-                           const Notify& notify) {
+std::vector<int> read_aux_layers(const Fields& fields, bool speculators, int own_layers, int layers,
+                                 const Notify& notify) {
   if (fields.count("num_target_layers", layers) != layers)
     fields.refuse("num_target_layers",
                   fmt::format("{}, the model's; use a drafter that was made for it", layers));
   const char* key = speculators ? "aux_hidden_state_layer_ids" : "target_layer_ids";
   const int offset = speculators ? 0 : 1;
-  std::vector<int> taps;
+  std::vector<int> aux_layers;
   if (const Json* listed = fields.find(key)) {
     for (const Json& entry : *listed)
-      taps.push_back(std::min(as_integer(entry).value_or(-2), layers + 1) + offset);
+      aux_layers.push_back(std::min(as_integer(entry).value_or(-2), layers + 1) + offset);
   } else if (!speculators && layers >= 4) {
     for (int i = 0; i < own_layers; ++i)
-      taps.push_back(1 + (own_layers == 1
-                              ? layers / 2
-                              : static_cast<int>(std::nearbyint(1 + i * (layers - 4.0) / (own_layers - 1)))));
-    notify(fmt::format("the drafter names no layers to read, so it gets the streams after {} layers",
-                       fmt::join(taps, ", ")));
+      aux_layers.push_back(1 + (own_layers == 1 ? layers / 2
+                                                : static_cast<int>(std::nearbyint(
+                                                      1 + i * (layers - 4.0) / (own_layers - 1)))));
+    notify(fmt::format("the drafter names no layers to read, so it gets the hidden states after {} layers",
+                       fmt::join(aux_layers, ", ")));
   }
-  if (taps.empty() || std::ranges::min(taps) < 0 || std::ranges::max(taps) > layers)
+  if (aux_layers.empty() || std::ranges::min(aux_layers) < 0 || std::ranges::max(aux_layers) > layers)
     fields.refuse(key, fmt::format("a list of numbers from {} to {}, for the target's layers", -offset,
                                    layers - offset));
-  return taps;
+  return aux_layers;
 }
 
 int read_in_range(const Fields& fields, const char* key, int least, int most,
@@ -155,29 +155,29 @@ BlockConfig read_block_config(const Json& config, const std::string& source, con
   const bool dflash2 = mentions(method, "dflash2") || fields.find("selector_rank") != nullptr;
 
   BlockConfig block{.shape = read_shape(config, source, notify), .moving_edge = !speculators};
-  Switches switches;
+  DefaultedFlags defaults;
   const auto either = [&](const char* key, const char* other) {
     return fields.flag(key) ? fields.flag(key) : fields.flag(other);
   };
   block.interleaved_rope =
-      !switches.flag(either("rope_is_neox_style", "is_neox_style"), "rope_is_neox_style", true);
-  block.taps =
-      read_taps(fields, speculators, static_cast<int>(block.shape.layers.size()), target.num_layers, notify);
+      !defaults.flag(either("rope_is_neox_style", "is_neox_style"), "rope_is_neox_style", true);
+  block.aux_layers = read_aux_layers(fields, speculators, static_cast<int>(block.shape.layers.size()),
+                                     target.num_layers, notify);
   block.mask_token = read_in_range(fields, "mask_token_id", 0, target.vocabulary - 1);
-  block.shifted = switches.flag(fields, "sample_from_anchor", mentions(method, "dspark"));
+  block.shifted = defaults.flag(fields, "sample_from_anchor", mentions(method, "dspark"));
   block.size = read_in_range(fields, "block_size", block.shifted ? 1 : 2, kMaxNodes);
   const bool sliding_causal = !fields.flag("sliding_window_non_causal").value_or(speculators && dflash2);
   const std::optional<bool> causal = either("is_causal", "causal");
   for (const LlamaLayerConfig& layer : block.shape.layers)
     block.causal.push_back(causal.value_or(layer.attention.window > 0 && sliding_causal));
   if (!causal)
-    switches.took("is_causal", std::ranges::count(block.causal, true) > 0 ? "in sliding layers" : "false");
+    defaults.record("is_causal", std::ranges::count(block.causal, true) > 0 ? "in sliding layers" : "false");
   if (has_tensor(tensors, "layers.0.self_attn.wkv.weight"))
     read_mla_layers(Fields(layer_config_of(config), source + ": "), block);
   dflash2 ? read_dflash2(fields, block) : read_dspark(fields, tensors, block);
   if (block.markov == Markov::kVanilla && fields.find("markov_head_type") == nullptr)
-    switches.took("markov_head_type", "vanilla");
-  switches.tell(fields, notify);
+    defaults.record("markov_head_type", "vanilla");
+  defaults.report(fields, notify);
   note_borrowed_tables(fields, tensors, notify);
   return block;
 }

@@ -11,21 +11,21 @@ namespace forerun {
 // How a DFlash, DFlash 2 or DSpark checkpoint is wired, whichever trainer wrote it.
 struct BlockConfig {
   LlamaConfig shape;                   // a sliding window counts the root's own key too
-  std::optional<WindowMlaConfig> mla;  // in place of each layer's GQA, whose RoPE and window it keeps
+  std::optional<WindowMlaConfig> mla;  // replaces each layer's GQA, and uses its RoPE and window
   std::vector<bool> causal;            // by layer: a row does not see the later rows of its block
   bool moving_edge = false;            // see BuildBlockBatchOp
   bool interleaved_rope = false;       // GQA's RoPE is interleaved
-  std::vector<int> taps;               // it reads the target's residual stream after these numbers of layers
+  std::vector<int> aux_layers;         // it reads the target's hidden states after these numbers of layers
   Token mask_token = 0;
   int size = 0;          // of a block, in rows
-  bool shifted = false;  // row j predicts the token after its position; else the one at it, and row 0 nothing
+  bool shifted = false;  // a row predicts the next token; else its own, and the root's row none
   Markov markov = Markov::kNone;
-  int rank = 0;        // of the Markov head
+  int rank = 0;        // the Markov head's low rank
   int candidates = 0;  // the tokens that DFlash 2's selector chooses from
   bool has_confidence = false;
   bool confidence_sees_markov = false;
-  int conv_taps = 0;  // DFlash 2's; 0 for no convolutions
-  int conv_group = 0;
+  int conv_taps = 0;   // the kernel size of DFlash 2's convolutions; 0 for none
+  int conv_group = 0;  // the channels that share one dynamic kernel
 
   int drafts() const { return shifted ? size : size - 1; }
 };

@@ -42,18 +42,18 @@ class BlockDrafter final : public NeuralDrafter {
         causal_(make_batch(arena_, sizes.seqs, block_rows_)),
         whole_(make_batch(arena_, sizes.seqs, block_rows_)),
         logit_rows_(arena_.span<int>(level_rows_)),
-        taps_(arena_.matrix(backend_.traits().activations, sizes.rows, model.fusion->weight().inputs)),
+        aux_(arena_.matrix(backend_.traits().activations, sizes.rows, model.fusion->weight().inputs)),
         residual_(arena_.matrix(DType::kF32, std::max(sizes.rows, block_rows_), config_.shape.hidden)),
         logits_(arena_.matrix(DType::kF32, block_rows_, model.vocabulary.tokens.size)) {}
 
-  AuxHiddenStates taps() const override { return {config_.taps, committed_.features}; }
+  AuxHiddenStates aux_hidden_states() const override { return {config_.aux_layers, committed_.features}; }
 
   void observe(const Observation& observation) override { inject(collect(observation, 0)); }
 
-  // In a ring, postponed rows could fall on the same cell.
+  // In a ring buffer, two postponed rows could map to the same cell.
   bool can_postpone() const override { return rings_.width == 0; }
   void postpone(const Observation& observation) override {
-    if (waiting_ + observation.batch.rows.size > taps_.rows) settle();
+    if (waiting_ + observation.batch.rows.size > aux_.rows) settle();
     waiting_ += collect(observation, waiting_);
     if (waiting_ >= backend_.traits().cheap_rows) settle();
   }
@@ -62,25 +62,25 @@ class BlockDrafter final : public NeuralDrafter {
   }
 
  private:
-  // Lays out the committed rows and their taps from row `first` on, and returns their number.
+  // Lays out the committed rows and their hidden states from row `first` on, and returns their number.
   int collect(const Observation& observation, int first) {
     const Batch batch = committed_.lay_out(
         backend_,
         {in_own_blocks(observation.sequences), observation.batch, observation.trees, observation.outcomes},
         false, first);
     if (rings_.width > 0) backend_.enqueue(MaskOldRowsOp{batch, model_.ring_window()});
-    const Matrix taps = taps_.from(first).first(batch.rows.size);
+    const Matrix aux = aux_.from(first).first(batch.rows.size);
     const int width = model_.target.info().hidden;
-    for (int i = 0; i < std::ssize(config_.taps); ++i)
+    for (int i = 0; i < std::ssize(config_.aux_layers); ++i)
       backend_.enqueue(
-          CopyRowsOp{committed_.features.part(i, width), taps.part(i, width), {.from = committed_.sources}});
-    return taps.rows;
+          CopyRowsOp{committed_.features.part(i, width), aux.part(i, width), {.from = committed_.sources}});
+    return aux.rows;
   }
 
   void inject(int rows) {
     const Forward f{model_.stack, workspace_, caches_, committed_.first(rows)};
     f.fill_rope_tables(f.batch.rows);
-    const Matrix context = model_.context_norm(f, (*model_.fusion)(f, taps_.first(rows), residual_));
+    const Matrix context = model_.context_norm(f, (*model_.fusion)(f, aux_.first(rows), residual_));
     for (const auto& layer : model_.layers) layer->store_kv(f, context);
   }
 
@@ -92,7 +92,7 @@ class BlockDrafter final : public NeuralDrafter {
   int max_depth(int, int) const override { return model_.deepest(); }
   bool expansion_is_free() const override { return true; }
 
-  int guess(const Proposal& proposal, const Level& level) override {
+  int draft_level(const Proposal& proposal, const Level& level) override {
     if (level.depth == 1) run_blocks(proposal);
     const int step = config_.shifted ? level.depth - 1 : level.depth;
     backend_.enqueue(MapBlockRowsOp{level.batch.rows, config_.size, step, logit_rows_});
@@ -136,7 +136,7 @@ class BlockDrafter final : public NeuralDrafter {
   Batch causal_;
   Batch whole_;
   DeviceSpan<int> logit_rows_;
-  Matrix taps_;
+  Matrix aux_;
   Matrix residual_;
   Matrix logits_;
   int waiting_ = 0;  // rows that are collected and not yet injected

@@ -11,8 +11,8 @@ class BlockHeads {
  public:
   BlockHeads(const BlockModel& model, Arena& arena, int max_rows);
 
-  // Fills in the op's biases and confidences. Its logit_rows say which row of `outputs` each node takes, and
-  // `parents` which row of the level before.
+  // Fills in the op's biases and confidences. op.logit_rows gives each node's row in `outputs`, and
+  // `parents` its parent's row in the previous level.
   void run(Matrix outputs, int depth, DeviceSpan<int> parents, DraftTopKOp& op) const;
 
  private:

@@ -126,8 +126,8 @@ BlockModel::BlockModel(const Model& model, Tensors& target_tensors, BlockConfig 
     : target(model),
       config(std::move(settings)),
       stack({.max_window = options.max_window}),
-      fusion(make_fusion(Builder(stack), "fc", config.shape.hidden, static_cast<int>(config.taps.size()),
-                         target.info().hidden)),
+      fusion(make_fusion(Builder(stack), "fc", config.shape.hidden,
+                         static_cast<int>(config.aux_layers.size()), target.info().hidden)),
       context_norm(Builder(stack) / "hidden_norm", config.shape.norm),
       final_norm(Builder(stack) / "norm", config.shape.norm) {
   const Builder b(stack);
@@ -173,12 +173,13 @@ std::string BlockModel::describe() const {
   constexpr std::array kHeads{"no Markov head", "a vanilla Markov head", "a gated Markov head",
                               "a recurrent Markov head", "a selector"};
   return fmt::format(
-      "  {}; {} draft tokens\n  reads the model's streams after {} layers\n  block of {}, {}, with mask "
-      "token {}; {} causal layers\n  {}{}, {} confidence head\n",
-      ModelInfo{config.shape, stack.stats()}.describe(), vocabulary.tokens.size, fmt::join(config.taps, ", "),
-      config.size, config.shifted ? "shifted" : "in place", config.mask_token,
-      std::count(config.causal.begin(), config.causal.end(), true), kHeads[static_cast<int>(config.markov)],
-      successors ? fmt::format(" of rank {}", config.rank) : "", confidence ? "a" : "no");
+      "  {}; {} draft tokens\n  reads the model's hidden states after {} layers\n"
+      "  block of {}, {}, with mask token {}; {} causal layers\n  {}{}, {} confidence head\n",
+      ModelInfo{config.shape, stack.stats()}.describe(), vocabulary.tokens.size,
+      fmt::join(config.aux_layers, ", "), config.size, config.shifted ? "shifted" : "in place",
+      config.mask_token, std::count(config.causal.begin(), config.causal.end(), true),
+      kHeads[static_cast<int>(config.markov)], successors ? fmt::format(" of rank {}", config.rank) : "",
+      confidence ? "a" : "no");
 }
 
 DraftProfile BlockModel::profile() const {

@@ -11,7 +11,7 @@ namespace forerun {
 
 // A block drafter's weights. The target's hidden states become the keys and values of every layer, and one
 // pass over a block of the root and mask tokens gives logits for every depth. Small heads then correct each
-// depth's logits for the token before.
+// depth's logits, given the previous token.
 class BlockModel final : public DraftModel {
  public:
   BlockModel(const Model& model, Tensors& target_tensors, BlockConfig settings, Tensors& stored,
@@ -24,7 +24,7 @@ class BlockModel final : public DraftModel {
   int deepest() const override { return lesser(config.drafts(), kNearKeys); }
   std::unique_ptr<Drafter> start(Arena arena, const RoundSizes& sizes, bool with_lookup) const override;
 
-  // With MLA layers, each request's KV is a ring of so many tokens and a block. Otherwise it is 0.
+  // With MLA layers, a request's KV is a ring buffer of this many tokens plus one draft block. 0 without MLA.
   int ring_window() const { return config.mla ? stack.stats().attention[0].window - 1 : 0; }
 
   const Model& target;
@@ -36,9 +36,9 @@ class BlockModel final : public DraftModel {
   RmsNorm final_norm;
   DraftVocabulary vocabulary;
   // The Markov head's three parts and the confidence head. Each is null if the config has no use for it.
-  WeightPtr predecessors;         // an embedding of the token before
+  WeightPtr predecessors;         // an embedding of the previous token
   std::unique_ptr<Linear> mixer;  // see MarkovMixOp
-  WeightPtr successors;           // from that to a bias on the logits
+  WeightPtr successors;           // projects that embedding to a bias on the logits
   std::unique_ptr<Linear> confidence;
 
  private:

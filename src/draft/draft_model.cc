@@ -2,9 +2,9 @@
 
 namespace forerun {
 
-// A back end that runs ahead runs every level, whatever it holds. The others stop when no node is likely
+// A back end that runs ahead drafts every level, even an empty one. The others stop when no node is likely
 // enough to pay for another pass over the drafter's weights, and so may go deeper.
-DraftProfile stepwise_profile(const Model& target, const LayerStats& layers, std::size_t bytes) {
+DraftProfile autoregressive_profile(const Model& target, const LayerStats& layers, std::size_t bytes) {
   constexpr int kMaxDepth = 8;
   const bool runs_ahead = target.backend().traits().runs_ahead();
   const auto step = static_cast<double>(target.step_bytes());

@@ -32,10 +32,10 @@ class DraftModel {
 };
 
 // The profile of an autoregressive drafter, which runs `layers` and reads `bytes` of weights at each level.
-DraftProfile stepwise_profile(const Model& target, const LayerStats& layers, std::size_t bytes);
+DraftProfile autoregressive_profile(const Model& target, const LayerStats& layers, std::size_t bytes);
 
-// Declares the projection of several of the target's hidden states. It is never quantised: their outliers
-// would drown their neighbours.
+// Declares the projection of several of the target's hidden states. It is never quantised: those states have
+// outliers, beside which rounding would lose the other values.
 std::unique_ptr<Linear> make_fusion(const Builder& b, const std::string& module, int outputs, int states,
                                     int width);
 

@@ -19,7 +19,7 @@ struct DraftVocabulary {
             const std::string& head_module = "lm_head");
 };
 
-// Refuses a drafter that takes something of the target's and has another width.
+// Refuses a drafter whose hidden size is not the target's. `borrowed` names what it takes from the target.
 void require_targets_width(const DecoderConfig& config, const Model& target, const char* borrowed);
 
 }  // namespace forerun

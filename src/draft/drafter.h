@@ -8,7 +8,7 @@
 
 namespace forerun {
 
-// The most that a round can have.
+// The largest round, for which a drafter allocates its memory.
 struct RoundSizes {
   int slots;
   int seqs;
@@ -55,14 +55,14 @@ class Drafter {
  public:
   virtual ~Drafter() = default;
 
-  virtual AuxHiddenStates taps() const { return {}; }  // the target's hidden states that it needs
-  virtual std::size_t bytes() const { return 0; }      // of its KV and activations
+  virtual AuxHiddenStates aux_hidden_states() const { return {}; }  // those of the target that it needs
+  virtual std::size_t bytes() const { return 0; }                   // of its KV and activations
 
   // Called when a request with these tokens takes `slot`.
   virtual void admit(int /*slot*/, std::span<const Token> /*tokens*/, const Sampling& /*sampling*/,
                      const TreeShape& /*shape*/) {}
 
-  // For a drafter that reads tokens only when it drafts: prefills about so many that it has missed. It is
+  // For a drafter that reads tokens only when it drafts: prefills about `tokens` that it has missed. It is
   // never captured in a graph.
   virtual void catch_up(const Proposal& /*proposal*/, int /*tokens*/) {}
 
@@ -73,7 +73,7 @@ class Drafter {
   virtual DraftWork propose(const Proposal& proposal) = 0;
 
   // Joins the collectives of its MoE layer with an empty batch, so that other replicas do not block.
-  virtual void serve_idly() {}
+  virtual void forward_idle() {}
 
   // Called after every round, also those without drafts, to keep the drafter's KV in step.
   virtual void observe(const Observation& /*observation*/) {}

@@ -21,17 +21,17 @@ void check_drafter_config(const Fields& top, const Tensors& tensors, const Decod
                fmt::format("{}, the model's; use a drafter that was made for it", target.hidden));
 }
 
-bool Switches::flag(std::optional<bool> given, const char* key, bool otherwise) {
-  if (!given) took(key, otherwise ? "true" : "false");
+bool DefaultedFlags::flag(std::optional<bool> given, const char* key, bool otherwise) {
+  if (!given) record(key, otherwise ? "true" : "false");
   return given.value_or(otherwise);
 }
 
-void Switches::took(const char* key, const std::string& value) {
+void DefaultedFlags::record(const char* key, const std::string& value) {
   taken_ += fmt::format("{}{} {}", taken_.empty() ? "" : ", ", key, value);
 }
 
 // Forerun's own trainer relies on the defaults, so its drafters get no notice.
-void Switches::tell(const Fields& top, const Notify& notify) const {
+void DefaultedFlags::report(const Fields& top, const Notify& notify) const {
   if (!taken_.empty() && top.find("forerun") == nullptr) notify("the drafter gets these defaults: " + taken_);
 }
 

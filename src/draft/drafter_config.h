@@ -13,15 +13,15 @@ namespace forerun {
 // vocabulary without its table.
 void check_drafter_config(const Fields& top, const Tensors& tensors, const DecoderConfig& target);
 
-// Reads the config's switches that no tensor's shape checks, and reports those for which it took a default.
-class Switches {
+// Reads the config's flags that no tensor's shape can confirm, and reports those that were left to a default.
+class DefaultedFlags {
  public:
   bool flag(std::optional<bool> given, const char* key, bool otherwise);
   bool flag(const Fields& fields, const char* key, bool otherwise) {
     return flag(fields.flag(key), key, otherwise);
   }
-  void took(const char* key, const std::string& value);
-  void tell(const Fields& top, const Notify& notify) const;
+  void record(const char* key, const std::string& value);
+  void report(const Fields& top, const Notify& notify) const;
 
  private:
   std::string taken_;
@@ -30,7 +30,8 @@ class Switches {
 // The part of a config that describes its layers.
 const Json& layer_config_of(const Json& config);
 
-// Drafters' layers are Llama's or Qwen3's whatever their configs call them, and any of them may slide.
+// A drafter's layers are Llama's, or with `head_norms` Qwen3's, whatever its config calls them. Any layer may
+// have a sliding window.
 LlamaConfig read_drafter_shape(const Json& layer_config, const std::string& source, bool head_norms,
                                const Notify& notify);
 

@@ -13,31 +13,32 @@ namespace {
 
 // `speculators` numbers the target's hidden states by the layers before them, and other trainers by the layer
 // that wrote them, which is one less. A list that reaches the number of layers can only be of the first kind.
-std::vector<int> read_taps(const Fields& top, int layers, const Notify& notify) {
+std::vector<int> read_aux_layers(const Fields& top, int layers, const Notify& notify) {
   const bool speculators = top.find("transformer_layer_config") != nullptr;
   const Fields fields = top.object("eagle_config").value_or(top);
   const char* key =
       fields.find("target_layer_ids") != nullptr ? "target_layer_ids" : "eagle_aux_hidden_state_layer_ids";
   const Json* listed = fields.find(key);
-  std::vector<int> taps;
+  std::vector<int> aux_layers;
   if (listed == nullptr) {
-    taps = {2, layers / 2, layers - 3};
+    aux_layers = {2, layers / 2, layers - 3};
     if (layers < 3) fields.refuse(key, "a list, since the target has fewer than 3 layers");
-    notify(fmt::format("the drafter names no layers to read, so it gets the streams after {} layers",
-                       fmt::join(taps, ", ")));
-    return taps;
+    notify(fmt::format("the drafter names no layers to read, so it gets the hidden states after {} layers",
+                       fmt::join(aux_layers, ", ")));
+    return aux_layers;
   }
-  for (const Json& entry : *listed) taps.push_back(as_integer(entry).value_or(-2));
-  const bool are_outputs = !speculators && !taps.empty() && std::ranges::max(taps) < layers;
-  if (taps.empty() || std::ranges::min(taps) < (are_outputs ? -1 : 0) || std::ranges::max(taps) > layers) {
+  for (const Json& entry : *listed) aux_layers.push_back(as_integer(entry).value_or(-2));
+  const bool are_outputs = !speculators && !aux_layers.empty() && std::ranges::max(aux_layers) < layers;
+  if (aux_layers.empty() || std::ranges::min(aux_layers) < (are_outputs ? -1 : 0) ||
+      std::ranges::max(aux_layers) > layers) {
     fields.refuse(key, fmt::format("a list of numbers from 0 to {}, the target's layers", layers));
   }
   if (are_outputs) {
-    for (int& tap : taps) ++tap;
-    notify(fmt::format("the drafter's {} are taken as layers' outputs: the streams after {} layers", key,
-                       fmt::join(taps, ", ")));
+    for (int& layer : aux_layers) ++layer;
+    notify(fmt::format("the drafter's {} are taken as layers' outputs: the hidden states after {} layers",
+                       key, fmt::join(aux_layers, ", ")));
   }
-  return taps;
+  return aux_layers;
 }
 
 }  // namespace
@@ -68,21 +69,21 @@ EagleConfig read_eagle_config(const Json& config, const std::string& source, con
   eagle.has_bias = eagle.version == 1 && top.flag("bias").value_or(tensors.has("fc.bias"));
 
   const int layers = target.num_layers;
-  eagle.fuses_taps = eagle.version == 3 &&
-                     top.object("eagle_config").value_or(top).flag("use_aux_hidden_state").value_or(true);
-  eagle.taps = eagle.fuses_taps ? read_taps(top, layers, notify) : std::vector{layers};
-  Switches switches;
-  eagle.norm_each_tap = switches.flag(top, "fc_norm", false);
-  eagle.norm_all_taps = switches.flag(top, "norm_before_fc", false);
-  eagle.norm_before_residual = switches.flag(top, "norm_before_residual", false);
-  eagle.norm_output = switches.flag(top, "norm_output", false);
-  if (eagle.version == 3) switches.tell(top, notify);
-  if (eagle.norm_each_tap && eagle.norm_all_taps) top.refuse("norm_before_fc", "false where fc_norm is true");
+  eagle.fuses_aux = eagle.version == 3 &&
+                    top.object("eagle_config").value_or(top).flag("use_aux_hidden_state").value_or(true);
+  eagle.aux_layers = eagle.fuses_aux ? read_aux_layers(top, layers, notify) : std::vector{layers};
+  DefaultedFlags defaults;
+  eagle.fc_norm = defaults.flag(top, "fc_norm", false);
+  eagle.norm_before_fc = defaults.flag(top, "norm_before_fc", false);
+  eagle.norm_before_residual = defaults.flag(top, "norm_before_residual", false);
+  eagle.norm_output = defaults.flag(top, "norm_output", false);
+  if (eagle.version == 3) defaults.report(top, notify);
+  if (eagle.fc_norm && eagle.norm_before_fc) top.refuse("norm_before_fc", "false where fc_norm is true");
   if (type == "peagle") {
     eagle.mask_token = top.integer("mask_token_id").value_or(-1);
     if (eagle.mask_token < 0 || eagle.mask_token >= target.vocabulary)
       top.refuse("mask_token_id", "one of the model's token ids");
-    if (!eagle.fuses_taps) top.refuse("speculators_model_type", "eagle3 for a drafter without taps");
+    if (!eagle.fuses_aux) top.refuse("speculators_model_type", "eagle3 for a drafter without taps");
     if (!tensors.has("embed_tokens.weight"))
       fail("{}: the weights lack embed_tokens.weight, which P-EAGLE trains; fetch them again", source);
   }

@@ -20,7 +20,7 @@ struct MtpNames {
 struct MtpConfig {
   MtpNames names;
   std::function<std::unique_ptr<DecoderLayer>(const Builder& b)> make_layer;
-  bool is_sharded = false;      // its experts fit the target's layout, and are too large for every rank
+  bool is_sharded = false;      // an MoE layer is split over the ranks like the target's
   bool has_targets_kv = false;  // --kv-cache-dtype applies to it too
 };
 
@@ -29,12 +29,12 @@ struct EagleConfig {
   int version = 3;          // 1 stands for EAGLE-2 as well, which has the same weights
   LlamaConfig shape;        // an MTP layer has no `layers` here
   std::string first_layer;  // the prefix of that layer's tensors
-  // It reads the target's residual stream after these numbers of layers. Without `fuses_taps`, the one tap is
-  // the last, and gets the target's final norm.
-  std::vector<int> taps;
-  bool fuses_taps = true;
-  bool norm_each_tap = false;
-  bool norm_all_taps = false;
+  // It reads the target's hidden states after these numbers of layers. Without `fuses_aux`, it reads only the
+  // last one, after the target's final norm.
+  std::vector<int> aux_layers;
+  bool fuses_aux = true;
+  bool fc_norm = false;
+  bool norm_before_fc = false;
   bool norm_before_residual = false;
   bool norm_output = false;
   bool has_bias = false;  // in EAGLE-1's fc

@@ -18,7 +18,7 @@ class EagleDrafter final : public NeuralDrafter {
         activations_(
             model.make_activations(arena_, std::max(sizes.rows, level_rows_), level_rows_, sizes.max_length)),
         caches_(model.stack().allocate_caches(arena_, {sizes.blocks})),
-        committed_(arena_, sizes, activations_.taps.cols),
+        committed_(arena_, sizes, activations_.aux.cols),
         roots_(arena_.matrix(DType::kF32, sizes.slots, activations_.embedded.cols)),
         masks_(make_batch(arena_, sizes.seqs, level_rows_)),
         mask_sources_(arena_.span<int>(level_rows_)) {
@@ -26,7 +26,9 @@ class EagleDrafter final : public NeuralDrafter {
       residual = arena_.matrix(DType::kF32, activations_.embedded.rows, roots_.cols);
   }
 
-  AuxHiddenStates taps() const override { return {model_.config().taps, committed_.features}; }
+  AuxHiddenStates aux_hidden_states() const override {
+    return {model_.config().aux_layers, committed_.features};
+  }
 
   void observe(const Observation& observation) override {
     const Batch batch = committed_.lay_out(backend_, observation, true);
@@ -36,16 +38,16 @@ class EagleDrafter final : public NeuralDrafter {
     model_.forward(batch, caches_, residual, activations_, /*only_store=*/true);
   }
 
-  void serve_idly() override { serve_other_replicas(model_.stack(), activations_.workspace); }
+  void forward_idle() override { serve_other_replicas(model_.stack(), activations_.workspace); }
 
  private:
   int max_depth(int seqs, int) const override {
     return model_.config().is_parallel() ? std::min(level_rows_ / seqs + 1, kNearKeys) : kNearKeys;
   }
 
-  int guess(const Proposal& proposal, const Level& level) override {
+  int draft_level(const Proposal& proposal, const Level& level) override {
     if (model_.config().is_parallel() && level.depth > 1) {
-      if (level.depth == 2) guess_in_parallel(proposal, level.last_depth - 1);
+      if (level.depth == 2) draft_in_parallel(proposal, level.last_depth - 1);
       return level.last_depth - 1;
     }
     const Matrix residual = residuals_[level.depth % 2].first(level.batch.rows.size);
@@ -58,7 +60,7 @@ class EagleDrafter final : public NeuralDrafter {
     return 0;
   }
 
-  void guess_in_parallel(const Proposal& proposal, int steps) {
+  void draft_in_parallel(const Proposal& proposal, int steps) {
     const Batch batch = part_of(masks_, proposal.sequences, proposal.seqs.size, proposal.seqs.size * steps);
     const Matrix residual = residuals_[0].first(batch.rows.size);
     backend_.enqueue(BuildMaskBatchOp{proposal.sequences, proposal.seqs, proposal.trees,

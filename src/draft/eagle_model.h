@@ -11,9 +11,8 @@ namespace forerun {
 
 struct EagleActivations {
   Workspace workspace;
-  Matrix taps;  // the target's hidden states, normed and side by side
+  Matrix aux;  // the target's hidden states, normed and side by side
   Matrix embedded;
-  Matrix joined;  // a token's embedding beside a hidden state
   Matrix logits;
 };
 
@@ -23,7 +22,6 @@ class EagleModel final : public DraftModel {
  public:
   EagleModel(const Model& target, Tensors& target_tensors, EagleConfig config, Tensors& tensors,
              const DraftOptions& options);
-  ~EagleModel() override;
 
   std::string name() const override;
   std::string describe() const override;
@@ -35,13 +33,12 @@ class EagleModel final : public DraftModel {
   const EagleConfig& config() const { return config_; }
   const LayerStack& stack() const { return stack_; }
   DeviceSpan<Token> tokens() const { return vocabulary_.tokens; }
-  Matrix mask_features() const {
-    return mask_features_;
-  }  // P-EAGLE's one row that stands for the target's states
+  // P-EAGLE's learnt row, which takes the place of the target's hidden states in masked rows.
+  Matrix mask_features() const { return mask_features_; }
 
   EagleActivations make_activations(Arena& arena, int max_rows, int max_logit_rows, int max_length) const;
 
-  // These two fill `residual` with hidden states, its row i from row sources[i] of their first argument.
+  // Both fill row i of `residual` with a hidden state, made from row sources[i] of `features` or `outputs`.
   void read_target(Matrix features, DeviceSpan<int> sources, Matrix residual,
                    const EagleActivations& memory) const;
   void read_parents(Matrix outputs, DeviceSpan<int> sources, Matrix residual) const;
@@ -51,26 +48,22 @@ class EagleModel final : public DraftModel {
   Matrix predict(Matrix outputs, const EagleActivations& memory) const;  // returns the logits
 
  private:
-  struct InputLayer;
-
-  void declare_input(const Builder& b);
+  void declare_fc(const Builder& b);
   void declare_layers(const Builder& b);
-  void load_tap_vectors(WeightLoader& loader);
+  void load_norms(WeightLoader& loader);
+  void load_aux_vectors(WeightLoader& loader);
 
   const Model& target_;
   EagleConfig config_;
   LayerStack stack_;
-  std::vector<Norm> tap_norms_;  // one for each tap, or one for all; without a scale, it only copies
+  std::vector<Norm> aux_norms_;  // one for each auxiliary state, or one for all; one without a scale copies
   std::unique_ptr<Linear> fc_;
-  // EAGLE-1 has none of these three.
-  std::unique_ptr<RmsNorm> token_norm_;
-  std::unique_ptr<RmsNorm> state_norm_;
-  std::unique_ptr<RmsNorm> final_norm_;
-  std::unique_ptr<InputLayer> input_layer_;  // null in an MTP drafter, whose one layer is its family's
+  Norm token_norm_, state_norm_, final_norm_;  // EAGLE-1 has none of them
   DecoderLayers layers_;
   DraftVocabulary vocabulary_;
   Matrix mask_features_;
   Scratch<Matrix> normed_;
+  Scratch<Matrix> joined_;  // a token's embedding beside a hidden state
 };
 
 }  // namespace forerun

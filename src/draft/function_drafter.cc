@@ -44,8 +44,9 @@ void FunctionDrafter::grow(DraftTree& tree, const Drafts& drafts) const {
     if (parent < -1 || parent >= i)
       fail("the drafter's draft {} has the parent {}, but must follow an earlier one or -1", i, parent);
     const int above = nodes[parent + 1];
-    const int twin = above < 0 ? -1 : tree.find_child(above, token);
-    nodes.push_back(twin < 0 && above >= 0 && tree.can_grow(above) ? tree.add_child(above, token, 1) : twin);
+    const int existing = above < 0 ? -1 : tree.find_child(above, token);
+    nodes.push_back(existing < 0 && above >= 0 && tree.can_grow(above) ? tree.add_child(above, token, 1)
+                                                                       : existing);
   }
 }
 

@@ -34,7 +34,7 @@ class SelfDrafter : public NeuralDrafter {
         numbers_(arena_.copy_of(count_up(std::max(level_rows_, tokens)))),
         logits_(activations_.logits.columns(0, tokens)) {}
 
-  void serve_idly() override { model_.serve_idly(activations_); }
+  void forward_idle() override { model_.forward_idle(activations_); }
 
  protected:
   // Recurrent layers keep the inputs of every row of all levels, which limits the depth.
@@ -42,7 +42,7 @@ class SelfDrafter : public NeuralDrafter {
     return parents_.size == 0 ? kNearKeys : std::min(1 + (parents_.size / seqs - 1) / width, kNearKeys);
   }
 
-  int guess(const Proposal& proposal, const Level& level) override {
+  int draft_level(const Proposal& proposal, const Level& level) override {
     run_level(proposal.sequences, level, proposal.caches, level.depth == 1);
     return 0;
   }
@@ -64,7 +64,7 @@ class SelfDrafter : public NeuralDrafter {
   const Model& model_;
   Activations activations_;
   DeviceSpan<int> parents_;
-  int first_of_level_ = 0;  // these two bound the last level's entries in parents_
+  int first_of_level_ = 0;  // the previous level's range in parents_
   int end_of_level_ = 0;
   DeviceSpan<int> numbers_;  // 0, 1, 2, ...: every row has logits, and every token a column
   Matrix logits_;
@@ -96,7 +96,7 @@ class SmallerDrafter final : public SelfDrafter {
   }
 
  private:
-  int guess(const Proposal& proposal, const Level& level) override {
+  int draft_level(const Proposal& proposal, const Level& level) override {
     if (level.depth > 1) {
       run_level(proposal.sequences, level, caches_, level.depth == 2);
       return 0;
@@ -128,7 +128,7 @@ class SmallerDrafter final : public SelfDrafter {
   DeviceSpan<BatchTotals> totals_;
   DeviceSpan<int> logit_rows_;
   DeviceSpan<int> root_logits_;
-  DeviceSpan<int> known_;
+  DeviceSpan<int> known_;  // for each slot, the tokens in this drafter's KV
 };
 
 class WholeModel final : public DraftModel {
@@ -148,7 +148,7 @@ class WholeModel final : public DraftModel {
   }
 
   DraftProfile profile() const override {
-    DraftProfile profile = stepwise_profile(target_, model_.info(), model_.step_bytes());
+    DraftProfile profile = autoregressive_profile(target_, model_.info(), model_.step_bytes());
     profile.reads = is_self_ ? 0 : rows_to_read(target_.backend());
     return profile;
   }

@@ -15,7 +15,7 @@ bool has_same_shards(const ModelInfo& a, const ModelInfo& b) {
          a.attention[0].heads == b.attention[0].heads;
 }
 
-// `own` is the family whose layer it has, and `layer` the prefix of that layer's tensors after `prefix`.
+// The drafter has a layer of the family `own`, whose tensors' names begin with `prefix` + `layer`.
 EagleConfig mtp_of(const DecoderSpec& own, const DecoderSpec& target, const Tensors& tensors,
                    const std::string& prefix, const std::string& layer, MtpNames names) {
   const bool is_moe = !tensors.has(prefix + layer + "mlp.up_proj.weight");
@@ -23,8 +23,8 @@ EagleConfig mtp_of(const DecoderSpec& own, const DecoderSpec& target, const Tens
       .version = 1,
       .shape = {own.config},
       .first_layer = layer,
-      .taps = {target.config.num_layers},
-      .fuses_taps = false,
+      .aux_layers = {target.config.num_layers},
+      .fuses_aux = false,
       .norm_output = true,
       .mtp = MtpConfig{std::move(names),
                        [make = own.make_mtp_layer, is_moe](const Builder& b) { return make(b, is_moe); },

@@ -6,7 +6,7 @@
 namespace forerun {
 
 // The base of all neural drafters: expands trees level by level from a model's top-k tokens. If the model has
-// KV of its own, that uses the target's block numbers, so one block table serves both.
+// KV of its own, that cache uses the target's block numbers, so one block table serves both.
 class NeuralDrafter : public Drafter {
  public:
   std::size_t bytes() const final { return arena_.bytes(); }
@@ -29,7 +29,7 @@ class NeuralDrafter : public Drafter {
   virtual int max_depth(int /*seqs*/, int /*width*/) const { return kNearKeys; }
   virtual bool expansion_is_free() const { return false; }
   // Runs the model on the level and enqueues a DraftTopKOp. Returns ExpandTreeOp::mask_steps.
-  virtual int guess(const Proposal& proposal, const Level& level) = 0;
+  virtual int draft_level(const Proposal& proposal, const Level& level) = 0;
 
   DraftTopKOp top_k_op(const Sequences& sequences, const Batch& batch, Matrix logits,
                        DeviceSpan<Token> tokens) const;

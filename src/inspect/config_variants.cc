@@ -24,11 +24,12 @@ struct Variants {
 
   void move_taps(const ModelInfo& target) {
     for (const int shift : {-1, 1}) {
-      std::vector<int> taps = config.taps;
+      std::vector<int> taps = config.aux_layers;
       for (int& tap : taps) tap += shift;
       if (std::ranges::min(taps) < 0 || std::ranges::max(taps) > target.num_layers) continue;
-      add(fmt::format("the streams after {} layers (add {} to its layer ids)", fmt::join(taps, ", "), shift))
-          .taps = taps;
+      add(fmt::format("the hidden states after {} layers (add {} to its layer ids)", fmt::join(taps, ", "),
+                      shift))
+          .aux_layers = taps;
     }
   }
 
@@ -58,7 +59,7 @@ ConfigVariants config_variants(const DrafterFolder& folder, const ModelInfo& tar
     variants.add("the token and the state in the other order").state_first ^= true;
     return variants.all;
   }
-  if (variants.config.fuses_taps) variants.move_taps(target);
+  if (variants.config.fuses_aux) variants.move_taps(target);
   variants.change_rope(target);
   if (variants.config.version == 3) {
     variants.flip(&EagleConfig::norm_before_residual, "norm_before_residual");

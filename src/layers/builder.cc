@@ -61,7 +61,7 @@ Slice Builder::split_width(int width) const {
 }
 
 void Builder::refuse_layout(std::string why) const {
-  if (!stack_->layout_fault_) stack_->layout_fault_ = std::move(why);
+  if (!stack_->layout_error_) stack_->layout_error_ = std::move(why);
 }
 
 int Builder::rope(const Rope& rope) const {

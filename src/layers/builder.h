@@ -9,8 +9,8 @@
 
 namespace forerun {
 
-// What a layer's constructor declares its weights, caches and scratch buffers with. It stands at a prefix of
-// tensor names: `b / "self_attn"` is the builder of that submodule. A layer must not move once it is built.
+// A layer's constructor declares its weights, caches and scratch buffers through a Builder, and the layer
+// must not move afterwards. A builder has a prefix of tensor names: `b / "self_attn"` is that submodule's.
 class Builder {
  public:
   explicit Builder(LayerStack& stack) : stack_(&stack) {}
@@ -22,21 +22,20 @@ class Builder {
   const BuildOptions& options() const { return stack_->options_; }
   LayerStats& stats() const { return stack_->stats_; }
 
-  // For weights that a pass through the layers does not read, so that its cost leaves them out.
+  // A builder whose weights are left out of the cost of a forward pass.
   Builder uncounted() const;
-  // For a drafter's layer, whose attention must also offer store_kv().
+  // A builder whose attention layers support store_kv(), as a drafter needs.
   Builder with_store_kv() const;
   bool needs_store_kv() const { return needs_store_kv_; }
 
-  // Weights. LayerStack::load() calls `load`.
+  // LayerStack::load() calls `load` later, so it must not refer to the constructor's arguments.
   void on_load(std::function<void(WeightLoader&)> load) const { stack_->loads_.push_back(std::move(load)); }
   void count_dense(const WeightPtr& weight, std::int64_t parameters) const;
   void add_moe(const Moe& moe) const { stack_->moe_layers_.push_back(&moe); }
-  // Registers an embedding. Returns the one with that name in BuildOptions::original, if there is an
-  // original.
+  // Registers an embedding. In a quantised copy of a model, returns the original's to share; else null.
   const WeightPtr* share_embedding(const std::string& name, const WeightPtr& own) const;
 
-  // Tensor parallelism: this rank's part of a dimension. What cannot be split is recorded as a layout fault.
+  // Tensor parallelism: this rank's part of a dimension. What cannot be split is recorded as a layout error.
   Slice split_heads(int heads, std::string_view what = "heads") const;
   Slice split_kv_heads(int heads) const;  // with fewer heads than ranks, several ranks have the same one
   Slice split_width(int width) const;
@@ -60,7 +59,7 @@ class Builder {
 
   // Returns the index of its table of cosines and sines, which layers with equal RoPE share.
   int rope(const Rope& rope) const;
-  // A layer's sliding window, after BuildOptions::max_window. 0 is none.
+  // A layer's sliding window, limited by BuildOptions::max_window. 0 is full attention.
   int window(int configured) const;
 
   // Scratch buffers. All layers that give the same key share one, which make(allocator) creates.
@@ -70,7 +69,7 @@ class Builder {
     return Scratch<T>{add_scratch(
         {key, [make](const ScratchAllocator& allocator) { return std::make_shared<T>(make(allocator)); }})};
   }
-  // A matmul reads its input's zero padding, so these are shared only between equal widths.
+  // Scratch matrices, shared by name and width: a matmul reads the zero padding after its input's columns.
   Scratch<Matrix> f32(std::string_view name, int cols) const;
   Scratch<Matrix> activations(std::string_view name, int cols) const;
 

@@ -12,14 +12,14 @@ struct Forward;
 struct CacheSizes {
   int blocks;
   int slots = 0;
-  // Only a target has these.
+  // The rest is 0 for a drafter.
   int blocks_per_slot = 0;
   int window_blocks = 0;
   int snapshots = 0;
 };
 
-// The memory of all of a model's caches. It is apart from the model, since a 4-bit copy drafts on its
-// target's.
+// The memory of all of a model's caches. The model does not own it, since a quantised copy drafts on its
+// target's caches.
 struct Caches {
   std::vector<KvCache> kv;         // by Cache::index
   DeviceTable<int> window_blocks;  // the block tables of the sliding-window layers whose KV expires
@@ -30,7 +30,7 @@ struct Caches {
 struct KvSlot {
   int cache = 0;
   int layer = 0;
-  // It has blocks of its own, which the scheduler frees once they have left the sliding window.
+  // The layer has blocks of its own, which the scheduler frees once they have left the sliding window.
   bool expires = false;
 };
 

@@ -16,8 +16,8 @@ class ContextParallel {
   ContextParallel(Arena& arena, Backend& backend, const ProcessGroup& group, const LayerStats& layers,
                   const std::vector<Matrix>& own_rotations, int hidden, int max_rows);
 
-  // With fewer rows, some rank would have only padding.
-  bool is_worth(int rows) const { return rows >= 2 * group_->size(); }
+  // A smaller batch would leave some rank with only padding.
+  bool can_split(int rows) const { return rows >= 2 * group_->size(); }
   // Returns this rank's part of the batch. The calls below take matrices with that part's rows.
   Batch split(const Batch& batch) const;
   // All ranks' rows, in the order in which they are gathered.

@@ -10,7 +10,8 @@
 namespace forerun {
 namespace {
 
-// Ranks that have the same rows, as under tensor parallelism, each dispatch a slice of them.
+// Runs one MoE layer's dispatch and combine. Ranks that have the same rows, as under tensor parallelism, each
+// dispatch a slice of them.
 class ExpertDispatcher : DispatchPass {
  public:
   ExpertDispatcher(const DispatchPass& pass, Exchange exchange)
@@ -20,7 +21,7 @@ class ExpertDispatcher : DispatchPass {
         slab_rows_(ranks.pass().slice_rows),
         first_(std::min(peers_.rank() * slab_rows_, normed.rows)),
         slice_(normed.from(first_).first(std::min(slab_rows_, normed.rows - first_))),
-        spots_{memory.spots.data, exchange == Exchange::kAllGather ? 1 : all_.size()} {}
+        spots_{buffers.spots.data, exchange == Exchange::kAllGather ? 1 : all_.size()} {}
 
   void pack() const {
     const int slabs = spots_.width;
@@ -28,23 +29,23 @@ class ExpertDispatcher : DispatchPass {
                                                   ? experts.route(first_, slice_.rows)
                                                   : DeviceTable<ExpertChoice>{nullptr, experts.routing.top_k};
     const DispatchLayoutOp address{choices, slice_.rows, experts.routing.experts / slabs, spots_,
-                                   memory.counts};
+                                   buffers.counts};
     backend.enqueue(address);
-    backend.enqueue(DispatchPackOp{slice_, address, slab_rows_, memory.sent, ChoiceRows::in(memory.sent)});
+    backend.enqueue(DispatchPackOp{slice_, address, slab_rows_, buffers.sent, ChoiceRows::in(buffers.sent)});
   }
 
   // The all-gather and low-latency exchanges move whole slabs, so no count leaves the device.
   void by_all_gather() const {
-    all_.all_gather(memory.sent.first(slab_rows_), memory.received);
+    all_.all_gather(buffers.sent.first(slab_rows_), buffers.received);
     serve_slabs();
   }
   void by_low_latency() const {
-    all_.all_to_all(memory.sent, all_.slabs(slab_rows_), memory.received, all_.slabs(slab_rows_));
+    all_.all_to_all(buffers.sent, all_.slabs(slab_rows_), buffers.received, all_.slabs(slab_rows_));
     serve_slabs();
   }
 
   void by_all_to_all() const {
-    const std::vector<int> counts = ranks.fetch(memory.counts);
+    const std::vector<int> counts = ranks.fetch(buffers.counts);
     std::vector<int> all_counts(counts.size() * counts.size());
     all_.peers().all_gather(counts.data(), all_counts.data(), sizeof(int) * counts.size());
     std::vector<ProcessGroup::Rows> sent = all_.slabs(slab_rows_);
@@ -55,35 +56,35 @@ class ExpertDispatcher : DispatchPass {
       received.push_back({rows, all_counts[rank * all_.size() + all_.rank()]});
       rows += received.back().count;
     }
-    all_.all_to_all(memory.sent, sent, memory.received, received);
+    all_.all_to_all(buffers.sent, sent, buffers.received, received);
     serve(rows);
-    all_.all_to_all(memory.served, received, memory.returned, sent);
+    all_.all_to_all(buffers.served, received, buffers.returned, sent);
   }
 
   // Each rank writes into the others' memory, and serves the slabs that have come. Every slab and every
   // answer is signalled and awaited, even an empty one, so nothing is overwritten before it is read.
   void by_fused_writes() const {
     const Mailbox mail{
-        ranks.mailboxes(slab_rows_ * std::max(memory.sent.row_bytes(), memory.served.row_bytes()))};
-    const std::vector<int> counts = ranks.fetch(memory.counts);
+        ranks.mailboxes(slab_rows_ * std::max(buffers.sent.row_bytes(), buffers.served.row_bytes()))};
+    const std::vector<int> counts = ranks.fetch(buffers.counts);
     std::vector<int> waiting(all_.size());
     std::iota(waiting.begin(), waiting.end(), 0);
     for (const int rank : waiting)
-      mail.post(rank, all_.rank(), memory.sent.from(rank * slab_rows_).first(counts[rank]));
+      mail.post(rank, all_.rank(), buffers.sent.from(rank * slab_rows_).first(counts[rank]));
     while (!waiting.empty()) serve_arrivals(mail, waiting);
     for (int rank = 0; rank < all_.size(); ++rank) {
-      while (!mail.take(all_.size() + rank, memory.returned.from(rank * slab_rows_)))
+      while (!mail.take(all_.size() + rank, buffers.returned.from(rank * slab_rows_)))
         std::this_thread::yield();
     }
   }
 
   void add_results() const {
     const bool is_alone = peers_.size() == 1;
-    const Matrix sum = is_alone ? residual : sums.part.first(slice_.rows);
+    const Matrix sum = is_alone ? residual : all_reduce.part.first(slice_.rows);
     if (slice_.rows > 0)
-      backend.enqueue(SumPartsOp{memory.returned, all_.size(), slab_rows_, spots_, sum, is_alone});
+      backend.enqueue(SumPartsOp{buffers.returned, all_.size(), slab_rows_, spots_, sum, is_alone});
     if (is_alone || residual.rows == 0) return;
-    const Matrix slices = peers_.all_gather(sums.part.first(slab_rows_), memory.served);
+    const Matrix slices = peers_.all_gather(all_reduce.part.first(slab_rows_), buffers.served);
     backend.enqueue(SumPartsOp{slices, 1, 0, {}, residual, true});
   }
 
@@ -103,16 +104,16 @@ class ExpertDispatcher : DispatchPass {
     }
   };
 
-  // Slabs that are served together read an expert once, so the first waits a moment for the others.
+  // Slabs that run together read each expert's weights once, so the first waits briefly for more.
   void serve_arrivals(const Mailbox& mail, std::vector<int>& waiting) const {
-    constexpr double kPatience = 200e-6;
+    constexpr double kMaxWaitSeconds = 200e-6;
     std::vector<std::pair<int, ProcessGroup::Rows>> arrivals;
     int rows = 0;
     for (Stopwatch since_first;
-         !waiting.empty() && (arrivals.empty() || since_first.seconds() < kPatience);) {
+         !waiting.empty() && (arrivals.empty() || since_first.seconds() < kMaxWaitSeconds);) {
       if (arrivals.empty()) since_first = {};
       std::erase_if(waiting, [&](int rank) {
-        const std::optional<int> count = mail.take(rank, memory.received.from(rows));
+        const std::optional<int> count = mail.take(rank, buffers.received.from(rows));
         if (count) arrivals.push_back({rank, {std::exchange(rows, rows + *count), *count}});
         return count.has_value();
       });
@@ -120,16 +121,16 @@ class ExpertDispatcher : DispatchPass {
     }
     serve(rows);
     for (const auto& [rank, own] : arrivals)
-      mail.post(rank, all_.size() + all_.rank(), memory.served.from(own.first).first(own.count));
+      mail.post(rank, all_.size() + all_.rank(), buffers.served.from(own.first).first(own.count));
   }
 
   void serve(int rows) const {
-    experts.serve(memory.received.first(rows), ChoiceRows::in(memory.received), memory.served.first(rows));
+    experts.serve(buffers.received.first(rows), ChoiceRows::in(buffers.received), buffers.served.first(rows));
   }
 
   void serve_slabs() const {
     serve(all_.size() * slab_rows_);
-    all_.all_to_all(memory.served, all_.slabs(slab_rows_), memory.returned, all_.slabs(slab_rows_));
+    all_.all_to_all(buffers.served, all_.slabs(slab_rows_), buffers.returned, all_.slabs(slab_rows_));
   }
 
   const ProcessGroup& all_;
@@ -163,8 +164,8 @@ void dispatch_and_combine(const DispatchPass& pass) {
     const DeviceTable<ExpertChoice> choices = pass.experts.route(0, pass.normed.rows);
     pass.experts.serve(pass.normed,
                        {choices.data, static_cast<std::int64_t>(sizeof(ExpertChoice)) * choices.width},
-                       pass.sums.part.first(pass.normed.rows));
-    return pass.ranks.experts().all_reduce(pass.sums, pass.residual, Write::kAdd);
+                       pass.all_reduce.part.first(pass.normed.rows));
+    return pass.ranks.experts().all_reduce(pass.all_reduce, pass.residual, Write::kAdd);
   }
   const ExpertDispatcher dispatcher(pass, exchange);
   dispatcher.pack();

@@ -36,12 +36,12 @@ struct LocalExperts {
 struct DispatchPass {
   Backend& backend;
   Ranks& ranks;
-  const DispatchBuffers& memory;
-  const AllReduceScratch& sums;
+  const DispatchBuffers& buffers;
+  const AllReduceScratch& all_reduce;
   LocalExperts experts;
   Matrix normed;    // no rows in an idle replica
   Matrix residual;  // the results are added to it
-  bool is_split;    // by context parallelism
+  bool is_split;    // context parallelism has split the batch
 };
 
 void dispatch_and_combine(const DispatchPass& pass);

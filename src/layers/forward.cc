@@ -25,7 +25,7 @@ Batch Forward::in_window_blocks(Batch own) const {
   return own;
 }
 
-void Forward::announce(Pass::Kind kind) const {
+void Forward::begin_pass(Pass::Kind kind) const {
   if (ranks() != nullptr && !stack.moe_layers().empty())
     ranks()->begin_pass(kind, batch.rows.size, batch.is_split);
 }

@@ -10,7 +10,7 @@
 // What layers work with during a forward pass.
 namespace forerun {
 
-// The most that a pass can have.
+// The largest forward pass, for which scratch buffers are sized.
 struct PassSizes {
   int hidden;
   int rows;
@@ -18,7 +18,7 @@ struct PassSizes {
   int draft_rows = 0;  // unverified rows: of trees, whose inputs recurrent layers keep, or of draft blocks
 };
 
-// What a layer's declared scratch buffers are made with. A matrix gets `per_row` rows for each row of a
+// Allocates the scratch buffers that layers have declared. A matrix gets `per_row` rows for each row of a
 // batch.
 struct ScratchAllocator {
   Arena& arena;
@@ -50,7 +50,7 @@ class Workspace {
   }
 
   std::vector<Matrix> rotations;  // RoPE's cosines and sines, by Builder::rope()
-  Batch windowed;                 // the batch's cells in the blocks of expiring layers
+  Batch windowed;                 // see Forward::in_window_blocks()
   AllReduceScratch all_reduce;
   std::optional<ContextParallel> context;
 
@@ -72,8 +72,7 @@ struct Forward {
   const Workspace& workspace;
   const Caches& caches;
   Batch batch;
-  // If set, attention takes the keys that each row sees from this batch: a block drafter's rows see later
-  // ones.
+  // If set, this batch says which keys each row attends to. A block drafter's rows also see later rows.
   const Batch* visible = nullptr;
 
   void enqueue(const Op& op) const { stack.backend().enqueue(op); }
@@ -88,10 +87,11 @@ struct Forward {
     return batch.is_split && workspace.context ? &*workspace.context : nullptr;
   }
   const Batch& attended_batch() const { return visible != nullptr ? *visible : batch; }
+  // The same batch, with its cells in the blocks of the sliding-window layers whose KV expires.
   Batch in_window_blocks(Batch own) const;
 
-  // Before the first layer. With MoE layers on several ranks, a pass that runs them first calls announce().
-  void announce(Pass::Kind kind) const;
+  // Call these before the first layer. begin_pass() tells the other ranks that MoE collectives follow.
+  void begin_pass(Pass::Kind kind) const;
   void fill_rope_tables(DeviceSpan<Row> rows) const;
   void map_to_window_blocks() const;
 

@@ -6,23 +6,21 @@ namespace forerun {
 
 struct GatedDeltaNet::Buffers {
   Matrix projected;  // queries, keys and values before the convolution, and then the output's gates
-  Matrix factors;    // the logits of each head's rate and decay
-  Matrix mixed;
-  Matrix scanned;
+  Matrix factors;    // the logits of each head's update rate (beta) and decay
+  Matrix mixed;      // the convolution's output
+  Matrix scanned;    // the delta rule's output
   Matrix gated;
   Matrix pending;  // the inputs of unverified rows, for all layers
 };
 
 namespace {
 
-// A state for each slot and snapshot. A tree leaves the state alone, and the commit replays its accepted
-// rows.
+// Holds a recurrent state for each slot and snapshot. Verifying a tree leaves the state unchanged, and
+// commit() replays the accepted rows on it.
 struct RecurrentStateCache final : Cache {
   struct Shape {
     DeltaShape delta;
-    bool operator==(const Shape& /*other*/) const {
-      return true;
-    }  // a model's recurrent layers are all alike
+    bool operator==(const Shape&) const { return true; }  // a model's recurrent layers are all alike
   } shape;
   Scratch<GatedDeltaNet::Buffers> buffers;
 
@@ -42,8 +40,8 @@ struct RecurrentStateCache final : Cache {
   }
 };
 
-// in_proj_qkv and conv1d have all heads' queries, then their keys, then their values. `own` is a rank's
-// shape.
+// Maps the channels of a rank with the shape `own` to the rows of in_proj_qkv and conv1d, which have all
+// heads' queries, then their keys, then their values.
 RowOrder stored_channels(DeltaShape own, Slice key_heads) {
   return [=](int channel) {
     const int part = std::min(channel / own.keys(), 2);

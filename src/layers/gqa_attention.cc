@@ -93,7 +93,7 @@ GqaAttention::GqaAttention(const Builder& b, const GqaConfig& c)
   b.on_load([this, c, prefix = b.name("")](WeightLoader& loader) { load_vectors(loader, prefix, c); });
 }
 
-// No matmul reads these, so all layers share one set, as wide as the widest needs.
+// No matmul reads these buffers, so all layers share one set, sized for the widest.
 GqaAttention::Buffers GqaAttention::make_buffers(const ScratchAllocator& allocator) {
   const Backend& backend = allocator.stack.backend();
   AttentionSpace space{.max_rows = allocator.sizes.rows, .max_length = allocator.sizes.length};
@@ -128,7 +128,7 @@ void GqaAttention::load_vectors(WeightLoader& loader, const std::string& prefix,
       scale[i] = (stored[HeadOrder(c).stored(i)] + norm.offset) * gain;
     return Norm{loader.upload(scale).data, norm.epsilon};
   };
-  // The kernels always divide scores by the root of the width, which this gain can undo.
+  // The kernels always divide scores by sqrt(head_dim), which this gain can undo.
   query_norm_ =
       head_norm("q_norm.weight", c.scales_scores ? 1 : std::sqrt(static_cast<float>(heads_.head_dim)));
   if (owns_kv_) key_norm_ = head_norm("k_norm.weight", 1);

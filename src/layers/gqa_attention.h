@@ -15,19 +15,19 @@ struct GqaConfig {
   int window = 0;  // 0 for full attention
   bool qkv_bias = false;
   bool output_bias = false;
-  std::optional<NormConfig> qk_norm;  // over each head, whatever its `size`
+  std::optional<NormConfig> qk_norm;  // an RMSNorm on each query and key head; its `size` is ignored
 
-  int rotary_dim = 0;             // partial RoPE: only so many first elements of a head turn
+  int rotary_dim = 0;             // partial RoPE: the leading elements of a head that rotate; 0 for all
   bool interleaved_rope = false;  // RoPE pairs neighbouring elements, as in GPT-J
-  bool has_sinks = false;         // a learnt score for each head, which takes weight and brings no value
+  bool has_sinks = false;         // attention sinks: each head's softmax has one more, learnt logit
   bool has_output_gate = false;   // in q_proj, each head's query is followed by sigmoid gates for its output
 
-  // These three need `qk_norm`, and are Gemma 4's.
-  bool scales_scores = true;  // by 1 / sqrt(head width)
-  bool norms_values = false;  // without weights
-  bool keys_are_values = false;
+  // Gemma 4's options. The first two need `qk_norm`.
+  bool scales_scores = true;     // by 1 / sqrt(head_dim)
+  bool norms_values = false;     // an RMSNorm without weights on each value head
+  bool keys_are_values = false;  // k_proj serves as v_proj too
 
-  std::optional<KvSlot> shared_kv;  // it has no k_proj or v_proj, and reads another layer's KV
+  std::optional<KvSlot> shared_kv;  // the layer reads this KV, and has no k_proj or v_proj
   int input_vectors = 1;            // EAGLE-3's first layer reads an embedding beside a hidden state
 };
 

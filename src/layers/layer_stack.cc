@@ -9,12 +9,12 @@ namespace forerun {
 
 int LayerStack::max_length() const {
   int length = INT_MAX;
-  for (const RopeTable& table : ropes_) length = std::min(length, table.rope.reach);
+  for (const RopeTable& table : ropes_) length = std::min(length, table.rope.max_length);
   return length;
 }
 
 void LayerStack::load(Backend& backend, Tensors& tensors, const WeightOptions& options) {
-  FORERUN_CHECK(!layout_fault_);
+  FORERUN_CHECK(!layout_error_);
   backend_ = &backend;
   WeightLoader loader(backend, tensors, vectors_.emplace(backend), options);
   for (RopeTable& table : ropes_) table.frequencies = loader.upload(table.rope.frequencies);

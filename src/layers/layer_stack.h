@@ -20,14 +20,14 @@ struct ScratchAllocator;
 // How the engine wants a model's layers built, whatever their family.
 struct BuildOptions {
   Ranks* ranks = nullptr;
-  // These two default to those of `ranks`. Without ranks, they serve to check a layout.
+  // Set `layout` without `ranks` to check whether the model can be split that way.
   RankLayout layout = ranks != nullptr ? ranks->layout() : RankLayout{};
   int rank = ranks != nullptr ? ranks->rank() : 0;
 
   bool int8_kv = false;
-  int expire_windows_below = 0;          // the KV of narrower sliding windows expires
+  int expire_windows_below = 0;          // narrower sliding windows free their old KV blocks
   std::optional<int> max_window;         // for --draft-window
-  const LayerStack* original = nullptr;  // a quantised copy shares its embeddings
+  const LayerStack* original = nullptr;  // of a quantised copy, which shares its embeddings
 };
 
 // Everything that one model's layers have declared through a Builder: weights, caches and scratch buffers.
@@ -40,10 +40,10 @@ class LayerStack {
 
   const BuildOptions& options() const { return options_; }
   const LayerStats& stats() const { return stats_; }  // of this rank's shard
-  const std::optional<std::string>& layout_fault() const { return layout_fault_; }
-  int max_length() const;  // that all its RoPE tables reach
+  const std::optional<std::string>& layout_error() const { return layout_error_; }
+  int max_length() const;  // the positions that all its RoPE tables cover
 
-  // Reads and packs the declared weights. The calls below need them.
+  // Reads and packs the declared weights. The functions below may be called only afterwards.
   void load(Backend& backend, Tensors& tensors, const WeightOptions& options);
 
   Backend& backend() const { return *backend_; }
@@ -70,7 +70,7 @@ class LayerStack {
 
   BuildOptions options_;
   LayerStats stats_;
-  std::optional<std::string> layout_fault_;
+  std::optional<std::string> layout_error_;
   std::vector<std::function<void(WeightLoader&)>> loads_;
   std::vector<const WeightPtr*> dense_weights_;
   std::map<std::string, const WeightPtr*> embeddings_;

@@ -12,7 +12,8 @@ namespace forerun {
 struct LinearPart {
   std::string module;
   Slice outputs;
-  // For outputs that are not simply the module's rows: how many it has, and the one behind each output.
+  // If the outputs are a selection or permutation of the module's rows: the number of those rows, and the row
+  // for each output.
   int stored_rows = outputs.whole;
   RowOrder stored_row;
 };
@@ -20,8 +21,8 @@ struct LinearPart {
 struct LinearOptions {
   bool bias = false;
   std::optional<Gate> gate;  // the first half of the outputs gates the second, as in SwiGLU
-  int groups = 1;            // the outputs are so many matrices, each for its own rows
-  bool stays_bf16 = false;   // whatever is stored or asked for, as a router does
+  int groups = 1;            // for a grouped GEMM: the outputs form this many matrices
+  bool stays_bf16 = false;   // never quantised, such as a router
   // If the input is several vectors side by side, each padded like a Matrix row: their widths.
   std::vector<int> input_parts;
 };
@@ -54,7 +55,7 @@ class Linear {
 // A table with a row for each token. A quantised copy of a model shares its original's.
 class Embedding {
  public:
-  // It has `vocabulary` rows, made of the `stored` ones as WeightLoader::table() does.
+  // The checkpoint has `stored` rows, which are cut or padded to `vocabulary`.
   Embedding(const Builder& b, const std::string& module, int stored, int vocabulary, int width);
   Embedding(const Embedding&) = delete;
   Embedding& operator=(const Embedding&) = delete;

@@ -9,7 +9,7 @@ namespace {
 
 // The LoRA of one head's absorbed key projection. Transposing puts DoRA's gains on the inputs, so the whole
 // change of the small matrix becomes B, and A is the identity.
-LoraTerm absorbed_lora(const WeightSource& stored, MlaShape shape, int head) {
+LoraTerm key_up_lora(const WeightSource& stored, MlaShape shape, int head) {
   const LoraTerm& whole = stored.lora[0];
   const int first = head * (shape.nope_dim + shape.v_dim);
   std::vector<Bf16> rows(std::size_t{1} * shape.nope_dim * shape.kv_lora_rank);
@@ -36,7 +36,7 @@ LoraTerm absorbed_lora(const WeightSource& stored, MlaShape shape, int head) {
   return term;
 }
 
-LoraTerm expanded_lora(const WeightSource& stored, MlaShape shape, int head) {
+LoraTerm value_up_lora(const WeightSource& stored, MlaShape shape, int head) {
   const int first = head * (shape.nope_dim + shape.v_dim) + shape.nope_dim;
   LoraTerm term = stored.lora[0].with_outputs(shape.v_dim, [first](int output) { return first + output; });
   term.first_output = head * shape.v_dim;
@@ -51,9 +51,9 @@ std::vector<LoraTerm> lora_by_head(const WeightSource& stored, MlaShape shape,
   return terms;
 }
 
-// Each head's part of kv_b_proj has the rows for its keys, and then those for its values. This transposes
-// the former, and expanding() takes the latter.
-WeightSource absorbing(const WeightSource& stored, MlaShape shape, Precision precision) {
+// Each head's part of kv_b_proj has the rows for its keys (W_UK), and then those for its values (W_UV). This
+// is W_UK transposed, which takes a query into the latent space.
+WeightSource key_up_projection(const WeightSource& stored, MlaShape shape, Precision precision) {
   const auto read = [shape, read = stored.read](int first, int count, Bf16* out) {
     std::vector<Bf16> rows(std::size_t{1} * shape.nope_dim * shape.kv_lora_rank);
     for (int output = first; output < first + count; ++output) {
@@ -68,10 +68,11 @@ WeightSource absorbing(const WeightSource& stored, MlaShape shape, Precision pre
           .read = read,
           .precision = precision,
           .groups = shape.heads,
-          .lora = lora_by_head(stored, shape, absorbed_lora)};
+          .lora = lora_by_head(stored, shape, key_up_lora)};
 }
 
-WeightSource expanding(const WeightSource& stored, MlaShape shape, Precision precision) {
+// W_UV, which takes attention's output from the latent space to a value.
+WeightSource value_up_projection(const WeightSource& stored, MlaShape shape, Precision precision) {
   const auto read = [shape, read = stored.read](int first, int count, Bf16* out) {
     for (int output = first; output < first + count; ++output, out += shape.kv_lora_rank)
       read((output / shape.v_dim + 1) * shape.nope_dim + output, 1, out);
@@ -81,7 +82,7 @@ WeightSource expanding(const WeightSource& stored, MlaShape shape, Precision pre
           .read = read,
           .precision = precision,
           .groups = shape.heads,
-          .lora = lora_by_head(stored, shape, expanded_lora)};
+          .lora = lora_by_head(stored, shape, value_up_lora)};
 }
 
 MlaShape with_heads(MlaShape shape, int heads) {
@@ -125,15 +126,15 @@ MlaAttentionOp MlaKv::attention(const Forward& f, Matrix queries, float scale, M
 struct MlaAttention::Buffers {
   Matrix keys;
   Matrix projected;
-  // These four have a row for each head and row.
-  Matrix plain;
+  // The next four have a row for each pair of a head and a token.
+  Matrix query_nope;  // the part of a query that RoPE leaves alone
   Matrix queries;
-  Matrix mixed;
+  Matrix latent_out;  // attention's output, still in the latent space
   Matrix values;
   Matrix attended;
 };
 
-// Scores all keys with a few small heads, and keeps each row's best for attention.
+// DeepSeek sparse attention's indexer: scores all keys with a few small heads, and selects each row's top k.
 struct MlaAttention::Indexer {
   struct Buffers {
     Matrix keys;
@@ -182,7 +183,7 @@ struct MlaAttention::Indexer {
 MlaAttention::MlaAttention(const Builder& b, const MlaConfig& c)
     : heads_(b.split_heads(c.shape.heads)),
       shape_(with_heads(c.shape, heads_.count)),
-      scale_(c.rope.latent_gain / std::sqrt(static_cast<float>(shape_.nope_dim + shape_.rope_dim))),
+      scale_(c.rope.mla_score_scale / std::sqrt(static_cast<float>(shape_.nope_dim + shape_.rope_dim))),
       kv_(b, shape_, c.rope, 0),
       kv_down_(b, "kv_a_proj_with_mqa", shape_.kv_lora_rank + shape_.rope_dim, c.hidden),
       query_down_(c.query_rank > 0
@@ -199,15 +200,15 @@ MlaAttention::MlaAttention(const Builder& b, const MlaConfig& c)
                        a.activations(s.kv_lora_rank, s.heads), a.f32(s.v_dim, s.heads),
                        a.activations(s.heads * s.v_dim)};
       })) {
-  b.count_dense(absorb_, std::int64_t{shape_.heads} * shape_.nope_dim * shape_.kv_lora_rank);
-  b.count_dense(expand_, std::int64_t{shape_.heads} * shape_.v_dim * shape_.kv_lora_rank);
+  b.count_dense(key_up_, std::int64_t{shape_.heads} * shape_.nope_dim * shape_.kv_lora_rank);
+  b.count_dense(value_up_, std::int64_t{shape_.heads} * shape_.v_dim * shape_.kv_lora_rank);
   b.on_load([this, b](WeightLoader& loader) {
     kv_norm_ = read_norm(loader, b.name("kv_a_layernorm."), {shape_.kv_lora_rank, MlaStoreOp::kEpsilon});
     const WeightSource both =
         read_linear(loader, b.name(""), {{"kv_b_proj", heads_ * (shape_.nope_dim + shape_.v_dim)}},
                     shape_.kv_lora_rank, {.stays_bf16 = true});
-    loader.pack_later(absorb_, absorbing(both, shape_, loader.precision()));
-    loader.pack_later(expand_, expanding(both, shape_, loader.precision()));
+    loader.pack_later(key_up_, key_up_projection(both, shape_, loader.precision()));
+    loader.pack_later(value_up_, value_up_projection(both, shape_, loader.precision()));
   });
 }
 
@@ -239,18 +240,19 @@ void MlaAttention::operator()(const Forward& f, Matrix in, Output out) const {
   const Buffers& buffers = f[buffers_];
   const int head_rows = shape_.heads * in.rows;
   const Matrix queries = buffers.queries.first(head_rows);
-  const Matrix mixed = buffers.mixed.first(head_rows);
+  const Matrix latent_out = buffers.latent_out.first(head_rows);
   const Matrix attended = buffers.attended.first(in.rows);
 
   store_kv(f, in);
   const Matrix query_input = query_down_ ? (*query_down_)(f, in) : in;
-  MlaAttentionOp attention = kv_.attention(f, queries, scale_, mixed);
+  MlaAttentionOp attention = kv_.attention(f, queries, scale_, latent_out);
   if (indexer_) attention.selected = indexer_->select(f, in, query_input, kv_);
   const Matrix projected = queries_(f, query_input, buffers.projected);
-  f.enqueue(MlaSplitQueryOp{shape_, f.workspace.rotations[kv_.rope()], projected, buffers.plain, queries});
-  f.enqueue(MatmulOp{buffers.plain.first(head_rows), *absorb_, queries.columns(0, shape_.kv_lora_rank)});
+  f.enqueue(
+      MlaSplitQueryOp{shape_, f.workspace.rotations[kv_.rope()], projected, buffers.query_nope, queries});
+  f.enqueue(MatmulOp{buffers.query_nope.first(head_rows), *key_up_, queries.columns(0, shape_.kv_lora_rank)});
   f.enqueue(attention);
-  f.enqueue(MatmulOp{mixed, *expand_, buffers.values.first(head_rows)});
+  f.enqueue(MatmulOp{latent_out, *value_up_, buffers.values.first(head_rows)});
   f.enqueue(ConcatGroupsOp{buffers.values, attended});
   output_(f, attended, out);
 }

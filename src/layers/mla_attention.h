@@ -14,7 +14,7 @@ struct MlaConfig {
   Rope rope;
 };
 
-// A layer's place in the latent cache, and what all variants of MLA do with it.
+// A layer's part of the latent cache, and attention over it. Both variants of MLA have one.
 class MlaKv {
  public:
   // `shape` is this rank's.
@@ -22,7 +22,7 @@ class MlaKv {
 
   int rope() const { return rope_; }
   DeviceTable<Bf16> cells(const Forward& f) const { return f.caches.kv[slot_.cache].cells(slot_.layer); }
-  // `queries` and `out` have a row for each head and row.
+  // `queries` and `out` have a row for each pair of a head and a token.
   MlaAttentionOp attention(const Forward& f, Matrix queries, float scale, Matrix out) const;
 
  private:
@@ -71,8 +71,8 @@ class MlaAttention final : public Attention {
   Norm kv_norm_;
   std::unique_ptr<QueryLatent> query_down_;
   Linear queries_;
-  WeightPtr absorb_;  // for each head: from a query to the latent space
-  WeightPtr expand_;  // for each head: from the latent space to a value
+  WeightPtr key_up_;    // for each head: from a query to the latent space
+  WeightPtr value_up_;  // for each head: from the latent space to a value
   Linear output_;
   std::unique_ptr<Indexer> indexer_;
   Scratch<Buffers> buffers_;

@@ -185,7 +185,6 @@ void Moe::run_experts(const Forward& f, const MoeCombineOp& combine) const {
   f.enqueue(combine);
 }
 
-// Fills `out` with what this rank's experts add to each row of `in`.
 void Moe::serve(const Forward& f, Matrix in, ChoiceRows choices, Matrix out) const {
   const Buffers& buffers = f[buffers_];
   const DeviceTable<ExpertChoice> own = buffers.served_choices;

@@ -19,7 +19,7 @@ struct MoeNames {
   std::string down = "down_proj";
   std::string stacked_gate_up = "gate_up_proj";
   std::string stacked_down = "down_proj";
-  bool always_stacked = false;
+  bool always_stacked = false;  // else the checkpoint's names show which
   std::string shared = "shared_experts";
   // These are empty if the model has none.
   std::string shared_gate;    // a sigmoid gate on the shared expert
@@ -35,13 +35,13 @@ struct MoeConfig {
 };
 
 // A mixture of experts (MoE). Rows are sorted by expert and go through two grouped GEMMs; the counts stay on
-// the device. Expert parallelism gives each rank some experts, and splits each by its width if ranks are left
-// over.
+// the device. Expert parallelism gives each rank some experts, and with more ranks than --ep, each expert is
+// also split by its width.
 class Moe final : public Sublayer {
  public:
   Moe(const Builder& b, const MoeConfig& config);
 
-  // `out` must add.
+  // `out` must come from add_to().
   void operator()(const Forward& f, Matrix in, Output out) const override;
   // Adds only the routed experts' results to `sum`. The router reads `router_in`.
   void add_routed(const Forward& f, Matrix in, Matrix router_in, Matrix sum) const;

@@ -31,7 +31,7 @@ void scale_llama3(Rope& rope, const Fields& scaling, double trained) {
 }
 
 void scale_yarn(Rope& rope, const Fields& scaling, double trained, double theta) {
-  const double factor = scaling.positive("factor", rope.reach / trained);
+  const double factor = scaling.positive("factor", rope.max_length / trained);
   const auto pairs = static_cast<double>(rope.frequencies.size());
   // The pair that makes a given number of turns over the trained context.
   const auto pair_with = [&](const char* turns, double otherwise) {
@@ -46,16 +46,14 @@ void scale_yarn(Rope& rope, const Fields& scaling, double trained, double theta)
     return (static_cast<double>(pair) - first) / (first == last ? 0.001 : last - first);
   });
 
-  const auto sharpening = [&](double weight) {
-    return factor <= 1 ? 1 : 1 + 0.1 * weight * std::log(factor);
-  };
+  const auto mscale = [&](double weight) { return factor <= 1 ? 1 : 1 + 0.1 * weight * std::log(factor); };
   const double own = scaling.number("mscale").value_or(0);
   const double shared = scaling.number("mscale_all_dim").value_or(0);
-  const double implied = own != 0 && shared != 0 ? sharpening(own) / sharpening(shared) : sharpening(1);
+  const double implied = own != 0 && shared != 0 ? mscale(own) / mscale(shared) : mscale(1);
   rope.magnitude = static_cast<float>(scaling.positive("attention_factor", implied));
-  rope.latent_gain = static_cast<float>(sharpening(shared) * sharpening(shared));
+  rope.mla_score_scale = static_cast<float>(mscale(shared) * mscale(shared));
   // Model cards tell users to add YaRN to a config without raising max_position_embeddings.
-  rope.reach = std::max(rope.reach, static_cast<int>(std::min(trained * factor, 1e9)));
+  rope.max_length = std::max(rope.max_length, static_cast<int>(std::min(trained * factor, 1e9)));
 }
 
 // GGUF stores Llama 3's scaling as a divisor for each frequency.
@@ -94,7 +92,7 @@ Rope plain_rope(double base, int head_dim) {
   return rope;
 }
 
-std::optional<double> rotated_share(const Fields& config, const std::string& layer_type) {
+std::optional<double> partial_rotary_factor(const Fields& config, const std::string& layer_type) {
   const std::optional<double> own = scaling_of(config, layer_type).number("partial_rotary_factor");
   return own ? own : config.number("partial_rotary_factor");
 }
@@ -110,22 +108,22 @@ Rope read_rope(const Fields& config, const std::string& layer_type, int head_dim
   }
   const double theta = scaling.positive("rope_theta", config.positive("rope_theta", 10'000));
   Rope rope = plain_rope(theta, rotary_dim > 0 ? rotary_dim : head_dim);
-  rope.reach = max_positions;
+  rope.max_length = max_positions;
 
   const char* trained_key = "original_max_position_embeddings";
   const double trained = config.positive(trained_key, scaling.positive(trained_key, max_positions));
+  // Dynamic scaling begins only past max_position_embeddings, so it changes nothing.
   if (type == "linear") {
     slow_down(rope, scaling.positive("factor"), [](std::size_t) { return 1.0; });
   } else if (type == "proportional") {
     slow_down(rope, scaling.positive("factor", 1), [](std::size_t) { return 1.0; });
-    rope.frequencies.resize(
-        static_cast<int>(std::clamp(rotated_share(config, layer_type).value_or(1), 0.0, 1.0) * head_dim / 2));
+    rope.frequencies.resize(static_cast<int>(
+        std::clamp(partial_rotary_factor(config, layer_type).value_or(1), 0.0, 1.0) * head_dim / 2));
   } else if (type == "llama3") {
     scale_llama3(rope, scaling, trained);
   } else if (type == "yarn") {
     scale_yarn(rope, scaling, trained, theta);
-  } else if (type != "default" &&
-             type != "dynamic") {  // dynamic scaling begins only past max_position_embeddings
+  } else if (type != "default" && type != "dynamic") {
     scaling.refuse(type_key, "one of default, linear, dynamic, llama3, yarn, proportional");
   }
   if (const Json* divisors = scaling.find("divisors")) divide(rope, scaling, *divisors);

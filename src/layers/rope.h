@@ -8,12 +8,12 @@
 namespace forerun {
 
 struct Rope {
-  std::vector<float> frequencies;  // in radians for each position, for each pair of a head's elements
+  std::vector<float> frequencies;  // for each pair of a head's elements, in radians per position
   float magnitude = 1;             // a factor on the cosines and sines
-  int reach = 0;                   // the positions that its scaling is meant for
+  int max_length = 0;              // the context length that it covers, with its scaling
 
   double base = 0;
-  float latent_gain = 1;  // a factor on MLA's scores
+  float mla_score_scale = 1;  // a factor on MLA's scores
 
   bool operator==(const Rope&) const = default;
 };
@@ -26,6 +26,7 @@ Rope read_rope(const Fields& config, const std::string& layer_type, int head_dim
                int rotary_dim = 0);
 
 // The config's partial_rotary_factor, if it has one.
-std::optional<double> rotated_share(const Fields& config, const std::string& layer_type = "full_attention");
+std::optional<double> partial_rotary_factor(const Fields& config,
+                                            const std::string& layer_type = "full_attention");
 
 }  // namespace forerun

@@ -35,7 +35,7 @@ class WeightLoader {
   // These read to the host, and refuse values that are not finite.
   std::vector<float> floats(const std::string& name, int size) const;
   std::vector<float> array(const std::string& name, const std::vector<std::int64_t>& shape) const;
-  // Only the columns of `cols` are kept; shape.cols is cols.whole.
+  // The stored matrix has cols.whole columns, of which only the slice is kept.
   MatrixSource matrix(const std::string& name, int rows, Slice cols, int stacked = 0) const;
   // An embedding or a head. Vocabularies may differ in their padding, so the last rows are dropped, or rows
   // of zeros are added, to give `wanted`.
@@ -50,13 +50,13 @@ class WeightLoader {
   // These choose a matrix's format. A checkpoint's int8, FP8 or codes stay as they are, unless precision()
   // asks for another format or, in place of codes, for a smaller one.
   WeightSource as_linear(MatrixSource matrix);
-  // EmbedOp cannot read int8 with one scale or FP8, so a table is never kept in those. By default it gets
-  // int8 in groups where precision() is FP8.
+  // EmbedOp cannot read int8 with one scale or FP8, so an embedding or head never stays in those formats. If
+  // precision() is FP8, its default is int8 in groups.
   WeightSource as_table(MatrixSource matrix, std::optional<Precision> precision = {});
   static WeightSource as_bf16(MatrixSource matrix);
 
   void pack_later(WeightPtr& handle, WeightSource source);
-  // Returns the matrices' bytes. All `ranks`, which may be null, must call it.
+  // Returns the matrices' bytes. Unless `ranks` is null, all ranks must call it together.
   std::size_t pack_all(Ranks* ranks);
 
  private:

@@ -7,10 +7,10 @@ namespace forerun {
 struct WindowMlaAttention::Buffers {
   Matrix keys;
   Matrix projected;
-  Matrix queries;  // a row for each head and row
-  Matrix mixed;    // a row for each head and row
-  Matrix grouped;  // a row for each output group and row
-  Matrix reduced;  // a row for each output group and row
+  Matrix queries;     // a row for each head and token
+  Matrix latent_out;  // a row for each head and token
+  Matrix grouped;     // a row for each output group and token
+  Matrix reduced;     // a row for each output group and token
   Matrix attended;
 };
 
@@ -48,18 +48,18 @@ void WindowMlaAttention::store_kv(const Forward& f, Matrix in) const {
 void WindowMlaAttention::operator()(const Forward& f, Matrix in, Output out) const {
   const Buffers& buffers = f[buffers_];
   const Matrix rotations = f.workspace.rotations[kv_.rope()];
-  const Matrix mixed = buffers.mixed.first(shape_.heads * in.rows);
+  const Matrix latent_out = buffers.latent_out.first(shape_.heads * in.rows);
   const Matrix grouped = buffers.grouped.first(output_down_.weight().groups * in.rows);
   const Matrix attended = buffers.attended.first(in.rows);
 
   store_kv(f, in);
   const Matrix projected = query_up_(f, query_down_(f, in), buffers.projected);
   f.enqueue(WindowMlaQueryOp{shape_, rotations, projected, kv_norm_.epsilon, buffers.queries});
-  MlaAttentionOp attention = kv_.attention(f, buffers.queries.first(mixed.rows),
-                                           1 / std::sqrt(static_cast<float>(shape_.v_dim)), mixed);
+  MlaAttentionOp attention = kv_.attention(f, buffers.queries.first(latent_out.rows),
+                                           1 / std::sqrt(static_cast<float>(shape_.v_dim)), latent_out);
   attention.sinks = sinks_;
   f.enqueue(attention);
-  f.enqueue(InverseRopeOp{shape_, rotations, mixed, grouped});
+  f.enqueue(InverseRopeOp{shape_, rotations, latent_out, grouped});
   f.enqueue(ConcatGroupsOp{output_down_(f, grouped, buffers.reduced), attended});
   output_up_(f, attended, out);
 }

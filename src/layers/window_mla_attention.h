@@ -5,9 +5,9 @@
 namespace forerun {
 
 struct WindowMlaConfig {
-  MlaShape shape;  // `value` is the whole cached vector, and `rank` the part of it that RoPE leaves alone
+  MlaShape shape;  // v_dim is the whole cached vector, and kv_lora_rank the part that RoPE leaves alone
   int query_rank = 0;
-  // The heads form so many groups, each with its own low-rank output projection.
+  // Each group of heads has its own low-rank output projection.
   int output_groups = 0;
   int output_rank = 0;
 };

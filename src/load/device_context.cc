@@ -28,7 +28,7 @@ RankLayout checked_layout(const ParallelOptions& options, const DecoderSpec& spe
   const bool spreads = options.spreads_experts || (layout.dp > 1 && spec.info().moe_layers > 0);
   layout.ep = options.experts.value_or(spreads ? layout.ranks() : 1);
   const int size = launched().size;
-  std::optional<std::string> fault = find_fault(layout, spec);
+  std::optional<std::string> fault = find_layout_error(layout, spec);
   if (!fault && size == 0)
     fail("the flags for ranks need a launcher; put `mpirun -n {}` before the command", layout.ranks());
   if (!fault && size != layout.ranks())

@@ -42,9 +42,9 @@ int read_size(const Fields& fields, const char* key, int limit, std::optional<in
 
 DecoderConfig read_decoder_config(const ConfigFields& fields);
 Heads read_heads(const Fields& fields, const DecoderConfig& decoder);
-// The RoPE of a layer with that sliding window, or 0.
+// The RoPE of a layer with that sliding window, which is 0 for full attention.
 Rope read_layer_rope(const Fields& fields, int window, int head_dim, int rotary_dim = 0);
-// With the config's heads and RoPE, and without biases or norms.
+// Reads the heads and RoPE. The family adds biases and norms.
 GqaConfig read_gqa(const Fields& fields, const DecoderConfig& decoder, int window = 0);
 void read_attention_bias(const Fields& fields, GqaConfig& attention);
 // The number of experts is under `key`.

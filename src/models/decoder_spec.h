@@ -42,21 +42,21 @@ struct DecoderConfig {
 // All that code outside src/models/ knows of a model's shape.
 struct ModelInfo : DecoderConfig, LayerStats {
   std::int64_t head_parameters() const { return std::int64_t{vocabulary} * hidden; }
-  // The weights that a decode step reads, if they are in bf16.
+  // The bytes of weights that a decode step reads, if they are in bf16.
   double step_bytes() const { return 2.0 * static_cast<double>(active_parameters() + head_parameters()); }
   std::string describe() const;
 };
 
 struct DecoderSpec {
   DecoderConfig config;
-  // `b` stands at the root of the checkpoint's names.
+  // `b` has no prefix of tensor names.
   std::function<DecoderLayers(const Builder& b)> make_layers;
-  // Builds a multi-token prediction (MTP) layer, if the family has such. Its tensors show whether it is MoE.
+  // Builds a multi-token prediction (MTP) layer. Empty if the family has none.
   std::function<std::unique_ptr<DecoderLayer>(const Builder& b, bool is_moe)> make_mtp_layer;
   // For a family whose tensors are not laid out as the layers expect.
   std::function<std::unique_ptr<Tensors>(Tensors& stored)> view_tensors;
 
-  // Of the whole model, found by declaring its layers.
+  // Describes the whole model by building its layers, without loading them.
   ModelInfo info(const BuildOptions& options = {}) const;
 };
 

@@ -33,7 +33,7 @@ struct Gemma4Experts {
     });
   }
 
-  // `branch` holds the MLP's output, and gets the sum of both.
+  // `branch` holds the MLP's output. It gets the sum of the MLP's and the experts' normed outputs.
   void add_to_branch(const Forward& f, Matrix residual, Matrix branch) const {
     const Matrix routed = f[router_input].first(residual.rows);
     const Matrix sum = f[mixture].first(residual.rows);
@@ -114,7 +114,7 @@ struct Gemma4Layer final : DecoderLayer {
   RmsNorm after_mlp;
   std::unique_ptr<Gemma4Experts> experts;
   std::unique_ptr<PerLayerInput> input;
-  float scalar = 1;  // on the layer's whole output
+  float scalar = 1;  // multiplies the layer's whole output
   Scratch<Matrix> branch_buffer;
 
   Gemma4Layer(const Builder& b, const Gemma4LayerConfig& c)

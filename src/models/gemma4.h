@@ -3,7 +3,7 @@
 #include "layers/moe.h"
 #include "models/config_fields.h"
 
-// Gemma 4's layers, which its assistants also have.
+// Gemma 4's layers, shared with its assistant drafters.
 namespace forerun {
 
 struct Gemma4LayerConfig {
@@ -16,7 +16,7 @@ struct Gemma4LayerConfig {
 
 struct Gemma4Config : DecoderConfig {
   std::vector<Gemma4LayerConfig> layers;
-  bool lacks_kv = false;  // as an assistant does: each layer needs a `shared_kv` in its target's cache
+  bool lacks_kv = false;  // true for an assistant, whose layers read the target's KV
   // Per-layer embeddings: their width, 0 for none, and the rows of their table.
   int input_width = 0;
   int input_vocabulary = 0;

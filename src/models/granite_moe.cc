@@ -53,7 +53,7 @@ DecoderSpec read_granite_moe(const ConfigFields& given) {
 
   GqaConfig attention = read_gqa(fields, c);
   read_attention_bias(fields, attention);
-  // The multiplier takes the place of 1 / sqrt(head width). RoPE's magnitude scales both queries and keys.
+  // The multiplier takes the place of 1 / sqrt(head_dim). RoPE's magnitude scales both queries and keys.
   attention.rope.magnitude *=
       std::sqrt(multiplier("attention_multiplier") * std::sqrt(static_cast<float>(attention.heads.head_dim)));
 

@@ -7,10 +7,10 @@ Slice head_slice(int vocabulary, int rank, int ranks) {
   return {rank * each, std::min(each, vocabulary - rank * each), vocabulary};
 }
 
-std::optional<std::string> find_fault(const RankLayout& layout, const DecoderSpec& spec) {
+std::optional<std::string> find_layout_error(const RankLayout& layout, const DecoderSpec& spec) {
   LayerStack stack({.layout = layout});
   const DecoderLayers layers = spec.make_layers(Builder(stack));
-  if (stack.layout_fault()) return stack.layout_fault();
+  if (stack.layout_error()) return stack.layout_error();
   if (head_slice(spec.config.vocabulary, layout.tp - 1, layout.tp).count < 1)
     return fmt::format("the model is too narrow for --tp {}", layout.tp);
   if (stack.moe_layers().empty() && layout.ep > 1)
@@ -22,7 +22,7 @@ std::optional<RankLayout> suggest_layout(int ranks, const DecoderSpec& spec) {
   for (int tp = ranks; tp > 0; --tp) {
     for (int ep = ranks; ep > 0 && ranks % tp == 0; --ep) {
       for (const RankLayout layout : {RankLayout{tp, ranks / tp, 1, ep}, RankLayout{tp, 1, ranks / tp, ep}}) {
-        if (ranks % ep == 0 && !find_fault(layout, spec)) return layout;
+        if (ranks % ep == 0 && !find_layout_error(layout, spec)) return layout;
       }
     }
   }

@@ -12,8 +12,8 @@ namespace forerun {
 Slice head_slice(int vocabulary, int rank, int ranks);
 
 // Why the model cannot run in that layout, if it cannot.
-std::optional<std::string> find_fault(const RankLayout& layout, const DecoderSpec& spec);
-// A layout for so many ranks, with as much tensor parallelism as the model takes.
+std::optional<std::string> find_layout_error(const RankLayout& layout, const DecoderSpec& spec);
+// A valid layout for that many ranks, with as much tensor parallelism as the model allows.
 std::optional<RankLayout> suggest_layout(int ranks, const DecoderSpec& spec);
 
 }  // namespace forerun

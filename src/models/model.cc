@@ -110,7 +110,7 @@ void Model::forward(const Batch& batch, const Caches& caches, const Activations&
                     const AuxHiddenStates& aux) const {
   const std::optional<ContextParallel>& context = memory.workspace.context;
   const bool splits =
-      context && !is_drafter() && ranks()->round().has_prefill && context->is_worth(batch.rows.size);
+      context && !is_drafter() && ranks()->round().has_prefill && context->can_split(batch.rows.size);
   const Forward f{stack_, memory.workspace, caches, splits ? context->split(batch) : batch};
   const ContextParallel* split = f.context();
   const Matrix residual = (split != nullptr ? split->residual : memory.residual).first(f.batch.rows.size);
@@ -122,7 +122,7 @@ void Model::forward(const Batch& batch, const Caches& caches, const Activations&
     }
   };
 
-  f.announce(is_drafter() ? Pass::Kind::kDraft : Pass::Kind::kTarget);
+  f.begin_pass(is_drafter() ? Pass::Kind::kDraft : Pass::Kind::kTarget);
   f.fill_rope_tables(f.batch.rows);
   f.map_to_window_blocks();
   f.enqueue(EmbedOp{*embedding_, f.batch.rows, residual});
@@ -150,9 +150,9 @@ void Model::compute_logits(Matrix normed, const Activations& memory) const {
   if (info_.logit_softcap > 0) backend().enqueue(SoftcapOp{logits, info_.logit_softcap});
 }
 
-void Model::serve_idly(const Activations& memory) const {
-  // A drafter's idle pass is called from within Ranks::begin_pass().
-  if (!is_drafter()) Forward{stack_, memory.workspace, {}}.announce(Pass::Kind::kTarget);
+void Model::forward_idle(const Activations& memory) const {
+  // A drafter's idle pass has begun already, since Ranks::begin_pass() calls it.
+  if (!is_drafter()) Forward{stack_, memory.workspace, {}}.begin_pass(Pass::Kind::kTarget);
   serve_other_replicas(stack_, memory.workspace);
 }
 

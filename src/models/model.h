@@ -33,13 +33,13 @@ struct AuxHiddenStates {
 // How a loaded model differs from its files.
 struct ModelOptions {
   Precision precision = Precision::kBf16;
-  std::optional<Precision> tables;  // of the embedding and the head, if not `precision`
-  int vocabulary = 0;               // 0 for its own
+  std::optional<Precision> tables;  // the precision of the embedding and head, if not `precision`
+  int vocabulary = 0;               // cuts or pads the vocabulary; 0 keeps it
   Ranks* ranks = nullptr;
   bool int8_kv = false;
   bool frees_windows = false;       // sliding-window KV expires; the scheduler must hand out those blocks
   std::optional<int> max_window;    // for --draft-window
-  const Model* original = nullptr;  // if this is a quantised copy that drafts for it
+  const Model* original = nullptr;  // set in a quantised copy that drafts for this model
 };
 
 // A decoder of any family, loaded into one back end: the embedding, the layers, the final norm and the head.
@@ -65,7 +65,7 @@ class Model {
   }
 
   std::size_t bytes() const { return stack_.bytes(); }
-  std::size_t step_bytes() const { return stack_.active_bytes() + head_->bytes; }  // that a decode step reads
+  std::size_t step_bytes() const { return stack_.active_bytes() + head_->bytes; }  // read by a decode step
   bool has_w4a8_experts() const;
 
   // Drafters may borrow these.
@@ -74,7 +74,7 @@ class Model {
   bool splits_head() const { return rank_layout().tp > 1; }
   const Norm& final_norm() const { return final_norm_.weights(); }
 
-  // Recurrent layers get room for an unverified row for each row of logits, and for `more_tree_rows`.
+  // Recurrent layers get room for max_logit_rows + more_tree_rows unverified rows.
   Activations make_activations(Arena& arena, int max_rows, int max_logit_rows, int max_length,
                                int more_tree_rows = 0) const;
   Caches make_caches(Arena& arena, const CacheSizes& sizes) const {
@@ -91,7 +91,7 @@ class Model {
   }
   // In place of forward(): joins the MoE collectives with an empty batch, so that other replicas do not
   // block.
-  void serve_idly(const Activations& memory) const;
+  void forward_idle(const Activations& memory) const;
 
  private:
   void load_embedding_and_head(WeightLoader& loader, const Notify& notify);

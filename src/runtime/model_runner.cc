@@ -62,7 +62,7 @@ ModelRunner::ModelRunner(const Model& model, const Limits& limits, const std::ve
     : model_(model),
       backend_(model.backend()),
       drafter_(drafter),
-      taps_(drafter != nullptr ? drafter->taps() : AuxHiddenStates()),
+      taps_(drafter != nullptr ? drafter->aux_hidden_states() : AuxHiddenStates()),
       max_tree_rows_(limits.max_tree_rows()),
       arena_(backend_),
       memory_(arena_, model, limits, eos_tokens),
@@ -100,8 +100,8 @@ std::span<const T> ModelRunner::download(const Memory& target, DeviceSpan<T> sou
 
 void ModelRunner::start(const StepPlan& plan, const std::function<void(std::span<DraftTree>)>& prune) {
   if (Ranks* ranks = model_.ranks()) {
-    ranks->begin_round({plan.has_prefill, max_tree_rows_, [this] { drafter_->serve_idly(); }});
-    if (plan.seqs.empty()) return model_.serve_idly(memory_.activations);
+    ranks->begin_round({plan.has_prefill, max_tree_rows_, [this] { drafter_->forward_idle(); }});
+    if (plan.seqs.empty()) return model_.forward_idle(memory_.activations);
     const int most_rows = std::max(bucket(plan.max_rows), bucket(plan.trees.neural_seqs) * plan.trees.width);
     // Assume W4A8 if the model has such experts or a drafter might. It is the format most likely to use
     // all-to-all, which cannot be captured.

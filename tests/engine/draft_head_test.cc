@@ -10,14 +10,15 @@ using DraftHead = OnEachBackend;
 TEST_P(DraftHead, GivesNearlyTheSameLogitsInFewerBits) {
   LlamaConfig shape{
       {.vocabulary = 300, .hidden = 192, .intermediate = 8, .num_layers = 1, .norm = {192, 1e-6F}}};
-  shape.add_layer(
-      {.hidden = 192, .heads = {1, 1, 8}, .rope = {.frequencies = {1, 0.2F, 0.04F, 0.008F}, .reach = 16}});
+  shape.add_layer({.hidden = 192,
+                   .heads = {1, 1, 8},
+                   .rope = {.frequencies = {1, 0.2F, 0.04F, 0.008F}, .max_length = 16}});
   const auto tensors = make_random_tensors(1, true);
   const Model target(backend(), llama_decoder(shape), *tensors, {});
   for (const bool own_head : {false, true}) {
     const auto logits_in = [&](Precision precision) {
       const EagleModel drafter(target, *tensors,
-                               {.shape = shape, .first_layer = "layers.0.", .taps = {0, 0, 1}},
+                               {.shape = shape, .first_layer = "layers.0.", .aux_layers = {0, 0, 1}},
                                *make_random_tensors(2, own_head), {precision});
       Arena arena(backend());
       const EagleActivations memory = drafter.make_activations(arena, 3, 3, 16);

@@ -26,7 +26,7 @@ class Hybrid : public OnEachBackend {
         : mixer_norm(b / "input_layernorm", {26, 1e-6F}),
           mlp_norm(b / "post_attention_layernorm", {26, 1e-6F}),
           mlp(b / "mlp", {26, 20}) {
-      const Rope rope{.frequencies = {1, 0.2F, 0, 0}, .reach = 512};
+      const Rope rope{.frequencies = {1, 0.2F, 0, 0}, .max_length = 512};
       if (window) {
         mixer = std::make_unique<GqaAttention>(
             b / "self_attn",

@@ -91,7 +91,7 @@ TEST(Layout, ASuggestionWorksAndItsShardsCoverTheModelOnce) {
   for (int ranks = 1; ranks <= 24; ++ranks) {
     const RankLayout layout = suggest_layout(ranks, spec).value_or(RankLayout{0});
     ASSERT_EQ(layout.ranks(), ranks);
-    EXPECT_EQ(find_fault(layout, spec), std::nullopt);
+    EXPECT_EQ(find_layout_error(layout, spec), std::nullopt);
     CountingTensors tensors(*random);
     for (int rank = 0; rank < ranks; ++rank) {
       LayerStack stack({.layout = layout, .rank = rank});

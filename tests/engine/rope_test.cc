@@ -20,7 +20,7 @@ TEST(Rope, DeepSeeksYarn) {
     for (const auto& [pair, frequency] : {std::pair{10, 0.0562341}, {16, 0.0055}, {31, 3.33380e-6}})
       EXPECT_NEAR(rope.frequencies[pair] / frequency, 1, 1e-5);
     EXPECT_EQ(rope.magnitude, 1);
-    EXPECT_NEAR(rope.latent_gain / std::sqrt(192.0), scale, 1e-6);
+    EXPECT_NEAR(rope.mla_score_scale / std::sqrt(192.0), scale, 1e-6);
   }
 }
 

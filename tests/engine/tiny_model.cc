@@ -18,7 +18,7 @@ LlamaConfig tiny_config() {
   for (const int window : {0, 45}) {
     config.add_layer({.hidden = 26,
                       .heads = {4, 2, 8},
-                      .rope = {.frequencies = {1, 0.2F, 0.04F, 0.008F}, .reach = 512},
+                      .rope = {.frequencies = {1, 0.2F, 0.04F, 0.008F}, .max_length = 512},
                       .window = window,
                       .qkv_bias = true,
                       .qk_norm = config.norm});
@@ -34,10 +34,10 @@ std::vector<std::unique_ptr<DraftModel>> neural_drafters(const Model& target) {
   const auto own = make_random_tensors(1, true);
   const auto other = make_random_tensors(2, true);
   const DraftOptions options{target.backend().traits().drafters};
-  const EagleConfig eagle{.shape = tiny_config(), .first_layer = "layers.0.", .taps = {0, 1, 2}};
+  const EagleConfig eagle{.shape = tiny_config(), .first_layer = "layers.0.", .aux_layers = {0, 1, 2}};
   const BlockConfig block{.shape = tiny_config(),
                           .causal = {false, true},
-                          .taps = {0, 2},
+                          .aux_layers = {0, 2},
                           .size = 19,
                           .shifted = true,
                           .markov = Markov::kRnn,
