@@ -3,12 +3,12 @@
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
-#include "bench/drafting.h"
+#include "bench/compare_drafters.h"
 #include "bench/round_costs.h"
 #include "bench/shapes.h"
 #include "io/gguf/file.h"
 #include "load/device_context.h"
-#include "load/drafters.h"
+#include "load/drafter_setup.h"
 #include "load/loaded_model.h"
 #include "load/options.h"
 #include "load/sizing.h"
@@ -39,7 +39,7 @@ void check(const BenchOptions& options) {
   }
 }
 
-// A built-in shape, or a config without a folder.
+// The spec of a model without weights: a built-in shape, or a lone config.json.
 std::optional<DecoderSpec> bare_shape(const BenchOptions& options) {
   const std::string& name = options.engine.model;
   std::optional<DecoderSpec> shape = std::filesystem::exists(name) ? std::nullopt : find_shape(name);
@@ -60,14 +60,14 @@ std::vector<BenchPrompt> random_prompts(const BenchOptions& options, int vocabul
   return prompts;
 }
 
-// Requests that run together have no speed of their own, so they form one category. Too few are repeated.
+// Repeats the prompts to fill a batch. They get one category, since a batch is timed as a whole.
 void fill_batch(std::vector<BenchPrompt>& prompts, int batch, const std::string& category) {
   for (std::size_t i = 0; i < prompts.size() && std::ssize(prompts) < batch; ++i)
     prompts.push_back(prompts[i]);
   for (BenchPrompt& prompt : prompts) prompt.category = category;
 }
 
-// The options name paths, and no hub ids. The folder's path is empty for a bare shape.
+// The options name local paths. The folder's path is empty for a model without weights.
 BenchReport bench_local(const BenchOptions& options, const DeviceContext& device,
                         const ModelFolder& model_folder) {
   const Notify notify = notifier_of(options.engine);
@@ -77,7 +77,7 @@ BenchReport bench_local(const BenchOptions& options, const DeviceContext& device
   check_range("--max-model-len", options.engine.max_model_len, 2, config.max_length);
   const int max_length = options.engine.max_model_len.value_or(config.max_length);
 
-  // Text means nothing to random weights, so they get it only if the user insists.
+  // Random weights get random token ids, unless --prompts is given.
   std::optional<ModelText> text;
   if (!folder.empty() && (!options.random_weights || !options.prompt_file.empty()))
     text.emplace(folder, config.vocabulary, notify);

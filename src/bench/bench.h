@@ -14,18 +14,18 @@ struct BenchOptions {
   SamplingParams sampling{.max_tokens = 128, .seed = 0, .temperature = 0};
   bool random_weights = false;
   Precision random_format = Precision::kBf16;
-  bool skip_loops = false;
-  bool brief = false;  // leaves out lookup and the neural drafter on their own
+  bool skip_loops = false;  // leaves out answers that repeat themselves
+  bool brief = false;       // skips the variants with only lookup or only the neural drafter
   std::optional<float> simulated_acceptance;
   std::string prompt_file;  // empty for the built-in prompts
   std::optional<int> max_prompts;
   std::optional<int> context;
   std::vector<int> rows;  // empty for the back end's usual range
   int repeats = 5;
-  std::vector<int> fixed_drafts;       // to compare the controller with
-  std::vector<int> batches;            // compares the drafters at each, in place of engine.max_batch
-  std::vector<std::string> exchanges;  // of experts between ranks, to compare
-  bool prompts_first = false;          // a batch's clock starts when it has read all its prompts
+  std::vector<int> fixed_drafts;       // fixed draft counts, as baselines for the controller
+  std::vector<int> batches;            // batch sizes to sweep, instead of engine.max_batch
+  std::vector<std::string> exchanges;  // the MoE exchanges to compare
+  bool prompts_first = false;          // timing starts once the whole batch is prefilled
   bool profile = false;
 };
 
@@ -33,8 +33,8 @@ struct RoundCost {
   int rows;  // for each request
   double seconds;
   double relative;         // to a round of one row
-  double bandwidth_share;  // the weights and the KV that it must read, over the measured bandwidth
-  std::string exchange;    // empty unless they are compared
+  double bandwidth_share;  // bytes of weights and KV read per second, over the measured bandwidth
+  std::string exchange;    // empty without --exchanges
 };
 
 // Each figure is the median of the repeats. Each ratio is the median of the ratios within a repeat.
@@ -55,7 +55,7 @@ struct DraftingResult {
   std::string drafter;
   int requests = 0;
   int changed = 0;  // requests whose tokens or log-probabilities differ from plain decoding's
-  int tokens = 0;   // after each request's first, and so the rounds and the seconds
+  int tokens = 0;   // this, `rounds` and `seconds` leave out each request's first token
   int rounds = 0;
   int drafted = 0;
   int steps = 0;  // rounds of the whole batch
@@ -77,7 +77,7 @@ struct BenchReport {
   std::vector<DraftingResult> drafting;
 };
 
-// With ranks, it times rounds alone. The others call follow_bench(), as for Engine::follow().
+// With several ranks, only rounds are timed. Rank 0 calls run_bench(), and the others follow_bench().
 BenchReport run_bench(const BenchOptions& options);
 bool follow_bench(const BenchOptions& options);
 

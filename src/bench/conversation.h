@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "base/fail.h"
-#include "bench/load.h"
 #include "bench/prompts.h"
+#include "bench/serving.h"
 #include "io/fields.h"
 
 namespace forerun {
@@ -15,8 +15,8 @@ namespace forerun {
 // The body of a client's next request, which grows with each answer.
 class Conversation {
  public:
-  // From a line of a prompts file. `extra` is merged in last.
-  Conversation(const Json& line, const LoadOptions& options, const Json& extra)
+  // `line` is from a prompts file. `extra` is --extra-body, which overrides other fields.
+  Conversation(const Json& line, const ServingOptions& options, const Json& extra)
       : questions_(read_turns(line)), body_(sampling_fields(options)) {
     if (!line.is_object())
       fail("the request is {}, but must be an object with messages, prompt or turns", quote(line));
@@ -37,7 +37,7 @@ class Conversation {
   void set_model(const std::string& name) { body_["model"] = name; }
 
   // Adds the answer and the next question.
-  void go_on(const std::string& answer) {
+  void next_turn(const std::string& answer) {
     const std::string question = asked_ < questions_.size()
                                      ? questions_[asked_]
                                      : kFollowUps[(asked_ - questions_.size()) % kFollowUps.size()];
@@ -51,7 +51,7 @@ class Conversation {
   }
 
  private:
-  // They suit any topic, and ask for long answers that are not copies of the last.
+  // Follow-up questions that suit any topic, and ask for long answers that do not copy the previous one.
   static constexpr std::array kFollowUps{
       "Explain the most important part of that in more detail.",
       "Give a concrete example, and go through it step by step.",
@@ -65,7 +65,7 @@ class Conversation {
     return {{"role", role}, {"content", content}};
   }
 
-  static Json sampling_fields(const LoadOptions& options) {
+  static Json sampling_fields(const ServingOptions& options) {
     // Widened to a double, 0.7 would be sent as 0.699999988079071.
     const auto decimal = [](float value) { return Json::parse(fmt::format("{}", value)); };
     const SamplingParams& params = options.sampling;
@@ -77,7 +77,7 @@ class Conversation {
     return fields;
   }
 
-  // Checks only what going on relies on. The rest is for the server to judge.
+  // Checks only the fields that next_turn() needs. The server validates the rest.
   void take_body(const Json& line, int turns) {
     const Fields fields(line, "");
     const Json* messages = fields.find("messages");

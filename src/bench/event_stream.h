@@ -8,7 +8,7 @@
 
 namespace forerun {
 
-// Splits server-sent events, as the HTML standard defines them, out of pieces that may end anywhere.
+// An incremental parser for server-sent events, as the HTML standard defines them.
 class EventStream {
  public:
   // Calls `take(type, data)` for each event that the piece completes. The type is empty if it has none.
@@ -51,7 +51,7 @@ class EventStream {
   std::string line_;
   std::string type_;
   std::string data_;           // each line with a newline before it
-  bool after_return_ = false;  // a newline that comes next ends no further line
+  bool after_return_ = false;  // the last byte was CR, so an LF that follows is skipped
 };
 
 }  // namespace forerun

@@ -28,7 +28,7 @@ std::string server_message(std::string_view body) {
   std::ranges::replace_if(message, is_control_byte, ' ');
   if (message.size() <= kLongest) return message;
   std::size_t end = kLongest;
-  while (end > 0 && (message[end] & 0xC0) == 0x80) --end;  // not within a character
+  while (end > 0 && (message[end] & 0xC0) == 0x80) --end;  // do not cut inside a UTF-8 character
   return message.substr(0, end) + "...";
 }
 
@@ -43,7 +43,7 @@ void require_success(const HttpReply& reply) {
     fail("{}: {}", reply.status == 0 ? "no reply" : "the stream was cut", reply.failure);
 }
 
-// Builds an answer from its events. The clock starts when it is made.
+// Builds an answer from its events. Its clock starts at construction.
 class AnswerReader {
  public:
   void take(std::string_view type, std::string_view data) {

@@ -11,8 +11,8 @@ namespace forerun {
 // Times are in seconds since the request was sent.
 struct StreamedAnswer {
   std::string text;
-  std::vector<double> chunk_times;  // of those with content, reasoning or a tool call
-  double end_time = 0;              // of the last of them, or of the finish reason
+  std::vector<double> chunk_times;  // of the chunks with content, reasoning or a tool call
+  double end_time = 0;              // of the last such chunk, or of the finish reason
   int prompt_tokens = 0;
   int output_tokens = 0;
   std::optional<int> cached_tokens;
@@ -26,10 +26,10 @@ class OpenAiClient {
 
   const std::string& url() const { return url_; }
 
-  // `wanted`, or the server's first model if that is empty. Either way it throws if no server is there.
+  // Returns `wanted` or, if that is empty, the server's first model. Throws if the server is unreachable.
   std::string choose_model(const std::string& wanted);
 
-  // Throws the cause unless the answer is whole and its tokens are counted.
+  // Sends a streaming request. Throws if it fails, is cut short or reports no usage.
   StreamedAnswer stream(const char* path, std::string body);
 
  private:

@@ -39,10 +39,10 @@ def invoice_lines(orders, tax_rate):
 ```)";
 
 Request read_line(const Json& line, const SamplingParams& defaults, bool has_template) {
-  const std::vector<std::string> seqs = read_turns(line, 1);
-  if (seqs.empty()) return read_openai_body(line, defaults);
-  if (!has_template) return {seqs[0], defaults};
-  return {Chat{Json::array({{{"role", "user"}, {"content", seqs[0]}}}).dump()}, defaults};
+  const std::vector<std::string> turns = read_turns(line, 1);
+  if (turns.empty()) return read_openai_body(line, defaults);
+  if (!has_template) return {turns[0], defaults};
+  return {Chat{Json::array({{{"role", "user"}, {"content", turns[0]}}}).dump()}, defaults};
 }
 
 }  // namespace
@@ -51,10 +51,10 @@ void read_prompt_lines(const std::string& file, std::optional<int> most,
                        const std::function<void(const Json&)>& add) {
   int count = 0;
   if (file.empty()) {
-    for (const auto& [category, seq] : {std::pair{"chat", kChatPrompt}, {"copy-and-edit", kEditPrompt}}) {
+    for (const auto& [category, prompt] : {std::pair{"chat", kChatPrompt}, {"copy-and-edit", kEditPrompt}}) {
       if (count++ == most) break;
       try {
-        add({{"category", category}, {"turns", {seq}}});
+        add({{"category", category}, {"turns", {prompt}}});
       } catch (const Error& error) {
         fail("the built-in {} prompt does not suit this model, so give --prompts or --max-prompts 0: {}",
              category, error.what());
@@ -78,11 +78,11 @@ void read_prompt_lines(const std::string& file, std::optional<int> most,
 std::vector<std::string> read_turns(const Json& line, std::size_t most) {
   std::vector<std::string> texts;
   if (!line.contains("turns")) return texts;
-  const Json& seqs = line["turns"];
-  while (texts.empty() || texts.size() < std::min(seqs.size(), most)) {
-    if (!seqs.is_array() || seqs.empty() || !seqs[texts.size()].is_string())
+  const Json& turns = line["turns"];
+  while (texts.empty() || texts.size() < std::min(turns.size(), most)) {
+    if (!turns.is_array() || turns.empty() || !turns[texts.size()].is_string())
       Fields(line, "").refuse("turns", "a list of strings");
-    texts.push_back(seqs[texts.size()].get<std::string>());
+    texts.push_back(turns[texts.size()].get<std::string>());
   }
   return texts;
 }

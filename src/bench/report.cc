@@ -47,9 +47,8 @@ std::string format_table(const BenchReport& report) {
   if (report.drafting.empty()) return table;
 
   table +=
-      "\nprompts          drafter        requests  tokens/s  x plain  tokens/round  drafts/round  first "
-      "token, ms  "
-      "changed\n";
+      "\nprompts          drafter        requests  tokens/s  x plain  tokens/round  drafts/round  "
+      "first token, ms  changed\n";
   for (const DraftingResult& result : report.drafting) {
     table +=
         fmt::format("{:<16} {:<14} {:>8}  {:>8.1f}  {:>7.2f}  {:>12.2f}  {:>12.2f}  {:>15.1f}  {:>7}\n",

@@ -16,8 +16,7 @@
 namespace forerun {
 namespace {
 
-constexpr int kWarmUpRounds =
-    2;  // after them the device is busy, and has no round of another size in its queue
+constexpr int kWarmUpRounds = 2;  // fills the device's queue with rounds of the size to be timed
 constexpr int kTimedRounds = 6;
 
 double median(std::vector<double> values) {
@@ -32,18 +31,19 @@ struct RoundKind {
 
 struct TimedRound {
   double seconds;
-  double experts;  // that it touched, in all layers
+  double experts;  // activated in the round, summed over the layers
 };
 
-// One generator serves all measurements, so that they share one cache.
-class Timings {
+// Times prefills and rounds on one EngineCore, so that they share one KV cache.
+class RoundTimer {
  public:
-  Timings(const Model& model, const BenchOptions& options, int context, const std::vector<RoundKind>& sizes)
+  RoundTimer(const Model& model, const BenchOptions& options, int context,
+             const std::vector<RoundKind>& kinds)
       : model_(model),
         params_(options.sampling),
         context_(context),
-        sizes_(sizes),
-        rounds_(static_cast<int>(sizes.size()) * (kWarmUpRounds + kTimedRounds)),
+        kinds_(kinds),
+        rounds_(static_cast<int>(kinds.size()) * (kWarmUpRounds + kTimedRounds)),
         limits_(limits_for(options)),
         drafter_(model.backend(), {limits_.max_batch, limits_.max_length, model.info().vocabulary, 0}),
         core_(model, limits_, {}, &drafter_) {}
@@ -51,66 +51,66 @@ class Timings {
   void follow() { core_.follow(); }
 
   double prefill_seconds() {
-    const TokenizedRequest job = job_of(context_, 0, 1);
+    const TokenizedRequest request = random_request(context_, 0, 1);
     const Stopwatch watch;
-    core_.add(job);
+    core_.add(request);
     while (core_.unfinished() > 0) core_.step();
     return watch.seconds();
   }
 
-  // For each size. Every guess is wrong, so a round adds one token, and the context passes the stated one
-  // half way.
+  // Times each kind of round. Every draft is wrong, so a round adds one token. The prompts are shortened so
+  // that the average context is `context_`.
   std::vector<TimedRound> time_rounds() {
     std::vector<RequestId> ids(limits_.max_batch);
     for (int i = 0; i < limits_.max_batch; ++i)
-      ids[i] = core_.add(job_of(std::max(context_ - rounds_ / 2, 1), i, limits_.max_length));
+      ids[i] = core_.add(random_request(std::max(context_ - rounds_ / 2, 1), i, limits_.max_length));
     core_.limit_nodes(0);
     for (std::size_t started = 0; started < ids.size();) started += core_.step().progress.size();
 
     std::vector<TimedRound> timed;
-    for (const auto& [rows, exchange] : sizes_) {
+    for (const auto& [rows, exchange] : kinds_) {
       if (!exchange.empty()) model_.ranks()->forced = exchange_named(exchange);
       core_.limit_nodes(rows);
       for (int i = 0; i < kWarmUpRounds; ++i) core_.step();
-      note_touched(0);
+      download_expert_count(0);
       const Stopwatch watch;
       for (int i = 0; i < kTimedRounds; ++i) {
         if (core_.step().progress.size() < ids.size())
           fail("the vocabulary is so small that wrong guesses come true; lower --rows");
       }
       const double seconds = watch.seconds();
-      timed.push_back({seconds / kTimedRounds, touched_since() / kTimedRounds});
+      timed.push_back({seconds / kTimedRounds, experts_activated() / kTimedRounds});
     }
     for (const RequestId id : ids) core_.cancel(id);
-    core_.step();  // hears of the round in flight
+    core_.step();  // drains the round in flight
     return timed;
   }
 
  private:
-  void note_touched(int index) {
+  void download_expert_count(int index) {
     if (model_.info().moe_layers == 0) return;
     const DeviceSpan<std::uint32_t> counter =
         model_.stack().moe_layers()[0]->touched(core_.rounds().memory().activations.workspace);
-    model_.backend().download(noted() + index, counter.data, sizeof(std::uint32_t));
+    model_.backend().download(expert_counts() + index, counter.data, sizeof(std::uint32_t));
   }
 
-  double touched_since() {
+  double experts_activated() {
     if (model_.info().expert_parameters == 0) return 0;
-    note_touched(1);
+    download_expert_count(1);
     const std::unique_ptr<Fence> fence = model_.backend().make_fence();
     fence->record();
     fence->wait();
-    return noted()[1] - noted()[0];
+    return expert_counts()[1] - expert_counts()[0];
   }
 
-  std::uint32_t* noted() const { return static_cast<std::uint32_t*>(noted_.get()); }
+  std::uint32_t* expert_counts() const { return static_cast<std::uint32_t*>(expert_counts_.get()); }
 
   Limits limits_for(const BenchOptions& options) const {
     const int batch = options.engine.max_batch.value_or(1);
-    const int nodes = sizes_.back().rows;
+    const int nodes = kinds_.back().rows;
     Limits limits{
         .max_batch = batch,
-        .max_length = context_ + 2 * rounds_,  // with room for lucky guesses
+        .max_length = context_ + 2 * rounds_,  // with room for drafts that are right by chance
         .prefill_chunk = options.engine.prefill_chunk.value_or(model_.backend().traits().prefill_chunk),
         .drafts = {nodes, batch * nodes}};
     const double blocks = static_cast<double>(batch) * (limits.blocks_per_sequence() + 1);
@@ -127,7 +127,7 @@ class Timings {
     return limits;
   }
 
-  TokenizedRequest job_of(int length, int seed, int max_tokens) {
+  TokenizedRequest random_request(int length, int seed, int max_tokens) {
     const int vocabulary = model_.info().vocabulary;
     params_.max_tokens = max_tokens;
     return make_tokenized_request(random_prompt(length, vocabulary, seed), params_, vocabulary,
@@ -137,12 +137,12 @@ class Timings {
   const Model& model_;
   SamplingParams params_;
   int context_;
-  std::vector<RoundKind> sizes_;
+  std::vector<RoundKind> kinds_;
   int rounds_;
   Limits limits_;
   ScriptedDrafter drafter_;
   EngineCore core_;
-  Memory noted_ = model_.backend().allocate_download_target(2 * sizeof(std::uint32_t));
+  Memory expert_counts_ = model_.backend().allocate_download_target(2 * sizeof(std::uint32_t));
 };
 
 double prefill_flops(const ModelInfo& model, double length) {
@@ -156,11 +156,11 @@ double prefill_flops(const ModelInfo& model, double length) {
               static_cast<double>(model.head_parameters()));
 }
 
-// The weights and the KV that one round reads. `experts` counts those that it touches, in all layers.
+// The bytes of weights and KV that one round reads. `experts` is as in TimedRound.
 double bytes_read(const Model& model, int context, int batch, double experts) {
   const ModelInfo& info = model.info();
-  double bytes =
-      static_cast<double>(model.step_bytes()) + 2 * batch * info.state_bytes;  // which is also written
+  // Recurrent state is both read and written.
+  double bytes = static_cast<double>(model.step_bytes()) + 2 * batch * info.state_bytes;
   for (const AttentionStats& layer : info.attention) {
     const MlaShape mla = layer.mla.value_or(MlaShape{});
     const double index = 2.0 * mla.index_head_dim;
@@ -177,17 +177,17 @@ double bytes_read(const Model& model, int context, int batch, double experts) {
 
 RoundCosts measure_round_costs(const Model& model, const BenchOptions& options) {
   const bool runs_ahead = model.backend().traits().runs_ahead();
-  const ModelInfo& config = model.info();
-  const int context = options.context.value_or(std::min(runs_ahead ? 1024 : 256, config.max_length));
-  if (context > config.max_length)
-    fail("--context is {}, but the model's context has {} tokens", context, config.max_length);
+  const ModelInfo& info = model.info();
+  const int context = options.context.value_or(std::min(runs_ahead ? 1024 : 256, info.max_length));
+  if (context > info.max_length)
+    fail("--context is {}, but the model's context has {} tokens", context, info.max_length);
   std::set<int> sizes(options.rows.begin(), options.rows.end());
   if (sizes.empty()) sizes = runs_ahead ? std::set{8, 16, 32, 64} : std::set{2, 4, 8, 16};
   sizes.insert(1);
 
   std::vector<RoundKind> kinds;
   for (const std::string& name : options.exchanges)
-    check_exchange(*model.ranks(), config, exchange_named(name));
+    check_exchange(*model.ranks(), info, exchange_named(name));
   for (const int rows : sizes) {
     for (const std::string& name : options.exchanges) kinds.push_back({rows, name});
     if (options.exchanges.empty()) kinds.push_back({rows, ""});
@@ -195,9 +195,9 @@ RoundCosts measure_round_costs(const Model& model, const BenchOptions& options) 
 
   const bool follows = model.ranks() != nullptr && model.ranks()->rank() > 0;
   const std::unique_ptr<Ceilings> ceilings = follows ? nullptr : model.backend().ceilings();
-  Timings timings(model, options, context, kinds);
+  RoundTimer timer(model, options, context, kinds);
   if (follows) {
-    timings.follow();
+    timer.follow();
     return {};
   }
 
@@ -207,8 +207,8 @@ RoundCosts measure_round_costs(const Model& model, const BenchOptions& options) 
   std::vector<std::vector<TimedRound>> rounds;
   for (int repeat = 0; repeat < options.repeats; ++repeat) {
     peak.push_back(ceilings->peak_flops());
-    prefill.push_back(timings.prefill_seconds());
-    rounds.push_back(timings.time_rounds());
+    prefill.push_back(timer.prefill_seconds());
+    rounds.push_back(timer.time_rounds());
     bandwidth.push_back(ceilings->read_bandwidth());
   }
 
@@ -221,11 +221,11 @@ RoundCosts measure_round_costs(const Model& model, const BenchOptions& options) 
                    .read_bandwidth = median(bandwidth),
                    .peak_flops = median(peak),
                    .prefill_tokens_per_second = context / median(prefill),
-                   .prefill_peak_share = median_of(
-                       [&](int r) { return prefill_flops(config, context) / prefill[r] / peak[r]; })};
-  costs.library_flops = ceilings->library_flops();  // last, since it heats the GPU
+                   .prefill_peak_share =
+                       median_of([&](int r) { return prefill_flops(info, context) / prefill[r] / peak[r]; })};
+  costs.library_flops = ceilings->library_flops();  // cuBLAS runs last, since it heats the GPU
   if (costs.library_flops > 0)
-    costs.prefill_library_share = prefill_flops(config, context) / median(prefill) / costs.library_flops;
+    costs.prefill_library_share = prefill_flops(info, context) / median(prefill) / costs.library_flops;
   for (const RoundKind& kind : kinds) {
     const std::size_t size = costs.rounds.size();
     const auto seconds = [&](int r) { return rounds[r][size].seconds; };

@@ -5,7 +5,7 @@
 
 namespace forerun {
 
-// Times the ceilings, a prefill and whole rounds of each size, one after the other in every repeat.
+// Each repeat measures the device's peak FLOP/s and bandwidth, a prefill, and whole rounds of each tree size.
 RoundCosts measure_round_costs(const Model& model, const BenchOptions& options);
 
 }  // namespace forerun

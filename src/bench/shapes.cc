@@ -18,9 +18,9 @@ namespace {
 struct Shape {
   const char* name;
   const char* model_type;
-  int vocabulary, hidden, inner, layers, heads, kv_heads, head_dim, positions;
+  int vocabulary, hidden, intermediate, layers, heads, kv_heads, head_dim, positions;
   bool tied;
-  const char* more = "{}";  // of config.json
+  const char* more = "{}";  // further fields of config.json
 };
 
 constexpr std::array kShapes{
@@ -41,13 +41,13 @@ constexpr std::array kShapes{
               "num_global_key_value_heads": 4, "final_logit_softcapping": 30})"},
     Shape{"gpt-oss-20b", "gpt_oss", 201088, 2880, 2880, 24, 64, 8, 64, 131072, false,
           R"({"num_local_experts": 32})"},
-    // As many of its layers with experts as an H100 holds.
+    // As many of DeepSeek's MoE layers as fit an H100.
     Shape{"deepseek-v3.2-3-layers", "deepseek_v32", 129280, 7168, 18432, 3, 128, 128, 64, 8192, false,
           R"({"first_k_dense_replace": 0, "moe_intermediate_size": 2048})"},
     Shape{"qwen3-30b-a3b-4-layers", "qwen3_moe", 4096, 2048, 6144, 4, 32, 4, 128, 40960, false,
           R"({"norm_topk_prob": true})"},
-    // What one rank has, with --tp 8 and with --dp 32. Each of the 8 experts gets as many rows as it would
-    // there.
+    // One rank's shard: of Llama with --tp 8, and of DeepSeek with --dp 32, where each of the rank's 8
+    // experts gets as many rows as here.
     Shape{"llama-3.1-70b-rank", "llama", 16032, 8192, 3584, 80, 8, 1, 128, 8192, false},
     Shape{"deepseek-v3.2-rank", "deepseek_v32", 129280, 7168, 18432, 61, 128, 128, 64, 8192, false,
           R"({"moe_intermediate_size": 2048, "n_routed_experts": 8, "n_group": 1, "topk_group": 1})"},
@@ -83,7 +83,7 @@ std::optional<DecoderSpec> find_shape(std::string name) {
   Json config{{"model_type", shape->model_type},
               {"vocab_size", shape->vocabulary},
               {"hidden_size", shape->hidden},
-              {"intermediate_size", shape->inner},
+              {"intermediate_size", shape->intermediate},
               {"num_hidden_layers", shape->layers},
               {"num_attention_heads", shape->heads},
               {"num_key_value_heads", shape->kv_heads},

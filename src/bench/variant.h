@@ -18,52 +18,51 @@ struct Answer {
   bool operator==(const Answer&) const = default;
 };
 
-// One way to decode, with a generator and a clock of its own. It takes its memory when it first starts.
+// One way to decode, such as plain or with a drafter, with its own EngineCore and timer. start() allocates.
 class BenchVariant {
  public:
-  struct Entry {
+  struct Spec {
     std::string name;
     std::function<Limits()> limits;
     std::function<std::unique_ptr<Drafter>(const Limits&)> drafter;
     TreeShape tree;
   };
 
-  // What all contenders share. It must outlive them.
-  struct Track {
+  // What all variants share. It must outlive them.
+  struct Context {
     const Model& model;
     std::vector<Token> eos_tokens;
     bool prompts_first;
     Meter* meter;  // may be null
   };
 
-  BenchVariant(const Track& track, Entry entry) : track_(track), entry_(std::move(entry)) {}
+  BenchVariant(const Context& context, Spec spec) : context_(context), spec_(std::move(spec)) {}
 
   void start(std::span<const BenchPrompt> prompts);
   bool is_done() const { return core_->unfinished() == 0; }
   void step();
   void finish();
-  // Gives the memory back.
-  void retire();
+  void free_memory();
 
-  const std::string& name() const { return entry_.name; }
+  const std::string& name() const { return spec_.name; }
   const std::vector<Answer>& answers() const { return answers_; }
   const DraftingResult& tally() const { return tally_; }
 
  private:
-  void enter(std::span<const BenchPrompt> prompts);
+  void create_core(std::span<const BenchPrompt> prompts);
   void submit(std::span<const BenchPrompt> prompts);
-  void read_prompts(std::span<const BenchPrompt> prompts);
+  void prefill_first(std::span<const BenchPrompt> prompts);
 
-  const Track& track_;
-  Entry entry_;
+  const Context& context_;
+  Spec spec_;
   Limits limits_;
   std::unique_ptr<Drafter> drafter_;
   std::unique_ptr<EngineCore> core_;
   std::map<RequestId, std::size_t> index_;
   std::vector<Answer> answers_;
   DraftingResult tally_;
-  int started_ = 0;   // requests that have their first token
-  int on_clock_ = 1;  // from so many on
+  int started_ = 0;          // requests that have their first token
+  int clock_starts_at_ = 1;  // decode time counts once this many have started
 };
 
 }  // namespace forerun

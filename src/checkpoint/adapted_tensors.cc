@@ -10,11 +10,12 @@
 #include "base/fail.h"
 #include "base/thread_pool.h"
 #include "checkpoint/adapter.h"
+#include "checkpoint/stored_files.h"
 
 namespace forerun {
 namespace {
 
-// `values` has the shape [cols][rows] if it is transposed.
+// Scales a LoRA factor and rounds it to bf16. If `is_transposed`, `values` is [cols][rows].
 std::vector<Bf16> as_factor(const std::vector<float>& values, int rows, bool is_transposed, float scale) {
   std::vector<Bf16> factor(values.size());
   const std::size_t cols = values.size() / rows;
@@ -25,7 +26,7 @@ std::vector<Bf16> as_factor(const std::vector<float>& values, int rows, bool is_
   return factor;
 }
 
-// DoRA scales each row of W + B A to a trained length. A row's gain does not depend on the threads.
+// DoRA scales each row of W + B A to a trained norm. The gains do not depend on the number of threads.
 std::vector<float> dora_gains(const LoraTerm& term, const RowReader& read_base, std::vector<float> lengths,
                               int threads) {
   constexpr int kRows = 64;
@@ -65,7 +66,7 @@ class AdaptedTensors final : public TensorsView {
       : TensorsView(*base), base_(std::move(base)), adapter_(folder, notify), threads_(threads) {
     untie();
     for (const auto& [name, change] : adapter_.changes) {
-      if (!has(name)) refuse_as_placeless(name);
+      if (!has(name)) refuse_unknown_tensor(name);
       const std::optional<Extent> extent = stored_.extent_of(source_of(name));
       if (extent && (change.saved == nullptr || change.saved->shape.size() == 2))
         check_shapes(name, change, *extent);
@@ -80,8 +81,7 @@ class AdaptedTensors final : public TensorsView {
     if (change == nullptr) return source;
     check_shapes(name, *change, {shape.rows, shape.cols});
     if (change->saved != nullptr)
-      source = {shape.rows, shape.cols,
-                in_bf16(float_rows(adapter_.file, *change->saved, shape.cols), shape.cols)};
+      source = {shape.rows, shape.cols, bf16_rows(adapter_.file, *change->saved, shape.cols)};
     if (change->a != nullptr) source.lora.push_back(lora_of(*change, source));
     return source;
   }
@@ -106,12 +106,12 @@ class AdaptedTensors final : public TensorsView {
   void check_unused() const override {
     stored_.check_unused();
     for (const auto& [name, change] : adapter_.changes) {
-      if (!taken_.contains(name)) refuse_as_placeless(name);
+      if (!taken_.contains(name)) refuse_unknown_tensor(name);
     }
   }
 
  private:
-  // An adapter changes each of two tied tables by itself, so the one that is not stored starts as the other.
+  // An adapter changes a tied embedding and LM head separately, so the one that is not stored becomes a copy.
   void untie() {
     std::string kept = "model.embed_tokens.weight";
     std::string missing = "lm_head.weight";
@@ -156,7 +156,7 @@ class AdaptedTensors final : public TensorsView {
                               std::vector<float> values) {
     const Adapter::Change* change = take(name);
     if (change == nullptr) return values;
-    if (change->a != nullptr) refuse_as_placeless(name);
+    if (change->a != nullptr) refuse_unknown_tensor(name);
     check(name, "copy", change->saved, shape);
     return adapter_.file.floats(*change->saved, 0, values.size());
   }
@@ -179,7 +179,7 @@ class AdaptedTensors final : public TensorsView {
         fmt::join(shape, ", "));
   }
 
-  [[noreturn]] void refuse_as_placeless(const std::string& name) const {
+  [[noreturn]] void refuse_unknown_tensor(const std::string& name) const {
     fail(
         "{}: the adapter changes {}, for which the model has no place, so it is for another model; run it "
         "with the one that it was trained on",

@@ -14,17 +14,17 @@
 namespace forerun {
 namespace {
 
-// A number that a list of patterns overrides for some modules. The first counts that matches a name's last
-// parts.
-class ByModule {
+// PEFT's `r` or `lora_alpha`, with the overrides in `rank_pattern` or `alpha_pattern`. The first pattern that
+// matches the end of a module's name wins.
+class PerModuleSetting {
  public:
-  ByModule(const Fields& config, const std::string& key, const std::string& patterns_key)
-      : usual_(config.positive(key, 8)) {
+  PerModuleSetting(const Fields& config, const std::string& key, const std::string& patterns_key)
+      : default_(config.positive(key, 8)) {
     const std::optional<Fields> patterns = config.object(patterns_key);
     if (!patterns) return;
     for (const auto& [text, value] : patterns->json().items()) {
       Pattern& pattern = patterns_.emplace_back(Pattern{"." + text, patterns->positive(text)});
-      // Some adapters name each of their thousands of modules, and expressions are slow.
+      // Some adapters name each of their thousands of modules, and std::regex is slow.
       if (text.find_first_of("\\^$*+?|()[]{}") == std::string::npos) continue;
       try {
         pattern.expression.emplace("(.*\\.)?(" + text + ")");
@@ -41,7 +41,7 @@ class ByModule {
                              : dotted.ends_with(pattern.ending))
         return pattern.value;
     }
-    return usual_;
+    return default_;
   }
 
  private:
@@ -51,11 +51,11 @@ class ByModule {
     std::optional<std::regex> expression;
   };
 
-  double usual_;
+  double default_;
   std::vector<Pattern> patterns_;
 };
 
-void refuse_other_adapters(const Fields& config, const std::string& folder) {
+void refuse_unsupported(const Fields& config, const std::string& folder) {
   if (config.text("peft_type") != "LORA") config.refuse("peft_type", "\"LORA\"");
   const auto refuse = [&](const char* key, const Json& value) {
     fail(
@@ -69,7 +69,7 @@ void refuse_other_adapters(const Fields& config, const std::string& folder) {
     if (const Json* value = config.find(key); value != nullptr && *value != false && !value->empty())
       refuse(key, *value);
   }
-  // These were trained on a model from which their first values had been taken away.
+  // These initialisations change the base weights, so the adapter does not fit the original model.
   const Json* start = config.find("init_lora_weights");
   for (const char* method : {"pissa", "olora", "corda", "astra", "loftq", "lora_ga"}) {
     if (start != nullptr && start->is_string() && start->get<std::string>().starts_with(method))
@@ -97,27 +97,27 @@ std::filesystem::path weights_of_adapter(const std::filesystem::path& folder) {
 
 void check_adapter_config(const std::filesystem::path& folder) {
   const Json json = read_json(folder / kAdapterConfigFile);
-  refuse_other_adapters(Fields(json, (folder / kAdapterConfigFile).string() + ": "), folder.string());
+  refuse_unsupported(Fields(json, (folder / kAdapterConfigFile).string() + ": "), folder.string());
 }
 
 Adapter::Adapter(const std::filesystem::path& path, const Notify& notify)
     : folder(path.string()), file(Checkpoint::of_file(weights_of_adapter(path))) {
   const Json json = read_json(path / kAdapterConfigFile);
   const Fields config(json, (path / kAdapterConfigFile).string() + ": ");
-  refuse_other_adapters(config, folder);
-  const ByModule ranks(config, "r", "rank_pattern");
-  const ByModule alphas(config, "lora_alpha", "alpha_pattern");
+  refuse_unsupported(config, folder);
+  const PerModuleSetting ranks(config, "r", "rank_pattern");
+  const PerModuleSetting alphas(config, "lora_alpha", "alpha_pattern");
   const bool is_stabilised = config.flag("use_rslora").value_or(false);
   const bool is_dora = config.flag("use_dora").value_or(false);
 
-  std::vector<std::string> aside;
+  std::vector<std::string> unused;
   for (const std::string& stored_name : file.names()) {
     const StoredTensor* tensor = file.find(stored_name);
     constexpr std::string_view kWrapper = "base_model.model.";
-    constexpr std::size_t kLongestName = 500;  // matching an expression recurses for each letter
+    constexpr std::size_t kLongestName = 500;  // std::regex recurses for each character
     const std::string name = stored_name.substr(stored_name.starts_with(kWrapper) ? kWrapper.size() : 0);
     if (is_outside_text_model(name)) {
-      aside.push_back(name);
+      unused.push_back(name);
       continue;
     }
     if (name.size() > kLongestName)
@@ -156,9 +156,9 @@ Adapter::Adapter(const std::filesystem::path& path, const Notify& notify)
            folder);
   }
   if (changes.empty()) fail("{}: the adapter has no tensors for a text model; leave --lora out", folder);
-  if (!aside.empty())
+  if (!unused.empty())
     notify(fmt::format("{} of the adapter's tensors are not for the text model and are not used, such as {}",
-                       aside.size(), aside[0]));
+                       unused.size(), unused[0]));
 }
 
 std::string adapter_fingerprint(const std::filesystem::path& folder) {

@@ -5,8 +5,8 @@
 #include <memory>
 #include <string>
 
-#include "io/safetensors.h"
 #include "checkpoint/tensors.h"
+#include "io/safetensors.h"
 
 namespace forerun {
 
@@ -15,14 +15,14 @@ inline constexpr const char* kAdapterWeightsFile = "adapter_model.safetensors";
 
 // A LoRA adapter as PEFT saves it.
 struct Adapter {
-  // Of one of the model's tensors.
+  // What the adapter does to one tensor W of the model.
   struct Change {
-    const StoredTensor* saved = nullptr;  // takes its place
-    bool saved_as_base = false;           // and that of a table that is tied to it
-    const StoredTensor* a = nullptr;      // it gains scale * b a
+    const StoredTensor* saved = nullptr;  // a full copy that replaces W, as from modules_to_save
+    bool saved_as_base = false;           // the copy is a `base_layer`, so it replaces a tied table too
+    const StoredTensor* a = nullptr;      // W + scale * B A
     const StoredTensor* b = nullptr;
-    bool is_transposed = false;                // as for an embedding
-    const StoredTensor* magnitudes = nullptr;  // DoRA's lengths for the rows of the sum
+    bool is_transposed = false;                // true for an embedding
+    const StoredTensor* magnitudes = nullptr;  // DoRA's norm for each row of the sum
     int rank = 0;
     float scale = 0;
   };
@@ -31,17 +31,17 @@ struct Adapter {
 
   std::string folder;
   Checkpoint file;
-  std::map<std::string, Change> changes;
+  std::map<std::string, Change> changes;  // by the name of the model's tensor
 };
 
-// Refuses what the config in that folder shows to be unsupported. It needs no weights.
+// Refuses unsupported PEFT features. It reads only adapter_config.json.
 void check_adapter_config(const std::filesystem::path& folder);
 
-// A hash of its two files.
+// A hash of the adapter's config and weights.
 std::string adapter_fingerprint(const std::filesystem::path& folder);
 
-// `base` with the adapter in that folder, whose factors Tensors::lora() gives. It refuses names and shapes
-// that do not fit, and reads only headers for that. DoRA's gains are computed on `threads` threads.
+// Applies the adapter in `folder` to `base`; its factors appear in MatrixSource::lora. Names and shapes are
+// checked at once, from the headers alone. DoRA's gains are computed later, on `threads` threads.
 std::unique_ptr<Tensors> apply_adapter(std::unique_ptr<Tensors> base, const std::filesystem::path& folder,
                                        const Notify& notify, int threads);
 

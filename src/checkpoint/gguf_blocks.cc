@@ -1,5 +1,5 @@
-// Each struct is a block as the file has it. decode() writes its codes, and scale(i) is the step and the low
-// of its span i.
+// Each struct has the layout of one of ggml's blocks. decode() unpacks its codes, and scale(i) returns the
+// scale and minimum of its group i.
 #include "checkpoint/gguf_blocks.h"
 #include "checkpoint/mxfp4.h"
 
@@ -20,14 +20,13 @@ struct Half {
 
 struct Scale {
   float step;
-  float low = 0;  // follows from the format's zero, if it has one
+  float low = 0;  // unused if the format has a fixed zero point
 };
 
-// Fields of kWidth bits. Each run of kRun bytes holds kRun values in its lowest field, the next kRun in the
-// field above, and so on. They go to bit kShift of the values, which the first call sets and later ones add
-// to.
+// Unpacks fields of kWidth bits. In each run of kRun bytes, the lowest fields hold the first kRun values, the
+// fields above them the next kRun, and so on. With kShift > 0, the fields are ORed into `values` at that bit.
 template <int kWidth, int kRun, int kShift = 0, std::size_t kBytes>
-void spread(const Byte (&bytes)[kBytes], Byte* __restrict values) {
+void unpack(const Byte (&bytes)[kBytes], Byte* __restrict values) {
   for (std::size_t run = 0; run < kBytes; run += kRun) {
     for (int bit = 0; bit < 8; bit += kWidth, values += kRun) {
       for (int i = 0; i < kRun; ++i)
@@ -36,10 +35,10 @@ void spread(const Byte (&bytes)[kBytes], Byte* __restrict values) {
   }
 }
 
-// Bit i of the four bytes is the fifth of code i.
+// Bit i of `bits` becomes the fifth bit of code i.
 void add_fifth_bits(const Byte (&bits)[4], Byte* codes) {
   for (int i = 0; i < 4; ++i, codes += 8) {
-    // Each byte of the word keeps its own bit, which the sum carries to the byte's top.
+    // Byte j of `own` keeps only bit j. Adding 0x7f then carries that bit to the top of the byte.
     const std::uint64_t own = bits[i] * 0x0101010101010101ULL & 0x8040201008040201ULL;
     std::uint64_t word;
     std::memcpy(&word, codes, sizeof word);
@@ -55,7 +54,7 @@ struct Q40 {
   Half step;
   Byte nibbles[16];
 
-  void decode(Byte* codes) const { spread<4, 16>(nibbles, codes); }
+  void decode(Byte* codes) const { unpack<4, 16>(nibbles, codes); }
   Scale scale(int) const { return {step.value()}; }
 };
 
@@ -63,7 +62,7 @@ struct Q41 {
   Half step, low;
   Byte nibbles[16];
 
-  void decode(Byte* codes) const { spread<4, 16>(nibbles, codes); }
+  void decode(Byte* codes) const { unpack<4, 16>(nibbles, codes); }
   Scale scale(int) const { return {step.value(), low.value()}; }
 };
 
@@ -72,7 +71,7 @@ struct Q50 {
   Byte fifths[4], nibbles[16];
 
   void decode(Byte* codes) const {
-    spread<4, 16>(nibbles, codes);
+    unpack<4, 16>(nibbles, codes);
     add_fifth_bits(fifths, codes);
   }
   Scale scale(int) const { return {step.value()}; }
@@ -83,7 +82,7 @@ struct Q51 {
   Byte fifths[4], nibbles[16];
 
   void decode(Byte* codes) const {
-    spread<4, 16>(nibbles, codes);
+    unpack<4, 16>(nibbles, codes);
     add_fifth_bits(fifths, codes);
   }
   Scale scale(int) const { return {step.value(), low.value()}; }
@@ -102,16 +101,16 @@ struct Q80 {
 struct Mxfp4 {
   Byte exponent, nibbles[16];
 
-  void decode(Byte* codes) const { spread<4, 16>(nibbles, codes); }
+  void decode(Byte* codes) const { unpack<4, 16>(nibbles, codes); }
   Scale scale(int) const { return {mxfp4_step(exponent)}; }
 };
 
 struct Q2K {
   Byte factors[16], pairs[64];
-  Half step, depth;
+  Half step, min;
 
-  void decode(Byte* codes) const { spread<2, 32>(pairs, codes); }
-  Scale scale(int i) const { return {step.value() * (factors[i] & 15), -depth.value() * (factors[i] >> 4)}; }
+  void decode(Byte* codes) const { unpack<2, 32>(pairs, codes); }
+  Scale scale(int i) const { return {step.value() * (factors[i] & 15), -min.value() * (factors[i] >> 4)}; }
 };
 
 struct Q3K {
@@ -119,27 +118,27 @@ struct Q3K {
   Half step;
 
   void decode(Byte* codes) const {
-    spread<2, 32>(pairs, codes);
-    spread<1, 32, 2>(thirds, codes);
+    unpack<2, 32>(pairs, codes);
+    unpack<1, 32, 2>(thirds, codes);
   }
   Scale scale(int i) const {
-    const int factor = (factor_nibbles[i % 8] >> i / 8 * 4 & 15) | (factor_pairs[i % 4] >> i / 4 * 2 & 3)
-                                                                       << 4;
+    const int high = factor_pairs[i % 4] >> i / 4 * 2 & 3;
+    const int factor = (factor_nibbles[i % 8] >> i / 8 * 4 & 15) | high << 4;
     return {step.value() * (factor - 32)};
   }
 };
 
-// Eight factors of 6 bits for the step, and eight for the depth of the low. The last four of each have their
-// top bits above the first four.
+// The 6-bit scales and minimums of the eight groups of Q4_K and Q5_K. Groups 4 to 7 have
+// their low bits in `nibbles`, and their high bits at the top of the bytes of groups 0 to 3.
 struct SixBitScales {
-  Half step, depth;
-  Byte steps[4], depths[4], nibbles[4];
+  Half step, min;
+  Byte steps[4], mins[4], nibbles[4];
 
   Scale scale(int i) const {
     const auto factor = [&](const Byte* own, int shift) {
       return i < 4 ? own[i] & 63 : (nibbles[i - 4] >> shift & 15) | own[i - 4] >> 6 << 4;
     };
-    return {step.value() * factor(steps, 0), -depth.value() * factor(depths, 4)};
+    return {step.value() * factor(steps, 0), -min.value() * factor(mins, 4)};
   }
 };
 
@@ -147,7 +146,7 @@ struct Q4K {
   SixBitScales scales;
   Byte nibbles[128];
 
-  void decode(Byte* codes) const { spread<4, 32>(nibbles, codes); }
+  void decode(Byte* codes) const { unpack<4, 32>(nibbles, codes); }
   Scale scale(int i) const { return scales.scale(i); }
 };
 
@@ -156,8 +155,8 @@ struct Q5K {
   Byte fifths[32], nibbles[128];
 
   void decode(Byte* codes) const {
-    spread<4, 32>(nibbles, codes);
-    spread<1, 32, 4>(fifths, codes);
+    unpack<4, 32>(nibbles, codes);
+    unpack<1, 32, 4>(fifths, codes);
   }
   Scale scale(int i) const { return scales.scale(i); }
 };
@@ -168,8 +167,8 @@ struct Q6K {
   Half step;
 
   void decode(Byte* codes) const {
-    spread<4, 64>(nibbles, codes);
-    spread<2, 32, 4>(pairs, codes);
+    unpack<4, 64>(nibbles, codes);
+    unpack<2, 32, 4>(pairs, codes);
   }
   Scale scale(int i) const { return {step.value() * factors[i]}; }
 };
@@ -178,10 +177,10 @@ struct Iq4Xs {
   Half step;
   Byte factor_pairs[2], factor_nibbles[4], nibbles[128];
 
-  void decode(Byte* codes) const { spread<4, 16>(nibbles, codes); }
+  void decode(Byte* codes) const { unpack<4, 16>(nibbles, codes); }
   Scale scale(int i) const {
-    const int factor = (factor_nibbles[i / 2] >> i % 2 * 4 & 15) | (factor_pairs[i / 4] >> i % 4 * 2 & 3)
-                                                                       << 4;
+    const int high = factor_pairs[i / 4] >> i % 4 * 2 & 3;
+    const int factor = (factor_nibbles[i / 2] >> i % 2 * 4 & 15) | high << 4;
     return {step.value() * (factor - 32)};
   }
 };

@@ -9,11 +9,10 @@
 
 namespace forerun {
 
-// How one of GGUF's quantised types stores its codes.
+// The decoder for one of GGUF's quantised types, such as Q4_K.
 struct BlockCoding {
   std::string_view type;
   CodeFormat format;
-  // Of whole blocks.
   void (*decode)(std::span<const std::uint8_t> blocks, CodeRows out);
 };
 

@@ -4,16 +4,13 @@
 
 #include <algorithm>
 #include <array>
-#include <climits>
 #include <cmath>
 #include <cstring>
 #include <nlohmann/json.hpp>
-#include <numeric>
 #include <set>
 
 #include "base/fail.h"
 #include "checkpoint/gguf_blocks.h"
-#include "checkpoint/row_runs.h"
 #include "io/gguf/architectures.h"
 
 namespace forerun {
@@ -37,7 +34,7 @@ const gguf::Modules kGgufModules{{"model.embed_tokens", "token_embd"},
                                  {"mlp.experts.gate_up_proj", "ffn_gate_up_exps.weight"},
                                  {"mlp.experts.down_proj", "ffn_down_exps.weight"}};
 
-// The start of a layer's names in GGUF, or nothing, and what follows that.
+// Splits "model.layers.3.mlp" into "blk.3." and "mlp". The first is empty for a name outside the layers.
 std::pair<std::string, std::string> block_and_rest(const std::string& name) {
   constexpr std::string_view kLayers = "model.layers.";
   if (!name.starts_with(kLayers)) return {"", name};
@@ -45,7 +42,7 @@ std::pair<std::string, std::string> block_and_rest(const std::string& name) {
   return {"blk." + name.substr(kLayers.size(), end - kLayers.size()), name.substr(end)};
 }
 
-// Files may leave out the outer extents that are 1.
+// Drops the outer dimensions of size 1, which GGUF files may leave out.
 std::vector<std::int64_t> squeezed(std::vector<std::int64_t> shape) {
   shape.erase(std::remove(shape.begin(), shape.end() - 1, 1), shape.end() - 1);
   return shape;
@@ -58,39 +55,35 @@ const BlockCoding* coding_of(const gguf::Tensor& tensor) {
   return found == block_codings().end() ? nullptr : &*found;
 }
 
-// Where the rows of a matrix or a stack lie in the file.
-struct StoredRows {
-  std::vector<const gguf::Tensor*> tensors;  // they take turns
-  int turn = INT_MAX;                        // in rows
+// Reorders the columns of `count` rows in place. See gguf::Layout::stored_inputs.
+template <class T>
+void reorder_cols(const std::vector<int>& order, T* rows, int count, std::size_t cols) {
+  const std::size_t run = cols / order.size();
+  for (int row = 0; row < count; ++row) {
+    const std::vector<T> stored(rows, rows + cols);
+    for (const int place : order) rows = std::copy_n(&stored[place * run], run, rows);
+  }
+}
+
+MatrixSource reorder_cols(MatrixSource source, const std::vector<int>& order) {
+  const int cols = source.cols;
+  source.values = [=, read = std::move(source.values)](int first, int count, Bf16* out) {
+    read(first, count, out);
+    reorder_cols(order, out, count, cols);
+  };
+  if (!source.codes) return source;
+  source.codes->read = [=, read = std::move(source.codes->read)](int first, int count, CodeRows out) {
+    read(first, count, out);
+    reorder_cols(order, out.codes, count, cols);
+    for (float* scales : {out.steps, out.lows}) reorder_cols(order, scales, count, cols / kLeastSpan);
+  };
+  return source;
+}
+
+// The GGUF tensors behind one Hugging Face tensor. `layout` refers to the concatenation of their rows.
+struct GgufParts {
+  std::vector<const gguf::Tensor*> tensors;
   gguf::Layout layout;
-
-  int stored_row(int row) const {
-    return layout.stored_row ? layout.stored_row(row)
-                             : row / turn / static_cast<int>(tensors.size()) * turn + row % turn;
-  }
-
-  // Calls visit(which tensor, its first row, the count, the rows before them) for each run of neighbours.
-  template <class Visit>
-  void for_runs(int first, int count, Visit visit) const {
-    for (int part = first, size = 0; part < first + count; part += size) {
-      size = std::min(first + count - part, turn - part % turn);
-      for_each_run(
-          part, part + size, [this](int row) { return stored_row(row); },
-          [&](int row, int start, int run) {
-            visit(part / turn % tensors.size(), start, run, std::int64_t{row} - first);
-          });
-    }
-  }
-
-  template <class T>
-  void order_inputs(T* rows, int count, std::size_t cols) const {
-    if (layout.stored_inputs.empty()) return;
-    const std::size_t run = cols / layout.stored_inputs.size();
-    for (int row = 0; row < count; ++row) {
-      const std::vector<T> stored(rows, rows + cols);
-      for (const int place : layout.stored_inputs) rows = std::copy_n(&stored[place * run], run, rows);
-    }
-  }
 };
 
 class GgufTensors final : public Tensors {
@@ -129,35 +122,38 @@ class GgufTensors final : public Tensors {
   }
 
   MatrixSource matrix(const std::string& name, MatrixShape shape) override {
-    const StoredRows map = take(name, shape.dims());
-    return {.rows = shape.all_rows(),
-            .cols = shape.cols,
-            .values = values_of(map, shape.cols, name),
-            .codes = codes_of(map, shape.cols)};
+    const auto [tensors, layout] = take(name, shape.dims());
+    std::vector<MatrixSource> parts;
+    for (const gguf::Tensor* tensor : tensors)
+      parts.push_back(
+          as_stored(*tensor, shape.all_rows() / static_cast<int>(tensors.size()), shape.cols, name));
+    MatrixSource source = concat_rows(std::move(parts));
+    if (layout.stored_row) source = select_rows(std::move(source), shape.all_rows(), layout.stored_row);
+    if (!layout.stored_inputs.empty()) source = reorder_cols(std::move(source), layout.stored_inputs);
+    return source;
   }
 
-  std::vector<float> vector(const std::string& name, int size) override { return array(name, {size}); }
   std::vector<float> array(const std::string& name, const std::vector<std::int64_t>& shape) override {
-    const StoredRows map = take(name, shape);
-    std::vector<float> values(std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies()));
-    std::vector<std::vector<float>> stored(map.tensors.size());
-    for (std::size_t i = 0; i < stored.size(); ++i)
-      stored[i] = read_floats(*map.tensors[i], 0, values.size() / stored.size());
-    const std::size_t cols = stored.size() > 1 ? 1 : values.size() / shape[0];
-    map.for_runs(0, static_cast<int>(values.size() / cols),
-                 [&](std::size_t which, int from, int own, std::int64_t done) {
-                   std::copy_n(&stored[which][from * cols], own * cols, &values[done * cols]);
-                 });
-    if (map.layout.original == nullptr) return values;
+    const auto [tensors, layout] = take(name, shape);
+    std::vector<float> values;
+    for (const gguf::Tensor* tensor : tensors)
+      std::ranges::copy(read_floats(*tensor, 0, elements_in(tensor->shape)), std::back_inserter(values));
+    if (layout.stored_row) {
+      const std::vector<float> stored = values;
+      const std::size_t cols = tensors.size() > 1 ? 1 : values.size() / shape[0];
+      for (std::size_t i = 0; i < values.size(); ++i)
+        values[i] = stored[layout.stored_row(static_cast<int>(i / cols)) * cols + i % cols];
+    }
+    if (layout.original == nullptr) return values;
     for (float& value : values) {
-      value = map.layout.original(value);
+      value = layout.original(value);
       if (std::isnan(value))
         fail("{}: {} has a value out of its range; download or convert it again", file_.name(),
              gguf_name(name));
     }
     return values;
   }
-  // Only drafters that are refused in GGUF have such tensors.
+  // Only drafters have integer tensors, and those drafters are not supported in GGUF.
   std::vector<std::int64_t> integers(const std::string& name) override { lack(name); }
 
   void ignore(const std::string& prefix) override {
@@ -192,7 +188,7 @@ class GgufTensors final : public Tensors {
          name);
   }
 
-  // One that GGUF has no word for stays as it is.
+  // Translates a Hugging Face name. One without a GGUF counterpart is returned unchanged.
   std::string gguf_name(const std::string& name) const {
     const auto [block, rest] = block_and_rest(prefix_ + name);
     const std::size_t end =
@@ -202,7 +198,7 @@ class GgufTensors final : public Tensors {
                                     : fmt::format("{}{}{}", block, module->second, rest.substr(end));
   }
 
-  // Most files keep the experts' gates apart from what they gate.
+  // Most files store the experts' fused gate_up_proj as two tensors.
   std::vector<std::string> stored_names(const std::string& name) const {
     const std::string stored = gguf_name(name);
     const std::size_t fused = stored.find("gate_up_exps");
@@ -211,24 +207,31 @@ class GgufTensors final : public Tensors {
     return {stored.substr(0, fused) + "gate" + ending, stored.substr(0, fused) + "up" + ending};
   }
 
-  StoredRows take(const std::string& name, std::vector<std::int64_t> shape) {
+  GgufParts take(const std::string& name, std::vector<std::int64_t> shape) {
     const std::vector<std::string> names = stored_names(name);
-    StoredRows map;
-    if (names.size() > 1) map.turn = static_cast<int>(shape[1] /= std::ssize(names));
-    if (architecture_.layout_of != nullptr) map.layout = architecture_.layout_of(config_, names[0]);
+    GgufParts parts;
+    if (names.size() > 1) {  // each expert's gate rows, then its up rows
+      shape[1] /= 2;
+      parts.layout.stored_row = [experts = static_cast<int>(shape[0]),
+                                 rows = static_cast<int>(shape[1])](int row) {
+        return (row / rows % 2 * experts + row / rows / 2) * rows + row % rows;
+      };
+    } else if (architecture_.layout_of != nullptr) {
+      parts.layout = architecture_.layout_of(config_, names[0]);
+    }
     for (const std::string& stored : names) {
       const gguf::Tensor* tensor = file_.find(stored);
       if (tensor == nullptr) lack(stored);
       if (squeezed(tensor->shape) != squeezed(shape))
         fail("{}: {} has the shape [{}], but the metadata implies [{}]; download or convert it again",
              file_.name(), stored, fmt::join(tensor->shape, ", "), fmt::join(shape, ", "));
-      map.tensors.push_back(tensor);
+      parts.tensors.push_back(tensor);
       taken_.insert(stored);
     }
-    return map;
+    return parts;
   }
 
-  // Of whole blocks, from value `start` on.
+  // `start` and `count` are in values, and must cover whole blocks.
   std::vector<std::uint8_t> read_bytes(const gguf::Tensor& tensor, std::size_t start,
                                        std::size_t count) const {
     const gguf::Type& type = tensor.type;
@@ -257,38 +260,23 @@ class GgufTensors final : public Tensors {
     return values;
   }
 
-  std::optional<CodedMatrix> codes_of(const StoredRows& map, std::size_t cols) const {
-    std::vector<const BlockCoding*> codings(map.tensors.size());
-    std::ranges::transform(map.tensors, codings.begin(),
-                           [](const auto* tensor) { return coding_of(*tensor); });
-    if (std::ranges::count(codings, nullptr) > 0) return std::nullopt;
-    const auto read = [=, this](int first, int count, CodeRows out) {
-      map.for_runs(first, count, [&](std::size_t which, int from, int own, std::int64_t done) {
-        codings[which]->decode(read_bytes(*map.tensors[which], from * cols, own * cols),
-                               out.from(done * cols));
-      });
-      map.order_inputs(out.codes, count, cols);
-      for (float* scales : {out.steps, out.lows}) map.order_inputs(scales, count, cols / kLeastSpan);
-    };
-    return CodedMatrix{codings.front()->format.with(codings.back()->format), read};
-  }
-
-  RowReader values_of(const StoredRows& map, std::size_t cols, const std::string& name) const {
-    if (std::optional<CodedMatrix> coded = codes_of(map, cols)) return widened(std::move(coded->read), cols);
-    // Routers are in F32 in every file.
-    if (const std::string_view type = map.tensors[0]->type.name;
-        type != "BF16" && gguf_name(name).find("ffn_gate_inp") == std::string::npos)
-      notify_(fmt::format("weights that are stored as {} are rounded to bf16", type));
-    return [=, this](int first, int count, Bf16* out) {
-      map.for_runs(first, count, [&](std::size_t which, int from, int own, std::int64_t done) {
-        const gguf::Tensor& tensor = *map.tensors[which];
-        const std::span rows(out + done * cols, own * cols);
-        if (tensor.type.name == "BF16")
-          return file_.read(tensor, from * cols * sizeof(Bf16), std::as_writable_bytes(rows));
-        std::ranges::transform(read_floats(tensor, from * cols, rows.size()), rows.begin(), to_bf16);
-      });
-      map.order_inputs(out, count, cols);
-    };
+  MatrixSource as_stored(const gguf::Tensor& tensor, int rows, int cols, const std::string& name) const {
+    const std::size_t width = cols;
+    if (const BlockCoding* coding = coding_of(tensor)) {
+      const CodeReader read = [=, this, &tensor](int first, int count, CodeRows out) {
+        coding->decode(read_bytes(tensor, first * width, count * width), out);
+      };
+      return {.rows = rows, .cols = cols, .values = widened(read, cols), .codes = {{coding->format, read}}};
+    }
+    // MoE routers are in F32 in every file, so they get no notice.
+    if (tensor.type.name != "BF16" && gguf_name(name).find("ffn_gate_inp") == std::string::npos)
+      notify_(fmt::format("weights that are stored as {} are rounded to bf16", tensor.type.name));
+    return {rows, cols, [=, this, &tensor](int first, int count, Bf16* out) {
+              const std::span target(out, count * width);
+              if (tensor.type.name == "BF16")
+                return file_.read(tensor, first * width * sizeof(Bf16), std::as_writable_bytes(target));
+              std::ranges::transform(read_floats(tensor, first * width, target.size()), out, to_bf16);
+            }};
   }
 
   gguf::File file_;

@@ -7,6 +7,7 @@
 namespace forerun {
 namespace {
 
+// Maps an output in the order [all gates, all ups] to its interleaved place.
 int stored_output(const std::string& name, int output, int outputs) {
   if (name.find("gate_up") == std::string::npos) return output;
   return output % (outputs / 2) * 2 + output / (outputs / 2);

@@ -7,13 +7,12 @@
 
 #include "base/fail.h"
 #include "checkpoint/finite.h"
-#include "checkpoint/row_runs.h"
 
 namespace forerun {
 namespace {
 
-// Points the readers that `result` has at other matrices. for_each(first, count, visit) must call
-// visit(matrix, its first row, the number of rows, the rows before them) for each run of consecutive rows.
+// Makes the readers of `result` take their rows from other matrices. for_each(first, count, visit) must call
+// visit(matrix, first row in it, number of rows, offset in the output) for each run of consecutive rows.
 template <class ForEach>
 void read_through(MatrixSource& result, ForEach for_each) {
   const std::int64_t cols = result.cols;
@@ -85,8 +84,11 @@ MatrixSource select_rows(MatrixSource source, int count, RowOrder stored_row) {
   for (LoraTerm& term : lora) term = term.with_outputs(count, stored_row);
   const auto stored = std::make_shared<const MatrixSource>(source);
   read_through(source, [stored, stored_row = std::move(stored_row)](int first, int rows, const auto& visit) {
-    for_each_run(first, first + rows, stored_row,
-                 [&](int row, int start, int run) { visit(*stored, start, run, row - first); });
+    for (int done = 0, run = 0; done < rows; done += run) {
+      const int start = stored_row(first + done);
+      for (run = 1; done + run < rows && stored_row(first + done + run) == start + run;) ++run;
+      visit(*stored, start, run, done);
+    }
   });
   source.rows = count;
   source.lora = std::move(lora);
@@ -201,11 +203,10 @@ MatrixSource require_finite(MatrixSource source, const std::string& name) {
     source.bytes = [=, format = source.byte_format, read = std::move(source.bytes)](
                        int first, int count, std::uint8_t* out, float* scales) {
       read(first, count, out, scales);
-      refuse_unless_finite(are_finite(std::span(scales, std::size_t{1} * count *
-                                                            scales_in_row(format, static_cast<int>(cols)))) &&
-                               (format != Precision::kFp8 ||
-                                are_finite("F8_E4M3", std::as_bytes(std::span(out, count * cols)))),
-                           name);
+      const std::size_t row_scales = scales_in_row(format, static_cast<int>(cols));
+      refuse_unless_finite(are_finite(std::span(scales, count * row_scales)), name);
+      if (format == Precision::kFp8)
+        refuse_unless_finite(are_finite("F8_E4M3", std::as_bytes(std::span(out, count * cols))), name);
     };
   }
   if (source.codes) {

@@ -31,15 +31,14 @@ struct MatrixSource {
   int cols = 0;
   RowReader values;  // in bf16, whatever the stored format is
 
-  // kW8A8 or kFp8 if any rows are stored so. `bytes` is set only if all rows can still be read in that
-  // format.
+  // kW8A8 or kFp8 if any rows are stored in 8 bits. `bytes` is set only if all rows have that format.
   Precision byte_format = Precision::kBf16;
   ByteReader bytes;
 
   std::optional<CodedMatrix> codes;  // as AWQ, GPTQ, GGUF or MXFP4 store them
-  bool has_widened_codes = false;    // some rows had codes, and were joined to rows without
+  bool has_widened_codes = false;    // concat_rows() dropped codes, since not all parts had them
 
-  std::vector<LoraTerm> lora;  // no reader applies these
+  std::vector<LoraTerm> lora;  // kept apart: the readers return the base weights
 };
 
 using RowOrder = std::function<int(int row)>;
@@ -47,13 +46,13 @@ using RowOrder = std::function<int(int row)>;
 // A matrix of `count` rows, whose row i is row stored_row(i) of `source`.
 MatrixSource select_rows(MatrixSource source, int count, RowOrder stored_row);
 MatrixSource slice_rows(MatrixSource source, Slice rows);
-// A cut inside a block of FP8 or a group of codes leaves only `values`, and `notify` is told.
+// A cut inside an FP8 block or a quantisation group widens the matrix to bf16, with a notice.
 MatrixSource slice_cols(MatrixSource source, Slice cols, const Notify& notify);
 MatrixSource concat_rows(std::vector<MatrixSource> parts);
 
-// Appends rows of zeros, up to `rows`. Only `values` is left.
+// Appends rows of zeros, up to `rows`, and widens the matrix to bf16.
 MatrixSource pad_rows(MatrixSource source, int rows);
-// For inputs that are several vectors side by side, each padded like a Matrix row: inserts the zero columns.
+// Inserts zero columns for an input that concatenates vectors of these widths, each padded like a Matrix row.
 MatrixSource pad_cols(MatrixSource source, const std::vector<int>& widths);
 
 // Drops the quantised readers, so that the matrix is read in bf16.

@@ -4,12 +4,13 @@
 
 #include "ops/codes.h"
 
-// Floats of 4 bits, of which 32 share a power of two.
+// MXFP4: FP4 (E2M1) values, in blocks of 32 that share a power-of-two scale.
 namespace forerun {
 
+// Half the scale, since the codes stand for twice the FP4 values.
 inline float mxfp4_step(int exponent) { return std::ldexp(1.0F, exponent - 128); }
 
-// From two codes in each byte, the first in its lower half.
+// Each byte of `pairs` holds two values, the first in its low nibble.
 inline void decode_mxfp4(const std::uint8_t* pairs, const std::uint8_t* exponents, int count, CodeRows out) {
   for (int i = 0; i < count; ++i) out.codes[i] = kTwiceE2M1[pairs[i / 2] >> i % 2 * 4 & 15];
   for (int i = 0; i < count / kLeastSpan; ++i) {

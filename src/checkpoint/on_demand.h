@@ -10,9 +10,9 @@
 
 namespace forerun {
 
-// A model's readers are all made before the first runs, and threads then call them for a few rows at a time.
-// What a reader needs whole is thus loaded at its first call, and kept while it is one of the last two that
-// some thread has used: a gate and its partner are read in turns. Nothing outlives the readers.
+// Lazily loads data that a row reader needs whole, such as a transposed matrix. All of a model's readers
+// exist at once, so their data cannot all stay in memory. Each thread keeps the last two values that it used,
+// since it alternates between a gate and an up projection. Everything is freed with the last getter.
 template <class T>
 class OnDemand {
  public:

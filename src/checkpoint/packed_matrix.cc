@@ -7,7 +7,7 @@
 namespace forerun {
 namespace {
 
-// Where a word that runs along the outputs has this one.
+// The bit offset of a row's field in a word that is packed along the outputs.
 int shift_of_output(const PackedLayout& layout, int row) {
   const int place = row % (32 / layout.bits);
   return layout.bits * (layout.packing == Packing::kAwq ? place / 2 + place % 2 * 4 : place);
@@ -18,7 +18,7 @@ int zero_of(const PackedLayout& layout, std::uint32_t low_bits) {
   return static_cast<int>((low_bits + missing) & ((1U << layout.bits) - 1));
 }
 
-// One of each word. Pieces of a fixed size become vector instructions.
+// Extracts the nibble at `shift` from each word. The inner loop has a fixed length, so that it is vectorised.
 void pick_nibbles(const std::uint32_t* __restrict words, int shift, std::size_t count,
                   std::uint8_t* __restrict out) {
   for (; count > 0; count -= kLeastSpan, words += kLeastSpan, out += kLeastSpan) {
@@ -26,7 +26,7 @@ void pick_nibbles(const std::uint32_t* __restrict words, int shift, std::size_t 
   }
 }
 
-void spread_nibbles(const std::uint32_t* words, std::size_t count, std::uint8_t* out) {
+void unpack_nibbles(const std::uint32_t* words, std::size_t count, std::uint8_t* out) {
   for (std::size_t i = 0; i < count; i += 8) {
     std::uint64_t bytes = *words++;
     bytes = (bytes | bytes << 16) & 0x0000ffff0000ffff;
@@ -36,12 +36,12 @@ void spread_nibbles(const std::uint32_t* words, std::size_t count, std::uint8_t*
   }
 }
 
-// Some rows of a matrix, to be taken one at a time.
+// Gathers the words of a range of rows. unpack() then fills `codes`, `steps` and `lows` for one of them.
 class PackedRows {
  public:
   PackedRows(const PackedMatrix& matrix, int first, int count)
       : matrix_(matrix),
-        held_(matrix.held()),
+        loaded_(matrix.loaded()),
         rows_in_line_(matrix.packing == Packing::kAwq ? 8 : 1),
         first_line_(first / rows_in_line_),
         length_(matrix.packing == Packing::kAwq ? matrix.cols : matrix.words_for(matrix.cols)),
@@ -57,7 +57,7 @@ class PackedRows {
     }
     constexpr std::size_t kTile = 16;  // words in a cache line
     const std::size_t stride = matrix.words->shape[1];
-    const std::uint32_t* from = held_->words.data() + first_line_;
+    const std::uint32_t* from = loaded_->words.data() + first_line_;
     for (std::size_t start = 0; start < length_; start += kTile) {
       const std::size_t end = std::min(start + kTile, length_);
       for (std::size_t line = 0; line < lines; ++line) {
@@ -66,8 +66,8 @@ class PackedRows {
     }
   }
 
-  void take(int row) {
-    take_codes(&lines_[(row / rows_in_line_ - first_line_) * length_], row);
+  void unpack(int row) {
+    unpack_codes(&lines_[(row / rows_in_line_ - first_line_) * length_], row);
     const bool by_rows = matrix_.packing == Packing::kCompressed;
     const std::size_t groups = steps.size();
     const std::size_t word = row / (32 / matrix_.bits);
@@ -75,35 +75,35 @@ class PackedRows {
     const int shift = shift_of_output(matrix_, row);
     for (std::size_t group = 0; group < groups; ++group) {
       const int zero =
-          held_->zeros.empty()
+          loaded_->zeros.empty()
               ? 1 << (matrix_.bits - 1)
               : zero_of(matrix_,
-                        held_->zeros[by_rows ? word * groups + group : group * words + word] >> shift);
-      steps[group] = held_->scales[by_rows ? row * groups + group : group * matrix_.rows + row];
+                        loaded_->zeros[by_rows ? word * groups + group : group * words + word] >> shift);
+      steps[group] = loaded_->scales[by_rows ? row * groups + group : group * matrix_.rows + row];
       lows[group] = -static_cast<float>(zero) * steps[group];
     }
   }
 
   void write_values(float* out) const {
-    const std::int32_t* group = held_->groups.data();
+    const std::int32_t* group = loaded_->groups.data();
     for (int col = 0; col < matrix_.cols; ++col)
       out[col] = lows[group[col]] + steps[group[col]] * static_cast<float>(codes[col]);
   }
 
  private:
-  void take_codes(const std::uint32_t* line, int row) {
+  void unpack_codes(const std::uint32_t* line, int row) {
     if (matrix_.packing == Packing::kAwq) {
       pick_nibbles(line, shift_of_output(matrix_, row), codes.size(), codes.data());
     } else if (matrix_.bits == 4) {
-      spread_nibbles(line, codes.size(), codes.data());
+      unpack_nibbles(line, codes.size(), codes.data());
     } else {
       std::memcpy(codes.data(), line, codes.size());
     }
   }
 
   const PackedMatrix& matrix_;
-  std::shared_ptr<const PackedMatrix::Held> held_;
-  int rows_in_line_;  // a line is all the words that hold a row
+  std::shared_ptr<const PackedMatrix::Loaded> loaded_;
+  int rows_in_line_;  // a line is the words that hold a row; in AWQ, 8 rows share one
   int first_line_;
   std::size_t length_;
   std::vector<std::uint32_t> lines_;
@@ -114,7 +114,7 @@ class PackedRows {
   std::vector<float> lows;
 };
 
-// The middle code if it is the zero of all groups, or -1.
+// The zero point if the matrix is symmetric, else -1.
 int common_zero(const PackedMatrix& matrix) {
   const int middle = 1 << (matrix.bits - 1);
   if (matrix.zeros == nullptr) return middle;
@@ -125,12 +125,21 @@ int common_zero(const PackedMatrix& matrix) {
   return are_alike && zero_of(matrix, repeated) == middle ? middle : -1;
 }
 
-CodedMatrix rounded_to_bytes(FloatReader read, int cols) {
+std::vector<float> dequantize(const PackedMatrix& matrix, int first, int count) {
+  std::vector<float> values(std::size_t{1} * count * matrix.cols);
+  PackedRows some(matrix, first, count);
+  for (int row = 0; row < count; ++row) {
+    some.unpack(first + row);
+    some.write_values(&values[std::size_t{1} * row * matrix.cols]);
+  }
+  return values;
+}
+
+CodedMatrix requantized_to_8_bits(const PackedMatrix& matrix) {
   static constexpr int kZero = 128;
-  const int span = cols % 32 == 0 ? 32 : kLeastSpan;
-  const auto round = [read = std::move(read), cols, span](int first, int count, CodeRows out) {
-    std::vector<float> values(std::size_t{1} * count * cols);
-    read(first, count, values.data());
+  const int span = matrix.cols % 32 == 0 ? 32 : kLeastSpan;
+  const auto round = [matrix, span](int first, int count, CodeRows out) {
+    const std::vector<float> values = dequantize(matrix, first, count);
     for (std::int64_t start = 0; start < std::ssize(values); start += span) {
       const float* value = &values[start];
       float largest = 0;
@@ -171,8 +180,8 @@ std::vector<std::int64_t> PackedLayout::scales_shape() const {
   return {groups(), rows};
 }
 
-PackedMatrix::Held PackedMatrix::load() const {
-  Held all{.scales = checkpoint->floats(*scales, 0, std::size_t{1} * rows * groups())};
+PackedMatrix::Loaded PackedMatrix::load() const {
+  Loaded all{.scales = checkpoint->floats(*scales, 0, std::size_t{1} * rows * groups())};
   if (packing != Packing::kCompressed) all.words = checkpoint->all<std::uint32_t>(*words);
   if (zeros != nullptr) all.zeros = checkpoint->all<std::uint32_t>(*zeros);
   if (order != nullptr) all.groups = checkpoint->all<std::int32_t>(*order);
@@ -180,24 +189,20 @@ PackedMatrix::Held PackedMatrix::load() const {
   return all;
 }
 
-FloatReader PackedMatrix::values() const {
-  return [*this](int first, int count, float* out) {
-    PackedRows some(*this, first, count);
-    for (int row = first; row < first + count; ++row, out += cols) {
-      some.take(row);
-      some.write_values(out);
-    }
+RowReader PackedMatrix::values() const {
+  return [*this](int first, int count, Bf16* out) {
+    std::ranges::transform(dequantize(*this, first, count), out, to_bf16);
   };
 }
 
 std::optional<CodedMatrix> PackedMatrix::coded() const {
   if (cols % kLeastSpan != 0) return std::nullopt;
-  if (order != nullptr) return rounded_to_bytes(values(), cols);
+  if (order != nullptr) return requantized_to_8_bits(*this);
   if (group_size % kLeastSpan != 0) return std::nullopt;
   const auto read = [*this](int first, int count, CodeRows out) {
     PackedRows some(*this, first, count);
     for (int row = first; row < first + count; ++row, out = out.from(cols)) {
-      some.take(row);
+      some.unpack(row);
       std::copy_n(some.codes.data(), cols, out.codes);
       for (int group = 0, col = 0; col < cols; ++group, col += group_size) {
         const int spans = std::min(group_size, cols - col) / kLeastSpan;

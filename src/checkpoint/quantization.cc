@@ -11,8 +11,8 @@ namespace {
 
 class QuantizationReader {
  public:
-  QuantizationReader(const Fields& fields, const std::string& source, const std::string& usual_method)
-      : fields_(fields), source_(source), method_(word(fields, "quant_method", usual_method)) {}
+  QuantizationReader(const Fields& fields, const std::string& source, const std::string& default_method)
+      : fields_(fields), source_(source), method_(word(fields, "quant_method", default_method)) {}
 
   Quantization read() {
     if (method_ == "awq") {
@@ -83,7 +83,7 @@ class QuantizationReader {
     result_.packing = layout == "gptq" ? Packing::kGptq : Packing::kGptqV2;
   }
 
-  // Returns whether it is packed.
+  // Checks a compressed-tensors format, and returns whether its weights are packed.
   bool read_format(const std::string& format) {
     if (method_ != "compressed-tensors" || format == "int-quantized" || format == "float-quantized" ||
         format == "naive-quantized")
@@ -116,15 +116,15 @@ class QuantizationReader {
 
 }  // namespace
 
-bool read_quantization(const Fields& quantization, const std::string& source) {
-  return QuantizationReader(quantization, source, "").read().widens_bytes;
+Quantization read_quantization(const Fields& quantization, const std::string& source) {
+  return QuantizationReader(quantization, source, "").read();
 }
 
 Quantization quantization_in(const std::filesystem::path& folder) {
   const std::string source = (folder / "config.json").string();
   const Json config = text_config_of(read_json(source));
   if (const auto fields = Fields(config, source + ": ").object("quantization_config"))
-    return QuantizationReader(*fields, source, "").read();
+    return read_quantization(*fields, source);
   for (const auto& [file, method] :
        {std::pair{"quantize_config.json", "gptq"}, {"quant_config.json", "awq"}}) {
     const std::string own = (folder / file).string();

@@ -8,23 +8,22 @@
 
 namespace forerun {
 
-// How codes of 4 or 8 bits lie in words of 32.
+// How 4-bit or 8-bit codes are packed into 32-bit words. See PackedLayout.
 enum class Packing { kNone, kAwq, kGptq, kGptqV2, kCompressed };
 
 struct Quantization {
-  bool widens_bytes = false;  // 8-bit layers leave their inputs as they are
+  bool widens_bytes = false;  // 8-bit weights with unquantised activations, so they run in bf16
   Packing packing = Packing::kNone;
   std::vector<int> group_sizes;
 };
 
-// Refuses what is not supported. The tensors say which layers are quantised, and how. Returns `widens_bytes`.
-bool read_quantization(const Fields& quantization, const std::string& source);
+// Reads a quantization_config, and refuses unsupported methods. The tensors tell which layers are quantised.
+Quantization read_quantization(const Fields& quantization, const std::string& source);
 
-// From config.json, or else from the quantiser's own file beside it.
+// Reads config.json's quantization_config, or else AutoGPTQ's or AutoAWQ's own config file.
 Quantization quantization_in(const std::filesystem::path& folder);
 
-// A multimodal model's config with the fields of its text_config laid over its own. Any other comes back as
-// it is.
+// Merges a multimodal model's text_config into the top level of its config.
 Json text_config_of(const Json& config);
 
 }  // namespace forerun

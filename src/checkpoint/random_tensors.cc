@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <cmath>
 #include <mutex>
-#include <numeric>
 
 #include "base/fail.h"
 #include "base/random.h"
@@ -14,7 +13,7 @@ namespace {
 constexpr int kPool = 1 << 16;
 constexpr int kPiece = 16;
 
-// Billions of values take too long to draw one by one, so a row is made of pieces from a pool of them.
+// Drawing billions of values would be slow, so each row is copied in pieces from a pool of random values.
 template <class T>
 void fill_from(const std::vector<T>& pool, std::uint64_t key, int first, int count, int cols, T* out) {
   for (int row = first; row < first + count; ++row) {
@@ -30,7 +29,7 @@ class RandomTensors final : public Tensors {
       : seed_(seed), with_head_(with_head), format_(format) {
     for (int i = 0; i < kPool + kPiece && format != Precision::kBf16; ++i) {
       const std::uint32_t word = random_word(seed, i);
-      bytes_.push_back(format == Precision::kFp8 ? word & 0xbf : word);  // in FP8, sizes under 2
+      bytes_.push_back(format == Precision::kFp8 ? word & 0xbf : word);  // FP8 magnitudes below 2
     }
   }
 
@@ -53,19 +52,14 @@ class RandomTensors final : public Tensors {
     return source;
   }
 
-  std::vector<float> vector(const std::string& name, int size) override {
+  std::vector<float> array(const std::string& name, const std::vector<std::int64_t>& shape) override {
     const float centre = name.ends_with("bias") || name.ends_with("conv1d.weight") ? 0 : 1;
-    // A drafter's final norm. With flat logits it would guess one token, and grow no trees.
+    // "norm.weight" is a drafter's final norm. With flat logits, no draft would be likely enough to expand.
     const float gain = name == "norm.weight" ? 4 : name.ends_with("correction_bias") ? 0.02F : 1;
     const std::uint64_t key = key_of(name);
-    std::vector<float> values(size);
-    for (int i = 0; i < size; ++i) values[i] = gain * (centre + random_fraction(key, i) - 0.5F);
+    std::vector<float> values(elements_in(shape));
+    for (int i = 0; i < std::ssize(values); ++i) values[i] = gain * (centre + random_fraction(key, i) - 0.5F);
     return values;
-  }
-
-  std::vector<float> array(const std::string& name, const std::vector<std::int64_t>& shape) override {
-    return vector(
-        name, static_cast<int>(std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies())));
   }
 
   std::vector<std::int64_t> integers(const std::string&) override { return {}; }

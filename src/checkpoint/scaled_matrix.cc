@@ -9,6 +9,25 @@
 namespace forerun {
 namespace {
 
+struct ScaledMatrix {
+  const Checkpoint& checkpoint;
+  const StoredTensor& tensor;
+  int rows;
+  int cols;
+  bool is_fp8 = tensor.dtype != "I8";
+  int block_rows = 1;  // a block of weights shares one scale
+  int block_cols = cols;
+  std::vector<float> scales;
+
+  float scale_at(int row, int col) const {
+    return scales[row / block_rows * ceil_div(cols, block_cols) + col / block_cols];
+  }
+  void read(int first, int count, std::uint8_t* out) const {
+    checkpoint.read(tensor, std::size_t{1} * first * cols,
+                    std::as_writable_bytes(std::span(out, std::size_t{1} * count * cols)));
+  }
+};
+
 std::array<float, 256> values_of_bytes(bool is_fp8) {
   std::array<float, 256> values{};
   for (int byte = 0; byte < 256; ++byte)
@@ -16,7 +35,6 @@ std::array<float, 256> values_of_bytes(bool is_fp8) {
   return values;
 }
 
-// There is one, one for each row, or in FP8 one for each square block.
 void read_scales(StoredFiles& files, const std::string& name, ScaledMatrix& matrix) {
   using Shape = std::vector<std::int64_t>;
   Shape shape = files.find(name)->shape;
@@ -40,52 +58,47 @@ void require_zeros(StoredFiles& files, const std::string& name) {
   files.mark_taken(name);
 }
 
-}  // namespace
-
-FloatReader ScaledMatrix::values() const {
-  return [*this](int first, int count, float* out) {
+RowReader dequantizing_reader(const ScaledMatrix& matrix) {
+  return [matrix](int first, int count, Bf16* out) {
     static const std::array tables{values_of_bytes(false), values_of_bytes(true)};
-    const std::array<float, 256>& table = tables[is_fp8 ? 1 : 0];
-    std::vector<std::uint8_t> bytes(std::size_t{1} * count * cols);
-    read(first, count, bytes.data());
+    const std::array<float, 256>& table = tables[matrix.is_fp8 ? 1 : 0];
+    std::vector<std::uint8_t> bytes(std::size_t{1} * count * matrix.cols);
+    matrix.read(first, count, bytes.data());
     const std::uint8_t* byte = bytes.data();
     for (int row = first; row < first + count; ++row) {
-      const float* scale = &scales[row / block_rows * ceil_div(cols, block_cols)];
-      for (int start = 0; start < cols; start += block_cols, ++scale) {
-        for (int col = start; col < std::min(start + block_cols, cols); ++col)
-          *out++ = *scale * table[*byte++];
+      for (int start = 0; start < matrix.cols; start += matrix.block_cols) {
+        const float scale = matrix.scale_at(row, start);
+        const int end = std::min(start + matrix.block_cols, matrix.cols);
+        for (int col = start; col < end; ++col) *out++ = to_bf16(scale * table[*byte++]);
       }
     }
   };
 }
 
-ByteReader ScaledMatrix::as_stored() const {
-  return [*this](int first, int count, std::uint8_t* out, float* out_scales) {
-    read(first, count, out);
+ByteReader byte_reader(const ScaledMatrix& matrix) {
+  return [matrix](int first, int count, std::uint8_t* out, float* scales) {
+    matrix.read(first, count, out);
     for (int row = first; row < first + count; ++row) {
-      for (int col = 0; col < cols; col += is_fp8 ? kFp8Inputs : cols)
-        *out_scales++ = scales[row / block_rows * ceil_div(cols, block_cols) + col / block_cols];
+      for (int col = 0; col < matrix.cols; col += matrix.is_fp8 ? kFp8Inputs : matrix.cols)
+        *scales++ = matrix.scale_at(row, col);
     }
   };
 }
+
+}  // namespace
 
 bool is_scaled(const StoredFiles& files, const std::string& name) {
   return files.has(name) && (files.has(name + "_scale") || files.has(name + "_scale_inv") ||
                              files.has(module_of(name) + "deq_scale"));
 }
 
-ScaledMatrix open_scaled_matrix(StoredFiles& files, const std::string& name, int rows, int cols,
+MatrixSource open_scaled_matrix(StoredFiles& files, const std::string& name, int rows, int cols,
                                 const Notify& notify) {
-  const StoredTensor& tensor = files.take(name, {rows, cols}, {"F8_E4M3", "I8"});
-  const auto read = [&files, &tensor, cols](int first, int count, std::uint8_t* out) {
-    files.checkpoint.read(tensor, std::size_t{1} * first * cols,
-                          std::as_writable_bytes(std::span(out, std::size_t{1} * count * cols)));
-  };
-  ScaledMatrix matrix{rows, cols, tensor.dtype != "I8", read, 1, cols};
+  ScaledMatrix matrix{files.checkpoint, files.take(name, {rows, cols}, {"F8_E4M3", "I8"}), rows, cols};
   const std::string module = module_of(name);
   if (files.has(name + "_scale") || files.has(name + "_scale_inv")) {
     read_scales(files, name + (files.has(name + "_scale") ? "_scale" : "_scale_inv"), matrix);
-  } else {  // ModelSlim's static layers have only the product of the two scales
+  } else {  // ModelSlim's static W8A8 stores only weight scale * input scale
     read_scales(files, module + "deq_scale", matrix);
     const float input_scale = files.vector(module + "input_scale", 1)[0];
     for (float& scale : matrix.scales) scale /= input_scale;
@@ -96,7 +109,8 @@ ScaledMatrix open_scaled_matrix(StoredFiles& files, const std::string& name, int
     files.mark_taken(module + unused);
     notify("the checkpoint's fixed scales for activations are not used");
   }
-  return matrix;
+  return {rows, cols, dequantizing_reader(matrix), matrix.is_fp8 ? Precision::kFp8 : Precision::kW8A8,
+          byte_reader(matrix)};
 }
 
 }  // namespace forerun

@@ -3,11 +3,20 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <numeric>
 
 #include "base/fail.h"
 
 namespace forerun {
+
+RowReader bf16_rows(const Checkpoint& checkpoint, const StoredTensor& tensor, int cols) {
+  return [&checkpoint, &tensor, cols](int first, int count, Bf16* out) {
+    const std::size_t start = std::size_t{1} * first * cols;
+    const std::span target(out, std::size_t{1} * count * cols);
+    if (tensor.dtype == "BF16")
+      return checkpoint.read(tensor, start * sizeof(Bf16), std::as_writable_bytes(target));
+    std::ranges::transform(checkpoint.floats(tensor, start, target.size()), out, to_bf16);
+  };
+}
 
 bool StoredFiles::is_zero(const StoredTensor& tensor) const {
   return std::ranges::all_of(checkpoint.all<char>(tensor), std::logical_not());
@@ -31,8 +40,7 @@ const StoredTensor& StoredFiles::take(const std::string& name, const std::vector
 }
 
 std::vector<float> StoredFiles::array(const std::string& name, const std::vector<std::int64_t>& shape) {
-  return checkpoint.floats(take(name, shape), 0,
-                           std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies()));
+  return checkpoint.floats(take(name, shape), 0, elements_in(shape));
 }
 
 std::vector<float> StoredFiles::vector(const std::string& name, int size) {

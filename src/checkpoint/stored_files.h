@@ -4,30 +4,35 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/tensors.h"
 #include "io/safetensors.h"
 
 namespace forerun {
 
-// With its last dot.
+// Reads the rows of a BF16, F16 or F32 tensor.
+RowReader bf16_rows(const Checkpoint& checkpoint, const StoredTensor& tensor, int cols);
+
+// "mlp.up_proj.weight" gives "mlp.up_proj.".
 inline std::string module_of(const std::string& name) { return name.substr(0, name.rfind('.') + 1); }
 
-// A checkpoint's tensors under one prefix, which names leave out. It notes which of them are taken.
+// The safetensors files of a checkpoint, and which of their tensors the model has used. The methods take
+// names relative to `prefix`.
 struct StoredFiles {
   std::string folder;
   Checkpoint checkpoint;
   std::string prefix;
-  std::set<std::string> taken;  // with the prefix
+  std::set<std::string> taken;  // full names
 
   const StoredTensor* find(const std::string& name) const { return checkpoint.find(prefix + name); }
   bool has(const std::string& name) const { return find(name) != nullptr; }
   bool is_zero(const StoredTensor& tensor) const;
   void mark_taken(const std::string& name) { taken.insert(prefix + name); }
 
-  // These refuse a tensor that is absent, or of another shape or type.
+  // These mark a tensor as taken, and refuse one that is absent or has another shape or type.
   const StoredTensor& take(const std::string& name, const std::vector<std::int64_t>& shape,
                            const std::set<std::string>& types = {"BF16", "F16", "F32"});
   std::vector<float> array(const std::string& name, const std::vector<std::int64_t>& shape);
-  std::vector<float> vector(const std::string& name, int size);  // [1, 1, size] is one too
+  std::vector<float> vector(const std::string& name, int size);  // also accepts [1, ..., 1, size]
 };
 
 }  // namespace forerun

@@ -5,9 +5,9 @@
 
 #include "base/fail.h"
 #include "checkpoint/gguf_tensors.h"
-#include "checkpoint/packed_matrices.h"
-#include "checkpoint/replacement.h"
+#include "checkpoint/packed_loader.h"
 #include "checkpoint/scaled_matrix.h"
+#include "checkpoint/weight_update.h"
 #include "io/files.h"
 #include "io/gguf/file.h"
 #include "io/safetensors.h"
@@ -24,7 +24,7 @@ class StoredTensors final : public Tensors {
         notify_(role == Role::kTarget ? each_once(notify) : [](const std::string&) {}) {
     files_.checkpoint.rename(text_model_name);
     if (!is_present(folder / kModelSlimFile)) return;
-    // A map that keeps its order would take minutes for the keys of a large model.
+    // Not Json, whose insertion-ordered map would take minutes for the keys of a large model.
     const nlohmann::json types = nlohmann::json::parse(read_file(folder / kModelSlimFile), nullptr, false);
     if (!types.is_object())
       fail("{}: {} is not a JSON object; fetch it again", files_.folder, kModelSlimFile);
@@ -51,27 +51,21 @@ class StoredTensors final : public Tensors {
   bool has_codes(const std::string& name) const override { return is_packed(files_, name); }
 
   MatrixSource matrix(const std::string& name, MatrixShape shape) override {
-    MatrixSource source{shape.all_rows(), shape.cols};
-    if (is_packed(files_, name)) {
-      const PackedMatrix packed = packed_.open(files_, name, source.rows, source.cols, shape.stacked);
-      source.values = in_bf16(packed.values(), source.cols);
-      source.codes = codes_of(packed);
-    } else if (shape.stacked == 0 && is_scaled(files_, name)) {
-      const ScaledMatrix scaled = open_scaled_matrix(files_, name, source.rows, source.cols, notify_);
-      source.values = in_bf16(scaled.values(), source.cols);
-      source.byte_format = scaled.is_fp8 ? Precision::kFp8 : Precision::kW8A8;
-      source.bytes = scaled.as_stored();
-    } else {
-      source.values = rows_of(files_.take(name, shape.dims()), source.cols);
-    }
-    return source;
+    if (is_packed(files_, name)) return packed_.open(files_, name, shape, notify_);
+    if (shape.stacked == 0 && is_scaled(files_, name))
+      return open_scaled_matrix(files_, name, shape.rows, shape.cols, notify_);
+    const StoredTensor& tensor = files_.take(name, shape.dims());
+    if (tensor.dtype != "BF16")
+      notify_(fmt::format("the weights are stored as {}, and rounded to bf16",
+                          tensor.dtype == "F16" ? "fp16" : "fp32"));
+    return {shape.all_rows(), shape.cols, bf16_rows(files_.checkpoint, tensor, shape.cols)};
   }
 
   RawReader raw(const std::string& name, const std::vector<std::int64_t>& shape) override {
-    return
-        [this, &tensor = files_.take(name, shape, {"U8"})](std::size_t offset, std::span<std::uint8_t> out) {
-          files_.checkpoint.read(tensor, offset, std::as_writable_bytes(out));
-        };
+    const StoredTensor& tensor = files_.take(name, shape, {"U8"});
+    return [this, &tensor](std::size_t offset, std::span<std::uint8_t> out) {
+      files_.checkpoint.read(tensor, offset, std::as_writable_bytes(out));
+    };
   }
   void ignore(const std::string& prefix) override { ignored_.push_back(files_.prefix + prefix); }
 
@@ -82,18 +76,16 @@ class StoredTensors final : public Tensors {
 
   std::vector<std::int64_t> integers(const std::string& name) override {
     const StoredTensor* found = files_.find(name);
-    std::vector<std::int64_t> values(found == nullptr ? 0 : found->bytes / sizeof(std::int64_t));
-    files_.checkpoint.read(files_.take(name, {std::ssize(values)}, {"I64"}), 0,
-                           std::as_writable_bytes(std::span(values)));
-    return values;
+    const std::int64_t size = found == nullptr ? 0 : found->bytes / sizeof(std::int64_t);
+    return files_.checkpoint.all<std::int64_t>(files_.take(name, {size}, {"I64"}));
   }
 
   void check_unused() const override {
     std::vector<std::string> unused;
     for (const std::string& name : files_.checkpoint.names()) {
       if (files_.taken.contains(name) || name.ends_with("rotary_emb.inv_freq") || name == "t2d") continue;
-      if (name.ends_with(".k_scale") || name.ends_with(".v_scale")) continue;  // of an 8-bit KV cache
-      if (is_idle_bias(name)) continue;
+      if (name.ends_with(".k_scale") || name.ends_with(".v_scale")) continue;  // for an FP8 KV cache
+      if (is_dummy_bias(name)) continue;
       const auto covers = [&](const std::string& prefix) { return name.starts_with(prefix); };
       if (!covers(files_.prefix) || std::ranges::any_of(ignored_, covers)) continue;
       if (role_ == Role::kDrafter || name.starts_with("model.layers.")) {
@@ -109,54 +101,28 @@ class StoredTensors final : public Tensors {
 
   void replace(std::vector<NamedTensor>&& tensors) override {
     for (NamedTensor& tensor : tensors) tensor.name = stored_name(text_model_name(tensor.name));
-    replace_in(files_, std::move(tensors));
+    update_tensors(files_, std::move(tensors));
   }
 
  private:
-  std::optional<CodedMatrix> codes_of(const PackedMatrix& matrix) const {
-    std::optional<CodedMatrix> coded = matrix.coded();
-    if (!coded) {
-      notify_(fmt::format("packed weights whose inputs or groups are no multiple of {} are widened to bf16",
-                          kLeastSpan));
-    } else if (matrix.order != nullptr) {
-      notify_(
-          "weights in activation order are rounded again to 8 bits; a copy without desc_act or actorder "
-          "keeps its own codes");
-    }
-    return coded;
-  }
-
-  // A model's state has both of two tied tables, and its files only one.
+  // A state dict names both the embedding and a tied LM head, but the files store only one of them.
   std::string stored_name(const std::string& name) const {
     const std::array<std::string, 2> tied{"lm_head.weight", "model.embed_tokens.weight"};
     if (role_ != Role::kTarget || has(name) || std::ranges::count(tied, name) == 0) return name;
     return tied[name == tied[0] ? 1 : 0];
   }
 
-  // AutoGPTQ wrote zeros for layers that have no bias.
-  bool is_idle_bias(const std::string& name) const {
+  // AutoGPTQ writes a bias of zeros for layers that have none.
+  bool is_dummy_bias(const std::string& name) const {
     return name.ends_with(".bias") && files_.taken.contains(module_of(name) + "qweight") &&
            files_.is_zero(*files_.checkpoint.find(name));
-  }
-
-  RowReader rows_of(const StoredTensor& tensor, int cols) {
-    if (tensor.dtype != "BF16")
-      notify_(fmt::format("the weights are stored as {}, and rounded to bf16",
-                          tensor.dtype == "F16" ? "fp16" : "fp32"));
-    return [this, &tensor, cols](int first, int count, Bf16* out) {
-      const std::size_t start = std::size_t{1} * first * cols;
-      const std::span target(out, std::size_t{1} * count * cols);
-      if (tensor.dtype == "BF16")
-        return files_.checkpoint.read(tensor, start * sizeof(Bf16), std::as_writable_bytes(target));
-      std::ranges::transform(files_.checkpoint.floats(tensor, start, target.size()), out, to_bf16);
-    };
   }
 
   StoredFiles files_;
   Role role_;
   Notify notify_;
   std::vector<std::string> ignored_;
-  PackedMatrices packed_;
+  PackedLoader packed_;
 };
 
 }  // namespace

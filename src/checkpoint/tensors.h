@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <numeric>
 #include <optional>
 #include <span>
 #include <string>
@@ -15,14 +16,9 @@
 
 namespace forerun {
 
-class Checkpoint;
-struct StoredTensor;
-
-// A RowReader for fp32.
-using FloatReader = std::function<void(int first, int count, float* rows)>;
-
-FloatReader float_rows(const Checkpoint& checkpoint, const StoredTensor& tensor, int cols);
-RowReader in_bf16(FloatReader read, int cols);
+inline std::int64_t elements_in(const std::vector<std::int64_t>& shape) {
+  return std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies());
+}
 
 // The shape of a matrix, or of a 3-D tensor with `stacked` matrices, such as all experts of a layer.
 struct MatrixShape {
@@ -37,15 +33,14 @@ struct MatrixShape {
   }
 };
 
-// A checkpoint's tensors by name. Asking for one that is missing or has another shape is an error that names
-// it.
+// A checkpoint's tensors by name. Asking for a missing tensor, or with the wrong shape, throws an Error.
 class Tensors {
  public:
   virtual ~Tensors() = default;
 
   virtual bool has(const std::string& name) const = 0;
   virtual bool has_any(const std::string& /*prefix*/) const { return false; }
-  // Whether matrix() would give codes for this name.
+  // Whether the matrix is stored as quantised codes, as by AWQ or GPTQ.
   virtual bool has_codes(const std::string& /*name*/) const { return false; }
   // A matrix's shape, from the header alone. Nothing for other tensors, or if the header does not tell.
   struct Extent {
@@ -54,9 +49,9 @@ class Tensors {
   };
   virtual std::optional<Extent> extent_of(const std::string& /*name*/) const { return std::nullopt; }
 
-  // Stacked matrices come as one, each below the one before.
+  // Stacked matrices are concatenated along their rows.
   virtual MatrixSource matrix(const std::string& name, MatrixShape shape) = 0;
-  virtual std::vector<float> vector(const std::string& name, int size) = 0;
+  virtual std::vector<float> vector(const std::string& name, int size) { return array(name, {size}); }
   virtual std::vector<float> array(const std::string& name, const std::vector<std::int64_t>& shape) = 0;
   virtual std::vector<std::int64_t> integers(const std::string& name) = 0;
   // Reads a tensor of unsigned bytes: the reader fills `out` from an offset on.
@@ -70,12 +65,12 @@ class Tensors {
   // Tensors under `prefix` may stay unused.
   virtual void ignore(const std::string& /*prefix*/) {}
 
-  // Later reads give these tensors in place of the stored ones. Nothing changes if one is refused, or if the
-  // other tensors can no longer be read as they were.
+  // For weight updates: later reads return these tensors instead of the stored ones. Throws, and changes
+  // nothing, if one is invalid or if the checkpoint's files have been modified.
   virtual void replace(std::vector<NamedTensor>&& /*tensors*/) { FORERUN_CHECK(false); }
 };
 
-// Passes every call on to `stored`. A view overrides the calls that it changes.
+// Forwards every call to `stored`. A subclass overrides the calls that it changes.
 class TensorsView : public Tensors {
  public:
   explicit TensorsView(Tensors& stored) : stored_(stored) {}
@@ -105,7 +100,7 @@ class TensorsView : public Tensors {
 // A drafter that misses a tensor only drafts badly, so none of a drafter's tensors may go unused.
 enum class Role { kTarget, kDrafter };
 
-// The name that a tensor of a multimodal checkpoint has in its text model alone.
+// Removes the "language_model." that multimodal checkpoints have in their tensor names.
 std::string text_model_name(const std::string& name);
 
 // Opens a GGUF file, or a folder's safetensors files. Those may be in bf16, fp16 or fp32, and their matrices

@@ -11,7 +11,7 @@
 
 #include "base/fail.h"
 #include "bench/bench.h"
-#include "bench/load.h"
+#include "bench/serving.h"
 #include "cli/log.h"
 #include "cli/run.h"
 #include "cli/terminal.h"
@@ -19,7 +19,7 @@
 namespace forerun::cli {
 
 struct UrlFlags {
-  LoadOptions load;
+  ServingOptions load;
   std::optional<std::string> api_key;
   std::optional<std::string> plot;
 };
@@ -30,7 +30,7 @@ inline void add_url_flags(CLI::App& bench, UrlFlags& flags) {
                                                             "--json", "--max-tokens", "--temperature",
                                                             "--top-k", "--top-p", "--min-p", "--seed"});
   const std::vector<CLI::Option*> others = bench.get_options();
-  LoadOptions& load = flags.load;
+  ServingOptions& load = flags.load;
   CLI::Option* url =
       bench.add_option("--url", load.urls, "Drive this OpenAI server; repeat it to compare servers")
           ->allow_extra_args(false);
@@ -59,7 +59,7 @@ inline void add_url_flags(CLI::App& bench, UrlFlags& flags) {
 // Throws after the report if any request failed.
 inline void bench_url(const UrlFlags& flags, const BenchOptions& shared, const SamplingFlags& given,
                       bool json) {
-  LoadOptions options = flags.load;
+  ServingOptions options = flags.load;
   options.model = shared.engine.model;
   options.prompt_file = shared.prompt_file;
   options.max_prompts = shared.max_prompts;
@@ -77,14 +77,14 @@ inline void bench_url(const UrlFlags& flags, const BenchOptions& shared, const S
       fail("--plot is {}, but must name an .svg file in a folder that exists", *flags.plot);
   }
 
-  const LoadReport report = run_load(options);
+  const ServingReport report = run_serving_bench(options);
   emit(json ? format_json(report) : format_table(report));
   if (flags.plot) {
     std::ofstream file(*flags.plot);
     file << format_plot(report) << std::flush;
     if (!file) fail("cannot write {}; give --plot another file", *flags.plot);
   }
-  for (const LoadResult& result : report.results) {
+  for (const ServingResult& result : report.results) {
     if (result.failures == 0) continue;
     fail("{} of {} requests to {} failed at concurrency {}; the first: {}", result.failures, result.requests,
          report.servers[result.server].url, result.concurrency, result.first_failure);

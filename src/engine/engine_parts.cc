@@ -16,12 +16,11 @@ std::unique_ptr<Engine::Parts> Engine::Parts::load(const EngineOptions& options)
   sources.load(device->ranks.get(),
                [&](const EngineOptions& local) { parts = std::make_unique<Parts>(local, device); });
   if (device->ranks) {
-    check_agreement(parts->loaded.model(),
-                    fmt::format("the model {}, --quant {}, --kv-cache-dtype {} and the drafter {}",
-                                fingerprint_of(parts->loaded.tensors(), parts->folder.spec.config.hidden) +
-                                    describe_adapter(parts->options),
-                                options.quant, options.kv_cache_dtype, parts->info.drafter),
-                    parts->limits);
+    check_agreement(
+        parts->loaded.model(),
+        fmt::format("the model {}, --quant {}, --kv-cache-dtype {} and the drafter {}",
+                    parts->loaded.fingerprint(), options.quant, options.kv_cache_dtype, parts->info.drafter),
+        parts->limits);
   }
   return parts;
 }

@@ -4,7 +4,7 @@
 #include "engine/drafter_watch.h"
 #include "engine/open_requests.h"
 #include "load/device_context.h"
-#include "load/drafters.h"
+#include "load/drafter_setup.h"
 #include "load/loaded_model.h"
 #include "load/model_text.h"
 #include "runtime/engine_core.h"

@@ -3,14 +3,14 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-
 #include <utility>
 
+#include "inspect/acceptance.h"
 #include "inspect/config_variants.h"
-#include "inspect/probe.h"
 #include "load/device_context.h"
-#include "load/drafters.h"
+#include "load/drafter_setup.h"
 #include "load/loaded_model.h"
+#include "load/model_text.h"
 #include "load/options.h"
 #include "load/sizing.h"
 #include "load/sources.h"
@@ -19,9 +19,9 @@ namespace forerun {
 namespace {
 
 constexpr double kPoorFirstDraft = 0.25;  // working drafters accept about 0.6 of their first drafts
-constexpr double kClearGain = 1.08;       // beyond the probe's noise
+constexpr double kClearGain = 1.08;       // a ratio beyond the measurement's noise
 
-// `notes` are the notices so far.
+// `options` name local paths. `notes` holds the notices so far.
 std::string inspect_local(EngineOptions options, const DeviceContext& device, std::string notes) {
   const Notify notify = options.on_notice =
       each_once([&](const std::string& message) { notes += "note: " + message + '\n'; });
@@ -45,7 +45,7 @@ std::string inspect_local(EngineOptions options, const DeviceContext& device, st
       fmt::format("drafter: {}{}\n", drafter_name(neural, false), found ? ", " + found->path.string() : "");
   report += (neural != nullptr ? neural->describe() : "") + notes + memory;
 
-  const Acceptance own = probe(model, neural, text);
+  const Acceptance own = measure_acceptance(model, neural, text);
   report += fmt::format("acceptance at depths 1 to {}: {:.2f}; {:.2f} tokens per round\n",
                         own.by_depth.size(), fmt::join(own.by_depth, ", "), own.tokens_per_round());
   if (!found || std::holds_alternative<DecoderSpec>(found->config) ||
@@ -54,7 +54,7 @@ std::string inspect_local(EngineOptions options, const DeviceContext& device, st
   std::pair<double, std::string> best;
   for (const auto& [change, other] : config_variants(*found, model.info())) {
     loaded.load_drafter(other);
-    const double tokens = probe(model, loaded.neural(), text).tokens_per_round();
+    const double tokens = measure_acceptance(model, loaded.neural(), text).tokens_per_round();
     report += fmt::format("  with {}: {:.2f}\n", change, tokens);
     best = std::max(best, {tokens, change});
   }

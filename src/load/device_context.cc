@@ -78,7 +78,7 @@ DeviceContext open_device(const EngineOptions& options, const std::function<Deco
   std::unique_ptr<Peers> world = join_launch();
   const std::unique_ptr<Peers> host = world->on_this_host();
   EngineOptions own = options;
-  // A launcher may have given this rank cores of its own, or all ranks the same.
+  // mpirun may bind each rank to its own cores, or let all ranks share the host's.
   const int share = std::max(static_cast<int>(std::thread::hardware_concurrency()) / host->size(), 1);
   own.threads = options.threads.value_or(std::min(usable_cores(), share));
   DeviceContext device{choose_backend(own, notify, host->rank()), nullptr};
@@ -125,7 +125,7 @@ bool work_as_follower(const EngineOptions& options, const std::function<void(con
   try {
     work(quiet);
   } catch (const std::exception& error) {
-    // If the first rank has the same fault, it says so and ends the job before this one repeats it.
+    // If rank 0 has the same error, let it report it and end the job, so that it is printed once.
     std::this_thread::sleep_for(std::chrono::seconds(5));
     fail("rank {}: {}", launched().rank, OptionText::of(error));
   }

@@ -15,7 +15,7 @@ namespace forerun {
 // The back end on which this process runs a model, and its place among the ranks.
 struct DeviceContext {
   std::unique_ptr<Backend> backend;
-  std::unique_ptr<Ranks> ranks;  // null unless the options ask for them
+  std::unique_ptr<Ranks> ranks;  // null without --tp, --dp, --cp or --ep
 };
 
 std::unique_ptr<Backend> choose_backend(const EngineOptions& options, const Notify& notify, int gpu = 0);
@@ -23,7 +23,7 @@ std::unique_ptr<Backend> choose_backend(const EngineOptions& options, const Noti
 bool wants_ranks(const ParallelOptions& options);
 std::optional<Exchange> exchange_named(const std::string& name);  // nothing for "auto"
 
-// Refuses a layout that the launch or the model does not allow. `spec` is called only for ranks.
+// Refuses a parallel layout that does not fit the MPI launch or the model. Only that check calls `spec`.
 DeviceContext open_device(const EngineOptions& options, const std::function<DecoderSpec()>& spec,
                           const Notify& notify);
 
@@ -32,8 +32,7 @@ void check_exchange(const Ranks& ranks, const LayerStats& model, std::optional<E
 // relies on getting the same bits as the others.
 void check_agreement(const Model& model, const std::string& about, const Limits& limits);
 
-// If this process is a rank other than the first: calls `work` with options that print nothing, and returns
-// true.
+// On every rank but 0: calls `work` with options that print nothing, and returns true.
 bool work_as_follower(const EngineOptions& options, const std::function<void(const EngineOptions&)>& work);
 
 }  // namespace forerun

@@ -11,6 +11,7 @@
 #include "draft/model_drafter.h"
 #include "draft/mtp_config.h"
 #include "io/fields.h"
+#include "load/options.h"
 #include "models/registry.h"
 #include "text/tokenizer.h"
 
@@ -42,15 +43,14 @@ std::optional<fs::path> find_trained(const std::string& fingerprint) {
   return std::nullopt;
 }
 
-// Only the weights tell which trained drafter is the model's, but its width rules some out.
+// Matching a trained drafter needs the model's weights, but the hidden size alone can rule them all out.
 bool has_trained_of_width(int hidden) {
   std::error_code absent;
   for (const fs::path& parent : {users_drafters(), own_folder() / "drafters"}) {
     for (const fs::path& folder : fs::directory_iterator(parent, absent)) {
       if (!fs::exists(folder / "config.json", absent)) continue;
       const Json config = try_parse_json(read_file(folder / "config.json"));
-      const Json::json_pointer width(
-          "/transformer_layer_config/hidden_size");  // as `forerun train` writes it
+      const Json::json_pointer width("/transformer_layer_config/hidden_size");  // set by `forerun train`
       if (!config.contains(width) || config[width] == hidden ||
           config.value("target_hidden_size", Json()) == hidden)
         return true;
@@ -59,7 +59,7 @@ bool has_trained_of_width(int hidden) {
   return false;
 }
 
-// Returns whether there were two tokenizers to compare. Most drafters bring none.
+// Checks the drafter's config and tokenizer. Returns whether it has a tokenizer that matched the target's.
 bool check_configs(const ModelFiles& drafter, const EngineOptions& options) {
   refuse_foreign_block_drafter(drafter.json("config.json"), drafter.source("config.json"));
   if (!drafter.has("tokenizer.json") || options.draft == "auto") return false;
@@ -77,8 +77,8 @@ bool check_configs(const ModelFiles& drafter, const EngineOptions& options) {
 
 DrafterFolder read_folder(const fs::path& folder, const DecoderSpec& target, bool same_tokens,
                           const Notify& notify) {
-  // Without tokenizers, the size is the only sign. A trained drafter's config may be of a sibling of the
-  // model, whose table has other padding.
+  // Without tokenizers, only the vocabulary sizes can be compared. A trained drafter's config may come from a
+  // sibling of the model, whose vocabulary is padded differently.
   const auto compare_sizes = [&](int own, int padding) {
     if (same_tokens || std::abs(own - target.config.vocabulary) <= padding) return;
     fail(
@@ -126,23 +126,7 @@ std::optional<DrafterFolder> find_mtp(const EngineOptions& options, const Decode
   return std::nullopt;
 }
 
-std::optional<fs::path> folder_for(const EngineOptions& options, const Model& target, Tensors& tensors) {
-  if (options.draft == "mtp") return std::nullopt;
-  if (options.draft == "auto") return find_trained(fingerprint_of(tensors, target.info().hidden));
-  return options.draft;
-}
-
-DrafterFolder with_options(DrafterFolder folder, const EngineOptions& options) {
-  if (auto* eagle = std::get_if<EagleConfig>(&folder.config))
-    eagle->zeroes_first = eagle->mtp && options.mtp_zero_first;
-  return folder;
-}
-
 }  // namespace
-
-bool names_drafter_files(const std::string& draft) {
-  return draft != "auto" && draft != "none" && draft != "lookup" && draft != "self" && draft != "mtp";
-}
 
 void check_drafter(Source& drafter, const EngineOptions& options, const DecoderSpec& target) {
   const bool same_tokens = check_configs(drafter.configs(), options);
@@ -180,12 +164,15 @@ std::unique_ptr<DraftModel> DrafterFolder::load(const Model& target, Tensors& ta
 std::optional<DrafterFolder> find_drafter(const EngineOptions& options, const Model& target,
                                           Tensors& target_tensors, const Notify& notify) {
   if (options.draft == "none" || options.draft == "lookup" || options.draft == "self") return std::nullopt;
-  if (const std::optional<fs::path> folder = folder_for(options, target, target_tensors)) {
-    return with_options(read_folder(*folder, target.spec(), check_configs(*folder, options), notify),
-                        options);
-  }
-  const std::optional<DrafterFolder> mtp = find_mtp(options, target.spec(), target_tensors, notify);
-  return mtp ? std::optional(with_options(*mtp, options)) : std::nullopt;
+  std::optional<fs::path> path;
+  if (options.draft == "auto") path = find_trained(fingerprint_of(target_tensors, target.info().hidden));
+  if (names_drafter_files(options.draft)) path = options.draft;
+  std::optional<DrafterFolder> found =
+      path ? read_folder(*path, target.spec(), check_configs(*path, options), notify)
+           : find_mtp(options, target.spec(), target_tensors, notify);
+  if (auto* eagle = found ? std::get_if<EagleConfig>(&found->config) : nullptr)
+    eagle->zeroes_first = eagle->mtp && options.mtp_zero_first;
+  return found;
 }
 
 }  // namespace forerun

@@ -18,8 +18,8 @@ namespace forerun {
 struct DrafterFolder {
   std::filesystem::path path;
   std::variant<EagleConfig, BlockConfig, AssistantConfig, DecoderSpec> config;
-  std::string prefix;       // of its tensors
-  bool is_targets = false;  // its tensors lie among the target's, as an MTP layer's do
+  std::string prefix;                // of its tensor names
+  bool shares_target_files = false;  // true for the target's own MTP layer
 
   mutable std::shared_ptr<Tensors> tensors;  // opened by the first load(), and read again by the next
 
@@ -27,15 +27,12 @@ struct DrafterFolder {
                                    const DraftOptions& options) const;
 };
 
-// The folder that options.draft names or, for "auto", a drafter that was made for these weights: the user's
-// own before one that comes with Forerun, and those before the model's own MTP layer.
+// The folder that options.draft names or, for "auto", a drafter for these weights. In order of preference:
+// one that the user trained, one shipped with Forerun, the model's own MTP layer.
 std::optional<DrafterFolder> find_drafter(const EngineOptions& options, const Model& target,
                                           Tensors& target_tensors, const Notify& notify);
 
-// Whether --draft is a path or a hub id, and not a word such as "lookup".
-bool names_drafter_files(const std::string& draft);
-
-// Refuses what find_drafter() would, without the model's weights or the drafter's.
+// Runs the checks of find_drafter() on configs and headers alone, before any weights are downloaded.
 void check_drafter(Source& drafter, const EngineOptions& options, const DecoderSpec& target);
 
 // For --draft auto and mtp: false if the headers of `tensors` show that find_drafter() will find nothing.

@@ -31,7 +31,7 @@ void check_formats(const EngineOptions& options) {
     fail("--kv-cache-dtype is \"{}\", but must be auto, bf16 or, for 8 bits, int8", kv);
 }
 
-// The head decides the logits directly, and is a small part of most models. So it keeps 8 bits.
+// The embedding and the LM head keep 8 bits: the head decides the logits directly, and is usually small.
 ModelOptions target_options(const EngineOptions& options, const Backend& backend, Ranks* ranks) {
   const Precision precision = precision_on(backend, "--quant", options.quant);
   return {.precision = precision,

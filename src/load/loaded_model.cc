@@ -1,22 +1,27 @@
 #include "load/loaded_model.h"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 
 #include "base/fail.h"
+#include "base/thread_pool.h"
+#include "checkpoint/adapter.h"
 #include "draft/model_drafter.h"
 #include "io/gguf/file.h"
+#include "io/model_files.h"
 #include "load/formats.h"
 #include "load/sizing.h"
+#include "models/registry.h"
 
 namespace forerun {
 namespace {
 
-// Below these sizes, reading the weights is too little of a step's time for a 4-bit copy to pay. On a GPU,
-// the kernels' latencies bound such a step.
+// Self-drafting with a 4-bit copy pays only if a step reads at least this many bytes of weights. On a GPU,
+// smaller steps are bound by kernel latency.
 constexpr double kLeastStepBytesOnCpu = 5e8;
 constexpr double kLeastStepBytesOnGpu = 5e9;
 
-// Against 8-bit weights, 4 bits save too little.
+// A 4-bit copy of a model that is already quantised saves too little.
 bool self_may_pay(const Model& target) {
   return !target.stack().is_quantized() &&
          target.info().step_bytes() / target.rank_layout().tp >=
@@ -30,16 +35,29 @@ bool shortens_context(const EngineOptions& options, const Model& target, const D
 
 }  // namespace
 
+ModelFolder open_model_folder(const std::filesystem::path& path) {
+  const ModelFiles files(path);
+  if (!files.has("config.json"))
+    fail("{} has no config.json; name the folder of a Hugging Face model, or a GGUF file", path.string());
+  return {path, read_decoder_spec(files.json("config.json"), files.source("config.json"))};
+}
+
 LoadedModel::LoadedModel(EngineOptions options, const DeviceContext& device, ModelFolder folder,
                          std::unique_ptr<Tensors> weights)
     : options_(std::move(options)),
       notify_(each_once(notifier_of(options_))),
       device_(device),
       folder_(std::move(folder)),
-      tensors_(with_adapter(
-          weights ? std::move(weights) : open_stored_tensors(folder_.path, Role::kTarget, notify_), options_,
-          notify_)) {
+      tensors_(weights ? std::move(weights) : open_stored_tensors(folder_.path, Role::kTarget, notify_)) {
+  if (!options_.lora.empty())
+    tensors_ =
+        apply_adapter(std::move(tensors_), options_.lora, notify_, options_.threads.value_or(usable_cores()));
   load_target();
+}
+
+std::string LoadedModel::fingerprint() const {
+  return fingerprint_of(*tensors_, folder_.spec.config.hidden) +
+         (options_.lora.empty() ? "" : " with the adapter " + adapter_fingerprint(options_.lora));
 }
 
 void LoadedModel::load_target() {
@@ -116,12 +134,12 @@ void LoadedModel::replace_tensors(std::vector<NamedTensor> changed, WeightsOf ow
   if (!drafter_folder_) {
     FORERUN_CHECK(is_models);
     tensors_->replace(std::move(changed));
-  } else if (Tensors& drafters_files = *drafter_folder_->tensors; !drafter_folder_->is_targets) {
-    (is_models ? drafters_files : *tensors_).replace({});  // checks that these can still be read too
+  } else if (Tensors& drafters_files = *drafter_folder_->tensors; !drafter_folder_->shares_target_files) {
+    (is_models ? drafters_files : *tensors_).replace({});  // checks that the other files are unmodified
     (is_models ? *tensors_ : drafters_files).replace(std::move(changed));
     if (!is_models) return;
   } else {
-    // An MTP layer lies among the target's tensors, and both have opened those files.
+    // An MTP layer is stored in the target's files, which the target and the drafter have each opened.
     const std::string& prefix = drafter_folder_->prefix;
     std::vector<NamedTensor> drafters;
     std::ranges::copy_if(changed, std::back_inserter(drafters),
@@ -143,8 +161,7 @@ void LoadedModel::reload() {
 
 bool may_load_drafter(const EngineOptions& options, const DecoderSpec& target,
                       const std::function<const Tensors&()>& headers) {
-  if (options.draft_function || options.draft_tokens == 0) return false;
-  if (options.draft == "none" || options.draft == "lookup") return false;
+  if (!loads_drafter(options) || options.draft == "none" || options.draft == "lookup") return false;
   if (options.draft == "auto" && target.info().step_bytes() >= kLeastStepBytesOnCpu) return true;
   return (options.draft != "auto" && options.draft != "mtp") || may_find_drafter(options, target, headers());
 }

@@ -6,28 +6,39 @@
 
 #include "load/device_context.h"
 #include "load/drafter_folder.h"
-#include "load/loading.h"
+#include "load/options.h"
 
 namespace forerun {
+
+struct ModelFolder {
+  std::filesystem::path path;
+  DecoderSpec spec;
+};
+
+// Reads the config of a folder or a GGUF file. For a hub id, Sources gives the path.
+ModelFolder open_model_folder(const std::filesystem::path& path);
 
 // The one load sequence, which the engine, `forerun bench` and `forerun inspect` share: the checkpoint, its
 // adapter, the target, and then the neural drafter.
 class LoadedModel {
  public:
-  // `options` name paths, and no hub ids. `weights` take the place of the folder's, if they are given.
+  // `options` must name local paths, not hub ids. `weights`, if given, replace the folder's.
   LoadedModel(EngineOptions options, const DeviceContext& device, ModelFolder folder,
               std::unique_ptr<Tensors> weights = nullptr);
 
-  // Loads the neural drafter that the options ask for, if any. One that "auto" chooses must not stop the
-  // model or shorten its context, so it is then left out, with a notice.
+  // Loads the neural drafter that the options ask for, if any. Under "auto", a drafter that fails to load or
+  // would shorten the context is left out, with a notice.
   void load_drafter();
   // Loads this drafter in place of the present one.
   void load_drafter(DrafterFolder folder);
 
   // Checks new weights and holds them for reload(). Nothing changes if they are refused.
   void replace_tensors(std::vector<NamedTensor> changed, WeightsOf owner);
-  // Loads again what has changed. The old weights go first, so that a device needs no room for both.
+  // Reloads what has changed. The old weights are freed first, so that the device needs no room for both.
   void reload();
+
+  // Identifies the weights and the adapter, for ranks to compare.
+  std::string fingerprint() const;
 
   const Model& model() const { return *model_; }
   Tensors& tensors() const { return *tensors_; }

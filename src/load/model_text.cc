@@ -16,8 +16,8 @@ namespace {
 
 // Real tokenizers add a few tokens, such as one for padding, that the weights lack.
 constexpr int kSpareTokens = 64;
-constexpr std::size_t kLeastMostTokens = 1 << 21;
-constexpr std::size_t kLongestToken = 256;  // in bytes; those of real tokenizers are runs of blanks or dashes
+constexpr std::size_t kMinTokenCap = 1 << 21;
+constexpr std::size_t kLongestToken = 256;  // in bytes; the longest real tokens are runs of spaces or dashes
 
 void read_tokens(const Fields& fields, const char* key, std::set<Token>& tokens) {
   const Json* listed = fields.find(key);
@@ -37,8 +37,8 @@ ModelText::ModelText(const ModelFiles& files, int vocabulary, const Notify& noti
   const Json model_config = files.json("config.json");
   const Json text_config = text_config_of(model_config);
   const Fields model_fields(text_config, files.source("config.json") + ": ");
-  most_tokens_ =
-      std::max(kLeastMostTokens,
+  token_cap_ =
+      std::max(kMinTokenCap,
                2 * std::size_t{1} * std::max(model_fields.integer("max_position_embeddings").value_or(0), 0));
   std::set<Token> eos;
   read_tokens(model_fields, "eos_token_id", eos);
@@ -49,8 +49,8 @@ ModelText::ModelText(const ModelFiles& files, int vocabulary, const Notify& noti
     read_tokens(fields, "eos_token_id", eos);
     std::set<Token> suppressed;
     read_tokens(fields, "suppress_tokens", suppressed);
-    suppressed_tokens_.assign(suppressed.lower_bound(0),
-                              suppressed.lower_bound(vocabulary));  // as transformers does
+    // Like transformers, ignore ids outside the vocabulary.
+    suppressed_tokens_.assign(suppressed.lower_bound(0), suppressed.lower_bound(vocabulary));
     default_sampling_.repetition_penalty =
         static_cast<float>(fields.number("repetition_penalty").value_or(1));
     samples_by_default_ = fields.flag("do_sample").value_or(false);
@@ -104,7 +104,7 @@ std::vector<Token> ModelText::encode(const decltype(Request::prompt)& prompt, Re
           fmt::format("the prompt is too long: it has {} bytes, and the context holds {} tokens; shorten it",
                       text.size(), max_length));
     }
-    return need_tokenizer().encode(text, add_special_tokens, plain_offsets, most_tokens_);
+    return need_tokenizer().encode(text, add_special_tokens, plain_offsets, token_cap_);
   };
   std::vector<Token> tokens;
   if (const auto* chat = std::get_if<Chat>(&prompt)) {
@@ -138,7 +138,7 @@ const Tokenizer& ModelText::need_tokenizer() const {
 }
 
 std::vector<Token> ModelText::tokenize(const std::string& text, bool add_special_tokens) const {
-  return need_tokenizer().encode(text, add_special_tokens, {}, most_tokens_);
+  return need_tokenizer().encode(text, add_special_tokens, {}, token_cap_);
 }
 
 const GrammarCompiler& ModelText::grammars() const {

@@ -23,19 +23,18 @@ class ModelText {
   ModelText(const ModelFiles& files, int vocabulary, const Notify& notify,
             const std::optional<std::string>& chat_template = {}, PromptForm form = PromptForm::kAny);
 
-  // Without one, prompts must be token ids and completions have no text.
+  // Without a tokenizer, prompts must be token ids and completions have no text.
   const std::optional<Tokenizer>& tokenizer() const { return tokenizer_; }
   bool has_chat_template() const { return chat_template_.has_value(); }
-  // The union of those in config.json, generation_config.json and the tokenizer's files, and the template's.
+  // The end tokens of config.json, generation_config.json, the tokenizer and the chat template together.
   const std::vector<Token>& eos_tokens() const { return eos_tokens_; }
   // The suppress_tokens of generation_config.json, which no answer may hold.
   const std::vector<Token>& suppressed_tokens() const { return suppressed_tokens_; }
   const SamplingParams& default_sampling() const { return default_sampling_; }
   bool samples_by_default() const { return samples_by_default_; }
 
-  // At least one token, all of them in the weights' vocabulary.
-  // For a chat, it fills in the `rules` of the answer. A text that cannot fit `max_length` is refused before
-  // it is tokenized, which would take seconds.
+  // Returns at least one token, all within the vocabulary. For a chat, it also fills in the reply's `rules`.
+  // A text that cannot fit `max_length` is refused without tokenizing it, which could take seconds.
   std::vector<Token> encode(
       const decltype(Request::prompt)& prompt, ReplyRules* rules = nullptr, int max_length = INT_MAX,
       const Notify& notify = [](const std::string&) {}) const;
@@ -46,15 +45,15 @@ class ModelText {
   bool shows_tools() const { return chat_template_ && chat_template_->mentions("tools"); }
   // The special tokens that mark reasoning or tool calls, which grammars and parsers must see.
   const std::vector<Token>& markers() const { return markers_; }
-  // Made when first needed.
+  // Built on first use.
   const GrammarCompiler& grammars() const;
 
  private:
   int vocabulary_;
   std::optional<Tokenizer> tokenizer_;
   std::optional<ChatTemplate> chat_template_;
-  std::unique_ptr<ChatRenderer> renderer_;  // if there are both
-  std::size_t most_tokens_;  // of any text, far above the context: it bounds a request's memory
+  std::unique_ptr<ChatRenderer> renderer_;  // null without a tokenizer or a template
+  std::size_t token_cap_;  // a cap on tokenizing, far above the context, that bounds a request's memory
   std::vector<Token> eos_tokens_;
   std::vector<Token> suppressed_tokens_;
   SamplingParams default_sampling_;

@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "base/fail.h"
-#include "load/formats.h"
 #include "load/device_context.h"
+#include "load/formats.h"
 #include "load/sizing.h"
 
 namespace forerun {
@@ -19,9 +19,8 @@ void check_options(const EngineOptions& options) {
   if (options.device != "auto" && options.device != "cpu" && options.device != "cuda") {
     fail("--device is \"{}\", but must be auto, cpu or cuda", options.device);
   }
-  const bool built_in = options.draft == "auto" || options.draft == "none" || options.draft == "lookup" ||
-                        options.draft == "self" || options.draft == "mtp";
-  if (!built_in && options.draft.find('/') == std::string::npos && !std::filesystem::exists(options.draft)) {
+  if (names_drafter_files(options.draft) && options.draft.find('/') == std::string::npos &&
+      !std::filesystem::exists(options.draft)) {
     fail(
         "--draft is \"{}\", but must be auto, none, lookup, self or mtp, or the folder, GGUF file or hub id "
         "of a drafter or a smaller model",
@@ -47,6 +46,20 @@ void check_options(const EngineOptions& options) {
   check_range("--max-batch", options.max_batch, 1, 1 << 20);
   check_range("--prefill-chunk", options.prefill_chunk, 1, kMaxPrefillChunk);
   check_range("--kv-cache-tokens", options.kv_cache_tokens, kBlockTokens, kMaxCacheTokens);
+}
+
+void check_max_model_len(const EngineOptions& options, int model_length) {
+  if (const int asked = options.max_model_len.value_or(0); asked > model_length)
+    fail("--max-model-len is {}, but the model's context has {} tokens; ask for no more", asked,
+         model_length);
+}
+
+Notify notifier_of(const EngineOptions& options) {
+  return options.on_notice ? options.on_notice : [](const std::string&) {};
+}
+
+bool names_drafter_files(const std::string& draft) {
+  return draft != "auto" && draft != "none" && draft != "lookup" && draft != "self" && draft != "mtp";
 }
 
 }  // namespace forerun

@@ -3,17 +3,18 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "load/options.h"
 #include "runtime/model_runner.h"
 
 namespace forerun {
 namespace {
 
-constexpr double kMemoryShare = 0.9;  // the rest is for graphs, text and other programs
-constexpr double kHostIdleBytes = 2e9;
-constexpr int kOwnDrafts = 7;  // the default for a user's drafter, which gives no probabilities to size by
+constexpr double kMemoryShare = 0.9;    // of the free memory; the rest is for CUDA graphs and other programs
+constexpr double kHostIdleBytes = 2e9;  // on a CPU, the most that unused prefix-cache entries may take
+constexpr int kFunctionDrafts = 7;      // for a draft function, which gives no probabilities to size trees by
 
-// Bounds the memory for logits and for the inputs of recurrent layers, and leaves every request of a batch a
-// draft.
+// The rows of all draft trees in a round. The limit bounds the memory for logits and for recurrent layers'
+// inputs, but allows one draft for each request.
 int most_tree_rows(const Model& model, int batch) {
   return std::max(model.info().recurrent_layers > 0 ? 256 : 1024, 2 * batch);
 }
@@ -21,7 +22,7 @@ int most_tree_rows(const Model& model, int batch) {
 DraftBudget choose_budget(const Model& model, const DraftModel* neural, const EngineOptions& options,
                           int batch) {
   if (options.draft == "none") return {};
-  if (const int nodes = options.draft_tokens.value_or(kOwnDrafts) + 1; options.draft_function)
+  if (const int nodes = options.draft_tokens.value_or(kFunctionDrafts) + 1; options.draft_function)
     return {nodes, most_tree_rows(model, batch), nodes};
   DraftBudget budget{kMaxNodes, most_tree_rows(model, batch),
                      options.draft_tokens.value_or(kMaxNodes - 1) + 1};
@@ -42,7 +43,7 @@ DraftBudget choose_budget(const Model& model, const DraftModel* neural, const En
   return budget;
 }
 
-// Ranks whose shares of the model are unequal must still choose the same limits.
+// The minimum over all ranks, which must choose the same limits even if their shards are unequal.
 template <class T>
 T on_every_rank(const Model& model, T own) {
   return model.ranks() != nullptr ? model.ranks()->min_over_ranks(own) : own;
@@ -52,7 +53,7 @@ T on_every_rank(const Model& model, T own) {
 // device's whole memory, and the weights count against it.
 double memory_budget(const Model& model, const DraftModel* neural, const EngineOptions& options,
                      const Notify& notify) {
-  constexpr double kMostShare = 0.98;  // of the free memory: graphs need some
+  constexpr double kMostShare = 0.98;  // of the free memory: CUDA graphs need the rest
   const auto free = static_cast<double>(model.free_memory());
   if (!options.memory_share) return kMemoryShare * free;
   const double allowed = *options.memory_share * static_cast<double>(model.total_memory());
@@ -74,8 +75,7 @@ int choose_batch(const Model& model, Limits limits, double free) {
   double window_bytes = 0;
   for (const AttentionStats& layer : shard.attention)
     window_bytes += layer.kv.expires && layer.owns_kv ? layer.token_bytes() : 0;
-  // A sliding window never takes more blocks than the other layers, so with this much memory it sets no
-  // limit.
+  // Sliding-window layers never take more blocks than full ones, so with ample memory they set no limit.
   if (limits.max_length * shard.token_bytes() < free / 2) window_bytes = 0;
   limits.blocks = kMaxCacheTokens / kBlockTokens;
   limits.drafts.max_nodes = kMaxNodes;
@@ -134,10 +134,7 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
   Limits limits{.max_batch = options.max_batch.value_or(traits.max_batch),
                 .max_length = options.max_model_len.value_or(model_length),
                 .prefill_chunk = options.prefill_chunk.value_or(traits.prefill_chunk)};
-  if (limits.max_length > model_length) {
-    fail("--max-model-len is {}, but the model's context has {} tokens; ask for no more", limits.max_length,
-         model_length);
-  }
+  check_max_model_len(options, model_length);
 
   const double free = memory_budget(model, neural, options, notify);
   if (!options.max_batch) limits.max_batch = on_every_rank(model, choose_batch(model, limits, free));
@@ -148,7 +145,7 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
   widest.drafts = {kMaxNodes, most_tree_rows(model, limits.max_batch), kMaxNodes, limits.drafts.drafter};
   const double fixed = round_bytes(model, neural, widest, 0);
   const double block_bytes = round_bytes(model, neural, widest, 1) - fixed;
-  // Blocks beyond the first `whole` are cheaper: they hold no KV of the layers that expire.
+  // Blocks beyond the first `whole` are cheaper: they hold no KV of the sliding-window layers.
   widest.blocks = kMaxCacheTokens / kBlockTokens;
   const int whole = widest.window_blocks(model.info().expiring_window());
   const double left = free - round_bytes(model, neural, widest, whole);
@@ -176,7 +173,7 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
                        capacity, model_length));
     limits.max_length = capacity;
   }
-  // A CPU's cache takes memory only as it is used, which other programs may want.
+  // Host memory is committed only when touched, so a cap on the prefix cache leaves some for other programs.
   const double idle = !traits.host_visible_memory
                           ? limits.blocks
                           : std::max(kHostIdleBytes / later_bytes, 1.0 * limits.blocks_per_sequence());

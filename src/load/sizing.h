@@ -8,18 +8,18 @@
 #include "models/model.h"
 #include "schedule/plan.h"
 
-// The choices that an engine makes at start-up, so that users need not.
+// Sizes the batch, the context and the KV cache at start-up.
 namespace forerun {
 
-constexpr int kMaxCacheTokens = 1 << 30;  // a cell is an int
+constexpr int kMaxCacheTokens = 1 << 30;  // KV cells are indexed by int
 
-// The bytes of a ModelRunner's KV cache and activations, with so many blocks. `neural` may be null.
+// The bytes of a ModelRunner's KV cache and activations, with `blocks` KV blocks. `neural` may be null.
 double round_bytes(const Model& model, const DraftModel* neural, Limits limits, int blocks);
 
 // The memory report that the command prints, in whole lines.
 std::string describe_memory(const Model& model, const DraftModel* neural, const Limits& limits);
 
-// Chooses the batch, the context and the KV cache's size for the memory that the weights have left free.
+// Fits the limits into the memory that is free after the weights are loaded.
 Limits choose_limits(const Model& model, const DraftModel* neural, const EngineOptions& options,
                      const Notify& notify);
 

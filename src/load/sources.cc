@@ -8,7 +8,7 @@
 #include "base/fail.h"
 #include "checkpoint/adapter.h"
 #include "io/gguf/file.h"
-#include "load/drafters.h"
+#include "load/drafter_setup.h"
 #include "load/loaded_model.h"
 #include "load/model_text.h"
 
@@ -43,7 +43,7 @@ void Sources::load(Ranks* ranks, const std::function<void(const EngineOptions& l
   hub_.move_refs();
 }
 
-// A rank reads only its share of the weights, so an update may fail on one rank and load on the others.
+// A rank reads only its shard of the weights, so a new revision may fail on one rank and load on the others.
 void Sources::load_together(Ranks& ranks, const std::function<void(const EngineOptions& local)>& use) {
   for (;;) {
     hub_.attempt([&] { fetch(); });
@@ -59,7 +59,7 @@ void Sources::load_together(Ranks& ranks, const std::function<void(const EngineO
 EngineOptions Sources::fetch() {
   const auto is_missing = [](Source* source) { return source != nullptr && !source->is_complete(); };
   if (std::ranges::any_of(std::array{model_.get(), adapter_.get(), drafter_.get()}, is_missing))
-    refuse_before_weights();
+    check_before_download();
   EngineOptions local = options_;
   if (adapter_) local.lora = adapter_->complete();
   if (drafter_) local.draft = drafter_->complete();
@@ -67,17 +67,15 @@ EngineOptions Sources::fetch() {
   return local;
 }
 
-// These checks print no notices: loading repeats each of them, and prints the notices then.
-void Sources::refuse_before_weights() {
+// Runs every check that needs only configs and headers, so that a mistake costs no download of weights. It
+// prints no notices, since loading repeats the checks.
+void Sources::check_before_download() {
   const Notify quiet = [](const std::string&) {};
   EngineOptions local = options_;
   if (model_) local.model = model_->configs();
   const DecoderSpec spec = needs_.shape ? *needs_.shape : open_model_folder(local.model).spec;
   const DecoderConfig& config = spec.config;
-  if (options_.max_model_len > config.max_length) {
-    fail("--max-model-len is {}, but the model's context has {} tokens; ask for no more",
-         options_.max_model_len.value_or(0), config.max_length);
-  }
+  check_max_model_len(options_, config.max_length);
   if (needs_.weights) {
     const ModelText text(std::filesystem::path(local.model), config.vocabulary, quiet, options_.chat_template,
                          options_.prompt_form);
@@ -88,7 +86,7 @@ void Sources::refuse_before_weights() {
   if (adapter_) {
     check_adapter_config(adapter_->configs());
     const Adapter adapter(local.lora = adapter_->headers(), quiet);
-    if (needs_.weights) with_adapter(open_headers(), local, quiet);
+    if (needs_.weights) apply_adapter(open_headers(), local.lora, quiet, /*threads=*/1);
   }
   if (drafter_) check_drafter(*drafter_, local, spec);
   if (needs_.weights && (needs_.tree || (needs_.drafter && options_.draft == "mtp"))) {
@@ -99,7 +97,7 @@ void Sources::refuse_before_weights() {
   }
 }
 
-// A local path has no commit, and agrees with any.
+// Whether all ranks have the same hub commits. A local path has none, and agrees with any.
 bool Sources::ranks_agree(Ranks& ranks) {
   bool agree = true;
   for (Source* source : {model_.get(), adapter_.get(), drafter_.get()}) {

@@ -7,23 +7,19 @@
 #include "comm/ranks.h"
 #include "forerun/engine.h"
 #include "io/hub.h"
+#include "load/options.h"
 #include "models/decoder_spec.h"
 
 namespace forerun {
 
-// Whether an engine with these options loads the drafter that they name.
-inline bool loads_drafter(const EngineOptions& options) {
-  return !options.draft_function && options.draft_tokens != 0;
-}
-
-// Turns the model, the drafter and the adapter of one start-up into paths, and downloads them if need be.
+// Resolves the model, the drafter and the adapter to local paths, and downloads them from the hub if needed.
 class Sources {
  public:
   struct Needs {
     bool drafter = true;
-    bool weights = true;               // whether the model's weights are needed
-    std::optional<DecoderSpec> shape;  // stands in for a model that has no files
-    bool tree = false;                 // a neural drafter must follow options.tree
+    bool weights = true;
+    std::optional<DecoderSpec> shape;  // for a model without files, as in `bench --random-weights`
+    bool tree = false;                 // options.tree is a static tree, which needs a neural drafter
   };
 
   explicit Sources(const EngineOptions& options)
@@ -33,14 +29,14 @@ class Sources {
   // Reads the model's config, and downloads no weights.
   DecoderSpec spec();
 
-  // Calls `use` with options that name paths. If it throws an Error for an update, it is called again with
-  // the cached revision; the cache's refs move once it has returned. All `ranks`, which may be null, must
-  // call this. They get the same commits, and drop an update together.
+  // Calls `use` with options that name local paths. If it throws an Error on a newly downloaded revision, it
+  // is called again with the cached one; the hub cache's refs move only after it has returned. `ranks` may be
+  // null. Otherwise all ranks must call this: they get the same commits, and fall back together.
   void load(Ranks* ranks, const std::function<void(const EngineOptions& local)>& use);
 
  private:
   EngineOptions fetch();
-  void refuse_before_weights();
+  void check_before_download();
   void load_together(Ranks& ranks, const std::function<void(const EngineOptions& local)>& use);
   bool ranks_agree(Ranks& ranks);
   void agree_on_commits(Ranks& ranks);

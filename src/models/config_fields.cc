@@ -28,7 +28,7 @@ DecoderConfig read_decoder_config(const ConfigFields& fields) {
   if (activation != "silu" && activation != "swish") fields.refuse("hidden_act", "silu");
   DecoderConfig c;
   if (const auto quantization = fields.object("quantization_config"))
-    c.widens_bytes = read_quantization(*quantization, fields.source());
+    c.widens_bytes = read_quantization(*quantization, fields.source()).widens_bytes;
   c.announces_mtp = fields.integer("num_nextn_predict_layers").value_or(0) > 0;
   c.vocabulary = read_size(fields, "vocab_size", (1 << kTokenBits) - 1);
   c.hidden = read_size(fields, "hidden_size", 32'768);

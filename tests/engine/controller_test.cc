@@ -8,7 +8,7 @@
 namespace forerun {
 namespace {
 
-// As measured with AVX2 and AVX-512, and on an H100 with a large and a small model.
+// Cost models as measured with AVX2 and AVX-512, and on an H100 with a large and a small model.
 const Machine kNarrowCpu{{false, 4}, 4, 0.05, 0.19};
 const Machine kWideCpu{{false, 8}, 8, 0.025, 0.05};
 const Machine kGpu{{true, 128}, 64, 0.0044, 0.006};
@@ -18,7 +18,7 @@ const Guesser kGood{};
 const Guesser kCostly{.level = 0.3, .claimed = 0.85F, .chance = [](RequestId, int) { return 0.85F; }};
 const Guesser kBoastful{.level = 0.1, .claimed = 0.9F, .chance = [](RequestId, int) { return 0.01F; }};
 
-// A run's first rounds, in which the controller knows nothing, count too.
+// Compares the controller with fixed tree sizes. Its first rounds, in which it is still learning, count too.
 void expect_near_the_best(const Machine& machine, const Guesser& guesser, int batch, int context = 256) {
   const int rounds = batch == 1 ? 600 : batch < 64 ? 200 : 100;
   const auto speed = [&](std::optional<int> nodes) {
@@ -45,7 +45,7 @@ TEST(Controller, IsNeverSlowerAndStaysNearTheBestFixedSize) {
 TEST(Controller, LearnsThatRowsCostMoreInALongContext) {
   Machine machine = kWideCpu;
   machine.score = 1e-4;
-  machine.hints.scores = 1e-4;  // an eighth of the truth
+  machine.hints.scores = 1e-4;  // an eighth of the true cost
   expect_near_the_best(machine, kGood, 2, 8000);
   expect_near_the_best(machine, kBoastful, 2, 8000);
   Simulation in_short(machine, kGood, 2, {}, 100);
@@ -117,7 +117,7 @@ TEST(Controller, SpendsNoRowsOnASmallGainThatLeavesTheLastRequestAsSlow) {
     return std::reduce(simulation.drafts.begin(), simulation.drafts.end());
   };
   EXPECT_GT(drafts(true), 100);
-  EXPECT_LT(drafts(false), 10);  // what two trials of more rows take
+  EXPECT_LT(drafts(false), 10);  // the drafts of two exploratory rounds
 }
 
 TEST(CostModel, FindsAStepInTheCostsThroughNoiseAndADriftingPace) {

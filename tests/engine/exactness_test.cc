@@ -1,5 +1,4 @@
-// The promise: nothing but the model, the prompt and the seed decides a request's tokens and
-// log-probabilities.
+// Bit-exactness: a request's tokens and log-probabilities depend only on the model, the prompt and the seed.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -23,7 +22,7 @@ TokenizedRequest job_of(std::vector<Token> prompt, const SamplingParams& params)
   return make_tokenized_request(std::move(prompt), params, kTinyVocabulary, kMaxLength);
 }
 
-// Greedy and seeded, with every option. The last runs into the end of the context.
+// Greedy and seeded requests that cover every sampling option. The last runs into the end of the context.
 std::vector<TokenizedRequest> varied_jobs() {
   std::mt19937 random(1);
   const auto prompt = [&](int length) { return random_tokens(length, kTinyVocabulary, random); };
@@ -139,7 +138,7 @@ TEST_P(Exactness, HoldsUnderTheControllerWhileBlocksAreShort) {
     EXPECT_EQ(with_neural(*neural, limits).each, plain_) << neural->name();
 }
 
-// With the target's own weights, a wrong guess means that the drafter has not read the text as it is.
+// The drafter has the target's weights, so a rejected draft means that its KV cache is out of date.
 TEST_P(Exactness, ASmallerModelCatchesUpAfterRoundsWithoutIt) {
   const auto twin = make_model_drafter(*model_, model_->spec(), *make_random_tensors(1, true), {});
   Limits limits = roomy_limits(2, kMaxLength, 9, 4);
@@ -163,7 +162,7 @@ TEST_P(Exactness, ASmallerModelCatchesUpAfterRoundsWithoutIt) {
   EXPECT_GT(whole, 12);
 }
 
-// A static tree is drafted whatever it promises, so its scores show the drafter's KV.
+// A static tree is drafted however unlikely its nodes are, so its scores reveal the drafter's KV.
 TEST_P(Exactness, RoundsWithoutDraftsLeaveADrafterAsPromptsDo) {
   for (const auto& neural : neural_drafters(*model_)) {
     const auto scores_after = [&](TokenizedRequest job, int plain_rounds) {
@@ -222,7 +221,7 @@ TEST_P(Exactness, HoldsThroughPreemption) {
   EXPECT_GT(answers.accepted, 50);
 }
 
-// Later jobs repeat a prompt, or go on from the middle of an answer.
+// Later requests repeat an earlier prompt, or continue from the middle of its answer.
 TEST_P(Exactness, HoldsWhileBlocksAreSharedEvictedAndPreempted) {
   for (const auto& [i, known] : {std::pair{6, 0}, {6, 30}, {1, 41}, {2, 0}, {6, 10}, {0, 48}, {6, 0}}) {
     TokenizedRequest job = jobs_[i];
@@ -256,7 +255,7 @@ TEST_P(Exactness, ADrafterGuessesAsWellFromSharedBlocks) {
     EXPECT_EQ(warm.accepted, cold.accepted) << neural->name();
     EXPECT_GT(warm.accepted, 0) << neural->name();
 
-    jobs_[0].max_nodes = 1;  // its blocks must still get the drafter's side
+    jobs_[0].max_nodes = 1;  // drafts nothing, but its cached blocks must still get the drafter's KV
     EXPECT_EQ(3 * with_neural(*neural, limits).accepted, 2 * cold.accepted) << neural->name();
     jobs_[0] = job;
     Limits plain = limits;

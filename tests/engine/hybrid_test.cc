@@ -1,4 +1,4 @@
-// The promise again, for a model with recurrent layers and with windows whose blocks expire.
+// Bit-exactness for a model with recurrent layers, and sliding windows whose old blocks are freed.
 #include "draft/model_drafter.h"
 #include "draft/scripted_drafter.h"
 #include "draft/tree_choices.h"
@@ -15,7 +15,7 @@ class Hybrid : public OnEachBackend {
  protected:
   static constexpr int kLength = 170;
 
-  // Recurrent layers alternate with a sliding and a full one.
+  // Recurrent layers alternate with a sliding-window and a full attention layer.
   struct Layer final : DecoderLayer {
     RmsNorm mixer_norm;
     std::unique_ptr<Sublayer> mixer;
@@ -53,7 +53,7 @@ class Hybrid : public OnEachBackend {
                              std::vector<std::optional<int>>{std::nullopt, 19, std::nullopt, 0});
   }
 
-  // Its states fade slowly, so that a fault in them lasts.
+  // Makes the recurrent state decay slowly, so that an error in it persists.
   struct Weights : TensorsView {
     using TensorsView::TensorsView;
     std::vector<float> vector(const std::string& name, int size) override {
@@ -65,7 +65,7 @@ class Hybrid : public OnEachBackend {
     return {on, spec(), weights_, {}, {.frees_windows = frees_windows}};
   }
 
-  // Its answer comes from a plain run in which nothing expires.
+  // Adds a request, and its expected answer from a run without drafts that frees no window blocks.
   void add_job(std::vector<Token> prompt, int tokens) {
     jobs_.push_back(make_tokenized_request(std::move(prompt), {.max_tokens = tokens, .seed = jobs_.size()},
                                            kTinyVocabulary, kLength));
@@ -111,7 +111,7 @@ TEST_P(Hybrid, GivesTheSameBitsFromSnapshots) {
     add_job(tokens, 12);
   }
   const Model model = make_model(backend());
-  // A chunk of 31 ends just before marks, whose last tokens then come from the ring.
+  // Chunks of 31 end just before snapshot points, whose convolution inputs then come from the ring buffer.
   for (const auto [batch, chunk, snapshots, least] :
        {std::array{1, 31, 20, 128 + 64 + 96 + 128}, {4, 21, 20, 256}, {2, 200, 2, 128}}) {
     Limits limits = roomy_limits(batch, kLength, chunk, 6);
@@ -123,7 +123,7 @@ TEST_P(Hybrid, GivesTheSameBitsFromSnapshots) {
   }
 }
 
-// With the target's own weights, a wrong guess means that a level has not started from the right state.
+// The drafter has the target's weights, so a rejected draft means that a tree level began from a wrong state.
 TEST_P(Hybrid, ItsOwnCopyDraftsWithoutAFault) {
   const Model model = make_model(backend());
   for (const auto& twin :

@@ -7,14 +7,14 @@
 namespace forerun {
 namespace {
 
-// Full blocks, and one token more.
+// Tokens that fill `blocks` blocks, plus one.
 std::vector<Token> text_of(int blocks, Token first) {
   std::vector<Token> tokens(blocks * kBlockTokens + 1);
   std::iota(tokens.begin(), tokens.end(), first);
   return tokens;
 }
 
-// Computes what the cache lacks of a text, and returns the number of blocks that it had.
+// Simulates a prefill of `tokens`, and returns the number of blocks that hit the prefix cache.
 int read_through(KvCacheManager& cache, const std::vector<Token>& tokens) {
   BlockChain chain = cache.match_prefix(tokens);
   const int shared = chain.size();

@@ -127,7 +127,7 @@ TEST(Layout, AShardHasItsBlocksOfFp8WithTheirScales) {
   scales.erase(scales.begin(), scales.begin() + 2);
   EXPECT_EQ(row_of(slice_cols(whole(200, 700), own, quiet), 3), std::pair(bytes, scales));
   EXPECT_EQ(slice_cols(whole(200, 80), {40, 40, 80}, quiet).byte_format,
-            Precision::kBf16);  // cut within a block
+            Precision::kBf16);  // the shard cuts an FP8 block
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// What only a program can do with an engine: bring a drafter, and change weights.
+// Features that only the library has: custom draft functions and weight updates.
 #include <gmock/gmock.h>
 
 #include <filesystem>
@@ -105,7 +105,7 @@ TEST_P(Library, ADraftFunctionsTreeIsVerified) {
   Engine engine(options);
   const Completion drafted = answer(engine);
   EXPECT_EQ(drafted.logprobs, expected.logprobs);
-  EXPECT_EQ(drafted.stats.accepted, 30);  // the fifth draft has no room
+  EXPECT_EQ(drafted.stats.accepted, 30);  // the fifth draft exceeds the budget
   EXPECT_EQ(engine.info().drafter, "custom");
 }
 

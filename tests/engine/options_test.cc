@@ -1,4 +1,4 @@
-// Grammars, scores, min_tokens and predictions, under speculation.
+// Grammars, log-probabilities, min_tokens and predicted outputs, under speculation.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -17,7 +17,7 @@ namespace {
 constexpr int kLongest = 120;
 constexpr Token kEnd = 100;
 
-// Allows a third of the tokens, by the sum of all so far, so that a state that is off by a token shows.
+// Allows a third of the tokens, chosen by the sum of all so far. A state that is off by one token then shows.
 class SumRule final : public Constraint {
  public:
   bool allows(Token token) const { return (std::reduce(said_.begin(), said_.end()) + token) % 3 == 1; }
@@ -99,7 +99,7 @@ class Options : public OnEachBackend {
 
   std::vector<Heard> run_plainly() { return run(roomy_limits(1, kLongest, kLongest, 1)); }
 
-  // With random trees, of which many drafts are illegal, and once with too few blocks.
+  // Runs with random trees, in which many drafts break the grammar, and once with too few KV blocks.
   void expect_the_same_with_drafts(const std::vector<Heard>& plain) {
     for (const int nodes : {2, 9, 64}) {
       Limits limits = roomy_limits(4, kLongest, 11, nodes);

@@ -13,8 +13,7 @@ TokenizedRequest request_of(int prompt_length, int max_length) {
   return {std::vector<Token>(prompt_length), prompt_length, max_length};
 }
 
-// Plays the device: accepts any number of drafts, and checks that each row has a cell that is its slot's
-// alone.
+// A fake device. It accepts any number of drafts, and checks that no two slots write to the same KV cell.
 class Device {
  public:
   explicit Device(const Limits& limits) : limits_(limits), slots_(limits.max_batch), owners_(limits.blocks) {}
@@ -136,7 +135,7 @@ TEST(Scheduler, ShrinksDraftsBeforeItPreempts) {
   EXPECT_EQ(scheduler.preemptions(), 0);
 }
 
-// A plan without turns is never run.
+// A plan without sequences is never run, so a block granted in it would be lost.
 TEST(Scheduler, GrantsNoBlockToAJobThatIsHeldBack) {
   Scheduler scheduler({.max_batch = 1, .max_length = 48, .prefill_chunk = 64, .blocks = 4});
   scheduler.add(0, request_of(kBlockTokens, 48));

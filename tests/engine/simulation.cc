@@ -15,7 +15,7 @@ Limits limits_of(const Machine& machine, const Guesser& guesser, int batch, std:
                  int context) {
   Limits limits{
       batch, context + 20'000, batch * context, 0, {nodes.value_or(kMaxNodes), std::max(1024, 4 * batch)}};
-  // The guess of the drafter's cost is off by half.
+  // The controller is told half of the drafter's true cost.
   limits.drafts.drafter = {.max_depth = 8,
                            .usual_depth = 5,
                            .usual_expand_chance = machine.hints.runs_ahead ? 0 : 0.25F,
@@ -44,7 +44,7 @@ void Simulation::add_request(int context) {
   scheduler_.add(next_id_++, {std::vector<Token>(context), context, limits_.max_length});
 }
 
-// Token 0 is the first guess, and token 1 the second.
+// Token 0 is the drafter's first choice, and token 1 its second.
 DraftWork Simulation::grow(const StepPlan& plan, std::vector<DraftTree>& trees) const {
   const DraftControl control = controller_ ? controller_->control() : DraftControl{};
   DraftWork work;
@@ -57,7 +57,7 @@ DraftWork Simulation::grow(const StepPlan& plan, std::vector<DraftTree>& trees) 
         guesser_.is_lookup && seq.max_nodes > 1)
       tree.add_child(0, 0, claim, {DraftConfidence::of(claim), 0});
     if (!seq.neural) continue;
-    std::vector<std::tuple<float, int, Token, float>> guesses;  // minus the score, depth, token and claim
+    std::vector<std::tuple<float, int, Token, float>> guesses;  // -score, depth, token, claimed probability
     int depth = 0;
     float reach = 1;
     while (depth < plan.trees.depth && reach >= plan.trees.expand_chance) {
@@ -93,7 +93,7 @@ Outcome Simulation::verify(RequestId id, const DraftTree& tree) {
   return outcome;
 }
 
-// Returns the time without its noise, which now and then is a long interruption.
+// Returns the round's true cost. `time` gets it with noise, which includes an occasional long stall.
 double Simulation::cost(const StepPlan& plan, RoundTime& time) {
   if (machine_.hints.runs_ahead) {
     const double seqs = bucket(plan.trees.neural_seqs);

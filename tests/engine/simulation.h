@@ -9,26 +9,26 @@
 
 namespace forerun {
 
-// What rounds really cost, in plain steps. The controller is told only the hints.
+// The true cost of a round, in units of a plain decode step. The controller sees only `hints`.
 struct Machine {
   CostHints hints;
   int free_rows;
   double cheap_row;
   double costly_row;
-  double score = 0;   // for a row and a token of context
-  double expert = 0;  // for each that is touched
+  double score = 0;   // attention, per row and token of context
+  double expert = 0;  // per activated expert
 };
 
-// A neural drafter that gives a chain, with a second guess at each level.
+// A simulated neural drafter. It drafts a chain, with a second choice at each level.
 struct Guesser {
-  double level = 0.05;  // its cost
-  float claimed = 0.7F;
-  // The true chance of a first guess, by request and round.
+  double level = 0.05;   // the cost of drafting one level
+  float claimed = 0.7F;  // the probability that it reports for a first choice
+  // The true acceptance rate of a first choice, by request and round.
   std::function<float(RequestId, int)> chance = [](RequestId, int) { return 0.7F; };
-  bool is_lookup = false;  // then it has one free guess, and knows its chance
+  bool is_lookup = false;  // instead drafts one token at no cost, and reports its true rate
 };
 
-// Runs the scheduler and the controller against a made-up device, on a simulated clock with noise.
+// Runs the scheduler and the controller against a simulated device, on a simulated clock with noise.
 class Simulation {
  public:
   // Without `nodes`, the controller sizes the trees.
@@ -37,7 +37,7 @@ class Simulation {
 
   void add_request(int context = 256);
 
-  // Returns tokens for each unit of time.
+  // Returns the throughput, in tokens per plain step.
   double run(int rounds);
 
   std::vector<int> drafts;  // by request, in the last run

@@ -11,11 +11,11 @@ namespace forerun {
 
 constexpr int kTinyVocabulary = 101;
 
-// Two layers with random weights, odd sizes, biases and head norms. The second has a window.
+// Two layers with random weights, odd sizes, biases and QK norms. The second has a sliding window.
 LlamaConfig tiny_config();
 Model make_tiny_model(Backend& backend, const ModelOptions& options = {});
 
-// One of each kind, with random weights.
+// A neural drafter of each kind, with random weights.
 std::vector<std::unique_ptr<DraftModel>> neural_drafters(const Model& target);
 
 struct Answer {
@@ -33,13 +33,13 @@ struct Answers {
   int longest_run = 0;
   int preemptions = 0;
   int graphs = 0;
-  int cached = 0;  // tokens that the prefix cache had
+  int cached = 0;  // prompt tokens that hit the prefix cache
 };
 
-// With enough blocks for every slot.
+// Limits with enough KV blocks for every slot, so that nothing is preempted.
 Limits roomy_limits(int max_batch, int max_length, int prefill_chunk, int nodes);
 
-// Runs the jobs to their ends, and checks that every block comes back.
+// Runs the requests to completion, and checks that every KV block is freed.
 Answers generate(const Model& model, const Limits& limits, const std::vector<TokenizedRequest>& jobs,
                  Drafter* drafter, const std::vector<Token>& eos_tokens = {});
 

@@ -8,7 +8,7 @@
 
 #include "backend/reference/reference_backend.h"
 #include "load/device_context.h"
-#include "load/drafters.h"
+#include "load/drafter_setup.h"
 #include "load/loaded_model.h"
 #include "load/sizing.h"
 #include "protocol/tree_json.h"
@@ -22,8 +22,7 @@ namespace {
 constexpr int kTokens = 24;
 constexpr int kNodes = 16;
 
-// Reads the trees between two steps. Rounds in flight end first, so the tables are those after the last
-// round.
+// Prints the last round's draft trees. The downloads wait for rounds in flight.
 void print_trees(Backend& backend, const RoundMemory& memory) {
   const std::vector<SequenceRows> runs = download(backend, memory.batch.runs);
   const std::vector<DraftTree> trees = download(backend, memory.trees);

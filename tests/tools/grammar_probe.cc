@@ -1,6 +1,6 @@
-// Compiles a request's grammar for a made-up vocabulary, and tells which texts it allows. It also writes
-// random answers under it, and checks on the way that each mask agrees with what is accepted. A line in, a
-// line out.
+// Compiles a request's grammar for a made-up vocabulary, and reports which texts it allows. It also
+// samples random answers under the grammar, and checks that each mask agrees with accept(). Each line of JSON
+// on stdin gets one on stdout.
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <random>
@@ -17,7 +17,7 @@ constexpr Token kEnd = 256;
 constexpr Token kLastCloser = 264;
 constexpr int kMaxSampleTokens = 400;
 
-// The bytes, the end token, tokens that close something, and tokens that tempt a grammar.
+// All single bytes, the end token, closing delimiters, and tokens that are hard cases for a grammar.
 std::vector<std::string> vocabulary() {
   std::vector<std::string> tokens(kEnd + 1);
   for (int byte = 0; byte < kEnd; ++byte) tokens[byte] = {static_cast<char>(byte)};

@@ -1,5 +1,5 @@
 // link_probe RANK IN OUT [die]: one of two ranks on a GPU, whose hosts talk through the file descriptors IN
-// and OUT. Their first collectives are captured in a graph. With `die`, this rank then ends without a word.
+// and OUT. Their first collectives are captured in a graph. With `die`, this rank then exits silently.
 #include <unistd.h>
 
 #include <cstdio>

@@ -1,4 +1,5 @@
-// Each line in is {"folder", "messages", "variables"}. Each line out is {"text"} or {"error"}.
+// Each line in is {"folder", "messages", "variables"}. Each line out is {"text"} or
+// {"error"}.
 
 #include <iostream>
 #include <nlohmann/json.hpp>

@@ -1,6 +1,6 @@
 // tensors_probe MODEL: for each line "NAME COUNT ROWS COLS" on standard input, prints a line of JSON with the
-// tensor's "values" in bf16, and its "format", "codes", "steps" and "lows" if it has such. COUNT is 0 for a
-// matrix. Rows are read three at a time, so that reads cross heads and experts.
+// tensor's "values" in bf16, and its "format", "codes", "steps" and "lows" if it is quantised. COUNT is the
+// number of stacked matrices, or 0. Rows are read three at a time, so that reads cross heads and experts.
 #include <iostream>
 #include <nlohmann/json.hpp>
 

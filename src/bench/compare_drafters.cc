@@ -1,4 +1,4 @@
-#include "bench/drafting.h"
+#include "bench/compare_drafters.h"
 
 #include <algorithm>
 #include <deque>
@@ -7,8 +7,8 @@
 #include "base/fail.h"
 #include "bench/variant.h"
 #include "draft/scripted_drafter.h"
-#include "load/drafters.h"
-#include "load/loading.h"
+#include "load/drafter_setup.h"
+#include "load/options.h"
 #include "load/sizing.h"
 
 namespace forerun {
@@ -16,20 +16,22 @@ namespace {
 
 constexpr int kSimulatedDrafts = 15;
 
-// Whether the last 32 tokens stand earlier in the answer too. Any drafter has an easy time with such a text.
+// Whether the last 32 tokens also occur earlier in the answer. Such a loop flatters every drafter.
 bool loops(const std::vector<Token>& tokens) {
   constexpr int kRun = 32;
   return std::ssize(tokens) > kRun &&
          std::search(tokens.begin(), tokens.end(), tokens.end() - kRun, tokens.end()) < tokens.end() - kRun;
 }
 
-// Round by round, the one that is furthest behind goes next, so all meet the same moods of a shared machine.
-void race(std::vector<BenchVariant*> racing) {
-  while (std::erase_if(racing, [](const BenchVariant* variant) { return variant->is_done(); }),
-         !racing.empty())
-    std::ranges::min(racing, {}, [](const BenchVariant* variant) {
-      return std::pair(variant->tally().tokens, variant->tally().steps);
-    })->step();
+// Always steps the variant that is furthest behind, so that a shared machine's noise affects all alike.
+void run_interleaved(std::deque<BenchVariant>& variants) {
+  for (;;) {
+    BenchVariant& next = *std::ranges::min_element(variants, {}, [](const BenchVariant& variant) {
+      return std::tuple(variant.is_done(), variant.tally().tokens, variant.tally().steps);
+    });
+    if (next.is_done()) return;
+    next.step();
+  }
 }
 
 void add(DraftingResult& sum, const DraftingResult& part) {
@@ -47,7 +49,7 @@ void add(DraftingResult& sum, const DraftingResult& part) {
     sum.parts[i] = {part.parts[i].name, sum.parts[i].seconds + part.parts[i].seconds};
 }
 
-// Only as much cache as the prompts need, since each contender has its own.
+// Sizes the KV cache for just these prompts, since each variant has its own.
 Limits limits_for(const Model& model, const DraftModel* neural, const BenchOptions& options,
                   const std::vector<BenchPrompt>& prompts, const char* draft,
                   std::optional<int> draft_tokens) {
@@ -57,12 +59,12 @@ Limits limits_for(const Model& model, const DraftModel* neural, const BenchOptio
   engine.draft_tokens = draft_tokens;
   engine.max_batch = engine.max_batch.value_or(1);
   engine.max_model_len = std::ranges::max(prompts, {}, [](const BenchPrompt& prompt) {
-                           return prompt.job.max_length;
-                         }).job.max_length;
+                           return prompt.request.max_length;
+                         }).request.max_length;
   return choose_limits(model, neural, engine, notifier_of(engine));
 }
 
-// `results` has one entry for each contender in each category.
+// Appends the category "all" and fills in the speedups. `results` has a row for each category and variant.
 void add_totals(std::vector<DraftingResult>& results, std::size_t variants) {
   const std::size_t count = results.size();
   for (std::size_t own = 0; own < variants && count > variants; ++own) {
@@ -75,41 +77,40 @@ void add_totals(std::vector<DraftingResult>& results, std::size_t variants) {
   }
 }
 
-// Plain decoding comes first.
-std::vector<BenchVariant::Entry> entries_for(const Model& model, const DraftModel* neural,
-                                             const BenchOptions& options,
-                                             const std::vector<BenchPrompt>& prompts) {
+// The variants to compare. The first is plain decoding, the baseline.
+std::vector<BenchVariant::Spec> variant_specs(const Model& model, const DraftModel* neural,
+                                              const BenchOptions& options,
+                                              const std::vector<BenchPrompt>& prompts) {
   const std::optional<int> asked = options.engine.draft_tokens;
   if (asked == 0 && options.engine.draft != "none")
     fail("--draft-tokens is 0, which leaves nothing to compare; use --draft none");
-  std::vector<BenchVariant::Entry> entries;
-  const auto enter = [&](const char* draft, const DraftModel* own, bool with_lookup,
-                         std::optional<int> drafts) {
-    entries.push_back(
+  std::vector<BenchVariant::Spec> specs;
+  const auto add_spec = [&](const char* draft, const DraftModel* own, bool with_lookup,
+                            std::optional<int> drafts) {
+    specs.push_back(
         {drafter_name(own, with_lookup),
          [=, &model, &options, &prompts] { return limits_for(model, own, options, prompts, draft, drafts); },
          [=, &model](const Limits& limits) { return make_drafter(model, own, with_lookup, limits); }});
-    return &entries.back();
+    return &specs.back();
   };
-  enter("none", nullptr, false, {})->name = "none";
+  add_spec("none", nullptr, false, {})->name = "none";
   const bool with_lookup = options.engine.with_lookup || neural == nullptr;
   const bool with_parts = neural != nullptr && with_lookup && !options.brief;
-  if (with_parts) enter("auto", nullptr, true, asked);
-  if (with_parts) enter("auto", neural, false, asked);
-  if (options.engine.draft != "none") enter("auto", neural, with_lookup, asked);
+  if (with_parts) add_spec("auto", nullptr, true, asked);
+  if (with_parts) add_spec("auto", neural, false, asked);
+  if (options.engine.draft != "none") add_spec("auto", neural, with_lookup, asked);
   for (const int drafts : options.fixed_drafts)
-    enter("auto", neural, with_lookup, drafts)->name = fmt::format("fixed {}", drafts);
+    add_spec("auto", neural, with_lookup, drafts)->name = fmt::format("fixed {}", drafts);
   if (const TreeShape tree = static_tree(options.engine.tree, deepest_of(neural)); tree.size > 0) {
-    enter("auto", neural, false, asked)->name += " static";
-    entries.back().tree = tree;
+    add_spec("auto", neural, false, asked)->name += " static";
+    specs.back().tree = tree;
   }
-  return entries;
+  return specs;
 }
 
-// It knows the answers.
-BenchVariant::Entry simulated_entry(const Model& model, const BenchOptions& options, const Limits& limits,
-                                    std::span<const BenchPrompt> prompts,
-                                    const std::vector<Answer>& answers) {
+// For --simulate-acceptance: a drafter that knows the answers, and is right with a given probability.
+BenchVariant::Spec simulated_spec(const Model& model, const BenchOptions& options, const Limits& limits,
+                                  std::span<const BenchPrompt> prompts, const std::vector<Answer>& answers) {
   return {"simulated", [limits] { return limits; },
           [&, prompts](const Limits& own) {
             auto drafter = std::make_unique<ScriptedDrafter>(
@@ -117,21 +118,19 @@ BenchVariant::Entry simulated_entry(const Model& model, const BenchOptions& opti
                 ScriptedDrafter::Options{own.max_batch, own.max_length, model.info().vocabulary,
                                          options.simulated_acceptance.value_or(0)});
             for (std::size_t i = 0; i < prompts.size(); ++i)
-              drafter->learn(prompts[i].job.tokens, prompts[i].job.sampling.seed, answers[i].tokens);
+              drafter->learn(prompts[i].request.tokens, prompts[i].request.sampling.seed, answers[i].tokens);
             return drafter;
           }};
 }
 
-// On a queued back end they run one after the other, and a batch has all the memory.
+// On a GPU the variants run one after the other, and each frees a batch's memory for the next.
 void run_all(std::deque<BenchVariant>& variants, std::span<const BenchPrompt> prompts, bool runs_ahead) {
-  std::vector<BenchVariant*> racing;
   for (BenchVariant& variant : variants) {
     variant.start(prompts);
-    racing.push_back(&variant);
     if (runs_ahead) variant.finish();
-    if (runs_ahead && prompts.size() > 1) variant.retire();
+    if (runs_ahead && prompts.size() > 1) variant.free_memory();
   }
-  if (!runs_ahead) race(racing);
+  if (!runs_ahead) run_interleaved(variants);
 }
 
 }  // namespace
@@ -143,12 +142,13 @@ std::vector<DraftingResult> compare_drafters(const Model& model, const DraftMode
   if (prompts.empty()) return {};
   const std::unique_ptr<Meter> meter = options.profile ? model.backend().meter() : nullptr;
   if (options.profile && !meter) fail("--profile needs a GPU; on a CPU, use perf");
-  const BenchVariant::Track track{model, eos_tokens, options.prompts_first || options.profile, meter.get()};
+  const BenchVariant::Context context{model, eos_tokens, options.prompts_first || options.profile,
+                                      meter.get()};
   std::deque<BenchVariant> variants;
-  for (BenchVariant::Entry& entry : entries_for(model, neural, options, prompts))
-    variants.emplace_back(track, std::move(entry));
+  for (BenchVariant::Spec& spec : variant_specs(model, neural, options, prompts))
+    variants.emplace_back(context, std::move(spec));
 
-  // One at a time, the contenders take turns. A batch runs all prompts at once, continuously.
+  // At batch 1, all variants run a prompt before the next. Larger batches get all prompts at once.
   const std::size_t group = options.engine.max_batch.value_or(1) == 1 ? 1 : prompts.size();
   std::vector<DraftingResult> results;
   for (std::size_t first = 0; first < prompts.size(); first += group) {
@@ -169,7 +169,7 @@ std::vector<DraftingResult> compare_drafters(const Model& model, const DraftMode
     if (!options.simulated_acceptance) continue;
     const Limits limits = limits_for(model, nullptr, options, prompts, "lookup",
                                      options.engine.draft_tokens.value_or(kSimulatedDrafts));
-    BenchVariant simulated(track, simulated_entry(model, options, limits, part, plain));
+    BenchVariant simulated(context, simulated_spec(model, options, limits, part, plain));
     simulated.start(part);
     simulated.finish();
     record(simulated);

@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "bench/load.h"
+#include "bench/serving.h"
 #include "io/files.h"
 
 namespace forerun {
@@ -31,7 +31,7 @@ Json latency_json(const Latency& latency) {
 
 }  // namespace
 
-std::string format_table(const LoadReport& report) {
+std::string format_table(const ServingReport& report) {
   std::string table, percentiles = " ", failures;
   for (std::size_t i = 0; i < report.servers.size(); ++i)
     table += fmt::format("server {}: {} at {}\n", i + 1, report.servers[i].model, report.servers[i].url);
@@ -41,7 +41,7 @@ std::string format_table(const LoadReport& report) {
   table += fmt::format("\n{:{}}{:>25}{:>25}{:>25}\n", "", columns.size(), "first token, ms", "per token, ms",
                        "chunk gap, ms");
   table += fmt::format("{0}{1}{1}{1}\n", columns, percentiles);
-  for (const LoadResult& result : report.results) {
+  for (const ServingResult& result : report.results) {
     table += fmt::format("{:>7}  {:>6}  {:>8}  {:>6}  {:>8.1f}  {:>10.2f}  {:>6}{}{}{}\n", result.concurrency,
                          result.server + 1, result.requests, result.failures, result.tokens_per_second(),
                          result.requests_per_second(),
@@ -56,9 +56,9 @@ std::string format_table(const LoadReport& report) {
   return failures.empty() ? table : table + '\n' + failures;
 }
 
-std::string format_json(const LoadReport& report) {
+std::string format_json(const ServingReport& report) {
   Json results = Json::array();
-  for (const LoadResult& result : report.results) {
+  for (const ServingResult& result : report.results) {
     results.push_back({{"url", report.servers[result.server].url},
                        {"model", report.servers[result.server].model},
                        {"concurrency", result.concurrency},

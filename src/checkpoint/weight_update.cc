@@ -1,4 +1,4 @@
-#include "checkpoint/replacement.h"
+#include "checkpoint/weight_update.h"
 
 #include <fmt/ranges.h>
 
@@ -11,7 +11,7 @@
 namespace forerun {
 namespace {
 
-// Offsets and tables of ids could stop the load that follows.
+// Offsets and index tables may not change: a bad value would fail the reload, after the old weights are gone.
 void check_unchanged(const Checkpoint& checkpoint, const NamedTensor& tensor, const StoredTensor& old) {
   std::vector<std::byte> bytes(old.bytes);
   checkpoint.read(old, 0, bytes);
@@ -48,7 +48,7 @@ void check_replacement(const StoredFiles& files, const NamedTensor& tensor) {
     check_unchanged(files.checkpoint, tensor, *old);
 }
 
-void rename_as_granite_does(const StoredFiles& files, std::string& name) {
+void rename_for_granite(const StoredFiles& files, std::string& name) {
   for (const auto& [own, stored] :
        {std::pair<std::string_view, const char*>{"experts.gate_up_proj", "input_linear.weight"},
         {"experts.down_proj", "output_linear.weight"},
@@ -59,8 +59,8 @@ void rename_as_granite_does(const StoredFiles& files, std::string& name) {
   }
 }
 
-// Nothing unless it is a stack of experts, which the files have one by one.
-std::vector<NamedTensor> experts_in(const StoredFiles& files, const NamedTensor& stack) {
+// Splits stacked experts into a tensor each, if the checkpoint stores them so. Otherwise returns nothing.
+std::vector<NamedTensor> split_experts(const StoredFiles& files, const NamedTensor& stack) {
   const std::string module = module_of(stack.name);
   const bool is_down = stack.name == module + "down_proj";
   const std::vector<const char*> parts = is_down ? std::vector{"down"} : std::vector{"gate", "up"};
@@ -88,12 +88,12 @@ std::vector<NamedTensor> experts_in(const StoredFiles& files, const NamedTensor&
 
 }  // namespace
 
-void replace_in(StoredFiles& files, std::vector<NamedTensor> tensors) {
+void update_tensors(StoredFiles& files, std::vector<NamedTensor> tensors) {
   std::vector<NamedTensor> as_stored;
   for (NamedTensor& given : tensors) {
     NamedTensor tensor = std::move(given);
-    rename_as_granite_does(files, tensor.name);
-    std::vector<NamedTensor> parts = experts_in(files, tensor);
+    rename_for_granite(files, tensor.name);
+    std::vector<NamedTensor> parts = split_experts(files, tensor);
     if (parts.empty()) parts.push_back(std::move(tensor));
     std::ranges::move(parts, std::back_inserter(as_stored));
   }

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <string_view>
 
-#include "bench/load.h"
+#include "bench/serving.h"
 
 namespace forerun {
 namespace {
@@ -17,10 +17,10 @@ constexpr int kLegendRow = 22;
 // From Okabe and Ito's palette, which colour-blind readers can tell apart.
 constexpr std::array kServerColours{"#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"};
 
-// One for each percentile. The markers differ too, since a single level has no lines.
+// The style of a percentile's curve. The markers differ too, since a single concurrency draws no lines.
 struct Stroke {
   const char* dashes;
-  const char* marker;  // a path from the point
+  const char* marker;  // an SVG path, relative to the point
 };
 constexpr std::array<Stroke, kPercentiles.size()> kStrokes{
     {{"none", "m-4 0a4 4 0 1 0 8 0a4 4 0 1 0-8 0"}, {"7 4", "m-4-4h8v8h-8z"}, {"2 3", "m0-6l5 9h-10z"}}};
@@ -53,7 +53,7 @@ std::string svg_curve(const std::vector<PlotPoint>& points, const char* colour, 
       line, colour, stroke.dashes, markers);
 }
 
-// Linear from zero, or logarithmic if it may be and that would flatten the small values.
+// Linear from zero or, where allowed, logarithmic if a linear axis would flatten the small values.
 class VerticalAxis {
  public:
   VerticalAxis(const std::vector<std::vector<double>>& values, bool may_be_logarithmic) {
@@ -90,10 +90,10 @@ class VerticalAxis {
 struct PlotPanel {
   const char* title;
   const char* unit;
-  Latency LoadResult::* latency;  // null for throughput
+  Latency ServingResult::* latency;  // null for throughput
 
   // A value for each curve.
-  std::vector<double> values(const LoadResult& result) const {
+  std::vector<double> values(const ServingResult& result) const {
     if (latency == nullptr) return {result.tokens_per_second()};
     const Latency& seconds = result.*latency;
     if (!seconds) return {};
@@ -103,13 +103,13 @@ struct PlotPanel {
   }
 };
 
-// The origin is the frame's top left corner. The levels are evenly spaced, in the order that they ran.
-std::string svg_panel(const LoadReport& report, const PlotPanel& panel) {
+// The origin is the frame's top left corner. The concurrencies are evenly spaced, in the order run.
+std::string svg_panel(const ServingReport& report, const PlotPanel& panel) {
   const int servers = static_cast<int>(report.servers.size());
   const int levels = static_cast<int>(report.results.size()) / servers;
   std::vector<std::vector<double>> values(report.results.size());
   std::ranges::transform(report.results, values.begin(),
-                         [&](const LoadResult& result) { return panel.values(result); });
+                         [&](const ServingResult& result) { return panel.values(result); });
   const VerticalAxis axis(values, panel.latency != nullptr);
   const auto x = [&](int level) { return kFrameWidth * (level + 0.5) / levels; };
   constexpr std::string_view kCentred = "text-anchor='middle'";
@@ -128,8 +128,8 @@ std::string svg_panel(const LoadReport& report, const PlotPanel& panel) {
     svg += svg_text({x(level), kFrameHeight + 18},
                     std::to_string(report.results[level * servers].concurrency), kCentred);
   for (int server = 0; server < servers; ++server) {
-    const double shift =
-        (levels == 1 ? 30 : 6) * (server - (servers - 1) / 2.0);  // equal servers stay visible
+    // Shifted sideways, so that equal curves do not hide each other.
+    const double shift = (levels == 1 ? 30 : 6) * (server - (servers - 1) / 2.0);
     for (std::size_t curve = 0; curve < kStrokes.size(); ++curve) {
       std::vector<PlotPoint> points;
       for (int level = 0; level < levels; ++level) {
@@ -144,7 +144,7 @@ std::string svg_panel(const LoadReport& report, const PlotPanel& panel) {
 }
 
 // A row for the percentiles, then one for each server.
-std::string svg_legend(const LoadReport& report) {
+std::string svg_legend(const ServingReport& report) {
   std::string svg;
   const auto add = [&](PlotPoint at, const char* colour, const Stroke& stroke, const std::string& label) {
     svg += svg_curve({at, {at.x + 36, at.y}}, colour, stroke) + svg_text({at.x + 48, at.y + 4}, label, "");
@@ -153,7 +153,7 @@ std::string svg_legend(const LoadReport& report) {
     add({kFrameLeft + 110.0 * i, kLegendRow}, "#444", kStrokes[i], fmt::format("p{}", kPercentiles[i]));
   for (int i = 0; i < std::ssize(report.servers); ++i) {
     int failures = 0;
-    for (const LoadResult& result : report.results) failures += result.server == i ? result.failures : 0;
+    for (const ServingResult& result : report.results) failures += result.server == i ? result.failures : 0;
     std::string label = fmt::format("{} at {}", report.servers[i].model, report.servers[i].url);
     if (report.turns > 1) label += fmt::format(", {} turns", report.turns);
     if (failures > 0) label += fmt::format(", FAILED REQUESTS: {}", failures);
@@ -164,11 +164,11 @@ std::string svg_legend(const LoadReport& report) {
 
 }  // namespace
 
-std::string format_plot(const LoadReport& report) {
+std::string format_plot(const ServingReport& report) {
   const PlotPanel panels[] = {{"Throughput", "output tokens/s", nullptr},
-                              {"Time to the first token", "ms", &LoadResult::first_token},
-                              {"Time per output token", "ms", &LoadResult::per_token},
-                              {"Gap between chunks", "ms", &LoadResult::chunk_gap}};
+                              {"Time to the first token", "ms", &ServingResult::first_token},
+                              {"Time per output token", "ms", &ServingResult::per_token},
+                              {"Gap between chunks", "ms", &ServingResult::chunk_gap}};
   const std::size_t top = kLegendRow * (report.servers.size() + 2);
   std::string svg = fmt::format(
       "<svg xmlns='http://www.w3.org/2000/svg' width='{0}' height='{1}' viewBox='0 0 {0} {1}' "

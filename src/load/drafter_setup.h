@@ -15,7 +15,7 @@ namespace forerun {
 std::unique_ptr<Drafter> make_drafter(const Model& target, const DraftModel* neural, bool with_lookup,
                                       const Limits& limits);
 
-// Refuses choices that are no tree, or that no neural drafter could follow.
+// Builds and checks a static tree. `deepest` is the neural drafter's maximum depth, if there is one.
 TreeShape static_tree(const TreeChoices& choices, std::optional<int> deepest);
 inline std::optional<int> deepest_of(const DraftModel* neural) {
   return neural != nullptr ? std::optional(neural->deepest()) : std::nullopt;

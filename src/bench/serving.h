@@ -10,9 +10,9 @@
 
 namespace forerun {
 
-struct LoadOptions {
+struct ServingOptions {
   std::vector<std::string> urls;
-  std::string model;  // empty for each server's first
+  std::string model;  // empty for the first model that each server lists
   std::string api_key;
   std::vector<int> concurrency{1};
   std::optional<int> conversations;  // at each concurrency
@@ -26,7 +26,7 @@ struct LoadOptions {
   std::function<void(const std::string&)> on_notice;
 };
 
-struct LoadServer {
+struct ServedModel {
   std::string url;  // without /v1
   std::string model;
 };
@@ -36,8 +36,8 @@ inline constexpr std::array kPercentiles{50, 90, 99};
 // Seconds at each of kPercentiles. Nothing if there were no samples.
 using Latency = std::optional<std::array<double, kPercentiles.size()>>;
 
-// One server at one concurrency. Failed requests count only in the first figures.
-struct LoadResult {
+// One server at one concurrency. Failed requests count only in `requests` and `failures`.
+struct ServingResult {
   int server;
   int concurrency;
   int requests = 0;
@@ -47,25 +47,26 @@ struct LoadResult {
   long prompt_tokens = 0;
   long output_tokens = 0;
   std::optional<double> cached_share;
-  Latency first_token;
-  Latency per_token;
-  Latency chunk_gap;
+  Latency first_token;  // TTFT
+  Latency per_token;    // TPOT
+  Latency chunk_gap;    // ITL
 
   double tokens_per_second() const { return output_tokens / seconds; }
   double requests_per_second() const { return (requests - failures) / seconds; }
 };
 
-struct LoadReport {
-  std::vector<LoadServer> servers;
+struct ServingReport {
+  std::vector<ServedModel> servers;
   int turns;
-  std::vector<LoadResult> results;  // level by level, each with all servers in order
+  std::vector<ServingResult> results;  // by concurrency, then by server
 };
 
-// Drives OpenAI servers in a closed loop. A request that fails is counted; a server that is not there throws.
-LoadReport run_load(const LoadOptions& options);
+// `forerun bench --url`: a closed-loop load test of OpenAI-compatible servers. A failed request is counted;
+// an unreachable server throws.
+ServingReport run_serving_bench(const ServingOptions& options);
 
-std::string format_table(const LoadReport& report);
-std::string format_json(const LoadReport& report);
-std::string format_plot(const LoadReport& report);  // an SVG document
+std::string format_table(const ServingReport& report);
+std::string format_json(const ServingReport& report);
+std::string format_plot(const ServingReport& report);  // an SVG document
 
 }  // namespace forerun

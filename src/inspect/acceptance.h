@@ -14,6 +14,6 @@ struct Acceptance {
 
 // Measures acceptance on a few built-in prompts, greedily: with chains from `neural`, or else with lookup's
 // trees.
-Acceptance probe(const Model& model, const DraftModel* neural, const ModelText& text);
+Acceptance measure_acceptance(const Model& model, const DraftModel* neural, const ModelText& text);
 
 }  // namespace forerun

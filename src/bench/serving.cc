@@ -1,4 +1,4 @@
-#include "bench/load.h"
+#include "bench/serving.h"
 
 #include <sys/resource.h>
 
@@ -12,15 +12,15 @@
 #include "base/stopwatch.h"
 #include "bench/conversation.h"
 #include "bench/openai_client.h"
-#include "runtime/tokenized_request.h"
 #include "load/options.h"
 #include "load/sizing.h"
+#include "runtime/tokenized_request.h"
 
 namespace forerun {
 namespace {
 
 constexpr int kMostClients = 10000;
-constexpr int kConversationsPerClient = 4;  // with fewer, a level is mostly its start and its end
+constexpr int kConversationsPerClient = 4;  // with fewer, ramp-up and drain would dominate
 
 Latency percentiles_of(std::vector<double>& samples) {
   if (samples.empty()) return std::nullopt;
@@ -35,10 +35,10 @@ Latency percentiles_of(std::vector<double>& samples) {
   return values;
 }
 
-// What all clients of a level have seen.
-class LoadTally {
+// Collects the measurements of all clients at one concurrency. Thread-safe.
+class ServingTally {
  public:
-  LoadTally(int server, int concurrency) : result_{server, concurrency} {}
+  ServingTally(int server, int concurrency) : result_{server, concurrency} {}
 
   void add(const StreamedAnswer& answer) {
     const std::scoped_lock lock(mutex_);
@@ -60,7 +60,7 @@ class LoadTally {
     if (result_.failures++ == 0) result_.first_failure = cause;
   }
 
-  LoadResult finish(double seconds) {
+  ServingResult finish(double seconds) {
     result_.seconds = seconds;
     if (cached_tokens_ && result_.prompt_tokens > 0)
       result_.cached_share = *cached_tokens_ / result_.prompt_tokens;
@@ -72,17 +72,17 @@ class LoadTally {
 
  private:
   std::mutex mutex_;
-  LoadResult result_;
+  ServingResult result_;
   std::optional<double> cached_tokens_;
   std::vector<double> first_token_, per_token_, chunk_gap_;
 };
 
-void converse(OpenAiClient& client, Conversation conversation, int turns, LoadTally& tally) {
+void converse(OpenAiClient& client, Conversation conversation, int turns, ServingTally& tally) {
   try {
     for (int turn = 1; turn <= turns; ++turn) {
       const StreamedAnswer answer = client.stream(conversation.path(), conversation.body());
       tally.add(answer);
-      if (turn < turns) conversation.go_on(answer.text);
+      if (turn < turns) conversation.next_turn(answer.text);
     }
   } catch (const std::exception& error) {
     tally.add_failure(error.what());
@@ -91,9 +91,9 @@ void converse(OpenAiClient& client, Conversation conversation, int turns, LoadTa
 
 // Returns the seconds that the clients took for `count` conversations.
 double run_clients(std::vector<OpenAiClient>& clients, const std::vector<Conversation>& openings, int count,
-                   int turns, LoadTally& tally) {
+                   int turns, ServingTally& tally) {
   std::atomic<int> next = 0;
-  std::latch start(1);  // keeps the making of threads off the clock
+  std::latch start(1);  // keeps thread creation out of the timing
   std::vector<std::jthread> threads;
   threads.reserve(clients.size());
   try {
@@ -115,8 +115,8 @@ double run_clients(std::vector<OpenAiClient>& clients, const std::vector<Convers
   return clock.seconds();
 }
 
-// Beside its connection, libcurl holds up to two pairs of sockets, for waking and for resolving. So a few
-// hundred clients pass the usual soft limit of 1,024.
+// Raises the limit on open files. Besides its connection, each libcurl client holds up to two socket pairs,
+// so a few hundred clients exceed the usual soft limit of 1,024.
 void allow_descriptors(int clients) {
   const rlim_t needed = 5 * clients + 32;
   rlimit limit{};
@@ -128,7 +128,7 @@ void allow_descriptors(int clients) {
   }
 }
 
-std::vector<Conversation> read_openings(const LoadOptions& options) {
+std::vector<Conversation> read_openings(const ServingOptions& options) {
   const Json extra = parse_json(options.extra_body, "--extra-body");
   if (!extra.is_object()) fail("--extra-body is {}, but must be a JSON object", quote(extra));
   for (const char* key : {"model", "messages", "prompt", "stream"}) {
@@ -142,7 +142,7 @@ std::vector<Conversation> read_openings(const LoadOptions& options) {
 
 }  // namespace
 
-LoadReport run_load(const LoadOptions& options) {
+ServingReport run_serving_bench(const ServingOptions& options) {
   check_sampling(options.sampling);
   int most_clients = 1;
   for (const int clients : options.concurrency) {
@@ -157,7 +157,7 @@ LoadReport run_load(const LoadOptions& options) {
   allow_descriptors(most_clients);
   std::vector<Conversation> openings = read_openings(options);
 
-  LoadReport report{.turns = options.turns};
+  ServingReport report{.turns = options.turns};
   for (const std::string& url : options.urls) {
     OpenAiClient client(url, options.api_key);
     report.servers.push_back({client.url(), client.choose_model(options.model)});
@@ -173,7 +173,7 @@ LoadReport run_load(const LoadOptions& options) {
       std::vector<OpenAiClient> clients;
       clients.reserve(concurrency);
       for (int i = 0; i < concurrency; ++i) clients.emplace_back(options.urls[server], options.api_key);
-      LoadTally tally(server, concurrency);
+      ServingTally tally(server, concurrency);
       const double seconds = run_clients(clients, openings, count, options.turns, tally);
       report.results.push_back(tally.finish(seconds));
     }

@@ -1,4 +1,4 @@
-#include "load/drafters.h"
+#include "load/drafter_setup.h"
 
 #include "base/fail.h"
 #include "draft/lookup_drafter.h"

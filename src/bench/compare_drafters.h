@@ -8,8 +8,8 @@
 
 namespace forerun {
 
-// Runs each prompt, or a whole batch, plainly and then with each drafter, before it goes on to the next. The
-// results are by category, then for all categories together if there are several.
+// Runs each prompt, or a whole batch, without speculation and with each drafter. Returns the results by
+// category, and then the totals if there are several categories.
 std::vector<DraftingResult> compare_drafters(const Model& model, const DraftModel* neural,
                                              const BenchOptions& options,
                                              const std::vector<BenchPrompt>& prompts,

@@ -1,4 +1,4 @@
-#include "checkpoint/packed_matrices.h"
+#include "checkpoint/packed_loader.h"
 
 #include <algorithm>
 
@@ -7,10 +7,11 @@
 namespace forerun {
 namespace {
 
-// Layers may differ in their bits and groups, so the shapes decide.
+// Layers may differ in their bits and group size, so both are inferred from the tensors' shapes.
 PackedLayout layout_of(const Quantization& quantization, const StoredTensor* words,
-                       const StoredTensor* scales, int rows, int cols, int stacked) {
-  PackedLayout layout{quantization.packing, rows, cols, 8, cols, stacked};
+                       const StoredTensor* scales, MatrixShape shape) {
+  const int cols = shape.cols;
+  PackedLayout layout{quantization.packing, shape.all_rows(), cols, 8, cols, shape.stacked};
   if (layout.packing == Packing::kAwq || words == nullptr || words->shape != layout.words_shape())
     layout.bits = 4;
   std::vector<int> sizes = quantization.group_sizes;
@@ -23,13 +24,13 @@ PackedLayout layout_of(const Quantization& quantization, const StoredTensor* wor
   return layout;
 }
 
-// Null if the groups are runs of inputs.
+// The g_idx tensor of a desc_act checkpoint. Null if each group is a run of consecutive inputs.
 const StoredTensor* activation_order(StoredFiles& files, const std::string& name,
                                      const PackedLayout& layout) {
   if (!files.has(name)) return nullptr;
   const StoredTensor& tensor = files.take(name, {layout.cols}, {"I32"});
   const auto groups = files.checkpoint.all<std::int32_t>(tensor);
-  if (std::ranges::count(groups, -1) == layout.cols) return nullptr;  // compressed-tensors' for none
+  if (std::ranges::count(groups, -1) == layout.cols) return nullptr;  // unused, in compressed-tensors
   bool are_runs = true;
   for (int col = 0; col < layout.cols; ++col) {
     if (groups[col] < 0 || groups[col] >= layout.groups())
@@ -47,8 +48,8 @@ bool is_packed(const StoredFiles& files, const std::string& name) {
                               (name.ends_with(".weight") && files.has(module_of(name) + "qweight")));
 }
 
-PackedMatrix PackedMatrices::open(StoredFiles& files, const std::string& name, int rows, int cols,
-                                  int stacked) {
+MatrixSource PackedLoader::open(StoredFiles& files, const std::string& name, MatrixShape shape,
+                                const Notify& notify) {
   if (quantization_.packing == Packing::kNone) quantization_ = quantization_in(files.folder);
   if (quantization_.packing == Packing::kNone)
     fail("{}: {} is packed, but config.json has no quantization_config that says how; fetch it again",
@@ -60,16 +61,26 @@ PackedMatrix PackedMatrices::open(StoredFiles& files, const std::string& name, i
   const std::string words = part("qweight", "_packed");
   const std::string scales = part("scales", "_scale");
   const std::string zeros = part("qzeros", "_zero_point");
-  PackedMatrix matrix{layout_of(quantization_, files.find(words), files.find(scales), rows, cols, stacked),
+  PackedMatrix matrix{layout_of(quantization_, files.find(words), files.find(scales), shape),
                       &files.checkpoint};
   matrix.words = &files.take(words, matrix.words_shape(), {"I32"});
   matrix.scales = &files.take(scales, matrix.scales_shape());
   if (!is_compressed || files.has(zeros)) matrix.zeros = &files.take(zeros, matrix.zeros_shape(), {"I32"});
-  if (stacked == 0 && files.has(name + "_shape")) files.take(name + "_shape", {2}, {"I32", "I64"});
+  if (shape.stacked == 0 && files.has(name + "_shape")) files.take(name + "_shape", {2}, {"I32", "I64"});
   files.mark_taken(name + "_shape");
   matrix.order = activation_order(files, part("g_idx", "_g_idx"), matrix);
-  matrix.held = held_.add([matrix] { return matrix.load(); });
-  return matrix;
+  matrix.loaded = loaded_.add([matrix] { return matrix.load(); });
+  MatrixSource source{
+      .rows = matrix.rows, .cols = matrix.cols, .values = matrix.values(), .codes = matrix.coded()};
+  if (!source.codes) {
+    notify(fmt::format("packed weights whose inputs or groups are no multiple of {} are widened to bf16",
+                       kLeastSpan));
+  } else if (matrix.order != nullptr) {
+    notify(
+        "weights in activation order are rounded again to 8 bits; a copy without desc_act or actorder "
+        "keeps its own codes");
+  }
+  return source;
 }
 
 }  // namespace forerun

@@ -1,4 +1,4 @@
-#include "inspect/probe.h"
+#include "inspect/acceptance.h"
 
 #include <algorithm>
 #include <array>
@@ -7,7 +7,7 @@
 #include <set>
 
 #include "draft/tree_choices.h"
-#include "load/drafters.h"
+#include "load/drafter_setup.h"
 #include "runtime/engine_core.h"
 #include "runtime/tokenized_request.h"
 
@@ -33,8 +33,8 @@ std::vector<Token> encode(const ModelText& text, const char* prompt, int vocabul
 
 double Acceptance::tokens_per_round() const { return std::reduce(by_depth.begin(), by_depth.end(), 1.0); }
 
-Acceptance probe(const Model& model, const DraftModel* neural, const ModelText& text) {
-  const ModelInfo& config = model.info();
+Acceptance measure_acceptance(const Model& model, const DraftModel* neural, const ModelText& text) {
+  const ModelInfo& info = model.info();
   constexpr int kBatch = kPrompts.size();
   constexpr int kRows = kBatch * (kDepth + 1);
   Limits limits{.max_batch = kBatch,
@@ -44,19 +44,19 @@ Acceptance probe(const Model& model, const DraftModel* neural, const ModelText& 
                            .drafter = neural != nullptr ? neural->profile() : DraftProfile{}}};
   std::vector<std::vector<int>> chain;
   for (int depth = 1; depth <= kDepth && neural != nullptr; ++depth) chain.emplace_back(depth, 0);
-  std::vector<TokenizedRequest> jobs;
+  std::vector<TokenizedRequest> requests;
   for (const char* prompt : kPrompts) {
-    jobs.push_back(make_tokenized_request(encode(text, prompt, config.vocabulary),
-                                          {.max_tokens = kTokens, .temperature = 0}, config.vocabulary,
-                                          config.max_length));
-    jobs.back().tree = shape_from_choices(chain);
-    limits.max_length = std::max(limits.max_length, jobs.back().max_length);
+    requests.push_back(make_tokenized_request(encode(text, prompt, info.vocabulary),
+                                              {.max_tokens = kTokens, .temperature = 0}, info.vocabulary,
+                                              info.max_length));
+    requests.back().tree = shape_from_choices(chain);
+    limits.max_length = std::max(limits.max_length, requests.back().max_length);
   }
   limits.blocks = limits.ample_blocks();
 
   const std::unique_ptr<Drafter> drafter = make_drafter(model, neural, false, limits);
   EngineCore core(model, limits, text.eos_tokens(), drafter.get());
-  for (const TokenizedRequest& job : jobs) core.add(job);
+  for (const TokenizedRequest& request : requests) core.add(request);
   Acceptance acceptance{std::vector<double>(kDepth)};
   std::set<RequestId> started;
   int rounds = 0;
