@@ -1,8 +1,15 @@
 #pragma once
 
 #include <chrono>
+#include <ctime>
 
 namespace forerun {
+
+inline std::chrono::nanoseconds thread_cpu_time() {
+  timespec time{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+}
 
 class Stopwatch {
  public:

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <ctime>
 #include <fstream>
 #include <set>
 #include <string>
@@ -13,6 +12,7 @@
 
 #include "base/cgroup.h"
 #include "base/option_error.h"
+#include "base/stopwatch.h"
 
 namespace forerun {
 namespace {
@@ -36,7 +36,7 @@ class CoreWatch {
  public:
   void restart() {
     start_ = Clock::now();
-    cpu_start_ = cpu_time();
+    cpu_start_ = thread_cpu_time();
     jobs_ = 0;
   }
 
@@ -45,7 +45,7 @@ class CoreWatch {
     ++jobs_;
     const Clock::duration passed = Clock::now() - start_;
     if (passed < kWindow) return {};
-    const Clock::duration used = cpu_time() - cpu_start_;
+    const Clock::duration used = thread_cpu_time() - cpu_start_;
     // Jobs as long as a time slice lose little to a stall.
     const bool is_crowded = used < passed * 7 / 10 && used < jobs_ * milliseconds(2);
     rest_ = is_crowded ? std::clamp(2 * rest_, kWindow, kLongestRest) : rest_ / 4;
@@ -57,14 +57,8 @@ class CoreWatch {
   static constexpr milliseconds kWindow{24};  // several of the OS scheduler's time slices
   static constexpr milliseconds kLongestRest{800};
 
-  static Clock::duration cpu_time() {
-    timespec time{};
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
-    return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
-  }
-
   Clock::time_point start_ = Clock::now();
-  Clock::duration cpu_start_ = cpu_time();
+  Clock::duration cpu_start_ = thread_cpu_time();
   int jobs_ = 0;
   milliseconds rest_{};
 };

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <array>
-#include <ctime>
 
+#include "base/stopwatch.h"
 #include "runtime/engine_core.h"
 
 namespace forerun {
@@ -15,12 +15,6 @@ namespace {
 constexpr double kTreeSeconds = 0.02;
 constexpr double kRoundSeconds = 0.1;
 constexpr double kMostOvertime = 1;
-
-double thread_seconds() {
-  timespec time{};
-  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
-  return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
-}
 
 template <class Visit>
 void visit_legal(Constraint& constraint, const DraftTree& tree, int node, const Visit& visit) {
@@ -38,13 +32,13 @@ void visit_legal(Constraint& constraint, const DraftTree& tree, int node, const 
 template <class Action>
 void GrammarState::run(const Action& action) {
   if (is_broken_) return;
-  seconds_ -= thread_seconds();
+  const auto start = thread_cpu_time();
   try {
     action();
   } catch (const std::exception&) {
     is_broken_ = true;
   }
-  seconds_ += thread_seconds();
+  seconds_ += std::chrono::duration<double>(thread_cpu_time() - start).count();
 }
 
 void GrammarState::fill_masks(const DraftTree& tree, std::span<std::uint32_t> masks) {

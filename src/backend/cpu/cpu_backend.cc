@@ -77,13 +77,12 @@ class CpuBackend final : public HostBackend {
  private:
   template <PortableOp T>
   void run(const T& op) {
-    const SimdTeam team{{}, kernels_};
     if constexpr (PerThreadOp<T>) {
-      run_items(op, 0, op.items(), team);  // too little work to wake other threads for
+      run_items(op, 0, op.items(), team_);  // too little work to wake other threads for
     } else if constexpr (interop::ScansVocabulary<T>) {
-      pool_.share(op.items(), [&](int item, int) { run_items(op, item, item + 1, team); });
+      pool_.share(op.items(), [&](int item, int) { run_items(op, item, item + 1, team_); });
     } else {
-      pool_.split(op.items(), [&](int begin, int end) { run_items(op, begin, end, team); });
+      pool_.split(op.items(), [&](int begin, int end) { run_items(op, begin, end, team_); });
     }
   }
 
@@ -113,19 +112,12 @@ class CpuBackend final : public HostBackend {
     run(op.permute);
   }
 
-  void run(const MatmulOp& op) {
-    products_.multiply(op.in, static_cast<const Panels&>(op.weight), op.groups, op.out, op.write);
-  }
+  void run(const MatmulOp& op) { products_.multiply(op); }
 
   void run(const RopeAndStoreKvOp& op) {
     const int rows = op.batch.rows.size;
     pool_.split(std::max(op.cache.heads.kv, 1) * rows, [&](int begin, int end) {
-      for (int item = begin; item < end; ++item) {
-        const int row = item % rows;
-        if (op.batch.rows[row].run < 0) continue;
-        cpu::rope_and_store_kv(op.projected.row<float>(row), op.rotary.rotations.row<float>(row), op.rotary,
-                               op.cache, item / rows, op.batch.rows[row].cell, op.queries.row<float>(row));
-      }
+      for (int item = begin; item < end; ++item) rope_and_store_kv(op, item % rows, item / rows);
     });
   }
 
@@ -198,41 +190,36 @@ class CpuBackend final : public HostBackend {
 
   void run(const LookupOp& op) {
     pool_.share(op.seqs.size, [&](int seq, int) {
-      SoloTeam team;
       Matches matches;
-      look_up(team, op, seq, matches);
+      look_up(team_, op, seq, matches);
     });
   }
 
   void run(const DraftTopKOp& op) {
     pool_.share(op.batch.rows.size, [&](int row, int) {
-      SimdTeam team{{}, kernels_};
       GuessList list;
       list.size = 0;
-      draft_top_k_at(team, op, row, list);
+      draft_top_k_at(team_, op, row, list);
     });
   }
 
   void run(const ExpandTreeOp& op) {
-    SoloTeam team;
     ExpandScratch scratch;
     int rows = 0;
-    for (int seq = 0; seq < op.seqs.size; ++seq) rows += expand_level(team, op, seq, rows, scratch);
+    for (int seq = 0; seq < op.seqs.size; ++seq) rows += expand_level(team_, op, seq, rows, scratch);
     op.next_rows[0] = rows;
   }
 
   void run(const TrimTreesOp& op) {
-    SoloTeam team;
     ScoreHistogram histogram;
-    trim_to_budget(team, op, histogram);
+    trim_to_budget(team_, op, histogram);
   }
 
   void run(const SampleOp& op) {
     pool_.share(op.batch.runs.size, [&](int run, int thread) {
-      SimdTeam team{{}, kernels_};
       SampleRoom room;
       for (int node = op.batch.runs[run].logit_count > 0 ? 0 : -1; node >= 0;) {
-        const SampledToken sampled = sample_at(team, op, run, node, SampleScratch(op, thread), room);
+        const SampledToken sampled = sample_at(team_, op, run, node, SampleScratch(op, thread), room);
         op.samples[op.batch.runs[run].first_logit + node] = sampled;
         node = op.trees[run].find_child(node, sampled.token);
       }
@@ -240,10 +227,7 @@ class CpuBackend final : public HostBackend {
   }
 
   void run(const LogprobsOp& op) {
-    pool_.share(op.batch.logit_rows.size, [&](int index, int) {
-      SimdTeam team{{}, kernels_};
-      logprobs_at(team, op, index);
-    });
+    pool_.share(op.batch.logit_rows.size, [&](int index, int) { logprobs_at(team_, op, index); });
   }
 
   void run(const MoveKvOp& op) {
@@ -262,6 +246,7 @@ class CpuBackend final : public HostBackend {
   ThreadPool pool_;
   BackendTraits traits_;
   Products products_{kernels_, pool_};
+  SimdTeam team_{{}, kernels_};  // stateless, so all threads share it
 };
 
 }  // namespace

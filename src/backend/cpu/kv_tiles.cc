@@ -82,23 +82,26 @@ void rotate(const float* head, int width, Norm norm, const float* rotation, Put 
 
 }  // namespace
 
-void rope_and_store_kv(const float* projected, const float* rotation, const Rotary& rotary, KvLayer cache,
-                       int kv_head, int cell, float* queries) {
-  const Heads heads = cache.heads;
+void rope_and_store_kv(const RopeAndStoreKvOp& op, int row, int kv_head) {
+  if (op.batch.rows[row].run < 0) return;
+  const float* projected = op.projected.row<float>(row);
+  const float* rotation = op.rotary.rotations.row<float>(row);
+  const int cell = op.batch.rows[row].cell;
+  const Heads heads = op.cache.heads;
   if (heads.kv > 0) {
     const float* key = projected + (heads.queries + kv_head) * heads.head_dim;
-    const auto value = normed_head(key + heads.kv * heads.head_dim, heads.head_dim, rotary.value_norm);
-    KeyEntry(cache, kv_head, cell).store([&](auto put) {
-      rotate(key, heads.head_dim, rotary.key_norm, rotation, put);
+    const auto value = normed_head(key + heads.kv * heads.head_dim, heads.head_dim, op.rotary.value_norm);
+    KeyEntry(op.cache, kv_head, cell).store([&](auto put) {
+      rotate(key, heads.head_dim, op.rotary.key_norm, rotation, put);
     });
-    ValueEntry(cache, kv_head, cell).store([&](auto put) {
+    ValueEntry(op.cache, kv_head, cell).store([&](auto put) {
       for (int i = 0; i < heads.head_dim; ++i) put(i, value(i));
     });
   }
   const int group = heads.kv > 0 ? heads.group() : heads.queries;
   for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
-    float* query = queries + head * heads.stride;
-    rotate(projected + head * heads.head_dim, heads.head_dim, rotary.query_norm, rotation,
+    float* query = op.queries.row<float>(row) + head * heads.stride;
+    rotate(projected + head * heads.head_dim, heads.head_dim, op.rotary.query_norm, rotation,
            [=](int i, float x) { query[i] = x; });
   }
 }

@@ -6,7 +6,9 @@
 
 namespace forerun::cpu {
 
-void Products::multiply(Matrix in, const Panels& panels, RowGroups groups, Matrix out, Write write) {
+void Products::multiply(const MatmulOp& op) {
+  const auto& [in, weight, out, write, groups] = op;
+  const auto& panels = static_cast<const Panels&>(weight);
   const bool is_quantised = panels.precision != Precision::kBf16 && panels.precision != Precision::kFp8;
   tasks_.clear();
   first_rows_.clear();

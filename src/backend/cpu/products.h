@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "backend/cpu/panels.h"
+#include "ops/layer/dense.h"
 
 namespace forerun::cpu {
 
@@ -17,7 +18,7 @@ class Products {
  public:
   Products(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
 
-  void multiply(Matrix in, const Panels& panels, RowGroups groups, Matrix out, Write write);
+  void multiply(const MatmulOp& op);
 
  private:
   void round_inputs(const Panels& panels, Matrix in);

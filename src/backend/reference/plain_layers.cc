@@ -166,29 +166,35 @@ PlainWeight::PlainWeight(const WeightSource& source) : Weight(source), bias(sour
   bias.resize(values.size());
 }
 
-void embed(const PlainWeight& table, DeviceSpan<Row> rows, Matrix out) {
-  for (int row = 0; row < rows.size; ++row) {
-    const Token token = rows[row].token;
+void run(const EmbedOp& op) {
+  const auto& table = static_cast<const PlainWeight&>(op.table);
+  for (int row = 0; row < op.rows.size; ++row) {
+    const Token token = op.rows[row].token;
     for (int col = 0; col < table.inputs; ++col) {
       const auto shrunk = [col](const LoraTerm& term, int k) {
         return double{to_float(term.a[k * term.inputs + col])};
       };
-      out.row<float>(row)[col] = static_cast<float>(adapted(table, token, table.values[token][col], shrunk));
+      op.out.row<float>(row)[col] =
+          static_cast<float>(adapted(table, token, table.values[token][col], shrunk));
     }
   }
 }
 
-void rms_norm(Matrix in, Norm norm, Matrix out, RowMap rows) {
+void run(const RmsNormOp& op) {
+  const auto& [in, norm, out, rows] = op;
   for (int i = 0; i < rows.steps(out); ++i) {
     if (rows.target(i) >= 0)
       std::ranges::copy(normed(in.row<float>(rows.source(i)), in.cols, norm), out.row<float>(rows.target(i)));
   }
 }
 
-void matmul(Matrix in, const PlainWeight& weight, RowGroups groups, Matrix out, Write write) {
-  for (int row = 0, group = 0; row < groups.start(weight.groups, weight.groups, in.rows); ++row) {
-    while (row >= groups.start(group + 1, weight.groups, in.rows)) ++group;
-    std::vector<float> inputs(in.row<float>(row), in.row<float>(row) + weight.inputs);
+void run(const CopyRowsOp& op) { run(RmsNormOp{op.in, {}, op.out, op.rows}); }
+
+void run(const MatmulOp& op) {
+  const auto& weight = static_cast<const PlainWeight&>(op.weight);
+  for (int row = 0, group = 0; row < op.groups.start(weight.groups, weight.groups, op.in.rows); ++row) {
+    while (row >= op.groups.start(group + 1, weight.groups, op.in.rows)) ++group;
+    std::vector<float> inputs(op.in.row<float>(row), op.in.row<float>(row) + weight.inputs);
     const double scale =
         keeps_bytes(weight.precision) ? round_row(inputs, weight.precision == Precision::kFp8) : 1;
     const auto product = [&](std::size_t output) {
@@ -196,21 +202,21 @@ void matmul(Matrix in, const PlainWeight& weight, RowGroups groups, Matrix out, 
       const double base =
           std::inner_product(inputs.begin(), inputs.end(), weight.values[output].begin(), 0.0);
       const auto shrunk = [&](const LoraTerm& term, int k) {
-        return dot(in.row<float>(row), &term.a[k * term.inputs], term.inputs);
+        return dot(op.in.row<float>(row), &term.a[k * term.inputs], term.inputs);
       };
       return adapted(weight, output, base * scale, shrunk) + weight.bias[output];
     };
     for (int col = 0; col < weight.cols; ++col) {
       double value = product(col);
       if (weight.gated) value = gated(weight.gate, value, product(weight.cols + col));
-      float& target = out.row<float>(row)[col];
+      float& target = op.out.row<float>(row)[col];
       target = static_cast<float>(write == Write::kAdd ? target + value : value);
     }
   }
 }
 
-void rope_and_store_kv(Matrix projected, const Rotary& rotary, KvLayer cache, const Batch& batch,
-                       Matrix queries) {
+void run(const RopeAndStoreKvOp& op) {
+  const auto& [projected, rotary, cache, batch, queries] = op;
   const Heads heads = cache.heads;
   for (int row = 0; row < batch.rows.size; ++row) {
     if (batch.rows[row].run < 0) continue;
@@ -230,7 +236,8 @@ void rope_and_store_kv(Matrix projected, const Rotary& rotary, KvLayer cache, co
   }
 }
 
-void attend(Matrix queries, KvLayer cache, const Batch& batch, Matrix out) {
+void run(const AttentionOp& op) {
+  const auto& [queries, cache, batch, space, out] = op;
   const Heads heads = cache.heads;
   for (int row = 0; row < batch.rows.size; ++row) {
     if (batch.rows[row].run < 0) continue;
@@ -260,7 +267,7 @@ void attend(Matrix queries, KvLayer cache, const Batch& batch, Matrix out) {
   }
 }
 
-void mla_attention(const MlaAttentionOp& op) {
+void run(const MlaAttentionOp& op) {
   for (int item = 0; item < op.queries.rows; ++item) {
     const int row = item % op.batch.rows.size;
     if (op.batch.rows[row].run < 0) continue;

@@ -2,8 +2,9 @@
 
 #include <vector>
 
+#include "ops/layer/attention.h"
+#include "ops/layer/dense.h"
 #include "ops/layer/mla.h"
-#include "ops/operands.h"
 #include "state/delta_step.h"
 
 // Reference versions of the layers' kernel ops, as their formulas state them. All matrices are fp32.
@@ -17,13 +18,14 @@ struct PlainWeight : Weight {
   std::vector<LoraTerm> lora;
 };
 
-void embed(const PlainWeight& table, DeviceSpan<Row> rows, Matrix out);
-void rms_norm(Matrix in, Norm norm, Matrix out, RowMap rows);
-void matmul(Matrix in, const PlainWeight& weight, RowGroups groups, Matrix out, Write write);
-void rope_and_store_kv(Matrix projected, const Rotary& rotary, KvLayer cache, const Batch& batch,
-                       Matrix queries);
-void attend(Matrix queries, KvLayer cache, const Batch& batch, Matrix out);
-void mla_attention(const MlaAttentionOp& op);
+void run(const EmbedOp& op);
+void run(const RmsNormOp& op);
+void run(const CopyRowsOp& op);
+void run(const MatmulOp& op);
+void run(const RopeAndStoreKvOp& op);
+void run(const AttentionOp& op);
+void run(const MlaAttentionOp& op);
+
 void delta_step(const DeltaStep& token, float* strip);
 void copy_cell(KvCache cache, int from, int to);
 

@@ -122,7 +122,7 @@ std::vector<float> biased_logits(const DraftTopKOp& op, int row) {
 
 }  // namespace
 
-void lookup(const LookupOp& op) {
+void run(const LookupOp& op) {
   for (int seq = 0; seq < op.seqs.size; ++seq) {
     if (!op.trees[seq].can_grow(0)) continue;
     const int slot = op.seqs[seq].slot;
@@ -164,7 +164,7 @@ void lookup(const LookupOp& op) {
   }
 }
 
-void draft_top_k(const DraftTopKOp& op) {
+void run(const DraftTopKOp& op) {
   for (int row = 0; row < op.batch.rows.size; ++row) {
     const Row info = op.batch.rows[row];
     if (info.run < 0) continue;
@@ -198,7 +198,7 @@ void draft_top_k(const DraftTopKOp& op) {
   }
 }
 
-void trim_trees(const TrimTreesOp& op) {
+void run(const TrimTreesOp& op) {
   std::vector<std::pair<int, int>> nodes;  // the negated score bucket, and the sequence
   for (int seq = 0; seq < op.seqs.size; ++seq) {
     for (int node = 1; node < op.trees[seq].size && !op.seqs[seq].is_static; ++node)
@@ -211,7 +211,7 @@ void trim_trees(const TrimTreesOp& op) {
   }
 }
 
-void sample_tokens(const SampleOp& op) {
+void run(const SampleOp& op) {
   for (int run = 0; run < op.batch.runs.size; ++run) {
     for (int node = 0; node < op.batch.runs[run].logit_count; ++node) {
       op.samples[op.batch.runs[run].first_logit + node] = sample_at(op, run, node);
@@ -219,7 +219,7 @@ void sample_tokens(const SampleOp& op) {
   }
 }
 
-void compute_logprobs(const LogprobsOp& op) {
+void run(const LogprobsOp& op) {
   for (int i = 0; i < op.batch.runs.size; ++i) {
     const SequenceRows run = op.batch.runs[i];
     for (int node = -run.scored; node < run.logit_count; ++node) {

@@ -9,10 +9,10 @@
 // Reference versions of the drafting and sampling ops, which simply sort.
 namespace forerun::reference {
 
-void lookup(const LookupOp& op);
-void draft_top_k(const DraftTopKOp& op);
-void trim_trees(const TrimTreesOp& op);
-void sample_tokens(const SampleOp& op);
-void compute_logprobs(const LogprobsOp& op);
+void run(const LookupOp& op);
+void run(const DraftTopKOp& op);
+void run(const TrimTreesOp& op);
+void run(const SampleOp& op);
+void run(const LogprobsOp& op);
 
 }  // namespace forerun::reference

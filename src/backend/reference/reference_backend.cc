@@ -13,8 +13,6 @@
 namespace forerun {
 namespace {
 
-using reference::PlainWeight;
-
 struct PlainTeam : SoloTeam {
   static LogitSummary summarize(const float* logits, int size) {
     const float* best = std::max_element(logits, logits + size);
@@ -30,17 +28,13 @@ class ReferenceBackend final : public HostBackend {
   std::unique_ptr<Ceilings> ceilings() override { throw Error("the reference back end is not for timing"); }
 
   std::unique_ptr<Weight> pack(const WeightSource& source) override {
-    return std::make_unique<PlainWeight>(source);
+    return std::make_unique<reference::PlainWeight>(source);
   }
 
+  // HostBackend::download() calls this too.
   void upload(void* device, const void* host, std::size_t bytes) override {
     FORERUN_CHECK(!capturing_);
     HostBackend::upload(device, host, bytes);
-  }
-
-  void download(void* target, const void* device, std::size_t bytes) override {
-    FORERUN_CHECK(!capturing_);
-    HostBackend::download(target, device, bytes);
   }
 
   Graph capture(const std::function<void()>& enqueue_ops) override {
@@ -62,23 +56,14 @@ class ReferenceBackend final : public HostBackend {
   }
 
  private:
-  static const PlainWeight& plain(const Weight& weight) { return static_cast<const PlainWeight&>(weight); }
-
-  static void run(const EmbedOp& op) { reference::embed(plain(op.table), op.rows, op.out); }
-  static void run(const RmsNormOp& op) { reference::rms_norm(op.in, op.norm, op.out, op.rows); }
-  static void run(const CopyRowsOp& op) { reference::rms_norm(op.in, {}, op.out, op.rows); }
-  static void run(const MatmulOp& op) {
-    reference::matmul(op.in, plain(op.weight), op.groups, op.out, op.write);
+  template <class T>
+  static void run(const T& op) {
+    reference::run(op);
   }
-  static void run(const RopeAndStoreKvOp& op) {
-    reference::rope_and_store_kv(op.projected, op.rotary, op.cache, op.batch, op.queries);
-  }
-  static void run(const AttentionOp& op) { reference::attend(op.queries, op.cache, op.batch, op.out); }
   static void run(const MoveKvOp& op) {
     for_each_cell_move(op.batch, op.outcomes,
                        [&](int from, int to) { reference::copy_cell(op.cache, from, to); });
   }
-  static void run(const MlaAttentionOp& op) { reference::mla_attention(op); }
   static void run(const IndexerTopKOp& op) {
     for (int row = 0; row < op.batch.rows.size; ++row) indexer_top_k_at(op, row);
   }
@@ -90,18 +75,12 @@ class ReferenceBackend final : public HostBackend {
   static void run(const DeltaRuleOp& op) {
     for (int strip = 0; strip < op.strips(); ++strip) delta_rule_item(op, strip, reference::delta_step);
   }
-  static void run(const LookupOp& op) { reference::lookup(op); }
-  static void run(const DraftTopKOp& op) { reference::draft_top_k(op); }
   static void run(const ExpandTreeOp& op) {
     SoloTeam team;
     ExpandScratch scratch;
     for (int seq = 0; seq < op.seqs.size; ++seq) expand_level(team, op, seq, seq * op.width, scratch);
     op.next_rows[0] = op.seqs.size * op.width;
   }
-  static void run(const TrimTreesOp& op) { reference::trim_trees(op); }
-  static void run(const SampleOp& op) { reference::sample_tokens(op); }
-  static void run(const LogprobsOp& op) { reference::compute_logprobs(op); }
-
   template <PortableOp T>
   static void run(const T& op) {
     run_items(op, 0, op.items(), PlainTeam{});
