@@ -65,8 +65,7 @@ struct TimedPart {
   double seconds;
 };
 
-// Profiles the device's time by part. It covers only graphs that are captured while it exists, and slows them
-// down.
+// Profiles the device's time by part. It covers, and slows down, only the graphs captured while it exists.
 class Meter {
  public:
   virtual ~Meter() = default;

@@ -41,8 +41,8 @@ class HostBackend : public Backend {
     } else if constexpr (PerTeamOp<T>) {
       for (int item = begin; item < end; ++item) op(team, item);
     } else if constexpr (interop::ScansVocabulary<T>) {
-      SampleRoom room;
-      for (int item = begin; item < end; ++item) op(team, item, room);
+      SampleWorkspace work;
+      for (int item = begin; item < end; ++item) op(team, item, work);
     } else {
       std::vector<int> scratch(interop::scratch_words_of(op));
       interop::run_items(team, op, begin, end, {scratch.data(), static_cast<int>(scratch.size())});

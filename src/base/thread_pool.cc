@@ -121,10 +121,10 @@ void ThreadPool::run(const void* job, Call call) {
 void ThreadPool::serve(int thread) {
   CoreWatch watch;
   for (std::uint32_t seen = 0;;) {
-    const auto bedtime = Clock::now() + milliseconds(3);
+    const auto sleep_at = Clock::now() + milliseconds(3);
     for (int attempt = 0; generation_.load(std::memory_order_acquire) == seen; ++attempt) {
       relax(attempt);
-      if (attempt % 64 < 63 || Clock::now() < bedtime || generation_.load() != seen) continue;
+      if (attempt % 64 < 63 || Clock::now() < sleep_at || generation_.load() != seen) continue;
       generation_.wait(seen);
       watch.restart();
     }

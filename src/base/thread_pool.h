@@ -47,7 +47,7 @@ class ThreadPool {
   // Calls work(item, thread) for each item of [0, count). A thread takes its own contiguous share in order,
   // and then steals items from other shares, since cores differ in speed and some are busy.
   template <class Work>
-  void share(int count, const Work& work) {
+  void for_each(int count, const Work& work) {
     if (count == 1) return work(0, 0);
     for (int thread = 0; thread < size_; ++thread)
       cursors_[thread].next.store(edge(count, thread), std::memory_order_relaxed);

@@ -90,7 +90,7 @@ class Timings {
   void note_touched(int index) {
     if (model_.info().moe_layers == 0) return;
     const DeviceSpan<std::uint32_t> counter =
-        model_.stack().moe_layers()[0]->touched(core_.rounds().memory().activations.workspace);
+        model_.stack().moe_layers()[0]->touched(core_.runner().memory().activations.workspace);
     model_.backend().download(noted() + index, counter.data, sizeof(std::uint32_t));
   }
 

@@ -34,7 +34,7 @@ std::vector<float> dora_gains(const LoraTerm& term, const RowReader& read_base, 
   std::vector<float> a(std::size_t{1} * term.rank * stride);
   for (std::size_t i = 0; i < term.a.size(); ++i)
     a[i / term.inputs * stride + i % term.inputs] = to_float(term.a[i]);
-  ThreadPool(threads).share(ceil_div(term.outputs, kRows), [&](int item, int) {
+  ThreadPool(threads).for_each(ceil_div(term.outputs, kRows), [&](int item, int) {
     const int count = std::min(kRows, term.outputs - item * kRows);
     std::vector<Bf16> base(std::size_t{1} * count * term.inputs);
     read_base(item * kRows, count, base.data());

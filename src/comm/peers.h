@@ -29,8 +29,7 @@ class Peers : public Link {
   virtual int rank() const = 0;
   virtual int size() const = 0;
 
-  // Subgroups: the ranks that pass the same colour, and the ranks on this host. Both keep the order of the
-  // ranks.
+  // Subgroups: the ranks that pass the same colour, and the ranks on this host. Both keep rank order.
   virtual std::unique_ptr<Peers> split(int colour) = 0;
   virtual std::unique_ptr<Peers> on_this_host() = 0;
   virtual std::unique_ptr<Window> open_window(std::size_t bytes) = 0;

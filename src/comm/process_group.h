@@ -19,16 +19,14 @@ struct AllReduceScratch {
 // Collectives on matrices in the ranks' device memory: all-gather, all-to-all and all-reduce.
 class ProcessGroup {
  public:
-  // With `is_direct`, the devices communicate directly (NCCL) if they can; else rows are staged through the
-  // hosts.
+  // With `is_direct`, devices use NCCL if they can. Otherwise rows are staged through host memory.
   ProcessGroup(Backend& backend, std::unique_ptr<Peers> peers, bool is_direct);
 
   int rank() const { return peers_->rank(); }
   int size() const { return peers_->size(); }
   Peers& peers() const { return *peers_; }
 
-  // Gathers every rank's `own` into `all` in rank order, and returns the filled rows. The strides must be
-  // equal.
+  // Gathers every rank's `own` into `all`, of the same stride, in rank order. Returns the filled rows.
   Matrix all_gather(Matrix own, Matrix all) const;
 
   // In all_to_all(), rank i gets the rows sent[i] of `from`, and its rows arrive at received[i] in `to`.

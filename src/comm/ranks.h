@@ -60,8 +60,7 @@ class Ranks {
     require_same(*world_, "about to compare sizes");
     return std::ranges::max(world_->gather(own));
   }
-  // Whether passes of up to `rows` rows can be captured in a graph, which needs that nothing in them waits
-  // for a host.
+  // Whether passes of up to `rows` rows never wait for a host, and so can be captured in a graph.
   bool can_capture(int rows, std::optional<ExpertFormat> experts) const;
 
   struct RoundFacts {

@@ -46,7 +46,7 @@ class NeuralDrafter : public Drafter {
   DeviceSpan<int> next_rows_;
   DeviceSpan<TreeShape> shapes_;
   DeviceSpan<Expansion> expansions_;
-  DeviceTable<Guess> guesses_;
+  DeviceTable<DraftToken> guesses_;
 };
 
 }  // namespace forerun

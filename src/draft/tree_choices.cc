@@ -35,11 +35,11 @@ TreeShape shape_from_choices(std::vector<std::vector<int>> choices) {
       shape.first_child[parent] = static_cast<std::int8_t>(node);
       shape.width = std::max(shape.width, ++parents_at[path.size()]);
     }
-    if (path.back() >= kMaxGuesses || shape.width > kMaxGuesses || shape.depth > kNearKeys) {
+    if (path.back() >= kMaxDraftTopK || shape.width > kMaxDraftTopK || shape.depth > kNearKeys) {
       fail(
           "the tree is too large at {}: it may be {} deep, with {} children to a node and as many parents at "
           "a depth",
-          path, kNearKeys, kMaxGuesses);
+          path, kNearKeys, kMaxDraftTopK);
     }
   }
   return shape;

@@ -22,7 +22,7 @@ void DrafterWatch::add(const std::vector<Progress>& round) {
   // With the wrong layers, a drafter hits 40 to 65% as often as it predicts, and a sound one over 75%. Four
   // hits of slack allow for chance.
   const bool is_overconfident = hits_ < 0.7 * expected_hits_ - 4;
-  if (judged_ >= kGuessesToJudge && (10 * hits_ < judged_ || is_overconfident)) {
+  if (judged_ >= kDraftsToJudge && (10 * hits_ < judged_ || is_overconfident)) {
     notify_(
         fmt::format("the drafter had the next token among its guesses in only {} of {} rounds, and expected "
                     "{:.0f}; it may be "

@@ -108,8 +108,7 @@ struct RowGroups {
   }
 };
 
-// Whether a matmul overwrites its fp32 output or adds to it, as for a residual. A gated matmul always stores
-// activations.
+// Whether a matmul overwrites its fp32 output or adds to it (a residual). A gated one stores activations.
 enum class Write { kStore, kAdd };
 
 struct Norm {

@@ -7,8 +7,8 @@
 namespace forerun {
 
 // Ops with parallel loops are written once, for a *team* of threads that all make the same calls. On a GPU
-// the team is a warp, a thread block or a thread block cluster. This is the team of one thread, and documents
-// the interface.
+// the team is a warp, a thread block or a thread block cluster. SoloTeam, a single thread, documents the
+// interface.
 struct SoloTeam {
   static int rank() { return 0; }
   static int size() { return 1; }
@@ -36,12 +36,12 @@ struct SoloTeam {
   // A ReadsAhead op calls this before it touches anything that earlier ops of its pass write.
   static void await_inputs() {}
 
-  // A GPU may give a row of logits to a cluster of thread blocks. Each block is a *squad*: a team itself,
-  // with its own copy of the shared data. first_squads() returns the first block's copy.
-  SoloTeam& squad() { return *this; }
-  static bool in_first_squad() { return true; }
+  // A GPU may give a row of logits to a cluster of thread blocks. Each block() is a team itself, with its own
+  // copy of the shared data. of_first_block() returns the first block's copy.
+  SoloTeam& block() { return *this; }
+  static bool in_first_block() { return true; }
   template <class T>
-  static T& first_squads(T& own) {
+  static T& of_first_block(T& own) {
     return own;
   }
 
@@ -55,25 +55,25 @@ struct SoloTeam {
   }
 };
 
-// On a GPU, such an op reads the batch and its weights while earlier kernels still run (programmatic
-// dependent launch).
+// An op that reads the batch and its weights while earlier GPU kernels still run (programmatic dependent
+// launch).
 template <class T>
 concept ReadsAhead = T::kReadsAhead;
 
-// Such an op's items are no wider than a head, so it gets a smaller team.
+// An op whose items are no wider than a head, and so need a smaller team.
 template <class T>
 concept ByHead = T::kByHead;
-// `forerun bench --profile` counts such an op as bookkeeping, and not with the layers.
+// An op that `forerun bench --profile` counts as bookkeeping, and not with the layers.
 template <class T>
 concept IsBookkeeping = T::kIsBookkeeping;
 
 // One thread's contiguous share of `count` items.
-struct Share {
+struct ThreadRange {
   int first;
   int end;
 
   template <class Team>
-  HOST_DEVICE Share(const Team& team, int count)
+  HOST_DEVICE ThreadRange(const Team& team, int count)
       : first(lesser(ceil_div(count, team.size()) * team.rank(), count)),
         end(lesser(first + ceil_div(count, team.size()), count)) {}
 };

@@ -81,7 +81,7 @@ void EngineCore::mask(int replica, const StepPlan& plan) {
   for (int seq = 0; seq < std::ssize(runs); ++seq) {
     GrammarState* grammar = grammar_of(replica, plan, seq);
     if (grammar == nullptr || runs[seq].logit_count == 0) continue;
-    masks_.assign(runs[seq].logit_count * rounds().mask_words(), ~0U);
+    masks_.assign(runs[seq].logit_count * runner().mask_words(), ~0U);
     grammar->fill_masks(trees[seq], masks_);
     replicas_.mask(replica, runs[seq], masks_);
   }

@@ -62,7 +62,7 @@ class EngineCore {
   int unfinished() const { return total(&Scheduler::unfinished); }
   int total(int (Scheduler::*count)() const) const;  // summed over the replicas
   int replicas() const { return replicas_.size(); }
-  const ModelRunner& rounds() const { return replicas_.own(); }
+  const ModelRunner& runner() const { return replicas_.own(); }
 
  private:
   // The scheduling state of one data-parallel replica.

@@ -22,8 +22,7 @@ class Replicas {
   int size() const { return ranks_ != nullptr ? ranks_->layout().dp : 1; }
   const ModelRunner& own() const { return runner_; }
 
-  // Takes one plan for each replica; an idle replica's has no sequences. `prune` is used only with a single
-  // rank.
+  // Takes one plan for each replica; an idle replica's has no sequences. Only a single rank uses `prune`.
   void start(std::span<const StepPlan> plans, const std::function<void(std::span<DraftTree>)>& prune);
   Layout layout(int replica);
   void mask(int replica, const SequenceRows& run, std::span<const std::uint32_t> masks);

@@ -10,7 +10,7 @@ namespace {
 
 using Curve = AcceptanceModel::Curve;
 
-constexpr double kFading = 0.97;        // decay of old rounds' weight, in each round
+constexpr double kDecay = 0.97;         // decay of old rounds' weight, in each round
 constexpr double kLeastWeight = 2;      // of all old rounds, where a new sequence weighs 1
 constexpr std::size_t kMostWeight = 8;  // of one round
 
@@ -32,7 +32,7 @@ Curve curve_of(std::span<const DraftTree* const> trees, const DraftControl& cont
   Curve curve{};
   double sum = 0;
   for (std::size_t i = 0, taken = 0; i < curve.size(); ++i) {
-    const double rows = AcceptanceModel::kShares[i] * seqs;
+    const double rows = AcceptanceModel::kRowsPerSeq[i] * seqs;
     while (taken < all.size() && static_cast<double>(taken + 1) <= rows) sum += all[taken++];
     curve[i] = (sum + (taken < all.size() ? all[taken] * (rows - static_cast<double>(taken)) : 0)) / seqs;
   }
@@ -46,7 +46,7 @@ AcceptanceModel::AcceptanceModel(std::vector<int> depths)
     : depths_(std::move(depths)), steps_(depths_.size()) {
   const auto add_node = [](Curve& curve, int depth, double chance) {
     for (std::size_t i = 0; i < curve.size(); ++i)
-      curve[i] += chance * std::clamp(kShares[i] - (depth - 1), 0.0, 1.0);
+      curve[i] += chance * std::clamp(kRowsPerSeq[i] - (depth - 1), 0.0, 1.0);
   };
   for (int depth = 1; depth < kNearKeys; ++depth)
     add_node(steps_[0].curve, depth, 0.1 * std::pow(0.8, depth));
@@ -60,15 +60,16 @@ Curve AcceptanceModel::curve(int choice) const {
   Curve sum{};
   for (int i = 0; i <= choice; ++i) std::ranges::transform(sum, steps_[i].curve, sum.begin(), std::plus());
   // The steps are measured in different rounds, so their sum could exceed one token for each row.
-  std::ranges::transform(sum, kShares, sum.begin(),
+  std::ranges::transform(sum, kRowsPerSeq, sum.begin(),
                          [](double tokens, double rows) { return std::min(tokens, 0.98 * rows); });
   return sum;
 }
 
-double AcceptanceModel::at(const Curve& curve, double share) {
-  const auto i = std::ranges::upper_bound(kShares, share) - kShares.begin();
-  if (i == std::ssize(kShares)) return curve.back();
-  return std::lerp(curve[i - 1], curve[i], (share - kShares[i - 1]) / (kShares[i] - kShares[i - 1]));
+double AcceptanceModel::at(const Curve& curve, double rows_per_seq) {
+  const auto i = std::ranges::upper_bound(kRowsPerSeq, rows_per_seq) - kRowsPerSeq.begin();
+  if (i == std::ssize(kRowsPerSeq)) return curve.back();
+  return std::lerp(curve[i - 1], curve[i],
+                   (rows_per_seq - kRowsPerSeq[i - 1]) / (kRowsPerSeq[i] - kRowsPerSeq[i - 1]));
 }
 
 double AcceptanceModel::Mean::add(const Curve& seen, std::size_t seqs) {
@@ -83,7 +84,7 @@ double AcceptanceModel::Mean::add(const Curve& seen, std::size_t seqs) {
 void AcceptanceModel::learn(std::span<const DraftTree* const> trees, int neural, const DraftControl& control,
                             int depth, const DraftWork& work) {
   if (trees.empty()) return;
-  for (Mean& step : steps_) step.weight *= kFading;
+  for (Mean& step : steps_) step.weight *= kDecay;
   steps_[0].add(curve_of(trees, control, 0), trees.size());
 
   const auto grown = trees.first(neural);
@@ -92,10 +93,10 @@ void AcceptanceModel::learn(std::span<const DraftTree* const> trees, int neural,
   for (std::size_t i = 1; i < depths_.size() && depths_[i] <= depth; ++i) {
     const Curve after = curve_of(grown, control, depths_[i]);
     std::ranges::transform(after, before, before.begin(), std::minus());
-    const double news = steps_[i].add(std::exchange(before, after), grown.size());
-    usual_work_.seqs = std::lerp(usual_work_.seqs, work.seqs / neural, news);
-    usual_work_.levels = std::lerp(usual_work_.levels, work.levels, news);
-    usual_work_.rows = std::lerp(usual_work_.rows, work.rows / neural, news);
+    const double weight = steps_[i].add(std::exchange(before, after), grown.size());
+    usual_work_.seqs = std::lerp(usual_work_.seqs, work.seqs / neural, weight);
+    usual_work_.levels = std::lerp(usual_work_.levels, work.levels, weight);
+    usual_work_.rows = std::lerp(usual_work_.rows, work.rows / neural, weight);
   }
 }
 

@@ -14,9 +14,9 @@ namespace forerun {
 class AcceptanceModel {
  public:
   // The points at which a Curve is sampled: mean draft rows for a sequence, without its root.
-  static constexpr std::array kShares{0.0, 1.0 / 16, 1.0 / 8, 0.25, 0.5,  1.0,  2.0,  3.0, 4.0,
-                                      5.0, 7.0,      11.0,    15.0, 23.0, 31.0, 47.0, 63.0};
-  using Curve = std::array<double, kShares.size()>;
+  static constexpr std::array kRowsPerSeq{0.0, 1.0 / 16, 1.0 / 8, 0.25, 0.5,  1.0,  2.0,  3.0, 4.0,
+                                          5.0, 7.0,      11.0,    15.0, 23.0, 31.0, 47.0, 63.0};
+  using Curve = std::array<double, kRowsPerSeq.size()>;
 
   // `depths` lists the depths that the controller may choose, ascending from 0. A `choice` indexes it.
   explicit AcceptanceModel(std::vector<int> depths);
@@ -25,7 +25,7 @@ class AcceptanceModel {
   Curve curve(int choice) const;
   // The drafter's mean work for one sequence at the greatest depth, where drafting may stop early.
   const DraftWork& usual_work() const { return usual_work_; }
-  static double at(const Curve& curve, double share);
+  static double at(const Curve& curve, double rows_per_seq);
 
   // Learns from one round. The neural drafter was asked to expand the first `neural` trees to `depth`.
   void learn(std::span<const DraftTree* const> trees, int neural, const DraftControl& control, int depth,

@@ -12,8 +12,8 @@ constexpr float kRequestPrior = 1.5F;
 constexpr float kBinMemory = 150;
 
 // Decay in each round, so that a drafter that is switched off is eventually trusted again.
-constexpr float kAgeing = 0.999F;
-constexpr float kRequestFading = 0.97F;  // decay in each round that drafts for the request
+constexpr float kIdleDecay = 0.999F;
+constexpr float kRequestDecay = 0.97F;  // decay in each round that drafts for the request
 constexpr float kMostTrust = 2;
 
 }  // namespace
@@ -29,13 +29,13 @@ float Calibration::trust(int slot) const {
 
 void Calibration::age() {
   for (auto& row : bins_) {
-    for (Record& bin : row) bin.fade(kAgeing);
+    for (Record& bin : row) bin.decay(kIdleDecay);
   }
 }
 
 void Calibration::learn(int slot, const DraftTree& tree, const Outcome& outcome) {
   Record& request = requests_[slot];
-  request.fade(tree.has_neural_drafts ? kRequestFading : kAgeing);
+  request.decay(tree.has_neural_drafts ? kRequestDecay : kIdleDecay);
   for (int step = 0; step < outcome.count; ++step) {
     for (int node = outcome.path[step] + 1; node < tree.size + tree.trimmed; ++node) {
       if (tree.parent[node] != outcome.path[step]) continue;
@@ -53,7 +53,7 @@ void Calibration::learn(int slot, const DraftTree& tree, const Outcome& outcome)
 void Calibration::record(DraftConfidence confidence, bool hit) {
   const float claimed = confidence.claimed();
   Record& bin = bins_[confidence.lookup_bin()][confidence.neural_bin()];
-  bin.fade(1 - claimed / kBinMemory);
+  bin.decay(1 - claimed / kBinMemory);
   bin.expected += claimed;
   bin.hits += hit ? 1 : 0;
   control_.bias[confidence.lookup_bin()][confidence.neural_bin()] =

@@ -26,7 +26,7 @@ class Calibration {
     float expected = 0;
     float hits = 0;
 
-    void fade(float keep) {
+    void decay(float keep) {
       expected *= keep;
       hits *= keep;
     }

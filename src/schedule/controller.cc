@@ -16,8 +16,9 @@ constexpr int kProbeSeqs = 4;
 // A neural drafter must win by this margin, since its gain is less certain than its cost.
 constexpr double kMargin = 0.015;
 
-// A smaller speed-up from lookup finishes only some of a batch's requests sooner. If no request is waiting to
-// replace them, the batch takes as many rounds as without drafts, and each is slower.
+// The least speed-up that lookup must give a closed batch. A smaller one finishes only some requests sooner.
+// If no request is waiting to replace them, the batch takes as many rounds as without drafts, and each is
+// slower.
 constexpr double kClosedGain = 1.05;
 constexpr int kLeastClosedSeqs = 4;
 
@@ -25,10 +26,10 @@ constexpr double kMinRowGain = 0.002;  // expected tokens that even a seemingly 
 constexpr double kTrialDiscount = 0.3;
 constexpr double kDoubtfulGain = 1.2;
 
-// The highest trust threshold, relative to the mean, so that some request always gets the chosen drafter.
+// Caps Sizing::least_trust, relative to the mean trust, so that some request always gets the chosen drafter.
 constexpr double kMostTrustAsked = 0.7;
-constexpr double kLongestWait = 100;  // rounds that a request can be expected to last
-constexpr double kSureGuess = 0.9;    // the most tokens that expanding a node can add
+constexpr double kLongestWait = 100;     // rounds that a request can be expected to last
+constexpr double kMostExpandGain = 0.9;  // the most tokens that expanding a node can add
 constexpr double kMostExpandChance = 0.8;
 
 // A back end that runs ahead runs every planned level, so the depth is chosen in advance. Other back ends
@@ -81,7 +82,7 @@ DraftWork Controller::work_for(int seqs, int depth, int width) const {
 }
 
 // Rounds the draft rows up to fill the graph's padding, which costs nothing.
-int Controller::fitted(const Load& load, int draft_rows) const {
+int Controller::padded(const Load& load, int draft_rows) const {
   const int rows = load.seqs + draft_rows;
   return std::max(std::min(runs_ahead_ ? bucket(rows) : rows, max_rows_) - load.seqs, 0);
 }
@@ -90,17 +91,17 @@ std::vector<Controller::Option> Controller::options_for(const Load& load) const 
   std::vector<AcceptanceModel::Curve> curves(acceptance_.depths().size());
   for (int choice = 0; choice < std::ssize(curves); ++choice) curves[choice] = acceptance_.curve(choice);
   // The drafter's catch-up cost is spread over the rounds that are left.
-  const double reading =
+  const double catch_up =
       draft_seconds({}, {.rows = load.lag * load.drafting}) / std::clamp(load.left / 2, 1.0, kLongestWait);
   std::vector<Option> options;
-  for (const double share : AcceptanceModel::kShares) {
-    const int rows = fitted(load, static_cast<int>(std::ceil(share * load.drafting)));
+  for (const double rows_per_seq : AcceptanceModel::kRowsPerSeq) {
+    const int rows = padded(load, static_cast<int>(std::ceil(rows_per_seq * load.drafting)));
     if (!options.empty() && options.back().draft_rows == rows) continue;
     const double verifying = verify_seconds(load, rows);
     for (int choice = 0; choice < std::ssize(curves); ++choice) {
       const DraftWork work = work_for(load.drafting, acceptance_.depths()[choice], width_for(load, rows));
       options.push_back({choice, rows, tokens_for(load, curves[choice], rows),
-                         verifying + draft_seconds(load, work) + (choice > 0 ? reading : 0)});
+                         verifying + draft_seconds(load, work) + (choice > 0 ? catch_up : 0)});
     }
   }
   return options;
@@ -139,14 +140,14 @@ Sizing Controller::plan(const Load& load) {
   Option best = surplus > 0 ? with : without;
   const bool gains_too_little =
       best.choice == 0 && load.is_closed && load.seqs >= kLeastClosedSeqs &&
-      best.tokens / best.seconds < kClosedGain * load.seqs / verify_seconds(load, fitted(load, 0));
+      best.tokens / best.seconds < kClosedGain * load.seqs / verify_seconds(load, padded(load, 0));
   if (gains_too_little) best = options.front();
   const bool probes = with.choice > 0 && best.choice == 0 && can_afford_probe(load, with, -surplus);
   row_discount_ = probes ? kTrialDiscount : 0;
-  const bool varied = !probes && vary(load, best);
+  const bool explores = !probes && explore(load, best);
 
   Sizing sizing{.nodes = std::min(8 + 4 * ceil_div(best.draft_rows, load.drafting), kMaxNodes),
-                .draft_rows = runs_ahead_ || varied || (gains_too_little && row_discount_ == 0)
+                .draft_rows = runs_ahead_ || explores || (gains_too_little && row_discount_ == 0)
                                   ? best.draft_rows
                                   : max_rows_,
                 .neural_seqs = load.drafting,
@@ -181,7 +182,7 @@ bool Controller::needs_trial(const Load& load) {
   constexpr int kMostTrials = 48;
   constexpr double kMostLag = 256;
   seqs_ += load.drafting;
-  if (guesses_ >= kGuessesToJudge || seqs_ < kFirstSeqs || trials_ == kMostTrials || load.lag > kMostLag)
+  if (drafted_ >= kDraftsToJudge || seqs_ < kFirstSeqs || trials_ == kMostTrials || load.lag > kMostLag)
     return false;
   ++trials_;
   return true;
@@ -191,17 +192,17 @@ float Controller::expand_chance(const Load& load, int draft_rows) const {
   const int rows = std::max(draft_rows, load.drafting);
   const double node = (verify_seconds(load, rows) - verify_seconds(load, 0)) / rows;
   const double level = draft_seconds(load, {.levels = 1.0 / load.drafting, .rows = 1});
-  return static_cast<float>(std::min(rate_ * (node + level) / kSureGuess, kMostExpandChance));
+  return static_cast<float>(std::min(rate_ * (node + level) / kMostExpandGain, kMostExpandChance));
 }
 
 // Exploration: rounds of one size say nothing about other sizes, so a few rounds try a neighbouring size, or
 // no drafts if drafts gain little. Returns whether this round overrides the usual sizing.
-bool Controller::vary(const Load& load, Option& option) {
+bool Controller::explore(const Load& load, Option& option) {
   const int spacing = ++rounds_ < 64 ? 2 : 16;
   if (rounds_ % spacing != 0) return false;
   const auto step = rounds_ / spacing % 4;
   if (step == 1 &&
-      option.tokens / option.seconds < kDoubtfulGain * load.seqs / verify_seconds(load, fitted(load, 0))) {
+      option.tokens / option.seconds < kDoubtfulGain * load.seqs / verify_seconds(load, padded(load, 0))) {
     option = {};
     return true;
   }
@@ -212,26 +213,25 @@ bool Controller::vary(const Load& load, Option& option) {
   }
   if (step == 0) {
     // Try more rows only if they would pay off at a third of their predicted cost.
-    const int more = fitted(load, option.draft_rows + 1);
+    const int more = padded(load, option.draft_rows + 1);
     const double tokens = tokens_for(load, acceptance_.curve(option.choice), more) - option.tokens;
     if (3 * tokens > rate_ * (verify_seconds(load, more) - verify_seconds(load, option.draft_rows)))
       option.draft_rows = more;
   }
-  if (step == 1) option.draft_rows = fitted(load, option.draft_rows / 2);
+  if (step == 1) option.draft_rows = padded(load, option.draft_rows / 2);
   if (step == 2 && option.choice > 0) option.choice = std::min(option.choice + 1, drafter_.max_depth);
   if (step == 3 && option.choice > 1) --option.choice;
   return true;
 }
 
-// A probe costs the drafter's work minus its expected gain, so a drafter that nearly pays off is probed
-// often.
+// A probe costs the drafter's work minus its expected gain, so a nearly useful drafter is probed often.
 bool Controller::can_afford_probe(const Load& load, const Option& option, double loss) {
   const int seqs = std::min(load.drafting, kProbeSeqs);
   const double work = draft_seconds(load, work_for(seqs, acceptance_.depths()[option.choice], 1));
   const double net = seqs == load.drafting ? std::clamp(loss / rate_, work / 4, work) : work;
-  const double reading = draft_seconds({}, {.rows = load.lag * seqs});
+  const double catch_up = draft_seconds({}, {.rows = load.lag * seqs});
   probe_credit_ += kProbeShare;
-  if (probe_credit_ * verify_seconds(load, 0) < net + reading) return false;
+  if (probe_credit_ * verify_seconds(load, 0) < net + catch_up) return false;
   probe_credit_ = 0;
   probe_promise_ = (work - net) / verify_seconds(load, 0);
   return true;
@@ -272,17 +272,17 @@ void Controller::learn(const StepPlan& plan, std::span<const DraftTree> trees,
   std::vector<const DraftTree*> dynamic;
   int neural = 0;
   int gained = 0;
-  int guesses = 0;
+  int drafted = 0;
   for (std::size_t i = 0; i < trees.size(); ++i) {
     if (plan.seqs[i].max_nodes == 1 || plan.seqs[i].is_static || outcomes[i].count == 0) continue;
     calibration_.learn(plan.seqs[i].slot, trees[i], outcomes[i]);
     dynamic.push_back(&trees[i]);
     if (!plan.seqs[i].neural) continue;
-    guesses += outcomes[i].drafts.first != FirstDraft::kNone ? 1 : 0;
+    drafted += outcomes[i].drafts.first != FirstDraft::kNone ? 1 : 0;
     neural = static_cast<int>(dynamic.size());
     gained += outcomes[i].count - 1;
   }
-  guesses_ = std::min(guesses_ + std::min(guesses, kJudgedPerRound), kGuessesToJudge);
+  drafted_ = std::min(drafted_ + std::min(drafted, kJudgedPerRound), kDraftsToJudge);
   if (plan.is_probe && gained == 0) probe_credit_ -= probe_promise_;
   calibration_.age();
   acceptance_.learn(dynamic, neural, control(), plan.trees.depth, time.draft);

@@ -9,8 +9,8 @@
 
 namespace forerun {
 
-constexpr int kGuessesToJudge = 24;  // enough to tell a broken drafter from a weak one
-constexpr int kJudgedPerRound = 4;   // a cap, since a batch may be copies of one request
+constexpr int kDraftsToJudge = 24;  // enough to tell a broken drafter from a weak one
+constexpr int kJudgedPerRound = 4;  // a cap, since a batch may be copies of one request
 
 // A round's measured size and duration.
 struct RoundTime {
@@ -51,14 +51,14 @@ class Controller {
   };
 
   std::vector<Option> options_for(const Load& load) const;
-  int fitted(const Load& load, int draft_rows) const;
+  int padded(const Load& load, int draft_rows) const;
   int width_for(const Load& load, int draft_rows) const;
   DraftWork work_for(int seqs, int depth, int width) const;
   double verify_seconds(const Load& load, int draft_rows) const;
   double draft_seconds(const Load& load, const DraftWork& work) const;
   float expand_chance(const Load& load, int draft_rows) const;
   bool needs_trial(const Load& load);
-  bool vary(const Load& load, Option& option);
+  bool explore(const Load& load, Option& option);
   bool can_afford_probe(const Load& load, const Option& option, double loss);
 
   bool runs_ahead_;
@@ -74,7 +74,7 @@ class Controller {
   double probe_promise_ = 0;  // the last probe's expected gain; charged if it gains nothing
   std::int64_t rounds_ = 0;
   std::int64_t seqs_ = 0;
-  int guesses_ = 0;  // sequences that the neural drafter has guessed for
+  int drafted_ = 0;  // sequences that the neural drafter has drafted for
   int trials_ = 0;
 };
 

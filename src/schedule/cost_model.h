@@ -47,9 +47,9 @@ class CostModel {
   void drift();
 
   int tile_;  // a CPU computes rows in tiles, and a partial tile costs nearly as much
-  Vector guess_{};
+  Vector prior_{};
   Vector mean_{};
-  std::array<Vector, kFeatures> first_covariance_{};
+  std::array<Vector, kFeatures> prior_covariance_{};
   std::array<Vector, kFeatures> covariance_{};
   double unit_ = 0;  // seconds, once there is a measurement
 };

@@ -47,6 +47,7 @@ struct Row {
   int run;         // index in Batch::runs, or -1 for a padding row, which stores no KV and computes garbage
   int extra_keys;  // extends the row's sliding window back by this many keys
 
+  HOST_DEVICE static Row padding() { return {0, 0, -1, -1}; }
   HOST_DEVICE int window_end() const { return position - extra_keys; }
 };
 
@@ -77,8 +78,8 @@ struct Batch {
 };
 
 // Fills in a row that is not in a tree, so each of its keys is cached at the index of its position.
-HOST_DEVICE inline void lay_out_in_line(const Batch& batch, int row, int run, int slot, int position,
-                                        Token token) {
+HOST_DEVICE inline void lay_out_chain_row(const Batch& batch, int row, int run, int slot, int position,
+                                          Token token) {
   const DeviceSpan<int> blocks = batch.blocks[slot];
   batch.rows[row] = {token, position, cell_of(blocks, position), run};
   for (int j = 0, index = position - kNearKeys + 1; j < kNearKeys; ++j, ++index)
@@ -125,7 +126,7 @@ struct SampledToken {
   float logprob;
 };
 
-// Whether the neural drafter guessed the token after the root, with or without a row for it.
+// Whether the neural drafter predicted the token after the root, with or without a row for it.
 enum class FirstDraft : std::int8_t { kNone, kWrong, kRight };
 
 // Statistics of one tree's draft tokens.

@@ -10,8 +10,7 @@ constexpr int kMaxTaps = 8;
 
 // The causal conv1d and SiLU of one token, for the channels from `first` to `end`.
 struct Convolution {
-  // The inputs of this token and of those before it, newest first. Null past the filter or the sequence's
-  // start.
+  // The inputs of this token and earlier ones, newest first. Null past the filter or the sequence's start.
   const float* tokens[kMaxTaps];
   const float* filters;  // [tap][channel]
   int channels;

@@ -52,9 +52,9 @@ struct DraftTree {
 
   HOST_DEVICE bool can_grow(int node) const { return size < max_size && depth[node] < max_depth; }
 
-  HOST_DEVICE int add_child(int node, Token guess, float chance, DraftConfidence said = {}) {
-    token[size] = guess;
-    confidence[size] = said;
+  HOST_DEVICE int add_child(int node, Token draft, float chance, DraftConfidence claimed = {}) {
+    token[size] = draft;
+    confidence[size] = claimed;
     score[size] = chance;
     parent[size] = static_cast<std::int8_t>(node);
     depth[size] = static_cast<std::int8_t>(depth[node] + 1);

@@ -8,15 +8,15 @@ namespace forerun {
 namespace {
 
 // With `candidates`, the op also gets its optional inputs: a row map, biases and a confidence.
-std::vector<Guess> guess(Backend& backend, const Floats& logits, float temperature,
-                         std::optional<int> candidates) {
+std::vector<DraftToken> guess(Backend& backend, const Floats& logits, float temperature,
+                              std::optional<int> candidates) {
   Stage stage(backend, 1, 8);
   Part part = decoding({1, 2});
   part.sampling = {.seed = 5, .temperature = temperature};
   std::vector<Token> tokens(logits.size());
   for (int i = 0; i < std::ssize(tokens); ++i) tokens[i] = 3 * i;
   const Batch batch = stage.lay_out({part});
-  const DeviceTable<Guess> guesses = stage.arena.table<Guess>(1, kMaxGuesses);
+  const DeviceTable<DraftToken> guesses = stage.arena.table<DraftToken>(1, kMaxDraftTopK);
   const auto matrix = [&](const Rows& rows) { return upload_rows(backend, stage.arena, DType::kF32, rows); };
   DraftTopKOp op{stage.sequences, batch, matrix({logits}), stage.arena.copy_of(tokens), guesses};
   if (candidates) {
@@ -37,10 +37,10 @@ FORERUN_CONFORMANCE_TEST(DraftTopKOp, AgreesWithSorting) {
     for (const auto& [temperature, candidates] :
          {std::pair{0.0F, std::optional<int>()}, {0.7F, {}}, {0.7F, 0}, {0.0F, 6}}) {
       const Floats logits = random_floats(size, size, spread);
-      const std::vector<Guess> actual = guess(backend(), logits, temperature, candidates);
-      const std::vector<Guess> expected = guess(*reference_, logits, temperature, candidates);
+      const std::vector<DraftToken> actual = guess(backend(), logits, temperature, candidates);
+      const std::vector<DraftToken> expected = guess(*reference_, logits, temperature, candidates);
       ASSERT_GT(expected[3].chance, 0);
-      for (int i = 0; i < kMaxGuesses; ++i) {
+      for (int i = 0; i < kMaxDraftTopK; ++i) {
         EXPECT_EQ(actual[i].token, expected[i].token) << size << ' ' << i;
         EXPECT_NEAR(actual[i].chance, expected[i].chance, 1e-5);
       }

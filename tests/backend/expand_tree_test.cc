@@ -21,7 +21,7 @@ ExpandTreeOp start_expansion(Stage& stage, int width, int guesses_per_row) {
                         .shapes = arena.span<TreeShape>(seqs),
                         .expansions = arena.span<Expansion>(seqs),
                         .control = stage.control,
-                        .guesses = arena.table<Guess>(rows, guesses_per_row),
+                        .drafts = arena.table<DraftToken>(rows, guesses_per_row),
                         .batch = {arena.span<SequenceRows>(seqs),
                                   arena.span<Row>(rows),
                                   arena.table<int>(rows, kNearKeys),
@@ -35,8 +35,8 @@ ExpandTreeOp start_expansion(Stage& stage, int width, int guesses_per_row) {
 }
 
 // A stand-in drafter, whose guesses depend only on the last token. No two nodes of a tree share a token.
-std::vector<Guess> three_guesses_after(Token token) {
-  std::vector<Guess> guesses;
+std::vector<DraftToken> three_guesses_after(Token token) {
+  std::vector<DraftToken> guesses;
   float left = 1;
   for (Token next = 4 * token + 1; next < 4 * token + 4; ++next) {
     guesses.push_back({next, left * (0.5F + 0.4F * random_fraction(1, next))});
@@ -60,7 +60,7 @@ struct BeamSearch {
 
   void expand(int depth, int width) {
     for (const Node& parent : std::exchange(frontier, {})) {
-      for (const Guess& guess : three_guesses_after(parent.token))
+      for (const DraftToken& guess : three_guesses_after(parent.token))
         nodes.push_back({guess.token, parent.score * guess.chance, depth});
     }
     std::ranges::sort(nodes, std::greater(), &Node::score);
@@ -79,11 +79,11 @@ struct BeamSearch {
 // A worked example with width 2, depth 3 and room for 6 drafts. Deeper nodes push D out of the tree, and I
 // outranks G although it is under the less likely first token.
 FORERUN_CONFORMANCE_TEST(ExpandTreeOp, KeepsTheLikeliestNodesOfAllLevels) {
-  const std::map<Token, std::vector<Guess>> after{{0, {{'A', .6F}, {'B', .3F}}},
-                                                  {'A', {{'C', .7F}, {'D', .2F}}},
-                                                  {'B', {{'E', .8F}, {'F', .1F}}},
-                                                  {'C', {{'G', .5F}, {'H', .4F}}},
-                                                  {'E', {{'I', .9F}, {'J', .05F}}}};
+  const std::map<Token, std::vector<DraftToken>> after{{0, {{'A', .6F}, {'B', .3F}}},
+                                                       {'A', {{'C', .7F}, {'D', .2F}}},
+                                                       {'B', {{'E', .8F}, {'F', .1F}}},
+                                                       {'C', {{'G', .5F}, {'H', .4F}}},
+                                                       {'E', {{'I', .9F}, {'J', .05F}}}};
   Stage stage(backend(), 1, 64);
   Part part = decoding({9, 0});
   part.tree.reset(0, 7, 63);
@@ -94,7 +94,7 @@ FORERUN_CONFORMANCE_TEST(ExpandTreeOp, KeepsTheLikeliestNodesOfAllLevels) {
   for (op.depth = 1; op.depth <= 3; ++op.depth) {
     const std::vector<Row> rows = download(backend(), op.batch.rows.first(op.depth == 1 ? 1 : 2));
     for (int row = 0; row < std::ssize(rows); ++row) {
-      upload(backend(), op.guesses[row], after.at(rows[row].token));
+      upload(backend(), op.drafts[row], after.at(rows[row].token));
       if (op.depth > 1) ran += static_cast<char>(rows[row].token);
     }
     op.width = op.depth < 3 ? 2 : 0;
@@ -122,14 +122,14 @@ TEST_P(ExpandTreeOpTest, AGuessThatLookupFoundLiftsItsBranch) {
                         .trees = stage.trees,
                         .expansions = stage.arena.span<Expansion>(1),
                         .control = stage.control,
-                        .guesses = stage.arena.table<Guess>(1, 2),
+                        .drafts = stage.arena.table<DraftToken>(1, 2),
                         .depth = 1,
                         .batch = batch,
                         .sources = stage.arena.span<int>(1),
                         .next_rows = stage.arena.span<int>(1)};
   backend().enqueue(
       StartExpansionOp{stage.sequences, op.seqs, op.trees, op.expansions, 0, 0, batch, op.sources});
-  upload(backend(), op.guesses[0], {{'A', 0.8F}, {'D', 0.15F}});
+  upload(backend(), op.drafts[0], {{'A', 0.8F}, {'D', 0.15F}});
   backend().enqueue(op);
   const DraftTree tree = download(backend(), stage.trees)[0];
   EXPECT_EQ(std::string(tree.token + 1, tree.token + tree.size), "ABC");
@@ -152,7 +152,7 @@ TEST_P(ExpandTreeOpTest, AgreesWithABeamSearchInABatchOfUnequalTrees) {
   std::vector<Row> rows = download(backend(), op.batch.rows);
   for (op.depth = 1; op.depth <= kDepth; ++op.depth) {
     for (int row = 0; row < std::ssize(rows); ++row)
-      upload(backend(), op.guesses[row], three_guesses_after(rows[row].token));
+      upload(backend(), op.drafts[row], three_guesses_after(rows[row].token));
     op.width = op.depth < kDepth ? kWidth : 0;
     backend().enqueue(op);
 

@@ -163,14 +163,14 @@ TEST_P(SampleOpTest, AgreesWithADrafterThatSharesItsNoise) {
   Stage stage(backend(), kDraws, 16);
   const Batch batch = stage.lay_out(parts);
   const Rows logits(kDraws, {std::log(0.3F), std::log(0.3F), std::log(0.4F)});
-  const DeviceSpan<Guess> best_two = stage.arena.span<Guess>(2 * kDraws);
+  const DeviceSpan<DraftToken> best_two = stage.arena.span<DraftToken>(2 * kDraws);
   backend().enqueue(DraftTopKOp{stage.sequences,
                                 batch,
                                 upload_rows(backend(), stage.arena, DType::kF32, logits),
                                 stage.arena.copy_of(std::vector<Token>{0, 1, 2}),
                                 {best_two.data, 2},
                                 1});
-  const std::vector<Guess> guesses = download(backend(), best_two);
+  const std::vector<DraftToken> guesses = download(backend(), best_two);
   std::array<double, 2> right{};
   for (int i = 0; i < 2 * kDraws; ++i)
     right[i % 2] += guesses[i].token == samples[i / 2][0].token ? 1.0 / kDraws : 0;

@@ -17,7 +17,7 @@ TEST(ThreadPool, EveryItemRunsOnceAndNoNumberIsSharedWhenThreadsAreLate) {
   for (int job = 0; job < 3000; ++job) {
     std::vector<int> runs(random() % 40);
     const auto count = static_cast<int>(runs.size());
-    pool.share(count, [&](int item, int thread) {
+    pool.for_each(count, [&](int item, int thread) {
       EXPECT_EQ(++users[thread], 1);
       ++runs[item];
       --users[thread];

@@ -90,7 +90,7 @@ TEST(Controller, HearsAHopelessDrafterOftenEnoughToJudgeIt) {
       Simulation simulation(machine, {.level = 1, .chance = [](RequestId, int) { return 0.0F; }}, batch);
       simulation.run(100 / batch + 10);
       EXPECT_GE(std::reduce(simulation.neural_rounds.begin(), simulation.neural_rounds.end()),
-                kGuessesToJudge);
+                kDraftsToJudge);
     }
   }
 }

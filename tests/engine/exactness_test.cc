@@ -173,7 +173,7 @@ TEST_P(Exactness, RoundsWithoutDraftsLeaveADrafterAsPromptsDo) {
       EngineCore core(*model_, limits, {}, drafter.get());
       job.tree = shape_from_choices({{0}, {1}, {0, 0}});
       core.add(job);
-      const RoundMemory& memory = core.rounds().memory();
+      const RoundMemory& memory = core.runner().memory();
       for (int step = 0; step < 100; ++step) {
         core.limit_nodes(step < plain_rounds ? 1 : 4);
         core.step();
@@ -297,7 +297,7 @@ Floats logits_after(Backend& backend, const std::vector<Token>& prompt) {
   EngineCore core(model, roomy_limits(1, kMaxLength, 64, 1), {}, nullptr);
   core.add(job_of(prompt, {.max_tokens = 1}));
   while (core.unfinished() > 0) core.step();
-  return download_rows(backend, core.rounds().memory().activations.logits.first(1))[0];
+  return download_rows(backend, core.runner().memory().activations.logits.first(1))[0];
 }
 
 TEST_P(WholeModel, MatchesTheReference) {

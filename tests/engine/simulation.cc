@@ -128,8 +128,8 @@ double Simulation::run(int rounds) {
     DraftControl control{.draft_rows = controller_ && !machine_.hints.runs_ahead ? rows_for(plan, trees)
                                                                                  : plan.draft_rows};
     SoloTeam team;
-    ScoreHistogram grades;
-    trim_to_budget(team, {{plan.seqs.data(), seqs}, {trees.data(), seqs}, {&control, 1}}, grades);
+    ScoreHistogram histogram;
+    trim_to_budget(team, {{plan.seqs.data(), seqs}, {trees.data(), seqs}, {&control, 1}}, histogram);
     std::vector<Outcome> outcomes;
     for (int i = 0; i < seqs; ++i) {
       const RequestId id = plan.admission_ids[i];  // no request is admitted twice

@@ -85,7 +85,7 @@ Answers generate(const Model& model, const Limits& limits, const std::vector<Tok
   }
   FORERUN_CHECK(core.total(&Scheduler::free_blocks) == limits.blocks);
   answers.preemptions = core.total(&Scheduler::preemptions);
-  answers.graphs = core.rounds().graphs();
+  answers.graphs = core.runner().graphs();
   return answers;
 }
 

@@ -62,7 +62,7 @@ void run(EngineOptions options, bool unquantised) {
   }
   while (core.unfinished() > 0) {
     core.step();
-    print_trees(model.backend(), core.rounds().memory());
+    print_trees(model.backend(), core.runner().memory());
   }
 }
 

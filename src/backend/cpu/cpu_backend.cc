@@ -80,7 +80,7 @@ class CpuBackend final : public HostBackend {
     if constexpr (PerThreadOp<T>) {
       run_items(op, 0, op.items(), team_);  // too little work to wake other threads for
     } else if constexpr (interop::ScansVocabulary<T>) {
-      pool_.share(op.items(), [&](int item, int) { run_items(op, item, item + 1, team_); });
+      pool_.for_each(op.items(), [&](int item, int) { run_items(op, item, item + 1, team_); });
     } else {
       pool_.split(op.items(), [&](int begin, int end) { run_items(op, begin, end, team_); });
     }
@@ -126,7 +126,7 @@ class CpuBackend final : public HostBackend {
     const int rows = op.batch.rows.size;
     const int tiles = ceil_div(heads.group(), kernels_.tile_heads);
     // Items go by KV head, then by row, so a thread's consecutive items find their keys in its CPU cache.
-    pool_.share(heads.kv * rows * tiles, [&](int item, int thread) {
+    pool_.for_each(heads.kv * rows * tiles, [&](int item, int thread) {
       const int row = item / tiles % rows;
       const int kv_head = item / tiles / rows;
       if (op.batch.rows[row].run < 0) return;
@@ -153,14 +153,14 @@ class CpuBackend final : public HostBackend {
   }
 
   void run(const IndexerTopKOp& op) {
-    pool_.share(op.batch.rows.size, [&](int row, int) { indexer_top_k_at(op, row); });
+    pool_.for_each(op.batch.rows.size, [&](int row, int) { indexer_top_k_at(op, row); });
   }
 
   void run(const MlaAttentionOp& op) {
     const int rows = op.batch.rows.size;
     const int tiles = ceil_div(op.heads(), kernels_.tile_heads);
     const int stride = score_stride({.max_length = op.max_length});
-    pool_.share(rows * tiles, [&](int item, int thread) {
+    pool_.for_each(rows * tiles, [&](int item, int thread) {
       const int row = item / tiles;
       const int head = item % tiles * kernels_.tile_heads;
       if (op.batch.rows[row].run < 0) return;
@@ -185,19 +185,19 @@ class CpuBackend final : public HostBackend {
   }
 
   void run(const DeltaRuleOp& op) {
-    pool_.share(op.strips(), [&](int item, int) { delta_rule_item(op, item, kernels_.delta_step); });
+    pool_.for_each(op.strips(), [&](int item, int) { delta_rule_item(op, item, kernels_.delta_step); });
   }
 
   void run(const LookupOp& op) {
-    pool_.share(op.seqs.size, [&](int seq, int) {
+    pool_.for_each(op.seqs.size, [&](int seq, int) {
       Matches matches;
       look_up(team_, op, seq, matches);
     });
   }
 
   void run(const DraftTopKOp& op) {
-    pool_.share(op.batch.rows.size, [&](int row, int) {
-      GuessList list;
+    pool_.for_each(op.batch.rows.size, [&](int row, int) {
+      DraftList list;
       list.size = 0;
       draft_top_k_at(team_, op, row, list);
     });
@@ -216,10 +216,10 @@ class CpuBackend final : public HostBackend {
   }
 
   void run(const SampleOp& op) {
-    pool_.share(op.batch.runs.size, [&](int run, int thread) {
-      SampleRoom room;
+    pool_.for_each(op.batch.runs.size, [&](int run, int thread) {
+      SampleWorkspace work;
       for (int node = op.batch.runs[run].logit_count > 0 ? 0 : -1; node >= 0;) {
-        const SampledToken sampled = sample_at(team_, op, run, node, SampleScratch(op, thread), room);
+        const SampledToken sampled = sample_at(team_, op, run, node, SampleScratch(op, thread), work);
         op.samples[op.batch.runs[run].first_logit + node] = sampled;
         node = op.trees[run].find_child(node, sampled.token);
       }
@@ -227,7 +227,7 @@ class CpuBackend final : public HostBackend {
   }
 
   void run(const LogprobsOp& op) {
-    pool_.share(op.batch.logit_rows.size, [&](int index, int) { logprobs_at(team_, op, index); });
+    pool_.for_each(op.batch.logit_rows.size, [&](int index, int) { logprobs_at(team_, op, index); });
   }
 
   void run(const MoveKvOp& op) {

@@ -40,7 +40,7 @@ struct CodeWords {
 // one pair and its lower bytes the next. The last block may have half the words.
 constexpr int kFp8Words = 32;
 // Widening turns an FP8 byte into a normal bf16 of this fraction of its value. The scale makes up for it.
-constexpr float kFp8Share = 0x1p-8F;
+constexpr float kFp8Widening = 0x1p-8F;
 
 // A group of one row's activations, quantised to int8 for a quantised panel.
 struct ByteGroup {
@@ -164,8 +164,7 @@ struct Kernels {
   // Computes the panel_cols outputs from unit * panel_cols on.
   void (*matmul)(const MatmulTask& task, int unit);
   void (*shrink)(const ShrinkTask& task);
-  // Quantises a row of activations; group i goes to out[i * out_stride]. For W8A8, all groups share one
-  // scale.
+  // Quantises a row of activations; group i goes to out[i * out_stride]. W8A8's groups share one scale.
   void (*round_to_bytes)(const void* in, int groups, Precision precision, ByteGroup* out, int out_stride);
   void (*attend)(const AttentionTask& task);
   void (*mla_attention)(const MlaTask& task);

@@ -16,8 +16,7 @@ class LoraPanels {
   // The columns of A x that an ExpandTask may read. Those from rank() on must hold zeros.
   int shrunk_stride() const { return shrunk_stride_; }
 
-  // The task for kShrinkRanks rows of A from `first_rank` on. All rows of `in` and `shrunk` belong to
-  // `group`.
+  // The task for kShrinkRanks rows of A from `first_rank` on. `in` and `shrunk` hold only `group`'s rows.
   ShrinkTask shrink_task(int group, int first_rank, Matrix in, Matrix shrunk) const;
   ExpandTask expand_task(int group, Matrix shrunk) const;
 

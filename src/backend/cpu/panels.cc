@@ -122,7 +122,7 @@ void Panels::write_bytes(const ByteReader& read, int first, int count, int panel
       *target = is_fp8 ? fp8(2) | fp8(0) << 8 | fp8(3) << 16 | fp8(1) << 24 : codes ^ 0x80808080U;
       if (word + 1 < words && (!is_fp8 || (word + 1) % kFp8Words != 0)) continue;
       target += lanes_;
-      *target = bits_of(*scale++ / (is_fp8 ? kFp8Share : 1));
+      *target = bits_of(*scale++ / (is_fp8 ? kFp8Widening : 1));
     }
   }
 }

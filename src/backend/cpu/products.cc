@@ -28,8 +28,8 @@ void Products::multiply(const MatmulOp& op) {
   if (is_quantised) round_inputs(panels, in);
   if (panels.lora() != nullptr) shrink(*panels.lora(), in);
   const int units = panels.units();
-  pool_.share(static_cast<int>(tasks_.size()) * units,
-              [&](int item, int) { kernels_.matmul(tasks_[item / units], item % units); });
+  pool_.for_each(static_cast<int>(tasks_.size()) * units,
+                 [&](int item, int) { kernels_.matmul(tasks_[item / units], item % units); });
 }
 
 // Computes A x for all rows, and hands it to the tasks.

@@ -12,8 +12,7 @@ inline void* element(Matrix matrix, int row, int col) {
          (std::size_t{1} * row * matrix.stride + col) * size_of(matrix.type);
 }
 
-// Runs a matmul on the thread pool. The panels of all groups that have rows are shared out in one parallel
-// loop.
+// Runs a matmul on the thread pool, as one parallel loop over the panels of all groups that have rows.
 class Products {
  public:
   Products(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}

@@ -185,10 +185,10 @@ __global__ void __launch_bounds__(kNearHeads* kWarp, 4)
 
 int max_segments(const AttentionSpace& space) { return segment_of(space.max_length - 1) + 1; }
 
-bool is_broad(Heads heads) { return heads.stride > kWidestTiledHead; }
+bool is_large_head(Heads heads) { return heads.stride > kWidestTiledHead; }
 
 // The most rows for split-KV. With more, the partial results would cost more than the split gains.
-int max_spread_rows(Heads heads) { return is_broad(heads) ? 64 : 128; }
+int max_spread_rows(Heads heads) { return is_large_head(heads) ? 64 : 128; }
 
 std::size_t max_parts(Heads heads, const AttentionSpace& space) {
   const int spread = lesser(space.max_rows, max_spread_rows(heads)) * max_segments(space);
@@ -197,7 +197,7 @@ std::size_t max_parts(Heads heads, const AttentionSpace& space) {
 
 int lines_in_tile(const Stream& stream, Heads heads, const Batch& batch) {
   const int lines = batch.rows.size * heads.group();
-  if (is_broad(heads) || (heads.group() <= kFewLines && lines <= kFewLines * batch.runs.size))
+  if (is_large_head(heads) || (heads.group() <= kFewLines && lines <= kFewLines * batch.runs.size))
     return kFewLines;
   const bool are_many = lines * heads.stride >= kWideLines * 128 * batch.runs.size;
   return are_many && stream.is_hopper() && !heads.is_int8 ? kWideLines : kTileLines;
@@ -209,7 +209,7 @@ int workers_wanted(const Stream& stream, const AttentionArgs& args, int lines) {
   const int multiprocessors = stream.multiprocessors();
   if (lines == kWideLines)
     return multiprocessors / (ceil_div(args.batch.rows.size * heads.group(), kWideLines) * heads.kv);
-  if (!is_broad(heads) && 10 * args.batch.runs.size * heads.kv >= 9 * multiprocessors) return 1;
+  if (!is_large_head(heads) && 10 * args.batch.runs.size * heads.kv >= 9 * multiprocessors) return 1;
   return ceil_div(2 * multiprocessors, row_tiles(args, lines) * heads.kv);
 }
 
@@ -236,7 +236,7 @@ void attend(Stream& stream, Matrix queries, KvLayer cache, const Batch& batch, c
                           : 1;
   args.spread = workers > 1;
   args.parts = args.spread ? max_segments(space) : 1;
-  if (is_broad(heads)) return attend_broad(stream, args, workers);
+  if (is_large_head(heads)) return attend_large_head(stream, args, workers);
   args.finishes = !args.spread && lines != kWideLines && !heads.is_int8 &&
                   batch.rows.size <= kMostRowsToFinish * batch.runs.size;
   lines == kWideLines ? attend_far_wide(stream, args, workers) : attend_far(stream, args, lines, workers);

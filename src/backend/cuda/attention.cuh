@@ -17,7 +17,8 @@ constexpr int kWidestHead = 512;
 constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 // Segments grow with position: short ones spread a short context over the GPU, long ones keep their number
-// down. They have 128 keys up to position 2,048, then 512 up to 8,192, then 2,048.
+// down. They have 128 keys up to position 2,048, then 512 up to 8,192, then 2,048. One block takes a whole
+// segment, so a decode step slows down at those two positions and little in between.
 HOST_DEVICE constexpr int segment_of(int key) {
   return key < 2048 ? key / 128 : key < 8192 ? 16 + (key - 2048) / 512 : 28 + (key - 8192) / 2048;
 }
@@ -199,6 +200,6 @@ inline int row_tiles(const AttentionArgs& args, int lines) {
 void attend_far(Stream& stream, const AttentionArgs& args, int lines, int workers);
 // Only on Hopper, for a bf16 cache.
 void attend_far_wide(Stream& stream, const AttentionArgs& args, int workers);
-void attend_broad(Stream& stream, const AttentionArgs& args, int workers);  // includes the near keys
+void attend_large_head(Stream& stream, const AttentionArgs& args, int workers);  // includes the near keys
 
 }  // namespace forerun::cuda

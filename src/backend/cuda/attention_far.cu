@@ -15,8 +15,7 @@ constexpr int kStages = Spread ? 2 : 3;
 // sooner, they would fill the multiprocessors unevenly.
 constexpr int kLastKeys = 4 * kTileKeys;
 
-// The grid is (row tile, KV head, worker). With few lines, x has the heads too, so that empty tiles come
-// last.
+// The grid is (row tile, KV head, worker). With few lines, x has the heads too, so empty tiles come last.
 template <int Width, bool Spread, bool InBytes, int Lines>
 __global__ void __launch_bounds__(kThreads, 2) far_kernel(const __grid_constant__ AttentionArgs args) {
   constexpr bool kShares = Lines == kFewLines;

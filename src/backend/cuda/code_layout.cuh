@@ -16,8 +16,7 @@ namespace forerun::cuda {
 // word for each lane, and a field's planes hold the lane's 16 pairs of codes in the order of its operands.
 // The steps of each span follow, and then the lows unless they are multiples of the steps.
 //
-// In MXFP4 a lane's four words lie together, and the bits of a float lie a shift away from where bf16 has
-// them.
+// In MXFP4 a lane's four words lie together, and one shift moves an FP4 value's bits to their places in bf16.
 struct CodeLayout {
   static constexpr int kPlaneBytes = 4 * kWarp;
   static constexpr int kSpanBytes = 16 * sizeof(Bf16);

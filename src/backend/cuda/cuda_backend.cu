@@ -81,8 +81,7 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Ceilings> ceilings() override { return make_ceilings(stream_); }
   std::unique_ptr<Meter> meter() override { return make_meter(stream_); }
 
-  // An integrated GPU shares the host's memory. CUDA counts the page cache there as used, although it can be
-  // reclaimed.
+  // An integrated GPU shares the host's memory. There CUDA counts the reclaimable page cache as used.
   std::size_t free_memory() const override { return is_integrated_ ? free_host_memory() : memory().free; }
   std::size_t total_memory() const override { return memory().total; }
 

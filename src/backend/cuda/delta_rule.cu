@@ -1,4 +1,5 @@
 // The gated delta rule. A block keeps one strip of the state in its registers, and four lanes share a column.
+// Prefill also takes one token at a time, so it is much slower than a matmul of as many FLOPs.
 #include "backend/cuda/kernels.cuh"
 #include "backend/cuda/warp.cuh"
 

@@ -42,12 +42,12 @@ template <class T>
 __global__ void __launch_bounds__(ClusterTeam::kThreads)
     scans_kernel(const __grid_constant__ ScanArgs<T> args) {
   __shared__ ClusterTeam::Shared shared;
-  __shared__ SampleRoom room;
+  __shared__ SampleWorkspace work;
   let_next_kernel_start();
   ClusterTeam team(shared);
   wait_for_earlier_kernels();
   for (auto item = static_cast<int>(blockIdx.y); item < args.items; item += static_cast<int>(gridDim.y))
-    args.op(team, item, room);
+    args.op(team, item, work);
 }
 
 template <class T>

@@ -9,8 +9,7 @@
 // The launchers of the ops' CUDA kernels.
 namespace forerun::cuda {
 
-// Scratch for quantised activations, laid out like the matrix that they come from. A larger matmul is run in
-// parts.
+// Scratch for quantised activations, laid out like their source matrix. A larger matmul is run in parts.
 struct ByteInputs {
   static constexpr int kBytes = 64 << 20;
   static constexpr int kRows = 1 << 15;
@@ -34,8 +33,7 @@ void adapt_embeddings(Stream& stream, const LoraView& lora, DeviceSpan<Row> rows
 
 void matmul(Stream& stream, Matrix in, const WeightTiles& weight, RowGroups groups, Matrix out, Write write,
             ByteInputs room, ShrunkInputs shrunk);
-// Fast paths for MoE. They return false if the rows or experts are too many, and the portable ops must then
-// run.
+// Fast paths for MoE. With too many rows or experts they return false, and the portable ops must run.
 bool try_moe_combine(Stream& stream, const MoeCombineOp& op);
 bool try_moe_route(Stream& stream, const MoeRouteOp& op);
 

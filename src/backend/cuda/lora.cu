@@ -1,4 +1,5 @@
-// LoRA kernels that are not fused into a matmul: the shrink before one, and the adapter of an embedding.
+// LoRA kernels that are not fused into a matmul: the shrink before one, and the adapter of an embedding. In
+// prefill, the shrink is about half of an adapter's cost, and the expand in the matmul's epilogue the rest.
 #include "backend/cuda/kernels.cuh"
 #include "backend/cuda/product.cuh"
 

@@ -1,5 +1,4 @@
-// Splits the GPU's time into Parts by time stamps: tiny kernels that wait for those before them, and read the
-// clock.
+// Splits the GPU's time into Parts, with tiny kernels that wait for earlier ones and read the clock.
 #include <array>
 
 #include "backend/cuda/kernels.cuh"
@@ -9,11 +8,11 @@ namespace {
 
 constexpr std::array kNames{"layers", "scans", "lookup", "bookkeeping", "between"};
 
-struct Ledger {
+struct PartTimes {
   unsigned long long nanoseconds[kNames.size() + 1];
 };
 
-__device__ Ledger ledger;
+__device__ PartTimes part_times;
 
 __global__ void stamp_kernel(Change change) {
   let_next_kernel_start();
@@ -21,8 +20,8 @@ __global__ void stamp_kernel(Change change) {
   unsigned long long now = 0;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
   // Adding to one part and taking from the next needs no load, which the next kernel would wait for.
-  atomicAdd(&ledger.nanoseconds[static_cast<int>(change.from)], now);
-  atomicAdd(&ledger.nanoseconds[static_cast<int>(change.to)], -now);
+  atomicAdd(&part_times.nanoseconds[static_cast<int>(change.from)], now);
+  atomicAdd(&part_times.nanoseconds[static_cast<int>(change.to)], -now);
 }
 
 class StampMeter final : public Meter {
@@ -33,10 +32,10 @@ class StampMeter final : public Meter {
   StampMeter& operator=(const StampMeter&) = delete;
 
   std::vector<TimedPart> read() override {
-    Ledger now{};
+    PartTimes now{};
     stream_.enter(Part::kPaused);
     check(cudaStreamSynchronize(stream_.handle()), "while running the model");
-    check(cudaMemcpyFromSymbol(&now, ledger, sizeof now), "to download");
+    check(cudaMemcpyFromSymbol(&now, part_times, sizeof now), "to download");
     std::vector<TimedPart> parts;
     parts.reserve(kNames.size());
     for (std::size_t i = 0; i < kNames.size(); ++i)
@@ -48,7 +47,7 @@ class StampMeter final : public Meter {
 
  private:
   Stream& stream_;
-  Ledger before_{};
+  PartTimes before_{};
 };
 
 }  // namespace

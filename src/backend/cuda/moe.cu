@@ -17,7 +17,7 @@ struct RouteTables {
   Row rows[kMostRows];
   float bias[kMostExperts];
   float scores[kRouteWarps][kMostExperts];
-  std::uint32_t standings[kRouteWarps][kMostExperts];
+  std::uint32_t sort_keys[kRouteWarps][kMostExperts];
   ExpertChoice choices[kMostRows * kMostChosen];
   std::uint32_t takers[kMostExperts];  // by expert: a bit for each row that chose it
   int starts[kMostExperts + 1];
@@ -34,7 +34,7 @@ __device__ void choose_for_all(const RouterTopKOp& op, RouteTables& shared) {
                           {shared.rows, op.rows.size},
                           {.data = shared.scores[warp]},
                           {shared.choices, op.choices.width},
-                          {shared.standings[warp]}};
+                          {shared.sort_keys[warp]}};
   WarpTeam team;
   for (int row = warp; row < op.rows.size; row += kRouteWarps) {
 #pragma unroll 4
@@ -50,15 +50,15 @@ __device__ void choose_for_all(const RouterTopKOp& op, RouteTables& shared) {
 // Computes each expert's first row, in one warp. Returns the number of experts that have rows.
 __device__ int find_starts(int experts, RouteTables& shared) {
   WarpTeam team;
-  const Share share(team, experts);
+  const ThreadRange range(team, experts);
   int own = 0;
   int busy = 0;
-  for (int expert = share.first; expert < share.end; ++expert) {
+  for (int expert = range.first; expert < range.end; ++expert) {
     own += __popc(shared.takers[expert]);
     busy += shared.takers[expert] != 0 ? 1 : 0;
   }
   int start = warp_sum_through(own) - own;
-  for (int expert = share.first; expert < share.end; start += __popc(shared.takers[expert++]))
+  for (int expert = range.first; expert < range.end; start += __popc(shared.takers[expert++]))
     shared.starts[expert] = start;
   if (team.rank() == kWarp - 1) shared.starts[experts] = start;
   return __reduce_add_sync(kWholeWarp, busy);

@@ -256,7 +256,7 @@ std::unique_ptr<WeightTiles> Packer::pack(const WeightSource& source) {
                      .gated = source.gated};
   const int together =
       std::max(std::min(static_cast<int>(kLaneBytes / shape.bytes()), strips / pool_.size()), 1);
-  pool_.share(ceil_div(strips, together), [&](int item, int thread) {
+  pool_.for_each(ceil_div(strips, together), [&](int item, int thread) {
     Lane& lane = lanes_[thread];
     lane.reserve(std::max(shape.bytes(), kLaneBytes));
     PackArgs args{shape, weight->view(), item * together, static_cast<float*>(weight->scales_.get())};

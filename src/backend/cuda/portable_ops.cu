@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(kTeamThreads) trim_trees_kernel(const __grid_c
 __global__ void __launch_bounds__(ClusterTeam::kThreads)
     draft_top_k_kernel(const __grid_constant__ DraftTopKOp op) {
   __shared__ ClusterTeam::Shared shared;
-  __shared__ GuessList list;
+  __shared__ DraftList list;
   let_next_kernel_start();
   if (threadIdx.x == 0) list.size = 0;
   ClusterTeam team(shared);
@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(ClusterTeam::kThreads)
 
 __global__ void __launch_bounds__(ClusterTeam::kThreads) sample_kernel(const __grid_constant__ SampleOp op) {
   __shared__ ClusterTeam::Shared shared;
-  __shared__ SampleRoom room;
+  __shared__ SampleWorkspace work;
   let_next_kernel_start();
   ClusterTeam team(shared);
   wait_for_earlier_kernels();
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(ClusterTeam::kThreads) sample_kernel(const __g
     const int run = op.batch.rows[row].run;
     const int node = index - op.batch.runs[run].first_logit;
     if (node < 0) continue;  // a row for prompt log-probabilities
-    const SampledToken sampled = sample_at(team, op, run, node, scratch, room);
+    const SampledToken sampled = sample_at(team, op, run, node, scratch, work);
     if (team.rank() == 0) op.samples[index] = sampled;
   }
 }

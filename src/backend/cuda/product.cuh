@@ -74,8 +74,7 @@ void with_format(const TileView& weights, Launch launch) {
 // Whether a kernel's epilogue can expand a LoRA, and whether it may have to wait for A x.
 enum class Lora { kNone, kReady, kPolled };
 
-// A matmul kernel's compile-time parameters. A tile's inputs come in TMA boxes, with a swizzled line for each
-// row.
+// A matmul kernel's compile-time parameters. A tile's inputs come in TMA boxes, a swizzled line per row.
 template <Precision Format, int Rows, int Warps = kTileWarps, Lora Adapter = Lora::kNone>
 struct Shape {
   static constexpr Lora kLora = Adapter;

@@ -59,8 +59,7 @@ struct NormArgs {
   RowMap rows;
 };
 
-// Each thread holds Quads groups of four elements, so the row is read once and all loads are in flight
-// together.
+// Each thread holds Quads float4s, so the row is read once and all loads are in flight together.
 template <int Quads>
 __global__ void __launch_bounds__(1024) norm_kernel(NormArgs args) {
   __shared__ float warp_squares[kWarp];

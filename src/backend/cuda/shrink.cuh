@@ -128,8 +128,7 @@ __device__ void shrink_tile(const Shrink& shrink, RowSpan rows, int first_rank, 
   if (row + 1 < rows.end) out[shrink.lora.rank / 2] = pack_pair(total.y, total.w);
 }
 
-// Marks a pair of values that a running kernel has not yet written. It is a NaN that rounding to bf16 never
-// produces.
+// Marks a pair of values that a running kernel has not yet written. Rounding to bf16 never gives this NaN.
 constexpr std::uint32_t kNotYet = 0xffffffffU;
 
 }  // namespace forerun::cuda

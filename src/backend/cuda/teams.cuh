@@ -7,8 +7,7 @@
 #include "backend/cuda/warp.cuh"
 #include "ops/speculate/sample.h"
 
-// The GPU's teams: a warp, a thread block and a thread block cluster. SoloTeam in ops/team.h documents the
-// interface.
+// The GPU's teams: a warp, a thread block and a thread block cluster. ops/team.h documents the interface.
 namespace forerun::cuda {
 
 struct Largest {
@@ -136,38 +135,38 @@ class ClusterTeam {
  public:
   static constexpr int kThreads = 1024;
   static constexpr int kMaxBlocks = 8;
-  using Squad = BlockTeam<kThreads>;
+  using Block = BlockTeam<kThreads>;
   struct Shared {
-    Squad::Shared squad;
+    Block::Shared block;
     // Double-buffered, since one block may be a reduction ahead of another.
     std::uint64_t words[2][kMaxBlocks];
     std::uint64_t arrived[2];
   };
 
   // Returns once all blocks have started, so that their shared memory may be written.
-  __device__ explicit ClusterTeam(Shared& shared) : shared_(shared), squad_{shared.squad} {
+  __device__ explicit ClusterTeam(Shared& shared) : shared_(shared), block_{shared.block} {
     if constexpr (kIsHopper) {
       if (blocks() == 1) return;
-      for (int i = 0; Squad::rank() == 0 && i < 2; ++i) Barrier{shared_address(shared.arrived + i)}.init(1);
+      for (int i = 0; Block::rank() == 0 && i < 2; ++i) Barrier{shared_address(shared.arrived + i)}.init(1);
       publish_barriers();
       sync();
     }
   }
 
   __device__ static int blocks() { return Cluster::blocks(); }
-  __device__ static int rank() { return Cluster::rank() * kThreads + Squad::rank(); }
+  __device__ static int rank() { return Cluster::rank() * kThreads + Block::rank(); }
   __device__ static int size() { return blocks() * kThreads; }
-  __device__ static void sync() { blocks() == 1 ? Squad::sync() : Cluster::sync(); }
+  __device__ static void sync() { blocks() == 1 ? Block::sync() : Cluster::sync(); }
   template <class T>
   __device__ static T add(T* target, T value) {
-    return Squad::add(target, value);
+    return Block::add(target, value);
   }
   __device__ std::uint64_t max(std::uint64_t value) { return reduce<Largest>(value); }
 
-  __device__ Squad& squad() { return squad_; }
-  __device__ static bool in_first_squad() { return Cluster::rank() == 0; }
+  __device__ Block& block() { return block_; }
+  __device__ static bool in_first_block() { return Cluster::rank() == 0; }
   template <class T>
-  __device__ static T& first_squads(T& own) {
+  __device__ static T& of_first_block(T& own) {
     return blocks() == 1 ? own : Cluster::in_block(0, own);
   }
 
@@ -214,19 +213,19 @@ class ClusterTeam {
   // Unlike sync(), this makes no other writes visible to the cluster, since that would take a GPU-wide fence.
   template <class Reduction>
   __device__ std::uint64_t reduce(std::uint64_t value) {
-    value = squad_.reduce<Reduction>(value);
+    value = block_.reduce<Reduction>(value);
     if (!kIsHopper || blocks() == 1) return value;
     std::uint64_t* words = shared_.words[phase_ % 2];
     const Barrier arrived{shared_address(shared_.arrived + phase_ % 2)};
-    if (Squad::rank() == 0) arrived.arrive_expecting(blocks() * sizeof value);
-    if (Squad::rank() < blocks())
-      send_to_block(Squad::rank(), shared_address(words + Cluster::rank()), value, arrived);
+    if (Block::rank() == 0) arrived.arrive_expecting(blocks() * sizeof value);
+    if (Block::rank() < blocks())
+      send_to_block(Block::rank(), shared_address(words + Cluster::rank()), value, arrived);
     arrived.wait(phase_++ / 2 % 2);
-    return Reduction::in_warp(Squad::rank() % kWarp < blocks() ? words[Squad::rank() % kWarp] : 0);
+    return Reduction::in_warp(Block::rank() % kWarp < blocks() ? words[Block::rank() % kWarp] : 0);
   }
 
   Shared& shared_;
-  Squad squad_;
+  Block block_;
   int phase_ = 0;
 };
 

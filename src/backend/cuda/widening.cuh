@@ -1,5 +1,6 @@
 // Dequantises (*widens*) codes in shared memory to a thread's A operands for the four mma steps of a group.
-// Each weight is low + step * code, rounded to bf16.
+// Each weight is low + step * code, rounded to bf16. This work and the gaps between kernels, not memory,
+// bound an int4 decode step.
 #pragma once
 
 #include "backend/cuda/weight_tiles.cuh"

@@ -210,7 +210,7 @@ void run(const MatmulOp& op) {
       double value = product(col);
       if (weight.gated) value = gated(weight.gate, value, product(weight.cols + col));
       float& target = op.out.row<float>(row)[col];
-      target = static_cast<float>(write == Write::kAdd ? target + value : value);
+      target = static_cast<float>(op.write == Write::kAdd ? target + value : value);
     }
   }
 }

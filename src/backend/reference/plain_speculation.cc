@@ -169,7 +169,7 @@ void run(const DraftTopKOp& op) {
     const Row info = op.batch.rows[row];
     if (info.run < 0) continue;
     const Sampling& sampling = op.sequences.slots[op.batch.runs[info.run].slot].sampling;
-    std::fill_n(op.guesses[row].data, op.guesses.width, Guess{});
+    std::fill_n(op.drafts[row].data, op.drafts.width, DraftToken{});
     if (op.logit_row(row) < 0) continue;
     const std::vector<float> logits = biased_logits(op, row);
     const double top = std::ranges::max(logits);
@@ -181,19 +181,19 @@ void run(const DraftTopKOp& op) {
     double noisy_total = 0;
     for (int column = 0; column < op.logits.cols; ++column) {
       const double chance = std::exp(logits[column] - top) / total;
-      if (chance * kRarestGuess < 1 && logits[column] != top) continue;
+      if (chance * kRarestDraft < 1 && logits[column] != top) continue;
       const float noise =
           gumbel(random_word(noise_key(sampling.seed, info.position + op.ahead), op.tokens[column]));
-      likely.emplace_back(-chance * std::exp(std::min(sampling.temperature, kMaxGuessNoise) * noise),
+      likely.emplace_back(-chance * std::exp(std::min(sampling.temperature, kMaxDraftNoise) * noise),
                           op.tokens[column]);
       listed += chance;
       noisy_total += likely.back().first;
     }
     std::ranges::sort(likely);
-    likely.resize(op.guesses.width);
-    for (int i = 0; i < op.guesses.width; ++i) {
-      op.guesses[row][i] = {likely[i].second,
-                            static_cast<float>(listed * likely[i].first / noisy_total) * op.confidence(row)};
+    likely.resize(op.drafts.width);
+    for (int i = 0; i < op.drafts.width; ++i) {
+      op.drafts[row][i] = {likely[i].second,
+                           static_cast<float>(listed * likely[i].first / noisy_total) * op.confidence(row)};
     }
   }
 }

@@ -104,7 +104,7 @@ struct PlanBatchOp {
     for (int node = team.rank(); node < places; node += team.size()) {
       const int row = run.first_row + node;
       if (node >= run.rows) {
-        batch.rows[row] = {0, 0, -1, -1};
+        batch.rows[row] = Row::padding();
         continue;
       }
       const int depth = is_chain ? node : clamp(offsets[i][node], 0, node);

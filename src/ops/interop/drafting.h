@@ -45,8 +45,7 @@ struct KeptRows {
   }
 };
 
-// Gathers a drafter's inputs from the committed rows of a batch of prefill chunks and trees. One item is a
-// request.
+// Gathers a drafter's inputs from the committed rows of prefill chunks and trees. One item is a request.
 struct CatchUpOp {
   TargetRows target;
   DeviceSpan<bool> is_prompt;

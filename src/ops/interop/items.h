@@ -51,7 +51,7 @@ struct Item {
 template <class T>
 concept StacksRows = requires(const T& op) { op.rows(0); };
 
-// Such an op gets the same teams as SampleOp, and a SampleRoom in place of an Item.
+// An op that scans logits gets the same teams as SampleOp, and a SampleWorkspace in place of an Item.
 template <class T>
 concept ScansVocabulary = requires(const T& op) { op.vocabulary(); };
 

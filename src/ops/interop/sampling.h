@@ -30,11 +30,11 @@ struct SampleKeyedOp {
   int vocabulary() const { return logits.cols; }
 
   template <class Team>
-  HOST_DEVICE void operator()(Team& team, int row, SampleRoom& room) const {
+  HOST_DEVICE void operator()(Team& team, int row, SampleWorkspace& work) const {
     const float* raw = logits.row<float>(row);
     const LogitSummary summary = team.summarize(raw, logits.cols);
     const Sampling sampling{seeds[row], temperature[row], top_k[row], fmaxf(top_p[row], 0), min_p[row]};
-    const Token token = sample(team, raw, logits.cols, summary.best, sampling, positions[row], room);
+    const Token token = sample(team, raw, logits.cols, summary.best, sampling, positions[row], work);
     if (team.rank() != 0) return;
     tokens[row] = token;
     logprobs[row] = summary.logprob_of(raw[token]);
@@ -65,7 +65,7 @@ struct RejectChainsOp {
   }
 
   template <class Team>
-  HOST_DEVICE void operator()(Team& team, int i, SampleRoom& /*room*/) const {
+  HOST_DEVICE void operator()(Team& team, int i, SampleWorkspace& /*work*/) const {
     const int size = draft_counts.data != nullptr ? clamp(draft_counts[i], 0, drafts.cols) : drafts.cols;
     const auto p = [&](int step) { return target.row<float>(i * tokens.cols + step); };
     const auto q = [&](int step) { return drafter.row<float>(i * drafts.cols + step); };
@@ -86,8 +86,7 @@ struct RejectChainsOp {
     if (team.rank() == 0) counts[i] = accepted + 1;
   }
 
-  // Gumbel-max over max(p - q, 0), or over p if q is null. Returns an argmax_key(), or 0 if no token has
-  // mass.
+  // Gumbel-max over max(p - q, 0), or over p if q is null. Returns an argmax_key(), or 0 if it has no mass.
   template <class Team>
   HOST_DEVICE std::uint64_t draw(Team& team, const float* p, const float* q, std::uint64_t key) const {
     GumbelRace race{key};

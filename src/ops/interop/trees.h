@@ -47,8 +47,7 @@ struct PathTree {
   }
 };
 
-// Converts trees from paths to attention masks, position offsets, parents and child counts. One item is a
-// request.
+// Converts paths to attention masks, position offsets, parents and child counts. One item is a request.
 struct LayOutTreesOp {
   Grids<int> paths;
   Grids<std::uint32_t> masks;
@@ -119,7 +118,7 @@ struct LayOutLevelOp {
       for (int above = tree.parents[node]; above > 0; above = tree.parents[above]) row_of[above] = 1;
     }
     team.sync();
-    const Share own(team, nodes.cols);
+    const ThreadRange own(team, nodes.cols);
     std::uint64_t chosen = 0;
     for (int node = own.first; node < own.end; ++node) chosen += row_of[node];
     std::uint64_t total = 0;

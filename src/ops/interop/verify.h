@@ -6,8 +6,7 @@
 
 namespace forerun::interop {
 
-// Verifies drafts: follows the target's tokens down a tree, or down a chain if there are no parents. One item
-// is a request.
+// Follows the target's tokens down a draft tree, or a chain if there are no parents. One item is a request.
 struct VerifyOp {
   Grid<Token> drafts;  // node j has entry j - 1
   Grid<int> parents;

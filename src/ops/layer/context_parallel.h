@@ -52,7 +52,7 @@ struct ZigzagRowsOp {
     const int half = i / zigzag.chunk % 2;
     const int origin = zigzag.start(i / own.rows.size, half) + i % zigzag.chunk;
     const bool exists = origin < batch.rows.size;
-    Row row = exists ? batch.rows[origin] : Row{0, 0, -1, -1};
+    Row row = exists ? batch.rows[origin] : Row::padding();
     origins[i] = exists ? origin : -1;
     gathered[i] = row;
     if (i / own.rows.size != rank) return;

@@ -64,8 +64,7 @@ struct CausalConvOp {
   }
 
  private:
-  // `head` counts value heads, and is negative for queries and keys. `saved` gets the raw inputs, unless it
-  // is null.
+  // `head` counts value heads, and is negative for queries and keys. A non-null `saved` gets the raw inputs.
   template <class Team>
   HOST_DEVICE void mix_head(Team& team, int row, int head, Convolution& op, float* saved) const {
     const DeltaShape& shape = pass.cache.shape;

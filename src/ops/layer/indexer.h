@@ -72,13 +72,13 @@ template <class Team>
 HOST_DEVICE void keep_best_keys(Team& team, const IndexerTopKOp& op, int row, Histogram& shared) {
   const KeyOrder order{op.scores[row].data, op.keys_to_rank(row)};
   if (order.size == 0) return;
-  const std::uint64_t last = find_threshold(team, order, kLastKey, {.tokens = op.shape.index_top_k}, shared);
-  const Share share(team, order.size);
+  const std::uint64_t last = find_threshold(team, order, kLastKey, {.top_k = op.shape.index_top_k}, shared);
+  const ThreadRange range(team, order.size);
   std::uint64_t own = 0;
-  for (int key = share.first; key < share.end; ++key) own += order.key(key) <= last ? 1 : 0;
+  for (int key = range.first; key < range.end; ++key) own += order.key(key) <= last ? 1 : 0;
   std::uint64_t total = 0;
   auto place = static_cast<int>(team.sum_before(own, total));
-  for (int key = share.first; key < share.end; ++key) {
+  for (int key = range.first; key < range.end; ++key) {
     if (order.key(key) <= last) op.selected[row][place++] = cell_at(op.batch, row, key);
   }
 }

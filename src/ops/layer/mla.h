@@ -143,8 +143,7 @@ struct MlaAttentionOp {
   Matrix queries;  // fp32, laid out like the start of a cell
   float scale;
   Matrix out;  // activations: the weighted sum of the cells' first out.cols elements
-  // The indexer's top-k cells, for rows with more than selected.width keys. A width of 0 means dense
-  // attention.
+  // The indexer's top-k cells, for rows with more than selected.width keys. Empty for dense attention.
   DeviceTable<int> selected;
   int window = 0;                // as in KvLayer
   const float* sinks = nullptr;  // attention sinks: by head, the score of one more key whose value is zero

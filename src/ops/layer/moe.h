@@ -35,15 +35,14 @@ struct ExpertChoice {
   int place;  // its row in the experts' input, which is sorted by expert
 };
 
-// The MoE router: chooses the top-k experts and their weights. Ties go to the lower expert. One item is a
-// row.
+// Chooses a row's top-k experts and their weights. Ties go to the lower expert. One item is a row.
 struct RouterTopKOp {
   Routing routing;
   const float* bias;  // score correction, which affects the choice but not the weights; may be null
   DeviceSpan<Row> rows;
   Matrix logits;
   DeviceTable<ExpertChoice> choices;
-  DeviceTable<std::uint32_t> standings;  // scratch, by expert
+  DeviceTable<std::uint32_t> sort_keys;  // scratch, by expert
 
   int items() const { return rows.size; }
 
@@ -55,16 +54,16 @@ struct RouterTopKOp {
       return;
     }
     float* scores = logits.row<float>(row);
-    std::uint32_t* standing = standings[row].data;
+    std::uint32_t* keys = sort_keys[row].data;
     to_scores(team, scores);
-    const std::uint64_t groups = best_groups(team, scores, standing);
+    const std::uint64_t groups = best_groups(team, scores, keys);
     for (int i = team.rank(); i < routing.experts; i += team.size()) {
       const bool is_kept = groups == kAll || (groups >> i / (routing.experts / routing.groups) & 1) != 0;
-      standing[i] = is_kept ? standing_of(steered(scores, i)) : 0;
+      keys[i] = is_kept ? key_of(biased(scores, i)) : 0;
     }
     float total = 0;
     for (int i = 0; i < own.size; ++i) {
-      const int expert = take_best(team, standing, routing.experts);
+      const int expert = take_best(team, keys, routing.experts);
       total += scores[expert];
       if (i % team.size() == team.rank()) own[i].expert = expert;
     }
@@ -80,22 +79,22 @@ struct RouterTopKOp {
   static constexpr std::uint64_t kAll = ~std::uint64_t{0};
 
   // An integer that orders like the score. 0 is reserved for experts that are excluded or already taken.
-  HOST_DEVICE static std::uint32_t standing_of(float score) {
+  HOST_DEVICE static std::uint32_t key_of(float score) {
     return greater(static_cast<std::uint32_t>(argmax_key(score, 0) >> 32), 1U);
   }
 
-  // Returns the argmax and zeroes its standing. A thread touches only the standings that it wrote.
+  // Returns the argmax and zeroes its key. A thread touches only the keys that it wrote.
   template <class Team>
-  HOST_DEVICE static int take_best(Team& team, std::uint32_t* standing, int count) {
+  HOST_DEVICE static int take_best(Team& team, std::uint32_t* keys, int count) {
     std::uint64_t best = 0;
     for (int i = team.rank(); i < count; i += team.size())
-      best = greater(best, std::uint64_t{standing[i]} << 32 | ~static_cast<std::uint32_t>(i));
+      best = greater(best, std::uint64_t{keys[i]} << 32 | ~static_cast<std::uint32_t>(i));
     const int winner = token_of(team.max(best));
-    if (winner % team.size() == team.rank()) standing[winner] = 0;
+    if (winner % team.size() == team.rank()) keys[winner] = 0;
     return winner;
   }
 
-  HOST_DEVICE float steered(const float* scores, int expert) const {
+  HOST_DEVICE float biased(const float* scores, int expert) const {
     return bias != nullptr ? scores[expert] + bias[expert] : scores[expert];
   }
 
@@ -112,21 +111,21 @@ struct RouterTopKOp {
 
   // Returns a bit mask of the groups that are kept.
   template <class Team>
-  HOST_DEVICE std::uint64_t best_groups(Team& team, const float* scores, std::uint32_t* standing) const {
+  HOST_DEVICE std::uint64_t best_groups(Team& team, const float* scores, std::uint32_t* keys) const {
     if (routing.kept_groups == routing.groups) return kAll;
     const int size = routing.experts / routing.groups;
     for (int group = team.rank(); group < routing.groups; group += team.size()) {
       float first = -INFINITY;
       float second = -INFINITY;
       for (int expert = group * size; expert < (group + 1) * size; ++expert) {
-        second = fmaxf(second, fminf(first, steered(scores, expert)));
-        first = fmaxf(first, steered(scores, expert));
+        second = fmaxf(second, fminf(first, biased(scores, expert)));
+        first = fmaxf(first, biased(scores, expert));
       }
-      standing[group] = standing_of(routing.group_best == 1 ? first : first + second);
+      keys[group] = key_of(routing.group_best == 1 ? first : first + second);
     }
     std::uint64_t kept = 0;
     for (int i = 0; i < routing.kept_groups; ++i)
-      kept |= std::uint64_t{1} << take_best(team, standing, routing.groups);
+      kept |= std::uint64_t{1} << take_best(team, keys, routing.groups);
     return kept;
   }
 };
@@ -155,15 +154,15 @@ struct SortByExpertOp {
       sources[i] = -1;
     }
     team.sync();
-    const Share share(team, counts.size);
+    const ThreadRange range(team, counts.size);
     std::uint64_t own = 0;
-    for (int expert = share.first; expert < share.end; ++expert) {
+    for (int expert = range.first; expert < range.end; ++expert) {
       own += counts[expert];
       if (counts[expert] > 0) team.add(touched.data, 1U);
     }
     std::uint64_t total = 0;
     std::uint64_t start = team.sum_before(own, total);
-    for (int expert = share.first; expert < share.end; start += counts[expert++])
+    for (int expert = range.first; expert < range.end; start += counts[expert++])
       starts[expert] = static_cast<int>(start);
     if (team.rank() == 0) starts[counts.size] = static_cast<int>(total);
     team.sync();
@@ -207,8 +206,7 @@ struct MoePermuteOp {
   }
 };
 
-// Top-k, sort and permute as one op, which a back end may fuse: from the router's logits to the experts'
-// input.
+// From the router's logits to the experts' input. It is one op so that a back end may fuse the three.
 struct MoeRouteOp {
   RouterTopKOp router;
   SortByExpertOp sort;

@@ -15,7 +15,7 @@ struct SumPartsOp {
   int part_rows;
   // Optional: a row's index in each part, or -1 if it is missing there. With a width of 1, one index serves
   // all parts.
-  DeviceTable<int> spots;
+  DeviceTable<int> row_indices;
   Matrix out;
   bool adds;
 
@@ -27,8 +27,9 @@ struct SumPartsOp {
     for (int col = first + team.rank(); col < end; col += team.size()) {
       float total = 0;
       for (int part = 0; part < count; ++part) {
-        const int spot = spots.width == 0 ? row : spots[row][lesser(part, spots.width - 1)];
-        if (spot >= 0) total += parts.row<float>(part * part_rows + spot)[col];
+        const int index =
+            row_indices.width == 0 ? row : row_indices[row][lesser(part, row_indices.width - 1)];
+        if (index >= 0) total += parts.row<float>(part * part_rows + index)[col];
       }
       float& target = out.row<float>(row)[col];
       target = adds ? target + total : total;
@@ -50,16 +51,15 @@ struct ChoiceRows {
   }
 };
 
-// Numbers the rows that go to a slab, because they chose one of its experts; the others get -1. One item is a
-// slab.
+// Numbers the rows that chose one of a slab's experts; the others get -1. One item is a slab.
 struct DispatchLayoutOp {
   DeviceTable<ExpertChoice> choices;
   int rows;
   int slab_experts;
-  DeviceTable<int> spots;  // by row and slab
+  DeviceTable<int> row_indices;  // by row and slab
   DeviceSpan<int> counts;
 
-  int items() const { return spots.width; }
+  int items() const { return row_indices.width; }
 
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int slab) const {
@@ -69,12 +69,12 @@ struct DispatchLayoutOp {
         any |= choices[row][i].expert >= 0 && choices[row][i].expert / slab_experts == slab;
       return any;
     };
-    const Share share(team, rows);
+    const ThreadRange range(team, rows);
     std::uint64_t own = 0;
-    for (int row = share.first; row < share.end; ++row) own += goes(row) ? 1 : 0;
+    for (int row = range.first; row < range.end; ++row) own += goes(row) ? 1 : 0;
     std::uint64_t total = 0;
-    auto spot = static_cast<int>(team.sum_before(own, total));
-    for (int row = share.first; row < share.end; ++row) spots[row][slab] = goes(row) ? spot++ : -1;
+    auto index = static_cast<int>(team.sum_before(own, total));
+    for (int row = range.first; row < range.end; ++row) row_indices[row][slab] = goes(row) ? index++ : -1;
     if (team.rank() == 0) counts[slab] = static_cast<int>(total);
   }
 };
@@ -83,24 +83,24 @@ struct DispatchLayoutOp {
 // packet i as empty if no row fills it.
 struct DispatchPackOp {
   Matrix in;
-  DispatchLayoutOp address;
+  DispatchLayoutOp layout;
   int slab_rows;
   Matrix packets;
   ChoiceRows packed_choices;
 
-  int items() const { return address.spots.width * slab_rows; }
+  int items() const { return layout.row_indices.width * slab_rows; }
 
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int item) const {
     const int slab = item / slab_rows;
     const int row = item % slab_rows;
-    for (int i = team.rank(); i < address.choices.width && row >= address.counts[slab]; i += team.size())
+    for (int i = team.rank(); i < layout.choices.width && row >= layout.counts[slab]; i += team.size())
       packed_choices[item][i].expert = -1;
-    if (row >= in.rows || address.spots[row][slab] < 0) return;
-    const int packet = slab * slab_rows + address.spots[row][slab];
+    if (row >= in.rows || layout.row_indices[row][slab] < 0) return;
+    const int packet = slab * slab_rows + layout.row_indices[row][slab];
     copy_row(team, in, row, packets, packet);
-    for (int i = team.rank(); i < address.choices.width; i += team.size())
-      packed_choices[packet][i] = address.choices[row][i];
+    for (int i = team.rank(); i < layout.choices.width; i += team.size())
+      packed_choices[packet][i] = layout.choices[row][i];
   }
 };
 

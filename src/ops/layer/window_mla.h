@@ -5,7 +5,7 @@
 #include "ops/layer/mla.h"
 
 // The ops of a sliding-window MLA whose one vector per token is both key and value in full, RoPE part
-// included. MlaShape::rank is the width of the part without RoPE.
+// included. MlaShape::kv_lora_rank is the width of the part without RoPE.
 namespace forerun {
 
 // Rounds to the nearest E4M3 number. The magnitude must be at most 448.

@@ -57,7 +57,7 @@ struct AcceptTokensOp {
           greater(counts.first, tree.token[node] == picked ? FirstDraft::kRight : FirstDraft::kWrong);
       counts.claimed = static_cast<std::uint8_t>(lesser(counts.claimed + tree.confidence[node].neural, 255));
     }
-    // Drafters overestimate their chance of guessing a sampled token by about a third.
+    // Drafters overestimate their chance of predicting a sampled token by about a third.
     if (is_sampled) counts.claimed = static_cast<std::uint8_t>(counts.claimed * 3 / 4);
     return counts;
   }

@@ -19,7 +19,7 @@ struct BuildRootBatchOp {
     rotated[row] = seen.rows[row] = node;
     if (node.run < 0) return;
     const SequenceRows run = level.runs[node.run];
-    lay_out_in_line(seen, row, node.run, run.slot, run.cached - 1, node.token);
+    lay_out_chain_row(seen, row, node.run, run.slot, run.cached - 1, node.token);
     rotated[row].position = run.cached;
   }
 };

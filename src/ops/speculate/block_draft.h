@@ -29,10 +29,10 @@ struct BuildBlockBatchOp {
     const int cached = drafts ? sequences.slots[slot].cached : 0;
     if (step == 0)
       causal.runs[seq] = {.slot = slot, .cached = cached, .rows = drafts ? size : 0, .first_row = row};
-    causal.rows[row] = whole.rows[row] = {0, 0, -1, -1};
+    causal.rows[row] = whole.rows[row] = Row::padding();
     if (!drafts) return;
-    lay_out_in_line(causal, row, seq, slot, cached + step, step == 0 ? trees[seq].token[0] : mask);
-    lay_out_in_line(whole, row, seq, slot, cached + size - 1, mask);
+    lay_out_chain_row(causal, row, seq, slot, cached + step, step == 0 ? trees[seq].token[0] : mask);
+    lay_out_chain_row(whole, row, seq, slot, cached + size - 1, mask);
     const int edge = moving_edge ? step : 0;
     causal.rows[row].extra_keys = step - edge;
     whole.rows[row].extra_keys = size - 1 - edge;
@@ -97,7 +97,7 @@ struct BlockConvOp {
 // The kind of Markov head, which biases a draft's logits by the token before it. kSelector is DFlash 2's.
 enum class Markov { kNone, kVanilla, kGated, kRnn, kSelector };
 
-// Turns the previous token's embedding, in place, into the input of the Markov bias. One item is a row and a
+// Turns the previous token's embedding into the Markov bias's input, in place. One item is a row and a
 // channel.
 struct MarkovMixOp {
   Markov kind;

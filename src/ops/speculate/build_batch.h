@@ -78,7 +78,7 @@ struct PlaceRowsOp {
 
   template <class Team>
   HOST_DEVICE void operator()(Team& team, int /*item*/) const {
-    const Share own(team, runs.size);
+    const ThreadRange own(team, runs.size);
     const auto size_of = [&](int i) {
       return static_cast<std::uint64_t>(runs[i].scored + runs[i].logit_count) << 32 | runs[i].rows;
     };
@@ -109,7 +109,7 @@ struct BuildBatchOp {
   HOST_DEVICE void operator()(int row) const {
     if (row >= totals[0].logits && row < batch.logit_rows.size) batch.logit_rows[row] = -1;
     if (row >= totals[0].rows) {
-      batch.rows[row] = {0, 0, -1, -1};
+      batch.rows[row] = Row::padding();
       return;
     }
     const int owner = find_run(batch.runs.size, row, [this](int i) { return batch.runs[i].first_row; });

@@ -5,29 +5,28 @@
 #include "ops/row_math.h"
 #include "ops/speculate/sample.h"
 
-// Turns a drafter's logits into its top-k draft tokens (*guesses*) for each row, with their probabilities.
+// Turns a drafter's logits into its top-k draft tokens for each row, with their probabilities.
 namespace forerun {
 
-constexpr int kMaxGuesses = 10;
+constexpr int kMaxDraftTopK = 10;
 
-// Tokens with a probability below 1 / kRarestGuess never pay for a row. That also bounds how many there are
-// to sort.
-constexpr int kRarestGuess = 256;
+// A token less likely than 1 / kRarestDraft never pays for a row, which also bounds the tokens to sort.
+constexpr int kRarestDraft = 256;
 
-constexpr float kMaxGuessNoise = 2;  // keeps the weights finite at any temperature
+constexpr float kMaxDraftNoise = 2;  // keeps the weights finite at any temperature
 
-struct Guess {
+struct DraftToken {
   Token token;
-  float chance;  // 0 for no guess
+  float chance;  // 0 for no draft
 };
 
 struct DraftTopKOp {
   Sequences sequences;
   Batch batch;
   Matrix logits;
-  DeviceSpan<Token> tokens;    // the target's id for each column
-  DeviceTable<Guess> guesses;  // by row, best first
-  int ahead = 2;               // a row at position p predicts the token at p + ahead
+  DeviceSpan<Token> tokens;        // the target's id for each column
+  DeviceTable<DraftToken> drafts;  // by row, best first
+  int ahead = 2;                   // a row at position p predicts the token at p + ahead
 
   // The remaining fields are optional.
   DeviceSpan<int> logit_rows;  // for each row; -1 if it has no logits
@@ -42,23 +41,22 @@ struct DraftTopKOp {
 };
 
 // What a team shares while it works on one row.
-struct GuessList {
-  static constexpr int kRoom = kRarestGuess + 8;  // rounding may admit a few more
+struct DraftList {
+  static constexpr int kCapacity = kRarestDraft + 8;  // rounding may admit a few more
   // The order of the entries is not deterministic, so they are summed in double, which all but hides that.
   struct Entry {
     std::uint64_t order;
-    double share;  // the token's probability
-    double odds;   // its unnormalised weight with Gumbel noise
+    double probability;
+    double odds;  // the unnormalised weight with Gumbel noise
     Token token;
   };
   std::uint32_t size;
-  int column[kRoom];
-  Entry entries[kRoom];
+  int column[kCapacity];
+  Entry entries[kCapacity];
   Histogram histogram;
 };
 
-// Returns the row's logits plus its bias. Until the team's next sync(), a thread may read only its own part
-// of them.
+// Returns the row's logits plus its bias. A thread may read only its own part until the next sync().
 template <class Team>
 HOST_DEVICE const float* add_bias(Team& team, const DraftTopKOp& op, int row, Histogram& shared) {
   const float* logits = op.logits.row<float>(op.logit_row(row));
@@ -68,7 +66,7 @@ HOST_DEVICE const float* add_bias(Team& team, const DraftTopKOp& op, int row, Hi
   team.add_to(sums, logits, size);
   if (op.candidates > 0) {
     const Ranking ranking{logits, size, team.summarize(logits, size).top, 1};
-    const std::uint64_t limit = find_threshold(team.squad(), ranking, kLastKey, {op.candidates, 0}, shared);
+    const std::uint64_t limit = find_threshold(team.block(), ranking, kLastKey, {op.candidates, 0}, shared);
     team.for_each(logits, size, [&](float logit, int column) {
       if (!ranking.may_reach(logit, limit) || ranking.key(logit, column) > limit) sums[column] = -INFINITY;
     });
@@ -77,17 +75,17 @@ HOST_DEVICE const float* add_bias(Team& team, const DraftTopKOp& op, int row, Hi
 }
 
 // Ranks the listed tokens. When the request samples, they get the Gumbel noise that the target will add, so
-// the best guess is the token that the target would sample if it agreed with the drafter. Unlisted tokens
+// the best draft is the token that the target would sample if it agreed with the drafter. Unlisted tokens
 // keep their share of the probability.
 template <class Team>
-HOST_DEVICE void rank_guesses(Team& team, const DraftTopKOp& op, int row, const Sampling& sampling,
-                              const float* logits, LogitSummary summary, GuessList& list) {
+HOST_DEVICE void rank_drafts(Team& team, const DraftTopKOp& op, int row, const Sampling& sampling,
+                             const float* logits, LogitSummary summary, DraftList& list) {
   const Row info = op.batch.rows[row];
-  const DeviceSpan<Guess> guesses = op.guesses[row];
+  const DeviceSpan<DraftToken> drafts = op.drafts[row];
   const float confidence = op.confidence(row);
-  const int size = lesser<int>(static_cast<int>(list.size), GuessList::kRoom);
+  const int size = lesser<int>(static_cast<int>(list.size), DraftList::kCapacity);
   const std::uint64_t key = noise_key(sampling.seed, info.position + op.ahead);
-  const float noise = lesser(sampling.temperature, kMaxGuessNoise);
+  const float noise = lesser(sampling.temperature, kMaxDraftNoise);
   for (int i = team.rank(); i < size; i += team.size()) {
     const int column = list.column[i];
     const Token token = op.tokens[column];
@@ -97,40 +95,40 @@ HOST_DEVICE void rank_guesses(Team& team, const DraftTopKOp& op, int row, const 
   }
   team.sync();
   for (int i = team.rank(); i < size; i += team.size()) {
-    const GuessList::Entry own = list.entries[i];
+    const DraftList::Entry own = list.entries[i];
     int rank = 0;
     double listed = 0;
     double odds = 0;
     for (int j = 0; j < size; ++j) {
       rank += list.entries[j].order > own.order ? 1 : 0;
-      listed += list.entries[j].share;
+      listed += list.entries[j].probability;
       odds += list.entries[j].odds;
     }
     const float chance = static_cast<float>(listed * own.odds) / static_cast<float>(odds);
-    if (rank < guesses.size) guesses[rank] = {own.token, lesser(chance, 1.0F) * confidence};
+    if (rank < drafts.size) drafts[rank] = {own.token, lesser(chance, 1.0F) * confidence};
   }
 }
 
 // DraftTopKOp for one row. own.size must be 0, and that write must be visible to the whole team.
 template <class Team>
-HOST_DEVICE void draft_top_k_at(Team& team, const DraftTopKOp& op, int row, GuessList& own) {
+HOST_DEVICE void draft_top_k_at(Team& team, const DraftTopKOp& op, int row, DraftList& own) {
   const Row info = op.batch.rows[row];
   if (info.run < 0) return;
   const Sampling sampling = op.sequences.slots[op.batch.runs[info.run].slot].sampling;
-  for (int i = team.rank(); i < op.guesses.width; i += team.size()) op.guesses[row][i] = {0, 0};
+  for (int i = team.rank(); i < op.drafts.width; i += team.size()) op.drafts[row][i] = {0, 0};
   if (op.logit_row(row) < 0) return;
   const float* logits = add_bias(team, op, row, own.histogram);
   const LogitSummary summary = team.summarize(logits, op.logits.cols);
   const float top = summary.top;
-  const float floor = lesser(top + summary.log_sum - logf(kRarestGuess), top);
-  GuessList& list = team.first_squads(own);
+  const float floor = lesser(top + summary.log_sum - logf(kRarestDraft), top);
+  DraftList& list = team.of_first_block(own);
   team.for_each(logits, op.logits.cols, [&](float logit, int column) {
     if (!(logit >= floor)) return;
-    if (const std::uint32_t place = team.add(&list.size, 1U); place < GuessList::kRoom)
+    if (const std::uint32_t place = team.add(&list.size, 1U); place < DraftList::kCapacity)
       list.column[place] = column;
   });
   team.sync();
-  if (team.in_first_squad()) rank_guesses(team.squad(), op, row, sampling, logits, summary, own);
+  if (team.in_first_block()) rank_drafts(team.block(), op, row, sampling, logits, summary, own);
 }
 
 }  // namespace forerun

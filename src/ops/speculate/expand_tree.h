@@ -3,9 +3,8 @@
 #include "ops/speculate/draft_top_k.h"
 #include "state/tree_shape.h"
 
-// Grows draft trees level by level from a neural drafter's guesses. Each level adds the guesses of the nodes
-// that were just run, keeps the likeliest nodes of all so far, and chooses which of the newest to expand
-// next.
+// Grows draft trees level by level, as in EAGLE-2. Each level adds the drafter's top-k tokens after the nodes
+// just run, keeps the likeliest nodes so far, and chooses which of the newest to expand next.
 namespace forerun {
 
 // A node that the drafter expands. Its KV goes to index SequenceRows::cached + cell, which the round has
@@ -18,9 +17,9 @@ struct FrontierNode {
 
 // A sequence's state between levels, other than its tree.
 struct Expansion {
-  FrontierNode frontier[kMaxGuesses];  // one for each row of the sequence's run
-  int cells;                           // KV cells used so far
-  std::int8_t cell_above[kMaxNodes];   // by cell: the parent's cell
+  FrontierNode frontier[kMaxDraftTopK];  // one for each row of the sequence's run
+  int cells;                             // KV cells used so far
+  std::int8_t cell_above[kMaxNodes];     // by cell: the parent's cell
 };
 
 // Starts the expansion by giving each root a row. The nodes that lookup has drafted stay, unless the tree is
@@ -50,9 +49,9 @@ struct StartExpansionOp {
     if (grows && seq.is_static) tree.size = 1;
     const int cached = grows ? sequences.slots[seq.slot].cached + lead : 0;
     batch.runs[i] = {.slot = seq.slot, .cached = cached, .rows = grows ? 1 : 0, .first_row = i};
-    batch.rows[i] = {0, 0, -1, -1};
+    batch.rows[i] = Row::padding();
     sources[i] = grows ? seq.slot : -1;
-    if (grows) lay_out_in_line(batch, i, i, seq.slot, cached - 1, tree.token[0]);
+    if (grows) lay_out_chain_row(batch, i, i, seq.slot, cached - 1, tree.token[0]);
   }
 };
 
@@ -63,10 +62,10 @@ struct ExpandTreeOp {
   DeviceSpan<TreeShape> shapes;
   DeviceSpan<Expansion> expansions;
   DeviceSpan<DraftControl> control;
-  DeviceTable<Guess> guesses;
+  DeviceTable<DraftToken> drafts;
   int lead;                 // as for StartExpansionOp
   bool expansion_is_free;   // expanding a node stores no KV
-  int mask_steps;           // if not 0, a level's nodes all share the guesses of one row of BuildMaskBatchOp
+  int mask_steps;           // if not 0, a level's nodes all share the drafts of one row of BuildMaskBatchOp
   int depth;                // of the nodes that this level adds
   int width;                // the most rows per sequence in the next level; 0 after the last
   float expand_chance;      // the lowest score at which expanding a node pays
@@ -88,18 +87,18 @@ struct Candidate {
 };
 
 // What a team shares while it works on one sequence. The candidates are the tree's nodes, then the new
-// guesses. No child is likelier than its parent, and ties go to the earlier one, so the likeliest always form
+// drafts. No child is likelier than its parent, and ties go to the earlier one, so the likeliest always form
 // a tree.
 struct ExpandScratch {
-  static constexpr int kRoom = kMaxNodes + kMaxGuesses * kMaxGuesses;
-  float score[kRoom];  // negative for a discarded guess
-  Candidate all[kRoom];
+  static constexpr int kCapacity = kMaxNodes + kMaxDraftTopK * kMaxDraftTopK;
+  float score[kCapacity];  // negative for a discarded draft
+  Candidate all[kCapacity];
   Expansion before;
   Expansion after;
   std::uint32_t kept;
   std::uint32_t chosen;
-  bool may_expand[kMaxNodes];           // by place
-  std::uint8_t expanding[kMaxGuesses];  // the candidate behind each node of the new frontier
+  bool may_expand[kMaxNodes];             // by place
+  std::uint8_t expanding[kMaxDraftTopK];  // the candidate behind each node of the new frontier
 };
 
 // Expands one sequence's tree by one level.
@@ -115,11 +114,11 @@ struct Expander {
   int old = tree.size;
   int max_size = tree.max_size;
   int max_depth = tree.max_depth;
-  int count = old + run.rows * op.guesses.width;
+  int count = old + run.rows * op.drafts.width;
 
-  HOST_DEVICE Guess guess_of(int expanded, int rank) const {
+  HOST_DEVICE DraftToken draft_of(int expanded, int rank) const {
     return op
-        .guesses[op.mask_steps > 0 ? index * op.mask_steps + op.depth - 2 : run.first_row + expanded][rank];
+        .drafts[op.mask_steps > 0 ? index * op.mask_steps + op.depth - 2 : run.first_row + expanded][rank];
   }
 
   HOST_DEVICE void gather() const {
@@ -131,16 +130,16 @@ struct Expander {
         shared.score[i] = tree.score[i];
         continue;
       }
-      const int source = (i - old) / op.guesses.width;
-      const int rank = (i - old) % op.guesses.width;
+      const int source = (i - old) / op.drafts.width;
+      const int rank = (i - old) % op.drafts.width;
       const FrontierNode expanded = expansion.frontier[source];
-      const Guess guess = guess_of(source, rank);
-      const DraftConfidence confidence{0, DraftConfidence::of(guess.chance)};
+      const DraftToken draft = draft_of(source, rank);
+      const DraftConfidence confidence{0, DraftConfidence::of(draft.chance)};
       const float score =
-          tree.score[expanded.node] * op.control[0].chance(guess.chance, confidence, seq.trust);
+          tree.score[expanded.node] * op.control[0].chance(draft.chance, confidence, seq.trust);
       const bool fits = !seq.is_static || rank < op.shapes[run.slot].children[expanded.in_shape];
       const int in_shape = seq.is_static ? op.shapes[run.slot].first_child[expanded.in_shape] + rank : 0;
-      shared.all[i] = {guess.token,
+      shared.all[i] = {draft.token,
                        confidence,
                        expanded.node,
                        static_cast<std::int8_t>(op.depth),
@@ -158,18 +157,18 @@ struct Expander {
     team.sync();
   }
 
-  // A guess that duplicates one of lookup's nodes only raises the scores of that node and its descendants.
+  // A draft that duplicates one of lookup's nodes only raises the scores of that node and its descendants.
   HOST_DEVICE void merge_with_lookup() const {
     for (int node = team.rank(); node < old; node += team.size()) {
       Candidate& found = shared.all[node];
       for (int row = 0; found.depth == op.depth && row < run.rows; ++row) {
         if (shared.before.frontier[row].node == found.parent) found.source = static_cast<std::int8_t>(row);
       }
-      for (int rank = 0; found.source >= 0 && rank < op.guesses.width; ++rank) {
-        const int twin = old + found.source * op.guesses.width + rank;
+      for (int rank = 0; found.source >= 0 && rank < op.drafts.width; ++rank) {
+        const int twin = old + found.source * op.drafts.width + rank;
         if (shared.all[twin].token != found.token || shared.score[twin] < 0) continue;
         const float claimed =
-            greater(guess_of(found.source, rank).chance, found.confidence.of_lookup().claimed());
+            greater(draft_of(found.source, rank).chance, found.confidence.of_lookup().claimed());
         found.confidence.neural = shared.all[twin].confidence.neural;
         shared.score[node] =
             greater(shared.score[node],
@@ -224,8 +223,7 @@ struct Expander {
     return open >= op.expand_chance;
   }
 
-  // Chooses the likeliest nodes that are worth expanding, while the sequence has KV cells for them. Returns
-  // their number.
+  // Chooses the likeliest nodes worth expanding, while KV cells remain for them. Returns their number.
   HOST_DEVICE int choose_frontier() const {
     Expansion& expansion = op.expansions[index];
     const int cells = op.expansion_is_free ? op.width : max_size - op.lead - shared.before.cells;
@@ -255,7 +253,7 @@ struct Expander {
       const int row = i / kNearKeys;
       const int back = i % kNearKeys;
       if (row >= chosen) {
-        if (back == 0) op.batch.rows[first_row + row] = {0, 0, -1, -1};
+        if (back == 0) op.batch.rows[first_row + row] = Row::padding();
         if (back == 0) op.sources[first_row + row] = -1;
         continue;
       }

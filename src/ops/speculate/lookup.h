@@ -3,8 +3,7 @@
 #include "ops/speculate/ngram_index.h"
 #include "state/batch.h"
 
-// Prompt lookup (n-gram) drafting: finds earlier occurrences of the text's suffix, and drafts what followed
-// them.
+// Prompt lookup (n-gram) drafting: drafts what followed earlier occurrences of the text's suffix.
 namespace forerun {
 
 constexpr int kMaxMatches = 8;
@@ -105,7 +104,7 @@ HOST_DEVICE void find_matches(Team& team, const Sequences& sequences, int slot, 
 
 // Estimates, for each match that has reached `node`, the probability that its next token is accepted. The
 // matches vote, a longer one with more weight.
-HOST_DEVICE inline void rate_guesses(Matches& matches, int node, const DraftControl& control) {
+HOST_DEVICE inline void score_matches(Matches& matches, int node, const DraftControl& control) {
   const int depth = matches.tree.depth[node];
   for (int i = 0; i < matches.count; ++i) {
     if (matches.node[i] != node) continue;
@@ -132,7 +131,7 @@ HOST_DEVICE inline void grow_from_matches(Matches& matches, const DraftControl& 
   DraftTree& tree = matches.tree;
   for (int i = 0; i < matches.count; ++i) matches.node[i] = 0;
   while (matches.count > 0 && tree.size < tree.max_size) {
-    rate_guesses(matches, tree.size - 1, control);
+    score_matches(matches, tree.size - 1, control);
     int best = 0;
     for (int i = 1; i < matches.count; ++i) {
       if (matches.chance[i] > matches.chance[best]) best = i;
@@ -154,8 +153,8 @@ HOST_DEVICE void look_up(Team& team, const LookupOp& op, int seq, Matches& match
   if (!op.trees[seq].can_grow(0)) return;
   find_matches(team, op.sequences, op.seqs[seq].slot, matches);
   if (team.rank() != 0) return;
-  const DraftTree& planted = op.trees[seq];
-  matches.tree.reset(planted.token[0], planted.max_size, planted.max_depth);
+  const DraftTree& initial = op.trees[seq];
+  matches.tree.reset(initial.token[0], initial.max_size, initial.max_depth);
   grow_from_matches(matches, op.control[0]);
   if (matches.tree.size > 1) op.trees[seq] = matches.tree;
 }

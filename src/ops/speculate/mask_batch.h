@@ -27,8 +27,8 @@ struct BuildMaskBatchOp {
     const int cached = rows > 0 ? sequences.slots[slot].cached : 0;
     if (step == 0) batch.runs[seq] = {.slot = slot, .cached = cached, .rows = rows, .first_row = row};
     sources[row] = 0;
-    batch.rows[row] = {0, 0, -1, -1};
-    if (step < rows) lay_out_in_line(batch, row, seq, slot, cached + step, mask);
+    batch.rows[row] = Row::padding();
+    if (step < rows) lay_out_chain_row(batch, row, seq, slot, cached + step, mask);
   }
 };
 

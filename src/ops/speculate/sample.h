@@ -143,25 +143,25 @@ struct GumbelRace {
   }
 };
 
-// Filters apply in the order of `transformers`: top-k, top-p on what is left, min-p.
+// Filters apply in the order of `transformers`: top-k, top-p on what is left, min-p. Without them the draw is
+// one pass over the logits. A small top-k makes it two, and a large one with top-p adds about five.
 template <class Team>
 HOST_DEVICE Token sample(Team& team, const float* logits, int size, Token best, const Sampling& sampling,
-                         int position, SampleRoom& room) {
+                         int position, SampleWorkspace& work) {
   if (!(sampling.temperature > 0)) return best;
   Ranking ranking{logits, size, logits[best], lesser(1 / sampling.temperature, 1e30F)};
-  const int copied = copy_top_k_candidates(team, ranking, sampling.top_k, room);
-  if (copied > 0) ranking = room.candidates.ranked_as(ranking, team.in_first_squad() ? copied : 0);
+  const int copied = copy_top_k_candidates(team, ranking, sampling.top_k, work);
+  if (copied > 0) ranking = work.candidates.ranked_as(ranking, team.in_first_block() ? copied : 0);
   std::uint64_t limit = kLastKey;
   if (sampling.top_k > 0)
-    limit = find_threshold(team.squad(), ranking, limit, {sampling.top_k, 0}, room.histogram);
+    limit = find_threshold(team.block(), ranking, limit, {sampling.top_k, 0}, work.histogram);
   if (sampling.top_p < 1)
-    limit = find_threshold(team.squad(), ranking, limit, {0, sampling.top_p}, room.histogram);
+    limit = find_threshold(team.block(), ranking, limit, {0, sampling.top_p}, work.histogram);
   const float max_gap = sampling.min_p > 0 ? -logf(sampling.min_p) : kMaxGap;
 
   GumbelRace race{noise_key(sampling.seed, position)};
   race.enter(best, 0);
-  // Copied candidates are few enough for the first block's threads, which have the lowest ranks, to read them
-  // all.
+  // Copied candidates are so few that the first block's threads, the lowest ranks, read them all.
   team.for_each(ranking.values, ranking.size, [&](float logit, int index) {
     const float gap = ranking.gap(logit);
     if (ranking.may_reach(logit, limit) && gap <= max_gap &&
@@ -175,7 +175,7 @@ HOST_DEVICE Token sample(Team& team, const float* logits, int size, Token best, 
 // greedy decoding.
 template <class Team>
 HOST_DEVICE SampledToken sample_at(Team& team, const SampleOp& op, int run, int node, SampleScratch scratch,
-                                   SampleRoom& room) {
+                                   SampleWorkspace& work) {
   const int slot = op.batch.runs[run].slot;
   const int row = op.batch.runs[run].first_logit + node;
   const Sampling sampling = op.sequences.slots[slot].sampling;
@@ -193,7 +193,7 @@ HOST_DEVICE SampledToken sample_at(Team& team, const SampleOp& op, int run, int 
     logits = scratch.logits;
     token = team.summarize(logits, op.logits.cols).best;
   }
-  token = sample(team, logits, op.logits.cols, token, sampling, position, room);
+  token = sample(team, logits, op.logits.cols, token, sampling, position, work);
   return {token, summary.logprob_of(raw[token])};
 }
 

@@ -5,7 +5,7 @@
 
 namespace forerun {
 
-// For tests and benchmarks: fills a tree with a random shape, whose right guesses come from a script of the
+// For tests and benchmarks: fills a tree with a random shape, whose right drafts come from a script of the
 // tokens that the request is known to produce. One item is a sequence.
 struct ScriptedDraftOp {
   Sequences sequences;
@@ -31,8 +31,7 @@ struct ScriptedDraftOp {
            random_fraction(key, draws++) < acceptance) {
       ++right_left;
     }
-    // Right and wrong nodes interleave. Wrong ones mostly extend the last wrong one, which makes deep
-    // branches.
+    // Right and wrong nodes interleave. A wrong one usually extends the last wrong one, for deep branches.
     for (int right_tip = 0, wrong_tip = 0; tree.size < tree.max_size;) {
       if (static_cast<int>(random_word(key, draws++) % (tree.max_size - tree.size)) < right_left) {
         right_tip = tree.add_child(right_tip, script[length + tree.depth[right_tip]], acceptance);

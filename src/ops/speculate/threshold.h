@@ -29,8 +29,7 @@ struct Ranking {
 
   HOST_DEVICE Token token(int index) const { return tokens != nullptr ? tokens[index] : index; }
   HOST_DEVICE float gap(float logit) const { return (best - logit) * inverse_temperature; }
-  // A quick filter: false for tokens beyond kMaxGap, which have no key, and for most whose key is above
-  // `limit`.
+  // A quick filter: false beyond kMaxGap, where tokens have no key, and for most keys above `limit`.
   HOST_DEVICE bool may_reach(float logit, std::uint64_t limit) const {
     return gap(logit) < static_cast<float>((limit >> (32 + kTokenBits)) + 1) * (kMaxGap / kBuckets);
   }
@@ -60,10 +59,9 @@ struct Histogram {
   std::uint64_t before;  // the weight of the buckets before it
 };
 
-// How much to keep: `tokens` of them if that is not 0, else `share` of their mass.
-struct Quota {
-  int tokens;
-  float share;
+struct Cutoff {
+  int top_k;
+  float top_p;  // applies only if top_k is 0
 };
 
 // Calls visit(value, key) for this thread's part of the tokens that have a key in [low, high].
@@ -91,17 +89,17 @@ HOST_DEVICE std::uint64_t rough_threshold(Team& team, const Order& ranking, std:
   return lesser(team.max(has_one ? ranking.key(top, first) : limit), limit);
 }
 
-// Returns the key of the last token that the quota keeps, among those with keys up to `limit`. Radix select
+// Returns the key of the last token that the cutoff keeps, among those with keys up to `limit`. Radix select
 // narrows the range until few tokens are left, which are then compared in pairs. `Order` has Ranking's
 // interface.
 template <class Team, class Order>
-HOST_DEVICE std::uint64_t find_threshold(Team& team, const Order& ranking, std::uint64_t limit, Quota quota,
+HOST_DEVICE std::uint64_t find_threshold(Team& team, const Order& ranking, std::uint64_t limit, Cutoff cutoff,
                                          Histogram& shared) {
-  const bool by_mass = quota.tokens == 0;
+  const bool by_mass = cutoff.top_k == 0;
   const auto weight_of = [&](int bucket) { return by_mass ? shared.mass[bucket] : shared.count[bucket]; };
   std::uint64_t low = 0;
-  std::uint64_t high = !by_mass && quota.tokens < team.size() ? rough_threshold(team, ranking, limit) : limit;
-  std::uint64_t goal = quota.tokens;                         // the weight still to keep, from `low` on
+  std::uint64_t high = !by_mass && cutoff.top_k < team.size() ? rough_threshold(team, ranking, limit) : limit;
+  std::uint64_t goal = cutoff.top_k;                         // the weight still to keep, from `low` on
   for (int shift = 64 - kDigitBits;; shift -= kDigitBits) {  // ends by shift 0, where a bucket is one token
     shift = greater(shift, 0);
     team.sync();
@@ -123,7 +121,7 @@ HOST_DEVICE std::uint64_t find_threshold(Team& team, const Order& ranking, std::
     std::uint64_t before = team.sum_before(own_weight, total);
     if (goal == 0)
       goal = greater<std::uint64_t>(
-          static_cast<std::uint64_t>(ceil(static_cast<double>(total) * quota.share)), 1);
+          static_cast<std::uint64_t>(ceil(static_cast<double>(total) * cutoff.top_p)), 1);
     if (goal > total) return limit;
     for (int bucket = team.rank() * own; bucket < (team.rank() + 1) * own; before += weight_of(bucket++)) {
       if (before >= goal || before + weight_of(bucket) < goal) continue;

@@ -8,11 +8,11 @@ namespace forerun {
 
 // Tokens and their logits, in any order.
 struct TopKCandidates {
-  static constexpr int kRoom = 1024;
-  static constexpr int kLargestTopK = kRoom / 8;  // each of up to 8 squads may add about as many
+  static constexpr int kCapacity = 1024;
+  static constexpr int kLargestTopK = kCapacity / 8;  // each of up to 8 blocks may add about as many
 
-  alignas(16) float logits[kRoom];
-  Token tokens[kRoom];
+  alignas(16) float logits[kCapacity];
+  Token tokens[kCapacity];
   std::uint32_t size;
 
   HOST_DEVICE Ranking ranked_as(const Ranking& all, int count) const {
@@ -21,45 +21,46 @@ struct TopKCandidates {
 };
 
 // What a thread block shares while its team samples.
-struct SampleRoom {
+struct SampleWorkspace {
   Histogram histogram;
   TopKCandidates candidates;
 };
 
 // A key that bounds the top `count` tokens, if that many have keys. Each block finds the best token in each
-// of kRoom parts of its share, and ranks those.
+// of kCapacity parts of its share, and ranks those.
 template <class Team>
-HOST_DEVICE std::uint64_t top_k_bound(Team& team, const Ranking& ranking, int count, SampleRoom& room) {
-  auto& squad = team.squad();
-  TopKCandidates& bests = room.candidates;
-  for (int part = squad.rank(); part < TopKCandidates::kRoom; part += squad.size())
+HOST_DEVICE std::uint64_t top_k_bound(Team& team, const Ranking& ranking, int count, SampleWorkspace& work) {
+  auto& block = team.block();
+  TopKCandidates& bests = work.candidates;
+  for (int part = block.rank(); part < TopKCandidates::kCapacity; part += block.size())
     bests.logits[part] = -INFINITY;
   team.for_each(ranking.values, ranking.size, [&](float logit, int token) {
-    const int part = squad.rank() + token % (TopKCandidates::kRoom / squad.size()) * squad.size();
+    const int part = block.rank() + token % (TopKCandidates::kCapacity / block.size()) * block.size();
     if (logit > bests.logits[part]) bests.logits[part] = logit, bests.tokens[part] = token;
   });
-  squad.sync();
-  const Ranking ranked = bests.ranked_as(ranking, TopKCandidates::kRoom);
-  return ~team.max(~find_threshold(squad, ranked, kLastKey, {count, 0}, room.histogram));
+  block.sync();
+  const Ranking ranked = bests.ranked_as(ranking, TopKCandidates::kCapacity);
+  return ~team.max(~find_threshold(block, ranked, kLastKey, {count, 0}, work.histogram));
 }
 
 // Copies a prefix of the ranking that includes the top `count` tokens to the first block's room.candidates.
 // Returns its size, or 0 if nothing was copied or it does not fit.
 template <class Team>
-HOST_DEVICE int copy_top_k_candidates(Team& team, const Ranking& ranking, int count, SampleRoom& room) {
-  if (count <= 0 || count > TopKCandidates::kLargestTopK || ranking.size <= TopKCandidates::kRoom) return 0;
-  const std::uint64_t bound = top_k_bound(team, ranking, count, room);
-  if (team.rank() == 0) room.candidates.size = 0;
+HOST_DEVICE int copy_top_k_candidates(Team& team, const Ranking& ranking, int count, SampleWorkspace& work) {
+  if (count <= 0 || count > TopKCandidates::kLargestTopK || ranking.size <= TopKCandidates::kCapacity)
+    return 0;
+  const std::uint64_t bound = top_k_bound(team, ranking, count, work);
+  if (team.rank() == 0) work.candidates.size = 0;
   team.sync();
-  TopKCandidates& candidates = team.first_squads(room.candidates);
+  TopKCandidates& candidates = team.of_first_block(work.candidates);
   team.for_each(ranking.values, ranking.size, [&](float logit, int token) {
     if (!ranking.may_reach(logit, bound) || ranking.key(logit, token) > bound) return;
-    if (const std::uint32_t place = team.add(&candidates.size, 1U); place < TopKCandidates::kRoom)
+    if (const std::uint32_t place = team.add(&candidates.size, 1U); place < TopKCandidates::kCapacity)
       candidates.logits[place] = logit, candidates.tokens[place] = token;
   });
   team.sync();
-  const std::uint64_t size = team.max(team.in_first_squad() ? room.candidates.size : 0);
-  return size <= TopKCandidates::kRoom ? static_cast<int>(size) : 0;
+  const std::uint64_t size = team.max(team.in_first_block() ? work.candidates.size : 0);
+  return size <= TopKCandidates::kCapacity ? static_cast<int>(size) : 0;
 }
 
 }  // namespace forerun

@@ -31,7 +31,7 @@ struct ScoreHistogram {
 // Finds the bucket at which the rows run out. Returns false if every node gets a row.
 template <class Team>
 HOST_DEVICE bool find_last_bucket(Team& team, int rows, ScoreHistogram& histogram) {
-  const Share own(team, kScoreBuckets);
+  const ThreadRange own(team, kScoreBuckets);
   std::uint64_t nodes = 0;
   for (int bucket = own.first; bucket < own.end; ++bucket) nodes += histogram.nodes[bucket];
   std::uint64_t total = 0;
@@ -53,7 +53,7 @@ HOST_DEVICE bool find_last_bucket(Team& team, int rows, ScoreHistogram& histogra
 template <class Team>
 HOST_DEVICE void trim_to_budget(Team& team, const TrimTreesOp& op, ScoreHistogram& histogram) {
   const int rows = op.control[0].draft_rows;
-  const Share own(team, op.seqs.size);
+  const ThreadRange own(team, op.seqs.size);
   const auto for_each_bucket = [&](int seq, auto visit) {
     const int size = op.seqs[seq].is_static ? 0 : op.trees[seq].size;
     for (int node = 1; node < size; ++node) visit(score_bucket(op.trees[seq].score[node]));

@@ -51,6 +51,7 @@ struct Amx : WithBf16<Tag> {
 
 }  // namespace
 
+// AMX multiplies far faster than the L2 cache can feed it, so prefill stays well below its peak.
 constinit const Kernels kAmxKernels = kernels_for<Amx>("amx", 16);
 
 }  // namespace forerun::cpu

@@ -47,6 +47,7 @@ struct Avx2 : Shape256 {
 
 }  // namespace
 
+// The arithmetic of 4 rows takes about as long as reading the weights; 8 rows are compute-bound.
 constinit const Kernels kAvx2Kernels = kernels_for<Avx2>("avx2", 4);
 
 }  // namespace forerun::cpu

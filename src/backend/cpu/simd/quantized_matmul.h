@@ -5,8 +5,7 @@
 
 namespace forerun::cpu {
 
-// The matmul for int8, int4 and W8A8 weights. Products of bytes are summed exactly within a group, and then
-// scaled.
+// The matmul for int8, int4 and W8A8 weights. A group's byte products are summed exactly, then scaled.
 template <class Isa>
 class QuantizedMatmul : Simd<Isa> {
   using S = Simd<Isa>;

@@ -48,8 +48,7 @@ struct Simd {
   // A broadcast, since x - 0 is x for every x.
   static Floats all(float value) { return value - Floats{}; }
 
-  // Prefetches `bytes` bytes, starting `ahead` bytes after `words`. The range may lie past the end of the
-  // array.
+  // Prefetches `bytes` bytes, starting `ahead` bytes after `words`. The range may pass the array's end.
   [[gnu::always_inline]] static void fetch_ahead(const Pair* words, std::size_t bytes,
                                                  std::size_t ahead = 2048) {
 #pragma GCC unroll 32

@@ -15,8 +15,7 @@ __device__ void mma(int (&d)[4], const std::uint32_t (&a)[4], std::uint32_t b0, 
 }
 using cuda::mma;
 
-// One stage of the cp.async pipeline: a tile's inputs, then a slice of its weights for each of the block's
-// warps.
+// One stage of the cp.async pipeline: a tile's inputs, then a slice of its weights for each warp.
 template <class S, int Warps>
 struct Stage {
   static constexpr int kThreads = Warps * kWarp;

@@ -9,7 +9,8 @@ namespace {
 
 // The split-K factor: enough for about two blocks on each of an H100's multiprocessors, with at least two
 // tiles each. Long blocks must spread more evenly than short ones, but in bf16 a single segment allows the
-// widest tiles. It must not depend on the actual GPU, since the segments decide the bits.
+// widest tiles. It must not depend on the actual GPU or on the number of rows, since the segments decide the
+// bits. Capping it at four would speed up a few shapes at 32 or 64 rows, but slow down plain decoding.
 int segments_of(const Product& product) {
   // A MoE row uses about 8 experts.
   const int strips = product.strips * lesser(product.tiles.group_count, 8);

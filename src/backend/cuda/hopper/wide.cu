@@ -9,8 +9,8 @@ namespace {
 constexpr int kWideThreads = kConsumers + 128;  // only a whole warpgroup can give up its registers
 constexpr int kWideRoom = 224 * 1024;
 
-// Whether the segments need a second accumulator. W8A8's do not, since integer sums are the same in any
-// order.
+// Several segments need a second accumulator, which leaves registers for tiles of only 128 rows. W8A8's do
+// not, since integer sums are the same in any order.
 bool needs_second_sums(const Args& args) {
   return args.segments > 1 && args.product.weights.precision != Precision::kW8A8;
 }

@@ -13,12 +13,11 @@ constexpr int kStepKeys = 32;
 constexpr int kTilesAhead = 2;
 
 using SliceMix = Partial<kSlice>;
-using BroadLines = Line[2];
+using LinePair = Line[2];
 
-// Calls visit(line, the first of eight elements, their place in `values[...]`) for a thread's share of a
-// slice.
+// Calls visit(line, first element, index in `values`) for each eight elements that a thread has of a slice.
 template <class Visit>
-__device__ void for_each_eight(const BroadLines& lines, Visit visit) {
+__device__ void for_each_eight(const LinePair& lines, Visit visit) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     if (lines[i / 2].row >= 0)
@@ -27,8 +26,7 @@ __device__ void for_each_eight(const BroadLines& lines, Visit visit) {
   }
 }
 
-__device__ void store_part(const AttentionArgs& args, const BroadLines& lines, int index,
-                           const SliceMix& mix) {
+__device__ void store_part(const AttentionArgs& args, const LinePair& lines, int index, const SliceMix& mix) {
   for_each_eight(lines, [&](const Line& line, int element, int i) {
     const std::int64_t part = args.part(line.row, line.head, index);
     if (element == 0) args.softmaxes[part] = mix.softmax[i / 2];
@@ -38,7 +36,7 @@ __device__ void store_part(const AttentionArgs& args, const BroadLines& lines, i
   });
 }
 
-__device__ SliceMix load_part(const AttentionArgs& args, const BroadLines& lines, int index) {
+__device__ SliceMix load_part(const AttentionArgs& args, const LinePair& lines, int index) {
   SliceMix mix;
   for_each_eight(lines, [&](const Line& line, int element, int i) {
     const std::int64_t part = args.part(line.row, line.head, index);
@@ -60,7 +58,7 @@ class Slice {
  public:
   using Shared = float4[2][kMostSlices][Keys / 8][kWarp];  // double-buffered, so a step needs one barrier
 
-  __device__ Slice(const AttentionArgs& args, const BroadLines& lines, Shared& shared)
+  __device__ Slice(const AttentionArgs& args, const LinePair& lines, Shared& shared)
       : args_(args), shared_(shared) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -160,13 +158,13 @@ __device__ void prefetch_tile(const AttentionArgs& args, const SequenceRows& run
 // The grid is (row tile, KV head, worker).
 template <bool InBytes>
 __global__ void __launch_bounds__(kMostSlices* kWarp)
-    broad_far_kernel(const __grid_constant__ AttentionArgs args) {
+    large_head_far_kernel(const __grid_constant__ AttentionArgs args) {
   __shared__ typename Slice<InBytes, kStepKeys>::Shared shared;
   let_next_kernel_start();
   const int lane = static_cast<int>(threadIdx.x % kWarp);
   const RowTile<kFewLines> rows(args, blockIdx.x, blockIdx.y);
   Walk walk = rows.walk(args);
-  const BroadLines lines = {rows.line(args, lane / 4), rows.line(args, lane / 4 + 8)};
+  const LinePair lines = {rows.line(args, lane / 4), rows.line(args, lane / 4 + 8)};
   Walk ahead = walk;
   for (int tile = 0; tile < kTilesAhead; ++tile) prefetch_tile(args, rows.run, ahead);
   wait_for_earlier_kernels();
@@ -194,7 +192,7 @@ __global__ void __launch_bounds__(kMostSlices* kWarp)
 // The grid is (row, KV head), and the lines are its query heads.
 template <bool InBytes>
 __global__ void __launch_bounds__(kMostSlices* kWarp)
-    broad_merge_kernel(const __grid_constant__ AttentionArgs args) {
+    large_head_merge_kernel(const __grid_constant__ AttentionArgs args) {
   __shared__ typename Slice<InBytes, kNearKeys>::Shared shared;
   let_next_kernel_start();
   const Heads heads = args.cache.heads;
@@ -205,7 +203,7 @@ __global__ void __launch_bounds__(kMostSlices* kWarp)
                                     : Line{};
   };
   const int own_line = static_cast<int>(threadIdx.x % kWarp / 4);
-  const BroadLines lines = {line(own_line), line(own_line + 8)};
+  const LinePair lines = {line(own_line), line(own_line + 8)};
   wait_for_earlier_kernels();
   if (!keys.exist) return;
 
@@ -235,20 +233,20 @@ __global__ void __launch_bounds__(kMostSlices* kWarp)
 }
 
 template <bool InBytes>
-void launch_broad(Stream& stream, const AttentionArgs& args, int workers) {
+void launch_large_head(Stream& stream, const AttentionArgs& args, int workers) {
   const Heads heads = args.cache.heads;
   const int threads = heads.stride / kSlice * kWarp;
-  stream.launch<broad_far_kernel<InBytes>>({dim3(row_tiles(args, kFewLines), heads.kv, workers), threads},
-                                           args);
-  stream.launch<broad_merge_kernel<InBytes>>({dim3(args.batch.rows.size, heads.kv), threads}, args);
+  stream.launch<large_head_far_kernel<InBytes>>(
+      {dim3(row_tiles(args, kFewLines), heads.kv, workers), threads}, args);
+  stream.launch<large_head_merge_kernel<InBytes>>({dim3(args.batch.rows.size, heads.kv), threads}, args);
 }
 
 }  // namespace
 }  // namespace far
 
-void attend_broad(Stream& stream, const AttentionArgs& args, int workers) {
-  args.cache.heads.is_int8 ? far::launch_broad<true>(stream, args, workers)
-                           : far::launch_broad<false>(stream, args, workers);
+void attend_large_head(Stream& stream, const AttentionArgs& args, int workers) {
+  args.cache.heads.is_int8 ? far::launch_large_head<true>(stream, args, workers)
+                           : far::launch_large_head<false>(stream, args, workers);
 }
 
 }  // namespace forerun::cuda
