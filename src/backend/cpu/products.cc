@@ -6,7 +6,9 @@
 
 namespace forerun::cpu {
 
-void Products::multiply(Matrix in, const Panels& panels, RowGroups groups, Matrix out, Write write) {
+void Products::multiply(const MatmulOp& op) {
+  const auto& [in, weight, out, write, groups] = op;
+  const auto& panels = static_cast<const Panels&>(weight);
   const bool is_quantised = panels.precision != Precision::kBf16 && panels.precision != Precision::kFp8;
   tasks_.clear();
   first_rows_.clear();
@@ -26,8 +28,8 @@ void Products::multiply(Matrix in, const Panels& panels, RowGroups groups, Matri
   if (is_quantised) round_inputs(panels, in);
   if (panels.lora() != nullptr) shrink(*panels.lora(), in);
   const int units = panels.units();
-  pool_.share(static_cast<int>(tasks_.size()) * units,
-              [&](int item, int) { kernels_.matmul(tasks_[item / units], item % units); });
+  pool_.for_each(static_cast<int>(tasks_.size()) * units,
+                 [&](int item, int) { kernels_.matmul(tasks_[item / units], item % units); });
 }
 
 // Computes A x for all rows, and hands it to the tasks.

@@ -122,7 +122,7 @@ std::vector<float> biased_logits(const DraftTopKOp& op, int row) {
 
 }  // namespace
 
-void lookup(const LookupOp& op) {
+void run(const LookupOp& op) {
   for (int seq = 0; seq < op.seqs.size; ++seq) {
     if (!op.trees[seq].can_grow(0)) continue;
     const int slot = op.seqs[seq].slot;
@@ -164,12 +164,12 @@ void lookup(const LookupOp& op) {
   }
 }
 
-void draft_top_k(const DraftTopKOp& op) {
+void run(const DraftTopKOp& op) {
   for (int row = 0; row < op.batch.rows.size; ++row) {
     const Row info = op.batch.rows[row];
     if (info.run < 0) continue;
     const Sampling& sampling = op.sequences.slots[op.batch.runs[info.run].slot].sampling;
-    std::fill_n(op.guesses[row].data, op.guesses.width, Guess{});
+    std::fill_n(op.drafts[row].data, op.drafts.width, DraftToken{});
     if (op.logit_row(row) < 0) continue;
     const std::vector<float> logits = biased_logits(op, row);
     const double top = std::ranges::max(logits);
@@ -181,24 +181,24 @@ void draft_top_k(const DraftTopKOp& op) {
     double noisy_total = 0;
     for (int column = 0; column < op.logits.cols; ++column) {
       const double chance = std::exp(logits[column] - top) / total;
-      if (chance * kRarestGuess < 1 && logits[column] != top) continue;
+      if (chance * kRarestDraft < 1 && logits[column] != top) continue;
       const float noise =
           gumbel(random_word(noise_key(sampling.seed, info.position + op.ahead), op.tokens[column]));
-      likely.emplace_back(-chance * std::exp(std::min(sampling.temperature, kMaxGuessNoise) * noise),
+      likely.emplace_back(-chance * std::exp(std::min(sampling.temperature, kMaxDraftNoise) * noise),
                           op.tokens[column]);
       listed += chance;
       noisy_total += likely.back().first;
     }
     std::ranges::sort(likely);
-    likely.resize(op.guesses.width);
-    for (int i = 0; i < op.guesses.width; ++i) {
-      op.guesses[row][i] = {likely[i].second,
-                            static_cast<float>(listed * likely[i].first / noisy_total) * op.confidence(row)};
+    likely.resize(op.drafts.width);
+    for (int i = 0; i < op.drafts.width; ++i) {
+      op.drafts[row][i] = {likely[i].second,
+                           static_cast<float>(listed * likely[i].first / noisy_total) * op.confidence(row)};
     }
   }
 }
 
-void trim_trees(const TrimTreesOp& op) {
+void run(const TrimTreesOp& op) {
   std::vector<std::pair<int, int>> nodes;  // the negated score bucket, and the sequence
   for (int seq = 0; seq < op.seqs.size; ++seq) {
     for (int node = 1; node < op.trees[seq].size && !op.seqs[seq].is_static; ++node)
@@ -211,7 +211,7 @@ void trim_trees(const TrimTreesOp& op) {
   }
 }
 
-void sample_tokens(const SampleOp& op) {
+void run(const SampleOp& op) {
   for (int run = 0; run < op.batch.runs.size; ++run) {
     for (int node = 0; node < op.batch.runs[run].logit_count; ++node) {
       op.samples[op.batch.runs[run].first_logit + node] = sample_at(op, run, node);
@@ -219,7 +219,7 @@ void sample_tokens(const SampleOp& op) {
   }
 }
 
-void compute_logprobs(const LogprobsOp& op) {
+void run(const LogprobsOp& op) {
   for (int i = 0; i < op.batch.runs.size; ++i) {
     const SequenceRows run = op.batch.runs[i];
     for (int node = -run.scored; node < run.logit_count; ++node) {
