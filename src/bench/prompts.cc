@@ -5,7 +5,6 @@
 
 #include "base/fail.h"
 #include "base/random.h"
-#include "io/batch_line.h"
 #include "io/fields.h"
 #include "io/json_lines.h"
 #include "io/request_json.h"

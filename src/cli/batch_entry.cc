@@ -8,7 +8,6 @@
 #include <map>
 #include <utility>
 
-#include "io/batch_line.h"
 #include "protocol/answer_json.h"
 #include "protocol/openai_body.h"
 #include "server/memory_watch.h"

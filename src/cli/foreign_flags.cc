@@ -228,16 +228,10 @@ bool has_word(std::string_view words, std::string_view word) {
 
 }  // namespace
 
-const ForeignFlag* find_foreign_flag(std::string_view name) {
+const ForeignFlag* find_foreign_flag(std::string_view name, std::optional<std::string_view> value) {
   for (const ForeignFlag& row : kForeignFlags) {
-    if (has_word(row.names, name)) return &row;
-  }
-  return nullptr;
-}
-
-const ForeignFlag* find_foreign_flag(std::string_view name, std::string_view value) {
-  for (const ForeignFlag& row : kForeignFlags) {
-    if (has_word(row.names, name) && (row.values.empty() || has_word(row.values, value))) return &row;
+    if (has_word(row.names, name) && (!value || row.values.empty() || has_word(row.values, *value)))
+      return &row;
   }
   return nullptr;
 }

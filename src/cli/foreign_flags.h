@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string_view>
 
 namespace forerun::cli {
@@ -33,9 +34,8 @@ struct ForeignFlag {
   int most = 0;  // if it is set, kRename lowers a larger count to it
 };
 
-// The first row for a flag, whatever its value; null if there is none.
-const ForeignFlag* find_foreign_flag(std::string_view name);
-// The first row that applies to this value. If none does, the flag is one of Forerun's own too.
-const ForeignFlag* find_foreign_flag(std::string_view name, std::string_view value);
+// The first row for a flag and, if it is given, this value. Null if there is none: the flag is then Forerun's
+// own or unknown.
+const ForeignFlag* find_foreign_flag(std::string_view name, std::optional<std::string_view> value = {});
 
 }  // namespace forerun::cli

@@ -11,9 +11,9 @@
 #include "cli/serve_flags.h"
 #include "cli/terminal.h"
 #include "cli/train.h"
-#include "runtime/tokenized_request.h"
-#include "protocol/tree_json.h"
 #include "inspect/inspect.h"
+#include "protocol/tree_json.h"
+#include "runtime/tokenized_request.h"
 
 namespace forerun::cli {
 namespace {
@@ -72,7 +72,10 @@ void add_sampling_flags(CLI::App& command, SamplingFlags& flags) {
                      "The same, for each time that it has it");
 }
 
-void add_lookup_flag(CLI::App& command, EngineOptions& options) {
+// The flags of every command that generates.
+void add_generation_flags(CLI::App& command, EngineOptions& options, SamplingFlags& sampling) {
+  add_engine_flags(command, options);
+  add_sampling_flags(command, sampling);
   command.add_flag("!--no-lookup", options.with_lookup, "Use a neural drafter alone");
 }
 
@@ -98,9 +101,7 @@ void add_rank_flags(CLI::App& command, ParallelOptions& options) {
 
 void add_run(CLI::App& app, RunOptions& options) {
   CLI::App& run = *app.add_subcommand("run", "Answer a prompt, chat, or answer a file of requests");
-  add_engine_flags(run, options.engine);
-  add_sampling_flags(run, options.sampling);
-  add_lookup_flag(run, options.engine);
+  add_generation_flags(run, options.engine, options.sampling);
   add_cache_flags(run, options.engine);
   add_rank_flags(run, options.engine.parallel);
   CLI::Option* prompt =
@@ -120,9 +121,7 @@ void add_run(CLI::App& app, RunOptions& options) {
 void add_serve(CLI::App& app, ServeFlags& flags) {
   CLI::App& serve = *app.add_subcommand("serve", "Serve OpenAI and Anthropic clients");
   EngineOptions& options = flags.options.engine;
-  add_engine_flags(serve, options);
-  add_sampling_flags(serve, flags.sampling);
-  add_lookup_flag(serve, options);
+  add_generation_flags(serve, options, flags.sampling);
   add_cache_flags(serve, options);
   add_rank_flags(serve, options.parallel);
   add_serve_flags(serve, flags);
@@ -139,22 +138,19 @@ void add_bench(CLI::App& app, BenchFlags& flags) {
   CLI::App& bench = *app.add_subcommand(
       "bench", "Measure plain decoding against each drafter and the hardware, or a server under load");
   BenchOptions& options = flags.options;
-  add_engine_flags(bench, options.engine);
-  add_sampling_flags(bench, flags.sampling);
-  add_lookup_flag(bench, options.engine);
+  const auto add_list = [&](const char* name, auto& list, const char* help) {
+    return bench.add_option(name, list, help)->delimiter(',')->allow_extra_args(false);
+  };
+  add_generation_flags(bench, options.engine, flags.sampling);
   add_rank_flags(bench, options.engine.parallel);
-  bench.add_option("--exchanges", options.exchanges, "Time the rounds with each of these expert exchanges")
-      ->delimiter(',')
-      ->allow_extra_args(false)
+  add_list("--exchanges", options.exchanges, "Time the rounds with each of these expert exchanges")
       ->excludes("--expert-exchange");
   bench.add_option("--prompts,--input", options.prompt_file,
                    "A file of request bodies, or in Spec-Bench's format");
   bench.add_option("--max-prompts", options.max_prompts, "Use only the first prompts; 0 times rounds alone");
   bench.add_option("--context", options.context,
                    "Tokens of context for timing rounds (default: 256, on a GPU 1024)");
-  bench.add_option("--rows", options.rows, "The sizes of the rounds to time, such as 1,8,32")
-      ->delimiter(',')
-      ->allow_extra_args(false);
+  add_list("--rows", options.rows, "The sizes of the rounds to time, such as 1,8,32");
   bench.add_option("--repeats", options.repeats, "How often to time each")->capture_default_str();
   CLI::Option* random = bench.add_flag("--random-weights", options.random_weights,
                                        "MODEL may then be a config.json or one of " + built_in_shapes());
@@ -171,16 +167,10 @@ void add_bench(CLI::App& app, BenchFlags& flags) {
       ->needs(random);
   bench.add_option("--simulate-acceptance", options.simulated_acceptance,
                    "Add a drafter that is right with this probability");
-  bench
-      .add_option("--fixed", options.fixed_drafts,
-                  "Add the drafter with these fixed numbers of drafts, such as 1,3,7")
-      ->delimiter(',')
-      ->allow_extra_args(false);
-  CLI::Option* batches = bench
-                             .add_option("--batches", options.batches,
-                                         "Compare the drafters at each of these batch sizes, such as 1,8,64")
-                             ->delimiter(',')
-                             ->allow_extra_args(false)
+  add_list("--fixed", options.fixed_drafts,
+           "Add the drafter with these fixed numbers of drafts, such as 1,3,7");
+  CLI::Option* batches = add_list("--batches", options.batches,
+                                  "Compare the drafters at each of these batch sizes, such as 1,8,64")
                              ->excludes("--max-batch");
   bench.add_flag("--prompts-first", options.prompts_first,
                  "Start a batch's clock when it has read all its prompts");

@@ -13,6 +13,7 @@
 #include "cli/run.h"
 #include "cli/terminal.h"
 #include "engine/engine_loop.h"
+#include "io/blanks.h"
 #include "io/files.h"
 #include "load/options.h"
 #include "load/sizing.h"
@@ -99,12 +100,6 @@ class Conversation {
   bool is_thinking_ = false;
 };
 
-std::string_view trim(std::string_view text) {
-  constexpr std::string_view kSpace = " \t\r\n";
-  text.remove_prefix(std::min(text.find_first_not_of(kSpace), text.size()));
-  return text.substr(0, text.find_last_not_of(kSpace) + 1);
-}
-
 // A command is one line that starts with a slash and a plain word. A path or a code comment is a message.
 bool is_command(std::string_view text) {
   if (!text.starts_with('/') || text.find('\n') != std::string_view::npos) return false;
@@ -133,13 +128,13 @@ void chat(Conversation& conversation) {
   LineEditor editor;
   write_log(fmt::format("{}\n", kHelp));
   while (const std::optional<std::string> message = editor.read()) {
-    const std::string_view trimmed = trim(*message);
-    if (trimmed == "/exit") return;
-    if (trimmed == "/clear") {
+    const std::string_view line = trimmed(*message);
+    if (line == "/exit") return;
+    if (line == "/clear") {
       conversation.clear();
-    } else if (is_command(trimmed)) {
+    } else if (is_command(line)) {
       write_log(kHelp);
-    } else if (!trimmed.empty()) {
+    } else if (!line.empty()) {
       take_turn(conversation, *message);
     }
     write_log("\n");

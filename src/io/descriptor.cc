@@ -45,6 +45,12 @@ void Descriptor::read(std::uint64_t offset, std::span<std::byte> out) const {
   }
 }
 
+std::string Descriptor::read_string(std::uint64_t offset, std::size_t length) const {
+  std::string text(length, '\0');
+  read(offset, std::as_writable_bytes(std::span(text)));
+  return text;
+}
+
 void Descriptor::write(std::uint64_t offset, std::span<const std::byte> data) const {
   while (!data.empty()) {
     const ssize_t count = ::pwrite(number_, data.data(), data.size(), static_cast<off_t>(offset));

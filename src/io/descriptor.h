@@ -4,6 +4,9 @@
 #include <cstdint>
 #include <filesystem>
 #include <span>
+#include <string>
+
+#include "base/fail.h"
 
 namespace forerun {
 
@@ -22,6 +25,7 @@ class Descriptor {
 
   // Fills all of `out`. Thread-safe.
   void read(std::uint64_t offset, std::span<std::byte> out) const;
+  std::string read_string(std::uint64_t offset, std::size_t length) const;
   void write(std::uint64_t offset, std::span<const std::byte> data) const;
   void resize(std::uint64_t size) const;  // growing leaves a sparse hole
 
@@ -45,5 +49,16 @@ class Descriptor {
   int number_;
   State first_state_{};
 };
+
+// Refuses a file of weights, and says what to delete before downloading it again.
+template <class... Args>
+[[noreturn]] void damaged(const std::filesystem::path& path, fmt::format_string<Args...> reason,
+                          Args&&... args) {
+  // In a Hugging Face cache the file is a link, and a download would link the same blob again.
+  std::error_code error;
+  const std::filesystem::path culprit = is_symlink(path, error) ? canonical(path, error) : "it";
+  fail("{} is damaged: {}; delete {} and download it again", path.string(),
+       fmt::format(reason, std::forward<Args>(args)...), culprit.string());
+}
 
 }  // namespace forerun

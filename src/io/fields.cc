@@ -32,6 +32,12 @@ Json start_of(const Json& value, int& values_left) {
 
 }  // namespace
 
+std::string_view string_at(const Json& owner, const char* key) {
+  const auto found = owner.find(key);
+  if (found == owner.end() || !found->is_string()) return "";
+  return found->get_ref<const std::string&>();
+}
+
 std::optional<int> as_integer(const Json& value) {
   if (!value.is_number()) return std::nullopt;
   const auto number = value.get<double>();

@@ -42,6 +42,9 @@ class Fields {
   std::string prefix_;
 };
 
+// Empty unless `owner` is an object with a string under `key`.
+std::string_view string_at(const Json& owner, const char* key);
+
 // The value if it is a whole number that fits an int. 8.0 counts as one.
 std::optional<int> as_integer(const Json& value);
 

@@ -124,7 +124,16 @@ std::string dump_json(const Json& value) {
   return value.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
-std::string quote_non_finite(std::string_view json) { return wrap_non_finite(json, "\"", "\""); }
+void append_escaped(std::string& json, std::string_view text) {
+  for (const char byte : text) {
+    if (static_cast<unsigned char>(byte) >= ' ' && byte != '"' && byte != '\\') {
+      json += byte;
+    } else {
+      const std::string quoted = dump_json(std::string{byte});
+      json.append(quoted, 1, quoted.size() - 2);
+    }
+  }
+}
 
 std::string box_non_finite(std::string_view json) {
   return wrap_non_finite(json, R"({"__float__":")", R"("})");
@@ -136,7 +145,7 @@ bool holds_non_finite(const Json& value) {
 }
 
 std::string mend_python_json(std::string_view json) {
-  std::string mended = quote_non_finite(json);
+  std::string mended = wrap_non_finite(json, "\"", "\"");
   replace_lone_surrogates(mended);
   return mended;
 }

@@ -42,15 +42,18 @@ Json try_parse_json(std::string_view text);
 // Serializes on one line. Bytes that are not UTF-8 become U+FFFD.
 std::string dump_json(const Json& value);
 
-// Turns Python's NaN, Infinity and -Infinity, which JSON lacks, into strings. A field that is never read then
-// does no harm, and one that must be a number gets an error that names it.
-std::string quote_non_finite(std::string_view json);
-// Like quote_non_finite(), for requests, where the string "NaN" would pass for a prompt. NaN becomes
-// {"__float__":"NaN"}, as in transformers, which is neither a number nor a string.
+// Appends a piece of a JSON string. It does not check for UTF-8, so the piece may end inside a character.
+void append_escaped(std::string& json, std::string_view text);
+
+// Makes a file that Python wrote valid JSON. NaN, Infinity and -Infinity become strings, so a field that is
+// never read does no harm, and one that must be a number gets an error that names it. The lone surrogates
+// that Python writes for non-UTF-8 paths become U+FFFD.
+std::string mend_python_json(std::string_view json);
+
+// In a request, the string "NaN" would pass for a prompt. So there NaN and the infinities become objects such
+// as {"__float__":"NaN"}, as in transformers.
 std::string box_non_finite(std::string_view json);
 bool holds_non_finite(const Json& value);  // whether it has such a __float__ object at any depth
-// Applies quote_non_finite(), and replaces the lone surrogates that Python writes for non-UTF-8 paths.
-std::string mend_python_json(std::string_view json);
 
 // Reads a config file, with mend_python_json(). The file must hold an object.
 Json read_json(const std::filesystem::path& path);

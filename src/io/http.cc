@@ -11,6 +11,7 @@
 
 #include "base/ascii.h"
 #include "base/fail.h"
+#include "io/blanks.h"
 
 namespace forerun {
 namespace {
@@ -29,10 +30,7 @@ std::size_t take_header(char* data, std::size_t /*one*/, std::size_t size, void*
   const std::size_t colon = line.find(':');
   if (colon == std::string_view::npos) return size;
   const std::string name = in_lower_case(std::string(line.substr(0, colon)));
-  std::string value(line.substr(colon + 1));
-  value.erase(value.find_last_not_of(" \t\r\n") + 1);
-  value.erase(0, value.find_first_not_of(" \t"));
-  static_cast<Transfer*>(context)->reply.headers[name] = value;
+  static_cast<Transfer*>(context)->reply.headers[name] = trimmed(line.substr(colon + 1));
   return size;
 }
 
@@ -153,9 +151,7 @@ std::string url_escape(std::string_view text, std::string_view keep) {
   std::string escaped;
   for (const char c : text) {
     const auto byte = static_cast<unsigned char>(c);
-    const bool unreserved =
-        (byte < 128 && std::isalnum(byte)) || c == '-' || c == '.' || c == '_' || c == '~';
-    const bool kept = unreserved || keep.find(c) != std::string_view::npos;
+    const bool kept = (byte < 128 && std::isalnum(byte)) || is_among(c, "-._~") || is_among(c, keep);
     escaped += kept ? std::string(1, c) : fmt::format("%{:02X}", byte);
   }
   return escaped;

@@ -51,12 +51,9 @@ PartialBlob::PartialBlob(fs::path blob, const HubFile& file)
          space.available);
   }
   constexpr std::uint64_t kPiece = 1 << 20;
-  std::string piece;
-  for (const std::uint64_t held = file_.size(); size_ < held; size_ += piece.size()) {
-    piece.resize(std::min(kPiece, held - size_));
-    file_.read(size_, std::as_writable_bytes(std::span(piece)));
-    digest_.add(piece);
-  }
+  size_ = file_.size();
+  for (std::uint64_t at = 0; at < size_; at += kPiece)
+    digest_.add(file_.read_string(at, std::min(kPiece, size_ - at)));
 }
 
 void PartialBlob::append(std::string_view piece) {

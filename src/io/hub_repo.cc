@@ -60,18 +60,15 @@ void HubRepo::require_reachable(const std::string& missing) const {
       id_.repo, settings().cache.string(), missing, id_.revision);
 }
 
-HubClient::Patience HubRepo::patience() const {
+HubClient::Patience HubRepo::retry_policy() const {
   return is_updating() ? HubClient::Patience::kUpdate : HubClient::Patience::kFull;
 }
 
-std::optional<HubFile> HubRepo::look_up(const std::string& revision, const std::string& name) {
-  return look_up(revision, name, patience());
-}
-
 std::optional<HubFile> HubRepo::look_up(const std::string& revision, const std::string& name,
-                                        HubClient::Patience patience) {
+                                        std::optional<HubClient::Patience> patience) {
   if (const auto known = answers_.find({revision, name}); known != answers_.end()) return known->second;
-  std::optional<HubFile> file = session_.client().look_up(id_, revision, name, patience);
+  std::optional<HubFile> file =
+      session_.client().look_up(id_, revision, name, patience.value_or(retry_policy()));
   if (!file && revision == commit_) cache_.mark_absent(commit_, name);
   answers_[{file ? file->commit : revision, name}] = file;
   return file;
@@ -93,7 +90,7 @@ std::vector<HubFile> HubRepo::look_up_briefly(const std::vector<std::string>& na
 
 const HubClient::Listing& HubRepo::list(const std::string& revision) {
   if (const auto known = listings_.find(revision); known != listings_.end()) return known->second;
-  const HubClient::Listing listing = session_.client().list(id_, revision, patience());
+  const HubClient::Listing listing = session_.client().list(id_, revision, retry_policy());
   return listings_[listing.commit] = listing;
 }
 
@@ -104,7 +101,7 @@ void HubRepo::fetch(const std::vector<HubFile>& files) {
 
 void HubRepo::read(const HubFile& file, HubClient::ByteRange range,
                    const std::function<void(std::string_view)>& take) {
-  session_.client().read(id_, file, range, patience(), take);
+  session_.client().read(id_, file, range, retry_policy(), take);
 }
 
 void HubRepo::fetch_blob(const HubFile& file) {

@@ -57,7 +57,8 @@ class HubRepo {
   void require_reachable(const std::string& missing) const;
 
   // Nullopt if there is no such file. Results are cached.
-  std::optional<HubFile> look_up(const std::string& revision, const std::string& name);
+  std::optional<HubFile> look_up(const std::string& revision, const std::string& name,
+                                 std::optional<HubClient::Patience> patience = {});
   // Returns the files that exist, or none if the hub does not answer promptly.
   std::vector<HubFile> look_up_briefly(const std::vector<std::string>& names);
   const HubClient::Listing& list(const std::string& revision);
@@ -79,9 +80,7 @@ class HubRepo {
 
  private:
   void choose_commit(Wanted& wanted);
-  HubClient::Patience patience() const;
-  std::optional<HubFile> look_up(const std::string& revision, const std::string& name,
-                                 HubClient::Patience patience);
+  HubClient::Patience retry_policy() const;
   void fetch_blob(const HubFile& file);
   void download(const HubFile& file);
   void report(const HubFile& file, std::uint64_t done) const;

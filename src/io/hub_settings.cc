@@ -1,7 +1,6 @@
 #include "io/hub_settings.h"
 
 #include <pwd.h>
-#include <strings.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -11,6 +10,7 @@
 #include <cstdlib>
 #include <fstream>
 
+#include "base/ascii.h"
 #include "base/fail.h"
 
 namespace forerun {
@@ -25,9 +25,8 @@ std::string variable(const std::string& name, const std::string& otherwise = "")
 }
 
 bool flag(const char* name) {
-  const std::string value = variable(name);
-  return std::ranges::any_of(std::initializer_list<const char*>{"1", "on", "yes", "true"},
-                             [&](const char* word) { return strcasecmp(value.c_str(), word) == 0; });
+  const std::string value = in_lower_case(variable(name));
+  return value == "1" || value == "on" || value == "yes" || value == "true";
 }
 
 std::chrono::seconds timeout(const char* name) {

@@ -4,19 +4,16 @@
 #include <utility>
 
 #include "base/fail.h"
+#include "io/blanks.h"
 #include "io/request_json.h"
 
 namespace forerun {
 namespace {
 
-constexpr std::string_view kJsonSpace = " \t\r\n";
-
-bool is_one_of(char byte, std::string_view bytes) { return bytes.find(byte) != std::string_view::npos; }
-
 // Whether an unindented '{' is the record's next list item: json.dumps(indent=0) indents no line.
 bool awaits_unindented_item(std::string_view record) {
   return (record.starts_with("{\n\"") || record.starts_with("{\r\n\"")) &&
-         is_one_of(record[record.find_last_not_of(kJsonSpace)], "[,");
+         is_among(record[record.find_last_not_of(kBlanks)], "[,");
 }
 
 }  // namespace
@@ -57,7 +54,7 @@ std::optional<JsonLines::Record> JsonLines::feed(char byte) {
   if (byte == '\n') ++line_;
   std::optional<Record> ended;
   if (byte == '{' && form_ != Form::kArray) {
-    const bool follows_bracket = text.starts_with('[') && text.find_last_not_of(kJsonSpace) == 0;
+    const bool follows_bracket = text.starts_with('[') && text.find_last_not_of(kBlanks) == 0;
     if (follows_bracket && form_ != Form::kLines) {
       form_ = Form::kArray;
       finish_record();
@@ -66,7 +63,7 @@ std::optional<JsonLines::Record> JsonLines::feed(char byte) {
     }
   }
   if (ends_record(byte)) return finish_record();
-  if (text.empty() && is_one_of(byte, kJsonSpace)) return std::nullopt;
+  if (text.empty() && is_blank(byte)) return std::nullopt;
   if (text.empty()) record_.line = line_;
   text += byte;
   if (text == kByteOrderMark) text.clear();  // concatenated files may each have one
@@ -85,7 +82,7 @@ bool JsonLines::ends_record(char byte) {
   if (text.empty() || !(byte == '\n' || (byte == '\r' && is_closed))) return false;
   const bool is_open = is_syntax && scanner_.depth() > 0;
   if (form_ == Form::kUnknown) {
-    const bool goes_on = is_open && is_one_of(text[text.find_last_not_of(kJsonSpace)], "{[,:");
+    const bool goes_on = is_open && is_among(text[text.find_last_not_of(kBlanks)], "{[,:");
     form_ = goes_on ? Form::kIndented : Form::kLines;
   }
   return form_ == Form::kLines || !is_open;
@@ -102,6 +99,11 @@ std::optional<JsonLines::Record> JsonLines::finish_input() {
   // An unclosed array may be truncated. Report that with a last record, "[", which fails to parse.
   if (std::exchange(form_, Form::kUnknown) == Form::kArray) return Record{line_, "["};
   return std::nullopt;
+}
+
+bool is_batch_line(const Json& line) {
+  return (line.contains("url") || line.contains("body")) && !line.contains("messages") &&
+         !line.contains("prompt");
 }
 
 }  // namespace forerun

@@ -55,4 +55,7 @@ class JsonLines {
   JsonScanner scanner_;  // tracks its nesting
 };
 
+// Whether `line` wraps its request as in an OpenAI Batch file: {"custom_id": ..., "url": ..., "body": ...}.
+bool is_batch_line(const Json& line);
+
 }  // namespace forerun

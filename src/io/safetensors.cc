@@ -32,15 +32,6 @@ static_assert(std::endian::native == std::endian::little);
 constexpr std::uint64_t kLengthBytes = 8;               // the header's length comes first
 constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
 
-template <class... Args>
-[[noreturn]] void damaged(const fs::path& path, fmt::format_string<Args...> reason, Args&&... args) {
-  // In a Hugging Face cache the file is a link, and a download would link the same blob again.
-  std::error_code error;
-  const fs::path culprit = fs::is_symlink(path, error) ? fs::canonical(path, error) : "it";
-  fail("{} is damaged: {}; delete {} and download it again", path.string(),
-       fmt::format(reason, std::forward<Args>(args)...), culprit.string());
-}
-
 bool is_file(const fs::path& path) {
   std::error_code error;
   return is_present(path) && fs::is_regular_file(path, error);
@@ -52,15 +43,9 @@ SortedJson parse_object(std::string_view text, const fs::path& path, std::string
   return value;
 }
 
-std::string read_text(const Descriptor& file, std::uint64_t offset, std::size_t length) {
-  std::string text(length, '\0');
-  file.read(offset, std::as_writable_bytes(std::span(text)));
-  return text;
-}
-
 std::string read_header_text(const Descriptor& file) {
   const std::uint64_t size = file.size();
-  const std::string start = read_text(file, 0, std::min<std::uint64_t>(size, 32));
+  const std::string start = file.read_string(0, std::min<std::uint64_t>(size, 32));
   if (start.starts_with("version https://git-lfs")) {
     fail("{} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder", file.path().string());
   }
@@ -69,7 +54,7 @@ std::string read_header_text(const Descriptor& file) {
   file.read(0, std::as_writable_bytes(std::span(&length, 1)));
   if (length > kMaxHeaderBytes) damaged(file.path(), "it does not start with a safetensors header");
   if (length > size - kLengthBytes) damaged(file.path(), "it is truncated to {} bytes, in its header", size);
-  return read_text(file, kLengthBytes, length);
+  return file.read_string(kLengthBytes, length);
 }
 
 std::vector<std::int64_t> read_counts(const SortedJson& entry, const char* key, const std::string& name,
@@ -188,8 +173,7 @@ Checkpoint::Checkpoint(const fs::path& folder, bool or_torch_archive) {
   const std::string single = model_slim_name(folder, ".safetensors").value_or(std::string(kWeightsFile));
   if (!is_file(folder / index)) {
     if (or_torch_archive && !is_file(folder / single) && is_file(folder / kTorchArchiveFile)) {
-      for (auto& [name, tensor] : read_torch_archive(folder / kTorchArchiveFile))
-        hold({name, tensor.dtype, tensor.shape, std::move(tensor.data)});
+      for (auto& [name, tensor] : read_torch_archive(folder / kTorchArchiveFile)) hold(std::move(tensor));
       return;
     }
     if (!is_file(folder / single)) explain_missing_weights(folder);

@@ -39,16 +39,8 @@ const std::map<std::string, ElementType> kStorageTypes = {{"torch.FloatStorage",
                                                           {"torch.LongStorage", {"I64", 8}},
                                                           {"torch.BoolStorage", {"BOOL", 1}}};
 
-[[noreturn]] void damaged(const fs::path& path, std::string_view reason) {
-  // In a Hugging Face cache the file is a link, and a download would link the same blob again.
-  std::error_code error;
-  fail("{} is damaged: {}; delete {} and download it again", path.string(), reason,
-       fs::is_symlink(path, error) ? fs::canonical(path, error).string() : "it");
-}
-
 void check_signature(const Descriptor& file) {
-  std::string start(std::min<std::uint64_t>(file.size(), 32), '\0');
-  file.read(0, std::as_writable_bytes(std::span(start)));
+  const std::string start = file.read_string(0, std::min<std::uint64_t>(file.size(), 32));
   if (start.starts_with("version https://git-lfs")) {
     fail("{} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder", file.path().string());
   }
@@ -75,8 +67,8 @@ class Records {
 
   std::string read(const std::string& name, std::uint64_t max_bytes) const {
     zip_stat_t entry;
-    if (zip_stat(zip_.get(), (folder_ + name).c_str(), 0, &entry) != 0) damaged(path_, "it lacks " + name);
-    if (entry.size > max_bytes) damaged(path_, fmt::format("{} claims {} bytes", name, entry.size));
+    if (zip_stat(zip_.get(), (folder_ + name).c_str(), 0, &entry) != 0) damaged(path_, "it lacks {}", name);
+    if (entry.size > max_bytes) damaged(path_, "{} claims {} bytes", name, entry.size);
     const std::unique_ptr<zip_file_t, decltype(&zip_fclose)> file(zip_fopen_index(zip_.get(), entry.index, 0),
                                                                   zip_fclose);
     std::string content(entry.size, '\0');
@@ -84,7 +76,7 @@ class Records {
     char beyond = 0;
     if (!file || std::cmp_not_equal(zip_fread(file.get(), content.data(), entry.size), entry.size) ||
         (entry.crc != 0 && zip_fread(file.get(), &beyond, 1) != 0)) {
-      damaged(path_, name + " is cut short or fails its checksum");
+      damaged(path_, "{} is cut short or fails its checksum", name);
     }
     return content;
   }
@@ -142,7 +134,7 @@ class ViewReader {
 
   std::int64_t count(const PickleValue& parent, std::size_t i) const {
     const std::int64_t value = item(parent, i, Kind::kInteger).integer;
-    if (value < 0) damaged(path_, fmt::format("tensor {} has a negative offset, size or stride", name_));
+    if (value < 0) damaged(path_, "tensor {} has a negative offset, size or stride", name_);
     return value;
   }
 
@@ -217,7 +209,7 @@ void gather(const View& view, std::string_view storage, std::span<std::byte> out
 
 }  // namespace
 
-std::map<std::string, ArchivedTensor> read_torch_archive(const fs::path& path) {
+std::map<std::string, NamedTensor> read_torch_archive(const fs::path& path) {
   const Descriptor file(path, O_RDONLY);
   check_signature(file);
   const Records records(path);
@@ -227,24 +219,23 @@ std::map<std::string, ArchivedTensor> read_torch_archive(const fs::path& path) {
   std::uint64_t room = kMaxGrowth * file.size();
   // One limit for all storages, since zip entries may overlap and each inflate the same bytes (a zip bomb).
   std::uint64_t unread = room;
-  std::map<std::string, ArchivedTensor> tensors;
+  std::map<std::string, NamedTensor> tensors;
   for (const auto& [key, views] : read_views(records, path)) {
     const std::string storage = records.read("data/" + key, unread);
     unread -= storage.size();
     for (const auto& [name, view] : views) {
       const std::uint64_t bytes = count_bytes(view);
       if (bytes > 0 && !lies_within(view, storage))
-        damaged(path, fmt::format("tensor {} reaches beyond its storage", name));
+        damaged(path, "tensor {} reaches beyond its storage", name);
       if (bytes > room) {
         fail(
             "{}: tensor {} takes the weights beyond {} times the file's size; use a safetensors copy of them",
             path.string(), name, kMaxGrowth);
       }
       room -= bytes;
-      ArchivedTensor tensor{view.type.dtype, view.shape, std::vector<std::byte>(bytes)};
+      NamedTensor tensor{name, view.type.dtype, view.shape, std::vector<std::byte>(bytes)};
       if (bytes > 0) gather(view, storage, tensor.data);
-      if (!tensors.emplace(name, std::move(tensor)).second)
-        damaged(path, fmt::format("it has tensor {} twice", name));
+      if (!tensors.emplace(name, std::move(tensor)).second) damaged(path, "it has tensor {} twice", name);
     }
   }
   return tensors;

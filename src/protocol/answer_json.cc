@@ -24,14 +24,16 @@ void add_text(Json& message, ReplyPart::Kind kind, const std::string& text) {
   append("reasoning");          // vLLM's
 }
 
+Json tool_call_json(const std::string& id, const std::string& name, const Json& arguments) {
+  return {{"id", id}, {"type", "function"}, {"function", {{"name", name}, {"arguments", arguments}}}};
+}
+
 Json message_json(const std::vector<ReplyPart>& parts, const std::function<std::string(int)>& id_of) {
   Json message{{"role", "assistant"}, {"content", ""}};
   Json calls = Json::array();
   for (const auto& [kind, text] : parts) {
     if (kind == ReplyPart::Kind::kCall) {
-      calls.push_back(Json{{"id", id_of(static_cast<int>(calls.size()))},
-                           {"type", "function"},
-                           {"function", {{"name", text}, {"arguments", ""}}}});
+      calls.push_back(tool_call_json(id_of(static_cast<int>(calls.size())), text, ""));
     } else if (kind == ReplyPart::Kind::kArguments) {
       calls.back()["function"]["arguments"] = text;
     } else {

@@ -14,6 +14,9 @@ Json speculation_json(const Stats& stats);
 // Appends content or reasoning to an OpenAI message or delta.
 void add_text(Json& message, ReplyPart::Kind kind, const std::string& text);
 
+// An entry of an OpenAI message's tool_calls.
+Json tool_call_json(const std::string& id, const std::string& name, const Json& arguments);
+
 // Builds an OpenAI assistant message. `id_of` gives a tool call's id from its index.
 Json message_json(const std::vector<ReplyPart>& parts, const std::function<std::string(int)>& id_of);
 

@@ -46,7 +46,7 @@ void Connection::parse() {
   try {
     parse_inbox();
   } catch (const std::bad_alloc&) {
-    parser_ ? reject(handler_.refuse(request_, 503, kOutOfMemory)) : close();
+    parser_ ? refuse(503, kOutOfMemory) : close();
   }
   read();
 }
@@ -65,14 +65,12 @@ void Connection::parse_inbox() {
     if (error == http::error::need_more && inbox_.size() <= kMaxHeadBytes) break;
     if (!had_head) read_head();
     if (error == http::error::body_limit) {
-      const auto why =
-          fmt::format("the body is over {} bytes; shorten it, or raise --max-body-bytes", limits_.body_bytes);
-      reject(handler_.refuse(request_, 413, why));
+      refuse(413, fmt::format("the body is over {} bytes; shorten it, or raise --max-body-bytes",
+                              limits_.body_bytes));
     } else if (error == http::error::header_limit || error == http::error::need_more) {
-      reject(handler_.refuse(request_, 431,
-                             fmt::format("the headers are over {} bytes; shorten them", kMaxHeadBytes)));
+      refuse(431, fmt::format("the headers are over {} bytes; shorten them", kMaxHeadBytes));
     } else if (error) {
-      reject(handler_.refuse(request_, 400, fmt::format("this is not plain HTTP/1.1: {}", error.message())));
+      refuse(400, fmt::format("this is not plain HTTP/1.1: {}", error.message()));
     } else if (!had_head) {
       take_head();
     }
@@ -201,9 +199,7 @@ void Connection::tick() {
       close();
   } else if (state_ == State::kReading && std::min(quiet, since_read_.seconds()) > limits_.idle_seconds) {
     if (!parser_) return close();
-    reject(handler_.refuse(
-        request_, 408,
-        fmt::format("the request stalled for {} seconds; send all of it", limits_.idle_seconds)));
+    refuse(408, fmt::format("the request stalled for {} seconds; send all of it", limits_.idle_seconds));
   }
 }
 

@@ -47,6 +47,7 @@ class Connection final : public Channel, public std::enable_shared_from_this<Con
   void read_head();
   void take_head();
   void reject(const Reply& reply);
+  void refuse(int status, const std::string& why) { reject(handler_.refuse(request_, status, why)); }
   void write_head(const Reply& reply, const std::string& framing);
   void end_answer();
   void flush();

@@ -12,7 +12,7 @@ constexpr std::size_t kMostUnreadBytes = 64 << 20;
 
 }  // namespace
 
-ReplyWriter::ReplyWriter(HttpServer& server, Workers& workers, std::unique_ptr<Answer> answer,
+ReplyWriter::ReplyWriter(HttpServer& server, ThreadPool& workers, std::unique_ptr<Answer> answer,
                          HttpRequest request, std::shared_ptr<Channel> channel)
     : server_(server),
       workers_(workers),
@@ -61,7 +61,7 @@ void ReplyWriter::write_next() {
     is_due_ = false;
   }
   is_busy_ = true;
-  workers_.run([self = shared_from_this()]() mutable {
+  boost::asio::post(workers_, [self = shared_from_this()]() mutable {
     Piece piece;
     try {
       piece = self->make_piece();

@@ -4,12 +4,17 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <utility>
+// Boost 1.74 needs <utility> first.
+#include <boost/asio/post.hpp>
+#include <boost/asio/thread_pool.hpp>
 
 #include "server/api/answer.h"
 #include "server/http.h"
-#include "server/workers.h"
 
 namespace forerun::server {
+
+using ThreadPool = boost::asio::thread_pool;  // for work that would block the server's thread
 
 // Writes one request's answer to its client. Workers serialize it a piece at a time, so it never blocks the
 // server's thread, and only as fast as the client reads, so a large reply is never held whole. All methods
@@ -17,7 +22,7 @@ namespace forerun::server {
 class ReplyWriter : public std::enable_shared_from_this<ReplyWriter> {
  public:
   // `request` needs no body. It only selects the API whose error format is used.
-  ReplyWriter(HttpServer& server, Workers& workers, std::unique_ptr<Answer> answer, HttpRequest request,
+  ReplyWriter(HttpServer& server, ThreadPool& workers, std::unique_ptr<Answer> answer, HttpRequest request,
               std::shared_ptr<Channel> channel);
 
   // `on_failure` is called if the answer cannot be written, and its sequences should stop.
@@ -49,7 +54,7 @@ class ReplyWriter : public std::enable_shared_from_this<ReplyWriter> {
   void fail(const ApiError& api_error);
 
   HttpServer& server_;
-  Workers& workers_;
+  ThreadPool& workers_;
   const bool streams_;
   const bool keeps_tokens_;
   HttpRequest request_;

@@ -53,10 +53,10 @@ RequestHandler::RequestPtr RequestHandler::open(int& count, HttpRequest http,
   return request;
 }
 
-void RequestHandler::hand_off(Workers& workers, const RequestPtr& request, std::function<void()> work,
+void RequestHandler::hand_off(ThreadPool& workers, const RequestPtr& request, std::function<void()> work,
                               std::function<void()> next) {
   ++*request->count;
-  workers.run([this, request, work = std::move(work), next = std::move(next)] {
+  boost::asio::post(workers, [this, request, work = std::move(work), next = std::move(next)] {
     std::optional<ApiError> api_error;
     try {
       if (!request->dropped.stop_requested()) work();

@@ -10,7 +10,6 @@
 #include "server/memory_watch.h"
 #include "server/metrics.h"
 #include "server/reply_writer.h"
-#include "server/workers.h"
 
 namespace forerun::server {
 
@@ -41,7 +40,7 @@ class RequestHandler {
   RequestPtr open(int& count, HttpRequest http, std::shared_ptr<Channel> channel);
   // Runs `work` on a worker and then `next` on the server's thread, unless `work` throws or the client hangs
   // up.
-  void hand_off(Workers& workers, const RequestPtr& request, std::function<void()> work,
+  void hand_off(ThreadPool& workers, const RequestPtr& request, std::function<void()> work,
                 std::function<void()> next);
   bool has_room(const RequestPtr& request, int sequences);  // refuses the request if not
   void start(const RequestPtr& request);
@@ -65,9 +64,9 @@ class RequestHandler {
   std::vector<RoutedUpdate> round_;  // belongs to engine_thread_
   std::jthread engine_thread_;
   // Separate pools, so no request waits for another's grammar to compile, and no stream for tokenization.
-  Workers workers_{4};
-  Workers grammar_workers_{4};
-  Workers writers_{4};
+  ThreadPool workers_{4};
+  ThreadPool grammar_workers_{4};
+  ThreadPool writers_{4};
 };
 
 }  // namespace forerun::server

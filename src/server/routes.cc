@@ -2,10 +2,10 @@
 
 #include <curl/curl.h>
 #include <fmt/chrono.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <boost/asio/ip/host_name.hpp>
 #include <ctime>
 #include <nlohmann/json.hpp>
 #include <set>
@@ -45,12 +45,6 @@ std::string host_name_of(const std::string& host) {
                                            : host.substr(0, has_port ? host.find(':') : host.size());
   if (name.ends_with('.')) name.pop_back();
   return in_lower_case(std::move(name));
-}
-
-std::string machine_name() {
-  std::array<char, 256> name{};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
 }
 
 std::string unescape(const std::string& text) {
@@ -99,7 +93,7 @@ bool Routes::allows_host(const HttpRequest& request) const {
   if (!checks_host_ || !request.headers.contains("host")) return true;
   const std::string name = host_name_of(request.header("host"));
   const auto matches = [&](const std::string& own) { return own == "*" || host_name_of(own) == name; };
-  return is_loopback_name(name) || matches(options_.host) || matches(machine_name()) ||
+  return is_loopback_name(name) || matches(options_.host) || matches(boost::asio::ip::host_name()) ||
          std::ranges::any_of(options_.allowed_hosts, matches);
 }
 

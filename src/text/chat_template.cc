@@ -97,7 +97,7 @@ std::optional<ChatTemplate> ChatTemplate::load(const ModelFiles& files,
 
   auto contents = std::make_shared<Contents>();
   for (auto& [name, source] : sources) {
-    if (source.starts_with("\xEF\xBB\xBF")) source.erase(0, 3);
+    if (source.starts_with(kByteOrderMark)) source.erase(0, kByteOrderMark.size());
     Program& program = contents->programs[name];
     program.source = source;
     try {

@@ -9,11 +9,9 @@
 namespace forerun::gguf {
 namespace {
 
-void add_nothing(const File&, const Fields&, Json&) {}
-
 void add_llama(const File&, const Fields& own, Json& config) {
   if (own.integer("expert_count").value_or(0) != 0)
-    own.refuse("expert_count", "0, since Mixtral is not supported");
+    own.refuse("expert_count", "0, since Mixtral is not supported from GGUF; use its safetensors");
   if (own.integer("attention.sliding_window").value_or(0) != 0)
     config.update({{"model_type", "mistral"}, {"sliding_window", own.count("attention.sliding_window")}});
 }
@@ -43,8 +41,8 @@ Layout paired_rows(const Json& config, const std::string& name) {
 
 std::vector<Architecture> known_architectures() {
   return {{"llama", "llama", add_llama, paired_rows},
-          {"qwen2", "qwen2", add_nothing},
-          {"qwen3", "qwen3", add_nothing},
+          {"qwen2", "qwen2"},
+          {"qwen3", "qwen3"},
           {"qwen3moe", "qwen3_moe", add_qwen3_moe},
           {"granitemoe",
            "granitemoe",
@@ -138,7 +136,7 @@ Json config_of(const File& file) {
               {"mlp_bias", file.find("blk.0.ffn_up.bias") != nullptr}};
   if (const Tensor* divisors = file.find(kRopeDivisors))
     config["rope_parameters"]["divisors"] = read_divisors(file, *divisors, width / 2);
-  architecture.add_own(file, own, config);
+  if (architecture.add_own != nullptr) architecture.add_own(file, own, config);
 
   // Defaults, for what add_own() has not set.
   if (!config.contains("intermediate_size")) config["intermediate_size"] = own.count("feed_forward_length");

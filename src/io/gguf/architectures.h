@@ -27,7 +27,7 @@ struct Architecture {
   std::string_view name;
   const char* model_type;  // in config.json
   // Adds the architecture's own config fields. `own` is the metadata under "<name>.", without that prefix.
-  void (*add_own)(const File& file, const Fields& own, Json& config);
+  void (*add_own)(const File& file, const Fields& own, Json& config) = nullptr;
   Layout (*layout_of)(const Json& config, const std::string& stored_name) = nullptr;
   Modules modules;          // these override the common names
   std::string_view unread;  // name prefix of tensors to ignore, if any

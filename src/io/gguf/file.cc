@@ -53,11 +53,7 @@ class Cursor {
 
   template <class... Args>
   [[noreturn]] void damaged(fmt::format_string<Args...> reason, Args&&... args) const {
-    // In a Hugging Face cache the file is a link, and a download would link the same blob again.
-    std::error_code error;
-    const fs::path culprit = fs::is_symlink(file_.path(), error) ? fs::canonical(file_.path(), error) : "it";
-    fail("{} is damaged: {}; delete {} and download it again", file_.path().string(),
-         fmt::format(reason, std::forward<Args>(args)...), culprit.string());
+    forerun::damaged(file_.path(), reason, std::forward<Args>(args)...);
   }
 
   // The view is valid until the next call.

@@ -54,13 +54,7 @@ struct Vocabulary {
 // Quotes a JSON string. Invalid UTF-8 is left in, for the tokenizer to refuse.
 std::string in_quotes(std::string_view text) {
   std::string out = "\"";
-  for (const char byte : text) {
-    if (byte == '"' || byte == '\\' || static_cast<unsigned char>(byte) < ' ') {
-      out += fmt::format("\\u{:04x}", static_cast<int>(byte));
-    } else {
-      out += byte;
-    }
-  }
+  append_escaped(out, text);
   return out += '"';
 }
 

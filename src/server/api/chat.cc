@@ -57,10 +57,8 @@ class ChatAnswer final : public ChoicesAnswer {
     Json delta = Json::object();
     for (const auto& [kind, text] : parts) {
       if (kind == ReplyPart::Kind::kCall) {
-        delta["tool_calls"].push_back(Json{{"index", calls++},
-                                           {"id", fresh_id("call_")},
-                                           {"type", "function"},
-                                           {"function", {{"name", text}, {"arguments", ""}}}});
+        delta["tool_calls"].push_back(Json{{"index", calls++}});
+        delta["tool_calls"].back().update(tool_call_json(fresh_id("call_"), text, ""));
       } else if (kind == ReplyPart::Kind::kArguments) {
         if (!delta.contains("tool_calls")) delta["tool_calls"].push_back(Json{{"index", calls - 1}});
         delta["tool_calls"].back()["function"]["arguments"] = text;

@@ -12,10 +12,6 @@ std::string text_of_parts(const Fields& owner, const char* key, const Notify& no
   return given != nullptr ? text_of_content(*given, notify) : "";
 }
 
-Json chat_call(const std::string& id, const std::string& name, const Json& arguments) {
-  return {{"id", id}, {"type", "function"}, {"function", {{"name", name}, {"arguments", arguments}}}};
-}
-
 Json chat_tool(const Fields& tool, const char* schema_key) {
   Json function{{"name", tool.required_text("name")}};
   if (const auto description = tool.text("description")) function["description"] = *description;

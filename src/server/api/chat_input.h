@@ -10,9 +10,6 @@ namespace forerun::server {
 // text_of_content() of a field, which may be absent.
 std::string text_of_parts(const Fields& owner, const char* key, const Notify& notify);
 
-// An entry of an OpenAI message's tool_calls.
-Json chat_call(const std::string& id, const std::string& name, const Json& arguments);
-
 // An entry of a chat's tools, from an object with name, description, strict and the schema under
 // `schema_key`.
 Json chat_tool(const Fields& tool, const char* schema_key);

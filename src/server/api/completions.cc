@@ -6,6 +6,7 @@
 #include "base/fail.h"
 #include "io/request_json.h"
 #include "server/api/choices.h"
+#include "text/utf8.h"
 
 namespace forerun::server {
 namespace {
@@ -14,7 +15,7 @@ constexpr int kDefaultMaxTokens = 16;  // OpenAI's and vLLM's
 constexpr std::size_t kMostRepeatedBytes = 32 << 20;
 
 std::size_t count_characters(std::string_view bytes) {
-  return std::ranges::count_if(bytes, [](char byte) { return (byte & 0xC0) != 0x80; });
+  return bytes.size() - std::ranges::count_if(bytes, is_continuation_byte);
 }
 
 struct Echoes {

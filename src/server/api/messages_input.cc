@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
+#include "protocol/answer_json.h"
 #include "server/api/chat_input.h"
 #include "text/chat/content.h"
 
@@ -30,8 +31,8 @@ void add_turn(const Fields& turn, const Notify& notify, Json& messages) {
       const Json* input = block.find("input");
       // A truncated tool call comes back with its text in partial_json.
       if (input == nullptr || input->empty()) input = block.find("partial_json");
-      calls.push_back(chat_call(block.text("id").value_or(""), block.required_text("name"),
-                                input != nullptr ? *input : Json()));
+      calls.push_back(tool_call_json(block.text("id").value_or(""), block.required_text("name"),
+                                     input != nullptr ? *input : Json()));
     } else if (type == "tool_result") {
       const char* heading = block.flag("is_error").value_or(false) ? "Error: " : "";
       add_message(messages, "tool", heading + text_of_parts(block, "content", notify));

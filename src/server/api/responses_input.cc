@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
+#include "protocol/answer_json.h"
 #include "server/api/chat_input.h"
 #include "text/chat/content.h"
 
@@ -43,7 +44,7 @@ void add_item(const Fields& item, const Notify& notify, Json& messages) {
                                                    : Json{{"input", item.json().value("input", Json(""))}};
     const std::string name = full_name(item.text("namespace").value_or(""), item.required_text("name"));
     assistant_turn(messages, false)["tool_calls"].push_back(
-        chat_call(item.text("call_id").value_or(""), name, arguments));
+        tool_call_json(item.text("call_id").value_or(""), name, arguments));
   } else if (type == "function_call_output" || type == "custom_tool_call_output") {
     add_message(messages, "tool", text_of_parts(item, "output", notify));
     messages.back()["tool_call_id"] = item.text("call_id").value_or("");

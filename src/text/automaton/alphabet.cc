@@ -1,11 +1,9 @@
 #include "text/automaton/alphabet.h"
 
-#include <utf8proc.h>
-
 #include <algorithm>
 #include <functional>
 
-#include "base/fail.h"
+#include "text/utf8.h"
 
 namespace forerun::automaton {
 namespace {
@@ -31,19 +29,6 @@ Expr digit_range(Expressions& e, int first, int last, int count, int bits, const
 }
 
 }  // namespace
-
-std::u32string decode_utf8(std::string_view text) {
-  std::u32string points;
-  while (!text.empty()) {
-    utf8proc_int32_t point = 0;
-    const auto size =
-        utf8proc_iterate(reinterpret_cast<const utf8proc_uint8_t*>(text.data()), std::ssize(text), &point);
-    if (size < 0) fail("it is not UTF-8");
-    points += static_cast<char32_t>(point);
-    text.remove_prefix(size);
-  }
-  return points;
-}
 
 Expr Alphabet::utf8(int first, int last) {
   struct Form {

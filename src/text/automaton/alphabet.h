@@ -15,8 +15,6 @@ inline constexpr int kLastCodePoint = 0x10ffff;
 // A set of code points, as inclusive ranges.
 using CodePoints = std::vector<std::pair<int, int>>;
 
-std::u32string decode_utf8(std::string_view text);
-
 // Builds byte-level expressions for characters: as plain UTF-8, or with every escape of JSON strings.
 class Alphabet {
  public:

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "base/fail.h"
+#include "text/utf8.h"
 
 namespace forerun::automaton {
 namespace {

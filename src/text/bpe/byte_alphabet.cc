@@ -3,6 +3,7 @@
 #include <array>
 
 #include "text/bpe/characters.h"
+#include "text/utf8.h"
 
 namespace forerun::bpe {
 namespace {
@@ -29,7 +30,7 @@ constexpr Alphabet kAlphabet;
 
 std::string spell_bytes(std::string_view bytes) {
   std::string spelling;
-  for (const char byte : bytes) append(spelling, kAlphabet.letter_of[static_cast<unsigned char>(byte)]);
+  for (const char byte : bytes) append_utf8(spelling, kAlphabet.letter_of[static_cast<unsigned char>(byte)]);
   return spelling;
 }
 

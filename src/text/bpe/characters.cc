@@ -3,6 +3,7 @@
 #include <utf8proc.h>
 
 #include "base/check.h"
+#include "text/utf8.h"
 
 namespace forerun::bpe {
 namespace {
@@ -26,18 +27,12 @@ Character character_at(std::string_view text, size_t offset) {
 
 Character character_before(std::string_view text, size_t offset) {
   --offset;
-  while ((text[offset] & 0xC0) == 0x80) --offset;
+  while (is_continuation_byte(text[offset])) --offset;
   return character_at(text, offset);
 }
 
 bool is_one_character(std::string_view text) {
   return !text.empty() && character_at(text, 0).size == text.size();
-}
-
-void append(std::string& text, char32_t code) {
-  utf8proc_uint8_t bytes[4];
-  text.append(reinterpret_cast<const char*>(bytes),
-              utf8proc_encode_char(static_cast<utf8proc_int32_t>(code), bytes));
 }
 
 bool is_space(char32_t code) {

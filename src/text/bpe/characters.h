@@ -14,7 +14,6 @@ struct Character {
 Character character_at(std::string_view text, size_t offset);
 Character character_before(std::string_view text, size_t offset);
 bool is_one_character(std::string_view text);
-void append(std::string& text, char32_t code);
 
 // The classes that `tokenizers` uses outside its regular expressions.
 bool is_space(char32_t code);        // Unicode's White_Space

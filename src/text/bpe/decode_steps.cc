@@ -106,7 +106,7 @@ class ByteFallback : public DecodeStep {
   void peek(const Strings& in, size_t bytes, Strings& out) const override {
     if (!run_.empty() && valid_ == run_.size()) {
       size_t start = run_.size() - std::min(run_.size(), bytes);
-      while ((run_[start] & 0xC0) == 0x80) --start;
+      while (is_continuation_byte(run_[start])) --start;
       out.push_back(run_.substr(start));
     }
     out.insert(out.end(), in.begin(), in.end());

@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include "text/bpe/growth.h"
 
 #include "text/bpe/byte_alphabet.h"
 #include "text/bpe/characters.h"

@@ -8,8 +8,8 @@
 #include "base/check.h"
 #include "base/fail.h"
 #include "text/bpe/characters.h"
-#include "text/bpe/growth.h"
 #include "text/bpe/pattern.h"
+#include "text/utf8.h"
 
 namespace forerun::bpe {
 namespace {
@@ -56,7 +56,7 @@ void append_composed(std::string& text, Codes codes) {
   for (auto run = codes.begin(); run != codes.end();) {
     const auto end = std::find(run + 1, codes.end(), kHangulOYae);
     const auto count = utf8proc_normalize_utf32(&*run, end - run, kOptions);
-    std::for_each(run, run + count, [&](auto code) { append(text, code); });
+    std::for_each(run, run + count, [&](auto code) { append_utf8(text, code); });
     run = end;
   }
 }
@@ -67,7 +67,7 @@ Normalizer::Step unicode_form(bool compatibility, bool compose) {
     if (compose) {
       append_composed(out, decompose(piece.text, compatibility));
     } else {
-      for (const auto code : decompose(piece.text, compatibility)) append(out, code);
+      for (const auto code : decompose(piece.text, compatibility)) append_utf8(out, code);
     }
     return {out, piece.starts_input};
   };
@@ -76,8 +76,8 @@ Normalizer::Step unicode_form(bool compatibility, bool compose) {
 Piece lowercase(Piece piece, std::string& out) {
   for (size_t offset = 0; offset < piece.text.size();) {
     const auto [code, size] = character_at(piece.text, offset);
-    append(out, utf8proc_tolower(static_cast<utf8proc_int32_t>(code)));
-    if (code == U'İ') append(out, 0x307);  // the one letter whose lower case is two characters
+    append_utf8(out, utf8proc_tolower(static_cast<utf8proc_int32_t>(code)));
+    if (code == U'İ') append_utf8(out, 0x307);  // the one letter whose lower case is two characters
     offset += size;
   }
   return {out, piece.starts_input};

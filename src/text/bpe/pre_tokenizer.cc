@@ -5,7 +5,6 @@
 #include "base/fail.h"
 #include "text/bpe/byte_alphabet.h"
 #include "text/bpe/characters.h"
-#include "text/bpe/growth.h"
 #include "text/bpe/metaspace.h"
 #include "text/bpe/pattern.h"
 

@@ -5,6 +5,7 @@
 
 #include "base/ascii.h"
 #include "base/fail.h"
+#include "io/blanks.h"
 
 namespace forerun::bpe {
 namespace {
@@ -12,8 +13,6 @@ namespace {
 // Oniguruma's \w. Outside a class it also takes the superscripts and fractions of Latin-1.
 constexpr std::string_view kWord = R"(\p{Alphabetic}\p{M}\p{Nd}\p{Pc})";
 constexpr std::string_view kLatin1Word = R"(\xB2\xB3\xB9\xBC-\xBE)";
-
-bool is_among(char c, std::string_view set) { return set.find(c) != std::string_view::npos; }
 
 class Rewriter {
  public:

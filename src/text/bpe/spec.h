@@ -12,6 +12,10 @@ namespace forerun::bpe {
 // Tables are indexed by id, so this bounds what a damaged file can make us allocate.
 constexpr Token kMaxToken = (1 << 24) - 1;
 
+// The most bytes that a tokenizer's steps may expand a text to. Steps that each double it would otherwise
+// exhaust memory. Real ones stay far below: NFKD expands at most 11 times, and a prefix is one character.
+constexpr size_t max_grown_size(size_t bytes) { return 64 * bytes + 1024; }
+
 // A view of one value in tokenizer.json. It knows its JSON path, so that every error can name it. An absent
 // field reads as null.
 class Spec {

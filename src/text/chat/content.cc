@@ -9,17 +9,11 @@
 #include <nlohmann/json.hpp>
 #include <optional>
 
+#include "io/fields.h"
 #include "text/utf8.h"
 
 namespace forerun {
 namespace {
-
-// Empty unless `part` is an object with a string under `key`.
-std::string_view string_at(const Json& part, const char* key) {
-  const auto found = part.find(key);
-  return found != part.end() && found->is_string() ? std::string_view(found->get_ref<const std::string&>())
-                                                   : "";
-}
 
 // Decodes base64. Nullopt unless the result is UTF-8 text.
 std::optional<std::string> decode_text(std::string_view base64) {

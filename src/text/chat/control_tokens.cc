@@ -10,6 +10,7 @@
 #include "text/bpe/characters.h"
 #include "text/chat/content.h"
 #include "text/reply/syntax.h"
+#include "text/utf8.h"
 
 namespace forerun {
 namespace {
@@ -19,11 +20,6 @@ constexpr char32_t kFirstStandIn = 0xA000;
 constexpr int kStandIns = 1165;
 constexpr char kStandInLead = '\xEA';  // the first byte of every stand-in in UTF-8
 constexpr int kMostMasked = 1 << 22;   // far more than any context holds; it bounds the growth of a text
-
-std::string encode_stand_in(char32_t code) {
-  return {kStandInLead, static_cast<char>(0x80 | (code >> 6 & 0x3F)),
-          static_cast<char>(0x80 | (code & 0x3F))};
-}
 
 // The "<...>" that `text` starts with, or nothing.
 std::string_view tag_at(std::string_view text) {
@@ -112,7 +108,9 @@ const std::string& ClientText::stand_in_for(std::string_view character) {
         "the conversation uses every Yi syllable, and one is needed to keep control tokens as text; leave "
         "one out");
   *unused = true;
-  return stand_ins_[std::string(character)] = encode_stand_in(kFirstStandIn + (unused - is_used_.begin()));
+  std::string& stand_in = stand_ins_[std::string(character)];
+  append_utf8(stand_in, kFirstStandIn + (unused - is_used_.begin()));
+  return stand_in;
 }
 
 void ClientText::mask(Json& value, const ControlTokens::Tags& kept) {

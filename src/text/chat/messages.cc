@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/fail.h"
+#include "io/blanks.h"
 #include "io/fields.h"
 #include "io/request_json.h"
 #include "text/chat/content.h"
@@ -44,9 +45,7 @@ Json arguments_as_object(Json arguments, int& values_left) {
   constexpr int kDepth = 100;  // a template's values may nest 128 levels, with the messages around these
   for (int encodings = 0; encodings < 2 && arguments.is_string(); ++encodings) {
     const auto& text = arguments.get_ref<const std::string&>();
-    Json parsed = text.find_first_not_of(" \t\r\n") == std::string::npos
-                      ? Json()
-                      : try_parse_embedded(text, kDepth, values_left);
+    Json parsed = trimmed(text).empty() ? Json() : try_parse_embedded(text, kDepth, values_left);
     if (parsed.is_discarded()) break;
     arguments = std::move(parsed);
   }

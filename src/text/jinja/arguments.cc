@@ -43,4 +43,17 @@ const Value& Arguments::at(size_t index) const {
   return positional[index];
 }
 
+Value make_callable(const char* type_name, Callable body) {
+  struct Function : Object {
+    Function(const char* type, Callable body) : type(type), body(std::move(body)) {}
+    const char* type_name() const override { return type; }
+    bool is_callable() const override { return true; }
+    Value call(const Arguments& arguments) override { return body(arguments); }
+
+    const char* type;
+    Callable body;
+  };
+  return {std::make_shared<Function>(type_name, std::move(body))};
+}
+
 }  // namespace forerun::jinja

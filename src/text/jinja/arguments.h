@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <initializer_list>
 #include <optional>
 
@@ -24,5 +25,10 @@ struct Arguments {
   Arguments after(size_t count) const;
   const Value& at(size_t index) const;
 };
+
+using Callable = std::function<Value(const Arguments&)>;
+
+// Wraps `body` as a value that a template can call. `type_name` names the value in errors.
+Value make_callable(const char* type_name, Callable body);
 
 }  // namespace forerun::jinja

@@ -143,7 +143,7 @@ Value absolute(Input input, Args) {
 Value length(Input input, Args) { return input.length(); }
 Value escape(Input input, Args) { return Value::markup(escape_html(input)); }
 
-constexpr NamedFilter kFilters[] = {
+const Filters kFilters = {
     {"tojson", to_json},
     {"trim", [](Input input, Args args) { return call_method(str(input), "strip", args); }},
     {"length", length},
@@ -170,12 +170,11 @@ constexpr NamedFilter kFilters[] = {
 }  // namespace
 
 Value apply_filter(std::string_view name, const Value& input, const Arguments& arguments) {
-  for (const NamedFilter& filter : kFilters) {
-    if (filter.name == name) return filter.apply(input, arguments);
+  for (const Filters* filters : {&kFilters, &kSequenceFilters}) {
+    if (const auto found = filters->find(name); found != filters->end())
+      return found->second(input, arguments);
   }
-  const Filter filter = find_sequence_filter(name);
-  if (!filter) fail("the filter '{}' is not supported", name);
-  return filter(input, arguments);
+  fail("the filter '{}' is not supported", name);
 }
 
 }  // namespace forerun::jinja

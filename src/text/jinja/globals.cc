@@ -29,18 +29,6 @@ namespace {
 constexpr size_t kMaxRange = 100'000;         // as in Jinja's sandbox
 constexpr size_t kMaxNamespaces = 1'000'000;  // they all live until the rendering ends
 
-class Function : public Object {
- public:
-  using Body = std::function<Value(const Arguments&)>;
-  explicit Function(Body body) : body_(std::move(body)) {}
-  const char* type_name() const override { return "function"; }
-  bool is_callable() const override { return true; }
-  Value call(const Arguments& arguments) override { return body_(arguments); }
-
- private:
-  Body body_;
-};
-
 Value range(const Arguments& arguments) {
   List a = arguments.bind({{"start"}, {"stop", Value()}, {"step", int64_t{1}}});
   if (arguments.positional.size() == 1) a[1] = std::exchange(a[0], int64_t{0});
@@ -89,8 +77,8 @@ Value format_now(const Arguments& arguments) {
 }  // namespace
 
 Globals::Globals() {
-  const auto define = [&](const char* name, Function::Body body) {
-    functions_.emplace_back(name, Value(std::make_shared<Function>(std::move(body))));
+  const auto define = [&](const char* name, Callable body) {
+    functions_.emplace_back(name, make_callable("function", std::move(body)));
   };
   define("range", range);
   define("dict", collect);

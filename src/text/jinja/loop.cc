@@ -6,20 +6,12 @@
 namespace forerun::jinja {
 namespace {
 
-class Cycle : public Object {
- public:
-  explicit Cycle(int64_t index) : index_(index) {}
-  const char* type_name() const override { return "method"; }
-  bool is_callable() const override { return true; }
-
-  Value call(const Arguments& arguments) override {
+Value cycle(int64_t index) {
+  return make_callable("method", [index](const Arguments& arguments) {
     if (arguments.positional.empty()) fail("loop.cycle needs at least one argument");
-    return arguments.positional[index_ % arguments.positional.size()];
-  }
-
- private:
-  int64_t index_;
-};
+    return arguments.positional[index % arguments.positional.size()];
+  });
+}
 
 }  // namespace
 
@@ -48,7 +40,7 @@ Value Loop::attribute(const std::string& name) {
   if (name == "previtem" && index_ > 0) return items_[index_ - 1];
   if (name == "nextitem" && reaches(index_ + 1)) return items_[index_ + 1];
   if (name == "depth" || name == "depth0") return int64_t{name == "depth"};
-  if (name == "cycle") return {std::make_shared<Cycle>(index_)};
+  if (name == "cycle") return cycle(index_);
   if (name == "length" || name == "revindex" || name == "revindex0") {
     reaches(INT64_MAX);
     const int64_t length = std::ssize(items_);

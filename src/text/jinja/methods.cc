@@ -1,6 +1,7 @@
 #include "text/jinja/methods.h"
 
 #include <algorithm>
+#include <map>
 
 #include "base/fail.h"
 #include "text/jinja/access.h"
@@ -8,6 +9,7 @@
 #include "text/jinja/format.h"
 #include "text/jinja/print.h"
 #include "text/jinja/strings.h"
+#include "text/utf8.h"
 
 namespace forerun::jinja {
 namespace {
@@ -15,10 +17,8 @@ namespace {
 using Self = const Value&;
 using Args = const Arguments&;
 
-struct Method {
-  std::string_view name;
-  Value (*call)(Self, Args);
-};
+using Method = Value (*)(Self, Args);
+using Methods = std::map<std::string_view, Method>;
 
 Value to_list(const std::vector<std::string>& texts) { return List(texts.begin(), texts.end()); }
 
@@ -114,7 +114,7 @@ Value replace(Self self, Args args) {
   uint64_t left = a[2].integer();
   for (size_t at = find_text(text, old); at != std::string::npos && left > 0;
        at = find_text(text, old, at + std::max<size_t>(1, old.size()))) {
-    if ((text[at] & 0xC0) == 0x80) continue;  // the empty string also matches inside a code point
+    if (is_continuation_byte(text[at])) continue;  // the empty string also matches inside a code point
     out.append(text, copied, at - copied).append(replacement);
     check_size(out.size());
     copied = at + old.size();
@@ -133,7 +133,7 @@ Value join(Self self, Args args) {
   return out;
 }
 
-constexpr Method kStringMethods[] = {
+const Methods kStringMethods = {
     {"strip", stripped<Side::kBoth>},
     {"lstrip", stripped<Side::kLeft>},
     {"rstrip", stripped<Side::kRight>},
@@ -189,7 +189,7 @@ Value dict_items(Self self, Args) {
 
 Value same(Self self, Args) { return self; }
 
-constexpr Method kDictMethods[] = {
+const Methods kDictMethods = {
     {"get", dict_get},       {"keys", [](Self self, Args) { return Value(self.iterate(), Kind::kView); }},
     {"values", dict_values}, {"items", dict_items},
     {"copy", same},
@@ -209,14 +209,11 @@ Value list_count(Self self, Args args) {
   return count;
 }
 
-constexpr Method kListMethods[] = {{"index", list_index}, {"count", list_count}, {"copy", same}};
+const Methods kListMethods = {{"index", list_index}, {"count", list_count}, {"copy", same}};
 
-const Method* find_method(Self self, std::string_view name) {
-  const auto search = [&](const auto& methods) -> const Method* {
-    for (const Method& method : methods) {
-      if (method.name == name) return &method;
-    }
-    return nullptr;
+Method find_method(Self self, std::string_view name) {
+  const auto search = [&](const Methods& methods) {
+    return methods.contains(name) ? methods.at(name) : nullptr;
   };
   if (self.is(Kind::kString)) return search(kStringMethods);
   if (self.is(Kind::kDict)) return search(kDictMethods);
@@ -237,9 +234,9 @@ bool changes_receiver(const Value& self, std::string_view name) {
 }
 
 Value call_method(const Value& self, std::string_view name, const Arguments& arguments) {
-  const Method* method = find_method(self, name);
+  const Method method = find_method(self, name);
   if (!method) self.refuse(fmt::format("a value with the method '{}'", name));
-  return method->call(self, arguments);
+  return method(self, arguments);
 }
 
 }  // namespace forerun::jinja

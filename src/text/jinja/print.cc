@@ -1,11 +1,13 @@
 #include "text/jinja/print.h"
 
 #include <cmath>
+#include <nlohmann/json.hpp>
 
 #include "base/fail.h"
 #include "text/jinja/budget.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/strings.h"
+#include "text/utf8.h"
 
 namespace forerun::jinja {
 namespace {
@@ -36,21 +38,11 @@ std::string quote_python(const std::string& text) {
   return out + quote;
 }
 
+// The JSON library escapes the same characters as Python, in the same way.
 std::string quote_json(const std::string& text, bool ascii) {
-  std::string out = "\"";
-  for (const char32_t point : decode(text)) {
-    const uint32_t code = point;
-    if (const size_t i = std::u32string_view(U"\"\\\n\r\t\b\f").find(point); i != std::u32string_view::npos) {
-      out += {'\\', "\"\\nrtbf"[i]};
-    } else if (code >= ' ' && (!ascii || code <= '~')) {
-      out += encode({&point, 1});
-    } else if (code <= 0xFFFF) {
-      out += fmt::format("\\u{:04x}", code);
-    } else {
-      out += fmt::format("\\u{:04x}\\u{:04x}", 0xD800 + ((code - 0x10000) >> 10), 0xDC00 + (code & 0x3FF));
-    }
-  }
-  return out + '"';
+  spend(text.size() * kItemWork);
+  if (!is_valid_utf8(text)) fail("a string is not valid UTF-8");
+  return nlohmann::json(text).dump(-1, ' ', ascii);
 }
 
 std::string json_scalar(const Value& value, bool ascii) {

@@ -46,34 +46,23 @@ class Renderer : public Evaluator {
 };
 
 // A macro closes over its defining scope. That scope owns the macro, so the pointer to it is weak.
-class Macro : public Object {
- public:
-  Macro(Renderer& renderer, const Statement& definition, const ScopePtr& home)
-      : renderer_(renderer), definition_(definition), home_(home) {}
-  const char* type_name() const override { return "macro"; }
-  bool is_callable() const override { return true; }
-
-  Value call(const Arguments& arguments) override {
-    const std::vector<Expression>& signature = definition_.expressions;
-    const ScopePtr scope = inside(home_.lock());
+Value make_macro(Renderer& renderer, const Statement& definition, const ScopePtr& home) {
+  return make_callable("macro", [&, weak_home = std::weak_ptr(home)](const Arguments& arguments) -> Value {
+    const std::vector<Expression>& signature = definition.expressions;
+    const ScopePtr scope = inside(weak_home.lock());
     if (!scope->parent) fail("the macro '{}' is called outside the block that defines it", signature[0].name);
     std::vector<std::string_view> names;
     for (size_t i = 1; i < signature.size(); ++i) names.emplace_back(signature[i].name);
     const std::vector<const Value*> given = arguments.match(names);
     for (size_t i = 0; i < given.size(); ++i) {
       const Expression& parameter = signature[i + 1];
-      scope->set(parameter.name, given[i] ? *given[i] : renderer_.evaluate(parameter, *scope));
+      scope->set(parameter.name, given[i] ? *given[i] : renderer.evaluate(parameter, *scope));
     }
     Output out;
-    renderer_.run(definition_.body, scope, out);
+    renderer.run(definition.body, scope, out);
     return std::move(out.text);
-  }
-
- private:
-  Renderer& renderer_;
-  const Statement& definition_;
-  std::weak_ptr<Scope> home_;
-};
+  });
+}
 
 Flow Renderer::run(const Statement& statement, const ScopePtr& scope, Output& out) {
   const Step step(*this, statement.line);
@@ -86,7 +75,7 @@ Flow Renderer::run(const Statement& statement, const ScopePtr& scope, Output& ou
       assign(expressions[0], evaluate(expressions[1], *scope), *scope);
       break;
     case Type::kMacro:
-      scope->set(expressions[0].name, Value(std::make_shared<Macro>(*this, statement, scope)));
+      scope->set(expressions[0].name, make_macro(*this, statement, scope));
       break;
     case Type::kIf:
       return run(evaluate(expressions[0], *scope).is_true() ? statement.body : statement.otherwise, scope,

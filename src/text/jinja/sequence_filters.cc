@@ -155,7 +155,9 @@ Value pairs(Input input, Args) {
   return {input.is(Kind::kUndefined) ? List() : call_method(input, "items").iterate(), Kind::kGenerator};
 }
 
-constexpr NamedFilter kFilters[] = {
+}  // namespace
+
+const Filters kSequenceFilters = {
     {"list", [](Input input, Args) { return Value(input.iterate()); }},
     {"items", pairs},
     {"first", [](Input input, Args) { return head(input.iterate(1)); }},
@@ -174,14 +176,5 @@ constexpr NamedFilter kFilters[] = {
     {"max", extreme<true>},
     {"sum", sum},
 };
-
-}  // namespace
-
-Filter find_sequence_filter(std::string_view name) {
-  for (const NamedFilter& filter : kFilters) {
-    if (filter.name == name) return filter.apply;
-  }
-  return nullptr;
-}
 
 }  // namespace forerun::jinja

@@ -2,16 +2,13 @@
 
 #include "text/jinja/arguments.h"
 
+#include <map>
+
 namespace forerun::jinja {
 
-using Filter = Value (*)(const Value& input, const Arguments& arguments);
+using Filters = std::map<std::string_view, Value (*)(const Value& input, const Arguments& arguments)>;
 
-struct NamedFilter {
-  std::string_view name;
-  Filter apply;
-};
-
-// Looks up a filter that iterates over its input, such as map or join. Null if `name` is not one.
-Filter find_sequence_filter(std::string_view name);
+// The filters that iterate over their input, such as map and join.
+extern const Filters kSequenceFilters;
 
 }  // namespace forerun::jinja

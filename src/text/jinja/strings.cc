@@ -7,11 +7,10 @@
 #include "base/fail.h"
 #include "text/jinja/budget.h"
 #include "text/jinja/value.h"
+#include "text/utf8.h"
 
 namespace forerun::jinja {
 namespace {
-
-bool continues(char byte) { return (byte & 0xC0) == 0x80; }
 
 bool within(char32_t point, utf8proc_category_t first, utf8proc_category_t last) {
   const utf8proc_category_t category = utf8proc_category(point);
@@ -72,29 +71,18 @@ size_t find_first(View text, View part, size_t from) {
 
 std::u32string decode(std::string_view text) {
   spend(text.size() * kItemWork);
-  std::u32string points;
-  while (!text.empty()) {
-    utf8proc_int32_t point = 0;
-    const auto size = utf8proc_iterate(reinterpret_cast<const uint8_t*>(text.data()), text.size(), &point);
-    if (size < 0) fail("a string is not valid UTF-8");
-    points += static_cast<char32_t>(point);
-    text.remove_prefix(size);
-  }
-  return points;
+  return decode_utf8(text);
 }
 
 std::string encode(std::u32string_view points) {
   std::string text;
-  for (const char32_t point : points) {
-    char bytes[4];
-    text.append(bytes, utf8proc_encode_char(point, reinterpret_cast<uint8_t*>(bytes)));
-  }
+  for (const char32_t point : points) append_utf8(text, point);
   return text;
 }
 
 int64_t count_code_points(std::string_view text) {
   spend(text.size());
-  return text.size() - std::count_if(text.begin(), text.end(), continues);
+  return text.size() - std::count_if(text.begin(), text.end(), is_continuation_byte);
 }
 
 size_t find_text(std::string_view text, std::string_view part, size_t from) {
@@ -129,13 +117,13 @@ std::string_view strip(std::string_view text, Side side, const std::string* poin
   };
   while (side != Side::kRight && !text.empty()) {
     size_t end = 1;
-    while (end < text.size() && continues(text[end])) ++end;
+    while (end < text.size() && is_continuation_byte(text[end])) ++end;
     if (!unwanted(text.substr(0, end))) break;
     text.remove_prefix(end);
   }
   while (side != Side::kLeft && !text.empty()) {
     size_t start = text.size() - 1;
-    while (start > 0 && continues(text[start])) --start;
+    while (start > 0 && is_continuation_byte(text[start])) --start;
     if (!unwanted(text.substr(start))) break;
     text = text.substr(0, start);
   }

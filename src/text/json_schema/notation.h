@@ -22,7 +22,6 @@ class Notation {
   Notation(Style style, automaton::Alphabet& utf8, automaton::Alphabet& json);
 
   automaton::Alphabet& alphabet() const { return alphabet_; }  // for the texts and names passed in below
-  Expr blanks() const { return blanks_; }
   Expr separator() const { return separator_; }
 
   Expr string(Expr text);

@@ -164,7 +164,7 @@ void CallFinder::give_up(ReplyParts& parts) {
   std::string text = std::exchange(held_, {}) + std::exchange(tag_, {});
   std::string next;
   if (const std::size_t last = text.rfind('<');
-      last != std::string::npos && last > text.find_first_not_of(kReplyBlanks)) {
+      last != std::string::npos && last > text.find_first_not_of(kBlanks)) {
     const std::string_view tail = std::string_view(text).substr(last);
     if (syntax_.call_open.starts_with(tail) || syntax_.call_lead.starts_with(tail)) next = tail;
   }

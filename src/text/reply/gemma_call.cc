@@ -34,11 +34,7 @@ class GemmaCall final : public CallReader {
     return ends ? Verdict::kEnded : Verdict::kGoesOn;
   }
 
-  void flush(ReplyParts& parts) override {
-    std::string json;
-    arguments_.flush(json);
-    add_part(parts, ReplyPart::Kind::kArguments, json);
-  }
+  void flush(ReplyParts& parts) override { add_part(parts, ReplyPart::Kind::kArguments, arguments_.flush()); }
 
  private:
   const ReplyRules& rules_;

@@ -1,27 +1,24 @@
 #include <nlohmann/json.hpp>
 
+#include "io/fields.h"
 #include "text/reply/harmony.h"
 
 namespace forerun::harmony {
 namespace {
 
-std::string text_at(const Json& message, const char* key) {
-  return message.contains(key) && message[key].is_string() ? message[key].get<std::string>() : "";
-}
-
-std::string join_paragraphs(std::string first, const std::string& second) {
+std::string join_paragraphs(std::string first, std::string_view second) {
   first.append(first.empty() || second.empty() ? "" : "\n\n").append(second);
   return first;
 }
 
 // The template reads reasoning from `thinking`, and refuses a message that has it, content and a call.
 void move_reasoning(Json& message) {
-  std::string thinking = text_at(message, "thinking");
-  if (thinking.empty()) thinking = text_at(message, "reasoning_content");
+  std::string thinking(string_at(message, "thinking"));
+  if (thinking.empty()) thinking = string_at(message, "reasoning_content");
   message.erase("thinking");
   if (thinking.empty()) return;
   if (message.contains("tool_calls")) {
-    thinking = join_paragraphs(thinking, text_at(message, "content"));
+    thinking = join_paragraphs(thinking, string_at(message, "content"));
     message["content"] = "";
   }
   message["thinking"] = thinking;
@@ -39,8 +36,8 @@ void add_each_call(Json& messages, std::size_t at, Json& adapted) {
     while (first < messages.size() && messages[first].is_null()) ++first;
     for (std::size_t i = first; i < messages.size(); ++i) {
       if (messages[i].is_null()) continue;
-      if (text_at(messages[i], "role") != "tool") break;
-      if (text_at(messages[i], "tool_call_id") != text_at(call, "id")) continue;
+      if (string_at(messages[i], "role") != "tool") break;
+      if (string_at(messages[i], "tool_call_id") != string_at(call, "id")) continue;
       adapted.push_back(std::exchange(messages[i], nullptr));
       break;
     }
@@ -66,8 +63,8 @@ void adapt_conversation(Json& messages, Json& variables) {
   std::string instructions;  // the template renders system text only from the first message
   for (Json& message : messages) {
     move_reasoning(message);
-    if (const std::string role = text_at(message, "role"); role == "system" || role == "developer") {
-      instructions = join_paragraphs(std::move(instructions), text_at(message, "content"));
+    if (const std::string_view role = string_at(message, "role"); role == "system" || role == "developer") {
+      instructions = join_paragraphs(std::move(instructions), string_at(message, "content"));
     } else {
       adapted.push_back(std::move(message));
     }
@@ -80,7 +77,7 @@ void adapt_conversation(Json& messages, Json& variables) {
   if (!variables.contains("tools") || !variables["tools"].is_array()) return;
   for (Json& tool : variables["tools"]) {  // the template fails on a tool without a description
     if (tool.contains("function") && tool["function"].is_object())
-      tool["function"]["description"] = text_at(tool["function"], "description");
+      tool["function"]["description"] = std::string(string_at(tool["function"], "description"));
   }
 }
 

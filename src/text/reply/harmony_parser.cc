@@ -67,9 +67,7 @@ class MessageParser final : public ReplyParser {
 
   void flush(Ending /*ending*/, ReplyParts& parts) override {
     if (state_ == State::kArguments) {
-      std::string json;
-      arguments_.flush(json);
-      add_part(parts, Kind::kArguments, json);
+      add_part(parts, Kind::kArguments, arguments_.flush());
     } else if (state_ == State::kBody || read_header(held_).says_more) {
       give_up(parts);
     }

@@ -30,8 +30,7 @@ class JsonCall final : public CallReader {
   }
 
   void flush(ReplyParts& parts) override {
-    std::string json;
-    repair_.flush(json);
+    const std::string json = repair_.flush();
     if (in_arguments_) add_part(parts, ReplyPart::Kind::kArguments, json);
   }
 

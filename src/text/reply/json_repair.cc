@@ -14,7 +14,7 @@ namespace {
 std::optional<bool> starts_member(std::string_view text) {
   constexpr std::size_t kLongestKey = 256;
   const auto open = [&] { return text.size() > kLongestKey ? std::optional(true) : std::nullopt; };
-  std::size_t at = text.find_first_not_of(kReplyBlanks);
+  std::size_t at = text.find_first_not_of(kBlanks);
   if (at == std::string_view::npos) return open();
   if (is_among(text[at], "}<")) return true;
   if (const char quote = text[at]; is_among(quote, "\"'")) {
@@ -24,7 +24,7 @@ std::optional<bool> starts_member(std::string_view text) {
     while (at < text.size() && (std::isalnum(static_cast<unsigned char>(text[at])) != 0 || text[at] == '_'))
       ++at;
   }
-  at = text.find_first_not_of(kReplyBlanks, at);
+  at = text.find_first_not_of(kBlanks, at);
   return at == std::string_view::npos ? open() : std::optional(text[at] == ':');
 }
 
@@ -42,11 +42,13 @@ bool JsonRepair::take(char byte, std::string& json) {
   return closers_.empty();
 }
 
-void JsonRepair::flush(std::string& json) {
+std::string JsonRepair::flush() {
+  std::string json;
   while (is_after_quote_) end_string(json);
   json += gap_;
   append_escaped(json, word_ + held_);
   gap_ = word_ = held_ = "";
+  return json;
 }
 
 void JsonRepair::take_structure(char byte, std::string& json) {
@@ -141,7 +143,7 @@ void JsonRepair::take_escape(char byte, std::string& json) {
 
 // Whether a quote ends its string, judging by the text `after` it. Nullopt until there is enough to tell.
 std::optional<bool> JsonRepair::quote_closes(std::string_view after) const {
-  const std::size_t next = after.find_first_not_of(kReplyBlanks);
+  const std::size_t next = after.find_first_not_of(kBlanks);
   if (next == std::string_view::npos) return std::nullopt;
   const char byte = after[next];
   const bool is_in_object = closers_.back() == '}';
@@ -222,25 +224,14 @@ void JsonRepair::close_bracket(std::string& json) {
 }
 
 Json parse_repaired(std::string_view text) {
-  const std::size_t first = text.find_first_not_of(kReplyBlanks);
+  const std::size_t first = text.find_first_not_of(kBlanks);
   if (first == std::string_view::npos || !is_among(text[first], "{[")) return Json::value_t::discarded;
   JsonRepair repair;
   std::string json;
   std::size_t last = first;
   while (last < text.size() && !repair.take(text[last], json)) ++last;
-  if (last != text.find_last_not_of(kReplyBlanks)) return Json::value_t::discarded;
+  if (last != text.find_last_not_of(kBlanks)) return Json::value_t::discarded;
   return try_parse_json(json);
-}
-
-void append_escaped(std::string& json, std::string_view text) {
-  for (const char byte : text) {
-    if (static_cast<unsigned char>(byte) >= ' ' && byte != '"' && byte != '\\') {
-      json += byte;
-    } else {
-      const std::string quoted = dump_json(std::string{byte});
-      json.append(quoted, 1, quoted.size() - 2);
-    }
-  }
 }
 
 std::string_view json_scalar(std::string_view word) {

@@ -23,8 +23,8 @@ class JsonRepair {
 
   // Appends to `json`, and returns whether the value has ended. The first byte must be an opening bracket.
   bool take(char byte, std::string& json);
-  // Appends what is held back of a truncated value, and leaves it unfinished.
-  void flush(std::string& json);
+  // Returns what is held back of a truncated value, and leaves it unfinished.
+  std::string flush();
   // The end tag that ended the value, if any.
   std::string_view end_tag() const { return end_tag_; }
 
@@ -67,9 +67,6 @@ class JsonRepair {
 
 // Repairs and parses `text`, which must be exactly one object or list. Otherwise the result is_discarded().
 Json parse_repaired(std::string_view text);
-
-// Appends a piece of a JSON string, which may end inside a character.
-void append_escaped(std::string& json, std::string_view text);
 
 // The JSON for a number or a constant, also one of Python's. Empty if the word is neither.
 std::string_view json_scalar(std::string_view word);

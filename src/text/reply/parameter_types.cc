@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "io/blanks.h"
 #include "text/json_schema/terms.h"
 #include "text/reply/json_repair.h"
 #include "text/reply/scanning.h"
@@ -110,11 +111,6 @@ class TypeSearch {
   std::map<std::pair<const Json*, Subject>, std::optional<Types>> found_;
 };
 
-std::string_view without_blanks(std::string_view text) {
-  text = text.substr(0, text.find_last_not_of(kReplyBlanks) + 1);
-  return text.substr(std::min(text.find_first_not_of(kReplyBlanks), text.size()));
-}
-
 Types scalar_type(std::string_view json) {
   if (json == "null") return kNull;
   if (json == "true" || json == "false") return kBoolean;
@@ -131,7 +127,7 @@ std::optional<Types> types_of(const Json& schema, const std::string& key, const 
 bool is_surely_text(std::string_view start, Types types) {
   if ((types & kText) == 0) return false;
   if ((types & ~(kText | kWord)) == 0) return true;
-  const std::string_view word = without_blanks(start);
+  const std::string_view word = trimmed(start);
   if (word.starts_with('{')) return (types & kObject) == 0;
   if (word.starts_with('[')) return (types & kArray) == 0;
   for (const std::string_view constant : {"true", "True", "false", "False", "null", "None"}) {
@@ -141,7 +137,7 @@ bool is_surely_text(std::string_view start, Types types) {
 }
 
 std::string to_json(const std::string& text, Types types) {
-  const std::string_view word = without_blanks(text);
+  const std::string_view word = trimmed(text);
   const bool takes_string = (types & (kText | kWord)) != 0;
   // A number is copied as text, since a double may not hold all its digits.
   if (const std::string_view scalar = json_scalar(word);

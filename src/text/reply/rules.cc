@@ -17,10 +17,12 @@ Thinking thinking_after(std::string_view prompt, std::string_view begun, const C
     return Thinking::kNever;
   if (begun.find(close) != std::string_view::npos) return Thinking::kNever;
   if (begun.find(open) != std::string_view::npos) return Thinking::kIsOpen;
-  const auto trimmed = [](std::string_view text) { return text.substr(0, text.find_last_not_of(" \n") + 1); };
-  if (trimmed(prompt).ends_with(open)) return Thinking::kIsOpen;
+  const auto trim_end = [](std::string_view text) {
+    return text.substr(0, text.find_last_not_of(" \n") + 1);
+  };
+  if (trim_end(prompt).ends_with(open)) return Thinking::kIsOpen;
   if (prompt.ends_with(begun)) prompt.remove_suffix(begun.size());
-  return trimmed(prompt).ends_with(close) ? Thinking::kNever : Thinking::kMayOpen;
+  return trim_end(prompt).ends_with(close) ? Thinking::kNever : Thinking::kMayOpen;
 }
 
 std::vector<Tool> read_tools(const Json& tools) {

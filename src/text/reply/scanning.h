@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "forerun/request.h"
+#include "io/blanks.h"
 
 // Small pieces that the reply parsers share.
 namespace forerun {
@@ -15,17 +16,12 @@ using ReplyParts = std::vector<ReplyPart>;
 // Why an answer ended. kByModel is EOS; kCut is max_tokens, an error, or a request's stop string or token.
 enum class Ending { kByModel, kCut };
 
-inline constexpr std::string_view kReplyBlanks = " \n\t\r";
-
 // A backtick after one of these opens a code span, so a call's tag right after it is only quoted.
 inline constexpr std::string_view kBeforeCodeSpan = " \n(";
 
-inline bool is_among(char byte, std::string_view bytes) { return bytes.find(byte) != std::string_view::npos; }
-inline bool is_blank(char byte) { return byte == ' ' || byte == '\n' || byte == '\t' || byte == '\r'; }
-
 // Removes the blanks at the end of `text`, and returns them.
 inline std::string split_off_blanks(std::string& text) {
-  std::string blanks = text.substr(text.find_last_not_of(kReplyBlanks) + 1);
+  std::string blanks = text.substr(text.find_last_not_of(kBlanks) + 1);
   text.resize(text.size() - blanks.size());
   return blanks;
 }

@@ -9,6 +9,7 @@
 #include "io/fields.h"
 #include "text/automaton/regex.h"
 #include "text/json_schema/compiler.h"
+#include "text/reply/syntax.h"
 
 namespace forerun {
 namespace {
@@ -35,9 +36,7 @@ class StructureCompiler {
         stop_(std::move(stop)) {}
 
   Expr compile(const ReplyStructure& structure) {
-    const json_schema::Style style = structure.form == ToolForm::kQwenXml ? json_schema::Style::kXml
-                                     : structure.form == ToolForm::kGemma ? json_schema::Style::kGemma
-                                                                          : json_schema::Style::kJson;
+    const json_schema::Style style = syntax_of(structure.form).spelling.style;
     for (const ReplyStructure::Schema& each : structure.schemas)
       schemas_.push_back(e_.rule(schema(each, each.tool ? style : json_schema::Style::kJson)));
     e_.set_budget(kStepsPerFormat, stop_);

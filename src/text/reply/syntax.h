@@ -4,6 +4,7 @@
 #include <string_view>
 #include <vector>
 
+#include "text/json_schema/notation.h"
 #include "text/reply/call_reader.h"
 #include "text/reply/parser.h"
 
@@ -25,7 +26,7 @@ struct Syntax {
     std::string_view before_name = R"({"name": )";
     std::string_view after_name = R"(, "arguments": )";
     std::string_view end = "}";
-    std::string_view style = "json";  // the arguments' style, by XGrammar's name for it
+    json_schema::Style style = json_schema::Style::kJson;  // of the arguments
     std::string_view separator = "\n";
   };
 

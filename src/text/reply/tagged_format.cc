@@ -19,7 +19,7 @@ std::string loosely(std::string_view spelling) {
 }
 
 Json spelt_name(const Syntax& syntax, const std::string& name) {
-  return literal(syntax.spelling.style == "json" ? dump_json(name) : name);
+  return literal(syntax.spelling.style == json_schema::Style::kJson ? dump_json(name) : name);
 }
 
 Json calls_format(const Syntax& syntax, const Demands& demands) {
