@@ -63,7 +63,8 @@ Json salvage_labels(const std::string& text) {
 
 }  // namespace
 
-BatchEntry::BatchEntry(const JsonLines::Record& record, const server::Served& served, bool follows_batch_line)
+BatchEntry::BatchEntry(const JsonLines::Record& record, const server::ServedModel& served,
+                       bool follows_batch_line)
     : line_(record.line), is_batch_(follows_batch_line) {
   bool has_parsed = false;
   try {
@@ -85,13 +86,13 @@ BatchEntry::BatchEntry(const JsonLines::Record& record, const server::Served& se
   }
 }
 
-void BatchEntry::read_plain_body(const Json& body, const server::Served& served) {
+void BatchEntry::read_plain_body(const Json& body, const server::ServedModel& served) {
   refuse_non_finite_text(body);
   plain_.push_back(served.engine.prepare(read_openai_body(body, served.defaults)));
   report_unknown_fields(body, served.notify);
 }
 
-void BatchEntry::read_batch_line(Json line, const server::Served& served) {
+void BatchEntry::read_batch_line(Json line, const server::ServedModel& served) {
   static const std::map<std::string, decltype(&server::answer_chat)> routes{
       {"/v1/chat/completions", server::answer_chat},
       {"/chat/completions", server::answer_chat},
@@ -162,7 +163,7 @@ void BatchEntry::finish_batch(int status, std::string_view body, const Json& err
   output_ = fmt::format(
       R"({{"id":"{}","custom_id":{},"response":{{"status_code":{},"request_id":"{}","body":{}}},"error":{}}})"
       "\n",
-      server::fresh_id("batch_req_"), dump_json(custom_id_), status, server::fresh_id("req_"), body,
+      server::random_id("batch_req_"), dump_json(custom_id_), status, server::random_id("req_"), body,
       dump_json(error));
   answer_.reset();
 }

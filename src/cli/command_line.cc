@@ -95,7 +95,7 @@ class Rewriter {
     std::string flag;
     CLI::Option* option;
     std::optional<std::string> value;
-    bool may_be_model = false;  // a later word of a list
+    bool may_be_model = false;  // the second or a later value of a list flag, which may really be MODEL
   };
 
   std::string take_word() {
@@ -144,13 +144,13 @@ class Rewriter {
       refuse_line("{} takes one JSON object, and no keys after a dot", name);
     const ForeignFlag* foreign = find_foreign_flag(name);
     if (foreign == nullptr ||
-        (foreign->takes != ForeignFlag::Takes::kJson && foreign->action != ForeignFlag::Action::kRefuse))
+        (foreign->takes != ForeignFlag::ValueKind::kJson && foreign->action != ForeignFlag::Action::kRefuse))
       refuse_line("forerun {} has no flag {}", command_.get_name(), typed);
     return name;
   }
 
-  std::optional<std::string> take_foreign_value(ForeignFlag::Takes takes, const std::string& name) {
-    using enum ForeignFlag::Takes;
+  std::optional<std::string> take_foreign_value(ForeignFlag::ValueKind takes, const std::string& name) {
+    using enum ForeignFlag::ValueKind;
     if (takes == kNothing || (takes == kSwitch && (words_.empty() || !is_switch(words_.front()))))
       return std::nullopt;
     std::string value = take_value(name);
@@ -197,12 +197,12 @@ class Rewriter {
   void apply(const ForeignFlag& row, const std::string& name, std::optional<std::string> value) {
     using enum ForeignFlag::Action;
     const std::string typed = value ? fmt::format("{} {:.60}", name, *value) : name;
-    if (value && row.takes == ForeignFlag::Takes::kNothing && !is_switch(*value))
+    if (value && row.takes == ForeignFlag::ValueKind::kNothing && !is_switch(*value))
       refuse_line("{} takes no value", name);
     if (row.action == kAccept) return;
     if (row.action == kNote) return print_notice(fmt::format("{} has no effect: {}", typed, row.text));
     if (row.action == kRefuse) refuse_line("{} is not supported; {}", typed, row.text);
-    if (value && row.takes == ForeignFlag::Takes::kNothing) refuse_line("{} takes no value", name);
+    if (value && row.takes == ForeignFlag::ValueKind::kNothing) refuse_line("{} takes no value", name);
 
     const std::size_t equals = row.text.find('=');
     const std::string target(row.text.substr(0, equals));
@@ -284,7 +284,7 @@ class Rewriter {
       const auto is_rival = [&](const Setting& each) { return is_model(each) && each.value != found->value; };
       if (std::ranges::any_of(settings_, is_rival))
         refuse_line("MODEL cannot be told from the values of {}; put it before the flags", found->typed);
-      // The same word may be a served name too, but is never left among the keys.
+      // If the word is in several lists, remove it from the API keys, where it would be a guessable key.
       const auto key = std::ranges::find_if(
           settings_, [&](const Setting& each) { return is_model(each) && each.flag == "--api-key"; });
       model_ = found->value;

@@ -1,5 +1,5 @@
-// The flags of `vllm serve` and `llama-server` that Forerun's own lack or read otherwise. docs/switching.md
-// describes this table.
+// The flags of `vllm serve` and `llama-server` that Forerun lacks or reads differently.
+// docs/switching.md describes this table.
 #include "cli/foreign_flags.h"
 
 #include <fmt/core.h>
@@ -12,7 +12,7 @@
 namespace forerun::cli {
 namespace {
 
-using enum ForeignFlag::Takes;
+using enum ForeignFlag::ValueKind;
 using enum ForeignFlag::Action;
 
 // clang-format off

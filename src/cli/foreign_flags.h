@@ -7,7 +7,7 @@ namespace forerun::cli {
 
 // What Forerun does with a flag of `vllm serve` or `llama-server`.
 struct ForeignFlag {
-  enum class Takes {
+  enum class ValueKind {
     kNothing,
     kValue,
     kSwitch,   // on, off or auto, which may be left out
@@ -27,15 +27,14 @@ struct ForeignFlag {
   };
 
   std::string_view names;  // separated by spaces, as are `values`
-  Takes takes;
+  ValueKind takes;
   std::string_view values;  // the values that this row applies to; empty for all
   Action action;
   std::string_view text;
   int most = 0;  // if it is set, kRename lowers a larger count to it
 };
 
-// The first row for a flag and, if it is given, this value. Null if there is none: the flag is then Forerun's
-// own or unknown.
+// The first row that matches the flag, and `value` if given. Null for Forerun's own and unknown flags.
 const ForeignFlag* find_foreign_flag(std::string_view name, std::optional<std::string_view> value = {});
 
 }  // namespace forerun::cli

@@ -199,7 +199,7 @@ void add_inspect(CLI::App& app, EngineOptions& options) {
 }
 
 int run_command(int argc, char** argv) {
-  if (argc > 1 && std::string_view(argv[1]) == "train") become_trainer({argv + 2, argv + argc});
+  if (argc > 1 && std::string_view(argv[1]) == "train") exec_trainer({argv + 2, argv + argc});
   CLI::App app("Forerun runs language models with exact speculative decoding.", "forerun");
   app.set_version_flag("--version", "forerun " FORERUN_VERSION);
   app.require_subcommand(1);

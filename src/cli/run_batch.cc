@@ -85,7 +85,7 @@ class BatchRun {
 
   JsonLines records_;
   EngineLoop loop_;
-  const server::Served served_;
+  const server::ServedModel served_;
   server::MemoryWatch memory_;
   std::deque<BatchEntry> entries_;  // not yet written, in the order of the input
   std::size_t new_bytes_ = 0;       // of this round's updates

@@ -20,7 +20,7 @@ runpy.run_module("forerun.train", run_name="__main__", alter_sys=True)
 
 }  // namespace
 
-void become_trainer(const std::vector<std::string>& arguments) {
+void exec_trainer(const std::vector<std::string>& arguments) {
   std::vector<std::string> words{"python3", "-c", kStart, "--engine",
                                  std::filesystem::read_symlink("/proc/self/exe").string()};
   words.insert(words.end(), arguments.begin(), arguments.end());

@@ -19,8 +19,8 @@ void DrafterWatch::add(const std::vector<Progress>& round) {
     guesses_ += has_guessed ? 1 : 0;
   }
   seqs_ += std::ssize(round);
-  // With the wrong layers, a drafter hits 40 to 65% as often as it predicts, and a sound one over 75%. Four
-  // hits of slack allow for chance.
+  // A drafter that reads the wrong target layers is right 40 to 65% as often as it predicts, and a sound one
+  // over 75%. The slack of four hits allows for chance.
   const bool is_overconfident = hits_ < 0.7 * expected_hits_ - 4;
   if (judged_ >= kGuessesToJudge && (10 * hits_ < judged_ || is_overconfident)) {
     notify_(

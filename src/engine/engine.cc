@@ -57,7 +57,7 @@ PreparedRequest Engine::prepare(const Request& request, const std::stop_token& s
                                     parts_->limits.max_length, stop);
   suppress_tokens(own.tokenized, parts_->text.suppressed_tokens());
   own.tokenized.cache_salt = request.cache_salt;
-  own.tokenized.tree = request.tree.empty() ? parts_->tree : static_tree(request.tree, parts_->deepest);
+  own.tokenized.tree = request.tree.empty() ? parts_->tree : static_tree(request.tree, parts_->max_depth);
   own.tokenized.max_nodes = request.draft_tokens.value_or(kMaxNodes - 1) + 1;
   if (!request.prediction.empty() && !info().drafter.ends_with("lookup"))
     own.notices.emplace_back("a request's prediction is not used, since lookup is off");
@@ -70,9 +70,9 @@ PreparedRequest Engine::prepare(const Request& request, const std::stop_token& s
 RequestId Engine::start(const PreparedRequest& request, int choice) {
   if (!request.contents_ || request.contents_->engine != parts_.get())
     fail("the PreparedRequest is empty or another engine's; get one from this engine's prepare()");
-  if (unfinished() == 0 && parts_->take_drafters_failure())
+  if (unfinished() == 0 && parts_->take_drafter_failure())
     parts_->notify("the draft function failed in the last round of earlier requests");
-  for (const std::string& notice : request.contents_->notices) parts_->tell_once(notice);
+  for (const std::string& notice : request.contents_->notices) parts_->notify_once(notice);
   parts_->core();  // throws if a weight update has failed
   return parts_->requests.add(request.contents_, choice);
 }
@@ -107,7 +107,7 @@ void Engine::update_weights(std::vector<NamedTensor> tensors, WeightsOf owner) {
 }
 
 void Engine::check_drafter() {
-  if (const std::exception_ptr failure = parts_->take_drafters_failure()) std::rethrow_exception(failure);
+  if (const std::exception_ptr failure = parts_->take_drafter_failure()) std::rethrow_exception(failure);
 }
 
 std::vector<Update> Engine::step() {

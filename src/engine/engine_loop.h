@@ -82,7 +82,7 @@ class EngineLoop {
   void start_waiting();
   void deliver(Update update);
 
-  // Only the thread with EngineAccess uses these two, and changes or removes a submission.
+  // Only the thread that holds EngineAccess may use these two members, or change or remove a submission.
   Engine engine_;
   std::map<RequestId, Route> routes_;
 

@@ -35,22 +35,22 @@ Engine::Parts::Parts(EngineOptions local, std::shared_ptr<DeviceContext> opened)
       loaded(options, device, folder) {
   loaded.load_drafter();
   const DraftModel* neural = loaded.neural();
-  deepest = deepest_of(neural);
-  tree = static_tree(options.tree, deepest);
+  max_depth = deepest_of(neural);
+  tree = static_tree(options.tree, max_depth);
   limits = choose_limits(loaded.model(), neural, options, notify);
   start_rounds();
   info = describe();
   if (neural != nullptr) watch.emplace(notify, options.draft != "auto");
-  if (drafter && neural == nullptr && own_drafter == nullptr && !options.with_lookup)
+  if (drafter && neural == nullptr && custom_drafter == nullptr && !options.with_lookup)
     notify("--no-lookup is ignored, since lookup is the only drafter");
 }
 
 EngineInfo Engine::Parts::describe() const {
   return {.device = device.backend->traits().name,
           .hardware = device.backend->traits().detail,
-          .drafter = own_drafter != nullptr ? "custom"
-                     : drafter              ? drafter_name(loaded.neural(), options.with_lookup)
-                                            : "none",
+          .drafter = custom_drafter != nullptr ? "custom"
+                     : drafter                 ? drafter_name(loaded.neural(), options.with_lookup)
+                                               : "none",
           .max_model_len = limits.max_length,
           .max_batch = limits.max_batch * core().replicas(),
           .default_sampling = text.default_sampling(),
@@ -68,7 +68,7 @@ void Engine::Parts::start_rounds() {
   limits.suppressed_tokens = static_cast<int>(text.suppressed_tokens().size());
   if (options.draft_function) {
     auto made = std::make_unique<FunctionDrafter>(loaded.model(), options.draft_function);
-    own_drafter = made.get();
+    custom_drafter = made.get();
     drafter = std::move(made);
   } else {
     drafter = make_drafter(loaded.model(), loaded.neural(), options.with_lookup, limits);
@@ -83,7 +83,7 @@ void Engine::Parts::update_weights(std::vector<NamedTensor> changed, WeightsOf o
   loaded.replace_tensors(std::move(changed), owner);
   core_.reset();
   drafter.reset();
-  own_drafter = nullptr;
+  custom_drafter = nullptr;
   loaded.reload();
   start_rounds();
 }

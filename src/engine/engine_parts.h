@@ -11,32 +11,32 @@
 
 namespace forerun {
 
-// What an engine loads, and loads again for new weights. Later members refer to earlier ones.
+// An Engine's model, drafter and request state. Later members refer to earlier ones.
 class Engine::Parts {
  public:
   static std::unique_ptr<Parts> load(const EngineOptions& options);
-  // `local` names paths, and no hub ids.
+  // In `local`, hub ids have already been resolved to local paths.
   Parts(EngineOptions local, std::shared_ptr<DeviceContext> opened);
 
   EngineCore& core() const;
   void update_weights(std::vector<NamedTensor> changed, WeightsOf owner);
-  std::exception_ptr take_drafters_failure() const {
-    return own_drafter != nullptr ? own_drafter->take_failure() : nullptr;
+  std::exception_ptr take_drafter_failure() const {
+    return custom_drafter != nullptr ? custom_drafter->take_failure() : nullptr;
   }
 
   EngineOptions options;
   Notify notify;
-  Notify tell_once = each_once(notify);
-  std::shared_ptr<DeviceContext> shared_device;  // it outlives a failed try to load an update
+  Notify notify_once = each_once(notify);
+  std::shared_ptr<DeviceContext> shared_device;  // reused if loading is retried with a cached revision
   DeviceContext& device = *shared_device;
   ModelFolder folder;
   ModelText text;
   LoadedModel loaded;
-  std::optional<int> deepest;  // of its trees, for threads that prepare requests while it is replaced
+  std::optional<int> max_depth;  // the drafter's; a copy, since prepare() may run during a reload
   TreeShape tree;
   Limits limits;
   std::unique_ptr<Drafter> drafter;
-  FunctionDrafter* own_drafter = nullptr;  // the same, if it is the user's
+  FunctionDrafter* custom_drafter = nullptr;  // `drafter`, if it is the user's draft function
   EngineInfo info;
   OpenRequests requests{text};
   std::optional<DrafterWatch> watch;

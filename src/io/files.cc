@@ -144,14 +144,14 @@ bool holds_non_finite(const Json& value) {
          (value.contains("__float__") || std::any_of(value.begin(), value.end(), holds_non_finite));
 }
 
-std::string mend_python_json(std::string_view json) {
-  std::string mended = wrap_non_finite(json, "\"", "\"");
-  replace_lone_surrogates(mended);
-  return mended;
+std::string repair_python_json(std::string_view json) {
+  std::string repaired = wrap_non_finite(json, "\"", "\"");
+  replace_lone_surrogates(repaired);
+  return repaired;
 }
 
 Json read_json(const std::filesystem::path& path) {
-  Json value = parse_json(mend_python_json(read_text(path)), path.string());
+  Json value = parse_json(repair_python_json(read_text(path)), path.string());
   if (!value.is_object()) fail("{} holds {} where a JSON object belongs", path.string(), value.type_name());
   return value;
 }

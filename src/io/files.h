@@ -48,14 +48,14 @@ void append_escaped(std::string& json, std::string_view text);
 // Makes a file that Python wrote valid JSON. NaN, Infinity and -Infinity become strings, so a field that is
 // never read does no harm, and one that must be a number gets an error that names it. The lone surrogates
 // that Python writes for non-UTF-8 paths become U+FFFD.
-std::string mend_python_json(std::string_view json);
+std::string repair_python_json(std::string_view json);
 
 // In a request, the string "NaN" would pass for a prompt. So there NaN and the infinities become objects such
 // as {"__float__":"NaN"}, as in transformers.
 std::string box_non_finite(std::string_view json);
 bool holds_non_finite(const Json& value);  // whether it has such a __float__ object at any depth
 
-// Reads a config file, with mend_python_json(). The file must hold an object.
+// Reads a config file, with repair_python_json(). The file must hold an object.
 Json read_json(const std::filesystem::path& path);
 
 }  // namespace forerun

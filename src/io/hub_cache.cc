@@ -28,7 +28,7 @@ std::optional<std::uint64_t> size_of(const fs::path& path) {
 }
 
 // Creates an empty marker file. Markers are optional, so failure (in a read-only cache, say) is ignored.
-void leave_mark(const fs::path& path) {
+void touch(const fs::path& path) {
   std::error_code ignored;
   fs::create_directories(path.parent_path(), ignored);
   const std::ofstream mark(path);
@@ -110,7 +110,7 @@ std::vector<std::string> HubCache::commits_of(const std::string& revision) const
 }
 
 void HubCache::mark_used(const std::string& revision, const std::string& commit) const {
-  leave_mark(folder_ / ".used" / revision / commit);
+  touch(folder_ / ".used" / revision / commit);
 }
 
 fs::path HubCache::snapshot(const std::string& commit) const { return folder_ / "snapshots" / commit; }
@@ -142,7 +142,7 @@ bool HubCache::known_absent(const std::string& commit, const std::string& name) 
 }
 
 void HubCache::mark_absent(const std::string& commit, const std::string& name) const {
-  leave_mark(folder_ / ".no_exist" / commit / name);
+  touch(folder_ / ".no_exist" / commit / name);
 }
 
 bool HubCache::has_blob(const HubFile& file) const { return size_of(blob(file)) == file.size; }

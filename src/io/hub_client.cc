@@ -17,12 +17,12 @@ using std::chrono::milliseconds;
 using std::chrono::seconds;
 
 constexpr int kMaxRedirects = 10;
-constexpr int kMaxTries = 4;              // consecutive tries that receive no new byte
-constexpr int kMaxTriesWhenTold = 8;      // that limit when the hub says how long to wait
-constexpr milliseconds kFirstPause{250};  // doubles with each failed try
+constexpr int kMaxTries = 4;                // consecutive tries that receive no new byte
+constexpr int kMaxTriesWithRetryAfter = 8;  // the same, if the hub says how long to wait
+constexpr milliseconds kFirstPause{250};    // doubles with each failed try
 constexpr milliseconds kLongestPause{1000};
 constexpr seconds kBriefTimeout{2};  // enough for a TLS handshake and a reply from another continent
-constexpr seconds kBriefTotal{3};    // later requests reuse the connection
+constexpr seconds kBriefTotal{3};    // for all kBrief requests; only the first has to connect
 constexpr seconds kUpdateTimeout{4};
 constexpr seconds kLongestWait{300};  // the window of the hub's rate limits
 constexpr seconds kLongestUpdateWait{10};
@@ -68,17 +68,17 @@ HubClient::HubClient(HubSettings settings, Notify notify)
     : settings_(std::move(settings)), notify_(std::move(notify)), brief_time_left_(kBriefTotal) {}
 
 std::optional<HubFile> HubClient::look_up(const HubId& id, const std::string& revision,
-                                          const std::string& name, Patience patience) {
+                                          const std::string& name, RetryPolicy policy) {
   for (int tries = 1;; ++tries) {
-    const HttpReply reply = ask({.url = url_of(id, revision, name)}, patience);
+    const HttpReply reply = ask({.url = url_of(id, revision, name)}, policy);
     if (is_success(reply) || describes_large_file(reply)) return describe(reply, revision, name);
     const std::string code = reply.header("x-error-code");  // mirrors send none
     if (reply.status == 404 && (code.empty() || code == "EntryNotFound")) return std::nullopt;
-    if (!prepare_retry(reply, tries, patience)) refuse(id, reply, name);
+    if (!prepare_retry(reply, tries, policy)) refuse(id, reply, name);
   }
 }
 
-HubClient::Listing HubClient::list(const HubId& id, const std::string& revision, Patience patience) {
+HubClient::Listing HubClient::list(const HubId& id, const std::string& revision, RetryPolicy policy) {
   constexpr std::size_t kLongestListing = 1 << 26;
   const std::string url =
       fmt::format("{}/api/models/{}/revision/{}", settings_.endpoint, id.repo, url_escape(revision));
@@ -88,9 +88,9 @@ HubClient::Listing HubClient::list(const HubId& id, const std::string& revision,
       fail("{} does not end; check your proxy and HF_ENDPOINT", url);
   };
   for (int tries = 1;; ++tries, body.clear()) {
-    const HttpReply reply = ask({.url = url, .sink = keep}, patience);
+    const HttpReply reply = ask({.url = url, .sink = keep}, policy);
     if (is_success(reply)) break;
-    if (!prepare_retry(reply, tries, patience)) refuse(id, reply, "the list of files");
+    if (!prepare_retry(reply, tries, policy)) refuse(id, reply, "the list of files");
   }
   const Json json = try_parse_json(body);
   const Fields fields(json, url + ": ");
@@ -104,7 +104,7 @@ HubClient::Listing HubClient::list(const HubId& id, const std::string& revision,
   return listing;
 }
 
-void HubClient::read(const HubId& id, const HubFile& file, ByteRange range, Patience patience,
+void HubClient::read(const HubId& id, const HubFile& file, ByteRange range, RetryPolicy policy,
                      const std::function<void(std::string_view piece)>& take) {
   struct RangeIsRead {};  // ends the transfer from a server that ignores Range
   std::uint64_t next = range.begin;
@@ -131,7 +131,7 @@ void HubClient::read(const HubId& id, const HubFile& file, ByteRange range, Pati
       }
       if (*position > range.end) throw RangeIsRead();
     };
-    wait_as_told(patience);
+    wait_for_retry_after(policy);
     HttpReply reply;
     try {
       reply = follow(request);
@@ -141,7 +141,7 @@ void HubClient::read(const HubId& id, const HubFile& file, ByteRange range, Pati
     if (next == range.end) return;
     if (is_success(reply)) reply.failure = fmt::format("it ends after {} of {} bytes", next, file.size);
     tries = next > asked ? 0 : tries + 1;
-    if (!prepare_retry(reply, tries, patience)) refuse(id, reply, file.name);
+    if (!prepare_retry(reply, tries, policy)) refuse(id, reply, file.name);
   }
 }
 
@@ -151,11 +151,11 @@ std::string HubClient::url_of(const HubId& id, const std::string& revision, cons
 }
 
 // Sends one metadata request, without retrying.
-HttpReply HubClient::ask(HttpRequest request, Patience patience) {
+HttpReply HubClient::ask(HttpRequest request, RetryPolicy policy) {
   request.timeout = settings_.lookup_timeout;
-  if (patience == Patience::kBrief) return ask_briefly(std::move(request));
-  if (patience == Patience::kUpdate) request.timeout = std::min(settings_.lookup_timeout, kUpdateTimeout);
-  wait_as_told(patience);
+  if (policy == RetryPolicy::kBrief) return ask_briefly(std::move(request));
+  if (policy == RetryPolicy::kUpdate) request.timeout = std::min(settings_.lookup_timeout, kUpdateTimeout);
+  wait_for_retry_after(policy);
   HttpReply reply = follow(std::move(request));
   if (reply.timed_out) outage_ = reply.failure;
   return reply;
@@ -177,10 +177,10 @@ HttpReply HubClient::ask_briefly(HttpRequest request) {
   fail("{} is not available ({})", settings_.endpoint, outage_);
 }
 
-void HubClient::wait_as_told(Patience patience) {
+void HubClient::wait_for_retry_after(RetryPolicy policy) {
   const seconds wait = std::chrono::ceil<seconds>(not_before_ - Clock::now());
   if (wait <= seconds(0)) return;
-  const seconds longest = patience == Patience::kFull ? kLongestWait : kLongestUpdateWait;
+  const seconds longest = policy == RetryPolicy::kFull ? kLongestWait : kLongestUpdateWait;
   if (wait > longest) {
     fail("{} asks for a pause of {} s, and the longest that Forerun takes is {} s; try again after it{}",
          settings_.endpoint, wait.count(), longest.count(),
@@ -191,19 +191,20 @@ void HubClient::wait_as_told(Patience patience) {
 }
 
 // Backs off before a retry, or returns false to give up. `tries` counts consecutive tries without progress.
-bool HubClient::prepare_retry(const HttpReply& reply, int tries, Patience patience) {
+bool HubClient::prepare_retry(const HttpReply& reply, int tries, RetryPolicy policy) {
   if (!is_transient(reply)) return false;
   if (tries == 0) return true;
   const std::optional<seconds> wait = wait_asked_by(reply);
   if (wait) not_before_ = Clock::now() + *wait;
-  if (tries >= (wait ? kMaxTriesWhenTold : kMaxTries) || (reply.timed_out && patience != Patience::kFull))
+  if (tries >= (wait ? kMaxTriesWithRetryAfter : kMaxTries) ||
+      (reply.timed_out && policy != RetryPolicy::kFull))
     return false;
   if (wait.value_or(seconds(0)) == seconds(0))
     std::this_thread::sleep_for(std::min(kFirstPause * (1 << (tries - 1)), kLongestPause));
   return true;
 }
 
-// Follows redirects. The last reply gets their headers about the file. A HEAD's timeout covers all hops.
+// Follows redirects, and copies their file metadata into the final reply. A HEAD's timeout covers all hops.
 HttpReply HubClient::follow(HttpRequest request) {
   const std::string& endpoint = settings_.endpoint;
   const std::string origin = endpoint.substr(0, endpoint.find('/', endpoint.find("//") + 2)) + '/';

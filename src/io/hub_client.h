@@ -18,7 +18,7 @@ namespace forerun {
 // the hub was found to be down.
 class HubClient {
  public:
-  enum class Patience {
+  enum class RetryPolicy {
     kFull,    // the start-up cannot go on without the reply
     kUpdate,  // a cached revision is the fallback, so timeouts are not retried and waits are short
     kBrief,   // one try for an optional request; all such requests share a few seconds
@@ -28,19 +28,19 @@ class HubClient {
 
   // Empty if the revision has no such file.
   std::optional<HubFile> look_up(const HubId& id, const std::string& revision, const std::string& name,
-                                 Patience patience);
+                                 RetryPolicy policy);
 
   struct Listing {
     std::string commit;
     std::vector<std::string> files;
   };
-  Listing list(const HubId& id, const std::string& revision, Patience patience);
+  Listing list(const HubId& id, const std::string& revision, RetryPolicy policy);
 
   struct ByteRange {
     std::uint64_t begin, end;
   };
   // Passes each byte of the range to `take` once and in order, resuming after dropped connections.
-  void read(const HubId& id, const HubFile& file, ByteRange range, Patience patience,
+  void read(const HubId& id, const HubFile& file, ByteRange range, RetryPolicy policy,
             const std::function<void(std::string_view piece)>& take);
 
  private:
@@ -48,10 +48,10 @@ class HubClient {
 
   std::string url_of(const HubId& id, const std::string& revision, const std::string& name) const;
   HttpReply follow(HttpRequest request);
-  HttpReply ask(HttpRequest request, Patience patience);
+  HttpReply ask(HttpRequest request, RetryPolicy policy);
   HttpReply ask_briefly(HttpRequest request);
-  void wait_as_told(Patience patience);
-  bool prepare_retry(const HttpReply& reply, int tries, Patience patience);
+  void wait_for_retry_after(RetryPolicy policy);
+  bool prepare_retry(const HttpReply& reply, int tries, RetryPolicy policy);
   HubFile describe(const HttpReply& reply, const std::string& revision, const std::string& name) const;
   [[noreturn]] void refuse(const HubId& id, const HttpReply& reply, const std::string& name) const;
 

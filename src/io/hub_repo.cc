@@ -17,19 +17,19 @@ HubRepo::HubRepo(HubSession& session, HubId id)
   if (is_commit(id_.revision)) commit_ = id_.revision;
 }
 
-std::string HubRepo::commit(Wanted& wanted) {
+std::string HubRepo::commit(RequiredFiles& required) {
   last_use_ = ++session_.uses;
-  if (commit_.empty()) choose_commit(wanted);
+  if (commit_.empty()) choose_commit(required);
   return commit_;
 }
 
-void HubRepo::choose_commit(Wanted& wanted) {
+void HubRepo::choose_commit(RequiredFiles& required) {
   const std::vector<std::string> known = cache_.commits_of(id_.revision);
   const auto cached = std::ranges::find_if(
-      known, [&](const std::string& commit) { return wanted.first_missing(commit).empty(); });
+      known, [&](const std::string& commit) { return required.first_missing(commit).empty(); });
   if (cached == known.end()) {
-    require_reachable(wanted.first_missing(known.empty() ? "none" : known.front()));
-    commit_ = wanted.ask_for_commit();
+    require_reachable(required.first_missing(known.empty() ? "none" : known.front()));
+    commit_ = required.ask_for_commit();
     return;
   }
   if (settings().offline) {
@@ -38,7 +38,7 @@ void HubRepo::choose_commit(Wanted& wanted) {
   }
   std::optional<HubFile> newest;
   try {
-    newest = look_up(id_.revision, wanted.cached_file(*cached), HubClient::Patience::kBrief);
+    newest = look_up(id_.revision, required.cached_file(*cached), HubClient::RetryPolicy::kBrief);
   } catch (const Error& error) {
     session_.notify(
         fmt::format("using the cached revision {:.7} of {}, since it cannot be checked for updates: {}",
@@ -48,7 +48,7 @@ void HubRepo::choose_commit(Wanted& wanted) {
     return;
   }
   fallback_ = *cached;
-  commit_ = newest ? newest->commit : wanted.ask_for_commit();
+  commit_ = newest ? newest->commit : required.ask_for_commit();
   if (commit_ == fallback_) fallback_.clear();
 }
 
@@ -60,15 +60,15 @@ void HubRepo::require_reachable(const std::string& missing) const {
       id_.repo, settings().cache.string(), missing, id_.revision);
 }
 
-HubClient::Patience HubRepo::retry_policy() const {
-  return is_updating() ? HubClient::Patience::kUpdate : HubClient::Patience::kFull;
+HubClient::RetryPolicy HubRepo::retry_policy() const {
+  return is_updating() ? HubClient::RetryPolicy::kUpdate : HubClient::RetryPolicy::kFull;
 }
 
 std::optional<HubFile> HubRepo::look_up(const std::string& revision, const std::string& name,
-                                        std::optional<HubClient::Patience> patience) {
+                                        std::optional<HubClient::RetryPolicy> policy) {
   if (const auto known = answers_.find({revision, name}); known != answers_.end()) return known->second;
   std::optional<HubFile> file =
-      session_.client().look_up(id_, revision, name, patience.value_or(retry_policy()));
+      session_.client().look_up(id_, revision, name, policy.value_or(retry_policy()));
   if (!file && revision == commit_) cache_.mark_absent(commit_, name);
   answers_[{file ? file->commit : revision, name}] = file;
   return file;
@@ -79,7 +79,8 @@ std::vector<HubFile> HubRepo::look_up_briefly(const std::vector<std::string>& na
   std::vector<HubFile> files;
   try {
     for (const std::string& name : names) {
-      if (auto file = look_up(commit_, name, HubClient::Patience::kBrief)) files.push_back(std::move(*file));
+      if (auto file = look_up(commit_, name, HubClient::RetryPolicy::kBrief))
+        files.push_back(std::move(*file));
     }
   } catch (const Error&) {
     is_stale_ = true;  // a cached model must open without a network or a token

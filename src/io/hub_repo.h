@@ -34,9 +34,9 @@ class HubSession {
 class HubRepo {
  public:
   // Describes the files that a source needs, so that HubRepo can choose a commit.
-  class Wanted {
+  class RequiredFiles {
    public:
-    virtual ~Wanted() = default;
+    virtual ~RequiredFiles() = default;
     // Describes a needed file that the cache lacks, for an error. Empty if the cached commit is complete.
     virtual std::string first_missing(const std::string& commit) const = 0;
     // The name of one file of a complete commit. Looking it up on the hub reveals any update.
@@ -52,13 +52,13 @@ class HubRepo {
   const HubSettings& settings() const { return session_.settings(); }
 
   // The first call chooses the commit. Only drop_update() changes it.
-  std::string commit(Wanted& wanted);
+  std::string commit(RequiredFiles& required);
   // Throws if a file is `missing` and offline mode forbids downloading it.
   void require_reachable(const std::string& missing) const;
 
   // Nullopt if there is no such file. Results are cached.
   std::optional<HubFile> look_up(const std::string& revision, const std::string& name,
-                                 std::optional<HubClient::Patience> patience = {});
+                                 std::optional<HubClient::RetryPolicy> policy = {});
   // Returns the files that exist, or none if the hub does not answer promptly.
   std::vector<HubFile> look_up_briefly(const std::vector<std::string>& names);
   const HubClient::Listing& list(const std::string& revision);
@@ -79,8 +79,8 @@ class HubRepo {
   void move_ref();
 
  private:
-  void choose_commit(Wanted& wanted);
-  HubClient::Patience retry_policy() const;
+  void choose_commit(RequiredFiles& required);
+  HubClient::RetryPolicy retry_policy() const;
   void fetch_blob(const HubFile& file);
   void download(const HubFile& file);
   void report(const HubFile& file, std::uint64_t done) const;

@@ -24,7 +24,7 @@ constexpr std::array kOptionalFiles = {"generation_config.json", kTokenizerFile,
                                        "special_tokens_map.json", "chat_template.jinja"};
 
 // The download stages that all hub sources share.
-class HubSource : public Source, protected HubRepo::Wanted {
+class HubSource : public Source, protected HubRepo::RequiredFiles {
  public:
   HubSource(HubRepo& repo, bool with_weights)
       : repo_(repo), cache_(repo.cache()), with_weights_(with_weights) {}
@@ -102,7 +102,7 @@ class SafetensorsSource final : public HubSource {
  private:
   std::string first_missing(const std::string& commit) const override {
     if (!cache_.has(commit, kConfigFile)) return kConfigFile;
-    if (!with_weights_ && is_settled(commit, kTokenizerFile)) return "";
+    if (!with_weights_ && is_known(commit, kTokenizerFile)) return "";
     // Other programs often cache config.json alone. A snapshot with weights but no tokenizer is a drafter.
     const std::vector<std::string> weights = missing_weights(commit);
     if (weights.empty()) return "";
@@ -113,8 +113,8 @@ class SafetensorsSource final : public HubSource {
 
   void fetch_configs(const std::string& commit) override {
     std::vector<std::string> unknown(kOptionalFiles.begin(), kOptionalFiles.end());
-    std::erase_if(unknown, [&](const std::string& name) { return is_settled(commit, name); });
-    if (first_missing(commit).empty()) return top_up(unknown);
+    std::erase_if(unknown, [&](const std::string& name) { return is_known(commit, name); });
+    if (first_missing(commit).empty()) return fetch_optional_files(unknown);
     const std::optional<HubFile> config =
         cache_.has(commit, kConfigFile) ? std::nullopt : std::optional(look_up_config(commit));
     std::vector<HubFile> files;
@@ -162,7 +162,7 @@ class SafetensorsSource final : public HubSource {
   }
 
   // Fetches optional files that the cache has no record of. huggingface_hub records only those asked for.
-  void top_up(const std::vector<std::string>& unknown) {
+  void fetch_optional_files(const std::vector<std::string>& unknown) {
     try {
       repo_.fetch(repo_.look_up_briefly(unknown));
     } catch (const Error& error) {
@@ -170,7 +170,7 @@ class SafetensorsSource final : public HubSource {
     }
   }
 
-  bool is_settled(const std::string& commit, const std::string& name) const {
+  bool is_known(const std::string& commit, const std::string& name) const {
     return cache_.has(commit, name) || cache_.known_absent(commit, name);
   }
 

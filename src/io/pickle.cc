@@ -9,7 +9,7 @@ namespace forerun {
 namespace {
 
 using Kind = PickleValue::Kind;
-using Places = std::vector<std::size_t>;
+using Indices = std::vector<std::size_t>;
 
 constexpr std::string_view kOrderedDict = "collections.OrderedDict";
 
@@ -120,7 +120,7 @@ class Parser {
         return push_global(module, read_line());
       }
       case Opcode::kStackGlobal: {
-        const Places names = pop(2);
+        const Indices names = pop(2);
         return push_global(values_[names[0]].text, values_[names[1]].text);
       }
       case Opcode::kBuild:
@@ -178,20 +178,20 @@ class Parser {
   }
 
   // Returns the values in the order in which they were pushed.
-  Places pop(std::size_t count) {
+  Indices pop(std::size_t count) {
     need(count);
-    Places places(stack_.end() - count, stack_.end());
+    Indices indices(stack_.end() - count, stack_.end());
     stack_.resize(stack_.size() - count);
-    return places;
+    return indices;
   }
 
   std::size_t pop() { return pop(1)[0]; }
 
-  Places pop_to_mark() {
+  Indices pop_to_mark() {
     if (marks_.empty()) refuse("closes a group that is not open");
-    Places places = pop(stack_.size() - marks_.back());
+    Indices indices = pop(stack_.size() - marks_.back());
     marks_.pop_back();
-    return places;
+    return indices;
   }
 
   void push(PickleValue value) {
@@ -209,7 +209,7 @@ class Parser {
     push({.kind = Kind::kGlobal, .text = std::move(global)});
   }
 
-  void push_call(Places parts) {
+  void push_call(Indices parts) {
     const PickleValue &callee = values_[parts[0]], &arguments = values_[parts[1]];
     if (callee.kind != Kind::kGlobal || arguments.kind != Kind::kTuple) refuse("has a malformed call");
     if (callee.text != kOrderedDict) return push({.kind = Kind::kCall, .items = std::move(parts)});
@@ -217,7 +217,7 @@ class Parser {
     push({.kind = Kind::kDict});
   }
 
-  void set_items(const Places& pairs) {
+  void set_items(const Indices& pairs) {
     PickleValue& dict = values_[top()];
     if (dict.kind != Kind::kDict || pairs.size() % 2 != 0) refuse("has a malformed dict");
     dict.items.insert(dict.items.end(), pairs.begin(), pairs.end());
@@ -235,7 +235,7 @@ class Parser {
   const std::set<std::string>& allowed_;
   std::string_view source_;
   std::vector<PickleValue> values_;
-  Places stack_;
+  Indices stack_;
   std::vector<std::size_t> marks_;  // the stack's height at each open MARK
   std::map<std::size_t, std::size_t> memo_;
 };

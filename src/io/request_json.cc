@@ -13,7 +13,7 @@
 namespace forerun {
 namespace {
 
-constexpr std::size_t kMostPackedIds = 1 << 23;
+constexpr std::size_t kMaxPackedIds = 1 << 23;
 
 // Builds the JSON value from SAX events. A container is built only when it ends, because an ordered_json
 // object copies its values as it grows.
@@ -37,9 +37,9 @@ class RequestBuilder final : public nlohmann::json_sax<Json> {
   bool number_unsigned(number_unsigned_t value) override {
     Container& list = open_.back();
     if (!list.packs || !list.items.empty() || value > INT32_MAX) return add(value);
-    if (++packed_ > kMostPackedIds)
+    if (++packed_ > kMaxPackedIds)
       throw PromptTooLong(fmt::format("the prompt is too long: {} has over {} token ids; send fewer", source_,
-                                      kMostPackedIds));
+                                      kMaxPackedIds));
     const auto id = std::bit_cast<std::array<std::uint8_t, 4>>(static_cast<std::int32_t>(value));
     list.ids.insert(list.ids.end(), id.begin(), id.end());
     return true;
@@ -106,7 +106,7 @@ class RequestBuilder final : public nlohmann::json_sax<Json> {
     Container& container = open_.back();
     values_left_ -= static_cast<int>(1 + container.ids.size() / 4);
     if (values_left_ < 0)
-      fail("{} has over {} JSON values; send less in one request", source_, kMostRequestValues);
+      fail("{} has over {} JSON values; send less in one request", source_, kMaxRequestValues);
     if (!container.ids.empty()) {
       const std::vector<std::int32_t> ids = unpacked_ids(std::exchange(container.ids, {}));
       container.items.assign(ids.begin(), ids.end());
@@ -145,7 +145,7 @@ void replace_lone_surrogates(std::string& text) {
 
 Json parse_request(std::string text, std::string_view source) {
   replace_lone_surrogates(text);
-  int values_left = kMostRequestValues;
+  int values_left = kMaxRequestValues;
   return RequestBuilder(text, source, kUntrustedJson.depth, values_left, true).build();
 }
 

@@ -12,14 +12,14 @@ namespace forerun {
 
 // Limits the JSON values in a request, since each takes up to 100 bytes once parsed, however short its text.
 // A conversation of a million tokens has fewer.
-constexpr int kMostRequestValues = 1 << 19;
+constexpr int kMaxRequestValues = 1 << 19;
 
 // Replaces each escaped lone surrogate in JSON text with the escape of U+FFFD.
 void replace_lone_surrogates(std::string& text);
 
 // Parses a request's body in memory that is a small multiple of its size:
 // - Lists of token ids under the top-level `prompt` and `tokens` become binary values; see token_ids_of().
-// - Other values are limited by kMostRequestValues and kUntrustedJson.
+// - Other values are limited by kMaxRequestValues and kUntrustedJson.
 // A lone surrogate, which JavaScript leaves when it cuts a string, becomes U+FFFD.
 Json parse_request(std::string text, std::string_view source);
 

@@ -261,7 +261,7 @@ void Checkpoint::rename(std::string (*name_for)(const std::string& name)) {
 }
 
 std::map<std::string, std::vector<std::string>> read_shard_index(const fs::path& path) {
-  const SortedJson index = parse_object(mend_python_json(read_text(path)), path, "its content");
+  const SortedJson index = parse_object(repair_python_json(read_text(path)), path, "its content");
   const auto map = index.find("weight_map");
   if (map == index.end() || !map->is_object() || map->empty()) damaged(path, "it has no weight_map");
   std::map<std::string, std::vector<std::string>> shards;

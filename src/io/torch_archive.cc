@@ -39,7 +39,7 @@ const std::map<std::string, ElementType> kStorageTypes = {{"torch.FloatStorage",
                                                           {"torch.LongStorage", {"I64", 8}},
                                                           {"torch.BoolStorage", {"BOOL", 1}}};
 
-void check_signature(const Descriptor& file) {
+void check_magic(const Descriptor& file) {
   const std::string start = file.read_string(0, std::min<std::uint64_t>(file.size(), 32));
   if (start.starts_with("version https://git-lfs")) {
     fail("{} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder", file.path().string());
@@ -51,9 +51,9 @@ void check_signature(const Descriptor& file) {
 }
 
 // The entries of the zip archive, which all lie in one top folder of any name.
-class Records {
+class ZipArchive {
  public:
-  explicit Records(const fs::path& path)
+  explicit ZipArchive(const fs::path& path)
       : path_(path), zip_(zip_open(path.c_str(), ZIP_RDONLY, nullptr), zip_discard) {
     const char* first = zip_ ? zip_get_name(zip_.get(), 0, 0) : nullptr;
     if (first == nullptr) damaged(path, "it is truncated, or not a zip archive");
@@ -152,10 +152,11 @@ class ViewReader {
 };
 
 // Returns the views by storage key, then by tensor name.
-std::map<std::string, std::map<std::string, View>> read_views(const Records& records, const fs::path& path) {
+std::map<std::string, std::map<std::string, View>> read_views(const ZipArchive& archive,
+                                                              const fs::path& path) {
   std::set<std::string> allowed = {kRebuildTensor, kRebuildParameter};
   for (const auto& [global, type] : kStorageTypes) allowed.insert(global);
-  const Pickle pickle = parse_pickle(records.read("data.pkl", kMaxPickleBytes), allowed, path.string());
+  const Pickle pickle = parse_pickle(archive.read("data.pkl", kMaxPickleBytes), allowed, path.string());
   const PickleValue& dict = pickle.values[pickle.root];
   if (dict.kind != Kind::kDict) fail("{} does not hold a dict; save the model's state_dict", path.string());
   std::map<std::string, std::map<std::string, View>> views;
@@ -211,17 +212,17 @@ void gather(const View& view, std::string_view storage, std::span<std::byte> out
 
 std::map<std::string, NamedTensor> read_torch_archive(const fs::path& path) {
   const Descriptor file(path, O_RDONLY);
-  check_signature(file);
-  const Records records(path);
-  if (records.has("byteorder") && records.read("byteorder", file.size()) != "little")
+  check_magic(file);
+  const ZipArchive archive(path);
+  if (archive.has("byteorder") && archive.read("byteorder", file.size()) != "little")
     fail("{} is not little-endian; use a safetensors copy of the weights", path.string());
 
   std::uint64_t room = kMaxGrowth * file.size();
   // One limit for all storages, since zip entries may overlap and each inflate the same bytes (a zip bomb).
   std::uint64_t unread = room;
   std::map<std::string, NamedTensor> tensors;
-  for (const auto& [key, views] : read_views(records, path)) {
-    const std::string storage = records.read("data/" + key, unread);
+  for (const auto& [key, views] : read_views(archive, path)) {
+    const std::string storage = archive.read("data/" + key, unread);
     unread -= storage.size();
     for (const auto& [name, view] : views) {
       const std::uint64_t bytes = count_bytes(view);

@@ -207,16 +207,16 @@ Request read_openai_body(const Json& body, const SamplingParams& defaults) {
 }
 
 void report_unknown_fields(const Json& body, const Notify& notify) {
-  constexpr int kMostNamed = 8;
+  constexpr int kMaxNamed = 8;
   int unknown = 0;
   for (const auto& [key, value] : body.items()) {
     const bool known = std::ranges::count(kRead, key) + std::ranges::count(kHarmless, key) > 0 ||
                        unsupported_fields().contains(key);
-    if (!known && ++unknown <= kMostNamed)
+    if (!known && ++unknown <= kMaxNamed)
       notify(fmt::format("a request's field {} is unknown, and ignored", quote(key)));
   }
-  if (unknown > kMostNamed)
-    notify(fmt::format("that request has {} more unknown fields", unknown - kMostNamed));
+  if (unknown > kMaxNamed)
+    notify(fmt::format("that request has {} more unknown fields", unknown - kMaxNamed));
 }
 
 }  // namespace forerun

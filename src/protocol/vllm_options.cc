@@ -78,7 +78,7 @@ std::string read_chat_template(const std::string& given) {
   const std::string source = is_path ? given : "the chat template";
   std::string text = is_path ? read_file(given) : given;
   check_is_text(text, source);
-  const std::string json = mend_python_json(text);
+  const std::string json = repair_python_json(text);
   if ((is_path && given.ends_with(".json")) || Json::accept(json))
     text = chat_template_in(parse_json(json, source), source);
   if (!has_jinja_tags(text)) fail("{} has no Jinja tags, so it is not a chat template", source);

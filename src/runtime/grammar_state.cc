@@ -28,7 +28,7 @@ void visit_legal(Constraint& constraint, const DraftTree& tree, int node, const 
   for (int child = node + 1; child < tree.size; ++child) {
     if (tree.parent[child] != node || !constraint.accept(tree.token[child])) continue;
     visit_legal(constraint, tree, child, visit);
-    constraint.take_back();
+    constraint.rollback();
   }
 }
 
@@ -49,7 +49,7 @@ void GrammarState::run(const Action& action) {
 
 void GrammarState::fill_masks(const DraftTree& tree, std::span<std::uint32_t> masks) {
   const std::size_t words = masks.size() / tree.size;
-  const auto fill = [&](int node) { constraint_->allow(masks.subspan(node * words, words)); };
+  const auto fill = [&](int node) { constraint_->fill_mask(masks.subspan(node * words, words)); };
   run([&] { visit_legal(*constraint_, tree, 0, fill); });
 }
 

@@ -97,7 +97,7 @@ void Connection::read_head() {
 }
 
 void Connection::take_head() {
-  if (const std::optional<Reply> reply = handler_.screen(request_)) return reject(*reply);
+  if (const std::optional<Reply> reply = handler_.check_head(request_)) return reject(*reply);
   if (!boost::beast::iequals(request_.header("expect"), "100-continue")) return;
   outbox_ += "HTTP/1.1 100 Continue\r\n\r\n";
   flush();

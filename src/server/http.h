@@ -61,7 +61,7 @@ class Handler {
 
   virtual Headers common_headers(const HttpRequest& request) const = 0;
   // May answer a request from its headers alone, before the body is read.
-  virtual std::optional<Reply> screen(const HttpRequest& request) const = 0;
+  virtual std::optional<Reply> check_head(const HttpRequest& request) const = 0;
   virtual Reply refuse(const HttpRequest& request, int status, const std::string& why) const = 0;
   virtual void handle(HttpRequest request, std::shared_ptr<Channel> channel) = 0;
 };

@@ -8,7 +8,7 @@ namespace forerun::server {
 namespace {
 
 constexpr std::size_t kPieceBytes = 256 << 10;
-constexpr std::size_t kMostUnreadBytes = 64 << 20;
+constexpr std::size_t kMaxUnreadBytes = 64 << 20;
 
 }  // namespace
 
@@ -41,7 +41,7 @@ void ReplyWriter::add(int sequence, Update update) {
   constexpr std::size_t kGatheredUpdates = 64;  // without a stream, a worker need not wake for each
   waiting_bytes_ += bytes_of(update);
   all_bytes_ += bytes_of(update);
-  if (waiting_bytes_ > kMostUnreadBytes && channel_->is_congested()) return channel_->cut();
+  if (waiting_bytes_ > kMaxUnreadBytes && channel_->is_congested()) return channel_->cut();
   is_due_ = is_due_ || streams_ || update.completion || waiting_.updates.size() >= kGatheredUpdates;
   waiting_.updates.emplace_back(sequence, std::move(update));
   write_next();

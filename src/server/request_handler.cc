@@ -9,7 +9,7 @@
 namespace forerun::server {
 namespace {
 
-constexpr int kMostQueries = 1024;
+constexpr int kMaxQueries = 1024;
 
 bool may_have_grammar(const Request& request) {
   const Chat* chat = std::get_if<Chat>(&request.prompt);
@@ -23,7 +23,7 @@ bool may_have_grammar(const Request& request) {
 struct RequestHandler::OpenRequest {
   HttpRequest http;
   std::shared_ptr<Channel> channel;
-  int* count = nullptr;  // preparing_ or queries_, which counts it while a worker has it
+  int* count = nullptr;  // preparing_ or queries_; incremented while a worker has the request
   Stopwatch since_arrival;
   std::stop_source dropped;        // stops when the client hangs up or is refused
   std::unique_ptr<Answer> answer;  // moves into `writer` when generation starts
@@ -33,7 +33,7 @@ struct RequestHandler::OpenRequest {
   int unfinished = 0;
 };
 
-RequestHandler::RequestHandler(HttpServer& server, EngineLoop& loop, const Served& served, int max_queue)
+RequestHandler::RequestHandler(HttpServer& server, EngineLoop& loop, const ServedModel& served, int max_queue)
     : server_(server),
       loop_(loop),
       served_(served),
@@ -90,7 +90,7 @@ bool RequestHandler::has_room(const RequestPtr& request, int sequences) {
 
 void RequestHandler::query(Query answer, HttpRequest http, std::shared_ptr<Channel> channel) {
   const RequestPtr request = open(queries_, std::move(http), std::move(channel));
-  if (queries_ >= kMostQueries)
+  if (queries_ >= kMaxQueries)
     return abort(request,
                  {429, "too many texts wait to be tokenized; try again soon", "rate_limit_exceeded"});
   const auto reply = std::make_shared<Reply>();

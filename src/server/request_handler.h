@@ -17,11 +17,11 @@ namespace forerun::server {
 // generates, and a ReplyWriter replies. The handler's state belongs to the server's thread.
 class RequestHandler {
  public:
-  using Reader = std::unique_ptr<Answer> (*)(Json body, const Served& served);
-  using Query = std::string (*)(Json body, const Served& served);
+  using Reader = std::unique_ptr<Answer> (*)(Json body, const ServedModel& served);
+  using Query = std::string (*)(Json body, const ServedModel& served);
 
   // `max_queue` sequences may wait beside a full batch.
-  RequestHandler(HttpServer& server, EngineLoop& loop, const Served& served, int max_queue);
+  RequestHandler(HttpServer& server, EngineLoop& loop, const ServedModel& served, int max_queue);
 
   // Requests share the prefix cache only if they have the same API `key`.
   void generate(Reader read, int key, HttpRequest http, std::shared_ptr<Channel> channel);
@@ -38,8 +38,7 @@ class RequestHandler {
   };
 
   RequestPtr open(int& count, HttpRequest http, std::shared_ptr<Channel> channel);
-  // Runs `work` on a worker and then `next` on the server's thread, unless `work` throws or the client hangs
-  // up.
+  // Runs `work` on a worker, then `next` on the server's thread, unless `work` throws or the client hangs up.
   void hand_off(ThreadPool& workers, const RequestPtr& request, std::function<void()> work,
                 std::function<void()> next);
   bool has_room(const RequestPtr& request, int sequences);  // refuses the request if not
@@ -53,7 +52,7 @@ class RequestHandler {
 
   HttpServer& server_;
   EngineLoop& loop_;
-  const Served& served_;
+  const ServedModel& served_;
   int capacity_;
   int preparing_ = 0;
   int queries_ = 0;

@@ -55,7 +55,7 @@ std::string unescape(const std::string& text) {
 
 }  // namespace
 
-Routes::Routes(RequestHandler& handler, const Served& served, const ServeOptions& options,
+Routes::Routes(RequestHandler& handler, const ServedModel& served, const ServeOptions& options,
                bool is_on_loopback)
     : handler_(handler),
       served_(served),
@@ -97,14 +97,13 @@ bool Routes::allows_host(const HttpRequest& request) const {
          std::ranges::any_of(options_.allowed_hosts, matches);
 }
 
-std::optional<Reply> Routes::screen(const HttpRequest& request) const {
+std::optional<Reply> Routes::check_head(const HttpRequest& request) const {
   if (!allows_host(request))
     return refuse(
         request, 403,
         fmt::format("the Host {} is not a name of this server; add it to --allowed-hosts, or set --api-key",
                     quote(request.header("host"))));
-  // A page may send a simple POST anywhere without a CORS preflight. Desktop programs use other origin
-  // schemes.
+  // A page may send a simple POST anywhere without a CORS preflight. Desktop apps use other origin schemes.
   const std::string origin = request.header("origin");
   const bool is_own =
       origin.ends_with("://" + request.header("host")) || request.header("sec-fetch-site") == "same-origin";

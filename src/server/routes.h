@@ -10,10 +10,11 @@ namespace forerun::server {
 // Checks hosts, origins and API keys, routes requests, and answers the GET routes itself.
 class Routes final : public Handler {
  public:
-  Routes(RequestHandler& handler, const Served& served, const ServeOptions& options, bool is_on_loopback);
+  Routes(RequestHandler& handler, const ServedModel& served, const ServeOptions& options,
+         bool is_on_loopback);
 
   Headers common_headers(const HttpRequest& request) const override;
-  std::optional<Reply> screen(const HttpRequest& request) const override;
+  std::optional<Reply> check_head(const HttpRequest& request) const override;
   Reply refuse(const HttpRequest& request, int status, const std::string& why) const override;
   void handle(HttpRequest request, std::shared_ptr<Channel> channel) override;
 
@@ -24,7 +25,7 @@ class Routes final : public Handler {
   Json describe(const std::string& name) const;
 
   RequestHandler& handler_;
-  const Served& served_;
+  const ServedModel& served_;
   const ServeOptions& options_;
   bool checks_host_;
   std::int64_t started_;

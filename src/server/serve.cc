@@ -24,7 +24,7 @@ void serve(const ServeOptions& options) {
                     {static_cast<std::size_t>(options.max_body_bytes), options.idle_seconds});
   EngineLoop loop(options.engine);
   const Engine& engine = loop.engine();
-  const Served served{
+  const ServedModel served{
       .engine = engine,
       .names = options.model_names.empty() ? std::vector{options.engine.model} : options.model_names,
       .checks_names = !options.model_names.empty(),

@@ -17,9 +17,9 @@ class Constraint {
 
   // Advances by `token`. Returns false and changes nothing if the token is not allowed.
   virtual bool accept(Token token) = 0;
-  virtual void take_back() = 0;  // undoes the last accepted token
+  virtual void rollback() = 0;  // undoes the last accepted token
   // Sets a bit for each token that may follow, and clears the others.
-  virtual void allow(std::span<std::uint32_t> mask) = 0;
+  virtual void fill_mask(std::span<std::uint32_t> mask) = 0;
   // Whether the output is complete, so that only an EOS token may follow.
   virtual bool is_closed() = 0;
 };

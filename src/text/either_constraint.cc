@@ -24,21 +24,21 @@ class EitherConstraint final : public Constraint {
     return is_taken;
   }
 
-  void take_back() override {
+  void rollback() override {
     --length_;
     for (Member& member : members_) {
-      if (member.length > length_) member.constraint->take_back();
+      if (member.length > length_) member.constraint->rollback();
       member.length = std::min(member.length, length_);
     }
   }
 
-  void allow(std::span<std::uint32_t> mask) override {
+  void fill_mask(std::span<std::uint32_t> mask) override {
     const auto& [first, second] = members_;
     if (first.length != second.length)
-      return (first.length == length_ ? first : second).constraint->allow(mask);
+      return (first.length == length_ ? first : second).constraint->fill_mask(mask);
     std::vector<std::uint32_t> other(mask.begin(), mask.end());
-    first.constraint->allow(mask);
-    second.constraint->allow(other);
+    first.constraint->fill_mask(mask);
+    second.constraint->fill_mask(other);
     std::ranges::transform(mask, other, mask.begin(), std::bit_or());
   }
 

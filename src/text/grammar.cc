@@ -34,7 +34,7 @@ ConstraintMaker GrammarCompiler::compile(const ReplyStructure& structure, std::v
   auto found = known_.find(key);
   if (found == known_.end()) {
     lock.unlock();
-    Compiled compiled = compile_afresh(structure, stop);
+    Compiled compiled = compile_uncached(structure, stop);
     lock.lock();
     found = known_.emplace(key, std::move(compiled)).first;
   }
@@ -42,8 +42,8 @@ ConstraintMaker GrammarCompiler::compile(const ReplyStructure& structure, std::v
   return found->second.make;
 }
 
-GrammarCompiler::Compiled GrammarCompiler::compile_afresh(const ReplyStructure& structure,
-                                                          const std::stop_token& stop) const {
+GrammarCompiler::Compiled GrammarCompiler::compile_uncached(const ReplyStructure& structure,
+                                                            const std::stop_token& stop) const {
   Compiled result;
   auto expressions = std::make_unique<automaton::Expressions>();
   const automaton::Expr start = compile_structure(structure, *expressions, result.notices, stop);

@@ -36,7 +36,7 @@ class GrammarCompiler {
     std::function<std::size_t()> bytes;  // an automaton grows as it is used
   };
 
-  Compiled compile_afresh(const ReplyStructure& structure, const std::stop_token& stop) const;
+  Compiled compile_uncached(const ReplyStructure& structure, const std::stop_token& stop) const;
   const GbnfCompiler& gbnf() const;
 
   std::shared_ptr<const automaton::Vocabulary> vocabulary_;

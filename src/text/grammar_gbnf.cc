@@ -31,9 +31,9 @@ class Matcher final : public Constraint {
       : matcher_(grammar), words_(xgrammar::GetBitmaskSize(grammar.GetTokenizerInfo().GetVocabSize())) {}
 
   bool accept(Token token) override { return !matcher_.IsTerminated() && matcher_.AcceptToken(token); }
-  void take_back() override { matcher_.Rollback(1); }
+  void rollback() override { matcher_.Rollback(1); }
 
-  void allow(std::span<std::uint32_t> mask) override {
+  void fill_mask(std::span<std::uint32_t> mask) override {
     if (matcher_.IsTerminated()) return;
     auto size = static_cast<std::int64_t>(mask.size());
     DLTensor tensor{mask.data(), {kDLCPU, 0}, 1, xgrammar::GetBitmaskDLType(), &size, nullptr, 0};
@@ -43,7 +43,7 @@ class Matcher final : public Constraint {
   bool is_closed() override {
     if (!matcher_.IsCompleted()) return false;
     std::vector<std::uint32_t> mask(words_);
-    allow(mask);
+    fill_mask(mask);
     for (const Token end : matcher_.GetStopTokenIds()) mask[end / 32] &= ~(1U << end % 32);
     return std::ranges::count(mask, 0U) == words_;
   }

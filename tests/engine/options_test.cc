@@ -26,8 +26,8 @@ class SumRule final : public Constraint {
     said_.push_back(token + 1);
     return true;
   }
-  void take_back() override { said_.pop_back(); }
-  void allow(std::span<std::uint32_t> mask) override {
+  void rollback() override { said_.pop_back(); }
+  void fill_mask(std::span<std::uint32_t> mask) override {
     std::ranges::fill(mask, 0);
     for (Token token = 0; token < kTinyVocabulary; ++token)
       mask[token / 32] |= allows(token) ? 1U << token % 32 : 0;

@@ -84,7 +84,7 @@ TEST(JsonLinesTest, AnArrayThatIsCutSaysSo) {
 }
 
 TEST(PythonJsonTest, OnlyBareNonFiniteNumbersAreQuoted) {
-  EXPECT_EQ(mend_python_json(R"({"NaN \" NaN":[NaN,-Infinity, Infinity,-1]})"),
+  EXPECT_EQ(repair_python_json(R"({"NaN \" NaN":[NaN,-Infinity, Infinity,-1]})"),
             R"({"NaN \" NaN":["NaN","-Infinity", "Infinity",-1]})");
 }
 

@@ -43,14 +43,14 @@ bool allows(Constraint& constraint, const std::string& text) {
 
 std::vector<Token> allowed_tokens(Constraint& constraint, int size, bool checks) {
   std::vector<std::uint32_t> mask((size + 31) / 32);
-  constraint.allow(mask);
+  constraint.fill_mask(mask);
   std::vector<Token> allowed;
   for (Token token = 0; token < size; ++token) {
     const bool is_allowed = (mask[token / 32] >> token % 32 & 1) != 0;
     if (is_allowed) allowed.push_back(token);
     if (!checks) continue;
     if (constraint.accept(token) != is_allowed) throw std::logic_error("a mask is wrong");
-    if (is_allowed) constraint.take_back();
+    if (is_allowed) constraint.rollback();
   }
   if (allowed.empty()) throw std::logic_error("an answer cannot go on");
   return allowed;

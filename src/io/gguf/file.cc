@@ -22,8 +22,8 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kMagic = "GGUF";
 // Sanity limits, each far above any real model's needs.
-constexpr std::uint64_t kMostKeys = 4096;
-constexpr std::uint64_t kMostTensors = 1 << 17;
+constexpr std::uint64_t kMaxKeys = 4096;
+constexpr std::uint64_t kMaxTensors = 1 << 17;
 constexpr std::uint64_t kLongestName = 1024;
 constexpr std::uint64_t kLongestList = 1 << 22;
 constexpr std::uint64_t kLongestHeader = 1 << 28;
@@ -157,7 +157,7 @@ struct Header {
   std::map<std::string, Tensor> tensors;
 };
 
-void read_signature(Cursor& in, const std::string& path) {
+void read_magic(Cursor& in, const std::string& path) {
   const std::string_view magic = in.bytes(kMagic.size());
   if (magic == "vers")
     fail("{} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder", path);
@@ -212,9 +212,9 @@ void place_tensors(Header& header, const Cursor& in, const std::string& path) {
 Header read_header(const Descriptor& file, const BeforeRead& before_read = {}) {
   const std::string path = file.path().string();
   Cursor in(file, 0, before_read);
-  read_signature(in, path);
-  const std::uint64_t tensors = in.count(kMostTensors, "tensors");
-  const std::uint64_t keys = in.count(kMostKeys, "keys");
+  read_magic(in, path);
+  const std::uint64_t tensors = in.count(kMaxTensors, "tensors");
+  const std::uint64_t keys = in.count(kMaxKeys, "keys");
   Header header;
   for (std::uint64_t i = 0; i < keys; ++i) {
     const std::string key = in.name();

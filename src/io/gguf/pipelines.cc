@@ -10,7 +10,7 @@ namespace forerun::gguf {
 namespace {
 
 // The pre-tokenizer of a family of byte-level tokenizers. Each pattern splits the previous one's pieces.
-struct Splits {
+struct PreTokenizerSpec {
   std::vector<std::string_view> names;  // in tokenizer.ggml.pre
   std::vector<std::string> patterns;
   bool composes = false;  // normalizes to NFC
@@ -18,7 +18,7 @@ struct Splits {
   bool adds_bos = false;
 };
 
-std::vector<Splits> known_splits() {
+std::vector<PreTokenizerSpec> known_pre_tokenizers() {
   const std::string gpt2 = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
   const std::string clitic = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
   const std::string lead = R"([^\r\n\p{L}\p{N}]?)";
@@ -53,16 +53,16 @@ std::vector<Splits> known_splits() {
   };
 }
 
-Pipeline byte_level(const Splits& splits) {
+Pipeline byte_level(const PreTokenizerSpec& spec) {
   std::string cuts;
-  for (const std::string& pattern : splits.patterns)
+  for (const std::string& pattern : spec.patterns)
     cuts += fmt::format(R"({{"type":"Split","behavior":"Isolated","pattern":{{"Regex":{}}}}},)",
                         dump_json(pattern));
   return {fmt::format(
               R"("normalizer":{},"decoder":{{"type":"ByteLevel"}},"pre_tokenizer":{{"type":"Sequence",)"
               R"("pretokenizers":[{}{{"type":"ByteLevel","add_prefix_space":false,"use_regex":false}}]}})",
-              splits.composes ? R"({"type":"NFC"})" : "null", cuts),
-          false, splits.prefers_whole_words, splits.adds_bos};
+              spec.composes ? R"({"type":"NFC"})" : "null", cuts),
+          false, spec.prefers_whole_words, spec.adds_bos};
 }
 
 Pipeline sentencepiece(bool adds_space, bool has_merges) {
@@ -90,9 +90,9 @@ Pipeline pipeline_of(const Fields& metadata) {
   if (model != "gpt2") metadata.refuse("tokenizer.ggml.model", "gpt2 or llama or gemma4");
   const std::string name = metadata.text("tokenizer.ggml.pre").value_or("");
   std::vector<std::string_view> known;
-  for (const Splits& splits : known_splits()) {
-    if (std::ranges::count(splits.names, name) > 0) return byte_level(splits);
-    known.insert(known.end(), splits.names.begin(), splits.names.end());
+  for (const PreTokenizerSpec& spec : known_pre_tokenizers()) {
+    if (std::ranges::count(spec.names, name) > 0) return byte_level(spec);
+    known.insert(known.end(), spec.names.begin(), spec.names.end());
   }
   metadata.refuse("tokenizer.ggml.pre", fmt::format("one of {}; use the model's safetensors, or a newer copy",
                                                     fmt::join(known, ", ")));

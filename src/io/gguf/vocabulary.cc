@@ -114,8 +114,8 @@ Json post_processor(const Vocabulary& vocabulary, const Pipeline& pipeline) {
   return processor;
 }
 
-// The id at which model.vocab ends. Trailing added tokens stay outside it, so that comparing a drafter's
-// tokenizer ignores them. They are numbered on from there, which works only if the ids have no gap.
+// The id at which model.vocab ends. Trailing added tokens are left out, so that they do not count when a
+// drafter's tokenizer is compared. They are numbered on from model.vocab's size, so it must have no gap.
 std::size_t end_of_table(const Vocabulary& vocabulary) {
   std::size_t end = vocabulary.tokens.size();
   while (end > 0 && vocabulary.types[end - 1] == kUnused) --end;

@@ -24,13 +24,13 @@ void add_stats(Stats& sum, const Stats& own, bool counts_prompt) {
 
 }  // namespace
 
-std::string fresh_id(std::string_view prefix) {
+std::string random_id(std::string_view prefix) {
   return fmt::format("{}{:016x}{:08x}", prefix, fresh_seed(), fresh_seed() >> 32);
 }
 
-Answer::Answer(ApiRequest api_request, const Served& served, const char* id_prefix)
+Answer::Answer(ApiRequest api_request, const ServedModel& served, const char* id_prefix)
     : served_(served),
-      id_(fresh_id(id_prefix)),
+      id_(random_id(id_prefix)),
       created_(std::time(nullptr)),
       api_request_(std::move(api_request)) {}
 

@@ -22,7 +22,7 @@ struct Usage {
 // Formats the answer to one HTTP request for one API. Sequence `i` is choice `i % n` of prompt `i / n`.
 class Answer {
  public:
-  Answer(ApiRequest api_request, const Served& served, const char* id_prefix);
+  Answer(ApiRequest api_request, const ServedModel& served, const char* id_prefix);
   virtual ~Answer() = default;
 
   const ApiRequest& api_request() const { return api_request_; }
@@ -63,7 +63,7 @@ class Answer {
     return prepared_[sequence / api_request_.n].prompt_token_ids();
   }
 
-  const Served& served_;
+  const ServedModel& served_;
   const std::string id_;
   const std::int64_t created_;
 
@@ -76,12 +76,12 @@ class Answer {
 };
 
 // `prefix` and 24 random digits.
-std::string fresh_id(std::string_view prefix);
+std::string random_id(std::string_view prefix);
 
 // Each parses the body of one route.
-std::unique_ptr<Answer> answer_chat(Json body, const Served& served);
-std::unique_ptr<Answer> answer_completion(Json body, const Served& served);
-std::unique_ptr<Answer> answer_response(Json body, const Served& served);
-std::unique_ptr<Answer> answer_message(Json body, const Served& served);
+std::unique_ptr<Answer> answer_chat(Json body, const ServedModel& served);
+std::unique_ptr<Answer> answer_completion(Json body, const ServedModel& served);
+std::unique_ptr<Answer> answer_response(Json body, const ServedModel& served);
+std::unique_ptr<Answer> answer_message(Json body, const ServedModel& served);
 
 }  // namespace forerun::server

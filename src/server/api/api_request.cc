@@ -29,13 +29,13 @@ void refuse_unsupported(const Fields& fields) {
 
 // Limits the stop strings, since the whole batch waits while each token is searched for them.
 void check_stops(const std::vector<std::string>& stops) {
-  constexpr std::size_t kMostStops = 256;
-  constexpr std::size_t kMostBytes = 16 << 10;
+  constexpr std::size_t kMaxStops = 256;
+  constexpr std::size_t kMaxBytes = 16 << 10;
   std::size_t bytes = 0;
   for (const std::string& stop : stops) bytes += stop.size();
-  if (stops.size() > kMostStops || bytes > kMostBytes)
+  if (stops.size() > kMaxStops || bytes > kMaxBytes)
     fail("there are {} stop strings of {} bytes, and the most is {} of {}; send fewer", stops.size(), bytes,
-         kMostStops, kMostBytes);
+         kMaxStops, kMaxBytes);
 }
 
 void adopt_llama_cpp_names(Json& body) {
@@ -53,7 +53,7 @@ void adopt_llama_cpp_names(Json& body) {
 
 }  // namespace
 
-std::string Served::name_for(const std::optional<std::string>& asked) const {
+std::string ServedModel::name_for(const std::optional<std::string>& asked) const {
   if (asked && std::ranges::count(names, *asked) > 0) return *asked;
   if (asked.value_or("").empty()) return names[0];
   const std::string what = fmt::format("the model {} is not served here", quote(asked.value_or("")));
@@ -63,11 +63,11 @@ std::string Served::name_for(const std::optional<std::string>& asked) const {
   return names[0];
 }
 
-std::string Served::detokenize(const std::vector<Token>& tokens, std::size_t& bytes_left) const {
+std::string ServedModel::detokenize(const std::vector<Token>& tokens, std::size_t& bytes_left) const {
   for (const Token token : tokens) {
     const std::size_t bytes = engine.token_bytes(token).size();
     if (bytes > bytes_left)
-      fail("the token ids stand for over {} bytes of text; send fewer", kMostDetokenizedBytes);
+      fail("the token ids stand for over {} bytes of text; send fewer", kMaxDetokenizedBytes);
     bytes_left -= bytes;
   }
   return engine.detokenize(tokens);
@@ -87,7 +87,7 @@ void erase_fields(Json& body, std::initializer_list<const char*> keys) {
   for (const char* key : keys) body.erase(key);
 }
 
-ApiRequest read_api_request(Json body, const Served& served) {
+ApiRequest read_api_request(Json body, const ServedModel& served) {
   const Fields fields(body, "");
   ApiRequest api_request{.model = served.name_for(fields.text("model")),
                          .n = fields.count("n", 1),

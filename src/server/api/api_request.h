@@ -13,10 +13,10 @@ namespace forerun::server {
 constexpr int kMaxChoices = 128;     // n
 constexpr int kMaxSequences = 2048;  // prompts times n
 
-constexpr std::size_t kMostDetokenizedBytes = 32 << 20;
+constexpr std::size_t kMaxDetokenizedBytes = 32 << 20;
 
 // The model as clients see it. Threads may share one.
-struct Served {
+struct ServedModel {
   const Engine& engine;
   std::vector<std::string> names;
   bool checks_names;  // else any name means this model
@@ -44,6 +44,6 @@ Json parse_body(std::string text);
 void erase_fields(Json& body, std::initializer_list<const char*> keys);
 
 // Reads the body of a chat or text completion that has one prompt.
-ApiRequest read_api_request(Json body, const Served& served);
+ApiRequest read_api_request(Json body, const ServedModel& served);
 
 }  // namespace forerun::server

@@ -12,7 +12,8 @@ namespace forerun::server {
 class BlocksAnswer : public Answer {
  public:
   // grow() receives tokens only with `keeps_tokens`.
-  BlocksAnswer(ApiRequest api_request, const Served& served, const char* id_prefix, bool keeps_tokens = false)
+  BlocksAnswer(ApiRequest api_request, const ServedModel& served, const char* id_prefix,
+               bool keeps_tokens = false)
       : Answer(std::move(api_request), served, id_prefix), keeps_tokens_(keeps_tokens) {}
 
   bool keeps_tokens() const override { return keeps_tokens_; }

@@ -10,14 +10,14 @@ namespace {
 
 class ChatAnswer final : public ChoicesAnswer {
  public:
-  ChatAnswer(ApiRequest api_request, const Served& served, Delivery delivery)
-      : ChoicesAnswer(std::move(api_request), served, delivery,
+  ChatAnswer(ApiRequest api_request, const ServedModel& served, ResponseOptions options)
+      : ChoicesAnswer(std::move(api_request), served, options,
                       {"chatcmpl-", "chat.completion", "chat.completion.chunk"}),
         calls_(sequences()) {}
 
  private:
   void add_own_fields(Json& answer) const override {
-    if (delivery_.has_token_ids) answer["prompt_token_ids"] = prompt_of(0);
+    if (options_.has_token_ids) answer["prompt_token_ids"] = prompt_of(0);
   }
 
   void on_begin() override {
@@ -26,7 +26,7 @@ class ChatAnswer final : public ChoicesAnswer {
       const Json choice{
           {"index", sequence}, {"logprobs", nullptr}, {"finish_reason", nullptr}, {"delta", delta}};
       Json chunk = envelope(Json::array({choice}));
-      if (delivery_.ends_with_usage) chunk["usage"] = delivery_.always_has_usage ? usage_json() : Json();
+      if (options_.ends_with_usage) chunk["usage"] = options_.always_has_usage ? usage_json() : Json();
       if (sequence == 0) add_own_fields(chunk);
       send_chunk(chunk);
     }
@@ -41,7 +41,7 @@ class ChatAnswer final : public ChoicesAnswer {
     if (api_request().streams) {
       choice["delta"] = delta_of(update.parts, calls_[sequence]);
     } else if (update.completion) {
-      choice["message"] = message_json(update.completion->parts, [](int) { return fresh_id("call_"); });
+      choice["message"] = message_json(update.completion->parts, [](int) { return random_id("call_"); });
     }
     return choice;
   }
@@ -58,7 +58,7 @@ class ChatAnswer final : public ChoicesAnswer {
     for (const auto& [kind, text] : parts) {
       if (kind == ReplyPart::Kind::kCall) {
         delta["tool_calls"].push_back(Json{{"index", calls++}});
-        delta["tool_calls"].back().update(tool_call_json(fresh_id("call_"), text, ""));
+        delta["tool_calls"].back().update(tool_call_json(random_id("call_"), text, ""));
       } else if (kind == ReplyPart::Kind::kArguments) {
         if (!delta.contains("tool_calls")) delta["tool_calls"].push_back(Json{{"index", calls - 1}});
         delta["tool_calls"].back()["function"]["arguments"] = text;
@@ -74,7 +74,7 @@ class ChatAnswer final : public ChoicesAnswer {
 
 }  // namespace
 
-std::unique_ptr<Answer> answer_chat(Json body, const Served& served) {
+std::unique_ptr<Answer> answer_chat(Json body, const ServedModel& served) {
   const Fields fields(body, "");
   if (fields.find("messages") == nullptr) fields.refuse("messages", "a list with at least one message");
   for (const Fields& tool : fields.objects("tools")) {
@@ -82,11 +82,11 @@ std::unique_ptr<Answer> answer_chat(Json body, const Served& served) {
     if (!function) tool.refuse("function", "an object, since only functions can be called");
     function->required_text("name");
   }
-  Delivery delivery = Delivery::take_from(body);
-  delivery.has_logprobs = fields.flag("logprobs").value_or(false);
-  if (!delivery.has_logprobs && fields.integer("top_logprobs").value_or(0) > 0)
+  ResponseOptions options = ResponseOptions::take_from(body);
+  options.has_logprobs = fields.flag("logprobs").value_or(false);
+  if (!options.has_logprobs && fields.integer("top_logprobs").value_or(0) > 0)
     fields.refuse("logprobs", "true with top_logprobs");
-  return std::make_unique<ChatAnswer>(read_api_request(std::move(body), served), served, delivery);
+  return std::make_unique<ChatAnswer>(read_api_request(std::move(body), served), served, options);
 }
 
 }  // namespace forerun::server

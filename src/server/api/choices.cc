@@ -19,23 +19,24 @@ std::string cut_at_logprobs(std::string& json) {
 
 }  // namespace
 
-Delivery Delivery::take_from(Json& body) {
+ResponseOptions ResponseOptions::take_from(Json& body) {
   const Fields fields(body, "");
-  Delivery delivery{.has_token_ids = fields.flag("return_token_ids").value_or(false),
-                    .names_tokens_by_id = fields.flag("return_tokens_as_token_ids").value_or(false)};
-  if (const std::optional<Fields> options = fields.object("stream_options")) {
-    delivery.ends_with_usage = options->flag("include_usage").value_or(false);
-    delivery.always_has_usage = options->flag("continuous_usage_stats").value_or(false);
-    delivery.shows_rounds = options->flag("include_rounds").value_or(false);
+  ResponseOptions options{.has_token_ids = fields.flag("return_token_ids").value_or(false),
+                          .names_tokens_by_id = fields.flag("return_tokens_as_token_ids").value_or(false)};
+  if (const std::optional<Fields> stream = fields.object("stream_options")) {
+    options.ends_with_usage = stream->flag("include_usage").value_or(false);
+    options.always_has_usage = stream->flag("continuous_usage_stats").value_or(false);
+    options.shows_rounds = stream->flag("include_rounds").value_or(false);
   }
   erase_fields(body, {"return_token_ids", "return_tokens_as_token_ids"});
-  return delivery;
+  return options;
 }
 
-ChoicesAnswer::ChoicesAnswer(ApiRequest api_request, const Served& served, Delivery delivery, Names names)
+ChoicesAnswer::ChoicesAnswer(ApiRequest api_request, const ServedModel& served, ResponseOptions options,
+                             Names names)
     : Answer(std::move(api_request), served, names.id_prefix),
-      delivery_(delivery),
-      logprobs_{served.engine, delivery.names_tokens_by_id},
+      options_(options),
+      logprobs_{served.engine, options.names_tokens_by_id},
       names_(names),
       gathered_(sequences()),
       prompt_tokens_(this->api_request().requests.size()) {}
@@ -63,7 +64,7 @@ Json ChoicesAnswer::usage_json() const {
 
 Json ChoicesAnswer::full_choice(int sequence, const Update& update) {
   Json choice{{"index", sequence}, {"logprobs", nullptr}, {"finish_reason", nullptr}};
-  if (delivery_.has_token_ids) {
+  if (options_.has_token_ids) {
     Json& ids = choice["token_ids"] = Json::array();
     for (const ScoredToken& scored : update.tokens) ids.push_back(scored.token);
   }
@@ -81,7 +82,7 @@ void ChoicesAnswer::gather(int sequence, Update update) {
   Update& all = gathered_[sequence];
   if (!update.prompt_tokens.empty())
     prompt_tokens_[sequence / api_request().n] = std::move(update.prompt_tokens);
-  if (delivery_.has_logprobs || delivery_.has_token_ids)
+  if (options_.has_logprobs || options_.has_token_ids)
     std::ranges::move(update.tokens, std::back_inserter(all.tokens));
   if (!update.completion) return;
   all.text = std::move(update.completion->text);
@@ -94,22 +95,22 @@ void ChoicesAnswer::send_chunk(const Json& chunk) { send(dump_json(chunk)); }
 void ChoicesAnswer::on_update(int sequence, Update update) {
   if (!api_request().streams) return gather(sequence, std::move(update));
   Json chunk = envelope(Json::array({full_choice(sequence, update)}));
-  if (delivery_.shows_rounds) {
+  if (options_.shows_rounds) {
     chunk["round"] = {{"drafted", update.drafted},
                       {"accepted", std::max(std::ssize(update.tokens) - 1, 0L)},
                       {"last_text", update.text.substr(update.drafted_bytes)}};
   }
-  if (delivery_.ends_with_usage) chunk["usage"] = delivery_.always_has_usage ? usage_json() : Json();
+  if (options_.ends_with_usage) chunk["usage"] = options_.always_has_usage ? usage_json() : Json();
   if (is_complete()) chunk["speculation"] = speculation_json(usage().stats);
   std::string text = dump_json(chunk);
-  if (delivery_.has_logprobs) {
+  if (options_.has_logprobs) {
     const std::string rest = cut_at_logprobs(text);
     logprobs_of(sequence, update).write(text, SIZE_MAX);
     text += rest;
   }
   send(text);
   if (!is_complete()) return;
-  if (delivery_.ends_with_usage) {
+  if (options_.ends_with_usage) {
     chunk = envelope(Json::array());
     chunk.update({{"usage", usage_json()}, {"speculation", speculation_json(usage().stats)}});
     send_chunk(chunk);
@@ -132,15 +133,15 @@ void ChoicesAnswer::begin_choice(std::string& body) {
   Update& all = gathered_[written_];
   all.prompt_tokens.swap(prompt_tokens_[written_ / api_request().n]);
   std::string text = dump_json(full_choice(written_, all));
-  choice_end_ = delivery_.has_logprobs ? cut_at_logprobs(text) : "";
-  if (delivery_.has_logprobs) unwritten_ = logprobs_of(written_, all);
+  choice_end_ = options_.has_logprobs ? cut_at_logprobs(text) : "";
+  if (options_.has_logprobs) unwritten_ = logprobs_of(written_, all);
   body += text;
 }
 
 bool ChoicesAnswer::write_whole(std::string& body) {
   constexpr std::size_t kItemsAtOnce = 128;
   if (!choice_end_) begin_choice(body);
-  if (delivery_.has_logprobs && !unwritten_.write(body, kItemsAtOnce)) return false;
+  if (options_.has_logprobs && !unwritten_.write(body, kItemsAtOnce)) return false;
   body += std::exchange(choice_end_, {}).value_or("");
   prompt_tokens_[written_ / api_request().n] = std::exchange(gathered_[written_], {}).prompt_tokens;
   if (++written_ < sequences()) return false;

@@ -5,8 +5,8 @@
 
 namespace forerun::server {
 
-// How a chat or text completion is to be delivered.
-struct Delivery {
+// What a chat or text completion reports besides its text.
+struct ResponseOptions {
   bool has_logprobs = false;
   bool has_token_ids = false;
   bool names_tokens_by_id = false;
@@ -15,7 +15,7 @@ struct Delivery {
   bool shows_rounds = false;
 
   // Reads these settings and removes their fields from the body, except `logprobs`.
-  static Delivery take_from(Json& body);
+  static ResponseOptions take_from(Json& body);
 };
 
 // The base of chat and text completions: a list of choices, sent whole or in chunks.
@@ -27,7 +27,7 @@ class ChoicesAnswer : public Answer {
     const char* chunk;
   };
 
-  ChoicesAnswer(ApiRequest api_request, const Served& served, Delivery delivery, Names names);
+  ChoicesAnswer(ApiRequest api_request, const ServedModel& served, ResponseOptions options, Names names);
   bool write_whole(std::string& body) override;
 
  protected:
@@ -41,7 +41,7 @@ class ChoicesAnswer : public Answer {
   Json usage_json() const;
   void send_chunk(const Json& chunk);
 
-  const Delivery delivery_;
+  const ResponseOptions options_;
   const LogprobWriter logprobs_;
 
  private:
@@ -53,8 +53,8 @@ class ChoicesAnswer : public Answer {
 
   Names names_;
   std::vector<Update> gathered_;
-  std::vector<std::vector<ScoredToken>> prompt_tokens_;  // by request, since its choices have the same
-  int written_ = 0;                                      // choices
+  std::vector<std::vector<ScoredToken>> prompt_tokens_;  // by prompt; its choices share them
+  int written_ = 0;                                      // the choices written so far
   // The rest of the choice that write_whole() is writing: its log-probabilities, and the text after them.
   LazyLists unwritten_;
   std::optional<std::string> choice_end_;

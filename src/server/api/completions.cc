@@ -12,19 +12,19 @@ namespace forerun::server {
 namespace {
 
 constexpr int kDefaultMaxTokens = 16;  // OpenAI's and vLLM's
-constexpr std::size_t kMostRepeatedBytes = 32 << 20;
+constexpr std::size_t kMaxRepeatedBytes = 32 << 20;
 
 std::size_t count_characters(std::string_view bytes) {
   return bytes.size() - std::ranges::count_if(bytes, is_continuation_byte);
 }
 
-struct Echoes {
+struct Echo {
   std::vector<std::string> texts;  // by request; none without `echo`
-  bool stand_alone = false;        // max_tokens is 0
+  bool is_whole_answer = false;    // max_tokens is 0, so only the prompt is returned
 };
 
 // A token in a choice's logprobs.
-struct Listed {
+struct LogprobEntry {
   Token token;
   const ScoredToken* scored = nullptr;  // a prompt's first token has no score
   std::size_t offset = 0;               // in characters
@@ -32,10 +32,10 @@ struct Listed {
 
 class CompletionAnswer final : public ChoicesAnswer {
  public:
-  CompletionAnswer(ApiRequest api_request, const Served& served, Delivery delivery, Echoes echoes)
-      : ChoicesAnswer(std::move(api_request), served, delivery,
+  CompletionAnswer(ApiRequest api_request, const ServedModel& served, ResponseOptions options, Echo echo)
+      : ChoicesAnswer(std::move(api_request), served, options,
                       {"cmpl-", "text_completion", "text_completion"}),
-        echoes_(std::move(echoes)),
+        echo_(std::move(echo)),
         offsets_(sequences()) {}
 
  private:
@@ -43,26 +43,27 @@ class CompletionAnswer final : public ChoicesAnswer {
 
   // The engine generates at least one token, which max_tokens=0 must drop.
   void trim(Update& update) const override {
-    if (!echoes_.stand_alone || !update.completion) return;
+    if (!echo_.is_whole_answer || !update.completion) return;
     update = {.completion = {{.finish_reason = FinishReason::kLength, .stats = update.completion->stats}},
               .prompt_tokens = std::move(update.prompt_tokens)};
   }
 
   std::string_view echo_of(int sequence) const {
-    return echoes_.texts.empty() ? std::string_view() : echoes_.texts[sequence / api_request().n];
+    return echo_.texts.empty() ? std::string_view() : echo_.texts[sequence / api_request().n];
   }
 
   Json choice_of(int sequence, const Update& update) override {
     const bool is_first = !offsets_[sequence];
     Json choice{{"text", std::string(is_first ? echo_of(sequence) : "") + update.text}};
-    if (is_first && delivery_.has_token_ids) choice["prompt_token_ids"] = prompt_of(sequence);
-    if (!delivery_.has_logprobs) offsets_[sequence] = 0;  // else logprobs_of() sets it
+    if (is_first && options_.has_token_ids) choice["prompt_token_ids"] = prompt_of(sequence);
+    if (!options_.has_logprobs) offsets_[sequence] = 0;  // else logprobs_of() sets it
     return choice;
   }
 
   LazyLists logprobs_of(int sequence, const Update& update) override {
-    const bool lists_prompt = !offsets_[sequence] && !echoes_.texts.empty();
-    std::vector<Listed> all = lists_prompt ? list_prompt(sequence, update) : std::vector<Listed>();
+    const bool lists_prompt = !offsets_[sequence] && !echo_.texts.empty();
+    std::vector<LogprobEntry> all =
+        lists_prompt ? list_prompt(sequence, update) : std::vector<LogprobEntry>();
     const std::optional<std::size_t> known = offsets_[sequence];
     std::size_t offset = known ? *known : count_characters(echo_of(sequence));
     for (const ScoredToken& scored : update.tokens) {
@@ -72,26 +73,26 @@ class CompletionAnswer final : public ChoicesAnswer {
     offsets_[sequence] = offset;
 
     LazyLists lists;
-    const auto shared = std::make_shared<const std::vector<Listed>>(std::move(all));
+    const auto shared = std::make_shared<const std::vector<LogprobEntry>>(std::move(all));
     const auto add = [&](const char* key, auto item_of) {
       lists.add(key, shared->size(),
                 [shared, item_of](std::size_t i) { return Json(item_of((*shared)[i])); });
     };
-    add("tokens", [this](const Listed& each) { return logprobs_.name_of(each.token); });
+    add("tokens", [this](const LogprobEntry& each) { return logprobs_.name_of(each.token); });
     add("token_logprobs",
-        [](const Listed& each) { return each.scored ? Json(each.scored->logprob) : Json(); });
+        [](const LogprobEntry& each) { return each.scored ? Json(each.scored->logprob) : Json(); });
     add("top_logprobs",
-        [this](const Listed& each) { return each.scored ? logprobs_.table(*each.scored) : Json(); });
-    add("text_offset", [](const Listed& each) { return each.offset; });
+        [this](const LogprobEntry& each) { return each.scored ? logprobs_.table(*each.scored) : Json(); });
+    add("text_offset", [](const LogprobEntry& each) { return each.offset; });
     return lists;
   }
 
   // The echoed text lacks what the tokenizer added: BOS, or a space before the first word.
-  std::vector<Listed> list_prompt(int sequence, const Update& update) const {
-    std::vector<Listed> all{{prompt_of(sequence)[0]}};
+  std::vector<LogprobEntry> list_prompt(int sequence, const Update& update) const {
+    std::vector<LogprobEntry> all{{prompt_of(sequence)[0]}};
     for (const ScoredToken& scored : update.prompt_tokens) all.push_back({scored.token, &scored});
     std::size_t offset = 0;
-    for (Listed& each : all) {
+    for (LogprobEntry& each : all) {
       each.offset = offset;
       std::string bytes = served_.engine.token_bytes(each.token);
       if (offset == 0 && !echo_of(sequence).starts_with(bytes))
@@ -101,7 +102,7 @@ class CompletionAnswer final : public ChoicesAnswer {
     return all;
   }
 
-  Echoes echoes_;
+  Echo echo_;
   std::vector<std::optional<std::size_t>> offsets_;  // by sequence, in characters
 };
 
@@ -139,16 +140,16 @@ std::vector<decltype(Request::prompt)> read_prompts(const Fields& fields) {
 
 }  // namespace
 
-std::unique_ptr<Answer> answer_completion(Json body, const Served& served) {
+std::unique_ptr<Answer> answer_completion(Json body, const ServedModel& served) {
   const Fields fields(body, "");
-  Delivery delivery = Delivery::take_from(body);
-  delivery.has_logprobs = fields.find("logprobs") != nullptr && body["logprobs"] != false;
-  const int alternatives = delivery.has_logprobs ? fields.integer("logprobs").value_or(0) : 0;
+  ResponseOptions options = ResponseOptions::take_from(body);
+  options.has_logprobs = fields.find("logprobs") != nullptr && body["logprobs"] != false;
+  const int alternatives = options.has_logprobs ? fields.integer("logprobs").value_or(0) : 0;
   if (alternatives < 0 || alternatives > 20) fields.refuse("logprobs", "from 0 to 20");
   const bool echoes_prompt = fields.flag("echo").value_or(false);
   const bool adds_special_tokens = fields.flag("add_special_tokens").value_or(true);
-  Echoes echoes{.stand_alone = echoes_prompt && fields.integer("max_tokens") == 0};
-  if (echoes.stand_alone) body["max_tokens"] = 1;
+  Echo echo{.is_whole_answer = echoes_prompt && fields.integer("max_tokens") == 0};
+  if (echo.is_whole_answer) body["max_tokens"] = 1;
   if (fields.find("max_tokens") == nullptr && fields.find("n_predict") == nullptr)
     body["max_tokens"] = served.defaults.max_tokens.value_or(kDefaultMaxTokens);
   auto prompts = read_prompts(fields);
@@ -159,24 +160,24 @@ std::unique_ptr<Answer> answer_completion(Json body, const Served& served) {
   if (prompts.size() * api_request.n > kMaxSequences)
     fail("the prompts times n are {}, and the most is {}; send several requests",
          prompts.size() * api_request.n, kMaxSequences);
-  if ((prompts.size() - 1) * repeated_bytes(api_request.requests[0]) > kMostRepeatedBytes)
+  if ((prompts.size() - 1) * repeated_bytes(api_request.requests[0]) > kMaxRepeatedBytes)
     fail(
         "the prediction, the grammar, the biases and the stops, once for each prompt, are over {} bytes; "
         "send fewer prompts",
-        kMostRepeatedBytes);
+        kMaxRepeatedBytes);
   api_request.requests[0].sampling.top_logprobs = alternatives;
-  api_request.requests[0].sampling.prompt_logprobs = echoes_prompt && delivery.has_logprobs;
+  api_request.requests[0].sampling.prompt_logprobs = echoes_prompt && options.has_logprobs;
   api_request.requests.resize(prompts.size(), api_request.requests[0]);
-  std::size_t echo_bytes_left = kMostDetokenizedBytes;
+  std::size_t echo_bytes_left = kMaxDetokenizedBytes;
   for (std::size_t i = 0; i < prompts.size(); ++i) {
     const auto* text = std::get_if<std::string>(&prompts[i]);
     if (echoes_prompt)
-      echoes.texts.push_back(
+      echo.texts.push_back(
           text ? *text : served.detokenize(std::get<std::vector<Token>>(prompts[i]), echo_bytes_left));
     if (!adds_special_tokens && text != nullptr) prompts[i] = served.engine.tokenize(prompts[i], false);
     api_request.requests[i].prompt = std::move(prompts[i]);
   }
-  return std::make_unique<CompletionAnswer>(std::move(api_request), served, delivery, std::move(echoes));
+  return std::make_unique<CompletionAnswer>(std::move(api_request), served, options, std::move(echo));
 }
 
 }  // namespace forerun::server

@@ -10,7 +10,7 @@ namespace {
 
 class MessageAnswer final : public BlocksAnswer {
  public:
-  MessageAnswer(ApiRequest api_request, const Served& served)
+  MessageAnswer(ApiRequest api_request, const ServedModel& served)
       : BlocksAnswer(std::move(api_request), served, "msg_") {}
 
   bool write_whole(std::string& body) override {
@@ -51,7 +51,7 @@ class MessageAnswer final : public BlocksAnswer {
     Json& content = message_["content"].emplace_back();
     if (block.kind == Kind::kCall) {
       content = {
-          {"type", "tool_use"}, {"id", fresh_id("toolu_")}, {"name", block.name}, {"input", Json::object()}};
+          {"type", "tool_use"}, {"id", random_id("toolu_")}, {"name", block.name}, {"input", Json::object()}};
     } else if (block.kind == Kind::kReasoning) {
       content = {{"type", "thinking"}, {"thinking", ""}, {"signature", ""}};
     } else {
@@ -103,7 +103,7 @@ class MessageAnswer final : public BlocksAnswer {
 
 }  // namespace
 
-std::unique_ptr<Answer> answer_message(Json body, const Served& served) {
+std::unique_ptr<Answer> answer_message(Json body, const ServedModel& served) {
   const Fields fields(body, "");
   if (fields.count("n", 1) != 1) fields.refuse("n", "absent on this route");
   return std::make_unique<MessageAnswer>(

@@ -14,9 +14,8 @@
 namespace forerun::server {
 namespace {
 
-// Appends the JSON of `value`, with `lists` in place of its empty lists of log-probabilities. They are kept
-// as text, since a JSON tree of them takes 15 times the memory. No string can hold the gap: its quotes would
-// be escaped.
+// Appends the JSON of `value`, and splices `lists` into its empty "logprobs" lists. They are kept as text,
+// since a JSON tree takes 15 times the memory. The search cannot match in a string, where quotes are escaped.
 void append_json(std::string& text, const Json& value, std::span<const std::string> lists) {
   constexpr std::string_view kGap = R"("logprobs":[])";
   const std::string json = dump_json(value);
@@ -36,7 +35,7 @@ void append_json(std::string& text, const Json& value, std::span<const std::stri
 
 class ResponseAnswer final : public BlocksAnswer {
  public:
-  ResponseAnswer(ApiRequest api_request, const Served& served, std::string settings, ToolOrigins origins,
+  ResponseAnswer(ApiRequest api_request, const ServedModel& served, std::string settings, ToolOrigins origins,
                  bool has_logprobs)
       : BlocksAnswer(std::move(api_request), served, "resp_", has_logprobs),
         settings_(std::move(settings)),
@@ -114,9 +113,9 @@ class ResponseAnswer final : public BlocksAnswer {
 
   Json new_call(const std::string& name) const {
     const ToolOrigin origin = origins_.contains(name) ? origins_.at(name) : ToolOrigin{.name = name};
-    Json call{{"id", fresh_id(origin.is_custom ? "ctc_" : "fc_")},
+    Json call{{"id", random_id(origin.is_custom ? "ctc_" : "fc_")},
               {"type", origin.is_custom ? "custom_tool_call" : "function_call"},
-              {"call_id", fresh_id("call_")},
+              {"call_id", random_id("call_")},
               {"name", origin.name},
               {origin.is_custom ? "input" : "arguments", ""}};
     if (!origin.group.empty()) call["namespace"] = origin.group;
@@ -126,11 +125,11 @@ class ResponseAnswer final : public BlocksAnswer {
   void open(const Block& block) override {
     if (block.kind == Kind::kContent) logprobs_.emplace_back();
     output_.push_back(block.kind == Kind::kCall        ? new_call(block.name)
-                      : block.kind == Kind::kReasoning ? Json{{"id", fresh_id("rs_")},
+                      : block.kind == Kind::kReasoning ? Json{{"id", random_id("rs_")},
                                                               {"type", "reasoning"},
                                                               {"summary", Json::array()},
                                                               {"content", Json::array()}}
-                                                       : Json{{"id", fresh_id("msg_")},
+                                                       : Json{{"id", random_id("msg_")},
                                                               {"type", "message"},
                                                               {"role", "assistant"},
                                                               {"content", Json::array()}});
@@ -227,7 +226,7 @@ class ResponseAnswer final : public BlocksAnswer {
 
 }  // namespace
 
-std::unique_ptr<Answer> answer_response(Json body, const Served& served) {
+std::unique_ptr<Answer> answer_response(Json body, const ServedModel& served) {
   const Fields fields(body, "");
   if (fields.count("n", 1) != 1) fields.refuse("n", "absent on this route");
   const Json included = body.value("include", Json());

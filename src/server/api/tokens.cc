@@ -11,7 +11,7 @@
 
 namespace forerun::server {
 
-std::string tokenize(Json body, const Served& served) {
+std::string tokenize(Json body, const ServedModel& served) {
   const Fields fields(body, "");
   std::optional<std::string> content = fields.text("content");
   const bool adds_special =
@@ -43,16 +43,16 @@ std::string tokenize(Json body, const Served& served) {
 }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): all routes have one signature
-std::string detokenize(Json body, const Served& served) {
+std::string detokenize(Json body, const ServedModel& served) {
   const Fields fields(body, "");
   served.name_for(fields.text("model"));
-  std::size_t bytes_left = kMostDetokenizedBytes;
+  std::size_t bytes_left = kMaxDetokenizedBytes;
   const std::string text =
       dump_json(served.detokenize(read_token_ids(fields, "tokens", "a list of token ids"), bytes_left));
   return fmt::format(R"({{"prompt":{0},"content":{0}}})", text);
 }
 
-std::string count_tokens(Json body, const Served& served) {
+std::string count_tokens(Json body, const ServedModel& served) {
   const ApiRequest api_request = read_api_request(chat_of_message(std::move(body), served.notify), served);
   return dump_json({{"input_tokens", served.engine.tokenize(api_request.requests[0].prompt).size()}});
 }

@@ -119,10 +119,10 @@ Expressions::Node Expressions::describe(const Key& key) const {
     case Kind::kAllOf:
       node.is_nullable = true;
       for (const Expr member : lists_[key.a]) {
-        const Node& demand = may_start_with(member);
-        node.is_nullable &= demand.is_nullable;
-        node.min_length = std::max(node.min_length, demand.min_length);
-        node.max_length = std::min(node.max_length, demand.max_length);
+        const Node& operand = may_start_with(member);
+        node.is_nullable &= operand.is_nullable;
+        node.min_length = std::max(node.min_length, operand.min_length);
+        node.max_length = std::min(node.max_length, operand.max_length);
       }
       break;
     case Kind::kComplement:
@@ -302,8 +302,8 @@ Expr Expressions::intersect(const std::vector<Expr>& members) {
   return nodes_[all].min_length > nodes_[all].max_length ? kNothing : all;
 }
 
-// Whether lengths alone tell if an intersection can be completed. For a string, one member is always its
-// length, and complements only forbid tags, which take a few characters to avoid. One pattern may be added.
+// Whether an intersection is at most a length, one pattern and complements, so that lengths alone tell if it
+// can be completed. The complements only forbid tags, which take a few characters to avoid.
 bool Expressions::is_length_and_pattern(Expr intersection) const {
   return std::ranges::count_if(lists_[nodes_[intersection].key.a], [&](Expr member) {
            return nodes_[member].key.kind != Kind::kComplement;
@@ -314,10 +314,13 @@ bool Expressions::is_length_and_pattern(Expr intersection) const {
 // could not finish. This is a best-first search towards the shortest match. A wrong "yes" still lets no
 // invalid text through.
 bool Expressions::is_live(Expr start) {
-  const auto is_dead = [&](Expr expr) { return expr == kNothing || nodes_[expr].life == Life::kDead; };
+  const auto is_dead = [&](Expr expr) {
+    return expr == kNothing || nodes_[expr].liveness == Liveness::kDead;
+  };
   const auto needs_search = [&](Expr expr) {
     const Node& node = nodes_[expr];
-    if (node.key.kind != Kind::kAllOf || node.life != Life::kUnknown || node.is_nullable) return false;
+    if (node.key.kind != Kind::kAllOf || node.liveness != Liveness::kUnknown || node.is_nullable)
+      return false;
     const bool has_room = node.min_length > kAmpleRoom && node.max_length - node.min_length > kAmpleRoom;
     return !has_room || !is_length_and_pattern(expr);
   };
@@ -325,7 +328,7 @@ bool Expressions::is_live(Expr start) {
 
   std::unordered_map<Expr, Expr> parents{{start, kNothing}};
   const auto found_live = [&](Expr last) {
-    for (; last != kNothing; last = parents[last]) nodes_[last].life = Life::kLive;
+    for (; last != kNothing; last = parents[last]) nodes_[last].liveness = Liveness::kLive;
     return true;
   };
   const auto distance = [&](Expr state) {
@@ -349,7 +352,7 @@ bool Expressions::is_live(Expr start) {
     }
     if (byte < 256) open.emplace(-distance(state), state, byte);
   }
-  for (const auto& [state, parent] : parents) nodes_[state].life = Life::kDead;
+  for (const auto& [state, parent] : parents) nodes_[state].liveness = Liveness::kDead;
   return false;
 }
 

@@ -94,7 +94,7 @@ class Expressions {
   struct KeyHash {
     std::size_t operator()(const Key& key) const;
   };
-  enum class Life : std::uint8_t { kUnknown, kLive, kDead };
+  enum class Liveness : std::uint8_t { kUnknown, kLive, kDead };
   struct Node {
     Key key;
     std::array<std::uint64_t, 4> cuts{};  // bit b is set if bytes b and b - 1 may have different derivatives
@@ -102,7 +102,7 @@ class Expressions {
     int max_length = kUnbounded;
     int farthest_end = kUnbounded;  // upper bound on the shortest match of any derivative
     bool is_nullable = false;
-    Life life = Life::kUnknown;  // for an intersection: whether any string matches it
+    Liveness liveness = Liveness::kUnknown;  // for an intersection: whether any string matches it
   };
   class Nesting;
 

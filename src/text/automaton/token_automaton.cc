@@ -26,9 +26,9 @@ class AutomatonConstraint final : public Constraint {
     return next != kNothing;
   }
 
-  void take_back() override { states_.pop_back(); }
+  void rollback() override { states_.pop_back(); }
 
-  void allow(std::span<std::uint32_t> mask) override {
+  void fill_mask(std::span<std::uint32_t> mask) override {
     if (!has_ended()) automaton_->fill_mask(states_.back(), mask);
   }
 

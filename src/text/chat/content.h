@@ -16,7 +16,7 @@ std::string text_of_content(const Json& content, const Notify& notify);
 
 // Whether any part is not plain text, such as a document or a search result, which the sender did not write.
 bool holds_data(const Json& content);
-// The key that marks a message for which holds_data() was true. ClientText removes it again.
+// The key that marks a message for which holds_data() was true. ControlTokenMask removes it again.
 inline constexpr const char* kHoldsData = "forerun_holds_data";
 
 }  // namespace forerun

@@ -19,7 +19,7 @@ namespace {
 constexpr char32_t kFirstStandIn = 0xA000;
 constexpr int kStandIns = 1165;
 constexpr char kStandInLead = '\xEA';  // the first byte of every stand-in in UTF-8
-constexpr int kMostMasked = 1 << 22;   // far more than any context holds; it bounds the growth of a text
+constexpr int kMaxMasked = 1 << 22;    // far more than any context holds; it bounds the growth of a text
 
 // The "<...>" that `text` starts with, or nothing.
 std::string_view tag_at(std::string_view text) {
@@ -57,8 +57,8 @@ ControlTokens::ControlTokens(const Tokenizer& tokenizer, const ChatTemplate& cha
   finder_ = bpe::TokenFinder(std::move(controls));
 }
 
-ClientText::ClientText(const ControlTokens& controls, Json& messages, Json& variables,
-                       bool continues_final_message)
+ControlTokenMask::ControlTokenMask(const ControlTokens& controls, Json& messages, Json& variables,
+                                   bool continues_final_message)
     : controls_(controls), is_used_(kStandIns) {
   find_used(messages);
   find_used(variables);
@@ -83,7 +83,7 @@ ClientText::ClientText(const ControlTokens& controls, Json& messages, Json& vari
 }
 
 // A stand-in must not occur in the request, either as itself or as the escape that tojson may make of it.
-void ClientText::find_used(const Json& value) {
+void ControlTokenMask::find_used(const Json& value) {
   const auto find_in = [&](std::string_view text) {
     const auto use = [&](char32_t code) {
       if (code - kFirstStandIn < kStandIns) is_used_[code - kFirstStandIn] = true;
@@ -100,7 +100,7 @@ void ClientText::find_used(const Json& value) {
   }
 }
 
-const std::string& ClientText::stand_in_for(std::string_view character) {
+const std::string& ControlTokenMask::stand_in_for(std::string_view character) {
   if (const auto known = stand_ins_.find(character); known != stand_ins_.end()) return known->second;
   const auto unused = std::find(is_used_.begin(), is_used_.end(), false);
   if (unused == is_used_.end())
@@ -113,7 +113,7 @@ const std::string& ClientText::stand_in_for(std::string_view character) {
   return stand_in;
 }
 
-void ClientText::mask(Json& value, const ControlTokens::Tags& kept) {
+void ControlTokenMask::mask(Json& value, const ControlTokens::Tags& kept) {
   if (value.is_string()) return mask(value.get_ref<std::string&>(), kept, false);
   if (value.is_array()) {
     for (Json& item : value) mask(item, kept);
@@ -132,7 +132,7 @@ void ClientText::mask(Json& value, const ControlTokens::Tags& kept) {
 
 // Any '<' may start a control token once the template has joined or cut texts, so each is masked unless it
 // starts one of the `kept` tags. Keys need care too: some templates put a schema's keys between '<' and '>'.
-void ClientText::mask(std::string& text, const ControlTokens::Tags& kept, bool is_key) {
+void ControlTokenMask::mask(std::string& text, const ControlTokens::Tags& kept, bool is_key) {
   // Keys that are plain words stay unmasked, since templates look them up and sort them.
   const bool is_odd_key =
       is_key && !text.empty() &&
@@ -145,9 +145,8 @@ void ClientText::mask(std::string& text, const ControlTokens::Tags& kept, bool i
     const bool may_start =
         rest[0] == '<' ? !kept.contains(tag_at(rest)) : controls_.finder_.longest_prefix(rest) != nullptr;
     if (!may_start && !(at == 0 && is_inside)) continue;
-    if (++masked_ > kMostMasked)
-      throw PromptTooLong(
-          fmt::format("the prompt is too long: it has over {} tags; shorten it", kMostMasked));
+    if (++masked_ > kMaxMasked)
+      throw PromptTooLong(fmt::format("the prompt is too long: it has over {} tags; shorten it", kMaxMasked));
     const std::string_view character = rest.substr(0, bpe::character_at(rest, 0).size);
     masked.append(text, done, at - done).append(stand_in_for(character));
     done = at + character.size();
@@ -155,7 +154,7 @@ void ClientText::mask(std::string& text, const ControlTokens::Tags& kept, bool i
   if (done > 0) text = std::move(masked.append(text, done));
 }
 
-PromptText ClientText::restore(std::string rendered) const {
+PromptText ControlTokenMask::restore(std::string rendered) const {
   if (stand_ins_.empty()) return {std::move(rendered)};
   struct Swap {
     std::string from;

@@ -29,7 +29,7 @@ class ControlTokens {
   ControlTokens(const Tokenizer& tokenizer, const ChatTemplate& chat_template);
 
  private:
-  friend class ClientText;
+  friend class ControlTokenMask;
   using Tags = std::set<std::string, std::less<>>;
 
   bpe::TokenFinder finder_;
@@ -41,10 +41,11 @@ class ControlTokens {
 };
 
 // Masks the control tokens in one request before rendering, and restores them as text afterwards.
-class ClientText {
+class ControlTokenMask {
  public:
   // Puts the stand-ins into `messages` and `variables`.
-  ClientText(const ControlTokens& controls, Json& messages, Json& variables, bool continues_final_message);
+  ControlTokenMask(const ControlTokens& controls, Json& messages, Json& variables,
+                   bool continues_final_message);
 
   PromptText restore(std::string rendered) const;
 

@@ -87,7 +87,7 @@ void adopt_other_fields(Json& message) {
 void normalize_messages(Json& messages, const Notify& notify) {
   if (!messages.is_array() || messages.empty())
     fail("messages is {}, but must be a list with at least one message", quote(messages));
-  int values_left = kMostRequestValues;
+  int values_left = kMaxRequestValues;
   Json kept = Json::array();
   for (std::size_t i = 0; i < messages.size(); ++i) {
     Json& message = messages[i];

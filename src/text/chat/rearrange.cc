@@ -13,7 +13,7 @@
 namespace forerun {
 namespace {
 
-constexpr const char* kNoWords = "(empty)";
+constexpr const char* kPlaceholder = "(empty)";
 
 bool has_role(const Json& message, const char* role) {
   return message["role"].get_ref<const std::string&>() == role;
@@ -86,7 +86,7 @@ bool fill_empty_turns(Json& messages) {
   for (Json& message : messages) {
     if (message["content"] != Json("") || message.contains("tool_calls") || &message == &messages.back())
       continue;
-    message["content"] = kNoWords;
+    message["content"] = kPlaceholder;
     has_changed = true;
   }
   return has_changed;
@@ -95,7 +95,7 @@ bool fill_empty_turns(Json& messages) {
 // Qwen3.5's template needs at least one user turn that is not just a <tool_response>.
 bool add_first_question(Json& messages) {
   const auto first = std::find_if_not(messages.begin(), messages.end(), is_system);
-  messages.insert(first, Json{{"role", "user"}, {"content", kNoWords}});
+  messages.insert(first, Json{{"role", "user"}, {"content", kPlaceholder}});
   return true;
 }
 

@@ -14,7 +14,7 @@ namespace forerun {
 namespace {
 
 // A sentinel appended to a final message that is to be continued. The rendered prompt is cut there.
-constexpr std::string_view kGoesOn = "FORERUN_GOES_ON_HERE";
+constexpr std::string_view kSentinel = "FORERUN_GOES_ON_HERE";
 
 std::string& final_content(Json& messages) { return messages.back()["content"].get_ref<std::string&>(); }
 
@@ -103,13 +103,13 @@ SystemSupport ChatRenderer::probe_system_support(const Json& variables) const {
 std::string ChatRenderer::render_with_repairs(Json& messages, const Json& variables, bool continues) const {
   std::exception_ptr first_error;
   for (std::span left = repairs();; left = left.subspan(1)) {
-    if (continues) final_content(messages) += kGoesOn;
+    if (continues) final_content(messages) += kSentinel;
     try {
       return template_.render(messages, variables);
     } catch (const Error&) {
       if (!first_error) first_error = std::current_exception();
     }
-    if (continues) final_content(messages).resize(final_content(messages).size() - kGoesOn.size());
+    if (continues) final_content(messages).resize(final_content(messages).size() - kSentinel.size());
     while (!left.empty() && !left[0](messages)) left = left.subspan(1);
     if (left.empty()) std::rethrow_exception(first_error);
   }
@@ -131,7 +131,7 @@ PromptText ChatRenderer::render(const Chat& chat, ReplyRules& rules, const Notif
   rules.form = syntax.form;
   if (const Json* tools = given.find("tools")) rules.tools = read_tools(*tools);
 
-  const ClientText client_text(controls_, messages, variables, continues);
+  const ControlTokenMask mask(controls_, messages, variables, continues);
   const ResultSupport result_support = result_support_[has_tools ? 1 : 0];
   if (result_support == ResultSupport::kNone) {
     write_tools_as_text(messages);
@@ -148,7 +148,7 @@ PromptText ChatRenderer::render(const Chat& chat, ReplyRules& rules, const Notif
   try {
     prompt = render_with_repairs(messages, variables, continues);
   } catch (const Error& error) {
-    throw Error(client_text.restore(error.what()).text);  // a template may quote a message
+    throw Error(mask.restore(error.what()).text);  // a template may quote a message
   }
   messages = variables = nullptr;  // free them early, as they may be large
   if (prompt.empty()) {
@@ -157,12 +157,12 @@ PromptText ChatRenderer::render(const Chat& chat, ReplyRules& rules, const Notif
         "check chat_template.jinja or tokenizer_config.json, or use --raw or `prompt`");
   }
   if (continues) {
-    if (prompt.rfind(kGoesOn) == std::string::npos)
+    if (prompt.rfind(kSentinel) == std::string::npos)
       fail("the chat template leaves out the final message, so it cannot be continued; end with the user's");
-    prompt.erase(prompt.rfind(kGoesOn));
+    prompt.erase(prompt.rfind(kSentinel));
   }
   rules.thinking = thinking_after(prompt, begun, template_);
-  return client_text.restore(std::move(prompt));
+  return mask.restore(std::move(prompt));
 }
 
 }  // namespace forerun

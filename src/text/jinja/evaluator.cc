@@ -53,9 +53,9 @@ Value Evaluator::evaluate(const Expression& expression, const Scope& scope) {
 // Skips the size charge for `list[i]` and `list|length`, or a loop would pay for all `messages` on each pass.
 Value Evaluator::first_operand(const Expression& expression, const Scope& scope) {
   const Expression& operand = expression.operands[0];
-  const bool glances =
+  const bool is_constant_time =
       expression.type == Type::kItem || (expression.type == Type::kFilter && expression.name == "length");
-  if (glances && operand.type == Type::kVariable) {
+  if (is_constant_time && operand.type == Type::kVariable) {
     if (Value value = scope.get(operand.name); value.is_array()) return value;
   }
   return evaluate(operand, scope);
@@ -81,7 +81,7 @@ Value Evaluator::compute(const Expression& expression, const Scope& scope) {
       Value left = operand(0);
       return left.is_true() == (expression.type == Type::kOr) ? left : operand(1);
     }
-    case Type::kChoice:
+    case Type::kConditional:
       return operand(operand(0).is_true() ? 1 : 2);
     case Type::kComparison: {
       Value left = operand(0);

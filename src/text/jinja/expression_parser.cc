@@ -75,12 +75,12 @@ bool ExpressionParser::continues(std::string_view closer, bool is_first) {
   return !accept(closer);
 }
 
-Expression ExpressionParser::expressions(bool choices) {
-  Expression first = choices ? expression() : logical(true);
+Expression ExpressionParser::expressions(bool allows_if) {
+  Expression first = allows_if ? expression() : logical(true);
   if (!sees(",")) return first;
   Expression tuple = node(Type::kTuple, "", std::move(first));
   while (accept(",") && !sees(")") && !sees("}}") && !sees("%}")) {
-    attach(tuple, choices ? expression() : logical(true));
+    attach(tuple, allows_if ? expression() : logical(true));
   }
   return tuple;
 }
@@ -91,7 +91,7 @@ Expression ExpressionParser::expression() {
   while (accept("if")) {
     Expression condition = logical(true);
     Expression other = accept("else") ? expression() : literal(Value::undefined("the 'if' has no 'else'"));
-    value = node(Type::kChoice, "", std::move(condition), std::move(value), std::move(other));
+    value = node(Type::kConditional, "", std::move(condition), std::move(value), std::move(other));
   }
   return value;
 }

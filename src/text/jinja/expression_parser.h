@@ -20,8 +20,8 @@ class ExpressionParser {
   [[noreturn]] void refuse(std::string_view expected) const;
 
   Expression expression();
-  // Parses one expression, or a tuple without parentheses. If `choices` is false, it stops before an `if`.
-  Expression expressions(bool choices = true);
+  // Parses one expression, or a tuple without parentheses. Without `allows_if`, it stops before an `if`.
+  Expression expressions(bool allows_if = true);
   // Parses the filter after a `|`.
   Expression filter(Expression input);
 

@@ -14,7 +14,7 @@ namespace {
 using Type = Statement::Type;
 using ScopePtr = std::shared_ptr<Scope>;
 
-enum class Flow { kOnward, kBreak, kContinue };
+enum class Flow { kNormal, kBreak, kContinue };
 
 ScopePtr inside(const ScopePtr& parent) { return std::make_shared<Scope>(Scope{parent}); }
 
@@ -33,9 +33,9 @@ class Renderer : public Evaluator {
  public:
   Flow run(const Block& block, const ScopePtr& scope, Output& out) {
     for (const Statement& statement : block) {
-      if (const Flow flow = run(statement, scope, out); flow != Flow::kOnward) return flow;
+      if (const Flow flow = run(statement, scope, out); flow != Flow::kNormal) return flow;
     }
-    return Flow::kOnward;
+    return Flow::kNormal;
   }
 
  private:
@@ -89,7 +89,7 @@ Flow Renderer::run(const Statement& statement, const ScopePtr& scope, Output& ou
     case Type::kContinue:
       return Flow::kContinue;
   }
-  return Flow::kOnward;
+  return Flow::kNormal;
 }
 
 Flow Renderer::loop(const Statement& statement, const ScopePtr& scope, Output& out) {
@@ -109,16 +109,16 @@ Flow Renderer::loop(const Statement& statement, const ScopePtr& scope, Output& o
     pass->set("loop", Value(state));
     const Flow flow = run(statement.body, pass, out);
     if (flow == Flow::kBreak) break;
-    completed |= flow == Flow::kOnward;
+    completed |= flow == Flow::kNormal;
   }
   state->finish();
-  return completed ? Flow::kOnward : run(statement.otherwise, inside(scope), out);
+  return completed ? Flow::kNormal : run(statement.otherwise, inside(scope), out);
 }
 
 Flow Renderer::capture(const Statement& statement, const ScopePtr& scope, Output& out) {
   const ScopePtr inner = inside(scope);
   Output captured;
-  if (const Flow flow = run(statement.body, inner, captured); flow != Flow::kOnward) return flow;
+  if (const Flow flow = run(statement.body, inner, captured); flow != Flow::kNormal) return flow;
   inner->set("", std::move(captured.text));  // a kCaptured expression reads the variable named ""
   const Value value = evaluate(statement.expressions[0], *inner);
   if (statement.expressions.size() > 1) {
@@ -126,7 +126,7 @@ Flow Renderer::capture(const Statement& statement, const ScopePtr& scope, Output
   } else {
     write(value, out);
   }
-  return Flow::kOnward;
+  return Flow::kNormal;
 }
 
 void Renderer::assign(const Expression& target, const Value& value, Scope& scope) {

@@ -9,25 +9,25 @@ struct Expression {
   enum class Type {
     kLiteral,
     kVariable,
-    kList,        // the items
-    kTuple,       // the items
-    kDict,        // key, value, key, value, ...
-    kAttribute,   // owner
-    kItem,        // owner, key
-    kSlice,       // owner, start, stop, step
-    kCall,        // callee, then the arguments
-    kFilter,      // input, then the arguments
-    kTest,        // input, then the arguments
-    kKeyword,     // the value of a named argument, or a parameter's default
-    kSpread,      // a list or dict of arguments, after the operator * or **
-    kNot,         // operand
-    kSign,        // operand
-    kAnd,         // left, right
-    kOr,          // left, right
-    kArithmetic,  // left, right
-    kComparison,  // the leftmost, then a kKeyword named after each operator: a < b <= c
-    kChoice,      // condition, value if true, value if false
-    kCaptured,    // stands for the text of the block that a filter is applied to
+    kList,         // the items
+    kTuple,        // the items
+    kDict,         // key, value, key, value, ...
+    kAttribute,    // owner
+    kItem,         // owner, key
+    kSlice,        // owner, start, stop, step
+    kCall,         // callee, then the arguments
+    kFilter,       // input, then the arguments
+    kTest,         // input, then the arguments
+    kKeyword,      // the value of a named argument, or a parameter's default
+    kSpread,       // a list or dict of arguments, after the operator * or **
+    kNot,          // operand
+    kSign,         // operand
+    kAnd,          // left, right
+    kOr,           // left, right
+    kArithmetic,   // left, right
+    kComparison,   // the leftmost, then a kKeyword named after each operator: a < b <= c
+    kConditional,  // condition, value if true, value if false
+    kCaptured,     // stands for the text of the block that a filter is applied to
   };
 
   Type type;

@@ -15,15 +15,16 @@ constexpr uint32_t kMaxDepth = 200;  // printing, comparing and freeing recurse
 // Moves `contents` to the heap, and charges the time and memory to the Budget.
 template <class Contents>
 std::shared_ptr<void> share(Contents contents) {
-  struct Held {
-    Held(Contents&& contents, size_t bytes) : lease(sizeof(Held) + bytes), contents(std::move(contents)) {}
+  struct Allocation {
+    Allocation(Contents&& contents, size_t bytes)
+        : lease(sizeof(Allocation) + bytes), contents(std::move(contents)) {}
     Lease lease;
     Contents contents;
   };
   const size_t bytes = contents.size() * sizeof(typename Contents::value_type);
   spend(2 * kItemWork + bytes);
-  const auto held = std::make_shared<Held>(std::move(contents), bytes);
-  return {held, &held->contents};
+  const auto allocation = std::make_shared<Allocation>(std::move(contents), bytes);
+  return {allocation, &allocation->contents};
 }
 
 }  // namespace

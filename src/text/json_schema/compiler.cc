@@ -51,7 +51,7 @@ class SchemaCompiler {
   std::vector<Term> terms(const Schemas& schemas) {
     std::vector<Term> all = resolver_.terms(schemas);
     for (const Term& term : all) {
-      if (!resolver_.avoids_rivals(term)) gaps_.insert("a `not`, or a oneOf whose options may overlap");
+      if (!resolver_.avoids_excluded(term)) gaps_.insert("a `not`, or a oneOf whose options may overlap");
     }
     return all;
   }
@@ -158,10 +158,10 @@ class SchemaCompiler {
       const auto matches = [&](const std::string& pattern) {
         return chosen != nullptr && pattern == *chosen;
       };
-      std::vector<Expr> demands{unnamed};
+      std::vector<Expr> constraints{unnamed};
       for (const auto& [pattern, names] : patterns)
-        demands.push_back(matches(pattern) ? names : e_.complement(names));
-      return e_.sequence(notation.any_key(e_.all_of(demands)),
+        constraints.push_back(matches(pattern) ? names : e_.complement(names));
+      return e_.sequence(notation.any_key(e_.all_of(constraints)),
                          spell(term.property(nullptr, matches), nullptr));
     };
     std::vector<Expr> options{term.is_open() ? matching(nullptr) : kNothing};

@@ -131,8 +131,8 @@ void find_gaps(const Json& schema, Gaps& gaps) {
   for (auto entry = schema.begin(); entry != schema.end(); ++entry) {
     const std::string& name = entry.key();
     if (enforced(name, *entry) != nullptr || is_annotation(name)) continue;
-    const bool demands_nothing = entry->is_null() || (name == "uniqueItems" && *entry == false);
-    if (!demands_nothing) gaps.insert(fmt::format("the keyword {}", quote(name)));
+    const bool is_no_op = entry->is_null() || (name == "uniqueItems" && *entry == false);
+    if (!is_no_op) gaps.insert(fmt::format("the keyword {}", quote(name)));
   }
 }
 

@@ -151,13 +151,13 @@ Expr numbers(const Term& term, automaton::Alphabet& alphabet, Gaps& gaps) {
     return compile_regex(R"(-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?)", alphabet);
 
   // Negative zero is excluded, since the comparisons do not handle it.
-  std::vector<Expr> demands{compile_regex(
+  std::vector<Expr> constraints{compile_regex(
       has_fractions ? R"(0(\.\d+)?|-0\.0*[1-9]\d*|-?[1-9]\d*(\.\d+)?)" : R"(0|-?[1-9]\d*)", alphabet)};
-  for (const Bound& bound : bounds) demands.push_back(within(e, bound, has_fractions));
-  for (const Json* step : steps) demands.push_back(multiples(e, *step, gaps));
-  if (!steps.empty()) demands.push_back(e.repeat(alphabet.any(), 0, kExactDigits));
+  for (const Bound& bound : bounds) constraints.push_back(within(e, bound, has_fractions));
+  for (const Json* step : steps) constraints.push_back(multiples(e, *step, gaps));
+  if (!steps.empty()) constraints.push_back(e.repeat(alphabet.any(), 0, kExactDigits));
   return e.any_of(
-      {e.all_of(demands), has_fractions && steps.empty() ? scientific(bounds, alphabet) : kNothing});
+      {e.all_of(constraints), has_fractions && steps.empty() ? scientific(bounds, alphabet) : kNothing});
 }
 
 }  // namespace forerun::json_schema

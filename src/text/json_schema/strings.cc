@@ -68,23 +68,24 @@ std::map<std::string, std::string> format_patterns() {
 automaton::Expr strings(const Term& term, automaton::Alphabet& alphabet, Gaps& gaps) {
   static const std::map<std::string, std::string> formats = format_patterns();
   automaton::Expressions& e = alphabet.expressions();
-  std::vector<automaton::Expr> demands{
+  std::vector<automaton::Expr> constraints{
       e.repeat(alphabet.any(), term.lower_bound("minLength"), term.upper_bound("maxLength"))};
   for (const Json* pattern : term.all("pattern")) {
     try {
-      demands.push_back(compile_regex(pattern->get<std::string>(), alphabet, automaton::RegexMode::kSearch));
+      constraints.push_back(
+          compile_regex(pattern->get<std::string>(), alphabet, automaton::RegexMode::kSearch));
     } catch (const automaton::RegexError& error) {
       gaps.insert(fmt::format("the pattern {:.80}, since {}", dump_json(*pattern), error.what()));
     }
   }
-  const automaton::Expr without_formats = e.all_of(demands);
+  const automaton::Expr without_formats = e.all_of(constraints);
   // A format that JSON Schema does not define, such as pydantic's "path", is an annotation.
   for (const Json* format : term.all("format")) {
     const auto found = formats.find(format->get<std::string>());
-    if (found != formats.end()) demands.push_back(compile_regex(found->second, alphabet));
+    if (found != formats.end()) constraints.push_back(compile_regex(found->second, alphabet));
     if (*format == "regex") gaps.insert("the format \"regex\"");
   }
-  const automaton::Expr all = e.all_of(demands);
+  const automaton::Expr all = e.all_of(constraints);
   if (all != automaton::kNothing || without_formats == all || term.all("pattern").empty()) return all;
   // zod gives a time without a zone the format `time`, which needs one. Its pattern says what was meant.
   gaps.insert("a format that contradicts its pattern");

@@ -196,7 +196,7 @@ std::vector<Term> Resolver::product(const std::vector<Term>& left, const std::ve
   for (const Term& first : left) {
     for (const Term& second : right) {
       Term& term = all.emplace_back(first);
-      for (const auto list : {&Term::parts, &Term::rivals}) {
+      for (const auto list : {&Term::parts, &Term::excluded}) {
         alphabet_.expressions().spend(kStepsPerTerm + (first.*list).size() + (second.*list).size());
         const std::set<const Json*> seen((first.*list).begin(), (first.*list).end());
         for (const Json* schema : second.*list) {
@@ -245,7 +245,7 @@ const std::vector<Term>& Resolver::expand(const Json& schema, int depth) {
   Term own{.parts = {&schema}};
   if (const Json* forbidden = keyword(schema, "not")) {
     if (*forbidden == true || *forbidden == Json::object()) all.clear();
-    own.rivals.push_back(forbidden);
+    own.excluded.push_back(forbidden);
   }
   // Require the discriminator: one with a default is not listed as required, but parsing the union needs it.
   const Json* tag = keyword(schema, "discriminator");
@@ -271,7 +271,7 @@ std::vector<Term> Resolver::options(const Json& list, bool is_exclusive, int dep
   for (const Json& option : list) {
     Term others;
     for (std::size_t i = 0; is_exclusive && i < list.size(); ++i) {
-      if (&list[i] != &option) others.rivals.push_back(&list[i]);
+      if (&list[i] != &option) others.excluded.push_back(&list[i]);
     }
     for (Term& term : product(expand(option, depth), {others})) all.push_back(std::move(term));
   }
@@ -336,18 +336,18 @@ Schemas Resolver::property(const Term& term, const std::string& name) {
   });
 }
 
-bool Resolver::avoids_rivals(const Term& term) {
-  return std::ranges::all_of(term.rivals, [&](const Json* rival) {
-    return std::ranges::all_of(expand(*rival, 0),
-                               [&](const Term& other) { return are_apart(term, other, 0); });
+bool Resolver::avoids_excluded(const Term& term) {
+  return std::ranges::all_of(term.excluded, [&](const Json* schema) {
+    return std::ranges::all_of(expand(*schema, 0),
+                               [&](const Term& other) { return are_disjoint(term, other, 0); });
   });
 }
 
-bool Resolver::are_apart(const Term& written, const Term& rival, int depth) {
+bool Resolver::are_disjoint(const Term& written, const Term& forbidden, int depth) {
   const auto own = written.constants();
-  const auto theirs = rival.constants();
+  const auto theirs = forbidden.constants();
   alphabet_.expressions().spend(kStepsPerTerm + (own ? own->size() : 0) + (theirs ? theirs->size() : 0));
-  const Types shared = written.written_types() & rival.allowed_types();
+  const Types shared = written.written_types() & forbidden.allowed_types();
   if (shared == 0) return true;
   if (own && theirs) {
     const std::set<std::string> taken = identities(*theirs);
@@ -356,17 +356,17 @@ bool Resolver::are_apart(const Term& written, const Term& rival, int depth) {
   if (own || shared != kObject || depth == kMaxTagDepth) return false;
 
   // Two objects are disjoint if either requires a property that has no value valid in both.
-  std::vector<std::string> present = rival.required_names();
+  std::vector<std::string> present = forbidden.required_names();
   for (std::string& name : written.required_names()) present.push_back(std::move(name));
   const std::vector<std::string> names = written.names();
   alphabet_.expressions().spend(present.size() + names.size());
   const bool has_others = written.is_open() || !written.all("patternProperties").empty();
   return std::ranges::any_of(present, [&](const std::string& name) {
     if (!has_others && std::ranges::count(names, name) == 0) return true;
-    const std::vector<Term> others = terms(property(rival, name));
+    const std::vector<Term> others = terms(property(forbidden, name));
     return std::ranges::all_of(terms(property(written, name)), [&](const Term& term) {
       return std::ranges::all_of(others,
-                                 [&](const Term& other) { return are_apart(term, other, depth + 1); });
+                                 [&](const Term& other) { return are_disjoint(term, other, depth + 1); });
     });
   });
 }

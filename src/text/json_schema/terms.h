@@ -23,7 +23,7 @@ using Schemas = std::vector<const Json*>;
 // resolved, so only their other keywords count.
 struct Term {
   Schemas parts;
-  Schemas rivals;  // schemas that the value must not match: a `not`, or the other options of a oneOf
+  Schemas excluded;  // schemas that the value must not match: a `not`, or the other options of a oneOf
 
   std::vector<const Json*> all(const char* name) const;  // the keyword's value in each part that has it
   // The tightest of the parts' bounds, such as minLength and maxLength.
@@ -57,8 +57,8 @@ class Resolver {
 
   std::vector<Term> terms(const Schemas& schemas, int depth = 0);
   Schemas property(const Term& term, const std::string& name);
-  // Whether no value generated for the term can match one of its rivals. When unsure, it returns false.
-  bool avoids_rivals(const Term& term);
+  // Whether no value generated for the term can match a schema in `excluded`. False when unsure.
+  bool avoids_excluded(const Term& term);
 
  private:
   const std::vector<Term>& expand(const Json& schema, int depth);
@@ -67,7 +67,7 @@ class Resolver {
   void add_unevaluated(const Json& schema, Term& term);
   const Json& resolve(const std::string& reference);
   const Json* find_anchor(const Json& schema, const std::string& reference);
-  bool are_apart(const Term& written, const Term& rival, int depth);
+  bool are_disjoint(const Term& written, const Term& forbidden, int depth);
 
   const Json& root_;
   automaton::Alphabet& alphabet_;

@@ -5,19 +5,19 @@
 namespace forerun {
 
 AnswerStops::AnswerStops(std::vector<std::string> stops, const ReplyRules& rules)
-    : stops_(std::move(stops)), scout_(stops_.empty() ? nullptr : parse_reply(rules)) {}
+    : stops_(std::move(stops)), lookahead_(stops_.empty() ? nullptr : parse_reply(rules)) {}
 
 std::string AnswerStops::push(std::string_view text, bool may_stop) {
-  if (!scout_) return std::string(text);
+  if (!lookahead_) return std::string(text);
   std::string passed;
   std::string answer;  // searched in one piece, which is much cheaper than by the byte
   for (const char byte : text) {
     ReplyParts unused;
-    scout_->push({&byte, 1}, unused);
+    lookahead_->push({&byte, 1}, unused);
     undecided_ += byte;
-    if (scout_->region() == ReplyParser::Region::kAnswer) {
+    if (lookahead_->region() == ReplyParser::Region::kAnswer) {
       answer += std::exchange(undecided_, {});
-    } else if (scout_->region() == ReplyParser::Region::kAside) {
+    } else if (lookahead_->region() == ReplyParser::Region::kAside) {
       if (!answer.empty()) passed += pass(std::exchange(answer, {}), may_stop);
       passed += pass(std::exchange(undecided_, {}), false);
     }
@@ -26,11 +26,11 @@ std::string AnswerStops::push(std::string_view text, bool may_stop) {
 }
 
 std::string AnswerStops::flush(bool may_stop) {
-  if (!scout_) return "";
+  if (!lookahead_) return "";
   ReplyParts unused;
-  scout_->flush(Ending::kCut, unused);
+  lookahead_->flush(Ending::kCut, unused);
   const std::string passed =
-      pass(std::exchange(undecided_, {}), may_stop && scout_->region() == ReplyParser::Region::kAnswer);
+      pass(std::exchange(undecided_, {}), may_stop && lookahead_->region() == ReplyParser::Region::kAnswer);
   return passed + stops_.flush();
 }
 

@@ -21,7 +21,7 @@ class AnswerStops {
   std::string flush(bool may_stop);
 
   bool would_stop(std::string_view tail) const {
-    return scout_ && !scout_->is_thinking() && stops_.would_stop(tail);
+    return lookahead_ && !lookahead_->is_thinking() && stops_.would_stop(tail);
   }
   std::size_t reach() const { return stops_.reach(); }
   bool stopped() const { return stops_.stopped(); }
@@ -31,7 +31,7 @@ class AnswerStops {
   std::string pass(std::string_view text, bool may_stop);
 
   StopStrings stops_;
-  std::unique_ptr<ReplyParser> scout_;  // null without stop strings
+  std::unique_ptr<ReplyParser> lookahead_;  // null without stop strings
   std::string undecided_;
 };
 

@@ -72,12 +72,12 @@ void CallFinder::take_between_calls(char byte, ReplyParts& parts) {
     const bool is_span = series_.has_fence && series_.calls == 0 && held_.find("```") == std::string::npos;
     series_.is_quoted = series_.is_quoted || is_span;
     series_.is_tentative = series_.is_tentative || is_span;
-    if (!series_.has_mark && series_.calls == 0 && !syntax_.call_open.empty()) {
+    if (!series_.has_open_tag && series_.calls == 0 && !syntax_.call_open.empty()) {
       series_.is_tentative = true;
       series_.lacks_end_tag =
           follows_colon_ || series_.is_in_code || (is_reasoning() && !series_.starts_text);
     }
-    call_ = read_json_call(rules_, series_.has_mark);
+    call_ = read_json_call(rules_, series_.has_open_tag);
     return take_call(byte, parts);
   }
   if (tag_.empty() && take_fence(byte)) return;
@@ -89,9 +89,9 @@ void CallFinder::take_between_calls(char byte, ReplyParts& parts) {
   take_tag(parts);
 }
 
-// Consumes a code fence and its "json" label. Models fence a call, as the whole answer or inside its tags.
+// Consumes a code fence and its "json" label. Models may fence a whole answer, or the JSON in a call's tags.
 bool CallFinder::take_fence(char byte) {
-  const bool may_open = series_.follows_mark || (series_.calls == 0 && series_.starts_text);
+  const bool may_open = series_.follows_open_tag || (series_.calls == 0 && series_.starts_text);
   const bool is_label =
       series_.has_fence && is_among(byte, "json") && !held_.empty() && is_among(held_.back(), "`jso");
   if (!is_label && (byte != '`' || !(may_open || series_.has_fence))) return false;
@@ -101,9 +101,9 @@ bool CallFinder::take_fence(char byte) {
 }
 
 void CallFinder::take_tag(ReplyParts& parts) {
-  if (series_.has_fence && !series_.has_mark) return give_up(parts);  // tags in a fence are only quoted
+  if (series_.has_fence && !series_.has_open_tag) return give_up(parts);  // tags in a fence are only quoted
   const ToolForm form = rules_.form;
-  const bool has_begun = series_.has_mark || series_.calls > 0;
+  const bool has_begun = series_.has_open_tag || series_.calls > 0;
   const bool takes_other_mark = form == ToolForm::kGranite && (series_.starts_text || is_reasoning());
   const bool takes_bare_lead = form == ToolForm::kQwenXml || form == ToolForm::kGemma;
   const std::array<std::string_view, 4> tags{
@@ -115,28 +115,28 @@ void CallFinder::take_tag(ReplyParts& parts) {
   if (tag_ == syntax_.call_lead) {
     // Gemma's lead, "call:", also occurs in prose.
     if (!has_begun && (!series_.starts_line || form == ToolForm::kGemma)) series_.is_tentative = true;
-    call_ = syntax_.read_call(rules_, series_.has_mark);
+    call_ = syntax_.read_call(rules_, series_.has_open_tag);
   } else if (tag_ == syntax_.call_close) {
     series_.lacks_end_tag = false;
     if (std::exchange(series_.has_fence, false)) code_ = {};
   } else {
-    series_.has_mark = series_.follows_mark = true;
+    series_.has_open_tag = series_.follows_open_tag = true;
   }
   if (!held_.empty() || tag_ != syntax_.call_close) held_ += tag_;
   tag_.clear();
 }
 
 void CallFinder::take_call(char byte, ReplyParts& parts) {
-  const CallReader::Verdict verdict = call_->take(byte, call_parts(parts));
+  const CallReader::Status status = call_->take(byte, call_parts(parts));
   held_ += byte;
   // A call that is only mentioned may stay unfinished, and must not swallow the next one.
   const std::string_view mark = syntax_.call_open;
   const bool is_abandoned =
       !is_in_call() && !mark.empty() && held_.size() > mark.size() && held_.ends_with(mark) &&
-      (verdict == CallReader::Verdict::kEnded || held_[held_.size() - mark.size() - 1] == '\n');
-  if (verdict == CallReader::Verdict::kNoCall || is_abandoned) {
+      (status == CallReader::Status::kEnded || held_[held_.size() - mark.size() - 1] == '\n');
+  if (status == CallReader::Status::kNoCall || is_abandoned) {
     give_up(parts);
-  } else if (verdict == CallReader::Verdict::kEnded) {
+  } else if (status == CallReader::Status::kEnded) {
     end_call(parts);
   } else if (is_in_call()) {
     held_.clear();
@@ -147,7 +147,7 @@ void CallFinder::end_call(ReplyParts& parts) {
   const std::string unread(call_->unread());
   call_.reset();
   ++series_.calls;
-  series_.follows_mark = false;
+  series_.follows_open_tag = false;
   if (series_.is_tentative) {
     held_.resize(held_.size() - unread.size());
   } else {

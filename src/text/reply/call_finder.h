@@ -35,11 +35,11 @@ class CallFinder {
     bool starts_line = false;
     bool is_in_code = false;
     bool is_tentative = false;
-    bool has_mark = false;
-    bool follows_mark = false;   // no call has come since the last opening tag
-    bool is_quoted = false;      // it starts an inline code span, so it never counts
-    bool has_fence = false;      // its JSON is in a code fence
-    bool lacks_end_tag = false;  // bare JSON after a colon, in code or in reasoning: needs an end tag
+    bool has_open_tag = false;
+    bool follows_open_tag = false;  // no call has come since the last opening tag
+    bool is_quoted = false;         // it starts an inline code span, so it never counts
+    bool has_fence = false;         // its JSON is in a code fence
+    bool lacks_end_tag = false;     // bare JSON after a colon, in code or in reasoning: needs an end tag
     int calls = 0;
     ReplyParts parts;  // held back while the series is tentative
   };

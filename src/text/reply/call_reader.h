@@ -11,10 +11,10 @@ namespace forerun {
 // the arguments.
 class CallReader {
  public:
-  enum class Verdict { kGoesOn, kEnded, kNoCall };  // kNoCall is possible only before the name is emitted
+  enum class Status { kIncomplete, kEnded, kNoCall };  // kNoCall is possible only before the name is emitted
 
   virtual ~CallReader() = default;
-  virtual Verdict take(char byte, ReplyParts& parts) = 0;
+  virtual Status take(char byte, ReplyParts& parts) = 0;
   virtual bool has_name() const = 0;
   // After kEnded: any bytes that were consumed to find the end, but are not part of the call.
   virtual std::string_view unread() const = 0;
@@ -27,11 +27,12 @@ class CallReader {
 
 inline constexpr std::string_view kGemmaQuote = "<|\"|>";
 
-// Starts at the opening brace. `rules` must outlive the reader. `has_mark` is as in ReplyRules::may_call().
-std::unique_ptr<CallReader> read_json_call(const ReplyRules& rules, bool has_mark);
+// Starts at the opening brace. `rules` must outlive the reader. `has_open_tag` is as in
+// ReplyRules::may_call().
+std::unique_ptr<CallReader> read_json_call(const ReplyRules& rules, bool has_open_tag);
 // Starts after "<function=".
-std::unique_ptr<CallReader> read_xml_call(const ReplyRules& rules, bool has_mark);
+std::unique_ptr<CallReader> read_xml_call(const ReplyRules& rules, bool has_open_tag);
 // Starts after "call:".
-std::unique_ptr<CallReader> read_gemma_call(const ReplyRules& rules, bool has_mark);
+std::unique_ptr<CallReader> read_gemma_call(const ReplyRules& rules, bool has_open_tag);
 
 }  // namespace forerun

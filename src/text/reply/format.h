@@ -11,7 +11,7 @@
 namespace forerun {
 
 // What a request requires of its answer, independent of the model's ToolForm.
-struct Demands {
+struct ReplySpec {
   struct Call {
     std::string name;
     Json arguments;
@@ -31,7 +31,7 @@ inline Json literal(std::string_view text) { return {{"type", "const_string"}, {
 inline Json pattern(std::string_view text) { return {{"type", "regex"}, {"pattern", text}}; }
 inline Json gbnf(std::string_view text) { return {{"type", "grammar"}, {"grammar", text}}; }
 inline Json maybe(const Json& format) { return {{"type", "optional"}, {"content", format}}; }
-inline Json in_turn(const std::vector<Json>& formats) {
+inline Json sequence(const std::vector<Json>& formats) {
   return {{"type", "sequence"}, {"elements", formats}};
 }
 inline Json one_of(const std::vector<Json>& formats) { return {{"type", "or"}, {"elements", formats}}; }
@@ -45,6 +45,6 @@ inline Json repeated(const Json& format) { return {{"type", "star"}, {"content",
 inline Json except(const Json& format, const Json& forbidden) {
   return {{"type", "except"}, {"content", format}, {"forbidden", forbidden}};
 }
-inline Json text_with(const Json& format) { return in_turn({text_without({}), format, text_without({})}); }
+inline Json text_with(const Json& format) { return sequence({text_without({}), format, text_without({})}); }
 
 }  // namespace forerun

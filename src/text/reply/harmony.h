@@ -23,7 +23,7 @@ inline constexpr std::string_view kFinal = "<|channel|>final<|message|>";
 inline constexpr std::string_view kToFunction = "to=functions.";
 
 std::unique_ptr<ReplyParser> parse(const ReplyRules& rules);
-Json answer_format(const ReplyRules& rules, const Demands& demands);
+Json answer_format(const ReplyRules& rules, const ReplySpec& spec);
 // Both need messages that passed normalize_messages(). separate_calls() gives each tool call its own message,
 // followed by its result. adapt_conversation() does that and all else that gpt-oss's template needs.
 void separate_calls(Json& messages);

@@ -17,7 +17,7 @@ struct Header {
   Kind kind = Kind::kContent;
   std::string recipient;
   bool is_final = false;
-  bool says_more = false;  // it has words other than a role, a channel and a content type
+  bool has_unknown_words = false;  // it has words other than a role, a channel and a content type
 };
 
 // The header may be incomplete, so a prefix of a known word counts as known.
@@ -35,7 +35,7 @@ Header read_header(std::string text) {
     if (word == "final") header.is_final = true;
     if (word.starts_with("to=")) header.recipient = word;
     if (std::ranges::none_of(kWords, [&](std::string_view known) { return known.starts_with(word); }))
-      header.says_more = true;
+      header.has_unknown_words = true;
   }
   return header;
 }
@@ -68,7 +68,7 @@ class MessageParser final : public ReplyParser {
   void flush(Ending /*ending*/, ReplyParts& parts) override {
     if (state_ == State::kArguments) {
       add_part(parts, Kind::kArguments, arguments_.flush());
-    } else if (state_ == State::kBody || read_header(held_).says_more) {
+    } else if (state_ == State::kBody || read_header(held_).has_unknown_words) {
       give_up(parts);
     }
   }
@@ -105,7 +105,7 @@ class MessageParser final : public ReplyParser {
     begin_body(header);
     if (!function_of(header).empty()) {
       state_ = State::kBeforeArguments;
-    } else if (header.says_more) {
+    } else if (header.has_unknown_words) {
       write(std::exchange(held_, {}), parts);
     } else {
       held_.clear();

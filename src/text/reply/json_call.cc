@@ -9,24 +9,25 @@ namespace {
 
 class JsonCall final : public CallReader {
  public:
-  JsonCall(const ReplyRules& rules, bool has_mark)
+  JsonCall(const ReplyRules& rules, bool has_open_tag)
       : rules_(rules),
-        has_mark_(has_mark),
+        has_open_tag_(has_open_tag),
         repair_({syntax_of(rules.form).call_close, syntax_of(rules.form).call_open}) {}
 
   bool has_name() const override { return has_name_; }
   std::string_view unread() const override { return repair_.end_tag(); }
   bool complete(bool /*is_tentative*/, ReplyParts& /*parts*/) override { return has_name_ && !in_arguments_; }
 
-  Verdict take(char byte, ReplyParts& parts) override {
+  Status take(char byte, ReplyParts& parts) override {
     // Prose and code have braces too, and must not be held back.
-    if (!has_mark_ && text_ == "{" && !is_blank(byte) && byte != '"' && byte != '\'') return Verdict::kNoCall;
+    if (!has_open_tag_ && text_ == "{" && !is_blank(byte) && byte != '"' && byte != '\'')
+      return Status::kNoCall;
     std::string json;
     repair_.take(byte, json);
     for (const char each : json) {
-      if (const Verdict verdict = take_repaired(each, parts); verdict != Verdict::kGoesOn) return verdict;
+      if (const Status status = take_repaired(each, parts); status != Status::kIncomplete) return status;
     }
-    return Verdict::kGoesOn;
+    return Status::kIncomplete;
   }
 
   void flush(ReplyParts& parts) override {
@@ -39,10 +40,10 @@ class JsonCall final : public CallReader {
 
   static bool holds_arguments(const std::string& key) { return key == "arguments" || key == "parameters"; }
 
-  Verdict take_repaired(char byte, ReplyParts& parts) {
+  Status take_repaired(char byte, ReplyParts& parts) {
     if (expects_value_ && !is_blank(byte)) {
       expects_value_ = false;
-      if (!begin_value(byte, parts)) return Verdict::kNoCall;
+      if (!begin_value(byte, parts)) return Status::kNoCall;
     }
     const bool is_outside = scanner_.take(byte);
     if (in_arguments_) add_part(parts, ReplyPart::Kind::kArguments, {&byte, 1});
@@ -52,14 +53,14 @@ class JsonCall final : public CallReader {
       expects_value_ =
           expects_value_ || (is_outside && byte == ':' && scanner_.depth() == 1 && ++keys_ <= kFirstKeys);
     }
-    if (scanner_.depth() > 0) return Verdict::kGoesOn;
-    return has_name_ || take_whole(parts) ? Verdict::kEnded : Verdict::kNoCall;
+    if (scanner_.depth() > 0) return Status::kIncomplete;
+    return has_name_ || take_whole(parts) ? Status::kEnded : Status::kNoCall;
   }
 
   // Emits the name if it is callable. Without an opening tag, only the name tells a call from a JSON answer.
-  bool give_name(const Json& call, ReplyParts& parts) {
+  bool emit_name(const Json& call, ReplyParts& parts) {
     const Json name = call.value("name", Json());
-    has_name_ = name.is_string() && rules_.may_call(name.get<std::string>(), has_mark_);
+    has_name_ = name.is_string() && rules_.may_call(name.get<std::string>(), has_open_tag_);
     if (has_name_) add_part(parts, ReplyPart::Kind::kCall, name.get<std::string>());
     return has_name_;
   }
@@ -69,8 +70,8 @@ class JsonCall final : public CallReader {
     const Json so_far = try_parse_json(text_ + "null}");
     if (!so_far.is_object()) return false;
     const std::string& key = std::prev(so_far.end()).key();
-    in_arguments_ = holds_arguments(key) && first == '{' && give_name(so_far, parts);
-    return has_mark_ || holds_arguments(key) || key == "name" || key == "type";
+    in_arguments_ = holds_arguments(key) && first == '{' && emit_name(so_far, parts);
+    return has_open_tag_ || holds_arguments(key) || key == "name" || key == "type";
   }
 
   // The arguments of a call without `arguments`: those under a key such as `args`, or else its other fields.
@@ -95,17 +96,17 @@ class JsonCall final : public CallReader {
     if (!call.is_object()) return false;
     if (!call.contains("name") && call.value("function", Json()).is_object()) call = Json(call["function"]);
     Json arguments =
-        call.value("arguments", call.value("parameters", has_mark_ ? other_arguments(call) : Json()));
+        call.value("arguments", call.value("parameters", has_open_tag_ ? other_arguments(call) : Json()));
     if (arguments.is_string())
       arguments = arguments == Json("") ? Json() : parse_repaired(arguments.get<std::string>());
-    if (arguments.is_null() && has_mark_) arguments = Json::object();
-    if (!arguments.is_object() || !give_name(call, parts)) return false;
+    if (arguments.is_null() && has_open_tag_) arguments = Json::object();
+    if (!arguments.is_object() || !emit_name(call, parts)) return false;
     add_part(parts, ReplyPart::Kind::kArguments, dump_json(arguments));
     return true;
   }
 
   const ReplyRules& rules_;
-  bool has_mark_;
+  bool has_open_tag_;
   JsonRepair repair_;
   JsonScanner scanner_;
   std::string text_;
@@ -117,8 +118,8 @@ class JsonCall final : public CallReader {
 
 }  // namespace
 
-std::unique_ptr<CallReader> read_json_call(const ReplyRules& rules, bool has_mark) {
-  return std::make_unique<JsonCall>(rules, has_mark);
+std::unique_ptr<CallReader> read_json_call(const ReplyRules& rules, bool has_open_tag) {
+  return std::make_unique<JsonCall>(rules, has_open_tag);
 }
 
 }  // namespace forerun

@@ -45,8 +45,8 @@ Types own_types(const Json& schema) {
 // Finds a parameter's types. It visits each subschema once, so $ref cycles are safe.
 class TypeSearch {
  public:
-  TypeSearch(const Json& root, const std::string& key, const Given& given)
-      : root_(root), key_(key), given_(given) {}
+  TypeSearch(const Json& root, const std::string& key, const EarlierValues& earlier)
+      : root_(root), key_(key), earlier_(earlier) {}
 
   // What a subschema describes: the arguments object, one option of a union of those, or the parameter.
   enum class Subject { kArguments, kOption, kValue };
@@ -85,10 +85,10 @@ class TypeSearch {
 
   bool has_other_tag(const Json& properties) const {
     for (const auto& [key, property] : properties.items()) {
-      const auto given = given_.find(key);
+      const auto earlier = earlier_.find(key);
       const Json& tags = keyword(property, property.contains("const") ? "const" : "enum");
-      const auto differs = [&](const Json& tag) { return tag.is_string() && tag != Json(given->second); };
-      if (given != given_.end() && !tags.empty() && std::all_of(tags.begin(), tags.end(), differs))
+      const auto differs = [&](const Json& tag) { return tag.is_string() && tag != Json(earlier->second); };
+      if (earlier != earlier_.end() && !tags.empty() && std::all_of(tags.begin(), tags.end(), differs))
         return true;
     }
     return false;
@@ -107,7 +107,7 @@ class TypeSearch {
 
   const Json& root_;
   const std::string& key_;
-  const Given& given_;
+  const EarlierValues& earlier_;
   std::map<std::pair<const Json*, Subject>, std::optional<Types>> found_;
 };
 
@@ -119,8 +119,8 @@ Types scalar_type(std::string_view json) {
 
 }  // namespace
 
-std::optional<Types> types_of(const Json& schema, const std::string& key, const Given& given) {
-  const auto types = TypeSearch(schema, key, given).visit(schema, TypeSearch::Subject::kArguments, 0);
+std::optional<Types> types_of(const Json& schema, const std::string& key, const EarlierValues& earlier) {
+  const auto types = TypeSearch(schema, key, earlier).visit(schema, TypeSearch::Subject::kArguments, 0);
   return types == Types{0} ? kAny : types;
 }
 

@@ -22,10 +22,10 @@ inline constexpr Types kText = 128;  // any other string
 inline constexpr Types kAny = 255;
 
 // A call's earlier values, by key. They tell which option of a tagged union the call takes.
-using Given = std::map<std::string, std::string, std::less<>>;
+using EarlierValues = std::map<std::string, std::string, std::less<>>;
 
 // The types that `schema` allows for parameter `key`, through $ref and combinators. Nullopt if undeclared.
-std::optional<Types> types_of(const Json& schema, const std::string& key, const Given& given);
+std::optional<Types> types_of(const Json& schema, const std::string& key, const EarlierValues& earlier);
 
 // Whether a value that begins with `start` is a plain string whatever follows, so that it can be streamed.
 bool is_surely_text(std::string_view start, Types types);

@@ -50,13 +50,13 @@ const Tool* ReplyRules::find(std::string_view name) const {
   return found == tools.end() ? nullptr : &*found;
 }
 
-bool ReplyRules::may_call(std::string_view name, bool has_mark) const {
+bool ReplyRules::may_call(std::string_view name, bool has_open_tag) const {
   const Tool* tool = find(name);
   // Pass on a tagged call of an unknown tool, for the client to report, unless it is named "..." or "<name>".
   if (tool == nullptr)
-    return has_mark && name.find_first_not_of('.') != std::string_view::npos && !name.starts_with('<');
+    return has_open_tag && name.find_first_not_of('.') != std::string_view::npos && !name.starts_with('<');
   // A strict tool's grammar begins at the opening tag, so without it nothing has checked the arguments.
-  return has_mark || !tool->is_strict || syntax_of(form).call_open.empty();
+  return has_open_tag || !tool->is_strict || syntax_of(form).call_open.empty();
 }
 
 }  // namespace forerun

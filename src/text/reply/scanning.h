@@ -34,20 +34,20 @@ inline void add_part(ReplyParts& parts, ReplyPart::Kind kind, std::string_view t
 }
 
 // Scans a stream for a tag, and holds back the blanks before it. The tag has no blank and no second '<'.
-class MarkScanner {
+class TagScanner {
  public:
   // Appends to `passed` the bytes that cannot belong to the tag. Returns whether `byte` completes the tag.
-  bool take(char byte, std::string_view mark, std::string& passed) {
-    if (byte != mark[matched_] && matched_ > 0) passed += flush(mark);
-    if (byte == mark[matched_]) return ++matched_ == mark.size();
+  bool take(char byte, std::string_view tag, std::string& passed) {
+    if (byte != tag[matched_] && matched_ > 0) passed += flush(tag);
+    if (byte == tag[matched_]) return ++matched_ == tag.size();
     blanks_ += byte;
-    if (!is_blank(byte)) passed += flush(mark);
+    if (!is_blank(byte)) passed += flush(tag);
     return false;
   }
 
   // Returns what is held back, and resets the scanner.
-  std::string flush(std::string_view mark) {
-    return std::exchange(blanks_, {}).append(mark.substr(0, std::exchange(matched_, 0)));
+  std::string flush(std::string_view tag) {
+    return std::exchange(blanks_, {}).append(tag.substr(0, std::exchange(matched_, 0)));
   }
 
  private:

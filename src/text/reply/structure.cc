@@ -28,10 +28,10 @@ Json content_format(const Grammar& grammar, ReplyStructure& structure) {
       structure);
 }
 
-std::vector<Demands::Call> allowed_calls(const ReplyRules& rules, const Chat& chat, bool must_call,
-                                         ReplyStructure& structure) {
+std::vector<ReplySpec::Call> allowed_calls(const ReplyRules& rules, const Chat& chat, bool must_call,
+                                           ReplyStructure& structure) {
   static const auto any_arguments = std::make_shared<const Json>(true);
-  std::vector<Demands::Call> calls;
+  std::vector<ReplySpec::Call> calls;
   for (const Tool& tool : rules.tools) {
     if (!chat.required_tool.empty() && tool.name != chat.required_tool) continue;
     const bool is_bound = tool.is_strict || must_call;
@@ -77,20 +77,20 @@ std::optional<ReplyStructure> structure_of(const ReplyRules& rules, const Chat* 
 
   const Syntax& syntax = syntax_of(rules.form);
   ReplyStructure structure{.form = rules.form};
-  Demands demands{
+  ReplySpec spec{
       .must_call = must_call,
       .is_single = chat != nullptr && (!chat->parallel_tool_calls || !chat->required_tool.empty())};
-  if (chat != nullptr) demands.calls = allowed_calls(rules, *chat, must_call, structure);
+  if (chat != nullptr) spec.calls = allowed_calls(rules, *chat, must_call, structure);
   if (grammar && !must_call) {
-    demands.content = content_format(*grammar, structure);
-    if (grammar->kind == Grammar::Kind::kJsonSchema && !demands.calls.empty() && !syntax.call_open.empty())
-      demands.opener = structure.answer_opener = opener_of(*structure.schemas.back().json);
+    spec.content = content_format(*grammar, structure);
+    if (grammar->kind == Grammar::Kind::kJsonSchema && !spec.calls.empty() && !syntax.call_open.empty())
+      spec.opener = structure.answer_opener = opener_of(*structure.schemas.back().json);
     if (grammar->kind == Grammar::Kind::kEbnf) {
       structure.gbnf_tag = dump_json(
-          {{"type", "structural_tag"}, {"format", syntax.format(rules, {.content = demands.content})}});
+          {{"type", "structural_tag"}, {"format", syntax.format(rules, {.content = spec.content})}});
     }
   }
-  structure.format = std::make_shared<const Json>(syntax.format(rules, demands));
+  structure.format = std::make_shared<const Json>(syntax.format(rules, spec));
   return structure;
 }
 

@@ -18,7 +18,7 @@ namespace {
 // proportion to its size, plus spare steps, since a short pattern can need many. Each tool that fails halves
 // the spare steps, so a list of pathological tools costs little more than one.
 constexpr std::int64_t kStepsPerSchemaByte = 200;
-constexpr std::int64_t kMostSpareSteps = 4 << 20;
+constexpr std::int64_t kMaxSpareSteps = 4 << 20;
 constexpr std::int64_t kFewestSpareSteps = 64 << 10;
 constexpr std::int64_t kStepsPerFormat = 32 << 20;
 
@@ -108,7 +108,7 @@ class StructureCompiler {
   automaton::Alphabet json_;
   std::vector<std::string>& notices_;
   std::stop_token stop_;
-  std::int64_t spare_steps_ = kMostSpareSteps;
+  std::int64_t spare_steps_ = kMaxSpareSteps;
   std::vector<Expr> schemas_;
   std::map<std::string, Expr> regexes_;
 };

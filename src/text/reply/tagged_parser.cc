@@ -45,7 +45,7 @@ class TaggedParser final : public ReplyParser {
   CallFinder answer_;
   std::string blanks_;  // the white space at the start of the reply
   std::string tag_;     // the bytes after it that may become think_open
-  MarkScanner think_close_;
+  TagScanner think_close_;
   bool has_reasoning_ = false;
 };
 

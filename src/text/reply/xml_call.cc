@@ -37,21 +37,21 @@ bool is_end_tag(XmlTag tag) { return tag >= XmlTag::kValueEnd && tag <= XmlTag::
 // models drop end tags, so a run of tags is held back until it is clearly markup and not part of the value.
 class XmlCall final : public CallReader {
  public:
-  XmlCall(const ReplyRules& rules, bool has_mark) : rules_(rules), has_mark_(has_mark) {}
+  XmlCall(const ReplyRules& rules, bool has_open_tag) : rules_(rules), has_open_tag_(has_open_tag) {}
 
   bool has_name() const override { return state_ == State::kValue || state_ == State::kEnded; }
   std::string_view unread() const override { return tag_; }
 
-  Verdict take(char byte, ReplyParts& parts) override {
+  Status take(char byte, ReplyParts& parts) override {
     if (state_ == State::kName) return take_name(byte);
     if (state_ == State::kAfterName) return take_after_name(byte, parts);
     take_value(byte, parts);
-    return state_ == State::kEnded ? Verdict::kEnded : Verdict::kGoesOn;
+    return state_ == State::kEnded ? Status::kEnded : Status::kIncomplete;
   }
 
   bool complete(bool is_tentative, ReplyParts& parts) override {
     if (state_ == State::kAfterName && !is_tentative && tag_.empty()) {
-      give_name(parts);
+      emit_name(parts);
     } else if (!value_.stray.empty()) {
       tag_ = value_.stray;
       end_value(parts);
@@ -103,36 +103,36 @@ class XmlCall final : public CallReader {
     write(json, parts);
   }
 
-  Verdict take_name(char byte) {
-    if (byte == '\n' || byte == '<') return Verdict::kNoCall;
+  Status take_name(char byte) {
+    if (byte == '\n' || byte == '<') return Status::kNoCall;
     if (byte == '>') {
       const std::string bare = unquoted(name_);
       if (const Tool* tool = rules_.find(bare); tool != nullptr && !tool->is_strict) name_ = bare;
       // In Qwen's XML form, a strict tool's grammar also covers a call without the opening tag.
       const bool is_checked = rules_.form == ToolForm::kQwenXml && rules_.find(name_) != nullptr;
-      if (!is_checked && !rules_.may_call(name_, has_mark_)) return Verdict::kNoCall;
+      if (!is_checked && !rules_.may_call(name_, has_open_tag_)) return Status::kNoCall;
       state_ = State::kAfterName;
     } else {
       name_ += byte;
     }
-    return Verdict::kGoesOn;
+    return Status::kIncomplete;
   }
 
   // If prose follows <function=name>, the model was only mentioning it.
-  Verdict take_after_name(char byte, ReplyParts& parts) {
-    if (tag_.empty() && is_blank(byte)) return Verdict::kGoesOn;
+  Status take_after_name(char byte, ReplyParts& parts) {
+    if (tag_.empty() && is_blank(byte)) return Status::kIncomplete;
     const XmlTag tag = xml_tag_of(tag_ += byte);
     if (tag == XmlTag::kValueEnd) tag_.clear();  // ignore a stray </parameter>
-    if (tag == XmlTag::kPartial || tag == XmlTag::kValueEnd) return Verdict::kGoesOn;
-    if (tag != XmlTag::kKey && !is_end_tag(tag)) return Verdict::kNoCall;
-    give_name(parts);
+    if (tag == XmlTag::kPartial || tag == XmlTag::kValueEnd) return Status::kIncomplete;
+    if (tag != XmlTag::kKey && !is_end_tag(tag)) return Status::kNoCall;
+    emit_name(parts);
     if (tag == XmlTag::kKey) {
       begin_value(parts);
-      return Verdict::kGoesOn;
+      return Status::kIncomplete;
     }
     if (tag == XmlTag::kFunctionEnd) tag_.clear();
     end_call(parts);
-    return Verdict::kEnded;
+    return Status::kEnded;
   }
 
   void take_value(char byte, ReplyParts& parts) {
@@ -161,7 +161,7 @@ class XmlCall final : public CallReader {
 
   // Stray text is dropped if more of the call follows it soon. Otherwise it is content after the call.
   void take_stray(char byte, ReplyParts& parts) {
-    constexpr std::size_t kLongestSlip = 32;
+    constexpr std::size_t kMaxStrayBytes = 32;
     std::string& stray = value_.stray += byte;
     const std::size_t start = std::min(stray.rfind('<'), stray.size());
     const XmlTag tag = start < stray.size() ? xml_tag_of(stray.substr(start)) : XmlTag::kNone;
@@ -169,7 +169,7 @@ class XmlCall final : public CallReader {
       tag_ = std::exchange(stray, {}).substr(start);
       take_tag(tag, parts);
     } else if (tag == XmlTag::kCall || tag == XmlTag::kFunction ||
-               (tag == XmlTag::kPartial ? start : stray.size()) > kLongestSlip) {
+               (tag == XmlTag::kPartial ? start : stray.size()) > kMaxStrayBytes) {
       tag_ = stray;
       end_value(parts);
       end_call(parts);
@@ -221,7 +221,7 @@ class XmlCall final : public CallReader {
     if (!value_.run.empty() && run_is_structure()) return true;
     if (value_.run.empty() && !run_starts_line()) return false;
     const std::string key = key_in_tag();
-    return key != value_.key && !given_.contains(key) && (!value_.types || types_of(key));
+    return key != value_.key && !earlier_.contains(key) && (!value_.types || types_of(key));
   }
 
   parameter::Types value_types() const { return value_.types.value_or(parameter::kAny); }
@@ -233,10 +233,10 @@ class XmlCall final : public CallReader {
   }
 
   std::optional<parameter::Types> types_of(const std::string& key) const {
-    return tool_ == nullptr ? std::nullopt : parameter::types_of(*tool_->parameters, key, given_);
+    return tool_ == nullptr ? std::nullopt : parameter::types_of(*tool_->parameters, key, earlier_);
   }
 
-  void give_name(ReplyParts& parts) {
+  void emit_name(ReplyParts& parts) {
     tool_ = rules_.find(name_);
     add_part(parts, ReplyPart::Kind::kCall, name_);
     write("{", parts);
@@ -246,13 +246,13 @@ class XmlCall final : public CallReader {
     value_ = {.key = key_in_tag(), .types = types_of(key_in_tag())};
     tag_.clear();
     state_ = State::kValue;
-    write((given_.empty() ? "" : ", ") + dump_json(value_.key) + ": ", parts);
+    write((earlier_.empty() ? "" : ", ") + dump_json(value_.key) + ": ", parts);
     add_to_value("", parts);
   }
 
   void add_to_value(std::string_view text, ReplyParts& parts) {
-    constexpr std::size_t kLongestDoubt = 64;  // if the type is still unclear here, the value is buffered
-    const bool may_decide = !value_.streams && value_.text.size() < kLongestDoubt;
+    constexpr std::size_t kMaxUntypedBytes = 64;  // if the type is still unclear here, the value is buffered
+    const bool may_decide = !value_.streams && value_.text.size() < kMaxUntypedBytes;
     value_.text += text;
     if (value_.streams) return write_escaped(text, parts);
     if (!may_decide || !parameter::is_surely_text(value_.text, value_types())) return;
@@ -273,7 +273,7 @@ class XmlCall final : public CallReader {
     if (value_.has_crlf && value_.blanks.ends_with('\r')) value_.blanks.pop_back();
     add_to_value(value_.blanks, parts);
     write(value_.streams ? "\"" : parameter::to_json(value_.text, value_types()), parts);
-    given_[value_.key] = value_.text.substr(0, kLongestXmlTag);
+    earlier_[value_.key] = value_.text.substr(0, kLongestXmlTag);
   }
 
   void end_last_value(ReplyParts& parts) {
@@ -289,19 +289,19 @@ class XmlCall final : public CallReader {
   }
 
   const ReplyRules& rules_;
-  bool has_mark_;
+  bool has_open_tag_;
   State state_ = State::kName;
   std::string name_;
   const Tool* tool_ = nullptr;
   std::string tag_;  // the bytes that may become a tag
   Value value_;
-  parameter::Given given_;
+  parameter::EarlierValues earlier_;
 };
 
 }  // namespace
 
-std::unique_ptr<CallReader> read_xml_call(const ReplyRules& rules, bool has_mark) {
-  return std::make_unique<XmlCall>(rules, has_mark);
+std::unique_ptr<CallReader> read_xml_call(const ReplyRules& rules, bool has_open_tag) {
+  return std::make_unique<XmlCall>(rules, has_open_tag);
 }
 
 }  // namespace forerun
