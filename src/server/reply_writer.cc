@@ -8,11 +8,11 @@ namespace forerun::server {
 namespace {
 
 constexpr std::size_t kPieceBytes = 256 << 10;
-constexpr std::size_t kMostUnreadBytes = 64 << 20;
+constexpr std::size_t kMaxUnreadBytes = 64 << 20;
 
 }  // namespace
 
-ReplyWriter::ReplyWriter(HttpServer& server, Workers& workers, std::unique_ptr<Answer> answer,
+ReplyWriter::ReplyWriter(HttpServer& server, ThreadPool& workers, std::unique_ptr<Answer> answer,
                          HttpRequest request, std::shared_ptr<Channel> channel)
     : server_(server),
       workers_(workers),
@@ -41,7 +41,7 @@ void ReplyWriter::add(int sequence, Update update) {
   constexpr std::size_t kGatheredUpdates = 64;  // without a stream, a worker need not wake for each
   waiting_bytes_ += bytes_of(update);
   all_bytes_ += bytes_of(update);
-  if (waiting_bytes_ > kMostUnreadBytes && channel_->is_congested()) return channel_->cut();
+  if (waiting_bytes_ > kMaxUnreadBytes && channel_->is_congested()) return channel_->cut();
   is_due_ = is_due_ || streams_ || update.completion || waiting_.updates.size() >= kGatheredUpdates;
   waiting_.updates.emplace_back(sequence, std::move(update));
   write_next();
@@ -61,7 +61,7 @@ void ReplyWriter::write_next() {
     is_due_ = false;
   }
   is_busy_ = true;
-  workers_.run([self = shared_from_this()]() mutable {
+  boost::asio::post(workers_, [self = shared_from_this()]() mutable {
     Piece piece;
     try {
       piece = self->make_piece();

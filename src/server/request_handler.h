@@ -10,7 +10,6 @@
 #include "server/memory_watch.h"
 #include "server/metrics.h"
 #include "server/reply_writer.h"
-#include "server/workers.h"
 
 namespace forerun::server {
 
@@ -18,11 +17,11 @@ namespace forerun::server {
 // generates, and a ReplyWriter replies. The handler's state belongs to the server's thread.
 class RequestHandler {
  public:
-  using Reader = std::unique_ptr<Answer> (*)(Json body, const Served& served);
-  using Query = std::string (*)(Json body, const Served& served);
+  using Reader = std::unique_ptr<Answer> (*)(Json body, const ServedModel& served);
+  using Query = std::string (*)(Json body, const ServedModel& served);
 
   // `max_queue` sequences may wait beside a full batch.
-  RequestHandler(HttpServer& server, EngineLoop& loop, const Served& served, int max_queue);
+  RequestHandler(HttpServer& server, EngineLoop& loop, const ServedModel& served, int max_queue);
 
   // Requests share the prefix cache only if they have the same API `key`.
   void generate(Reader read, int key, HttpRequest http, std::shared_ptr<Channel> channel);
@@ -39,9 +38,8 @@ class RequestHandler {
   };
 
   RequestPtr open(int& count, HttpRequest http, std::shared_ptr<Channel> channel);
-  // Runs `work` on a worker and then `next` on the server's thread, unless `work` throws or the client hangs
-  // up.
-  void hand_off(Workers& workers, const RequestPtr& request, std::function<void()> work,
+  // Runs `work` on a worker, then `next` on the server's thread, unless `work` throws or the client hangs up.
+  void hand_off(ThreadPool& workers, const RequestPtr& request, std::function<void()> work,
                 std::function<void()> next);
   bool has_room(const RequestPtr& request, int sequences);  // refuses the request if not
   void start(const RequestPtr& request);
@@ -54,7 +52,7 @@ class RequestHandler {
 
   HttpServer& server_;
   EngineLoop& loop_;
-  const Served& served_;
+  const ServedModel& served_;
   int capacity_;
   int preparing_ = 0;
   int queries_ = 0;
@@ -65,9 +63,9 @@ class RequestHandler {
   std::vector<RoutedUpdate> round_;  // belongs to engine_thread_
   std::jthread engine_thread_;
   // Separate pools, so no request waits for another's grammar to compile, and no stream for tokenization.
-  Workers workers_{4};
-  Workers grammar_workers_{4};
-  Workers writers_{4};
+  ThreadPool workers_{4};
+  ThreadPool grammar_workers_{4};
+  ThreadPool writers_{4};
 };
 
 }  // namespace forerun::server

@@ -2,10 +2,10 @@
 
 #include <curl/curl.h>
 #include <fmt/chrono.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <boost/asio/ip/host_name.hpp>
 #include <ctime>
 #include <nlohmann/json.hpp>
 #include <set>
@@ -47,12 +47,6 @@ std::string host_name_of(const std::string& host) {
   return in_lower_case(std::move(name));
 }
 
-std::string machine_name() {
-  std::array<char, 256> name{};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
-}
-
 std::string unescape(const std::string& text) {
   const std::unique_ptr<char, decltype(&curl_free)> plain(
       curl_easy_unescape(nullptr, text.c_str(), 0, nullptr), curl_free);
@@ -61,7 +55,7 @@ std::string unescape(const std::string& text) {
 
 }  // namespace
 
-Routes::Routes(RequestHandler& handler, const Served& served, const ServeOptions& options,
+Routes::Routes(RequestHandler& handler, const ServedModel& served, const ServeOptions& options,
                bool is_on_loopback)
     : handler_(handler),
       served_(served),
@@ -99,18 +93,17 @@ bool Routes::allows_host(const HttpRequest& request) const {
   if (!checks_host_ || !request.headers.contains("host")) return true;
   const std::string name = host_name_of(request.header("host"));
   const auto matches = [&](const std::string& own) { return own == "*" || host_name_of(own) == name; };
-  return is_loopback_name(name) || matches(options_.host) || matches(machine_name()) ||
+  return is_loopback_name(name) || matches(options_.host) || matches(boost::asio::ip::host_name()) ||
          std::ranges::any_of(options_.allowed_hosts, matches);
 }
 
-std::optional<Reply> Routes::screen(const HttpRequest& request) const {
+std::optional<Reply> Routes::check_head(const HttpRequest& request) const {
   if (!allows_host(request))
     return refuse(
         request, 403,
         fmt::format("the Host {} is not a name of this server; add it to --allowed-hosts, or set --api-key",
                     quote(request.header("host"))));
-  // A page may send a simple POST anywhere without a CORS preflight. Desktop programs use other origin
-  // schemes.
+  // A page may send a simple POST anywhere without a CORS preflight. Desktop apps use other origin schemes.
   const std::string origin = request.header("origin");
   const bool is_own =
       origin.ends_with("://" + request.header("host")) || request.header("sec-fetch-site") == "same-origin";

@@ -22,8 +22,8 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kMagic = "GGUF";
 // Sanity limits, each far above any real model's needs.
-constexpr std::uint64_t kMostKeys = 4096;
-constexpr std::uint64_t kMostTensors = 1 << 17;
+constexpr std::uint64_t kMaxKeys = 4096;
+constexpr std::uint64_t kMaxTensors = 1 << 17;
 constexpr std::uint64_t kLongestName = 1024;
 constexpr std::uint64_t kLongestList = 1 << 22;
 constexpr std::uint64_t kLongestHeader = 1 << 28;
@@ -53,11 +53,7 @@ class Cursor {
 
   template <class... Args>
   [[noreturn]] void damaged(fmt::format_string<Args...> reason, Args&&... args) const {
-    // In a Hugging Face cache the file is a link, and a download would link the same blob again.
-    std::error_code error;
-    const fs::path culprit = fs::is_symlink(file_.path(), error) ? fs::canonical(file_.path(), error) : "it";
-    fail("{} is damaged: {}; delete {} and download it again", file_.path().string(),
-         fmt::format(reason, std::forward<Args>(args)...), culprit.string());
+    forerun::damaged(file_.path(), reason, std::forward<Args>(args)...);
   }
 
   // The view is valid until the next call.
@@ -161,7 +157,7 @@ struct Header {
   std::map<std::string, Tensor> tensors;
 };
 
-void read_signature(Cursor& in, const std::string& path) {
+void read_magic(Cursor& in, const std::string& path) {
   const std::string_view magic = in.bytes(kMagic.size());
   if (magic == "vers")
     fail("{} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder", path);
@@ -216,9 +212,9 @@ void place_tensors(Header& header, const Cursor& in, const std::string& path) {
 Header read_header(const Descriptor& file, const BeforeRead& before_read = {}) {
   const std::string path = file.path().string();
   Cursor in(file, 0, before_read);
-  read_signature(in, path);
-  const std::uint64_t tensors = in.count(kMostTensors, "tensors");
-  const std::uint64_t keys = in.count(kMostKeys, "keys");
+  read_magic(in, path);
+  const std::uint64_t tensors = in.count(kMaxTensors, "tensors");
+  const std::uint64_t keys = in.count(kMaxKeys, "keys");
   Header header;
   for (std::uint64_t i = 0; i < keys; ++i) {
     const std::string key = in.name();

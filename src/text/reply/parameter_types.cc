@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "io/blanks.h"
 #include "text/json_schema/terms.h"
 #include "text/reply/json_repair.h"
 #include "text/reply/scanning.h"
@@ -44,8 +45,8 @@ Types own_types(const Json& schema) {
 // Finds a parameter's types. It visits each subschema once, so $ref cycles are safe.
 class TypeSearch {
  public:
-  TypeSearch(const Json& root, const std::string& key, const Given& given)
-      : root_(root), key_(key), given_(given) {}
+  TypeSearch(const Json& root, const std::string& key, const EarlierValues& earlier)
+      : root_(root), key_(key), earlier_(earlier) {}
 
   // What a subschema describes: the arguments object, one option of a union of those, or the parameter.
   enum class Subject { kArguments, kOption, kValue };
@@ -84,10 +85,10 @@ class TypeSearch {
 
   bool has_other_tag(const Json& properties) const {
     for (const auto& [key, property] : properties.items()) {
-      const auto given = given_.find(key);
+      const auto earlier = earlier_.find(key);
       const Json& tags = keyword(property, property.contains("const") ? "const" : "enum");
-      const auto differs = [&](const Json& tag) { return tag.is_string() && tag != Json(given->second); };
-      if (given != given_.end() && !tags.empty() && std::all_of(tags.begin(), tags.end(), differs))
+      const auto differs = [&](const Json& tag) { return tag.is_string() && tag != Json(earlier->second); };
+      if (earlier != earlier_.end() && !tags.empty() && std::all_of(tags.begin(), tags.end(), differs))
         return true;
     }
     return false;
@@ -106,14 +107,9 @@ class TypeSearch {
 
   const Json& root_;
   const std::string& key_;
-  const Given& given_;
+  const EarlierValues& earlier_;
   std::map<std::pair<const Json*, Subject>, std::optional<Types>> found_;
 };
-
-std::string_view without_blanks(std::string_view text) {
-  text = text.substr(0, text.find_last_not_of(kReplyBlanks) + 1);
-  return text.substr(std::min(text.find_first_not_of(kReplyBlanks), text.size()));
-}
 
 Types scalar_type(std::string_view json) {
   if (json == "null") return kNull;
@@ -123,15 +119,15 @@ Types scalar_type(std::string_view json) {
 
 }  // namespace
 
-std::optional<Types> types_of(const Json& schema, const std::string& key, const Given& given) {
-  const auto types = TypeSearch(schema, key, given).visit(schema, TypeSearch::Subject::kArguments, 0);
+std::optional<Types> types_of(const Json& schema, const std::string& key, const EarlierValues& earlier) {
+  const auto types = TypeSearch(schema, key, earlier).visit(schema, TypeSearch::Subject::kArguments, 0);
   return types == Types{0} ? kAny : types;
 }
 
 bool is_surely_text(std::string_view start, Types types) {
   if ((types & kText) == 0) return false;
   if ((types & ~(kText | kWord)) == 0) return true;
-  const std::string_view word = without_blanks(start);
+  const std::string_view word = trimmed(start);
   if (word.starts_with('{')) return (types & kObject) == 0;
   if (word.starts_with('[')) return (types & kArray) == 0;
   for (const std::string_view constant : {"true", "True", "false", "False", "null", "None"}) {
@@ -141,7 +137,7 @@ bool is_surely_text(std::string_view start, Types types) {
 }
 
 std::string to_json(const std::string& text, Types types) {
-  const std::string_view word = without_blanks(text);
+  const std::string_view word = trimmed(text);
   const bool takes_string = (types & (kText | kWord)) != 0;
   // A number is copied as text, since a double may not hold all its digits.
   if (const std::string_view scalar = json_scalar(word);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "forerun/request.h"
+#include "io/blanks.h"
 
 // Small pieces that the reply parsers share.
 namespace forerun {
@@ -15,17 +16,12 @@ using ReplyParts = std::vector<ReplyPart>;
 // Why an answer ended. kByModel is EOS; kCut is max_tokens, an error, or a request's stop string or token.
 enum class Ending { kByModel, kCut };
 
-inline constexpr std::string_view kReplyBlanks = " \n\t\r";
-
 // A backtick after one of these opens a code span, so a call's tag right after it is only quoted.
 inline constexpr std::string_view kBeforeCodeSpan = " \n(";
 
-inline bool is_among(char byte, std::string_view bytes) { return bytes.find(byte) != std::string_view::npos; }
-inline bool is_blank(char byte) { return byte == ' ' || byte == '\n' || byte == '\t' || byte == '\r'; }
-
 // Removes the blanks at the end of `text`, and returns them.
 inline std::string split_off_blanks(std::string& text) {
-  std::string blanks = text.substr(text.find_last_not_of(kReplyBlanks) + 1);
+  std::string blanks = text.substr(text.find_last_not_of(kBlanks) + 1);
   text.resize(text.size() - blanks.size());
   return blanks;
 }
@@ -38,20 +34,20 @@ inline void add_part(ReplyParts& parts, ReplyPart::Kind kind, std::string_view t
 }
 
 // Scans a stream for a tag, and holds back the blanks before it. The tag has no blank and no second '<'.
-class MarkScanner {
+class TagScanner {
  public:
   // Appends to `passed` the bytes that cannot belong to the tag. Returns whether `byte` completes the tag.
-  bool take(char byte, std::string_view mark, std::string& passed) {
-    if (byte != mark[matched_] && matched_ > 0) passed += flush(mark);
-    if (byte == mark[matched_]) return ++matched_ == mark.size();
+  bool take(char byte, std::string_view tag, std::string& passed) {
+    if (byte != tag[matched_] && matched_ > 0) passed += flush(tag);
+    if (byte == tag[matched_]) return ++matched_ == tag.size();
     blanks_ += byte;
-    if (!is_blank(byte)) passed += flush(mark);
+    if (!is_blank(byte)) passed += flush(tag);
     return false;
   }
 
   // Returns what is held back, and resets the scanner.
-  std::string flush(std::string_view mark) {
-    return std::exchange(blanks_, {}).append(mark.substr(0, std::exchange(matched_, 0)));
+  std::string flush(std::string_view tag) {
+    return std::exchange(blanks_, {}).append(tag.substr(0, std::exchange(matched_, 0)));
   }
 
  private:

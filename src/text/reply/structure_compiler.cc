@@ -9,6 +9,7 @@
 #include "io/fields.h"
 #include "text/automaton/regex.h"
 #include "text/json_schema/compiler.h"
+#include "text/reply/syntax.h"
 
 namespace forerun {
 namespace {
@@ -17,7 +18,7 @@ namespace {
 // proportion to its size, plus spare steps, since a short pattern can need many. Each tool that fails halves
 // the spare steps, so a list of pathological tools costs little more than one.
 constexpr std::int64_t kStepsPerSchemaByte = 200;
-constexpr std::int64_t kMostSpareSteps = 4 << 20;
+constexpr std::int64_t kMaxSpareSteps = 4 << 20;
 constexpr std::int64_t kFewestSpareSteps = 64 << 10;
 constexpr std::int64_t kStepsPerFormat = 32 << 20;
 
@@ -35,9 +36,7 @@ class StructureCompiler {
         stop_(std::move(stop)) {}
 
   Expr compile(const ReplyStructure& structure) {
-    const json_schema::Style style = structure.form == ToolForm::kQwenXml ? json_schema::Style::kXml
-                                     : structure.form == ToolForm::kGemma ? json_schema::Style::kGemma
-                                                                          : json_schema::Style::kJson;
+    const json_schema::Style style = syntax_of(structure.form).spelling.style;
     for (const ReplyStructure::Schema& each : structure.schemas)
       schemas_.push_back(e_.rule(schema(each, each.tool ? style : json_schema::Style::kJson)));
     e_.set_budget(kStepsPerFormat, stop_);
@@ -109,7 +108,7 @@ class StructureCompiler {
   automaton::Alphabet json_;
   std::vector<std::string>& notices_;
   std::stop_token stop_;
-  std::int64_t spare_steps_ = kMostSpareSteps;
+  std::int64_t spare_steps_ = kMaxSpareSteps;
   std::vector<Expr> schemas_;
   std::map<std::string, Expr> regexes_;
 };
