@@ -14,7 +14,7 @@ class ClusterHead {
   ClusterHead(const AssistantModel& model, Arena& arena, DType activations, int rows)
       : model_(model),
         scores_(arena.matrix(DType::kF32, rows, model.clusters.experts)),
-        standings_(arena.table<std::uint32_t>(rows, scores_.cols)),
+        sort_keys_(arena.table<std::uint32_t>(rows, scores_.cols)),
         group_{arena.table<ExpertChoice>(rows, model.clusters.top_k), arena.span<std::uint32_t>(scores_.cols),
                arena.span<int>(scores_.cols + 1), arena.span<int>(rows * model.clusters.top_k),
                arena.span<std::uint32_t>(1)},
@@ -27,7 +27,7 @@ class ClusterHead {
     SortByExpertOp group = group_;
     group.sources.size = places;
     backend.enqueue(MatmulOp{normed, model_.centroids->weight(), scores_.first(rows.size)});
-    backend.enqueue(MoeRouteOp{{model_.clusters, nullptr, rows, scores_, group.choices, standings_},
+    backend.enqueue(MoeRouteOp{{model_.clusters, nullptr, rows, scores_, group.choices, sort_keys_},
                                group,
                                {normed, group.sources, inputs_}});
     backend.enqueue(MatmulOp{
@@ -38,7 +38,7 @@ class ClusterHead {
  private:
   const AssistantModel& model_;
   Matrix scores_;
-  DeviceTable<std::uint32_t> standings_;
+  DeviceTable<std::uint32_t> sort_keys_;
   SortByExpertOp group_;
   Matrix inputs_;
   Matrix results_;

@@ -17,7 +17,7 @@ NeuralDrafter::NeuralDrafter(Backend& backend, Arena arena, const RoundSizes& si
       next_rows_(arena_.span<int>(1)),
       shapes_(arena_.span<TreeShape>(sizes.slots)),
       expansions_(arena_.span<Expansion>(sizes.seqs)),
-      guesses_(arena_.table<DraftToken>(level_rows_, kMaxDraftTopK)) {}
+      drafts_(arena_.table<DraftToken>(level_rows_, kMaxDraftTopK)) {}
 
 void NeuralDrafter::admit(int slot, std::span<const Token>, const Sampling&, const TreeShape& shape) {
   backend_.upload(shapes_.data + slot, &shape, sizeof shape);
@@ -25,7 +25,7 @@ void NeuralDrafter::admit(int slot, std::span<const Token>, const Sampling&, con
 
 DraftTopKOp NeuralDrafter::top_k_op(const Sequences& sequences, const Batch& batch, Matrix logits,
                                     DeviceSpan<Token> tokens) const {
-  return {sequences, batch, logits, tokens, guesses_, 2 - lead_};
+  return {sequences, batch, logits, tokens, drafts_, 2 - lead_};
 }
 
 DraftWork NeuralDrafter::propose(const Proposal& proposal) {
@@ -48,7 +48,7 @@ DraftWork NeuralDrafter::propose(const Proposal& proposal) {
                   .shapes = shapes_,
                   .expansions = expansions_,
                   .control = control,
-                  .drafts = guesses_,
+                  .drafts = drafts_,
                   .lead = lead_,
                   .expansion_is_free = expansion_is_free(),
                   .expand_chance = bounds.expand_chance,

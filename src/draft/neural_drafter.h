@@ -46,7 +46,7 @@ class NeuralDrafter : public Drafter {
   DeviceSpan<int> next_rows_;
   DeviceSpan<TreeShape> shapes_;
   DeviceSpan<Expansion> expansions_;
-  DeviceTable<DraftToken> guesses_;
+  DeviceTable<DraftToken> drafts_;
 };
 
 }  // namespace forerun

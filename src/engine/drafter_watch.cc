@@ -5,18 +5,18 @@
 namespace forerun {
 
 void DrafterWatch::add(const std::vector<Progress>& round) {
-  constexpr int kMostGuesses = 200;
+  constexpr int kMaxDrafts = 200;
   constexpr int kSeqsToJudgeUse = 4000;
-  if (judged_ >= kMostGuesses) return;
+  if (judged_ >= kMaxDrafts) return;
   const int judged_before = judged_;
   for (const Progress& progress : round) {
-    const bool has_guessed = progress.drafts.first != FirstDraft::kNone;
-    if (has_guessed && judged_ < judged_before + kJudgedPerRound) {
+    const bool has_drafted = progress.drafts.first != FirstDraft::kNone;
+    if (has_drafted && judged_ < judged_before + kJudgedPerRound) {
       ++judged_;
       hits_ += progress.drafts.first == FirstDraft::kRight ? 1 : 0;
       expected_hits_ += progress.drafts.claimed / 255.0;
     }
-    guesses_ += has_guessed ? 1 : 0;
+    drafts_ += has_drafted ? 1 : 0;
   }
   seqs_ += std::ssize(round);
   // A drafter that reads the wrong target layers is right 40 to 65% as often as it predicts, and a sound one
@@ -28,14 +28,14 @@ void DrafterWatch::add(const std::vector<Progress>& round) {
                     "{:.0f}; it may be "
                     "set up wrongly, or trained on other text. `forerun inspect` checks the drafter",
                     hits_, judged_, expected_hits_));
-    judged_ = kMostGuesses;
-  } else if (seqs_ >= kSeqsToJudgeUse && guesses_ < kMostGuesses) {
+    judged_ = kMaxDrafts;
+  } else if (seqs_ >= kSeqsToJudgeUse && drafts_ < kMaxDrafts) {
     if (is_named_)
       notify_(
           fmt::format("the drafter has run in only {} of {} rounds; it is left out where it saves no time, "
                       "or a request turns it off",
-                      guesses_, seqs_));
-    judged_ = kMostGuesses;
+                      drafts_, seqs_));
+    judged_ = kMaxDrafts;
   }
 }
 

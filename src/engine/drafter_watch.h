@@ -20,7 +20,7 @@ class DrafterWatch {
   Notify notify_;
   bool is_named_;
   std::int64_t seqs_ = 0;
-  std::int64_t guesses_ = 0;
+  std::int64_t drafts_ = 0;
   int judged_ = 0;  // the guesses that hits_ was counted over
   int hits_ = 0;
   double expected_hits_ = 0;  // by the drafter's own probabilities

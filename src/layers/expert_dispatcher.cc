@@ -21,14 +21,14 @@ class ExpertDispatcher : DispatchPass {
         slab_rows_(ranks.pass().slice_rows),
         first_(std::min(peers_.rank() * slab_rows_, normed.rows)),
         slice_(normed.from(first_).first(std::min(slab_rows_, normed.rows - first_))),
-        spots_{buffers.spots.data, exchange == Exchange::kAllGather ? 1 : all_.size()} {}
+        row_indices_{buffers.row_indices.data, exchange == Exchange::kAllGather ? 1 : all_.size()} {}
 
   void pack() const {
-    const int slabs = spots_.width;
+    const int slabs = row_indices_.width;
     const DeviceTable<ExpertChoice> choices = slice_.rows > 0
                                                   ? experts.route(first_, slice_.rows)
                                                   : DeviceTable<ExpertChoice>{nullptr, experts.routing.top_k};
-    const DispatchLayoutOp address{choices, slice_.rows, experts.routing.experts / slabs, spots_,
+    const DispatchLayoutOp address{choices, slice_.rows, experts.routing.experts / slabs, row_indices_,
                                    buffers.counts};
     backend.enqueue(address);
     backend.enqueue(DispatchPackOp{slice_, address, slab_rows_, buffers.sent, ChoiceRows::in(buffers.sent)});
@@ -82,7 +82,7 @@ class ExpertDispatcher : DispatchPass {
     const bool is_alone = peers_.size() == 1;
     const Matrix sum = is_alone ? residual : all_reduce.part.first(slice_.rows);
     if (slice_.rows > 0)
-      backend.enqueue(SumPartsOp{buffers.returned, all_.size(), slab_rows_, spots_, sum, is_alone});
+      backend.enqueue(SumPartsOp{buffers.returned, all_.size(), slab_rows_, row_indices_, sum, is_alone});
     if (is_alone || residual.rows == 0) return;
     const Matrix slices = peers_.all_gather(all_reduce.part.first(slab_rows_), buffers.served);
     backend.enqueue(SumPartsOp{slices, 1, 0, {}, residual, true});
@@ -138,7 +138,7 @@ class ExpertDispatcher : DispatchPass {
   int slab_rows_;
   int first_;
   Matrix slice_;
-  DeviceTable<int> spots_;
+  DeviceTable<int> row_indices_;
 };
 
 }  // namespace
@@ -152,7 +152,7 @@ DispatchBuffers::DispatchBuffers(Arena& arena, DType activations, const RankLayo
   received = arena.matrix(activations, rows, width).columns(0, hidden);
   served = arena.matrix(DType::kF32, rows, hidden);
   returned = arena.matrix(DType::kF32, rows, hidden);
-  spots = arena.table<int>(rows / layout.ranks(), layout.ranks());
+  row_indices = arena.table<int>(rows / layout.ranks(), layout.ranks());
   counts = arena.span<int>(layout.ranks());
 }
 

@@ -19,7 +19,7 @@ struct DispatchBuffers {
   Matrix received;
   Matrix served;
   Matrix returned;
-  DeviceTable<int> spots;
+  DeviceTable<int> row_indices;
   DeviceSpan<int> counts;
 };
 

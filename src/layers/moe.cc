@@ -30,7 +30,7 @@ Slice split_expert_width(const Builder& b, int width) {
 Moe::Buffers::Buffers(const ScratchAllocator& allocator, const MoeConfig& config, int experts, int width)
     : logits(allocator.f32(config.routing.experts)),
       choices(allocator.arena.table<ExpertChoice>(logits.rows, config.routing.top_k)),
-      standings(allocator.arena.table<std::uint32_t>(logits.rows, logits.cols)),
+      sort_keys(allocator.arena.table<std::uint32_t>(logits.rows, logits.cols)),
       counts(allocator.arena.span<std::uint32_t>(experts)),
       starts(allocator.arena.span<int>(experts + 1)),
       touched(allocator.arena.span<std::uint32_t>(1)),
@@ -168,7 +168,7 @@ void Moe::add_routed(const Forward& f, Matrix in, Matrix router_in, Matrix sum) 
 // Computes the router's logits, and returns the op that chooses from them.
 RouterTopKOp Moe::run_router(const Forward& f, Matrix in, DeviceSpan<Row> rows) const {
   const Buffers& buffers = f[buffers_];
-  return {routing_, router_bias_, rows, router_(f, in, buffers.logits), buffers.choices, buffers.standings};
+  return {routing_, router_bias_, rows, router_(f, in, buffers.logits), buffers.choices, buffers.sort_keys};
 }
 
 void Moe::scale_weights(const Forward& f, int rows) const {

@@ -57,7 +57,7 @@ class Moe final : public Sublayer {
 
     Matrix logits;
     DeviceTable<ExpertChoice> choices;
-    DeviceTable<std::uint32_t> standings;
+    DeviceTable<std::uint32_t> sort_keys;
     DeviceSpan<std::uint32_t> counts;
     DeviceSpan<int> starts;
     DeviceSpan<std::uint32_t> touched;

@@ -14,31 +14,34 @@ const Machine kWideCpu{{false, 8}, 8, 0.025, 0.05};
 const Machine kGpu{{true, 128}, 64, 0.0044, 0.006};
 const Machine kGpuWithASmallModel{{true, 128}, 32, 0.009, 0.016};
 
-const Guesser kGood{};
-const Guesser kCostly{.level = 0.3, .claimed = 0.85F, .chance = [](RequestId, int) { return 0.85F; }};
-const Guesser kBoastful{.level = 0.1, .claimed = 0.9F, .chance = [](RequestId, int) { return 0.01F; }};
+const SimulatedDrafter kGood{};
+const SimulatedDrafter kCostly{
+    .level = 0.3, .claimed = 0.85F, .chance = [](RequestId, int) { return 0.85F; }};
+const SimulatedDrafter kBoastful{
+    .level = 0.1, .claimed = 0.9F, .chance = [](RequestId, int) { return 0.01F; }};
 
 // Compares the controller with fixed tree sizes. Its first rounds, in which it is still learning, count too.
-void expect_near_the_best(const Machine& machine, const Guesser& guesser, int batch, int context = 256) {
+void expect_near_the_best(const Machine& machine, const SimulatedDrafter& drafter, int batch,
+                          int context = 256) {
   const int rounds = batch == 1 ? 600 : batch < 64 ? 200 : 100;
   const auto speed = [&](std::optional<int> nodes) {
-    return Simulation(machine, guesser, batch, nodes, context).run(nodes ? rounds / 2 : rounds);
+    return Simulation(machine, drafter, batch, nodes, context).run(nodes ? rounds / 2 : rounds);
   };
   const double controlled = speed({});
   const auto about = testing::Message() << "batch " << batch << ", rows at " << machine.costly_row
-                                        << ", levels at " << guesser.level;
+                                        << ", levels at " << drafter.level;
   EXPECT_GE(controlled, 0.97 * speed(1)) << about;
   for (const int nodes : {2, 4, 8})
     EXPECT_GE(controlled, 0.9 * speed(nodes)) << about << ", " << nodes << " nodes";
 }
 
 TEST(Controller, IsNeverSlowerAndStaysNearTheBestFixedSize) {
-  for (const Guesser& guesser : {kGood, kCostly, kBoastful}) {
+  for (const SimulatedDrafter& drafter : {kGood, kCostly, kBoastful}) {
     for (const int batch : {1, 4, 32}) {
       for (const Machine& machine : {kNarrowCpu, kWideCpu, kGpu, kGpuWithASmallModel})
-        expect_near_the_best(machine, guesser, batch);
+        expect_near_the_best(machine, drafter, batch);
     }
-    for (const int batch : {256, 512}) expect_near_the_best(kGpu, guesser, batch);
+    for (const int batch : {256, 512}) expect_near_the_best(kGpu, drafter, batch);
   }
 }
 
@@ -63,7 +66,8 @@ TEST(Controller, LearnsThatMoreRowsTouchMoreExperts) {
     machine.hints.expert = 0.03;
     machine.expert = 0.06;
     for (const int batch : {1, 4, 64}) {
-      for (const Guesser& guesser : {kGood, kBoastful}) expect_near_the_best(machine, guesser, batch);
+      for (const SimulatedDrafter& drafter : {kGood, kBoastful})
+        expect_near_the_best(machine, drafter, batch);
     }
     Simulation routed(machine, kGood, 1);
     dense.run(200);

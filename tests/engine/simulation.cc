@@ -11,7 +11,7 @@
 namespace forerun {
 namespace {
 
-Limits limits_of(const Machine& machine, const Guesser& guesser, int batch, std::optional<int> nodes,
+Limits limits_of(const Machine& machine, const SimulatedDrafter& drafter, int batch, std::optional<int> nodes,
                  int context) {
   Limits limits{
       batch, context + 20'000, batch * context, 0, {nodes.value_or(kMaxNodes), std::max(1024, 4 * batch)}};
@@ -19,8 +19,8 @@ Limits limits_of(const Machine& machine, const Guesser& guesser, int batch, std:
   limits.drafts.drafter = {.max_depth = 8,
                            .usual_depth = 5,
                            .usual_expand_chance = machine.hints.runs_ahead ? 0 : 0.25F,
-                           .level = guesser.level / 2};
-  if (guesser.is_lookup) limits.drafts.drafter = {};
+                           .level = drafter.level / 2};
+  if (drafter.is_lookup) limits.drafts.drafter = {};
   if (!nodes) limits.drafts.hints = machine.hints;
   limits.blocks = limits.ample_blocks();
   return limits;
@@ -28,11 +28,11 @@ Limits limits_of(const Machine& machine, const Guesser& guesser, int batch, std:
 
 }  // namespace
 
-Simulation::Simulation(const Machine& machine, Guesser guesser, int batch, std::optional<int> nodes,
+Simulation::Simulation(const Machine& machine, SimulatedDrafter drafter, int batch, std::optional<int> nodes,
                        int context)
     : machine_(machine),
-      guesser_(std::move(guesser)),
-      limits_(limits_of(machine, guesser_, batch, nodes, context)),
+      drafter_(std::move(drafter)),
+      limits_(limits_of(machine, drafter_, batch, nodes, context)),
       controller_(nodes ? std::nullopt : std::optional(Controller(limits_, machine.hints))),
       scheduler_(limits_, controller_ ? &*controller_ : nullptr) {
   for (int i = 0; i < batch; ++i) add_request(context);
@@ -53,8 +53,8 @@ DraftWork Simulation::grow(const StepPlan& plan, std::vector<DraftTree>& trees) 
     DraftTree& tree = trees[i];
     tree.reset(0, seq.max_nodes, kMaxNodes);
     tree.has_neural_drafts = seq.neural;
-    if (const float claim = guesser_.chance(plan.admission_ids[i], round_);
-        guesser_.is_lookup && seq.max_nodes > 1)
+    if (const float claim = drafter_.chance(plan.admission_ids[i], round_);
+        drafter_.is_lookup && seq.max_nodes > 1)
       tree.add_child(0, 0, claim, {DraftConfidence::of(claim), 0});
     if (!seq.neural) continue;
     std::vector<std::tuple<float, int, Token, float>> guesses;  // -score, depth, token, claimed probability
@@ -62,7 +62,7 @@ DraftWork Simulation::grow(const StepPlan& plan, std::vector<DraftTree>& trees) 
     float reach = 1;
     while (depth < plan.trees.depth && reach >= plan.trees.expand_chance) {
       ++depth;
-      for (const auto& [token, claim] : {std::pair{1, (1 - guesser_.claimed) / 3}, {0, guesser_.claimed}})
+      for (const auto& [token, claim] : {std::pair{1, (1 - drafter_.claimed) / 3}, {0, drafter_.claimed}})
         guesses.emplace_back(-reach * control.chance(claim, {0, DraftConfidence::of(claim)}, seq.trust),
                              depth, token, claim);
       reach = -get<0>(guesses.back());
@@ -80,7 +80,7 @@ DraftWork Simulation::grow(const StepPlan& plan, std::vector<DraftTree>& trees) 
 }
 
 Outcome Simulation::verify(RequestId id, const DraftTree& tree) {
-  const float chance = guesser_.chance(id, round_);
+  const float chance = drafter_.chance(id, round_);
   Outcome outcome{};
   for (int node = 0; node >= 0; ++outcome.count) {
     const float draw = std::uniform_real_distribution<float>()(random_);
@@ -101,7 +101,7 @@ double Simulation::cost(const StepPlan& plan, RoundTime& time) {
     time.draft = {seqs, seqs > 0 ? plan.trees.depth : 0.0,
                   seqs * (1 + (plan.trees.depth - 1) * plan.trees.width)};
   }
-  const double drafting = guesser_.level * (time.draft.levels + time.draft.rows * machine_.costly_row / 3);
+  const double drafting = drafter_.level * (time.draft.levels + time.draft.rows * machine_.costly_row / 3);
   const double verifying =
       1 + machine_.cheap_row * (std::min(time.rows, machine_.free_rows) - 1) +
       machine_.costly_row * std::max(time.rows - machine_.free_rows, 0) +

@@ -20,7 +20,7 @@ struct Machine {
 };
 
 // A simulated neural drafter. It drafts a chain, with a second choice at each level.
-struct Guesser {
+struct SimulatedDrafter {
   double level = 0.05;   // the cost of drafting one level
   float claimed = 0.7F;  // the probability that it reports for a first choice
   // The true acceptance rate of a first choice, by request and round.
@@ -32,7 +32,7 @@ struct Guesser {
 class Simulation {
  public:
   // Without `nodes`, the controller sizes the trees.
-  Simulation(const Machine& machine, Guesser guesser, int batch, std::optional<int> nodes = {},
+  Simulation(const Machine& machine, SimulatedDrafter drafter, int batch, std::optional<int> nodes = {},
              int context = 256);
 
   void add_request(int context = 256);
@@ -49,7 +49,7 @@ class Simulation {
   double cost(const StepPlan& plan, RoundTime& time);
 
   Machine machine_;
-  Guesser guesser_;
+  SimulatedDrafter drafter_;
   Limits limits_;
   std::optional<Controller> controller_;
   Scheduler scheduler_;
