@@ -70,8 +70,7 @@ class HostBackend : public Backend {
     void restart() { start != nullptr ? std::copy_n(start, size, values) : std::fill_n(values, size, 0); }
     void store(float* to) const { std::copy_n(values, size, to); }
     void step(const DeltaStep& token) { take_step(token, values); }
-    template <class StepOf>
-    void steps(int first, int end, StepOf step_of) {
+    void steps(int first, int end, auto step_of) {
       for (int i = first; i < end; ++i) step(step_of(i));
     }
   };
@@ -84,8 +83,7 @@ class HostBackend : public Backend {
   }
 
   // Calls move(from_cell, to_cell) for every accepted node whose KV must move.
-  template <class Move>
-  static void for_each_cell_move(const Batch& batch, DeviceSpan<Outcome> outcomes, Move move) {
+  static void for_each_cell_move(const Batch& batch, DeviceSpan<Outcome> outcomes, auto move) {
     for (int i = 0; i < batch.runs.size; ++i) {
       const SequenceRows& run = batch.runs[i];
       for_each_move(outcomes[i].path, outcomes[i].count, [&](int node, int depth) {

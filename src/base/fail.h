@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <type_traits>
-#include <utility>
 
 #include "base/option_error.h"
 

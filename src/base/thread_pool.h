@@ -36,8 +36,7 @@ class ThreadPool {
   }
 
   // Calls work(begin, end) with one contiguous share of [0, count) on each thread.
-  template <class Work>
-  void split(int count, const Work& work) {
+  void split(int count, const auto& work) {
     if (count == 1) return work(0, 1);
     on_all([&](int thread) {
       if (edge(count, thread) < edge(count, thread + 1)) work(edge(count, thread), edge(count, thread + 1));
@@ -46,8 +45,7 @@ class ThreadPool {
 
   // Calls work(item, thread) for each item of [0, count). A thread takes its own contiguous share in order,
   // and then steals items from other shares, since cores differ in speed and some are busy.
-  template <class Work>
-  void for_each(int count, const Work& work) {
+  void for_each(int count, const auto& work) {
     if (count == 1) return work(0, 0);
     for (int thread = 0; thread < size_; ++thread)
       cursors_[thread].next.store(edge(count, thread), std::memory_order_relaxed);

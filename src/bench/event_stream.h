@@ -12,8 +12,7 @@ namespace forerun {
 class EventStream {
  public:
   // Calls `take(type, data)` for each event that the piece completes. The type is empty if it has none.
-  template <class Take>
-  void feed(std::string_view piece, const Take& take) {
+  void feed(std::string_view piece, const auto& take) {
     while (!piece.empty()) {
       if (after_return_ && piece.front() == '\n') piece.remove_prefix(1);
       const auto end = std::ranges::find_if(piece, [](char c) { return c == '\n' || c == '\r'; });
@@ -31,8 +30,7 @@ class EventStream {
   static constexpr std::size_t kLongestEvent = 16 << 20;  // bounds the memory that a broken server costs
   static constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 
-  template <class Take>
-  void end_line(const Take& take) {
+  void end_line(const auto& take) {
     std::string_view line = line_;
     if (line.starts_with(kByteOrderMark)) line.remove_prefix(kByteOrderMark.size());
     if (line.empty()) {

@@ -1,6 +1,5 @@
 #include "checkpoint/quantization.h"
 
-#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "base/ascii.h"

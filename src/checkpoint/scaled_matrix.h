@@ -1,7 +1,6 @@
 #pragma once
 
 #include "checkpoint/stored_files.h"
-#include "checkpoint/tensors.h"
 
 namespace forerun {
 

@@ -18,7 +18,6 @@
 #include "load/options.h"
 #include "load/sizing.h"
 #include "protocol/answer_json.h"
-#include "runtime/tokenized_request.h"
 #include "text/utf8.h"
 
 namespace forerun::cli {

@@ -1,7 +1,6 @@
 #include <dlfcn.h>
 
 #include <cstdlib>
-#include <filesystem>
 
 #include "base/fail.h"
 #include "base/own_folder.h"

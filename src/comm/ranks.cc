@@ -1,6 +1,5 @@
 #include "comm/ranks.h"
 
-#include <algorithm>
 #include <array>
 #include <bit>
 #include <limits>

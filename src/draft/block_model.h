@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <vector>
 
 #include "draft/block_config.h"
 #include "draft/draft_model.h"

@@ -1,7 +1,5 @@
 #include "draft/tree_choices.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <utility>
 

@@ -28,8 +28,7 @@ class EngineLoop::EngineAccess {
   EngineLoop& loop_;
 };
 
-template <class Action>
-void EngineLoop::Submission::fail_on_error(const Action& action) {
+void EngineLoop::Submission::fail_on_error(const auto& action) {
   try {
     action();
   } catch (const std::exception& error) {

@@ -67,8 +67,7 @@ class EngineLoop {
     int unfinished() const { return is_cancelled() ? 0 : static_cast<int>(sequences.size()) - finished; }
     bool has_unstarted() const { return started.size() < sequences.size() && !is_cancelled(); }
     std::size_t in_engine() const { return started.size() - finished; }
-    template <class Action>
-    void fail_on_error(const Action& action);
+    void fail_on_error(const auto& action);
   };
   struct Route {
     Submission* submission;

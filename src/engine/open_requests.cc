@@ -19,8 +19,7 @@ void OpenRequests::cancel(RequestId id, EngineCore& core) {
   core.cancel(id);
 }
 
-template <class Action>
-void OpenRequests::or_fail(RequestId id, EngineCore& core, const Action& action) {
+void OpenRequests::or_fail(RequestId id, EngineCore& core, const auto& action) {
   try {
     action();
   } catch (const std::bad_alloc&) {

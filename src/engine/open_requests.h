@@ -35,8 +35,7 @@ class OpenRequests {
 
   void start(RequestId id, const Queued& request, EngineCore& core);
   // Runs `action`. If it runs out of memory, only request `id` fails.
-  template <class Action>
-  void or_fail(RequestId id, EngineCore& core, const Action& action);
+  void or_fail(RequestId id, EngineCore& core, const auto& action);
 
   const ModelText& text_;
   Stopwatch clock_;

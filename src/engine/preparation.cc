@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "base/fail.h"
-#include "ops/speculate/lookup.h"
 #include "runtime/tokenized_request.h"
 #include "text/reply/structure.h"
 

@@ -9,8 +9,6 @@
 #include <cstring>
 #include <utility>
 
-#include "base/fail.h"
-
 namespace forerun {
 
 Descriptor::Descriptor(std::filesystem::path path, int flags)

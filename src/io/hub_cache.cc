@@ -7,8 +7,6 @@
 #include <random>
 #include <utility>
 
-#include "base/fail.h"
-
 namespace forerun {
 namespace {
 

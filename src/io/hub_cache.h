@@ -15,8 +15,7 @@
 namespace forerun {
 
 // Runs a write to the cache, and adds the usual fix (a full or read-only disk) to any error.
-template <class Change>
-auto writing_to_cache(const Change& change) {
+auto writing_to_cache(const auto& change) {
   try {
     return change();
   } catch (const std::runtime_error& error) {

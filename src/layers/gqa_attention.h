@@ -1,7 +1,6 @@
 #pragma once
 
 #include <optional>
-#include <vector>
 
 #include "layers/linear.h"
 #include "layers/rms_norm.h"

@@ -12,8 +12,7 @@ constexpr double kTurn = 2 * std::numbers::pi;
 
 // Each scaling slows some frequencies by `factor`, keeps others, and blends those between.
 // slowed(pair) is the weight of the slowed frequency in the blend.
-template <class Slowed>
-void slow_down(Rope& rope, double factor, Slowed slowed) {
+void slow_down(Rope& rope, double factor, auto slowed) {
   for (std::size_t pair = 0; pair < rope.frequencies.size(); ++pair) {
     const double share = std::clamp(slowed(pair), 0.0, 1.0);
     rope.frequencies[pair] = static_cast<float>(rope.frequencies[pair] * (1 - share + share / factor));

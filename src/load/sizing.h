@@ -1,7 +1,5 @@
 #pragma once
 
-#include <memory>
-
 #include "base/notices.h"
 #include "draft/draft_model.h"
 #include "forerun/engine.h"

@@ -11,8 +11,7 @@ namespace forerun {
 HOST_DEVICE inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
 // 1 / sqrt(mean((values - mean)^2) + epsilon): the factor of an RMSNorm, or with a mean of a LayerNorm.
-template <class Team>
-HOST_DEVICE float inverse_rms(Team& team, const float* values, int count, float mean, float epsilon) {
+HOST_DEVICE float inverse_rms(auto& team, const float* values, int count, float mean, float epsilon) {
   float squares = 0;
   for (int i = team.rank(); i < count; i += team.size()) squares += (values[i] - mean) * (values[i] - mean);
   return 1 / sqrtf(team.sum(squares) / static_cast<float>(count) + epsilon);

@@ -46,8 +46,7 @@ struct SoloTeam {
   }
 
   // Calls visit(logit, token) for this thread's part, in ascending order.
-  template <class Visit>
-  static void for_each(const float* logits, int count, Visit visit) {
+  static void for_each(const float* logits, int count, auto visit) {
     for (int token = 0; token < count; ++token) visit(logits[token], token);
   }
   static void add_to(float* sums, const float* logits, int count) {
@@ -72,8 +71,7 @@ struct ThreadRange {
   int first;
   int end;
 
-  template <class Team>
-  HOST_DEVICE ThreadRange(const Team& team, int count)
+  HOST_DEVICE ThreadRange(const auto& team, int count)
       : first(lesser(ceil_div(count, team.size()) * team.rank(), count)),
         end(lesser(first + ceil_div(count, team.size()), count)) {}
 };

@@ -16,8 +16,7 @@ constexpr double kTreeSeconds = 0.02;
 constexpr double kRoundSeconds = 0.1;
 constexpr double kMostOvertime = 1;
 
-template <class Visit>
-void visit_legal(Constraint& constraint, const DraftTree& tree, int node, const Visit& visit) {
+void visit_legal(Constraint& constraint, const DraftTree& tree, int node, const auto& visit) {
   visit(node);
   for (int child = node + 1; child < tree.size; ++child) {
     if (tree.parent[child] != node || !constraint.accept(tree.token[child])) continue;
@@ -29,8 +28,7 @@ void visit_legal(Constraint& constraint, const DraftTree& tree, int node, const 
 }  // namespace
 
 // Runs and times `action`. If it throws, only this request fails, at the end of the round.
-template <class Action>
-void GrammarState::run(const Action& action) {
+void GrammarState::run(const auto& action) {
   if (is_broken_) return;
   const auto start = thread_cpu_time();
   try {

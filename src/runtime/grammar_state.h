@@ -27,8 +27,7 @@ class GrammarState {
   int max_nodes() const { return max_nodes_; }
 
  private:
-  template <class Action>
-  void run(const Action& action);
+  void run(const auto& action);
 
   std::unique_ptr<Constraint> constraint_;
   int requested_nodes_;

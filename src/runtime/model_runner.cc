@@ -76,8 +76,7 @@ ModelRunner::ModelRunner(const Model& model, const Limits& limits, const std::ve
   }
 }
 
-template <class Enqueue>
-void ModelRunner::replay(GraphKey key, Enqueue enqueue_stage) {
+void ModelRunner::replay(GraphKey key, auto enqueue_stage) {
   if (!captures_) return enqueue_stage();
   // Bound the draft graphs, since every request may bring a static tree of a new shape.
   if (key[0] == kDraft && !graphs_.contains(key)) {

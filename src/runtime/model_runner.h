@@ -113,8 +113,7 @@ class ModelRunner {
   Batch batch_of(Shape shape) const;
   Observation observation_of(Shape shape) const;
 
-  template <class Enqueue>
-  void replay(GraphKey key, Enqueue enqueue_stage);
+  void replay(GraphKey key, auto enqueue_stage);
 
   const Model& model_;
   Backend& backend_;

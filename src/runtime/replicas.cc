@@ -9,15 +9,13 @@ namespace forerun {
 namespace {
 
 // Serializes the fields that ModelRunner reads. The admitted requests follow the plan on the wire.
-template <class Wire, class Plan>
-void pass_plan(Wire& wire, Plan& plan) {
+void pass_plan(auto& wire, auto& plan) {
   wire(plan.admissions, plan.grants, plan.window_grants, plan.seqs, plan.admission_ids, plan.max_rows,
        plan.max_logit_rows, plan.has_prefill, plan.has_masks, plan.has_scores, plan.trees, plan.draft_rows,
        plan.control, plan.row_prices, plan.lag);
 }
 
-template <class Wire, class Request>
-void pass_request(Wire& wire, Request& request) {
+void pass_request(auto& wire, auto& request) {
   wire(request.tokens, request.prompt_length, request.max_length, request.sampling, request.biases,
        request.tree, request.stop_tokens, request.prediction);
 }

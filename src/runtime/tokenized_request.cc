@@ -12,8 +12,7 @@
 namespace forerun {
 namespace {
 
-template <class Value>
-void require(bool holds, const char* name, Value value, const char* wanted) {
+void require(bool holds, const char* name, auto value, const char* wanted) {
   if (!holds) fail("{} is {}, but must be {}", name, value, wanted);
 }
 

@@ -2,7 +2,6 @@
 
 #include <vector>
 
-#include "forerun/error.h"
 #include "forerun/request.h"
 #include "schedule/plan.h"
 

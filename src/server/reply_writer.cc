@@ -1,7 +1,5 @@
 #include "server/reply_writer.h"
 
-#include <utility>
-
 #include "server/memory_watch.h"
 
 namespace forerun::server {

@@ -4,7 +4,6 @@
 #include <fmt/chrono.h>
 
 #include <algorithm>
-#include <array>
 #include <boost/asio/ip/host_name.hpp>
 #include <ctime>
 #include <nlohmann/json.hpp>

@@ -87,8 +87,7 @@ HOST_DEVICE inline void lay_out_chain_row(const Batch& batch, int row, int run, 
 }
 
 // Fills batch.near_cells for one node of a tree, or one row of a prefill chunk.
-template <class ParentOf>
-HOST_DEVICE void list_near_cells(const Batch& batch, const SequenceRows& run, int node, ParentOf parent_of) {
+HOST_DEVICE void list_near_cells(const Batch& batch, const SequenceRows& run, int node, auto parent_of) {
   const DeviceSpan<int> blocks = batch.blocks[run.slot];
   int cells[kNearKeys];
   int above = node;  // counts from the run's first index, and turns negative in what was cached before
@@ -106,8 +105,7 @@ struct BatchTotals {
 };
 
 // Binary search for the last run with first(run) <= wanted. `first` must be non-decreasing.
-template <class First>
-HOST_DEVICE int find_run(int runs, int wanted, First first) {
+HOST_DEVICE int find_run(int runs, int wanted, auto first) {
   int low = 0;
   for (int high = runs - 1; low < high;) {
     const int middle = (low + high + 1) / 2;
@@ -152,8 +150,7 @@ struct Outcome {
 
 // Calls move(node, depth) for each node of an accepted path whose KV is not yet at the index of its position.
 // Ascending order matters: the path {0, 2, 3} must read index 2 before it overwrites it.
-template <class Index, class Move>
-HOST_DEVICE void for_each_move(const Index* path, int count, Move move) {
+HOST_DEVICE void for_each_move(const auto* path, int count, auto move) {
   for (int depth = 1; depth < count; ++depth) {
     if (path[depth] != depth) move(path[depth], depth);
   }

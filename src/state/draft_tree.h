@@ -15,8 +15,7 @@ constexpr int kMaxNodes = 64;  // up to here a GPU verifies a tree for about the
 constexpr int kNearKeys = 16;
 
 // The first child of `node` that carries `wanted`, or -1.
-template <class Index>
-HOST_DEVICE int find_child(const Index* parents, const Token* tokens, int size, int node, Token wanted) {
+HOST_DEVICE int find_child(const auto* parents, const Token* tokens, int size, int node, Token wanted) {
   for (int child = node + 1; child < size; ++child) {
     if (parents[child] == node && tokens[child] == wanted) return child;
   }

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <future>
 #include <ranges>
-#include <utility>
 
 #include "base/fail.h"
 

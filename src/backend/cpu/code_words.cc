@@ -10,8 +10,7 @@ constexpr int kFours = kGroupSize / 4;
 
 // Calls visit(four, word, shift, mask, below) for each bit field of each four inputs: the field lies at
 // `shift` in that word, under `mask`, and at bit `below` in the codes.
-template <class Visit>
-void for_each_field(int bits, Visit visit) {
+void for_each_field(int bits, auto visit) {
   for (int width = 8, word = 0, below = 0; width > 0; width /= 2) {
     if ((bits & width) == 0) continue;
     for (int four = 0; four < kFours; ++four)

@@ -2,8 +2,6 @@
 
 #include <fstream>
 #include <string>
-#include <utility>
-#include <vector>
 
 #include "backend/cpu/cpu_ceilings.h"
 #include "backend/cpu/kv_tiles.h"

@@ -30,8 +30,7 @@ struct Entry {
   }
 
   // each(put) calls put(element, value) for all elements.
-  template <class Each>
-  void store(Each each) const {
+  void store(auto each) const {
     if (!cache.heads.is_int8) return each([*this](int i, float x) { tile[place(i)] = to_bf16(x); });
     float largest = 0;
     each([&](int, float x) { largest = std::max(largest, std::abs(x)); });
@@ -68,8 +67,7 @@ auto normed_head(const float* head, int width, Norm norm) {
 }
 
 // Calls put(element, value) for a head after its norm and RoPE.
-template <class Put>
-void rotate(const float* head, int width, Norm norm, const float* rotation, Put put) {
+void rotate(const float* head, int width, Norm norm, const float* rotation, auto put) {
   const int half = width / 2;
   const auto at = normed_head(head, width, norm);
   for (int i = 0; i < half; ++i) {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "ops/layer/attention.h"
-#include "state/batch.h"
 
 // Writes to the KV cache, in the tile layout that kernels.h describes.
 namespace forerun::cpu {

@@ -80,8 +80,7 @@ void Panels::write_pairs(const Bf16* values, Pair* target) const {
   if (inputs % 2 != 0) target[inputs / 2 * lanes_] = values[inputs - 1].bits;
 }
 
-template <class GroupAt>
-void Panels::write_groups(GroupAt group_at, Pair* target) const {
+void Panels::write_groups(auto group_at, Pair* target) const {
   const int lanes = lanes_;
   for (int index = 0; index < input_groups(); ++index, target += lanes) {
     const WeightGroup group = group_at(index);

@@ -41,8 +41,7 @@ class Panels : public Weight {
   // The first pair of an output; the others follow `lanes_` apart.
   Pair* column(int panel, int col) const;
   void write_pairs(const Bf16* values, Pair* target) const;
-  template <class GroupAt>
-  void write_groups(GroupAt group_at, Pair* target) const;
+  void write_groups(auto group_at, Pair* target) const;
   void write_codes(const CodeReader& read, int first, int count, int panel) const;
   void write_bytes(const ByteReader& read, int first, int count, int panel) const;
 

@@ -219,8 +219,8 @@ std::size_t attention_scratch_bytes(Heads heads, const AttentionSpace& space) {
   return max_parts(heads, space) * (heads.stride * sizeof(float) + sizeof(Softmax));
 }
 
-void attend(Stream& stream, Matrix queries, KvLayer cache, const Batch& batch, const AttentionSpace& space,
-            Matrix out) {
+void run(Stream& stream, const AttentionOp& op) {
+  const auto& [queries, cache, batch, space, out] = op;
   const Heads heads = cache.heads;
   auto* values = static_cast<float*>(space.scratch);
   AttentionArgs args{.queries = queries,

@@ -179,8 +179,7 @@ struct NearKeys {
 };
 
 // Calls launch.operator()<Width, InBytes>().
-template <class Launch>
-void with_cache_shape(Heads heads, Launch launch) {
+void with_cache_shape(Heads heads, auto launch) {
   if (heads.stride == 64)
     return heads.is_int8 ? launch.template operator()<64, true>() : launch.template operator()<64, false>();
   heads.is_int8 ? launch.template operator()<128, true>() : launch.template operator()<128, false>();

@@ -16,8 +16,7 @@ using SliceMix = Partial<kSlice>;
 using LinePair = Line[2];
 
 // Calls visit(line, first element, index in `values`) for each eight elements that a thread has of a slice.
-template <class Visit>
-__device__ void for_each_eight(const LinePair& lines, Visit visit) {
+__device__ void for_each_eight(const LinePair& lines, auto visit) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     if (lines[i / 2].row >= 0)
@@ -70,8 +69,7 @@ class Slice {
   }
 
   // Lane i passes the cell of key i, whose contents must be finite even if no line sees it.
-  template <class Sees>
-  __device__ void add_keys(SliceMix& mix, int own_cell, Sees sees) {
+  __device__ void add_keys(SliceMix& mix, int own_cell, auto sees) {
     uint4 keys[Keys / 8][2];
     uint4 values[Keys / 4];
 #pragma unroll

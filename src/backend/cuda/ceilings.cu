@@ -143,8 +143,7 @@ class CudaCeilings final : public Ceilings {
   static constexpr std::size_t kBytes = std::size_t{4} << 30;
   static constexpr int kReadBlocks = kBytes / (kCeilingThreads * kLoads * sizeof(uint4));
 
-  template <class Enqueue>
-  double seconds_of(Enqueue enqueue, int repeats) {
+  double seconds_of(auto enqueue, int repeats) {
     check(cudaStreamSynchronize(stream_.handle()), "before a measurement");
     const Stopwatch watch;
     for (int i = 0; i < repeats; ++i) enqueue();

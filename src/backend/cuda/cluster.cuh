@@ -1,7 +1,5 @@
 #pragma once
 
-#include <cstdint>
-
 #include "backend/cuda/stream.cuh"
 
 namespace forerun::cuda {

@@ -53,8 +53,7 @@ struct CodeLayout {
   HOST_DEVICE bool has_bytes() const { return bits == 8 || has_table; }  // code values take 8 bits
 
   // Calls visit(word, shift in it, mask, shift in the code) for each field of one code.
-  template <class Visit>
-  __device__ void for_each_field(int col, int input, Visit visit) const {
+  __device__ void for_each_field(int col, int input, auto visit) const {
     const int lane = col % 16 / 2 * 4 + input % 8 / 2;
     const int pair = input / 8 * 2 + col % 2;
     if (has_floats) {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <string>
 
 #include "backend/arena.h"
 #include "backend/cuda/attention.cuh"
@@ -165,10 +164,13 @@ class CudaBackend final : public Backend {
   void enqueue(const Op& op) override {
     std::visit(
         [&]<class T>(const T& own) {
-          if constexpr (PortableOp<T> && !std::is_same_v<T, MoeCombineOp>) {
+          if constexpr (std::is_same_v<T, MatmulOp>) {
+            matmul(stream_, own.in, static_cast<const WeightTiles&>(own.weight), own.groups, own.out,
+                   own.write, byte_inputs_, shrunk_inputs_);
+          } else if constexpr (PortableOp<T> && !std::is_same_v<T, MoeCombineOp>) {
             launch_portable(stream_, op);
           } else {
-            run(own);
+            run(stream_, own);
           }
         },
         op);
@@ -179,38 +181,6 @@ class CudaBackend final : public Backend {
   }
 
  private:
-  void run(const EmbedOp& op) { embed(stream_, static_cast<const WeightTiles&>(op.table), op.rows, op.out); }
-  void run(const RmsNormOp& op) { rms_norm(stream_, op.in, op.norm, op.out, op.rows); }
-  // The norm kernel copies when it has no scale.
-  void run(const CopyRowsOp& op) { rms_norm(stream_, op.in, {}, op.out, op.rows); }
-  void run(const MatmulOp& op) {
-    matmul(stream_, op.in, static_cast<const WeightTiles&>(op.weight), op.groups, op.out, op.write,
-           byte_inputs_, shrunk_inputs_);
-  }
-  void run(const RopeAndStoreKvOp& op) {
-    rope_and_store_kv(stream_, op.projected, op.rotary, op.cache, op.batch, op.queries);
-  }
-  void run(const AttentionOp& op) { attend(stream_, op.queries, op.cache, op.batch, op.space, op.out); }
-  void run(const MoveKvOp& op) { move_kv(stream_, op.cache, op.batch, op.outcomes); }
-  void run(const MlaAttentionOp& op) { mla_attention(stream_, op); }
-  void run(const IndexerTopKOp& op) { indexer_top_k(stream_, op); }
-  void run(const MoeRouteOp& op) {
-    if (try_moe_route(stream_, op)) return;
-    launch_portable(stream_, op.router);
-    launch_portable(stream_, op.sort);
-    launch_portable(stream_, op.permute);
-  }
-  void run(const MoeCombineOp& op) {
-    if (!try_moe_combine(stream_, op)) launch_portable(stream_, op);
-  }
-  void run(const DeltaRuleOp& op) { delta_rule(stream_, op); }
-  void run(const LookupOp& op) { lookup(stream_, op); }
-  void run(const DraftTopKOp& op) { draft_top_k(stream_, op); }
-  void run(const ExpandTreeOp& op) { expand_tree(stream_, op); }
-  void run(const TrimTreesOp& op) { trim_trees(stream_, op); }
-  void run(const SampleOp& op) { sample_tokens(stream_, op); }
-  void run(const LogprobsOp& op) { compute_logprobs(stream_, op); }
-
   struct MemoryInfo {
     std::size_t free;
     std::size_t total;

@@ -41,8 +41,7 @@ class ColumnStrip {
     steps(0, 1, [&](int) { return token; });
   }
 
-  template <class StepOf>
-  __device__ void steps(int first, int end, StepOf step_of) {
+  __device__ void steps(int first, int end, auto step_of) {
     while (first < end) {
       if (queued_ == queue_.size) catch_up();
       const int count = min(end - first, queue_.size - queued_);
@@ -169,7 +168,7 @@ __global__ void __launch_bounds__(kScanThreads, 2) delta_rule_kernel(const __gri
 
 }  // namespace
 
-void delta_rule(Stream& stream, const DeltaRuleOp& op) {
+void run(Stream& stream, const DeltaRuleOp& op) {
   const Batch& batch = op.pass.batch;
   const int queue_size = batch.rows.size <= batch.runs.size && !batch.ancestry.is_drafters ? 1 : kMostQueued;
   stream.launch<delta_rule_kernel>({.grid = dim3(op.strips()),

@@ -73,8 +73,7 @@ class Feed {
   __device__ bool has_more() const { return ahead_.goes_on(); }
 
   // Once the walk has ended, after(tile) may fill the stage.
-  template <class After>
-  __device__ void fetch(unsigned step, After after) {
+  __device__ void fetch(unsigned step, auto after) {
     if (has_more()) {
       const int block = __shfl_sync(kWholeWarp, listed_, ahead_.key / kTileKeys - first_listed_);
       fetch_block(shared_address(stage(step)), first_block_ + std::int64_t{block} * block_size_,
@@ -88,8 +87,7 @@ class Feed {
   }
 
   // Waits for the tile that starts at key `first`, and starts a fetch into the previous tile's stage.
-  template <class After>
-  __device__ KvTile<Width> take(unsigned step, int first, After after) {
+  __device__ KvTile<Width> take(unsigned step, int first, auto after) {
     await_copies<Stages - 2>();
     if constexpr (kIsHopper && ForWgmma && !InBytes) fence_async_proxy();
     __syncthreads();

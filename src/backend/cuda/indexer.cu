@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(1024) indexer_top_k_kernel(const __grid_consta
 
 }  // namespace
 
-void indexer_top_k(Stream& stream, const IndexerTopKOp& op) {
+void run(Stream& stream, const IndexerTopKOp& op) {
   const int rows = op.batch.rows.size;
   const int shares =
       lesser(ceil_div(3 * stream.multiprocessors(), rows), ceil_div(op.scores.width, kIndexWarps * 16));

@@ -33,37 +33,29 @@ void adapt_embeddings(Stream& stream, const LoraView& lora, DeviceSpan<Row> rows
 
 void matmul(Stream& stream, Matrix in, const WeightTiles& weight, RowGroups groups, Matrix out, Write write,
             ByteInputs room, ShrunkInputs shrunk);
-// Fast paths for MoE. With too many rows or experts they return false, and the portable ops must run.
-bool try_moe_combine(Stream& stream, const MoeCombineOp& op);
-bool try_moe_route(Stream& stream, const MoeRouteOp& op);
+void run(Stream& stream, const EmbedOp& op);
+void run(Stream& stream, const RmsNormOp& op);
+void run(Stream& stream, const CopyRowsOp& op);
+void run(Stream& stream, const RopeAndStoreKvOp& op);  // a KV tile is [key][element]
+void run(Stream& stream, const MoveKvOp& op);
+void run(Stream& stream, const AttentionOp& op);
+void run(Stream& stream, const MlaAttentionOp& op);
+void run(Stream& stream, const IndexerTopKOp& op);
+void run(Stream& stream, const DeltaRuleOp& op);
+void run(Stream& stream, const MoeRouteOp& op);
+void run(Stream& stream, const MoeCombineOp& op);  // faster than its portable body
+void run(Stream& stream, const LookupOp& op);
+void run(Stream& stream, const DraftTopKOp& op);
+void run(Stream& stream, const ExpandTreeOp& op);
+void run(Stream& stream, const TrimTreesOp& op);
+void run(Stream& stream, const SampleOp& op);  // its scratch holds one team for each multiprocessor
+void run(Stream& stream, const LogprobsOp& op);
+void launch_portable(Stream& stream, const Op& op);  // `op` must hold a portable op
 
-void embed(Stream& stream, const WeightTiles& table, DeviceSpan<Row> rows, Matrix out);
-void rms_norm(Stream& stream, Matrix in, Norm norm, Matrix out, RowMap rows);
-
-// A KV tile is [key][element].
-void rope_and_store_kv(Stream& stream, Matrix projected, const Rotary& rotary, KvLayer cache,
-                       const Batch& batch, Matrix queries);
-void move_kv(Stream& stream, KvCache cache, const Batch& batch, DeviceSpan<Outcome> outcomes);
-
-std::size_t attention_scratch_bytes(Heads heads, const AttentionSpace& space);
-void attend(Stream& stream, Matrix queries, KvLayer cache, const Batch& batch, const AttentionSpace& space,
-            Matrix out);
 constexpr int kWidestMlaKey = 576;
 constexpr int kWidestIndexKey = 128;
 constexpr int kMostIndexHeads = 128;
-void indexer_top_k(Stream& stream, const IndexerTopKOp& op);
-void mla_attention(Stream& stream, const MlaAttentionOp& op);
-
-// `op` must hold a portable op.
-void launch_portable(Stream& stream, const Op& op);
-void delta_rule(Stream& stream, const DeltaRuleOp& op);
-void lookup(Stream& stream, const LookupOp& op);
-void draft_top_k(Stream& stream, const DraftTopKOp& op);
-void expand_tree(Stream& stream, const ExpandTreeOp& op);
-void trim_trees(Stream& stream, const TrimTreesOp& op);
-// Launches at most one team per multiprocessor, which is what the scratch is sized for.
-void sample_tokens(Stream& stream, const SampleOp& op);
-void compute_logprobs(Stream& stream, const LogprobsOp& op);
+std::size_t attention_scratch_bytes(Heads heads, const AttentionSpace& space);
 // The launch shape for scanning rows of logits, with a ClusterTeam for each blockIdx.y.
 Launch logit_scan_launch(const Stream& stream, int teams, int columns);
 void launch_interop(Stream& stream, const Op& op);

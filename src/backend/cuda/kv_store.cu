@@ -86,19 +86,13 @@ __global__ void rope_and_store_kv_kernel(StoreArgs args) {
   store(KvLayer::codes(tile) + token * heads.stride, [&](float value) { return rounding.code(value); });
 }
 
-struct MoveArgs {
-  KvCache cache;
-  Batch batch;
-  DeviceSpan<Outcome> outcomes;
-};
-
 struct Place {
   uint4* piece;
   float* scale;
 };
 
 // A block for each run and layer. A thread moves its 16 bytes of every cell.
-__global__ void move_kernel(MoveArgs args) {
+__global__ void move_kernel(MoveKvOp args) {
   let_next_kernel_start();
   wait_for_earlier_kernels();
   const Outcome& outcome = args.outcomes[static_cast<int>(blockIdx.x)];
@@ -125,22 +119,21 @@ __global__ void move_kernel(MoveArgs args) {
 
 }  // namespace
 
-void rope_and_store_kv(Stream& stream, Matrix projected, const Rotary& rotary, KvLayer cache,
-                       const Batch& batch, Matrix queries) {
-  const dim3 grid(batch.rows.size, ceil_div(cache.heads.queries + 2 * cache.heads.kv, kHeadsPerBlock));
-  const StoreArgs args{projected, rotary, cache, batch.rows, queries};
+void run(Stream& stream, const RopeAndStoreKvOp& op) {
+  const Heads heads = op.cache.heads;
+  const dim3 grid(op.batch.rows.size, ceil_div(heads.queries + 2 * heads.kv, kHeadsPerBlock));
+  const StoreArgs args{op.projected, op.rotary, op.cache, op.batch.rows, op.queries};
   const Launch shape{grid, kHeadsPerBlock * kWarp};
   const auto launch = [&]<int Pairs> {
-    cache.heads.is_int8 ? stream.launch<rope_and_store_kv_kernel<true, Pairs>>(shape, args)
-                        : stream.launch<rope_and_store_kv_kernel<false, Pairs>>(shape, args);
+    heads.is_int8 ? stream.launch<rope_and_store_kv_kernel<true, Pairs>>(shape, args)
+                  : stream.launch<rope_and_store_kv_kernel<false, Pairs>>(shape, args);
   };
-  cache.heads.head_dim <= kWidestTiledHead ? launch.operator()<kWidestTiledHead / (2 * kWarp)>()
-                                           : launch.operator()<kWidestHead / (2 * kWarp)>();
+  heads.head_dim <= kWidestTiledHead ? launch.operator()<kWidestTiledHead / (2 * kWarp)>()
+                                     : launch.operator()<kWidestHead / (2 * kWarp)>();
 }
 
-void move_kv(Stream& stream, KvCache cache, const Batch& batch, DeviceSpan<Outcome> outcomes) {
-  stream.launch<move_kernel>({dim3(batch.runs.size, cache.layers), 256, Part::kBookkeeping},
-                             MoveArgs{cache, batch, outcomes});
+void run(Stream& stream, const MoveKvOp& op) {
+  stream.launch<move_kernel>({dim3(op.batch.runs.size, op.cache.layers), 256, Part::kBookkeeping}, op);
 }
 
 }  // namespace forerun::cuda

@@ -204,7 +204,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
 
 }  // namespace
 
-void mla_attention(Stream& stream, const MlaAttentionOp& op) {
+void run(Stream& stream, const MlaAttentionOp& op) {
   static_assert(kWarps * kSlice == kWidestMlaKey);
   const int blocks = stream.is_hopper() ? kHopperBlocks : 1;
   stream.launch<mla_attention_kernel>(

@@ -138,22 +138,23 @@ __global__ void __launch_bounds__(Piece::kCols) moe_combine_kernel(const __grid_
 
 }  // namespace
 
-bool try_moe_combine(Stream& stream, const MoeCombineOp& op) {
-  if (op.choices.width > kMostChosen) return false;
+void run(Stream& stream, const MoeCombineOp& op) {
+  if (op.choices.width > kMostChosen) return launch_portable(stream, op);
   stream.launch<moe_combine_kernel>({dim3(Piece::count(op.out)), Piece::kCols}, op);
-  return true;
 }
 
-bool try_moe_route(Stream& stream, const MoeRouteOp& op) {
+void run(Stream& stream, const MoeRouteOp& op) {
   const Routing& routing = op.router.routing;
-  if (op.router.rows.size > kMostRows || routing.experts > kMostExperts || routing.top_k > kMostChosen)
-    return false;
+  if (op.router.rows.size > kMostRows || routing.experts > kMostExperts || routing.top_k > kMostChosen) {
+    launch_portable(stream, op.router);
+    launch_portable(stream, op.sort);
+    return launch_portable(stream, op.permute);
+  }
   const Launch shape{dim3(op.router.rows.size), kRouteThreads};
   routing.experts == 32    ? stream.launch<moe_route_kernel<32>>(shape, op)
   : routing.experts == 128 ? stream.launch<moe_route_kernel<128>>(shape, op)
   : routing.experts == 256 ? stream.launch<moe_route_kernel<256>>(shape, op)
                            : stream.launch<moe_route_kernel<0>>(shape, op);
-  return true;
 }
 
 }  // namespace forerun::cuda

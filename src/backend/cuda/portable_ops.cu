@@ -137,28 +137,28 @@ void launch_portable(Stream& stream, const Op& any) {
       any);
 }
 
-void lookup(Stream& stream, const LookupOp& op) {
+void run(Stream& stream, const LookupOp& op) {
   stream.launch<lookup_kernel>({dim3(op.seqs.size), kTeamThreads, Part::kLookup}, op);
 }
 
-void draft_top_k(Stream& stream, const DraftTopKOp& op) {
+void run(Stream& stream, const DraftTopKOp& op) {
   stream.launch<draft_top_k_kernel>(logit_scan_launch(stream, op.batch.rows.size, op.logits.cols), op);
 }
 
-void expand_tree(Stream& stream, const ExpandTreeOp& op) {
+void run(Stream& stream, const ExpandTreeOp& op) {
   stream.launch<expand_tree_kernel>({dim3(op.seqs.size), kTeamThreads, Part::kBookkeeping}, op);
 }
 
-void trim_trees(Stream& stream, const TrimTreesOp& op) {
+void run(Stream& stream, const TrimTreesOp& op) {
   stream.launch<trim_trees_kernel>({dim3(1), kTeamThreads, Part::kBookkeeping}, op);
 }
 
-void sample_tokens(Stream& stream, const SampleOp& op) {
+void run(Stream& stream, const SampleOp& op) {
   const int teams = lesser(op.batch.logit_rows.size, stream.multiprocessors());
   stream.launch<sample_kernel>(logit_scan_launch(stream, teams, op.logits.cols), op);
 }
 
-void compute_logprobs(Stream& stream, const LogprobsOp& op) {
+void run(Stream& stream, const LogprobsOp& op) {
   const int teams = lesser(op.batch.logit_rows.size, stream.multiprocessors());
   stream.launch<logprobs_kernel>(logit_scan_launch(stream, teams, op.logits.cols), op);
 }

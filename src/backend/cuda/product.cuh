@@ -51,8 +51,7 @@ void multiply_on_hopper(Stream& stream, const Product& product);
 void multiply_on_ampere(Stream& stream, const Product& product);
 
 // Calls launch.operator()<Format>().
-template <class Launch>
-void with_format(const TileView& weights, Launch launch) {
+void with_format(const TileView& weights, auto launch) {
   switch (weights.codes.has_floats ? Precision::kFloat4 : weights.precision) {
     case Precision::kBf16:
       return launch.template operator()<Precision::kBf16>();
@@ -241,8 +240,7 @@ class Writer {
   }
 
   // A whole warp must call write() or write_all(). write() gets its quad from `make_quad()`, which may wait.
-  template <class MakeQuad>
-  __device__ void write(int eight, MakeQuad make_quad) const {
+  __device__ void write(int eight, auto make_quad) const {
     const auto operands = expand_.template fetch<1>(eight, 0);
     finish(eight, make_quad().at, operands);
   }

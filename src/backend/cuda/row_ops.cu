@@ -52,16 +52,9 @@ __global__ void embed_codes_kernel(const __grid_constant__ EmbedArgs args) {
   }
 }
 
-struct NormArgs {
-  Matrix in;
-  Norm norm;
-  Matrix out;
-  RowMap rows;
-};
-
 // Each thread holds Quads float4s, so the row is read once and all loads are in flight together.
 template <int Quads>
-__global__ void __launch_bounds__(1024) norm_kernel(NormArgs args) {
+__global__ void __launch_bounds__(1024) norm_kernel(RmsNormOp args) {
   __shared__ float warp_squares[kWarp];
   let_next_kernel_start();
   const int source = args.rows.source(static_cast<int>(blockIdx.x));
@@ -110,25 +103,28 @@ __global__ void __launch_bounds__(1024) norm_kernel(NormArgs args) {
 }
 
 template <int Quads>
-void launch_norm(Stream& stream, const NormArgs& args) {
+void launch_norm(Stream& stream, const RmsNormOp& args) {
   stream.launch<norm_kernel<Quads>>(
       {dim3(args.rows.steps(args.out)), round_up(ceil_div(args.in.cols, 4 * Quads), kWarp)}, args);
 }
 
 }  // namespace
 
-void embed(Stream& stream, const WeightTiles& table, DeviceSpan<Row> rows, Matrix out) {
-  const EmbedArgs args{table.view(), rows, out};
-  is_widened(table.precision) ? stream.launch<embed_codes_kernel>({dim3(rows.size), 1024}, args)
-                              : stream.launch<embed_kernel>({dim3(rows.size), 256}, args);
-  if (table.lora().rank > 0) adapt_embeddings(stream, table.lora(), rows, out);
+void run(Stream& stream, const EmbedOp& op) {
+  const auto& table = static_cast<const WeightTiles&>(op.table);
+  const EmbedArgs args{table.view(), op.rows, op.out};
+  is_widened(table.precision) ? stream.launch<embed_codes_kernel>({dim3(op.rows.size), 1024}, args)
+                              : stream.launch<embed_kernel>({dim3(op.rows.size), 256}, args);
+  if (table.lora().rank > 0) adapt_embeddings(stream, table.lora(), op.rows, op.out);
 }
 
-void rms_norm(Stream& stream, Matrix in, Norm norm, Matrix out, RowMap rows) {
-  const NormArgs args{in, norm, out, rows};
-  if (in.cols > 8 * 4 * 1024)
+void run(Stream& stream, const RmsNormOp& op) {
+  if (op.in.cols > 8 * 4 * 1024)
     throw OptionError("a norm is wider than the CUDA back end's 32,768; use --device cpu");
-  in.cols <= 16384 ? launch_norm<4>(stream, args) : launch_norm<8>(stream, args);
+  op.in.cols <= 16384 ? launch_norm<4>(stream, op) : launch_norm<8>(stream, op);
 }
+
+// The norm kernel copies when it has no scale.
+void run(Stream& stream, const CopyRowsOp& op) { run(stream, RmsNormOp{op.in, {}, op.out, op.rows}); }
 
 }  // namespace forerun::cuda

@@ -1,6 +1,5 @@
 #include "backend/cuda/stream.cuh"
 
-#include <array>
 #include <string>
 #include <utility>
 

@@ -52,8 +52,7 @@ struct Quads {
     }
   }
 
-  template <class Visit>
-  __device__ static void for_each(const float* row, int count, Visit visit) {
+  __device__ static void for_each(const float* row, int count, auto visit) {
     for (int first = Team::rank() * 4; first < count; first += kQuads * Team::size() * 4) {
       const Quads quads(row, first, count);
 #pragma unroll
@@ -100,8 +99,7 @@ struct BlockTeam {
   }
   __device__ static void raise(std::uint32_t* target, std::uint32_t value) { atomicMax(target, value); }
 
-  template <class Visit>
-  __device__ static void for_each(const float* values, int count, Visit visit) {
+  __device__ static void for_each(const float* values, int count, auto visit) {
     Quads<BlockTeam>::for_each(values, count, visit);
   }
 
@@ -170,8 +168,7 @@ class ClusterTeam {
     return blocks() == 1 ? own : Cluster::in_block(0, own);
   }
 
-  template <class Visit>
-  __device__ static void for_each(const float* logits, int count, Visit visit) {
+  __device__ static void for_each(const float* logits, int count, auto visit) {
     Quads<ClusterTeam>::for_each(logits, count, visit);
   }
 

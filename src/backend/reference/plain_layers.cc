@@ -135,8 +135,7 @@ double gated(Gate form, double gate, double value) {
 }
 
 // Applies the adapter of `output`, if it has one, to W x. `shrunk(term, k)` is element k of A x.
-template <class Shrunk>
-double adapted(const PlainWeight& weight, std::size_t output, double product, Shrunk shrunk) {
+double adapted(const PlainWeight& weight, std::size_t output, double product, auto shrunk) {
   for (const LoraTerm& term : weight.lora) {
     const std::size_t own = output - term.first_output;
     if (std::cmp_greater_equal(own, term.outputs)) continue;

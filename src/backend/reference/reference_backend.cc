@@ -1,6 +1,5 @@
 #include "backend/reference/reference_backend.h"
 
-#include <optional>
 #include <utility>
 #include <vector>
 

@@ -91,8 +91,7 @@ class Cursor {
   std::string name() { return as_utf8(bytes(count(kLongestName, "bytes for a name"))); }
 
   // Reads a number, and passes it to visit() in the C++ type that matches `kind`.
-  template <class Visit>
-  auto number(std::uint32_t kind, const std::string& key, Visit visit) {
+  auto number(std::uint32_t kind, const std::string& key, auto visit) {
     switch (kind) {
       case kU8:
         return visit(take<std::uint8_t>());

@@ -20,9 +20,8 @@ struct KeptRows {
   DeviceSpan<int> last_rows;
 
   // Keeps a request's rows node_of(0) to node_of(count - 1). Calls more(place, step), with -1 for padding.
-  template <class Team, class NodeOf, class More>
-  HOST_DEVICE void keep(Team& team, const Item& item, const TargetRows& target, int count, NodeOf node_of,
-                        More more) const {
+  HOST_DEVICE void keep(auto& team, const Item& item, const TargetRows& target, int count, auto node_of,
+                        auto more) const {
     const int i = item.index;
     const int start = target.stack.start(i);
     const int rows = target.stack.rows(i);

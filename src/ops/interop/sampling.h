@@ -87,8 +87,7 @@ struct RejectChainsOp {
   }
 
   // Gumbel-max over max(p - q, 0), or over p if q is null. Returns an argmax_key(), or 0 if it has no mass.
-  template <class Team>
-  HOST_DEVICE std::uint64_t draw(Team& team, const float* p, const float* q, std::uint64_t key) const {
+  HOST_DEVICE std::uint64_t draw(auto& team, const float* p, const float* q, std::uint64_t key) const {
     GumbelRace race{key};
     team.for_each(p, target.cols, [&](float mass, int token) {
       if (q != nullptr) mass -= q[token];

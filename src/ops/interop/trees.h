@@ -13,8 +13,7 @@ struct PathTree {
 
   static constexpr int kWordsPerNode = 3;
 
-  template <class Team>
-  HOST_DEVICE PathTree(Team& team, Grid<int> paths, int nodes, const Item& item)
+  HOST_DEVICE PathTree(auto& team, Grid<int> paths, int nodes, const Item& item)
       : parents(item.scratch_part(0, nodes)),
         depths(item.scratch_part(1, nodes)),
         spare(item.scratch_part(2, nodes)) {
@@ -37,8 +36,7 @@ struct PathTree {
 
   // Writes a tree attention mask: sets bit_of(n) for the node and its ancestors. bit_of must increase with
   // the node; a negative result means no bit.
-  template <class BitOf>
-  HOST_DEVICE void write_mask(DeviceSpan<std::uint32_t> mask, int node, BitOf bit_of) const {
+  HOST_DEVICE void write_mask(DeviceSpan<std::uint32_t> mask, int node, auto bit_of) const {
     for (int word = mask.size - 1; word >= 0; --word) {
       std::uint32_t bits = 0;
       for (; node >= 0 && bit_of(node) >= 32 * word; node = parents[node]) bits |= 1U << bit_of(node) % 32;

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "ops/team.h"
 #include "state/batch.h"
 
 // Context parallelism uses the zigzag split, so that every rank has the same attention work: the rows are cut

@@ -8,8 +8,7 @@
 namespace forerun {
 
 // Returns the sum of the squares of this thread's outputs. The CPU's team has a SIMD overload.
-template <class Team>
-HOST_DEVICE float convolve(Team& team, const Convolution& op) {
+HOST_DEVICE float convolve(auto& team, const Convolution& op) {
   float squares = 0;
   for (int col = op.first + team.rank(); col < op.end; col += team.size()) {
     float taps[kMaxTaps];
@@ -65,8 +64,7 @@ struct CausalConvOp {
 
  private:
   // `head` counts value heads, and is negative for queries and keys. A non-null `saved` gets the raw inputs.
-  template <class Team>
-  HOST_DEVICE void mix_head(Team& team, int row, int head, Convolution& op, float* saved) const {
+  HOST_DEVICE void mix_head(auto& team, int row, int head, Convolution& op, float* saved) const {
     const DeltaShape& shape = pass.cache.shape;
     if (head == shape.value_heads) return find_factors(team, row, op.out + shape.channels());
     const int width = head < 0 ? shape.key_width : shape.value_width;
@@ -99,8 +97,7 @@ struct CausalConvOp {
     }
   }
 
-  template <class Team>
-  HOST_DEVICE void find_factors(Team& team, int row, float* out) const {
+  HOST_DEVICE void find_factors(auto& team, int row, float* out) const {
     const float* logits = factors.row<float>(row);
     for (int head = team.rank(); head < pass.cache.shape.value_heads; head += team.size()) {
       const float speed = expf(decay_logs[head]);

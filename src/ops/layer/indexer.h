@@ -68,8 +68,7 @@ struct KeyOrder {
 };
 
 // Writes a row's top-k cells to op.selected, once op.scores is filled.
-template <class Team>
-HOST_DEVICE void keep_best_keys(Team& team, const IndexerTopKOp& op, int row, Histogram& shared) {
+HOST_DEVICE void keep_best_keys(auto& team, const IndexerTopKOp& op, int row, Histogram& shared) {
   const KeyOrder order{op.scores[row].data, op.keys_to_rank(row)};
   if (order.size == 0) return;
   const std::uint64_t last = find_threshold(team, order, kLastKey, {.top_k = op.shape.index_top_k}, shared);

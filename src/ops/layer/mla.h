@@ -1,7 +1,5 @@
 #pragma once
 
-#include <cmath>
-
 #include "ops/row_math.h"
 #include "ops/speculate/sample.h"
 #include "ops/team.h"
@@ -30,8 +28,8 @@ struct MlaShape {
 };
 
 // Applies RoPE to the first `width` values of at(element), and calls put(element, value) with the results.
-template <class Team, class At, class Put>
-HOST_DEVICE void rotate_pairs(Team& team, const float* rotation, int width, bool adjacent, At at, Put put) {
+HOST_DEVICE void rotate_pairs(auto& team, const float* rotation, int width, bool adjacent, auto at,
+                              auto put) {
   const int half = width / 2;
   for (int pair = team.rank(); pair < half; pair += team.size()) {
     const int first = adjacent ? 2 * pair : pair;

@@ -84,8 +84,7 @@ struct RouterTopKOp {
   }
 
   // Returns the argmax and zeroes its key. A thread touches only the keys that it wrote.
-  template <class Team>
-  HOST_DEVICE static int take_best(Team& team, std::uint32_t* keys, int count) {
+  HOST_DEVICE static int take_best(auto& team, std::uint32_t* keys, int count) {
     std::uint64_t best = 0;
     for (int i = team.rank(); i < count; i += team.size())
       best = greater(best, std::uint64_t{keys[i]} << 32 | ~static_cast<std::uint32_t>(i));
@@ -99,8 +98,7 @@ struct RouterTopKOp {
   }
 
   // Turns logits into scores in place. A softmax is left unnormalised.
-  template <class Team>
-  HOST_DEVICE void to_scores(Team& team, float* values) const {
+  HOST_DEVICE void to_scores(auto& team, float* values) const {
     float top = -INFINITY;
     for (int i = team.rank(); i < routing.experts; i += team.size()) top = fmaxf(top, values[i]);
     top = value_of(team.max(argmax_key(top, 0)));
@@ -110,8 +108,7 @@ struct RouterTopKOp {
   }
 
   // Returns a bit mask of the groups that are kept.
-  template <class Team>
-  HOST_DEVICE std::uint64_t best_groups(Team& team, const float* scores, std::uint32_t* keys) const {
+  HOST_DEVICE std::uint64_t best_groups(auto& team, const float* scores, std::uint32_t* keys) const {
     if (routing.kept_groups == routing.groups) return kAll;
     const int size = routing.experts / routing.groups;
     for (int group = team.rank(); group < routing.groups; group += team.size()) {
@@ -186,8 +183,7 @@ struct alignas(16) RowUnit {
   }
 };
 
-template <class Team>
-HOST_DEVICE void copy_row(Team& team, Matrix in, int from, Matrix out, int to) {
+HOST_DEVICE void copy_row(auto& team, Matrix in, int from, Matrix out, int to) {
   for (int i = team.rank(); i < RowUnit::count_in(in); i += team.size())
     RowUnit::of(out, to)[i] = RowUnit::of(in, from)[i];
 }

@@ -57,8 +57,7 @@ struct DraftList {
 };
 
 // Returns the row's logits plus its bias. A thread may read only its own part until the next sync().
-template <class Team>
-HOST_DEVICE const float* add_bias(Team& team, const DraftTopKOp& op, int row, Histogram& shared) {
+HOST_DEVICE const float* add_bias(auto& team, const DraftTopKOp& op, int row, Histogram& shared) {
   const float* logits = op.logits.row<float>(op.logit_row(row));
   if (op.biases.data == nullptr) return logits;
   const int size = op.logits.cols;
@@ -77,8 +76,7 @@ HOST_DEVICE const float* add_bias(Team& team, const DraftTopKOp& op, int row, Hi
 // Ranks the listed tokens. When the request samples, they get the Gumbel noise that the target will add, so
 // the best draft is the token that the target would sample if it agreed with the drafter. Unlisted tokens
 // keep their share of the probability.
-template <class Team>
-HOST_DEVICE void rank_drafts(Team& team, const DraftTopKOp& op, int row, const Sampling& sampling,
+HOST_DEVICE void rank_drafts(auto& team, const DraftTopKOp& op, int row, const Sampling& sampling,
                              const float* logits, LogitSummary summary, DraftList& list) {
   const Row info = op.batch.rows[row];
   const DeviceSpan<DraftToken> drafts = op.drafts[row];
@@ -110,8 +108,7 @@ HOST_DEVICE void rank_drafts(Team& team, const DraftTopKOp& op, int row, const S
 }
 
 // DraftTopKOp for one row. own.size must be 0, and that write must be visible to the whole team.
-template <class Team>
-HOST_DEVICE void draft_top_k_at(Team& team, const DraftTopKOp& op, int row, DraftList& own) {
+HOST_DEVICE void draft_top_k_at(auto& team, const DraftTopKOp& op, int row, DraftList& own) {
   const Row info = op.batch.rows[row];
   if (info.run < 0) return;
   const Sampling sampling = op.sequences.slots[op.batch.runs[info.run].slot].sampling;

@@ -33,8 +33,7 @@ struct LogprobsOp {
 };
 
 // LogprobsOp for one row. Each thread lists the best tokens of its part, and the team merges the lists.
-template <class Team>
-HOST_DEVICE void logprobs_at(Team& team, const LogprobsOp& op, int index) {
+HOST_DEVICE void logprobs_at(auto& team, const LogprobsOp& op, int index) {
   if (!op.is_wanted(index)) return;
   const Row row = op.batch.rows[op.batch.logit_rows[index]];
   const SequenceRows run = op.batch.runs[row.run];

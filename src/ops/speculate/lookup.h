@@ -63,8 +63,7 @@ struct BestMatches {
   }
 };
 
-template <class Team>
-HOST_DEVICE void find_matches(Team& team, const Sequences& sequences, int slot, Matches& matches) {
+HOST_DEVICE void find_matches(auto& team, const Sequences& sequences, int slot, Matches& matches) {
   const DeviceSpan<Token> text = sequences.tokens[slot].first(sequences.slots[slot].length);
   const DeviceSpan<Token> prediction = sequences.predictions[slot].first(sequences.slots[slot].predicted);
   const Token last = text[text.size - 1];
@@ -148,8 +147,7 @@ HOST_DEVICE inline void grow_from_matches(Matches& matches, const DraftControl& 
   }
 }
 
-template <class Team>
-HOST_DEVICE void look_up(Team& team, const LookupOp& op, int seq, Matches& matches) {
+HOST_DEVICE void look_up(auto& team, const LookupOp& op, int seq, Matches& matches) {
   if (!op.trees[seq].can_grow(0)) return;
   find_matches(team, op.sequences, op.seqs[seq].slot, matches);
   if (team.rank() != 0) return;

@@ -36,9 +36,8 @@ constexpr int ngram_buckets(int max_length) {
 }
 
 // Calls visit(length, bucket) for the indexed n-grams that end at `end`. A bucket holds 0, or an end plus 1.
-template <class Visit>
 HOST_DEVICE void for_each_ngram(DeviceSpan<std::uint32_t> table, DeviceSpan<Token> source, int end,
-                                Visit visit) {
+                                auto visit) {
   std::uint64_t hash = 0;
   for (int length = 1; length <= lesser(kMaxMatchLength, end + 1); ++length) {
     hash =
@@ -48,8 +47,7 @@ HOST_DEVICE void for_each_ngram(DeviceSpan<std::uint32_t> table, DeviceSpan<Toke
 }
 
 // Adds the n-grams that have left the window since the last call.
-template <class Team>
-HOST_DEVICE void update_ngram_index(Team& team, const Sequences& sequences, int slot) {
+HOST_DEVICE void update_ngram_index(auto& team, const Sequences& sequences, int slot) {
   Sequence& sequence = sequences.slots[slot];
   const DeviceSpan<std::uint32_t> table = sequences.ngrams[slot];
   const int indexed = sequence.indexed;

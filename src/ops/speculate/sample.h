@@ -63,8 +63,7 @@ HOST_DEVICE inline Token token_of(std::uint64_t argmax_key) {
 
 // Counts the tokens up to a node, for penalties. Nothing is kept between rounds, so a rejected draft leaves
 // no trace.
-template <class Team>
-HOST_DEVICE void count_uses(Team& team, const SampleOp& op, int run, int node, std::uint32_t* uses) {
+HOST_DEVICE void count_uses(auto& team, const SampleOp& op, int run, int node, std::uint32_t* uses) {
   const int slot = op.batch.runs[run].slot;
   const Sequence& sequence = op.sequences.slots[slot];
   const DeviceSpan<Token> text = op.sequences.tokens[slot];
@@ -80,8 +79,7 @@ HOST_DEVICE void count_uses(Team& team, const SampleOp& op, int run, int node, s
 }
 
 // Writes the logits after bias and penalties to the scratch.
-template <class Team>
-HOST_DEVICE void adjust_logits(Team& team, const SampleOp& op, int run, int node, SampleScratch scratch) {
+HOST_DEVICE void adjust_logits(auto& team, const SampleOp& op, int run, int node, SampleScratch scratch) {
   const int slot = op.batch.runs[run].slot;
   const Sampling sampling = op.sequences.slots[slot].sampling;
   const float* raw = op.logits.row<float>(op.batch.runs[run].first_logit + node);
@@ -109,8 +107,7 @@ HOST_DEVICE void adjust_logits(Team& team, const SampleOp& op, int run, int node
 
 // Bans EOS and stop tokens before min_length. They get -FLT_MAX, which still beats a masked token, so a
 // grammar that has ended does end the request.
-template <class Team>
-HOST_DEVICE void forbid_ending(Team& team, const SampleOp& op, int slot, float* logits) {
+HOST_DEVICE void forbid_ending(auto& team, const SampleOp& op, int slot, float* logits) {
   const int stops = op.sequences.slots[slot].sampling.stop_count;
   const DeviceSpan<Token> ends = op.sequences.eos_tokens;
   for (int i = team.rank(); i < ends.size + stops; i += team.size()) {
@@ -120,8 +117,7 @@ HOST_DEVICE void forbid_ending(Team& team, const SampleOp& op, int slot, float* 
   team.sync();
 }
 
-template <class Team>
-HOST_DEVICE void apply_mask(Team& team, DeviceSpan<std::uint32_t> mask, int size, float* logits) {
+HOST_DEVICE void apply_mask(auto& team, DeviceSpan<std::uint32_t> mask, int size, float* logits) {
   for (int token = team.rank(); token < size; token += team.size())
     logits[token] = (mask[token / 32] >> token % 32 & 1) != 0 ? logits[token] : -INFINITY;
   team.sync();
@@ -145,8 +141,7 @@ struct GumbelRace {
 
 // Filters apply in the order of `transformers`: top-k, top-p on what is left, min-p. Without them the draw is
 // one pass over the logits. A small top-k makes it two, and a large one with top-p adds about five.
-template <class Team>
-HOST_DEVICE Token sample(Team& team, const float* logits, int size, Token best, const Sampling& sampling,
+HOST_DEVICE Token sample(auto& team, const float* logits, int size, Token best, const Sampling& sampling,
                          int position, SampleWorkspace& work) {
   if (!(sampling.temperature > 0)) return best;
   Ranking ranking{logits, size, logits[best], lesser(1 / sampling.temperature, 1e30F)};
@@ -173,8 +168,7 @@ HOST_DEVICE Token sample(Team& team, const float* logits, int size, Token best, 
 
 // SampleOp for one node. Besides SoloTeam's calls, `team` needs summarize(logits, size), the only pass of
 // greedy decoding.
-template <class Team>
-HOST_DEVICE SampledToken sample_at(Team& team, const SampleOp& op, int run, int node, SampleScratch scratch,
+HOST_DEVICE SampledToken sample_at(auto& team, const SampleOp& op, int run, int node, SampleScratch scratch,
                                    SampleWorkspace& work) {
   const int slot = op.batch.runs[run].slot;
   const int row = op.batch.runs[run].first_logit + node;

@@ -65,9 +65,8 @@ struct Cutoff {
 };
 
 // Calls visit(value, key) for this thread's part of the tokens that have a key in [low, high].
-template <class Team, class Order, class Visit>
-HOST_DEVICE void for_each_ranked(Team& team, const Order& ranking, std::uint64_t low, std::uint64_t high,
-                                 Visit visit) {
+HOST_DEVICE void for_each_ranked(auto& team, const auto& ranking, std::uint64_t low, std::uint64_t high,
+                                 auto visit) {
   team.for_each(ranking.values, ranking.size, [&](float value, int token) {
     if (!ranking.may_reach(value, high)) return;
     const std::uint64_t key = ranking.key(value, token);
@@ -77,8 +76,7 @@ HOST_DEVICE void for_each_ranked(Team& team, const Order& ranking, std::uint64_t
 
 // A quick bound for a small top-k: the worst key among each thread's best. At least team.size() tokens have
 // keys up to it.
-template <class Team, class Order>
-HOST_DEVICE std::uint64_t rough_threshold(Team& team, const Order& ranking, std::uint64_t limit) {
+HOST_DEVICE std::uint64_t rough_threshold(auto& team, const auto& ranking, std::uint64_t limit) {
   float top = -INFINITY;
   int first = 0;
   team.for_each(ranking.values, ranking.size, [&](float value, int token) {
@@ -92,8 +90,7 @@ HOST_DEVICE std::uint64_t rough_threshold(Team& team, const Order& ranking, std:
 // Returns the key of the last token that the cutoff keeps, among those with keys up to `limit`. Radix select
 // narrows the range until few tokens are left, which are then compared in pairs. `Order` has Ranking's
 // interface.
-template <class Team, class Order>
-HOST_DEVICE std::uint64_t find_threshold(Team& team, const Order& ranking, std::uint64_t limit, Cutoff cutoff,
+HOST_DEVICE std::uint64_t find_threshold(auto& team, const auto& ranking, std::uint64_t limit, Cutoff cutoff,
                                          Histogram& shared) {
   const bool by_mass = cutoff.top_k == 0;
   const auto weight_of = [&](int bucket) { return by_mass ? shared.mass[bucket] : shared.count[bucket]; };

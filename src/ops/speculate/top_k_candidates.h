@@ -28,8 +28,7 @@ struct SampleWorkspace {
 
 // A key that bounds the top `count` tokens, if that many have keys. Each block finds the best token in each
 // of kCapacity parts of its share, and ranks those.
-template <class Team>
-HOST_DEVICE std::uint64_t top_k_bound(Team& team, const Ranking& ranking, int count, SampleWorkspace& work) {
+HOST_DEVICE std::uint64_t top_k_bound(auto& team, const Ranking& ranking, int count, SampleWorkspace& work) {
   auto& block = team.block();
   TopKCandidates& bests = work.candidates;
   for (int part = block.rank(); part < TopKCandidates::kCapacity; part += block.size())
@@ -45,8 +44,7 @@ HOST_DEVICE std::uint64_t top_k_bound(Team& team, const Ranking& ranking, int co
 
 // Copies a prefix of the ranking that includes the top `count` tokens to the first block's room.candidates.
 // Returns its size, or 0 if nothing was copied or it does not fit.
-template <class Team>
-HOST_DEVICE int copy_top_k_candidates(Team& team, const Ranking& ranking, int count, SampleWorkspace& work) {
+HOST_DEVICE int copy_top_k_candidates(auto& team, const Ranking& ranking, int count, SampleWorkspace& work) {
   if (count <= 0 || count > TopKCandidates::kLargestTopK || ranking.size <= TopKCandidates::kCapacity)
     return 0;
   const std::uint64_t bound = top_k_bound(team, ranking, count, work);

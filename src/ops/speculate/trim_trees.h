@@ -29,8 +29,7 @@ struct ScoreHistogram {
 };
 
 // Finds the bucket at which the rows run out. Returns false if every node gets a row.
-template <class Team>
-HOST_DEVICE bool find_last_bucket(Team& team, int rows, ScoreHistogram& histogram) {
+HOST_DEVICE bool find_last_bucket(auto& team, int rows, ScoreHistogram& histogram) {
   const ThreadRange own(team, kScoreBuckets);
   std::uint64_t nodes = 0;
   for (int bucket = own.first; bucket < own.end; ++bucket) nodes += histogram.nodes[bucket];
@@ -50,8 +49,7 @@ HOST_DEVICE bool find_last_bucket(Team& team, int rows, ScoreHistogram& histogra
 }
 
 // TrimTreesOp, run by a single team.
-template <class Team>
-HOST_DEVICE void trim_to_budget(Team& team, const TrimTreesOp& op, ScoreHistogram& histogram) {
+HOST_DEVICE void trim_to_budget(auto& team, const TrimTreesOp& op, ScoreHistogram& histogram) {
   const int rows = op.control[0].draft_rows;
   const ThreadRange own(team, op.seqs.size);
   const auto for_each_bucket = [&](int seq, auto visit) {

@@ -2,7 +2,6 @@
 
 #include <exception>
 #include <string>
-#include <utility>
 
 #include "forerun/error.h"
 #include "forerun/request.h"

@@ -1,6 +1,5 @@
 #include "server/api/blocks.h"
 
-#include <nlohmann/json.hpp>
 #include <utility>
 
 namespace forerun::server {

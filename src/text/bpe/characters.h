@@ -1,6 +1,5 @@
 #pragma once
 
-#include <string>
 #include <string_view>
 
 // Unicode helpers. Every text must be valid UTF-8, and every offset must be on a character boundary.

@@ -16,20 +16,15 @@ class HashIndex {
   explicit HashIndex(size_t max_entries) : buckets_(std::bit_ceil(2 * max_entries + 1), kAbsent) {}
 
   // `has_key(index)` says whether that element of the caller's array has the key that was hashed.
-  template <class HasKey>
-  std::int32_t find(std::uint64_t hash, const HasKey& has_key) const {
-    return buckets_[bucket(hash, has_key)];
-  }
+  std::int32_t find(std::uint64_t hash, const auto& has_key) const { return buckets_[bucket(hash, has_key)]; }
 
   // Replaces an entry with the same key.
-  template <class HasKey>
-  void set(std::uint64_t hash, const HasKey& has_key, std::int32_t index) {
+  void set(std::uint64_t hash, const auto& has_key, std::int32_t index) {
     buckets_[bucket(hash, has_key)] = index;
   }
 
  private:
-  template <class HasKey>
-  size_t bucket(std::uint64_t hash, const HasKey& has_key) const {
+  size_t bucket(std::uint64_t hash, const auto& has_key) const {
     constexpr std::uint64_t kSpread = 0x9E3779B97F4A7C15;  // 2^64 over the golden ratio
     const size_t mask = buckets_.size() - 1;
     size_t at = ((hash * kSpread) >> 32) & mask;

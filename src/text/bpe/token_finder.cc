@@ -1,7 +1,6 @@
 #include "text/bpe/token_finder.h"
 
 #include <algorithm>
-#include <span>
 #include <tuple>
 
 #include "text/bpe/characters.h"

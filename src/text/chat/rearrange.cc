@@ -35,15 +35,13 @@ void append_paragraph(Json& text, const std::string& more) {
 
 // Builds a new message list by calling add(message, new list) for each message. Returns whether the number of
 // messages changed.
-template <class Add>
-bool rebuild(Json& messages, Add add) {
+bool rebuild(Json& messages, auto add) {
   Json rebuilt = Json::array();
   for (Json& message : messages) add(message, rebuilt);
   return std::exchange(messages, std::move(rebuilt)).size() != messages.size();
 }
 
-template <class Change>
-bool change_calls(Json& messages, Change change) {
+bool change_calls(Json& messages, auto change) {
   bool has_calls = false;
   for (Json& message : messages) {
     if (!message.contains("tool_calls")) continue;

@@ -1,6 +1,5 @@
 #include "text/chat/renderer.h"
 
-#include <algorithm>
 #include <exception>
 #include <nlohmann/json.hpp>
 #include <utility>

@@ -3,10 +3,8 @@
 #include "base/fail.h"
 #include "text/jinja/access.h"
 #include "text/jinja/budget.h"
-#include "text/jinja/filters.h"
-#include "text/jinja/methods.h"
+#include "text/jinja/builtins.h"
 #include "text/jinja/operators.h"
-#include "text/jinja/predicates.h"
 
 namespace forerun::jinja {
 namespace {

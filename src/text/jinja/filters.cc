@@ -1,14 +1,12 @@
-#include "text/jinja/filters.h"
+#include "text/jinja/builtins.h"
 
 #include <charconv>
 #include <cmath>
 
 #include "base/fail.h"
 #include "text/jinja/format.h"
-#include "text/jinja/methods.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/print.h"
-#include "text/jinja/sequence_filters.h"
 #include "text/jinja/strings.h"
 
 namespace forerun::jinja {

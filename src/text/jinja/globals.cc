@@ -1,7 +1,6 @@
 #include "text/jinja/globals.h"
 
 #include <ctime>
-#include <functional>
 
 #include "base/fail.h"
 #include "text/jinja/budget.h"

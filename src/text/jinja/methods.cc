@@ -1,4 +1,4 @@
-#include "text/jinja/methods.h"
+#include "text/jinja/builtins.h"
 
 #include <algorithm>
 #include <map>

@@ -1,4 +1,4 @@
-#include "text/jinja/predicates.h"
+#include "text/jinja/builtins.h"
 
 #include "base/fail.h"
 #include "text/jinja/operators.h"

@@ -1,14 +1,11 @@
-#include "text/jinja/sequence_filters.h"
+#include "text/jinja/builtins.h"
 
 #include <algorithm>
 
 #include "base/fail.h"
 #include "text/jinja/access.h"
 #include "text/jinja/budget.h"
-#include "text/jinja/filters.h"
-#include "text/jinja/methods.h"
 #include "text/jinja/operators.h"
-#include "text/jinja/predicates.h"
 #include "text/jinja/print.h"
 #include "text/jinja/strings.h"
 

@@ -7,7 +7,6 @@
 #include "io/blanks.h"
 #include "text/json_schema/terms.h"
 #include "text/reply/json_repair.h"
-#include "text/reply/scanning.h"
 
 namespace forerun::parameter {
 namespace {

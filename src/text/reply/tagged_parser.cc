@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <utility>
 
 #include "text/reply/call_finder.h"
 #include "text/reply/syntax.h"

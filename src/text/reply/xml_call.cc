@@ -1,6 +1,5 @@
 #include <nlohmann/json.hpp>
 
-#include "text/reply/json_repair.h"
 #include "text/reply/parameter_types.h"
 #include "text/reply/syntax.h"
 

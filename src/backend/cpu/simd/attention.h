@@ -66,8 +66,7 @@ class Attention : Simd<Isa> {
 
   // Calls visit(first key, end, value tile, offset in the tile) for each stretch of keys in consecutive
   // cells: the rest of a far block, or one near key.
-  template <class Visit>
-  [[gnu::always_inline]] static void for_each_run(const AttentionTask& task, int far_end, Visit visit) {
+  [[gnu::always_inline]] static void for_each_run(const AttentionTask& task, int far_end, auto visit) {
     for (int key = task.first_key; key <= task.position;) {
       const bool far = key < far_end;
       const int cell = far ? task.blocks[key / kBlockKeys] * kBlockKeys + key % kBlockKeys

@@ -60,8 +60,7 @@ struct DeltaRule : Simd<Isa> {
   }
 
  private:
-  template <class Visit>
-  [[gnu::always_inline]] static void for_each(const DeltaStep& token, float* strip, Visit visit) {
+  [[gnu::always_inline]] static void for_each(const DeltaStep& token, float* strip, auto visit) {
     for (int row = 0; row < token.key_width; row += 2, strip += 2 * kStripCols) {
 #pragma GCC unroll 16
       for (int i = 0; i < 2 * kVectors; ++i)

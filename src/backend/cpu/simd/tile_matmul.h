@@ -151,8 +151,7 @@ class TileMatmul : Simd<Isa> {
     }
   };
 
-  template <class Work>
-  static void for_each_band(const MatmulTask& task, Work work) {
+  static void for_each_band(const MatmulTask& task, auto work) {
     for (int row = 0; row < task.rows; row += kBandRows) {
       const int rows = S::min(kBandRows, task.rows - row);
       const int upper = S::min(rows, kTileWords);
