@@ -12,9 +12,13 @@ Value apply_filter(std::string_view name, const Value& input, const Arguments& a
 // Evaluates `input is name(arguments)`.
 bool apply_test(std::string_view name, const Value& input, const Arguments& arguments);
 
-using Filters = std::map<std::string_view, Value (*)(const Value& input, const Arguments& arguments)>;
+using Input = const Value&;
+using Args = const Arguments&;
+using Builtin = Value (*)(Input, Args);  // a filter, or a method with its receiver as the input
+using Builtins = std::map<std::string_view, Builtin>;
+
 // The filters that iterate over their input, such as map and join.
-extern const Filters kSequenceFilters;
+extern const Builtins kSequenceFilters;
 
 bool has_method(const Value& self, std::string_view name);
 // Whether the method mutates its object, like append or update. The sandbox of transformers forbids those.

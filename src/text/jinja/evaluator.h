@@ -18,8 +18,7 @@ struct Scope {
 class Evaluator {
  public:
   Value evaluate(const Expression& expression, const Scope& scope);
-  // The template line being evaluated, for errors.
-  int line() const { return line_; }
+  int line() const { return line_; }  // the template line being evaluated, for errors
 
   // A guard around one expression or statement: it charges a step, and counts the recursion depth.
   class Step {

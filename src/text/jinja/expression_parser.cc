@@ -124,8 +124,7 @@ Expression ExpressionParser::comparison() {
 Expression ExpressionParser::arithmetic(size_t level) {
   if (level == std::size(kArithmetic)) return unary(true);
   Expression left = arithmetic(level + 1);
-  const auto& ops = kArithmetic[level];
-  while (std::any_of(std::begin(ops), std::end(ops), [&](std::string_view op) { return sees(op); })) {
+  while (std::ranges::any_of(kArithmetic[level], [&](std::string_view op) { return sees(op); })) {
     const std::string op = take().text;
     left = node(Type::kArithmetic, op, std::move(left));
     attach(left, arithmetic(level + 1));

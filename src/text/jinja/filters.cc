@@ -12,9 +12,6 @@
 namespace forerun::jinja {
 namespace {
 
-using Input = const Value&;
-using Args = const Arguments&;
-
 // `width` is the indent itself, or a number of spaces.
 std::string indentation(const Value& width) {
   return width.is(Kind::kString) ? width.text() : calculate("*", " ", width).text();
@@ -141,7 +138,7 @@ Value absolute(Input input, Args) {
 Value length(Input input, Args) { return input.length(); }
 Value escape(Input input, Args) { return Value::markup(escape_html(input)); }
 
-const Filters kFilters = {
+const Builtins kFilters = {
     {"tojson", to_json},
     {"trim", [](Input input, Args args) { return call_method(str(input), "strip", args); }},
     {"length", length},
@@ -168,7 +165,7 @@ const Filters kFilters = {
 }  // namespace
 
 Value apply_filter(std::string_view name, const Value& input, const Arguments& arguments) {
-  for (const Filters* filters : {&kFilters, &kSequenceFilters}) {
+  for (const Builtins* filters : {&kFilters, &kSequenceFilters}) {
     if (const auto found = filters->find(name); found != filters->end())
       return found->second(input, arguments);
   }

@@ -87,10 +87,10 @@ Globals::Globals() {
   define("namespace", [this](const Arguments& arguments) {
     if (namespaces_.size() == kMaxNamespaces)
       fail("the template makes more than {} namespaces", kMaxNamespaces);
-    namespaces_.push_back(std::make_shared<Namespace>());
-    namespaces_.back()->attributes = collect(arguments);
-    namespaces_.back()->lease.resize(namespaces_.back()->attributes.size() * sizeof(Dict::value_type));
-    return Value(namespaces_.back());
+    const auto made = namespaces_.emplace_back(std::make_shared<Namespace>());
+    made->attributes = collect(arguments);
+    made->lease.resize(made->attributes.size() * sizeof(Dict::value_type));
+    return Value(made);
   });
 }
 

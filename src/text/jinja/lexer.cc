@@ -4,6 +4,7 @@
 #include <charconv>
 
 #include "base/fail.h"
+#include "io/blanks.h"
 #include "text/jinja/strings.h"
 #include "text/utf8.h"
 
@@ -35,9 +36,7 @@ class Lexer {
   std::vector<Lexeme> run() {
     while (!rest_.empty()) {
       size_t tag = rest_.find('{');
-      while (tag != kNowhere && peek(tag + 1) != '{' && peek(tag + 1) != '%' && peek(tag + 1) != '#') {
-        tag = rest_.find('{', tag + 1);
-      }
+      while (tag != kNowhere && !is_among(peek(tag + 1), "{%#")) tag = rest_.find('{', tag + 1);
       if (tag == kNowhere) {
         emit(Type::kText, take(rest_.size()));
         break;
@@ -74,13 +73,14 @@ class Lexer {
   // Whether the tag at `at` holds only `name`.
   bool names_tag(size_t at, std::string_view name) const {
     if (peek(at + 1) != '%') return false;
-    const bool has_sign = peek(at + 2) == '-' || peek(at + 2) == '+';
+    const bool has_sign = is_among(peek(at + 2), "-+");
     std::string_view inner = strip(rest_.substr(at + 2 + has_sign), Side::kLeft);
     if (!inner.starts_with(name)) return false;
     inner = strip(inner.substr(name.size()), Side::kLeft);
     return inner.starts_with("%}") || inner.starts_with("-%}") || inner.starts_with("+%}");
   }
 
+  // Emits the text before the tag at `tag`, trimmed as the tag asks, and consumes the opening delimiter.
   void text_and_opener(size_t tag) {
     const bool starts_line =
         rest_.size() == source_.size() || source_[source_.size() - rest_.size() - 1] == '\n';
@@ -109,7 +109,7 @@ class Lexer {
   void comment() {
     const size_t end = rest_.find("#}");
     if (end == kNowhere) fail_at(line_, "the comment is never closed");
-    take(end - (end > 0 && (peek(end - 1) == '-' || peek(end - 1) == '+')));
+    take(end - (end > 0 && is_among(peek(end - 1), "-+")));
     accept_closer("#}");
   }
 
@@ -158,7 +158,7 @@ class Lexer {
     const bool is_index = lexemes_.back().type == Type::kSymbol && lexemes_.back().text == ".";
     digits_after(0);
     const bool fraction = !is_index && peek() == '.' && digits_after(1);
-    const bool exponent = (peek() | 0x20) == 'e' && digits_after(peek(1) == '-' || peek(1) == '+' ? 2 : 1);
+    const bool exponent = (peek() | 0x20) == 'e' && digits_after(is_among(peek(1), "-+") ? 2 : 1);
     emit(fraction || exponent ? Type::kFloat : Type::kInteger, text);
   }
 
@@ -182,8 +182,8 @@ class Lexer {
     }
     if (peek() == 'N') fail_at(line_, "the escape \\N is not supported; use \\u");
     const size_t hex = std::string_view("xuU").find(peek());
-    if (hex == kNowhere && (peek() < '0' || peek() > '7')) return "\\";
     const bool is_octal = hex == kNowhere;
+    if (is_octal && !is_among(peek(), "01234567")) return "\\";
     const size_t width = is_octal ? 3 : 2 << hex;
     take(is_octal ? 0 : 1);
     const std::string_view digits = rest_.substr(0, width);

@@ -4,16 +4,6 @@
 #include "text/jinja/arguments.h"
 
 namespace forerun::jinja {
-namespace {
-
-Value cycle(int64_t index) {
-  return make_callable("method", [index](const Arguments& arguments) {
-    if (arguments.positional.empty()) fail("loop.cycle needs at least one argument");
-    return arguments.positional[index % arguments.positional.size()];
-  });
-}
-
-}  // namespace
 
 bool Loop::reaches(int64_t index) {
   while (std::ssize(items_) <= index && tested_ < candidates_.size()) {
@@ -40,7 +30,12 @@ Value Loop::attribute(const std::string& name) {
   if (name == "previtem" && index_ > 0) return items_[index_ - 1];
   if (name == "nextitem" && reaches(index_ + 1)) return items_[index_ + 1];
   if (name == "depth" || name == "depth0") return int64_t{name == "depth"};
-  if (name == "cycle") return cycle(index_);
+  if (name == "cycle") {
+    return make_callable("method", [index = index_](const Arguments& arguments) {
+      if (arguments.positional.empty()) fail("loop.cycle needs at least one argument");
+      return arguments.positional[index % arguments.positional.size()];
+    });
+  }
   if (name == "length" || name == "revindex" || name == "revindex0") {
     reaches(INT64_MAX);
     const int64_t length = std::ssize(items_);

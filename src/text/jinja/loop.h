@@ -26,7 +26,7 @@ class Loop : public Object {
   Value attribute(const std::string& name) override;
 
  private:
-  bool reaches(int64_t index);
+  bool reaches(int64_t index);  // whether item `index` exists; tests candidates until it is known
 
   Lease lease_;  // covers candidates_ and items_
   List candidates_;

@@ -1,7 +1,6 @@
 #include "text/jinja/builtins.h"
 
 #include <algorithm>
-#include <map>
 
 #include "base/fail.h"
 #include "text/jinja/access.h"
@@ -14,27 +13,21 @@
 namespace forerun::jinja {
 namespace {
 
-using Self = const Value&;
-using Args = const Arguments&;
-
-using Method = Value (*)(Self, Args);
-using Methods = std::map<std::string_view, Method>;
-
 Value to_list(const std::vector<std::string>& texts) { return List(texts.begin(), texts.end()); }
 
 template <Side side>
-Value stripped(Self self, Args args) {
+Value stripped(Input self, Args args) {
   return std::string(strip(self.text(), side, args.bind({{"chars", Value()}})[0].text_or_null()));
 }
 
 template <Side from>
-Value parts(Self self, Args args) {
+Value parts(Input self, Args args) {
   const List a = args.bind({{"sep", Value()}, {"maxsplit", int64_t{-1}}});
   return to_list(split(self.text(), a[0].text_or_null(), a[1].integer(), from));
 }
 
 template <Side from>
-Value partition(Self self, Args args) {
+Value partition(Input self, Args args) {
   const Value separator = args.bind({{"sep"}})[0];
   const std::vector<std::string> cut = split(self.text(), &separator.text(), 1, from);
   if (cut.size() == 2) return {List{cut[0], separator, cut[1]}, Kind::kTuple};
@@ -42,22 +35,21 @@ Value partition(Self self, Args args) {
 }
 
 template <Case to>
-Value cased(Self self, Args args) {
+Value cased(Input self, Args args) {
   args.bind({});
   return change_case(self.text(), to);
 }
 
 template <bool (*test)(char32_t)>
-Value consists_of(Self self, Args) {
-  const std::u32string points = decode(self.text());
-  return !points.empty() && std::all_of(points.begin(), points.end(), test);
+Value consists_of(Input self, Args) {
+  return !self.text().empty() && std::ranges::all_of(decode(self.text()), test);
 }
 
 bool is_alphanumeric(char32_t point) { return is_letter(point) || is_digit(point); }
 
 // The arguments (needle, start, end) of the methods that search.
 struct Search {
-  Search(Self self, Args args) {
+  Search(Input self, Args args) {
     const List a = args.bind({{"sub"}, {"start", Value()}, {"end", Value()}});
     needle = a[0];
     window = a[1].is(Kind::kNone) && a[2].is(Kind::kNone) ? self : get_slice(self, a[1], a[2], {});
@@ -70,7 +62,7 @@ struct Search {
 };
 
 template <Side side>
-Value has_affix(Self self, Args args) {
+Value has_affix(Input self, Args args) {
   const Search search(self, args);
   const std::string& text = search.window.text();
   for (const Value& affix : search.needle.is(Kind::kTuple) ? search.needle.items() : List(1, search.needle)) {
@@ -81,14 +73,14 @@ Value has_affix(Self self, Args args) {
 }
 
 template <Side side>
-Value without_affix(Self self, Args args) {
+Value without_affix(Input self, Args args) {
   if (!has_affix<side>(self, args).is_true()) return self;
   const size_t size = args.at(0).text().size();
   return self.text().substr(side == Side::kLeft ? size : 0, self.text().size() - size);
 }
 
 template <Side from, bool required>
-Value position(Self self, Args args) {
+Value position(Input self, Args args) {
   const Search search(self, args);
   const std::string_view text = search.window.text();
   const std::string& needle = search.needle.text();
@@ -98,13 +90,13 @@ Value position(Self self, Args args) {
   return int64_t{-1};
 }
 
-Value count_matches(Self self, Args args) {
+Value count_matches(Input self, Args args) {
   const Search search(self, args);
   if (search.needle.text().empty()) return search.window.length() + 1;
   return int64_t{std::ssize(split(search.window.text(), &search.needle.text(), -1, Side::kLeft))} - 1;
 }
 
-Value replace(Self self, Args args) {
+Value replace(Input self, Args args) {
   const List a = args.bind({{"old"}, {"new"}, {"count", int64_t{-1}}});
   const std::string& text = self.text();
   const std::string& old = a[0].text();
@@ -123,7 +115,7 @@ Value replace(Self self, Args args) {
   return out.append(text, copied);
 }
 
-Value join(Self self, Args args) {
+Value join(Input self, Args args) {
   const List items = args.bind({{"iterable"}})[0].iterate();
   std::string out;
   for (const Value& item : items) {
@@ -133,7 +125,7 @@ Value join(Self self, Args args) {
   return out;
 }
 
-const Methods kStringMethods = {
+const Builtins kStringMethods = {
     {"strip", stripped<Side::kBoth>},
     {"lstrip", stripped<Side::kLeft>},
     {"rstrip", stripped<Side::kRight>},
@@ -160,42 +152,42 @@ const Methods kStringMethods = {
     {"isdigit", consists_of<is_digit>},
     {"isalpha", consists_of<is_letter>},
     {"isalnum", consists_of<is_alphanumeric>},
-    {"islower", [](Self self, Args) -> Value { return has_case(self.text(), Case::kLower); }},
-    {"isupper", [](Self self, Args) -> Value { return has_case(self.text(), Case::kUpper); }},
-    {"format", [](Self self, Args args) -> Value { return format_braces(self.text(), args); }},
+    {"islower", [](Input self, Args) -> Value { return has_case(self.text(), Case::kLower); }},
+    {"isupper", [](Input self, Args) -> Value { return has_case(self.text(), Case::kUpper); }},
+    {"format", [](Input self, Args args) -> Value { return format_braces(self.text(), args); }},
     {"splitlines",
-     [](Self self, Args args) {
+     [](Input self, Args args) {
        return to_list(split_lines(self.text(), args.bind({{"keepends", false}})[0].is_true()));
      }},
 };
 
-Value dict_get(Self self, Args args) {
+Value dict_get(Input self, Args args) {
   const List a = args.bind({{"key"}, {"default", Value()}});
   const Value* value = find(self.entries(), a[0]);
   return value ? *value : a[1];
 }
 
-Value dict_values(Self self, Args) {
+Value dict_values(Input self, Args) {
   List values;
   for (const auto& entry : self.entries()) values.push_back(entry.second);
   return {std::move(values), Kind::kView};
 }
 
-Value dict_items(Self self, Args) {
+Value dict_items(Input self, Args) {
   List pairs;
   for (const auto& [key, value] : self.entries()) pairs.emplace_back(List{key, value}, Kind::kTuple);
   return {std::move(pairs), Kind::kView};
 }
 
-Value same(Self self, Args) { return self; }
+Value same(Input self, Args) { return self; }
 
-const Methods kDictMethods = {
-    {"get", dict_get},       {"keys", [](Self self, Args) { return Value(self.iterate(), Kind::kView); }},
+const Builtins kDictMethods = {
+    {"get", dict_get},       {"keys", [](Input self, Args) { return Value(self.iterate(), Kind::kView); }},
     {"values", dict_values}, {"items", dict_items},
     {"copy", same},
 };
 
-Value list_index(Self self, Args args) {
+Value list_index(Input self, Args args) {
   const Search search(self, args);
   for (int64_t i = 0; i < search.window.length(); ++i) {
     if (equal(search.window.items()[i], search.needle)) return search.skipped + i;
@@ -203,16 +195,15 @@ Value list_index(Self self, Args args) {
   fail("the list does not contain {}", repr(search.needle));
 }
 
-Value list_count(Self self, Args args) {
-  int64_t count = 0;
-  for (const Value& item : self.items()) count += equal(item, args.at(0));
-  return count;
+Value list_count(Input self, Args args) {
+  return int64_t{
+      std::ranges::count_if(self.items(), [&](const Value& item) { return equal(item, args.at(0)); })};
 }
 
-const Methods kListMethods = {{"index", list_index}, {"count", list_count}, {"copy", same}};
+const Builtins kListMethods = {{"index", list_index}, {"count", list_count}, {"copy", same}};
 
-Method find_method(Self self, std::string_view name) {
-  const auto search = [&](const Methods& methods) {
+Builtin find_method(Input self, std::string_view name) {
+  const auto search = [&](const Builtins& methods) {
     return methods.contains(name) ? methods.at(name) : nullptr;
   };
   if (self.is(Kind::kString)) return search(kStringMethods);
@@ -234,7 +225,7 @@ bool changes_receiver(const Value& self, std::string_view name) {
 }
 
 Value call_method(const Value& self, std::string_view name, const Arguments& arguments) {
-  const Method method = find_method(self, name);
+  const Builtin method = find_method(self, name);
   if (!method) self.refuse(fmt::format("a value with the method '{}'", name));
   return method(self, arguments);
 }

@@ -79,16 +79,14 @@ bool less(const Value& a, const Value& b) {
   // UTF-8 bytes sort as their code points do.
   if (a.is(Kind::kString) && b.is(Kind::kString)) return a.text() < b.text();
   if (!a.is_array() || a.kind() != b.kind()) refuse_operands("<", a, b);
-  const auto [x, y] =
-      std::mismatch(a.items().begin(), a.items().end(), b.items().begin(), b.items().end(), equal);
+  const auto [x, y] = std::ranges::mismatch(a.items(), b.items(), equal);
   return y != b.items().end() && (x == a.items().end() || less(*x, *y));
 }
 
 bool contains(const Value& whole, const Value& part) {
   if (whole.is(Kind::kString)) return find_text(whole.text(), part.text()) != std::string::npos;
   if (whole.is(Kind::kDict)) check_key(part);
-  const List items = whole.iterate();
-  return std::any_of(items.begin(), items.end(), [&](const Value& item) { return equal(item, part); });
+  return std::ranges::any_of(whole.iterate(), [&](const Value& item) { return equal(item, part); });
 }
 
 }  // namespace

@@ -19,7 +19,7 @@ constexpr std::pair<std::string_view, std::string_view> kComparisons[] = {
     {"le", "<="}, {"gt", ">"},       {"greaterthan", ">"}, {"ge", ">="}, {"in", "in"},
 };
 
-bool leaves(const Value& number, const Value& divisor, int64_t rest) {
+bool has_remainder(const Value& number, const Value& divisor, int64_t rest) {
   return equal(calculate("%", number, divisor), rest);
 }
 
@@ -43,8 +43,8 @@ bool apply_test(std::string_view name, const Value& input, const Arguments& argu
     return input.is(Kind::kObject) ? input.object().is_callable()
                                    : input.is(Kind::kMethod) || input.is(Kind::kUndefined);
   }
-  if (name == "odd" || name == "even") return leaves(input, int64_t{2}, name == "odd");
-  if (name == "divisibleby") return leaves(input, arguments.at(0), 0);
+  if (name == "odd" || name == "even") return has_remainder(input, int64_t{2}, name == "odd");
+  if (name == "divisibleby") return has_remainder(input, arguments.at(0), 0);
   if (name == "lower" || name == "upper")
     return has_case(str(input), name == "lower" ? Case::kLower : Case::kUpper);
   if (name == "escaped") return input.is_markup();

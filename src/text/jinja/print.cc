@@ -29,7 +29,7 @@ std::string quote_python(const std::string& text) {
     } else if (point == static_cast<char32_t>(quote)) {
       out += {'\\', quote};
     } else if (is_printable(point)) {
-      out += encode({&point, 1});
+      append_utf8(out, point);
     } else {
       const int size = (point > 0xFF) + (point > 0xFFFF);
       out += fmt::format("\\{}{:0{}x}", "xuU"[size], static_cast<uint32_t>(point), 2 << size);

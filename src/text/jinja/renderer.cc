@@ -39,110 +39,106 @@ class Renderer : public Evaluator {
   }
 
  private:
-  Flow run(const Statement& statement, const ScopePtr& scope, Output& out);
-  Flow loop(const Statement& statement, const ScopePtr& scope, Output& out);
-  Flow capture(const Statement& statement, const ScopePtr& scope, Output& out);
-  void assign(const Expression& target, const Value& value, Scope& scope);
+  // A macro closes over its defining scope. That scope owns the macro, so the pointer to it is weak.
+  Value make_macro(const Statement& definition, const ScopePtr& home) {
+    return make_callable("macro", [&, weak_home = std::weak_ptr(home)](const Arguments& arguments) -> Value {
+      const std::vector<Expression>& signature = definition.expressions;
+      const ScopePtr scope = inside(weak_home.lock());
+      if (!scope->parent)
+        fail("the macro '{}' is called outside the block that defines it", signature[0].name);
+      std::vector<std::string_view> names;
+      for (size_t i = 1; i < signature.size(); ++i) names.emplace_back(signature[i].name);
+      const std::vector<const Value*> given = arguments.match(names);
+      for (size_t i = 0; i < given.size(); ++i) {
+        const Expression& parameter = signature[i + 1];
+        scope->set(parameter.name, given[i] ? *given[i] : evaluate(parameter, *scope));
+      }
+      Output out;
+      run(definition.body, scope, out);
+      return std::move(out.text);
+    });
+  }
+
+  Flow run(const Statement& statement, const ScopePtr& scope, Output& out) {
+    const Step step(*this, statement.line);
+    const std::vector<Expression>& expressions = statement.expressions;
+    switch (statement.type) {
+      case Type::kPrint:
+        write(evaluate(expressions[0], *scope), out);
+        break;
+      case Type::kSet:
+        assign(expressions[0], evaluate(expressions[1], *scope), *scope);
+        break;
+      case Type::kMacro:
+        scope->set(expressions[0].name, make_macro(statement, scope));
+        break;
+      case Type::kIf:
+        return run(evaluate(expressions[0], *scope).is_true() ? statement.body : statement.otherwise, scope,
+                   out);
+      case Type::kFor:
+        return loop(statement, scope, out);
+      case Type::kCapture:
+        return capture(statement, scope, out);
+      case Type::kBreak:
+        return Flow::kBreak;
+      case Type::kContinue:
+        return Flow::kContinue;
+    }
+    return Flow::kNormal;
+  }
+
+  Flow loop(const Statement& statement, const ScopePtr& scope, Output& out) {
+    const std::vector<Expression>& expressions = statement.expressions;
+    const auto state =
+        std::make_shared<Loop>(evaluate(expressions[1], *scope).iterate(), [&](const Value& item) {
+          if (expressions.size() < 3) return true;
+          Scope trial{scope};
+          assign(expressions[0], item, trial);
+          return evaluate(expressions[2], trial).is_true();
+        });
+    // Jinja runs the else block unless some pass reached the end of the body.
+    bool completed = false;
+    while (state->advance()) {
+      const ScopePtr pass = inside(scope);
+      assign(expressions[0], state->item(), *pass);
+      pass->set("loop", Value(state));
+      const Flow flow = run(statement.body, pass, out);
+      if (flow == Flow::kBreak) break;
+      completed |= flow == Flow::kNormal;
+    }
+    state->finish();
+    return completed ? Flow::kNormal : run(statement.otherwise, inside(scope), out);
+  }
+
+  Flow capture(const Statement& statement, const ScopePtr& scope, Output& out) {
+    const ScopePtr inner = inside(scope);
+    Output captured;
+    if (const Flow flow = run(statement.body, inner, captured); flow != Flow::kNormal) return flow;
+    inner->set("", std::move(captured.text));  // a kCaptured expression reads the variable named ""
+    const Value value = evaluate(statement.expressions[0], *inner);
+    if (statement.expressions.size() > 1) {
+      assign(statement.expressions[1], value, *scope);
+    } else {
+      write(value, out);
+    }
+    return Flow::kNormal;
+  }
+
+  void assign(const Expression& target, const Value& value, Scope& scope) {
+    const Step step(*this, target.line);
+    if (target.type == Expression::Type::kVariable) {
+      scope.set(target.name, value);
+    } else if (target.type == Expression::Type::kAttribute) {
+      evaluate(target.operands[0], scope).object().assign(target.name, value);
+    } else {
+      const List items = value.iterate();
+      if (items.size() != target.operands.size()) {
+        fail("cannot unpack {} items into {} names", items.size(), target.operands.size());
+      }
+      for (size_t i = 0; i < items.size(); ++i) assign(target.operands[i], items[i], scope);
+    }
+  }
 };
-
-// A macro closes over its defining scope. That scope owns the macro, so the pointer to it is weak.
-Value make_macro(Renderer& renderer, const Statement& definition, const ScopePtr& home) {
-  return make_callable("macro", [&, weak_home = std::weak_ptr(home)](const Arguments& arguments) -> Value {
-    const std::vector<Expression>& signature = definition.expressions;
-    const ScopePtr scope = inside(weak_home.lock());
-    if (!scope->parent) fail("the macro '{}' is called outside the block that defines it", signature[0].name);
-    std::vector<std::string_view> names;
-    for (size_t i = 1; i < signature.size(); ++i) names.emplace_back(signature[i].name);
-    const std::vector<const Value*> given = arguments.match(names);
-    for (size_t i = 0; i < given.size(); ++i) {
-      const Expression& parameter = signature[i + 1];
-      scope->set(parameter.name, given[i] ? *given[i] : renderer.evaluate(parameter, *scope));
-    }
-    Output out;
-    renderer.run(definition.body, scope, out);
-    return std::move(out.text);
-  });
-}
-
-Flow Renderer::run(const Statement& statement, const ScopePtr& scope, Output& out) {
-  const Step step(*this, statement.line);
-  const std::vector<Expression>& expressions = statement.expressions;
-  switch (statement.type) {
-    case Type::kPrint:
-      write(evaluate(expressions[0], *scope), out);
-      break;
-    case Type::kSet:
-      assign(expressions[0], evaluate(expressions[1], *scope), *scope);
-      break;
-    case Type::kMacro:
-      scope->set(expressions[0].name, make_macro(*this, statement, scope));
-      break;
-    case Type::kIf:
-      return run(evaluate(expressions[0], *scope).is_true() ? statement.body : statement.otherwise, scope,
-                 out);
-    case Type::kFor:
-      return loop(statement, scope, out);
-    case Type::kCapture:
-      return capture(statement, scope, out);
-    case Type::kBreak:
-      return Flow::kBreak;
-    case Type::kContinue:
-      return Flow::kContinue;
-  }
-  return Flow::kNormal;
-}
-
-Flow Renderer::loop(const Statement& statement, const ScopePtr& scope, Output& out) {
-  const std::vector<Expression>& expressions = statement.expressions;
-  const auto state =
-      std::make_shared<Loop>(evaluate(expressions[1], *scope).iterate(), [&](const Value& item) {
-        if (expressions.size() < 3) return true;
-        Scope trial{scope};
-        assign(expressions[0], item, trial);
-        return evaluate(expressions[2], trial).is_true();
-      });
-  // Jinja runs the else block unless some pass reached the end of the body.
-  bool completed = false;
-  while (state->advance()) {
-    const ScopePtr pass = inside(scope);
-    assign(expressions[0], state->item(), *pass);
-    pass->set("loop", Value(state));
-    const Flow flow = run(statement.body, pass, out);
-    if (flow == Flow::kBreak) break;
-    completed |= flow == Flow::kNormal;
-  }
-  state->finish();
-  return completed ? Flow::kNormal : run(statement.otherwise, inside(scope), out);
-}
-
-Flow Renderer::capture(const Statement& statement, const ScopePtr& scope, Output& out) {
-  const ScopePtr inner = inside(scope);
-  Output captured;
-  if (const Flow flow = run(statement.body, inner, captured); flow != Flow::kNormal) return flow;
-  inner->set("", std::move(captured.text));  // a kCaptured expression reads the variable named ""
-  const Value value = evaluate(statement.expressions[0], *inner);
-  if (statement.expressions.size() > 1) {
-    assign(statement.expressions[1], value, *scope);
-  } else {
-    write(value, out);
-  }
-  return Flow::kNormal;
-}
-
-void Renderer::assign(const Expression& target, const Value& value, Scope& scope) {
-  const Step step(*this, target.line);
-  if (target.type == Expression::Type::kVariable) {
-    scope.set(target.name, value);
-  } else if (target.type == Expression::Type::kAttribute) {
-    evaluate(target.operands[0], scope).object().assign(target.name, value);
-  } else {
-    const List items = value.iterate();
-    if (items.size() != target.operands.size()) {
-      fail("cannot unpack {} items into {} names", items.size(), target.operands.size());
-    }
-    for (size_t i = 0; i < items.size(); ++i) assign(target.operands[i], items[i], scope);
-  }
-}
 
 }  // namespace
 

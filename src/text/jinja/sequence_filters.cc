@@ -12,11 +12,8 @@
 namespace forerun::jinja {
 namespace {
 
-using Input = const Value&;
-using Args = const Arguments&;
-
 // Charges the budget what the evaluator would for calling a filter or a test.
-void pay_for_call(Input input, Args args) {
+void charge_call(Input input, Args args) {
   spend(kStepWork + input.own_size());
   for (const Value& value : args.positional) spend(kItemWork + value.own_size());
   for (const auto& [name, value] : args.named) spend(kItemWork + value.own_size());
@@ -51,7 +48,7 @@ Value map(Input input, Args args) {
   List out;
   size_t size = 0;
   for (const Value& item : input.is_true() ? input.iterate() : List()) {
-    pay_for_call(item, args);
+    charge_call(item, args);
     if (args.positional.empty()) {
       const List a = args.bind({{"attribute"}, {"default", Value()}});
       out.push_back(follow(item, a[0], a[1]));
@@ -71,7 +68,7 @@ Value select(Input input, Args args) {
   List out;
   for (const Value& item : input.is_true() ? input.iterate() : List()) {
     const Value subject = by_attribute ? follow(item, args.at(0)) : item;
-    pay_for_call(subject, rest);
+    charge_call(subject, rest);
     const bool passes =
         args.positional.size() > test ? apply_test(args.at(test).text(), subject, rest) : subject.is_true();
     if (passes == wanted) out.push_back(item);
@@ -154,7 +151,7 @@ Value pairs(Input input, Args) {
 
 }  // namespace
 
-const Filters kSequenceFilters = {
+const Builtins kSequenceFilters = {
     {"list", [](Input input, Args) { return Value(input.iterate()); }},
     {"items", pairs},
     {"first", [](Input input, Args) { return head(input.iterate(1)); }},

@@ -30,14 +30,14 @@ bool ends_word(std::u32string_view points, size_t at) {
   return before != points.rend() && is_cased(*before) && (after == points.end() || !is_cased(*after));
 }
 
-std::u32string lowered(std::u32string_view points, size_t at) {
+std::u32string lower_case(std::u32string_view points, size_t at) {
   if (points[at] == U'İ') return U"i\u0307";
   if (points[at] == U'Σ' && ends_word(points, at)) return U"ς";
   return {static_cast<char32_t>(utf8proc_tolower(points[at]))};
 }
 
 // Upper or title case. utf8proc maps only one to one, so ß, ﬁ and the like are expanded by case folding.
-std::u32string raised(char32_t point, bool title) {
+std::u32string upper_case(char32_t point, bool title) {
   utf8proc_int32_t folded[4];
   const auto count = utf8proc_decompose_char(point, folded, 4, UTF8PROC_CASEFOLD, nullptr);
   const utf8proc_int32_t single = title ? utf8proc_totitle(point) : utf8proc_toupper(point);
@@ -176,7 +176,7 @@ std::string change_case(std::string_view text, Case to) {
   std::u32string out;
   for (size_t i = 0; i < points.size(); ++i) {
     const bool initial = to != Case::kLower && (i == 0 || (to == Case::kTitle && !is_cased(points[i - 1])));
-    out += to == Case::kUpper || initial ? raised(points[i], to != Case::kUpper) : lowered(points, i);
+    out += to == Case::kUpper || initial ? upper_case(points[i], to != Case::kUpper) : lower_case(points, i);
   }
   return encode(out);
 }

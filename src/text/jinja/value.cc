@@ -186,8 +186,7 @@ bool equal(const Value& a, const Value& b) {
     case Kind::kObject:
       return &a.object() == &b.object();
     case Kind::kDict:
-      return a.length() == b.length() &&
-             std::all_of(a.entries().begin(), a.entries().end(), [&](auto& entry) {
+      return a.length() == b.length() && std::ranges::all_of(a.entries(), [&](auto& entry) {
                const Value* other = find(b.entries(), entry.first);
                return other && equal(entry.second, *other);
              });
