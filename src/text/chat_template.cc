@@ -1,6 +1,5 @@
 #include "text/chat_template.h"
 
-#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
@@ -17,7 +16,6 @@ using Sources = std::map<std::string, std::string>;  // by the template's name
 constexpr int kMaxJsonDepth = 128;  // as deep as parse_json() goes
 
 struct Program {
-  std::string source;
   jinja::Block block;
   std::string error;  // empty if it parsed
 };
@@ -86,6 +84,7 @@ jinja::Value to_value(const Json& json, int depth = 0) {
 
 struct ChatTemplate::Contents {
   std::map<std::string, Program> programs;
+  std::string sources;
   jinja::Dict defaults;
 };
 
@@ -98,8 +97,8 @@ std::optional<ChatTemplate> ChatTemplate::load(const ModelFiles& files,
   auto contents = std::make_shared<Contents>();
   for (auto& [name, source] : sources) {
     if (source.starts_with(kByteOrderMark)) source.erase(0, kByteOrderMark.size());
+    contents->sources += source + '\n';
     Program& program = contents->programs[name];
-    program.source = source;
     try {
       program.block = jinja::parse(source);
     } catch (const Error& error) {
@@ -112,17 +111,7 @@ std::optional<ChatTemplate> ChatTemplate::load(const ModelFiles& files,
   return ChatTemplate(std::move(contents));
 }
 
-bool ChatTemplate::mentions(std::string_view word) const {
-  return std::ranges::any_of(contents_->programs, [&](const auto& named) {
-    return named.second.source.find(word) != std::string::npos;
-  });
-}
-
-std::string ChatTemplate::sources() const {
-  std::string joined;
-  for (const auto& [name, program] : contents_->programs) joined += program.source + '\n';
-  return joined;
-}
+const std::string& ChatTemplate::sources() const { return contents_->sources; }
 
 std::string ChatTemplate::render(const Json& messages, const Json& variables) const {
   if (!messages.is_array()) fail("messages is {} where a list belongs", messages.type_name());

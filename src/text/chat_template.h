@@ -22,8 +22,8 @@ class ChatTemplate {
   std::string render(const Json& messages, const Json& variables) const;
 
   // Whether the source of any of the model's templates contains `word`.
-  bool mentions(std::string_view word) const;
-  std::string sources() const;  // the sources of all the templates, joined
+  bool mentions(std::string_view word) const { return sources().find(word) != std::string::npos; }
+  const std::string& sources() const;  // the sources of all the templates, joined
 
  private:
   struct Contents;

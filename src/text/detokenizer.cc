@@ -12,13 +12,9 @@ namespace forerun {
 Detokenizer::Detokenizer(const Tokenizer& tokenizer, bool continues_text)
     : tokenizer_(tokenizer), steps_(tokenizer.pipeline_->decoder.start(continues_text)) {}
 
-Detokenizer::Detokenizer(Detokenizer&&) noexcept = default;
-Detokenizer& Detokenizer::operator=(Detokenizer&&) noexcept = default;
-Detokenizer::~Detokenizer() = default;
-
-std::string Detokenizer::push(Token token, bool if_special) {
+std::string Detokenizer::push(Token token, bool keep_special) {
   const std::optional<std::string_view> spelling = tokenizer_.spelling(token);
-  if (!spelling || (!if_special && tokenizer_.is_special(token))) return "";
+  if (!spelling || (!keep_special && tokenizer_.is_special(token))) return "";
   return bpe::Decoder::run(steps_, {std::string(*spelling)}, false);
 }
 

@@ -29,14 +29,14 @@ ConstraintMaker GrammarCompiler::compile(const ReplyStructure& structure, std::v
   const std::string key = structure.key();
   std::unique_lock lock(mutex_);
   std::size_t bytes = 0;
-  for (const auto& [known_key, compiled] : known_) bytes += known_key.size() + compiled.bytes();
-  if (bytes > kMaxCachedBytes || known_.size() > kMaxCachedGrammars) known_.clear();
-  auto found = known_.find(key);
-  if (found == known_.end()) {
+  for (const auto& [cached_key, compiled] : cache_) bytes += cached_key.size() + compiled.bytes();
+  if (bytes > kMaxCachedBytes || cache_.size() > kMaxCachedGrammars) cache_.clear();
+  auto found = cache_.find(key);
+  if (found == cache_.end()) {
     lock.unlock();
     Compiled compiled = compile_uncached(structure, stop);
     lock.lock();
-    found = known_.emplace(key, std::move(compiled)).first;
+    found = cache_.emplace(key, std::move(compiled)).first;
   }
   notices.insert(notices.end(), found->second.notices.begin(), found->second.notices.end());
   return found->second.make;
@@ -47,14 +47,14 @@ GrammarCompiler::Compiled GrammarCompiler::compile_uncached(const ReplyStructure
   Compiled result;
   auto expressions = std::make_unique<automaton::Expressions>();
   const automaton::Expr start = compile_structure(structure, *expressions, result.notices, stop);
-  const auto own = std::make_shared<automaton::TokenAutomaton>(std::move(expressions), vocabulary_);
-  result.make = [own, start] { return automaton::start_constraint(own, start); };
-  result.bytes = [own] { return own->memory_bytes(); };
+  const auto dfa = std::make_shared<automaton::TokenAutomaton>(std::move(expressions), vocabulary_);
+  result.make = [dfa, start] { return automaton::start_constraint(dfa, start); };
+  result.bytes = [dfa] { return dfa->memory_bytes(); };
   if (structure.gbnf_tag.empty()) return result;
 
   // With GBNF content, XGrammar matches the content, and the automaton matches only tool calls, if any.
   const GbnfCompiler::Compiled content = gbnf().compile(structure.gbnf_tag, stop);
-  result.bytes = [own, bytes = content.bytes] { return own->memory_bytes() + bytes; };
+  result.bytes = [dfa, bytes = content.bytes] { return dfa->memory_bytes() + bytes; };
   result.make = [calls = result.make, make = content.make] { return either_constraint(calls(), make()); };
   if (start == automaton::kNothing) result.make = content.make;
   return result;

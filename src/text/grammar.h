@@ -43,7 +43,7 @@ class GrammarCompiler {
   mutable std::mutex gbnf_mutex_;
   mutable std::optional<GbnfCompiler> gbnf_;
   mutable std::mutex mutex_;
-  mutable std::map<std::string, Compiled> known_;
+  mutable std::map<std::string, Compiled> cache_;
 };
 
 }  // namespace forerun

@@ -27,7 +27,7 @@ void throw_if_stopped() {
 class Matcher final : public Constraint {
  public:
   explicit Matcher(const xgrammar::CompiledGrammar& grammar)
-      : matcher_(grammar), words_(xgrammar::GetBitmaskSize(grammar.GetTokenizerInfo().GetVocabSize())) {}
+      : matcher_(grammar), mask_words_(xgrammar::GetBitmaskSize(grammar.GetTokenizerInfo().GetVocabSize())) {}
 
   bool accept(Token token) override { return !matcher_.IsTerminated() && matcher_.AcceptToken(token); }
   void rollback() override { matcher_.Rollback(1); }
@@ -41,21 +41,21 @@ class Matcher final : public Constraint {
 
   bool is_closed() override {
     if (!matcher_.IsCompleted()) return false;
-    std::vector<std::uint32_t> mask(words_);
+    std::vector<std::uint32_t> mask(mask_words_);
     fill_mask(mask);
     for (const Token end : matcher_.GetStopTokenIds()) mask[end / 32] &= ~(1U << end % 32);
-    return std::ranges::count(mask, 0U) == words_;
+    return std::ranges::count(mask, 0U) == mask_words_;
   }
 
  private:
   xgrammar::GrammarMatcher matcher_;
-  int words_;
+  int mask_words_;
 };
 
 // Runs the task on a thread with a 512 MiB stack, since XGrammar recurses along chains of rules without a
 // limit. Only the part of the stack that is used takes memory.
 template <class Result>
-Result on_a_deep_stack(std::packaged_task<Result()> task) {
+Result run_on_large_stack(std::packaged_task<Result()> task) {
   pthread_attr_t attributes;
   pthread_attr_init(&attributes);
   pthread_attr_setstacksize(&attributes, 512 << 20);
@@ -110,7 +110,7 @@ GbnfCompiler::Compiled GbnfCompiler::compile(const std::string& structural_tag,
       fail("the grammar cannot be used: {:.400}", error.what());
     }
   };
-  return on_a_deep_stack(std::packaged_task<Compiled()>(compile_here));
+  return run_on_large_stack(std::packaged_task<Compiled()>(compile_here));
 }
 
 }  // namespace forerun

@@ -78,7 +78,7 @@ Expr Alphabet::escape(int first, int last) {
 }
 
 Expr Alphabet::one_of(const CodePoints& set) {
-  if (const auto found = known_.find(set); found != known_.end()) return found->second;
+  if (const auto found = cache_.find(set); found != cache_.end()) return found->second;
   std::vector<Expr> plain;
   std::vector<Expr> escapes;
   for (const auto& [first, last] : set) {
@@ -91,8 +91,7 @@ Expr Alphabet::one_of(const CodePoints& set) {
     escapes.push_back(escape(first, last));
   }
   plain.push_back(expressions_.sequence(expressions_.bytes('\\', '\\'), expressions_.any_of(escapes)));
-  const Expr spelt = expressions_.any_of(plain);
-  return known_[set] = spelt;
+  return cache_[set] = expressions_.any_of(plain);
 }
 
 Expr Alphabet::text(std::string_view text) {

@@ -33,7 +33,7 @@ class Alphabet {
 
   Expressions& expressions_;
   Encoding encoding_;
-  std::map<CodePoints, Expr> known_;
+  std::map<CodePoints, Expr> cache_;
 };
 
 }  // namespace forerun::automaton

@@ -46,7 +46,7 @@ CodePoints category(std::string_view name) {
     if (each.starts_with(name)) set.insert(set.end(), ranges.begin(), ranges.end());
   }
   if (set.empty() || name.empty()) refuse("a \\p that is no general category");
-  return inverse(inverse(set));
+  return inverse(inverse(set));  // sorted and merged
 }
 
 // A parsed subexpression. It is compiled at once unless it has an anchor or lookahead, which needs context.
@@ -78,6 +78,7 @@ class RegexCompiler {
  private:
   using Kind = Piece::Kind;
 
+  // Matches `piece` and then `rest`. `is_at_start` says that no text comes before it, so ^ holds.
   Expr followed_by(const Piece& piece, Expr rest, bool is_at_start) {
     switch (piece.kind) {
       case Kind::kPlain:
@@ -177,10 +178,8 @@ class RegexCompiler {
   }
 
   Piece atom(int depth) {
-    const bool is_start = take(U"^") || take(U"\\A");
-    if (is_start || take(U"$") || take(U"\\Z") || take(U"\\z")) {
-      return {is_start ? Kind::kStart : Kind::kEnd};
-    }
+    if (take(U"^") || take(U"\\A")) return {Kind::kStart};
+    if (take(U"$") || take(U"\\Z") || take(U"\\z")) return {Kind::kEnd};
     if (take(U"(")) return group(depth);
     if (quantifier()) refuse("a quantifier with nothing to repeat");
     if (rest_.starts_with(U"\\b")) refuse("a word boundary");

@@ -7,8 +7,8 @@
 namespace forerun::automaton {
 namespace {
 
-// A token belongs to the first shape of whose matches it is a prefix. The third shape is plain text: nothing
-// that ends a JSON string or starts a tag.
+// A token belongs to the first shape that has a match starting with it. The third shape is plain text:
+// nothing that ends a JSON string or starts a tag.
 constexpr const char* kShapes[] = {"[a-zA-Z]+", " [a-zA-Z]+", R"([^\x00-\x1f"\\<]+)"};
 constexpr int kSliceLengths[] = {4, 8, 12, 16, Vocabulary::kShortBytes, 64, kUnbounded};
 

@@ -33,9 +33,8 @@ AddedTokens::AddedTokens(const Spec& list, const Vocabulary& vocabulary, const N
                    .strip_right = entry["rstrip"].flag(false)};
   }
 
-  std::vector<AddedToken> raw, normalized;
+  std::vector<AddedToken> raw, normalized, as_written;
   for (auto& [id, token] : tokens) (token.is_normalized ? normalized : raw).push_back(token);
-  std::vector<AddedToken> as_written;
   for (const auto& [content, id] : ids_) {
     if (tokens[id].is_normalized) as_written.emplace_back(tokens[id]).spelling = content;
   }

@@ -57,21 +57,14 @@ bool is_word(char32_t code) {
 
 size_t leading_space(std::string_view text) {
   size_t end = 0;
-  while (end < text.size()) {
-    const Character next = character_at(text, end);
-    if (!is_space(next.code)) break;
-    end += next.size;
-  }
+  while (end < text.size() && is_space(character_at(text, end).code)) end += character_at(text, end).size;
   return end;
 }
 
 size_t trailing_space(std::string_view text) {
   size_t begin = text.size();
-  while (begin > 0) {
-    const Character previous = character_before(text, begin);
-    if (!is_space(previous.code)) break;
-    begin -= previous.size;
-  }
+  while (begin > 0 && is_space(character_before(text, begin).code))
+    begin -= character_before(text, begin).size;
   return text.size() - begin;
 }
 

@@ -9,7 +9,7 @@
 namespace forerun::bpe {
 
 Decoder::Decoder(const Spec& spec) {
-  if (!spec) makers_.emplace_back(join_with_spaces);
+  if (!spec) factories_.emplace_back(join_with_spaces);
   for (const Spec& step : spec.steps("decoders")) add(step);
 }
 
@@ -23,27 +23,26 @@ void Decoder::add(const Spec& spec) {
     fused_ = true;
   } else if (type == "ByteLevel") {
     require_tokens();
-    makers_.emplace_back([](bool) { return decode_byte_level(); });
-    fused_ = spells_bytes_ = true;
+    factories_.emplace_back([](bool) { return decode_byte_level(); });
+    fused_ = is_byte_level_ = true;
   } else if (type == "ByteFallback") {
     require_tokens();
-    makers_.emplace_back([](bool) { return decode_byte_fallback(); });
-    has_byte_tokens_ = true;
+    factories_.emplace_back([](bool) { return decode_byte_fallback(); });
+    has_byte_fallback_ = true;
   } else if (type == "Metaspace") {
     require_tokens();
-    makers_.emplace_back(std::bind_front(decode_metaspace, Metaspace(spec)));
+    factories_.emplace_back(std::bind_front(decode_metaspace, Metaspace(spec)));
   } else if (type == "Replace") {
     const Spec literal = spec["pattern"]["String"];
     if (!literal || !is_one_character(literal.text())) require_tokens();
     growth_ *= spec["content"].text().size() + 1;
     if (growth_ > max_grown_size(1))
       spec["content"].refuse("with the steps before, it could make a text a thousand times as long");
-    makers_.emplace_back([pattern = Pattern::from(spec["pattern"]), content = spec["content"].text()](bool) {
-      return replace_in_each(pattern, content);
-    });
+    factories_.emplace_back([pattern = Pattern::from(spec["pattern"]), content = spec["content"].text()](
+                                bool) { return replace_in_each(pattern, content); });
   } else if (type == "Strip") {
     const StripRule rule{spec["content"].character(), spec["start"].integer(), spec["stop"].integer()};
-    makers_.emplace_back([rule, fused = fused_](bool continues_text) {
+    factories_.emplace_back([rule, fused = fused_](bool continues_text) {
       return fused ? strip_fused(rule, continues_text) : strip_each(rule);
     });
   } else {
@@ -54,8 +53,8 @@ void Decoder::add(const Spec& spec) {
 
 std::vector<DecodeStepPtr> Decoder::start(bool continues_text) const {
   std::vector<DecodeStepPtr> steps;
-  steps.reserve(makers_.size());
-  for (const auto& make : makers_) steps.push_back(make(continues_text));
+  steps.reserve(factories_.size());
+  for (const auto& make : factories_) steps.push_back(make(continues_text));
   return steps;
 }
 
@@ -70,8 +69,8 @@ std::string Decoder::run(const std::vector<DecodeStepPtr>& steps, DecodeStep::St
 }
 
 std::string Decoder::bytes_of(std::string_view token) const {
-  if (spells_bytes_) return read_spelled_bytes(token).value_or(std::string(token));
-  if (const std::optional<char> byte = byte_of(token); byte && has_byte_tokens_) return {*byte};
+  if (is_byte_level_) return read_spelled_bytes(token).value_or(std::string(token));
+  if (const std::optional<char> byte = byte_of(token); byte && has_byte_fallback_) return {*byte};
   return run(start(true), {std::string(token)}, true);
 }
 

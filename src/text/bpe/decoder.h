@@ -23,11 +23,11 @@ class Decoder {
  private:
   void add(const Spec& spec);
 
-  std::vector<std::function<DecodeStepPtr(bool continues_text)>> makers_;
+  std::vector<std::function<DecodeStepPtr(bool continues_text)>> factories_;
   bool fused_ = false;      // whether an earlier step has joined the tokens into one text
   std::size_t growth_ = 1;  // the most output bytes per input byte, over the steps so far
-  bool spells_bytes_ = false;
-  bool has_byte_tokens_ = false;
+  bool is_byte_level_ = false;
+  bool has_byte_fallback_ = false;
 };
 
 }  // namespace forerun::bpe

@@ -21,7 +21,7 @@ void check_growth(size_t before, size_t after) {
     fail("the tokenizer's normalizer grows a text of {} bytes beyond {}", before, max_grown_size(before));
 }
 
-// utf8proc_decompose() would order a run of combining marks in quadratic time.
+// Decomposes to NFD or NFKD. utf8proc_decompose() is avoided: it sorts combining marks in quadratic time.
 Codes decompose(std::string_view text, bool compatibility) {
   const auto options =
       static_cast<utf8proc_option_t>(UTF8PROC_DECOMPOSE | (compatibility ? UTF8PROC_COMPAT : 0));
@@ -74,11 +74,9 @@ Normalizer::Step unicode_form(bool compatibility, bool compose) {
 }
 
 Piece lowercase(Piece piece, std::string& out) {
-  for (size_t offset = 0; offset < piece.text.size();) {
-    const auto [code, size] = character_at(piece.text, offset);
+  for (const char32_t code : decode_utf8(piece.text)) {
     append_utf8(out, utf8proc_tolower(static_cast<utf8proc_int32_t>(code)));
     if (code == U'İ') append_utf8(out, 0x307);  // the one letter whose lower case is two characters
-    offset += size;
   }
   return {out, piece.starts_input};
 }

@@ -31,8 +31,7 @@ std::shared_ptr<pcre2_code> compile(std::string_view expression) {
   return {code, pcre2_code_free};
 }
 
-// Returns the first match's begin and end, or null. They are valid until this thread searches again.
-const size_t* search(const pcre2_code* code, std::string_view text, size_t from) {
+std::optional<Pattern::Match> search(const pcre2_code* code, std::string_view text, size_t from) {
   thread_local const std::unique_ptr<pcre2_match_data, void (*)(pcre2_match_data*)> match(
       pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
   if (!match) throw std::bad_alloc();
@@ -43,9 +42,10 @@ const size_t* search(const pcre2_code* code, std::string_view text, size_t from)
   };
   int result = run(0);
   if (result == PCRE2_ERROR_JIT_STACKLIMIT) result = run(PCRE2_NO_JIT);  // backtracks on the heap
-  if (result == PCRE2_ERROR_NOMATCH) return nullptr;
+  if (result == PCRE2_ERROR_NOMATCH) return std::nullopt;
   if (result < 0) fail("the tokenizer's regular expression gave up on the text: {}", describe(result));
-  return pcre2_get_ovector_pointer(match.get());
+  const size_t* bounds = pcre2_get_ovector_pointer(match.get());
+  return Pattern::Match{bounds[0], bounds[1]};
 }
 
 }  // namespace
@@ -59,12 +59,9 @@ Pattern Pattern::literal(std::string text) {
 }
 
 Pattern Pattern::regex(std::string_view oniguruma_expression) {
-  return Pattern(
-      [code = compile(oniguruma_expression)](std::string_view text, size_t from) -> std::optional<Match> {
-        const size_t* bounds = search(code.get(), text, from);
-        if (!bounds) return std::nullopt;
-        return Match{bounds[0], bounds[1]};
-      });
+  return Pattern([code = compile(oniguruma_expression)](std::string_view text, size_t from) {
+    return search(code.get(), text, from);
+  });
 }
 
 Pattern Pattern::character_class(bool (*contains)(char32_t)) {

@@ -12,6 +12,9 @@ namespace forerun::bpe {
 // A literal, a regex or a character class to search for in valid UTF-8. Thread-safe.
 class Pattern {
  public:
+  struct Match {
+    size_t begin, end;
+  };
   using Visitor = std::function<void(std::string_view part, bool is_match)>;
 
   static Pattern literal(std::string text);
@@ -25,9 +28,6 @@ class Pattern {
   std::string replace(std::string_view text, std::string_view replacement) const;
 
  private:
-  struct Match {
-    size_t begin, end;
-  };
   using Search = std::function<std::optional<Match>(std::string_view text, size_t from)>;
 
   explicit Pattern(Search search) : search_(std::move(search)) {}

@@ -118,7 +118,7 @@ void PreTokenizer::run(size_t step, Piece piece, size_t& room, const PieceSink& 
   room -= piece.text.size();
   if (step == steps_.size()) return on_word(piece);
   const auto next = [&](Piece part) { run(step + 1, part, room, on_word); };
-  steps_[step](piece, std::cref(next));  // a reference spares std::function an allocation for each word
+  steps_[step](piece, std::cref(next));  // with cref, std::function does not allocate for each word
 }
 
 }  // namespace forerun::bpe

@@ -13,14 +13,12 @@ constexpr size_t kMaxSteps = 64;
 
 }  // namespace
 
-Spec::Spec(const nlohmann::json& value, std::string place) : value_(&value), place_(std::move(place)) {}
-
 Spec Spec::operator[](std::string_view key) const {
   static const nlohmann::json absent;
   if (!value_->is_object()) refuse("an object belongs there");
   const auto found = value_->find(key);
   return {found == value_->end() ? absent : *found,
-          place_.empty() ? std::string(key) : fmt::format("{}.{}", place_, key)};
+          path_.empty() ? std::string(key) : fmt::format("{}.{}", path_, key)};
 }
 
 Spec::operator bool() const { return !value_->is_null(); }
@@ -57,7 +55,7 @@ std::vector<Spec> Spec::items() const {
   if (!value_->is_array() && !value_->is_null()) refuse("a list belongs there");
   std::vector<Spec> items;
   for (const nlohmann::json& item : *value_) {
-    items.emplace_back(item, fmt::format("{}[{}]", place_, items.size()));
+    items.emplace_back(item, fmt::format("{}[{}]", path_, items.size()));
   }
   return items;
 }
@@ -70,7 +68,7 @@ std::vector<Spec> Spec::steps(std::string_view members) const {
   std::vector<Spec> steps;
   for (const Spec& member : list.items()) {
     for (Spec& step : member.steps(members)) steps.push_back(std::move(step));
-    if (steps.size() > kMaxSteps) fail("{} has more than {} steps", place_, kMaxSteps);
+    if (steps.size() > kMaxSteps) fail("{} has more than {} steps", path_, kMaxSteps);
   }
   return steps;
 }
@@ -80,7 +78,7 @@ void Spec::refuse(std::string_view reason) const {
                             : value_->is_object() ? "an object"
                             : value_->is_array()  ? "a list"
                                                   : value_->dump();
-  fail("{} is {}; {}", place_.empty() ? "the content" : place_, value, reason);
+  fail("{} is {}; {}", path_.empty() ? "the content" : path_, value, reason);
 }
 
 }  // namespace forerun::bpe

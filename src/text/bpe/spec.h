@@ -20,7 +20,7 @@ constexpr size_t max_grown_size(size_t bytes) { return 64 * bytes + 1024; }
 // field reads as null.
 class Spec {
  public:
-  Spec(const nlohmann::json& value, std::string place);
+  Spec(const nlohmann::json& value, std::string path) : value_(&value), path_(std::move(path)) {}
 
   Spec operator[](std::string_view key) const;
   explicit operator bool() const;  // false for null
@@ -35,12 +35,12 @@ class Spec {
   // Flattens a component into steps: a Sequence gives those under the key `members`, and null gives none.
   std::vector<Spec> steps(std::string_view members) const;
 
-  // Fails with "<place> is <value>; <reason>".
+  // Fails with "<path> is <value>; <reason>".
   [[noreturn]] void refuse(std::string_view reason) const;
 
  private:
   const nlohmann::json* value_;
-  std::string place_;
+  std::string path_;
 };
 
 }  // namespace forerun::bpe

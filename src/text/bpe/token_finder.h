@@ -16,7 +16,7 @@ struct AddedToken {
   std::string spelling;  // normalized, if it is looked for in normalized text
   bool is_normalized;
   bool single_word;  // no word character may touch it
-  bool strip_left;   // it swallows the white space on that side
+  bool strip_left;   // the match includes the white space on that side
   bool strip_right;
 };
 

@@ -28,7 +28,7 @@ WordEncoder::WordEncoder(TokenizerFile& file)
   const Spec model = file.root()["model"];
   if (model["unk_token"]) unknown_ = model["unk_token"].text();
   fuse_unknown_ = model["fuse_unk"].flag(false);
-  prefer_whole_word_ = model["ignore_merges"].flag(false);
+  ignore_merges_ = model["ignore_merges"].flag(false);
   if (model["byte_fallback"].flag(false)) {
     for (int byte = 0; byte < 256; ++byte)
       byte_tokens_[byte] = vocabulary_.find(fmt::format("<0x{:02X}>", byte));
@@ -36,25 +36,25 @@ WordEncoder::WordEncoder(TokenizerFile& file)
 }
 
 void WordEncoder::encode(std::string_view word, std::vector<Token>& tokens) const {
-  if (prefer_whole_word_) {
+  if (ignore_merges_) {
     if (const auto whole = vocabulary_.find(word)) return tokens.push_back(*whole);
   }
   const size_t begin = tokens.size();
-  bool owes_unknown = false;
+  bool is_unknown_pending = false;
   while (!word.empty()) {
     const std::string_view character = word.substr(0, character_at(word, 0).size);
     word.remove_prefix(character.size());
     if (const auto known = vocabulary_.find(character)) {
-      if (owes_unknown) tokens.push_back(unknown_token());
-      owes_unknown = false;
+      if (is_unknown_pending) tokens.push_back(unknown_token());
+      is_unknown_pending = false;
       tokens.push_back(*known);
     } else if (!append_bytes(character, tokens) && unknown_) {
       // A pending unk_token is emitted after any byte-fallback tokens that follow it, as in `tokenizers`.
-      if (owes_unknown && !fuse_unknown_) tokens.push_back(unknown_token());
-      owes_unknown = true;
+      if (is_unknown_pending && !fuse_unknown_) tokens.push_back(unknown_token());
+      is_unknown_pending = true;
     }
   }
-  if (owes_unknown) tokens.push_back(unknown_token());
+  if (is_unknown_pending) tokens.push_back(unknown_token());
   merges_.apply(tokens, begin);
 }
 

@@ -32,7 +32,7 @@ class WordEncoder {
   std::array<std::optional<Token>, 256> byte_tokens_;  // none without byte fallback
   std::optional<std::string> unknown_;
   bool fuse_unknown_ = false;
-  bool prefer_whole_word_ = false;
+  bool ignore_merges_ = false;  // a word that is in the vocabulary becomes that one token
 };
 
 }  // namespace forerun::bpe

@@ -35,7 +35,7 @@ bool looks_like_tag(std::string_view token) {
 }  // namespace
 
 ControlTokens::ControlTokens(const Tokenizer& tokenizer, const ChatTemplate& chat_template) {
-  const std::string source = chat_template.sources();
+  const std::string& source = chat_template.sources();
   for (std::size_t at = 0; (at = source.find('<', at)) != std::string::npos; ++at) {
     if (const std::string_view tag = tag_at(std::string_view(source).substr(at)); !tag.empty())
       in_data_.emplace(tag);
@@ -137,14 +137,14 @@ void ControlTokenMask::mask(std::string& text, const ControlTokens::Tags& kept, 
   const bool is_odd_key =
       is_key && !text.empty() &&
       (std::ispunct(static_cast<unsigned char>(text[0])) != 0 || text.find('>') != std::string::npos);
-  const bool is_inside = is_odd_key && controls_.finder_.longest_prefix('<' + text + '>') != nullptr;
+  const bool is_tag_name = is_odd_key && controls_.finder_.longest_prefix('<' + text + '>') != nullptr;
   std::string masked;
   std::size_t done = 0;
   for (std::size_t at = 0; at < text.size(); ++at) {
     const std::string_view rest = std::string_view(text).substr(at);
     const bool may_start =
         rest[0] == '<' ? !kept.contains(tag_at(rest)) : controls_.finder_.longest_prefix(rest) != nullptr;
-    if (!may_start && !(at == 0 && is_inside)) continue;
+    if (!may_start && !(at == 0 && is_tag_name)) continue;
     if (++masked_ > kMaxMasked)
       throw PromptTooLong(fmt::format("the prompt is too long: it has over {} tags; shorten it", kMaxMasked));
     const std::string_view character = rest.substr(0, bpe::character_at(rest, 0).size);
@@ -161,29 +161,28 @@ PromptText ControlTokenMask::restore(std::string rendered) const {
     std::string to;
   };
   std::vector<Swap> swaps;
-  for (const auto& [character, stand_in] : stand_ins_) {
-    const auto in_ascii = [](const std::string& text) {
-      const std::string quoted = Json(text).dump(-1, ' ', true);
-      return quoted.substr(1, quoted.size() - 2);
-    };
+  const auto in_ascii = [](const std::string& text) {
+    const std::string quoted = Json(text).dump(-1, ' ', true);
+    return quoted.substr(1, quoted.size() - 2);
+  };
+  for (const auto& [character, stand_in] : stand_ins_)
     swaps.insert(swaps.end(), {{stand_in, character}, {in_ascii(stand_in), in_ascii(character)}});
-  }
   PromptText prompt;
   std::string& text = prompt.text;
   text.reserve(rendered.size());
-  std::vector<bool> is_clients;
+  std::vector<bool> is_restored;  // for each byte of `text`: whether a restored character starts there
   for (std::string_view rest = rendered; !rest.empty();) {
     const std::size_t run = std::min(rest.find_first_of("\xEA\\", 1), rest.size());
     const auto swap =
         std::ranges::find_if(swaps, [&](const Swap& each) { return rest.starts_with(each.from); });
-    is_clients.resize(text.size());
-    is_clients.push_back(swap != swaps.end());
+    is_restored.resize(text.size());
+    is_restored.push_back(swap != swaps.end());
     text += swap != swaps.end() ? swap->to : rest.substr(0, run);
     rest.remove_prefix(swap != swaps.end() ? swap->from.size() : run);
   }
-  is_clients.resize(text.size() + 1);
+  is_restored.resize(text.size() + 1);
   for (std::size_t at = 0; at < text.size(); ++at) {
-    if ((is_clients[at] || is_clients[at + 1]) &&
+    if ((is_restored[at] || is_restored[at + 1]) &&
         controls_.finder_.longest_prefix(std::string_view(text).substr(at)) != nullptr)
       prompt.plain_offsets.push_back(at);
   }

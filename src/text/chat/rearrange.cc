@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <array>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <utility>
@@ -110,13 +109,6 @@ bool shorten_call_ids(Json& messages) {
   return !ids.empty();
 }
 
-// Llama's templates take only one tool call per message.
-bool split_parallel_calls(Json& messages) {
-  const std::size_t before = messages.size();
-  harmony::separate_calls(messages);
-  return messages.size() != before;
-}
-
 // For templates that concatenate the arguments with a string.
 bool write_arguments_as_text(Json& messages) {
   return change_calls(messages, [](Json& /*message*/, Json& call) {
@@ -202,9 +194,10 @@ void place_system_messages(Json& messages, SystemSupport support) {
 }
 
 std::span<const Repair> repairs() {
-  static constexpr std::array<Repair, 8> kRepairs{
-      join_repeated_roles,  shorten_call_ids,        add_missing_turns,   fill_empty_turns,
-      split_parallel_calls, write_arguments_as_text, write_tools_as_text, add_first_question};
+  // separate_calls() is for Llama's templates, which take only one tool call per message.
+  static constexpr Repair kRepairs[] = {join_repeated_roles, shorten_call_ids,        add_missing_turns,
+                                        fill_empty_turns,    harmony::separate_calls, write_arguments_as_text,
+                                        write_tools_as_text, add_first_question};
   return kRepairs;
 }
 

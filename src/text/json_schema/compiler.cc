@@ -10,14 +10,7 @@
 namespace forerun::json_schema {
 namespace {
 
-using automaton::Alphabet;
-using automaton::Expr;
-using automaton::Expressions;
-using automaton::kAnything;
-using automaton::kEmpty;
-using automaton::kNothing;
-using automaton::kUnbounded;
-using automaton::RegexMode;
+using namespace automaton;
 
 constexpr int kMaxNesting = 16;  // deeper values wait in a queue, so a chain of $ref takes no stack
 constexpr int kStepsForRootTypes = 1 << 20;
@@ -56,6 +49,7 @@ class SchemaCompiler {
     return all;
   }
 
+  // Each set of schemas becomes a rule, which is declared before it is compiled so that a $ref can recurse.
   Expr value(const Schemas& schemas) {
     const auto [known, is_new] = known_.try_emplace(schemas);
     if (!is_new) return known->second;
@@ -74,7 +68,7 @@ class SchemaCompiler {
   Expr alternatives(const std::vector<Term>& all, Types wanted) {
     std::vector<Expr> options;
     for (const Term& term : all) {
-      const Types types = term.written_types() & wanted;
+      const Types types = term.generated_types() & wanted;
       if (const auto constants = valid_constants(term, types)) {
         for (const Json* constant : *constants) options.push_back(values_.constant(*constant));
         continue;
@@ -178,14 +172,14 @@ class SchemaCompiler {
   // zod writes an intersection as an allOf of objects that forbid each other's properties. No value satisfies
   // that, so follow the intent instead. Returns the `additionalProperties: false` entries to ignore.
   Schemas contradictions(const Term& term) {
-    Schemas closers = term.all("additionalProperties");
-    std::erase_if(closers, [](const Json* each) { return *each != false; });
-    const auto is_closer = [&](const Json* each) { return std::ranges::count(closers, each) > 0; };
-    for (const std::string& name : closers.size() > 1 ? term.required_names() : std::vector<std::string>()) {
-      const auto forbidding = std::ranges::count_if(resolver_.property(term, name), is_closer);
-      if (forbidding == 0 || forbidding == std::ssize(closers)) continue;
+    Schemas bans = term.all("additionalProperties");
+    std::erase_if(bans, [](const Json* each) { return *each != false; });
+    const auto is_ban = [&](const Json* each) { return std::ranges::count(bans, each) > 0; };
+    for (const std::string& name : bans.size() > 1 ? term.required_names() : std::vector<std::string>()) {
+      const auto forbidding = std::ranges::count_if(resolver_.property(term, name), is_ban);
+      if (forbidding == 0 || forbidding == std::ssize(bans)) continue;
       gaps_.insert("additionalProperties in combined objects that require what the others forbid");
-      return closers;
+      return bans;
     }
     return {};
   }
@@ -261,7 +255,7 @@ class SchemaCompiler {
     for (const Term& term : all) {
       for (const std::string& name : term.names()) {
         for (const Term& each : resolver_.terms(resolver_.property(term, name)))
-          types_by_name[name] |= each.written_types();
+          types_by_name[name] |= each.generated_types();
       }
     }
     std::vector<Expr> options;
@@ -278,10 +272,10 @@ class SchemaCompiler {
   Expr parameter(const std::vector<Term>& all, Types types) {
     std::vector<Expr> options;
     for (const Term& term : all) {
-      if (term.written_types() == kAnyType && !term.constants() && term.all("format").empty())
+      if (term.generated_types() == kAnyType && !term.constants() && term.all("format").empty())
         return tags_.parameter(e_.repeat(utf8_.any()), kNothing, 0);
-      types |= term.written_types();
-      if ((term.written_types() & kString) == 0) continue;
+      types |= term.generated_types();
+      if ((term.generated_types() & kString) == 0) continue;
       // The call parser trims a string with a pattern, const or enum, so forbid white space at its ends.
       const bool is_trimmed = !term.all("pattern").empty() || term.constants();
       const Expr padded =
@@ -327,7 +321,7 @@ Types root_types(const Json& schema) {
   Types types = 0;
   Resolver resolver(schema, utf8, gaps);
   try {
-    for (const Term& term : resolver.terms({&schema})) types |= term.written_types();
+    for (const Term& term : resolver.terms({&schema})) types |= term.generated_types();
   } catch (const Error&) {
     return kAnyType;  // compile() will report the error
   }

@@ -13,8 +13,8 @@ namespace {
 constexpr Types kSchema = kObject | kBoolean;
 
 struct Keyword {
-  Types value;
-  Types about = 0;
+  Types value;           // the types that the keyword's own value may have
+  Types applies_to = 0;  // the types of instance that it constrains
 };
 
 // Looks a keyword up among those that are enforced. Keywords are intersected, so each holds regardless of the
@@ -59,35 +59,16 @@ const Keyword* enforced(std::string_view name, const Json& value) {
 
 // Annotations say nothing about which values are valid.
 bool is_annotation(std::string_view name) {
-  static const std::set<std::string_view> all{"$anchor",
-                                              "$comment",
-                                              "$defs",
-                                              "$id",
-                                              "$schema",
-                                              "$vocabulary",
-                                              "contentEncoding",
-                                              "contentMediaType",
-                                              "contentSchema",
-                                              "default",
-                                              "definitions",
-                                              "deprecated",
-                                              "description",
-                                              "enumDescriptions",
-                                              "enumNames",
-                                              "errorMessage",
-                                              "example",
-                                              "examples",
-                                              "externalDocs",
-                                              "id",
-                                              "markdownDescription",
-                                              "name",
-                                              "propertyOrdering",
-                                              "readOnly",
-                                              "strict",
-                                              "title",
-                                              "writeOnly",
-                                              "xml"};
-  return all.contains(name) || name.starts_with("x-");
+  static const std::set<std::string_view> core{"$anchor", "$comment",    "$defs",       "$id",
+                                               "$schema", "$vocabulary", "definitions", "id"};
+  static const std::set<std::string_view> metadata{
+      "contentEncoding", "contentMediaType", "contentSchema", "default", "deprecated",
+      "description",     "examples",         "readOnly",      "title",   "writeOnly"};
+  static const std::set<std::string_view> extensions{
+      "enumDescriptions",    "enumNames", "errorMessage",     "example", "externalDocs",
+      "markdownDescription", "name",      "propertyOrdering", "strict",  "xml"};
+  return core.contains(name) || metadata.contains(name) || extensions.contains(name) ||
+         name.starts_with("x-");
 }
 
 }  // namespace
@@ -117,7 +98,7 @@ Types declared_types(const Json& schema) {
 Types implied_types(const Json& schema) {
   Types types = 0;
   for (auto entry = schema.begin(); entry != schema.end(); ++entry) {
-    if (const Keyword* known = enforced(entry.key(), *entry)) types |= known->about;
+    if (const Keyword* known = enforced(entry.key(), *entry)) types |= known->applies_to;
   }
   return types;
 }

@@ -7,12 +7,9 @@
 
 namespace forerun::json_schema {
 
-using automaton::Expr;
-using automaton::kAnything;
-using automaton::kEmpty;
-using automaton::kNothing;
+using namespace automaton;
 
-Notation::Notation(Style style, automaton::Alphabet& utf8, automaton::Alphabet& json)
+Notation::Notation(Style style, Alphabet& utf8, Alphabet& json)
     : style_(style), utf8_(utf8), alphabet_(style == Style::kJson ? json : utf8), e_(utf8.expressions()) {
   const bool is_xml = style == Style::kXml;
   // White space is bounded, or a model could write it forever.
@@ -22,7 +19,7 @@ Notation::Notation(Style style, automaton::Alphabet& utf8, automaton::Alphabet& 
   // The XML call parser accepts no tag over 256 bytes.
   bare_keys_ = regex(is_xml ? R"([^<>\n]{1,60}|[ -;=?-~]{1,240})" : R"([^\s:,{}\[\]"<]+)");
   // The XML call parser treats an end tag as part of the value if ordinary text follows it.
-  with_marks_ =
+  with_end_mark_ =
       is_xml ? e_.any_of(
                    {e_.containing(regex(R"(<parameter=|<tool_call>|</(parameter|function|tool_call)>\s*<)")),
                     e_.sequence(kAnything, regex(R"(</(parameter|function|tool_call)>\s*)"))})
@@ -34,7 +31,7 @@ Expr Notation::regex(std::string_view pattern) { return compile_regex(pattern, u
 Expr Notation::string(Expr text) {
   const Expr mark = e_.literal(style_ == Style::kJson ? "\"" : kGemmaQuote);
   return e_.sequence(
-      {mark, style_ == Style::kJson ? text : e_.all_of({text, e_.complement(with_marks_)}), mark});
+      {mark, style_ == Style::kJson ? text : e_.all_of({text, e_.complement(with_end_mark_)}), mark});
 }
 
 Expr Notation::constant(const Json& value) {
@@ -85,20 +82,20 @@ Expr Notation::parameter(Expr texts, Expr values, Types other_types) {
       {kNumber, R"(\s*-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?\s*)"},
       {kArray, R"(\s*\[.*\]\s*)"},
       {kObject, R"(\s*\{.*\}\s*)"}};
-  std::vector<Expr> misread{with_marks_};
+  std::vector<Expr> ambiguous{with_end_mark_};
   for (const auto& [type, pattern] : kLookalikes) {
-    if ((other_types & type) != 0) misread.push_back(regex(pattern));
+    if ((other_types & type) != 0) ambiguous.push_back(regex(pattern));
   }
   // Ban end tags in constrained text: a length or pattern could leave no room for the text that must follow.
   if (texts != e_.repeat(utf8_.any()))
-    misread.push_back(e_.containing(regex("</(parameter|function|tool_call)>")));
-  texts = e_.all_of({texts, e_.complement(e_.any_of(misread))});
+    ambiguous.push_back(e_.containing(regex("</(parameter|function|tool_call)>")));
+  texts = e_.all_of({texts, e_.complement(e_.any_of(ambiguous))});
 
   // The call parser drops one newline at each end, so a text that has one there needs the enclosing newline.
   // After a value that began on its own line, the parser expects a newline before or after the end tag.
   const Expr newline = e_.literal("\n");
   const Expr end = e_.literal("</parameter>");
-  const Expr json = e_.except(values, with_marks_);
+  const Expr json = e_.except(values, with_end_mark_);
   const Expr open_start = e_.complement(e_.sequence(regex("\r?\n"), kAnything));
   const Expr open_end = e_.complement(e_.sequence(kAnything, newline));
   const auto value = [&](Expr start, Expr finish) {

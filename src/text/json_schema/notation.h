@@ -46,7 +46,7 @@ class Notation {
   Expr separator_;
   Expr colon_;
   Expr bare_keys_;
-  Expr with_marks_;  // texts with a tag or quote at which the call parser would end the value
+  Expr with_end_mark_;  // texts with a tag or quote at which the call parser would end the value
 };
 
 }  // namespace forerun::json_schema

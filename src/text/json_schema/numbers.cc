@@ -11,10 +11,7 @@
 namespace forerun::json_schema {
 namespace {
 
-using automaton::Expr;
-using automaton::Expressions;
-using automaton::kAnything;
-using automaton::kNothing;
+using namespace automaton;
 
 constexpr int kMaxDivisor = 100'000;  // each remainder is a DFA state
 constexpr int kMaxDivisorPlaces = 9;
@@ -88,7 +85,7 @@ Expr within(Expressions& e, const Bound& bound, bool has_fractions) {
 }
 
 // Numbers such as 2.5e-7, for each power of ten whose whole decade is within the bounds.
-Expr scientific(const std::vector<Bound>& bounds, automaton::Alphabet& alphabet) {
+Expr scientific(const std::vector<Bound>& bounds, Alphabet& alphabet) {
   Expressions& e = alphabet.expressions();
   std::vector<Expr> options;
   for (const int sign : {1, -1}) {
@@ -142,7 +139,7 @@ std::string decimal(const Json& number) {
   return {text.data(), std::to_chars(text.begin(), text.end(), value, std::chars_format::fixed).ptr};
 }
 
-Expr numbers(const Term& term, automaton::Alphabet& alphabet, Gaps& gaps) {
+Expr numbers(const Term& term, Alphabet& alphabet, Gaps& gaps) {
   Expressions& e = alphabet.expressions();
   const bool has_fractions = (term.allowed_types() & kFraction) != 0;
   const std::vector<Bound> bounds = bounds_of(term);

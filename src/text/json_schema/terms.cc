@@ -90,7 +90,7 @@ Types Term::allowed_types() const {
   return types & listed;
 }
 
-Types Term::written_types() const {
+Types Term::generated_types() const {
   const Types allowed = allowed_types();
   Types implied = 0;
   for (const Json* part : parts) implied |= implied_types(*part);
@@ -197,7 +197,7 @@ std::vector<Term> Resolver::product(const std::vector<Term>& left, const std::ve
     for (const Term& second : right) {
       Term& term = all.emplace_back(first);
       for (const auto list : {&Term::parts, &Term::excluded}) {
-        alphabet_.expressions().spend(kStepsPerTerm + (first.*list).size() + (second.*list).size());
+        e_.spend(kStepsPerTerm + (first.*list).size() + (second.*list).size());
         const std::set<const Json*> seen((first.*list).begin(), (first.*list).end());
         for (const Json* schema : second.*list) {
           if (!seen.contains(schema)) (term.*list).push_back(schema);
@@ -219,7 +219,7 @@ const std::vector<Term>& Resolver::expand(const Json& schema, int depth) {
   if (&schema != &root_ && id != schema.end() && id->is_string() &&
       !id->get<std::string>().starts_with('#')) {
     const std::string text = dump_json(schema);
-    alphabet_.expressions().spend(text.size());
+    e_.spend(text.size());
     if (text.find(R"("$ref":"#)") != std::string::npos)
       gaps_.insert("a $ref that is relative to a nested $id");
   }
@@ -250,13 +250,14 @@ const std::vector<Term>& Resolver::expand(const Json& schema, int depth) {
   // Require the discriminator: one with a default is not listed as required, but parsing the union needs it.
   const Json* tag = keyword(schema, "discriminator");
   if (is_combined && tag != nullptr && tag->contains("propertyName"))
-    own.parts.push_back(&made_.emplace_back(Json{{"required", Json::array({tag->at("propertyName")})}}));
+    own.parts.push_back(
+        &synthesized_.emplace_back(Json{{"required", Json::array({tag->at("propertyName")})}}));
   all = product(all, {own});
   for (Term& term : all) add_unevaluated(schema, term);
   // OpenAPI writes an optional reference as {"allOf": [{"$ref": ...}], "nullable": true}.
   if (const Json* nullable = keyword(schema, "nullable");
       is_combined && nullable != nullptr && *nullable == true)
-    all.push_back({.parts = {&schema, &made_.emplace_back(Json{{"type", "null"}})}});
+    all.push_back({.parts = {&schema, &synthesized_.emplace_back(Json{{"type", "null"}})}});
   return expanded_[&schema] = std::move(all);
 }
 
@@ -282,8 +283,8 @@ std::vector<Term> Resolver::options(const Json& list, bool is_exclusive, int dep
 // unevaluatedItems as `items` after their prefixItems.
 void Resolver::add_unevaluated(const Json& schema, Term& term) {
   const auto add = [&](Json made) {
-    alphabet_.expressions().spend(made.dump().size());
-    term.parts.push_back(&made_.emplace_back(std::move(made)));
+    e_.spend(made.dump().size());
+    term.parts.push_back(&synthesized_.emplace_back(std::move(made)));
   };
   if (const Json* rest = keyword(schema, "unevaluatedProperties");
       rest != nullptr && term.all("additionalProperties").empty()) {
@@ -313,7 +314,7 @@ const Json& Resolver::resolve(const std::string& reference) {
 }
 
 const Json* Resolver::find_anchor(const Json& schema, const std::string& reference) {
-  alphabet_.expressions().spend(1);
+  e_.spend(1);
   if (!schema.is_structured()) return nullptr;
   const bool is_fragment = reference.starts_with('#');
   const auto has = [&](const char* key, const std::string& name) {
@@ -327,12 +328,10 @@ const Json* Resolver::find_anchor(const Json& schema, const std::string& referen
 }
 
 Schemas Resolver::property(const Term& term, const std::string& name) {
-  alphabet_.expressions().spend(term.parts.size());
-  for (const Json* listed : term.all("properties"))
-    alphabet_.expressions().spend(listed->size() / kKeysPerStep);
+  e_.spend(term.parts.size());
+  for (const Json* listed : term.all("properties")) e_.spend(listed->size() / kKeysPerStep);
   return term.property(&name, [&](const std::string& pattern) {
-    return alphabet_.expressions().matches(compile_regex(pattern, alphabet_, automaton::RegexMode::kSearch),
-                                           name);
+    return e_.matches(compile_regex(pattern, alphabet_, automaton::RegexMode::kSearch), name);
   });
 }
 
@@ -346,8 +345,8 @@ bool Resolver::avoids_excluded(const Term& term) {
 bool Resolver::are_disjoint(const Term& written, const Term& forbidden, int depth) {
   const auto own = written.constants();
   const auto theirs = forbidden.constants();
-  alphabet_.expressions().spend(kStepsPerTerm + (own ? own->size() : 0) + (theirs ? theirs->size() : 0));
-  const Types shared = written.written_types() & forbidden.allowed_types();
+  e_.spend(kStepsPerTerm + (own ? own->size() : 0) + (theirs ? theirs->size() : 0));
+  const Types shared = written.generated_types() & forbidden.allowed_types();
   if (shared == 0) return true;
   if (own && theirs) {
     const std::set<std::string> taken = identities(*theirs);
@@ -359,7 +358,7 @@ bool Resolver::are_disjoint(const Term& written, const Term& forbidden, int dept
   std::vector<std::string> present = forbidden.required_names();
   for (std::string& name : written.required_names()) present.push_back(std::move(name));
   const std::vector<std::string> names = written.names();
-  alphabet_.expressions().spend(present.size() + names.size());
+  e_.spend(present.size() + names.size());
   const bool has_others = written.is_open() || !written.all("patternProperties").empty();
   return std::ranges::any_of(present, [&](const std::string& name) {
     if (!has_others && std::ranges::count(names, name) == 0) return true;

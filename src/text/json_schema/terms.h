@@ -32,7 +32,7 @@ struct Term {
 
   Types allowed_types() const;
   // The types to generate: allowed_types(), or if no part restricts those, the types its keywords apply to.
-  Types written_types() const;
+  Types generated_types() const;
   // The values that all of its `const` and `enum` allow. Nullopt if it has neither keyword.
   std::optional<std::vector<const Json*>> constants() const;
 
@@ -53,7 +53,7 @@ class Resolver {
  public:
   // `alphabet` must have the kUtf8 encoding. The work is charged to the budget of its Expressions.
   Resolver(const Json& root, automaton::Alphabet& alphabet, Gaps& gaps)
-      : root_(root), alphabet_(alphabet), gaps_(gaps) {}
+      : root_(root), alphabet_(alphabet), e_(alphabet.expressions()), gaps_(gaps) {}
 
   std::vector<Term> terms(const Schemas& schemas, int depth = 0);
   Schemas property(const Term& term, const std::string& name);
@@ -71,9 +71,10 @@ class Resolver {
 
   const Json& root_;
   automaton::Alphabet& alphabet_;
+  automaton::Expressions& e_;
   Gaps& gaps_;
   std::map<const Json*, std::vector<Term>> expanded_;
-  std::deque<Json> made_;  // synthesized schemas that restate a keyword, such as `nullable`
+  std::deque<Json> synthesized_;  // schemas that restate a keyword, such as `nullable`
 };
 
 }  // namespace forerun::json_schema

@@ -9,10 +9,7 @@ namespace forerun {
 void CallFinder::take(char byte, ReplyParts& parts) {
   // In forms without an opening tag, a call must be the whole answer, so none can follow text.
   const bool is_too_late = syntax_.call_open.empty() && !is_reasoning() && last_letter_ && !series_.is_open;
-  if (rules_.tools.empty() || is_too_late) {
-    held_ += byte;
-    return write_text(std::exchange(held_, {}), parts);
-  }
+  if (rules_.tools.empty() || is_too_late) return write_text(std::exchange(held_, {}) + byte, parts);
   if (!is_in_call() && code_.take(byte) && series_.is_in_code) give_up(parts);
   dispatch(byte, parts);
 }
@@ -32,13 +29,9 @@ void CallFinder::flush(Ending ending, ReplyParts& parts) {
 }
 
 void CallFinder::dispatch(char byte, ReplyParts& parts) {
-  if (call_) {
-    take_call(byte, parts);
-  } else if (series_.is_open) {
-    take_between_calls(byte, parts);
-  } else {
-    take_text(byte, parts);
-  }
+  if (call_) return take_call(byte, parts);
+  if (series_.is_open) return take_between_calls(byte, parts);
+  take_text(byte, parts);
 }
 
 void CallFinder::take_text(char byte, ReplyParts& parts) {
@@ -50,10 +43,7 @@ void CallFinder::take_text(char byte, ReplyParts& parts) {
   const bool is_indented = last_letter_ && is_among('\n', held_) && held_.ends_with("    ");
   const bool may_open = byte == '<' || opens_fence ||
                         (starts_line && (byte == '{' || opens_list || byte == syntax_.call_lead[0]));
-  if (!may_open) {
-    held_ += byte;
-    return write_text(std::exchange(held_, {}), parts);
-  }
+  if (!may_open) return write_text(std::exchange(held_, {}) + byte, parts);
   const bool is_in_sentence =
       last_letter_ && !is_among('\n', held_) &&
       (held_.empty() ? is_among(*last_letter_, "\"'(") : !is_among(*last_letter_, ".!?"));
@@ -134,13 +124,9 @@ void CallFinder::take_call(char byte, ReplyParts& parts) {
   const bool is_abandoned =
       !is_in_call() && !mark.empty() && held_.size() > mark.size() && held_.ends_with(mark) &&
       (status == CallReader::Status::kEnded || held_[held_.size() - mark.size() - 1] == '\n');
-  if (status == CallReader::Status::kNoCall || is_abandoned) {
-    give_up(parts);
-  } else if (status == CallReader::Status::kEnded) {
-    end_call(parts);
-  } else if (is_in_call()) {
-    held_.clear();
-  }
+  if (status == CallReader::Status::kNoCall || is_abandoned) return give_up(parts);
+  if (status == CallReader::Status::kEnded) return end_call(parts);
+  if (is_in_call()) held_.clear();
 }
 
 void CallFinder::end_call(ReplyParts& parts) {

@@ -27,8 +27,7 @@ class CallReader {
 
 inline constexpr std::string_view kGemmaQuote = "<|\"|>";
 
-// Starts at the opening brace. `rules` must outlive the reader. `has_open_tag` is as in
-// ReplyRules::may_call().
+// `rules` must outlive these readers. This one starts at the opening brace.
 std::unique_ptr<CallReader> read_json_call(const ReplyRules& rules, bool has_open_tag);
 // Starts after "<function=".
 std::unique_ptr<CallReader> read_xml_call(const ReplyRules& rules, bool has_open_tag);

@@ -24,9 +24,9 @@ inline constexpr std::string_view kToFunction = "to=functions.";
 
 std::unique_ptr<ReplyParser> parse(const ReplyRules& rules);
 Json answer_format(const ReplyRules& rules, const ReplySpec& spec);
-// Both need messages that passed normalize_messages(). separate_calls() gives each tool call its own message,
-// followed by its result. adapt_conversation() does that and all else that gpt-oss's template needs.
-void separate_calls(Json& messages);
+// Gives each tool call its own message, followed by its result. Returns whether that added any message.
+bool separate_calls(Json& messages);
+// Rewrites a conversation as gpt-oss's template needs it. The messages must have passed normalize_messages().
 void adapt_conversation(Json& messages, Json& variables);
 
 }  // namespace forerun::harmony

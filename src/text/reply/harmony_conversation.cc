@@ -46,7 +46,7 @@ void add_each_call(Json& messages, std::size_t at, Json& adapted) {
 
 }  // namespace
 
-void separate_calls(Json& messages) {
+bool separate_calls(Json& messages) {
   Json adapted = Json::array();
   for (std::size_t i = 0; i < messages.size(); ++i) {
     if (messages[i].contains("tool_calls")) {
@@ -55,7 +55,8 @@ void separate_calls(Json& messages) {
       adapted.push_back(std::move(messages[i]));
     }
   }
-  messages = std::move(adapted);
+  messages.swap(adapted);
+  return messages.size() != adapted.size();
 }
 
 void adapt_conversation(Json& messages, Json& variables) {

@@ -6,16 +6,15 @@
 #include "text/reply/call_reader.h"
 
 namespace forerun {
-
 namespace {
 
 // Whether `text`, which follows a comma in an object, starts with the next key or with the object's end.
 // Nullopt until there is enough text to tell.
 std::optional<bool> starts_member(std::string_view text) {
   constexpr std::size_t kLongestKey = 256;
-  const auto open = [&] { return text.size() > kLongestKey ? std::optional(true) : std::nullopt; };
+  const auto undecided = text.size() > kLongestKey ? std::optional(true) : std::nullopt;
   std::size_t at = text.find_first_not_of(kBlanks);
-  if (at == std::string_view::npos) return open();
+  if (at == std::string_view::npos) return undecided;
   if (is_among(text[at], "}<")) return true;
   if (const char quote = text[at]; is_among(quote, "\"'")) {
     for (++at; at < text.size() && text[at] != quote;) at += text[at] == '\\' ? 2 : 1;
@@ -25,7 +24,7 @@ std::optional<bool> starts_member(std::string_view text) {
       ++at;
   }
   at = text.find_first_not_of(kBlanks, at);
-  return at == std::string_view::npos ? open() : std::optional(text[at] == ':');
+  return at == std::string_view::npos ? undecided : std::optional(text[at] == ':');
 }
 
 }  // namespace

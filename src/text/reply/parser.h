@@ -20,7 +20,7 @@ class ReplyParser {
   void push(std::string_view text, ReplyParts& parts) {
     for (const char byte : text) take(byte, parts);
   }
-  // Ends the answer, and gives what was held back.
+  // Ends the answer, and emits what was held back.
   virtual void flush(Ending ending, ReplyParts& parts) = 0;
 
   virtual bool is_thinking() const = 0;

@@ -41,7 +41,7 @@ class PreambleParser final : public ReplyParser {
       if (kind == Kind::kContent) content_end_ = taken_ - parser_->held_bytes();
       if (kind == Kind::kContent && is_holding_) {
         const std::size_t start = std::min(text.find(opener_), text.size());
-        words_ += text.substr(0, start);
+        preamble_ += text.substr(0, start);
         if (!text.erase(0, start).empty()) release(Kind::kReasoning, parts);
       }
       add_part(parts, kind, text);
@@ -51,18 +51,17 @@ class PreambleParser final : public ReplyParser {
   void release(Kind kind, ReplyParts& parts) {
     is_holding_ = false;
     if (kind == Kind::kReasoning) {
-      while (!words_.empty() && is_blank(words_.back())) words_.pop_back();
-      if (has_reasoning_ && !words_.empty()) words_.insert(0, "\n");
+      split_off_blanks(preamble_);
+      if (has_reasoning_ && !preamble_.empty()) preamble_.insert(0, "\n");
     }
-    add_part(parts, kind, std::exchange(words_, {}));
+    add_part(parts, kind, std::exchange(preamble_, {}));
   }
 
   std::unique_ptr<ReplyParser> parser_;
   char opener_;
-  std::string words_;
-  // Both are byte offsets in the answer.
-  std::size_t taken_ = 0;
-  std::size_t content_end_ = 0;
+  std::string preamble_;
+  std::size_t taken_ = 0;        // the bytes of the answer so far
+  std::size_t content_end_ = 0;  // the offset in the answer at which the latest content ends
   bool is_holding_ = true;
   bool has_reasoning_ = false;
 };

@@ -48,8 +48,7 @@ struct ReplyRules {
   char answer_opener = 0;  // if not 0, the content's first byte after a preamble; see hold_preamble()
 
   const Tool* find(std::string_view name) const;
-  // Whether text that looks like a call of `name` counts as one. `has_open_tag`: the opening tag came before
-  // it.
+  // Whether text that looks like a call of `name`, with or without the opening tag, counts as a call.
   bool may_call(std::string_view name, bool has_open_tag) const;
 };
 

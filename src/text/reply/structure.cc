@@ -34,10 +34,10 @@ std::vector<ReplySpec::Call> allowed_calls(const ReplyRules& rules, const Chat& 
   std::vector<ReplySpec::Call> calls;
   for (const Tool& tool : rules.tools) {
     if (!chat.required_tool.empty() && tool.name != chat.required_tool) continue;
-    const bool is_bound = tool.is_strict || must_call;
+    const bool is_constrained = tool.is_strict || must_call;
     calls.push_back(
         {tool.name,
-         add_schema({is_bound ? tool.parameters : any_arguments, tool.name, tool.is_strict}, structure),
+         add_schema({is_constrained ? tool.parameters : any_arguments, tool.name, tool.is_strict}, structure),
          tool.is_strict});
   }
   return calls;

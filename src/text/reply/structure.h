@@ -21,8 +21,7 @@ struct ReplyStructure {
   std::shared_ptr<const Json> format;  // see format.h
   std::vector<Schema> schemas;         // what schema_at() in the format refers to
   ToolForm form = ToolForm::kUnknown;
-  std::string
-      gbnf_tag;  // if the content has a GBNF grammar, XGrammar's structural tag for answers without a call
+  std::string gbnf_tag;    // for GBNF content: XGrammar's structural tag for answers without a call
   char answer_opener = 0;  // as in ReplyRules
 
   // The key in the cache of compiled grammars. Throws Error if the format and the schemas are too large.

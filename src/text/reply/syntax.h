@@ -46,7 +46,7 @@ struct Syntax {
   Json (*format)(const ReplyRules&, const ReplySpec&) = tagged_format;
   void (*adapt)(Json& messages, Json& variables) = nullptr;  // rewrites a chat for this form's templates
 
-  std::vector<std::string_view> marks() const;
+  std::vector<std::string_view> marks() const;  // the four tags and more_marks
 };
 
 const Syntax& syntax_of(ToolForm form);

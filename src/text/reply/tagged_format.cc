@@ -18,7 +18,7 @@ std::string loose_regex(std::string_view spelling) {
   return text;
 }
 
-Json spelt_name(const Syntax& syntax, const std::string& name) {
+Json name_format(const Syntax& syntax, const std::string& name) {
   return literal(syntax.spelling.style == json_schema::Style::kJson ? dump_json(name) : name);
 }
 
@@ -30,7 +30,7 @@ Json calls_format(const Syntax& syntax, const ReplySpec& spec) {
   std::vector<Json> all;
   all.reserve(spec.calls.size());
   for (const auto& [name, arguments, is_strict] : spec.calls)
-    all.push_back(sequence({spelt_name(syntax, name), after_name, arguments}));
+    all.push_back(sequence({name_format(syntax, name), after_name, arguments}));
   Json call = sequence({begin, one_of(all), pattern(loose_regex(spelling.end))});
   // Llama's template refuses a message with several calls.
   if (!spec.is_single && syntax.form != ToolForm::kLlama)
@@ -42,10 +42,10 @@ Json calls_format(const Syntax& syntax, const ReplySpec& spec) {
 
 // Matches texts in which the parser could find a call that the grammar has not checked. An opening tag alone
 // is harmless. A code fence after one counts too: a model that began a fence there could not write its call.
-Json hidden_call(const Syntax& syntax, const ReplySpec& spec) {
+Json unchecked_call(const Syntax& syntax, const ReplySpec& spec) {
   std::vector<Json> strict_names;
   for (const ReplySpec::Call& call : spec.calls) {
-    if (call.is_strict) strict_names.push_back(spelt_name(syntax, call.name));
+    if (call.is_strict) strict_names.push_back(name_format(syntax, call.name));
   }
   if (syntax.call_open.empty()) {
     return sequence({pattern(R"re(\{\s*("(type|arguments|parameters)".*)?"name"\s*:\s*)re"),
@@ -66,14 +66,14 @@ Json hidden_call(const Syntax& syntax, const ReplySpec& spec) {
 Json after_thinking_format(const Syntax& syntax, const ReplySpec& spec) {
   Json calls = calls_format(syntax, spec);
   if (spec.must_call) return calls;
-  const Json hidden = hidden_call(syntax, spec);
+  const Json unchecked = unchecked_call(syntax, spec);
   if (spec.opener != 0) {
-    const Json words = pattern(fmt::format(R"([^\{}]{{0,{}}})", spec.opener, kLongestPreamble));
-    return one_of(
-        {sequence({except(words, hidden), calls}), except(sequence({words, spec.content}), hidden)});
+    const Json preamble = pattern(fmt::format(R"([^\{}]{{0,{}}})", spec.opener, kLongestPreamble));
+    return one_of({sequence({except(preamble, unchecked), calls}),
+                   except(sequence({preamble, spec.content}), unchecked)});
   }
-  if (!spec.content.is_null()) return one_of({calls, except(spec.content, hidden)});
-  if (!syntax.call_open.empty()) return sequence({except(text_without({}), hidden), maybe(calls)});
+  if (!spec.content.is_null()) return one_of({calls, except(spec.content, unchecked)});
+  if (!syntax.call_open.empty()) return sequence({except(text_without({}), unchecked), maybe(calls)});
   return one_of({calls, sequence({pattern(R"([^{ \n\t\r])"), text_without({})})});
 }
 
@@ -81,8 +81,9 @@ Json after_thinking_format(const Syntax& syntax, const ReplySpec& spec) {
 // calls, and nothing before them may parse as one more. Calls in closed reasoning are unconstrained.
 Json unclosed_thought_format(const Syntax& syntax, const ReplySpec& spec) {
   const auto ending = [](const char* end) { return sequence({text_without({}), pattern(end)}); };
-  const Json forbidden = one_of({ending(R"([}>][\s\[\],;]*)"), text_with(literal("<function=")),
-                                 syntax.call_open.empty() ? ending(R"([^\n])") : hidden_call(syntax, spec)});
+  const Json forbidden =
+      one_of({ending(R"([}>][\s\[\],;]*)"), text_with(literal("<function=")),
+              syntax.call_open.empty() ? ending(R"([^\n])") : unchecked_call(syntax, spec)});
   return except(sequence({except(text_without({}), forbidden), calls_format(syntax, spec)}),
                 text_with(literal(syntax.think_close)));
 }

@@ -17,7 +17,14 @@ class TaggedParser final : public ReplyParser {
         reasoning_(rules, ReplyPart::Kind::kReasoning),
         answer_(rules, ReplyPart::Kind::kContent) {}
 
-  void flush(Ending ending, ReplyParts& parts) override;
+  void flush(Ending ending, ReplyParts& parts) override {
+    if (state_ == State::kStart) begin_answer(parts);
+    if (state_ != State::kThinking) return answer_.flush(ending, parts);
+    const std::string rest = think_close_.flush(syntax_.think_close);
+    if (!std::ranges::all_of(rest, is_blank)) add_reasoning(rest, parts);
+    reasoning_.flush(ending, parts);
+  }
+
   bool is_thinking() const override { return state_ == State::kThinking; }
   bool is_in_call() const override { return answer_.is_in_call(); }
   int whole_calls() const override { return reasoning_.whole_calls() + answer_.whole_calls(); }
@@ -32,11 +39,42 @@ class TaggedParser final : public ReplyParser {
  private:
   enum class State { kStart, kThinking, kAfterThinking, kAnswer };
 
-  void take(char byte, ReplyParts& parts) override;
-  void take_start(char byte, ReplyParts& parts);
-  void take_thinking(char byte, ReplyParts& parts);
-  void add_reasoning(std::string_view text, ReplyParts& parts);
-  void begin_answer(ReplyParts& parts);
+  void take(char byte, ReplyParts& parts) override {
+    if (state_ == State::kStart) return take_start(byte, parts);
+    if (state_ == State::kThinking) return take_thinking(byte, parts);
+    if (!is_blank(byte)) state_ = State::kAnswer;
+    if (state_ == State::kAnswer) answer_.take(byte, parts);
+  }
+
+  void take_start(char byte, ReplyParts& parts) {
+    (tag_.empty() && is_blank(byte) ? blanks_ : tag_) += byte;
+    if (tag_ == syntax_.think_open) {
+      state_ = State::kThinking;
+    } else if (!syntax_.think_open.starts_with(tag_)) {
+      begin_answer(parts);
+    }
+  }
+
+  void take_thinking(char byte, ReplyParts& parts) {
+    std::string passed;
+    const bool ends = think_close_.take(byte, syntax_.think_close, passed);
+    add_reasoning(passed, parts);
+    if (!ends) return;
+    reasoning_.flush(Ending::kCut, parts);  // calls inside closed reasoning do not count
+    state_ = State::kAfterThinking;
+  }
+
+  void add_reasoning(std::string_view text, ReplyParts& parts) {
+    for (const char byte : text) {
+      has_reasoning_ = has_reasoning_ || !is_blank(byte);
+      if (has_reasoning_) reasoning_.take(byte, parts);
+    }
+  }
+
+  void begin_answer(ReplyParts& parts) {
+    state_ = State::kAnswer;
+    push(blanks_ + tag_, parts);
+  }
 
   const Syntax& syntax_;
   State state_;
@@ -47,51 +85,6 @@ class TaggedParser final : public ReplyParser {
   TagScanner think_close_;
   bool has_reasoning_ = false;
 };
-
-void TaggedParser::flush(Ending ending, ReplyParts& parts) {
-  if (state_ == State::kStart) begin_answer(parts);
-  if (state_ != State::kThinking) return answer_.flush(ending, parts);
-  const std::string rest = think_close_.flush(syntax_.think_close);
-  if (!std::ranges::all_of(rest, is_blank)) add_reasoning(rest, parts);
-  reasoning_.flush(ending, parts);
-}
-
-void TaggedParser::take(char byte, ReplyParts& parts) {
-  if (state_ == State::kStart) return take_start(byte, parts);
-  if (state_ == State::kThinking) return take_thinking(byte, parts);
-  if (!is_blank(byte)) state_ = State::kAnswer;
-  if (state_ == State::kAnswer) answer_.take(byte, parts);
-}
-
-void TaggedParser::take_start(char byte, ReplyParts& parts) {
-  (tag_.empty() && is_blank(byte) ? blanks_ : tag_) += byte;
-  if (tag_ == syntax_.think_open) {
-    state_ = State::kThinking;
-  } else if (!syntax_.think_open.starts_with(tag_)) {
-    begin_answer(parts);
-  }
-}
-
-void TaggedParser::take_thinking(char byte, ReplyParts& parts) {
-  std::string passed;
-  const bool ends = think_close_.take(byte, syntax_.think_close, passed);
-  add_reasoning(passed, parts);
-  if (!ends) return;
-  reasoning_.flush(Ending::kCut, parts);  // calls inside closed reasoning do not count
-  state_ = State::kAfterThinking;
-}
-
-void TaggedParser::add_reasoning(std::string_view text, ReplyParts& parts) {
-  for (const char byte : text) {
-    has_reasoning_ = has_reasoning_ || !is_blank(byte);
-    if (has_reasoning_) reasoning_.take(byte, parts);
-  }
-}
-
-void TaggedParser::begin_answer(ReplyParts& parts) {
-  state_ = State::kAnswer;
-  push(blanks_ + tag_, parts);
-}
 
 }  // namespace
 

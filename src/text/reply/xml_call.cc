@@ -193,7 +193,7 @@ class XmlCall final : public CallReader {
       value_.blanks = std::move(blanks);
       tag_ = std::move(own);
     }
-    if (tag == XmlTag::kKey ? opens_next_value() : continues_run && run_is_structure()) {
+    if (tag == XmlTag::kKey ? opens_next_value() : continues_run && run_is_markup()) {
       end_value(parts);
       if (tag == XmlTag::kFunctionEnd) tag_.clear();
       return tag == XmlTag::kKey ? begin_value(parts) : end_call(parts);
@@ -209,7 +209,8 @@ class XmlCall final : public CallReader {
     return value_.is_inline || value_.text.empty() || is_among('\n', value_.blanks);
   }
 
-  bool run_is_structure() const {
+  // Whether the held-back tags are the call's markup, and not text in the value.
+  bool run_is_markup() const {
     if (value_.first_tag == XmlTag::kValueEnd) return run_starts_line() || is_among('\n', value_.run);
     return run_starts_line() && !value_.has_example;
   }
@@ -217,7 +218,7 @@ class XmlCall final : public CallReader {
   // Whether <parameter=key> starts the next value. Without a clear </parameter> first, the key must be new,
   // and declared if the current one is.
   bool opens_next_value() const {
-    if (!value_.run.empty() && run_is_structure()) return true;
+    if (!value_.run.empty() && run_is_markup()) return true;
     if (value_.run.empty() && !run_starts_line()) return false;
     const std::string key = key_in_tag();
     return key != value_.key && !earlier_.contains(key) && (!value_.types || types_of(key));
