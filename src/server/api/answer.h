@@ -44,17 +44,16 @@ class Answer {
   std::string add(int sequence, Update update);
   std::string abort(const ApiError& api_error);
   std::string keep_alive();
-  // For a complete answer without a stream: appends the next part of its body, and returns whether that was
-  // the last.
+  // For a complete, non-streamed answer: appends the next piece of its body. Returns true after the last.
   virtual bool write_whole(std::string& body) = 0;
 
  protected:
   virtual void trim(Update& /*update*/) const {}
-  virtual void on_begin() = 0;
+  virtual void on_begin() {}
   // The update is already in usage() and is_complete().
   virtual void on_update(int sequence, Update update) = 0;
   virtual void on_abort(const ApiError& api_error) = 0;
-  // Sends the API's own event for a silent stream, if it has one: some clients do not count comments.
+  // Sends the API's own keep-alive event, if it has one: some clients time out despite SSE comments.
   virtual void on_silence() {}
 
   void send(std::string_view data, std::string_view event = "");
@@ -75,7 +74,7 @@ class Answer {
   std::string events_;
 };
 
-// `prefix` and 24 random digits.
+// `prefix` and 24 random hex digits.
 std::string random_id(std::string_view prefix);
 
 // Each parses the body of one route.

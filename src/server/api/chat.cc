@@ -1,7 +1,6 @@
 // /v1/chat/completions
 #include <nlohmann/json.hpp>
 
-#include "base/fail.h"
 #include "protocol/answer_json.h"
 #include "server/api/choices.h"
 
@@ -28,7 +27,7 @@ class ChatAnswer final : public ChoicesAnswer {
       Json chunk = envelope(Json::array({choice}));
       if (options_.ends_with_usage) chunk["usage"] = options_.always_has_usage ? usage_json() : Json();
       if (sequence == 0) add_own_fields(chunk);
-      send_chunk(chunk);
+      send(dump_json(chunk));
     }
   }
 

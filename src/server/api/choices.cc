@@ -90,8 +90,6 @@ void ChoicesAnswer::gather(int sequence, Update update) {
   all.completion->alternatives = {};  // the tokens have them too
 }
 
-void ChoicesAnswer::send_chunk(const Json& chunk) { send(dump_json(chunk)); }
-
 void ChoicesAnswer::on_update(int sequence, Update update) {
   if (!api_request().streams) return gather(sequence, std::move(update));
   Json chunk = envelope(Json::array({full_choice(sequence, update)}));
@@ -113,13 +111,13 @@ void ChoicesAnswer::on_update(int sequence, Update update) {
   if (options_.ends_with_usage) {
     chunk = envelope(Json::array());
     chunk.update({{"usage", usage_json()}, {"speculation", speculation_json(usage().stats)}});
-    send_chunk(chunk);
+    send(dump_json(chunk));
   }
   send("[DONE]");
 }
 
 void ChoicesAnswer::on_abort(const ApiError& api_error) {
-  send_chunk(api_error.for_openai());
+  send(dump_json(api_error.for_openai()));
   send("[DONE]");
 }
 

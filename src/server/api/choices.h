@@ -39,7 +39,6 @@ class ChoicesAnswer : public Answer {
   virtual void add_own_fields(Json& /*answer*/) const {}
   Json envelope(Json choices) const;
   Json usage_json() const;
-  void send_chunk(const Json& chunk);
 
   const ResponseOptions options_;
   const LogprobWriter logprobs_;

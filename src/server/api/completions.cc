@@ -39,8 +39,6 @@ class CompletionAnswer final : public ChoicesAnswer {
         offsets_(sequences()) {}
 
  private:
-  void on_begin() override {}
-
   // The engine generates at least one token, which max_tokens=0 must drop.
   void trim(Update& update) const override {
     if (!echo_.is_whole_answer || !update.completion) return;

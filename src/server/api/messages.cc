@@ -19,7 +19,7 @@ class MessageAnswer final : public BlocksAnswer {
   }
 
  private:
-  void announce(const char* type, const Json& fields = Json::object()) {
+  void send_event(const char* type, const Json& fields = Json::object()) {
     if (!api_request().streams) return;
     Json event{{"type", type}};
     event.update(fields);
@@ -44,7 +44,7 @@ class MessageAnswer final : public BlocksAnswer {
                 {"stop_reason", nullptr},
                 {"stop_sequence", nullptr},
                 {"usage", usage_json()}};
-    announce("message_start", {{"message", message_}});
+    send_event("message_start", {{"message", message_}});
   }
 
   void open(const Block& block) override {
@@ -57,14 +57,14 @@ class MessageAnswer final : public BlocksAnswer {
     } else {
       content = {{"type", "text"}, {"text", ""}};
     }
-    announce("content_block_start", {{"index", block.index}, {"content_block", content}});
+    send_event("content_block_start", {{"index", block.index}, {"content_block", content}});
   }
 
   void grow(const Block& block, const std::string& text, std::span<const ScoredToken> /*tokens*/) override {
     const auto [type, key] = block.kind == Kind::kCall        ? std::pair("input_json_delta", "partial_json")
                              : block.kind == Kind::kReasoning ? std::pair("thinking_delta", "thinking")
                                                               : std::pair("text_delta", "text");
-    announce("content_block_delta", {{"index", block.index}, {"delta", {{"type", type}, {key, text}}}});
+    send_event("content_block_delta", {{"index", block.index}, {"delta", {{"type", type}, {key, text}}}});
   }
 
   void close(const Block& block, bool /*is_cut*/) override {
@@ -76,7 +76,7 @@ class MessageAnswer final : public BlocksAnswer {
     } else {
       content["partial_json"] = block.text;  // `input` can only be an object
     }
-    announce("content_block_stop", {{"index", block.index}});
+    send_event("content_block_stop", {{"index", block.index}});
   }
 
   void end(const Completion& completion) override {
@@ -90,11 +90,11 @@ class MessageAnswer final : public BlocksAnswer {
     message_.update(delta);
     message_.update(counts);
     counts["delta"] = delta;
-    announce("message_delta", counts);
-    announce("message_stop");
+    send_event("message_delta", counts);
+    send_event("message_stop");
   }
 
-  void on_silence() override { announce("ping"); }
+  void on_silence() override { send_event("ping"); }
 
   void on_abort(const ApiError& api_error) override { send(dump_json(api_error.for_anthropic()), "error"); }
 

@@ -16,7 +16,7 @@ Json with_default_members(Json object, const Json& defaults) {
   return object;
 }
 
-Json repeated_text_setting(const Fields& body) {
+Json echoed_text_setting(const Fields& body) {
   Json text{{"format", {{"type", "text"}}}};
   const std::optional<Fields> given = body.object("text");
   if (!given) return text;
@@ -32,47 +32,45 @@ Json repeated_text_setting(const Fields& body) {
 
 }  // namespace
 
-ResponseSettings::ResponseSettings(const Fields& body) {
+std::string echoed_settings(const Fields& body) {
   // The server stores nothing and never truncates, whatever the request allows.
-  text_ = R"({"previous_response_id":null,"store":false,"background":false,"truncation":"disabled",)"
-          R"("service_tier":"default")";
+  std::string text = R"(,"previous_response_id":null,"store":false,"background":false,)"
+                     R"("truncation":"disabled","service_tier":"default")";
+  const auto add = [&](std::string_view key, const Json& value) {
+    text.append(fmt::format(R"(,"{}":)", key)).append(dump_json(value));
+  };
   const Json defaults{{"max_output_tokens", nullptr}, {"max_tool_calls", nullptr},
                       {"parallel_tool_calls", true},  {"tool_choice", "auto"},
                       {"safety_identifier", nullptr}, {"prompt_cache_key", nullptr},
                       {"metadata", Json::object()},   {"instructions", nullptr}};
   for (const auto& [key, otherwise] : defaults.items()) {
     const Json* given = body.find(key);
-    add(key.c_str(), given != nullptr ? *given : otherwise);
+    add(key, given != nullptr ? *given : otherwise);
   }
   const std::optional<Fields> reasoning = body.object("reasoning");
   add("reasoning", reasoning
                        ? with_default_members(reasoning->json(), {{"effort", nullptr}, {"summary", nullptr}})
                        : Json());
-  add("text", repeated_text_setting(body));
+  add("text", echoed_text_setting(body));
 
-  const Json of_function{{"description", nullptr}, {"parameters", nullptr}, {"strict", false}};
-  text_ += R"(,"tools":[)";
+  const Json function_defaults{{"description", nullptr}, {"parameters", nullptr}, {"strict", false}};
+  text += R"(,"tools":[)";
   const char* separator = "";
   for (const Fields& tool : body.objects("tools")) {
-    text_ += std::exchange(separator, ",");
-    text_ += tool.text("type") == "function" ? dump_json(with_default_members(tool.json(), of_function))
-                                             : dump_json(tool.json());
+    text += std::exchange(separator, ",");
+    text += tool.text("type") == "function" ? dump_json(with_default_members(tool.json(), function_defaults))
+                                            : dump_json(tool.json());
   }
-  text_ += ']';
+  text += ']';
+  return text;
 }
 
-std::string ResponseSettings::finish(const SamplingParams& sampling) && {
+std::string echoed_sampling(const SamplingParams& sampling) {
   // Printed as floats, since as a double 0.7 would come back as 0.699999988.
-  text_ += fmt::format(
-      R"(,"temperature":{},"top_p":{},"presence_penalty":{},"frequency_penalty":{},"top_logprobs":{}}})",
+  return fmt::format(
+      R"(,"temperature":{},"top_p":{},"presence_penalty":{},"frequency_penalty":{},"top_logprobs":{})",
       sampling.temperature, sampling.top_p, sampling.presence_penalty, sampling.frequency_penalty,
       sampling.top_logprobs);
-  return std::move(text_);
-}
-
-void ResponseSettings::add(const char* key, const Json& value) {
-  text_ += fmt::format(R"(,"{}":)", key);
-  text_ += dump_json(value);
 }
 
 }  // namespace forerun::server

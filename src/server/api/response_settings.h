@@ -7,19 +7,9 @@
 
 namespace forerun::server {
 
-// The request's settings, which a response repeats with every field that Open Responses requires. Tools and
-// instructions can be large, so they are kept once, as JSON text.
-class ResponseSettings {
- public:
-  explicit ResponseSettings(const Fields& body);
-
-  // Adds how the request is sampled, and returns the JSON object.
-  std::string finish(const SamplingParams& sampling) &&;
-
- private:
-  void add(const char* key, const Json& value);
-
-  std::string text_;
-};
+// A response echoes its request's settings, with every field that Open Responses requires. Both functions
+// return JSON members as text, each after a comma, since tools and instructions are large as JSON trees.
+std::string echoed_settings(const Fields& body);
+std::string echoed_sampling(const SamplingParams& sampling);
 
 }  // namespace forerun::server

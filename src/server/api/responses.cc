@@ -49,13 +49,14 @@ class ResponseAnswer final : public BlocksAnswer {
  private:
   // The response is joined as text, so that the settings and the output are not copied as JSON trees.
   void append_response(std::string& text) const {
-    const auto members = [](std::string_view object) { return object.substr(1, object.size() - 2); };
-    text += fmt::format(R"({{{},{},"output":)", members(dump_json(response_)), members(settings_));
+    text += dump_json(response_);
+    text.pop_back();  // reopens the object
+    text.append(settings_).append(R"(,"output":)");
     append_json(text, output_, logprobs_);
     text += '}';
   }
 
-  void announce(const std::string& what, const Json& fields, std::span<const std::string> logprobs = {}) {
+  void send_event(const std::string& what, const Json& fields, std::span<const std::string> logprobs = {}) {
     if (!api_request().streams) return;
     Json event{{"type", "response." + what}, {"sequence_number", events_++}};
     event.update(fields);
@@ -64,7 +65,7 @@ class ResponseAnswer final : public BlocksAnswer {
     send(text, "response." + what);
   }
 
-  void announce_response(const std::string& what) {
+  void send_response(const std::string& what) {
     if (!api_request().streams) return;
     std::string text =
         fmt::format(R"({{"type":"response.{}","sequence_number":{},"response":)", what, events_++);
@@ -73,13 +74,13 @@ class ResponseAnswer final : public BlocksAnswer {
   }
 
   // The API has no keep-alive event, but clients ignore a repeated in_progress event.
-  void on_silence() override { announce_response("in_progress"); }
+  void on_silence() override { send_response("in_progress"); }
 
-  void announce_inside(const Block& block, const std::string& what, Json fields,
+  void send_item_event(const Block& block, const std::string& what, Json fields,
                        std::span<const std::string> logprobs = {}) {
     fields.update({{"item_id", item()["id"]}, {"output_index", block.index}});
     if (block.kind != Kind::kCall) fields["content_index"] = 0;
-    announce(what, fields, logprobs);
+    send_event(what, fields, logprobs);
   }
 
   Json& item() { return output_.back(); }
@@ -107,12 +108,18 @@ class ResponseAnswer final : public BlocksAnswer {
                  {"error", nullptr},
                  {"incomplete_details", nullptr},
                  {"usage", nullptr}};
-    announce_response("created");
-    announce_response("in_progress");
+    send_response("created");
+    send_response("in_progress");
   }
 
-  Json new_call(const std::string& name) const {
-    const ToolOrigin origin = origins_.contains(name) ? origins_.at(name) : ToolOrigin{.name = name};
+  Json new_item(const Block& block) const {
+    const Json empty = Json::array();
+    if (block.kind == Kind::kReasoning)
+      return {{"id", random_id("rs_")}, {"type", "reasoning"}, {"summary", empty}, {"content", empty}};
+    if (block.kind != Kind::kCall)
+      return {{"id", random_id("msg_")}, {"type", "message"}, {"role", "assistant"}, {"content", empty}};
+    const ToolOrigin origin =
+        origins_.contains(block.name) ? origins_.at(block.name) : ToolOrigin{.name = block.name};
     Json call{{"id", random_id(origin.is_custom ? "ctc_" : "fc_")},
               {"type", origin.is_custom ? "custom_tool_call" : "function_call"},
               {"call_id", random_id("call_")},
@@ -124,18 +131,10 @@ class ResponseAnswer final : public BlocksAnswer {
 
   void open(const Block& block) override {
     if (block.kind == Kind::kContent) logprobs_.emplace_back();
-    output_.push_back(block.kind == Kind::kCall        ? new_call(block.name)
-                      : block.kind == Kind::kReasoning ? Json{{"id", random_id("rs_")},
-                                                              {"type", "reasoning"},
-                                                              {"summary", Json::array()},
-                                                              {"content", Json::array()}}
-                                                       : Json{{"id", random_id("msg_")},
-                                                              {"type", "message"},
-                                                              {"role", "assistant"},
-                                                              {"content", Json::array()}});
+    output_.push_back(new_item(block));
     item()["status"] = "in_progress";
-    announce("output_item.added", {{"output_index", block.index}, {"item", item()}});
-    if (block.kind != Kind::kCall) announce_inside(block, "content_part.added", {{"part", part_of(block)}});
+    send_event("output_item.added", {{"output_index", block.index}, {"item", item()}});
+    if (block.kind != Kind::kCall) send_item_event(block, "content_part.added", {{"part", part_of(block)}});
   }
 
   void grow(const Block& block, const std::string& text, std::span<const ScoredToken> tokens) override {
@@ -147,9 +146,9 @@ class ResponseAnswer final : public BlocksAnswer {
     }
     if (!api_request().streams) return;
     if (block.kind == Kind::kContent) {
-      announce_inside(block, "output_text.delta", {{"delta", text}, {"logprobs", logprobs}});
+      send_item_event(block, "output_text.delta", {{"delta", text}, {"logprobs", logprobs}});
     } else if (!is_custom()) {
-      announce_inside(block,
+      send_item_event(block,
                       block.kind == Kind::kCall ? "function_call_arguments.delta" : "reasoning_text.delta",
                       {{"delta", text}});
     }
@@ -158,33 +157,30 @@ class ResponseAnswer final : public BlocksAnswer {
   void close_call(const Block& block) {
     if (!is_custom()) {
       item()["arguments"] = block.text;
-      return announce_inside(block, "function_call_arguments.done",
+      return send_item_event(block, "function_call_arguments.done",
                              {{"name", item()["name"]}, {"arguments", block.text}});
     }
     const Json arguments = try_parse_json(block.text);
     const bool is_wrapped = arguments.contains("input") && arguments["input"].is_string();
     const Json input = item()["input"] = is_wrapped ? arguments["input"] : Json(block.text);
-    announce_inside(block, "custom_tool_call_input.delta", {{"delta", input}});
-    announce_inside(block, "custom_tool_call_input.done", {{"input", input}});
+    send_item_event(block, "custom_tool_call_input.delta", {{"delta", input}});
+    send_item_event(block, "custom_tool_call_input.done", {{"input", input}});
   }
 
-  void announce_part(const Block& block, const Json& part) {
+  void close_text(const Block& block) {
+    const Json& part = item()["content"].emplace_back(part_of(block));
+    if (!api_request().streams) return;
     Json whole{{"text", block.text}};
     if (block.kind == Kind::kContent) whole["logprobs"] = Json::array();
-    announce_inside(block, part["type"].get<std::string>() + ".done", std::move(whole), logprobs_of(block));
-    announce_inside(block, "content_part.done", {{"part", part}}, logprobs_of(block));
+    send_item_event(block, part["type"].get<std::string>() + ".done", std::move(whole), logprobs_of(block));
+    send_item_event(block, "content_part.done", {{"part", part}}, logprobs_of(block));
   }
 
   void close(const Block& block, bool is_cut) override {
-    if (block.kind == Kind::kCall) {
-      close_call(block);
-    } else {
-      const Json& part = item()["content"].emplace_back(part_of(block));
-      if (api_request().streams) announce_part(block, part);
-    }
+    block.kind == Kind::kCall ? close_call(block) : close_text(block);
     item()["status"] = is_cut ? "incomplete" : "completed";
     if (api_request().streams)
-      announce("output_item.done", {{"output_index", block.index}, {"item", item()}}, logprobs_of(block));
+      send_event("output_item.done", {{"output_index", block.index}, {"item", item()}}, logprobs_of(block));
   }
 
   void end(const Completion& completion) override {
@@ -213,10 +209,10 @@ class ResponseAnswer final : public BlocksAnswer {
 
   void finish(const char* status) {
     response_["status"] = status;
-    announce_response(status);
+    send_response(status);
   }
 
-  std::string settings_;  // a JSON object
+  std::string settings_;  // JSON members, each after a comma
   ToolOrigins origins_;
   Json response_;  // without the settings and the output
   Json output_ = Json::array();
@@ -231,13 +227,13 @@ std::unique_ptr<Answer> answer_response(Json body, const ServedModel& served) {
   if (fields.count("n", 1) != 1) fields.refuse("n", "absent on this route");
   const Json included = body.value("include", Json());
   const bool has_logprobs = std::ranges::count(included, Json("message.output_text.logprobs")) > 0;
-  ResponseSettings settings(fields);
+  std::string settings = echoed_settings(fields);
   ToolOrigins origins;
   ApiRequest api_request =
       read_api_request(chat_of_response(std::move(body), served.notify, origins), served);
-  std::string text = std::move(settings).finish(api_request.requests[0].sampling);
-  return std::make_unique<ResponseAnswer>(std::move(api_request), served, std::move(text), std::move(origins),
-                                          has_logprobs);
+  settings += echoed_sampling(api_request.requests[0].sampling);
+  return std::make_unique<ResponseAnswer>(std::move(api_request), served, std::move(settings),
+                                          std::move(origins), has_logprobs);
 }
 
 }  // namespace forerun::server

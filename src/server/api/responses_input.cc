@@ -14,12 +14,12 @@ std::string full_name(const std::string& group, const std::string& name) {
   return group.empty() ? name : group + '.' + name;
 }
 
-// Reasoning, text and calls that follow each other are one turn of the assistant.
+// Consecutive reasoning, text and tool calls are merged into one assistant message.
 Json& assistant_turn(Json& messages, bool adds_text) {
-  const bool goes_on =
+  const bool continues =
       !messages.empty() && messages.back()["role"] == "assistant" &&
       (!adds_text || (messages.back()["content"] == Json("") && !messages.back().contains("tool_calls")));
-  if (!goes_on) add_message(messages, "assistant", "");
+  if (!continues) add_message(messages, "assistant", "");
   return messages.back();
 }
 
@@ -54,7 +54,7 @@ void add_item(const Fields& item, const Notify& notify, Json& messages) {
         "send `store: false`");
     add_message(messages, "user", "[an earlier item left out: the server does not store items]");
   } else {
-    // Any other item, such as a search that another provider ran, is shown to the model as its record.
+    // Any other item, such as a search that another provider ran, is shown to the model as text.
     add_message(messages, type.ends_with("_call") ? "assistant" : "user",
                 text_of_content(item.json(), notify));
     messages.back()[kHoldsData] = true;
