@@ -72,7 +72,7 @@ void Connection::parse_inbox() {
     } else if (error) {
       refuse(400, fmt::format("this is not plain HTTP/1.1: {}", error.message()));
     } else if (!had_head) {
-      take_head();
+      answer_head();
     }
     if (parser_ && parser_->is_done()) {
       request_.body = std::move(parser_->get().body());
@@ -88,15 +88,15 @@ void Connection::read_head() {
   const auto& head = parser_->get();
   const std::string target = text_of(head.target());
   has_body_ = head.method() != http::verb::head;
-  has_chunks_ = head.version() >= 11;
+  is_chunked_ = head.version() >= 11;
   request_ = {has_body_ ? text_of(head.method_string()) : "GET", target.substr(0, target.find('?'))};
   for (const auto& field : head)
     request_.headers[in_lower_case(text_of(field.name_string()))] = text_of(field.value());
   common_headers_ = handler_.common_headers(request_);
-  keeps_alive_ = keeps_alive_ && has_chunks_ && head.keep_alive();
+  keeps_alive_ = keeps_alive_ && is_chunked_ && head.keep_alive();
 }
 
-void Connection::take_head() {
+void Connection::answer_head() {
   if (const std::optional<Reply> reply = handler_.check_head(request_)) return reject(*reply);
   if (!boost::beast::iequals(request_.header("expect"), "100-continue")) return;
   outbox_ += "HTTP/1.1 100 Continue\r\n\r\n";
@@ -132,14 +132,14 @@ void Connection::open_stream(bool has_events) {
   state_ = State::kStreaming;
   const Reply of_events{.type = "text/event-stream; charset=utf-8",
                         .headers = {{"Cache-Control", "no-cache"}, {"X-Accel-Buffering", "no"}}};
-  write_head(has_events ? of_events : Reply{}, has_chunks_ ? "Transfer-Encoding: chunked\r\n" : "");
+  write_head(has_events ? of_events : Reply{}, is_chunked_ ? "Transfer-Encoding: chunked\r\n" : "");
   flush();
 }
 
 void Connection::stream(std::string_view piece) {
   if (state_ != State::kStreaming || piece.empty()) return;
-  if (has_chunks_) outbox_ += fmt::format("{:x}\r\n", piece.size());
-  outbox_.append(piece).append(has_chunks_ ? "\r\n" : "");
+  if (is_chunked_) outbox_ += fmt::format("{:x}\r\n", piece.size());
+  outbox_.append(piece).append(is_chunked_ ? "\r\n" : "");
   flush();
 }
 
@@ -149,11 +149,9 @@ bool Connection::is_congested() const {
 
 void Connection::close_stream() {
   if (state_ != State::kStreaming) return;
-  if (has_chunks_) outbox_ += "0\r\n\r\n";
+  if (is_chunked_) outbox_ += "0\r\n\r\n";
   end_answer();
 }
-
-void Connection::on_hang_up(std::function<void()> action) { on_hang_up_ = std::move(action); }
 
 void Connection::end_answer() {
   on_hang_up_ = when_drained_ = on_silence_ = nullptr;

@@ -6,7 +6,6 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <string_view>
 
 namespace forerun::server {
 
@@ -31,30 +30,9 @@ struct Reply {
   Headers headers;
 };
 
-// The reply channel of one HTTP request: either one Reply, or a body in pieces. No method blocks, and all do
-// nothing once the client has disconnected.
-class Channel {
- public:
-  virtual ~Channel() = default;
+class Connection;
 
-  virtual void send(const Reply& reply) = 0;
-  // Begins a stream of server-sent events, or else a JSON reply that is too large to hold at once.
-  virtual void open_stream(bool has_events) = 0;
-  virtual void stream(std::string_view piece) = 0;
-  virtual void close_stream() = 0;
-  // Closes the connection, so the client sees that the body is incomplete.
-  virtual void cut() = 0;
-  virtual bool is_closed() const = 0;
-  // Whether the client is far behind in reading what was written.
-  virtual bool is_congested() const = 0;
-  // Calls `action` once, when the current congestion ends.
-  virtual void when_drained(std::function<void()> action) = 0;
-  // Calls `action` whenever a stream has been silent for some seconds.
-  virtual void on_silence(std::function<void()> action) = 0;
-  // Calls `action` if the client disconnects before the reply is complete, never from inside another method.
-  virtual void on_hang_up(std::function<void()> action) = 0;
-};
-
+// What a Connection asks of the application.
 class Handler {
  public:
   virtual ~Handler() = default;
@@ -63,7 +41,7 @@ class Handler {
   // May answer a request from its headers alone, before the body is read.
   virtual std::optional<Reply> check_head(const HttpRequest& request) const = 0;
   virtual Reply refuse(const HttpRequest& request, int status, const std::string& why) const = 0;
-  virtual void handle(HttpRequest request, std::shared_ptr<Channel> channel) = 0;
+  virtual void handle(HttpRequest request, std::shared_ptr<Connection> connection) = 0;
 };
 
 struct HttpLimits {
@@ -81,16 +59,19 @@ class HttpServer {
   HttpServer(const std::string& host, int port, HttpLimits limits);
   ~HttpServer();
 
-  std::string url() const;
-  bool is_on_loopback() const;
+  std::string url() const { return url_; }
+  bool is_on_loopback() const { return is_on_loopback_; }
   // After SIGTERM or SIGINT, finishes the open requests and returns. A second signal kills the process.
   void run(Handler& handler, const std::function<void()>& on_ready, const std::function<void()>& on_signal);
   // Runs `task` on the server's thread. Any thread may call it. If the task throws, run() throws.
   void post(std::function<void()> task);
 
  private:
-  class Listener;
+  struct Listener;
+
   std::unique_ptr<Listener> listener_;
+  std::string url_;
+  bool is_on_loopback_ = false;
 };
 
 }  // namespace forerun::server

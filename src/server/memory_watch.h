@@ -13,8 +13,7 @@ std::size_t bytes_of(const Update& update);
 //
 // A std::bad_alloc may hit any thread in the middle of anything, and a JSON tree even allocates while it is
 // destroyed. So the watch keeps a reserve: when `new` fails, it frees a block of that and retries. Under a
-// cgroup no allocation fails, so the free memory is also read as the answers grow. A process may have one
-// watch.
+// cgroup no allocation fails, so it also polls the free memory as answers grow. At most one per process.
 class MemoryWatch {
  public:
   // Smaller requests are never the cause of a shortage.

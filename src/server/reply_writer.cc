@@ -11,21 +11,21 @@ constexpr std::size_t kMaxUnreadBytes = 64 << 20;
 }  // namespace
 
 ReplyWriter::ReplyWriter(HttpServer& server, ThreadPool& workers, std::unique_ptr<Answer> answer,
-                         HttpRequest request, std::shared_ptr<Channel> channel)
+                         HttpRequest request, std::shared_ptr<Connection> connection)
     : server_(server),
       workers_(workers),
       streams_(answer->api_request().streams),
       keeps_tokens_(answer->keeps_tokens()),
       request_(std::move(request)),
-      channel_(std::move(channel)),
+      connection_(std::move(connection)),
       answer_(std::move(answer)) {}
 
 void ReplyWriter::start(std::function<void()> on_failure) {
   on_failure_ = std::move(on_failure);
   waiting_.begins = true;
   if (!streams_) return;
-  channel_->open_stream(true);
-  channel_->on_silence([weak = weak_from_this()] {
+  connection_->open_stream(true);
+  connection_->on_silence([weak = weak_from_this()] {
     const std::shared_ptr<ReplyWriter> self = weak.lock();
     if (!self || self->is_busy_) return;
     self->waiting_.keeps_alive = self->is_due_ = true;
@@ -39,7 +39,7 @@ void ReplyWriter::add(int sequence, Update update) {
   constexpr std::size_t kGatheredUpdates = 64;  // without a stream, a worker need not wake for each
   waiting_bytes_ += bytes_of(update);
   all_bytes_ += bytes_of(update);
-  if (waiting_bytes_ > kMaxUnreadBytes && channel_->is_congested()) return channel_->cut();
+  if (waiting_bytes_ > kMaxUnreadBytes && connection_->is_congested()) return connection_->close();
   is_due_ = is_due_ || streams_ || update.completion || waiting_.updates.size() >= kGatheredUpdates;
   waiting_.updates.emplace_back(sequence, std::move(update));
   write_next();
@@ -52,7 +52,7 @@ void ReplyWriter::abort(const ApiError& api_error) {
 }
 
 void ReplyWriter::write_next() {
-  if (is_busy_ || channel_->is_closed() || (!has_more_ && !is_due_)) return;
+  if (is_busy_ || connection_->is_closed() || (!has_more_ && !is_due_)) return;
   if (!has_more_) {
     taken_ = std::exchange(waiting_, {});
     waiting_bytes_ = 0;
@@ -71,7 +71,7 @@ void ReplyWriter::write_next() {
       try {
         self->send(std::move(piece));
       } catch (const std::bad_alloc&) {
-        self->channel_->cut();
+        self->connection_->close();
       }
     });
   });
@@ -98,21 +98,21 @@ ReplyWriter::Piece ReplyWriter::make_piece() {
 
 void ReplyWriter::send(Piece piece) {
   if (piece.failure) return fail(*piece.failure);
-  if (piece.is_last && !is_open_) return channel_->send({.body = std::move(piece.text)});
-  if (!piece.text.empty() && !std::exchange(is_open_, true)) channel_->open_stream(false);
-  channel_->stream(piece.text);
-  if (piece.is_last) return channel_->close_stream();
+  if (piece.is_last && !is_open_) return connection_->send({.body = std::move(piece.text)});
+  if (!piece.text.empty() && !std::exchange(is_open_, true)) connection_->open_stream(false);
+  connection_->stream(piece.text);
+  if (piece.is_last) return connection_->close_stream();
   has_more_ = piece.has_more;
   const auto go_on = [self = shared_from_this()] {
     self->is_busy_ = false;
     self->write_next();
   };
-  channel_->is_congested() ? channel_->when_drained(go_on) : go_on();
+  connection_->is_congested() ? connection_->when_drained(go_on) : go_on();
 }
 
 void ReplyWriter::fail(const ApiError& api_error) {
   on_failure_();
-  is_open_ ? channel_->cut() : channel_->send(api_error.reply_to(request_));
+  is_open_ ? connection_->close() : connection_->send(api_error.reply_to(request_));
 }
 
 }  // namespace forerun::server

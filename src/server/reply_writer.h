@@ -10,7 +10,7 @@
 #include <boost/asio/thread_pool.hpp>
 
 #include "server/api/answer.h"
-#include "server/http.h"
+#include "server/connection.h"
 
 namespace forerun::server {
 
@@ -23,7 +23,7 @@ class ReplyWriter : public std::enable_shared_from_this<ReplyWriter> {
  public:
   // `request` needs no body. It only selects the API whose error format is used.
   ReplyWriter(HttpServer& server, ThreadPool& workers, std::unique_ptr<Answer> answer, HttpRequest request,
-              std::shared_ptr<Channel> channel);
+              std::shared_ptr<Connection> connection);
 
   // `on_failure` is called if the answer cannot be written, and its sequences should stop.
   void start(std::function<void()> on_failure);
@@ -58,13 +58,13 @@ class ReplyWriter : public std::enable_shared_from_this<ReplyWriter> {
   const bool streams_;
   const bool keeps_tokens_;
   HttpRequest request_;
-  std::shared_ptr<Channel> channel_;
+  std::shared_ptr<Connection> connection_;
   std::function<void()> on_failure_;
   Work waiting_;
   std::size_t waiting_bytes_ = 0;
   std::size_t all_bytes_ = 0;
   bool is_due_ = false;   // `waiting_` should be written
-  bool is_busy_ = false;  // a worker is using answer_ and taken_, or the channel is congested
+  bool is_busy_ = false;  // a worker is using answer_ and taken_, or the connection is congested
   bool has_more_ = false;
   bool is_open_ = false;
   std::unique_ptr<Answer> answer_;

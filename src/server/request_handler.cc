@@ -22,7 +22,7 @@ bool may_have_grammar(const Request& request) {
 
 struct RequestHandler::OpenRequest {
   HttpRequest http;
-  std::shared_ptr<Channel> channel;
+  std::shared_ptr<Connection> connection;
   int* count = nullptr;  // preparing_ or queries_; incremented while a worker has the request
   Stopwatch since_arrival;
   std::stop_source dropped;        // stops when the client hangs up or is refused
@@ -42,12 +42,12 @@ RequestHandler::RequestHandler(HttpServer& server, EngineLoop& loop, const Serve
       engine_thread_([this](const std::stop_token& stop) { run_engine(stop); }) {}
 
 RequestHandler::RequestPtr RequestHandler::open(int& count, HttpRequest http,
-                                                std::shared_ptr<Channel> channel) {
+                                                std::shared_ptr<Connection> connection) {
   auto request = std::make_shared<OpenRequest>();
   request->count = &count;
   request->http = std::move(http);
-  request->channel = std::move(channel);
-  request->channel->on_hang_up([this, weak = std::weak_ptr(request)] {
+  request->connection = std::move(connection);
+  request->connection->on_hang_up([this, weak = std::weak_ptr(request)] {
     if (const RequestPtr request = weak.lock()) drop(request);
   });
   return request;
@@ -68,7 +68,7 @@ void RequestHandler::hand_off(ThreadPool& workers, const RequestPtr& request, st
       try {
         if (!request->dropped.stop_requested()) api_error ? abort(request, *api_error) : next();
       } catch (const std::bad_alloc&) {
-        request->channel->cut();
+        request->connection->close();
       }
     });
   });
@@ -76,20 +76,16 @@ void RequestHandler::hand_off(ThreadPool& workers, const RequestPtr& request, st
 
 bool RequestHandler::has_room(const RequestPtr& request, int sequences) {
   if (sequences_ + preparing_ + sequences <= capacity_) return true;
-  if (sequences > capacity_) {
-    abort(request,
-          {400,
-           fmt::format(
-               "the request has {} sequences, and the server holds {}; ask for fewer, or raise --max-queue",
-               sequences, capacity_)});
-  } else {
-    abort(request, {429, "the queue is full; try again soon, or raise --max-queue", "rate_limit_exceeded"});
-  }
+  const std::string too_many = fmt::format(
+      "the request has {} sequences, and the server holds {}; ask for fewer, or raise --max-queue", sequences,
+      capacity_);
+  const ApiError full(429, "the queue is full; try again soon, or raise --max-queue", "rate_limit_exceeded");
+  abort(request, sequences > capacity_ ? ApiError(400, too_many) : full);
   return false;
 }
 
-void RequestHandler::query(Query answer, HttpRequest http, std::shared_ptr<Channel> channel) {
-  const RequestPtr request = open(queries_, std::move(http), std::move(channel));
+void RequestHandler::query(Query answer, HttpRequest http, std::shared_ptr<Connection> connection) {
+  const RequestPtr request = open(queries_, std::move(http), std::move(connection));
   if (queries_ >= kMaxQueries)
     return abort(request,
                  {429, "too many texts wait to be tokenized; try again soon", "rate_limit_exceeded"});
@@ -97,11 +93,12 @@ void RequestHandler::query(Query answer, HttpRequest http, std::shared_ptr<Chann
   hand_off(
       workers_, request,
       [=, this] { reply->body = answer(parse_body(std::exchange(request->http.body, {})), served_); },
-      [request, reply] { request->channel->send(*reply); });
+      [request, reply] { request->connection->send(*reply); });
 }
 
-void RequestHandler::generate(Reader read, int key, HttpRequest http, std::shared_ptr<Channel> channel) {
-  const RequestPtr request = open(preparing_, std::move(http), std::move(channel));
+void RequestHandler::generate(Reader read, int key, HttpRequest http,
+                              std::shared_ptr<Connection> connection) {
+  const RequestPtr request = open(preparing_, std::move(http), std::move(connection));
   if (!has_room(request, 1)) return;
   const auto read_body = [this, request, read, key] {
     request->answer = read(parse_body(std::exchange(request->http.body, {})), served_);
@@ -136,7 +133,7 @@ void RequestHandler::start(const RequestPtr& request) {
   };
   request->handle = loop_.submit(std::move(sequences), sink, on_error);
   request->writer = std::make_shared<ReplyWriter>(server_, writers_, std::move(request->answer),
-                                                  request->http, request->channel);
+                                                  request->http, request->connection);
   running_.insert(request);
   request->unfinished = static_cast<int>(request->timings.size());
   sequences_ += request->unfinished;
@@ -200,7 +197,7 @@ void RequestHandler::abort_largest() {
 void RequestHandler::abort(const RequestPtr& request, const ApiError& api_error) {
   drop(request);
   request->writer ? request->writer->abort(api_error)
-                  : request->channel->send(api_error.reply_to(request->http));
+                  : request->connection->send(api_error.reply_to(request->http));
 }
 
 void RequestHandler::drop(const RequestPtr& request) {

@@ -6,7 +6,6 @@
 #include <thread>
 
 #include "server/api/answer.h"
-#include "server/http.h"
 #include "server/memory_watch.h"
 #include "server/metrics.h"
 #include "server/reply_writer.h"
@@ -24,8 +23,8 @@ class RequestHandler {
   RequestHandler(HttpServer& server, EngineLoop& loop, const ServedModel& served, int max_queue);
 
   // Requests share the prefix cache only if they have the same API `key`.
-  void generate(Reader read, int key, HttpRequest http, std::shared_ptr<Channel> channel);
-  void query(Query answer, HttpRequest http, std::shared_ptr<Channel> channel);
+  void generate(Reader read, int key, HttpRequest http, std::shared_ptr<Connection> connection);
+  void query(Query answer, HttpRequest http, std::shared_ptr<Connection> connection);
   const Metrics& metrics() const { return metrics_; }
 
  private:
@@ -37,7 +36,7 @@ class RequestHandler {
     Update update;
   };
 
-  RequestPtr open(int& count, HttpRequest http, std::shared_ptr<Channel> channel);
+  RequestPtr open(int& count, HttpRequest http, std::shared_ptr<Connection> connection);
   // Runs `work` on a worker, then `next` on the server's thread, unless `work` throws or the client hangs up.
   void hand_off(ThreadPool& workers, const RequestPtr& request, std::function<void()> work,
                 std::function<void()> next);

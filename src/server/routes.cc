@@ -106,11 +106,11 @@ std::optional<Reply> Routes::check_head(const HttpRequest& request) const {
   const std::string origin = request.header("origin");
   const bool is_own =
       origin.ends_with("://" + request.header("host")) || request.header("sec-fetch-site") == "same-origin";
-  const bool asks_first = request.method == "OPTIONS" && !origin.empty();
+  const bool is_preflight = request.method == "OPTIONS" && !origin.empty();
   if (common_headers(request).empty() &&
-      (asks_first || (!is_own && (origin.starts_with("http") || origin == "null"))))
+      (is_preflight || (!is_own && (origin.starts_with("http") || origin == "null"))))
     return refuse(request, 403, "pages of this origin may not call; add it to --allowed-origins");
-  if (asks_first) return Reply{};  // a preflight carries no API key
+  if (is_preflight) return Reply{};  // a preflight carries no API key
   if (request.path != "/" && request.path != "/health" && !key_of(request)) {
     return ApiError(401, "the API key is missing or wrong; send it as `Authorization: Bearer` or `x-api-key`",
                     "invalid_api_key")
@@ -134,13 +134,13 @@ Reply Routes::refuse(const HttpRequest& request, int status, const std::string& 
   return ApiError(status, why).reply_to(request);
 }
 
-void Routes::handle(HttpRequest request, std::shared_ptr<Channel> channel) {
+void Routes::handle(HttpRequest request, std::shared_ptr<Connection> connection) {
   const std::optional<int> key = key_of(request);
   if (const auto route = kGenerating.find(request.path); key && route != kGenerating.end())
-    return handler_.generate(route->second, *key, std::move(request), std::move(channel));
+    return handler_.generate(route->second, *key, std::move(request), std::move(connection));
   if (const auto route = kQueries.find(request.path); route != kQueries.end())
-    return handler_.query(route->second, std::move(request), std::move(channel));
-  channel->send(get(request));
+    return handler_.query(route->second, std::move(request), std::move(connection));
+  connection->send(get(request));
 }
 
 // A model's entry, with the fields of both OpenAI's and Anthropic's API.

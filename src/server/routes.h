@@ -16,7 +16,7 @@ class Routes final : public Handler {
   Headers common_headers(const HttpRequest& request) const override;
   std::optional<Reply> check_head(const HttpRequest& request) const override;
   Reply refuse(const HttpRequest& request, int status, const std::string& why) const override;
-  void handle(HttpRequest request, std::shared_ptr<Channel> channel) override;
+  void handle(HttpRequest request, std::shared_ptr<Connection> connection) override;
 
  private:
   std::optional<int> key_of(const HttpRequest& request) const;  // its index; 0 if the server has no keys
