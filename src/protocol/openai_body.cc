@@ -1,9 +1,9 @@
 #include "protocol/openai_body.h"
 
 #include <algorithm>
-#include <array>
 #include <charconv>
 #include <nlohmann/json.hpp>
+#include <ranges>
 #include <string_view>
 
 #include "base/fail.h"
@@ -14,54 +14,21 @@
 namespace forerun {
 namespace {
 
-using namespace std::string_view_literals;
-
-constexpr std::array kRead{"messages"sv,
-                           "prompt"sv,
-                           "tools"sv,
-                           "tool_choice"sv,
-                           "chat_template_kwargs"sv,
-                           "max_tokens"sv,
-                           "max_completion_tokens"sv,
-                           "temperature"sv,
-                           "top_p"sv,
-                           "top_k"sv,
-                           "min_p"sv,
-                           "seed"sv,
-                           "stop"sv,
-                           "ignore_eos"sv,
-                           "presence_penalty"sv,
-                           "frequency_penalty"sv,
-                           "repetition_penalty"sv,
-                           "logit_bias"sv,
-                           "eagle_choices"sv,
-                           "speculative"sv,
-                           "draft_tokens"sv,
-                           "min_tokens"sv,
-                           "top_logprobs"sv,
-                           "stop_token_ids"sv,
-                           "response_format"sv,
-                           "structured_outputs"sv,
-                           "guided_json"sv,
-                           "guided_json_object"sv,
-                           "cache_salt"sv,
-                           "guided_regex"sv,
-                           "guided_choice"sv,
-                           "guided_grammar"sv,
-                           "json_schema"sv,
-                           "grammar"sv,
-                           "prediction"sv,
-                           "parallel_tool_calls"sv,
-                           "skip_special_tokens"sv,
-                           "include_stop_str_in_output"sv,
-                           "add_generation_prompt"sv,
-                           "continue_final_message"sv,
-                           "reasoning_effort"sv,
-                           "documents"sv};
-
+// The fields that read_openai_body() reads, grouped by topic.
+const std::vector<std::string_view> kReadFields[] = {
+    {"messages", "prompt", "documents", "cache_salt"},
+    {"chat_template_kwargs", "add_generation_prompt", "continue_final_message", "reasoning_effort"},
+    {"tools", "tool_choice", "parallel_tool_calls"},
+    {"temperature", "top_p", "top_k", "min_p", "seed"},
+    {"presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias"},
+    {"max_tokens", "max_completion_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos"},
+    {"top_logprobs", "skip_special_tokens", "include_stop_str_in_output"},
+    {"speculative", "draft_tokens", "eagle_choices", "prediction"},
+    {"response_format", "structured_outputs", "json_schema", "grammar"},
+    {"guided_json", "guided_json_object", "guided_regex", "guided_choice", "guided_grammar"}};
 // Fields that cannot change the output, or that ask for what every output has.
-constexpr std::array kHarmless{"model"sv, "user"sv,     "stream"sv,  "stream_options"sv,
-                               "store"sv, "metadata"sv, "logprobs"sv};
+constexpr std::string_view kHarmless[] = {"model", "user",     "stream",  "stream_options",
+                                          "store", "metadata", "logprobs"};
 
 // Fields that are accepted only with their neutral value. The server handles and removes some of them first.
 const Json& unsupported_fields() {
@@ -72,8 +39,8 @@ const Json& unsupported_fields() {
 // Returns whether the model is offered the tools.
 bool read_tool_choice(const Fields& fields, Chat& chat) {
   const Json* choice = fields.find("tool_choice");
-  if (choice == nullptr || *choice == "auto" || *choice == "none")
-    return choice == nullptr || *choice == "auto";
+  if (choice == nullptr || *choice == "auto") return true;
+  if (*choice == "none") return false;
   if (fields.find("messages") == nullptr)
     fields.refuse("tool_choice", R"("auto" or "none" without messages)");
   chat.requires_tool_call = true;
@@ -210,8 +177,8 @@ void report_unknown_fields(const Json& body, const Notify& notify) {
   constexpr int kMaxNamed = 8;
   int unknown = 0;
   for (const auto& [key, value] : body.items()) {
-    const bool known = std::ranges::count(kRead, key) + std::ranges::count(kHarmless, key) > 0 ||
-                       unsupported_fields().contains(key);
+    const bool known = std::ranges::count(std::views::join(kReadFields), key) > 0 ||
+                       std::ranges::count(kHarmless, key) > 0 || unsupported_fields().contains(key);
     if (!known && ++unknown <= kMaxNamed)
       notify(fmt::format("a request's field {} is unknown, and ignored", quote(key)));
   }

@@ -4,22 +4,17 @@
 
 #include "base/fail.h"
 #include "io/fields.h"
+#include "io/request_json.h"
 
 namespace forerun {
 
 TreeChoices read_tree_choices(std::string_view json) {
   const Json listed = parse_json(json, "the tree");
-  bool valid = listed.is_array();
   TreeChoices choices;
   for (const Json& path : listed) {
-    valid = valid && path.is_array();
-    choices.emplace_back();
-    for (const Json& rank : path) {
-      valid = valid && as_integer(rank);
-      choices.back().push_back(as_integer(rank).value_or(0));
-    }
+    if (const auto ranks = token_ids_of(path)) choices.push_back(*ranks);  // any list of whole numbers
   }
-  if (!valid)
+  if (!listed.is_array() || choices.size() != listed.size())
     fail("the tree is {}, but must be a list of lists of ranks, such as [[0], [1], [0, 0]]", quote(listed));
   return choices;
 }

@@ -3,7 +3,6 @@
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
-#include "io/files.h"
 #include "state/draft_tree.h"
 
 namespace forerun {
@@ -13,8 +12,8 @@ bool has_jinja_tags(const std::string& text) {
   return text.find("{{") != std::string::npos || text.find("{%") != std::string::npos;
 }
 
-// One template that chooses between the two as transformers does. Jinja drops the newline after a tag, and
-// one at the end of a template.
+// Builds a template that picks `with_tools` if there are tools, as transformers does. The text is unchanged:
+// Jinja drops the newline after a tag, and would have dropped each template's final newline.
 std::string join_chat_templates(const std::string& plain, const std::string& with_tools) {
   const auto body = [](const std::string& text) {
     return text.substr(0, text.size() - text.ends_with('\n'));
