@@ -35,13 +35,13 @@ class NoticeFilter {
   // Returns the text to pass on, if any. A rate-limited notice is not remembered, so it may pass later.
   std::optional<std::string> admit(const std::string& notice, double now) {
     const std::size_t hash = std::hash<std::string>()(notice);
-    if (told_.contains(hash)) return std::nullopt;
+    if (seen_.contains(hash)) return std::nullopt;
     double& full_at = bucket_of(kind_of_notice(notice), now);
     const auto is_empty = [&] { return full_at - now > kBurst - 1; };
     if (is_empty()) return std::nullopt;
     full_at = std::max(full_at, now) + 1;
-    if (told_.size() == kMostRemembered) told_.clear();
-    told_.insert(hash);
+    if (seen_.size() == kMostRemembered) seen_.clear();
+    seen_.insert(hash);
     return is_empty() ? notice + " (notices like this are now limited to one a second)" : notice;
   }
 
@@ -56,7 +56,7 @@ class NoticeFilter {
     return full_at_.try_emplace(has_own ? kind : "", now).first->second;
   }
 
-  std::unordered_set<std::size_t> told_;
+  std::unordered_set<std::size_t> seen_;
   std::map<std::string, double> full_at_;  // by kind: the time at which its bucket is full again
 };
 

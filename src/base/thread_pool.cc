@@ -46,20 +46,20 @@ class CoreWatch {
     if (passed < kWindow) return {};
     const Clock::duration used = thread_cpu_time() - cpu_start_;
     // Jobs as long as a time slice lose little to a stall.
-    const bool is_crowded = used < passed * 7 / 10 && used < jobs_ * milliseconds(2);
-    rest_ = is_crowded ? std::clamp(2 * rest_, kWindow, kLongestRest) : rest_ / 4;
+    const bool is_contended = used < passed * 7 / 10 && used < jobs_ * milliseconds(2);
+    pause_ = is_contended ? std::clamp(2 * pause_, kWindow, kLongestPause) : pause_ / 4;
     restart();
-    return is_crowded ? rest_ : milliseconds();
+    return is_contended ? pause_ : milliseconds();
   }
 
  private:
   static constexpr milliseconds kWindow{24};  // several of the OS scheduler's time slices
-  static constexpr milliseconds kLongestRest{800};
+  static constexpr milliseconds kLongestPause{800};
 
   Clock::time_point start_ = Clock::now();
   Clock::duration cpu_start_ = thread_cpu_time();
   int jobs_ = 0;
-  milliseconds rest_{};
+  milliseconds pause_{};
 };
 
 }  // namespace
@@ -104,16 +104,16 @@ void ThreadPool::stop() {
 }
 
 void ThreadPool::run(const void* job, Call call) {
-  constexpr int kPatience = 256;  // spins, enough for every running worker to claim its share
+  constexpr int kSpinsBeforeStealing = 256;  // enough for every running worker to claim its share
   job_ = job;
   call_ = call;
   unfinished_.store(size_ - 1, std::memory_order_relaxed);
   const std::uint32_t generation = ++generation_;
   generation_.notify_all();
   take_share(0, generation);
-  const int patience = sitting_out_.load(std::memory_order_relaxed) > 0 ? 0 : kPatience;
+  const int steal_at = paused_workers_.load(std::memory_order_relaxed) > 0 ? 0 : kSpinsBeforeStealing;
   for (int attempt = 0; unfinished_.load(std::memory_order_acquire) != 0; ++attempt)
-    attempt == patience ? take_late_shares(0, generation) : relax(attempt);
+    attempt == steal_at ? take_late_shares(0, generation) : relax(attempt);
   if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
 }
 
@@ -130,9 +130,9 @@ void ThreadPool::serve(int thread) {
     seen = generation_.load(std::memory_order_acquire);
     if (is_stopped_) return;
     take_share(thread, seen);
-    if (sitting_out_.load(std::memory_order_relaxed) > 0) take_late_shares(thread, seen);
-    if (const milliseconds rest = watch.after_job(); rest > milliseconds()) {
-      sit_out(rest);
+    if (paused_workers_.load(std::memory_order_relaxed) > 0) take_late_shares(thread, seen);
+    if (const milliseconds pause = watch.after_job(); pause > milliseconds()) {
+      pause_for(pause);
       watch.restart();
     }
   }
@@ -159,11 +159,11 @@ void ThreadPool::take_late_shares(int after, std::uint32_t generation) {
   }
 }
 
-void ThreadPool::sit_out(milliseconds time) {
-  ++sitting_out_;
+void ThreadPool::pause_for(milliseconds time) {
+  ++paused_workers_;
   std::unique_lock lock(mutex_);
   stopped_.wait_for(lock, time, [this] { return is_stopped_.load(); });
-  --sitting_out_;
+  --paused_workers_;
 }
 
 }  // namespace forerun

@@ -50,8 +50,8 @@ class ThreadPool {
     for (int thread = 0; thread < size_; ++thread)
       cursors_[thread].next.store(edge(count, thread), std::memory_order_relaxed);
     on_all([&](int thread) {
-      for (int helped = 0; helped < size_ && helped <= kMaxHelped; ++helped) {
-        const int owner = (thread + helped) % size_;
+      for (int steals = 0; steals < size_ && steals <= kMaxSteals; ++steals) {
+        const int owner = (thread + steals) % size_;
         const int end = edge(count, owner + 1);
         const auto take = [&] { return cursors_[owner].next.fetch_add(1, std::memory_order_relaxed); };
         for (int item = take(); item < end; item = take()) work(item, thread);
@@ -62,7 +62,7 @@ class ThreadPool {
  private:
   using Call = void (*)(const void* job, int thread);
 
-  static constexpr int kMaxHelped = 3;  // shares to steal from; each try costs a cache miss
+  static constexpr int kMaxSteals = 3;  // shares to steal from; each try costs a cache miss
 
   struct alignas(64) Cursor {
     std::atomic<int> next;
@@ -76,7 +76,7 @@ class ThreadPool {
   void serve(int thread);
   void take_share(int thread, std::uint32_t generation);
   void take_late_shares(int after, std::uint32_t generation);
-  void sit_out(std::chrono::milliseconds time);
+  void pause_for(std::chrono::milliseconds time);
   void stop();
 
   int size_;
@@ -90,7 +90,7 @@ class ThreadPool {
   const void* job_ = nullptr;
   Call call_ = nullptr;
   std::atomic<bool> is_stopped_ = false;
-  std::atomic<int> sitting_out_ = 0;
+  std::atomic<int> paused_workers_ = 0;
   alignas(64) std::atomic<int> unfinished_ = 0;  // shares not yet done, apart from the caller's
 };
 

@@ -31,8 +31,8 @@ using HttpSink = std::function<void(const HttpReply&, std::string_view piece)>;
 struct HttpRequest {
   std::string url;
   std::vector<std::string> headers;  // "Name: value"
-  std::chrono::milliseconds
-      timeout{};     // HEAD: the total time; GET and POST: for connecting, and for each stall
+  // For a HEAD, the total time. For a GET or POST, the time for connecting, and for each stall.
+  std::chrono::milliseconds timeout{};
   HttpSink sink;     // if set, the request is a GET, and otherwise a HEAD
   std::string body;  // if not empty, the request is a POST, which needs a sink
 };

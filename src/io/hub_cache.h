@@ -14,7 +14,7 @@
 
 namespace forerun {
 
-// Runs a write to the cache, and adds the usual fix (a full or read-only disk) to any error.
+// Runs a write to the cache, and adds the fix for a full or read-only disk to any error.
 auto writing_to_cache(const auto& change) {
   try {
     return change();

@@ -209,7 +209,7 @@ HttpReply HubClient::follow(HttpRequest request) {
   const std::string& endpoint = settings_.endpoint;
   const std::string origin = endpoint.substr(0, endpoint.find('/', endpoint.find("//") + 2)) + '/';
   request.headers.emplace_back("Accept-Encoding: identity");
-  std::map<std::string, std::string> said;
+  std::map<std::string, std::string> metadata;
   const Clock::time_point deadline = Clock::now() + request.timeout;
   for (int hops = 0; hops <= kMaxRedirects; ++hops) {
     HttpRequest hop = request;
@@ -220,8 +220,8 @@ HttpReply HubClient::follow(HttpRequest request) {
     }
     HttpReply reply = http_.send(hop);
     for (const char* name : {"x-repo-commit", "x-linked-etag", "x-linked-size", "x-xet-hash"}) {
-      if (reply.headers.contains(name)) said.emplace(name, reply.headers[name]);
-      if (said.contains(name)) reply.headers[name] = said[name];
+      if (reply.headers.contains(name)) metadata.emplace(name, reply.headers[name]);
+      if (metadata.contains(name)) reply.headers[name] = metadata[name];
     }
     if (reply.redirect.empty() || (!request.sink && describes_large_file(reply))) return reply;
     request.url = reply.redirect;

@@ -6,11 +6,6 @@
 #include "base/fail.h"
 
 namespace forerun {
-namespace {
-
-constexpr std::chrono::milliseconds kLockPoll{50};
-
-}  // namespace
 
 HubRepo::HubRepo(HubSession& session, HubId id)
     : session_(session), id_(std::move(id)), cache_(session.settings().cache, id_.repo) {
@@ -106,6 +101,7 @@ void HubRepo::read(const HubFile& file, HubClient::ByteRange range,
 }
 
 void HubRepo::fetch_blob(const HubFile& file) {
+  constexpr std::chrono::milliseconds kLockPoll{50};
   if (cache_.has_blob(file)) return;
   for (std::uint64_t seen = 0;; std::this_thread::sleep_for(kLockPoll)) {
     if (const std::optional<Descriptor> lock = cache_.try_lock(file))
@@ -120,7 +116,7 @@ void HubRepo::download(const HubFile& file) {
   if (file.digest.empty())
     session_.notify_once(fmt::format("{} gives no digest for some files of {}, so only their size is checked",
                                      settings().endpoint, id_.repo));
-  const auto arrives_whole = [&] {
+  const auto try_download = [&] {
     PartialBlob blob = cache_.open_partial(file);
     report(file, blob.size());
     read(file, {blob.size(), file.size}, [&](std::string_view piece) {
@@ -129,10 +125,10 @@ void HubRepo::download(const HubFile& file) {
     });
     return blob.finish();
   };
-  if (arrives_whole()) return;
+  if (try_download()) return;
   session_.notify(
       fmt::format("{} of {} does not match its digest, so it is fetched again", file.name, id_.repo));
-  if (arrives_whole()) return;
+  if (try_download()) return;
   fail(
       "{} of {} arrived damaged twice: it does not match the digest {} that {} gives; check your proxy and "
       "HF_ENDPOINT, then try again",

@@ -23,7 +23,7 @@ class HubSession {
   Notify notify;
   Notify notify_once = each_once(notify);
   OnProgress on_progress;  // may be empty
-  int uses = 0;
+  int uses = 0;            // a counter that orders the repositories by their last use
 
  private:
   std::optional<HubSettings> settings_;

@@ -155,9 +155,8 @@ class SafetensorsSource final : public HubSource {
   HubFile look_up_config(const std::string& revision) {
     if (std::optional<HubFile> config = repo_.look_up(revision, kConfigFile)) return *config;
     fail(
-        "{0} is not a folder, and {1} has no config.json for it at revision {2}; name a model in Hugging "
-        "Face "
-        "format, or for GGUF add the quantisation, as in {0}:Q4_K_M",
+        "{0} is not a folder, and {1} has no config.json for it at revision {2}; name a model in "
+        "Hugging Face format, or for GGUF add the quantisation, as in {0}:Q4_K_M",
         repo_.id().repo, repo_.settings().endpoint, repo_.id().revision);
   }
 

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
-#include <optional>
 
 #include <algorithm>
 #include <bit>
@@ -155,22 +154,21 @@ Tensors read_header(const Descriptor& file) {
   fail("{}; download the model's weights into it", lack);
 }
 
-// The name of a ModelSlim checkpoint's weights or index, which varies with the quantisation format.
-std::optional<std::string> model_slim_name(const fs::path& folder, std::string_view ending) {
-  if (!is_file(folder / kModelSlimFile)) return std::nullopt;
+// Returns `usual`, except in a ModelSlim checkpoint, whose file names vary with the quantisation format.
+std::string weights_name(const fs::path& folder, const char* usual, std::string_view ending) {
+  if (!is_file(folder / kModelSlimFile)) return usual;
   for (const fs::path& path : fs::directory_iterator(folder)) {
     std::string name = path.filename().string();
     if (name.starts_with("quant_model_weight") && name.ends_with(ending)) return name;
   }
-  return std::nullopt;
+  return usual;
 }
 
 }  // namespace
 
 Checkpoint::Checkpoint(const fs::path& folder, bool or_torch_archive) {
-  const std::string index =
-      model_slim_name(folder, ".safetensors.index.json").value_or(std::string(kShardIndexFile));
-  const std::string single = model_slim_name(folder, ".safetensors").value_or(std::string(kWeightsFile));
+  const std::string index = weights_name(folder, kShardIndexFile, ".safetensors.index.json");
+  const std::string single = weights_name(folder, kWeightsFile, ".safetensors");
   if (!is_file(folder / index)) {
     if (or_torch_archive && !is_file(folder / single) && is_file(folder / kTorchArchiveFile)) {
       for (auto& [name, tensor] : read_torch_archive(folder / kTorchArchiveFile)) hold(std::move(tensor));
@@ -252,7 +250,7 @@ void Checkpoint::hold(NamedTensor tensor) {
 }
 
 void Checkpoint::rename(std::string (*name_for)(const std::string& name)) {
-  std::map<std::string, StoredTensor> renamed;
+  Tensors renamed;
   for (auto& [name, tensor] : tensors_) {
     if (!renamed.emplace(name_for(name), std::move(tensor)).second)
       fail("the weights have {} under two names; keep only one", name_for(name));

@@ -36,11 +36,9 @@ class Checkpoint {
   // Opens a single safetensors file of any name.
   static Checkpoint of_file(const std::filesystem::path& path);
 
-  // Null if there is no such tensor.
   const StoredTensor* find(const std::string& name) const;
 
-  // The names are sorted.
-  std::vector<std::string> names() const;
+  std::vector<std::string> names() const;  // sorted
 
   // Fills `out`, starting `byte_offset` into the tensor. Thread-safe. It does not use mmap, so a tensor that
   // is repacked piece by piece never counts twice towards the memory of the process.

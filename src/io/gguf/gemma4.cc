@@ -29,40 +29,41 @@ std::vector<int> counts_by_layer(const File& file, const Fields& own, const std:
 // Full-attention layers rotate only their first RoPE pairs. GGUF gives the other pairs huge divisors.
 Json gemma4_ropes(const File& file, const Fields& own, Json full) {
   const auto divisors = full.value("divisors", std::vector<float>());
-  const auto still = std::ranges::find_if(divisors, [](float divisor) { return divisor != 1; });
-  if (divisors.empty() || !std::all_of(still, divisors.end(), [](float divisor) { return divisor > 1e20F; }))
+  const auto unrotated = std::ranges::find_if(divisors, [](float divisor) { return divisor != 1; });
+  if (divisors.empty() ||
+      !std::all_of(unrotated, divisors.end(), [](float divisor) { return divisor > 1e20F; }))
     fail("{}: {} must have ones and then only huge values; convert the model again", file.name(),
          kRopeDivisors);
   if (full.contains("rope_type")) own.refuse("rope.scaling.type", "none");
   full.erase("divisors");
-  const double turned = static_cast<double>(still - divisors.begin()) + 0.5;  // + 0.5 survives truncation
+  const double rotated = static_cast<double>(unrotated - divisors.begin()) + 0.5;  // survives truncation
   full.update({{"rope_type", "proportional"},
-               {"partial_rotary_factor", turned / static_cast<double>(divisors.size())}});
+               {"partial_rotary_factor", rotated / static_cast<double>(divisors.size())}});
   return {{"full_attention", full},
           {"sliding_attention", {{"rope_theta", own.positive("rope.freq_base_swa", 10'000)}}}};
 }
 
 void add_gemma4_layers(const File& file, const Fields& own, Json& config) {
-  const std::vector<double> slides = list_of(file, "attention.sliding_window_pattern");
-  if (std::ssize(slides) != own.count("block_count") || slides.back() != 0)
+  const std::vector<double> is_sliding = list_of(file, "attention.sliding_window_pattern");
+  if (std::ssize(is_sliding) != own.count("block_count") || is_sliding.back() != 0)
     own.refuse("attention.sliding_window_pattern", "a flag for each layer, and false for the last");
   const int full_width = config["head_dim"];
   const int width = own.count("attention.key_length_swa");
   for (const char* key : {"attention.value_length_swa", "rope.dimension_count_swa"}) {
     if (own.count(key, width) != width) own.refuse(key, fmt::format("{}, the width of a key", width));
   }
-  const std::vector<int> kv_heads = counts_by_layer(file, own, "attention.head_count_kv", slides.size());
-  const std::vector<int> inner = counts_by_layer(file, own, "feed_forward_length", slides.size());
-  for (std::size_t i = 0; i < slides.size(); ++i) {
-    config["layer_types"].push_back(slides[i] != 0 ? "sliding_attention" : "full_attention");
-    config["per_layer_config"][std::to_string(i)] = {{"head_dim", slides[i] != 0 ? width : full_width},
+  const std::vector<int> kv_heads = counts_by_layer(file, own, "attention.head_count_kv", is_sliding.size());
+  const std::vector<int> intermediate = counts_by_layer(file, own, "feed_forward_length", is_sliding.size());
+  for (std::size_t i = 0; i < is_sliding.size(); ++i) {
+    config["layer_types"].push_back(is_sliding[i] != 0 ? "sliding_attention" : "full_attention");
+    config["per_layer_config"][std::to_string(i)] = {{"head_dim", is_sliding[i] != 0 ? width : full_width},
                                                      {"num_key_value_heads", kv_heads[i]}};
   }
-  const auto first_full = std::ranges::find(slides, 0.0) - slides.begin();
+  const auto first_full = std::ranges::find(is_sliding, 0.0) - is_sliding.begin();
   config.update({{"head_dim", width},
                  {"num_key_value_heads", kv_heads[0]},
-                 {"intermediate_size", inner[0]},
-                 {"use_double_wide_mlp", inner.back() != inner[0]},
+                 {"intermediate_size", intermediate[0]},
+                 {"use_double_wide_mlp", intermediate.back() != intermediate[0]},
                  {"sliding_window", own.count("attention.sliding_window")},
                  {"attention_k_eq_v", file.find(fmt::format("blk.{}.attn_v.weight", first_full)) == nullptr},
                  {"num_kv_shared_layers", own.integer("attention.shared_kv_layers").value_or(0)},

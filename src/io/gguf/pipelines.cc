@@ -13,8 +13,8 @@ namespace {
 struct PreTokenizerSpec {
   std::vector<std::string_view> names;  // in tokenizer.ggml.pre
   std::vector<std::string> patterns;
-  bool composes = false;  // normalizes to NFC
-  bool prefers_whole_words = false;
+  bool uses_nfc = false;
+  bool ignores_merges = false;
   bool adds_bos = false;
 };
 
@@ -41,28 +41,25 @@ std::vector<PreTokenizerSpec> known_pre_tokenizers() {
       {{"dbrx", "smaug-bpe"}, {words(R"(\p{L})", digits)}},
       {.names = {"llama-bpe", "llama3", "llama-v3"},
        .patterns = {words(R"(\p{L})", digits)},
-       .prefers_whole_words = true,
+       .ignores_merges = true,
        .adds_bos = true},
-      {.names = {"qwen2", "deepseek-r1-qwen"}, .patterns = {words(R"(\p{L})", digit)}, .composes = true},
-      {.names = {"qwen35"}, .patterns = {words(R"(\p{L}\p{M})", digit)}, .composes = true},
-      {.names = {"gpt-4o"}, .patterns = {cased_words(clitic + "?", digits)}, .prefers_whole_words = true},
-      {.names = {"tekken"},
-       .patterns = {cased_words("", digit)},
-       .prefers_whole_words = true,
-       .adds_bos = true},
+      {.names = {"qwen2", "deepseek-r1-qwen"}, .patterns = {words(R"(\p{L})", digit)}, .uses_nfc = true},
+      {.names = {"qwen35"}, .patterns = {words(R"(\p{L}\p{M})", digit)}, .uses_nfc = true},
+      {.names = {"gpt-4o"}, .patterns = {cased_words(clitic + "?", digits)}, .ignores_merges = true},
+      {.names = {"tekken"}, .patterns = {cased_words("", digit)}, .ignores_merges = true, .adds_bos = true},
   };
 }
 
 Pipeline byte_level(const PreTokenizerSpec& spec) {
-  std::string cuts;
+  std::string splits;
   for (const std::string& pattern : spec.patterns)
-    cuts += fmt::format(R"({{"type":"Split","behavior":"Isolated","pattern":{{"Regex":{}}}}},)",
-                        dump_json(pattern));
+    splits += fmt::format(R"({{"type":"Split","behavior":"Isolated","pattern":{{"Regex":{}}}}},)",
+                          dump_json(pattern));
   return {fmt::format(
               R"("normalizer":{},"decoder":{{"type":"ByteLevel"}},"pre_tokenizer":{{"type":"Sequence",)"
               R"("pretokenizers":[{}{{"type":"ByteLevel","add_prefix_space":false,"use_regex":false}}]}})",
-              spec.composes ? R"({"type":"NFC"})" : "null", cuts),
-          false, spec.prefers_whole_words, spec.adds_bos};
+              spec.uses_nfc ? R"({"type":"NFC"})" : "null", splits),
+          false, spec.ignores_merges, spec.adds_bos};
 }
 
 Pipeline sentencepiece(bool adds_space, bool has_merges) {

@@ -10,7 +10,7 @@ namespace forerun::gguf {
 struct Pipeline {
   std::string steps;  // the normalizer, pre_tokenizer and decoder, as members of a tokenizer.json
   bool is_sentencepiece;
-  bool prefers_whole_words;
+  bool ignores_merges;     // a word that is in the vocabulary becomes one token
   bool adds_bos;           // unless the file says otherwise
   bool has_merges = true;  // if false, the BPE merges are derived from the tokens' scores
   bool needs_bos = false;  // add BOS whatever the file says

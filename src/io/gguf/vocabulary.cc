@@ -15,7 +15,7 @@ namespace {
 enum TokenType { kNormal = 1, kUnknown, kControl, kUserDefined, kUnused, kByte };
 
 // Known EOS tokens. The metadata has room for only one eos, eot and eom id, and chat models stop on more.
-constexpr std::array<std::string_view, 10> kEndTokens{
+constexpr std::array<std::string_view, 10> kEosTokens{
     "<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>",
     "<|return|>",    "<|call|>",   "<eos>",           "<turn|>",    "<|tool_response>"};
 
@@ -29,7 +29,7 @@ struct Vocabulary {
     for (const double type : stored) {
       if (type < int{kNormal} || type > int{kByte}) fields.refuse(key, "a list of numbers from 1 to 6");
       // Published files of Gemma 4 call <eos> a normal token.
-      const bool ends = type == int{kNormal} && std::ranges::count(kEndTokens, tokens[types.size()]) > 0;
+      const bool ends = type == int{kNormal} && std::ranges::count(kEosTokens, tokens[types.size()]) > 0;
       types.push_back(ends ? kControl : static_cast<int>(type));
     }
   }
@@ -115,7 +115,7 @@ Json post_processor(const Vocabulary& vocabulary, const Pipeline& pipeline) {
 }
 
 // The id at which model.vocab ends. Trailing added tokens are left out, so that they do not count when a
-// drafter's tokenizer is compared. They are numbered on from model.vocab's size, so it must have no gap.
+// drafter's tokenizer is compared. Their ids continue from model.vocab's size, so it must have no gap.
 std::size_t end_of_table(const Vocabulary& vocabulary) {
   std::size_t end = vocabulary.tokens.size();
   while (end > 0 && vocabulary.types[end - 1] == kUnused) --end;
@@ -151,7 +151,7 @@ std::string tokenizer_of(const File& file) {
   return fmt::format(R"({{{},"post_processor":{},"added_tokens":[{}],"model":{{"ignore_merges":{},)"
                      R"("byte_fallback":{},"fuse_unk":true,"unk_token":{},"vocab":{{{}}},"merges":[{}]}}}})",
                      pipeline.steps, post_processor(vocabulary, pipeline).dump(), added,
-                     pipeline.prefers_whole_words, pipeline.is_sentencepiece, unknown, table,
+                     pipeline.ignores_merges, pipeline.is_sentencepiece, unknown, table,
                      pipeline.has_merges ? listed_merges(file) : implied_merges(file, vocabulary));
 }
 
@@ -179,7 +179,7 @@ Json generation_config_of(const File& file) {
     if (const std::optional<int> id = vocabulary.id_of(role)) ends.push_back(*id);
   }
   for (int id = 0; id < std::ssize(vocabulary.tokens); ++id) {
-    if (vocabulary.is_added(id) && std::ranges::count(kEndTokens, vocabulary.tokens[id]) > 0)
+    if (vocabulary.is_added(id) && std::ranges::count(kEosTokens, vocabulary.tokens[id]) > 0)
       ends.push_back(id);
   }
   Json config{{"eos_token_id", ends}};
