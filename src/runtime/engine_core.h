@@ -54,7 +54,7 @@ class EngineCore {
     return next_id_++;
   }
   void cancel(RequestId id);
-  void limit_nodes(int nodes);
+  void limit_nodes(int nodes);  // caps the tree size; at 0, only prefill runs
   StepReport step();
   // Every rank but the first calls only this, and runs the rounds that the first sends.
   void follow() { replicas_.follow(); }

@@ -68,7 +68,7 @@ void GrammarState::follow(Progress& progress) {
     if (progress.finish == Finish::kLength && constraint_->is_closed()) progress.finish = Finish::kClosed;
   });
   if (is_broken_) {
-    progress.samples.resize(1);  // none of them was checked
+    progress.samples.resize(1);  // the grammar checked none of them
     progress.failure = "the grammar takes too much time or memory; make it less ambiguous";
   }
   overtime_ = std::max(overtime_ + seconds_ - kRoundSeconds, 0.0);

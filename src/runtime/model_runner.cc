@@ -62,7 +62,7 @@ ModelRunner::ModelRunner(const Model& model, const Limits& limits, const std::ve
     : model_(model),
       backend_(model.backend()),
       drafter_(drafter),
-      taps_(drafter != nullptr ? drafter->aux_hidden_states() : AuxHiddenStates()),
+      aux_hidden_states_(drafter != nullptr ? drafter->aux_hidden_states() : AuxHiddenStates()),
       max_tree_rows_(limits.max_tree_rows()),
       arena_(backend_),
       memory_(arena_, model, limits, eos_tokens),
@@ -76,6 +76,7 @@ ModelRunner::ModelRunner(const Model& model, const Limits& limits, const std::ve
   }
 }
 
+// Enqueues a stage: as a captured graph if this round may use one, and otherwise directly.
 void ModelRunner::replay(GraphKey key, auto enqueue_stage) {
   if (!captures_) return enqueue_stage();
   // Bound the draft graphs, since every request may bring a static tree of a new shape.
@@ -97,7 +98,9 @@ std::span<const T> ModelRunner::download(const Memory& target, DeviceSpan<T> sou
   return {static_cast<const T*>(target.get()), static_cast<std::size_t>(count)};
 }
 
-void ModelRunner::start(const StepPlan& plan, const std::function<void(std::span<DraftTree>)>& prune) {
+void ModelRunner::start(const StepPlan& plan, const PruneTrees& prune) {
+  captures_ = is_padded(plan);
+  int forced_exchange = -1;
   if (Ranks* ranks = model_.ranks()) {
     ranks->begin_round({plan.has_prefill, max_tree_rows_, [this] { drafter_->forward_idle(); }});
     if (plan.seqs.empty()) return model_.forward_idle(memory_.activations);
@@ -106,7 +109,8 @@ void ModelRunner::start(const StepPlan& plan, const std::function<void(std::span
     // all-to-all, which cannot be captured.
     const ExpertFormat format =
         plan.trees.neural_seqs > 0 || model_.has_w4a8_experts() ? ExpertFormat::kW4A8 : ExpertFormat::kOther;
-    captures_ = ranks->can_capture(
+    if (ranks->forced) forced_exchange = static_cast<int>(*ranks->forced);
+    captures_ &= ranks->can_capture(
         most_rows, model_.info().expert_parameters > 0 ? std::optional(format) : std::nullopt);
   }
   FORERUN_CHECK(enqueued_ - collected_ < kMaxInFlight);
@@ -117,20 +121,14 @@ void ModelRunner::start(const StepPlan& plan, const std::function<void(std::span
                !plan.has_prefill && std::ranges::is_permutation(plan.admission_ids, admission_ids_);
   admission_ids_ = plan.admission_ids;
   if (drafter_ != nullptr && !postpones_) drafter_->settle();
-  is_replayed(plan) ? replay_draft(plan) : run_draft(plan, prune);
+  is_padded(plan) ? replay_draft(plan) : run_draft(plan, prune);
   if (plan.has_masks) {
     const auto seqs = static_cast<int>(plan.seqs.size());
     layout_ = {download(runs_to_mask_, memory_.batch.runs, seqs),
                download(trees_to_mask_, memory_.trees, seqs)};
     layout_arrived_->record();
   }
-  if (!is_replayed(plan)) return forward(shape_);
-  replay({kForward, shape_.seqs, shape_.rows, forced_exchange()}, [&] { forward(shape_); });
-}
-
-int ModelRunner::forced_exchange() const {
-  const std::optional<Exchange> forced = model_.ranks() != nullptr ? model_.ranks()->forced : std::nullopt;
-  return forced ? static_cast<int>(*forced) : -1;
+  replay({kForward, shape_.seqs, shape_.rows, forced_exchange}, [&] { forward(); });
 }
 
 Layout ModelRunner::layout() {
@@ -145,15 +143,11 @@ void ModelRunner::mask(const SequenceRows& run, std::span<const std::uint32_t> m
 
 void ModelRunner::finish(const StepPlan& plan) {
   if (plan.seqs.empty()) return;
-  if (is_replayed(plan)) {
-    replay({kFinish, shape_.seqs, shape_.rows, postpones_ ? 1 : 0}, [&] { verify(shape_); });
-  } else {
-    verify(shape_);
-  }
-  if (postpones_) drafter_->postpone(observation_of(shape_));
+  replay({kFinish, shape_.seqs, shape_.rows, postpones_ ? 1 : 0}, [&] { verify(); });
+  if (postpones_) drafter_->postpone(observation());
   const int scored = plan.has_scores ? shape_.logit_rows : 0;
   if (scored > 0) {
-    backend_.enqueue(LogprobsOp{memory_.sequences, batch_of(shape_), memory_.outcomes,
+    backend_.enqueue(LogprobsOp{memory_.sequences, current_batch(), memory_.outcomes,
                                 memory_.activations.logits.first(scored), memory_.scores});
   }
   if (!backend_.traits().runs_ahead()) time_.seconds = since_start_.seconds();
@@ -171,30 +165,28 @@ void ModelRunner::replay_draft(const StepPlan& plan) {
   time_ = {.rows = shape_.rows};
   TreeBounds bounds = plan.trees;
   bounds.neural_seqs = bucket(bounds.neural_seqs);
-  apply(plan, shape_.seqs);
-  if (bounds.has_drafts && drafter_->runs_on_host()) {
-    draft(shape_.seqs, bounds);
-    return size_runs(shape_.seqs, bounds);
-  }
+  apply(plan);
+  const auto enqueue_stage = [&] {
+    draft(bounds);
+    size_runs(bounds);
+  };
+  if (bounds.has_drafts && drafter_->runs_on_host()) return enqueue_stage();
   replay({kDraft, shape_.seqs, bounds.has_drafts ? 1 : 0, bounds.neural_seqs, bounds.depth, bounds.width},
-         [&] {
-           draft(shape_.seqs, bounds);
-           size_runs(shape_.seqs, bounds);
-         });
+         enqueue_stage);
 }
 
-void ModelRunner::run_draft(const StepPlan& plan, const std::function<void(std::span<DraftTree>)>& prune) {
+void ModelRunner::run_draft(const StepPlan& plan, const PruneTrees& prune) {
   shape_ = {static_cast<int>(plan.seqs.size()), plan.max_rows, plan.max_logit_rows};
   time_ = {};
-  apply(plan, shape_.seqs);
-  const DraftWork work = draft(shape_.seqs, plan.trees);
-  if (backend_.traits().runs_ahead()) return size_runs(shape_.seqs, plan.trees);
+  apply(plan);
+  const DraftWork work = draft(plan.trees);
+  if (backend_.traits().runs_ahead()) return size_runs(plan.trees);
 
   const double draft_seconds = work.seqs > 0 ? since_start_.seconds() : 0;
   const std::span trees(memory_.trees.data, plan.seqs.size());
-  if (plan.has_masks) prune(trees);
+  if (plan.has_masks && prune) prune(trees);
   if (plan.trees.is_trimmed) upload_control(plan, rows_for(plan, trees));
-  size_runs(shape_.seqs, plan.trees);
+  size_runs(plan.trees);
   shape_ = {shape_.seqs, memory_.totals[0].rows, memory_.totals[0].logits};
   time_ = {shape_.rows, work, draft_seconds};
 }
@@ -244,12 +236,12 @@ void ModelRunner::grant(const std::vector<BlockGrant>& grants, DeviceTable<int> 
   }
 }
 
-void ModelRunner::apply(const StepPlan& plan, int seqs) {
+void ModelRunner::apply(const StepPlan& plan) {
   for (const Admission& admission : plan.admissions) admit(admission);
   grant(plan.grants, memory_.sequences.blocks);
   grant(plan.window_grants, memory_.caches.window_blocks);
   std::vector<SequencePlan> padded = plan.seqs;
-  padded.resize(seqs);
+  padded.resize(shape_.seqs);
   upload(backend_, memory_.seqs, padded);
   if (plan.trees.is_trimmed) upload_control(plan, plan.draft_rows);
   if (plan.lag > 0) drafter_->catch_up(proposal_for(plan.trees.neural_seqs, plan.trees), plan.lag);
@@ -266,30 +258,30 @@ Proposal ModelRunner::proposal_for(int seqs, TreeBounds bounds) const {
           memory_.caches};
 }
 
-DraftWork ModelRunner::draft(int seqs, TreeBounds bounds) {
-  backend_.enqueue(InitTreesOp{memory_.sequences, memory_.seqs.first(seqs), memory_.trees});
-  return bounds.has_drafts ? drafter_->propose(proposal_for(seqs, bounds)) : DraftWork{};
+DraftWork ModelRunner::draft(TreeBounds bounds) {
+  backend_.enqueue(InitTreesOp{memory_.sequences, memory_.seqs.first(shape_.seqs), memory_.trees});
+  return bounds.has_drafts ? drafter_->propose(proposal_for(shape_.seqs, bounds)) : DraftWork{};
 }
 
-void ModelRunner::size_runs(int seqs, TreeBounds bounds) {
-  const DeviceSpan<SequencePlan> planned = memory_.seqs.first(seqs);
-  const DeviceSpan<SequenceRows> runs = memory_.batch.runs.first(seqs);
+void ModelRunner::size_runs(TreeBounds bounds) {
+  const DeviceSpan<SequencePlan> planned = memory_.seqs.first(shape_.seqs);
+  const DeviceSpan<SequenceRows> runs = memory_.batch.runs.first(shape_.seqs);
   if (bounds.has_drafts && bounds.is_trimmed)
     backend_.enqueue(TrimTreesOp{planned, memory_.trees, memory_.control});
   backend_.enqueue(CountRowsOp{memory_.sequences, planned, memory_.trees, runs});
   backend_.enqueue(PlaceRowsOp{runs, memory_.totals});
 }
 
-void ModelRunner::forward(Shape shape) {
-  const Batch batch = batch_of(shape);
+void ModelRunner::forward() {
+  const Batch batch = current_batch();
   backend_.enqueue(BuildBatchOp{memory_.sequences, memory_.trees, memory_.totals, batch});
-  model_.forward(batch, memory_.caches, memory_.activations, taps_);
+  model_.forward(batch, memory_.caches, memory_.activations, aux_hidden_states_);
 }
 
-void ModelRunner::verify(Shape shape) {
-  const Batch batch = batch_of(shape);
-  if (shape.logit_rows > 0) {
-    const Matrix logits = memory_.activations.logits.first(shape.logit_rows);
+void ModelRunner::verify() {
+  const Batch batch = current_batch();
+  if (shape_.logit_rows > 0) {
+    const Matrix logits = memory_.activations.logits.first(shape_.logit_rows);
     backend_.enqueue(SampleOp{memory_.sequences, batch, memory_.trees, logits, memory_.samples,
                               memory_.sample_scratch, memory_.masks});
   }
@@ -297,18 +289,18 @@ void ModelRunner::verify(Shape shape) {
       AcceptTokensOp{memory_.sequences, batch.runs, memory_.trees, memory_.samples, memory_.outcomes});
   if (drafter_ == nullptr) return;
   model_.commit(memory_.caches, batch, memory_.activations, memory_.outcomes);
-  if (!postpones_) drafter_->observe(observation_of(shape));
+  if (!postpones_) drafter_->observe(observation());
 }
 
-Observation ModelRunner::observation_of(Shape shape) const {
-  return {memory_.sequences, batch_of(shape), memory_.trees, memory_.outcomes};
+Observation ModelRunner::observation() const {
+  return {memory_.sequences, current_batch(), memory_.trees, memory_.outcomes};
 }
 
-Batch ModelRunner::batch_of(Shape shape) const {
+Batch ModelRunner::current_batch() const {
   Batch batch = memory_.batch;
-  batch.runs = batch.runs.first(shape.seqs);
-  batch.rows = batch.rows.first(shape.rows);
-  batch.logit_rows = batch.logit_rows.first(shape.logit_rows);
+  batch.runs = batch.runs.first(shape_.seqs);
+  batch.rows = batch.rows.first(shape_.rows);
+  batch.logit_rows = batch.logit_rows.first(shape_.logit_rows);
   return batch;
 }
 

@@ -50,6 +50,8 @@ struct Layout {
   std::span<const DraftTree> trees;
 };
 
+using PruneTrees = std::function<void(std::span<DraftTree>)>;
+
 // Runs a StepPlan on the back end: draft, forward pass and verification, with no download between them.
 class ModelRunner {
  public:
@@ -59,10 +61,9 @@ class ModelRunner {
   ModelRunner(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens,
               Drafter* drafter);
 
-  // Enqueues drafting and the forward pass. A back end that does not run ahead calls `prune` on the trees
-  // before it assigns rows. A plan without sequences belongs to an idle replica, and has no result to
-  // collect.
-  void start(const StepPlan& plan, const std::function<void(std::span<DraftTree>)>& prune);
+  // Enqueues drafting and the forward pass. A back end that does not run ahead calls `prune` before it
+  // assigns rows. A plan without sequences belongs to an idle replica, and has no result to collect.
+  void start(const StepPlan& plan, const PruneTrees& prune = {});
   // For a plan with grammar masks: waits for the draft trees, while the forward pass runs.
   Layout layout();
   // Uploads a grammar mask for each of the sequence's logit rows.
@@ -95,30 +96,28 @@ class ModelRunner {
     RoundResult result;
   };
 
-  void apply(const StepPlan& plan, int seqs);
+  void apply(const StepPlan& plan);
   void admit(const Admission& admission);
   void grant(const std::vector<BlockGrant>& grants, DeviceTable<int> table);
   void upload_control(const StepPlan& plan, int draft_rows);
   Proposal proposal_for(int seqs, TreeBounds bounds) const;
-  DraftWork draft(int seqs, TreeBounds bounds);
-  void size_runs(int seqs, TreeBounds bounds);
+  DraftWork draft(TreeBounds bounds);
+  void size_runs(TreeBounds bounds);
   void replay_draft(const StepPlan& plan);
-  void run_draft(const StepPlan& plan, const std::function<void(std::span<DraftTree>)>& prune);
-  bool is_replayed(const StepPlan& plan) const { return backend_.traits().runs_ahead() && !plan.has_prefill; }
-  int forced_exchange() const;
-  void forward(Shape shape);
-  void verify(Shape shape);
+  void run_draft(const StepPlan& plan, const PruneTrees& prune);
+  bool is_padded(const StepPlan& plan) const { return backend_.traits().runs_ahead() && !plan.has_prefill; }
+  void forward();
+  void verify();
   template <class T>
   std::span<const T> download(const Memory& target, DeviceSpan<T> source, int count);
-  Batch batch_of(Shape shape) const;
-  Observation observation_of(Shape shape) const;
-
+  Batch current_batch() const;
+  Observation observation() const;
   void replay(GraphKey key, auto enqueue_stage);
 
   const Model& model_;
   Backend& backend_;
   Drafter* drafter_;
-  AuxHiddenStates taps_;
+  AuxHiddenStates aux_hidden_states_;
   int max_tree_rows_;
   Arena arena_;
   RoundMemory memory_;
@@ -131,8 +130,8 @@ class ModelRunner {
   // The state of the round between start() and finish().
   Shape shape_{};
   std::vector<std::int64_t> admission_ids_;
-  bool postpones_ = false;
-  bool captures_ = true;
+  bool postpones_ = false;  // the drafter reads this round's hidden states later
+  bool captures_ = false;   // the stages run as captured graphs
   RoundTime time_;
   Stopwatch since_start_;
   std::size_t enqueued_ = 0;

@@ -8,7 +8,7 @@
 namespace forerun {
 namespace {
 
-// Serializes the fields that ModelRunner reads. The admitted requests follow the plan on the wire.
+// Writes or reads the fields that ModelRunner needs. The admitted requests follow the plan on the wire.
 void pass_plan(auto& wire, auto& plan) {
   wire(plan.admissions, plan.grants, plan.window_grants, plan.seqs, plan.admission_ids, plan.max_rows,
        plan.max_logit_rows, plan.has_prefill, plan.has_masks, plan.has_scores, plan.trees, plan.draft_rows,
@@ -19,8 +19,6 @@ void pass_request(auto& wire, auto& request) {
   wire(request.tokens, request.prompt_length, request.max_length, request.sampling, request.biases,
        request.tree, request.stop_tokens, request.prediction);
 }
-
-void keep_all(std::span<DraftTree> /*trees*/) {}
 
 }  // namespace
 
@@ -38,8 +36,7 @@ void Replicas::send_to_replica(int replica, const std::string& message) const {
     ranks_->world().send(rank, message);
 }
 
-void Replicas::start(std::span<const StepPlan> plans,
-                     const std::function<void(std::span<DraftTree>)>& prune) {
+void Replicas::start(std::span<const StepPlan> plans, const PruneTrees& prune) {
   if (ranks_ == nullptr) return runner_.start(plans[0], prune);
   for (int replica = 0; replica < size(); ++replica) {
     WireWriter wire;
@@ -47,7 +44,7 @@ void Replicas::start(std::span<const StepPlan> plans,
     for (const Admission& admission : plans[replica].admissions) pass_request(wire, *admission.request);
     send_to_replica(replica, wire.bytes());
   }
-  runner_.start(plans[0], keep_all);
+  runner_.start(plans[0]);
 }
 
 Layout Replicas::layout(int replica) {
@@ -92,7 +89,7 @@ void Replicas::follow() {
         pass_request(wire, requests.emplace_back());
         admission.request = &requests.back();
       }
-      runner_.start(plan, keep_all);
+      runner_.start(plan);
       if (!plan.has_masks) runner_.finish(plan);
     } else if (command == Command::kLayout) {
       const auto [runs, trees] = runner_.layout();

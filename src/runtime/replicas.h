@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <span>
 #include <string>
 #include <vector>
@@ -23,7 +22,7 @@ class Replicas {
   const ModelRunner& own() const { return runner_; }
 
   // Takes one plan for each replica; an idle replica's has no sequences. Only a single rank uses `prune`.
-  void start(std::span<const StepPlan> plans, const std::function<void(std::span<DraftTree>)>& prune);
+  void start(std::span<const StepPlan> plans, const PruneTrees& prune);
   Layout layout(int replica);
   void mask(int replica, const SequenceRows& run, std::span<const std::uint32_t> masks);
   void finish(std::span<const StepPlan> plans);

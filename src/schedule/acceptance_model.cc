@@ -10,8 +10,8 @@ namespace {
 
 using Curve = AcceptanceModel::Curve;
 
-constexpr double kDecay = 0.97;         // decay of old rounds' weight, in each round
-constexpr double kLeastWeight = 2;      // of all old rounds, where a new sequence weighs 1
+constexpr double kDecay = 0.97;         // per round, of the weight of earlier rounds
+constexpr double kLeastWeight = 2;      // of all earlier rounds together; a new sequence weighs 1
 constexpr std::size_t kMostWeight = 8;  // of one round
 
 // The expected accepted drafts of these trees, had the neural drafter stopped at `depth`.

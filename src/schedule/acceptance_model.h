@@ -9,11 +9,11 @@
 
 namespace forerun {
 
-// Predicts the accepted drafts for a sequence, from the mean draft rows for a sequence and the neural
+// Predicts the accepted drafts per sequence, from the mean draft rows per sequence and the neural
 // drafter's depth. It averages recent rounds, assuming that each gave its rows to its likeliest nodes.
 class AcceptanceModel {
  public:
-  // The points at which a Curve is sampled: mean draft rows for a sequence, without its root.
+  // The points at which a Curve is sampled: mean draft rows per sequence, without the root.
   static constexpr std::array kRowsPerSeq{0.0, 1.0 / 16, 1.0 / 8, 0.25, 0.5,  1.0,  2.0,  3.0, 4.0,
                                           5.0, 7.0,      11.0,    15.0, 23.0, 31.0, 47.0, 63.0};
   using Curve = std::array<double, kRowsPerSeq.size()>;

@@ -6,7 +6,7 @@
 namespace forerun {
 namespace {
 
-// In hits: the weight of the prior that a drafter is calibrated, and the length of a bin's memory.
+// Counted in hits: the weights of the prior that a drafter is calibrated, and how far back a bin remembers.
 constexpr float kBinPrior = 1.5F;
 constexpr float kRequestPrior = 1.5F;
 constexpr float kBinMemory = 150;

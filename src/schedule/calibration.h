@@ -18,7 +18,7 @@ class Calibration {
   void age();  // call it once in each round
 
   const DraftControl& control() const { return control_; }
-  // The request's SequencePlan::trust. It decays to 1 while the request gets no neural drafts.
+  // The request's accepted neural drafts over the expected ones. It decays to 1 while the request gets none.
   float trust(int slot) const;
 
  private:

@@ -16,15 +16,14 @@ constexpr int kProbeSeqs = 4;
 // A neural drafter must win by this margin, since its gain is less certain than its cost.
 constexpr double kMargin = 0.015;
 
-// The least speed-up that lookup must give a closed batch. A smaller one finishes only some requests sooner.
-// If no request is waiting to replace them, the batch takes as many rounds as without drafts, and each is
-// slower.
+// The least speed-up that lookup must give a batch when no request is waiting. A smaller one finishes only
+// some requests sooner, so the batch takes as many rounds as without drafts, and each is slower.
 constexpr double kClosedGain = 1.05;
 constexpr int kLeastClosedSeqs = 4;
 
-constexpr double kMinRowGain = 0.002;  // expected tokens that even a seemingly free row must add
-constexpr double kTrialDiscount = 0.3;
-constexpr double kDoubtfulGain = 1.2;
+constexpr double kMinRowGain = 0.002;   // expected tokens that even a seemingly free row must add
+constexpr double kTrialDiscount = 0.3;  // off the row prices, in a round that explores
+constexpr double kDoubtfulGain = 1.2;   // below this speed-up, a few rounds try plain decoding
 
 // Caps Sizing::least_trust, relative to the mean trust, so that some request always gets the chosen drafter.
 constexpr double kMostTrustAsked = 0.7;

@@ -68,13 +68,13 @@ class Controller {
   Calibration calibration_;
   AcceptanceModel acceptance_;
 
-  double rate_ = 0;           // the best predicted throughput, in tokens for a unit of time
+  double rate_ = 0;           // the best predicted throughput, in tokens per unit of CostModel's time
   double row_discount_ = 0;   // lowers this round's row prices, to explore larger trees
   double probe_credit_ = 0;   // time saved up for the next probe, in plain decode steps
   double probe_promise_ = 0;  // the last probe's expected gain; charged if it gains nothing
   std::int64_t rounds_ = 0;
-  std::int64_t seqs_ = 0;
-  int drafted_ = 0;  // sequences that the neural drafter has drafted for
+  std::int64_t seqs_ = 0;  // sequences that could have had neural drafts, summed over the rounds
+  int drafted_ = 0;        // sequences that the neural drafter has drafted for
   int trials_ = 0;
 };
 

@@ -24,7 +24,7 @@ double dot(const Vector& a, const Vector& b) {
 
 CostModel::CostModel(const CostHints& hints, const DraftProfile& drafter)
     : tile_(hints.runs_ahead ? 1 : hints.cheap_rows) {
-  const double row = 1.0 / hints.cheap_rows;  // a row's arithmetic, at most
+  const double row = 1.0 / hints.cheap_rows;  // an upper bound on the cost of one row's arithmetic
   Vector stddev{};
   for (int i = 0; i < kSlopes; ++i) {
     const bool cheap = kKnots[i] < hints.cheap_rows;
@@ -51,9 +51,7 @@ CostModel::CostModel(const CostHints& hints, const DraftProfile& drafter)
   for (int i = 0; i < kFeatures; ++i) {
     for (int j = 0; j < kFeatures; ++j) {
       // Neighbouring slopes are correlated, so row counts that never ran learn from those that did.
-      const double correlation = i < kSlopes && j < kSlopes ? std::exp(-std::abs(i - j) / 4.0)
-                                 : i == j                   ? 1
-                                                            : 0;
+      const double correlation = i == j ? 1 : std::max(i, j) < kSlopes ? std::exp(-std::abs(i - j) / 4.0) : 0;
       prior_covariance_[i][j] = correlation * stddev[i] * stddev[j];
       covariance_[i][j] =
           prior_covariance_[i][j] + kPriorSpeedStddev * kPriorSpeedStddev * prior_[i] * prior_[j];

@@ -16,7 +16,7 @@ struct RoundWork {
 
 // Predicts a round's time, and learns online from ordinary rounds. Time is linear in a few features, and
 // piecewise linear in the rows. A Kalman filter tracks the coefficients, starting from an estimate based on
-// the weights' sizes. The unit is about one plain decode step until the first measurement, and then a second.
+// the weights' sizes. Predictions are in plain decode steps until the first measurement, then in seconds.
 class CostModel {
  public:
   CostModel(const CostHints& hints, const DraftProfile& drafter);
@@ -30,11 +30,11 @@ class CostModel {
                                      48, 64, 96, 128, 192, 256, 384, 512, 1024, 1 << 30};
   static constexpr int kSlopes = kKnots.size() - 1;
   enum Feature {
-    kStep = kSlopes,
-    kIdleRows,
-    kKeys,
-    kScores,
-    kPass,
+    kStep = kSlopes,  // a forward pass of one row; the features before it are the slopes between the knots
+    kIdleRows,        // the unused rows of the last tile
+    kKeys,            // reading the KV cache
+    kScores,          // attention's arithmetic
+    kPass,            // the neural drafter's fixed cost; the features after it are the drafter's too
     kDraftSeqs,
     kLevels,
     kDraftRows,
@@ -44,14 +44,14 @@ class CostModel {
   using Vector = std::array<double, kFeatures>;
 
   Vector features_of(const RoundWork& work) const;
-  void drift();
+  void drift();  // the Kalman filter's process noise
 
   int tile_;  // a CPU computes rows in tiles, and a partial tile costs nearly as much
   Vector prior_{};
   Vector mean_{};
   std::array<Vector, kFeatures> prior_covariance_{};
   std::array<Vector, kFeatures> covariance_{};
-  double unit_ = 0;  // seconds, once there is a measurement
+  double unit_ = 0;  // the seconds in a plain decode step; 0 until the first measurement
 };
 
 }  // namespace forerun

@@ -12,7 +12,7 @@ KvCacheManager::Key KvCacheManager::next_key(const BlockChain& chain, std::span<
   return key;
 }
 
-// The most leading blocks for which the sliding window and the recurrent snapshot are cached too.
+// The longest prefix, in blocks, whose sliding window and recurrent snapshot are cached too.
 int KvCacheManager::usable(const std::vector<std::int64_t>& prefixes) const {
   int best = 0;
   for (int end = 1, first_whole = 0; end <= std::ssize(prefixes); ++end) {
@@ -96,7 +96,7 @@ void KvCacheManager::publish(BlockChain& chain, std::span<const Token> tokens, i
   }
 }
 
-// Blocks are released last to first, so a prefix's end is evicted before its start, which it needs.
+// Blocks are released last to first, so that the end of a prefix is evicted before its start.
 void KvCacheManager::release(BlockChain& chain) {
   for (; !chain.blocks.empty(); chain.blocks.pop_back()) {
     const auto content = contents_.find(chain.blocks.back());

@@ -25,7 +25,7 @@ constexpr int bucket(int count) {
 // The controller's initial cost estimates come from these, until it has measurements.
 struct CostHints {
   bool runs_ahead = false;
-  int cheap_rows = 1;
+  int cheap_rows = 1;  // about this many rows share one pass over the weights at little extra cost
   // The cost of one token of context, relative to the weights: in bytes of KV, and in a row's arithmetic.
   double keys = 0;
   double scores = 0;
@@ -61,23 +61,20 @@ struct Limits {
   }
   // Logit rows for prefill: one for the end of each prompt, or every row if it wants log-probabilities.
   int prefill_logit_rows() const { return lesser(greater(max_batch, 64), prefill_chunk); }
-  // A tree's nodes take consecutive cells, so they can reach beyond max_length.
-  int blocks_per_sequence() const {
-    return ceil_div(max_length + greater(drafts.max_nodes, drafts.drafter.scratch_cells), kBlockTokens);
-  }
+  // A tree's nodes take consecutive KV cells, so this many may lie beyond max_length.
+  int tree_cells() const { return greater(drafts.max_nodes, drafts.drafter.scratch_cells); }
+  int blocks_per_sequence() const { return ceil_div(max_length + tree_cells(), kBlockTokens); }
   // Enough KV blocks that no request ever waits for one.
   int ample_blocks() const { return max_batch * (blocks_per_sequence() + 1); }
 
   // KV blocks for sliding-window layers: enough that no request waits for one, with two rounds in flight. The
   // spare ones serve the prefix cache.
   int window_blocks(int window) const {
+    if (window == 0) return 0;
     constexpr int kSpareTokens = 4096;
-    const std::int64_t of_slot =
-        ceil_div(window + 2 * greater(drafts.max_nodes, drafts.drafter.scratch_cells), kBlockTokens) + 3;
-    return window == 0
-               ? 0
-               : static_cast<int>(lesser<std::int64_t>(
-                     max_batch * of_slot + ceil_div(2 * prefill_chunk + kSpareTokens, kBlockTokens), blocks));
+    const std::int64_t per_slot = ceil_div(window + 2 * tree_cells(), kBlockTokens) + 3;
+    const int shared = ceil_div(2 * prefill_chunk + kSpareTokens, kBlockTokens);
+    return static_cast<int>(lesser<std::int64_t>(max_batch * per_slot + shared, blocks));
   }
 };
 
@@ -119,9 +116,9 @@ struct Load {
   int other_rows = 0;  // rows of prefill and of static trees
   double context = 0;  // the mean length of the decoding sequences
   // The next three are means over the `drafting` sequences.
-  double lag = 0;   // tokens that a neural drafter must catch up on first
-  double left = 0;  // tokens until max_length
-  double trust = 0;
+  double lag = 0;          // tokens that a neural drafter must catch up on first
+  double left = 0;         // tokens until max_length
+  double trust = 0;        // as in SequencePlan
   bool is_closed = false;  // no request is waiting to replace one that finishes
 };
 
@@ -150,7 +147,7 @@ struct StepPlan {
   bool has_scores = false;
   TreeBounds trees;
   Load load;
-  int draft_rows = 0;  // as in DraftControl
+  int draft_rows = 0;  // the most in all dynamic trees, without their roots
   DraftControl control{};
   // Only on a back end that does not run ahead. Entry n is the round's cost with n draft rows, in tokens.
   std::vector<double> row_prices;

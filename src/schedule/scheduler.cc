@@ -25,8 +25,7 @@ void Scheduler::add(RequestId id, TokenizedRequest request) {
 
 void Scheduler::cancel(RequestId id) {
   if (const auto running = std::ranges::find(running_, id, &Entry::id); running != running_.end()) {
-    release(*running);
-    running_.erase(running);
+    remove_running(running);
   } else {
     std::erase_if(waiting_, [id](const Entry& entry) { return entry.id == id; });
   }
@@ -60,19 +59,16 @@ std::optional<RequestId> Scheduler::consume(const StepPlan& plan, int index, con
   const auto entry = running_.begin() + place;
   const RequestId id = entry->id;
   for (int i = 0; i < outcome.count; ++i) entry->request.tokens.push_back(outcome.samples[i].token);
-  const int prefill_rows = plan.seqs[index].prefill_rows;
-  entry->cached += prefill_rows > 0 ? prefill_rows : outcome.count;
+  const SequencePlan& seq = plan.seqs[index];
+  entry->cached += seq.prefill_rows > 0 ? seq.prefill_rows : outcome.count;
   blocks_.publish(entry->chain, entry->request.tokens, entry->cached);
   if (outcome.count > 0) {
-    if (const SequencePlan seq = plan.seqs[index]; seq.prefill_rows == 0)
+    if (seq.prefill_rows == 0)
       entry->lag += std::max(outcome.count - (seq.neural ? limits_.drafts.drafter.reads : 0), 0);
     entry->least_in_flight -= 1;
-    entry->most_in_flight -= plan.seqs[index].max_nodes;
+    entry->most_in_flight -= seq.max_nodes;
   }
-  if (outcome.finish != Finish::kNone) {
-    release(*entry);
-    running_.erase(entry);
-  }
+  if (outcome.finish != Finish::kNone) remove_running(entry);
   return id;
 }
 
@@ -86,9 +82,10 @@ bool Scheduler::reserve(Entry& entry, int cells, StepPlan& plan) {
   return true;
 }
 
-void Scheduler::release(Entry& entry) {
-  blocks_.release(entry.chain);
-  slots_.release(entry.slot);
+void Scheduler::remove_running(std::vector<Entry>::iterator entry) {
+  blocks_.release(entry->chain);
+  slots_.release(entry->slot);
+  running_.erase(entry);
 }
 
 // Reserves a KV cell for each decoding request's root, before any drafts. If blocks run out, preempts the
@@ -99,9 +96,8 @@ bool Scheduler::reserve_or_preempt(StepPlan& plan) {
   for (std::size_t i = 0; i < running_.size(); ++i) {
     while (i < running_.size() && running_[i].decodes() &&
            !reserve(running_[i], running_[i].last_root_index() + 1, plan)) {
-      release(running_.back());
       waiting_.push_front({running_.back().id, std::move(running_.back().request)});
-      running_.pop_back();
+      remove_running(running_.end() - 1);
       ++preemptions_;
     }
   }

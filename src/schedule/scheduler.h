@@ -64,7 +64,7 @@ class Scheduler {
 
   std::ptrdiff_t running_index_of(std::int64_t admission_id) const;  // -1 if it is not running
   bool reserve(Entry& entry, int cells, StepPlan& plan);
-  void release(Entry& entry);
+  void remove_running(std::vector<Entry>::iterator entry);
   bool reserve_or_preempt(StepPlan& plan);
   Load load_of(const std::vector<Entry*>& decoding) const;
   float trust_of(const Entry& entry) const {
