@@ -5,7 +5,7 @@
 namespace forerun {
 
 void DrafterWatch::add(const std::vector<Progress>& round) {
-  constexpr int kMaxDrafts = 200;
+  constexpr int kMaxDrafts = 200;  // the watch ends after this many, or after a warning
   constexpr int kSeqsToJudgeUse = 4000;
   if (judged_ >= kMaxDrafts) return;
   const int judged_before = judged_;
@@ -25,8 +25,8 @@ void DrafterWatch::add(const std::vector<Progress>& round) {
   if (judged_ >= kDraftsToJudge && (10 * hits_ < judged_ || is_overconfident)) {
     notify_(
         fmt::format("the drafter had the next token among its guesses in only {} of {} rounds, and expected "
-                    "{:.0f}; it may be "
-                    "set up wrongly, or trained on other text. `forerun inspect` checks the drafter",
+                    "{:.0f}; it may be set up wrongly, or trained on other text. `forerun inspect` checks "
+                    "the drafter",
                     hits_, judged_, expected_hits_));
     judged_ = kMaxDrafts;
   } else if (seqs_ >= kSeqsToJudgeUse && drafts_ < kMaxDrafts) {

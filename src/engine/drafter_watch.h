@@ -19,10 +19,10 @@ class DrafterWatch {
  private:
   Notify notify_;
   bool is_named_;
-  std::int64_t seqs_ = 0;
-  std::int64_t drafts_ = 0;
-  int judged_ = 0;  // the guesses that hits_ was counted over
-  int hits_ = 0;
+  std::int64_t seqs_ = 0;     // rounds, summed over the requests
+  std::int64_t drafts_ = 0;   // those in which the neural drafter ran
+  int judged_ = 0;            // a sample of those, over which hits are counted
+  int hits_ = 0;              // the next token was among the drafts at depth 1
   double expected_hits_ = 0;  // by the drafter's own probabilities
 };
 

@@ -100,7 +100,7 @@ void Engine::cancel(RequestId id) {
 }
 
 void Engine::update_weights(std::vector<NamedTensor> tensors, WeightsOf owner) {
-  if (parts_->device.ranks) fail("weights cannot be updated on several ranks; save them and start again");
+  if (parts_->device->ranks) fail("weights cannot be updated on several ranks; save them and start again");
   if (unfinished() > 0)
     fail("weights cannot change under {} unfinished requests; finish or cancel them first", unfinished());
   parts_->update_weights(std::move(tensors), owner);

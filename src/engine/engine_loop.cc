@@ -107,7 +107,7 @@ void EngineLoop::remove_ended() {
   }
 }
 
-// The engine's own queue is first come, first served. A fair share needs that queue to stay short.
+// The engine's own queue is first come, first served, so kFairShare keeps it short and chooses here.
 void EngineLoop::start_waiting() {
   std::deque<Submission*> waiting;
   std::unique_lock lock(mutex_);
@@ -132,7 +132,7 @@ void EngineLoop::start_waiting() {
 
 void EngineLoop::deliver(Update update) {
   const auto found = routes_.find(update.id);
-  if (found == routes_.end()) return engine_.cancel(update.id);  // there was no memory for its route
+  if (found == routes_.end()) return engine_.cancel(update.id);  // storing its route ran out of memory
   const Route route = found->second;
   if (update.completion) {
     routes_.erase(found);

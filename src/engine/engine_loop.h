@@ -42,14 +42,14 @@ class EngineLoop {
   // is cancelled and `on_error` is called from the catch block. Without `on_error`, pump() throws.
   [[nodiscard]] Handle submit(std::vector<Sequence> sequences, Sink sink, ErrorSink on_error = {});
   // Starts what fits, steps the engine and calls the sinks. Returns whether that ran a round. If another
-  // thread is pumping, it only waits for that one, at most 100 ms, so the caller can check for signals.
+  // thread is pumping, this only waits for it, at most 100 ms, so that the caller can check for signals.
   bool pump();
   // Blocks until pump() has work. Returns false once `stop` is requested.
   bool wait_for_work(const std::stop_token& stop);
 
   // The submitted sequences that have neither finished nor been cancelled.
   int unfinished() const;
-  // Whether too few are unfinished to refill every slot that a round may free.
+  // Whether more sequences are needed to refill every slot that a round may free.
   bool wants_requests() const { return unfinished() < backlog(); }
   void update_weights(std::vector<NamedTensor> tensors, WeightsOf owner);
 

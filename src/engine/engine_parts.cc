@@ -15,47 +15,45 @@ std::unique_ptr<Engine::Parts> Engine::Parts::load(const EngineOptions& options)
   std::unique_ptr<Parts> parts;
   sources.load(device->ranks.get(),
                [&](const EngineOptions& local) { parts = std::make_unique<Parts>(local, device); });
-  if (device->ranks) {
-    check_agreement(
-        parts->loaded.model(),
-        fmt::format("the model {}, --quant {}, --kv-cache-dtype {} and the drafter {}",
-                    parts->loaded.fingerprint(), options.quant, options.kv_cache_dtype, parts->info.drafter),
-        parts->limits);
-  }
+  if (!device->ranks) return parts;
+  // Each rank drafts and samples for itself, and relies on getting the same bits as the others.
+  const Limits& own = parts->limits;
+  require_same(
+      device->ranks->world(),
+      fmt::format("the model {}, --quant {}, --kv-cache-dtype {} and the drafter {}, a batch of {}, "
+                  "{} tokens, chunks of {}, {} blocks and {} nodes",
+                  parts->loaded.fingerprint(), options.quant, options.kv_cache_dtype, parts->info.drafter,
+                  own.max_batch, own.max_length, own.prefill_chunk, own.blocks, own.drafts.max_nodes));
   return parts;
 }
 
 Engine::Parts::Parts(EngineOptions local, std::shared_ptr<DeviceContext> opened)
     : options(std::move(local)),
       notify(notifier_of(options)),
-      shared_device(std::move(opened)),
+      device(std::move(opened)),
       folder(open_model_folder(options.model)),
       text(folder.path, folder.spec.config.vocabulary, notify, options.chat_template, options.prompt_form),
-      loaded(options, device, folder) {
+      loaded(options, *device, folder) {
   loaded.load_drafter();
   const DraftModel* neural = loaded.neural();
   max_depth = deepest_of(neural);
   tree = static_tree(options.tree, max_depth);
   limits = choose_limits(loaded.model(), neural, options, notify);
-  start_rounds();
-  info = describe();
-  if (neural != nullptr) watch.emplace(notify, options.draft != "auto");
-  if (drafter && neural == nullptr && custom_drafter == nullptr && !options.with_lookup)
-    notify("--no-lookup is ignored, since lookup is the only drafter");
-}
-
-EngineInfo Engine::Parts::describe() const {
-  return {.device = device.backend->traits().name,
-          .hardware = device.backend->traits().detail,
+  create_core();
+  info = {.device = device->backend->traits().name,
+          .hardware = device->backend->traits().detail,
           .drafter = custom_drafter != nullptr ? "custom"
-                     : drafter                 ? drafter_name(loaded.neural(), options.with_lookup)
+                     : drafter                 ? drafter_name(neural, options.with_lookup)
                                                : "none",
           .max_model_len = limits.max_length,
           .max_batch = limits.max_batch * core().replicas(),
           .default_sampling = text.default_sampling(),
           .samples_by_default = text.samples_by_default(),
-          .memory = describe_memory(loaded.model(), loaded.neural(), limits),
+          .memory = describe_memory(loaded.model(), neural, limits),
           .vocabulary = loaded.model().info().vocabulary};
+  if (neural != nullptr) watch.emplace(notify, options.draft != "auto");
+  if (drafter && neural == nullptr && custom_drafter == nullptr && !options.with_lookup)
+    notify("--no-lookup is ignored, since lookup is the only drafter");
 }
 
 EngineCore& Engine::Parts::core() const {
@@ -63,7 +61,7 @@ EngineCore& Engine::Parts::core() const {
   return *core_;
 }
 
-void Engine::Parts::start_rounds() {
+void Engine::Parts::create_core() {
   limits.suppressed_tokens = static_cast<int>(text.suppressed_tokens().size());
   if (options.draft_function) {
     auto made = std::make_unique<FunctionDrafter>(loaded.model(), options.draft_function);
@@ -84,7 +82,7 @@ void Engine::Parts::update_weights(std::vector<NamedTensor> changed, WeightsOf o
   drafter.reset();
   custom_drafter = nullptr;
   loaded.reload();
-  start_rounds();
+  create_core();
 }
 
 }  // namespace forerun

@@ -27,8 +27,7 @@ class Engine::Parts {
   EngineOptions options;
   Notify notify;
   Notify notify_once = each_once(notify);
-  std::shared_ptr<DeviceContext> shared_device;  // reused if loading is retried with a cached revision
-  DeviceContext& device = *shared_device;
+  std::shared_ptr<DeviceContext> device;  // reused if loading is retried with a cached revision
   ModelFolder folder;
   ModelText text;
   LoadedModel loaded;
@@ -42,8 +41,7 @@ class Engine::Parts {
   std::optional<DrafterWatch> watch;
 
  private:
-  void start_rounds();
-  EngineInfo describe() const;
+  void create_core();
 
   std::unique_ptr<EngineCore> core_;
 };

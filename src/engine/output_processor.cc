@@ -132,7 +132,7 @@ std::string OutputProcessor::text_of(Token token, Finish finish) {
                          std::ranges::count(options_.shown, token) > 0);
   std::string decoded = is_shown ? detokenizer_->push(token, true) : "";
   std::string text = stops_.push(decoded, may_stop);
-  // A stop string may end in bytes that the detokenizer holds back. Peek at extra, as decoding strips some.
+  // A stop string may end in bytes that the detokenizer holds back. Decoding strips some, so peek at more.
   if (finish != Finish::kNone || (may_stop && stops_.would_stop(detokenizer_->peek(2 * stops_.reach())))) {
     const std::string rest = detokenizer_->flush();
     decoded += rest;

@@ -17,10 +17,10 @@ namespace forerun {
 // Settings for turning a request's tokens into text.
 struct OutputOptions {
   SamplingParams params;
-  bool continues_text = false;
+  bool continues_text = false;  // the output continues the prompt, so a leading space is kept
   std::shared_ptr<const ReplyRules> rules;
-  std::vector<Token> shown;  // special tokens that stay in the text
-  bool ends_after_call = false;
+  std::vector<Token> shown;      // special tokens that stay in the text
+  bool ends_after_call = false;  // parallel_tool_calls is off
 };
 
 // Detokenizes one request's output, checks its stops, and parses reasoning and tool calls. It takes a round's

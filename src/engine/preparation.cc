@@ -1,7 +1,6 @@
 #include "engine/preparation.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "base/fail.h"
 #include "runtime/tokenized_request.h"
@@ -39,15 +38,13 @@ Preparation prepare_request(const Request& request, const ModelText& text, int v
     fail("stop strings need a tokenizer.json, which the model lacks; add it to the folder");
   const Chat* chat = std::get_if<Chat>(&request.prompt);
   const auto rules = std::make_shared<ReplyRules>();
-  std::vector<std::string> notices;
-  const auto note = [&](const std::string& notice) { notices.push_back(notice); };
-  Preparation prepared{make_tokenized_request(text.encode(request.prompt, rules.get(), max_length, note),
-                                              request.sampling, vocabulary, max_length),
-                       {.params = request.sampling,
-                        .continues_text = chat == nullptr || chat->continue_final_message,
-                        .rules = rules,
-                        .ends_after_call = chat != nullptr && !chat->parallel_tool_calls}};
-  prepared.notices = std::move(notices);
+  Preparation prepared{.output_options = {.params = request.sampling,
+                                          .continues_text = chat == nullptr || chat->continue_final_message,
+                                          .rules = rules,
+                                          .ends_after_call = chat != nullptr && !chat->parallel_tool_calls}};
+  const auto note = [&](const std::string& notice) { prepared.notices.push_back(notice); };
+  prepared.tokenized = make_tokenized_request(text.encode(request.prompt, rules.get(), max_length, note),
+                                              request.sampling, vocabulary, max_length);
   prepared.tokenized.history = history_of(prepared.tokenized.tokens, text.eos_tokens());
   text.check_tokens(request.sampling.stop_token_ids, "stop_token_ids");
   if (!request.prediction.empty())

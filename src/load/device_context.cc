@@ -109,14 +109,6 @@ void check_exchange(const Ranks& ranks, const LayerStats& model, std::optional<E
     fail("the fused exchange needs CPUs on one host; use low-latency, or leave --expert-exchange out");
 }
 
-void check_agreement(const Model& model, const std::string& about, const Limits& limits) {
-  if (model.ranks() == nullptr) return;
-  require_same(model.ranks()->world(),
-               fmt::format("{}, a batch of {}, {} tokens, chunks of {}, {} blocks and {} nodes", about,
-                           limits.max_batch, limits.max_length, limits.prefill_chunk, limits.blocks,
-                           limits.drafts.max_nodes));
-}
-
 bool work_as_follower(const EngineOptions& options, const std::function<void(const EngineOptions&)>& work) {
   if (!wants_ranks(options.parallel) || launched().rank == 0) return false;
   EngineOptions quiet = options;

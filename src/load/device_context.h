@@ -8,7 +8,6 @@
 #include "comm/ranks.h"
 #include "forerun/engine.h"
 #include "models/model.h"
-#include "schedule/plan.h"
 
 namespace forerun {
 
@@ -28,9 +27,6 @@ DeviceContext open_device(const EngineOptions& options, const std::function<Deco
                           const Notify& notify);
 
 void check_exchange(const Ranks& ranks, const LayerStats& model, std::optional<Exchange> exchange);
-// Fails unless all ranks have the same `about` and limits. Each rank drafts and samples for itself, and
-// relies on getting the same bits as the others.
-void check_agreement(const Model& model, const std::string& about, const Limits& limits);
 
 // On every rank but 0: calls `work` with options that print nothing, and returns true.
 bool work_as_follower(const EngineOptions& options, const std::function<void(const EngineOptions&)>& work);

@@ -31,9 +31,8 @@ fs::path users_drafters() {
 std::optional<fs::path> find_trained(const std::string& fingerprint) {
   std::error_code absent;
   std::vector<fs::path> folders{users_drafters() / fingerprint};
-  for (const fs::path& shipped : fs::directory_iterator(own_folder() / "drafters", absent)) {
+  for (const fs::path& shipped : fs::directory_iterator(own_folder() / "drafters", absent))
     folders.push_back(shipped);
-  }
   for (const fs::path& folder : folders) {
     if (!fs::exists(folder / "config.json", absent)) continue;
     const Json config = read_json(folder / "config.json");
@@ -43,7 +42,7 @@ std::optional<fs::path> find_trained(const std::string& fingerprint) {
   return std::nullopt;
 }
 
-// Matching a trained drafter needs the model's weights, but the hidden size alone can rule them all out.
+// Finding a model's trained drafter needs its weights, but the hidden size alone may rule out every drafter.
 bool has_trained_of_width(int hidden) {
   std::error_code absent;
   for (const fs::path& parent : {users_drafters(), own_folder() / "drafters"}) {

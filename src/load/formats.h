@@ -8,7 +8,7 @@ namespace forerun {
 
 void check_formats(const EngineOptions& options);
 
-ModelOptions target_options(const EngineOptions& options, const Backend& backend, Ranks* ranks = nullptr);
+ModelOptions target_options(const EngineOptions& options, const Backend& backend, Ranks* ranks);
 Precision drafter_precision(const EngineOptions& options, const Backend& backend);
 Precision self_precision(const EngineOptions& options, const Backend& backend);  // for --draft self
 

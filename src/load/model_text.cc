@@ -37,9 +37,8 @@ ModelText::ModelText(const ModelFiles& files, int vocabulary, const Notify& noti
   const Json model_config = files.json("config.json");
   const Json text_config = text_config_of(model_config);
   const Fields model_fields(text_config, files.source("config.json") + ": ");
-  token_cap_ =
-      std::max(kMinTokenCap,
-               2 * std::size_t{1} * std::max(model_fields.integer("max_position_embeddings").value_or(0), 0));
+  const std::size_t positions = std::max(model_fields.integer("max_position_embeddings").value_or(0), 0);
+  token_cap_ = std::max(kMinTokenCap, 2 * positions);
   std::set<Token> eos;
   read_tokens(model_fields, "eos_token_id", eos);
 

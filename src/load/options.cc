@@ -1,7 +1,6 @@
 #include "load/options.h"
 
 #include <filesystem>
-#include <utility>
 
 #include "base/fail.h"
 #include "load/device_context.h"
@@ -16,9 +15,8 @@ void check_range(const char* flag, std::optional<int> value, int least, int most
 }
 
 void check_options(const EngineOptions& options) {
-  if (options.device != "auto" && options.device != "cpu" && options.device != "cuda") {
+  if (options.device != "auto" && options.device != "cpu" && options.device != "cuda")
     fail("--device is \"{}\", but must be auto, cpu or cuda", options.device);
-  }
   if (names_drafter_files(options.draft) && options.draft.find('/') == std::string::npos &&
       !std::filesystem::exists(options.draft)) {
     fail(
@@ -35,12 +33,10 @@ void check_options(const EngineOptions& options) {
   check_range("--draft-window", options.draft_window, 1, 1 << 24);
   if (const double share = options.memory_share.value_or(1); !(share > 0 && share <= 1))
     fail("--gpu-memory-utilization is {}, but must be above 0 and at most 1", share);
-  for (const auto& [flag, size] :
-       {std::pair<const char*, std::optional<int>>{"--tp", options.parallel.tensor},
-        {"--dp", options.parallel.data},
-        {"--cp", options.parallel.context},
-        {"--ep", options.parallel.experts}})
-    check_range(flag, size, 1, 1024);
+  check_range("--tp", options.parallel.tensor, 1, 1024);
+  check_range("--dp", options.parallel.data, 1, 1024);
+  check_range("--cp", options.parallel.context, 1, 1024);
+  check_range("--ep", options.parallel.experts, 1, 1024);
   check_range("--threads", options.threads, 1, 1024);
   check_range("--max-model-len", options.max_model_len, 2, 1 << 24);
   check_range("--max-batch", options.max_batch, 1, 1 << 20);

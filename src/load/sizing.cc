@@ -27,7 +27,7 @@ DraftBudget choose_budget(const Model& model, const DraftModel* neural, const En
   DraftBudget budget{kMaxNodes, most_tree_rows(model, batch),
                      options.draft_tokens.value_or(kMaxNodes - 1) + 1};
   if (neural != nullptr) budget.drafter = neural->profile();
-  // Only with a neural drafter may a request's static tree be larger than the usual one.
+  // Only static trees exceed usual_nodes, and they need a neural drafter.
   if (neural == nullptr) budget.max_nodes = budget.usual_nodes;
   if (options.draft_tokens) return budget;
   const ModelInfo& info = model.info();
@@ -43,9 +43,9 @@ DraftBudget choose_budget(const Model& model, const DraftModel* neural, const En
   return budget;
 }
 
-// The minimum over all ranks, which must choose the same limits even if their shards are unequal.
+// All ranks must choose the same limits, even if their shards are unequal.
 template <class T>
-T on_every_rank(const Model& model, T own) {
+T min_over_ranks(const Model& model, T own) {
   return model.ranks() != nullptr ? model.ranks()->min_over_ranks(own) : own;
 }
 
@@ -58,7 +58,7 @@ double memory_budget(const Model& model, const DraftModel* neural, const EngineO
   if (!options.memory_share) return kMemoryShare * free;
   const double allowed = *options.memory_share * static_cast<double>(model.total_memory());
   const auto weights = static_cast<double>(model.bytes() + (neural != nullptr ? neural->bytes() : 0));
-  const double left = on_every_rank(model, allowed - weights);
+  const double left = min_over_ranks(model, allowed - weights);
   if (left <= 0)
     fail("--gpu-memory-utilization {} allows {}, and the weights alone take {}; raise it",
          *options.memory_share, format_bytes(allowed), format_bytes(allowed - left));
@@ -137,10 +137,10 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
   check_max_model_len(options, model_length);
 
   const double free = memory_budget(model, neural, options, notify);
-  if (!options.max_batch) limits.max_batch = on_every_rank(model, choose_batch(model, limits, free));
-  if (options.prefix_cache) limits.snapshots = on_every_rank(model, choose_snapshots(model, limits, free));
+  if (!options.max_batch) limits.max_batch = min_over_ranks(model, choose_batch(model, limits, free));
+  if (options.prefix_cache) limits.snapshots = min_over_ranks(model, choose_snapshots(model, limits, free));
   limits.drafts = choose_budget(model, neural, options, limits.max_batch);
-  // The largest draft budget is counted, so that the budget does not decide how long a request may be.
+  // Memory is counted for the largest draft budget, so that --draft-tokens does not change the context limit.
   Limits widest = limits;
   widest.drafts = {kMaxNodes, most_tree_rows(model, limits.max_batch), kMaxNodes, limits.drafts.drafter};
   const double fixed = round_bytes(model, neural, widest, 0);
@@ -150,7 +150,7 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
   const int whole = widest.window_blocks(model.info().expiring_window());
   const double left = free - round_bytes(model, neural, widest, whole);
   const double later_bytes = round_bytes(model, neural, widest, whole + 1) - (free - left);
-  const double fitting = on_every_rank(
+  const double fitting = min_over_ranks(
       model, std::min<double>(whole + left / (left < 0 ? block_bytes : later_bytes), widest.blocks));
   const int asked = options.kv_cache_tokens.value_or(options.max_model_len.value_or(kBlockTokens));
   const int needed = ceil_div(asked, kBlockTokens);

@@ -47,7 +47,13 @@ void Sources::load(Ranks* ranks, const std::function<void(const EngineOptions& l
 void Sources::load_together(Ranks& ranks, const std::function<void(const EngineOptions& local)>& use) {
   for (;;) {
     hub_.attempt([&] { fetch(); });
-    agree_on_commits(ranks);
+    if (!ranks_agree(ranks)) {
+      hub_.drop_updates("not all ranks got the same revisions");
+      if (!ranks_agree(ranks))
+        fail(
+            "the ranks have different revisions of the model, the adapter or the drafter from the hub; let "
+            "every host reach the hub, or name the same commit on all as owner/name@commit");
+    }
     if (ranks.max_over_ranks<int>(hub_.has_updates()) == 0) return use(fetch());
     const std::optional<std::string> error = try_together(ranks.world(), [&] { use(fetch()); });
     if (!error) return;
@@ -55,7 +61,7 @@ void Sources::load_together(Ranks& ranks, const std::function<void(const EngineO
   }
 }
 
-// The model's weights are the largest, so they come last.
+// Downloads what is missing, with the largest part, the model's weights, last.
 EngineOptions Sources::fetch() {
   const auto is_missing = [](Source* source) { return source != nullptr && !source->is_complete(); };
   if (std::ranges::any_of(std::array{model_.get(), adapter_.get(), drafter_.get()}, is_missing))
@@ -109,15 +115,6 @@ bool Sources::ranks_agree(Ranks& ranks) {
     agree &= commits.size() <= 1;
   }
   return agree;
-}
-
-void Sources::agree_on_commits(Ranks& ranks) {
-  if (ranks_agree(ranks)) return;
-  hub_.drop_updates("not all ranks got the same revisions");
-  if (ranks_agree(ranks)) return;
-  fail(
-      "the ranks have different revisions of the model, the adapter or the drafter from the hub; let every "
-      "host reach the hub, or name the same commit on all as owner/name@commit");
 }
 
 }  // namespace forerun

@@ -39,7 +39,6 @@ class Sources {
   void check_before_download();
   void load_together(Ranks& ranks, const std::function<void(const EngineOptions& local)>& use);
   bool ranks_agree(Ranks& ranks);
-  void agree_on_commits(Ranks& ranks);
 
   EngineOptions options_;
   Needs needs_;
