@@ -32,9 +32,8 @@ void check(const BenchOptions& options) {
   check_range("--repeats", options.repeats, 1, 1000);
   check_range("--context", options.context, 1, 1 << 24);
   check_range("--max-prompts", options.max_prompts, 0, 1 << 30);
-  if (const float chance = options.simulated_acceptance.value_or(0); !(chance >= 0 && chance <= 1)) {
+  if (const float chance = options.simulated_acceptance.value_or(0); !(chance >= 0 && chance <= 1))
     fail("--simulate-acceptance is {}, but must be a probability, from 0 to 1", chance);
-  }
 }
 
 // The spec of a model without weights: a built-in shape, or a lone config.json.
@@ -65,7 +64,7 @@ void fill_batch(std::vector<BenchPrompt>& prompts, int batch, const std::string&
   for (BenchPrompt& prompt : prompts) prompt.category = category;
 }
 
-// The options name local paths. The folder's path is empty for a model without weights.
+// `options` name local paths. The folder's path is empty for a model without weights.
 BenchReport bench_local(const BenchOptions& options, const DeviceContext& device,
                         const ModelFolder& model_folder) {
   const Notify notify = notifier_of(options.engine);
@@ -106,15 +105,12 @@ BenchReport bench_local(const BenchOptions& options, const DeviceContext& device
                      .simulated_acceptance = options.simulated_acceptance,
                      .costs = measure_round_costs(model, options)};
   if (ranks) return report;
-  for (const int batch : options.batches.empty() ? std::vector{report.batch} : options.batches) {
+  const bool sweeps = !options.batches.empty();
+  for (const int batch : sweeps ? options.batches : std::vector{report.batch}) {
     BenchOptions own = options;
     own.engine.max_batch = batch;
     std::vector<BenchPrompt> filled = has_text ? prompts : random_prompts(own, config.vocabulary, max_length);
-    if (!options.batches.empty()) {
-      fill_batch(filled, batch, fmt::format("batch {}", batch));
-    } else if (batch > 1) {
-      fill_batch(filled, batch, "all");
-    }
+    if (sweeps || batch > 1) fill_batch(filled, batch, sweeps ? fmt::format("batch {}", batch) : "all");
     std::ranges::move(
         compare_drafters(model, neural, own, filled, text ? text->eos_tokens() : std::vector<Token>()),
         std::back_inserter(report.drafting));

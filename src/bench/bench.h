@@ -56,14 +56,14 @@ struct DraftingResult {
   int requests = 0;
   int changed = 0;  // requests whose tokens or log-probabilities differ from plain decoding's
   int tokens = 0;   // this, `rounds` and `seconds` leave out each request's first token
-  int rounds = 0;
+  int rounds = 0;   // summed over the requests
   int drafted = 0;
   int steps = 0;  // rounds of the whole batch
   double seconds = 0;
   double speedup = 0;
-  double first_token_seconds = 0;  // the sum over the runs, each of a request or a batch
-  int runs = 0;
-  std::vector<TimedPart> parts;
+  double first_token_seconds = 0;  // TTFT, summed over the runs
+  int runs = 0;                    // a run is one request, or one whole batch
+  std::vector<TimedPart> parts;    // with --profile
 };
 
 struct BenchReport {

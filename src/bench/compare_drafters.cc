@@ -16,7 +16,7 @@ namespace {
 
 constexpr int kSimulatedDrafts = 15;
 
-// Whether the last 32 tokens also occur earlier in the answer. Such a loop flatters every drafter.
+// Whether the last 32 tokens also occur earlier in the answer. Such a loop inflates acceptance.
 bool loops(const std::vector<Token>& tokens) {
   constexpr int kRun = 32;
   return std::ssize(tokens) > kRun &&
@@ -123,7 +123,7 @@ BenchVariant::Spec simulated_spec(const Model& model, const BenchOptions& option
           }};
 }
 
-// On a GPU the variants run one after the other, and each frees a batch's memory for the next.
+// On a GPU the variants run one after the other, and with a batch each frees its memory for the next.
 void run_all(std::deque<BenchVariant>& variants, std::span<const BenchPrompt> prompts, bool runs_ahead) {
   for (BenchVariant& variant : variants) {
     variant.start(prompts);

@@ -33,7 +33,7 @@ class Conversation {
   }
 
   const char* path() const { return is_chat() ? "/v1/chat/completions" : "/v1/completions"; }
-  std::string body() const { return body_.dump(-1, ' ', false, Json::error_handler_t::replace); }
+  std::string body() const { return dump_json(body_); }
   void set_model(const std::string& name) { body_["model"] = name; }
 
   // Adds the answer and the next question.

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "base/fail.h"
+#include "io/files.h"
 
 namespace forerun {
 
@@ -28,7 +29,6 @@ class EventStream {
 
  private:
   static constexpr std::size_t kLongestEvent = 16 << 20;  // bounds the memory that a broken server costs
-  static constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 
   void end_line(const auto& take) {
     std::string_view line = line_;

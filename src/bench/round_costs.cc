@@ -156,7 +156,7 @@ double prefill_flops(const ModelInfo& model, double length) {
               static_cast<double>(model.head_parameters()));
 }
 
-// The bytes of weights and KV that one round reads. `experts` is as in TimedRound.
+// The bytes of weights and KV that one round reads, if it activates `experts` over all layers.
 double bytes_read(const Model& model, int context, int batch, double experts) {
   const ModelInfo& info = model.info();
   // Recurrent state is both read and written.
@@ -226,12 +226,11 @@ RoundCosts measure_round_costs(const Model& model, const BenchOptions& options) 
   costs.library_flops = ceilings->library_flops();  // cuBLAS runs last, since it heats the GPU
   if (costs.library_flops > 0)
     costs.prefill_library_share = prefill_flops(info, context) / median(prefill) / costs.library_flops;
+  const int batch = options.engine.max_batch.value_or(1);
   for (const RoundKind& kind : kinds) {
-    const std::size_t size = costs.rounds.size();
-    const auto seconds = [&](int r) { return rounds[r][size].seconds; };
-    const auto bytes = [&](int r) {
-      return bytes_read(model, context, options.engine.max_batch.value_or(1), rounds[r][size].experts);
-    };
+    const std::size_t index = costs.rounds.size();
+    const auto seconds = [&](int r) { return rounds[r][index].seconds; };
+    const auto bytes = [&](int r) { return bytes_read(model, context, batch, rounds[r][index].experts); };
     costs.rounds.push_back(
         {.rows = kind.rows,
          .seconds = median_of(seconds),

@@ -13,7 +13,6 @@
 #include "bench/conversation.h"
 #include "bench/openai_client.h"
 #include "load/options.h"
-#include "load/sizing.h"
 #include "runtime/tokenized_request.h"
 
 namespace forerun {

@@ -11,12 +11,8 @@ namespace {
 std::string latency_cells(const Latency& latency) {
   std::string cells = " ";
   for (std::size_t i = 0; i < kPercentiles.size(); ++i) {
-    if (!latency) {
-      cells += fmt::format(" {:>7}", "-");
-      continue;
-    }
-    const double ms = 1e3 * (*latency)[i];
-    cells += fmt::format(" {:>7.{}f}", ms, ms < 100 ? 2 : 0);
+    const double ms = latency ? 1e3 * (*latency)[i] : 0;
+    cells += latency ? fmt::format(" {:>7.{}f}", ms, ms < 100 ? 2 : 0) : fmt::format(" {:>7}", "-");
   }
   return cells;
 }

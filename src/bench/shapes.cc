@@ -46,14 +46,14 @@ constexpr std::array kShapes{
           R"({"first_k_dense_replace": 0, "moe_intermediate_size": 2048})"},
     Shape{"qwen3-30b-a3b-4-layers", "qwen3_moe", 4096, 2048, 6144, 4, 32, 4, 128, 40960, false,
           R"({"norm_topk_prob": true})"},
-    // One rank's shard: of Llama with --tp 8, and of DeepSeek with --dp 32, where each of the rank's 8
-    // experts gets as many rows as here.
+    // One rank's shard of Llama with --tp 8, and of DeepSeek with --dp 32. The latter keeps 8 experts and
+    // routes every row to them, which gives each the rows that it would get from all 32 ranks.
     Shape{"llama-3.1-70b-rank", "llama", 16032, 8192, 3584, 80, 8, 1, 128, 8192, false},
     Shape{"deepseek-v3.2-rank", "deepseek_v32", 129280, 7168, 18432, 61, 128, 128, 64, 8192, false,
           R"({"moe_intermediate_size": 2048, "n_routed_experts": 8, "n_group": 1, "topk_group": 1})"},
 };
 
-// Published drafters have Llama's layers, whatever their target has.
+// Published drafters use Llama's layers, whatever their target's architecture is.
 LlamaConfig dense_shape(const ModelInfo& target, int layers) {
   const int wide = ceil_div(target.hidden, 128);
   const bool has_gqa = !target.attention.empty() && !target.attention[0].mla;

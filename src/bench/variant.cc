@@ -83,7 +83,7 @@ void BenchVariant::step() {
 
 void BenchVariant::finish() {
   while (!is_done()) step();
-  core_->step();  // drains the round in flight, which would count against the next variant
+  core_->step();  // drains the round in flight, whose time would count for the next variant
   if (context_.meter != nullptr) tally_.parts = context_.meter->read();
 }
 

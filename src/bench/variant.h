@@ -58,7 +58,7 @@ class BenchVariant {
   Limits limits_;
   std::unique_ptr<Drafter> drafter_;
   std::unique_ptr<EngineCore> core_;
-  std::map<RequestId, std::size_t> index_;
+  std::map<RequestId, std::size_t> index_;  // into answers_
   std::vector<Answer> answers_;
   DraftingResult tally_;
   int started_ = 0;          // requests that have their first token

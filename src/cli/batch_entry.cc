@@ -140,7 +140,7 @@ void BatchEntry::add(int sequence, Update update) {
   }
 }
 
-// OpenAI puts a request's error in the response's body, and vLLM in `error`. This has both.
+// OpenAI puts a request's error in the response's body, and vLLM in `error`. The line has both.
 void BatchEntry::refuse(const server::ApiError& api_error) {
   handle_.reset();
   answer_.reset();  // it may hold the memory that the error needs

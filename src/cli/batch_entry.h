@@ -15,8 +15,8 @@ namespace forerun::cli {
 // A line of an OpenAI Batch file is answered as the server answers its url, in a line of Batch output.
 class BatchEntry {
  public:
-  // An invalid request is_done() at once, with its error as the output. A line too damaged to show whether it
-  // is a Batch line is taken to be like the line before.
+  // An invalid request is done at once, with its error as the output. If the line is too damaged to show its
+  // format, `follows_batch_line` decides.
   BatchEntry(const JsonLines::Record& record, const server::ServedModel& served, bool follows_batch_line);
 
   bool is_batch() const { return is_batch_; }

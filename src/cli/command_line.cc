@@ -35,6 +35,11 @@ bool is_number(const std::string& word) {
   return !word.empty() && word.find_first_not_of("0123456789") == std::string::npos;
 }
 
+bool is_path(const std::string& word) {
+  std::error_code error;
+  return std::filesystem::exists(word, error);
+}
+
 // Word processors turn a flag's dashes into longer ones. Such a word, or ---raw, must not become the prompt.
 void refuse_mistyped_flag(const std::string& word) {
   constexpr std::array<std::string_view, 8> kDashes{"-",      "\u2010", "\u2011", "\u2012",
@@ -62,7 +67,7 @@ class Rewriter {
  public:
   Rewriter(CLI::App& command, std::deque<std::string> words) : command_(command), words_(std::move(words)) {}
 
-  // In the result, each value follows its own flag, and the positional arguments follow "--".
+  // In the result, every value has a flag before it, and the positional arguments follow "--".
   std::vector<std::string> rewrite() {
     while (!words_.empty() && words_.front() != "--") {
       const std::string word = take_word();
@@ -108,7 +113,7 @@ class Rewriter {
     return !words_.empty() && words_.front() != "--" && !is_flag(words_.front());
   }
 
-  // A value may start with one dash, as a key may.
+  // A value, such as an API key, may start with one dash.
   std::string take_value(const std::string& name) {
     if (words_.empty() || (words_.front().starts_with("--") && !has_plain_word()))
       refuse_line("{} needs a value", name);
@@ -126,8 +131,7 @@ class Rewriter {
     if (name == "--draft") {
       if (!value) value = take_value(name);
       // In llama.cpp, --draft N is the number of drafts.
-      if (std::error_code error; is_number(*value) && !std::filesystem::exists(*value, error))
-        name = "--draft-max";
+      if (is_number(*value) && !is_path(*value)) name = "--draft-max";
     }
     if (const ForeignFlag* foreign = find_foreign_flag(name)) {
       if (!value) value = take_foreign_value(foreign->takes, name);
@@ -267,15 +271,11 @@ class Rewriter {
   // In `--api-key a b MODEL`, the list swallows MODEL. This takes it back: it is the word that exists as a
   // path or, if none does, the one that looks like a hub id or a GGUF file.
   void take_model_from_list() {
-    const auto exists = [](const std::string& word) {
-      std::error_code error;
-      return std::filesystem::exists(word, error);
-    };
     const auto looks_like_model = [](const std::string& word) {
       return (word.find('/') != std::string::npos && word.find("://") == std::string::npos) ||
              word.ends_with(".gguf");
     };
-    for (const auto fits : {+exists, +looks_like_model}) {
+    for (const auto fits : {&is_path, +looks_like_model}) {
       const auto is_model = [&](const Setting& each) {
         return each.may_be_model && fits(each.value.value_or(""));
       };
@@ -302,7 +302,7 @@ class Rewriter {
       if (setting.may_be_model && setting.flag == "--api-key" && setting.value == model)
         refuse_line("MODEL is also among the words after --api-key; give it once, before the flags");
     }
-    if (std::error_code error; revision_ && !std::filesystem::exists(model, error)) model += "@" + *revision_;
+    if (revision_ && !is_path(model)) model += "@" + *revision_;
   }
 
   CLI::App& command_;

@@ -56,7 +56,9 @@ void add_engine_flags(CLI::App& command, EngineOptions& options) {
   command.add_option("--prefill-chunk", options.prefill_chunk, "The most prompt tokens in a round");
 }
 
-void add_sampling_flags(CLI::App& command, SamplingFlags& flags) {
+// The flags of every command that generates.
+void add_generation_flags(CLI::App& command, EngineOptions& options, SamplingFlags& flags) {
+  add_engine_flags(command, options);
   command.add_option("--max-tokens", flags.max_tokens, "The most tokens in an answer");
   command.add_option("--temperature", flags.temperature, "0 is greedy");
   command.add_option("--top-k", flags.top_k, "Sample from so many of the likeliest tokens");
@@ -70,12 +72,6 @@ void add_sampling_flags(CLI::App& command, SamplingFlags& flags) {
                      "Taken from the logit of a token that the answer has");
   command.add_option("--frequency-penalty", flags.frequency_penalty,
                      "The same, for each time that it has it");
-}
-
-// The flags of every command that generates.
-void add_generation_flags(CLI::App& command, EngineOptions& options, SamplingFlags& sampling) {
-  add_engine_flags(command, options);
-  add_sampling_flags(command, sampling);
   command.add_flag("!--no-lookup", options.with_lookup, "Use a neural drafter alone");
 }
 
@@ -92,8 +88,8 @@ void add_rank_flags(CLI::App& command, ParallelOptions& options) {
   command.add_option("--dp,--data-parallel-size", options.data, "Replicas, each with its own requests");
   command.add_option("--cp,--prefill-context-parallel-size", options.context, "Ranks that split prompts");
   command.add_option("--ep,--expert-parallel-size", options.experts,
-                     "Parts into which the experts are dealt");
-  command.add_flag("--enable-expert-parallel", options.spreads_experts, "As many parts as ranks");
+                     "Groups that the experts are divided into");
+  command.add_flag("--enable-expert-parallel", options.spreads_experts, "One group of experts for each rank");
   command
       .add_option("--expert-exchange", options.exchange, "auto, all-gather, all-to-all, low-latency or fused")
       ->capture_default_str();
@@ -204,12 +200,12 @@ int run_command(int argc, char** argv) {
   app.set_version_flag("--version", "forerun " FORERUN_VERSION);
   app.require_subcommand(1);
   RunOptions run;
-  BenchFlags bench;
-  add_run(app, run);
   ServeFlags serve;
+  BenchFlags bench;
+  EngineOptions inspected;
+  add_run(app, run);
   add_serve(app, serve);
   add_bench(app, bench);
-  EngineOptions inspected;
   add_inspect(app, inspected);
   app.add_subcommand("train", "Train a drafter for a model");
   make_integer_flags_decimal(app);

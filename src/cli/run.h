@@ -8,7 +8,7 @@
 
 namespace forerun::cli {
 
-// The sampling flags that were given.
+// The sampling flags that were given. over() lays them over default parameters.
 struct SamplingFlags {
   std::optional<int> max_tokens;
   std::optional<float> temperature;

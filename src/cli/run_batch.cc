@@ -56,17 +56,15 @@ class BatchRun {
       if (!record) return;
       BatchEntry& entry = entries_.emplace_back(*record, served_, was_batch_line_);
       was_batch_line_ = entry.is_batch();
-      if (!entry.is_done()) start(entry);
+      if (!entry.is_done()) entry.submit(loop_, [this](const Update& update) { count(update); });
     }
   }
 
-  void start(BatchEntry& entry) {
-    entry.submit(loop_, [this](const Update& update) {
-      new_bytes_ += server::bytes_of(update);
-      if (!update.completion) return;
-      tokens_ += static_cast<double>(update.completion->token_ids.size());
-      rounds_ += update.completion->stats.rounds;
-    });
+  void count(const Update& update) {
+    new_bytes_ += server::bytes_of(update);
+    if (!update.completion) return;
+    tokens_ += static_cast<double>(update.completion->token_ids.size());
+    rounds_ += update.completion->stats.rounds;
   }
 
   void step() {

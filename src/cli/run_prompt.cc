@@ -16,7 +16,6 @@
 #include "io/blanks.h"
 #include "io/files.h"
 #include "load/options.h"
-#include "load/sizing.h"
 #include "protocol/answer_json.h"
 #include "text/utf8.h"
 
@@ -149,13 +148,11 @@ void run_prompt(RunOptions options) {
   options.engine.prompt_form = options.raw ? PromptForm::kText : PromptForm::kChat;
   if (Engine::follow(options.engine)) return;
   PipedText piped(options.prompt.has_value());
-  if (!options.prompt && isatty(STDIN_FILENO) != 0) {
-    Conversation conversation(options);
-    return chat(conversation);
-  }
-  if (!options.prompt && piped.join("").empty())
+  const bool is_chat = !options.prompt && isatty(STDIN_FILENO) != 0;
+  if (!is_chat && !options.prompt && piped.join("").empty())
     fail("there is no prompt; give one as an argument or on standard input, or use --input FILE.jsonl");
   Conversation conversation(options);
+  if (is_chat) return chat(conversation);
   conversation.answer(piped.join(options.prompt.value_or("")));
   piped.check_none_came_late();
 }

@@ -22,7 +22,7 @@ int terminal_columns() {
   return size.ws_col > 0 ? size.ws_col : 80;
 }
 
-// A line that wraps cannot be drawn over, so this one stays short of the last column.
+// The line stays short of the last column, since a line that wraps cannot be redrawn.
 std::string progress_line(const std::string& file, double share, double total, double rate) {
   constexpr int kFigures = sizeof(" [] 100% of 100.0 GB, 1000 MB/s") - 1;
   constexpr int kWidest = 24;
@@ -39,9 +39,8 @@ std::string progress_line(const std::string& file, double share, double total, d
 }  // namespace
 
 void emit(std::string_view text) {
-  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
+  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0)
     fail("cannot write to standard output: {}", std::strerror(errno));
-  }
 }
 
 void DownloadBar::operator()(const std::string& file, std::uint64_t done, std::uint64_t total) {

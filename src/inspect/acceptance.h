@@ -12,8 +12,7 @@ struct Acceptance {
   double tokens_per_round() const;
 };
 
-// Measures acceptance on a few built-in prompts, greedily: with chains from `neural`, or else with lookup's
-// trees.
+// Measures greedy acceptance on a few built-in prompts: of `neural`'s chains, or else of lookup's trees.
 Acceptance measure_acceptance(const Model& model, const DraftModel* neural, const ModelText& text);
 
 }  // namespace forerun

@@ -22,14 +22,14 @@ struct Variants {
     add(fmt::format("{} {}", key, config.*flag == inverted)).*flag ^= true;
   }
 
-  void move_taps(const ModelInfo& target) {
+  void shift_aux_layers(const ModelInfo& target) {
     for (const int shift : {-1, 1}) {
-      std::vector<int> taps = config.aux_layers;
-      for (int& tap : taps) tap += shift;
-      if (std::ranges::min(taps) < 0 || std::ranges::max(taps) > target.num_layers) continue;
-      add(fmt::format("the hidden states after {} layers (add {} to its layer ids)", fmt::join(taps, ", "),
+      std::vector<int> ids = config.aux_layers;
+      for (int& id : ids) id += shift;
+      if (std::ranges::min(ids) < 0 || std::ranges::max(ids) > target.num_layers) continue;
+      add(fmt::format("the hidden states after {} layers (add {} to its layer ids)", fmt::join(ids, ", "),
                       shift))
-          .aux_layers = taps;
+          .aux_layers = ids;
     }
   }
 
@@ -48,7 +48,7 @@ struct Variants {
 ConfigVariants config_variants(const DrafterFolder& folder, const ModelInfo& target) {
   if (const auto* block = std::get_if<BlockConfig>(&folder.config)) {
     Variants<BlockConfig> variants{folder, *block};
-    variants.move_taps(target);
+    variants.shift_aux_layers(target);
     variants.change_rope(target);
     variants.flip(&BlockConfig::interleaved_rope, "rope_is_neox_style", true);
     if (block->size > 1) variants.flip(&BlockConfig::shifted, "sample_from_anchor");
@@ -59,7 +59,7 @@ ConfigVariants config_variants(const DrafterFolder& folder, const ModelInfo& tar
     variants.add("the token and the state in the other order").state_first ^= true;
     return variants.all;
   }
-  if (variants.config.fuses_aux) variants.move_taps(target);
+  if (variants.config.fuses_aux) variants.shift_aux_layers(target);
   variants.change_rope(target);
   if (variants.config.version == 3) {
     variants.flip(&EagleConfig::norm_before_residual, "norm_before_residual");
