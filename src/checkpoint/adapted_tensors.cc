@@ -26,7 +26,7 @@ std::vector<Bf16> as_factor(const std::vector<float>& values, int rows, bool is_
   return factor;
 }
 
-// DoRA scales each row of W + B A to a trained norm. The gains do not depend on the number of threads.
+// DoRA's gains: the factors that scale each row of W + B A to its trained norm, which `lengths` gives.
 std::vector<float> dora_gains(const LoraTerm& term, const RowReader& read_base, std::vector<float> lengths,
                               int threads) {
   constexpr int kRows = 64;
@@ -67,9 +67,9 @@ class AdaptedTensors final : public TensorsView {
     untie();
     for (const auto& [name, change] : adapter_.changes) {
       if (!has(name)) refuse_unknown_tensor(name);
-      const std::optional<Extent> extent = stored_.extent_of(source_of(name));
-      if (extent && (change.saved == nullptr || change.saved->shape.size() == 2))
-        check_shapes(name, change, *extent);
+      const std::vector<std::int64_t> shape = stored_.shape_of(source_of(name));
+      if (shape.size() == 2 && (change.saved == nullptr || change.saved->shape.size() == 2))
+        check_shapes(name, change, shape[0], shape[1]);
     }
   }
 
@@ -79,7 +79,7 @@ class AdaptedTensors final : public TensorsView {
     MatrixSource source = stored_.matrix(source_of(name), shape);
     const Adapter::Change* change = shape.stacked == 0 ? take(name) : nullptr;
     if (change == nullptr) return source;
-    check_shapes(name, *change, {shape.rows, shape.cols});
+    check_shapes(name, *change, shape.rows, shape.cols);
     if (change->saved != nullptr)
       source = {shape.rows, shape.cols, bf16_rows(adapter_.file, *change->saved, shape.cols)};
     if (change->a != nullptr) source.lora.push_back(lora_of(*change, source));
@@ -161,8 +161,8 @@ class AdaptedTensors final : public TensorsView {
     return adapter_.file.floats(*change->saved, 0, values.size());
   }
 
-  void check_shapes(const std::string& name, const Adapter::Change& change, Extent matrix) const {
-    const auto [rows, cols] = matrix;
+  void check_shapes(const std::string& name, const Adapter::Change& change, std::int64_t rows,
+                    std::int64_t cols) const {
     check(name, "copy", change.saved, {rows, cols});
     check(name, "lora_A", change.a, {change.rank, change.is_transposed ? rows : cols});
     check(name, "lora_B", change.b, {change.is_transposed ? cols : rows, change.rank});

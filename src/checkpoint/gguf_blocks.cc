@@ -129,36 +129,32 @@ struct Q3K {
 };
 
 // The 6-bit scales and minimums of the eight groups of Q4_K and Q5_K. Groups 4 to 7 have
-// their low bits in `nibbles`, and their high bits at the top of the bytes of groups 0 to 3.
+// their low bits in `low_bits`, and their high bits at the top of the bytes of groups 0 to 3.
 struct SixBitScales {
   Half step, min;
-  Byte steps[4], mins[4], nibbles[4];
+  Byte steps[4], mins[4], low_bits[4];
 
   Scale scale(int i) const {
     const auto factor = [&](const Byte* own, int shift) {
-      return i < 4 ? own[i] & 63 : (nibbles[i - 4] >> shift & 15) | own[i - 4] >> 6 << 4;
+      return i < 4 ? own[i] & 63 : (low_bits[i - 4] >> shift & 15) | own[i - 4] >> 6 << 4;
     };
     return {step.value() * factor(steps, 0), -min.value() * factor(mins, 4)};
   }
 };
 
-struct Q4K {
-  SixBitScales scales;
+struct Q4K : SixBitScales {
   Byte nibbles[128];
 
   void decode(Byte* codes) const { unpack<4, 32>(nibbles, codes); }
-  Scale scale(int i) const { return scales.scale(i); }
 };
 
-struct Q5K {
-  SixBitScales scales;
+struct Q5K : SixBitScales {
   Byte fifths[32], nibbles[128];
 
   void decode(Byte* codes) const {
     unpack<4, 32>(nibbles, codes);
     unpack<1, 32, 4>(fifths, codes);
   }
-  Scale scale(int i) const { return scales.scale(i); }
 };
 
 struct Q6K {

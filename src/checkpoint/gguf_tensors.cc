@@ -1,5 +1,3 @@
-#include "checkpoint/gguf_tensors.h"
-
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -11,6 +9,7 @@
 
 #include "base/fail.h"
 #include "checkpoint/gguf_blocks.h"
+#include "checkpoint/tensors.h"
 #include "io/gguf/architectures.h"
 
 namespace forerun {
@@ -115,10 +114,9 @@ class GgufTensors final : public Tensors {
     return next != file_.tensors().end() && next->first.starts_with(block + rest);
   }
 
-  std::optional<Extent> extent_of(const std::string& name) const override {
+  std::vector<std::int64_t> shape_of(const std::string& name) const override {
     const gguf::Tensor* tensor = file_.find(stored_names(name)[0]);
-    if (tensor == nullptr || tensor->shape.size() != 2) return std::nullopt;
-    return Extent{tensor->shape[0], tensor->shape[1]};
+    return tensor != nullptr ? tensor->shape : std::vector<std::int64_t>();
   }
 
   MatrixSource matrix(const std::string& name, MatrixShape shape) override {
@@ -154,7 +152,7 @@ class GgufTensors final : public Tensors {
     return values;
   }
   // Only drafters have integer tensors, and those drafters are not supported in GGUF.
-  std::vector<std::int64_t> integers(const std::string& name) override { lack(name); }
+  std::vector<std::int64_t> integers(const std::string& name) override { refuse_missing(name); }
 
   void ignore(const std::string& prefix) override {
     const auto [block, rest] = block_and_rest(prefix_ + prefix);
@@ -183,7 +181,7 @@ class GgufTensors final : public Tensors {
   }
 
  private:
-  [[noreturn]] void lack(const std::string& name) const {
+  [[noreturn]] void refuse_missing(const std::string& name) const {
     fail("{} lacks the tensor {}, which its metadata calls for; download or convert it again", file_.name(),
          name);
   }
@@ -221,7 +219,7 @@ class GgufTensors final : public Tensors {
     }
     for (const std::string& stored : names) {
       const gguf::Tensor* tensor = file_.find(stored);
-      if (tensor == nullptr) lack(stored);
+      if (tensor == nullptr) refuse_missing(stored);
       if (squeezed(tensor->shape) != squeezed(shape))
         fail("{}: {} has the shape [{}], but the metadata implies [{}]; download or convert it again",
              file_.name(), stored, fmt::join(tensor->shape, ", "), fmt::join(shape, ", "));

@@ -39,15 +39,18 @@ void unpack_nibbles(const std::uint32_t* words, std::size_t count, std::uint8_t*
 // Gathers the words of a range of rows. unpack() then fills `codes`, `steps` and `lows` for one of them.
 class PackedRows {
  public:
+  std::vector<std::uint8_t> codes;
+  std::vector<float> steps, lows;
+
   PackedRows(const PackedMatrix& matrix, int first, int count)
-      : matrix_(matrix),
+      : codes(round_up(matrix.cols, kLeastSpan)),
+        steps(matrix.groups()),
+        lows(matrix.groups()),
+        matrix_(matrix),
         loaded_(matrix.loaded()),
         rows_in_line_(matrix.packing == Packing::kAwq ? 8 : 1),
         first_line_(first / rows_in_line_),
-        length_(matrix.packing == Packing::kAwq ? matrix.cols : matrix.words_for(matrix.cols)),
-        codes(round_up(matrix.cols, kLeastSpan)),
-        steps(matrix.groups()),
-        lows(matrix.groups()) {
+        length_(matrix.packing == Packing::kAwq ? matrix.cols : matrix.words_for(matrix.cols)) {
     const std::size_t lines = ceil_div(first + count, rows_in_line_) - first_line_;
     lines_.resize(lines * length_ + kLeastSpan);
     if (matrix.packing == Packing::kCompressed) {
@@ -107,11 +110,6 @@ class PackedRows {
   int first_line_;
   std::size_t length_;
   std::vector<std::uint32_t> lines_;
-
- public:
-  std::vector<std::uint8_t> codes;
-  std::vector<float> steps;
-  std::vector<float> lows;
 };
 
 // The zero point if the matrix is symmetric, else -1.
@@ -127,10 +125,10 @@ int common_zero(const PackedMatrix& matrix) {
 
 std::vector<float> dequantize(const PackedMatrix& matrix, int first, int count) {
   std::vector<float> values(std::size_t{1} * count * matrix.cols);
-  PackedRows some(matrix, first, count);
+  PackedRows reader(matrix, first, count);
   for (int row = 0; row < count; ++row) {
-    some.unpack(first + row);
-    some.write_values(&values[std::size_t{1} * row * matrix.cols]);
+    reader.unpack(first + row);
+    reader.write_values(&values[std::size_t{1} * row * matrix.cols]);
   }
   return values;
 }
@@ -200,14 +198,14 @@ std::optional<CodedMatrix> PackedMatrix::coded() const {
   if (order != nullptr) return requantized_to_8_bits(*this);
   if (group_size % kLeastSpan != 0) return std::nullopt;
   const auto read = [*this](int first, int count, CodeRows out) {
-    PackedRows some(*this, first, count);
+    PackedRows reader(*this, first, count);
     for (int row = first; row < first + count; ++row, out = out.from(cols)) {
-      some.unpack(row);
-      std::copy_n(some.codes.data(), cols, out.codes);
+      reader.unpack(row);
+      std::copy_n(reader.codes.data(), cols, out.codes);
       for (int group = 0, col = 0; col < cols; ++group, col += group_size) {
         const int spans = std::min(group_size, cols - col) / kLeastSpan;
-        std::fill_n(out.from(col).steps, spans, some.steps[group]);
-        std::fill_n(out.from(col).lows, spans, some.lows[group]);
+        std::fill_n(out.from(col).steps, spans, reader.steps[group]);
+        std::fill_n(out.from(col).lows, spans, reader.lows[group]);
       }
     }
   };

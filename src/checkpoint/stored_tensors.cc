@@ -4,7 +4,6 @@
 #include <span>
 
 #include "base/fail.h"
-#include "checkpoint/gguf_tensors.h"
 #include "checkpoint/packed_loader.h"
 #include "checkpoint/scaled_matrix.h"
 #include "checkpoint/weight_update.h"
@@ -42,10 +41,8 @@ class StoredTensors final : public Tensors {
     });
   }
 
-  std::optional<Extent> extent_of(const std::string& name) const override {
-    const StoredTensor* tensor = files_.find(name);
-    if (tensor == nullptr || tensor->shape.size() != 2 || is_packed(files_, name)) return std::nullopt;
-    return Extent{tensor->shape[0], tensor->shape[1]};
+  std::vector<std::int64_t> shape_of(const std::string& name) const override {
+    return files_.has(name) ? files_.find(name)->shape : std::vector<std::int64_t>();
   }
 
   bool has_codes(const std::string& name) const override { return is_packed(files_, name); }

@@ -5,7 +5,6 @@
 #include <functional>
 #include <memory>
 #include <numeric>
-#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -42,12 +41,8 @@ class Tensors {
   virtual bool has_any(const std::string& /*prefix*/) const { return false; }
   // Whether the matrix is stored as quantised codes, as by AWQ or GPTQ.
   virtual bool has_codes(const std::string& /*name*/) const { return false; }
-  // A matrix's shape, from the header alone. Nothing for other tensors, or if the header does not tell.
-  struct Extent {
-    std::int64_t rows;
-    std::int64_t cols;
-  };
-  virtual std::optional<Extent> extent_of(const std::string& /*name*/) const { return std::nullopt; }
+  // A tensor's shape, from the file's header alone. Empty if the header does not tell.
+  virtual std::vector<std::int64_t> shape_of(const std::string& /*name*/) const { return {}; }
 
   // Stacked matrices are concatenated along their rows.
   virtual MatrixSource matrix(const std::string& name, MatrixShape shape) = 0;
@@ -97,7 +92,7 @@ class TensorsView : public Tensors {
   Tensors& stored_;
 };
 
-// A drafter that misses a tensor only drafts badly, so none of a drafter's tensors may go unused.
+// A drafter's unused tensors are errors, since a miswired drafter would silently draft badly.
 enum class Role { kTarget, kDrafter };
 
 // Removes the "language_model." that multimodal checkpoints have in their tensor names.
@@ -108,6 +103,9 @@ std::string text_model_name(const std::string& name);
 // `prefix` are seen, and their names leave it out.
 std::unique_ptr<Tensors> open_stored_tensors(const std::filesystem::path& folder, Role role,
                                              const Notify& notify, const std::string& prefix = "");
+// Gives a GGUF file's tensors their Hugging Face names and layouts. `prefix` is empty or a layer's.
+std::unique_ptr<Tensors> open_gguf_tensors(const std::filesystem::path& path, const Notify& notify,
+                                           const std::string& prefix);
 
 // Random weights for tests and benchmarks: matrices scaled by 1 / sqrt(cols), norms around 1 and biases
 // around 0. `format` is that of the layers' matrices; kCodes stands for experts in MXFP4.

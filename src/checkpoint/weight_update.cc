@@ -11,14 +11,6 @@
 namespace forerun {
 namespace {
 
-// Offsets and index tables may not change: a bad value would fail the reload, after the old weights are gone.
-void check_unchanged(const Checkpoint& checkpoint, const NamedTensor& tensor, const StoredTensor& old) {
-  std::vector<std::byte> bytes(old.bytes);
-  checkpoint.read(old, 0, bytes);
-  if (bytes != tensor.data)
-    fail("{} is no weight, and cannot change; start a new engine for that", tensor.name);
-}
-
 void check_replacement(const StoredFiles& files, const NamedTensor& tensor) {
   const StoredTensor* old = files.checkpoint.find(tensor.name);
   if (old == nullptr)
@@ -39,15 +31,20 @@ void check_replacement(const StoredFiles& files, const NamedTensor& tensor) {
     fail("{} has {} bytes, but its shape and type call for {}", tensor.name, tensor.data.size(), bytes);
   if (!are_finite(tensor.dtype, tensor.data))
     fail("{} holds values that are not finite; check the training run that made it", tensor.name);
-  const bool is_offset = tensor.name.ends_with("_offset") || tensor.name.ends_with("_zero_point");
-  const auto is_part = [&](const char* part) { return tensor.name.ends_with(part); };
+  const auto ends_with = [&](const char* part) { return tensor.name.ends_with(part); };
+  const bool is_offset = ends_with("_offset") || ends_with("_zero_point");
   if (old->dtype == "I32" &&
-      std::ranges::any_of(std::array{".qweight", ".qzeros", "_packed", "_zero_point"}, is_part))
+      std::ranges::any_of(std::array{".qweight", ".qzeros", "_packed", "_zero_point"}, ends_with))
     return;
-  if (is_offset || (!old->dtype.starts_with('F') && old->dtype != "BF16" && old->dtype != "I8"))
-    check_unchanged(files.checkpoint, tensor, *old);
+  if (!is_offset && (old->dtype.starts_with('F') || old->dtype == "BF16" || old->dtype == "I8")) return;
+  // Offsets and index tables may not change: a bad one would fail the reload, after the old weights are gone.
+  std::vector<std::byte> stored(old->bytes);
+  files.checkpoint.read(*old, 0, stored);
+  if (stored != tensor.data)
+    fail("{} is no weight, and cannot change; start a new engine for that", tensor.name);
 }
 
+// Granite MoE's files name three tensors differently from its state dict in `transformers`.
 void rename_for_granite(const StoredFiles& files, std::string& name) {
   for (const auto& [own, stored] :
        {std::pair<std::string_view, const char*>{"experts.gate_up_proj", "input_linear.weight"},
