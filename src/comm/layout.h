@@ -32,7 +32,7 @@ struct ExchangeFacts {
   bool has_fused = false;
   int top_k = 0;            // experts per row
   int capacity = 0;         // low_latency_capacity()
-  int rows = 0;             // the most of any replica
+  int rows = 0;             // of the largest replica's batch
   bool is_prefill = false;  // in any replica
   ExpertFormat format = ExpertFormat::kOther;
 };

@@ -69,7 +69,7 @@ Ranks::Ranks(Backend& backend, std::unique_ptr<Peers> world, RankLayout layout, 
       experts_(backend, world_->split(0), is_direct_),
       fetched_(backend) {}
 
-// A group of one is never used, and a direct link takes long to make.
+// A group of one rank gets no NCCL communicator: it would never be used, and takes long to create.
 ProcessGroup Ranks::group(int colour, int size) const {
   return {backend_, world_->split(colour), is_direct_ && size > 1};
 }
@@ -106,7 +106,7 @@ void Ranks::begin_pass(Pass::Kind kind, int rows, bool is_split) {
       pass_.slice_rows = std::max(pass_.slice_rows, other.slice_rows);
     }
     if (pass_.kind == kind) return;
-    round_.draft_idly();
+    round_.idle_draft_pass();
   }
 }
 
@@ -114,11 +114,6 @@ Exchange Ranks::exchange_for(int top_k, ExpertFormat format) const {
   return forced.value_or(choose_exchange({layout_, is_one_host_, has_fused(), top_k,
                                           low_latency_capacity(round_.max_tree_rows, layout_.tp), pass_.rows,
                                           pass_.is_prefill, format}));
-}
-
-std::vector<int> Ranks::fetch(DeviceSpan<int> values) {
-  const std::span fetched = fetched_.fetch(values);
-  return {fetched.begin(), fetched.end()};
 }
 
 Ranks::Mailboxes Ranks::mailboxes(std::size_t slot_bytes) {

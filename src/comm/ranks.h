@@ -66,7 +66,7 @@ class Ranks {
   struct RoundFacts {
     bool has_prefill = false;  // in this replica
     int max_tree_rows = 0;
-    std::function<void()> draft_idly;  // runs a drafter's pass with an empty batch
+    std::function<void()> idle_draft_pass;  // runs a drafter's pass with an empty batch
   };
   void begin_round(RoundFacts facts) { round_ = std::move(facts); }
   const RoundFacts& round() const { return round_; }
@@ -78,10 +78,10 @@ class Ranks {
   const Pass& pass() const { return pass_; }
   Exchange exchange_for(int top_k, ExpertFormat format) const;
   bool has_fused() const { return is_one_host_ && backend_.traits().host_visible_memory; }
-  std::optional<Exchange> forced;
+  std::optional<Exchange> forced;  // overrides choose_exchange()
 
-  // Downloads a value for each rank, and waits for the device.
-  std::vector<int> fetch(DeviceSpan<int> values);
+  // Waits for the device and downloads `values`. The result is valid until the next call.
+  std::span<const int> fetch(DeviceSpan<int> values) { return fetched_.fetch(values); }
 
   // For the fused exchange: a window with two slots of at least `slot_bytes` for each rank, and a counter
   // that tells this use from earlier ones.
@@ -100,7 +100,7 @@ class Ranks {
   RankLayout layout_;
   int sharers_;
   bool is_one_host_;
-  bool is_direct_;
+  bool is_direct_;  // no two ranks share a device
   ProcessGroup tensor_;
   ProcessGroup context_;
   ProcessGroup replica_;

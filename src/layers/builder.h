@@ -41,7 +41,7 @@ class Builder {
   Slice split_width(int width) const;
   void refuse_layout(std::string why) const;
 
-  // Adds a layer to the cache of that kind and shape. Its number in the cache is `layers - 1`.
+  // Adds a layer to the cache of that kind and shape. The new layer is the cache's last.
   template <class Kind>
   Kind& add_to_cache(const typename Kind::Shape& shape) const {
     for (const auto& cache : stack_->caches_) {
@@ -69,7 +69,7 @@ class Builder {
     return Scratch<T>{add_scratch(
         {key, [make](const ScratchAllocator& allocator) { return std::make_shared<T>(make(allocator)); }})};
   }
-  // Scratch matrices, shared by name and width: a matmul reads the zero padding after its input's columns.
+  // Scratch matrices. Only equal widths share one, since a matmul needs zeros after its input's columns.
   Scratch<Matrix> f32(std::string_view name, int cols) const;
   Scratch<Matrix> activations(std::string_view name, int cols) const;
 

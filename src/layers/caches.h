@@ -12,7 +12,7 @@ struct Forward;
 struct CacheSizes {
   int blocks;
   int slots = 0;
-  // The rest is 0 for a drafter.
+  // Drafters leave these at 0.
   int blocks_per_slot = 0;
   int window_blocks = 0;
   int snapshots = 0;

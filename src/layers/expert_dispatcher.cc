@@ -17,35 +17,35 @@ class ExpertDispatcher : DispatchPass {
   ExpertDispatcher(const DispatchPass& pass, Exchange exchange)
       : DispatchPass(pass),
         all_(ranks.experts()),
-        peers_(ranks.batch_group(is_split)),
+        batch_group_(ranks.batch_group(is_split)),
         slab_rows_(ranks.pass().slice_rows),
-        first_(std::min(peers_.rank() * slab_rows_, normed.rows)),
+        first_(std::min(batch_group_.rank() * slab_rows_, normed.rows)),
         slice_(normed.from(first_).first(std::min(slab_rows_, normed.rows - first_))),
         row_indices_{buffers.row_indices.data, exchange == Exchange::kAllGather ? 1 : all_.size()} {}
 
   void pack() const {
-    const int slabs = row_indices_.width;
-    const DeviceTable<ExpertChoice> choices = slice_.rows > 0
-                                                  ? experts.route(first_, slice_.rows)
-                                                  : DeviceTable<ExpertChoice>{nullptr, experts.routing.top_k};
-    const DispatchLayoutOp address{choices, slice_.rows, experts.routing.experts / slabs, row_indices_,
-                                   buffers.counts};
-    backend.enqueue(address);
-    backend.enqueue(DispatchPackOp{slice_, address, slab_rows_, buffers.sent, ChoiceRows::in(buffers.sent)});
+    const DeviceTable<ExpertChoice> choices =
+        slice_.rows > 0 ? route(first_, slice_.rows) : DeviceTable<ExpertChoice>{nullptr, routing.top_k};
+    const DispatchLayoutOp layout{choices, slice_.rows, routing.experts / row_indices_.width, row_indices_,
+                                  buffers.counts};
+    backend.enqueue(layout);
+    backend.enqueue(DispatchPackOp{slice_, layout, slab_rows_, buffers.sent, ChoiceRows::in(buffers.sent)});
   }
 
   // The all-gather and low-latency exchanges move whole slabs, so no count leaves the device.
-  void by_all_gather() const {
-    all_.all_gather(buffers.sent.first(slab_rows_), buffers.received);
-    serve_slabs();
-  }
-  void by_low_latency() const {
-    all_.all_to_all(buffers.sent, all_.slabs(slab_rows_), buffers.received, all_.slabs(slab_rows_));
-    serve_slabs();
+  void by_whole_slabs(bool all_gathers) const {
+    const std::vector<ProcessGroup::Rows> slabs = all_.slabs(slab_rows_);
+    if (all_gathers) {
+      all_.all_gather(buffers.sent.first(slab_rows_), buffers.received);
+    } else {
+      all_.all_to_all(buffers.sent, slabs, buffers.received, slabs);
+    }
+    serve(all_.size() * slab_rows_);
+    all_.all_to_all(buffers.served, slabs, buffers.returned, slabs);
   }
 
   void by_all_to_all() const {
-    const std::vector<int> counts = ranks.fetch(buffers.counts);
+    const std::span counts = ranks.fetch(buffers.counts);
     std::vector<int> all_counts(counts.size() * counts.size());
     all_.peers().all_gather(counts.data(), all_counts.data(), sizeof(int) * counts.size());
     std::vector<ProcessGroup::Rows> sent = all_.slabs(slab_rows_);
@@ -66,7 +66,7 @@ class ExpertDispatcher : DispatchPass {
   void by_fused_writes() const {
     const Mailbox mail{
         ranks.mailboxes(slab_rows_ * std::max(buffers.sent.row_bytes(), buffers.served.row_bytes()))};
-    const std::vector<int> counts = ranks.fetch(buffers.counts);
+    const std::span counts = ranks.fetch(buffers.counts);
     std::vector<int> waiting(all_.size());
     std::iota(waiting.begin(), waiting.end(), 0);
     for (const int rank : waiting)
@@ -79,12 +79,12 @@ class ExpertDispatcher : DispatchPass {
   }
 
   void add_results() const {
-    const bool is_alone = peers_.size() == 1;
+    const bool is_alone = batch_group_.size() == 1;
     const Matrix sum = is_alone ? residual : all_reduce.part.first(slice_.rows);
     if (slice_.rows > 0)
       backend.enqueue(SumPartsOp{buffers.returned, all_.size(), slab_rows_, row_indices_, sum, is_alone});
     if (is_alone || residual.rows == 0) return;
-    const Matrix slices = peers_.all_gather(all_reduce.part.first(slab_rows_), buffers.served);
+    const Matrix slices = batch_group_.all_gather(all_reduce.part.first(slab_rows_), buffers.served);
     backend.enqueue(SumPartsOp{slices, 1, 0, {}, residual, true});
   }
 
@@ -125,19 +125,14 @@ class ExpertDispatcher : DispatchPass {
   }
 
   void serve(int rows) const {
-    experts.serve(buffers.received.first(rows), ChoiceRows::in(buffers.received), buffers.served.first(rows));
-  }
-
-  void serve_slabs() const {
-    serve(all_.size() * slab_rows_);
-    all_.all_to_all(buffers.served, all_.slabs(slab_rows_), buffers.returned, all_.slabs(slab_rows_));
+    run_experts(buffers.received.first(rows), ChoiceRows::in(buffers.received), buffers.served.first(rows));
   }
 
   const ProcessGroup& all_;
-  const ProcessGroup& peers_;
+  const ProcessGroup& batch_group_;
   int slab_rows_;
   int first_;
-  Matrix slice_;
+  Matrix slice_;  // the rows of `normed` that this rank dispatches
   DeviceTable<int> row_indices_;
 };
 
@@ -157,31 +152,24 @@ DispatchBuffers::DispatchBuffers(Arena& arena, DType activations, const RankLayo
 }
 
 void dispatch_and_combine(const DispatchPass& pass) {
-  const Exchange exchange = pass.ranks.exchange_for(pass.experts.routing.top_k, pass.experts.format);
+  const Exchange exchange = pass.ranks.exchange_for(pass.routing.top_k, pass.format);
   if (exchange == Exchange::kAllGather &&
       pass.ranks.batch_group(pass.is_split).size() == pass.ranks.layout().ranks()) {
     // Every rank has every row already.
-    const DeviceTable<ExpertChoice> choices = pass.experts.route(0, pass.normed.rows);
-    pass.experts.serve(pass.normed,
-                       {choices.data, static_cast<std::int64_t>(sizeof(ExpertChoice)) * choices.width},
-                       pass.all_reduce.part.first(pass.normed.rows));
+    const DeviceTable<ExpertChoice> choices = pass.route(0, pass.normed.rows);
+    pass.run_experts(pass.normed,
+                     {choices.data, static_cast<std::int64_t>(sizeof(ExpertChoice)) * choices.width},
+                     pass.all_reduce.part.first(pass.normed.rows));
     return pass.ranks.experts().all_reduce(pass.all_reduce, pass.residual, Write::kAdd);
   }
   const ExpertDispatcher dispatcher(pass, exchange);
   dispatcher.pack();
-  switch (exchange) {
-    case Exchange::kAllGather:
-      dispatcher.by_all_gather();
-      break;
-    case Exchange::kAllToAll:
-      dispatcher.by_all_to_all();
-      break;
-    case Exchange::kLowLatency:
-      dispatcher.by_low_latency();
-      break;
-    case Exchange::kFused:
-      dispatcher.by_fused_writes();
-      break;
+  if (exchange == Exchange::kAllToAll) {
+    dispatcher.by_all_to_all();
+  } else if (exchange == Exchange::kFused) {
+    dispatcher.by_fused_writes();
+  } else {
+    dispatcher.by_whole_slabs(exchange == Exchange::kAllGather);
   }
   dispatcher.add_results();
 }

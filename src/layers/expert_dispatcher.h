@@ -23,25 +23,21 @@ struct DispatchBuffers {
   DeviceSpan<int> counts;
 };
 
-// What the dispatcher needs of one MoE layer.
-struct LocalExperts {
-  Routing routing;
-  ExpertFormat format;
-  // Runs the router on `count` of the batch's rows, from `first` on.
-  std::function<DeviceTable<ExpertChoice>(int first, int count)> route;
-  // Fills `out` with what this rank's experts add to each row of `in`.
-  std::function<void(Matrix in, ChoiceRows choices, Matrix out)> serve;
-};
-
+// One MoE layer's work in one forward pass.
 struct DispatchPass {
   Backend& backend;
   Ranks& ranks;
   const DispatchBuffers& buffers;
   const AllReduceScratch& all_reduce;
-  LocalExperts experts;
+  Routing routing;
+  ExpertFormat format;
   Matrix normed;    // no rows in an idle replica
   Matrix residual;  // the results are added to it
   bool is_split;    // context parallelism has split the batch
+  // Runs the router on `count` of the batch's rows, from `first` on.
+  std::function<DeviceTable<ExpertChoice>(int first, int count)> route;
+  // Fills `out` with what this rank's experts add to each row of `in`.
+  std::function<void(Matrix in, ChoiceRows choices, Matrix out)> run_experts;
 };
 
 void dispatch_and_combine(const DispatchPass& pass);

@@ -15,7 +15,7 @@ struct PassSizes {
   int hidden;
   int rows;
   int length;
-  int draft_rows = 0;  // unverified rows: of trees, whose inputs recurrent layers keep, or of draft blocks
+  int draft_rows = 0;  // rows of draft trees or blocks, for which some layers keep extra buffers
 };
 
 // Allocates the scratch buffers that layers have declared. A matrix gets `per_row` rows for each row of a
@@ -105,9 +105,6 @@ void serve_other_replicas(const LayerStack& stack, const Workspace& workspace);
 // Attention or an MLP: a layer between a normed input and the residual stream.
 class Sublayer {
  public:
-  Sublayer() = default;
-  Sublayer(const Sublayer&) = delete;
-  Sublayer& operator=(const Sublayer&) = delete;
   virtual ~Sublayer() = default;
 
   virtual void operator()(const Forward& f, Matrix in, Output out) const = 0;

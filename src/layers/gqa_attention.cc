@@ -140,14 +140,12 @@ KvLayer GqaAttention::cache(const Forward& f) const {
 }
 
 void GqaAttention::operator()(const Forward& f, Matrix in, Output out) const {
-  const auto in_own_blocks = [&](const Batch& batch) {
-    return kv_.expires ? f.in_window_blocks(batch) : batch;
-  };
+  const auto in_own_blocks = [&](Batch batch) { return kv_.expires ? f.in_window_blocks(batch) : batch; };
   const Buffers& buffers = f[buffers_];
   const Matrix queries = buffers.queries.first(in.rows);
   const Matrix attended = f[attended_].first(in.rows);
   KvLayer stored = cache(f);
-  if (!owns_kv_) stored.heads.kv = 0;
+  if (!owns_kv_) stored.heads.kv = 0;  // the op then only rotates the queries
 
   const Matrix projected = qkv_(f, in, buffers.projected.columns(0, qkv_.weight().cols));
   f.enqueue(RopeAndStoreKvOp{projected, rotary(f.workspace.rotations[rope_]), stored, in_own_blocks(f.batch),

@@ -27,7 +27,7 @@ struct BuildOptions {
   bool int8_kv = false;
   int expire_windows_below = 0;          // narrower sliding windows free their old KV blocks
   std::optional<int> max_window;         // for --draft-window
-  const LayerStack* original = nullptr;  // of a quantised copy, which shares its embeddings
+  const LayerStack* original = nullptr;  // set in a quantised copy, which shares the original's embeddings
 };
 
 // Everything that one model's layers have declared through a Builder: weights, caches and scratch buffers.

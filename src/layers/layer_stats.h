@@ -52,7 +52,7 @@ struct LayerStats {
     for (const AttentionStats& layer : attention) bytes += layer.token_bytes();
     return bytes;
   }
-  // The same without the layers whose KV expires, unless all do.
+  // token_bytes() without the layers whose KV expires, unless all do.
   double lasting_token_bytes() const {
     double bytes = 0;
     for (const AttentionStats& layer : attention) bytes += layer.kv.expires ? 0 : layer.token_bytes();

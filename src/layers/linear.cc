@@ -61,9 +61,8 @@ Embedding::Embedding(const Builder& b, const std::string& module, int stored, in
   });
 }
 
-Matrix Embedding::operator()(const Forward& f, Matrix buffer) const {
+void Embedding::operator()(const Forward& f, Matrix buffer) const {
   f.enqueue(EmbedOp{*table_, f.batch.rows, buffer.first(f.batch.rows.size)});
-  return buffer.first(f.batch.rows.size);
 }
 
 }  // namespace forerun

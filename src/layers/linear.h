@@ -60,8 +60,8 @@ class Embedding {
   Embedding(const Embedding&) = delete;
   Embedding& operator=(const Embedding&) = delete;
 
-  // Fills the first rows of `buffer` for the batch's tokens, and returns those.
-  Matrix operator()(const Forward& f, Matrix buffer) const;
+  // Fills the first rows of `buffer` for the batch's tokens.
+  void operator()(const Forward& f, Matrix buffer) const;
 
  private:
   WeightPtr table_;

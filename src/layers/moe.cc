@@ -34,16 +34,16 @@ Moe::Buffers::Buffers(const ScratchAllocator& allocator, const MoeConfig& config
       counts(allocator.arena.span<std::uint32_t>(experts)),
       starts(allocator.arena.span<int>(experts + 1)),
       touched(allocator.arena.span<std::uint32_t>(1)),
-      most_served(logits.rows) {
+      max_served(logits.rows) {
   Arena& arena = allocator.arena;
   const DType type = allocator.stack.backend().traits().activations;
   const int hidden = config.expert.hidden;
   if (const Ranks* ranks = allocator.stack.options().ranks) {
     dispatch = {arena, type, ranks->layout(), logits.rows, hidden, choices.width};
-    most_served = std::min(dispatch.received.rows, 2 * logits.rows);
-    served_choices = arena.table<ExpertChoice>(most_served, choices.width);
+    max_served = std::min(dispatch.received.rows, 2 * logits.rows);
+    served_choices = arena.table<ExpertChoice>(max_served, choices.width);
   }
-  sources = arena.span<int>(most_served * choices.width);
+  sources = arena.span<int>(max_served * choices.width);
   inputs = arena.matrix(type, sources.size, hidden);
   intermediate = arena.matrix(type, sources.size, width);
   results = arena.matrix(DType::kF32, sources.size, hidden);
@@ -155,14 +155,8 @@ void Moe::add_routed(const Forward& f, Matrix in, Matrix router_in, Matrix sum) 
     return buffers.choices;
   };
   const auto serve_rows = [&](Matrix rows, ChoiceRows choices, Matrix out) { serve(f, rows, choices, out); };
-  dispatch_and_combine({f.stack.backend(),
-                        *f.ranks(),
-                        buffers.dispatch,
-                        f.workspace.all_reduce,
-                        {routing_, format(), route, serve_rows},
-                        in,
-                        sum,
-                        f.batch.is_split});
+  dispatch_and_combine({f.stack.backend(), *f.ranks(), buffers.dispatch, f.workspace.all_reduce, routing_,
+                        format(), in, sum, f.batch.is_split, route, serve_rows});
 }
 
 // Computes the router's logits, and returns the op that chooses from them.
@@ -188,8 +182,8 @@ void Moe::run_experts(const Forward& f, const MoeCombineOp& combine) const {
 void Moe::serve(const Forward& f, Matrix in, ChoiceRows choices, Matrix out) const {
   const Buffers& buffers = f[buffers_];
   const DeviceTable<ExpertChoice> own = buffers.served_choices;
-  for (int first = 0; first < in.rows; first += buffers.most_served) {
-    const int rows = std::min(in.rows - first, buffers.most_served);
+  for (int first = 0; first < in.rows; first += buffers.max_served) {
+    const int rows = std::min(in.rows - first, buffers.max_served);
     const DeviceSpan<int> sources = buffers.sources.first(rows * routing_.top_k);
     f.enqueue(
         KeepLocalExpertsOp{{choices[first], choices.row_bytes}, rows, experts_.first, experts_.count, own});

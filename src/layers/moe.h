@@ -65,9 +65,9 @@ class Moe final : public Sublayer {
     Matrix inputs;
     Matrix intermediate;
     Matrix results;
-    // For expert parallelism. Received rows run in parts of up to `most_served`.
+    // For expert parallelism. Received rows run in parts of up to `max_served`.
     DispatchBuffers dispatch;
-    int most_served;
+    int max_served;
     DeviceTable<ExpertChoice> served_choices;
   };
 

@@ -43,7 +43,7 @@ WeightSource WeightLoader::as_bf16(MatrixSource matrix) {
           .lora = std::move(matrix.lora)};
 }
 
-WeightSource WeightLoader::rounded(MatrixSource matrix, Precision precision) {
+WeightSource WeightLoader::as_precision(MatrixSource matrix, Precision precision) {
   if (matrix.has_widened_codes && precision == Precision::kBf16)
     options_.notify(
         "quantised matrices that run as one with an unquantised one are widened to bf16, which takes more "
@@ -65,13 +65,13 @@ WeightSource WeightLoader::rounded(MatrixSource matrix, Precision precision) {
 WeightSource WeightLoader::as_linear(MatrixSource matrix) {
   const Precision stored = matrix.byte_format;
   if (stored == Precision::kBf16 || (precision() != Precision::kBf16 && precision() != stored))
-    return rounded(std::move(matrix), precision());
+    return as_precision(std::move(matrix), precision());
   if (!matrix.bytes || options_.widens_bytes || (stored == Precision::kFp8 && !backend_.traits().has_fp8)) {
     if (precision() == Precision::kBf16)
       options_.notify(
           "8-bit weights are widened to bf16, which takes twice their memory, and their inputs are not "
           "rounded");
-    return rounded(std::move(matrix), precision());
+    return as_precision(std::move(matrix), precision());
   }
   has_kept_format_ = true;
   return {.outputs = matrix.rows,
@@ -83,7 +83,7 @@ WeightSource WeightLoader::as_linear(MatrixSource matrix) {
 
 WeightSource WeightLoader::as_table(MatrixSource matrix, std::optional<Precision> precision) {
   const Precision usual = options_.precision == Precision::kFp8 ? Precision::kInt8 : options_.precision;
-  return rounded(std::move(matrix), precision.value_or(usual));
+  return as_precision(std::move(matrix), precision.value_or(usual));
 }
 
 void WeightLoader::pack_later(WeightPtr& handle, WeightSource source) {

@@ -15,7 +15,7 @@ using WeightPtr = std::shared_ptr<const Weight>;
 
 struct WeightOptions {
   Precision precision = Precision::kBf16;  // what --quant asks for
-  bool widens_bytes = false;  // int8 and FP8 weights are read in bf16, to leave their inputs unrounded
+  bool widens_bytes = false;  // int8 and FP8 weights run in bf16, so that activations are not quantised
   Notify notify = [](const std::string&) {};
 };
 
@@ -46,8 +46,8 @@ class WeightLoader {
   }
   const float* vector(const std::string& name, Slice slice) const;  // reads and uploads
 
-  // These choose a matrix's format. A checkpoint's int8, FP8 or codes stay as they are, unless precision()
-  // asks for another format or, in place of codes, for a smaller one.
+  // These choose a matrix's format. Stored int8 or FP8 is kept unless --quant names another format. Stored
+  // codes (AWQ, GPTQ, GGUF) are kept unless it asks for fewer bits or for FP8.
   WeightSource as_linear(MatrixSource matrix);
   // EmbedOp cannot read int8 with one scale or FP8, so an embedding or head never stays in those formats. If
   // precision() is FP8, its default is int8 in groups.
@@ -59,7 +59,7 @@ class WeightLoader {
   std::size_t pack_all(Ranks* ranks);
 
  private:
-  WeightSource rounded(MatrixSource matrix, Precision precision);
+  WeightSource as_precision(MatrixSource matrix, Precision precision);
 
   Backend& backend_;
   Tensors& tensors_;

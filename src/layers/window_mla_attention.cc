@@ -7,10 +7,8 @@ namespace forerun {
 struct WindowMlaAttention::Buffers {
   Matrix keys;
   Matrix projected;
-  Matrix queries;     // a row for each head and token
-  Matrix latent_out;  // a row for each head and token
-  Matrix grouped;     // a row for each output group and token
-  Matrix reduced;     // a row for each output group and token
+  Matrix queries, latent_out;  // a row for each head and token
+  Matrix grouped, reduced;     // a row for each output group and token
   Matrix attended;
 };
 
