@@ -77,7 +77,7 @@ class AssistantDrafter final : public NeuralDrafter {
  private:
   bool expansion_is_free() const override { return true; }
 
-  int draft_level(const Proposal& proposal, const Level& level) override {
+  void draft_level(const Proposal& proposal, const Level& level) override {
     const int rows = level.batch.rows.size;
     const Matrix embedded = embedded_.first(rows);
     const Matrix joined = joined_.first(rows);
@@ -100,7 +100,6 @@ class AssistantDrafter final : public NeuralDrafter {
     if (level.depth < level.last_depth) model_.output(f, normed, states_);
     head_.run(backend_, normed, seen.rows, logits_.first(rows));
     backend_.enqueue(top_k_op(proposal.sequences, level.batch, logits_, model_.tokens));
-    return 0;
   }
 
   const AssistantModel& model_;
@@ -108,7 +107,7 @@ class AssistantDrafter final : public NeuralDrafter {
   Workspace workspace_;
   CommittedRows committed_;
   ClusterHead head_;
-  Batch seen_;
+  Batch seen_;  // for this and rotated_, see BuildRootBatchOp
   DeviceSpan<Row> rotated_;
   Matrix roots_;   // for each slot, the target's normed hidden state of its last cached token
   Matrix states_;  // the hidden states of the level before

@@ -18,7 +18,7 @@ struct BlockConfig {
   std::vector<int> aux_layers;         // it reads the target's hidden states after these numbers of layers
   Token mask_token = 0;
   int size = 0;          // of a block, in rows
-  bool shifted = false;  // a row predicts the next token; else its own, and the root's row none
+  bool shifted = false;  // each row predicts the next token; otherwise a mask row predicts its own
   Markov markov = Markov::kNone;
   int rank = 0;        // the Markov head's low rank
   int candidates = 0;  // the tokens that DFlash 2's selector chooses from

@@ -1,8 +1,8 @@
 // Grows trees with a BlockModel, and injects the target's hidden states into its KV.
 #include <algorithm>
+#include <array>
 #include <utility>
 
-#include "draft/block_heads.h"
 #include "draft/block_model.h"
 #include "draft/committed_rows.h"
 #include "draft/neural_drafter.h"
@@ -23,6 +23,84 @@ DeviceTable<int> make_rings(Arena& arena, const BlockModel& model, const RoundSi
     blocks[i] = i / width * ring_blocks(model) + i % width % ring_blocks(model);
   return {arena.copy_of(blocks).data, width};
 }
+
+// Runs a block drafter's Markov and confidence heads for the nodes of one level.
+class BlockHeads {
+ public:
+  BlockHeads(const BlockModel& model, Arena& arena, int max_rows)
+      : model_(model), backend_(model.target.backend()) {
+    const BlockConfig& config = model.config;
+    const DType type = backend_.traits().activations;
+    joined_ = arena.matrix(type, max_rows, round_up(config.shape.hidden, kStrideUnit) + config.rank);
+    if (model.confidence) confidences_ = arena.matrix(DType::kF32, max_rows, 1);
+    if (!model.successors) return;
+    embedded_ = arena.matrix(DType::kF32, max_rows, config.rank);
+    biases_ = arena.matrix(DType::kF32, max_rows, model.successors->cols);
+    if (model.mixer) projected_ = arena.matrix(DType::kF32, max_rows, model.mixer->weight().cols);
+    if (config.markov != Markov::kRnn) return;
+    recurrent_ = arena.matrix(type, max_rows, model.mixer->weight().inputs);
+    for (Matrix& state : states_) state = arena.matrix(DType::kF32, max_rows, config.rank);
+  }
+
+  // Fills in the op's biases and confidences. op.logit_rows gives each node's row in `outputs`, and
+  // `parents` its parent's row in the previous level.
+  void run(Matrix outputs, int depth, DeviceSpan<int> parents, DraftTopKOp& op) const {
+    const BlockConfig& config = model_.config;
+    const int rows = op.batch.rows.size;
+    const Matrix joined = joined_.first(rows);
+    const Matrix embedded = embedded_.first(rows);
+    const Matrix before = joined.columns(round_up(outputs.cols, kStrideUnit), config.rank);
+    if (model_.confidence || model_.mixer)
+      backend_.enqueue(CopyRowsOp{outputs, joined.columns(0, outputs.cols), {.from = op.logit_rows}});
+    if (model_.successors) {
+      backend_.enqueue(EmbedOp{*model_.predecessors, op.batch.rows, embedded});
+      backend_.enqueue(CopyRowsOp{embedded, before});
+    }
+    if (model_.confidence) {
+      op.confidences = confidences_.first(rows);
+      backend_.enqueue(MatmulOp{joined.columns(0, model_.confidence->weight().inputs),
+                                model_.confidence->weight(), op.confidences});
+    }
+    if (model_.mixer) {
+      const Matrix input = config.markov == Markov::kRnn ? recur(outputs, depth, parents, op)
+                                                         : joined.columns(0, model_.mixer->weight().inputs);
+      backend_.enqueue(MatmulOp{input, model_.mixer->weight(), projected_.first(rows)});
+      backend_.enqueue(MarkovMixOp{config.markov, embedded, projected_, states_[depth % 2]});
+      backend_.enqueue(CopyRowsOp{embedded, before});
+    }
+    if (!model_.successors) return;
+    op.biases = biases_.first(rows);
+    op.candidates = config.candidates;
+    backend_.enqueue(MatmulOp{before, *model_.successors, op.biases});
+  }
+
+ private:
+  Matrix recur(Matrix outputs, int depth, DeviceSpan<int> parents, const DraftTopKOp& op) const {
+    const int rank = model_.config.rank;
+    const Matrix input = recurrent_.first(op.batch.rows.size);
+    const Matrix state = states_[depth % 2].first(input.rows);
+    if (depth == 1) {
+      backend_.enqueue(CopyRowsOp{states_[2], state});
+    } else {
+      backend_.enqueue(CopyRowsOp{states_[1 - depth % 2], state, {.from = parents}});
+    }
+    backend_.enqueue(CopyRowsOp{state, input.part(0, rank)});
+    backend_.enqueue(CopyRowsOp{embedded_, input.part(1, rank)});
+    backend_.enqueue(CopyRowsOp{
+        outputs, input.columns(2 * round_up(rank, kStrideUnit), outputs.cols), {.from = op.logit_rows}});
+    return input;
+  }
+
+  const BlockModel& model_;
+  Backend& backend_;
+  Matrix embedded_;
+  Matrix joined_;                 // the block's output beside the embedding
+  Matrix recurrent_;              // the RNN head's input: its state, the embedding and the block's output
+  std::array<Matrix, 3> states_;  // the levels alternate between two, and the third stays zero
+  Matrix projected_;
+  Matrix biases_;
+  Matrix confidences_;
+};
 
 class BlockDrafter final : public NeuralDrafter {
  public:
@@ -92,7 +170,7 @@ class BlockDrafter final : public NeuralDrafter {
   int max_depth(int, int) const override { return model_.deepest(); }
   bool expansion_is_free() const override { return true; }
 
-  int draft_level(const Proposal& proposal, const Level& level) override {
+  void draft_level(const Proposal& proposal, const Level& level) override {
     if (level.depth == 1) run_blocks(proposal);
     const int step = config_.shifted ? level.depth - 1 : level.depth;
     backend_.enqueue(MapBlockRowsOp{level.batch.rows, config_.size, step, logit_rows_});
@@ -100,7 +178,6 @@ class BlockDrafter final : public NeuralDrafter {
     op.logit_rows = logit_rows_;
     heads_.run(residual_, level.depth, level.sources, op);
     backend_.enqueue(op);
-    return 0;
   }
 
   // Runs the drafter's one pass. It leaves the normed outputs in residual_, and their logits in logits_.

@@ -15,8 +15,7 @@ struct DraftOptions {
   std::optional<int> max_window;  // for --draft-window
 };
 
-// A neural drafter's weights. The target must outlive them, and they must outlive the drafters that they
-// start.
+// A neural drafter's weights. They need the target alive, and must outlive every Drafter from start().
 class DraftModel {
  public:
   virtual ~DraftModel() = default;
@@ -26,16 +25,15 @@ class DraftModel {
   virtual std::size_t bytes() const = 0;
   virtual DraftProfile profile() const = 0;
   virtual int deepest() const { return kNearKeys; }  // the depth of its deepest possible tree
-  // The drafter's memory comes from `arena`. With `with_lookup`, lookup's branches compete for the same
-  // nodes.
+  // The drafter's memory comes from `arena`. `with_lookup` adds prompt lookup's drafts to its trees.
   virtual std::unique_ptr<Drafter> start(Arena arena, const RoundSizes& sizes, bool with_lookup) const = 0;
 };
 
 // The profile of an autoregressive drafter, which runs `layers` and reads `bytes` of weights at each level.
 DraftProfile autoregressive_profile(const Model& target, const LayerStats& layers, std::size_t bytes);
 
-// Declares the projection of several of the target's hidden states. It is never quantised: those states have
-// outliers, beside which rounding would lose the other values.
+// Declares the projection of several of the target's hidden states. It is never quantised, since those
+// states have large outliers.
 std::unique_ptr<Linear> make_fusion(const Builder& b, const std::string& module, int outputs, int states,
                                     int width);
 

@@ -83,7 +83,8 @@ EagleConfig read_eagle_config(const Json& config, const std::string& source, con
     eagle.mask_token = top.integer("mask_token_id").value_or(-1);
     if (eagle.mask_token < 0 || eagle.mask_token >= target.vocabulary)
       top.refuse("mask_token_id", "one of the model's token ids");
-    if (!eagle.fuses_aux) top.refuse("speculators_model_type", "eagle3 for a drafter without taps");
+    if (!eagle.fuses_aux)
+      top.refuse("speculators_model_type", "eagle3 for a drafter without auxiliary hidden states");
     if (!tensors.has("embed_tokens.weight"))
       fail("{}: the weights lack embed_tokens.weight, which P-EAGLE trains; fetch them again", source);
   }

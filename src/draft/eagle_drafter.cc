@@ -45,10 +45,15 @@ class EagleDrafter final : public NeuralDrafter {
     return model_.config().is_parallel() ? std::min(level_rows_ / seqs + 1, kNearKeys) : kNearKeys;
   }
 
-  int draft_level(const Proposal& proposal, const Level& level) override {
+  // P-EAGLE drafts every depth after the first in one pass over mask tokens.
+  int mask_steps(const Level& level) const override {
+    return model_.config().is_parallel() && level.depth > 1 ? level.last_depth - 1 : 0;
+  }
+
+  void draft_level(const Proposal& proposal, const Level& level) override {
     if (model_.config().is_parallel() && level.depth > 1) {
-      if (level.depth == 2) draft_in_parallel(proposal, level.last_depth - 1);
-      return level.last_depth - 1;
+      if (level.depth == 2) draft_in_parallel(proposal, mask_steps(level));
+      return;
     }
     const Matrix residual = residuals_[level.depth % 2].first(level.batch.rows.size);
     if (level.depth == 1) {
@@ -57,7 +62,6 @@ class EagleDrafter final : public NeuralDrafter {
       model_.read_parents(residuals_[1 - level.depth % 2], level.sources, residual);
     }
     run(proposal.sequences, level.batch, residual);
-    return 0;
   }
 
   void draft_in_parallel(const Proposal& proposal, int steps) {

@@ -56,7 +56,7 @@ class EagleModel final : public DraftModel {
   const Model& target_;
   EagleConfig config_;
   LayerStack stack_;
-  std::vector<Norm> aux_norms_;  // one for each auxiliary state, or one for all; one without a scale copies
+  std::vector<Norm> aux_norms_;  // for each auxiliary state, or one over all; a null scale means no norm
   std::unique_ptr<Linear> fc_;
   Norm token_norm_, state_norm_, final_norm_;  // EAGLE-1 has none of them
   DecoderLayers layers_;

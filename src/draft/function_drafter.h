@@ -9,7 +9,7 @@
 
 namespace forerun {
 
-// Gets its drafts from the user's function, on the host. So on a GPU it waits for the round before.
+// Gets its drafts from the user's function, on the host. On a GPU it must wait for the previous round.
 class FunctionDrafter final : public Drafter {
  public:
   FunctionDrafter(const Model& target, DraftFunction function);

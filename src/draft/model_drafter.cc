@@ -11,7 +11,7 @@
 namespace forerun {
 namespace {
 
-// The most rows for each sequence in a smaller model's first pass. A back end that runs ahead pads to them.
+// The most rows for each sequence in SmallerDrafter's first pass. A back end that runs ahead pads to them.
 int rows_to_read(const Backend& backend) { return backend.traits().runs_ahead() ? 8 : kMaxNodes; }
 
 std::vector<int> count_up(int size) {
@@ -42,17 +42,17 @@ class SelfDrafter : public NeuralDrafter {
     return parents_.size == 0 ? kNearKeys : std::min(1 + (parents_.size / seqs - 1) / width, kNearKeys);
   }
 
-  int draft_level(const Proposal& proposal, const Level& level) override {
+  void draft_level(const Proposal& proposal, const Level& level) override {
     run_level(proposal.sequences, level, proposal.caches, level.depth == 1);
-    return 0;
   }
 
-  void run_level(const Sequences& sequences, const Level& level, const Caches& caches, bool follows_state) {
+  // With `from_state`, recurrent layers continue from their committed state, not from the level before.
+  void run_level(const Sequences& sequences, const Level& level, const Caches& caches, bool from_state) {
     Batch batch = level.batch;
     batch.logit_rows = numbers_.first(batch.rows.size);
     if (parents_.size > 0) {
-      batch.ancestry = {parents_, follows_state ? 0 : end_of_level_, true};
-      backend_.enqueue(LinkLevelOp{level.sources.first(batch.rows.size), follows_state ? -1 : first_of_level_,
+      batch.ancestry = {parents_, from_state ? 0 : end_of_level_, true};
+      backend_.enqueue(LinkLevelOp{level.sources.first(batch.rows.size), from_state ? -1 : first_of_level_,
                                    batch.ancestry});
       first_of_level_ = batch.ancestry.first;
       end_of_level_ = first_of_level_ + batch.rows.size;
@@ -66,7 +66,7 @@ class SelfDrafter : public NeuralDrafter {
   DeviceSpan<int> parents_;
   int first_of_level_ = 0;  // the previous level's range in parents_
   int end_of_level_ = 0;
-  DeviceSpan<int> numbers_;  // 0, 1, 2, ...: every row has logits, and every token a column
+  DeviceSpan<int> numbers_;  // 0, 1, 2, ...: the identity map, for logit rows and for token ids
   Matrix logits_;
 };
 
@@ -76,7 +76,7 @@ class SmallerDrafter final : public SelfDrafter {
  public:
   SmallerDrafter(const Model& model, int tokens, Arena arena, const RoundSizes& sizes, bool with_lookup)
       : SelfDrafter(model, tokens, std::move(arena), sizes, with_lookup, sizes.rows),
-        caches_(model.make_caches(arena_, {sizes.blocks, sizes.slots})),
+        caches_(model.stack().allocate_caches(arena_, {sizes.blocks, sizes.slots})),
         batch_(make_batch(arena_, sizes.seqs, sizes.rows)),
         totals_(arena_.span<BatchTotals>(1)),
         logit_rows_(arena_.span<int>(sizes.seqs)),
@@ -96,16 +96,12 @@ class SmallerDrafter final : public SelfDrafter {
   }
 
  private:
-  int draft_level(const Proposal& proposal, const Level& level) override {
-    if (level.depth > 1) {
-      run_level(proposal.sequences, level, caches_, level.depth == 2);
-      return 0;
-    }
+  void draft_level(const Proposal& proposal, const Level& level) override {
+    if (level.depth > 1) return run_level(proposal.sequences, level, caches_, level.depth == 2);
     read_tokens(proposal, std::min(rows_to_read(backend_) * proposal.seqs.size, batch_.rows.size), true);
     DraftTopKOp op = top_k_op(proposal.sequences, level.batch, logits_, numbers_);
     op.logit_rows = root_logits_;
     backend_.enqueue(op);
-    return 0;
   }
 
   void read_tokens(const Proposal& proposal, int rows, bool with_root) {

@@ -9,8 +9,7 @@ struct OwnMtp {
   EagleConfig config;
 };
 
-// The first multi-token prediction (MTP) layer in a model's own files, in DeepSeek's layout, Qwen's or
-// MiMo's.
+// The first multi-token prediction (MTP) layer in a DeepSeek, Qwen or MiMo model's own files.
 std::optional<OwnMtp> find_own_mtp(const DecoderSpec& target, const Tensors& tensors);
 
 // Reads the config of an MTP drafter that `speculators` saved.

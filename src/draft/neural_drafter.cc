@@ -58,7 +58,8 @@ DraftWork NeuralDrafter::propose(const Proposal& proposal) {
   DraftWork work{.seqs = static_cast<double>(seqs.size)};
   for (int rows = seqs.size; rows > 0; ++level.depth) {
     level.batch.rows = batch_.rows.first(rows);
-    op.mask_steps = draft_level({sequences, seqs, trees, control, bounds, caches}, level);
+    draft_level({sequences, seqs, trees, control, bounds, caches}, level);
+    op.mask_steps = mask_steps(level);
     op.depth = level.depth;
     op.width = level.depth < level.last_depth ? width : 0;
     work.levels += 1;

@@ -23,13 +23,15 @@ class NeuralDrafter : public Drafter {
     int last_depth;
   };
 
-  // For `lead`, see StartExpansionOp.
+  // `lead` is 1 if the drafter's row for a token is at that token's position, and 0 if it is one before.
   NeuralDrafter(Backend& backend, Arena arena, const RoundSizes& sizes, bool with_lookup, int lead);
 
   virtual int max_depth(int /*seqs*/, int /*width*/) const { return kNearKeys; }
+  // For these two, see ExpandTreeOp.
   virtual bool expansion_is_free() const { return false; }
-  // Runs the model on the level and enqueues a DraftTopKOp. Returns ExpandTreeOp::mask_steps.
-  virtual int draft_level(const Proposal& proposal, const Level& level) = 0;
+  virtual int mask_steps(const Level& /*level*/) const { return 0; }
+  // Runs the model on the level and enqueues a DraftTopKOp.
+  virtual void draft_level(const Proposal& proposal, const Level& level) = 0;
 
   DraftTopKOp top_k_op(const Sequences& sequences, const Batch& batch, Matrix logits,
                        DeviceSpan<Token> tokens) const;

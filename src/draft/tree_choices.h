@@ -6,7 +6,7 @@
 
 namespace forerun {
 
-// From TensorRT-LLM's eagle_choices: each node as the ranks on its way from the root, in any order.
+// Reads a static tree in the form of TensorRT-LLM's eagle_choices: a node is its path of top-k ranks.
 TreeShape shape_from_choices(std::vector<std::vector<int>> choices);
 
 }  // namespace forerun

@@ -22,7 +22,7 @@ class DecoderLayer {
 
 using DecoderLayers = std::vector<std::unique_ptr<DecoderLayer>>;
 
-// What lies around the layers: the embedding, the final norm and the head.
+// The sizes that all families have, and the settings of the embedding, final norm and head.
 struct DecoderConfig {
   int vocabulary = 0;
   int hidden = 0;

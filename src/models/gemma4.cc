@@ -65,7 +65,7 @@ struct PerLayerEmbeddings {
         projected(b.f32("per-layer projection", c.num_layers * width)),
         gates(b.f32("per-layer gates", width)),
         gated(b.activations("per-layer input", width)) {
-    // A larger epsilon has the effect of dividing the projection by sqrt(hidden).
+    // Scaling epsilon by `hidden` is the same as dividing the projection by sqrt(hidden) before the norm.
     b.on_load([this, b, epsilon = c.norm.epsilon * static_cast<float>(c.hidden)](WeightLoader& loader) {
       norm = {loader.vector(b.name("per_layer_projection_norm.weight"), width), epsilon};
     });
@@ -151,7 +151,7 @@ struct Gemma4Layer final : DecoderLayer {
   }
 };
 
-void read_own_heads(const Fields& fields, const char* kv_key, const char* width_key, int width,
+void override_heads(const Fields& fields, const char* kv_key, const char* width_key, int width,
                     Heads& heads) {
   heads.kv = fields.count(kv_key, heads.kv);
   heads.head_dim = read_size(fields, width_key, 1024, width);
@@ -167,7 +167,7 @@ void read_heads_by_layer(const Fields& fields, std::vector<Gemma4LayerConfig>& l
       const char* kv_key =
           layer.attention.keys_are_values ? "num_global_key_value_heads" : "num_key_value_heads";
       if (layer.attention.window == 0)
-        read_own_heads(fields, kv_key, "global_head_dim", 512, layer.attention.heads);
+        override_heads(fields, kv_key, "global_head_dim", 512, layer.attention.heads);
     }
     return;
   }
@@ -179,7 +179,7 @@ void read_heads_by_layer(const Fields& fields, std::vector<Gemma4LayerConfig>& l
         value.size() > value.count("head_dim") + value.count("num_key_value_heads"))
       listed->refuse(key, "a layer's head_dim and num_key_value_heads");
     Heads& heads = layers[index].attention.heads;
-    read_own_heads(*own, "num_key_value_heads", "head_dim", heads.head_dim, heads);
+    override_heads(*own, "num_key_value_heads", "head_dim", heads.head_dim, heads);
   }
 }
 

@@ -28,7 +28,7 @@ DecoderSpec read_gpt_oss(const ConfigFields& given) {
     layers.push_back({.norm = c.norm, .attention = attention, .moe = moe});
   }
   DecoderSpec spec = decoder_of<GptOssLayer>(c, layers);
-  // The config that is made for a GGUF file says that its experts have the usual layout.
+  // The config derived from a GGUF file sets this flag, since GGUF stores the experts in the usual layout.
   if (!fields.flag("has_plain_experts").value_or(false)) spec.view_tensors = view_gpt_oss_experts;
   return spec;
 }

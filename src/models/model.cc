@@ -34,8 +34,8 @@ BuildOptions build_options(const DecoderSpec& spec, const ModelOptions& options,
 }
 
 void ignore_mtp_layers(const DecoderConfig& config, Tensors& tensors) {
-  constexpr int kMostMtpLayers = 8;
-  for (int i = 0; config.announces_mtp && i < kMostMtpLayers; ++i)
+  constexpr int kMaxMtpLayers = 8;
+  for (int i = 0; config.announces_mtp && i < kMaxMtpLayers; ++i)
     tensors.ignore(fmt::format("model.layers.{}.", config.num_layers + i));
   for (const char* prefix : {kQwenMtpPrefix, kMimoMtpPrefix}) tensors.ignore(prefix);
 }

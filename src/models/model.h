@@ -74,12 +74,9 @@ class Model {
   bool splits_head() const { return rank_layout().tp > 1; }
   const Norm& final_norm() const { return final_norm_.weights(); }
 
-  // Recurrent layers get room for max_logit_rows + more_tree_rows unverified rows.
+  // Recurrent layers keep the inputs of up to max_logit_rows + more_tree_rows draft rows.
   Activations make_activations(Arena& arena, int max_rows, int max_logit_rows, int max_length,
                                int more_tree_rows = 0) const;
-  Caches make_caches(Arena& arena, const CacheSizes& sizes) const {
-    return stack_.allocate_caches(arena, sizes);
-  }
 
   // Stores the rows' KV, and fills a row of memory.logits for each of batch.logit_rows.
   void forward(const Batch& batch, const Caches& caches, const Activations& memory,

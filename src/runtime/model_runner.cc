@@ -48,8 +48,9 @@ RoundMemory::RoundMemory(Arena& arena, const Model& model, const Limits& limits,
            .ancestry = {arena.span<int>(model.info().recurrent_layers > 0 ? max_rows : 0)}};
   totals = arena.span<BatchTotals>(1);
 
-  caches = model.make_caches(arena, {limits.blocks, slots, limits.blocks_per_sequence(),
-                                     limits.window_blocks(model.info().expiring_window()), limits.snapshots});
+  caches = model.stack().allocate_caches(
+      arena, {limits.blocks, slots, limits.blocks_per_sequence(),
+              limits.window_blocks(model.info().expiring_window()), limits.snapshots});
   samples = arena.span<SampledToken>(logit_rows);
   sample_scratch = arena.raw(model.backend().sample_scratch_bytes(model.info().vocabulary));
   masks = arena.table<std::uint32_t>(logit_rows, ceil_div(model.info().vocabulary, 32));
