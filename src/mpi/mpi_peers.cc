@@ -126,11 +126,11 @@ class MpiPeers final : public Peers {
   }
 
   std::string receive(int rank) override {
-    constexpr std::chrono::milliseconds kEager{20};
+    constexpr std::chrono::milliseconds kSpinTime{20};
     const auto start = std::chrono::steady_clock::now();
     MPI_Status status;
     for (int found = 0; MPI_Iprobe(rank, kMessage, group_, &found, &status), found == 0;) {
-      if (std::chrono::steady_clock::now() - start > kEager)
+      if (std::chrono::steady_clock::now() - start > kSpinTime)
         std::this_thread::sleep_for(std::chrono::microseconds(300));
     }
     int bytes = 0;

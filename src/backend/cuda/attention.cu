@@ -11,7 +11,7 @@ namespace {
 constexpr int kNearHeads = 8;
 constexpr int kPartsAtOnce = 9;
 // The most rows per run, on average, whose near keys the far kernel takes too.
-constexpr int kMostRowsToFinish = 8;
+constexpr int kMaxRowsToFinish = 8;
 
 template <int Size>
 struct alignas(sizeof(float) * Size) Elements {
@@ -185,7 +185,7 @@ __global__ void __launch_bounds__(kNearHeads* kWarp, 4)
 
 int max_segments(const AttentionSpace& space) { return segment_of(space.max_length - 1) + 1; }
 
-bool is_large_head(Heads heads) { return heads.stride > kWidestTiledHead; }
+bool is_large_head(Heads heads) { return heads.stride > kMaxTiledHeadDim; }
 
 // The most rows for split-KV. With more, the partial results would cost more than the split gains.
 int max_spread_rows(Heads heads) { return is_large_head(heads) ? 64 : 128; }
@@ -238,7 +238,7 @@ void run(Stream& stream, const AttentionOp& op) {
   args.parts = args.spread ? max_segments(space) : 1;
   if (is_large_head(heads)) return attend_large_head(stream, args, workers);
   args.finishes = !args.spread && lines != kWideLines && !heads.is_int8 &&
-                  batch.rows.size <= kMostRowsToFinish * batch.runs.size;
+                  batch.rows.size <= kMaxRowsToFinish * batch.runs.size;
   lines == kWideLines ? attend_far_wide(stream, args, workers) : attend_far(stream, args, lines, workers);
   if (args.finishes) return;
 

@@ -12,8 +12,8 @@
 namespace forerun::cuda {
 
 constexpr int kTileKeys = 64;
-constexpr int kWidestTiledHead = 128;
-constexpr int kWidestHead = 512;
+constexpr int kMaxTiledHeadDim = 128;
+constexpr int kMaxHeadDim = 512;
 constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 // Segments grow with position: short ones spread a short context over the GPU, long ones keep their number
@@ -188,7 +188,7 @@ void with_cache_shape(Heads heads, auto launch) {
 // A block takes up to this many (row, query head) pairs of one run and one KV head.
 constexpr int kTileLines = 64;
 constexpr int kWideLines = 128;
-constexpr int kFewLines = 16;  // also used for all heads wider than kWidestTiledHead
+constexpr int kFewLines = 16;  // also used for all heads wider than kMaxTiledHeadDim
 
 // A bound on the tiles of rows, since only the device knows each run's length.
 inline int row_tiles(const AttentionArgs& args, int lines) {

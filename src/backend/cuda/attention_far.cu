@@ -67,7 +67,7 @@ void launch_far(Stream& stream, const AttentionArgs& args, int workers) {
   constexpr int kBytes =
       Feed<Width, kStages<Spread>, InBytes>::kBytes + (Lines == kFewLines ? sizeof(ScoreBoard) : 0);
   // Before Hopper, the deepest pipeline leaves no shared memory for the ScoreBoard.
-  if (Lines == kFewLines && kBytes > stream.most_shared_bytes())
+  if (Lines == kFewLines && kBytes > stream.max_shared_bytes())
     return launch_far<Width, Spread, InBytes, kTileLines>(stream, args, workers);
   const int tiles = row_tiles(args, Lines);
   const int heads = args.cache.heads.kv;

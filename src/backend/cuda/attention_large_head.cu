@@ -8,7 +8,7 @@ namespace far {
 namespace {
 
 constexpr int kSlice = 64;
-constexpr int kMostSlices = kWidestHead / kSlice;
+constexpr int kMaxSlices = kMaxHeadDim / kSlice;
 constexpr int kStepKeys = 32;
 constexpr int kTilesAhead = 2;
 
@@ -55,7 +55,7 @@ __device__ SliceMix load_part(const AttentionArgs& args, const LinePair& lines, 
 template <bool InBytes, int Keys>
 class Slice {
  public:
-  using Shared = float4[2][kMostSlices][Keys / 8][kWarp];  // double-buffered, so a step needs one barrier
+  using Shared = float4[2][kMaxSlices][Keys / 8][kWarp];  // double-buffered, so a step needs one barrier
 
   __device__ Slice(const AttentionArgs& args, const LinePair& lines, Shared& shared)
       : args_(args), shared_(shared) {
@@ -155,7 +155,7 @@ __device__ void prefetch_tile(const AttentionArgs& args, const SequenceRows& run
 
 // The grid is (row tile, KV head, worker).
 template <bool InBytes>
-__global__ void __launch_bounds__(kMostSlices* kWarp)
+__global__ void __launch_bounds__(kMaxSlices* kWarp)
     large_head_far_kernel(const __grid_constant__ AttentionArgs args) {
   __shared__ typename Slice<InBytes, kStepKeys>::Shared shared;
   let_next_kernel_start();
@@ -189,7 +189,7 @@ __global__ void __launch_bounds__(kMostSlices* kWarp)
 
 // The grid is (row, KV head), and the lines are its query heads.
 template <bool InBytes>
-__global__ void __launch_bounds__(kMostSlices* kWarp)
+__global__ void __launch_bounds__(kMaxSlices* kWarp)
     large_head_merge_kernel(const __grid_constant__ AttentionArgs args) {
   __shared__ typename Slice<InBytes, kNearKeys>::Shared shared;
   let_next_kernel_start();

@@ -10,7 +10,7 @@ namespace forerun::cuda {
 namespace {
 
 constexpr int kPieces = 4;  // pieces of 8 inputs that a thread keeps in registers between the two passes
-constexpr int kMostThreads = 512;
+constexpr int kMaxThreads = 512;
 
 struct RoundArgs {
   Matrix in;
@@ -36,8 +36,8 @@ __device__ std::uint32_t round_pair(std::uint32_t pair, float factor, bool to_fp
   return bytes;
 }
 
-__global__ void __launch_bounds__(kMostThreads) round_kernel(const __grid_constant__ RoundArgs args) {
-  __shared__ std::uint32_t warp_tops[kMostThreads / kWarp];
+__global__ void __launch_bounds__(kMaxThreads) round_kernel(const __grid_constant__ RoundArgs args) {
+  __shared__ std::uint32_t warp_tops[kMaxThreads / kWarp];
   let_next_kernel_start();
   const int row = static_cast<int>(blockIdx.x);
   const int thread = static_cast<int>(threadIdx.x);
@@ -79,7 +79,7 @@ __global__ void __launch_bounds__(kMostThreads) round_kernel(const __grid_consta
 }  // namespace
 
 void round_to_bytes(Stream& stream, Matrix in, Precision precision, ByteInputs out) {
-  const int threads = lesser(round_up(ceil_div(in.cols, 16), kWarp), kMostThreads);
+  const int threads = lesser(round_up(ceil_div(in.cols, 16), kWarp), kMaxThreads);
   stream.launch<round_kernel>({dim3(in.rows), threads}, RoundArgs{in, out, precision == Precision::kFp8});
 }
 

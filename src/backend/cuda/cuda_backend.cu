@@ -139,18 +139,18 @@ class CudaBackend final : public Backend {
   }
 
   int head_stride(Heads heads) const override {
-    const int most_queries = heads.head_dim > kWidestTiledHead ? kFewLines : kTileLines;
-    if (heads.head_dim > kWidestHead || heads.group() > most_queries) {
+    const int max_group = heads.head_dim > kMaxTiledHeadDim ? kFewLines : kTileLines;
+    if (heads.head_dim > kMaxHeadDim || heads.group() > max_group) {
       throw OptionError("the model has heads of width " + std::to_string(heads.head_dim) + " in groups of " +
                         std::to_string(heads.group()) + ", and the CUDA back end takes at most 512 and " +
-                        std::to_string(most_queries) + "; use --device cpu");
+                        std::to_string(max_group) + "; use --device cpu");
     }
     return round_up(heads.head_dim, 64);
   }
   void check_mla(const MlaShape& shape) const override {
-    if (shape.key_width() > kWidestMlaKey)
+    if (shape.key_width() > kMaxMlaKeyWidth)
       throw OptionError("the latent keys are wider than the CUDA back end's 576; use --device cpu");
-    if (shape.index_head_dim > kWidestIndexKey || shape.index_heads > kMostIndexHeads)
+    if (shape.index_head_dim > kMaxIndexHeadDim || shape.index_heads > kMaxIndexHeads)
       throw OptionError(
           "the indexer has more than the CUDA back end's 128 heads of width 128; use --device cpu");
   }

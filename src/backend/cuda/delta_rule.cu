@@ -10,7 +10,7 @@ constexpr int kColumnLanes = 4;
 constexpr int kWarpCols = kWarp / kColumnLanes;  // so a warp reads whole sectors of the state
 constexpr int kScanThreads = kStripCols * kColumnLanes;
 constexpr int kOwnRows = kWidestDeltaKey / kColumnLanes;
-constexpr int kMostQueued = 32;
+constexpr int kMaxQueued = 32;
 
 // One token's inputs and outputs in shared memory, padded with zeros for a narrower head.
 struct alignas(16) QueuedStep {
@@ -170,7 +170,7 @@ __global__ void __launch_bounds__(kScanThreads, 2) delta_rule_kernel(const __gri
 
 void run(Stream& stream, const DeltaRuleOp& op) {
   const Batch& batch = op.pass.batch;
-  const int queue_size = batch.rows.size <= batch.runs.size && !batch.ancestry.is_drafters ? 1 : kMostQueued;
+  const int queue_size = batch.rows.size <= batch.runs.size && !batch.ancestry.is_drafters ? 1 : kMaxQueued;
   stream.launch<delta_rule_kernel>({.grid = dim3(op.strips()),
                                     .threads = kScanThreads,
                                     .shared_bytes = queue_size * static_cast<int>(sizeof(QueuedStep))},

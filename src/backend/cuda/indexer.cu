@@ -7,17 +7,17 @@ namespace {
 
 constexpr int kIndexWarps = 8;
 // A key's chunks of 32 elements. A lane has 8 elements of each, which serve two mma steps.
-constexpr int kChunks = kWidestIndexKey / 32;
-constexpr int kIndexPitch = kWidestIndexKey / 8 + 4;  // of a query in shared memory, in pieces of 8 elements
+constexpr int kChunks = kMaxIndexHeadDim / 32;
+constexpr int kIndexPitch = kMaxIndexHeadDim / 8 + 4;  // of a query in shared memory, in pieces of 8 elements
 using IndexTeam = BlockTeam<1024>;
 
 __device__ void load_queries(const IndexerTopKOp& op, int row, uint4* queries, float* weights) {
   const int heads = round_up(op.shape.index_heads, 8);
   const int width = op.shape.index_head_dim;
 #pragma unroll 4
-  for (int i = static_cast<int>(threadIdx.x); i < heads * kWidestIndexKey / 2; i += kIndexWarps * kWarp) {
-    const int head = i / (kWidestIndexKey / 2);
-    const int col = i % (kWidestIndexKey / 2) * 2;
+  for (int i = static_cast<int>(threadIdx.x); i < heads * kMaxIndexHeadDim / 2; i += kIndexWarps * kWarp) {
+    const int head = i / (kMaxIndexHeadDim / 2);
+    const int col = i % (kMaxIndexHeadDim / 2) * 2;
     const float* query = op.queries.row<float>(row) + head * width;
     const auto at = [&](int j) { return head < op.shape.index_heads && j < width ? __ldcg(query + j) : 0; };
     reinterpret_cast<std::uint32_t*>(queries + head * kIndexPitch)[col / 2] = pack_pair(at(col), at(col + 1));
@@ -29,7 +29,7 @@ __device__ void load_queries(const IndexerTopKOp& op, int row, uint4* queries, f
 __global__ void __launch_bounds__(kIndexWarps* kWarp)
     indexer_score_kernel(const __grid_constant__ IndexerTopKOp op) {
   extern __shared__ uint4 queries[];
-  __shared__ float weights[kMostIndexHeads];
+  __shared__ float weights[kMaxIndexHeads];
   let_next_kernel_start();
   const int row = static_cast<int>(blockIdx.x);
   const int count = op.keys_to_rank(row);

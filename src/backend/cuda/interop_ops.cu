@@ -9,7 +9,7 @@ namespace {
 constexpr int kItemThreads = 64;
 
 // Each team of a StacksRows op adds up the rows of all earlier items, so there should be few teams.
-constexpr int kMostStackingTeams = 1024;
+constexpr int kMaxStackingTeams = 1024;
 
 template <class T>
 struct ItemArgs {
@@ -58,7 +58,7 @@ void launch_op(Stream& stream, const T& op) {
     stream.launch<scans_kernel<T>>(logit_scan_launch(stream, teams, op.vocabulary()),
                                    ScanArgs<T>{op, op.items()});
   } else {
-    const int each = interop::StacksRows<T> ? ceil_div(op.items(), kMostStackingTeams) : 1;
+    const int each = interop::StacksRows<T> ? ceil_div(op.items(), kMaxStackingTeams) : 1;
     const int scratch_bytes = interop::scratch_words_of(op) * static_cast<int>(sizeof(int));
     stream.launch<items_kernel<T>>(
         {dim3(ceil_div(op.items(), each)), kItemThreads, Part::kBookkeeping, scratch_bytes},

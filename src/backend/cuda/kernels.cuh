@@ -52,9 +52,9 @@ void run(Stream& stream, const SampleOp& op);  // its scratch holds one team for
 void run(Stream& stream, const LogprobsOp& op);
 void launch_portable(Stream& stream, const Op& op);  // `op` must hold a portable op
 
-constexpr int kWidestMlaKey = 576;
-constexpr int kWidestIndexKey = 128;
-constexpr int kMostIndexHeads = 128;
+constexpr int kMaxMlaKeyWidth = 576;
+constexpr int kMaxIndexHeadDim = 128;
+constexpr int kMaxIndexHeads = 128;
 std::size_t attention_scratch_bytes(Heads heads, const AttentionSpace& space);
 // The launch shape for scanning rows of logits, with a ClusterTeam for each blockIdx.y.
 Launch logit_scan_launch(const Stream& stream, int teams, int columns);

@@ -128,8 +128,8 @@ void run(Stream& stream, const RopeAndStoreKvOp& op) {
     heads.is_int8 ? stream.launch<rope_and_store_kv_kernel<true, Pairs>>(shape, args)
                   : stream.launch<rope_and_store_kv_kernel<false, Pairs>>(shape, args);
   };
-  heads.head_dim <= kWidestTiledHead ? launch.operator()<kWidestTiledHead / (2 * kWarp)>()
-                                     : launch.operator()<kWidestHead / (2 * kWarp)>();
+  heads.head_dim <= kMaxTiledHeadDim ? launch.operator()<kMaxTiledHeadDim / (2 * kWarp)>()
+                                     : launch.operator()<kMaxHeadDim / (2 * kWarp)>();
 }
 
 void run(Stream& stream, const MoveKvOp& op) {

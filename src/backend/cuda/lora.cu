@@ -28,7 +28,7 @@ template <int Eights>
 void launch_shrink(Stream& stream, const ShrinkArgs& args) {
   const int blocks = stream.is_hopper() ? shrink_teams(args.shrink.lora.inputs) : 1;
   stream.launch<shrink_kernel<Eights>>(
-      {.grid = dim3(blocks, args.tiles.most(Eights * 8), args.shrink.lora.rank / kShrinkRanks),
+      {.grid = dim3(blocks, args.tiles.max_count(Eights * 8), args.shrink.lora.rank / kShrinkRanks),
        .threads = kShrinkParts * kWarp,
        .cluster = blocks},
       args);

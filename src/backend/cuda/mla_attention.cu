@@ -205,7 +205,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
 }  // namespace
 
 void run(Stream& stream, const MlaAttentionOp& op) {
-  static_assert(kWarps * kSlice == kWidestMlaKey);
+  static_assert(kWarps * kSlice == kMaxMlaKeyWidth);
   const int blocks = stream.is_hopper() ? kHopperBlocks : 1;
   stream.launch<mla_attention_kernel>(
       {.grid = dim3(op.batch.rows.size * ceil_div(op.heads(), kHeads) * blocks),

@@ -9,18 +9,18 @@ namespace {
 
 constexpr int kRouteWarps = 8;
 constexpr int kRouteThreads = kRouteWarps * kWarp;
-constexpr int kMostRows = 32;  // a row is one bit of RouteTables::takers
-constexpr int kMostExperts = 512;
-constexpr int kMostChosen = 16;
+constexpr int kMaxRows = 32;  // a row is one bit of RouteTables::takers
+constexpr int kMaxExperts = 512;
+constexpr int kMaxTopK = 16;
 
 struct RouteTables {
-  Row rows[kMostRows];
-  float bias[kMostExperts];
-  float scores[kRouteWarps][kMostExperts];
-  std::uint32_t sort_keys[kRouteWarps][kMostExperts];
-  ExpertChoice choices[kMostRows * kMostChosen];
-  std::uint32_t takers[kMostExperts];  // by expert: a bit for each row that chose it
-  int starts[kMostExperts + 1];
+  Row rows[kMaxRows];
+  float bias[kMaxExperts];
+  float scores[kRouteWarps][kMaxExperts];
+  std::uint32_t sort_keys[kRouteWarps][kMaxExperts];
+  ExpertChoice choices[kMaxRows * kMaxTopK];
+  std::uint32_t takers[kMaxExperts];  // by expert: a bit for each row that chose it
+  int starts[kMaxExperts + 1];
 };
 
 // Runs RouterTopKOp for all rows, on copies in shared memory.
@@ -109,16 +109,16 @@ __global__ void __launch_bounds__(kRouteThreads) moe_route_kernel(const __grid_c
 // Reading the choices before the wait is safe: the experts' first matmul lets no later kernel start until
 // they are written.
 __global__ void __launch_bounds__(Piece::kCols) moe_combine_kernel(const __grid_constant__ MoeCombineOp op) {
-  __shared__ ExpertChoice choices[kMostChosen];
+  __shared__ ExpertChoice choices[kMaxTopK];
   let_next_kernel_start();
   const Piece piece(op.out, static_cast<int>(blockIdx.x));
   if (threadIdx.x < op.choices.width)
     choices[threadIdx.x] = op.choices[piece.row][static_cast<int>(threadIdx.x)];
   __syncthreads();
   const int col = piece.first + static_cast<int>(threadIdx.x);
-  const float* sources[kMostChosen];
+  const float* sources[kMaxTopK];
 #pragma unroll
-  for (int i = 0; i < kMostChosen; ++i) {
+  for (int i = 0; i < kMaxTopK; ++i) {
     const bool counts = i < op.choices.width && choices[i].expert >= 0;
     sources[i] = counts ? op.results.row<float>(choices[i].place) + col : nullptr;
   }
@@ -126,11 +126,11 @@ __global__ void __launch_bounds__(Piece::kCols) moe_combine_kernel(const __grid_
   wait_for_earlier_kernels();
   if (col >= piece.end) return;
   float sum = op.adds ? *target : 0;
-  float results[kMostChosen];
+  float results[kMaxTopK];
 #pragma unroll
-  for (int i = 0; i < kMostChosen; ++i) results[i] = sources[i] != nullptr ? *sources[i] : 0;
+  for (int i = 0; i < kMaxTopK; ++i) results[i] = sources[i] != nullptr ? *sources[i] : 0;
 #pragma unroll
-  for (int i = 0; i < kMostChosen; ++i) {
+  for (int i = 0; i < kMaxTopK; ++i) {
     if (sources[i] != nullptr) sum += choices[i].weight * results[i];
   }
   *target = sum;
@@ -139,13 +139,13 @@ __global__ void __launch_bounds__(Piece::kCols) moe_combine_kernel(const __grid_
 }  // namespace
 
 void run(Stream& stream, const MoeCombineOp& op) {
-  if (op.choices.width > kMostChosen) return launch_portable(stream, op);
+  if (op.choices.width > kMaxTopK) return launch_portable(stream, op);
   stream.launch<moe_combine_kernel>({dim3(Piece::count(op.out)), Piece::kCols}, op);
 }
 
 void run(Stream& stream, const MoeRouteOp& op) {
   const Routing& routing = op.router.routing;
-  if (op.router.rows.size > kMostRows || routing.experts > kMostExperts || routing.top_k > kMostChosen) {
+  if (op.router.rows.size > kMaxRows || routing.experts > kMaxExperts || routing.top_k > kMaxTopK) {
     launch_portable(stream, op.router);
     launch_portable(stream, op.sort);
     return launch_portable(stream, op.permute);

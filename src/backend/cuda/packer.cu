@@ -8,7 +8,7 @@
 namespace forerun::cuda {
 namespace {
 
-constexpr int kMostLanes = 16;  // upload threads; this many saturate the bus
+constexpr int kMaxLanes = 16;  // upload threads; this many saturate the bus
 constexpr std::size_t kLaneBytes = 4 << 20;
 constexpr int kPackThreads = kTileCols * kCodeGroups;
 
@@ -212,7 +212,7 @@ std::vector<float> bias_of(const WeightSource& source, int strips) {
 
 }  // namespace
 
-Packer::Packer(int threads, int device) : pool_(std::min(threads, kMostLanes)) {
+Packer::Packer(int threads, int device) : pool_(std::min(threads, kMaxLanes)) {
   for (int i = 0; i < pool_.size(); ++i) lanes_.emplace_back(device);
 }
 

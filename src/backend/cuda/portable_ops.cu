@@ -111,9 +111,9 @@ __global__ void __launch_bounds__(ClusterTeam::kThreads)
 // Few rows of a large vocabulary get a cluster of several multiprocessors each. The clusters use at most half
 // of the GPU, since they would not all fit at once if they filled it.
 Launch logit_scan_launch(const Stream& stream, int teams, int columns) {
-  constexpr int kLeastColumns = 16'000;  // of a block, to pay for the cluster's barriers
+  constexpr int kMinColumns = 16'000;  // of a block, to pay for the cluster's barriers
   int blocks = stream.is_hopper() ? ClusterTeam::kMaxBlocks : 1;
-  while (blocks > 1 && (2 * teams * blocks > stream.multiprocessors() || columns < blocks * kLeastColumns))
+  while (blocks > 1 && (2 * teams * blocks > stream.multiprocessors() || columns < blocks * kMinColumns))
     blocks /= 2;
   return {
       .grid = dim3(blocks, teams), .threads = ClusterTeam::kThreads, .part = Part::kScans, .cluster = blocks};

@@ -22,7 +22,7 @@ struct RowTiles {
   int skipped = 0;
 
   // An upper bound on the tiles for any group sizes: each group may end with a partial tile.
-  HOST_DEVICE int most(int tile_rows) const {
+  HOST_DEVICE int max_count(int tile_rows) const {
     const int busy = lesser(group_count, rows);
     return busy + (rows - busy) / tile_rows;
   }

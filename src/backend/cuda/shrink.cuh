@@ -19,20 +19,20 @@ constexpr int kShrinkRanks = 16;  // of a tile
 // then the 8 parts of a team in order, then the teams in order. Blocks and warps only share out that work, so
 // a row has the same bits under any schedule.
 constexpr int kShrinkParts = 8;
-constexpr int kMostShrinkTeams = 8;
+constexpr int kMaxShrinkTeams = 8;
 constexpr int kShrinkChunks = 4;  // of a part, which a warp can load in one trip to memory
 
 // The number of teams on Hopper. Earlier GPUs have no clusters, and use one team.
 HOST_DEVICE constexpr int shrink_teams(int inputs) {
   int teams = 1;
-  while (teams < kMostShrinkTeams && teams * kShrinkParts * kShrinkChunks * 32 < inputs) teams *= 2;
+  while (teams < kMaxShrinkTeams && teams * kShrinkParts * kShrinkChunks * 32 < inputs) teams *= 2;
   return teams;
 }
 
 template <int Eights>
 struct ShrinkRoom {
   float4 of_parts[kShrinkParts][Eights * kWarp];
-  float4 of_teams[kMostShrinkTeams][Eights * kWarp];
+  float4 of_teams[kMaxShrinkTeams][Eights * kWarp];
 };
 
 // Adds one part of a tile to `sums`, with the loads of `Held` chunks in flight together.
@@ -93,7 +93,7 @@ __device__ void shrink_tile(const Shrink& shrink, RowSpan rows, int first_rank, 
   const auto total_of = [thread](const auto& addends, int count) {
     float4 total{};
 #pragma unroll
-    for (int i = 0; i < greater(kShrinkParts, kMostShrinkTeams); ++i) {
+    for (int i = 0; i < greater(kShrinkParts, kMaxShrinkTeams); ++i) {
       if (i >= count) break;
       const float4 addend = addends[i][thread];
       total = {total.x + addend.x, total.y + addend.y, total.z + addend.z, total.w + addend.w};

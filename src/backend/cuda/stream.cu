@@ -72,7 +72,7 @@ void Stream::prepare(const void* kernel) const {
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "to load a kernel");
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             most_shared_bytes() - static_cast<int>(attributes.sharedSizeBytes)),
+                             max_shared_bytes() - static_cast<int>(attributes.sharedSizeBytes)),
         "to prepare a kernel");
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                              cudaSharedmemCarveoutMaxShared),

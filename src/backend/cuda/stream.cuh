@@ -76,7 +76,7 @@ class Stream {
   int multiprocessors() const { return multiprocessors_; }
   bool is_hopper() const { return is_hopper_; }  // kIsHopper of the kernels that the driver loads
   // The most shared memory of a block. Before Hopper, this is the limit of consumer cards.
-  int most_shared_bytes() const { return (is_hopper_ ? 227 : 99) * 1024; }
+  int max_shared_bytes() const { return (is_hopper_ ? 227 : 99) * 1024; }
 
   // With PDL, blocks that start several matmuls ahead crowd the multiprocessors that were free first. That
   // costs little when they are memory-bound, but MXFP4's are bound by dequantisation. After this call, they

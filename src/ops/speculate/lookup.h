@@ -8,7 +8,7 @@ namespace forerun {
 
 constexpr int kMaxMatches = 8;
 
-constexpr float kRarestCopy = 0.1F;  // less likely nodes are left out
+constexpr float kMinLookupChance = 0.1F;  // less likely nodes are left out
 
 struct LookupOp {
   Sequences sequences;
@@ -120,7 +120,7 @@ HOST_DEVICE inline void score_matches(Matches& matches, int node, const DraftCon
     matches.confidence[i] = {DraftConfidence::of(claimed), 0};
     // The cut-off uses the uncalibrated probability, so that drafts which have been failing are still
     // observed, and their calibration can recover.
-    const bool stays = depth < matches.tree.max_depth && above * claimed >= kRarestCopy;
+    const bool stays = depth < matches.tree.max_depth && above * claimed >= kMinLookupChance;
     matches.chance[i] = stays ? above * control.chance(claimed, matches.confidence[i]) : 0;
   }
 }

@@ -27,12 +27,12 @@ HOST_DEVICE constexpr int window_start(int source_length) {
   return greater(source_length - 1 - kLookupWindow, 0);
 }
 
-// The table size for one slot. Beyond kMostTokens, newer n-grams evict older ones.
+// The table size for one slot. Beyond kMaxTokens, newer n-grams evict older ones.
 constexpr int ngram_buckets(int max_length) {
-  constexpr int kMostTokens = 1 << 17;
+  constexpr int kMaxTokens = 1 << 17;
   return window_start(max_length) == 0
              ? 0
-             : 4 * static_cast<int>(std::bit_ceil<unsigned>(lesser(max_length, kMostTokens)));
+             : 4 * static_cast<int>(std::bit_ceil<unsigned>(lesser(max_length, kMaxTokens)));
 }
 
 // Calls visit(length, bucket) for the indexed n-grams that end at `end`. A bucket holds 0, or an end plus 1.

@@ -9,7 +9,7 @@ namespace forerun {
 // Tokens and their logits, in any order.
 struct TopKCandidates {
   static constexpr int kCapacity = 1024;
-  static constexpr int kLargestTopK = kCapacity / 8;  // each of up to 8 blocks may add about as many
+  static constexpr int kMaxTopK = kCapacity / 8;  // each of up to 8 blocks may add about as many
 
   alignas(16) float logits[kCapacity];
   Token tokens[kCapacity];
@@ -45,8 +45,7 @@ HOST_DEVICE std::uint64_t top_k_bound(auto& team, const Ranking& ranking, int co
 // Copies a prefix of the ranking that includes the top `count` tokens to the first block's room.candidates.
 // Returns its size, or 0 if nothing was copied or it does not fit.
 HOST_DEVICE int copy_top_k_candidates(auto& team, const Ranking& ranking, int count, SampleWorkspace& work) {
-  if (count <= 0 || count > TopKCandidates::kLargestTopK || ranking.size <= TopKCandidates::kCapacity)
-    return 0;
+  if (count <= 0 || count > TopKCandidates::kMaxTopK || ranking.size <= TopKCandidates::kCapacity) return 0;
   const std::uint64_t bound = top_k_bound(team, ranking, count, work);
   if (team.rank() == 0) work.candidates.size = 0;
   team.sync();

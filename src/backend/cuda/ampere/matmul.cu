@@ -116,7 +116,7 @@ void launch_narrow(Stream& stream, const Product& product) {
   using S = Shape<Format, Rows, kTileWarps, Lora::kReady>;
   using Own = Stage<S, Warps>;
   stream.launch<narrow_kernel<S, Warps>>(
-      {.grid = dim3(product.tiles.most(Rows), product.strips * kTileWarps / Warps),
+      {.grid = dim3(product.tiles.max_count(Rows), product.strips * kTileWarps / Warps),
        .threads = Own::kThreads,
        .shared_bytes = Own::kCount * Own::kBytes},
       product);

@@ -249,7 +249,7 @@ void launch_spread(Stream& stream, Args args) {
   } else {
     plan_shrink(stream, args, Rows / 8 / kShrinkEights<S>);
   }
-  const dim3 grid(args.segments, product.tiles.most(Rows), product.strips * kTileWarps / Warps);
+  const dim3 grid(args.segments, product.tiles.max_count(Rows), product.strips * kTileWarps / Warps);
   const auto blocks = static_cast<int>(grid.x * grid.y * grid.z);
   const int tiles = ceil_div(product.weights.depth_tiles, args.segments);
   args.stages = greater(stages_for<S>(stream, product, tiles, blocks), inbox_stages);
@@ -272,7 +272,7 @@ void multiply_spread(Stream& stream, Args args) {
   int rows = args.product.usual_rows();
   // A small weight is latency-bound, and more blocks of fewer rows lower the latency.
   for (const int fewer : {64, 32}) {
-    if (args.segments * args.product.strips * args.product.tiles.most(fewer) <= stream.multiprocessors())
+    if (args.segments * args.product.strips * args.product.tiles.max_count(fewer) <= stream.multiprocessors())
       rows = lesser(rows, fewer);
   }
   with_format(args.product.weights, [&]<Precision Format> {

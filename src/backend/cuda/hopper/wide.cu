@@ -34,7 +34,7 @@ __device__ void sum_in_turn(const Args& args, Ring<S, true>& ring, typename S::S
 // end.
 template <class S, class Visit>
 __device__ void for_each_piece(const Product& product, Visit visit) {
-  const int row_tiles = product.tiles.most(S::kRows);
+  const int row_tiles = product.tiles.max_count(S::kRows);
   for (unsigned item = blockIdx.x / 2; item < row_tiles * ceil_div(product.strips, 2);
        item += gridDim.x / 2) {
     const RowSpan rows = product.tiles.find<S::kRows>(static_cast<int>(item % row_tiles));
@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(kWideThreads, 1) wide_kernel(const __grid_cons
 }
 
 int pair_pieces(const Product& product, int rows) {
-  return product.tiles.most(rows) * ceil_div(product.strips, 2);
+  return product.tiles.max_count(rows) * ceil_div(product.strips, 2);
 }
 
 template <Precision Format, int Rows, Lora Adapter = Lora::kNone>
