@@ -14,8 +14,7 @@ struct CommitCellsOp {
 
   int items() const { return counts.size; }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, const Item& item) const {
+  HOST_DEVICE void operator()(auto& team, const Item& item) const {
     const int i = item.index;
     for (int step = team.rank(); step < cells.cols; step += team.size()) {
       positions[i][step] = paging.position(i, step);
@@ -50,8 +49,7 @@ struct CompactCacheOp {
   int items() const { return counts.size * cache.layers; }
   HOST_DEVICE int scratch_words() const { return 2 * path.cols; }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, const Item& item) const {
+  HOST_DEVICE void operator()(auto& team, const Item& item) const {
     const int i = item.index / cache.layers;
     const int count = clamp(counts[i], 0, path.cols);
     const DeviceSpan<int> from = item.scratch_part(0, path.cols);
@@ -89,8 +87,7 @@ struct PlanBatchOp {
 
   int items() const { return stack.requests(); }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, const Item& item) const {
+  HOST_DEVICE void operator()(auto& team, const Item& item) const {
     const int i = item.index;
     const bool is_chain = parents.data == nullptr || (is_prompt.data != nullptr && is_prompt[i]);
     const bool fits = stack.rows(i) <= paging.room(i) && (is_chain || stack.rows(i) <= parents.cols);
@@ -123,8 +120,7 @@ struct NoteOutcomesOp {
 
   int items() const { return runs.size; }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, const Item& item) const {
+  HOST_DEVICE void operator()(auto& team, const Item& item) const {
     const int i = item.index;
     const int nodes = runs[i].is_prefill ? 0 : lesser(runs[i].rows, kMaxNodes);
     const int count = clamp(counts[i], 0, lesser(nodes, path.cols));

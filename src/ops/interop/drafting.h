@@ -61,8 +61,7 @@ struct CatchUpOp {
     return is_prompt[i] ? all : clamp(counts[i], 0, lesser(all, path.cols));
   }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, const Item& item) const {
+  HOST_DEVICE void operator()(auto& team, const Item& item) const {
     const int i = item.index;
     kept.keep(
         team, item, target, rows(i), [&](int step) { return is_prompt[i] ? step : path[i][step]; },
@@ -95,8 +94,7 @@ struct DropRejectedOp {
   int items() const { return chains.counts.size; }
   HOST_DEVICE int rows(int i) const { return chains.kept(i); }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, const Item& item) const {
+  HOST_DEVICE void operator()(auto& team, const Item& item) const {
     kept.keep(team, item, chains.target, rows(item.index), [](int step) { return step; }, [](int, int) {});
   }
 };
@@ -110,8 +108,7 @@ struct PadRejectedOp {
 
   int items() const { return last_rows.size; }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, const Item& item) const {
+  HOST_DEVICE void operator()(auto& team, const Item& item) const {
     const int i = item.index;
     const TargetRows& target = chains.target;
     const int start = target.stack.start(i);

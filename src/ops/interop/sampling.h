@@ -29,8 +29,7 @@ struct SampleKeyedOp {
   int items() const { return logits.rows; }
   int vocabulary() const { return logits.cols; }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, int row, SampleWorkspace& work) const {
+  HOST_DEVICE void operator()(auto& team, int row, SampleWorkspace& work) const {
     const float* raw = logits.row<float>(row);
     const LogitSummary summary = team.summarize(raw, logits.cols);
     const Sampling sampling{seeds[row], temperature[row], top_k[row], fmaxf(top_p[row], 0), min_p[row]};
@@ -64,8 +63,7 @@ struct RejectChainsOp {
     return random_bits(noise_key(seeds[i], static_cast<int>(0U + positions[i] + step)), (1ULL << 32) + use);
   }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, int i, SampleWorkspace& /*work*/) const {
+  HOST_DEVICE void operator()(auto& team, int i, SampleWorkspace& /*work*/) const {
     const int size = draft_counts.data != nullptr ? clamp(draft_counts[i], 0, drafts.cols) : drafts.cols;
     const auto p = [&](int step) { return target.row<float>(i * tokens.cols + step); };
     const auto q = [&](int step) { return drafter.row<float>(i * drafts.cols + step); };

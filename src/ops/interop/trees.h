@@ -58,8 +58,7 @@ struct LayOutTreesOp {
   int items() const { return paths.count; }
   HOST_DEVICE int scratch_words() const { return PathTree::kWordsPerNode * offsets.cols; }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, const Item& item) const {
+  HOST_DEVICE void operator()(auto& team, const Item& item) const {
     const int i = item.index;
     const int nodes = offsets.cols;
     const PathTree tree(team, paths[i], nodes, item);
@@ -106,8 +105,7 @@ struct LayOutLevelOp {
   int items() const { return paths.count; }
   HOST_DEVICE int scratch_words() const { return PathTree::kWordsPerNode * nodes.cols; }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, const Item& item) const {
+  HOST_DEVICE void operator()(auto& team, const Item& item) const {
     const int i = item.index;
     const PathTree tree(team, paths[i], nodes.cols, item);
     const DeviceSpan<int> row_of = tree.spare;
@@ -154,8 +152,7 @@ struct PackSlotsOp {
     return is_index(slots[i], sizes.size) ? clamp(sizes[slots[i]], 0, table.rows) : 0;
   }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, const Item& item) const {
+  HOST_DEVICE void operator()(auto& team, const Item& item) const {
     const int i = item.index;
     const int count = rows(i);
     for (int k = team.rank(); k < table.rows * table.cols; k += team.size()) {

@@ -19,8 +19,7 @@ struct VerifyOp {
   int items() const { return targets.rows; }
   HOST_DEVICE int scratch_words() const { return 3 * targets.cols; }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, const Item& item) const {
+  HOST_DEVICE void operator()(auto& team, const Item& item) const {
     const int i = item.index;
     const int nodes = targets.cols;
     // One thread walks the tree, so the team first copies it to the scratch, which is much faster to read.
@@ -60,8 +59,7 @@ struct TruncateOp {
 
   int items() const { return tokens.rows; }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, const Item& item) const {
+  HOST_DEVICE void operator()(auto& team, const Item& item) const {
     const int i = item.index;
     const int count = clamp(lesser(emitted[i], room[i]), 0, tokens.cols);
     const DeviceSpan<Token> ends =

@@ -70,8 +70,7 @@ struct CopyColumnsOp {
 
   int items() const { return out.rows; }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, int row) const {
+  HOST_DEVICE void operator()(auto& team, int row) const {
     for (int col = team.rank(); col < out.stride; col += team.size())
       out.row<float>(row)[col] = col < out.cols ? in.row<float>(row)[first + col] : 0;
   }

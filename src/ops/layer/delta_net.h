@@ -45,8 +45,7 @@ struct CausalConvOp {
 
   int items() const { return pass.batch.rows.size * parts(); }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, int item) const {
+  HOST_DEVICE void operator()(auto& team, int item) const {
     const int row = item / parts();
     if (pass.batch.rows[row].run < 0) return;
     const SequenceRows run = pass.batch.runs[pass.batch.rows[row].run];
@@ -121,8 +120,7 @@ struct UpdateConvStateOp {
   HOST_DEVICE int pieces() const { return ceil_div(pass.cache.shape.channels(), int{Piece::kCols}); }
   int items() const { return pass.layers * pass.batch.runs.size * pieces(); }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, int item) const {
+  HOST_DEVICE void operator()(auto& team, int item) const {
     const DeltaShape& shape = pass.cache.shape;
     const int index = item / pieces() % pass.batch.runs.size;
     const int layer = pass.first_layer + item / pieces() / pass.batch.runs.size;
@@ -165,8 +163,7 @@ struct GatedRmsNormOp {
 
   int items() const { return out.rows * (out.cols / width); }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, int item) const {
+  HOST_DEVICE void operator()(auto& team, int item) const {
     const int row = item / (out.cols / width);
     const int first = item % (out.cols / width) * width;
     const float* values = scanned.row<float>(row) + first;
@@ -184,8 +181,7 @@ struct CopyStateOp {
 
   int items() const { return Piece::count(out); }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, int item) const {
+  HOST_DEVICE void operator()(auto& team, int item) const {
     const auto [row, first, end] = Piece(out, item);
     for (int col = first + team.rank(); col < end; col += team.size())
       out.row<float>(row)[col] = in.row<float>(row)[col];

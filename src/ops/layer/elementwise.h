@@ -14,8 +14,7 @@ struct ScaleAddOp {
 
   int items() const { return Piece::count(out); }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, int item) const {
+  HOST_DEVICE void operator()(auto& team, int item) const {
     const Piece piece(out, item);
     const float* from = in.row<float>(piece.row);
     float* to = out.row<float>(piece.row);
@@ -30,8 +29,7 @@ struct ZeroOp {
 
   int items() const { return Piece::count(values); }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, int item) const {
+  HOST_DEVICE void operator()(auto& team, int item) const {
     const auto [row, first, end] = Piece(values, item);
     for (int col = first + team.rank(); col < end; col += team.size()) values.row<float>(row)[col] = 0;
   }
@@ -44,8 +42,7 @@ struct ZeroFirstPositionOp {
 
   int items() const { return values.rows; }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, int row) const {
+  HOST_DEVICE void operator()(auto& team, int row) const {
     for (int col = team.rank(); col < values.cols && rows[row].position == 0; col += team.size())
       values.row<float>(row)[col] = 0;
   }

@@ -15,8 +15,7 @@ struct SigmoidGateOp {
 
   int items() const { return Piece::count(values); }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, int item) const {
+  HOST_DEVICE void operator()(auto& team, int item) const {
     const auto [row, first, end] = Piece(values, item);
     const float* gate = gates.row<float>(row) + first_gate;
     for (int col = first + team.rank(); col < end; col += team.size()) {
@@ -34,8 +33,7 @@ struct SoftcapOp {
 
   int items() const { return Piece::count(logits); }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, int item) const {
+  HOST_DEVICE void operator()(auto& team, int item) const {
     const auto [row, first, end] = Piece(logits, item);
     float* values = logits.row<float>(row);
     const float slope = 2 / cap;
@@ -57,8 +55,7 @@ struct PerLayerInputOp {
 
   int items() const { return out.rows; }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, int row) const {
+  HOST_DEVICE void operator()(auto& team, int row) const {
     const float* projection = projected.row<float>(row) + first;
     const float factor = inverse_rms(team, projection, out.cols, 0, epsilon);
     const float gain = sqrtf(static_cast<float>(out.cols));

@@ -14,8 +14,7 @@ struct IndexerRopeOp {
 
   int items() const { return queries.rows * shape.index_heads; }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, int item) const {
+  HOST_DEVICE void operator()(auto& team, int item) const {
     const int row = item / shape.index_heads;
     float* query = queries.row<float>(row) + item % shape.index_heads * shape.index_head_dim;
     rotate_pairs(

@@ -65,8 +65,7 @@ struct MlaStoreOp {
 
   int items() const { return rows.size; }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, int row) const {
+  HOST_DEVICE void operator()(auto& team, int row) const {
     if (rows[row].run < 0) return;
     Bf16* cell = cells[rows[row].cell].data;
     const float* key = keys.row<float>(row);
@@ -101,8 +100,7 @@ struct MlaSplitQueryOp {
 
   int items() const { return shape.heads * projected.rows; }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, int item) const {
+  HOST_DEVICE void operator()(auto& team, int item) const {
     const int row = item % projected.rows;
     const float* query =
         projected.row<float>(row) + item / projected.rows * (shape.nope_dim + shape.rope_dim);
@@ -121,8 +119,7 @@ struct ConcatGroupsOp {
 
   int items() const { return Piece::count(out); }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, int item) const {
+  HOST_DEVICE void operator()(auto& team, int item) const {
     const auto [row, first, end] = Piece(out, item);
     for (int group = first / groups.cols, start = group * groups.cols; start < end;
          ++group, start += groups.cols) {
@@ -176,8 +173,7 @@ struct MlaMoveKvOp {
 
   int items() const { return layers * batch.runs.size; }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, int item) const {
+  HOST_DEVICE void operator()(auto& team, int item) const {
     const SequenceRows run = batch.runs[item % batch.runs.size];
     const Outcome& outcome = outcomes[item % batch.runs.size];
     const DeviceTable<Bf16> layer{cells.data + item / batch.runs.size * layer_size, cells.width};

@@ -46,8 +46,7 @@ struct RouterTopKOp {
 
   int items() const { return rows.size; }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, int row) const {
+  HOST_DEVICE void operator()(auto& team, int row) const {
     const DeviceSpan<ExpertChoice> own = choices[row];
     if (rows[row].run < 0) {
       for (int i = team.rank(); i < own.size; i += team.size()) own[i].expert = -1;
@@ -140,8 +139,7 @@ struct SortByExpertOp {
 
   static int items() { return 1; }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, int /*item*/) const {
+  HOST_DEVICE void operator()(auto& team, int /*item*/) const {
     const int count = sources.size;
     for (int expert = team.rank(); expert < counts.size; expert += team.size()) counts[expert] = 0;
     team.sync();
@@ -196,8 +194,7 @@ struct MoePermuteOp {
 
   int items() const { return sources.size; }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, int place) const {
+  HOST_DEVICE void operator()(auto& team, int place) const {
     if (sources[place] >= 0) copy_row(team, in, sources[place], out, place);
   }
 };
@@ -218,8 +215,7 @@ struct MoeCombineOp {
 
   int items() const { return Piece::count(out); }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, int item) const {
+  HOST_DEVICE void operator()(auto& team, int item) const {
     const auto [row, first, end] = Piece(out, item);
     const DeviceSpan<ExpertChoice> own = choices[row];
     for (int col = first + team.rank(); col < end && !adds; col += team.size()) out.row<float>(row)[col] = 0;

@@ -21,8 +21,7 @@ struct SumPartsOp {
 
   int items() const { return Piece::count(out); }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, int item) const {
+  HOST_DEVICE void operator()(auto& team, int item) const {
     const auto [row, first, end] = Piece(out, item);
     for (int col = first + team.rank(); col < end; col += team.size()) {
       float total = 0;
@@ -61,8 +60,7 @@ struct DispatchLayoutOp {
 
   int items() const { return row_indices.width; }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, int slab) const {
+  HOST_DEVICE void operator()(auto& team, int slab) const {
     const auto goes = [&](int row) {
       bool any = false;
       for (int i = 0; i < choices.width; ++i)
@@ -90,8 +88,7 @@ struct DispatchPackOp {
 
   int items() const { return layout.row_indices.width * slab_rows; }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, int item) const {
+  HOST_DEVICE void operator()(auto& team, int item) const {
     const int slab = item / slab_rows;
     const int row = item % slab_rows;
     for (int i = team.rank(); i < layout.choices.width && row >= layout.counts[slab]; i += team.size())

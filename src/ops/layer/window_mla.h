@@ -29,8 +29,7 @@ struct WindowMlaStoreOp {
 
   int items() const { return keys.rows; }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, int row) const {
+  HOST_DEVICE void operator()(auto& team, int row) const {
     if (rows[row].run < 0) return;
     Bf16* cell = cells[rows[row].cell].data;
     const float* key = keys.row<float>(row);
@@ -60,8 +59,7 @@ struct WindowMlaQueryOp {
 
   int items() const { return shape.heads * projected.rows; }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, int item) const {
+  HOST_DEVICE void operator()(auto& team, int item) const {
     const int row = item % projected.rows;
     const float* query = projected.row<float>(row) + item / projected.rows * shape.v_dim;
     const float factor = inverse_rms(team, query, shape.v_dim, 0, epsilon);
@@ -84,8 +82,7 @@ struct InverseRopeOp {
 
   int items() const { return mixed.rows; }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, int item) const {
+  HOST_DEVICE void operator()(auto& team, int item) const {
     const int rows = mixed.rows / shape.heads;
     const int heads = groups.cols / shape.v_dim;  // of a group
     const int head = item / rows;

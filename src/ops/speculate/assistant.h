@@ -33,8 +33,7 @@ struct ScatterClusterLogitsOp {
 
   int items() const { return Piece::count(logits); }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, int item) const {
+  HOST_DEVICE void operator()(auto& team, int item) const {
     const auto [row, first, end] = Piece(logits, item);
     float* out = logits.row<float>(row);
     for (int col = first + team.rank(); col < end; col += team.size()) out[col] = -1e4F;

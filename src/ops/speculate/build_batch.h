@@ -76,8 +76,7 @@ struct PlaceRowsOp {
 
   static int items() { return 1; }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, int /*item*/) const {
+  HOST_DEVICE void operator()(auto& team, int /*item*/) const {
     const ThreadRange own(team, runs.size);
     const auto size_of = [&](int i) {
       return static_cast<std::uint64_t>(runs[i].scored + runs[i].logit_count) << 32 | runs[i].rows;
