@@ -5,15 +5,6 @@
 namespace forerun::python {
 namespace {
 
-void linear(Backend& backend, const Arguments& a) {
-  backend.enqueue(MatmulOp{a["x"].matrix(), a["weight"].weight(), a["out"].matrix()});
-}
-
-void rms_norm(Backend& backend, const Arguments& a) {
-  backend.enqueue(
-      RmsNormOp{a["x"].matrix(), {a["weight"].data<float>(), a["eps"].real()}, a["out"].matrix()});
-}
-
 // Python allocates these structs as rows of bytes.
 template <class T>
 DeviceSpan<T> structs_in(const Argument& bytes) {
@@ -36,45 +27,50 @@ KvCache cache_in(const Arguments& a) {
           cache.size(1)};
 }
 
-void plan(Backend& backend, const Arguments& a) {
-  const Batch batch = batch_in(a);
-  backend.enqueue(interop::PlanBatchOp{{a["starts"], batch.rows.size},
-                                       {a["lengths"], a["block_table"], kBlockTokens},
-                                       a["is_prompt"],
-                                       a["parents"],
-                                       a["offsets"],
-                                       batch});
-}
-
-void store(Backend& backend, const Arguments& a) {
-  const Matrix projected = a["keys_and_values"].matrix();
-  const Matrix no_turn{a["no_turn"].data<float>(), DType::kF32, projected.rows, a["width"].integer(), 0};
-  KvLayer layer = cache_in(a).layer(a["layer"].integer());
-  layer.heads.queries = 0;
-  backend.enqueue(RopeAndStoreKvOp{projected, {no_turn}, layer, batch_in(a), {}});
-}
-
-void attend(Backend& backend, const Arguments& a) {
-  const Batch batch = batch_in(a);
-  backend.enqueue(AttentionOp{a["queries"].matrix(),
-                              cache_in(a).layer(a["layer"].integer(), a["window"].integer()),
-                              batch,
-                              {batch.rows.size, batch.blocks.width * kBlockTokens, a["scratch"].data<char>()},
-                              a["out"].matrix()});
-}
-
-void commit(Backend& backend, const Arguments& a) {
-  const Batch batch = batch_in(a);
-  const DeviceSpan<Outcome> outcomes = structs_in<Outcome>(a["outcomes"]);
-  backend.enqueue(interop::NoteOutcomesOp{batch.runs, a["path"], a["counts"], outcomes});
-  backend.enqueue(MoveKvOp{cache_in(a), batch, outcomes});
-}
-
 }  // namespace
 
 OpTable layer_ops() {
-  return {{"linear", linear}, {"rms_norm", rms_norm}, {"plan", plan},
-          {"store", store},   {"attend", attend},     {"commit", commit}};
+  OpTable ops;
+  ops["linear"] = [](Backend& backend, const Arguments& a) {
+    backend.enqueue(MatmulOp{a["x"].matrix(), a["weight"].weight(), a["out"].matrix()});
+  };
+  ops["rms_norm"] = [](Backend& backend, const Arguments& a) {
+    backend.enqueue(
+        RmsNormOp{a["x"].matrix(), {a["weight"].data<float>(), a["eps"].real()}, a["out"].matrix()});
+  };
+  ops["plan"] = [](Backend& backend, const Arguments& a) {
+    const Batch batch = batch_in(a);
+    backend.enqueue(interop::PlanBatchOp{{a["starts"], batch.rows.size},
+                                         {a["lengths"], a["block_table"], kBlockTokens},
+                                         a["is_prompt"],
+                                         a["parents"],
+                                         a["offsets"],
+                                         batch});
+  };
+  ops["store"] = [](Backend& backend, const Arguments& a) {
+    const Matrix projected = a["keys_and_values"].matrix();
+    const Matrix no_rotation{a["no_turn"].data<float>(), DType::kF32, projected.rows, a["width"].integer(),
+                             0};
+    KvLayer layer = cache_in(a).layer(a["layer"].integer());
+    layer.heads.queries = 0;
+    backend.enqueue(RopeAndStoreKvOp{projected, {no_rotation}, layer, batch_in(a), {}});
+  };
+  ops["attend"] = [](Backend& backend, const Arguments& a) {
+    const Batch batch = batch_in(a);
+    backend.enqueue(
+        AttentionOp{a["queries"].matrix(),
+                    cache_in(a).layer(a["layer"].integer(), a["window"].integer()),
+                    batch,
+                    {batch.rows.size, batch.blocks.width * kBlockTokens, a["scratch"].data<char>()},
+                    a["out"].matrix()});
+  };
+  ops["commit"] = [](Backend& backend, const Arguments& a) {
+    const Batch batch = batch_in(a);
+    const DeviceSpan<Outcome> outcomes = structs_in<Outcome>(a["outcomes"]);
+    backend.enqueue(interop::NoteOutcomesOp{batch.runs, a["path"], a["counts"], outcomes});
+    backend.enqueue(MoveKvOp{cache_in(a), batch, outcomes});
+  };
+  return ops;
 }
 
 }  // namespace forerun::python

@@ -61,8 +61,8 @@ class CpuBackend final : public HostBackend {
 
   int head_stride(Heads heads) const override { return round_up(heads.head_dim, kSpan); }
   std::size_t attention_scratch_bytes(Heads, const AttentionSpace& space) const override {
-    return sizeof(float) * pool_.size() * (kernels_.tile_heads + 1) *
-           score_stride(space);  // the + 1 is for MLA's list of cells
+    // For each thread: the scores of a tile of heads, and MLA's list of cells.
+    return sizeof(float) * pool_.size() * (kernels_.tile_heads + 1) * score_stride(space.max_length);
   }
   std::size_t sample_scratch_bytes(int vocabulary) const override {
     return pool_.size() * SampleScratch::bytes(vocabulary);
@@ -123,6 +123,7 @@ class CpuBackend final : public HostBackend {
     const Heads heads = op.cache.heads;
     const int rows = op.batch.rows.size;
     const int tiles = ceil_div(heads.group(), kernels_.tile_heads);
+    const int stride = score_stride(op.space.max_length);
     // Items go by KV head, then by row, so a thread's consecutive items find their keys in its CPU cache.
     pool_.for_each(heads.kv * rows * tiles, [&](int item, int thread) {
       const int row = item / tiles % rows;
@@ -130,23 +131,23 @@ class CpuBackend final : public HostBackend {
       if (op.batch.rows[row].run < 0) return;
       const auto edge = [&](int tile) { return kv_head * heads.group() + heads.group() * tile / tiles; };
       const int head = edge(item % tiles);
-      kernels_.attend({.queries = op.queries.row<float>(row) + head * heads.stride,
-                       .heads = edge(item % tiles + 1) - head,
-                       .width = heads.head_dim,
-                       .stride = heads.stride,
-                       .keys = reinterpret_cast<const char*>(op.cache.keys(0, kv_head)),
-                       .is_int8 = heads.is_int8,
-                       .tile_bytes = 2 * op.cache.tile_size(),
-                       .block_bytes = 2 * op.cache.block_size(),
-                       .blocks = op.batch.blocks[op.batch.runs[op.batch.rows[row].run].slot].data,
-                       .near_cells = op.batch.near_cells[row].data,
-                       .first_key = op.cache.first_key(op.batch.rows[row].window_end()),
-                       .position = op.batch.rows[row].position,
-                       .scores = static_cast<float*>(op.space.scratch) +
-                                 thread * kernels_.tile_heads * score_stride(op.space),
-                       .score_stride = score_stride(op.space),
-                       .out = element(op.out, row, head * heads.head_dim),
-                       .sinks = op.cache.sinks != nullptr ? op.cache.sinks + head : nullptr});
+      kernels_.attend(
+          {.queries = op.queries.row<float>(row) + head * heads.stride,
+           .heads = edge(item % tiles + 1) - head,
+           .width = heads.head_dim,
+           .stride = heads.stride,
+           .keys = reinterpret_cast<const char*>(op.cache.keys(0, kv_head)),
+           .is_int8 = heads.is_int8,
+           .tile_bytes = 2 * op.cache.tile_size(),
+           .block_bytes = 2 * op.cache.block_size(),
+           .blocks = op.batch.blocks[op.batch.runs[op.batch.rows[row].run].slot].data,
+           .near_cells = op.batch.near_cells[row].data,
+           .first_key = op.cache.first_key(op.batch.rows[row].window_end()),
+           .position = op.batch.rows[row].position,
+           .scores = static_cast<float*>(op.space.scratch) + thread * kernels_.tile_heads * stride,
+           .score_stride = stride,
+           .out = element(op.out, row, head * heads.head_dim),
+           .sinks = op.cache.sinks != nullptr ? op.cache.sinks + head : nullptr});
     });
   }
 
@@ -157,7 +158,7 @@ class CpuBackend final : public HostBackend {
   void run(const MlaAttentionOp& op) {
     const int rows = op.batch.rows.size;
     const int tiles = ceil_div(op.heads(), kernels_.tile_heads);
-    const int stride = score_stride({.max_length = op.max_length});
+    const int stride = score_stride(op.max_length);
     pool_.for_each(rows * tiles, [&](int item, int thread) {
       const int row = item / tiles;
       const int head = item % tiles * kernels_.tile_heads;
@@ -238,7 +239,7 @@ class CpuBackend final : public HostBackend {
   }
 
   // The extra cache line keeps the heads' scores out of each other's cache sets.
-  static int score_stride(const AttentionSpace& space) { return round_up(space.max_length + kSpan, 32) + 16; }
+  static int score_stride(int max_length) { return round_up(max_length + kSpan, 32) + 16; }
 
   const Kernels& kernels_;
   ThreadPool pool_;

@@ -170,9 +170,9 @@ struct Kernels {
   void (*mla_attention)(const MlaTask& task);
   float (*convolve)(const Convolution& conv);  // returns the sum of the results' squares
   void (*delta_step)(const DeltaStep& token, float* strip);
+  // Only copies if `scale` is null.
   void (*rms_norm)(const float* in, const float* scale, const float* shift, float epsilon, int size,
-                   void* out,
-                   bool as_floats);  // copies if `scale` is null
+                   void* out, bool as_floats);
   Summary (*summarize)(const float* logits, int size);
 
   // For measuring the roofline. read() returns a checksum, and multiply() the FLOPs that it did.

@@ -47,18 +47,16 @@ Panels::Panels(const WeightSource& source, const Kernels& kernels, ThreadPool& p
       if (!bias_.empty()) std::copy_n(&source.bias[first], width, &bias_[panel * panel_cols_]);
       if (keeps_bytes(precision)) {
         write_bytes(source.read_bytes, first, width, panel);
-        continue;
-      }
-      if (source.codes.read) {
+      } else if (source.codes.read) {
         write_codes(source.codes.read, first, width, panel);
-        continue;
-      }
-      source.read(first, width, stored.data());
-      for (int col = 0; col < width; ++col) {
-        const Bf16* values = &stored[col * inputs];
-        const auto rounded = [&](int index) { return quantize(values, inputs, index, precision); };
-        precision == Precision::kBf16 ? write_pairs(values, column(panel, col))
-                                      : write_groups(rounded, column(panel, col));
+      } else {
+        source.read(first, width, stored.data());
+        for (int col = 0; col < width; ++col) {
+          const Bf16* values = &stored[col * inputs];
+          const auto rounded = [&](int index) { return quantize(values, inputs, index, precision); };
+          precision == Precision::kBf16 ? write_pairs(values, column(panel, col))
+                                        : write_groups(rounded, column(panel, col));
+        }
       }
     }
   });

@@ -81,7 +81,9 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Meter> meter() override { return make_meter(stream_); }
 
   // An integrated GPU shares the host's memory. There CUDA counts the reclaimable page cache as used.
-  std::size_t free_memory() const override { return is_integrated_ ? free_host_memory() : memory().free; }
+  std::size_t free_memory() const override {
+    return gpu_.integrated != 0 ? free_host_memory() : memory().free;
+  }
   std::size_t total_memory() const override { return memory().total; }
 
   Memory allocate(std::size_t bytes) override {
@@ -165,8 +167,7 @@ class CudaBackend final : public Backend {
     std::visit(
         [&]<class T>(const T& own) {
           if constexpr (std::is_same_v<T, MatmulOp>) {
-            matmul(stream_, own.in, static_cast<const WeightTiles&>(own.weight), own.groups, own.out,
-                   own.write, byte_inputs_, shrunk_inputs_);
+            matmul(stream_, own, byte_inputs_, shrunk_inputs_);
           } else if constexpr (PortableOp<T> && !std::is_same_v<T, MoeCombineOp>) {
             launch_portable(stream_, op);
           } else {
@@ -194,7 +195,7 @@ class CudaBackend final : public Backend {
   }
 
   Stream stream_;
-  bool is_integrated_ = describe_gpu(stream_.device()).integrated != 0;
+  cudaDeviceProp gpu_ = describe_gpu(stream_.device());
   bool is_capturing_ = false;
   Uploader uploader_{stream_};
   Packer packer_;
@@ -202,8 +203,7 @@ class CudaBackend final : public Backend {
   ByteInputs byte_inputs_{};
   ShrunkInputs shrunk_inputs_{};
   BackendTraits traits_{.name = "cuda",
-                        .detail = describe_gpu(stream_.device()).name +
-                                  std::string(stream_.is_hopper() ? "" : ", sm_80 kernels"),
+                        .detail = gpu_.name + std::string(stream_.is_hopper() ? "" : ", sm_80 kernels"),
                         .arithmetic = stream_.is_hopper() ? "Hopper" : "sm_80",
                         .activations = DType::kBf16,
                         .queries = DType::kBf16,
@@ -213,7 +213,7 @@ class CudaBackend final : public Backend {
                         .prefill_chunk = 2048,
                         .max_batch = 256,
                         .drafters = Precision::kInt8,
-                        .memory_id = id_of(describe_gpu(stream_.device())),
+                        .memory_id = id_of(gpu_),
                         .has_fp8 = stream_.is_hopper()};
 };
 

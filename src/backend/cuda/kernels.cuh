@@ -31,8 +31,7 @@ struct ShrunkInputs {
 
 void adapt_embeddings(Stream& stream, const LoraView& lora, DeviceSpan<Row> rows, Matrix out);
 
-void matmul(Stream& stream, Matrix in, const WeightTiles& weight, RowGroups groups, Matrix out, Write write,
-            ByteInputs room, ShrunkInputs shrunk);
+void matmul(Stream& stream, const MatmulOp& op, ByteInputs quantized, ShrunkInputs shrunk);
 void run(Stream& stream, const EmbedOp& op);
 void run(Stream& stream, const RmsNormOp& op);
 void run(Stream& stream, const CopyRowsOp& op);

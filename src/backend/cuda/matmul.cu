@@ -4,34 +4,35 @@
 
 namespace forerun::cuda {
 
-void matmul(Stream& stream, Matrix in, const WeightTiles& weight, RowGroups groups, Matrix out, Write write,
-            ByteInputs room, ShrunkInputs shrunk) {
+void matmul(Stream& stream, const MatmulOp& op, ByteInputs quantized, ShrunkInputs shrunk) {
+  const Matrix in = op.in;
+  const auto& weight = static_cast<const WeightTiles&>(op.weight);
   const auto multiply = stream.is_hopper() ? multiply_on_hopper : multiply_on_ampere;
-  const Epilogue ungated = write == Write::kAdd ? Epilogue::kAdd : Epilogue::kStore;
+  const Epilogue ungated = op.write == Write::kAdd ? Epilogue::kAdd : Epilogue::kStore;
   Product product{.in = {in.data, in.rows, in.cols, in.stride},
                   .weights = weight.view(),
                   .strips = weight.strips(),
                   .bias = weight.bias(),
                   .weight_scales = weight.scales(),
-                  .row_scales = room.scales,
-                  .out = out,
+                  .row_scales = quantized.scales,
+                  .out = op.out,
                   .epilogue = weight.gated ? Epilogue::kGate : ungated,
-                  .tiles = {groups, weight.groups, in.rows},
+                  .tiles = {op.groups, weight.groups, in.rows},
                   .gate = weight.gate,
                   .shrink = {in, weight.lora(), shrunk.values},
                   .polled = shrunk.polled};
   const bool rounds = keeps_bytes(weight.precision);
   const int rank = weight.lora().rank;
-  int most = in.rows;
-  if (rounds) most = lesser(ByteInputs::kBytes / in.stride, ByteInputs::kRows);
-  if (rank > 0) most = lesser(most, lesser(ShrunkInputs::kValues / rank, ShrunkInputs::kRows));
-  for (RowTiles& tiles = product.tiles; tiles.skipped < in.rows; tiles.skipped += most) {
-    tiles.rows = lesser(in.rows - tiles.skipped, most);
+  int max_rows = in.rows;
+  if (rounds) max_rows = lesser(ByteInputs::kBytes / in.stride, ByteInputs::kRows);
+  if (rank > 0) max_rows = lesser(max_rows, lesser(ShrunkInputs::kValues / rank, ShrunkInputs::kRows));
+  for (RowTiles& tiles = product.tiles; tiles.skipped < in.rows; tiles.skipped += max_rows) {
+    tiles.rows = lesser(in.rows - tiles.skipped, max_rows);
     const Matrix part = in.from(tiles.skipped).first(tiles.rows);
     product.shrink.in = part;
-    if (rounds) round_to_bytes(stream, part, weight.precision, room);
-    product.in = {rounds ? room.bytes : part.data, tiles.rows, in.cols, in.stride};
-    product.out = out.from(tiles.skipped);
+    if (rounds) round_to_bytes(stream, part, weight.precision, quantized);
+    product.in = {rounds ? quantized.bytes : part.data, tiles.rows, in.cols, in.stride};
+    product.out = op.out.from(tiles.skipped);
     multiply(stream, product);
   }
 }

@@ -81,9 +81,8 @@ SampledToken sample_at(const SampleOp& op, int run, int node) {
   const int slot = op.batch.runs[run].slot;
   const Sequence& sequence = op.sequences.slots[slot];
   std::vector<Token> text = text_of(op.sequences, slot);
-  for (int above = node; above > 0; above = op.trees[run].parent[above]) {
+  for (int above = node; above > 0; above = op.trees[run].parent[above])
     text.insert(text.begin() + sequence.length, op.trees[run].token[above]);
-  }
 
   const int row = op.batch.runs[run].first_logit + node;
   const float* raw = op.logits.row<float>(row);
@@ -95,12 +94,10 @@ SampledToken sample_at(const SampleOp& op, int run, int node) {
     logits[bias.token] += bias.bias;
   }
   penalise(sequence, text, logits);
-  const DeviceSpan<Token> ends = op.sequences.eos_tokens;
+  const std::span ends(op.sequences.eos_tokens.data, op.sequences.eos_tokens.size);
+  const std::span stop_tokens(op.sequences.stop_tokens[slot].data, sequence.sampling.stop_count);
   for (Token token = 0; token < op.logits.cols; ++token) {
-    const bool stops =
-        std::count(ends.data, ends.data + ends.size, token) > 0 ||
-        std::ranges::count(std::span(op.sequences.stop_tokens[slot].data, sequence.sampling.stop_count),
-                           token) > 0;
+    const bool stops = std::ranges::count(ends, token) > 0 || std::ranges::count(stop_tokens, token) > 0;
     if (stops && std::ssize(text) < sequence.sampling.min_length) logits[token] = -FLT_MAX;
     if (sequence.sampling.is_masked && (op.masks[row][token / 32] & 1U << token % 32) == 0)
       logits[token] = -INFINITY;
@@ -213,9 +210,8 @@ void run(const TrimTreesOp& op) {
 
 void run(const SampleOp& op) {
   for (int run = 0; run < op.batch.runs.size; ++run) {
-    for (int node = 0; node < op.batch.runs[run].logit_count; ++node) {
+    for (int node = 0; node < op.batch.runs[run].logit_count; ++node)
       op.samples[op.batch.runs[run].first_logit + node] = sample_at(op, run, node);
-    }
   }
 }
 
