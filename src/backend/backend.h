@@ -24,7 +24,7 @@ enum class RoundMode {
 struct BackendTraits {
   std::string name;        // "cpu", "cuda" or "reference"
   std::string detail;      // a description of the hardware, for display
-  std::string arithmetic;  // back ends of one build give the same bits if this is the same
+  std::string arithmetic;  // within one build, back ends that agree in this give the same bits
   DType activations;       // the type of a matmul's input
   DType queries;           // the type of queries after RoPE
   RoundMode round_mode;
@@ -32,7 +32,7 @@ struct BackendTraits {
   int cheap_rows;            // about this many rows share one pass over the weights at little extra cost
   int prefill_chunk;         // the prefill chunk, in rows, that keeps the arithmetic units busy
   int max_batch;             // the default for --max-batch
-  Precision drafters = Precision::kBf16;  // the fastest drafter weights that leave the drafts as they were
+  Precision drafters = Precision::kBf16;  // the fastest drafter format that costs no acceptance
   std::size_t memory_id = 0;              // equal for the back ends of one host that share their memory
   bool has_fp8 = true;                    // if false, FP8 weights are dequantised to bf16
 

@@ -126,7 +126,7 @@ class MpiPeers final : public Peers {
   }
 
   std::string receive(int rank) override {
-    constexpr std::chrono::milliseconds kSpinTime{20};
+    constexpr std::chrono::milliseconds kSpinTime{20};  // after this, an idle rank sleeps between polls
     const auto start = std::chrono::steady_clock::now();
     MPI_Status status;
     for (int found = 0; MPI_Iprobe(rank, kMessage, group_, &found, &status), found == 0;) {

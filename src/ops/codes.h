@@ -11,7 +11,7 @@
 // and `low` the minimum.
 namespace forerun {
 
-constexpr int kLeastSpan = 16;
+constexpr int kLeastSpan = 16;  // the smallest group size
 
 using CodeTable = std::array<std::uint8_t, 16>;
 

@@ -101,7 +101,7 @@ class Weight {
 // The rows of a grouped matmul, cut into consecutive groups.
 struct RowGroups {
   DeviceSpan<int> starts;  // one more than there are groups; if left out, the groups are equal
-  bool are_fresh = false;  // no matmul has run since the starts were written
+  bool are_fresh = false;  // no matmul has run since `starts` was written, so a GPU must wait to read it
 
   HOST_DEVICE int start(int group, int groups, int rows) const {
     return starts.data != nullptr ? starts[group] : rows / groups * group;

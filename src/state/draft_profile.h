@@ -5,7 +5,7 @@ namespace forerun {
 
 struct DraftProfile {
   int max_depth = 0;      // 0 if there is no neural drafter
-  int scratch_cells = 0;  // KV cells that it needs from the root's on, however small the tree
+  int scratch_cells = 0;  // KV cells that it needs after the cached ones, however small the tree
   // Non-zero for a drafter that reads a request's tokens only when it drafts for it: the most tokens that it
   // reads in a round, unless it is told to catch up.
   int reads = 0;

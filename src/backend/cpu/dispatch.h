@@ -10,7 +10,7 @@ namespace forerun::cpu {
 std::vector<const Kernels*> supported_kernels();
 
 // The fastest, or those that the variable FORERUN_CPU names. Instruction sets round differently, so naming
-// one gives unlike machines the same tokens.
+// one gives the same tokens on different machines.
 const Kernels& chosen_kernels();
 
 }  // namespace forerun::cpu

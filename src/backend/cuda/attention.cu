@@ -1,5 +1,5 @@
-// Schedules GQA, and has its merge kernel, which attends to a row's near keys and merges the result with the
-// partial results of its far keys.
+// The launcher of GQA, and its merge kernel, which attends to a row's near keys and merges the result with
+// the partial results of its far keys.
 #include <algorithm>
 
 #include "backend/cuda/attention.cuh"
@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kNearHeads = 8;
 constexpr int kPartsAtOnce = 9;
-// The most rows per run, on average, whose near keys the far kernel takes too.
+// Up to this many rows per run on average, the far kernel also takes the near keys, and no merge is launched.
 constexpr int kMaxRowsToFinish = 8;
 
 template <int Size>

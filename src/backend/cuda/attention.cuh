@@ -155,7 +155,7 @@ struct AttentionArgs {
   }
 };
 
-// What a warp needs to finish a row: its near keys, and the parts that its far ones gave.
+// What a warp needs to finish a row: its near keys, and the range of its far keys' partial results.
 struct NearKeys {
   bool exist;  // false for a padding row
   int first_seen;

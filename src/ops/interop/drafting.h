@@ -2,8 +2,8 @@
 
 #include "ops/interop/paging.h"
 
-// The target's rows in a round. Afterwards a drafter such as EAGLE runs the committed ones, each with the
-// token that followed it.
+// Ops that prepare the inputs of a drafter such as EAGLE. After verification, it runs the target's committed
+// rows, each paired with the token that followed it.
 namespace forerun::interop {
 
 struct TargetRows {

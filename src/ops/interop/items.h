@@ -64,7 +64,8 @@ HOST_DEVICE int scratch_words_of(const T& op) {
   }
 }
 
-// Each team adds up the rows before its own items, which on a GPU is quicker than a second kernel.
+// Runs the items from `begin` to `end`. Each team sums the rows of the earlier items itself, which on a GPU
+// is quicker than a separate prefix-sum kernel.
 template <class Team, class T>
 HOST_DEVICE void run_items(Team& team, const T& op, int begin, int end, DeviceSpan<int> scratch) {
   std::uint64_t before = 0;

@@ -3,7 +3,7 @@
 #include "forerun/token.h"
 #include "ops/interop/items.h"
 
-// Decodes a tree in TensorRT-LLM's format: a row for each path from the root to a leaf, padded with -1.
+// Ops on trees in TensorRT-LLM's format: a row for each path from the root to a leaf, padded with -1.
 namespace forerun::interop {
 
 struct PathTree {

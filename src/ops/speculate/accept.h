@@ -30,7 +30,7 @@ struct AcceptTokensOp {
     Sequence sequence = sequences.slots[run.slot];
     const DeviceSpan<Token> ends = sequence.sampling.ignore_eos ? DeviceSpan<Token>{} : sequences.eos_tokens;
     int count = 0;
-    // A prompt's last chunk has a tree of a root alone, so the walk ends after one token.
+    // The tree of a prompt's last chunk is only a root, so the walk ends after one token.
     for (int node = run.logit_count > 0 ? 0 : -1; node >= 0 && sequence.finish == Finish::kNone; ++count) {
       const SampledToken sampled = samples[run.first_logit + node];
       outcome.path[count] = static_cast<std::int8_t>(node);

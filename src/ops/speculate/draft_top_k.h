@@ -10,7 +10,7 @@ namespace forerun {
 
 constexpr int kMaxDraftTopK = 10;
 
-// A token less likely than 1 / kRarestDraft never pays for a row, which also bounds the tokens to sort.
+// A token less likely than 1 / kRarestDraft is not worth verifying. That bounds the number of tokens to sort.
 constexpr int kRarestDraft = 256;
 
 constexpr float kMaxDraftNoise = 2;  // keeps the weights finite at any temperature

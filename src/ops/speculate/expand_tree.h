@@ -29,7 +29,7 @@ struct StartExpansionOp {
   DeviceSpan<SequencePlan> seqs;
   DeviceSpan<DraftTree> trees;
   DeviceSpan<Expansion> expansions;
-  int lead;  // 1 if a token's row is at its position, 0 if it is at the one before
+  int lead;  // 1 if the drafter runs a token at its own position; 0 if one earlier, as EAGLE does
   float expand_chance;
   Batch batch;
   DeviceSpan<int> sources;  // gets the slot of each row
@@ -257,8 +257,7 @@ struct Expander {
         if (back == 0) op.sources[first_row + row] = -1;
         continue;
       }
-      int above =
-          shared.after.frontier[row].cell;  // counts from `cached`, and is negative in the rows before it
+      int above = shared.after.frontier[row].cell;  // relative to `cached`; -1 is the cell before it
       int steps = back;
       for (; steps > 0 && above >= 0; --steps) above = shared.after.cell_above[above];
       const int at = run.cached + above - steps;

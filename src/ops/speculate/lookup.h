@@ -28,7 +28,7 @@ struct Matches {
   DraftTree tree;
 };
 
-// The chance that a copy which has run for `length` tokens goes on for one more.
+// The probability that a match of `length` tokens extends by one more.
 HOST_DEVICE inline float chance_to_continue(int length) {
   return static_cast<float>(length) / (static_cast<float>(length) + 2.2F) * (length == 1 ? 0.6F : 1.0F);
 }
@@ -93,7 +93,7 @@ HOST_DEVICE void find_matches(auto& team, const Sequences& sequences, int slot, 
     const DeviceSpan<Token> source = (previous & kInPrediction) != 0 ? prediction : text;
     const int end = static_cast<int>(previous & (kInPrediction - 1));
     if (team.rank() == 0) matches.length[count] = static_cast<int>(previous >> 32);
-    // A copy that reaches the end of its source goes on with what it has just produced.
+    // A continuation that reaches the end of its source repeats itself.
     for (int i = team.rank(); i < kMaxNodes; i += team.size())
       matches.following[count][i] = source[end + 1 + i % (source.size - 1 - end)];
   }

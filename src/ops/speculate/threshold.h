@@ -88,8 +88,8 @@ HOST_DEVICE std::uint64_t rough_threshold(auto& team, const auto& ranking, std::
 }
 
 // Returns the key of the last token that the cutoff keeps, among those with keys up to `limit`. Radix select
-// narrows the range until few tokens are left, which are then compared in pairs. `Order` has Ranking's
-// interface.
+// narrows the range until few tokens are left, which are then compared in pairs. `ranking` is a Ranking, or
+// has its interface.
 HOST_DEVICE std::uint64_t find_threshold(auto& team, const auto& ranking, std::uint64_t limit, Cutoff cutoff,
                                          Histogram& shared) {
   const bool by_mass = cutoff.top_k == 0;

@@ -26,8 +26,8 @@ struct SampleWorkspace {
   TopKCandidates candidates;
 };
 
-// A key that bounds the top `count` tokens, if that many have keys. Each block finds the best token in each
-// of kCapacity parts of its share, and ranks those.
+// Returns an upper bound on the keys of the top `count` tokens. Each block cuts its share of the vocabulary
+// into kCapacity parts, and ranks only the best token of each.
 HOST_DEVICE std::uint64_t top_k_bound(auto& team, const Ranking& ranking, int count, SampleWorkspace& work) {
   auto& block = team.block();
   TopKCandidates& bests = work.candidates;
@@ -42,7 +42,7 @@ HOST_DEVICE std::uint64_t top_k_bound(auto& team, const Ranking& ranking, int co
   return ~team.max(~find_threshold(block, ranked, kLastKey, {count, 0}, work.histogram));
 }
 
-// Copies a prefix of the ranking that includes the top `count` tokens to the first block's room.candidates.
+// Copies a prefix of the ranking that includes the top `count` tokens to the first block's work.candidates.
 // Returns its size, or 0 if nothing was copied or it does not fit.
 HOST_DEVICE int copy_top_k_candidates(auto& team, const Ranking& ranking, int count, SampleWorkspace& work) {
   if (count <= 0 || count > TopKCandidates::kMaxTopK || ranking.size <= TopKCandidates::kCapacity) return 0;

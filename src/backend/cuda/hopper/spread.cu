@@ -3,7 +3,8 @@
 //
 // A separate kernel for a LoRA's A x would cost a few microseconds. So the first clusters of the grid
 // compute it while the others multiply, and those poll for it in their epilogue. Blocks start in the order of
-// the grid, so no poller keeps a shrink from starting. Each such matmul clears the buffer of the next.
+// the grid, so a polling block never keeps those clusters from starting. Each such matmul clears the buffer
+// of the next.
 #include "backend/cuda/hopper/ring.cuh"
 #include "backend/cuda/kernels.cuh"
 
@@ -105,7 +106,7 @@ __device__ void finish_in_cluster(const Args& args, const Writer<S>& writer, con
   }
 }
 
-// A cluster computes A x for this many times 8 rows. Too many such clusters would delay the matmul's own.
+// A cluster computes A x for 8 * kShrinkEights rows. Too many such clusters would delay the matmul's own.
 template <class S>
 constexpr int kShrinkEights = S::kRows >= 64 ? 2 : 1;
 
