@@ -61,7 +61,7 @@ class HostBackend : public Backend {
     void (*take_step)(const DeltaStep&, float*);
     int size;
     const float* start;
-    alignas(64) float values[kWidestDeltaKey * kStripCols];
+    alignas(64) float values[kMaxDeltaKeyDim * kStripCols];
 
     void start_from(const float* state) {
       start = state;

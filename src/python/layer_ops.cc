@@ -49,11 +49,10 @@ OpTable layer_ops() {
   };
   ops["store"] = [](Backend& backend, const Arguments& a) {
     const Matrix projected = a["keys_and_values"].matrix();
-    const Matrix no_rotation{a["no_turn"].data<float>(), DType::kF32, projected.rows, a["width"].integer(),
-                             0};
+    const Matrix identity{a["no_turn"].data<float>(), DType::kF32, projected.rows, a["width"].integer(), 0};
     KvLayer layer = cache_in(a).layer(a["layer"].integer());
     layer.heads.queries = 0;
-    backend.enqueue(RopeAndStoreKvOp{projected, {no_rotation}, layer, batch_in(a), {}});
+    backend.enqueue(RopeAndStoreKvOp{projected, {identity}, layer, batch_in(a), {}});
   };
   ops["attend"] = [](Backend& backend, const Arguments& a) {
     const Batch batch = batch_in(a);

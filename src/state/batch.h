@@ -104,12 +104,12 @@ struct BatchTotals {
   int logits;
 };
 
-// Binary search for the last run with first(run) <= wanted. `first` must be non-decreasing.
-HOST_DEVICE int find_run(int runs, int wanted, auto first) {
+// The run that holds `row`: a binary search for the last one that starts at or before it.
+HOST_DEVICE inline int find_run(DeviceSpan<SequenceRows> runs, int row) {
   int low = 0;
-  for (int high = runs - 1; low < high;) {
+  for (int high = runs.size - 1; low < high;) {
     const int middle = (low + high + 1) / 2;
-    if (first(middle) <= wanted) {
+    if (runs[middle].first_row <= row) {
       low = middle;
     } else {
       high = middle - 1;

@@ -5,7 +5,7 @@ namespace forerun {
 // Each head of a Gated DeltaNet has a state matrix S of [key element][value element]. Its columns are
 // independent, so it is stored in *strips* of this many columns.
 constexpr int kStripCols = 32;
-constexpr int kWidestDeltaKey = 128;
+constexpr int kMaxDeltaKeyDim = 128;
 constexpr int kMaxTaps = 8;
 
 // The causal conv1d and SiLU of one token, for the channels from `first` to `end`.

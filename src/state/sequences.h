@@ -17,7 +17,6 @@ struct TokenBias {
   float bias;
 };
 
-// A request's sampling parameters.
 struct Sampling {
   std::uint64_t seed = 0;
   float temperature = 0;  // 0 is greedy

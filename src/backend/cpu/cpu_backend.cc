@@ -5,7 +5,7 @@
 
 #include "backend/cpu/cpu_ceilings.h"
 #include "backend/cpu/kv_tiles.h"
-#include "backend/cpu/products.h"
+#include "backend/cpu/matmul_runner.h"
 #include "backend/host_backend.h"
 #include "ops/team.h"
 
@@ -110,7 +110,7 @@ class CpuBackend final : public HostBackend {
     run(op.permute);
   }
 
-  void run(const MatmulOp& op) { products_.multiply(op); }
+  void run(const MatmulOp& op) { matmuls_.multiply(op); }
 
   void run(const RopeAndStoreKvOp& op) {
     const int rows = op.batch.rows.size;
@@ -244,7 +244,7 @@ class CpuBackend final : public HostBackend {
   const Kernels& kernels_;
   ThreadPool pool_;
   BackendTraits traits_;
-  Products products_{kernels_, pool_};
+  MatmulRunner matmuls_{kernels_, pool_};
   SimdTeam team_{{}, kernels_};  // stateless, so all threads share it
 };
 

@@ -12,7 +12,6 @@
 #include "forerun/error.h"
 
 namespace forerun::cpu {
-
 namespace {
 
 #ifdef __x86_64__

@@ -4,7 +4,7 @@
 #include <map>
 #include <utility>
 
-#include "backend/cpu/products.h"
+#include "backend/cpu/matmul_runner.h"
 
 namespace forerun::cpu {
 

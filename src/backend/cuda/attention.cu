@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kNearHeads = 8;
 constexpr int kPartsAtOnce = 9;
-// Up to this many rows per run on average, the far kernel also takes the near keys, and no merge is launched.
+// Up to this many rows per run, on average, the far kernel may take the near keys too.
 constexpr int kMaxRowsToFinish = 8;
 
 template <int Size>

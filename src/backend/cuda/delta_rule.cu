@@ -9,13 +9,13 @@ namespace {
 constexpr int kColumnLanes = 4;
 constexpr int kWarpCols = kWarp / kColumnLanes;  // so a warp reads whole sectors of the state
 constexpr int kScanThreads = kStripCols * kColumnLanes;
-constexpr int kOwnRows = kWidestDeltaKey / kColumnLanes;
+constexpr int kOwnRows = kMaxDeltaKeyDim / kColumnLanes;
 constexpr int kMaxQueued = 32;
 
 // One token's inputs and outputs in shared memory, padded with zeros for a narrower head.
 struct alignas(16) QueuedStep {
-  float query[kWidestDeltaKey];
-  float key[kWidestDeltaKey];
+  float query[kMaxDeltaKeyDim];
+  float key[kMaxDeltaKeyDim];
   float value[kStripCols];
   float outputs[kColumnLanes][kStripCols];  // partial sums, added up later for all steps at once
   float factors[2];
@@ -95,7 +95,7 @@ class ColumnStrip {
       copy_word_async(shared_address(to + i), i < count ? values + i : values, i < count);
     };
 #pragma unroll
-    for (int first = 0; first < kWidestDeltaKey; first += kWarp) {
+    for (int first = 0; first < kMaxDeltaKeyDim; first += kWarp) {
       copy(step.key, from.key, first + lane(), from.key_width);
       if (from.out != nullptr) copy(step.query, from.query, first + lane(), from.key_width);
     }

@@ -111,7 +111,7 @@ struct BuildBatchOp {
       batch.rows[row] = Row::padding();
       return;
     }
-    const int owner = find_run(batch.runs.size, row, [this](int i) { return batch.runs[i].first_row; });
+    const int owner = find_run(batch.runs, row);
     const SequenceRows run = batch.runs[owner];
     const DraftTree& tree = trees[owner];
     const DeviceSpan<int> blocks = batch.blocks[run.slot];

@@ -13,9 +13,9 @@ inline void* element(Matrix matrix, int row, int col) {
 }
 
 // Runs a matmul on the thread pool, as one parallel loop over the panels of all groups that have rows.
-class Products {
+class MatmulRunner {
  public:
-  Products(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
+  MatmulRunner(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
 
   void multiply(const MatmulOp& op);
 

@@ -1,4 +1,4 @@
-#include "backend/cpu/products.h"
+#include "backend/cpu/matmul_runner.h"
 
 #include <algorithm>
 
@@ -6,7 +6,7 @@
 
 namespace forerun::cpu {
 
-void Products::multiply(const MatmulOp& op) {
+void MatmulRunner::multiply(const MatmulOp& op) {
   const auto& [in, weight, out, write, groups] = op;
   const auto& panels = static_cast<const Panels&>(weight);
   const bool is_quantised = panels.precision != Precision::kBf16 && panels.precision != Precision::kFp8;
@@ -33,7 +33,7 @@ void Products::multiply(const MatmulOp& op) {
 }
 
 // Computes A x for all rows, and hands it to the tasks.
-void Products::shrink(const LoraPanels& lora, Matrix in) {
+void MatmulRunner::shrink(const LoraPanels& lora, Matrix in) {
   shrunk_.assign(std::size_t{1} * in.rows * lora.shrunk_stride(), 0);
   const Matrix shrunk{shrunk_.data(), in.type, in.rows, lora.rank(), lora.shrunk_stride()};
   shrink_tasks_.clear();
@@ -51,7 +51,7 @@ void Products::shrink(const LoraPanels& lora, Matrix in) {
   });
 }
 
-void Products::round_inputs(const Panels& panels, Matrix in) {
+void MatmulRunner::round_inputs(const Panels& panels, Matrix in) {
   const std::size_t width = panels.input_groups();
   rounded_.resize(std::max(rounded_.size(), width * in.rows));
   for (std::size_t i = 0; i < tasks_.size(); ++i) tasks_[i].in = &rounded_[width * first_rows_[i]];
