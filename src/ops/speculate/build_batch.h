@@ -76,8 +76,7 @@ struct PlaceRowsOp {
 
   static int items() { return 1; }
 
-  template <class Team>
-  HOST_DEVICE void operator()(Team& team, int /*item*/) const {
+  HOST_DEVICE void operator()(auto& team, int /*item*/) const {
     const ThreadRange own(team, runs.size);
     const auto size_of = [&](int i) {
       return static_cast<std::uint64_t>(runs[i].scored + runs[i].logit_count) << 32 | runs[i].rows;
@@ -112,7 +111,7 @@ struct BuildBatchOp {
       batch.rows[row] = Row::padding();
       return;
     }
-    const int owner = find_run(batch.runs.size, row, [this](int i) { return batch.runs[i].first_row; });
+    const int owner = find_run(batch.runs, row);
     const SequenceRows run = batch.runs[owner];
     const DraftTree& tree = trees[owner];
     const DeviceSpan<int> blocks = batch.blocks[run.slot];

@@ -3,7 +3,8 @@
 //
 // A separate kernel for a LoRA's A x would cost a few microseconds. So the first clusters of the grid
 // compute it while the others multiply, and those poll for it in their epilogue. Blocks start in the order of
-// the grid, so no poller keeps a shrink from starting. Each such matmul clears the buffer of the next.
+// the grid, so a polling block never keeps those clusters from starting. Each such matmul clears the buffer
+// of the next.
 #include "backend/cuda/hopper/ring.cuh"
 #include "backend/cuda/kernels.cuh"
 
@@ -105,7 +106,7 @@ __device__ void finish_in_cluster(const Args& args, const Writer<S>& writer, con
   }
 }
 
-// A cluster computes A x for this many times 8 rows. Too many such clusters would delay the matmul's own.
+// A cluster computes A x for 8 * kShrinkEights rows. Too many such clusters would delay the matmul's own.
 template <class S>
 constexpr int kShrinkEights = S::kRows >= 64 ? 2 : 1;
 
@@ -249,7 +250,7 @@ void launch_spread(Stream& stream, Args args) {
   } else {
     plan_shrink(stream, args, Rows / 8 / kShrinkEights<S>);
   }
-  const dim3 grid(args.segments, product.tiles.most(Rows), product.strips * kTileWarps / Warps);
+  const dim3 grid(args.segments, product.tiles.max_count(Rows), product.strips * kTileWarps / Warps);
   const auto blocks = static_cast<int>(grid.x * grid.y * grid.z);
   const int tiles = ceil_div(product.weights.depth_tiles, args.segments);
   args.stages = greater(stages_for<S>(stream, product, tiles, blocks), inbox_stages);
@@ -272,7 +273,7 @@ void multiply_spread(Stream& stream, Args args) {
   int rows = args.product.usual_rows();
   // A small weight is latency-bound, and more blocks of fewer rows lower the latency.
   for (const int fewer : {64, 32}) {
-    if (args.segments * args.product.strips * args.product.tiles.most(fewer) <= stream.multiprocessors())
+    if (args.segments * args.product.strips * args.product.tiles.max_count(fewer) <= stream.multiprocessors())
       rows = lesser(rows, fewer);
   }
   with_format(args.product.weights, [&]<Precision Format> {
