@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <string>
 #include <type_traits>
@@ -50,7 +51,8 @@ class WireReader {
  private:
   void take(void* to, std::size_t size) {
     FORERUN_CHECK(size <= bytes_.size() - read_);
-    read_ += bytes_.copy(static_cast<char*>(to), size, read_);
+    std::copy_n(bytes_.data() + read_, size, static_cast<char*>(to));
+    read_ += size;
   }
   template <class T>
   void get(T& value) {

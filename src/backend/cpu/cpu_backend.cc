@@ -210,7 +210,7 @@ class CpuBackend final : public HostBackend {
   }
 
   void run(const TrimTreesOp& op) {
-    ScoreHistogram histogram;
+    ScoreHistogram histogram{};
     trim_to_budget(team_, op, histogram);
   }
 
