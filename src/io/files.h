@@ -9,6 +9,8 @@
 
 namespace forerun {
 
+namespace fs = std::filesystem;
+
 // Objects keep their key order, because chat templates print them. Finding a key takes linear time.
 using Json = nlohmann::ordered_json;
 

@@ -17,8 +17,6 @@
 namespace forerun {
 namespace {
 
-namespace fs = std::filesystem;
-
 class LocalSource final : public Source {
  public:
   explicit LocalSource(fs::path path) : path_(std::move(path)) {}

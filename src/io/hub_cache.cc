@@ -10,8 +10,6 @@
 namespace forerun {
 namespace {
 
-namespace fs = std::filesystem;
-
 fs::path with_parents(fs::path path) {
   std::error_code error;
   fs::create_directories(path.parent_path(), error);

@@ -11,8 +11,6 @@
 namespace forerun {
 namespace {
 
-namespace fs = std::filesystem;
-
 class SparseCopy {
  public:
   SparseCopy(HubRepo& repo, const HubFile& file, const fs::path& path)

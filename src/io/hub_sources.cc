@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/fail.h"
+#include "io/files.h"
 #include "io/gguf/names.h"
 #include "io/hub_headers.h"
 #include "io/hub_repo.h"
@@ -15,8 +16,6 @@
 
 namespace forerun {
 namespace {
-
-namespace fs = std::filesystem;
 
 constexpr const char* kConfigFile = "config.json";
 constexpr const char* kTokenizerFile = "tokenizer.json";

@@ -19,8 +19,6 @@
 namespace forerun {
 namespace {
 
-namespace fs = std::filesystem;
-
 // Headers and indexes reach 100,000 keys, too many for Json's linear lookup. Parsing and destroying a value
 // do not recurse, and nothing here copies or prints one, so its depth needs no limit.
 using SortedJson = nlohmann::json;

@@ -12,12 +12,12 @@
 
 #include "base/fail.h"
 #include "io/descriptor.h"
+#include "io/files.h"
 #include "io/pickle.h"
 
 namespace forerun {
 namespace {
 
-namespace fs = std::filesystem;
 using Kind = PickleValue::Kind;
 
 constexpr const char* kRebuildTensor = "torch._utils._rebuild_tensor_v2";

@@ -18,8 +18,6 @@
 namespace forerun {
 namespace {
 
-namespace fs = std::filesystem;
-
 fs::path users_drafters() {
   const char* cache = std::getenv("XDG_CACHE_HOME");
   const char* home = std::getenv("HOME");

@@ -28,18 +28,13 @@ BlockChain KvCacheManager::match_prefix(std::span<const Token> tokens, const std
   BlockChain chain{.salt = salt, .prompt_blocks = ceil_div(static_cast<int>(tokens.size()), kBlockTokens)};
   std::vector<std::int64_t> prefixes;
   for (; chain.known < (std::ssize(tokens) - 1) / kBlockTokens; ++chain.known) {
-    const auto found = by_key_.find(next_key(chain, tokens));
-    if (found == by_key_.end()) break;
-    chain.blocks.push_back(found->second);
-    prefixes.push_back(chain.last_prefix = contents_.at(found->second).prefix);
+    const auto found = prefix_of_.find(next_key(chain, tokens));
+    if (found == prefix_of_.end()) break;
+    prefixes.push_back(chain.last_prefix = found->second);
   }
   chain.matched = std::exchange(chain.known, usable(prefixes));
-  chain.blocks.resize(chain.known);
   chain.last_prefix = chain.known > 0 ? prefixes[chain.known - 1] : 0;
-  for (const int block : chain.blocks) {
-    Content& content = contents_.at(block);
-    if (content.users++ == 0) idle_.erase(content.idle);
-  }
+  while (chain.size() < chain.known) chain.blocks.push_back(blocks_.share(prefixes[chain.size()]));
   chain.expired = first_in_window(chain.known * kBlockTokens);
   while (chain.windows_end() < chain.known)
     chain.windows.push_back(windows_.share(prefixes[chain.windows_end()]));
@@ -71,16 +66,17 @@ int KvCacheManager::plan_snapshots(BlockChain& chain, int length, int history) {
 }
 
 void KvCacheManager::extend(BlockChain& chain) {
-  if (pool_.free() == 0) evict_lru();
-  chain.blocks.push_back(pool_.allocate());
+  if (blocks_.free() == blocks_.idle()) evict_lru();
+  chain.blocks.push_back(blocks_.allocate());
 }
 
 // If another request has already cached the same tokens, this chain's block stays private.
 void KvCacheManager::publish(BlockChain& chain, std::span<const Token> tokens, int cached) {
   for (; most_idle_ > 0 && chain.known < cached / kBlockTokens; ++chain.known) {
-    const auto [entry, is_new] = by_key_.emplace(next_key(chain, tokens), chain.blocks[chain.known]);
-    if (is_new) contents_.emplace(entry->second, Content{entry->first, ++last_prefix_, 1, {}});
-    chain.last_prefix = contents_.at(entry->second).prefix;
+    const auto [entry, is_new] = prefix_of_.emplace(next_key(chain, tokens), ++last_prefix_);
+    if (is_new) key_of_.emplace(entry->second, entry->first);
+    chain.last_prefix = entry->second;
+    blocks_.set_prefix(chain.blocks[chain.known], chain.last_prefix);
     if (kinds_.window > 0) windows_.set_prefix(chain.windows[chain.known - chain.expired], chain.last_prefix);
     if (chain.snapshot_points.empty() ||
         chain.snapshot_points.back().length > (chain.known + 1) * kBlockTokens)
@@ -98,25 +94,11 @@ void KvCacheManager::publish(BlockChain& chain, std::span<const Token> tokens, i
 
 // Blocks are released last to first, so that the end of a prefix is evicted before its start.
 void KvCacheManager::release(BlockChain& chain) {
-  for (; !chain.blocks.empty(); chain.blocks.pop_back()) {
-    const auto content = contents_.find(chain.blocks.back());
-    if (content == contents_.end()) {
-      pool_.release(chain.blocks.back());
-    } else if (--content->second.users == 0) {
-      content->second.idle = idle_.insert(idle_.end(), content->first);
-    }
-  }
+  for (; !chain.blocks.empty(); chain.blocks.pop_back()) blocks_.release(chain.blocks.back());
   for (const int window : chain.windows) windows_.release(window);
   for (const SnapshotPoint& point : chain.snapshot_points) snapshots_.release(point.snapshot);
   chain = {};
-  while (std::ssize(idle_) > most_idle_) evict_lru();
-}
-
-void KvCacheManager::evict_lru() {
-  const int block = idle_.front();
-  idle_.pop_front();
-  by_key_.erase(contents_.extract(block).mapped().key);
-  pool_.release(block);
+  while (blocks_.idle() > most_idle_) evict_lru();
 }
 
 }  // namespace forerun

@@ -3,7 +3,6 @@
 #include <array>
 #include <cstdint>
 #include <deque>
-#include <list>
 #include <map>
 #include <span>
 #include <string>
@@ -42,13 +41,13 @@ class KvCacheManager {
  public:
   // `most_idle` caps the unused blocks that stay cached. 0 turns the prefix cache off.
   KvCacheManager(int capacity, int most_idle, CacheKinds kinds = {}, int window_blocks = 0, int snapshots = 0)
-      : pool_(capacity),
+      : blocks_(capacity),
         most_idle_(most_idle),
         kinds_(kinds),
         windows_(window_blocks),
         snapshots_(snapshots) {}
 
-  int free() const { return pool_.free() + static_cast<int>(idle_.size()); }
+  int free() const { return blocks_.free(); }
 
   // Takes references to the longest reusable prefix of `tokens`, which never includes the last token.
   BlockChain match_prefix(std::span<const Token> tokens, const std::string& salt = "");
@@ -73,28 +72,21 @@ class KvCacheManager {
 
     auto operator<=>(const Key&) const = default;
   };
-  struct Content {
-    Key key;
-    // Identifies the tokens up to this block's end. Ids are never reused, so the successors of an evicted
-    // block become unreachable.
-    std::int64_t prefix;
-    int users;
-    std::list<int>::iterator idle;
-  };
 
   static Key next_key(const BlockChain& chain, std::span<const Token> tokens);
   int first_in_window(int cached) const { return greater(cached - kinds_.window, 0) / kBlockTokens; }
   int usable(const std::vector<std::int64_t>& prefixes) const;
-  void evict_lru();
+  void evict_lru() { prefix_of_.erase(key_of_.extract(blocks_.evict()).mapped()); }
 
-  BlockPool pool_;
+  LruPool blocks_;
   int most_idle_;
   CacheKinds kinds_;
   LruPool windows_;
   LruPool snapshots_;
-  std::map<Key, int> by_key_;
-  std::unordered_map<int, Content> contents_;  // by block
-  std::list<int> idle_;                        // unused cached blocks, least recently used first
+  // A prefix id stands for the tokens up to a cached block's end. Ids are never reused, so the successors of
+  // an evicted block become unreachable.
+  std::map<Key, std::int64_t> prefix_of_;
+  std::unordered_map<std::int64_t, Key> key_of_;
   std::int64_t last_prefix_ = 0;
 };
 

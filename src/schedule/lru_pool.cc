@@ -6,12 +6,19 @@ namespace forerun {
 
 int LruPool::allocate() {
   FORERUN_CHECK(free() > 0);
-  if (pool_.free() > 0) return pool_.allocate();
-  std::list<int>& fuller = idle_[idle_[kGeneral].size() > idle_[kDecoded].size() ? kGeneral : kDecoded];
-  const int number = fuller.front();
-  fuller.pop_front();
-  by_prefix_.erase(cached_.extract(number).mapped().prefix);
+  if (free() == idle()) evict();
+  if (emptied_.empty()) return fresh_++;
+  const int number = emptied_.back();
+  emptied_.pop_back();
   return number;
+}
+
+std::int64_t LruPool::evict() {
+  std::list<int>& fuller = idle_[idle_[kGeneral].size() > idle_[kDecoded].size() ? kGeneral : kDecoded];
+  const std::int64_t prefix = cached_.extract(fuller.front()).mapped().prefix;
+  emptied_.push_back(by_prefix_.extract(prefix).mapped());
+  fuller.pop_front();
+  return prefix;
 }
 
 int LruPool::share(std::int64_t prefix) {
@@ -28,7 +35,7 @@ void LruPool::set_prefix(int number, std::int64_t prefix) {
 void LruPool::release(int number, Queue queue) {
   const auto cached = cached_.find(number);
   if (cached == cached_.end()) {
-    pool_.release(number);
+    emptied_.push_back(number);
   } else if (--cached->second.users == 0) {
     cached->second.queue = queue;
     cached->second.idle = idle_[queue].insert(idle_[queue].end(), number);

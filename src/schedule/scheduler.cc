@@ -9,12 +9,12 @@ Scheduler::Scheduler(const Limits& limits, Controller* controller, CacheKinds ki
     : limits_(limits),
       kinds_(kinds),
       controller_(controller),
-      slots_(limits.max_batch),
       blocks_(limits.blocks, limits.idle_blocks, kinds, limits.window_blocks(kinds.window),
               limits.snapshots) {
   // With this many blocks, the oldest request can always finish.
   FORERUN_CHECK(limits.blocks >= ceil_div(limits.max_length, kBlockTokens));
   running_.reserve(limits.max_batch);  // Admission points into it
+  for (int slot = limits.max_batch - 1; slot >= 0; --slot) free_slots_.push_back(slot);
 }
 
 void Scheduler::add(RequestId id, TokenizedRequest request) {
@@ -84,7 +84,7 @@ bool Scheduler::reserve(Entry& entry, int cells, StepPlan& plan) {
 
 void Scheduler::remove_running(std::vector<Entry>::iterator entry) {
   blocks_.release(entry->chain);
-  slots_.release(entry->slot);
+  free_slots_.push_back(entry->slot);
   running_.erase(entry);
 }
 
@@ -111,7 +111,7 @@ int Scheduler::static_nodes(const Entry& entry, int seqs) const {
 
 Load Scheduler::load_of(const std::vector<Entry*>& decoding) const {
   Load load{.seqs = static_cast<int>(decoding.size()), .is_closed = waiting_.empty()};
-  int prefill_rows = waiting_.empty() || slots_.free() == 0 || is_next_held_ ? 0 : waiting_.front().length();
+  int prefill_rows = waiting_.empty() || free_slots_.empty() || is_next_held_ ? 0 : waiting_.front().length();
   for (const Entry& entry : running_) {
     load.prompts += entry.prefill_left > 0 ? 1 : 0;
     prefill_rows = std::min(prefill_rows + entry.prefill_left, limits_.prefill_chunk);
@@ -265,7 +265,7 @@ bool Scheduler::awaits_shared_prefill(const Entry& newcomer, int cached) const {
 
 bool Scheduler::admit_next(StepPlan& plan) {
   is_next_held_ = false;
-  if (waiting_.empty() || slots_.free() == 0) return false;
+  if (waiting_.empty() || free_slots_.empty()) return false;
   const Entry& next = waiting_.front();
   const int known = std::clamp(next.length() + 1 - limits_.drafts.drafter.recomputes, 0, next.length());
   BlockChain chain = next.scores() ? BlockChain{.salt = next.request.cache_salt}
@@ -281,7 +281,8 @@ bool Scheduler::admit_next(StepPlan& plan) {
   Entry& entry = running_.emplace_back(std::move(waiting_.front()));
   waiting_.pop_front();
   entry.admission_id = next_admission_id_++;
-  entry.slot = slots_.allocate();
+  entry.slot = free_slots_.back();
+  free_slots_.pop_back();
   for (int index = 0; index < chain.size(); ++index)
     plan.grants.push_back({entry.slot, index, chain.blocks[index]});
   for (int index = chain.expired; index < chain.windows_end(); ++index)

@@ -83,7 +83,7 @@ class Scheduler {
   CacheKinds kinds_;
   Controller* controller_;
   int max_nodes_ = limits_.drafts.max_nodes;
-  BlockPool slots_;
+  std::vector<int> free_slots_;  // taken from the back
   KvCacheManager blocks_;
   std::deque<Entry> waiting_;
   std::vector<Entry> running_;  // sorted by admission_id, so oldest first

@@ -18,8 +18,6 @@
 namespace forerun::gguf {
 namespace {
 
-namespace fs = std::filesystem;
-
 constexpr std::string_view kMagic = "GGUF";
 // Sanity limits, each far above any real model's needs.
 constexpr std::uint64_t kMaxKeys = 4096;
