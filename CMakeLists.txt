@@ -34,7 +34,7 @@ if(NOT FORERUN_BACKEND_ONLY)
   forerun_folder(io forerun_base fmt::fmt nlohmann_json::nlohmann_json CURL::libcurl OpenSSL::Crypto
     PkgConfig::zip)
   forerun_folder(text forerun_io PkgConfig::unicode xgrammar)
-  file(GLOB jinja src/text/jinja/*.cc src/text/chat_template.cc)  # their private names do not mix
+  file(GLOB jinja src/text/jinja/*.cc src/text/chat_template.cc)  # their private names collide
   set_source_files_properties(${jinja} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   forerun_folder(comm forerun_backend fmt::fmt ${CMAKE_DL_LIBS})
   forerun_folder(checkpoint forerun_io forerun_backend)
@@ -61,7 +61,7 @@ if(NOT FORERUN_BACKEND_ONLY)
   forerun_precompile(forerun_io forerun_text forerun_checkpoint forerun_layers forerun_models forerun_draft
     forerun_runtime forerun_load forerun_protocol forerun_engine forerun_bench
     forerun_inspect forerun_server forerun)
-  # Only a run with several ranks loads it, from beside the command.
+  # The MPI module. It lies beside the command, and only a run with several ranks loads it.
   set(MPI_CXX_SKIP_MPICXX ON)
   find_package(MPI COMPONENTS CXX)
   if(MPI_CXX_FOUND)

@@ -32,7 +32,7 @@ struct EngineOptions {
   std::string device = "auto";  // or "cpu", "cuda"
   // Or "none", "lookup", "self", "mtp", or the folder, GGUF file or hub id of a drafter or a smaller model.
   std::string draft = "auto";
-  bool with_lookup = true;  // lookup adds its guesses to a neural drafter's
+  bool with_lookup = true;  // lookup adds its drafts to a neural drafter's
 
   TreeChoices tree;  // a static tree for a neural drafter; empty for dynamic trees
 

@@ -53,7 +53,7 @@ struct Grammar {
   bool is_strict = false;  // an unenforceable part is an error rather than a notice
 };
 
-// A static draft tree, as TensorRT-LLM's eagle_choices: each node is the path of guess ranks leading to it.
+// A static draft tree, as TensorRT-LLM's eagle_choices: each node is the path of top-k ranks leading to it.
 using TreeChoices = std::vector<std::vector<int>>;
 
 struct Request {

@@ -8,7 +8,7 @@ from .errors import Error
 
 
 class Drafts(NamedTuple):
-    """A tree of guesses. A parent is the index of an earlier draft, or -1 for the end of the text."""
+    """A tree of draft tokens. A parent is the index of an earlier draft, or -1 for the end of the text."""
 
     tokens: Iterable[SupportsIndex]
     parents: Iterable[SupportsIndex] = ()

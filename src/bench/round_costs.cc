@@ -76,7 +76,7 @@ class RoundTimer {
       const Stopwatch watch;
       for (int i = 0; i < kTimedRounds; ++i) {
         if (core_.step().progress.size() < ids.size())
-          fail("the vocabulary is so small that wrong guesses come true; lower --rows");
+          fail("the vocabulary is so small that wrong drafts are accepted; lower --rows");
       }
       const double seconds = watch.seconds();
       timed.push_back({seconds / kTimedRounds, experts_activated() / kTimedRounds});

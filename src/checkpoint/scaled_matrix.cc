@@ -1,10 +1,9 @@
-#include "checkpoint/scaled_matrix.h"
-
 #include <algorithm>
 #include <array>
 
 #include "base/fail.h"
 #include "base/fp8.h"
+#include "checkpoint/stored_files.h"
 
 namespace forerun {
 namespace {

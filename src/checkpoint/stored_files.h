@@ -35,4 +35,12 @@ struct StoredFiles {
   std::vector<float> vector(const std::string& name, int size);  // also accepts [1, ..., 1, size]
 };
 
+// Matrices in int8 or FP8, with a scale per tensor, per row, or in FP8 per block of 128 x 128.
+bool is_scaled(const StoredFiles& files, const std::string& name);
+MatrixSource open_scaled_matrix(StoredFiles& files, const std::string& name, int rows, int cols,
+                                const Notify& notify);
+
+// Tensors::replace() for safetensors. Experts may also come stacked, as in a `transformers` state dict.
+void update_tensors(StoredFiles& files, std::vector<NamedTensor> tensors);
+
 }  // namespace forerun

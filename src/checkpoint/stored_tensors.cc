@@ -5,8 +5,6 @@
 
 #include "base/fail.h"
 #include "checkpoint/packed_loader.h"
-#include "checkpoint/scaled_matrix.h"
-#include "checkpoint/weight_update.h"
 #include "io/files.h"
 #include "io/gguf/file.h"
 #include "io/safetensors.h"

@@ -112,7 +112,4 @@ std::unique_ptr<Tensors> open_gguf_tensors(const std::filesystem::path& path, co
 std::unique_ptr<Tensors> make_random_tensors(std::uint64_t seed, bool with_head,
                                              Precision format = Precision::kBf16);
 
-// A view of a gpt-oss checkpoint in which the experts have the usual stacked layout.
-std::unique_ptr<Tensors> view_gpt_oss_experts(Tensors& stored);
-
 }  // namespace forerun

@@ -1,5 +1,3 @@
-#include "checkpoint/weight_update.h"
-
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -7,6 +5,7 @@
 
 #include "base/fail.h"
 #include "checkpoint/finite.h"
+#include "checkpoint/stored_files.h"
 
 namespace forerun {
 namespace {
@@ -44,15 +43,19 @@ void check_replacement(const StoredFiles& files, const NamedTensor& tensor) {
     fail("{} is no weight, and cannot change; start a new engine for that", tensor.name);
 }
 
-// Granite MoE's files name three tensors differently from its state dict in `transformers`.
-void rename_for_granite(const StoredFiles& files, std::string& name) {
-  for (const auto& [own, stored] :
+// `transformers` renames some MoE modules when it loads them, so a state dict's names differ from the files'.
+void rename_as_stored(const StoredFiles& files, std::string& name) {
+  for (const auto& [loaded, stored] :
        {std::pair<std::string_view, const char*>{"experts.gate_up_proj", "input_linear.weight"},
         {"experts.down_proj", "output_linear.weight"},
-        {"router.weight", "router.layer.weight"}}) {
-    if (!name.ends_with(own)) continue;
-    const std::string other = name.substr(0, name.size() - own.size()) + stored;
-    if (files.checkpoint.find(other) != nullptr) name = other;
+        {"router.weight", "router.layer.weight"},
+        {".mlp.", ".block_sparse_moe."}}) {
+    const std::size_t at = name.find(loaded);
+    if (at == std::string::npos) continue;
+    const std::string other = std::string(name).replace(at, loaded.size(), stored);
+    if (files.checkpoint.find(other) != nullptr ||
+        files.checkpoint.find(module_of(other) + "0.w2.weight") != nullptr)
+      name = other;
   }
 }
 
@@ -60,13 +63,15 @@ void rename_for_granite(const StoredFiles& files, std::string& name) {
 std::vector<NamedTensor> split_experts(const StoredFiles& files, const NamedTensor& stack) {
   const std::string module = module_of(stack.name);
   const bool is_down = stack.name == module + "down_proj";
-  const std::vector<const char*> parts = is_down ? std::vector{"down"} : std::vector{"gate", "up"};
-  if ((!is_down && stack.name != module + "gate_up_proj") || stack.shape.size() != 3 ||
-      files.checkpoint.find(module + "0.down_proj.weight") == nullptr)
-    return {};
+  const bool is_numbered = files.checkpoint.find(module + "0.w2.weight") != nullptr;
+  const auto [gate, up, down] =
+      is_numbered ? std::array{"w1", "w3", "w2"} : std::array{"gate_proj", "up_proj", "down_proj"};
+  const std::vector<const char*> parts = is_down ? std::vector{down} : std::vector{gate, up};
   const auto has_expert = [&](std::int64_t expert) {
-    return files.checkpoint.find(fmt::format("{}{}.down_proj.weight", module, expert)) != nullptr;
+    return files.checkpoint.find(fmt::format("{}{}.{}.weight", module, expert, parts[0])) != nullptr;
   };
+  if ((!is_down && stack.name != module + "gate_up_proj") || stack.shape.size() != 3 || !has_expert(0))
+    return {};
   if (!has_expert(stack.shape[0] - 1) || has_expert(stack.shape[0]))
     fail("{} has {} experts, and the model another number", stack.name, stack.shape[0]);
   const std::int64_t count = stack.shape[0] * std::ssize(parts);
@@ -75,7 +80,7 @@ std::vector<NamedTensor> split_experts(const StoredFiles& files, const NamedTens
     const auto edge = [&](std::int64_t index) {
       return stack.data.begin() + std::ssize(stack.data) * index / count;
     };
-    experts.push_back({fmt::format("{}{}.{}_proj.weight", module, i / parts.size(), parts[i % parts.size()]),
+    experts.push_back({fmt::format("{}{}.{}.weight", module, i / parts.size(), parts[i % parts.size()]),
                        stack.dtype,
                        {stack.shape[1] / std::ssize(parts), stack.shape[2]},
                        {edge(i), edge(i + 1)}});
@@ -89,7 +94,7 @@ void update_tensors(StoredFiles& files, std::vector<NamedTensor> tensors) {
   std::vector<NamedTensor> as_stored;
   for (NamedTensor& given : tensors) {
     NamedTensor tensor = std::move(given);
-    rename_for_granite(files, tensor.name);
+    rename_as_stored(files, tensor.name);
     std::vector<NamedTensor> parts = split_experts(files, tensor);
     if (parts.empty()) parts.push_back(std::move(tensor));
     std::ranges::move(parts, std::back_inserter(as_stored));

@@ -12,7 +12,7 @@ namespace forerun {
 struct AssistantConfig {
   Gemma4Config shape;
   Routing clusters;              // if the tokens are clustered, only the likeliest clusters get logits
-  std::vector<int> layers_read;  // for each layer, the index of the one in the target's LayerStats::attention
+  std::vector<int> layers_read;  // for each layer, the target's attention layer whose KV it reads
 };
 
 bool is_assistant(const Tensors& tensors);

@@ -36,8 +36,7 @@ LlamaConfig read_shape(const Json& config, const std::string& source, const Noti
   return shape;
 }
 
-// `speculators` numbers the target's hidden states by the layers before them, and the others by the layer
-// that wrote them.
+// In `speculators`, id k means the input of the target's layer k. Other trainers mean its output.
 std::vector<int> read_aux_layers(const Fields& fields, bool speculators, int own_layers, int layers,
                                  const Notify& notify) {
   if (fields.count("num_target_layers", layers) != layers)

@@ -62,8 +62,8 @@ class Drafter {
   virtual void admit(int /*slot*/, std::span<const Token> /*tokens*/, const Sampling& /*sampling*/,
                      const TreeShape& /*shape*/) {}
 
-  // For a drafter that reads tokens only when it drafts: prefills about `tokens` that it has missed. It is
-  // never captured in a graph.
+  // For a drafter that reads tokens only when it drafts: prefills about `tokens` of those that were accepted
+  // while it was off. It is never captured in a graph.
   virtual void catch_up(const Proposal& /*proposal*/, int /*tokens*/) {}
 
   // If true, propose() may wait for the device, and is never captured.

@@ -11,8 +11,8 @@
 namespace forerun {
 namespace {
 
-// `speculators` numbers the target's hidden states by the layers before them, and other trainers by the layer
-// that wrote them, which is one less. A list that reaches the number of layers can only be of the first kind.
+// In `speculators`, id k means the input of the target's layer k. Other trainers mean its output. A list
+// whose last id equals the number of layers can only be of the first kind.
 std::vector<int> read_aux_layers(const Fields& top, int layers, const Notify& notify) {
   const bool speculators = top.find("transformer_layer_config") != nullptr;
   const Fields fields = top.object("eagle_config").value_or(top);

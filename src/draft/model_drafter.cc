@@ -11,7 +11,7 @@
 namespace forerun {
 namespace {
 
-// The most rows for each sequence in SmallerDrafter's first pass. A back end that runs ahead pads to them.
+// The most unread tokens of a sequence that SmallerDrafter's first pass prefills. A GPU pads to this.
 int rows_to_read(const Backend& backend) { return backend.traits().runs_ahead() ? 8 : kMaxNodes; }
 
 std::vector<int> count_up(int size) {

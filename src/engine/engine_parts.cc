@@ -20,7 +20,7 @@ std::unique_ptr<Engine::Parts> Engine::Parts::load(const EngineOptions& options)
   const Limits& own = parts->limits;
   require_same(
       device->ranks->world(),
-      fmt::format("the model {}, --quant {}, --kv-cache-dtype {} and the drafter {}, a batch of {}, "
+      fmt::format("the model {}, quantisation {}, the KV cache type {}, the drafter {}, a batch of {}, "
                   "{} tokens, chunks of {}, {} blocks and {} nodes",
                   parts->loaded.fingerprint(), options.quant, options.kv_cache_dtype, parts->info.drafter,
                   own.max_batch, own.max_length, own.prefill_chunk, own.blocks, own.drafts.max_nodes));

@@ -7,6 +7,8 @@
 #include <random>
 #include <utility>
 
+#include "io/files.h"
+
 namespace forerun {
 namespace {
 

@@ -10,7 +10,7 @@
 namespace forerun {
 
 // A layer's constructor declares its weights, caches and scratch buffers through a Builder, and the layer
-// must not move afterwards. A builder has a prefix of tensor names: `b / "self_attn"` is that submodule's.
+// must not move afterwards. `b / "self_attn"` appends that module to the prefix of tensor names.
 class Builder {
  public:
   explicit Builder(LayerStack& stack) : stack_(&stack) {}

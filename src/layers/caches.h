@@ -27,7 +27,7 @@ struct Caches {
 };
 
 // Where one layer's KV lies.
-struct KvSlot {
+struct KvLocation {
   int cache = 0;
   int layer = 0;
   // The layer has blocks of its own, which the scheduler frees once they have left the sliding window.

@@ -61,8 +61,8 @@ class ExpertDispatcher : DispatchPass {
     all_.all_to_all(buffers.served, received, buffers.returned, sent);
   }
 
-  // Each rank writes into the others' memory, and serves the slabs that have come. Every slab and every
-  // answer is signalled and awaited, even an empty one, so nothing is overwritten before it is read.
+  // Each rank writes into the others' memory, and runs its experts on the slabs that arrive. Even empty slabs
+  // and answers are signalled and awaited, so nothing is overwritten before it is read.
   void by_fused_writes() const {
     const Mailbox mail{
         ranks.mailboxes(slab_rows_ * std::max(buffers.sent.row_bytes(), buffers.served.row_bytes()))};

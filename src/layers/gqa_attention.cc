@@ -5,8 +5,8 @@
 namespace forerun {
 namespace {
 
-// The kernels' RoPE pairs element i of a head with i + width / 2. Partial and interleaved RoPE become that by
-// reordering the elements of queries and keys alike, which changes no score.
+// The kernels' RoPE pairs element i of a head with i + head_dim / 2. Partial and interleaved RoPE are reduced
+// to this form by permuting q and k identically, which changes no score.
 struct HeadOrder {
   int width;
   int rotated;
@@ -55,7 +55,7 @@ LinearOptions qkv_options(const GqaConfig& c) {
   return {.bias = c.qkv_bias, .input_parts = std::vector(c.input_vectors, c.hidden)};
 }
 
-KvSlot declare_kv(const Builder& b, Heads heads, int window) {
+KvLocation declare_kv(const Builder& b, Heads heads, int window) {
   const bool expires = window > 0 && window < b.options().expire_windows_below;
   const Cache& cache = b.add_to_cache<PagedKvCache>({heads, expires});
   return {cache.index, cache.layers - 1, expires};

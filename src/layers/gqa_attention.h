@@ -26,8 +26,8 @@ struct GqaConfig {
   bool norms_values = false;     // an RMSNorm without weights on each value head
   bool keys_are_values = false;  // k_proj serves as v_proj too
 
-  std::optional<KvSlot> shared_kv;  // the layer reads this KV, and has no k_proj or v_proj
-  int input_vectors = 1;            // EAGLE-3's first layer reads an embedding beside a hidden state
+  std::optional<KvLocation> shared_kv;  // the layer reads this KV, and has no k_proj or v_proj
+  int input_vectors = 1;                // EAGLE-3's first layer reads an embedding beside a hidden state
 };
 
 // Grouped-query attention (GQA), of which multi-head and multi-query attention are special cases. Tensor
@@ -41,7 +41,7 @@ class GqaAttention final : public Attention {
   void operator()(const Forward& f, Matrix in, Output out) const override;
   void store_kv(const Forward& f, Matrix in) const override;
 
-  KvSlot kv_slot() const { return kv_; }
+  KvLocation kv_location() const { return kv_; }
 
  private:
   struct Buffers {
@@ -62,7 +62,7 @@ class GqaAttention final : public Attention {
   int rope_;
   bool owns_kv_;
   bool has_output_gate_;
-  KvSlot kv_;
+  KvLocation kv_;
   Linear qkv_;
   Linear output_;
   std::unique_ptr<Linear> kv_alone_;  // a second copy of k_proj and v_proj, for store_kv()

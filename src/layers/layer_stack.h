@@ -25,7 +25,7 @@ struct BuildOptions {
   int rank = ranks != nullptr ? ranks->rank() : 0;
 
   bool int8_kv = false;
-  int expire_windows_below = 0;          // narrower sliding windows free their old KV blocks
+  int expire_windows_below = 0;          // sliding windows narrower than this free old KV blocks
   std::optional<int> max_window;         // for --draft-window
   const LayerStack* original = nullptr;  // set in a quantised copy, which shares the original's embeddings
 };

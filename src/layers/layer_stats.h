@@ -11,7 +11,7 @@ namespace forerun {
 struct AttentionStats {
   Heads heads;     // in MLA, one KV head as wide as the rotated part
   int window = 0;  // 0 for full attention
-  KvSlot kv;
+  KvLocation kv;
   bool owns_kv = true;  // else it reads another layer's
   bool has_qk_norm = false;
   int projected_width = 0;  // the outputs of GQA's fused QKV projection

@@ -26,7 +26,7 @@ class MlaKv {
   MlaAttentionOp attention(const Forward& f, Matrix queries, float scale, Matrix out) const;
 
  private:
-  KvSlot slot_;
+  KvLocation slot_;
   int rope_;
   int window_;
   Scratch<AttentionSpace> space_;

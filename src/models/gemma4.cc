@@ -255,14 +255,14 @@ DecoderLayers make_gemma4_layers(const Builder& b, const Gemma4Config& config) {
   const auto embeddings =
       config.input_width > 0 ? std::make_shared<PerLayerEmbeddings>(b / "model", config) : nullptr;
   DecoderLayers layers;
-  std::vector<KvSlot> slots;
+  std::vector<KvLocation> slots;
   for (int i = 0; i < config.num_layers; ++i) {
     const Builder own = b / "model.layers" / i;
     Gemma4LayerConfig c = config.layers[i];
     if (c.kv_from >= 0) c.attention.shared_kv = slots[c.kv_from];
     auto layer = std::make_unique<Gemma4Layer>(own, c);
     if (embeddings) layer->input = std::make_unique<PerLayerInput>(own, c.norm, embeddings, i);
-    slots.push_back(layer->attention.kv_slot());
+    slots.push_back(layer->attention.kv_location());
     layers.push_back(std::move(layer));
   }
   return layers;

@@ -19,7 +19,7 @@ GqaConfig read_gated_attention(const Fields& fields, const DecoderConfig& decode
   read_attention_bias(fields, c);
   c.rotary_dim = static_cast<int>(c.heads.head_dim * partial_rotary_factor(fields).value_or(0.25));
   if (c.rotary_dim < 2 || c.rotary_dim > c.heads.head_dim || c.rotary_dim % 2 != 0)
-    fields.refuse("partial_rotary_factor", "an even number's share of head_dim");
+    fields.refuse("partial_rotary_factor", "a share of head_dim that is an even number of elements");
   c.rope = read_layer_rope(fields, 0, c.heads.head_dim, c.rotary_dim);
   return c;
 }

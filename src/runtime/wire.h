@@ -13,8 +13,7 @@ namespace forerun {
 
 class WireWriter {
  public:
-  template <class... Values>
-  WireWriter& operator()(const Values&... values) {
+  WireWriter& operator()(const auto&... values) {
     (put(values), ...);
     return *this;
   }
@@ -43,10 +42,7 @@ class WireReader {
  public:
   explicit WireReader(std::string bytes) : bytes_(std::move(bytes)) {}
 
-  template <class... Values>
-  void operator()(Values&... values) {
-    (get(values), ...);
-  }
+  void operator()(auto&... values) { (get(values), ...); }
 
  private:
   void take(void* to, std::size_t size) {
@@ -54,10 +50,7 @@ class WireReader {
     std::copy_n(bytes_.data() + read_, size, static_cast<char*>(to));
     read_ += size;
   }
-  template <class T>
-  void get(T& value) {
-    take(&value, sizeof value);
-  }
+  void get(auto& value) { take(&value, sizeof value); }
   template <class T>
   void get(std::vector<T>& values) {
     std::size_t size = 0;

@@ -67,8 +67,8 @@ struct Limits {
   // Enough KV blocks that no request ever waits for one.
   int ample_blocks() const { return max_batch * (blocks_per_sequence() + 1); }
 
-  // KV blocks for sliding-window layers: enough that no request waits for one, with two rounds in flight. The
-  // spare ones serve the prefix cache.
+  // KV blocks for sliding-window layers: enough that no request waits for one, with two rounds in flight.
+  // Blocks beyond that hold cached prefixes.
   int window_blocks(int window) const {
     if (window == 0) return 0;
     constexpr int kSpareTokens = 4096;

@@ -134,7 +134,7 @@ struct DraftCounts {
   std::int8_t verified_depth;
   std::int8_t proposed_depth;
   FirstDraft first;
-  std::uint8_t claimed;  // the neural drafter's probability, in 255ths, that `first` is kRight
+  std::uint8_t claimed;  // the neural drafter's total probability for the root's children, in 255ths
 };
 
 // What one round produced for one sequence: the accepted draft tokens, then one bonus token.

@@ -80,7 +80,7 @@ struct DraftTree {
     return true;
   }
 
-  // Makes far_keys_in_place() true: the deepest path goes first, and what hangs too far off it is dropped.
+  // Makes far_keys_in_place() true: stores the deepest path first, and drops nodes over kNearKeys from it.
   HOST_DEVICE void put_trunk_first() {
     const DraftTree old = *this;
     int tip = 0;

@@ -18,28 +18,29 @@ namespace {
 
 constexpr int kMaxLength = 200;
 
-TokenizedRequest job_of(std::vector<Token> prompt, const SamplingParams& params) {
+TokenizedRequest request_of(std::vector<Token> prompt, const SamplingParams& params) {
   return make_tokenized_request(std::move(prompt), params, kTinyVocabulary, kMaxLength);
 }
 
 // Greedy and seeded requests that cover every sampling option. The last runs into the end of the context.
-std::vector<TokenizedRequest> varied_jobs() {
+std::vector<TokenizedRequest> varied_requests() {
   std::mt19937 random(1);
   const auto prompt = [&](int length) { return random_tokens(length, kTinyVocabulary, random); };
   return {
-      job_of(prompt(1), {.max_tokens = 60, .temperature = 0}),
-      job_of(prompt(8), {.max_tokens = 50, .seed = 1}),
-      job_of(prompt(33),
-             {.max_tokens = 40, .seed = 2, .temperature = 0.7F, .top_k = 20, .top_p = 0.9F, .min_p = 0.02F}),
-      job_of(prompt(16), {.max_tokens = 45,
-                          .temperature = 0,
-                          .presence_penalty = 0.5F,
-                          .frequency_penalty = 0.3F,
-                          .repetition_penalty = 1.2F}),
-      job_of(prompt(5), {.max_tokens = 1, .temperature = 0}),
-      job_of(prompt(17),
-             {.max_tokens = 30, .seed = 3, .frequency_penalty = 1, .logit_bias = {{4, 6}, {9, -100}}}),
-      job_of(prompt(150), {.seed = 4, .temperature = 0.2F})};
+      request_of(prompt(1), {.max_tokens = 60, .temperature = 0}),
+      request_of(prompt(8), {.max_tokens = 50, .seed = 1}),
+      request_of(
+          prompt(33),
+          {.max_tokens = 40, .seed = 2, .temperature = 0.7F, .top_k = 20, .top_p = 0.9F, .min_p = 0.02F}),
+      request_of(prompt(16), {.max_tokens = 45,
+                              .temperature = 0,
+                              .presence_penalty = 0.5F,
+                              .frequency_penalty = 0.3F,
+                              .repetition_penalty = 1.2F}),
+      request_of(prompt(5), {.max_tokens = 1, .temperature = 0}),
+      request_of(prompt(17),
+                 {.max_tokens = 30, .seed = 3, .frequency_penalty = 1, .logit_bias = {{4, 6}, {9, -100}}}),
+      request_of(prompt(150), {.seed = 4, .temperature = 0.2F})};
 }
 
 class Exactness : public OnEachBackend {
@@ -49,32 +50,32 @@ class Exactness : public OnEachBackend {
     if (IsSkipped()) return;
     model_ = std::make_unique<Model>(backend(), llama_decoder(tiny_config()), *make_random_tensors(1, true),
                                      Notify());
-    plain_ = generate(*model_, roomy_limits(1, kMaxLength, kMaxLength, 1), jobs_, nullptr).each;
+    plain_ = generate(*model_, roomy_limits(1, kMaxLength, kMaxLength, 1), requests_, nullptr).each;
   }
 
   Answers with_random_trees(const Model& model, const Limits& limits, float acceptance,
                             const std::vector<Token>& eos_tokens = {}) {
     ScriptedDrafter drafter(model.backend(),
                             {limits.max_batch, kMaxLength, kTinyVocabulary, acceptance, seed_++});
-    for (std::size_t i = 0; i < jobs_.size(); ++i)
-      drafter.learn(jobs_[i].tokens, jobs_[i].sampling.seed, plain_[i].tokens);
-    return generate(model, limits, jobs_, &drafter, eos_tokens);
+    for (std::size_t i = 0; i < requests_.size(); ++i)
+      drafter.learn(requests_[i].tokens, requests_[i].sampling.seed, plain_[i].tokens);
+    return generate(model, limits, requests_, &drafter, eos_tokens);
   }
 
   Answers with_neural(const DraftModel& neural, Limits limits) {
     limits.drafts.drafter = neural.profile();
-    return generate(*model_, limits, jobs_, neural.start(Arena(backend()), sizes_of(limits), true).get());
+    return generate(*model_, limits, requests_, neural.start(Arena(backend()), sizes_of(limits), true).get());
   }
 
-  std::vector<TokenizedRequest> jobs_ = varied_jobs();
+  std::vector<TokenizedRequest> requests_ = varied_requests();
   std::unique_ptr<Model> model_;
   std::vector<Answer> plain_;
   std::uint64_t seed_ = 0;
 };
 
 TEST_P(Exactness, HoldsForRandomTreesBatchesChunksAndThreads) {
-  for (std::size_t i = 0; i < jobs_.size(); ++i)
-    ASSERT_EQ(jobs_[i].prompt_length + std::ssize(plain_[i].tokens), jobs_[i].max_length);
+  for (std::size_t i = 0; i < requests_.size(); ++i)
+    ASSERT_EQ(requests_[i].prompt_length + std::ssize(plain_[i].tokens), requests_[i].max_length);
   struct Case {
     int threads, batch, chunk, nodes;
     float acceptance;
@@ -95,7 +96,7 @@ TEST_P(Exactness, HoldsForRandomTreesBatchesChunksAndThreads) {
 }
 
 TEST_P(Exactness, HoldsWithSmallerWeightsAndCaches) {
-  jobs_.resize(3);
+  requests_.resize(3);
   const std::vector<Answer> unrounded(plain_.begin(), plain_.begin() + 3);
   for (const ModelOptions& form : {ModelOptions{.int8_kv = true},
                                    ModelOptions{.precision = Precision::kInt8, .tables = Precision::kInt8},
@@ -103,7 +104,7 @@ TEST_P(Exactness, HoldsWithSmallerWeightsAndCaches) {
                                    ModelOptions{.precision = Precision::kFp8}}) {
     if (form.precision == Precision::kFp8 && !backend().traits().has_fp8) continue;
     const Model model = make_tiny_model(backend(), form);
-    plain_ = generate(model, roomy_limits(1, kMaxLength, kMaxLength, 1), jobs_, nullptr).each;
+    plain_ = generate(model, roomy_limits(1, kMaxLength, kMaxLength, 1), requests_, nullptr).each;
     EXPECT_NE(plain_, unrounded);
     const Answers answers = with_random_trees(model, roomy_limits(3, kMaxLength, 19, 21), 0.85F);
     EXPECT_EQ(answers.each, plain_);
@@ -112,15 +113,15 @@ TEST_P(Exactness, HoldsWithSmallerWeightsAndCaches) {
 }
 
 TEST_P(Exactness, HoldsInABatchWithoutDraftsAndWithLookup) {
-  EXPECT_EQ(generate(*model_, roomy_limits(5, kMaxLength, 13, 1), jobs_, nullptr).each, plain_);
+  EXPECT_EQ(generate(*model_, roomy_limits(5, kMaxLength, 13, 1), requests_, nullptr).each, plain_);
   LookupDrafter lookup(backend());
-  const Answers answers = generate(*model_, roomy_limits(4, kMaxLength, 40, 12), jobs_, &lookup);
+  const Answers answers = generate(*model_, roomy_limits(4, kMaxLength, 40, 12), requests_, &lookup);
   EXPECT_EQ(answers.each, plain_);
   EXPECT_GT(answers.accepted, 20);
 }
 
 TEST_P(Exactness, HoldsWithEveryNeuralDrafterAndAStaticTree) {
-  jobs_[1].tree = shape_from_choices({{0}, {1}, {0, 0}});
+  requests_[1].tree = shape_from_choices({{0}, {1}, {0, 0}});
   for (const auto& neural : neural_drafters(*model_)) {
     const Answers answers = with_neural(*neural, roomy_limits(4, kMaxLength, 40, 12));
     EXPECT_EQ(answers.each, plain_) << neural->name();
@@ -129,8 +130,8 @@ TEST_P(Exactness, HoldsWithEveryNeuralDrafterAndAStaticTree) {
 }
 
 TEST_P(Exactness, HoldsUnderTheControllerWhileBlocksAreShort) {
-  jobs_[2].tree = shape_from_choices({{0}, {1}, {0, 0}});
-  jobs_[3].max_nodes = 2;
+  requests_[2].tree = shape_from_choices({{0}, {1}, {0, 0}});
+  requests_[3].max_nodes = 2;
   Limits limits = roomy_limits(5, kMaxLength, 40, kMaxNodes);
   limits.drafts.hints = {backend().traits().runs_ahead(), backend().traits().cheap_rows};
   limits.blocks = ceil_div(kMaxLength, kBlockTokens);
@@ -147,9 +148,9 @@ TEST_P(Exactness, ASmallerModelCatchesUpAfterRoundsWithoutIt) {
   const auto drafter = twin->start(Arena(backend()), sizes_of(limits), false);
   EngineCore core(*model_, limits, {}, drafter.get());
   for (const int i : {6, 2, 0}) {
-    TokenizedRequest job = job_of(jobs_[i].tokens, {.max_tokens = 45, .temperature = 0});
-    job.tree = shape_from_choices({{0}, {0, 0}, {0, 0, 0}});
-    core.add(job);
+    TokenizedRequest request = request_of(requests_[i].tokens, {.max_tokens = 45, .temperature = 0});
+    request.tree = shape_from_choices({{0}, {0, 0}, {0, 0, 0}});
+    core.add(request);
   }
   int whole = 0;
   for (int step = 0; core.unfinished() > 0; ++step) {
@@ -165,13 +166,13 @@ TEST_P(Exactness, ASmallerModelCatchesUpAfterRoundsWithoutIt) {
 // A static tree is drafted however unlikely its nodes are, so its scores reveal the drafter's KV.
 TEST_P(Exactness, RoundsWithoutDraftsLeaveADrafterAsPromptsDo) {
   for (const auto& neural : neural_drafters(*model_)) {
-    const auto scores_after = [&](TokenizedRequest job, int plain_rounds) {
+    const auto scores_after = [&](TokenizedRequest request, int plain_rounds) {
       Limits limits = roomy_limits(1, kMaxLength, 40, 4);
       limits.drafts.drafter = neural->profile();
       const auto drafter = neural->start(Arena(backend()), sizes_of(limits), false);
       EngineCore core(*model_, limits, {}, drafter.get());
-      job.tree = shape_from_choices({{0}, {1}, {0, 0}});
-      core.add(job);
+      request.tree = shape_from_choices({{0}, {1}, {0, 0}});
+      core.add(request);
       const RoundMemory& memory = core.runner().memory();
       for (int step = 0; step < 100; ++step) {
         core.limit_nodes(step < plain_rounds ? 1 : 4);
@@ -185,10 +186,10 @@ TEST_P(Exactness, RoundsWithoutDraftsLeaveADrafterAsPromptsDo) {
       return std::pair(std::vector<Token>(), Floats());
     };
     const SamplingParams greedy{.max_tokens = 50, .temperature = 0};
-    auto [text, scores] = scores_after(job_of({1, 2, 3}, greedy), 37);
+    auto [text, scores] = scores_after(request_of({1, 2, 3}, greedy), 37);
     ASSERT_GT(text.size(), 37);
     text.pop_back();
-    EXPECT_EQ(scores_after(job_of(text, greedy), 0).second, scores) << neural->name();
+    EXPECT_EQ(scores_after(request_of(text, greedy), 0).second, scores) << neural->name();
   }
 }
 
@@ -202,9 +203,9 @@ TEST_P(Exactness, PostponedRowsAreSettledBeforeTheirBlocksChangeHands) {
   } drafter;
   EngineCore core(*model_, roomy_limits(2, kMaxLength, 40, 2), {}, &drafter);
   core.limit_nodes(1);
-  const TokenizedRequest job = job_of({1, 2, 3}, {.max_tokens = 50, .temperature = 0});
-  const RequestId first = core.add(job);
-  core.add(job);
+  const TokenizedRequest request = request_of({1, 2, 3}, {.max_tokens = 50, .temperature = 0});
+  const RequestId first = core.add(request);
+  core.add(request);
   for (int step = 0; step < 9; ++step) core.step();
   EXPECT_GT(drafter.waiting, 5);
   core.cancel(first);
@@ -224,12 +225,12 @@ TEST_P(Exactness, HoldsThroughPreemption) {
 // Later requests repeat an earlier prompt, or continue from the middle of its answer.
 TEST_P(Exactness, HoldsWhileBlocksAreSharedEvictedAndPreempted) {
   for (const auto& [i, known] : {std::pair{6, 0}, {6, 30}, {1, 41}, {2, 0}, {6, 10}, {0, 48}, {6, 0}}) {
-    TokenizedRequest job = jobs_[i];
+    TokenizedRequest request = requests_[i];
     Answer rest = plain_[i];
-    job.tokens.insert(job.tokens.end(), rest.tokens.begin(), rest.tokens.begin() + known);
+    request.tokens.insert(request.tokens.end(), rest.tokens.begin(), rest.tokens.begin() + known);
     rest.tokens.erase(rest.tokens.begin(), rest.tokens.begin() + known);
     rest.logprobs.erase(rest.logprobs.begin(), rest.logprobs.begin() + known);
-    jobs_.push_back(job);
+    requests_.push_back(request);
     plain_.push_back(rest);
   }
   for (const int blocks : {ceil_div(kMaxLength, kBlockTokens), 100}) {
@@ -243,8 +244,9 @@ TEST_P(Exactness, HoldsWhileBlocksAreSharedEvictedAndPreempted) {
 }
 
 TEST_P(Exactness, ADrafterGuessesAsWellFromSharedBlocks) {
-  const TokenizedRequest job = job_of(jobs_[6].tokens, {.max_tokens = 30, .seed = 5, .temperature = 1.5F});
-  jobs_ = {job, job, job};
+  const TokenizedRequest request =
+      request_of(requests_[6].tokens, {.max_tokens = 30, .seed = 5, .temperature = 1.5F});
+  requests_ = {request, request, request};
   for (const auto& neural : neural_drafters(*model_)) {
     Limits limits = roomy_limits(1, kMaxLength, 64, 16);
     const Answers cold = with_neural(*neural, limits);
@@ -255,20 +257,20 @@ TEST_P(Exactness, ADrafterGuessesAsWellFromSharedBlocks) {
     EXPECT_EQ(warm.accepted, cold.accepted) << neural->name();
     EXPECT_GT(warm.accepted, 0) << neural->name();
 
-    jobs_[0].max_nodes = 1;  // drafts nothing, but its cached blocks must still get the drafter's KV
+    requests_[0].max_nodes = 1;  // drafts nothing, but its cached blocks must still get the drafter's KV
     EXPECT_EQ(3 * with_neural(*neural, limits).accepted, 2 * cold.accepted) << neural->name();
-    jobs_[0] = job;
+    requests_[0] = request;
     Limits plain = limits;
     plain.drafts = {};
-    EXPECT_EQ(generate(*model_, plain, jobs_, nullptr).cached, warm.cached);
+    EXPECT_EQ(generate(*model_, plain, requests_, nullptr).cached, warm.cached);
   }
 }
 
 TEST_P(Exactness, AnEndTokenCutsAnAcceptedRun) {
   const Token eos = plain_[1].tokens[20];
-  jobs_[3].sampling.ignore_eos = true;
+  requests_[3].sampling.ignore_eos = true;
   const Answers answers = with_random_trees(*model_, roomy_limits(3, kMaxLength, 64, 48), 1, {eos});
-  for (std::size_t i = 0; i < jobs_.size(); ++i) {
+  for (std::size_t i = 0; i < requests_.size(); ++i) {
     Answer expected = plain_[i];
     if (const auto end = std::ranges::find(expected.tokens, eos); end != expected.tokens.end() && i != 3) {
       expected.tokens.erase(end + 1, expected.tokens.end());
@@ -281,9 +283,9 @@ TEST_P(Exactness, AnEndTokenCutsAnAcceptedRun) {
 }
 
 TEST_P(Exactness, AnOutputGivenAsAPromptGoesOnTheSame) {
-  TokenizedRequest job = jobs_[1];
-  job.tokens.insert(job.tokens.end(), plain_[1].tokens.begin(), plain_[1].tokens.end() - 1);
-  const Answer last = generate(*model_, roomy_limits(1, kMaxLength, 64, 1), {job}, nullptr).each[0];
+  TokenizedRequest request = requests_[1];
+  request.tokens.insert(request.tokens.end(), plain_[1].tokens.begin(), plain_[1].tokens.end() - 1);
+  const Answer last = generate(*model_, roomy_limits(1, kMaxLength, 64, 1), {request}, nullptr).each[0];
   EXPECT_EQ(last, (Answer{{plain_[1].tokens.back()}, {plain_[1].logprobs.back()}, Finish::kLength}));
 }
 
@@ -294,13 +296,13 @@ using WholeModel = OnEachBackend;
 Floats logits_after(Backend& backend, const std::vector<Token>& prompt) {
   const Model model = make_tiny_model(backend);
   EngineCore core(model, roomy_limits(1, kMaxLength, 64, 1), {}, nullptr);
-  core.add(job_of(prompt, {.max_tokens = 1}));
+  core.add(request_of(prompt, {.max_tokens = 1}));
   while (core.unfinished() > 0) core.step();
   return download_rows(backend, core.runner().memory().activations.logits.first(1))[0];
 }
 
 TEST_P(WholeModel, MatchesTheReference) {
-  const std::vector<Token> prompt = varied_jobs().back().tokens;
+  const std::vector<Token> prompt = varied_requests().back().tokens;
   const float tolerance = backend().traits().activations == DType::kBf16 ? 2e-2F : 1e-3F;
   EXPECT_LE(relative_error({logits_after(backend(), prompt)}, {logits_after(*reference_, prompt)}),
             tolerance);
@@ -313,11 +315,11 @@ TEST_P(WholeModel, SamplesFromTheTargetsDistributionUnderSpeculation) {
   const std::vector<Token> allowed{7, 20, 30, 40};
   SamplingParams params{
       .max_tokens = 3, .temperature = 1.5F, .logit_bias = {{7, 53}, {20, 50}, {30, 50}, {40, 50}}};
-  std::vector<TokenizedRequest> jobs;
-  for (params.seed = 0; *params.seed < 1200; ++*params.seed) jobs.push_back(job_of(prompt, params));
+  std::vector<TokenizedRequest> requests;
+  for (params.seed = 0; *params.seed < 1200; ++*params.seed) requests.push_back(request_of(prompt, params));
   const Model model = make_tiny_model(backend());
   LookupDrafter lookup(backend());
-  const Answers answers = generate(model, roomy_limits(100, 16, 512, 4), jobs, &lookup);
+  const Answers answers = generate(model, roomy_limits(100, 16, 512, 4), requests, &lookup);
 
   std::vector<double> counts(kTinyVocabulary);
   for (const Answer& answer : answers.each)

@@ -67,18 +67,18 @@ class Hybrid : public OnEachBackend {
 
   // Adds a request, and its expected answer from a run without drafts that frees no window blocks.
   void add_job(std::vector<Token> prompt, int tokens) {
-    jobs_.push_back(make_tokenized_request(std::move(prompt), {.max_tokens = tokens, .seed = jobs_.size()},
-                                           kTinyVocabulary, kLength));
-    plain_.push_back(
-        generate(make_model(backend(), false), roomy_limits(1, kLength, kLength, 1), {jobs_.back()}, nullptr)
-            .each[0]);
+    requests_.push_back(make_tokenized_request(
+        std::move(prompt), {.max_tokens = tokens, .seed = requests_.size()}, kTinyVocabulary, kLength));
+    plain_.push_back(generate(make_model(backend(), false), roomy_limits(1, kLength, kLength, 1),
+                              {requests_.back()}, nullptr)
+                         .each[0]);
   }
 
   Answers with_random_trees(const Model& model, const Limits& limits, float acceptance) {
     ScriptedDrafter drafter(model.backend(), {limits.max_batch, kLength, kTinyVocabulary, acceptance, 1});
-    for (std::size_t i = 0; i < jobs_.size(); ++i)
-      drafter.learn(jobs_[i].tokens, jobs_[i].sampling.seed, plain_[i].tokens);
-    return generate(model, limits, jobs_, &drafter);
+    for (std::size_t i = 0; i < requests_.size(); ++i)
+      drafter.learn(requests_[i].tokens, requests_[i].sampling.seed, plain_[i].tokens);
+    return generate(model, limits, requests_, &drafter);
   }
 
   std::vector<Token> prompt(int length) { return random_tokens(length, kTinyVocabulary, random_); }
@@ -86,7 +86,7 @@ class Hybrid : public OnEachBackend {
   std::mt19937 random_{1};
   std::unique_ptr<Tensors> stored_ = make_random_tensors(1, true);
   Weights weights_{*stored_};
-  std::vector<TokenizedRequest> jobs_;
+  std::vector<TokenizedRequest> requests_;
   std::vector<Answer> plain_;
 };
 
@@ -134,10 +134,10 @@ TEST_P(Hybrid, ItsOwnCopyDraftsWithoutAFault) {
     const auto drafter = twin->start(Arena(backend()), sizes_of(limits), false);
     EngineCore core(model, limits, {}, drafter.get());
     for (const int length : {30, 1, 7}) {
-      TokenizedRequest job = make_tokenized_request(prompt(length), {.max_tokens = 41, .temperature = 0},
-                                                    kTinyVocabulary, kLength);
-      job.tree = shape_from_choices({{0}, {1}, {0, 0}, {1, 0}, {0, 0, 0}, {1, 0, 0}, {0, 0, 0, 0}});
-      core.add(job);
+      TokenizedRequest request = make_tokenized_request(prompt(length), {.max_tokens = 41, .temperature = 0},
+                                                        kTinyVocabulary, kLength);
+      request.tree = shape_from_choices({{0}, {1}, {0, 0}, {1, 0}, {0, 0, 0}, {1, 0, 0}, {0, 0, 0, 0}});
+      core.add(request);
     }
     int rounds = 0;
     while (core.unfinished() > 0) {

@@ -59,8 +59,8 @@ std::vector<float> flatten(float logprob, const Score& score, int alternatives) 
 class Options : public OnEachBackend {
  protected:
   void add(int prompt_length, const SamplingParams& params, bool has_grammar = false) {
-    jobs_.push_back(make_tokenized_request(random_tokens(prompt_length, kEnd, random_), params,
-                                           kTinyVocabulary, kLongest));
+    requests_.push_back(make_tokenized_request(random_tokens(prompt_length, kEnd, random_), params,
+                                               kTinyVocabulary, kLongest));
     have_grammars_.push_back(has_grammar);
   }
 
@@ -69,9 +69,9 @@ class Options : public OnEachBackend {
       model_ = std::make_unique<Model>(backend(), llama_decoder(tiny_config()), *make_random_tensors(1, true),
                                        Notify());
     EngineCore core(*model_, limits, {kEnd}, drafter);
-    for (std::size_t i = 0; i < jobs_.size(); ++i)
-      core.add(jobs_[i], have_grammars_[i] ? std::make_unique<SumRule>() : nullptr);
-    std::vector<Heard> all(jobs_.size());
+    for (std::size_t i = 0; i < requests_.size(); ++i)
+      core.add(requests_[i], have_grammars_[i] ? std::make_unique<SumRule>() : nullptr);
+    std::vector<Heard> all(requests_.size());
     accepted_ = 0;
     while (core.unfinished() > 0) note(core.step(), all);
     preemptions_ = core.total(&Scheduler::preemptions);
@@ -83,12 +83,12 @@ class Options : public OnEachBackend {
       all[chunk.id].prompt_scores.resize(chunk.position - 1);
       for (const Score& score : chunk.scores)
         all[chunk.id].prompt_scores.push_back(
-            flatten(score.logprob, score, jobs_[chunk.id].sampling.alternatives));
+            flatten(score.logprob, score, requests_[chunk.id].sampling.alternatives));
     }
     for (const Progress& progress : report.progress) {
       EXPECT_EQ(progress.failure, nullptr);
       accepted_ += static_cast<int>(progress.samples.size()) - 1;
-      const int alternatives = jobs_[progress.id].sampling.alternatives;
+      const int alternatives = requests_[progress.id].sampling.alternatives;
       for (std::size_t i = 0; i < progress.samples.size(); ++i) {
         all[progress.id].tokens.push_back(progress.samples[i].token);
         all[progress.id].scores.push_back(flatten(
@@ -105,8 +105,8 @@ class Options : public OnEachBackend {
       Limits limits = roomy_limits(4, kLongest, 11, nodes);
       if (nodes == 9) limits.blocks = ceil_div(kLongest, kBlockTokens);
       ScriptedDrafter drafter(backend(), {limits.max_batch, kLongest, kTinyVocabulary, 0.8F, random_()});
-      for (std::size_t i = 0; i < jobs_.size(); ++i)
-        drafter.learn(jobs_[i].tokens, jobs_[i].sampling.seed, plain[i].tokens);
+      for (std::size_t i = 0; i < requests_.size(); ++i)
+        drafter.learn(requests_[i].tokens, requests_[i].sampling.seed, plain[i].tokens);
       EXPECT_EQ(run(limits, &drafter), plain) << nodes;
       EXPECT_GT(accepted_, 25) << nodes;
       EXPECT_EQ(preemptions_ > 0, nodes == 9);
@@ -115,7 +115,7 @@ class Options : public OnEachBackend {
 
   std::unique_ptr<Model> model_;
   std::mt19937 random_{1};
-  std::vector<TokenizedRequest> jobs_;
+  std::vector<TokenizedRequest> requests_;
   std::vector<bool> have_grammars_;
   int accepted_ = 0;
   int preemptions_ = 0;
@@ -134,7 +134,7 @@ TEST_P(Options, AGrammarHoldsAtEveryDraftAndChangesNoNeighbour) {
       true);
   add(1, {.max_tokens = 40, .seed = 3, .temperature = 50, .ignore_eos = true}, true);
   const std::vector<Heard> plain = run_plainly();
-  for (std::size_t i = 0; i < jobs_.size(); ++i) {
+  for (std::size_t i = 0; i < requests_.size(); ++i) {
     SumRule rule;
     EXPECT_EQ(std::ranges::all_of(plain[i].tokens, [&](Token token) { return rule.accept(token); }),
               have_grammars_[i]);
@@ -160,15 +160,15 @@ TEST_P(Options, ScoringATextGivesWhatGeneratingItGave) {
   }
   expect_the_same_with_drafts(plain);
 
-  for (std::size_t i = 0; i < jobs_.size(); ++i) {
-    jobs_[i].tokens.insert(jobs_[i].tokens.end(), plain[i].tokens.begin(), plain[i].tokens.end());
-    jobs_[i].prompt_length = jobs_[i].max_length++;
-    jobs_[i].scores_prompt = true;
+  for (std::size_t i = 0; i < requests_.size(); ++i) {
+    requests_[i].tokens.insert(requests_[i].tokens.end(), plain[i].tokens.begin(), plain[i].tokens.end());
+    requests_[i].prompt_length = requests_[i].max_length++;
+    requests_[i].scores_prompt = true;
   }
   const std::vector<Heard> scored = run(roomy_limits(3, kLongest, 13, 1));
-  for (std::size_t i = 0; i < jobs_.size(); ++i) {
+  for (std::size_t i = 0; i < requests_.size(); ++i) {
     const Scores& all = scored[i].prompt_scores;
-    ASSERT_EQ(all.size(), jobs_[i].tokens.size() - 1);
+    ASSERT_EQ(all.size(), requests_[i].tokens.size() - 1);
     EXPECT_EQ(Scores(all.end() - std::ssize(plain[i].scores), all.end()), plain[i].scores);
   }
 }
@@ -192,10 +192,10 @@ TEST_P(Options, TheAlternativesAreTheLikeliestTokens) {
   const std::vector<float> numbers = run_plainly()[0].scores[0];
   // A bias forces each token in turn, and does not change its log-probability.
   for (Token token = 0; token < kTinyVocabulary; ++token)
-    jobs_.push_back(make_tokenized_request(jobs_[0].tokens,
-                                           {.max_tokens = 1, .temperature = 0, .logit_bias = {{token, 100}}},
-                                           kTinyVocabulary, kLongest));
-  have_grammars_.resize(jobs_.size());
+    requests_.push_back(make_tokenized_request(
+        requests_[0].tokens, {.max_tokens = 1, .temperature = 0, .logit_bias = {{token, 100}}},
+        kTinyVocabulary, kLongest));
+  have_grammars_.resize(requests_.size());
   std::vector<Heard> forced = run(roomy_limits(32, kLongest, kLongest, 1));
   forced.erase(forced.begin());
   std::ranges::sort(forced, std::greater(), [](const Heard& heard) { return heard.scores[0][0]; });
@@ -213,8 +213,8 @@ TEST_P(Options, MinTokensCountsTheDraftsBeforeAPosition) {
              .min_tokens = least,
              .stop_token_ids = {7}});
   const std::vector<Heard> plain = run_plainly();
-  for (std::size_t i = 0; i < jobs_.size(); ++i) {
-    EXPECT_EQ(std::ssize(plain[i].tokens), jobs_[i].sampling.min_length - 15 + 1);
+  for (std::size_t i = 0; i < requests_.size(); ++i) {
+    EXPECT_EQ(std::ssize(plain[i].tokens), requests_[i].sampling.min_length - 15 + 1);
     EXPECT_EQ(plain[i].tokens.back(), kEnd);
     EXPECT_EQ(std::ranges::count(plain[i].tokens, 7), 0);
   }
@@ -228,7 +228,7 @@ TEST_P(Options, LookupFollowsAPredictionAndFindsItAgainAfterAnEdit) {
   const Limits limits = roomy_limits(1, kLongest, kLongest, 12);
   EXPECT_EQ(run(limits, &lookup), plain);
   EXPECT_LT(accepted_, 20);
-  std::vector<Token>& prediction = jobs_[0].prediction = plain[0].tokens;
+  std::vector<Token>& prediction = requests_[0].prediction = plain[0].tokens;
   prediction.erase(prediction.begin() + 40, prediction.begin() + 45);
   EXPECT_EQ(run(limits, &lookup), plain);
   EXPECT_GT(accepted_, 70);

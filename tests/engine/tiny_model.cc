@@ -63,11 +63,11 @@ Limits roomy_limits(int max_batch, int max_length, int prefill_chunk, int nodes)
   return limits;
 }
 
-Answers generate(const Model& model, const Limits& limits, const std::vector<TokenizedRequest>& jobs,
+Answers generate(const Model& model, const Limits& limits, const std::vector<TokenizedRequest>& requests,
                  Drafter* drafter, const std::vector<Token>& eos_tokens) {
   EngineCore core(model, limits, eos_tokens, drafter);
-  for (const TokenizedRequest& job : jobs) core.add(job);
-  Answers answers{.each = std::vector<Answer>(jobs.size())};
+  for (const TokenizedRequest& request : requests) core.add(request);
+  Answers answers{.each = std::vector<Answer>(requests.size())};
   while (core.unfinished() > 0) {
     const StepReport report = core.step();
     for (const Admitted& admitted : report.admitted) answers.cached += admitted.cached;

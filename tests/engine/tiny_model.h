@@ -40,7 +40,7 @@ struct Answers {
 Limits roomy_limits(int max_batch, int max_length, int prefill_chunk, int nodes);
 
 // Runs the requests to completion, and checks that every KV block is freed.
-Answers generate(const Model& model, const Limits& limits, const std::vector<TokenizedRequest>& jobs,
+Answers generate(const Model& model, const Limits& limits, const std::vector<TokenizedRequest>& requests,
                  Drafter* drafter, const std::vector<Token>& eos_tokens = {});
 
 }  // namespace forerun

@@ -18,7 +18,7 @@ class Block(Weights):
     size: int = 5
     shifted: bool = True
     layers: int = 2
-    taps: tuple = (1, 3, 6)  # it reads the target's hidden states after these numbers of layers
+    aux_layers: tuple = (1, 3, 6)  # it reads the target's hidden states after these numbers of layers
     markov: str | None = None
     confidence: str | None = None  # "alone", or "with markov"
     window: int = 0
@@ -29,7 +29,7 @@ class Block(Weights):
     adjacent_pairs: bool = False
     reduced: bool = False
     nested_size: bool = False
-    names_taps: bool = True
+    names_aux_layers: bool = True
     prefix: str = ""
 
     def draw(self, target, favourites):
@@ -37,7 +37,7 @@ class Block(Weights):
         torch.manual_seed(1)
         self.target, d, vocabulary = target, target.config.hidden_size, target.config.vocab_size
         self.tokens = torch.tensor(sorted(favourites) if self.reduced else range(vocabulary))
-        shapes = {"fc": (d, len(self.taps) * d), "hidden_norm": (d,), "norm": (d,)}
+        shapes = {"fc": (d, len(self.aux_layers) * d), "hidden_norm": (d,), "norm": (d,)}
         others = {}
         for p in (f"layers.{i}." for i in range(self.layers)):
             for name, outputs in (("q", HEADS), ("k", KV_HEADS), ("v", KV_HEADS)):
@@ -117,17 +117,20 @@ class Block(Weights):
             config["sample_from_anchor"] = self.shifted
         if self.dialect == "speculators":
             config |= {"speculators_model_type": self.method, "transformer_layer_config": self.layer_config()}
-            config |= {"aux_hidden_state_layer_ids": list(self.taps), "draft_vocab_size": len(self.tokens)}
+            config |= {
+                "aux_hidden_state_layer_ids": list(self.aux_layers),
+                "draft_vocab_size": len(self.tokens),
+            }
             return config | size | mask | self.method_config()
 
         config |= self.layer_config() | {"num_target_layers": self.target.config.num_hidden_layers}
-        taps = {"target_layer_ids": [tap - 1 for tap in self.taps]} if self.names_taps else {}
+        aux_layers = {"target_layer_ids": [k - 1 for k in self.aux_layers]} if self.names_aux_layers else {}
         if self.dialect == "deepspec":
             config |= {"architectures": ["Qwen3DSparkModel"], "num_anchors": 512, "tie_word_embeddings": True}
-            return config | size | mask | taps | self.method_config()
+            return config | size | mask | aux_layers | self.method_config()
 
         config["rope_theta"] = config.pop("rope_parameters")["rope_theta"]
-        nested = mask | taps | given(causal=self.causal) | self.method_config()
+        nested = mask | aux_layers | given(causal=self.causal) | self.method_config()
         (nested if self.nested_size else config).update(size)
         if self.dialect == "mixed":
             config |= {key: nested.pop(key) for key in ("markov_rank", "enable_confidence_head")}
@@ -194,12 +197,12 @@ class Block(Weights):
         return sum(kernel[:, t] * functional.pad(v, (0, 0, t, 0))[: len(v)] for t in range(CONV_TAPS))
 
     def streams(self, tokens):
-        """The target's hidden states at the tapped layers, concatenated."""
+        """The target's hidden states at the aux layers, concatenated."""
         last = []
         hook = self.target.model.norm.register_forward_pre_hook(lambda _, inputs: last.append(inputs[0]))
         *streams, _ = self.target(torch.tensor([tokens]), output_hidden_states=True).hidden_states
         hook.remove()
-        return torch.cat([[*streams, *last][tap][0] for tap in self.taps], -1)
+        return torch.cat([[*streams, *last][k][0] for k in self.aux_layers], -1)
 
     def states(self, text):
         """The head's input for each draft after `text`, whose last token is the anchor."""

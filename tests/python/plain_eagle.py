@@ -27,7 +27,7 @@ class Eagle(Weights):
     version: int = 3
     hidden: int = 48
     layers: int = 1
-    taps: tuple = (1, 2, 4)  # it reads the target's hidden states after these numbers of layers
+    aux_layers: tuple = (1, 2, 4)  # it reads the target's hidden states after these numbers of layers
     flags: dict = field(default_factory=dict)
     window: int = 0
     head_norms: bool = False
@@ -59,9 +59,9 @@ class Eagle(Weights):
             shapes |= {p + "hidden_norm": (h,), "norm": (h,)} if joins else {}
             shapes |= {f"{p}self_attn.{name}_norm": (HEAD,) for name in "qk" if self.head_norms}
         shapes |= {"fc": (h, 2 * h)} if self.version == 1 else {}
-        shapes |= {"fc": (h, len(self.taps) * wide)} if self.taps else {}
-        shapes |= {f"fc_norm.{i}": (wide,) for i in range(len(self.taps)) if self.flags.get("fc_norm")}
-        shapes |= {"input_norm": (len(self.taps) * wide,)} if self.flags.get("norm_before_fc") else {}
+        shapes |= {"fc": (h, len(self.aux_layers) * wide)} if self.aux_layers else {}
+        shapes |= {f"fc_norm.{i}": (wide,) for i in range(len(self.aux_layers)) if self.flags.get("fc_norm")}
+        shapes |= {"input_norm": (len(self.aux_layers) * wide,)} if self.flags.get("norm_before_fc") else {}
         shapes |= {"embed_tokens": (vocabulary, h)} if self.own_embedding else {}
         shapes |= {"lm_head": (len(self.tokens), h)} if self.own_head else {}
         self.w = {}
@@ -72,7 +72,7 @@ class Eagle(Weights):
             f"{n}.bias": torch.randn(s[0]) / 2 for n, s in shapes.items() if self.biases and "attn" in n
         }
         self.w |= {"fc.bias": torch.randn(h)} if self.version == 1 else {}
-        self.w |= {"mask_hidden": torch.randn(1, 1, len(self.taps) * wide)} if self.parallel else {}
+        self.w |= {"mask_hidden": torch.randn(1, 1, len(self.aux_layers) * wide)} if self.parallel else {}
         self.w = {name: values.bfloat16().float() for name, values in self.w.items()}
         return self
 
@@ -96,16 +96,17 @@ class Eagle(Weights):
             layer |= {"rope_scaling": {"rope_type": "linear", "factor": self.stretch}}
         if self.window:
             layer |= {"sliding_window": self.window, "layer_types": ["sliding_attention"] * self.layers}
-        key, outputs = "eagle_aux_hidden_state_layer_ids", [tap - 1 for tap in self.taps]
+        key, outputs = "eagle_aux_hidden_state_layer_ids", [k - 1 for k in self.aux_layers]
         config = {
             "speculators": {
                 "speculators_model_type": "eagle3",
                 "transformer_layer_config": layer,
-                key: self.taps,
+                key: self.aux_layers,
             },
             "original": layer | {"architectures": ["LlamaForCausalLM"], "tie_word_embeddings": True},
             "angelslim": layer | {"architectures": ["Eagle3LlamaForCausalLM"], "target_model_type": "qwen3"},
-            "specforge": layer | {"eagle_config": {key: outputs, "use_aux_hidden_state": bool(self.taps)}},
+            "specforge": layer
+            | {"eagle_config": {key: outputs, "use_aux_hidden_state": bool(self.aux_layers)}},
             "deepspec": layer | {"architectures": ["Qwen3Eagle3Model"], "target_layer_ids": outputs},
         }[dialect]
         first = (
@@ -154,14 +155,14 @@ class Eagle(Weights):
         hook = self.target.model.norm.register_forward_pre_hook(lambda _, inputs: last.append(inputs[0]))
         *streams, normed = self.target(torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states
         hook.remove()
-        if not self.taps:
+        if not self.aux_layers:
             return normed[0]
-        return self.fuse([[*streams, *last][tap][0] for tap in self.taps])
+        return self.fuse([[*streams, *last][k][0] for k in self.aux_layers])
 
-    def fuse(self, taps):
+    def fuse(self, aux_states):
         if self.flags.get("fc_norm"):
-            taps = [self.norm(tap, f"fc_norm.{i}") for i, tap in enumerate(taps)]
-        joined = torch.cat(taps, -1)
+            aux_states = [self.norm(aux, f"fc_norm.{i}") for i, aux in enumerate(aux_states)]
+        joined = torch.cat(aux_states, -1)
         return self.linear(
             self.norm(joined, "input_norm") if self.flags.get("norm_before_fc") else joined, "fc"
         )
@@ -186,5 +187,7 @@ class Eagle(Weights):
             (self.tokens,), (head @ final).softmax(-1)
         )
         if self.parallel:
-            return chances, torch.cat([states, self.fuse(self.w["mask_hidden"][0].chunk(len(self.taps), -1))])
+            return chances, torch.cat(
+                [states, self.fuse(self.w["mask_hidden"][0].chunk(len(self.aux_layers), -1))]
+            )
         return chances, torch.cat([states, (final if self.flags.get("norm_output") else out[-1])[None]])

@@ -20,15 +20,17 @@ DSPARK = {"markov": "vanilla", "confidence": "with markov"}
 WINDOW = {"window": 6, "sliding": (0,)}
 DRAFTERS = {
     "z-lab": Block("z-lab", **DFLASH),
-    "z-lab-default-taps": Block("z-lab", **DFLASH, taps=(2, 5), names_taps=False, nested_size=True),
+    "z-lab-default-layers": Block(
+        "z-lab", **DFLASH, aux_layers=(2, 5), names_aux_layers=False, nested_size=True
+    ),
     "z-lab-window": Block("z-lab", **DFLASH, **WINDOW, prefix="model."),
     "z-lab-far-window": Block("z-lab", **DFLASH, window=21, sliding=(0, 1), is_causal=False),
     "z-lab-causal": Block("z-lab", **DFLASH, causal=True),
     "z-lab-dflash2": Block("z-lab", "dflash2", shifted=False, nested_size=True, is_causal=False, **WINDOW),
-    "deepspec-dflash": Block("deepspec", "dflash", taps=(0, 2, 3, 5, 6)),
+    "deepspec-dflash": Block("deepspec", "dflash", aux_layers=(0, 2, 3, 5, 6)),
     "deepspec-dspark": Block("deepspec", **DSPARK, size=7),
     "mixed-adjacent-pairs": Block("mixed", **DSPARK, adjacent_pairs=True),
-    "speculators-dflash": Block(**DFLASH, taps=(0, 2, 7), reduced=True, **WINDOW),
+    "speculators-dflash": Block(**DFLASH, aux_layers=(0, 2, 7), reduced=True, **WINDOW),
     "speculators-dflash2": Block(method="dflash2", shifted=False, **WINDOW),
     "speculators-vanilla": Block(**DSPARK, reduced=True),
     "speculators-gated-in-place": Block(markov="gated", confidence="with markov", shifted=False),

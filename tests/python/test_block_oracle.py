@@ -17,7 +17,7 @@ TEXT = random.Random(0).choices(range(VOCABULARY), k=20)
 FAVOURITES = random.Random(1).sample(range(VOCABULARY), 20)
 WINDOW = {"window": 6, "sliding": (0,)}
 DRAFTERS = {
-    "dflash": Block(method="dflash", shifted=False, taps=(0, 2, 7)),
+    "dflash": Block(method="dflash", shifted=False, aux_layers=(0, 2, 7)),
     "dflash-shifted-window": Block(method="dflash", reduced=True, **WINDOW),
     "dflash2": Block(method="dflash2", shifted=False, **WINDOW),
     "dflash2-causal": Block(method="dflash2", sliding_window_non_causal=False, **WINDOW),
@@ -38,7 +38,7 @@ def build_twin(block, target_folder):
         t2d=torch.isin(torch.arange(VOCABULARY), block.tokens),
         d2t=block.tokens - torch.arange(len(block.tokens)),
         verifier_name_or_path=str(target_folder),
-        target_layer_ids=list(block.taps),
+        target_layer_ids=list(block.aux_layers),
         draft_attn_impl="eager",
         **block.config(),
     )

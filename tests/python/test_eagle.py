@@ -25,20 +25,23 @@ MIXED_REQUESTS = [
 
 CHOICES = [[0, 0], [0], [1], [2], [0, 1], [2, 0], [0, 0, 0], [2, 0, 0]]
 
-EAGLE_1 = {"version": 1, "taps": (), "own_head": False, "reduced": False, "own_embedding": True}
+EAGLE_1 = {"version": 1, "aux_layers": (), "own_head": False, "reduced": False, "own_embedding": True}
 DRAFTERS = {
-    "original": ("original", Eagle(taps=(2, 3, 4))),
-    "angelslim": ("angelslim", Eagle(taps=(2, 3, 4), biases=True, stretch=3.0)),
+    "original": ("original", Eagle(aux_layers=(2, 3, 4))),
+    "angelslim": ("angelslim", Eagle(aux_layers=(2, 3, 4), biases=True, stretch=3.0)),
     "original-v1": ("original", Eagle(**EAGLE_1, layers=2)),
-    "specforge-narrow": ("specforge", Eagle(hidden=36, own_embedding=True, taps=(1, 3, 6))),
-    "specforge-last-state": ("specforge", Eagle(taps=())),
-    "deepspec": ("deepspec", Eagle(taps=(0, 2, 3, 5, 6), head_norms=True, reduced=False)),
+    "specforge-narrow": ("specforge", Eagle(hidden=36, own_embedding=True, aux_layers=(1, 3, 6))),
+    "specforge-last-state": ("specforge", Eagle(aux_layers=())),
+    "deepspec": ("deepspec", Eagle(aux_layers=(0, 2, 3, 5, 6), head_norms=True, reduced=False)),
     "speculators-3.1": ("speculators", Eagle(flags={"fc_norm": True, "norm_output": True}, own_head=False)),
     "p-eagle": ("speculators", Eagle(parallel=True, layers=2, own_embedding=True, flags={"fc_norm": True})),
     "speculators-window": (
         "speculators",
         Eagle(
-            taps=(0, 3, 7), layers=2, window=6, flags={"norm_before_fc": True, "norm_before_residual": True}
+            aux_layers=(0, 3, 7),
+            layers=2,
+            window=6,
+            flags={"norm_before_fc": True, "norm_before_residual": True},
         ),
     ),
 }
@@ -289,8 +292,8 @@ def test_inspect_finds_a_miswired_drafter(forerun, build, real_model, tmp_path):
 @pytest.mark.full_size
 def test_inspect_finds_shifted_taps_and_tries_another_rope_base(forerun, build, real_model, tmp_path):
     shipped, key = build / "drafters/SmolLM2-360M-Instruct", "eagle_aux_hidden_state_layer_ids"
-    taps = json.loads((shipped / "config.json").read_text())[key]
-    drafter = copy_model(shipped, tmp_path, **{key: [tap + 1 for tap in taps]})
+    aux_layers = json.loads((shipped / "config.json").read_text())[key]
+    drafter = copy_model(shipped, tmp_path, **{key: [k + 1 for k in aux_layers]})
     report = forerun("inspect", real_model("360M"), "--draft", drafter).stdout
     assert "with RoPE base 10000 (set rope_theta): " in report
     assert report.endswith("layers (add -1 to its layer ids).\n")

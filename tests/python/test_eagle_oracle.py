@@ -16,7 +16,7 @@ pytestmark = pytest.mark.full_size
 TEXT = random.Random(0).choices(range(VOCABULARY), k=14)
 FAVOURITES = random.Random(1).sample(range(VOCABULARY), 20)
 DEPTHS, MASK_TOKEN = 3, 200
-ROWS = range(len(TEXT) - DEPTHS)  # row i joins the taps of token i with token i + 1
+ROWS = range(len(TEXT) - DEPTHS)  # row i joins the aux states of token i with token i + 1
 KEYS = ("fc_norm", "norm_output", "norm_before_fc", "norm_before_residual")
 FLAGS = {"plain": (), "3.1": KEYS[:2], "normed-inputs": KEYS[2:]}
 
@@ -60,7 +60,7 @@ def build_twin(kind, eagle, target_folder, **settings):
         d2t=eagle.tokens - torch.arange(len(eagle.tokens)),
         verifier_name_or_path=str(target_folder),
         draft_vocab_size=len(eagle.tokens),
-        target_layer_ids=list(eagle.taps),
+        target_layer_ids=list(eagle.aux_layers),
         draft_attn_impl="eager",
         **dict.fromkeys(KEYS, False) | eagle.flags | settings,
     )
@@ -73,7 +73,7 @@ def run_twin(twin, eagle, **settings):
     streams = eagle.target(torch.tensor([TEXT[:-1]]), output_hidden_states=True).hidden_states
     tokens, calls = torch.tensor([TEXT[1:]]), []
     twin.lm_head.register_forward_hook(lambda _, __, logits: calls.append(logits[0].log_softmax(-1)))
-    twin(torch.cat([streams[tap] for tap in eagle.taps], -1), tokens, torch.zeros_like(tokens), **settings)
+    twin(torch.cat([streams[k] for k in eagle.aux_layers], -1), tokens, torch.zeros_like(tokens), **settings)
     return calls
 
 
@@ -87,10 +87,14 @@ def saved(folder):
 
 def parallel_drafts(eagle, text, mask_hidden):
     """P-EAGLE: the chances of drafts 1 to DEPTHS. Rows are causal, so adding them singly equals one pass."""
-    taps = mask_hidden.view(len(eagle.taps), -1)
+    aux_states = mask_hidden.view(len(eagle.aux_layers), -1)
     if eagle.flags.get("fc_norm"):
-        taps = torch.stack([eagle.norm(tap, f"fc_norm.{i}") for i, tap in enumerate(taps)])
-    joined = eagle.norm(taps.flatten(), "input_norm") if eagle.flags.get("norm_before_fc") else taps.flatten()
+        aux_states = torch.stack([eagle.norm(aux, f"fc_norm.{i}") for i, aux in enumerate(aux_states)])
+    joined = (
+        eagle.norm(aux_states.flatten(), "input_norm")
+        if eagle.flags.get("norm_before_fc")
+        else aux_states.flatten()
+    )
     real, mask = eagle.states(text), eagle.linear(joined, "fc")
     return [
         eagle.step(text + [MASK_TOKEN] * j, torch.cat([real, mask.expand(j, -1)]))[0] for j in range(DEPTHS)
@@ -142,7 +146,7 @@ def test_parallel_drafts(target, flags, tmp_path, monkeypatch):
     config, tensors = saved(tmp_path)
     assert (config["speculators_model_type"], config["mask_token_id"]) == ("peagle", MASK_TOKEN)
     assert tensors.keys() == eagle.w.keys() | {"mask_hidden", "d2t", "t2d"}
-    assert tensors["mask_hidden"].shape == (1, 1, len(eagle.taps) * eagle.hidden)
+    assert tensors["mask_hidden"].shape == (1, 1, len(eagle.aux_layers) * eagle.hidden)
 
     # The library draws its mask rows at random, as (real row, depth).
     places = [(row, 0) for row in range(len(TEXT) - 1)] + [(row, j) for j in range(1, DEPTHS) for row in ROWS]

@@ -18,13 +18,13 @@ from forerun.train.__main__ import main
 from forerun.train.acceptance import measure, play
 from forerun.train.corpus import Conversation, make_batch
 from forerun.train.dialects import describe
-from forerun.train.drafter import Lesson
+from forerun.train.drafter import Example
 from forerun.train.dspark import Blocks, random_offsets
 from forerun.train.eagle import Eagle, EagleShape
 from forerun.train.formats import read_drafter, stored_tensors
 from forerun.train.generate import before_loop, fill_journal, read_journal
 from forerun.train.target import Target, Teacher
-from forerun.train.team import Team
+from forerun.train.world import World
 from plain_block import Block
 from safetensors.torch import load_file
 from tiny_models import VOCABULARY, copy_model, edit_json, load_tokenizer, make_model
@@ -143,10 +143,10 @@ def test_the_engine_accepts_what_the_trainer_predicts(forerun, build, real_model
     conversations = [
         Conversation(np.array(prompt + output, np.int32), len(prompt)) for prompt, output in texts
     ]
-    team, target = Team(), Target(str(folder))
-    drafter = read_drafter(shipped, target).to(team.device)
+    world, target = World(), Target(str(folder))
+    drafter = read_drafter(shipped, target).to(world.device)
     table = measure(
-        drafter, Teacher(target, drafter.shape.taps, team.device, team.dtype), team, conversations
+        drafter, Teacher(target, drafter.shape.aux_layers, world.device, world.dtype), world, conversations
     )
     for index, depth in enumerate(depths):
         pair = answers[2 * index : 2 * index + 2]
@@ -183,11 +183,11 @@ def test_given_prompts_are_answered_in_place_of_invented_ones(train, tiny, tmp_p
 def test_unrolled_depths_equal_drafting_one_token_at_a_time():
     torch.manual_seed(0)
     shape = EagleShape(
-        16, 24, heads=4, kv_heads=2, head_width=8, norm_eps=1e-5, rope_theta=100, taps=(0, 1, 2)
+        16, 24, heads=4, kv_heads=2, head_width=8, norm_eps=1e-5, rope_theta=100, aux_layers=(0, 1, 2)
     )
     drafter = Eagle(shape, torch.arange(4))
-    taps, embedded = list(torch.randn(3, 1, 9, 16)), torch.randn(1, 9, 16)
-    unrolled = list(drafter.unroll(taps, embedded, torch.arange(9)[None], 4))
+    aux_states, embedded = list(torch.randn(3, 1, 9, 16)), torch.randn(1, 9, 16)
+    unrolled = list(drafter.unroll(aux_states, embedded, torch.arange(9)[None], 4))
 
     class Causal:
         def attend(self, query, key, value):
@@ -200,7 +200,9 @@ def test_unrolled_depths_equal_drafting_one_token_at_a_time():
                 *(x.transpose(1, 2) for x in inputs), is_causal=True, enable_gqa=True
             ).transpose(1, 2)
 
-    features = drafter.fc(torch.cat([norm(tap) for norm, tap in zip(drafter.fc_norm, taps, strict=True)], -1))
+    features = drafter.fc(
+        torch.cat([norm(aux) for norm, aux in zip(drafter.fc_norm, aux_states, strict=True)], -1)
+    )
     for root in range(6):
         states = features[:, : root + 1]
         for depth in range(4):
@@ -301,18 +303,18 @@ class Twins:
         model.save_pretrained(folder / "target")
         self.plain = Block(markov="vanilla", confidence="with markov", reduced=reduced)
         self.plain.draw(model, range(0, DRAFT_VOCABULARY, 2))
-        self.plain.w["fc.weight"][:, :48] *= 4  # so that the taps get different scales
+        self.plain.w["fc.weight"][:, :48] *= 4  # so that the aux states get different scales
         if reduced:
             self.plain.w["lm_head.weight"] = model.lm_head.weight[self.plain.tokens]
         self.folder, self.target = self.plain.save(folder / "drafter"), Target(str(folder / "target"))
         self.drafter = read_drafter(self.folder, self.target)
-        self.teacher = Teacher(self.target, self.plain.taps, torch.device("cpu"), torch.float32)
+        self.teacher = Teacher(self.target, self.plain.aux_layers, torch.device("cpu"), torch.float32)
         self.conversations = [
             Conversation(np.array(random.Random(n).choices(range(VOCABULARY), k=n), np.int32), prompt_length)
             for n, prompt_length in ((18, 9), (5, 1), (12, 4))
         ]
         batch = make_batch(self.conversations, torch.device("cpu"))
-        self.lesson = Lesson.of(batch, self.teacher, self.drafter.head(self.teacher))
+        self.example = Example.of(batch, self.teacher, self.drafter.head(self.teacher))
 
     def drafts(self, offsets):
         """For each draft inside an answer: its index in Blocks, the text through it, q and the confidence."""
@@ -335,26 +337,26 @@ def twins(request, tmp_path):
 
 @torch.no_grad()
 def test_dspark_drafts_as_its_formulas_state(twins):
-    drafter, lesson, offsets = twins.drafter, twins.lesson, torch.arange(8).expand(3, -1)
-    blocks = Blocks(lesson.batch, offsets, twins.plain.size)
-    states, before = drafter.states(lesson, blocks)
-    confidences, choices = drafter.confidence_head(torch.cat([states, before], -1)), drafter.choices(lesson)
+    drafter, example, offsets = twins.drafter, twins.example, torch.arange(8).expand(3, -1)
+    blocks = Blocks(example.batch, offsets, twins.plain.size)
+    states, before = drafter.states(example, blocks)
+    confidences, choices = drafter.confidence_head(torch.cat([states, before], -1)), drafter.choices(example)
     drafts = list(twins.drafts(offsets))
     assert [list(index) for index, *_ in drafts] == blocks.valid.nonzero().tolist()
     for index, text, q, confidence in drafts:
-        logits = drafter.logits(states[index][None], before[index][None], lesson.head)[0]
+        logits = drafter.logits(states[index][None], before[index][None], example.head)[0]
         torch.testing.assert_close(logits.log_softmax(-1), q[drafter.vocabulary].log(), atol=1e-4, rtol=0)
         torch.testing.assert_close(confidences[index].sigmoid(), confidence)
-        assert lesson.batch.labels[blocks.scored[index]] == text[-1]
+        assert example.batch.labels[blocks.scored[index]] == text[-1]
         assert drafter.vocabulary[choices[index[2], blocks.scored[index]]] == q.argmax()
 
 
 def test_dspark_follows_the_gradient_of_its_loss(twins):
     drafter, plain = twins.drafter, twins.plain
     torch.manual_seed(0)
-    drafter.find_gradients(twins.lesson, 0.5)
+    drafter.find_gradients(twins.example, 0.5)
     torch.manual_seed(0)
-    offsets = random_offsets(twins.lesson.batch)
+    offsets = random_offsets(twins.example.batch)
     for weight in plain.w.values():
         weight.requires_grad_()
     loss = 0
@@ -365,7 +367,7 @@ def test_dspark_follows_the_gradient_of_its_loss(twins):
         doubt = torch.nn.functional.binary_cross_entropy(confidence, 1 - distance.detach() / 2)
         loss = loss + 0.5 * math.exp(-k / 4) * (0.1 * surprise + 0.9 * distance + doubt)
     loss.backward()
-    plain.w["fc.weight"].grad *= drafter.tap_scales.repeat_interleave(48)
+    plain.w["fc.weight"].grad *= drafter.aux_scales.repeat_interleave(48)
     torch.testing.assert_close(
         {name: weight.grad for name, weight in drafter.named_parameters()},
         {name: weight.grad for name, weight in plain.w.items() if name != "lm_head.weight"},

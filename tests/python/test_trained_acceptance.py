@@ -6,7 +6,7 @@ import json
 import pytest
 from forerun.train.corpus import load_corpus
 from forerun.train.run import DATA_SHARE
-from forerun.train.team import Team
+from forerun.train.world import World
 from test_train import results, train  # noqa: F401
 from tiny_models import copy_model, make_model, save_tokenizer
 
@@ -34,7 +34,7 @@ def predictable(tmp_path_factory):
 def test_acceptance_at_every_depth(train, forerun, predictable, tmp_path, monkeypatch, method):  # noqa: F811
     # The trainer's clock counts steps, so that a busy machine learns as much.
     clock = itertools.count(step=MINUTES * 60 * (1 - DATA_SHARE) / STEPS)
-    monkeypatch.setattr(Team, "agree", lambda *_: next(clock) + 1e-3)
+    monkeypatch.setattr(World, "agree", lambda *_: next(clock) + 1e-3)
     out = tmp_path / "drafter"
     train(
         predictable, "--out", out, "--method", method, "--minutes", MINUTES, "--draft-vocab", 200, "--compact"

@@ -88,7 +88,7 @@ def pair(forerun, tmp_path_factory):
     model.lm_head.weight[12:] *= 0.125
     save(model, folder)
     said = Counter(token for answer in forerun.answers(folder, REQUESTS) for token in answer["token_ids"])
-    block = WindowBlock(markov="vanilla", reduced=True, window=11, taps=(0, 1, 2))
+    block = WindowBlock(markov="vanilla", reduced=True, window=11, aux_layers=(0, 1, 2))
     block.draw(model, [token for token, _ in said.most_common(5)])
     return folder, block, block.save(folder / "drafter")
 

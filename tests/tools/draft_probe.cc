@@ -53,11 +53,11 @@ void run(EngineOptions options, bool unquantised) {
   EngineCore core(model, limits, {}, drafter.get());
   for (std::string line; std::getline(std::cin, line);) {
     std::istringstream ids(line);
-    TokenizedRequest job = make_tokenized_request({std::istream_iterator<Token>(ids), {}},
-                                                  {.max_tokens = kTokens, .temperature = 0},
-                                                  model.info().vocabulary, limits.max_length);
-    job.tree = static_tree(options.tree, deepest_of(loaded.neural()));
-    core.add(job);
+    TokenizedRequest request = make_tokenized_request({std::istream_iterator<Token>(ids), {}},
+                                                      {.max_tokens = kTokens, .temperature = 0},
+                                                      model.info().vocabulary, limits.max_length);
+    request.tree = static_tree(options.tree, deepest_of(loaded.neural()));
+    core.add(request);
   }
   while (core.unfinished() > 0) {
     core.step();

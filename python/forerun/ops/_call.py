@@ -39,7 +39,7 @@ def round_up(value: int, unit: int) -> int:
 
 
 class Call:
-    """One op call. The first argument with an axis fixes its size, and the very first fixes the device."""
+    """One op call. The first tensor sets the device, and the first with a given axis sets its size."""
 
     def __init__(self, device: torch.device | None = None, owner: str = "", **sizes: int) -> None:
         self._device, self._owner = device, owner

@@ -7,9 +7,9 @@ import torch
 from numpy.typing import NDArray
 
 from .corpus import Conversation, group_by_length, make_batch
-from .drafter import Drafter, Lesson
+from .drafter import Drafter, Example
 from .target import Teacher
-from .team import Team
+from .world import World
 
 
 @dataclass(frozen=True)
@@ -22,14 +22,14 @@ class Depth:
 
 @torch.no_grad()
 def find_hits(
-    drafter: Drafter, teacher: Teacher, team: Team, conversations: list[Conversation]
+    drafter: Drafter, teacher: Teacher, world: World, conversations: list[Conversation]
 ) -> list[NDArray[np.bool_]]:
     """Per answer, a mask [depths, tokens after the first]: whether the draft at that depth is right."""
-    head, vocabulary = drafter.head(teacher), drafter.vocabulary.to(team.device)
+    head, vocabulary = drafter.head(teacher), drafter.vocabulary.to(world.device)
     hits = []
-    for group in group_by_length(conversations, team.batch_tokens):
-        batch = make_batch(group, team.device)
-        right = (vocabulary[drafter.choices(Lesson.of(batch, teacher, head))] == batch.labels).cpu()
+    for group in group_by_length(conversations, world.batch_tokens):
+        batch = make_batch(group, world.device)
+        right = (vocabulary[drafter.choices(Example.of(batch, teacher, head))] == batch.labels).cpu()
         hits += [part.numpy() for part in right.split([len(each.scored_columns()) for each in group], 1)]
     return hits
 
@@ -50,8 +50,8 @@ def play(hits: list[NDArray[np.bool_]], chain: int) -> tuple[list[int], list[int
     return tried, accepted
 
 
-def measure(drafter: Drafter, teacher: Teacher, team: Team, held_out: list[Conversation]) -> list[Depth]:
-    hits = find_hits(drafter, teacher, team, held_out)
+def measure(drafter: Drafter, teacher: Teacher, world: World, held_out: list[Conversation]) -> list[Depth]:
+    hits = find_hits(drafter, teacher, world, held_out)
     tokens = sum(answer.shape[1] for answer in hits)
     table = []
     for depth, (tried, accepted) in enumerate(zip(*play(hits, len(hits[0])), strict=True), 1):

@@ -6,7 +6,7 @@ from .drafter import Drafter
 from .dspark import DSparkShape
 from .eagle import DEPTH_WEIGHTS, EagleShape
 from .errors import TrainError
-from .layers import default_taps
+from .layers import default_aux_layers
 from .prompts import Json
 from .target import Target
 
@@ -34,7 +34,7 @@ def describe(drafter: Drafter, target: Target, command: str) -> Json:
     if isinstance(shape, DSparkShape):
         architecture, family, layers, drafts = "DSparkDraftModel", "qwen3", shape.layers, shape.block_size
         own = DSPARK_VARIANT | {
-            "aux_hidden_state_layer_ids": list(shape.taps),
+            "aux_hidden_state_layer_ids": list(shape.aux_layers),
             "block_size": shape.block_size,
             "mask_token_id": shape.mask_token,
             "markov_rank": shape.markov_rank,
@@ -42,7 +42,7 @@ def describe(drafter: Drafter, target: Target, command: str) -> Json:
     else:
         architecture, family, layers, drafts = "Eagle3DraftModel", "llama", 1, len(DEPTH_WEIGHTS)
         own = {
-            "eagle_aux_hidden_state_layer_ids": list(shape.taps),
+            "eagle_aux_hidden_state_layer_ids": list(shape.aux_layers),
             **{flag: getattr(shape, flag) for flag in EAGLE_FLAGS},
             "norm_before_fc": False,
         }
@@ -85,8 +85,8 @@ def read_shape(config: Json, target: Target, folder: Path) -> EagleShape | DSpar
     layer = {"head_dim": layer["hidden_size"] // layer["num_attention_heads"]} | layer
     common = {field: layer[key] for field, key in LAYER_KEYS.items()}
     common["rope_theta"] = (layer.get("rope_parameters") or layer).get("rope_theta", 10_000.0)
-    taps = config.get("eagle_aux_hidden_state_layer_ids") or config.get("aux_hidden_state_layer_ids")
-    common["taps"] = tuple(taps or default_taps(target.config.num_hidden_layers))
+    aux_layers = config.get("eagle_aux_hidden_state_layer_ids") or config.get("aux_hidden_state_layer_ids")
+    common["aux_layers"] = tuple(aux_layers or default_aux_layers(target.config.num_hidden_layers))
     if method == "eagle3":
         return EagleShape(**common, **{flag: config.get(flag, False) for flag in EAGLE_FLAGS})
 

@@ -12,11 +12,11 @@ from .target import Teacher
 
 
 @dataclass(frozen=True)
-class Lesson:
+class Example:
     """A batch, with the target's hidden states for it."""
 
     batch: Batch
-    taps: list[Tensor]  # the tapped layers' hidden states, each [conversations, columns, width]
+    aux_states: list[Tensor]  # the target's hidden states, each [conversations, columns, width]
     final: Tensor  # [conversations, columns, width], the input of the target's head
     embedding: Tensor
     head: Tensor  # the LM head's rows for the draft vocabulary
@@ -38,11 +38,11 @@ class Drafter(nn.Module, ABC):
     vocabulary: Tensor  # the draft vocabulary, as ascending token ids of the target
 
     @abstractmethod
-    def find_gradients(self, lesson: Lesson, scale: float) -> Tensor:
+    def find_gradients(self, example: Example, scale: float) -> Tensor:
         """Backpropagates the summed loss times `scale`. Returns the first draft's top-1 accuracy."""
 
     @abstractmethod
-    def choices(self, lesson: Lesson) -> Tensor:
+    def choices(self, example: Example) -> Tensor:
         """[depths, scored rows]: each draft's index in `vocabulary`, given right earlier drafts."""
 
     def tables(self) -> list[nn.Parameter]:

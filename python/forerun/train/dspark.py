@@ -14,7 +14,7 @@ from torch.nn import functional
 from transformers import PreTrainedConfig
 
 from .corpus import Batch
-from .drafter import Drafter, Lesson
+from .drafter import Drafter, Example
 from .layers import GAIN, Linear, Mlp, Norm, Rotation, Shape
 from .target import Teacher
 
@@ -23,7 +23,7 @@ DECAY = 4.0  # row j weighs exp(-j / DECAY), since it counts only when those bef
 TOKEN_WEIGHT = 0.1  # the weight of the cross-entropy with the actual token
 DISTANCE_WEIGHT = 0.9  # the weight of the L1 distance from the target's distribution
 
-# DSpark has no norm per tapped layer, and a deep tap can be 100 times a shallow one. So each gets a fixed
+# DSpark has no norm per aux hidden state, and a deep one can be 100 times a shallow one. So each gets a fixed
 # scale, folded into `fc` on saving. Scales differ by at most this ratio, so that a row of `fc` fits int8.
 MAX_SCALE_RATIO = 8
 
@@ -127,14 +127,14 @@ class ConfidenceHead(nn.Module):
 class DSpark(Drafter):
     method = "dspark"
     shape: DSparkShape
-    tap_scales: Tensor
+    aux_scales: Tensor
 
     def __init__(self, shape: DSparkShape, vocabulary: Tensor, vocab_size: int) -> None:
         super().__init__()
         self.shape = shape
         self.vocabulary = vocabulary
-        self.register_buffer("tap_scales", torch.ones(len(shape.taps)))
-        self.fc = Linear(len(shape.taps) * shape.width, shape.width)
+        self.register_buffer("aux_scales", torch.ones(len(shape.aux_layers)))
+        self.fc = Linear(len(shape.aux_layers) * shape.width, shape.width)
         self.hidden_norm = Norm(shape.width, shape.norm_eps)
         self.layers = nn.ModuleList(Layer(shape) for _ in range(shape.layers))
         self.norm = Norm(shape.width, shape.norm_eps)
@@ -145,7 +145,7 @@ class DSpark(Drafter):
     def fresh(
         cls, target: PreTrainedConfig, teacher: Teacher, vocabulary: Tensor, sample: Batch, layers: int
     ) -> Self:
-        """A new drafter with random weights, on the CPU. `sample` calibrates the taps' scales."""
+        """A new drafter with random weights, on the CPU. `sample` calibrates `aux_scales`."""
         # Any token can be the mask, except an unused one with a near-zero embedding, so take the largest.
         mask_token = int(teacher.embedding.norm(dim=1, dtype=torch.float32).argmax())
         shape = DSparkShape.like(target, mask_token=mask_token, layers=layers)
@@ -156,36 +156,36 @@ class DSpark(Drafter):
                 weight.data.zero_()  # random outputs would drown the anchor's embedding
 
         # The median, because a few tokens have huge activations.
-        taps = torch.stack(teacher(sample.tokens)[0]).flatten(1, 2)[:, sample.scored]
-        sizes = taps.float().square().mean(-1).sqrt().quantile(0.5, 1)
-        drafter.tap_scales.copy_(1 / sizes.clamp(min=sizes.max() / MAX_SCALE_RATIO))
+        aux_states = torch.stack(teacher(sample.tokens)[0]).flatten(1, 2)[:, sample.scored]
+        sizes = aux_states.float().square().mean(-1).sqrt().quantile(0.5, 1)
+        drafter.aux_scales.copy_(1 / sizes.clamp(min=sizes.max() / MAX_SCALE_RATIO))
         return drafter
 
     def tables(self) -> list[nn.Parameter]:
         return list(self.markov_head.parameters())
 
     def fusion(self) -> Tensor:
-        """The weight of `fc` with the taps' scales folded in."""
-        return self.fc.weight * self.tap_scales.repeat_interleave(self.shape.width)
+        """The weight of `fc` with `aux_scales` folded in."""
+        return self.fc.weight * self.aux_scales.repeat_interleave(self.shape.width)
 
     def stored_weights(self) -> dict[str, Tensor]:
         weights = self.state_dict() | {"fc.weight": self.fusion().detach()}
-        del weights["tap_scales"]
+        del weights["aux_scales"]
         return weights
 
     def load_stored_weights(self, weights: dict[str, Tensor]) -> None:
         """Takes the scales out of `fc` again, so that its size suits the learning rate."""
-        self.load_state_dict(weights | {"tap_scales": self.tap_scales})
-        parts = self.fc.weight.data.view(self.shape.width, len(self.shape.taps), -1)
+        self.load_state_dict(weights | {"aux_scales": self.aux_scales})
+        parts = self.fc.weight.data.view(self.shape.width, len(self.shape.aux_layers), -1)
         sizes = parts.square().mean((0, 2)).sqrt().clamp(min=1e-12)
-        self.tap_scales.copy_(sizes * self.fc.weight.shape[1] ** 0.5 / GAIN)
-        parts /= self.tap_scales[:, None]
+        self.aux_scales.copy_(sizes * self.fc.weight.shape[1] ** 0.5 / GAIN)
+        parts /= self.aux_scales[:, None]
 
-    def states(self, lesson: Lesson, blocks: Blocks) -> tuple[Tensor, Tensor]:
+    def states(self, example: Example, blocks: Blocks) -> tuple[Tensor, Tensor]:
         """The inputs of the target's head and of `markov_w2`, each [conversations, blocks, rows, width]."""
-        dtype, columns = lesson.embedding.dtype, lesson.batch.positions.shape[1]
+        dtype, columns = example.embedding.dtype, example.batch.positions.shape[1]
         around = Surroundings(
-            self.hidden_norm(functional.linear(torch.cat(lesson.taps, -1), self.fusion().to(dtype))),
+            self.hidden_norm(functional.linear(torch.cat(example.aux_states, -1), self.fusion().to(dtype))),
             Rotation(self.shape, blocks.positions[:, columns:], dtype),
             Rotation(self.shape, blocks.positions, dtype),
             blocks.visible[:, None],
@@ -193,7 +193,7 @@ class DSpark(Drafter):
         tokens = functional.pad(
             blocks.before[..., :1], (0, self.shape.block_size - 1), value=self.shape.mask_token
         )
-        x = functional.embedding(tokens.flatten(1), lesson.embedding)
+        x = functional.embedding(tokens.flatten(1), example.embedding)
         for layer in self.layers:
             x = layer(x, around)
         before = functional.embedding(blocks.before, self.markov_head.markov_w1.weight).to(dtype)
@@ -203,18 +203,18 @@ class DSpark(Drafter):
         """`states`, `before` and the result each have one row per draft."""
         return torch.addmm(states @ head.T, before, self.markov_head.markov_w2.weight.to(before.dtype).T)
 
-    def find_gradients(self, lesson: Lesson, scale: float) -> Tensor:
+    def find_gradients(self, example: Example, scale: float) -> Tensor:
         """The loss is that of `draft_gradients`, plus the confidence head's BCE against the overlap."""
-        batch, size = lesson.batch, self.shape.block_size
+        batch, size = example.batch, self.shape.block_size
         blocks = Blocks(batch, random_offsets(batch), size)
-        states, before = (each.flatten(0, 2) for each in self.states(lesson, blocks))
-        logits = self.logits(states, before, lesson.head)
+        states, before = (each.flatten(0, 2) for each in self.states(example, blocks))
+        logits = self.logits(states, before, example.head)
         confidence = self.confidence_head(torch.cat([states, before], -1))
 
         with torch.no_grad():
             decay = (torch.arange(size, device=logits.device) / -DECAY).exp()
             weights, scored = (blocks.valid * decay * scale).flatten(), blocks.scored.flatten()
-            wanted = lesson.wanted(temperature=1)[scored]
+            wanted = example.wanted(temperature=1)[scored]
             vocabulary, tokens = self.vocabulary.to(logits.device), batch.labels[scored]
             labels = torch.searchsorted(vocabulary, tokens).clamp(max=len(vocabulary) - 1)
             gradients, overlap = draft_gradients(logits, wanted, labels, vocabulary[labels] == tokens)
@@ -225,15 +225,15 @@ class DSpark(Drafter):
         torch.autograd.backward((logits, confidence), (gradients, doubts))
         return right.sum() / anchors.sum()
 
-    def choices(self, lesson: Lesson) -> Tensor:
-        batch, size = lesson.batch, self.shape.block_size
+    def choices(self, example: Example) -> Tensor:
+        batch, size = example.batch, self.shape.block_size
         offsets = torch.arange(int(batch.lengths.max()), device=batch.lengths.device)
         blocks = Blocks(batch, offsets.expand(len(batch.lengths), -1), size)
-        states, before = self.states(lesson, blocks)
+        states, before = self.states(example, blocks)
         choices = batch.labels.new_zeros(size, len(batch.labels))  # early tokens stay 0 at unreachable depths
         for row in range(size):
             valid = blocks.valid[:, :, row]
-            logits = self.logits(states[:, :, row][valid], before[:, :, row][valid], lesson.head)
+            logits = self.logits(states[:, :, row][valid], before[:, :, row][valid], example.head)
             choices[row, blocks.scored[:, :, row][valid]] = logits.argmax(-1)
         return choices
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedConfig
 
-from .drafter import Drafter, Lesson
+from .drafter import Drafter, Example
 from .layers import Linear, Mlp, Norm, Rotation, Shape
 from .target import Teacher
 
@@ -94,8 +94,10 @@ class Eagle(Drafter):
         super().__init__()
         self.shape = shape
         self.vocabulary = vocabulary
-        self.fc_norm = nn.ModuleList(Norm(shape.width, shape.norm_eps) for _ in shape.taps if shape.fc_norm)
-        self.fc = Linear(len(shape.taps) * shape.width, shape.width)
+        self.fc_norm = nn.ModuleList(
+            Norm(shape.width, shape.norm_eps) for _ in shape.aux_layers if shape.fc_norm
+        )
+        self.fc = Linear(len(shape.aux_layers) * shape.width, shape.width)
         self.layers = nn.ModuleList([Layer(shape)])
         self.norm = Norm(shape.width, shape.norm_eps)
 
@@ -106,15 +108,17 @@ class Eagle(Drafter):
         drafter.norm.weight.data.copy_(teacher.final_norm)  # the scale that the head expects
         return drafter
 
-    def unroll(self, taps: list[Tensor], embedded: Tensor, positions: Tensor, depth: int) -> Iterator[Tensor]:
+    def unroll(
+        self, aux_states: list[Tensor], embedded: Tensor, positions: Tensor, depth: int
+    ) -> Iterator[Tensor]:
         """The head's input at each depth, [conversations, columns, width], given the true tokens.
 
         A column predicts the same token at every depth. Only its state changes: the target's features at
         first, then the drafter's own output one column to the left.
         """
         if self.shape.fc_norm:
-            taps = [norm(tap) for norm, tap in zip(self.fc_norm, taps, strict=True)]
-        state = self.fc(torch.cat(taps, -1))
+            aux_states = [norm(aux) for norm, aux in zip(self.fc_norm, aux_states, strict=True)]
+        state = self.fc(torch.cat(aux_states, -1))
         unrolling = Unrolling(self.shape, positions, embedded.dtype)
         for _ in range(depth):
             output = self.layers[0](embedded, state, unrolling)
@@ -122,14 +126,14 @@ class Eagle(Drafter):
             yield normed
             state = functional.pad((normed if self.shape.norm_output else output)[:, :-1], (0, 0, 1, 0))
 
-    def outputs(self, lesson: Lesson, depth: int) -> Iterator[Tensor]:
-        embedded = functional.embedding(lesson.batch.tokens[:, 1:], lesson.embedding)
-        return self.unroll(lesson.taps, embedded, lesson.batch.positions, depth)
+    def outputs(self, example: Example, depth: int) -> Iterator[Tensor]:
+        embedded = functional.embedding(example.batch.tokens[:, 1:], example.embedding)
+        return self.unroll(example.aux_states, embedded, example.batch.positions, depth)
 
-    def find_gradients(self, lesson: Lesson, scale: float) -> Tensor:
+    def find_gradients(self, example: Example, scale: float) -> Tensor:
         """The loss is the cross-entropy with the target's distribution."""
-        head, scored, wanted = lesson.head, lesson.batch.scored, lesson.wanted(TEACHER_TEMPERATURE)
-        outputs = list(self.outputs(lesson, len(DEPTH_WEIGHTS)))
+        head, scored, wanted = example.head, example.batch.scored, example.wanted(TEACHER_TEMPERATURE)
+        outputs = list(self.outputs(example, len(DEPTH_WEIGHTS)))
 
         # The head is frozen, so the gradient at its input is (q - p) @ head, and no logits need be kept.
         gradients: list[Tensor] = []
@@ -144,6 +148,8 @@ class Eagle(Drafter):
         torch.autograd.backward(outputs, gradients)
         return agreement
 
-    def choices(self, lesson: Lesson) -> Tensor:
-        rows = (output.flatten(0, 1)[lesson.batch.scored] for output in self.outputs(lesson, MEASURED_DEPTHS))
-        return torch.stack([(each @ lesson.head.T).argmax(-1) for each in rows])
+    def choices(self, example: Example) -> Tensor:
+        rows = (
+            output.flatten(0, 1)[example.batch.scored] for output in self.outputs(example, MEASURED_DEPTHS)
+        )
+        return torch.stack([(each @ example.head.T).argmax(-1) for each in rows])

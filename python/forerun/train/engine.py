@@ -14,7 +14,8 @@ from .errors import TrainError
 from .prompts import Json
 
 MAX_REFUSALS = 1000  # consecutive refusals after which the fault cannot lie with single prompts
-MAX_UNANSWERED = 100_000  # then close the engine's input: it prints nothing while it only reads and refuses
+# After this many unanswered requests, close the engine's input, so that it reports its refusals.
+MAX_UNANSWERED = 100_000
 PIPE_BYTES = 2**20  # answers come in bursts, and the engine stands still while its pipe is full
 
 

@@ -55,11 +55,12 @@ def read_drafter(folder: Path, target: Target) -> Drafter:
         raise TrainError(f"cannot read the drafter in {folder}: {error!r}") from error
 
     wanted = target.config.hidden_size, target.config.vocab_size
-    if (shape.width, vocab_size) != wanted or max(shape.taps) > target.config.num_hidden_layers:
+    if (shape.width, vocab_size) != wanted or max(shape.aux_layers) > target.config.num_hidden_layers:
         raise TrainError(
-            f"the drafter in {folder} has width {shape.width}, {vocab_size} tokens and taps {shape.taps}, "
-            f"but the target has width {wanted[0]}, {wanted[1]} tokens and {target.config.num_hidden_layers} "
-            "layers; start from a drafter of this model or of a fine-tune of it"
+            f"the drafter in {folder} has width {shape.width}, {vocab_size} tokens and aux layers "
+            f"{shape.aux_layers}, but the target has width {wanted[0]}, {wanted[1]} tokens and "
+            f"{target.config.num_hidden_layers} layers; "
+            "start from a drafter of this model or of a fine-tune of it"
         )
     offsets = tensors.pop("d2t", torch.zeros(vocab_size, dtype=torch.int64))
     vocabulary = offsets + torch.arange(len(offsets))

@@ -20,7 +20,7 @@ class Shape:
     head_width: int
     norm_eps: float
     rope_theta: float
-    taps: tuple[int, ...]
+    aux_layers: tuple[int, ...]
 
     @classmethod
     def like(cls, target: PreTrainedConfig, **rest: Any) -> Self:
@@ -34,13 +34,13 @@ class Shape:
             head_width=getattr(target, "head_dim", None) or width // heads,
             norm_eps=target.rms_norm_eps,
             rope_theta=100_000.0,
-            taps=default_taps(target.num_hidden_layers),
+            aux_layers=default_aux_layers(target.num_hidden_layers),
             **rest,
         )
 
 
-def default_taps(layers: int) -> tuple[int, ...]:
-    """The layers to tap. EAGLE-3's usual choice is ascending only for 7 layers or more."""
+def default_aux_layers(layers: int) -> tuple[int, ...]:
+    """EAGLE-3's usual choice of hidden states, which is ascending only for 7 layers or more."""
     return (2, layers // 2, layers - 3) if layers >= 7 else (0, layers // 2, layers)
 
 

@@ -20,13 +20,13 @@ from .errors import TrainError
 from .files import register, replacing, write_json
 from .formats import read_drafter, stored_tensors, write_drafter
 from .generate import answer_prompts, fill_journal, invent_prompts, invented_prompts
-from .layers import default_taps
+from .layers import default_aux_layers
 from .options import DSPARK_LAYERS, Options
 from .prompts import Json
 from .report import as_svg, as_text
 from .target import Target, Teacher, find_folder
-from .team import Team
 from .trainer import Trainer
+from .world import World
 
 # Shares of --minutes. The engine makes tokens a few times slower than training reads them.
 DATA_SHARE = 0.38
@@ -43,21 +43,23 @@ def run(options: Options, prompts: list[Json] | None) -> None:
         raise TrainError(
             f"--method is {options.method}, but {options.start} is {drafter.method}; leave out --method"
         )
-    team = Team()
+    world = World()
     work = options.out / "work"
-    with claim(options, target, prompts) if team.leads else nullcontext():
-        team.wait()
-        make_data(options, target, prompts, team)
-        team.wait()
+    with claim(options, target, prompts) if world.leads else nullcontext():
+        world.wait()
+        make_data(options, target, prompts, world)
+        world.wait()
         training, held_out = load_corpus(sorted(work.glob("answers-*.jsonl")))
 
-        taps = drafter.shape.taps if drafter else default_taps(target.config.num_hidden_layers)
-        teacher = Teacher(target, taps, team.device, team.dtype)
-        drafter = drafter or fresh_drafter(options, target, teacher, team, training)
-        trainer = Trainer(drafter, teacher, team, work / "checkpoint.pt")
+        aux_layers = (
+            drafter.shape.aux_layers if drafter else default_aux_layers(target.config.num_hidden_layers)
+        )
+        teacher = Teacher(target, aux_layers, world.device, world.dtype)
+        drafter = drafter or fresh_drafter(options, target, teacher, world, training)
+        trainer = Trainer(drafter, teacher, world, work / "checkpoint.pt")
         trainer.train(training, options.minutes * 60 * (1 - DATA_SHARE))
-        team.close()
-        if team.leads:
+        world.close()
+        if world.leads:
             finish(options, target, trainer, training, held_out)
 
 
@@ -90,23 +92,23 @@ def claim(options: Options, target: Target, prompts: list[Json] | None) -> Itera
         yield
 
 
-def make_data(options: Options, target: Target, prompts: list[Json] | None, team: Team) -> None:
+def make_data(options: Options, target: Target, prompts: list[Json] | None, world: World) -> None:
     """Each process runs an engine and keeps its own journals."""
     work, seconds = options.out / "work", options.minutes * 60
     context = min(GIVEN_CONTEXT if prompts else INVENTED_CONTEXT, target.config.max_position_embeddings)
-    engine = Engine(options.engine, target.folder, context, team.gpu)
+    engine = Engine(options.engine, target.folder, context, world.gpu)
     if prompts:
-        own, budget = prompts[team.rank :: team.size] or prompts, seconds * DATA_SHARE
+        own, budget = prompts[world.rank :: world.size] or prompts, seconds * DATA_SHARE
     else:
-        journal = work / f"prompts-{team.rank}.jsonl"
-        fill_journal(journal, seconds * INVENTING_SHARE, team.leads, lambda _: invent_prompts(engine))
+        journal = work / f"prompts-{world.rank}.jsonl"
+        fill_journal(journal, seconds * INVENTING_SHARE, world.leads, lambda _: invent_prompts(engine))
         own, budget = invented_prompts(journal), seconds * (DATA_SHARE - INVENTING_SHARE)
-    journal = work / f"answers-{team.rank}.jsonl"
-    fill_journal(journal, budget, team.leads, lambda done: answer_prompts(engine, own, done))
+    journal = work / f"answers-{world.rank}.jsonl"
+    fill_journal(journal, budget, world.leads, lambda done: answer_prompts(engine, own, done))
 
 
 def fresh_drafter(
-    options: Options, target: Target, teacher: Teacher, team: Team, training: list[Conversation]
+    options: Options, target: Target, teacher: Teacher, world: World, training: list[Conversation]
 ) -> Drafter:
     vocab_size = target.config.vocab_size
     count = options.draft_vocab or (16_384 if vocab_size <= 65_536 else 32_000)
@@ -114,7 +116,7 @@ def fresh_drafter(
     torch.manual_seed(0)  # every process starts from the same weights
     if options.method != DSpark.method:
         return Eagle.fresh(target.config, teacher, vocabulary)
-    sample = make_batch(group_by_length(training, team.batch_tokens)[-1], team.device)
+    sample = make_batch(group_by_length(training, world.batch_tokens)[-1], world.device)
     return DSpark.fresh(target.config, teacher, vocabulary, sample, options.layers or DSPARK_LAYERS)
 
 
@@ -125,14 +127,14 @@ def finish(
     training: list[Conversation],
     held_out: list[Conversation],
 ) -> None:
-    out, teacher, team = options.out, trainer.teacher, trainer.team
+    out, teacher, world = options.out, trainer.teacher, trainer.world
     config = describe(trainer.drafter, target, options.command())
     write_drafter(out, config, stored_tensors(trainer.drafter, teacher, options.compact))
 
     # Read the drafter back, so that the measurement includes the rounding of its stored weights.
-    table = measure(read_drafter(out, target).to(team.device), teacher, team, held_out)
+    table = measure(read_drafter(out, target).to(world.device), teacher, world, held_out)
     results = {
-        "hardware": f"{team.size} x {team.hardware}",
+        "hardware": f"{world.size} x {world.hardware}",
         "training_answers": len(training),
         "training_tokens": sum(len(each.scored_columns()) for each in training),
         "steps": trainer.steps,

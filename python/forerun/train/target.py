@@ -98,7 +98,7 @@ class Target:
 class Teacher:
     """The target's weights, frozen, giving the states that a drafter reads and imitates."""
 
-    def __init__(self, target: Target, taps: tuple[int, ...], device: torch.device, dtype: torch.dtype):
+    def __init__(self, target: Target, aux_layers: tuple[int, ...], device: torch.device, dtype: torch.dtype):
         logging.disable_progress_bar()
         model: nn.Module = AutoModelForCausalLM.from_pretrained(target.folder, dtype=dtype)
         model.to(device).eval().requires_grad_(False)
@@ -115,17 +115,17 @@ class Teacher:
                 fused.weight = weight
                 self.body.set_submodule(name, fused)
 
-        # Tap k is the residual stream after k layers: the input of layer k, or of the final norm.
-        self.tapped: list[Tensor] = []
-        for tap in taps:
-            reader = f"layers.{tap}" if tap < target.config.num_hidden_layers else "norm"
+        # Aux layer k gives the residual stream after k layers: the input of layer k, or of the final norm.
+        self.aux_states: list[Tensor] = []
+        for k in aux_layers:
+            reader = f"layers.{k}" if k < target.config.num_hidden_layers else "norm"
             self.body.get_submodule(reader).register_forward_pre_hook(
-                lambda _, inputs: self.tapped.append(inputs[0][:, :-1])
+                lambda _, inputs: self.aux_states.append(inputs[0][:, :-1])
             )
 
     @torch.no_grad()
     def __call__(self, tokens: Tensor) -> tuple[list[Tensor], Tensor]:
-        """The taps and the head's input, each [conversations, columns, width] and aligned by column."""
-        self.tapped = []
+        """The aux hidden states and the head's input, each [conversations, columns, width]."""
+        self.aux_states = []
         final: Tensor = self.body(input_ids=tokens, use_cache=False).last_hidden_state
-        return self.tapped, final[:, 1:]
+        return self.aux_states, final[:, 1:]

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from .corpus import Conversation, make_batch, training_groups
-from .drafter import Drafter, Lesson
+from .drafter import Drafter, Example
 from .files import replacing
 from .progress import Progress
 from .target import Teacher
-from .team import Team
+from .world import World
 
 LEARNING_RATE = 0.062  # divided by sqrt(width), like the initial weights: 2e-3 at a width of 960
 TABLE_RATE = 3  # the learning rate's multiplier for per-token tables, whose rows few steps reach
@@ -21,8 +21,8 @@ COOL_DOWN = 0.7
 
 
 class Trainer:
-    def __init__(self, drafter: Drafter, teacher: Teacher, team: Team, checkpoint: Path) -> None:
-        self.drafter, self.teacher, self.team = drafter.to(team.device), teacher, team
+    def __init__(self, drafter: Drafter, teacher: Teacher, world: World, checkpoint: Path) -> None:
+        self.drafter, self.teacher, self.world = drafter.to(world.device), teacher, world
         self.checkpoint = checkpoint
         tables = drafter.tables()
         matrices = [
@@ -61,27 +61,27 @@ class Trainer:
 
     def train(self, conversations: list[Conversation], budget: float) -> None:
         """Trains for `budget` seconds. The learning rate follows the clock, so any run ends fully decayed."""
-        team = self.team
-        groups = training_groups(conversations, team.batch_tokens)
-        progress = Progress("training", budget, self.seconds, team.leads)
+        world = self.world
+        groups = training_groups(conversations, world.batch_tokens)
+        progress = Progress("training", budget, self.seconds, world.leads)
         if self.steps:
             progress.report(f"resuming at step {self.steps:,}")
         peak = LEARNING_RATE / self.drafter.shape.width**0.5
         agreements = []
-        for group in itertools.islice(groups, self.steps * team.size + team.rank, None, team.size):
+        for group in itertools.islice(groups, self.steps * world.size + world.rank, None, world.size):
             if self.seconds >= budget:
                 break
-            batch = make_batch(group, team.device, random.Random(self.steps * team.size + team.rank))
+            batch = make_batch(group, world.device, random.Random(self.steps * world.size + world.rank))
             self.drafter.zero_grad()
-            lesson = Lesson.of(batch, self.teacher, self.head)
-            agreements.append(self.drafter.find_gradients(lesson, 1 / team.batch_tokens))
+            example = Example.of(batch, self.teacher, self.head)
+            agreements.append(self.drafter.find_gradients(example, 1 / world.batch_tokens))
             done = self.seconds / budget
             self.update(peak * min(0.01 + done / WARM_UP, 1, (1 - done) / COOL_DOWN))
             self.steps += 1
-            self.tokens += len(batch.scored) * team.size
-            self.seconds = team.agree(progress.seconds())
+            self.tokens += len(batch.scored) * world.size
+            self.seconds = world.agree(progress.seconds())
             if progress.due() or self.seconds >= budget:
-                if team.leads:
+                if world.leads:
                     self.save()
                 progress.report(
                     f"step {self.steps:,}, {self.tokens / self.seconds:,.0f} tokens/s, "
@@ -90,7 +90,7 @@ class Trainer:
                 agreements.clear()
 
     def update(self, learning_rate: float) -> None:
-        self.team.average([weight.grad for weight in self.drafter.parameters() if weight.grad is not None])
+        self.world.average([weight.grad for weight in self.drafter.parameters() if weight.grad is not None])
         torch.nn.utils.clip_grad_norm_(self.drafter.parameters(), 1.0)
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:

@@ -19,7 +19,7 @@ struct KeptRows {
   DeviceSpan<int> starts;
   DeviceSpan<int> last_rows;
 
-  // Keeps a request's rows node_of(0) to node_of(count - 1). Calls more(place, step), with -1 for padding.
+  // Keeps rows node_of(0) to node_of(count - 1), and calls more(output row, step). Padding has step -1.
   HOST_DEVICE void keep(auto& team, const Item& item, const TargetRows& target, int count, auto node_of,
                         auto more) const {
     const int i = item.index;

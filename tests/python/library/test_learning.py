@@ -90,7 +90,7 @@ def test_new_weights_answer_as_a_fresh_start(tmp_path, device, tied, quantizatio
     assert rollouts(llm) == rollouts(LLM(tmp_path / "last", **settings))
 
 
-@pytest.mark.parametrize("family", ["qwen3", "granite"])
+@pytest.mark.parametrize("family", ["qwen3", "granite", "mixtral"])
 def test_experts_may_come_as_transformers_holds_them(tmp_path, family):
     model = make_family(family)
     llm = LLM(save(model, tmp_path / "old"), draft=None, **SMALL)

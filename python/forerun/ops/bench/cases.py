@@ -22,7 +22,7 @@ BLOCK = ops.PagedKv.block_size
 class Shape:
     vocabulary: int = 151_936
     hidden: int = 4096
-    inner: int = 12_288
+    intermediate: int = 12_288
     heads: int = 32
     kv_heads: int = 8
     width: int = 128
@@ -117,8 +117,8 @@ def matmul_cases(all_rows: list[int], shape: Shape) -> Iterator[tuple[str, Work,
     for outputs, inputs in (
         (qkv, shape.hidden),
         (shape.hidden,) * 2,
-        (2 * shape.inner, shape.hidden),
-        (shape.hidden, shape.inner),
+        (2 * shape.intermediate, shape.hidden),
+        (shape.hidden, shape.intermediate),
     ):
         copies = -(-shape.cold_bytes // (2 * outputs * inputs))
         weights = [torch.randn(outputs, inputs, dtype=torch.bfloat16) for _ in range(copies)]

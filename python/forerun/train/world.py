@@ -8,7 +8,7 @@ from torch import Tensor, distributed
 from .errors import TrainError
 
 
-class Team:
+class World:
     def __init__(self) -> None:
         self.rank = int(os.environ.get("RANK", 0))
         self.size = int(os.environ.get("WORLD_SIZE", 1))
