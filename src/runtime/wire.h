@@ -40,7 +40,7 @@ class WireWriter {
 
 class WireReader {
  public:
-  explicit WireReader(std::string bytes) : bytes_(std::move(bytes)) {}
+  explicit WireReader(const std::string& bytes) : bytes_(bytes.begin(), bytes.end()) {}
 
   void operator()(auto&... values) { (get(values), ...); }
 
@@ -59,7 +59,7 @@ class WireReader {
     take(values.data(), size * sizeof(T));
   }
 
-  std::string bytes_;
+  std::vector<char> bytes_;
   std::size_t read_ = 0;
 };
 
