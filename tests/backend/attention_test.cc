@@ -25,7 +25,8 @@ const Shape kShapes[] = {{{15, 5, 64}},
                          {{4, 2, 64}, 40, false, true},
                          {{2, 1, 256}, 0, true, true},
                          {{.queries = 1, .kv = 1, .head_dim = 510, .is_int8 = true}, 90},
-                         {{18, 2, 130}, 60}};
+                         {{18, 2, 130}, 60},
+                         {{12, 2, 250}, 150}};
 
 // An attention layer and its KV cache. A row's queries, keys and values are random, seeded by its token.
 class Layer {
@@ -153,7 +154,7 @@ FORERUN_CONFORMANCE_TEST(AttentionOp, MatchesThePlainFormulaInAMixedBatch) {
 TEST_P(AttentionOpTest, GivesARowTheSameBitsInAnyChunk) {
   std::mt19937 random(2);
   const auto threaded = with_threads(3);
-  for (const Shape& shape : {kShapes[1], kShapes[2], kShapes[3], kShapes[5], kShapes[7]}) {
+  for (const Shape& shape : {kShapes[1], kShapes[2], kShapes[3], kShapes[5], kShapes[7], kShapes[10]}) {
     const std::vector<Token> tokens = random_tokens(290, kVocabulary, random);
     const Rows whole = Layer(backend(), shape, 1, 290).run({prefilling(tokens, 0, 290)});
     Layer layer(*threaded, shape, 1, 290);
@@ -172,7 +173,8 @@ TEST_P(AttentionOpTest, GivesARowTheSameBitsAmongManyShortRuns) {
   constexpr int kLength = 300;
   std::mt19937 random(5);
   const std::vector<Token> tokens = random_tokens(kLength, kVocabulary, random);
-  for (const Shape& shape : {kShapes[0], kShapes[1], kShapes[2], kShapes[3], kShapes[4], kShapes[6]}) {
+  for (const Shape& shape :
+       {kShapes[0], kShapes[1], kShapes[2], kShapes[3], kShapes[4], kShapes[6], kShapes[7], kShapes[10]}) {
     const Rows whole = Layer(backend(), shape, 1, kLength).run({prefilling(tokens, 0, kLength)});
     std::vector<Part> before;
     std::vector<Part> parts;
@@ -192,8 +194,8 @@ TEST_P(AttentionOpTest, GivesARowTheSameBitsAmongManyShortRuns) {
 
 TEST_P(AttentionOpTest, GivesATreeNodeTheBitsOfItsPathAsAPromptAndCommitsIt) {
   std::mt19937 random(3);
-  for (int trial = 0; trial < 10; ++trial) {
-    const Shape& shape = kShapes[trial % std::size(kShapes)];
+  for (int trial = 0; trial < std::ssize(kShapes); ++trial) {
+    const Shape& shape = kShapes[trial];
     const int length =
         trial < 4 ? 1 + static_cast<int>(random() % 20) : 110 + static_cast<int>(random() % 40);
     const std::vector<Token> tokens = random_tokens(length, kVocabulary, random);
@@ -223,7 +225,8 @@ TEST_P(AttentionOpTest, HoldsInALongContext) {
   std::mt19937 random(4);
   const int length = 10'400;
   const std::vector<Token> tokens = random_tokens(length, kVocabulary, random);
-  for (const Shape& shape : {Shape{{2, 1, 16}}, Shape{{1, 1, 66}, 3000}, Shape{{1, 1, 130}}}) {
+  for (const Shape& shape :
+       {Shape{{2, 1, 16}}, Shape{{1, 1, 66}, 3000}, Shape{{1, 1, 130}}, Shape{{3, 1, 256}}}) {
     const auto last_row = [&](Backend& on, std::initializer_list<int> chunks) {
       Layer layer(on, shape, 1, length);
       layer.run({prefilling(tokens, 0, length)}, true);

@@ -144,7 +144,7 @@ __device__ void prefetch_near(const KvLayer& cache, int own_cell) {
 
 // The grid is (row, KV head, part of its query heads), with a warp for each query head.
 template <int Width, bool InBytes>
-__global__ void __launch_bounds__(kNearHeads* kWarp, 4)
+__global__ void __launch_bounds__(kNearHeads* kWarp, Width > kMaxTiledHeadDim ? 2 : 4)
     merge_kernel(const __grid_constant__ AttentionArgs args) {
   constexpr int kOwn = Width / kWarp;
   __shared__ __align__(128) typename Near<Width, InBytes>::Shared shared;
@@ -185,10 +185,14 @@ __global__ void __launch_bounds__(kNearHeads* kWarp, 4)
 
 int max_segments(const AttentionSpace& space) { return segment_of(space.max_length - 1) + 1; }
 
-bool is_large_head(Heads heads) { return heads.stride > kMaxTiledHeadDim; }
+// Whether the heads are too wide for KV tiles in shared memory.
+bool is_large_head(const Stream& stream, Heads heads) {
+  return heads.stride > kMaxTiledHeadDim &&
+         (heads.stride != kHopperTiledHeadDim || heads.is_int8 || !stream.is_hopper());
+}
 
 // The most rows for split-KV. With more, the partial results would cost more than the split gains.
-int max_spread_rows(Heads heads) { return is_large_head(heads) ? 64 : 128; }
+int max_spread_rows(Heads heads) { return heads.stride > kMaxTiledHeadDim ? 64 : 128; }
 
 std::size_t max_parts(Heads heads, const AttentionSpace& space) {
   const int spread = lesser(space.max_rows, max_spread_rows(heads)) * max_segments(space);
@@ -197,10 +201,11 @@ std::size_t max_parts(Heads heads, const AttentionSpace& space) {
 
 int lines_in_tile(const Stream& stream, Heads heads, const Batch& batch) {
   const int lines = batch.rows.size * heads.group();
-  if (is_large_head(heads) || (heads.group() <= kFewLines && lines <= kFewLines * batch.runs.size))
+  if (is_large_head(stream, heads) || (heads.group() <= kFewLines && lines <= kFewLines * batch.runs.size))
     return kFewLines;
   const bool are_many = lines * heads.stride >= kWideLines * 128 * batch.runs.size;
-  return are_many && stream.is_hopper() && !heads.is_int8 ? kWideLines : kTileLines;
+  if (are_many && stream.is_hopper() && !heads.is_int8) return kWideLines;
+  return heads.stride > kMaxTiledHeadDim ? kFewLines : kTileLines;
 }
 
 // The blocks per tile and KV head that it takes to fill the GPU.
@@ -209,7 +214,7 @@ int workers_wanted(const Stream& stream, const AttentionArgs& args, int lines) {
   const int multiprocessors = stream.multiprocessors();
   if (lines == kWideLines)
     return multiprocessors / (ceil_div(args.batch.rows.size * heads.group(), kWideLines) * heads.kv);
-  if (!is_large_head(heads) && 10 * args.batch.runs.size * heads.kv >= 9 * multiprocessors) return 1;
+  if (!is_large_head(stream, heads) && 10 * args.batch.runs.size * heads.kv >= 9 * multiprocessors) return 1;
   return ceil_div(2 * multiprocessors, row_tiles(args, lines) * heads.kv);
 }
 
@@ -236,7 +241,7 @@ void run(Stream& stream, const AttentionOp& op) {
                           : 1;
   args.spread = workers > 1;
   args.parts = args.spread ? max_segments(space) : 1;
-  if (is_large_head(heads)) return attend_large_head(stream, args, workers);
+  if (is_large_head(stream, heads)) return attend_large_head(stream, args, workers);
   args.finishes = !args.spread && lines != kWideLines && !heads.is_int8 &&
                   batch.rows.size <= kMaxRowsToFinish * batch.runs.size;
   lines == kWideLines ? attend_far_wide(stream, args, workers) : attend_far(stream, args, lines, workers);

@@ -13,6 +13,7 @@ namespace forerun::cuda {
 
 constexpr int kTileKeys = 64;
 constexpr int kMaxTiledHeadDim = 128;
+constexpr int kHopperTiledHeadDim = 256;  // on Hopper, bf16 KV tiles of this width fit shared memory too
 constexpr int kMaxHeadDim = 512;
 constexpr float kLog2E = std::numbers::log2e_v<float>;
 
@@ -180,6 +181,7 @@ struct NearKeys {
 
 // Calls launch.operator()<Width, InBytes>().
 void with_cache_shape(Heads heads, auto launch) {
+  if (heads.stride == kHopperTiledHeadDim) return launch.template operator()<kHopperTiledHeadDim, false>();
   if (heads.stride == 64)
     return heads.is_int8 ? launch.template operator()<64, true>() : launch.template operator()<64, false>();
   heads.is_int8 ? launch.template operator()<128, true>() : launch.template operator()<128, false>();
@@ -188,7 +190,7 @@ void with_cache_shape(Heads heads, auto launch) {
 // A block takes up to this many (row, query head) pairs of one run and one KV head.
 constexpr int kTileLines = 64;
 constexpr int kWideLines = 128;
-constexpr int kFewLines = 16;  // also used for all heads wider than kMaxTiledHeadDim
+constexpr int kFewLines = 16;  // heads wider than kMaxTiledHeadDim take these in place of kTileLines
 
 // A bound on the tiles of rows, since only the device knows each run's length.
 inline int row_tiles(const AttentionArgs& args, int lines) {
@@ -197,8 +199,9 @@ inline int row_tiles(const AttentionArgs& args, int lines) {
 
 // `workers` blocks share the segments of each tile and KV head.
 void attend_far(Stream& stream, const AttentionArgs& args, int lines, int workers);
-// Only on Hopper, for a bf16 cache.
+// These two run only on Hopper, on a bf16 cache.
 void attend_far_wide(Stream& stream, const AttentionArgs& args, int workers);
+void attend_far_256(Stream& stream, const AttentionArgs& args, int workers);
 void attend_large_head(Stream& stream, const AttentionArgs& args, int workers);  // includes the near keys
 
 }  // namespace forerun::cuda

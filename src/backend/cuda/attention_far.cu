@@ -11,6 +11,10 @@ namespace {
 template <bool Spread>
 constexpr int kStages = Spread ? 2 : 3;
 
+// A warp's registers cannot hold 16 lines of a wider head.
+template <int Width>
+constexpr int kManyLines = Width > kMaxTiledHeadDim ? kFewLines : kTileLines;
+
 // Blocks that finish their rows let the next kernel start this many keys before their end. If its blocks came
 // sooner, they would fill the multiprocessors unevenly.
 constexpr int kLastKeys = 4 * kTileKeys;
@@ -68,7 +72,7 @@ void launch_far(Stream& stream, const AttentionArgs& args, int workers) {
       Feed<Width, kStages<Spread>, InBytes>::kBytes + (Lines == kFewLines ? sizeof(ScoreBoard) : 0);
   // Before Hopper, the deepest pipeline leaves no shared memory for the ScoreBoard.
   if (Lines == kFewLines && kBytes > stream.max_shared_bytes())
-    return launch_far<Width, Spread, InBytes, kTileLines>(stream, args, workers);
+    return launch_far<Width, Spread, InBytes, kManyLines<Width>>(stream, args, workers);
   const int tiles = row_tiles(args, Lines);
   const int heads = args.cache.heads.kv;
   stream.launch<far_kernel<Width, Spread, InBytes, Lines>>(
@@ -87,7 +91,8 @@ void attend_far(Stream& stream, const AttentionArgs& args, int lines, int worker
       args.spread ? far::launch_far<Width, true, InBytes, Lines>(stream, args, workers)
                   : far::launch_far<Width, false, InBytes, Lines>(stream, args, workers);
     };
-    lines == kFewLines ? launch.template operator()<kFewLines>() : launch.template operator()<kTileLines>();
+    lines == kFewLines ? launch.template operator()<kFewLines>()
+                       : launch.template operator()<far::kManyLines<Width>>();
   });
 }
 

@@ -75,15 +75,21 @@ class Feed {
   // Once the walk has ended, after(tile) may fill the stage.
   __device__ void fetch(unsigned step, auto after) {
     if (has_more()) {
-      const int block = __shfl_sync(kWholeWarp, listed_, ahead_.key / kTileKeys - first_listed_);
-      fetch_block(shared_address(stage(step)), first_block_ + std::int64_t{block} * block_size_,
-                  ahead_.end - ahead_.key - own_key());
+      fetch_block(step, true, true);
       ahead_.advance();
     } else {
       after(KvTile<Width>{shared_address(stage(step))});
     }
     look_up();
     commit_copies();
+  }
+
+  // In place of fetch(), for a bf16 cache: fetches a tile's keys (half 0), or its values (half 1).
+  __device__ void fetch_half(unsigned step, int half) {
+    fetch_block(step, half == 0, half == 1);
+    if (half == 0) return;
+    ahead_.advance();
+    look_up();
   }
 
   // Waits for the tile that starts at key `first`, and starts a fetch into the previous tile's stage.
@@ -116,12 +122,16 @@ class Feed {
     listed_ = blocks_[static_cast<unsigned>(max(min(key, ahead_.end - 1), 0)) / kBlockTokens];
   }
 
-  __device__ static void fetch_block(std::uint32_t stage, const Bf16* keys, int count) {
+  __device__ void fetch_block(unsigned step, bool with_keys, bool with_values) const {
+    const int block = __shfl_sync(kWholeWarp, listed_, ahead_.key / kTileKeys - first_listed_);
+    const Bf16* keys = first_block_ + std::int64_t{block} * block_size_;
+    const int count = ahead_.end - ahead_.key - own_key();
+    const std::uint32_t base = shared_address(stage(step));
     constexpr int kItems = InBytes ? 2 * kByteTile / 16 : kBlockTokens * kPieces;
     const int lane = static_cast<int>(threadIdx.x % kWarp);
-    const std::uint32_t own =
-        InBytes ? stage + (threadIdx.x / kWarp * kItems + lane) * 16
-                : KvTile<Width>{stage}.keys().at(own_key() + lane / kPieces, lane % kPieces);
+    const std::uint32_t own = InBytes
+                                  ? base + (threadIdx.x / kWarp * kItems + lane) * 16
+                                  : KvTile<Width>{base}.keys().at(own_key() + lane / kPieces, lane % kPieces);
 #pragma unroll
     for (int item = 0; item < kItems; item += kWarp) {
       if constexpr (InBytes) {
@@ -130,8 +140,9 @@ class Feed {
         const int skipped = item / kPieces;  // lines, which change the swizzle
         const std::uint32_t to = (own ^ skipped % 8 * 16) + skipped * 128;
         const bool exists = skipped < count - lane / kPieces;
-        copy_async(to, keys + item * 8, exists);
-        copy_async(to + KvTile<Width>::Half::kBytes, keys + kBlockTokens * Width + item * 8, exists);
+        if (with_keys) copy_async(to, keys + item * 8, exists);
+        if (with_values)
+          copy_async(to + KvTile<Width>::Half::kBytes, keys + kBlockTokens * Width + item * 8, exists);
       }
     }
   }

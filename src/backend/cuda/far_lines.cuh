@@ -40,6 +40,12 @@ struct Partial : RunningMix<Own> {
     if (!kIsHopper && count <= 0) return;
     Scores scores = {};
     Own < Width ? score_together(queries, tile, scores, *board) : score(queries, tile, scores);
+    weigh_tile(scores, lines, count, first_key, scale);
+    add_values(scores, tile);
+  }
+
+  // Masks the keys that a line does not see, and turns the scores into weights.
+  __device__ void weigh_tile(Scores& scores, const Line (&lines)[2], int count, int first_key, float scale) {
     const auto sees_all = [first_key](const Line& line) {
       return (line.row < 0) | ((first_key >= line.begin) & (first_key + kTileKeys <= line.end));
     };
@@ -56,7 +62,6 @@ struct Partial : RunningMix<Own> {
       this->template weigh<0>(scores, scale, [](int) { return true; });
       if (Own == Width || count > 8) this->template weigh<1>(scores, scale, [](int) { return true; });
     }
-    add_values(scores, tile);
   }
 
   // Scores the 16 keys from `key` on, with mma.sync.

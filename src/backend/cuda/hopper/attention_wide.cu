@@ -70,6 +70,7 @@ void launch_wide_far(Stream& stream, const AttentionArgs& args, int workers) {
 }  // namespace far
 
 void attend_far_wide(Stream& stream, const AttentionArgs& args, int workers) {
+  if (args.cache.heads.stride == kHopperTiledHeadDim) return attend_far_256(stream, args, workers);
   args.cache.heads.stride == 64 ? far::launch_wide_far<64>(stream, args, workers)
                                 : far::launch_wide_far<128>(stream, args, workers);
 }
