@@ -6,6 +6,9 @@ JOBS ?= $(shell nproc)
 .PHONY: all arm run test test-sanitized test-arm test-gpu-sanitized fuzz lint format clean
 .NOTPARALLEL:
 
+# Many tests start Python, and importing PyTorch takes three times as long without cached bytecode.
+unexport PYTHONDONTWRITEBYTECODE
+
 PYTHON_MODULE = -DFORERUN_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python
 # With Clang, the sanitized build takes under half as long.
 QUICK = $(if $(shell command -v clang++-22),-DCMAKE_CXX_COMPILER=clang++-22 -DFORERUN_QUICK=ON)
@@ -20,7 +23,7 @@ test: test-packages .venv/installed
 	cmake -B build -G Ninja -DFORERUN_TESTS=ON $(PYTHON_MODULE)
 	cmake --build build -j $(JOBS)
 	ctest --test-dir build -j $(JOBS) --verbose
-	.venv/bin/pytest -n $(JOBS)
+	.venv/bin/pytest -n $(JOBS) --dist worksteal
 
 test-sanitized: test-packages .venv/installed build/build.ninja
 	cmake --build build -j $(JOBS) --target xgrammar
@@ -35,7 +38,7 @@ ifeq ($(shell uname -m),x86_64)
 test-arm: arm
 	ctest --test-dir build-arm -j $(JOBS) --verbose
 
-arm: test-packages
+arm: arm-packages
 	cmake -B build-arm -G Ninja -DFORERUN_TESTS=ON -DFORERUN_BACKEND_ONLY=ON --toolchain cmake/aarch64.cmake
 	cmake --build build-arm -j $(JOBS)
 endif
@@ -62,11 +65,13 @@ format: lint-packages .venv/installed
 clean:
 	rm -rf build build-*
 
-.PHONY: build-packages test-packages lint-packages
+.PHONY: build-packages test-packages arm-packages lint-packages
 build-packages:
 	@scripts/install-packages.sh build
 test-packages:
 	@scripts/install-packages.sh build test
+arm-packages:
+	@scripts/install-packages.sh build test arm
 lint-packages:
 	@scripts/install-packages.sh build test lint
 
@@ -75,6 +80,7 @@ build/build.ninja:
 
 .venv/installed: requirements-test.txt requirements-oracle.txt
 	python3 -m venv .venv
-	.venv/bin/pip install --quiet --no-compile --requirement requirements-test.txt
-	.venv/bin/pip install --quiet --no-compile --no-deps --requirement requirements-oracle.txt
+	.venv/bin/pip install --quiet uv==0.14.0
+	.venv/bin/uv pip install --quiet --python .venv --requirement requirements-test.txt
+	.venv/bin/uv pip install --quiet --python .venv --no-deps --requirement requirements-oracle.txt
 	touch $@

@@ -16,7 +16,9 @@ set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 find_program(CCACHE ccache)
 if(CCACHE)
   # CCACHE_BASEDIR makes paths relative, so a wheel's build folder shares cache hits with the one beside it.
-  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${CMAKE_SOURCE_DIR} ${CCACHE})
+  # Without the sloppiness, ccache distrusts the unity files that CMake wrote a moment ago.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${CMAKE_SOURCE_DIR}
+    CCACHE_SLOPPINESS=include_file_ctime,include_file_mtime ${CCACHE})
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 endif()
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the missing Debian or Ubuntu packages of the groups named: build, test, lint, fuzz.
+# Installs the missing Debian or Ubuntu packages of the groups named: build, test, arm, lint, fuzz.
 set -euo pipefail
 
 build=(ca-certificates cmake g++ ninja-build pkg-config libboost-dev libcli11-dev libcurl4-openssl-dev libedit-dev
@@ -8,9 +8,7 @@ build=(ca-certificates cmake g++ ninja-build pkg-config libboost-dev libcli11-de
 test=(ccache chromium chromium-driver iproute2 libgmock-dev libgtest-dev time)
 fuzz=(clang-22 libclang-rt-22-dev)
 lint=("${fuzz[@]}" clang-format-22 clang-tidy-22 git)
-if [[ $(uname -m) == x86_64 ]]; then
-  test+=(g++-aarch64-linux-gnu qemu-user)
-fi
+arm=(g++-aarch64-linux-gnu qemu-user)
 
 packages=()
 for group in "$@"; do

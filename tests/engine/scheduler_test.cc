@@ -73,7 +73,7 @@ class Device {
   std::vector<int> owners_;
 };
 
-TEST(Scheduler, EndsEveryJobUnderAnyPressureWhileARoundIsInFlight) {
+TEST(Scheduler, EndsEveryRequestUnderAnyPressureWhileARoundIsInFlight) {
   std::mt19937 random(1);
   const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
   int preemptions = 0;
@@ -136,7 +136,7 @@ TEST(Scheduler, ShrinksDraftsBeforeItPreempts) {
 }
 
 // A plan without sequences is never run, so a block granted in it would be lost.
-TEST(Scheduler, GrantsNoBlockToAJobThatIsHeldBack) {
+TEST(Scheduler, GrantsNoBlockToARequestThatIsHeldBack) {
   Scheduler scheduler({.max_batch = 1, .max_length = 48, .prefill_chunk = 64, .blocks = 4});
   scheduler.add(0, request_of(kBlockTokens, 48));
   scheduler.limit_nodes(0);

@@ -290,7 +290,7 @@ def test_inspect_finds_a_miswired_drafter(forerun, build, real_model, tmp_path):
 
 
 @pytest.mark.full_size
-def test_inspect_finds_shifted_taps_and_tries_another_rope_base(forerun, build, real_model, tmp_path):
+def test_inspect_finds_shifted_aux_layers_and_tries_another_rope_base(forerun, build, real_model, tmp_path):
     shipped, key = build / "drafters/SmolLM2-360M-Instruct", "eagle_aux_hidden_state_layer_ids"
     aux_layers = json.loads((shipped / "config.json").read_text())[key]
     drafter = copy_model(shipped, tmp_path, **{key: [k + 1 for k in aux_layers]})
