@@ -3,12 +3,14 @@ PROMPT ?= Write a Python class Stack with the methods push, pop, peek and is_emp
 SECONDS ?= 60
 JOBS ?= $(shell nproc)
 
-.PHONY: all arm run test test-sanitized test-arm test-gpu-sanitized fuzz lint format clean
+.PHONY: all arm run test test-build test-train test-install test-sanitized test-arm test-gpu-sanitized fuzz lint format clean
 .NOTPARALLEL:
 
 # Many tests start Python, and importing PyTorch takes three times as long without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
+TRAIN_TESTS = tests/python/test_train.py tests/python/test_trained_acceptance.py
+INSTALL_TESTS = tests/python/library/test_install.py
 PYTHON_MODULE = -DFORERUN_PYTHON=ON -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python
 # With Clang, the sanitized build takes under half as long.
 QUICK = $(if $(shell command -v clang++-22),-DCMAKE_CXX_COMPILER=clang++-22 -DFORERUN_QUICK=ON)
@@ -19,11 +21,20 @@ all: build/build.ninja
 run: build-packages all
 	build/forerun run $(MODEL) "$(PROMPT)" --max-tokens 256 </dev/null
 
-test: test-packages .venv/installed
-	cmake -B build -G Ninja -DFORERUN_TESTS=ON $(PYTHON_MODULE)
-	cmake --build build -j $(JOBS)
+test: test-build
 	ctest --test-dir build -j $(JOBS) --verbose
-	.venv/bin/pytest -n $(JOBS) --dist worksteal
+	.venv/bin/pytest -n $(JOBS) --dist worksteal $(addprefix --ignore=,$(TRAIN_TESTS) $(INSTALL_TESTS))
+
+test-train: test-build
+	.venv/bin/pytest -n $(JOBS) $(TRAIN_TESTS)
+
+test-install: test-build
+	.venv/bin/pytest $(INSTALL_TESTS)
+
+# The models download during the build. If that fails, the tests that need them try again and report why.
+test-build: test-packages .venv/installed
+	cmake -B build -G Ninja -DFORERUN_TESTS=ON $(PYTHON_MODULE)
+	.venv/bin/python tests/python/hub_models.py >/dev/null 2>&1 & cmake --build build -j $(JOBS)
 
 test-sanitized: test-packages .venv/installed build/build.ninja
 	cmake --build build -j $(JOBS) --target xgrammar

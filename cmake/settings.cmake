@@ -16,9 +16,8 @@ set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 find_program(CCACHE ccache)
 if(CCACHE)
   # CCACHE_BASEDIR makes paths relative, so a wheel's build folder shares cache hits with the one beside it.
-  # Without the sloppiness, ccache distrusts the unity files that CMake wrote a moment ago.
-  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${CMAKE_SOURCE_DIR}
-    CCACHE_SLOPPINESS=include_file_ctime,include_file_mtime ${CCACHE})
+  # ccache takes nvcc's -gencode for a debug flag, and would then hash the build folder's path.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${CMAKE_SOURCE_DIR} CCACHE_NOHASHDIR=1 ${CCACHE})
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 endif()
 

@@ -122,6 +122,7 @@ class GgufTensors final : public Tensors {
   MatrixSource matrix(const std::string& name, MatrixShape shape) override {
     const auto [tensors, layout] = take(name, shape.dims());
     std::vector<MatrixSource> parts;
+    parts.reserve(tensors.size());
     for (const gguf::Tensor* tensor : tensors)
       parts.push_back(
           as_stored(*tensor, shape.all_rows() / static_cast<int>(tensors.size()), shape.cols, name));

@@ -13,7 +13,7 @@ namespace {
 
 // Makes the readers of `result` take their rows from other matrices. for_each(first, count, visit) must call
 // visit(matrix, first row in it, number of rows, offset in the output) for each run of consecutive rows.
-void read_through(MatrixSource& result, auto for_each) {
+void read_through(MatrixSource& result, const auto& for_each) {
   const std::int64_t cols = result.cols;
   result.values = [=](int first, int count, Bf16* out) {
     for_each(first, count, [&](const MatrixSource& from, int start, int rows, int done) {

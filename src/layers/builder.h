@@ -64,7 +64,7 @@ class Builder {
 
   // Scratch buffers. All layers that give the same key share one, which make(allocator) creates.
   template <class Make>
-  auto scratch(const std::string& key, Make make) const {
+  auto scratch(const std::string& key, const Make& make) const {
     using T = std::invoke_result_t<Make, const ScratchAllocator&>;
     return Scratch<T>{add_scratch(
         {key, [make](const ScratchAllocator& allocator) { return std::make_shared<T>(make(allocator)); }})};

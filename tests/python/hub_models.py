@@ -1,4 +1,4 @@
-"""The real models that tests download."""
+"""The real models that tests download. Run as a script, it fetches them ahead of time."""
 
 from pathlib import Path
 
@@ -12,3 +12,8 @@ MODEL_FILES = [*TOKENIZER_FILES, "generation_config.json", "config.json", "model
 def download(name, files=MODEL_FILES):
     """Gives their folder. They go by name, since mirrors of the hub may not list a model's files."""
     return [Path(hf_hub_download(name, file)) for file in files][0].parent
+
+
+if __name__ == "__main__":
+    for model in (GRANITE, "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"):
+        download(model)

@@ -55,7 +55,7 @@ def test_the_readme_and_the_installed_package(build, tmp_path, tiny, real_model)
         if words[:2] == ["forerun", "serve"]:
             with Server(Forerun(tmp_path / "venv/bin/forerun"), *words[2:], cwd=tmp_path) as server:
                 assert json.loads(server.call("/v1/models").text)["data"][0]["id"] == words[2]
-        elif words != ["make", "test"]:  # which runs this
+        elif words != ["make", "test"]:  # which CI runs itself
             said[" ".join(words)] = run(words, tmp_path if words[0] == "forerun" else ROOT, env)
 
     assert "class Stack" in said["make run"].stdout
