@@ -124,12 +124,13 @@ def test_a_failed_allocation_leaves_a_long_stream_alone(forerun, tiny, tmp_path)
 
 
 def test_a_responses_logprobs_are_written_without_a_json_tree(forerun, tiny, tmp_path):
-    body = {"input": "a", "max_output_tokens": 6000, "ignore_eos": True, "top_logprobs": 20}
+    body = {"input": "a", "max_output_tokens": 6000, "top_logprobs": 20}
+    body["logit_bias"] = {"64": 100}  # the letter "a": a token without text would get no entry
     with Server(forerun, copy_model(tiny, tmp_path, max_position_embeddings=8000)) as server:
         server.post("/v1/responses", body)
         before = memory_of(server)
         reply = server.call("/v1/responses", body | {"include": ["message.output_text.logprobs"]})
-        assert len(json.loads(reply.text)["output"][0]["content"][0]["logprobs"]) > 5000
+        assert len(json.loads(reply.text)["output"][0]["content"][0]["logprobs"]) == 6000
         assert memory_of(server) - before < 5 * len(reply.text)  # a tree takes 16 times its text
 
 
