@@ -98,7 +98,7 @@ def test_a_full_queue_gets_429_and_a_waiting_stream_gets_comments(forerun, roomy
     ("route", "body", "event"),
     [
         ("/v1/messages", {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}, "ping"),
-        ("/v1/responses", {"input": "a", "max_output_tokens": 1}, "response.in_progress"),
+        ("/v1/responses", {"input": "a", "max_output_tokens": 1, "ignore_eos": True}, "response.in_progress"),
     ],
 )
 def test_a_waiting_stream_gets_its_apis_own_keep_alive(forerun, roomy, route, body, event):

@@ -317,7 +317,8 @@ def test_a_grammar_that_is_stuck_or_too_slow_fails_its_request_alone(server, cli
     ambiguous = "root ::= x\nx ::= [a-z] | " + " | ".join("x " * count for count in range(2, 30))
     slow = {"prompt": "a", "guided_grammar": ambiguous, "min_tokens": 250, "max_tokens": 250}
     assert "less ambiguous" in server.refusal(TEXT, slow)["message"]
-    assert "less ambiguous" in server.refusal(TEXT, {"prompt": "a", "guided_regex": "a?" * 4000})["message"]
+    optional = {"prompt": "a", "guided_regex": "a?" * 4000, "min_tokens": 16}  # or it may end at once
+    assert "less ambiguous" in server.refusal(TEXT, optional)["message"]
     server.wait_for_rest()
 
 
