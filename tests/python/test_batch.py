@@ -35,13 +35,16 @@ def test_nothing_but_the_request_decides_the_answer(forerun, tiny, device, lette
     assert {answer["stats"]["drafted"] for answer in plain} == {0}
     for flags in (
         ["--max-batch", 1, "--threads", 3],
+        ["--draft-tokens", 7, "--max-batch", 1, "--threads", 3],
         ["--draft", "lookup", "--draft-tokens", 1, "--prefill-chunk", 1],
         ["--draft-tokens", 63, "--max-batch", 2, "--prefill-chunk", 17, "--threads", 1],
         ["--kv-cache-tokens", CONTEXT],
+        ["--draft-tokens", 7, "--kv-cache-tokens", CONTEXT],
     ):
         answers = forerun.answers(tiny, requests, "--device", device, *flags)
         assert outputs(answers) == outputs(plain)
-        assert accepted(answers) > 50
+        if "--draft-tokens" in flags:  # the controller goes by the clock
+            assert accepted(answers) > 50
         for answer in answers:
             stats = answer["stats"]
             assert stats["rounds"] + stats["accepted"] == len(answer["token_ids"]) == len(answer["logprobs"])

@@ -28,7 +28,8 @@ def test_a_prompt_streams_the_answer_and_one_line(forerun, tiny):
     plain = forerun("run", tiny, "hi", "--max-tokens", 150, "--draft", "none")
     assert plain.stdout == expected and SUMMARY.fullmatch(plain.stderr).groups() == ("1.00", "none")
 
-    shown = forerun("run", tiny, "--max-tokens", 150, "--show-drafts", stdin=b"hi")
+    flags = ["--show-drafts", "--draft-tokens", 7]  # the controller would go by the clock
+    shown = forerun("run", tiny, "--max-tokens", 150, *flags, stdin=b"hi")
     assert GREEN.search(shown.stdout) and GREEN.sub(r"\1", shown.stdout) == expected
     per_round, drafter = SUMMARY.fullmatch(shown.stderr).groups()
     assert float(per_round) > 1 and drafter == "lookup"

@@ -134,7 +134,7 @@ def test_output_is_that_of_plain_decoding(forerun, target, tmp_path, device):
     limit = ["--device", device, "--max-model-len", 96]
     plain = forerun.answers(folder, MIXED_REQUESTS, *limit, "--draft", "none")
     for flags in (
-        ["--max-batch", 1],
+        ["--draft-tokens", 15, "--max-batch", 1],
         ["--tree", json.dumps(CHOICES)],
         ["--draft-tokens", 1, "--no-lookup"],
         ["--draft-tokens", 63, "--prefill-chunk", 5, "--threads", 3],
@@ -143,6 +143,8 @@ def test_output_is_that_of_plain_decoding(forerun, target, tmp_path, device):
         answers = forerun.answers(folder, MIXED_REQUESTS, *limit, "--draft", drafter, *flags)
         assert outputs(answers) == outputs(plain)
         assert accepted(answers) > 10
+    controlled = forerun.answers(folder, MIXED_REQUESTS, *limit, "--draft", drafter, "--max-batch", 1)
+    assert outputs(controlled) == outputs(plain)
 
 
 @pytest.mark.parametrize("name", ["original-v1", "p-eagle"])
