@@ -107,6 +107,12 @@ class Layer {
     stage_.backend.enqueue(MoveKvOp{cache_, batch_, stage_.arena.copy_of(outcomes)});
   }
 
+  // Leaves in the cache what a request that overflowed would: every value and every scale is a NaN.
+  void spoil_cache() {
+    const std::vector<Bf16> nans(cache_.layer(0).block_size() * stage_.blocks, Bf16{0xffff});
+    stage_.backend.upload(cache_.data, nans.data(), sizeof(Bf16) * nans.size());
+  }
+
   int cache_layer = 0;
   bool separate_queries = false;  // one op rotates the queries, and another stores the keys and values
 
@@ -216,6 +222,45 @@ TEST_P(AttentionOpTest, GivesATreeNodeTheBitsOfItsPathAsAPromptAndCommitsIt) {
     speculative.accept({accepting(part.tree, part.tree.size - 1)});
     path.push_back(7);
     ASSERT_EQ(speculative.run({decoding(path)}), plain.run({decoding(path)})) << trial;
+  }
+}
+
+// The first segment of keys ends at 128, on the CPU and with CUDA.
+TEST_P(AttentionOpTest, GivesATreeNodeItsBitsAtEveryOffsetFromASegmentsEnd) {
+  std::mt19937 random(8);
+  for (const Shape& shape :
+       {Shape{{3, 1, 32}}, Shape{{.queries = 2, .kv = 1, .head_dim = 16, .is_int8 = true}, 9}}) {
+    const std::vector<Token> tokens = random_tokens(146, kVocabulary, random);
+    Layer speculative(backend(), shape, 1, 160);
+    Layer plain(backend(), shape, 1, 160);
+    for (int length = 112; length <= 146; ++length) {
+      const std::vector<Token> prompt(tokens.begin(), tokens.begin() + length);
+      Part part = decoding(prompt);
+      grow_randomly(part.tree, 12, kVocabulary, random);
+      for (Layer* layer : {&speculative, &plain}) layer->run({prefilling(prompt, 0, length)}, true);
+      const Rows nodes = speculative.run({part});
+      for (int node = 0; node < part.tree.size; ++node) {
+        const Part path =
+            prefilling(with_path(prompt, part.tree, node), length - 1, part.tree.depth[node] + 1);
+        ASSERT_EQ(nodes[node], plain.run({path}).back()) << length << ' ' << node;
+      }
+    }
+  }
+}
+
+TEST_P(AttentionOpTest, IgnoresWhatEarlierRequestsLeftInItsBlocks) {
+  if (GetParam() == "cuda") GTEST_SKIP() << "the CPU kernel multiplies whole lines, and must mask their ends";
+  std::mt19937 random(9);
+  for (const Shape& shape : {kShapes[0], kShapes[4], kShapes[6]}) {
+    const std::vector<Token> tokens = random_tokens(36, kVocabulary, random);
+    Part tree = decoding(tokens);
+    grow_randomly(tree.tree, 8, kVocabulary, random);
+    Layer clean(backend(), shape, 1, 36);
+    Layer spoilt(backend(), shape, 1, 36);
+    spoilt.spoil_cache();
+    for (const Part& part :
+         {prefilling(tokens, 0, 1), prefilling(tokens, 1, 18), prefilling(tokens, 19, 16), tree})
+      EXPECT_EQ(spoilt.run({part}), clean.run({part})) << shape.heads.head_dim;
   }
 }
 

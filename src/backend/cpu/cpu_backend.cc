@@ -3,7 +3,9 @@
 #include <fstream>
 #include <string>
 
+#include "backend/cpu/attention_runner.h"
 #include "backend/cpu/cpu_ceilings.h"
+#include "backend/cpu/element.h"
 #include "backend/cpu/kv_tiles.h"
 #include "backend/cpu/matmul_runner.h"
 #include "backend/host_backend.h"
@@ -40,7 +42,7 @@ class CpuBackend final : public HostBackend {
                           (threads == 1 ? " thread" : " threads"),
                 .arithmetic = kernels.name,
                 .activations = kernels.bf16_activations ? DType::kBf16 : DType::kF32,
-                .queries = DType::kF32,
+                .queries = kernels.bf16_queries ? DType::kBf16 : DType::kF32,
                 .round_mode = RoundMode::kImmediate,
                 .host_visible_memory = true,
                 .cheap_rows = kernels.cheap_rows,
@@ -60,8 +62,9 @@ class CpuBackend final : public HostBackend {
   }
 
   int head_stride(Heads heads) const override { return round_up(heads.head_dim, kSpan); }
-  std::size_t attention_scratch_bytes(Heads, const AttentionSpace& space) const override {
-    // For each thread: the scores of a tile of heads, and MLA's list of cells.
+  std::size_t attention_scratch_bytes(Heads heads, const AttentionSpace& space) const override {
+    if (heads.queries > 0) return attention_.scratch_bytes(heads);
+    // For MLA, each thread has the scores of a tile of heads, and a list of cells.
     return sizeof(float) * pool_.size() * (kernels_.tile_heads + 1) * score_stride(space.max_length);
   }
   std::size_t sample_scratch_bytes(int vocabulary) const override {
@@ -113,43 +116,11 @@ class CpuBackend final : public HostBackend {
   void run(const MatmulOp& op) { matmuls_.multiply(op); }
 
   void run(const RopeAndStoreKvOp& op) {
-    const int rows = op.batch.rows.size;
-    pool_.split(std::max(op.cache.heads.kv, 1) * rows, [&](int begin, int end) {
-      for (int item = begin; item < end; ++item) rope_and_store_kv(op, item % rows, item / rows);
-    });
+    pool_.split(op.batch.rows.size * std::max(op.cache.heads.kv, 1),
+                [&](int begin, int end) { rope_and_store_kv(op, kernels_, begin, end); });
   }
 
-  void run(const AttentionOp& op) {
-    const Heads heads = op.cache.heads;
-    const int rows = op.batch.rows.size;
-    const int tiles = ceil_div(heads.group(), kernels_.tile_heads);
-    const int stride = score_stride(op.space.max_length);
-    // Items go by KV head, then by row, so a thread's consecutive items find their keys in its CPU cache.
-    pool_.for_each(heads.kv * rows * tiles, [&](int item, int thread) {
-      const int row = item / tiles % rows;
-      const int kv_head = item / tiles / rows;
-      if (op.batch.rows[row].run < 0) return;
-      const auto edge = [&](int tile) { return kv_head * heads.group() + heads.group() * tile / tiles; };
-      const int head = edge(item % tiles);
-      kernels_.attend(
-          {.queries = op.queries.row<float>(row) + head * heads.stride,
-           .heads = edge(item % tiles + 1) - head,
-           .width = heads.head_dim,
-           .stride = heads.stride,
-           .keys = reinterpret_cast<const char*>(op.cache.keys(0, kv_head)),
-           .is_int8 = heads.is_int8,
-           .tile_bytes = 2 * op.cache.tile_size(),
-           .block_bytes = 2 * op.cache.block_size(),
-           .blocks = op.batch.blocks[op.batch.runs[op.batch.rows[row].run].slot].data,
-           .near_cells = op.batch.near_cells[row].data,
-           .first_key = op.cache.first_key(op.batch.rows[row].window_end()),
-           .position = op.batch.rows[row].position,
-           .scores = static_cast<float*>(op.space.scratch) + thread * kernels_.tile_heads * stride,
-           .score_stride = stride,
-           .out = element(op.out, row, head * heads.head_dim),
-           .sinks = op.cache.sinks != nullptr ? op.cache.sinks + head : nullptr});
-    });
-  }
+  void run(const AttentionOp& op) { attention_.attend(op); }
 
   void run(const IndexerTopKOp& op) {
     pool_.for_each(op.batch.rows.size, [&](int row, int) { indexer_top_k_at(op, row); });
@@ -245,6 +216,7 @@ class CpuBackend final : public HostBackend {
   ThreadPool pool_;
   BackendTraits traits_;
   MatmulRunner matmuls_{kernels_, pool_};
+  AttentionRunner attention_{kernels_, pool_};
   SimdTeam team_{{}, kernels_};  // stateless, so all threads share it
 };
 

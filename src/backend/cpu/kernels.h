@@ -50,7 +50,10 @@ struct ByteGroup {
 
   // For kCodes, these replace `scale` and `sum`.
   float half_scales[2];
-  float quarter_sums[4];
+  union {
+    float span_sums[4];            // of the scaled values, if the format has lows
+    std::int32_t span_offsets[4];  // minus the zero point times the sum of the bytes, if it has none
+  };
 };
 
 constexpr int kBlockRows = 64;  // rows that share a pass over a panel
@@ -102,30 +105,55 @@ struct MatmulTask {
 };
 
 // A KV tile is a series of lines of kLinePairs pairs. Keys have a line for each pair of elements, with a pair
-// for each key. Values have a line for each span of kSpan elements and each key, in which element i is paired
-// with element i + kLinePairs. In an int8 cache, the pairs are of bytes.
+// for each key. Values have lines for each pair of keys, with a pair for each element. In an int8 cache, the
+// pairs are of bytes.
 constexpr int kLinePairs = 16;
-constexpr int kSpan = 2 * kLinePairs;
+constexpr int kSpan = 2 * kLinePairs;  // heads are padded to a multiple of this many elements
 constexpr int kNearCells = 16;
 
-// GQA for one row, and up to Kernels::tile_heads query heads that share a KV head.
+constexpr int kProductLines = 4;   // lines that attention multiplies at once
+constexpr int kSegmentKeys = 128;  // keys in one step of the online softmax; changing it changes the bits
+constexpr int kTaskQueries = 192;  // the most queries that share a pass over the KV cache
+
+// One head's RMSNorm and RoPE, in which element i pairs with element i + width / 2.
+struct RopeTask {
+  const float* head;
+  int width;
+  const float* norm_scale;  // null for no norm
+  float epsilon;
+  const float* rotation;  // cosines, then sines; null for no RoPE
+  void* out;
+  bool as_floats;  // or else bf16
+};
+
+// One query head of one row.
+struct AttentionQuery {
+  const void* elements;  // bf16 or fp32, as Kernels::bf16_queries says
+  void* out;             // activations
+  const int* near_cells;
+  int first_key;
+  int position;
+  float sink;  // minus infinity for none
+};
+
+// GQA for queries of one sequence that share a KV head. A row's queries are consecutive.
 struct AttentionTask {
-  const float* queries;
-  int heads;
+  const AttentionQuery* queries;
+  int count;
   int width;
   int stride;
+  float scale;
   const char* keys;  // this KV head's tile in block 0; its values follow
   bool is_int8;
   int tile_bytes;
   std::int64_t block_bytes;
   const int* blocks;
-  const int* near_cells;
-  int first_key;
-  int position;
-  float* scores;  // scratch, with room for position + kSpan floats for each head
-  int score_stride;
-  void* out;           // activations, `width` for each head
-  const float* sinks;  // or null
+
+  // Scratch memory.
+  float* sums;
+  int sum_stride;  // a multiple of kProductLines lines
+  void* packed_queries;
+  void* gathered_values;  // for kSegmentKeys keys
 };
 
 // MLA for one row, and up to Kernels::tile_heads heads. Widths are read up to a multiple of kSpan.
@@ -155,17 +183,20 @@ struct Summary {
 struct Kernels {
   const char* name;
   bool bf16_activations;
+  bool bf16_queries;
   int lanes;
   int panel_cols;
   int pair_unit;
-  int tile_heads;
+  int tile_heads;  // for MLA
   int cheap_rows;
 
   // Computes the panel_cols outputs from unit * panel_cols on.
   void (*matmul)(const MatmulTask& task, int unit);
   void (*shrink)(const ShrinkTask& task);
   // Quantises a row of activations; group i goes to out[i * out_stride]. W8A8's groups share one scale.
-  void (*round_to_bytes)(const void* in, int groups, Precision precision, ByteGroup* out, int out_stride);
+  void (*round_to_bytes)(const void* in, int groups, Precision precision, const CodeWords& codes,
+                         ByteGroup* out, int out_stride);
+  void (*rope)(const RopeTask& task);
   void (*attend)(const AttentionTask& task);
   void (*mla_attention)(const MlaTask& task);
   float (*convolve)(const Convolution& conv);  // returns the sum of the results' squares

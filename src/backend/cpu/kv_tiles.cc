@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <span>
+#include <vector>
 
-#include "backend/cpu/kernels.h"
+#include "backend/cpu/element.h"
 
 namespace forerun::cpu {
 namespace {
@@ -24,23 +26,30 @@ struct Entry {
 
   int place(unsigned element) const {
     if (IsKey) return static_cast<int>(element / 2 * kSpan + element % 2) + token * 2;
-    return static_cast<int>(element / kSpan * kBlockTokens * kSpan + element % kLinePairs * 2 +
-                            element % kSpan / kLinePairs) +
-           token * kSpan;
+    return static_cast<int>(element * 2) + token / 2 * 2 * cache.heads.stride + token % 2;
   }
 
-  // each(put) calls put(element, value) for all elements.
-  void store(auto each) const {
-    if (!cache.heads.is_int8) return each([*this](int i, float x) { tile[place(i)] = to_bf16(x); });
-    float largest = 0;
-    each([&](int, float x) { largest = std::max(largest, std::abs(x)); });
-    const KvScale rounding(largest);
+  // Runs the head through `task`, whose `out` is room for it in fp32, and stores the result.
+  void store(const Kernels& kernels, RopeTask task) const {
+    task.as_floats = cache.heads.is_int8;
+    kernels.rope(task);
+    if (!cache.heads.is_int8) return put(static_cast<const Bf16*>(task.out), tile, std::identity());
+    const std::span values(static_cast<const float*>(task.out), task.width);
+    const KvScale rounding(std::abs(std::ranges::max(values, {}, [](float x) { return std::abs(x); })));
     cache.scales(tile)[token] = rounding.scale;
-    each([*this, rounding](int i, float x) { KvLayer::codes(tile)[place(i)] = rounding.code(x); });
+    put(values.data(), KvLayer::codes(tile), [rounding](float x) { return rounding.code(x); });
+  }
+
+  void put(const auto* from, auto* to, auto convert) const {
+    to += place(0);
+    for (int i = 0, end = cache.heads.head_dim; i < end; i += 2, to += IsKey ? kSpan : 4) {
+      to[0] = convert(from[i]);
+      to[IsKey ? 1 : 2] = convert(from[i + 1]);
+    }
   }
 
   void copy_to(const Entry& other) const {
-    constexpr int kTogether = IsKey ? 2 : kSpan;
+    constexpr int kTogether = IsKey ? 2 : 1;
     for (int i = 0; i < cache.heads.stride; i += kTogether) {
       if (cache.heads.is_int8) {
         std::copy_n(KvLayer::codes(tile) + place(i), kTogether, KvLayer::codes(other.tile) + other.place(i));
@@ -54,53 +63,34 @@ struct Entry {
 using KeyEntry = Entry<true>;
 using ValueEntry = Entry<false>;
 
-// Returns a function that gives the head's elements after its norm.
-auto normed_head(const float* head, int width, Norm norm) {
-  const int half = width / 2;
-  float factor = 1;
-  if (norm.scale != nullptr) {
-    float squares = 0;
-    for (int i = 0; i < half; ++i) squares += head[i] * head[i] + head[half + i] * head[half + i];
-    factor = 1 / std::sqrt(squares / static_cast<float>(width) + norm.epsilon);
-  }
-  return [=](int i) { return norm.scale == nullptr ? head[i] : head[i] * factor * norm.scale[i]; };
-}
-
-// Calls put(element, value) for a head after its norm and RoPE.
-void rotate(const float* head, int width, Norm norm, const float* rotation, auto put) {
-  const int half = width / 2;
-  const auto at = normed_head(head, width, norm);
-  for (int i = 0; i < half; ++i) {
-    const float a = at(i);
-    const float b = at(half + i);
-    put(i, a * rotation[i] - b * rotation[half + i]);
-    put(half + i, b * rotation[i] + a * rotation[half + i]);
-  }
-}
-
 }  // namespace
 
-void rope_and_store_kv(const RopeAndStoreKvOp& op, int row, int kv_head) {
-  if (op.batch.rows[row].run < 0) return;
-  const float* projected = op.projected.row<float>(row);
-  const float* rotation = op.rotary.rotations.row<float>(row);
-  const int cell = op.batch.rows[row].cell;
+void rope_and_store_kv(const RopeAndStoreKvOp& op, const Kernels& kernels, int begin, int end) {
   const Heads heads = op.cache.heads;
-  if (heads.kv > 0) {
-    const float* key = projected + (heads.queries + kv_head) * heads.head_dim;
-    const auto value = normed_head(key + heads.kv * heads.head_dim, heads.head_dim, op.rotary.value_norm);
-    KeyEntry(op.cache, kv_head, cell).store([&](auto put) {
-      rotate(key, heads.head_dim, op.rotary.key_norm, rotation, put);
-    });
-    ValueEntry(op.cache, kv_head, cell).store([&](auto put) {
-      for (int i = 0; i < heads.head_dim; ++i) put(i, value(i));
-    });
-  }
-  const int group = heads.kv > 0 ? heads.group() : heads.queries;
-  for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
-    float* query = op.queries.row<float>(row) + head * heads.stride;
-    rotate(projected + head * heads.head_dim, heads.head_dim, op.rotary.query_norm, rotation,
-           [=](int i, float x) { query[i] = x; });
+  const int parts = std::max(heads.kv, 1);
+  std::vector<float> room(heads.head_dim);
+  for (int item = begin; item < end; ++item) {
+    const int row = item / parts;
+    const int kv_head = item % parts;
+    if (op.batch.rows[row].run < 0) continue;
+    const float* rotation = op.rotary.rotations.row<float>(row);
+    const auto task = [&](int head, Norm norm, const float* turn, void* out) {
+      return RopeTask{op.projected.row<float>(row) + head * heads.head_dim,
+                      heads.head_dim,
+                      norm.scale,
+                      norm.epsilon,
+                      turn,
+                      out,
+                      op.queries.type == DType::kF32};
+    };
+    for (int head = kv_head * heads.queries / parts; head < (kv_head + 1) * heads.queries / parts; ++head)
+      kernels.rope(task(head, op.rotary.query_norm, rotation, element(op.queries, row, head * heads.stride)));
+    if (heads.kv == 0) continue;
+    const int cell = op.batch.rows[row].cell;
+    const int key = heads.queries + kv_head;
+    KeyEntry(op.cache, kv_head, cell).store(kernels, task(key, op.rotary.key_norm, rotation, room.data()));
+    ValueEntry(op.cache, kv_head, cell)
+        .store(kernels, task(key + heads.kv, op.rotary.value_norm, nullptr, room.data()));
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/cpu/element.h"
 #include "backend/cpu/lora_panels.h"
 
 namespace forerun::cpu {
@@ -58,9 +59,9 @@ void MatmulRunner::round_inputs(const Panels& panels, Matrix in) {
   pool_.split(first_rows_.back() + tasks_.back().rows, [&](int begin, int end) {
     for (int row = begin; row < end; ++row) {
       const auto task = std::ranges::upper_bound(first_rows_, row) - first_rows_.begin() - 1;
-      kernels_.round_to_bytes(element(in, row, 0), panels.input_groups(), panels.precision,
-                              &rounded_[width * first_rows_[task] + row - first_rows_[task]],
-                              tasks_[task].rows);
+      kernels_.round_to_bytes(
+          element(in, row, 0), panels.input_groups(), panels.precision, tasks_[task].codes,
+          &rounded_[width * first_rows_[task] + row - first_rows_[task]], tasks_[task].rows);
     }
   });
 }

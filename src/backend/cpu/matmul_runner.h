@@ -7,11 +7,6 @@
 
 namespace forerun::cpu {
 
-inline void* element(Matrix matrix, int row, int col) {
-  return static_cast<char*>(matrix.data) +
-         (std::size_t{1} * row * matrix.stride + col) * size_of(matrix.type);
-}
-
 // Runs a matmul on the thread pool, as one parallel loop over the panels of all groups that have rows.
 class MatmulRunner {
  public:

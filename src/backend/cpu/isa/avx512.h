@@ -29,11 +29,12 @@ struct Avx512Base : Shape512 {
   }
 };
 
-// Inline assembly, because with intrinsics GCC copies the sums back and forth.
+// Inline assembly, because with intrinsics GCC copies the sums back and forth. `volatile` keeps it from
+// reordering a tile's products, which makes it load their operands again.
 template <class Tag>
 struct WithVnni : Avx512Base<Tag> {
   static Shape512::Ints byte_dot(Shape512::Words a, Shape512::Words b, Shape512::Ints c) {
-    asm("vpdpbusd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+    asm volatile("vpdpbusd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
     return c;
   }
 };
@@ -43,6 +44,9 @@ struct WithBf16 : WithVnni<Tag> {
   static Shape512::Floats dot(Shape512::Words a, Shape512::Words b, Shape512::Floats c) {
     asm("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
     return c;
+  }
+  static Shape512::Halves narrow(Shape512::Floats value) {
+    return __builtin_bit_cast(Shape512::Halves, _mm512_cvtneps_pbh(value));
   }
 };
 

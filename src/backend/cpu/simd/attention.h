@@ -1,173 +1,315 @@
 #pragma once
 
-#include "backend/cpu/simd/vectors.h"
+#include <type_traits>
+
+#include "backend/cpu/simd/kv_product.h"
 
 namespace forerun::cpu {
 
-// The GQA kernel. Each score is computed within one SIMD lane, alike in every lane, and stored at its key's
-// position. Everything after that goes by position, so the cells in which a tree's keys lie change no bit.
-template <class Isa, bool InBytes, int Heads = Isa::kTileHeads>
+// The GQA kernel: flash attention over segments of keys that are fixed by position. A score is computed
+// within one SIMD lane and stored at its key's position, and every later sum goes by position. So neither the
+// other queries of a tile nor the cells in which a tree's keys lie change a bit.
+template <class Isa, bool InBytes>
 class Attention : Simd<Isa> {
   using S = Simd<Isa>;
   using typename S::Floats;
-  using typename S::Words;
-  static constexpr int kVectors = kLinePairs / S::kLanes;
+  using Product = KvProduct<Isa, InBytes>;
+  using Factor = std::conditional_t<S::kAttendsInBf16, std::uint16_t, float>;
   static constexpr int kBlockKeys = kLinePairs;
-  static constexpr int kLineBytes = kLinePairs * (InBytes ? 2 : 4);
+  static constexpr int kSegmentBlocks = kSegmentKeys / kBlockKeys;
+  static constexpr int kLineBytes = Product::kLineBytes;
+  static constexpr int kScoreStride = kSegmentKeys + kBlockKeys;
 
  public:
   static void run(const AttentionTask& task) {
-    if constexpr (Heads > 1) {
-      if (task.heads < Heads) return Attention<Isa, InBytes, Heads - 1>::run(task);
+    Attention attention(task);
+    const int tiles = (task.count + Product::kQueries - 1) / Product::kQueries;
+    const Reach all = attention.reach_of({0, task.count});
+    for (int key = all.begin / kSegmentKeys * kSegmentKeys; key < all.end; key += kSegmentKeys) {
+      attention.prefetch_end_ = all.end;
+      for (int tile = 0; tile < tiles; ++tile) {
+        attention.add_segment({task.count * tile / tiles, task.count * (tile + 1) / tiles}, key);
+        attention.prefetch_end_ = 0;  // the first tile brings the keys into the CPU cache for the others
+      }
     }
-    const int far_end = task.position + 1 > kNearCells ? task.position + 1 - kNearCells : 0;
-    const int begin = S::min(task.first_key, far_end) / kBlockKeys * kBlockKeys;
-    score_keys(task, begin, far_end);
-    float totals[Heads];
-    for (int head = 0; head < Heads; ++head)
-      totals[head] = weigh(task, task.scores + head * task.score_stride, begin,
-                           task.sinks != nullptr ? task.sinks[head] : -S::kInfinity);
-    if constexpr (InBytes) scale_weights(task, far_end);
-    for (int span = 0; span * kSpan < task.width; ++span) mix_values(task, span, far_end, totals);
+    for (int q = 0; q < task.count; ++q) attention.finish(q);
   }
 
  private:
-  // For each head, a sum for the lower and one for the upper halves of a line.
-  struct Sums {
-    Floats lower[Heads][kVectors] = {};
-    Floats upper[Heads][kVectors] = {};
-
-    // Adds the line's lower halves times factors[h * stride], and its upper halves times factors[h * stride +
-    // Offset], for each head h.
-    template <int Offset>
-    [[gnu::always_inline]] void add(const char* line, const float* factors, int stride) {
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) {
-        const char* pairs = line + v * (kLineBytes / kVectors);
-        const Floats low =
-            InBytes ? S::template byte_of_pairs<0>(pairs) : S::lower(S::template load<Words>(pairs));
-#pragma GCC unroll 8
-        for (int h = 0; h < Heads; ++h) lower[h][v] = Isa::fma(low, S::all(factors[h * stride]), lower[h][v]);
-        const Floats high =
-            InBytes ? S::template byte_of_pairs<1>(pairs) : S::upper(S::template load<Words>(pairs));
-#pragma GCC unroll 8
-        for (int h = 0; h < Heads; ++h)
-          upper[h][v] = Isa::fma(high, S::all(factors[h * stride + Offset]), upper[h][v]);
-      }
-    }
+  struct Range {
+    int begin;
+    int end;
   };
 
-  static const char* keys_of(const AttentionTask& task, int block) {
-    return task.keys + block * task.block_bytes;
-  }
-  static const float* scales_of(const AttentionTask& task, const char* tile) {
-    return reinterpret_cast<const float*>(tile + task.tile_bytes) - kBlockKeys;
-  }
+  // The keys that some queries see. Those before `shared_end` are in place for all of them, and those from
+  // `in_place_end` on for none. A key is *in place* if it is in the cell that the block table gives its
+  // position.
+  struct Reach {
+    int begin;
+    int end;
+    int shared_end;
+    int in_place_end;
+  };
 
-  // Calls visit(first key, end, value tile, offset in the tile) for each stretch of keys in consecutive
-  // cells: the rest of a far block, or one near key.
-  [[gnu::always_inline]] static void for_each_run(const AttentionTask& task, int far_end, auto visit) {
-    for (int key = task.first_key; key <= task.position;) {
-      const bool far = key < far_end;
-      const int cell = far ? task.blocks[key / kBlockKeys] * kBlockKeys + key % kBlockKeys
-                           : task.near_cells[key - task.position + kNearCells - 1];
-      const int end = far ? S::min(far_end, (key / kBlockKeys + 1) * kBlockKeys) : key + 1;
-      visit(key, end, keys_of(task, cell / kBlockKeys) + task.tile_bytes, cell % kBlockKeys);
-      key = end;
+  explicit Attention(const AttentionTask& task) : task_(task) {
+    for (int q = 0; q < task.count; ++q) {
+      const AttentionQuery& query = task.queries[q];
+      __builtin_memcpy(factors_of(q), query.elements, task.stride * sizeof(Factor));
+      __builtin_memset(sums_of(q), 0, task.sum_stride * sizeof(float));
+      tops_[q] = -__FLT_MAX__;
+      totals_[q] = Floats{};
+      int key = S::max(query.position + 1 - kNearCells, 0);
+      while (key <= query.position && cell_of(query, key) == cell_in_place(key)) ++key;
+      in_place_ends_[q] = key;
     }
   }
 
-  // Scores one KV block. The hardware prefetcher cannot follow a block table, so this also prefetches the
-  // block's values and the keys at `next`.
-  static void score_block(const AttentionTask& task, const char* keys, const char* next, float* out,
-                          int out_stride) {
-    Sums sums;
-    const char* values = keys + task.tile_bytes;
-    for (int pair = 0; pair < task.stride / 2; ++pair) {
-      __builtin_prefetch(next + pair * kLineBytes, 0, 3);
-      __builtin_prefetch(values + pair * kLineBytes, 0, 2);
-      sums.template add<1>(keys + pair * kLineBytes, task.queries + 2 * pair, task.stride);
+  Factor* factors_of(int q) const { return static_cast<Factor*>(task_.packed_queries) + q * task_.stride; }
+  float* sums_of(int q) const { return task_.sums + q * task_.sum_stride; }
+  int cell_in_place(int key) const { return task_.blocks[key / kBlockKeys] * kBlockKeys + key % kBlockKeys; }
+  int cell_of(const AttentionQuery& query, int key) const {
+    const int near = key - query.position + kNearCells - 1;
+    return near >= 0 ? query.near_cells[near] : cell_in_place(key);
+  }
+  const char* keys_of(int block) const { return task_.keys + block * task_.block_bytes; }
+  const char* values_of(int block) const { return keys_of(block) + task_.tile_bytes; }
+  const float* scales_of(const char* tile) const {
+    return reinterpret_cast<const float*>(tile + task_.tile_bytes) - kBlockKeys;
+  }
+
+  Reach reach_of(Range queries) const {
+    Reach reach{__INT_MAX__, 0, __INT_MAX__, 0};
+    for (int q = queries.begin; q < queries.end; ++q) {
+      reach = {S::min(reach.begin, task_.queries[q].first_key),
+               S::max(reach.end, task_.queries[q].position + 1), S::min(reach.shared_end, in_place_ends_[q]),
+               S::max(reach.in_place_end, in_place_ends_[q])};
     }
-#pragma GCC unroll 8
-    for (int h = 0; h < Heads; ++h) {
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) {
-        Floats scores = sums.lower[h][v] + sums.upper[h][v];
-        if constexpr (InBytes) scores *= S::floats(scales_of(task, keys) + v * S::kLanes);
-        S::store(out + h * out_stride + v * S::kLanes, scores);
+    return reach;
+  }
+
+  // Calls visit(queries) for the heads of each row.
+  void for_each_row(Range tile, auto visit) const {
+    for (int q = tile.begin, end = q; q < tile.end; q = end) {
+      while (end < tile.end && task_.queries[end].near_cells == task_.queries[q].near_cells) ++end;
+      visit(Range{q, end});
+    }
+  }
+
+  void add_segment(Range tile, int segment) {
+    const Reach reach = reach_of(tile);
+    first_query_ = tile.begin;
+    keys_ = {S::max(segment, reach.begin / kBlockKeys * kBlockKeys),
+             S::min(segment + kSegmentKeys, reach.end)};
+    if (keys_.begin >= keys_.end) return;
+    const int shared_end = S::max(keys_.begin, S::min(keys_.end, reach.shared_end) / 2 * 2);
+    const bool has_own_keys = shared_end < keys_.end;
+
+    for (int key = keys_.begin; key < S::min(keys_.end, reach.in_place_end);
+         key += kProductLines * kBlockKeys) {
+      const int last = (S::min(keys_.end, reach.in_place_end) - 1) / kBlockKeys;
+      int blocks[kProductLines];
+      for (int i = 0; i < kProductLines; ++i) blocks[i] = task_.blocks[S::min(key / kBlockKeys + i, last)];
+      score(tile, blocks, scores_[0] + key - keys_.begin);
+    }
+    if (has_own_keys) for_each_row(tile, [&](Range row) { score_moved_keys(row); });
+    for (int q = tile.begin; q < tile.end; ++q) update_top(q);
+    for (int q = tile.begin; q < tile.end; ++q) weigh(q);
+    mix_in_place(tile, shared_end);
+    if (has_own_keys) for_each_row(tile, [&](Range row) { mix_gathered(row, shared_end); });
+  }
+
+  void score(Range queries, const int (&blocks)[kProductLines], float* out) const {
+    const char* values = task_.keys + task_.tile_bytes;
+    typename Product::Operands op{.queries = queries.end - queries.begin,
+                                  .factors = factors_of(queries.begin),
+                                  .factor_stride = task_.stride,
+                                  .tiles = &task_.keys,
+                                  .ahead = prefetch_end_ > 0 ? &values : nullptr,
+                                  .steps = task_.stride / 2,
+                                  .tile_steps = task_.stride / 2,
+                                  .step_bytes = kLineBytes,
+                                  .sums = out,
+                                  .sum_stride = kScoreStride};
+    for (int i = 0; i < kProductLines; ++i) op.offsets[i] = blocks[i] * task_.block_bytes;
+    Product::multiply(op);
+    for (int q = 0; InBytes && q < op.queries; ++q, out += kScoreStride) {
+      for (int key = 0; key < kProductLines * kBlockKeys; key += S::kLanes) {
+        const float* scales = scales_of(keys_of(blocks[key / kBlockKeys])) + key % kBlockKeys;
+        S::store(out + key, S::floats(out + key) * S::floats(scales));
       }
     }
   }
 
-  static void score_keys(const AttentionTask& task, int begin, int far_end) {
-    for (int key = begin; key < far_end; key += kBlockKeys) {
-      const int* block = task.blocks + key / kBlockKeys;  // the near keys follow, so there is a next block
-      score_block(task, keys_of(task, block[0]), keys_of(task, block[1]), task.scores + key,
-                  task.score_stride);
-    }
-    float block_scores[Heads][kBlockKeys];
+  // Scores the ancestors of a tree node that are not in place.
+  void score_moved_keys(Range row) {
+    const AttentionQuery& query = task_.queries[row.begin];
+    float block_scores[Product::kQueries][kScoreStride];
     int scored = -1;
-    for (int key = far_end; key <= task.position; ++key) {
-      const int cell = task.near_cells[key - task.position + kNearCells - 1];
-      if (cell / kBlockKeys != scored) {
-        scored = cell / kBlockKeys;
-        score_block(task, keys_of(task, scored), keys_of(task, scored), block_scores[0], kBlockKeys);
-      }
-      for (int h = 0; h < Heads; ++h)
-        task.scores[h * task.score_stride + key] = block_scores[h][cell % kBlockKeys];
+    for (int key = S::max(keys_.begin, in_place_ends_[row.begin]); key < end_of(query); ++key) {
+      const int cell = cell_of(query, key);
+      if (const int block = cell / kBlockKeys; block != scored)
+        score(row, {scored = block, block, block, block}, block_scores[0]);
+      for (int q = row.begin; q < row.end; ++q)
+        scores_[q - first_query_][key - keys_.begin] = block_scores[q - row.begin][cell % kBlockKeys];
     }
   }
 
-  // Turns scores into unnormalised softmax weights, and returns their sum, with the sink's.
-  static float weigh(const AttentionTask& task, float* scores, int begin, float sink) {
-    for (int key = begin; key < task.first_key; ++key) scores[key] = -S::kInfinity;
-    S::store(scores + task.position + 1, S::all(-S::kInfinity));
-    Floats tops = S::all(-S::kInfinity);
-    for (int key = begin; key <= task.position; key += S::kLanes)
-      tops = S::max(tops, S::floats(scores + key));
+  int end_of(const AttentionQuery& query) const { return S::min(keys_.end, query.position + 1); }
+
+  // exp2(x * factor) for x <= 0, as precise as a weight is stored: within 1e-4 for bf16, and 2e-7 for fp32.
+  [[gnu::always_inline]] static Floats exp2(Floats x, Floats factor) {
+    constexpr float kRounder = 0x1.8p23F + 127;  // adding it leaves a biased exponent in the low bits
+    const Floats shifted = Isa::fma(x, factor, S::all(kRounder));
+    const Floats rest = Isa::fma(x, factor, kRounder - shifted);
+    const auto polynomial = [&](float highest, auto... lower) {
+      Floats sum = S::all(highest);
+      return ((sum = Isa::fma(sum, rest, S::all(lower))), ...);
+    };
+    const Floats fraction = S::kAttendsInBf16 ? polynomial(0.0550089309F, 0.242210969F, 0.693282928F, 1.0F)
+                                              : polynomial(0.00132647272F, 0.00967151281F, 0.0555073374F,
+                                                           0.240222421F, 0.693146978F, 1.0F);
+    const Floats power = S::as_floats(__builtin_bit_cast(typename S::Words, shifted) << 23);
+    // Weights below 2^-64 add nothing, and their products could be denormal, which is slow.
+    return shifted < kRounder - 64 ? Floats{} : fraction * power;
+  }
+
+  // The online softmax's first step: masks a query's scores, and rescales its sums if its top score rises.
+  void update_top(int q) {
+    const AttentionQuery& query = task_.queries[q];
+    const int count = end_of(query) - keys_.begin;
+    if (count <= 0) return;
+    float* scores = scores_[q - first_query_];
+    for (int i = 0; i < S::min(query.first_key - keys_.begin, count); ++i) scores[i] = -S::kInfinity;
+    S::store(scores + count, S::all(-S::kInfinity));
+    Floats tops = S::all(tops_[q]);
+    for (int i = 0; i < count; i += S::kLanes) tops = S::max(tops, S::floats(scores + i));
     const float top = S::max_of(tops);
-    const float scale = 1 / __builtin_sqrtf(static_cast<float>(task.width));
-    Floats totals{};
-    for (int key = begin; key <= task.position; key += S::kLanes) {
-      const Floats weights = S::exp((S::floats(scores + key) - top) * scale);
-      S::store(scores + key, weights);
+    if (top == tops_[q]) return;
+    const Floats correction = S::exp(S::all((tops_[q] - top) * task_.scale));
+    for (float* sums = sums_of(q); sums < sums_of(q) + task_.stride; sums += S::kLanes)
+      S::store(sums, S::floats(sums) * correction);
+    totals_[q] *= correction;
+    tops_[q] = top;
+  }
+
+  // Turns a query's scores into unnormalised weights.
+  void weigh(int q) {
+    const int count = end_of(task_.queries[q]) - keys_.begin;
+    const float* scores = scores_[q - first_query_];
+    Factor* out = weights_[q - first_query_];
+    float value_scales[kScoreStride];
+    if constexpr (InBytes) list_value_scales(q, value_scales);
+    const Floats top = S::all(tops_[q]);
+    const Floats factor = S::all(task_.scale * 1.44269504F);
+    Floats totals = totals_[q];
+#pragma GCC unroll 2
+    for (int i = 0; i < count; i += S::kLanes) {
+      Floats weights = exp2(S::floats(scores + i) - top, factor);
       totals += weights;
-    }
-    return S::sum_of(totals) + S::exp(S::all(sink - top * scale))[0];
-  }
-
-  static void scale_weights(const AttentionTask& task, int far_end) {
-    for_each_run(task, far_end, [&](int first, int end, const char* tile, int place) {
-      const float* scales = scales_of(task, tile) + place;
-      for (int h = 0; h < Heads; ++h) {
-        for (int key = first; key < end; ++key)
-          task.scores[h * task.score_stride + key] *= scales[key - first];
-      }
-    });
-  }
-
-  static void mix_values(const AttentionTask& task, int span, int far_end, const float* totals) {
-    Sums sums;
-    for_each_run(task, far_end,
-                 [&](int key, int end, const char* tile, int place) __attribute__((always_inline)) {
-                   for (const char* line = tile + (span * kBlockKeys + place) * kLineBytes; key < end;
-                        ++key, line += kLineBytes)
-                     sums.template add<0>(line, task.scores + key, task.score_stride);
-                 });
-    float result[Heads][kSpan];  // room for activations of either type
-#pragma GCC unroll 8
-    for (int h = 0; h < Heads; ++h) {
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) {
-        S::store_activations(result[h], v * S::kLanes, sums.lower[h][v] / totals[h]);
-        S::store_activations(result[h], kLinePairs + v * S::kLanes, sums.upper[h][v] / totals[h]);
+      // A masked key's cell may hold anything.
+      if constexpr (InBytes) weights = weights == 0 ? Floats{} : weights * S::floats(value_scales + i);
+      if constexpr (S::kAttendsInBf16) {
+        S::store_activations(out, i, weights);
+      } else {
+        S::store(out + i, weights);
       }
     }
-    for (int h = 0; h < Heads; ++h) {
-      __builtin_memcpy(static_cast<char*>(task.out) + (h * task.width + span * kSpan) * S::kActivationBytes,
-                       result[h], S::min(kSpan, task.width - span * kSpan) * S::kActivationBytes);
+    totals_[q] = totals;
+  }
+
+  void list_value_scales(int q, float* scales) const {
+    const AttentionQuery& query = task_.queries[q];
+    for (int key = keys_.begin; key < S::min(keys_.end, in_place_ends_[q]); key += kBlockKeys)
+      __builtin_memcpy(scales + key - keys_.begin, scales_of(values_of(task_.blocks[key / kBlockKeys])),
+                       kBlockKeys * sizeof(float));
+    for (int key = S::max(keys_.begin, in_place_ends_[q]); key < end_of(query); ++key) {
+      const int cell = cell_of(query, key);
+      scales[key - keys_.begin] = scales_of(values_of(cell / kBlockKeys))[cell % kBlockKeys];
     }
   }
+
+  int pair_bytes() const { return task_.stride / kLinePairs * kLineBytes; }  // the values of two keys
+
+  // Adds the weighted values of `keys`, which begin with a pair, to the queries' sums.
+  void mix(Range queries, Range keys, const char* const* tiles, const char* const* ahead,
+           int tile_pairs) const {
+    typename Product::Operands op{
+        .queries = queries.end - queries.begin,
+        .factors = weights_[queries.begin - first_query_] + keys.begin - keys_.begin,
+        .factor_stride = kScoreStride,
+        .tiles = tiles,
+        .ahead = ahead,
+        .steps = (keys.end - keys.begin + 1) / 2,
+        .tile_steps = tile_pairs,
+        .step_bytes = pair_bytes(),
+        .sum_stride = task_.sum_stride,
+        .adds = true};
+    const int lines = task_.stride / kLinePairs;
+    for (int line = 0; line < lines; line += kProductLines) {
+      for (int i = 0; i < kProductLines; ++i) op.offsets[i] = S::min(line + i, lines - 1) * kLineBytes;
+      op.sums = sums_of(queries.begin) + line * kLinePairs;
+      Product::multiply(op);
+    }
+  }
+
+  // Also prefetches the next segment's keys, since the hardware cannot follow a block table.
+  void mix_in_place(Range tile, int end) const {
+    if (end == keys_.begin) return;
+    const char* tiles[kSegmentBlocks];
+    const char* ahead[kSegmentBlocks];
+    for (int i = 0, key = keys_.begin; key < end; ++i, key += kBlockKeys) {
+      tiles[i] = values_of(task_.blocks[key / kBlockKeys]);
+      const int next = key + kSegmentKeys;
+      ahead[i] = next < prefetch_end_ ? keys_of(task_.blocks[next / kBlockKeys]) : nullptr;
+    }
+    mix(tile, {keys_.begin, end}, tiles, ahead, kBlockKeys / 2);
+  }
+
+  // Gathers a row's values from `begin` on in the order of their positions, and mixes them. Masked keys get
+  // zeros, since even a weight of 0 would let another request's NaN through.
+  void mix_gathered(Range row, int begin) const {
+    using Pairs = std::conditional_t<InBytes, typename Isa::Halves, typename Isa::Words>;
+    constexpr int kBits = InBytes ? 8 : 16;
+    const AttentionQuery& query = task_.queries[row.begin];
+    const int end = end_of(query);
+    if (begin >= end) return;
+    char* const gathered = static_cast<char*>(task_.gathered_values);
+    __builtin_memset(gathered, 0, (end - begin + 1) / 2 * pair_bytes());
+    for (int key = S::max(begin, query.first_key); key < end; ++key) {
+      const int cell = cell_of(query, key);
+      const char* from = values_of(cell / kBlockKeys) + cell % kBlockKeys / 2 * pair_bytes();
+      char* to = gathered + (key - begin) / 2 * pair_bytes();
+      for (int at = 0, bytes = pair_bytes(); at < bytes; at += sizeof(Pairs)) {
+        const Pairs half = S::template load<Pairs>(from + at) << (1 - cell % 2) * kBits >> kBits;
+        const Pairs both = S::template load<Pairs>(to + at) | half << key % 2 * kBits;
+        __builtin_memcpy(to + at, &both, sizeof both);
+      }
+    }
+    mix(row, {begin, end}, &gathered, nullptr, kSegmentKeys / 2);
+  }
+
+  void finish(int q) const {
+    const AttentionQuery& query = task_.queries[q];
+    const float total = S::sum_of(totals_[q]) + S::exp(S::all(query.sink - tops_[q] * task_.scale))[0];
+    float* sums = sums_of(q);
+    for (int i = 0; i < task_.stride; i += S::kLanes)
+      S::store_activations(sums, i, S::floats(sums + i) / total);
+    __builtin_memcpy(query.out, sums, task_.width * S::kActivationBytes);
+  }
+
+  // By query: the softmax's state, and the first key that is not in place or not visible.
+  Floats totals_[kTaskQueries];
+  float tops_[kTaskQueries];
+  int in_place_ends_[kTaskQueries];
+
+  // The current tile of queries, and its part of the current segment.
+  alignas(64) float scores_[Product::kQueries][kScoreStride];
+  alignas(64) Factor weights_[Product::kQueries][kScoreStride];
+  int first_query_ = 0;
+  Range keys_{};
+  int prefetch_end_ = 0;
+
+  const AttentionTask task_;
 };
 
 }  // namespace forerun::cpu

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <utility>
-
 #include "backend/cpu/simd/vectors.h"
 
 namespace forerun::cpu {
@@ -15,18 +13,32 @@ class ByteRows : Simd<Isa> {
   using Ints = typename Isa::Ints;
 
  public:
-  static void round(const void* in, int groups, Precision precision, ByteGroup* out, int out_stride) {
-    const bool as_one = precision == Precision::kW8A8;
-    const float row_scale = as_one ? scale_of<false>(in, 0, groups * kGroupSize) : 0;
-    float row_sum = 0;  // exact up to 132,000 inputs
-    for (int first = 0; first < groups * kGroupSize; first += kGroupSize, out += out_stride) {
-      if (precision == Precision::kCodes) {
-        round_halves(in, first, *out);
-        continue;
-      }
-      out->scale = as_one ? row_scale : scale_of<!S::kHasByteDot>(in, first, first + kGroupSize);
-      const float sum = round_part<kGroupSize>(in, first, out->scale, out->values);
-      out->sum = as_one ? row_sum += sum : sum * out->scale;
+  // The scales of all groups come first: a loop that did both steps would wait for each group's divisions.
+  static void round(const void* in, int groups, Precision precision, const CodeWords& codes, ByteGroup* out,
+                    int out_stride) {
+    const auto for_each = [&](auto visit) {
+      for (int group = 0; group < groups; ++group) visit(group * kGroupSize, out[group * out_stride]);
+    };
+    if (precision == Precision::kW8A8) {
+      const float scale = scale_of<false>(in, 0, groups * kGroupSize);
+      float sum = 0;  // exact up to 132,000 inputs
+      for_each([&](int first, ByteGroup& group) {
+        group.scale = scale;
+        group.sum = sum += round_part<kGroupSize>(in, first, scale, group.values);
+      });
+    } else if (precision == Precision::kCodes) {
+      for_each([&](int first, ByteGroup& group) {
+        for (int i = 0; i < 2; ++i) group.half_scales[i] = scale_of(in, first + 32 * i, 32);
+      });
+      for_each([&](int first, ByteGroup& group) {
+        codes.span == 16 ? round_spans<16>(in, first, codes.zero, group)
+                         : round_spans<32>(in, first, codes.zero, group);
+      });
+    } else {
+      for_each([&](int first, ByteGroup& group) { group.scale = scale_of(in, first, kGroupSize); });
+      for_each([&](int first, ByteGroup& group) {
+        group.sum = round_part<kGroupSize>(in, first, group.scale, group.values) * group.scale;
+      });
     }
   }
 
@@ -56,11 +68,12 @@ class ByteRows : Simd<Isa> {
  private:
   // Quantises Count activations, and returns the sum of the bytes.
   template <int Count>
-  static float round_part(const void* in, int first, float scale, std::int8_t* out) {
+  [[gnu::always_inline]] static float round_part(const void* in, int first, float scale, std::int8_t* out) {
     constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low bits
     const float inverse = scale > 1e-30F ? 1 / scale : 0;
     Floats values[Count / S::kLanes];
     Floats sums{};
+#pragma GCC unroll 4
     for (int i = 0; i < Count / S::kLanes; ++i) {
       values[i] = S::activations(in, first + i * S::kLanes) * inverse + kRounder;
       sums += values[i] - kRounder;
@@ -71,32 +84,29 @@ class ByteRows : Simd<Isa> {
     return S::sum_of(sums);
   }
 
-  static void round_halves(const void* in, int first, ByteGroup& out) {
-    for (int i = 0; i < kGroupSize; i += 16) {
-      float& scale = out.half_scales[i / 32];
-      if (i % 32 == 0) scale = scale_of<!S::kHasByteDot>(in, first + i, first + i + 32);
-      out.quarter_sums[i / 16] = round_part<16>(in, first + i, scale, out.values + i) * scale;
+  template <int Span>
+  static void round_spans(const void* in, int first, int zero, ByteGroup& out) {
+    for (int i = 0; i < kGroupSize; i += Span) {
+      const float scale = out.half_scales[i / 32];
+      const float sum = round_part<Span>(in, first + i, scale, out.values + i);
+      if (zero < 0) {
+        out.span_sums[i / Span] = sum * scale;
+      } else {
+        out.span_offsets[i / Span] = -zero * static_cast<int>(sum);
+      }
     }
-  }
-
-  template <int... Lane>
-  static Floats swap_neighbours(Floats values, std::integer_sequence<int, Lane...> /*lanes*/) {
-    return __builtin_shufflevector(values, values, (Lane ^ 1)...);
   }
 
   // With `BoundsPairs`, no two quantised neighbours add up to more than 128, so their products with any codes
   // fit 16 bits.
-  template <bool BoundsPairs>
-  static float scale_of(const void* in, int begin, int end) {
+  template <bool BoundsPairs = !S::kHasByteDot>
+  [[gnu::always_inline]] static float scale_of(const void* in, int first, int count) {
     const auto size = [](Floats x) { return S::as_floats(__builtin_bit_cast(Words, x) & 0x7fffffffU); };
     Floats tops{};
-    for (int i = begin; i < end; i += S::kLanes) {
+#pragma GCC unroll 4
+    for (int i = first; i < first + count; i += S::kLanes) {
       const Floats x = S::activations(in, i);
-      tops = S::max(
-          tops,
-          BoundsPairs
-              ? S::max(size(x), size(x + swap_neighbours(x, std::make_integer_sequence<int, S::kLanes>())))
-              : size(x));
+      tops = S::max(tops, BoundsPairs ? S::max(size(x), size(x + S::template swap_lanes<1>(x))) : size(x));
     }
     return S::max_of(tops) / 127;
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/cpu/simd/byte_products.h"
+#include "backend/cpu/simd/prefetcher.h"
 
 namespace forerun::cpu {
 
@@ -15,101 +16,159 @@ class CodedMatmul : Simd<Isa> {
   using Ints = typename Isa::Ints;
   static constexpr int kVectors = Isa::kPanelVectors;
   static constexpr int kSteps = kGroupSize / 4;
+  static constexpr int kTileRows = 4;
+  static constexpr int kTileVectors = S::kHasByteDot ? kVectors : 1;
 
  public:
   static void add(const MatmulTask& task, const Pair* panel, Floats (*sums)[kVectors]) {
     if constexpr (!S::kHasByteDot) {
-      if (task.codes.bits < 8 && task.codes.table == nullptr) {
-        return task.codes.span == 16 ? add_groups<16, true>(task, panel, sums)
-                                     : add_groups<32, true>(task, panel, sums);
-      }
+      if (task.codes.bits < 8 && task.codes.table == nullptr) return add_format<true>(task, panel, sums);
     }
-    task.codes.span == 16 ? add_groups<16, false>(task, panel, sums)
-                          : add_groups<32, false>(task, panel, sums);
+    add_format<false>(task, panel, sums);
   }
 
  private:
-  struct Grid {
-    Floats step;
-    Floats low;
+  // With `narrow`, four steps' products fit 16 bits.
+  struct Form {
+    int span;
+    bool has_zero;
+    bool narrow;
   };
 
-  // With `Narrow`, four steps' products fit 16 bits.
-  template <int Span, bool Narrow>
+  // One group of a tile's vectors, ready to multiply.
+  struct Unpacked {
+    const Pair* codes[kTileVectors];
+    Floats steps[kGroupSize / 16][kTileVectors];
+    Floats lows[kGroupSize / 16][kTileVectors];
+    Words room[kTileVectors][kSteps];
+  };
+
+  template <bool Narrow>
+  static void add_format(const MatmulTask& task, const Pair* panel, Floats (*sums)[kVectors]) {
+    const bool has_zero = task.codes.zero >= 0;
+    const auto add =
+        task.codes.span == 16
+            ? (has_zero ? add_groups<Form{16, true, Narrow}> : add_groups<Form{16, false, Narrow}>)
+            : (has_zero ? add_groups<Form{32, true, Narrow}> : add_groups<Form{32, false, Narrow}>);
+    add(task, panel, sums);
+  }
+
+  template <Form F>
   [[gnu::noinline]] static void add_groups(const MatmulTask& given, const Pair* group,
                                            Floats (*sums)[kVectors]) {
     const MatmulTask task = given;
     const CodeWords layout = task.codes;
     const auto* in = static_cast<const ByteGroup*>(task.in);
-    const Floats minus_zero = S::all(static_cast<float>(-layout.zero));
+    // The unit of work is a row's half of a group. Unpacking a vector takes about two.
+    const int unpacking = layout.bits == 8 ? 0 : 2;
+    Prefetcher<Isa, kTileVectors> prefetcher(task.plane_pairs, layout.group_words,
+                                             2 * task.rows + kTileVectors * unpacking);
+    Unpacked weights;
     for (int left = task.pairs / layout.group_words; left > 0;
          --left, group += layout.group_words * S::kLanes, in += task.rows) {
-      for (int v = 0; v < kVectors; ++v) {
-        const Pair* words = group + v * task.plane_pairs;
-        for (int word = 0; word < layout.group_words; word += 4)
-          S::fetch_ahead(words + word * S::kLanes, 4 * sizeof(Words));
-        Words room[kSteps];
-        const Pair* codes = layout.bits == 8 ? words : spread(layout, words, room);
-        Grid grids[kGroupSize / Span];
-#pragma GCC unroll 4
-        for (int i = 0; i < kGroupSize / Span; ++i) {
-          const Words halves =
-              S::words(words + (2 * layout.bits + (layout.zero < 0 ? i : i / 2)) * S::kLanes);
-          const Floats step = layout.zero < 0 || i % 2 == 0 ? S::lower(halves) : S::upper(halves);
-          grids[i] = {step, layout.zero < 0 ? S::upper(halves) : step * minus_zero};
+      for (int first = 0; first < kVectors; first += kTileVectors) {
+        const Pair* words = group + first * task.plane_pairs;
+        prefetcher.start(words);
+#pragma GCC unroll 1
+        for (int v = 0; v < kTileVectors; ++v, words += task.plane_pairs) {
+          prefetcher.advance(unpacking);
+          unpack<F>(layout, words, v, weights);
         }
         int row = 0;
-        for (; row + 4 <= task.rows; row += 4)
-          multiply<Span, Narrow, 4>(codes, grids, in + row, sums + row, v);
-        for (; row < task.rows; ++row) multiply<Span, Narrow, 1>(codes, grids, in + row, sums + row, v);
+        for (; row + kTileRows <= task.rows; row += kTileRows)
+          multiply<F, kTileRows>(weights, in + row, sums + row, first, prefetcher);
+        for (; row < task.rows; ++row) multiply<F, 1>(weights, in + row, sums + row, first, prefetcher);
       }
     }
   }
 
-  template <int Span, bool Narrow, int Rows>
-  [[gnu::always_inline]] static void multiply(const Pair* codes, const Grid* grids, const ByteGroup* in,
-                                              Floats (*sums)[kVectors], int v) {
+  template <Form F>
+  [[gnu::always_inline]] static void unpack(const CodeWords& layout, const Pair* words, int v,
+                                            Unpacked& out) {
+    out.codes[v] = layout.bits == 8 ? words : spread(layout.bits, layout.table, words, out.room[v]);
 #pragma GCC unroll 4
-    for (int span = 0; span < kGroupSize / Span; ++span) {
-      Ints totals[Rows] = {};
-      float inputs[Rows] = {};
-      for (int quarter = span * Span / 16; quarter < (span + 1) * Span / 16; ++quarter) {
-#pragma GCC unroll 4
-        for (int row = 0; row < Rows; ++row) {
-          totals[row] =
-              add_16<Narrow>(totals[row], codes + 4 * quarter * S::kLanes, in[row].values + 16 * quarter);
-          inputs[row] += in[row].quarter_sums[quarter];
-        }
-      }
-#pragma GCC unroll 4
-      for (int row = 0; row < Rows; ++row) {
-        sums[row][v] = Isa::fma(__builtin_convertvector(totals[row], Floats),
-                                grids[span].step * in[row].half_scales[span * Span / 32],
-                                Isa::fma(grids[span].low, S::all(inputs[row]), sums[row][v]));
-      }
+    for (int span = 0; span < kGroupSize / F.span; ++span) {
+      const Words halves = S::words(words + (2 * layout.bits + (F.has_zero ? span / 2 : span)) * S::kLanes);
+      out.steps[span][v] = F.has_zero && span % 2 == 1 ? S::upper(halves) : S::lower(halves);
+      if constexpr (!F.has_zero) out.lows[span][v] = S::upper(halves);
     }
   }
 
-  template <bool Narrow>
-  [[gnu::always_inline]] static Ints add_16(Ints total, const Pair* codes, const std::int8_t* x) {
-    [[maybe_unused]] typename Isa::Shorts shorts{};
+  // Scaling takes the same execution units as the byte products, so it is kept short. The zero point's share
+  // is the integer sum's starting value, and the spans of 32 inputs share one multiplication by the inputs'
+  // scale.
+  template <Form F, int Rows>
+  [[gnu::always_inline]] static void multiply(const Unpacked& weights, const ByteGroup* in,
+                                              Floats (*sums)[kVectors], int first,
+                                              Prefetcher<Isa, kTileVectors>& prefetcher) {
+    constexpr int kSpans = 32 / F.span;
+#pragma GCC unroll 1
+    for (int half = 0; half < 2; ++half) {
+      prefetcher.advance(Rows);
+      Floats scaled[Rows][kTileVectors];
+#pragma GCC unroll 2
+      for (int i = 0; i < kSpans; ++i) {
+        const int span = half * kSpans + i;
+        Ints totals[Rows][kTileVectors];
+        for_each<Rows>(
+            [&](int row, int v) { totals[row][v] = Ints{} + (F.has_zero ? in[row].span_offsets[span] : 0); });
+#pragma GCC unroll 2
+        for (int input = 0; input < F.span; input += 16)
+          add_16<F.narrow>(weights, in, span * F.span + input, totals);
+        for_each<Rows>([&](int row, int v) {
+          const auto products = __builtin_convertvector(totals[row][v], Floats);
+          const Floats step = weights.steps[span][v];
+          scaled[row][v] = i == 0 ? products * step : Isa::fma(products, step, scaled[row][v]);
+        });
+      }
+      for_each<Rows>([&](int row, int v) {
+        Floats sum = sums[row][first + v];
+#pragma GCC unroll 2
+        for (int i = 0; i < (F.has_zero ? 0 : kSpans); ++i)
+          sum =
+              Isa::fma(weights.lows[half * kSpans + i][v], S::all(in[row].span_sums[half * kSpans + i]), sum);
+        scaled[row][v] = Isa::fma(scaled[row][v], S::all(in[row].half_scales[half]), sum);
+      });
+      for_each<Rows>([&](int row, int v) { sums[row][first + v] = scaled[row][v]; });
+    }
+  }
+
+  template <int Rows>
+  [[gnu::always_inline, gnu::flatten]] static void for_each(auto visit) {
+#pragma GCC unroll 16
+    for (int i = 0; i < Rows * kTileVectors; ++i) visit(i / kTileVectors, i % kTileVectors);
+  }
+
+  // Adds the products of the 16 inputs from `input` on.
+  template <bool Narrow, int Rows>
+  [[gnu::always_inline]] static void add_16(const Unpacked& weights, const ByteGroup* in, int input,
+                                            Ints (&totals)[Rows][kTileVectors]) {
+    [[maybe_unused]] typename Isa::Shorts shorts[Rows] = {};
 #pragma GCC unroll 4
     for (int step = 0; step < 4; ++step) {
-      const Words four = S::words(codes + step * S::kLanes);
-      if constexpr (S::kHasByteDot) {
-        total = Isa::byte_dot(four, B::spread(x + 4 * step), total);
-      } else if constexpr (Narrow) {
-        B::add_to(shorts, B::of(four, x + 4 * step));
-      } else {
-        B::add_to(total, B::add_neighbours(B::of(four, x + 4 * step)));
+#pragma GCC unroll 16
+      for (int i = 0; i < Rows * kTileVectors; ++i) {
+        const int row = i / kTileVectors;
+        const Words codes =
+            S::words(weights.codes[i % kTileVectors] + input * (S::kLanes / 4) + step * S::kLanes);
+        const std::int8_t* x = in[row].values + input + 4 * step;
+        Ints& total = totals[row][i % kTileVectors];
+        if constexpr (S::kHasByteDot) {
+          total = Isa::byte_dot(codes, B::spread(x), total);
+        } else if constexpr (Narrow) {
+          B::add_to(shorts[row], B::of(codes, x));
+        } else {
+          B::add_to(total, B::add_neighbours(B::of(codes, x)));
+        }
       }
     }
-    if constexpr (Narrow) total += B::add_neighbours(shorts);
-    return total;
+#pragma GCC unroll 4
+    for (int row = 0; Narrow && row < Rows; ++row) totals[row][0] += B::add_neighbours(shorts[row]);
   }
 
-  [[gnu::noinline]] static const Pair* spread(const CodeWords& layout, const Pair* words, Words* room) {
-    switch (layout.bits) {
+  [[gnu::noinline]] static const Pair* spread(int bits, const std::uint8_t* table, const Pair* words,
+                                              Words* room) {
+    switch (bits) {
       case 2:
         spread_fields<2, 0>(words, room);
         break;
@@ -125,8 +184,7 @@ class CodedMatmul : Simd<Isa> {
       default:
         spread_fields<4, 2>(words, room);
     }
-    for (int step = 0; step < kSteps && layout.table != nullptr; ++step)
-      room[step] = look_up(layout.table, room[step]);
+    for (int step = 0; step < kSteps && table != nullptr; ++step) room[step] = look_up(table, room[step]);
     return reinterpret_cast<const Pair*>(room);
   }
 

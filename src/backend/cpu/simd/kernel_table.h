@@ -6,6 +6,7 @@
 #include "backend/cpu/simd/matmul.h"
 #include "backend/cpu/simd/mla_attention.h"
 #include "backend/cpu/simd/reductions.h"
+#include "backend/cpu/simd/rope.h"
 
 namespace forerun::cpu {
 
@@ -13,6 +14,7 @@ template <class Isa>
 constexpr Kernels kernels_for(const char* name, int cheap_rows) {
   return {.name = name,
           .bf16_activations = Simd<Isa>::kHasDot,
+          .bf16_queries = Simd<Isa>::kAttendsInBf16,
           .lanes = Isa::kLanes,
           .panel_cols = Matmul<Isa>::kCols,
           .pair_unit = Simd<Isa>::kHasTiles ? kTileWords : kPairUnit,
@@ -21,6 +23,7 @@ constexpr Kernels kernels_for(const char* name, int cheap_rows) {
           .matmul = Matmul<Isa>::run,
           .shrink = Lora<Isa>::shrink,
           .round_to_bytes = ByteRows<Isa>::round,
+          .rope = Rope<Isa>::run,
           .attend =
               [](const AttentionTask& task) {
                 task.is_int8 ? Attention<Isa, true>::run(task) : Attention<Isa, false>::run(task);

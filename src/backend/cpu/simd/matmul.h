@@ -69,26 +69,31 @@ class Matmul : Simd<Isa> {
 
   // The epilogue: bias, then gate or residual add. It writes whole vectors, with zeros past the last column
   // even for a row that is not finite, since later rows reuse the padding.
-  static void finish(const MatmulTask& task, int unit, int first_row, int rows, Floats (*sums)[kVectors],
+  static void finish(const MatmulTask& given, int unit, int first_row, int rows, Floats (*sums)[kVectors],
                      Floats (*gated)[kVectors]) {
-    const bool gate = task.epilogue == Epilogue::kGate;
+    const MatmulTask task = given;
+    const auto for_each = [&](auto write) __attribute__((always_inline)) {
+      for (int v = 0, col = unit * kCols; v < kVectors && col < task.cols; ++v, col += S::kLanes) {
+        const auto is_column = S::first_lanes(S::all(1), task.cols - col) != 0;
+        std::int64_t index = std::int64_t{first_row} * task.out_stride + col;
+        for (int row = 0; row < rows; ++row, index += task.out_stride) write(row, v, index, is_column);
+      }
+    };
     const auto biased = [&](Floats sum, int panel, int v) {
       return task.bias == nullptr ? sum : sum + S::floats(task.bias + panel * kCols + v * S::kLanes);
     };
-    for (int row = 0; row < rows; ++row) {
-      for (int v = 0, col = unit * kCols; v < kVectors && col < task.cols; ++v, col += S::kLanes) {
-        const std::int64_t index = std::int64_t{first_row + row} * task.out_stride + col;
-        const Floats value = biased(sums[row][v], gate ? 2 * unit : unit, v);
-        const auto result = gate ? through(task.gate, value, biased(gated[row][v], 2 * unit + 1, v)) : value;
-        const Floats masked = S::first_lanes(result, task.cols - col);
-        if (gate) {
-          S::store_activations(task.out, index, masked);
-        } else {
-          float* out = static_cast<float*>(task.out) + index;
-          S::store(out, task.epilogue == Epilogue::kAdd ? S::floats(out) + masked : masked);
-        }
-      }
+    if (task.epilogue == Epilogue::kGate) {
+      return for_each([&](int row, int v, std::int64_t index, auto is_column) {
+        const Floats result =
+            through(task.gate, biased(sums[row][v], 2 * unit, v), biased(gated[row][v], 2 * unit + 1, v));
+        S::store_activations(task.out, index, is_column ? result : Floats{});
+      });
     }
+    for_each([&](int row, int v, std::int64_t index, auto is_column) {
+      float* out = static_cast<float*>(task.out) + index;
+      const Floats result = is_column ? biased(sums[row][v], unit, v) : Floats{};
+      S::store(out, task.epilogue == Epilogue::kAdd ? S::floats(out) + result : result);
+    });
   }
 };
 

@@ -2,6 +2,7 @@
 
 #include "backend/cpu/simd/byte_products.h"
 #include "backend/cpu/simd/byte_rows.h"
+#include "backend/cpu/simd/prefetcher.h"
 
 namespace forerun::cpu {
 
@@ -21,16 +22,15 @@ class QuantizedMatmul : Simd<Isa> {
   [[gnu::noinline]] static void add_codes(const MatmulTask& task, const Pair* panel,
                                           Floats (*sums)[kVectors]) {
     for_each_group<Bits == 4 ? Precision::kInt4 : Precision::kInt8, 2 * Bits + 1>(
-        task, panel, [sums](int row, int v, Ints products, const Pair* words, const ByteGroup& in) {
-          sums[row][v] =
-              ByteRows<Isa>::add_group(sums[row][v], products, S::words(words + 2 * Bits * S::kLanes), in);
+        task, panel, [sums](int row, int v, Ints products, Words grid, const ByteGroup& in) {
+          sums[row][v] = ByteRows<Isa>::add_group(sums[row][v], products, grid, in);
         });
   }
 
   [[gnu::noinline]] static void add_w8a8(const MatmulTask& task, const Pair* panel,
                                          Floats (*sums)[kVectors]) {
     for_each_group<Precision::kW8A8, 16>(
-        task, panel, [sums](int row, int v, Ints products, const Pair*, const ByteGroup&) {
+        task, panel, [sums](int row, int v, Ints products, Words, const ByteGroup&) {
           sums[row][v] =
               S::as_floats(__builtin_bit_cast(Words, sums[row][v]) + __builtin_bit_cast(Words, products));
         });
@@ -39,7 +39,7 @@ class QuantizedMatmul : Simd<Isa> {
 
  private:
   static constexpr int kSteps = kGroupSize / 4;
-  static constexpr int kTileRows = S::kHasByteDot ? Isa::kTileRows : 8;
+  static constexpr int kTileRows = S::kHasByteDot ? 4 : 8;
   static constexpr int kTileVectors = S::kHasByteDot ? kVectors : 1;
 
   template <int Rows>
@@ -83,7 +83,7 @@ class QuantizedMatmul : Simd<Isa> {
     requires S::kHasByteDot
   [[gnu::always_inline]] static void multiply(const Pair* words, std::int64_t plane_pairs,
                                               const ByteGroup* in, Products<Rows>& totals) {
-#pragma GCC unroll 2
+#pragma GCC unroll 16
     for (int step = 0; step < kSteps; ++step) {
       Words codes[kVectors];
 #pragma GCC unroll 4
@@ -101,32 +101,35 @@ class QuantizedMatmul : Simd<Isa> {
   template <Precision Format, int Rows, class Take>
   [[gnu::always_inline]] static void multiply_rows(const MatmulTask& task, const Pair* words,
                                                    const ByteGroup* in, int row, int first_vector,
-                                                   Take take) {
+                                                   Prefetcher<Isa, kTileVectors>& prefetcher, Take take) {
     for (; row + Rows <= task.rows; row += Rows) {
+      prefetcher.advance(Rows);
       Products<Rows> totals = {};
       multiply<Format, Rows>(words, task.plane_pairs, in + row, totals);
-#pragma GCC unroll 32
-      for (int i = 0; i < Rows * kTileVectors; ++i) {
-        const int v = i / Rows;
-        take(row + i % Rows, first_vector + v, totals[i % Rows][v], words + v * task.plane_pairs,
-             in[row + i % Rows]);
+#pragma GCC unroll 4
+      for (int v = 0; v < kTileVectors; ++v) {
+        constexpr int kCodeWords = Format == Precision::kInt4 ? kSteps / 2 : kSteps;
+        const Words grid = S::words(words + v * task.plane_pairs + kCodeWords * S::kLanes);
+#pragma GCC unroll 8
+        for (int i = 0; i < Rows; ++i) take(row + i, first_vector + v, totals[i][v], grid, in[row + i]);
       }
     }
-    if constexpr (Rows > 1) multiply_rows<Format, Rows / 2>(task, words, in, row, first_vector, take);
+    if constexpr (Rows > 1)
+      multiply_rows<Format, Rows / 2>(task, words, in, row, first_vector, prefetcher, take);
   }
 
-  // Calls take(row, vector, products, the vector's words, the row's group).
+  // Calls take(row, vector, products, the vector's steps and lows, the row's group).
   template <Precision Format, int GroupWords, class Take>
   [[gnu::always_inline]] static void for_each_group(const MatmulTask& given, const Pair* group, Take take) {
     const MatmulTask task = given;
     const auto* in = static_cast<const ByteGroup*>(task.in);
+    Prefetcher<Isa, kTileVectors> prefetcher(task.plane_pairs, GroupWords, task.rows);
     for (int left = task.pairs / GroupWords; left > 0;
          --left, group += GroupWords * S::kLanes, in += task.rows) {
       for (int first = 0; first < kVectors; first += kTileVectors) {
         const Pair* words = group + first * task.plane_pairs;
-        for (int v = 0; v < kTileVectors; ++v)
-          S::fetch_ahead(words + v * task.plane_pairs, GroupWords * sizeof(Words));
-        multiply_rows<Format, kTileRows>(task, words, in, 0, first, take);
+        prefetcher.start(words);
+        multiply_rows<Format, kTileRows>(task, words, in, 0, first, prefetcher, take);
       }
     }
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #include "backend/cpu/kernels.h"
 
@@ -19,6 +20,7 @@
 //   settle(sums)            keeps the compiler from regrouping a sum, which would spill its terms
 //   byte_dot(a, b, c)       c plus the dot products of four unsigned and four signed bytes
 //   widen(halves)           a faster way to load 16-bit integers as words
+//   narrow(floats)          a faster way to round to bf16
 //   look_up(table, bytes)   replaces each byte by that entry of 16
 //   Tiles                   a matrix unit: see tile_matmul.h
 namespace forerun::cpu {
@@ -31,10 +33,13 @@ struct Simd {
   static constexpr bool kHasDot = requires(Words w, Floats f) { Isa::dot(w, w, f); };
   static constexpr bool kHasByteDot = requires(Words w, typename Isa::Ints i) { Isa::byte_dot(w, w, i); };
   static constexpr bool kHasTiles = requires { typename Isa::Tiles; };
+  // AMX implies an Intel CPU, whose bf16 dot product is slower than its fp32 FMAs.
+  static constexpr bool kAttendsInBf16 = kHasDot && !kHasTiles;
   static constexpr int kActivationBytes = kHasDot ? 2 : 4;
   static constexpr float kInfinity = __builtin_inff();
 
   static int min(int a, int b) { return a < b ? a : b; }
+  static int max(int a, int b) { return a < b ? b : a; }
 
   template <class Vector>
   static Vector load(const void* from) {
@@ -83,6 +88,15 @@ struct Simd {
     }
   }
 
+  static typename Isa::Halves narrow(Floats value) {
+    if constexpr (requires { Isa::narrow(value); }) {
+      return Isa::narrow(value);
+    } else {
+      const auto bits = __builtin_bit_cast(Words, value);
+      return __builtin_convertvector((bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16, typename Isa::Halves);
+    }
+  }
+
   // Reads elements `index` and on of an array of activations.
   static Floats activations(const void* array, int index) {
     if constexpr (kHasDot) {
@@ -95,9 +109,7 @@ struct Simd {
   // Writes elements `index` and on of an array of activations.
   static void store_activations(void* array, std::int64_t index, Floats value) {
     if constexpr (kHasDot) {
-      const auto bits = __builtin_bit_cast(Words, value);
-      const auto rounded =
-          __builtin_convertvector((bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16, typename Isa::Halves);
+      const auto rounded = narrow(value);
       __builtin_memcpy(static_cast<std::uint16_t*>(array) + index, &rounded, sizeof rounded);
     } else {
       store(static_cast<float*>(array) + index, value);
@@ -114,16 +126,30 @@ struct Simd {
 
   static Floats max(Floats a, Floats b) { return a < b ? b : a; }
 
-  static float sum_of(Floats value) {
-    float sum = 0;
-    for (int lane = 0; lane < kLanes; ++lane) sum += value[lane];
-    return sum;
+  // Exchanges each lane i with lane i ^ Distance.
+  template <int Distance>
+  static Floats swap_lanes(Floats value) {
+    return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
+      return __builtin_shufflevector(value, value, (Lane ^ Distance)...);
+    }(std::make_integer_sequence<int, kLanes>());
   }
 
+  template <int Distance = kLanes / 2>
+  static float sum_of(Floats value) {
+    if constexpr (Distance == 0) {
+      return value[0];
+    } else {
+      return sum_of<Distance / 2>(value + swap_lanes<Distance>(value));
+    }
+  }
+
+  template <int Distance = kLanes / 2>
   static float max_of(Floats value) {
-    float top = value[0];
-    for (int lane = 1; lane < kLanes; ++lane) top = top < value[lane] ? value[lane] : top;
-    return top;
+    if constexpr (Distance == 0) {
+      return value[0];
+    } else {
+      return max_of<Distance / 2>(max(value, swap_lanes<Distance>(value)));
+    }
   }
 
   // Within 3 units in the last place. Exactly 0 below -87, and no more than exp(88).
