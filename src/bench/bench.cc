@@ -6,6 +6,7 @@
 #include "bench/compare_drafters.h"
 #include "bench/round_costs.h"
 #include "bench/shapes.h"
+#include "bench/workloads.h"
 #include "io/gguf/file.h"
 #include "load/device_context.h"
 #include "load/loaded_model.h"
@@ -29,6 +30,8 @@ void check(const BenchOptions& options) {
   for (const int rows : options.rows) check_range("--rows", rows, 1, kMaxNodes);
   for (const int drafts : options.fixed_drafts) check_range("--fixed", drafts, 1, kMaxNodes - 1);
   for (const int batch : options.batches) check_range("--batches", batch, 1, 1 << 20);
+  if (options.workloads && wants_ranks(engine.parallel))
+    fail("--workloads runs on one rank; leave out the parallelism flags, or use bench --url on a server");
   check_range("--repeats", options.repeats, 1, 1000);
   check_range("--context", options.context, 1, 1 << 24);
   check_range("--max-prompts", options.max_prompts, 0, 1 << 30);
@@ -80,7 +83,7 @@ BenchReport bench_local(const BenchOptions& options, const DeviceContext& device
     text.emplace(folder, config.vocabulary, notify);
   if (!text && !options.prompt_file.empty())
     fail("--prompts needs a model folder, for its tokenizer; name one or leave the flag out");
-  const bool has_text = text && (text->tokenizer() || !options.prompt_file.empty());
+  const bool has_text = text && !options.workloads && (text->tokenizer() || !options.prompt_file.empty());
   const std::vector<BenchPrompt> prompts =
       has_text ? load_prompts(options, *text, config.vocabulary, max_length) : std::vector<BenchPrompt>();
 
@@ -88,6 +91,16 @@ BenchReport bench_local(const BenchOptions& options, const DeviceContext& device
       options.engine, device, model_folder,
       options.random_weights ? make_random_tensors(0, !config.tied_head, options.random_format) : nullptr);
   const Model& model = loaded.model();
+  BenchReport report{.device = backend->traits().name,
+                     .hardware = backend->traits().detail,
+                     .batch = options.engine.max_batch.value_or(1),
+                     .random_weights = options.random_weights,
+                     .simulated_acceptance = options.simulated_acceptance};
+  if (options.workloads) {
+    report.workloads = run_workloads(model, options);
+    return report;
+  }
+
   std::unique_ptr<DraftModel> random_drafter;
   if (ranks) {
     notify("with ranks, only rounds are timed; bench --url compares servers with any drafter");
@@ -98,12 +111,7 @@ BenchReport bench_local(const BenchOptions& options, const DeviceContext& device
   }
   const DraftModel* neural = random_drafter ? random_drafter.get() : loaded.neural();
 
-  BenchReport report{.device = backend->traits().name,
-                     .hardware = backend->traits().detail,
-                     .batch = options.engine.max_batch.value_or(1),
-                     .random_weights = options.random_weights,
-                     .simulated_acceptance = options.simulated_acceptance,
-                     .costs = measure_round_costs(model, options)};
+  report.costs = measure_round_costs(model, options);
   if (ranks) return report;
   const bool sweeps = !options.batches.empty();
   for (const int batch : sweeps ? options.batches : std::vector{report.batch}) {
@@ -123,8 +131,8 @@ BenchReport bench_local(const BenchOptions& options, const DeviceContext& device
 BenchReport run_bench(const BenchOptions& options) {
   check(options);
   const std::optional<DecoderSpec> shape = bare_shape(options);
-  const bool drafts = !wants_ranks(options.engine.parallel) && !wants_random_drafter(options) &&
-                      loads_drafter(options.engine);
+  const bool drafts = !options.workloads && !wants_ranks(options.engine.parallel) &&
+                      !wants_random_drafter(options) && loads_drafter(options.engine);
   Sources sources(options.engine, {.drafter = drafts, .weights = !options.random_weights, .shape = shape});
   const DeviceContext device =
       open_device(options.engine, [&] { return sources.spec(); }, notifier_of(options.engine));

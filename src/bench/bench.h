@@ -27,6 +27,7 @@ struct BenchOptions {
   std::vector<std::string> exchanges;  // the MoE exchanges to compare
   bool prompts_first = false;          // timing starts once the whole batch is prefilled
   bool profile = false;
+  bool workloads = false;  // times whole requests, in place of rounds and drafters
 };
 
 struct RoundCost {
@@ -66,6 +67,12 @@ struct DraftingResult {
   std::vector<TimedPart> parts;    // with --profile
 };
 
+struct WorkloadResult {
+  std::string name;
+  double value;
+  const char* unit;
+};
+
 struct BenchReport {
   std::string model;
   std::string device;
@@ -75,6 +82,7 @@ struct BenchReport {
   std::optional<float> simulated_acceptance;
   RoundCosts costs;
   std::vector<DraftingResult> drafting;
+  std::vector<WorkloadResult> workloads;  // if there are any, `costs` and `drafting` are empty
 };
 
 // With several ranks, only rounds are timed. Rank 0 calls run_bench(), and the others follow_bench().

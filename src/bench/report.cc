@@ -23,13 +23,26 @@ std::string format_parts(const std::vector<DraftingResult>& results) {
   return table + '\n';
 }
 
+std::string title_of(const BenchReport& report) {
+  return fmt::format("{}{} on {}", report.model, report.random_weights ? " with RANDOM WEIGHTS" : "",
+                     report.hardware);
+}
+
+std::string format_workloads(const BenchReport& report) {
+  std::string table = title_of(report) + ", without drafts\n";
+  for (const auto& [name, value, unit] : report.workloads)
+    table += fmt::format("{:<56}{:>12.2f} {}\n", name, value, unit);
+  return table;
+}
+
+std::string dump(const Json& json) { return json.dump(2, ' ', false, Json::error_handler_t::replace) + '\n'; }
+
 }  // namespace
 
 std::string format_table(const BenchReport& report) {
+  if (!report.workloads.empty()) return format_workloads(report);
   const RoundCosts& costs = report.costs;
-  std::string table =
-      fmt::format("{}{} on {}, batch {}\n", report.model, report.random_weights ? " with RANDOM WEIGHTS" : "",
-                  report.hardware, report.batch);
+  std::string table = fmt::format("{}, batch {}\n", title_of(report), report.batch);
   table += fmt::format("measured: read bandwidth {:.1f} GB/s, peak {:.0f} GFLOP/s\n",
                        costs.read_bandwidth / 1e9, costs.peak_flops / 1e9);
   table += fmt::format("prefill of {} tokens: {:.0f} tokens/s, {:.0f}% of the peak\n", costs.context,
@@ -67,6 +80,14 @@ std::string format_table(const BenchReport& report) {
 }
 
 std::string format_json(const BenchReport& report) {
+  Json json{{"model", report.model},
+            {"device", report.device},
+            {"hardware", report.hardware},
+            {"random_weights", report.random_weights}};
+  for (const auto& [name, value, unit] : report.workloads)
+    json["workloads"].push_back({{"name", name}, {"value", value}, {"unit", unit}});
+  if (!report.workloads.empty()) return dump(json);
+
   const RoundCosts& costs = report.costs;
   Json rounds = Json::array();
   for (const RoundCost& round : costs.rounds) {
@@ -91,26 +112,22 @@ std::string format_json(const BenchReport& report) {
     for (const TimedPart& part : result.parts)
       drafting.back()["round_seconds"][part.name] = ratio(part.seconds, result.steps);
   }
-  Json json{
-      {"model", report.model},
-      {"device", report.device},
-      {"hardware", report.hardware},
+  json.update(Json{
       {"batch", report.batch},
-      {"random_weights", report.random_weights},
       {"context", costs.context},
       {"read_bytes_per_second", costs.read_bandwidth},
       {"peak_flops", costs.peak_flops},
       {"prefill",
        {{"tokens_per_second", costs.prefill_tokens_per_second}, {"peak_share", costs.prefill_peak_share}}},
       {"rounds", rounds},
-      {"drafting", drafting}};
+      {"drafting", drafting}});
   if (costs.library_flops > 0) {
     json["cublas_flops"] = costs.library_flops;
     json["prefill"]["cublas_share"] = costs.prefill_library_share;
   }
   if (report.simulated_acceptance)
     json["simulated_acceptance"] = Json::parse(fmt::format("{}", *report.simulated_acceptance));
-  return json.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
+  return dump(json);
 }
 
 }  // namespace forerun

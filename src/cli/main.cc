@@ -175,6 +175,12 @@ void add_bench(CLI::App& app, BenchFlags& flags) {
       ->excludes("--max-batch")
       ->excludes(batches);
   bench.add_flag("--brief", options.brief, "Leave out lookup and the neural drafter on their own");
+  CLI::Option* workloads = bench.add_flag("--workloads", options.workloads,
+                                          "Time long prompts, batches and a mixed load, without drafts");
+  for (const char* other :
+       {"--prompts", "--max-prompts", "--rows", "--repeats", "--simulate-acceptance", "--fixed", "--batches",
+        "--prompts-first", "--profile", "--skip-loops", "--brief", "--draft", "--draft-tokens"})
+    workloads->excludes(other);
   bench.add_flag("--json", flags.json, "Print JSON in place of a table");
   add_url_flags(bench, flags.url);
   bench.callback([&flags, &bench] {

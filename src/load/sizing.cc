@@ -19,6 +19,19 @@ int most_tree_rows(const Model& model, int batch) {
   return std::max(model.info().recurrent_layers > 0 ? 256 : 1024, 2 * batch);
 }
 
+CostHints cost_hints(const Model& model) {
+  const ModelInfo& info = model.info();
+  const BackendTraits& traits = model.backend().traits();
+  const double keys = info.lasting_token_bytes() / static_cast<double>(model.step_bytes());
+  return {traits.runs_ahead(),
+          traits.cheap_rows,
+          keys,
+          info.attention.empty() ? 0 : keys * info.attention[0].heads.group(),
+          info.experts,
+          info.top_k,
+          2.0 * static_cast<double>(info.expert_parameters) / info.step_bytes()};
+}
+
 DraftBudget choose_budget(const Model& model, const DraftModel* neural, const EngineOptions& options,
                           int batch) {
   if (options.draft == "none") return {};
@@ -30,16 +43,7 @@ DraftBudget choose_budget(const Model& model, const DraftModel* neural, const En
   // Only static trees exceed usual_nodes, and they need a neural drafter.
   if (neural == nullptr) budget.max_nodes = budget.usual_nodes;
   if (options.draft_tokens) return budget;
-  const ModelInfo& info = model.info();
-  const BackendTraits& traits = model.backend().traits();
-  const double keys = info.lasting_token_bytes() / static_cast<double>(model.step_bytes());
-  budget.hints = {traits.runs_ahead(),
-                  traits.cheap_rows,
-                  keys,
-                  info.attention.empty() ? 0 : keys * info.attention[0].heads.group(),
-                  info.experts,
-                  info.top_k,
-                  2.0 * static_cast<double>(info.expert_parameters) / info.step_bytes()};
+  budget.hints = cost_hints(model);
   return budget;
 }
 
@@ -134,6 +138,7 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
   Limits limits{.max_batch = options.max_batch.value_or(traits.max_batch),
                 .max_length = options.max_model_len.value_or(model_length),
                 .prefill_chunk = options.prefill_chunk.value_or(traits.prefill_chunk)};
+  if (!options.prefill_chunk) limits.chunk_hints = cost_hints(model);
   check_max_model_len(options, model_length);
 
   const double free = memory_budget(model, neural, options, notify);

@@ -99,6 +99,7 @@ void EngineCore::collect(int replica, const StepPlan& plan, StepReport& report) 
   auto& [controller, scheduler] = planners_[replica];
   const auto [outcomes, trees, time, scores] = replicas_.collect(replica);
   if (controller) controller->learn(plan, trees, outcomes, time);
+  scheduler.learn(plan, time);
   for (int seq = 0; seq < std::ssize(plan.seqs); ++seq) {
     const Outcome& outcome = outcomes[seq];
     const std::optional<RequestId> id = scheduler.consume(plan, seq, outcome);

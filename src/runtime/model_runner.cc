@@ -223,9 +223,12 @@ void ModelRunner::admit(const Admission& admission) {
   const RecurrentCache& recurrent = memory_.caches.recurrent;
   if (recurrent.snapshot_points.width > 0)
     backend_.upload(recurrent.snapshot_points[slot].data, snapshot_points.data(), sizeof snapshot_points);
-  if (snapshot < 0) return;
-  const Matrix state = recurrent.states.from(slot).first(1);
-  backend_.enqueue(CopyStateOp{recurrent.states.from(recurrent.slots + snapshot), state});
+  if (snapshot >= 0) copy_state(recurrent.slots + snapshot, slot);
+}
+
+void ModelRunner::copy_state(int from, int to) {
+  const Matrix states = memory_.caches.recurrent.states;
+  backend_.enqueue(CopyStateOp{states.from(from), states.from(to).first(1)});
 }
 
 // A shared block is granted to several slots, so there may be more grants than blocks.
@@ -238,6 +241,7 @@ void ModelRunner::grant(const std::vector<BlockGrant>& grants, DeviceTable<int> 
 }
 
 void ModelRunner::apply(const StepPlan& plan) {
+  for (const auto [slot, snapshot] : plan.saves) copy_state(slot, memory_.caches.recurrent.slots + snapshot);
   for (const Admission& admission : plan.admissions) admit(admission);
   grant(plan.grants, memory_.sequences.blocks);
   grant(plan.window_grants, memory_.caches.window_blocks);

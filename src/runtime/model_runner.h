@@ -98,6 +98,7 @@ class ModelRunner {
 
   void apply(const StepPlan& plan);
   void admit(const Admission& admission);
+  void copy_state(int from, int to);  // rows of RecurrentCache::states
   void grant(const std::vector<BlockGrant>& grants, DeviceTable<int> table);
   void upload_control(const StepPlan& plan, int draft_rows);
   Proposal proposal_for(int seqs, TreeBounds bounds) const;

@@ -30,13 +30,22 @@ struct BlockChain {
   int matched = 0;
   std::vector<SnapshotPoint> snapshot_points;  // still to be reached, in descending order
 
+  // Until start_prefill(): the matched tail, which is then the last block, and its number of tokens.
+  std::int64_t tail_prefix = 0;
+  int tail_tokens = 0;
+
   int size() const { return static_cast<int>(blocks.size()); }
+  int matched_tokens() const { return known * kBlockTokens + tail_tokens; }
   int windows_end() const { return expired + static_cast<int>(windows.size()); }
 };
 
 // Allocates paged KV blocks, and keeps the prefix cache, through which requests with a common prefix share
 // full blocks. An unused block counts as free, but keeps its contents until LRU eviction. A prefix is
 // reusable only if its last sliding window and its recurrent snapshot are cached too.
+//
+// A recurrent state cannot be rewound to a block's end. So a finished request leaves its last, partial block
+// in the cache with its state: a *tail*. The first request that continues from a tail takes it and fills it
+// up.
 class KvCacheManager {
  public:
   // `most_idle` caps the unused blocks that stay cached. 0 turns the prefix cache off.
@@ -54,29 +63,35 @@ class KvCacheManager {
   void extend(BlockChain& chain);
   // Adds a window block if the chain's windows end before block `blocks`. Returns whether it did.
   bool extend_windows(BlockChain& chain, int blocks);
-  // For a chain fresh from match_prefix(): chooses where prefill saves recurrent snapshots, and returns the
-  // snapshot to start from, or -1. That snapshot may be overwritten from the same round on. `length` counts
-  // the request's tokens, and `history` is as in TokenizedRequest.
-  int plan_snapshots(BlockChain& chain, int length, int history);
+  // For a chain fresh from match_prefix(): takes its tail out of the cache, chooses where prefill saves
+  // recurrent snapshots, and returns the snapshot to start from, or -1. That snapshot may be overwritten from
+  // the same round on. `length` counts the request's tokens, and `history` is as in TokenizedRequest.
+  int start_prefill(BlockChain& chain, int length, int history);
   // Adds the chain's full blocks to the prefix cache, and releases window blocks that have slid out. The KV
   // of `cached` tokens must be final, and `tokens` must have at least one more.
   void publish(BlockChain& chain, std::span<const Token> tokens, int cached);
+  // After publish(), for a request that has ended: returns the snapshot that must get its recurrent state, or
+  // -1.
+  int publish_end(BlockChain& chain, std::span<const Token> tokens, int cached);
   void release(BlockChain& chain);
 
  private:
   // A block's key includes the token after the block, since EAGLE's KV for a token depends on the next one.
   struct Key {
     std::int64_t before;
-    std::array<Token, kBlockTokens + 1> tokens;
+    std::array<Token, kBlockTokens + 1> tokens;  // a tail's are padded with -1
     std::string salt;  // only in a first block; later ones inherit it through `before`
 
     auto operator<=>(const Key&) const = default;
   };
 
-  static Key next_key(const BlockChain& chain, std::span<const Token> tokens);
+  static Key next_key(const BlockChain& chain, std::span<const Token> tokens, int count = kBlockTokens);
+  std::int64_t add_prefix(const Key& key);
+  void match_tail(BlockChain& chain, std::span<const Token> tokens);
   int first_in_window(int cached) const { return greater(cached - kinds_.window, 0) / kBlockTokens; }
   int usable(const std::vector<std::int64_t>& prefixes) const;
-  void evict_lru() { prefix_of_.erase(key_of_.extract(blocks_.evict()).mapped()); }
+  void forget(std::int64_t prefix) { prefix_of_.erase(key_of_.extract(prefix).mapped()); }
+  void evict_lru() { forget(blocks_.evict()); }
 
   LruPool blocks_;
   int most_idle_;

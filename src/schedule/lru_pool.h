@@ -27,6 +27,8 @@ class LruPool {
 
   // Makes an entry findable by share(), unless another entry already has that prefix.
   void set_prefix(int number, std::int64_t prefix);
+  // Makes an entry private to its only user again.
+  void clear_prefix(int number) { by_prefix_.erase(cached_.extract(number).mapped().prefix); }
   void release(int number, Queue queue = kGeneral);
   // Empties one idle entry, and returns its prefix.
   std::int64_t evict();

@@ -22,7 +22,7 @@ constexpr int bucket(int count) {
   return round_up(count, count <= 4 ? 4 : count <= 64 ? 8 : count <= 256 ? 32 : 128);
 }
 
-// The controller's initial cost estimates come from these, until it has measurements.
+// A cost model's estimates come from these, until it has measurements.
 struct CostHints {
   bool runs_ahead = false;
   int cheap_rows = 1;  // about this many rows share one pass over the weights at little extra cost
@@ -52,9 +52,10 @@ struct Limits {
   int prefill_chunk = 0;
   int blocks = 0;
   DraftBudget drafts;
-  int idle_blocks = 0;        // the most unused blocks in the prefix cache; 0 turns it off
-  int snapshots = 0;          // of recurrent states, for the prefix cache
-  int suppressed_tokens = 0;  // each takes one more logit bias in every request
+  int idle_blocks = 0;                   // the most unused blocks in the prefix cache; 0 turns it off
+  int snapshots = 0;                     // of recurrent states, for the prefix cache
+  int suppressed_tokens = 0;             // each takes one more logit bias in every request
+  std::optional<CostHints> chunk_hints;  // with hints, prefill chunks shrink so that streams keep flowing
 
   int max_tree_rows() const {
     return greater(max_batch, lesser(max_batch * drafts.max_nodes, drafts.max_rows));
@@ -108,6 +109,23 @@ struct Admission {
   std::array<SnapshotPoint, kMaxSnapshotPoints> snapshot_points;
 };
 
+// Copies a finished request's recurrent state to the prefix cache.
+struct StateSave {
+  int slot;
+  int snapshot;
+};
+
+// The sizes that determine the time of a forward pass.
+struct ForwardWork {
+  double rows = 0;
+  double keys = 0;    // read from the KV cache, once for each sequence
+  double scores = 0;  // pairs of a row and a key
+
+  ForwardWork with_chunk(int chunk, int cached) const {
+    return {rows + chunk, keys + cached + chunk, scores + chunk * (cached + chunk / 2.0)};
+  }
+};
+
 // A summary of a round's work, from which the controller sizes the draft trees.
 struct Load {
   int seqs = 0;        // decoding sequences
@@ -135,6 +153,7 @@ struct Sizing {
 };
 
 struct StepPlan {
+  std::vector<StateSave> saves;  // these run first, since an admission may take the slot or the snapshot
   std::vector<Admission> admissions;
   std::vector<BlockGrant> grants;
   std::vector<BlockGrant> window_grants;
@@ -147,6 +166,7 @@ struct StepPlan {
   bool has_scores = false;
   TreeBounds trees;
   Load load;
+  ForwardWork work;
   int draft_rows = 0;  // the most in all dynamic trees, without their roots
   DraftControl control{};
   // Only on a back end that does not run ahead. Entry n is the round's cost with n draft rows, in tokens.

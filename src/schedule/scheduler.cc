@@ -13,6 +13,7 @@ Scheduler::Scheduler(const Limits& limits, Controller* controller, CacheKinds ki
               limits.snapshots) {
   // With this many blocks, the oldest request can always finish.
   FORERUN_CHECK(limits.blocks >= ceil_div(limits.max_length, kBlockTokens));
+  if (limits.chunk_hints) chunks_.emplace(*limits.chunk_hints, limits.prefill_chunk);
   running_.reserve(limits.max_batch);  // Admission points into it
   for (int slot = limits.max_batch - 1; slot >= 0; --slot) free_slots_.push_back(slot);
 }
@@ -25,7 +26,7 @@ void Scheduler::add(RequestId id, TokenizedRequest request) {
 
 void Scheduler::cancel(RequestId id) {
   if (const auto running = std::ranges::find(running_, id, &Entry::id); running != running_.end()) {
-    remove_running(running);
+    retire(running, running->prefill_left == 0 && running->most_in_flight == 0);
   } else {
     std::erase_if(waiting_, [id](const Entry& entry) { return entry.id == id; });
   }
@@ -40,6 +41,7 @@ StepPlan Scheduler::plan() {
   const bool all_fit = max_nodes_ == 0 || reserve_or_preempt(plan);
   if (max_nodes_ > 0) plan_decode(plan);
   plan_prefill(plan, all_fit);
+  if (!plan.seqs.empty()) plan.saves = std::exchange(saves_, {});
   return plan;
 }
 
@@ -68,8 +70,15 @@ std::optional<RequestId> Scheduler::consume(const StepPlan& plan, int index, con
     entry->least_in_flight -= 1;
     entry->most_in_flight -= seq.max_nodes;
   }
-  if (outcome.finish != Finish::kNone) remove_running(entry);
+  if (outcome.finish != Finish::kNone) retire(entry, true);
   return id;
+}
+
+void Scheduler::learn(const StepPlan& plan, const RoundTime& time) {
+  if (!chunks_ || !plan.has_prefill || !time.is_typical) return;
+  ForwardWork work = plan.work;
+  work.rows = std::max<double>(work.rows, time.rows);
+  chunks_->learn(work, time.seconds);
 }
 
 bool Scheduler::reserve(Entry& entry, int cells, StepPlan& plan) {
@@ -80,6 +89,15 @@ bool Scheduler::reserve(Entry& entry, int cells, StepPlan& plan) {
     plan.grants.push_back({entry.slot, index, entry.chain.blocks.back()});
   }
   return true;
+}
+
+// Removes a request that has ended. It `has_settled` if no round in flight can advance its recurrent state,
+// which a later prompt can then continue from.
+void Scheduler::retire(std::vector<Entry>::iterator entry, bool has_settled) {
+  const int snapshot =
+      has_settled ? blocks_.publish_end(entry->chain, entry->request.tokens, entry->cached) : -1;
+  if (snapshot >= 0) saves_.push_back({entry->slot, snapshot});
+  remove_running(entry);
 }
 
 void Scheduler::remove_running(std::vector<Entry>::iterator entry) {
@@ -188,6 +206,9 @@ void Scheduler::plan_decode(StepPlan& plan) {
   plan.draft_rows =
       std::min({sizing.draft_rows, plan.max_rows - fixed_rows, limits_.max_tree_rows() - fixed_rows});
   plan.max_rows = plan.max_logit_rows = fixed_rows + plan.draft_rows;
+  // A back end that does not run ahead trims the trees later, and learn() then counts their rows.
+  const double rows = plan.trees.is_trimmed && !limits_.drafts.hints->runs_ahead ? fixed_rows : plan.max_rows;
+  plan.work = {rows, seqs * plan.load.context, rows * plan.load.context};
   if (controller_ != nullptr) controller_->fill_control(plan);
 }
 
@@ -213,91 +234,14 @@ void Scheduler::add_tree(Entry& entry, int wanted, bool neural, StepPlan& plan) 
 
 void Scheduler::add_sequence(Entry& entry, SequencePlan seq, StepPlan& plan) {
   BlockChain& chain = entry.chain;
-  const int blocks = seq.prefill_rows > 0
-                         ? ceil_div(entry.length() - entry.prefill_left + seq.prefill_rows, kBlockTokens)
-                         : chain.size();
+  const int blocks =
+      seq.prefill_rows > 0 ? ceil_div(entry.planned() + seq.prefill_rows, kBlockTokens) : chain.size();
   while (blocks_.extend_windows(chain, blocks))
     plan.window_grants.push_back({entry.slot, chain.windows_end() - 1, chain.windows.back()});
   plan.seqs.push_back(seq);
   plan.admission_ids.push_back(entry.admission_id);
   plan.has_masks |= entry.request.sampling.is_masked;
   plan.has_scores |= seq.scores || entry.request.sampling.alternatives > 0;
-}
-
-void Scheduler::plan_prefill(StepPlan& plan, bool may_admit) {
-  int room = limits_.prefill_chunk;
-  int logit_room = limits_.prefill_logit_rows();
-  for (std::size_t i = 0;
-       room > 0 && logit_room > 0 && (i < running_.size() || (may_admit && admit_next(plan))); ++i) {
-    Entry& entry = running_[i];
-    const int rows = std::min({entry.prefill_left, room, entry.scores() ? logit_room : room});
-    if (rows == 0) continue;
-    add_sequence(entry, {.slot = entry.slot, .prefill_rows = rows, .scores = entry.scores()}, plan);
-    plan.max_rows += rows;
-    plan.has_prefill = true;
-    room -= rows;
-    entry.prefill_left -= rows;
-    const int logit_rows = entry.scores() ? rows : entry.prefill_left == 0 ? 1 : 0;
-    plan.max_logit_rows += logit_rows;
-    logit_room -= logit_rows;
-    if (entry.prefill_left == 0) entry.least_in_flight = entry.most_in_flight = 1;
-  }
-}
-
-// Whether a running request is about to cache so much more of the newcomer's prompt that waiting beats
-// prefilling it twice. This is typical of the choices of one request.
-bool Scheduler::awaits_shared_prefill(const Entry& newcomer, int cached) const {
-  const int worth = cached + 2 * kBlockTokens;
-  if (limits_.idle_blocks == 0 || newcomer.scores() || newcomer.length() <= worth) return false;
-  return std::ranges::any_of(running_, [&](const Entry& entry) {
-    if (entry.request.cache_salt != newcomer.request.cache_salt) return false;
-    const auto will_give = [&](int length) {
-      const auto start = newcomer.request.tokens.begin();
-      return length >= worth && entry.cached < length &&
-             std::min(entry.length(), newcomer.length()) > length &&
-             std::equal(start, start + length + 1, entry.request.tokens.begin());
-    };
-    return kinds_.is_recurrent
-               ? std::ranges::any_of(entry.chain.snapshot_points, will_give, &SnapshotPoint::length)
-               : will_give(worth);
-  });
-}
-
-bool Scheduler::admit_next(StepPlan& plan) {
-  is_next_held_ = false;
-  if (waiting_.empty() || free_slots_.empty()) return false;
-  const Entry& next = waiting_.front();
-  const int known = std::clamp(next.length() + 1 - limits_.drafts.drafter.recomputes, 0, next.length());
-  BlockChain chain = next.scores() ? BlockChain{.salt = next.request.cache_salt}
-                                   : blocks_.match_prefix(std::span(next.request.tokens).first(known),
-                                                          next.request.cache_salt);
-  // A spare block for each running request keeps the newcomer from being preempted at once.
-  if (ceil_div(next.length() + 1, kBlockTokens) - chain.size() + std::ssize(running_) > blocks_.free() ||
-      awaits_shared_prefill(next, chain.size() * kBlockTokens)) {
-    blocks_.release(chain);
-    is_next_held_ = true;
-    return false;
-  }
-  Entry& entry = running_.emplace_back(std::move(waiting_.front()));
-  waiting_.pop_front();
-  entry.admission_id = next_admission_id_++;
-  entry.slot = free_slots_.back();
-  free_slots_.pop_back();
-  for (int index = 0; index < chain.size(); ++index)
-    plan.grants.push_back({entry.slot, index, chain.blocks[index]});
-  for (int index = chain.expired; index < chain.windows_end(); ++index)
-    plan.window_grants.push_back({entry.slot, index, chain.windows[index - chain.expired]});
-  entry.cached = chain.size() * kBlockTokens;
-  Admission admission{entry.id, entry.slot, &entry.request, entry.cached,
-                      blocks_.plan_snapshots(chain, entry.length(), entry.request.history)};
-  std::ranges::copy(chain.snapshot_points, admission.snapshot_points.begin());
-  entry.chain = std::move(chain);
-  entry.lag = entry.length();
-  entry.prefill_left = entry.length() - entry.cached;
-  if (controller_ != nullptr) controller_->admit(entry.slot);
-  reserve(entry, entry.length(), plan);
-  plan.admissions.push_back(admission);
-  return true;
 }
 
 }  // namespace forerun

@@ -4,15 +4,16 @@
 #include <optional>
 #include <vector>
 
+#include "schedule/chunk_sizer.h"
 #include "schedule/controller.h"
 #include "schedule/kv_cache_manager.h"
 
 namespace forerun {
 
-// Continuous batching, first come first served, with chunked prefill and preemption by recomputation. A round
-// may be planned before the previous one's results arrive, so the scheduler reserves blocks for the most
-// tokens that rounds in flight can accept. Rounds run in order, so a slot or block can be reassigned while a
-// round in flight still uses it.
+// Continuous batching, with chunked prefill and preemption by recomputation. Requests are served in order of
+// arrival, except that short prompts overtake a long one. A round may be planned before the previous one's
+// results arrive, so the scheduler reserves blocks for the most tokens that rounds in flight can accept.
+// Rounds run in order, so a slot or block can be reassigned while a round in flight still uses it.
 class Scheduler {
  public:
   // `controller` is null for trees of a fixed size.
@@ -39,11 +40,13 @@ class Scheduler {
   std::optional<RequestId> request_of(const StepPlan& plan, int index) const;
   // Applies the outcome of the plan's sequence `index`, and returns its request as request_of() does.
   std::optional<RequestId> consume(const StepPlan& plan, int index, const Outcome& outcome);
+  void learn(const StepPlan& plan, const RoundTime& time);
 
  private:
   struct Entry {
     RequestId id;
     TokenizedRequest request;
+    std::optional<int> uncached;  // while it waits: the tokens that the prefix cache lacked when first asked
     // The remaining fields are set on admission.
     std::int64_t admission_id = 0;
     int slot = -1;
@@ -56,6 +59,7 @@ class Scheduler {
 
     int length() const { return static_cast<int>(request.tokens.size()); }
     bool decodes() const { return prefill_left == 0 && length() + least_in_flight < request.max_length; }
+    int planned() const { return length() - prefill_left; }  // prompt tokens that are cached or in a plan
     bool scores() const { return request.scores_prompt && length() == request.prompt_length; }
     bool is_static() const { return request.tree.size > 0; }
     // An upper bound on the cache index of the next tree's root.
@@ -64,6 +68,7 @@ class Scheduler {
 
   std::ptrdiff_t running_index_of(std::int64_t admission_id) const;  // -1 if it is not running
   bool reserve(Entry& entry, int cells, StepPlan& plan);
+  void retire(std::vector<Entry>::iterator entry, bool has_settled);
   void remove_running(std::vector<Entry>::iterator entry);
   bool reserve_or_preempt(StepPlan& plan);
   Load load_of(const std::vector<Entry*>& decoding) const;
@@ -75,9 +80,18 @@ class Scheduler {
   void plan_decode(StepPlan& plan);
   void add_tree(Entry& entry, int wanted, bool neural, StepPlan& plan);
   void add_sequence(Entry& entry, SequencePlan seq, StepPlan& plan);
+
+  // In scheduler_prefill.cc.
+  struct ChunkRoom;
   void plan_prefill(StepPlan& plan, bool may_admit);
+  void plan_short_prompts(int longest, ChunkRoom& room, StepPlan& plan, bool may_admit);
+  void fit_chunk(const Entry& entry, ChunkRoom& room) const;
+  void add_chunk(Entry& entry, ChunkRoom& room, StepPlan& plan);
+  BlockChain match_prefix(const Entry& entry);
+  int uncached(Entry& entry);
   bool awaits_shared_prefill(const Entry& newcomer, int cached) const;
   bool admit_next(StepPlan& plan);
+  bool admit(const std::deque<Entry>::iterator& waiting, StepPlan& plan);
 
   Limits limits_;
   CacheKinds kinds_;
@@ -85,6 +99,8 @@ class Scheduler {
   int max_nodes_ = limits_.drafts.max_nodes;
   std::vector<int> free_slots_;  // taken from the back
   KvCacheManager blocks_;
+  std::optional<ChunkSizer> chunks_;
+  std::vector<StateSave> saves_;  // for the next plan that has sequences
   std::deque<Entry> waiting_;
   std::vector<Entry> running_;  // sorted by admission_id, so oldest first
   std::int64_t next_admission_id_ = 0;

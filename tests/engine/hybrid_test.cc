@@ -44,13 +44,13 @@ class Hybrid : public OnEachBackend {
     }
   };
 
-  static DecoderSpec spec() {
+  static DecoderSpec spec(int window = 19) {
     return decoder_of<Layer>({.vocabulary = kTinyVocabulary,
                               .hidden = 26,
                               .num_layers = 4,
                               .max_length = 512,
                               .norm = {26, 1e-6F}},
-                             std::vector<std::optional<int>>{std::nullopt, 19, std::nullopt, 0});
+                             std::vector<std::optional<int>>{std::nullopt, window, std::nullopt, 0});
   }
 
   // Makes the recurrent state decay slowly, so that an error in it persists.
@@ -121,6 +121,40 @@ TEST_P(Hybrid, GivesTheSameBitsFromSnapshots) {
     EXPECT_EQ(answers.each, plain_) << chunk;
     EXPECT_GE(answers.cached, least) << chunk;
   }
+}
+
+// An agent's loop: each prompt is the last prompt, its answer and a tool's result. The turns end at every
+// offset in a block. Every prompt is sent twice, since only one request can take a tail.
+TEST_P(Hybrid, ContinuesFromTheEndOfAnAnswer) {
+  const Model model(backend(), spec(0), weights_, {}, {});
+  const auto draft_model = make_self_drafter(model, weights_, {});
+  constexpr int kLongest = 20 * kBlockTokens;
+  Limits limits = roomy_limits(2, kLongest, 23, 5);
+  limits.drafts.drafter = draft_model->profile();
+  limits.idle_blocks = limits.blocks;
+  limits.snapshots = 12;
+  const auto drafter = draft_model->start(Arena(backend()), sizes_of(limits), false);
+  EngineCore core(model, limits, {}, drafter.get());
+  std::vector<Token> conversation = prompt(8);
+  for (int turn = 0, known = 0; turn <= kBlockTokens; ++turn) {
+    const TokenizedRequest request =
+        make_tokenized_request(conversation, {.max_tokens = 12, .seed = turn}, kTinyVocabulary, kLongest);
+    const Answer plain = generate(model, roomy_limits(1, kLongest, kLongest, 1), {request}, nullptr).each[0];
+    const RequestId first = core.add(request);
+    core.add(request);
+    std::array<Answer, 2> answers;
+    while (core.unfinished() > 0) {
+      const StepReport report = core.step();
+      for (const Admitted& admitted : report.admitted)
+        EXPECT_TRUE(admitted.id != first || admitted.cached == known) << turn;
+      for (const Progress& progress : report.progress) answers[progress.id - first].add(progress);
+    }
+    ASSERT_EQ(answers, (std::array{plain, plain})) << turn;
+    conversation.insert(conversation.end(), plain.tokens.begin(), plain.tokens.end());
+    known = static_cast<int>(conversation.size()) - 1;  // the last token was sampled, but never ran
+    for (const Token token : prompt(5)) conversation.push_back(token);
+  }
+  EXPECT_EQ(core.total(&Scheduler::free_blocks), limits.blocks);
 }
 
 // The drafter has the target's weights, so a rejected draft means that a tree level began from a wrong state.

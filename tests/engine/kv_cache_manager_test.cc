@@ -58,6 +58,37 @@ TEST(KvCacheManager, KeepsNoMoreIdleBlocksThanItMay) {
   }
 }
 
+TEST(KvCacheManager, ATailServesOneRequestWithTheSameTokensAndSalt) {
+  KvCacheManager cache(9, 9, {.is_recurrent = true}, 0, 4);
+  const std::vector<Token> text = text_of(2, 0);
+  for (const int cached : {5, 21}) {
+    BlockChain ended = cache.match_prefix({}, "a");
+    while (ended.size() * kBlockTokens <= cached) cache.extend(ended);
+    cache.publish(ended, text, cached);
+    const int snapshot = cache.publish_end(ended, text, cached);
+    cache.release(ended);
+
+    const auto matched = [&](std::span<const Token> tokens, const std::string& salt) {
+      BlockChain chain = cache.match_prefix(tokens, salt);
+      const int count = chain.matched_tokens();
+      cache.release(chain);
+      return count;
+    };
+    std::vector<Token> changed = text;
+    changed[cached] = 99;
+    EXPECT_EQ(matched(changed, "a"), 0);
+    EXPECT_EQ(matched(text, "b"), 0);
+    EXPECT_EQ(matched(std::span(text).first(cached), "a"), 0);
+    EXPECT_EQ(matched(std::span(text).first(cached + 1), "a"), cached);
+
+    BlockChain next = cache.match_prefix(std::span(text).first(cached + 3), "a");
+    EXPECT_EQ(cache.start_prefill(next, cached + 3, 0), snapshot);
+    EXPECT_EQ(matched(text, "a"), 0);
+    cache.release(next);
+  }
+  EXPECT_EQ(cache.free(), 9);
+}
+
 TEST(KvCacheManager, ALongAnswerLeavesTheWindowsAtItsOwnEndAndAtItsPrompts) {
   constexpr int kPrompt = 30;
   constexpr int kWhole = 200;

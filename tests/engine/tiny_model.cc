@@ -51,6 +51,15 @@ std::vector<std::unique_ptr<DraftModel>> neural_drafters(const Model& target) {
   return drafters;
 }
 
+void Answer::add(const Progress& progress) {
+  FORERUN_CHECK(finish == Finish::kNone);
+  for (const SampledToken& sample : progress.samples) {
+    tokens.push_back(sample.token);
+    logprobs.push_back(sample.logprob);
+  }
+  finish = progress.finish;
+}
+
 std::ostream& operator<<(std::ostream& out, const Answer& answer) {
   for (std::size_t i = 0; i < answer.tokens.size(); ++i)
     out << answer.tokens[i] << ':' << std::hexfloat << answer.logprobs[i] << ' ';
@@ -72,13 +81,7 @@ Answers generate(const Model& model, const Limits& limits, const std::vector<Tok
     const StepReport report = core.step();
     for (const Admitted& admitted : report.admitted) answers.cached += admitted.cached;
     for (const Progress& progress : report.progress) {
-      Answer& answer = answers.each[progress.id];
-      FORERUN_CHECK(answer.finish == Finish::kNone);
-      for (const SampledToken& pick : progress.samples) {
-        answer.tokens.push_back(pick.token);
-        answer.logprobs.push_back(pick.logprob);
-      }
-      answer.finish = progress.finish;
+      answers.each[progress.id].add(progress);
       answers.accepted += static_cast<int>(progress.samples.size()) - 1;
       answers.longest_run = std::max(answers.longest_run, static_cast<int>(progress.samples.size()));
     }

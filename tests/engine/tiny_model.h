@@ -23,6 +23,7 @@ struct Answer {
   std::vector<float> logprobs;
   Finish finish = Finish::kNone;
 
+  void add(const Progress& progress);
   bool operator==(const Answer&) const = default;
   friend std::ostream& operator<<(std::ostream& out, const Answer& answer);
 };

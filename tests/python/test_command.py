@@ -277,6 +277,22 @@ def test_bench_sweeps_batches_and_splits_a_gpus_time(forerun, tiny, device):
         assert plain["lookup"] == 0 < drafted["lookup"] and min(drafted.values()) > 0
 
 
+def test_bench_times_workloads(forerun, tiny, device):
+    flags = ["--workloads", "--context", 5, "--max-tokens", 9, "--max-batch", 8, "--device", device]
+    results = json.loads(forerun("bench", tiny, *flags, "--json").stdout)["workloads"]
+    assert [each["name"] for each in results] == [
+        *(f"step at batch {batch}" for batch in (1, 2, 8)),
+        "4 prompts of 5",
+        "first token after 160",
+        "mixed: 24 requests of 5 in and 9 out",
+        "beside a prompt of 160: a stream's longest pause",
+        "beside a prompt of 160: first token after 1",
+    ]
+    assert min(each["value"] for each in results) > 0
+    assert "RANDOM WEIGHTS" in forerun("bench", tiny / "config.json", "--random-weights", *flags).stdout
+    assert "lower them" in forerun.refusal("bench", tiny, "--workloads", "--context", 100_000)
+
+
 def test_bench_labels_random_weights_and_simulation(forerun, tiny):
     flags = ["--random-weights", "--simulate-acceptance", 0.5, "--max-batch", 3]
     table = forerun("bench", tiny / "config.json", *QUICK, *flags).stdout

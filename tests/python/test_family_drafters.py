@@ -128,6 +128,22 @@ def test_draft_probabilities_at_every_depth(build, forerun, tmp_path, device, na
     assert outputs(answers) == outputs(plain) and accepted(answers) > 5
 
 
+def test_a_tool_loop_prefills_only_new_tokens_and_drafts_alike(forerun, tmp_path, device):
+    DRAFTERS["mtp"]().save(tmp_path)
+    flags = ["--device", device, "--draft-tokens", 7, "--max-batch", 1]
+    settings = {"max_tokens": 25, "ignore_eos": True, "seed": 1, "logit_bias": {"0": 7, "1": 7}}
+    requests, cold, prompt = [], [], []
+    for turn in range(4):
+        requests.append(settings | {"prompt": [*prompt, *range(10, 16 + turn)]})
+        cold += forerun.answers(tmp_path, requests[-1:], *flags)
+        prompt = requests[-1]["prompt"] + cold[-1]["token_ids"]
+    warm = forerun.answers(tmp_path, requests, *flags)
+    assert [answer["stats"]["cached_tokens"] for answer in warm] == [0, 30, 62, 95]
+    assert outputs(warm) == outputs(cold)
+    assert [accepted([answer]) for answer in warm] == [accepted([answer]) for answer in cold]
+    assert accepted(warm) > 10
+
+
 def test_the_head_is_the_default_drafter(forerun, tmp_path):
     DRAFTERS["mtp"]().save(tmp_path)
     assert "drafter: mtp+lookup" in forerun("run", tmp_path, "--input", "-").stderr

@@ -1,0 +1,156 @@
+// The scheduler's admission of requests, and its division of a round's prefill chunk among their prompts.
+#include <algorithm>
+#include <utility>
+
+#include "schedule/scheduler.h"
+
+namespace forerun {
+namespace {
+
+constexpr std::ptrdiff_t kQueueReach = 256;  // how far back in the queue a short prompt can overtake from
+
+}  // namespace
+
+struct Scheduler::ChunkRoom {
+  ForwardWork decoding;  // the round's other work
+  int rows;
+  int logit_rows;
+  int used = 0;
+  int used_logit_rows = 0;
+  int divisor = 1;  // 2 while half of the chunk is kept for the oldest prompt
+
+  int left() const { return rows / divisor - used; }
+  int logit_rows_left() const { return logit_rows / divisor - used_logit_rows; }
+  bool is_open() const { return left() > 0 && logit_rows_left() > 0; }
+};
+
+void Scheduler::plan_prefill(StepPlan& plan, bool may_admit) {
+  ChunkRoom room{plan.work, limits_.prefill_chunk, limits_.prefill_logit_rows()};
+  const auto oldest = std::ranges::find_if(running_, &Entry::prefill_left);
+  if (oldest != running_.end()) {
+    fit_chunk(*oldest, room);
+    if (oldest->prefill_left > room.rows) plan_short_prompts(oldest->prefill_left / 2, room, plan, may_admit);
+  }
+  for (std::size_t i = 0; room.is_open() && (i < running_.size() || (may_admit && admit_next(plan))); ++i) {
+    Entry& entry = running_[i];
+    if (entry.prefill_left > 0 && std::ranges::count(plan.admission_ids, entry.admission_id) == 0)
+      add_chunk(entry, room, plan);
+  }
+}
+
+// Gives up to half of the chunk to prompts with at most `longest` tokens to prefill, the shortest first. This
+// happens only while an older prompt holds up the queue, so a request that waits for memory is never starved.
+void Scheduler::plan_short_prompts(int longest, ChunkRoom& room, StepPlan& plan, bool may_admit) {
+  const auto left_of = [&](const Entry& entry) {
+    const bool may_run =
+        entry.prefill_left > 0 && std::ranges::count(plan.admission_ids, entry.admission_id) == 0;
+    return may_run ? std::min(entry.prefill_left, longest + 1) : longest + 1;
+  };
+  for (room.divisor = 2; room.is_open();) {
+    Entry* shortest = &*std::ranges::min_element(running_, {}, left_of);
+    if (may_admit && !waiting_.empty() && !free_slots_.empty()) {
+      const auto waiting = std::ranges::min_element(
+          waiting_.begin(), waiting_.begin() + std::min(std::ssize(waiting_), kQueueReach), {},
+          [this](Entry& entry) { return uncached(entry); });
+      may_admit = uncached(*waiting) >= left_of(*shortest) || admit(waiting, plan);
+      shortest = &*std::ranges::min_element(running_, {}, left_of);
+    }
+    if (left_of(*shortest) > longest) break;
+    add_chunk(*shortest, room, plan);
+  }
+  room.divisor = 1;
+}
+
+// The chunk is sized as if all its rows had the longest context among its prompts.
+void Scheduler::fit_chunk(const Entry& entry, ChunkRoom& room) const {
+  if (chunks_) room.rows = std::min(room.rows, chunks_->rows(room.decoding, entry.planned()));
+}
+
+void Scheduler::add_chunk(Entry& entry, ChunkRoom& room, StepPlan& plan) {
+  fit_chunk(entry, room);
+  const int rows =
+      std::min({entry.prefill_left, room.left(), entry.scores() ? room.logit_rows_left() : room.left()});
+  if (rows <= 0) return;
+  add_sequence(entry, {.slot = entry.slot, .prefill_rows = rows, .scores = entry.scores()}, plan);
+  plan.max_rows += rows;
+  plan.work = plan.work.with_chunk(rows, entry.planned());
+  plan.has_prefill = true;
+  room.used += rows;
+  entry.prefill_left -= rows;
+  const int logit_rows = entry.scores() ? rows : entry.prefill_left == 0 ? 1 : 0;
+  plan.max_logit_rows += logit_rows;
+  room.used_logit_rows += logit_rows;
+  if (entry.prefill_left == 0) entry.least_in_flight = entry.most_in_flight = 1;
+}
+
+BlockChain Scheduler::match_prefix(const Entry& entry) {
+  if (entry.scores()) return {.salt = entry.request.cache_salt};
+  const int known = std::clamp(entry.length() + 1 - limits_.drafts.drafter.recomputes, 0, entry.length());
+  return blocks_.match_prefix(std::span(entry.request.tokens).first(known), entry.request.cache_salt);
+}
+
+int Scheduler::uncached(Entry& entry) {
+  if (!entry.uncached) {
+    BlockChain chain = match_prefix(entry);
+    entry.uncached = entry.length() - chain.matched_tokens();
+    blocks_.release(chain);
+  }
+  return *entry.uncached;
+}
+
+// Whether a running request is about to cache so much more of the newcomer's prompt that waiting beats
+// prefilling it twice. This is typical of the choices of one request.
+bool Scheduler::awaits_shared_prefill(const Entry& newcomer, int cached) const {
+  const int worth = cached + 2 * kBlockTokens;
+  if (limits_.idle_blocks == 0 || newcomer.scores() || newcomer.length() <= worth) return false;
+  return std::ranges::any_of(running_, [&](const Entry& entry) {
+    if (entry.request.cache_salt != newcomer.request.cache_salt) return false;
+    const auto will_give = [&](int length) {
+      const auto start = newcomer.request.tokens.begin();
+      return length >= worth && entry.cached < length &&
+             std::min(entry.length(), newcomer.length()) > length &&
+             std::equal(start, start + length + 1, entry.request.tokens.begin());
+    };
+    return kinds_.is_recurrent
+               ? std::ranges::any_of(entry.chain.snapshot_points, will_give, &SnapshotPoint::length)
+               : will_give(worth);
+  });
+}
+
+bool Scheduler::admit_next(StepPlan& plan) {
+  const bool has_slot = !waiting_.empty() && !free_slots_.empty();
+  is_next_held_ = has_slot && !admit(waiting_.begin(), plan);
+  return has_slot && !is_next_held_;
+}
+
+bool Scheduler::admit(const std::deque<Entry>::iterator& waiting, StepPlan& plan) {
+  BlockChain chain = match_prefix(*waiting);
+  // A spare block for each running request keeps the newcomer from being preempted at once.
+  if (ceil_div(waiting->length() + 1, kBlockTokens) - chain.size() + std::ssize(running_) > blocks_.free() ||
+      awaits_shared_prefill(*waiting, chain.matched_tokens())) {
+    blocks_.release(chain);
+    return false;
+  }
+  Entry& entry = running_.emplace_back(std::move(*waiting));
+  waiting_.erase(waiting);
+  entry.admission_id = next_admission_id_++;
+  entry.slot = free_slots_.back();
+  free_slots_.pop_back();
+  for (int index = 0; index < chain.size(); ++index)
+    plan.grants.push_back({entry.slot, index, chain.blocks[index]});
+  for (int index = chain.expired; index < chain.windows_end(); ++index)
+    plan.window_grants.push_back({entry.slot, index, chain.windows[index - chain.expired]});
+  entry.cached = chain.matched_tokens();
+  Admission admission{entry.id, entry.slot, &entry.request, entry.cached,
+                      blocks_.start_prefill(chain, entry.length(), entry.request.history)};
+  std::ranges::copy(chain.snapshot_points, admission.snapshot_points.begin());
+  entry.chain = std::move(chain);
+  entry.lag = entry.length();
+  entry.prefill_left = entry.length() - entry.cached;
+  if (controller_ != nullptr) controller_->admit(entry.slot);
+  reserve(entry, entry.length(), plan);
+  plan.admissions.push_back(admission);
+  return true;
+}
+
+}  // namespace forerun
