@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 import torch
+from oracle import Bounds, absolute_errors, in_bf16
 from served import Server
 from tiny_models import BOS, CONTEXT, EOS, load_tokenizer
 from transformers import AutoModelForCausalLM
@@ -144,15 +145,18 @@ def test_echo_scores_a_text_as_generating_it_did_and_as_transformers_does(server
     for name in ("tokens", "token_logprobs", "top_logprobs"):
         assert getattr(scored.choices[0].logprobs, name) == getattr(choice.logprobs, name)
 
-    with torch.no_grad():
-        model = AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.float32)
-        rows = model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
-    assert choice.logprobs.token_logprobs[0] is None and choice.logprobs.top_logprobs[0] is None
-    assert choice.logprobs.token_logprobs[1:] == pytest.approx(
-        rows[range(len(rows)), tokens[1:]].tolist(), abs=0.1
-    )
-    for top, row in zip(choice.logprobs.top_logprobs[1:], rows, strict=True):
-        assert list(top.values())[:5] == pytest.approx(row.topk(5).values.tolist(), abs=0.1)
+    @torch.no_grad()
+    def logprobs_of(model):
+        """For each position, the token's own log-probability and the top five."""
+        rows = model(torch.tensor([tokens])).logits[0, :-1].float().log_softmax(-1)
+        return torch.cat([rows[range(len(rows)), tokens[1:], None], rows.topk(5).values], 1).flatten()
+
+    model = AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.float32)
+    first, *positions = zip(choice.logprobs.token_logprobs, choice.logprobs.top_logprobs, strict=True)
+    assert first == (None, None)
+    actual = torch.tensor([[own, *list(top.values())[:5]] for own, top in positions]).flatten()
+    exact, rounded = logprobs_of(model), logprobs_of(in_bf16(model))
+    Bounds(absolute_errors(rounded, exact), limit=0.04).check(absolute_errors(actual, exact))
 
     body = {"prompt": "héllo", "max_tokens": 70, "seed": 1, "top_p": 0.5, "logprobs": 5, "echo": True}
     chunks = [chunk["choices"][0] for chunk in server.events(TEXT, body | ENDLESS)[:-1]]
