@@ -107,8 +107,10 @@ std::size_t WeightLoader::pack_all(Ranks* ranks) {
         backend_.traits().name);
   }
   // A source's readers may hold much memory, so each goes as soon as it is packed.
-  for (auto& [handle, source] : pending_) *handle = backend_.pack(std::exchange(source, {}));
-  return own;
+  std::size_t packed = 0;
+  for (auto& [handle, source] : pending_)
+    packed += (*handle = backend_.pack(std::exchange(source, {})))->bytes;
+  return packed;
 }
 
 }  // namespace forerun

@@ -95,7 +95,7 @@ class Weight {
   const Precision precision;
   const int bits;
   const int groups;
-  const std::size_t bytes;
+  std::size_t bytes;  // less than the source's if the back end has compressed it
 };
 
 // The rows of a grouped matmul, cut into consecutive groups.

@@ -19,6 +19,28 @@ using Pair = std::uint32_t;
 // once. A panel's pairs are padded to a multiple of Kernels::pair_unit, which is a multiple of this.
 constexpr int kPairUnit = 2;
 
+// bf16 weights can be stored in 12 bits with every value intact. A weight keeps its sign in bit 15, and in
+// bits 0 to 10 how far its other bits lie above its output's *base*. That spans 16 powers of two; a smaller
+// weight is an Exception. A panel starts with a pair of bases, and then has kRunWords words for each
+// kRunPairs pairs. Words j, j + 4 and j + 8 of a run hold those pairs, and in their bits 11 to 14 the pieces
+// of pair j + 12.
+constexpr int kRunPairs = 16;
+constexpr int kRunWords = 12;
+constexpr int kTwelveBitRange = 0x7ff;
+
+struct Exception {
+  int input;
+  std::uint16_t col;  // in its panel
+  std::uint16_t bits;
+};
+
+// These give a pair without its base, for a word or a vector of words. They are static, so that each
+// instruction set gets its own copy.
+[[gnu::always_inline]] static inline auto own_pair(auto word) { return word & 0x87ff87ffU; }
+[[gnu::always_inline]] static inline auto pieced_pair(auto a, auto b, auto c) {
+  return (a >> 11 & 0x000f000fU) | (b >> 7 & 0x00f000f0U) | (c >> 3 & 0x07000700U) | (c << 1 & 0x80008000U);
+}
+
 // A quantised panel has words in place of pairs: for each group of inputs the codes, then a pair of step and
 // low. An 8-bit word holds four inputs. A 4-bit word holds eight, the first four in the low halves of its
 // bytes. A W8A8 panel has no such pairs: its codes are the weights plus 128, and a float scale ends it.
@@ -102,6 +124,9 @@ struct MatmulTask {
   Gate gate;
   CodeWords codes;
   ExpandTask lora;
+  // Null unless bf16 weights are stored in 12 bits. A panel's exceptions are sorted by input.
+  const int* first_exceptions;  // of each panel, and of the one after the last
+  const Exception* exceptions;
 };
 
 // A KV tile is a series of lines of kLinePairs pairs. Keys have a line for each pair of elements, with a pair
@@ -184,6 +209,7 @@ struct Kernels {
   const char* name;
   bool bf16_activations;
   bool bf16_queries;
+  bool has_twelve_bits;
   int lanes;
   int panel_cols;
   int pair_unit;

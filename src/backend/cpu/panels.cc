@@ -1,9 +1,11 @@
 #include "backend/cpu/panels.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "backend/cpu/code_words.h"
 #include "backend/cpu/lora_panels.h"
+#include "backend/cpu/twelve_bits.h"
 #include "backend/quantize.h"
 
 namespace forerun::cpu {
@@ -32,19 +34,60 @@ Panels::Panels(const WeightSource& source, const Kernels& kernels, ThreadPool& p
     : Weight(source),
       lanes_(kernels.lanes),
       panel_cols_(kernels.panel_cols),
-      codes_(precision == Precision::kCodes ? words_for(source.codes.format) : CodeWords{}),
-      pairs_(precision == Precision::kCodes ? input_groups() * codes_.group_words
-                                            : words_of_output(precision, inputs, kernels.pair_unit)) {
-  const int count = panels();
-  plane_pairs_ = std::int64_t{count} * pairs_ * lanes_;
-  planes_ = allocate_host(sizeof(Pair) * plane_pairs_ * (panel_cols_ / lanes_), Pages::kHuge);
-  if (!source.bias.empty()) bias_.resize(std::size_t{1} * count * panel_cols_);
+      codes_(precision == Precision::kCodes ? words_for(source.codes.format) : CodeWords{}) {
+  const bool may_shrink =
+      kernels.has_twelve_bits && precision == Precision::kBf16 && inputs % (2 * kRunPairs) == 0;
+  if (!may_shrink || !write_all_in_twelve_bits(source, pool)) {
+    allocate(precision == Precision::kCodes ? input_groups() * codes_.group_words
+                                            : words_of_output(precision, inputs, kernels.pair_unit));
+    write_all(source, pool);
+  }
+  if (!source.bias.empty()) bias_.resize(std::size_t{1} * panels() * panel_cols_);
+  for (int panel = 0; panel < panels() && !bias_.empty(); ++panel)
+    std::copy_n(&source.bias[outputs_of(panel).first], outputs_of(panel).count, &bias_[panel * panel_cols_]);
+  if (!source.lora.empty()) lora_ = std::make_unique<LoraPanels>(source, *this, kernels, pool);
+}
 
-  pool.split(count, [&](int begin, int end) {
+void Panels::allocate(int pairs) {
+  pairs_ = pairs;
+  plane_pairs_ = std::int64_t{panels()} * pairs_ * lanes_;
+  planes_.reset();
+  planes_ = allocate_host(sizeof(Pair) * plane_pairs_ * (panel_cols_ / lanes_), Pages::kHuge);
+}
+
+// Gives up on a matrix with too many exceptions, such as a pruned one, whose zeros are all exceptions.
+bool Panels::write_all_in_twelve_bits(const WeightSource& source, ThreadPool& pool) {
+  constexpr int kWeightsPerException = 500;  // trained weights have one in about 17,000
+  allocate(twelve_bit_words(inputs));
+  const std::int64_t outputs = std::int64_t{groups} * source.outputs;
+  std::atomic<std::int64_t> allowed = outputs * inputs / kWeightsPerException;
+  std::vector<std::vector<Exception>> by_panel(panels());
+  pool.split(panels(), [&](int begin, int end) {
+    std::vector<Bf16> stored(std::size_t{1} * panel_cols_ * inputs);
+    for (int panel = begin; panel < end && allowed >= 0; ++panel) {
+      const auto [first, width] = outputs_of(panel);
+      source.read(first, width, stored.data());
+      for (int col = 0; col < width; ++col)
+        write_twelve_bits(&stored[col * inputs], inputs, column(panel, col), lanes_, col, by_panel[panel]);
+      std::ranges::sort(by_panel[panel], {}, &Exception::input);
+      allowed -= std::ssize(by_panel[panel]);
+    }
+  });
+  if (allowed < 0) return false;
+  for (const std::vector<Exception>& own : by_panel) {
+    first_exceptions_.push_back(static_cast<int>(exceptions_.size()));
+    exceptions_.insert(exceptions_.end(), own.begin(), own.end());
+  }
+  first_exceptions_.push_back(static_cast<int>(exceptions_.size()));
+  bytes = sizeof(Pair) * outputs * pairs_ + sizeof(Exception) * exceptions_.size() + source.lora_bytes();
+  return true;
+}
+
+void Panels::write_all(const WeightSource& source, ThreadPool& pool) {
+  pool.split(panels(), [&](int begin, int end) {
     std::vector<Bf16> stored(std::size_t{1} * panel_cols_ * inputs);
     for (int panel = begin; panel < end; ++panel) {
       const auto [first, width] = outputs_of(panel);
-      if (!bias_.empty()) std::copy_n(&source.bias[first], width, &bias_[panel * panel_cols_]);
       if (keeps_bytes(precision)) {
         write_bytes(source.read_bytes, first, width, panel);
       } else if (source.codes.read) {
@@ -60,7 +103,6 @@ Panels::Panels(const WeightSource& source, const Kernels& kernels, ThreadPool& p
       }
     }
   });
-  if (!source.lora.empty()) lora_ = std::make_unique<LoraPanels>(source, *this, kernels, pool);
 }
 
 Panels::~Panels() = default;
@@ -145,7 +187,9 @@ MatmulTask Panels::task(int group, Matrix in, Matrix out, Write write) const {
           .out_stride = out.stride,
           .cols = cols,
           .gate = gate,
-          .codes = codes_};
+          .codes = codes_,
+          .first_exceptions = first_exceptions_.empty() ? nullptr : &first_exceptions_[first_panel],
+          .exceptions = exceptions_.data()};
 }
 
 void Panels::read_row(int output, float* out) const {
@@ -156,6 +200,15 @@ void Panels::read_row(int output, float* out) const {
 void Panels::read_base_row(int output, float* out) const {
   const Pair* pairs = column(output / panel_cols_, output % panel_cols_);
   if (precision == Precision::kCodes) return read_code_words(codes_, pairs, lanes_, inputs, out);
+  if (!first_exceptions_.empty()) {
+    read_twelve_bits(pairs, lanes_, inputs, out);
+    for (int i = first_exceptions_[output / panel_cols_]; i < first_exceptions_[output / panel_cols_ + 1];
+         ++i) {
+      if (exceptions_[i].col == output % panel_cols_)
+        out[exceptions_[i].input] = to_float({exceptions_[i].bits});
+    }
+    return;
+  }
   const auto half = [&](int pair, int which) {
     return to_float({static_cast<std::uint16_t>(pairs[pair * lanes_] >> (which * 16))});
   };

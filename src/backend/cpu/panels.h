@@ -37,6 +37,9 @@ class Panels : public Weight {
   void read_row(int output, float* out) const;
 
  private:
+  void allocate(int pairs);
+  void write_all(const WeightSource& source, ThreadPool& pool);
+  bool write_all_in_twelve_bits(const WeightSource& source, ThreadPool& pool);
   void read_base_row(int output, float* out) const;
   // The first pair of an output; the others follow `lanes_` apart.
   Pair* column(int panel, int col) const;
@@ -48,9 +51,11 @@ class Panels : public Weight {
   int lanes_;
   int panel_cols_;
   CodeWords codes_;
-  int pairs_;
-  std::int64_t plane_pairs_;
+  int pairs_ = 0;
+  std::int64_t plane_pairs_ = 0;
   Memory planes_;
+  std::vector<int> first_exceptions_;  // empty unless the weights are in 12 bits
+  std::vector<Exception> exceptions_;
   std::vector<float> bias_;
   std::unique_ptr<LoraPanels> lora_;
 };

@@ -6,6 +6,7 @@ import pytest
 import torch
 from forerun import ops
 from on_device import default_device, ints, line_to, padded, paths_of, random_parents  # noqa: F401
+from safetensors import safe_open
 
 
 def normal(*shape):
@@ -93,3 +94,13 @@ def test_a_node_of_a_tree_has_the_bits_of_a_prompts_row(width, window):
     more = [normal(20, 10, width) for _ in trees]
     after = [engine.run([len(rows) for rows in whole], more) for engine in (live, fresh)]
     assert torch.equal(torch.cat(after[0]), torch.cat(after[1]))
+
+
+def test_linear_holds_a_real_checkpoints_weights_value_by_value(smol):
+    """A back end may store bf16 in fewer bits, but must round nothing."""
+    with safe_open(smol / "model.safetensors", "pt") as file:
+        for name in file.keys():  # noqa: SIM118
+            if name.endswith("proj.weight") and int(name.split(".")[2]) % 10 == 9:
+                weight = file.get_tensor(name).to(torch.get_default_device())
+                one_hot = torch.eye(weight.shape[1], dtype=torch.bfloat16)
+                assert torch.equal(ops.Linear(weight)(one_hot), weight.float().T), name

@@ -15,6 +15,7 @@ constexpr Kernels kernels_for(const char* name, int cheap_rows) {
   return {.name = name,
           .bf16_activations = Simd<Isa>::kHasDot,
           .bf16_queries = Simd<Isa>::kAttendsInBf16,
+          .has_twelve_bits = Simd<Isa>::kHasTwelveBits,
           .lanes = Isa::kLanes,
           .panel_cols = Matmul<Isa>::kCols,
           .pair_unit = Simd<Isa>::kHasTiles ? kTileWords : kPairUnit,

@@ -23,15 +23,17 @@ class Matmul : Simd<Isa> {
 
   static void run(const MatmulTask& task, int unit) {
     const int panels = task.epilogue == Epilogue::kGate ? 2 : 1;
-    Floats sums[2][kBlockRows][kVectors];
-    for (int row = 0; row < task.rows; row += kBlockRows) {
+    // 12-bit weights are widened once for each block, so their blocks are larger.
+    const int block_rows = task.first_exceptions != nullptr ? 2 * kBlockRows : kBlockRows;
+    Floats sums[2][2 * kBlockRows][kVectors];
+    for (int row = 0; row < task.rows; row += block_rows) {
       MatmulTask block = task;
       block.in = static_cast<const char*>(task.in) + std::int64_t{row} * task.in_stride * S::kActivationBytes;
-      block.rows = S::min(kBlockRows, task.rows - row);
+      block.rows = S::min(block_rows, task.rows - row);
       for (int i = 0; i < panels; ++i) {
         const int panel = unit * panels + i;
         if (task.lora.shrunk != nullptr) Lora<Isa>::prefetch(task.lora, panel);
-        multiply(block, task.planes + std::int64_t{panel} * task.pairs * S::kLanes, sums[i]);
+        multiply(block, panel, sums[i]);
         if (task.lora.shrunk != nullptr) Lora<Isa>::expand(task.lora, panel, row, block.rows, sums[i]);
       }
       finish(task, unit, row, block.rows, sums[0], sums[1]);
@@ -39,12 +41,16 @@ class Matmul : Simd<Isa> {
   }
 
  private:
-  static void multiply(const MatmulTask& task, const Pair* panel, Floats (*sums)[kVectors]) {
+  static void multiply(const MatmulTask& task, int index, Floats (*sums)[kVectors]) {
+    const Pair* panel = task.planes + std::int64_t{index} * task.pairs * S::kLanes;
     using Pairs = std::conditional_t<S::kHasTiles, TileMatmul<Isa>, PairMatmul<Isa>>;
     using Bytes = std::conditional_t<S::kHasTiles, TileMatmul<Isa>, QuantizedMatmul<Isa>>;
     __builtin_memset(sums, 0, task.rows * sizeof *sums);
     switch (task.precision) {
       case Precision::kBf16:
+        if constexpr (S::kHasTwelveBits) {
+          if (task.first_exceptions != nullptr) return Pairs::add_twelve_bits(task, panel, index, sums);
+        }
         return Pairs::add_bf16(task, panel, sums);
       case Precision::kFp8:
         return Pairs::add_fp8(task, panel, sums);

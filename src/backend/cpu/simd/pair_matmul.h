@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/cpu/simd/fp8_block.h"
+#include "backend/cpu/simd/twelve_bit_tile.h"
 
 namespace forerun::cpu {
 
@@ -24,7 +25,36 @@ class PairMatmul : Simd<Isa> {
                  .plane_pairs = task.plane_pairs,
                  .pairs = S::min(kChunkPairs, task.pairs - pair),
                  .ahead = __builtin_bit_cast(std::uintptr_t, weights) + kChunkPairs * sizeof(Words),
+                 .ahead_plane_pairs = task.plane_pairs,
+                 .ahead_step = kStepBytes / kStepLines,
                  .sums = sums});
+    }
+  }
+
+  // A chunk's first tile widens it to bf16 for the others.
+  static void add_twelve_bits(const MatmulTask& task, const Pair* panel, int index,
+                              Floats (*sums)[kVectors]) {
+    alignas(64) Pair widened[kVectors][kChunkPairs * S::kLanes];
+    using Tile = TwelveBitTile<Isa, kChunkPairs>;
+    static_assert(kChunkPairs % kRunPairs == 0);
+    typename Tile::Chunk chunk{.panel = panel,
+                               .plane_pairs = task.plane_pairs,
+                               .exception = task.exceptions + task.first_exceptions[index],
+                               .exceptions_end = task.exceptions + task.first_exceptions[index + 1],
+                               .widened = task.rows > Isa::kTileRows ? widened[0] : nullptr};
+    const int pairs = (task.pairs - 1) / kRunWords * kRunPairs;
+    for (; chunk.first_pair < pairs; chunk.first_pair += kChunkPairs) {
+      chunk.pairs = S::min(kChunkPairs, pairs - chunk.first_pair);
+      const int next_word = 1 + (chunk.first_pair + kChunkPairs) / kRunPairs * kRunWords;
+      add_chunk(task, chunk.first_pair,
+                {.weights = widened[0],
+                 .plane_pairs = kChunkPairs * S::kLanes,
+                 .pairs = chunk.pairs,
+                 .ahead = __builtin_bit_cast(std::uintptr_t, panel) + next_word * sizeof(Words),
+                 .ahead_plane_pairs = task.plane_pairs,
+                 .ahead_step = kStepBytes / kStepLines * kRunWords / kRunPairs,
+                 .sums = sums},
+                [&](const Pass& pass, int rows) { Tile::multiply(chunk, pass, rows); });
     }
   }
 
@@ -56,7 +86,8 @@ class PairMatmul : Simd<Isa> {
     int pairs;
     // The tiles of a chunk each prefetch a part of the next chunk, so that memory never waits for arithmetic.
     std::uintptr_t ahead;
-    int ahead_step;
+    std::int64_t ahead_plane_pairs;
+    int ahead_step;  // in bytes; add_chunk() divides it among the tiles
     Floats (*sums)[kVectors];
   };
 
@@ -117,7 +148,7 @@ class PairMatmul : Simd<Isa> {
 #pragma GCC unroll 8
         for (int v = 0; v < kVectors; ++v) {
           __builtin_prefetch(
-              __builtin_bit_cast(const void*, pass.ahead + v * pass.plane_pairs * sizeof(Pair)), 0, 2);
+              __builtin_bit_cast(const void*, pass.ahead + v * pass.ahead_plane_pairs * sizeof(Pair)), 0, 2);
         }
       }
       static_assert(kPairUnit == 2);
@@ -131,14 +162,16 @@ class PairMatmul : Simd<Isa> {
       pass.sums[i / kVectors][i % kVectors] = sums[i / kVectors][i % kVectors];
   }
 
-  static void add_chunk(const MatmulTask& task, int first_pair, Pass pass) {
+  template <class First = void (*)(const Pass&, int)>
+  static void add_chunk(const MatmulTask& task, int first_pair, Pass pass,
+                        First first_tile = multiply_tile<Isa::kTileRows>) {
     const int tiles = (task.rows + Isa::kTileRows - 1) / Isa::kTileRows;
     pass.in_stride = std::int64_t{task.in_stride} * S::kActivationBytes;
     pass.in = static_cast<const char*>(task.in) + first_pair * 2 * S::kActivationBytes;
-    pass.ahead_step = (kStepBytes / kStepLines + tiles - 1) / tiles;
+    pass.ahead_step = (pass.ahead_step + tiles - 1) / tiles;
     for (int tile = 0; tile < tiles; ++tile) {
       const int rows = task.rows * (tile + 1) / tiles - task.rows * tile / tiles;
-      multiply_tile<Isa::kTileRows>(pass, rows);
+      tile == 0 ? first_tile(pass, rows) : multiply_tile<Isa::kTileRows>(pass, rows);
       pass.in += rows * pass.in_stride;
       pass.sums += rows;
       pass.ahead += pass.pairs / kPairUnit * kStepLines * pass.ahead_step;

@@ -1,0 +1,120 @@
+// The CPU's lossless 12-bit weights, against the same kernels with 16-bit weights.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <random>
+
+#include "backend/cpu/cpu_backend.h"
+#include "support/buffers.h"
+#include "support/emulated_kernels.h"
+
+namespace forerun {
+namespace {
+
+using Bits = std::vector<std::uint32_t>;
+
+Bits bits_of_rows(const Rows& rows) {
+  Bits bits;
+  for (const Floats& row : rows) std::ranges::transform(row, std::back_inserter(bits), bits_of);
+  return bits;
+}
+
+class TwelveBits : public testing::Test {
+ protected:
+  TwelveBits() {
+    for (const cpu::Kernels* kernels : cpu::supported_kernels()) {
+      if (kernels->has_twelve_bits) narrow_ = wide_ = *kernels;
+    }
+    wide_.has_twelve_bits = false;
+  }
+
+  static WeightSource source_of(const std::vector<Bf16>& weights, int inputs, int groups = 1) {
+    return {
+        .outputs = static_cast<int>(weights.size()) / inputs / groups,
+        .inputs = inputs,
+        .read = [&weights, inputs](int first, int count,
+                                   Bf16* out) { std::copy_n(&weights[first * inputs], count * inputs, out); },
+        .groups = groups};
+  }
+
+  static Bits product(Backend& backend, const WeightSource& source, const Rows& in) {
+    Arena arena(backend);
+    const Matrix out = arena.matrix(DType::kF32, static_cast<int>(in.size()), source.outputs);
+    backend.enqueue(MatmulOp{upload_rows(backend, arena, DType::kBf16, in), *backend.pack(source), out});
+    return bits_of_rows(download_rows(backend, out));
+  }
+
+  // One-hot rows read each weight through the matmul. They go in batches of every kind of tile.
+  void expect_every_value(const std::vector<Bf16>& weights, int inputs, int groups = 1) {
+    const WeightSource source = source_of(weights, inputs, groups);
+    const auto backend = make_cpu_backend(2, narrow_);
+    const auto twin = make_cpu_backend(1, wide_);
+    for (int first = 0, count = 1; first < inputs; first += count, count = count < 10 ? count + 1 : 140) {
+      Rows in(count * groups, Floats(inputs));
+      for (int row = 0; row < count * groups; ++row) in[row][(first + row % count) % inputs] = 1;
+      ASSERT_EQ(product(*backend, source, in), product(*twin, source, in)) << first;
+    }
+    const Rows dense = random_rows(1, 19 * groups, inputs);
+    EXPECT_EQ(product(*backend, source, dense), product(*twin, source, dense));
+
+    const WeightSource table = source_of(weights, inputs);
+    std::vector<Row> tokens(table.outputs);
+    for (int token = 0; token < table.outputs; ++token) tokens[token].token = token;
+    Arena arena(*backend);
+    const Matrix out = arena.matrix(DType::kF32, table.outputs, inputs);
+    backend->enqueue(EmbedOp{*backend->pack(table), arena.copy_of(tokens), out});
+    Bits expected;
+    for (const Bf16 weight : weights) expected.push_back(std::uint32_t{weight.bits} << 16);
+    EXPECT_EQ(bits_of_rows(download_rows(*backend, out)), expected);
+  }
+
+  double share_of_memory(const std::vector<Bf16>& weights, int inputs) {
+    const WeightSource source = source_of(weights, inputs);
+    return static_cast<double>(make_cpu_backend(1, narrow_)->pack(source)->bytes) /
+           static_cast<double>(source.bytes());
+  }
+
+  std::vector<Bf16> normal(int count) {
+    std::vector<Bf16> weights(count);
+    std::ranges::generate(weights,
+                          [&] { return to_bf16(std::normal_distribution<float>(0, 0.02F)(random_)); });
+    return weights;
+  }
+
+  cpu::Kernels narrow_ = cpu::kEmulatedAvx512Bf16Kernels;
+  cpu::Kernels wide_ = narrow_;
+  std::mt19937 random_{1};
+};
+
+// The patterns of an output come from one stretch of 2,048, which is all that 12 bits span.
+TEST_F(TwelveBits, HoldEveryBitPattern) {
+  std::vector<Bf16> weights;
+  for (int bits = 0; bits < 1 << 16; ++bits) weights.push_back({static_cast<std::uint16_t>(bits)});
+  for (auto stretch = weights.begin(); stretch != weights.end(); stretch += 2048)
+    std::shuffle(stretch, stretch + 2048, random_);
+  EXPECT_LT(share_of_memory(weights, 128), 0.77);
+  expect_every_value(weights, 128);
+}
+
+TEST_F(TwelveBits, KeepTheSmallWeightsBesideOutliers) {
+  constexpr int kInputs = 288;  // more than one chunk
+  std::vector<Bf16> weights = normal(2 * 100 * kInputs);
+  for (const int row : {0, 47, 48, 150}) weights[row * kInputs + row] = to_bf16(row % 2 == 0 ? 30.0F : -9.0F);
+  for (const int input : {0, 1, 23, 24, 25, 31, 255, 256, kInputs - 1}) {
+    for (const int row : {5, 6, 99, 199})
+      weights[row * kInputs + input] = to_bf16(row == 6 ? -0.0F : 1e-9F * static_cast<float>(input));
+  }
+  std::fill_n(&weights[70 * kInputs], kInputs, Bf16{0});
+  EXPECT_LT(share_of_memory(weights, kInputs), 0.8);
+  expect_every_value(weights, kInputs, 2);
+}
+
+TEST_F(TwelveBits, LeaveAPrunedMatrixIn16Bits) {
+  std::vector<Bf16> weights = normal(60 * 64);
+  for (std::size_t i = 0; i < weights.size(); i += 2) weights[i] = {0};
+  EXPECT_EQ(share_of_memory(weights, 64), 1);
+  expect_every_value(weights, 64);
+}
+
+}  // namespace
+}  // namespace forerun
