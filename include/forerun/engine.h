@@ -41,7 +41,7 @@ struct EngineOptions {
   std::optional<int> threads;
   std::optional<int> max_model_len;  // prompt and output together
   std::optional<int> max_batch;
-  std::optional<int> prefill_chunk;    // prompt tokens in one round
+  std::optional<int> prefill_chunk;    // prompt tokens in one round; unset: sized by time
   std::optional<int> kv_cache_tokens;  // for all requests together
 
   // on_notice reports every choice that the user might not expect.

@@ -53,7 +53,8 @@ void add_engine_flags(CLI::App& command, EngineOptions& options) {
   command.add_option("--max-model-len", options.max_model_len,
                      "The most tokens in a prompt and its answer together");
   command.add_option("--max-batch,--max-num-seqs", options.max_batch, "The most requests that run together");
-  command.add_option("--prefill-chunk", options.prefill_chunk, "The most prompt tokens in a round");
+  command.add_option("--prefill-chunk", options.prefill_chunk,
+                     "A fixed limit on the prompt tokens in a round (default: sized by time)");
 }
 
 // The flags of every command that generates.

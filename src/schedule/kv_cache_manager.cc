@@ -82,7 +82,9 @@ int KvCacheManager::start_prefill(BlockChain& chain, int length, int history) {
     forget(chain.tail_prefix);
   }
   static_assert(kMaxSnapshotPoints == 8);
-  for (const int end : {length - 1, chain.matched * kBlockTokens, history, length - 64, length - 256,
+  // If the last turn starts in a tail's block, that block's end is the nearest place.
+  const int last_turn = std::min(std::max(history, round_up(cached, kBlockTokens)), length - 1);
+  for (const int end : {length - 1, chain.matched * kBlockTokens, last_turn, length - 64, length - 256,
                         length - 1024, length - 4096, length > 2048 ? length / 2 : 0}) {
     const int point = end / kBlockTokens * kBlockTokens;
     if (most_idle_ > 0 && point > cached && snapshots_.free() > 0 &&

@@ -91,8 +91,8 @@ bool Scheduler::reserve(Entry& entry, int cells, StepPlan& plan) {
   return true;
 }
 
-// Removes a request that has ended. It `has_settled` if no round in flight can advance its recurrent state,
-// which a later prompt can then continue from.
+// Removes a request that has ended. If `has_settled`, no round in flight can change its recurrent state, so
+// the state is cached.
 void Scheduler::retire(std::vector<Entry>::iterator entry, bool has_settled) {
   const int snapshot =
       has_settled ? blocks_.publish_end(entry->chain, entry->request.tokens, entry->cached) : -1;
@@ -132,7 +132,7 @@ Load Scheduler::load_of(const std::vector<Entry*>& decoding) const {
   int prefill_rows = waiting_.empty() || free_slots_.empty() || is_next_held_ ? 0 : waiting_.front().length();
   for (const Entry& entry : running_) {
     load.prompts += entry.prefill_left > 0 ? 1 : 0;
-    prefill_rows = std::min(prefill_rows + entry.prefill_left, limits_.prefill_chunk);
+    prefill_rows = std::min(prefill_rows + entry.prefill_left, last_chunk_);
   }
   load.other_rows = prefill_rows;
   for (const Entry* entry : decoding) {

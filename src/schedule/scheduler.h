@@ -46,7 +46,7 @@ class Scheduler {
   struct Entry {
     RequestId id;
     TokenizedRequest request;
-    std::optional<int> uncached;  // while it waits: the tokens that the prefix cache lacked when first asked
+    std::optional<int> uncached;  // while it waits: the tokens that the prefix cache lacked when last asked
     // The remaining fields are set on admission.
     std::int64_t admission_id = 0;
     int slot = -1;
@@ -91,7 +91,7 @@ class Scheduler {
   int uncached(Entry& entry);
   bool awaits_shared_prefill(const Entry& newcomer, int cached) const;
   bool admit_next(StepPlan& plan);
-  bool admit(const std::deque<Entry>::iterator& waiting, StepPlan& plan);
+  bool admit(const std::deque<Entry>::iterator& waiting, int most_uncached, StepPlan& plan);
 
   Limits limits_;
   CacheKinds kinds_;
@@ -100,7 +100,8 @@ class Scheduler {
   std::vector<int> free_slots_;  // taken from the back
   KvCacheManager blocks_;
   std::optional<ChunkSizer> chunks_;
-  std::vector<StateSave> saves_;  // for the next plan that has sequences
+  int last_chunk_ = limits_.prefill_chunk;  // the last plan's limit on prefill rows
+  std::vector<StateSave> saves_;            // for the next plan that has sequences
   std::deque<Entry> waiting_;
   std::vector<Entry> running_;  // sorted by admission_id, so oldest first
   std::int64_t next_admission_id_ = 0;

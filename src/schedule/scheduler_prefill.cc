@@ -7,7 +7,7 @@
 namespace forerun {
 namespace {
 
-constexpr std::ptrdiff_t kQueueReach = 256;  // how far back in the queue a short prompt can overtake from
+constexpr std::ptrdiff_t kQueueReach = 256;  // only this many waiting requests may overtake
 
 }  // namespace
 
@@ -36,6 +36,7 @@ void Scheduler::plan_prefill(StepPlan& plan, bool may_admit) {
     if (entry.prefill_left > 0 && std::ranges::count(plan.admission_ids, entry.admission_id) == 0)
       add_chunk(entry, room, plan);
   }
+  last_chunk_ = room.rows;
 }
 
 // Gives up to half of the chunk to prompts with at most `longest` tokens to prefill, the shortest first. This
@@ -52,10 +53,12 @@ void Scheduler::plan_short_prompts(int longest, ChunkRoom& room, StepPlan& plan,
       const auto waiting = std::ranges::min_element(
           waiting_.begin(), waiting_.begin() + std::min(std::ssize(waiting_), kQueueReach), {},
           [this](Entry& entry) { return uncached(entry); });
-      may_admit = uncached(*waiting) >= left_of(*shortest) || admit(waiting, plan);
+      may_admit = uncached(*waiting) >= left_of(*shortest) || admit(waiting, longest, plan);
       shortest = &*std::ranges::min_element(running_, {}, left_of);
     }
-    if (left_of(*shortest) > longest) break;
+    ChunkRoom fitted = room;
+    fit_chunk(*shortest, fitted);
+    if (left_of(*shortest) > longest || !fitted.is_open()) break;
     add_chunk(*shortest, room, plan);
   }
   room.divisor = 1;
@@ -119,14 +122,16 @@ bool Scheduler::awaits_shared_prefill(const Entry& newcomer, int cached) const {
 
 bool Scheduler::admit_next(StepPlan& plan) {
   const bool has_slot = !waiting_.empty() && !free_slots_.empty();
-  is_next_held_ = has_slot && !admit(waiting_.begin(), plan);
+  is_next_held_ = has_slot && !admit(waiting_.begin(), limits_.max_length, plan);
   return has_slot && !is_next_held_;
 }
 
-bool Scheduler::admit(const std::deque<Entry>::iterator& waiting, StepPlan& plan) {
+bool Scheduler::admit(const std::deque<Entry>::iterator& waiting, int most_uncached, StepPlan& plan) {
   BlockChain chain = match_prefix(*waiting);
+  waiting->uncached = waiting->length() - chain.matched_tokens();  // its prefix may have been evicted
   // A spare block for each running request keeps the newcomer from being preempted at once.
-  if (ceil_div(waiting->length() + 1, kBlockTokens) - chain.size() + std::ssize(running_) > blocks_.free() ||
+  if (waiting->uncached > most_uncached ||
+      ceil_div(waiting->length() + 1, kBlockTokens) - chain.size() + std::ssize(running_) > blocks_.free() ||
       awaits_shared_prefill(*waiting, chain.matched_tokens())) {
     blocks_.release(chain);
     return false;

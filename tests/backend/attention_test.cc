@@ -262,6 +262,14 @@ TEST_P(AttentionOpTest, IgnoresWhatEarlierRequestsLeftInItsBlocks) {
          {prefilling(tokens, 0, 1), prefilling(tokens, 1, 18), prefilling(tokens, 19, 16), tree})
       EXPECT_EQ(spoilt.run({part}), clean.run({part})) << shape.heads.head_dim;
   }
+
+  // As in a drafter's ring buffer, the cells before the window were never written.
+  const std::vector<Token> tokens = random_tokens(70, kVocabulary, random);
+  Layer clean(backend(), kShapes[6], 1, 70);
+  Layer spoilt(backend(), kShapes[6], 1, 70);
+  spoilt.spoil_cache();
+  for (Layer* layer : {&clean, &spoilt}) layer->run({prefilling(tokens, 21, 39)}, true);
+  EXPECT_EQ(spoilt.run({prefilling(tokens, 60, 10)}), clean.run({prefilling(tokens, 60, 10)}));
 }
 
 // CUDA splits the keys into segments, which get longer in a context of this length. The chunk sizes reach

@@ -22,8 +22,8 @@ constexpr int kPairUnit = 2;
 // bf16 weights can be stored in 12 bits with every value intact. A weight keeps its sign in bit 15, and in
 // bits 0 to 10 how far its other bits lie above its output's *base*. That spans 16 powers of two; a smaller
 // weight is an Exception. A panel starts with a pair of bases, and then has kRunWords words for each
-// kRunPairs pairs. Words j, j + 4 and j + 8 of a run hold those pairs, and in their bits 11 to 14 the pieces
-// of pair j + 12.
+// kRunPairs pairs. Word j holds pair j. Pair 12 + j is split over the spare bits 11 to 14 of words j, j + 4
+// and j + 8.
 constexpr int kRunPairs = 16;
 constexpr int kRunWords = 12;
 constexpr int kTwelveBitRange = 0x7ff;
@@ -78,7 +78,7 @@ struct ByteGroup {
   };
 };
 
-constexpr int kBlockRows = 64;  // rows that share a pass over a panel
+constexpr int kBlockRows = 64;  // rows that share a pass over a panel; twice as many for 12-bit weights
 
 enum class Epilogue { kStore, kAdd, kGate };
 

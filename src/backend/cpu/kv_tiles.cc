@@ -29,7 +29,7 @@ struct Entry {
     return static_cast<int>(element * 2) + token / 2 * 2 * cache.heads.stride + token % 2;
   }
 
-  // Runs the head through `task`, whose `out` is room for it in fp32, and stores the result.
+  // Runs `task` and stores its result. task.out is scratch memory for one head in fp32.
   void store(const Kernels& kernels, RopeTask task) const {
     task.as_floats = cache.heads.is_int8;
     kernels.rope(task);

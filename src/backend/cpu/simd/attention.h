@@ -24,7 +24,7 @@ class Attention : Simd<Isa> {
   static void run(const AttentionTask& task) {
     Attention attention(task);
     const int tiles = (task.count + Product::kQueries - 1) / Product::kQueries;
-    const Reach all = attention.reach_of({0, task.count});
+    const Range all = attention.reach_of({0, task.count}).any;
     for (int key = all.begin / kSegmentKeys * kSegmentKeys; key < all.end; key += kSegmentKeys) {
       attention.prefetch_end_ = all.end;
       for (int tile = 0; tile < tiles; ++tile) {
@@ -41,14 +41,11 @@ class Attention : Simd<Isa> {
     int end;
   };
 
-  // The keys that some queries see. Those before `shared_end` are in place for all of them, and those from
-  // `in_place_end` on for none. A key is *in place* if it is in the cell that the block table gives its
-  // position.
+  // A key is *in place* if it is in the cell that the block table gives its position.
   struct Reach {
-    int begin;
-    int end;
-    int shared_end;
-    int in_place_end;
+    Range any;         // spans the keys that any of some queries sees
+    Range shared;      // the keys that all of them see, in place
+    int in_place_end;  // from here on, none of them sees a key in place
   };
 
   explicit Attention(const AttentionTask& task) : task_(task) {
@@ -58,10 +55,13 @@ class Attention : Simd<Isa> {
       __builtin_memset(sums_of(q), 0, task.sum_stride * sizeof(float));
       tops_[q] = -__FLT_MAX__;
       totals_[q] = Floats{};
+    }
+    for_each_row({0, task.count}, [&](Range row) {
+      const AttentionQuery& query = task.queries[row.begin];
       int key = S::max(query.position + 1 - kNearCells, 0);
       while (key <= query.position && cell_of(query, key) == cell_in_place(key)) ++key;
-      in_place_ends_[q] = key;
-    }
+      for (int q = row.begin; q < row.end; ++q) in_place_ends_[q] = key;
+    });
   }
 
   Factor* factors_of(int q) const { return static_cast<Factor*>(task_.packed_queries) + q * task_.stride; }
@@ -78,10 +78,11 @@ class Attention : Simd<Isa> {
   }
 
   Reach reach_of(Range queries) const {
-    Reach reach{__INT_MAX__, 0, __INT_MAX__, 0};
+    Reach reach{{__INT_MAX__, 0}, {0, __INT_MAX__}, 0};
     for (int q = queries.begin; q < queries.end; ++q) {
-      reach = {S::min(reach.begin, task_.queries[q].first_key),
-               S::max(reach.end, task_.queries[q].position + 1), S::min(reach.shared_end, in_place_ends_[q]),
+      const AttentionQuery& query = task_.queries[q];
+      reach = {{S::min(reach.any.begin, query.first_key), S::max(reach.any.end, query.position + 1)},
+               {S::max(reach.shared.begin, query.first_key), S::min(reach.shared.end, in_place_ends_[q])},
                S::max(reach.in_place_end, in_place_ends_[q])};
     }
     return reach;
@@ -98,11 +99,14 @@ class Attention : Simd<Isa> {
   void add_segment(Range tile, int segment) {
     const Reach reach = reach_of(tile);
     first_query_ = tile.begin;
-    keys_ = {S::max(segment, reach.begin / kBlockKeys * kBlockKeys),
-             S::min(segment + kSegmentKeys, reach.end)};
+    keys_ = {S::max(segment, reach.any.begin / kBlockKeys * kBlockKeys),
+             S::min(segment + kSegmentKeys, reach.any.end)};
     if (keys_.begin >= keys_.end) return;
-    const int shared_end = S::max(keys_.begin, S::min(keys_.end, reach.shared_end) / 2 * 2);
-    const bool has_own_keys = shared_end < keys_.end;
+    // The tile mixes the shared values together, from a block's start to a pair's end. Each row mixes the
+    // rest.
+    const int first_block = (reach.shared.begin + kBlockKeys - 1) / kBlockKeys * kBlockKeys;
+    const int begin = S::min(S::max(keys_.begin, first_block), keys_.end);
+    const int end = S::max(begin, S::min(keys_.end, reach.shared.end) / 2 * 2);
 
     for (int key = keys_.begin; key < S::min(keys_.end, reach.in_place_end);
          key += kProductLines * kBlockKeys) {
@@ -111,11 +115,12 @@ class Attention : Simd<Isa> {
       for (int i = 0; i < kProductLines; ++i) blocks[i] = task_.blocks[S::min(key / kBlockKeys + i, last)];
       score(tile, blocks, scores_[0] + key - keys_.begin);
     }
-    if (has_own_keys) for_each_row(tile, [&](Range row) { score_moved_keys(row); });
+    if (reach.shared.end < keys_.end) for_each_row(tile, [&](Range row) { score_moved_keys(row); });
     for (int q = tile.begin; q < tile.end; ++q) update_top(q);
     for (int q = tile.begin; q < tile.end; ++q) weigh(q);
-    mix_in_place(tile, shared_end);
-    if (has_own_keys) for_each_row(tile, [&](Range row) { mix_gathered(row, shared_end); });
+    if (keys_.begin < begin) for_each_row(tile, [&](Range row) { mix_gathered(row, {keys_.begin, begin}); });
+    if (begin < end) mix_in_place(tile, {begin, end});
+    if (end < keys_.end) for_each_row(tile, [&](Range row) { mix_gathered(row, {end, keys_.end}); });
   }
 
   void score(Range queries, const int (&blocks)[kProductLines], float* out) const {
@@ -230,7 +235,7 @@ class Attention : Simd<Isa> {
 
   int pair_bytes() const { return task_.stride / kLinePairs * kLineBytes; }  // the values of two keys
 
-  // Adds the weighted values of `keys`, which begin with a pair, to the queries' sums.
+  // Adds the weighted values of `keys` to the queries' sums. keys.begin must be even.
   void mix(Range queries, Range keys, const char* const* tiles, const char* const* ahead,
            int tile_pairs) const {
     typename Product::Operands op{
@@ -253,25 +258,25 @@ class Attention : Simd<Isa> {
   }
 
   // Also prefetches the next segment's keys, since the hardware cannot follow a block table.
-  void mix_in_place(Range tile, int end) const {
-    if (end == keys_.begin) return;
+  void mix_in_place(Range tile, Range keys) const {
     const char* tiles[kSegmentBlocks];
     const char* ahead[kSegmentBlocks];
-    for (int i = 0, key = keys_.begin; key < end; ++i, key += kBlockKeys) {
+    for (int i = 0, key = keys.begin; key < keys.end; ++i, key += kBlockKeys) {
       tiles[i] = values_of(task_.blocks[key / kBlockKeys]);
       const int next = key + kSegmentKeys;
       ahead[i] = next < prefetch_end_ ? keys_of(task_.blocks[next / kBlockKeys]) : nullptr;
     }
-    mix(tile, {keys_.begin, end}, tiles, ahead, kBlockKeys / 2);
+    mix(tile, keys, tiles, ahead, kBlockKeys / 2);
   }
 
-  // Gathers a row's values from `begin` on in the order of their positions, and mixes them. Masked keys get
+  // Gathers a row's values in the order of their positions, and mixes them. Masked keys get
   // zeros, since even a weight of 0 would let another request's NaN through.
-  void mix_gathered(Range row, int begin) const {
+  void mix_gathered(Range row, Range keys) const {
     using Pairs = std::conditional_t<InBytes, typename Isa::Halves, typename Isa::Words>;
     constexpr int kBits = InBytes ? 8 : 16;
     const AttentionQuery& query = task_.queries[row.begin];
-    const int end = end_of(query);
+    const int begin = keys.begin;
+    const int end = S::min(keys.end, query.position + 1);
     if (begin >= end) return;
     char* const gathered = static_cast<char*>(task_.gathered_values);
     __builtin_memset(gathered, 0, (end - begin + 1) / 2 * pair_bytes());

@@ -59,7 +59,7 @@ class CodedMatmul : Simd<Isa> {
     const MatmulTask task = given;
     const CodeWords layout = task.codes;
     const auto* in = static_cast<const ByteGroup*>(task.in);
-    // The unit of work is a row's half of a group. Unpacking a vector takes about two.
+    // Prefetches are paced in units of one row times half a group. Unpacking a vector counts as two.
     const int unpacking = layout.bits == 8 ? 0 : 2;
     Prefetcher<Isa, kTileVectors> prefetcher(task.plane_pairs, layout.group_words,
                                              2 * task.rows + kTileVectors * unpacking);
@@ -95,8 +95,8 @@ class CodedMatmul : Simd<Isa> {
   }
 
   // Scaling takes the same execution units as the byte products, so it is kept short. The zero point's share
-  // is the integer sum's starting value, and the spans of 32 inputs share one multiplication by the inputs'
-  // scale.
+  // is the integer sum's starting value, and two spans of 16 inputs share one multiplication by the
+  // activations' scale.
   template <Form F, int Rows>
   [[gnu::always_inline]] static void multiply(const Unpacked& weights, const ByteGroup* in,
                                               Floats (*sums)[kVectors], int first,

@@ -74,22 +74,12 @@ class Lora : Simd<Isa> {
     for (int row = 0; row < Rows; ++row) {
       Floats totals{};
 #pragma GCC unroll 4
-      for (int k = 0; k < kShrinkRanks; ++k) totals[k] = total_of(sums[row][k]);
+      for (int k = 0; k < kShrinkRanks; ++k) totals[k] = S::sum_of(sums[row][k]);
       Floats converted;
       S::store_activations(&converted, 0, totals);
       const std::int64_t at = std::int64_t{first_row + row} * task.out_stride * S::kActivationBytes;
       __builtin_memcpy(static_cast<char*>(task.out) + at, &converted, kShrinkRanks * S::kActivationBytes);
     }
-  }
-
-  // A horizontal sum. sum_of() would take as long as the products of a small model.
-  [[gnu::always_inline]] static float total_of(Floats sums) {
-    using Quad [[gnu::vector_size(16)]] = float;
-    Quad quads[S::kLanes / 4];
-    __builtin_memcpy(quads, &sums, sizeof sums);
-#pragma GCC unroll 4
-    for (int i = 1; i < S::kLanes / 4; ++i) quads[0] += quads[i];
-    return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
   }
 };
 

@@ -35,7 +35,8 @@ struct Simd {
   static constexpr bool kHasTiles = requires { typename Isa::Tiles; };
   // AMX implies an Intel CPU, whose bf16 dot product is slower than its fp32 FMAs.
   static constexpr bool kAttendsInBf16 = kHasDot && !kHasTiles;
-  // Widening 12-bit weights needs spare execution units, which only those CPUs are known to have.
+  // Widening 12-bit weights needs spare execution units, which only CPUs with a fast bf16 dot product are
+  // known to have.
   static constexpr bool kHasTwelveBits = kAttendsInBf16;
   static constexpr int kActivationBytes = kHasDot ? 2 : 4;
   static constexpr float kInfinity = __builtin_inff();
