@@ -207,7 +207,7 @@ void Scheduler::plan_decode(StepPlan& plan) {
       std::min({sizing.draft_rows, plan.max_rows - fixed_rows, limits_.max_tree_rows() - fixed_rows});
   plan.max_rows = plan.max_logit_rows = fixed_rows + plan.draft_rows;
   // A back end that does not run ahead trims the trees later, and learn() then counts their rows.
-  const double rows = plan.trees.is_trimmed && !limits_.drafts.hints->runs_ahead ? fixed_rows : plan.max_rows;
+  const double rows = limits_.drafts.hints && !limits_.drafts.hints->runs_ahead ? fixed_rows : plan.max_rows;
   plan.work = {rows, seqs * plan.load.context, rows * plan.load.context};
   if (controller_ != nullptr) controller_->fill_control(plan);
 }

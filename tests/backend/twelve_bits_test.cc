@@ -88,8 +88,8 @@ class TwelveBits : public testing::Test {
 
 // The patterns of an output come from one stretch of 2,048, which is all that 12 bits span.
 TEST_F(TwelveBits, HoldEveryBitPattern) {
-  std::vector<Bf16> weights;
-  for (int bits = 0; bits < 1 << 16; ++bits) weights.push_back({static_cast<std::uint16_t>(bits)});
+  std::vector<Bf16> weights(1 << 16);
+  for (int bits = 0; bits < 1 << 16; ++bits) weights[bits].bits = static_cast<std::uint16_t>(bits);
   for (auto stretch = weights.begin(); stretch != weights.end(); stretch += 2048)
     std::shuffle(stretch, stretch + 2048, random_);
   EXPECT_LT(share_of_memory(weights, 128), 0.77);

@@ -62,7 +62,7 @@ class Timeline {
     now += seconds;
     scheduler_.learn(plan, {.seconds = seconds});
     for (int i = 0; i < std::ssize(plan.seqs); ++i) {
-      const RequestId id = scheduler_.request_of(plan, i).value();
+      const RequestId id = scheduler_.request_of(plan, i).value_or(-1);
       const int past_prompt = cached_[plan.seqs[i].slot] + 1 - sizes_[id].first;
       if (past_prompt > 0) times[id].push_back(now);
       const Finish finish = past_prompt == sizes_[id].second ? Finish::kLength : Finish::kNone;

@@ -113,7 +113,7 @@ class Attention : Simd<Isa> {
       const int last = (S::min(keys_.end, reach.in_place_end) - 1) / kBlockKeys;
       int blocks[kProductLines];
       for (int i = 0; i < kProductLines; ++i) blocks[i] = task_.blocks[S::min(key / kBlockKeys + i, last)];
-      score(tile, blocks, scores_[0] + key - keys_.begin);
+      score(tile, blocks, scores_[0] + (key - keys_.begin));
     }
     if (reach.shared.end < keys_.end) for_each_row(tile, [&](Range row) { score_moved_keys(row); });
     for (int q = tile.begin; q < tile.end; ++q) update_top(q);
@@ -225,7 +225,7 @@ class Attention : Simd<Isa> {
   void list_value_scales(int q, float* scales) const {
     const AttentionQuery& query = task_.queries[q];
     for (int key = keys_.begin; key < S::min(keys_.end, in_place_ends_[q]); key += kBlockKeys)
-      __builtin_memcpy(scales + key - keys_.begin, scales_of(values_of(task_.blocks[key / kBlockKeys])),
+      __builtin_memcpy(scales + (key - keys_.begin), scales_of(values_of(task_.blocks[key / kBlockKeys])),
                        kBlockKeys * sizeof(float));
     for (int key = S::max(keys_.begin, in_place_ends_[q]); key < end_of(query); ++key) {
       const int cell = cell_of(query, key);
@@ -240,7 +240,7 @@ class Attention : Simd<Isa> {
            int tile_pairs) const {
     typename Product::Operands op{
         .queries = queries.end - queries.begin,
-        .factors = weights_[queries.begin - first_query_] + keys.begin - keys_.begin,
+        .factors = weights_[queries.begin - first_query_] + (keys.begin - keys_.begin),
         .factor_stride = kScoreStride,
         .tiles = tiles,
         .ahead = ahead,

@@ -70,7 +70,7 @@ class TwelveBitTile : Simd<Isa> {
       words += S::kLanes;
       ++pair;
     };
-    for (const int end = pair + chunk.pairs; pair != end; words -= 4 * S::kLanes) {
+    for (int run = chunk.pairs / kRunPairs; run > 0; --run, words -= 4 * S::kLanes) {
 #pragma GCC unroll 2
       for (int i = 0; i < kRunWords; ++i) step([](const Pair* at) { return own_pair(S::words(at)); });
 #pragma GCC unroll 2
