@@ -29,7 +29,7 @@ forerun_folder(text forerun_io PkgConfig::unicode)
 file(GLOB jinja ${FORERUN_ROOT}/src/text/jinja/*.cc ${FORERUN_ROOT}/src/text/chat_template.cc)
 set_source_files_properties(${jinja} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # their private names do not mix
 
-file(GLOB plain ${FORERUN_ROOT}/src/backend/*.cc ${FORERUN_ROOT}/src/backend/reference/*.cc)
+file(GLOB plain ${FORERUN_ROOT}/src/ops/*.cc ${FORERUN_ROOT}/src/backend/*.cc ${FORERUN_ROOT}/src/backend/reference/*.cc)
 add_library(forerun_backend STATIC ${plain})
 forerun_folder(comm forerun_backend forerun_base fmt::fmt ${CMAKE_DL_LIBS})
 forerun_folder(checkpoint forerun_io forerun_backend)
