@@ -9,6 +9,11 @@ namespace {
 
 constexpr std::ptrdiff_t kQueueReach = 256;  // only this many waiting requests may overtake
 
+// A request may have only one chunk in a plan.
+bool awaits_chunk(const auto& entry, const StepPlan& plan) {
+  return entry.prefill_left > 0 && std::ranges::count(plan.admission_ids, entry.admission_id) == 0;
+}
+
 }  // namespace
 
 struct Scheduler::ChunkRoom {
@@ -32,9 +37,7 @@ void Scheduler::plan_prefill(StepPlan& plan, bool may_admit) {
     if (oldest->prefill_left > room.rows) plan_short_prompts(oldest->prefill_left / 2, room, plan, may_admit);
   }
   for (std::size_t i = 0; room.is_open() && (i < running_.size() || (may_admit && admit_next(plan))); ++i) {
-    Entry& entry = running_[i];
-    if (entry.prefill_left > 0 && std::ranges::count(plan.admission_ids, entry.admission_id) == 0)
-      add_chunk(entry, room, plan);
+    if (awaits_chunk(running_[i], plan)) add_chunk(running_[i], room, plan);
   }
   last_chunk_ = room.rows;
 }
@@ -43,9 +46,7 @@ void Scheduler::plan_prefill(StepPlan& plan, bool may_admit) {
 // happens only while an older prompt holds up the queue, so a request that waits for memory is never starved.
 void Scheduler::plan_short_prompts(int longest, ChunkRoom& room, StepPlan& plan, bool may_admit) {
   const auto left_of = [&](const Entry& entry) {
-    const bool may_run =
-        entry.prefill_left > 0 && std::ranges::count(plan.admission_ids, entry.admission_id) == 0;
-    return may_run ? std::min(entry.prefill_left, longest + 1) : longest + 1;
+    return awaits_chunk(entry, plan) ? std::min(entry.prefill_left, longest + 1) : longest + 1;
   };
   for (room.divisor = 2; room.is_open();) {
     Entry* shortest = &*std::ranges::min_element(running_, {}, left_of);

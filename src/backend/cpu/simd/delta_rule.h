@@ -14,22 +14,16 @@ struct DeltaRule : Simd<Isa> {
 
   static float convolve(const Convolution& conv) {
     Floats squares{};
-    const auto take = [&](int col, auto bytes) {
-      const auto read = [&](const float* row) {
-        Floats some{};
-        __builtin_memcpy(&some, row + col, bytes());
-        return some;
-      };
+    S::for_each_vector(conv.end - conv.first, [&](int i, auto count) {
+      const int col = conv.first + i;
+      const auto read = [&](const float* row) { return S::some_floats(row + col, count); };
       Floats sum{};
       for (int back = 0; back < kMaxTaps && conv.tokens[back] != nullptr; ++back)
         sum = Isa::fma(read(conv.filters + back * conv.channels), read(conv.tokens[back]), sum);
       sum /= 1.0F + S::exp(-sum);
       squares = Isa::fma(sum, sum, squares);
-      __builtin_memcpy(conv.out + col, &sum, bytes());
-    };
-    int col = conv.first;
-    for (; col + S::kLanes <= conv.end; col += S::kLanes) take(col, [] { return sizeof(Floats); });
-    if (col < conv.end) take(col, [&] { return sizeof(float) * (conv.end - col); });
+      __builtin_memcpy(conv.out + col, &sum, count() * sizeof(float));
+    });
     return S::sum_of(squares);
   }
 

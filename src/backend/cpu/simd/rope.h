@@ -17,22 +17,22 @@ class Rope : Simd<Isa> {
     float factor = 1;
     if (task.norm_scale != nullptr) {
       Floats squares{};
-      for_each_vector(task.width, [&](int i, auto count) {
-        const Floats x = read(task.head + i, count);
+      S::for_each_vector(task.width, [&](int i, auto count) {
+        const Floats x = S::some_floats(task.head + i, count);
         squares = Isa::fma(x, x, squares);
       });
       factor = 1 / __builtin_sqrtf(S::sum_of(squares) / static_cast<float>(task.width) + task.epsilon);
     }
-    for_each_vector(half, [&](int i, auto count) {
+    S::for_each_vector(half, [&](int i, auto count) {
       const auto normed = [&](int at) {
-        const Floats x = read(task.head + at, count);
-        return task.norm_scale == nullptr ? x : x * factor * read(task.norm_scale + at, count);
+        const Floats x = S::some_floats(task.head + at, count);
+        return task.norm_scale == nullptr ? x : x * factor * S::some_floats(task.norm_scale + at, count);
       };
       Floats a = normed(i);
       Floats b = normed(half + i);
       if (task.rotation != nullptr) {
-        const Floats cos = read(task.rotation + i, count);
-        const Floats sin = read(task.rotation + half + i, count);
+        const Floats cos = S::some_floats(task.rotation + i, count);
+        const Floats sin = S::some_floats(task.rotation + half + i, count);
         const Floats turned = a * cos - b * sin;
         b = b * cos + a * sin;
         a = turned;
@@ -43,19 +43,6 @@ class Rope : Simd<Isa> {
   }
 
  private:
-  // Calls visit(index, count), where count() is a constant for all but the last vector.
-  [[gnu::always_inline]] static void for_each_vector(int size, auto visit) {
-    int i = 0;
-    for (; i + S::kLanes <= size; i += S::kLanes) visit(i, [] { return S::kLanes; });
-    if (i < size) visit(i, [&] { return size - i; });
-  }
-
-  [[gnu::always_inline]] static Floats read(const float* from, auto count) {
-    Floats some{};
-    __builtin_memcpy(&some, from, count() * sizeof(float));
-    return some;
-  }
-
   [[gnu::always_inline]] static void write(const RopeTask& task, int index, Floats value, auto count) {
     if (task.as_floats) {
       __builtin_memcpy(static_cast<float*>(task.out) + index, &value, count() * sizeof(float));

@@ -56,6 +56,20 @@ struct Simd {
   // A broadcast, since x - 0 is x for every x.
   static Floats all(float value) { return value - Floats{}; }
 
+  // Calls visit(index, count) for each vector of `size` elements. count() is a constant for all but the last.
+  [[gnu::always_inline]] static void for_each_vector(int size, auto visit) {
+    int i = 0;
+    for (; i + kLanes <= size; i += kLanes) visit(i, [] { return kLanes; });
+    if (i < size) visit(i, [&] { return size - i; });
+  }
+
+  // Reads count() floats. The other lanes are zero.
+  [[gnu::always_inline]] static Floats some_floats(const float* from, auto count) {
+    Floats some{};
+    __builtin_memcpy(&some, from, count() * sizeof(float));
+    return some;
+  }
+
   // Prefetches `bytes` bytes, starting `ahead` bytes after `words`. The range may pass the array's end.
   [[gnu::always_inline]] static void fetch_ahead(const Pair* words, std::size_t bytes,
                                                  std::size_t ahead = 2048) {
