@@ -56,32 +56,6 @@ class HostBackend : public Backend {
     keep_best_keys(team, op, row, histogram);
   }
 
-  // The host's working copy of one strip of recurrent state, for Scan.
-  struct Strip {
-    void (*take_step)(const DeltaStep&, float*);
-    int size;
-    const float* start;
-    alignas(64) float values[kMaxDeltaKeyDim * kStripCols];
-
-    void start_from(const float* state) {
-      start = state;
-      restart();
-    }
-    void restart() { start != nullptr ? std::copy_n(start, size, values) : std::fill_n(values, size, 0); }
-    void store(float* to) const { std::copy_n(values, size, to); }
-    void step(const DeltaStep& token) { take_step(token, values); }
-    void steps(int first, int end, auto step_of) {
-      for (int i = first; i < end; ++i) step(step_of(i));
-    }
-  };
-
-  static void delta_rule_item(const DeltaRuleOp& op, int item, void (*take_step)(const DeltaStep&, float*)) {
-    Strip strip;
-    strip.take_step = take_step;
-    strip.size = op.pass.cache.shape.strip_floats();
-    Scan(op, item, strip)();
-  }
-
   // Calls move(from_cell, to_cell) for every accepted node whose KV must move.
   static void for_each_cell_move(const Batch& batch, DeviceSpan<Outcome> outcomes, auto move) {
     for (int i = 0; i < batch.runs.size; ++i) {

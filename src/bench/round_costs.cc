@@ -108,11 +108,11 @@ class RoundTimer {
   Limits limits_for(const BenchOptions& options) const {
     const int batch = options.engine.max_batch.value_or(1);
     const int nodes = kinds_.back().rows;
-    Limits limits{
-        .max_batch = batch,
-        .max_length = context_ + 2 * rounds_,  // with room for drafts that are right by chance
-        .prefill_chunk = options.engine.prefill_chunk.value_or(model_.backend().traits().prefill_chunk),
-        .drafts = {nodes, batch * nodes}};
+    Limits limits{.max_batch = batch,
+                  .max_length = context_ + 2 * rounds_,  // with room for drafts that are right by chance
+                  .prefill_chunk = options.engine.prefill_chunk.value_or(std::min(
+                      largest_chunk(model_), std::max(context_, model_.backend().traits().prefill_chunk))),
+                  .drafts = {nodes, batch * nodes}};
     const double blocks = static_cast<double>(batch) * (limits.blocks_per_sequence() + 1);
     const double bytes = round_bytes(
         model_, nullptr, limits, static_cast<int>(std::min(blocks, 1.0 * kMaxCacheTokens / kBlockTokens)));

@@ -16,7 +16,7 @@ struct GatedDeltaNet::Buffers {
 namespace {
 
 // Holds a recurrent state for each slot and snapshot. Verifying a tree leaves the state unchanged, and
-// commit() replays the accepted rows on it.
+// commit() adds the accepted rows to it.
 struct RecurrentStateCache final : Cache {
   struct Shape {
     DeltaShape delta;
@@ -36,7 +36,7 @@ struct RecurrentStateCache final : Cache {
   void commit(const Forward& f, DeviceSpan<Outcome> outcomes) const override {
     const Recurrence pass{f.caches.recurrent, 0, layers, f.batch, f[buffers].pending, {}, {}, outcomes};
     f.enqueue(DeltaRuleOp{pass});
-    f.enqueue(UpdateConvStateOp{pass});
+    f.enqueue(SaveDeltaInputsOp{pass});
   }
 };
 
@@ -67,7 +67,7 @@ GatedDeltaNet::GatedDeltaNet(const Builder& b, const DeltaNetConfig& c)
         return Buffers{a.f32(shape.channels() + shape.values()),
                        a.f32(2 * shape.value_heads),
                        a.f32(shape.mixed_floats()),
-                       a.f32(shape.values()),
+                       a.f32(shape.value_heads * shape.value_stride()),
                        a.activations(shape.values()),
                        a.arena.matrix(DType::kF32, a.stack.stats().recurrent_layers * a.sizes.draft_rows,
                                       shape.channels() + shape.mixed_floats())};
@@ -99,12 +99,11 @@ void GatedDeltaNet::operator()(const Forward& f, Matrix in, Output out) const {
   const Matrix gated = buffers.gated.first(in.rows);
   inputs_(f, in, buffers.projected);
   factors_(f, in, buffers.factors);
-  f.enqueue(CausalConvOp{pass, filters_, buffers.factors, decay_logs_, decay_biases_,
-                         std::clamp(in.rows / 8, 1, 16)});
+  f.enqueue(CausalConvOp{pass, filters_, buffers.factors, decay_logs_, decay_biases_});
   f.enqueue(DeltaRuleOp{pass, buffers.scanned});
-  if (!f.batch.ancestry.is_drafters) f.enqueue(UpdateConvStateOp{pass});
-  f.enqueue(GatedRmsNormOp{buffers.scanned, buffers.projected, shape_.channels(), shape_.value_width,
-                           norm_.scale, norm_.epsilon, gated});
+  f.enqueue(FinishDeltaRuleOp{{pass},
+                              {buffers.scanned, shape_.value_stride(), buffers.projected, shape_.channels(),
+                               shape_.value_width, norm_.scale, norm_.epsilon, gated}});
   output_(f, gated, out);
 }
 

@@ -5,6 +5,7 @@
 #include "base/fail.h"
 #include "load/options.h"
 #include "runtime/model_runner.h"
+#include "schedule/chunk_sizer.h"
 
 namespace forerun {
 namespace {
@@ -99,6 +100,20 @@ int choose_snapshots(const Model& model, const Limits& limits, double free) {
   return static_cast<int>(std::min(room / state, 1.0 * kMaxSnapshotPoints * std::max(limits.max_batch, 16)));
 }
 
+// A larger chunk than the usual one may take a tenth of the memory, for its activations and sliding windows.
+int choose_chunk(const Model& model, const DraftModel* neural, Limits limits, double free) {
+  const auto bytes = [&](int chunk) {
+    limits.prefill_chunk = chunk;
+    limits.blocks = kMaxCacheTokens / kBlockTokens;
+    return round_bytes(model, neural, limits, limits.window_blocks(model.info().expiring_window()));
+  };
+  const double allowed = bytes(limits.usual_chunk) + free / 10;
+  for (int chunk = largest_chunk(model); chunk > limits.usual_chunk; chunk -= ChunkSizer::kLargeStep) {
+    if (bytes(chunk) <= allowed) return chunk;
+  }
+  return limits.usual_chunk;
+}
+
 }  // namespace
 
 double round_bytes(const Model& model, const DraftModel* neural, Limits limits, int blocks) {
@@ -108,6 +123,15 @@ double round_bytes(const Model& model, const DraftModel* neural, Limits limits, 
   return static_cast<double>(
       arena.bytes() +
       (neural != nullptr ? neural->start(Arena::counting(), sizes_of(limits), false)->bytes() : 0));
+}
+
+int largest_chunk(const Model& model) {
+  const BackendTraits& traits = model.backend().traits();
+  const ModelInfo& info = model.info();
+  // With several ranks, the buffers of the collectives would grow too.
+  if (traits.large_chunk == 0 || model.ranks() != nullptr) return traits.prefill_chunk;
+  // An expert needs about 512 rows to be as fast as a dense layer.
+  return traits.large_chunk * (info.experts * 512 > traits.large_chunk * info.top_k ? 2 : 1);
 }
 
 std::string describe_memory(const Model& model, const DraftModel* neural, const Limits& limits) {
@@ -148,6 +172,8 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
   // Memory is counted for the largest draft budget, so that --draft-tokens does not change the context limit.
   Limits widest = limits;
   widest.drafts = {kMaxNodes, most_tree_rows(model, limits.max_batch), kMaxNodes, limits.drafts.drafter};
+  if (!options.prefill_chunk)
+    limits.prefill_chunk = widest.prefill_chunk = choose_chunk(model, neural, widest, free);
   const double fixed = round_bytes(model, neural, widest, 0);
   const double block_bytes = round_bytes(model, neural, widest, 1) - fixed;
   // Blocks beyond the first `whole` are cheaper: they hold no KV of the sliding-window layers.

@@ -14,6 +14,9 @@ constexpr int kMaxCacheTokens = 1 << 30;  // KV cells are indexed by int
 // The bytes of a ModelRunner's KV cache and activations, with `blocks` KV blocks. `neural` may be null.
 double round_bytes(const Model& model, const DraftModel* neural, Limits limits, int blocks);
 
+// The most rows of a prefill chunk, if memory allows.
+int largest_chunk(const Model& model);
+
 // The memory report that the command prints, in whole lines.
 std::string describe_memory(const Model& model, const DraftModel* neural, const Limits& limits);
 

@@ -98,6 +98,7 @@ Activations Model::make_activations(Arena& arena, int max_rows, int max_logit_ro
   Activations memory{
       .workspace = {arena, stack_, {info_.hidden, max_rows, max_length, max_logit_rows + more_tree_rows}},
       .residual = arena.matrix(DType::kF32, max_rows, info_.hidden),
+      .logit_residual = arena.matrix(DType::kF32, max_logit_rows, info_.hidden),
       .logits = arena.matrix(DType::kF32, max_logit_rows, info_.vocabulary)};
   if (!splits_head()) return memory;
   const int parts = rank_layout().tp;
@@ -128,15 +129,22 @@ void Model::forward(const Batch& batch, const Caches& caches, const Activations&
   f.enqueue(EmbedOp{*embedding_, f.batch.rows, residual});
   if (info_.embedding_scale != 1) f.enqueue(ScaleAddOp{residual, info_.embedding_scale, residual, 0});
   save_hidden_states(0);
+  // Few rows of a prefill chunk need the last layer's output. But a drafter may read it for all, and ranks
+  // have agreed on the rows that their experts exchange.
+  const bool keeps_few = 2 * batch.logit_rows.size < batch.rows.size && ranks() == nullptr &&
+                         std::ranges::count(aux.layers, info_.num_layers) == 0;
+  const Matrix kept = memory.logit_residual.first(batch.logit_rows.size);
   for (int i = 0; i < std::ssize(layers_); ++i) {
-    layers_[i]->forward(f, residual);
+    keeps_few&& i + 1 == std::ssize(layers_) ? layers_[i]->forward_logit_rows(f, residual, kept)
+                                             : layers_[i]->forward(f, residual);
     save_hidden_states(i + 1);
   }
 
   if (batch.logit_rows.size == 0) return;
   if (split != nullptr) split->restore(residual, memory.residual);
   const Matrix normed = f[final_norm_.output()].first(batch.logit_rows.size);
-  f.enqueue(RmsNormOp{memory.residual, final_norm(), normed, {.from = batch.logit_rows}});
+  f.enqueue(keeps_few ? RmsNormOp{kept, final_norm(), normed}
+                      : RmsNormOp{memory.residual, final_norm(), normed, {.from = batch.logit_rows}});
   compute_logits(normed, memory);
 }
 

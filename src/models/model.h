@@ -17,6 +17,7 @@ inline constexpr const char* kMimoMtpPrefix = "model.mtp_layers.";
 struct Activations {
   Workspace workspace;
   Matrix residual;
+  Matrix logit_residual;  // of the logit rows alone, after the last layer
   Matrix logits;
   // Under tensor parallelism: this rank's part of the logits, and all ranks' parts.
   Matrix own_logits;

@@ -34,6 +34,15 @@ struct PreNormLayer final : DecoderLayer {
     (*mlp)(f, mlp_norm(f, residual), add_to(residual));
   }
 
+  void forward_logit_rows(const Forward& f, Matrix residual, Matrix kept) const override {
+    attention(f, attention_norm(f, residual), add_to(residual));
+    if (kept.rows == 0) return;
+    f.enqueue(CopyRowsOp{residual, kept, {.from = f.batch.logit_rows}});
+    Forward few = f;
+    few.batch.rows = f.batch.rows.first(kept.rows);  // an MLP reads these only to skip padding
+    (*mlp)(few, mlp_norm(few, kept), add_to(kept));
+  }
+
   void store_kv(const Forward& f, Matrix residual) const override {
     attention.store_kv(f, attention_norm(f, residual));
   }

@@ -28,7 +28,7 @@ DeltaNetConfig read_delta_net(const Fields& fields, const DecoderConfig& decoder
   const DeltaShape shape{read_size(fields, "linear_num_key_heads", 128, 16),
                          read_size(fields, "linear_num_value_heads", 128, 32),
                          read_size(fields, "linear_key_head_dim", kMaxDeltaKeyDim, 128),
-                         read_size(fields, "linear_value_head_dim", 256, 128),
+                         read_size(fields, "linear_value_head_dim", kMaxDeltaValueDim, 128),
                          read_size(fields, "linear_conv_kernel_dim", kMaxTaps, 4)};
   if (shape.value_heads % shape.key_heads != 0)
     fields.refuse("linear_num_value_heads", "a multiple of linear_num_key_heads");

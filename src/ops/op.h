@@ -44,12 +44,12 @@ namespace forerun {
 using Op = std::variant<
     // Kernel ops.
     EmbedOp, RmsNormOp, CopyRowsOp, MatmulOp, RopeAndStoreKvOp, AttentionOp, MoveKvOp, MlaAttentionOp,
-    IndexerTopKOp, MoeRouteOp, DeltaRuleOp, LookupOp, DraftTopKOp, ExpandTreeOp, TrimTreesOp, SampleOp,
-    LogprobsOp,
+    IndexerTopKOp, MoeRouteOp, CausalConvOp, DeltaRuleOp, FinishDeltaRuleOp, LookupOp, DraftTopKOp, ExpandTreeOp,
+    TrimTreesOp, SampleOp, LogprobsOp,
     // Portable ops of layers.
     ScaleAddOp, ZeroOp, ZeroFirstPositionOp, SigmoidGateOp, SoftcapOp, PerLayerInputOp, RopeTableOp,
     MapToWindowBlocksOp, MlaStoreOp, MlaSplitQueryOp, MlaMoveKvOp, ConcatGroupsOp, IndexerRopeOp,
-    WindowMlaStoreOp, WindowMlaQueryOp, InverseRopeOp, CausalConvOp, UpdateConvStateOp, GatedRmsNormOp,
+    WindowMlaStoreOp, WindowMlaQueryOp, InverseRopeOp, SaveDeltaInputsOp,
     CopyStateOp, RouterTopKOp, SortByExpertOp, MoePermuteOp, MoeCombineOp, ScaleRoutingWeightsOp,
     // Portable ops of tensor, expert and context parallelism.
     SumPartsOp, DispatchLayoutOp, DispatchPackOp, KeepLocalExpertsOp, ZigzagRunsOp, ZigzagRowsOp, CopyColumnsOp,

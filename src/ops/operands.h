@@ -16,7 +16,8 @@
 namespace forerun {
 
 constexpr bool keeps_bytes(Precision precision) {
-  return precision == Precision::kW8A8 || precision == Precision::kFp8;
+  return precision == Precision::kW8A8 || precision == Precision::kFp8 ||
+         precision == Precision::kFp8ByOutput;
 }
 
 HOST_DEVICE constexpr bool has_codes(Precision precision) {

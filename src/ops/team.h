@@ -59,9 +59,6 @@ struct SoloTeam {
 template <class T>
 concept ReadsAhead = T::kReadsAhead;
 
-// An op whose items are no wider than a head, and so need a smaller team.
-template <class T>
-concept ByHead = T::kByHead;
 // An op that `forerun bench --profile` counts as bookkeeping, and not with the layers.
 template <class T>
 concept IsBookkeeping = T::kIsBookkeeping;

@@ -6,9 +6,11 @@ namespace forerun {
 namespace {
 
 constexpr double kPauseSeconds = 0.07;  // a stream should pause for under 100 ms, and predictions err
-// A chunk keeps at least this share of the largest chunk's prefill speed, even if the pause is then longer.
+constexpr double kIdleSeconds = 0.2;    // with no stream to hold up, a round only delays new requests
+// A chunk keeps at least this share of the usual chunk's prefill speed, even if the pause is then longer.
 constexpr double kLeastEfficiency = 0.75;
-constexpr int kSizes = 16;  // with the default largest chunks, every size is a whole number of matmul tiles
+constexpr int kSizes =
+    16;  // up to the usual chunk; with the defaults, each is a whole number of matmul tiles
 
 RoundWork round_of(const ForwardWork& work) {
   const double context = work.scores / work.rows;
@@ -18,12 +20,17 @@ RoundWork round_of(const ForwardWork& work) {
 }  // namespace
 
 int ChunkSizer::rows(const ForwardWork& decoding, int cached) const {
-  if (decoding.rows == 0) return most_rows_;
-  if (!costs_.is_measured()) return ceil_div(most_rows_, 4);
+  const bool is_idle = decoding.rows == 0;
+  if (!costs_.is_measured()) return is_idle ? most_rows_ : ceil_div(usual_rows_, 4);
   const auto seconds = [&](int rows) { return costs_.predict(round_of(decoding.with_chunk(rows, cached))); };
-  const double least_speed = kLeastEfficiency * most_rows_ / seconds(most_rows_);
-  const int step = ceil_div(most_rows_, kSizes);
-  int rows = most_rows_;
+  const auto others = static_cast<int>(decoding.rows);
+  for (int total = most_rows_ / kLargeStep * kLargeStep; total - others > usual_rows_; total -= kLargeStep) {
+    if (seconds(total - others) <= (is_idle ? kIdleSeconds : kPauseSeconds)) return total - others;
+  }
+  if (is_idle) return usual_rows_;
+  const double least_speed = kLeastEfficiency * usual_rows_ / seconds(usual_rows_);
+  const int step = ceil_div(usual_rows_, kSizes);
+  int rows = usual_rows_;
   while (rows > step && seconds(rows) > kPauseSeconds && (rows - step) / seconds(rows - step) >= least_speed)
     rows -= step;
   return rows;

@@ -8,7 +8,13 @@ namespace forerun {
 // must not make the round long. The sizer reads no clock: learn() gives it each round's duration.
 class ChunkSizer {
  public:
-  ChunkSizer(const CostHints& hints, int most_rows) : costs_(hints, {}), most_rows_(most_rows) {}
+  // Above the usual chunk, a round's rows are a multiple of this. It is a whole number of a GPU's matmul
+  // tiles, which then also fill their last wave.
+  static constexpr int kLargeStep = 768;
+
+  // A chunk of `usual_rows` keeps the hardware busy. Up to `most_rows`, larger ones still gain a little.
+  ChunkSizer(const CostHints& hints, int usual_rows, int most_rows)
+      : costs_(hints, {}), usual_rows_(usual_rows), most_rows_(most_rows) {}
 
   // The prefill rows for a round that also does `decoding`, if the prompt has `cached` tokens in its KV
   // cache.
@@ -17,6 +23,7 @@ class ChunkSizer {
 
  private:
   CostModel costs_;  // of rounds with prefill
+  int usual_rows_;
   int most_rows_;
 };
 

@@ -13,7 +13,7 @@ Scheduler::Scheduler(const Limits& limits, Controller* controller, CacheKinds ki
               limits.snapshots) {
   // With this many blocks, the oldest request can always finish.
   FORERUN_CHECK(limits.blocks >= ceil_div(limits.max_length, kBlockTokens));
-  if (limits.chunk_hints) chunks_.emplace(*limits.chunk_hints, limits.prefill_chunk);
+  if (limits.chunk_hints) chunks_.emplace(*limits.chunk_hints, limits.usual_chunk, limits.prefill_chunk);
   running_.reserve(limits.max_batch);  // Admission points into it
   for (int slot = limits.max_batch - 1; slot >= 0; --slot) free_slots_.push_back(slot);
 }

@@ -1,10 +1,14 @@
 #pragma once
 
 #include "state/batch.h"
-#include "state/delta_step.h"
+#include "state/delta_chunk.h"
 
 // The sizes of a Gated DeltaNet layer, and the layout of its recurrent state.
 namespace forerun {
+
+static_assert(kBlockTokens % kDeltaChunk == 0, "a snapshot must have no open chunk");
+
+HOST_DEVICE inline int chunk_start(int position) { return position - position % kDeltaChunk; }
 
 struct DeltaShape {
   int key_heads = 0;
@@ -15,16 +19,32 @@ struct DeltaShape {
 
   HOST_DEVICE int keys() const { return key_heads * key_width; }
   HOST_DEVICE int values() const { return value_heads * value_width; }
-  // A token's *raw* inputs are its queries, keys and values. Its *mixed* inputs are those after the
-  // convolution, followed by each head's decay and rate.
+  // A token's *raw* inputs are its queries, keys and values.
   HOST_DEVICE int channels() const { return 2 * keys() + values(); }
-  HOST_DEVICE int mixed_floats() const { return channels() + 2 * value_heads; }
 
-  // A layer's state is the strips of all heads, then the conv state: a ring of the last tokens' raw inputs.
-  HOST_DEVICE int strips() const { return value_heads * ceil_div(value_width, kStripCols); }
-  HOST_DEVICE int strip_floats() const { return key_width * kStripCols; }
+  // Its *mixed* inputs are the keys and values after the convolution, each head's DeltaToken::factors, and
+  // the queries. Heads are padded with zeros. CUDA keeps a head in bf16, in the first half of its floats.
+  HOST_DEVICE int key_stride() const { return round_up(key_width, 16); }
+  HOST_DEVICE int value_stride() const { return round_up(value_width, int{kStripCols}); }
+  HOST_DEVICE int key_at(int key_head) const { return key_head * key_stride(); }
+  HOST_DEVICE int value_at(int head) const { return key_at(key_heads) + head * value_stride(); }
+  HOST_DEVICE int factors_at(int head) const { return value_at(value_heads) + 2 * head; }
+  HOST_DEVICE int query_at(int key_head) const {
+    return round_up(factors_at(value_heads), 32) + key_at(key_head);
+  }
+  HOST_DEVICE int mixed_floats() const { return query_at(key_heads); }
+  HOST_DEVICE int key_head_of(int head) const { return head / (value_heads / key_heads); }
+
+  // A layer's state has three parts:
+  // - all heads' matrices, after the last whole chunk;
+  // - the *open chunk*: the mixed inputs of the later tokens, without their queries;
+  // - the conv state: a ring of the last tokens' raw inputs.
+  HOST_DEVICE int matrix_at(int head) const { return head * key_stride() * value_stride(); }
+  HOST_DEVICE int open_chunk_at(int position) const {
+    return matrix_at(value_heads) + position % kDeltaChunk * query_at(0);
+  }
   HOST_DEVICE int ring_at(int position) const {
-    return strips() * strip_floats() + position % (taps - 1) * channels();
+    return open_chunk_at(kDeltaChunk - 1) + position % (taps - 1) * channels();
   }
   HOST_DEVICE int state_floats() const { return round_up(ring_at(0) + (taps - 1) * channels(), kStrideUnit); }
 };
@@ -52,7 +72,7 @@ struct Recurrence {
   int first_layer;
   int layers;
   Batch batch;
-  Matrix pending;  // a row for each layer and Ancestry entry: raw, then mixed inputs
+  Matrix pending;  // a row for each layer and Ancestry entry: mixed, then raw inputs
   Matrix raw;      // this and `mixed` hold one layer's inputs, by batch row
   Matrix mixed;
   DeviceSpan<Outcome> outcomes;  // only in a commit
@@ -61,14 +81,14 @@ struct Recurrence {
   HOST_DEVICE bool is_settled(const SequenceRows& run) const {
     return run.is_prefill || (run.rows == 1 && !batch.ancestry.is_drafters);
   }
-  HOST_DEVICE float* pending_raw(int layer, int entry) const {
+  HOST_DEVICE float* pending_mixed(int layer, int entry) const {
     return pending.row<float>(layer * (pending.rows / cache.layers) + entry);
   }
-  HOST_DEVICE float* pending_mixed(int layer, int entry) const {
-    return pending_raw(layer, entry) + cache.shape.channels();
+  HOST_DEVICE float* pending_raw(int layer, int entry) const {
+    return pending_mixed(layer, entry) + cache.shape.mixed_floats();
   }
 
-  // How many of a run's tokens update its state now. raw_of() gives the inputs of each.
+  // How many of a run's tokens update its state now. raw_of() and mixed_of() give the inputs of each.
   HOST_DEVICE int settling(int run) const {
     if (is_settled(batch.runs[run])) return is_commit() ? 0 : batch.runs[run].rows;
     return is_commit() ? outcomes[run].count : 0;
@@ -77,6 +97,11 @@ struct Recurrence {
     const int first = batch.runs[run].first_row;
     return is_commit() ? pending_raw(layer, first + outcomes[run].path[token])
                        : raw.row<float>(first + token);
+  }
+  HOST_DEVICE const float* mixed_of(int layer, int run, int token) const {
+    const int first = batch.runs[run].first_row;
+    return is_commit() ? pending_mixed(layer, first + outcomes[run].path[token])
+                       : mixed.row<float>(first + token);
   }
   HOST_DEVICE DeviceSpan<SnapshotPoint> snapshot_points_of(const SequenceRows& run) const {
     return run.is_prefill ? cache.snapshot_points[run.slot] : DeviceSpan<SnapshotPoint>{};

@@ -14,6 +14,7 @@ struct Shape {
   int window = 0;
   bool normed = false;
   bool has_sinks = false;  // also turns on the value norm
+  float gain = 1;          // of the query and key norms
 };
 
 const Shape kShapes[] = {{{15, 5, 64}},
@@ -26,7 +27,10 @@ const Shape kShapes[] = {{{15, 5, 64}},
                          {{2, 1, 256}, 0, true, true},
                          {{.queries = 1, .kv = 1, .head_dim = 510, .is_int8 = true}, 90},
                          {{18, 2, 130}, 60},
-                         {{12, 2, 250}, 150}};
+                         {{12, 2, 250}, 150},
+                         {{16, 4, 128}, 0, true},
+                         {{.queries = 4, .kv = 4, .head_dim = 40, .is_int8 = true}},
+                         {{6, 2, 500}, 200, true, true}};
 
 // An attention layer and its KV cache. A row's queries, keys and values are random, seeded by its token.
 class Layer {
@@ -57,8 +61,8 @@ class Layer {
 
     Rotary rotary{.rotations = arena.matrix(DType::kF32, rows, heads.head_dim)};
     if (shape_.normed) {
-      rotary.query_norm = {arena.copy_of(random_floats(1, heads.head_dim, 2)).data, 1e-6F};
-      rotary.key_norm = {arena.copy_of(random_floats(2, heads.head_dim, 2)).data, 1e-6F};
+      rotary.query_norm = {arena.copy_of(random_floats(1, heads.head_dim, 2 * shape_.gain)).data, 1e-6F};
+      rotary.key_norm = {arena.copy_of(random_floats(2, heads.head_dim, 2 * shape_.gain)).data, 1e-6F};
     }
     KvLayer seen = cache_.layer(cache_layer, shape_.window);
     if (shape_.has_sinks) {
@@ -160,7 +164,8 @@ FORERUN_CONFORMANCE_TEST(AttentionOp, MatchesThePlainFormulaInAMixedBatch) {
 TEST_P(AttentionOpTest, GivesARowTheSameBitsInAnyChunk) {
   std::mt19937 random(2);
   const auto threaded = with_threads(3);
-  for (const Shape& shape : {kShapes[1], kShapes[2], kShapes[3], kShapes[5], kShapes[7], kShapes[10]}) {
+  for (const Shape& shape : {kShapes[1], kShapes[2], kShapes[3], kShapes[5], kShapes[7], kShapes[10],
+                             kShapes[11], kShapes[12], kShapes[13]}) {
     const std::vector<Token> tokens = random_tokens(290, kVocabulary, random);
     const Rows whole = Layer(backend(), shape, 1, 290).run({prefilling(tokens, 0, 290)});
     Layer layer(*threaded, shape, 1, 290);
@@ -274,12 +279,29 @@ TEST_P(AttentionOpTest, IgnoresWhatEarlierRequestsLeftInItsBlocks) {
 
 // CUDA splits the keys into segments, which get longer in a context of this length. The chunk sizes reach
 // each of its attention kernels.
+// A key that scores far above all earlier ones makes a kernel rescale its sums, which is otherwise rare.
+TEST_P(AttentionOpTest, GivesTheSameBitsWhenScoresDifferWidely) {
+  std::mt19937 random(8);
+  const int length = 2700;
+  const std::vector<Token> tokens = random_tokens(length, kVocabulary, random);
+  for (const int head_dim : {128, 256, 512}) {
+    const auto last_rows = [&](Backend& on, int rows) {
+      Layer layer(on, {.heads = {2, 1, head_dim}, .normed = true, .gain = 5}, 1, length);
+      layer.run({prefilling(tokens, 0, length)}, true);
+      const Rows results = layer.run({prefilling(tokens, length - rows, rows)});
+      return Rows(results.end() - 8, results.end());
+    };
+    EXPECT_EQ(last_rows(backend(), 140), last_rows(backend(), 8)) << head_dim;
+    if (GetParam() != "cuda") break;
+  }
+}
+
 TEST_P(AttentionOpTest, HoldsInALongContext) {
   std::mt19937 random(4);
   const int length = 10'400;
   const std::vector<Token> tokens = random_tokens(length, kVocabulary, random);
-  for (const Shape& shape :
-       {Shape{{2, 1, 16}}, Shape{{1, 1, 66}, 3000}, Shape{{1, 1, 130}}, Shape{{3, 1, 256}}}) {
+  for (const Shape& shape : {Shape{{2, 1, 16}}, Shape{{1, 1, 66}, 3000}, Shape{{1, 1, 130}},
+                             Shape{{3, 1, 256}}, Shape{{1, 1, 512}}}) {
     const auto last_row = [&](Backend& on, std::initializer_list<int> chunks) {
       Layer layer(on, shape, 1, length);
       layer.run({prefilling(tokens, 0, length)}, true);

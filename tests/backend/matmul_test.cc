@@ -52,6 +52,7 @@ struct Linear {
   bool rounds_inputs = true;  // to FP8, as a GPU and the reference do
   CodeFormat codes;           // a checkpoint's own quantisation, unless bits is 0
   Gate gate;
+  bool one_scale = false;  // FP8 with one scale per output
 
   Rows values() const {
     return random_rows(1, gated ? 2 * cols : cols, inputs, 2 / std::sqrt(static_cast<float>(inputs)));
@@ -86,9 +87,17 @@ struct Linear {
             },
             precision,
             1,
-            random_bytes(0, precision, inputs),
+            bytes(),
             random_codes(codes, inputs),
             gate};
+  }
+
+  ByteReader bytes() const {
+    return [*this](int first, int count, std::uint8_t* out, float* scales) {
+      random_bytes(0, precision, inputs)(first, count, out, scales);
+      const int row_scales = scales_in_row(precision, inputs);
+      for (int i = 0; one_scale && i < count * row_scales; ++i) scales[i] = scales[i - i % row_scales];
+    };
   }
 
   bool runs_on(const Backend& backend) const {
@@ -97,6 +106,12 @@ struct Linear {
 
   DType output_type(const Backend& backend) const {
     return gated ? backend.traits().activations : DType::kF32;
+  }
+
+  // With one scale per output, an FP8 sum stays in the tensor cores for up to 2,048 inputs, not 128.
+  float tolerance(const Backend& backend) const {
+    return tolerance_of(output_type(backend), precision) +
+           (one_scale && backend.traits().name == "cuda" ? 1e-3F : 0);
   }
 
   // A CPU rounds the inputs of a quantised weight to int8, so these are chosen to survive that exactly. No
@@ -158,6 +173,9 @@ const Linear kLayers[] = {
     {.cols = 50, .inputs = 128, .write = Write::kAdd, .precision = Precision::kCodes, .codes = {6, 16, 32}},
     {.cols = 19, .inputs = 96, .precision = Precision::kCodes, .codes = {8, 32, 128}},
     {.cols = 130, .inputs = 528, .precision = Precision::kCodes, .codes = {8, 16}},
+    {.cols = 130, .inputs = 16'384, .biased = true, .precision = Precision::kFp8, .one_scale = true},
+    {.cols = 130, .inputs = 4096, .precision = Precision::kFp8, .one_scale = true},
+    {.cols = 67, .inputs = 400, .gated = true, .precision = Precision::kFp8, .one_scale = true},
     {.cols = 19, .inputs = 30, .gated = true, .gate = kGeluGate},
     {.cols = 19,
      .inputs = 30,
@@ -176,7 +194,7 @@ FORERUN_CONFORMANCE_TEST(MatmulOp, MatchesThePlainProduct) {
     for (const int rows : {1, 3, 17}) {
       EXPECT_LE(
           relative_error(layer.multiply(backend(), *weight, rows), layer.multiply(*reference_, *plain, rows)),
-          tolerance_of(layer.output_type(backend()), layer.precision))
+          layer.tolerance(backend()))
           << rows << " x " << layer.inputs << " x " << layer.cols;
     }
   }
@@ -220,14 +238,16 @@ TEST_P(MatmulOpTest, GivesTheSameBitsInTheWideSchedule) {
         Linear{1030, 1500, true, true, Write::kStore, Precision::kInt8},
         Linear{.cols = 2100, .inputs = 1056, .precision = Precision::kCodes, .codes = {6, 16, 32}},
         Linear{.cols = 2100, .inputs = 1056, .precision = Precision::kCodes, .codes = kMxfp4},
+        Linear{.cols = 2100, .inputs = 2100, .precision = Precision::kFp8, .one_scale = true},
+        Linear{.cols = 4100, .inputs = 300, .gated = true, .precision = Precision::kFp8, .one_scale = true},
         Linear{12'340, 150, true, true}}) {
     if (!layer.runs_on(backend())) continue;
     const auto weight = layer.pack(backend());
     const Rows all = layer.multiply(backend(), *weight, 1100);
     EXPECT_LE(
         relative_error({all[0]}, layer.multiply(*reference_, *layer.pack_like(backend(), *reference_), 1)),
-        tolerance_of(layer.output_type(backend()), layer.precision));
-    for (const int rows : {1, 64, 300})
+        layer.tolerance(backend()));
+    for (const int rows : {1, 64, 300, 700})
       EXPECT_EQ(layer.multiply(backend(), *weight, rows), Rows(all.begin(), all.begin() + rows));
   }
 }

@@ -106,6 +106,23 @@ FORERUN_CONFORMANCE_TEST(MlaAttentionOp, MatchesThePlainFormula) {
   }
 }
 
+// CUDA has another kernel for many rows and heads.
+TEST_P(MlaAttentionOpTest, GivesAHeadTheSameBitsAmongManyHeads) {
+  if (GetParam() != "cuda") GTEST_SKIP() << "only CUDA has a second kernel";
+  for (MlaShape shape : {kSparse, MlaShape{.heads = 3, .kv_lora_rank = 512, .rope_dim = 64}}) {
+    for (const int window : {0, shape.index_top_k > 0 ? 0 : 150}) {
+      shape.heads = 3;
+      const Rows few = MlaScene(backend(), shape).attend(window, window > 0);
+      shape.heads = 70;
+      Rows many = MlaScene(backend(), shape).attend(window, window > 0);
+      EXPECT_LE(relative_error(many, MlaScene(*reference_, shape).attend(window, window > 0)),
+                2 * tolerance_of(DType::kBf16));  // the weights and the output are both rounded
+      many.resize(few.size());
+      EXPECT_EQ(many, few);
+    }
+  }
+}
+
 // With kSparse's two indexer heads, hundreds of scores tie at exactly 0.
 FORERUN_CONFORMANCE_TEST(IndexerTopKOp, EachRowOfATreeSelectsItsOwnBestKeys) {
   expect_the_keys_that_sorting_selects(backend(), *reference_, kSparse);

@@ -90,6 +90,8 @@ FORERUN_CONFORMANCE_TEST(MoeRouteOp, MatchesTheReferenceAndPermutesRowsForMoeCom
                                        {32, grouped(128)},
                                        {32, grouped(256)},
                                        {33, grouped(40)},
+                                       {150, grouped(256)},
+                                       {141, {.experts = 128, .top_k = 10}},
                                        {7, {.experts = 32, .top_k = 8, .normalizes = true, .scale = 2.5F}},
                                        {3, {.experts = 5, .top_k = 1}},
                                        {35, {.experts = 301, .top_k = 9}}}) {

@@ -18,10 +18,12 @@ struct Hardware {
   double pass;
   double row;
   double score;  // for each row and token of context
+  int large_chunk = chunk;
 };
 
 // An 8B model on a GPU, which takes 1.5 s for a prompt of 32,768 tokens, and a 360M model on a CPU.
 constexpr Hardware kGpuTimes{{true, 128, 1e-5, 4e-5}, 2048, 3e-3, 22.5e-6, 1.35e-9};
+constexpr Hardware kLargeChunks{kGpuTimes.hints, 2048, 3e-3, 22.5e-6, 1.35e-9, 8448};
 constexpr Hardware kCpuTimes{{false, 8, 6e-5, 2e-4}, 128, 18e-3, 1e-3, 0.3e-6};
 
 // Runs requests without drafts. A GPU has a round in flight while the next is planned.
@@ -31,10 +33,11 @@ class Timeline {
       : hardware_(hardware),
         scheduler_({.max_batch = 8,
                     .max_length = 40'000,
-                    .prefill_chunk = hardware.chunk,
+                    .prefill_chunk = is_paced ? hardware.large_chunk : hardware.chunk,
                     .blocks = 10'000,
                     .idle_blocks = 10'000,
-                    .chunk_hints = is_paced ? std::optional(hardware.hints) : std::nullopt}) {}
+                    .chunk_hints = is_paced ? std::optional(hardware.hints) : std::nullopt,
+                    .usual_chunk = hardware.chunk}) {}
 
   // Prompts with the same `first` token share their prefix.
   RequestId add(int length, int tokens, Token first) {
@@ -98,7 +101,7 @@ class Timeline {
 
 TEST(Prefill, KeepsAStreamFlowingAndLosesLittleSpeed) {
   for (const auto& [hardware, length, most_pause] :
-       {std::tuple{kGpuTimes, 32'768, 0.1}, {kCpuTimes, 8000, 0.2}}) {
+       {std::tuple{kGpuTimes, 32'768, 0.1}, {kLargeChunks, 32'768, 0.1}, {kCpuTimes, 8000, 0.2}}) {
     std::array<double, 2> pauses{};
     std::array<double, 2> waits{};
     for (const bool is_paced : {false, true}) {
@@ -118,6 +121,18 @@ TEST(Prefill, TakesWholeChunksWhileNothingDecodes) {
   Timeline paced(kGpuTimes);
   Timeline fixed(kGpuTimes, false);
   EXPECT_EQ(paced.wait_for(paced.add(32'768, 1, 1)), fixed.wait_for(fixed.add(32'768, 1, 1)));
+}
+
+TEST(Prefill, TakesLargeChunksOnlyWhileNewRequestsWaitLittle) {
+  Timeline large(kLargeChunks);
+  Timeline usual(kGpuTimes);
+  for (Timeline* timeline : {&large, &usual}) timeline->wait_for(timeline->add(39'000, 1, 1));
+  EXPECT_LT(large.wait_for(large.add(16'000, 1, 2)), 0.985 * usual.wait_for(usual.add(16'000, 1, 2)));
+
+  const RequestId long_prompt = large.add(39'000, 1, 3);
+  for (int round = 0; round < 5; ++round) large.step();
+  EXPECT_LT(large.wait_for(large.add(100, 1, 4)), 0.45);
+  EXPECT_TRUE(large.times[long_prompt].empty());
 }
 
 TEST(Prefill, LetsShortPromptsOvertakeLongOnes) {

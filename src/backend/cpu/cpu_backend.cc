@@ -9,6 +9,7 @@
 #include "backend/cpu/kv_tiles.h"
 #include "backend/cpu/matmul_runner.h"
 #include "backend/host_backend.h"
+#include "backend/host_delta_net.h"
 #include "ops/team.h"
 
 namespace forerun::cpu {
@@ -29,7 +30,6 @@ struct SimdTeam : SoloTeam {
     const Summary summary = kernels.summarize(logits, size);
     return {summary.best, logits[summary.best], summary.log_sum};
   }
-  friend float convolve(SimdTeam& team, const Convolution& op) { return team.kernels.convolve(op); }
 };
 
 class CpuBackend final : public HostBackend {
@@ -154,8 +154,19 @@ class CpuBackend final : public HostBackend {
     });
   }
 
+  void run(const CausalConvOp& op) {
+    pool_.split(op.pass.batch.rows.size * op.heads(),
+                [&](int begin, int end) { convolve_heads(op, begin, end, kernels_.convolve); });
+  }
+
   void run(const DeltaRuleOp& op) {
-    pool_.for_each(op.strips(), [&](int item, int) { delta_rule_item(op, item, kernels_.delta_step); });
+    pool_.for_each(op.sequences() * op.pass.cache.shape.value_heads,
+                   [&](int item, int) { run_delta_rule(op, item, kernels_.delta_chunk); });
+  }
+
+  void run(const FinishDeltaRuleOp& op) {
+    run(op.save);
+    run(op.norm);
   }
 
   void run(const LookupOp& op) {

@@ -5,7 +5,7 @@
 
 #include "ops/gate.h"
 #include "ops/precision.h"
-#include "state/delta_step.h"
+#include "state/delta_chunk.h"
 
 // The border between the CPU back end and the code that is compiled once for each instruction set. Only plain
 // data crosses it: an inline function seen by both sides could be linked in a form that this CPU cannot run.
@@ -226,7 +226,7 @@ struct Kernels {
   void (*attend)(const AttentionTask& task);
   void (*mla_attention)(const MlaTask& task);
   float (*convolve)(const Convolution& conv);  // returns the sum of the results' squares
-  void (*delta_step)(const DeltaStep& token, float* strip);
+  void (*delta_chunk)(const DeltaChunk& chunk);
   // Only copies if `scale` is null.
   void (*rms_norm)(const float* in, const float* scale, const float* shift, float epsilon, int size,
                    void* out, bool as_floats);

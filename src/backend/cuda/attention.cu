@@ -199,6 +199,11 @@ std::size_t max_parts(Heads heads, const AttentionSpace& space) {
   return std::size_t{1} * heads.queries * greater(space.max_rows, spread);
 }
 
+std::size_t fold_bytes(const Stream& stream, Heads heads) {
+  return heads.queries == 0 || heads.stride > kMaxTiledHeadDim ? fold_scratch_bytes(stream)
+                                                               : 0;  // MLA has no queries here
+}
+
 int lines_in_tile(const Stream& stream, Heads heads, const Batch& batch) {
   const int lines = batch.rows.size * heads.group();
   if (is_large_head(stream, heads) || (heads.group() <= kFewLines && lines <= kFewLines * batch.runs.size))
@@ -220,21 +225,23 @@ int workers_wanted(const Stream& stream, const AttentionArgs& args, int lines) {
 
 }  // namespace
 
-std::size_t attention_scratch_bytes(Heads heads, const AttentionSpace& space) {
-  return max_parts(heads, space) * (heads.stride * sizeof(float) + sizeof(Softmax));
+std::size_t attention_scratch_bytes(const Stream& stream, Heads heads, const AttentionSpace& space) {
+  return fold_bytes(stream, heads) +
+         max_parts(heads, space) * (heads.stride * sizeof(float) + sizeof(Softmax));
 }
 
 void run(Stream& stream, const AttentionOp& op) {
   const auto& [queries, cache, batch, space, out] = op;
   const Heads heads = cache.heads;
-  auto* values = static_cast<float*>(space.scratch);
+  auto* values = static_cast<float*>(space.scratch) + fold_bytes(stream, heads) / sizeof(float);
   AttentionArgs args{.queries = queries,
                      .cache = cache,
                      .batch = batch,
                      .out = out,
                      .scale = kLog2E / std::sqrt(static_cast<float>(heads.head_dim)),
                      .softmaxes = reinterpret_cast<Softmax*>(values + max_parts(heads, space) * heads.stride),
-                     .values = values};
+                     .values = values,
+                     .folds = static_cast<float4*>(space.scratch)};
   const int lines = lines_in_tile(stream, heads, batch);
   const int workers = batch.rows.size <= max_spread_rows(heads)
                           ? std::clamp(workers_wanted(stream, args, lines), 1, max_segments(space))
@@ -242,9 +249,9 @@ void run(Stream& stream, const AttentionOp& op) {
   args.spread = workers > 1;
   args.parts = args.spread ? max_segments(space) : 1;
   if (is_large_head(stream, heads)) return attend_large_head(stream, args, workers);
-  args.finishes = !args.spread && lines != kWideLines && !heads.is_int8 &&
-                  batch.rows.size <= kMaxRowsToFinish * batch.runs.size;
-  lines == kWideLines ? attend_far_wide(stream, args, workers) : attend_far(stream, args, lines, workers);
+  args.finishes = !args.spread && !heads.is_int8 &&
+                  (lines == kWideLines || batch.rows.size <= kMaxRowsToFinish * batch.runs.size);
+  lines == kWideLines ? attend_wide(stream, args, workers) : attend_far(stream, args, lines, workers);
   if (args.finishes) return;
 
   const Launch shape{dim3(batch.rows.size, heads.kv, ceil_div(heads.group(), kNearHeads)),

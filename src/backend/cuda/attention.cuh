@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cmath>
-#include <numbers>
 
 #include "backend/cuda/kernels.cuh"
 #include "backend/cuda/warp.cuh"
@@ -15,7 +14,10 @@ constexpr int kTileKeys = 64;
 constexpr int kMaxTiledHeadDim = 128;
 constexpr int kHopperTiledHeadDim = 256;  // on Hopper, bf16 KV tiles of this width fit shared memory too
 constexpr int kMaxHeadDim = 512;
-constexpr float kLog2E = std::numbers::log2e_v<float>;
+// Wider heads and MLA sum their scores in slices, and MLA on Hopper deals its keys out to several shares.
+constexpr int kLargeHeadSlice = 64;
+constexpr int kMlaSliceSteps = 9;  // of 16 elements
+constexpr int kMlaShares = 4;
 
 // Segments grow with position: short ones spread a short context over the GPU, long ones keep their number
 // down. They have 128 keys up to position 2,048, then 512 up to 8,192, then 2,048. One block takes a whole
@@ -31,6 +33,10 @@ HOST_DEVICE constexpr int segment_start(int segment) {
 
 HOST_DEVICE inline int far_end(int position) { return greater(position + 1 - kNearKeys, 0); }
 
+// As in FlashAttention-4, the top score moves only for a score that exceeds it by this much. So the sums so
+// far rarely need rescaling. bf16 weights have the range for it.
+constexpr int kTopSlack = 24;
+
 // The state of an online softmax: the top score, in base-2 units, and the sum of the weights relative to it.
 struct __align__(8) Softmax {
   float top = -INFINITY;
@@ -40,12 +46,6 @@ struct __align__(8) Softmax {
 // A head's attention sink, as a partial softmax.
 __device__ inline Softmax sink_of(const KvLayer& cache, int head) {
   return cache.sinks != nullptr ? Softmax{cache.sinks[head] * kLog2E, 1} : Softmax{};
-}
-
-__device__ inline float exp2_fast(float x) {
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-  return result;
 }
 
 // The maximum to subtract from scores. It is 0 if all keys are masked, so that they weigh 0 and not NaN.
@@ -79,7 +79,8 @@ __device__ float weigh_line(Softmax& state, float (&scores)[Eights][4], float sc
     if (!sees(i / 2 * 8 + static_cast<int>(threadIdx.x % 4) * 2 + i % 2)) score = -INFINITY;
     top = fmaxf(top, score);
   }
-  top = fmaxf(warp_max<4>(top) * scale, state.top);
+  top = warp_max<4>(top) * scale;
+  if (!(top > state.top + kTopSlack)) top = state.top;
   const float shrink = exp2_fast(state.top - origin_for(top));
   state = {top, state.total * shrink};
 #pragma unroll
@@ -89,6 +90,24 @@ __device__ float weigh_line(Softmax& state, float (&scores)[Eights][4], float sc
     state.total += score;
   }
   return shrink;
+}
+
+// Sets the scores outside each line's range of keys to -inf. They lie as in a row of mma accumulators.
+template <int Size>
+__device__ void mask_scores(float (&scores)[Size], const int2 (&ranges)[2]) {
+  // A bit for each of the thread's scores of one line whose key lies before `end`.
+  const auto before = [](int end) {
+    const int own = min(max(end - static_cast<int>(threadIdx.x % 4) * 2, 0), 2 * Size);
+    return __funnelshift_lc(~0U, 0, own / 8 * 2 + min(own % 8, 2));
+  };
+#pragma unroll
+  for (int which = 0; which < 2; ++which) {
+    const unsigned seen = before(ranges[which].y) & ~before(ranges[which].x);
+#pragma unroll
+    for (int i = 0; i < Size / 2; ++i) {
+      if ((seen & 1U << i) == 0) scores[i / 2 * 4 + 2 * which + i % 2] = -INFINITY;
+    }
+  }
 }
 
 // Packs the weights of the 16 keys from `key` on as an mma's A operand.
@@ -150,6 +169,7 @@ struct AttentionArgs {
   int parts;
   Softmax* softmaxes;
   float* values;
+  float4* folds;  // fold_scratch_bytes()
 
   __device__ std::int64_t part(int row, int head, int index) const {
     return (std::int64_t{row} * cache.heads.queries + head) * parts + index;
@@ -199,9 +219,16 @@ inline int row_tiles(const AttentionArgs& args, int lines) {
 
 // `workers` blocks share the segments of each tile and KV head.
 void attend_far(Stream& stream, const AttentionArgs& args, int lines, int workers);
-// These two run only on Hopper, on a bf16 cache.
-void attend_far_wide(Stream& stream, const AttentionArgs& args, int workers);
-void attend_far_256(Stream& stream, const AttentionArgs& args, int workers);
+// Hopper's kernels for wide heads fold their segments in global memory, with a part for each multiprocessor.
+inline std::size_t fold_scratch_bytes(const Stream& stream) {
+  return stream.is_hopper() ? sizeof(float) * kTileLines * kMaxHeadDim * stream.multiprocessors() : 0;
+}
+
+// These three run only on Hopper, on a bf16 cache. The second takes only the far keys of heads of 512.
+void attend_mla_wide(Stream& stream, const MlaAttentionOp& op);
+void attend_large_head_wide(Stream& stream, const AttentionArgs& args);
+// Without split-KV, it includes the near keys.
+void attend_wide(Stream& stream, const AttentionArgs& args, int workers);
 void attend_large_head(Stream& stream, const AttentionArgs& args, int workers);  // includes the near keys
 
 }  // namespace forerun::cuda

@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kThreads, 2) far_kernel(const __grid_constant_
   const unsigned heads = args.cache.heads.kv;
   const RowTile<Lines> rows(args, kShares ? blockIdx.x / heads : blockIdx.x,
                             kShares ? blockIdx.x % heads : blockIdx.y);
-  const Walk walk = rows.walk(args);
+  const Walk<> walk = rows.walk(args);
   const int near_rows = finishes ? max(rows.rows, 0) : 0;
   if (!walk.goes_on() && near_rows == 0) {
     if (blockIdx.x + blockIdx.y + blockIdx.z == 0) wait_for_earlier_kernels();
@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kThreads, 2) far_kernel(const __grid_constant_
       for (int i = 0; i < min(kNearRows, near_rows - first); ++i)
         add_near(lines, rows.first_row + first + i, tile, i * kNearKeys);
     }
-    write_results(lines);
+    write_results(args, lines.own, lines.folded);
   }
 }
 

@@ -1,13 +1,13 @@
 // GQA with heads that are too wide for one warp's registers. A block has 16 lines, and each of its warps a
 // slice of 64 elements of them, so that only the scores are shared. The operands come straight from the
-// cache: a thread loads eight neighbouring elements, and the mma takes them in that order.
+// cache: a thread loads eight neighbouring elements.
 #include "backend/cuda/far_lines.cuh"
 
 namespace forerun::cuda {
 namespace far {
 namespace {
 
-constexpr int kSlice = 64;
+constexpr int kSlice = kLargeHeadSlice;
 constexpr int kMaxSlices = kMaxHeadDim / kSlice;
 constexpr int kStepKeys = 32;
 constexpr int kTilesAhead = 2;
@@ -64,7 +64,8 @@ class Slice {
       const Line& line = lines[i / 2];
       const auto* query = reinterpret_cast<const uint4*>(args.queries.row<Bf16>(max(line.row, 0)) +
                                                          line.head * args.cache.heads.stride);
-      queries_[i / 2][i % 2] = line.row < 0 ? uint4{} : query[first_piece() + i % 2 * 4 + lane() % 4];
+      queries_[i / 2][i % 2] =
+          in_mma_order(line.row < 0 ? uint4{} : query[first_piece() + i % 2 * 4 + own_piece()]);
     }
   }
 
@@ -75,7 +76,7 @@ class Slice {
 #pragma unroll
     for (int i = 0; i < Keys / 4; ++i) {
       keys[i / 2][i % 2] =
-          load(__shfl_sync(kWholeWarp, own_cell, i / 2 * 8 + lane() / 4), 0, i % 2 * 4 + lane() % 4);
+          load(__shfl_sync(kWholeWarp, own_cell, i / 2 * 8 + lane() / 4), 0, i % 2 * 4 + own_piece());
       values[i] = load(__shfl_sync(kWholeWarp, own_cell, i / 2 * 8 + lane() % 4 * 2 + i % 2), 1, lane() / 4);
     }
     float scores[Keys / 8][4] = {};
@@ -94,6 +95,15 @@ class Slice {
  private:
   __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarp); }
   __device__ static int first_piece() { return static_cast<int>(threadIdx.x / kWarp) * (kSlice / 8); }
+  // Four lanes have 32 elements of a query or key. Neighbours swap halves, so that each mma gets 16
+  // consecutive elements, as a wgmma does. The order within an mma changes no bit.
+  __device__ static int own_piece() { return lane() % 2 * 2 + lane() % 4 / 2; }
+  __device__ static uint4 in_mma_order(uint4 piece) {
+    const bool is_odd = lane() % 2 == 1;
+    const std::uint32_t x = __shfl_xor_sync(kWholeWarp, is_odd ? piece.x : piece.z, 1);
+    const std::uint32_t y = __shfl_xor_sync(kWholeWarp, is_odd ? piece.y : piece.w, 1);
+    return is_odd ? uint4{x, y, piece.z, piece.w} : uint4{piece.x, piece.y, x, y};
+  }
   __device__ static std::uint32_t word_of(uint4 words, int i) {
     return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
   }
@@ -118,8 +128,9 @@ class Slice {
       for (int half = 0; half < 2; ++half) {
         const uint4 a = queries_[0][half];
         const uint4 b = queries_[1][half];
-        mma(own, {a.x, b.x, a.y, b.y}, keys[eight][half].x, keys[eight][half].y);
-        mma(own, {a.z, b.z, a.w, b.w}, keys[eight][half].z, keys[eight][half].w);
+        const uint4 key = in_mma_order(keys[eight][half]);
+        mma(own, {a.x, b.x, a.y, b.y}, key.x, key.y);
+        mma(own, {a.z, b.z, a.w, b.w}, key.z, key.w);
       }
       parts[threadIdx.x / kWarp][eight][lane()] = {own[0], own[1], own[2], own[3]};
     }
@@ -141,7 +152,7 @@ class Slice {
 };
 
 // Prefetches the walk's next tile, unless so many rows share it that it is in the L2 cache anyway.
-__device__ void prefetch_tile(const AttentionArgs& args, const SequenceRows& run, Walk& ahead) {
+__device__ void prefetch_tile(const AttentionArgs& args, const SequenceRows& run, Walk<>& ahead) {
   if (!ahead.goes_on() || run.rows > kMaxNodes) return;
   const int key = ahead.key + static_cast<int>(threadIdx.x) * kBlockTokens;
   if constexpr (kIsHopper) {
@@ -234,8 +245,13 @@ template <bool InBytes>
 void launch_large_head(Stream& stream, const AttentionArgs& args, int workers) {
   const Heads heads = args.cache.heads;
   const int threads = heads.stride / kSlice * kWarp;
-  stream.launch<large_head_far_kernel<InBytes>>(
-      {dim3(row_tiles(args, kFewLines), heads.kv, workers), threads}, args);
+  const bool are_long = args.batch.rows.size * heads.group() > kFewLines * args.batch.runs.size;
+  if (stream.is_hopper() && !InBytes && heads.stride == kMaxHeadDim && !args.spread && are_long) {
+    attend_large_head_wide(stream, args);
+  } else {
+    stream.launch<large_head_far_kernel<InBytes>>(
+        {dim3(row_tiles(args, kFewLines), heads.kv, workers), threads}, args);
+  }
   stream.launch<large_head_merge_kernel<InBytes>>({dim3(args.batch.rows.size, heads.kv), threads}, args);
 }
 

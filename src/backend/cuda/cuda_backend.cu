@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
 
 #include "backend/arena.h"
@@ -102,7 +103,12 @@ class CudaBackend final : public Backend {
       shrunk_inputs_ = {arena_.span<Bf16>(ShrunkInputs::kValues).data,
                         arena_.span<Bf16>(2 * ShrunkInputs::kPolledValues).data};
     if (source.codes.format == kMxfp4) stream_.deal_evenly();
-    return packer_.pack(source);
+    std::unique_ptr<WeightTiles> weight = packer_.pack(source);
+    if (const std::size_t bytes = weight->widened_bytes(); bytes > 0 && stream_.is_hopper()) {
+      if (bytes > widened_bytes_) widened_ = arena_.raw(widened_bytes_ = std::bit_ceil(bytes));
+      weight->widened = widened_;
+    }
+    return weight;
   }
 
   void upload(void* device, const void* host, std::size_t bytes) override {
@@ -157,7 +163,7 @@ class CudaBackend final : public Backend {
           "the indexer has more than the CUDA back end's 128 heads of width 128; use --device cpu");
   }
   std::size_t attention_scratch_bytes(Heads heads, const AttentionSpace& space) const override {
-    return heads.queries == 0 ? 0 : cuda::attention_scratch_bytes(heads, space);
+    return cuda::attention_scratch_bytes(stream_, heads, space);
   }
   std::size_t sample_scratch_bytes(int vocabulary) const override {
     return stream_.multiprocessors() * SampleScratch::bytes(vocabulary);
@@ -202,6 +208,8 @@ class CudaBackend final : public Backend {
   Arena arena_{*this};
   ByteInputs byte_inputs_{};
   ShrunkInputs shrunk_inputs_{};
+  void* widened_ = nullptr;  // the largest scratch for WeightTiles::widened so far
+  std::size_t widened_bytes_ = 0;
   BackendTraits traits_{.name = "cuda",
                         .detail = gpu_.name + std::string(stream_.is_hopper() ? "" : ", sm_80 kernels"),
                         .arithmetic = stream_.is_hopper() ? "Hopper" : "sm_80",
@@ -214,7 +222,8 @@ class CudaBackend final : public Backend {
                         .max_batch = 256,
                         .drafters = Precision::kInt8,
                         .memory_id = id_of(gpu_),
-                        .has_fp8 = stream_.is_hopper()};
+                        .has_fp8 = stream_.is_hopper(),
+                        .large_chunk = 8448};
 };
 
 }  // namespace

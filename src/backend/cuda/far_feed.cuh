@@ -21,6 +21,7 @@ struct KvTile {
 
 // Iterates over a block's tiles of far keys. It takes the block's segments in order, and skips those of the
 // other workers.
+template <int Keys = kTileKeys>
 struct Walk {
   int begin;
   int end;
@@ -31,12 +32,12 @@ struct Walk {
   __device__ Walk(int first, int all_end) : begin(first), end(all_end) {
     if (begin >= end) return;
     enter(segment_of(begin) + static_cast<int>(blockIdx.z));
-    key = max(key, begin / kTileKeys * kTileKeys);
+    key = max(key, begin / Keys * Keys);
   }
   __device__ bool goes_on() const { return key < end; }
-  __device__ bool ends_segment() const { return key + kTileKeys >= stop; }
+  __device__ bool ends_segment() const { return key + Keys >= stop; }
   __device__ void advance() {
-    ends_segment() ? enter(segment + static_cast<int>(gridDim.z)) : void(key += kTileKeys);
+    ends_segment() ? enter(segment + static_cast<int>(gridDim.z)) : void(key += Keys);
   }
 
  private:
@@ -48,7 +49,8 @@ struct Walk {
 };
 
 // A cp.async pipeline of KV tiles, in which each warp fetches one KV block of every tile. Keys from the
-// walk's end on become zeros: their cells may hold NaNs, which a weight of 0 would not cancel.
+// walk's end on, and blocks before a window, become zeros: their cells may hold NaNs, which a weight of 0
+// would not cancel.
 template <int Width, int Stages, bool InBytes, bool ForWgmma = true>
 class Feed {
   static_assert(kTileKeys / kBlockTokens == kThreads / kWarp);
@@ -61,7 +63,8 @@ class Feed {
  public:
   static constexpr int kBytes = kWidenedBytes + Stages * kStageBytes;
 
-  __device__ Feed(const unsigned char* memory, KvLayer cache, int kv_head, DeviceSpan<int> blocks, Walk walk)
+  __device__ Feed(const unsigned char* memory, KvLayer cache, int kv_head, DeviceSpan<int> blocks,
+                  Walk<> walk)
       : memory_(memory),
         first_block_(cache.keys(0, kv_head) + threadIdx.x % kWarp * 8),
         block_size_(static_cast<int>(cache.block_size())),
@@ -75,21 +78,13 @@ class Feed {
   // Once the walk has ended, after(tile) may fill the stage.
   __device__ void fetch(unsigned step, auto after) {
     if (has_more()) {
-      fetch_block(step, true, true);
+      fetch_block(step);
       ahead_.advance();
     } else {
       after(KvTile<Width>{shared_address(stage(step))});
     }
     look_up();
     commit_copies();
-  }
-
-  // In place of fetch(), for a bf16 cache: fetches a tile's keys (half 0), or its values (half 1).
-  __device__ void fetch_half(unsigned step, int half) {
-    fetch_block(step, half == 0, half == 1);
-    if (half == 0) return;
-    ahead_.advance();
-    look_up();
   }
 
   // Waits for the tile that starts at key `first`, and starts a fetch into the previous tile's stage.
@@ -122,10 +117,11 @@ class Feed {
     listed_ = blocks_[static_cast<unsigned>(max(min(key, ahead_.end - 1), 0)) / kBlockTokens];
   }
 
-  __device__ void fetch_block(unsigned step, bool with_keys, bool with_values) const {
+  __device__ void fetch_block(unsigned step) const {
     const int block = __shfl_sync(kWholeWarp, listed_, ahead_.key / kTileKeys - first_listed_);
     const Bf16* keys = first_block_ + std::int64_t{block} * block_size_;
-    const int count = ahead_.end - ahead_.key - own_key();
+    const int first = ahead_.key + own_key();
+    const int count = first + kBlockTokens > ahead_.begin ? ahead_.end - first : 0;
     const std::uint32_t base = shared_address(stage(step));
     constexpr int kItems = InBytes ? 2 * kByteTile / 16 : kBlockTokens * kPieces;
     const int lane = static_cast<int>(threadIdx.x % kWarp);
@@ -140,9 +136,8 @@ class Feed {
         const int skipped = item / kPieces;  // lines, which change the swizzle
         const std::uint32_t to = (own ^ skipped % 8 * 16) + skipped * 128;
         const bool exists = skipped < count - lane / kPieces;
-        if (with_keys) copy_async(to, keys + item * 8, exists);
-        if (with_values)
-          copy_async(to + KvTile<Width>::Half::kBytes, keys + kBlockTokens * Width + item * 8, exists);
+        copy_async(to, keys + item * 8, exists);
+        copy_async(to + KvTile<Width>::Half::kBytes, keys + kBlockTokens * Width + item * 8, exists);
       }
     }
   }
@@ -164,7 +159,7 @@ class Feed {
   const Bf16* first_block_;
   int block_size_;
   const int* blocks_;
-  Walk ahead_;
+  Walk<> ahead_;
   int first_listed_ = -kWarp;
   int listed_ = 0;  // lane i has the warp's block of tile first_listed_ + i
 };

@@ -72,22 +72,24 @@ __device__ void add_near(WarpLines<Width, Own>& lines, int row, KvTile<Width> ti
 }
 
 template <int Width, int Own>
-__device__ void write_results(WarpLines<Width, Own>& lines) {
-  const KvLayer& cache = lines.args.cache;
+__device__ void write_results(const AttentionArgs& args, const Line (&lines)[2],
+                              Partial<Width, Own>& folded) {
+  const KvLayer& cache = args.cache;
 #pragma unroll
   for (int which = 0; which < 2; ++which) {
-    const Line& line = lines.own[which];
+    const Line& line = lines[which];
     if (line.row < 0) continue;
-    if (cache.sinks != nullptr) lines.folded.fold_line(which, sink_of(cache, line.head), {});
-    Bf16* out = lines.args.out.template row<Bf16>(line.row) + line.head * cache.heads.head_dim;
+    if (cache.sinks != nullptr) folded.fold_line(which, sink_of(cache, line.head), {});
+    Bf16* out = args.out.row<Bf16>(line.row) + line.head * cache.heads.head_dim;
 #pragma unroll
     for (int i = 0; i < Own / 8; ++i) {
-      const int element = lines.folded.first_element() + i * 8 + static_cast<int>(threadIdx.x % 4) * 2;
+      const int element = folded.first_element() + i * 8 + static_cast<int>(threadIdx.x % 4) * 2;
       const auto result = [&](int e) {
-        return __fdividef(lines.folded.values[i][2 * which + e], lines.folded.softmax[which].total);
+        return __fdividef(folded.values[i][2 * which + e], folded.softmax[which].total);
       };
-      if (element < cache.heads.head_dim)
-        *reinterpret_cast<std::uint32_t*>(out + element) = pack_pair(result(0), result(1));
+      std::uint32_t pair = pack_pair(result(0), result(1));
+      asm volatile("" : "+r"(pair));  // keeps the divisions out of a branch
+      if (element < cache.heads.head_dim) *reinterpret_cast<std::uint32_t*>(out + element) = pair;
     }
   }
 }

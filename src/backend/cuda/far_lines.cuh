@@ -197,7 +197,7 @@ struct RowTile {
   }
 
   // A walk over the keys that any of the lines sees.
-  __device__ Walk walk(const AttentionArgs& args) const {
+  __device__ Walk<> walk(const AttentionArgs& args) const {
     int begin = INT_MAX;
     int end = 0;
 #pragma unroll
@@ -240,7 +240,7 @@ struct WarpLines {
   // Attends to the far keys. use_tile(step, key, use) must call `use` with the tile that starts at `key`.
   // Returns the number of steps.
   template <bool Spread, class UseTile>
-  __device__ int add_far(Walk walk, UseTile use_tile, ScoreBoard* board = nullptr) {
+  __device__ int add_far(Walk<> walk, UseTile use_tile, ScoreBoard* board = nullptr) {
     Partial<Width, Own> segment;
     int step = 0;
     for (; walk.goes_on(); ++step, walk.advance()) {

@@ -17,9 +17,9 @@ struct Barrier {
   __device__ void arrive() const {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
-  // Arrives once this thread's copy_async() calls so far have completed.
-  __device__ void arrive_after_copies() const {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  // Makes the current phase also wait for this thread's copy_async() calls so far.
+  __device__ void await_copies_too() const {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address) : "memory");
   }
   __device__ void arrive_in_block(int rank) const {
     asm volatile(
@@ -171,6 +171,7 @@ struct OfFp8 {};
 #define FORERUN_SUMS_16(c, i) FORERUN_SUMS_8(c, i), FORERUN_SUMS_8(c, (i) + 8)
 #define FORERUN_SUMS_32(c, i) FORERUN_SUMS_16(c, i), FORERUN_SUMS_16(c, (i) + 16)
 #define FORERUN_SUMS_64(c, i) FORERUN_SUMS_32(c, i), FORERUN_SUMS_32(c, (i) + 32)
+#define FORERUN_SUMS_96(c, i) FORERUN_SUMS_64(c, i), FORERUN_SUMS_32(c, (i) + 64)
 #define FORERUN_SUMS_128(c, i) FORERUN_SUMS_64(c, i), FORERUN_SUMS_64(c, (i) + 64)
 #define FORERUN_TEN(tens) "%" #tens "0, %" #tens "1, %" #tens "2, %" #tens "3, %" #tens "4, %" #tens "5, %" #tens "6, %" #tens "7, %" #tens "8, %" #tens "9, "
 #define FORERUN_THIRTY FORERUN_TEN() FORERUN_TEN(1) FORERUN_TEN(2)
@@ -180,6 +181,7 @@ struct OfFp8 {};
 #define FORERUN_NAMES_16 FORERUN_TEN() "%10, %11, %12, %13, %14, %15"
 #define FORERUN_NAMES_32 FORERUN_THIRTY "%30, %31"
 #define FORERUN_NAMES_64 FORERUN_SIXTY "%60, %61, %62, %63"
+#define FORERUN_NAMES_96 FORERUN_SIXTY FORERUN_TEN(6) FORERUN_TEN(7) FORERUN_TEN(8) "%90, %91, %92, %93, %94, %95"
 #define FORERUN_NAMES_128 FORERUN_SIXTY FORERUN_TEN(6) FORERUN_TEN(7) FORERUN_TEN(8) FORERUN_TEN(9) FORERUN_TEN(10) FORERUN_TEN(11) \
                           "%120, %121, %122, %123, %124, %125, %126, %127"
 // d[64][n] = a[64][32 bytes] * b[n][32 bytes], plus d if `keep`. `sums`, i1, i2 and so on are the asm operand
@@ -207,6 +209,7 @@ FORERUN_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)
 FORERUN_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 FORERUN_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 FORERUN_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
+FORERUN_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
 FORERUN_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 

@@ -11,7 +11,7 @@ namespace forerun::cuda {
 
 // Scratch for quantised activations, laid out like their source matrix. A larger matmul is run in parts.
 struct ByteInputs {
-  static constexpr int kBytes = 64 << 20;
+  static constexpr int kBytes = 128 << 20;
   static constexpr int kRows = 1 << 15;
 
   std::uint8_t* bytes;
@@ -40,7 +40,9 @@ void run(Stream& stream, const MoveKvOp& op);
 void run(Stream& stream, const AttentionOp& op);
 void run(Stream& stream, const MlaAttentionOp& op);
 void run(Stream& stream, const IndexerTopKOp& op);
+void run(Stream& stream, const CausalConvOp& op);
 void run(Stream& stream, const DeltaRuleOp& op);
+void run(Stream& stream, const FinishDeltaRuleOp& op);
 void run(Stream& stream, const MoeRouteOp& op);
 void run(Stream& stream, const MoeCombineOp& op);  // faster than its portable body
 void run(Stream& stream, const LookupOp& op);
@@ -54,7 +56,7 @@ void launch_portable(Stream& stream, const Op& op);  // `op` must hold a portabl
 constexpr int kMaxMlaKeyWidth = 576;
 constexpr int kMaxIndexHeadDim = 128;
 constexpr int kMaxIndexHeads = 128;
-std::size_t attention_scratch_bytes(Heads heads, const AttentionSpace& space);
+std::size_t attention_scratch_bytes(const Stream& stream, Heads heads, const AttentionSpace& space);
 // The launch shape for scanning rows of logits, with a ClusterTeam for each blockIdx.y.
 Launch logit_scan_launch(const Stream& stream, int teams, int columns);
 void launch_interop(Stream& stream, const Op& op);

@@ -4,7 +4,7 @@
 namespace forerun::cuda {
 namespace {
 
-constexpr int kHeadsPerBlock = 4;
+constexpr int kStoreWarps = 4;
 
 struct StoreArgs {
   Matrix projected;
@@ -14,17 +14,18 @@ struct StoreArgs {
   Matrix queries;
 };
 
-// A warp for each row and each head of its queries, keys and values.
-template <bool InBytes, int PairsPerLane>
-__global__ void rope_and_store_kv_kernel(StoreArgs args) {
+// A warp takes some heads of a row's queries, or of its keys, or of its values.
+template <bool InBytes, int PairsPerLane, int HeadsPerWarp>
+__global__ void __launch_bounds__(kStoreWarps* kWarp)
+    rope_and_store_kv_kernel(const __grid_constant__ StoreArgs args) {
   let_next_kernel_start();
   const Heads heads = args.cache.heads;
   const int row = static_cast<int>(blockIdx.x);
-  const int head = static_cast<int>(blockIdx.y * kHeadsPerBlock + threadIdx.x / kWarp);
+  const int first = static_cast<int>(blockIdx.y * kStoreWarps + threadIdx.x / kWarp) * HeadsPerWarp;
   const int half = heads.head_dim / 2;
   const int cell = args.rows[row].cell;
-  const bool is_query = head < heads.queries;
-  const bool is_value = head >= heads.queries + heads.kv;
+  const bool is_query = first < heads.queries;
+  const bool is_value = first >= heads.queries + heads.kv;
   const Norm norm = is_query   ? args.rotary.query_norm
                     : is_value ? args.rotary.value_norm
                                : args.rotary.key_norm;
@@ -41,49 +42,58 @@ __global__ void rope_and_store_kv_kernel(StoreArgs args) {
     scale[i] = load(norm.scale, i, 1);
   }
   const int token = cell % kBlockTokens;
-  Bf16* tile = args.cache.keys(cell / kBlockTokens, head - heads.queries - (is_value ? heads.kv : 0)) +
+  Bf16* tile = args.cache.keys(cell / kBlockTokens, first - heads.queries - (is_value ? heads.kv : 0)) +
                (is_value ? args.cache.tile_size() : 0);
-  Bf16* out = is_query ? args.queries.row<Bf16>(row) + head * heads.stride : tile + token * heads.stride;
-  const float* in = args.projected.row<float>(row) + head * heads.head_dim;
+  Bf16* out = is_query ? args.queries.row<Bf16>(row) + first * heads.stride : tile + token * heads.stride;
+  const float* in = args.projected.row<float>(row) + first * heads.head_dim;
   wait_for_earlier_kernels();
-  if (cell < 0 || head >= heads.queries + 2 * heads.kv) return;
+  if (cell < 0 || first >= heads.queries + 2 * heads.kv) return;
 
   // Without a branch, the loads are in flight together.
-  float2 x[PairsPerLane];
+  float2 all[HeadsPerWarp][PairsPerLane];
 #pragma unroll
-  for (int i = 0; i < PairsPerLane; ++i) {
-    const int pair = min(i * kWarp + static_cast<int>(threadIdx.x % kWarp), half - 1);
-    x[i] = {in[pair], in[half + pair]};
+  for (int i = 0; i < HeadsPerWarp * PairsPerLane; ++i) {
+    const int pair = min(i % PairsPerLane * kWarp + static_cast<int>(threadIdx.x % kWarp), half - 1);
+    const float* head = in + i / PairsPerLane * heads.head_dim;
+    all[i / PairsPerLane][i % PairsPerLane] = {head[pair], head[half + pair]};
   }
-  float squares = 0;
 #pragma unroll
-  for (int i = 0; i < PairsPerLane; ++i)
-    squares += i * kWarp + threadIdx.x % kWarp < half ? x[i].x * x[i].x + x[i].y * x[i].y : 0;
-  const float factor = norm.scale == nullptr
-                           ? 1
-                           : rsqrtf(warp_sum(squares) / static_cast<float>(heads.head_dim) + norm.epsilon);
-  float largest = 0;
+  for (float2(&x)[PairsPerLane] : all) {
+    float squares = 0;
 #pragma unroll
-  for (int i = 0; i < PairsPerLane; ++i) {
-    const float a = x[i].x * factor * scale[i].x;
-    const float b = x[i].y * factor * scale[i].y;
-    x[i] = {a * rotation[i].x - b * rotation[i].y, b * rotation[i].x + a * rotation[i].y};
-    if (i * kWarp + threadIdx.x % kWarp < half) largest = fmaxf(largest, fmaxf(fabsf(x[i].x), fabsf(x[i].y)));
-  }
-  const auto store = [&](auto* to, auto convert) {
+    for (int i = 0; i < PairsPerLane; ++i)
+      squares += i * kWarp + threadIdx.x % kWarp < half ? x[i].x * x[i].x + x[i].y * x[i].y : 0;
+    const float factor = norm.scale == nullptr
+                             ? 1
+                             : rsqrtf(warp_sum(squares) / static_cast<float>(heads.head_dim) + norm.epsilon);
+    float largest = 0;
 #pragma unroll
     for (int i = 0; i < PairsPerLane; ++i) {
-      const int pair = i * kWarp + static_cast<int>(threadIdx.x % kWarp);
-      if (pair >= half) break;
-      to[pair] = convert(x[i].x);
-      to[half + pair] = convert(x[i].y);
+      const float a = x[i].x * factor * scale[i].x;
+      const float b = x[i].y * factor * scale[i].y;
+      x[i] = {a * rotation[i].x - b * rotation[i].y, b * rotation[i].x + a * rotation[i].y};
+      if (i * kWarp + threadIdx.x % kWarp < half)
+        largest = fmaxf(largest, fmaxf(fabsf(x[i].x), fabsf(x[i].y)));
     }
-  };
-  if (is_query || !InBytes)
-    return store(out, [](float value) { return Bf16{static_cast<std::uint16_t>(pack_pair(value, 0))}; });
-  const KvScale rounding(warp_max(largest));
-  if (threadIdx.x % kWarp == 0) args.cache.scales(tile)[token] = rounding.scale;
-  store(KvLayer::codes(tile) + token * heads.stride, [&](float value) { return rounding.code(value); });
+    const auto store = [&](auto* to, auto convert) {
+#pragma unroll
+      for (int i = 0; i < PairsPerLane; ++i) {
+        const int pair = i * kWarp + static_cast<int>(threadIdx.x % kWarp);
+        if (pair >= half) break;
+        to[pair] = convert(x[i].x);
+        to[half + pair] = convert(x[i].y);
+      }
+    };
+    if (is_query || !InBytes) {
+      store(out, [](float value) { return Bf16{static_cast<std::uint16_t>(pack_pair(value, 0))}; });
+    } else {
+      const KvScale rounding(warp_max(largest));
+      if (threadIdx.x % kWarp == 0) args.cache.scales(tile)[token] = rounding.scale;
+      store(KvLayer::codes(tile) + token * heads.stride, [&](float value) { return rounding.code(value); });
+    }
+    tile += 2 * args.cache.tile_size();
+    out += is_query ? heads.stride : 2 * args.cache.tile_size();
+  }
 }
 
 struct Place {
@@ -121,15 +131,20 @@ __global__ void move_kernel(MoveKvOp args) {
 
 void run(Stream& stream, const RopeAndStoreKvOp& op) {
   const Heads heads = op.cache.heads;
-  const dim3 grid(op.batch.rows.size, ceil_div(heads.queries + 2 * heads.kv, kHeadsPerBlock));
   const StoreArgs args{op.projected, op.rotary, op.cache, op.batch.rows, op.queries};
-  const Launch shape{grid, kHeadsPerBlock * kWarp};
-  const auto launch = [&]<int Pairs> {
-    heads.is_int8 ? stream.launch<rope_and_store_kv_kernel<true, Pairs>>(shape, args)
-                  : stream.launch<rope_and_store_kv_kernel<false, Pairs>>(shape, args);
+  const auto launch = [&]<int Pairs, int PerWarp> {
+    const Launch shape{
+        dim3(op.batch.rows.size, ceil_div(heads.queries + 2 * heads.kv, kStoreWarps * PerWarp)),
+        kStoreWarps * kWarp};
+    heads.is_int8 ? stream.launch<rope_and_store_kv_kernel<true, Pairs, PerWarp>>(shape, args)
+                  : stream.launch<rope_and_store_kv_kernel<false, Pairs, PerWarp>>(shape, args);
   };
-  heads.head_dim <= kMaxTiledHeadDim ? launch.operator()<kMaxTiledHeadDim / (2 * kWarp)>()
-                                     : launch.operator()<kMaxHeadDim / (2 * kWarp)>();
+  constexpr int kPairs = kMaxTiledHeadDim / (2 * kWarp);
+  // With many rows, one small head for each warp would keep too few loads in flight.
+  const bool takes_four = op.batch.rows.size >= 256 && heads.queries % 4 == 0 && heads.kv % 4 == 0;
+  heads.head_dim > kMaxTiledHeadDim ? launch.operator()<kMaxHeadDim / (2 * kWarp), 1>()
+  : takes_four                      ? launch.operator()<kPairs, 4>()
+                                    : launch.operator()<kPairs, 1>();
 }
 
 void run(Stream& stream, const MoveKvOp& op) {

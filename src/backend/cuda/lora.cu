@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(kShrinkParts* kWarp)
   __shared__ ShrinkRoom<Eights> room;
   let_next_kernel_start();
   if (args.tiles.groups.starts.data != nullptr) wait_for_earlier_kernels();
-  const RowSpan rows = args.tiles.find<Eights * 8>(static_cast<int>(blockIdx.y));
+  const RowSpan rows = args.tiles.find(static_cast<int>(blockIdx.y), Eights * 8);
   if (rows.first == rows.end) return wait_for_earlier_kernels();
   shrink_tile<Eights, kShrinkParts, Eights == 1 ? 6 : kShrinkChunks>(
       args.shrink, rows, static_cast<int>(blockIdx.z) * kShrinkRanks, room);

@@ -20,7 +20,8 @@ void matmul(Stream& stream, const MatmulOp& op, ByteInputs quantized, ShrunkInpu
                   .tiles = {op.groups, weight.groups, in.rows},
                   .gate = weight.gate,
                   .shrink = {in, weight.lora(), shrunk.values},
-                  .polled = shrunk.polled};
+                  .polled = shrunk.polled,
+                  .widened = weight.widened};
   const bool rounds = keeps_bytes(weight.precision);
   const int rank = weight.lora().rank;
   int max_rows = in.rows;

@@ -7,12 +7,11 @@
 namespace forerun::cuda {
 namespace {
 
-constexpr int kHopperBlocks = 4;
-constexpr int kBlocks = kIsHopper ? kHopperBlocks : 1;
+constexpr int kBlocks = kIsHopper ? kMlaShares : 1;
 constexpr int kWarps = 4;
 constexpr int kHeads = 16;
 constexpr int kKeys = kWarp;  // of a tile
-constexpr int kSteps = 9;
+constexpr int kSteps = kMlaSliceSteps;
 constexpr int kSlice = 16 * kSteps;
 constexpr int kPitch = kSlice / 8 + 1;  // in pieces of 8 elements; odd, so that 8 keys lie in different banks
 
@@ -168,12 +167,13 @@ class Attention {
       }
     }
     Cluster::sync();
+    const float factors[] = {1 / states[0].total, 1 / states[1].total};
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
       if (rank + i * kBlocks >= 2 * kSteps) break;
       const int col = first_col_ + (rank + i * kBlocks) * 8 + lane() % 4 * 2;
-      write(0, col, sums[i].x / states[0].total, sums[i].y / states[0].total);
-      write(1, col, sums[i].z / states[1].total, sums[i].w / states[1].total);
+      write(0, col, sums[i].x * factors[0], sums[i].y * factors[0]);
+      write(1, col, sums[i].z * factors[1], sums[i].w * factors[1]);
     }
   }
 
@@ -206,7 +206,11 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
 
 void run(Stream& stream, const MlaAttentionOp& op) {
   static_assert(kWarps * kSlice == kMaxMlaKeyWidth);
-  const int blocks = stream.is_hopper() ? kHopperBlocks : 1;
+  // Fewer heads would leave most of a wgmma idle, and fewer rows most multiprocessors.
+  const bool are_many = op.heads() > kHeads &&
+                        2 * op.batch.rows.size * ceil_div(op.heads(), kTileLines) > stream.multiprocessors();
+  if (stream.is_hopper() && are_many && op.out.cols <= kMaxHeadDim) return attend_mla_wide(stream, op);
+  const int blocks = stream.is_hopper() ? kMlaShares : 1;
   stream.launch<mla_attention_kernel>(
       {.grid = dim3(op.batch.rows.size * ceil_div(op.heads(), kHeads) * blocks),
        .threads = kWarps * kWarp,

@@ -1,5 +1,7 @@
 #include "backend/cuda/packer.cuh"
 
+#include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <vector>
 
@@ -36,7 +38,7 @@ struct PackArgs {
   Stored stored;
   TileView tiles;
   int first_strip;
-  float* scales;  // only for W8A8
+  float* scales;  // gets each output's first, for W8A8 and FP8
 
   __device__ int strip() const { return first_strip + static_cast<int>(blockIdx.y); }
   __device__ char* tile() const {
@@ -200,6 +202,14 @@ void read_strip(const WeightSource& source, int strips, int index, Stored stored
   }
 }
 
+bool has_one_scale_per_output(Stored stored) {
+  for (int col = 0; col < kTileCols; ++col) {
+    const float* scales = stored.scales(col);
+    if (!std::equal(scales + 1, scales + stored.row_scales, scales)) return false;
+  }
+  return true;
+}
+
 std::vector<float> bias_of(const WeightSource& source, int strips) {
   std::vector<float> bias(source.bias.empty() ? 0 : source.groups * strips * kTileCols);
   for (int i = 0; i < std::ssize(source.bias); ++i) {
@@ -233,8 +243,7 @@ std::unique_ptr<WeightTiles> Packer::pack(const WeightSource& source) {
   weight->tiles_ =
       allocate_device(std::size_t{1} * strips * weight->view().depth_tiles * weight->view().tile_bytes());
   weight->bias_ = copy_to_device(bias_of(source, weight->strips()));
-  if (source.precision == Precision::kW8A8)
-    weight->scales_ = allocate_device(sizeof(float) * strips * kTileCols);
+  if (has_bytes) weight->scales_ = allocate_device(sizeof(float) * strips * kTileCols);
   if (!source.lora.empty()) {
     const StackedLora lora(source);
     weight->lora_a_ = copy_to_device(lora.a);
@@ -256,14 +265,18 @@ std::unique_ptr<WeightTiles> Packer::pack(const WeightSource& source) {
                      .gated = source.gated};
   const int together =
       std::max(std::min(static_cast<int>(kLaneBytes / shape.bytes()), strips / pool_.size()), 1);
+  std::atomic<bool> scales_by_output =
+      source.precision == Precision::kFp8 && weight->view().depth_tiles <= kMaxSegments * kMaxFp8Tiles;
   pool_.for_each(ceil_div(strips, together), [&](int item, int thread) {
     Lane& lane = lanes_[thread];
     lane.reserve(std::max(shape.bytes(), kLaneBytes));
     PackArgs args{shape, weight->view(), item * together, static_cast<float*>(weight->scales_.get())};
     const int count = std::min(together, strips - args.first_strip);
     args.stored.data = static_cast<char*>(lane.pinned.get());
-    for (int i = 0; i < count; ++i)
+    for (int i = 0; i < count; ++i) {
       read_strip(source, weight->strips(), args.first_strip + i, args.stored.strip(i));
+      if (scales_by_output && !has_one_scale_per_output(args.stored.strip(i))) scales_by_output = false;
+    }
     args.stored.data = static_cast<char*>(lane.staged.get());
     lane.stream.enter(Part::kBetween);
     check(cudaMemcpyAsync(args.stored.data, lane.pinned.get(), count * shape.bytes(), cudaMemcpyHostToDevice,
@@ -275,6 +288,7 @@ std::unique_ptr<WeightTiles> Packer::pack(const WeightSource& source) {
     check(cudaStreamSynchronize(lane.stream.handle()), "to upload weights");
   });
   check(cudaStreamSynchronize(nullptr), "to upload weights");
+  weight->scales_by_output_ = scales_by_output;
   return weight;
 }
 

@@ -24,14 +24,11 @@ __global__ void per_thread_kernel(const __grid_constant__ PerThreadArgs<T> args)
 }
 
 template <class T>
-using TeamFor = BlockTeam<ByHead<T> ? 128 : kTeamThreads>;
-
-template <class T>
-__global__ void __launch_bounds__(TeamFor<T>::kSize) per_team_kernel(const __grid_constant__ T op) {
-  __shared__ typename TeamFor<T>::Shared shared;
+__global__ void __launch_bounds__(kTeamThreads) per_team_kernel(const __grid_constant__ T op) {
+  __shared__ Team::Shared shared;
   let_next_kernel_start();
   if (!ReadsAhead<T>) wait_for_earlier_kernels();
-  TeamFor<T> team{shared};
+  Team team{shared};
   op(team, static_cast<int>(blockIdx.x));
   if (ReadsAhead<T>) wait_for_earlier_kernels();  // the op may have returned without waiting
 }
@@ -128,8 +125,7 @@ void launch_portable(Stream& stream, const Op& any) {
               PerThreadArgs<T>{op, op.items()});
         } else if constexpr (PerTeamOp<T>) {
           stream.launch<per_team_kernel<T>>(
-              {dim3(op.items()), TeamFor<T>::kSize, IsBookkeeping<T> ? Part::kBookkeeping : Part::kLayers},
-              op);
+              {dim3(op.items()), kTeamThreads, IsBookkeeping<T> ? Part::kBookkeeping : Part::kLayers}, op);
         } else {
           launch_interop(stream, any);
         }

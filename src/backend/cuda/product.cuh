@@ -23,6 +23,13 @@ struct Inputs {
   int stride;
 };
 
+// What an epilogue reads, from its tile's first row or output on.
+struct TileFactors {
+  const float* row_scales;
+  const float* weight_scales;
+  const float* bias;
+};
+
 // The arguments of a matmul kernel.
 struct Product {
   Inputs in;
@@ -37,6 +44,12 @@ struct Product {
   Gate gate;
   Shrink shrink;  // its rank is 0 without a LoRA
   Bf16* polled;   // ShrunkInputs::polled
+  void* widened;  // scratch for the whole weight in bf16, or null
+
+  __device__ TileFactors factors(int group, int strip, const float* tile_row_scales) const {
+    const int first = (group * strips + strip) * kTileCols;
+    return {tile_row_scales, weight_scales + first, bias + first};
+  }
 
   // The rows per group to choose tiles for. Uneven groups count as twice their mean.
   int usual_rows() const {
@@ -52,7 +65,7 @@ void multiply_on_ampere(Stream& stream, const Product& product);
 
 // Calls launch.operator()<Format>().
 void with_format(const TileView& weights, auto launch) {
-  switch (weights.codes.has_floats ? Precision::kFloat4 : weights.precision) {
+  switch (weights.format()) {
     case Precision::kBf16:
       return launch.template operator()<Precision::kBf16>();
     case Precision::kInt8:
@@ -67,6 +80,8 @@ void with_format(const TileView& weights, auto launch) {
       return launch.template operator()<Precision::kCodes>();
     case Precision::kFloat4:
       return launch.template operator()<Precision::kFloat4>();
+    case Precision::kFp8ByOutput:
+      return launch.template operator()<Precision::kFp8ByOutput>();
   }
 }
 
@@ -80,6 +95,7 @@ struct Shape {
   static constexpr Precision kFormat = Format;
   static constexpr int kRows = Rows;
   static constexpr bool kHasScales = keeps_bytes(Format);
+  static constexpr bool kScalesOutputs = kHasScales && Format != Precision::kFp8;  // in the epilogue
   static constexpr bool kHasCodes = is_widened(Format);
   // Consumer warps; fewer than kTileWarps take only their part of a tile.
   static constexpr int kWarps = Warps;
@@ -148,7 +164,7 @@ struct Expand {
 #pragma unroll 1
     for (int step = 0; step < steps(); ++step) {
       for (const Bf16* from : {b, static_cast<const Bf16*>(product.shrink.out) + row * lora().rank})
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(from + 16 * step));
+        prefetch_to_l1(from + 16 * step);
     }
   }
 
@@ -216,12 +232,11 @@ struct Expand {
 template <class S>
 class Writer {
  public:
-  // `row_scales` start at the tile's first row.
-  __device__ Writer(const Product& product, RowSpan rows, int strip, int consumer, const float* row_scales)
+  __device__ Writer(const Product& product, RowSpan rows, int strip, int consumer, TileFactors factors)
       : expand_{product, rows, strip * (kTileCols / 2) + consumer / 4},
         epilogue_(product.epilogue),
         gate_(product.gate),
-        row_scales_(row_scales + consumer % 4 * 2) {
+        row_scales_(factors.row_scales + consumer % 4 * 2) {
     const Matrix out = product.out;
     const int pair = strip * (kTileCols / 2) + consumer / 4;
     const int row = rows.first + consumer % 4 * 2;
@@ -233,20 +248,23 @@ class Writer {
              pair * (gates ? sizeof(Bf16) : sizeof(float2));
     if constexpr (S::kLora != Lora::kNone) expand_.prefetch();
     if (rows_left_ <= 0) return;
-    const int index = rows.group * product.strips * (kTileCols / 2) + pair;
-    if (product.bias != nullptr) bias_ = __ldg(reinterpret_cast<const float2*>(product.bias) + index);
-    if constexpr (S::kFormat == Precision::kW8A8)
-      scales_ = __ldg(reinterpret_cast<const float2*>(product.weight_scales) + index);
+    if (product.bias != nullptr) bias_ = reinterpret_cast<const float2*>(factors.bias)[consumer / 4];
+    if constexpr (S::kScalesOutputs)
+      scales_ = reinterpret_cast<const float2*>(factors.weight_scales)[consumer / 4];
   }
 
-  // A whole warp must call write() or write_all(). write() gets its quad from `make_quad()`, which may wait.
+  // A whole warp must call any of the three. write() gets its quad from `make_quad()`, which may wait.
   __device__ void write(int eight, auto make_quad) const {
     const auto operands = expand_.template fetch<1>(eight, 0);
     finish(eight, make_quad().at, operands);
   }
 
-  __device__ void write_all(const typename S::Sums& sums) const {
-    finish(0, sums, expand_.template fetch<S::kRows / 8>(0, 0));
+  __device__ void write_all(const typename S::Sums& sums) const { write_some(0, sums); }
+
+  // Writes the rows that `sums` has, from 8 * first_eight on.
+  template <int Size>
+  __device__ void write_some(int first_eight, const typename S::Sum (&sums)[Size]) const {
+    finish(first_eight, sums, expand_.template fetch<Size / 4>(first_eight, 0));
   }
 
  private:
@@ -256,13 +274,16 @@ class Writer {
                          const Operands& operands) const {
     float values[Size / 4][4];
 #pragma unroll
-    for (int i = 0; i < Size; ++i) {
-      float value = static_cast<float>(sums[i]);
-      if constexpr (S::kHasScales) {
-        const int row = (first_eight + i / 4) * 8 + i % 2;
-        value = value * (row < rows_left_ ? row_scales_[row] : 0) * (i % 4 < 2 ? scales_.x : scales_.y);
+    for (int i = 0; i < Size / 2; ++i) {
+      const int row = (first_eight + i / 2) * 8 + i % 2;
+      const float row_scale = S::kHasScales && row < rows_left_ ? row_scales_[row] : 0;
+#pragma unroll
+      for (int which = 0; which < 2; ++which) {
+        float value = static_cast<float>(sums[i / 2 * 4 + 2 * which + i % 2]);
+        if constexpr (S::kHasScales) value = value * row_scale * (which == 0 ? scales_.x : scales_.y);
+        if constexpr (S::kFormat == Precision::kFloat4) value *= CodeLayout::kFloatSumGain;
+        values[i / 2][2 * which + i % 2] = value;
       }
-      values[i / 4][i % 4] = S::kFormat == Precision::kFloat4 ? value * CodeLayout::kFloatSumGain : value;
     }
     if constexpr (S::kLora != Lora::kNone) expand_.apply(first_eight, operands, values);
     epilogue_ == Epilogue::kGate ? write_quads<true>(first_eight, values)
@@ -275,29 +296,31 @@ class Writer {
     for (int i = 0; i < 2 * Eights; ++i) {
       const int row = (first_eight + i / 2) * 8 + i % 2;
       const bool exists = row < rows_left_;
+      if (i > 0 && i % 16 == 0 && !exists) return;
       float2 pair{values[i / 2][i % 2], values[i / 2][2 + i % 2]};
       pair = {pair.x + bias_.x, pair.y + bias_.y};
       char* to = first_ + std::int64_t{row} * row_bytes_;
       if constexpr (Gates) {
-        const float gate = pair.x > gate_.limit ? gate_.limit : pair.x;
-        const float gated =
-            (fabsf(pair.y) > gate_.limit ? copysignf(gate_.limit, pair.y) : pair.y) + gate_.offset;
+        const float gate = at_most(pair.x, gate_.limit);
+        const float gated = gate_.offset - at_most(-at_most(pair.y, gate_.limit), gate_.limit);
         const float logit = gate * fmaf(gate_.cubic * gate, gate, gate_.linear);
-        const std::uint32_t value = pack_pair(__fdividef(gate, 1 + __expf(-logit)) * gated, 0);
+        const std::uint32_t value = pack_pair(gate * sigmoid_fast(logit) * gated, 0);
         if (exists) *reinterpret_cast<std::uint16_t*>(to) = static_cast<std::uint16_t>(value);
-      } else if (exists) {
-        put(reinterpret_cast<float2*>(to), {pair.x, has_second_ ? pair.y : 0});
+      } else {
+        put(reinterpret_cast<float2*>(to), {pair.x, has_second_ ? pair.y : 0}, exists);
       }
     }
   }
 
   // An output has this one addend, so there is no order to vary. The atomic only saves a trip to memory.
-  __device__ void put(float2* to, float2 pair) const {
-    if (epilogue_ == Epilogue::kStore) {
-      *to = pair;
-    } else if constexpr (kIsHopper) {
-      asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(pair.x), "f"(pair.y));
-    } else {
+  __device__ void put(float2* to, float2 pair, bool exists) const {
+    const bool adds = exists && epilogue_ == Epilogue::kAdd;
+    if (exists && epilogue_ == Epilogue::kStore) *to = pair;
+    if constexpr (kIsHopper) {
+      asm volatile(
+          "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p red.global.add.v2.f32 [%0], {%1, %2}; }" ::"l"(to),
+          "f"(pair.x), "f"(pair.y), "r"(adds ? 1 : 0));
+    } else if (adds) {
       atomicAdd(&to->x, pair.x);
       atomicAdd(&to->y, pair.y);
     }
@@ -305,7 +328,7 @@ class Writer {
 
   Expand<S> expand_;
   Epilogue epilogue_;
-  Gate gate_;
+  const Gate& gate_;
   const float* row_scales_;
   char* first_;
   int row_bytes_;

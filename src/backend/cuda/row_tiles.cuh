@@ -32,9 +32,8 @@ struct RowTiles {
   }
 
   // Returns the rows of tile `wanted`, or an empty span past the last tile. A whole warp calls it.
-  template <int Rows>
-  __device__ RowSpan find(int wanted) const {
-    if (group_count == 1) return {0, wanted * Rows, rows};
+  __device__ RowSpan find(int wanted, int tile_rows) const {
+    if (group_count == 1) return {0, wanted * tile_rows, rows};
     constexpr int kOwn = 4;  // groups of a lane, whose starts are all loaded at once
     const int lane = static_cast<int>(threadIdx.x) % kWarp;
     for (int base = 0; base < group_count; base += kOwn * kWarp) {
@@ -43,7 +42,7 @@ struct RowTiles {
       for (int i = 0; i <= kOwn; ++i) edges[i] = start(base + kOwn * lane + i);
       int through = 0;
 #pragma unroll
-      for (int i = 0; i < kOwn; ++i) through += ceil_div(edges[i + 1] - edges[i], Rows);
+      for (int i = 0; i < kOwn; ++i) through += ceil_div(edges[i + 1] - edges[i], tile_rows);
       through = warp_sum_through(through);
       const int owner = __ffs(static_cast<int>(__ballot_sync(kWholeWarp, through > wanted))) - 1;
       if (owner < 0) {
@@ -54,8 +53,8 @@ struct RowTiles {
 #pragma unroll
       for (int i = kOwn - 1; i >= 0; --i) {
         const bool reaches = through > wanted;
-        through -= ceil_div(edges[i + 1] - edges[i], Rows);
-        if (reaches) own = {base + kOwn * lane + i, edges[i] + (wanted - through) * Rows, edges[i + 1]};
+        through -= ceil_div(edges[i + 1] - edges[i], tile_rows);
+        if (reaches) own = {base + kOwn * lane + i, edges[i] + (wanted - through) * tile_rows, edges[i + 1]};
       }
       return {__shfl_sync(kWholeWarp, own.group, owner), __shfl_sync(kWholeWarp, own.first, owner),
               __shfl_sync(kWholeWarp, own.end, owner)};

@@ -84,6 +84,11 @@ class Stream {
   void deal_evenly() { deals_evenly_ = true; }
   bool deals_evenly() const { return deals_evenly_; }
 
+  // Words on the device for counting across a kernel's blocks, after wait_for_earlier_kernels(). Every kernel
+  // leaves them zero.
+  static constexpr int kCounters = 1024;
+  unsigned* counters() const { return static_cast<unsigned*>(counters_.get()); }
+
   // Which of the two buffers for a LoRA's A x the last matmul has cleared, or -1. A graph cannot know what
   // ran before its first layer, so entering any part but kLayers resets this.
   int cleared_lora_buffer = -1;
@@ -114,6 +119,7 @@ class Stream {
   cudaStream_t own_ = nullptr;
   cudaStream_t handle_ = nullptr;
   int multiprocessors_ = 0;
+  Memory counters_;
   std::uint64_t waits_ = 0;
   std::atomic<std::uint64_t> current_wait_ = 0;
   std::atomic<bool> is_abandoned_ = false;

@@ -71,6 +71,7 @@ struct WarpTeam {
   __device__ static int rank() { return static_cast<int>(threadIdx.x % kWarp); }
   __device__ static int size() { return kWarp; }
   __device__ static void sync() { __syncwarp(); }
+  __device__ static void await_inputs() { wait_for_earlier_kernels(); }
   __device__ static std::uint64_t max(std::uint64_t value) {
     sync();
     return Largest::in_warp(value);

@@ -1,18 +1,19 @@
 #pragma once
 
 #include <cstdint>
+#include <numbers>
 
 // Small helpers that all kernels share.
 namespace forerun::cuda {
 
 constexpr int kWarp = 32;
 constexpr unsigned kWholeWarp = 0xffffffffU;
+constexpr float kLog2E = std::numbers::log2e_v<float>;
 
-// The warp's number. The shuffle tells the compiler that a warp takes one branch, which wgmma needs to stay
-// asynchronous.
-__device__ inline int uniform_warp() {
-  return __shfl_sync(kWholeWarp, static_cast<int>(threadIdx.x / kWarp), 0);
-}
+// Returns a value that the whole warp has. The shuffle tells the compiler that the warp takes one branch on
+// it, which wgmma needs to stay asynchronous.
+__device__ inline int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+__device__ inline int uniform_warp() { return uniform(static_cast<int>(threadIdx.x / kWarp)); }
 
 // Returns `value` through a shuffle, so that the compiler keeps it in a register and does not recompute it in
 // a loop.
@@ -45,6 +46,24 @@ __device__ inline int warp_sum_through(int value) {
     if (threadIdx.x % kWarp >= distance) value += before;
   }
   return value;
+}
+
+__device__ inline float exp2_fast(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+__device__ inline float sigmoid_fast(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + exp2_fast(x * -kLog2E)));
+  return result;
+}
+
+// Unlike fminf(), it keeps a NaN.
+__device__ inline float at_most(float x, float limit) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+  return x;
 }
 
 // Two bf16 values in a word, the first in the lower half.
@@ -150,6 +169,9 @@ __device__ inline void copy_word_async(std::uint32_t to, const void* from, bool 
 }
 __device__ inline void prefetch_line(const void* from) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+}
+__device__ inline void prefetch_to_l1(const void* from) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(from));
 }
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int Pending>

@@ -18,11 +18,18 @@ constexpr int kTileCols = 128;
 constexpr int kTileWarps = 8;
 constexpr int kLineBytes = 128;
 constexpr int kOperandBytes = kTileCols * kLineBytes;
-constexpr int kCodeGroups = 2;  // in a tile
+constexpr int kCodeGroups = 2;   // in a tile
+constexpr int kMaxSegments = 8;  // of split-K: the largest portable cluster
+// The tensor cores keep only about 14 bits of an FP8 sum, so none runs over more tiles than this.
+constexpr int kMaxFp8Tiles = 16;
 static_assert(kLineBytes == kFp8Inputs && kLineBytes == kCodeGroups * kGroupInputs);
 
 HOST_DEVICE constexpr int tile_depth_of(Precision precision) {
   return precision == Precision::kBf16 ? kLineBytes / 2 : kLineBytes;
+}
+
+HOST_DEVICE constexpr bool is_fp8(Precision precision) {
+  return precision == Precision::kFp8 || precision == Precision::kFp8ByOutput;
 }
 
 HOST_DEVICE constexpr bool is_widened(Precision precision) {
@@ -33,7 +40,7 @@ HOST_DEVICE constexpr bool is_widened(Precision precision) {
 HOST_DEVICE constexpr int tile_bytes_of(Precision precision) {
   const int words = precision == Precision::kCodes ? kLineBytes / kLeastSpan
                     : is_widened(precision)        ? kCodeGroups
-                    : precision == Precision::kFp8 ? 1
+                    : is_fp8(precision)            ? 1
                                                    : 0;
   return kTileCols * (tile_depth_of(precision) * bits_in(precision) / 8 + 4 * words);
 }
@@ -48,6 +55,12 @@ struct TileView {
   int depth_tiles;
   Precision precision;
   CodeLayout codes;
+  bool scales_by_output;  // FP8 whose scales do not change along the inputs, so the epilogue can apply them
+
+  // Names the matmul's kernels.
+  Precision format() const {
+    return codes.has_floats ? Precision::kFloat4 : scales_by_output ? Precision::kFp8ByOutput : precision;
+  }
 
   HOST_DEVICE int tile_bytes() const { return tile_bytes_of(precision, codes); }
   HOST_DEVICE const char* strip(int index) const {
@@ -105,18 +118,31 @@ class WeightTiles : public Weight {
 
   TileView view() const {
     return {static_cast<const char*>(tiles_.get()), ceil_div(inputs, tile_depth_of(precision)), precision,
-            codes_};
+            codes_, scales_by_output_};
   }
   int strips() const { return ceil_div(cols, gated ? kTileCols / 2 : kTileCols); }  // of a group
   // In the strips' order, or null.
   const float* bias() const { return static_cast<const float*>(bias_.get()); }
-  const float* scales() const { return static_cast<const float*>(scales_.get()); }  // only for W8A8
+  const float* scales() const {
+    return static_cast<const float*>(scales_.get());
+  }  // of each output, for W8A8 and FP8
   const LoraView& lora() const { return lora_; }
+
+  // The bytes of the weight in bf16, if a large batch should dequantise it ahead, and otherwise 0. That gains
+  // nothing for the simpler formats, nor for experts, which have few rows each.
+  std::size_t widened_bytes() const {
+    constexpr std::size_t kMostBytes = 1 << 30;  // a larger one is a head, which gets few rows
+    const std::size_t size = std::size_t{1} * strips() * view().depth_tiles * kCodeGroups * kOperandBytes;
+    return precision == Precision::kCodes && !codes_.has_floats && groups == 1 && size <= kMostBytes ? size
+                                                                                                     : 0;
+  }
+  void* widened = nullptr;  // scratch of that size, shared with other weights
 
  private:
   friend class Packer;
 
   CodeLayout codes_;
+  bool scales_by_output_ = false;
   Memory tiles_;
   Memory bias_;
   Memory scales_;

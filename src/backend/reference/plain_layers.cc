@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <span>
 #include <utility>
 
 #include "backend/quantize.h"
@@ -289,19 +290,34 @@ void run(const MlaAttentionOp& op) {
   }
 }
 
-void delta_step(const DeltaStep& token, float* strip) {
-  const double decay = token.factors[0];
-  const float rate = token.factors[1];
-  for (int col = 0; col < token.cols; ++col) {
-    const auto at = [&](int row) -> float& { return strip[row * kStripCols + col]; };
-    double recalled = 0;
-    for (int row = 0; row < token.key_width; ++row) recalled += decay * at(row) * token.key[row];
-    double out = 0;
-    for (int row = 0; row < token.key_width; ++row) {
-      at(row) = static_cast<float>(decay * at(row) + token.key[row] * rate * (token.value[col] - recalled));
-      out += double{at(row)} * token.query[row];
+float convolve(const Convolution& conv) {
+  double squares = 0;
+  for (int i = 0; i < conv.count; ++i) {
+    double sum = 0;
+    for (int back = 0; back < kMaxTaps && conv.tokens[back] != nullptr; ++back)
+      sum += double{conv.filters[back * conv.channels + conv.first + i]} * conv.tokens[back][conv.first + i];
+    conv.out[i] = static_cast<float>(sum / (1 + std::exp(-sum)));
+    squares += double{conv.out[i]} * conv.out[i];
+  }
+  return static_cast<float>(squares);
+}
+
+// Takes the tokens one at a time. The state is stored by columns.
+void delta_chunk(const DeltaChunk& chunk) {
+  const int rows = chunk.key_stride;
+  for (int col = 0; col < chunk.value_stride; ++col) {
+    std::vector<double> state(chunk.state + col * rows, chunk.state + (col + 1) * rows);
+    const auto times = [&](const float* vector) {
+      return std::inner_product(state.begin(), state.end(), vector, 0.0);
+    };
+    for (const DeltaToken& token : std::span(chunk.tokens, chunk.count)) {
+      const double decay = std::exp(double{token.factors[0]});
+      const double update = token.factors[1] * (token.value[col] - decay * times(token.key));
+      for (int row = 0; row < rows; ++row) state[row] = decay * state[row] + token.key[row] * update;
+      if (token.out != nullptr) token.out[col] = static_cast<float>(times(token.query));
     }
-    if (token.out != nullptr) token.out[col] = static_cast<float>(out);
+    for (int row = 0; row < rows && chunk.folded != nullptr; ++row)
+      chunk.folded[col * rows + row] = static_cast<float>(state[row]);
   }
 }
 

@@ -5,7 +5,7 @@
 #include "ops/layer/attention.h"
 #include "ops/layer/dense.h"
 #include "ops/layer/mla.h"
-#include "state/delta_step.h"
+#include "state/delta_chunk.h"
 
 // Reference versions of the layers' kernel ops, as their formulas state them. All matrices are fp32.
 namespace forerun::reference {
@@ -26,7 +26,8 @@ void run(const RopeAndStoreKvOp& op);
 void run(const AttentionOp& op);
 void run(const MlaAttentionOp& op);
 
-void delta_step(const DeltaStep& token, float* strip);
+float convolve(const Convolution& conv);
+void delta_chunk(const DeltaChunk& chunk);
 void copy_cell(KvCache cache, int from, int to);
 
 }  // namespace forerun::reference

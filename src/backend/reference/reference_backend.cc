@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backend/host_backend.h"
+#include "backend/host_delta_net.h"
 #include "backend/reference/plain_layers.h"
 #include "backend/reference/plain_speculation.h"
 #include "forerun/error.h"
@@ -71,8 +72,18 @@ class ReferenceBackend final : public HostBackend {
     run(op.sort);
     run(op.permute);
   }
+  static void run(const CausalConvOp& op) {
+    convolve_heads(op, 0, op.pass.batch.rows.size * op.heads(), reference::convolve);
+  }
+
+  static void run(const FinishDeltaRuleOp& op) {
+    run(op.save);
+    run(op.norm);
+  }
+
   static void run(const DeltaRuleOp& op) {
-    for (int strip = 0; strip < op.strips(); ++strip) delta_rule_item(op, strip, reference::delta_step);
+    for (int item = 0; item < op.sequences() * op.pass.cache.shape.value_heads; ++item)
+      run_delta_rule(op, item, reference::delta_chunk);
   }
   static void run(const ExpandTreeOp& op) {
     SoloTeam team;

@@ -7,82 +7,58 @@
 // The ops before and after the delta rule in a Gated DeltaNet layer.
 namespace forerun {
 
-// Returns the sum of the squares of this thread's outputs. The CPU's team has a SIMD overload.
-HOST_DEVICE float convolve(auto& team, const Convolution& op) {
-  float squares = 0;
-  for (int col = op.first + team.rank(); col < op.end; col += team.size()) {
-    float taps[kMaxTaps];
-    float inputs[kMaxTaps];
-    for (int back = 0; back < kMaxTaps; ++back)
-      taps[back] = op.tokens[back] != nullptr ? op.filters[back * op.channels + col] : 0;
-    team.await_inputs();
-    for (int back = 0; back < kMaxTaps; ++back)
-      inputs[back] = op.tokens[back] != nullptr ? op.tokens[back][col] : 0;
-    float sum = 0;
-    for (int back = 0; back < kMaxTaps; ++back) sum += taps[back] * inputs[back];
-    sum *= sigmoid(sum);
-    squares += sum * sum;
-    op.out[col] = sum;
-  }
-  return squares;
-}
-
-// The causal conv1d and SiLU, then the L2 norm of queries and keys. The decays and rates are computed as one
-// more head. One item is a row and `together` heads.
+// From raw to mixed inputs: the causal conv1d and SiLU, the L2 norm of queries and keys, and the decays and
+// rates.
 struct CausalConvOp {
-  static constexpr bool kReadsAhead = true;
-  static constexpr bool kByHead = true;
+  // One head of the queries, keys or values.
+  struct Head {
+    int raw;  // its first channel
+    int mixed;
+    int width;
+    float squares_gain;  // the norm's factor on the sum of squares; 0 for values, which have no norm
+
+    HOST_DEVICE float scale(float squares) const {
+      return squares_gain == 0 ? 1 : 1 / sqrtf((squares + 1e-6F) * squares_gain);
+    }
+  };
+
+  // Where a row's results go.
+  struct Targets {
+    float* mixed;
+    float* raw;  // null unless the row must wait for the commit
+  };
 
   Recurrence pass;
   const float* filters;  // [tap][channel]
   Matrix factors;        // the logits of all heads' rates, then those of their decays
   const float* decay_logs;
   const float* decay_biases;
-  int together;  // heads in an item
 
-  HOST_DEVICE int heads() const { return 2 * pass.cache.shape.key_heads + pass.cache.shape.value_heads + 1; }
-  HOST_DEVICE int parts() const { return ceil_div(heads(), together); }
+  HOST_DEVICE int heads() const { return 2 * pass.cache.shape.key_heads + pass.cache.shape.value_heads; }
 
-  int items() const { return pass.batch.rows.size * parts(); }
-
-  HOST_DEVICE void operator()(auto& team, int item) const {
-    const int row = item / parts();
-    if (pass.batch.rows[row].run < 0) return;
-    const SequenceRows run = pass.batch.runs[pass.batch.rows[row].run];
-    const bool waits = !pass.is_settled(run);
-    const int entry = pass.batch.ancestry.first + row;
-    Convolution op{.filters = filters,
-                   .channels = pass.cache.shape.channels(),
-                   .out = waits ? pass.pending_mixed(pass.first_layer, entry) : pass.mixed.row<float>(row)};
-    list_tokens(run, row, op.tokens);
-    const int first = item % parts() * together;
-    for (int head = first; head < lesser(first + together, heads()); ++head)
-      mix_head(team, row, head - 2 * pass.cache.shape.key_heads, op,
-               waits ? pass.pending_raw(pass.first_layer, entry) : nullptr);
-  }
-
- private:
-  // `head` counts value heads, and is negative for queries and keys. A non-null `saved` gets the raw inputs.
-  HOST_DEVICE void mix_head(auto& team, int row, int head, Convolution& op, float* saved) const {
+  HOST_DEVICE Head head(int index) const {
     const DeltaShape& shape = pass.cache.shape;
-    if (head == shape.value_heads) return find_factors(team, row, op.out + shape.channels());
-    const int width = head < 0 ? shape.key_width : shape.value_width;
-    op.first = 2 * shape.keys() + head * width;
-    op.end = op.first + width;
-    const float squares = convolve(team, op);
-    for (int col = op.first + team.rank(); saved != nullptr && col < op.end; col += team.size())
-      saved[col] = op.tokens[0][col];
-    if (head >= 0) return;
-    const float scale =
-        1 / sqrtf((team.sum(squares) + 1e-6F) * static_cast<float>(op.first < shape.keys() ? width : 1));
-    for (int col = op.first + team.rank(); col < op.end; col += team.size()) op.out[col] *= scale;
+    const int width = shape.key_width;
+    if (index < shape.key_heads)
+      return {index * width, shape.query_at(index), width, static_cast<float>(width)};
+    if (index < 2 * shape.key_heads) return {index * width, shape.key_at(index - shape.key_heads), width, 1};
+    const int own = index - 2 * shape.key_heads;
+    return {2 * shape.keys() + own * shape.value_width, shape.value_at(own), shape.value_width, 0};
   }
 
-  HOST_DEVICE void list_tokens(const SequenceRows& run, int row, const float* (&tokens)[kMaxTaps]) const {
+  HOST_DEVICE Targets targets(const SequenceRows& run, int row) const {
+    if (pass.is_settled(run)) return {pass.mixed.row<float>(row), nullptr};
+    const int entry = pass.batch.ancestry.first + row;
+    return {pass.pending_mixed(pass.first_layer, entry), pass.pending_raw(pass.first_layer, entry)};
+  }
+
+  // Fills in Convolution::tokens.
+  template <int Taps>
+  HOST_DEVICE void list_tokens(const SequenceRows& run, int row, const float* (&tokens)[Taps]) const {
     const Ancestry& ancestry = pass.batch.ancestry;
     const int position = pass.batch.rows[row].position;
     const int known = lesser(pass.cache.shape.taps, position + 1);
-    for (int back = 0, entry = ancestry.first + row; back < kMaxTaps; ++back) {
+    for (int back = 0, entry = ancestry.first + row; back < Taps; ++back) {
       tokens[back] = nullptr;
       if (back >= known) continue;
       if (entry < 0) {
@@ -96,28 +72,33 @@ struct CausalConvOp {
     }
   }
 
-  HOST_DEVICE void find_factors(auto& team, int row, float* out) const {
+  HOST_DEVICE void find_factors(auto& team, int row, float* mixed) const {
+    const DeltaShape& shape = pass.cache.shape;
     const float* logits = factors.row<float>(row);
-    for (int head = team.rank(); head < pass.cache.shape.value_heads; head += team.size()) {
+    for (int head = team.rank(); head < shape.value_heads; head += team.size()) {
       const float speed = expf(decay_logs[head]);
       const float bias = decay_biases[head];
       team.await_inputs();
       const float rate = logits[head];
-      const float x = logits[pass.cache.shape.value_heads + head] + bias;
-      out[2 * head] = expf(-speed * (x > 20 ? x : log1pf(expf(x))));
-      out[2 * head + 1] = sigmoid(rate);
+      const float x = logits[shape.value_heads + head] + bias;
+      // A chunk subtracts sums of these logs, so a huge one would cost the later tokens their precision.
+      mixed[shape.factors_at(head)] = -fminf(speed * (x > 20 ? x : log1pf(expf(x))), 30);
+      mixed[shape.factors_at(head) + 1] = sigmoid(rate);
     }
   }
 };
 
-// Advances the conv state past the settled tokens, and copies it to the snapshots that are due. One item is a
-// layer, a sequence and a Piece of the channels.
-struct UpdateConvStateOp {
+// Advances the conv state and the open chunk past the settled tokens, and copies the conv state to the
+// snapshots that are due. One item is a layer, a sequence and a Piece of the raw or of the mixed inputs.
+struct SaveDeltaInputsOp {
   static constexpr bool kReadsAhead = true;
 
   Recurrence pass;
 
-  HOST_DEVICE int pieces() const { return ceil_div(pass.cache.shape.channels(), int{Piece::kCols}); }
+  HOST_DEVICE int raw_pieces() const { return ceil_div(pass.cache.shape.channels(), int{Piece::kCols}); }
+  HOST_DEVICE int pieces() const {
+    return raw_pieces() + ceil_div(pass.cache.shape.query_at(0), int{Piece::kCols});
+  }
   int items() const { return pass.layers * pass.batch.runs.size * pieces(); }
 
   HOST_DEVICE void operator()(auto& team, int item) const {
@@ -128,32 +109,38 @@ struct UpdateConvStateOp {
     const int end = run.cached + pass.settling(index);
     if (end == run.cached) return;
     float* own = pass.cache.of_slot(run.slot, layer);
-    const int first_col = item % pieces() * Piece::kCols;
-    const int end_col = lesser(first_col + Piece::kCols, shape.channels());
-    const auto keep = [&](float* state, int length) {
+    const bool is_raw = item % pieces() < raw_pieces();
+    const int first_col = (item % pieces() - (is_raw ? 0 : raw_pieces())) * Piece::kCols;
+    const int end_col = lesser(first_col + Piece::kCols, is_raw ? shape.channels() : shape.query_at(0));
+    const auto copy = [&](const float* from, float* to) {
       team.await_inputs();
+      for (int col = first_col + team.rank(); col < end_col && from != to; col += team.size())
+        to[col] = from[col];
+    };
+    if (!is_raw) {
+      for (int position = greater(chunk_start(end), run.cached); position < end; ++position)
+        copy(pass.mixed_of(layer, index, position - run.cached), own + shape.open_chunk_at(position));
+      return;
+    }
+    const auto keep_ring = [&](float* state, int length) {
       for (int position = greater(length - shape.taps + 1, 0); position < length; ++position) {
         const int at = shape.ring_at(position);
-        const float* from =
-            position < run.cached ? own + at : pass.raw_of(layer, index, position - run.cached);
-        for (int col = first_col + team.rank(); col < end_col && from != state + at; col += team.size())
-          state[at + col] = from[col];
+        copy(position < run.cached ? own + at : pass.raw_of(layer, index, position - run.cached), state + at);
       }
     };
     const DeviceSpan<SnapshotPoint> snapshot_points = pass.snapshot_points_of(run);
     for (int i = 0; i < snapshot_points.size; ++i) {
       if (snapshot_points[i].length > run.cached && snapshot_points[i].length <= end)
-        keep(pass.cache.of_snapshot(snapshot_points[i].snapshot, layer), snapshot_points[i].length);
+        keep_ring(pass.cache.of_snapshot(snapshot_points[i].snapshot, layer), snapshot_points[i].length);
     }
-    keep(own, end);
+    keep_ring(own, end);
   }
 };
 
 // RMSNorm of the delta rule's output, times the SiLU of a gate. One item is a row and a head.
 struct GatedRmsNormOp {
-  static constexpr bool kByHead = true;
-
   Matrix scanned;
+  int stride;  // of the heads in `scanned`
   Matrix gates;
   int first_gate;
   int width;
@@ -161,17 +148,25 @@ struct GatedRmsNormOp {
   float epsilon;
   Matrix out;
 
-  int items() const { return out.rows * (out.cols / width); }
+  HOST_DEVICE int heads() const { return out.cols / width; }
+  HOST_DEVICE int items() const { return out.rows * heads(); }
 
   HOST_DEVICE void operator()(auto& team, int item) const {
-    const int row = item / (out.cols / width);
-    const int first = item % (out.cols / width) * width;
-    const float* values = scanned.row<float>(row) + first;
+    const int row = item / heads();
+    const int first = item % heads() * width;
+    const float* values = scanned.row<float>(row) + item % heads() * stride;
     const float* gate = gates.row<float>(row) + first_gate + first;
     const float factor = inverse_rms(team, values, width, 0, epsilon);
     for (int i = team.rank(); i < width; i += team.size())
       store(out, row, first + i, values[i] * factor * scale[i] * gate[i] * sigmoid(gate[i]));
   }
+};
+
+// What follows the delta rule in a forward pass. It is one op so that a back end may run the two side by
+// side.
+struct FinishDeltaRuleOp {
+  SaveDeltaInputsOp save;
+  GatedRmsNormOp norm;
 };
 
 // Copies a recurrent state, which is one fp32 row. One item is a Piece.

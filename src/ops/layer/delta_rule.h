@@ -2,114 +2,145 @@
 
 #include "state/recurrent_state.h"
 
-// The gated delta rule over a pass's rows. It takes one token at a time in prefill, in a tree and in a
-// commit, so all three give the same bits.
+// The gated delta rule over a pass's rows, in the chunked form. Chunks are fixed by position, and a token's
+// result depends only on the state before its chunk and on the chunk's tokens up to itself. So a prompt, a
+// tree and a plain step give the same bits. DeltaChunk has the formulas.
 namespace forerun {
 
 struct DeltaRuleOp {
   Recurrence pass;
-  Matrix out;  // unused in a commit
+  Matrix out;  // each head is padded to value_stride(); unused in a commit
 
-  int strips() const { return pass.layers * pass.batch.runs.size * pass.cache.shape.strips(); }
+  int sequences() const { return pass.layers * pass.batch.runs.size; }  // of all layers
 };
 
-// Runs the delta rule for one strip of one sequence and layer. `Strip` is a back end's working copy of the
-// state, with start_from() (null means zeros), restart(), step(), steps() and store().
-template <class Strip>
-class Scan {
+// Iterates over the chunks of one sequence in one layer. Settled tokens form one *path*. A tree has a path
+// from the root to each leaf, and several workers can share those. A path begins with the earlier tokens of
+// the open chunk.
+class DeltaWalk {
  public:
-  HOST_DEVICE Scan(const DeltaRuleOp& op, int item, Strip& strip)
-      : op_(op),
-        pass_(op.pass),
-        shape_(pass_.cache.shape),
-        strip_(strip),
-        piece_(item % shape_.strips()),
-        index_(item / shape_.strips() % pass_.batch.runs.size),
-        layer_(pass_.first_layer + item / shape_.strips() / pass_.batch.runs.size),
-        run_(pass_.batch.runs[index_]),
-        head_(piece_ / (shape_.strips() / shape_.value_heads)),
-        col_(head_ * shape_.value_width + piece_ % (shape_.strips() / shape_.value_heads) * kStripCols),
-        query_(head_ / (shape_.value_heads / shape_.key_heads) * shape_.key_width) {}
+  struct Token {
+    const float* mixed;
+    int row;  // gets the output; -1 for a token of an earlier pass, which may lack its queries
+  };
 
-  HOST_DEVICE void operator()() const {
-    const int tokens = pass_.settling(index_);
-    if (tokens == 0 && (pass_.is_commit() || run_.rows == 0)) return;
-    strip_.start_from(run_.cached > 0 ? in(pass_.cache.of_slot(run_.slot, layer_)) : nullptr);
-    tokens > 0 ? settle(tokens) : walk_tree();
+  HOST_DEVICE DeltaWalk(const Recurrence& pass, int sequence, int worker = 0, int workers = 1)
+      : pass_(pass),
+        index_(sequence % pass.batch.runs.size),
+        layer_(pass.first_layer + sequence / pass.batch.runs.size),
+        run_(pass.batch.runs[index_]) {
+    if (pass.is_commit() || pass.is_settled(run_)) {
+      const int end = run_.cached + pass.settling(index_);
+      if (worker == 0 && end > run_.cached) enter(run_.cached, pass.is_commit() ? chunk_start(end) : end);
+      return;
+    }
+    list_leaves(worker, workers);
+    next_path();
+    restarts_ = false;
+  }
+
+  HOST_DEVICE bool goes_on() const { return start_ < end_; }
+  HOST_DEVICE void advance(int chunks = 1) {
+    start_ += chunks * kDeltaChunk;
+    restarts_ = false;
+    if (!goes_on()) next_path();
+  }
+
+  // The layer's state before the first chunk. Null means zeros.
+  HOST_DEVICE const float* first_state() const { return cached_ >= kDeltaChunk ? state() : nullptr; }
+  // Whether this chunk starts from first_state() again, after another path has folded chunks into it.
+  HOST_DEVICE bool restarts() const { return restarts_; }
+  HOST_DEVICE int count() const { return lesser(end_ - start_, int{kDeltaChunk}); }
+  // Whether the state after this chunk is needed.
+  HOST_DEVICE bool folds() const { return start_ + kDeltaChunk + (leaf_ >= 0 ? 1 : 0) <= end_; }
+
+  // The two places that may want the state after this chunk: the slot, and a snapshot. Either may be null.
+  HOST_DEVICE float* slot_state() const {
+    return leaf_ < 0 && start_ + kDeltaChunk == chunk_start(end_) ? state() : nullptr;
+  }
+  HOST_DEVICE float* snapshot_state() const {
+    const DeviceSpan<SnapshotPoint> points = pass_.snapshot_points_of(run_);
+    float* found = nullptr;
+    for (int i = 0; i < points.size; ++i) {
+      if (points[i].length == start_ + kDeltaChunk && folds())
+        found = pass_.cache.of_snapshot(points[i].snapshot, layer_);
+    }
+    return found;
+  }
+
+  // How many of the next chunks differ from this one only by their rows, which follow one another.
+  HOST_DEVICE int chunks_alike() const {
+    if (leaf_ >= 0 || pass_.is_commit() || start_ < cached_) return 0;
+    const DeviceSpan<SnapshotPoint> points = pass_.snapshot_points_of(run_);
+    int next_store = chunk_start(end_);
+    for (int i = 0; i < points.size; ++i) {
+      if (points[i].length > start_) next_store = lesser(next_store, points[i].length);
+    }
+    return greater((next_store - start_) / kDeltaChunk - 2, 0);
+  }
+
+  HOST_DEVICE Token token(int i) const {
+    const int position = start_ + i;
+    if (position < cached_) return {state() + pass_.cache.shape.open_chunk_at(position), -1};
+    if (leaf_ < 0) {
+      const int token = position - cached_;
+      return {pass_.mixed_of(layer_, index_, token), pass_.is_commit() ? -1 : run_.first_row + token};
+    }
+    const Ancestry& ancestry = pass_.batch.ancestry;
+    int entry = leaf_;
+    for (int above = end_ - 1; above > position; --above) entry = ancestry.parents[entry];
+    return {pass_.pending_mixed(layer_, entry), greater(entry - ancestry.first, -1)};
   }
 
  private:
-  HOST_DEVICE float* in(float* state) const { return state + piece_ * shape_.strip_floats(); }
+  HOST_DEVICE float* state() const { return pass_.cache.of_slot(run_.slot, layer_); }
 
-  // `row` gets the output, unless it is -1.
-  HOST_DEVICE DeltaStep step_of(const float* mixed, int row) const {
-    return {mixed + query_,
-            mixed + shape_.keys() + query_,
-            mixed + 2 * shape_.keys() + col_,
-            mixed + shape_.channels() + 2 * head_,
-            shape_.key_width,
-            lesser((head_ + 1) * shape_.value_width - col_, int{kStripCols}),
-            row >= 0 ? op_.out.template row<float>(row) + col_ : nullptr};
+  HOST_DEVICE void enter(int cached, int end) {
+    cached_ = cached;
+    start_ = chunk_start(cached);
+    end_ = end;
   }
 
-  HOST_DEVICE void settle(int tokens) const {
-    const DeviceSpan<SnapshotPoint> snapshot_points = pass_.snapshot_points_of(run_);
-    const auto settled = [&](int token) {
-      if (pass_.is_commit()) return step_of(pass_.raw_of(layer_, index_, token) + shape_.channels(), -1);
-      return step_of(pass_.mixed.template row<float>(run_.first_row + token), run_.first_row + token);
-    };
-    for (int done = 0; done < tokens;) {
-      SnapshotPoint next{run_.cached + tokens, -1};
-      for (int i = 0; i < snapshot_points.size; ++i) {
-        if (snapshot_points[i].length > run_.cached + done && snapshot_points[i].length <= next.length)
-          next = snapshot_points[i];
-      }
-      strip_.steps(done, next.length - run_.cached, settled);
-      if (next.snapshot >= 0) strip_.store(in(pass_.cache.of_snapshot(next.snapshot, layer_)));
-      done = next.length - run_.cached;
-    }
-    strip_.store(in(pass_.cache.of_slot(run_.slot, layer_)));
-  }
-
-  // Depth-first walk. After a leaf it restarts from the slot's state, and replays the next node's ancestors.
-  HOST_DEVICE void walk_tree() const {
+  HOST_DEVICE void list_leaves(int worker, int workers) {
     const int first = pass_.batch.ancestry.first + run_.first_row;
-    const DeviceSpan<int> parents = pass_.batch.ancestry.parents;
-    std::uint64_t inner = 0;
+    std::uint64_t others = 0;
     for (int node = 0; node < run_.rows; ++node) {
-      if (parents[first + node] >= first) inner |= std::uint64_t{1} << (parents[first + node] - first);
+      const int parent = pass_.batch.ancestry.parents[first + node];
+      if (parent >= first) others |= std::uint64_t{1} << (parent - first);
+      if (pass_.batch.rows[run_.first_row + node].run < 0) others |= std::uint64_t{1} << node;
     }
-    std::uint64_t done = 0;
-    for (int count = 0, node = 0; count < run_.rows; ++count) {
-      const int last = node;
-      node = count > 0 && (inner >> last & 1) != 0 ? last + 1 : run_.rows;
-      while (node < run_.rows && parents[first + node] != first + last) ++node;
-      int path[kMaxNodes];
-      int depth = 0;
-      if (node >= run_.rows) {
-        for (node = 0; (done >> node & 1) != 0;) ++node;
-        for (int above = parents[first + node]; above >= 0; above = parents[above]) path[++depth] = above;
-        if (count > 0) strip_.restart();
-      }
-      path[0] = first + node;
-      for (; depth >= 0; --depth)
-        strip_.step(
-            step_of(pass_.pending_mixed(layer_, path[depth]), depth == 0 ? run_.first_row + node : -1));
-      done |= std::uint64_t{1} << node;
+    for (int node = 0, turn = 0; node < run_.rows; ++node) {
+      if ((others >> node & 1) != 0) continue;
+      if (turn == worker) leaves_ |= std::uint64_t{1} << node;
+      turn = turn + 1 < workers ? turn + 1 : 0;
     }
   }
 
-  const DeltaRuleOp& op_;
+  // A drafter's run does not tell how many tokens its state has, so that follows from a leaf's depth.
+  HOST_DEVICE void next_path() {
+    if (leaves_ == 0) return;
+    while ((leaves_ >> node_ & 1) == 0) ++node_;
+    leaves_ &= leaves_ - 1;
+    const int row = run_.first_row + node_;
+    restarts_ = end_ > chunk_start(cached_) + kDeltaChunk;
+    leaf_ = pass_.batch.ancestry.first + row;
+    const int end = pass_.batch.rows[row].position + 1;
+    int cached = end;
+    for (int entry = leaf_; entry >= 0 && cached > 0; entry = pass_.batch.ancestry.parents[entry]) --cached;
+    enter(cached, end);
+  }
+
   const Recurrence& pass_;
-  const DeltaShape& shape_;
-  Strip& strip_;
-  int piece_;
   int index_;
   int layer_;
   SequenceRows run_;
-  int head_;
-  int col_;    // the strip's first column among the values of all heads
-  int query_;  // the offset of this head's query and key
+  std::uint64_t leaves_ = 0;  // a bit for each node whose path is still to come
+  int node_ = 0;
+  int leaf_ = -1;   // the path's last Ancestry entry, or -1 for settled tokens
+  int cached_ = 0;  // the positions of the path's first new token, of this chunk, and after the path
+  int start_ = 0;
+  int end_ = 0;
+  bool restarts_ = false;
 };
 
 }  // namespace forerun

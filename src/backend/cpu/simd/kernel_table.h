@@ -31,7 +31,7 @@ constexpr Kernels kernels_for(const char* name, int cheap_rows) {
               },
           .mla_attention = MlaKernel<Isa>::run,
           .convolve = DeltaRule<Isa>::convolve,
-          .delta_step = DeltaRule<Isa>::step,
+          .delta_chunk = DeltaRule<Isa>::run_chunk,
           .rms_norm = Reductions<Isa>::rms_norm,
           .summarize = Reductions<Isa>::summarize,
           .read = Ceiling<Isa>::read,

@@ -53,6 +53,7 @@ class Matmul : Simd<Isa> {
         }
         return Pairs::add_bf16(task, panel, sums);
       case Precision::kFp8:
+      case Precision::kFp8ByOutput:
         return Pairs::add_fp8(task, panel, sums);
       case Precision::kInt8:
         return Bytes::template add_codes<8>(task, panel, sums);

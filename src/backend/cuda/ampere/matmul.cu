@@ -87,7 +87,7 @@ template <class S, int Warps>
 __global__ void __launch_bounds__(Warps* kWarp) narrow_kernel(const __grid_constant__ Product product) {
   using Own = Stage<S, Warps>;
   extern __shared__ __align__(128) unsigned char memory[];
-  const RowSpan rows = product.tiles.find<S::kRows>(static_cast<int>(blockIdx.x));
+  const RowSpan rows = product.tiles.find(static_cast<int>(blockIdx.x), S::kRows);
   if (rows.first == rows.end) return;
   const int strip = static_cast<int>(blockIdx.y) * Warps / kTileWarps;
   const int first_warp = static_cast<int>(blockIdx.y) * Warps % kTileWarps;
@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(Warps* kWarp) narrow_kernel(const __grid_const
     if (tile >= 0) stage_of(tile).multiply(sums);
   }
   Writer<S>(product, rows, strip, first_warp * kWarp + static_cast<int>(threadIdx.x),
-            product.row_scales + rows.first)
+            product.factors(rows.group, strip, product.row_scales + rows.first))
       .write_all(reinterpret_cast<typename S::Sums&>(sums));
 }
 
@@ -128,7 +128,7 @@ void multiply_on_ampere(Stream& stream, const Product& product) {
   FORERUN_CHECK(product.weights.precision != Precision::kFp8);
   shrink_first(stream, product);
   with_format(product.weights, [&]<Precision Format> {
-    if constexpr (Format != Precision::kFp8) {
+    if constexpr (!is_fp8(Format)) {
       if (product.usual_rows() <= 16) return launch_narrow<Format, 16, 2>(stream, product);
       if (product.usual_rows() <= 128) return launch_narrow<Format, 32, 4>(stream, product);
       launch_narrow<Format, Format == Precision::kCodes ? 64 : 128, kTileWarps>(stream, product);

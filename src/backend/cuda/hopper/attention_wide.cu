@@ -1,78 +1,319 @@
-// GQA over the far keys of long runs, as in prefill, where narrow tiles would be bound by the L2 cache. One
-// producer warpgroup fetches keys for two consumers.
-#include "backend/cuda/far_lines.cuh"
+// GQA for long runs, as in prefill, where narrow tiles would be bound by the L2 cache. It is a persistent
+// kernel with one producer warpgroup and two consumers. As in FlashAttention-3, the consumers take turns: one
+// computes its softmax while the tensor cores work for the other.
+#include "backend/cuda/far_finish.cuh"
+#include "backend/cuda/hopper/attention_feed.cuh"
+#include "backend/cuda/hopper/folded.cuh"
+#include "backend/cuda/hopper/tensor_map.cuh"
 
 namespace forerun::cuda {
 namespace far {
 namespace {
 
-constexpr int kWideStages = 4;
+// One consumer warp's part of a job.
+template <int Width, bool Spread>
+class Consumer {
+ public:
+  // `step` counts the block's KV tiles.
+  __device__ Consumer(const AttentionArgs& args, Room<Width>& room, const Job& job, int warp, unsigned& step)
+      : args_(args), room_(room), job_(job), warp_(warp), step_(step) {}
 
-template <int Width>
-using WideFeed = Feed<Width, kWideStages, false>;
+  // `index` counts the block's jobs.
+  __device__ void run(unsigned index) {
+    room_.queries.await_full(index);
+    if constexpr (kQueriesInRegisters) {
+#pragma unroll
+      for (int step = 0; step < Width / 16; ++step) load_query(step, queries_[step]);
+      room_.queries.release(index);
+    } else {
+      fence_async_proxy();
+    }
+    // Heads of 256 leave no shared memory for the fold. The block's part of the scratch stays in the L2
+    // cache.
+    float4* folds = kQueriesInRegisters ? room_.folded : args_.folds + blockIdx.x * kFoldQuads<Width>;
+    Folded<Width> folded(folds + (threadIdx.x - kThreads));
+    attend_far([&](int segment) {
+      segment_.end_segment();
+      Spread ? segment_.store(args_, {line(0), line(1)}, segment) : folded.add(segment_);
+    });
+    if constexpr (!Spread) attend_near();
+    if constexpr (!kQueriesInRegisters) room_.queries.release(index);
+    if constexpr (!Spread) {
+      folded.finish(segment_);
+      write_results(args_, {line(0), line(1)}, segment_);
+    }
+  }
 
-// The grid is (row tile, KV head, worker).
+ private:
+  using Tile = typename Room<Width>::Tile;
+  using Scores = float[kTileKeys / 8][4];  // for one step of the online softmax
+  using Weights = std::uint32_t[kTileKeys / 16][4];
+  static constexpr bool kQueriesInRegisters = !Room<Width>::kIsWidest;
+  static constexpr int kKeys = Room<Width>::kKeys;
+  static constexpr int kSteps = kKeys / kTileKeys;
+
+  __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarp); }
+  __device__ Line line(int which) const { return job_.line(warp_ * 16 + which * 8 + lane() / 4); }
+  __device__ auto& value_sums() { return reinterpret_cast<float (&)[Width / 2]>(segment_.values); }
+
+  // The A operand of 16 elements of the warp's queries.
+  __device__ void load_query(int step, std::uint32_t (&a)[4]) const {
+    const uint4 words =
+        load_operands(room_.query_lines().at(warp_ * 16 + lane() % 16, 2 * step + lane() / 16));
+    a[0] = words.x, a[1] = words.y, a[2] = words.z, a[3] = words.w;
+  }
+
+  __device__ void start_scores(float (&sums)[kKeys / 2]) const {
+    const std::uint64_t a = describe_operand(room_.query_lines().at(warp_ / 4 * kTileLines, 0));
+    const std::uint64_t b = describe_operand(room_.tile(0, step_).base);
+    wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < Width / 16; ++i) {
+      if constexpr (kQueriesInRegisters) {
+        wgmma_from_registers<0>(sums, queries_[i], b + Tile{}.at(0, 2 * i) / 16, i > 0);
+      } else {
+        wgmma(OfBf16{}, sums, a + typename Room<Width>::Queries{}.at(0, 2 * i) / 16,
+              b + Tile{}.at(0, 2 * i) / 16, i > 0);
+      }
+    }
+    wgmma_commit();
+  }
+
+  // Adds the values of the tile's keys from `first` on.
+  __device__ void start_values(const Weights& weights, int first, bool keep) {
+    const std::uint64_t b = describe_operand(room_.tile(1, step_).base, Tile::kHalfBytes);
+    wgmma_fence();
+#pragma unroll
+    for (int key = 0; key < kTileKeys; key += 16)
+      wgmma_from_registers<1>(value_sums(), weights[key / 16], b + Tile{}.at(first + key, 0) / 16,
+                              keep || key > 0);
+    wgmma_commit();
+  }
+
+  // One step of the online softmax. Returns each line's factor for the values so far.
+  __device__ float2 weigh(float (&scores)[kKeys / 2], int step, Weights& weights) {
+    Scores& own = reinterpret_cast<Scores*>(scores)[step];
+    const auto all = [](int) { return true; };
+    const float2 factors{weigh_line<0>(segment_.softmax[0], own, args_.scale, all),
+                         weigh_line<1>(segment_.softmax[1], own, args_.scale, all)};
+#pragma unroll
+    for (int key = 0; key < kTileKeys; key += 16) pack_weights(own, key, weights[key / 16]);
+    return factors;
+  }
+
+  // Does all of a tile's weigh() without looking for the largest score. If the weights' sum is small, none
+  // would have moved the top, and the bits are the same. Otherwise it changes nothing and returns false.
+  __device__ bool weigh_under_same_top(const float (&scores)[kKeys / 2], Weights (&weights)[kSteps]) {
+    constexpr float kSafeSum = 1 << (kTopSlack - 1);
+    Softmax(&softmax)[2] = segment_.softmax;
+    float totals[] = {softmax[0].total, softmax[1].total};
+#pragma unroll
+    for (int i = 0; i < kKeys / 4; ++i) {
+      const float first = exp2_fast(fmaf(scores[2 * i], args_.scale, -softmax[i % 2].top));
+      const float second = exp2_fast(fmaf(scores[2 * i + 1], args_.scale, -softmax[i % 2].top));
+      totals[i % 2] = totals[i % 2] + first + second;
+      weights[i / 16][i / 4 % 4][i % 4] = pack_pair(first, second);
+    }
+    if (!__all_sync(kWholeWarp,
+                    totals[0] - softmax[0].total <= kSafeSum && totals[1] - softmax[1].total <= kSafeSum))
+      return false;
+    softmax[0].total = totals[0];
+    softmax[1].total = totals[1];
+    return true;
+  }
+
+  __device__ static bool shrinks(float2 factors) {
+    return __any_sync(kWholeWarp, factors.x != 1 || factors.y != 1);
+  }
+  __device__ void rescale(float2 factors) {
+#pragma unroll
+    for (int i = 0; i < Width / 2; ++i) value_sums()[i] *= i % 4 < 2 ? factors.x : factors.y;
+  }
+
+  __device__ void await_turn() const {
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + warp_ / 4), "n"(2 * kThreads) : "memory");
+  }
+  __device__ void pass_turn() const {
+    asm volatile("bar.arrive %0, %1;" ::"r"(2 - warp_ / 4), "n"(2 * kThreads) : "memory");
+  }
+
+  // Calls end_segment(index) whenever segment_ is complete. A turn is one tile's values and the next one's
+  // scores.
+  __device__ void attend_far(auto end_segment) {
+    Walk<kKeys> walk(uniform(job_.far_begin), uniform(job_.far_end));
+    if (!walk.goes_on()) return;
+    const auto range_of = [](const Line& own) { return int2{own.begin, own.row < 0 ? INT_MAX : own.end}; };
+    const int2 ranges[] = {range_of(line(0)), range_of(line(1))};
+    const int first_whole = __reduce_max_sync(kWholeWarp, max(ranges[0].x, ranges[1].x));
+    const int last_whole = __reduce_min_sync(kWholeWarp, min(ranges[0].y, ranges[1].y)) - kKeys;
+    float scores[kKeys / 2] = {};
+    pin(scores);
+    pin(value_sums());
+    int segment = -1;  // whose values are being summed
+    await_turn();
+    do {
+      room_.tiles[0].await_full(step_);
+      start_scores(scores);
+      pass_turn();
+      wgmma_wait<0>();
+      pin(scores);
+      pin(value_sums());
+      room_.tiles[0].release(step_);
+      if (segment >= 0) room_.tiles[1].release(step_ - 1);
+      const bool keeps = walk.segment == segment;
+      if (!keeps && segment >= 0) {
+        end_segment(segment);
+        segment_.softmax[0] = segment_.softmax[1] = {};
+      }
+      segment = walk.segment;
+      if (walk.key < first_whole || walk.key > last_whole) {
+        mask_scores(scores, {{ranges[0].x - walk.key, ranges[0].y - walk.key},
+                             {ranges[1].x - walk.key, ranges[1].y - walk.key}});
+      }
+      Weights weights[kSteps];
+      float2 factors{1, 1};  // for the values so far, before the tile's second step
+      bool shrinks_again = false;
+      if (!keeps || !weigh_under_same_top(scores, weights)) {
+        const float2 first = weigh(scores, 0, weights[0]);
+        if constexpr (kSteps > 1) factors = weigh(scores, 1, weights[1]);
+        if (keeps && shrinks(first)) rescale(first);
+        shrinks_again = kSteps > 1 && shrinks(factors);
+      }
+      walk.advance();
+      room_.tiles[1].await_full(step_);
+      pin(scores);
+      pin(value_sums());
+      await_turn();
+      start_values(weights[0], 0, keeps);
+      if constexpr (kSteps > 1) {
+        if (shrinks_again) {
+          wgmma_wait<0>();
+          pin(value_sums());
+          rescale(factors);
+          pin(value_sums());
+        }
+        start_values(weights[1], kTileKeys, true);
+      }
+      ++step_;
+    } while (walk.goes_on());
+    pass_turn();
+    wgmma_wait<0>();
+    pin(value_sums());
+    room_.tiles[1].release(step_ - 1);
+    end_segment(segment);
+  }
+
+  // Leaves the near keys' result in segment_. Each row has other keys, so the warp takes its rows one by one
+  // with mma.sync. The other rows' lines get weights of zero, which change no bit of their sums.
+  __device__ void attend_near() {
+    segment_ = {};
+    const int stride = job_.near_stride;
+    const int in_tile = job_.rows_in_near_tile(kKeys);
+    const Line lines[] = {line(0), line(1)};
+    const int rows[] = {lines[0].row - job_.first_row, lines[1].row - job_.first_row};
+    for (int first = 0; first < job_.rows; first += in_tile, ++step_) {
+      const int begin = max(first, int{job_.places[warp_ * 16].x});
+      const int end = min(min(first + in_tile, job_.rows), job_.places[warp_ * 16 + 15].x + 1);
+      float scores[2][4] = {};
+      room_.tiles[0].await_full(step_);
+#pragma unroll 2
+      for (int row = begin; row < end; ++row) {
+        float sums[2][4] = {};
+#pragma unroll
+        for (int step = 0; step < Width / 16; ++step) {
+          auto& a = queries_[kQueriesInRegisters ? step : 0];
+          if constexpr (!kQueriesInRegisters) load_query(step, a);
+          const uint4 b = room_.tile(0, step_).as_keys((row - first) * stride, step * 16);
+          mma(sums[0], a, b.x, b.y);
+          mma(sums[1], a, b.z, b.w);
+        }
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          if (rows[i % 4 / 2] == row) scores[i / 4][i % 4] = sums[i / 4][i % 4];
+        }
+      }
+      room_.tiles[0].release(step_);
+      const auto seen_by = [&](int which) {
+        const int from = rows[which] >= begin && rows[which] < end ? lines[which].first_near : kNearKeys;
+        return [from](int key) { return key >= from; };
+      };
+      weigh_line<0>(segment_.softmax[0], scores, args_.scale, seen_by(0));
+      weigh_line<1>(segment_.softmax[1], scores, args_.scale, seen_by(1));
+      std::uint32_t weights[4];
+      pack_weights(scores, 0, weights);
+      room_.tiles[1].await_full(step_);
+#pragma unroll 1
+      for (int row = begin; row < end; ++row) {
+        const auto of_row = [&](int i) { return rows[i % 2] == row ? weights[i] : 0; };
+        const std::uint32_t a[] = {of_row(0), of_row(1), of_row(2), of_row(3)};
+#pragma unroll
+        for (int element = 0; element < Width; element += 16) {
+          const uint4 b = room_.tile(1, step_).as_values((row - first) * stride, element);
+          mma(segment_.values[element / 8], a, b.x, b.y);
+          mma(segment_.values[element / 8 + 1], a, b.z, b.w);
+        }
+      }
+      room_.tiles[1].release(step_);
+    }
+    segment_.end_segment();
+  }
+
+  const AttentionArgs& args_;
+  Room<Width>& room_;
+  const Job& job_;
+  int warp_;
+  unsigned& step_;
+  std::uint32_t queries_[kQueriesInRegisters ? Width / 16 : 1][4];
+  Partial<Width> segment_;
+};
+
+// The grid is (block, 1, worker).
 template <int Width, bool Spread>
 __global__ void __launch_bounds__(3 * kThreads, 1)
-    wide_far_kernel(const __grid_constant__ AttentionArgs args) {
+    wide_attention_kernel(const __grid_constant__ WideArgs args) {
   extern __shared__ __align__(1024) unsigned char memory[];
+  auto& room = *reinterpret_cast<Room<Width>*>(memory);
   let_next_kernel_start();
-  const RowTile<kWideLines> rows(args, blockIdx.x, blockIdx.y);
-  const Walk walk = rows.walk(args);
-  if (!walk.goes_on()) {
-    if (blockIdx.x + blockIdx.y + blockIdx.z == 0) wait_for_earlier_kernels();
-    return;
-  }
-  const std::uint32_t base = shared_address(memory);
-  const auto full = [base](unsigned step) {
-    return Barrier{base + WideFeed<Width>::kBytes + step % kWideStages * 16};
-  };
-  const auto empty = [&](unsigned step) { return Barrier{full(step).address + 8}; };
-  if (threadIdx.x < kWideStages) {
-    full(threadIdx.x).init(kThreads);
-    empty(threadIdx.x).init(kWideLines / 16);
-  }
+  if (threadIdx.x == 0 || threadIdx.x == kWarp) room.tiles[threadIdx.x / kWarp].init(kConsumerWarps);
+  if (threadIdx.x == 2 * kWarp) room.queries.init(kConsumerWarps), prefetch_map(&args.cache);
+  if (threadIdx.x == 3 * kWarp) room.job.init(kConsumerWarps + 3);
+  publish_barriers();
   __syncthreads();
 
   if (const int warp = uniform_warp() - kThreads / kWarp; warp < 0) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    WideFeed<Width> feed(memory, args.cache, rows.kv_head, args.batch.blocks[rows.run.slot], walk);
-    if (walk.end > rows.run.cached) wait_for_earlier_kernels();  // else earlier rounds wrote all these keys
-    for (unsigned step = 0; feed.has_more(); ++step) {
-      empty(step).wait(static_cast<int>(step / kWideStages % 2 ^ 1));
-      feed.fetch(step, [](KvTile<Width>) {});
-      full(step).arrive_after_copies();
-    }
-    await_copies<0>();
+    Producer<Width, Spread>(args, room).run(warp + kThreads / kWarp);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    WarpLines<Width> lines(args, rows, warp * 16);
-    lines.template add_far<Spread>(walk, [&](unsigned step, int, auto use) {
-      full(step).wait(static_cast<int>(step / kWideStages % 2));
-      fence_async_proxy();
-      use(KvTile<Width>{base + step % kWideStages * KvTile<Width>::kBytes});
-      if (threadIdx.x % kWarp == 0) empty(step).arrive();
+    if (warp >= 4) asm volatile("bar.arrive 1, %0;" ::"n"(2 * kThreads) : "memory");  // the first turn
+    unsigned step = 0;
+    room.for_each_job([&](const Job& job, unsigned index) {
+      Consumer<Width, Spread>(args.attention, room, job, warp, step).run(index);
     });
-    if (!Spread) lines.folded.store(args, lines.own, 0);
   }
 }
 
 template <int Width>
-void launch_wide_far(Stream& stream, const AttentionArgs& args, int workers) {
-  const Launch shape{.grid = dim3(row_tiles(args, kWideLines), args.cache.heads.kv, workers),
-                     .threads = 3 * kThreads,
-                     .shared_bytes = WideFeed<Width>::kBytes + 16 * kWideStages};
-  args.spread ? stream.launch<wide_far_kernel<Width, true>>(shape, args)
-              : stream.launch<wide_far_kernel<Width, false>>(shape, args);
+void launch_wide(Stream& stream, const AttentionArgs& attention, int workers) {
+  // The cache's size is not known here, and only the block tables say what is read.
+  const WideArgs args{
+      describe_lines({attention.cache.data, INT_MAX, Width, Width}, sizeof(Bf16), kBlockTokens), attention,
+      row_tiles(attention, kWideLines), stream.counters()};
+  const int jobs = args.row_tiles * attention.cache.heads.kv;
+  const Launch shape{
+      .grid = dim3(attention.spread ? jobs : lesser(jobs, stream.multiprocessors()), 1, workers),
+      .threads = 3 * kThreads,
+      .shared_bytes = sizeof(Room<Width>)};
+  attention.spread ? stream.launch<wide_attention_kernel<Width, true>>(shape, args)
+                   : stream.launch<wide_attention_kernel<Width, false>>(shape, args);
 }
 
 }  // namespace
 }  // namespace far
 
-void attend_far_wide(Stream& stream, const AttentionArgs& args, int workers) {
-  if (args.cache.heads.stride == kHopperTiledHeadDim) return attend_far_256(stream, args, workers);
-  args.cache.heads.stride == 64 ? far::launch_wide_far<64>(stream, args, workers)
-                                : far::launch_wide_far<128>(stream, args, workers);
+void attend_wide(Stream& stream, const AttentionArgs& args, int workers) {
+  with_cache_shape(args.cache.heads,
+                   [&]<int Width, bool> { far::launch_wide<Width>(stream, args, workers); });
 }
 
 }  // namespace forerun::cuda

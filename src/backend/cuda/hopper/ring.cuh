@@ -12,30 +12,34 @@
 
 namespace forerun::cuda::tiled {
 
-constexpr int kMaxSegments = 8;  // the largest portable cluster
 constexpr int kMaxStages = 12;
 constexpr int kBarrierBytes = 16 * kMaxStages;
 
 struct Args {
   CUtensorMap in;
-  int segments;
+  int segments;  // a power of two
   int stages;
-  int pace;          // cycles between the tiles that are fetched early
-  bool holds_next;   // the next kernel starts only once those before this one have ended
-  int shrink_tiles;  // the leading clusters along z that compute a LoRA's A x
+  int tile_rows;         // in the wide schedule
+  int segment_unit = 1;  // a segment has a multiple of this many tiles
+  int pace;              // cycles between the tiles that are fetched early
+  bool holds_next;       // the next kernel starts only once those before this one have ended
+  int shrink_tiles;      // the leading clusters along z that compute a LoRA's A x
   Product product;
   Bf16* to_clear;  // the buffer for the next matmul's A x
 
-  __device__ int segment_start(int segment) const { return product.weights.depth_tiles * segment / segments; }
+  __device__ int segment_start(int segment) const {
+    return (product.weights.depth_tiles * segment >> (__ffs(segments * segment_unit) - 1)) * segment_unit;
+  }
 };
 
 CUtensorMap describe_rows(const Product& product, int box_rows);
 void multiply_spread(Stream& stream, Args args);
 void multiply_wide(Stream& stream, Args args);
+void multiply_widened(Stream& stream, Args args);  // through Product::widened
 
 template <class S>
-HOST_DEVICE int stage_bytes(const CodeLayout& codes) {
-  return round_up(S::kInputBytes + S::tile_bytes(codes), 1024);
+HOST_DEVICE int stage_bytes(const CodeLayout& codes, int rows = S::kRows) {
+  return round_up(S::kBoxes * rows * kLineBytes + S::tile_bytes(codes), 1024);
 }
 
 // Each stage has the inputs of a tile of rows and the matching weight tile. If `Paired`, the two blocks of a
@@ -45,12 +49,14 @@ struct Ring {
   std::uint32_t base;
   int stages;
   const CodeLayout& codes;
+  int rows = S::kRows;  // of a tile; the wide schedule may choose fewer
   int stage = 0;
   int parity = 0;
 
-  __device__ std::uint32_t barriers() const { return base + stages * stage_bytes<S>(codes); }
-  __device__ std::uint32_t inputs() const { return base + stage * stage_bytes<S>(codes); }
-  __device__ std::uint32_t weights() const { return inputs() + S::kInputBytes; }
+  __device__ int box_bytes() const { return rows * kLineBytes; }
+  __device__ std::uint32_t barriers() const { return base + stages * stage_bytes<S>(codes, rows); }
+  __device__ std::uint32_t inputs() const { return base + stage * stage_bytes<S>(codes, rows); }
+  __device__ std::uint32_t weights() const { return inputs() + S::kBoxes * box_bytes(); }
   __device__ Barrier full() const { return {barriers() + 16 * stage}; }
   __device__ Barrier empty() const { return {barriers() + 16 * stage + 8}; }
   __device__ void advance() {
@@ -66,8 +72,10 @@ struct Ring {
     }
   }
 
-  __device__ void fetch_weights(const char* strip, int tile, std::uint64_t policy) const {
-    full().arrive_expecting(S::kInputBytes + S::tile_bytes(codes));
+  // `coming` is the number of rows that fetch_inputs() will bring.
+  __device__ void fetch_weights(const char* strip, int tile, std::uint64_t policy,
+                                int coming = S::kRows) const {
+    full().arrive_expecting(S::kBoxes * coming * kLineBytes + S::tile_bytes(codes));
     copy_flat(weights(), strip + tile * tile_bytes_of(S::kFormat, codes), S::tile_bytes(codes), full(),
               policy);
   }
@@ -75,9 +83,9 @@ struct Ring {
   __device__ void fetch_inputs(const CUtensorMap* map, int tile, int first_row) const {
 #pragma unroll
     for (int box = 0; box < S::kBoxes; ++box) {
-      const std::uint32_t to = inputs() + box * S::kBoxBytes;
+      const std::uint32_t to = inputs() + box * box_bytes();
       const int col = (tile * S::kBoxes + box) * (kLineBytes / S::kInputSize);
-      const int skipped = static_cast<int>(blockIdx.x % 2) * (S::kRows / 2);
+      const int skipped = static_cast<int>(blockIdx.x % 2) * (rows / 2);
       Paired ? copy_box_to_pair(to + skipped * kLineBytes, map, col, first_row + skipped, full())
              : copy_box(to, map, col, first_row, full());
     }
@@ -93,15 +101,17 @@ struct Ring {
   // This warp's weights, relative to the start of a stage.
   __device__ WarpSlice own_slice() const {
     const WarpSlice own =
-        WarpSlice::at<S::kFormat>(S::kInputBytes + threadIdx.x / kWarp * S::slice_bytes(codes));
+        WarpSlice::at<S::kFormat>(S::kBoxes * box_bytes() + threadIdx.x / kWarp * S::slice_bytes(codes));
     return {kept(own.codes), kept(own.steps)};
   }
   __device__ void widen(WarpSlice own, int group, GroupOperands& operands) const {
     widen_codes<S::kFormat>(codes, own + inputs(), group, operands);
   }
 
-  template <class Of>
-  __device__ void multiply(typename S::Sums& sums, bool keep) const {
+  template <class Sum, int Size>
+  __device__ void multiply(Sum (&sums)[Size], bool keep) const {
+    using Of =
+        std::conditional_t<is_fp8(S::kFormat), OfFp8, std::conditional_t<S::kHasScales, OfInt8, OfBf16>>;
     const std::uint64_t a = describe_operand(weights() + threadIdx.x / 128 * (kOperandBytes / 2));
     const std::uint64_t b = describe_operand(inputs());
     pin(sums);
@@ -113,8 +123,10 @@ struct Ring {
   }
 };
 
-template <class S, bool Paired>
-__device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sums& sums) {
+// Sums the next `tiles` tiles for the first 2 * Size rows. Calls meanwhile(is_last) once for each tile, while
+// the tensor cores work.
+template <class S, bool Paired, int Size>
+__device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sum (&sums)[Size], auto meanwhile) {
   // With many rows, one tile's wgmma stays in flight while the next is issued. With few, freeing the stage
   // early is faster.
   constexpr int kPending = S::kRows > 64 ? 1 : 0;
@@ -122,41 +134,42 @@ __device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sums& 
   pin(sums);
   for (int tile = 0; tile < tiles; ++tile, ring.advance()) {
     ring.full().wait(ring.parity);
-    ring.template multiply<std::conditional_t<S::kHasScales, OfInt8, OfBf16>>(sums, tile > 0);
+    ring.multiply(sums, tile > 0);
     wgmma_wait<kPending>();
     if (tile >= kPending) ring.release(kPending == 0 ? ring.empty() : previous);
     previous = ring.empty();
+    meanwhile(tile + 1 == tiles);
   }
   wgmma_wait<0>();
   pin(sums);
   if (kPending > 0) ring.release(previous);
 }
 
-// FP8: each tile is summed from zero and then scaled. That also keeps the tensor cores' FP8 sums short, which
-// have fewer bits than fp32.
-template <class S, bool Paired>
+// FP8 with scales by block: each tile is summed from zero and then scaled.
+template <class S, bool Paired, int Size>
   requires(S::kFormat == Precision::kFp8)
-__device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sums& sums) {
-  typename S::Sums part = {};
+__device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sum (&sums)[Size], auto meanwhile) {
+  float part[Size] = {};
 #pragma unroll
   for (float& sum : sums) sum = 0;
   for (int tile = 0; tile < tiles; ++tile, ring.advance()) {
     ring.full().wait(ring.parity);
     const float2 scales = load_shared_pair(ring.weights() + kOperandBytes + threadIdx.x / 4 * sizeof(float2));
-    ring.template multiply<OfFp8>(part, false);
+    ring.multiply(part, false);
+    meanwhile(tile + 1 == tiles);
     wgmma_wait<0>();
     pin(part);
     __syncwarp();
     ring.release(ring.empty());
 #pragma unroll
-    for (int i = 0; i < S::kRows / 2; ++i) sums[i] = fmaf(part[i], i % 4 < 2 ? scales.x : scales.y, sums[i]);
+    for (int i = 0; i < Size; ++i) sums[i] = fmaf(part[i], i % 4 < 2 ? scales.x : scales.y, sums[i]);
   }
 }
 
 // Quantised weights with up to 16 rows: mma.sync costs far less than wgmma there, and gives the same bits.
-template <class S, bool Paired>
+template <class S, bool Paired, int Size>
   requires(S::kHasCodes && S::kRows <= 16)
-__device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sums& sums) {
+__device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sum (&sums)[Size], auto meanwhile) {
   const unsigned lane = threadIdx.x % kWarp;
   const WarpSlice slice = ring.own_slice();
   const auto line_at = [lane](int step) {
@@ -181,14 +194,15 @@ __device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sums& 
     }
     __syncwarp();
     ring.release(ring.empty());
+    meanwhile(tile + 1 == tiles);
   }
 }
 
 // Quantised weights with more rows: wgmma takes them from registers. One group is dequantised while the other
 // is multiplied.
-template <class S, bool Paired>
+template <class S, bool Paired, int Size>
   requires(S::kHasCodes && S::kRows > 16)
-__device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sums& sums) {
+__device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sum (&sums)[Size], auto meanwhile) {
   Barrier previous{};
   const WarpSlice slice = ring.own_slice();
   GroupOperands operands[kCodeGroups];
@@ -198,7 +212,7 @@ __device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sums& 
 #pragma unroll
     for (int group = 0; group < kCodeGroups; ++group) {
       ring.widen(slice, group, operands[group]);
-      const std::uint64_t b = describe_operand(ring.inputs() + group * S::kBoxBytes);
+      const std::uint64_t b = describe_operand(ring.inputs() + group * ring.box_bytes());
       wgmma_fence();
 #pragma unroll
       for (int step = 0; step < 4; ++step)
@@ -208,6 +222,7 @@ __device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sums& 
       if (group == 0 && tile > 0) ring.release(previous);
     }
     previous = ring.empty();
+    meanwhile(tile + 1 == tiles);
   }
   wgmma_wait<0>();
   pin(sums);

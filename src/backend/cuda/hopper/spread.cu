@@ -152,7 +152,7 @@ __global__ void __launch_bounds__(kSpreadThreads<S>, kResidentBlocks<S>)
     wait_for_earlier_kernels();
     let_next_kernel_start();
   }
-  const RowSpan rows = product.tiles.find<S::kRows>(static_cast<int>(blockIdx.y));
+  const RowSpan rows = product.tiles.find(static_cast<int>(blockIdx.y), S::kRows);
   if (rows.first == rows.end) return wait_for_earlier_kernels();
 
   const int begin = args.segment_start(static_cast<int>(blockIdx.x));
@@ -166,7 +166,8 @@ __global__ void __launch_bounds__(kSpreadThreads<S>, kResidentBlocks<S>)
 
   const StripPart<S> part(args);
   const Writer<S> writer(product, rows, part.strip,
-                         part.index * S::kWarps * kWarp + consumer_to_finish(args.segments), row_scales);
+                         part.index * S::kWarps * kWarp + consumer_to_finish(args.segments),
+                         product.factors(rows.group, part.strip, row_scales));
   wait_for_earlier_kernels();
   if (args.holds_next) let_next_kernel_start();
   if constexpr (S::kLora != Lora::kNone) {
@@ -181,7 +182,7 @@ __global__ void __launch_bounds__(kSpreadThreads<S>, kResidentBlocks<S>)
     asm volatile("bar.sync 1, %0;" ::"n"(kConsumers) : "memory");
   }
   typename S::Sums sums = {};
-  sum_segment(ring, end - begin, sums);
+  sum_segment(ring, end - begin, sums, [](bool) {});
   in_cluster ? finish_in_cluster(args, writer, sums, memory, sums_arrived) : writer.write_all(sums);
 }
 
@@ -280,7 +281,7 @@ void multiply_spread(Stream& stream, Args args) {
     if (rows <= 8) return launch_spread<Format, 8>(stream, args);
     if (rows <= 16) return launch_spread<Format, 16>(stream, args);
     if (rows <= 32) return launch_spread<Format, 32>(stream, args);
-    constexpr bool kHasRegisters = Format == Precision::kBf16 || Format == Precision::kW8A8;  // for more rows
+    constexpr bool kHasRegisters = !is_widened(Format) && Format != Precision::kFp8;  // for more rows
     rows <= 64 ? launch_spread<Format, 64>(stream, args)
                : launch_spread<Format, kHasRegisters ? 128 : 64>(stream, args);
   });

@@ -1,110 +1,253 @@
 // The wide schedule, for many rows: a persistent kernel. A block takes one strip and tile of rows after the
 // other, so the next one's tiles arrive during its epilogue. The L2 cache would bound it, so blocks work in
 // pairs that share their rows by TMA multicast.
+#include <climits>
+
+#include "backend/cuda/hopper/channel.cuh"
 #include "backend/cuda/hopper/ring.cuh"
 
 namespace forerun::cuda::tiled {
 namespace {
 
 constexpr int kWideThreads = kConsumers + 128;  // only a whole warpgroup can give up its registers
-constexpr int kWideRoom = 224 * 1024;
+constexpr int kRowStep = 64;                    // a tile's rows are a multiple of this
+constexpr int kSliceRows = 32;
+constexpr int kBandTiles = 8;
 
-// Several segments need a second accumulator, which leaves registers for tiles of only 128 rows. W8A8's do
-// not, since integer sums are the same in any order.
-bool needs_second_sums(const Args& args) {
-  return args.segments > 1 && args.product.weights.precision != Precision::kW8A8;
+// A block's unit of work, with what its epilogue reads. One without rows ends the block.
+struct alignas(16) OutputTile {
+  RowSpan rows;
+  int strip;
+  float row_scales[256];
+  float weight_scales[kTileCols];
+  float bias[kTileCols];
+};
+
+// Finding an expert's rows takes longer than the ring can bridge, so a warp of its own queues the tiles.
+struct TileQueue {
+  static constexpr int kSlots = 4;
+  OutputTile tiles[kSlots];
+  Channel<kSlots> channel;
+
+  // Waits for a tile, and returns its number of rows. A whole warp calls it.
+  __device__ int await(unsigned index) const {
+    channel.await_full(index);
+    return uniform((*this)[index].rows.end - (*this)[index].rows.first);
+  }
+  __device__ const OutputTile& operator[](unsigned index) const { return tiles[index % kSlots]; }
+};
+
+constexpr int kTailBytes = kBarrierBytes + sizeof(TileQueue);
+
+// The registers hold one accumulator for 256 rows, or two for 192: the current segment and the total. FP8 by
+// block and quantised weights need further registers. W8A8's integer sums are the same in any order, so it
+// can ignore the segments.
+constexpr int most_rows(Precision format, bool has_segments) {
+  if (format == Precision::kFp8 || is_widened(format)) return 128;
+  return has_segments && format != Precision::kW8A8 ? 192 : 256;
 }
 
-template <class S>
-__device__ void sum_in_turn(const Args& args, Ring<S, true>& ring, typename S::Sums& total) {
-  if constexpr (S::kRows > 128 || S::kFormat == Precision::kW8A8) {
-    sum_segment(ring, args.product.weights.depth_tiles, total);
+// Sums all inputs for the tile's first `Rows` rows. With two accumulators, `total` is touched only after
+// meanwhile(true).
+template <int Rows, class S>
+__device__ void sum_in_turn(const Args& args, Ring<S, true>& ring, typename S::Sums& all, auto meanwhile) {
+  auto& total = reinterpret_cast<typename S::Sum(&)[Rows / 2]>(all);
+  if constexpr (S::kRows == 256) {
+    sum_segment(ring, args.product.weights.depth_tiles, total, meanwhile);
   } else {
-    typename S::Sums sums = {};
+    typename S::Sum sums[Rows / 2] = {};
     for (int segment = 0; segment < args.segments; ++segment) {
-      sum_segment(ring, args.segment_start(segment + 1) - args.segment_start(segment), sums);
+      sum_segment(ring, args.segment_start(segment + 1) - args.segment_start(segment), sums, meanwhile);
 #pragma unroll
-      for (int i = 0; i < S::kRows / 2; ++i) total[i] += sums[i];
+      for (int i = 0; i < Rows / 2; ++i) total[i] += sums[i];
     }
   }
 }
 
-// Calls visit(rows, strip) for each of the block's output tiles. Neighbouring pairs take the same strips, and
-// so share them in the L2 cache. With an odd number of strips, the last one's partner gets a strip past the
-// end.
-template <class S, class Visit>
-__device__ void for_each_piece(const Product& product, Visit visit) {
-  const int row_tiles = product.tiles.max_count(S::kRows);
-  for (unsigned item = blockIdx.x / 2; item < row_tiles * ceil_div(product.strips, 2);
-       item += gridDim.x / 2) {
-    const RowSpan rows = product.tiles.find<S::kRows>(static_cast<int>(item % row_tiles));
-    if (rows.first != rows.end) visit(rows, static_cast<int>(item / row_tiles * 2 + blockIdx.x % 2));
+// The last tile of an expert is mostly short, so it takes the smallest wgmma that covers its rows.
+template <int Rows, class S>
+__device__ void sum_rows(const Args& args, Ring<S, true>& ring, int rows, typename S::Sums& total) {
+  if constexpr (Rows > kRowStep) {
+    if (rows <= Rows - kRowStep) return sum_rows<Rows - kRowStep>(args, ring, rows, total);
+  }
+  sum_in_turn<Rows>(args, ring, total, [](bool) {});
+}
+
+// Runs the epilogue for one slice of the rows, and zeroes their totals.
+template <class S, int Slice = 0>
+__device__ void write_slice(const Writer<S>& writer, int slice, typename S::Sums& total) {
+  if constexpr (Slice < S::kRows / kSliceRows) {
+    if (slice != Slice) return write_slice<S, Slice + 1>(writer, slice, total);
+    auto& own = reinterpret_cast<typename S::Sum(&)[kSliceRows / 2]>(total[Slice * kSliceRows / 2]);
+    writer.write_some(Slice * kSliceRows / 8, own);
+#pragma unroll
+    for (int i = 0; i < kSliceRows / 2; ++i) own[i] = 0;
+  }
+}
+
+// Output tiles are ordered in bands of rows. Those that run at the same time then cover about a square, and
+// share both operands in the L2 cache. With an odd number of strips, the last one's partner gets a strip past
+// the end.
+template <class S>
+__device__ void queue_tiles(const Args& args, TileQueue& queue) {
+  const Product& product = args.product;
+  const int lane = static_cast<int>(threadIdx.x % kWarp);
+  const int row_tiles = product.tiles.max_count(args.tile_rows);
+  const int pairs = ceil_div(product.strips, 2);
+  const auto copy = [lane](float* to, const float* from, int count) {
+    for (int i = lane; i < count; i += kWarp) copy_word_async(shared_address(to + i), from + i, true);
+  };
+  unsigned index = 0;
+  for (int item = static_cast<int>(blockIdx.x / 2); item < row_tiles * pairs;
+       item += static_cast<int>(gridDim.x / 2)) {
+    const int band = item / (kBandTiles * pairs) * kBandTiles;
+    const int height = min(kBandTiles, row_tiles - band);
+    const int in_band = item - band * pairs;
+    const int strip = in_band / height * 2 + static_cast<int>(blockIdx.x % 2);
+    RowSpan rows = product.tiles.find(band + in_band % height, args.tile_rows);
+    rows.end = min(rows.end, rows.first + args.tile_rows);
+    if (rows.first == rows.end) continue;
+    OutputTile& tile = queue.tiles[index % queue.kSlots];
+    if (lane == 0) tile.rows = rows, tile.strip = strip;
+    const TileFactors factors =
+        product.factors(rows.group, min(strip, product.strips - 1), product.row_scales + rows.first);
+    if constexpr (S::kHasScales) copy(tile.row_scales, factors.row_scales, rows.end - rows.first);
+    if constexpr (S::kScalesOutputs) copy(tile.weight_scales, factors.weight_scales, kTileCols);
+    if (product.bias != nullptr) copy(tile.bias, factors.bias, kTileCols);
+    queue.channel.publish(index++);
+    queue.channel.await_empty(index);
+  }
+  if (lane == 0) queue.tiles[index % queue.kSlots].rows = {};
+  queue.channel.publish(index);
+}
+
+template <class S>
+__device__ void produce(const Args& args, Ring<S, true> ring, const TileQueue& queue) {
+  const Product& product = args.product;
+  const std::uint64_t policy = cache_policy(product.in.rows <= ring.rows);
+  for (unsigned index = 0; const int rows = queue.await(index); ++index) {
+    const OutputTile& own = queue[index];
+    const int first_row = own.rows.first;
+    const char* strip =
+        product.weights.strip(own.rows.group * product.strips + min(own.strip, product.strips - 1));
+    queue.channel.release(index);
+    const bool has_second_half = rows > ring.rows / 2;
+    for (int tile = 0; threadIdx.x == kConsumers && tile < product.weights.depth_tiles;
+         ++tile, ring.advance()) {
+      ring.empty().wait(ring.parity ^ 1);
+      ring.fetch_weights(strip, tile, policy, has_second_half ? ring.rows : ring.rows / 2);
+      if (has_second_half || blockIdx.x % 2 == 0) ring.fetch_inputs(&args.in, tile, first_row);
+    }
+    __syncwarp();
+  }
+}
+
+// With two accumulators, a tile's epilogue runs in slices while the tensor cores sum the next tile's first
+// segment.
+template <class S>
+__device__ void consume(const Args& args, Ring<S, true> ring, const TileQueue& queue) {
+  const Product& product = args.product;
+  const int thread = static_cast<int>(threadIdx.x);
+  const auto await = [&](unsigned index) {
+    const int rows = queue.await(index);
+    if (S::kLora != Lora::kNone && rows > 0)
+      Expand<S>{product, queue[index].rows, queue[index].strip * (kTileCols / 2) + thread / 4}.load_ahead();
+    return rows;
+  };
+  const auto writer_of = [&](const OutputTile& tile) {
+    return Writer<S>(product, tile.rows, tile.strip, thread,
+                     {tile.row_scales, tile.weight_scales, tile.bias});
+  };
+  if constexpr (S::kRows == 256) {
+    for (unsigned index = 0; const int rows = await(index); ++index) {
+      typename S::Sums total = {};
+      sum_rows<S::kRows>(args, ring, rows, total);
+      writer_of(queue[index]).write_all(total);
+      queue.channel.release(index);
+    }
+  } else {
+    typename S::Sums total = {};
+    int slices = 0;  // of the tile before, that are still to be written
+    for (unsigned index = 0;; ++index) {
+      const auto write = [&](bool all) {
+#pragma unroll 1
+        for (bool goes_on = true; goes_on && slices > 0; goes_on = all) {
+          write_slice(writer_of(queue[index - 1]), --slices, total);
+          if (slices == 0) queue.channel.release(index - 1);
+        }
+      };
+      const int rows = await(index);
+      if (rows > S::kRows - kRowStep) {
+        sum_in_turn<S::kRows>(args, ring, total, write);
+      } else {
+        write(true);
+        if (rows == 0) return;
+        sum_rows<S::kRows - kRowStep>(args, ring, rows, total);
+      }
+      slices = round_up(rows, kRowStep) / kSliceRows;
+    }
   }
 }
 
 template <class S>
 __global__ void __launch_bounds__(kWideThreads, 1) wide_kernel(const __grid_constant__ Args args) {
   extern __shared__ __align__(1024) unsigned char memory[];
-  const Product& product = args.product;
-  Ring<S, true> ring{shared_address(memory), args.stages, product.weights.codes};
+  const Ring<S, true> ring{shared_address(memory), args.stages, args.product.weights.codes, args.tile_rows};
+  auto& queue = *reinterpret_cast<TileQueue*>(memory + (ring.barriers() - ring.base) + kBarrierBytes);
   if (threadIdx.x == 0) {
     ring.set_up();
+    queue.channel.init(kTileWarps + 1);
     publish_barriers();
     prefetch_map(&args.in);
   }
-  __syncwarp();
+  __syncthreads();
   cluster_sync();
   wait_for_earlier_kernels();
   let_next_kernel_start();
   if (const int warp = uniform_warp(); warp >= kTileWarps) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    const std::uint64_t policy = cache_policy(product.in.rows <= S::kRows);
-    if (warp == kTileWarps) {
-      for_each_piece<S>(product, [&](RowSpan rows, int strip) {
-        const char* tiles =
-            product.weights.strip(rows.group * product.strips + min(strip, product.strips - 1));
-        for (int tile = 0; threadIdx.x == kConsumers && tile < product.weights.depth_tiles;
-             ++tile, ring.advance()) {
-          ring.empty().wait(ring.parity ^ 1);
-          ring.fetch_weights(tiles, tile, policy);
-          ring.fetch_inputs(&args.in, tile, rows.first);
-        }
-        __syncwarp();
-      });
-    }
+    if (warp == kTileWarps) produce(args, ring, queue);
+    if (warp == kTileWarps + 1) queue_tiles<S>(args, queue);
+    __syncwarp();
     cluster_sync();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    for_each_piece<S>(product, [&](RowSpan rows, int strip) {
-      if constexpr (S::kLora != Lora::kNone)
-        Expand<S>{product, rows, strip * (kTileCols / 2) + static_cast<int>(threadIdx.x) / 4}.load_ahead();
-      typename S::Sums sums = {};
-      sum_in_turn(args, ring, sums);
-      Writer<S>(product, rows, strip, static_cast<int>(threadIdx.x), product.row_scales + rows.first)
-          .write_all(sums);
-    });
+    consume(args, ring, queue);
     cluster_sync();  // a block must outlive its partner's signals
   }
 }
 
-int pair_pieces(const Product& product, int rows) {
+int pair_tiles(const Product& product, int rows) {
   return product.tiles.max_count(rows) * ceil_div(product.strips, 2);
+}
+
+// Chooses the tile height with the shortest total time. Every tile also costs about as much as 40 more rows.
+int choose_tile_rows(const Stream& stream, const Product& product, int most) {
+  if (product.tiles.group_count > 1) return lesser(round_up(product.usual_rows(), kRowStep), most);
+  int best = 0;
+  for (int rows = most, least = INT_MAX; rows >= 2 * kRowStep; rows -= kRowStep) {
+    const int cost = ceil_div(pair_tiles(product, rows), stream.multiprocessors() / 2) * (rows + 40);
+    if (cost < least) least = cost, best = rows;
+  }
+  return best;
 }
 
 template <Precision Format, int Rows, Lora Adapter = Lora::kNone>
 void launch_wide(Stream& stream, Args args) {
+  const Product& product = args.product;
   if constexpr (Adapter == Lora::kNone) {
-    if (args.product.shrink.lora.rank > 0) return launch_wide<Format, Rows, Lora::kReady>(stream, args);
+    if (product.shrink.lora.rank > 0) return launch_wide<Format, Rows, Lora::kReady>(stream, args);
   }
   using S = Shape<Format, Rows, kTileWarps, Adapter>;
-  shrink_first(stream, args.product);
-  const int stage = stage_bytes<S>(args.product.weights.codes);
-  args.stages = kWideRoom / stage;
-  args.in = describe_rows(args.product, Rows / 2);
+  shrink_first(stream, product);
+  args.tile_rows = choose_tile_rows(stream, product, Rows);
+  const int stage = stage_bytes<S>(product.weights.codes, args.tile_rows);
+  args.stages = lesser((stream.max_shared_bytes() - kTailBytes) / stage, kMaxStages + 0);
+  args.in = describe_rows(product, args.tile_rows / 2);
   stream.launch<wide_kernel<S>>(
-      {.grid = dim3(2 * lesser(pair_pieces(args.product, Rows), stream.multiprocessors() / 2)),
+      {.grid = dim3(2 * lesser(pair_tiles(product, args.tile_rows), stream.multiprocessors() / 2)),
        .threads = kWideThreads,
-       .shared_bytes = args.stages * stage + kBarrierBytes,
+       .shared_bytes = args.stages * stage + kTailBytes,
        .cluster = 2},
       args);
 }
@@ -112,17 +255,9 @@ void launch_wide(Stream& stream, Args args) {
 }  // namespace
 
 void multiply_wide(Stream& stream, Args args) {
-  const auto waves = [&](int rows) {
-    return ceil_div(pair_pieces(args.product, rows), stream.multiprocessors() / 2);
-  };
-  // Twice the rows take about 1.8 times as long.
-  const bool doubles =
-      !needs_second_sums(args) && args.product.usual_rows() > 128 && 18 * waves(256) <= 10 * waves(128);
   with_format(args.product.weights, [&]<Precision Format> {
-    if constexpr (Format == Precision::kBf16 || Format == Precision::kW8A8) {
-      if (doubles) return launch_wide<Format, 256>(stream, args);
-    }
-    launch_wide<Format, 128>(stream, args);
+    args.segments > 1 ? launch_wide<Format, most_rows(Format, true)>(stream, args)
+                      : launch_wide<Format, most_rows(Format, false)>(stream, args);
   });
 }
 

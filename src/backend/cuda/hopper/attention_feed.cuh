@@ -1,0 +1,249 @@
+// The shared memory and the producer warpgroup of attention_wide.cu. A *job* is a tile of rows for one KV
+// head. One warp looks up the next job, and the other three fetch its queries, keys and values. All run ahead
+// of the consumers, also into the next job.
+#pragma once
+
+#include <climits>
+
+#include "backend/cuda/far_lines.cuh"
+#include "backend/cuda/hopper/channel.cuh"
+
+namespace forerun::cuda::far {
+
+constexpr int kConsumerWarps = kWideLines / 16;
+
+struct Job {
+  int first_row;
+  int rows;  // 0 ends the block
+  int kv_head;
+  int slot;
+  int far_begin;
+  int far_end;
+  bool has_new_keys;  // among the far ones
+  // The lines of a KV tile from one row's near keys to the next row's. The rows of a prefill chunk share all
+  // but one of theirs.
+  int near_stride;
+  int2 spans[kWideLines];     // each line's first key and its position
+  uchar2 places[kWideLines];  // each line's row in the job, and its head in the group
+  int first_head;
+
+  __device__ int rows_in_near_tile(int keys) const {
+    return near_stride == 1 ? keys - kNearKeys + 1 : keys / kNearKeys;
+  }
+
+  __device__ Line line(int index) const {
+    const auto [begin, position] = spans[index];
+    if (places[index].x >= rows) return {};
+    return {first_row + places[index].x, first_head + places[index].y, begin, cuda::far_end(position),
+            begin - (position - kNearKeys + 1)};
+  }
+};
+
+template <int Width>
+struct Room {
+  static constexpr bool kIsWidest = Width > kMaxTiledHeadDim;
+  static constexpr int kKeys = kIsWidest ? kTileKeys : 2 * kTileKeys;  // in a tile
+  static constexpr int kStages = Width > 64 ? 2 : 4;
+  using Tile = Lines<kKeys, Width>;
+  using Queries = Lines<kWideLines, Width>;
+
+  unsigned char tile_bytes[2][kStages][Tile::kBytes];  // keys, then values
+  unsigned char query_bytes[Queries::kBytes];
+  float4 folded[kIsWidest ? 1 : kWideLines * Width / 4];
+  Job jobs[2];
+  Channel<kStages> tiles[2];
+  Channel<1> queries;
+  Channel<2> job;
+
+  __device__ Tile tile(int half, unsigned step) const {
+    return {shared_address(tile_bytes[half][step % kStages])};
+  }
+  __device__ Queries query_lines() const { return {shared_address(query_bytes)}; }
+
+  // Calls visit(job, index) for each of the block's jobs. A whole warp calls it.
+  __device__ void for_each_job(auto visit) const {
+    for (unsigned index = 0;; ++index) {
+      job.await_full(index);
+      if (uniform(jobs[index % 2].rows) == 0) return;
+      visit(jobs[index % 2], index);
+      job.release(index);
+    }
+  }
+};
+
+struct WideArgs {
+  CUtensorMap cache;  // its rows are the keys and values of all cells and heads
+  AttentionArgs attention;
+  int row_tiles;
+  unsigned* counter;  // deals out the jobs after each block's first
+};
+
+template <int Width, bool Spread>
+class Producer {
+ public:
+  __device__ Producer(const WideArgs& args, Room<Width>& room)
+      : wide_(args), args_(args.attention), room_(room) {}
+
+  __device__ void run(int warp) {
+    if (warp == 3) return deal_jobs();
+    if (warp == 2) {
+      room_.for_each_job([&](const Job& job, unsigned index) { fetch_queries(job, index); });
+    } else {
+      room_.for_each_job([&](const Job& job, unsigned) {
+        fetch_far(job, warp);
+        for (int first = 0; !Spread && first < job.rows; first += job.rows_in_near_tile(kKeys))
+          fetch_near(job, first, warp);
+      });
+    }
+    commit_copies();
+    await_copies<0>();
+  }
+
+ private:
+  static constexpr int kPieces = Width / 8;
+  static constexpr int kKeys = Room<Width>::kKeys;
+  static constexpr int kBlocks = kKeys / kBlockTokens;  // in a tile
+
+  __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarp); }
+
+  __device__ void deal_jobs() const {
+    const unsigned tiles = wide_.row_tiles;
+    const unsigned items = tiles * args_.cache.heads.kv;
+    unsigned index = 0;
+    for (unsigned item = blockIdx.x; item < items; item = next_item(items)) {
+      // A prompt's last rows take longest, so they start first.
+      const RowTile<kWideLines> rows(args_, Spread ? item % tiles : tiles - 1 - item % tiles, item / tiles);
+      if (!describe(rows, room_.jobs[index % 2])) continue;
+      room_.job.publish(index++);
+      room_.job.await_empty(index);
+    }
+    if (lane() == 0) room_.jobs[index % 2].rows = 0;
+    room_.job.publish(index);
+    if (blockIdx.x + blockIdx.z == 0) wait_for_earlier_kernels();
+  }
+
+  // Every item is followed by one increment, so the last one resets the counter.
+  __device__ unsigned next_item(unsigned items) const {
+    if (items <= gridDim.x) return items;
+    wait_for_earlier_kernels();
+    return gridDim.x + uniform(lane() == 0 ? static_cast<int>(atomicInc(wide_.counter, items - 1)) : 0);
+  }
+
+  // Returns false if there is nothing to do.
+  __device__ bool describe(const RowTile<kWideLines>& rows, Job& job) const {
+    int begin = INT_MAX;
+    int end = 0;
+    const int group = args_.cache.heads.group();
+#pragma unroll
+    for (int first = 0; first < kWideLines; first += kWarp) {
+      const int line = first + lane();
+      job.places[line] = make_uchar2(line / group, line % group);
+      if (line >= rows.rows * group) continue;
+      const Row row = args_.batch.rows[rows.first_row + line / group];
+      const int first_key = args_.cache.first_key(row.window_end());
+      job.spans[line] = {first_key, row.position};
+      begin = min(begin, first_key);
+      end = max(end, far_end(row.position));
+    }
+    begin = __reduce_min_sync(kWholeWarp, begin);
+    end = __reduce_max_sync(kWholeWarp, end);
+    if (lane() == 0) {
+      job.first_row = rows.first_row, job.rows = rows.rows, job.kv_head = rows.kv_head,
+      job.slot = rows.run.slot;
+      job.first_head = rows.kv_head * group, job.far_begin = begin, job.far_end = end;
+      job.has_new_keys = round_up(end, int{kBlockTokens}) > rows.run.cached;
+      job.near_stride = rows.run.is_prefill ? 1 : kNearKeys;
+    }
+    __syncwarp();
+    return Spread ? Walk<kKeys>(begin, end).goes_on() : rows.rows > 0;
+  }
+
+  // Copies 32 lines. Lane i passes the start of line first + i, in units of `Unit` elements, or -1 for zeros.
+  template <int Unit>
+  __device__ static void copy_lines(auto to, int first, const Bf16* from, int own) {
+#pragma unroll 8
+    for (int i = 0; i < kWarp; i += kWarp / kPieces) {
+      const int line = i + lane() / kPieces;
+      const int start = __shfl_sync(kWholeWarp, own, line);
+      copy_async(to.at(first + line, lane() % kPieces),
+                 from + lane() % kPieces * 8 + std::size_t{static_cast<unsigned>(max(start, 0))} * Unit,
+                 start >= 0);
+    }
+  }
+
+  __device__ void fetch_queries(const Job& job, unsigned index) const {
+    room_.queries.await_empty(index);
+    wait_for_earlier_kernels();
+#pragma unroll 1
+    for (int first = 0; first < kWideLines; first += kWarp) {
+      const Line line = job.line(first + lane());
+      const Bf16* from = args_.queries.template row<Bf16>(0);
+      const int start = line.row * (args_.queries.stride / 64) + line.head * (Width / 64);
+      copy_lines<64>(room_.query_lines(), first, from, line.row >= 0 ? start : -1);
+    }
+    room_.queries.publish(index);
+  }
+
+  // The line of a cell's key (half 0) or value (half 1) in the cache.
+  __device__ int line_of(int cell, int kv_head, int half) const {
+    return ((cell / kBlockTokens * args_.cache.heads.kv + kv_head) * 2 + half) * kBlockTokens +
+           cell % kBlockTokens;
+  }
+
+  // A lane copies 64 elements of a KV block. The near keys follow the far ones, so every cell of the last
+  // block has been written, and none holds a NaN. Blocks that no row sees come from outside the tensor, as
+  // zeros.
+  __device__ void fetch_far(const Job& job, int half) {
+    const DeviceSpan<int> blocks = args_.batch.blocks[job.slot];
+    const int own_key = lane() % kBlocks * kBlockTokens;
+    const int element = lane() / kBlocks * 64;
+    for (Walk<kKeys> walk(job.far_begin, job.far_end); walk.goes_on(); walk.advance(), ++step_) {
+      const int key = walk.key + own_key;
+      const bool is_seen = key + kBlockTokens > walk.begin && key < walk.end;
+      const int line =
+          is_seen ? line_of(blocks[key / kBlockTokens] * kBlockTokens, job.kv_head, half) : -kBlockTokens;
+      if (job.has_new_keys && !has_waited_) wait_for_earlier_kernels(), has_waited_ = true;
+      const Barrier full = room_.tiles[half].full(step_);
+      room_.tiles[half].await_empty(step_);
+      if (lane() == 0) full.arrive_expecting(Room<Width>::Tile::kBytes);
+      __syncwarp();
+      if (element < Width)
+        copy_box(room_.tile(half, step_).at(own_key, element / 8), &wide_.cache, element, line, full);
+    }
+  }
+
+  // The cell for a line of the near tile that starts at the job's row `first`, or -1 if no row sees it.
+  __device__ int near_cell(const Job& job, int first, int line) const {
+    const int skipped = job.near_stride == 1 ? max(line - (kNearKeys - 1), 0) : line / kNearKeys;
+    if (first + skipped >= job.rows) return -1;
+    const int key = line - skipped * job.near_stride;
+    const auto [begin, position] = job.spans[(first + skipped) * args_.cache.heads.group()];
+    const int row = job.first_row + first + skipped;
+    const int cell = args_.batch.near_cells[row][key];
+    return args_.batch.rows[row].run >= 0 && position - kNearKeys + 1 + key >= begin ? cell : -1;
+  }
+
+  __device__ void fetch_near(const Job& job, int first, int half) {
+    int cells[kKeys / kWarp];
+#pragma unroll
+    for (int i = 0; i < kKeys / kWarp; ++i) cells[i] = near_cell(job, first, i * kWarp + lane());
+    const int lines = (job.rows - first - 1) * job.near_stride + kNearKeys;
+    wait_for_earlier_kernels();
+    room_.tiles[half].await_empty(step_);
+#pragma unroll
+    for (int i = 0; i < kKeys / kWarp; ++i) {
+      if (i * kWarp >= lines) break;
+      copy_lines<Width>(room_.tile(half, step_), i * kWarp, args_.cache.data,
+                        cells[i] >= 0 ? line_of(cells[i], job.kv_head, half) : -1);
+    }
+    room_.tiles[half].publish(step_++);
+  }
+
+  const WideArgs& wide_;
+  const AttentionArgs& args_;
+  Room<Width>& room_;
+  unsigned step_ = 0;  // KV tiles so far
+  bool has_waited_ = false;
+};
+
+}  // namespace forerun::cuda::far
