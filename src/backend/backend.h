@@ -35,7 +35,7 @@ struct BackendTraits {
   Precision drafters = Precision::kBf16;  // the fastest drafter format that costs no acceptance
   std::size_t memory_id = 0;              // equal for the back ends of one host that share their memory
   bool has_fp8 = true;                    // if false, FP8 weights are dequantised to bf16
-  int large_chunk = 0;                    // if not 0, a larger chunk that is still faster for a dense model
+  int large_chunk = 0;                    // the largest chunk that still speeds up a dense model, or 0
 
   bool runs_ahead() const { return round_mode == RoundMode::kAhead; }
 };

@@ -159,8 +159,7 @@ double prefill_flops(const ModelInfo& model, double length) {
 // The bytes of weights and KV that one round reads, if it activates `experts` over all layers.
 double bytes_read(const Model& model, int context, int batch, double experts) {
   const ModelInfo& info = model.info();
-  // Recurrent state is both read and written.
-  double bytes = static_cast<double>(model.step_bytes()) + 2 * batch * info.state_bytes;
+  double bytes = static_cast<double>(model.step_bytes()) + batch * info.state_bytes;
   for (const AttentionStats& layer : info.attention) {
     const MlaShape mla = layer.mla.value_or(MlaShape{});
     const double index = 2.0 * mla.index_head_dim;

@@ -100,16 +100,20 @@ int choose_snapshots(const Model& model, const Limits& limits, double free) {
   return static_cast<int>(std::min(room / state, 1.0 * kMaxSnapshotPoints * std::max(limits.max_batch, 16)));
 }
 
-// A larger chunk than the usual one may take a tenth of the memory, for its activations and sliding windows.
-int choose_chunk(const Model& model, const DraftModel* neural, Limits limits, double free) {
+// A larger chunk than the usual one needs memory for activations and sliding windows. It may take a tenth,
+// but none that `tokens` of KV cache need.
+int choose_chunk(const Model& model, const DraftModel* neural, Limits limits, int tokens, double free) {
   const auto bytes = [&](int chunk) {
     limits.prefill_chunk = chunk;
     limits.blocks = kMaxCacheTokens / kBlockTokens;
-    return round_bytes(model, neural, limits, limits.window_blocks(model.info().expiring_window()));
+    const int blocks =
+        std::max(limits.window_blocks(model.info().expiring_window()), ceil_div(tokens, kBlockTokens) + 1);
+    return round_bytes(model, neural, limits, std::min(blocks, limits.blocks));
   };
-  const double allowed = bytes(limits.usual_chunk) + free / 10;
+  const double allowed = std::min(bytes(limits.usual_chunk) + free / 10, free);
+  const double useful = 1.0 * limits.max_batch * limits.max_length + ChunkSizer::kLargeStep;
   for (int chunk = largest_chunk(model); chunk > limits.usual_chunk; chunk -= ChunkSizer::kLargeStep) {
-    if (bytes(chunk) <= allowed) return chunk;
+    if (chunk < useful && bytes(chunk) <= allowed) return chunk;
   }
   return limits.usual_chunk;
 }
@@ -130,7 +134,7 @@ int largest_chunk(const Model& model) {
   const ModelInfo& info = model.info();
   // With several ranks, the buffers of the collectives would grow too.
   if (traits.large_chunk == 0 || model.ranks() != nullptr) return traits.prefill_chunk;
-  // An expert needs about 512 rows to be as fast as a dense layer.
+  // Twice as large if an expert would get fewer than about 512 rows.
   return traits.large_chunk * (info.experts * 512 > traits.large_chunk * info.top_k ? 2 : 1);
 }
 
@@ -173,7 +177,8 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
   Limits widest = limits;
   widest.drafts = {kMaxNodes, most_tree_rows(model, limits.max_batch), kMaxNodes, limits.drafts.drafter};
   if (!options.prefill_chunk)
-    limits.prefill_chunk = widest.prefill_chunk = choose_chunk(model, neural, widest, free);
+    limits.prefill_chunk = widest.prefill_chunk =
+        choose_chunk(model, neural, widest, options.kv_cache_tokens.value_or(limits.max_length), free);
   const double fixed = round_bytes(model, neural, widest, 0);
   const double block_bytes = round_bytes(model, neural, widest, 1) - fixed;
   // Blocks beyond the first `whole` are cheaper: they hold no KV of the sliding-window layers.

@@ -129,14 +129,17 @@ void Model::forward(const Batch& batch, const Caches& caches, const Activations&
   f.enqueue(EmbedOp{*embedding_, f.batch.rows, residual});
   if (info_.embedding_scale != 1) f.enqueue(ScaleAddOp{residual, info_.embedding_scale, residual, 0});
   save_hidden_states(0);
-  // Few rows of a prefill chunk need the last layer's output. But a drafter may read it for all, and ranks
-  // have agreed on the rows that their experts exchange.
+  // In prefill, the last MLP runs only on the rows that get logits. Not so if a drafter reads all final
+  // hidden states, nor with several ranks, whose expert exchange has a fixed number of rows.
   const bool keeps_few = 2 * batch.logit_rows.size < batch.rows.size && ranks() == nullptr &&
                          std::ranges::count(aux.layers, info_.num_layers) == 0;
   const Matrix kept = memory.logit_residual.first(batch.logit_rows.size);
   for (int i = 0; i < std::ssize(layers_); ++i) {
-    keeps_few&& i + 1 == std::ssize(layers_) ? layers_[i]->forward_logit_rows(f, residual, kept)
-                                             : layers_[i]->forward(f, residual);
+    if (keeps_few && i + 1 == std::ssize(layers_)) {
+      layers_[i]->forward_logit_rows(f, residual, kept);
+    } else {
+      layers_[i]->forward(f, residual);
+    }
     save_hidden_states(i + 1);
   }
 

@@ -38,8 +38,10 @@ struct PreNormLayer final : DecoderLayer {
     attention(f, attention_norm(f, residual), add_to(residual));
     if (kept.rows == 0) return;
     f.enqueue(CopyRowsOp{residual, kept, {.from = f.batch.logit_rows}});
+    // An MoE reads `rows` only to skip padding. Real rows come first, and are at least as many as the logit
+    // rows.
     Forward few = f;
-    few.batch.rows = f.batch.rows.first(kept.rows);  // an MLP reads these only to skip padding
+    few.batch.rows = f.batch.rows.first(kept.rows);
     (*mlp)(few, mlp_norm(few, kept), add_to(kept));
   }
 

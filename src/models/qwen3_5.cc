@@ -32,7 +32,6 @@ DeltaNetConfig read_delta_net(const Fields& fields, const DecoderConfig& decoder
                          read_size(fields, "linear_conv_kernel_dim", kMaxTaps, 4)};
   if (shape.value_heads % shape.key_heads != 0)
     fields.refuse("linear_num_value_heads", "a multiple of linear_num_key_heads");
-  if (shape.key_width % 2 != 0) fields.refuse("linear_key_head_dim", "even");
   if (shape.taps < 2) fields.refuse("linear_conv_kernel_dim", "at least 2");
   // A request's state is one matrix row, whose width must fit an int.
   read_size(fields, "num_hidden_layers", INT_MAX / shape.state_floats());

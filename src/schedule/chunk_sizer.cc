@@ -9,8 +9,8 @@ constexpr double kPauseSeconds = 0.07;  // a stream should pause for under 100 m
 constexpr double kIdleSeconds = 0.2;    // with no stream to hold up, a round only delays new requests
 // A chunk keeps at least this share of the usual chunk's prefill speed, even if the pause is then longer.
 constexpr double kLeastEfficiency = 0.75;
-constexpr int kSizes =
-    16;  // up to the usual chunk; with the defaults, each is a whole number of matmul tiles
+// The sizes up to the usual chunk. With the defaults, each is a whole number of matmul tiles.
+constexpr int kSizes = 16;
 
 RoundWork round_of(const ForwardWork& work) {
   const double context = work.scores / work.rows;
@@ -21,7 +21,7 @@ RoundWork round_of(const ForwardWork& work) {
 
 int ChunkSizer::rows(const ForwardWork& decoding, int cached) const {
   const bool is_idle = decoding.rows == 0;
-  if (!costs_.is_measured()) return is_idle ? most_rows_ : ceil_div(usual_rows_, 4);
+  if (!costs_.is_measured()) return is_idle ? usual_rows_ : ceil_div(usual_rows_, 4);
   const auto seconds = [&](int rows) { return costs_.predict(round_of(decoding.with_chunk(rows, cached))); };
   const auto others = static_cast<int>(decoding.rows);
   for (int total = most_rows_ / kLargeStep * kLargeStep; total - others > usual_rows_; total -= kLargeStep) {

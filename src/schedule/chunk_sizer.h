@@ -8,8 +8,8 @@ namespace forerun {
 // must not make the round long. The sizer reads no clock: learn() gives it each round's duration.
 class ChunkSizer {
  public:
-  // Above the usual chunk, a round's rows are a multiple of this. It is a whole number of a GPU's matmul
-  // tiles, which then also fill their last wave.
+  // Large rounds have a multiple of this many rows, which a GPU's matmul tiles of 128, 192 and 256 rows all
+  // divide.
   static constexpr int kLargeStep = 768;
 
   // A chunk of `usual_rows` keeps the hardware busy. Up to `most_rows`, larger ones still gain a little.

@@ -56,7 +56,7 @@ struct Limits {
   int snapshots = 0;                     // of recurrent states, for the prefix cache
   int suppressed_tokens = 0;             // each takes one more logit bias in every request
   std::optional<CostHints> chunk_hints;  // with hints, prefill chunks shrink so that streams keep flowing
-  int usual_chunk = prefill_chunk;       // with hints, chunks are larger only if their rounds stay short
+  int usual_chunk = prefill_chunk;       // with hints, the sizer goes above this only while rounds stay short
 
   int max_tree_rows() const {
     return greater(max_batch, lesser(max_batch * drafts.max_nodes, drafts.max_rows));

@@ -43,7 +43,7 @@ struct DeltaChunk {
   const float* state;
   float* folded;   // gets the state after a whole chunk, unless it is null; may be `state`
   float* updates;  // scratch for each token's u
-  int known;       // the first tokens, which the last call had too: their updates and outputs are written
+  int known;       // the leading tokens that the previous call had too, whose results are reused
 };
 
 }  // namespace forerun

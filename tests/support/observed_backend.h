@@ -12,14 +12,14 @@ namespace forerun {
 class ObservedBackend final : public Backend {
  public:
   ObservedBackend(std::unique_ptr<Backend> inner, std::function<void(const Op&)> observe)
-      : inner_(std::move(inner)), observe_(std::move(observe)) {}
+      : own_traits(inner->traits()), inner_(std::move(inner)), observe_(std::move(observe)) {}
 
   void enqueue(const Op& op) override {
     observe_(op);
     inner_->enqueue(op);
   }
 
-  const BackendTraits& traits() const override { return inner_->traits(); }
+  const BackendTraits& traits() const override { return own_traits; }
   std::unique_ptr<Ceilings> ceilings() override { return inner_->ceilings(); }
   std::unique_ptr<Meter> meter() override { return inner_->meter(); }
   std::size_t free_memory() const override { return inner_->free_memory(); }
@@ -45,6 +45,8 @@ class ObservedBackend final : public Backend {
     return inner_->sample_scratch_bytes(vocabulary);
   }
   void use_stream(void* handle, bool is_settled) override { inner_->use_stream(handle, is_settled); }
+
+  BackendTraits own_traits;  // a test may change them
 
  private:
   std::unique_ptr<Backend> inner_;

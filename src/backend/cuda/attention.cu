@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kNearHeads = 8;
 constexpr int kPartsAtOnce = 9;
-// Up to this many rows per run, on average, the far kernel may take the near keys too.
+// Up to this many rows per run, on average, attend_far() may take the near keys too.
 constexpr int kMaxRowsToFinish = 8;
 
 template <int Size>
@@ -200,8 +200,8 @@ std::size_t max_parts(Heads heads, const AttentionSpace& space) {
 }
 
 std::size_t fold_bytes(const Stream& stream, Heads heads) {
-  return heads.queries == 0 || heads.stride > kMaxTiledHeadDim ? fold_scratch_bytes(stream)
-                                                               : 0;  // MLA has no queries here
+  const bool is_mla = heads.queries == 0;
+  return is_mla || heads.stride > kMaxTiledHeadDim ? fold_scratch_bytes(stream) : 0;
 }
 
 int lines_in_tile(const Stream& stream, Heads heads, const Batch& batch) {
@@ -249,8 +249,10 @@ void run(Stream& stream, const AttentionOp& op) {
   args.spread = workers > 1;
   args.parts = args.spread ? max_segments(space) : 1;
   if (is_large_head(stream, heads)) return attend_large_head(stream, args, workers);
+  // Trees have other near keys in every row, which the merge kernel fetches faster.
+  const bool has_chunks = batch.rows.size > kMaxNodes * lesser(batch.runs.size, 16);
   args.finishes = !args.spread && !heads.is_int8 &&
-                  (lines == kWideLines || batch.rows.size <= kMaxRowsToFinish * batch.runs.size);
+                  (lines == kWideLines ? has_chunks : batch.rows.size <= kMaxRowsToFinish * batch.runs.size);
   lines == kWideLines ? attend_wide(stream, args, workers) : attend_far(stream, args, lines, workers);
   if (args.finishes) return;
 

@@ -14,7 +14,9 @@ constexpr int kTileKeys = 64;
 constexpr int kMaxTiledHeadDim = 128;
 constexpr int kHopperTiledHeadDim = 256;  // on Hopper, bf16 KV tiles of this width fit shared memory too
 constexpr int kMaxHeadDim = 512;
-// Wider heads and MLA sum their scores in slices, and MLA on Hopper deals its keys out to several shares.
+// The kernels of wider heads and of MLA, for few rows and for many, must sum in the same order. Scores are
+// added up from slices, and on Hopper MLA splits its keys into several shares.
+constexpr int kWideStepKeys = 32;  // in one step of the online softmax
 constexpr int kLargeHeadSlice = 64;
 constexpr int kMlaSliceSteps = 9;  // of 16 elements
 constexpr int kMlaShares = 4;
@@ -33,11 +35,12 @@ HOST_DEVICE constexpr int segment_start(int segment) {
 
 HOST_DEVICE inline int far_end(int position) { return greater(position + 1 - kNearKeys, 0); }
 
-// As in FlashAttention-4, the top score moves only for a score that exceeds it by this much. So the sums so
+// As in FlashAttention-4, a softmax's top moves only for a score that exceeds it by this much. So the sums so
 // far rarely need rescaling. bf16 weights have the range for it.
 constexpr int kTopSlack = 24;
 
-// The state of an online softmax: the top score, in base-2 units, and the sum of the weights relative to it.
+// The state of an online softmax: a score near the top, in base-2 units, and the sum of the weights relative
+// to it.
 struct __align__(8) Softmax {
   float top = -INFINITY;
   float total = 0;
@@ -48,7 +51,7 @@ __device__ inline Softmax sink_of(const KvLayer& cache, int head) {
   return cache.sinks != nullptr ? Softmax{cache.sinks[head] * kLog2E, 1} : Softmax{};
 }
 
-// The maximum to subtract from scores. It is 0 if all keys are masked, so that they weigh 0 and not NaN.
+// The value to subtract from scores. It is 0 if all keys are masked, so that they weigh 0 and not NaN.
 __device__ inline float origin_for(float top) { return top == -INFINITY ? 0 : top; }
 
 // Merges the partial softmax `next` into `state`. operator() then merges an element of their weighted values.
@@ -67,28 +70,51 @@ struct Fold {
   }
 };
 
-// An online softmax step for one of a thread's two lines: turns dot products into weights, and returns the
-// factor that rescales the earlier ones. If the line sees none of these keys, its state keeps every bit. Each
-// of the line's four threads holds a part of the total.
+// The total counts the weights as the values get them, rounded to bf16. A dominant weight's rounding then
+// cancels.
+__device__ inline float sum_of_pair(std::uint32_t weights) { return first_of(weights) + second_of(weights); }
+
+// The largest of a thread's scores for one of its two lines. Keys that the line does not see get -inf.
 template <int Which, int Eights, class Sees>
-__device__ float weigh_line(Softmax& state, float (&scores)[Eights][4], float scale, Sees sees) {
-  float top = -INFINITY;
+__device__ float mask_line(float (&scores)[Eights][4], Sees sees) {
+  float tops[] = {-INFINITY, -INFINITY};
 #pragma unroll
   for (int i = 0; i < 2 * Eights; ++i) {
     float& score = scores[i / 2][2 * Which + i % 2];
     if (!sees(i / 2 * 8 + static_cast<int>(threadIdx.x % 4) * 2 + i % 2)) score = -INFINITY;
-    top = fmaxf(top, score);
+    tops[i % 2] = fmaxf(tops[i % 2], score);
   }
-  top = warp_max<4>(top) * scale;
+  return fmaxf(tops[0], tops[1]);
+}
+
+// Moves a line's top if its four threads' largest score requires that. Returns the factor for the sums so
+// far.
+__device__ inline float raise_top(Softmax& state, float own_top) {
+  float top = warp_max<4>(own_top);
   if (!(top > state.top + kTopSlack)) top = state.top;
   const float shrink = exp2_fast(state.top - origin_for(top));
   state = {top, state.total * shrink};
+  return shrink;
+}
+
+// Turns a line's dot products into weights. Each of its four threads holds a part of the total.
+template <int Which, int Eights>
+__device__ void exponentiate(Softmax& state, float (&scores)[Eights][4], float scale) {
 #pragma unroll
-  for (int i = 0; i < 2 * Eights; ++i) {
-    float& score = scores[i / 2][2 * Which + i % 2];
-    score = exp2_fast(fmaf(score, scale, -origin_for(top)));
-    state.total += score;
+  for (int i = 0; i < Eights; ++i) {
+    float* pair = scores[i] + 2 * Which;
+    pair[0] = exp2_fast(fmaf(pair[0], scale, -origin_for(state.top)));
+    pair[1] = exp2_fast(fmaf(pair[1], scale, -origin_for(state.top)));
+    state.total += sum_of_pair(pack_pair(pair[0], pair[1]));
   }
+}
+
+// An online softmax step for one of a thread's two lines. Returns the factor for the values so far. If the
+// line sees none of these keys, its state keeps every bit.
+template <int Which, int Eights, class Sees>
+__device__ float weigh_line(Softmax& state, float (&scores)[Eights][4], float scale, Sees sees) {
+  const float shrink = raise_top(state, mask_line<Which>(scores, sees) * scale);
+  exponentiate<Which>(state, scores, scale);
   return shrink;
 }
 
@@ -125,11 +151,16 @@ struct RunningMix {
   Softmax softmax[2];  // the totals are complete only after end_segment()
   float values[Width / 8][4] = {};
 
+  // weigh_line(), and the rescaling of the values.
   template <int Which, int Eights, class Sees>
   __device__ void weigh(float (&scores)[Eights][4], float scale, Sees sees) {
-    const float shrink = weigh_line<Which>(softmax[Which], scores, scale, sees);
+    const float top = mask_line<Which>(scores, sees) * scale;
+    if (__any_sync(kWholeWarp, top > softmax[Which].top + kTopSlack)) {
+      const float shrink = raise_top(softmax[Which], top);
 #pragma unroll
-    for (int i = 0; i < Width / 4; ++i) values[i / 2][2 * Which + i % 2] *= shrink;
+      for (int i = 0; i < Width / 4; ++i) values[i / 2][2 * Which + i % 2] *= shrink;
+    }
+    exponentiate<Which>(softmax[Which], scores, scale);
   }
 
   // Adds weights times values. operands(key, element) gives the B operands of 16 keys and 16 elements, of
@@ -224,11 +255,13 @@ inline std::size_t fold_scratch_bytes(const Stream& stream) {
   return stream.is_hopper() ? sizeof(float) * kTileLines * kMaxHeadDim * stream.multiprocessors() : 0;
 }
 
-// These three run only on Hopper, on a bf16 cache. The second takes only the far keys of heads of 512.
+// The kernels for many rows. They run only on Hopper, on a bf16 cache.
+void attend_wide(Stream& stream, const AttentionArgs& args,
+                 int workers);  // with the near keys if args.finishes
+void attend_large_head_wide(Stream& stream,
+                            const AttentionArgs& args);  // only the far keys, for heads of 512
 void attend_mla_wide(Stream& stream, const MlaAttentionOp& op);
-void attend_large_head_wide(Stream& stream, const AttentionArgs& args);
-// Without split-KV, it includes the near keys.
-void attend_wide(Stream& stream, const AttentionArgs& args, int workers);
+
 void attend_large_head(Stream& stream, const AttentionArgs& args, int workers);  // includes the near keys
 
 }  // namespace forerun::cuda

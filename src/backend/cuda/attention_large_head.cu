@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kSlice = kLargeHeadSlice;
 constexpr int kMaxSlices = kMaxHeadDim / kSlice;
-constexpr int kStepKeys = 32;
+constexpr int kStepKeys = kWideStepKeys;
 constexpr int kTilesAhead = 2;
 
 using SliceMix = Partial<kSlice>;
@@ -93,7 +93,6 @@ class Slice {
   }
 
  private:
-  __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarp); }
   __device__ static int first_piece() { return static_cast<int>(threadIdx.x / kWarp) * (kSlice / 8); }
   // Four lanes have 32 elements of a query or key. Neighbours swap halves, so that each mma gets 16
   // consecutive elements, as a wgmma does. The order within an mma changes no bit.

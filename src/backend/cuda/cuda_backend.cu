@@ -104,9 +104,9 @@ class CudaBackend final : public Backend {
                         arena_.span<Bf16>(2 * ShrunkInputs::kPolledValues).data};
     if (source.codes.format == kMxfp4) stream_.deal_evenly();
     std::unique_ptr<WeightTiles> weight = packer_.pack(source);
-    if (const std::size_t bytes = weight->widened_bytes(); bytes > 0 && stream_.is_hopper()) {
-      if (bytes > widened_bytes_) widened_ = arena_.raw(widened_bytes_ = std::bit_ceil(bytes));
-      weight->widened = widened_;
+    if (const std::size_t bytes = weight->bf16_scratch_bytes(); bytes > 0 && stream_.is_hopper()) {
+      if (bytes > bf16_scratch_bytes_) bf16_scratch_ = arena_.raw(bf16_scratch_bytes_ = std::bit_ceil(bytes));
+      weight->bf16_scratch = bf16_scratch_;
     }
     return weight;
   }
@@ -208,8 +208,8 @@ class CudaBackend final : public Backend {
   Arena arena_{*this};
   ByteInputs byte_inputs_{};
   ShrunkInputs shrunk_inputs_{};
-  void* widened_ = nullptr;  // the largest scratch for WeightTiles::widened so far
-  std::size_t widened_bytes_ = 0;
+  void* bf16_scratch_ = nullptr;  // the largest scratch for WeightTiles::bf16_scratch so far
+  std::size_t bf16_scratch_bytes_ = 0;
   BackendTraits traits_{.name = "cuda",
                         .detail = gpu_.name + std::string(stream_.is_hopper() ? "" : ", sm_80 kernels"),
                         .arithmetic = stream_.is_hopper() ? "Hopper" : "sm_80",
@@ -223,7 +223,7 @@ class CudaBackend final : public Backend {
                         .drafters = Precision::kInt8,
                         .memory_id = id_of(gpu_),
                         .has_fp8 = stream_.is_hopper(),
-                        .large_chunk = 8448};
+                        .large_chunk = 11 * 768};
 };
 
 }  // namespace

@@ -8,7 +8,6 @@ namespace {
 constexpr int kHeadWarps = 8;
 constexpr int kHeadThreads = kHeadWarps * kWarp;
 
-__device__ int own_lane() { return static_cast<int>(threadIdx.x % kWarp); }
 __device__ float silu(float x) { return x * sigmoid_fast(x); }
 
 // The convolution of one head. A lane has `Own` of its channels.
@@ -42,7 +41,8 @@ class HeadConvolution {
     }
   }
 
-  // For consecutive rows of a prefill chunk that also has the rows before them. Each is read once.
+  // The fast path, for `Rows` prefill rows whose Taps - 1 predecessors are in this batch. Each input is
+  // loaded once.
   template <int Rows>
   __device__ void run_rows(int first) const {
     wait_for_earlier_kernels();
@@ -56,7 +56,7 @@ class HeadConvolution {
   }
 
  private:
-  __device__ static int channel(int i) { return i * kWarp + own_lane(); }
+  __device__ static int channel(int i) { return i * kWarp + lane(); }
 
   __device__ void load(const float* row, Inputs& to) const {
 #pragma unroll
@@ -99,6 +99,7 @@ __global__ void __launch_bounds__(kHeadThreads) causal_conv_kernel(const __grid_
   const int head = item % (op.heads() + 1);
   const int first = item / (op.heads() + 1) * Rows;
   const int end = min(first + Rows, batch.rows.size);
+  // One block must wait, even if row 0 is padding.
   if (blockIdx.x == 0 && threadIdx.x / kWarp == 0 && batch.rows[0].run < 0) wait_for_earlier_kernels();
   if (first >= end) return;
   if (WarpTeam team; head == op.heads()) {
@@ -124,8 +125,7 @@ __device__ void gated_norm(const GatedRmsNormOp& op, int item) {
   const int head = item % op.heads();
   const auto load = [&](const float* from, float (&to)[Own]) {
 #pragma unroll
-    for (int i = 0; i < Own; ++i)
-      to[i] = i * kWarp + own_lane() < op.width ? from[i * kWarp + own_lane()] : 0;
+    for (int i = 0; i < Own; ++i) to[i] = i * kWarp + lane() < op.width ? from[i * kWarp + lane()] : 0;
   };
   float scale[Own];
   float values[Own];
@@ -142,7 +142,7 @@ __device__ void gated_norm(const GatedRmsNormOp& op, int item) {
 #pragma unroll
   for (int i = 0; i < Own; ++i) {
     const std::uint32_t result = pack_pair(values[i] * factor * scale[i] * silu(gates[i]), 0);
-    if (i * kWarp + own_lane() < op.width) out[i * kWarp + own_lane()] = static_cast<std::uint16_t>(result);
+    if (i * kWarp + lane() < op.width) out[i * kWarp + lane()] = static_cast<std::uint16_t>(result);
   }
 }
 

@@ -13,8 +13,6 @@ static_assert(kDeltaChunk == 16 && kStripCols == 16 * kStateWarps);
 
 using ChunkLines = Lines<kDeltaChunk, kMaxDeltaKeyDim>;
 
-__device__ inline int lane() { return static_cast<int>(threadIdx.x % kWarp); }
-
 // A thread has these four columns of an mma's two accumulators.
 __device__ inline int own_token(int i) { return i / 2 * 8 + lane() % 4 * 2 + i % 2; }
 
@@ -135,8 +133,8 @@ __device__ inline float sum_log_decays(const Stage& stage) {
   return log;
 }
 
-// Forward substitution in fp32. Lanes j and 16 + j compute column j of T. One bf16 would be too coarse for
-// it, since its entries cancel when keys are alike.
+// Forward substitution in fp32. Lanes j and 16 + j compute column j of T. It is stored as a bf16 high part
+// and a bf16 residual, because its entries cancel when keys are similar.
 __device__ inline void invert(const HelperRoom& room, Stage& stage) {
   const int column = lane() % kDeltaChunk;
   const float rate = stage.factors[column].y;

@@ -12,8 +12,8 @@ namespace {
 
 constexpr int kMaxHelpers = 4;  // a block has 16 named barriers
 
-// One warp's part of the state. Its row m is column m % 8 * 2 + m / 8 of the warp's 16, so a thread has two
-// neighbouring columns.
+// 16 columns of the state, transposed. Accumulator row m holds column m % 8 * 2 + m / 8, so a thread owns two
+// adjacent columns.
 class HalfStrip {
  public:
   __device__ HalfStrip(const DeltaShape& shape, int strip)

@@ -21,7 +21,7 @@ void matmul(Stream& stream, const MatmulOp& op, ByteInputs quantized, ShrunkInpu
                   .gate = weight.gate,
                   .shrink = {in, weight.lora(), shrunk.values},
                   .polled = shrunk.polled,
-                  .widened = weight.widened};
+                  .bf16_scratch = weight.bf16_scratch};
   const bool rounds = keeps_bytes(weight.precision);
   const int rank = weight.lora().rank;
   int max_rows = in.rows;

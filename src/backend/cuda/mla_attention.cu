@@ -10,8 +10,9 @@ namespace {
 constexpr int kBlocks = kIsHopper ? kMlaShares : 1;
 constexpr int kWarps = 4;
 constexpr int kHeads = 16;
-constexpr int kKeys = kWarp;  // of a tile
+constexpr int kKeys = kWideStepKeys;  // of a tile
 constexpr int kSteps = kMlaSliceSteps;
+static_assert(kKeys == kWarp);
 constexpr int kSlice = 16 * kSteps;
 constexpr int kPitch = kSlice / 8 + 1;  // in pieces of 8 elements; odd, so that 8 keys lie in different banks
 
@@ -26,7 +27,6 @@ struct Shared {
   float4 softmaxes[kWarps * kWarp];
 };
 
-__device__ int lane() { return static_cast<int>(threadIdx.x) % kWarp; }
 __device__ int warp() { return static_cast<int>(threadIdx.x) / kWarp; }
 
 // A thread has two heads, 8 apart, and two neighbours of every 8 keys or elements.

@@ -20,7 +20,8 @@ struct RouteTables {
   float scores[kRouteWarps][kMaxExperts];
   std::uint32_t sort_keys[kRouteWarps][kMaxExperts];
   ExpertChoice choices[kMaxRows * kMaxTopK];
-  std::uint32_t takers[kMaxExperts];  // by expert: a bit for each row that chose it
+  std::uint32_t
+      takers[kMaxExperts];  // by expert: a bit for each row that chose it, or for many rows their count
   int starts[kMaxExperts + 1];
 };
 
@@ -110,7 +111,7 @@ __global__ void __launch_bounds__(kRouteThreads) moe_route_kernel(const __grid_c
 
 struct CountArgs {
   MoeRouteOp op;
-  unsigned* counts;  // of each expert's rows, and after kMaxExperts of the blocks that have ended
+  unsigned* counts;  // rows per expert; counts[kMaxExperts] counts the finished blocks
 };
 
 // A warp chooses for one row, and takes the next places among its experts' rows. The last block to end turns
@@ -174,6 +175,9 @@ __global__ void __launch_bounds__(kRouteThreads) moe_scatter_kernel(const __grid
   }
 }
 
+// In both combine kernels, reading the choices before the wait is safe: the experts' first matmul lets no
+// later kernel start until they are written.
+
 // The combine for many rows: a block for each row, and four columns for each thread.
 __global__ void __launch_bounds__(kRouteThreads)
     moe_combine_rows_kernel(const __grid_constant__ MoeCombineOp op) {
@@ -208,8 +212,7 @@ __global__ void __launch_bounds__(kRouteThreads)
   }
 }
 
-// Reading the choices before the wait is safe: the experts' first matmul lets no later kernel start until
-// they are written.
+// The combine for few rows: a block for each Piece.
 __global__ void __launch_bounds__(Piece::kCols) moe_combine_kernel(const __grid_constant__ MoeCombineOp op) {
   __shared__ ExpertChoice choices[kMaxTopK];
   let_next_kernel_start();
@@ -249,7 +252,7 @@ void run(Stream& stream, const MoeCombineOp& op) {
 
 void run(Stream& stream, const MoeRouteOp& op) {
   const Routing& routing = op.router.routing;
-  if (routing.experts > kMaxExperts || routing.top_k > kMaxTopK) {
+  if (stream.counters() == nullptr || routing.experts > kMaxExperts || routing.top_k > kMaxTopK) {
     launch_portable(stream, op.router);
     launch_portable(stream, op.sort);
     return launch_portable(stream, op.permute);

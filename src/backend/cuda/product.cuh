@@ -42,9 +42,9 @@ struct Product {
   Epilogue epilogue;
   RowTiles tiles;
   Gate gate;
-  Shrink shrink;  // its rank is 0 without a LoRA
-  Bf16* polled;   // ShrunkInputs::polled
-  void* widened;  // scratch for the whole weight in bf16, or null
+  Shrink shrink;       // its rank is 0 without a LoRA
+  Bf16* polled;        // ShrunkInputs::polled
+  void* bf16_scratch;  // scratch for the whole weight in bf16, or null
 
   __device__ TileFactors factors(int group, int strip, const float* tile_row_scales) const {
     const int first = (group * strips + strip) * kTileCols;
@@ -328,7 +328,7 @@ class Writer {
 
   Expand<S> expand_;
   Epilogue epilogue_;
-  const Gate& gate_;
+  Gate gate_;
   const float* row_scales_;
   char* first_;
   int row_bytes_;

@@ -51,7 +51,6 @@ Stream::Stream(int device) : device_(device) {
   is_hopper_ = attributes.ptxVersion >= 90;
   counters_ = allocate_device(kCounters * sizeof(unsigned));
   check(cudaMemsetAsync(counters(), 0, kCounters * sizeof(unsigned), own_), "to clear memory");
-  finish();  // a borrowed stream would not wait for it
 }
 
 Stream::~Stream() { cudaStreamDestroy(own_); }

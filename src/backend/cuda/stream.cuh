@@ -85,9 +85,9 @@ class Stream {
   bool deals_evenly() const { return deals_evenly_; }
 
   // Words on the device for counting across a kernel's blocks, after wait_for_earlier_kernels(). Every kernel
-  // leaves them zero.
+  // leaves them zero. Null on a borrowed stream, since kernels may then run side by side.
   static constexpr int kCounters = 1024;
-  unsigned* counters() const { return static_cast<unsigned*>(counters_.get()); }
+  unsigned* counters() const { return handle_ == own_ ? static_cast<unsigned*>(counters_.get()) : nullptr; }
 
   // Which of the two buffers for a LoRA's A x the last matmul has cleared, or -1. A graph cannot know what
   // ran before its first layer, so entering any part but kLayers resets this.

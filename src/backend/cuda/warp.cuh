@@ -10,6 +10,8 @@ constexpr int kWarp = 32;
 constexpr unsigned kWholeWarp = 0xffffffffU;
 constexpr float kLog2E = std::numbers::log2e_v<float>;
 
+__device__ inline int lane() { return static_cast<int>(threadIdx.x % kWarp); }
+
 // Returns a value that the whole warp has. The shuffle tells the compiler that the warp takes one branch on
 // it, which wgmma needs to stay asynchronous.
 __device__ inline int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }

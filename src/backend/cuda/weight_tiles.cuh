@@ -121,22 +121,19 @@ class WeightTiles : public Weight {
             codes_, scales_by_output_};
   }
   int strips() const { return ceil_div(cols, gated ? kTileCols / 2 : kTileCols); }  // of a group
-  // In the strips' order, or null.
+  // Both are in the strips' order, or null. W8A8 and FP8 have a scale for each output.
   const float* bias() const { return static_cast<const float*>(bias_.get()); }
-  const float* scales() const {
-    return static_cast<const float*>(scales_.get());
-  }  // of each output, for W8A8 and FP8
+  const float* scales() const { return static_cast<const float*>(scales_.get()); }
   const LoraView& lora() const { return lora_; }
 
   // The bytes of the weight in bf16, if a large batch should dequantise it ahead, and otherwise 0. That gains
-  // nothing for the simpler formats, nor for experts, which have few rows each.
-  std::size_t widened_bytes() const {
-    constexpr std::size_t kMostBytes = 1 << 30;  // a larger one is a head, which gets few rows
-    const std::size_t size = std::size_t{1} * strips() * view().depth_tiles * kCodeGroups * kOperandBytes;
-    return precision == Precision::kCodes && !codes_.has_floats && groups == 1 && size <= kMostBytes ? size
-                                                                                                     : 0;
+  // nothing for the simpler formats, nor for experts and heads, which get few rows.
+  std::size_t bf16_scratch_bytes() const {
+    constexpr int kMostCols = 1 << 15;  // of a layer; more are a vocabulary
+    if (precision != Precision::kCodes || codes_.has_floats || groups > 1 || cols > kMostCols) return 0;
+    return std::size_t{1} * strips() * view().depth_tiles * kCodeGroups * kOperandBytes;
   }
-  void* widened = nullptr;  // scratch of that size, shared with other weights
+  void* bf16_scratch = nullptr;  // shared with other weights
 
  private:
   friend class Packer;

@@ -81,7 +81,8 @@ struct CausalConvOp {
       team.await_inputs();
       const float rate = logits[head];
       const float x = logits[shape.value_heads + head] + bias;
-      // A chunk subtracts sums of these logs, so a huge one would cost the later tokens their precision.
+      // Clamped: a chunk takes differences of running sums of these logs, and a huge term would cost
+      // precision.
       mixed[shape.factors_at(head)] = -fminf(speed * (x > 20 ? x : log1pf(expf(x))), 30);
       mixed[shape.factors_at(head) + 1] = sigmoid(rate);
     }

@@ -68,7 +68,8 @@ class DeltaWalk {
     return found;
   }
 
-  // How many of the next chunks differ from this one only by their rows, which follow one another.
+  // How many following chunks are full and store no state, so that the caller can just advance its row
+  // pointer.
   HOST_DEVICE int chunks_alike() const {
     if (leaf_ >= 0 || pass_.is_commit() || start_ < cached_) return 0;
     const DeviceSpan<SnapshotPoint> points = pass_.snapshot_points_of(run_);
@@ -76,7 +77,7 @@ class DeltaWalk {
     for (int i = 0; i < points.size; ++i) {
       if (points[i].length > start_) next_store = lesser(next_store, points[i].length);
     }
-    return greater((next_store - start_) / kDeltaChunk - 2, 0);
+    return greater((next_store - start_) / kDeltaChunk - 2, 0);  // neither this one nor the one that stores
   }
 
   HOST_DEVICE Token token(int i) const {
@@ -116,7 +117,8 @@ class DeltaWalk {
     }
   }
 
-  // A drafter's run does not tell how many tokens its state has, so that follows from a leaf's depth.
+  // A drafter's run.cached may not match its state, so the state's length comes from the leaf's position and
+  // the path's length.
   HOST_DEVICE void next_path() {
     if (leaves_ == 0) return;
     while ((leaves_ >> node_ & 1) == 0) ++node_;

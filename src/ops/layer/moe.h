@@ -199,7 +199,8 @@ struct MoePermuteOp {
   }
 };
 
-// From the router's logits to the experts' input. It is one op so that a back end may fuse the three.
+// From the router's logits to the experts' input. It is one op so that a back end may fuse the three, and
+// then need not fill sort.sources.
 struct MoeRouteOp {
   RouterTopKOp router;
   SortByExpertOp sort;

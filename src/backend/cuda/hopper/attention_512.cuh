@@ -1,6 +1,6 @@
-// Attention with up to 512 values for many rows: MLA, and GQA with heads of 512. One line's values would fill
-// a thread's registers twice. So a persistent block takes 64 lines, and has a warpgroup for each stage: one
-// fetches a tile of 64 keys, one computes their scores and weights, and two each add up half of the values.
+// Attention for many rows with up to 512 values: MLA, and GQA with heads of 512. A persistent block takes 64
+// lines, whose fp32 output does not fit one warpgroup's registers. So it has a warpgroup for each stage: one
+// fetches a tile of 64 keys, one computes their scores and weights, and two add up 256 values each.
 //
 // A `Job` gives the lines and walks over their keys. It has the arithmetic of its kernel for few rows:
 //   kKeyWidth, kSliceSteps    a score is the sum of slices, each of this many mma steps
@@ -21,16 +21,15 @@
 
 namespace forerun::cuda::staged {
 
-constexpr int kGroup = 128;    // threads of a warpgroup
-constexpr int kStepKeys = 32;  // of the online softmax
+constexpr int kGroup = 128;  // threads of a warpgroup
+constexpr int kStepKeys = kWideStepKeys;
 constexpr int kOwnValues = kMaxHeadDim / 2;
 
-__device__ inline int lane() { return static_cast<int>(threadIdx.x % kWarp); }
 __device__ inline int group_thread() { return static_cast<int>(threadIdx.x % kGroup); }
 __device__ inline int own_line(int which) { return group_thread() / kWarp * 16 + which * 8 + lane() / 4; }
 
 // What the scoring warpgroup passes on for one tile.
-struct Weighed {
+struct TileWeights {
   uint4 weights[kTileKeys / 16][kGroup];  // A operands
   float2 factors[kTileLines];             // for the values so far, before each of the two steps
   Softmax softmaxes[kTileLines];          // if the tile ends a segment
@@ -46,7 +45,7 @@ struct Room {
   // A ring of two tiles, or one for keys and one for values.
   unsigned char tile_bytes[2][Tile::kBytes];
   unsigned char query_bytes[Tile::kBytes];
-  Weighed weighed;
+  TileWeights weights;
   Channel<2> tiles;
   Channel<1> passed;
 
@@ -120,7 +119,7 @@ __device__ void score(const Room<Job>& room, unsigned use, float (&scores)[kTile
 template <class Job>
 __device__ void weigh_tiles(const typename Job::Args& args, Room<Job>& room) {
   using StepScores = float[kStepKeys / 8][4];
-  Weighed& out = room.weighed;
+  TileWeights& out = room.weights;
   unsigned step = 0;
   const auto sync = [] { asm volatile("bar.sync 1, %0;" ::"n"(kGroup) : "memory"); };
   for_each_job<Job>(args, [&](Job& job, int index) {
@@ -179,7 +178,7 @@ __device__ int2 add_tile(const Room<Job>& room, unsigned step, int half, bool ke
                          RunningMix<kOwnValues>& mix) {
   using Tile = typename Room<Job>::Tile;
   auto& sums = reinterpret_cast<float (&)[kOwnValues / 2]>(mix.values);
-  const Weighed& in = room.weighed;
+  const TileWeights& in = room.weights;
   const Tile tile = room.tile(room.values_of(step));
   const std::uint64_t b =
       describe_operand(uniform(static_cast<int>(tile.at(0, half * kOwnValues / 8))), Tile::kHalfBytes);
@@ -198,7 +197,7 @@ __device__ int2 add_tile(const Room<Job>& room, unsigned step, int half, bool ke
       pin(sums);
     }
     wgmma_fence();
-    // ptxas takes no wgmma that is too wide for the registers at launch, so each is cut in two.
+    // ptxas checks a wgmma against the registers at launch, not those after setmaxnreg, so N is only 128.
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const uint4 a = words[j / 2];
@@ -225,7 +224,7 @@ __device__ void add_values(const typename Job::Args& args, const Room<Job>& room
   RunningMix<kOwnValues> mix;
   for (unsigned step = 0;;) {
     room.passed.await_full(step);
-    const int index = uniform(room.weighed.job);
+    const int index = uniform(room.weights.job);
     if (index < 0) return;
     Folded<kOwnValues> folded(scratch, Job::first_softmax(args, index, 0),
                               Job::first_softmax(args, index, 1));

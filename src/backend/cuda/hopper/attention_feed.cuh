@@ -20,8 +20,8 @@ struct Job {
   int far_begin;
   int far_end;
   bool has_new_keys;  // among the far ones
-  // The lines of a KV tile from one row's near keys to the next row's. The rows of a prefill chunk share all
-  // but one of theirs.
+  // The offset between consecutive rows' near keys in a tile: 1 in prefill, where they overlap, and 16 in a
+  // tree.
   int near_stride;
   int2 spans[kWideLines];     // each line's first key and its position
   uchar2 places[kWideLines];  // each line's row in the job, and its head in the group
@@ -54,7 +54,10 @@ struct Room {
   Channel<kStages> tiles[2];
   Channel<1> queries;
   Channel<2> job;
+  std::uint64_t far_fetched_word;
 
+  // Completes whenever a job's last far keys are on their way.
+  __device__ Barrier far_fetched() const { return {shared_address(&far_fetched_word)}; }
   __device__ Tile tile(int half, unsigned step) const {
     return {shared_address(tile_bytes[half][step % kStages])};
   }
@@ -75,7 +78,7 @@ struct WideArgs {
   CUtensorMap cache;  // its rows are the keys and values of all cells and heads
   AttentionArgs attention;
   int row_tiles;
-  unsigned* counter;  // deals out the jobs after each block's first
+  unsigned* counter;  // deals out the jobs after each block's first; if null, the blocks take turns
 };
 
 template <int Width, bool Spread>
@@ -91,7 +94,9 @@ class Producer {
     } else {
       room_.for_each_job([&](const Job& job, unsigned) {
         fetch_far(job, warp);
-        for (int first = 0; !Spread && first < job.rows; first += job.rows_in_near_tile(kKeys))
+        if (threadIdx.x == 0) room_.far_fetched().arrive();
+        for (int first = 0; !Spread && args_.finishes && first < job.rows;
+             first += job.rows_in_near_tile(kKeys))
           fetch_near(job, first, warp);
       });
     }
@@ -104,27 +109,27 @@ class Producer {
   static constexpr int kKeys = Room<Width>::kKeys;
   static constexpr int kBlocks = kKeys / kBlockTokens;  // in a tile
 
-  __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarp); }
-
   __device__ void deal_jobs() const {
     const unsigned tiles = wide_.row_tiles;
     const unsigned items = tiles * args_.cache.heads.kv;
     unsigned index = 0;
-    for (unsigned item = blockIdx.x; item < items; item = next_item(items)) {
+    for (unsigned item = blockIdx.x; item < items; item = next_item(item, items)) {
       // A prompt's last rows take longest, so they start first.
       const RowTile<kWideLines> rows(args_, Spread ? item % tiles : tiles - 1 - item % tiles, item / tiles);
       if (!describe(rows, room_.jobs[index % 2])) continue;
-      room_.job.publish(index++);
-      room_.job.await_empty(index);
+      room_.job.publish(index);
+      // Claimed any sooner, the next job might wait here while another block is idle.
+      if (items > gridDim.x) room_.far_fetched().wait(static_cast<int>(index % 2));
+      room_.job.await_empty(++index);
     }
     if (lane() == 0) room_.jobs[index % 2].rows = 0;
     room_.job.publish(index);
     if (blockIdx.x + blockIdx.z == 0) wait_for_earlier_kernels();
   }
 
-  // Every item is followed by one increment, so the last one resets the counter.
-  __device__ unsigned next_item(unsigned items) const {
-    if (items <= gridDim.x) return items;
+  // There are exactly `items` increments, so atomicInc() wraps the counter back to 0.
+  __device__ unsigned next_item(unsigned item, unsigned items) const {
+    if (items <= gridDim.x || wide_.counter == nullptr) return item + gridDim.x;
     wait_for_earlier_kernels();
     return gridDim.x + uniform(lane() == 0 ? static_cast<int>(atomicInc(wide_.counter, items - 1)) : 0);
   }
@@ -190,9 +195,8 @@ class Producer {
            cell % kBlockTokens;
   }
 
-  // A lane copies 64 elements of a KV block. The near keys follow the far ones, so every cell of the last
-  // block has been written, and none holds a NaN. Blocks that no row sees come from outside the tensor, as
-  // zeros.
+  // A lane copies 64 elements of a KV block. The near keys follow the far ones, so this sequence has written
+  // every cell of the last block. Blocks that no row sees come from outside the tensor, as zeros.
   __device__ void fetch_far(const Job& job, int half) {
     const DeviceSpan<int> blocks = args_.batch.blocks[job.slot];
     const int own_key = lane() % kBlocks * kBlockTokens;

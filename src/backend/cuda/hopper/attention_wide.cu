@@ -36,11 +36,13 @@ class Consumer {
       segment_.end_segment();
       Spread ? segment_.store(args_, {line(0), line(1)}, segment) : folded.add(segment_);
     });
-    if constexpr (!Spread) attend_near();
+    segment_ = {};
+    if (!Spread && args_.finishes) attend_near();
     if constexpr (!kQueriesInRegisters) room_.queries.release(index);
     if constexpr (!Spread) {
       folded.finish(segment_);
-      write_results(args_, {line(0), line(1)}, segment_);
+      const Line lines[] = {line(0), line(1)};
+      args_.finishes ? write_results(args_, lines, segment_) : segment_.store(args_, lines, 0);
     }
   }
 
@@ -52,7 +54,6 @@ class Consumer {
   static constexpr int kKeys = Room<Width>::kKeys;
   static constexpr int kSteps = kKeys / kTileKeys;
 
-  __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarp); }
   __device__ Line line(int which) const { return job_.line(warp_ * 16 + which * 8 + lane() / 4); }
   __device__ auto& value_sums() { return reinterpret_cast<float (&)[Width / 2]>(segment_.values); }
 
@@ -101,8 +102,9 @@ class Consumer {
     return factors;
   }
 
-  // Does all of a tile's weigh() without looking for the largest score. If the weights' sum is small, none
-  // would have moved the top, and the bits are the same. Otherwise it changes nothing and returns false.
+  // The fast path of weigh() for a whole tile: it keeps the current top, and skips the row maximum. If the
+  // weights' sum is small, no score would have moved the top, so the bits are the same. Otherwise it changes
+  // no softmax, and returns false.
   __device__ bool weigh_under_same_top(const float (&scores)[kKeys / 2], Weights (&weights)[kSteps]) {
     constexpr float kSafeSum = 1 << (kTopSlack - 1);
     Softmax(&softmax)[2] = segment_.softmax;
@@ -111,8 +113,8 @@ class Consumer {
     for (int i = 0; i < kKeys / 4; ++i) {
       const float first = exp2_fast(fmaf(scores[2 * i], args_.scale, -softmax[i % 2].top));
       const float second = exp2_fast(fmaf(scores[2 * i + 1], args_.scale, -softmax[i % 2].top));
-      totals[i % 2] = totals[i % 2] + first + second;
       weights[i / 16][i / 4 % 4][i % 4] = pack_pair(first, second);
+      totals[i % 2] += sum_of_pair(pack_pair(first, second));
     }
     if (!__all_sync(kWholeWarp,
                     totals[0] - softmax[0].total <= kSafeSum && totals[1] - softmax[1].total <= kSafeSum))
@@ -206,7 +208,6 @@ class Consumer {
   // Leaves the near keys' result in segment_. Each row has other keys, so the warp takes its rows one by one
   // with mma.sync. The other rows' lines get weights of zero, which change no bit of their sums.
   __device__ void attend_near() {
-    segment_ = {};
     const int stride = job_.near_stride;
     const int in_tile = job_.rows_in_near_tile(kKeys);
     const Line lines[] = {line(0), line(1)};
@@ -276,7 +277,7 @@ __global__ void __launch_bounds__(3 * kThreads, 1)
   let_next_kernel_start();
   if (threadIdx.x == 0 || threadIdx.x == kWarp) room.tiles[threadIdx.x / kWarp].init(kConsumerWarps);
   if (threadIdx.x == 2 * kWarp) room.queries.init(kConsumerWarps), prefetch_map(&args.cache);
-  if (threadIdx.x == 3 * kWarp) room.job.init(kConsumerWarps + 3);
+  if (threadIdx.x == 3 * kWarp) room.job.init(kConsumerWarps + 3), room.far_fetched().init(1);
   publish_barriers();
   __syncthreads();
 

@@ -10,6 +10,8 @@ constexpr int kFoldThreads = 256;  // two warpgroups
 template <int Width>
 constexpr int kFoldQuads = kFoldThreads * Width / 8;
 
+static_assert(kFoldQuads<kHopperTiledHeadDim> * 4 == kTileLines * kMaxHeadDim, "see fold_scratch_bytes()");
+
 // The segments of a warp's lines so far. The registers hold only the current one, so the others are folded in
 // memory. A thread reads only what it wrote.
 template <int Width>

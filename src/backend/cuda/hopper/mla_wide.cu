@@ -1,5 +1,5 @@
-// MLA for many rows, with the arithmetic of mla_attention.cu. A job is 64 heads of one row. Its segments are
-// the shares that the blocks of a cluster take there.
+// MLA for many rows, with the arithmetic of mla_attention.cu. A job is 64 heads of one row. The keys are
+// split four ways, as among a cluster's blocks there, and one block takes the four shares in turn.
 #include "backend/cuda/hopper/attention_512.cuh"
 
 namespace forerun::cuda {

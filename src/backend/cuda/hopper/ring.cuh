@@ -35,7 +35,7 @@ struct Args {
 CUtensorMap describe_rows(const Product& product, int box_rows);
 void multiply_spread(Stream& stream, Args args);
 void multiply_wide(Stream& stream, Args args);
-void multiply_widened(Stream& stream, Args args);  // through Product::widened
+void dequantise_and_multiply(Stream& stream, Args args);  // through Product::bf16_scratch
 
 template <class S>
 HOST_DEVICE int stage_bytes(const CodeLayout& codes, int rows = S::kRows) {
@@ -186,7 +186,7 @@ __device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sum (&
       for (int i = 0; i < S::kRows / 4; ++i) {
         const int step = i % 2 * 2;
         const uint4 b =
-            load_operands(ring.inputs() + group * S::kBoxBytes + i / 2 * 8 * kLineBytes + lines[i % 2]);
+            load_operands(ring.inputs() + group * ring.box_bytes() + i / 2 * 8 * kLineBytes + lines[i % 2]);
         auto& own = reinterpret_cast<float (&)[4]>(sums[i / 2 * 4]);
         mma(own, operands[step], b.x, b.y);
         mma(own, operands[step + 1], b.z, b.w);

@@ -40,7 +40,8 @@ CUtensorMap describe_rows(const Product& product, int box_rows) {
 void multiply_on_hopper(Stream& stream, const Product& product) {
   const tiled::Args args{.segments = tiled::segments_of(product), .product = product};
   // Dequantising ahead costs as much as about 220 rows, and saves a third of each row's time.
-  if (product.widened != nullptr && product.in.rows >= 768) return tiled::multiply_widened(stream, args);
+  if (product.bf16_scratch != nullptr && product.in.rows >= 768)
+    return tiled::dequantise_and_multiply(stream, args);
   const bool fills_gpu = product.strips * ceil_div(product.in.rows, 128) >= stream.multiprocessors() * 3 / 4;
   product.usual_rows() > 64 && fills_gpu ? tiled::multiply_wide(stream, args)
                                          : tiled::multiply_spread(stream, args);

@@ -23,7 +23,7 @@ struct alignas(16) OutputTile {
   float bias[kTileCols];
 };
 
-// Finding an expert's rows takes longer than the ring can bridge, so a warp of its own queues the tiles.
+// Looking up an expert's rows would stall the TMA pipeline, so a separate warp queues the tiles ahead.
 struct TileQueue {
   static constexpr int kSlots = 4;
   OutputTile tiles[kSlots];
@@ -47,8 +47,8 @@ constexpr int most_rows(Precision format, bool has_segments) {
   return has_segments && format != Precision::kW8A8 ? 192 : 256;
 }
 
-// Sums all inputs for the tile's first `Rows` rows. With two accumulators, `total` is touched only after
-// meanwhile(true).
+// Sums all inputs for the tile's first `Rows` rows. With two accumulators, meanwhile(true) must finish the
+// previous tile's epilogue, since `total` is updated next.
 template <int Rows, class S>
 __device__ void sum_in_turn(const Args& args, Ring<S, true>& ring, typename S::Sums& all, auto meanwhile) {
   auto& total = reinterpret_cast<typename S::Sum(&)[Rows / 2]>(all);
@@ -85,18 +85,26 @@ __device__ void write_slice(const Writer<S>& writer, int slice, typename S::Sums
   }
 }
 
+template <class S>
+__device__ void write_rest(const Writer<S>& writer, int slices, typename S::Sums& total) {
+#pragma unroll
+  for (int slice = 0; slice < S::kRows / kSliceRows; ++slice) {
+    if (slice < slices) write_slice(writer, slice, total);
+  }
+}
+
 // Output tiles are ordered in bands of rows. Those that run at the same time then cover about a square, and
 // share both operands in the L2 cache. With an odd number of strips, the last one's partner gets a strip past
 // the end.
 template <class S>
 __device__ void queue_tiles(const Args& args, TileQueue& queue) {
   const Product& product = args.product;
-  const int lane = static_cast<int>(threadIdx.x % kWarp);
   const int row_tiles = product.tiles.max_count(args.tile_rows);
   const int pairs = ceil_div(product.strips, 2);
-  const auto copy = [lane](float* to, const float* from, int count) {
-    for (int i = lane; i < count; i += kWarp) copy_word_async(shared_address(to + i), from + i, true);
+  const auto copy = [](float* to, const float* from, int count) {
+    for (int i = lane(); i < count; i += kWarp) copy_word_async(shared_address(to + i), from + i, true);
   };
+  if (S::kHasScales || product.tiles.group_count > 1) wait_for_earlier_kernels();
   unsigned index = 0;
   for (int item = static_cast<int>(blockIdx.x / 2); item < row_tiles * pairs;
        item += static_cast<int>(gridDim.x / 2)) {
@@ -108,7 +116,7 @@ __device__ void queue_tiles(const Args& args, TileQueue& queue) {
     rows.end = min(rows.end, rows.first + args.tile_rows);
     if (rows.first == rows.end) continue;
     OutputTile& tile = queue.tiles[index % queue.kSlots];
-    if (lane == 0) tile.rows = rows, tile.strip = strip;
+    if (lane() == 0) tile.rows = rows, tile.strip = strip;
     const TileFactors factors =
         product.factors(rows.group, min(strip, product.strips - 1), product.row_scales + rows.first);
     if constexpr (S::kHasScales) copy(tile.row_scales, factors.row_scales, rows.end - rows.first);
@@ -117,7 +125,7 @@ __device__ void queue_tiles(const Args& args, TileQueue& queue) {
     queue.channel.publish(index++);
     queue.channel.await_empty(index);
   }
-  if (lane == 0) queue.tiles[index % queue.kSlots].rows = {};
+  if (lane() == 0) queue.tiles[index % queue.kSlots].rows = {};
   queue.channel.publish(index);
 }
 
@@ -131,6 +139,11 @@ __device__ void produce(const Args& args, Ring<S, true> ring, const TileQueue& q
     const char* strip =
         product.weights.strip(own.rows.group * product.strips + min(own.strip, product.strips - 1));
     queue.channel.release(index);
+    if (index == 0) {
+      const int early = min(ring.stages, product.weights.depth_tiles);
+      if (lane() == 0) prefetch_flat(strip, early * product.weights.tile_bytes());
+      wait_for_earlier_kernels();
+    }
     const bool has_second_half = rows > ring.rows / 2;
     for (int tile = 0; threadIdx.x == kConsumers && tile < product.weights.depth_tiles;
          ++tile, ring.advance()) {
@@ -180,7 +193,8 @@ __device__ void consume(const Args& args, Ring<S, true> ring, const TileQueue& q
       if (rows > S::kRows - kRowStep) {
         sum_in_turn<S::kRows>(args, ring, total, write);
       } else {
-        write(true);
+        if (slices > 0)
+          write_rest(writer_of(queue[index - 1]), slices, total), queue.channel.release(index - 1);
         if (rows == 0) return;
         sum_rows<S::kRows - kRowStep>(args, ring, rows, total);
       }
@@ -202,8 +216,6 @@ __global__ void __launch_bounds__(kWideThreads, 1) wide_kernel(const __grid_cons
   }
   __syncthreads();
   cluster_sync();
-  wait_for_earlier_kernels();
-  let_next_kernel_start();
   if (const int warp = uniform_warp(); warp >= kTileWarps) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (warp == kTileWarps) produce(args, ring, queue);
@@ -212,6 +224,8 @@ __global__ void __launch_bounds__(kWideThreads, 1) wide_kernel(const __grid_cons
     cluster_sync();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    wait_for_earlier_kernels();
+    let_next_kernel_start();
     consume(args, ring, queue);
     cluster_sync();  // a block must outlive its partner's signals
   }

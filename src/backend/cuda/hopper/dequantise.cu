@@ -5,13 +5,13 @@
 namespace forerun::cuda::tiled {
 namespace {
 
-struct WidenArgs {
+struct DequantiseArgs {
   TileView weights;
   uint4* out;
 };
 
 // A block turns one tile into a bf16 tile for each of its groups. The warps work on their own.
-__global__ void __launch_bounds__(kConsumers) widen_kernel(const __grid_constant__ WidenArgs args) {
+__global__ void __launch_bounds__(kConsumers) dequantise_kernel(const __grid_constant__ DequantiseArgs args) {
   constexpr int kWarpPieces = kOperandBytes / kTileWarps / 16;
   __shared__ uint4 slices[kTileWarps][tile_bytes_of(Precision::kCodes) / kTileWarps / 16];
   __shared__ uint4 lines[kTileWarps][kWarpPieces];
@@ -44,12 +44,13 @@ __global__ void __launch_bounds__(kConsumers) widen_kernel(const __grid_constant
 
 }  // namespace
 
-void multiply_widened(Stream& stream, Args args) {
+void dequantise_and_multiply(Stream& stream, Args args) {
   Product& product = args.product;
-  stream.launch<widen_kernel>({dim3(product.strips * product.weights.depth_tiles), kConsumers},
-                              WidenArgs{product.weights, static_cast<uint4*>(product.widened)});
-  product.weights = {static_cast<const char*>(product.widened), kCodeGroups * product.weights.depth_tiles,
-                     Precision::kBf16};
+  stream.launch<dequantise_kernel>(
+      {dim3(product.strips * product.weights.depth_tiles), kConsumers},
+      DequantiseArgs{product.weights, static_cast<uint4*>(product.bf16_scratch)});
+  product.weights = {static_cast<const char*>(product.bf16_scratch),
+                     kCodeGroups * product.weights.depth_tiles, Precision::kBf16};
   args.segment_unit = kCodeGroups;
   multiply_wide(stream, args);
 }
