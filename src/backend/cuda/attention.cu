@@ -233,7 +233,7 @@ std::size_t attention_scratch_bytes(const Stream& stream, Heads heads, const Att
 void run(Stream& stream, const AttentionOp& op) {
   const auto& [queries, cache, batch, space, out] = op;
   const Heads heads = cache.heads;
-  auto* values = static_cast<float*>(space.scratch) + fold_bytes(stream, heads) / sizeof(float);
+  auto* values = reinterpret_cast<float*>(static_cast<char*>(space.scratch) + fold_bytes(stream, heads));
   AttentionArgs args{.queries = queries,
                      .cache = cache,
                      .batch = batch,

@@ -133,7 +133,9 @@ template <class S>
 __device__ void produce(const Args& args, Ring<S, true> ring, const TileQueue& queue) {
   const Product& product = args.product;
   const std::uint64_t policy = cache_policy(product.in.rows <= ring.rows);
-  for (unsigned index = 0; const int rows = queue.await(index); ++index) {
+  for (unsigned index = 0;; ++index) {
+    const int rows = queue.await(index);
+    if (rows == 0) return;
     const OutputTile& own = queue[index];
     const int first_row = own.rows.first;
     const char* strip =
@@ -172,7 +174,9 @@ __device__ void consume(const Args& args, Ring<S, true> ring, const TileQueue& q
                      {tile.row_scales, tile.weight_scales, tile.bias});
   };
   if constexpr (S::kRows == 256) {
-    for (unsigned index = 0; const int rows = await(index); ++index) {
+    for (unsigned index = 0;; ++index) {
+      const int rows = await(index);
+      if (rows == 0) return;
       typename S::Sums total = {};
       sum_rows<S::kRows>(args, ring, rows, total);
       writer_of(queue[index]).write_all(total);
