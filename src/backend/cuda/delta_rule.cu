@@ -34,8 +34,7 @@ class HalfStrip {
 #pragma unroll
     for (int i = 0; i < 2 * kKeySteps; ++i) {
       if (i < 2 * steps_)
-        __stcg(reinterpret_cast<float4*>(state + offset_) + i * kWarp,
-               float4{at_[i][0], at_[i][1], at_[i][2], at_[i][3]});
+        reinterpret_cast<float4*>(state + offset_)[i * kWarp] = {at_[i][0], at_[i][1], at_[i][2], at_[i][3]};
     }
   }
 
