@@ -74,47 +74,29 @@ struct Fold {
 // cancels.
 __device__ inline float sum_of_pair(std::uint32_t weights) { return first_of(weights) + second_of(weights); }
 
-// The largest of a thread's scores for one of its two lines. Keys that the line does not see get -inf.
+// An online softmax step for one of a thread's two lines: turns dot products into weights, and returns the
+// factor that rescales the earlier ones. If the line sees none of these keys, its state keeps every bit. Each
+// of the line's four threads holds a part of the total.
 template <int Which, int Eights, class Sees>
-__device__ float mask_line(float (&scores)[Eights][4], Sees sees) {
-  float tops[] = {-INFINITY, -INFINITY};
+__device__ float weigh_line(Softmax& state, float (&scores)[Eights][4], float scale, Sees sees) {
+  float top = -INFINITY;
 #pragma unroll
   for (int i = 0; i < 2 * Eights; ++i) {
     float& score = scores[i / 2][2 * Which + i % 2];
     if (!sees(i / 2 * 8 + static_cast<int>(threadIdx.x % 4) * 2 + i % 2)) score = -INFINITY;
-    tops[i % 2] = fmaxf(tops[i % 2], score);
+    top = fmaxf(top, score);
   }
-  return fmaxf(tops[0], tops[1]);
-}
-
-// Moves a line's top if its four threads' largest score requires that. Returns the factor for the sums so
-// far.
-__device__ inline float raise_top(Softmax& state, float own_top) {
-  float top = warp_max<4>(own_top);
+  top = warp_max<4>(top) * scale;
   if (!(top > state.top + kTopSlack)) top = state.top;
   const float shrink = exp2_fast(state.top - origin_for(top));
   state = {top, state.total * shrink};
-  return shrink;
-}
-
-// Turns a line's dot products into weights. Each of its four threads holds a part of the total.
-template <int Which, int Eights>
-__device__ void exponentiate(Softmax& state, float (&scores)[Eights][4], float scale) {
 #pragma unroll
   for (int i = 0; i < Eights; ++i) {
     float* pair = scores[i] + 2 * Which;
-    pair[0] = exp2_fast(fmaf(pair[0], scale, -origin_for(state.top)));
-    pair[1] = exp2_fast(fmaf(pair[1], scale, -origin_for(state.top)));
+    pair[0] = exp2_fast(fmaf(pair[0], scale, -origin_for(top)));
+    pair[1] = exp2_fast(fmaf(pair[1], scale, -origin_for(top)));
     state.total += sum_of_pair(pack_pair(pair[0], pair[1]));
   }
-}
-
-// An online softmax step for one of a thread's two lines. Returns the factor for the values so far. If the
-// line sees none of these keys, its state keeps every bit.
-template <int Which, int Eights, class Sees>
-__device__ float weigh_line(Softmax& state, float (&scores)[Eights][4], float scale, Sees sees) {
-  const float shrink = raise_top(state, mask_line<Which>(scores, sees) * scale);
-  exponentiate<Which>(state, scores, scale);
   return shrink;
 }
 
@@ -151,16 +133,11 @@ struct RunningMix {
   Softmax softmax[2];  // the totals are complete only after end_segment()
   float values[Width / 8][4] = {};
 
-  // weigh_line(), and the rescaling of the values.
   template <int Which, int Eights, class Sees>
   __device__ void weigh(float (&scores)[Eights][4], float scale, Sees sees) {
-    const float top = mask_line<Which>(scores, sees) * scale;
-    if (__any_sync(kWholeWarp, top > softmax[Which].top + kTopSlack)) {
-      const float shrink = raise_top(softmax[Which], top);
+    const float shrink = weigh_line<Which>(softmax[Which], scores, scale, sees);
 #pragma unroll
-      for (int i = 0; i < Width / 4; ++i) values[i / 2][2 * Which + i % 2] *= shrink;
-    }
-    exponentiate<Which>(softmax[Which], scores, scale);
+    for (int i = 0; i < Width / 4; ++i) values[i / 2][2 * Which + i % 2] *= shrink;
   }
 
   // Adds weights times values. operands(key, element) gives the B operands of 16 keys and 16 elements, of

@@ -85,14 +85,6 @@ __device__ void write_slice(const Writer<S>& writer, int slice, typename S::Sums
   }
 }
 
-template <class S>
-__device__ void write_rest(const Writer<S>& writer, int slices, typename S::Sums& total) {
-#pragma unroll
-  for (int slice = 0; slice < S::kRows / kSliceRows; ++slice) {
-    if (slice < slices) write_slice(writer, slice, total);
-  }
-}
-
 // Output tiles are ordered in bands of rows. Those that run at the same time then cover about a square, and
 // share both operands in the L2 cache. With an odd number of strips, the last one's partner gets a strip past
 // the end.
@@ -104,7 +96,6 @@ __device__ void queue_tiles(const Args& args, TileQueue& queue) {
   const auto copy = [](float* to, const float* from, int count) {
     for (int i = lane(); i < count; i += kWarp) copy_word_async(shared_address(to + i), from + i, true);
   };
-  if (S::kHasScales || product.tiles.group_count > 1) wait_for_earlier_kernels();
   unsigned index = 0;
   for (int item = static_cast<int>(blockIdx.x / 2); item < row_tiles * pairs;
        item += static_cast<int>(gridDim.x / 2)) {
@@ -141,11 +132,6 @@ __device__ void produce(const Args& args, Ring<S, true> ring, const TileQueue& q
     const char* strip =
         product.weights.strip(own.rows.group * product.strips + min(own.strip, product.strips - 1));
     queue.channel.release(index);
-    if (index == 0) {
-      const int early = min(ring.stages, product.weights.depth_tiles);
-      if (lane() == 0) prefetch_flat(strip, early * product.weights.tile_bytes());
-      wait_for_earlier_kernels();
-    }
     const bool has_second_half = rows > ring.rows / 2;
     for (int tile = 0; threadIdx.x == kConsumers && tile < product.weights.depth_tiles;
          ++tile, ring.advance()) {
@@ -197,8 +183,7 @@ __device__ void consume(const Args& args, Ring<S, true> ring, const TileQueue& q
       if (rows > S::kRows - kRowStep) {
         sum_in_turn<S::kRows>(args, ring, total, write);
       } else {
-        if (slices > 0)
-          write_rest(writer_of(queue[index - 1]), slices, total), queue.channel.release(index - 1);
+        write(true);
         if (rows == 0) return;
         sum_rows<S::kRows - kRowStep>(args, ring, rows, total);
       }
@@ -220,6 +205,8 @@ __global__ void __launch_bounds__(kWideThreads, 1) wide_kernel(const __grid_cons
   }
   __syncthreads();
   cluster_sync();
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
   if (const int warp = uniform_warp(); warp >= kTileWarps) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (warp == kTileWarps) produce(args, ring, queue);
@@ -228,8 +215,6 @@ __global__ void __launch_bounds__(kWideThreads, 1) wide_kernel(const __grid_cons
     cluster_sync();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    wait_for_earlier_kernels();
-    let_next_kernel_start();
     consume(args, ring, queue);
     cluster_sync();  // a block must outlive its partner's signals
   }
