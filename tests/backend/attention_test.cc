@@ -130,12 +130,6 @@ class Layer {
   Matrix queries_;
 };
 
-std::vector<Token> with_path(std::vector<Token> tokens, const DraftTree& tree, int node) {
-  const auto length = std::ssize(tokens);
-  for (; node > 0; node = tree.parent[node]) tokens.insert(tokens.begin() + length, tree.token[node]);
-  return tokens;
-}
-
 // With bf16 queries, their rounding and that of the softmax weights dominate. With fp32 queries, the extra
 // error comes from the occasional key that rounds the other way as it enters the cache.
 float tolerance(const Backend& backend) {
@@ -277,25 +271,25 @@ TEST_P(AttentionOpTest, IgnoresWhatEarlierRequestsLeftInItsBlocks) {
   EXPECT_EQ(spoilt.run({prefilling(tokens, 60, 10)}), clean.run({prefilling(tokens, 60, 10)}));
 }
 
-// CUDA splits the keys into segments, which get longer in a context of this length. The chunk sizes reach
-// each of its attention kernels.
 // A key that scores far above all earlier ones makes a kernel rescale its sums, which is otherwise rare.
 TEST_P(AttentionOpTest, GivesTheSameBitsWhenScoresDifferWidely) {
   std::mt19937 random(8);
   const int length = 2700;
   const std::vector<Token> tokens = random_tokens(length, kVocabulary, random);
   for (const int head_dim : {128, 256, 512}) {
-    const auto last_rows = [&](Backend& on, int rows) {
-      Layer layer(on, {.heads = {2, 1, head_dim}, .normed = true, .gain = 5}, 1, length);
+    const auto last_rows = [&](int rows) {
+      Layer layer(backend(), {.heads = {2, 1, head_dim}, .normed = true, .gain = 5}, 1, length);
       layer.run({prefilling(tokens, 0, length)}, true);
       const Rows results = layer.run({prefilling(tokens, length - rows, rows)});
       return Rows(results.end() - 8, results.end());
     };
-    EXPECT_EQ(last_rows(backend(), 140), last_rows(backend(), 8)) << head_dim;
+    EXPECT_EQ(last_rows(140), last_rows(8)) << head_dim;
     if (GetParam() != "cuda") break;
   }
 }
 
+// CUDA splits the keys into segments, which get longer in a context of this length. The chunk sizes reach
+// each of its attention kernels.
 TEST_P(AttentionOpTest, HoldsInALongContext) {
   std::mt19937 random(4);
   const int length = 10'400;

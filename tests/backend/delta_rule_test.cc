@@ -131,25 +131,20 @@ TEST_P(DeltaRuleOpTest, ATreeAndItsCommitHaveTheBitsOfAPromptAtEveryOffsetInAChu
     Part part = decoding(before);
     grow_randomly(part.tree, std::array{2, 9, 30, 64, 12}[cached % 5], 1000, random);
     if (!part.tree.far_keys_in_place()) part.tree.put_trunk_first();
-    const auto path_to = [&](int node) {
-      std::vector<Token> tokens = before;
-      for (; node > 0; node = part.tree.parent[node])
-        tokens.insert(tokens.begin() + cached + 1, part.tree.token[node]);
-      return tokens;
-    };
     DeltaLayer layer(backend(), kAwkward);
     layer.run({prefilling(before, 0, cached)});
     const Floats state = layer.state();
     layer.run({part});
     EXPECT_EQ(layer.state(), state);
     for (int node = part.tree.size - 1; node >= 0; node -= 5) {
-      EXPECT_EQ(layer.scanned()[node], scanned_as_prompt(backend(), kAwkward, path_to(node), 0).back())
+      EXPECT_EQ(layer.scanned()[node],
+                scanned_as_prompt(backend(), kAwkward, with_path(before, part.tree, node), 0).back())
           << "node " << node << " after " << cached;
     }
 
     const int last = part.tree.size - 1;
     layer.accept(part.tree, last);
-    std::vector<Token> tokens = path_to(last);
+    std::vector<Token> tokens = with_path(before, part.tree, last);
     const auto accepted = static_cast<int>(tokens.size());
     tokens.resize(accepted + kDeltaChunk + 1, 5);
     layer.run({prefilling(tokens, accepted, kDeltaChunk + 1)});

@@ -30,6 +30,12 @@ void grow_randomly(DraftTree& tree, int nodes, int vocabulary, std::mt19937& ran
   }
 }
 
+std::vector<Token> with_path(std::vector<Token> tokens, const DraftTree& tree, int node) {
+  const auto length = std::ssize(tokens);
+  for (; node > 0; node = tree.parent[node]) tokens.insert(tokens.begin() + length, tree.token[node]);
+  return tokens;
+}
+
 std::vector<Token> random_tokens(int count, int vocabulary, std::mt19937& random) {
   std::vector<Token> tokens(count);
   std::ranges::generate(tokens, [&] { return static_cast<Token>(random() % vocabulary); });

@@ -27,6 +27,9 @@ Part prefilling(std::vector<Token> tokens, int cached, int rows);
 void grow_randomly(DraftTree& tree, int nodes, int vocabulary, std::mt19937& random);
 std::vector<Token> random_tokens(int count, int vocabulary, std::mt19937& random);
 
+// Returns `tokens`, followed by the drafts on the path from the root to `node`.
+std::vector<Token> with_path(std::vector<Token> tokens, const DraftTree& tree, int node);
+
 // The outcome of a verification that accepted the path from the root to `node`.
 Outcome accepting(const DraftTree& tree, int node);
 
