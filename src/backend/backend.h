@@ -21,6 +21,10 @@ enum class RoundMode {
   kImmediate,
 };
 
+// Large prefill rounds have a multiple of this many rows, which a GPU's matmul tiles of 128, 192 and 256 rows
+// all divide.
+constexpr int kLargeChunkStep = 768;
+
 struct BackendTraits {
   std::string name;        // "cpu", "cuda" or "reference"
   std::string detail;      // a description of the hardware, for display
@@ -84,6 +88,9 @@ class Backend {
 
   virtual std::size_t free_memory() const = 0;
   virtual std::size_t total_memory() const = 0;
+  virtual std::size_t matmul_scratch_bytes() const {
+    return 0;
+  }                                                // what pack() has allocated beside the weights
   virtual Memory allocate(std::size_t bytes) = 0;  // zeroed
   virtual Memory allocate_download_target(std::size_t bytes) = 0;
   virtual std::unique_ptr<Weight> pack(const WeightSource& source) = 0;

@@ -17,6 +17,7 @@ Batch CommittedRows::lay_out(Backend& backend, const Observation& observation, b
   const int rows = backend.traits().runs_ahead() ? observation.batch.rows.size : totals_[0].rows;
   Batch batch = part_of(batch_, observation.sequences, runs.size, rows);
   batch.rows.data += kept;
+  batch.prefill_rows = observation.batch.prefill_rows;
   Sequences sequences = observation.sequences;
   sequences.tokens.data += shifted ? 1 : 0;
   backend.enqueue(BuildBatchOp{sequences, observation.trees, totals_, batch});

@@ -38,8 +38,11 @@ struct EagleInputLayer final : DecoderLayer {
     return in;
   }
 
-  void forward(const Forward& f, Matrix residual) const override {
+  void attend(const Forward& f, Matrix residual) const override {
     attention(f, input(f, residual), add_to(residual));
+  }
+
+  void feed_forward(const Forward& f, Matrix residual) const override {
     mlp(f, mlp_norm(f, residual), add_to(residual));
   }
 

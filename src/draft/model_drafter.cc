@@ -115,6 +115,7 @@ class SmallerDrafter final : public SelfDrafter {
     if (used.rows == 0) return;
     Batch batch = part_of(batch_, proposal.sequences, seqs, used.rows);
     batch.logit_rows = logit_rows_.first(used.logits);
+    batch.prefill_rows = with_root ? 0 : used.rows;
     backend_.enqueue(BuildBatchOp{proposal.sequences, proposal.trees, totals_, batch});
     model_.forward(batch, caches_, activations_, {});
   }

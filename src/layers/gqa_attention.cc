@@ -156,6 +156,7 @@ void GqaAttention::operator()(const Forward& f, Matrix in, Output out) const {
     f.enqueue(RopeAndStoreKvOp{
         all_kv, rotary(context->rotations[rope_]), stored, {.rows = context->all_rows(f.batch)}});
   }
+  if (f.only_fills_caches) return;
   f.enqueue(AttentionOp{queries, cache(f), in_own_blocks(f.attended_batch()), buffers.space, attended});
   if (has_output_gate_) f.enqueue(SigmoidGateOp{attended, projected, projected.cols - attended.cols, 1});
   output_(f, attended, out);

@@ -244,6 +244,7 @@ void MlaAttention::operator()(const Forward& f, Matrix in, Output out) const {
   const Matrix attended = buffers.attended.first(in.rows);
 
   store_kv(f, in);
+  if (f.only_fills_caches) return;
   const Matrix query_input = query_down_ ? (*query_down_)(f, in) : in;
   MlaAttentionOp attention = kv_.attention(f, queries, scale_, latent_out);
   if (indexer_) attention.selected = indexer_->select(f, in, query_input, kv_);

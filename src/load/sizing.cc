@@ -5,7 +5,6 @@
 #include "base/fail.h"
 #include "load/options.h"
 #include "runtime/model_runner.h"
-#include "schedule/chunk_sizer.h"
 
 namespace forerun {
 namespace {
@@ -62,7 +61,8 @@ double memory_budget(const Model& model, const DraftModel* neural, const EngineO
   const auto free = static_cast<double>(model.free_memory());
   if (!options.memory_share) return kMemoryShare * free;
   const double allowed = *options.memory_share * static_cast<double>(model.total_memory());
-  const auto weights = static_cast<double>(model.bytes() + (neural != nullptr ? neural->bytes() : 0));
+  const auto weights = static_cast<double>(model.bytes() + (neural != nullptr ? neural->bytes() : 0) +
+                                           model.backend().matmul_scratch_bytes());
   const double left = min_over_ranks(model, allowed - weights);
   if (left <= 0)
     fail("--gpu-memory-utilization {} allows {}, and the weights alone take {}; raise it",
@@ -111,8 +111,8 @@ int choose_chunk(const Model& model, const DraftModel* neural, Limits limits, in
     return round_bytes(model, neural, limits, std::min(blocks, limits.blocks));
   };
   const double allowed = std::min(bytes(limits.usual_chunk) + free / 10, free);
-  const double useful = 1.0 * limits.max_batch * limits.max_length + ChunkSizer::kLargeStep;
-  for (int chunk = largest_chunk(model); chunk > limits.usual_chunk; chunk -= ChunkSizer::kLargeStep) {
+  const double useful = 1.0 * limits.max_batch * limits.max_length + kLargeChunkStep;
+  for (int chunk = largest_chunk(model); chunk > limits.usual_chunk; chunk -= kLargeChunkStep) {
     if (chunk < useful && bytes(chunk) <= allowed) return chunk;
   }
   return limits.usual_chunk;
@@ -146,7 +146,8 @@ std::string describe_memory(const Model& model, const DraftModel* neural, const 
   std::string text = fmt::format(
       "memory, for {} requests and {} tokens of KV:\n  model: weights {}, KV {}, activations {}\n",
       limits.max_batch, limits.blocks * kBlockTokens, format_bytes(static_cast<double>(model.bytes())),
-      format_bytes(cache(nullptr)), format_bytes(fixed(nullptr)));
+      format_bytes(cache(nullptr)),
+      format_bytes(fixed(nullptr) + static_cast<double>(model.backend().matmul_scratch_bytes())));
   if (const double state = model.stack().stats().state_bytes; state > 0) {
     text +=
         fmt::format("    of those, {} for the recurrent state of each request and of each of {} snapshots\n",

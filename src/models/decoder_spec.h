@@ -14,14 +14,15 @@ class DecoderLayer {
  public:
   virtual ~DecoderLayer() = default;
 
-  // Adds the layer's output to `residual`.
-  virtual void forward(const Forward& f, Matrix residual) const = 0;
-  // For the last layer, when only the batch's logit rows need its output. It gathers those into `kept`, and
-  // may leave out the other rows' MLP.
-  virtual void forward_logit_rows(const Forward& f, Matrix residual, Matrix kept) const {
-    forward(f, residual);
-    if (kept.rows > 0) f.enqueue(CopyRowsOp{residual, kept, {.from = f.batch.logit_rows}});
+  // A layer has two halves, which each add to `residual`. The first may mix tokens. The second must take each
+  // row alone, because the last layer's may get only the rows that have logits.
+  virtual void attend(const Forward& f, Matrix residual) const = 0;
+  virtual void feed_forward(const Forward& f, Matrix residual) const = 0;
+  void forward(const Forward& f, Matrix residual) const {
+    attend(f, residual);
+    feed_forward(f, residual);
   }
+
   // Only writes the rows' KV. A drafter's last layer needs this.
   virtual void store_kv(const Forward& /*f*/, Matrix /*residual*/) const { FORERUN_CHECK(false); }
 };

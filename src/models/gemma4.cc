@@ -129,25 +129,33 @@ struct Gemma4Layer final : DecoderLayer {
     b.on_load([this, b](WeightLoader& loader) { scalar = loader.array(b.name("layer_scalar"), {1})[0]; });
   }
 
-  void forward(const Forward& f, Matrix residual) const override {
-    const Matrix branch = f[branch_buffer].first(residual.rows);
-    // residual = scale * (residual + norm(branch))
-    const auto add_branch = [&](const RmsNorm& norm, float scale) {
-      norm.in_place(f, branch);
-      f.enqueue(ScaleAddOp{branch, scale, residual, scale});
-    };
+  void attend(const Forward& f, Matrix residual) const override {
     if (input && input->layer == 0) input->all->compute(f, residual);
-
-    attention(f, before_attention(f, residual), store_in(branch));
-    add_branch(after_attention, 1);
-
-    mlp(f, before_mlp(f, residual), store_in(branch));
-    if (experts) experts->add_to_branch(f, residual, branch);
-    add_branch(after_mlp, input ? 1 : scalar);
-
+    attention(f, before_attention(f, residual), store_in(branch(f, residual)));
+    add_branch(f, after_attention, residual, 1);
+    // The per-layer inputs are indexed by the batch's rows, so such a layer cannot leave any row out.
     if (!input) return;
-    (*input)(f, residual, branch);
-    add_branch(input->after, scalar);
+    add_mlp(f, residual, 1);
+    (*input)(f, residual, branch(f, residual));
+    add_branch(f, input->after, residual, scalar);
+  }
+
+  void feed_forward(const Forward& f, Matrix residual) const override {
+    if (!input) add_mlp(f, residual, scalar);
+  }
+
+  void add_mlp(const Forward& f, Matrix residual, float scale) const {
+    mlp(f, before_mlp(f, residual), store_in(branch(f, residual)));
+    if (experts) experts->add_to_branch(f, residual, branch(f, residual));
+    add_branch(f, after_mlp, residual, scale);
+  }
+
+  Matrix branch(const Forward& f, Matrix residual) const { return f[branch_buffer].first(residual.rows); }
+
+  // residual = scale * (residual + norm(branch))
+  void add_branch(const Forward& f, const RmsNorm& norm, Matrix residual, float scale) const {
+    norm.in_place(f, branch(f, residual));
+    f.enqueue(ScaleAddOp{branch(f, residual), scale, residual, scale});
   }
 };
 

@@ -30,13 +30,16 @@ struct GraniteMoeLayer final : DecoderLayer {
         residual_multiplier(c.moe.routing.scale),
         branch(b.f32("branch", c.norm.size)) {}
 
-  void forward(const Forward& f, Matrix residual) const override {
+  void attend(const Forward& f, Matrix residual) const override {
     if (residual_multiplier == 1) {
       attention(f, attention_norm(f, residual), add_to(residual));
     } else {
       attention(f, attention_norm(f, residual), store_in(f[branch].first(residual.rows)));
       f.enqueue(ScaleAddOp{f[branch], residual_multiplier, residual, 1});
     }
+  }
+
+  void feed_forward(const Forward& f, Matrix residual) const override {
     moe(f, moe_norm(f, residual), add_to(residual));
   }
 };

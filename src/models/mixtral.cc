@@ -23,8 +23,11 @@ struct MixtralLayer final : DecoderLayer {
         moe_norm(b / "post_attention_layernorm", c.norm),
         moe(b / "block_sparse_moe", c.moe) {}
 
-  void forward(const Forward& f, Matrix residual) const override {
+  void attend(const Forward& f, Matrix residual) const override {
     attention(f, attention_norm(f, residual), add_to(residual));
+  }
+
+  void feed_forward(const Forward& f, Matrix residual) const override {
     moe(f, moe_norm(f, residual), add_to(residual));
   }
 };

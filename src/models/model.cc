@@ -40,6 +40,18 @@ void ignore_mtp_layers(const DecoderConfig& config, Tensors& tensors) {
   for (const char* prefix : {kQwenMtpPrefix, kMimoMtpPrefix}) tensors.ignore(prefix);
 }
 
+// Runs the last layer, and leaves its output for the batch's logit rows in `kept`.
+void forward_logit_rows(const DecoderLayer& layer, Forward f, Matrix residual, Matrix kept) {
+  f.only_fills_caches = kept.rows == 0;
+  layer.attend(f, residual);
+  if (kept.rows == 0) return;
+  f.enqueue(CopyRowsOp{residual, kept, {.from = f.batch.logit_rows}});
+  // An MoE reads `rows` only to skip padding. Real rows come first, and are at least as many as the logit
+  // rows.
+  f.batch.rows = f.batch.rows.first(kept.rows);
+  layer.feed_forward(f, kept);
+}
+
 }  // namespace
 
 Model::Model(Backend& backend, DecoderSpec spec, Tensors& tensors, const Notify& notify,
@@ -136,7 +148,7 @@ void Model::forward(const Batch& batch, const Caches& caches, const Activations&
   const Matrix kept = memory.logit_residual.first(batch.logit_rows.size);
   for (int i = 0; i < std::ssize(layers_); ++i) {
     if (keeps_few && i + 1 == std::ssize(layers_)) {
-      layers_[i]->forward_logit_rows(f, residual, kept);
+      forward_logit_rows(*layers_[i], f, residual, kept);
     } else {
       layers_[i]->forward(f, residual);
     }

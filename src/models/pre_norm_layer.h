@@ -29,20 +29,12 @@ struct PreNormLayer final : DecoderLayer {
         mlp(c.moe ? std::unique_ptr<Sublayer>(std::make_unique<Moe>(b / "mlp", *c.moe))
                   : std::make_unique<Mlp>(b / "mlp", c.mlp)) {}
 
-  void forward(const Forward& f, Matrix residual) const override {
+  void attend(const Forward& f, Matrix residual) const override {
     attention(f, attention_norm(f, residual), add_to(residual));
-    (*mlp)(f, mlp_norm(f, residual), add_to(residual));
   }
 
-  void forward_logit_rows(const Forward& f, Matrix residual, Matrix kept) const override {
-    attention(f, attention_norm(f, residual), add_to(residual));
-    if (kept.rows == 0) return;
-    f.enqueue(CopyRowsOp{residual, kept, {.from = f.batch.logit_rows}});
-    // An MoE reads `rows` only to skip padding. Real rows come first, and are at least as many as the logit
-    // rows.
-    Forward few = f;
-    few.batch.rows = f.batch.rows.first(kept.rows);
-    (*mlp)(few, mlp_norm(few, kept), add_to(kept));
+  void feed_forward(const Forward& f, Matrix residual) const override {
+    (*mlp)(f, mlp_norm(f, residual), add_to(residual));
   }
 
   void store_kv(const Forward& f, Matrix residual) const override {

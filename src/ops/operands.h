@@ -16,8 +16,7 @@
 namespace forerun {
 
 constexpr bool keeps_bytes(Precision precision) {
-  return precision == Precision::kW8A8 || precision == Precision::kFp8 ||
-         precision == Precision::kFp8ByOutput;
+  return precision == Precision::kW8A8 || precision == Precision::kFp8;
 }
 
 HOST_DEVICE constexpr bool has_codes(Precision precision) {
@@ -25,9 +24,7 @@ HOST_DEVICE constexpr bool has_codes(Precision precision) {
 }
 
 HOST_DEVICE constexpr int bits_in(Precision precision) {
-  return precision == Precision::kBf16                                      ? 16
-         : precision == Precision::kInt4 || precision == Precision::kFloat4 ? 4
-                                                                            : 8;
+  return precision == Precision::kBf16 ? 16 : precision == Precision::kInt4 ? 4 : 8;
 }
 
 // The group size of kInt8 and kInt4: this many inputs of one output share a step and a low, in one word.
@@ -167,8 +164,9 @@ struct KvLayer {
     return kBlockTokens * (heads.is_int8 ? heads.stride / 2 + 2 : heads.stride);
   }
   HOST_DEVICE std::int64_t block_size() const { return std::int64_t{2} * heads.kv * tile_size(); }
+  HOST_DEVICE int tile_of(int block, int head) const { return 2 * (block * heads.kv + head); }  // of the keys
   HOST_DEVICE Bf16* keys(int block, int head) const {
-    return data + block * block_size() + 2 * head * tile_size();
+    return data + std::int64_t{tile_of(block, head)} * tile_size();
   }
   HOST_DEVICE Bf16* values(int block, int head) const { return keys(block, head) + tile_size(); }
   HOST_DEVICE static std::int8_t* codes(Bf16* tile) { return reinterpret_cast<std::int8_t*>(tile); }

@@ -7,7 +7,6 @@ namespace forerun {
 // - kW8A8 and kFp8 are bytes and scales, as checkpoints have them. Each row of activations is quantised to
 //   the same type by its largest magnitude, except for FP8 on a CPU.
 // - kCodes is any other format of codes.h.
-// - The last two name CUDA's own kernels: for kCodes in MXFP4, and for kFp8 with one scale per output.
-enum class Precision { kBf16, kInt8, kInt4, kW8A8, kFp8, kCodes, kFloat4, kFp8ByOutput };
+enum class Precision { kBf16, kInt8, kInt4, kW8A8, kFp8, kCodes };
 
 }  // namespace forerun

@@ -55,7 +55,9 @@ OpTable layer_ops() {
     backend.enqueue(RopeAndStoreKvOp{projected, {identity}, layer, batch_in(a), {}});
   };
   ops["attend"] = [](Backend& backend, const Arguments& a) {
-    const Batch batch = batch_in(a);
+    Batch batch = batch_in(a);
+    // Only the device knows which requests are prompts. Trees seldom add up to more rows than this.
+    if (batch.rows.size > kMaxNodes * std::min(batch.runs.size, 16)) batch.prefill_rows = batch.rows.size;
     backend.enqueue(
         AttentionOp{a["queries"].matrix(),
                     cache_in(a).layer(a["layer"].integer(), a["window"].integer()),

@@ -101,6 +101,8 @@ std::span<const T> ModelRunner::download(const Memory& target, DeviceSpan<T> sou
 
 void ModelRunner::start(const StepPlan& plan, const PruneTrees& prune) {
   captures_ = is_padded(plan);
+  memory_.batch.prefill_rows = 0;
+  for (const SequencePlan& seq : plan.seqs) memory_.batch.prefill_rows += seq.prefill_rows;
   int forced_exchange = -1;
   if (Ranks* ranks = model_.ranks()) {
     ranks->begin_round({plan.has_prefill, max_tree_rows_, [this] { drafter_->forward_idle(); }});

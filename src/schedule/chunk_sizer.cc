@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "backend/backend.h"
+
 namespace forerun {
 namespace {
 
@@ -24,7 +26,8 @@ int ChunkSizer::rows(const ForwardWork& decoding, int cached) const {
   if (!costs_.is_measured()) return is_idle ? usual_rows_ : ceil_div(usual_rows_, 4);
   const auto seconds = [&](int rows) { return costs_.predict(round_of(decoding.with_chunk(rows, cached))); };
   const auto others = static_cast<int>(decoding.rows);
-  for (int total = most_rows_ / kLargeStep * kLargeStep; total - others > usual_rows_; total -= kLargeStep) {
+  for (int total = most_rows_ / kLargeChunkStep * kLargeChunkStep; total - others > usual_rows_;
+       total -= kLargeChunkStep) {
     if (seconds(total - others) <= (is_idle ? kIdleSeconds : kPauseSeconds)) return total - others;
   }
   if (is_idle) return usual_rows_;

@@ -8,10 +8,6 @@ namespace forerun {
 // must not make the round long. The sizer reads no clock: learn() gives it each round's duration.
 class ChunkSizer {
  public:
-  // Large rounds have a multiple of this many rows, which a GPU's matmul tiles of 128, 192 and 256 rows all
-  // divide.
-  static constexpr int kLargeStep = 768;
-
   // A chunk of `usual_rows` keeps the hardware busy. Up to `most_rows`, larger ones still gain a little.
   ChunkSizer(const CostHints& hints, int usual_rows, int most_rows)
       : costs_(hints, {}), usual_rows_(usual_rows), most_rows_(most_rows) {}

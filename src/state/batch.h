@@ -75,6 +75,7 @@ struct Batch {
   DeviceTable<int> blocks;      // the block tables, by slot
   bool is_split = false;  // context parallelism: other ranks have the other rows, whose KV is stored here too
   Ancestry ancestry;
+  int prefill_rows = 0;  // about this many rows are in prefill chunks; a GPU picks its kernels by it
 };
 
 // Fills in a row that is not in a tree, so each of its keys is cached at the index of its position.

@@ -68,6 +68,11 @@ struct RecurrentCache {
 // accepted are *settled*: they update the state at once. Other rows leave it alone, and their inputs wait in
 // `pending` for the commit.
 struct Recurrence {
+  struct Inputs {
+    const float* mixed;
+    const float* raw;
+  };
+
   RecurrentCache cache;
   int first_layer;
   int layers;
@@ -88,20 +93,16 @@ struct Recurrence {
     return pending_mixed(layer, entry) + cache.shape.mixed_floats();
   }
 
-  // How many of a run's tokens update its state now. raw_of() and mixed_of() give the inputs of each.
+  // How many of a run's tokens update its state now. inputs_of() gives the inputs of each.
   HOST_DEVICE int settling(int run) const {
     if (is_settled(batch.runs[run])) return is_commit() ? 0 : batch.runs[run].rows;
     return is_commit() ? outcomes[run].count : 0;
   }
-  HOST_DEVICE const float* raw_of(int layer, int run, int token) const {
+  HOST_DEVICE Inputs inputs_of(int layer, int run, int token) const {
     const int first = batch.runs[run].first_row;
-    return is_commit() ? pending_raw(layer, first + outcomes[run].path[token])
-                       : raw.row<float>(first + token);
-  }
-  HOST_DEVICE const float* mixed_of(int layer, int run, int token) const {
-    const int first = batch.runs[run].first_row;
-    return is_commit() ? pending_mixed(layer, first + outcomes[run].path[token])
-                       : mixed.row<float>(first + token);
+    if (!is_commit()) return {mixed.row<float>(first + token), raw.row<float>(first + token)};
+    const int entry = first + outcomes[run].path[token];
+    return {pending_mixed(layer, entry), pending_raw(layer, entry)};
   }
   HOST_DEVICE DeviceSpan<SnapshotPoint> snapshot_points_of(const SequenceRows& run) const {
     return run.is_prefill ? cache.snapshot_points[run.slot] : DeviceSpan<SnapshotPoint>{};

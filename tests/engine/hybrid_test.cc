@@ -38,8 +38,11 @@ class Hybrid : public OnEachBackend {
       }
     }
 
-    void forward(const Forward& f, Matrix residual) const override {
+    void attend(const Forward& f, Matrix residual) const override {
       (*mixer)(f, mixer_norm(f, residual), add_to(residual));
+    }
+
+    void feed_forward(const Forward& f, Matrix residual) const override {
       mlp(f, mlp_norm(f, residual), add_to(residual));
     }
   };

@@ -72,6 +72,7 @@ Batch Stage::lay_out(const std::vector<Part>& parts, int padding) {
   std::vector<Sequence> slots;
   std::vector<SequencePlan> planned;
   std::vector<DraftTree> planted;
+  int prefill_rows = 0;
   for (const Part& part : parts) {
     const auto slot = static_cast<int>(slots.size());
     slots.push_back({static_cast<int>(part.tokens.size()), part.cached, part.prompt_length,
@@ -83,6 +84,7 @@ Batch Stage::lay_out(const std::vector<Part>& parts, int padding) {
                        .neural = true,
                        .scores = part.scores_prompt});
     planted.push_back(part.tree);
+    prefill_rows += part.prefill_rows;
     upload(backend, sequences.tokens[slot], part.tokens);
     upload(backend, sequences.biases[slot], part.biases);
   }
@@ -99,7 +101,8 @@ Batch Stage::lay_out(const std::vector<Part>& parts, int padding) {
                     .rows = arena.span<Row>(used.rows + padding),
                     .near_cells = arena.table<int>(used.rows + padding, kNearKeys),
                     .logit_rows = arena.span<int>(used.logits + padding),
-                    .blocks = sequences.blocks};
+                    .blocks = sequences.blocks,
+                    .prefill_rows = prefill_rows};
   backend.enqueue(BuildBatchOp{sequences, trees, totals, batch});
   return batch;
 }

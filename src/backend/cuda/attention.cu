@@ -41,9 +41,8 @@ struct Near {
 
   // Called by the whole block. Lane i passes the cell of key i, and each warp its own head's query.
   __device__ void fetch(KvLayer cache, int kv_head, int own_cell, const Bf16* query) const {
-    const int lane = static_cast<int>(threadIdx.x % kWarp);
-    if (lane < kPieces)
-      copy_async(queries().at(static_cast<int>(threadIdx.x / kWarp), lane), query + 8 * lane, true);
+    if (lane() < kPieces)
+      copy_async(queries().at(static_cast<int>(threadIdx.x / kWarp), lane()), query + 8 * lane(), true);
 #pragma unroll 2
     for (int item = static_cast<int>(threadIdx.x); item < kNearKeys * kPieces;
          item += static_cast<int>(blockDim.x)) {
@@ -70,12 +69,11 @@ struct Near {
 
   // Called by one warp. The first of the mma's 16 lines are the heads; the other lines' results are dropped.
   __device__ void mix(int first_seen, float scale) const {
-    const int lane = static_cast<int>(threadIdx.x % kWarp);
     float scores[2][4] = {};
 #pragma unroll
     for (int element = 0; element < Width; element += 32) {
       const uint4 query =
-          load_operands(queries().at(lane % 8 % (blockDim.x / kWarp), element / 8 + lane / 8));
+          load_operands(queries().at(lane() % 8 % (blockDim.x / kWarp), element / 8 + lane() / 8));
       const auto step = [&](std::uint32_t low, std::uint32_t high, uint4 b) {
         mma(scores[0], {low, 0, high, 0}, b.x, b.y);
         mma(scores[1], {low, 0, high, 0}, b.z, b.w);
@@ -86,11 +84,11 @@ struct Near {
     Softmax softmax;
     weigh_line<0>(softmax, scores, scale, [first_seen](int key) { return key >= first_seen; });
     softmax.total = warp_sum<4>(softmax.total);
-    if (lane % 4 == 0) shared.softmaxes[lane / 4] = {softmax.top, softmax.total};
+    if (lane() % 4 == 0) shared.softmaxes[lane() / 4] = {softmax.top, softmax.total};
     std::uint32_t weights[4];
     pack_weights(scores, 0, weights);
     __syncwarp();
-    auto* out = reinterpret_cast<float2*>(shared.mixed[lane / 4]) + lane % 4;
+    auto* out = reinterpret_cast<float2*>(shared.mixed[lane() / 4]) + lane() % 4;
 #pragma unroll
     for (int element = 0; element < Width; element += 16) {
       const uint4 b = values().as_values(0, element);
@@ -119,12 +117,11 @@ struct Mixture {
   // Folds in up to AtOnce partial results, whose loads are issued together. A missing part has weight 0.
   template <int AtOnce>
   __device__ void fold_parts(const AttentionArgs& args, std::int64_t first, int count) {
-    const int lane = static_cast<int>(threadIdx.x % kWarp);
-    const Softmax own = lane < min(count, AtOnce) ? args.softmaxes[first + lane] : Softmax{};
+    const Softmax own = lane() < min(count, AtOnce) ? args.softmaxes[first + lane()] : Softmax{};
     Own values[AtOnce];
 #pragma unroll
     for (int i = 0; i < AtOnce; ++i)
-      values[i] = i < count ? reinterpret_cast<const Own*>(args.values + (first + i) * Width)[lane] : Own{};
+      values[i] = i < count ? reinterpret_cast<const Own*>(args.values + (first + i) * Width)[lane()] : Own{};
 #pragma unroll
     for (int i = 0; i < AtOnce; ++i)
       fold_in({__shfl_sync(kWholeWarp, own.top, i), __shfl_sync(kWholeWarp, own.total, i)}, values[i]);
@@ -135,10 +132,9 @@ struct Mixture {
 // take the key and the value of one cell.
 template <int Width>
 __device__ void prefetch_near(const KvLayer& cache, int own_cell) {
-  const int lane = static_cast<int>(threadIdx.x % kWarp);
-  const int cell = __shfl_sync(kWholeWarp, own_cell, lane % kNearKeys);
+  const int cell = __shfl_sync(kWholeWarp, own_cell, lane() % kNearKeys);
   const Bf16* line = cache.keys(cell / kBlockTokens, static_cast<int>(blockIdx.y)) +
-                     lane / kNearKeys * cache.tile_size() + cell % kBlockTokens * Width;
+                     lane() / kNearKeys * cache.tile_size() + cell % kBlockTokens * Width;
   if (threadIdx.x / kWarp < Width / 64) prefetch_line(line + threadIdx.x / kWarp * 64);
 }
 
@@ -152,7 +148,6 @@ __global__ void __launch_bounds__(kNearHeads* kWarp, Width > kMaxTiledHeadDim ? 
   const KvLayer cache = args.cache;
   const int row = static_cast<int>(blockIdx.x);
   const int warp = static_cast<int>(threadIdx.x / kWarp);
-  const int lane = static_cast<int>(threadIdx.x % kWarp);
   const int group = cache.heads.group();
   const int in_group = static_cast<int>(blockIdx.z) * kNearHeads + warp;
   const int head = static_cast<int>(blockIdx.y) * group + min(in_group, group - 1);
@@ -171,14 +166,14 @@ __global__ void __launch_bounds__(kNearHeads* kWarp, Width > kMaxTiledHeadDim ? 
   __syncthreads();
   if (warp == 0) near.mix(keys.first_seen, args.scale);
   __syncthreads();
-  mixture.fold_in({shared.softmaxes[warp].x, shared.softmaxes[warp].y}, shared.mixed[warp][lane]);
+  mixture.fold_in({shared.softmaxes[warp].x, shared.softmaxes[warp].y}, shared.mixed[warp][lane()]);
   if (cache.sinks != nullptr) mixture.fold_in(sink_of(cache, head), {});
 
   const auto result = [&](int e) { return __fdividef(mixture.mixed.at[e], mixture.state.total); };
-  Bf16* out = args.out.row<Bf16>(row) + head * cache.heads.head_dim + lane * kOwn;
+  Bf16* out = args.out.row<Bf16>(row) + head * cache.heads.head_dim + lane() * kOwn;
 #pragma unroll
   for (int e = 0; e < kOwn; e += 2) {
-    if (in_group < group && lane * kOwn + e < cache.heads.head_dim)
+    if (in_group < group && lane() * kOwn + e < cache.heads.head_dim)
       *reinterpret_cast<std::uint32_t*>(out + e) = pack_pair(result(e), result(e + 1));
   }
 }
@@ -250,9 +245,10 @@ void run(Stream& stream, const AttentionOp& op) {
   args.parts = args.spread ? max_segments(space) : 1;
   if (is_large_head(stream, heads)) return attend_large_head(stream, args, workers);
   // Trees have other near keys in every row, which the merge kernel fetches faster.
-  const bool has_chunks = batch.rows.size > kMaxNodes * lesser(batch.runs.size, 16);
-  args.finishes = !args.spread && !heads.is_int8 &&
-                  (lines == kWideLines ? has_chunks : batch.rows.size <= kMaxRowsToFinish * batch.runs.size);
+  const bool is_mostly_prefill = 2 * batch.prefill_rows > batch.rows.size;
+  args.finishes =
+      !args.spread && !heads.is_int8 &&
+      (lines == kWideLines ? is_mostly_prefill : batch.rows.size <= kMaxRowsToFinish * batch.runs.size);
   lines == kWideLines ? attend_wide(stream, args, workers) : attend_far(stream, args, lines, workers);
   if (args.finishes) return;
 

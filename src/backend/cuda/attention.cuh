@@ -74,29 +74,47 @@ struct Fold {
 // cancels.
 __device__ inline float sum_of_pair(std::uint32_t weights) { return first_of(weights) + second_of(weights); }
 
-// An online softmax step for one of a thread's two lines: turns dot products into weights, and returns the
-// factor that rescales the earlier ones. If the line sees none of these keys, its state keeps every bit. Each
-// of the line's four threads holds a part of the total.
+// The largest of a thread's scores for one of its two lines. Keys that the line does not see get -inf.
 template <int Which, int Eights, class Sees>
-__device__ float weigh_line(Softmax& state, float (&scores)[Eights][4], float scale, Sees sees) {
-  float top = -INFINITY;
+__device__ float mask_line(float (&scores)[Eights][4], Sees sees) {
+  float tops[] = {-INFINITY, -INFINITY};
 #pragma unroll
   for (int i = 0; i < 2 * Eights; ++i) {
     float& score = scores[i / 2][2 * Which + i % 2];
     if (!sees(i / 2 * 8 + static_cast<int>(threadIdx.x % 4) * 2 + i % 2)) score = -INFINITY;
-    top = fmaxf(top, score);
+    tops[i % 2] = fmaxf(tops[i % 2], score);
   }
-  top = warp_max<4>(top) * scale;
+  return fmaxf(tops[0], tops[1]);
+}
+
+// Moves a line's top if its four threads' largest score requires that. Returns the factor for the sums so
+// far.
+__device__ inline float raise_top(Softmax& state, float own_top) {
+  float top = warp_max<4>(own_top);
   if (!(top > state.top + kTopSlack)) top = state.top;
   const float shrink = exp2_fast(state.top - origin_for(top));
   state = {top, state.total * shrink};
+  return shrink;
+}
+
+// Turns a line's dot products into weights. Each of its four threads holds a part of the total.
+template <int Which, int Eights>
+__device__ void exponentiate(Softmax& state, float (&scores)[Eights][4], float scale) {
 #pragma unroll
   for (int i = 0; i < Eights; ++i) {
     float* pair = scores[i] + 2 * Which;
-    pair[0] = exp2_fast(fmaf(pair[0], scale, -origin_for(top)));
-    pair[1] = exp2_fast(fmaf(pair[1], scale, -origin_for(top)));
+    pair[0] = exp2_fast(fmaf(pair[0], scale, -origin_for(state.top)));
+    pair[1] = exp2_fast(fmaf(pair[1], scale, -origin_for(state.top)));
     state.total += sum_of_pair(pack_pair(pair[0], pair[1]));
   }
+}
+
+// An online softmax step for one of a thread's two lines. Returns the factor for the values so far. If the
+// line sees none of these keys, its state keeps every bit.
+template <int Which, int Eights, class Sees>
+__device__ float weigh_line(Softmax& state, float (&scores)[Eights][4], float scale, Sees sees) {
+  const float shrink = raise_top(state, mask_line<Which>(scores, sees) * scale);
+  exponentiate<Which>(state, scores, scale);
   return shrink;
 }
 
@@ -133,11 +151,16 @@ struct RunningMix {
   Softmax softmax[2];  // the totals are complete only after end_segment()
   float values[Width / 8][4] = {};
 
+  // weigh_line(), and the rescaling of the values.
   template <int Which, int Eights, class Sees>
   __device__ void weigh(float (&scores)[Eights][4], float scale, Sees sees) {
-    const float shrink = weigh_line<Which>(softmax[Which], scores, scale, sees);
+    const float top = mask_line<Which>(scores, sees) * scale;
+    if (__any_sync(kWholeWarp, top > softmax[Which].top + kTopSlack)) {
+      const float shrink = raise_top(softmax[Which], top);
 #pragma unroll
-    for (int i = 0; i < Width / 4; ++i) values[i / 2][2 * Which + i % 2] *= shrink;
+      for (int i = 0; i < Width / 4; ++i) values[i / 2][2 * Which + i % 2] *= shrink;
+    }
+    exponentiate<Which>(softmax[Which], scores, scale);
   }
 
   // Adds weights times values. operands(key, element) gives the B operands of 16 keys and 16 elements, of
@@ -193,14 +216,13 @@ struct NearKeys {
   int end_part = 0;
 
   __device__ NearKeys(const AttentionArgs& args, int row) {
-    const int lane = static_cast<int>(threadIdx.x % kWarp);
     const Row info = args.batch.rows[row];
-    const int listed = args.batch.near_cells[row][lane % kNearKeys];
+    const int listed = args.batch.near_cells[row][lane() % kNearKeys];
     const int begin = args.cache.first_key(info.window_end());
     const int end = far_end(info.position);
     exist = info.run >= 0;
     first_seen = begin - (info.position - kNearKeys + 1);
-    cell = __shfl_sync(kWholeWarp, listed, lane >= first_seen ? lane : kNearKeys - 1);
+    cell = __shfl_sync(kWholeWarp, listed, lane() >= first_seen ? lane() : kNearKeys - 1);
     if (begin >= end) return;
     first_part = args.spread ? segment_of(begin) : 0;
     end_part = args.spread ? segment_of(end - 1) + 1 : 1;
@@ -232,11 +254,10 @@ inline std::size_t fold_scratch_bytes(const Stream& stream) {
   return stream.is_hopper() ? sizeof(float) * kTileLines * kMaxHeadDim * stream.multiprocessors() : 0;
 }
 
-// The kernels for many rows. They run only on Hopper, on a bf16 cache.
-void attend_wide(Stream& stream, const AttentionArgs& args,
-                 int workers);  // with the near keys if args.finishes
-void attend_large_head_wide(Stream& stream,
-                            const AttentionArgs& args);  // only the far keys, for heads of 512
+// The kernels for many rows. They run only on Hopper, on a bf16 cache. attend_wide() takes the near keys too
+// if args.finishes, and attend_large_head_wide(), for heads of 512, never does.
+void attend_wide(Stream& stream, const AttentionArgs& args, int workers);
+void attend_large_head_wide(Stream& stream, const AttentionArgs& args);
 void attend_mla_wide(Stream& stream, const MlaAttentionOp& op);
 
 void attend_large_head(Stream& stream, const AttentionArgs& args, int workers);  // includes the near keys

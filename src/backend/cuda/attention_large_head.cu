@@ -169,10 +169,9 @@ __global__ void __launch_bounds__(kMaxSlices* kWarp)
     large_head_far_kernel(const __grid_constant__ AttentionArgs args) {
   __shared__ typename Slice<InBytes, kStepKeys>::Shared shared;
   let_next_kernel_start();
-  const int lane = static_cast<int>(threadIdx.x % kWarp);
   const RowTile<kFewLines> rows(args, blockIdx.x, blockIdx.y);
   Walk walk = rows.walk(args);
-  const LinePair lines = {rows.line(args, lane / 4), rows.line(args, lane / 4 + 8)};
+  const LinePair lines = {rows.line(args, lane() / 4), rows.line(args, lane() / 4 + 8)};
   Walk ahead = walk;
   for (int tile = 0; tile < kTilesAhead; ++tile) prefetch_tile(args, rows.run, ahead);
   wait_for_earlier_kernels();
@@ -184,7 +183,7 @@ __global__ void __launch_bounds__(kMaxSlices* kWarp)
   for (; walk.goes_on(); walk.advance()) {
     prefetch_tile(args, rows.run, ahead);
     for (int first = walk.key; first < min(walk.key + kTileKeys, walk.end); first += kStepKeys) {
-      const int own_key = min(max(first + lane, walk.begin), walk.end - 1);
+      const int own_key = min(max(first + lane(), walk.begin), walk.end - 1);
       slice.add_keys(segment, cell_of(args.batch.blocks[rows.run.slot], own_key), [&](int which, int key) {
         return first + key >= lines[which].begin && first + key < lines[which].end;
       });

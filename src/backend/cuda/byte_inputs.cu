@@ -39,7 +39,7 @@ __device__ std::uint32_t round_pair(std::uint32_t pair, float factor, bool to_fp
 __global__ void __launch_bounds__(kMaxThreads) round_kernel(const __grid_constant__ RoundArgs args) {
   __shared__ std::uint32_t warp_tops[kMaxThreads / kWarp];
   let_next_kernel_start();
-  const int row = static_cast<int>(blockIdx.x);
+  const int row = row_from_end();
   const int thread = static_cast<int>(threadIdx.x);
   const int threads = static_cast<int>(blockDim.x);
   const int pieces = ceil_div(args.in.cols, 8);

@@ -86,6 +86,7 @@ class CudaBackend final : public Backend {
     return gpu_.integrated != 0 ? free_host_memory() : memory().free;
   }
   std::size_t total_memory() const override { return memory().total; }
+  std::size_t matmul_scratch_bytes() const override { return arena_.bytes(); }
 
   Memory allocate(std::size_t bytes) override {
     stream_.make_current();
@@ -223,7 +224,7 @@ class CudaBackend final : public Backend {
                         .drafters = Precision::kInt8,
                         .memory_id = id_of(gpu_),
                         .has_fp8 = stream_.is_hopper(),
-                        .large_chunk = 11 * 768};
+                        .large_chunk = 11 * kLargeChunkStep};
 };
 
 }  // namespace

@@ -75,8 +75,7 @@ class HeadConvolution {
       sums[i] = silu(sums[i]);
       squares = fmaf(sums[i], sums[i], squares);
     }
-    const float scale =
-        head_.squares_gain == 0 ? 1 : rsqrtf((warp_sum(squares) + 1e-6F) * head_.squares_gain);
+    const float scale = head_.squares_gain == 0 ? 1 : rsqrtf(head_.squared_length(warp_sum(squares)));
     auto* out = reinterpret_cast<std::uint16_t*>(mixed + head_.mixed);
 #pragma unroll
     for (int i = 0; i < Own; ++i) {

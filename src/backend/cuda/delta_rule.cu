@@ -164,10 +164,11 @@ void run(Stream& stream, const DeltaRuleOp& op) {
   const int rows = batch.rows.size / batch.runs.size;  // of a run, on average
   const int places = 2 * stream.multiprocessors();     // for blocks with all helpers
   // A large batch of short runs mostly reads states, so it needs many small blocks in flight.
-  if (batch.rows.size <= 512 && (rows <= 2 || blocks > places))
+  if (batch.prefill_rows <= 256 && (rows <= 2 || blocks > places))
     return delta::launch<1>(stream, op, dim3(blocks));
   // Idle multiprocessors share the paths of trees.
-  const int workers = rows > kMaxNodes ? 1 : std::clamp(places / blocks, 1, rows / 8 + 1);
+  const int workers =
+      batch.prefill_rows == batch.rows.size ? 1 : std::clamp(places / blocks, 1, rows / 8 + 1);
   delta::launch<delta::kMaxHelpers>(stream, op, dim3(blocks, workers));
 }
 

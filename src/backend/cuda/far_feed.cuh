@@ -113,7 +113,7 @@ class Feed {
   __device__ void look_up() {
     if (ahead_.key / kTileKeys < first_listed_ + kWarp) return;
     first_listed_ = ahead_.key / kTileKeys;
-    const int key = (first_listed_ + static_cast<int>(threadIdx.x % kWarp)) * kTileKeys + own_key();
+    const int key = (first_listed_ + lane()) * kTileKeys + own_key();
     listed_ = blocks_[static_cast<unsigned>(max(min(key, ahead_.end - 1), 0)) / kBlockTokens];
   }
 
@@ -124,18 +124,17 @@ class Feed {
     const int count = first + kBlockTokens > ahead_.begin ? ahead_.end - first : 0;
     const std::uint32_t base = shared_address(stage(step));
     constexpr int kItems = InBytes ? 2 * kByteTile / 16 : kBlockTokens * kPieces;
-    const int lane = static_cast<int>(threadIdx.x % kWarp);
-    const std::uint32_t own = InBytes
-                                  ? base + (threadIdx.x / kWarp * kItems + lane) * 16
-                                  : KvTile<Width>{base}.keys().at(own_key() + lane / kPieces, lane % kPieces);
+    const std::uint32_t own =
+        InBytes ? base + (threadIdx.x / kWarp * kItems + lane()) * 16
+                : KvTile<Width>{base}.keys().at(own_key() + lane() / kPieces, lane() % kPieces);
 #pragma unroll
     for (int item = 0; item < kItems; item += kWarp) {
       if constexpr (InBytes) {
-        if (item + lane < kItems) copy_async(own + item * 16, keys + item * 8, count > 0);
+        if (item + lane() < kItems) copy_async(own + item * 16, keys + item * 8, count > 0);
       } else {
         const int skipped = item / kPieces;  // lines, which change the swizzle
         const std::uint32_t to = (own ^ skipped % 8 * 16) + skipped * 128;
-        const bool exists = skipped < count - lane / kPieces;
+        const bool exists = skipped < count - lane() / kPieces;
         copy_async(to, keys + item * 8, exists);
         copy_async(to + KvTile<Width>::Half::kBytes, keys + kBlockTokens * Width + item * 8, exists);
       }

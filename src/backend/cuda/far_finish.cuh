@@ -22,17 +22,16 @@ class NearFeed {
   __device__ void fetch(KvTile<Width> tile) {
     if (row_ >= end_) return;
     constexpr int kPieces = Width / 8;
-    const int lane = static_cast<int>(threadIdx.x % kWarp);
     wait_for_earlier_kernels();
 #pragma unroll
     for (int first = 0; first < kNearKeys; first += kWarp / kPieces) {
-      const int key = first + lane / kPieces;
+      const int key = first + lane() / kPieces;
       const int cell = __shfl_sync(kWholeWarp, cell_, key);
-      const Bf16* from =
-          args_.cache.keys(cell / kBlockTokens, kv_head_) + cell % kBlockTokens * Width + lane % kPieces * 8;
+      const Bf16* from = args_.cache.keys(cell / kBlockTokens, kv_head_) + cell % kBlockTokens * Width +
+                         lane() % kPieces * 8;
       const int line = static_cast<int>(threadIdx.x / kWarp) * kNearKeys + key;
-      copy_async(tile.keys().at(line, lane % kPieces), from, true);
-      copy_async(tile.values().at(line, lane % kPieces), from + kBlockTokens * Width, true);
+      copy_async(tile.keys().at(line, lane() % kPieces), from, true);
+      copy_async(tile.values().at(line, lane() % kPieces), from + kBlockTokens * Width, true);
     }
     row_ += kNearRows;
     look_up();

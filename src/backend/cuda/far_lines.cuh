@@ -13,7 +13,31 @@ struct Line {
   int begin = 0;
   int end = 0;
   int first_near = 0;  // the first near key that it sees
+
+  // `span` is the row's first key and its position.
+  __device__ static Line of(int row, int head, int2 span) {
+    return {row, head, span.x, far_end(span.y), span.x - (span.y - kNearKeys + 1)};
+  }
+  __device__ static int2 span_of(const AttentionArgs& args, int row) {
+    const Row info = args.batch.rows[row];
+    return {args.cache.first_key(info.window_end()), info.position};
+  }
 };
+
+// Stores a warp's partial result for `Own` elements of each line, from `first` on.
+template <int Width, int Own>
+__device__ void store_part(const AttentionArgs& args, const Line (&lines)[2], int index, int first,
+                           const RunningMix<Own>& mix) {
+#pragma unroll
+  for (int which = 0; which < 2; ++which) {
+    if (lines[which].row < 0) continue;
+    const std::int64_t part = args.part(lines[which].row, lines[which].head, index);
+    if (threadIdx.x % 4 + first == 0) args.softmaxes[part] = mix.softmax[which];
+    auto* out = reinterpret_cast<float2*>(args.values + part * Width + first) + threadIdx.x % 4;
+#pragma unroll
+    for (int i = 0; i < Own / 8; ++i) out[i * 4] = {mix.values[i][2 * which], mix.values[i][2 * which + 1]};
+  }
+}
 
 // Shared memory in which warps that share their lines exchange scores.
 using ScoreBoard = float4[kTileKeys / 8][kWarp];
@@ -40,12 +64,6 @@ struct Partial : RunningMix<Own> {
     if (!kIsHopper && count <= 0) return;
     Scores scores = {};
     Own < Width ? score_together(queries, tile, scores, *board) : score(queries, tile, scores);
-    weigh_tile(scores, lines, count, first_key, scale);
-    add_values(scores, tile);
-  }
-
-  // Masks the keys that a line does not see, and turns the scores into weights.
-  __device__ void weigh_tile(Scores& scores, const Line (&lines)[2], int count, int first_key, float scale) {
     const auto sees_all = [first_key](const Line& line) {
       return (line.row < 0) | ((first_key >= line.begin) & (first_key + kTileKeys <= line.end));
     };
@@ -62,6 +80,7 @@ struct Partial : RunningMix<Own> {
       this->template weigh<0>(scores, scale, [](int) { return true; });
       if (Own == Width || count > 8) this->template weigh<1>(scores, scale, [](int) { return true; });
     }
+    add_values(scores, tile);
   }
 
   // Scores the 16 keys from `key` on, with mma.sync.
@@ -146,15 +165,7 @@ struct Partial : RunningMix<Own> {
   }
 
   __device__ void store(const AttentionArgs& args, const Line (&lines)[2], int index) const {
-#pragma unroll
-    for (int which = 0; which < 2; ++which) {
-      if (lines[which].row < 0) continue;
-      const std::int64_t part = args.part(lines[which].row, lines[which].head, index);
-      if (threadIdx.x % 4 + first_element() == 0) args.softmaxes[part] = softmax[which];
-      auto* out = reinterpret_cast<float2*>(args.values + part * Width + first_element()) + threadIdx.x % 4;
-#pragma unroll
-      for (int i = 0; i < Own / 8; ++i) out[i * 4] = {values[i][2 * which], values[i][2 * which + 1]};
-    }
+    store_part<Width>(args, lines, index, first_element(), *this);
   }
 };
 
@@ -176,7 +187,7 @@ struct RowTile {
     int index = further < 0 ? static_cast<int>(tile) : 0;
     for (int left = further < 0 ? 1 : runs.size; left > 1;) {  // a search in which each lane tries one run
       left = ceil_div(left, kWarp);
-      const int tried = index + static_cast<int>(threadIdx.x % kWarp) * left;
+      const int tried = index + lane() * left;
       const bool is_before = tried < runs.size && runs[tried].first_row / tile_rows <= further;
       index += (__popc(__ballot_sync(kWholeWarp, is_before) | 1) - 1) * left;
     }
@@ -190,10 +201,7 @@ struct RowTile {
     const int group = args.cache.heads.group();
     if (index >= rows * group) return {};
     const int row = first_row + index / group;
-    const Row info = args.batch.rows[row];
-    const int begin = args.cache.first_key(info.window_end());
-    return {row, kv_head * group + index % group, begin, far_end(info.position),
-            begin - (info.position - kNearKeys + 1)};
+    return Line::of(row, kv_head * group + index % group, Line::span_of(args, row));
   }
 
   // A walk over the keys that any of the lines sees.

@@ -33,7 +33,6 @@ __global__ void __launch_bounds__(kIndexWarps* kWarp)
   let_next_kernel_start();
   const int row = static_cast<int>(blockIdx.x);
   const int count = op.keys_to_rank(row);
-  const int lane = static_cast<int>(threadIdx.x) % kWarp;
   wait_for_earlier_kernels();
   if (blockIdx.y * kIndexWarps * 16 >= count) return;
   load_queries(op, row, queries, weights);
@@ -44,10 +43,10 @@ __global__ void __launch_bounds__(kIndexWarps* kWarp)
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const auto* key =
-          reinterpret_cast<const uint4*>(op.key(row, min(first + 8 * half + lane / 4, count - 1)));
+          reinterpret_cast<const uint4*>(op.key(row, min(first + 8 * half + lane() / 4, count - 1)));
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk)
-        keys[half][chunk] = 32 * chunk < op.shape.index_head_dim ? key[4 * chunk + lane % 4] : uint4{};
+        keys[half][chunk] = 32 * chunk < op.shape.index_head_dim ? key[4 * chunk + lane() % 4] : uint4{};
     }
     float scores[2] = {};
 #pragma unroll 4
@@ -55,7 +54,7 @@ __global__ void __launch_bounds__(kIndexWarps* kWarp)
       float products[4] = {};
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
-        const uint4 query = queries[(head + lane / 4) * kIndexPitch + 4 * chunk + lane % 4];
+        const uint4 query = queries[(head + lane() / 4) * kIndexPitch + 4 * chunk + lane() % 4];
         const uint4 low = keys[0][chunk];
         const uint4 high = keys[1][chunk];
         mma(products, {low.x, high.x, low.y, high.y}, query.x, query.y);
@@ -63,12 +62,12 @@ __global__ void __launch_bounds__(kIndexWarps* kWarp)
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        scores[i / 2] = fmaf(weights[head + lane % 4 * 2 + i % 2], fmaxf(products[i], 0), scores[i / 2]);
+        scores[i / 2] = fmaf(weights[head + lane() % 4 * 2 + i % 2], fmaxf(products[i], 0), scores[i / 2]);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float score = warp_sum<4>(scores[half]);
-      if (const int key = first + 8 * half + lane / 4; lane % 4 == 0 && key < count)
+      if (const int key = first + 8 * half + lane() / 4; lane() % 4 == 0 && key < count)
         op.scores[row][key] = score;
     }
   }

@@ -12,6 +12,7 @@ struct StoreArgs {
   KvLayer cache;
   DeviceSpan<Row> rows;
   Matrix queries;
+  int row_blocks;
 };
 
 // A warp takes some heads of a row's queries, or of its keys, or of its values.
@@ -20,8 +21,9 @@ __global__ void __launch_bounds__(kStoreWarps* kWarp)
     rope_and_store_kv_kernel(const __grid_constant__ StoreArgs args) {
   let_next_kernel_start();
   const Heads heads = args.cache.heads;
-  const int row = static_cast<int>(blockIdx.x);
-  const int first = static_cast<int>(blockIdx.y * kStoreWarps + threadIdx.x / kWarp) * HeadsPerWarp;
+  const int row = row_from_end() / args.row_blocks;
+  const int first =
+      (row_from_end() % args.row_blocks * kStoreWarps + static_cast<int>(threadIdx.x / kWarp)) * HeadsPerWarp;
   const int half = heads.head_dim / 2;
   const int cell = args.rows[row].cell;
   const bool is_query = first < heads.queries;
@@ -30,7 +32,7 @@ __global__ void __launch_bounds__(kStoreWarps* kWarp)
                     : is_value ? args.rotary.value_norm
                                : args.rotary.key_norm;
   const auto load = [&](const float* from, int i, float otherwise) {
-    const int pair = i * kWarp + static_cast<int>(threadIdx.x % kWarp);
+    const int pair = i * kWarp + lane();
     return from != nullptr && pair < half ? float2{from[pair], from[half + pair]}
                                           : float2{otherwise, otherwise};
   };
@@ -53,7 +55,7 @@ __global__ void __launch_bounds__(kStoreWarps* kWarp)
   float2 all[HeadsPerWarp][PairsPerLane];
 #pragma unroll
   for (int i = 0; i < HeadsPerWarp * PairsPerLane; ++i) {
-    const int pair = min(i % PairsPerLane * kWarp + static_cast<int>(threadIdx.x % kWarp), half - 1);
+    const int pair = min(i % PairsPerLane * kWarp + lane(), half - 1);
     const float* head = in + i / PairsPerLane * heads.head_dim;
     all[i / PairsPerLane][i % PairsPerLane] = {head[pair], head[half + pair]};
   }
@@ -78,7 +80,7 @@ __global__ void __launch_bounds__(kStoreWarps* kWarp)
     const auto store = [&](auto* to, auto convert) {
 #pragma unroll
       for (int i = 0; i < PairsPerLane; ++i) {
-        const int pair = i * kWarp + static_cast<int>(threadIdx.x % kWarp);
+        const int pair = i * kWarp + lane();
         if (pair >= half) break;
         to[pair] = convert(x[i].x);
         to[half + pair] = convert(x[i].y);
@@ -131,11 +133,11 @@ __global__ void move_kernel(MoveKvOp args) {
 
 void run(Stream& stream, const RopeAndStoreKvOp& op) {
   const Heads heads = op.cache.heads;
-  const StoreArgs args{op.projected, op.rotary, op.cache, op.batch.rows, op.queries};
   const auto launch = [&]<int Pairs, int PerWarp> {
-    const Launch shape{
-        dim3(op.batch.rows.size, ceil_div(heads.queries + 2 * heads.kv, kStoreWarps * PerWarp)),
-        kStoreWarps * kWarp};
+    const StoreArgs args{op.projected, op.rotary,
+                         op.cache,     op.batch.rows,
+                         op.queries,   ceil_div(heads.queries + 2 * heads.kv, kStoreWarps * PerWarp)};
+    const Launch shape{dim3(op.batch.rows.size * args.row_blocks), kStoreWarps * kWarp};
     heads.is_int8 ? stream.launch<rope_and_store_kv_kernel<true, Pairs, PerWarp>>(shape, args)
                   : stream.launch<rope_and_store_kv_kernel<false, Pairs, PerWarp>>(shape, args);
   };

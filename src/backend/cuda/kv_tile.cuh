@@ -37,14 +37,12 @@ struct Lines {
 
   // The mma's B operands for 16 keys and 16 elements: words x and y serve the first 8 keys, z and w the rest.
   __device__ uint4 as_keys(int key, int element) const {
-    const int lane = threadIdx.x % kWarp;
-    return load_operands(at(key + lane % 8 + lane / 16 * 8, element / 8 + lane / 8 % 2));
+    return load_operands(at(key + lane() % 8 + lane() / 16 * 8, element / 8 + lane() / 8 % 2));
   }
 
   // The transposed B operands for 16 values and 16 elements: x and y serve the first 8 elements.
   __device__ uint4 as_values(int key, int element) const {
-    const int lane = threadIdx.x % kWarp;
-    return load_transposed(at(key + lane % 16, element / 8 + lane / 16));
+    return load_transposed(at(key + lane() % 16, element / 8 + lane() / 16));
   }
 };
 

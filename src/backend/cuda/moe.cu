@@ -20,8 +20,8 @@ struct RouteTables {
   float scores[kRouteWarps][kMaxExperts];
   std::uint32_t sort_keys[kRouteWarps][kMaxExperts];
   ExpertChoice choices[kMaxRows * kMaxTopK];
-  std::uint32_t
-      takers[kMaxExperts];  // by expert: a bit for each row that chose it, or for many rows their count
+  // For each expert, a bit for each row that chose it. With many rows, it is their count.
+  std::uint32_t takers[kMaxExperts];
   int starts[kMaxExperts + 1];
 };
 
@@ -64,6 +64,17 @@ __device__ int find_starts(int experts, RouteTables& shared, auto count) {
   return __reduce_add_sync(kWholeWarp, busy);
 }
 
+// Copies the block's row to the places of its choices. `unit` is the thread's first RowUnit, loaded earlier.
+__device__ void scatter_row(const MoeRouteOp& op, const ExpertChoice* choices, RowUnit unit) {
+  const int units = RowUnit::count_in(op.permute.in);
+  const RowUnit* input = RowUnit::of(op.permute.in, static_cast<int>(blockIdx.x));
+  for (int i = static_cast<int>(threadIdx.x); i < units && choices[0].expert >= 0; i += kRouteThreads) {
+    const RowUnit next = input[min(i + kRouteThreads, units - 1)];
+    for (int k = 0; k < op.router.choices.width; ++k) RowUnit::of(op.permute.out, choices[k].place)[i] = unit;
+    unit = next;
+  }
+}
+
 // `Experts` is the number of experts, so that their loops unroll, or 0 for any number.
 template <int Experts>
 __global__ void __launch_bounds__(kRouteThreads) moe_route_kernel(const __grid_constant__ MoeRouteOp op) {
@@ -81,7 +92,7 @@ __global__ void __launch_bounds__(kRouteThreads) moe_route_kernel(const __grid_c
   __syncthreads();
   const RowUnit* input = RowUnit::of(op.permute.in, row);
   wait_for_earlier_kernels();
-  RowUnit unit = input[min(thread, RowUnit::count_in(op.permute.in) - 1)];
+  const RowUnit unit = input[min(thread, RowUnit::count_in(op.permute.in) - 1)];
   for (int each = thread / kWarp; each < op.router.rows.size; each += kRouteWarps) {
     const int expert = choose<Experts>(op.router, 0, each, shared);
     if (expert >= 0) atomicOr(&shared.takers[expert], 1U << each);
@@ -102,11 +113,7 @@ __global__ void __launch_bounds__(kRouteThreads) moe_route_kernel(const __grid_c
     op.router.choices[row][thread] = choice;
   }
   __syncthreads();
-  for (int i = thread; i < RowUnit::count_in(op.permute.in) && own[0].expert >= 0; i += kRouteThreads) {
-    const RowUnit next = input[min(i + kRouteThreads, RowUnit::count_in(op.permute.in) - 1)];
-    for (int k = 0; k < top_k; ++k) RowUnit::of(op.permute.out, own[k].place)[i] = unit;
-    unit = next;
-  }
+  scatter_row(op, own, unit);
 }
 
 struct CountArgs {
@@ -155,24 +162,19 @@ __global__ void __launch_bounds__(kRouteThreads) moe_count_kernel(const __grid_c
 
 // A block adds the starts to one row's places, and copies the row there.
 __global__ void __launch_bounds__(kRouteThreads) moe_scatter_kernel(const __grid_constant__ MoeRouteOp op) {
-  __shared__ int places[kMaxTopK];
+  __shared__ ExpertChoice choices[kMaxTopK];
   let_next_kernel_start();
   const int thread = static_cast<int>(threadIdx.x);
   const int row = static_cast<int>(blockIdx.x);
-  const int units = RowUnit::count_in(op.permute.in);
-  const RowUnit* input = RowUnit::of(op.permute.in, row);
   wait_for_earlier_kernels();
-  RowUnit unit = input[min(thread, units - 1)];
+  const RowUnit unit = RowUnit::of(op.permute.in, row)[min(thread, RowUnit::count_in(op.permute.in) - 1)];
   if (thread < op.router.choices.width) {
-    ExpertChoice& choice = op.router.choices[row][thread];
-    places[thread] = choice.expert >= 0 ? choice.place += op.sort.starts[choice.expert] : -1;
+    ExpertChoice choice = op.router.choices[row][thread];
+    if (choice.expert >= 0) choice.place += op.sort.starts[choice.expert];
+    op.router.choices[row][thread] = choices[thread] = choice;
   }
   __syncthreads();
-  for (int i = thread; i < units && places[0] >= 0; i += kRouteThreads) {
-    const RowUnit next = input[min(i + kRouteThreads, units - 1)];
-    for (int k = 0; k < op.router.choices.width; ++k) RowUnit::of(op.permute.out, places[k])[i] = unit;
-    unit = next;
-  }
+  scatter_row(op, choices, unit);
 }
 
 // In both combine kernels, reading the choices before the wait is safe: the experts' first matmul lets no

@@ -150,7 +150,7 @@ struct GroupPacker {
 };
 
 __global__ void __launch_bounds__(kPackThreads) pack_codes_kernel(const __grid_constant__ PackArgs args) {
-  __shared__ std::uint32_t words[tile_bytes_of(Precision::kCodes) / 4];
+  __shared__ std::uint32_t words[tile_bytes_of(Format::kCodes) / 4];
   wait_for_earlier_kernels();
   const int thread = static_cast<int>(threadIdx.x);
   const int count = args.tiles.tile_bytes() / 4;
@@ -283,8 +283,8 @@ std::unique_ptr<WeightTiles> Packer::pack(const WeightSource& source) {
                           lane.stream.handle()),
           "to upload weights");
     const Launch launch{dim3(args.tiles.depth_tiles, count), kPackThreads};
-    is_widened(source.precision) ? lane.stream.launch<pack_codes_kernel>(launch, args)
-                                 : lane.stream.launch<pack_lines_kernel>(launch, args);
+    is_widened(format_of(source.precision)) ? lane.stream.launch<pack_codes_kernel>(launch, args)
+                                            : lane.stream.launch<pack_lines_kernel>(launch, args);
     check(cudaStreamSynchronize(lane.stream.handle()), "to upload weights");
   });
   check(cudaStreamSynchronize(nullptr), "to upload weights");

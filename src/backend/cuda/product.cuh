@@ -4,6 +4,7 @@
 
 #include <type_traits>
 
+#include "backend/cuda/hopper/tensor_map.cuh"
 #include "backend/cuda/row_tiles.cuh"
 #include "backend/cuda/shrink.cuh"
 #include "backend/cuda/stream.cuh"
@@ -15,14 +16,6 @@ constexpr int kConsumers = kTileWarps * kWarp;
 
 enum class Epilogue { kStore, kAdd, kGate };
 
-// A matmul's activations: bytes for W8A8 and FP8, else bf16.
-struct Inputs {
-  void* data;
-  int rows;
-  int cols;
-  int stride;
-};
-
 // What an epilogue reads, from its tile's first row or output on.
 struct TileFactors {
   const float* row_scales;
@@ -32,7 +25,7 @@ struct TileFactors {
 
 // The arguments of a matmul kernel.
 struct Product {
-  Inputs in;
+  RawMatrix in;  // bytes for W8A8 and FP8, else bf16
   TileView weights;
   int strips;  // of a group
   const float* bias;
@@ -63,25 +56,25 @@ void shrink_first(Stream& stream, const Product& product);
 void multiply_on_hopper(Stream& stream, const Product& product);
 void multiply_on_ampere(Stream& stream, const Product& product);
 
-// Calls launch.operator()<Format>().
+// Calls launch.operator()<F>().
 void with_format(const TileView& weights, auto launch) {
   switch (weights.format()) {
-    case Precision::kBf16:
-      return launch.template operator()<Precision::kBf16>();
-    case Precision::kInt8:
-      return launch.template operator()<Precision::kInt8>();
-    case Precision::kInt4:
-      return launch.template operator()<Precision::kInt4>();
-    case Precision::kW8A8:
-      return launch.template operator()<Precision::kW8A8>();
-    case Precision::kFp8:
-      return launch.template operator()<Precision::kFp8>();
-    case Precision::kCodes:
-      return launch.template operator()<Precision::kCodes>();
-    case Precision::kFloat4:
-      return launch.template operator()<Precision::kFloat4>();
-    case Precision::kFp8ByOutput:
-      return launch.template operator()<Precision::kFp8ByOutput>();
+    case Format::kBf16:
+      return launch.template operator()<Format::kBf16>();
+    case Format::kInt8:
+      return launch.template operator()<Format::kInt8>();
+    case Format::kInt4:
+      return launch.template operator()<Format::kInt4>();
+    case Format::kW8A8:
+      return launch.template operator()<Format::kW8A8>();
+    case Format::kFp8:
+      return launch.template operator()<Format::kFp8>();
+    case Format::kCodes:
+      return launch.template operator()<Format::kCodes>();
+    case Format::kFloat4:
+      return launch.template operator()<Format::kFloat4>();
+    case Format::kFp8ByOutput:
+      return launch.template operator()<Format::kFp8ByOutput>();
   }
 }
 
@@ -89,14 +82,14 @@ void with_format(const TileView& weights, auto launch) {
 enum class Lora { kNone, kReady, kPolled };
 
 // A matmul kernel's compile-time parameters. A tile's inputs come in TMA boxes, a swizzled line per row.
-template <Precision Format, int Rows, int Warps = kTileWarps, Lora Adapter = Lora::kNone>
+template <Format F, int Rows, int Warps = kTileWarps, Lora Adapter = Lora::kNone>
 struct Shape {
   static constexpr Lora kLora = Adapter;
-  static constexpr Precision kFormat = Format;
+  static constexpr Format kFormat = F;
   static constexpr int kRows = Rows;
-  static constexpr bool kHasScales = keeps_bytes(Format);
-  static constexpr bool kScalesOutputs = kHasScales && Format != Precision::kFp8;  // in the epilogue
-  static constexpr bool kHasCodes = is_widened(Format);
+  static constexpr bool kHasScales = F == Format::kW8A8 || is_fp8(F);
+  static constexpr bool kScalesOutputs = kHasScales && F != Format::kFp8;  // in the epilogue
+  static constexpr bool kHasCodes = is_widened(F);
   // Consumer warps; fewer than kTileWarps take only their part of a tile.
   static constexpr int kWarps = Warps;
   static constexpr int kInputSize = kHasScales ? 1 : 2;
@@ -105,11 +98,11 @@ struct Shape {
   static constexpr int kInputBytes = kBoxes * kBoxBytes;
 
   HOST_DEVICE static constexpr int slice_bytes(const CodeLayout& codes) {
-    return tile_bytes_of(Format, codes) / kTileWarps;
+    return tile_bytes_of(F, codes) / kTileWarps;
   }
   HOST_DEVICE static constexpr int tile_bytes(const CodeLayout& codes) { return Warps * slice_bytes(codes); }
 
-  using Sum = std::conditional_t<Format == Precision::kW8A8, int, float>;
+  using Sum = std::conditional_t<F == Format::kW8A8, int, float>;
   using Sums = Sum[Rows / 2];
 };
 
@@ -172,8 +165,7 @@ struct Expand {
   __device__ Operands<Eights> fetch(int first_eight, int first_step) const {
     Operands<Eights> operands{};
     if (steps() == 0) return operands;
-    const int lane = static_cast<int>(threadIdx.x % kWarp);
-    const auto rank_at = [&](int step) { return min(first_step + step, steps() - 1) * 16 + lane % 4 * 4; };
+    const auto rank_at = [&](int step) { return min(first_step + step, steps() - 1) * 16 + lane() % 4 * 4; };
 #pragma unroll
     for (int i = 0; i < 2 * operands.kSteps; ++i)
       operands.b[i / 2][i % 2] =
@@ -182,7 +174,7 @@ struct Expand {
       waits = false;
 #pragma unroll
       for (int i = 0; i < operands.kSteps * Eights; ++i) {
-        const int row = min(rows.first + (first_eight + i % Eights) * 8 + lane / 4, rows.end - 1);
+        const int row = min(rows.first + (first_eight + i % Eights) * 8 + lane() / 4, rows.end - 1);
         const Bf16* from = product.shrink.out + row * lora().rank + rank_at(i / Eights);
         uint2& own = operands.shrunk[i / Eights][i % Eights];
         if constexpr (S::kLora == Lora::kPolled) {
@@ -281,7 +273,7 @@ class Writer {
       for (int which = 0; which < 2; ++which) {
         float value = static_cast<float>(sums[i / 2 * 4 + 2 * which + i % 2]);
         if constexpr (S::kHasScales) value = value * row_scale * (which == 0 ? scales_.x : scales_.y);
-        if constexpr (S::kFormat == Precision::kFloat4) value *= CodeLayout::kFloatSumGain;
+        if constexpr (S::kFormat == Format::kFloat4) value *= CodeLayout::kFloatSumGain;
         values[i / 2][2 * which + i % 2] = value;
       }
     }

@@ -57,8 +57,8 @@ template <int Quads>
 __global__ void __launch_bounds__(1024) norm_kernel(RmsNormOp args) {
   __shared__ float warp_squares[kWarp];
   let_next_kernel_start();
-  const int source = args.rows.source(static_cast<int>(blockIdx.x));
-  const int target = args.rows.target(static_cast<int>(blockIdx.x));
+  const int source = args.rows.source(row_from_end());
+  const int target = args.rows.target(row_from_end());
   const bool copies = args.norm.scale == nullptr;
   const auto col_of = [](int quad) { return static_cast<int>(quad * blockDim.x + threadIdx.x) * 4; };
   const auto load = [&](const float* from, int quad) {
@@ -78,10 +78,9 @@ __global__ void __launch_bounds__(1024) norm_kernel(RmsNormOp args) {
 #pragma unroll
   for (const float4 v : x) squares += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
   squares = warp_sum(squares);
-  const unsigned lane = threadIdx.x % kWarp;
-  if (lane == 0) warp_squares[threadIdx.x / kWarp] = squares;
+  if (lane() == 0) warp_squares[threadIdx.x / kWarp] = squares;
   __syncthreads();
-  squares = warp_sum(lane < blockDim.x / kWarp ? warp_squares[lane] : 0);
+  squares = warp_sum(lane() < blockDim.x / kWarp ? warp_squares[lane()] : 0);
   const float factor = copies ? 1 : rsqrtf(squares / static_cast<float>(args.in.cols) + args.norm.epsilon);
 #pragma unroll
   for (int quad = 0; quad < Quads; ++quad) {
@@ -113,8 +112,8 @@ void launch_norm(Stream& stream, const RmsNormOp& args) {
 void run(Stream& stream, const EmbedOp& op) {
   const auto& table = static_cast<const WeightTiles&>(op.table);
   const EmbedArgs args{table.view(), op.rows, op.out};
-  is_widened(table.precision) ? stream.launch<embed_codes_kernel>({dim3(op.rows.size), 1024}, args)
-                              : stream.launch<embed_kernel>({dim3(op.rows.size), 256}, args);
+  is_widened(format_of(table.precision)) ? stream.launch<embed_codes_kernel>({dim3(op.rows.size), 1024}, args)
+                                         : stream.launch<embed_kernel>({dim3(op.rows.size), 256}, args);
   if (table.lora().rank > 0) adapt_embeddings(stream, table.lora(), op.rows, op.out);
 }
 

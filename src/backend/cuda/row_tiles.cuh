@@ -35,11 +35,10 @@ struct RowTiles {
   __device__ RowSpan find(int wanted, int tile_rows) const {
     if (group_count == 1) return {0, wanted * tile_rows, rows};
     constexpr int kOwn = 4;  // groups of a lane, whose starts are all loaded at once
-    const int lane = static_cast<int>(threadIdx.x) % kWarp;
     for (int base = 0; base < group_count; base += kOwn * kWarp) {
       int edges[kOwn + 1];
 #pragma unroll
-      for (int i = 0; i <= kOwn; ++i) edges[i] = start(base + kOwn * lane + i);
+      for (int i = 0; i <= kOwn; ++i) edges[i] = start(base + kOwn * lane() + i);
       int through = 0;
 #pragma unroll
       for (int i = 0; i < kOwn; ++i) through += ceil_div(edges[i + 1] - edges[i], tile_rows);
@@ -54,7 +53,8 @@ struct RowTiles {
       for (int i = kOwn - 1; i >= 0; --i) {
         const bool reaches = through > wanted;
         through -= ceil_div(edges[i + 1] - edges[i], tile_rows);
-        if (reaches) own = {base + kOwn * lane + i, edges[i] + (wanted - through) * tile_rows, edges[i + 1]};
+        if (reaches)
+          own = {base + kOwn * lane() + i, edges[i] + (wanted - through) * tile_rows, edges[i + 1]};
       }
       return {__shfl_sync(kWholeWarp, own.group, owner), __shfl_sync(kWholeWarp, own.first, owner),
               __shfl_sync(kWholeWarp, own.end, owner)};

@@ -39,9 +39,8 @@ struct ShrinkRoom {
 template <int Eights, int Held>
 __device__ void sum_shrink_part(const Shrink& shrink, const Bf16* a, RowSpan rows, int first, int step,
                                 float (&sums)[Eights][4]) {
-  const int lane = static_cast<int>(threadIdx.x % kWarp);
   const int chunks = shrink.lora.inputs / 32;
-  const auto* own = reinterpret_cast<const uint4*>(a + lane / 4 * 2 * shrink.lora.inputs) + lane % 4;
+  const auto* own = reinterpret_cast<const uint4*>(a + lane() / 4 * 2 * shrink.lora.inputs) + lane() % 4;
   for (; first < chunks; first += Held * step) {
     uint4 ranks[Held][2];
     uint4 x[Held][Eights];
@@ -52,9 +51,9 @@ __device__ void sum_shrink_part(const Shrink& shrink, const Bf16* a, RowSpan row
       ranks[i][1] = chunk < chunks ? __ldg(own + 4 * (chunks + chunk)) : uint4{};
 #pragma unroll
       for (int eight = 0; eight < Eights; ++eight) {
-        const int row = rows.first + eight * 8 + lane / 4;
+        const int row = rows.first + eight * 8 + lane() / 4;
         x[i][eight] = chunk < chunks && row < rows.end
-                          ? reinterpret_cast<const uint4*>(shrink.in.row<Bf16>(row))[4 * chunk + lane % 4]
+                          ? reinterpret_cast<const uint4*>(shrink.in.row<Bf16>(row))[4 * chunk + lane() % 4]
                           : uint4{};
       }
     }

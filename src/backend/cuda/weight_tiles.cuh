@@ -24,29 +24,41 @@ constexpr int kMaxSegments = 8;  // of split-K: the largest portable cluster
 constexpr int kMaxFp8Tiles = 16;
 static_assert(kLineBytes == kFp8Inputs && kLineBytes == kCodeGroups * kGroupInputs);
 
-HOST_DEVICE constexpr int tile_depth_of(Precision precision) {
-  return precision == Precision::kBf16 ? kLineBytes / 2 : kLineBytes;
+// The layouts of tiles, each with its own matmul kernels. The first six are those of Precision. kFloat4 is
+// kCodes in MXFP4, and kFp8ByOutput is kFp8 whose scales do not change along the inputs, so the epilogue can
+// apply them.
+enum class Format { kBf16, kInt8, kInt4, kW8A8, kFp8, kCodes, kFloat4, kFp8ByOutput };
+
+HOST_DEVICE constexpr Format format_of(Precision precision) { return static_cast<Format>(precision); }
+static_assert(format_of(Precision::kCodes) == Format::kCodes);
+
+HOST_DEVICE constexpr bool is_fp8(Format format) {
+  return format == Format::kFp8 || format == Format::kFp8ByOutput;
 }
 
-HOST_DEVICE constexpr bool is_fp8(Precision precision) {
-  return precision == Precision::kFp8 || precision == Precision::kFp8ByOutput;
+HOST_DEVICE constexpr bool is_widened(Format format) {
+  return format != Format::kBf16 && format != Format::kW8A8 && !is_fp8(format);
 }
 
-HOST_DEVICE constexpr bool is_widened(Precision precision) {
-  return has_codes(precision) || precision == Precision::kCodes || precision == Precision::kFloat4;
+HOST_DEVICE constexpr int bits_in(Format format) {
+  return format == Format::kBf16 ? 16 : format == Format::kInt4 || format == Format::kFloat4 ? 4 : 8;
+}
+
+HOST_DEVICE constexpr int tile_depth_of(Format format) {
+  return format == Format::kBf16 ? kLineBytes / 2 : kLineBytes;
 }
 
 // For kCodes, this is an upper bound.
-HOST_DEVICE constexpr int tile_bytes_of(Precision precision) {
-  const int words = precision == Precision::kCodes ? kLineBytes / kLeastSpan
-                    : is_widened(precision)        ? kCodeGroups
-                    : is_fp8(precision)            ? 1
-                                                   : 0;
-  return kTileCols * (tile_depth_of(precision) * bits_in(precision) / 8 + 4 * words);
+HOST_DEVICE constexpr int tile_bytes_of(Format format) {
+  const int words = format == Format::kCodes ? kLineBytes / kLeastSpan
+                    : is_widened(format)     ? kCodeGroups
+                    : is_fp8(format)         ? 1
+                                             : 0;
+  return kTileCols * (tile_depth_of(format) * bits_in(format) / 8 + 4 * words);
 }
 
-HOST_DEVICE constexpr int tile_bytes_of(Precision precision, const CodeLayout& codes) {
-  return precision == Precision::kCodes ? kTileWarps * kCodeGroups * codes.bytes : tile_bytes_of(precision);
+HOST_DEVICE constexpr int tile_bytes_of(Format format, const CodeLayout& codes) {
+  return format == Format::kCodes ? kTileWarps * kCodeGroups * codes.bytes : tile_bytes_of(format);
 }
 
 // A packed weight. A *strip* is all tiles with the same outputs, which follow one another.
@@ -55,14 +67,15 @@ struct TileView {
   int depth_tiles;
   Precision precision;
   CodeLayout codes;
-  bool scales_by_output;  // FP8 whose scales do not change along the inputs, so the epilogue can apply them
+  bool scales_by_output;
 
-  // Names the matmul's kernels.
-  Precision format() const {
-    return codes.has_floats ? Precision::kFloat4 : scales_by_output ? Precision::kFp8ByOutput : precision;
+  Format format() const {
+    return codes.has_floats   ? Format::kFloat4
+           : scales_by_output ? Format::kFp8ByOutput
+                              : format_of(precision);
   }
 
-  HOST_DEVICE int tile_bytes() const { return tile_bytes_of(precision, codes); }
+  HOST_DEVICE int tile_bytes() const { return tile_bytes_of(format_of(precision), codes); }
   HOST_DEVICE const char* strip(int index) const {
     return data + std::int64_t{index} * depth_tiles * tile_bytes();
   }
@@ -86,7 +99,7 @@ struct TileView {
   // A code's first bit, counted from codes_at(). A lane has 16 bytes of every 512. Shifting and masking one
   // of its words gives the pairs of codes that make up an operand's registers.
   HOST_DEVICE int code_bit(int col, int input) const {
-    const int bits = bits_in(precision);
+    const int bits = forerun::bits_in(precision);
     const int lane = col % 16 / 2 * 4 + input % 8 / 2;
     const int pair = input / 8 * 2 + col % 2;
     const int word = pair * bits / 16;
@@ -95,7 +108,7 @@ struct TileView {
 
  private:
   HOST_DEVICE int warp_code_bytes() const {
-    return precision == Precision::kCodes ? codes.bytes : 16 * kGroupInputs * bits_in(precision) / 8;
+    return precision == Precision::kCodes ? codes.bytes : 16 * kGroupInputs * forerun::bits_in(precision) / 8;
   }
   HOST_DEVICE int slice_at(int col, int group) const {
     return (group / kCodeGroups * kTileWarps + col / 16) * (tile_bytes() / kTileWarps);
@@ -117,8 +130,8 @@ class WeightTiles : public Weight {
   using Weight::Weight;
 
   TileView view() const {
-    return {static_cast<const char*>(tiles_.get()), ceil_div(inputs, tile_depth_of(precision)), precision,
-            codes_, scales_by_output_};
+    return {static_cast<const char*>(tiles_.get()), ceil_div(inputs, tile_depth_of(format_of(precision))),
+            precision, codes_, scales_by_output_};
   }
   int strips() const { return ceil_div(cols, gated ? kTileCols / 2 : kTileCols); }  // of a group
   // Both are in the strips' order, or null. W8A8 and FP8 have a scale for each output.

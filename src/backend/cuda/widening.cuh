@@ -14,11 +14,10 @@ struct WarpSlice {
   std::uint32_t codes;
   std::uint32_t steps;
 
-  template <Precision Format>
+  template <Format F>
   __device__ static WarpSlice at(std::uint32_t start) {
-    const unsigned lane = threadIdx.x % kWarp;
-    return {start + lane * (Format == Precision::kCodes ? 4 : 16),
-            start + lane / 4 * (has_codes(Format) ? 16 : 4)};
+    return {start + lane() * (F == Format::kCodes ? 4 : 16),
+            start + lane() / 4 * (F == Format::kInt4 || F == Format::kInt8 ? 16 : 4)};
   }
   __device__ WarpSlice operator+(std::uint32_t bytes) const { return {codes + bytes, steps + bytes}; }
 };
@@ -164,14 +163,14 @@ __device__ inline void widen_floats(WarpSlice group, GroupOperands& operands) {
   }
 }
 
-template <Precision Format>
+template <Format F>
 __device__ void widen_codes(const CodeLayout& layout, WarpSlice slice, int group, GroupOperands& operands) {
-  if constexpr (Format == Precision::kCodes) {
+  if constexpr (F == Format::kCodes) {
     StoredPairs(layout, slice + group * layout.bytes).scale_into(operands);
-  } else if constexpr (Format == Precision::kFloat4) {
-    widen_floats(slice + group * (tile_bytes_of(Format) / kTileWarps / kCodeGroups), operands);
+  } else if constexpr (F == Format::kFloat4) {
+    widen_floats(slice + group * (tile_bytes_of(F) / kTileWarps / kCodeGroups), operands);
   } else {
-    widen_rounded<bits_in(Format)>(slice, group, operands);
+    widen_rounded<bits_in(F)>(slice, group, operands);
   }
 }
 

@@ -17,8 +17,9 @@ struct CausalConvOp {
     int width;
     float squares_gain;  // the norm's factor on the sum of squares; 0 for values, which have no norm
 
+    HOST_DEVICE float squared_length(float squares) const { return (squares + 1e-6F) * squares_gain; }
     HOST_DEVICE float scale(float squares) const {
-      return squares_gain == 0 ? 1 : 1 / sqrtf((squares + 1e-6F) * squares_gain);
+      return squares_gain == 0 ? 1 : 1 / sqrtf(squared_length(squares));
     }
   };
 
@@ -100,7 +101,9 @@ struct SaveDeltaInputsOp {
   HOST_DEVICE int pieces() const {
     return raw_pieces() + ceil_div(pass.cache.shape.query_at(0), int{Piece::kCols});
   }
-  int items() const { return pass.layers * pass.batch.runs.size * pieces(); }
+  int items() const {
+    return pass.batch.ancestry.is_drafters ? 0 : pass.layers * pass.batch.runs.size * pieces();
+  }
 
   HOST_DEVICE void operator()(auto& team, int item) const {
     const DeltaShape& shape = pass.cache.shape;
@@ -120,13 +123,14 @@ struct SaveDeltaInputsOp {
     };
     if (!is_raw) {
       for (int position = greater(chunk_start(end), run.cached); position < end; ++position)
-        copy(pass.mixed_of(layer, index, position - run.cached), own + shape.open_chunk_at(position));
+        copy(pass.inputs_of(layer, index, position - run.cached).mixed, own + shape.open_chunk_at(position));
       return;
     }
     const auto keep_ring = [&](float* state, int length) {
       for (int position = greater(length - shape.taps + 1, 0); position < length; ++position) {
         const int at = shape.ring_at(position);
-        copy(position < run.cached ? own + at : pass.raw_of(layer, index, position - run.cached), state + at);
+        copy(position < run.cached ? own + at : pass.inputs_of(layer, index, position - run.cached).raw,
+             state + at);
       }
     };
     const DeviceSpan<SnapshotPoint> snapshot_points = pass.snapshot_points_of(run);

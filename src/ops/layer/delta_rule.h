@@ -36,7 +36,6 @@ class DeltaWalk {
     }
     list_leaves(worker, workers);
     next_path();
-    restarts_ = false;
   }
 
   HOST_DEVICE bool goes_on() const { return start_ < end_; }
@@ -85,7 +84,7 @@ class DeltaWalk {
     if (position < cached_) return {state() + pass_.cache.shape.open_chunk_at(position), -1};
     if (leaf_ < 0) {
       const int token = position - cached_;
-      return {pass_.mixed_of(layer_, index_, token), pass_.is_commit() ? -1 : run_.first_row + token};
+      return {pass_.inputs_of(layer_, index_, token).mixed, pass_.is_commit() ? -1 : run_.first_row + token};
     }
     const Ancestry& ancestry = pass_.batch.ancestry;
     int entry = leaf_;

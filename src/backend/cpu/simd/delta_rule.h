@@ -38,8 +38,8 @@ struct DeltaRule : Simd<Isa> {
 
  private:
   static constexpr int kVectors = kStripCols / S::kLanes;
-  static constexpr int kTile =
-      std::bit_floor(1U * Isa::kTileRows * Isa::kPanelVectors / kVectors);  // rows in registers
+  // The rows that fit in registers.
+  static constexpr int kTile = std::bit_floor(1U * Isa::kTileRows * Isa::kPanelVectors / kVectors);
   using StripRow = Floats[kVectors];
 
   // What all strips of a head share.

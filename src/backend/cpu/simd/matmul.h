@@ -53,7 +53,6 @@ class Matmul : Simd<Isa> {
         }
         return Pairs::add_bf16(task, panel, sums);
       case Precision::kFp8:
-      case Precision::kFp8ByOutput:
         return Pairs::add_fp8(task, panel, sums);
       case Precision::kInt8:
         return Bytes::template add_codes<8>(task, panel, sums);
@@ -62,7 +61,6 @@ class Matmul : Simd<Isa> {
       case Precision::kW8A8:
         return Bytes::add_w8a8(task, panel, sums);
       case Precision::kCodes:
-      case Precision::kFloat4:
         return CodedMatmul<Isa>::add(task, panel, sums);
     }
   }

@@ -33,7 +33,7 @@ struct Stage {
   }
 
   // Inputs that do not exist arrive as zeros.
-  __device__ void fetch(const Inputs& in, RowSpan rows, const char* slices, int tile) const {
+  __device__ void fetch(const RawMatrix& in, RowSpan rows, const char* slices, int tile) const {
     const int thread = static_cast<int>(threadIdx.x);
 #pragma unroll
     for (int first = 0; first < S::kInputBytes / 16; first += kThreads) {
@@ -56,7 +56,6 @@ struct Stage {
   }
 
   __device__ void multiply(typename S::Sum (&sums)[S::kRows / 8][4]) const {
-    const int lane = static_cast<int>(threadIdx.x % kWarp);
     const std::uint32_t slice = base + S::kInputBytes + threadIdx.x / kWarp * S::slice_bytes(codes);
 #pragma unroll
     for (int box = 0; box < S::kBoxes; ++box) {
@@ -67,13 +66,14 @@ struct Stage {
       for (int step = 0; step < 4; ++step) {
         std::uint32_t (&a)[4] = operands[step];
         if constexpr (!S::kHasCodes) {
-          const uint4 loaded = load_operands(slice + in_lines(lane % 16, 2 * step + lane / 16));
+          const uint4 loaded = load_operands(slice + in_lines(lane() % 16, 2 * step + lane() / 16));
           a[0] = loaded.x, a[1] = loaded.y, a[2] = loaded.z, a[3] = loaded.w;
         }
 #pragma unroll
         for (int row = 0; row < S::kRows; row += 16) {
-          const uint4 b = load_operands(base + box * S::kBoxBytes +
-                                        in_lines(row + lane % 8 + lane / 16 * 8, 2 * step + lane / 8 % 2));
+          const uint4 b =
+              load_operands(base + box * S::kBoxBytes +
+                            in_lines(row + lane() % 8 + lane() / 16 * 8, 2 * step + lane() / 8 % 2));
           mma(sums[row / 8], a, b.x, b.y);
           mma(sums[row / 8 + 1], a, b.z, b.w);
         }
@@ -111,9 +111,9 @@ __global__ void __launch_bounds__(Warps* kWarp) narrow_kernel(const __grid_const
       .write_all(reinterpret_cast<typename S::Sums&>(sums));
 }
 
-template <Precision Format, int Rows, int Warps>
+template <Format F, int Rows, int Warps>
 void launch_narrow(Stream& stream, const Product& product) {
-  using S = Shape<Format, Rows, kTileWarps, Lora::kReady>;
+  using S = Shape<F, Rows, kTileWarps, Lora::kReady>;
   using Own = Stage<S, Warps>;
   stream.launch<narrow_kernel<S, Warps>>(
       {.grid = dim3(product.tiles.max_count(Rows), product.strips * kTileWarps / Warps),
@@ -127,11 +127,11 @@ void launch_narrow(Stream& stream, const Product& product) {
 void multiply_on_ampere(Stream& stream, const Product& product) {
   FORERUN_CHECK(product.weights.precision != Precision::kFp8);
   shrink_first(stream, product);
-  with_format(product.weights, [&]<Precision Format> {
-    if constexpr (!is_fp8(Format)) {
-      if (product.usual_rows() <= 16) return launch_narrow<Format, 16, 2>(stream, product);
-      if (product.usual_rows() <= 128) return launch_narrow<Format, 32, 4>(stream, product);
-      launch_narrow<Format, Format == Precision::kCodes ? 64 : 128, kTileWarps>(stream, product);
+  with_format(product.weights, [&]<Format F> {
+    if constexpr (!is_fp8(F)) {
+      if (product.usual_rows() <= 16) return launch_narrow<F, 16, 2>(stream, product);
+      if (product.usual_rows() <= 128) return launch_narrow<F, 32, 4>(stream, product);
+      launch_narrow<F, F == Format::kCodes ? 64 : 128, kTileWarps>(stream, product);
     }
   });
 }

@@ -23,7 +23,7 @@ struct Job {
   // The offset between consecutive rows' near keys in a tile: 1 in prefill, where they overlap, and 16 in a
   // tree.
   int near_stride;
-  int2 spans[kWideLines];     // each line's first key and its position
+  int2 spans[kWideLines];     // Line::span_of()
   uchar2 places[kWideLines];  // each line's row in the job, and its head in the group
   int first_head;
 
@@ -32,10 +32,8 @@ struct Job {
   }
 
   __device__ Line line(int index) const {
-    const auto [begin, position] = spans[index];
-    if (places[index].x >= rows) return {};
-    return {first_row + places[index].x, first_head + places[index].y, begin, cuda::far_end(position),
-            begin - (position - kNearKeys + 1)};
+    const uchar2 place = places[index];
+    return place.x < rows ? Line::of(first_row + place.x, first_head + place.y, spans[index]) : Line{};
   }
 };
 
@@ -144,11 +142,9 @@ class Producer {
       const int line = first + lane();
       job.places[line] = make_uchar2(line / group, line % group);
       if (line >= rows.rows * group) continue;
-      const Row row = args_.batch.rows[rows.first_row + line / group];
-      const int first_key = args_.cache.first_key(row.window_end());
-      job.spans[line] = {first_key, row.position};
-      begin = min(begin, first_key);
-      end = max(end, far_end(row.position));
+      const int2 span = job.spans[line] = Line::span_of(args_, rows.first_row + line / group);
+      begin = min(begin, span.x);
+      end = max(end, far_end(span.y));
     }
     begin = __reduce_min_sync(kWholeWarp, begin);
     end = __reduce_max_sync(kWholeWarp, end);
@@ -191,8 +187,7 @@ class Producer {
 
   // The line of a cell's key (half 0) or value (half 1) in the cache.
   __device__ int line_of(int cell, int kv_head, int half) const {
-    return ((cell / kBlockTokens * args_.cache.heads.kv + kv_head) * 2 + half) * kBlockTokens +
-           cell % kBlockTokens;
+    return (args_.cache.tile_of(cell / kBlockTokens, kv_head) + half) * kBlockTokens + cell % kBlockTokens;
   }
 
   // A lane copies 64 elements of a KV block. The near keys follow the far ones, so this sequence has written
@@ -206,7 +201,7 @@ class Producer {
       const bool is_seen = key + kBlockTokens > walk.begin && key < walk.end;
       const int line =
           is_seen ? line_of(blocks[key / kBlockTokens] * kBlockTokens, job.kv_head, half) : -kBlockTokens;
-      if (job.has_new_keys && !has_waited_) wait_for_earlier_kernels(), has_waited_ = true;
+      if (job.has_new_keys) wait_for_earlier_kernels();
       const Barrier full = room_.tiles[half].full(step_);
       room_.tiles[half].await_empty(step_);
       if (lane() == 0) full.arrive_expecting(Room<Width>::Tile::kBytes);
@@ -247,7 +242,6 @@ class Producer {
   const AttentionArgs& args_;
   Room<Width>& room_;
   unsigned step_ = 0;  // KV tiles so far
-  bool has_waited_ = false;
 };
 
 }  // namespace forerun::cuda::far

@@ -13,32 +13,31 @@ struct DequantiseArgs {
 // A block turns one tile into a bf16 tile for each of its groups. The warps work on their own.
 __global__ void __launch_bounds__(kConsumers) dequantise_kernel(const __grid_constant__ DequantiseArgs args) {
   constexpr int kWarpPieces = kOperandBytes / kTileWarps / 16;
-  __shared__ uint4 slices[kTileWarps][tile_bytes_of(Precision::kCodes) / kTileWarps / 16];
+  __shared__ uint4 slices[kTileWarps][tile_bytes_of(Format::kCodes) / kTileWarps / 16];
   __shared__ uint4 lines[kTileWarps][kWarpPieces];
   let_next_kernel_start();
   const unsigned warp = threadIdx.x / kWarp;
-  const unsigned lane = threadIdx.x % kWarp;
   const int pieces = args.weights.tile_bytes() / kTileWarps / 16;
   const auto* slice = reinterpret_cast<const uint4*>(args.weights.data) +
                       (std::size_t{blockIdx.x} * kTileWarps + warp) * pieces;
-  for (unsigned i = lane; i < pieces; i += kWarp) slices[warp][i] = __ldcs(slice + i);
+  for (unsigned i = lane(); i < pieces; i += kWarp) slices[warp][i] = __ldcs(slice + i);
   wait_for_earlier_kernels();  // the last matmul may still read `out`
 #pragma unroll
   for (int group = 0; group < kCodeGroups; ++group) {
     __syncwarp();
     GroupOperands operands;
-    widen_codes<Precision::kCodes>(
-        args.weights.codes, WarpSlice::at<Precision::kCodes>(shared_address(slices[warp])), group, operands);
+    widen_codes<Format::kCodes>(args.weights.codes,
+                                WarpSlice::at<Format::kCodes>(shared_address(slices[warp])), group, operands);
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      uint4& piece = lines[warp][(lane / 4 + i % 2 * 8) * 8 + (i / 2 ^ lane / 4)];
-      reinterpret_cast<std::uint32_t*>(&piece)[lane % 4] = operands[i / 4][i % 4];
+      uint4& piece = lines[warp][(lane() / 4 + i % 2 * 8) * 8 + (i / 2 ^ lane() / 4)];
+      reinterpret_cast<std::uint32_t*>(&piece)[lane() % 4] = operands[i / 4][i % 4];
     }
     __syncwarp();
     uint4* out =
         args.out + ((std::size_t{blockIdx.x} * kCodeGroups + group) * kTileWarps + warp) * kWarpPieces;
 #pragma unroll
-    for (int i = 0; i < kWarpPieces; i += kWarp) out[i + lane] = lines[warp][i + lane];
+    for (int i = 0; i < kWarpPieces; i += kWarp) out[i + lane()] = lines[warp][i + lane()];
   }
 }
 

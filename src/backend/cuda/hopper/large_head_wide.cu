@@ -63,16 +63,7 @@ class LargeHeadJob {
   }
 
   __device__ void finish(const RunningMix<kOwnValues>& mix, int first) const {
-#pragma unroll
-    for (int which = 0; which < 2; ++which) {
-      if (lines_[which].row < 0) continue;
-      const std::int64_t part = args_.part(lines_[which].row, lines_[which].head, 0);
-      if (first + lane() % 4 == 0) args_.softmaxes[part] = mix.softmax[which];
-      auto* out = reinterpret_cast<float2*>(args_.values + part * kKeyWidth + first) + lane() % 4;
-#pragma unroll
-      for (int i = 0; i < kOwnValues / 8; ++i)
-        out[i * 4] = {mix.values[i][2 * which], mix.values[i][2 * which + 1]};
-    }
+    far::store_part<kKeyWidth>(args_, lines_, 0, first, mix);
   }
 
  private:

@@ -93,9 +93,8 @@ struct Ring {
 
   // Frees a stage. Called by a whole warp.
   __device__ static void release(Barrier empty) {
-    const int lane = static_cast<int>(threadIdx.x % kWarp);
-    if (Paired && lane < 2) empty.arrive_in_block(lane);
-    if (!Paired && lane == 0) empty.arrive();
+    if (Paired && lane() < 2) empty.arrive_in_block(lane());
+    if (!Paired && lane() == 0) empty.arrive();
   }
 
   // This warp's weights, relative to the start of a stage.
@@ -147,7 +146,7 @@ __device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sum (&
 
 // FP8 with scales by block: each tile is summed from zero and then scaled.
 template <class S, bool Paired, int Size>
-  requires(S::kFormat == Precision::kFp8)
+  requires(S::kFormat == Format::kFp8)
 __device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sum (&sums)[Size], auto meanwhile) {
   float part[Size] = {};
 #pragma unroll
@@ -170,10 +169,9 @@ __device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sum (&
 template <class S, bool Paired, int Size>
   requires(S::kHasCodes && S::kRows <= 16)
 __device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sum (&sums)[Size], auto meanwhile) {
-  const unsigned lane = threadIdx.x % kWarp;
   const WarpSlice slice = ring.own_slice();
-  const auto line_at = [lane](int step) {
-    return kept(lane % 8 * kLineBytes + ((2 * step + lane / 8) ^ lane % 8) * 16);
+  const auto line_at = [](int step) {
+    return kept(lane() % 8 * kLineBytes + ((2 * step + lane() / 8) ^ lane() % 8) * 16);
   };
   const std::uint32_t lines[2] = {line_at(0), line_at(2)};
   for (int tile = 0; tile < tiles; ++tile, ring.advance()) {

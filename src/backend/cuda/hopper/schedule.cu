@@ -1,8 +1,6 @@
 // Chooses a matmul's split-K factor and its schedule.
 #include "backend/cuda/hopper/ring.cuh"
 
-#include "backend/cuda/hopper/tensor_map.cuh"
-
 namespace forerun::cuda {
 namespace tiled {
 namespace {
@@ -30,9 +28,7 @@ int segments_of(const Product& product) {
 }  // namespace
 
 CUtensorMap describe_rows(const Product& product, int box_rows) {
-  const Inputs in = product.in;
-  return describe_lines({in.data, in.rows, in.cols, in.stride},
-                        keeps_bytes(product.weights.precision) ? 1 : 2, box_rows);
+  return describe_lines(product.in, keeps_bytes(product.weights.precision) ? 1 : 2, box_rows);
 }
 
 }  // namespace tiled

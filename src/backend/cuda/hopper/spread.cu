@@ -43,7 +43,7 @@ __device__ void produce(const Args& args, RowSpan rows, Ring<S, false> ring, int
     while (clock64() - start < std::int64_t{tile - begin} * args.pace) continue;
     early.fetch_weights(strip, tile, policy);
   }
-  if constexpr (S::kFormat == Precision::kBf16 && S::kRows == 64) {
+  if constexpr (S::kFormat == Format::kBf16 && S::kRows == 64) {
     // With 64 rows, few stages fit in shared memory, so two more tiles are prefetched to the L2 cache.
     for (int tile = early_end; gridDim.y == 1 && tile < min(early_end + 2, end); ++tile)
       prefetch_flat(strip + tile * tile_bytes_of(S::kFormat, ring.codes), S::tile_bytes(ring.codes));
@@ -125,7 +125,7 @@ __device__ void shrink_beside(const Args& args, void* memory) {
 }
 
 template <class S>
-constexpr int kResidentBlocks = S::kRows <= (S::kHasCodes || S::kFormat == Precision::kFp8 ? 16 : 64) ? 3 : 2;
+constexpr int kResidentBlocks = S::kRows <= (S::kHasCodes || S::kFormat == Format::kFp8 ? 16 : 64) ? 3 : 2;
 
 template <class S>
 __global__ void __launch_bounds__(kSpreadThreads<S>, kResidentBlocks<S>)
@@ -230,24 +230,24 @@ void plan_shrink(Stream& stream, Args& args, int row_tiles) {
   args.to_clear = product.polled + stream.cleared_lora_buffer * ShrunkInputs::kPolledValues;
 }
 
-template <Precision Format, int Rows, int Warps = kTileWarps, Lora Adapter = Lora::kNone>
+template <Format F, int Rows, int Warps = kTileWarps, Lora Adapter = Lora::kNone>
 void launch_spread(Stream& stream, Args args) {
-  using S = Shape<Format, Rows, Warps, Adapter>;
+  using S = Shape<F, Rows, Warps, Adapter>;
   const Product& product = args.product;
   const CodeLayout& codes = product.weights.codes;
   const int inbox_stages = ceil_div<int>(Rows * kTileCols * sizeof(float), stage_bytes<S>(codes));
-  if constexpr (Format == Precision::kFloat4 && Rows <= 16 && Warps == kTileWarps) {
-    if (args.segments == 1) return launch_spread<Format, Rows, Warps / 2, Adapter>(stream, args);
+  if constexpr (F == Format::kFloat4 && Rows <= 16 && Warps == kTileWarps) {
+    if (args.segments == 1) return launch_spread<F, Rows, Warps / 2, Adapter>(stream, args);
   }
-  if constexpr (Format == Precision::kBf16 && Rows <= 64 && Warps == kTileWarps) {
+  if constexpr (F == Format::kBf16 && Rows <= 64 && Warps == kTileWarps) {
     // Between one and two whole strips per multiprocessor would load them unevenly.
     const bool are_few =
         product.strips > stream.multiprocessors() && product.strips < 2 * stream.multiprocessors();
     if (args.segments == 1 && product.tiles.group_count == 1 && are_few)
-      return launch_spread<Format, Rows, Warps / 2, Adapter>(stream, args);
+      return launch_spread<F, Rows, Warps / 2, Adapter>(stream, args);
   }
   if constexpr (Adapter == Lora::kNone) {
-    if (product.shrink.lora.rank > 0) return launch_spread<Format, Rows, Warps, Lora::kPolled>(stream, args);
+    if (product.shrink.lora.rank > 0) return launch_spread<F, Rows, Warps, Lora::kPolled>(stream, args);
   } else {
     plan_shrink(stream, args, Rows / 8 / kShrinkEights<S>);
   }
@@ -277,13 +277,13 @@ void multiply_spread(Stream& stream, Args args) {
     if (args.segments * args.product.strips * args.product.tiles.max_count(fewer) <= stream.multiprocessors())
       rows = lesser(rows, fewer);
   }
-  with_format(args.product.weights, [&]<Precision Format> {
-    if (rows <= 8) return launch_spread<Format, 8>(stream, args);
-    if (rows <= 16) return launch_spread<Format, 16>(stream, args);
-    if (rows <= 32) return launch_spread<Format, 32>(stream, args);
-    constexpr bool kHasRegisters = !is_widened(Format) && Format != Precision::kFp8;  // for more rows
-    rows <= 64 ? launch_spread<Format, 64>(stream, args)
-               : launch_spread<Format, kHasRegisters ? 128 : 64>(stream, args);
+  with_format(args.product.weights, [&]<Format F> {
+    if (rows <= 8) return launch_spread<F, 8>(stream, args);
+    if (rows <= 16) return launch_spread<F, 16>(stream, args);
+    if (rows <= 32) return launch_spread<F, 32>(stream, args);
+    constexpr bool kHasRegisters = !is_widened(F) && F != Format::kFp8;  // for more rows
+    rows <= 64 ? launch_spread<F, 64>(stream, args)
+               : launch_spread<F, kHasRegisters ? 128 : 64>(stream, args);
   });
 }
 

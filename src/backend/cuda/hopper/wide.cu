@@ -42,9 +42,9 @@ constexpr int kTailBytes = kBarrierBytes + sizeof(TileQueue);
 // The registers hold one accumulator for 256 rows, or two for 192: the current segment and the total. FP8 by
 // block and quantised weights need further registers. W8A8's integer sums are the same in any order, so it
 // can ignore the segments.
-constexpr int most_rows(Precision format, bool has_segments) {
-  if (format == Precision::kFp8 || is_widened(format)) return 128;
-  return has_segments && format != Precision::kW8A8 ? 192 : 256;
+constexpr int most_rows(Format format, bool has_segments) {
+  if (format == Format::kFp8 || is_widened(format)) return 128;
+  return has_segments && format != Format::kW8A8 ? 192 : 256;
 }
 
 // Sums all inputs for the tile's first `Rows` rows. With two accumulators, meanwhile(true) must finish the
@@ -85,6 +85,14 @@ __device__ void write_slice(const Writer<S>& writer, int slice, typename S::Sums
   }
 }
 
+template <class S>
+__device__ void write_rest(const Writer<S>& writer, int slices, typename S::Sums& total) {
+#pragma unroll
+  for (int slice = 0; slice < S::kRows / kSliceRows; ++slice) {
+    if (slice < slices) write_slice(writer, slice, total);
+  }
+}
+
 // Output tiles are ordered in bands of rows. Those that run at the same time then cover about a square, and
 // share both operands in the L2 cache. With an odd number of strips, the last one's partner gets a strip past
 // the end.
@@ -96,6 +104,7 @@ __device__ void queue_tiles(const Args& args, TileQueue& queue) {
   const auto copy = [](float* to, const float* from, int count) {
     for (int i = lane(); i < count; i += kWarp) copy_word_async(shared_address(to + i), from + i, true);
   };
+  if (S::kHasScales || product.tiles.group_count > 1) wait_for_earlier_kernels();
   unsigned index = 0;
   for (int item = static_cast<int>(blockIdx.x / 2); item < row_tiles * pairs;
        item += static_cast<int>(gridDim.x / 2)) {
@@ -132,6 +141,11 @@ __device__ void produce(const Args& args, Ring<S, true> ring, const TileQueue& q
     const char* strip =
         product.weights.strip(own.rows.group * product.strips + min(own.strip, product.strips - 1));
     queue.channel.release(index);
+    if (index == 0) {
+      const int early = min(ring.stages, product.weights.depth_tiles);
+      if (lane() == 0) prefetch_flat(strip, early * product.weights.tile_bytes());
+      wait_for_earlier_kernels();
+    }
     const bool has_second_half = rows > ring.rows / 2;
     for (int tile = 0; threadIdx.x == kConsumers && tile < product.weights.depth_tiles;
          ++tile, ring.advance()) {
@@ -183,7 +197,8 @@ __device__ void consume(const Args& args, Ring<S, true> ring, const TileQueue& q
       if (rows > S::kRows - kRowStep) {
         sum_in_turn<S::kRows>(args, ring, total, write);
       } else {
-        write(true);
+        if (slices > 0)
+          write_rest(writer_of(queue[index - 1]), slices, total), queue.channel.release(index - 1);
         if (rows == 0) return;
         sum_rows<S::kRows - kRowStep>(args, ring, rows, total);
       }
@@ -205,8 +220,6 @@ __global__ void __launch_bounds__(kWideThreads, 1) wide_kernel(const __grid_cons
   }
   __syncthreads();
   cluster_sync();
-  wait_for_earlier_kernels();
-  let_next_kernel_start();
   if (const int warp = uniform_warp(); warp >= kTileWarps) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (warp == kTileWarps) produce(args, ring, queue);
@@ -215,6 +228,8 @@ __global__ void __launch_bounds__(kWideThreads, 1) wide_kernel(const __grid_cons
     cluster_sync();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    wait_for_earlier_kernels();
+    let_next_kernel_start();
     consume(args, ring, queue);
     cluster_sync();  // a block must outlive its partner's signals
   }
@@ -235,13 +250,13 @@ int choose_tile_rows(const Stream& stream, const Product& product, int most) {
   return best;
 }
 
-template <Precision Format, int Rows, Lora Adapter = Lora::kNone>
+template <Format F, int Rows, Lora Adapter = Lora::kNone>
 void launch_wide(Stream& stream, Args args) {
   const Product& product = args.product;
   if constexpr (Adapter == Lora::kNone) {
-    if (product.shrink.lora.rank > 0) return launch_wide<Format, Rows, Lora::kReady>(stream, args);
+    if (product.shrink.lora.rank > 0) return launch_wide<F, Rows, Lora::kReady>(stream, args);
   }
-  using S = Shape<Format, Rows, kTileWarps, Adapter>;
+  using S = Shape<F, Rows, kTileWarps, Adapter>;
   shrink_first(stream, product);
   args.tile_rows = choose_tile_rows(stream, product, Rows);
   const int stage = stage_bytes<S>(product.weights.codes, args.tile_rows);
@@ -258,9 +273,9 @@ void launch_wide(Stream& stream, Args args) {
 }  // namespace
 
 void multiply_wide(Stream& stream, Args args) {
-  with_format(args.product.weights, [&]<Precision Format> {
-    args.segments > 1 ? launch_wide<Format, most_rows(Format, true)>(stream, args)
-                      : launch_wide<Format, most_rows(Format, false)>(stream, args);
+  with_format(args.product.weights, [&]<Format F> {
+    args.segments > 1 ? launch_wide<F, most_rows(F, true)>(stream, args)
+                      : launch_wide<F, most_rows(F, false)>(stream, args);
   });
 }
 
