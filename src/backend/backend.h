@@ -52,6 +52,15 @@ class Fence {
   virtual void wait() = 0;
 };
 
+// Times the ops between start() and stop() by the device's own clock.
+class DeviceTimer {
+ public:
+  virtual ~DeviceTimer() = default;
+  virtual void start() = 0;
+  virtual void stop() = 0;
+  virtual double seconds() const = 0;  // only after a later Fence has been waited for
+};
+
 // Replays captured ops with the same arguments, like a CUDA graph.
 using Graph = std::function<void()>;
 
@@ -90,7 +99,7 @@ class Backend {
   virtual std::size_t total_memory() const = 0;
   virtual std::size_t matmul_scratch_bytes() const {
     return 0;
-  }                                                // what pack() has allocated beside the weights
+  }  // what pack() has allocated beside the weights
   virtual Memory allocate(std::size_t bytes) = 0;  // zeroed
   virtual Memory allocate_download_target(std::size_t bytes) = 0;
   virtual std::unique_ptr<Weight> pack(const WeightSource& source) = 0;
@@ -99,6 +108,7 @@ class Backend {
   virtual void upload(void* device, const void* host, std::size_t bytes) = 0;
   virtual void download(void* target, const void* device, std::size_t bytes) = 0;
   virtual std::unique_ptr<Fence> make_fence() = 0;
+  virtual std::unique_ptr<DeviceTimer> make_timer() { return nullptr; }  // null if the device has no clock
   // Calls `enqueue_ops` once, and runs none of its ops. Only back ends that run ahead capture.
   virtual Graph capture(const std::function<void()>& enqueue_ops) = 0;
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <thread>
 
 #include "base/fail.h"
 #include "base/stopwatch.h"
@@ -66,6 +67,9 @@ class RoundTimer {
       ids[i] = core_.add(random_request(std::max(context_ - rounds_ / 2, 1), i, limits_.max_length));
     core_.limit_nodes(0);
     for (std::size_t started = 0; started < ids.size();) started += core_.step().progress.size();
+
+    // Prefill drives a GPU to its power limit, and its clock stays low for a while.
+    if (model_.backend().traits().runs_ahead()) std::this_thread::sleep_for(std::chrono::milliseconds(150));
 
     std::vector<TimedRound> timed;
     for (const auto& [rows, exchange] : kinds_) {

@@ -73,7 +73,8 @@ ModelRunner::ModelRunner(const Model& model, const Limits& limits, const std::ve
   for (HostBuffers& buffers : host_buffers_) {
     buffers = {backend_.allocate_download_target(sizeof(Outcome) * limits.max_batch),
                backend_.allocate_download_target(sizeof(DraftTree) * limits.max_batch),
-               backend_.allocate_download_target(sizeof(Score) * memory_.scores.size), backend_.make_fence()};
+               backend_.allocate_download_target(sizeof(Score) * memory_.scores.size), backend_.make_fence(),
+               backend_.make_timer()};
   }
 }
 
@@ -119,6 +120,9 @@ void ModelRunner::start(const StepPlan& plan, const PruneTrees& prune) {
   FORERUN_CHECK(enqueued_ - collected_ < kMaxInFlight);
   if (enqueued_ == collected_) first_typical_ = std::max(first_typical_, enqueued_ + 1);
   since_start_ = {};
+  HostBuffers& buffers = host_buffers_[enqueued_ % kMaxInFlight];
+  buffers.is_timed = plan.has_prefill && buffers.timer != nullptr;
+  if (buffers.is_timed) buffers.timer->start();
   // The drafter must store its postponed rows before it drafts, and before their blocks are reassigned.
   postpones_ = drafter_ != nullptr && drafter_->can_postpone() && plan.trees.neural_seqs == 0 &&
                !plan.has_prefill && std::ranges::is_permutation(plan.admission_ids, admission_ids_);
@@ -160,6 +164,7 @@ void ModelRunner::finish(const StepPlan& plan) {
       download(buffers.outcomes, memory_.outcomes, seqs),
       download(buffers.trees, memory_.trees, plan.trees.is_trimmed && plan.trees.has_drafts ? seqs : 0),
       time_, download(buffers.scores, memory_.scores, scored)};
+  if (buffers.is_timed) buffers.timer->stop();
   buffers.arrived->record();
 }
 
@@ -201,6 +206,10 @@ RoundResult ModelRunner::collect() {
   if (backend_.traits().runs_ahead()) {
     result.time.seconds = std::exchange(since_arrival_, {}).seconds();
     result.time.is_typical = collected_ >= first_typical_;
+  }
+  if (buffers.is_timed) {
+    result.time.seconds = buffers.timer->seconds();
+    result.time.is_typical = collected_ > 0;  // the first round loads the kernels
   }
   ++collected_;
   return result;

@@ -93,6 +93,9 @@ class ModelRunner {
     Memory trees;
     Memory scores;
     std::unique_ptr<Fence> arrived;
+    // Times a round with prefill. The host may still be launching the next one's kernels when it ends.
+    std::unique_ptr<DeviceTimer> timer;
+    bool is_timed = false;
     RoundResult result;
   };
 

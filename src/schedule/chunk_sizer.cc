@@ -13,6 +13,7 @@ constexpr double kIdleSeconds = 0.2;    // with no stream to hold up, a round on
 constexpr double kLeastEfficiency = 0.75;
 // The sizes up to the usual chunk. With the defaults, each is a whole number of matmul tiles.
 constexpr int kSizes = 16;
+constexpr double kLargeError = 2;  // as a factor
 
 RoundWork round_of(const ForwardWork& work) {
   const double context = work.scores / work.rows;
@@ -39,6 +40,15 @@ int ChunkSizer::rows(const ForwardWork& decoding, int cached) const {
   return rows;
 }
 
-void ChunkSizer::learn(const ForwardWork& work, double seconds) { costs_.learn(round_of(work), seconds); }
+void ChunkSizer::learn(const ForwardWork& work, double seconds) {
+  const double error = costs_.is_measured() ? seconds / costs_.predict(round_of(work)) : 1;
+  // A cost model takes its scale from its first round, and then changes slowly. If that round was not
+  // typical, start again.
+  const bool is_far_off =
+      std::min(error, last_error_) > kLargeError || std::max(error, last_error_) < 1 / kLargeError;
+  if (is_far_off) costs_ = CostModel(hints_, {});
+  last_error_ = is_far_off ? 1 : error;
+  costs_.learn(round_of(work), seconds);
+}
 
 }  // namespace forerun

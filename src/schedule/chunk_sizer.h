@@ -10,7 +10,7 @@ class ChunkSizer {
  public:
   // A chunk of `usual_rows` keeps the hardware busy. Up to `most_rows`, larger ones still gain a little.
   ChunkSizer(const CostHints& hints, int usual_rows, int most_rows)
-      : costs_(hints, {}), usual_rows_(usual_rows), most_rows_(most_rows) {}
+      : hints_(hints), costs_(hints, {}), usual_rows_(usual_rows), most_rows_(most_rows) {}
 
   // The prefill rows for a round that also does `decoding`, if the prompt has `cached` tokens in its KV
   // cache.
@@ -18,7 +18,9 @@ class ChunkSizer {
   void learn(const ForwardWork& work, double seconds);
 
  private:
-  CostModel costs_;  // of rounds with prefill
+  CostHints hints_;
+  CostModel costs_;        // of rounds with prefill
+  double last_error_ = 1;  // the last round's time over its prediction
   int usual_rows_;
   int most_rows_;
 };

@@ -15,6 +15,7 @@ struct Shape {
   bool normed = false;
   bool has_sinks = false;  // also turns on the value norm
   float gain = 1;          // of the query and key norms
+  float turn = 1;          // the largest RoPE frequency
 };
 
 const Shape kShapes[] = {{{15, 5, 64}},
@@ -73,8 +74,8 @@ class Layer {
     const Matrix out = arena.matrix(backend.traits().activations, rows, heads.queries * heads.head_dim);
     AttentionSpace space{.max_rows = rows, .max_length = max_length_};
     space.scratch = arena.raw(backend.attention_scratch_bytes(heads, space));
-    backend.enqueue(
-        RopeTableOp{batch_.rows, arena.copy_of(random_floats(3, heads.head_dim / 2)), 1, rotary.rotations});
+    backend.enqueue(RopeTableOp{batch_.rows, arena.copy_of(random_floats(3, heads.head_dim / 2, shape_.turn)),
+                                1, rotary.rotations});
     const auto rope_and_store = [&](int query_heads, int kv_heads) {
       KvLayer target = cache_.layer(cache_layer);
       target.heads.queries = query_heads;
@@ -284,6 +285,26 @@ TEST_P(AttentionOpTest, GivesTheSameBitsWhenScoresDifferWidely) {
       return Rows(results.end() - 8, results.end());
     };
     EXPECT_EQ(last_rows(140), last_rows(8)) << head_dim;
+    if (GetParam() != "cuda") break;
+  }
+}
+
+// Without RoPE, a repeated token gives all keys of a head one score, which is here some hundreds above or
+// below zero.
+TEST_P(AttentionOpTest, HoldsWhenAllScoresAreFarFromZero) {
+  std::vector<Token> tokens(420, 3);
+  std::fill(tokens.begin() + 300, tokens.end(), 5);
+  for (const int head_dim : {128, 512}) {
+    const auto last_rows = [&](Backend& on, int end, int rows) {
+      Layer layer(on, {.heads = {16, 4, head_dim}, .normed = true, .gain = 9, .turn = 0}, 1, 420);
+      layer.run({prefilling(tokens, 0, end)}, true);
+      const Rows results = layer.run({prefilling(tokens, end - rows, rows)});
+      return Rows(results.end() - 2, results.end());
+    };
+    EXPECT_LE(relative_error(last_rows(backend(), 300, 2), last_rows(*reference_, 300, 2)),
+              tolerance(backend()));
+    for (const int end : {300, 420})
+      EXPECT_EQ(last_rows(backend(), end, 140), last_rows(backend(), end, 2)) << end;
     if (GetParam() != "cuda") break;
   }
 }

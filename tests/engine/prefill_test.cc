@@ -117,6 +117,22 @@ TEST(Prefill, KeepsAStreamFlowingAndLosesLittleSpeed) {
   }
 }
 
+TEST(Prefill, RecoversFromAFirstRoundThatWasMistimed) {
+  for (const double factor : {0.02, 20.0}) {
+    ChunkSizer sizer(kLargeChunks.hints, kLargeChunks.chunk, kLargeChunks.large_chunk);
+    const ForwardWork stream{1, 20, 20};
+    const auto seconds = [&](int rows) {
+      return kLargeChunks.pass + rows * (kLargeChunks.row + kLargeChunks.score * rows / 2);
+    };
+    for (int round = 0; round < 4; ++round) {
+      const int rows = sizer.rows(stream, 0);
+      sizer.learn(stream.with_chunk(rows, 0), seconds(rows) * (round == 0 ? factor : 1));
+    }
+    EXPECT_GT(seconds(sizer.rows(stream, 0)), 0.04) << factor;
+    EXPECT_LT(seconds(sizer.rows(stream, 0)), 0.1) << factor;
+  }
+}
+
 TEST(Prefill, TakesWholeChunksWhileNothingDecodes) {
   Timeline paced(kGpuTimes);
   Timeline fixed(kGpuTimes, false);

@@ -32,6 +32,7 @@ class ObservedBackend final : public Backend {
   void upload(void* to, const void* from, std::size_t bytes) override { inner_->upload(to, from, bytes); }
   void download(void* to, const void* from, std::size_t bytes) override { inner_->download(to, from, bytes); }
   std::unique_ptr<Fence> make_fence() override { return inner_->make_fence(); }
+  std::unique_ptr<DeviceTimer> make_timer() override { return inner_->make_timer(); }
   Graph capture(const std::function<void()>& enqueue_ops) override { return inner_->capture(enqueue_ops); }
   std::unique_ptr<Link> link(int rank, int size, Link& hosts) override {
     return inner_->link(rank, size, hosts);

@@ -35,12 +35,12 @@ HOST_DEVICE constexpr int segment_start(int segment) {
 
 HOST_DEVICE inline int far_end(int position) { return greater(position + 1 - kNearKeys, 0); }
 
-// As in FlashAttention-4, a softmax's top moves only for a score that exceeds it by this much. So the sums so
-// far rarely need rescaling. bf16 weights have the range for it.
-constexpr int kTopSlack = 24;
+// A softmax subtracts a *top* from its scores, in base-2 units. The top need only lie within this distance of
+// the largest score, because bf16 weights have fp32's range. So it is 0 where that will do, and otherwise it
+// moves only when it must, as in FlashAttention-4. Most steps then need neither a maximum nor a rescaling.
+constexpr int kTopSlack = 40;
 
-// The state of an online softmax: a score near the top, in base-2 units, and the sum of the weights relative
-// to it.
+// The state of an online softmax: its top, or -inf before the first key, and the sum of its weights.
 struct __align__(8) Softmax {
   float top = -INFINITY;
   float total = 0;
@@ -70,51 +70,27 @@ struct Fold {
   }
 };
 
-// The total counts the weights as the values get them, rounded to bf16. A dominant weight's rounding then
-// cancels.
-__device__ inline float sum_of_pair(std::uint32_t weights) { return first_of(weights) + second_of(weights); }
-
-// The largest of a thread's scores for one of its two lines. Keys that the line does not see get -inf.
+// An online softmax step for one of a thread's two lines: turns dot products into weights, and returns the
+// factor that rescales the earlier ones. If the line sees none of these keys, its state keeps every bit.
+// pack_and_count() must follow.
 template <int Which, int Eights, class Sees>
-__device__ float mask_line(float (&scores)[Eights][4], Sees sees) {
-  float tops[] = {-INFINITY, -INFINITY};
+__device__ float weigh_line(Softmax& state, float (&scores)[Eights][4], float scale, Sees sees) {
+  float top = -INFINITY;
 #pragma unroll
   for (int i = 0; i < 2 * Eights; ++i) {
     float& score = scores[i / 2][2 * Which + i % 2];
     if (!sees(i / 2 * 8 + static_cast<int>(threadIdx.x % 4) * 2 + i % 2)) score = -INFINITY;
-    tops[i % 2] = fmaxf(tops[i % 2], score);
+    top = fmaxf(top, score);
   }
-  return fmaxf(tops[0], tops[1]);
-}
-
-// Moves a line's top if its four threads' largest score requires that. Returns the factor for the sums so
-// far.
-__device__ inline float raise_top(Softmax& state, float own_top) {
-  float top = warp_max<4>(own_top);
-  if (!(top > state.top + kTopSlack)) top = state.top;
+  top = warp_max<4>(top) * scale;
+  top = top > state.top + kTopSlack ? (fabsf(top) <= kTopSlack ? 0 : top) : state.top;
   const float shrink = exp2_fast(state.top - origin_for(top));
   state = {top, state.total * shrink};
-  return shrink;
-}
-
-// Turns a line's dot products into weights. Each of its four threads holds a part of the total.
-template <int Which, int Eights>
-__device__ void exponentiate(Softmax& state, float (&scores)[Eights][4], float scale) {
 #pragma unroll
-  for (int i = 0; i < Eights; ++i) {
-    float* pair = scores[i] + 2 * Which;
-    pair[0] = exp2_fast(fmaf(pair[0], scale, -origin_for(state.top)));
-    pair[1] = exp2_fast(fmaf(pair[1], scale, -origin_for(state.top)));
-    state.total += sum_of_pair(pack_pair(pair[0], pair[1]));
+  for (int i = 0; i < 2 * Eights; ++i) {
+    float& score = scores[i / 2][2 * Which + i % 2];
+    score = exp2_fast(fmaf(score, scale, -origin_for(top)));
   }
-}
-
-// An online softmax step for one of a thread's two lines. Returns the factor for the values so far. If the
-// line sees none of these keys, its state keeps every bit.
-template <int Which, int Eights, class Sees>
-__device__ float weigh_line(Softmax& state, float (&scores)[Eights][4], float scale, Sees sees) {
-  const float shrink = raise_top(state, mask_line<Which>(scores, sees) * scale);
-  exponentiate<Which>(state, scores, scale);
   return shrink;
 }
 
@@ -144,46 +120,57 @@ __device__ void pack_weights(const float (&weights)[Eights][4], int key, std::ui
     a[i] = pack_pair(weights[key / 8 + i / 2][i % 2 * 2], weights[key / 8 + i / 2][i % 2 * 2 + 1]);
 }
 
+// Adds the weights of 16 keys to both lines' totals, in totals[0] and totals[2], by multiplying them with
+// ones. That takes one instruction, and counts the weights as the values get them, so a dominant weight's
+// rounding to bf16 cancels.
+__device__ inline void add_to_totals(float (&totals)[4], const std::uint32_t (&weights)[4]) {
+  constexpr std::uint32_t kOnes = 0x3f803f80U;
+  mma(totals, weights, kOnes, kOnes);
+}
+
+// Packs all weights as A operands, and adds them to the totals.
+template <int Eights>
+__device__ void pack_and_count(Softmax (&states)[2], const float (&weights)[Eights][4],
+                               std::uint32_t (&a)[Eights / 2][4]) {
+#pragma unroll
+  for (int key = 0; key < 8 * Eights; key += 16) pack_weights(weights, key, a[key / 16]);
+  float totals[] = {states[0].total, 0, states[1].total, 0};
+#pragma unroll
+  for (int i = 0; i < Eights / 2; ++i) add_to_totals(totals, a[i]);
+  states[0].total = totals[0];
+  states[1].total = totals[2];
+}
+
 // A warp's online softmax and weighted values over tiles of keys, for 16 lines. A thread has two lines, and
 // in each line two of every 8 keys or elements.
 template <int Width>
 struct RunningMix {
-  Softmax softmax[2];  // the totals are complete only after end_segment()
+  Softmax softmax[2];
   float values[Width / 8][4] = {};
 
-  // weigh_line(), and the rescaling of the values.
   template <int Which, int Eights, class Sees>
   __device__ void weigh(float (&scores)[Eights][4], float scale, Sees sees) {
-    const float top = mask_line<Which>(scores, sees) * scale;
-    if (__any_sync(kWholeWarp, top > softmax[Which].top + kTopSlack)) {
-      const float shrink = raise_top(softmax[Which], top);
+    const float shrink = weigh_line<Which>(softmax[Which], scores, scale, sees);
 #pragma unroll
-      for (int i = 0; i < Width / 4; ++i) values[i / 2][2 * Which + i % 2] *= shrink;
-    }
-    exponentiate<Which>(softmax[Which], scores, scale);
+    for (int i = 0; i < Width / 4; ++i) values[i / 2][2 * Which + i % 2] *= shrink;
   }
 
   // Adds weights times values. operands(key, element) gives the B operands of 16 keys and 16 elements, of
   // which x and y serve the first 8 elements.
   template <int Eights, class Operands>
   __device__ void mix(const float (&weights)[Eights][4], int width, Operands operands) {
+    std::uint32_t a[Eights / 2][4];
+    pack_and_count(softmax, weights, a);
 #pragma unroll
     for (int key = 0; key < 8 * Eights; key += 16) {
-      std::uint32_t a[4];
-      pack_weights(weights, key, a);
 #pragma unroll
       for (int element = 0; element < Width; element += 16) {
         if (element >= width) continue;
         const uint4 b = operands(key, element);
-        mma(values[element / 8], a, b.x, b.y);
-        mma(values[element / 8 + 1], a, b.z, b.w);
+        mma(values[element / 8], a[key / 16], b.x, b.y);
+        mma(values[element / 8 + 1], a[key / 16], b.z, b.w);
       }
     }
-  }
-
-  __device__ void end_segment() {
-#pragma unroll
-    for (Softmax& state : softmax) state.total = warp_sum<4>(state.total);
   }
 };
 

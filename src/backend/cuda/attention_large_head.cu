@@ -189,7 +189,6 @@ __global__ void __launch_bounds__(kMaxSlices* kWarp)
       });
     }
     if (!walk.ends_segment()) continue;
-    segment.end_segment();
     args.spread ? store_part(args, lines, walk.segment, segment) : folded.fold_in(segment);
     segment = {};
   }
@@ -218,7 +217,6 @@ __global__ void __launch_bounds__(kMaxSlices* kWarp)
   Slice<InBytes, kNearKeys>(args, lines, shared).add_keys(near, keys.cell, [&](int, int key) {
     return key >= keys.first_seen;
   });
-  near.end_segment();
   SliceMix all;
 #pragma unroll 4
   for (int part = keys.first_part; part < keys.end_part; ++part) all.fold_in(load_part(args, lines, part));

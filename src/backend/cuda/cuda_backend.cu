@@ -26,8 +26,8 @@ std::size_t id_of(const cudaDeviceProp& gpu) {
 
 class Event final : public Fence {
  public:
-  explicit Event(Stream& stream) : stream_(stream) {
-    check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "to create an event");
+  explicit Event(Stream& stream, unsigned flags = cudaEventDisableTiming) : stream_(stream) {
+    check(cudaEventCreateWithFlags(&event_, flags), "to create an event");
   }
   ~Event() override { cudaEventDestroy(event_); }
   Event(const Event&) = delete;
@@ -36,9 +36,28 @@ class Event final : public Fence {
   void record() override { check(cudaEventRecord(event_, stream_.handle()), "to record an event"); }
   void wait() override { stream_.wait_for(event_); }
 
+  double seconds_since(const Event& start) const {
+    float milliseconds = 0;
+    check(cudaEventElapsedTime(&milliseconds, start.event_, event_), "to time a round");
+    return milliseconds / 1e3;
+  }
+
  private:
   Stream& stream_;
   cudaEvent_t event_ = nullptr;
+};
+
+class EventTimer final : public DeviceTimer {
+ public:
+  explicit EventTimer(Stream& stream) : start_(stream, cudaEventDefault), stop_(stream, cudaEventDefault) {}
+
+  void start() override { start_.record(); }
+  void stop() override { stop_.record(); }
+  double seconds() const override { return stop_.seconds_since(start_); }
+
+ private:
+  Event start_;
+  Event stop_;
 };
 
 // Copies from pageable memory may wait for the stream, so uploads alternate between two pinned buffers.
@@ -123,6 +142,7 @@ class CudaBackend final : public Backend {
     check(cudaMemcpyAsync(target, device, bytes, cudaMemcpyDeviceToHost, stream_.handle()), "to download");
   }
   std::unique_ptr<Fence> make_fence() override { return std::make_unique<Event>(stream_); }
+  std::unique_ptr<DeviceTimer> make_timer() override { return std::make_unique<EventTimer>(stream_); }
 
   Graph capture(const std::function<void()>& enqueue_ops) override {
     stream_.enter(Part::kBetween);

@@ -63,7 +63,6 @@ __device__ void add_near(WarpLines<Width, Own>& lines, int row, KvTile<Width> ti
   near.mix(scores, Own, [&](int, int element) {
     return tile.values().as_values(first_key, near.first_element() + element);
   });
-  near.end_segment();
 #pragma unroll
   for (int which = 0; which < 2; ++which) {
     if (lines.own[which].row == row) lines.folded.fold_line(which, near.softmax[which], near.values);

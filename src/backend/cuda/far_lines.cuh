@@ -132,8 +132,7 @@ struct Partial : RunningMix<Own> {
     if constexpr (kIsHopper && Own == Width) {
       auto& sums = reinterpret_cast<float (&)[Width / 2]>(values);
       std::uint32_t a[kTileKeys / 16][4];
-#pragma unroll
-      for (int key = 0; key < kTileKeys; key += 16) pack_weights(weights, key, a[key / 16]);
+      pack_and_count(softmax, weights, a);
       const std::uint64_t b = describe_operand(tile.values().base, Half::kHalfBytes);
       pin(sums);
       wgmma_fence();
@@ -256,7 +255,6 @@ struct WarpLines {
         segment.add_keys(queries, own, count, tile, walk.key, args.scale, board);
       });
       if (!walk.ends_segment()) continue;
-      segment.end_segment();
       Spread ? segment.store(args, own, walk.segment) : folded.fold_in(segment);
       segment = {};
     }

@@ -17,9 +17,9 @@ struct Barrier {
   __device__ void arrive() const {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
-  // Makes the current phase also wait for this thread's copy_async() calls so far.
-  __device__ void await_copies_too() const {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  // Arrives once this thread's copy_async() calls so far have ended.
+  __device__ void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
   }
   __device__ void arrive_in_block(int rank) const {
     asm volatile(
@@ -76,12 +76,21 @@ __device__ inline void prefetch_map(const CUtensorMap* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map));
 }
 
-// A 2-D TMA copy. What lies outside the matrix arrives as zeros.
+// TMA copies in two and three dimensions. What lies outside the matrix arrives as zeros.
 __device__ inline void copy_box(std::uint32_t to, const CUtensorMap* map, int col, int row, Barrier done) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], "
       "[%4];" ::"r"(to),
       "l"(map), "r"(col), "r"(row), "r"(done.address)
+      : "memory");
+}
+
+__device__ inline void copy_box(std::uint32_t to, const CUtensorMap* map, int col, int head, int row,
+                                Barrier done) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], "
+      "[%5];" ::"r"(to),
+      "l"(map), "r"(col), "r"(head), "r"(row), "r"(done.address)
       : "memory");
 }
 

@@ -135,7 +135,6 @@ class Attention {
 
   // Each block folds and writes a share of the elements.
   __device__ void finish() {
-    partial_.end_segment();
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < 2 * kSteps; ++i) {

@@ -138,12 +138,15 @@ __device__ void weigh_tiles(const typename Job::Args& args, Room<Job>& room) {
       if (__any_sync(kWholeWarp, max(seen[0].x, seen[1].x) > 0 || min(seen[0].y, seen[1].y) < kTileKeys))
         mask_scores(scores, seen);
       auto& steps = reinterpret_cast<StepScores(&)[2]>(scores);
-      const auto weigh = [&]<int Which> {
+      float factors[2][2];  // by step and line
+      std::uint32_t weights[2][kStepKeys / 16][4];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
         const auto all = [](int) { return true; };
-        const float first = weigh_line<Which>(softmax[Which], steps[0], job.scale(), all);
-        return float2{first, weigh_line<Which>(softmax[Which], steps[1], job.scale(), all)};
-      };
-      const float2 factors[] = {weigh.template operator()<0>(), weigh.template operator()<1>()};
+        factors[i][0] = weigh_line<0>(softmax[0], steps[i], job.scale(), all);
+        factors[i][1] = weigh_line<1>(softmax[1], steps[i], job.scale(), all);
+        pack_and_count(softmax, steps[i], weights[i]);
+      }
       const bool ends_segment = job.ends_segment();
       job.advance();
       goes_on = uniform(job.goes_on() ? 1 : 0) != 0;
@@ -151,16 +154,14 @@ __device__ void weigh_tiles(const typename Job::Args& args, Room<Job>& room) {
       room.passed.await_empty(step);
 #pragma unroll
       for (int i = 0; i < kTileKeys / 16; ++i) {
-        std::uint32_t a[4];
-        pack_weights(steps[i / 2], i % 2 * 16, a);
+        const std::uint32_t* a = weights[i / 2][i % 2];
         out.weights[i][group_thread()] = {a[0], a[1], a[2], a[3]};
       }
 #pragma unroll
       for (int which = 0; which < 2; ++which) {
-        if (lane() % 4 == 0) out.factors[own_line(which)] = factors[which];
+        if (lane() % 4 == 0) out.factors[own_line(which)] = {factors[0][which], factors[1][which]};
         if (!ends_segment) continue;
-        const float total = warp_sum<4>(softmax[which].total);
-        if (lane() % 4 == 0) out.softmaxes[own_line(which)] = {softmax[which].top, total};
+        if (lane() % 4 == 0) out.softmaxes[own_line(which)] = softmax[which];
         softmax[which] = {};
       }
       if (group_thread() == 0) out.job = index, out.ends_segment = ends_segment, out.ends_job = !goes_on;

@@ -11,6 +11,7 @@
 namespace forerun::cuda::far {
 
 constexpr int kConsumerWarps = kWideLines / 16;
+static_assert(kNearKeys == kBlockTokens);
 
 struct Job {
   int first_row;
@@ -20,16 +21,18 @@ struct Job {
   int far_begin;
   int far_end;
   bool has_new_keys;  // among the far ones
-  // The offset between consecutive rows' near keys in a tile: 1 in prefill, where they overlap, and 16 in a
-  // tree.
-  int near_stride;
+  bool is_prefill;
   int2 spans[kWideLines];     // Line::span_of()
   uchar2 places[kWideLines];  // each line's row in the job, and its head in the group
   int first_head;
 
+  // In a tree, each row has its own lines in a tile of near keys. In prefill the rows' keys overlap, and a
+  // tile has whole KV blocks.
   __device__ int rows_in_near_tile(int keys) const {
-    return near_stride == 1 ? keys - kNearKeys + 1 : keys / kNearKeys;
+    return is_prefill ? keys - 2 * kNearKeys : keys / kNearKeys;
   }
+  __device__ int near_stride() const { return is_prefill ? 1 : kNearKeys; }
+  __device__ int first_near_line() const { return is_prefill ? (spans[0].y + 1) % kBlockTokens : 0; }
 
   __device__ Line line(int index) const {
     const uchar2 place = places[index];
@@ -74,6 +77,7 @@ struct Room {
 
 struct WideArgs {
   CUtensorMap cache;  // its rows are the keys and values of all cells and heads
+  CUtensorMap queries;
   AttentionArgs attention;
   int row_tiles;
   unsigned* counter;  // deals out the jobs after each block's first; if null, the blocks take turns
@@ -88,6 +92,7 @@ class Producer {
   __device__ void run(int warp) {
     if (warp == 3) return deal_jobs();
     if (warp == 2) {
+      clear_unused_queries();
       room_.for_each_job([&](const Job& job, unsigned index) { fetch_queries(job, index); });
     } else {
       room_.for_each_job([&](const Job& job, unsigned) {
@@ -95,7 +100,7 @@ class Producer {
         if (threadIdx.x == 0) room_.far_fetched().arrive();
         for (int first = 0; !Spread && args_.finishes && first < job.rows;
              first += job.rows_in_near_tile(kKeys))
-          fetch_near(job, first, warp);
+          job.is_prefill ? fetch_near_of_chunk(job, first, warp) : fetch_near_of_tree(job, first, warp);
       });
     }
     commit_copies();
@@ -153,36 +158,31 @@ class Producer {
       job.slot = rows.run.slot;
       job.first_head = rows.kv_head * group, job.far_begin = begin, job.far_end = end;
       job.has_new_keys = round_up(end, int{kBlockTokens}) > rows.run.cached;
-      job.near_stride = rows.run.is_prefill ? 1 : kNearKeys;
+      job.is_prefill = rows.run.is_prefill;
     }
     __syncwarp();
     return Spread ? Walk<kKeys>(begin, end).goes_on() : rows.rows > 0;
   }
 
-  // Copies 32 lines. Lane i passes the start of line first + i, in units of `Unit` elements, or -1 for zeros.
-  template <int Unit>
-  __device__ static void copy_lines(auto to, int first, const Bf16* from, int own) {
-#pragma unroll 8
-    for (int i = 0; i < kWarp; i += kWarp / kPieces) {
-      const int line = i + lane() / kPieces;
-      const int start = __shfl_sync(kWholeWarp, own, line);
-      copy_async(to.at(first + line, lane() % kPieces),
-                 from + lane() % kPieces * 8 + std::size_t{static_cast<unsigned>(max(start, 0))} * Unit,
-                 start >= 0);
-    }
+  __device__ int used_lines() const {
+    return kWideLines / args_.cache.heads.group() * args_.cache.heads.group();
   }
 
+  // No copy writes these lines, and NaNs in them would keep their warp off the softmax's fast path.
+  __device__ void clear_unused_queries() const {
+    for (int line = used_lines(); line < kWideLines && lane() < kPieces; ++line)
+      room_.query_lines().put(line, lane(), {});
+    fence_async_proxy();
+  }
+
+  // The lines after a job's last get the queries of the batch's next rows.
   __device__ void fetch_queries(const Job& job, unsigned index) const {
     room_.queries.await_empty(index);
     wait_for_earlier_kernels();
-#pragma unroll 1
-    for (int first = 0; first < kWideLines; first += kWarp) {
-      const Line line = job.line(first + lane());
-      const Bf16* from = args_.queries.template row<Bf16>(0);
-      const int start = line.row * (args_.queries.stride / 64) + line.head * (Width / 64);
-      copy_lines<64>(room_.query_lines(), first, from, line.row >= 0 ? start : -1);
-    }
-    room_.queries.publish(index);
+    room_.queries.publish(index, used_lines() * Width * static_cast<int>(sizeof(Bf16)));
+    if (const int element = lane() * 64; element < Width)
+      copy_box(room_.query_lines().at(0, element / 8), &wide_.queries, element, job.first_head, job.first_row,
+               room_.queries.full(index));
   }
 
   // The line of a cell's key (half 0) or value (half 1) in the cache.
@@ -190,52 +190,68 @@ class Producer {
     return (args_.cache.tile_of(cell / kBlockTokens, kv_head) + half) * kBlockTokens + cell % kBlockTokens;
   }
 
-  // A lane copies 64 elements of a KV block. The near keys follow the far ones, so this sequence has written
-  // every cell of the last block. Blocks that no row sees come from outside the tensor, as zeros.
-  __device__ void fetch_far(const Job& job, int half) {
-    const DeviceSpan<int> blocks = args_.batch.blocks[job.slot];
+  // Fetches the first `count` keys of the tile that starts at `first_key`, in whole KV blocks. A lane copies
+  // 64 elements of one. Blocks with no key from job.far_begin to `end` come from outside the tensor, as
+  // zeros.
+  __device__ void fetch_blocks(const Job& job, int half, int first_key, int count, int end, bool are_new) {
     const int own_key = lane() % kBlocks * kBlockTokens;
     const int element = lane() / kBlocks * 64;
-    for (Walk<kKeys> walk(job.far_begin, job.far_end); walk.goes_on(); walk.advance(), ++step_) {
-      const int key = walk.key + own_key;
-      const bool is_seen = key + kBlockTokens > walk.begin && key < walk.end;
-      const int line =
-          is_seen ? line_of(blocks[key / kBlockTokens] * kBlockTokens, job.kv_head, half) : -kBlockTokens;
-      if (job.has_new_keys) wait_for_earlier_kernels();
-      const Barrier full = room_.tiles[half].full(step_);
-      room_.tiles[half].await_empty(step_);
-      if (lane() == 0) full.arrive_expecting(Room<Width>::Tile::kBytes);
-      __syncwarp();
-      if (element < Width)
-        copy_box(room_.tile(half, step_).at(own_key, element / 8), &wide_.cache, element, line, full);
-    }
+    const int key = first_key + own_key;
+    const bool is_seen = key + kBlockTokens > job.far_begin && key < end;
+    const int line =
+        is_seen ? line_of(args_.batch.blocks[job.slot][key / kBlockTokens] * kBlockTokens, job.kv_head, half)
+                : -kBlockTokens;
+    if (are_new) wait_for_earlier_kernels();
+    Channel<Room<Width>::kStages>& channel = room_.tiles[half];
+    channel.await_empty(step_);
+    channel.publish(step_, round_up(count, int{kBlockTokens}) * Width * static_cast<int>(sizeof(Bf16)));
+    if (element < Width && own_key < count)
+      copy_box(room_.tile(half, step_).at(own_key, element / 8), &wide_.cache, element, line,
+               channel.full(step_));
+    ++step_;
   }
 
-  // The cell for a line of the near tile that starts at the job's row `first`, or -1 if no row sees it.
-  __device__ int near_cell(const Job& job, int first, int line) const {
-    const int skipped = job.near_stride == 1 ? max(line - (kNearKeys - 1), 0) : line / kNearKeys;
-    if (first + skipped >= job.rows) return -1;
-    const int key = line - skipped * job.near_stride;
-    const auto [begin, position] = job.spans[(first + skipped) * args_.cache.heads.group()];
-    const int row = job.first_row + first + skipped;
-    const int cell = args_.batch.near_cells[row][key];
-    return args_.batch.rows[row].run >= 0 && position - kNearKeys + 1 + key >= begin ? cell : -1;
+  // The near keys follow the far ones, so this sequence has written every cell of the last block.
+  __device__ void fetch_far(const Job& job, int half) {
+    for (Walk<kKeys> walk(job.far_begin, job.far_end); walk.goes_on(); walk.advance())
+      fetch_blocks(job, half, walk.key, kKeys, walk.end, job.has_new_keys);
   }
 
-  __device__ void fetch_near(const Job& job, int first, int half) {
+  // These two fetch the near keys of the job's rows from `first` on.
+  __device__ void fetch_near_of_chunk(const Job& job, int first, int half) {
+    const int first_key = job.spans[0].y + first + 1 - kNearKeys - job.first_near_line();
+    const int end = job.spans[0].y + min(job.rows, first + job.rows_in_near_tile(kKeys));
+    fetch_blocks(job, half, first_key, end - first_key, end, true);
+  }
+
+  __device__ void fetch_near_of_tree(const Job& job, int first, int half) {
     int cells[kKeys / kWarp];
 #pragma unroll
-    for (int i = 0; i < kKeys / kWarp; ++i) cells[i] = near_cell(job, first, i * kWarp + lane());
-    const int lines = (job.rows - first - 1) * job.near_stride + kNearKeys;
+    for (int i = 0; i < kKeys / kWarp; ++i)
+      cells[i] = near_cell(job, first + 2 * i + lane() / kNearKeys, lane() % kNearKeys);
     wait_for_earlier_kernels();
     room_.tiles[half].await_empty(step_);
 #pragma unroll
     for (int i = 0; i < kKeys / kWarp; ++i) {
-      if (i * kWarp >= lines) break;
-      copy_lines<Width>(room_.tile(half, step_), i * kWarp, args_.cache.data,
-                        cells[i] >= 0 ? line_of(cells[i], job.kv_head, half) : -1);
+      if (first + 2 * i >= job.rows) break;
+      const int own = cells[i] >= 0 ? line_of(cells[i], job.kv_head, half) : -1;
+#pragma unroll 4
+      for (int line = lane() / kPieces; line < kWarp; line += kWarp / kPieces) {
+        const int source = __shfl_sync(kWholeWarp, own, line);
+        copy_async(room_.tile(half, step_).at(i * kWarp + line, lane() % kPieces),
+                   args_.cache.data + lane() % kPieces * 8 + std::int64_t{max(source, 0)} * Width,
+                   source >= 0);
+      }
     }
     room_.tiles[half].publish(step_++);
+  }
+
+  // The cell of a near key of one of the job's rows, or -1 if the row does not see it.
+  __device__ int near_cell(const Job& job, int own_row, int key) const {
+    if (own_row >= job.rows) return -1;
+    const Line line = job.line(own_row * args_.cache.heads.group());
+    const int cell = args_.batch.near_cells[line.row][key];
+    return args_.batch.rows[line.row].run >= 0 && key >= line.first_near ? cell : -1;
   }
 
   const WideArgs& wide_;

@@ -25,22 +25,21 @@ class Consumer {
 #pragma unroll
       for (int step = 0; step < Width / 16; ++step) load_query(step, queries_[step]);
       room_.queries.release(index);
-    } else {
-      fence_async_proxy();
     }
     // Heads of 256 leave no shared memory for the fold. The block's part of the scratch stays in the L2
     // cache.
     float4* folds = kQueriesInRegisters ? room_.folded : args_.folds + blockIdx.x * kFoldQuads<Width>;
     Folded<Width> folded(folds + (threadIdx.x - kThreads));
-    attend_far([&](int segment) {
-      segment_.end_segment();
-      Spread ? segment_.store(args_, {line(0), line(1)}, segment) : folded.add(segment_);
+    attend_far([&](int segment, bool is_last) {
+      if constexpr (Spread) {
+        segment_.store(args_, {line(0), line(1)}, segment);
+      } else {
+        is_last ? folded.finish(segment_) : folded.add(segment_);
+      }
     });
-    segment_ = {};
     if (!Spread && args_.finishes) attend_near();
     if constexpr (!kQueriesInRegisters) room_.queries.release(index);
     if constexpr (!Spread) {
-      folded.finish(segment_);
       const Line lines[] = {line(0), line(1)};
       args_.finishes ? write_results(args_, lines, segment_) : segment_.store(args_, lines, 0);
     }
@@ -53,6 +52,8 @@ class Consumer {
   static constexpr bool kQueriesInRegisters = !Room<Width>::kIsWidest;
   static constexpr int kKeys = Room<Width>::kKeys;
   static constexpr int kSteps = kKeys / kTileKeys;
+  static constexpr int kNearWidth =
+      kQueriesInRegisters ? Width : 64;  // the near values that fit in registers
 
   __device__ Line line(int which) const { return job_.line(warp_ * 16 + which * 8 + lane() / 4); }
   __device__ auto& value_sums() { return reinterpret_cast<float (&)[Width / 2]>(segment_.values); }
@@ -97,30 +98,34 @@ class Consumer {
     const auto all = [](int) { return true; };
     const float2 factors{weigh_line<0>(segment_.softmax[0], own, args_.scale, all),
                          weigh_line<1>(segment_.softmax[1], own, args_.scale, all)};
-#pragma unroll
-    for (int key = 0; key < kTileKeys; key += 16) pack_weights(own, key, weights[key / 16]);
+    pack_and_count(segment_.softmax, own, weights);
     return factors;
   }
 
-  // The fast path of weigh() for a whole tile: it keeps the current top, and skips the row maximum. If the
-  // weights' sum is small, no score would have moved the top, so the bits are the same. Otherwise it changes
-  // no softmax, and returns false.
+  // The fast path of weigh() for a whole tile. It skips the row maximum, and assumes that the top stays, or
+  // becomes 0 in a new segment. The sums of the weights show whether weigh() would have chosen that top. If
+  // not, it changes no softmax, and returns false.
   __device__ bool weigh_under_same_top(const float (&scores)[kKeys / 2], Weights (&weights)[kSteps]) {
-    constexpr float kSafeSum = 1 << (kTopSlack - 1);
+    constexpr float kLargestSum = 1ULL << (kTopSlack - 1);
+    constexpr float kLeastFirstSum = kTileKeys / kLargestSum;
     Softmax(&softmax)[2] = segment_.softmax;
-    float totals[] = {softmax[0].total, softmax[1].total};
+    const float tops[] = {origin_for(softmax[0].top), origin_for(softmax[1].top)};
+    float totals[] = {softmax[0].total, 0, softmax[1].total, 0};
+    bool holds = true;
 #pragma unroll
     for (int i = 0; i < kKeys / 4; ++i) {
-      const float first = exp2_fast(fmaf(scores[2 * i], args_.scale, -softmax[i % 2].top));
-      const float second = exp2_fast(fmaf(scores[2 * i + 1], args_.scale, -softmax[i % 2].top));
-      weights[i / 16][i / 4 % 4][i % 4] = pack_pair(first, second);
-      totals[i % 2] += sum_of_pair(pack_pair(first, second));
+      const auto weight = [&](int j) {
+        return exp2_fast(fmaf(scores[2 * i + j], args_.scale, -tops[i % 2]));
+      };
+      weights[i / 16][i / 4 % 4][i % 4] = pack_pair(weight(0), weight(1));
+      if (i % 4 == 3) add_to_totals(totals, weights[i / 16][i / 4 % 4]);
+      if (i + 1 == kTileKeys / 4) holds = fminf(totals[0], totals[2]) >= kLeastFirstSum;
     }
-    if (!__all_sync(kWholeWarp,
-                    totals[0] - softmax[0].total <= kSafeSum && totals[1] - softmax[1].total <= kSafeSum))
-      return false;
-    softmax[0].total = totals[0];
-    softmax[1].total = totals[1];
+    holds =
+        holds & (totals[0] - softmax[0].total <= kLargestSum) & (totals[2] - softmax[1].total <= kLargestSum);
+    if (!__all_sync(kWholeWarp, holds)) return false;
+    softmax[0] = {tops[0], totals[0]};
+    softmax[1] = {tops[1], totals[2]};
     return true;
   }
 
@@ -139,8 +144,8 @@ class Consumer {
     asm volatile("bar.arrive %0, %1;" ::"r"(2 - warp_ / 4), "n"(2 * kThreads) : "memory");
   }
 
-  // Calls end_segment(index) whenever segment_ is complete. A turn is one tile's values and the next one's
-  // scores.
+  // Calls end_segment(index, is_last) whenever segment_ is complete. A turn is one tile's values and the next
+  // one's scores.
   __device__ void attend_far(auto end_segment) {
     Walk<kKeys> walk(uniform(job_.far_begin), uniform(job_.far_end));
     if (!walk.goes_on()) return;
@@ -164,7 +169,7 @@ class Consumer {
       if (segment >= 0) room_.tiles[1].release(step_ - 1);
       const bool keeps = walk.segment == segment;
       if (!keeps && segment >= 0) {
-        end_segment(segment);
+        end_segment(segment, false);
         segment_.softmax[0] = segment_.softmax[1] = {};
       }
       segment = walk.segment;
@@ -175,7 +180,7 @@ class Consumer {
       Weights weights[kSteps];
       float2 factors{1, 1};  // for the values so far, before the tile's second step
       bool shrinks_again = false;
-      if (!keeps || !weigh_under_same_top(scores, weights)) {
+      if (!weigh_under_same_top(scores, weights)) {
         const float2 first = weigh(scores, 0, weights[0]);
         if constexpr (kSteps > 1) factors = weigh(scores, 1, weights[1]);
         if (keeps && shrinks(first)) rescale(first);
@@ -202,13 +207,15 @@ class Consumer {
     wgmma_wait<0>();
     pin(value_sums());
     room_.tiles[1].release(step_ - 1);
-    end_segment(segment);
+    end_segment(segment, true);
   }
 
-  // Leaves the near keys' result in segment_. Each row has other keys, so the warp takes its rows one by one
-  // with mma.sync. The other rows' lines get weights of zero, which change no bit of their sums.
+  // Folds the near keys into segment_, which holds the far keys' result. Each row has other keys, so the warp
+  // takes its rows one by one with mma.sync. The other rows' lines get weights of zero, which change no bit
+  // of their sums.
   __device__ void attend_near() {
-    const int stride = job_.near_stride;
+    const int stride = job_.near_stride();
+    const int first_line = job_.first_near_line();
     const int in_tile = job_.rows_in_near_tile(kKeys);
     const Line lines[] = {line(0), line(1)};
     const int rows[] = {lines[0].row - job_.first_row, lines[1].row - job_.first_row};
@@ -224,7 +231,7 @@ class Consumer {
         for (int step = 0; step < Width / 16; ++step) {
           auto& a = queries_[kQueriesInRegisters ? step : 0];
           if constexpr (!kQueriesInRegisters) load_query(step, a);
-          const uint4 b = room_.tile(0, step_).as_keys((row - first) * stride, step * 16);
+          const uint4 b = room_.tile(0, step_).as_keys(first_line + (row - first) * stride, step * 16);
           mma(sums[0], a, b.x, b.y);
           mma(sums[1], a, b.z, b.w);
         }
@@ -238,25 +245,36 @@ class Consumer {
         const int from = rows[which] >= begin && rows[which] < end ? lines[which].first_near : kNearKeys;
         return [from](int key) { return key >= from; };
       };
-      weigh_line<0>(segment_.softmax[0], scores, args_.scale, seen_by(0));
-      weigh_line<1>(segment_.softmax[1], scores, args_.scale, seen_by(1));
-      std::uint32_t weights[4];
-      pack_weights(scores, 0, weights);
+      Softmax near[2];
+      weigh_line<0>(near[0], scores, args_.scale, seen_by(0));
+      weigh_line<1>(near[1], scores, args_.scale, seen_by(1));
+      std::uint32_t weights[1][4];
+      pack_and_count(near, scores, weights);
+      const Fold folds[] = {{segment_.softmax[0], near[0]}, {segment_.softmax[1], near[1]}};
       room_.tiles[1].await_full(step_);
-#pragma unroll 1
-      for (int row = begin; row < end; ++row) {
-        const auto of_row = [&](int i) { return rows[i % 2] == row ? weights[i] : 0; };
-        const std::uint32_t a[] = {of_row(0), of_row(1), of_row(2), of_row(3)};
 #pragma unroll
-        for (int element = 0; element < Width; element += 16) {
-          const uint4 b = room_.tile(1, step_).as_values((row - first) * stride, element);
-          mma(segment_.values[element / 8], a, b.x, b.y);
-          mma(segment_.values[element / 8 + 1], a, b.z, b.w);
+      for (int part = 0; part < Width; part += kNearWidth) {
+        float values[kNearWidth / 8][4] = {};
+#pragma unroll 1
+        for (int row = begin; row < end; ++row) {
+          const auto of_row = [&](int i) { return rows[i % 2] == row ? weights[0][i] : 0; };
+          const std::uint32_t a[] = {of_row(0), of_row(1), of_row(2), of_row(3)};
+#pragma unroll
+          for (int element = 0; element < kNearWidth; element += 16) {
+            const uint4 b =
+                room_.tile(1, step_).as_values(first_line + (row - first) * stride, part + element);
+            mma(values[element / 8], a, b.x, b.y);
+            mma(values[element / 8 + 1], a, b.z, b.w);
+          }
+        }
+#pragma unroll
+        for (int i = 0; i < kNearWidth / 2; ++i) {
+          float& value = segment_.values[part / 8 + i / 4][i % 4];
+          value = folds[i % 4 / 2](value, values[i / 4][i % 4]);
         }
       }
       room_.tiles[1].release(step_);
     }
-    segment_.end_segment();
   }
 
   const AttentionArgs& args_;
@@ -276,7 +294,8 @@ __global__ void __launch_bounds__(3 * kThreads, 1)
   auto& room = *reinterpret_cast<Room<Width>*>(memory);
   let_next_kernel_start();
   if (threadIdx.x == 0 || threadIdx.x == kWarp) room.tiles[threadIdx.x / kWarp].init(kConsumerWarps);
-  if (threadIdx.x == 2 * kWarp) room.queries.init(kConsumerWarps), prefetch_map(&args.cache);
+  if (threadIdx.x == 2 * kWarp)
+    room.queries.init(kConsumerWarps), prefetch_map(&args.cache), prefetch_map(&args.queries);
   if (threadIdx.x == 3 * kWarp) room.job.init(kConsumerWarps + 3), room.far_fetched().init(1);
   publish_barriers();
   __syncthreads();
@@ -296,11 +315,15 @@ __global__ void __launch_bounds__(3 * kThreads, 1)
 
 template <int Width>
 void launch_wide(Stream& stream, const AttentionArgs& attention, int workers) {
+  const Matrix queries = attention.queries;
+  const Heads heads = attention.cache.heads;
   // The cache's size is not known here, and only the block tables say what is read.
   const WideArgs args{
-      describe_lines({attention.cache.data, INT_MAX, Width, Width}, sizeof(Bf16), kBlockTokens), attention,
-      row_tiles(attention, kWideLines), stream.counters()};
-  const int jobs = args.row_tiles * attention.cache.heads.kv;
+      describe_lines({attention.cache.data, INT_MAX, Width, Width}, sizeof(Bf16), kBlockTokens),
+      describe_heads({queries.data, attention.batch.rows.size, heads.queries * Width, queries.stride}, Width,
+                     heads.group(), kWideLines / heads.group()),
+      attention, row_tiles(attention, kWideLines), stream.counters()};
+  const int jobs = args.row_tiles * heads.kv;
   const Launch shape{
       .grid = dim3(attention.spread ? jobs : lesser(jobs, stream.multiprocessors()), 1, workers),
       .threads = 3 * kThreads,

@@ -16,22 +16,24 @@ struct Channel {
 
   __device__ void init(int reading_warps, int writing_warps = 1) const {
     for (int slot = 0; slot < Slots; ++slot) {
-      full(slot).init(writing_warps);
+      full(slot).init(writing_warps * (kWarp + 1));
       empty(slot).init(reading_warps);
     }
   }
   __device__ void await_empty(unsigned n) const { empty(n).wait(static_cast<int>(n / Slots % 2 ^ 1)); }
   __device__ void await_full(unsigned n) const { full(n).wait(static_cast<int>(n / Slots % 2)); }
 
-  // A whole warp calls these. publish() covers its stores and its copy_async() calls.
-  __device__ void publish(unsigned n) const {
-    full(n).await_copies_too();
+  // A whole warp calls these. publish() covers its stores, its copy_async() calls so far, and `coming` bytes
+  // of TMA copies.
+  __device__ void publish(unsigned n, int coming = 0) const {
+    full(n).arrive_after_copies();
     __syncwarp();
-    if (threadIdx.x % kWarp == 0) full(n).arrive();
+    if (lane() == 0) full(n).arrive_expecting(coming);
+    __syncwarp();
   }
-  __device__ void release(unsigned n, unsigned for_warps = 1) const {
+  __device__ void release(unsigned n, int for_warps = 1) const {
     __syncwarp();
-    if (threadIdx.x % kWarp < for_warps) empty(n).arrive();
+    if (lane() < for_warps) empty(n).arrive();
   }
 };
 
