@@ -2,7 +2,7 @@
 
 #include "base/fail.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <map>
@@ -18,7 +18,6 @@ namespace {
 Json completion_json(const Completion& completion) {
   const Stats& stats = completion.stats;
   Json line{{"text", completion.text},
-            {"prompt_token_ids", completion.prompt_token_ids},
             {"token_ids", completion.token_ids},
             {"logprobs", completion.logprobs},
             {"finish_reason", completion.finish_reason == FinishReason::kStop ? "stop" : "length"},
@@ -137,6 +136,9 @@ void BatchEntry::add(int sequence, Update update) {
     finish_batch(200, body, nullptr);
   } else if (completion) {
     finish_plain(completion_json(*completion));
+    // As JSON values, a long prompt's ids would take a few percent of the time that a GPU needs to read it.
+    output_.insert(output_.rfind('}'),
+                   fmt::format(R"(,"prompt_token_ids":[{}])", fmt::join(completion->prompt_token_ids, ",")));
   }
 }
 

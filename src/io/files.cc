@@ -30,6 +30,8 @@ void check_shape(std::string_view text, std::string_view source, JsonLimits limi
 // Puts `before` and `after` around each NaN, Infinity and -Infinity.
 std::string wrap_non_finite(std::string_view json, std::string_view before, std::string_view after) {
   constexpr std::array<std::string_view, 3> kWords{"NaN", "Infinity", "-Infinity"};
+  if (std::ranges::all_of(kWords, [&](auto word) { return json.find(word) == std::string_view::npos; }))
+    return std::string(json);
   std::string replaced;
   replaced.reserve(json.size());
   for (JsonScanner scanner; !json.empty();) {

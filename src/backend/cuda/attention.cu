@@ -81,19 +81,20 @@ struct Near {
       step(query.x, query.y, keys().as_keys(0, element));
       step(query.z, query.w, keys().as_keys(0, element + 16));
     }
-    Softmax softmax[2];
-    weigh_line<0>(softmax[0], scores, scale, [first_seen](int key) { return key >= first_seen; });
-    std::uint32_t weights[1][4];
-    pack_and_count(softmax, scores, weights);
-    if (lane() % 4 == 0) shared.softmaxes[lane() / 4] = {softmax[0].top, softmax[0].total};
+    Softmax softmax;
+    weigh_line<0>(softmax, scores, scale, [first_seen](int key) { return key >= first_seen; });
+    softmax.total = warp_sum<4>(softmax.total);
+    if (lane() % 4 == 0) shared.softmaxes[lane() / 4] = {softmax.top, softmax.total};
+    std::uint32_t weights[4];
+    pack_weights(scores, 0, weights);
     __syncwarp();
     auto* out = reinterpret_cast<float2*>(shared.mixed[lane() / 4]) + lane() % 4;
 #pragma unroll
     for (int element = 0; element < Width; element += 16) {
       const uint4 b = values().as_values(0, element);
       float sums[2][4] = {};
-      mma(sums[0], weights[0], b.x, b.y);
-      mma(sums[1], weights[0], b.z, b.w);
+      mma(sums[0], weights, b.x, b.y);
+      mma(sums[1], weights, b.z, b.w);
       out[element / 2] = {sums[0][0], sums[0][1]};
       out[element / 2 + 4] = {sums[1][0], sums[1][1]};
     }

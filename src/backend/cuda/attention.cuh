@@ -70,9 +70,13 @@ struct Fold {
   }
 };
 
+// A total counts the weights as the values get them, rounded to bf16. A dominant weight's rounding then
+// cancels.
+__device__ inline float sum_of_pair(std::uint32_t weights) { return first_of(weights) + second_of(weights); }
+
 // An online softmax step for one of a thread's two lines: turns dot products into weights, and returns the
-// factor that rescales the earlier ones. If the line sees none of these keys, its state keeps every bit.
-// pack_and_count() must follow.
+// factor that rescales the earlier ones. If the line sees none of these keys, its state keeps every bit. Each
+// of the line's four threads holds a part of the total.
 template <int Which, int Eights, class Sees>
 __device__ float weigh_line(Softmax& state, float (&scores)[Eights][4], float scale, Sees sees) {
   float top = -INFINITY;
@@ -87,9 +91,11 @@ __device__ float weigh_line(Softmax& state, float (&scores)[Eights][4], float sc
   const float shrink = exp2_fast(state.top - origin_for(top));
   state = {top, state.total * shrink};
 #pragma unroll
-  for (int i = 0; i < 2 * Eights; ++i) {
-    float& score = scores[i / 2][2 * Which + i % 2];
-    score = exp2_fast(fmaf(score, scale, -origin_for(top)));
+  for (int i = 0; i < Eights; ++i) {
+    float* pair = scores[i] + 2 * Which;
+    pair[0] = exp2_fast(fmaf(pair[0], scale, -origin_for(top)));
+    pair[1] = exp2_fast(fmaf(pair[1], scale, -origin_for(top)));
+    state.total += sum_of_pair(pack_pair(pair[0], pair[1]));
   }
   return shrink;
 }
@@ -120,32 +126,11 @@ __device__ void pack_weights(const float (&weights)[Eights][4], int key, std::ui
     a[i] = pack_pair(weights[key / 8 + i / 2][i % 2 * 2], weights[key / 8 + i / 2][i % 2 * 2 + 1]);
 }
 
-// Adds the weights of 16 keys to both lines' totals, in totals[0] and totals[2], by multiplying them with
-// ones. That takes one instruction, and counts the weights as the values get them, so a dominant weight's
-// rounding to bf16 cancels.
-__device__ inline void add_to_totals(float (&totals)[4], const std::uint32_t (&weights)[4]) {
-  constexpr std::uint32_t kOnes = 0x3f803f80U;
-  mma(totals, weights, kOnes, kOnes);
-}
-
-// Packs all weights as A operands, and adds them to the totals.
-template <int Eights>
-__device__ void pack_and_count(Softmax (&states)[2], const float (&weights)[Eights][4],
-                               std::uint32_t (&a)[Eights / 2][4]) {
-#pragma unroll
-  for (int key = 0; key < 8 * Eights; key += 16) pack_weights(weights, key, a[key / 16]);
-  float totals[] = {states[0].total, 0, states[1].total, 0};
-#pragma unroll
-  for (int i = 0; i < Eights / 2; ++i) add_to_totals(totals, a[i]);
-  states[0].total = totals[0];
-  states[1].total = totals[2];
-}
-
 // A warp's online softmax and weighted values over tiles of keys, for 16 lines. A thread has two lines, and
 // in each line two of every 8 keys or elements.
 template <int Width>
 struct RunningMix {
-  Softmax softmax[2];
+  Softmax softmax[2];  // the totals are complete only after end_segment()
   float values[Width / 8][4] = {};
 
   template <int Which, int Eights, class Sees>
@@ -158,19 +143,23 @@ struct RunningMix {
   // Adds weights times values. operands(key, element) gives the B operands of 16 keys and 16 elements, of
   // which x and y serve the first 8 elements.
   template <int Eights, class Operands>
-  __device__ void mix(const float (&weights)[Eights][4], int width, Operands operands) {
-    std::uint32_t a[Eights / 2][4];
-    pack_and_count(softmax, weights, a);
+  __device__ void mix(const float (&weights)[Eights][4], Operands operands) {
 #pragma unroll
     for (int key = 0; key < 8 * Eights; key += 16) {
+      std::uint32_t a[4];
+      pack_weights(weights, key, a);
 #pragma unroll
       for (int element = 0; element < Width; element += 16) {
-        if (element >= width) continue;
         const uint4 b = operands(key, element);
-        mma(values[element / 8], a[key / 16], b.x, b.y);
-        mma(values[element / 8 + 1], a[key / 16], b.z, b.w);
+        mma(values[element / 8], a, b.x, b.y);
+        mma(values[element / 8 + 1], a, b.z, b.w);
       }
     }
+  }
+
+  __device__ void end_segment() {
+#pragma unroll
+    for (Softmax& state : softmax) state.total = warp_sum<4>(state.total);
   }
 };
 

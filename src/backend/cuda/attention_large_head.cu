@@ -83,7 +83,7 @@ class Slice {
     score(keys, scores);
     mix.weigh<0>(scores, args_.scale, [&](int key) { return sees(0, key); });
     mix.weigh<1>(scores, args_.scale, [&](int key) { return sees(1, key); });
-    mix.mix(scores, kSlice, [&](int key, int element) {
+    mix.mix(scores, [&](int key, int element) {
       const auto of = [&](int i, int halves) {
         return __byte_perm(word_of(values[key / 4 + i], element / 16),
                            word_of(values[key / 4 + i + 1], element / 16), halves);
@@ -189,6 +189,7 @@ __global__ void __launch_bounds__(kMaxSlices* kWarp)
       });
     }
     if (!walk.ends_segment()) continue;
+    segment.end_segment();
     args.spread ? store_part(args, lines, walk.segment, segment) : folded.fold_in(segment);
     segment = {};
   }
@@ -217,6 +218,7 @@ __global__ void __launch_bounds__(kMaxSlices* kWarp)
   Slice<InBytes, kNearKeys>(args, lines, shared).add_keys(near, keys.cell, [&](int, int key) {
     return key >= keys.first_seen;
   });
+  near.end_segment();
   SliceMix all;
 #pragma unroll 4
   for (int part = keys.first_part; part < keys.end_part; ++part) all.fold_in(load_part(args, lines, part));

@@ -60,9 +60,10 @@ __device__ void add_near(WarpLines<Width, Own>& lines, int row, KvTile<Width> ti
                 [&](int key) { return key >= lines.own[0].first_near; });
   weigh_line<1>(near.softmax[1], scores, lines.args.scale,
                 [&](int key) { return key >= lines.own[1].first_near; });
-  near.mix(scores, Own, [&](int, int element) {
+  near.mix(scores, [&](int, int element) {
     return tile.values().as_values(first_key, near.first_element() + element);
   });
+  near.end_segment();
 #pragma unroll
   for (int which = 0; which < 2; ++which) {
     if (lines.own[which].row == row) lines.folded.fold_line(which, near.softmax[which], near.values);

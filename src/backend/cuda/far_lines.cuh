@@ -39,8 +39,8 @@ __device__ void store_part(const AttentionArgs& args, const Line (&lines)[2], in
   }
 }
 
-// Shared memory in which warps that share their lines exchange scores.
-using ScoreBoard = float4[kTileKeys / 8][kWarp];
+// Shared memory in which warps that share their lines exchange scores: [a thread's line][warp][lane].
+using ScoreBoard = float4[2][kTileKeys / 16][kWarp];
 
 // The partial attention result of a warp's 16 lines, for `Own` elements of each. If Own < Width, the block's
 // warps share the lines.
@@ -63,7 +63,7 @@ struct Partial : RunningMix<Own> {
                            int first_key, float scale, ScoreBoard* board) {
     if (!kIsHopper && count <= 0) return;
     Scores scores = {};
-    Own < Width ? score_together(queries, tile, scores, *board) : score(queries, tile, scores);
+    Own < Width ? score_together(queries, tile, count, scores, *board) : score(queries, tile, scores);
     const auto sees_all = [first_key](const Line& line) {
       return (line.row < 0) | ((first_key >= line.begin) & (first_key + kTileKeys <= line.end));
     };
@@ -94,19 +94,24 @@ struct Partial : RunningMix<Own> {
     }
   }
 
-  __device__ static void score_together(const Queries& queries, KvTile<Width> tile, Scores& scores,
+  __device__ static void score_together(const Queries& queries, KvTile<Width> tile, int count, Scores& scores,
                                         ScoreBoard& board) {
     const int warp = static_cast<int>(threadIdx.x / kWarp);
     float own[2][4] = {};
     score_some(queries, tile, 16 * warp, own);
 #pragma unroll
-    for (int i = 0; i < 2; ++i)
-      board[2 * warp + i][threadIdx.x % kWarp] = {own[i][0], own[i][1], own[i][2], own[i][3]};
+    for (int i = 0; i < 4; i += 2)
+      board[i / 2][warp][lane()] = {own[0][i], own[0][i + 1], own[1][i], own[1][i + 1]};
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < kTileKeys / 8; ++i) {
-      const float4 four = board[i][threadIdx.x % kWarp];
-      scores[i][0] = four.x, scores[i][1] = four.y, scores[i][2] = four.z, scores[i][3] = four.w;
+    for (int i = 0; i < 4; i += 2) {
+      if (i > 0 && count <= 8) break;
+#pragma unroll
+      for (int eight = 0; eight < kTileKeys / 8; eight += 2) {
+        const float4 four = board[i / 2][eight / 2][lane()];
+        scores[eight][i] = four.x, scores[eight][i + 1] = four.y;
+        scores[eight + 1][i] = four.z, scores[eight + 1][i + 1] = four.w;
+      }
     }
   }
 
@@ -132,7 +137,8 @@ struct Partial : RunningMix<Own> {
     if constexpr (kIsHopper && Own == Width) {
       auto& sums = reinterpret_cast<float (&)[Width / 2]>(values);
       std::uint32_t a[kTileKeys / 16][4];
-      pack_and_count(softmax, weights, a);
+#pragma unroll
+      for (int key = 0; key < kTileKeys; key += 16) pack_weights(weights, key, a[key / 16]);
       const std::uint64_t b = describe_operand(tile.values().base, Half::kHalfBytes);
       pin(sums);
       wgmma_fence();
@@ -143,7 +149,7 @@ struct Partial : RunningMix<Own> {
       wgmma_wait<0>();
       pin(sums);
     } else {
-      this->mix(weights, Own, [tile](int key, int element) {
+      this->mix(weights, [tile](int key, int element) {
         return tile.values().as_values(key, first_element() + element);
       });
     }
@@ -255,6 +261,7 @@ struct WarpLines {
         segment.add_keys(queries, own, count, tile, walk.key, args.scale, board);
       });
       if (!walk.ends_segment()) continue;
+      segment.end_segment();
       Spread ? segment.store(args, own, walk.segment) : folded.fold_in(segment);
       segment = {};
     }

@@ -81,15 +81,21 @@ class Attention {
     }
   }
 
-  // Each lane names the cell of one key. A key that does not exist arrives as zeros.
+  // Each lane names the cell of one key. Keys and elements that do not exist arrive as zeros.
   __device__ void fetch(int own_cell, int phase) const {
-    const Bf16* own_piece = op_.cells.data + first_col_ + 8 * lane();
+    const auto* from = reinterpret_cast<const uint4*>(op_.cells.data + first_col_) + lane();
+    const std::uint32_t pieces = kept(op_.cells.width / 8);  // of a cell
+    const std::uint32_t to = kept(at(phase, 0, lane()));
+    int cells[kKeys];
 #pragma unroll
-    for (int key = 0; key < kKeys; ++key) {
-      const int cell = __shfl_sync(kWholeWarp, own_cell, key);
-      if (lane() < 2 * steps_)
-        copy_async(at(phase, key, lane()), own_piece + std::int64_t{max(cell, 0)} * op_.cells.width,
-                   cell >= 0);
+    for (int key = 0; key < kKeys; ++key) cells[key] = __shfl_sync(kWholeWarp, own_cell, key);
+    const bool is_inside = lane() < 2 * steps_;
+    if (lane() < 2 * kSteps) {
+#pragma unroll
+      for (int key = 0; key < kKeys; ++key)
+        copy_async(to + key * kPitch * 16,
+                   from + std::uint64_t{pieces} * static_cast<unsigned>(max(cells[key], 0)),
+                   is_inside && cells[key] >= 0);
     }
     commit_copies();
   }
@@ -99,7 +105,7 @@ class Attention {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
-      for (int key = 0; key < kKeys && step < steps_; key += 16) {
+      for (int key = 0; key < kKeys; key += 16) {
         const uint4 b =
             load_operands(at(phase, key + lane() % 8 + lane() / 16 * 8, 2 * step + lane() / 8 % 2));
         mma(scores[key / 8], queries_[step], b.x, b.y);
@@ -110,7 +116,7 @@ class Attention {
     const auto is_key = [count](int key) { return key < count; };
     partial_.weigh<0>(scores, op_.scale * kLog2E, is_key);
     partial_.weigh<1>(scores, op_.scale * kLog2E, is_key);
-    partial_.mix(scores, 16 * steps_, [&](int key, int element) {
+    partial_.mix(scores, [&](int key, int element) {
       return load_transposed(at(phase, key + lane() % 16, element / 8 + lane() / 16));
     });
   }
@@ -135,6 +141,7 @@ class Attention {
 
   // Each block folds and writes a share of the elements.
   __device__ void finish() {
+    partial_.end_segment();
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < 2 * kSteps; ++i) {

@@ -33,6 +33,7 @@ struct TileWeights {
   uint4 weights[kTileKeys / 16][kGroup];  // A operands
   float2 factors[kTileLines];             // for the values so far, before each of the two steps
   Softmax softmaxes[kTileLines];          // if the tile ends a segment
+  std::uint8_t rescales[2][4];            // for each step and warp: whether any of those factors is not 1
   int job;                                // -1 ends the block
   bool ends_segment;
   bool ends_job;
@@ -138,15 +139,12 @@ __device__ void weigh_tiles(const typename Job::Args& args, Room<Job>& room) {
       if (__any_sync(kWholeWarp, max(seen[0].x, seen[1].x) > 0 || min(seen[0].y, seen[1].y) < kTileKeys))
         mask_scores(scores, seen);
       auto& steps = reinterpret_cast<StepScores(&)[2]>(scores);
-      float factors[2][2];  // by step and line
-      std::uint32_t weights[2][kStepKeys / 16][4];
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
+      const auto weigh = [&]<int Which> {
         const auto all = [](int) { return true; };
-        factors[i][0] = weigh_line<0>(softmax[0], steps[i], job.scale(), all);
-        factors[i][1] = weigh_line<1>(softmax[1], steps[i], job.scale(), all);
-        pack_and_count(softmax, steps[i], weights[i]);
-      }
+        const float first = weigh_line<Which>(softmax[Which], steps[0], job.scale(), all);
+        return float2{first, weigh_line<Which>(softmax[Which], steps[1], job.scale(), all)};
+      };
+      const float2 factors[] = {weigh.template operator()<0>(), weigh.template operator()<1>()};
       const bool ends_segment = job.ends_segment();
       job.advance();
       goes_on = uniform(job.goes_on() ? 1 : 0) != 0;
@@ -154,16 +152,22 @@ __device__ void weigh_tiles(const typename Job::Args& args, Room<Job>& room) {
       room.passed.await_empty(step);
 #pragma unroll
       for (int i = 0; i < kTileKeys / 16; ++i) {
-        const std::uint32_t* a = weights[i / 2][i % 2];
+        std::uint32_t a[4];
+        pack_weights(steps[i / 2], i % 2 * 16, a);
         out.weights[i][group_thread()] = {a[0], a[1], a[2], a[3]};
       }
 #pragma unroll
       for (int which = 0; which < 2; ++which) {
-        if (lane() % 4 == 0) out.factors[own_line(which)] = {factors[0][which], factors[1][which]};
+        if (lane() % 4 == 0) out.factors[own_line(which)] = factors[which];
         if (!ends_segment) continue;
-        if (lane() % 4 == 0) out.softmaxes[own_line(which)] = softmax[which];
+        const float total = warp_sum<4>(softmax[which].total);
+        if (lane() % 4 == 0) out.softmaxes[own_line(which)] = {softmax[which].top, total};
         softmax[which] = {};
       }
+      const bool rescales[] = {__any_sync(kWholeWarp, factors[0].x != 1 || factors[1].x != 1) != 0,
+                               __any_sync(kWholeWarp, factors[0].y != 1 || factors[1].y != 1) != 0};
+      if (lane() < 2)
+        out.rescales[lane()][group_thread() / kWarp] = (lane() == 0 ? rescales[0] : rescales[1]) ? 1 : 0;
       if (group_thread() == 0) out.job = index, out.ends_segment = ends_segment, out.ends_job = !goes_on;
       room.passed.publish(step);
     }
@@ -190,7 +194,8 @@ __device__ int2 add_tile(const Room<Job>& room, unsigned step, int half, bool ke
   for (int i = 0; i < 2; ++i) {
     const float factors[] = {(&in.factors[own_line(0)].x)[i], (&in.factors[own_line(1)].x)[i]};
     const uint4 words[] = {in.weights[2 * i][group_thread()], in.weights[2 * i + 1][group_thread()]};
-    if ((keeps || i > 0) && __any_sync(kWholeWarp, factors[0] != 1 || factors[1] != 1)) {
+    // All warps of a warpgroup must wait for their wgmmas at the same places.
+    if ((keeps || i > 0) && uniform(*reinterpret_cast<const int*>(in.rescales[i])) != 0) {
       wgmma_wait<0>();
       pin(sums);
 #pragma unroll

@@ -56,6 +56,8 @@ struct Room {
   Channel<1> queries;
   Channel<2> job;
   std::uint64_t far_fetched_word;
+  // By warpgroup and the step's parity: 1 more than the last step whose values needed rescaling midway.
+  unsigned rescaled_steps[2][2];
 
   // Completes whenever a job's last far keys are on their way.
   __device__ Barrier far_fetched() const { return {shared_address(&far_fetched_word)}; }
@@ -63,6 +65,15 @@ struct Room {
     return {shared_address(tile_bytes[half][step % kStages])};
   }
   __device__ Queries query_lines() const { return {shared_address(query_bytes)}; }
+
+  // Called by one warp at the start. No copy writes the lines after the last whole group, and NaNs in them
+  // would keep their warp off the softmax's fast path.
+  __device__ void clear(int group) {
+    for (int line = kWideLines / group * group; line < kWideLines && lane() < Queries::kPieces; ++line)
+      query_lines().put(line, lane(), {});
+    if (lane() < 4) rescaled_steps[lane() / 2][lane() % 2] = 0;
+    fence_async_proxy();
+  }
 
   // Calls visit(job, index) for each of the block's jobs. A whole warp calls it.
   __device__ void for_each_job(auto visit) const {
@@ -92,7 +103,6 @@ class Producer {
   __device__ void run(int warp) {
     if (warp == 3) return deal_jobs();
     if (warp == 2) {
-      clear_unused_queries();
       room_.for_each_job([&](const Job& job, unsigned index) { fetch_queries(job, index); });
     } else {
       room_.for_each_job([&](const Job& job, unsigned) {
@@ -164,22 +174,13 @@ class Producer {
     return Spread ? Walk<kKeys>(begin, end).goes_on() : rows.rows > 0;
   }
 
-  __device__ int used_lines() const {
-    return kWideLines / args_.cache.heads.group() * args_.cache.heads.group();
-  }
-
-  // No copy writes these lines, and NaNs in them would keep their warp off the softmax's fast path.
-  __device__ void clear_unused_queries() const {
-    for (int line = used_lines(); line < kWideLines && lane() < kPieces; ++line)
-      room_.query_lines().put(line, lane(), {});
-    fence_async_proxy();
-  }
-
   // The lines after a job's last get the queries of the batch's next rows.
   __device__ void fetch_queries(const Job& job, unsigned index) const {
+    const int group = args_.cache.heads.group();
     room_.queries.await_empty(index);
     wait_for_earlier_kernels();
-    room_.queries.publish(index, used_lines() * Width * static_cast<int>(sizeof(Bf16)));
+    room_.queries.publish_before_tma(index,
+                                     kWideLines / group * group * Width * static_cast<int>(sizeof(Bf16)));
     if (const int element = lane() * 64; element < Width)
       copy_box(room_.query_lines().at(0, element / 8), &wide_.queries, element, job.first_head, job.first_row,
                room_.queries.full(index));
@@ -204,7 +205,8 @@ class Producer {
     if (are_new) wait_for_earlier_kernels();
     Channel<Room<Width>::kStages>& channel = room_.tiles[half];
     channel.await_empty(step_);
-    channel.publish(step_, round_up(count, int{kBlockTokens}) * Width * static_cast<int>(sizeof(Bf16)));
+    channel.publish_before_tma(step_,
+                               round_up(count, int{kBlockTokens}) * Width * static_cast<int>(sizeof(Bf16)));
     if (element < Width && own_key < count)
       copy_box(room_.tile(half, step_).at(own_key, element / 8), &wide_.cache, element, line,
                channel.full(step_));

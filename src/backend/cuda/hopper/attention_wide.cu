@@ -31,6 +31,7 @@ class Consumer {
     float4* folds = kQueriesInRegisters ? room_.folded : args_.folds + blockIdx.x * kFoldQuads<Width>;
     Folded<Width> folded(folds + (threadIdx.x - kThreads));
     attend_far([&](int segment, bool is_last) {
+      segment_.end_segment();
       if constexpr (Spread) {
         segment_.store(args_, {line(0), line(1)}, segment);
       } else {
@@ -98,7 +99,8 @@ class Consumer {
     const auto all = [](int) { return true; };
     const float2 factors{weigh_line<0>(segment_.softmax[0], own, args_.scale, all),
                          weigh_line<1>(segment_.softmax[1], own, args_.scale, all)};
-    pack_and_count(segment_.softmax, own, weights);
+#pragma unroll
+    for (int key = 0; key < kTileKeys; key += 16) pack_weights(own, key, weights[key / 16]);
     return factors;
   }
 
@@ -110,7 +112,7 @@ class Consumer {
     constexpr float kLeastFirstSum = kTileKeys / kLargestSum;
     Softmax(&softmax)[2] = segment_.softmax;
     const float tops[] = {origin_for(softmax[0].top), origin_for(softmax[1].top)};
-    float totals[] = {softmax[0].total, 0, softmax[1].total, 0};
+    float totals[] = {softmax[0].total, softmax[1].total};
     bool holds = true;
 #pragma unroll
     for (int i = 0; i < kKeys / 4; ++i) {
@@ -118,14 +120,15 @@ class Consumer {
         return exp2_fast(fmaf(scores[2 * i + j], args_.scale, -tops[i % 2]));
       };
       weights[i / 16][i / 4 % 4][i % 4] = pack_pair(weight(0), weight(1));
-      if (i % 4 == 3) add_to_totals(totals, weights[i / 16][i / 4 % 4]);
-      if (i + 1 == kTileKeys / 4) holds = fminf(totals[0], totals[2]) >= kLeastFirstSum;
+      totals[i % 2] += sum_of_pair(weights[i / 16][i / 4 % 4][i % 4]);
+      if (i / 2 + 1 == kTileKeys / 8)
+        holds = holds & ((softmax[i % 2].top != -INFINITY) | (totals[i % 2] >= kLeastFirstSum));
     }
     holds =
-        holds & (totals[0] - softmax[0].total <= kLargestSum) & (totals[2] - softmax[1].total <= kLargestSum);
+        holds & (totals[0] - softmax[0].total <= kLargestSum) & (totals[1] - softmax[1].total <= kLargestSum);
     if (!__all_sync(kWholeWarp, holds)) return false;
     softmax[0] = {tops[0], totals[0]};
-    softmax[1] = {tops[1], totals[2]};
+    softmax[1] = {tops[1], totals[1]};
     return true;
   }
 
@@ -165,8 +168,8 @@ class Consumer {
       wgmma_wait<0>();
       pin(scores);
       pin(value_sums());
-      room_.tiles[0].release(step_);
-      if (segment >= 0) room_.tiles[1].release(step_ - 1);
+      room_.tiles[0].release_after_wgmma(step_);
+      if (segment >= 0) room_.tiles[1].release_after_wgmma(step_ - 1);
       const bool keeps = walk.segment == segment;
       if (!keeps && segment >= 0) {
         end_segment(segment, false);
@@ -179,21 +182,23 @@ class Consumer {
       }
       Weights weights[kSteps];
       float2 factors{1, 1};  // for the values so far, before the tile's second step
-      bool shrinks_again = false;
+      // All warps of a warpgroup must wait for their wgmmas at the same places, so they rescale together.
+      unsigned& rescaled_step = room_.rescaled_steps[warp_ / 4][step_ % 2];
       if (!weigh_under_same_top(scores, weights)) {
         const float2 first = weigh(scores, 0, weights[0]);
         if constexpr (kSteps > 1) factors = weigh(scores, 1, weights[1]);
         if (keeps && shrinks(first)) rescale(first);
-        shrinks_again = kSteps > 1 && shrinks(factors);
+        if (kSteps > 1 && shrinks(factors) && lane() == 0) atomicExch(&rescaled_step, step_ + 1);
       }
       walk.advance();
       room_.tiles[1].await_full(step_);
       pin(scores);
       pin(value_sums());
       await_turn();
+      const bool shrinks_again = kSteps > 1 && rescaled_step == step_ + 1;
       start_values(weights[0], 0, keeps);
       if constexpr (kSteps > 1) {
-        if (shrinks_again) {
+        if (uniform(shrinks_again ? 1 : 0) != 0) {
           wgmma_wait<0>();
           pin(value_sums());
           rescale(factors);
@@ -206,7 +211,7 @@ class Consumer {
     pass_turn();
     wgmma_wait<0>();
     pin(value_sums());
-    room_.tiles[1].release(step_ - 1);
+    room_.tiles[1].release_after_wgmma(step_ - 1);
     end_segment(segment, true);
   }
 
@@ -248,8 +253,10 @@ class Consumer {
       Softmax near[2];
       weigh_line<0>(near[0], scores, args_.scale, seen_by(0));
       weigh_line<1>(near[1], scores, args_.scale, seen_by(1));
-      std::uint32_t weights[1][4];
-      pack_and_count(near, scores, weights);
+#pragma unroll
+      for (Softmax& state : near) state.total = warp_sum<4>(state.total);
+      std::uint32_t weights[4];
+      pack_weights(scores, 0, weights);
       const Fold folds[] = {{segment_.softmax[0], near[0]}, {segment_.softmax[1], near[1]}};
       room_.tiles[1].await_full(step_);
 #pragma unroll
@@ -257,7 +264,7 @@ class Consumer {
         float values[kNearWidth / 8][4] = {};
 #pragma unroll 1
         for (int row = begin; row < end; ++row) {
-          const auto of_row = [&](int i) { return rows[i % 2] == row ? weights[0][i] : 0; };
+          const auto of_row = [&](int i) { return rows[i % 2] == row ? weights[i] : 0; };
           const std::uint32_t a[] = {of_row(0), of_row(1), of_row(2), of_row(3)};
 #pragma unroll
           for (int element = 0; element < kNearWidth; element += 16) {
@@ -297,6 +304,7 @@ __global__ void __launch_bounds__(3 * kThreads, 1)
   if (threadIdx.x == 2 * kWarp)
     room.queries.init(kConsumerWarps), prefetch_map(&args.cache), prefetch_map(&args.queries);
   if (threadIdx.x == 3 * kWarp) room.job.init(kConsumerWarps + 3), room.far_fetched().init(1);
+  if (threadIdx.x / kWarp == 4) room.clear(args.attention.cache.heads.group());
   publish_barriers();
   __syncthreads();
 

@@ -16,24 +16,29 @@ struct Channel {
 
   __device__ void init(int reading_warps, int writing_warps = 1) const {
     for (int slot = 0; slot < Slots; ++slot) {
-      full(slot).init(writing_warps * (kWarp + 1));
-      empty(slot).init(reading_warps);
+      full(slot).init(writing_warps * 2 * kWarp);
+      empty(slot).init(reading_warps * kWarp);
     }
   }
   __device__ void await_empty(unsigned n) const { empty(n).wait(static_cast<int>(n / Slots % 2 ^ 1)); }
   __device__ void await_full(unsigned n) const { full(n).wait(static_cast<int>(n / Slots % 2)); }
 
-  // A whole warp calls these. publish() covers its stores, its copy_async() calls so far, and `coming` bytes
-  // of TMA copies.
-  __device__ void publish(unsigned n, int coming = 0) const {
+  // A whole warp calls these. publish() covers its stores and its copy_async() calls so far. Each lane
+  // arrives for itself, which is how compute-sanitizer learns the order of its accesses.
+  __device__ void publish(unsigned n) const {
     full(n).arrive_after_copies();
-    __syncwarp();
-    if (lane() == 0) full(n).arrive_expecting(coming);
+    full(n).arrive();
+  }
+  __device__ void release(unsigned n, int for_warps = 1) const { empty(n).arrive(for_warps); }
+
+  // These two take fewer arrivals, for a buffer that TMA fills with `bytes`, and for one that only wgmma has
+  // read.
+  __device__ void publish_before_tma(unsigned n, int bytes) const {
+    if (lane() == 0) full(n).arrive(2 * kWarp - 1), full(n).arrive_expecting(bytes);
     __syncwarp();
   }
-  __device__ void release(unsigned n, int for_warps = 1) const {
-    __syncwarp();
-    if (lane() < for_warps) empty(n).arrive();
+  __device__ void release_after_wgmma(unsigned n) const {
+    if (lane() == 0) empty(n).arrive(kWarp);
   }
 };
 

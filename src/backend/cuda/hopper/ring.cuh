@@ -46,6 +46,9 @@ HOST_DEVICE int stage_bytes(const CodeLayout& codes, int rows = S::kRows) {
 // cluster have the same rows, and each multicasts half of them to both.
 template <class S, bool Paired>
 struct Ring {
+  // Where lanes load weights or scales themselves, each arrives for itself, as in a Channel.
+  static constexpr bool kLanesArrive = Paired && (S::kHasCodes || S::kFormat == Format::kFp8);
+
   std::uint32_t base;
   int stages;
   const CodeLayout& codes;
@@ -68,7 +71,7 @@ struct Ring {
   __device__ void set_up() const {
     for (Ring each = *this; each.parity == 0; each.advance()) {
       each.full().init(1);
-      each.empty().init((Paired ? 2 : 1) * S::kWarps);
+      each.empty().init((kLanesArrive ? kWarp + 1 : Paired ? 2 : 1) * S::kWarps);
     }
   }
 
@@ -93,7 +96,9 @@ struct Ring {
 
   // Frees a stage. Called by a whole warp.
   __device__ static void release(Barrier empty) {
-    if (Paired && lane() < 2) empty.arrive_in_block(lane());
+    if (kLanesArrive) empty.arrive();
+    if (kLanesArrive && lane() == 0) empty.arrive_in_block(static_cast<int>(1 - blockIdx.x % 2));
+    if (Paired && !kLanesArrive && lane() < 2) empty.arrive_in_block(lane());
     if (!Paired && lane() == 0) empty.arrive();
   }
 
