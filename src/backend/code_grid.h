@@ -13,10 +13,15 @@ class CodeGrid {
   static constexpr int kFours = kGroupInputs / 4;
   using Values = Four[kFours];
 
-  HOST_DEVICE CodeGrid(const Values& values, int bits) : top_(static_cast<float>((1 << bits) - 1)) {
+  struct Equal {};
+
+  // `importance` is Values that weigh each value's squared error, or Equal.
+  template <class Importance = Equal>
+  HOST_DEVICE CodeGrid(const Values& values, int bits, const Importance& importance = {})
+      : top_(static_cast<float>((1 << bits) - 1)) {
     span(values);
     // With only 16 codes, clipping the extremes for a finer step lowers the error.
-    for (int pass = 0; pass < 2 && bits == 4; ++pass) fit(values);
+    for (int pass = 0; pass < 2 && bits == 4; ++pass) fit(values, importance);
     set(to_float(low()), to_float(step()));
   }
 
@@ -51,7 +56,7 @@ class CodeGrid {
   }
 
   // Least squares, with each value kept at its nearest code.
-  HOST_DEVICE void fit(const Values& values) {
+  HOST_DEVICE void fit(const Values& values, Equal /*importance*/) {
     Four q{};
     Four qq{};
     Four x{};
@@ -67,6 +72,32 @@ class CodeGrid {
     if (spread <= 0) return;
     const float step = (kGroupInputs * sum_of(qx) - sum_of(q) * sum_of(x)) / spread;
     set((sum_of(x) - step * sum_of(q)) / kGroupInputs, step);
+  }
+
+  // Weighted least squares. One input may outweigh all others, so the sums are taken around the means.
+  void fit(const Values& values, const Values& importance) {
+    Values codes;
+    Four n{};
+    Four q{};
+    Four x{};
+    for (int i = 0; i < kFours; ++i) {
+      codes[i] = codes_of(values[i]) - kRounder;
+      n = n + importance[i];
+      q = q + importance[i] * codes[i];
+      x = x + importance[i] * values[i];
+    }
+    const float mean_code = sum_of(q) / sum_of(n);
+    const float mean = sum_of(x) / sum_of(n);
+    Four qq{};
+    Four qx{};
+    for (int i = 0; i < kFours; ++i) {
+      const Four code = codes[i] - mean_code;
+      qq = qq + importance[i] * code * code;
+      qx = qx + importance[i] * code * (values[i] - mean);
+    }
+    if (sum_of(qq) <= 0 || sum_of(qx) <= 0) return;
+    const float step = sum_of(qx) / sum_of(qq);
+    set(mean - step * mean_code, step);
   }
 
   float top_;  // the largest code

@@ -19,6 +19,24 @@ struct Vectors {
   static Four most(Four a, Four b) { return a > b ? a : b; }
 };
 
+using Grid = CodeGrid<Vectors>;
+
+WeightGroup quantize_group(const Bf16* weights, int count, int bits, const auto& importance) {
+  std::array<std::uint16_t, kGroupInputs> stored{};
+  std::memcpy(stored.data(), weights, sizeof(Bf16) * count);
+  std::array<std::uint32_t, kGroupInputs> words;
+  for (int i = 0; i < kGroupInputs; ++i) words[i] = std::uint32_t{stored[i]} << 16;
+  Grid::Values values;
+  std::memcpy(values, words.data(), sizeof values);
+
+  const Grid grid(values, bits, importance);
+  for (Vectors::Four& four : values) four = grid.codes_of(four);
+  std::memcpy(words.data(), values, sizeof values);
+  WeightGroup group{.step = grid.step(), .low = grid.low()};
+  for (int i = 0; i < kGroupInputs; ++i) group.codes[i] = static_cast<std::uint8_t>(words[i]);
+  return group;
+}
+
 // The E4M3 code of a magnitude up to kLargestFp8. Ties go to even.
 std::uint32_t fp8_code(float size) {
   constexpr float kSubnormalRounder = 0x1p14F;  // its last place is FP8's least step
@@ -58,20 +76,31 @@ WeightGroup group_of(CodeRows row, int index) {
 }
 
 WeightGroup quantize(const Bf16* weights, int inputs, int index, Precision precision) {
-  std::array<std::uint16_t, kGroupInputs> stored{};
   const int first = index * kGroupInputs;
-  std::memcpy(stored.data(), weights + first, sizeof(Bf16) * std::min(kGroupInputs, inputs - first));
-  std::array<std::uint32_t, kGroupInputs> words;
-  for (int i = 0; i < kGroupInputs; ++i) words[i] = std::uint32_t{stored[i]} << 16;
-  CodeGrid<Vectors>::Values values;
-  std::memcpy(values, words.data(), sizeof values);
+  return quantize_group(weights + first, std::min(kGroupInputs, inputs - first), bits_in(precision),
+                        Grid::Equal{});
+}
 
-  const CodeGrid<Vectors> grid(values, bits_in(precision));
-  for (Vectors::Four& four : values) four = grid.codes_of(four);
-  std::memcpy(words.data(), values, sizeof values);
-  WeightGroup group{.step = grid.step(), .low = grid.low()};
-  for (int i = 0; i < kGroupInputs; ++i) group.codes[i] = static_cast<std::uint8_t>(words[i]);
-  return group;
+CodedMatrix fitted_int4(const WeightSource& source, std::vector<float> importance) {
+  const auto read = [read = source.read, outputs = source.outputs, inputs = source.inputs,
+                     importance = std::move(importance)](int first, int count, CodeRows out) {
+    std::vector<Bf16> stored(std::size_t{1} * count * inputs);
+    read(first, count, stored.data());
+    const Bf16* weights = stored.data();
+    for (int output = first; output < first + count; ++output) {
+      const float* own = &importance[std::size_t{1} * (output / outputs) * inputs];
+      for (int col = 0; col < inputs;
+           col += kGroupInputs, weights += kGroupInputs, out = out.from(kGroupInputs)) {
+        Grid::Values counts;
+        std::memcpy(counts, own + col, sizeof counts);
+        const WeightGroup group = quantize_group(weights, kGroupInputs, 4, counts);
+        std::ranges::copy(group.codes, out.codes);
+        std::fill_n(out.steps, kGroupInputs / kLeastSpan, to_float(group.step));
+        std::fill_n(out.lows, kGroupInputs / kLeastSpan, to_float(group.low));
+      }
+    }
+  };
+  return {{.bits = 4, .span = kGroupInputs}, read};
 }
 
 }  // namespace forerun

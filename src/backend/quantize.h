@@ -20,6 +20,13 @@ struct WeightGroup {
 // Quantises group `index` of one output's weights. The last group is padded with zeros.
 WeightGroup quantize(const Bf16* weights, int inputs, int index, Precision precision);
 
+// Importances lie between a tenth and this, so that a fit in fp32 still sees a group's other inputs.
+constexpr double kMaxImportance = 1e5;
+
+// The source's weights in int4, with the least squared error when it is weighted by `importance`,
+// [group][input]. The inputs must be a multiple of kGroupInputs.
+CodedMatrix fitted_int4(const WeightSource& source, std::vector<float> importance);
+
 // Returns group `index` of a row that the checkpoint has already quantised in such groups.
 WeightGroup group_of(CodeRows row, int index);
 

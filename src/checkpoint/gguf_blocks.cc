@@ -15,7 +15,8 @@ using Byte = std::uint8_t;
 struct Half {
   Byte low, high;
 
-  float value() const { return half_to_float(low | high << 8); }
+  std::uint32_t bits() const { return low | high << 8; }
+  float value() const { return half_to_float(bits()); }
 };
 
 struct Scale {
@@ -181,6 +182,14 @@ struct Iq4Xs {
   }
 };
 
+std::uint32_t units_of(const auto& block) {
+  if constexpr (requires { block.min; }) {
+    return block.step.bits() | block.min.bits() << 16;
+  } else {
+    return block.step.bits();
+  }
+}
+
 template <class Block, int kValues, int kSpan, int kZero, const CodeTable* kTable>
 void decode_all(std::span<const Byte> bytes, CodeRows out) {
   for (std::size_t at = 0; at < bytes.size(); at += sizeof(Block), out = out.from(kValues)) {
@@ -195,14 +204,15 @@ void decode_all(std::span<const Byte> bytes, CodeRows out) {
       for (int i = span * kSpan / kLeastSpan; i < (span + 1) * kSpan / kLeastSpan; ++i) {
         out.steps[i] = scale.step;
         out.lows[i] = kZero >= 0 ? -kZero * scale.step : scale.low;
+        if constexpr (kValues == kSuperBlock) out.units[i] = units_of(block);
       }
     }
   }
 }
 
 template <class Block, int kValues, int kSpan, int kZero = -1, const CodeTable* kTable = nullptr>
-constexpr BlockCoding coding(std::string_view type, int bits) {
-  return {type, {bits, kSpan, kZero, kTable}, decode_all<Block, kValues, kSpan, kZero, kTable>};
+constexpr BlockCoding coding(std::string_view type, int bits, int factor_bits = 0) {
+  return {type, {bits, kSpan, kZero, kTable, factor_bits}, decode_all<Block, kValues, kSpan, kZero, kTable>};
 }
 
 constexpr std::array kCodings{
@@ -211,13 +221,13 @@ constexpr std::array kCodings{
     coding<Q50, 32, 32, 16>("Q5_0", 5),
     coding<Q51, 32, 32>("Q5_1", 5),
     coding<Q80, 32, 32, 128>("Q8_0", 8),
-    coding<Q2K, 256, 16>("Q2_K", 2),
-    coding<Q3K, 256, 16, 4>("Q3_K", 3),
-    coding<Q4K, 256, 32>("Q4_K", 4),
-    coding<Q5K, 256, 32>("Q5_K", 5),
-    coding<Q6K, 256, 16, 32>("Q6_K", 6),
+    coding<Q2K, 256, 16>("Q2_K", 2, 4),
+    coding<Q3K, 256, 16, 4>("Q3_K", 3, 6),
+    coding<Q4K, 256, 32>("Q4_K", 4, 6),
+    coding<Q5K, 256, 32>("Q5_K", 5, 6),
+    coding<Q6K, 256, 16, 32>("Q6_K", 6, 8),
     coding<Q40, 32, 32, 128, &kIq4>("IQ4_NL", 4),
-    coding<Iq4Xs, 256, 32, 128, &kIq4>("IQ4_XS", 4),
+    coding<Iq4Xs, 256, 32, 128, &kIq4>("IQ4_XS", 4, 6),
     coding<Mxfp4, 32, 32, 128, &kTwiceE2M1>("MXFP4", 4),
 };
 

@@ -65,6 +65,7 @@ CodeReader slice_code_cols(CodeReader read, Slice cols) {
       std::copy_n(own.codes, cols.count, out.codes);
       std::copy_n(own.steps, cols.count / kLeastSpan, out.steps);
       std::copy_n(own.lows, cols.count / kLeastSpan, out.lows);
+      std::copy_n(own.units, cols.count / kLeastSpan, out.units);
     }
   };
 }
@@ -118,6 +119,7 @@ MatrixSource slice_cols(MatrixSource source, Slice cols, const Notify& notify) {
   if (source.bytes) source.bytes = slice_byte_cols(std::move(source.bytes), source.byte_format, cols);
   if (source.codes) {
     source.codes->format.span = std::gcd(source.codes->format.span, cols.first);
+    if (cols.first % kSuperBlock != 0 || cols.count % kSuperBlock != 0) source.codes->format.factor_bits = 0;
     source.codes->read = slice_code_cols(std::move(source.codes->read), cols);
   }
   for (LoraTerm& term : source.lora) term = term.with_inputs(cols.first, cols.count);

@@ -12,7 +12,8 @@ namespace forerun {
 // How a neural drafter is loaded.
 struct DraftOptions {
   Precision precision = Precision::kBf16;
-  std::optional<int> max_window;  // for --draft-window
+  std::optional<int> max_window;                                              // for --draft-window
+  decltype(ModelOptions::measure_importances) measure_importances = nullptr;  // only for `self`
 };
 
 // A neural drafter's weights. They need the target alive, and must outlive every Drafter from start().

@@ -171,6 +171,7 @@ std::unique_ptr<DraftModel> make_self_drafter(const Model& target, Tensors& targ
   own.tables.reset();
   own.max_window = options.max_window;
   own.original = &target;
+  own.measure_importances = options.measure_importances;
   return std::make_unique<WholeModel>(target, target.spec(), target_tensors, own);
 }
 

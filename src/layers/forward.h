@@ -77,7 +77,7 @@ struct Forward {
   bool only_fills_caches =
       false;  // nothing reads the layer's output, so attention may stop after storing its KV
 
-  void enqueue(const Op& op) const { stack.backend().enqueue(op); }
+  void enqueue(const Op& op) const { stack.enqueue(op); }
   Ranks* ranks() const { return stack.options().ranks; }
   template <class T>
   const T& operator[](Scratch<T> scratch) const {

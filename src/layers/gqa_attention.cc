@@ -147,7 +147,7 @@ void GqaAttention::operator()(const Forward& f, Matrix in, Output out) const {
   KvLayer stored = cache(f);
   if (!owns_kv_) stored.heads.kv = 0;  // the op then only rotates the queries
 
-  const Matrix projected = qkv_(f, in, buffers.projected.columns(0, qkv_.weight().cols));
+  const Matrix projected = qkv_(f, in, buffers.projected.columns(0, qkv_.cols()));
   f.enqueue(RopeAndStoreKvOp{projected, rotary(f.workspace.rotations[rope_]), stored, in_own_blocks(f.batch),
                              queries});
   if (const ContextParallel* context = f.context(); context != nullptr && owns_kv_) {
@@ -166,7 +166,7 @@ void GqaAttention::store_kv(const Forward& f, Matrix in) const {
   const Buffers& buffers = f[buffers_];
   KvLayer stored = cache(f);
   stored.heads.queries = 0;
-  const Matrix projected = (*kv_alone_)(f, in, buffers.projected.columns(0, kv_alone_->weight().cols));
+  const Matrix projected = (*kv_alone_)(f, in, buffers.projected.columns(0, kv_alone_->cols()));
   f.enqueue(
       RopeAndStoreKvOp{projected, rotary(f.workspace.rotations[rope_]), stored, f.batch, buffers.queries});
 }

@@ -3,6 +3,7 @@
 #include <climits>
 #include <utility>
 
+#include "backend/quantize.h"
 #include "layers/moe.h"
 
 namespace forerun {
@@ -20,12 +21,35 @@ void LayerStack::load(Backend& backend, Tensors& tensors, const WeightOptions& o
   for (RopeTable& table : ropes_) table.frequencies = loader.upload(table.rope.frequencies);
   for (const auto& load : std::exchange(loads_, {})) load(loader);
   is_quantized_ = loader.is_quantized();
+  refittable_ = loader.refittable();
   bytes_ = loader.pack_all(options_.ranks);
+}
+
+void LayerStack::refit(const Importances& importances) {
+  for (auto& [handle, source] : std::exchange(refittable_, {})) {
+    const auto found = importances.find(handle->get());
+    if (found == importances.end()) continue;
+    source.codes = fitted_int4(source, found->second);
+    handle->reset();
+    *handle = backend_->pack(source);
+  }
+}
+
+void LayerStack::enqueue(const Op& op) const {
+  if (const auto* matmul = std::get_if<MatmulOp>(&op); matmul != nullptr && observe_) observe_(*matmul);
+  backend_->enqueue(op);
+}
+
+void LayerStack::observe_matmuls(std::function<void(const MatmulOp&)> observe,
+                                 const std::function<void()>& run) const {
+  observe_ = std::move(observe);
+  run();
+  observe_ = nullptr;
 }
 
 std::size_t LayerStack::active_bytes() const {
   std::size_t bytes = 0;
-  for (const WeightPtr* weight : dense_weights_) bytes += (*weight)->bytes;
+  for (const WeightPtr* weight : dense_weights_) bytes += *weight ? (*weight)->bytes : 0;
   for (const Moe* moe : moe_layers_) bytes += stats_.top_k * moe->expert_bytes();
   return bytes;
 }

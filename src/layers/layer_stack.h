@@ -46,6 +46,15 @@ class LayerStack {
   // Reads and packs the declared weights. The functions below may be called only afterwards.
   void load(Backend& backend, Tensors& tensors, const WeightOptions& options);
 
+  // After a load with WeightOptions::may_refit: quantises those weights again, with the least error for these
+  // inputs.
+  void refit(const Importances& importances);
+
+  void enqueue(const Op& op) const;
+  // Calls run(), and shows `observe` each matmul that is enqueued meanwhile.
+  void observe_matmuls(std::function<void(const MatmulOp&)> observe, const std::function<void()>& run) const;
+  bool is_observed() const { return observe_ != nullptr; }
+
   Backend& backend() const { return *backend_; }
   bool is_quantized() const { return is_quantized_; }
   std::size_t bytes() const { return bytes_; }
@@ -81,6 +90,8 @@ class LayerStack {
 
   Backend* backend_ = nullptr;
   std::optional<Arena> vectors_;
+  std::vector<PendingWeight> refittable_;
+  mutable std::function<void(const MatmulOp&)> observe_;
   bool is_quantized_ = false;
   std::size_t bytes_ = 0;
 };

@@ -45,10 +45,11 @@ class Linear {
   // Stores the result in the first rows of `buffer`, and returns those.
   Matrix operator()(const Forward& f, Matrix in, Matrix buffer) const;
 
-  const Weight& weight() const { return *weight_; }
+  int cols() const;
+  const Weight& weight() const { return *weights_[0]; }  // for a layer of one part
 
  private:
-  WeightPtr weight_;
+  std::vector<WeightPtr> weights_;  // the parts are fused into the first, unless their formats differ
   bool all_reduces_;
 };
 

@@ -89,7 +89,18 @@ WeightSource WeightLoader::as_table(MatrixSource matrix, std::optional<Precision
 void WeightLoader::pack_later(WeightPtr& handle, WeightSource source) {
   if (source.precision == Precision::kFp8 && !source.read_bytes)
     source.read_bytes = as_fp8(source.read, source.inputs);
-  pending_.emplace_back(&handle, std::move(source));
+  pending_.push_back({&handle, std::move(source)});
+}
+
+std::vector<PendingWeight> WeightLoader::refittable() const {
+  std::vector<PendingWeight> weights;
+  for (const PendingWeight& weight : pending_) {
+    const WeightSource& source = weight.source;
+    if (options_.may_refit && source.precision == Precision::kInt4 && !source.codes.read &&
+        source.inputs % kGroupInputs == 0)
+      weights.push_back(weight);
+  }
+  return weights;
 }
 
 std::size_t WeightLoader::pack_all(Ranks* ranks) {

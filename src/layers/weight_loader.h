@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -13,10 +14,20 @@ namespace forerun {
 // A matrix that a back end has packed. A drafter may share it with its target.
 using WeightPtr = std::shared_ptr<const Weight>;
 
+struct PendingWeight {
+  WeightPtr* handle;
+  WeightSource source;
+};
+
+// For each weight, [group][input]: how much an error at that input counts. It is llama.cpp's importance
+// matrix.
+using Importances = std::map<const Weight*, std::vector<float>>;
+
 struct WeightOptions {
   Precision precision = Precision::kBf16;  // what --quant asks for
   bool widens_bytes = false;  // int8 and FP8 weights run in bf16, so that activations are not quantised
   Notify notify = [](const std::string&) {};
+  bool may_refit = false;  // keep the sources of int4 weights, for LayerStack::refit()
 };
 
 // Moves one model's tensors into a back end. It reads small tensors at once and keeps the matrices for
@@ -55,6 +66,8 @@ class WeightLoader {
   static WeightSource as_bf16(MatrixSource matrix);
 
   void pack_later(WeightPtr& handle, WeightSource source);
+  // The pending weights that will be quantised to int4 here, if the options allow a refit.
+  std::vector<PendingWeight> refittable() const;
   // Returns the matrices' bytes. Unless `ranks` is null, all ranks must call it together.
   std::size_t pack_all(Ranks* ranks);
 
@@ -65,7 +78,7 @@ class WeightLoader {
   Tensors& tensors_;
   Arena& vectors_;
   WeightOptions options_;
-  std::vector<std::pair<WeightPtr*, WeightSource>> pending_;
+  std::vector<PendingWeight> pending_;
   bool has_kept_format_ = false;
 };
 

@@ -1,6 +1,7 @@
 #include "load/formats.h"
 
 #include "base/fail.h"
+#include "load/importance.h"
 
 namespace forerun {
 namespace {
@@ -38,7 +39,8 @@ ModelOptions target_options(const EngineOptions& options, const Backend& backend
           .tables = precision == Precision::kBf16 ? precision : Precision::kInt8,
           .ranks = ranks,
           .int8_kv = options.kv_cache_dtype == "int8",
-          .frees_windows = true};
+          .frees_windows = true,
+          .measure_importances = precision == Precision::kInt4 ? measure_importances : nullptr};
 }
 
 Precision self_precision(const EngineOptions& options, const Backend& backend) {

@@ -10,6 +10,7 @@
 #include "io/gguf/file.h"
 #include "io/model_files.h"
 #include "load/formats.h"
+#include "load/importance.h"
 #include "load/sizing.h"
 #include "models/registry.h"
 
@@ -89,8 +90,11 @@ void LoadedModel::load_drafter(DrafterFolder folder) {
 }
 
 void LoadedModel::load_self_drafter() {
+  const Precision precision = self_precision(options_, *device_.backend);
+  // The refit doubles the time that the copy takes to make, so a start with default settings goes without it.
+  const bool refits = options_.draft == "self" && precision == Precision::kInt4;
   neural_ = make_self_drafter(*model_, *tensors_,
-                              {self_precision(options_, *device_.backend), options_.draft_window});
+                              {precision, options_.draft_window, refits ? measure_importances : nullptr});
   drafts_itself_ = true;
 }
 

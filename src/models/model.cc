@@ -68,8 +68,10 @@ Model::Model(Backend& backend, DecoderSpec spec, Tensors& tensors, const Notify&
   Builder(stack_).on_load([&](WeightLoader& loader) { load_embedding_and_head(loader, tell); });
   ignore_mtp_layers(info_, tensors);
   const std::unique_ptr<Tensors> view = spec_.view_tensors ? spec_.view_tensors(tensors) : nullptr;
-  stack_.load(backend, view ? *view : tensors, {options.precision, info_.widens_bytes, tell});
+  stack_.load(backend, view ? *view : tensors,
+              {options.precision, info_.widens_bytes, tell, options.measure_importances != nullptr});
   if (!head_) head_ = embedding_;
+  if (options.measure_importances != nullptr) stack_.refit(options.measure_importances(*this));
 }
 
 void Model::load_embedding_and_head(WeightLoader& loader, const Notify& notify) {
@@ -122,8 +124,9 @@ Activations Model::make_activations(Arena& arena, int max_rows, int max_logit_ro
 void Model::forward(const Batch& batch, const Caches& caches, const Activations& memory,
                     const AuxHiddenStates& aux) const {
   const std::optional<ContextParallel>& context = memory.workspace.context;
-  const bool splits =
-      context && !is_drafter() && ranks()->round().has_prefill && context->can_split(batch.rows.size);
+  // Ranks that hold the same weights must observe the same rows, or they would refit them differently.
+  const bool splits = context && !is_drafter() && !stack_.is_observed() && ranks()->round().has_prefill &&
+                      context->can_split(batch.rows.size);
   const Forward f{stack_, memory.workspace, caches, splits ? context->split(batch) : batch};
   const ContextParallel* split = f.context();
   const Matrix residual = (split != nullptr ? split->residual : memory.residual).first(f.batch.rows.size);
@@ -166,7 +169,7 @@ void Model::forward(const Batch& batch, const Caches& caches, const Activations&
 void Model::compute_logits(Matrix normed, const Activations& memory) const {
   const Matrix logits = memory.logits.first(normed.rows);
   const Matrix own = splits_head() ? memory.own_logits.first(normed.rows) : logits;
-  backend().enqueue(MatmulOp{normed, *head_, own.columns(0, head_->cols)});
+  stack_.enqueue(MatmulOp{normed, *head_, own.columns(0, head_->cols)});
   if (splits_head())
     backend().enqueue(ConcatGroupsOp{ranks()->tensor().all_gather(own, memory.gathered_logits), logits});
   if (info_.logit_scale != 1) backend().enqueue(ScaleAddOp{logits, info_.logit_scale, logits, 0});

@@ -6,6 +6,7 @@
 namespace forerun {
 
 CodeFormat CodeFormat::with(const CodeFormat& other) const {
+  if (*this == other) return other;
   const bool same_table = table == other.table;
   return {same_table ? std::max(bits, other.bits) : 8, std::min(span, other.span),
           zero == other.zero ? zero : -1, same_table ? table : nullptr};

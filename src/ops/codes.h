@@ -11,7 +11,8 @@
 // and `low` the minimum.
 namespace forerun {
 
-constexpr int kLeastSpan = 16;  // the smallest group size
+constexpr int kLeastSpan = 16;    // the smallest group size
+constexpr int kSuperBlock = 256;  // inputs
 
 using CodeTable = std::array<std::uint8_t, 16>;
 
@@ -26,10 +27,13 @@ struct CodeFormat {
   int span = 0;   // the group size: 16, 32 or 64 inputs of one output share a step and a low
   int zero = -1;  // the zero point, if every low is -zero * step; else negative
   const CodeTable* table = nullptr;  // a codebook: only these 16 codes occur, and 4-bit indices are stored
+  // GGUF's K-quants: each step and low is an integer *factor* of this many bits, times its super-block's
+  // *unit*. The factors are signed if there is a zero point. 0 for other formats.
+  int factor_bits = 0;
 
   bool operator==(const CodeFormat&) const = default;
 
-  // The 32-bit words that the CPU stores for 64 inputs.
+  // The 32-bit words for 64 inputs, with their steps and lows in bf16.
   int words_of_group() const { return 2 * bits + (zero < 0 ? 64 : 32) / span; }
 
   // A format that can hold the codes of both formats.
@@ -40,19 +44,20 @@ struct CodeFormat {
 inline constexpr CodeTable kTwiceE2M1 = around_128({0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12});
 inline constexpr CodeFormat kMxfp4{4, 32, 128, &kTwiceE2M1};
 
-// The buffers that a CodeReader fills with whole rows. A row has a byte for each input, and a step and a low
-// for each kLeastSpan inputs, whatever its format's span.
+// The buffers that a CodeReader fills with whole rows. A row has a byte for each input, and a step, a low and
+// units for each kLeastSpan inputs, whatever its format's span.
 struct CodeRows {
   std::uint8_t* codes;
   float* steps;
   float* lows;
+  std::uint32_t* units;  // only with factor_bits: two fp16, for the step and for minus the low
 
   CodeRows from(std::int64_t input) const {
-    return {codes + input, steps + input / kLeastSpan, lows + input / kLeastSpan};
+    return {codes + input, steps + input / kLeastSpan, lows + input / kLeastSpan, units + input / kLeastSpan};
   }
 
-  // A step and a low in bf16, as the back ends store them. The low is scaled by the step's rounding error, so
-  // that a weight of zero stays near zero.
+  // A step and a low in bf16, as the back ends store all but the CPU's K-quants. The low is scaled by the
+  // step's rounding error, so that a weight of zero stays near zero.
   struct Grid {
     Bf16 step;
     Bf16 low;
@@ -78,9 +83,12 @@ struct CodedMatrix {
 class CodeBuffer {
  public:
   explicit CodeBuffer(std::size_t inputs)
-      : codes_(inputs), steps_(inputs / kLeastSpan), lows_(inputs / kLeastSpan) {}
+      : codes_(inputs),
+        steps_(inputs / kLeastSpan),
+        lows_(inputs / kLeastSpan),
+        units_(inputs / kLeastSpan) {}
 
-  CodeRows rows() { return {codes_.data(), steps_.data(), lows_.data()}; }
+  CodeRows rows() { return {codes_.data(), steps_.data(), lows_.data(), units_.data()}; }
   float value(std::size_t input) const {
     return lows_[input / kLeastSpan] + steps_[input / kLeastSpan] * static_cast<float>(codes_[input]);
   }
@@ -89,6 +97,7 @@ class CodeBuffer {
   std::vector<std::uint8_t> codes_;
   std::vector<float> steps_;
   std::vector<float> lows_;
+  std::vector<std::uint32_t> units_;
 };
 
 // A reader that dequantises the codes to bf16.

@@ -24,6 +24,17 @@ Rows values_of_codes(Rows rows, Precision precision) {
 
 constexpr CodeTable kTable{1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 255};
 
+// The scales of a K-quant. Its units are powers of two of either sign, and some are subnormal in fp16.
+void set_factors(CodeFormat format, std::uint32_t of_span, std::uint32_t of_block, CodeRows out) {
+  const std::uint32_t unit = (of_block % 3 == 0 ? 0x100 : 0x400 * (of_block % 3)) | (of_block & 0x8000);
+  const auto count = 1U << format.factor_bits;
+  *out.units = unit | 0x1000U << 16;
+  *out.steps = half_to_float(unit) *
+               (static_cast<float>(of_span % count) - static_cast<float>(format.zero < 0 ? 0 : count / 2));
+  *out.lows = format.zero < 0 ? -half_to_float(0x1000) * static_cast<float>(of_span / count % count)
+                              : static_cast<float>(-format.zero) * *out.steps;
+}
+
 // Random quantised weights, whose scales (steps) and offsets (lows) are exact in bf16.
 CodedMatrix random_codes(CodeFormat format, int inputs) {
   if (format.bits == 0) return {};
@@ -38,6 +49,8 @@ CodedMatrix random_codes(CodeFormat format, int inputs) {
               out.lows[i / kLeastSpan] = format.zero < 0
                                              ? static_cast<float>(grid / 16 % 32) / 64 - 0.25F
                                              : static_cast<float>(-format.zero) * out.steps[i / kLeastSpan];
+              if (format.factor_bits > 0)
+                set_factors(format, grid, random_word(row, ~(i % inputs / kSuperBlock)), out.from(i));
             }
           }};
 }
@@ -173,6 +186,11 @@ const Linear kLayers[] = {
     {.cols = 50, .inputs = 128, .write = Write::kAdd, .precision = Precision::kCodes, .codes = {6, 16, 32}},
     {.cols = 19, .inputs = 96, .precision = Precision::kCodes, .codes = {8, 32, 128}},
     {.cols = 130, .inputs = 528, .precision = Precision::kCodes, .codes = {8, 16}},
+    {.cols = 3, .inputs = 256, .precision = Precision::kCodes, .codes = {2, 16, -1, nullptr, 4}},
+    {.cols = 3, .inputs = 512, .precision = Precision::kCodes, .codes = {3, 16, 4, nullptr, 6}},
+    {.cols = 50, .inputs = 512, .precision = Precision::kCodes, .codes = {4, 32, -1, nullptr, 6}},
+    {.cols = 19, .inputs = 512, .precision = Precision::kCodes, .codes = {6, 16, 32, nullptr, 8}},
+    {.cols = 3, .inputs = 256, .precision = Precision::kCodes, .codes = {4, 32, 128, &kTable, 6}},
     {.cols = 130, .inputs = 16'384, .biased = true, .precision = Precision::kFp8, .one_scale = true},
     {.cols = 130, .inputs = 4096, .precision = Precision::kFp8, .one_scale = true},
     {.cols = 67, .inputs = 400, .gated = true, .precision = Precision::kFp8, .one_scale = true},
@@ -200,6 +218,16 @@ FORERUN_CONFORMANCE_TEST(MatmulOp, MatchesThePlainProduct) {
   }
 }
 
+TEST_P(MatmulOpTest, StoresQ4KInAsManyBytesAsItsFile) {
+  if (backend().traits().name != "cpu")
+    GTEST_SKIP() << "only the CPU keeps the scales of K-quants in two levels";
+  const Linear layer{.cols = 48,
+                     .inputs = 2 * kSuperBlock,
+                     .precision = Precision::kCodes,
+                     .codes = {4, 32, -1, nullptr, 6}};
+  EXPECT_EQ(layer.pack(backend())->bytes, 48 * 2 * 144);
+}
+
 TEST_P(MatmulOpTest, TheLargestCodesTimesTheLargestInputsDoNotOverflow) {
   for (const Precision precision : {Precision::kInt4, Precision::kInt8}) {
     const Linear layer{.cols = 1, .inputs = kGroupInputs, .precision = precision};
@@ -216,8 +244,8 @@ TEST_P(MatmulOpTest, TheLargestCodesTimesTheLargestInputsDoNotOverflow) {
 
 TEST_P(MatmulOpTest, GivesARowTheSameBitsWithAnyRowsAndThreads) {
   const auto threaded = with_threads(3);
-  for (const Linear& layer :
-       {kLayers[2], kLayers[4], kLayers[7], kLayers[9], kLayers[12], kLayers[15], kLayers[21]}) {
+  for (const Linear& layer : {kLayers[2], kLayers[4], kLayers[7], kLayers[9], kLayers[12], kLayers[15],
+                              kLayers[21], kLayers[30], kLayers[31]}) {
     if (!layer.runs_on(backend())) continue;
     const Rows all = layer.multiply(backend(), *layer.pack(backend()), 140);
     const auto weight = layer.pack(*threaded);

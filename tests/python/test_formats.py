@@ -56,6 +56,40 @@ def test_weights_cost_what_plain_rounding_does(build, tmp_path, device, quant, r
     assert error(ours, exact) > 0.5 * error(theirs, exact)  # so the weights were quantised
 
 
+@pytest.fixture(scope="module")
+def with_large_inputs(tmp_path_factory):
+    """Has a model whose MLPs get one input in 64 that is 20 times the others, whole and rounded to 4 bits."""
+    folder = tmp_path_factory.mktemp("large-inputs")
+    model = make_model("llama", hidden_size=128, intermediate_size=128, head_dim=32)
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.data.zero_()
+        layer.post_attention_layernorm.weight.data[::64] = 20
+        layer.post_attention_layernorm.weight.data /= 4
+    model.bfloat16().save_pretrained(folder / "whole")
+    for name, values in model.float().named_parameters():
+        if "_proj" in name and values.any():
+            values.data = to_codes(4)(values.data)
+    model.save_pretrained(folder / "rounded")
+    return folder
+
+
+def test_4_bit_weights_are_fitted_to_the_large_inputs(build, with_large_inputs, device):
+    exact, plain = (
+        their_logits(with_large_inputs / name, torch.float32, PROMPTS, -1) for name in ("whole", "rounded")
+    )
+    ours = our_logits(build, with_large_inputs / "whole", device, PROMPTS, "int4", "auto")
+    assert rms(relative_errors(ours, exact)) < 0.8 * rms(relative_errors(plain, exact))
+
+
+def test_the_fit_does_not_depend_on_the_settings(forerun, with_large_inputs, device):
+    flags = [with_large_inputs / "whole", REQUESTS, "--device", device, "--quant", "int4"]
+    plain = forerun.answers(*flags, "--draft", "none", "--threads", 1, "--max-batch", 1)
+    drafted = forerun.answers(
+        *flags, "--draft", "self", "--draft-tokens", 3, "--threads", 3, "--prefill-chunk", 5
+    )
+    assert outputs(drafted) == outputs(plain) and accepted(drafted) > 10
+
+
 @pytest.mark.parametrize(
     ("family", "flags"),
     few_sanitized(
@@ -123,7 +157,7 @@ def test_a_real_model_stays_near_bf16(build, forerun, smol, device):
     [answer] = forerun.answers(smol, [request], "--device", device, "--draft", "none")
     prefixes = [answer["prompt_token_ids"] + answer["token_ids"][:count] for count in range(0, 32, 2)]
     exact = our_logits(build, smol, device, prefixes).log_softmax(-1)
-    for formats, most in [("none int8", 0.005), ("int8 auto", 0.01), ("fp8 auto", 0.05), ("int4 auto", 0.4)]:
+    for formats, most in [("none int8", 0.005), ("int8 auto", 0.01), ("fp8 auto", 0.05), ("int4 auto", 0.2)]:
         ours = our_logits(build, smol, device, prefixes, *formats.split()).log_softmax(-1)
         divergences = (exact.exp() * (exact - ours)).sum(-1)
         assert 0 < divergences.mean() < most and divergences.max() < 6 * most, formats

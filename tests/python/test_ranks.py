@@ -254,6 +254,22 @@ def test_8_bit_weights_are_cut_with_their_scales(forerun, models, model):
     check_model(models, model, "cpu", Ranks(forerun, "--tp 2").answers(models / model, REQUESTS))
 
 
+def test_ranks_fit_4_bit_weights_as_one_rank_does(forerun, tmp_path, device):
+    folder = save(make_model("llama", hidden_size=64, intermediate_size=128), tmp_path)
+    flags = ["--quant", "int4", "--draft", "self"]
+    alone = outputs(forerun.answers(folder, REQUESTS, *flags, "--device", device))
+    for layout in ("--cp 2", "--dp 2"):
+        assert outputs(Ranks(forerun, layout, device).answers(folder, REQUESTS, *flags)) == alone, layout
+
+
+@pytest.mark.parametrize("layout", ["--tp 2 --ep 2", "--dp 2 --ep 2"])
+def test_drafts_change_no_bit_of_fitted_experts(forerun, tmp_path, device, layout):
+    folder = save(make_family("qwen3", num_experts=4, hidden_size=64, moe_intermediate_size=64), tmp_path)
+    answer = partial(Ranks(forerun, layout, device).answers, folder, REQUESTS, "--quant", "int4", "--draft")
+    drafted = answer("self", "--draft-tokens", 3)
+    assert outputs(drafted) == outputs(answer("none")) and accepted(drafted) > 10
+
+
 def test_splitting_prompts_or_requests_changes_no_bit_of_a_dense_model(forerun, models, device):
     alone = forerun.answers(models / "llama", REQUESTS, "--device", device)
     assert outputs(Ranks(forerun, "--cp 3", device).answers(models / "llama", REQUESTS)) == outputs(alone)

@@ -17,15 +17,17 @@ nlohmann::json describe(Tensors& tensors, const std::string& name, int count, in
   std::vector<std::uint8_t> codes(values.size());
   std::vector<float> steps(values.size() / kLeastSpan);
   std::vector<float> lows(steps.size());
+  std::vector<std::uint32_t> units(steps.size());
   for (int row = 0; row < rows; row += 3) {
     const int own = std::min(3, rows - row);
     matrix.values(row, own, &values[row * cols]);
-    if (coded) coded->read(row, own, CodeRows{codes.data(), steps.data(), lows.data()}.from(row * cols));
+    if (coded)
+      coded->read(row, own, CodeRows{codes.data(), steps.data(), lows.data(), units.data()}.from(row * cols));
   }
   nlohmann::json reply;
   for (const Bf16 value : values) reply["values"].push_back(to_float(value));
   if (!coded) return reply;
-  const auto [bits, span, zero, table] = coded->format;
+  const auto [bits, span, zero, table, factor_bits] = coded->format;
   reply.update({{"format", {bits, span, zero}}, {"codes", codes}, {"steps", steps}, {"lows", lows}});
   if (table != nullptr) reply["table"] = *table;
   return reply;

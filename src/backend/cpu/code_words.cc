@@ -1,10 +1,15 @@
 #include "backend/cpu/code_words.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
+
+#include "base/views.h"
 
 namespace forerun::cpu {
 namespace {
+
+static_assert(kSuperBlock == kMaxBlockGroups * kGroupSize);
 
 constexpr int kFours = kGroupSize / 4;
 
@@ -20,51 +25,127 @@ void for_each_field(int bits, auto visit) {
   }
 }
 
+// A block's scales, as a stream of bits that is written or read in order.
+class ScaleBits {
+ public:
+  void put(std::uint32_t value, int width) {
+    const std::uint64_t field = std::uint64_t{value & ((1U << width) - 1)} << at_ % 32;
+    words[at_ / 32] |= static_cast<Pair>(field);
+    words[at_ / 32 + 1] |= static_cast<Pair>(field >> 32);
+    at_ += width;
+  }
+
+  int take(int width, bool is_signed = false) {
+    const std::uint64_t two = words[at_ / 32] | std::uint64_t{words[at_ / 32 + 1]} << 32;
+    const auto value = static_cast<int>(two >> at_ % 32 & ((1U << width) - 1));
+    at_ += width;
+    return is_signed && value >> (width - 1) != 0 ? value - (1 << width) : value;
+  }
+
+  std::array<Pair, 6> words{};  // one more than any format needs
+
+ private:
+  int at_ = 0;
+};
+
+// The scales of the block that starts at `row` and has `count` inputs.
+ScaleBits scales_of(const CodeWords& layout, CodeRows row, int count) {
+  ScaleBits scales;
+  const bool has_lows = layout.zero < 0;
+  if (layout.factor_bits == 0) {
+    for (int first = 0; first < count; first += layout.span) {
+      const auto [step, low] = row.grid_at(first);
+      scales.put(step.bits, 16);
+      if (has_lows) scales.put(low.bits, 16);
+    }
+    return scales;
+  }
+  const auto put_factor = [&](float value, std::uint16_t half) {
+    const float unit = half_to_float(half);
+    scales.put(unit != 0 ? std::lrint(value / unit) : 0, layout.factor_bits);
+  };
+  scales.put(row.units[0], 16);
+  if (has_lows) scales.put(row.units[0] >> 16, 16);
+  for (int i = 0; i < count / kLeastSpan; i += layout.span / kLeastSpan) {
+    put_factor(row.steps[i], row.units[0]);
+    if (has_lows) put_factor(-row.lows[i], row.units[0] >> 16);
+  }
+  return scales;
+}
+
+// Turns a block's `count` codes into weights.
+void apply_scales(const CodeWords& layout, ScaleBits scales, int count, float* values) {
+  const bool has_lows = layout.zero < 0;
+  const bool has_factors = layout.factor_bits > 0;
+  const float step_unit = has_factors ? half_to_float(scales.take(16)) : 0;
+  const float low_unit = has_factors && has_lows ? -half_to_float(scales.take(16)) : 0;
+  const auto take = [&](float unit) {
+    return has_factors ? unit * static_cast<float>(scales.take(layout.factor_bits, !has_lows))
+                       : float_from_bits(Pair{1} * scales.take(16) << 16);
+  };
+  for (int first = 0; first < count; first += layout.span) {
+    const float step = take(step_unit);
+    const float low = has_lows ? take(low_unit) : 0;
+    for (int i = first; i < std::min(first + layout.span, count); ++i)
+      values[i] = low + step * (values[i] - static_cast<float>(std::max(layout.zero, 0)));
+  }
+}
+
 }  // namespace
 
 CodeWords words_for(const CodeFormat& format) {
-  return {format.bits, format.span, format.zero, format.table != nullptr ? format.table->data() : nullptr,
-          format.words_of_group()};
+  const int groups = format.factor_bits > 0 ? kMaxBlockGroups : 1;
+  const int bits_of_steps = format.factor_bits > 0 ? 16 + kSuperBlock / format.span * format.factor_bits
+                                                   : kGroupSize / format.span * 16;
+  const int scale_words = ceil_div((format.zero < 0 ? 2 : 1) * bits_of_steps, 32);
+  return {.bits = format.bits,
+          .span = format.span,
+          .zero = format.zero,
+          .table = format.table != nullptr ? format.table->data() : nullptr,
+          .factor_bits = format.factor_bits,
+          .block_groups = groups,
+          .scale_words = scale_words,
+          .block_words = scale_words + groups * 2 * format.bits};
 }
 
 void write_code_words(const CodeWords& layout, CodeRows row, int inputs, Pair* words, int lanes) {
   std::array<std::uint8_t, 256> places{};
   for (int i = 0; i < 16 && layout.table != nullptr; ++i) places[layout.table[i]] = i;
-  for (int first = 0; first < inputs; first += kGroupSize, words += layout.group_words * lanes) {
+  const auto append = [&](const auto& own, int count) {
+    for (int word = 0; word < count; ++word, words += lanes) *words = own[word];
+  };
+  const int block = layout.block_groups * kGroupSize;
+  for (int first = 0; first < inputs; first += kGroupSize) {
+    if (first % block == 0)
+      append(scales_of(layout, row.from(first), std::min(inputs - first, block)).words, layout.scale_words);
     const int count = std::min(inputs - first, kGroupSize);
     std::array<std::uint8_t, kGroupSize> codes{};
     std::memcpy(codes.data(), row.codes + first, count);
     for (int i = 0; i < count && layout.table != nullptr; ++i) codes[i] = places[codes[i]];
     const auto fours = __builtin_bit_cast(std::array<Pair, kFours>, codes);
-    std::array<Pair, kFours + kGroupSize / kLeastSpan> own{};
+    std::array<Pair, kFours> own{};
     for_each_field(layout.bits, [&](int four, int word, int shift, Pair mask, int below) {
       own[word] |= (fours[four] >> below & mask) << shift;
     });
-    for (int span = 0; span * layout.span < count; ++span) {
-      const auto [step, low] = row.grid_at(first + span * layout.span);
-      if (layout.zero < 0) own[2 * layout.bits + span] = step.bits | Pair{low.bits} << 16;
-      if (layout.zero >= 0) own[2 * layout.bits + span / 2] |= Pair{step.bits} << span % 2 * 16;
-    }
-    for (int word = 0; word < layout.group_words; ++word) words[word * lanes] = own[word];
+    append(own, 2 * layout.bits);
   }
 }
 
 void read_code_words(const CodeWords& layout, const Pair* words, int lanes, int inputs, float* values) {
-  for (int first = 0; first < inputs; first += kGroupSize, words += layout.group_words * lanes) {
-    std::array<Pair, kFours> fours{};
-    for_each_field(layout.bits, [&](int four, int word, int shift, Pair mask, int below) {
-      fours[four] |= (words[word * lanes] >> shift & mask) << below;
-    });
-    const auto codes = __builtin_bit_cast(std::array<std::uint8_t, kGroupSize>, fours);
-    const auto half = [&](int index) {
-      return float_from_bits(words[(2 * layout.bits + index / 2) * lanes] >> index % 2 * 16 << 16);
-    };
-    for (int i = 0; i < std::min(inputs - first, kGroupSize); ++i) {
-      const int code = layout.table != nullptr ? layout.table[codes[i]] : codes[i];
-      const int span = i / layout.span;
-      values[first + i] = layout.zero < 0 ? half(2 * span + 1) + half(2 * span) * static_cast<float>(code)
-                                          : half(span) * static_cast<float>(code - layout.zero);
+  for (int start = 0, end = 0; start < inputs; start = end) {
+    end = std::min(start + layout.block_groups * kGroupSize, inputs);
+    ScaleBits scales;
+    for (int word = 0; word < layout.scale_words; ++word, words += lanes) scales.words[word] = *words;
+    for (int first = start; first < end; first += kGroupSize, words += 2 * layout.bits * lanes) {
+      std::array<Pair, kFours> fours{};
+      for_each_field(layout.bits, [&](int four, int word, int shift, Pair mask, int below) {
+        fours[four] |= (words[word * lanes] >> shift & mask) << below;
+      });
+      const auto codes = __builtin_bit_cast(std::array<std::uint8_t, kGroupSize>, fours);
+      for (int i = 0; i < std::min(end - first, kGroupSize); ++i)
+        values[first + i] = layout.table != nullptr ? layout.table[codes[i]] : codes[i];
     }
+    apply_scales(layout, scales, end - start, values + start);
   }
 }
 

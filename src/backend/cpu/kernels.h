@@ -46,17 +46,24 @@ struct Exception {
 // bytes. A W8A8 panel has no such pairs: its codes are the weights plus 128, and a float scale ends it.
 constexpr int kGroupSize = 64;
 
-// The layout of one group of a kCodes panel. Its codes are cut into bit fields of 8, 4, 2 and 1 bits, the
-// widest and lowest first. A field's words hold four inputs in their bytes' lowest bits, the next four above
-// those, and so on. Then comes a pair of step and low for each span, or only the steps if the format has a
-// zero point.
+// The layout of a kCodes panel. A *block* has its scales, and then the codes of one group, or of four for
+// K-quants.
+//
+// The scales are a pair of step and low for each span, or only the steps if the format has a zero point.
+// K-quants have a stream of bits instead: the fp16 units, and then each span's factors. A group's codes are
+// cut into bit fields of 8, 4, 2 and 1 bits, the widest and lowest first. A field's words hold four inputs in
+// their bytes' lowest bits, the next four above those, and so on.
 struct CodeWords {
   int bits;
   int span;  // 16 or 32
   int zero;
   const std::uint8_t* table;
-  int group_words;
+  int factor_bits;
+  int block_groups;
+  int scale_words;
+  int block_words;
 };
+constexpr int kMaxBlockGroups = 4;
 
 // For each block of inputs, an FP8 panel has this many words and then a float scale. A word's upper bytes are
 // one pair and its lower bytes the next. The last block may have half the words.

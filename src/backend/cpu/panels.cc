@@ -38,10 +38,11 @@ Panels::Panels(const WeightSource& source, const Kernels& kernels, ThreadPool& p
   const bool may_shrink =
       kernels.has_twelve_bits && precision == Precision::kBf16 && inputs % (2 * kRunPairs) == 0;
   if (!may_shrink || !write_all_in_twelve_bits(source, pool)) {
-    allocate(precision == Precision::kCodes ? input_groups() * codes_.group_words
+    allocate(precision == Precision::kCodes ? input_groups() / codes_.block_groups * codes_.block_words
                                             : words_of_output(precision, inputs, kernels.pair_unit));
     write_all(source, pool);
   }
+  if (codes_.factor_bits > 0) bytes = sizeof(Pair) * groups * source.outputs * pairs_ + source.lora_bytes();
   if (!source.bias.empty()) bias_.resize(std::size_t{1} * panels() * panel_cols_);
   for (int panel = 0; panel < panels() && !bias_.empty(); ++panel)
     std::copy_n(&source.bias[outputs_of(panel).first], outputs_of(panel).count, &bias_[panel * panel_cols_]);

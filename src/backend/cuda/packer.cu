@@ -176,7 +176,8 @@ __global__ void __launch_bounds__(kPackThreads) pack_codes_kernel(const __grid_c
 
 void read_codes(const WeightSource& source, int first, int count, char* codes, float* grids) {
   CodeBuffer buffer(std::size_t{1} * count * source.inputs);
-  const CodeRows rows{reinterpret_cast<std::uint8_t*>(codes), buffer.rows().steps, buffer.rows().lows};
+  CodeRows rows = buffer.rows();
+  rows.codes = reinterpret_cast<std::uint8_t*>(codes);
   source.codes.read(first, count, rows);
   for (int input = 0; input < count * source.inputs; input += kLeastSpan) {
     const CodeRows::Grid grid = rows.grid_at(input);

@@ -1,12 +1,13 @@
 #pragma once
 
 #include "backend/cpu/simd/byte_products.h"
+#include "backend/cpu/simd/code_scales.h"
 #include "backend/cpu/simd/prefetcher.h"
 
 namespace forerun::cpu {
 
 // The matmul for kCodes weights. Each group's codes are unpacked to bytes in the L1 cache, so that all
-// formats share the loops that multiply.
+// formats share the loops that multiply. For a few rows, Q4_0, Q4_K and Q6_K skip that detour.
 template <class Isa>
 class CodedMatmul : Simd<Isa> {
   using S = Simd<Isa>;
@@ -23,25 +24,33 @@ class CodedMatmul : Simd<Isa> {
   static void add(const MatmulTask& task, const Pair* panel, Floats (*sums)[kVectors]) {
     if constexpr (!S::kHasByteDot) {
       if (task.codes.bits < 8 && task.codes.table == nullptr) return add_format<true>(task, panel, sums);
+    } else if (const CodeWords& codes = task.codes; task.rows <= kTileRows && codes.table == nullptr) {
+      if (codes.bits == 4 && codes.span == 32) {
+        return codes.zero >= 0 ? add_groups<Form{32, true, false, 4}>(task, panel, sums)
+                               : add_groups<Form{32, false, false, 4}>(task, panel, sums);
+      }
+      if (codes.bits == 6 && codes.span == 16 && codes.zero >= 0)
+        return add_groups<Form{16, true, false, 6}>(task, panel, sums);
     }
     add_format<false>(task, panel, sums);
   }
 
  private:
-  // With `narrow`, four steps' products fit 16 bits.
   struct Form {
     int span;
     bool has_zero;
-    bool narrow;
+    bool narrow;          // four steps' products fit 16 bits
+    int packed_bits = 0;  // if not 0, the codes have this width and are unpacked in registers
   };
 
-  // One group of a tile's vectors, ready to multiply.
+  // The codes of one group of a tile's vectors, ready to multiply.
   struct Unpacked {
     const Pair* codes[kTileVectors];
-    Floats steps[kGroupSize / 16][kTileVectors];
-    Floats lows[kGroupSize / 16][kTileVectors];
     Words room[kTileVectors][kSteps];
   };
+
+  template <Form F>
+  using Scales = CodeScales<Isa, F.span, !F.has_zero>;
 
   template <bool Narrow>
   static void add_format(const MatmulTask& task, const Pair* panel, Floats (*sums)[kVectors]) {
@@ -54,43 +63,41 @@ class CodedMatmul : Simd<Isa> {
   }
 
   template <Form F>
-  [[gnu::noinline]] static void add_groups(const MatmulTask& given, const Pair* group,
+  [[gnu::noinline]] static void add_groups(const MatmulTask& given, const Pair* block,
                                            Floats (*sums)[kVectors]) {
     const MatmulTask task = given;
     const CodeWords layout = task.codes;
     const auto* in = static_cast<const ByteGroup*>(task.in);
     // Prefetches are paced in units of one row times half a group. Unpacking a vector counts as two.
-    const int unpacking = layout.bits == 8 ? 0 : 2;
-    Prefetcher<Isa, kTileVectors> prefetcher(task.plane_pairs, layout.group_words,
+    const int unpacking = layout.bits == 8 || F.packed_bits > 0 ? 0 : 2;
+    const int group_words = (layout.block_words + layout.block_groups - 1) / layout.block_groups;
+    Prefetcher<Isa, kTileVectors> prefetcher(task.plane_pairs, group_words,
                                              2 * task.rows + kTileVectors * unpacking);
     Unpacked weights;
-    for (int left = task.pairs / layout.group_words; left > 0;
-         --left, group += layout.group_words * S::kLanes, in += task.rows) {
-      for (int first = 0; first < kVectors; first += kTileVectors) {
-        const Pair* words = group + first * task.plane_pairs;
-        prefetcher.start(words);
-#pragma GCC unroll 1
-        for (int v = 0; v < kTileVectors; ++v, words += task.plane_pairs) {
-          prefetcher.advance(unpacking);
-          unpack<F>(layout, words, v, weights);
-        }
-        int row = 0;
-        for (; row + kTileRows <= task.rows; row += kTileRows)
-          multiply<F, kTileRows>(weights, in + row, sums + row, first, prefetcher);
-        for (; row < task.rows; ++row) multiply<F, 1>(weights, in + row, sums + row, first, prefetcher);
-      }
-    }
-  }
-
-  template <Form F>
-  [[gnu::always_inline]] static void unpack(const CodeWords& layout, const Pair* words, int v,
-                                            Unpacked& out) {
-    out.codes[v] = layout.bits == 8 ? words : spread(layout.bits, layout.table, words, out.room[v]);
+    Scales<F> scales;
+    for (int left = task.pairs / layout.block_words; left > 0;
+         --left, block += layout.block_words * S::kLanes) {
 #pragma GCC unroll 4
-    for (int span = 0; span < kGroupSize / F.span; ++span) {
-      const Words halves = S::words(words + (2 * layout.bits + (F.has_zero ? span / 2 : span)) * S::kLanes);
-      out.steps[span][v] = F.has_zero && span % 2 == 1 ? S::upper(halves) : S::lower(halves);
-      if constexpr (!F.has_zero) out.lows[span][v] = S::upper(halves);
+      for (int v = 0; v < kVectors; ++v) scales.unpack(layout.factor_bits, block + v * task.plane_pairs, v);
+      for (int group = 0; group < layout.block_groups; ++group, in += task.rows) {
+        const auto* own = scales.spans + group * scales.kGroupSpans;
+        for (int first = 0; first < kVectors; first += kTileVectors) {
+          const Pair* plane = block + first * task.plane_pairs;
+          const Pair* words = plane + (layout.scale_words + group * 2 * layout.bits) * S::kLanes;
+          prefetcher.start(plane + group * group_words * S::kLanes);
+#pragma GCC unroll 4
+          for (int v = 0; v < kTileVectors; ++v, words += task.plane_pairs) {
+            prefetcher.advance(unpacking);
+            weights.codes[v] =
+                unpacking == 0 ? words : spread(layout.bits, layout.table, words, weights.room[v]);
+          }
+          int row = 0;
+          for (; row + kTileRows <= task.rows; row += kTileRows)
+            multiply<F, kTileRows>(weights, own, in + row, sums + row, first, prefetcher);
+          for (; row < task.rows; ++row)
+            multiply<F, 1>(weights, own, in + row, sums + row, first, prefetcher);
+        }
+      }
     }
   }
 
@@ -98,7 +105,8 @@ class CodedMatmul : Simd<Isa> {
   // is the integer sum's starting value, and two spans of 16 inputs share one multiplication by the
   // activations' scale.
   template <Form F, int Rows>
-  [[gnu::always_inline]] static void multiply(const Unpacked& weights, const ByteGroup* in,
+  [[gnu::always_inline]] static void multiply(const Unpacked& weights,
+                                              const typename Scales<F>::OfSpan* scales, const ByteGroup* in,
                                               Floats (*sums)[kVectors], int first,
                                               Prefetcher<Isa, kTileVectors>& prefetcher) {
     constexpr int kSpans = 32 / F.span;
@@ -114,10 +122,10 @@ class CodedMatmul : Simd<Isa> {
             [&](int row, int v) { totals[row][v] = Ints{} + (F.has_zero ? in[row].span_offsets[span] : 0); });
 #pragma GCC unroll 2
         for (int input = 0; input < F.span; input += 16)
-          add_16<F.narrow>(weights, in, span * F.span + input, totals);
+          add_16<F>(weights, in, half, i * F.span + input, totals);
         for_each<Rows>([&](int row, int v) {
           const auto products = __builtin_convertvector(totals[row][v], Floats);
-          const Floats step = weights.steps[span][v];
+          const Floats step = scales[span][0][first + v];
           scaled[row][v] = i == 0 ? products * step : Isa::fma(products, step, scaled[row][v]);
         });
       }
@@ -125,8 +133,8 @@ class CodedMatmul : Simd<Isa> {
         Floats sum = sums[row][first + v];
 #pragma GCC unroll 2
         for (int i = 0; i < (F.has_zero ? 0 : kSpans); ++i)
-          sum =
-              Isa::fma(weights.lows[half * kSpans + i][v], S::all(in[row].span_sums[half * kSpans + i]), sum);
+          sum = Isa::fma(scales[half * kSpans + i][Scales<F>::kKinds - 1][first + v],
+                         S::all(in[row].span_sums[half * kSpans + i]), sum);
         scaled[row][v] = Isa::fma(scaled[row][v], S::all(in[row].half_scales[half]), sum);
       });
       for_each<Rows>([&](int row, int v) { sums[row][first + v] = scaled[row][v]; });
@@ -139,9 +147,9 @@ class CodedMatmul : Simd<Isa> {
     for (int i = 0; i < Rows * kTileVectors; ++i) visit(i / kTileVectors, i % kTileVectors);
   }
 
-  // Adds the products of the 16 inputs from `input` on.
-  template <bool Narrow, int Rows>
-  [[gnu::always_inline]] static void add_16(const Unpacked& weights, const ByteGroup* in, int input,
+  // Adds the products of the 16 inputs from `input` on, in one half of the group.
+  template <Form F, int Rows>
+  [[gnu::always_inline]] static void add_16(const Unpacked& weights, const ByteGroup* in, int half, int input,
                                             Ints (&totals)[Rows][kTileVectors]) {
     [[maybe_unused]] typename Isa::Shorts shorts[Rows] = {};
 #pragma GCC unroll 4
@@ -149,21 +157,22 @@ class CodedMatmul : Simd<Isa> {
 #pragma GCC unroll 16
       for (int i = 0; i < Rows * kTileVectors; ++i) {
         const int row = i / kTileVectors;
-        const Words codes =
-            S::words(weights.codes[i % kTileVectors] + input * (S::kLanes / 4) + step * S::kLanes);
-        const std::int8_t* x = in[row].values + input + 4 * step;
+        const Words codes = codes_at<F.packed_bits == 0 ? 8 : 4, F.packed_bits % 4>(
+            weights.codes[i % kTileVectors], half, input / 4 + step);
+        const std::int8_t* x = in[row].values + 32 * half + input + 4 * step;
         Ints& total = totals[row][i % kTileVectors];
         if constexpr (S::kHasByteDot) {
           total = Isa::byte_dot(codes, B::spread(x), total);
-        } else if constexpr (Narrow) {
+        } else if constexpr (F.narrow) {
           B::add_to(shorts[row], B::of(codes, x));
         } else {
           B::add_to(total, B::add_neighbours(B::of(codes, x)));
         }
       }
     }
+    if constexpr (!F.narrow) return;
 #pragma GCC unroll 4
-    for (int row = 0; Narrow && row < Rows; ++row) totals[row][0] += B::add_neighbours(shorts[row]);
+    for (int row = 0; row < Rows; ++row) totals[row][0] += B::add_neighbours(shorts[row]);
   }
 
   [[gnu::noinline]] static const Pair* spread(int bits, const std::uint8_t* table, const Pair* words,
@@ -188,19 +197,23 @@ class CodedMatmul : Simd<Isa> {
     return reinterpret_cast<const Pair*>(room);
   }
 
+  // The codes of four inputs in one half of a group, from their fields of `Low` and `High` bits.
+  template <int Low, int High>
+  [[gnu::always_inline]] static Words codes_at(const Pair* words, int half, int step) {
+    const Words low = S::words(words + (half * Low + step * Low / 8) * S::kLanes);
+    Words codes = low >> step * Low % 8 & 0x01010101U * ((1U << Low) - 1);
+    if constexpr (High > 0) {
+      const Words high = S::words(words + (2 * Low + half * High + step * High / 8) * S::kLanes);
+      const int shift = step * High % 8 - Low;
+      codes |= (shift < 0 ? high << -shift : high >> shift) & 0x01010101U * (((1U << High) - 1) << Low);
+    }
+    return codes;
+  }
+
   template <int Low, int High>
   [[gnu::always_inline]] static void spread_fields(const Pair* words, Words* __restrict room) {
 #pragma GCC unroll 16
-    for (int step = 0; step < kSteps; ++step) {
-      Words codes =
-          S::words(words + step * Low / 8 * S::kLanes) >> step * Low % 8 & 0x01010101U * ((1U << Low) - 1);
-      if constexpr (High > 0) {
-        const Words high = S::words(words + (2 * Low + step * High / 8) * S::kLanes);
-        const int shift = step * High % 8 - Low;
-        codes |= (shift < 0 ? high << -shift : high >> shift) & 0x01010101U * (((1U << High) - 1) << Low);
-      }
-      room[step] = codes;
-    }
+    for (int step = 0; step < kSteps; ++step) room[step] = codes_at<Low, High>(words, step / 8, step % 8);
   }
 
   static Words look_up(const std::uint8_t* table, Words places) {

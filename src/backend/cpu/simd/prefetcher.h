@@ -21,12 +21,15 @@ class Prefetcher {
     for (due_ += work * bytes_per_work_; next_ < due_; next_ += 64) {
 #pragma GCC unroll 4
       for (int plane = 0; plane < Planes; ++plane)
-        __builtin_prefetch(__builtin_bit_cast(const void*, next_ + plane * plane_bytes_), 0, 2);
+        __builtin_prefetch(__builtin_bit_cast(const void*, next_ + plane * plane_bytes_), 0, kLocality);
     }
   }
 
  private:
   static constexpr std::size_t kAhead = 2048;
+  // On Zen, which defaults to avx512-bf16, prefetching into the L1 cache is faster by a tenth or more. Others
+  // use the L2 cache.
+  static constexpr int kLocality = Simd<Isa>::kHasDot && !Simd<Isa>::kHasTiles ? 3 : 2;
 
   std::size_t bytes_per_work_;
   std::size_t plane_bytes_;
