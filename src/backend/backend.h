@@ -97,11 +97,12 @@ class Backend {
 
   virtual std::size_t free_memory() const = 0;
   virtual std::size_t total_memory() const = 0;
-  virtual std::size_t matmul_scratch_bytes() const {
-    return 0;
-  }  // what pack() has allocated beside the weights
+  // What pack() has allocated beside the weights.
+  virtual std::size_t matmul_scratch_bytes() const { return 0; }
   virtual Memory allocate(std::size_t bytes) = 0;  // zeroed
   virtual Memory allocate_download_target(std::size_t bytes) = 0;
+  // The most memory that pack() takes for this weight.
+  virtual std::size_t packed_bytes(const WeightSource& source) const { return source.bytes(); }
   virtual std::unique_ptr<Weight> pack(const WeightSource& source) = 0;
 
   // `host` may be reused at once. Neither copy can be captured.

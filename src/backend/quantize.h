@@ -20,7 +20,7 @@ struct WeightGroup {
 // Quantises group `index` of one output's weights. The last group is padded with zeros.
 WeightGroup quantize(const Bf16* weights, int inputs, int index, Precision precision);
 
-// Importances lie between a tenth and this, so that a fit in fp32 still sees a group's other inputs.
+// Caps an importance, so that one input cannot swamp its group in an fp32 fit.
 constexpr double kMaxImportance = 1e5;
 
 // The source's weights in int4, with the least squared error when it is weighted by `importance`,

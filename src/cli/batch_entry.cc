@@ -136,7 +136,7 @@ void BatchEntry::add(int sequence, Update update) {
     finish_batch(200, body, nullptr);
   } else if (completion) {
     finish_plain(completion_json(*completion));
-    // As JSON values, a long prompt's ids would take a few percent of the time that a GPU needs to read it.
+    // Formatted directly: building JSON values for a long prompt costs a few percent of a GPU's prefill time.
     output_.insert(output_.rfind('}'),
                    fmt::format(R"(,"prompt_token_ids":[{}])", fmt::join(completion->prompt_token_ids, ",")));
   }

@@ -74,8 +74,8 @@ struct Forward {
   Batch batch;
   // If set, this batch says which keys each row attends to. A block drafter's rows also see later rows.
   const Batch* visible = nullptr;
-  bool only_fills_caches =
-      false;  // nothing reads the layer's output, so attention may stop after storing its KV
+  // Nothing reads the layer's output, so attention may stop after storing its KV.
+  bool only_fills_caches = false;
 
   void enqueue(const Op& op) const { stack.enqueue(op); }
   Ranks* ranks() const { return stack.options().ranks; }

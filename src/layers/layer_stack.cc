@@ -25,6 +25,11 @@ void LayerStack::load(Backend& backend, Tensors& tensors, const WeightOptions& o
   bytes_ = loader.pack_all(options_.ranks);
 }
 
+bool LayerStack::can_refit() const {
+  return (options_.ranks != nullptr ? options_.ranks->max_over_ranks(refittable_.size())
+                                    : refittable_.size()) > 0;
+}
+
 void LayerStack::refit(const Importances& importances) {
   for (auto& [handle, source] : std::exchange(refittable_, {})) {
     const auto found = importances.find(handle->get());

@@ -46,8 +46,9 @@ class LayerStack {
   // Reads and packs the declared weights. The functions below may be called only afterwards.
   void load(Backend& backend, Tensors& tensors, const WeightOptions& options);
 
-  // After a load with WeightOptions::may_refit: quantises those weights again, with the least error for these
-  // inputs.
+  // Whether any rank has kept weights for refit(). All ranks must call it together.
+  bool can_refit() const;
+  // Quantises those weights again, with the least error for inputs of these importances.
   void refit(const Importances& importances);
 
   void enqueue(const Op& op) const;

@@ -64,8 +64,8 @@ Linear::Linear(const Builder& b, std::vector<LinearPart> parts, Slice inputs, Li
     b.count_dense(weights_[i], std::int64_t{parts[i].outputs.count} * inputs.count);
   b.on_load([this, prefix = b.name(""), parts = std::move(parts), inputs,
              options = std::move(options)](WeightLoader& loader) {
-    // A format that holds two others takes more bytes. That costs a CPU more than another matmul does, and a
-    // GPU less.
+    // Fusing two formats widens both. On a CPU a second matmul is cheaper than the extra bytes, and on a GPU
+    // it is not.
     const bool may_split =
         !loader.backend().traits().runs_ahead() && !options.gate && options.groups == 1 && !all_reduces_;
     auto weight = weights_.begin();

@@ -46,7 +46,11 @@ class Linear {
   Matrix operator()(const Forward& f, Matrix in, Matrix buffer) const;
 
   int cols() const;
-  const Weight& weight() const { return *weights_[0]; }  // for a layer of one part
+  // For a layer whose parts are all fused.
+  const Weight& weight() const {
+    FORERUN_CHECK(weights_.size() == 1 || !weights_[1]);
+    return *weights_[0];
+  }
 
  private:
   std::vector<WeightPtr> weights_;  // the parts are fused into the first, unless their formats differ

@@ -106,7 +106,7 @@ std::vector<PendingWeight> WeightLoader::refittable() const {
 std::size_t WeightLoader::pack_all(Ranks* ranks) {
   tensors_.check_unused();
   std::size_t own = 0;
-  for (const auto& [handle, source] : pending_) own += source.bytes();
+  for (const auto& [handle, source] : pending_) own += backend_.packed_bytes(source);
   // Ranks with unequal shards must reach the same verdict.
   const std::size_t bytes = ranks != nullptr ? ranks->max_over_ranks(own) : own;
   if (const std::size_t free = ranks != nullptr ? ranks->free_memory() : backend_.free_memory();
@@ -117,7 +117,8 @@ std::size_t WeightLoader::pack_all(Ranks* ranks) {
         format_bytes(static_cast<double>(bytes)), format_bytes(static_cast<double>(free)),
         backend_.traits().name);
   }
-  // A source's readers may hold much memory, so each goes as soon as it is packed.
+  // A source's readers may hold much memory, so each goes as soon as it is packed, unless refittable() has
+  // copied it.
   std::size_t packed = 0;
   for (auto& [handle, source] : pending_)
     packed += (*handle = backend_.pack(std::exchange(source, {})))->bytes;

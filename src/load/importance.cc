@@ -20,7 +20,7 @@ constexpr int kPromptLength = 64;
 
 // The sums of a weight's squared inputs, for each of its groups.
 struct Squares {
-  std::vector<std::vector<double>> sums;
+  std::vector<std::vector<float>> sums;
   std::vector<int> rows;
 
   // An expert gets few rows, so its means are drawn towards those of all experts. A floor keeps inputs that
@@ -30,7 +30,7 @@ struct Squares {
     constexpr double kFloor = 0.1;  // of the median
     const int all_rows = std::max(std::reduce(rows.begin(), rows.end()), 1);
     std::vector<double> pooled(sums[0].size());
-    for (const std::vector<double>& own : sums) {
+    for (const std::vector<float>& own : sums) {
       for (std::size_t i = 0; i < own.size(); ++i) pooled[i] += own[i] / all_rows;
     }
     std::vector<double> sorted = pooled;
@@ -56,7 +56,7 @@ class InputObserver {
     const Weight& weight = op.weight;
     if (weight.precision != Precision::kInt4 || op.in.rows == 0) return;
     Squares& squares = squares_[&weight];
-    squares.sums.resize(weight.groups, std::vector<double>(weight.inputs));
+    squares.sums.resize(weight.groups, std::vector<float>(weight.inputs));
     squares.rows.resize(weight.groups);
     std::vector<int> starts;
     if (op.groups.starts.data != nullptr) {
@@ -71,8 +71,8 @@ class InputObserver {
       const int end = groups.start(group + 1, weight.groups, in.rows);
       for (int row = groups.start(group, weight.groups, in.rows); row < end; ++row, ++squares.rows[group]) {
         for (int i = 0; i < weight.inputs; ++i) {
-          const double x = in.type == DType::kF32 ? in.row<float>(row)[i] : to_float(in.row<Bf16>(row)[i]);
-          squares.sums[group][i] += std::isfinite(x) ? x * x : 0;
+          const float x = in.type == DType::kF32 ? in.row<float>(row)[i] : to_float(in.row<Bf16>(row)[i]);
+          squares.sums[group][i] += std::abs(x) < 1e15F ? x * x : 0;  // leaves out what has overflowed
         }
       }
     }

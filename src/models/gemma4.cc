@@ -132,6 +132,7 @@ struct Gemma4Layer final : DecoderLayer {
   void attend(const Forward& f, Matrix residual) const override {
     if (input && input->layer == 0) input->all->compute(f, residual);
     attention(f, before_attention(f, residual), store_in(branch(f, residual)));
+    if (f.only_fills_caches) return;
     add_branch(f, after_attention, residual, 1);
     // The per-layer inputs are indexed by the batch's rows, so such a layer cannot leave any row out.
     if (!input) return;

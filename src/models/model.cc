@@ -71,7 +71,8 @@ Model::Model(Backend& backend, DecoderSpec spec, Tensors& tensors, const Notify&
   stack_.load(backend, view ? *view : tensors,
               {options.precision, info_.widens_bytes, tell, options.measure_importances != nullptr});
   if (!head_) head_ = embedding_;
-  if (options.measure_importances != nullptr) stack_.refit(options.measure_importances(*this));
+  if (options.measure_importances != nullptr && stack_.can_refit())
+    stack_.refit(options.measure_importances(*this));
 }
 
 void Model::load_embedding_and_head(WeightLoader& loader, const Notify& notify) {
@@ -144,8 +145,8 @@ void Model::forward(const Batch& batch, const Caches& caches, const Activations&
   f.enqueue(EmbedOp{*embedding_, f.batch.rows, residual});
   if (info_.embedding_scale != 1) f.enqueue(ScaleAddOp{residual, info_.embedding_scale, residual, 0});
   save_hidden_states(0);
-  // In prefill, the last MLP runs only on the rows that get logits. Not so if a drafter reads all final
-  // hidden states, nor with several ranks, whose expert exchange has a fixed number of rows.
+  // In prefill, the last layer skips what no logit row needs. Not so if a drafter reads all final hidden
+  // states, nor with several ranks, whose expert exchange has a fixed number of rows.
   const bool keeps_few = 2 * batch.logit_rows.size < batch.rows.size && ranks() == nullptr &&
                          std::ranges::count(aux.layers, info_.num_layers) == 0;
   const Matrix kept = memory.logit_residual.first(batch.logit_rows.size);

@@ -41,7 +41,7 @@ struct ModelOptions {
   bool frees_windows = false;       // sliding-window KV expires; the scheduler must hand out those blocks
   std::optional<int> max_window;    // for --draft-window
   const Model* original = nullptr;  // set in a quantised copy that drafts for this model
-  // If set, int4 weights are quantised a second time, to fit the inputs that this finds in the model.
+  // If set, it measures the importance of the inputs after loading, and int4 weights are refitted to that.
   Importances (*measure_importances)(const Model&) = nullptr;
 };
 

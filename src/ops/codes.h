@@ -34,7 +34,7 @@ struct CodeFormat {
   bool operator==(const CodeFormat&) const = default;
 
   // The 32-bit words for 64 inputs, with their steps and lows in bf16.
-  int words_of_group() const { return 2 * bits + (zero < 0 ? 64 : 32) / span; }
+  HOST_DEVICE int words_of_group() const { return 2 * bits + (zero < 0 ? 64 : 32) / span; }
 
   // A format that can hold the codes of both formats.
   CodeFormat with(const CodeFormat& other) const;
@@ -56,7 +56,7 @@ struct CodeRows {
     return {codes + input, steps + input / kLeastSpan, lows + input / kLeastSpan, units + input / kLeastSpan};
   }
 
-  // A step and a low in bf16, as the back ends store all but the CPU's K-quants. The low is scaled by the
+  // A step and a low in bf16, which every format uses except K-quants on the CPU. The low is scaled by the
   // step's rounding error, so that a weight of zero stays near zero.
   struct Grid {
     Bf16 step;

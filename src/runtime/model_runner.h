@@ -93,7 +93,7 @@ class ModelRunner {
     Memory trees;
     Memory scores;
     std::unique_ptr<Fence> arrived;
-    // Times a round with prefill. The host may still be launching the next one's kernels when it ends.
+    // Times prefill rounds on the device, because the host may notice their end late.
     std::unique_ptr<DeviceTimer> timer;
     bool is_timed = false;
     RoundResult result;

@@ -6,6 +6,7 @@ import pytest
 import torch
 from command import accepted, few_sanitized, outputs
 from expert_models import make_family, quantise, save
+from family_models import make_recent
 from oracle import assert_close, relative_errors, rms
 from test_models import EDIT, PROMPTS, error, our_logits, their_logits
 from tiny_models import make_model
@@ -58,7 +59,7 @@ def test_weights_cost_what_plain_rounding_does(build, tmp_path, device, quant, r
 
 @pytest.fixture(scope="module")
 def with_large_inputs(tmp_path_factory):
-    """Has a model whose MLPs get one input in 64 that is 20 times the others, whole and rounded to 4 bits."""
+    """Saves a model in bf16 and rounded to 4 bits. One MLP input in 64 is 20 times the others."""
     folder = tmp_path_factory.mktemp("large-inputs")
     model = make_model("llama", hidden_size=128, intermediate_size=128, head_dim=32)
     for layer in model.model.layers:
@@ -88,6 +89,18 @@ def test_the_fit_does_not_depend_on_the_settings(forerun, with_large_inputs, dev
         *flags, "--draft", "self", "--draft-tokens", 3, "--threads", 3, "--prefill-chunk", 5
     )
     assert outputs(drafted) == outputs(plain) and accepted(drafted) > 10
+
+
+@pytest.mark.parametrize("family", few_sanitized(["qwen3.5-experts", "gemma-shared", "gpt-oss"]))
+def test_the_fit_takes_any_kind_of_layer_and_a_short_context(forerun, tmp_path, device, family):
+    folder = save(make_recent(family, hidden_size=64, max_position_embeddings=40), tmp_path)
+    requests = [{"prompt": PROMPTS[2][:9], "max_tokens": 20, "ignore_eos": True, "temperature": 0}]
+    flags = ["--device", device, "--quant", "int4", "--draft"]
+    drafted = forerun.answers(folder, requests, *flags, "self", "--draft-tokens", 3)
+    assert (
+        outputs(drafted) == outputs(forerun.answers(folder, requests, *flags, "none"))
+        and accepted(drafted) > 5
+    )
 
 
 @pytest.mark.parametrize(

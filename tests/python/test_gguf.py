@@ -7,6 +7,7 @@ import struct
 import subprocess
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -142,6 +143,14 @@ def test_logits(build, tmp_path, device, name):
     # Without VNNI, the CPU rounds activations more coarsely, so that a pair of products fits in 16 bits.
     rounded = many_logits(round_activations(model, 32))
     assert_close(our_logits(build, path, device, MANY), many, rounded, 1.5, 0.1 / 1.5)
+
+
+def test_a_cpu_holds_mixed_k_quants_in_the_bytes_of_their_file(forerun, tmp_path):
+    model = make_model("llama", **SMALL | WIDE)
+    path = write(tmp_path / "m.gguf", *convert(model, lambda name: "Q6_K" if "attn_v" in name else "Q4_K"))
+    stored = sum(tensor.n_bytes for tensor in gguf.GGUFReader(path).tensors if len(tensor.shape) == 2)
+    report = forerun("inspect", path, "--device", "cpu", "--draft", "none").stdout
+    assert float(re.search(r"weights ([\d.]+) kB", report)[1]) * 1e3 == pytest.approx(stored, rel=0.01)
 
 
 def test_codes_beside_an_unquantised_matrix_get_a_note(forerun, tmp_path):

@@ -26,12 +26,14 @@ from expert_models import (
     with_rounded_inputs,
 )
 from family_models import make_recent, round_to_mxfp4
+from gguf_files import convert, write
 from hub_models import GRANITE, download
 from oracle import Oracle, in_bf16
 from plain_block import Block
 from plain_eagle import Eagle
 from served import Server, wait_until
 from test_eagle import MIXED_REQUESTS, target  # noqa: F401
+from test_gguf import SMALL, WIDE
 from test_mtp import WithMtp
 from tiny_models import copy_model, make_model, save_tokenizer
 
@@ -252,6 +254,18 @@ def test_a_family_matches_transformers(forerun, models, device, model, layout):
 def test_8_bit_weights_are_cut_with_their_scales(forerun, models, model):
     """Only on the CPU: a GPU also rounds the inputs to FP8, whose error could hide a wrong scale."""
     check_model(models, model, "cpu", Ranks(forerun, "--tp 2").answers(models / model, REQUESTS))
+
+
+def test_k_quants_may_be_cut_within_a_super_block(forerun, tmp_path):
+    model = make_model("llama", **SMALL | WIDE)
+    path = write(tmp_path / "m.gguf", *convert(model, lambda _: "Q4_K"))
+    requests = [request | {"prompt": [1, 2, 3], "max_tokens": 1} for request in REQUESTS[:1]]
+    [alone], [split] = (
+        run.answers(path, requests, "--draft", "none")
+        for run in (Ranks(forerun, "--tp 1"), Ranks(forerun, "--tp 2"))
+    )
+    top = [[entry["logprob"] for entry in answer["top_logprobs"][0]] for answer in (alone, split)]
+    assert top[1] == pytest.approx(top[0], abs=0.1)
 
 
 def test_ranks_fit_4_bit_weights_as_one_rank_does(forerun, tmp_path, device):

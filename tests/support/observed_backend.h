@@ -24,6 +24,8 @@ class ObservedBackend final : public Backend {
   std::unique_ptr<Meter> meter() override { return inner_->meter(); }
   std::size_t free_memory() const override { return inner_->free_memory(); }
   std::size_t total_memory() const override { return inner_->total_memory(); }
+  std::size_t matmul_scratch_bytes() const override { return inner_->matmul_scratch_bytes(); }
+  std::size_t packed_bytes(const WeightSource& source) const override { return inner_->packed_bytes(source); }
   Memory allocate(std::size_t bytes) override { return inner_->allocate(bytes); }
   Memory allocate_download_target(std::size_t bytes) override {
     return inner_->allocate_download_target(bytes);

@@ -53,6 +53,7 @@ class CpuBackend final : public HostBackend {
   const BackendTraits& traits() const override { return traits_; }
   std::unique_ptr<Ceilings> ceilings() override { return make_ceilings(kernels_, pool_); }
 
+  std::size_t packed_bytes(const WeightSource& source) const override { return Panels::bytes_for(source); }
   std::unique_ptr<Weight> pack(const WeightSource& source) override {
     return std::make_unique<Panels>(source, kernels_, pool_);
   }

@@ -41,12 +41,18 @@ Panels::Panels(const WeightSource& source, const Kernels& kernels, ThreadPool& p
     allocate(precision == Precision::kCodes ? input_groups() / codes_.block_groups * codes_.block_words
                                             : words_of_output(precision, inputs, kernels.pair_unit));
     write_all(source, pool);
+    bytes = bytes_for(source);
   }
-  if (codes_.factor_bits > 0) bytes = sizeof(Pair) * groups * source.outputs * pairs_ + source.lora_bytes();
   if (!source.bias.empty()) bias_.resize(std::size_t{1} * panels() * panel_cols_);
   for (int panel = 0; panel < panels() && !bias_.empty(); ++panel)
     std::copy_n(&source.bias[outputs_of(panel).first], outputs_of(panel).count, &bias_[panel * panel_cols_]);
   if (!source.lora.empty()) lora_ = std::make_unique<LoraPanels>(source, *this, kernels, pool);
+}
+
+std::size_t Panels::bytes_for(const WeightSource& source) {
+  if (source.precision != Precision::kCodes || source.codes.format.factor_bits == 0) return source.bytes();
+  const std::size_t blocks = std::size_t{1} * source.groups * source.outputs * (source.inputs / kSuperBlock);
+  return sizeof(Pair) * blocks * words_for(source.codes.format).block_words + source.lora_bytes();
 }
 
 void Panels::allocate(int pairs) {

@@ -18,6 +18,8 @@ class Panels : public Weight {
   Panels(const WeightSource& source, const Kernels& kernels, ThreadPool& pool);
   ~Panels() override;
 
+  static std::size_t bytes_for(const WeightSource& source);  // bf16 may take less, in 12 bits
+
   const LoraPanels* lora() const { return lora_.get(); }  // null without a LoRA
 
   // A unit is one thread's work item: a panel, or a gate's panel with the panel that it gates.

@@ -36,9 +36,13 @@ HOST_DEVICE constexpr int segment_start(int segment) {
 HOST_DEVICE inline int far_end(int position) { return greater(position + 1 - kNearKeys, 0); }
 
 // A softmax subtracts a *top* from its scores, in base-2 units. The top need only lie within this distance of
-// the largest score, because bf16 weights have fp32's range. So it is 0 where that will do, and otherwise it
-// moves only when it must, as in FlashAttention-4. Most steps then need neither a maximum nor a rescaling.
+// the largest score, because bf16 weights have fp32's range. As in FlashAttention-4, it moves only when it
+// must, so the sums so far rarely need rescaling.
 constexpr int kTopSlack = 40;
+
+// Where a top moves to. The largest score then has the exact weight 1. But 0 needs no maximum, which the
+// short segments of heads up to 256 could not afford, so their far keys take it wherever it is near enough.
+enum class Top { kLargest, kZeroIfNear };
 
 // The state of an online softmax: its top, or -inf before the first key, and the sum of its weights.
 struct __align__(8) Softmax {
@@ -77,7 +81,7 @@ __device__ inline float sum_of_pair(std::uint32_t weights) { return first_of(wei
 // An online softmax step for one of a thread's two lines: turns dot products into weights, and returns the
 // factor that rescales the earlier ones. If the line sees none of these keys, its state keeps every bit. Each
 // of the line's four threads holds a part of the total.
-template <int Which, int Eights, class Sees>
+template <int Which, Top Rule = Top::kLargest, int Eights, class Sees>
 __device__ float weigh_line(Softmax& state, float (&scores)[Eights][4], float scale, Sees sees) {
   float top = -INFINITY;
 #pragma unroll
@@ -87,7 +91,8 @@ __device__ float weigh_line(Softmax& state, float (&scores)[Eights][4], float sc
     top = fmaxf(top, score);
   }
   top = warp_max<4>(top) * scale;
-  top = top > state.top + kTopSlack ? (fabsf(top) <= kTopSlack ? 0 : top) : state.top;
+  top = top > state.top + kTopSlack ? (Rule == Top::kZeroIfNear && fabsf(top) <= kTopSlack ? 0 : top)
+                                    : state.top;
   const float shrink = exp2_fast(state.top - origin_for(top));
   state = {top, state.total * shrink};
 #pragma unroll
@@ -133,9 +138,9 @@ struct RunningMix {
   Softmax softmax[2];  // the totals are complete only after end_segment()
   float values[Width / 8][4] = {};
 
-  template <int Which, int Eights, class Sees>
+  template <int Which, Top Rule = Top::kLargest, int Eights, class Sees>
   __device__ void weigh(float (&scores)[Eights][4], float scale, Sees sees) {
-    const float shrink = weigh_line<Which>(softmax[Which], scores, scale, sees);
+    const float shrink = weigh_line<Which, Rule>(softmax[Which], scores, scale, sees);
 #pragma unroll
     for (int i = 0; i < Width / 4; ++i) values[i / 2][2 * Which + i % 2] *= shrink;
   }

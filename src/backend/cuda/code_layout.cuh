@@ -36,18 +36,28 @@ struct CodeLayout {
   std::uint32_t shift = 0;    // for numbers_of(); it also subtracts the zero point
   int quarter_steps[4] = {};  // step_at() of the first output, for each 16 inputs
 
-  static CodeLayout of(const CodeFormat& format) {
-    CodeLayout layout{format.bits,
-                      kGroupInputs / format.span,
-                      format.zero,
-                      16 * 4 * format.words_of_group(),
-                      format.table != nullptr,
-                      format == kMxfp4};
-    if (layout.has_table) std::memcpy(layout.table, format.table->data(), sizeof layout.table);
-    const int lift = (layout.has_bytes() ? 256 : 128) + greater(format.zero, 0);
+  HOST_DEVICE static CodeLayout of(int bits, int span, int zero, bool has_table = false) {
+    CodeLayout layout{bits, kGroupInputs / span, zero, 16 * 4 * CodeFormat{bits, span, zero}.words_of_group(),
+                      has_table};
+    const int lift = (layout.has_bytes() ? 256 : 128) + greater(zero, 0);
     layout.shift = to_bf16(static_cast<float>(-lift)).bits * 0x10001U;
     for (int i = 0; i < 4; ++i) layout.quarter_steps[i] = layout.step_at(0, i * layout.spans / 4);
     return layout;
+  }
+
+  static CodeLayout of(const CodeFormat& format) {
+    CodeLayout layout = of(format.bits, format.span, format.zero, format.table != nullptr);
+    layout.has_floats = format == kMxfp4;
+    if (layout.has_table) std::memcpy(layout.table, format.table->data(), sizeof layout.table);
+    return layout;
+  }
+
+  // Calls use(layout). For Q4_K and Q6_K, the types of most files, that layout is a constant, so its branches
+  // compile away.
+  __device__ void specialise(auto use) const {
+    if (bits == 4 && spans == 2 && zero < 0 && !has_table) return use(of(4, 32, -1));
+    if (bits == 6 && spans == 4 && zero == 32) return use(of(6, 16, 32));
+    use(*this);
   }
 
   HOST_DEVICE bool has_bytes() const { return bits == 8 || has_table; }  // code values take 8 bits

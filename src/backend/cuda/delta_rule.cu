@@ -163,7 +163,8 @@ void run(Stream& stream, const DeltaRuleOp& op) {
   if (op.pass.is_commit()) return delta::launch<1>(stream, op, dim3(blocks));
   const int rows = batch.rows.size / batch.runs.size;  // of a run, on average
   const int places = 2 * stream.multiprocessors();     // for blocks with all helpers
-  // A large batch of short runs mostly reads states, so it needs many small blocks in flight.
+  // A large batch of short runs mostly reads states, so it needs many small blocks in flight. One helper each
+  // will do, unless a prompt has more than about 16 chunks to prepare.
   if (batch.prefill_rows <= 256 && (rows <= 2 || blocks > places))
     return delta::launch<1>(stream, op, dim3(blocks));
   // Idle multiprocessors share the paths of trees.

@@ -74,11 +74,13 @@ struct Partial : RunningMix<Own> {
     };
 
     if (!__all_sync(kWholeWarp, sees_all(lines[0]) & sees_all(lines[1]))) {
-      this->template weigh<0>(scores, scale, seen_by(lines[0]));
-      if (Own == Width || count > 8) this->template weigh<1>(scores, scale, seen_by(lines[1]));
+      this->template weigh<0, Top::kZeroIfNear>(scores, scale, seen_by(lines[0]));
+      if (Own == Width || count > 8)
+        this->template weigh<1, Top::kZeroIfNear>(scores, scale, seen_by(lines[1]));
     } else if (count > 0) {
-      this->template weigh<0>(scores, scale, [](int) { return true; });
-      if (Own == Width || count > 8) this->template weigh<1>(scores, scale, [](int) { return true; });
+      this->template weigh<0, Top::kZeroIfNear>(scores, scale, [](int) { return true; });
+      if (Own == Width || count > 8)
+        this->template weigh<1, Top::kZeroIfNear>(scores, scale, [](int) { return true; });
     }
     add_values(scores, tile);
   }

@@ -12,8 +12,8 @@ constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 __device__ inline int lane() { return static_cast<int>(threadIdx.x % kWarp); }
 
-// The row of a kernel with a block for each. Blocks start at the last row, which the matmul before wrote last
-// and left in the L2 cache, and they end with the rows that the next matmul reads first.
+// For kernels with one block per row. Rows run in reverse: the matmul before left the last rows in the L2
+// cache, and the next one reads the first rows first.
 __device__ inline int row_from_end() { return static_cast<int>(gridDim.x - 1 - blockIdx.x); }
 
 // Returns a value that the whole warp has. The shuffle tells the compiler that the warp takes one branch on

@@ -30,7 +30,9 @@ static_assert(kLineBytes == kFp8Inputs && kLineBytes == kCodeGroups * kGroupInpu
 enum class Format { kBf16, kInt8, kInt4, kW8A8, kFp8, kCodes, kFloat4, kFp8ByOutput };
 
 HOST_DEVICE constexpr Format format_of(Precision precision) { return static_cast<Format>(precision); }
-static_assert(format_of(Precision::kCodes) == Format::kCodes);
+static_assert(format_of(Precision::kBf16) == Format::kBf16 && format_of(Precision::kInt8) == Format::kInt8 &&
+              format_of(Precision::kInt4) == Format::kInt4 && format_of(Precision::kW8A8) == Format::kW8A8 &&
+              format_of(Precision::kFp8) == Format::kFp8 && format_of(Precision::kCodes) == Format::kCodes);
 
 HOST_DEVICE constexpr bool is_fp8(Format format) {
   return format == Format::kFp8 || format == Format::kFp8ByOutput;

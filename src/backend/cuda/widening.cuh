@@ -79,11 +79,14 @@ class StoredPairs {
 
   __device__ void scale_into(GroupOperands& operands) const {
     const std::uint32_t first_lows = group_.steps + layout_.spans * CodeLayout::kSpanBytes;
+    std::uint32_t steps = 0;
+    std::uint32_t lows = 0;
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
-      const std::uint32_t steps = load_shared_word(group_.steps + layout_.quarter_steps[step]);
-      const std::uint32_t lows =
-          layout_.zero < 0 ? load_shared_word(first_lows + layout_.quarter_steps[step]) : 0;
+      if (step % 2 == 0 || layout_.spans == 4) {
+        steps = load_shared_word(group_.steps + layout_.quarter_steps[step]);
+        if (layout_.zero < 0) lows = load_shared_word(first_lows + layout_.quarter_steps[step]);
+      }
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         operands[step][i] =

@@ -31,8 +31,8 @@ struct CodeScales {
   }
 
  private:
-  // Converts the finite fp16 in the upper half of each word. Units are often subnormal in fp16, and no step
-  // of this is subnormal in fp32, which some CPUs are slow at.
+  // Converts the finite fp16 in the upper half of each word. It avoids fp32 subnormals, which are slow on
+  // some CPUs, even for a subnormal fp16.
   [[gnu::always_inline]] static Floats from_half(Words half) {
     const Words size = (half & 0x7fff0000U) >> 3;
     const Floats normal = S::as_floats(size + (112U << 23));
@@ -46,8 +46,8 @@ struct CodeScales {
 #pragma GCC unroll 32
     for (int i = 0; i < kMaxBlockGroups * kGroupSpans * kKinds; ++i) {
       const int at = 16 * kKinds + i * Bits;
-      const int above =
-          32 - Bits - at % 32;  // the bits above the factor in its word; negative if it goes on in the next
+      // The bits above the factor in its word. It is negative if the factor goes on in the next word.
+      const int above = 32 - Bits - at % 32;
       const Words word = S::words(words + at / 32 * S::kLanes);
       const Words top = above >= 0
                             ? word << above

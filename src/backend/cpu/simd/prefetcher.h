@@ -27,8 +27,8 @@ class Prefetcher {
 
  private:
   static constexpr std::size_t kAhead = 2048;
-  // On Zen, which defaults to avx512-bf16, prefetching into the L1 cache is faster by a tenth or more. Others
-  // use the L2 cache.
+  // With avx512-bf16, prefetch into the L1 cache, which is a tenth faster on Zen 5. Otherwise prefetch into
+  // the L2 cache.
   static constexpr int kLocality = Simd<Isa>::kHasDot && !Simd<Isa>::kHasTiles ? 3 : 2;
 
   std::size_t bytes_per_work_;

@@ -56,7 +56,7 @@ struct Room {
   Channel<1> queries;
   Channel<2> job;
   std::uint64_t far_fetched_word;
-  // By warpgroup and the step's parity: 1 more than the last step whose values needed rescaling midway.
+  // [warpgroup][step % 2]: set to step + 1 if any warp must rescale between the tile's halves.
   unsigned rescaled_steps[2][2];
 
   // Completes whenever a job's last far keys are on their way.
@@ -174,7 +174,7 @@ class Producer {
     return Spread ? Walk<kKeys>(begin, end).goes_on() : rows.rows > 0;
   }
 
-  // The lines after a job's last get the queries of the batch's next rows.
+  // Unused lines get later rows' queries, and their results are dropped.
   __device__ void fetch_queries(const Job& job, unsigned index) const {
     const int group = args_.cache.heads.group();
     room_.queries.await_empty(index);

@@ -53,8 +53,8 @@ class Consumer {
   static constexpr bool kQueriesInRegisters = !Room<Width>::kIsWidest;
   static constexpr int kKeys = Room<Width>::kKeys;
   static constexpr int kSteps = kKeys / kTileKeys;
-  static constexpr int kNearWidth =
-      kQueriesInRegisters ? Width : 64;  // the near values that fit in registers
+  // The elements of the near values whose sums fit in registers.
+  static constexpr int kNearWidth = kQueriesInRegisters ? Width : 64;
 
   __device__ Line line(int which) const { return job_.line(warp_ * 16 + which * 8 + lane() / 4); }
   __device__ auto& value_sums() { return reinterpret_cast<float (&)[Width / 2]>(segment_.values); }
@@ -97,8 +97,8 @@ class Consumer {
   __device__ float2 weigh(float (&scores)[kKeys / 2], int step, Weights& weights) {
     Scores& own = reinterpret_cast<Scores*>(scores)[step];
     const auto all = [](int) { return true; };
-    const float2 factors{weigh_line<0>(segment_.softmax[0], own, args_.scale, all),
-                         weigh_line<1>(segment_.softmax[1], own, args_.scale, all)};
+    const float2 factors{weigh_line<0, Top::kZeroIfNear>(segment_.softmax[0], own, args_.scale, all),
+                         weigh_line<1, Top::kZeroIfNear>(segment_.softmax[1], own, args_.scale, all)};
 #pragma unroll
     for (int key = 0; key < kTileKeys; key += 16) pack_weights(own, key, weights[key / 16]);
     return factors;

@@ -16,7 +16,7 @@ struct Channel {
 
   __device__ void init(int reading_warps, int writing_warps = 1) const {
     for (int slot = 0; slot < Slots; ++slot) {
-      full(slot).init(writing_warps * 2 * kWarp);
+      full(slot).init(writing_warps * 2 * kWarp);  // in publish(), each lane arrives twice
       empty(slot).init(reading_warps * kWarp);
     }
   }
@@ -31,12 +31,12 @@ struct Channel {
   }
   __device__ void release(unsigned n, int for_warps = 1) const { empty(n).arrive(for_warps); }
 
-  // These two take fewer arrivals, for a buffer that TMA fills with `bytes`, and for one that only wgmma has
-  // read.
+  // For a buffer that TMA fills with `bytes`. Lane 0 arrives for the warp.
   __device__ void publish_before_tma(unsigned n, int bytes) const {
     if (lane() == 0) full(n).arrive(2 * kWarp - 1), full(n).arrive_expecting(bytes);
     __syncwarp();
   }
+  // For a buffer that only wgmma has read. Lane 0 arrives for the warp.
   __device__ void release_after_wgmma(unsigned n) const {
     if (lane() == 0) empty(n).arrive(kWarp);
   }

@@ -108,8 +108,19 @@ struct Ring {
         WarpSlice::at<S::kFormat>(S::kBoxes * box_bytes() + threadIdx.x / kWarp * S::slice_bytes(codes));
     return {kept(own.codes), kept(own.steps)};
   }
-  __device__ void widen(WarpSlice own, int group, GroupOperands& operands) const {
-    widen_codes<S::kFormat>(codes, own + inputs(), group, operands);
+  // Calls use(widen), where widen(group, operands) dequantises this warp's weights in the current stage.
+  __device__ void with_widening(auto use) const {
+    const WarpSlice own = own_slice();
+    const auto run = [&](const CodeLayout& layout) {
+      use([&](int group, GroupOperands& operands) {
+        widen_codes<S::kFormat>(layout, own + inputs(), group, operands);
+      });
+    };
+    if constexpr (S::kFormat == Format::kCodes && !Paired) {
+      codes.specialise(run);
+    } else {
+      run(codes);
+    }
   }
 
   template <class Sum, int Size>
@@ -174,31 +185,32 @@ __device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sum (&
 template <class S, bool Paired, int Size>
   requires(S::kHasCodes && S::kRows <= 16)
 __device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sum (&sums)[Size], auto meanwhile) {
-  const WarpSlice slice = ring.own_slice();
   const auto line_at = [](int step) {
     return kept(lane() % 8 * kLineBytes + ((2 * step + lane() / 8) ^ lane() % 8) * 16);
   };
   const std::uint32_t lines[2] = {line_at(0), line_at(2)};
-  for (int tile = 0; tile < tiles; ++tile, ring.advance()) {
-    ring.full().wait(ring.parity);
+  ring.with_widening([&](auto widen) {
+    for (int tile = 0; tile < tiles; ++tile, ring.advance()) {
+      ring.full().wait(ring.parity);
 #pragma unroll
-    for (int group = 0; group < kCodeGroups; ++group) {
-      GroupOperands operands;
-      ring.widen(slice, group, operands);
+      for (int group = 0; group < kCodeGroups; ++group) {
+        GroupOperands operands;
+        widen(group, operands);
 #pragma unroll
-      for (int i = 0; i < S::kRows / 4; ++i) {
-        const int step = i % 2 * 2;
-        const uint4 b =
-            load_operands(ring.inputs() + group * ring.box_bytes() + i / 2 * 8 * kLineBytes + lines[i % 2]);
-        auto& own = reinterpret_cast<float (&)[4]>(sums[i / 2 * 4]);
-        mma(own, operands[step], b.x, b.y);
-        mma(own, operands[step + 1], b.z, b.w);
+        for (int i = 0; i < S::kRows / 4; ++i) {
+          const int step = i % 2 * 2;
+          const uint4 b =
+              load_operands(ring.inputs() + group * ring.box_bytes() + i / 2 * 8 * kLineBytes + lines[i % 2]);
+          auto& own = reinterpret_cast<float (&)[4]>(sums[i / 2 * 4]);
+          mma(own, operands[step], b.x, b.y);
+          mma(own, operands[step + 1], b.z, b.w);
+        }
       }
+      __syncwarp();
+      ring.release(ring.empty());
+      meanwhile(tile + 1 == tiles);
     }
-    __syncwarp();
-    ring.release(ring.empty());
-    meanwhile(tile + 1 == tiles);
-  }
+  });
 }
 
 // Quantised weights with more rows: wgmma takes them from registers. One group is dequantised while the other
@@ -207,28 +219,29 @@ template <class S, bool Paired, int Size>
   requires(S::kHasCodes && S::kRows > 16)
 __device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sum (&sums)[Size], auto meanwhile) {
   Barrier previous{};
-  const WarpSlice slice = ring.own_slice();
-  GroupOperands operands[kCodeGroups];
-  pin(sums);
-  for (int tile = 0; tile < tiles; ++tile, ring.advance()) {
-    ring.full().wait(ring.parity);
+  ring.with_widening([&](auto widen) {
+    GroupOperands operands[kCodeGroups];
+    pin(sums);
+    for (int tile = 0; tile < tiles; ++tile, ring.advance()) {
+      ring.full().wait(ring.parity);
 #pragma unroll
-    for (int group = 0; group < kCodeGroups; ++group) {
-      ring.widen(slice, group, operands[group]);
-      const std::uint64_t b = describe_operand(ring.inputs() + group * ring.box_bytes());
-      wgmma_fence();
+      for (int group = 0; group < kCodeGroups; ++group) {
+        widen(group, operands[group]);
+        const std::uint64_t b = describe_operand(ring.inputs() + group * ring.box_bytes());
+        wgmma_fence();
 #pragma unroll
-      for (int step = 0; step < 4; ++step)
-        wgmma_from_registers<0>(sums, operands[group][step], b + 2 * step, tile + group + step > 0);
-      wgmma_commit();
-      wgmma_wait<1>();
-      if (group == 0 && tile > 0) ring.release(previous);
+        for (int step = 0; step < 4; ++step)
+          wgmma_from_registers<0>(sums, operands[group][step], b + 2 * step, tile + group + step > 0);
+        wgmma_commit();
+        wgmma_wait<1>();
+        if (group == 0 && tile > 0) ring.release(previous);
+      }
+      previous = ring.empty();
+      meanwhile(tile + 1 == tiles);
     }
-    previous = ring.empty();
-    meanwhile(tile + 1 == tiles);
-  }
-  wgmma_wait<0>();
-  pin(sums);
+    wgmma_wait<0>();
+    pin(sums);
+  });
   ring.release(previous);
 }
 
