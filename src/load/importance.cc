@@ -117,15 +117,15 @@ Importances measure_importances(const Model& model) {
   }
   ModelRunner runner(model, limits, {}, nullptr);
   InputObserver observer(model.backend());
-  model.stack().observe_matmuls([&](const MatmulOp& op) { observer.observe(op); },
-                                [&] {
-                                  while (scheduler.unfinished() > 0) {
-                                    const StepPlan plan = scheduler.plan();
-                                    runner.start(plan);
-                                    runner.finish(plan);
-                                    scheduler.consume(plan, 0, runner.collect().outcomes[0]);
-                                  }
-                                });
+  const auto run_all = [&] {
+    while (scheduler.unfinished() > 0) {
+      const StepPlan plan = scheduler.plan();
+      runner.start(plan);
+      runner.finish(plan);
+      scheduler.consume(plan, 0, runner.collect().outcomes[0]);
+    }
+  };
+  model.stack().observe_matmuls([&](const MatmulOp& op) { observer.observe(op); }, run_all);
   return observer.importances();
 }
 

@@ -40,8 +40,9 @@ HOST_DEVICE inline int far_end(int position) { return greater(position + 1 - kNe
 // must, so the sums so far rarely need rescaling.
 constexpr int kTopSlack = 40;
 
-// Where a top moves to. The largest score then has the exact weight 1. But 0 needs no maximum, which the
-// short segments of heads up to 256 could not afford, so their far keys take it wherever it is near enough.
+// Where a softmax's top moves to. kLargest gives the largest score a weight of exactly 1. kZeroIfNear takes 0
+// if that is within the slack, so a new segment mostly needs no maximum. The far keys of heads up to 256 use
+// it.
 enum class Top { kLargest, kZeroIfNear };
 
 // The state of an online softmax: its top, or -inf before the first key, and the sum of its weights.

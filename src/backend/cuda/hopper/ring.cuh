@@ -46,7 +46,8 @@ HOST_DEVICE int stage_bytes(const CodeLayout& codes, int rows = S::kRows) {
 // cluster have the same rows, and each multicasts half of them to both.
 template <class S, bool Paired>
 struct Ring {
-  // Where lanes load weights or scales themselves, each arrives for itself, as in a Channel.
+  // Where lanes load weights or scales themselves, each arrives for itself, so that compute-sanitizer sees
+  // the order of those loads. That costs about 2% of such a matmul.
   static constexpr bool kLanesArrive = Paired && (S::kHasCodes || S::kFormat == Format::kFp8);
 
   std::uint32_t base;
