@@ -225,7 +225,10 @@ TEST_P(MatmulOpTest, StoresQ4KInAsManyBytesAsItsFile) {
                      .inputs = 2 * kSuperBlock,
                      .precision = Precision::kCodes,
                      .codes = {4, 32, -1, nullptr, 6}};
-  EXPECT_EQ(layer.pack(backend())->bytes, 48 * 2 * 144);
+  const auto weight = layer.pack(backend());
+  EXPECT_EQ(weight->bytes, 48 * 2 * 144);
+  const Rows expected = layer.multiply(*reference_, *layer.pack(*reference_), 1);
+  EXPECT_LE(relative_error(layer.multiply(backend(), *weight, 1), expected), layer.tolerance(backend()));
 }
 
 TEST_P(MatmulOpTest, TheLargestCodesTimesTheLargestInputsDoNotOverflow) {
