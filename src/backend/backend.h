@@ -101,7 +101,7 @@ class Backend {
   virtual std::size_t matmul_scratch_bytes() const { return 0; }
   virtual Memory allocate(std::size_t bytes) = 0;  // zeroed
   virtual Memory allocate_download_target(std::size_t bytes) = 0;
-  // The most memory that pack() takes for this weight.
+  // The memory that pack() expects to take. On CUDA, a weight that falls back to 16 bits takes more.
   virtual std::size_t packed_bytes(const WeightSource& source) const { return source.bytes(); }
   virtual std::unique_ptr<Weight> pack(const WeightSource& source) = 0;
 

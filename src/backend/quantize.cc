@@ -82,8 +82,8 @@ WeightGroup quantize(const Bf16* weights, int inputs, int index, Precision preci
 }
 
 CodedMatrix fitted_int4(const WeightSource& source, std::vector<float> importance) {
-  const auto read = [read = source.read, outputs = source.outputs, inputs = source.inputs,
-                     importance = std::move(importance)](int first, int count, CodeRows out) {
+  auto read = [read = source.read, outputs = source.outputs, inputs = source.inputs,
+               importance = std::move(importance)](int first, int count, CodeRows out) {
     std::vector<Bf16> stored(std::size_t{1} * count * inputs);
     read(first, count, stored.data());
     const Bf16* weights = stored.data();
@@ -100,7 +100,7 @@ CodedMatrix fitted_int4(const WeightSource& source, std::vector<float> importanc
       }
     }
   };
-  return {{.bits = 4, .span = kGroupInputs}, read};
+  return {{.bits = 4, .span = kGroupInputs}, std::move(read)};
 }
 
 }  // namespace forerun

@@ -172,7 +172,7 @@ double bytes_read(const Model& model, int context, int batch, double experts) {
                       (context > mla.index_top_k ? index * context : 0));
   }
   for (const Moe* moe : model.stack().moe_layers())
-    bytes += (experts / info.moe_layers - info.top_k) * static_cast<double>(moe->expert_bytes());
+    bytes += (experts / info.moe_layers - moe->experts_per_row()) * static_cast<double>(moe->expert_bytes());
   return bytes;
 }
 

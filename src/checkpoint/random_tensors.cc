@@ -75,7 +75,7 @@ class RandomTensors final : public Tensors {
         for (int i = 0; i < kPool + kPiece; ++i)
           pool->second[i] = to_bf16((2 * random_fraction(~key, i) - 1) * half_range);
         // Trained weights have a few values too small for 12 bits, and benchmarks must pay for them too.
-        for (int i = kPool / 8; i < kPool; i += kPool / 4) pool->second[i] = to_bf16(half_range * 0x1p-20F);
+        for (int i = kPool / 10; i < kPool; i += kPool / 5) pool->second[i] = to_bf16(half_range * 0x1p-20F);
       });
       fill_from(pool->second, key, first, count, cols, out);
     };

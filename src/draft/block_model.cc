@@ -108,12 +108,12 @@ struct BlockLayer final : DecoderLayer {
 
   void attend(const Forward& f, Matrix residual) const override {
     if (attention_conv) return attention_conv->around(f, attention_norm, *attention, residual);
-    (*attention)(f, attention_norm(f, residual), add_to(residual));
+    (*attention)(f, attention_norm.deferred(f, residual), add_to(residual));
   }
 
   void feed_forward(const Forward& f, Matrix residual) const override {
     if (mlp_conv) return mlp_conv->around(f, mlp_norm, mlp, residual);
-    mlp(f, mlp_norm(f, residual), add_to(residual));
+    mlp(f, mlp_norm.deferred(f, residual), add_to(residual));
   }
 
   void store_kv(const Forward& f, Matrix context) const override { attention->store_kv(f, context); }

@@ -43,7 +43,7 @@ struct EagleInputLayer final : DecoderLayer {
   }
 
   void feed_forward(const Forward& f, Matrix residual) const override {
-    mlp(f, mlp_norm(f, residual), add_to(residual));
+    mlp(f, mlp_norm.deferred(f, residual), add_to(residual));
   }
 
   void store_kv(const Forward& f, Matrix residual) const override {

@@ -28,6 +28,18 @@ Builder Builder::with_store_kv() const {
   return copy;
 }
 
+Builder Builder::skipped_if(const bool& is_replaced) const {
+  Builder copy = *this;
+  copy.is_replaced_ = &is_replaced;
+  return copy;
+}
+
+void Builder::on_load(std::function<void(WeightLoader&)> load) const {
+  stack_->loads_.emplace_back([is_replaced = is_replaced_, load = std::move(load)](WeightLoader& loader) {
+    if (is_replaced == nullptr || !*is_replaced) load(loader);
+  });
+}
+
 void Builder::count_dense(const WeightPtr& weight, std::int64_t parameters) const {
   if (!is_counted_) return;
   stack_->dense_weights_.push_back(&weight);

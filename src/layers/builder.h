@@ -27,9 +27,11 @@ class Builder {
   // A builder whose attention layers support store_kv(), as a drafter needs.
   Builder with_store_kv() const;
   bool needs_store_kv() const { return needs_store_kv_; }
+  // A builder whose weights are not loaded if an earlier on_load() has set `is_replaced`.
+  Builder skipped_if(const bool& is_replaced) const;
 
   // LayerStack::load() calls `load` later, so it must not refer to the constructor's arguments.
-  void on_load(std::function<void(WeightLoader&)> load) const { stack_->loads_.push_back(std::move(load)); }
+  void on_load(std::function<void(WeightLoader&)> load) const;
   void count_dense(const WeightPtr& weight, std::int64_t parameters) const;
   void add_moe(const Moe& moe) const { stack_->moe_layers_.push_back(&moe); }
   // Registers an embedding. In a quantised copy of a model, returns the original's to share; else null.
@@ -80,6 +82,7 @@ class Builder {
   std::string prefix_;
   bool is_counted_ = true;
   bool needs_store_kv_ = false;
+  const bool* is_replaced_ = nullptr;
 };
 
 // Part `part` of `parts` of a width, cut at the edges of FP8's blocks if there are enough of them.

@@ -49,7 +49,7 @@ void Forward::commit(DeviceSpan<Outcome> outcomes) const {
 
 void serve_other_replicas(const LayerStack& stack, const Workspace& workspace) {
   const Caches none;
-  for (const Moe* moe : stack.moe_layers()) moe->add_routed({stack, workspace, none}, {}, {}, {});
+  for (const Moe* moe : stack.moe_layers()) moe->add_routed({stack, workspace, none}, {}, Matrix{}, {});
 }
 
 }  // namespace forerun

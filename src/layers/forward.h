@@ -104,12 +104,29 @@ struct Forward {
 // Joins the MoE collectives of one pass with an empty batch, so that other replicas do not block.
 void serve_other_replicas(const LayerStack& stack, const Workspace& workspace);
 
+// A Linear's input, perhaps with a norm that has not run yet. Pass it to one Linear, or call computed(); only
+// then are `values` valid.
+struct LinearInput {
+  Matrix values;
+  std::optional<RmsNormOp> norm;
+
+  LinearInput(Matrix ready) : values(ready) {}
+  LinearInput(const RmsNormOp& pending) : values(pending.out), norm(pending) {}
+
+  int rows() const { return values.rows; }
+  // Runs the norm on its own.
+  Matrix computed(const Forward& f) const {
+    if (norm) f.enqueue(*norm);
+    return values;
+  }
+};
+
 // Attention or an MLP: a layer between a normed input and the residual stream.
 class Sublayer {
  public:
   virtual ~Sublayer() = default;
 
-  virtual void operator()(const Forward& f, Matrix in, Output out) const = 0;
+  virtual void operator()(const Forward& f, const LinearInput& in, Output out) const = 0;
 };
 
 class Attention : public Sublayer {

@@ -6,7 +6,7 @@ namespace forerun {
 
 struct GatedDeltaNet::Buffers {
   Matrix projected;  // queries, keys and values before the convolution, and then the output's gates
-  Matrix factors;    // the logits of each head's update rate (beta) and decay
+  Matrix factors;    // later in the same rows: the logits of each head's update rate (beta) and decay
   Matrix mixed;      // the convolution's output
   Matrix scanned;    // the delta rule's output
   Matrix gated;
@@ -59,13 +59,16 @@ GatedDeltaNet::GatedDeltaNet(const Builder& b, const DeltaNetConfig& c)
       layer_(b.stats().recurrent_layers++),
       inputs_(b,
               {{"in_proj_qkv", shape_.channels(), c.shape.channels(), stored_channels(shape_, key_heads_)},
-               {"in_proj_z", value_heads_ * shape_.value_width}},
-              c.hidden),
-      factors_(b, {{"in_proj_b", value_heads_}, {"in_proj_a", value_heads_}}, c.hidden, {.stays_bf16 = true}),
+               {"in_proj_z", value_heads_ * shape_.value_width},
+               {"in_proj_b", value_heads_},
+               {"in_proj_a", value_heads_}},
+              c.hidden, {.bf16_parts = 2}),
       output_(b, "out_proj", c.hidden, value_heads_ * shape_.value_width),
       buffers_(b.scratch("delta_net", [shape = shape_](const ScratchAllocator& a) {
-        return Buffers{a.f32(shape.channels() + shape.values()),
-                       a.f32(2 * shape.value_heads),
+        const int first_factor = round_up(shape.channels() + shape.values(), kStrideUnit);
+        const Matrix projected = a.f32(first_factor + 2 * shape.value_heads);
+        return Buffers{projected,
+                       projected.columns(first_factor, 2 * shape.value_heads),
                        a.f32(shape.mixed_floats()),
                        a.f32(shape.value_heads * shape.value_stride()),
                        a.activations(shape.values()),
@@ -92,13 +95,12 @@ GatedDeltaNet::GatedDeltaNet(const Builder& b, const DeltaNetConfig& c)
   });
 }
 
-void GatedDeltaNet::operator()(const Forward& f, Matrix in, Output out) const {
+void GatedDeltaNet::operator()(const Forward& f, const LinearInput& in, Output out) const {
   const Buffers& buffers = f[buffers_];
   const Recurrence pass{f.caches.recurrent, layer_,       1, f.batch, buffers.pending,
                         buffers.projected,  buffers.mixed};
-  const Matrix gated = buffers.gated.first(in.rows);
+  const Matrix gated = buffers.gated.first(in.rows());
   inputs_(f, in, buffers.projected);
-  factors_(f, in, buffers.factors);
   f.enqueue(CausalConvOp{pass, filters_, buffers.factors, decay_logs_, decay_biases_});
   f.enqueue(DeltaRuleOp{pass, buffers.scanned});
   f.enqueue(FinishDeltaRuleOp{{pass},

@@ -19,7 +19,7 @@ class GatedDeltaNet final : public Attention {
 
   GatedDeltaNet(const Builder& b, const DeltaNetConfig& config);
 
-  void operator()(const Forward& f, Matrix in, Output out) const override;
+  void operator()(const Forward& f, const LinearInput& in, Output out) const override;
   void store_kv(const Forward&, Matrix) const override { FORERUN_CHECK(false); }  // it has no KV
 
  private:
@@ -28,7 +28,6 @@ class GatedDeltaNet final : public Attention {
   DeltaShape shape_;
   int layer_;  // among the recurrent ones
   Linear inputs_;
-  Linear factors_;
   Linear output_;
   const float* filters_ = nullptr;
   const float* decay_logs_ = nullptr;

@@ -139,11 +139,11 @@ KvLayer GqaAttention::cache(const Forward& f) const {
   return {f.caches.kv[kv_.cache].layer(kv_.layer).data, heads_, window_, sinks_};
 }
 
-void GqaAttention::operator()(const Forward& f, Matrix in, Output out) const {
+void GqaAttention::operator()(const Forward& f, const LinearInput& in, Output out) const {
   const auto in_own_blocks = [&](Batch batch) { return kv_.expires ? f.in_window_blocks(batch) : batch; };
   const Buffers& buffers = f[buffers_];
-  const Matrix queries = buffers.queries.first(in.rows);
-  const Matrix attended = f[attended_].first(in.rows);
+  const Matrix queries = buffers.queries.first(in.rows());
+  const Matrix attended = f[attended_].first(in.rows());
   KvLayer stored = cache(f);
   if (!owns_kv_) stored.heads.kv = 0;  // the op then only rotates the queries
 

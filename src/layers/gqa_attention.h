@@ -38,7 +38,7 @@ class GqaAttention final : public Attention {
 
   GqaAttention(const Builder& b, const GqaConfig& config);
 
-  void operator()(const Forward& f, Matrix in, Output out) const override;
+  void operator()(const Forward& f, const LinearInput& in, Output out) const override;
   void store_kv(const Forward& f, Matrix in) const override;
 
   KvLocation kv_location() const { return kv_; }

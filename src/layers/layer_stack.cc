@@ -41,6 +41,10 @@ void LayerStack::refit(const Importances& importances) {
 }
 
 void LayerStack::enqueue(const Op& op) const {
+  if (const auto* both = std::get_if<NormedMatmulOp>(&op); both != nullptr && observe_) {
+    enqueue(both->norm);
+    return enqueue(both->matmul);
+  }
   if (const auto* matmul = std::get_if<MatmulOp>(&op); matmul != nullptr && observe_) observe_(*matmul);
   backend_->enqueue(op);
 }
@@ -55,7 +59,7 @@ void LayerStack::observe_matmuls(std::function<void(const MatmulOp&)> observe,
 std::size_t LayerStack::active_bytes() const {
   std::size_t bytes = 0;
   for (const WeightPtr* weight : dense_weights_) bytes += *weight ? (*weight)->bytes : 0;
-  for (const Moe* moe : moe_layers_) bytes += stats_.top_k * moe->expert_bytes();
+  for (const Moe* moe : moe_layers_) bytes += moe->experts_per_row() * moe->expert_bytes();
   return bytes;
 }
 

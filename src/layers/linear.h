@@ -25,11 +25,28 @@ struct LinearOptions {
   bool stays_bf16 = false;   // never quantised, such as a router
   // If the input is several vectors side by side, each padded like a Matrix row: their widths.
   std::vector<int> input_parts;
+  // The last `bf16_parts` parts are never quantised. Their outputs start at the next multiple of kStrideUnit.
+  int bf16_parts = 0;
 };
 
+// The rows of a linear layer before they are given a format: one part's, or those of several in order.
+struct LinearRows {
+  std::vector<MatrixSource> matrices;
+  std::vector<float> bias;
+
+  void append(LinearRows more);
+  WeightSource fuse(WeightLoader& loader, const LinearOptions& options) &&;
+};
+
+LinearRows read_parts(WeightLoader& loader, const std::string& prefix, const std::vector<LinearPart>& parts,
+                      Slice inputs, bool has_bias);
+
 // Reads the parts under `prefix` as one weight.
-WeightSource read_linear(WeightLoader& loader, const std::string& prefix,
-                         const std::vector<LinearPart>& parts, Slice inputs, const LinearOptions& options);
+inline WeightSource read_linear(WeightLoader& loader, const std::string& prefix,
+                                const std::vector<LinearPart>& parts, Slice inputs,
+                                const LinearOptions& options) {
+  return read_parts(loader, prefix, parts, inputs, options.bias).fuse(loader, options);
+}
 
 // y = x W^T + b. Slices declare its tensor parallelism: with split outputs it is column-parallel, and with
 // split inputs it is row-parallel and all-reduces its result.
@@ -41,19 +58,24 @@ class Linear {
   Linear(const Linear&) = delete;
   Linear& operator=(const Linear&) = delete;
 
-  void operator()(const Forward& f, Matrix in, Output out) const;
+  void operator()(const Forward& f, const LinearInput& in, Output out) const;
   // Stores the result in the first rows of `buffer`, and returns those.
-  Matrix operator()(const Forward& f, Matrix in, Matrix buffer) const;
+  Matrix operator()(const Forward& f, const LinearInput& in, Matrix buffer) const;
 
   int cols() const;
   // For a layer whose parts are all fused.
   const Weight& weight() const {
-    FORERUN_CHECK(weights_.size() == 1 || !weights_[1]);
+    FORERUN_CHECK(weights_[0]->cols == cols());
     return *weights_[0];
   }
 
  private:
-  std::vector<WeightPtr> weights_;  // the parts are fused into the first, unless their formats differ
+  void load(WeightLoader& loader, const std::string& prefix, const std::vector<LinearPart>& parts,
+            Slice inputs, const LinearOptions& options);
+
+  // By part. A part that is fused into the weight before it has none. Each weight's outputs start at a
+  // multiple of kStrideUnit.
+  std::vector<WeightPtr> weights_;
   bool all_reduces_;
 };
 

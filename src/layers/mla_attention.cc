@@ -236,7 +236,8 @@ void MlaAttention::store_kv(const Forward& f, Matrix in) const {
   f.enqueue(store);
 }
 
-void MlaAttention::operator()(const Forward& f, Matrix in, Output out) const {
+void MlaAttention::operator()(const Forward& f, const LinearInput& input, Output out) const {
+  const Matrix in = input.computed(f);
   const Buffers& buffers = f[buffers_];
   const int head_rows = shape_.heads * in.rows;
   const Matrix queries = buffers.queries.first(head_rows);

@@ -56,7 +56,7 @@ class MlaAttention final : public Attention {
   MlaAttention(const Builder& b, const MlaConfig& config);
   ~MlaAttention() override;
 
-  void operator()(const Forward& f, Matrix in, Output out) const override;
+  void operator()(const Forward& f, const LinearInput& in, Output out) const override;
   void store_kv(const Forward& f, Matrix in) const override;
 
  private:

@@ -17,9 +17,11 @@ class Mlp final : public Sublayer {
  public:
   Mlp(const Builder& b, const MlpConfig& c) : Mlp(b, c, b.split_width(c.intermediate) * c.width_factor) {}
 
-  void operator()(const Forward& f, Matrix in, Output out) const override { down(f, activate(f, in), out); }
+  void operator()(const Forward& f, const LinearInput& in, Output out) const override {
+    down(f, activate(f, in), out);
+  }
 
-  Matrix activate(const Forward& f, Matrix in) const { return gate_up_(f, in, f[intermediate_]); }
+  Matrix activate(const Forward& f, const LinearInput& in) const { return gate_up_(f, in, f[intermediate_]); }
   void down(const Forward& f, Matrix activated, Output out) const { down_(f, activated, out); }
 
  private:

@@ -1,6 +1,7 @@
 #include "layers/moe.h"
 
 #include <algorithm>
+#include <tuple>
 
 namespace forerun {
 namespace {
@@ -25,14 +26,40 @@ Slice split_expert_width(const Builder& b, int width) {
   return split_evenly(width, b.options().rank % parts, parts);
 }
 
+bool may_group_shared(const BuildOptions& options, const MoeConfig& c) {
+  return options.ranks == nullptr && c.shared_intermediate == c.expert.intermediate && !c.expert.bias &&
+         c.names.expert_scales.empty();
+}
+
+std::vector<LinearPart> router_parts(const BuildOptions& options, const MoeConfig& c) {
+  std::vector<LinearPart> parts{{c.names.router, c.routing.experts}};
+  if (options.ranks == nullptr && !c.names.shared_gate.empty()) parts.push_back({c.names.shared_gate, 1});
+  return parts;
+}
+
+// Whether joining the shared expert's rows to the routed experts' costs no memory. Another format would widen
+// one of them, and a LoRA would take room for every expert.
+bool can_join(const LinearRows& routed, const LinearRows& shared) {
+  const auto format_of = [](const MatrixSource& matrix) {
+    return std::tuple(matrix.byte_format, matrix.bytes != nullptr,
+                      matrix.codes ? matrix.codes->format : CodeFormat{});
+  };
+  const bool routed_have_lora =
+      std::ranges::any_of(routed.matrices, [](const MatrixSource& matrix) { return !matrix.lora.empty(); });
+  return std::ranges::all_of(shared.matrices, [&](const MatrixSource& own) {
+    return format_of(own) == format_of(routed.matrices[0]) && (own.lora.empty() || routed_have_lora);
+  });
+}
+
 }  // namespace
 
 Moe::Buffers::Buffers(const ScratchAllocator& allocator, const MoeConfig& config, int experts, int width)
-    : logits(allocator.f32(config.routing.experts)),
-      choices(allocator.arena.table<ExpertChoice>(logits.rows, config.routing.top_k)),
+    : logits(allocator.f32(config.routing.experts + 1)),
+      choices(allocator.arena.table<ExpertChoice>(
+          logits.rows, config.routing.top_k + (may_group_shared(allocator.stack.options(), config) ? 1 : 0))),
       sort_keys(allocator.arena.table<std::uint32_t>(logits.rows, logits.cols)),
-      counts(allocator.arena.span<std::uint32_t>(experts)),
-      starts(allocator.arena.span<int>(experts + 1)),
+      counts(allocator.arena.span<std::uint32_t>(experts + 1)),
+      starts(allocator.arena.span<int>(experts + 2)),
       touched(allocator.arena.span<std::uint32_t>(1)),
       max_served(logits.rows) {
   Arena& arena = allocator.arena;
@@ -53,9 +80,9 @@ Moe::Moe(const Builder& b, const MoeConfig& c)
     : routing_(c.routing),
       experts_(split_experts(b, routing_.experts)),
       intermediate_(split_expert_width(b, c.expert.intermediate)),
-      router_(b, c.names.router, routing_.experts, c.expert.hidden,
-              {.bias = c.expert.bias, .stays_bf16 = true}),
-      buffers_(b.scratch(fmt::format("moe {} {} {}", routing_.experts, routing_.top_k, intermediate_.count),
+      router_(b, router_parts(b.options(), c), c.expert.hidden, {.bias = c.expert.bias, .stays_bf16 = true}),
+      buffers_(b.scratch(fmt::format("moe {} {} {} {}", routing_.experts, routing_.top_k, intermediate_.count,
+                                     c.shared_intermediate),
                          [this, c](const ScratchAllocator& a) {
                            return Buffers(a, c, experts_.count, intermediate_.count);
                          })) {
@@ -67,9 +94,9 @@ Moe::Moe(const Builder& b, const MoeConfig& c)
   stats.expert_parameters += std::int64_t{3} * c.expert.hidden * intermediate_.count;
   b.on_load([this, b, c](WeightLoader& loader) { load(loader, b, c); });
   if (c.shared_intermediate > 0)
-    shared_ = std::make_unique<Mlp>(b / c.names.shared,
+    shared_ = std::make_unique<Mlp>((b / c.names.shared).skipped_if(groups_shared_),
                                     MlpConfig{c.expert.hidden, c.shared_intermediate, c.expert.gate});
-  if (c.names.shared_gate.empty()) return;
+  if (c.names.shared_gate.empty() || b.options().ranks == nullptr) return;
   shared_gate_ =
       std::make_unique<Linear>(b, c.names.shared_gate, 1, c.expert.hidden, LinearOptions{.stays_bf16 = true});
   shared_gate_logit_ = b.f32("shared_gate", 1);
@@ -81,15 +108,34 @@ void Moe::load(WeightLoader& loader, const Builder& b, const MoeConfig& c) {
   if (!names.router_bias.empty()) router_bias_ = loader.vector(b.name(names.router_bias), routing_.experts);
   if (!names.expert_scales.empty())
     expert_scales_ = loader.vector(b.name(names.expert_scales), routing_.experts);
+  auto [gate_up, down] = read_routed(loader, b, c);
+  if (may_group_shared(b.options(), c)) {
+    const std::string prefix = (b / names.shared).name("");
+    LinearRows shared_gate_up = read_parts(
+        loader, prefix, {{"gate_proj", intermediate_}, {"up_proj", intermediate_}}, expert.hidden, false);
+    LinearRows shared_down = read_parts(loader, prefix, {{"down_proj", expert.hidden}}, intermediate_, false);
+    groups_shared_ = can_join(gate_up, shared_gate_up) && can_join(down, shared_down);
+    if (groups_shared_) {
+      routing_.shared = names.shared_gate.empty() ? SharedExpert::kPlain : SharedExpert::kGated;
+      gate_up.append(std::move(shared_gate_up));
+      down.append(std::move(shared_down));
+    }
+  }
+  const int groups = experts_.count + (groups_shared_ ? 1 : 0);
+  loader.pack_later(gate_up_, std::move(gate_up).fuse(loader, {.gate = expert.gate, .groups = groups}));
+  loader.pack_later(down_, std::move(down).fuse(loader, {.groups = groups}));
+}
+
+// Returns the rows of the gate and up projections, and those of the down projections.
+std::pair<LinearRows, LinearRows> Moe::read_routed(WeightLoader& loader, const Builder& b,
+                                                   const MoeConfig& c) const {
+  const MoeNames& names = c.names;
+  const MlpConfig& expert = c.expert;
   const std::string prefix = (b / names.experts).name("");
   if (names.always_stacked || loader.tensors().has(prefix + names.stacked_gate_up)) {
-    WeightSource gate_up =
-        read_stacked(loader, prefix + names.stacked_gate_up, 2, intermediate_, expert.hidden, expert.bias);
-    gate_up.gated = true;
-    gate_up.gate = expert.gate;
-    loader.pack_later(gate_up_, std::move(gate_up));
-    return loader.pack_later(down_, read_stacked(loader, prefix + names.stacked_down, 1, expert.hidden,
-                                                 intermediate_, expert.bias));
+    return {
+        read_stacked(loader, prefix + names.stacked_gate_up, 2, intermediate_, expert.hidden, expert.bias),
+        read_stacked(loader, prefix + names.stacked_down, 1, expert.hidden, intermediate_, expert.bias)};
   }
   if (!experts_.is_whole()) loader.tensors().ignore(prefix);
   std::vector<LinearPart> gates_and_ups;
@@ -99,25 +145,20 @@ void Moe::load(WeightLoader& loader, const Builder& b, const MoeConfig& c) {
     gates_and_ups.push_back({fmt::format("{}.{}", i, names.up), intermediate_});
     downs.push_back({fmt::format("{}.{}", i, names.down), expert.hidden});
   }
-  loader.pack_later(gate_up_,
-                    read_linear(loader, prefix, gates_and_ups, expert.hidden,
-                                {.bias = expert.bias, .gate = expert.gate, .groups = experts_.count}));
-  loader.pack_later(down_, read_linear(loader, prefix, downs, intermediate_,
-                                       {.bias = expert.bias, .groups = experts_.count}));
+  return {read_parts(loader, prefix, gates_and_ups, expert.hidden, expert.bias),
+          read_parts(loader, prefix, downs, intermediate_, expert.bias)};
 }
 
 // The tensor is [expert][half][output][input], where gate and up are the two halves of the first projection.
-WeightSource Moe::read_stacked(WeightLoader& loader, const std::string& name, int halves, Slice outputs,
-                               Slice inputs, bool has_bias) const {
+LinearRows Moe::read_stacked(WeightLoader& loader, const std::string& name, int halves, Slice outputs,
+                             Slice inputs, bool has_bias) const {
   const int rows = experts_.count * halves * outputs.count;
   const RowOrder stored_row = [first = experts_.first * halves, outputs](int row) {
     return (first + row / outputs.count) * outputs.whole + outputs.first + row % outputs.count;
   };
   MatrixSource matrix = loader.matrix(name, halves * outputs.whole, inputs, experts_.whole);
   if (rows < matrix.rows) matrix = select_rows(std::move(matrix), rows, stored_row);
-  WeightSource source = loader.as_linear(std::move(matrix));
-  source.groups = experts_.count;
-  source.outputs /= experts_.count;
+  LinearRows source{{std::move(matrix)}};
   if (!has_bias) return source;
   const std::vector<float> stored = loader.array(name + "_bias", {experts_.whole, halves * outputs.whole});
   for (int row = 0; row < rows; ++row) source.bias.push_back(inputs.first == 0 ? stored[stored_row(row)] : 0);
@@ -130,27 +171,31 @@ ExpertFormat Moe::format() const {
                                                    : ExpertFormat::kOther;
 }
 
-void Moe::operator()(const Forward& f, Matrix in, Output out) const {
+void Moe::operator()(const Forward& f, const LinearInput& in, Output out) const {
   FORERUN_CHECK(out.write == Write::kAdd);
-  add_routed(f, in, in, out.to);
-  if (!shared_) return;
-  const Matrix activated = shared_->activate(f, in);
-  if (shared_gate_) f.enqueue(SigmoidGateOp{activated, (*shared_gate_)(f, in, f[shared_gate_logit_]), 0, 0});
+  add_routed(f, in.values, in, out.to);
+  if (!shared_ || groups_shared_) return;
+  const Matrix activated = shared_->activate(f, in.values);
+  if (shared_gate_)
+    f.enqueue(SigmoidGateOp{activated, (*shared_gate_)(f, in.values, f[shared_gate_logit_]), 0, 0});
+  if (router_.cols() > routing_.experts)
+    f.enqueue(SigmoidGateOp{activated, f[buffers_].logits, routing_.experts, 0});
   shared_->down(f, activated, out);
 }
 
-void Moe::add_routed(const Forward& f, Matrix in, Matrix router_in, Matrix sum) const {
+void Moe::add_routed(const Forward& f, Matrix in, const LinearInput& router_in, Matrix sum) const {
   const Buffers& buffers = f[buffers_];
   if (f.ranks() == nullptr) {
-    const DeviceSpan<int> sources = buffers.sources.first(in.rows * routing_.top_k);
+    const DeviceSpan<int> sources = buffers.sources.first(in.rows * routing_.choices());
     f.enqueue(MoeRouteOp{run_router(f, router_in, f.batch.rows),
-                         {buffers.choices, buffers.counts, buffers.starts, sources, buffers.touched},
+                         sort_by_expert(f, choices(f), sources),
                          {in, sources, buffers.inputs}});
     scale_weights(f, in.rows);
-    return run_experts(f, {buffers.choices, buffers.results, sum});
+    return run_experts(f, {choices(f), buffers.results, sum});
   }
+  const Matrix routed = router_in.computed(f);
   const auto route = [&](int first, int count) {
-    f.enqueue(run_router(f, router_in.from(first).first(count), {f.batch.rows.data + first, count}));
+    f.enqueue(run_router(f, routed.from(first).first(count), {f.batch.rows.data + first, count}));
     scale_weights(f, count);
     return buffers.choices;
   };
@@ -160,9 +205,16 @@ void Moe::add_routed(const Forward& f, Matrix in, Matrix router_in, Matrix sum) 
 }
 
 // Computes the router's logits, and returns the op that chooses from them.
-RouterTopKOp Moe::run_router(const Forward& f, Matrix in, DeviceSpan<Row> rows) const {
+RouterTopKOp Moe::run_router(const Forward& f, const LinearInput& in, DeviceSpan<Row> rows) const {
   const Buffers& buffers = f[buffers_];
-  return {routing_, router_bias_, rows, router_(f, in, buffers.logits), buffers.choices, buffers.sort_keys};
+  return {routing_,   router_bias_,     rows, router_(f, in, buffers.logits.columns(0, router_.cols())),
+          choices(f), buffers.sort_keys};
+}
+
+SortByExpertOp Moe::sort_by_expert(const Forward& f, DeviceTable<ExpertChoice> chosen,
+                                   DeviceSpan<int> sources) const {
+  const Buffers& buffers = f[buffers_];
+  return {chosen, buffers.counts.first(gate_up_->groups), buffers.starts, sources, buffers.touched};
 }
 
 void Moe::scale_weights(const Forward& f, int rows) const {
@@ -171,7 +223,7 @@ void Moe::scale_weights(const Forward& f, int rows) const {
 
 void Moe::run_experts(const Forward& f, const MoeCombineOp& combine) const {
   const Buffers& buffers = f[buffers_];
-  const int rows = combine.out.rows * routing_.top_k;
+  const int rows = combine.out.rows * routing_.choices();
   const Matrix intermediate = buffers.intermediate.first(rows);
   f.enqueue(
       MatmulOp{buffers.inputs.first(rows), *gate_up_, intermediate, Write::kStore, {buffers.starts, true}});
@@ -187,7 +239,7 @@ void Moe::serve(const Forward& f, Matrix in, ChoiceRows choices, Matrix out) con
     const DeviceSpan<int> sources = buffers.sources.first(rows * routing_.top_k);
     f.enqueue(
         KeepLocalExpertsOp{{choices[first], choices.row_bytes}, rows, experts_.first, experts_.count, own});
-    f.enqueue(SortByExpertOp{own, buffers.counts, buffers.starts, sources, buffers.touched});
+    f.enqueue(sort_by_expert(f, own, sources));
     f.enqueue(MoePermuteOp{in.from(first), sources, buffers.inputs});
     run_experts(f, {own, buffers.results, out.from(first).first(rows), false});
   }

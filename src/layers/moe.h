@@ -35,18 +35,20 @@ struct MoeConfig {
 
 // A mixture of experts (MoE). Rows are sorted by expert and go through two grouped GEMMs; the counts stay on
 // the device. Expert parallelism gives each rank some experts, and with more ranks than --ep, each expert is
-// also split by its width.
+// also split by its width. On one rank, a shared expert of the routed experts' shape and format runs as one
+// more of them.
 class Moe final : public Sublayer {
  public:
   Moe(const Builder& b, const MoeConfig& config);
 
   // `out` must come from add_to().
-  void operator()(const Forward& f, Matrix in, Output out) const override;
+  void operator()(const Forward& f, const LinearInput& in, Output out) const override;
   // Adds only the routed experts' results to `sum`. The router reads `router_in`.
-  void add_routed(const Forward& f, Matrix in, Matrix router_in, Matrix sum) const;
+  void add_routed(const Forward& f, Matrix in, const LinearInput& router_in, Matrix sum) const;
 
   ExpertFormat format() const;
-  std::size_t expert_bytes() const { return (gate_up_->bytes + down_->bytes) / experts_.count; }
+  std::size_t expert_bytes() const { return (gate_up_->bytes + down_->bytes) / gate_up_->groups; }
+  int experts_per_row() const { return routing_.choices(); }
   // A counter of the experts that have had rows, in all layers and passes so far.
   DeviceSpan<std::uint32_t> touched(const Workspace& workspace) const { return workspace[buffers_].touched; }
 
@@ -72,9 +74,16 @@ class Moe final : public Sublayer {
   };
 
   void load(WeightLoader& loader, const Builder& b, const MoeConfig& config);
-  WeightSource read_stacked(WeightLoader& loader, const std::string& name, int halves, Slice outputs,
-                            Slice inputs, bool has_bias) const;
-  RouterTopKOp run_router(const Forward& f, Matrix in, DeviceSpan<Row> rows) const;
+  std::pair<LinearRows, LinearRows> read_routed(WeightLoader& loader, const Builder& b,
+                                                const MoeConfig& config) const;
+  LinearRows read_stacked(WeightLoader& loader, const std::string& name, int halves, Slice outputs,
+                          Slice inputs, bool has_bias) const;
+  DeviceTable<ExpertChoice> choices(const Forward& f) const {
+    return {f[buffers_].choices.data, routing_.choices()};
+  }
+  RouterTopKOp run_router(const Forward& f, const LinearInput& in, DeviceSpan<Row> rows) const;
+  SortByExpertOp sort_by_expert(const Forward& f, DeviceTable<ExpertChoice> chosen,
+                                DeviceSpan<int> sources) const;
   void scale_weights(const Forward& f, int rows) const;
   void run_experts(const Forward& f, const MoeCombineOp& combine) const;
   void serve(const Forward& f, Matrix in, ChoiceRows choices, Matrix out) const;
@@ -82,14 +91,15 @@ class Moe final : public Sublayer {
   Routing routing_;
   Slice experts_;
   Slice intermediate_;
-  Linear router_;
+  Linear router_;  // on one rank, its last output is the shared expert's gate, if there is one
   const float* router_bias_ = nullptr;
   const float* expert_scales_ = nullptr;
   WeightPtr gate_up_;
   WeightPtr down_;
   Scratch<Buffers> buffers_;
-  std::unique_ptr<Mlp> shared_;
-  std::unique_ptr<Linear> shared_gate_;
+  bool groups_shared_ = false;
+  std::unique_ptr<Mlp> shared_;          // unused if groups_shared_
+  std::unique_ptr<Linear> shared_gate_;  // only with several ranks
   Scratch<Matrix> shared_gate_logit_;
 };
 

@@ -29,10 +29,10 @@ class RmsNorm {
   RmsNorm& operator=(const RmsNorm&) = delete;
 
   // The result can go into a matmul. The next norm with the same buffer overwrites it.
-  Matrix operator()(const Forward& f, Matrix in) const {
-    const Matrix out = f[normed_].first(in.rows);
-    f.enqueue(RmsNormOp{in, norm_, out});
-    return out;
+  Matrix operator()(const Forward& f, Matrix in) const { return deferred(f, in).computed(f); }
+  // The same, left to the matmul that reads it first.
+  LinearInput deferred(const Forward& f, Matrix in) const {
+    return RmsNormOp{in, norm_, f[normed_].first(in.rows)};
   }
   void in_place(const Forward& f, Matrix values) const { f.enqueue(RmsNormOp{values, norm_, values}); }
 

@@ -43,7 +43,8 @@ void WindowMlaAttention::store_kv(const Forward& f, Matrix in) const {
                              kv_.cells(f)});
 }
 
-void WindowMlaAttention::operator()(const Forward& f, Matrix in, Output out) const {
+void WindowMlaAttention::operator()(const Forward& f, const LinearInput& input, Output out) const {
+  const Matrix in = input.computed(f);
   const Buffers& buffers = f[buffers_];
   const Matrix rotations = f.workspace.rotations[kv_.rope()];
   const Matrix latent_out = buffers.latent_out.first(shape_.heads * in.rows);

@@ -19,7 +19,7 @@ class WindowMlaAttention final : public Attention {
   WindowMlaAttention(const Builder& b, const WindowMlaConfig& config, const NormConfig& norm,
                      const Rope& rope, int window);
 
-  void operator()(const Forward& f, Matrix in, Output out) const override;
+  void operator()(const Forward& f, const LinearInput& in, Output out) const override;
   void store_kv(const Forward& f, Matrix in) const override;
 
  private:

@@ -27,11 +27,14 @@ struct Squares {
   // these prompts left near zero from counting for nothing.
   std::vector<float> importance() const {
     constexpr double kPriorRows = 8;
-    constexpr double kFloor = 0.1;  // of the median
+    constexpr double kFloor = 0.1;    // of the median
+    constexpr double kMostShare = 4;  // of the mean group's rows, so that a shared expert does not dominate
     const int all_rows = std::max(std::reduce(rows.begin(), rows.end()), 1);
     std::vector<double> pooled(sums[0].size());
-    for (const std::vector<float>& own : sums) {
-      for (std::size_t i = 0; i < own.size(); ++i) pooled[i] += own[i] / all_rows;
+    for (std::size_t group = 0; group < sums.size(); ++group) {
+      const double weight =
+          std::min(kMostShare * all_rows / static_cast<double>(sums.size()) / std::max(rows[group], 1), 1.0);
+      for (std::size_t i = 0; i < pooled.size(); ++i) pooled[i] += weight * (sums[group][i] / all_rows);
     }
     std::vector<double> sorted = pooled;
     std::ranges::nth_element(sorted, sorted.begin() + std::ssize(sorted) / 2);

@@ -14,8 +14,8 @@ class DecoderLayer {
  public:
   virtual ~DecoderLayer() = default;
 
-  // A layer has two halves, which each add to `residual`. feed_forward() must treat rows independently: in
-  // the last layer it may get only the logit rows.
+  // A layer has two halves, which each add to `residual`. In a target model, feed_forward() must treat rows
+  // independently: in the last layer it may get only the logit rows.
   virtual void attend(const Forward& f, Matrix residual) const = 0;
   virtual void feed_forward(const Forward& f, Matrix residual) const = 0;
   void forward(const Forward& f, Matrix residual) const {

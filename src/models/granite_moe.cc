@@ -32,15 +32,15 @@ struct GraniteMoeLayer final : DecoderLayer {
 
   void attend(const Forward& f, Matrix residual) const override {
     if (residual_multiplier == 1) {
-      attention(f, attention_norm(f, residual), add_to(residual));
+      attention(f, attention_norm.deferred(f, residual), add_to(residual));
     } else {
-      attention(f, attention_norm(f, residual), store_in(f[branch].first(residual.rows)));
+      attention(f, attention_norm.deferred(f, residual), store_in(f[branch].first(residual.rows)));
       f.enqueue(ScaleAddOp{f[branch], residual_multiplier, residual, 1});
     }
   }
 
   void feed_forward(const Forward& f, Matrix residual) const override {
-    moe(f, moe_norm(f, residual), add_to(residual));
+    moe(f, moe_norm.deferred(f, residual), add_to(residual));
   }
 };
 

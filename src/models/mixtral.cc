@@ -24,11 +24,11 @@ struct MixtralLayer final : DecoderLayer {
         moe(b / "block_sparse_moe", c.moe) {}
 
   void attend(const Forward& f, Matrix residual) const override {
-    attention(f, attention_norm(f, residual), add_to(residual));
+    attention(f, attention_norm.deferred(f, residual), add_to(residual));
   }
 
   void feed_forward(const Forward& f, Matrix residual) const override {
-    moe(f, moe_norm(f, residual), add_to(residual));
+    moe(f, moe_norm.deferred(f, residual), add_to(residual));
   }
 };
 

@@ -30,11 +30,11 @@ struct PreNormLayer final : DecoderLayer {
                   : std::make_unique<Mlp>(b / "mlp", c.mlp)) {}
 
   void attend(const Forward& f, Matrix residual) const override {
-    attention(f, attention_norm(f, residual), add_to(residual));
+    attention(f, attention_norm.deferred(f, residual), add_to(residual));
   }
 
   void feed_forward(const Forward& f, Matrix residual) const override {
-    (*mlp)(f, mlp_norm(f, residual), add_to(residual));
+    (*mlp)(f, mlp_norm.deferred(f, residual), add_to(residual));
   }
 
   void store_kv(const Forward& f, Matrix residual) const override {

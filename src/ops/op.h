@@ -43,9 +43,9 @@ namespace forerun {
 // clang-format off
 using Op = std::variant<
     // Kernel ops.
-    EmbedOp, RmsNormOp, CopyRowsOp, MatmulOp, RopeAndStoreKvOp, AttentionOp, MoveKvOp, MlaAttentionOp,
-    IndexerTopKOp, MoeRouteOp, CausalConvOp, DeltaRuleOp, FinishDeltaRuleOp, LookupOp, DraftTopKOp, ExpandTreeOp,
-    TrimTreesOp, SampleOp, LogprobsOp,
+    EmbedOp, RmsNormOp, CopyRowsOp, MatmulOp, NormedMatmulOp, RopeAndStoreKvOp, AttentionOp, MoveKvOp,
+    MlaAttentionOp, IndexerTopKOp, MoeRouteOp, CausalConvOp, DeltaRuleOp, FinishDeltaRuleOp, LookupOp, DraftTopKOp,
+    ExpandTreeOp, TrimTreesOp, SampleOp, LogprobsOp,
     // Portable ops of layers.
     ScaleAddOp, ZeroOp, ZeroFirstPositionOp, SigmoidGateOp, SoftcapOp, PerLayerInputOp, RopeTableOp,
     MapToWindowBlocksOp, MlaStoreOp, MlaSplitQueryOp, MlaMoveKvOp, ConcatGroupsOp, IndexerRopeOp,

@@ -104,6 +104,7 @@ void ModelRunner::start(const StepPlan& plan, const PruneTrees& prune) {
   captures_ = is_padded(plan);
   memory_.batch.prefill_rows = 0;
   for (const SequencePlan& seq : plan.seqs) memory_.batch.prefill_rows += seq.prefill_rows;
+  memory_.batch.is_small = plan.has_short_contexts && !plan.has_prefill && plan.max_rows <= kSmallRoundRows;
   int forced_exchange = -1;
   if (Ranks* ranks = model_.ranks()) {
     ranks->begin_round({plan.has_prefill, max_tree_rows_, [this] { drafter_->forward_idle(); }});
@@ -135,7 +136,8 @@ void ModelRunner::start(const StepPlan& plan, const PruneTrees& prune) {
                download(trees_to_mask_, memory_.trees, seqs)};
     layout_arrived_->record();
   }
-  replay({kForward, shape_.seqs, shape_.rows, forced_exchange}, [&] { forward(); });
+  replay({kForward, shape_.seqs, shape_.rows, forced_exchange, memory_.batch.is_small ? 1 : 0},
+         [&] { forward(); });
 }
 
 Layout ModelRunner::layout() {

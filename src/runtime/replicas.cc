@@ -11,8 +11,8 @@ namespace {
 // Writes or reads the fields that ModelRunner needs. The admitted requests follow the plan on the wire.
 void pass_plan(auto& wire, auto& plan) {
   wire(plan.saves, plan.admissions, plan.grants, plan.window_grants, plan.seqs, plan.admission_ids,
-       plan.max_rows, plan.max_logit_rows, plan.has_prefill, plan.has_masks, plan.has_scores, plan.trees,
-       plan.draft_rows, plan.control, plan.row_prices, plan.lag);
+       plan.max_rows, plan.max_logit_rows, plan.has_prefill, plan.has_short_contexts, plan.has_masks,
+       plan.has_scores, plan.trees, plan.draft_rows, plan.control, plan.row_prices, plan.lag);
 }
 
 void pass_request(auto& wire, auto& request) {

@@ -163,6 +163,7 @@ struct StepPlan {
   int max_rows = 0;
   int max_logit_rows = 0;
   bool has_prefill = false;
+  bool has_short_contexts = true;  // every decoding sequence is shorter than kShortContext
   bool has_masks = false;
   bool has_scores = false;
   TreeBounds trees;

@@ -225,6 +225,7 @@ void Scheduler::add_tree(Entry& entry, int wanted, bool neural, StepPlan& plan) 
                          .trust = trust_of(entry)};
   add_sequence(entry, seq, plan);
   plan.max_rows += seq.max_nodes;
+  plan.has_short_contexts &= root < kShortContext;
   plan.trees.has_drafts |= seq.max_nodes > 1;
   if (seq.neural) plan.trees.neural_seqs = static_cast<int>(plan.seqs.size());
   if (seq.neural && limits_.drafts.drafter.reads > 0) plan.lag += std::exchange(entry.lag, 0);

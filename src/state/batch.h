@@ -66,6 +66,10 @@ struct Ancestry {
   bool is_drafters = false;  // a drafter's pass, in which not even a root may update the state
 };
 
+// A decode round is *small* up to these sizes. Attention is then bound by latency, not by reading keys.
+constexpr int kShortContext = 2048;
+constexpr int kSmallRoundRows = 64;
+
 // The input of one forward pass. The host knows the spans' sizes, and the device writes their contents.
 struct Batch {
   DeviceSpan<SequenceRows> runs;
@@ -75,7 +79,8 @@ struct Batch {
   DeviceTable<int> blocks;      // the block tables, by slot
   bool is_split = false;  // context parallelism: other ranks have the other rows, whose KV is stored here too
   Ancestry ancestry;
-  int prefill_rows = 0;  // about this many rows are in prefill chunks; a GPU picks its kernels by it
+  int prefill_rows = 0;   // about this many rows are in prefill chunks; a GPU picks its kernels by it
+  bool is_small = false;  // see kShortContext; a GPU picks its kernels by this too
 };
 
 // Fills in a row that is not in a tree, so each of its keys is cached at the index of its position.

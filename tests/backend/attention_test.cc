@@ -54,6 +54,7 @@ class Layer {
     Arena& arena = arena_ = Arena(backend);
     const Heads heads = shape_.heads;
     batch_ = stage_.lay_out(parts, padding);
+    batch_.is_small = is_small;
     const int rows = batch_.rows.size;
     Rows projected;
     for (const Row& row : download(backend, batch_.rows))
@@ -119,6 +120,7 @@ class Layer {
   }
 
   int cache_layer = 0;
+  bool is_small = false;
   bool separate_queries = false;  // one op rotates the queries, and another stores the keys and values
 
  private:
@@ -166,6 +168,7 @@ TEST_P(AttentionOpTest, GivesARowTheSameBitsInAnyChunk) {
     Layer layer(*threaded, shape, 1, 290);
     for (int cached = 0, rows = 0; cached < 290; cached += rows) {
       rows = std::min(random() % 2 == 0 ? 1 : 1 + static_cast<int>(random() % 60), 290 - cached);
+      layer.is_small = cached % 2 == 0;
       ASSERT_EQ(layer.run({prefilling(tokens, cached, rows)}),
                 Rows(whole.begin() + cached, whole.begin() + cached + rows))
           << cached;
@@ -212,6 +215,8 @@ TEST_P(AttentionOpTest, GivesATreeNodeTheBitsOfItsPathAsAPromptAndCommitsIt) {
     Layer plain(backend(), shape, 1, length + kMaxNodes);
     for (Layer* layer : {&speculative, &plain}) layer->run({prefilling(tokens, 0, length)}, true);
     const Rows nodes = speculative.run({part});
+    speculative.is_small = true;
+    ASSERT_EQ(speculative.run({part}), nodes) << trial;
 
     std::vector<Token> path;
     for (const int node : {0, part.tree.size / 3, part.tree.size * 2 / 3, part.tree.size - 1}) {

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <numeric>
 
 #include "support/backends.h"
 #include "support/buffers.h"
@@ -69,6 +70,22 @@ TEST_P(GroupedMatmul, MatchesTheReferenceAndGivesARowTheSameBitsInAnyBatch) {
     const Floats& row = in[starts[36] - 1];
     EXPECT_EQ(expected[starts[36] - 1], stack.multiply(*reference_, stack.source(35, 1), {row}, {})[0]);
     EXPECT_EQ(together[starts[36] - 1], stack.multiply(backend(), all, Rows(groups, row), {})[35]);
+  }
+}
+
+TEST_P(GroupedMatmul, FindsEachRowAmongVeryManyGroups) {
+  if (GetParam() != "cuda") GTEST_SKIP() << "only CUDA searches for a group in several passes";
+  constexpr int kGroups = 1100;
+  std::vector<int> starts(kGroups + 1);
+  std::iota(starts.begin(), starts.end(), 0);
+  const Rows in = random_rows(1, kGroups, Stack::kInputs);
+  for (const Stack stack : {Stack{Precision::kBf16, true}, {Precision::kInt4, false}}) {
+    const WeightSource weights = stack.source(0, kGroups);
+    const Rows all = stack.multiply(backend(), weights, in, starts);
+    std::vector<int> few(kGroups + 1);  // only groups 0, 300, 600 and 900 have a row
+    for (int group = 0; group <= kGroups; ++group) few[group] = ceil_div(group, 300);
+    EXPECT_EQ(stack.multiply(backend(), weights, {in[0], in[300], in[600], in[900]}, few),
+              (Rows{all[0], all[300], all[600], all[900]}));
   }
 }
 

@@ -13,11 +13,11 @@ std::vector<ExpertChoice> choose(Backend& backend, const Routing& routing, const
                                  const Floats& bias = {}) {
   Arena arena(backend);
   const auto count = static_cast<int>(logits.size());
-  const DeviceTable<ExpertChoice> choices = arena.table<ExpertChoice>(count, routing.top_k);
+  const DeviceTable<ExpertChoice> choices = arena.table<ExpertChoice>(count, routing.choices());
   backend.enqueue(RouterTopKOp{routing, bias.empty() ? nullptr : arena.copy_of(bias).data,
                                arena.span<Row>(count), upload_rows(backend, arena, DType::kF32, logits),
                                choices, arena.table<std::uint32_t>(count, routing.experts)});
-  return download(backend, DeviceSpan<ExpertChoice>{choices.data, count * routing.top_k});
+  return download(backend, DeviceSpan<ExpertChoice>{choices.data, count * routing.choices()});
 }
 
 }  // namespace
@@ -33,6 +33,17 @@ TEST_P(Router, TheBiasAffectsTheChoiceButNotTheWeights) {
   EXPECT_EQ(std::pair(choices[0].expert, choices[1].expert), std::pair(3, 4));
   EXPECT_NEAR(choices[0].weight, 0.961538, 1e-5);
   EXPECT_NEAR(choices[1].weight, 1.538462, 1e-5);
+}
+
+TEST_P(Router, ASharedExpertComesLastAndIsNotNormalised) {
+  for (const auto& [shared, weight] : {std::pair{SharedExpert::kPlain, 1.0}, {SharedExpert::kGated, 0.75}}) {
+    const std::vector<ExpertChoice> choices =
+        choose(backend(), {.experts = 3, .top_k = 1, .normalizes = true, .scale = 2, .shared = shared},
+               {{0, 1, -1, std::log(3.0F)}});
+    EXPECT_EQ(std::pair(choices[0].expert, choices[1].expert), std::pair(1, 3));
+    EXPECT_NEAR(choices[0].weight, 2, 1e-6);
+    EXPECT_NEAR(choices[1].weight, weight, 1e-6);
+  }
 }
 
 TEST_P(Router, AgreesWithSortingAndBreaksTiesByIndex) {
@@ -85,18 +96,22 @@ FORERUN_CONFORMANCE_TEST(MoeRouteOp, MatchesTheReferenceAndPermutesRowsForMoeCom
         .experts = experts, .top_k = 3, .is_sigmoid = true, .groups = 4, .kept_groups = 2, .group_best = 2};
   };
   // CUDA has a fused kernel for up to 32 rows, specialised for 32, 128 and 256 experts.
-  for (const auto& [count, routing] : {std::pair{1, grouped(128)},
-                                       {9, grouped(40)},
-                                       {32, grouped(128)},
-                                       {32, grouped(256)},
-                                       {33, grouped(40)},
-                                       {150, grouped(256)},
-                                       {141, {.experts = 128, .top_k = 10}},
-                                       {7, {.experts = 32, .top_k = 8, .normalizes = true, .scale = 2.5F}},
-                                       {3, {.experts = 5, .top_k = 1}},
-                                       {35, {.experts = 301, .top_k = 9}}}) {
-    const int experts = routing.experts;
-    const int top_k = routing.top_k;
+  for (const auto& [count, routing] :
+       {std::pair{1, grouped(128)},
+        {9, grouped(40)},
+        {32, grouped(128)},
+        {32, grouped(256)},
+        {33, grouped(40)},
+        {150, grouped(256)},
+        {141, {.experts = 128, .top_k = 10}},
+        {7, {.experts = 32, .top_k = 8, .normalizes = true, .scale = 2.5F}},
+        {3, {.experts = 5, .top_k = 1}},
+        {1, {.experts = 256, .top_k = 8, .normalizes = true, .shared = SharedExpert::kGated}},
+        {40, {.experts = 256, .top_k = 8, .is_sigmoid = true, .shared = SharedExpert::kPlain}},
+        {11, {.experts = 512, .top_k = 10, .shared = SharedExpert::kGated}},
+        {35, {.experts = 301, .top_k = 9}}}) {
+    const int experts = routing.all_experts();
+    const int top_k = routing.choices();
     SCOPED_TRACE(testing::Message() << count << " rows, " << experts << " experts");
     Arena arena(backend());
     std::vector<Row> rows(count);

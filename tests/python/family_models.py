@@ -38,6 +38,14 @@ FAMILIES = {
         | {"num_experts": 6, "num_experts_per_tok": 3}
         | {"moe_intermediate_size": 24, "shared_expert_intermediate_size": 20},
     ),
+    "qwen3.5-alike-experts": (  # as published: the shared expert runs as one more routed expert
+        "qwen3_5_moe_text",
+        QWEN
+        | EAGER
+        | {"num_experts": 6, "num_experts_per_tok": 3}
+        | {"moe_intermediate_size": 24, "shared_expert_intermediate_size": 24}
+        | {"rms_norm_eps": 1e-3},  # as for qwen3.5-yarn
+    ),
     "gemma": ("gemma4_text", GEMMA | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
     "gemma-shared": (
         "gemma4_text",

@@ -57,7 +57,8 @@ def test_both_ways_to_write_gemmas_heads(build, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", few_sanitized(["qwen3.5-experts", "gpt-oss", "gemma-experts", "gemma-shared"])
+    "name",
+    few_sanitized(["qwen3.5-experts", "qwen3.5-alike-experts", "gpt-oss", "gemma-experts", "gemma-shared"]),
 )
 def test_nothing_but_the_request_decides_the_answer(forerun, tmp_path, device, name):
     check_exactness(forerun, save(make_recent(name), tmp_path), device)

@@ -1,6 +1,9 @@
 """--quant, --draft-quant and --kv-cache-dtype."""
 
 import json
+import os
+import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +11,7 @@ from command import accepted, few_sanitized, outputs
 from expert_models import make_family, quantise, save
 from family_models import make_recent
 from oracle import assert_close, relative_errors, rms
+from safetensors import safe_open
 from test_models import EDIT, PROMPTS, error, our_logits, their_logits
 from tiny_models import make_model
 
@@ -162,6 +166,24 @@ def test_what_is_no_format_is_named(forerun, tiny, tmp_path):
         assert flag in message and words in message
     latent = save(make_family("v3"), tmp_path)
     assert "latent" in forerun.refusal("run", latent, "--input", "-", "--kv-cache-dtype", "int8")
+
+
+@pytest.mark.full_size
+def test_twelve_bits_hold_every_weight_of_a_real_model(build, smol, device):
+    with safe_open(Path(smol) / "model.safetensors", "pt") as file:
+        shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+    lines = [f"{name} {shape[0]} {shape[1]}\n" for name, shape in shapes.items() if len(shape) == 2]
+    if "avx512_bf16" not in Path("/proc/cpuinfo").read_text() and device == "cpu":
+        pytest.skip("this CPU stores 16 bits")
+    command = [build / "twelve_bits_probe", smol, device]
+    environment = os.environ | {"FORERUN_CPU": "avx512-bf16"} if device == "cpu" else None
+    result = subprocess.run(
+        command, input="".join(lines), capture_output=True, text=True, env=environment, timeout=300
+    )
+    assert result.returncode == 0, result.stderr
+    shares, wrong = zip(*(line.split() for line in result.stdout.splitlines()), strict=True)
+    assert wrong == ("0",) * len(lines)
+    assert max(map(float, shares)) < 0.8
 
 
 @pytest.mark.full_size

@@ -178,6 +178,7 @@ GEMMA_ROPES = {
 RECENT = {
     "qwen3.5": (DELTA, {}),
     "qwen3.5-experts": (DELTA, {"ssm_alpha": "F32"}),
+    "qwen3.5-alike-experts": (DELTA, {}),
     "gemma": ({"rope_parameters": GEMMA_ROPES}, {}),
     "gemma-shared": ({"hidden_size_per_layer_input": 8}, {"per_layer_token_embd": "Q8_0"}),
     "gemma-experts": ({}, {}),
@@ -196,6 +197,17 @@ def test_logits_of_recent_families(build, tmp_path, device, name):
     model, metadata, tensors = recent(name)
     path = write(tmp_path / "m.gguf", metadata, tensors)
     check_logits(build, path, device, model, limit=0.03)
+
+
+def test_a_shared_expert_in_another_type_widens_no_routed_expert(build, forerun, tmp_path, device):
+    widths = {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+    model = make_recent("qwen3.5-alike-experts", **DELTA | widths)
+    converted = convert_recent(model, lambda name: "Q8_0" if "_exps" in name else "BF16")
+    path = write(tmp_path / "m.gguf", *converted)
+    check_logits(build, path, device, model, limit=0.03)
+    request = json.dumps({"prompt": [1], "max_tokens": 1}).encode()
+    result = forerun("run", path, "--input", "-", "--device", device, "--draft", "none", stdin=request)
+    assert result.returncode == 0 and "widened" not in result.stderr
 
 
 def draft_scores(build, model, drafter):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 
@@ -16,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from test_formats import REQUESTS
 from test_models import MANY, PROMPTS, error, our_logits, their_logits
 from test_ranks import MPIRUN, Ranks
-from tiny_models import edit_json, make_model
+from tiny_models import edit_json, make_model, save_tokenizer
 
 SHORT = PROMPTS[:4]
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
@@ -111,6 +112,23 @@ def test_latent_attention_and_experts(build, tmp_path, device, use_dora):
         "experts.1." in n for n in adapter.tensors
     )
     check_merge(build, base, device, adapter, tmp_path)
+
+
+def test_an_adapter_of_the_shared_expert_takes_no_room_for_the_others(build, forerun, tmp_path, device):
+    base = save(make_family("v3"), tmp_path / "base")
+    save_tokenizer(base)
+    adapter = Adapter(weights_of(base), r=64, lora_alpha=128)
+    for name in weights_of(base):
+        if "shared_experts" in name:
+            adapter.add(name.removesuffix(".weight"), rank=64, size=1 / 256)
+    check_merge(build, base, device, adapter, tmp_path)
+
+    def kilobytes(*flags):
+        flags = ["--device", "cpu", "--port", 0, "--draft", "none", "--gpu-memory-utilization", 1e-9, *flags]
+        return float(re.search(r"alone take ([\d.]+) kB", forerun.refusal("serve", base, *flags))[1])
+
+    own = sum(2 * values.numel() for values in adapter.tensors.values()) / 1000
+    assert 0 < kilobytes("--lora", tmp_path / "adapter") - kilobytes() < 2 * own
 
 
 @pytest.mark.full_size

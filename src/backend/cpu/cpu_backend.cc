@@ -108,6 +108,11 @@ class CpuBackend final : public HostBackend {
   // The norm kernel copies when it has no scale.
   void run(const CopyRowsOp& op) { run(RmsNormOp{op.in, {}, op.out, op.rows}); }
 
+  void run(const NormedMatmulOp& op) {
+    run(op.norm);
+    run(op.matmul);
+  }
+
   void run(const MoeRouteOp& op) {
     run(op.router);
     run(op.sort);

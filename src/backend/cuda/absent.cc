@@ -16,7 +16,7 @@ std::optional<GpuProblem> find_gpu_problem() {
   return GpuProblem{std::filesystem::exists("/dev/nvidiactl"), kReason};
 }
 
-std::unique_ptr<Backend> make_cuda_backend(int, int) {
+std::unique_ptr<Backend> make_cuda_backend(int, int, TwelveBits) {
   throw OptionError(std::string("cannot use the GPU: ") + kReason + ", or use --device cpu");
 }
 

@@ -175,11 +175,15 @@ struct AttentionArgs {
   Batch batch;
   Matrix out;
   float scale;  // from dot products to scores
-  // Split-KV: a row and head has a partial result (a *part*) for each segment. Otherwise it has one, already
-  // folded.
+  // Split-KV: a row and head has a partial result (a *part*) for each segment, and one for the near keys.
+  // Otherwise it has one, already folded.
   bool spread;
   bool finishes;  // the far kernel takes the near keys too, and needs no partial results
   int parts;
+  // For each tile and KV head, along the grid's z: the blocks that take the near keys, whose result is then
+  // the last part, and after them those that share the segments.
+  int near_blocks;
+  int workers;
   Softmax* softmaxes;
   float* values;
   float4* folds;  // fold_scratch_bytes()
@@ -222,15 +226,17 @@ void with_cache_shape(Heads heads, auto launch) {
 // A block takes up to this many (row, query head) pairs of one run and one KV head.
 constexpr int kTileLines = 64;
 constexpr int kWideLines = 128;
+constexpr int kNearRows = kTileKeys / kNearKeys;  // rows whose near keys fill a tile
 constexpr int kFewLines = 16;  // heads wider than kMaxTiledHeadDim take these in place of kTileLines
 
 // A bound on the tiles of rows, since only the device knows each run's length.
 inline int row_tiles(const AttentionArgs& args, int lines) {
-  return args.batch.rows.size / (lines / args.cache.heads.group()) + args.batch.runs.size;
+  return (args.batch.rows.size - 1) / (lines / args.cache.heads.group()) + args.batch.runs.size;
 }
 
-// `workers` blocks share the segments of each tile and KV head.
-void attend_far(Stream& stream, const AttentionArgs& args, int lines, int workers);
+void attend_far(Stream& stream, const AttentionArgs& args, int lines);
+// Writes the results, after a kernel that has left partial ones.
+void merge_parts(Stream& stream, const AttentionArgs& args);
 // Hopper's kernels for wide heads fold their segments in global memory, with a part for each multiprocessor.
 inline std::size_t fold_scratch_bytes(const Stream& stream) {
   return stream.is_hopper() ? sizeof(float) * kTileLines * kMaxHeadDim * stream.multiprocessors() : 0;
@@ -238,10 +244,10 @@ inline std::size_t fold_scratch_bytes(const Stream& stream) {
 
 // The kernels for many rows. They run only on Hopper, on a bf16 cache. attend_wide() takes the near keys too
 // if args.finishes, and attend_large_head_wide(), for heads of 512, never does.
-void attend_wide(Stream& stream, const AttentionArgs& args, int workers);
+void attend_wide(Stream& stream, const AttentionArgs& args);
 void attend_large_head_wide(Stream& stream, const AttentionArgs& args);
 void attend_mla_wide(Stream& stream, const MlaAttentionOp& op);
 
-void attend_large_head(Stream& stream, const AttentionArgs& args, int workers);  // includes the near keys
+void attend_large_head(Stream& stream, const AttentionArgs& args);  // includes the near keys
 
 }  // namespace forerun::cuda

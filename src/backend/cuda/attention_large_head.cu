@@ -240,7 +240,7 @@ __global__ void __launch_bounds__(kMaxSlices* kWarp)
 }
 
 template <bool InBytes>
-void launch_large_head(Stream& stream, const AttentionArgs& args, int workers) {
+void launch_large_head(Stream& stream, const AttentionArgs& args) {
   const Heads heads = args.cache.heads;
   const int threads = heads.stride / kSlice * kWarp;
   const bool are_long = args.batch.rows.size * heads.group() > kFewLines * args.batch.runs.size;
@@ -248,7 +248,7 @@ void launch_large_head(Stream& stream, const AttentionArgs& args, int workers) {
     attend_large_head_wide(stream, args);
   } else {
     stream.launch<large_head_far_kernel<InBytes>>(
-        {dim3(row_tiles(args, kFewLines), heads.kv, workers), threads}, args);
+        {dim3(row_tiles(args, kFewLines), heads.kv, args.workers), threads}, args);
   }
   stream.launch<large_head_merge_kernel<InBytes>>({dim3(args.batch.rows.size, heads.kv), threads}, args);
 }
@@ -256,9 +256,9 @@ void launch_large_head(Stream& stream, const AttentionArgs& args, int workers) {
 }  // namespace
 }  // namespace far
 
-void attend_large_head(Stream& stream, const AttentionArgs& args, int workers) {
-  args.cache.heads.is_int8 ? far::launch_large_head<true>(stream, args, workers)
-                           : far::launch_large_head<false>(stream, args, workers);
+void attend_large_head(Stream& stream, const AttentionArgs& args) {
+  args.cache.heads.is_int8 ? far::launch_large_head<true>(stream, args)
+                           : far::launch_large_head<false>(stream, args);
 }
 
 }  // namespace forerun::cuda

@@ -9,6 +9,18 @@
 
 namespace forerun::cuda {
 
+// Codes need no conversion to bf16: up to 8 bits, read as a bf16, are that integer times 2^-133. So one mask
+// and one fma dequantise a pair. The stored steps make up for most of the factor, and the matmul's epilogue
+// for the rest, kSumGain. All gains are powers of two, so they change no bit of a sum, unless a step reaches
+// 2^27 or a product is below 2^-94.
+constexpr float kSumGain = 0x1p32F;
+constexpr float kLowGain = 1 / kSumGain;
+
+// A 4-bit code of an odd output lies in the upper half of its byte, and is used there, 16 times too large.
+HOST_DEVICE constexpr float step_gain(bool has_nibbles, int col) {
+  return has_nibbles && col % 2 == 1 ? 0x1p97F : 0x1p101F;
+}
+
 // The layout of one group of kCodes weights for a warp's 16 outputs. All formats share one kernel, which
 // branches on these numbers.
 //
@@ -21,10 +33,6 @@ struct CodeLayout {
   static constexpr int kPlaneBytes = 4 * kWarp;
   static constexpr int kSpanBytes = 16 * sizeof(Bf16);
   static constexpr int kPairs = 16;
-  // An FP4 value placed in the lowest bits of bf16's exponent is 2^127 times too small, subnormal or not. The
-  // steps make up for most of that, and the epilogue for the rest.
-  static constexpr float kFloatStepGain = 0x1p95F;
-  static constexpr float kFloatSumGain = 0x1p32F;
 
   int bits = 0;
   int spans = 0;
@@ -33,34 +41,41 @@ struct CodeLayout {
   bool has_table = false;
   bool has_floats = false;
   std::uint32_t table[4] = {};
-  std::uint32_t shift = 0;    // for numbers_of(); it also subtracts the zero point
-  int quarter_steps[4] = {};  // step_at() of the first output, for each 16 inputs
+  std::uint32_t minus_zeros = 0;  // the negated zero point, as the code of an even and of an odd output
+  int quarter_steps[4] = {};      // step_at() of the first output, for each 16 inputs
 
   HOST_DEVICE static CodeLayout of(int bits, int span, int zero, bool has_table = false) {
     CodeLayout layout{bits, kGroupInputs / span, zero, 16 * 4 * CodeFormat{bits, span, zero}.words_of_group(),
                       has_table};
-    const int lift = (layout.has_bytes() ? 256 : 128) + greater(zero, 0);
-    layout.shift = to_bf16(static_cast<float>(-lift)).bits * 0x10001U;
+    layout.minus_zeros = 0x80008000U | greater(zero, 0) * (layout.has_nibbles() ? 0x100001U : 0x10001U);
     for (int i = 0; i < 4; ++i) layout.quarter_steps[i] = layout.step_at(0, i * layout.spans / 4);
     return layout;
   }
 
   static CodeLayout of(const CodeFormat& format) {
+    FORERUN_CHECK(format.zero < 0 ||
+                  (format.zero & (format.zero - 1)) == 0);  // so zero * step is exact in bf16
     CodeLayout layout = of(format.bits, format.span, format.zero, format.table != nullptr);
     layout.has_floats = format == kMxfp4;
     if (layout.has_table) std::memcpy(layout.table, format.table->data(), sizeof layout.table);
     return layout;
   }
 
-  // Calls use(layout). For Q4_K and Q6_K, the types of most files, that layout is a constant, so its branches
-  // compile away.
+  // Calls use(layout). For the types of most files, that layout is a constant, so its branches compile away.
+  // They are Q4_K, Q6_K, and the two in one weight.
   __device__ void specialise(auto use) const {
     if (bits == 4 && spans == 2 && zero < 0 && !has_table) return use(of(4, 32, -1));
     if (bits == 6 && spans == 4 && zero == 32) return use(of(6, 16, 32));
+    if (bits == 6 && spans == 4 && zero < 0) return use(of(6, 16, -1));
     use(*this);
   }
 
-  HOST_DEVICE bool has_bytes() const { return bits == 8 || has_table; }  // code values take 8 bits
+  HOST_DEVICE bool has_nibbles() const { return bits == 4 && !has_table; }
+
+  // An FP4 value placed in the lowest bits of bf16's exponent is 2^127 times too small, subnormal or not.
+  __device__ float gain_of_step(int col) const {
+    return has_floats ? 0x1p95F : step_gain(has_nibbles(), col);
+  }
 
   // Calls visit(word, shift in it, mask, shift in the code) for each field of one code.
   __device__ void for_each_field(int col, int input, auto visit) const {
@@ -105,8 +120,8 @@ struct CodeLayout {
     };
     const int span = input * spans / kGroupInputs;
     const auto code = static_cast<float>(code_at(place));
-    if (has_floats) return half(span) / kFloatStepGain * (code - static_cast<float>(zero));
-    return zero < 0 ? half(spans + span) + half(span) * code : half(span) * (code - static_cast<float>(zero));
+    const float step = half(span) / gain_of_step(col);
+    return zero < 0 ? half(spans + span) / kLowGain + step * code : step * (code - static_cast<float>(zero));
   }
 };
 

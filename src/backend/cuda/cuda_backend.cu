@@ -93,7 +93,8 @@ class Uploader {
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(int threads, int device) : stream_(device), packer_(threads, device) {}
+  CudaBackend(int threads, int device, TwelveBits twelve_bits)
+      : stream_(device), packer_(threads, device, twelve_bits) {}
   ~CudaBackend() override { stream_.finish(); }
 
   const BackendTraits& traits() const override { return traits_; }
@@ -115,6 +116,7 @@ class CudaBackend final : public Backend {
   }
   Memory allocate_download_target(std::size_t bytes) override { return allocate_pinned(bytes); }
 
+  std::size_t packed_bytes(const WeightSource& source) const override { return packer_.packed_bytes(source); }
   std::unique_ptr<Weight> pack(const WeightSource& source) override {
     if (keeps_bytes(source.precision) && byte_inputs_.bytes == nullptr)
       byte_inputs_ = {arena_.span<std::uint8_t>(ByteInputs::kBytes).data,
@@ -122,7 +124,6 @@ class CudaBackend final : public Backend {
     if (!source.lora.empty() && shrunk_inputs_.values == nullptr)
       shrunk_inputs_ = {arena_.span<Bf16>(ShrunkInputs::kValues).data,
                         arena_.span<Bf16>(2 * ShrunkInputs::kPolledValues).data};
-    if (source.codes.format == kMxfp4) stream_.deal_evenly();
     std::unique_ptr<WeightTiles> weight = packer_.pack(source);
     if (const std::size_t bytes = weight->bf16_scratch_bytes(); bytes > 0 && stream_.is_hopper()) {
       if (bytes > bf16_scratch_bytes_) bf16_scratch_ = arena_.raw(bf16_scratch_bytes_ = std::bit_ceil(bytes));
@@ -194,7 +195,9 @@ class CudaBackend final : public Backend {
     std::visit(
         [&]<class T>(const T& own) {
           if constexpr (std::is_same_v<T, MatmulOp>) {
-            matmul(stream_, own, byte_inputs_, shrunk_inputs_);
+            matmul(stream_, own, {}, byte_inputs_, shrunk_inputs_);
+          } else if constexpr (std::is_same_v<T, NormedMatmulOp>) {
+            matmul(stream_, own.matmul, own.norm, byte_inputs_, shrunk_inputs_);
           } else if constexpr (PortableOp<T> && !std::is_same_v<T, MoeCombineOp>) {
             launch_portable(stream_, op);
           } else {
@@ -269,12 +272,12 @@ std::optional<GpuProblem> find_gpu_problem() {
           gpu.name};
 }
 
-std::unique_ptr<Backend> make_cuda_backend(int threads, int index) {
+std::unique_ptr<Backend> make_cuda_backend(int threads, int index, TwelveBits twelve_bits) {
   if (const auto problem = find_gpu_problem())
     throw OptionError("cannot use the GPU: " + problem->reason + "; use --device cpu");
   int count = 0;
   cuda::check(cudaGetDeviceCount(&count), "to count the GPUs");
-  return std::make_unique<cuda::CudaBackend>(threads, index % count);
+  return std::make_unique<cuda::CudaBackend>(threads, index % count, twelve_bits);
 }
 
 }  // namespace forerun

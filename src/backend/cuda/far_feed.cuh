@@ -25,20 +25,20 @@ template <int Keys = kTileKeys>
 struct Walk {
   int begin;
   int end;
+  int workers;
   int key = end;
   int segment = 0;
   int stop = 0;  // the end of the current segment
 
-  __device__ Walk(int first, int all_end) : begin(first), end(all_end) {
+  __device__ Walk(int first, int all_end, const AttentionArgs& args)
+      : begin(first), end(all_end), workers(args.workers) {
     if (begin >= end) return;
-    enter(segment_of(begin) + static_cast<int>(blockIdx.z));
+    enter(segment_of(begin) + static_cast<int>(blockIdx.z) - args.near_blocks);
     key = max(key, begin / Keys * Keys);
   }
   __device__ bool goes_on() const { return key < end; }
   __device__ bool ends_segment() const { return key + Keys >= stop; }
-  __device__ void advance() {
-    ends_segment() ? enter(segment + static_cast<int>(gridDim.z)) : void(key += Keys);
-  }
+  __device__ void advance() { ends_segment() ? enter(segment + workers) : void(key += Keys); }
 
  private:
   __device__ void enter(int next) {

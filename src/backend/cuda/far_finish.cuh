@@ -1,20 +1,20 @@
-// When one block has all far keys of a few rows, it takes their near keys too, as further tiles in which each
-// warp fetches one row's. The arithmetic is that of the merge kernel, which is then not launched.
+// The near keys in the far kernel, as further tiles in which each warp fetches one row's. The arithmetic is
+// that of the merge kernel. A block that has all far keys of its rows then writes their results itself.
 #pragma once
 
 #include "backend/cuda/far_lines.cuh"
 
 namespace forerun::cuda::far {
 
-constexpr int kNearRows = kTileKeys / kNearKeys;  // rows whose near keys fill a tile
-
 class NearFeed {
  public:
-  __device__ NearFeed(const AttentionArgs& args, int kv_head, int first_row, int rows)
+  // It takes every `step`-th of the rows.
+  __device__ NearFeed(const AttentionArgs& args, int kv_head, int first_row, int rows, int step = 1)
       : args_(args),
         kv_head_(kv_head),
-        row_(first_row + static_cast<int>(threadIdx.x / kWarp)),
-        end_(first_row + rows) {
+        row_(first_row + static_cast<int>(threadIdx.x / kWarp) * step),
+        end_(first_row + rows),
+        step_(step) {
     look_up();
   }
 
@@ -33,7 +33,7 @@ class NearFeed {
       copy_async(tile.keys().at(line, lane() % kPieces), from, true);
       copy_async(tile.values().at(line, lane() % kPieces), from + kBlockTokens * Width, true);
     }
-    row_ += kNearRows;
+    row_ += kNearRows * step_;
     look_up();
   }
 
@@ -46,6 +46,7 @@ class NearFeed {
   int kv_head_;
   int row_;
   int end_;
+  int step_;
   int cell_ = 0;
 };
 

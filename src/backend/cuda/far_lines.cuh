@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backend/cuda/far_feed.cuh"
+#include "backend/cuda/hoisting.cuh"
 
 namespace forerun::cuda::far {
 
@@ -221,7 +222,7 @@ struct RowTile {
       begin = min(begin, own.row < 0 ? INT_MAX : own.begin);
       end = max(end, own.end);
     }
-    return {__reduce_min_sync(kWholeWarp, begin), __reduce_max_sync(kWholeWarp, end)};
+    return {__reduce_min_sync(kWholeWarp, begin), __reduce_max_sync(kWholeWarp, end), args};
   }
 };
 
@@ -240,15 +241,17 @@ struct WarpLines {
         count(rows.rows * args.cache.heads.group() - first_line),
         own{rows.line(args, first_line + static_cast<int>(threadIdx.x % kWarp / 4)),
             rows.line(args, first_line + static_cast<int>(threadIdx.x % kWarp / 4) + 8)} {
+    const auto first_pair = [&](const Line& line) {
+      const Bf16* query = args.queries.row<Bf16>(max(line.row, 0)) + line.head * Width;
+      return hoisted(reinterpret_cast<const std::uint32_t*>(query) + threadIdx.x % 4);
+    };
+    const std::uint32_t* const pairs[] = {first_pair(own[0]), first_pair(own[1])};
     wait_for_earlier_kernels();
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
-      const Line& line = own[which];
-      const auto* pairs = reinterpret_cast<const std::uint32_t*>(args.queries.row<Bf16>(max(line.row, 0)) +
-                                                                 line.head * Width);
 #pragma unroll
       for (int i = 0; i < Width / 8; ++i)
-        queries[i / 2][i % 2 * 2 + which] = line.row < 0 ? 0 : pairs[i * 4 + threadIdx.x % 4];
+        queries[i / 2][i % 2 * 2 + which] = own[which].row < 0 ? 0 : pairs[which][i * 4];
     }
   }
 

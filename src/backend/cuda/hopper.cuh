@@ -2,6 +2,7 @@
 
 #include <cuda.h>
 
+#include <concepts>
 #include <cstdint>
 
 // Wrappers of Hopper's asynchronous instructions: mbarriers, TMA copies and wgmma. Shared memory is named by
@@ -34,6 +35,15 @@ struct Barrier {
   __device__ void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
                  : "memory");
+  }
+  __device__ bool has_completed(int parity) const {
+    std::uint32_t done = 0;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+        : "=r"(done)
+        : "r"(address), "r"(parity)
+        : "memory");
+    return done != 0;
   }
   __device__ void wait(int parity) const {
     for (std::uint32_t done = 0; done == 0;) {
@@ -113,9 +123,11 @@ __device__ inline void publish_barriers() {
 }
 
 // A relaxed cluster barrier. It makes no other writes visible, since that would take a GPU-wide fence.
-__device__ inline void cluster_sync() {
-  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+__device__ inline void cluster_arrive() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
+__device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+__device__ inline void cluster_sync() { cluster_arrive(), cluster_wait(); }
 
 // Stores to the shared memory of block `rank` of the cluster, whose barrier counts the bytes.
 __device__ inline void send_to_block(int rank, std::uint32_t to, float4 value, Barrier done) {
@@ -132,6 +144,14 @@ __device__ inline void send_to_block(int rank, std::uint32_t to, std::uint64_t v
       "{ .reg .u32 a, b; mapa.shared::cluster.u32 a, %1, %0; mapa.shared::cluster.u32 b, %2, %0;"
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u64 [a], %3, [b]; }" ::"r"(rank),
       "r"(to), "r"(done.address), "l"(value)
+      : "memory");
+}
+
+__device__ inline void send_to_block(int rank, std::uint32_t to, float value, Barrier done) {
+  asm volatile(
+      "{ .reg .u32 a, b; mapa.shared::cluster.u32 a, %1, %0; mapa.shared::cluster.u32 b, %2, %0;"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [a], %3, [b]; }" ::"r"(rank),
+      "r"(to), "r"(done.address), "f"(value)
       : "memory");
 }
 
@@ -164,8 +184,8 @@ __device__ void pin(float (&sums)[Size]) {
   for (int i = 0; i < Size; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
-template <int Size>
-__device__ void pin(int (&sums)[Size]) {
+template <std::integral Word, int Size>
+__device__ void pin(Word (&sums)[Size]) {
 #pragma unroll
   for (int i = 0; i < Size; ++i) asm volatile("" : "+r"(sums[i])::"memory");
 }

@@ -31,7 +31,9 @@ struct ShrunkInputs {
 
 void adapt_embeddings(Stream& stream, const LoraView& lora, DeviceSpan<Row> rows, Matrix out);
 
-void matmul(Stream& stream, const MatmulOp& op, ByteInputs quantized, ShrunkInputs shrunk);
+// `norm` computes op.in first, unless it is left empty.
+void matmul(Stream& stream, const MatmulOp& op, const RmsNormOp& norm, ByteInputs quantized,
+            ShrunkInputs shrunk);
 void run(Stream& stream, const EmbedOp& op);
 void run(Stream& stream, const RmsNormOp& op);
 void run(Stream& stream, const CopyRowsOp& op);
@@ -53,6 +55,7 @@ void run(Stream& stream, const SampleOp& op);  // its scratch holds one team for
 void run(Stream& stream, const LogprobsOp& op);
 void launch_portable(Stream& stream, const Op& op);  // `op` must hold a portable op
 
+constexpr int kMaxTopK = 16;  // of the MoE kernels; more choices take the portable ops
 constexpr int kMaxMlaKeyWidth = 576;
 constexpr int kMaxIndexHeadDim = 128;
 constexpr int kMaxIndexHeads = 128;

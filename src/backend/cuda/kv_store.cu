@@ -1,5 +1,6 @@
 // Kernels that write to the KV cache: RopeAndStoreKvOp and MoveKvOp.
 #include "backend/cuda/attention.cuh"
+#include "backend/cuda/hoisting.cuh"
 
 namespace forerun::cuda {
 namespace {
@@ -46,8 +47,9 @@ __global__ void __launch_bounds__(kStoreWarps* kWarp)
   const int token = cell % kBlockTokens;
   Bf16* tile = args.cache.keys(cell / kBlockTokens, first - heads.queries - (is_value ? heads.kv : 0)) +
                (is_value ? args.cache.tile_size() : 0);
-  Bf16* out = is_query ? args.queries.row<Bf16>(row) + first * heads.stride : tile + token * heads.stride;
-  const float* in = args.projected.row<float>(row) + first * heads.head_dim;
+  Bf16* out =
+      hoisted(is_query ? args.queries.row<Bf16>(row) + first * heads.stride : tile + token * heads.stride);
+  const float* in = hoisted(args.projected.row<float>(row) + first * heads.head_dim);
   wait_for_earlier_kernels();
   if (cell < 0 || first >= heads.queries + 2 * heads.kv) return;
 
@@ -65,9 +67,10 @@ __global__ void __launch_bounds__(kStoreWarps* kWarp)
 #pragma unroll
     for (int i = 0; i < PairsPerLane; ++i)
       squares += i * kWarp + threadIdx.x % kWarp < half ? x[i].x * x[i].x + x[i].y * x[i].y : 0;
-    const float factor = norm.scale == nullptr
-                             ? 1
-                             : rsqrtf(warp_sum(squares) / static_cast<float>(heads.head_dim) + norm.epsilon);
+    const float factor =
+        norm.scale == nullptr
+            ? 1
+            : rsqrtf(__fdividef(warp_sum(squares), static_cast<float>(heads.head_dim)) + norm.epsilon);
     float largest = 0;
 #pragma unroll
     for (int i = 0; i < PairsPerLane; ++i) {

@@ -29,11 +29,7 @@ struct Lines {
     return base + piece / 8 * kHalfBytes + line * 128 + (piece % 8 ^ line % 8) * 16;
   }
 
-  __device__ void put(int line, int piece, uint4 pairs) const {
-    asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(at(line, piece)), "r"(pairs.x),
-                 "r"(pairs.y), "r"(pairs.z), "r"(pairs.w)
-                 : "memory");
-  }
+  __device__ void put(int line, int piece, uint4 pairs) const { store_shared(at(line, piece), pairs); }
 
   // The mma's B operands for 16 keys and 16 elements: words x and y serve the first 8 keys, z and w the rest.
   __device__ uint4 as_keys(int key, int element) const {

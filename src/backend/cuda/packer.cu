@@ -5,173 +5,37 @@
 #include <cstring>
 #include <vector>
 
-#include "backend/code_grid.h"
+#include "backend/cuda/pack_tiles.cuh"
 
 namespace forerun::cuda {
 namespace {
 
 constexpr int kMaxLanes = 16;  // upload threads; this many saturate the bus
 constexpr std::size_t kLaneBytes = 4 << 20;
-constexpr int kPackThreads = kTileCols * kCodeGroups;
+// Widening lengthens a matmul's latency, which a smaller weight does not win back.
+constexpr std::int64_t kLeastTwelveBitWeights = 1 << 23;
+// Each spilled slice stalls a warp, so a weight with more than one in this many stays in 16 bits.
+constexpr int kSlicesPerSpill = 256;
 
-// A strip as the WeightSource gives it: kTileCols rows, the gates first, and then their scales. Rows that do
-// not exist are zeros.
-struct Stored {
-  char* data;
-  int inputs;
-  int row_bytes;
-  int row_scales;  // 0 for bf16; for codes, a step and a low for each kLeastSpan
-  bool gated;
-
-  HOST_DEVICE std::size_t bytes() const { return kTileCols * (row_bytes + sizeof(float) * row_scales); }
-  HOST_DEVICE Stored strip(int index) const {
-    return {data + index * bytes(), inputs, row_bytes, row_scales, gated};
-  }
-  HOST_DEVICE int place_of(int col) const { return gated ? col % 2 * (kTileCols / 2) + col / 2 : col; }
-  HOST_DEVICE char* row(int col) const { return data + place_of(col) * row_bytes; }
-  HOST_DEVICE float* scales(int col) const {
-    return reinterpret_cast<float*>(data + kTileCols * row_bytes) + place_of(col) * row_scales;
-  }
-};
-
-struct PackArgs {
-  Stored stored;
-  TileView tiles;
-  int first_strip;
-  float* scales;  // gets each output's first, for W8A8 and FP8
-
-  __device__ int strip() const { return first_strip + static_cast<int>(blockIdx.y); }
-  __device__ char* tile() const {
-    return const_cast<char*>(tiles.strip(strip())) + blockIdx.x * tiles.tile_bytes();
-  }
-};
-
-// The grid of both packing kernels is (tile, strip).
-__global__ void __launch_bounds__(kPackThreads) pack_lines_kernel(PackArgs args) {
-  wait_for_earlier_kernels();
-  const Stored stored = args.stored.strip(static_cast<int>(blockIdx.y));
-  const int thread = static_cast<int>(threadIdx.x);
-  for (int piece = thread; piece < kOperandBytes / 16; piece += kPackThreads) {
-    const int first = static_cast<int>(blockIdx.x) * kLineBytes + piece % 8 * 16;
-    const auto* from = reinterpret_cast<const std::uint8_t*>(stored.row(piece / 8)) + first;
-    std::uint32_t words[4] = {};
-#pragma unroll
-    for (int i = 0; i < 16; ++i)
-      words[i / 4] |= first + i < stored.row_bytes ? std::uint32_t{from[i]} << i % 4 * 8 : 0;
-    *reinterpret_cast<uint4*>(args.tile() + args.tiles.offset(piece / 8, piece % 8 * 16)) = {
-        words[0], words[1], words[2], words[3]};
-  }
-  if (thread >= kTileCols) return;
-  if (args.tiles.precision == Precision::kFp8)
-    reinterpret_cast<float*>(args.tile() + kOperandBytes)[thread] = stored.scales(thread)[blockIdx.x];
-  if (args.scales != nullptr && blockIdx.x == 0)
-    args.scales[args.strip() * kTileCols + thread] = *stored.scales(thread);
+// Whether a few rows have so many zeros that the weight is likely to spill too often, as when it is pruned or
+// widened from 8 bits. A row of only zeros does not count.
+bool looks_sparse(const WeightSource& source) {
+  constexpr int kWeightsPerZero = 350;  // at this rate, one slice in kSlicesPerSpill has over 8 exceptions
+  const int rows = std::min(source.outputs, 16);
+  std::vector<Bf16> sample(std::size_t{1} * rows * source.inputs);
+  source.read((source.outputs - rows) / 2, rows, sample.data());
+  std::int64_t zeros = 0;
+  for (auto row = sample.begin(); row != sample.end(); row += source.inputs)
+    zeros += std::count_if(row, row + source.inputs, [](Bf16 weight) { return to_float(weight) == 0; }) %
+             source.inputs;
+  return zeros * kWeightsPerZero > std::ssize(sample);
 }
 
-struct Scalars {
-  struct Four {
-    float at[4];
+// The number of strips of all groups.
+int strips_of(const WeightTiles& weight) { return weight.groups * weight.strips(); }
 
-    __device__ float operator[](int i) const { return at[i]; }
-    __device__ Four operator+(Four b) const {
-      return {at[0] + b[0], at[1] + b[1], at[2] + b[2], at[3] + b[3]};
-    }
-    __device__ Four operator*(Four b) const {
-      return {at[0] * b[0], at[1] * b[1], at[2] * b[2], at[3] * b[3]};
-    }
-    __device__ Four operator+(float b) const { return *this + Four{b, b, b, b}; }
-    __device__ Four operator-(float b) const { return *this + -b; }
-    __device__ Four operator*(float b) const { return *this * Four{b, b, b, b}; }
-  };
-
-  __device__ static Four least(Four a, Four b) {
-    return {lesser(a[0], b[0]), lesser(a[1], b[1]), lesser(a[2], b[2]), lesser(a[3], b[3])};
-  }
-  __device__ static Four most(Four a, Four b) {
-    return {fmaxf(a[0], b[0]), fmaxf(a[1], b[1]), fmaxf(a[2], b[2]), fmaxf(a[3], b[3])};
-  }
-};
-
-// Packs one quantisation group of one output into a tile's `words`, which neighbouring outputs share.
-struct GroupPacker {
-  const TileView& tiles;
-  Stored stored;
-  int col;
-  int group;
-  int first;  // the group's first input
-  std::uint32_t* words;
-
-  __device__ void round() const {
-    const auto* row = reinterpret_cast<const Bf16*>(stored.row(col));
-    CodeGrid<Scalars>::Values values;
-#pragma unroll
-    for (int i = 0; i < kGroupInputs; ++i)
-      values[i / 4].at[i % 4] = first + i < stored.inputs ? to_float(row[first + i]) : 0;
-    const CodeGrid<Scalars> grid(values, bits_in(tiles.precision));
-#pragma unroll
-    for (int i = 0; i < kGroupInputs; i += 2) {
-      const Scalars::Four codes = grid.codes_of(values[i / 4]);
-      put(i, bits_of(codes[i % 4]), bits_of(codes[i % 4 + 1]));
-    }
-    words[tiles.grid_at(col, group) / 4] = grid.step().bits | std::uint32_t{grid.low().bits} << 16;
-  }
-
-  __device__ void copy_int4() const {
-    for (int i = 0; i < kGroupInputs; i += 2) put(i, code(i), code(i + 1));
-    words[tiles.grid_at(col, group) / 4] = grid(0);
-  }
-
-  __device__ void copy_codes() const {
-    const CodeLayout& layout = tiles.codes;
-    std::uint32_t* own = words + tiles.codes_at(col, group) / 4;
-    for (int i = 0; i < min(kGroupInputs, stored.inputs - first); ++i) {
-      const std::uint32_t place = layout.place_of(code(i));
-      layout.for_each_field(col, i, [&](int word, int shift, std::uint32_t mask, int below) {
-        atomicOr(own + word, (place >> below & mask) << shift);
-      });
-      if (i * layout.spans % kGroupInputs != 0) continue;
-      const int span = i * layout.spans / kGroupInputs;
-      auto* halves = reinterpret_cast<std::uint16_t*>(own);
-      const float gain = layout.has_floats ? CodeLayout::kFloatStepGain : 1;
-      halves[layout.step_at(col, span) / 2] = pack_pair(first_of(grid(i)) * gain, 0);
-      if (layout.zero < 0) halves[layout.step_at(col, layout.spans + span) / 2] = grid(i) >> 16;
-    }
-  }
-
- private:
-  __device__ std::uint32_t code(int i) const { return static_cast<std::uint8_t>(stored.row(col)[first + i]); }
-  __device__ std::uint32_t grid(int i) const { return bits_of(stored.scales(col)[(first + i) / kLeastSpan]); }
-
-  __device__ void put(int i, std::uint32_t code, std::uint32_t next) const {
-    const int bit = tiles.code_bit(col, i);
-    atomicOr(&words[tiles.codes_at(col, group) / 4 + bit / 32], ((code & 255) | (next & 255) << 16)
-                                                                    << bit % 32);
-  }
-};
-
-__global__ void __launch_bounds__(kPackThreads) pack_codes_kernel(const __grid_constant__ PackArgs args) {
-  __shared__ std::uint32_t words[tile_bytes_of(Format::kCodes) / 4];
-  wait_for_earlier_kernels();
-  const int thread = static_cast<int>(threadIdx.x);
-  const int count = args.tiles.tile_bytes() / 4;
-  for (int i = thread; i < count; i += kPackThreads) words[i] = 0;
-  __syncthreads();
-
-  const int group = thread % kCodeGroups;
-  const GroupPacker own{args.tiles,
-                        args.stored.strip(static_cast<int>(blockIdx.y)),
-                        thread / kCodeGroups,
-                        group,
-                        (static_cast<int>(blockIdx.x) * kCodeGroups + group) * kGroupInputs,
-                        words};
-  if (own.stored.row_scales == 0) {
-    own.round();
-  } else if (own.first < own.stored.inputs) {
-    args.tiles.precision == Precision::kCodes ? own.copy_codes() : own.copy_int4();
-  }
-  __syncthreads();
-  for (int i = thread; i < count; i += kPackThreads)
-    reinterpret_cast<std::uint32_t*>(args.tile())[i] = words[i];
+std::size_t slices_of(const WeightTiles& weight) {
+  return std::size_t{kTileWarps} * strips_of(weight) * weight.view().depth_tiles;
 }
 
 void read_codes(const WeightSource& source, int first, int count, char* codes, float* grids) {
@@ -223,8 +87,10 @@ std::vector<float> bias_of(const WeightSource& source, int strips) {
 
 }  // namespace
 
-Packer::Packer(int threads, int device) : pool_(std::min(threads, kMaxLanes)) {
+Packer::Packer(int threads, int device, TwelveBits twelve_bits)
+    : pool_(std::min(threads, kMaxLanes)), twelve_bits_(twelve_bits) {
   for (int i = 0; i < pool_.size(); ++i) lanes_.emplace_back(device);
+  spill_count_ = allocate_device(sizeof(unsigned));
 }
 
 void Packer::Lane::reserve(std::size_t wanted) {
@@ -235,16 +101,26 @@ void Packer::Lane::reserve(std::size_t wanted) {
   bytes = wanted;
 }
 
+bool Packer::tries_twelve_bits(const WeightSource& source) const {
+  if (source.precision != Precision::kBf16 || twelve_bits_ == TwelveBits::kNever) return false;
+  const bool is_large =
+      std::int64_t{source.groups} * source.outputs * source.inputs >= kLeastTwelveBitWeights;
+  return twelve_bits_ == TwelveBits::kAlways || (is_large && !looks_sparse(source));
+}
+
+std::size_t Packer::packed_bytes(const WeightSource& source) const {
+  if (!tries_twelve_bits(source)) return source.bytes();
+  return source.lora_bytes() + source.base_bytes() * tile_bytes_of(Format::kTwelveBits) / kOperandBytes;
+}
+
 std::unique_ptr<WeightTiles> Packer::pack(const WeightSource& source) {
   lanes_[0].stream.make_current();
   auto weight = std::make_unique<WeightTiles>(source);
   if (source.precision == Precision::kCodes) weight->codes_ = CodeLayout::of(source.codes.format);
-  const int strips = source.groups * weight->strips();
-  const bool has_bytes = keeps_bytes(source.precision);
-  weight->tiles_ =
-      allocate_device(std::size_t{1} * strips * weight->view().depth_tiles * weight->view().tile_bytes());
+  const Format plain = weight->codes_.has_floats ? Format::kFloat4 : format_of(source.precision);
+  if (keeps_bytes(source.precision))
+    weight->scales_ = allocate_device(sizeof(float) * strips_of(*weight) * kTileCols);
   weight->bias_ = copy_to_device(bias_of(source, weight->strips()));
-  if (has_bytes) weight->scales_ = allocate_device(sizeof(float) * strips * kTileCols);
   if (!source.lora.empty()) {
     const StackedLora lora(source);
     weight->lora_a_ = copy_to_device(lora.a);
@@ -257,7 +133,28 @@ std::unique_ptr<WeightTiles> Packer::pack(const WeightSource& source) {
                      static_cast<const Bf16*>(weight->lora_b_.get()),
                      static_cast<const float*>(weight->lora_gains_.get())};
   }
+  if (tries_twelve_bits(source) && upload_tiles(source, Format::kTwelveBits, *weight)) {
+    weight->bytes = packed_bytes(source);
+  } else {
+    upload_tiles(source, plain, *weight);
+  }
+  return weight;
+}
 
+bool Packer::upload_tiles(const WeightSource& source, Format format, WeightTiles& weight) {
+  weight.format_ = format;
+  weight.tiles_ = {};
+  const int strips = strips_of(weight);
+  const std::size_t bytes = slices_of(weight) * weight.view().tile_bytes() / kTileWarps;
+  const bool may_spill = format == Format::kTwelveBits;
+  SpillArea spills{.capacity = may_spill ? static_cast<unsigned>(slices_of(weight) / kSlicesPerSpill + 2) : 0,
+                   .count = static_cast<unsigned*>(spill_count_.get())};
+  weight.tiles_ = allocate_device(bytes + spills.capacity * sizeof(SpilledSlice));
+  spills.slices = reinterpret_cast<SpilledSlice*>(static_cast<char*>(weight.tiles_.get()) + bytes);
+  check(cudaMemset(spills.count, 0, sizeof(unsigned)), "to upload weights");
+  check(cudaStreamSynchronize(nullptr), "to upload weights");
+
+  const bool has_bytes = keeps_bytes(source.precision);
   const Stored shape{.inputs = source.inputs,
                      .row_bytes = source.inputs * (has_bytes || source.codes.read ? 1 : 2),
                      .row_scales = source.codes.read ? source.inputs / kLeastSpan
@@ -267,15 +164,15 @@ std::unique_ptr<WeightTiles> Packer::pack(const WeightSource& source) {
   const int together =
       std::max(std::min(static_cast<int>(kLaneBytes / shape.bytes()), strips / pool_.size()), 1);
   std::atomic<bool> scales_by_output =
-      source.precision == Precision::kFp8 && weight->view().depth_tiles <= kMaxSegments * kMaxFp8Tiles;
+      source.precision == Precision::kFp8 && weight.view().depth_tiles <= kMaxSegments * kMaxFp8Tiles;
   pool_.for_each(ceil_div(strips, together), [&](int item, int thread) {
     Lane& lane = lanes_[thread];
     lane.reserve(std::max(shape.bytes(), kLaneBytes));
-    PackArgs args{shape, weight->view(), item * together, static_cast<float*>(weight->scales_.get())};
+    PackArgs args{shape, weight.view(), item * together, static_cast<float*>(weight.scales_.get()), spills};
     const int count = std::min(together, strips - args.first_strip);
     args.stored.data = static_cast<char*>(lane.pinned.get());
     for (int i = 0; i < count; ++i) {
-      read_strip(source, weight->strips(), args.first_strip + i, args.stored.strip(i));
+      read_strip(source, weight.strips(), args.first_strip + i, args.stored.strip(i));
       if (scales_by_output && !has_one_scale_per_output(args.stored.strip(i))) scales_by_output = false;
     }
     args.stored.data = static_cast<char*>(lane.staged.get());
@@ -283,14 +180,13 @@ std::unique_ptr<WeightTiles> Packer::pack(const WeightSource& source) {
     check(cudaMemcpyAsync(args.stored.data, lane.pinned.get(), count * shape.bytes(), cudaMemcpyHostToDevice,
                           lane.stream.handle()),
           "to upload weights");
-    const Launch launch{dim3(args.tiles.depth_tiles, count), kPackThreads};
-    is_widened(format_of(source.precision)) ? lane.stream.launch<pack_codes_kernel>(launch, args)
-                                            : lane.stream.launch<pack_lines_kernel>(launch, args);
+    pack_tiles(lane.stream, args, count);
     check(cudaStreamSynchronize(lane.stream.handle()), "to upload weights");
   });
-  check(cudaStreamSynchronize(nullptr), "to upload weights");
-  weight->scales_by_output_ = scales_by_output;
-  return weight;
+  if (scales_by_output) weight.format_ = Format::kFp8ByOutput;
+  unsigned spilled = 0;
+  check(cudaMemcpy(&spilled, spills.count, sizeof spilled, cudaMemcpyDeviceToHost), "to upload weights");
+  return spilled <= spills.capacity;
 }
 
 }  // namespace forerun::cuda

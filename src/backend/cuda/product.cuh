@@ -9,6 +9,7 @@
 #include "backend/cuda/shrink.cuh"
 #include "backend/cuda/stream.cuh"
 #include "backend/cuda/widening.cuh"
+#include "ops/layer/dense.h"
 
 namespace forerun::cuda {
 
@@ -38,6 +39,9 @@ struct Product {
   Shrink shrink;       // its rank is 0 without a LoRA
   Bf16* polled;        // ShrunkInputs::polled
   void* bf16_scratch;  // scratch for the whole weight in bf16, or null
+  RmsNormOp norm;      // computes `in`, unless it is empty
+
+  HOST_DEVICE bool has_norm() const { return norm.in.data != nullptr; }
 
   __device__ TileFactors factors(int group, int strip, const float* tile_row_scales) const {
     const int first = (group * strips + strip) * kTileCols;
@@ -53,12 +57,17 @@ struct Product {
 // Computes a LoRA's A x, if there is one, in a kernel of its own.
 void shrink_first(Stream& stream, const Product& product);
 
+// A matmul of more rows gains nothing from computing its own norm.
+constexpr int kMaxNormedRows = 16;
+// Runs the norm, if there is one, in a kernel of its own, and removes it from `product`.
+void norm_first(Stream& stream, Product& product);
+
 void multiply_on_hopper(Stream& stream, const Product& product);
 void multiply_on_ampere(Stream& stream, const Product& product);
 
 // Calls launch.operator()<F>().
 void with_format(const TileView& weights, auto launch) {
-  switch (weights.format()) {
+  switch (weights.format) {
     case Format::kBf16:
       return launch.template operator()<Format::kBf16>();
     case Format::kInt8:
@@ -75,6 +84,8 @@ void with_format(const TileView& weights, auto launch) {
       return launch.template operator()<Format::kFloat4>();
     case Format::kFp8ByOutput:
       return launch.template operator()<Format::kFp8ByOutput>();
+    case Format::kTwelveBits:
+      return launch.template operator()<Format::kTwelveBits>();
   }
 }
 
@@ -89,7 +100,9 @@ struct Shape {
   static constexpr int kRows = Rows;
   static constexpr bool kHasScales = F == Format::kW8A8 || is_fp8(F);
   static constexpr bool kScalesOutputs = kHasScales && F != Format::kFp8;  // in the epilogue
-  static constexpr bool kHasCodes = is_widened(F);
+  static constexpr bool kHasCodes = has_codes(F);
+  // Whether each thread turns its weights into bf16 operands in registers.
+  static constexpr bool kIsWidened = kHasCodes || F == Format::kTwelveBits;
   // Consumer warps; fewer than kTileWarps take only their part of a tile.
   static constexpr int kWarps = Warps;
   static constexpr int kInputSize = kHasScales ? 1 : 2;
@@ -122,7 +135,7 @@ struct __align__(16) Quad {
 // values lie as `mma` keeps them, with the LoRA's B as its A operand. It does nothing if the rank is 0.
 template <class S>
 struct Expand {
-  const Product& product;
+  const Product* product;
   RowSpan rows;
   int pair;  // this thread's pair of outputs
 
@@ -134,13 +147,13 @@ struct Expand {
     uint2 shrunk[kSteps][Eights];
   };
 
-  __device__ const LoraView& lora() const { return product.shrink.lora; }
+  __device__ const LoraView& lora() const { return product->shrink.lora; }
   __device__ int steps() const { return S::kLora == Lora::kNone ? 0 : lora().rank / 16; }
 
   // The row of B for this thread's first or second output. Past the last column, any row will do.
   __device__ std::int64_t output(int which) const {
     const int cols = lora().cols;
-    return product.epilogue == Epilogue::kGate
+    return product->epilogue == Epilogue::kGate
                ? (2 * std::int64_t{rows.group} + which) * cols + min(pair, cols - 1)
                : std::int64_t{rows.group} * cols + min(2 * pair + which, cols - 1);
   }
@@ -156,7 +169,7 @@ struct Expand {
     const Bf16* b = lora().b + output(static_cast<int>(threadIdx.x % 2)) * lora().rank;
 #pragma unroll 1
     for (int step = 0; step < steps(); ++step) {
-      for (const Bf16* from : {b, static_cast<const Bf16*>(product.shrink.out) + row * lora().rank})
+      for (const Bf16* from : {b, static_cast<const Bf16*>(product->shrink.out) + row * lora().rank})
         prefetch_to_l1(from + 16 * step);
     }
   }
@@ -175,7 +188,7 @@ struct Expand {
 #pragma unroll
       for (int i = 0; i < operands.kSteps * Eights; ++i) {
         const int row = min(rows.first + (first_eight + i % Eights) * 8 + lane() / 4, rows.end - 1);
-        const Bf16* from = product.shrink.out + row * lora().rank + rank_at(i / Eights);
+        const Bf16* from = product->shrink.out + row * lora().rank + rank_at(i / Eights);
         uint2& own = operands.shrunk[i / Eights][i % Eights];
         if constexpr (S::kLora == Lora::kPolled) {
           asm volatile("ld.relaxed.gpu.global.v2.u32 {%0, %1}, [%2];"
@@ -225,7 +238,7 @@ template <class S>
 class Writer {
  public:
   __device__ Writer(const Product& product, RowSpan rows, int strip, int consumer, TileFactors factors)
-      : expand_{product, rows, strip * (kTileCols / 2) + consumer / 4},
+      : expand_{&product, rows, strip * (kTileCols / 2) + consumer / 4},
         epilogue_(product.epilogue),
         gate_(product.gate),
         row_scales_(factors.row_scales + consumer % 4 * 2) {
@@ -273,7 +286,7 @@ class Writer {
       for (int which = 0; which < 2; ++which) {
         float value = static_cast<float>(sums[i / 2 * 4 + 2 * which + i % 2]);
         if constexpr (S::kHasScales) value = value * row_scale * (which == 0 ? scales_.x : scales_.y);
-        if constexpr (S::kFormat == Format::kFloat4) value *= CodeLayout::kFloatSumGain;
+        if constexpr (S::kHasCodes) value *= kSumGain;
         values[i / 2][2 * which + i % 2] = value;
       }
     }

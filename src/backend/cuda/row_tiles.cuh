@@ -20,6 +20,7 @@ struct RowTiles {
   int all_rows;
   int rows = all_rows;
   int skipped = 0;
+  int even_rows = all_rows / group_count;  // of each group, if there are no starts
 
   // An upper bound on the tiles for any group sizes: each group may end with a partial tile.
   HOST_DEVICE int max_count(int tile_rows) const {
@@ -28,20 +29,23 @@ struct RowTiles {
   }
 
   __device__ int start(int group) const {
-    return min(max(groups.start(min(group, group_count), group_count, all_rows) - skipped, 0), rows);
+    const int own = min(group, group_count);
+    return min(max((groups.starts.data != nullptr ? groups.starts[own] : own * even_rows) - skipped, 0),
+               rows);
   }
 
-  // Returns the rows of tile `wanted`, or an empty span past the last tile. A whole warp calls it.
+  // Returns the rows of tile `wanted`, or an empty span past the last tile. A whole warp calls it, and each
+  // lane loads the starts of `Own` groups at once.
+  template <int Own = 4>
   __device__ RowSpan find(int wanted, int tile_rows) const {
     if (group_count == 1) return {0, wanted * tile_rows, rows};
-    constexpr int kOwn = 4;  // groups of a lane, whose starts are all loaded at once
-    for (int base = 0; base < group_count; base += kOwn * kWarp) {
-      int edges[kOwn + 1];
+    for (int base = 0; base < group_count; base += Own * kWarp) {
+      int edges[Own + 1];
 #pragma unroll
-      for (int i = 0; i <= kOwn; ++i) edges[i] = start(base + kOwn * lane() + i);
+      for (int i = 0; i <= Own; ++i) edges[i] = start(base + Own * lane() + i);
       int through = 0;
 #pragma unroll
-      for (int i = 0; i < kOwn; ++i) through += ceil_div(edges[i + 1] - edges[i], tile_rows);
+      for (int i = 0; i < Own; ++i) through += ceil_div(edges[i + 1] - edges[i], tile_rows);
       through = warp_sum_through(through);
       const int owner = __ffs(static_cast<int>(__ballot_sync(kWholeWarp, through > wanted))) - 1;
       if (owner < 0) {
@@ -50,11 +54,10 @@ struct RowTiles {
       }
       RowSpan own{};
 #pragma unroll
-      for (int i = kOwn - 1; i >= 0; --i) {
+      for (int i = Own - 1; i >= 0; --i) {
         const bool reaches = through > wanted;
         through -= ceil_div(edges[i + 1] - edges[i], tile_rows);
-        if (reaches)
-          own = {base + kOwn * lane() + i, edges[i] + (wanted - through) * tile_rows, edges[i + 1]};
+        if (reaches) own = {base + Own * lane() + i, edges[i] + (wanted - through) * tile_rows, edges[i + 1]};
       }
       return {__shfl_sync(kWholeWarp, own.group, owner), __shfl_sync(kWholeWarp, own.first, owner),
               __shfl_sync(kWholeWarp, own.end, owner)};

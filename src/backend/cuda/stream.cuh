@@ -78,12 +78,6 @@ class Stream {
   // The most shared memory of a block. Before Hopper, this is the limit of consumer cards.
   int max_shared_bytes() const { return (is_hopper_ ? 227 : 99) * 1024; }
 
-  // With PDL, blocks that start several matmuls ahead crowd the multiprocessors that were free first. That
-  // costs little when they are memory-bound, but MXFP4's are bound by dequantisation. After this call, they
-  // start only one matmul ahead.
-  void deal_evenly() { deals_evenly_ = true; }
-  bool deals_evenly() const { return deals_evenly_; }
-
   // Words on the device for counting across a kernel's blocks, after wait_for_earlier_kernels(). Every kernel
   // leaves them zero. Null on a borrowed stream, since kernels may then run side by side.
   static constexpr int kCounters = 1024;
@@ -124,7 +118,6 @@ class Stream {
   std::atomic<std::uint64_t> current_wait_ = 0;
   std::atomic<bool> is_abandoned_ = false;
   bool is_hopper_ = false;
-  bool deals_evenly_ = false;
   Part part_ = Part::kBetween;
   void (*stamp_)(Change) = nullptr;
 };

@@ -100,9 +100,6 @@ __device__ inline std::uint32_t half_twice(std::uint32_t pair, int half) {
   asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[half]));
   return pair;
 }
-__device__ inline std::uint32_t add_pairs(std::uint32_t a, std::uint32_t b) {
-  return fma_pairs(a, 0x3f803f80U, b);
-}
 
 // Returns into | (halves & Mask), with the mask applied to both 16-bit halves. One lop3, where C++ may take
 // two instructions.
@@ -138,6 +135,12 @@ __device__ inline uint4 load_shared(std::uint32_t address) {
                : "r"(address)
                : "memory");
   return words;
+}
+
+__device__ inline void store_shared(std::uint32_t address, uint4 words) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words.x), "r"(words.y),
+               "r"(words.z), "r"(words.w)
+               : "memory");
 }
 
 __device__ inline std::uint32_t load_shared_word(std::uint32_t address) {

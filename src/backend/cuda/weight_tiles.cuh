@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "backend/cuda/code_layout.cuh"
+#include "backend/cuda/twelve_bits.cuh"
 #include "base/host_memory.h"
 
 // Weights are packed in *tiles*. A tile holds some inputs of kTileCols outputs, so arranged that loading it
@@ -11,7 +12,8 @@
 //
 // In bf16, W8A8 and FP8, an output has a line, just as the tensor cores read it from shared memory. In FP8,
 // each output's scale follows the lines. Quantised codes lie in the order in which each thread dequantises
-// them, and a warp's codes are followed by their steps and lows. For kCodes, see CodeLayout.
+// them, and a warp's codes are followed by their steps and lows. For kCodes, see CodeLayout, and for
+// kTwelveBits, TwelveBitSlice.
 namespace forerun::cuda {
 
 constexpr int kTileCols = 128;
@@ -26,8 +28,8 @@ static_assert(kLineBytes == kFp8Inputs && kLineBytes == kCodeGroups * kGroupInpu
 
 // The layouts of tiles, each with its own matmul kernels. The first six are those of Precision. kFloat4 is
 // kCodes in MXFP4, and kFp8ByOutput is kFp8 whose scales do not change along the inputs, so the epilogue can
-// apply them.
-enum class Format { kBf16, kInt8, kInt4, kW8A8, kFp8, kCodes, kFloat4, kFp8ByOutput };
+// apply them. kTwelveBits has the values of kBf16 in less memory.
+enum class Format { kBf16, kInt8, kInt4, kW8A8, kFp8, kCodes, kFloat4, kFp8ByOutput, kTwelveBits };
 
 HOST_DEVICE constexpr Format format_of(Precision precision) { return static_cast<Format>(precision); }
 static_assert(format_of(Precision::kBf16) == Format::kBf16 && format_of(Precision::kInt8) == Format::kInt8 &&
@@ -38,25 +40,27 @@ HOST_DEVICE constexpr bool is_fp8(Format format) {
   return format == Format::kFp8 || format == Format::kFp8ByOutput;
 }
 
-HOST_DEVICE constexpr bool is_widened(Format format) {
-  return format != Format::kBf16 && format != Format::kW8A8 && !is_fp8(format);
+HOST_DEVICE constexpr bool is_lossless(Format format) {
+  return format == Format::kBf16 || format == Format::kTwelveBits;
 }
 
-HOST_DEVICE constexpr int bits_in(Format format) {
-  return format == Format::kBf16 ? 16 : format == Format::kInt4 || format == Format::kFloat4 ? 4 : 8;
+HOST_DEVICE constexpr bool has_codes(Format format) {
+  return !is_lossless(format) && format != Format::kW8A8 && !is_fp8(format);
 }
 
 HOST_DEVICE constexpr int tile_depth_of(Format format) {
-  return format == Format::kBf16 ? kLineBytes / 2 : kLineBytes;
+  return is_lossless(format) ? kLineBytes / 2 : kLineBytes;
 }
 
 // For kCodes, this is an upper bound.
 HOST_DEVICE constexpr int tile_bytes_of(Format format) {
-  const int words = format == Format::kCodes ? kLineBytes / kLeastSpan
-                    : is_widened(format)     ? kCodeGroups
-                    : is_fp8(format)         ? 1
-                                             : 0;
-  return kTileCols * (tile_depth_of(format) * bits_in(format) / 8 + 4 * words);
+  if (format == Format::kTwelveBits) return kTileWarps * sizeof(TwelveBitSlice);
+  const int scale_words = format == Format::kCodes ? kLineBytes / kLeastSpan
+                          : has_codes(format)      ? kCodeGroups
+                          : is_fp8(format)         ? 1
+                                                   : 0;
+  const bool has_nibbles = format == Format::kInt4 || format == Format::kFloat4;
+  return kTileCols * ((has_nibbles ? kLineBytes / 2 : kLineBytes) + 4 * scale_words);
 }
 
 HOST_DEVICE constexpr int tile_bytes_of(Format format, const CodeLayout& codes) {
@@ -68,16 +72,10 @@ struct TileView {
   const char* data;
   int depth_tiles;
   Precision precision;
+  Format format;
   CodeLayout codes;
-  bool scales_by_output;
 
-  Format format() const {
-    return codes.has_floats   ? Format::kFloat4
-           : scales_by_output ? Format::kFp8ByOutput
-                              : format_of(precision);
-  }
-
-  HOST_DEVICE int tile_bytes() const { return tile_bytes_of(format_of(precision), codes); }
+  HOST_DEVICE int tile_bytes() const { return tile_bytes_of(format, codes); }
   HOST_DEVICE const char* strip(int index) const {
     return data + std::int64_t{index} * depth_tiles * tile_bytes();
   }
@@ -101,7 +99,7 @@ struct TileView {
   // A code's first bit, counted from codes_at(). A lane has 16 bytes of every 512. Shifting and masking one
   // of its words gives the pairs of codes that make up an operand's registers.
   HOST_DEVICE int code_bit(int col, int input) const {
-    const int bits = forerun::bits_in(precision);
+    const int bits = bits_in(precision);
     const int lane = col % 16 / 2 * 4 + input % 8 / 2;
     const int pair = input / 8 * 2 + col % 2;
     const int word = pair * bits / 16;
@@ -110,7 +108,7 @@ struct TileView {
 
  private:
   HOST_DEVICE int warp_code_bytes() const {
-    return precision == Precision::kCodes ? codes.bytes : 16 * kGroupInputs * forerun::bits_in(precision) / 8;
+    return precision == Precision::kCodes ? codes.bytes : 16 * kGroupInputs * bits_in(precision) / 8;
   }
   HOST_DEVICE int slice_at(int col, int group) const {
     return (group / kCodeGroups * kTileWarps + col / 16) * (tile_bytes() / kTileWarps);
@@ -132,8 +130,8 @@ class WeightTiles : public Weight {
   using Weight::Weight;
 
   TileView view() const {
-    return {static_cast<const char*>(tiles_.get()), ceil_div(inputs, tile_depth_of(format_of(precision))),
-            precision, codes_, scales_by_output_};
+    return {static_cast<const char*>(tiles_.get()), ceil_div(inputs, tile_depth_of(format_)), precision,
+            format_, codes_};
   }
   int strips() const { return ceil_div(cols, gated ? kTileCols / 2 : kTileCols); }  // of a group
   // Both are in the strips' order, or null. W8A8 and FP8 have a scale for each output.
@@ -145,7 +143,7 @@ class WeightTiles : public Weight {
   // nothing for the simpler formats, nor for experts and heads, which get few rows.
   std::size_t bf16_scratch_bytes() const {
     constexpr int kMostCols = 1 << 15;  // of a layer; more are a vocabulary
-    if (precision != Precision::kCodes || codes_.has_floats || groups > 1 || cols > kMostCols) return 0;
+    if (format_ != Format::kCodes || groups > 1 || cols > kMostCols) return 0;
     return std::size_t{1} * strips() * view().depth_tiles * kCodeGroups * kOperandBytes;
   }
   void* bf16_scratch = nullptr;  // shared with other weights
@@ -153,8 +151,8 @@ class WeightTiles : public Weight {
  private:
   friend class Packer;
 
+  Format format_ = format_of(precision);
   CodeLayout codes_;
-  bool scales_by_output_ = false;
   Memory tiles_;
   Memory bias_;
   Memory scales_;

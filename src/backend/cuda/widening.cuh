@@ -1,7 +1,8 @@
 // Dequantises (*widens*) codes in shared memory to a thread's A operands for the four mma steps of a group.
-// Each weight is low + step * code, rounded to bf16. This work and the gaps between kernels, not memory,
-// bound an int4 decode step.
+// Each weight is low + step * code, rounded to bf16 and divided by kSumGain.
 #pragma once
+
+#include <cstddef>
 
 #include "backend/cuda/weight_tiles.cuh"
 
@@ -22,16 +23,11 @@ struct WarpSlice {
   __device__ WarpSlice operator+(std::uint32_t bytes) const { return {codes + bytes, steps + bytes}; }
 };
 
-// Converts the low `Bits` of both halves of a word to a pair of bf16. The bit trick adds 128, or 256 for 8
-// bits, which `shift` undoes.
+// The codes of pair `index` of a word with 4-bit or 8-bit codes, as bf16 subnormals.
 template <int Bits>
-__device__ std::uint32_t numbers_of(std::uint32_t codes,
-                                    std::uint32_t shift = Bits < 8 ? 0xc300c300U : 0xc380c380U) {
-  if constexpr (Bits < 8) {
-    return add_pairs(above_128<(1U << Bits) - 1>(codes), shift);
-  } else {
-    return add_pairs(above_128<0x7f>(codes), add_pairs(above_128<0x80>(codes), shift));
-  }
+__device__ std::uint32_t codes_in(std::uint32_t word, int index) {
+  if constexpr (Bits == 8) return __byte_perm(word, 0, index == 0 ? 0x4240 : 0x4341);
+  return word >> index / 2 * 8 & (index % 2 == 0 ? 0x000f000fU : 0x00f000f0U);
 }
 
 // Dequantises kInt4 and kInt8.
@@ -47,34 +43,29 @@ __device__ void widen_rounded(WarpSlice slice, int group, GroupOperands& operand
     for (int i = 0; i < 64 / Bits; ++i) {
       const int pair = plane * 8 + i;
       operands[pair / 4][pair % 4] =
-          fma_pairs(numbers_of<Bits>(words[i * Bits / 16] >> i * Bits % 16), half_twice(grids[pair % 2], 0),
+          fma_pairs(codes_in<Bits>(words[i * Bits / 16], i % (16 / Bits)), half_twice(grids[pair % 2], 0),
                     half_twice(grids[pair % 2], 1));
     }
   }
 }
 
-// A lane's codes of one group in a CodeLayout, as bf16 pairs, less the format's zero point if it has one.
+// A lane's codes of one group in a CodeLayout, as pairs of bf16 subnormals.
 class StoredPairs {
  public:
   __device__ StoredPairs(const CodeLayout& layout, WarpSlice group) : layout_(layout), group_(group) {
-    if (layout.has_bytes()) {
-      layout.has_table ? look_up()
-                       : read_field<8>([](std::uint32_t& pair, std::uint32_t codes) { pair = codes; });
-#pragma unroll
-      for (std::uint32_t& pair : pairs_) pair = numbers_of<8>(pair, layout.shift);
-      return;
-    }
-    if (layout.bits == 4) {
-      lift_field<4>();
+    if (layout.has_table) {
+      look_up();
+    } else if (layout.bits == 8) {
+      take_codes<8>();
+    } else if (layout.bits == 4) {
+      take_codes<4>();
     } else if (layout.bits > 4) {
-      lift_field<4>();
+      take_field<4>();
       layout.bits == 6 ? add_field<2, 4>() : add_field<1, 4>();
     } else {
-      lift_field<2>();
+      take_field<2>();
       if (layout.bits == 3) add_field<1, 2>();
     }
-#pragma unroll
-    for (std::uint32_t& pair : pairs_) pair = add_pairs(pair, layout.shift);
   }
 
   __device__ void scale_into(GroupOperands& operands) const {
@@ -85,7 +76,8 @@ class StoredPairs {
     for (int step = 0; step < 4; ++step) {
       if (step % 2 == 0 || layout_.spans == 4) {
         steps = load_shared_word(group_.steps + layout_.quarter_steps[step]);
-        if (layout_.zero < 0) lows = load_shared_word(first_lows + layout_.quarter_steps[step]);
+        lows = layout_.zero < 0 ? load_shared_word(first_lows + layout_.quarter_steps[step])
+                                : multiply_pairs(steps, layout_.minus_zeros);
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i)
@@ -111,10 +103,20 @@ class StoredPairs {
     }
   }
 
+  template <int Bits>
+  __device__ void take_codes() {
+#pragma unroll
+    for (int index = 0; index < Bits; ++index) {
+      const std::uint32_t word = plane(index);
+#pragma unroll
+      for (int i = 0; i < 16 / Bits; ++i) pairs_[index * 16 / Bits + i] = codes_in<Bits>(word, i);
+    }
+  }
+
   template <int Width>
-  __device__ void lift_field() {
+  __device__ void take_field() {
     read_field<Width>(
-        [](std::uint32_t& pair, std::uint32_t codes) { pair = above_128<(1U << Width) - 1>(codes); });
+        [](std::uint32_t& pair, std::uint32_t codes) { pair = codes & ((1U << Width) - 1) * 0x10001U; });
   }
 
   template <int Width, int Below>
@@ -137,7 +139,8 @@ class StoredPairs {
       const std::uint32_t firsts = four_codes(word);
       const std::uint32_t seconds = four_codes(word >> 16);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) pairs_[4 * index + i] = __byte_perm(firsts, seconds, 0x400 + 0x101 * i);
+      for (int i = 0; i < 4; ++i)
+        pairs_[4 * index + i] = __byte_perm(firsts, seconds, 0x400 + 0x101 * i) & 0x00ff00ffU;
     }
   }
 
@@ -146,7 +149,7 @@ class StoredPairs {
   std::uint32_t pairs_[CodeLayout::kPairs];
 };
 
-// Dequantises MXFP4, except for the factor CodeLayout::kFloatSumGain, which the epilogue applies.
+// Dequantises MXFP4.
 __device__ inline void widen_floats(WarpSlice group, GroupOperands& operands) {
   constexpr std::uint32_t kFloats = 0x81c081c0U;
   const uint4 four = load_shared(group.codes);
@@ -166,14 +169,40 @@ __device__ inline void widen_floats(WarpSlice group, GroupOperands& operands) {
   }
 }
 
+// A lane's part of a TwelveBitSlice in shared memory, with the low bytes of the first two steps.
+struct TwelveBitWords {
+  uint4 nibbles;
+  std::uint32_t header;
+  uint4 lows;
+
+  __device__ explicit TwelveBitWords(WarpSlice slice)
+      : nibbles(load_shared(slice.codes + offsetof(TwelveBitSlice, nibbles))),
+        header(load_shared_word(slice.steps + offsetof(TwelveBitSlice, headers))),
+        lows(load_shared(slice.codes)) {}
+
+  __device__ static uint4 last_lows(WarpSlice slice) {
+    return load_shared(slice.codes + kWarp * sizeof(uint4));
+  }
+};
+
+__device__ inline void widen_twelve_bits(WarpSlice slice, GroupOperands& operands) {
+  const TwelveBitWords words(slice);
+  const uint4 last_lows = TwelveBitWords::last_lows(slice);
+  const HighBytes highs(words.nibbles, words.header);
+#pragma unroll
+  for (int step = 0; step < 4; ++step) highs.join(step, step < 2 ? words.lows : last_lows, operands[step]);
+}
+
 template <Format F>
 __device__ void widen_codes(const CodeLayout& layout, WarpSlice slice, int group, GroupOperands& operands) {
   if constexpr (F == Format::kCodes) {
     StoredPairs(layout, slice + group * layout.bytes).scale_into(operands);
   } else if constexpr (F == Format::kFloat4) {
     widen_floats(slice + group * (tile_bytes_of(F) / kTileWarps / kCodeGroups), operands);
+  } else if constexpr (F == Format::kTwelveBits) {
+    widen_twelve_bits(slice, operands);
   } else {
-    widen_rounded<bits_in(F)>(slice, group, operands);
+    widen_rounded<F == Format::kInt4 ? 4 : 8>(slice, group, operands);
   }
 }
 

@@ -67,6 +67,11 @@ class ReferenceBackend final : public HostBackend {
   static void run(const IndexerTopKOp& op) {
     for (int row = 0; row < op.batch.rows.size; ++row) indexer_top_k_at(op, row);
   }
+  static void run(const NormedMatmulOp& op) {
+    run(op.norm);
+    run(op.matmul);
+  }
+
   static void run(const MoeRouteOp& op) {
     run(op.router);
     run(op.sort);

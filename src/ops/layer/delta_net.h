@@ -95,12 +95,13 @@ struct CausalConvOp {
 struct SaveDeltaInputsOp {
   static constexpr bool kReadsAhead = true;
 
+  static constexpr int kAtOnce = 4;  // loads in flight
+  static constexpr int kCols = kAtOnce * Piece::kCols;
+
   Recurrence pass;
 
-  HOST_DEVICE int raw_pieces() const { return ceil_div(pass.cache.shape.channels(), int{Piece::kCols}); }
-  HOST_DEVICE int pieces() const {
-    return raw_pieces() + ceil_div(pass.cache.shape.query_at(0), int{Piece::kCols});
-  }
+  HOST_DEVICE int raw_pieces() const { return ceil_div(pass.cache.shape.channels(), int{kCols}); }
+  HOST_DEVICE int pieces() const { return raw_pieces() + ceil_div(pass.cache.shape.query_at(0), int{kCols}); }
   int items() const {
     return pass.batch.ancestry.is_drafters ? 0 : pass.layers * pass.batch.runs.size * pieces();
   }
@@ -114,12 +115,17 @@ struct SaveDeltaInputsOp {
     if (end == run.cached) return;
     float* own = pass.cache.of_slot(run.slot, layer);
     const bool is_raw = item % pieces() < raw_pieces();
-    const int first_col = (item % pieces() - (is_raw ? 0 : raw_pieces())) * Piece::kCols;
-    const int end_col = lesser(first_col + Piece::kCols, is_raw ? shape.channels() : shape.query_at(0));
+    const int first_col = (item % pieces() - (is_raw ? 0 : raw_pieces())) * kCols;
+    const int end_col = lesser(first_col + kCols, is_raw ? shape.channels() : shape.query_at(0));
     const auto copy = [&](const float* from, float* to) {
       team.await_inputs();
-      for (int col = first_col + team.rank(); col < end_col && from != to; col += team.size())
-        to[col] = from[col];
+      for (int col = first_col + team.rank(); col < end_col && from != to; col += kAtOnce * team.size()) {
+        float values[kAtOnce];
+        for (int i = 0; i < kAtOnce; ++i) values[i] = from[lesser(col + i * team.size(), end_col - 1)];
+        for (int i = 0; i < kAtOnce; ++i) {
+          if (col + i * team.size() < end_col) to[col + i * team.size()] = values[i];
+        }
+      }
     };
     if (!is_raw) {
       for (int position = greater(chunk_start(end), run.cached); position < end; ++position)

@@ -38,4 +38,11 @@ struct MatmulOp {
   RowGroups groups = {};
 };
 
+// A norm, and a matmul of its output that does not write the norm's input. It is one op so that a back end
+// may fuse the two, with the same bits.
+struct NormedMatmulOp {
+  RmsNormOp norm;
+  MatmulOp matmul;
+};
+
 }  // namespace forerun

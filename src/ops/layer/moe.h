@@ -11,6 +11,10 @@ namespace forerun {
 
 constexpr int kMaxExpertGroups = 64;
 
+// Whether every row also chooses a shared expert, which is numbered after the routed ones. If it is gated,
+// its weight is the sigmoid of one more logit, and otherwise 1.
+enum class SharedExpert { kNone, kPlain, kGated };
+
 struct Routing {
   int experts = 0;
   int top_k = 0;
@@ -22,6 +26,23 @@ struct Routing {
   int groups = 1;
   int kept_groups = 1;
   int group_best = 1;
+  SharedExpert shared = SharedExpert::kNone;
+
+  HOST_DEVICE int all_experts() const { return experts + (shared != SharedExpert::kNone ? 1 : 0); }
+  HOST_DEVICE int choices() const { return top_k + (shared != SharedExpert::kNone ? 1 : 0); }  // of a row
+
+  HOST_DEVICE float score_of(float logit, float top) const {
+    return is_sigmoid ? sigmoid(logit) : expf(logit - top);
+  }
+  // `chosen` is the sum of the chosen experts' scores, and `scores` has those of all.
+  HOST_DEVICE float weight_of(float score, float chosen, const float* scores) const {
+    float total = normalizes ? chosen : is_sigmoid ? 1 : 0;
+    for (int i = 0; i < experts && !normalizes && !is_sigmoid; ++i) total += scores[i];
+    return score / (total + 1e-20F) * scale;
+  }
+  HOST_DEVICE float shared_weight(const float* logits) const {
+    return shared == SharedExpert::kGated ? sigmoid(logits[experts]) : 1;
+  }
 };
 
 // The expected number of distinct experts that `rows` rows choose, if routing is uniform.
@@ -61,26 +82,24 @@ struct RouterTopKOp {
       keys[i] = is_kept ? key_of(biased(scores, i)) : 0;
     }
     float total = 0;
-    for (int i = 0; i < own.size; ++i) {
+    for (int i = 0; i < routing.top_k; ++i) {
       const int expert = take_best(team, keys, routing.experts);
       total += scores[expert];
       if (i % team.size() == team.rank()) own[i].expert = expert;
     }
-    if (team.rank() >= own.size) return;
-    if (!routing.normalizes) total = routing.is_sigmoid ? 1 : 0;
-    for (int i = 0; i < routing.experts && !routing.normalizes && !routing.is_sigmoid; ++i)
-      total += scores[i];
-    for (int i = team.rank(); i < own.size; i += team.size())
-      own[i].weight = scores[own[i].expert] / (total + 1e-20F) * routing.scale;
+    for (int i = team.rank(); i < routing.top_k; i += team.size())
+      own[i].weight = routing.weight_of(scores[own[i].expert], total, scores);
+    if (team.rank() == 0 && own.size > routing.top_k)
+      own[routing.top_k] = {routing.experts, routing.shared_weight(scores)};
   }
-
- private:
-  static constexpr std::uint64_t kAll = ~std::uint64_t{0};
 
   // An integer that orders like the score. 0 is reserved for experts that are excluded or already taken.
   HOST_DEVICE static std::uint32_t key_of(float score) {
     return greater(static_cast<std::uint32_t>(argmax_key(score, 0) >> 32), 1U);
   }
+
+ private:
+  static constexpr std::uint64_t kAll = ~std::uint64_t{0};
 
   // Returns the argmax and zeroes its key. A thread touches only the keys that it wrote.
   HOST_DEVICE static int take_best(auto& team, std::uint32_t* keys, int count) {
@@ -102,7 +121,7 @@ struct RouterTopKOp {
     for (int i = team.rank(); i < routing.experts; i += team.size()) top = fmaxf(top, values[i]);
     top = value_of(team.max(argmax_key(top, 0)));
     for (int i = team.rank(); i < routing.experts; i += team.size())
-      values[i] = routing.is_sigmoid ? sigmoid(values[i]) : expf(values[i] - top);
+      values[i] = routing.score_of(values[i], top);
     team.sync();
   }
 

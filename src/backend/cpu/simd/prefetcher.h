@@ -29,7 +29,7 @@ class Prefetcher {
   static constexpr std::size_t kAhead = 2048;
   // With avx512-bf16, prefetch into the L1 cache, which is a tenth faster on Zen 5. Otherwise prefetch into
   // the L2 cache.
-  static constexpr int kLocality = Simd<Isa>::kHasDot && !Simd<Isa>::kHasTiles ? 3 : 2;
+  static constexpr int kLocality = Simd<Isa>::kHasFastDot ? 3 : 2;
 
   std::size_t bytes_per_work_;
   std::size_t plane_bytes_;

@@ -34,10 +34,11 @@ struct Simd {
   static constexpr bool kHasByteDot = requires(Words w, typename Isa::Ints i) { Isa::byte_dot(w, w, i); };
   static constexpr bool kHasTiles = requires { typename Isa::Tiles; };
   // AMX implies an Intel CPU, whose bf16 dot product is slower than its fp32 FMAs.
-  static constexpr bool kAttendsInBf16 = kHasDot && !kHasTiles;
+  static constexpr bool kHasFastDot = kHasDot && !kHasTiles;
+  static constexpr bool kAttendsInBf16 = kHasFastDot;
   // Widening 12-bit weights needs spare execution units, which only CPUs with a fast bf16 dot product are
   // known to have.
-  static constexpr bool kHasTwelveBits = kAttendsInBf16;
+  static constexpr bool kHasTwelveBits = kHasFastDot;
   static constexpr int kActivationBytes = kHasDot ? 2 : 4;
   static constexpr float kInfinity = __builtin_inff();
 

@@ -60,12 +60,12 @@ struct Stage {
 #pragma unroll
     for (int box = 0; box < S::kBoxes; ++box) {
       GroupOperands operands;
-      if constexpr (S::kHasCodes)
+      if constexpr (S::kIsWidened)
         widen_codes<S::kFormat>(codes, WarpSlice::at<S::kFormat>(slice), box, operands);
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
         std::uint32_t (&a)[4] = operands[step];
-        if constexpr (!S::kHasCodes) {
+        if constexpr (!S::kIsWidened) {
           const uint4 loaded = load_operands(slice + in_lines(lane() % 16, 2 * step + lane() / 16));
           a[0] = loaded.x, a[1] = loaded.y, a[2] = loaded.z, a[3] = loaded.w;
         }

@@ -13,6 +13,9 @@ namespace forerun::cuda::far {
 constexpr int kConsumerWarps = kWideLines / 16;
 static_assert(kNearKeys == kBlockTokens);
 
+// The lines of a tile that whole rows fill.
+__device__ inline int used_lines(int group) { return kWideLines / group * group; }
+
 struct Job {
   int first_row;
   int rows;  // 0 ends the block
@@ -69,7 +72,7 @@ struct Room {
   // Called by one warp at the start. No copy writes the lines after the last whole group, and NaNs in them
   // would keep their warp off the softmax's fast path.
   __device__ void clear(int group) {
-    for (int line = kWideLines / group * group; line < kWideLines && lane() < Queries::kPieces; ++line)
+    for (int line = used_lines(group); line < kWideLines && lane() < Queries::kPieces; ++line)
       query_lines().put(line, lane(), {});
     if (lane() < 4) rescaled_steps[lane() / 2][lane() % 2] = 0;
     fence_async_proxy();
@@ -171,7 +174,7 @@ class Producer {
       job.is_prefill = rows.run.is_prefill;
     }
     __syncwarp();
-    return Spread ? Walk<kKeys>(begin, end).goes_on() : rows.rows > 0;
+    return Spread ? Walk<kKeys>(begin, end, args_).goes_on() : rows.rows > 0;
   }
 
   // Unused lines get later rows' queries, and their results are dropped.
@@ -179,8 +182,7 @@ class Producer {
     const int group = args_.cache.heads.group();
     room_.queries.await_empty(index);
     wait_for_earlier_kernels();
-    room_.queries.publish_before_tma(index,
-                                     kWideLines / group * group * Width * static_cast<int>(sizeof(Bf16)));
+    room_.queries.publish_before_tma(index, used_lines(group) * Width * static_cast<int>(sizeof(Bf16)));
     if (const int element = lane() * 64; element < Width)
       copy_box(room_.query_lines().at(0, element / 8), &wide_.queries, element, job.first_head, job.first_row,
                room_.queries.full(index));
@@ -215,7 +217,7 @@ class Producer {
 
   // The near keys follow the far ones, so this sequence has written every cell of the last block.
   __device__ void fetch_far(const Job& job, int half) {
-    for (Walk<kKeys> walk(job.far_begin, job.far_end); walk.goes_on(); walk.advance())
+    for (Walk<kKeys> walk(job.far_begin, job.far_end, args_); walk.goes_on(); walk.advance())
       fetch_blocks(job, half, walk.key, kKeys, walk.end, job.has_new_keys);
   }
 

@@ -150,7 +150,7 @@ class Consumer {
   // Calls end_segment(index, is_last) whenever segment_ is complete. A turn is one tile's values and the next
   // one's scores.
   __device__ void attend_far(auto end_segment) {
-    Walk<kKeys> walk(uniform(job_.far_begin), uniform(job_.far_end));
+    Walk<kKeys> walk(uniform(job_.far_begin), uniform(job_.far_end), args_);
     if (!walk.goes_on()) return;
     const auto range_of = [](const Line& own) { return int2{own.begin, own.row < 0 ? INT_MAX : own.end}; };
     const int2 ranges[] = {range_of(line(0)), range_of(line(1))};
@@ -322,7 +322,7 @@ __global__ void __launch_bounds__(3 * kThreads, 1)
 }
 
 template <int Width>
-void launch_wide(Stream& stream, const AttentionArgs& attention, int workers) {
+void launch_wide(Stream& stream, const AttentionArgs& attention) {
   const Matrix queries = attention.queries;
   const Heads heads = attention.cache.heads;
   // The cache's size is not known here, and only the block tables say what is read.
@@ -333,7 +333,7 @@ void launch_wide(Stream& stream, const AttentionArgs& attention, int workers) {
       attention, row_tiles(attention, kWideLines), stream.counters()};
   const int jobs = args.row_tiles * heads.kv;
   const Launch shape{
-      .grid = dim3(attention.spread ? jobs : lesser(jobs, stream.multiprocessors()), 1, workers),
+      .grid = dim3(attention.spread ? jobs : lesser(jobs, stream.multiprocessors()), 1, attention.workers),
       .threads = 3 * kThreads,
       .shared_bytes = sizeof(Room<Width>)};
   attention.spread ? stream.launch<wide_attention_kernel<Width, true>>(shape, args)
@@ -343,9 +343,8 @@ void launch_wide(Stream& stream, const AttentionArgs& attention, int workers) {
 }  // namespace
 }  // namespace far
 
-void attend_wide(Stream& stream, const AttentionArgs& args, int workers) {
-  with_cache_shape(args.cache.heads,
-                   [&]<int Width, bool> { far::launch_wide<Width>(stream, args, workers); });
+void attend_wide(Stream& stream, const AttentionArgs& args) {
+  with_cache_shape(args.cache.heads, [&]<int Width, bool> { far::launch_wide<Width>(stream, args); });
 }
 
 }  // namespace forerun::cuda

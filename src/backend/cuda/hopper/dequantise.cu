@@ -31,7 +31,8 @@ __global__ void __launch_bounds__(kConsumers) dequantise_kernel(const __grid_con
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       uint4& piece = lines[warp][(lane() / 4 + i % 2 * 8) * 8 + (i / 2 ^ lane() / 4)];
-      reinterpret_cast<std::uint32_t*>(&piece)[lane() % 4] = operands[i / 4][i % 4];
+      reinterpret_cast<std::uint32_t*>(&piece)[lane() % 4] =
+          multiply_pairs(operands[i / 4][i % 4], pack_pair(kSumGain, kSumGain));
     }
     __syncwarp();
     uint4* out =
@@ -49,7 +50,7 @@ void dequantise_and_multiply(Stream& stream, Args args) {
       {dim3(product.strips * product.weights.depth_tiles), kConsumers},
       DequantiseArgs{product.weights, static_cast<uint4*>(product.bf16_scratch)});
   product.weights = {static_cast<const char*>(product.bf16_scratch),
-                     kCodeGroups * product.weights.depth_tiles, Precision::kBf16};
+                     kCodeGroups * product.weights.depth_tiles, Precision::kBf16, Format::kBf16};
   args.segment_unit = kCodeGroups;
   multiply_wide(stream, args);
 }

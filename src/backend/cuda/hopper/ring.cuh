@@ -1,5 +1,5 @@
-// The matmul on Hopper: one producer thread fills a ring of stages with TMA, and two consumer warpgroups each
-// compute half of a tile's outputs with wgmma.
+// The matmul on Hopper: a producer thread keeps a ring of stages filled with TMA, and two consumer warpgroups
+// each compute half of a tile's outputs with wgmma.
 //
 // Split-K: the inputs are cut into segments, fixed by the weight's shape. Each is summed from zero, and they
 // are added left to right. The few-row schedule spreads them over a thread block cluster, so that even a
@@ -22,7 +22,8 @@ struct Args {
   int tile_rows;         // in the wide schedule
   int segment_unit = 1;  // a segment has a multiple of this many tiles
   int pace;              // cycles between the tiles that are fetched early
-  bool holds_next;       // the next kernel starts only once those before this one have ended
+  bool holds_next;       // the next kernel starts only once this one's inputs are ready
+  int inbox;             // where split-K's sums arrive in shared memory; 0 if they overwrite the ring
   int shrink_tiles;      // the leading clusters along z that compute a LoRA's A x
   Product product;
   Bf16* to_clear;  // the buffer for the next matmul's A x
@@ -48,7 +49,7 @@ template <class S, bool Paired>
 struct Ring {
   // Where lanes load weights or scales themselves, each arrives for itself, so that compute-sanitizer sees
   // the order of those loads. That costs about 2% of such a matmul.
-  static constexpr bool kLanesArrive = Paired && (S::kHasCodes || S::kFormat == Format::kFp8);
+  static constexpr bool kLanesArrive = Paired && (S::kIsWidened || S::kFormat == Format::kFp8);
 
   std::uint32_t base;
   int stages;
@@ -76,7 +77,7 @@ struct Ring {
     }
   }
 
-  // `coming` is the number of rows that fetch_inputs() will bring.
+  // `coming` is the number of rows that fetch_inputs() will bring, or 0 if the kernel's own norm writes them.
   __device__ void fetch_weights(const char* strip, int tile, std::uint64_t policy,
                                 int coming = S::kRows) const {
     full().arrive_expecting(S::kBoxes * coming * kLineBytes + S::tile_bytes(codes));
@@ -138,112 +139,5 @@ struct Ring {
     wgmma_commit();
   }
 };
-
-// Sums the next `tiles` tiles for the first 2 * Size rows. Calls meanwhile(is_last) once for each tile, while
-// the tensor cores work.
-template <class S, bool Paired, int Size>
-__device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sum (&sums)[Size], auto meanwhile) {
-  // With many rows, one tile's wgmma stays in flight while the next is issued. With few, freeing the stage
-  // early is faster.
-  constexpr int kPending = S::kRows > 64 ? 1 : 0;
-  Barrier previous{};
-  pin(sums);
-  for (int tile = 0; tile < tiles; ++tile, ring.advance()) {
-    ring.full().wait(ring.parity);
-    ring.multiply(sums, tile > 0);
-    wgmma_wait<kPending>();
-    if (tile >= kPending) ring.release(kPending == 0 ? ring.empty() : previous);
-    previous = ring.empty();
-    meanwhile(tile + 1 == tiles);
-  }
-  wgmma_wait<0>();
-  pin(sums);
-  if (kPending > 0) ring.release(previous);
-}
-
-// FP8 with scales by block: each tile is summed from zero and then scaled.
-template <class S, bool Paired, int Size>
-  requires(S::kFormat == Format::kFp8)
-__device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sum (&sums)[Size], auto meanwhile) {
-  float part[Size] = {};
-#pragma unroll
-  for (float& sum : sums) sum = 0;
-  for (int tile = 0; tile < tiles; ++tile, ring.advance()) {
-    ring.full().wait(ring.parity);
-    const float2 scales = load_shared_pair(ring.weights() + kOperandBytes + threadIdx.x / 4 * sizeof(float2));
-    ring.multiply(part, false);
-    meanwhile(tile + 1 == tiles);
-    wgmma_wait<0>();
-    pin(part);
-    __syncwarp();
-    ring.release(ring.empty());
-#pragma unroll
-    for (int i = 0; i < Size; ++i) sums[i] = fmaf(part[i], i % 4 < 2 ? scales.x : scales.y, sums[i]);
-  }
-}
-
-// Quantised weights with up to 16 rows: mma.sync costs far less than wgmma there, and gives the same bits.
-template <class S, bool Paired, int Size>
-  requires(S::kHasCodes && S::kRows <= 16)
-__device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sum (&sums)[Size], auto meanwhile) {
-  const auto line_at = [](int step) {
-    return kept(lane() % 8 * kLineBytes + ((2 * step + lane() / 8) ^ lane() % 8) * 16);
-  };
-  const std::uint32_t lines[2] = {line_at(0), line_at(2)};
-  ring.with_widening([&](auto widen) {
-    for (int tile = 0; tile < tiles; ++tile, ring.advance()) {
-      ring.full().wait(ring.parity);
-#pragma unroll
-      for (int group = 0; group < kCodeGroups; ++group) {
-        GroupOperands operands;
-        widen(group, operands);
-#pragma unroll
-        for (int i = 0; i < S::kRows / 4; ++i) {
-          const int step = i % 2 * 2;
-          const uint4 b =
-              load_operands(ring.inputs() + group * ring.box_bytes() + i / 2 * 8 * kLineBytes + lines[i % 2]);
-          auto& own = reinterpret_cast<float (&)[4]>(sums[i / 2 * 4]);
-          mma(own, operands[step], b.x, b.y);
-          mma(own, operands[step + 1], b.z, b.w);
-        }
-      }
-      __syncwarp();
-      ring.release(ring.empty());
-      meanwhile(tile + 1 == tiles);
-    }
-  });
-}
-
-// Quantised weights with more rows: wgmma takes them from registers. One group is dequantised while the other
-// is multiplied.
-template <class S, bool Paired, int Size>
-  requires(S::kHasCodes && S::kRows > 16)
-__device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sum (&sums)[Size], auto meanwhile) {
-  Barrier previous{};
-  ring.with_widening([&](auto widen) {
-    GroupOperands operands[kCodeGroups];
-    pin(sums);
-    for (int tile = 0; tile < tiles; ++tile, ring.advance()) {
-      ring.full().wait(ring.parity);
-#pragma unroll
-      for (int group = 0; group < kCodeGroups; ++group) {
-        widen(group, operands[group]);
-        const std::uint64_t b = describe_operand(ring.inputs() + group * ring.box_bytes());
-        wgmma_fence();
-#pragma unroll
-        for (int step = 0; step < 4; ++step)
-          wgmma_from_registers<0>(sums, operands[group][step], b + 2 * step, tile + group + step > 0);
-        wgmma_commit();
-        wgmma_wait<1>();
-        if (group == 0 && tile > 0) ring.release(previous);
-      }
-      previous = ring.empty();
-      meanwhile(tile + 1 == tiles);
-    }
-    wgmma_wait<0>();
-    pin(sums);
-  });
-  ring.release(previous);
-}
 
 }  // namespace forerun::cuda::tiled

@@ -20,7 +20,8 @@ int segments_of(const Product& product) {
   while (segments < kMaxSegments && strips * segments < (segments == 1 ? least_alone : 192) &&
          product.weights.depth_tiles >= 4 * segments)
     segments *= 2;
-  while (product.weights.scales_by_output && product.weights.depth_tiles > kMaxFp8Tiles * segments)
+  while (product.weights.format == Format::kFp8ByOutput &&
+         product.weights.depth_tiles > kMaxFp8Tiles * segments)
     segments *= 2;
   return segments;
 }

@@ -5,7 +5,8 @@
 // compute it while the others multiply, and those poll for it in their epilogue. Blocks start in the order of
 // the grid, so a polling block never keeps those clusters from starting. Each such matmul clears the buffer
 // of the next.
-#include "backend/cuda/hopper/ring.cuh"
+#include "backend/cuda/hopper/spread_plan.cuh"
+#include "backend/cuda/hopper/sum_segment.cuh"
 #include "backend/cuda/kernels.cuh"
 
 namespace forerun::cuda::tiled {
@@ -27,9 +28,11 @@ struct StripPart {
 };
 
 // The producer thread. Weights depend on no other kernel, so it fetches the first ones before the earlier
-// kernels have ended.
+// kernels have ended, at a slow pace until `started` says that they have. The consumers fetch the inputs of
+// those stages.
 template <class S>
-__device__ void produce(const Args& args, RowSpan rows, Ring<S, false> ring, int begin, int end) {
+__device__ void produce(const Args& args, RowSpan rows, Ring<S, false> ring, int begin, int end,
+                        Barrier started) {
   const Product& product = args.product;
   const StripPart<S> part(args);
   const char* strip = product.weights.strip(rows.group * product.strips + part.strip) +
@@ -37,24 +40,34 @@ __device__ void produce(const Args& args, RowSpan rows, Ring<S, false> ring, int
   const std::uint64_t policy =
       cache_policy(gridDim.y == 1 || (product.tiles.group_count > 1 && S::kRows < 128));
   const int early_end = min(begin + ring.stages, end);
-  Ring<S, false> early = ring;
   const std::int64_t start = clock64();
-  for (int tile = begin; tile < early_end; ++tile, early.advance()) {
-    while (clock64() - start < std::int64_t{tile - begin} * args.pace) continue;
-    early.fetch_weights(strip, tile, policy);
+  for (int tile = begin; tile < early_end; ++tile, ring.advance()) {
+    while (clock64() - start < std::int64_t{tile - begin} * args.pace && !started.has_completed(0)) continue;
+    ring.fetch_weights(strip, tile, policy, product.has_norm() ? 0 : S::kRows);
   }
-  if constexpr (S::kFormat == Format::kBf16 && S::kRows == 64) {
+  if constexpr (is_lossless(S::kFormat) && S::kRows == 64) {
     // With 64 rows, few stages fit in shared memory, so two more tiles are prefetched to the L2 cache.
     for (int tile = early_end; gridDim.y == 1 && tile < min(early_end + 2, end); ++tile)
       prefetch_flat(strip + tile * tile_bytes_of(S::kFormat, ring.codes), S::tile_bytes(ring.codes));
   }
   wait_for_earlier_kernels();
-  for (int tile = begin; tile < end; ++tile, ring.advance()) {
-    if (tile >= early_end) {
-      ring.empty().wait(ring.parity ^ 1);
-      ring.fetch_weights(strip, tile, policy);
-    }
+  for (int tile = early_end; tile < end; ++tile, ring.advance()) {
+    ring.empty().wait(ring.parity ^ 1);
+    ring.fetch_weights(strip, tile, policy);
     ring.fetch_inputs(&args.in, tile, rows.first);
+  }
+}
+
+// Waits for the earlier kernels. Then the consumer warps fetch the inputs of the ring's first stages
+// together.
+template <class S>
+__device__ void fetch_first_inputs(const Args& args, RowSpan rows, Ring<S, false> ring, int begin, int end) {
+  const int stages = min(ring.stages, end - begin);
+  ring.stage = uniform_warp();
+  wait_for_earlier_kernels();
+#pragma unroll 1
+  for (; ring.stage < stages; ring.stage += S::kWarps) {
+    if (lane() == 0) ring.fetch_inputs(&args.in, begin + ring.stage, rows.first);
   }
 }
 
@@ -65,8 +78,8 @@ __device__ int consumer_to_finish(int blocks) {
   return static_cast<int>(blockIdx.x * share + (threadIdx.x & (share - 1)));
 }
 
-// The split-K reduction and the epilogue. Each block receives its share of all blocks' sums in the memory of
-// its ring, as [sender][eight rows][consumer of the share].
+// The split-K reduction and the epilogue. Each block receives its share of all blocks' sums in its inbox,
+// as [sender][eight rows][consumer of the share].
 template <class S>
 __device__ void finish_in_cluster(const Args& args, const Writer<S>& writer, const typename S::Sums& sums,
                                   void* memory, Barrier arrived) {
@@ -77,7 +90,7 @@ __device__ void finish_in_cluster(const Args& args, const Writer<S>& writer, con
   const int share_bits = __ffs(kConsumers) - __ffs(args.segments);
   const int share = 1 << share_bits;
   const int quads = kEights * share;
-  cluster_sync();
+  if (args.inbox == 0) cluster_sync();
 #pragma unroll
   for (int eight = 0; eight < kEights; ++eight) {
     const Own* to = inbox + blockIdx.x * quads + eight * share + (thread & (share - 1));
@@ -88,8 +101,7 @@ __device__ void finish_in_cluster(const Args& args, const Writer<S>& writer, con
     Own total{};
 #pragma unroll
     for (int sender = 0; sender < kMaxSegments; ++sender) {
-      if (sender >= args.segments) break;
-      const Own part = inbox[sender * quads + quad];
+      const Own part = sender < args.segments ? inbox[sender * quads + quad] : Own{};
 #pragma unroll
       for (int i = 0; i < 4; ++i) total.at[i] += part.at[i];
     }
@@ -124,17 +136,25 @@ __device__ void shrink_beside(const Args& args, void* memory) {
       *static_cast<ShrinkRoom<kEights>*>(memory));
 }
 
+// The blocks that a multiprocessor's registers must hold. With 8 rows, the fourth block's share is for the
+// short kernels between the matmuls.
 template <class S>
-constexpr int kResidentBlocks = S::kRows <= (S::kHasCodes || S::kFormat == Format::kFp8 ? 16 : 64) ? 3 : 2;
+constexpr int resident_blocks() {
+  if (S::kRows == 8 && S::kLora == Lora::kNone) return 4;
+  return S::kRows <= (S::kHasCodes ? 32 : S::kFormat == Format::kFp8 ? 16 : 64) ? 3 : 2;
+}
 
 template <class S>
-__global__ void __launch_bounds__(kSpreadThreads<S>, kResidentBlocks<S>)
+__global__ void __launch_bounds__(kSpreadThreads<S>, resident_blocks<S>())
     spread_kernel(const __grid_constant__ Args args) {
   extern __shared__ __align__(1024) unsigned char memory[];
   const Product& product = args.product;
   Ring<S, false> ring{shared_address(memory), args.stages, product.weights.codes};
   const Barrier sums_arrived{ring.barriers() + kBarrierBytes};
+  const Barrier started{sums_arrived.address + 8};
   auto* row_scales = reinterpret_cast<float*>(memory + (sums_arrived.address - ring.base) + 16);
+  auto& norm = *reinterpret_cast<OwnNorm<S>*>(row_scales);
+  const bool has_norm = OwnNorm<S>::kIsPossible && product.has_norm();
   const bool in_cluster = S::kWarps == kTileWarps && args.segments > 1;
   if (!args.holds_next && !product.tiles.groups.are_fresh) let_next_kernel_start();
   if constexpr (S::kLora != Lora::kNone) {
@@ -143,7 +163,9 @@ __global__ void __launch_bounds__(kSpreadThreads<S>, kResidentBlocks<S>)
   if (threadIdx.x == 0) {
     ring.set_up();
     sums_arrived.init(1);
-    if (in_cluster) sums_arrived.arrive_expecting(S::kRows * kTileCols * sizeof(float));
+    started.init(1);
+    if (has_norm) norm.arrived().init(1);
+    if (in_cluster) sums_arrived.arrive_expecting(kInboxBytes<S>);
     publish_barriers();
     prefetch_map(&args.in);
   }
@@ -152,24 +174,44 @@ __global__ void __launch_bounds__(kSpreadThreads<S>, kResidentBlocks<S>)
     wait_for_earlier_kernels();
     let_next_kernel_start();
   }
-  const RowSpan rows = product.tiles.find(static_cast<int>(blockIdx.y), S::kRows);
+  const auto tile = static_cast<int>(blockIdx.y);
+  // One pass of the search covers 128 groups, or 256 experts and a shared one.
+  const RowSpan rows = product.tiles.group_count <= 4 * kWarp ? product.tiles.find<4>(tile, S::kRows)
+                                                              : product.tiles.find<9>(tile, S::kRows);
   if (rows.first == rows.end) return wait_for_earlier_kernels();
 
   const int begin = args.segment_start(static_cast<int>(blockIdx.x));
   const int end = args.segment_start(static_cast<int>(blockIdx.x) + 1);
+  // Remote writes need the peer's barriers to be initialised. If the inbox overlays the ring, they must also
+  // wait for the peer's last tile.
+  const bool syncs_early = in_cluster && (args.inbox > 0 || has_norm);
+  if (syncs_early) cluster_arrive();
   if (uniform_warp() == S::kWarps) {
-    if (threadIdx.x == S::kWarps * kWarp) produce(args, rows, ring, begin, end);
+    if (threadIdx.x == S::kWarps * kWarp) produce(args, rows, ring, begin, end, started);
     __syncwarp();
-    if (in_cluster) cluster_sync();
+    if (syncs_early) cluster_wait();
+    if (in_cluster && args.inbox == 0) cluster_sync();
     return;
   }
 
   const StripPart<S> part(args);
-  const Writer<S> writer(product, rows, part.strip,
-                         part.index * S::kWarps * kWarp + consumer_to_finish(args.segments),
-                         product.factors(rows.group, part.strip, row_scales));
-  wait_for_earlier_kernels();
-  if (args.holds_next) let_next_kernel_start();
+  const auto make_writer = [&] {
+    return Writer<S>(product, rows, part.strip,
+                     part.index * S::kWarps * kWarp + consumer_to_finish(args.segments),
+                     product.factors(rows.group, part.strip, row_scales));
+  };
+  Writer<S> writer = make_writer();
+  if (syncs_early) cluster_wait();
+  const auto announce_start = [&] {
+    if (threadIdx.x == 0) started.arrive();
+    if (args.holds_next) let_next_kernel_start();
+  };
+  if (has_norm) {
+    if constexpr (OwnNorm<S>::kIsPossible) norm.run(args, rows, ring, begin, end, announce_start);
+  } else {
+    fetch_first_inputs(args, rows, ring, begin, end);
+    announce_start();
+  }
   if constexpr (S::kLora != Lora::kNone) {
     const bool clears =
         args.to_clear != nullptr && blockIdx.x + blockIdx.y == 0 && blockIdx.z == args.shrink_tiles;
@@ -179,37 +221,14 @@ __global__ void __launch_bounds__(kSpreadThreads<S>, kResidentBlocks<S>)
   if constexpr (S::kHasScales) {
     if (threadIdx.x < min(S::kRows, rows.end - rows.first))
       row_scales[threadIdx.x] = product.row_scales[rows.first + threadIdx.x];
-    asm volatile("bar.sync 1, %0;" ::"n"(kConsumers) : "memory");
+    sync_consumers();
   }
   typename S::Sums sums = {};
   sum_segment(ring, end - begin, sums, [](bool) {});
-  in_cluster ? finish_in_cluster(args, writer, sums, memory, sums_arrived) : writer.write_all(sums);
-}
-
-// The pipeline depth. Three blocks of few rows fit a multiprocessor, so the next kernel's weights arrive
-// while this one ends. A short segment is fetched whole before its inputs exist, and a block that has a
-// multiprocessor to itself fetches as much.
-template <class S>
-int stages_for(const Stream& stream, const Product& product, int tiles, int blocks) {
-  const CodeLayout& codes = product.weights.codes;
-  const int multiprocessors = stream.multiprocessors();
-  if (S::kRows <= 32 && blocks <= kMaxSegments && tiles <= 8) return tiles;  // such as a router
-  const bool is_deep = S::kRows <= 32 && !S::kHasCodes && (tiles <= 5 || blocks <= multiprocessors);
-  const bool is_long = tiles >= 64 && blocks <= 2 * multiprocessors;  // a third block would finish far later
-  // Three blocks on one multiprocessor would end long after the others.
-  const bool would_crowd = (S::kRows >= 32 || product.tiles.group_count == 1) && !S::kHasCodes &&
-                           blocks > multiprocessors && 2 * blocks <= 3 * multiprocessors;
-  const int fitting = (is_deep || is_long || would_crowd ? 104 : 74) * 1024 / stage_bytes<S>(codes);
-  const int most = S::tile_bytes(codes) < kOperandBytes ? kMaxStages : would_crowd ? 6 : 5;
-  return lesser(lesser(greater(fitting, S::kRows > 32 ? 3 : 2), most), tiles);
-}
-
-// The cycles between early weight fetches. Issued all at once, they would hold up the loads of the short
-// kernels that still run. The memory gives 16 KB in about 10 cycles. A grid too large to start at once is not
-// paced.
-int pace_for(int blocks, int tile_bytes, int multiprocessors) {
-  const int cycles = blocks <= multiprocessors ? 16 : blocks <= 3 * multiprocessors ? 7 : 0;
-  return blocks * cycles * (tile_bytes / 1024) / 16;
+  // Rebuilding the writer here frees its registers during the loop.
+  if constexpr (S::kIsWidened && S::kRows >= (S::kHasCodes ? 32 : 64)) writer = make_writer();
+  in_cluster ? finish_in_cluster(args, writer, sums, memory + args.inbox, sums_arrived)
+             : writer.write_all(sums);
 }
 
 // Decides which kernel computes a LoRA's A x: the matmul's own, if A x fits a buffer that is known to be
@@ -234,12 +253,10 @@ template <Format F, int Rows, int Warps = kTileWarps, Lora Adapter = Lora::kNone
 void launch_spread(Stream& stream, Args args) {
   using S = Shape<F, Rows, Warps, Adapter>;
   const Product& product = args.product;
-  const CodeLayout& codes = product.weights.codes;
-  const int inbox_stages = ceil_div<int>(Rows * kTileCols * sizeof(float), stage_bytes<S>(codes));
   if constexpr (F == Format::kFloat4 && Rows <= 16 && Warps == kTileWarps) {
     if (args.segments == 1) return launch_spread<F, Rows, Warps / 2, Adapter>(stream, args);
   }
-  if constexpr (F == Format::kBf16 && Rows <= 64 && Warps == kTileWarps) {
+  if constexpr (is_lossless(F) && Rows <= 64 && Warps == kTileWarps) {
     // Between one and two whole strips per multiprocessor would load them unevenly.
     const bool are_few =
         product.strips > stream.multiprocessors() && product.strips < 2 * stream.multiprocessors();
@@ -252,18 +269,11 @@ void launch_spread(Stream& stream, Args args) {
     plan_shrink(stream, args, Rows / 8 / kShrinkEights<S>);
   }
   const dim3 grid(args.segments, product.tiles.max_count(Rows), product.strips * kTileWarps / Warps);
-  const auto blocks = static_cast<int>(grid.x * grid.y * grid.z);
-  const int tiles = ceil_div(product.weights.depth_tiles, args.segments);
-  args.stages = greater(stages_for<S>(stream, product, tiles, blocks), inbox_stages);
-  if (Rows <= 32 && product.tiles.group_count == 1)
-    args.pace = pace_for(blocks, S::tile_bytes(codes), stream.multiprocessors());
-  args.holds_next = stream.deals_evenly();
+  const int bytes = plan_spread<S>(stream, args, grid);
   args.in = describe_rows(product, Rows);
-  const int tail = kBarrierBytes + 16 + (S::kHasScales ? Rows * sizeof(float) : 0);
   stream.launch<spread_kernel<S>>({.grid = dim3(grid.x, grid.y, args.shrink_tiles + grid.z),
                                    .threads = kSpreadThreads<S>,
-                                   .shared_bytes = greater<int>(args.stages * stage_bytes<S>(codes) + tail,
-                                                                sizeof(ShrinkRoom<kShrinkEights<S>>)),
+                                   .shared_bytes = greater<int>(bytes, sizeof(ShrinkRoom<kShrinkEights<S>>)),
                                    .cluster = args.segments},
                                   args);
 }
@@ -281,7 +291,7 @@ void multiply_spread(Stream& stream, Args args) {
     if (rows <= 8) return launch_spread<F, 8>(stream, args);
     if (rows <= 16) return launch_spread<F, 16>(stream, args);
     if (rows <= 32) return launch_spread<F, 32>(stream, args);
-    constexpr bool kHasRegisters = !is_widened(F) && F != Format::kFp8;  // for more rows
+    constexpr bool kHasRegisters = !has_codes(F) && F != Format::kFp8;  // for more rows
     rows <= 64 ? launch_spread<F, 64>(stream, args)
                : launch_spread<F, kHasRegisters ? 128 : 64>(stream, args);
   });

@@ -4,7 +4,7 @@
 #include <climits>
 
 #include "backend/cuda/hopper/channel.cuh"
-#include "backend/cuda/hopper/ring.cuh"
+#include "backend/cuda/hopper/sum_segment.cuh"
 
 namespace forerun::cuda::tiled {
 namespace {
@@ -43,7 +43,7 @@ constexpr int kTailBytes = kBarrierBytes + sizeof(TileQueue);
 // block and quantised weights need further registers. W8A8's integer sums are the same in any order, so it
 // can ignore the segments.
 constexpr int most_rows(Format format, bool has_segments) {
-  if (format == Format::kFp8 || is_widened(format)) return 128;
+  if (format == Format::kFp8 || has_codes(format)) return 128;
   return has_segments && format != Format::kW8A8 ? 192 : 256;
 }
 
@@ -166,7 +166,7 @@ __device__ void consume(const Args& args, Ring<S, true> ring, const TileQueue& q
   const auto await = [&](unsigned index) {
     const int rows = queue.await(index);
     if (S::kLora != Lora::kNone && rows > 0)
-      Expand<S>{product, queue[index].rows, queue[index].strip * (kTileCols / 2) + thread / 4}.load_ahead();
+      Expand<S>{&product, queue[index].rows, queue[index].strip * (kTileCols / 2) + thread / 4}.load_ahead();
     return rows;
   };
   const auto writer_of = [&](const OutputTile& tile) {
@@ -207,6 +207,11 @@ __device__ void consume(const Args& args, Ring<S, true> ring, const TileQueue& q
   }
 }
 
+// One producer and two consumer warpgroups share 504 registers per thread. Widening 12-bit weights beside two
+// accumulators needs the most.
+template <class S>
+constexpr int kConsumerRegisters = S::kFormat == Format::kTwelveBits && S::kRows == 192 ? 240 : 232;
+
 template <class S>
 __global__ void __launch_bounds__(kWideThreads, 1) wide_kernel(const __grid_constant__ Args args) {
   extern __shared__ __align__(1024) unsigned char memory[];
@@ -221,13 +226,13 @@ __global__ void __launch_bounds__(kWideThreads, 1) wide_kernel(const __grid_cons
   __syncthreads();
   cluster_sync();
   if (const int warp = uniform_warp(); warp >= kTileWarps) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(504 - 2 * kConsumerRegisters<S>));
     if (warp == kTileWarps) produce(args, ring, queue);
     if (warp == kTileWarps + 1) queue_tiles<S>(args, queue);
     __syncwarp();
     cluster_sync();
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters<S>));
     wait_for_earlier_kernels();
     let_next_kernel_start();
     consume(args, ring, queue);
