@@ -5,10 +5,11 @@
 namespace forerun {
 
 struct GatedDeltaNet::Buffers {
-  Matrix projected;  // queries, keys and values before the convolution, and then the output's gates
-  Matrix factors;    // later in the same rows: the logits of each head's update rate (beta) and decay
-  Matrix mixed;      // the convolution's output
-  Matrix scanned;    // the delta rule's output
+  // Queries, keys and values before the convolution, and then the output's gates. From first_factor() on, the
+  // logits of each head's update rate (beta) and decay.
+  Matrix projected;
+  Matrix mixed;    // the convolution's output
+  Matrix scanned;  // the delta rule's output
   Matrix gated;
   Matrix pending;  // the inputs of unverified rows, for all layers
 };
@@ -40,6 +41,8 @@ struct RecurrentStateCache final : Cache {
   }
 };
 
+int first_factor(DeltaShape shape) { return round_up(shape.channels() + shape.values(), kStrideUnit); }
+
 // Maps the channels of a rank with the shape `own` to the rows of in_proj_qkv and conv1d, which have all
 // heads' queries, then their keys, then their values.
 RowOrder stored_channels(DeltaShape own, Slice key_heads) {
@@ -65,13 +68,8 @@ GatedDeltaNet::GatedDeltaNet(const Builder& b, const DeltaNetConfig& c)
               c.hidden, {.bf16_parts = 2}),
       output_(b, "out_proj", c.hidden, value_heads_ * shape_.value_width),
       buffers_(b.scratch("delta_net", [shape = shape_](const ScratchAllocator& a) {
-        const int first_factor = round_up(shape.channels() + shape.values(), kStrideUnit);
-        const Matrix projected = a.f32(first_factor + 2 * shape.value_heads);
-        return Buffers{projected,
-                       projected.columns(first_factor, 2 * shape.value_heads),
-                       a.f32(shape.mixed_floats()),
-                       a.f32(shape.value_heads * shape.value_stride()),
-                       a.activations(shape.values()),
+        return Buffers{a.f32(first_factor(shape) + 2 * shape.value_heads), a.f32(shape.mixed_floats()),
+                       a.f32(shape.value_heads * shape.value_stride()), a.activations(shape.values()),
                        a.arena.matrix(DType::kF32, a.stack.stats().recurrent_layers * a.sizes.draft_rows,
                                       shape.channels() + shape.mixed_floats())};
       })) {
@@ -101,7 +99,8 @@ void GatedDeltaNet::operator()(const Forward& f, const LinearInput& in, Output o
                         buffers.projected,  buffers.mixed};
   const Matrix gated = buffers.gated.first(in.rows());
   inputs_(f, in, buffers.projected);
-  f.enqueue(CausalConvOp{pass, filters_, buffers.factors, decay_logs_, decay_biases_});
+  const Matrix factors = buffers.projected.columns(first_factor(shape_), 2 * shape_.value_heads);
+  f.enqueue(CausalConvOp{pass, filters_, factors, decay_logs_, decay_biases_});
   f.enqueue(DeltaRuleOp{pass, buffers.scanned});
   f.enqueue(FinishDeltaRuleOp{{pass},
                               {buffers.scanned, shape_.value_stride(), buffers.projected, shape_.channels(),

@@ -146,8 +146,8 @@ TEST_P(TwelveBitWeights, KeepTheSmallWeightsThatCrowdATile) {
   expect_every_value(weights, kInputs);
 }
 
-TEST_P(TwelveBitWeights, AreCudasDefaultForALargeMatrixThatIsNotPruned) {
-  if (!is_cuda()) GTEST_SKIP() << "the CPU takes any size";
+TEST_P(TwelveBitWeights, AreHoppersDefaultForALargeMatrixThatIsNotPruned) {
+  if (backend_->traits().arithmetic != "Hopper") GTEST_SKIP() << "only Hopper chooses by the size";
   const auto backend = make_cuda_backend(2);
   const auto share = [&](const std::vector<Bf16>& weights) {
     const WeightSource source = source_of(weights, 2048);

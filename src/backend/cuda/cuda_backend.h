@@ -13,7 +13,8 @@ struct GpuProblem {
   std::string reason;
 };
 
-// Which bf16 matrices are stored in 12 bits. The choice changes no bit of a result.
+// Which bf16 matrices are stored in 12 bits. The choice changes no bit of a result. The gain is known only
+// for large matrices on Hopper.
 enum class TwelveBits { kWhereFaster, kAlways, kNever };
 
 // Why make_cuda_backend() would fail, if it would.

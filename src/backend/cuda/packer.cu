@@ -105,7 +105,8 @@ bool Packer::tries_twelve_bits(const WeightSource& source) const {
   if (source.precision != Precision::kBf16 || twelve_bits_ == TwelveBits::kNever) return false;
   const bool is_large =
       std::int64_t{source.groups} * source.outputs * source.inputs >= kLeastTwelveBitWeights;
-  return twelve_bits_ == TwelveBits::kAlways || (is_large && !looks_sparse(source));
+  return twelve_bits_ == TwelveBits::kAlways ||
+         (lanes_[0].stream.is_hopper() && is_large && !looks_sparse(source));
 }
 
 std::size_t Packer::packed_bytes(const WeightSource& source) const {
