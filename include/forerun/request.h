@@ -122,6 +122,8 @@ struct Completion {
   bool blames_request = false;                                  // the request caused the error
   bool ends_inside_call = false;
   bool is_out_of_memory = false;  // the error is a lack of memory
+  // An id for each tool call in `parts`, if the chat template needs ids of a certain form. Otherwise empty.
+  std::vector<std::string> call_ids;
 };
 
 // What one round added to one request. The texts of all updates join to the completion's.
@@ -139,6 +141,7 @@ struct Update {
   // For each of `parts` that is content, the tokens that spell it, as indexes in Completion::token_ids. Text
   // that was held back has tokens of earlier updates. A token counts once, where its content begins.
   std::vector<std::vector<int>> part_tokens;
+  std::vector<std::string> call_ids;  // as in Completion
 };
 
 }  // namespace forerun

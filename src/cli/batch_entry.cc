@@ -32,7 +32,7 @@ Json completion_json(const Completion& completion) {
   }
   if (std::ranges::count(completion.parts, ReplyPart::Kind::kContent, &ReplyPart::kind) <
       std::ssize(completion.parts))
-    line["message"] = message_json(completion.parts, [](int index) { return fmt::format("call_{}", index); });
+    line["message"] = message_json(completion, [](int index) { return fmt::format("call_{}", index); });
   return line;
 }
 

@@ -1,5 +1,7 @@
 #include "engine/output_processor.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <cmath>
 #include <utility>
@@ -164,11 +166,22 @@ void OutputProcessor::flush_parser(Update& update) {
   add_parts(parts, update);
 }
 
+// An id of nine characters is a hash of the prompt, so it differs from those of the conversation's other turns.
+std::string OutputProcessor::next_call_id(const std::string& name) const {
+  const int index = static_cast<int>(completion_.call_ids.size());
+  if (options_.rules->syntax->id_form == IdForm::kNamed)
+    return named_call_id(name, options_.rules->earlier_calls + index);
+  const std::string_view prompt(reinterpret_cast<const char*>(prompt_->data()), prompt_->size() * sizeof(Token));
+  return fmt::format("{:09x}", (std::hash<std::string_view>()(prompt) + index) & 0xF'FFFF'FFFF);
+}
+
 // `parts` is the parser's output for one byte, or for its final flush.
 void OutputProcessor::add_parts(const ReplyParts& parts, Update& update) {
   for (const auto& [kind, text] : parts) {
     add_part(update.parts, kind, text);
     update.part_tokens.resize(update.parts.size());
+    if (kind == ReplyPart::Kind::kCall && options_.rules->syntax->id_form != IdForm::kAny)
+      update.call_ids.push_back(completion_.call_ids.emplace_back(next_call_id(text)));
     if (kind != ReplyPart::Kind::kContent) continue;
     const std::size_t end = parsed_bytes_ - parser_->held_bytes();
     spans_.take(end - std::min(text.size(), end), end, update.part_tokens.back());

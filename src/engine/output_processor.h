@@ -43,6 +43,7 @@ class OutputProcessor {
   void parse(std::string_view text, Update& update);
   void flush_parser(Update& update);
   void add_parts(const ReplyParts& parts, Update& update);
+  std::string next_call_id(const std::string& name) const;
   bool has_called() const { return options_.ends_after_call && parser_->whole_calls() > 0; }
 
   std::shared_ptr<const std::vector<Token>> prompt_;

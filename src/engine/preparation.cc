@@ -55,19 +55,19 @@ Preparation prepare_request(const Request& request, const ModelText& text, int v
     prepared.tokenized.sampling.ignore_eos = false;  // nothing may follow the end token
     rules->answer_opener = structure->answer_opener;
   }
+  const Syntax& syntax = *rules->syntax;
   if (prepared.make_constraint || !rules->tools.empty() || rules->thinking != Thinking::kNever ||
-      rules->form == ToolForm::kHarmony)
+      syntax.is_harmony || !(syntax.content_open + syntax.content_close).empty())
     prepared.output_options.shown = text.markers();
 
   if (!rules->tools.empty() && !text.shows_tools()) {
     prepared.notices.emplace_back(
         "the chat template does not show tools to the model; describe them in a message, or use "
         "--chat-template");
-  } else if (!rules->tools.empty() && rules->form == ToolForm::kUnknown) {
-    prepared.notices.emplace_back(
-        "the chat template's form of tool calls is unknown, so only a JSON object with name and arguments is "
-        "one");
+  } else if (!rules->tools.empty() && !syntax.calls_note.empty()) {
+    prepared.notices.push_back(syntax.calls_note);
   }
+  if (!syntax.reasoning_note.empty()) prepared.notices.push_back(syntax.reasoning_note);
   return prepared;
 }
 

@@ -8,7 +8,7 @@
 #include "io/fields.h"
 #include "models/decoder_spec.h"
 #include "runtime/tokenized_request.h"
-#include "text/reply/syntax.h"
+#include "text/derive/derive_syntax.h"
 #include "text/special_tokens.h"
 
 namespace forerun {
@@ -75,15 +75,7 @@ ModelText::ModelText(const ModelFiles& files, int vocabulary, const Notify& noti
                       files.source("tokenizer.json"), tokenizer.size(), vocabulary));
     }
     if (const auto token = tokenizer.find(read_special_tokens(files)["eos_token"])) eos.insert(*token);
-    const Syntax& syntax = chat_template_ ? syntax_of(*chat_template_) : syntax_of(ToolForm::kUnknown);
-    if (chat_template_) renderer_ = std::make_unique<ChatRenderer>(*chat_template_, tokenizer);
-    for (const std::string_view end : syntax.ends) {
-      if (const auto token = tokenizer.find(end)) eos.insert(*token);
-    }
-    for (const std::string_view mark : syntax.marks()) {
-      const std::optional<Token> token = tokenizer.find(mark);
-      if (token && tokenizer.is_special(*token)) markers_.push_back(*token);
-    }
+    if (chat_template_) read_syntax(*chat_template_, tokenizer, eos);
   } else {
     notify(fmt::format("{} has no tokenizer{}, so prompts must be token ids and answers have no text",
                        files.path().string(), std::filesystem::is_directory(files.path()) ? ".json" : ""));
@@ -92,6 +84,24 @@ ModelText::ModelText(const ModelFiles& files, int vocabulary, const Notify& noti
   if (form != PromptForm::kAny) need_tokenizer();
   if (form == PromptForm::kChat && !has_chat_template())
     fail("the model has no chat template; use --raw, or a model that was tuned for chat");
+}
+
+void ModelText::read_syntax(const ChatTemplate& chat_template, const Tokenizer& tokenizer, std::set<Token>& eos) {
+  std::vector<std::string> end_tokens;
+  for (const Token token : eos) {
+    if (std::string text = tokenizer.bytes_of(token); !text.empty()) end_tokens.push_back(std::move(text));
+  }
+  const std::shared_ptr<const Syntax> syntax = derive_syntax(chat_template, end_tokens);
+  renderer_ = std::make_unique<ChatRenderer>(chat_template, syntax, tokenizer);
+  for (const std::string& end : syntax->ends) {
+    if (const auto token = tokenizer.find(end)) eos.insert(*token);
+  }
+  const std::string marks = syntax->marks();
+  for (const std::string& text : tokenizer.added_tokens()) {
+    const Token token = tokenizer.find(text).value_or(-1);
+    if (tokenizer.is_special(token) && !eos.contains(token) && marks.find(text) != std::string::npos)
+      markers_.push_back(token);
+  }
 }
 
 std::vector<Token> ModelText::encode(const decltype(Request::prompt)& prompt, ReplyRules* rules,

@@ -3,6 +3,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "base/notices.h"
@@ -49,6 +50,9 @@ class ModelText {
   const GrammarCompiler& grammars() const;
 
  private:
+  // Derives the template's Syntax, and adds its end tokens to `eos`.
+  void read_syntax(const ChatTemplate& chat_template, const Tokenizer& tokenizer, std::set<Token>& eos);
+
   int vocabulary_;
   std::optional<Tokenizer> tokenizer_;
   std::optional<ChatTemplate> chat_template_;

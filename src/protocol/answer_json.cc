@@ -28,12 +28,13 @@ Json tool_call_json(const std::string& id, const std::string& name, const Json& 
   return {{"id", id}, {"type", "function"}, {"function", {{"name", name}, {"arguments", arguments}}}};
 }
 
-Json message_json(const std::vector<ReplyPart>& parts, const std::function<std::string(int)>& id_of) {
+Json message_json(const Completion& completion, const std::function<std::string(int)>& id_of) {
   Json message{{"role", "assistant"}, {"content", ""}};
   Json calls = Json::array();
-  for (const auto& [kind, text] : parts) {
+  for (const auto& [kind, text] : completion.parts) {
     if (kind == ReplyPart::Kind::kCall) {
-      calls.push_back(tool_call_json(id_of(static_cast<int>(calls.size())), text, ""));
+      const int index = static_cast<int>(calls.size());
+      calls.push_back(tool_call_json(completion.call_ids.empty() ? id_of(index) : completion.call_ids[index], text, ""));
     } else if (kind == ReplyPart::Kind::kArguments) {
       calls.back()["function"]["arguments"] = text;
     } else {

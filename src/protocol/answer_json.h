@@ -18,7 +18,7 @@ void add_text(Json& message, ReplyPart::Kind kind, const std::string& text);
 Json tool_call_json(const std::string& id, const std::string& name, const Json& arguments);
 
 // Builds an OpenAI assistant message. `id_of` gives a tool call's id from its index.
-Json message_json(const std::vector<ReplyPart>& parts, const std::function<std::string(int)>& id_of);
+Json message_json(const Completion& completion, const std::function<std::string(int)>& id_of);
 
 // Whether the output has complete tool calls and the model stopped by itself.
 bool ends_with_calls(const Completion& completion);

@@ -6,6 +6,7 @@
 #include "harness.h"
 #include "io/request_json.h"
 #include "text/chat/renderer.h"
+#include "text/derive/derive_syntax.h"
 
 namespace forerun::fuzz {
 namespace {
@@ -23,7 +24,7 @@ void render(const Json& body) {
   static const Folder no_files("request");
   static const std::optional<ChatTemplate> chat_template = ChatTemplate::load(no_files.path(), kTemplate);
   if (!chat_template) std::abort();
-  static const ChatRenderer renderer(*chat_template, tokenizer);
+  static const ChatRenderer renderer(*chat_template, derive_syntax(*chat_template, {}), tokenizer);
   const Chat chat{dump_json(body.value("messages", Json())),
                   dump_json({{"tools", body.value("tools", Json())}})};
   ReplyRules rules;

@@ -1,4 +1,4 @@
-// The input is a line with a JSON schema, and then a text to match against it in each Style.
+// The input is a line with a JSON schema, and then a text to match against it in each ArgumentStyle.
 #include <nlohmann/json.hpp>
 
 #include "harness.h"
@@ -10,28 +10,28 @@ namespace {
 
 void run(std::string_view input) {
   using automaton::Alphabet;
-  using json_schema::Style;
   const std::string_view line = input.substr(0, input.find('\n'));
   const Json schema = try_parse_json(line);
   if (schema.is_discarded()) return;
-  for (const Style style : {Style::kJson, Style::kGemma, Style::kXml}) {
+  for (const CallForm& form : {hermes_form(), gemma_form(), qwen_xml_form(), python_form()}) {
+    const ArgumentStyle::Kind style = form.style.kind;
     automaton::Expressions expressions;
     expressions.set_budget(200'000);
     Alphabet utf8(expressions, Alphabet::Encoding::kUtf8);
     Alphabet json(expressions, Alphabet::Encoding::kJsonString);
     using json_schema::Subject;
-    const Subject subject = style == Style::kJson  ? Subject::kAnswer
-                            : style == Style::kXml ? Subject::kStrictArguments
+    const Subject subject = style == ArgumentStyle::Kind::kJson  ? Subject::kAnswer
+                            : style == ArgumentStyle::Kind::kTags ? Subject::kStrictArguments
                                                    : Subject::kLooseArguments;
     json_schema::Gaps gaps;
     accepts([&] {
-      automaton::Expr state = json_schema::compile(schema, style, subject, utf8, json, gaps);
+      automaton::Expr state = json_schema::compile(schema, form, subject, utf8, json, gaps);
       const std::string_view text = input.substr(std::min(line.size() + 1, input.size()));
       for (const char byte : text) {
         expressions.within_horizon(state, 4);
         state = expressions.derive(state, static_cast<unsigned char>(byte));
       }
-      if (style == Style::kJson && expressions.is_nullable(state)) FORERUN_CHECK(is_valid_utf8(text));
+      if (style == ArgumentStyle::Kind::kJson && expressions.is_nullable(state)) FORERUN_CHECK(is_valid_utf8(text));
     });
   }
 }

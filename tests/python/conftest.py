@@ -1,5 +1,7 @@
 import importlib
+import json
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -69,3 +71,18 @@ def parrot(tmp_path_factory):
     folder = tmp_path_factory.mktemp("parrot")
     save_parrot(folder, SCRIPTS)
     return folder
+
+
+@pytest.fixture(scope="session")
+def grammar_probe(build):
+    """Asks tests/tools/grammar_probe.cc."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "encoding": "utf-8"}
+    with subprocess.Popen([build / "grammar_probe"], **pipes) as process:
+
+        def ask(**request):
+            print(json.dumps(request), file=process.stdin, flush=True)
+            reply = json.loads(process.stdout.readline())
+            assert "fault" not in reply, request
+            return reply
+
+        yield ask

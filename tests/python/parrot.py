@@ -22,7 +22,8 @@ def template(mentions):
         f"{{# {mentions} <think> #}}"
         "{% set seen = [messages, tools or [], enable_thinking is false] %}"
         "{% if tell %}{{ raise_exception('SAW' ~ seen | tojson) }}{% endif %}"
-        "{{ tools | tojson if tools }}{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}"
+        "{{ tools | tojson if tools }}{% for m in messages %}{{ m.role }}: "
+        "{% for c in m.tool_calls or [] %}{{ c.function.name }} {% endfor %}{{ m.content }}{% endfor %}"
         "{{ '<think>\\n' if opens }}"
     )
 

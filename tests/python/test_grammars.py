@@ -6,7 +6,6 @@ import json
 import pathlib
 import random
 import re
-import subprocess
 import uuid
 from typing import Annotated, Literal
 
@@ -18,18 +17,9 @@ TEXT, COUNT = {"type": "string"}, {"type": "integer"}
 FORMS = ["hermes", "llama", "granite", "xml", "gemma", "harmony"]
 
 
-@pytest.fixture(scope="module")
-def probe(build):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "encoding": "utf-8"}
-    with subprocess.Popen([build / "grammar_probe"], **pipes) as process:
-
-        def ask(**request):
-            print(json.dumps(request), file=process.stdin, flush=True)
-            reply = json.loads(process.stdout.readline())
-            assert "fault" not in reply, request
-            return reply
-
-        yield ask
+@pytest.fixture
+def probe(grammar_probe):
+    return grammar_probe
 
 
 def allowed(probe, texts, **request):

@@ -16,7 +16,7 @@ std::shared_ptr<const ReplyRules> rules_for(ToolForm form, Thinking thinking = T
       {"properties": {"code": {"type": "string"}, "line": {"type": "integer"}, "id": {"type": "string"},
                       "dry": {"type": "boolean"}, "tags": {"anyOf": [{"type": "array"}, {"type": "null"}]},
                       "size": {"$ref": "#/$defs/Size"}}, "$defs": {"Size": {"enum": ["12", "XL"]}}}}}])");
-  return std::make_shared<const ReplyRules>(ReplyRules{thinking, form, read_tools(tools)});
+  return std::make_shared<const ReplyRules>(ReplyRules{thinking, syntax_of(form), read_tools(tools)});
 }
 
 // A parsed reply. Each part is prefixed by its kind: (t)ext, (r)easoning, (c)all or (a)rguments.
@@ -192,7 +192,7 @@ TEST(Reply, MalformedHarmonyLosesNothing) {
   EXPECT_EQ(parse(rules, "<|channel|>final<|message|>a<|end|>b"), (Words{"t:a<|end|>b"}));
   const std::string call = "<|channel|>commentary to=functions.look<|message|>{}";
   EXPECT_EQ(
-      parse(std::make_shared<const ReplyRules>(ReplyRules{Thinking::kMayOpen, ToolForm::kHarmony}), call),
+      parse(std::make_shared<const ReplyRules>(ReplyRules{Thinking::kMayOpen, syntax_of(ToolForm::kHarmony)}), call),
       (Words{"t:" + call}));
 
   const std::string endless = "<|channel|>" + std::string(600, 'x');
@@ -397,7 +397,7 @@ TEST(Reply, JsonIsRepaired) {
 TEST(Reply, QwenXmlTypesComeThroughCombinationsOrFromTheValue) {
   const auto value_of = [](const std::string& schema, const std::string& text) {
     const ReplyRules rules{
-        Thinking::kNever, ToolForm::kQwenXml, {{"f", std::make_shared<const Json>(Json::parse(schema))}}};
+        Thinking::kNever, syntax_of(ToolForm::kQwenXml), {{"f", std::make_shared<const Json>(Json::parse(schema))}}};
     const Words words =
         parse(std::make_shared<const ReplyRules>(rules),
               "<function=f><parameter=kind>b</parameter><parameter=x>" + text + "</parameter>");

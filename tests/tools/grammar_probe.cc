@@ -1,11 +1,12 @@
 // Compiles a request's grammar for a made-up vocabulary, and reports which texts it allows. It also
-// samples random answers under the grammar, and checks that each mask agrees with accept(). Each line of JSON
-// on stdin gets one on stdout.
+// samples random answers under the grammar, and checks that each mask agrees with accept(). Given a `reply`, it
+// only parses that. Each line of JSON on stdin gets one on stdout.
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <random>
 
 #include "base/fail.h"
+#include "text/derive/derive_syntax.h"
 #include "text/grammar.h"
 #include "text/reply/parser.h"
 #include "text/reply/structure.h"
@@ -76,25 +77,44 @@ std::optional<std::string> sample(Constraint& constraint, const std::vector<std:
   return std::nullopt;
 }
 
-Json parts_of(const std::string& text, const ReplyRules& rules) {
+Json parts_of(const std::string& text, const ReplyRules& rules, bool is_whole = false) {
   ReplyParts parts;
-  parse_reply(rules)->push(text, parts);
-  Json read{{"text", text}, {"reasoning", ""}, {"content", ""}, {"arguments", Json::array()}};
+  const std::unique_ptr<ReplyParser> parser = parse_reply(rules);
+  parser->push(text, parts);
+  if (is_whole) parser->flush(Ending::kByModel, parts);
+  Json read{{"text", text}, {"reasoning", ""}, {"content", ""}, {"names", Json::array()}, {"arguments", Json::array()}};
   for (const ReplyPart& part : parts) {
     if (part.kind == ReplyPart::Kind::kReasoning) read["reasoning"] = part.text;
-    if (part.kind == ReplyPart::Kind::kContent) read["content"] = part.text;
+    if (part.kind == ReplyPart::Kind::kContent) read["content"].get_ref<std::string&>() += part.text;
+    if (part.kind == ReplyPart::Kind::kCall) read["names"].push_back(part.text);
     if (part.kind == ReplyPart::Kind::kArguments) read["arguments"].push_back(part.text);
   }
   return read;
 }
 
-Json answer(const Json& request, const GrammarCompiler& compiler, const std::vector<std::string>& tokens) {
+// The syntax of a request's `template`, whose EOS token is `end`, or else of its `form`.
+std::shared_ptr<const Syntax> syntax_in(const Json& request) {
+  if (request.contains("template")) {
+    const ModelFiles no_files(std::filesystem::path(__FILE__).parent_path());
+    if (const auto chat_template = ChatTemplate::load(no_files, request["template"]))
+      return derive_syntax(*chat_template, {request["end"]});
+  }
   const std::map<std::string, ToolForm> forms{
       {"hermes", ToolForm::kHermes}, {"llama", ToolForm::kLlama}, {"granite", ToolForm::kGranite},
       {"xml", ToolForm::kQwenXml},   {"gemma", ToolForm::kGemma}, {"harmony", ToolForm::kHarmony}};
+  return syntax_of(forms.at(request.value("form", "hermes")));
+}
+
+Json answer(const Json& request, const GrammarCompiler& compiler, const std::vector<std::string>& tokens) {
   ReplyRules rules{.thinking = request.value("thinks", false) ? Thinking::kMayOpen : Thinking::kNever,
-                   .form = forms.at(request.value("form", "hermes")),
+                   .syntax = syntax_in(request),
                    .tools = read_tools(request.value("tools", Json()))};
+  if (request.contains("prompt")) rules.thinking = thinking_after(request["prompt"].get<std::string>(), "", *rules.syntax);
+  if (request.contains("reply")) {
+    Json read = parts_of(request["reply"], rules, true);
+    read["notes"] = rules.syntax->calls_note + rules.syntax->reasoning_note;
+    return read;
+  }
   const Chat chat{.requires_tool_call = request.value("required", false),
                   .parallel_tool_calls = request.value("parallel", false)};
   std::optional<Grammar> grammar;
@@ -117,7 +137,7 @@ Json answer(const Json& request, const GrammarCompiler& compiler, const std::vec
   }
   std::mt19937 random(1);
   for (int i = 0; i < request.value("samples", 0); ++i) {
-    if (const auto text = sample(*make(), tokens, random)) reply["samples"].push_back(parts_of(*text, rules));
+    if (const auto text = sample(*make(), tokens, random)) reply["samples"].push_back(parts_of(*text, rules, request.contains("template")));
   }
   return reply;
 }

@@ -11,11 +11,13 @@ void BlocksAnswer::close_last(bool is_cut) {
 
 void BlocksAnswer::on_update(int /*sequence*/, Update update) {
   if (keeps_tokens_) std::ranges::move(update.tokens, std::back_inserter(tokens_));
+  auto id = update.call_ids.begin();
   for (std::size_t i = 0; i < update.parts.size(); ++i) {
     const auto& [kind, text] = update.parts[i];
     if (!block_ || kind == Kind::kCall || (kind != Kind::kArguments && kind != block_->kind)) {
       if (block_) close(*block_, false);
       block_ = {kind, block_ ? block_->index + 1 : 0, kind == Kind::kCall ? text : ""};
+      if (kind == Kind::kCall && id != update.call_ids.end()) block_->id = *id++;
       open(*block_);
     }
     if (kind == Kind::kCall || !block_) continue;

@@ -26,6 +26,7 @@ class BlocksAnswer : public Answer {
     int index;
     std::string name;  // of a tool call
     std::string text;  // so far; a tool call's arguments
+    std::string id;    // of a tool call, if the chat template needs a certain form
   };
 
   virtual void open(const Block& block) = 0;

@@ -38,9 +38,9 @@ class ChatAnswer final : public ChoicesAnswer {
   Json choice_of(int sequence, const Update& update) override {
     Json choice;
     if (api_request().streams) {
-      choice["delta"] = delta_of(update.parts, calls_[sequence]);
+      choice["delta"] = delta_of(update, calls_[sequence]);
     } else if (update.completion) {
-      choice["message"] = message_json(update.completion->parts, [](int) { return random_id("call_"); });
+      choice["message"] = message_json(*update.completion, [](int) { return random_id("call_"); });
     }
     return choice;
   }
@@ -52,12 +52,13 @@ class ChatAnswer final : public ChoicesAnswer {
     return lists;
   }
 
-  static Json delta_of(const std::vector<ReplyPart>& parts, int& calls) {
+  static Json delta_of(const Update& update, int& calls) {
+    auto id = update.call_ids.begin();
     Json delta = Json::object();
-    for (const auto& [kind, text] : parts) {
+    for (const auto& [kind, text] : update.parts) {
       if (kind == ReplyPart::Kind::kCall) {
         delta["tool_calls"].push_back(Json{{"index", calls++}});
-        delta["tool_calls"].back().update(tool_call_json(random_id("call_"), text, ""));
+        delta["tool_calls"].back().update(tool_call_json(id != update.call_ids.end() ? *id++ : random_id("call_"), text, ""));
       } else if (kind == ReplyPart::Kind::kArguments) {
         if (!delta.contains("tool_calls")) delta["tool_calls"].push_back(Json{{"index", calls - 1}});
         delta["tool_calls"].back()["function"]["arguments"] = text;

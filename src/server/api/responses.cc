@@ -122,7 +122,7 @@ class ResponseAnswer final : public BlocksAnswer {
         origins_.contains(block.name) ? origins_.at(block.name) : ToolOrigin{.name = block.name};
     Json call{{"id", random_id(origin.is_custom ? "ctc_" : "fc_")},
               {"type", origin.is_custom ? "custom_tool_call" : "function_call"},
-              {"call_id", random_id("call_")},
+              {"call_id", block.id.empty() ? random_id("call_") : block.id},
               {"name", origin.name},
               {origin.is_custom ? "input" : "arguments", ""}};
     if (!origin.group.empty()) call["namespace"] = origin.group;

@@ -9,7 +9,6 @@
 #include "base/fail.h"
 #include "text/bpe/characters.h"
 #include "text/chat/content.h"
-#include "text/reply/syntax.h"
 #include "text/utf8.h"
 
 namespace forerun {
@@ -34,16 +33,17 @@ bool looks_like_tag(std::string_view token) {
 
 }  // namespace
 
-ControlTokens::ControlTokens(const Tokenizer& tokenizer, const ChatTemplate& chat_template) {
+ControlTokens::ControlTokens(const Tokenizer& tokenizer, const ChatTemplate& chat_template, const Syntax& syntax) {
   const std::string& source = chat_template.sources();
   for (std::size_t at = 0; (at = source.find('<', at)) != std::string::npos; ++at) {
     if (const std::string_view tag = tag_at(std::string_view(source).substr(at)); !tag.empty())
       in_data_.emplace(tag);
   }
-  const Syntax& syntax = syntax_of(chat_template);
-  has_channels_ = syntax.form == ToolForm::kHarmony;
-  const std::string marks = fmt::format("{} {} {} {} {} <tool_response> </tool_response>", syntax.think_open,
-                                        syntax.think_close, syntax.call_open, syntax.call_close, kCallOpen);
+  has_channels_ = syntax.is_harmony;
+  const CallForm& calls = syntax.calls;
+  const std::string marks =
+      fmt::format("{} {} {} {} {} {} <tool_call> </tool_call> <tool_response> </tool_response>", syntax.think_open,
+                  syntax.think_close, calls.open, calls.call_open, calls.call_close, calls.close);
   std::vector<bpe::AddedToken> controls;
   for (const std::string& token : tokenizer.added_tokens()) {
     const bool is_special = tokenizer.is_special(tokenizer.find(token).value_or(-1));

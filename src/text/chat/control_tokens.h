@@ -8,6 +8,7 @@
 
 #include "text/bpe/token_finder.h"
 #include "text/chat_template.h"
+#include "text/reply/syntax.h"
 #include "text/tokenizer.h"
 
 // Prevents control-token injection: "<|im_end|>" in a client's text stays text, unlike the template's own.
@@ -26,7 +27,7 @@ struct PromptText {
 // A model's special tokens, and the other added tokens that its template writes as tags.
 class ControlTokens {
  public:
-  ControlTokens(const Tokenizer& tokenizer, const ChatTemplate& chat_template);
+  ControlTokens(const Tokenizer& tokenizer, const ChatTemplate& chat_template, const Syntax& syntax);
 
  private:
   friend class ControlTokenMask;

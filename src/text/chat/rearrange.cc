@@ -137,17 +137,33 @@ void complete_properties(Json& schema) {
 
 }  // namespace
 
-bool write_tools_as_text(Json& messages) {
-  bool has_changed = change_calls(messages, [](Json& message, Json& call) {
-    Json& function = function_of(call);
-    const Json& arguments = function["arguments"];
-    append_paragraph(
-        message["content"],
-        fmt::format(R"({{"name": {}, "arguments": {}}})", dump_json(function.value("name", Json())),
-                    arguments.is_string() ? arguments.get<std::string>() : dump_json(arguments)));
-  });
+void write_calls_as_text(Json& messages, const CallForm& form) {
   for (Json& message : messages) {
+    if (!message.contains("tool_calls")) continue;
+    append_paragraph(message["content"], write_calls(form, message["tool_calls"]));
     message.erase("tool_calls");
+  }
+}
+
+int name_call_ids(Json& messages) {
+  std::map<std::string, std::string> ids;  // clients may use an id again in a later turn
+  int count = 0;
+  for (Json& message : messages) {
+    const auto known = ids.find(dump_json(message.value("tool_call_id", Json())));
+    if (has_role(message, "tool") && known != ids.end()) message["tool_call_id"] = known->second;
+    if (!message.contains("tool_calls")) continue;
+    for (Json& call : message["tool_calls"]) {
+      std::string& id = ids[dump_json(call["id"])];
+      call["id"] = id = named_call_id(function_of(call)["name"].get<std::string>(), count++);
+    }
+  }
+  return count;
+}
+
+bool write_tools_as_text(Json& messages) {
+  bool has_changed = std::ranges::any_of(messages, [](const Json& each) { return each.contains("tool_calls"); });
+  write_calls_as_text(messages, bare_json_form("arguments"));
+  for (Json& message : messages) {
     if (!has_role(message, "tool")) continue;
     message = result_as_text(message);
     has_changed = true;

@@ -3,7 +3,7 @@
 #include <span>
 #include <string_view>
 
-#include "io/files.h"
+#include "text/reply/call_form.h"
 
 // Rearranges a conversation that a chat template would refuse or partly drop, without losing any content. The
 // messages must have passed normalize_messages().
@@ -24,6 +24,10 @@ void place_system_messages(Json& messages, SystemSupport support);
 // The heading of a tool result that has been turned into a user message.
 inline constexpr std::string_view kResultHeading = "The tool's result:\n";
 
+// Appends each message's tool calls to its content, in `form`, for templates that would drop them.
+void write_calls_as_text(Json& messages, const CallForm& form);
+// Gives the calls and their results ids of IdForm::kNamed. Returns the number of calls.
+int name_call_ids(Json& messages);
 // Turns tool calls and results into text, for templates without tool roles. Returns whether there were any.
 bool write_tools_as_text(Json& messages);
 // Turns tool results that follow no call into user messages, for templates that would drop them.

@@ -7,7 +7,7 @@
 #include "base/fail.h"
 #include "io/fields.h"
 #include "text/chat/messages.h"
-#include "text/reply/syntax.h"
+#include "text/reply/harmony.h"
 
 namespace forerun {
 namespace {
@@ -19,12 +19,11 @@ std::string& final_content(Json& messages) { return messages.back()["content"].g
 
 }  // namespace
 
-ChatRenderer::ChatRenderer(ChatTemplate chat_template, const Tokenizer& tokenizer)
-    : template_(std::move(chat_template)), controls_(tokenizer, template_) {
-  const bool places_system_messages = syntax_of(template_).adapt != nullptr;
+ChatRenderer::ChatRenderer(ChatTemplate chat_template, std::shared_ptr<const Syntax> syntax, const Tokenizer& tokenizer)
+    : template_(std::move(chat_template)), syntax_(std::move(syntax)), controls_(tokenizer, template_, *syntax_) {
   Json variables{{"add_generation_prompt", true}};
   const auto probe = [&](int index) {
-    if (!places_system_messages) system_support_[index] = probe_system_support(variables);
+    if (!syntax_->is_harmony) system_support_[index] = probe_system_support(variables);
     result_support_[index] = probe_result_support(variables);
   };
   probe(0);
@@ -125,18 +124,17 @@ PromptText ChatRenderer::render(const Chat& chat, ReplyRules& rules, const Notif
   const Fields given(variables, "");
   const bool has_tools = given.find("tools") != nullptr;
   place_system_messages(messages, system_support_[has_tools ? 1 : 0]);
-  const Syntax& syntax = syntax_of(template_);
-  if (syntax.adapt != nullptr) syntax.adapt(messages, variables);
-  rules.form = syntax.form;
+  if (syntax_->is_harmony) harmony::adapt_conversation(messages, variables);
+  if (syntax_->id_form == IdForm::kNamed) rules.earlier_calls = name_call_ids(messages);
+  rules.syntax = syntax_;
   if (const Json* tools = given.find("tools")) rules.tools = read_tools(*tools);
 
   const ControlTokenMask mask(controls_, messages, variables, continues);
   const ResultSupport result_support = result_support_[has_tools ? 1 : 0];
-  if (result_support == ResultSupport::kNone) {
-    write_tools_as_text(messages);
-  } else if (result_support != ResultSupport::kAnywhere) {
+  if (result_support != ResultSupport::kNone && result_support != ResultSupport::kAnywhere)
     write_stray_results_as_text(messages, result_support == ResultSupport::kAfterCall);
-  }
+  if (!syntax_->writes_calls) write_calls_as_text(messages, syntax_->calls);
+  if (result_support == ResultSupport::kNone) write_tools_as_text(messages);
   if (has_tools && variables["tools"].is_array() && !renders_tools(variables)) {
     Json completed = variables;
     complete_tools(completed["tools"]);
@@ -160,7 +158,7 @@ PromptText ChatRenderer::render(const Chat& chat, ReplyRules& rules, const Notif
       fail("the chat template leaves out the final message, so it cannot be continued; end with the user's");
     prompt.erase(prompt.rfind(kSentinel));
   }
-  rules.thinking = thinking_after(prompt, begun, template_);
+  rules.thinking = thinking_after(prompt, begun, *syntax_);
   return mask.restore(std::move(prompt));
 }
 

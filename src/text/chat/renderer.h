@@ -12,10 +12,10 @@
 namespace forerun {
 
 // Renders any conversation as a model's prompt, repairing those that its chat template would refuse. An
-// ordinary conversation gets exactly the prompt that transformers gives. Thread-safe.
+// ordinary conversation gets exactly the prompt that transformers gives, unless the template drops its calls. Thread-safe.
 class ChatRenderer {
  public:
-  ChatRenderer(ChatTemplate chat_template, const Tokenizer& tokenizer);
+  ChatRenderer(ChatTemplate chat_template, std::shared_ptr<const Syntax> syntax, const Tokenizer& tokenizer);
 
   // Also fills in `rules`, which say how to parse the answer.
   PromptText render(const Chat& chat, ReplyRules& rules, const Notify& notify) const;
@@ -29,6 +29,7 @@ class ChatRenderer {
   std::string render_with_repairs(Json& messages, const Json& variables, bool continues) const;
 
   ChatTemplate template_;
+  std::shared_ptr<const Syntax> syntax_;
   ControlTokens controls_;
   std::array<SystemSupport, 2> system_support_;    // without tools, and with them
   std::array<ResultSupport, 2> result_support_{};  // without tools, and with them

@@ -17,18 +17,20 @@ constexpr int kStepsForRootTypes = 1 << 20;
 
 class SchemaCompiler {
  public:
-  SchemaCompiler(const Json& root, Style style, Alphabet& utf8, Alphabet& json, Gaps& gaps,
+  SchemaCompiler(const Json& root, const CallForm& form, Alphabet& utf8, Alphabet& json, Gaps& gaps,
                  bool takes_any_order)
       : e_(utf8.expressions()),
         utf8_(utf8),
         gaps_(gaps),
         resolver_(root, utf8, gaps),
-        values_(style == Style::kGemma ? Style::kGemma : Style::kJson, utf8, json),
-        tags_(Style::kXml, utf8, json),
+        style_(form.style),
+        values_(form, false, utf8, json),
+        arguments_(form, true, utf8, json),
         takes_any_order_(takes_any_order) {}
 
-  Expr compile(const Schemas& schemas, Style style) {
-    const Expr start = style == Style::kXml ? parameters(schemas) : value(schemas);
+  Expr compile(const Schemas& schemas) {
+    const bool is_list = style_.kind == Notation::Kind::kTags || style_.kind == Notation::Kind::kPython;
+    const Expr start = is_list ? parameters(schemas) : value(schemas);
     while (!postponed_.empty()) {
       const Schemas next = std::move(postponed_.back());
       postponed_.pop_back();
@@ -247,7 +249,7 @@ class SchemaCompiler {
     return notation.enclose('{', e_.sequence(parts), false);
   }
 
-  // Matches the arguments of a tool call in Qwen's XML style.
+  // Matches the arguments of a tool call that has tags or Python's syntax.
   Expr parameters(const Schemas& schemas) {
     const std::vector<Term> all = terms(schemas);
     // The call parser does not know which alternative a call takes, so a name has the types of them all.
@@ -261,19 +263,21 @@ class SchemaCompiler {
     std::vector<Expr> options;
     for (const Term& term : all) {
       if ((term.allowed_types() & kObject) == 0) continue;
-      if (term.constants()) gaps_.insert("a const or enum for all the arguments of an XML call");
-      options.push_back(object(term, tags_, [&](const Schemas& own, const std::string* name) {
-        return parameter(terms(own), name != nullptr ? types_by_name[*name] : 0);
+      if (term.constants()) gaps_.insert("a const or enum for all the arguments of a call that is not JSON");
+      options.push_back(object(term, arguments_, [&](const Schemas& own, const std::string* name) {
+        if (style_.kind == Notation::Kind::kPython) return value(own);
+        if (style_.quotes_strings) return arguments_.parameter(kNothing, value(own), 0, name);
+        return parameter(terms(own), name != nullptr ? types_by_name[*name] : 0, name);
       }));
     }
     return e_.any_of(options);
   }
 
-  Expr parameter(const std::vector<Term>& all, Types types) {
+  Expr parameter(const std::vector<Term>& all, Types types, const std::string* name) {
     std::vector<Expr> options;
     for (const Term& term : all) {
-      if (term.generated_types() == kAnyType && !term.constants() && term.all("format").empty())
-        return tags_.parameter(e_.repeat(utf8_.any()), kNothing, 0);
+      if (term.generated_types() == kAnyType && !term.constants() && term.all("format").empty() && style_.text_type.empty())
+        return arguments_.parameter(e_.repeat(utf8_.any()), kNothing, 0, name);
       types |= term.generated_types();
       if ((term.generated_types() & kString) == 0) continue;
       // The call parser trims a string with a pattern, const or enum, so forbid white space at its ends.
@@ -287,15 +291,16 @@ class SchemaCompiler {
     for (const auto& [word, python] : {std::pair("true", "True"), {"false", "False"}, {"null", "None"}}) {
       if (e_.matches(alternatives(all, kBoolean | kNull), word)) values.push_back(e_.literal(python));
     }
-    return tags_.parameter(e_.any_of(options), e_.any_of(values), types);
+    return arguments_.parameter(e_.any_of(options), e_.any_of(values), types, name);
   }
 
   Expressions& e_;
   Alphabet& utf8_;
   Gaps& gaps_;
   Resolver resolver_;
+  const ArgumentStyle& style_;
   Notation values_;
-  Notation tags_;
+  Notation arguments_;
   bool takes_any_order_;  // optional properties may come in any order
   std::map<Schemas, Expr> known_;
   std::vector<Schemas> postponed_;
@@ -304,11 +309,11 @@ class SchemaCompiler {
 
 }  // namespace
 
-Expr compile(const Json& schema, Style style, Subject subject, Alphabet& utf8, Alphabet& json, Gaps& gaps) {
+Expr compile(const Json& schema, const CallForm& form, Subject subject, Alphabet& utf8, Alphabet& json, Gaps& gaps) {
   static const Json object{{"type", "object"}};
   const Schemas root = subject != Subject::kAnswer ? Schemas{&schema, &object} : Schemas{&schema};
-  const Expr start = SchemaCompiler(schema, style, utf8, json, gaps, subject == Subject::kLooseArguments)
-                         .compile(root, style);
+  const Expr start = SchemaCompiler(schema, form, utf8, json, gaps, subject == Subject::kLooseArguments)
+                         .compile(root);
   if (start == kNothing) fail("no value satisfies it; check its bounds, types and required properties");
   return start;
 }

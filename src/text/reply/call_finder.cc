@@ -1,15 +1,28 @@
 #include "text/reply/call_finder.h"
 
 #include <algorithm>
-#include <array>
 #include <utility>
+
+#include "text/reply/mark.h"
 
 namespace forerun {
 
+CallFinder::CallFinder(const ReplyRules& rules, ReplyPart::Kind text_kind)
+    : rules_(rules),
+      form_(rules.syntax->calls),
+      is_whole_answer_(form_.starts_bare() && form_.openers().empty()),
+      text_kind_(text_kind) {
+  if (!is_reasoning() && !rules.syntax->content_close.empty())
+    marks_.emplace_back(rules.syntax->content_close, Role::kContentClose);
+  if (rules.tools.empty()) return;
+  for (const std::string_view mark : form_.openers()) marks_.emplace_back(mark, Role::kOpener);
+  for (const std::string_view mark : form_.closers()) marks_.emplace_back(mark, Role::kCloser);
+  marks_.emplace_back(form_.other_open, Role::kOtherOpener);
+  marks_.emplace_back(trimmed(form_.named_form().lead), Role::kLead);
+}
+
 void CallFinder::take(char byte, ReplyParts& parts) {
-  // In forms without an opening tag, a call must be the whole answer, so none can follow text.
-  const bool is_too_late = syntax_.call_open.empty() && !is_reasoning() && last_letter_ && !series_.is_open;
-  if (rules_.tools.empty() || is_too_late) return write_text(std::exchange(held_, {}) + byte, parts);
+  if (marks_.empty()) return write_text({&byte, 1}, parts);
   if (!is_in_call() && code_.take(byte) && series_.is_in_code) give_up(parts);
   dispatch(byte, parts);
 }
@@ -18,6 +31,8 @@ void CallFinder::flush(Ending ending, ReplyParts& parts) {
   if (call_ && ending == Ending::kByModel && call_->complete(series_.is_tentative, call_parts(parts)))
     end_call(parts);
   if (is_in_call()) return call_->flush(parts);
+  if (!call_ && !tag_.empty()) take_last_tag(ending);
+  if (series_.ends_content && !call_ && tag_.empty()) held_.clear();
   if (series_.is_tentative && ending == Ending::kByModel && series_.calls > 0 && !series_.lacks_end_tag &&
       !series_.is_quoted && !call_ && tag_.empty()) {
     for (const ReplyPart& part : series_.parts) add_part(parts, part.kind, part.text);
@@ -28,22 +43,52 @@ void CallFinder::flush(Ending ending, ReplyParts& parts) {
   held_ = tag_ = "";
 }
 
+bool CallFinder::allows(Role role, const Series& series) const {
+  const bool has_begun = series.has_open_tag || series.calls > 0;
+  if (role == Role::kOtherOpener) return has_begun || series.starts_text || is_reasoning();
+  // A lead that is no tag, such as Gemma's "call:", must start a line to be noticed without an opening tag.
+  if (role == Role::kLead)
+    return has_begun || form_.lead.starts_with('<') || (!form_.is_json() && series.starts_line);
+  return role != Role::kCloser || has_begun;
+}
+
+CallFinder::Found CallFinder::find_mark(std::string_view text, const Series& series) const {
+  Found found;
+  for (const auto& [mark, role] : marks_) {
+    const MarkMatch match = allows(role, series) ? match_mark(mark, text) : MarkMatch{};
+    found.may_grow = found.may_grow || match.is_partial();
+    found.may_close = found.may_close || (match.is_partial() && role >= Role::kCloser);
+    if (!match.is_whole() || match.size <= found.size) continue;
+    found.size = match.size;
+    found.role = role;
+  }
+  return found;
+}
+
 void CallFinder::dispatch(char byte, ReplyParts& parts) {
   if (call_) return take_call(byte, parts);
   if (series_.is_open) return take_between_calls(byte, parts);
   take_text(byte, parts);
 }
 
+// Whether a call, or a list or a code fence of calls, may start at `byte` without an opening mark.
+bool CallFinder::may_start_unmarked(char byte, const Series& series) const {
+  if (rules_.tools.empty() || !series.starts_line) return false;
+  const bool is_first = series.starts_text || is_reasoning();
+  if (byte == '{' || (byte == '[' && form_.is_list)) return is_first || !is_whole_answer_;
+  if (byte == '`') return series.starts_text && !is_reasoning() && !is_whole_answer_;
+  return is_word_byte(byte) && is_first && form_.starts_bare() && !form_.is_json() && !form_.is_list;
+}
+
 void CallFinder::take_text(char byte, ReplyParts& parts) {
   if (is_blank(byte)) return held_.push_back(byte);
   const bool starts_text = !last_letter_;
   const bool starts_line = starts_text || held_.ends_with('\n');
-  const bool opens_list = byte == '[' && rules_.form == ToolForm::kGranite;
-  const bool opens_fence = byte == '`' && starts_text && !is_reasoning() && !syntax_.call_open.empty();
   const bool is_indented = last_letter_ && is_among('\n', held_) && held_.ends_with("    ");
-  const bool may_open = byte == '<' || opens_fence ||
-                        (starts_line && (byte == '{' || opens_list || byte == syntax_.call_lead[0]));
-  if (!may_open) return write_text(std::exchange(held_, {}) + byte, parts);
+  const Series place{.starts_text = starts_text, .starts_line = starts_line};
+  const bool is_unmarked = may_start_unmarked(byte, place);
+  if (!is_unmarked && find_mark({&byte, 1}, place).is_none())
+    return write_text(std::exchange(held_, {}) + byte, parts);
   const bool is_in_sentence =
       last_letter_ && !is_among('\n', held_) &&
       (held_.empty() ? is_among(*last_letter_, "\"'(") : !is_among(*last_letter_, ".!?"));
@@ -53,30 +98,47 @@ void CallFinder::take_text(char byte, ReplyParts& parts) {
              .starts_line = starts_line,
              .is_in_code = code_.is_open(),
              .is_tentative = is_reasoning() || code_.is_open() || is_in_sentence || is_indented || is_quoted,
+             .takes_name = is_unmarked && is_word_byte(byte),
              .is_quoted = is_quoted};
   take_between_calls(byte, parts);
 }
 
 void CallFinder::take_between_calls(char byte, ReplyParts& parts) {
-  if (tag_.empty() && byte == '{') {
+  if (!tag_.empty() || !find_mark({&byte, 1}, series_).is_none()) {
+    tag_ += byte;
+    return take_tag(parts);
+  }
+  take_unmarked(byte, parts);
+}
+
+// Takes a byte between calls that is not part of a mark.
+void CallFinder::take_unmarked(char byte, ReplyParts& parts) {
+  if (is_word_byte(byte) && series_.takes_name && form_.named_form().lead.empty()) {
+    series_.is_tentative = series_.is_tentative || !(series_.has_open_tag || form_.starts_bare());
+    begin_named_call();
+    return take_call(byte, parts);
+  }
+  if (byte == '{' && !rules_.tools.empty()) {
     const bool is_span = series_.has_fence && series_.calls == 0 && held_.find("```") == std::string::npos;
     series_.is_quoted = series_.is_quoted || is_span;
     series_.is_tentative = series_.is_tentative || is_span;
-    if (!series_.has_open_tag && series_.calls == 0 && !syntax_.call_open.empty()) {
+    if (!series_.has_open_tag && series_.calls == 0 && !(form_.is_json() && form_.starts_bare())) {
       series_.is_tentative = true;
       series_.lacks_end_tag =
           follows_colon_ || series_.is_in_code || (is_reasoning() && !series_.starts_text);
     }
+    series_.ends_content = false;
     call_ = read_json_call(rules_, series_.has_open_tag);
     return take_call(byte, parts);
   }
-  if (tag_.empty() && take_fence(byte)) return;
-  if (tag_.empty() && (is_blank(byte) || is_among(byte, series_.calls > 0 ? "[],;}" : "[],;"))) {
+  if (!series_.ends_content && take_fence(byte)) return;
+  if (is_blank(byte) || (!series_.ends_content && is_among(byte, series_.calls > 0 ? "[],;}" : "[],;"))) {
+    if (form_.is_list && is_among(byte, "[]")) series_.takes_name = byte == '[';
     if (!held_.empty() || byte == '[') held_ += byte;
     return;
   }
   tag_ += byte;
-  take_tag(parts);
+  give_up(parts);
 }
 
 // Consumes a code fence and its "json" label. Models may fence a whole answer, or the JSON in a call's tags.
@@ -90,37 +152,58 @@ bool CallFinder::take_fence(char byte) {
   return true;
 }
 
+// Waits for the longest mark that tag_ starts with.
 void CallFinder::take_tag(ReplyParts& parts) {
   if (series_.has_fence && !series_.has_open_tag) return give_up(parts);  // tags in a fence are only quoted
-  const ToolForm form = rules_.form;
-  const bool has_begun = series_.has_open_tag || series_.calls > 0;
-  const bool takes_other_mark = form == ToolForm::kGranite && (series_.starts_text || is_reasoning());
-  const bool takes_bare_lead = form == ToolForm::kQwenXml || form == ToolForm::kGemma;
-  const std::array<std::string_view, 4> tags{
-      syntax_.call_open, has_begun || takes_other_mark ? kCallOpen : "",
-      has_begun || takes_bare_lead ? syntax_.call_lead : "", has_begun ? syntax_.call_close : ""};
-  if (std::ranges::none_of(tags, [&](std::string_view tag) { return tag.starts_with(tag_); }))
-    return give_up(parts);
-  if (std::ranges::count(tags, tag_) == 0) return;
-  if (tag_ == syntax_.call_lead) {
-    // Gemma's lead, "call:", also occurs in prose.
-    if (!has_begun && (!series_.starts_line || form == ToolForm::kGemma)) series_.is_tentative = true;
-    call_ = syntax_.read_call(rules_, series_.has_open_tag);
-  } else if (tag_ == syntax_.call_close) {
-    series_.lacks_end_tag = false;
-    if (std::exchange(series_.has_fence, false)) code_ = {};
+  const Found found = find_mark(tag_, series_);
+  if (found.may_grow) return;
+  const std::string rest = tag_.substr(std::max<std::size_t>(found.size, 1));
+  if (found.size > 0) {
+    take_mark(found);
   } else {
-    series_.has_open_tag = series_.follows_open_tag = true;
+    take_unmarked(std::exchange(tag_, {})[0], parts);
   }
-  if (!held_.empty() || tag_ != syntax_.call_close) held_ += tag_;
+  for (const char byte : rest) dispatch(byte, parts);
+}
+
+// The answer has ended inside tag_. A model's end token may come before the last tag of a closing mark.
+void CallFinder::take_last_tag(Ending ending) {
+  const Found found = find_mark(tag_, series_);
+  if (found.size == trimmed(tag_).size() && found.role >= Role::kCloser) return take_mark(found);
+  if (ending != Ending::kByModel || !found.may_close || !is_among(trimmed(tag_).back(), ">]}`")) return;
+  take_mark({tag_.size(), series_.calls > 0 ? Role::kCloser : Role::kContentClose});
+}
+
+void CallFinder::take_mark(Found found) {
+  const bool closes = found.role >= Role::kCloser;
+  if (!held_.empty() || !closes || series_.calls == 0) held_ += tag_.substr(0, found.size);
   tag_.clear();
+  series_.ends_content = found.role == Role::kContentClose && series_.calls == 0 && !series_.has_open_tag;
+  series_.takes_name = !closes;
+  if (closes) {
+    series_.lacks_end_tag = false;
+    if (std::exchange(series_.has_fence, false) || (series_.calls > 0 && !series_.is_tentative)) code_ = {};
+    return;
+  }
+  const bool has_begun = series_.has_open_tag || series_.calls > 0;
+  if (found.role != Role::kLead || form_.lead_opens()) series_.has_open_tag = series_.follows_open_tag = true;
+  if (found.role != Role::kLead) return;
+  // A lead that is no tag also occurs in prose.
+  const bool is_sure = form_.lead_opens() || (series_.starts_line && form_.lead.starts_with('<'));
+  series_.is_tentative = series_.is_tentative || !(has_begun || is_sure);
+  begin_named_call();
+}
+
+void CallFinder::begin_named_call() {
+  const bool is_tagged = form_.named_form().style.kind == ArgumentStyle::Kind::kTags;
+  call_ = (is_tagged ? read_tagged_call : read_bracket_call)(rules_, series_.has_open_tag);
 }
 
 void CallFinder::take_call(char byte, ReplyParts& parts) {
   const CallReader::Status status = call_->take(byte, call_parts(parts));
   held_ += byte;
   // A call that is only mentioned may stay unfinished, and must not swallow the next one.
-  const std::string_view mark = syntax_.call_open;
+  const std::string_view mark = trimmed(trimmed(form_.open).empty() ? form_.call_open : form_.open);
   const bool is_abandoned =
       !is_in_call() && !mark.empty() && held_.size() > mark.size() && held_.ends_with(mark) &&
       (status == CallReader::Status::kEnded || held_[held_.size() - mark.size() - 1] == '\n');
@@ -134,6 +217,7 @@ void CallFinder::end_call(ReplyParts& parts) {
   call_.reset();
   ++series_.calls;
   series_.follows_open_tag = false;
+  series_.takes_name = trimmed(form_.call_open).empty();
   if (series_.is_tentative) {
     held_.resize(held_.size() - unread.size());
   } else {
@@ -148,12 +232,15 @@ void CallFinder::end_call(ReplyParts& parts) {
 // The series is not a call after all: writes the held bytes as text, and rescans a partial tag at their end.
 void CallFinder::give_up(ReplyParts& parts) {
   std::string text = std::exchange(held_, {}) + std::exchange(tag_, {});
-  std::string next;
-  if (const std::size_t last = text.rfind('<');
-      last != std::string::npos && last > text.find_first_not_of(kBlanks)) {
-    const std::string_view tail = std::string_view(text).substr(last);
-    if (syntax_.call_open.starts_with(tail) || syntax_.call_lead.starts_with(tail)) next = tail;
+  // Marks are short, so only the end of a long text is searched.
+  constexpr std::size_t kLongestOpener = 128;
+  std::size_t start = std::max(std::min(text.find_first_not_of(kBlanks), text.size() - 1) + 1,
+                               text.size() - std::min(text.size(), kLongestOpener));
+  for (; start < text.size(); ++start) {
+    const Found found = find_mark(std::string_view(text).substr(start), {});
+    if (found.may_grow || found.size == text.size() - start) break;
   }
+  const std::string next = text.substr(start);
   text.resize(text.size() - next.size());
   held_ = split_off_blanks(text);
   write_text(text, parts);

@@ -25,13 +25,17 @@ class CallReader {
   virtual void flush(ReplyParts& parts) = 0;
 };
 
-inline constexpr std::string_view kGemmaQuote = "<|\"|>";
-
-// `rules` must outlive these readers. This one starts at the opening brace.
+// `rules` must outlive these readers. This one starts at the opening brace of a JSON call.
 std::unique_ptr<CallReader> read_json_call(const ReplyRules& rules, bool has_open_tag);
-// Starts after "<function=".
-std::unique_ptr<CallReader> read_xml_call(const ReplyRules& rules, bool has_open_tag);
-// Starts after "call:".
-std::unique_ptr<CallReader> read_gemma_call(const ReplyRules& rules, bool has_open_tag);
+// These start at a call's head. The first reads tagged arguments, and the second those of any other style.
+std::unique_ptr<CallReader> read_tagged_call(const ReplyRules& rules, bool has_open_tag);
+std::unique_ptr<CallReader> read_bracket_call(const ReplyRules& rules, bool has_open_tag);
+
+// The marks that end a call whose brackets are still open.
+inline std::vector<std::string_view> end_tags_of(const CallForm& form) {
+  std::vector<std::string_view> tags = form.closers();
+  for (const std::string_view opener : form.openers()) tags.push_back(opener);
+  return tags;
+}
 
 }  // namespace forerun

@@ -6,11 +6,11 @@
 #include <string_view>
 #include <vector>
 
-#include "io/files.h"
+#include "text/reply/rules.h"
 
 namespace forerun {
 
-// What a request requires of its answer, independent of the model's ToolForm.
+// What a request requires of its answer, independent of the model's Syntax.
 struct ReplySpec {
   struct Call {
     std::string name;
@@ -46,5 +46,9 @@ inline Json except(const Json& format, const Json& forbidden) {
   return {{"type", "except"}, {"content", format}, {"forbidden", forbidden}};
 }
 inline Json text_with(const Json& format) { return sequence({text_without({}), format, text_without({})}); }
+
+// The format of the answers that `spec` allows: with reasoning and calls between marks, or in Harmony.
+Json tagged_format(const ReplyRules& rules, const ReplySpec& spec);
+Json harmony_format(const ReplyRules& rules, const ReplySpec& spec);
 
 }  // namespace forerun

@@ -3,7 +3,7 @@
 #include <memory>
 #include <string_view>
 
-#include "text/reply/syntax.h"
+#include "text/reply/parser.h"
 
 // Harmony, gpt-oss's format. An answer is a series of messages; the prompt ends in the first one's header:
 // <|start|>assistant<|channel|>analysis<|message|>...<|end|><|start|>assistant<|channel|>final<|message|>...
@@ -23,7 +23,6 @@ inline constexpr std::string_view kFinal = "<|channel|>final<|message|>";
 inline constexpr std::string_view kToFunction = "to=functions.";
 
 std::unique_ptr<ReplyParser> parse(const ReplyRules& rules);
-Json answer_format(const ReplyRules& rules, const ReplySpec& spec);
 // Gives each tool call its own message, followed by its result. Returns whether that added any message.
 bool separate_calls(Json& messages);
 // Rewrites a conversation as gpt-oss's template needs it. The messages must have passed normalize_messages().

@@ -2,13 +2,14 @@
 #include "text/reply/format.h"
 #include "text/reply/harmony.h"
 
-namespace forerun::harmony {
+namespace forerun {
 namespace {
 
 Json header_end() { return pattern(R"(( json| ?<\|constrain\|>json)?<\|message\|>)"); }
 
 // An answer has at most one call, since <|call|> is an EOS token.
-Json call_format(const ReplySpec& spec) {
+Json harmony_call_format(const ReplySpec& spec) {
+  using namespace harmony;
   const Json channel = sequence({literal(kChannel), pattern("commentary|analysis")});
   std::vector<Json> calls;
   calls.reserve(spec.calls.size());
@@ -22,7 +23,8 @@ Json call_format(const ReplySpec& spec) {
 
 }  // namespace
 
-Json answer_format(const ReplyRules& rules, const ReplySpec& spec) {
+Json harmony_format(const ReplyRules& rules, const ReplySpec& spec) {
+  using namespace harmony;
   const Json text = text_without({std::begin(kBreaks), std::end(kBreaks)});
   const Json next = literal(fmt::format("{}{}assistant", kEnd, kStart));
   const bool is_free = !spec.must_call && spec.content.is_null();
@@ -31,7 +33,7 @@ Json answer_format(const ReplyRules& rules, const ReplySpec& spec) {
 
   std::vector<Json> endings;
   if (!spec.calls.empty()) {
-    const Json call = call_format(spec);
+    const Json call = harmony_call_format(spec);
     // A preamble counts as content, so with a response format it is allowed only before a call.
     if (is_in_final) {
       endings.push_back(is_free ? sequence({text, next, call}) : sequence({next, call}));
@@ -53,4 +55,4 @@ Json answer_format(const ReplyRules& rules, const ReplySpec& spec) {
   return sequence(messages);
 }
 
-}  // namespace forerun::harmony
+}  // namespace forerun

@@ -1,18 +1,17 @@
 #include <nlohmann/json.hpp>
 
 #include "io/json_scanner.h"
+#include "text/reply/call_reader.h"
 #include "text/reply/json_repair.h"
-#include "text/reply/syntax.h"
 
 namespace forerun {
 namespace {
 
+// Reads a call that is one object, with the form's own keys or with `name` and `arguments`.
 class JsonCall final : public CallReader {
  public:
   JsonCall(const ReplyRules& rules, bool has_open_tag)
-      : rules_(rules),
-        has_open_tag_(has_open_tag),
-        repair_({syntax_of(rules.form).call_close, syntax_of(rules.form).call_open}) {}
+      : rules_(rules), form_(rules.syntax->calls), has_open_tag_(has_open_tag), repair_(end_tags_of(form_)) {}
 
   bool has_name() const override { return has_name_; }
   std::string_view unread() const override { return repair_.end_tag(); }
@@ -38,7 +37,19 @@ class JsonCall final : public CallReader {
  private:
   static constexpr int kFirstKeys = 4;  // `arguments` is streamed only if it is among this many first keys
 
-  static bool holds_arguments(const std::string& key) { return key == "arguments" || key == "parameters"; }
+  bool holds_arguments(const std::string& key) const {
+    return key == "arguments" || key == "parameters" || (form_.is_json() && key == form_.arguments_key);
+  }
+
+  // Renames the form's own keys to `name` and `arguments`.
+  Json with_usual_keys(Json call) const {
+    for (const auto& [own, usual] : {std::pair(form_.name_key, "name"), {form_.arguments_key, "arguments"}}) {
+      if (!form_.is_json() || own == usual || !call.contains(own)) continue;
+      call[usual] = Json(call[own]);
+      call.erase(own);
+    }
+    return call;
+  }
 
   Status take_repaired(char byte, ReplyParts& parts) {
     if (expects_value_ && !is_blank(byte)) {
@@ -60,7 +71,7 @@ class JsonCall final : public CallReader {
   // Emits the name if it is callable. Without an opening tag, only the name tells a call from a JSON answer.
   bool emit_name(const Json& call, ReplyParts& parts) {
     const Json name = call.value("name", Json());
-    has_name_ = name.is_string() && rules_.may_call(name.get<std::string>(), has_open_tag_);
+    has_name_ = name.is_string() && rules_.may_call(name.get<std::string>(), has_open_tag_, form_.is_json() && form_.starts_bare());
     if (has_name_) add_part(parts, ReplyPart::Kind::kCall, name.get<std::string>());
     return has_name_;
   }
@@ -70,8 +81,9 @@ class JsonCall final : public CallReader {
     const Json so_far = try_parse_json(text_ + "null}");
     if (!so_far.is_object()) return false;
     const std::string& key = std::prev(so_far.end()).key();
-    in_arguments_ = holds_arguments(key) && first == '{' && emit_name(so_far, parts);
-    return has_open_tag_ || holds_arguments(key) || key == "name" || key == "type";
+    in_arguments_ = holds_arguments(key) && first == '{' && emit_name(with_usual_keys(so_far), parts);
+    return has_open_tag_ || holds_arguments(key) || key == "name" || key == "type" ||
+           form_.head.find(dump_json(key)) != std::string::npos;
   }
 
   // The arguments of a call without `arguments`: those under a key such as `args`, or else its other fields.
@@ -95,6 +107,7 @@ class JsonCall final : public CallReader {
     Json call = try_parse_json(text_);
     if (!call.is_object()) return false;
     if (!call.contains("name") && call.value("function", Json()).is_object()) call = Json(call["function"]);
+    call = with_usual_keys(std::move(call));
     Json arguments =
         call.value("arguments", call.value("parameters", has_open_tag_ ? other_arguments(call) : Json()));
     if (arguments.is_string())
@@ -106,6 +119,7 @@ class JsonCall final : public CallReader {
   }
 
   const ReplyRules& rules_;
+  const CallForm& form_;
   bool has_open_tag_;
   JsonRepair repair_;
   JsonScanner scanner_;

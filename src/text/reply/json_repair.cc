@@ -1,21 +1,22 @@
 #include "text/reply/json_repair.h"
 
+#include <algorithm>
 #include <cctype>
 #include <nlohmann/json.hpp>
 
-#include "text/reply/call_reader.h"
+#include "text/reply/scanning.h"
 
 namespace forerun {
 namespace {
 
 // Whether `text`, which follows a comma in an object, starts with the next key or with the object's end.
 // Nullopt until there is enough text to tell.
-std::optional<bool> starts_member(std::string_view text) {
+std::optional<bool> starts_member(std::string_view text, bool is_python) {
   constexpr std::size_t kLongestKey = 256;
   const auto undecided = text.size() > kLongestKey ? std::optional(true) : std::nullopt;
   std::size_t at = text.find_first_not_of(kBlanks);
   if (at == std::string_view::npos) return undecided;
-  if (is_among(text[at], "}<")) return true;
+  if (is_among(text[at], is_python ? "})<" : "}<")) return true;
   if (const char quote = text[at]; is_among(quote, "\"'")) {
     for (++at; at < text.size() && text[at] != quote;) at += text[at] == '\\' ? 2 : 1;
     ++at;
@@ -24,7 +25,7 @@ std::optional<bool> starts_member(std::string_view text) {
       ++at;
   }
   at = text.find_first_not_of(kBlanks, at);
-  return at == std::string_view::npos ? undecided : std::optional(text[at] == ':');
+  return at == std::string_view::npos ? undecided : std::optional(is_among(text[at], is_python ? ":=" : ":"));
 }
 
 }  // namespace
@@ -32,7 +33,7 @@ std::optional<bool> starts_member(std::string_view text) {
 bool JsonRepair::take(char byte, std::string& json) {
   if (closers_.empty() && place_ == Place::kAfterValue) return true;  // replayed bytes may follow the value
   if (quote_.empty()) {
-    take_structure(byte, json);
+    take_structure(as_json(byte), json);
   } else if (is_after_quote_) {
     take_after_quote(byte, json);
   } else {
@@ -50,6 +51,14 @@ std::string JsonRepair::flush() {
   return json;
 }
 
+// Python's argument list is an object, and a tuple is a list.
+char JsonRepair::as_json(char byte) const {
+  if (!is_python_) return byte;
+  if (byte == '(' && word_.empty()) return closers_.empty() ? '{' : '[';
+  if (byte == ')' && std::ranges::count(word_, '(') <= std::ranges::count(word_, ')')) return closers_.back();
+  return byte == '=' && (place_ == Place::kAfterKey || (!word_.empty() && expects_key())) ? ':' : byte;
+}
+
 void JsonRepair::take_structure(char byte, std::string& json) {
   if (!word_.empty()) {
     const bool ends = is_among(byte, ",}\n") || byte == closers_.back() || (byte == ':' && expects_key());
@@ -58,7 +67,7 @@ void JsonRepair::take_structure(char byte, std::string& json) {
   }
   if (std::exchange(expects_second_brace_, false) && byte == '}') return;
   if (is_blank(byte)) {
-    if (!is_gemma_) gap_ += byte;
+    if (!respaces_) gap_ += byte;
   } else if (byte == '{' && expects_key() && place_ == Place::kBeforeItem && gap_.empty()) {
     doubled_depths_.push_back(closers_.size());  // Qwen2.5's template shows braces doubled
   } else if (byte == '}') {
@@ -68,10 +77,10 @@ void JsonRepair::take_structure(char byte, std::string& json) {
     if (closers_.back() == ']') close_bracket(json);
   } else if (byte == ',') {
     write_missing_value(json);
-    if (place_ == Place::kAfterValue) gap_ += is_gemma_ ? ", " : ",";
+    if (place_ == Place::kAfterValue) gap_ += respaces_ ? ", " : ",";
     place_ = Place::kBeforeItem;
   } else if (byte == ':' && place_ == Place::kAfterKey) {
-    json += std::exchange(gap_, {}) + (is_gemma_ ? ": " : ":");
+    json += std::exchange(gap_, {}) + (respaces_ ? ": " : ":");
     place_ = Place::kBeforeValue;
   } else if (byte == '"' || byte == '\'') {
     begin_string(byte == '"' ? "\"" : "'", json);
@@ -87,9 +96,9 @@ void JsonRepair::take_structure(char byte, std::string& json) {
 
 void JsonRepair::take_word(char byte, std::string& json) {
   word_ += byte;
-  if (is_gemma_ && word_ == kGemmaQuote) {
+  if (word_ == raw_quote_) {
     word_.clear();
-    return begin_string(kGemmaQuote, json);
+    return begin_string(raw_quote_, json);
   }
   for (const std::string_view tag : end_tags_) {
     if (tag.empty() || !word_.ends_with(tag)) continue;
@@ -102,7 +111,7 @@ void JsonRepair::take_word(char byte, std::string& json) {
 }
 
 void JsonRepair::take_string(char byte, std::string& json) {
-  if (quote_ != kGemmaQuote && (!held_.empty() || byte == '\\')) return take_escape(byte, json);
+  if (quote_ != raw_quote_ && (!held_.empty() || byte == '\\')) return take_escape(byte, json);
   if (byte != quote_[held_.size()]) append_escaped(json, std::exchange(held_, {}));
   if (byte != quote_[held_.size()]) {
     string_.last = byte;
@@ -150,9 +159,9 @@ std::optional<bool> JsonRepair::quote_closes(std::string_view after) const {
   if (string_.is_in_quotation && (string_.open_brackets > 0 || (byte == ',' && !is_in_object))) return false;
   if (place_ == Place::kAfterKey) return true;
   const bool holds_code = quote_.size() == 1 && (string_.open_brackets > 0 || string_.has_inner_quote);
-  if (byte == ',' && is_in_object && holds_code) return starts_member(after.substr(next + 1));
+  if (byte == ',' && is_in_object && holds_code) return starts_member(after.substr(next + 1), is_python_);
   const bool lacks_comma = byte == quote_[0] && next > 0;
-  return is_among(byte, ",}<") || byte == closers_.back() || lacks_comma;
+  return is_among(byte, ",}<") || byte == closers_.back() || (is_python_ && byte == ')') || lacks_comma;
 }
 
 void JsonRepair::take_after_quote(char byte, std::string& json) {
@@ -203,7 +212,7 @@ void JsonRepair::write_word(std::string& json) {
   begin_item(json);
   const std::string_view scalar = place_ == Place::kAfterKey ? "" : json_scalar(word);
   json += scalar.empty() ? dump_json(word) : std::string(scalar);
-  if (!is_gemma_) gap_ = blanks;
+  if (!respaces_) gap_ = blanks;
 }
 
 void JsonRepair::write_missing_value(std::string& json) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "io/files.h"
+#include "text/reply/argument_style.h"
 
 namespace forerun {
 
@@ -15,11 +16,13 @@ namespace forerun {
 // are still open at an end tag.
 class JsonRepair {
  public:
-  // In kGemma, strings may also lie between two kGemmaQuote, unescaped, and the output gets standard spacing.
-  enum class Dialect { kJson, kGemma };
-
-  explicit JsonRepair(std::vector<std::string_view> end_tags = {}, Dialect dialect = Dialect::kJson)
-      : end_tags_(std::move(end_tags)), is_gemma_(dialect == Dialect::kGemma) {}
+  // It also reads the other styles that have brackets, and gives their output standard spacing. The end tags
+  // and the style must outlive it.
+  explicit JsonRepair(std::vector<std::string_view> end_tags = {}, const ArgumentStyle& style = {})
+      : end_tags_(std::move(end_tags)),
+        raw_quote_(style.quote),
+        is_python_(style.kind == ArgumentStyle::Kind::kPython),
+        respaces_(style.kind != ArgumentStyle::Kind::kJson) {}
 
   // Appends to `json`, and returns whether the value has ended. The first byte must be an opening bracket.
   bool take(char byte, std::string& json);
@@ -31,6 +34,7 @@ class JsonRepair {
  private:
   enum class Place { kBeforeItem, kAfterKey, kBeforeValue, kAfterValue };
 
+  char as_json(char byte) const;
   void take_structure(char byte, std::string& json);
   void take_word(char byte, std::string& json);
   void take_string(char byte, std::string& json);
@@ -46,7 +50,9 @@ class JsonRepair {
   void close_bracket(std::string& json);
 
   std::vector<std::string_view> end_tags_;
-  bool is_gemma_;
+  std::string_view raw_quote_;  // if not empty, the mark on both sides of a string without escapes
+  bool is_python_;
+  bool respaces_;
   Place place_ = Place::kBeforeItem;
   std::string closers_;     // the closing bracket of each open object and list
   std::string gap_;         // blanks and a comma, held until an item follows them

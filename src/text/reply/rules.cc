@@ -4,17 +4,13 @@
 #include <nlohmann/json.hpp>
 
 #include "io/fields.h"
-#include "text/chat_template.h"
-#include "text/reply/syntax.h"
 
 namespace forerun {
 
-Thinking thinking_after(std::string_view prompt, std::string_view begun, const ChatTemplate& chat_template) {
-  const std::string_view open = syntax_of(chat_template).think_open;
-  const std::string_view close = syntax_of(chat_template).think_close;
-  const bool has_channels = syntax_of(chat_template).form == ToolForm::kHarmony;  // Harmony always reasons
-  if (!has_channels && !chat_template.mentions(open) && !chat_template.mentions(close))
-    return Thinking::kNever;
+Thinking thinking_after(std::string_view prompt, std::string_view begun, const Syntax& syntax) {
+  if (!syntax.may_think) return Thinking::kNever;
+  const std::string_view open = syntax.think_open;
+  const std::string_view close = syntax.think_close;
   if (begun.find(close) != std::string_view::npos) return Thinking::kNever;
   if (begun.find(open) != std::string_view::npos) return Thinking::kIsOpen;
   const auto trim_end = [](std::string_view text) {
@@ -50,13 +46,13 @@ const Tool* ReplyRules::find(std::string_view name) const {
   return found == tools.end() ? nullptr : &*found;
 }
 
-bool ReplyRules::may_call(std::string_view name, bool has_open_tag) const {
+bool ReplyRules::may_call(std::string_view name, bool has_open_tag, bool is_checked) const {
   const Tool* tool = find(name);
   // Pass on a tagged call of an unknown tool, for the client to report, unless it is named "..." or "<name>".
   if (tool == nullptr)
     return has_open_tag && name.find_first_not_of('.') != std::string_view::npos && !name.starts_with('<');
   // A strict tool's grammar begins at the opening tag, so without it nothing has checked the arguments.
-  return has_open_tag || !tool->is_strict || syntax_of(form).call_open.empty();
+  return has_open_tag || !tool->is_strict || is_checked;
 }
 
 }  // namespace forerun

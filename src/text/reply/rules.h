@@ -6,21 +6,9 @@
 #include <vector>
 
 #include "io/files.h"
+#include "text/reply/syntax.h"
 
 namespace forerun {
-
-class ChatTemplate;
-
-// How a model writes tool calls and reasoning. Each form has a Syntax.
-enum class ToolForm {
-  kUnknown,  // the template does not say, so the form is {"name": ..., "arguments": ...}
-  kHermes,   // <tool_call> {"name": ..., "arguments": ...} </tool_call>
-  kLlama,    // {"name": ..., "parameters": ...} as the whole answer
-  kGranite,  // <|tool_call|> [{"name": ..., "arguments": ...}]
-  kQwenXml,  // <tool_call> <function=...> <parameter=...> ... </parameter> </function> </tool_call>
-  kGemma,    // <|tool_call>call:...{key:<|"|>...<|"|>}<tool_call|>
-  kHarmony,  // <|channel|>commentary to=functions....<|message|>{...}<|call|>
-};
 
 enum class Thinking {
   kNever,
@@ -29,7 +17,7 @@ enum class Thinking {
 };
 
 // The state of reasoning at the end of `prompt`, whose last part is `begun`, the prefilled answer.
-Thinking thinking_after(std::string_view prompt, std::string_view begun, const ChatTemplate& chat_template);
+Thinking thinking_after(std::string_view prompt, std::string_view begun, const Syntax& syntax);
 
 struct Tool {
   std::string name;
@@ -43,13 +31,15 @@ std::vector<Tool> read_tools(const Json& tools);
 // How to parse one answer: the reasoning and tool calls that it may hold besides content.
 struct ReplyRules {
   Thinking thinking = Thinking::kNever;
-  ToolForm form = ToolForm::kUnknown;
+  std::shared_ptr<const Syntax> syntax = syntax_of(ToolForm::kUnknown);
   std::vector<Tool> tools;
   char answer_opener = 0;  // if not 0, the content's first byte after a preamble; see hold_preamble()
+  int earlier_calls = 0;   // the tool calls in the conversation so far
 
   const Tool* find(std::string_view name) const;
   // Whether text that looks like a call of `name`, with or without the opening tag, counts as a call.
-  bool may_call(std::string_view name, bool has_open_tag) const;
+  // `is_checked` says that a strict tool's grammar covers it even without that tag.
+  bool may_call(std::string_view name, bool has_open_tag, bool is_checked) const;
 };
 
 }  // namespace forerun

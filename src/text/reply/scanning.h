@@ -33,26 +33,24 @@ inline void add_part(ReplyParts& parts, ReplyPart::Kind kind, std::string_view t
   parts.back().text += text;
 }
 
-// Scans a stream for a tag, and holds back the blanks before it. The tag has no blank and no second '<'.
+// Scans a stream for a tag, and holds back the blanks before it.
 class TagScanner {
  public:
   // Appends to `passed` the bytes that cannot belong to the tag. Returns whether `byte` completes the tag.
   bool take(char byte, std::string_view tag, std::string& passed) {
-    if (byte != tag[matched_] && matched_ > 0) passed += flush(tag);
-    if (byte == tag[matched_]) return ++matched_ == tag.size();
-    blanks_ += byte;
-    if (!is_blank(byte)) passed += flush(tag);
-    return false;
+    for (start_ += byte; !tag.starts_with(start_); start_.erase(0, 1)) {
+      blanks_ += start_[0];
+      if (!is_blank(start_[0])) passed += std::exchange(blanks_, {});
+    }
+    return start_ == tag;
   }
 
   // Returns what is held back, and resets the scanner.
-  std::string flush(std::string_view tag) {
-    return std::exchange(blanks_, {}).append(tag.substr(0, std::exchange(matched_, 0)));
-  }
+  std::string flush() { return std::exchange(blanks_, {}) + std::exchange(start_, {}); }
 
  private:
   std::string blanks_;
-  std::size_t matched_ = 0;
+  std::string start_;  // the bytes that may become the tag
 };
 
 }  // namespace forerun

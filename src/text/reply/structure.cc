@@ -7,7 +7,6 @@
 #include "io/fields.h"
 #include "text/json_schema/compiler.h"
 #include "text/reply/format.h"
-#include "text/reply/syntax.h"
 
 namespace forerun {
 namespace {
@@ -75,22 +74,22 @@ std::optional<ReplyStructure> structure_of(const ReplyRules& rules, const Chat* 
   const bool has_strict_tool = std::ranges::any_of(rules.tools, &Tool::is_strict);
   if (!must_call && !has_strict_tool && !grammar) return std::nullopt;
 
-  const Syntax& syntax = syntax_of(rules.form);
-  ReplyStructure structure{.form = rules.form};
+  const auto format_of = rules.syntax->is_harmony ? harmony_format : tagged_format;
+  ReplyStructure structure{.syntax = rules.syntax};
   ReplySpec spec{
       .must_call = must_call,
       .is_single = chat != nullptr && (!chat->parallel_tool_calls || !chat->required_tool.empty())};
   if (chat != nullptr) spec.calls = allowed_calls(rules, *chat, must_call, structure);
   if (grammar && !must_call) {
     spec.content = content_format(*grammar, structure);
-    if (grammar->kind == Grammar::Kind::kJsonSchema && !spec.calls.empty() && !syntax.call_open.empty())
+    if (grammar->kind == Grammar::Kind::kJsonSchema && !spec.calls.empty() && !rules.syntax->calls.starts_bare())
       spec.opener = structure.answer_opener = opener_of(*structure.schemas.back().json);
     if (grammar->kind == Grammar::Kind::kEbnf) {
       structure.gbnf_tag = dump_json(
-          {{"type", "structural_tag"}, {"format", syntax.format(rules, {.content = spec.content})}});
+          {{"type", "structural_tag"}, {"format", format_of(rules, {.content = spec.content})}});
     }
   }
-  structure.format = std::make_shared<const Json>(syntax.format(rules, spec));
+  structure.format = std::make_shared<const Json>(format_of(rules, spec));
   return structure;
 }
 

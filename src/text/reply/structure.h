@@ -20,7 +20,7 @@ struct ReplyStructure {
 
   std::shared_ptr<const Json> format;  // see format.h
   std::vector<Schema> schemas;         // what schema_at() in the format refers to
-  ToolForm form = ToolForm::kUnknown;
+  std::shared_ptr<const Syntax> syntax;
   std::string gbnf_tag;    // for GBNF content: XGrammar's structural tag for answers without a call
   char answer_opener = 0;  // as in ReplyRules
 

@@ -9,7 +9,6 @@
 #include "io/fields.h"
 #include "text/automaton/regex.h"
 #include "text/json_schema/compiler.h"
-#include "text/reply/syntax.h"
 
 namespace forerun {
 namespace {
@@ -36,9 +35,9 @@ class StructureCompiler {
         stop_(std::move(stop)) {}
 
   Expr compile(const ReplyStructure& structure) {
-    const json_schema::Style style = syntax_of(structure.form).spelling.style;
+    const CallForm plain_json;
     for (const ReplyStructure::Schema& each : structure.schemas)
-      schemas_.push_back(e_.rule(schema(each, each.tool ? style : json_schema::Style::kJson)));
+      schemas_.push_back(e_.rule(schema(each, each.tool ? structure.syntax->calls : plain_json)));
     e_.set_budget(kStepsPerFormat, stop_);
     try {
       return format(*structure.format);
@@ -48,7 +47,7 @@ class StructureCompiler {
   }
 
  private:
-  Expr schema(const ReplyStructure::Schema& schema, json_schema::Style style) {
+  Expr schema(const ReplyStructure::Schema& schema, const CallForm& form) {
     const std::string owner =
         schema.tool ? "the schema of the tool " + quote(*schema.tool) : "the answer's schema";
     using json_schema::Subject;
@@ -58,7 +57,7 @@ class StructureCompiler {
     json_schema::Gaps gaps;
     const auto values_of = [&](const Json& json) {
       e_.set_budget(spare_steps_ + kStepsPerSchemaByte * std::ssize(dump_json(json)), stop_);
-      return json_schema::compile(json, style, subject, utf8_, json_, gaps);
+      return json_schema::compile(json, form, subject, utf8_, json_, gaps);
     };
     Expr values = automaton::kNothing;
     try {

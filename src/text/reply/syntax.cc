@@ -1,76 +1,90 @@
 #include "text/reply/syntax.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
-#include "text/chat_template.h"
 #include "text/reply/harmony.h"
-#include "text/reply/preamble_parser.h"
 
 namespace forerun {
 namespace {
 
-// The order matters: a template gets the first form for which it contains all the `signs`.
-const std::vector<Syntax>& all_syntaxes() {
-  static const std::vector<Syntax> all{
-      {.form = ToolForm::kHarmony,
-       .signs = {harmony::kChannel, harmony::kMessage},
-       .think_open = harmony::kAnalysis,
-       .think_close = harmony::kFinal,
-       .more_marks = {harmony::kStart, harmony::kChannel, harmony::kConstrain, harmony::kMessage,
-                      harmony::kEnd},
-       .ends = {harmony::kReturn, harmony::kCall},
-       .parse = harmony::parse,
-       .format = harmony::answer_format,
-       .adapt = harmony::adapt_conversation},
-      {.form = ToolForm::kGemma,
-       .signs = {"<|tool_call>"},
-       .think_open = "<|channel>thought",
-       .think_close = "<channel|>",
-       .call_open = "<|tool_call>",
-       .call_close = "<tool_call|>",
-       .call_lead = "call:",
-       .read_call = read_gemma_call,
-       .spelling = {"<|tool_call>call:", "", "<tool_call|>", json_schema::Style::kGemma, ""},
-       .more_marks = {"<|channel>", kGemmaQuote},
-       .ends = {"<turn|>", "<|tool_response>"}},
-      {.form = ToolForm::kQwenXml,
-       .signs = {"<function=", "<parameter="},
-       .call_open = kCallOpen,
-       .spelling = {"<tool_call>\n<function=", ">\n", "\n</function>\n</tool_call>",
-                    json_schema::Style::kXml}},
-      {.form = ToolForm::kGranite,
-       .signs = {"<|tool_call|>"},
-       .call_open = "<|tool_call|>",
-       .spelling = {.separator = ", "}},
-      {.form = ToolForm::kHermes,
-       .signs = {kCallOpen},
-       .call_open = kCallOpen,
-       .spelling = {.before_name = "<tool_call>\n{\"name\": ", .end = "}\n</tool_call>"}},
-      {.form = ToolForm::kLlama, .signs = {"ipython"}, .spelling = {.after_name = R"(, "parameters": )"}},
-      {.form = ToolForm::kUnknown}};
-  return all;
+Syntax llama_syntax() {
+  Syntax syntax{.calls = bare_json_form("parameters")};
+  syntax.calls.is_single = true;
+  return syntax;
+}
+
+Syntax make_syntax(ToolForm form) {
+  switch (form) {
+    case ToolForm::kHermes:
+      return {.calls = hermes_form()};
+    case ToolForm::kLlama:
+      return llama_syntax();
+    case ToolForm::kGranite:
+      return {.calls = granite_form()};
+    case ToolForm::kQwenXml:
+      return {.calls = qwen_xml_form()};
+    case ToolForm::kGemma:
+      return {.think_open = "<|channel>thought",
+              .think_close = "<channel|>",
+              .calls = gemma_form(),
+              .ends = {"<turn|>", "<|tool_response>"}};
+    case ToolForm::kPython:
+      return {.calls = python_form()};
+    case ToolForm::kHarmony:
+      return {.is_harmony = true,
+              .may_think = true,
+              .think_open = std::string(harmony::kAnalysis),
+              .think_close = std::string(harmony::kFinal),
+              .ends = {std::string(harmony::kReturn), std::string(harmony::kCall)}};
+    case ToolForm::kUnknown:
+      break;
+  }
+  return {.calls_note =
+              "the chat template's form of tool calls is unknown, so only a JSON object with name and "
+              "arguments is one"};
 }
 
 }  // namespace
 
-std::vector<std::string_view> Syntax::marks() const {
-  std::vector<std::string_view> all = more_marks;
-  for (const std::string_view tag : {think_open, think_close, call_open, call_close}) all.push_back(tag);
-  return all;
+std::string named_call_id(std::string_view name, int index) { return fmt::format("functions.{}:{}", name, index); }
+
+std::string Syntax::marks() const {
+  using namespace harmony;
+  if (is_harmony) return fmt::format("{} {} {} {} {}", kStart, kChannel, kConstrain, kMessage, kEnd);
+  const std::vector<std::string_view> all{
+      think_open,       think_close,           content_open,    content_close, calls.open,
+      calls.call_open,  calls.lead,            calls.head,      calls.foot,    calls.call_close,
+      calls.separator,  calls.close,           calls.postamble, calls.other_open,
+      calls.style.quote, calls.style.key_tag,  calls.style.value_end};
+  return fmt::format("{}", fmt::join(all, " "));
 }
 
-const Syntax& syntax_of(ToolForm form) { return *std::ranges::find(all_syntaxes(), form, &Syntax::form); }
-
-const Syntax& syntax_of(const ChatTemplate& chat_template) {
-  return *std::ranges::find_if(all_syntaxes(), [&](const Syntax& syntax) {
-    return std::ranges::all_of(syntax.signs,
-                               [&](std::string_view sign) { return chat_template.mentions(sign); });
-  });
+const std::shared_ptr<const Syntax>& syntax_of(ToolForm form) {
+  static const auto all = [] {
+    std::vector<std::shared_ptr<const Syntax>> made;
+    for (int each = 0; each <= static_cast<int>(ToolForm::kHarmony); ++each)
+      made.push_back(std::make_shared<const Syntax>(make_syntax(static_cast<ToolForm>(each))));
+    return made;
+  }();
+  return all[static_cast<int>(form)];
 }
 
-std::unique_ptr<ReplyParser> parse_reply(const ReplyRules& rules) {
-  std::unique_ptr<ReplyParser> parser = syntax_of(rules.form).parse(rules);
-  return rules.answer_opener == 0 ? std::move(parser) : hold_preamble(std::move(parser), rules.answer_opener);
+ToolForm form_mentioned_in(std::string_view source) {
+  const std::pair<ToolForm, std::vector<std::string_view>> signs[] = {
+      {ToolForm::kHarmony, {harmony::kChannel, harmony::kMessage}},
+      {ToolForm::kGemma, {"<|tool_call>"}},
+      {ToolForm::kQwenXml, {"<function=", "<parameter="}},
+      {ToolForm::kGranite, {"<|tool_call|>"}},
+      {ToolForm::kHermes, {"<tool_call>"}},
+      {ToolForm::kPython, {"List of tools: ", "<|im_start|>"}},  // LFM2's templates mention no mark of a call
+      {ToolForm::kLlama, {"ipython"}}};
+  for (const auto& [form, marks] : signs) {
+    if (std::ranges::all_of(marks, [&](auto mark) { return source.find(mark) != std::string_view::npos; }))
+      return form;
+  }
+  return ToolForm::kUnknown;
 }
 
 }  // namespace forerun

@@ -1,55 +1,56 @@
 #pragma once
 
 #include <memory>
-#include <string_view>
+#include <string>
 #include <vector>
 
-#include "text/json_schema/notation.h"
-#include "text/reply/call_reader.h"
-#include "text/reply/parser.h"
+#include "text/reply/call_form.h"
 
 namespace forerun {
 
-struct ReplySpec;
-
-// The most common opening tag. Granite 3.1 starts its answer with it too, though prompted with <|tool_call|>.
-inline constexpr std::string_view kCallOpen = "<tool_call>";
-
-// The parser and the format for every ToolForm but Harmony: reasoning and calls lie between tags in one text.
-std::unique_ptr<ReplyParser> parse_tagged(const ReplyRules& rules);
-Json tagged_format(const ReplyRules& rules, const ReplySpec& spec);
-
-// The tags, the parser and the grammar of one ToolForm.
-struct Syntax {
-  // How constrained decoding writes a call.
-  struct Spelling {
-    std::string_view before_name = R"({"name": )";
-    std::string_view after_name = R"(, "arguments": )";
-    std::string_view end = "}";
-    json_schema::Style style = json_schema::Style::kJson;  // of the arguments
-    std::string_view separator = "\n";
-  };
-
-  ToolForm form;
-  std::vector<std::string_view> signs;  // a chat template of this form contains all these strings
-  std::string_view think_open = "<think>";
-  std::string_view think_close = "</think>";
-  std::string_view call_open;  // empty where a call is the whole answer
-  std::string_view call_close = "</tool_call>";
-  // Between call_open and call_close, a call is either JSON, or call_lead and then what read_call parses.
-  std::string_view call_lead = "<function=";
-  std::unique_ptr<CallReader> (*read_call)(const ReplyRules&, bool has_open_tag) = read_xml_call;
-  Spelling spelling;
-  std::vector<std::string_view> more_marks;  // tokens other than the four tags that a parser must see
-  std::vector<std::string_view> ends;        // tokens that end an answer, whatever the model's files say
-  std::unique_ptr<ReplyParser> (*parse)(const ReplyRules&) = parse_tagged;
-  Json (*format)(const ReplyRules&, const ReplySpec&) = tagged_format;
-  void (*adapt)(Json& messages, Json& variables) = nullptr;  // rewrites a chat for this form's templates
-
-  std::vector<std::string_view> marks() const;  // the four tags and more_marks
+// The call ids that a chat template needs.
+enum class IdForm {
+  kAny,
+  kNineCharacters,  // nine letters or digits, as Mistral's templates demand
+  kNamed,           // functions.NAME:INDEX, because Kimi's templates write the id instead of the name
 };
 
-const Syntax& syntax_of(ToolForm form);
-const Syntax& syntax_of(const ChatTemplate& chat_template);
+std::string named_call_id(std::string_view name, int index);
+
+// How a model writes reasoning, content and tool calls. The parser and the grammar both follow it.
+struct Syntax {
+  bool is_harmony = false;  // gpt-oss's channels, which have a parser and a grammar of their own
+  bool may_think = false;
+  std::string think_open = "<think>";
+  std::string think_close = "</think>";
+  std::string content_open;  // most templates put no marks around the content
+  std::string content_close;
+  CallForm calls = bare_json_form("arguments");
+  bool writes_calls = true;  // the template shows the calls of earlier turns
+  IdForm id_form = IdForm::kAny;
+  std::vector<std::string> ends;  // tokens that end an answer, whatever the model's files say
+  // Notes on what the template writes and the parser cannot read back. Empty if there is nothing to say.
+  std::string calls_note;
+  std::string reasoning_note;
+
+  // All the marks, joined. The parser and the grammar must see the special tokens that occur in them.
+  std::string marks() const;
+};
+
+// The syntaxes that a template's source can give away by mentioning their marks.
+enum class ToolForm {
+  kUnknown,  // {"name": ..., "arguments": ...} as the whole answer
+  kHermes,   // <tool_call> {"name": ..., "arguments": ...} </tool_call>
+  kLlama,    // {"name": ..., "parameters": ...} as the whole answer
+  kGranite,  // <|tool_call|> [{"name": ..., "arguments": ...}]
+  kQwenXml,  // <tool_call> <function=...> <parameter=...> ... </parameter> </function> </tool_call>
+  kGemma,    // <|tool_call>call:...{key:<|"|>...<|"|>}<tool_call|>
+  kPython,   // <|tool_call_start|>[name(key="...")]<|tool_call_end|>
+  kHarmony,  // <|channel|>commentary to=functions....<|message|>{...}<|call|>
+};
+
+const std::shared_ptr<const Syntax>& syntax_of(ToolForm form);
+// The first form whose marks all occur in a template's `source`.
+ToolForm form_mentioned_in(std::string_view source);
 
 }  // namespace forerun

@@ -1,48 +1,41 @@
+#include <array>
 #include <nlohmann/json.hpp>
 
+#include "text/reply/call_head.h"
+#include "text/reply/mark.h"
 #include "text/reply/parameter_types.h"
-#include "text/reply/syntax.h"
 
 namespace forerun {
 namespace {
 
+// In Qwen's XML, these are </parameter>, </function>, </tool_call>, <tool_call>, <function=f> and <parameter=x>.
 // The three end tags are in the order in which a call has them.
-enum class XmlTag { kNone, kPartial, kValueEnd, kFunctionEnd, kCallEnd, kCall, kFunction, kKey };
+enum class CallTag { kNone, kPartial, kValueEnd, kFunctionEnd, kCallEnd, kCall, kFunction, kKey };
 
-constexpr std::size_t kLongestXmlTag = 256;
+bool is_end_tag(CallTag tag) { return tag >= CallTag::kValueEnd && tag <= CallTag::kCallEnd; }
 
-XmlTag xml_tag_of(std::string_view text) {
-  constexpr std::pair<std::string_view, XmlTag> kTags[] = {
-      {"</parameter>", XmlTag::kValueEnd}, {"</function>", XmlTag::kFunctionEnd},
-      {"</tool_call>", XmlTag::kCallEnd},  {kCallOpen, XmlTag::kCall},
-      {"<function=", XmlTag::kFunction},   {"<parameter=", XmlTag::kKey}};
-  for (const auto& [start, tag] : kTags) {
-    if (!start.starts_with(text) && !text.starts_with(start)) continue;
-    if (text.size() > kLongestXmlTag || (text.size() > 1 && is_among(text.back(), "\n<"))) break;
-    return text.ends_with('>') ? tag : XmlTag::kPartial;
-  }
-  return XmlTag::kNone;
-}
-
-// Models also write <function="f"> and <parameter="x">.
-std::string unquoted(const std::string& name) {
-  const bool is_quoted = name.size() > 2 && is_among(name[0], "\"'") && name.back() == name[0];
-  return is_quoted ? name.substr(1, name.size() - 2) : name;
-}
-
-bool is_end_tag(XmlTag tag) { return tag >= XmlTag::kValueEnd && tag <= XmlTag::kCallEnd; }
-
-// Parses Qwen's XML call. A value lies between two newlines, which are not part of it. Nothing is escaped and
-// models drop end tags, so a run of tags is held back until it is clearly markup and not part of the value.
-class XmlCall final : public CallReader {
+// Parses a call with tagged arguments, such as Qwen's XML. Nothing is escaped and models drop end tags, so a run
+// of tags is held back until it is clearly markup and not part of the value.
+class TaggedCall final : public CallReader {
  public:
-  XmlCall(const ReplyRules& rules, bool has_open_tag) : rules_(rules), has_open_tag_(has_open_tag) {}
+  TaggedCall(const ReplyRules& rules, bool has_open_tag)
+      : rules_(rules),
+        form_(rules.syntax->calls.named_form()),
+        style_(form_.style),
+        head_(rules, has_open_tag),
+        function_tag_(form_.lead.empty() ? "" : form_.lead + std::string(trimmed(form_.head))),
+        marks_{{{style_.value_end, CallTag::kValueEnd},
+                {trimmed(form_.foot), CallTag::kFunctionEnd},
+                {trimmed(trimmed(form_.call_close).empty() ? form_.close : form_.call_close), CallTag::kCallEnd},
+                {style_.key_tag, CallTag::kKey},
+                {function_tag_, CallTag::kFunction},
+                {trimmed(form_.call_open), CallTag::kCall}}} {}
 
   bool has_name() const override { return state_ == State::kValue || state_ == State::kEnded; }
   std::string_view unread() const override { return tag_; }
 
   Status take(char byte, ReplyParts& parts) override {
-    if (state_ == State::kName) return take_name(byte);
+    if (state_ == State::kName) return take_name(byte, parts);
     if (state_ == State::kAfterName) return take_after_name(byte, parts);
     take_value(byte, parts);
     return state_ == State::kEnded ? Status::kEnded : Status::kIncomplete;
@@ -82,8 +75,8 @@ class XmlCall final : public CallReader {
     std::string blanks;  // white space before `run`, held back
     std::string run;     // consecutive tags and white space, held back
     std::string stray;   // text after the end tag of a number, boolean or null, held back
-    XmlTag first_tag = XmlTag::kNone;
-    XmlTag last_tag = XmlTag::kNone;
+    CallTag first_tag = CallTag::kNone;
+    CallTag last_tag = CallTag::kNone;
     bool has_begun = false;
     bool is_inline = true;  // no newline follows its key
     bool has_crlf = false;
@@ -102,34 +95,34 @@ class XmlCall final : public CallReader {
     write(json, parts);
   }
 
-  Status take_name(char byte) {
-    if (byte == '\n' || byte == '<') return Status::kNoCall;
-    if (byte == '>') {
-      const std::string bare = unquoted(name_);
-      if (const Tool* tool = rules_.find(bare); tool != nullptr && !tool->is_strict) name_ = bare;
-      // In Qwen's XML form, a strict tool's grammar also covers a call without the opening tag.
-      const bool is_checked = rules_.form == ToolForm::kQwenXml && rules_.find(name_) != nullptr;
-      if (!is_checked && !rules_.may_call(name_, has_open_tag_)) return Status::kNoCall;
-      state_ = State::kAfterName;
-    } else {
-      name_ += byte;
+  CallTag tag_of(std::string_view text) const {
+    for (const auto& [mark, tag] : marks_) {
+      const MarkMatch match = match_mark(mark, text);
+      if (!match.is_none()) return match.is_whole() ? tag : CallTag::kPartial;
     }
-    return Status::kIncomplete;
+    return CallTag::kNone;
+  }
+
+  Status take_name(char byte, ReplyParts& parts) {
+    const Status status = head_.take(byte);
+    if (status != Status::kEnded) return status;
+    state_ = State::kAfterName;
+    return head_.unread().empty() ? Status::kIncomplete : take_after_name(byte, parts);
   }
 
   // If prose follows <function=name>, the model was only mentioning it.
   Status take_after_name(char byte, ReplyParts& parts) {
     if (tag_.empty() && is_blank(byte)) return Status::kIncomplete;
-    const XmlTag tag = xml_tag_of(tag_ += byte);
-    if (tag == XmlTag::kValueEnd) tag_.clear();  // ignore a stray </parameter>
-    if (tag == XmlTag::kPartial || tag == XmlTag::kValueEnd) return Status::kIncomplete;
-    if (tag != XmlTag::kKey && !is_end_tag(tag)) return Status::kNoCall;
+    const CallTag tag = tag_of(tag_ += byte);
+    if (tag == CallTag::kValueEnd) tag_.clear();  // ignore a stray </parameter>
+    if (tag == CallTag::kPartial || tag == CallTag::kValueEnd) return Status::kIncomplete;
+    if (tag != CallTag::kKey && !is_end_tag(tag)) return Status::kNoCall;
     emit_name(parts);
-    if (tag == XmlTag::kKey) {
+    if (tag == CallTag::kKey) {
       begin_value(parts);
       return Status::kIncomplete;
     }
-    if (tag == XmlTag::kFunctionEnd) tag_.clear();
+    if (tag == CallTag::kFunctionEnd) tag_.clear();
     end_call(parts);
     return Status::kEnded;
   }
@@ -138,23 +131,37 @@ class XmlCall final : public CallReader {
     if (!value_.stray.empty()) return take_stray(byte, parts);
     const bool starts_crlf = value_.is_inline && value_.text.empty() && value_.run.empty() && tag_.empty() &&
                              value_.blanks == "\r";
-    if ((!std::exchange(value_.has_begun, true) || starts_crlf) && byte == '\n') {
+    if ((!std::exchange(value_.has_begun, true) || starts_crlf) && byte == '\n' && style_.pads_values) {
       value_.is_inline = false;
       value_.has_crlf = !std::exchange(value_.blanks, {}).empty();
       return;
     }
-    if (!tag_.empty() && xml_tag_of(tag_ + byte) == XmlTag::kNone) release(parts);
+    if (!tag_.empty() && tag_of(tag_ + byte) == CallTag::kNone) return retake(byte, parts);
     if (tag_.empty() && is_blank(byte))
       return (value_.run.empty() ? value_.blanks : value_.run).push_back(byte);
-    const XmlTag tag = xml_tag_of(tag_ += byte);
+    const CallTag tag = tag_of(tag_ += byte);
     const bool is_scalar =
         (value_types() & (parameter::kText | parameter::kWord | parameter::kArray | parameter::kObject)) == 0;
-    if (tag == XmlTag::kNone && is_scalar && is_end_tag(value_.first_tag)) {
+    if (tag == CallTag::kNone && is_scalar && is_end_tag(value_.first_tag)) {
       value_.stray = std::exchange(tag_, {});  // no number or constant holds a tag, so the value has ended
-    } else if (tag == XmlTag::kNone) {
+    } else if (tag == CallTag::kNone) {
       release(parts);
-    } else if (tag != XmlTag::kPartial) {
+    } else if (tag != CallTag::kPartial) {
       take_tag(tag, parts);
+    }
+  }
+
+  // The held-back bytes are no tag, but one may start after the first of them.
+  void retake(char byte, ReplyParts& parts) {
+    const std::string rest = tag_.substr(1) + byte;
+    tag_.resize(1);
+    release(parts);
+    for (const char each : rest) {
+      if (state_ == State::kEnded) {
+        tag_ += each;
+      } else {
+        take_value(each, parts);
+      }
     }
   }
 
@@ -162,29 +169,31 @@ class XmlCall final : public CallReader {
   void take_stray(char byte, ReplyParts& parts) {
     constexpr std::size_t kMaxStrayBytes = 32;
     std::string& stray = value_.stray += byte;
-    const std::size_t start = std::min(stray.rfind('<'), stray.size());
-    const XmlTag tag = start < stray.size() ? xml_tag_of(stray.substr(start)) : XmlTag::kNone;
-    if (tag == XmlTag::kKey || tag == XmlTag::kFunctionEnd || tag == XmlTag::kCallEnd) {
+    std::size_t start = 0;
+    const auto is_text = [](CallTag tag) { return tag == CallTag::kNone || tag == CallTag::kValueEnd; };
+    while (start < stray.size() && is_text(tag_of(stray.substr(start)))) ++start;
+    const CallTag tag = start < stray.size() ? tag_of(stray.substr(start)) : CallTag::kNone;
+    if (tag == CallTag::kKey || tag == CallTag::kFunctionEnd || tag == CallTag::kCallEnd) {
       tag_ = std::exchange(stray, {}).substr(start);
       take_tag(tag, parts);
-    } else if (tag == XmlTag::kCall || tag == XmlTag::kFunction ||
-               (tag == XmlTag::kPartial ? start : stray.size()) > kMaxStrayBytes) {
+    } else if (tag == CallTag::kCall || tag == CallTag::kFunction ||
+               (tag == CallTag::kPartial ? start : stray.size()) > kMaxStrayBytes) {
       tag_ = stray;
       end_value(parts);
       end_call(parts);
     }
   }
 
-  void take_tag(XmlTag tag, ReplyParts& parts) {
-    if (value_.is_in_example || (value_.last_tag == XmlTag::kFunction && tag == XmlTag::kKey)) {
+  void take_tag(CallTag tag, ReplyParts& parts) {
+    if (value_.is_in_example || (value_.last_tag == CallTag::kFunction && tag == CallTag::kKey)) {
       value_.has_example = true;
-      value_.is_in_example = tag != XmlTag::kFunctionEnd;
+      value_.is_in_example = tag != CallTag::kFunctionEnd;
       return release(parts);
     }
     // A repeated </parameter> may belong to a string value. After any other type it is dropped.
-    if (tag == XmlTag::kValueEnd && tag == value_.last_tag && (value_types() & parameter::kText) == 0)
+    if (tag == CallTag::kValueEnd && tag == value_.last_tag && (value_types() & parameter::kText) == 0)
       return tag_.clear();
-    const bool continues_run = tag == XmlTag::kKey ? value_.last_tag == XmlTag::kValueEnd
+    const bool continues_run = tag == CallTag::kKey ? value_.last_tag == CallTag::kValueEnd
                                                    : is_end_tag(value_.last_tag) && tag > value_.last_tag;
     if (!continues_run && !value_.run.empty()) {
       std::string blanks = split_off_blanks(value_.run);
@@ -193,12 +202,12 @@ class XmlCall final : public CallReader {
       value_.blanks = std::move(blanks);
       tag_ = std::move(own);
     }
-    if (tag == XmlTag::kKey ? opens_next_value() : continues_run && run_is_markup()) {
+    if (tag == CallTag::kKey ? opens_next_value() : continues_run && run_is_markup()) {
       end_value(parts);
-      if (tag == XmlTag::kFunctionEnd) tag_.clear();
-      return tag == XmlTag::kKey ? begin_value(parts) : end_call(parts);
+      if (tag == CallTag::kFunctionEnd) tag_.clear();
+      return tag == CallTag::kKey ? begin_value(parts) : end_call(parts);
     }
-    if (!is_end_tag(tag) && tag != XmlTag::kFunction) return release(parts);
+    if (!is_end_tag(tag) && tag != CallTag::kFunction) return release(parts);
     if (value_.run.empty()) value_.first_tag = tag;
     value_.last_tag = tag;
     value_.run += std::exchange(tag_, {});
@@ -211,15 +220,15 @@ class XmlCall final : public CallReader {
 
   // Whether the held-back tags are the call's markup, and not text in the value.
   bool run_is_markup() const {
-    if (value_.first_tag == XmlTag::kValueEnd) return run_starts_line() || is_among('\n', value_.run);
+    if (value_.first_tag == CallTag::kValueEnd) return run_starts_line() || is_among('\n', value_.run);
     return run_starts_line() && !value_.has_example;
   }
 
-  // Whether <parameter=key> starts the next value. Without a clear </parameter> first, the key must be new,
-  // and declared if the current one is.
+  // Whether <parameter=key> starts the next value. Without a clear </parameter> first, that takes a form with
+  // padded values and a new key, which must be declared if the current one is.
   bool opens_next_value() const {
     if (!value_.run.empty() && run_is_markup()) return true;
-    if (value_.run.empty() && !run_starts_line()) return false;
+    if (!style_.pads_values || (value_.run.empty() && !run_starts_line())) return false;
     const std::string key = key_in_tag();
     return key != value_.key && !earlier_.contains(key) && (!value_.types || types_of(key));
   }
@@ -227,9 +236,17 @@ class XmlCall final : public CallReader {
   parameter::Types value_types() const { return value_.types.value_or(parameter::kAny); }
 
   std::string key_in_tag() const {
-    const std::size_t start = tag_.find('=') + 1;
-    const std::string key = tag_.substr(start, tag_.size() - start - 1);
-    return tool_ != nullptr && tool_->is_strict ? key : unquoted(key);
+    const std::string_view key = match_mark(style_.key_tag, tag_).name;
+    return tool_ != nullptr && tool_->is_strict ? std::string(key) : unquoted(key);
+  }
+
+  // The key's tag may say whether the value is a string. Otherwise only the schema does.
+  std::optional<parameter::Types> types_in_tag() const {
+    constexpr parameter::Types kJson = parameter::kAny & ~(parameter::kText | parameter::kWord);
+    const std::string_view type = match_mark(style_.key_tag, tag_).word;
+    if (style_.quotes_strings) return kJson;
+    if (style_.text_type.empty()) return types_of(key_in_tag());
+    return type == style_.text_type ? parameter::kText : kJson;
   }
 
   std::optional<parameter::Types> types_of(const std::string& key) const {
@@ -237,13 +254,13 @@ class XmlCall final : public CallReader {
   }
 
   void emit_name(ReplyParts& parts) {
-    tool_ = rules_.find(name_);
-    add_part(parts, ReplyPart::Kind::kCall, name_);
+    tool_ = rules_.find(head_.name());
+    add_part(parts, ReplyPart::Kind::kCall, head_.name());
     write("{", parts);
   }
 
   void begin_value(ReplyParts& parts) {
-    value_ = {.key = key_in_tag(), .types = types_of(key_in_tag())};
+    value_ = {.key = key_in_tag(), .types = types_in_tag()};
     tag_.clear();
     state_ = State::kValue;
     write((earlier_.empty() ? "" : ", ") + dump_json(value_.key) + ": ", parts);
@@ -265,15 +282,16 @@ class XmlCall final : public CallReader {
   void release(ReplyParts& parts) {
     add_to_value(value_.blanks + value_.run + tag_, parts);
     value_.blanks = value_.run = tag_ = "";
-    value_.first_tag = value_.last_tag = XmlTag::kNone;
+    value_.first_tag = value_.last_tag = CallTag::kNone;
   }
 
   void end_value(ReplyParts& parts) {
-    if (value_.blanks.ends_with('\n')) value_.blanks.pop_back();
+    if (style_.pads_values && value_.blanks.ends_with('\n')) value_.blanks.pop_back();
     if (value_.has_crlf && value_.blanks.ends_with('\r')) value_.blanks.pop_back();
     add_to_value(value_.blanks, parts);
     write(value_.streams ? "\"" : parameter::to_json(value_.text, value_types()), parts);
-    earlier_[value_.key] = value_.text.substr(0, kLongestXmlTag);
+    constexpr std::size_t kLongestOption = 256;  // of a tagged union
+    earlier_[value_.key] = value_.text.substr(0, kLongestOption);
   }
 
   void end_last_value(ReplyParts& parts) {
@@ -289,9 +307,12 @@ class XmlCall final : public CallReader {
   }
 
   const ReplyRules& rules_;
-  bool has_open_tag_;
+  const CallForm& form_;
+  const ArgumentStyle& style_;
+  CallHead head_;
+  std::string function_tag_;                                  // the lead and the head
+  std::array<std::pair<std::string_view, CallTag>, 6> marks_;  // where two could match, the first counts
   State state_ = State::kName;
-  std::string name_;
   const Tool* tool_ = nullptr;
   std::string tag_;  // the bytes that may become a tag
   Value value_;
@@ -300,8 +321,8 @@ class XmlCall final : public CallReader {
 
 }  // namespace
 
-std::unique_ptr<CallReader> read_xml_call(const ReplyRules& rules, bool has_open_tag) {
-  return std::make_unique<XmlCall>(rules, has_open_tag);
+std::unique_ptr<CallReader> read_tagged_call(const ReplyRules& rules, bool has_open_tag) {
+  return std::make_unique<TaggedCall>(rules, has_open_tag);
 }
 
 }  // namespace forerun

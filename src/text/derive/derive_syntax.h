@@ -1,0 +1,18 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "text/chat_template.h"
+#include "text/reply/syntax.h"
+
+namespace forerun {
+
+// Finds how a model writes reasoning, content and tool calls, by rendering probe turns with its template and
+// reading off the marks. A mark is kept only if the parser then reads the probes back. What the template does
+// not write comes from the marks that its source mentions. `end_tokens` are the model's EOS tokens, as text.
+std::shared_ptr<const Syntax> derive_syntax(const ChatTemplate& chat_template,
+                                            const std::vector<std::string>& end_tokens);
+
+}  // namespace forerun
