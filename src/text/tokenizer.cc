@@ -6,6 +6,7 @@
 #include "io/files.h"
 #include "text/bpe/characters.h"
 #include "text/bpe/pipeline.h"
+#include "text/bpe/tiktoken_file.h"
 #include "text/utf8.h"
 
 namespace forerun {
@@ -45,9 +46,19 @@ void spell_out_added_tokens(const bpe::Pipeline& pipeline, std::vector<Token>& t
 Tokenizer::Tokenizer(const std::filesystem::path& tokenizer_json)
     : Tokenizer(read_file(tokenizer_json), tokenizer_json.string()) {}
 
+std::optional<std::string> Tokenizer::file_among(const ModelFiles& files) {
+  for (const char* name : {"tokenizer.json", bpe::kTiktokenFile}) {
+    if (files.has(name)) return name;
+  }
+  return std::nullopt;
+}
+
 std::optional<Tokenizer> Tokenizer::load(const ModelFiles& files) {
-  if (!files.has("tokenizer.json")) return std::nullopt;
-  return Tokenizer(files.text("tokenizer.json"), files.source("tokenizer.json"));
+  const std::optional<std::string> name = file_among(files);
+  if (!name) return std::nullopt;
+  if (*name == bpe::kTiktokenFile)
+    return Tokenizer(std::make_shared<const bpe::Pipeline>(bpe::read_tiktoken_file(files)));
+  return Tokenizer(files.text(*name), files.source(*name));
 }
 
 Tokenizer::Tokenizer(std::string text, const std::string& source) {

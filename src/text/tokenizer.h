@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "forerun/token.h"
@@ -17,11 +18,13 @@ namespace bpe {
 struct Pipeline;
 }
 
-// The BPE tokenizer that a Hugging Face tokenizer.json describes. Thread-safe.
+// The BPE tokenizer that a Hugging Face tokenizer.json, or Kimi's tiktoken.model, describes. Thread-safe.
 class Tokenizer {
  public:
   // Refuses a file that is damaged or uses an unsupported component.
   explicit Tokenizer(const std::filesystem::path& tokenizer_json);
+  // The name of the file that load() reads: tokenizer.json, else tiktoken.model. Nullopt without either.
+  static std::optional<std::string> file_among(const ModelFiles& files);
   // Nullopt if the model has no tokenizer.
   static std::optional<Tokenizer> load(const ModelFiles& files);
 
@@ -57,6 +60,7 @@ class Tokenizer {
   friend class Detokenizer;
 
   Tokenizer(std::string text, const std::string& source);
+  explicit Tokenizer(std::shared_ptr<const bpe::Pipeline> pipeline) : pipeline_(std::move(pipeline)) {}
 
   std::optional<std::string_view> spelling(Token token) const;
 

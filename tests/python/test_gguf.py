@@ -34,7 +34,7 @@ from test_models import (
 )
 from test_tokenizer import probe  # noqa: F401
 from tiny_models import BOS, END_OF_TURN, EOS, TEMPLATE, VOCABULARY, make_model, save_tokenizer
-from tokenizer_families import FAMILIES, FRAGMENTS, byte_level_family, random_texts, split, words
+from tokenizer_families import FAMILIES, FRAGMENTS, byte_level_family, random_texts, split, template, words
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
@@ -310,6 +310,26 @@ def sentencepiece():
     return file
 
 
+def revealing(*steps, **options):
+    """Trained on whole texts, so that merges cross any cut that is left out. Some merges are then dropped,
+    which leaves words that only ignore_merges reaches."""
+    file = byte_level_family(texts=random_texts(1, 200), **options)
+    file["pre_tokenizer"]["pretokenizers"][:0] = steps
+    del file["model"]["merges"][::5]
+    return file
+
+
+def steps_of(family):
+    return FAMILIES[family]()["pre_tokenizer"]["pretokenizers"][:-1]
+
+
+def deepseek_llm():
+    """The published class of letters is shortened to the ranges that the texts use."""
+    letters = split("\\s?[A-Za-zµÀ-ÖØ-öø-ƺǄ-ʓΑ-ΡΣ-ϵϷ-ҁḀ-ἕ\u212a-ℭﬀ-ﬆ]+")
+    newlines, _, *rest = steps_of("deepseek_coder")
+    return revealing(newlines, letters, *rest)
+
+
 def published(model):
     return lambda: json.loads(Path(hf_hub_download(model, "tokenizer.json")).read_bytes())
 
@@ -324,6 +344,16 @@ TOKENIZERS = {
     "default": unnamed,
     None: sentencepiece,
     "gemma4": FAMILIES["gemma"],
+    "deepseek-llm": deepseek_llm,
+    "deepseek-v3": lambda: revealing(*steps_of("deepseek_v3")),
+    "joyai-llm": lambda: revealing(*steps_of("deepseek_v3")),
+    "glm4": lambda: revealing(words(r"\p{N}{1,3}"), ignore_merges=True),
+    "smaug-bpe": lambda: revealing(words(r"\p{N}{1,3}"), ignore_merges=True),
+    "lfm2": lambda: revealing(words(r"\p{N}{1,3}"), post_processor=template("<s>", "A")),
+    "minimax-m2": lambda: revealing(*steps_of("o200k"), normalizer={"type": "NFC"}),
+    "pixtral": lambda: revealing(
+        *steps_of("tekken"), post_processor=template("<s>", "A"), ignore_merges=True
+    ),
     "smollm": published("HuggingFaceTB/SmolLM2-135M-Instruct"),
     "refact": published("ibm-granite/granite-3.1-1b-a400m-instruct"),
     "gpt-2": published("openai-community/gpt2"),
@@ -437,6 +467,36 @@ def test_harmony_and_gemma_end_their_turns(forerun, twins, tmp_path):
     }
     report = forerun("inspect", twins.write(tmp_path / "m.gguf", metadata), "--draft", "none").stdout
     assert f"end tokens [{EOS}, 259, 261, 262]" in report
+
+
+@pytest.mark.parametrize(
+    "ends, others",
+    [
+        (["<|user|>", "<|observation|>"], ["<|assistant|>"]),  # GLM
+        (["<|end|>"], ["<|user|>"]),  # Phi
+        (["<|return|>", "<|call|>"], ["<|end|>"]),  # gpt-oss
+        (["<end_of_turn>"], ["<start_of_turn>"]),  # Gemma 3
+        (["[EOS]", "[EOT]"], ["[BOS]"]),  # Kimi
+        (["[e~[", "<｜end▁of▁sentence｜>"], ["]~b]"]),  # MiniMax and DeepSeek
+    ],
+)
+def test_other_families_end_their_turns(forerun, twins, tmp_path, ends, others):
+    metadata = {
+        "tokenizer.ggml.tokens": twins.metadata["tokenizer.ggml.tokens"][:259] + ends + others,
+        "tokenizer.ggml.token_type": twins.metadata["tokenizer.ggml.token_type"][:259]
+        + [3] * len(ends + others),
+    }
+    report = forerun("inspect", twins.write(tmp_path / "m.gguf", metadata), "--draft", "none").stdout
+    assert f"end tokens {[EOS, *range(259, 259 + len(ends))]}" in report
+
+
+@pytest.mark.parametrize("kind, ends", [(3, [EOS, END_OF_TURN]), (4, [END_OF_TURN])])
+def test_only_a_control_token_spelled_as_llama_2s_eos_ends_a_turn(forerun, twins, tmp_path, kind, ends):
+    types = list(twins.metadata["tokenizer.ggml.token_type"])
+    types[EOS] = kind
+    metadata = {"tokenizer.ggml.token_type": types, "tokenizer.ggml.eos_token_id": END_OF_TURN}
+    report = forerun("inspect", twins.write(tmp_path / "m.gguf", metadata), "--draft", "none").stdout
+    assert f"end tokens {ends}" in report
 
 
 def test_a_file_drafts_and_is_drafted_for(forerun, twins, tmp_path, device):

@@ -135,6 +135,12 @@ def test_downloads_what_it_needs_once(hub, probe):
     assert asked(hub) == ["HEAD main/config.json"]
 
 
+def test_downloads_a_tiktoken_vocabulary(hub, probe):
+    configs = {"config.json": b"{}", "tokenizer_config.json": b"[2]", "tiktoken.model": b"AA== 0"}
+    hub.publish(configs | {"model.safetensors": WEIGHTS})
+    assert contents(probe.folder(REPO, "--no-weights")) == configs
+
+
 def test_configs_alone_and_weights_later(hub, probe):
     assert contents(probe.folder(REPO, "--no-weights")) == CONFIGS
     hub.requests.clear()

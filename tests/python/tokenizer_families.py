@@ -65,7 +65,7 @@ def template(*names):
     return {"type": "TemplateProcessing", "single": items, "pair": items, "special_tokens": special}
 
 
-def train(pipeline, alphabet=(), byte_tokens=(), **options):
+def train(pipeline, alphabet=(), byte_tokens=(), texts=None, **options):
     empty = pipeline | {"model": {"type": "BPE", "vocab": {}, "merges": []}}
     tokenizer = Tokenizer.from_str(json.dumps(empty))
     trainer = trainers.BpeTrainer(
@@ -75,7 +75,7 @@ def train(pipeline, alphabet=(), byte_tokens=(), **options):
         show_progress=False,
     )
     # The rest of the fragments stay unseen, for byte fallback.
-    tokenizer.train_from_iterator(random_texts(0, 300, FRAGMENTS[:-35]), trainer)
+    tokenizer.train_from_iterator(texts or random_texts(0, 300, FRAGMENTS[:-35]), trainer)
     file = json.loads(tokenizer.to_str())
     vocab = file["model"]["vocab"]
     for byte in byte_tokens:

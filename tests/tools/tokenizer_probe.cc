@@ -21,7 +21,7 @@ using nlohmann::json;
 json answer(const json& request, std::optional<Tokenizer>& tokenizer) {
   if (request.contains("load")) {
     const std::filesystem::path path = request.at("load").get<std::string>();
-    tokenizer = path.extension() == ".gguf" ? Tokenizer::load(path) : Tokenizer(path);
+    tokenizer = path.extension() == ".gguf" || is_directory(path) ? Tokenizer::load(path) : Tokenizer(path);
     return tokenizer ? tokenizer->size() : 0;
   }
   if (!tokenizer) fail("no tokenizer is loaded");

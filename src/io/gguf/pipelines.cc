@@ -16,7 +16,16 @@ struct PreTokenizerSpec {
   bool uses_nfc = false;
   bool ignores_merges = false;
   bool adds_bos = false;
+  bool merges_by_id = false;
 };
+
+// Most of the letters that have case, as DeepSeek-V2 lists them. Those that NFC would change, or that are
+// written from right to left, are escaped.
+constexpr const char* kDeepSeekLetters =
+    R"(A-Za-zµÀ-ÖØ-öø-ƺƼ-ƿǄ-ʓʕ-ʯͰ-ͳͶͷͻ-ͽͿΆΈ-ΊΌΎ-ΡΣ-ϵϷ-ҁҊ-ԯԱ-ՖႠ-ჅᎠ-Ᏽᏸ-ᏽᲐ-ᲺᲽ-Ჿᴀ-ᴫᵫ-ᵷᵹ-ᶚ)"
+    R"(Ḁ-ἕἘ-Ἕἠ-ὅὈ-Ὅὐ-ὗὙὛὝὟ-\x{1F7D}ᾀ-ᾴᾶ-ᾼ\x{1FBE}ῂ-ῄῆ-ῌῐ-\x{1FD3}ῖ-\x{1FDB}ῠ-Ῥῲ-ῴῶ-ῼ)"
+    R"(ℂℇℊ-ℓℕℙ-ℝℤ\x{2126}ℨ\x{212A}-ℭℯ-ℴℹℼ-ℿⅅ-ⅉⅎↃↄⰀ-ⱻⱾ-ⳤⳫ-ⳮⳲⳳꙀ-ꙭꚀ-ꚛꜢ-ꝯꝱ-ꞇꞋ-ꞎꭰ-ꮿ)"
+    R"(ﬀ-ﬆﬓ-ﬗＡ-Ｚａ-ｚ𐐀-𐑏𐒰-𐓓𐓘-𐓻\x{10C80}-\x{10CB2}\x{10CC0}-\x{10CF2}𑢠-𑣟\x{1E900}-\x{1E943})";
 
 std::vector<PreTokenizerSpec> known_pre_tokenizers() {
   const std::string gpt2 = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
@@ -27,26 +36,53 @@ std::vector<PreTokenizerSpec> known_pre_tokenizers() {
     return fmt::format(R"({0}|{1}[{2}]+|{3}| ?[^\s{2}\p{{N}}]+[\r\n]*|{4})", clitic, lead, letters, digits,
                        blanks);
   };
+  const auto cased_letters = [&](const char* upper, const char* lower, const std::string& ending) {
+    return fmt::format("{0}{1}*{2}+{3}|{0}{1}+{2}*{3}", lead, upper, lower, ending);
+  };
   const auto cased_words = [&](const std::string& ending, const char* digits) {
-    return fmt::format(R"({0}{1}*{2}+{3}|{0}{1}+{2}*{3}|{4}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{5})", lead,
-                       R"([\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}])", R"([\p{Ll}\p{Lm}\p{Lo}\p{M}])", ending, digits,
-                       blanks);
+    return fmt::format(
+        R"({}|{}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{})",
+        cased_letters(R"([\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}])", R"([\p{Ll}\p{Lm}\p{Lo}\p{M}])", ending), digits,
+        blanks);
   };
   const char* digit = R"(\p{N})";
   const char* digits = R"(\p{N}{1,3})";
+  // Kimi takes Han out of GPT-4o's two classes of letters with &&, which PCRE2 lacks. So these classes list
+  // what they leave out. A lookahead would use stack for each letter of a word.
+  const std::string kimi =
+      fmt::format(R"(\p{{Han}}+|{}|{}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{})",
+                  cased_letters(R"([^\p{Ll}\p{N}\p{P}\p{S}\p{Z}\p{C}\p{Han}])",
+                                R"([^\p{Lu}\p{Lt}\p{N}\p{P}\p{S}\p{Z}\p{C}\p{Han}])", clitic + "?"),
+                  digits, blanks);
+  const std::string deepseek_v3 =
+      R"([!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|)" + blanks;
   return {
       {{"default"}, {R"([\p{P}$+<=>^~|]+)", gpt2, R"(\p{N}+)", "[0-9][0-9][0-9]"}},
       {{"gpt-2", "refact"}, {gpt2}},  // as in Granite 3.1's tokenizer.json, which has no step for digits
       {{"smollm", "starcoder"}, {digit, gpt2}},
-      {{"dbrx", "smaug-bpe"}, {words(R"(\p{L})", digits)}},
+      {{"dbrx"}, {words(R"(\p{L})", digits)}},  // also Phi-4 and Granite 4
+      // The converter writes smaug-bpe for SmolLM3, and joyai-llm for DeepSeek-V4.
+      {.names = {"smaug-bpe", "glm4"}, .patterns = {words(R"(\p{L})", digits)}, .ignores_merges = true},
       {.names = {"llama-bpe", "llama3", "llama-v3"},
        .patterns = {words(R"(\p{L})", digits)},
        .ignores_merges = true,
        .adds_bos = true},
+      {.names = {"lfm2"}, .patterns = {words(R"(\p{L})", digits)}, .adds_bos = true},
       {.names = {"qwen2", "deepseek-r1-qwen"}, .patterns = {words(R"(\p{L})", digit)}, .uses_nfc = true},
       {.names = {"qwen35"}, .patterns = {words(R"(\p{L}\p{M})", digit)}, .uses_nfc = true},
       {.names = {"gpt-4o"}, .patterns = {cased_words(clitic + "?", digits)}, .ignores_merges = true},
-      {.names = {"tekken"}, .patterns = {cased_words("", digit)}, .ignores_merges = true, .adds_bos = true},
+      {.names = {"minimax-m2"}, .patterns = {cased_words(clitic + "?", digits)}, .uses_nfc = true},
+      // llama.cpp splits pixtral with Llama 3's pattern, but its vocabulary, which Nemotron shares, is
+      // Tekken's.
+      {.names = {"tekken", "pixtral"},
+       .patterns = {cased_words("", digit)},
+       .ignores_merges = true,
+       .adds_bos = true},
+      {{"deepseek-llm"},
+       {R"([\r\n])", fmt::format(R"(\s?[{}]+)", kDeepSeekLetters), R"(\s?[!-/:-~！-／：-～‘-‟\x{3000}-。]+)",
+        R"(\s+$)", R"([一-龥\x{800}-一가-\x{D7FF}]+)", digit}},
+      {{"deepseek-v3", "joyai-llm"}, {digits, R"([一-龥\x{3040}-\x{30FF}]+)", deepseek_v3}},
+      {.names = {"kimi-k2"}, .patterns = {kimi}, .ignores_merges = true, .merges_by_id = true},
   };
 }
 
@@ -55,11 +91,14 @@ Pipeline byte_level(const PreTokenizerSpec& spec) {
   for (const std::string& pattern : spec.patterns)
     splits += fmt::format(R"({{"type":"Split","behavior":"Isolated","pattern":{{"Regex":{}}}}},)",
                           dump_json(pattern));
-  return {fmt::format(
+  return {.steps = fmt::format(
               R"("normalizer":{},"decoder":{{"type":"ByteLevel"}},"pre_tokenizer":{{"type":"Sequence",)"
               R"("pretokenizers":[{}{{"type":"ByteLevel","add_prefix_space":false,"use_regex":false}}]}})",
               spec.uses_nfc ? R"({"type":"NFC"})" : "null", splits),
-          false, spec.ignores_merges, spec.adds_bos};
+          .is_sentencepiece = false,
+          .ignores_merges = spec.ignores_merges,
+          .adds_bos = spec.adds_bos,
+          .merges_by_id = spec.merges_by_id};
 }
 
 Pipeline sentencepiece(bool adds_space, bool has_merges) {
@@ -93,6 +132,11 @@ Pipeline pipeline_of(const Fields& metadata) {
   }
   metadata.refuse("tokenizer.ggml.pre", fmt::format("one of {}; use the model's safetensors, or a newer copy",
                                                     fmt::join(known, ", ")));
+}
+
+Pipeline kimi_pipeline() {
+  const Json metadata{{"tokenizer.ggml.model", "gpt2"}, {"tokenizer.ggml.pre", "kimi-k2"}};
+  return pipeline_of(Fields(metadata, ""));
 }
 
 }  // namespace forerun::gguf

@@ -15,9 +15,10 @@ namespace {
 enum TokenType { kNormal = 1, kUnknown, kControl, kUserDefined, kUnused, kByte };
 
 // Known EOS tokens. The metadata has room for only one eos, eot and eom id, and chat models stop on more.
-constexpr std::array<std::string_view, 10> kEosTokens{
+constexpr std::array<std::string_view, 15> kEosTokens{
     "<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>",
-    "<|return|>",    "<|call|>",   "<eos>",           "<turn|>",    "<|tool_response>"};
+    "<|return|>",    "<|call|>",   "<eos>",           "<turn|>",    "<|tool_response>",
+    "<end_of_turn>", "[EOS]",      "[EOT]",           "[e~[",       "<｜end▁of▁sentence｜>"};
 
 struct Vocabulary {
   explicit Vocabulary(const File& file)
@@ -50,6 +51,19 @@ struct Vocabulary {
   std::vector<std::string> tokens;
   std::vector<int> types;
 };
+
+// The spellings of the tokens that end a turn. Some end it in one family and not in another.
+std::vector<std::string_view> stop_spellings(const Vocabulary& vocabulary) {
+  const auto has = [&](std::string_view token, bool as_control = false) {
+    const auto id = std::ranges::find(vocabulary.tokens, token) - vocabulary.tokens.begin();
+    return id < std::ssize(vocabulary.tokens) && (!as_control || vocabulary.types[id] == kControl);
+  };
+  std::vector<std::string_view> stops(kEosTokens.begin(), kEosTokens.end());
+  if (has("<|observation|>")) stops.insert(stops.end(), {"<|user|>", "<|observation|>"});  // GLM
+  if (!has("<|call|>")) stops.emplace_back("<|end|>");  // Phi; in gpt-oss it ends one message of a turn
+  if (has("</s>", true)) stops.emplace_back("</s>");    // Mistral and Nemotron; in Gemma it is an HTML tag
+  return stops;
+}
 
 // Quotes a JSON string. Invalid UTF-8 is left in, for the tokenizer to refuse.
 std::string in_quotes(std::string_view text) {
@@ -148,11 +162,14 @@ std::string tokenizer_of(const File& file) {
       add_item(added, fmt::format(R"({{"content":{},"special":{},"normalized":false}})", token,
                                   type != kUserDefined));
   }
-  return fmt::format(R"({{{},"post_processor":{},"added_tokens":[{}],"model":{{"ignore_merges":{},)"
-                     R"("byte_fallback":{},"fuse_unk":true,"unk_token":{},"vocab":{{{}}},"merges":[{}]}}}})",
-                     pipeline.steps, post_processor(vocabulary, pipeline).dump(), added,
-                     pipeline.ignores_merges, pipeline.is_sentencepiece, unknown, table,
-                     pipeline.has_merges ? listed_merges(file) : implied_merges(file, vocabulary));
+  std::string merges;
+  if (!pipeline.merges_by_id)
+    merges = pipeline.has_merges ? listed_merges(file) : implied_merges(file, vocabulary);
+  return fmt::format(
+      R"({{{},"post_processor":{},"added_tokens":[{}],"model":{{"ignore_merges":{},"merge_by_id":{},)"
+      R"("byte_fallback":{},"fuse_unk":true,"unk_token":{},"vocab":{{{}}},"merges":[{}]}}}})",
+      pipeline.steps, post_processor(vocabulary, pipeline).dump(), added, pipeline.ignores_merges,
+      pipeline.merges_by_id, pipeline.is_sentencepiece, unknown, table, merges);
 }
 
 Json tokenizer_config_of(const File& file) {
@@ -178,9 +195,9 @@ Json generation_config_of(const File& file) {
   for (const char* role : {"eos", "eot", "eom"}) {
     if (const std::optional<int> id = vocabulary.id_of(role)) ends.push_back(*id);
   }
+  const std::vector<std::string_view> stops = stop_spellings(vocabulary);
   for (int id = 0; id < std::ssize(vocabulary.tokens); ++id) {
-    if (vocabulary.is_added(id) && std::ranges::count(kEosTokens, vocabulary.tokens[id]) > 0)
-      ends.push_back(id);
+    if (vocabulary.is_added(id) && std::ranges::count(stops, vocabulary.tokens[id]) > 0) ends.push_back(id);
   }
   Json config{{"eos_token_id", ends}};
   for (const auto& [name, key] :

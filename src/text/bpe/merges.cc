@@ -16,32 +16,9 @@ std::uint64_t pack(int high, int low) {
   return static_cast<std::uint64_t>(high) << 32 | static_cast<std::uint32_t>(low);
 }
 
-}  // namespace
-
-Merges::Merges(const StringList& halves, const Vocabulary& vocabulary) : ranks_(halves.size() / 2) {
-  rules_.reserve(halves.size() / 2);
-  std::string joined;
-  for (size_t rank = 0; rank < halves.size() / 2; ++rank) {
-    const auto id = [&](std::string_view spelling) {
-      const std::optional<Token> found = vocabulary.find(spelling);
-      if (!found) fail("model.merges[{}] needs \"{}\", which model.vocab lacks", rank, spelling);
-      return *found;
-    };
-    joined.assign(halves[2 * rank]).append(halves[2 * rank + 1]);
-    const Rule rule{id(halves[2 * rank]), id(halves[2 * rank + 1]), id(joined)};
-    rules_.push_back(rule);
-    // A pair listed twice has its later rank, as in `tokenizers`.
-    const auto same = [&](int i) { return rules_[i].left == rule.left && rules_[i].right == rule.right; };
-    ranks_.set(pack(rule.left, rule.right), same, static_cast<int>(rank));
-  }
-}
-
-int Merges::rank_of(Token left, Token right) const {
-  return ranks_.find(pack(left, right),
-                     [&](int i) { return rules_[i].left == left && rules_[i].right == right; });
-}
-
-void Merges::apply(std::vector<Token>& tokens, size_t begin) const {
+// `rank_of(left, right)` is a pair's rank, or HashIndex::kAbsent. `joined_at(rank)` is the token that it
+// becomes.
+void merge(std::vector<Token>& tokens, size_t begin, const auto& rank_of, const auto& joined_at) {
   const size_t length = tokens.size() - begin;
   if (length < 2) return;
   if (length > std::numeric_limits<int>::max()) fail("a word of {} characters is too long to encode", length);
@@ -68,12 +45,12 @@ void Merges::apply(std::vector<Token>& tokens, size_t begin) const {
 
   for (int i = 0; i < size; ++i) propose(i);
   while (!candidates.empty()) {
-    const Token joined = rules_[candidates.top() >> 32].joined;
+    const Token joined = joined_at(static_cast<int>(candidates.top() >> 32));
     const int left = static_cast<int>(candidates.top() & 0xFFFFFFFF);
     candidates.pop();
     // An earlier merge may have changed either side since this one was proposed.
     const int rank = rank_at(left);
-    if (rank == HashIndex::kAbsent || rules_[rank].joined != joined) continue;
+    if (rank == HashIndex::kAbsent || joined_at(rank) != joined) continue;
 
     const int right = links[left].next;
     word[left] = joined;
@@ -86,6 +63,45 @@ void Merges::apply(std::vector<Token>& tokens, size_t begin) const {
 
   for (int i = 0; i < size; i = links[i].next) tokens[begin++] = word[i];
   tokens.resize(begin);
+}
+
+}  // namespace
+
+Merges::Merges(const StringList& halves, const Vocabulary& vocabulary) : ranks_(halves.size() / 2) {
+  rules_.reserve(halves.size() / 2);
+  std::string joined;
+  for (size_t rank = 0; rank < halves.size() / 2; ++rank) {
+    const auto id = [&](std::string_view spelling) {
+      const std::optional<Token> found = vocabulary.find(spelling);
+      if (!found) fail("model.merges[{}] needs \"{}\", which model.vocab lacks", rank, spelling);
+      return *found;
+    };
+    joined.assign(halves[2 * rank]).append(halves[2 * rank + 1]);
+    const Rule rule{id(halves[2 * rank]), id(halves[2 * rank + 1]), id(joined)};
+    rules_.push_back(rule);
+    // A pair listed twice has its later rank, as in `tokenizers`.
+    const auto same = [&](int i) { return rules_[i].left == rule.left && rules_[i].right == rule.right; };
+    ranks_.set(pack(rule.left, rule.right), same, static_cast<int>(rank));
+  }
+}
+
+int Merges::rank_of(Token left, Token right) const {
+  return ranks_.find(pack(left, right),
+                     [&](int i) { return rules_[i].left == left && rules_[i].right == right; });
+}
+
+void Merges::apply(std::vector<Token>& tokens, size_t begin) const {
+  const auto rank_of_pair = [&](Token left, Token right) { return rank_of(left, right); };
+  merge(tokens, begin, rank_of_pair, [&](int rank) { return rules_[rank].joined; });
+}
+
+void merge_by_id(const Vocabulary& vocabulary, std::vector<Token>& tokens, size_t begin) {
+  std::string joined;
+  const auto rank_of = [&](Token left, Token right) {
+    joined.assign(vocabulary.spelling(left).value_or("")).append(vocabulary.spelling(right).value_or(""));
+    return vocabulary.find(joined).value_or(HashIndex::kAbsent);
+  };
+  merge(tokens, begin, rank_of, std::identity{});
 }
 
 }  // namespace forerun::bpe

@@ -29,4 +29,8 @@ class Merges {
   HashIndex ranks_;
 };
 
+// tiktoken's BPE, which has no list of merges: any two adjacent tokens that together spell a third merge, and
+// that token's id is the rank. Otherwise like Merges::apply().
+void merge_by_id(const Vocabulary& vocabulary, std::vector<Token>& tokens, size_t begin);
+
 }  // namespace forerun::bpe

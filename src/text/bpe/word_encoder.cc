@@ -29,6 +29,7 @@ WordEncoder::WordEncoder(TokenizerFile& file)
   if (model["unk_token"]) unknown_ = model["unk_token"].text();
   fuse_unknown_ = model["fuse_unk"].flag(false);
   ignore_merges_ = model["ignore_merges"].flag(false);
+  merge_by_id_ = model["merge_by_id"].flag(false);
   if (model["byte_fallback"].flag(false)) {
     for (int byte = 0; byte < 256; ++byte)
       byte_tokens_[byte] = vocabulary_.find(fmt::format("<0x{:02X}>", byte));
@@ -55,6 +56,7 @@ void WordEncoder::encode(std::string_view word, std::vector<Token>& tokens) cons
     }
   }
   if (is_unknown_pending) tokens.push_back(unknown_token());
+  if (merge_by_id_) return merge_by_id(vocabulary_, tokens, begin);
   merges_.apply(tokens, begin);
 }
 

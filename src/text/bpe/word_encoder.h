@@ -33,6 +33,7 @@ class WordEncoder {
   std::optional<std::string> unknown_;
   bool fuse_unknown_ = false;
   bool ignore_merges_ = false;  // a word that is in the vocabulary becomes that one token
+  bool merge_by_id_ = false;    // Forerun's own field, for vocabularies that come from tiktoken
 };
 
 }  // namespace forerun::bpe
