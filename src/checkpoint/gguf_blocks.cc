@@ -1,10 +1,13 @@
 // Each struct has the layout of one of ggml's blocks. decode() unpacks its codes, and scale(i) returns the
 // scale and minimum of its group i.
 #include "checkpoint/gguf_blocks.h"
-#include "checkpoint/mxfp4.h"
 
 #include <array>
 #include <cstring>
+#include <vector>
+
+#include "checkpoint/iq_blocks.h"
+#include "checkpoint/mxfp4.h"
 
 namespace forerun {
 namespace blocks {
@@ -234,6 +237,13 @@ constexpr std::array kCodings{
 }  // namespace
 }  // namespace blocks
 
-std::span<const BlockCoding> block_codings() { return blocks::kCodings; }
+std::span<const BlockCoding> block_codings() {
+  static const std::vector<BlockCoding> all = [] {
+    std::vector<BlockCoding> codings(blocks::kCodings.begin(), blocks::kCodings.end());
+    codings.insert(codings.end(), iq_codings().begin(), iq_codings().end());
+    return codings;
+  }();
+  return all;
+}
 
 }  // namespace forerun

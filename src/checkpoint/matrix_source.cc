@@ -66,6 +66,7 @@ CodeReader slice_code_cols(CodeReader read, Slice cols) {
       std::copy_n(own.steps, cols.count / kLeastSpan, out.steps);
       std::copy_n(own.lows, cols.count / kLeastSpan, out.lows);
       std::copy_n(own.units, cols.count / kLeastSpan, out.units);
+      std::copy_n(own.indices, cols.count / kLeastGridWidth, out.indices);
     }
   };
 }
@@ -118,8 +119,10 @@ MatrixSource slice_cols(MatrixSource source, Slice cols, const Notify& notify) {
   }
   if (source.bytes) source.bytes = slice_byte_cols(std::move(source.bytes), source.byte_format, cols);
   if (source.codes) {
-    source.codes->format.span = std::gcd(source.codes->format.span, cols.first);
-    if (cols.first % kSuperBlock != 0 || cols.count % kSuperBlock != 0) source.codes->format.factor_bits = 0;
+    CodeFormat& format = source.codes->format;
+    format.span = std::gcd(format.span, cols.first);
+    if (cols.first % kSuperBlock != 0 || cols.count % kSuperBlock != 0)
+      format = format.without_super_blocks();
     source.codes->read = slice_code_cols(std::move(source.codes->read), cols);
   }
   for (LoraTerm& term : source.lora) term = term.with_inputs(cols.first, cols.count);

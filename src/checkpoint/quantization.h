@@ -23,6 +23,9 @@ Quantization read_quantization(const Fields& quantization, const std::string& so
 // Reads config.json's quantization_config, or else AutoGPTQ's or AutoAWQ's own config file.
 Quantization quantization_in(const std::filesystem::path& folder);
 
+// Refuses unsupported methods in ModelOpt's own config file, if the folder has one.
+void check_modelopt_file(const std::filesystem::path& folder);
+
 // Merges a multimodal model's text_config into the top level of its config.
 Json text_config_of(const Json& config);
 

@@ -37,10 +37,12 @@ std::array<float, 256> values_of_bytes(bool is_fp8) {
 void read_scales(StoredFiles& files, const std::string& name, ScaledMatrix& matrix) {
   using Shape = std::vector<std::int64_t>;
   Shape shape = files.find(name)->shape;
+  const std::int64_t down = ceil_div(matrix.rows, kFp8Inputs);
+  const std::int64_t across = ceil_div(matrix.cols, kFp8Inputs);
   if (std::ranges::count(shape, 1) == std::ssize(shape)) {
     matrix.block_rows = matrix.rows;
-  } else if (matrix.is_fp8 &&
-             shape == Shape{ceil_div(matrix.rows, kFp8Inputs), ceil_div(matrix.cols, kFp8Inputs)}) {
+  } else if (matrix.is_fp8 && (shape == Shape{down, across} ||
+                               shape == Shape{down, 1, across, 1})) {  // the second is ModelOpt's
     matrix.block_rows = matrix.block_cols = kFp8Inputs;
   } else if (shape != Shape{matrix.rows}) {
     shape = {matrix.rows, 1};

@@ -40,6 +40,11 @@ bool is_scaled(const StoredFiles& files, const std::string& name);
 MatrixSource open_scaled_matrix(StoredFiles& files, const std::string& name, int rows, int cols,
                                 const Notify& notify);
 
+// Matrices in NVFP4, as ModelOpt or compressed-tensors names their tensors.
+bool is_nvfp4(const StoredFiles& files, const std::string& name);
+MatrixSource open_nvfp4_matrix(StoredFiles& files, const std::string& name, MatrixShape shape,
+                               const Notify& notify);
+
 // Tensors::replace() for safetensors. Experts may also come stacked, as in a `transformers` state dict.
 void update_tensors(StoredFiles& files, std::vector<NamedTensor> tensors);
 

@@ -20,6 +20,7 @@ class StoredTensors final : public Tensors {
         role_(role),
         notify_(role == Role::kTarget ? each_once(notify) : [](const std::string&) {}) {
     files_.checkpoint.rename(text_model_name);
+    check_modelopt_file(folder);
     if (!is_present(folder / kModelSlimFile)) return;
     // Not Json, whose insertion-ordered map would take minutes for the keys of a large model.
     const nlohmann::json types = nlohmann::json::parse(read_file(folder / kModelSlimFile), nullptr, false);
@@ -40,12 +41,15 @@ class StoredTensors final : public Tensors {
   }
 
   std::vector<std::int64_t> shape_of(const std::string& name) const override {
-    return files_.has(name) ? files_.find(name)->shape : std::vector<std::int64_t>();
+    return files_.has(name) && !has_codes(name) ? files_.find(name)->shape : std::vector<std::int64_t>();
   }
 
-  bool has_codes(const std::string& name) const override { return is_packed(files_, name); }
+  bool has_codes(const std::string& name) const override {
+    return is_packed(files_, name) || is_nvfp4(files_, name);
+  }
 
   MatrixSource matrix(const std::string& name, MatrixShape shape) override {
+    if (is_nvfp4(files_, name)) return open_nvfp4_matrix(files_, name, shape, notify_);
     if (is_packed(files_, name)) return packed_.open(files_, name, shape, notify_);
     if (shape.stacked == 0 && is_scaled(files_, name))
       return open_scaled_matrix(files_, name, shape.rows, shape.cols, notify_);

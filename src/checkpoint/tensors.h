@@ -99,8 +99,8 @@ enum class Role { kTarget, kDrafter };
 std::string text_model_name(const std::string& name);
 
 // Opens a GGUF file, or a folder's safetensors files. Those may be in bf16, fp16 or fp32, and their matrices
-// also in int8 or FP8 with scales, or packed as AWQ, GPTQ or compressed-tensors do. Only the tensors under
-// `prefix` are seen, and their names leave it out.
+// also in int8, FP8 or NVFP4 with scales, or packed as AWQ, GPTQ or compressed-tensors do. Only the tensors
+// under `prefix` are seen, and their names leave it out.
 std::unique_ptr<Tensors> open_stored_tensors(const std::filesystem::path& folder, Role role,
                                              const Notify& notify, const std::string& prefix = "");
 // Gives a GGUF file's tensors their Hugging Face names and layouts. `prefix` is empty or a layer's.

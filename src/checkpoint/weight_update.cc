@@ -35,6 +35,7 @@ void check_replacement(const StoredFiles& files, const NamedTensor& tensor) {
   if (old->dtype == "I32" &&
       std::ranges::any_of(std::array{".qweight", ".qzeros", "_packed", "_zero_point"}, ends_with))
     return;
+  if (old->dtype == "U8" && (ends_with(".weight") || ends_with(".weight_packed"))) return;  // NVFP4's codes
   if (!is_offset && (old->dtype.starts_with('F') || old->dtype == "BF16" || old->dtype == "I8")) return;
   // Offsets and index tables may not change: a bad one would fail the reload, after the old weights are gone.
   std::vector<std::byte> stored(old->bytes);

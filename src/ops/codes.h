@@ -22,6 +22,19 @@ constexpr CodeTable around_128(std::array<int, 16> values) {
   return table;
 }
 
+// GGUF's IQ1, IQ2 and IQ3 types store an index for each 8 or 4 inputs, which picks a row of a fixed *grid*.
+// A step is its super-block's unit times an odd number up to 31. The one type without a zero point, IQ1_S,
+// has steps of up to 15 units, and lows of -7/8 or -9/8 of a step.
+struct IqGrid {
+  // A row's values are codes, or places in the format's table. The first four are in the low halves of the
+  // bytes, and any others in the high halves.
+  const std::uint32_t* rows;
+  int index_bits;  // 8 to 12
+  int width;       // the values in a row
+  bool has_signs;  // each weight also has a sign, which is bit 3 of its place in the table
+};
+constexpr int kLeastGridWidth = 4;
+
 struct CodeFormat {
   int bits = 0;   // 2 to 6, or 8
   int span = 0;   // the group size: 16, 32 or 64 inputs of one output share a step and a low
@@ -30,11 +43,16 @@ struct CodeFormat {
   // GGUF's K-quants: each step and low is an integer *factor* of this many bits, times its super-block's
   // *unit*. The factors are signed if there is a zero point. 0 for other formats.
   int factor_bits = 0;
+  const IqGrid* grid = nullptr;  // a back end may store the indices in place of the codes
 
   bool operator==(const CodeFormat&) const = default;
 
   // The 32-bit words for 64 inputs, with their steps and lows in bf16.
   HOST_DEVICE int words_of_group() const { return 2 * bits + (zero < 0 ? 64 : 32) / span; }
+
+  bool has_super_blocks() const { return factor_bits > 0 || grid != nullptr; }
+  // The format for a row whose super-blocks have been cut or reordered.
+  CodeFormat without_super_blocks() const { return {bits, span, zero, table}; }
 
   // A format that can hold the codes of both formats.
   CodeFormat with(const CodeFormat& other) const;
@@ -43,6 +61,7 @@ struct CodeFormat {
 // Twice the values of FP4 (E2M1), whose top bit is the sign.
 inline constexpr CodeTable kTwiceE2M1 = around_128({0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12});
 inline constexpr CodeFormat kMxfp4{4, 32, 128, &kTwiceE2M1};
+inline constexpr CodeFormat kNvfp4{4, 16, 128, &kTwiceE2M1};
 
 // The buffers that a CodeReader fills with whole rows. A row has a byte for each input, and a step, a low and
 // units for each kLeastSpan inputs, whatever its format's span.
@@ -50,14 +69,16 @@ struct CodeRows {
   std::uint8_t* codes;
   float* steps;
   float* lows;
-  std::uint32_t* units;  // only with factor_bits: two fp16, for the step and for minus the low
+  std::uint32_t* units;  // with factor_bits two fp16, for the step and for minus the low; with a grid a float
+  std::uint16_t* indices;  // only with a grid: for each kLeastGridWidth inputs, the row that they are part of
 
   CodeRows from(std::int64_t input) const {
-    return {codes + input, steps + input / kLeastSpan, lows + input / kLeastSpan, units + input / kLeastSpan};
+    return {codes + input, steps + input / kLeastSpan, lows + input / kLeastSpan, units + input / kLeastSpan,
+            indices + input / kLeastGridWidth};
   }
 
-  // A step and a low in bf16, which every format uses except K-quants on the CPU. The low is scaled by the
-  // step's rounding error, so that a weight of zero stays near zero.
+  // A step and a low in bf16, which every format uses except super-blocks on the CPU. The low is scaled by
+  // the step's rounding error, so that a weight of zero stays near zero.
   struct Grid {
     Bf16 step;
     Bf16 low;
@@ -86,9 +107,10 @@ class CodeBuffer {
       : codes_(inputs),
         steps_(inputs / kLeastSpan),
         lows_(inputs / kLeastSpan),
-        units_(inputs / kLeastSpan) {}
+        units_(inputs / kLeastSpan),
+        indices_(inputs / kLeastGridWidth) {}
 
-  CodeRows rows() { return {codes_.data(), steps_.data(), lows_.data(), units_.data()}; }
+  CodeRows rows() { return {codes_.data(), steps_.data(), lows_.data(), units_.data(), indices_.data()}; }
   float value(std::size_t input) const {
     return lows_[input / kLeastSpan] + steps_[input / kLeastSpan] * static_cast<float>(codes_[input]);
   }
@@ -98,6 +120,7 @@ class CodeBuffer {
   std::vector<float> steps_;
   std::vector<float> lows_;
   std::vector<std::uint32_t> units_;
+  std::vector<std::uint16_t> indices_;
 };
 
 // A reader that dequantises the codes to bf16.

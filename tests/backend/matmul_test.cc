@@ -35,12 +35,48 @@ void set_factors(CodeFormat format, std::uint32_t of_span, std::uint32_t of_bloc
                               : static_cast<float>(-format.zero) * *out.steps;
 }
 
+// Grids with random rows, in the shapes of GGUF's IQ types. `Mask` keeps the bits that such a row may have.
+template <int IndexBits, int Width, bool HasSigns, std::uint32_t Mask>
+const IqGrid* random_grid() {
+  static const std::vector<std::uint32_t> rows = [] {
+    std::vector<std::uint32_t> all(1 << IndexBits);
+    for (int i = 0; i < std::ssize(all); ++i) all[i] = random_word(IndexBits, i) & Mask;
+    return all;
+  }();
+  static const IqGrid grid{rows.data(), IndexBits, Width, HasSigns};
+  return &grid;
+}
+
+constexpr CodeTable kSignedTable =
+    around_128({1, 3, 8, 20, 25, 43, 52, 62, -1, -3, -8, -20, -25, -43, -52, -62});
+
+// One weight of a format with a grid. `own` starts at the weight's input.
+void set_grid_weight(CodeFormat format, int row, int input, CodeRows own) {
+  const IqGrid& grid = *format.grid;
+  const int i = input % grid.width;
+  *own.indices = random_word(row, input - i) % (1U << grid.index_bits);
+  const std::uint32_t sign = grid.has_signs ? random_word(row + 1000, input) & 8 : 0;
+  const std::uint32_t place = (grid.rows[*own.indices] >> (i % 4 * 8 + i / 4 * 4) & 15) | sign;
+  *own.codes = format.table != nullptr ? (*format.table)[place] : place;
+  const std::uint32_t of_span = random_word(~row, input / format.span);
+  const float unit = std::ldexp(static_cast<float>(random_word(row, ~(input / kSuperBlock)) % 4) - 1, -12);
+  *own.units = bits_of(unit);
+  *own.steps = unit * static_cast<float>(of_span % (format.zero < 0 ? 8 : 16) * 2 + 1);
+  *own.lows = *own.steps * (format.zero >= 0        ? static_cast<float>(-format.zero)
+                            : of_span / 16 % 2 == 0 ? -0.875F
+                                                    : -1.125F);
+}
+
 // Random quantised weights, whose scales (steps) and offsets (lows) are exact in bf16.
 CodedMatrix random_codes(CodeFormat format, int inputs) {
   if (format.bits == 0) return {};
   return {format, [=](int first, int count, CodeRows out) {
             for (int i = 0; i < count * inputs; ++i) {
               const int row = first + i / inputs;
+              if (format.grid != nullptr) {
+                set_grid_weight(format, row, i % inputs, out.from(i));
+                continue;
+              }
               const std::uint32_t code = random_word(row, i % inputs) % (1U << format.bits);
               const std::uint32_t grid = random_word(~row, i % inputs / format.span);
               const int bits = format.table != nullptr ? 8 : format.bits;
@@ -155,6 +191,13 @@ struct Linear {
   }
 };
 
+Linear with_grid(int cols, int span, const IqGrid* grid) {
+  return {.cols = cols,
+          .inputs = 2 * kSuperBlock,
+          .precision = Precision::kCodes,
+          .codes = {4, span, 128, &kSignedTable, 0, grid}};
+}
+
 // Awkward sizes, and some deep enough for several chunks and segments.
 const Linear kLayers[] = {
     {1, 1},
@@ -191,6 +234,17 @@ const Linear kLayers[] = {
     {.cols = 50, .inputs = 512, .precision = Precision::kCodes, .codes = {4, 32, -1, nullptr, 6}},
     {.cols = 19, .inputs = 512, .precision = Precision::kCodes, .codes = {6, 16, 32, nullptr, 8}},
     {.cols = 3, .inputs = 256, .precision = Precision::kCodes, .codes = {4, 32, 128, &kTable, 6}},
+    {.cols = 50,
+     .inputs = 512,
+     .precision = Precision::kCodes,
+     .codes = {2, 32, -1, nullptr, 0, random_grid<11, 8, false, 0x33333333>()}},
+    with_grid(19, 16, random_grid<12, 8, false, 0xffffffff>()),
+    with_grid(50, 32, random_grid<8, 8, true, 0x77777777>()),
+    with_grid(3, 16, random_grid<9, 8, true, 0x77777777>()),
+    with_grid(3, 16, random_grid<10, 8, true, 0x77777777>()),
+    with_grid(3, 32, random_grid<8, 4, true, 0x07070707>()),
+    with_grid(19, 32, random_grid<9, 4, true, 0x07070707>()),
+    {.cols = 19, .inputs = 80, .precision = Precision::kCodes, .codes = kNvfp4},
     {.cols = 130, .inputs = 16'384, .biased = true, .precision = Precision::kFp8, .one_scale = true},
     {.cols = 130, .inputs = 4096, .precision = Precision::kFp8, .one_scale = true},
     {.cols = 67, .inputs = 400, .gated = true, .precision = Precision::kFp8, .one_scale = true},
@@ -248,7 +302,7 @@ TEST_P(MatmulOpTest, TheLargestCodesTimesTheLargestInputsDoNotOverflow) {
 TEST_P(MatmulOpTest, GivesARowTheSameBitsWithAnyRowsAndThreads) {
   const auto threaded = with_threads(3);
   for (const Linear& layer : {kLayers[2], kLayers[4], kLayers[7], kLayers[9], kLayers[12], kLayers[15],
-                              kLayers[21], kLayers[30], kLayers[31]}) {
+                              kLayers[21], kLayers[30], kLayers[31], kLayers[34], kLayers[40]}) {
     if (!layer.runs_on(backend())) continue;
     const Rows all = layer.multiply(backend(), *layer.pack(backend()), 140);
     const auto weight = layer.pack(*threaded);

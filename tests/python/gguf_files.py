@@ -29,7 +29,8 @@ SCALES = {
     "Q6_K": [208],
     "IQ4_NL": [0],
     "IQ4_XS": [0],
-}
+    "IQ1_M": [48],  # spread over the top nibbles of four 16-bit words
+} | {kind: [0] for kind in ("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")}
 
 
 def quantise(values, kind):
@@ -42,7 +43,12 @@ def quantise(values, kind):
     scales = rng.uniform(0.5, 1, (len(blocks), len(SCALES[kind]))) * rng.choice([-1, 1], (len(blocks), 1))
     for _ in range(2):
         for i, at in enumerate(SCALES[kind]):
-            blocks[:, at : at + 2] = scales[:, [i]].astype(np.float16).view(np.uint8)
+            half = scales[:, [i]].astype(np.float16)
+            if kind == "IQ1_M":
+                nibbles = half.view(np.uint16) >> np.array([0, 4, 8, 12]) & 15
+                blocks[:, at + 1 :: 2] = blocks[:, at + 1 :: 2] & 15 | nibbles << 4
+            else:
+                blocks[:, at : at + 2] = half.view(np.uint8)
         scales *= values.std() / dequantise(blocks, kind).std()
     return blocks.reshape(*values.shape[:-1], -1)
 

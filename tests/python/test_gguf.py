@@ -56,7 +56,15 @@ FORMATS = {
     "IQ4_NL": [4, 32, 128],
     "IQ4_XS": [4, 32, 128],
     "MXFP4": [4, 32, 128],
+    "IQ1_S": [2, 32, -1],
+    "IQ1_M": [4, 16, 128],
+    "IQ2_XXS": [4, 32, 128],
+    "IQ2_XS": [4, 16, 128],
+    "IQ2_S": [4, 16, 128],
+    "IQ3_XXS": [4, 32, 128],
+    "IQ3_S": [4, 32, 128],
 }
+GRID_KINDS = [kind for kind in FORMATS if re.match("IQ[123]", kind)]
 SMALL = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
 CHAT = {"messages": [{"role": "user", "content": "Héllo"}], "max_tokens": 24, "ignore_eos": True}
 
@@ -84,14 +92,21 @@ def assert_reads(build, path, request, expected, format):
 
 @pytest.mark.parametrize("kind", FORMATS)
 def test_blocks(build, tmp_path, kind):
-    tensor = random_tensor(kind, 8, 512)
+    rows = 400 if kind in GRID_KINDS else 8  # enough to use every row of a grid
+    tensor = random_tensor(kind, rows, 512)
     path = write(tmp_path / "m.gguf", {"general.architecture": "qwen2"}, {"output.weight": tensor})
-    assert_reads(build, path, "lm_head.weight 0 8 512", dequantise(*tensor), FORMATS[kind])
+    assert_reads(build, path, f"lm_head.weight 0 {rows} 512", dequantise(*tensor), FORMATS[kind])
 
 
 @pytest.mark.parametrize(
     ("gate", "up", "format"),
-    [("Q4_K", "Q6_K", [6, 16, -1]), ("IQ4_XS", "Q8_0", [8, 32, 128]), ("Q4_0", "F16", None)],
+    [
+        ("Q4_K", "Q6_K", [6, 16, -1]),
+        ("IQ4_XS", "Q8_0", [8, 32, 128]),
+        ("Q4_0", "F16", None),
+        ("IQ1_M", "IQ2_XXS", [4, 16, 128]),
+        ("IQ1_S", "IQ3_S", [8, 32, -1]),
+    ],
 )
 def test_a_stack_may_mix_types(build, tmp_path, gate, up, format):
     parts = {"gate": random_tensor(gate, 3, 4, 256), "up": random_tensor(up, 3, 4, 256, seed=1)}
@@ -106,11 +121,20 @@ def test_a_stack_may_mix_types(build, tmp_path, gate, up, format):
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 1}
 K_QUANTS = {"attn_q": "Q2_K", "attn_k": "Q3_K", "attn_v": "Q6_K", "ffn_up": "IQ4_XS", "ffn_down": "Q5_K"}
+IQ = {"attn_q": "IQ1_S", "attn_k": "IQ2_XS", "attn_v": "Q4_K", "attn_output": "IQ1_M", "ffn_down": "IQ3_XXS"}
+IQ |= {"token_embd": "IQ2_S", "output": "IQ3_S", "ffn_gate_exps": "IQ2_S", "ffn_down_exps": "IQ3_S"}
 # Every token uses all experts, so rounding cannot flip a choice.
 ALL_EXPERTS = EXPERTS | {"moe_intermediate_size": 32, "num_local_experts": 3}
 # The family, its settings, the type of its matrices, and exceptions to that.
 MODELS = {
     "llama-k": ("llama", WIDE, "Q4_K", K_QUANTS),
+    "llama-iq": ("llama", WIDE, "IQ2_XXS", IQ),
+    "qwen3moe-iq": (
+        "qwen3_moe",
+        WIDE | ALL_EXPERTS | {"moe_intermediate_size": 256, "norm_topk_prob": True},
+        "IQ2_XXS",
+        IQ,
+    ),
     "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True}, "F16", {"attn_k": "BF16"}),
     "llama-3": ("llama", {"rope_parameters": LLAMA3 | THETA, "tie_word_embeddings": True}, "Q8_0", {}),
     "llama-linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}, "Q4_1", {}),
@@ -133,7 +157,7 @@ def test_logits(build, tmp_path, device, name):
     model = make_model(family, **SMALL | settings)
     if "moe" in family:
         draw(model)
-    if name == "llama-k":  # its sharp attention would let a few prompts decide the RMS error
+    if name in ("llama-k", "llama-iq"):  # its sharp attention would let a few prompts decide the RMS error
         model.model.layers[0].self_attn.q_proj.weight.data *= 0.25
     path = write(tmp_path / "m.gguf", *convert(model, lambda name: others.get(name.split(".")[-2], kind)))
     exact, many = last_logits(model), many_logits(model)
@@ -145,12 +169,25 @@ def test_logits(build, tmp_path, device, name):
     assert_close(our_logits(build, path, device, MANY), many, rounded, 1.5, 0.1 / 1.5)
 
 
+def bytes_of_matrices(path):
+    return sum(tensor.n_bytes for tensor in gguf.GGUFReader(path).tensors if len(tensor.shape) == 2)
+
+
+def bytes_on_a_cpu(forerun, path):
+    report = forerun("inspect", path, "--device", "cpu", "--draft", "none").stdout
+    return float(re.search(r"weights ([\d.]+) kB", report)[1]) * 1e3
+
+
 def test_a_cpu_holds_mixed_k_quants_in_the_bytes_of_their_file(forerun, tmp_path):
     model = make_model("llama", **SMALL | WIDE)
     path = write(tmp_path / "m.gguf", *convert(model, lambda name: "Q6_K" if "attn_v" in name else "Q4_K"))
-    stored = sum(tensor.n_bytes for tensor in gguf.GGUFReader(path).tensors if len(tensor.shape) == 2)
-    report = forerun("inspect", path, "--device", "cpu", "--draft", "none").stdout
-    assert float(re.search(r"weights ([\d.]+) kB", report)[1]) * 1e3 == pytest.approx(stored, rel=0.01)
+    assert bytes_on_a_cpu(forerun, path) == pytest.approx(bytes_of_matrices(path), rel=0.01)
+
+
+@pytest.mark.parametrize("kind", few_sanitized(GRID_KINDS))
+def test_a_cpu_holds_an_iq_type_in_little_more_than_its_file(forerun, tmp_path, kind):
+    path = write(tmp_path / "m.gguf", *convert(make_model("llama", **SMALL | WIDE), lambda _: kind))
+    assert 1 < bytes_on_a_cpu(forerun, path) / bytes_of_matrices(path) < 1.1
 
 
 def test_codes_beside_an_unquantised_matrix_get_a_note(forerun, tmp_path):
@@ -541,7 +578,7 @@ UP = "blk.1.ffn_up.weight"
         ({"tokenizer.ggml.merges": [1]}, {}, "must be a list of strings"),
         ({}, {UP: None}, f"lacks the tensor {UP}"),
         ({}, {UP: (ZEROS, "F32")}, "has the shape [8], but the metadata implies [96, 64]"),
-        ({}, {UP: (np.zeros(66, np.uint8), "IQ2_XXS")}, "only these types: F32, F16, BF16, Q4_0"),
+        ({}, {UP: (np.zeros(66, np.uint8), "TQ2_0")}, "only these types: F32, F16, BF16, Q4_0"),
         ({}, {"rope_freqs.weight": (ZEROS, "F32")}, "a number above 0 for each frequency"),
         ({}, {"rope_freqs.weight": (ZEROS[:7], "F32")}, "must be 8 values in F32"),
         ({}, {"token_embd.weight": None}, "not an adapter"),

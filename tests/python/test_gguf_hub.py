@@ -39,6 +39,14 @@ def test_a_cached_file_does_not_stand_in_for_another(probe, files):  # noqa: F81
         assert probe.folder(f"{REPO}:{quant}") == probe.repo / "snapshots" / files / NAMES[name]
 
 
+def test_a_dynamic_quant_may_be_split_in_a_subfolder(hub, probe):  # noqa: F811
+    parts = [f"UD-Q2_K_XL/x-UD-Q2_K_XL-0000{i}-of-00002.gguf" for i in (1, 2)]
+    others = ["x-Q2_K.gguf", "x-Q2_K_L.gguf", "UD-IQ1_S/x-UD-IQ1_S-00001-of-00001.gguf"]
+    snapshot = probe.repo / "snapshots" / hub.publish({name: name.encode() for name in parts + others})
+    assert probe.folder(f"{REPO}:UD-Q2_K_XL") == snapshot / parts[0]
+    assert contents(snapshot) == {name: name.encode() for name in parts}
+
+
 def test_updates(hub, probe, files):  # noqa: F811
     split, other = probe.folder(f"{REPO}:Q8_0"), probe.folder(f"{REPO}:F16")
     hub.publish(FILES | {PARTS[1]: b"new"})

@@ -166,8 +166,8 @@ def test_gguf_is_judged_by_its_headers(starts, model, tmp_path):
     assert "rwkv7" in starts.early_refusal(model=name)
     publish({"tokenizer.ggml.pre": "unheard-of"})
     assert "unheard-of" in starts.early_refusal(model=name)
-    publish(None, {"blk.1.last.weight": (np.zeros((1, 66), np.uint8), "IQ2_XXS")})
-    assert "stored as IQ2_XXS" in starts.early_refusal(model=name)
+    publish(None, {"blk.1.last.weight": (np.zeros((1, 66), np.uint8), "TQ2_0")})
+    assert "stored as TQ2_0" in starts.early_refusal(model=name)
     local = publish()
     assert "the model's context has" in starts.early_refusal("--max-model-len", 10**6, model=name)
 

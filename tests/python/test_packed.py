@@ -126,7 +126,7 @@ def test_other_variants_are_named(forerun, tiny, tmp_path):
         (config_of("gptq", bits=3), "gptq, 3 bits"),
         (config_of("gptq") | {"dynamic": {"+:.*down_proj": {"bits": 2}}}, "gptq, 2 bits"),
         (config_of("gptq") | {"checkpoint_format": "marlin"}, "gptq, marlin"),
-        (config_of("compressed") | {"format": "nvfp4-pack-quantized"}, "nvfp4"),
+        (config_of("compressed") | {"format": "mxfp4-pack-quantized"}, "mxfp4"),
         (w4a8, "W4A8"),
     ]:
         message = forerun.refusal("run", copy_model(tiny, tmp_path, quantization_config=config), "a")

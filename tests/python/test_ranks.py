@@ -256,9 +256,10 @@ def test_8_bit_weights_are_cut_with_their_scales(forerun, models, model):
     check_model(models, model, "cpu", Ranks(forerun, "--tp 2").answers(models / model, REQUESTS))
 
 
-def test_k_quants_may_be_cut_within_a_super_block(forerun, tmp_path):
-    model = make_model("llama", **SMALL | WIDE)
-    path = write(tmp_path / "m.gguf", *convert(model, lambda _: "Q4_K"))
+@pytest.mark.parametrize(("kind", "width"), [("Q4_K", 256), ("IQ2_XS", 512)])
+def test_super_blocks_may_be_cut_within_or_between(forerun, tmp_path, kind, width):
+    model = make_model("llama", **SMALL | WIDE | {"intermediate_size": width})
+    path = write(tmp_path / "m.gguf", *convert(model, lambda _: kind))
     requests = [request | {"prompt": [1, 2, 3], "max_tokens": 1} for request in REQUESTS[:1]]
     [alone], [split] = (
         run.answers(path, requests, "--draft", "none")

@@ -18,16 +18,17 @@ nlohmann::json describe(Tensors& tensors, const std::string& name, int count, in
   std::vector<float> steps(values.size() / kLeastSpan);
   std::vector<float> lows(steps.size());
   std::vector<std::uint32_t> units(steps.size());
+  std::vector<std::uint16_t> indices(values.size() / kLeastGridWidth);
+  const CodeRows all{codes.data(), steps.data(), lows.data(), units.data(), indices.data()};
   for (int row = 0; row < rows; row += 3) {
     const int own = std::min(3, rows - row);
     matrix.values(row, own, &values[row * cols]);
-    if (coded)
-      coded->read(row, own, CodeRows{codes.data(), steps.data(), lows.data(), units.data()}.from(row * cols));
+    if (coded) coded->read(row, own, all.from(row * cols));
   }
   nlohmann::json reply;
   for (const Bf16 value : values) reply["values"].push_back(to_float(value));
   if (!coded) return reply;
-  const auto [bits, span, zero, table, factor_bits] = coded->format;
+  const auto [bits, span, zero, table, factor_bits, grid] = coded->format;
   reply.update({{"format", {bits, span, zero}}, {"codes", codes}, {"steps", steps}, {"lows", lows}});
   if (table != nullptr) reply["table"] = *table;
   return reply;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "backend/cpu/grid_words.h"
 #include "base/views.h"
 
 namespace forerun::cpu {
@@ -94,6 +95,7 @@ void apply_scales(const CodeWords& layout, ScaleBits scales, int count, float* v
 }  // namespace
 
 CodeWords words_for(const CodeFormat& format) {
+  if (format.grid != nullptr) return grid_words_for(format);
   const int groups = format.factor_bits > 0 ? kMaxBlockGroups : 1;
   const int bits_of_steps = format.factor_bits > 0 ? 16 + kSuperBlock / format.span * format.factor_bits
                                                    : kGroupSize / format.span * 16;
@@ -109,6 +111,7 @@ CodeWords words_for(const CodeFormat& format) {
 }
 
 void write_code_words(const CodeWords& layout, CodeRows row, int inputs, Pair* words, int lanes) {
+  if (layout.grid.rows != nullptr) return write_grid_words(layout, row, inputs, words, lanes);
   std::array<std::uint8_t, 256> places{};
   for (int i = 0; i < 16 && layout.table != nullptr; ++i) places[layout.table[i]] = i;
   const auto append = [&](const auto& own, int count) {
@@ -132,6 +135,7 @@ void write_code_words(const CodeWords& layout, CodeRows row, int inputs, Pair* w
 }
 
 void read_code_words(const CodeWords& layout, const Pair* words, int lanes, int inputs, float* values) {
+  if (layout.grid.rows != nullptr) return read_grid_words(layout, words, lanes, inputs, values);
   for (int start = 0, end = 0; start < inputs; start = end) {
     end = std::min(start + layout.block_groups * kGroupSize, inputs);
     ScaleBits scales;

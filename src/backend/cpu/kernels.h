@@ -46,8 +46,25 @@ struct Exception {
 // bytes. A W8A8 panel has no such pairs: its codes are the weights plus 128, and a float scale ends it.
 constexpr int kGroupSize = 64;
 
-// The layout of a kCodes panel. A *block* has its scales, and then the codes of one group, or of four for
-// K-quants.
+// The layout of a kCodes panel that stores indices into an IqGrid. A block has 256 inputs, and in this order:
+//
+// - The unit, a float. Then a nibble n for each span, whose step is 2 n + 1 units. In a format with lows,
+// only
+//   three bits are n, and the fourth is set if the low is -9/8 of the step, not -7/8.
+// - The indices, cut into bit fields of 8, 4, 2 and 1 bits, the widest and lowest first. A field's words have
+//   the even indices in their lower halves, and the odd ones in their upper halves.
+// - A word of signs for each 32 inputs, with nibbles in the order of a grid row. Bit i is for the i-th 8
+// inputs.
+struct GridWords {
+  const Pair* rows;  // null in a panel that stores codes
+  int width;
+  int high_bits;  // of an index, beyond 8
+  bool has_signs;
+  int first_sign_word;
+};
+
+// The layout of any other kCodes panel. A *block* has its scales, and then the codes of one group, or of four
+// for K-quants.
 //
 // The scales are a pair of step and low for each span, or only the steps if the format has a zero point.
 // K-quants have a stream of bits instead: the fp16 units, and then each span's factors. A group's codes are
@@ -62,6 +79,7 @@ struct CodeWords {
   int block_groups;
   int scale_words;
   int block_words;
+  GridWords grid;
 };
 constexpr int kMaxBlockGroups = 4;
 

@@ -50,7 +50,7 @@ Panels::Panels(const WeightSource& source, const Kernels& kernels, ThreadPool& p
 }
 
 std::size_t Panels::bytes_for(const WeightSource& source) {
-  if (source.precision != Precision::kCodes || source.codes.format.factor_bits == 0) return source.bytes();
+  if (source.precision != Precision::kCodes || !source.codes.format.has_super_blocks()) return source.bytes();
   const std::size_t blocks = std::size_t{1} * source.groups * source.outputs * (source.inputs / kSuperBlock);
   return sizeof(Pair) * blocks * words_for(source.codes.format).block_words + source.lora_bytes();
 }

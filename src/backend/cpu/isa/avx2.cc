@@ -24,6 +24,23 @@ struct Avx2 : Shape256 {
     return __builtin_bit_cast(Words, _mm256_shuffle_epi8(both, __builtin_bit_cast(__m256i, places)));
   }
 
+  // Broadcasts need only the load units, and blends run on more units than the inserts that compilers choose.
+  [[gnu::always_inline]] static Words from_lanes(const Pair& a, const Pair& b, const Pair& c, const Pair& d,
+                                                 const Pair& e, const Pair& f, const Pair& g, const Pair& h) {
+    return blend<0xf0>(blend<0x0c>(blend<0x02>(all(a), all(b)), blend<0x08>(all(c), all(d))),
+                       blend<0xc0>(blend<0x20>(all(e), all(f)), blend<0x80>(all(g), all(h))));
+  }
+  [[gnu::always_inline]] static Words all(const Pair& word) {
+    Words result;
+    asm("vpbroadcastd %1, %0" : "=x"(result) : "m"(word));
+    return result;
+  }
+  template <int Mask>
+  [[gnu::always_inline]] static Words blend(Words a, Words b) {
+    return __builtin_bit_cast(
+        Words, _mm256_blend_epi32(__builtin_bit_cast(__m256i, a), __builtin_bit_cast(__m256i, b), Mask));
+  }
+
   static void settle(auto& sums) { asm("" : "+x"(sums)); }
   static Words widen(const void* halves) {
     return __builtin_bit_cast(Words,

@@ -30,6 +30,20 @@ struct CodeScales {
     }
   }
 
+  // For the layout of GridWords.
+  [[gnu::noinline]] void unpack_odd_factors(const Pair* words, int v) {
+    const Floats unit = S::as_floats(S::words(words));
+#pragma GCC unroll 16
+    for (int i = 0; i < kMaxBlockGroups * kGroupSpans; ++i) {
+      const auto nibble = __builtin_bit_cast(Ints, S::words(words + (1 + i / 8) * S::kLanes) >> i % 8 * 4);
+      const Floats factor = __builtin_convertvector(nibble & (HasLows ? 7 : 15), Floats);
+      const Floats step = spans[i][0][v] = Isa::fma(factor, unit + unit, unit);
+      if constexpr (HasLows)
+        spans[i][1][v] =
+            step * Isa::fma(__builtin_convertvector(nibble & 8, Floats), S::all(-1.0F / 32), S::all(-0.875F));
+    }
+  }
+
  private:
   // Converts the finite fp16 in the upper half of each word. It avoids fp32 subnormals, which are slow on
   // some CPUs, even for a subnormal fp16.

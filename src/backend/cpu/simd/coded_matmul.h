@@ -2,6 +2,7 @@
 
 #include "backend/cpu/simd/byte_products.h"
 #include "backend/cpu/simd/code_scales.h"
+#include "backend/cpu/simd/grid_codes.h"
 #include "backend/cpu/simd/prefetcher.h"
 
 namespace forerun::cpu {
@@ -75,10 +76,16 @@ class CodedMatmul : Simd<Isa> {
                                              2 * task.rows + kTileVectors * unpacking);
     Unpacked weights;
     Scales<F> scales;
+    const bool has_grid = F.packed_bits == 0 && layout.grid.rows != nullptr;
+    GridCodes<Isa> grids[kVectors];
     for (int left = task.pairs / layout.block_words; left > 0;
          --left, block += layout.block_words * S::kLanes) {
 #pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) scales.unpack(layout.factor_bits, block + v * task.plane_pairs, v);
+      for (int v = 0; v < kVectors; ++v) {
+        const Pair* words = block + v * task.plane_pairs;
+        if (has_grid) grids[v].unpack(layout, words);
+        has_grid ? scales.unpack_odd_factors(words, v) : scales.unpack(layout.factor_bits, words, v);
+      }
       for (int group = 0; group < layout.block_groups; ++group, in += task.rows) {
         const auto* own = scales.spans + group * scales.kGroupSpans;
         for (int first = 0; first < kVectors; first += kTileVectors) {
@@ -88,8 +95,9 @@ class CodedMatmul : Simd<Isa> {
 #pragma GCC unroll 4
           for (int v = 0; v < kTileVectors; ++v, words += task.plane_pairs) {
             prefetcher.advance(unpacking);
-            weights.codes[v] =
-                unpacking == 0 ? words : spread(layout.bits, layout.table, words, weights.room[v]);
+            weights.codes[v] = unpacking == 0 ? words
+                               : has_grid     ? grids[first + v].spread(layout, group, weights.room[v])
+                                              : spread(layout.bits, layout.table, words, weights.room[v]);
           }
           int row = 0;
           for (; row + kTileRows <= task.rows; row += kTileRows)
@@ -193,7 +201,7 @@ class CodedMatmul : Simd<Isa> {
       default:
         spread_fields<4, 2>(words, room);
     }
-    for (int step = 0; step < kSteps && table != nullptr; ++step) room[step] = look_up(table, room[step]);
+    for (int step = 0; step < kSteps && table != nullptr; ++step) room[step] = S::look_up(table, room[step]);
     return reinterpret_cast<const Pair*>(room);
   }
 
@@ -214,17 +222,6 @@ class CodedMatmul : Simd<Isa> {
   [[gnu::always_inline]] static void spread_fields(const Pair* words, Words* __restrict room) {
 #pragma GCC unroll 16
     for (int step = 0; step < kSteps; ++step) room[step] = codes_at<Low, High>(words, step / 8, step % 8);
-  }
-
-  static Words look_up(const std::uint8_t* table, Words places) {
-    if constexpr (requires { Isa::look_up(table, places); }) {
-      return Isa::look_up(table, places);
-    } else {
-      std::uint8_t bytes[sizeof(Words)];
-      __builtin_memcpy(bytes, &places, sizeof bytes);
-      for (std::uint8_t& byte : bytes) byte = table[byte];
-      return S::template load<Words>(bytes);
-    }
   }
 };
 

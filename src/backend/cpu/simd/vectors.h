@@ -22,6 +22,7 @@
 //   widen(halves)           a faster way to load 16-bit integers as words
 //   narrow(floats)          a faster way to round to bf16
 //   look_up(table, bytes)   replaces each byte by that entry of 16
+//   from_lanes(words...)    a faster way to load a vector from a word for each lane
 //   Tiles                   a matrix unit: see tile_matmul.h
 namespace forerun::cpu {
 
@@ -112,6 +113,17 @@ struct Simd {
     } else {
       const auto bits = __builtin_bit_cast(Words, value);
       return __builtin_convertvector((bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16, typename Isa::Halves);
+    }
+  }
+
+  static Words look_up(const std::uint8_t* table, Words places) {
+    if constexpr (requires { Isa::look_up(table, places); }) {
+      return Isa::look_up(table, places);
+    } else {
+      std::uint8_t bytes[sizeof(Words)];
+      __builtin_memcpy(bytes, &places, sizeof bytes);
+      for (std::uint8_t& byte : bytes) byte = table[byte];
+      return load<Words>(bytes);
     }
   }
 

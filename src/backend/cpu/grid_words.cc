@@ -1,0 +1,97 @@
+#include "backend/cpu/grid_words.h"
+
+#include <array>
+#include <cmath>
+
+namespace forerun::cpu {
+namespace {
+
+using GridBlock = std::array<Pair, 28>;  // the size of the largest, IQ3_S
+
+// Calls visit(word, shift, mask, below) for each bit field of a block's index i: the field lies at `shift` in
+// that word, under `mask`, and at bit `below` in the index.
+void for_each_index_field(const CodeWords& layout, int i, auto visit) {
+  const int count = kSuperBlock / layout.grid.width;
+  const int bits = 8 + layout.grid.high_bits;
+  for (int width = 8, below = 0; width > 0; below += bits & width, width /= 2) {
+    if ((bits & width) == 0) continue;
+    const int at = i / 2 * width;
+    visit(layout.scale_words + below * count / 32 + at / 16, i % 2 * 16 + at % 16, (1U << width) - 1, below);
+  }
+}
+
+int sign_word(const CodeWords& layout, int input) { return layout.grid.first_sign_word + input / 32; }
+// In a grid row, and in a word of signs.
+int shift_in_row(int input) { return input % 4 * 8 + (input & 4); }
+int shift_of_sign(int input) { return shift_in_row(input) + input % 32 / 8; }
+
+GridBlock grid_block_of(const CodeWords& layout, CodeRows row) {
+  GridBlock block{row.units[0]};
+  const float unit = float_from_bits(row.units[0]);
+  for (int span = 0; span < kSuperBlock / layout.span && unit != 0; ++span) {
+    const CodeRows own = row.from(span * layout.span);
+    Pair factor = std::lrint(*own.steps / unit) / 2;
+    if (layout.zero < 0 && *own.lows / *own.steps < -1) factor |= 8;
+    block[1 + span / 8] |= factor << span % 8 * 4;
+  }
+  for (int i = 0; i < kSuperBlock / layout.grid.width; ++i) {
+    const Pair index = *row.from(i * layout.grid.width).indices;
+    for_each_index_field(layout, i, [&](int word, int shift, Pair mask, int below) {
+      block[word] |= (index >> below & mask) << shift;
+    });
+  }
+  for (int first = 0; first < kSuperBlock && layout.grid.has_signs; first += 32) {
+    Pair signs = 0;
+#pragma GCC unroll 32
+    for (int i = 0; i < 32; ++i) signs |= Pair{row.codes[first + i] < layout.zero} << shift_of_sign(i);
+    block[sign_word(layout, first)] = signs;
+  }
+  return block;
+}
+
+float grid_value(const CodeWords& layout, const GridBlock& block, int input) {
+  Pair index = 0;
+  for_each_index_field(layout, input / layout.grid.width, [&](int word, int shift, Pair mask, int below) {
+    index |= (block[word] >> shift & mask) << below;
+  });
+  Pair place = layout.grid.rows[index] >> shift_in_row(input % layout.grid.width) & 15;
+  if (layout.grid.has_signs) place |= (block[sign_word(layout, input)] >> shift_of_sign(input) & 1) << 3;
+  const int span = input / layout.span;
+  const Pair factor = block[1 + span / 8] >> span % 8 * 4 & 15;
+  const auto step = [&](Pair own) { return float_from_bits(block[0]) * static_cast<float>(2 * own + 1); };
+  if (layout.zero >= 0) return step(factor) * static_cast<float>(layout.table[place] - layout.zero);
+  return step(factor & 7) * (static_cast<float>(place) - (factor < 8 ? 0.875F : 1.125F));
+}
+
+}  // namespace
+
+CodeWords grid_words_for(const CodeFormat& format) {
+  const IqGrid& grid = *format.grid;
+  const int scale_words = 1 + kSuperBlock / format.span / 8;
+  const int first_sign_word = scale_words + kSuperBlock / grid.width * grid.index_bits / 32;
+  return {.bits = format.bits,
+          .span = format.span,
+          .zero = format.zero,
+          .table = format.table != nullptr ? format.table->data() : nullptr,
+          .block_groups = kMaxBlockGroups,
+          .scale_words = scale_words,
+          .block_words = first_sign_word + (grid.has_signs ? kSuperBlock / 32 : 0),
+          .grid = {grid.rows, grid.width, grid.index_bits - 8, grid.has_signs, first_sign_word}};
+}
+
+void write_grid_words(const CodeWords& layout, CodeRows row, int inputs, Pair* words, int lanes) {
+  for (int first = 0; first < inputs; first += kSuperBlock) {
+    const GridBlock block = grid_block_of(layout, row.from(first));
+    for (int word = 0; word < layout.block_words; ++word, words += lanes) *words = block[word];
+  }
+}
+
+void read_grid_words(const CodeWords& layout, const Pair* words, int lanes, int inputs, float* values) {
+  for (int first = 0; first < inputs; first += kSuperBlock) {
+    GridBlock block{};
+    for (int word = 0; word < layout.block_words; ++word, words += lanes) block[word] = *words;
+    for (int i = 0; i < kSuperBlock; ++i) values[first + i] = grid_value(layout, block, i);
+  }
+}
+
+}  // namespace forerun::cpu
