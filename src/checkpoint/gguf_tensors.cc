@@ -71,7 +71,7 @@ MatrixSource reorder_cols(MatrixSource source, const std::vector<int>& order) {
     reorder_cols(order, out, count, cols);
   };
   if (!source.codes) return source;
-  source.codes->format = source.codes->format.without_super_blocks();
+  source.codes->drop_super_blocks();
   source.codes->read = [=, read = std::move(source.codes->read)](int first, int count, CodeRows out) {
     read(first, count, out);
     reorder_cols(order, out.codes, count, cols);

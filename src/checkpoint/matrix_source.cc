@@ -34,6 +34,15 @@ void read_through(MatrixSource& result, const auto& for_each) {
         if (from.codes) from.codes->read(start, rows, out.from(done * cols));
       });
     };
+    result.codes->format_of_rows = [=](int first, int count) {
+      CodeFormat format;
+      for_each(first, count, [&](const MatrixSource& from, int start, int rows, int done) {
+        if (!from.codes) return;
+        const CodeFormat own = from.codes->format_of(start, rows);
+        format = done == 0 ? own : format.with(own);
+      });
+      return format;
+    };
   }
 }
 
@@ -119,10 +128,8 @@ MatrixSource slice_cols(MatrixSource source, Slice cols, const Notify& notify) {
   }
   if (source.bytes) source.bytes = slice_byte_cols(std::move(source.bytes), source.byte_format, cols);
   if (source.codes) {
-    CodeFormat& format = source.codes->format;
-    format.span = std::gcd(format.span, cols.first);
-    if (cols.first % kSuperBlock != 0 || cols.count % kSuperBlock != 0)
-      format = format.without_super_blocks();
+    source.codes->format.span = std::gcd(source.codes->format.span, cols.first);
+    if (cols.first % kSuperBlock != 0 || cols.count % kSuperBlock != 0) source.codes->drop_super_blocks();
     source.codes->read = slice_code_cols(std::move(source.codes->read), cols);
   }
   for (LoraTerm& term : source.lora) term = term.with_inputs(cols.first, cols.count);

@@ -50,10 +50,6 @@ struct CodeFormat {
   // The 32-bit words for 64 inputs, with their steps and lows in bf16.
   HOST_DEVICE int words_of_group() const { return 2 * bits + (zero < 0 ? 64 : 32) / span; }
 
-  bool has_super_blocks() const { return factor_bits > 0 || grid != nullptr; }
-  // The format for a row whose super-blocks have been cut or reordered.
-  CodeFormat without_super_blocks() const { return {bits, span, zero, table}; }
-
   // A format that can hold the codes of both formats.
   CodeFormat with(const CodeFormat& other) const;
 };
@@ -98,6 +94,17 @@ using CodeReader = std::function<void(int first, int count, CodeRows rows)>;
 struct CodedMatrix {
   CodeFormat format;
   CodeReader read;
+  // Optional, for a matrix that joins several: the format of some rows, which may be smaller than `format`.
+  std::function<CodeFormat(int first, int count)> format_of_rows;
+
+  CodeFormat format_of(int first, int count) const {
+    return format_of_rows ? format_of_rows(first, count) : format;
+  }
+  // For a caller that cuts or reorders the rows' super-blocks.
+  void drop_super_blocks() {
+    format = {format.bits, format.span, format.zero, format.table};
+    format_of_rows = nullptr;
+  }
 };
 
 // Owns the memory of CodeRows with `inputs` weights in all.

@@ -285,6 +285,34 @@ TEST_P(MatmulOpTest, StoresQ4KInAsManyBytesAsItsFile) {
   EXPECT_LE(relative_error(layer.multiply(backend(), *weight, 1), expected), layer.tolerance(backend()));
 }
 
+TEST_P(MatmulOpTest, KeepsAGateAndItsUpProjectionInTheirOwnFormats) {
+  if (backend().traits().name != "cpu") GTEST_SKIP() << "only the CPU has a format for each of the two";
+  constexpr int kCols = 50;
+  const CodedMatrix gate = random_codes({4, 32, -1, nullptr, 6}, kSuperBlock);
+  const CodedMatrix up =
+      random_codes(with_grid(0, 16, random_grid<9, 8, true, 0x77777777>()).codes, kSuperBlock);
+  const Linear layer{.cols = kCols,
+                     .inputs = kSuperBlock,
+                     .gated = true,
+                     .biased = true,
+                     .precision = Precision::kCodes,
+                     .codes = gate.format.with(up.format)};
+  const Rows unused;
+  WeightSource source = layer.source_of(unused);
+  source.codes.read = [&](int first, int count, CodeRows out) {
+    for (int i = 0; i < count; ++i)
+      (first + i < kCols ? gate : up).read(first + i, 1, out.from(i * kSuperBlock));
+  };
+  source.codes.format_of_rows = [&](int first, int) { return (first < kCols ? gate : up).format; };
+  const auto weight = backend().pack(source);
+  EXPECT_EQ(weight->bytes, kCols * (144 + 80));
+  const auto plain = reference_->pack(source);
+  for (const int rows : {1, 70})
+    EXPECT_LE(
+        relative_error(layer.multiply(backend(), *weight, rows), layer.multiply(*reference_, *plain, rows)),
+        layer.tolerance(backend()));
+}
+
 TEST_P(MatmulOpTest, TheLargestCodesTimesTheLargestInputsDoNotOverflow) {
   for (const Precision precision : {Precision::kInt4, Precision::kInt8}) {
     const Linear layer{.cols = 1, .inputs = kGroupInputs, .precision = precision};

@@ -122,7 +122,13 @@ def test_a_stack_may_mix_types(build, tmp_path, gate, up, format):
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 1}
 K_QUANTS = {"attn_q": "Q2_K", "attn_k": "Q3_K", "attn_v": "Q6_K", "ffn_up": "IQ4_XS", "ffn_down": "Q5_K"}
 IQ = {"attn_q": "IQ1_S", "attn_k": "IQ2_XS", "attn_v": "Q4_K", "attn_output": "IQ1_M", "ffn_down": "IQ3_XXS"}
-IQ |= {"token_embd": "IQ2_S", "output": "IQ3_S", "ffn_gate_exps": "IQ2_S", "ffn_down_exps": "IQ3_S"}
+IQ |= {
+    "token_embd": "IQ2_S",
+    "output": "IQ3_S",
+    "ffn_gate_exps": "IQ2_S",
+    "ffn_down_exps": "IQ3_S",
+    "ffn_gate": "IQ3_S",
+}
 # Every token uses all experts, so rounding cannot flip a choice.
 ALL_EXPERTS = EXPERTS | {"moe_intermediate_size": 32, "num_local_experts": 3}
 # The family, its settings, the type of its matrices, and exceptions to that.
@@ -170,7 +176,7 @@ def test_logits(build, tmp_path, device, name):
 
 
 def bytes_of_matrices(path):
-    return sum(tensor.n_bytes for tensor in gguf.GGUFReader(path).tensors if len(tensor.shape) == 2)
+    return sum(tensor.n_bytes for tensor in gguf.GGUFReader(path).tensors if len(tensor.shape) > 1)
 
 
 def bytes_on_a_cpu(forerun, path):
@@ -182,6 +188,14 @@ def test_a_cpu_holds_mixed_k_quants_in_the_bytes_of_their_file(forerun, tmp_path
     model = make_model("llama", **SMALL | WIDE)
     path = write(tmp_path / "m.gguf", *convert(model, lambda name: "Q6_K" if "attn_v" in name else "Q4_K"))
     assert bytes_on_a_cpu(forerun, path) == pytest.approx(bytes_of_matrices(path), rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["llama-iq", "qwen3moe-iq"])
+def test_a_cpu_widens_no_type_of_a_mix(forerun, tmp_path, name):
+    family, settings, kind, others = MODELS[name]
+    model = make_model(family, **SMALL | settings)
+    path = write(tmp_path / "m.gguf", *convert(model, lambda name: others.get(name.split(".")[-2], kind)))
+    assert 1 < bytes_on_a_cpu(forerun, path) / bytes_of_matrices(path) < 1.1
 
 
 @pytest.mark.parametrize("kind", few_sanitized(GRID_KINDS))

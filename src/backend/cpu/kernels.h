@@ -148,6 +148,13 @@ struct MatmulTask {
   int cols;
   Gate gate;
   CodeWords codes;
+  // With kGate, these replace `pairs`, and for kCodes `codes` and `in`, in the panels of gated values. A
+  // checkpoint may give an up projection another format than its gate.
+  struct {
+    int pairs;  // 0 without kGate
+    CodeWords codes;
+    const void* in;  // null if it is the same
+  } up;
   ExpandTask lora;
   // Null unless bf16 weights are stored in 12 bits. A panel's exceptions are sorted by input.
   const int* first_exceptions;  // of each panel, and of the one after the last

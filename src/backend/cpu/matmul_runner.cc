@@ -54,14 +54,26 @@ void MatmulRunner::shrink(const LoraPanels& lora, Matrix in) {
 
 void MatmulRunner::round_inputs(const Panels& panels, Matrix in) {
   const std::size_t width = panels.input_groups();
-  rounded_.resize(std::max(rounded_.size(), width * in.rows));
-  for (std::size_t i = 0; i < tasks_.size(); ++i) tasks_[i].in = &rounded_[width * first_rows_[i]];
+  // The sums in a ByteGroup depend on the span and the zero point, so an up projection may need its own.
+  const CodeWords& codes = tasks_[0].codes;
+  const CodeWords& up = tasks_[0].up.codes;
+  const bool has_copy = panels.gated && (up.span != codes.span || up.zero != codes.zero);
+  const std::size_t copy = has_copy ? width * in.rows : 0;  // where it starts
+  rounded_.resize(std::max(rounded_.size(), copy + width * in.rows));
+  for (std::size_t i = 0; i < tasks_.size(); ++i) {
+    tasks_[i].in = &rounded_[width * first_rows_[i]];
+    if (has_copy) tasks_[i].up.in = &rounded_[copy + width * first_rows_[i]];
+  }
   pool_.split(first_rows_.back() + tasks_.back().rows, [&](int begin, int end) {
     for (int row = begin; row < end; ++row) {
       const auto task = std::ranges::upper_bound(first_rows_, row) - first_rows_.begin() - 1;
-      kernels_.round_to_bytes(
-          element(in, row, 0), panels.input_groups(), panels.precision, tasks_[task].codes,
-          &rounded_[width * first_rows_[task] + row - first_rows_[task]], tasks_[task].rows);
+      const auto round = [&](const CodeWords& layout, std::size_t start) {
+        kernels_.round_to_bytes(element(in, row, 0), panels.input_groups(), panels.precision, layout,
+                                &rounded_[start + width * first_rows_[task] + row - first_rows_[task]],
+                                tasks_[task].rows);
+      };
+      round(codes, 0);
+      if (has_copy) round(up, copy);
     }
   });
 }

@@ -21,6 +21,28 @@ int words_of_output(Precision precision, int inputs, int pair_unit) {
   return groups * (2 * bits_in(precision) + 1);
 }
 
+// The layouts of a kCodes weight's parts. Each takes the smallest format that holds it in all groups.
+std::array<CodeWords, 2> layouts_of(const WeightSource& source) {
+  if (source.precision != Precision::kCodes) return {};
+  if (!source.gated) return {words_for(source.codes.format)};
+  std::array<CodeWords, 2> layouts{};
+  for (int part = 0; part < 2; ++part) {
+    CodeFormat format;
+    for (int group = 0; group < source.groups; ++group) {
+      const CodeFormat own = source.codes.format_of((2 * group + part) * source.cols(), source.cols());
+      format = group == 0 ? own : format.with(own);
+    }
+    format.span = std::min(format.span, 32);
+    layouts[part] = words_for(format);
+  }
+  return layouts;
+}
+
+int words_of_output(const CodeWords& layout, int inputs) {
+  return layout.block_groups == 0 ? 0
+                                  : ceil_div(inputs, kGroupInputs) / layout.block_groups * layout.block_words;
+}
+
 // The kernels read every byte as a normal number, so an exponent of 0 starts at 2^-7. That holds the larger
 // four subnormals exactly. The others, and zero, become 2^-7: one 57,344th of the largest.
 Pair as_normal_fp8(Pair byte) {
@@ -31,15 +53,15 @@ Pair as_normal_fp8(Pair byte) {
 }  // namespace
 
 Panels::Panels(const WeightSource& source, const Kernels& kernels, ThreadPool& pool)
-    : Weight(source),
-      lanes_(kernels.lanes),
-      panel_cols_(kernels.panel_cols),
-      codes_(precision == Precision::kCodes ? words_for(source.codes.format) : CodeWords{}) {
+    : Weight(source), lanes_(kernels.lanes), panel_cols_(kernels.panel_cols), codes_(layouts_of(source)) {
   const bool may_shrink =
       kernels.has_twelve_bits && precision == Precision::kBf16 && inputs % (2 * kRunPairs) == 0;
   if (!may_shrink || !write_all_in_twelve_bits(source, pool)) {
-    allocate(precision == Precision::kCodes ? input_groups() / codes_.block_groups * codes_.block_words
-                                            : words_of_output(precision, inputs, kernels.pair_unit));
+    const auto words = [&](int part) {
+      return precision == Precision::kCodes ? words_of_output(codes_[part], inputs)
+                                            : words_of_output(precision, inputs, kernels.pair_unit);
+    };
+    allocate(words(0), words(1));
     write_all(source, pool);
     bytes = bytes_for(source);
   }
@@ -50,14 +72,15 @@ Panels::Panels(const WeightSource& source, const Kernels& kernels, ThreadPool& p
 }
 
 std::size_t Panels::bytes_for(const WeightSource& source) {
-  if (source.precision != Precision::kCodes || !source.codes.format.has_super_blocks()) return source.bytes();
-  const std::size_t blocks = std::size_t{1} * source.groups * source.outputs * (source.inputs / kSuperBlock);
-  return sizeof(Pair) * blocks * words_for(source.codes.format).block_words + source.lora_bytes();
+  if (source.precision != Precision::kCodes) return source.bytes();
+  std::size_t words = 0;
+  for (const CodeWords& layout : layouts_of(source)) words += words_of_output(layout, source.inputs);
+  return sizeof(Pair) * words * source.groups * source.cols() + source.lora_bytes();
 }
 
-void Panels::allocate(int pairs) {
-  pairs_ = pairs;
-  plane_pairs_ = std::int64_t{panels()} * pairs_ * lanes_;
+void Panels::allocate(int pairs, int up_pairs) {
+  pairs_ = {pairs, gated ? up_pairs : 0};
+  plane_pairs_ = std::int64_t{groups} * units() * (pairs_[0] + pairs_[1]) * lanes_;
   planes_.reset();
   planes_ = allocate_host(sizeof(Pair) * plane_pairs_ * (panel_cols_ / lanes_), Pages::kHuge);
 }
@@ -65,7 +88,7 @@ void Panels::allocate(int pairs) {
 // Gives up on a matrix with too many exceptions, such as a pruned one, whose zeros are all exceptions.
 bool Panels::write_all_in_twelve_bits(const WeightSource& source, ThreadPool& pool) {
   constexpr int kWeightsPerException = 500;  // trained weights have one in about 17,000
-  allocate(twelve_bit_words(inputs));
+  allocate(twelve_bit_words(inputs), twelve_bit_words(inputs));
   const std::int64_t outputs = std::int64_t{groups} * source.outputs;
   std::atomic<std::int64_t> allowed = outputs * inputs / kWeightsPerException;
   std::vector<std::vector<Exception>> by_panel(panels());
@@ -86,7 +109,7 @@ bool Panels::write_all_in_twelve_bits(const WeightSource& source, ThreadPool& po
     exceptions_.insert(exceptions_.end(), own.begin(), own.end());
   }
   first_exceptions_.push_back(static_cast<int>(exceptions_.size()));
-  bytes = sizeof(Pair) * outputs * pairs_ + sizeof(Exception) * exceptions_.size() + source.lora_bytes();
+  bytes = sizeof(Pair) * outputs * pairs_[0] + sizeof(Exception) * exceptions_.size() + source.lora_bytes();
   return true;
 }
 
@@ -146,7 +169,7 @@ void Panels::write_codes(const CodeReader& read, int first, int count, int panel
   for (int col = 0; col < count; ++col) {
     const CodeRows row = buffer.rows().from(col * inputs);
     precision == Precision::kCodes
-        ? write_code_words(codes_, row, inputs, column(panel, col), lanes_)
+        ? write_code_words(codes_[part_of(panel)], row, inputs, column(panel, col), lanes_)
         : write_groups([row](int index) { return group_of(row, index); }, column(panel, col));
   }
 }
@@ -156,7 +179,7 @@ void Panels::write_bytes(const ByteReader& read, int first, int count, int panel
   std::vector<std::uint8_t> bytes(std::size_t{1} * count * inputs);
   std::vector<float> scales(std::size_t{1} * count * row_scales);
   read(first, count, bytes.data(), scales.data());
-  const int words = pairs_ - row_scales;
+  const int words = pairs_[0] - row_scales;
   const bool is_fp8 = precision == Precision::kFp8;
   for (int col = 0; col < count; ++col) {
     Pair* target = column(panel, col);
@@ -174,8 +197,9 @@ void Panels::write_bytes(const ByteReader& read, int first, int count, int panel
 }
 
 Pair* Panels::column(int panel, int col) const {
-  return static_cast<Pair*>(planes_.get()) + col / lanes_ * plane_pairs_ +
-         std::int64_t{panel} * pairs_ * lanes_ + col % lanes_;
+  const std::int64_t unit = gated ? panel / 2 : panel;
+  const std::int64_t first = unit * (pairs_[0] + pairs_[1]) + part_of(panel) * pairs_[0];
+  return static_cast<Pair*>(planes_.get()) + col / lanes_ * plane_pairs_ + first * lanes_ + col % lanes_;
 }
 
 MatmulTask Panels::task(int group, Matrix in, Matrix out, Write write) const {
@@ -186,7 +210,7 @@ MatmulTask Panels::task(int group, Matrix in, Matrix out, Write write) const {
           .rows = in.rows,
           .planes = column(first_panel, 0),
           .plane_pairs = plane_pairs_,
-          .pairs = pairs_,
+          .pairs = pairs_[0],
           .precision = precision,
           .bias = bias_.empty() ? nullptr : &bias_[first_panel * panel_cols_],
           .epilogue = gated ? Epilogue::kGate : ungated,
@@ -194,7 +218,8 @@ MatmulTask Panels::task(int group, Matrix in, Matrix out, Write write) const {
           .out_stride = out.stride,
           .cols = cols,
           .gate = gate,
-          .codes = codes_,
+          .codes = codes_[0],
+          .up = {pairs_[1], codes_[1]},
           .first_exceptions = first_exceptions_.empty() ? nullptr : &first_exceptions_[first_panel],
           .exceptions = exceptions_.data()};
 }
@@ -206,7 +231,7 @@ void Panels::read_row(int output, float* out) const {
 
 void Panels::read_base_row(int output, float* out) const {
   const Pair* pairs = column(output / panel_cols_, output % panel_cols_);
-  if (precision == Precision::kCodes) return read_code_words(codes_, pairs, lanes_, inputs, out);
+  if (precision == Precision::kCodes) return read_code_words(codes_[0], pairs, lanes_, inputs, out);
   if (!first_exceptions_.empty()) {
     read_twelve_bits(pairs, lanes_, inputs, out);
     for (int i = first_exceptions_[output / panel_cols_]; i < first_exceptions_[output / panel_cols_ + 1];

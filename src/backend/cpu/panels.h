@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <memory>
 #include <vector>
 
@@ -39,7 +40,8 @@ class Panels : public Weight {
   void read_row(int output, float* out) const;
 
  private:
-  void allocate(int pairs);
+  int part_of(int panel) const { return gated ? panel % 2 : 0; }
+  void allocate(int pairs, int up_pairs);
   void write_all(const WeightSource& source, ThreadPool& pool);
   bool write_all_in_twelve_bits(const WeightSource& source, ThreadPool& pool);
   void read_base_row(int output, float* out) const;
@@ -52,8 +54,9 @@ class Panels : public Weight {
 
   int lanes_;
   int panel_cols_;
-  CodeWords codes_;
-  int pairs_ = 0;
+  // By part: of the gates' panels, and of the panels that they gate. Without a gate, the second is zero.
+  std::array<CodeWords, 2> codes_;
+  std::array<int, 2> pairs_{};
   std::int64_t plane_pairs_ = 0;
   Memory planes_;
   std::vector<int> first_exceptions_;  // empty unless the weights are in 12 bits

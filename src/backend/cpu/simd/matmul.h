@@ -25,6 +25,7 @@ class Matmul : Simd<Isa> {
     const int panels = task.epilogue == Epilogue::kGate ? 2 : 1;
     // 12-bit weights are widened once for each block, so their blocks are larger.
     const int block_rows = task.first_exceptions != nullptr ? 2 * kBlockRows : kBlockRows;
+    const Pair* words = task.planes + std::int64_t{unit} * (task.pairs + task.up.pairs) * S::kLanes;
     Floats sums[2][2 * kBlockRows][kVectors];
     for (int row = 0; row < task.rows; row += block_rows) {
       MatmulTask block = task;
@@ -33,7 +34,12 @@ class Matmul : Simd<Isa> {
       for (int i = 0; i < panels; ++i) {
         const int panel = unit * panels + i;
         if (task.lora.shrunk != nullptr) Lora<Isa>::prefetch(task.lora, panel);
-        multiply(block, panel, sums[i]);
+        if (i == 1) {
+          block.pairs = task.up.pairs;
+          block.codes = task.up.codes;
+          if (task.up.in != nullptr) block.in = task.up.in;
+        }
+        multiply(block, words + i * task.pairs * S::kLanes, panel, sums[i]);
         if (task.lora.shrunk != nullptr) Lora<Isa>::expand(task.lora, panel, row, block.rows, sums[i]);
       }
       finish(task, unit, row, block.rows, sums[0], sums[1]);
@@ -41,8 +47,7 @@ class Matmul : Simd<Isa> {
   }
 
  private:
-  static void multiply(const MatmulTask& task, int index, Floats (*sums)[kVectors]) {
-    const Pair* panel = task.planes + std::int64_t{index} * task.pairs * S::kLanes;
+  static void multiply(const MatmulTask& task, const Pair* panel, int index, Floats (*sums)[kVectors]) {
     using Pairs = std::conditional_t<S::kHasTiles, TileMatmul<Isa>, PairMatmul<Isa>>;
     using Bytes = std::conditional_t<S::kHasTiles, TileMatmul<Isa>, QuantizedMatmul<Isa>>;
     __builtin_memset(sums, 0, task.rows * sizeof *sums);
