@@ -9,9 +9,9 @@ void convolve_heads(const CausalConvOp& op, int begin, int end, float (*convolve
   for (int row = begin / op.heads(); row * op.heads() < end; ++row) {
     if (batch.rows[row].run < 0) continue;
     const SequenceRows run = batch.runs[batch.rows[row].run];
-    const auto [mixed, raw] = op.targets(run, row);
-    Convolution conv{.filters = op.filters, .channels = op.pass.cache.shape.channels()};
-    op.list_tokens(run, row, conv.tokens);
+    const auto [mixed, raw] = op.pass.targets(run, row);
+    Convolution conv{.filters = op.filters, .biases = op.biases, .channels = op.pass.cache.shape.channels()};
+    op.pass.list_tokens(run, row, conv.tokens);
     const int first = std::max(begin - row * op.heads(), 0);
     if (SoloTeam team; first == 0) op.find_factors(team, row, mixed);
     for (int index = first; index < std::min(end - row * op.heads(), op.heads()); ++index) {
@@ -33,8 +33,10 @@ void run_delta_rule(const DeltaRuleOp& op, int item, void (*run_chunk)(const Del
   const int size = shape.matrix_at(1);
   alignas(64) float working_state[kMaxDeltaKeyDim * kMaxDeltaValueDim];
   alignas(64) float updates[kDeltaChunk * kMaxDeltaValueDim];
-  DeltaChunk chunk{
-      .key_stride = shape.key_stride(), .value_stride = shape.value_stride(), .updates = updates};
+  DeltaChunk chunk{.key_stride = shape.key_stride(),
+                   .value_stride = shape.value_stride(),
+                   .updates = updates,
+                   .erases = !shape.is_mamba};
   for (DeltaWalk walk(op.pass, item / shape.value_heads); walk.goes_on(); walk.advance()) {
     if (chunk.state == nullptr || walk.restarts()) {
       if (walk.first_state() == nullptr) std::fill_n(working_state, size, 0);

@@ -154,7 +154,8 @@ double prefill_flops(const ModelInfo& model, double length) {
   for (const AttentionStats& layer : model.attention) {
     const int width = layer.mla ? layer.mla->kv_lora_rank + layer.mla->rope_dim / 2 : layer.heads.head_dim;
     const double beyond = layer.window > 0 ? std::max(length - layer.window, 0.0) : 0;
-    attention += (length * length - beyond * beyond) * layer.heads.queries * width;
+    const double entries = layer.ratio > 0 ? length / layer.ratio : 0;
+    attention += (length * length - beyond * beyond + length * entries) * layer.heads.queries * width;
   }
   return 2 * (length * static_cast<double>(model.active_parameters()) + attention +
               static_cast<double>(model.head_parameters()));
@@ -167,6 +168,14 @@ double bytes_read(const Model& model, int context, int batch, double experts) {
   for (const AttentionStats& layer : info.attention) {
     const MlaShape mla = layer.mla.value_or(MlaShape{});
     const double index = 2.0 * mla.index_head_dim;
+    if (layer.ratio > 0) {
+      const int entries = context / layer.ratio;
+      const int keys =
+          std::min(layer.window, context) + (index > 0 ? std::min(entries, mla.index_top_k) : entries);
+      bytes +=
+          batch * ((layer.token_bytes() - index) * keys + (entries > mla.index_top_k ? index * entries : 0));
+      continue;
+    }
     const int most = mla.index_top_k > 0 ? mla.index_top_k : layer.window > 0 ? layer.window : context;
     bytes += batch * ((layer.token_bytes() - index) * std::min(most, context) +
                       (context > mla.index_top_k ? index * context : 0));

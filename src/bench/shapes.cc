@@ -41,6 +41,16 @@ constexpr std::array kShapes{
               "num_global_key_value_heads": 4, "final_logit_softcapping": 30})"},
     Shape{"gpt-oss-20b", "gpt_oss", 201088, 2880, 2880, 24, 64, 8, 64, 131072, false,
           R"({"num_local_experts": 32})"},
+    Shape{"smollm3-3b", "smollm3", 128256, 2048, 11008, 36, 16, 4, 128, 65536, true},
+    Shape{"glm-4.7-flash", "glm4_moe_lite", 154880, 2048, 10240, 47, 20, 20, 64, 202752, false,
+          R"({"moe_intermediate_size": 1536, "q_lora_rank": 768})"},
+    Shape{"nemotron-3-nano", "nemotron_h", 131072, 2688, 1856, 52, 32, 2, 128, 262144, false,
+          R"({"hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+              "mamba_num_heads": 64, "n_routed_experts": 128, "num_experts_per_tok": 6, "routed_scaling_factor": 2.5,
+              "moe_intermediate_size": 1856, "moe_shared_expert_intermediate_size": 3712})"},
+    // V4-Flash's first layers, of which as many fit an H100 in bf16.
+    Shape{"deepseek-v4-flash-4-layers", "deepseek_v4", 129280, 4096, 2048, 4, 64, 1, 512, 65536, false,
+          R"({"compress_ratios": [0, 0, 4, 128]})"},
     // As many of DeepSeek's MoE layers as fit an H100.
     Shape{"deepseek-v3.2-3-layers", "deepseek_v32", 129280, 7168, 18432, 3, 128, 128, 64, 8192, false,
           R"({"first_k_dense_replace": 0, "moe_intermediate_size": 2048})"},

@@ -9,6 +9,7 @@
 #include <regex>
 
 #include "base/fail.h"
+#include "checkpoint/tensor_names.h"
 #include "io/fields.h"
 
 namespace forerun {
@@ -129,17 +130,17 @@ Adapter::Adapter(const std::filesystem::path& path, const Notify& notify)
     const std::string part = name.substr(end);
     const bool is_a = part == ".lora_A.weight" || part == ".lora_embedding_A";
     if (is_a || part == ".lora_B.weight" || part == ".lora_embedding_B") {
-      Change& change = changes[text_model_name(module + ".weight")];
+      Change& change = changes[canonical_name(module + ".weight")];
       (is_a ? change.a : change.b) = tensor;
       change.is_transposed = !part.ends_with(".weight");
       const double rank = ranks.of(module);
       change.rank = static_cast<int>(std::clamp(rank, 1.0, 1e9));
       change.scale = static_cast<float>(alphas.of(module) / (is_stabilised ? std::sqrt(rank) : rank));
     } else if (part == ".lora_magnitude_vector" || part == ".lora_magnitude_vector.weight") {
-      changes[text_model_name(module + ".weight")].magnitudes = tensor;
+      changes[canonical_name(module + ".weight")].magnitudes = tensor;
     } else {
       const bool is_base = part.starts_with(".base_layer.");
-      Change& change = changes[text_model_name(is_base ? module + part.substr(part.find('.', 1)) : name)];
+      Change& change = changes[canonical_name(is_base ? module + part.substr(part.find('.', 1)) : name)];
       change.saved = tensor;
       change.saved_as_base = is_base;
     }

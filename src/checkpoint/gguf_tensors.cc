@@ -153,8 +153,12 @@ class GgufTensors final : public Tensors {
     }
     return values;
   }
-  // Only drafters have integer tensors, and those drafters are not supported in GGUF.
+  // No model or drafter with integer tensors is supported in GGUF.
   std::vector<std::int64_t> integers(const std::string& name) override { refuse_missing(name); }
+  std::vector<int> indices(const std::string& name, const std::vector<std::int64_t>& /*shape*/,
+                           int /*end*/) override {
+    refuse_missing(name);
+  }
 
   void ignore(const std::string& prefix) override {
     const auto [block, rest] = block_and_rest(prefix_ + prefix);

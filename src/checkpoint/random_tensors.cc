@@ -53,9 +53,12 @@ class RandomTensors final : public Tensors {
   }
 
   std::vector<float> array(const std::string& name, const std::vector<std::int64_t>& shape) override {
-    const float centre = name.ends_with("bias") || name.ends_with("conv1d.weight") ? 0 : 1;
+    const float centre =
+        name.ends_with("bias") || name.ends_with("conv1d.weight") || name.ends_with("_fn") ? 0 : 1;
     // "norm.weight" is a drafter's final norm. With flat logits, no draft would be likely enough to expand.
-    const float gain = name == "norm.weight" ? 4 : name.ends_with("correction_bias") ? 0.02F : 1;
+    const float gain = name == "norm.weight"                                              ? 4
+                       : name.ends_with("correction_bias") || name.ends_with("gate.bias") ? 0.02F
+                                                                                          : 1;
     const std::uint64_t key = key_of(name);
     std::vector<float> values(elements_in(shape));
     for (int i = 0; i < std::ssize(values); ++i) values[i] = gain * (centre + random_fraction(key, i) - 0.5F);
@@ -63,6 +66,16 @@ class RandomTensors final : public Tensors {
   }
 
   std::vector<std::int64_t> integers(const std::string&) override { return {}; }
+  // Each row has distinct values.
+  std::vector<int> indices(const std::string& name, const std::vector<std::int64_t>& shape,
+                           int end) override {
+    std::vector<int> values(elements_in(shape));
+    const auto cols = static_cast<int>(shape.back());
+    const std::uint64_t key = key_of(name);
+    for (int i = 0; i < std::ssize(values); ++i)
+      values[i] = static_cast<int>((random_word(key, i / cols) % end + i % cols) % end);
+    return values;
+  }
 
  private:
   // The pool is drawn at the first read, since a matrix that is kept in 8 bits never needs it.

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "base/fail.h"
 #include "base/fp8.h"
@@ -47,7 +48,12 @@ void read_scales(StoredFiles& files, const std::string& name, ScaledMatrix& matr
   } else if (shape != Shape{matrix.rows}) {
     shape = {matrix.rows, 1};
   }
-  matrix.scales = files.array(name, shape);
+  if (files.find(name)->dtype != "F8_E8M0") {
+    matrix.scales = files.array(name, shape);
+    return;
+  }
+  for (const std::uint8_t exponent : files.checkpoint.all<std::uint8_t>(files.take(name, shape, {"F8_E8M0"})))
+    matrix.scales.push_back(std::ldexp(1.0F, exponent - 127));
 }
 
 void require_zeros(StoredFiles& files, const std::string& name) {
@@ -86,19 +92,26 @@ ByteReader byte_reader(const ScaledMatrix& matrix) {
   };
 }
 
+// The name of a matrix's scales. Empty if it has none of its own.
+std::string scales_name(const StoredFiles& files, const std::string& name) {
+  for (const std::string& scales : {name + "_scale", name + "_scale_inv", module_of(name) + "scale"}) {
+    if (files.has(scales)) return scales;
+  }
+  return "";
+}
+
 }  // namespace
 
 bool is_scaled(const StoredFiles& files, const std::string& name) {
-  return files.has(name) && (files.has(name + "_scale") || files.has(name + "_scale_inv") ||
-                             files.has(module_of(name) + "deq_scale"));
+  return files.has(name) && (!scales_name(files, name).empty() || files.has(module_of(name) + "deq_scale"));
 }
 
 MatrixSource open_scaled_matrix(StoredFiles& files, const std::string& name, int rows, int cols,
                                 const Notify& notify) {
   ScaledMatrix matrix{files.checkpoint, files.take(name, {rows, cols}, {"F8_E4M3", "I8"}), rows, cols};
   const std::string module = module_of(name);
-  if (files.has(name + "_scale") || files.has(name + "_scale_inv")) {
-    read_scales(files, name + (files.has(name + "_scale") ? "_scale" : "_scale_inv"), matrix);
+  if (const std::string scales = scales_name(files, name); !scales.empty()) {
+    read_scales(files, scales, matrix);
   } else {  // ModelSlim's static W8A8 stores only weight scale * input scale
     read_scales(files, module + "deq_scale", matrix);
     const float input_scale = files.vector(module + "input_scale", 1)[0];

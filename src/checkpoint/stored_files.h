@@ -45,6 +45,10 @@ bool is_nvfp4(const StoredFiles& files, const std::string& name);
 MatrixSource open_nvfp4_matrix(StoredFiles& files, const std::string& name, MatrixShape shape,
                                const Notify& notify);
 
+// DeepSeek-V4's experts: pairs of FP4 codes in `weight`, and E8M0 exponents in `scale`.
+bool is_mxfp4(const StoredFiles& files, const std::string& name);
+MatrixSource open_mxfp4_matrix(StoredFiles& files, const std::string& name, int rows, int cols);
+
 // Tensors::replace() for safetensors. Experts may also come stacked, as in a `transformers` state dict.
 void update_tensors(StoredFiles& files, std::vector<NamedTensor> tensors);
 

@@ -5,6 +5,7 @@
 
 #include "base/fail.h"
 #include "checkpoint/packed_loader.h"
+#include "checkpoint/tensor_names.h"
 #include "io/files.h"
 #include "io/gguf/file.h"
 #include "io/safetensors.h"
@@ -19,7 +20,7 @@ class StoredTensors final : public Tensors {
                std::move(prefix)},
         role_(role),
         notify_(role == Role::kTarget ? each_once(notify) : [](const std::string&) {}) {
-    files_.checkpoint.rename(text_model_name);
+    use_canonical_names(files_.checkpoint);
     check_modelopt_file(folder);
     if (!is_present(folder / kModelSlimFile)) return;
     // Not Json, whose insertion-ordered map would take minutes for the keys of a large model.
@@ -51,6 +52,8 @@ class StoredTensors final : public Tensors {
   MatrixSource matrix(const std::string& name, MatrixShape shape) override {
     if (is_nvfp4(files_, name)) return open_nvfp4_matrix(files_, name, shape, notify_);
     if (is_packed(files_, name)) return packed_.open(files_, name, shape, notify_);
+    if (shape.stacked == 0 && is_mxfp4(files_, name))
+      return open_mxfp4_matrix(files_, name, shape.rows, shape.cols);
     if (shape.stacked == 0 && is_scaled(files_, name))
       return open_scaled_matrix(files_, name, shape.rows, shape.cols, notify_);
     const StoredTensor& tensor = files_.take(name, shape.dims());
@@ -79,6 +82,14 @@ class StoredTensors final : public Tensors {
     return files_.checkpoint.all<std::int64_t>(files_.take(name, {size}, {"I64"}));
   }
 
+  std::vector<int> indices(const std::string& name, const std::vector<std::int64_t>& shape,
+                           int end) override {
+    const StoredTensor& tensor = files_.take(name, shape, {"I32", "I64"});
+    if (tensor.dtype == "I64") return require_indices(files_.checkpoint.all<std::int64_t>(tensor), name, end);
+    const std::vector<std::int32_t> narrow = files_.checkpoint.all<std::int32_t>(tensor);
+    return require_indices({narrow.begin(), narrow.end()}, name, end);
+  }
+
   void check_unused() const override {
     std::vector<std::string> unused;
     for (const std::string& name : files_.checkpoint.names()) {
@@ -99,7 +110,7 @@ class StoredTensors final : public Tensors {
   }
 
   void replace(std::vector<NamedTensor>&& tensors) override {
-    for (NamedTensor& tensor : tensors) tensor.name = stored_name(text_model_name(tensor.name));
+    for (NamedTensor& tensor : tensors) tensor.name = stored_name(canonical_name(tensor.name));
     update_tensors(files_, std::move(tensors));
   }
 
@@ -126,10 +137,13 @@ class StoredTensors final : public Tensors {
 
 }  // namespace
 
-std::string text_model_name(const std::string& name) {
-  constexpr std::string_view kPart = "language_model.";
-  const std::size_t start = name.starts_with("model.") ? 6 : 0;
-  return name.compare(start, kPart.size(), kPart) == 0 ? std::string(name).erase(start, kPart.size()) : name;
+std::vector<int> require_indices(const std::vector<std::int64_t>& values, const std::string& name, int end) {
+  for (const std::int64_t value : values) {
+    if (value < 0 || value >= end)
+      fail("{} has the value {}, but must have numbers from 0 to {}; fetch the weights again", name, value,
+           end - 1);
+  }
+  return {values.begin(), values.end()};
 }
 
 std::unique_ptr<Tensors> open_stored_tensors(const std::filesystem::path& folder, Role role,

@@ -49,6 +49,9 @@ class Tensors {
   virtual std::vector<float> vector(const std::string& name, int size) { return array(name, {size}); }
   virtual std::vector<float> array(const std::string& name, const std::vector<std::int64_t>& shape) = 0;
   virtual std::vector<std::int64_t> integers(const std::string& name) = 0;
+  // Reads integers that must lie from 0 to below `end`.
+  virtual std::vector<int> indices(const std::string& name, const std::vector<std::int64_t>& shape,
+                                   int end) = 0;
   // Reads a tensor of unsigned bytes: the reader fills `out` from an offset on.
   using RawReader = std::function<void(std::size_t offset, std::span<std::uint8_t> out)>;
   virtual RawReader raw(const std::string& /*name*/, const std::vector<std::int64_t>& /*shape*/) {
@@ -73,6 +76,9 @@ class TensorsView : public Tensors {
   bool has(const std::string& name) const override { return stored_.has(name); }
   bool has_any(const std::string& prefix) const override { return stored_.has_any(prefix); }
   bool has_codes(const std::string& name) const override { return stored_.has_codes(name); }
+  std::vector<std::int64_t> shape_of(const std::string& name) const override {
+    return stored_.shape_of(name);
+  }
   MatrixSource matrix(const std::string& name, MatrixShape shape) override {
     return stored_.matrix(name, shape);
   }
@@ -81,6 +87,10 @@ class TensorsView : public Tensors {
     return stored_.array(name, shape);
   }
   std::vector<std::int64_t> integers(const std::string& name) override { return stored_.integers(name); }
+  std::vector<int> indices(const std::string& name, const std::vector<std::int64_t>& shape,
+                           int end) override {
+    return stored_.indices(name, shape, end);
+  }
   RawReader raw(const std::string& name, const std::vector<std::int64_t>& shape) override {
     return stored_.raw(name, shape);
   }
@@ -95,8 +105,8 @@ class TensorsView : public Tensors {
 // A drafter's unused tensors are errors, since a miswired drafter would silently draft badly.
 enum class Role { kTarget, kDrafter };
 
-// Removes the "language_model." that multimodal checkpoints have in their tensor names.
-std::string text_model_name(const std::string& name);
+// Throws unless every value lies from 0 to below `end`. `name` is the tensor's.
+std::vector<int> require_indices(const std::vector<std::int64_t>& values, const std::string& name, int end);
 
 // Opens a GGUF file, or a folder's safetensors files. Those may be in bf16, fp16 or fp32, and their matrices
 // also in int8, FP8 or NVFP4 with scales, or packed as AWQ, GPTQ or compressed-tensors do. Only the tensors

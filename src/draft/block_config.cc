@@ -36,19 +36,20 @@ LlamaConfig read_shape(const Json& config, const std::string& source, const Noti
   return shape;
 }
 
-// In `speculators`, id k means the input of the target's layer k. Other trainers mean its output.
-std::vector<int> read_aux_layers(const Fields& fields, bool speculators, int own_layers, int layers,
+// In `speculators`, id k means the input of the target's layer k. Other trainers mean its output. If
+// the list is absent, `own_layers` ids are spread evenly.
+std::vector<int> read_aux_layers(const Fields& fields, const std::string& key, int own_layers, int layers,
                                  const Notify& notify) {
   if (fields.count("num_target_layers", layers) != layers)
     fields.refuse("num_target_layers",
                   fmt::format("{}, the model's; use a drafter that was made for it", layers));
-  const char* key = speculators ? "aux_hidden_state_layer_ids" : "target_layer_ids";
+  const bool speculators = key == "aux_hidden_state_layer_ids";
   const int offset = speculators ? 0 : 1;
   std::vector<int> aux_layers;
   if (const Json* listed = fields.find(key)) {
     for (const Json& entry : *listed)
       aux_layers.push_back(std::min(as_integer(entry).value_or(-2), layers + 1) + offset);
-  } else if (!speculators && layers >= 4) {
+  } else if (!speculators && layers >= 4 && own_layers > 0) {
     for (int i = 0; i < own_layers; ++i)
       aux_layers.push_back(1 + (own_layers == 1 ? layers / 2
                                                 : static_cast<int>(std::nearbyint(
@@ -67,29 +68,6 @@ int read_in_range(const Fields& fields, const char* key, int least, int most,
   const int value = fields.integer(key).value_or(otherwise.value_or(least - 1));
   if (value < least || value > most) fields.refuse(key, fmt::format("a number from {} to {}", least, most));
   return value;
-}
-
-void read_mla_layers(const Fields& fields, BlockConfig& block) {
-  LlamaConfig& shape = block.shape;
-  const Heads heads = shape.layers[0].attention.heads;
-  const int width = heads.head_dim;
-  const int rotated = read_in_range(fields, "qk_rope_head_dim", 2, width);
-  const int groups = fields.count("o_groups");
-  if (rotated % 2 != 0) fields.refuse("qk_rope_head_dim", "even");
-  if (heads.queries % groups != 0) fields.refuse("o_groups", "a divisor of num_attention_heads");
-  block.mla = {
-      .shape = {.heads = heads.queries, .kv_lora_rank = width - rotated, .rope_dim = rotated, .v_dim = width},
-      .query_rank = read_in_range(fields, "q_lora_rank", 1, kMaxRank),
-      .output_groups = groups,
-      .output_rank = read_in_range(fields, "o_lora_rank", 1, kMaxRank)};
-  for (LlamaLayerConfig& layer : shape.layers) {
-    GqaConfig& attention = layer.attention;
-    attention.heads.head_dim = rotated;
-    attention.rope = plain_rope(attention.rope.base, rotated);
-    attention.window = read_in_range(fields, "sliding_window", 1, 1 << 16) + 1;
-  }
-  block.causal.assign(shape.layers.size(), false);
-  block.moving_edge = block.interleaved_rope = false;  // MLA's own ops interleave RoPE
 }
 
 void read_dflash2(const Fields& fields, BlockConfig& block) {
@@ -118,19 +96,41 @@ void read_dspark(const Fields& fields, const Tensors& tensors, BlockConfig& bloc
 }  // namespace
 
 void refuse_foreign_block_drafter(const Json& config, const std::string& source) {
-  const auto refuse = [&](const char* family) {
-    fail(
-        "{}: {} drafters are not supported, since their layers are not of Qwen3's kind; use another drafter, "
-        "or --draft self",
-        source, family);
-  };
   const Json* type = Fields(layer_config_of(config), "").find("model_type");
   const std::string names = method_of(config) + (type != nullptr ? type->dump() : "");
-  if (config.contains("dspark_block_size") || mentions(names, "deepseek_v4") || mentions(names, "deepseekv4"))
-    refuse("DeepSeek-V4");
   if (mentions(names, "gemma4") &&
       (mentions(names, "dspark") || mentions(names, "dflash") || config.contains("dflash_config")))
-    refuse("Gemma 4");
+    fail(
+        "{}: Gemma 4 drafters are not supported, since their layers are not of Qwen3's kind; use another "
+        "drafter, "
+        "or --draft self",
+        source);
+}
+
+bool has_own_dspark(const Tensors& tensors) { return tensors.has("mtp.0.main_proj.weight"); }
+
+BlockConfig read_own_dspark_config(const Json& config, const std::string& source, const Tensors& tensors,
+                                   const DecoderConfig& target) {
+  const ConfigFields fields(config, source);
+  const DeepSeekV4Config model = read_deepseek_v4_config(fields);
+  if (model.hidden != target.hidden)
+    fields.refuse("hidden_size",
+                  fmt::format("{}, the model's; use a drafter that was made for it", target.hidden));
+  BlockConfig block{.shape = {model}, .v4_layer = model.drafter_layer};
+  int& stages = block.shape.num_layers = 1;
+  while (tensors.has(fmt::format("mtp.{}.attn_norm.weight", stages))) ++stages;
+  block.v4_layer->attention.kv.window += 1;
+  block.v4_layer->attention.kv.rounds_to_fp8 = true;
+  block.causal.assign(stages, false);
+  block.aux_layers = read_aux_layers(fields, "dspark_target_layer_ids", 0, target.num_layers, {});
+  block.mask_token = read_in_range(fields, "dspark_noise_token_id", 0, target.vocabulary - 1);
+  block.size = read_in_range(fields, "dspark_block_size", 1, kMaxNodes);
+  block.shifted = true;
+  block.rank = read_in_range(fields, "dspark_markov_rank", 0, kMaxRank, 256);
+  if (block.rank > 0) block.markov = Markov::kVanilla;
+  block.has_confidence = tensors.has(fmt::format("mtp.{}.confidence_head.proj.weight", stages - 1));
+  block.confidence_sees_markov = block.rank > 0;
+  return block;
 }
 
 bool is_block_drafter(const Json& config, const Tensors& tensors) {
@@ -160,8 +160,8 @@ BlockConfig read_block_config(const Json& config, const std::string& source, con
   };
   block.interleaved_rope =
       !defaults.flag(either("rope_is_neox_style", "is_neox_style"), "rope_is_neox_style", true);
-  block.aux_layers = read_aux_layers(fields, speculators, static_cast<int>(block.shape.layers.size()),
-                                     target.num_layers, notify);
+  block.aux_layers = read_aux_layers(fields, speculators ? "aux_hidden_state_layer_ids" : "target_layer_ids",
+                                     static_cast<int>(block.shape.layers.size()), target.num_layers, notify);
   block.mask_token = read_in_range(fields, "mask_token_id", 0, target.vocabulary - 1);
   block.shifted = defaults.flag(fields, "sample_from_anchor", mentions(method, "dspark"));
   block.size = read_in_range(fields, "block_size", block.shifted ? 1 : 2, kMaxNodes);
@@ -172,7 +172,10 @@ BlockConfig read_block_config(const Json& config, const std::string& source, con
   if (!causal)
     defaults.record("is_causal", std::ranges::count(block.causal, true) > 0 ? "in sliding layers" : "false");
   if (has_tensor(tensors, "layers.0.self_attn.wkv.weight"))
-    read_mla_layers(Fields(layer_config_of(config), source + ": "), block);
+    fail(
+        "{}: latent attention is supported only in DeepSeek-V4's own DSpark; use that, or a drafter with "
+        "Qwen3's layers",
+        source);
   dflash2 ? read_dflash2(fields, block) : read_dspark(fields, tensors, block);
   if (block.markov == Markov::kVanilla && fields.find("markov_head_type") == nullptr)
     defaults.record("markov_head_type", "vanilla");

@@ -3,19 +3,20 @@
 #include <optional>
 #include <vector>
 
-#include "layers/window_mla_attention.h"
+#include "models/deepseek_v4.h"
 #include "models/llama.h"
 
 namespace forerun {
 
 // How a DFlash, DFlash 2 or DSpark checkpoint is wired, whichever trainer wrote it.
 struct BlockConfig {
-  LlamaConfig shape;                   // a sliding window counts the root's own key too
-  std::optional<WindowMlaConfig> mla;  // replaces each layer's GQA, and uses its RoPE and window
-  std::vector<bool> causal;            // by layer: a row does not see the later rows of its block
-  bool moving_edge = false;            // see BuildBlockBatchOp
-  bool interleaved_rope = false;       // GQA's RoPE is interleaved
-  std::vector<int> aux_layers;         // it reads the target's hidden states after these numbers of layers
+  LlamaConfig shape;  // a sliding window counts the root's own key too
+  // DeepSeek-V4's DSpark has layers of this kind, in place of shape.layers.
+  std::optional<DeepSeekV4Layer::Config> v4_layer;
+  std::vector<bool> causal;       // by layer: a row does not see the later rows of its block
+  bool moving_edge = false;       // see BuildBlockBatchOp
+  bool interleaved_rope = false;  // GQA's RoPE is interleaved
+  std::vector<int> aux_layers;    // it reads the target's hidden states after these numbers of layers
   Token mask_token = 0;
   int size = 0;          // of a block, in rows
   bool shifted = false;  // each row predicts the next token; otherwise a mask row predicts its own
@@ -32,6 +33,12 @@ struct BlockConfig {
 
 // Refuses, by their names, block drafters whose layers are of another family. It needs no weights.
 void refuse_foreign_block_drafter(const Json& config, const std::string& source);
+
+// Whether a DeepSeek-V4 checkpoint's tensors under kMtpPrefix are a DSpark drafter, and not an MTP layer.
+bool has_own_dspark(const Tensors& tensors);
+// `config` is that checkpoint's.
+BlockConfig read_own_dspark_config(const Json& config, const std::string& source, const Tensors& tensors,
+                                   const DecoderConfig& target);
 
 bool is_block_drafter(const Json& config, const Tensors& tensors);
 

@@ -122,11 +122,16 @@ class BlockDrafter final : public NeuralDrafter {
         logit_rows_(arena_.span<int>(level_rows_)),
         aux_(arena_.matrix(backend_.traits().activations, sizes.rows, model.fusion->weight().inputs)),
         residual_(arena_.matrix(DType::kF32, std::max(sizes.rows, block_rows_), config_.shape.hidden)),
+        streams_(model.output_connection
+                     ? arena_.matrix(DType::kF32, block_rows_, config_.shape.residual_width())
+                     : residual_),
         logits_(arena_.matrix(DType::kF32, block_rows_, model.vocabulary.tokens.size)) {}
 
   AuxHiddenStates aux_hidden_states() const override { return {config_.aux_layers, committed_.features}; }
 
   void observe(const Observation& observation) override { inject(collect(observation, 0)); }
+
+  void forward_idle() override { serve_other_replicas(model_.stack, workspace_); }
 
   // In a ring buffer, two postponed rows could map to the same cell.
   bool can_postpone() const override { return rings_.width == 0; }
@@ -180,7 +185,8 @@ class BlockDrafter final : public NeuralDrafter {
     backend_.enqueue(op);
   }
 
-  // Runs the drafter's one pass. It leaves the normed outputs in residual_, and their logits in logits_.
+  // Runs the drafter's one pass. It leaves the logits in logits_, and the heads' inputs in residual_. Those
+  // are normed, except in DeepSeek-V4's drafter.
   void run_blocks(const Proposal& proposal) {
     const Matrix residual = residual_.first(proposal.seqs.size * config_.size);
     const Sequences sequences = in_own_blocks(proposal.sequences);
@@ -190,15 +196,23 @@ class BlockDrafter final : public NeuralDrafter {
     backend_.enqueue(BuildBlockBatchOp{sequences, proposal.seqs, proposal.trees, config_.mask_token,
                                        config_.size, config_.moving_edge, causal, whole});
     Forward f{model_.stack, workspace_, caches_, causal};
+    const Matrix streams = streams_.first(residual.rows);
+    f.begin_pass(Pass::Kind::kDraft);
     f.fill_rope_tables(causal.rows);
     f.enqueue(EmbedOp{*model_.vocabulary.embedding, causal.rows, residual});
+    if (model_.output_connection) f.enqueue(FillStreamsOp{residual, streams});
     for (int i = 0; i < std::ssize(model_.layers); ++i) {
       f.visible = config_.causal[i] ? &causal : &whole;
-      model_.layers[i]->forward(f, residual);
+      model_.layers[i]->forward(f, streams);
     }
     const Matrix normed = f[model_.final_norm.output()].first(residual.rows);
-    model_.final_norm.in_place(f, residual);
-    f.enqueue(CopyRowsOp{residual, normed});
+    if (model_.output_connection) {
+      f.enqueue(CopyRowsOp{model_.output_connection->read(f, streams), residual});
+      model_.final_norm(f, residual);
+    } else {
+      model_.final_norm.in_place(f, residual);
+      f.enqueue(CopyRowsOp{residual, normed});
+    }
     f.enqueue(MatmulOp{normed, *model_.vocabulary.head, logits_.first(residual.rows)});
   }
 
@@ -215,6 +229,7 @@ class BlockDrafter final : public NeuralDrafter {
   DeviceSpan<int> logit_rows_;
   Matrix aux_;
   Matrix residual_;
+  Matrix streams_;  // the same as residual_, unless the layers have hyper-connections
   Matrix logits_;
   int waiting_ = 0;  // rows that are collected and not yet injected
 };

@@ -35,13 +35,47 @@ class BlockTensors final : public TensorsView {
   }
 };
 
-std::unique_ptr<Attention> make_block_attention(const Builder& b, const BlockConfig& config, int index) {
-  const LlamaLayerConfig& layer = config.shape.layers[index];
-  GqaConfig gqa = layer.attention;
-  if (config.mla)
-    return std::make_unique<WindowMlaAttention>(b, *config.mla, layer.norm, gqa.rope, gqa.window);
+// DeepSeek-V4 keeps its drafter under "mtp.", by stage. The first stage has the projection of the target's
+// hidden states, and the last has the heads. The confidence head has no bias.
+class V4DsparkTensors final : public TensorsView {
+ public:
+  V4DsparkTensors(Tensors& stored, int stages) : TensorsView(stored), last_(fmt::format("{}.", stages - 1)) {}
+
+  bool has(const std::string& name) const override { return stored_.has(stored_name(name)); }
+  MatrixSource matrix(const std::string& name, MatrixShape shape) override {
+    return stored_.matrix(stored_name(name), shape);
+  }
+  std::vector<float> vector(const std::string& name, int size) override {
+    return name == "confidence_head.proj.bias" ? std::vector<float>(size)
+                                               : stored_.vector(stored_name(name), size);
+  }
+  std::vector<float> array(const std::string& name, const std::vector<std::int64_t>& shape) override {
+    return stored_.array(stored_name(name), shape);
+  }
+  void ignore(const std::string& prefix) override { stored_.ignore(stored_name(prefix)); }
+
+ private:
+  std::string stored_name(const std::string& name) const {
+    const std::size_t dot = name.find('.');
+    if (name.starts_with("layers.")) return name.substr(dot + 1);
+    if (name.starts_with("fc.")) return "0.main_proj" + name.substr(dot);
+    return name.starts_with("hidden_norm.") ? "0.main_norm" + name.substr(dot) : last_ + name;
+  }
+
+  std::string last_;
+};
+
+// The context's vectors skip the hyper-connection and the norm.
+struct V4BlockLayer final : DeepSeekV4Layer {
+  using DeepSeekV4Layer::DeepSeekV4Layer;
+
+  void store_kv(const Forward& f, Matrix context) const override { attention.store_kv(f, context); }
+};
+
+GqaConfig block_attention(const BlockConfig& config, int index) {
+  GqaConfig gqa = config.shape.layers[index].attention;
   gqa.interleaved_rope = config.interleaved_rope;
-  return std::make_unique<GqaAttention>(b.with_store_kv(), gqa);
+  return gqa;
 }
 
 // DFlash 2 convolves a sublayer's input and its output over the earlier rows of the block. A kernel is a
@@ -92,14 +126,14 @@ struct BlockConvolution {
 // Llama's layer, in DFlash 2 with a convolution around each sublayer.
 struct BlockLayer final : DecoderLayer {
   RmsNorm attention_norm;
-  std::unique_ptr<Attention> attention;
+  GqaAttention attention;
   RmsNorm mlp_norm;
   Mlp mlp;
   std::unique_ptr<BlockConvolution> attention_conv, mlp_conv;
 
   BlockLayer(const Builder& b, const BlockConfig& c, int index)
       : attention_norm(b / "input_layernorm", c.shape.norm),
-        attention(make_block_attention(b / "self_attn", c, index)),
+        attention(b.with_store_kv() / "self_attn", block_attention(c, index)),
         mlp_norm(b / "post_attention_layernorm", c.shape.norm),
         mlp(b / "mlp", c.shape.layers[index].mlp),
         attention_conv(c.conv_taps > 0 ? std::make_unique<BlockConvolution>(b / "attention_conv", c)
@@ -107,8 +141,8 @@ struct BlockLayer final : DecoderLayer {
         mlp_conv(c.conv_taps > 0 ? std::make_unique<BlockConvolution>(b / "mlp_conv", c) : nullptr) {}
 
   void attend(const Forward& f, Matrix residual) const override {
-    if (attention_conv) return attention_conv->around(f, attention_norm, *attention, residual);
-    (*attention)(f, attention_norm.deferred(f, residual), add_to(residual));
+    if (attention_conv) return attention_conv->around(f, attention_norm, attention, residual);
+    attention(f, attention_norm.deferred(f, residual), add_to(residual));
   }
 
   void feed_forward(const Forward& f, Matrix residual) const override {
@@ -116,7 +150,7 @@ struct BlockLayer final : DecoderLayer {
     mlp(f, mlp_norm.deferred(f, residual), add_to(residual));
   }
 
-  void store_kv(const Forward& f, Matrix context) const override { attention->store_kv(f, context); }
+  void store_kv(const Forward& f, Matrix context) const override { attention.store_kv(f, context); }
 };
 
 }  // namespace
@@ -125,7 +159,7 @@ BlockModel::BlockModel(const Model& model, Tensors& target_tensors, BlockConfig 
                        const DraftOptions& options)
     : target(model),
       config(std::move(settings)),
-      stack({.max_window = options.max_window}),
+      stack({.ranks = config.v4_layer ? target.ranks() : nullptr, .max_window = options.max_window}),
       fusion(make_fusion(Builder(stack), "fc", config.shape.hidden,
                          static_cast<int>(config.aux_layers.size()), target.info().hidden)),
       context_norm(Builder(stack) / "hidden_norm", config.shape.norm),
@@ -133,10 +167,18 @@ BlockModel::BlockModel(const Model& model, Tensors& target_tensors, BlockConfig 
   const Builder b(stack);
   for (int i = 0; i < std::ssize(config.shape.layers); ++i)
     layers.push_back(std::make_unique<BlockLayer>(b / "layers" / i, config, i));
+  if (config.v4_layer) {
+    for (int i = 0; i < config.shape.num_layers; ++i)
+      layers.push_back(std::make_unique<V4BlockLayer>(b / "layers" / i, *config.v4_layer));
+    output_connection = make_deepseek_v4_output(b, config.v4_layer->streams);
+  }
   b.on_load([&](WeightLoader& loader) { vocabulary.load(loader, config.shape, target, target_tensors); });
   declare_heads(b.uncounted());
-  BlockTensors tensors(stored);
-  stack.load(target.backend(), tensors, {options.precision});
+  const auto tensors =
+      config.v4_layer
+          ? std::unique_ptr<Tensors>(std::make_unique<V4DsparkTensors>(stored, config.shape.num_layers))
+          : std::make_unique<BlockTensors>(stored);
+  stack.load(target.backend(), *tensors, {options.precision});
 }
 
 void BlockModel::declare_heads(const Builder& b) {
@@ -194,7 +236,7 @@ DraftProfile BlockModel::profile() const {
           .pass = static_cast<double>(stack.active_bytes() + vocabulary.head->bytes) / step,
           .pass_rows = config.size,
           .level = static_cast<double>(scan + (successors ? successors->bytes : 0)) / step,
-          .keys = config.mla ? 0 : stack.stats().token_bytes() / step};
+          .keys = config.v4_layer ? 0 : stack.stats().token_bytes() / step};
 }
 
 }  // namespace forerun

@@ -23,15 +23,17 @@ class BlockModel final : public DraftModel {
   int deepest() const override { return lesser(config.drafts(), kNearKeys); }
   std::unique_ptr<Drafter> start(Arena arena, const RoundSizes& sizes, bool with_lookup) const override;
 
-  // With MLA layers, a request's KV is a ring buffer of this many tokens plus one draft block. 0 without MLA.
-  int ring_window() const { return config.mla ? stack.stats().attention[0].window - 1 : 0; }
+  // In DeepSeek-V4's drafter, a request's KV is a ring buffer of this many tokens plus one draft block. Else
+  // 0.
+  int ring_window() const { return config.v4_layer ? stack.stats().attention[0].window - 1 : 0; }
 
   const Model& target;
   const BlockConfig config;
   LayerStack stack;
   std::unique_ptr<Linear> fusion;
   RmsNorm context_norm;
-  DecoderLayers layers;  // their store_kv() takes the output of context_norm
+  DecoderLayers layers;                                // their store_kv() takes the output of context_norm
+  std::unique_ptr<HyperConnection> output_connection;  // null with one stream
   RmsNorm final_norm;
   DraftVocabulary vocabulary;
   // The Markov head's three parts and the confidence head. Each is null if the config has no use for it.

@@ -14,6 +14,8 @@ struct MtpNames {
   std::string projection;
   std::string final_norm;
   std::string head = "lm_head";
+  // With several streams: this projects each of them, and `projection` the embedding.
+  std::string state_projection;
 };
 
 // A multi-token prediction (MTP) layer runs as an EAGLE-1 drafter that norms its two inputs and its output.
@@ -22,6 +24,9 @@ struct MtpConfig {
   std::function<std::unique_ptr<DecoderLayer>(const Builder& b)> make_layer;
   bool is_sharded = false;      // an MoE layer is split over the ranks like the target's
   bool has_targets_kv = false;  // --kv-cache-dtype applies to it too
+  // With several streams, its state is all of them, before the target's output connection.
+  decltype(DecoderSpec::make_output_connection) make_output_connection;
+  bool norms_all_streams = false;  // the state's norm spans the streams; else they share one
 };
 
 // How an EAGLE checkpoint is wired, whichever trainer wrote it.

@@ -18,8 +18,8 @@ class EagleDrafter final : public NeuralDrafter {
         activations_(
             model.make_activations(arena_, std::max(sizes.rows, level_rows_), level_rows_, sizes.max_length)),
         caches_(model.stack().allocate_caches(arena_, {sizes.blocks})),
-        committed_(arena_, sizes, activations_.aux.cols),
-        roots_(arena_.matrix(DType::kF32, sizes.slots, activations_.embedded.cols)),
+        committed_(arena_, sizes, model.feature_width()),
+        roots_(arena_.matrix(DType::kF32, sizes.slots, model.config().shape.residual_width())),
         masks_(make_batch(arena_, sizes.seqs, level_rows_)),
         mask_sources_(arena_.span<int>(level_rows_)) {
     for (Matrix& residual : residuals_)
@@ -27,7 +27,7 @@ class EagleDrafter final : public NeuralDrafter {
   }
 
   AuxHiddenStates aux_hidden_states() const override {
-    return {model_.config().aux_layers, committed_.features};
+    return {model_.config().aux_layers, committed_.features, model_.has_streams()};
   }
 
   void observe(const Observation& observation) override {
@@ -75,7 +75,8 @@ class EagleDrafter final : public NeuralDrafter {
 
   void run(const Sequences& sequences, const Batch& batch, Matrix residual) {
     model_.forward(batch, caches_, residual, activations_);
-    backend_.enqueue(top_k_op(sequences, batch, model_.predict(residual, activations_), model_.tokens()));
+    backend_.enqueue(
+        top_k_op(sequences, batch, model_.predict(caches_, residual, activations_), model_.tokens()));
   }
 
   const EagleModel& model_;

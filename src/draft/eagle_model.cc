@@ -4,6 +4,8 @@
 
 #include <cmath>
 
+#include "base/fail.h"
+
 namespace forerun {
 namespace {
 
@@ -78,10 +80,17 @@ void EagleModel::declare_fc(const Builder& b) {
     return;
   }
   require_targets_width(config_.shape, target_, "last hidden state");
-  if (config_.version == 1)
+  if (config_.shape.streams != target_.info().streams)
+    fail("the drafter takes {} residual streams, and the model has {}; use a drafter that was made for it",
+         config_.shape.streams, target_.info().streams);
+  if (config_.mtp && config_.shape.streams > 1) {
+    stream_join_ = std::make_unique<StreamJoin>(b.uncounted(), config_.shape, *config_.mtp);
+    output_connection_ = config_.mtp->make_output_connection(b);
+  } else if (config_.version == 1) {
     fc_ = std::make_unique<Linear>(b.uncounted(), config_.mtp ? config_.mtp->names.projection : "fc", hidden,
                                    2 * hidden,
                                    LinearOptions{.bias = config_.has_bias, .input_parts = {hidden, hidden}});
+  }
 }
 
 void EagleModel::load_norms(WeightLoader& loader) {
@@ -90,9 +99,10 @@ void EagleModel::load_norms(WeightLoader& loader) {
   const auto read = [&](const std::string& module) {
     return read_norm(loader, module + ".", config_.shape.norm);
   };
+  if (config_.shape.has_final_norm) final_norm_ = read(mtp ? mtp->names.final_norm : "norm");
+  if (has_streams()) return loader.tensors().ignore("emb.");  // a copy of the target's embedding
   token_norm_ = read(mtp ? mtp->names.token_norm : config_.first_layer + "input_layernorm");
   state_norm_ = read(mtp ? mtp->names.state_norm : config_.first_layer + "hidden_norm");
-  final_norm_ = read(mtp ? mtp->names.final_norm : "norm");
 }
 
 // For committed tokens, the last layer only stores its KV, since nothing reads its output.
@@ -162,23 +172,27 @@ DraftProfile EagleModel::profile() const {
           .level = profile.level / 10};
 }
 
+int EagleModel::feature_width() const {
+  return width_of_parts(static_cast<int>(config_.aux_layers.size()),
+                        has_streams() ? target_.info().residual_width() : target_.info().hidden);
+}
+
 EagleActivations EagleModel::make_activations(Arena& arena, int max_rows, int max_logit_rows,
                                               int max_length) const {
   const DType type = target_.backend().traits().activations;
   const int hidden = config_.shape.hidden;
-  return {
-      .workspace = {arena, stack_, {hidden, max_rows, max_length}},
-      .aux = arena.matrix(type, max_rows,
-                          width_of_parts(static_cast<int>(config_.aux_layers.size()), target_.info().hidden)),
-      .embedded = arena.matrix(DType::kF32, max_rows, hidden),
-      .logits = arena.matrix(DType::kF32, max_logit_rows, tokens().size)};
+  return {.workspace = {arena, stack_, {hidden, max_rows, max_length}},
+          .aux = config_.fuses_aux ? arena.matrix(type, max_rows, feature_width()) : Matrix{},
+          .embedded = arena.matrix(DType::kF32, max_rows, hidden),
+          .logits = arena.matrix(DType::kF32, max_logit_rows, tokens().size)};
 }
 
 void EagleModel::read_target(Matrix features, DeviceSpan<int> sources, Matrix residual,
                              const EagleActivations& memory) const {
   Backend& backend = target_.backend();
   if (!config_.fuses_aux)
-    return backend.enqueue(RmsNormOp{features, target_.final_norm(), residual, {.from = sources}});
+    return norm_or_copy(backend, has_streams() ? Norm{} : target_.final_norm(), features, residual,
+                        {.from = sources});
   const Matrix aux = memory.aux.first(residual.rows);
   const int width = config_.norm_before_fc ? features.cols : target_.info().hidden;
   for (int i = 0; i < std::ssize(aux_norms_); ++i)
@@ -201,9 +215,13 @@ void EagleModel::forward(const Batch& batch, const Caches& caches, Matrix residu
   f.fill_rope_tables(batch.rows);
   f.enqueue(EmbedOp{*vocabulary_.embedding, batch.rows, embedded});
   if (config_.zeroes_first) f.enqueue(ZeroFirstPositionOp{batch.rows, embedded});
-  norm_or_copy(backend, token_norm_, embedded, joined.part(config_.state_first ? 1 : 0, residual.cols));
-  norm_or_copy(backend, state_norm_, residual, joined.part(config_.state_first ? 0 : 1, residual.cols));
-  if (config_.version == 1) (*fc_)(f, joined, store_in(residual));
+  if (has_streams()) {
+    (*stream_join_)(f, embedded, residual);
+  } else {
+    norm_or_copy(backend, token_norm_, embedded, joined.part(config_.state_first ? 1 : 0, residual.cols));
+    norm_or_copy(backend, state_norm_, residual, joined.part(config_.state_first ? 0 : 1, residual.cols));
+    if (config_.version == 1) (*fc_)(f, joined, store_in(residual));
+  }
   if (config_.version == 3 && config_.norm_before_residual)
     f.enqueue(RmsNormOp{residual, state_norm_, residual});
   for (const auto& layer : layers_) {
@@ -212,7 +230,8 @@ void EagleModel::forward(const Batch& batch, const Caches& caches, Matrix residu
   }
 }
 
-Matrix EagleModel::predict(Matrix outputs, const EagleActivations& memory) const {
+Matrix EagleModel::predict(const Caches& caches, Matrix outputs, const EagleActivations& memory) const {
+  if (has_streams()) outputs = output_connection_->read({stack_, memory.workspace, caches}, outputs);
   const Matrix normed = memory.workspace[normed_].first(outputs.rows);
   norm_or_copy(target_.backend(), final_norm_, outputs, normed);
   target_.backend().enqueue(MatmulOp{normed, *vocabulary_.head, memory.logits.first(outputs.rows)});

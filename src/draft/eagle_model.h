@@ -5,7 +5,7 @@
 
 #include "draft/draft_model.h"
 #include "draft/draft_vocabulary.h"
-#include "draft/eagle_config.h"
+#include "draft/stream_join.h"
 
 namespace forerun {
 
@@ -32,6 +32,8 @@ class EagleModel final : public DraftModel {
   const Model& target() const { return target_; }
   const EagleConfig& config() const { return config_; }
   const LayerStack& stack() const { return stack_; }
+  bool has_streams() const { return stream_join_ != nullptr; }
+  int feature_width() const;  // of the target's hidden states, side by side
   DeviceSpan<Token> tokens() const { return vocabulary_.tokens; }
   // P-EAGLE's learnt row, which takes the place of the target's hidden states in masked rows.
   Matrix mask_features() const { return mask_features_; }
@@ -45,7 +47,8 @@ class EagleModel final : public DraftModel {
   // Turns the states in `residual` into outputs. With `only_store`, it stops once the rows have their KV.
   void forward(const Batch& batch, const Caches& caches, Matrix residual, const EagleActivations& memory,
                bool only_store = false) const;
-  Matrix predict(Matrix outputs, const EagleActivations& memory) const;  // returns the logits
+  // Returns the logits.
+  Matrix predict(const Caches& caches, Matrix outputs, const EagleActivations& memory) const;
 
  private:
   void declare_fc(const Builder& b);
@@ -59,6 +62,9 @@ class EagleModel final : public DraftModel {
   std::vector<Norm> aux_norms_;  // for each auxiliary state, or one over all; a null scale means no norm
   std::unique_ptr<Linear> fc_;
   Norm token_norm_, state_norm_, final_norm_;  // EAGLE-1 has none of them
+  // Only an MTP layer with several streams has these two. The first replaces fc_ and the inputs' norms.
+  std::unique_ptr<StreamJoin> stream_join_;
+  std::unique_ptr<HyperConnection> output_connection_;
   DecoderLayers layers_;
   DraftVocabulary vocabulary_;
   Matrix mask_features_;

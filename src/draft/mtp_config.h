@@ -9,7 +9,7 @@ struct OwnMtp {
   EagleConfig config;
 };
 
-// The first multi-token prediction (MTP) layer in a DeepSeek, Qwen or MiMo model's own files.
+// The first multi-token prediction (MTP) layer in a model's own files.
 std::optional<OwnMtp> find_own_mtp(const DecoderSpec& target, const Tensors& tensors);
 
 // Reads the config of an MTP drafter that `speculators` saved.

@@ -166,12 +166,14 @@ void OutputProcessor::flush_parser(Update& update) {
   add_parts(parts, update);
 }
 
-// An id of nine characters is a hash of the prompt, so it differs from those of the conversation's other turns.
+// An id of nine characters is a hash of the prompt, so it differs from those of the conversation's other
+// turns.
 std::string OutputProcessor::next_call_id(const std::string& name) const {
   const int index = static_cast<int>(completion_.call_ids.size());
   if (options_.rules->syntax->id_form == IdForm::kNamed)
     return named_call_id(name, options_.rules->earlier_calls + index);
-  const std::string_view prompt(reinterpret_cast<const char*>(prompt_->data()), prompt_->size() * sizeof(Token));
+  const std::string_view prompt(reinterpret_cast<const char*>(prompt_->data()),
+                                prompt_->size() * sizeof(Token));
   return fmt::format("{:09x}", (std::hash<std::string_view>()(prompt) + index) & 0xF'FFFF'FFFF);
 }
 

@@ -19,9 +19,9 @@ namespace {
 
 constexpr const char* kConfigFile = "config.json";
 constexpr const char* kTokenizerFile = "tokenizer.json";
-constexpr std::array kOptionalFiles = {"generation_config.json", kTokenizerFile,
-                                       "tokenizer_config.json",  "special_tokens_map.json",
-                                       "chat_template.jinja",    "tiktoken.model", "hf_quant_config.json"};
+constexpr std::array kOptionalFiles = {
+    "generation_config.json", kTokenizerFile,   "tokenizer_config.json", "special_tokens_map.json",
+    "chat_template.jinja",    "tiktoken.model", "hf_quant_config.json"};
 
 // The download stages that all hub sources share.
 class HubSource : public Source, protected HubRepo::RequiredFiles {

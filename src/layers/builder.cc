@@ -58,11 +58,11 @@ Slice Builder::split_heads(int heads, std::string_view what) const {
   return {heads * (options().rank % tp) / tp, std::max(heads / tp, 1), heads};
 }
 
-Slice Builder::split_kv_heads(int heads) const {
+Slice Builder::split_kv_heads(int heads, std::string_view what) const {
   const int tp = options().layout.tp;
   if (heads % tp != 0 && tp % heads != 0)
     refuse_layout(
-        fmt::format("--tp {} neither divides the model's {} KV heads nor is a multiple of them", tp, heads));
+        fmt::format("--tp {} neither divides the model's {} {} nor is a multiple of them", tp, heads, what));
   return {heads * (options().rank % tp) / tp, std::max(heads / tp, 1), heads};
 }
 
@@ -76,7 +76,9 @@ void Builder::refuse_layout(std::string why) const {
   if (!stack_->layout_error_) stack_->layout_error_ = std::move(why);
 }
 
-int Builder::rope(const Rope& rope) const {
+int Builder::rope(Rope rope) const {
+  if (!rope.long_frequencies.empty() && options().context.value_or(rope.max_length) > rope.short_length)
+    rope.frequencies = rope.long_frequencies;
   auto& ropes = stack_->ropes_;
   const auto index = std::ranges::find(ropes, rope, &LayerStack::RopeTable::rope) - ropes.begin();
   if (index == std::ssize(ropes)) ropes.push_back({rope});

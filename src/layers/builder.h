@@ -39,7 +39,8 @@ class Builder {
 
   // Tensor parallelism: this rank's part of a dimension. What cannot be split is recorded as a layout error.
   Slice split_heads(int heads, std::string_view what = "heads") const;
-  Slice split_kv_heads(int heads) const;  // with fewer heads than ranks, several ranks have the same one
+  // With fewer heads than ranks, several ranks have the same one.
+  Slice split_kv_heads(int heads, std::string_view what = "KV heads") const;
   Slice split_width(int width) const;
   void refuse_layout(std::string why) const;
 
@@ -60,7 +61,7 @@ class Builder {
   }
 
   // Returns the index of its table of cosines and sines, which layers with equal RoPE share.
-  int rope(const Rope& rope) const;
+  int rope(Rope rope) const;
   // A layer's sliding window, limited by BuildOptions::max_window. 0 is full attention.
   int window(int configured) const;
 

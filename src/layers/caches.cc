@@ -18,8 +18,6 @@ void PagedKvCache::allocate(Arena& arena, const Backend& backend, const CacheSiz
   heads.stride = backend.head_stride(heads);
   caches.kv[index] =
       allocate_blocks(arena, heads, layers, shape.expires ? sizes.window_blocks : sizes.blocks);
-  if (shape.expires && caches.window_blocks.width == 0)
-    caches.window_blocks = arena.table<int>(sizes.slots, sizes.blocks_per_slot);
 }
 
 void PagedKvCache::commit(const Forward& f, DeviceSpan<Outcome> outcomes) const {

@@ -18,12 +18,29 @@ struct CacheSizes {
   int snapshots = 0;
 };
 
+// The cache of DeepSeek-V4's layers of one compression ratio. Each table has the cells of all those layers.
+struct CompressedCells {
+  // Attention's keys: the tokens of the sliding window, then the entries of tree nodes, then the stored
+  // entries.
+  DeviceTable<Bf16> keys;
+  DeviceTable<Bf16> inputs;  // the compressors' inputs, for the tokens of the window
+  int token_cells = 0;       // this and `key_cells` are those of one layer
+  int key_cells = 0;
+};
+
 // The memory of all of a model's caches. The model does not own it, since a quantised copy drafts on its
 // target's caches.
 struct Caches {
-  std::vector<KvCache> kv;         // by Cache::index
+  Caches() = default;
+  explicit Caches(std::size_t count) : kv(count), compressed(count), recurrent_parts(count) {}
+
+  // These three are by Cache::index. A cache uses one of them.
+  std::vector<KvCache> kv;
+  std::vector<CompressedCells> compressed;
+  std::vector<RecurrentCache> recurrent_parts;  // each has some columns of recurrent.states
+
   DeviceTable<int> window_blocks;  // the block tables of the sliding-window layers whose KV expires
-  RecurrentCache recurrent;
+  RecurrentCache recurrent;        // the states of all recurrent layers, for snapshots; it has no shape
 };
 
 // Where one layer's KV lies.

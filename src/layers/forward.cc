@@ -33,9 +33,10 @@ void Forward::begin_pass(Pass::Kind kind) const {
 void Forward::fill_rope_tables(DeviceSpan<Row> rows) const {
   for (std::size_t i = 0; i < stack.ropes_.size(); ++i) {
     const auto& [rope, frequencies] = stack.ropes_[i];
-    enqueue(RopeTableOp{rows, frequencies, rope.magnitude, workspace.rotations[i]});
+    enqueue(RopeTableOp{rows, frequencies, rope.magnitude, workspace.rotations[i], rope.gain});
     if (const ContextParallel* split = context())
-      enqueue(RopeTableOp{split->all_rows(batch), frequencies, rope.magnitude, split->rotations[i]});
+      enqueue(
+          RopeTableOp{split->all_rows(batch), frequencies, rope.magnitude, split->rotations[i], rope.gain});
   }
 }
 

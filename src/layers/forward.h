@@ -131,8 +131,9 @@ class Sublayer {
 
 class Attention : public Sublayer {
  public:
-  // Writes the rows' KV to the cache and computes nothing else. It needs Builder::with_store_kv().
-  virtual void store_kv(const Forward& f, Matrix in) const = 0;
+  // Writes the rows' KV to the cache and computes nothing else. It needs Builder::with_store_kv(),
+  // and a layer that is not recurrent.
+  virtual void store_kv(const Forward& /*f*/, Matrix /*in*/) const { FORERUN_CHECK(false); }
 };
 
 }  // namespace forerun

@@ -11,35 +11,9 @@ struct GatedDeltaNet::Buffers {
   Matrix mixed;    // the convolution's output
   Matrix scanned;  // the delta rule's output
   Matrix gated;
-  Matrix pending;  // the inputs of unverified rows, for all layers
 };
 
 namespace {
-
-// Holds a recurrent state for each slot and snapshot. Verifying a tree leaves the state unchanged, and
-// commit() adds the accepted rows to it.
-struct RecurrentStateCache final : Cache {
-  struct Shape {
-    DeltaShape delta;
-    bool operator==(const Shape&) const { return true; }  // a model's recurrent layers are all alike
-  } shape;
-  Scratch<GatedDeltaNet::Buffers> buffers;
-
-  void allocate(Arena& arena, const Backend& /*backend*/, const CacheSizes& sizes,
-                Caches& caches) const override {
-    caches.recurrent = {
-        shape.delta, layers, sizes.slots,
-        arena.matrix(DType::kF32, sizes.slots + sizes.snapshots, layers * shape.delta.state_floats())};
-    if (sizes.snapshots > 0)
-      caches.recurrent.snapshot_points = arena.table<SnapshotPoint>(sizes.slots, kMaxSnapshotPoints);
-  }
-
-  void commit(const Forward& f, DeviceSpan<Outcome> outcomes) const override {
-    const Recurrence pass{f.caches.recurrent, 0, layers, f.batch, f[buffers].pending, {}, {}, outcomes};
-    f.enqueue(DeltaRuleOp{pass});
-    f.enqueue(SaveDeltaInputsOp{pass});
-  }
-};
 
 int first_factor(DeltaShape shape) { return round_up(shape.channels() + shape.values(), kStrideUnit); }
 
@@ -53,50 +27,60 @@ RowOrder stored_channels(DeltaShape own, Slice key_heads) {
   };
 }
 
+std::vector<LinearPart> input_parts(const DeltaNetConfig& c, DeltaShape own, Slice key_heads,
+                                    Slice value_heads) {
+  const RowOrder channel = stored_channels(own, key_heads);
+  const Slice gates = value_heads * own.value_width;
+  if (!c.groups_by_head)
+    return {{"in_proj_qkv", own.channels(), c.shape.channels(), channel},
+            {"in_proj_z", gates},
+            {"in_proj_b", value_heads},
+            {"in_proj_a", value_heads}};
+  const int group = own.value_heads / own.key_heads;
+  const int values = group * own.value_width;  // of a key head
+  const int head_rows = 2 * own.key_width + 2 * values;
+  // For a part with `width` rows for each key head, from row `first` of the head's `stride` rows on.
+  const auto in_heads = [](int first, int width, int stride) {
+    return [=](int row) { return row / width * stride + first + row % width; };
+  };
+  const RowOrder qkv = [=, keys = c.shape.keys()](int output) {
+    const int row = channel(output);
+    const int part = std::min(row / keys, 2);
+    return in_heads(part * own.key_width, part < 2 ? own.key_width : values, head_rows)(row - part * keys);
+  };
+  const int rows = key_heads.whole * head_rows;
+  return {{"in_proj_qkvz", own.channels(), rows, qkv},
+          {"in_proj_qkvz", gates, rows, in_heads(head_rows - values, values, head_rows)},
+          {"in_proj_ba", value_heads, 2 * value_heads.whole, in_heads(0, group, 2 * group)},
+          {"in_proj_ba", value_heads, 2 * value_heads.whole, in_heads(group, group, 2 * group)}};
+}
+
 }  // namespace
 
 GatedDeltaNet::GatedDeltaNet(const Builder& b, const DeltaNetConfig& c)
     : key_heads_(b.split_heads(c.shape.key_heads, "key heads of recurrent layers")),
       value_heads_(key_heads_ * (c.shape.value_heads / c.shape.key_heads)),
       shape_{key_heads_.count, value_heads_.count, c.shape.key_width, c.shape.value_width, c.shape.taps},
-      layer_(b.stats().recurrent_layers++),
-      inputs_(b,
-              {{"in_proj_qkv", shape_.channels(), c.shape.channels(), stored_channels(shape_, key_heads_)},
-               {"in_proj_z", value_heads_ * shape_.value_width},
-               {"in_proj_b", value_heads_},
-               {"in_proj_a", value_heads_}},
-              c.hidden, {.bf16_parts = 2}),
+      state_(b, shape_),
+      has_sigmoid_gate_(c.has_sigmoid_gate),
+      inputs_(b, input_parts(c, shape_, key_heads_, value_heads_), c.hidden, {.bf16_parts = 2}),
       output_(b, "out_proj", c.hidden, value_heads_ * shape_.value_width),
       buffers_(b.scratch("delta_net", [shape = shape_](const ScratchAllocator& a) {
         return Buffers{a.f32(first_factor(shape) + 2 * shape.value_heads), a.f32(shape.mixed_floats()),
-                       a.f32(shape.value_heads * shape.value_stride()), a.activations(shape.values()),
-                       a.arena.matrix(DType::kF32, a.stack.stats().recurrent_layers * a.sizes.draft_rows,
-                                      shape.channels() + shape.mixed_floats())};
+                       a.f32(shape.value_heads * shape.value_stride()), a.activations(shape.values())};
       })) {
-  if (const int cp = b.options().layout.cp; cp > 1)
-    b.refuse_layout(fmt::format("--cp is {}, but recurrent layers take their tokens in order", cp));
-  b.add_to_cache<RecurrentStateCache>({shape_}).buffers = buffers_;
-  b.stats().state_bytes += sizeof(float) * 1.0 * shape_.state_floats();
   b.on_load([this, b, c](WeightLoader& loader) {
     decay_logs_ = loader.vector(b.name("A_log"), value_heads_);
     decay_biases_ = loader.vector(b.name("dt_bias"), value_heads_);
     norm_ = {loader.vector(b.name("norm.weight"), shape_.value_width), c.norm_epsilon};
-    // The op wants the filters as [tokens back][channel].
-    const std::vector<float> stored =
-        loader.array(b.name("conv1d.weight"), {c.shape.channels(), 1, shape_.taps});
-    const RowOrder stored_channel = stored_channels(shape_, key_heads_);
-    std::vector<float> filters(shape_.channels() * shape_.taps);
-    for (int i = 0; i < std::ssize(filters); ++i)
-      filters[i] =
-          stored[(stored_channel(i % shape_.channels()) + 1) * shape_.taps - 1 - i / shape_.channels()];
-    filters_ = loader.upload(filters).data;
+    filters_ = load_conv_filters(loader, b.name("conv1d.weight"), c.shape.channels(), shape_.taps,
+                                 shape_.channels(), stored_channels(shape_, key_heads_));
   });
 }
 
 void GatedDeltaNet::operator()(const Forward& f, const LinearInput& in, Output out) const {
   const Buffers& buffers = f[buffers_];
-  const Recurrence pass{f.caches.recurrent, layer_,       1, f.batch, buffers.pending,
-                        buffers.projected,  buffers.mixed};
+  const Recurrence pass = state_.pass(f, buffers.projected, buffers.mixed);
   const Matrix gated = buffers.gated.first(in.rows());
   inputs_(f, in, buffers.projected);
   const Matrix factors = buffers.projected.columns(first_factor(shape_), 2 * shape_.value_heads);
@@ -104,7 +88,7 @@ void GatedDeltaNet::operator()(const Forward& f, const LinearInput& in, Output o
   f.enqueue(DeltaRuleOp{pass, buffers.scanned});
   f.enqueue(FinishDeltaRuleOp{{pass},
                               {buffers.scanned, shape_.value_stride(), buffers.projected, shape_.channels(),
-                               shape_.value_width, norm_.scale, norm_.epsilon, gated}});
+                               shape_.value_width, norm_.scale, norm_.epsilon, gated, has_sigmoid_gate_}});
   output_(f, gated, out);
 }
 

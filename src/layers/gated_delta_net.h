@@ -1,6 +1,6 @@
 #pragma once
 
-#include "layers/linear.h"
+#include "layers/recurrent_state.h"
 
 namespace forerun {
 
@@ -8,6 +8,9 @@ struct DeltaNetConfig {
   int hidden = 0;
   DeltaShape shape;
   float norm_epsilon = 0;
+  bool has_sigmoid_gate = false;  // on the output, in place of SiLU
+  bool groups_by_head =
+      false;  // Qwen3-Next's in_proj_qkvz and in_proj_ba have one key head's rows after another
 };
 
 // Linear attention by the gated delta rule: a short causal convolution, a recurrent state for each head, and
@@ -15,18 +18,19 @@ struct DeltaNetConfig {
 class GatedDeltaNet final : public Attention {
  public:
   using Config = DeltaNetConfig;
-  struct Buffers;
 
   GatedDeltaNet(const Builder& b, const DeltaNetConfig& config);
 
   void operator()(const Forward& f, const LinearInput& in, Output out) const override;
-  void store_kv(const Forward&, Matrix) const override { FORERUN_CHECK(false); }  // it has no KV
 
  private:
+  struct Buffers;
+
   Slice key_heads_;
   Slice value_heads_;
   DeltaShape shape_;
-  int layer_;  // among the recurrent ones
+  RecurrentState state_;
+  bool has_sigmoid_gate_;
   Linear inputs_;
   Linear output_;
   const float* filters_ = nullptr;

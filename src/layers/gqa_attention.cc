@@ -31,8 +31,16 @@ struct HeadOrder {
   }
 };
 
+int fused_rows(const GqaConfig& c) { return (c.heads.queries + 2 * c.heads.kv) * c.heads.head_dim; }
+
 std::vector<LinearPart> kv_parts(const GqaConfig& c, Slice kv_heads) {
   const Slice outputs = kv_heads * c.heads.head_dim;
+  if (!c.names.fused.empty()) {
+    const int first = c.heads.queries * c.heads.head_dim;
+    return {
+        LinearPart::within(c.names.fused, outputs, first, fused_rows(c), HeadOrder(c).rows(c.heads.head_dim)),
+        LinearPart::within(c.names.fused, outputs, first + outputs.whole, fused_rows(c))};
+  }
   return {{"k_proj", outputs, outputs.whole, HeadOrder(c).rows(c.heads.head_dim)},
           {c.keys_are_values ? "k_proj" : "v_proj", outputs}};
 }
@@ -44,6 +52,8 @@ std::vector<LinearPart> qkv_parts(const GqaConfig& c, Slice query_heads, Slice k
   const int per_head = c.has_output_gate ? 2 : 1;
   std::vector<LinearPart> parts{
       {"q_proj", queries, per_head * queries.whole, HeadOrder(c).rows(per_head * width)}};
+  if (!c.names.fused.empty())
+    parts[0] = LinearPart::within(c.names.fused, queries, 0, fused_rows(c), parts[0].stored_row);
   if (!c.shared_kv) std::ranges::move(kv_parts(c, kv_heads), std::back_inserter(parts));
   if (c.has_output_gate)
     parts.push_back(
@@ -53,6 +63,13 @@ std::vector<LinearPart> qkv_parts(const GqaConfig& c, Slice query_heads, Slice k
 
 LinearOptions qkv_options(const GqaConfig& c) {
   return {.bias = c.qkv_bias, .input_parts = std::vector(c.input_vectors, c.hidden)};
+}
+
+std::unique_ptr<GroupRmsNorm> norm_of_all_heads(const Builder& b, const GqaConfig& c, Slice heads) {
+  if (!c.norms_all_heads || !c.qk_norm) return nullptr;
+  const Slice own = heads * c.heads.head_dim;
+  return std::make_unique<GroupRmsNorm>(
+      b, GroupNormConfig{{own.whole, c.qk_norm->epsilon}, 1, own, HeadOrder(c).rows(c.heads.head_dim)});
 }
 
 KvLocation declare_kv(const Builder& b, Heads heads, int window) {
@@ -76,7 +93,11 @@ GqaAttention::GqaAttention(const Builder& b, const GqaConfig& c)
       has_output_gate_(c.has_output_gate),
       kv_(c.shared_kv ? *c.shared_kv : declare_kv(b, heads_, c.window)),
       qkv_(b, qkv_parts(c, query_heads_, kv_heads_), c.input_vectors * c.hidden, qkv_options(c)),
-      output_(b, "o_proj", c.hidden, query_heads_ * heads_.head_dim, {.bias = c.output_bias}),
+      output_(b, c.names.output, c.hidden, query_heads_ * heads_.head_dim, {.bias = c.output_bias}),
+      all_queries_norm_(norm_of_all_heads(b / c.names.query_norm, c, query_heads_)),
+      all_keys_norm_(norm_of_all_heads(b / c.names.key_norm, c, kv_heads_)),
+      temperature_beta_(c.temperature_beta),
+      temperature_period_(c.temperature_period),
       buffers_(b.scratch("gqa", make_buffers)),
       attended_(b.activations("attended", heads_.queries * heads_.head_dim)) {
   if (b.needs_store_kv())
@@ -119,10 +140,10 @@ void GqaAttention::load_vectors(WeightLoader& loader, const std::string& prefix,
   for (const char* unused : {"k_", "v_"}) {
     if (!owns_kv_) loader.tensors().ignore(prefix + unused);
   }
-  if (!c.qk_norm) return;
+  if (!c.qk_norm || c.norms_all_heads) return;
   const NormConfig norm = *c.qk_norm;
-  const auto head_norm = [&](const char* name, float gain) {
-    const std::vector<float> stored = loader.floats(prefix + name, heads_.head_dim);
+  const auto head_norm = [&](const std::string& module, float gain) {
+    const std::vector<float> stored = loader.floats(prefix + module + ".weight", heads_.head_dim);
     std::vector<float> scale(heads_.head_dim);
     for (int i = 0; i < heads_.head_dim; ++i)
       scale[i] = (stored[HeadOrder(c).stored(i)] + norm.offset) * gain;
@@ -130,8 +151,8 @@ void GqaAttention::load_vectors(WeightLoader& loader, const std::string& prefix,
   };
   // The kernels always divide scores by sqrt(head_dim), which this gain can undo.
   query_norm_ =
-      head_norm("q_norm.weight", c.scales_scores ? 1 : std::sqrt(static_cast<float>(heads_.head_dim)));
-  if (owns_kv_) key_norm_ = head_norm("k_norm.weight", 1);
+      head_norm(c.names.query_norm, c.scales_scores ? 1 : std::sqrt(static_cast<float>(heads_.head_dim)));
+  if (owns_kv_) key_norm_ = head_norm(c.names.key_norm, 1);
   if (c.norms_values) value_norm_ = {loader.upload(std::vector(heads_.head_dim, 1.0F)).data, norm.epsilon};
 }
 
@@ -148,6 +169,13 @@ void GqaAttention::operator()(const Forward& f, const LinearInput& in, Output ou
   if (!owns_kv_) stored.heads.kv = 0;  // the op then only rotates the queries
 
   const Matrix projected = qkv_(f, in, buffers.projected.columns(0, qkv_.cols()));
+  if (all_queries_norm_) {
+    (*all_queries_norm_)(f, projected, projected);
+    (*all_keys_norm_)(f, projected, projected, attended.cols);
+  }
+  if (temperature_beta_ != 0)
+    f.enqueue(ScaleQueriesOp{f.batch.rows, temperature_beta_, temperature_period_,
+                             projected.columns(0, attended.cols)});
   f.enqueue(RopeAndStoreKvOp{projected, rotary(f.workspace.rotations[rope_]), stored, in_own_blocks(f.batch),
                              queries});
   if (const ContextParallel* context = f.context(); context != nullptr && owns_kv_) {

@@ -2,10 +2,17 @@
 
 #include <optional>
 
+#include "layers/group_rms_norm.h"
 #include "layers/linear.h"
-#include "layers/rms_norm.h"
 
 namespace forerun {
+
+struct GqaNames {
+  std::string fused;  // if set, this module has the rows of q_proj, k_proj and v_proj
+  std::string output = "o_proj";
+  std::string query_norm = "q_norm";
+  std::string key_norm = "k_norm";
+};
 
 struct GqaConfig {
   int hidden = 0;
@@ -28,6 +35,11 @@ struct GqaConfig {
 
   std::optional<KvLocation> shared_kv;  // the layer reads this KV, and has no k_proj or v_proj
   int input_vectors = 1;                // EAGLE-3's first layer reads an embedding beside a hidden state
+
+  bool norms_all_heads = false;  // MiniMax: `qk_norm` spans all query heads together, and all key heads
+  float temperature_beta = 0;    // see ScaleQueriesOp
+  int temperature_period = 1;
+  GqaNames names;
 };
 
 // Grouped-query attention (GQA), of which multi-head and multi-query attention are special cases. Tensor
@@ -69,6 +81,10 @@ class GqaAttention final : public Attention {
   Norm query_norm_;
   Norm key_norm_;
   Norm value_norm_;
+  std::unique_ptr<GroupRmsNorm> all_queries_norm_;
+  std::unique_ptr<GroupRmsNorm> all_keys_norm_;
+  float temperature_beta_;
+  int temperature_period_;
   const float* sinks_ = nullptr;
   Scratch<Buffers> buffers_;
   Scratch<Matrix> attended_;

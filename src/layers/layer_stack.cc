@@ -64,7 +64,16 @@ std::size_t LayerStack::active_bytes() const {
 }
 
 Caches LayerStack::allocate_caches(Arena& arena, const CacheSizes& sizes) const {
-  Caches caches{std::vector<KvCache>(caches_.size())};
+  Caches caches(caches_.size());
+  if (stats_.recurrent_layers > 0) {
+    caches.recurrent.slots = sizes.slots;
+    caches.recurrent.states = arena.matrix(DType::kF32, sizes.slots + sizes.snapshots,
+                                           static_cast<int>(stats_.state_bytes / sizeof(float)));
+    if (sizes.snapshots > 0)
+      caches.recurrent.snapshot_points = arena.table<SnapshotPoint>(sizes.slots, kMaxSnapshotPoints);
+  }
+  if (stats_.expiring_window() > 0)
+    caches.window_blocks = arena.table<int>(sizes.slots, sizes.blocks_per_slot);
   for (const auto& cache : caches_) cache->allocate(arena, *backend_, sizes, caches);
   return caches;
 }

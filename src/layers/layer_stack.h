@@ -26,6 +26,7 @@ struct BuildOptions {
 
   bool int8_kv = false;
   int expire_windows_below = 0;          // sliding windows narrower than this free old KV blocks
+  std::optional<int> context;            // --max-model-len, by which LongRoPE chooses its frequencies
   std::optional<int> max_window;         // for --draft-window
   const LayerStack* original = nullptr;  // set in a quantised copy, which shares the original's embeddings
 };
@@ -57,6 +58,7 @@ class LayerStack {
   bool is_observed() const { return observe_ != nullptr; }
 
   Backend& backend() const { return *backend_; }
+  DeviceSpan<float> rope_frequencies(int index) const { return ropes_[index].frequencies; }
   bool is_quantized() const { return is_quantized_; }
   std::size_t bytes() const { return bytes_; }
   std::size_t active_bytes() const;  // of the layers' weights that one row reads

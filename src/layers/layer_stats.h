@@ -17,6 +17,11 @@ struct AttentionStats {
   int projected_width = 0;  // the outputs of GQA's fused QKV projection
   double rope_base = 0;
   std::optional<MlaShape> mla;
+  // DeepSeek-V4: beside its window, a row attends to an entry for each `ratio` tokens. 0 without entries.
+  int ratio = 0;
+  double compressor_bytes = 0;  // what each token of the window keeps for those entries
+
+  double entry_bytes() const { return ratio > 0 ? token_bytes() / ratio : 0; }  // for each token of context
 
   double token_bytes() const {
     if (mla) return 2.0 * mla->cell_width();
@@ -55,7 +60,8 @@ struct LayerStats {
   // token_bytes() without the layers whose KV expires, unless all do.
   double lasting_token_bytes() const {
     double bytes = 0;
-    for (const AttentionStats& layer : attention) bytes += layer.kv.expires ? 0 : layer.token_bytes();
+    for (const AttentionStats& layer : attention)
+      bytes += layer.kv.expires ? layer.entry_bytes() : layer.token_bytes();
     return bytes > 0 ? bytes : token_bytes();
   }
 };

@@ -16,6 +16,14 @@ struct LinearPart {
   // for each output.
   int stored_rows = outputs.whole;
   RowOrder stored_row;
+
+  // A part that a checkpoint has fused with others: the module has `rows` rows, and this part's start at
+  // `first`.
+  static LinearPart within(std::string module, Slice outputs, int first, int rows,
+                           const RowOrder& order = {}) {
+    return {std::move(module), outputs, rows,
+            [first, order](int row) { return first + (order ? order(row) : row); }};
+  }
 };
 
 struct LinearOptions {

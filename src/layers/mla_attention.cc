@@ -92,16 +92,37 @@ MlaShape with_heads(MlaShape shape, int heads) {
 
 }  // namespace
 
-MlaKv::MlaKv(const Builder& b, const MlaShape& shape, const Rope& rope, int window)
-    : rope_(b.rope(rope)),
-      window_(b.window(window)),
-      space_(b.scratch("mla space", [](const ScratchAllocator& a) {
-        AttentionSpace space{a.sizes.rows, a.sizes.length};
-        space.scratch = a.arena.raw(a.stack.backend().attention_scratch_bytes({}, space));
-        return space;
-      })) {
+Scratch<AttentionSpace> declare_mla_space(const Builder& b, int factor) {
+  return b.scratch(fmt::format("mla space {}", factor), [factor](const ScratchAllocator& a) {
+    AttentionSpace space{a.sizes.rows, factor * a.sizes.length};
+    space.scratch = a.arena.raw(a.stack.backend().attention_scratch_bytes({}, space));
+    return space;
+  });
+}
+
+Scratch<DeviceTable<int>> declare_selection(const Builder& b, int width) {
+  return b.scratch(fmt::format("selected {}", width),
+                   [width](const ScratchAllocator& a) { return a.arena.table<int>(a.sizes.rows, width); });
+}
+
+Scratch<DeviceTable<float>> declare_index_scores(const Builder& b, int ratio) {
+  return b.scratch(fmt::format("index scores {}", ratio), [ratio](const ScratchAllocator& a) {
+    return a.arena.table<float>(a.sizes.rows,
+                                round_up((a.sizes.length + kMaxNodes) / ratio + 1, kStrideUnit));
+  });
+}
+
+void check_mla_support(const Builder& b, const MlaShape& shape) {
   if (b.options().int8_kv)
-    fail("the model has latent attention, whose cache is kept in bf16 only; leave --kv-cache-dtype out");
+    fail(
+        "the model has latent or sparse attention, whose cache is kept in bf16 only; leave --kv-cache-dtype "
+        "out");
+  b.on_load([shape](WeightLoader& loader) { loader.backend().check_mla(shape); });
+}
+
+MlaKv::MlaKv(const Builder& b, const MlaShape& shape, const Rope& rope)
+    : rope_(b.rope(rope)), window_(b.window(0)), space_(declare_mla_space(b)) {
+  check_mla_support(b, shape);
   const Cache& cache = b.add_to_cache<MlaCache>({shape.cell_width()});
   slot_ = {cache.index, cache.layers - 1};
   b.stats().attention.push_back({.heads = {shape.heads, 1, shape.rope_dim},
@@ -109,7 +130,6 @@ MlaKv::MlaKv(const Builder& b, const MlaShape& shape, const Rope& rope, int wind
                                  .kv = slot_,
                                  .rope_base = rope.base,
                                  .mla = shape});
-  b.on_load([shape](WeightLoader& loader) { loader.backend().check_mla(shape); });
 }
 
 MlaAttentionOp MlaKv::attention(const Forward& f, Matrix queries, float scale, Matrix out) const {
@@ -140,8 +160,6 @@ struct MlaAttention::Indexer {
     Matrix keys;
     Matrix queries;
     Matrix weights;
-    DeviceTable<float> scores;
-    DeviceTable<int> selected;
   };
 
   MlaShape shape;
@@ -150,6 +168,7 @@ struct MlaAttention::Indexer {
   Linear weights;
   const float* norm_scale = nullptr;
   const float* norm_bias = nullptr;
+  Scratch<DeviceTable<float>> scores;
   Scratch<Buffers> buffers;
 
   Indexer(const Builder& b, const MlaConfig& c)
@@ -157,11 +176,10 @@ struct MlaAttention::Indexer {
         keys(b, "wk", shape.index_head_dim, c.hidden),
         queries(b, "wq_b", shape.index_heads * shape.index_head_dim, c.query_rank),
         weights(b, "weights_proj", shape.index_heads, c.hidden),
+        scores(declare_index_scores(b, 1)),
         buffers(b.scratch("indexer", [s = shape](const ScratchAllocator& a) {
-          return Buffers{
-              a.f32(s.index_head_dim), a.f32(s.index_heads * s.index_head_dim), a.f32(s.index_heads),
-              a.arena.table<float>(a.sizes.rows, round_up(a.sizes.length + kMaxNodes, kStrideUnit)),
-              a.arena.table<int>(a.sizes.rows, s.index_top_k)};
+          return Buffers{a.f32(s.index_head_dim), a.f32(s.index_heads * s.index_head_dim),
+                         a.f32(s.index_heads)};
         })) {
     b.on_load([this, b](WeightLoader& loader) {
       norm_scale = loader.vector(b.name("k_norm.weight"), shape.index_head_dim);
@@ -169,14 +187,14 @@ struct MlaAttention::Indexer {
     });
   }
 
-  DeviceTable<int> select(const Forward& f, Matrix in, Matrix query_latent, const MlaKv& kv) const {
+  void select(const Forward& f, Matrix in, Matrix query_latent, const MlaKv& kv,
+              DeviceTable<int> selected) const {
     const Buffers& own = f[buffers];
     const Matrix index_queries = queries(f, query_latent, own.queries);
     weights(f, in, own.weights);
     f.enqueue(IndexerRopeOp{shape, f.workspace.rotations[kv.rope()], index_queries});
-    f.enqueue(IndexerTopKOp{shape, f.attended_batch(), own.queries, own.weights, kv.cells(f), own.scores,
-                            own.selected});
-    return own.selected;
+    f.enqueue(
+        IndexerTopKOp{shape, f.attended_batch(), own.queries, own.weights, kv.cells(f), f[scores], selected});
   }
 };
 
@@ -184,7 +202,7 @@ MlaAttention::MlaAttention(const Builder& b, const MlaConfig& c)
     : heads_(b.split_heads(c.shape.heads)),
       shape_(with_heads(c.shape, heads_.count)),
       scale_(c.rope.mla_score_scale / std::sqrt(static_cast<float>(shape_.nope_dim + shape_.rope_dim))),
-      kv_(b, shape_, c.rope, 0),
+      kv_(b, shape_, c.rope),
       kv_down_(b, "kv_a_proj_with_mqa", shape_.kv_lora_rank + shape_.rope_dim, c.hidden),
       query_down_(c.query_rank > 0
                       ? std::make_unique<QueryLatent>(b, "q_a_proj", "q_a_layernorm", c.hidden,
@@ -200,6 +218,8 @@ MlaAttention::MlaAttention(const Builder& b, const MlaConfig& c)
                        a.activations(s.kv_lora_rank, s.heads), a.f32(s.v_dim, s.heads),
                        a.activations(s.heads * s.v_dim)};
       })) {
+  if (const int top_k = indexer_ ? shape_.index_top_k : c.reused_top_k; top_k > 0)
+    selected_ = declare_selection(b, top_k);
   b.count_dense(key_up_, std::int64_t{shape_.heads} * shape_.nope_dim * shape_.kv_lora_rank);
   b.count_dense(value_up_, std::int64_t{shape_.heads} * shape_.v_dim * shape_.kv_lora_rank);
   b.on_load([this, b](WeightLoader& loader) {
@@ -248,7 +268,8 @@ void MlaAttention::operator()(const Forward& f, const LinearInput& input, Output
   if (f.only_fills_caches) return;
   const Matrix query_input = query_down_ ? (*query_down_)(f, in) : in;
   MlaAttentionOp attention = kv_.attention(f, queries, scale_, latent_out);
-  if (indexer_) attention.selected = indexer_->select(f, in, query_input, kv_);
+  if (selected_) attention.selected = f[*selected_];
+  if (indexer_) indexer_->select(f, in, query_input, kv_, attention.selected);
   const Matrix projected = queries_(f, query_input, buffers.projected);
   f.enqueue(
       MlaSplitQueryOp{shape_, f.workspace.rotations[kv_.rope()], projected, buffers.query_nope, queries});

@@ -12,13 +12,25 @@ struct MlaConfig {
   MlaShape shape;
   int query_rank = 0;  // 0 if queries have no low-rank projection
   Rope rope;
+  // GLM-5: if set, the layer has no indexer, and attends to the keys that the last indexer has selected.
+  int reused_top_k = 0;
 };
 
-// A layer's part of the latent cache, and attention over it. Both variants of MLA have one.
+// Scratch memory for MlaAttentionOp, for rows with up to `factor` times as many keys as the context has
+// tokens.
+Scratch<AttentionSpace> declare_mla_space(const Builder& b, int factor = 1);
+// The cells that an indexer selects for each row. All layers with the same width share them.
+Scratch<DeviceTable<int>> declare_selection(const Builder& b, int width);
+// Scratch memory for IndexerTopKOp's scores.
+Scratch<DeviceTable<float>> declare_index_scores(const Builder& b, int ratio);
+// Refuses --kv-cache-dtype int8, and on loading the shapes that the back end has no kernels for.
+void check_mla_support(const Builder& b, const MlaShape& shape);
+
+// A layer's part of the latent cache, and attention over it.
 class MlaKv {
  public:
   // `shape` is this rank's.
-  MlaKv(const Builder& b, const MlaShape& shape, const Rope& rope, int window);
+  MlaKv(const Builder& b, const MlaShape& shape, const Rope& rope);
 
   int rope() const { return rope_; }
   DeviceTable<Bf16> cells(const Forward& f) const { return f.caches.kv[slot_.cache].cells(slot_.layer); }
@@ -75,6 +87,7 @@ class MlaAttention final : public Attention {
   WeightPtr value_up_;  // for each head: from the latent space to a value
   Linear output_;
   std::unique_ptr<Indexer> indexer_;
+  std::optional<Scratch<DeviceTable<int>>> selected_;
   Scratch<Buffers> buffers_;
 };
 

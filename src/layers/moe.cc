@@ -68,10 +68,13 @@ Moe::Buffers::Buffers(const ScratchAllocator& allocator, const MoeConfig& config
   if (const Ranks* ranks = allocator.stack.options().ranks) {
     dispatch = {arena, type, ranks->layout(), logits.rows, hidden, choices.width};
     max_served = std::min(dispatch.received.rows, 2 * logits.rows);
+    if (hidden != allocator.sizes.hidden)
+      latent_sums.emplace(arena, logits.rows, hidden, ranks->layout().ranks());
     served_choices = arena.table<ExpertChoice>(max_served, choices.width);
   }
   sources = arena.span<int>(max_served * choices.width);
   inputs = arena.matrix(type, sources.size, hidden);
+  if (!config.expert.gate) ungated = arena.matrix(DType::kF32, sources.size, width);
   intermediate = arena.matrix(type, sources.size, width);
   results = arena.matrix(DType::kF32, sources.size, hidden);
 }
@@ -80,7 +83,7 @@ Moe::Moe(const Builder& b, const MoeConfig& c)
     : routing_(c.routing),
       experts_(split_experts(b, routing_.experts)),
       intermediate_(split_expert_width(b, c.expert.intermediate)),
-      router_(b, router_parts(b.options(), c), c.expert.hidden, {.bias = c.expert.bias, .stays_bf16 = true}),
+      router_(b, router_parts(b.options(), c), c.router_inputs, {.bias = c.expert.bias, .stays_bf16 = true}),
       buffers_(b.scratch(fmt::format("moe {} {} {} {}", routing_.experts, routing_.top_k, intermediate_.count,
                                      c.shared_intermediate),
                          [this, c](const ScratchAllocator& a) {
@@ -91,11 +94,12 @@ Moe::Moe(const Builder& b, const MoeConfig& c)
   stats.moe_layers += 1;
   stats.experts = routing_.experts;
   stats.top_k = routing_.top_k;
-  stats.expert_parameters += std::int64_t{3} * c.expert.hidden * intermediate_.count;
+  stats.expert_parameters += std::int64_t{c.expert.up_matrices() + 1} * c.expert.hidden * intermediate_.count;
   b.on_load([this, b, c](WeightLoader& loader) { load(loader, b, c); });
-  if (c.shared_intermediate > 0)
-    shared_ = std::make_unique<Mlp>((b / c.names.shared).skipped_if(groups_shared_),
-                                    MlpConfig{c.expert.hidden, c.shared_intermediate, c.expert.gate});
+  MlpConfig shared = c.expert;
+  shared.intermediate = c.shared_intermediate;
+  if (shared.intermediate > 0)
+    shared_ = std::make_unique<Mlp>((b / c.names.shared).skipped_if(groups_shared_), shared);
   if (c.names.shared_gate.empty() || b.options().ranks == nullptr) return;
   shared_gate_ =
       std::make_unique<Linear>(b, c.names.shared_gate, 1, c.expert.hidden, LinearOptions{.stays_bf16 = true});
@@ -108,12 +112,19 @@ void Moe::load(WeightLoader& loader, const Builder& b, const MoeConfig& c) {
   if (!names.router_bias.empty()) router_bias_ = loader.vector(b.name(names.router_bias), routing_.experts);
   if (!names.expert_scales.empty())
     expert_scales_ = loader.vector(b.name(names.expert_scales), routing_.experts);
+  if (!names.hash_table.empty())
+    routing_.experts_by_token =
+        loader
+            .upload(loader.tensors().indices(b.name(names.hash_table), {c.vocabulary, routing_.top_k},
+                                             routing_.experts))
+            .data;
   auto [gate_up, down] = read_routed(loader, b, c);
   if (may_group_shared(b.options(), c)) {
     const std::string prefix = (b / names.shared).name("");
-    LinearRows shared_gate_up = read_parts(
-        loader, prefix, {{"gate_proj", intermediate_}, {"up_proj", intermediate_}}, expert.hidden, false);
-    LinearRows shared_down = read_parts(loader, prefix, {{"down_proj", expert.hidden}}, intermediate_, false);
+    LinearRows shared_gate_up =
+        read_parts(loader, prefix, expert.up_parts(intermediate_), expert.hidden, false);
+    LinearRows shared_down =
+        read_parts(loader, prefix, {{expert.names.down, expert.hidden}}, intermediate_, false);
     groups_shared_ = can_join(gate_up, shared_gate_up) && can_join(down, shared_down);
     if (groups_shared_) {
       routing_.shared = names.shared_gate.empty() ? SharedExpert::kPlain : SharedExpert::kGated;
@@ -133,17 +144,17 @@ std::pair<LinearRows, LinearRows> Moe::read_routed(WeightLoader& loader, const B
   const MlpConfig& expert = c.expert;
   const std::string prefix = (b / names.experts).name("");
   if (names.always_stacked || loader.tensors().has(prefix + names.stacked_gate_up)) {
-    return {
-        read_stacked(loader, prefix + names.stacked_gate_up, 2, intermediate_, expert.hidden, expert.bias),
-        read_stacked(loader, prefix + names.stacked_down, 1, expert.hidden, intermediate_, expert.bias)};
+    return {read_stacked(loader, prefix + names.stacked_gate_up, expert.up_matrices(), intermediate_,
+                         expert.hidden, expert.bias),
+            read_stacked(loader, prefix + names.stacked_down, 1, expert.hidden, intermediate_, expert.bias)};
   }
   if (!experts_.is_whole()) loader.tensors().ignore(prefix);
   std::vector<LinearPart> gates_and_ups;
   std::vector<LinearPart> downs;
   for (int i = experts_.first; i < experts_.first + experts_.count; ++i) {
-    gates_and_ups.push_back({fmt::format("{}.{}", i, names.gate), intermediate_});
-    gates_and_ups.push_back({fmt::format("{}.{}", i, names.up), intermediate_});
-    downs.push_back({fmt::format("{}.{}", i, names.down), expert.hidden});
+    std::ranges::move(expert.up_parts(intermediate_, fmt::format("{}.", i)),
+                      std::back_inserter(gates_and_ups));
+    downs.push_back({fmt::format("{}.{}", i, expert.names.down), expert.hidden});
   }
   return {read_parts(loader, prefix, gates_and_ups, expert.hidden, expert.bias),
           read_parts(loader, prefix, downs, intermediate_, expert.bias)};
@@ -200,8 +211,9 @@ void Moe::add_routed(const Forward& f, Matrix in, const LinearInput& router_in, 
     return buffers.choices;
   };
   const auto serve_rows = [&](Matrix rows, ChoiceRows choices, Matrix out) { serve(f, rows, choices, out); };
-  dispatch_and_combine({f.stack.backend(), *f.ranks(), buffers.dispatch, f.workspace.all_reduce, routing_,
-                        format(), in, sum, f.batch.is_split, route, serve_rows});
+  const AllReduceScratch& sums = buffers.latent_sums ? *buffers.latent_sums : f.workspace.all_reduce;
+  dispatch_and_combine({f.stack.backend(), *f.ranks(), buffers.dispatch, sums, routing_, format(), in, sum,
+                        f.batch.is_split, route, serve_rows});
 }
 
 // Computes the router's logits, and returns the op that chooses from them.
@@ -225,8 +237,9 @@ void Moe::run_experts(const Forward& f, const MoeCombineOp& combine) const {
   const Buffers& buffers = f[buffers_];
   const int rows = combine.out.rows * routing_.choices();
   const Matrix intermediate = buffers.intermediate.first(rows);
-  f.enqueue(
-      MatmulOp{buffers.inputs.first(rows), *gate_up_, intermediate, Write::kStore, {buffers.starts, true}});
+  const Matrix up = gate_up_->gated ? intermediate : buffers.ungated.first(rows);
+  f.enqueue(MatmulOp{buffers.inputs.first(rows), *gate_up_, up, Write::kStore, {buffers.starts, true}});
+  if (!gate_up_->gated) f.enqueue(ActivationOp{ActivationOp::Function::kSquaredRelu, up, intermediate});
   f.enqueue(MatmulOp{intermediate, *down_, combine.results.first(rows), Write::kStore, {buffers.starts}});
   f.enqueue(combine);
 }

@@ -12,10 +12,7 @@ namespace forerun {
 struct MoeNames {
   std::string router = "gate";
   std::string experts = "experts";
-  // Under `experts`, a checkpoint has either a module for each expert, or two tensors for all of them.
-  std::string gate = "gate_proj";
-  std::string up = "up_proj";
-  std::string down = "down_proj";
+  // Under `experts`, a checkpoint has either a module for each expert, or these two tensors for all of them.
   std::string stacked_gate_up = "gate_up_proj";
   std::string stacked_down = "down_proj";
   bool always_stacked = false;  // else the checkpoint's names show which
@@ -24,13 +21,16 @@ struct MoeNames {
   std::string shared_gate;    // a sigmoid gate on the shared expert
   std::string router_bias;    // steers the choice of experts, and not their weights
   std::string expert_scales;  // a factor on each expert's weight
+  std::string hash_table;     // for hash routing: each token's experts
 };
 
 struct MoeConfig {
   Routing routing;
-  MlpConfig expert;             // its `bias` also applies to the router
+  MlpConfig expert;             // its `bias` also applies to the router, and its `names` to the shared expert
   int shared_intermediate = 0;  // the width of a shared expert, which every row goes through
   MoeNames names;
+  int router_inputs = expert.hidden;  // more than that if the experts work in a latent space
+  int vocabulary = 0;                 // the rows of names.hash_table
 };
 
 // A mixture of experts (MoE). Rows are sorted by expert and go through two grouped GEMMs; the counts stay on
@@ -65,10 +65,12 @@ class Moe final : public Sublayer {
     // These have a row for each choice, sorted by expert.
     DeviceSpan<int> sources;
     Matrix inputs;
+    Matrix ungated;  // only for experts without a gate
     Matrix intermediate;
     Matrix results;
     // For expert parallelism. Received rows run in parts of up to `max_served`.
     DispatchBuffers dispatch;
+    std::optional<AllReduceScratch> latent_sums;  // in place of the workspace's, if the experts are narrower
     int max_served;
     DeviceTable<ExpertChoice> served_choices;
   };
@@ -102,5 +104,12 @@ class Moe final : public Sublayer {
   std::unique_ptr<Linear> shared_gate_;  // only with several ranks
   Scratch<Matrix> shared_gate_logit_;
 };
+
+// The MoE if there is one, and otherwise the MLP.
+inline std::unique_ptr<Sublayer> make_mlp_or_moe(const Builder& b, const MlpConfig& mlp,
+                                                 const std::optional<MoeConfig>& moe) {
+  if (moe) return std::make_unique<Moe>(b, *moe);
+  return std::make_unique<Mlp>(b, mlp);
+}
 
 }  // namespace forerun

@@ -55,17 +55,28 @@ void scale_yarn(Rope& rope, const Fields& scaling, double trained, double theta)
   rope.max_length = std::max(rope.max_length, static_cast<int>(std::min(trained * factor, 1e9)));
 }
 
-// GGUF stores Llama 3's scaling as a divisor for each frequency.
-void divide(Rope& rope, const Fields& scaling, const Json& divisors) {
+// LongRoPE has a divisor for each frequency, and GGUF stores Llama 3's scaling that way too.
+void divide(std::vector<float>& frequencies, const Fields& scaling, const char* key) {
+  const Json divisors = scaling.json().value(key, Json());
   const auto fits = [](const Json& divisor) { return divisor.is_number() && divisor.get<double>() > 0; };
-  if (!divisors.is_array() || divisors.size() != rope.frequencies.size() ||
-      !std::ranges::all_of(divisors, fits))
-    scaling.refuse("divisors", "a number above 0 for each frequency");
-  for (std::size_t pair = 0; pair < divisors.size(); ++pair)
-    rope.frequencies[pair] /= divisors[pair].get<float>();
+  if (!divisors.is_array() || divisors.size() != frequencies.size() || !std::ranges::all_of(divisors, fits))
+    scaling.refuse(key, "a number above 0 for each frequency");
+  for (std::size_t pair = 0; pair < divisors.size(); ++pair) frequencies[pair] /= divisors[pair].get<float>();
 }
 
-Fields scaling_of(const Fields& config, const std::string& layer_type) {
+void scale_longrope(Rope& rope, const Fields& scaling, double trained) {
+  rope.long_frequencies = rope.frequencies;
+  divide(rope.frequencies, scaling, "short_factor");
+  divide(rope.long_frequencies, scaling, "long_factor");
+  rope.short_length = static_cast<int>(std::min(trained, 1e9));
+  const double factor = scaling.positive("factor", rope.max_length / trained);
+  rope.magnitude = static_cast<float>(scaling.positive(
+      "attention_factor", factor <= 1 ? 1 : std::sqrt(1 + std::log(factor) / std::log(trained))));
+}
+
+}  // namespace
+
+Fields rope_fields(const Fields& config, const std::string& layer_type) {
   static const Json nothing = Json::object();
   for (const char* key : {"rope_scaling", "rope_parameters"}) {
     const std::optional<Fields> found = config.object(key);
@@ -79,7 +90,14 @@ Fields scaling_of(const Fields& config, const std::string& layer_type) {
   return {nothing, ""};
 }
 
-}  // namespace
+void Rope::scale_scores(double scale, int head_dim) {
+  gain = static_cast<float>(std::sqrt(scale * std::sqrt(head_dim)));
+}
+
+void Rope::disable() {
+  std::ranges::fill(frequencies, 0);
+  long_frequencies.clear();
+}
 
 Rope plain_rope(double base, int head_dim) {
   Rope rope{.base = base};
@@ -92,13 +110,13 @@ Rope plain_rope(double base, int head_dim) {
 }
 
 std::optional<double> partial_rotary_factor(const Fields& config, const std::string& layer_type) {
-  const std::optional<double> own = scaling_of(config, layer_type).number("partial_rotary_factor");
+  const std::optional<double> own = rope_fields(config, layer_type).number("partial_rotary_factor");
   return own ? own : config.number("partial_rotary_factor");
 }
 
 Rope read_rope(const Fields& config, const std::string& layer_type, int head_dim, int max_positions,
                int rotary_dim) {
-  const Fields scaling = scaling_of(config, layer_type);
+  const Fields scaling = rope_fields(config, layer_type);
   const char* type_key = scaling.find("rope_type") != nullptr ? "rope_type" : "type";
   const std::string type = scaling.text(type_key).value_or("default");
   for (const Fields* fields : {&config, &scaling}) {
@@ -112,7 +130,10 @@ Rope read_rope(const Fields& config, const std::string& layer_type, int head_dim
   const char* trained_key = "original_max_position_embeddings";
   const double trained = config.positive(trained_key, scaling.positive(trained_key, max_positions));
   // Dynamic scaling begins only past max_position_embeddings, so it changes nothing.
-  if (type == "linear") {
+  if (type == "longrope" || scaling.find("long_factor") != nullptr) {  // early Phi-3 files say su or yarn
+    scale_longrope(rope, scaling, trained);
+    rope.long_frequencies.resize(head_dim / 2);
+  } else if (type == "linear") {
     slow_down(rope, scaling.positive("factor"), [](std::size_t) { return 1.0; });
   } else if (type == "proportional") {
     slow_down(rope, scaling.positive("factor", 1), [](std::size_t) { return 1.0; });
@@ -123,9 +144,9 @@ Rope read_rope(const Fields& config, const std::string& layer_type, int head_dim
   } else if (type == "yarn") {
     scale_yarn(rope, scaling, trained, theta);
   } else if (type != "default" && type != "dynamic") {
-    scaling.refuse(type_key, "one of default, linear, dynamic, llama3, yarn, proportional");
+    scaling.refuse(type_key, "one of default, linear, dynamic, llama3, yarn, longrope, proportional");
   }
-  if (const Json* divisors = scaling.find("divisors")) divide(rope, scaling, *divisors);
+  if (scaling.find("divisors") != nullptr) divide(rope.frequencies, scaling, "divisors");
   rope.frequencies.resize(head_dim / 2);
   return rope;
 }

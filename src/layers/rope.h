@@ -14,11 +14,23 @@ struct Rope {
 
   double base = 0;
   float mla_score_scale = 1;  // a factor on MLA's scores
+  float gain = 1;             // a factor on whole queries and keys, also where they do not rotate
+
+  // LongRoPE: these replace `frequencies` if the served context is longer than `short_length`.
+  std::vector<float> long_frequencies;
+  int short_length = 0;
+
+  // Makes GQA multiply its scores by `scale`, in place of 1 / sqrt(head_dim).
+  void scale_scores(double scale, int head_dim);
+  void disable();  // NoPE: nothing rotates
 
   bool operator==(const Rope&) const = default;
 };
 
 Rope plain_rope(double base, int head_dim);
+
+// The config's rope_scaling or rope_parameters for that type of layer. It is empty if there are none.
+Fields rope_fields(const Fields& config, const std::string& layer_type);
 
 // Reads rope_theta with rope_scaling, or rope_parameters, either of which may be split by `layer_type`.
 // With a `rotary_dim` (partial RoPE), the frequencies are those of a head that wide, followed by zeros.

@@ -59,7 +59,7 @@ bool has_trained_of_width(int hidden) {
 // Checks the drafter's config and tokenizer. Returns whether it has a tokenizer that matched the target's.
 bool check_configs(const ModelFiles& drafter, const EngineOptions& options) {
   refuse_foreign_block_drafter(drafter.json("config.json"), drafter.source("config.json"));
-  if (!drafter.has("tokenizer.json") || options.draft == "auto") return false;
+  if (!Tokenizer::file_among(drafter) || options.draft == "auto") return false;
   const std::optional<Tokenizer> targets = Tokenizer::load(fs::path(options.model));
   const std::optional<Tokenizer> own = targets ? Tokenizer::load(drafter) : std::nullopt;
   if (!own || !targets) return false;
@@ -94,6 +94,8 @@ DrafterFolder read_folder(const fs::path& folder, const DecoderSpec& target, boo
   };
   if (json.value("speculators_model_type", Json()) == "mtp")
     return trained(read_mtp_config(json, source, *tensors, target));
+  if (has_own_dspark(*tensors))
+    return {folder, read_own_dspark_config(json, source, *tensors, target.config), kMtpPrefix};
   if (is_assistant(*tensors)) return trained(read_assistant_config(json, source, target.info()));
   if (is_block_drafter(json, *tensors))
     return trained(read_block_config(json, source, *tensors, target.config, notify));
@@ -102,7 +104,7 @@ DrafterFolder read_folder(const fs::path& folder, const DecoderSpec& target, boo
   if (const std::optional<OwnMtp> own = find_own_mtp(target, *tensors);
       own && !tensors->has_any("model.layers.0."))
     return {folder, own->config, own->prefix};
-  if (!tensors->has("model.norm.weight"))
+  if (!tensors->has_any("model.layers.0."))
     fail(
         "{}: the weights are not those of an EAGLE, DFlash or DSpark drafter, an MTP layer or an assistant, "
         "nor of a model; name a folder that has such",
@@ -114,6 +116,13 @@ DrafterFolder read_folder(const fs::path& folder, const DecoderSpec& target, boo
 
 std::optional<DrafterFolder> find_mtp(const EngineOptions& options, const DecoderSpec& target,
                                       const Tensors& tensors, const Notify& notify) {
+  if (has_own_dspark(tensors)) {
+    const ModelFiles files(options.model);
+    return DrafterFolder{options.model,
+                         read_own_dspark_config(files.json("config.json"), files.source("config.json"),
+                                                tensors, target.config),
+                         kMtpPrefix, true};
+  }
   if (std::optional<OwnMtp> own = find_own_mtp(target, tensors))
     return DrafterFolder{options.model, own->config, own->prefix, true};
   if (options.draft == "mtp")
@@ -131,12 +140,15 @@ void check_drafter(Source& drafter, const EngineOptions& options, const DecoderS
 }
 
 bool may_find_drafter(const EngineOptions& options, const DecoderSpec& target, const Tensors& tensors) {
-  return find_mtp(options, target, tensors, [](const std::string&) {}) ||
+  return has_own_dspark(tensors) || find_mtp(options, target, tensors, [](const std::string&) {}) ||
          has_trained_of_width(target.config.hidden);
 }
 
-std::string fingerprint_of(Tensors& tensors, int hidden) {
-  const std::vector<float> scale = tensors.vector("model.norm.weight", hidden);
+std::string fingerprint_of(Tensors& tensors, const DecoderConfig& model) {
+  const std::vector<float> scale =
+      model.has_final_norm
+          ? tensors.vector("model.norm.weight", model.hidden)
+          : tensors.vector("model.hyper_connection_mixer.hc_norm.weight", model.residual_width());
   std::uint64_t hash = 0xcbf29ce484222325;
   for (const std::byte byte : std::as_bytes(std::span(scale)))
     hash = (hash ^ std::to_integer<std::uint64_t>(byte)) * 0x100000001b3;
@@ -162,7 +174,7 @@ std::optional<DrafterFolder> find_drafter(const EngineOptions& options, const Mo
                                           Tensors& target_tensors, const Notify& notify) {
   if (options.draft == "none" || options.draft == "lookup" || options.draft == "self") return std::nullopt;
   std::optional<fs::path> path;
-  if (options.draft == "auto") path = find_trained(fingerprint_of(target_tensors, target.info().hidden));
+  if (options.draft == "auto") path = find_trained(fingerprint_of(target_tensors, target.info()));
   if (names_drafter_files(options.draft)) path = options.draft;
   std::optional<DrafterFolder> found =
       path ? read_folder(*path, target.spec(), check_configs(*path, options), notify)

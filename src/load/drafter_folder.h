@@ -19,7 +19,7 @@ struct DrafterFolder {
   std::filesystem::path path;
   std::variant<EagleConfig, BlockConfig, AssistantConfig, DecoderSpec> config;
   std::string prefix;                // of its tensor names
-  bool shares_target_files = false;  // true for the target's own MTP layer
+  bool shares_target_files = false;  // true for the target's own MTP layer or DSpark
 
   mutable std::shared_ptr<Tensors> tensors;  // opened by the first load(), and read again by the next
 
@@ -41,6 +41,6 @@ bool may_find_drafter(const EngineOptions& options, const DecoderSpec& target, c
 
 // Identifies a model's weights: FNV-1a over the final norm, which training changes and most adapters leave
 // alone. The trainer computes the same.
-std::string fingerprint_of(Tensors& tensors, int hidden);
+std::string fingerprint_of(Tensors& tensors, const DecoderConfig& model);
 
 }  // namespace forerun

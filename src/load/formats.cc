@@ -40,6 +40,7 @@ ModelOptions target_options(const EngineOptions& options, const Backend& backend
           .ranks = ranks,
           .int8_kv = options.kv_cache_dtype == "int8",
           .frees_windows = true,
+          .context = options.max_model_len,
           .measure_importances = precision == Precision::kInt4 ? measure_importances : nullptr};
 }
 

@@ -57,7 +57,7 @@ LoadedModel::LoadedModel(EngineOptions options, const DeviceContext& device, Mod
 }
 
 std::string LoadedModel::fingerprint() const {
-  return fingerprint_of(*tensors_, folder_.spec.config.hidden) +
+  return fingerprint_of(*tensors_, folder_.spec.config) +
          (options_.lora.empty() ? "" : " with the adapter " + adapter_fingerprint(options_.lora));
 }
 

@@ -86,7 +86,8 @@ ModelText::ModelText(const ModelFiles& files, int vocabulary, const Notify& noti
     fail("the model has no chat template; use --raw, or a model that was tuned for chat");
 }
 
-void ModelText::read_syntax(const ChatTemplate& chat_template, const Tokenizer& tokenizer, std::set<Token>& eos) {
+void ModelText::read_syntax(const ChatTemplate& chat_template, const Tokenizer& tokenizer,
+                            std::set<Token>& eos) {
   std::vector<std::string> end_tokens;
   for (const Token token : eos) {
     if (std::string text = tokenizer.bytes_of(token); !text.empty()) end_tokens.push_back(std::move(text));

@@ -79,9 +79,9 @@ int choose_batch(const Model& model, Limits limits, double free) {
   const LayerStats& shard = model.stack().stats();
   double window_bytes = 0;
   for (const AttentionStats& layer : shard.attention)
-    window_bytes += layer.kv.expires && layer.owns_kv ? layer.token_bytes() : 0;
+    window_bytes += layer.kv.expires && layer.owns_kv ? layer.token_bytes() + layer.compressor_bytes : 0;
   // Sliding-window layers never take more blocks than full ones, so with ample memory they set no limit.
-  if (limits.max_length * shard.token_bytes() < free / 2) window_bytes = 0;
+  if (limits.max_length * std::max(shard.token_bytes(), window_bytes) < free / 2) window_bytes = 0;
   limits.blocks = kMaxCacheTokens / kBlockTokens;
   limits.drafts.max_nodes = kMaxNodes;
   const auto bytes = [&] {

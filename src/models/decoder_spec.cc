@@ -4,6 +4,14 @@
 
 namespace forerun {
 
+DecoderSpec decoder_of(const DecoderConfig& config, std::vector<LayerMaker> layers) {
+  return {config, [layers = std::move(layers)](const Builder& b) {
+            DecoderLayers built;
+            for (int i = 0; i < std::ssize(layers); ++i) built.push_back(layers[i](b / "model.layers" / i));
+            return built;
+          }};
+}
+
 ModelInfo DecoderSpec::info(const BuildOptions& options) const {
   constexpr int kMaxLength = 1 << 24;
   LayerStack stack(options);

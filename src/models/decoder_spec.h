@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "layers/rms_norm.h"
+#include "layers/hyper_connection.h"
 
 // What a model family gives the engine: the sizes that all decoders have, and a way to build its layers.
 namespace forerun {
@@ -37,6 +37,8 @@ struct DecoderConfig {
   int num_layers = 0;
   int max_length = 0;
   NormConfig norm;
+  int streams = 1;  // of the residual; more than one with hyper-connections
+  bool has_final_norm = true;
   bool tied_head = false;
   float embedding_scale = 1;
   float logit_scale = 1;
@@ -44,6 +46,8 @@ struct DecoderConfig {
   bool widens_bytes = false;   // see WeightOptions
   bool announces_mtp = false;  // the config says that the files have an MTP layer
   bool is_trainable = false;   // `forerun train` knows the family
+
+  int residual_width() const { return streams * hidden; }
 };
 
 // All that code outside src/models/ knows of a model's shape.
@@ -62,20 +66,29 @@ struct DecoderSpec {
   std::function<std::unique_ptr<DecoderLayer>(const Builder& b, bool is_moe)> make_mtp_layer;
   // For a family whose tensors are not laid out as the layers expect.
   std::function<std::unique_ptr<Tensors>(Tensors& stored)> view_tensors;
+  // With several streams: builds what reads them after the last layer, of the model or of its MTP drafter.
+  std::function<std::unique_ptr<HyperConnection>(const Builder& b)> make_output_connection;
 
   // Describes the whole model by building its layers, without loading them.
   ModelInfo info(const BuildOptions& options = {}) const;
 };
 
+using LayerMaker = std::function<std::unique_ptr<DecoderLayer>(const Builder& b)>;
+
+template <class Layer>
+LayerMaker maker_of(typename Layer::Config config) {
+  return [config = std::move(config)](const Builder& b) { return std::make_unique<Layer>(b, config); };
+}
+
+// A decoder whose layers may be of several kinds.
+DecoderSpec decoder_of(const DecoderConfig& config, std::vector<LayerMaker> layers);
+
 // A decoder with a `Layer(builder, config)` for each of `layers`.
-template <class Layer, class LayerConfig>
-DecoderSpec decoder_of(const DecoderConfig& config, std::vector<LayerConfig> layers) {
-  return {config, [layers = std::move(layers)](const Builder& b) {
-            DecoderLayers built;
-            for (int i = 0; i < std::ssize(layers); ++i)
-              built.push_back(std::make_unique<Layer>(b / "model.layers" / i, layers[i]));
-            return built;
-          }};
+template <class Layer>
+DecoderSpec decoder_of(const DecoderConfig& config, const std::vector<typename Layer::Config>& layers) {
+  std::vector<LayerMaker> makers;
+  for (const auto& layer : layers) makers.push_back(maker_of<Layer>(layer));
+  return decoder_of(config, std::move(makers));
 }
 
 }  // namespace forerun

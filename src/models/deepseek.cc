@@ -1,17 +1,47 @@
 // DeepSeek V2, V3 and V3.2: MLA, and after a few dense layers MoE with shared experts and group-limited
-// routing. V3 routes by sigmoid scores with a bias. V3.2 adds the indexer of sparse attention.
+// routing. V3 routes by sigmoid scores with a bias. V3.2 adds the indexer of sparse attention. Kimi K2 is V3
+// with other sizes.
+#include "models/deepseek.h"
+
 #include <nlohmann/json.hpp>
 
-#include "layers/mla_attention.h"
-#include "models/pre_norm_layer.h"
 #include "models/registry.h"
 
 namespace forerun {
 namespace {
 
-using DeepSeekLayer = PreNormLayer<MlaAttention>;
+MoeConfig with_experts(const Fields& fields, const Routing& routing, int hidden, int usual_shared) {
+  MoeConfig c{routing, {hidden, read_size(fields, "moe_intermediate_size", kMaxExpertWidth)}};
+  if (fields.integer("n_shared_experts") != 0 && !fields.is_null("n_shared_experts"))
+    c.shared_intermediate = c.expert.intermediate * read_size(fields, "n_shared_experts", 64, usual_shared);
+  return c;
+}
 
-enum class DeepSeekVersion { kV2, kV3, kV32 };
+MoeConfig read_deepseek_v2_moe(const Fields& fields, int hidden) {
+  Routing routing = read_routing(fields, "n_routed_experts");
+  if (fields.text("scoring_func").value_or("softmax") != "softmax") fields.refuse("scoring_func", "softmax");
+  const std::string method = fields.required_text("topk_method");
+  if (method != "greedy" && method != "group_limited_greedy")
+    fields.refuse("topk_method", "greedy or group_limited_greedy");
+  routing.scale = static_cast<float>(fields.positive("routed_scaling_factor"));
+  if (method != "greedy") read_expert_groups(fields, routing);
+  return with_experts(fields, routing, hidden, 2);
+}
+
+DecoderSpec read_deepseek(const ConfigFields& fields, MoeConfig (*read_moe)(const Fields&, int),
+                          bool has_indexer) {
+  const DecoderConfig c = read_decoder_config(fields);
+  return deepseek_like_decoder<DeepSeekLayer>(fields, c,
+                                              {c.norm,
+                                               read_mla(fields, c.hidden, has_indexer),
+                                               {c.hidden, c.intermediate},
+                                               read_moe(fields, c.hidden)});
+}
+
+constexpr const char* kDeepSeekV3Defaults = R"({"max_position_embeddings": 4096, "n_routed_experts": 256,
+    "num_experts_per_tok": 8, "routed_scaling_factor": 2.5, "first_k_dense_replace": 3})";
+
+}  // namespace
 
 MlaConfig read_mla(const Fields& fields, int hidden, bool has_indexer) {
   for (const char* key : {"attention_bias", "mlp_bias"}) {
@@ -36,78 +66,36 @@ MlaConfig read_mla(const Fields& fields, int hidden, bool has_indexer) {
   return c;
 }
 
-void read_expert_groups(const Fields& fields, Routing& routing) {
-  routing.groups = read_size(fields, "n_group", kMaxExpertGroups, 8);
-  routing.kept_groups = read_size(fields, "topk_group", routing.groups, 4);
-  if (routing.experts % routing.groups != 0 || routing.experts / routing.groups < routing.group_best)
-    fields.refuse("n_group", fmt::format("a divisor of n_routed_experts that leaves at least {} in a group",
-                                         routing.group_best));
-  if (routing.experts / routing.groups * routing.kept_groups < routing.top_k)
-    fields.refuse("topk_group", "enough groups to hold num_experts_per_tok");
-}
-
-MoeConfig read_deepseek_moe(const Fields& fields, int hidden, bool is_v2) {
-  MoeConfig c{read_routing(fields, "n_routed_experts"),
-              {hidden, read_size(fields, "moe_intermediate_size", kMaxExpertWidth)}};
-  const char* scoring = is_v2 ? "softmax" : "sigmoid";
-  if (fields.text("scoring_func").value_or(scoring) != scoring) fields.refuse("scoring_func", scoring);
-  const std::string method = fields.required_text("topk_method");
-  if (is_v2 ? method != "greedy" && method != "group_limited_greedy" : method != "noaux_tc")
-    fields.refuse("topk_method", is_v2 ? "greedy or group_limited_greedy" : "noaux_tc");
-  c.routing.scale = static_cast<float>(fields.positive("routed_scaling_factor"));
-  if (!is_v2) {
-    c.routing.is_sigmoid = true;
-    c.routing.normalizes = fields.flag("norm_topk_prob").value_or(true);
-    c.routing.group_best = 2;
-    c.names.router_bias = "gate.e_score_correction_bias";
-  }
-  if (method != "greedy") read_expert_groups(fields, c.routing);
-  if (fields.integer("n_shared_experts") != 0 && !fields.is_null("n_shared_experts"))
-    c.shared_intermediate = c.expert.intermediate * read_size(fields, "n_shared_experts", 64, is_v2 ? 2 : 1);
+MoeConfig read_deepseek_v3_moe(const Fields& fields, int hidden) {
+  MoeConfig c = with_experts(fields, read_sigmoid_routing(fields), hidden, 1);
+  c.names.router_bias = "gate.e_score_correction_bias";
   return c;
 }
 
-DecoderSpec read_deepseek(const ConfigFields& fields, DeepSeekVersion version) {
-  const DecoderConfig c = read_decoder_config(fields);
-  const DeepSeekLayer::Config sparse{
-      .norm = c.norm,
-      .attention = read_mla(fields, c.hidden, version == DeepSeekVersion::kV32),
-      .mlp = {c.hidden, c.intermediate},
-      .moe = read_deepseek_moe(fields, c.hidden, version == DeepSeekVersion::kV2)};
+std::vector<bool> read_dense_layers(const Fields& fields, int layers) {
   if (fields.count("moe_layer_freq", 1) != 1) fields.refuse("moe_layer_freq", "1");
-  const Json* types = fields.find("mlp_layer_types");
-  if (types != nullptr && (!types->is_array() || std::ssize(*types) != c.num_layers))
-    fields.refuse("mlp_layer_types", "a list with num_hidden_layers entries");
-
-  std::vector layers(c.num_layers, sparse);
-  for (int i = 0; i < c.num_layers; ++i) {
-    if (types != nullptr ? (*types)[i] != "sparse" : i < fields.integer("first_k_dense_replace"))
-      layers[i].moe.reset();
-  }
-  DecoderSpec spec = decoder_of<DeepSeekLayer>(c, layers);
-  spec.make_mtp_layer = DeepSeekLayer::mtp_maker(sparse);
-  return spec;
+  const std::vector<std::string> types =
+      read_layer_list(fields, "mlp_layer_types", layers, {"dense", "sparse"});
+  std::vector<bool> is_dense(layers);
+  for (int i = 0; i < layers; ++i)
+    is_dense[i] = !types.empty() ? types[i] == "dense" : i < fields.integer("first_k_dense_replace");
+  return is_dense;
 }
-
-constexpr const char* kDeepSeekV3Defaults = R"({"max_position_embeddings": 4096, "n_routed_experts": 256,
-    "num_experts_per_tok": 8, "topk_method": "noaux_tc", "routed_scaling_factor": 2.5, "first_k_dense_replace": 3})";
-
-}  // namespace
 
 DecoderSpec read_deepseek_v2(const ConfigFields& given) {
   return read_deepseek(given.with_defaults(R"({"max_position_embeddings": 2048, "n_routed_experts": 64,
       "topk_method": "greedy", "routed_scaling_factor": 1, "first_k_dense_replace": 0})"),
-                       DeepSeekVersion::kV2);
+                       read_deepseek_v2_moe, false);
 }
 
 DecoderSpec read_deepseek_v3(const ConfigFields& given) {
-  return read_deepseek(given.with_defaults(kDeepSeekV3Defaults), DeepSeekVersion::kV3);
+  return read_deepseek(given.with_defaults(kDeepSeekV3Defaults), read_deepseek_v3_moe, false);
 }
 
 DecoderSpec read_deepseek_v32(const ConfigFields& given) {
   return read_deepseek(
       given.with_defaults(R"({"max_position_embeddings": 163840})").with_defaults(kDeepSeekV3Defaults),
-      DeepSeekVersion::kV32);
+      read_deepseek_v3_moe, true);
 }
 
 }  // namespace forerun

@@ -24,4 +24,7 @@ DecoderSpec llama_decoder(const LlamaConfig& config);
 LlamaConfig read_llama_config(const ConfigFields& given);
 LlamaConfig read_qwen3_config(const ConfigFields& given);
 
+// Whether a layer of one of Qwen's MoE families has an MLP in place of the experts.
+bool is_dense_qwen_layer(const Fields& fields, int layer);
+
 }  // namespace forerun

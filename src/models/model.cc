@@ -29,6 +29,7 @@ BuildOptions build_options(const DecoderSpec& spec, const ModelOptions& options,
   return {.ranks = ranks,
           .int8_kv = options.int8_kv,
           .expire_windows_below = frees ? spec.config.max_length : 0,
+          .context = options.context,
           .max_window = options.max_window,
           .original = options.original != nullptr ? &options.original->stack() : nullptr};
 }
@@ -37,7 +38,7 @@ void ignore_mtp_layers(const DecoderConfig& config, Tensors& tensors) {
   constexpr int kMaxMtpLayers = 8;
   for (int i = 0; config.announces_mtp && i < kMaxMtpLayers; ++i)
     tensors.ignore(fmt::format("model.layers.{}.", config.num_layers + i));
-  for (const char* prefix : {kQwenMtpPrefix, kMimoMtpPrefix}) tensors.ignore(prefix);
+  for (const char* prefix : {kMtpPrefix, kMimoMtpPrefix}) tensors.ignore(prefix);
 }
 
 // Runs the last layer, and leaves its output for the batch's logit rows in `kept`.
@@ -61,7 +62,10 @@ Model::Model(Backend& backend, DecoderSpec spec, Tensors& tensors, const Notify&
       info_(spec_.info(build_options(spec_, options, nullptr))),
       stack_(build_options(spec_, options, options.ranks)),
       layers_(spec_.make_layers(Builder(stack_))),
-      final_norm_(Builder(stack_) / "model.norm", info_.norm),
+      output_connection_(info_.streams > 1 ? spec_.make_output_connection(Builder(stack_) / "model")
+                                           : nullptr),
+      lacks_final_norm_(!info_.has_final_norm),
+      final_norm_((Builder(stack_) / "model.norm").skipped_if(lacks_final_norm_), info_.norm),
       embedding_(is_drafter() ? options.original->embedding() : nullptr) {
   if (options.vocabulary > 0) info_.vocabulary = options.vocabulary;
   const Notify tell = notify ? notify : [](const std::string&) {};
@@ -112,8 +116,9 @@ Activations Model::make_activations(Arena& arena, int max_rows, int max_logit_ro
                                     int more_tree_rows) const {
   Activations memory{
       .workspace = {arena, stack_, {info_.hidden, max_rows, max_length, max_logit_rows + more_tree_rows}},
-      .residual = arena.matrix(DType::kF32, max_rows, info_.hidden),
-      .logit_residual = arena.matrix(DType::kF32, max_logit_rows, info_.hidden),
+      .embedded = output_connection_ ? arena.matrix(DType::kF32, max_rows, info_.hidden) : Matrix{},
+      .residual = arena.matrix(DType::kF32, max_rows, info_.residual_width()),
+      .logit_residual = arena.matrix(DType::kF32, max_logit_rows, info_.residual_width()),
       .logits = arena.matrix(DType::kF32, max_logit_rows, info_.vocabulary)};
   if (!splits_head()) return memory;
   const int parts = rank_layout().tp;
@@ -134,15 +139,22 @@ void Model::forward(const Batch& batch, const Caches& caches, const Activations&
   const auto save_hidden_states = [&](int layers) {
     for (int i = 0; i < std::ssize(aux.layers); ++i) {
       if (aux.layers[i] != layers) continue;
-      const Matrix part = aux.features.first(batch.rows.size).part(i, residual.cols);
-      split != nullptr ? split->restore(residual, part) : f.enqueue(CopyRowsOp{residual, part});
+      const Matrix part =
+          aux.features.first(batch.rows.size).part(i, aux.keeps_streams ? residual.cols : info_.hidden);
+      if (part.cols < residual.cols) {
+        f.enqueue(MeanStreamsOp{residual, part});
+      } else {
+        split != nullptr ? split->restore(residual, part) : f.enqueue(CopyRowsOp{residual, part});
+      }
     }
   };
 
   f.begin_pass(is_drafter() ? Pass::Kind::kDraft : Pass::Kind::kTarget);
   f.fill_rope_tables(f.batch.rows);
   f.map_to_window_blocks();
-  f.enqueue(EmbedOp{*embedding_, f.batch.rows, residual});
+  const Matrix embedded = output_connection_ ? memory.embedded.first(residual.rows) : residual;
+  f.enqueue(EmbedOp{*embedding_, f.batch.rows, embedded});
+  if (output_connection_) f.enqueue(FillStreamsOp{embedded, residual});
   if (info_.embedding_scale != 1) f.enqueue(ScaleAddOp{residual, info_.embedding_scale, residual, 0});
   save_hidden_states(0);
   // In prefill, the last layer skips what no logit row needs. Not so if a drafter reads all final hidden
@@ -162,9 +174,19 @@ void Model::forward(const Batch& batch, const Caches& caches, const Activations&
   if (batch.logit_rows.size == 0) return;
   if (split != nullptr) split->restore(residual, memory.residual);
   const Matrix normed = f[final_norm_.output()].first(batch.logit_rows.size);
-  f.enqueue(keeps_few ? RmsNormOp{kept, final_norm(), normed}
-                      : RmsNormOp{memory.residual, final_norm(), normed, {.from = batch.logit_rows}});
+  norm_logit_rows(f, keeps_few ? kept : memory.residual,
+                  keeps_few ? RowMap{} : RowMap{.from = batch.logit_rows}, memory, normed);
   compute_logits(normed, memory);
+}
+
+void Model::norm_logit_rows(const Forward& f, Matrix residual, RowMap rows, const Activations& memory,
+                            Matrix normed) const {
+  if (!output_connection_) return f.enqueue(RmsNormOp{residual, final_norm(), normed, rows});
+  const Matrix streams = memory.logit_residual.first(normed.rows);
+  if (rows.from.data != nullptr) f.enqueue(CopyRowsOp{residual, streams, rows});
+  const Matrix mixture = output_connection_->read(f, streams);
+  lacks_final_norm_ ? f.enqueue(CopyRowsOp{mixture, normed})
+                    : f.enqueue(RmsNormOp{mixture, final_norm(), normed});
 }
 
 void Model::compute_logits(Matrix normed, const Activations& memory) const {

@@ -9,13 +9,15 @@ namespace forerun {
 
 class Model;
 
-// Where Qwen3.5 and MiMo keep their MTP layers. DeepSeek's are numbered after the model's own.
-inline constexpr const char* kQwenMtpPrefix = "mtp.";
+// Where most families and MiMo keep their MTP layers. DeepSeek-V3's and GLM's are numbered after the model's
+// own.
+inline constexpr const char* kMtpPrefix = "mtp.";
 inline constexpr const char* kMimoMtpPrefix = "model.mtp_layers.";
 
 // The memory of a model's forward pass.
 struct Activations {
   Workspace workspace;
+  Matrix embedded;  // only with several streams
   Matrix residual;
   Matrix logit_residual;  // of the logit rows alone, after the last layer
   Matrix logits;
@@ -25,10 +27,11 @@ struct Activations {
 };
 
 // The target's hidden states that a drafter reads. Part i of `features` gets the residual stream after
-// layers[i] layers.
+// layers[i] layers. Of several streams it gets the mean, or all if `keeps_streams`.
 struct AuxHiddenStates {
   std::vector<int> layers;
   Matrix features;
+  bool keeps_streams = false;
 };
 
 // How a loaded model differs from its files.
@@ -39,6 +42,7 @@ struct ModelOptions {
   Ranks* ranks = nullptr;
   bool int8_kv = false;
   bool frees_windows = false;       // sliding-window KV expires; the scheduler must hand out those blocks
+  std::optional<int> context;       // --max-model-len
   std::optional<int> max_window;    // for --draft-window
   const Model* original = nullptr;  // set in a quantised copy that drafts for this model
   // If set, it measures the importance of the inputs after loading, and int4 weights are refitted to that.
@@ -95,6 +99,8 @@ class Model {
 
  private:
   void load_embedding_and_head(WeightLoader& loader, const Notify& notify);
+  void norm_logit_rows(const Forward& f, Matrix residual, RowMap rows, const Activations& memory,
+                       Matrix normed) const;
   void compute_logits(Matrix normed, const Activations& memory) const;
   bool is_drafter() const { return options_.original != nullptr; }
 
@@ -103,6 +109,8 @@ class Model {
   ModelInfo info_;
   LayerStack stack_;
   DecoderLayers layers_;
+  std::unique_ptr<HyperConnection> output_connection_;  // null with one stream
+  const bool lacks_final_norm_;
   RmsNorm final_norm_;
   WeightPtr embedding_;
   WeightPtr head_;

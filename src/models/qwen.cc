@@ -57,6 +57,12 @@ LlamaConfig read_qwen3_config(const ConfigFields& given) {
 
 DecoderSpec read_qwen3(const ConfigFields& given) { return llama_decoder(read_qwen3_config(given)); }
 
+bool is_dense_qwen_layer(const Fields& fields, int layer) {
+  const Json dense = fields.json().value("mlp_only_layers", Json());
+  return (layer + 1) % fields.count("decoder_sparse_step", 1) != 0 ||
+         std::ranges::count(dense, Json(layer)) > 0;
+}
+
 DecoderSpec read_qwen3_moe(const ConfigFields& given) {
   const ConfigFields fields =
       given.with_defaults(R"({"max_position_embeddings": 32768, "num_local_experts": 128,
@@ -72,10 +78,8 @@ DecoderSpec read_qwen3_moe(const ConfigFields& given) {
 
   const LlamaLayerConfig sparse{c.norm, attention, {c.hidden, c.intermediate}, moe};
   std::vector layers(c.num_layers, sparse);
-  const Json dense = fields.json().value("mlp_only_layers", Json());
   for (int i = 0; i < c.num_layers; ++i) {
-    if ((i + 1) % fields.count("decoder_sparse_step", 1) != 0 || std::ranges::count(dense, Json(i)) > 0)
-      layers[i].moe.reset();
+    if (is_dense_qwen_layer(fields, i)) layers[i].moe.reset();
   }
   DecoderSpec spec = decoder_of<LlamaLayer>(c, layers);
   spec.make_mtp_layer = LlamaLayer::mtp_maker(sparse);

@@ -1,26 +1,57 @@
 // Qwen3.5, dense and MoE: a gated delta net in most layers, and gated GQA with partial RoPE in the others.
-#include <climits>
+// Qwen3-Next has the same layers, with other fused tensors.
+#include "models/qwen3_5.h"
 
-#include "layers/gated_delta_net.h"
-#include "models/pre_norm_layer.h"
+#include <nlohmann/json.hpp>
+
+#include "models/llama.h"
 #include "models/registry.h"
 
 namespace forerun {
 namespace {
 
-using FullAttentionLayer = PreNormLayer<GqaAttention>;
 using LinearAttentionLayer = PreNormLayer<GatedDeltaNet>;
 
-GqaConfig read_gated_attention(const Fields& fields, const DecoderConfig& decoder) {
-  GqaConfig c{.hidden = decoder.hidden,
-              .heads = read_heads(fields, decoder),
-              .qk_norm = decoder.norm,
-              .has_output_gate = true};
+enum class Qwen35Kind { kDense, kMoe, kNext };
+
+DecoderSpec read_qwen35_layers(const ConfigFields& given, Qwen35Kind kind) {
+  const ConfigFields fields = given.with_defaults(R"({"max_position_embeddings": 32768, "head_dim": 256})");
+  const DecoderConfig c = read_qwen35_decoder(fields);
+  LlamaLayerConfig full{c.norm, read_gated_attention(fields, c, 0.25), {c.hidden, c.intermediate}};
+  if (kind != Qwen35Kind::kDense) full.moe = read_qwen35_moe(fields, c.hidden);
+  if (kind == Qwen35Kind::kMoe) full.moe->routing.normalizes = true;
+  DeltaNetConfig delta_net = read_delta_net(fields, c);
+  delta_net.groups_by_head = kind == Qwen35Kind::kNext;
+
+  std::vector<LayerMaker> layers;
+  for (const bool is_linear : read_layer_types(fields, c.num_layers, "linear_attention",
+                                               fields.count("full_attention_interval", 4))) {
+    LlamaLayerConfig own = full;
+    if (kind == Qwen35Kind::kNext && is_dense_qwen_layer(fields, static_cast<int>(layers.size())))
+      own.moe.reset();
+    layers.push_back(is_linear ? maker_of<LinearAttentionLayer>(
+                                     {c.norm, delta_net, own.mlp, own.moe, {.attention = "linear_attn"}})
+                               : maker_of<LlamaLayer>(own));
+  }
+  DecoderSpec spec = decoder_of(c, layers);
+  spec.make_mtp_layer = LlamaLayer::mtp_maker(full);
+  return spec;
+}
+
+}  // namespace
+
+DecoderConfig read_qwen35_decoder(const ConfigFields& fields) {
+  DecoderConfig c = read_decoder_config(fields);
+  c.norm.offset = 1;
+  c.announces_mtp |= fields.integer("mtp_num_hidden_layers").value_or(0) > 0;
+  return c;
+}
+
+GqaConfig read_gated_attention(const Fields& fields, const DecoderConfig& decoder, double rotary_share) {
+  GqaConfig c = read_partial_gqa(fields, decoder, rotary_share);
+  c.qk_norm = decoder.norm;
+  c.has_output_gate = true;
   read_attention_bias(fields, c);
-  c.rotary_dim = static_cast<int>(c.heads.head_dim * partial_rotary_factor(fields).value_or(0.25));
-  if (c.rotary_dim < 2 || c.rotary_dim > c.heads.head_dim || c.rotary_dim % 2 != 0)
-    fields.refuse("partial_rotary_factor", "a share of head_dim that is an even number of elements");
-  c.rope = read_layer_rope(fields, 0, c.heads.head_dim, c.rotary_dim);
   return c;
 }
 
@@ -33,50 +64,29 @@ DeltaNetConfig read_delta_net(const Fields& fields, const DecoderConfig& decoder
   if (shape.value_heads % shape.key_heads != 0)
     fields.refuse("linear_num_value_heads", "a multiple of linear_num_key_heads");
   if (shape.taps < 2) fields.refuse("linear_conv_kernel_dim", "at least 2");
-  // A request's state is one matrix row, whose width must fit an int.
-  read_size(fields, "num_hidden_layers", INT_MAX / shape.state_floats());
   return {decoder.hidden, shape, decoder.norm.epsilon};
 }
 
-DecoderSpec read_qwen35_layers(const ConfigFields& given, bool is_moe) {
-  const ConfigFields fields = given.with_defaults(R"({"max_position_embeddings": 32768, "head_dim": 256})");
-  DecoderConfig c = read_decoder_config(fields);
-  c.norm.offset = 1;
-  c.announces_mtp = fields.integer("mtp_num_hidden_layers").value_or(0) > 0;
-  FullAttentionLayer::Config full{
-      .norm = c.norm, .attention = read_gated_attention(fields, c), .mlp = {c.hidden, c.intermediate}};
-  if (is_moe) {
-    full.moe = {.routing = read_routing(fields, "num_experts"),
-                .expert = {c.hidden, read_size(fields, "moe_intermediate_size", kMaxExpertWidth)},
-                .shared_intermediate = read_size(fields, "shared_expert_intermediate_size", kMaxWidth),
-                .names = {.shared = "shared_expert", .shared_gate = "shared_expert_gate"}};
-    full.moe->routing.normalizes = true;
-  }
-  const LinearAttentionLayer::Config linear{c.norm, read_delta_net(fields, c), full.mlp, full.moe};
-  const std::vector<bool> is_linear =
-      read_layer_types(fields, c.num_layers, "linear_attention", fields.count("full_attention_interval", 4));
-  const auto make_layers = [=](const Builder& b) {
-    DecoderLayers layers(c.num_layers);
-    for (int i = 0; i < c.num_layers; ++i) {
-      if (is_linear[i]) {
-        layers[i] = std::make_unique<LinearAttentionLayer>(b / "model.layers" / i, linear, "linear_attn");
-      } else {
-        layers[i] = std::make_unique<FullAttentionLayer>(b / "model.layers" / i, full);
-      }
-    }
-    return layers;
-  };
-  return {c, make_layers, FullAttentionLayer::mtp_maker(full)};
+MoeConfig read_qwen35_moe(const Fields& fields, int hidden) {
+  MoeConfig c{.routing = read_routing(fields, "num_experts"),
+              .expert = {hidden, read_size(fields, "moe_intermediate_size", kMaxExpertWidth, 512)},
+              .shared_intermediate = read_size(fields, "shared_expert_intermediate_size", kMaxWidth, 512),
+              .names = {.shared = "shared_expert", .shared_gate = "shared_expert_gate"}};
+  c.routing.normalizes = fields.flag("norm_topk_prob").value_or(true);
+  return c;
 }
 
-}  // namespace
-
-DecoderSpec read_qwen3_5(const ConfigFields& given) { return read_qwen35_layers(given, false); }
+DecoderSpec read_qwen3_5(const ConfigFields& given) { return read_qwen35_layers(given, Qwen35Kind::kDense); }
 
 DecoderSpec read_qwen3_5_moe(const ConfigFields& given) {
-  return read_qwen35_layers(given.with_defaults(R"({"intermediate_size": 1024, "num_experts": 256,
-      "num_experts_per_tok": 8, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512})"),
-                            true);
+  return read_qwen35_layers(
+      given.with_defaults(R"({"intermediate_size": 1024, "num_experts": 256, "num_experts_per_tok": 8})"),
+      Qwen35Kind::kMoe);
+}
+
+DecoderSpec read_qwen3_next(const ConfigFields& given) {
+  return read_qwen35_layers(given.with_defaults(R"({"num_experts": 512, "num_experts_per_tok": 10})"),
+                            Qwen35Kind::kNext);
 }
 
 }  // namespace forerun

@@ -28,18 +28,17 @@ const Family& family_of(const Fields& fields, const std::string& source) {
     fields.refuse("architectures", "a list such as [\"LlamaForCausalLM\"]");
   if (type != nullptr && type->is_string() && type->get<std::string>().ends_with("_assistant"))
     fail("{}: this is an assistant, which can only draft; name it in --draft", source);
-  std::string supported;
+  const Family* misnamed = nullptr;
   for (const Family& family : kFamilies) {
-    if (architecture != nullptr ? *architecture == family.architecture : *type == family.model_type) {
-      if (type != nullptr && *type != family.model_type)
-        fields.refuse("model_type",
-                      fmt::format("\"{}\" for the architecture {}", family.model_type, family.architecture));
-      return family;
-    }
-    supported += fmt::format("{}{}", supported.empty() ? "" : ", ", family.architecture);
+    if (architecture != nullptr && *architecture != family.architecture) continue;
+    if (type == nullptr || *type == family.model_type) return family;
+    if (architecture != nullptr && misnamed == nullptr) misnamed = &family;
   }
-  fail("{}: the architecture {} is not supported; use a model of one of these: {}", source,
-       quote(architecture != nullptr ? *architecture : *type), supported);
+  if (misnamed != nullptr)
+    fields.refuse("model_type", fmt::format("\"{}\" for the architecture {}", misnamed->model_type,
+                                            misnamed->architecture));
+  fail("the architecture {} is not supported ({}); docs/models.md lists those that are",
+       quote(architecture != nullptr ? *architecture : *type), source);
 }
 
 }  // namespace

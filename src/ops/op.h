@@ -8,16 +8,22 @@
 #include "ops/interop/trees.h"
 #include "ops/interop/verify.h"
 #include "ops/layer/attention.h"
+#include "ops/layer/compressor.h"
 #include "ops/layer/context_parallel.h"
 #include "ops/layer/delta_net.h"
 #include "ops/layer/delta_rule.h"
 #include "ops/layer/dense.h"
 #include "ops/layer/elementwise.h"
 #include "ops/layer/gating.h"
+#include "ops/layer/group_norm.h"
 #include "ops/layer/indexer.h"
 #include "ops/layer/mla.h"
 #include "ops/layer/moe.h"
 #include "ops/layer/moe_dispatch.h"
+#include "ops/layer/ngram_embedding.h"
+#include "ops/layer/short_conv.h"
+#include "ops/layer/sparse_gqa.h"
+#include "ops/layer/streams.h"
 #include "ops/layer/window_mla.h"
 #include "ops/speculate/accept.h"
 #include "ops/speculate/accepted_rows.h"
@@ -46,11 +52,15 @@ using Op = std::variant<
     EmbedOp, RmsNormOp, CopyRowsOp, MatmulOp, NormedMatmulOp, RopeAndStoreKvOp, AttentionOp, MoveKvOp,
     MlaAttentionOp, IndexerTopKOp, MoeRouteOp, CausalConvOp, DeltaRuleOp, FinishDeltaRuleOp, LookupOp, DraftTopKOp,
     ExpandTreeOp, TrimTreesOp, SampleOp, LogprobsOp,
-    // Portable ops of layers.
-    ScaleAddOp, ZeroOp, ZeroFirstPositionOp, SigmoidGateOp, SoftcapOp, PerLayerInputOp, RopeTableOp,
-    MapToWindowBlocksOp, MlaStoreOp, MlaSplitQueryOp, MlaMoveKvOp, ConcatGroupsOp, IndexerRopeOp,
-    WindowMlaStoreOp, WindowMlaQueryOp, InverseRopeOp, SaveDeltaInputsOp,
-    CopyStateOp, RouterTopKOp, SortByExpertOp, MoePermuteOp, MoeCombineOp, ScaleRoutingWeightsOp,
+    // Portable ops of layers: element-wise, attention, recurrent, MoE and hyper-connections.
+    ScaleAddOp, ZeroOp, ZeroFirstPositionOp, SigmoidGateOp, ActivationOp, SoftcapOp, PerLayerInputOp, SumSquaresOp,
+    GroupRmsNormOp,
+    RopeTableOp, ScaleQueriesOp, MapToWindowBlocksOp, MlaStoreOp, MlaSplitQueryOp, MlaMoveKvOp, ConcatGroupsOp,
+    IndexerRopeOp, WindowMlaStoreOp, WindowMlaQueryOp, InverseRopeOp, StoreCellsOp, CompressOp, MoveEntriesOp,
+    SparseStoreKvOp, SparseQueryOp, GateHeadsOp,
+    SaveDeltaInputsOp, CopyStateOp, MambaGateOp, ShortConvOp, StoreTokenIdsOp, NgramLookupOp, NgramGateOp, NgramConvOp,
+    RouterTopKOp, SortByExpertOp, MoePermuteOp, MoeCombineOp, ScaleRoutingWeightsOp,
+    FillStreamsOp, StackStreamsOp, MeanStreamsOp, InjectBranchOp, ReadStreamsOp, WriteStreamsOp,
     // Portable ops of tensor, expert and context parallelism.
     SumPartsOp, DispatchLayoutOp, DispatchPackOp, KeepLocalExpertsOp, ZigzagRunsOp, ZigzagRowsOp, CopyColumnsOp,
     // Portable ops of a round.

@@ -9,12 +9,17 @@
 namespace forerun {
 
 HOST_DEVICE inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+HOST_DEVICE inline float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
 // 1 / sqrt(mean((values - mean)^2) + epsilon): the factor of an RMSNorm, or with a mean of a LayerNorm.
 HOST_DEVICE float inverse_rms(auto& team, const float* values, int count, float mean, float epsilon) {
   float squares = 0;
   for (int i = team.rank(); i < count; i += team.size()) squares += (values[i] - mean) * (values[i] - mean);
   return 1 / sqrtf(team.sum(squares) / static_cast<float>(count) + epsilon);
+}
+
+HOST_DEVICE inline float load(Matrix matrix, int row, int col) {
+  return matrix.type == DType::kF32 ? matrix.row<float>(row)[col] : to_float(matrix.row<Bf16>(row)[col]);
 }
 
 HOST_DEVICE inline void store(Matrix matrix, int row, int col, float value) {

@@ -34,7 +34,8 @@ Json message_json(const Completion& completion, const std::function<std::string(
   for (const auto& [kind, text] : completion.parts) {
     if (kind == ReplyPart::Kind::kCall) {
       const int index = static_cast<int>(calls.size());
-      calls.push_back(tool_call_json(completion.call_ids.empty() ? id_of(index) : completion.call_ids[index], text, ""));
+      calls.push_back(
+          tool_call_json(completion.call_ids.empty() ? id_of(index) : completion.call_ids[index], text, ""));
     } else if (kind == ReplyPart::Kind::kArguments) {
       calls.back()["function"]["arguments"] = text;
     } else {

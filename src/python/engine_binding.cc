@@ -104,8 +104,7 @@ py::list list_of(const std::vector<ScoredToken>& tokens) {
 py::dict ending_of(const Completion& completion) {
   constexpr const char* kReasons[] = {"stop", "length", "error"};
   const Stats& stats = completion.stats;
-  const Json message =
-      message_json(completion, [](int index) { return "call_" + std::to_string(index); });
+  const Json message = message_json(completion, [](int index) { return "call_" + std::to_string(index); });
   const py::dict metrics("rounds"_a = stats.rounds, "drafted"_a = stats.drafted,
                          "accepted"_a = stats.accepted, "prefill_seconds"_a = stats.prefill_seconds,
                          "decode_seconds"_a = stats.decode_seconds);

@@ -15,6 +15,7 @@ struct Convolution {
   // The inputs of this token and earlier ones, newest first. Null past the filter or the sequence's start.
   const float* tokens[kMaxTaps];
   const float* filters;  // [tap][channel]
+  const float* biases;   // may be null
   int channels;
   int first;
   int count;
@@ -44,6 +45,7 @@ struct DeltaChunk {
   float* folded;   // gets the state after a whole chunk, unless it is null; may be `state`
   float* updates;  // scratch for each token's u
   int known;       // the leading tokens that the previous call had too, whose results are reused
+  bool erases;     // if false, as in Mamba-2, u = rate v
 };
 
 }  // namespace forerun

@@ -1,9 +1,11 @@
 #pragma once
 
+#include "base/bf16.h"
 #include "state/batch.h"
 #include "state/delta_chunk.h"
 
-// The sizes of a Gated DeltaNet layer, and the layout of its recurrent state.
+// The sizes of a recurrent layer, and the layout of its state. Gated DeltaNet is the general case. Mamba-2
+// leaves out a term, and a short convolution has no heads.
 namespace forerun {
 
 static_assert(kBlockTokens % kDeltaChunk == 0, "a snapshot must have no open chunk");
@@ -16,11 +18,16 @@ struct DeltaShape {
   int key_width = 0;
   int value_width = 0;
   int taps = 0;  // kernel size of the causal conv1d
+  // Mamba-2's C, B and x are the queries, keys and values, without L2 norms. See also DeltaChunk::erases.
+  bool is_mamba = false;
+  int plain_channels = 0;  // raw inputs that belong to no head
+
+  bool operator==(const DeltaShape&) const = default;
 
   HOST_DEVICE int keys() const { return key_heads * key_width; }
   HOST_DEVICE int values() const { return value_heads * value_width; }
   // A token's *raw* inputs are its queries, keys and values.
-  HOST_DEVICE int channels() const { return 2 * keys() + values(); }
+  HOST_DEVICE int channels() const { return 2 * keys() + values() + plain_channels; }
 
   // Its *mixed* inputs are the keys and values after the convolution, each head's DeltaToken::factors, and
   // the queries. Heads are padded with zeros. CUDA keeps a head in bf16, in the first half of its floats.
@@ -33,6 +40,14 @@ struct DeltaShape {
     return round_up(factors_at(value_heads), 32) + key_at(key_head);
   }
   HOST_DEVICE int mixed_floats() const { return query_at(key_heads); }
+  // Element i of a head among the mixed inputs.
+  HOST_DEVICE static float mixed_element(const float* head, int i) {
+#ifdef __CUDA_ARCH__
+    return to_float(reinterpret_cast<const Bf16*>(head)[i]);
+#else
+    return head[i];
+#endif
+  }
   HOST_DEVICE int key_head_of(int head) const { return head / (value_heads / key_heads); }
 
   // A layer's state has three parts:
@@ -49,8 +64,8 @@ struct DeltaShape {
   HOST_DEVICE int state_floats() const { return round_up(ring_at(0) + (taps - 1) * channels(), kStrideUnit); }
 };
 
-// The recurrent states of all slots. Each is the state after the slot's cached tokens, and undefined while
-// there are none.
+// The states of all slots, in the recurrent layers of one shape. Each is the state after the slot's cached
+// tokens, and undefined while there are none.
 struct RecurrentCache {
   DeltaShape shape;
   int layers = 0;
@@ -91,6 +106,37 @@ struct Recurrence {
   }
   HOST_DEVICE float* pending_raw(int layer, int entry) const {
     return pending_mixed(layer, entry) + cache.shape.mixed_floats();
+  }
+
+  // Where a row's mixed inputs go, and its raw inputs if they must wait for the commit.
+  struct Targets {
+    float* mixed;
+    float* raw;
+  };
+  HOST_DEVICE Targets targets(const SequenceRows& run, int row) const {
+    if (is_settled(run)) return {mixed.row<float>(row), nullptr};
+    const int entry = batch.ancestry.first + row;
+    return {pending_mixed(first_layer, entry), pending_raw(first_layer, entry)};
+  }
+
+  // The raw inputs of a row and of the tokens before it, newest first. Null past the filter or the sequence's
+  // start.
+  template <int Taps>
+  HOST_DEVICE void list_tokens(const SequenceRows& run, int row, const float* (&tokens)[Taps]) const {
+    const Ancestry& ancestry = batch.ancestry;
+    const int position = batch.rows[row].position;
+    const int known = lesser(cache.shape.taps, position + 1);
+    for (int back = 0, entry = ancestry.first + row; back < Taps; ++back) {
+      tokens[back] = nullptr;
+      if (back >= known) continue;
+      if (entry < 0) {
+        tokens[back] = cache.of_slot(run.slot, first_layer) + cache.shape.ring_at(position - back);
+        continue;
+      }
+      tokens[back] =
+          entry >= ancestry.first ? raw.row<float>(entry - ancestry.first) : pending_raw(first_layer, entry);
+      entry = !is_settled(run) ? ancestry.parents[entry] : row - back > run.first_row ? entry - 1 : -1;
+    }
   }
 
   // How many of a run's tokens update its state now. inputs_of() gives the inputs of each.

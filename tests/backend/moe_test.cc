@@ -92,8 +92,12 @@ FORERUN_TEST_ON(Router, fast_backends());
 
 FORERUN_CONFORMANCE_TEST(MoeRouteOp, MatchesTheReferenceAndPermutesRowsForMoeCombine) {
   const auto grouped = [](int experts) {
-    return Routing{
-        .experts = experts, .top_k = 3, .is_sigmoid = true, .groups = 4, .kept_groups = 2, .group_best = 2};
+    return Routing{.experts = experts,
+                   .top_k = 3,
+                   .scoring = Scoring::kSigmoid,
+                   .groups = 4,
+                   .kept_groups = 2,
+                   .group_best = 2};
   };
   // CUDA has a fused kernel for up to 32 rows, specialised for 32, 128 and 256 experts.
   for (const auto& [count, routing] :
@@ -107,7 +111,7 @@ FORERUN_CONFORMANCE_TEST(MoeRouteOp, MatchesTheReferenceAndPermutesRowsForMoeCom
         {7, {.experts = 32, .top_k = 8, .normalizes = true, .scale = 2.5F}},
         {3, {.experts = 5, .top_k = 1}},
         {1, {.experts = 256, .top_k = 8, .normalizes = true, .shared = SharedExpert::kGated}},
-        {40, {.experts = 256, .top_k = 8, .is_sigmoid = true, .shared = SharedExpert::kPlain}},
+        {40, {.experts = 256, .top_k = 8, .scoring = Scoring::kSigmoid, .shared = SharedExpert::kPlain}},
         {11, {.experts = 512, .top_k = 10, .shared = SharedExpert::kGated}},
         {35, {.experts = 301, .top_k = 9}}}) {
     const int experts = routing.all_experts();
@@ -118,7 +122,7 @@ FORERUN_CONFORMANCE_TEST(MoeRouteOp, MatchesTheReferenceAndPermutesRowsForMoeCom
     rows.back().run = count > 1 ? -1 : 0;
     const Rows logits = random_rows(1, count, experts, 4);
     const Rows in = random_rows(2, count, 2500);
-    const Floats bias = routing.is_sigmoid ? random_floats(3, experts, 0.2F) : Floats();
+    const Floats bias = routing.scoring != Scoring::kSoftmax ? random_floats(3, experts, 0.2F) : Floats();
     const DType type = backend().traits().activations;
     const DeviceTable<ExpertChoice> choices = arena.table<ExpertChoice>(count, top_k);
     const DeviceSpan<int> sources = arena.span<int>(top_k * count);

@@ -17,6 +17,8 @@ class Hybrid : public OnEachBackend {
 
   // Recurrent layers alternate with a sliding-window and a full attention layer.
   struct Layer final : DecoderLayer {
+    using Config = std::optional<int>;  // the window, or none for a recurrent layer
+
     RmsNorm mixer_norm;
     std::unique_ptr<Sublayer> mixer;
     RmsNorm mlp_norm;
@@ -53,7 +55,7 @@ class Hybrid : public OnEachBackend {
                               .num_layers = 4,
                               .max_length = 512,
                               .norm = {26, 1e-6F}},
-                             std::vector<std::optional<int>>{std::nullopt, window, std::nullopt, 0});
+                             {std::nullopt, window, std::nullopt, 0});
   }
 
   // Makes the recurrent state decay slowly, so that an error in it persists.

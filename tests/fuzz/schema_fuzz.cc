@@ -20,9 +20,9 @@ void run(std::string_view input) {
     Alphabet utf8(expressions, Alphabet::Encoding::kUtf8);
     Alphabet json(expressions, Alphabet::Encoding::kJsonString);
     using json_schema::Subject;
-    const Subject subject = style == ArgumentStyle::Kind::kJson  ? Subject::kAnswer
+    const Subject subject = style == ArgumentStyle::Kind::kJson   ? Subject::kAnswer
                             : style == ArgumentStyle::Kind::kTags ? Subject::kStrictArguments
-                                                   : Subject::kLooseArguments;
+                                                                  : Subject::kLooseArguments;
     json_schema::Gaps gaps;
     accepts([&] {
       automaton::Expr state = json_schema::compile(schema, form, subject, utf8, json, gaps);
@@ -31,7 +31,8 @@ void run(std::string_view input) {
         expressions.within_horizon(state, 4);
         state = expressions.derive(state, static_cast<unsigned char>(byte));
       }
-      if (style == ArgumentStyle::Kind::kJson && expressions.is_nullable(state)) FORERUN_CHECK(is_valid_utf8(text));
+      if (style == ArgumentStyle::Kind::kJson && expressions.is_nullable(state))
+        FORERUN_CHECK(is_valid_utf8(text));
     });
   }
 }

@@ -70,7 +70,8 @@ def draw(module):
             values.normal_(0, 1 / values.shape[2] ** 0.5)
         elif name.endswith("correction_bias"):
             values.normal_(0, 0.2)
-        values.copy_(values.bfloat16())
+        if values.is_floating_point():
+            values.copy_(values.bfloat16())
     return module
 
 

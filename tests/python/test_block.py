@@ -164,9 +164,6 @@ def test_a_drafter_that_cannot_run_is_refused(forerun, target, make, tmp_path): 
         return forerun.refusal("run", target[0], "--input", "-", "--draft", drafter)
 
     assert "Gemma 4" in refusal(deepspec, architectures=["Gemma4DSparkModel"], model_type="gemma4_text")
-    deepseek = {"architectures": ["DeepseekV4ForCausalLM"], "model_type": "deepseek_v4"}
-    deepseek |= {"dspark_block_size": 5, "dspark_noise_token_id": MASK, "dspark_target_layer_ids": [4, 5, 6]}
-    assert "DeepSeek-V4" in refusal(deepspec, "block_size", "mask_token_id", "target_layer_ids", **deepseek)
     assert "mask_token_id" in refusal(good, "mask_token_id")
     assert "mask_token_id" in refusal(good, mask_token_id=MASK + 1)
     assert "block_size" in refusal(good, block_size=0)

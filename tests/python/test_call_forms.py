@@ -13,7 +13,26 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 QUESTION = [{"role": "user", "content": "Well?"}]
 EDIT = record(code=TEXT, line=COUNT, dry={"type": "boolean"}, tags={"type": "array"}, more={"type": "object"})
 TOOLS = [tool("files.edit", EDIT, strict=False), tool("look", {}, strict=False)]
-PIECES = ["a", "12", " ", "\n", "  ", "é", '"', "'", "\\", "<b>", "</b>", "<", "]", "}", ")", ",", "=", "true"]
+PIECES = [
+    "a",
+    "12",
+    " ",
+    "\n",
+    "  ",
+    "é",
+    '"',
+    "'",
+    "\\",
+    "<b>",
+    "</b>",
+    "<",
+    "]",
+    "}",
+    ")",
+    ",",
+    "=",
+    "true",
+]
 every_form = pytest.mark.parametrize("name", few_sanitized(list(FORMS)))
 
 
@@ -81,7 +100,10 @@ def test_the_grammar_takes_a_templates_own_calls_only_if_they_are_valid(grammar_
         True: [[good], [good, ("look", {}), ("save", {"title": "12", "mode": 2})]],
         False: [[bad], [good, bad], [("save", {"title": "a"})]],
     }
-    if name in ("arguments first", "single quotes"):  # the grammar puts the name first, and uses double quotes
+    if name in (
+        "arguments first",
+        "single quotes",
+    ):  # the grammar puts the name first, and uses double quotes
         del cases[True]
     for is_valid, series in cases.items():
         turns = [turn(form, calls, reasoning_content="Hm.") for calls in series]
@@ -117,13 +139,17 @@ def test_a_response_format_may_come_between_the_marks_of_content(grammar_probe):
 def test_a_form_that_cannot_be_derived_gets_a_note_and_required_still_works(grammar_probe):
     form = Form("Run " + NAME + " with" + each_argument(" {{ v }} for {{ k }}") + ".")
     assert "form of tool calls is unknown" in ask(grammar_probe, form, reply="", tools=TOOLS)["notes"]
-    samples = ask(grammar_probe, form, tools=[tool("f", record(n=COUNT))], required=True, samples=8)["samples"]
+    samples = ask(grammar_probe, form, tools=[tool("f", record(n=COUNT))], required=True, samples=8)[
+        "samples"
+    ]
     assert samples and all(sample["names"] == ["f"] for sample in samples)
 
 
 def test_values_that_cannot_be_read_back_get_a_note(grammar_probe):
     escaped = RAW.replace("v if", "v | replace('<', '&lt;') if")
-    form = Form("<call>" + NAME + each_argument("<key>{{ k }}</key><value>" + escaped + "</value>") + "</call>")
+    form = Form(
+        "<call>" + NAME + each_argument("<key>{{ k }}</key><value>" + escaped + "</value>") + "</call>"
+    )
     read = ask(grammar_probe, form, reply=turn(form, [("look", {"a": "b"})])[1], tools=TOOLS)
     assert gist(read) == ("", "", [("look", {"a": "b"})]) and "a value of type string" in read["notes"]
 

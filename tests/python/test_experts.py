@@ -203,7 +203,10 @@ def test_what_cannot_run_is_named(forerun, tmp_path):
             {"quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 64]}},
             "weight_block_size",
         ),
-        ({"architectures": ["DeepseekV4ForCausalLM"], "model_type": "deepseek_v4"}, "DeepseekV32ForCausalLM"),
+        (
+            {"architectures": ["Rwkv7ForCausalLM"]},
+            'forerun: the architecture "Rwkv7ForCausalLM" is not supported',
+        ),
     ]:
         assert words in forerun.refusal("run", copy_model(folder, tmp_path, **change), "--input", "-")
     quantise(folder, "modelslim")

@@ -1,4 +1,4 @@
-"""Qwen3.5, Gemma 4 and gpt-oss as targets."""
+"""The families of family_models as targets."""
 
 import random
 import re
@@ -58,7 +58,21 @@ def test_both_ways_to_write_gemmas_heads(build, tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    few_sanitized(["qwen3.5-experts", "qwen3.5-alike-experts", "gpt-oss", "gemma-experts", "gemma-shared"]),
+    few_sanitized(
+        [
+            *[
+                "glm-moe-dsa",
+                "minimax-m2",
+                "ministral3",
+                "qwen3-next",
+                "granite4",
+                "lfm2-experts",
+                "nemotron-h",
+            ],
+            *["qwen4-experts", "deepseek-v4"],
+            *["qwen3.5-experts", "qwen3.5-alike-experts", "gpt-oss", "gemma-experts", "gemma-shared"],
+        ]
+    ),
 )
 def test_nothing_but_the_request_decides_the_answer(forerun, tmp_path, device, name):
     check_exactness(forerun, save(make_recent(name), tmp_path), device)

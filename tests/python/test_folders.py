@@ -95,7 +95,7 @@ def test_a_model_without_text_files_takes_token_ids(forerun, tiny, tmp_path):
     [
         (
             {"architectures": ["MambaForCausalLM"]},
-            '"MambaForCausalLM" is not supported; use a model of one of',
+            '"MambaForCausalLM" is not supported (',
         ),
         ({"model_type": "gemma"}, 'model_type is "gemma"'),
         ({"rope_parameters": {"rope_type": "longrope"}}, 'rope_type is "longrope"'),

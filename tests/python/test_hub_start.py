@@ -104,7 +104,7 @@ def test_an_adapter_or_drafter_is_refused_before_all_weights(starts, model, adap
     for ref, files, words in [
         ("adapter", changed(adapter, "adapter_config.json", peft_type="IA3"), "peft_type"),
         ("adapter", changed(adapter, "adapter_config.json", use_dora=True), "lora_magnitude_vector"),
-        ("drafter", changed(model, "config.json", dspark_block_size=4), "DeepSeek-V4"),
+        ("drafter", changed(model, "config.json", architectures=["Gemma4DSparkModel"]), "Gemma 4"),
         ("drafter", changed(model, "config.json", model_type="rwkv7", architectures=None), "rwkv7"),
         ("drafter", changed(model, "tokenizer.json", model=tokenizer), "tokenizer differs"),
         ("drafter", changed(model, "config.json", target_hidden_size=4096) | eagle, "target_hidden_size"),

@@ -192,7 +192,8 @@ TEST(Reply, MalformedHarmonyLosesNothing) {
   EXPECT_EQ(parse(rules, "<|channel|>final<|message|>a<|end|>b"), (Words{"t:a<|end|>b"}));
   const std::string call = "<|channel|>commentary to=functions.look<|message|>{}";
   EXPECT_EQ(
-      parse(std::make_shared<const ReplyRules>(ReplyRules{Thinking::kMayOpen, syntax_of(ToolForm::kHarmony)}), call),
+      parse(std::make_shared<const ReplyRules>(ReplyRules{Thinking::kMayOpen, syntax_of(ToolForm::kHarmony)}),
+            call),
       (Words{"t:" + call}));
 
   const std::string endless = "<|channel|>" + std::string(600, 'x');
@@ -396,8 +397,9 @@ TEST(Reply, JsonIsRepaired) {
 
 TEST(Reply, QwenXmlTypesComeThroughCombinationsOrFromTheValue) {
   const auto value_of = [](const std::string& schema, const std::string& text) {
-    const ReplyRules rules{
-        Thinking::kNever, syntax_of(ToolForm::kQwenXml), {{"f", std::make_shared<const Json>(Json::parse(schema))}}};
+    const ReplyRules rules{Thinking::kNever,
+                           syntax_of(ToolForm::kQwenXml),
+                           {{"f", std::make_shared<const Json>(Json::parse(schema))}}};
     const Words words =
         parse(std::make_shared<const ReplyRules>(rules),
               "<function=f><parameter=kind>b</parameter><parameter=x>" + text + "</parameter>");

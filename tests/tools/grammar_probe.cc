@@ -1,6 +1,6 @@
 // Compiles a request's grammar for a made-up vocabulary, and reports which texts it allows. It also
-// samples random answers under the grammar, and checks that each mask agrees with accept(). Given a `reply`, it
-// only parses that. Each line of JSON on stdin gets one on stdout.
+// samples random answers under the grammar, and checks that each mask agrees with accept(). Given a `reply`,
+// it only parses that. Each line of JSON on stdin gets one on stdout.
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <random>
@@ -82,7 +82,11 @@ Json parts_of(const std::string& text, const ReplyRules& rules, bool is_whole = 
   const std::unique_ptr<ReplyParser> parser = parse_reply(rules);
   parser->push(text, parts);
   if (is_whole) parser->flush(Ending::kByModel, parts);
-  Json read{{"text", text}, {"reasoning", ""}, {"content", ""}, {"names", Json::array()}, {"arguments", Json::array()}};
+  Json read{{"text", text},
+            {"reasoning", ""},
+            {"content", ""},
+            {"names", Json::array()},
+            {"arguments", Json::array()}};
   for (const ReplyPart& part : parts) {
     if (part.kind == ReplyPart::Kind::kReasoning) read["reasoning"] = part.text;
     if (part.kind == ReplyPart::Kind::kContent) read["content"].get_ref<std::string&>() += part.text;
@@ -109,7 +113,8 @@ Json answer(const Json& request, const GrammarCompiler& compiler, const std::vec
   ReplyRules rules{.thinking = request.value("thinks", false) ? Thinking::kMayOpen : Thinking::kNever,
                    .syntax = syntax_in(request),
                    .tools = read_tools(request.value("tools", Json()))};
-  if (request.contains("prompt")) rules.thinking = thinking_after(request["prompt"].get<std::string>(), "", *rules.syntax);
+  if (request.contains("prompt"))
+    rules.thinking = thinking_after(request["prompt"].get<std::string>(), "", *rules.syntax);
   if (request.contains("reply")) {
     Json read = parts_of(request["reply"], rules, true);
     read["notes"] = rules.syntax->calls_note + rules.syntax->reasoning_note;
@@ -137,7 +142,8 @@ Json answer(const Json& request, const GrammarCompiler& compiler, const std::vec
   }
   std::mt19937 random(1);
   for (int i = 0; i < request.value("samples", 0); ++i) {
-    if (const auto text = sample(*make(), tokens, random)) reply["samples"].push_back(parts_of(*text, rules, request.contains("template")));
+    if (const auto text = sample(*make(), tokens, random))
+      reply["samples"].push_back(parts_of(*text, rules, request.contains("template")));
   }
   return reply;
 }

@@ -15,7 +15,14 @@ from transformers.utils import logging
 from .errors import TrainError
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-HUB_FILES = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.safetensors", "*.index.json"]
+HUB_FILES = [
+    "*config.json",
+    "tokenizer.json",
+    "tiktoken.model",
+    "chat_template.jinja",
+    "model*.safetensors",
+    "*.index.json",
+]
 
 
 def is_gguf(name: str) -> bool:

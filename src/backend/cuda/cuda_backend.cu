@@ -182,7 +182,7 @@ class CudaBackend final : public Backend {
       throw OptionError("the latent keys are wider than the CUDA back end's 576; use --device cpu");
     if (shape.index_head_dim > kMaxIndexHeadDim || shape.index_heads > kMaxIndexHeads)
       throw OptionError(
-          "the indexer has more than the CUDA back end's 128 heads of width 128; use --device cpu");
+          "the indexer has more than the CUDA back end's 128 heads of width 256; use --device cpu");
   }
   std::size_t attention_scratch_bytes(Heads heads, const AttentionSpace& space) const override {
     return cuda::attention_scratch_bytes(stream_, heads, space);

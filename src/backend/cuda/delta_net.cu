@@ -21,15 +21,16 @@ class HeadConvolution {
 #pragma unroll
     for (int back = 0; back < Taps; ++back)
       load(back < shape.taps ? op.filters + back * shape.channels() : nullptr, filters_[back]);
+    load(op.biases, biases_);
   }
 
   __device__ void run_row(int row) const {
     const Batch& batch = op_.pass.batch;
     if (batch.rows[row].run < 0) return;
     const SequenceRows run = batch.runs[batch.rows[row].run];
-    const auto [mixed, raw] = op_.targets(run, row);
+    const auto [mixed, raw] = op_.pass.targets(run, row);
     const float* tokens[Taps];
-    op_.list_tokens(run, row, tokens);
+    op_.pass.list_tokens(run, row, tokens);
     wait_for_earlier_kernels();
     Inputs inputs[Taps];
 #pragma unroll
@@ -65,10 +66,11 @@ class HeadConvolution {
   }
 
   __device__ void finish(const Inputs* newest_first, float* mixed) const {
-    float sums[Own] = {};
+    float sums[Own];
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < Own; ++i) {
+      sums[i] = biases_[i];
 #pragma unroll
       for (int back = 0; back < Taps; ++back)
         sums[i] = fmaf(filters_[back][i], newest_first[back][i], sums[i]);
@@ -87,6 +89,7 @@ class HeadConvolution {
   const CausalConvOp& op_;
   CausalConvOp::Head head_;
   Inputs filters_[Taps];
+  Inputs biases_;
 };
 
 // A warp takes `Rows` rows of one head. The decays and rates count as one more head.
@@ -104,7 +107,7 @@ __global__ void __launch_bounds__(kHeadThreads) causal_conv_kernel(const __grid_
   if (WarpTeam team; head == op.heads()) {
     for (int row = first; row < end; ++row) {
       if (const int run = batch.rows[row].run; run >= 0)
-        op.find_factors(team, row, op.targets(batch.runs[run], row).mixed);
+        op.find_factors(team, row, op.pass.targets(batch.runs[run], row).mixed);
     }
     return;
   }
@@ -140,7 +143,8 @@ __device__ void gated_norm(const GatedRmsNormOp& op, int item) {
   auto* out = op.out.row<std::uint16_t>(row) + head * op.width;
 #pragma unroll
   for (int i = 0; i < Own; ++i) {
-    const std::uint32_t result = pack_pair(values[i] * factor * scale[i] * silu(gates[i]), 0);
+    const float gate = op.is_sigmoid ? sigmoid_fast(gates[i]) : silu(gates[i]);
+    const std::uint32_t result = pack_pair(values[i] * factor * scale[i] * gate, 0);
     if (i * kWarp + lane() < op.width) out[i * kWarp + lane()] = static_cast<std::uint16_t>(result);
   }
 }

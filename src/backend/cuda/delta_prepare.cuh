@@ -162,7 +162,7 @@ __device__ inline void invert(const HelperRoom& room, Stage& stage) {
 }
 
 // Fills in the rest of a stage whose inputs have arrived.
-__device__ inline void prepare(HelperRoom& room, Stage& stage) {
+__device__ inline void prepare(HelperRoom& room, Stage& stage, bool erases) {
   const ChunkLines keys{shared_address(stage.keys)};
   const ChunkLines queries{shared_address(stage.queries)};
   const float log = sum_log_decays(stage);
@@ -185,7 +185,7 @@ __device__ inline void prepare(HelperRoom& room, Stage& stage) {
 #pragma unroll
   for (int own = 0; own < 4; ++own) {
     logs[own] = __shfl_sync(kWholeWarp, log, own_token(own));
-    const float rate = stage.factors[own_token(own)].y;
+    const float rate = erases ? stage.factors[own_token(own)].y : 0;
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
       // The key weights are read only above the diagonal, and the query weights are zero there.
@@ -213,7 +213,7 @@ __device__ inline void prepare(HelperRoom& room, Stage& stage) {
 }
 
 // A helper's whole work.
-__device__ inline void help(ChunkFeed feed, HelperRoom& room, int helper, int helpers) {
+__device__ inline void help(ChunkFeed feed, HelperRoom& room, int helper, int helpers, bool erases) {
   feed.advance(helper);
   wait_for_earlier_kernels();
   int index = 0;
@@ -223,7 +223,7 @@ __device__ inline void help(ChunkFeed feed, HelperRoom& room, int helper, int he
     exists = feed.fetch(room.stages[(index + 1) % 2]);
     await_copies<1>();
     __syncwarp();
-    prepare(room, room.stages[index % 2]);
+    prepare(room, room.stages[index % 2], erases);
     Handover::ready(helper, index % 2).give();
   }
   Handover::ready(helper, index % 2).give();

@@ -40,7 +40,7 @@ class HalfStrip {
 
   // Writes the chunk's outputs, from `out` on in each row, and folds it into the state if `folds`. In every
   // product, the rows are columns of the state, and the columns are tokens.
-  __device__ void run_chunk(const Stage& stage, bool folds, float* out, int out_stride) {
+  __device__ void run_chunk(const Stage& stage, bool erases, bool folds, float* out, int out_stride) {
     const ChunkLines keys{shared_address(stage.keys)};
     const ChunkLines queries{shared_address(stage.queries)};
     float sides[2][4] = {};    // k S, and then v - g k S
@@ -64,7 +64,7 @@ class HalfStrip {
       const int own = i / 4 * 2 + i % 2;
       const std::uint32_t values = stage.values[own_token(own)][pair];
       float& side = sides[i / 4][i % 4];
-      side = fmaf(-decays[own], side, i % 4 < 2 ? first_of(values) : second_of(values));
+      side = fmaf(erases ? -decays[own] : 0, side, i % 4 < 2 ? first_of(values) : second_of(values));
       results[i / 4][i % 4] *= decays[own];
     }
     float updates[2][4] = {};
@@ -125,7 +125,7 @@ __global__ void __launch_bounds__((kStateWarps + Helpers) * kWarp, Helpers == 1 
   if (const int helper = uniform_warp() - kStateWarps; helper >= 0) {
     const ChunkFeed feed(op.pass, walk, static_cast<int>(strip / head_strips),
                          static_cast<int>(strip % head_strips) * kStripCols);
-    return help(feed, rooms[helper], Helpers > 1 ? helper : 0, Helpers);
+    return help(feed, rooms[helper], Helpers > 1 ? helper : 0, Helpers, !shape.is_mamba);
   }
   const float* first_state = walk.first_state();
   HalfStrip state(shape, strip);
@@ -138,7 +138,8 @@ __global__ void __launch_bounds__((kStateWarps + Helpers) * kWarp, Helpers == 1 
     const ChunkPlan plan = stage.plan;
     if (!plan.exists) return;
     if (plan.restarts) state.load(first_state);
-    state.run_chunk(stage, plan.folds, op.out.row<float>(0) + strip * kStripCols, op.out.stride);
+    state.run_chunk(stage, !shape.is_mamba, plan.folds, op.out.row<float>(0) + strip * kStripCols,
+                    op.out.stride);
     Handover::free(helper, turn).give();
     if (plan.targets[0] != nullptr) state.store(plan.targets[0]);
     if (plan.targets[1] != nullptr) state.store(plan.targets[1]);

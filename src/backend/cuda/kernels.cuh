@@ -57,7 +57,7 @@ void launch_portable(Stream& stream, const Op& op);  // `op` must hold a portabl
 
 constexpr int kMaxTopK = 16;  // of the MoE kernels; more choices take the portable ops
 constexpr int kMaxMlaKeyWidth = 576;
-constexpr int kMaxIndexHeadDim = 128;
+constexpr int kMaxIndexHeadDim = 256;
 constexpr int kMaxIndexHeads = 128;
 std::size_t attention_scratch_bytes(const Stream& stream, Heads heads, const AttentionSpace& space);
 // The launch shape for scanning rows of logits, with a ClusterTeam for each blockIdx.y.

@@ -40,7 +40,9 @@ __device__ ExpertChoice choose_in_registers(const RouterTopKOp& op, const float*
 #pragma unroll
     for (float& value : own) value = kind.score_of(value, top);
   };
-  routing.is_sigmoid ? score_all({.is_sigmoid = true}) : score_all({});
+  routing.scoring == Scoring::kSoftmax   ? score_all({})
+  : routing.scoring == Scoring::kSigmoid ? score_all({.scoring = Scoring::kSigmoid})
+                                         : score_all({.scoring = Scoring::kSqrtSoftplus});
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) {
     scores[i * kWarp + lane()] = own[i];
@@ -292,8 +294,10 @@ void run(Stream& stream, const MoeRouteOp& op) {
                                              CountArgs{op, stream.counters()});
     stream.launch<moe_scatter_kernel>({dim3(rows), kRouteThreads}, op);
   };
-  const int experts = routing.kept_groups == routing.groups ? routing.experts : 0;
+  const bool is_plain_top_k = routing.kept_groups == routing.groups && routing.experts_by_token == nullptr;
+  const int experts = is_plain_top_k ? routing.experts : 0;
   experts == 32    ? launch.operator()<32>()
+  : experts == 64  ? launch.operator()<64>()
   : experts == 128 ? launch.operator()<128>()
   : experts == 256 ? launch.operator()<256>()
                    : launch.operator()<0>();

@@ -293,7 +293,7 @@ void run(const MlaAttentionOp& op) {
 float convolve(const Convolution& conv) {
   double squares = 0;
   for (int i = 0; i < conv.count; ++i) {
-    double sum = 0;
+    double sum = conv.biases != nullptr ? conv.biases[conv.first + i] : 0;
     for (int back = 0; back < kMaxTaps && conv.tokens[back] != nullptr; ++back)
       sum += double{conv.filters[back * conv.channels + conv.first + i]} * conv.tokens[back][conv.first + i];
     conv.out[i] = static_cast<float>(sum / (1 + std::exp(-sum)));
@@ -312,7 +312,8 @@ void delta_chunk(const DeltaChunk& chunk) {
     };
     for (const DeltaToken& token : std::span(chunk.tokens, chunk.count)) {
       const double decay = std::exp(double{token.factors[0]});
-      const double update = token.factors[1] * (token.value[col] - decay * times(token.key));
+      const double update =
+          token.factors[1] * (token.value[col] - (chunk.erases ? decay * times(token.key) : 0));
       for (int row = 0; row < rows; ++row) state[row] = decay * state[row] + token.key[row] * update;
       if (token.out != nullptr) token.out[col] = static_cast<float>(times(token.query));
     }

@@ -4,7 +4,7 @@
 #include "ops/row_math.h"
 #include "state/recurrent_state.h"
 
-// The ops before and after the delta rule in a Gated DeltaNet layer.
+// The ops before and after the delta rule in a Gated DeltaNet or Mamba-2 layer.
 namespace forerun {
 
 // From raw to mixed inputs: the causal conv1d and SiLU, the L2 norm of queries and keys, and the decays and
@@ -15,7 +15,7 @@ struct CausalConvOp {
     int raw;  // its first channel
     int mixed;
     int width;
-    float squares_gain;  // the norm's factor on the sum of squares; 0 for values, which have no norm
+    float squares_gain;  // the norm's factor on the sum of squares; 0 for a head without a norm
 
     HOST_DEVICE float squared_length(float squares) const { return (squares + 1e-6F) * squares_gain; }
     HOST_DEVICE float scale(float squares) const {
@@ -23,54 +23,30 @@ struct CausalConvOp {
     }
   };
 
-  // Where a row's results go.
-  struct Targets {
-    float* mixed;
-    float* raw;  // null unless the row must wait for the commit
-  };
-
   Recurrence pass;
   const float* filters;  // [tap][channel]
-  Matrix factors;        // the logits of all heads' rates, then those of their decays
+  // The logits of all heads' rates, then those of their decays. Mamba-2 has one for both: that of its time
+  // step.
+  Matrix factors;
   const float* decay_logs;
   const float* decay_biases;
+  // Only Mamba-2 has these.
+  const float* biases = nullptr;  // by channel
+  float least_step = 0;
+  float most_step = INFINITY;
 
   HOST_DEVICE int heads() const { return 2 * pass.cache.shape.key_heads + pass.cache.shape.value_heads; }
 
   HOST_DEVICE Head head(int index) const {
     const DeltaShape& shape = pass.cache.shape;
     const int width = shape.key_width;
+    const float gain = shape.is_mamba ? 0 : 1;
     if (index < shape.key_heads)
-      return {index * width, shape.query_at(index), width, static_cast<float>(width)};
-    if (index < 2 * shape.key_heads) return {index * width, shape.key_at(index - shape.key_heads), width, 1};
+      return {index * width, shape.query_at(index), width, gain * static_cast<float>(width)};
+    if (index < 2 * shape.key_heads)
+      return {index * width, shape.key_at(index - shape.key_heads), width, gain};
     const int own = index - 2 * shape.key_heads;
     return {2 * shape.keys() + own * shape.value_width, shape.value_at(own), shape.value_width, 0};
-  }
-
-  HOST_DEVICE Targets targets(const SequenceRows& run, int row) const {
-    if (pass.is_settled(run)) return {pass.mixed.row<float>(row), nullptr};
-    const int entry = pass.batch.ancestry.first + row;
-    return {pass.pending_mixed(pass.first_layer, entry), pass.pending_raw(pass.first_layer, entry)};
-  }
-
-  // Fills in Convolution::tokens.
-  template <int Taps>
-  HOST_DEVICE void list_tokens(const SequenceRows& run, int row, const float* (&tokens)[Taps]) const {
-    const Ancestry& ancestry = pass.batch.ancestry;
-    const int position = pass.batch.rows[row].position;
-    const int known = lesser(pass.cache.shape.taps, position + 1);
-    for (int back = 0, entry = ancestry.first + row; back < Taps; ++back) {
-      tokens[back] = nullptr;
-      if (back >= known) continue;
-      if (entry < 0) {
-        tokens[back] =
-            pass.cache.of_slot(run.slot, pass.first_layer) + pass.cache.shape.ring_at(position - back);
-        continue;
-      }
-      tokens[back] = entry >= ancestry.first ? pass.raw.row<float>(entry - ancestry.first)
-                                             : pass.pending_raw(pass.first_layer, entry);
-      entry = !pass.is_settled(run) ? ancestry.parents[entry] : row - back > run.first_row ? entry - 1 : -1;
-    }
   }
 
   HOST_DEVICE void find_factors(auto& team, int row, float* mixed) const {
@@ -80,12 +56,12 @@ struct CausalConvOp {
       const float speed = expf(decay_logs[head]);
       const float bias = decay_biases[head];
       team.await_inputs();
-      const float rate = logits[head];
-      const float x = logits[shape.value_heads + head] + bias;
+      const float logit = logits[shape.is_mamba ? head : shape.value_heads + head];
+      const float step = fminf(fmaxf(softplus(logit + bias), least_step), most_step);
       // Clamped: a chunk takes differences of running sums of these logs, and a huge term would cost
       // precision.
-      mixed[shape.factors_at(head)] = -fminf(speed * (x > 20 ? x : log1pf(expf(x))), 30);
-      mixed[shape.factors_at(head) + 1] = sigmoid(rate);
+      mixed[shape.factors_at(head)] = -fminf(speed * step, 30);
+      mixed[shape.factors_at(head) + 1] = shape.is_mamba ? step : sigmoid(logits[head]);
     }
   }
 };
@@ -158,6 +134,7 @@ struct GatedRmsNormOp {
   const float* scale;
   float epsilon;
   Matrix out;
+  bool is_sigmoid = false;  // in place of the SiLU
 
   HOST_DEVICE int heads() const { return out.cols / width; }
   HOST_DEVICE int items() const { return out.rows * heads(); }
@@ -169,7 +146,8 @@ struct GatedRmsNormOp {
     const float* gate = gates.row<float>(row) + first_gate + first;
     const float factor = inverse_rms(team, values, width, 0, epsilon);
     for (int i = team.rank(); i < width; i += team.size())
-      store(out, row, first + i, values[i] * factor * scale[i] * gate[i] * sigmoid(gate[i]));
+      store(out, row, first + i,
+            values[i] * factor * scale[i] * (is_sigmoid ? 1 : gate[i]) * sigmoid(gate[i]));
   }
 };
 
@@ -178,6 +156,34 @@ struct GatedRmsNormOp {
 struct FinishDeltaRuleOp {
   SaveDeltaInputsOp save;
   GatedRmsNormOp norm;
+};
+
+// Mamba-2's output before its norm: (the scan's output + D x) times the SiLU of a gate. One item is a Piece
+// of `out`.
+struct MambaGateOp {
+  Recurrence pass;
+  Matrix scanned;
+  const float* skips;  // D, by head
+  int first_gate;      // in pass.raw
+  Matrix out;
+
+  int items() const { return Piece::count(out); }
+
+  HOST_DEVICE void operator()(auto& team, int item) const {
+    const auto [row, first, end] = Piece(out, item);
+    const int run = pass.batch.rows[row].run;
+    if (run < 0) return;
+    const DeltaShape& shape = pass.cache.shape;
+    const float* mixed = pass.targets(pass.batch.runs[run], row).mixed;
+    for (int col = first + team.rank(); col < end; col += team.size()) {
+      const int head = col / shape.value_width;
+      const int i = col % shape.value_width;
+      const float value = scanned.row<float>(row)[head * shape.value_stride() + i] +
+                          skips[head] * DeltaShape::mixed_element(mixed + shape.value_at(head), i);
+      const float gate = pass.raw.row<float>(row)[first_gate + col];
+      out.row<float>(row)[col] = value * gate * sigmoid(gate);
+    }
+  }
 };
 
 // Copies a recurrent state, which is one fp32 row. One item is a Piece.

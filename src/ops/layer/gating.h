@@ -18,11 +18,47 @@ struct SigmoidGateOp {
   HOST_DEVICE void operator()(auto& team, int item) const {
     const auto [row, first, end] = Piece(values, item);
     const float* gate = gates.row<float>(row) + first_gate;
+    for (int col = first + team.rank(); col < end; col += team.size())
+      store(values, row, col, load(values, row, col) * sigmoid(gate[col * step]));
+  }
+};
+
+// out = function(gain * in), for an activation that no matmul has fused. One item is a Piece.
+struct ActivationOp {
+  enum class Function { kSquaredRelu, kSilu };
+
+  Function function;
+  Matrix in;
+  Matrix out;
+  float gain = 1;
+
+  int items() const { return Piece::count(out); }
+
+  HOST_DEVICE void operator()(auto& team, int item) const {
+    const auto [row, first, end] = Piece(out, item);
     for (int col = first + team.rank(); col < end; col += team.size()) {
-      const float value =
-          values.type == DType::kF32 ? values.row<float>(row)[col] : to_float(values.row<Bf16>(row)[col]);
-      store(values, row, col, value * sigmoid(gate[col * step]));
+      const float x = gain * in.row<float>(row)[col];
+      store(out, row, col, x * (function == Function::kSilu ? sigmoid(x) : fmaxf(x, 0)));
     }
+  }
+};
+
+// Llama 4's attention temperature: multiplies the queries at position p by 1 + beta ln(1 + floor(p /
+// period)). One item is a Piece.
+struct ScaleQueriesOp {
+  DeviceSpan<Row> rows;
+  float beta;
+  int period;
+  Matrix queries;
+
+  int items() const { return Piece::count(queries); }
+
+  HOST_DEVICE void operator()(auto& team, int item) const {
+    const auto [row, first, end] = Piece(queries, item);
+    const int periods = rows[row].position / period;
+    if (periods == 0) return;
+    const float factor = 1 + beta * logf(static_cast<float>(1 + periods));
+    for (int col = first + team.rank(); col < end; col += team.size()) queries.row<float>(row)[col] *= factor;
   }
 };
 

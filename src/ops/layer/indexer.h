@@ -2,8 +2,8 @@
 
 #include "ops/layer/mla.h"
 
-// The indexer of DeepSeek sparse attention (DSA). Every row with more than index_top_k keys, tree nodes
-// included, gets its own list of the top-k keys.
+// The indexer of DeepSeek sparse attention (DSA). Every row that sees more than index_top_k entries, tree
+// nodes included, gets its own list of the best. In DeepSeek-V3.2 every token is an entry.
 namespace forerun {
 
 // Applies RoPE to the indexer's queries in place. One item is a row and a head.
@@ -11,15 +11,16 @@ struct IndexerRopeOp {
   MlaShape shape;
   Matrix rotations;
   Matrix queries;
+  int first_rotated = 0;  // of a head's elements
 
   int items() const { return queries.rows * shape.index_heads; }
 
   HOST_DEVICE void operator()(auto& team, int item) const {
     const int row = item / shape.index_heads;
-    float* query = queries.row<float>(row) + item % shape.index_heads * shape.index_head_dim;
+    float* query = queries.row<float>(row) + item % shape.index_heads * shape.index_head_dim + first_rotated;
     rotate_pairs(
-        team, rotations.row<float>(row), shape.rope_dim, false, [&](int i) { return query[i]; },
-        [&](int i, float value) { query[i] = value; });
+        team, rotations.row<float>(row), shape.rope_dim, shape.interleaved_index_rope,
+        [&](int i) { return query[i]; }, [&](int i, float value) { query[i] = value; });
   }
 };
 
@@ -31,19 +32,30 @@ struct IndexerTopKOp {
   Matrix weights;  // a weight for each row and head
   DeviceTable<Bf16> cells;
   DeviceTable<float> scores;  // scratch, with the stride of a matrix
-  DeviceTable<int> selected;  // gets the cells, oldest first
+  // Gets the cells, oldest first: those of compressed entries, or else those of all tokens of each entry.
+  DeviceTable<int> selected;
+  EntryMap entries;
 
   HOST_DEVICE int keys_to_rank(int row) const {
     const Row own = batch.rows[row];
-    return own.run >= 0 && own.position >= shape.index_top_k ? own.position + 1 : 0;
+    const int seen = entries.seen_at(own.position);
+    return own.run >= 0 && seen > shape.index_top_k ? seen : 0;
   }
-  HOST_DEVICE const Bf16* key(int row, int position) const {
-    return cells[cell_at(batch, row, position)].data + shape.key_width();
+  HOST_DEVICE const Bf16* key(int row, int entry) const {
+    return cells[entries.cell(batch, row, entry)].data + shape.key_width();
+  }
+  HOST_DEVICE void select(int row, int place, int entry) const {
+    if (entries.are_compressed()) {
+      selected[row][place] = entries.cell(batch, row, entry);
+      return;
+    }
+    for (int i = 0, ratio = entries.ratio(); i < ratio; ++i)
+      selected[row][place * ratio + i] = cell_at(batch, row, entry * ratio + i);
   }
 
   // Leaves out the constant factors, which do not change the ranking.
-  float score(int row, int position) const {
-    const Bf16* elements = key(row, position);
+  float score(int row, int entry) const {
+    const Bf16* elements = key(row, entry);
     float sum = 0;
     for (int head = 0; head < shape.index_heads; ++head) {
       const float* query = queries.row<float>(row) + head * shape.index_head_dim;
@@ -77,7 +89,7 @@ HOST_DEVICE void keep_best_keys(auto& team, const IndexerTopKOp& op, int row, Hi
   std::uint64_t total = 0;
   auto place = static_cast<int>(team.sum_before(own, total));
   for (int key = range.first; key < range.end; ++key) {
-    if (order.key(key) <= last) op.selected[row][place++] = cell_at(op.batch, row, key);
+    if (order.key(key) <= last) op.select(row, place++, key);
   }
 }
 

@@ -20,6 +20,7 @@ struct MlaShape {
   int index_heads = 0;
   int index_head_dim = 0;
   int index_top_k = 0;
+  bool interleaved_index_rope = false;
 
   // A cell is the latent vector, the rotated key and the indexer's key, with zeros between.
   HOST_DEVICE int rope_offset() const { return round_up(kv_lora_rank, kStrideUnit); }
@@ -47,6 +48,44 @@ HOST_DEVICE inline int cell_at(const Batch& batch, int row, int key) {
   return near >= 0 ? batch.near_cells[row][near]
                    : cell_of(batch.blocks[batch.runs[batch.rows[row].run].slot], key);
 }
+
+// Where a layer keeps its *entries*, which an indexer ranks. Each stands for an aligned group of ratio()
+// tokens, and the group's last token makes it.
+struct EntryMap {
+  int log_ratio = 0;
+  // Empty if an entry lies in the cell of its last token. Otherwise entries are *compressed*: they are keys
+  // themselves, and outlive the sliding window in cells of their own. These are the block tables for those.
+  DeviceTable<int> blocks;
+  int first_stored = 0;
+  // Siblings in a tree make different entries. A node that is not at the index of its position keeps its
+  // entry in this cell plus the number of its own, until the commit.
+  int first_of_nodes = 0;
+
+  HOST_DEVICE bool are_compressed() const { return blocks.data != nullptr; }
+  HOST_DEVICE int ratio() const { return 1 << log_ratio; }
+  HOST_DEVICE int seen_at(int position) const { return (position + 1) >> log_ratio; }
+  HOST_DEVICE bool ends_group(int position) const { return ((position + 1) & (ratio() - 1)) == 0; }
+  // A group that spans blocks has its entry in the last of them.
+  HOST_DEVICE int per_block() const { return greater(kBlockTokens >> log_ratio, 1); }
+
+  // The final cell of the entry whose last token is at `position`.
+  HOST_DEVICE int stored_cell(int slot, int position) const {
+    return first_stored + blocks[slot][position / kBlockTokens] * per_block() +
+           (position % kBlockTokens >> log_ratio);
+  }
+
+  // An entry's cell, as `row` sees it.
+  HOST_DEVICE int cell(const Batch& batch, int row, int entry) const {
+    const int last = ((entry + 1) << log_ratio) - 1;
+    if (!are_compressed()) return cell_at(batch, row, last);
+    const int slot = batch.runs[batch.rows[row].run].slot;
+    if (last > batch.rows[row].position - kNearKeys) {
+      const int own = cell_at(batch, row, last);
+      if (own != cell_of(batch.blocks[slot], last)) return first_of_nodes + own;
+    }
+    return stored_cell(slot, last);
+  }
+};
 
 // Writes a token's MLA cell: the normed latent, the RoPE key and the indexer's key. One item is a row.
 struct MlaStoreOp {
@@ -85,7 +124,7 @@ struct MlaStoreOp {
     const float spread = inverse_rms(team, index, shape.index_head_dim, mean, kEpsilon);
     const auto normed = [&](int i) { return (index[i] - mean) * spread * index_scale[i] + index_bias[i]; };
     const auto put = [&](int i, float value) { cell[shape.key_width() + i] = to_bf16(value); };
-    rotate_pairs(team, rotations.row<float>(row), shape.rope_dim, false, normed, put);
+    rotate_pairs(team, rotations.row<float>(row), shape.rope_dim, shape.interleaved_index_rope, normed, put);
     for (int i = shape.rope_dim + team.rank(); i < shape.index_head_dim; i += team.size()) put(i, normed(i));
   }
 };
@@ -131,32 +170,43 @@ struct ConcatGroupsOp {
   }
 };
 
-// Causal MLA over the cached latents, dense or with the indexer's top-k keys.
+// Causal MLA over the cached latents. A row's keys are the indexer's selection or else all compressed
+// entries, and then a run of tokens up to its own.
 struct MlaAttentionOp {
   Batch batch;
   DeviceTable<Bf16> cells;
   Matrix queries;  // fp32, laid out like the start of a cell
   float scale;
   Matrix out;  // activations: the weighted sum of the cells' first out.cols elements
-  // The indexer's top-k cells, for rows with more than selected.width keys. Empty for dense attention.
+  // The indexer's cells, for rows with more than selected.width candidates. Empty without an indexer.
   DeviceTable<int> selected;
   int window = 0;                // as in KvLayer
   const float* sinks = nullptr;  // attention sinks: by head, the score of one more key whose value is zero
   void* scratch = nullptr;       // Backend::attention_scratch_bytes()
-  int max_length = 0;
+  int max_length = 0;            // of a row's list of keys
+  EntryMap entries;
 
   HOST_DEVICE int heads() const { return queries.rows / batch.rows.size; }
-  HOST_DEVICE bool selects(int row) const {
-    return selected.width > 0 && batch.rows[row].position >= selected.width;
-  }
-  HOST_DEVICE int first_key(int row) const {
-    return window > 0 ? greater(batch.rows[row].window_end() + 1 - window, 0) : 0;
-  }
   HOST_DEVICE int keys(int row) const {
-    return selects(row) ? selected.width : batch.rows[row].position + 1 - first_key(row);
+    return listed(row) + batch.rows[row].position + 1 - first_token(row);
   }
   HOST_DEVICE int cell(int row, int i) const {
-    return selects(row) ? selected[row][i] : cell_at(batch, row, first_key(row) + i);
+    if (i >= listed(row)) return cell_at(batch, row, first_token(row) + i - listed(row));
+    return selects(row) ? selected[row][i] : entries.cell(batch, row, i);
+  }
+
+ private:
+  // What an indexer may select from: compressed entries, or else the tokens of whole groups.
+  HOST_DEVICE int candidates(int row) const {
+    return entries.seen_at(batch.rows[row].position) << (entries.are_compressed() ? 0 : entries.log_ratio);
+  }
+  HOST_DEVICE bool selects(int row) const { return selected.width > 0 && candidates(row) > selected.width; }
+  HOST_DEVICE int listed(int row) const {
+    return selects(row) ? selected.width : entries.are_compressed() ? candidates(row) : 0;
+  }
+  HOST_DEVICE int first_token(int row) const {
+    if (selects(row) && !entries.are_compressed()) return candidates(row);
+    return window > 0 ? greater(batch.rows[row].window_end() + 1 - window, 0) : 0;
   }
 };
 

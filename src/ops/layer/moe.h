@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "ops/row_math.h"
 #include "ops/speculate/draft_top_k.h"
 #include "ops/team.h"
 
@@ -15,10 +16,13 @@ constexpr int kMaxExpertGroups = 64;
 // its weight is the sigmoid of one more logit, and otherwise 1.
 enum class SharedExpert { kNone, kPlain, kGated };
 
+// How a router's logits become scores. A softmax runs over all experts.
+enum class Scoring { kSoftmax, kSigmoid, kSqrtSoftplus };
+
 struct Routing {
   int experts = 0;
   int top_k = 0;
-  bool is_sigmoid = false;  // else a softmax over all experts
+  Scoring scoring = Scoring::kSoftmax;
   bool normalizes = false;  // the top-k weights are renormalised to add up to 1, before the scale
   float scale = 1;
   // Group-limited routing: a row chooses only within the best `kept_groups` groups of consecutive experts. A
@@ -27,17 +31,21 @@ struct Routing {
   int kept_groups = 1;
   int group_best = 1;
   SharedExpert shared = SharedExpert::kNone;
+  // Hash routing: [token][top_k] experts. If set, the scores only give the weights.
+  const int* experts_by_token = nullptr;
 
   HOST_DEVICE int all_experts() const { return experts + (shared != SharedExpert::kNone ? 1 : 0); }
   HOST_DEVICE int choices() const { return top_k + (shared != SharedExpert::kNone ? 1 : 0); }  // of a row
 
   HOST_DEVICE float score_of(float logit, float top) const {
-    return is_sigmoid ? sigmoid(logit) : expf(logit - top);
+    if (scoring == Scoring::kSqrtSoftplus) return sqrtf(softplus(logit));
+    return scoring == Scoring::kSigmoid ? sigmoid(logit) : expf(logit - top);
   }
   // `chosen` is the sum of the chosen experts' scores, and `scores` has those of all.
   HOST_DEVICE float weight_of(float score, float chosen, const float* scores) const {
-    float total = normalizes ? chosen : is_sigmoid ? 1 : 0;
-    for (int i = 0; i < experts && !normalizes && !is_sigmoid; ++i) total += scores[i];
+    const bool is_softmax = scoring == Scoring::kSoftmax;
+    float total = normalizes ? chosen : is_softmax ? 0 : 1;
+    for (int i = 0; i < experts && !normalizes && is_softmax; ++i) total += scores[i];
     return score / (total + 1e-20F) * scale;
   }
   HOST_DEVICE float shared_weight(const float* logits) const {
@@ -83,7 +91,9 @@ struct RouterTopKOp {
     }
     float total = 0;
     for (int i = 0; i < routing.top_k; ++i) {
-      const int expert = take_best(team, keys, routing.experts);
+      const int expert = routing.experts_by_token != nullptr
+                             ? routing.experts_by_token[rows[row].token * routing.top_k + i]
+                             : take_best(team, keys, routing.experts);
       total += scores[expert];
       if (i % team.size() == team.rank()) own[i].expert = expert;
     }

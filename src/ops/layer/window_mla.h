@@ -4,8 +4,8 @@
 
 #include "ops/layer/mla.h"
 
-// The ops of a sliding-window MLA whose one vector per token is both key and value in full, RoPE part
-// included. MlaShape::kv_lora_rank is the width of the part without RoPE.
+// The ops of DeepSeek-V4's attention, an MLA whose one vector per token is both key and value in full, RoPE
+// part included. MlaShape::kv_lora_rank is the width of the part without RoPE.
 namespace forerun {
 
 // Rounds to the nearest E4M3 number. The magnitude must be at most 448.
@@ -14,8 +14,7 @@ HOST_DEVICE inline float round_to_fp8(float value) {
   return nearbyintf(value / step) * step;
 }
 
-// Norms a token's vector and writes its cell. The non-RoPE channels are rounded to FP8 as in training, in
-// groups with a power-of-two scale. One item is a row.
+// Norms a token's vector and writes its cell. One item is a row.
 struct WindowMlaStoreOp {
   static constexpr int kGroup = 64;
 
@@ -26,6 +25,7 @@ struct WindowMlaStoreOp {
   const float* scale;
   float epsilon;
   DeviceTable<Bf16> cells;
+  bool rounds_to_fp8;  // the channels without RoPE, in groups with a power-of-two scale
 
   int items() const { return keys.rows; }
 
@@ -35,7 +35,10 @@ struct WindowMlaStoreOp {
     const float* key = keys.row<float>(row);
     const float factor = inverse_rms(team, key, keys.cols, 0, epsilon);
     const auto normed = [&](int i) { return key[i] * factor * scale[i]; };
-    for (int first = team.rank() * kGroup; first < shape.kv_lora_rank; first += team.size() * kGroup) {
+    for (int i = team.rank(); i < shape.kv_lora_rank && !rounds_to_fp8; i += team.size())
+      cell[i] = to_bf16(normed(i));
+    for (int first = team.rank() * kGroup; first < shape.kv_lora_rank && rounds_to_fp8;
+         first += team.size() * kGroup) {
       const int end = lesser(first + kGroup, shape.kv_lora_rank);
       float top = 1e-4F;
       for (int i = first; i < end; ++i) top = greater(top, fabsf(normed(i)));
@@ -86,9 +89,7 @@ struct InverseRopeOp {
     const int rows = mixed.rows / shape.heads;
     const int heads = groups.cols / shape.v_dim;  // of a group
     const int head = item / rows;
-    const auto at = [&](int i) {
-      return mixed.type == DType::kF32 ? mixed.row<float>(item)[i] : to_float(mixed.row<Bf16>(item)[i]);
-    };
+    const auto at = [&](int i) { return load(mixed, item, i); };
     const auto put = [&](int i, float value) {
       store(groups, head / heads * rows + item % rows, head % heads * shape.v_dim + i, value);
     };

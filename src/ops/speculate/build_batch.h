@@ -153,13 +153,14 @@ struct MapToWindowBlocksOp {
   }
 };
 
-// Computes each row's RoPE cosines, then sines. A pair with frequency 0 is neither rotated nor scaled. One
-// item is a row and a frequency.
+// Computes each row's RoPE cosines, then sines. A pair with frequency 0 is not rotated, and
+// gets no `magnitude`. One item is a row and a frequency.
 struct RopeTableOp {
   DeviceSpan<Row> rows;
   DeviceSpan<float> frequencies;
   float magnitude;
   Matrix rotations;
+  float gain = 1;  // on every pair
 
   int items() const { return rows.size * frequencies.size; }
 
@@ -167,7 +168,7 @@ struct RopeTableOp {
     const int row = i / frequencies.size;
     const int pair = i % frequencies.size;
     const float angle = static_cast<float>(rows[row].position) * frequencies[pair];
-    const float size = frequencies[pair] != 0 ? magnitude : 1;
+    const float size = frequencies[pair] != 0 ? gain * magnitude : gain;
     rotations.row<float>(row)[pair] = cosf(angle) * size;
     rotations.row<float>(row)[frequencies.size + pair] = sinf(angle) * size;
   }

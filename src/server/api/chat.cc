@@ -58,7 +58,8 @@ class ChatAnswer final : public ChoicesAnswer {
     for (const auto& [kind, text] : update.parts) {
       if (kind == ReplyPart::Kind::kCall) {
         delta["tool_calls"].push_back(Json{{"index", calls++}});
-        delta["tool_calls"].back().update(tool_call_json(id != update.call_ids.end() ? *id++ : random_id("call_"), text, ""));
+        delta["tool_calls"].back().update(
+            tool_call_json(id != update.call_ids.end() ? *id++ : random_id("call_"), text, ""));
       } else if (kind == ReplyPart::Kind::kArguments) {
         if (!delta.contains("tool_calls")) delta["tool_calls"].push_back(Json{{"index", calls - 1}});
         delta["tool_calls"].back()["function"]["arguments"] = text;

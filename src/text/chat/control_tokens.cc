@@ -33,7 +33,8 @@ bool looks_like_tag(std::string_view token) {
 
 }  // namespace
 
-ControlTokens::ControlTokens(const Tokenizer& tokenizer, const ChatTemplate& chat_template, const Syntax& syntax) {
+ControlTokens::ControlTokens(const Tokenizer& tokenizer, const ChatTemplate& chat_template,
+                             const Syntax& syntax) {
   const std::string& source = chat_template.sources();
   for (std::size_t at = 0; (at = source.find('<', at)) != std::string::npos; ++at) {
     if (const std::string_view tag = tag_at(std::string_view(source).substr(at)); !tag.empty())
@@ -41,9 +42,9 @@ ControlTokens::ControlTokens(const Tokenizer& tokenizer, const ChatTemplate& cha
   }
   has_channels_ = syntax.is_harmony;
   const CallForm& calls = syntax.calls;
-  const std::string marks =
-      fmt::format("{} {} {} {} {} {} <tool_call> </tool_call> <tool_response> </tool_response>", syntax.think_open,
-                  syntax.think_close, calls.open, calls.call_open, calls.call_close, calls.close);
+  const std::string marks = fmt::format(
+      "{} {} {} {} {} {} <tool_call> </tool_call> <tool_response> </tool_response>", syntax.think_open,
+      syntax.think_close, calls.open, calls.call_open, calls.call_close, calls.close);
   std::vector<bpe::AddedToken> controls;
   for (const std::string& token : tokenizer.added_tokens()) {
     const bool is_special = tokenizer.is_special(tokenizer.find(token).value_or(-1));

@@ -161,7 +161,8 @@ int name_call_ids(Json& messages) {
 }
 
 bool write_tools_as_text(Json& messages) {
-  bool has_changed = std::ranges::any_of(messages, [](const Json& each) { return each.contains("tool_calls"); });
+  bool has_changed =
+      std::ranges::any_of(messages, [](const Json& each) { return each.contains("tool_calls"); });
   write_calls_as_text(messages, bare_json_form("arguments"));
   for (Json& message : messages) {
     if (!has_role(message, "tool")) continue;

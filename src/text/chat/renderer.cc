@@ -19,8 +19,11 @@ std::string& final_content(Json& messages) { return messages.back()["content"].g
 
 }  // namespace
 
-ChatRenderer::ChatRenderer(ChatTemplate chat_template, std::shared_ptr<const Syntax> syntax, const Tokenizer& tokenizer)
-    : template_(std::move(chat_template)), syntax_(std::move(syntax)), controls_(tokenizer, template_, *syntax_) {
+ChatRenderer::ChatRenderer(ChatTemplate chat_template, std::shared_ptr<const Syntax> syntax,
+                           const Tokenizer& tokenizer)
+    : template_(std::move(chat_template)),
+      syntax_(std::move(syntax)),
+      controls_(tokenizer, template_, *syntax_) {
   Json variables{{"add_generation_prompt", true}};
   const auto probe = [&](int index) {
     if (!syntax_->is_harmony) system_support_[index] = probe_system_support(variables);

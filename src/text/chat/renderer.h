@@ -12,7 +12,8 @@
 namespace forerun {
 
 // Renders any conversation as a model's prompt, repairing those that its chat template would refuse. An
-// ordinary conversation gets exactly the prompt that transformers gives, unless the template drops its calls. Thread-safe.
+// ordinary conversation gets exactly the prompt that transformers gives, unless the template drops its calls.
+// Thread-safe.
 class ChatRenderer {
  public:
   ChatRenderer(ChatTemplate chat_template, std::shared_ptr<const Syntax> syntax, const Tokenizer& tokenizer);

@@ -16,7 +16,8 @@ namespace {
 using Kind = ArgumentStyle::Kind;
 constexpr std::size_t kNowhere = std::string_view::npos;
 
-// Turns the probe's names, keys and ids into fields, and so any number that stands alone: it counts the calls.
+// Turns the probe's names, keys and ids into fields, and so any number that stands alone: it counts the
+// calls.
 std::string with_fields(std::string_view text) {
   std::string mark(text);
   for (const auto& [word, field] : {std::pair(probe::kNames[0], kNameField),
@@ -34,7 +35,8 @@ std::string with_fields(std::string_view text) {
 }
 
 // The offset after the bracket that closes the one at `start`, or kNowhere. `json` gets the value.
-std::size_t end_of_brackets(std::string_view text, std::size_t start, const ArgumentStyle& style, Json& json) {
+std::size_t end_of_brackets(std::string_view text, std::size_t start, const ArgumentStyle& style,
+                            Json& json) {
   JsonRepair repair({}, style);
   std::string repaired;
   for (std::size_t at = start; at < text.size(); ++at) {
@@ -55,7 +57,8 @@ class ProbeCall {
         value_(text.find(probe::kText, from)),
         number_key_(text.find(probe::kNumberKey, from)),
         number_(text.find(probe::kNumber, from)) {
-    if (name_ == kNowhere || number_ == kNowhere || !std::ranges::is_sorted(std::array{text_key_, value_, number_key_, number_}))
+    if (name_ == kNowhere || number_ == kNowhere ||
+        !std::ranges::is_sorted(std::array{text_key_, value_, number_key_, number_}))
       return;
     if (!read_object(from, name) && name_ < text_key_ && !read_brackets()) read_tags();
   }
@@ -84,7 +87,8 @@ class ProbeCall {
       Json call;
       const std::size_t last = end_of_brackets(text_, start, {}, call);
       if (last == kNowhere || last < std::max(name_, number_) || !call.is_object()) continue;
-      for (const auto& [key, value] : (call.contains("function") && call["function"].is_object() ? call["function"] : call).items()) {
+      for (const auto& [key, value] :
+           (call.contains("function") && call["function"].is_object() ? call["function"] : call).items()) {
         if (value == Json(name)) form.name_key = key;
         if (dump_json(value).find(probe::kText) != kNowhere) form.arguments_key = key;
       }
@@ -100,7 +104,8 @@ class ProbeCall {
   // The grammar needs the name before the arguments, and the arguments as an object.
   void spell_object() {
     Json arguments;
-    const std::size_t last = bracket() == kNowhere ? kNowhere : end_of_brackets(text_, bracket(), {}, arguments);
+    const std::size_t last =
+        bracket() == kNowhere ? kNowhere : end_of_brackets(text_, bracket(), {}, arguments);
     if (name_ < text_key_ && last < end) {
       form.head = with_fields(between(start, bracket()));
       form.foot = with_fields(between(last, end));
@@ -183,7 +188,8 @@ void set_call_start(std::string_view text, CallForm& form) {
   }
   std::size_t size = form.is_json() ? text.size() : 0;
   for (const std::string_view lexeme : lexemes_of(text)) {
-    if (is_tag(lexeme)) size = std::max(size, std::min(text.find_first_not_of(kBlanks, end_in(text, lexeme)), text.size()));
+    if (is_tag(lexeme))
+      size = std::max(size, std::min(text.find_first_not_of(kBlanks, end_in(text, lexeme)), text.size()));
   }
   form.call_open = text.substr(0, size);
   form.lead = text.substr(size);

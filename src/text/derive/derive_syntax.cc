@@ -17,7 +17,9 @@ namespace {
 
 using probe::Rendering;
 
-std::string_view before(std::string_view text, std::string_view part) { return text.substr(0, text.find(part)); }
+std::string_view before(std::string_view text, std::string_view part) {
+  return text.substr(0, text.find(part));
+}
 
 std::string_view after(std::string_view text, std::string_view part) {
   return text.substr(std::min(before(text, part).size() + part.size(), text.size()));
@@ -103,8 +105,8 @@ class SyntaxProber {
     return text;
   }
 
-  // Finds what the template puts after every turn, and the model does not write. If that has no EOS token, it is
-  // what an answer and calls both end with.
+  // Finds what the template puts after every turn, and the model does not write. If that has no EOS token, it
+  // is what an answer and calls both end with.
   void find_turn_end() {
     if (!answer_) return;
     std::string_view tail = after(answer_->turn, probe::kAnswer);
@@ -122,13 +124,15 @@ class SyntaxProber {
     return reply.substr(0, kept + (cut.size() < tail.size() ? cut : without_end(tail, turn_end_)).size());
   }
 
-  // For a template that does not write reasoning, but mentions its closing tag, as in content.split('</think>').
+  // For a template that does not write reasoning, but mentions its closing tag, as in
+  // content.split('</think>').
   void find_mentioned_think_marks() {
     syntax_.may_think = template_.mentions(syntax_.think_open) || template_.mentions(syntax_.think_close);
     if (syntax_.may_think) return;
     for (const std::string_view lexeme : lexemes_of(template_.sources())) {
       const std::string word = in_lower_case(std::string(lexeme));
-      const bool names_thought = word.find("think") != std::string::npos || word.find("thought") != std::string::npos;
+      const bool names_thought =
+          word.find("think") != std::string::npos || word.find("thought") != std::string::npos;
       if (!is_tag(lexeme) || lexeme[1] != '/' || !names_thought) continue;
       syntax_.think_close = lexeme;
       syntax_.think_open = std::string(lexeme).erase(1, 1);
@@ -146,12 +150,15 @@ class SyntaxProber {
     const std::optional<Rendering>& any = thought_ ? thought_ : acting;
     if (!any) return find_mentioned_think_marks();
 
-    std::string_view next = before(before(after(any->turn, probe::kThought), probe::kAnswer), probe::kNames[0]);
+    std::string_view next =
+        before(before(after(any->turn, probe::kThought), probe::kAnswer), probe::kNames[0]);
     std::string_view other = acting ? after(acting->turn, probe::kThought) : "";
-    std::string_view close = thought_ && acting ? first_mark(take_common_start(next, other)) : through_first_tag(next);
+    std::string_view close =
+        thought_ && acting ? first_mark(take_common_start(next, other)) : through_first_tag(next);
     // Marks such as <|open|>think<|sep|> and <|close|>think<|sep|> end alike.
     const std::vector<std::string_view> lead = lexemes_of(before(any->turn, probe::kThought));
-    if (const std::size_t same = lead.empty() ? 0 : close.find(lead.back()); same > 0 && same != std::string_view::npos)
+    if (const std::size_t same = lead.empty() ? 0 : close.find(lead.back());
+        same > 0 && same != std::string_view::npos)
       close = close.substr(0, same + lead.back().size());
     const std::string_view open = think_open_of(*any, close);
     if (open.empty() || close.empty()) {
@@ -189,7 +196,8 @@ class SyntaxProber {
     // If the prompt has begun the closing mark, the reply starts with the rest of it.
     const std::string_view header = before(before(rendering.turn, probe::kAnswer), probe::kNames[0]);
     const std::string_view rest = after(rendering.turn, syntax_.think_close);
-    return header.find(syntax_.think_close) != std::string_view::npos && rest.size() < reply.size() ? rest : reply;
+    return header.find(syntax_.think_close) != std::string_view::npos && rest.size() < reply.size() ? rest
+                                                                                                    : reply;
   }
 
   void find_content_marks() {
@@ -210,14 +218,16 @@ class SyntaxProber {
     const ReadBack read = read_back(syntax, text);
     std::vector<std::pair<std::string, Json>> expected;
     expected.reserve(calls_turn_.calls);
-    for (int i = 0; i < calls_turn_.calls; ++i) expected.emplace_back(probe::kNames[i], probe::simple_arguments());
+    for (int i = 0; i < calls_turn_.calls; ++i)
+      expected.emplace_back(probe::kNames[i], probe::simple_arguments());
     return read.content.empty() && read.calls == expected;
   }
 
   void find_call_form(const Rendering& calls) {
     const std::string_view whole = calls_text(calls, probe::kNumber);
     // Without an end token of their own, calls run into whatever the template puts after the last turn.
-    const std::string_view postamble = before_end_token(turn_end_.substr(through_first_tag(turn_end_).size()));
+    const std::string_view postamble =
+        before_end_token(turn_end_.substr(through_first_tag(turn_end_).size()));
     const std::string_view text = without_end(whole, postamble);
     Syntax derived = syntax_;
     if (const std::optional<CallForm> form = derive_call_form(text)) {
@@ -232,7 +242,8 @@ class SyntaxProber {
       if (syntax_.calls_note.empty()) check_hard_arguments();
     } else if (syntax_.calls_note.empty()) {
       syntax_.calls_note =
-          "the chat template writes tool calls in a form that cannot be read back, so some calls may be returned as "
+          "the chat template writes tool calls in a form that cannot be read back, so some calls may be "
+          "returned as "
           "content; tool_choice `required` avoids that";
     }
   }
@@ -241,8 +252,8 @@ class SyntaxProber {
   void take_end_of_calls(Syntax& syntax) const {
     const std::string_view close = trimmed(syntax.calls.close);
     const bool has_usual_end = calls_ && without_end(calls_->turn, turn_end_).size() < calls_->turn.size();
-    if (is_empty(turn_end_) || has_usual_end || !is_empty(syntax.calls.open) || lexemes_of(close).size() != 1 ||
-        !is_tag(close))
+    if (is_empty(turn_end_) || has_usual_end || !is_empty(syntax.calls.open) ||
+        lexemes_of(close).size() != 1 || !is_tag(close))
       return;
     syntax.ends.emplace_back(close);
     syntax.calls.postamble = std::exchange(syntax.calls.close, {});
@@ -262,7 +273,8 @@ class SyntaxProber {
     }
     if (types.empty()) return;
     syntax_.calls_note = fmt::format(
-        "the chat template spells some arguments of tool calls in a way of its own, so a value of type {} may come "
+        "the chat template spells some arguments of tool calls in a way of its own, so a value of type {} "
+        "may come "
         "back wrong; a strict tool avoids that",
         fmt::join(types, " or "));
   }
@@ -272,11 +284,13 @@ class SyntaxProber {
     const std::string_view reply = written(thought_->reply(), probe::kAnswer);
     const ReadBack read = read_back(
         syntax_, reply, is_empty(before(reply, probe::kThought)) ? Thinking::kIsOpen : Thinking::kMayOpen);
-    if (read.reasoning != probe::kThought || read.content != probe::kAnswer) syntax_.reasoning_note = kReasoningNote;
+    if (read.reasoning != probe::kThought || read.content != probe::kAnswer)
+      syntax_.reasoning_note = kReasoningNote;
   }
 
   static constexpr const char* kReasoningNote =
-      "the chat template writes reasoning in a form that cannot be read back, so it may be returned as content";
+      "the chat template writes reasoning in a form that cannot be read back, so it may be returned as "
+      "content";
 
   const ChatTemplate& template_;
   Syntax syntax_;

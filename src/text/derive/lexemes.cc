@@ -24,7 +24,8 @@ std::vector<std::string_view> lexemes_of(std::string_view text) {
   const auto ends_run = [](char byte) { return is_blank(byte) || byte == '<' || is_among(byte, kSingles); };
   std::vector<std::string_view> lexemes;
   for (text = trimmed(text); !text.empty(); text = trimmed(text.substr(lexemes.back().size()))) {
-    std::size_t size = is_among(text[0], kSingles) ? std::max<std::size_t>(tag_size(text), 1) : tag_size(text);
+    std::size_t size =
+        is_among(text[0], kSingles) ? std::max<std::size_t>(tag_size(text), 1) : tag_size(text);
     if (size == 0) size = std::find_if(text.begin() + 1, text.end(), ends_run) - text.begin();
     lexemes.push_back(text.substr(0, size));
   }

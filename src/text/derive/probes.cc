@@ -15,8 +15,9 @@ Json calls_of(const Turn& turn, bool as_text) {
   const Json arguments = turn.has_hard_arguments ? hard_arguments() : simple_arguments();
   Json calls = Json::array();
   for (int i = 0; i < turn.calls; ++i) {
-    const std::string id = turn.ids == IdForm::kNamed ? named_call_id(kNames[i], i)
-                                                      : (turn.ids == IdForm::kAny ? "call_" : "") + std::string(kIds[i]);
+    const std::string id = turn.ids == IdForm::kNamed
+                               ? named_call_id(kNames[i], i)
+                               : (turn.ids == IdForm::kAny ? "call_" : "") + std::string(kIds[i]);
     calls.push_back(
         {{"id", id},
          {"type", "function"},
@@ -39,7 +40,8 @@ std::vector<Json> messages_for(const Turn& turn) {
     if (way >= 2) ways.back()["content"] = nullptr;
   }
   if (turn.thinks && turn.answers) {
-    message["content"] = {{{"type", "thinking"}, {"thinking", kThought}}, {{"type", "text"}, {"text", kAnswer}}};
+    message["content"] = {{{"type", "thinking"}, {"thinking", kThought}},
+                          {{"type", "text"}, {"text", kAnswer}}};
     ways.push_back(message);
   }
   return ways;
@@ -105,7 +107,8 @@ Json tools() {
     properties[key] = {{"type", type}, {"description", "A value."}};
   properties["probe_list"]["items"] = {{"type", "string"}};
   properties["probe_object"]["properties"] = Json::object();
-  const Json parameters{{"type", "object"}, {"properties", properties}, {"required", Json::array({kTextKey})}};
+  const Json parameters{
+      {"type", "object"}, {"properties", properties}, {"required", Json::array({kTextKey})}};
   Json all = Json::array();
   for (const std::string_view name : kNames) {
     all.push_back({{"type", "function"},
@@ -130,7 +133,8 @@ std::optional<Rendering> render(const ChatTemplate& chat_template, const Turn& t
   for (const Json& variables : variables_for(turn)) {
     const std::optional<std::string> prompt = after_question(chat_template, nullptr, variables);
     for (const Json& message : prompt ? messages_for(turn) : std::vector<Json>()) {
-      Rendering rendering{prompt.value_or(""), after_question(chat_template, message, variables).value_or("")};
+      Rendering rendering{prompt.value_or(""),
+                          after_question(chat_template, message, variables).value_or("")};
       if (shows(rendering, turn)) return rendering;
     }
   }

@@ -7,7 +7,8 @@
 #include "text/chat_template.h"
 #include "text/reply/syntax.h"
 
-// Probe conversations: a question, and an assistant turn whose texts are easy to find in what a template writes.
+// Probe conversations: a question, and an assistant turn whose texts are easy to find in what a template
+// writes.
 namespace forerun::probe {
 
 inline constexpr std::string_view kQuestion = "ProbeQuestion";

@@ -276,7 +276,8 @@ class SchemaCompiler {
   Expr parameter(const std::vector<Term>& all, Types types, const std::string* name) {
     std::vector<Expr> options;
     for (const Term& term : all) {
-      if (term.generated_types() == kAnyType && !term.constants() && term.all("format").empty() && style_.text_type.empty())
+      if (term.generated_types() == kAnyType && !term.constants() && term.all("format").empty() &&
+          style_.text_type.empty())
         return arguments_.parameter(e_.repeat(utf8_.any()), kNothing, 0, name);
       types |= term.generated_types();
       if ((term.generated_types() & kString) == 0) continue;
@@ -309,11 +310,12 @@ class SchemaCompiler {
 
 }  // namespace
 
-Expr compile(const Json& schema, const CallForm& form, Subject subject, Alphabet& utf8, Alphabet& json, Gaps& gaps) {
+Expr compile(const Json& schema, const CallForm& form, Subject subject, Alphabet& utf8, Alphabet& json,
+             Gaps& gaps) {
   static const Json object{{"type", "object"}};
   const Schemas root = subject != Subject::kAnswer ? Schemas{&schema, &object} : Schemas{&schema};
-  const Expr start = SchemaCompiler(schema, form, utf8, json, gaps, subject == Subject::kLooseArguments)
-                         .compile(root);
+  const Expr start =
+      SchemaCompiler(schema, form, utf8, json, gaps, subject == Subject::kLooseArguments).compile(root);
   if (start == kNothing) fail("no value satisfies it; check its bounds, types and required properties");
   return start;
 }

@@ -37,13 +37,14 @@ void Notation::prepare_tags(const CallForm& form) {
   blanks_ = separator_ = regex("[ \n\t\r]{0,4}");
   colon_ = kEmpty;  // parameter() writes the rest of the key's tag, which may depend on the value
   // The call parser accepts no key over 256 bytes.
-  bare_keys_ = e_.except(regex(R"([^<>\n]{1,60}|[ -;=?-~]{1,240})"),
-                         e_.containing(e_.literal(key_end_.substr(0, 1))));
+  bare_keys_ =
+      e_.except(regex(R"([^<>\n]{1,60}|[ -;=?-~]{1,240})"), e_.containing(e_.literal(key_end_.substr(0, 1))));
   std::string end_tags = accepted_regex(style_.value_end);
   for (const std::string_view mark : form.closers()) end_tags += "|" + accepted_regex(mark);
   with_end_tag_ = e_.containing(regex(end_tags));
   // The call parser treats an end tag as part of the value if ordinary text follows it.
-  std::string ending = fmt::format(R"(({})\s*[<{}])", end_tags, accepted_regex(style_.value_end.substr(0, 1)));
+  std::string ending =
+      fmt::format(R"(({})\s*[<{}])", end_tags, accepted_regex(style_.value_end.substr(0, 1)));
   for (const std::string_view mark : {key_start, trimmed(form.call_open)}) {
     if (style_.pads_values && !mark.empty()) ending += "|" + accepted_regex(mark);
   }
@@ -125,12 +126,14 @@ Expr Notation::parameter(Expr texts, Expr values, Types other_types, const std::
   const Expr any_type = written(with_key(key_end_));
   if (style_.text_type.empty()) return e_.sequence(any_type, padded(texts, json, end));
   const Expr text_type = written(with_field(with_key(key_end_), kWordField, style_.text_type));
-  return e_.any_of({e_.sequence(text_type, padded(texts, kNothing, end)),
-                    e_.sequence(e_.all_of({any_type, e_.complement(text_type)}), padded(kNothing, json, end))});
+  return e_.any_of(
+      {e_.sequence(text_type, padded(texts, kNothing, end)),
+       e_.sequence(e_.all_of({any_type, e_.complement(text_type)}), padded(kNothing, json, end))});
 }
 
 // With padded values, the call parser drops one newline at each end, so a text that has one there needs the
-// enclosing newline. After a value that began on its own line, it expects a newline before or after the end tag.
+// enclosing newline. After a value that began on its own line, it expects a newline before or after the end
+// tag.
 Expr Notation::padded(Expr texts, Expr json, Expr end) {
   if (!style_.pads_values) return e_.sequence(e_.any_of({texts, json}), end);
   const Expr newline = e_.literal("\n");

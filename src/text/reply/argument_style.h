@@ -17,10 +17,10 @@ struct ArgumentStyle {
   std::string quote;  // with kBareKeys, the mark on both sides of a string
 
   // The rest is for kTags. See mark.h for marks.
-  std::string key_tag;    // the mark before a value. It has a key field, and may have a word for the type.
-  std::string text_type;  // that word for a string
-  std::string value_end;  // the mark after a value
-  bool pads_values = false;     // a value lies between two newlines, which are not part of it
+  std::string key_tag;       // the mark before a value. It has a key field, and may have a word for the type.
+  std::string text_type;     // that word for a string
+  std::string value_end;     // the mark after a value
+  bool pads_values = false;  // a value lies between two newlines, which are not part of it
   bool quotes_strings = false;  // strings are JSON too
 };
 

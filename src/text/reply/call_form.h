@@ -25,7 +25,8 @@ struct CallForm {
   std::string separator = "\n";
   std::string close;
   ArgumentStyle style;
-  // The keys of a JSON call, which is one object that holds the name and the arguments. Empty for other calls.
+  // The keys of a JSON call, which is one object that holds the name and the arguments. Empty for other
+  // calls.
   std::string name_key;
   std::string arguments_key;
   bool is_list = false;    // square brackets enclose the calls, between `open` and `close`

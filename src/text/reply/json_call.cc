@@ -71,7 +71,8 @@ class JsonCall final : public CallReader {
   // Emits the name if it is callable. Without an opening tag, only the name tells a call from a JSON answer.
   bool emit_name(const Json& call, ReplyParts& parts) {
     const Json name = call.value("name", Json());
-    has_name_ = name.is_string() && rules_.may_call(name.get<std::string>(), has_open_tag_, form_.is_json() && form_.starts_bare());
+    has_name_ = name.is_string() && rules_.may_call(name.get<std::string>(), has_open_tag_,
+                                                    form_.is_json() && form_.starts_bare());
     if (has_name_) add_part(parts, ReplyPart::Kind::kCall, name.get<std::string>());
     return has_name_;
   }

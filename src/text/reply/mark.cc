@@ -104,12 +104,14 @@ std::string written_regex(std::string_view mark) {
 }
 
 std::string accepted_regex(std::string_view mark) {
-  return regex_of(mark, "[A-Za-z0-9_-]+", R"([^<>\n]+)", [](std::size_t /*size*/, bool /*is_needed*/) { return R"(\s*)"; });
+  return regex_of(mark, "[A-Za-z0-9_-]+", R"([^<>\n]+)",
+                  [](std::size_t /*size*/, bool /*is_needed*/) { return R"(\s*)"; });
 }
 
 std::string replaced(std::string_view text, std::string_view from, std::string_view to) {
   std::string result;
-  for (std::size_t at = 0; (at = text.find(from)) != std::string_view::npos; text.remove_prefix(at + from.size()))
+  for (std::size_t at = 0; (at = text.find(from)) != std::string_view::npos;
+       text.remove_prefix(at + from.size()))
     result.append(text.substr(0, at)).append(to);
   return result.append(text);
 }

@@ -26,8 +26,8 @@ struct MarkMatch {
   bool is_whole() const { return state == State::kWhole; }
 };
 
-// Matches `mark` against the start of `text`. An empty mark matches nothing. A mark that ends in a blank needs
-// one there, and a mark that ends in a field is whole only when a byte follows the field.
+// Matches `mark` against the start of `text`. An empty mark matches nothing. A mark that ends in a blank
+// needs one there, and a mark that ends in a field is whole only when a byte follows the field.
 MarkMatch match_mark(std::string_view mark, std::string_view text);
 
 // A regex for the ways in which constrained decoding may write `mark`. match_mark() accepts them all.

@@ -82,11 +82,12 @@ std::optional<ReplyStructure> structure_of(const ReplyRules& rules, const Chat* 
   if (chat != nullptr) spec.calls = allowed_calls(rules, *chat, must_call, structure);
   if (grammar && !must_call) {
     spec.content = content_format(*grammar, structure);
-    if (grammar->kind == Grammar::Kind::kJsonSchema && !spec.calls.empty() && !rules.syntax->calls.starts_bare())
+    if (grammar->kind == Grammar::Kind::kJsonSchema && !spec.calls.empty() &&
+        !rules.syntax->calls.starts_bare())
       spec.opener = structure.answer_opener = opener_of(*structure.schemas.back().json);
     if (grammar->kind == Grammar::Kind::kEbnf) {
-      structure.gbnf_tag = dump_json(
-          {{"type", "structural_tag"}, {"format", format_of(rules, {.content = spec.content})}});
+      structure.gbnf_tag =
+          dump_json({{"type", "structural_tag"}, {"format", format_of(rules, {.content = spec.content})}});
     }
   }
   structure.format = std::make_shared<const Json>(format_of(rules, spec));

@@ -48,16 +48,18 @@ Syntax make_syntax(ToolForm form) {
 
 }  // namespace
 
-std::string named_call_id(std::string_view name, int index) { return fmt::format("functions.{}:{}", name, index); }
+std::string named_call_id(std::string_view name, int index) {
+  return fmt::format("functions.{}:{}", name, index);
+}
 
 std::string Syntax::marks() const {
   using namespace harmony;
   if (is_harmony) return fmt::format("{} {} {} {} {}", kStart, kChannel, kConstrain, kMessage, kEnd);
   const std::vector<std::string_view> all{
-      think_open,       think_close,           content_open,    content_close, calls.open,
-      calls.call_open,  calls.lead,            calls.head,      calls.foot,    calls.call_close,
-      calls.separator,  calls.close,           calls.postamble, calls.other_open,
-      calls.style.quote, calls.style.key_tag,  calls.style.value_end};
+      think_open,          think_close,          content_open,    content_close,    calls.open,
+      calls.call_open,     calls.lead,           calls.head,      calls.foot,       calls.call_close,
+      calls.separator,     calls.close,          calls.postamble, calls.other_open, calls.style.quote,
+      calls.style.key_tag, calls.style.value_end};
   return fmt::format("{}", fmt::join(all, " "));
 }
 

@@ -8,14 +8,14 @@
 namespace forerun {
 namespace {
 
-// In Qwen's XML, these are </parameter>, </function>, </tool_call>, <tool_call>, <function=f> and <parameter=x>.
-// The three end tags are in the order in which a call has them.
+// In Qwen's XML, these are </parameter>, </function>, </tool_call>, <tool_call>, <function=f> and
+// <parameter=x>. The three end tags are in the order in which a call has them.
 enum class CallTag { kNone, kPartial, kValueEnd, kFunctionEnd, kCallEnd, kCall, kFunction, kKey };
 
 bool is_end_tag(CallTag tag) { return tag >= CallTag::kValueEnd && tag <= CallTag::kCallEnd; }
 
-// Parses a call with tagged arguments, such as Qwen's XML. Nothing is escaped and models drop end tags, so a run
-// of tags is held back until it is clearly markup and not part of the value.
+// Parses a call with tagged arguments, such as Qwen's XML. Nothing is escaped and models drop end tags, so a
+// run of tags is held back until it is clearly markup and not part of the value.
 class TaggedCall final : public CallReader {
  public:
   TaggedCall(const ReplyRules& rules, bool has_open_tag)
@@ -24,12 +24,13 @@ class TaggedCall final : public CallReader {
         style_(form_.style),
         head_(rules, has_open_tag),
         function_tag_(form_.lead.empty() ? "" : form_.lead + std::string(trimmed(form_.head))),
-        marks_{{{style_.value_end, CallTag::kValueEnd},
-                {trimmed(form_.foot), CallTag::kFunctionEnd},
-                {trimmed(trimmed(form_.call_close).empty() ? form_.close : form_.call_close), CallTag::kCallEnd},
-                {style_.key_tag, CallTag::kKey},
-                {function_tag_, CallTag::kFunction},
-                {trimmed(form_.call_open), CallTag::kCall}}} {}
+        marks_{
+            {{style_.value_end, CallTag::kValueEnd},
+             {trimmed(form_.foot), CallTag::kFunctionEnd},
+             {trimmed(trimmed(form_.call_close).empty() ? form_.close : form_.call_close), CallTag::kCallEnd},
+             {style_.key_tag, CallTag::kKey},
+             {function_tag_, CallTag::kFunction},
+             {trimmed(form_.call_open), CallTag::kCall}}} {}
 
   bool has_name() const override { return state_ == State::kValue || state_ == State::kEnded; }
   std::string_view unread() const override { return tag_; }
@@ -194,7 +195,7 @@ class TaggedCall final : public CallReader {
     if (tag == CallTag::kValueEnd && tag == value_.last_tag && (value_types() & parameter::kText) == 0)
       return tag_.clear();
     const bool continues_run = tag == CallTag::kKey ? value_.last_tag == CallTag::kValueEnd
-                                                   : is_end_tag(value_.last_tag) && tag > value_.last_tag;
+                                                    : is_end_tag(value_.last_tag) && tag > value_.last_tag;
     if (!continues_run && !value_.run.empty()) {
       std::string blanks = split_off_blanks(value_.run);
       std::string own = std::exchange(tag_, {});
@@ -310,7 +311,7 @@ class TaggedCall final : public CallReader {
   const CallForm& form_;
   const ArgumentStyle& style_;
   CallHead head_;
-  std::string function_tag_;                                  // the lead and the head
+  std::string function_tag_;                                   // the lead and the head
   std::array<std::pair<std::string_view, CallTag>, 6> marks_;  // where two could match, the first counts
   State state_ = State::kName;
   const Tool* tool_ = nullptr;

@@ -23,7 +23,8 @@ std::string spelled_name(const CallForm& form, const std::string& name) {
 Json written_with(std::string_view mark, const std::string& name) {
   const std::size_t field = mark.find(kNameField);
   if (field == std::string_view::npos) return written(mark);
-  return sequence({written(mark.substr(0, field)), literal(name), written_with(mark.substr(field + 1), name)});
+  return sequence(
+      {written(mark.substr(0, field)), literal(name), written_with(mark.substr(field + 1), name)});
 }
 
 Json calls_format(const CallForm& form, const ReplySpec& spec) {
@@ -55,8 +56,8 @@ std::string any_mark(const std::vector<std::string_view>& marks) {
   return fmt::format("({})", fmt::join(regexes, "|"));
 }
 
-// Matches the texts that have a mark which opens a call, and after it the start of one. An opening tag alone is
-// harmless. A code fence after one counts too: a model that began a fence there could not write its call.
+// Matches the texts that have a mark which opens a call, and after it the start of one. An opening tag alone
+// is harmless. A code fence after one counts too: a model that began a fence there could not write its call.
 Json marked_call(const CallForm& form) {
   const std::string_view lead = trimmed(form.named_form().lead);
   std::vector<std::string_view> openers = form.openers();
@@ -65,8 +66,9 @@ Json marked_call(const CallForm& form) {
   others.insert(others.end(), openers.begin(), openers.end());
   std::vector<Json> starts;
   if (openers.size() > 1) {
-    starts.push_back(pattern(fmt::format(R"({}([\s\[\],;`json]|{})*(\{{|``|{}))", any_mark(openers),
-                                         any_mark(others), lead.empty() ? R"([\w-])" : accepted_regex(lead))));
+    starts.push_back(
+        pattern(fmt::format(R"({}([\s\[\],;`json]|{})*(\{{|``|{}))", any_mark(openers), any_mark(others),
+                            lead.empty() ? R"([\w-])" : accepted_regex(lead))));
   }
   if (form.lead_opens()) starts.push_back(pattern(accepted_regex(form.lead + form.head)));
   return one_of(starts);
@@ -87,7 +89,8 @@ Json unchecked_call(const CallForm& form, const ReplySpec& spec) {
   } else if (form.head[0] == kNameField && (form.starts_bare() || form.lead.starts_with('<'))) {
     const char* arguments = form.style.kind == ArgumentStyle::Kind::kTags ? R"(\s*(<.*)?)" : R"(\s*[{(].*)";
     ways.push_back(
-        sequence({form.starts_bare() ? pattern(R"([\s\[]*)") : sequence({unquoted, pattern(accepted_regex(form.lead))}),
+        sequence({form.starts_bare() ? pattern(R"([\s\[]*)")
+                                     : sequence({unquoted, pattern(accepted_regex(form.lead))}),
                   one_of(strict_names), pattern(accepted_regex(trimmed(form.head).substr(1)) + arguments)}));
   }
   return one_of(ways);
@@ -119,10 +122,10 @@ Json unclosed_thought_format(const Syntax& syntax, const ReplySpec& spec) {
   const CallForm& form = syntax.calls;
   const std::string_view lead = form.lead;
   const auto ending = [](const char* end) { return sequence({text_without({}), pattern(end)}); };
-  const Json forbidden =
-      one_of({ending(form.style.kind == ArgumentStyle::Kind::kPython ? R"([})>][\s\[\],;]*)" : R"([}>][\s\[\],;]*)"),
-              text_with(pattern(accepted_regex(lead.starts_with('<') ? lead : "<function="))),
-              form.starts_bare() ? ending(R"([^\n])") : unchecked_call(form, spec)});
+  const Json forbidden = one_of(
+      {ending(form.style.kind == ArgumentStyle::Kind::kPython ? R"([})>][\s\[\],;]*)" : R"([}>][\s\[\],;]*)"),
+       text_with(pattern(accepted_regex(lead.starts_with('<') ? lead : "<function="))),
+       form.starts_bare() ? ending(R"([^\n])") : unchecked_call(form, spec)});
   return except(sequence({except(text_without({}), forbidden), calls_format(form, spec)}),
                 text_with(literal(syntax.think_close)));
 }
@@ -147,8 +150,8 @@ Json tagged_format(const ReplyRules& rules, const ReplySpec& given) {
   Json after_open = one_of({sequence({thought, answer}), unclosed_thought_format(syntax, spec)});
   if (is_open) return after_open;
   const Json thinking = sequence({pattern(R"(\s*)"), literal(syntax.think_open), text_without({})});
-  return one_of(
-      {sequence({pattern(R"([ \n]{0,2})"), literal(syntax.think_open), after_open}), except(answer, thinking)});
+  return one_of({sequence({pattern(R"([ \n]{0,2})"), literal(syntax.think_open), after_open}),
+                 except(answer, thinking)});
 }
 
 }  // namespace forerun

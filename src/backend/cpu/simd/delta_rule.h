@@ -6,8 +6,8 @@
 
 namespace forerun::cpu {
 
-// The kernels of a Gated DeltaNet. A lane has one column of the state, which is stored as [strip][key
-// element][column].
+// The kernels of Gated DeltaNet and Mamba-2. A lane has one column of the state, which is stored as
+// [strip][key element][column].
 template <class Isa>
 struct DeltaRule : Simd<Isa> {
   using S = Simd<Isa>;
@@ -17,7 +17,7 @@ struct DeltaRule : Simd<Isa> {
     Floats squares{};
     S::for_each_vector(conv.count, [&](int i, auto count) {
       const auto read = [&](const float* row) { return S::some_floats(row + conv.first + i, count); };
-      Floats sum{};
+      Floats sum = conv.biases != nullptr ? read(conv.biases) : Floats{};
       for (int back = 0; back < kMaxTaps && conv.tokens[back] != nullptr; ++back)
         sum = Isa::fma(read(conv.filters + back * conv.channels), read(conv.tokens[back]), sum);
       sum /= 1.0F + S::exp(-sum);
@@ -60,7 +60,7 @@ struct DeltaRule : Simd<Isa> {
         const DeltaToken& token = chunk.tokens[i];
         float since[kDeltaChunk];
         for (int j = 0; j <= i; j += S::kLanes) S::store(since + j, decay_of(logs[i] - S::floats(logs + j)));
-        for (int j = 0; j < i; ++j) key_weights[i][j] = -since[j] * dot(chunk, token.key, j);
+        for (int j = 0; j < i && chunk.erases; ++j) key_weights[i][j] = -since[j] * dot(chunk, token.key, j);
         for (int j = 0; j <= i && token.out != nullptr; ++j)
           query_weights[i][j] = since[j] * dot(chunk, token.query, j);
       }
@@ -99,10 +99,11 @@ struct DeltaRule : Simd<Isa> {
 
   // Computes the updates and outputs of the tokens that are not known yet.
   static void solve_strip(const DeltaChunk& chunk, const Factors& factors, const float* strip, int col) {
-    const float* vectors[2 * kDeltaChunk];  // each token's key, and its query if it has an output
+    const float*
+        vectors[2 * kDeltaChunk];  // each token's key if it erases, and its query if it has an output
     int count = 0;
     for (int i = chunk.known; i < chunk.count; ++i) {
-      vectors[count++] = chunk.tokens[i].key;
+      if (chunk.erases) vectors[count++] = chunk.tokens[i].key;
       if (chunk.tokens[i].out != nullptr) vectors[count++] = chunk.tokens[i].query;
     }
     StripRow recalled[2 * kDeltaChunk];
@@ -123,15 +124,19 @@ struct DeltaRule : Simd<Isa> {
         add_products(sums, [&](int, int j) { return weights[j]; }, updates, chunk.value_stride, depth);
 #pragma GCC unroll 8
         for (int v = 0; v < kVectors; ++v) S::store(to + v * S::kLanes, sums[0][v] * gain);
-        ++next;
       };
 #pragma GCC unroll 8
-      for (int v = 0; v < kVectors; ++v)
-        sums[0][v] = S::floats(token.value + col + v * S::kLanes) - (*next)[v] * factors.decays[i];
-      add_updates(factors.key_weights[i], i, token.factors[1], updates + i * chunk.value_stride);
+      for (int v = 0; v < kVectors; ++v) {
+        sums[0][v] = S::floats(token.value + col + v * S::kLanes);
+        if (chunk.erases) sums[0][v] -= (*next)[v] * factors.decays[i];
+      }
+      if (chunk.erases) ++next;
+      add_updates(factors.key_weights[i], chunk.erases ? i : 0, token.factors[1],
+                  updates + i * chunk.value_stride);
       if (token.out == nullptr) continue;
 #pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) sums[0][v] = (*next)[v] * factors.decays[i];
+      ++next;
       add_updates(factors.query_weights[i], i + 1, 1, token.out + col);
     }
   }

@@ -1,0 +1,47 @@
+#include "checkpoint/tensor_names.h"
+
+#include <array>
+#include <string_view>
+#include <utility>
+
+namespace forerun {
+namespace {
+
+// They apply in this order.
+constexpr auto kPrefixes = std::to_array<std::pair<std::string_view, std::string_view>>({
+    {"language_model.", ""},
+    {"model.language_model.", "model."},
+    {"backbone.", "model."},  // Nemotron-H
+    {"model.embeddings.", "model.embed_tokens."},
+    {"model.embedding.", "model.embed_tokens."},
+    {"model.norm_f.", "model.norm."},
+    {"model.embedding_norm.", "model.norm."},  // LFM2
+    {"embed.", "model.embed_tokens."},         // DeepSeek-V4
+    {"head.", "lm_head."},
+    {"model.hc_head.hc_", "model.hc_head_"},
+});
+
+// DeepSeek-V4's published names lack "model.". So do a drafter's, which must keep theirs.
+std::string with_model_prefix(const std::string& name) {
+  const bool lacks = name.starts_with("layers.") || name.starts_with("norm.") || name.starts_with("hc_head_");
+  return lacks ? "model." + name : name;
+}
+
+}  // namespace
+
+std::string canonical_name(const std::string& name) {
+  std::string result = name;
+  for (const auto& [stored, usual] : kPrefixes) {
+    if (result.starts_with(stored)) result.replace(0, stored.size(), usual);
+  }
+  // As transformers saves DeepSeek-V4.
+  if (result.ends_with(".attn.norm.weight")) result.insert(result.rfind("norm."), "kv_");
+  return result;
+}
+
+void use_canonical_names(Checkpoint& checkpoint) {
+  if (checkpoint.find("hc_head_fn") != nullptr) checkpoint.rename(with_model_prefix);
+  checkpoint.rename(canonical_name);
+}
+
+}  // namespace forerun

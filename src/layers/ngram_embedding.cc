@@ -1,0 +1,121 @@
+#include "layers/ngram_embedding.h"
+
+#include <algorithm>
+#include <climits>
+
+#include "base/fail.h"
+
+namespace forerun {
+namespace {
+
+// The table in plain bf16 rows. It has too many of them for a back end's packed formats.
+struct NgramTable final : Weight {
+  Memory memory;
+
+  NgramTable(Backend& backend, const MatrixSource& source)
+      : Weight({.outputs = source.rows, .inputs = source.cols}) {
+    if (bytes > backend.free_memory())
+      fail(
+          "not enough memory: an n-gram table takes {}, and {} is free on the device \"{}\"; free some or "
+          "use a smaller model",
+          format_bytes(static_cast<double>(bytes)), format_bytes(static_cast<double>(backend.free_memory())),
+          backend.traits().name);
+    memory = backend.allocate(bytes);
+    constexpr int kRows = 1 << 16;
+    std::vector<Bf16> part(std::size_t{1} * std::min(kRows, source.rows) * source.cols);
+    for (std::int64_t first = 0; first < source.rows; first += kRows) {
+      const auto count = static_cast<int>(std::min<std::int64_t>(kRows, source.rows - first));
+      source.values(static_cast<int>(first), count, part.data());
+      backend.upload(static_cast<Bf16*>(memory.get()) + first * source.cols, part.data(),
+                     sizeof(Bf16) * count * source.cols);
+    }
+  }
+};
+
+// Published files cut the table into shards.
+MatrixSource open_ngram_table(WeightLoader& loader, const std::string& prefix, int rows, int width) {
+  std::vector<MatrixSource> shards;
+  for (int left = rows; left > 0; left -= shards.back().rows) {
+    const std::string name = fmt::format("{}shard_{}.weight", prefix, shards.size());
+    const std::vector<std::int64_t> shape = loader.tensors().shape_of(name);
+    if (shards.empty() && shape.empty()) return loader.matrix(prefix + "weight", rows, width);
+    shards.push_back(loader.matrix(
+        name, shape.empty() ? left : static_cast<int>(std::clamp<std::int64_t>(shape[0], 1, left)), width));
+  }
+  return concat_rows(std::move(shards));
+}
+
+GroupNormConfig norm_by_stream(const StreamsConfig& c) {
+  return {{c.width(), c.norm.epsilon, c.norm.offset}, c.streams};
+}
+
+}  // namespace
+
+NgramEmbedding::NgramEmbedding(const Builder& b, const NgramConfig& c)
+    : config_(c),
+      state_(b, {.taps = c.span(), .plain_channels = c.streams.width() + 1}),
+      projection_(b, {{"key_proj", c.streams.width()}, {"value_proj", c.streams.norm.size}}, c.width),
+      key_norm_(b / "norm_key", norm_by_stream(c.streams)),
+      query_norm_(b / "norm_query", norm_by_stream(c.streams)),
+      conv_norm_(b / "norm_conv", norm_by_stream(c.streams)),
+      buffers_(b.scratch("ngram", [c, all = c.streams.width()](const ScratchAllocator& a) {
+        return Buffers{a.activations(c.width), a.f32(all + c.streams.norm.size), a.f32(all), a.f32(all),
+                       a.f32(all + 1)};
+      })) {
+  if (const WeightPtr* shared = b.share_embedding(b.name(""), table_)) table_ = *shared;
+  b.on_load([this, b, c](WeightLoader& loader) {
+    const int channels = c.streams.width();
+    filters_ = load_conv_filters(loader, b.name("conv1d.weight"), channels, c.taps, channels,
+                                 [](int channel) { return channel; });
+    const auto rows =
+        static_cast<int>(round_up<std::int64_t>(load_hashes(loader, b / "ple_embedding"), c.table_multiple));
+    const MatrixSource source =
+        open_ngram_table(loader, b.name("ple_embedding.ngram_embedding."), rows, c.width / c.heads());
+    if (!table_) table_ = std::make_shared<NgramTable>(loader.backend(), source);
+  });
+}
+
+// Returns the rows of all heads.
+std::int64_t NgramEmbedding::load_hashes(WeightLoader& loader, const Builder& b) {
+  const auto read = [&](const char* tensor, int count, std::int64_t most) {
+    const std::vector<std::int64_t> values = loader.tensors().integers(b.name(tensor));
+    if (std::ssize(values) != count || std::ranges::min(values) < 1 || std::ranges::max(values) > most)
+      fail("{} must have {} numbers from 1 to {}; fetch config.json and the weights again", b.name(tensor),
+           count, most);
+    return values;
+  };
+  std::ranges::copy(read("layer_multipliers", config_.order, INT64_MAX), lookup_.multipliers);
+  std::vector<NgramHead> heads;
+  std::int64_t rows = 0;
+  for (const std::int64_t size :
+       read("ngram_heads_vocab_sizes", config_.heads(), INT_MAX / 2 / config_.heads())) {
+    heads.push_back({2 + static_cast<int>(heads.size()) / config_.heads_per_order, rows, size});
+    rows += size;
+  }
+  loader.tensors().ignore(b.name("ngram_heads_offsets"));
+  lookup_.heads = loader.upload(heads);
+  lookup_.eos = config_.eos;
+  return rows;
+}
+
+void NgramEmbedding::operator()(const Forward& f, Matrix streams) const {
+  const Buffers& buffers = f[buffers_];
+  const Matrix queries = buffers.queries.first(streams.rows);
+  const Matrix gated = buffers.gated.first(streams.rows);
+  NgramLookupOp lookup = lookup_;
+  lookup.pass = state_.pass(f, buffers.raw);
+  lookup.table = static_cast<const Bf16*>(static_cast<const NgramTable&>(*table_).memory.get());
+  lookup.out = buffers.embedded.first(streams.rows);
+
+  f.enqueue(StoreTokenIdsOp{lookup.pass});
+  f.enqueue(lookup);
+  const Matrix projected = projection_(f, lookup.out, buffers.projected);
+  key_norm_(f, projected, projected);
+  query_norm_(f, streams, queries);
+  f.enqueue(NgramGateOp{queries, projected, gated});
+  conv_norm_(f, gated, buffers.raw);
+  f.enqueue(NgramConvOp{lookup.pass, filters_, config_.order, gated, streams});
+  f.enqueue(SaveDeltaInputsOp{lookup.pass});
+}
+
+}  // namespace forerun
