@@ -1,6 +1,6 @@
-// Each struct has the layout of one of ggml's blocks of 256 weights. index(i) is its i-th grid row, signs(i)
-// has a bit for each of the 8 weights from 8 i on, and the step of its group i is unit() * (2 * factor(i) +
-// 1).
+// Each struct has the layout of one of ggml's blocks of 256 weights. index(i) is its i-th grid row, and
+// signs(i) has a bit for each of the 8 weights from 8 i on. The step of its group i is
+// unit() * (2 * factor(i) + 1).
 #include "checkpoint/iq_blocks.h"
 
 #include <algorithm>

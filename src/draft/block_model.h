@@ -23,8 +23,8 @@ class BlockModel final : public DraftModel {
   int deepest() const override { return lesser(config.drafts(), kNearKeys); }
   std::unique_ptr<Drafter> start(Arena arena, const RoundSizes& sizes, bool with_lookup) const override;
 
-  // In DeepSeek-V4's drafter, a request's KV is a ring buffer of this many tokens plus one draft block. Else
-  // 0.
+  // The window of DeepSeek-V4's drafter, whose KV is a ring buffer of that many tokens plus one draft block.
+  // It is 0 for other drafters.
   int ring_window() const { return config.v4_layer ? stack.stats().attention[0].window - 1 : 0; }
 
   const Model& target;

@@ -8,8 +8,8 @@ struct CompressedKvConfig {
   MlaShape shape;  // v_dim is the whole cached vector, and kv_lora_rank the part that RoPE leaves alone
   Rope rope;
   int window = 0;
-  int ratio =
-      0;  // the tokens of an entry, a power of two; 0 for no entries. With an indexer, entries overlap.
+  // The tokens of an entry, a power of two; 0 for no entries. With an indexer, entries overlap.
+  int ratio = 0;
   bool rounds_to_fp8 = false;  // see WindowMlaStoreOp
 };
 

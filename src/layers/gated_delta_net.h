@@ -9,8 +9,8 @@ struct DeltaNetConfig {
   DeltaShape shape;
   float norm_epsilon = 0;
   bool has_sigmoid_gate = false;  // on the output, in place of SiLU
-  bool groups_by_head =
-      false;  // Qwen3-Next's in_proj_qkvz and in_proj_ba have one key head's rows after another
+  // Qwen3-Next's in_proj_qkvz and in_proj_ba have one key head's rows after another.
+  bool groups_by_head = false;
 };
 
 // Linear attention by the gated delta rule: a short causal convolution, a recurrent state for each head, and

@@ -116,8 +116,7 @@ void Moe::load(WeightLoader& loader, const Builder& b, const MoeConfig& c) {
     routing_.experts_by_token =
         loader
             .upload(loader.tensors().indices(b.name(names.hash_table), {c.vocabulary, routing_.top_k},
-                                             routing_.experts))
-            .data;
+                                             routing_.experts));
   auto [gate_up, down] = read_routed(loader, b, c);
   if (may_group_shared(b.options(), c)) {
     const std::string prefix = (b / names.shared).name("");

@@ -72,7 +72,7 @@ ModelText::ModelText(const ModelFiles& files, int vocabulary, const Notify& noti
     if (tokenizer.size() > vocabulary + kSpareTokens) {
       notify(
           fmt::format("{} has {} tokens, but the model has only {}; check that it is this model's tokenizer",
-                      files.source("tokenizer.json"), tokenizer.size(), vocabulary));
+                      files.source(Tokenizer::file_among(files).value_or("")), tokenizer.size(), vocabulary));
     }
     if (const auto token = tokenizer.find(read_special_tokens(files)["eos_token"])) eos.insert(*token);
     if (chat_template_) read_syntax(*chat_template_, tokenizer, eos);

@@ -1,5 +1,5 @@
-// DeepSeek-V4: hyper-connections around compressed attention and an MoE, whose first layers route by token
-// id.
+// DeepSeek-V4: hyper-connections around compressed attention and an MoE, which in the first layers routes by
+// token id.
 #include "models/deepseek_v4.h"
 
 #include <bit>

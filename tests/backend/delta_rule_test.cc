@@ -6,9 +6,10 @@ namespace forerun {
 namespace {
 
 constexpr DeltaShape kAwkward{1, 2, 10, 35, 4};
-constexpr DeltaShape kDeltaShapes[] = {{1, 2, 128, 128, 4}, {2, 2, 6, 41, 2}, {1, 1, 24, 200, kMaxTaps}};
+constexpr DeltaShape kDeltaShapes[] = {{1, 2, 128, 128, 4}, {2, 2, 6, 41, 2}, {1, 1, 24, 200, kMaxTaps},
+    {1, 2, 128, 64, 4, /*is_mamba=*/true}};
 
-// One Gated DeltaNet layer between its matmuls, with two slots and a snapshot. A row's inputs are random
+// One Gated DeltaNet or Mamba-2 layer between its matmuls, with two slots and a snapshot. A row's inputs are random
 // numbers seeded by its token. The first head decays slowly, and the others quickly.
 class DeltaLayer {
  public:
@@ -17,6 +18,7 @@ class DeltaLayer {
         cache_{shape, 1, 2, stage_.arena.matrix(DType::kF32, 3, shape.state_floats()),
                stage_.arena.table<SnapshotPoint>(2, 1)},
         filters_(stage_.arena.copy_of(random_floats(1, shape.taps * shape.channels())).data),
+        biases_(shape.is_mamba ? stage_.arena.copy_of(random_floats(3, shape.channels())).data : nullptr),
         decay_logs_(stage_.arena.copy_of(Floats{-4, 0.5F}).data),
         decay_biases_(stage_.arena.copy_of(Floats{-1, 1}).data),
         scale_(stage_.arena.copy_of(random_floats(2, shape.value_width)).data) {}
@@ -46,7 +48,7 @@ class DeltaLayer {
     const Matrix factors = random_inputs(10'000, 2 * shape.value_heads);
     const Matrix scanned = arena.matrix(DType::kF32, rows, shape.value_heads * shape.value_stride());
     const Matrix out = arena.matrix(backend.traits().activations, rows, shape.values());
-    backend.enqueue(CausalConvOp{pass_, filters_, factors, decay_logs_, decay_biases_});
+    backend.enqueue(CausalConvOp{pass_, filters_, factors, decay_logs_, decay_biases_, biases_});
     backend.enqueue(DeltaRuleOp{pass_, scanned});
     backend.enqueue(FinishDeltaRuleOp{
         {pass_},
@@ -79,6 +81,7 @@ class DeltaLayer {
   Stage stage_;
   RecurrentCache cache_;
   const float* filters_;
+  const float* biases_;
   const float* decay_logs_;
   const float* decay_biases_;
   const float* scale_;

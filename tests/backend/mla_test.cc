@@ -25,6 +25,11 @@ class MlaScene {
     return upload_rows(stage.backend, stage.arena, DType::kF32, random_rows(seed, rows, cols));
   }
 
+  // With `log_ratio`, entries stand for groups of tokens. Compressed ones reuse the cells of tokens here.
+  void group(int log_ratio, bool are_compressed) {
+    entries_ = {log_ratio, are_compressed ? batch.blocks : DeviceTable<int>{}};
+  }
+
   DeviceTable<int> select() {
     const int rows = batch.rows.size;
     const IndexerTopKOp op{shape_,
@@ -33,7 +38,7 @@ class MlaScene {
                            random_matrix(4, rows, shape_.index_heads),
                            cells,
                            stage.arena.table<float>(rows, round_up(1100, kStrideUnit)),
-                           stage.arena.table<int>(rows, shape_.index_top_k)};
+                           stage.arena.table<int>(rows, shape_.index_top_k << (entries_.are_compressed() ? 0 : entries_.log_ratio)), entries_};
     stage.backend.enqueue(op);
     return op.selected;
   }
@@ -45,7 +50,7 @@ class MlaScene {
         batch, cells, random_matrix(5, items, shape_.key_width()), 0.3F, out,
         shape_.index_top_k > 0 ? select() : DeviceTable<int>{}, window,
         has_sinks ? stage.arena.copy_of(random_floats(6, shape_.heads, 4)).data : nullptr,
-        stage.arena.raw(stage.backend.attention_scratch_bytes({}, {.max_length = 1100})), 1100});
+        stage.arena.raw(stage.backend.attention_scratch_bytes({}, {.max_length = 1100})), 1100, entries_});
     return download_rows(stage.backend, out);
   }
 
@@ -56,6 +61,7 @@ class MlaScene {
 
  private:
   MlaShape shape_;
+  EntryMap entries_;
 };
 
 constexpr MlaShape kSparse{
@@ -106,6 +112,18 @@ FORERUN_CONFORMANCE_TEST(MlaAttentionOp, MatchesThePlainFormula) {
   }
 }
 
+TEST_P(MlaAttentionOpTest, MatchesThePlainFormulaWithEntries) {
+  constexpr MlaShape kDense{.heads = 70, .kv_lora_rank = 448, .rope_dim = 64};
+  for (const auto& [shape, log_ratio, are_compressed] : {std::tuple{kSparse, 2, true}, {kSparse, 2, false}, {kDense, 5, true}}) {
+    const auto attend = [&](Backend& on) {
+      MlaScene scene(on, shape);
+      scene.group(log_ratio, are_compressed);
+      return scene.attend(are_compressed ? 19 : 0, are_compressed);
+    };
+    EXPECT_LE(relative_error(attend(backend()), attend(*reference_)), 2 * tolerance_of(backend().traits().activations)) << log_ratio;
+  }
+}
+
 // CUDA has another kernel for many rows and heads.
 TEST_P(MlaAttentionOpTest, GivesAHeadTheSameBitsAmongManyHeads) {
   if (GetParam() != "cuda") GTEST_SKIP() << "only CUDA has a second kernel";
@@ -130,6 +148,7 @@ FORERUN_CONFORMANCE_TEST(IndexerTopKOp, EachRowOfATreeSelectsItsOwnBestKeys) {
   expect_the_keys_that_sorting_selects(
       backend(), *reference_,
       {.kv_lora_rank = 8, .rope_dim = 8, .index_heads = 64, .index_head_dim = 128, .index_top_k = 17});
+  expect_the_keys_that_sorting_selects(backend(), *reference_, {.kv_lora_rank = 256, .index_heads = 4, .index_head_dim = 256, .index_top_k = 17});
 }
 
 }  // namespace forerun

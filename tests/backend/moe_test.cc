@@ -27,7 +27,7 @@ using Router = OnEachBackend;
 TEST_P(Router, TheBiasAffectsTheChoiceButNotTheWeights) {
   Floats logits{0.9F, 0.1F, 0.6F, 0.5F, 0.8F, 0.7F, 0.2F, 0.3F};
   for (float& score : logits) score = std::log(score / (1 - score));
-  const Routing routing{8, 2, true, true, 2.5F, 4, 2, 2};
+  const Routing routing{8, 2, Scoring::kSigmoid, true, 2.5F, 4, 2, 2};
   const std::vector<ExpertChoice> choices =
       choose(backend(), routing, {logits}, {0, 0, 0, 0.35F, 0, 0, 0, 0});
   EXPECT_EQ(std::pair(choices[0].expert, choices[1].expert), std::pair(3, 4));
@@ -44,6 +44,16 @@ TEST_P(Router, ASharedExpertComesLastAndIsNotNormalised) {
     EXPECT_NEAR(choices[0].weight, 2, 1e-6);
     EXPECT_NEAR(choices[1].weight, weight, 1e-6);
   }
+}
+
+TEST_P(Router, AHashTableChoosesAndTheScoresOnlyWeigh) {
+  Arena arena(backend());
+  const Routing routing{.experts = 3, .top_k = 2, .scoring = Scoring::kSqrtSoftplus, .normalizes = true,
+                        .experts_by_token = arena.copy_of(std::vector{2, 0, 1, 1})};
+  const std::vector<ExpertChoice> choices = choose(backend(), routing, {{81, 400, 36}});  // for token 0
+  EXPECT_EQ(std::pair(choices[0].expert, choices[1].expert), std::pair(2, 0));
+  EXPECT_NEAR(choices[0].weight, 0.4, 1e-6);
+  EXPECT_NEAR(choices[1].weight, 0.6, 1e-6);
 }
 
 TEST_P(Router, AgreesWithSortingAndBreaksTiesByIndex) {
@@ -99,7 +109,7 @@ FORERUN_CONFORMANCE_TEST(MoeRouteOp, MatchesTheReferenceAndPermutesRowsForMoeCom
                    .kept_groups = 2,
                    .group_best = 2};
   };
-  // CUDA has a fused kernel for up to 32 rows, specialised for 32, 128 and 256 experts.
+  // CUDA has a fused kernel for up to 32 rows, specialised for 32, 64, 128 and 256 experts.
   for (const auto& [count, routing] :
        {std::pair{1, grouped(128)},
         {9, grouped(40)},
@@ -112,6 +122,8 @@ FORERUN_CONFORMANCE_TEST(MoeRouteOp, MatchesTheReferenceAndPermutesRowsForMoeCom
         {3, {.experts = 5, .top_k = 1}},
         {1, {.experts = 256, .top_k = 8, .normalizes = true, .shared = SharedExpert::kGated}},
         {40, {.experts = 256, .top_k = 8, .scoring = Scoring::kSigmoid, .shared = SharedExpert::kPlain}},
+        {5, {.experts = 64, .top_k = 4, .scoring = Scoring::kSigmoid, .normalizes = true}},
+        {2, {.experts = 256, .top_k = 6, .scoring = Scoring::kSqrtSoftplus, .normalizes = true}},
         {11, {.experts = 512, .top_k = 10, .shared = SharedExpert::kGated}},
         {35, {.experts = 301, .top_k = 9}}}) {
     const int experts = routing.all_experts();

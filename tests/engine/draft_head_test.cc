@@ -23,7 +23,7 @@ TEST_P(DraftHead, GivesNearlyTheSameLogitsInFewerBits) {
       Arena arena(backend());
       const EagleActivations memory = drafter.make_activations(arena, 3, 3, 16);
       const Matrix states = upload_rows(backend(), arena, DType::kF32, random_rows(3, 3, shape.hidden));
-      return download_rows(backend(), drafter.predict(states, memory));
+      return download_rows(backend(), drafter.predict({}, states, memory));
     };
     const Rows exact = logits_in(Precision::kBf16);
     for (const auto& [precision, most] :

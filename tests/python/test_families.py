@@ -1,13 +1,14 @@
 """The families of family_models as targets."""
 
+import math
 import random
 import re
 
 import pytest
 import torch
 from command import few_sanitized, outputs
-from expert_models import load, save
-from family_models import FAMILIES, make_multimodal, make_recent, round_to_mxfp4
+from expert_models import load, make_family, save
+from family_models import FAMILIES, LONGROPE, make_multimodal, make_recent, round_to_mxfp4
 from oracle import LogitsOracle
 from test_experts import PROMPTS, check_exactness
 from test_models import our_logits
@@ -38,6 +39,9 @@ def test_mxfp4_experts(build, tmp_path, device):
             ("gemma-shared", "Gemma4ForConditionalGeneration", "gemma4"),
             ("gemma-unified", "Gemma4UnifiedForConditionalGeneration", "gemma4_unified"),
             ("qwen3.5-experts", "Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe"),
+            ("qwen4-experts", "Qwen4ExpForConditionalGeneration", "qwen4_exp"),
+            ("gemma3", "Gemma3ForConditionalGeneration", "gemma3"),
+            ("ministral3", "Mistral3ForConditionalGeneration", "mistral3"),
         ]
     ),
 )
@@ -46,6 +50,52 @@ def test_the_text_part_of_a_multimodal_model(build, tmp_path, name, architecture
     expected = our_logits(build, folder, "cpu", PROMPTS[4:6])
     make_multimodal(folder, architecture, kind)
     assert torch.equal(our_logits(build, folder, "cpu", PROMPTS[4:6]), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "dropped", "published"),
+    few_sanitized(
+        [
+            ("gemma3", ["rope_parameters", "layer_types"],
+             {"rope_scaling": {"rope_type": "linear", "factor": 8}, "rope_local_base_freq": 100, "sliding_window_pattern": 2}),
+            ("nemotron-h", ["layers_block_type"], {"hybrid_override_pattern": "M-*EM", "time_step_limit": [0, math.inf]}),
+            ("granite4", [], {"layer_types": ["mamba", "attention", "mamba"]}),
+            ("lfm2", ["layer_types", "intermediate_size"], {"full_attn_idxs": [1], "block_ff_dim": 70}),
+            ("glm-moe-dsa", ["indexer_types", "index_topk_pattern"], {"index_topk_freq": 2, "index_skip_topk_offset": 1}),
+            ("minimax-m2", ["rope_parameters", "partial_rotary_factor"], {"rotary_dim": 6}),
+            ("smollm3", ["no_rope_layers", "layer_types"], {}),
+        ]
+    ),
+)
+def test_published_configs_say_the_same_in_other_keys(build, tmp_path, name, dropped, published):
+    saved = save(make_recent(name), tmp_path / "saved")
+    other = copy_model(saved, tmp_path, *dropped, **published)
+    assert torch.equal(*(our_logits(build, folder, "cpu", PROMPTS[7:8]) for folder in (saved, other)))
+
+
+def test_kimi_is_deepseek_v3(build, tmp_path):
+    folder = save(make_family("v3", n_group=1, topk_group=1), tmp_path)
+    expected = our_logits(build, folder, "cpu", PROMPTS[4:6])
+    edit_json(folder / "config.json", model_type="kimi_k2")
+    assert torch.equal(our_logits(build, folder, "cpu", PROMPTS[4:6]), expected)
+    make_multimodal(folder, "KimiK25ForConditionalGeneration", "kimi_k25")
+    assert torch.equal(our_logits(build, folder, "cpu", PROMPTS[4:6]), expected)
+
+
+def test_longrope_takes_its_factors_from_the_served_context(forerun, build, tmp_path, device):
+    """`transformers` takes them from each sequence's length, so it agrees on the lengths on that side of 64."""
+    settings = {"head_dim": 16, "hidden_size": 64, "original_max_position_embeddings": 64}
+    model = load(save(make_recent("phi3", rope_parameters=LONGROPE, **settings), tmp_path))
+    LogitsOracle(model, PROMPTS[7:]).check(our_logits(build, tmp_path, device, PROMPTS[7:]))
+
+    request = {"prompt": PROMPTS[6], "max_tokens": 1, "temperature": 0, "top_logprobs": 20}
+    expected = model(torch.tensor([PROMPTS[6]])).logits[0, -1].log_softmax(-1).detach()
+
+    def error(*flags):
+        [top] = forerun.answers(tmp_path, [request], "--device", device, *flags)[0]["top_logprobs"]
+        return max(abs(entry["logprob"] - expected[entry["token_id"]]) for entry in top)
+
+    assert error("--max-model-len", 64) < 0.1 and error() > 0.3
 
 
 def test_both_ways_to_write_gemmas_heads(build, tmp_path):
@@ -79,7 +129,7 @@ def test_nothing_but_the_request_decides_the_answer(forerun, tmp_path, device, n
 
 
 @pytest.mark.full_size
-@pytest.mark.parametrize("name", ["qwen3.5-yarn", "gemma"])
+@pytest.mark.parametrize("name", ["qwen3.5-yarn", "gemma", "nemotron-h", "lfm2", "qwen4-experts"])
 def test_the_cache_serves_most_of_a_conversation_whose_last_turn_was_edited(forerun, tmp_path, device, name):
     folder = save(make_recent(name, max_position_embeddings=4096), tmp_path)
     history, turn, edited = (random.Random(n).choices(range(256), k=n) for n in (3000, 150, 120))
@@ -127,6 +177,12 @@ def test_only_full_layers_take_memory_for_a_long_context(forerun, tmp_path):
         ("qwen3.5", {"linear_num_value_heads": 3}, "a multiple of linear_num_key_heads"),
         ("gemma", {"num_kv_shared_layers": 3}, "num_kv_shared_layers"),
         ("gemma", {"num_kv_shared_layers": 4}, "name it in --draft"),
+        ("nemotron-h", {"layers_block_type": ["mamba", "rwkv"]}, "layers_block_type"),
+        ("nemotron-h", {"n_groups": 3}, "a divisor of mamba_num_heads"),
+        ("glm-moe-dsa", {"indexer_types": ["shared", "full", "full"]}, "gives the first layer an indexer"),
+        ("deepseek-v4", {"layer_types": None, "compress_ratios": [0, 4, 8, 4]}, "0, 4 or 128 for each layer"),
+        ("deepseek-v4", {"hc_mult": 5}, "hc_mult"),
+        ("qwen4", {"indexer_compress_ratio": 3}, "a power of two"),
         ("gemma", {"per_layer_config": {"9": {"head_dim": 32}}}, "per_layer_config"),
     ],
 )

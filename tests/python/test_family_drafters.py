@@ -1,4 +1,4 @@
-"""Qwen3.5's MTP head and Gemma 4's assistants. The verifier hides their bugs, so these tests check drafts."""
+"""The families' MTP layers and Gemma 4's assistants. The verifier hides their bugs, so these tests check drafts."""
 
 import copy
 import math
@@ -9,6 +9,7 @@ from command import accepted, few_sanitized, outputs
 from expert_models import draw, edit_tensors, save
 from family_models import GEMMA, make_recent, temper
 from oracle import REFERENCE_DRAFT_LIMITS, check_drafts, in_bf16
+from plain_mtp import DeepSeekV4Mtp, GlmMtp, NemotronMtp, Qwen4Mtp
 from test_eagle import CHOICES, MIXED_REQUESTS, grown_trees
 from tiny_models import SHAPE, VOCABULARY, copy_model, edit_json
 from transformers import Gemma4AssistantConfig, Gemma4AssistantForCausalLM
@@ -50,7 +51,8 @@ class QwenHead(torch.nn.Module):
     def step(self, text, states):
         body, rows = self.target[0].model, states.shape[1]
         joined = [self.pre_fc_norm_embedding(body.embed_tokens(text[:, 1:])), self.pre_fc_norm_hidden(states)]
-        turns = body.rotary_emb(states, torch.arange(rows).expand(3, 1, rows))
+        axes = [] if self.config.model_type == "qwen3_next" else [3]
+        turns = body.rotary_emb(states, torch.arange(rows).expand(*axes, 1, rows))
         mask = torch.full((rows, rows), -1e9).triu(1)[None, None]
         last = self.norm(self.layers[0](self.fc(torch.cat(joined, -1)), turns, attention_mask=mask))[:, -1:]
         return self.target[0].lm_head(last)[0, 0], lambda token: (
@@ -99,6 +101,12 @@ class Assistant:
 
 
 DRAFTERS = {
+    "qwen3-next": lambda: QwenHead(make_recent("qwen3-next", num_experts_per_tok=6)),
+    "glm4-moe": lambda: GlmMtp("glm4-moe", num_experts_per_tok=12),
+    "glm-moe-dsa": lambda: GlmMtp("glm-moe-dsa", num_experts_per_tok=12, index_topk=80),
+    "nemotron": lambda: NemotronMtp("nemotron-latent", num_experts_per_tok=6),
+    "qwen4": lambda: Qwen4Mtp("qwen4-experts", num_experts_per_tok=6, indexer_budget=80),
+    "deepseek-v4": lambda: DeepSeekV4Mtp("deepseek-v4", num_experts_per_tok=8, index_topk=20),
     "mtp": lambda: QwenHead(make_recent("qwen3.5")),
     "assistant": lambda: Assistant(make_recent("gemma", vocab_size=264)),
     "mtp-experts": lambda: QwenHead(make_recent("qwen3.5-experts", num_experts_per_tok=6)),

@@ -31,6 +31,8 @@ from hub_models import GRANITE, download
 from oracle import Oracle, in_bf16
 from plain_block import Block
 from plain_eagle import Eagle
+from plain_mtp import Qwen4Mtp
+from plain_v4_dspark import V4Dspark
 from served import Server, wait_until
 from test_eagle import MIXED_REQUESTS, target  # noqa: F401
 from test_gguf import SMALL, WIDE
@@ -150,8 +152,10 @@ def models(tmp_path_factory):
     WithMtp("v3.2", index_topk=40).save(folder / "deepseek")
     # With the default epsilon, normalising a first token's tiny output amplifies rounding.
     save(make_recent("qwen3.5-experts", rms_norm_eps=1e-3), folder / "qwen3.5-experts")
-    for name in ("gemma-experts", "gemma-shared"):
+    for name in ("gemma-experts", "gemma-shared", "minimax-m2", "nemotron-latent", "granite4", "lfm2-experts", "phi3", "qwen3-next"):
         save(make_recent(name), folder / name)
+    Qwen4Mtp("qwen4-experts", indexer_budget=200).save(folder / "qwen4")
+    V4Dspark().draw().save(folder / "v4")
     for name in ("mixtral", "mixtral-window"):
         save(make_family(name), folder / name)
     round_to_mxfp4(oss := make_recent("gpt-oss", intermediate_size=128), save(oss, folder / "gpt-oss"))
@@ -201,6 +205,7 @@ def test_a_wrong_shard_position_or_token_is_caught(forerun, models, tmp_path, de
         ("fp8", "--dp 2", "lookup"),
         ("deepseek", "--tp 2 --dp 2 --ep 4", "mtp"),
         ("deepseek", "--cp 2 --ep 2", "mtp"),
+        ("v4", "--tp 2 --dp 2 --ep 4", "auto"),
     ],
 )
 def test_a_layout_matches_transformers_and_drafts_change_no_bit(
@@ -240,6 +245,13 @@ def test_ranks_with_unequal_shards_agree_on_the_cache(forerun, tmp_path):
         ("gemma-experts", "--tp 2 --ep 2"),
         ("gemma-shared", "--cp 2"),
         ("gpt-oss", "--tp 2"),
+        ("minimax-m2", "--tp 4 --ep 2"),
+        ("nemotron-latent", "--tp 4 --ep 2"),
+        ("granite4", "--tp 2 --ep 2"),
+        ("lfm2-experts", "--tp 2 --ep 2"),
+        ("phi3", "--tp 2"),
+        ("qwen3-next", "--tp 2 --ep 2"),
+        ("qwen4", "--tp 2 --ep 2"),
         ("mixtral", "--tp 2"),
         ("mixtral", "--tp 2 --ep 2"),
         ("mixtral-window", "--tp 2"),

@@ -49,12 +49,11 @@ constexpr int kGroupSize = 64;
 // The layout of a kCodes panel that stores indices into an IqGrid. A block has 256 inputs, and in this order:
 //
 // - The unit, a float. Then a nibble n for each span, whose step is 2 n + 1 units. In a format with lows,
-// only
-//   three bits are n, and the fourth is set if the low is -9/8 of the step, not -7/8.
+//   only three bits are n, and the fourth is set if the low is -9/8 of the step, not -7/8.
 // - The indices, cut into bit fields of 8, 4, 2 and 1 bits, the widest and lowest first. A field's words have
 //   the even indices in their lower halves, and the odd ones in their upper halves.
 // - A word of signs for each 32 inputs, with nibbles in the order of a grid row. Bit i is for the i-th 8
-// inputs.
+//   inputs.
 struct GridWords {
   const Pair* rows;  // null in a panel that stores codes
   int width;

@@ -294,7 +294,7 @@ void run(Stream& stream, const MoeRouteOp& op) {
                                              CountArgs{op, stream.counters()});
     stream.launch<moe_scatter_kernel>({dim3(rows), kRouteThreads}, op);
   };
-  const bool is_plain_top_k = routing.kept_groups == routing.groups && routing.experts_by_token == nullptr;
+  const bool is_plain_top_k = routing.kept_groups == routing.groups && !routing.is_hashed();
   const int experts = is_plain_top_k ? routing.experts : 0;
   experts == 32    ? launch.operator()<32>()
   : experts == 64  ? launch.operator()<64>()

@@ -32,10 +32,16 @@ struct Routing {
   int group_best = 1;
   SharedExpert shared = SharedExpert::kNone;
   // Hash routing: [token][top_k] experts. If set, the scores only give the weights.
-  const int* experts_by_token = nullptr;
+  DeviceSpan<int> experts_by_token;
 
   HOST_DEVICE int all_experts() const { return experts + (shared != SharedExpert::kNone ? 1 : 0); }
   HOST_DEVICE int choices() const { return top_k + (shared != SharedExpert::kNone ? 1 : 0); }  // of a row
+
+  HOST_DEVICE bool is_hashed() const { return experts_by_token.size > 0; }
+  // A drafter may see tokens from the padding of its target's vocabulary, which its table lacks.
+  HOST_DEVICE int hashed_expert(Token token, int i) const {
+    return experts_by_token[lesser(token, experts_by_token.size / top_k - 1) * top_k + i];
+  }
 
   HOST_DEVICE float score_of(float logit, float top) const {
     if (scoring == Scoring::kSqrtSoftplus) return sqrtf(softplus(logit));
@@ -91,9 +97,7 @@ struct RouterTopKOp {
     }
     float total = 0;
     for (int i = 0; i < routing.top_k; ++i) {
-      const int expert = routing.experts_by_token != nullptr
-                             ? routing.experts_by_token[rows[row].token * routing.top_k + i]
-                             : take_best(team, keys, routing.experts);
+      const int expert = routing.is_hashed() ? routing.hashed_expert(rows[row].token, i) : take_best(team, keys, routing.experts);
       total += scores[expert];
       if (i % team.size() == team.rank()) own[i].expert = expert;
     }
