@@ -113,10 +113,8 @@ void Moe::load(WeightLoader& loader, const Builder& b, const MoeConfig& c) {
   if (!names.expert_scales.empty())
     expert_scales_ = loader.vector(b.name(names.expert_scales), routing_.experts);
   if (!names.hash_table.empty())
-    routing_.experts_by_token =
-        loader
-            .upload(loader.tensors().indices(b.name(names.hash_table), {c.vocabulary, routing_.top_k},
-                                             routing_.experts));
+    routing_.experts_by_token = loader.upload(
+        loader.tensors().indices(b.name(names.hash_table), {c.vocabulary, routing_.top_k}, routing_.experts));
   auto [gate_up, down] = read_routed(loader, b, c);
   if (may_group_shared(b.options(), c)) {
     const std::string prefix = (b / names.shared).name("");

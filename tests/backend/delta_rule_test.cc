@@ -6,11 +6,11 @@ namespace forerun {
 namespace {
 
 constexpr DeltaShape kAwkward{1, 2, 10, 35, 4};
-constexpr DeltaShape kDeltaShapes[] = {{1, 2, 128, 128, 4}, {2, 2, 6, 41, 2}, {1, 1, 24, 200, kMaxTaps},
-    {1, 2, 128, 64, 4, /*is_mamba=*/true}};
+constexpr DeltaShape kDeltaShapes[] = {
+    {1, 2, 128, 128, 4}, {2, 2, 6, 41, 2}, {1, 1, 24, 200, kMaxTaps}, {1, 2, 128, 64, 4, /*is_mamba=*/true}};
 
-// One Gated DeltaNet or Mamba-2 layer between its matmuls, with two slots and a snapshot. A row's inputs are random
-// numbers seeded by its token. The first head decays slowly, and the others quickly.
+// One Gated DeltaNet or Mamba-2 layer between its matmuls, with two slots and a snapshot. A row's inputs are
+// random numbers seeded by its token. The first head decays slowly, and the others quickly.
 class DeltaLayer {
  public:
   DeltaLayer(Backend& backend, DeltaShape shape)

@@ -32,13 +32,16 @@ class MlaScene {
 
   DeviceTable<int> select() {
     const int rows = batch.rows.size;
-    const IndexerTopKOp op{shape_,
-                           batch,
-                           random_matrix(3, rows, shape_.index_heads * shape_.index_head_dim),
-                           random_matrix(4, rows, shape_.index_heads),
-                           cells,
-                           stage.arena.table<float>(rows, round_up(1100, kStrideUnit)),
-                           stage.arena.table<int>(rows, shape_.index_top_k << (entries_.are_compressed() ? 0 : entries_.log_ratio)), entries_};
+    const IndexerTopKOp op{
+        shape_,
+        batch,
+        random_matrix(3, rows, shape_.index_heads * shape_.index_head_dim),
+        random_matrix(4, rows, shape_.index_heads),
+        cells,
+        stage.arena.table<float>(rows, round_up(1100, kStrideUnit)),
+        stage.arena.table<int>(rows,
+                               shape_.index_top_k << (entries_.are_compressed() ? 0 : entries_.log_ratio)),
+        entries_};
     stage.backend.enqueue(op);
     return op.selected;
   }
@@ -114,13 +117,16 @@ FORERUN_CONFORMANCE_TEST(MlaAttentionOp, MatchesThePlainFormula) {
 
 TEST_P(MlaAttentionOpTest, MatchesThePlainFormulaWithEntries) {
   constexpr MlaShape kDense{.heads = 70, .kv_lora_rank = 448, .rope_dim = 64};
-  for (const auto& [shape, log_ratio, are_compressed] : {std::tuple{kSparse, 2, true}, {kSparse, 2, false}, {kDense, 5, true}}) {
+  for (const auto& [shape, log_ratio, are_compressed] :
+       {std::tuple{kSparse, 2, true}, {kSparse, 2, false}, {kDense, 5, true}}) {
     const auto attend = [&](Backend& on) {
       MlaScene scene(on, shape);
       scene.group(log_ratio, are_compressed);
       return scene.attend(are_compressed ? 19 : 0, are_compressed);
     };
-    EXPECT_LE(relative_error(attend(backend()), attend(*reference_)), 2 * tolerance_of(backend().traits().activations)) << log_ratio;
+    EXPECT_LE(relative_error(attend(backend()), attend(*reference_)),
+              2 * tolerance_of(backend().traits().activations))
+        << log_ratio;
   }
 }
 
@@ -148,7 +154,9 @@ FORERUN_CONFORMANCE_TEST(IndexerTopKOp, EachRowOfATreeSelectsItsOwnBestKeys) {
   expect_the_keys_that_sorting_selects(
       backend(), *reference_,
       {.kv_lora_rank = 8, .rope_dim = 8, .index_heads = 64, .index_head_dim = 128, .index_top_k = 17});
-  expect_the_keys_that_sorting_selects(backend(), *reference_, {.kv_lora_rank = 256, .index_heads = 4, .index_head_dim = 256, .index_top_k = 17});
+  expect_the_keys_that_sorting_selects(
+      backend(), *reference_,
+      {.kv_lora_rank = 256, .index_heads = 4, .index_head_dim = 256, .index_top_k = 17});
 }
 
 }  // namespace forerun

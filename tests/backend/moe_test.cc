@@ -48,7 +48,10 @@ TEST_P(Router, ASharedExpertComesLastAndIsNotNormalised) {
 
 TEST_P(Router, AHashTableChoosesAndTheScoresOnlyWeigh) {
   Arena arena(backend());
-  const Routing routing{.experts = 3, .top_k = 2, .scoring = Scoring::kSqrtSoftplus, .normalizes = true,
+  const Routing routing{.experts = 3,
+                        .top_k = 2,
+                        .scoring = Scoring::kSqrtSoftplus,
+                        .normalizes = true,
                         .experts_by_token = arena.copy_of(std::vector{2, 0, 1, 1})};
   const std::vector<ExpertChoice> choices = choose(backend(), routing, {{81, 400, 36}});  // for token 0
   EXPECT_EQ(std::pair(choices[0].expert, choices[1].expert), std::pair(2, 0));

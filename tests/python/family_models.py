@@ -1,5 +1,7 @@
 """Small random models of the families that tiny_models and expert_models do not cover."""
 
+import re
+
 import torch
 from expert_models import EXPERTS, LATENT, SPARSE, YARN, draw, edit_tensors
 from tiny_models import VOCABULARY, edit_json, make_model
@@ -196,7 +198,8 @@ FAMILIES = {
 def temper(model):
     """Rescales random weights to exercise each family.
 
-    Recurrent state decays slowly, Gemma's attention scores stay moderate, and gpt-oss's gates get clamped.
+    Recurrent state decays slowly, the attention scores of Gemma and GLM stay moderate, and gpt-oss's gates get
+    clamped.
     """
     for name, values in model.state_dict().items():
         kind = model.config.model_type
@@ -206,6 +209,8 @@ def temper(model):
             values.uniform_(0.7, 1.3)
         elif name.endswith("q_norm.weight") and "gemma4" in kind:
             values *= 0.25
+        elif re.search(r"q_norm|q_b_proj", name) and "glm" in kind and "indexer" not in name:
+            values *= 0.5
         elif "norm" in name and "linear_attn" not in name and ("qwen" in kind or "gemma3" in kind):
             values -= 1
         elif name.endswith("tid2eid"):

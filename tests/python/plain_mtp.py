@@ -14,7 +14,11 @@ def run_layers(body, tokens, first_input=None):
     """Returns the residual after each layer, and the model's normed output."""
 
     def replace(_, arguments, options):
-        return ((first_input, *arguments[1:]), options) if arguments else ((), options | {"hidden_states": first_input})
+        return (
+            ((first_input, *arguments[1:]), options)
+            if arguments
+            else ((), options | {"hidden_states": first_input})
+        )
 
     residuals = []
     hooks = [layer.register_forward_hook(lambda _, __, out: residuals.append(out)) for layer in body.layers]
@@ -70,7 +74,10 @@ class PlainMtp(torch.nn.Module):
         joined = self.join(self.target.get_input_embeddings()(text[:, 1:]), states)
         residuals, output = run_layers(self.own.model, text[:, 1:], joined)
         last = self.state_of(residuals, output)[:, -1:]
-        return self.target.lm_head(output[0, -1]), lambda token: (torch.cat([text, token], 1), torch.cat([states, last], 1))
+        return self.target.lm_head(output[0, -1]), lambda token: (
+            torch.cat([text, token], 1),
+            torch.cat([states, last], 1),
+        )
 
     def save(self, folder):
         tensors = stored_tensors(self.own, folder / "own")
@@ -91,7 +98,9 @@ class GlmMtp(PlainMtp):
         return {"enorm": (d,), "hnorm": (d,), "eh_proj": (d, 2 * d)}
 
     def join(self, embedded, states):
-        return self.linear(torch.cat([self.norm(embedded, "enorm"), self.norm(states, "hnorm")], -1), "eh_proj")
+        return self.linear(
+            torch.cat([self.norm(embedded, "enorm"), self.norm(states, "hnorm")], -1), "eh_proj"
+        )
 
     def stored_name(self, name):
         name = re.sub(r"^norm\.", "shared_head.norm.", name).removeprefix("layers.0.")

@@ -42,7 +42,9 @@ def attend(module, context, hidden_states, **_):
     queries = rotate(module.q_b_norm(queries).transpose(0, 1), positions[anchor:])
     sinks = module.sinks[:, None, None].expand(-1, len(block), 1)
     weights = torch.cat([queries @ cells.T / math.sqrt(config.head_dim), sinks], -1).softmax(-1)[..., :-1]
-    mixed = rotate(weights @ cells, -positions[anchor:]).transpose(0, 1).reshape(len(block), config.o_groups, -1)
+    mixed = (
+        rotate(weights @ cells, -positions[anchor:]).transpose(0, 1).reshape(len(block), config.o_groups, -1)
+    )
     return module.o_b_proj(module.o_a_proj(mixed).flatten(1))[None], None
 
 
@@ -57,7 +59,9 @@ class V4Dspark(Block):
     def draw(self):
         everything = {"num_experts_per_tok": 8, "index_topk": 64}
         own = {"num_hidden_layers": self.layers, "layer_types": ["sliding_attention"] * self.layers}
-        self.own = make_recent("deepseek-v4", **everything | own, mlp_layer_types=["moe"] * self.layers).requires_grad_(False)
+        self.own = make_recent(
+            "deepseek-v4", **everything | own, mlp_layer_types=["moe"] * self.layers
+        ).requires_grad_(False)
         self.target = make_recent("deepseek-v4", **everything).requires_grad_(False)
         self.target.lm_head.weight[12:] *= 0.125  # so that random drafts are often right
         d, vocabulary = self.target.config.hidden_size, self.target.config.vocab_size
@@ -74,14 +78,21 @@ class V4Dspark(Block):
 
     def save(self, folder):
         """Puts the drafter into the target's files."""
-        tensors = {published_v4_name(name): values for name, values in stored_tensors(self.own, folder / "own").items()}
+        tensors = {
+            published_v4_name(name): values
+            for name, values in stored_tensors(self.own, folder / "own").items()
+        }
 
         def stored_name(name):
             if name.startswith("layers."):
                 return name.replace("layers.", "mtp.", 1)
             return f"mtp.{0 if name.startswith('main_') else self.layers - 1}.{name}"
 
-        own = {stored_name(name): values for name, values in (tensors | self.w).items() if not re.match("embed|head", name)}
+        own = {
+            stored_name(name): values
+            for name, values in (tensors | self.w).items()
+            if not re.match("embed|head", name)
+        }
         edit_tensors(save(self.target, folder), lambda target: target | own)
         edit_json(
             folder / "config.json",
@@ -98,7 +109,9 @@ class V4Dspark(Block):
         residuals, _ = run_layers(self.target.model, torch.tensor([text[:-1]]))
         taps = torch.cat([residuals[k - 1][0].mean(-2) for k in self.aux_layers], -1)
         context = self.linear(taps, "main_proj")
-        context = torch.rms_norm(context, context.shape[-1:], self.w["main_norm.weight"], self.target.config.rms_norm_eps)
+        context = torch.rms_norm(
+            context, context.shape[-1:], self.w["main_norm.weight"], self.target.config.rms_norm_eps
+        )
         streams = self.target.model.embed_tokens(torch.tensor([[text[-1]] + [MASK] * (self.size - 1)]))
         streams = streams[:, :, None].repeat(1, 1, self.target.config.hc_mult, 1)
         for layer in self.own.model.layers:

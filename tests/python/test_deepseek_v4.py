@@ -10,7 +10,7 @@ from family_models import YARN, make_recent
 from oracle import LogitsOracle
 from plain_mtp import published_v4_name
 from plain_v4_dspark import V4Dspark
-from test_block import score_errors, two_chains
+from test_block import assert_scores, two_chains
 from test_eagle import MIXED_REQUESTS, REQUESTS, grown_trees
 from test_experts import PROMPTS
 from test_models import our_logits
@@ -23,7 +23,12 @@ FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -
 
 def publish(folder):
     """Rewrites what `transformers` has saved in the names and keys of DeepSeek's own files."""
-    edit_tensors(folder, lambda own: {published_v4_name(name): each.int() if "tid2eid" in name else each for name, each in own.items()})
+    edit_tensors(
+        folder,
+        lambda own: {
+            published_v4_name(name): each.int() if "tid2eid" in name else each for name, each in own.items()
+        },
+    )
     edit_json(
         folder / "config.json",
         *["layer_types", "compress_rates", "mlp_layer_types", "rope_parameters", "partial_rotary_factor"],
@@ -59,12 +64,20 @@ def quantise_like_deepseek(folder, expert_dtype):
         stored = dict(tensors)
         plain.update(tensors)
         for name, values in tensors.items():
-            if not name.endswith(tuple(f"{end}.weight" for end in ["w1", "w2", "w3", "_a", "_b", "attn.wkv"])):
+            if not name.endswith(
+                tuple(f"{end}.weight" for end in ["w1", "w2", "w3", "_a", "_b", "attn.wkv"])
+            ):
                 continue
             (rows, cols), scale = values.shape, name.removesuffix("weight") + "scale"
             if ".experts." in name and expert_dtype == "fp4":
-                pairs, exponents = torch.randint(256, (rows, cols // 2)), torch.randint(121, 124, (rows, cols // 32))
-                stored[name], spread = pairs.to(torch.uint8).view(torch.int8), exponents.repeat_interleave(32, 1)
+                pairs, exponents = (
+                    torch.randint(256, (rows, cols // 2)),
+                    torch.randint(121, 124, (rows, cols // 32)),
+                )
+                stored[name], spread = (
+                    pairs.to(torch.uint8).view(torch.int8),
+                    exponents.repeat_interleave(32, 1),
+                )
                 codes = FP4[torch.stack([pairs % 16, pairs // 16], -1).flatten(1)]
             else:
                 exponents = torch.randint(119, 122, (-(-rows // 128), -(-cols // 128)))
@@ -72,7 +85,11 @@ def quantise_like_deepseek(folder, expert_dtype):
                 stored[name] = (values / (spread - 127.0).exp2()).to(torch.float8_e4m3fn)
                 codes = stored[name].float()
             plain[name] = codes * (spread - 127.0).exp2()
-            stored[scale] = exponents.to(torch.uint8).view(torch.float8_e8m0fnu) if expert_dtype == "fp4" else (exponents - 127.0).exp2()
+            stored[scale] = (
+                exponents.to(torch.uint8).view(torch.float8_e8m0fnu)
+                if expert_dtype == "fp4"
+                else (exponents - 127.0).exp2()
+            )
         return stored
 
     edit_tensors(folder, change)
@@ -97,7 +114,13 @@ def test_trees_and_prefix_hits_across_groups_change_no_bit(forerun, tmp_path, de
     """The roots fall on every position of a group of 4, and trees reach across a multiple of 128."""
     folder = save(make_recent("deepseek-v4", **PUBLISHED), tmp_path)
     history = random.Random(0).choices(range(256), k=270)
-    settings = {"max_tokens": 40, "ignore_eos": True, "seed": 1, "top_logprobs": 2, "logit_bias": {"0": 9, "1": 9}}
+    settings = {
+        "max_tokens": 40,
+        "ignore_eos": True,
+        "seed": 1,
+        "top_logprobs": 2,
+        "logit_bias": {"0": 9, "1": 9},
+    }
     requests = [settings | {"prompt": history[:length]} for length in (270, 241, 242, 243, 244, 120, 101)]
     plain = forerun.answers(folder, requests, "--device", device, "--draft", "none", "--no-prefix-cache")
     for flags in (["lookup", "--draft-tokens", 63], ["self", "--draft-tokens", 30, "--prefill-chunk", 37]):
@@ -107,14 +130,27 @@ def test_trees_and_prefix_hits_across_groups_change_no_bit(forerun, tmp_path, de
 
 
 def test_only_the_entries_take_memory_for_a_long_context(forerun, tmp_path):
-    """Each sparse layer keeps a cell of 128 values for 4 tokens, and the heavy one a cell for each block of 16."""
+    """Each sparse layer keeps a cell of 192 values for 4 tokens, and the heavy one a cell for each block of 16."""
 
     def megabytes(tokens):
-        report = forerun("inspect", folder, "--draft", "none", "--max-batch", 1, "--device", "cpu", "--max-model-len", tokens)
+        report = forerun(
+            "inspect",
+            folder,
+            "--draft",
+            "none",
+            "--max-batch",
+            1,
+            "--device",
+            "cpu",
+            "--max-model-len",
+            tokens,
+        )
         return float(report.stdout.split(", KV ")[1].split(" MB")[0])
 
     folder = save(make_recent("deepseek-v4", **PUBLISHED | {"max_position_embeddings": 400_000}), tmp_path)
-    assert megabytes(400_000) - megabytes(200_000) == pytest.approx(0.2 * 2 * (2 * 192 / 4 + 128 / 16), rel=0.05)
+    assert megabytes(400_000) - megabytes(200_000) == pytest.approx(
+        0.2 * 2 * (2 * 192 / 4 + 192 / 16), rel=0.05
+    )
 
 
 def test_a_table_that_names_no_expert_is_refused(forerun, tmp_path):
@@ -136,10 +172,7 @@ def test_dsparks_probabilities_with_partial_acceptance(build, dspark, device):
         trees = grown_trees(build, folder, "auto", backend, two_chains(block.size), "bf16")
         assert len(trees) < 23 * len(REQUESTS)  # so drafts were accepted
         trees = [tree for tree in trees if len(tree["text"]) > 1][::2]
-        depths, errors = zip(*(each for tree in trees for each in score_errors(block, tree, 0.3)), strict=True)
-        # Some cached values round to another FP8 code, which is a large step.
-        mean, largest = (0.02, 0.2) if backend == "reference" else (0.1, 1)
-        assert max(depths) == block.size and sum(errors) / len(errors) < mean and max(errors) < largest
+        assert max(assert_scores(block, trees, backend)) == block.size
 
 
 def test_a_long_chunk_and_a_prefix_hit_leave_dsparks_ring_as_short_chunks_do(forerun, dspark, device):

@@ -56,12 +56,27 @@ def test_the_text_part_of_a_multimodal_model(build, tmp_path, name, architecture
     ("name", "dropped", "published"),
     few_sanitized(
         [
-            ("gemma3", ["rope_parameters", "layer_types"],
-             {"rope_scaling": {"rope_type": "linear", "factor": 8}, "rope_local_base_freq": 100, "sliding_window_pattern": 2}),
-            ("nemotron-h", ["layers_block_type"], {"hybrid_override_pattern": "M-*EM", "time_step_limit": [0, math.inf]}),
+            (
+                "gemma3",
+                ["rope_parameters", "layer_types"],
+                {
+                    "rope_scaling": {"rope_type": "linear", "factor": 8},
+                    "rope_local_base_freq": 100,
+                    "sliding_window_pattern": 2,
+                },
+            ),
+            (
+                "nemotron-h",
+                ["layers_block_type"],
+                {"hybrid_override_pattern": "M-*EM", "time_step_limit": [0, math.inf]},
+            ),
             ("granite4", [], {"layer_types": ["mamba", "attention", "mamba"]}),
             ("lfm2", ["layer_types", "intermediate_size"], {"full_attn_idxs": [1], "block_ff_dim": 70}),
-            ("glm-moe-dsa", ["indexer_types", "index_topk_pattern"], {"index_topk_freq": 2, "index_skip_topk_offset": 1}),
+            (
+                "glm-moe-dsa",
+                ["indexer_types", "index_topk_pattern"],
+                {"index_topk_freq": 2, "index_skip_topk_offset": 1},
+            ),
             ("minimax-m2", ["rope_parameters", "partial_rotary_factor"], {"rotary_dim": 6}),
             ("smollm3", ["no_rope_layers", "layer_types"], {}),
         ]

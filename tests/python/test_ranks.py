@@ -152,7 +152,16 @@ def models(tmp_path_factory):
     WithMtp("v3.2", index_topk=40).save(folder / "deepseek")
     # With the default epsilon, normalising a first token's tiny output amplifies rounding.
     save(make_recent("qwen3.5-experts", rms_norm_eps=1e-3), folder / "qwen3.5-experts")
-    for name in ("gemma-experts", "gemma-shared", "minimax-m2", "nemotron-latent", "granite4", "lfm2-experts", "phi3", "qwen3-next"):
+    for name in (
+        "gemma-experts",
+        "gemma-shared",
+        "minimax-m2",
+        "nemotron-latent",
+        "granite4",
+        "lfm2-experts",
+        "phi3",
+        "qwen3-next",
+    ):
         save(make_recent(name), folder / name)
     Qwen4Mtp("qwen4-experts", indexer_budget=200).save(folder / "qwen4")
     V4Dspark().draw().save(folder / "v4")

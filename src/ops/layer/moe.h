@@ -97,7 +97,8 @@ struct RouterTopKOp {
     }
     float total = 0;
     for (int i = 0; i < routing.top_k; ++i) {
-      const int expert = routing.is_hashed() ? routing.hashed_expert(rows[row].token, i) : take_best(team, keys, routing.experts);
+      const int expert = routing.is_hashed() ? routing.hashed_expert(rows[row].token, i)
+                                             : take_best(team, keys, routing.experts);
       total += scores[expert];
       if (i % team.size() == team.rank()) own[i].expert = expert;
     }
