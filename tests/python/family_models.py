@@ -198,8 +198,8 @@ FAMILIES = {
 def temper(model):
     """Rescales random weights to exercise each family.
 
-    Recurrent state decays slowly, the attention scores of Gemma and GLM stay moderate, and gpt-oss's gates get
-    clamped.
+    Recurrent state decays slowly, the attention scores of Gemma and GLM stay moderate, and gpt-oss's gates
+    get clamped.
     """
     for name, values in model.state_dict().items():
         kind = model.config.model_type

@@ -1,4 +1,4 @@
-"""MTP layers for which `transformers` has no class. Each is a short model of its family, fed at its first layer."""
+"""MTP layers that `transformers` lacks. Each is a short model of its family, fed at its first layer."""
 
 import re
 
@@ -37,7 +37,7 @@ def stored_tensors(model, folder):
 
 
 class PlainMtp(torch.nn.Module):
-    """A subclass gives the changes to the family's config, the extra weights, and how both are used and named."""
+    """A subclass gives the changes to the family's config, and the extra weights with their use and names."""
 
     has_streams = False
     norm_offset = 0

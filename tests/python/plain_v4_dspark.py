@@ -1,4 +1,4 @@
-"""DeepSeek-V4's DSpark without a cache: layers of `transformers`, whose attention also sees the target's states."""
+"""DeepSeek-V4's DSpark without a cache: `transformers` layers that also attend to the target's states."""
 
 import math
 import re

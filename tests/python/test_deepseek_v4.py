@@ -130,7 +130,7 @@ def test_trees_and_prefix_hits_across_groups_change_no_bit(forerun, tmp_path, de
 
 
 def test_only_the_entries_take_memory_for_a_long_context(forerun, tmp_path):
-    """Each sparse layer keeps a cell of 192 values for 4 tokens, and the heavy one a cell for each block of 16."""
+    """A cell has 192 values. Each sparse layer keeps one for 4 tokens, and the heavy layer one for 16."""
 
     def megabytes(tokens):
         report = forerun(

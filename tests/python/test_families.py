@@ -98,7 +98,7 @@ def test_kimi_is_deepseek_v3(build, tmp_path):
 
 
 def test_longrope_takes_its_factors_from_the_served_context(forerun, build, tmp_path, device):
-    """`transformers` takes them from each sequence's length, so it agrees on the lengths on that side of 64."""
+    """`transformers` chooses by each sequence's length, so only lengths on the same side of 64 compare."""
     settings = {"head_dim": 16, "hidden_size": 64, "original_max_position_embeddings": 64}
     model = load(save(make_recent("phi3", rope_parameters=LONGROPE, **settings), tmp_path))
     LogitsOracle(model, PROMPTS[7:]).check(our_logits(build, tmp_path, device, PROMPTS[7:]))

@@ -1,4 +1,4 @@
-"""The families' MTP layers and Gemma 4's assistants. The verifier hides their bugs, so these tests check drafts."""
+"""MTP layers and Gemma 4's assistants. The verifier hides their bugs, so these tests check drafts."""
 
 import copy
 import math
