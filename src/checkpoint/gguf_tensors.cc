@@ -10,41 +10,21 @@
 #include "base/fail.h"
 #include "checkpoint/gguf_blocks.h"
 #include "checkpoint/tensors.h"
-#include "io/gguf/architectures.h"
+#include "io/gguf/tensor_map.h"
 
 namespace forerun {
 namespace {
-
-const gguf::Modules kGgufModules{{"model.embed_tokens", "token_embd"},
-                                 {"model.norm", "output_norm"},
-                                 {"lm_head", "output"},
-                                 {"input_layernorm", "attn_norm"},
-                                 {"self_attn.q_proj", "attn_q"},
-                                 {"self_attn.k_proj", "attn_k"},
-                                 {"self_attn.v_proj", "attn_v"},
-                                 {"self_attn.o_proj", "attn_output"},
-                                 {"self_attn.q_norm", "attn_q_norm"},
-                                 {"self_attn.k_norm", "attn_k_norm"},
-                                 {"post_attention_layernorm", "ffn_norm"},
-                                 {"mlp.gate_proj", "ffn_gate"},
-                                 {"mlp.up_proj", "ffn_up"},
-                                 {"mlp.down_proj", "ffn_down"},
-                                 {"mlp.gate", "ffn_gate_inp"},
-                                 {"mlp.experts.gate_up_proj", "ffn_gate_up_exps.weight"},
-                                 {"mlp.experts.down_proj", "ffn_down_exps.weight"}};
-
-// Splits "model.layers.3.mlp" into "blk.3." and "mlp". The first is empty for a name outside the layers.
-std::pair<std::string, std::string> block_and_rest(const std::string& name) {
-  constexpr std::string_view kLayers = "model.layers.";
-  if (!name.starts_with(kLayers)) return {"", name};
-  const std::size_t end = name.find('.', kLayers.size()) + 1;
-  return {"blk." + name.substr(kLayers.size(), end - kLayers.size()), name.substr(end)};
-}
 
 // Drops the outer dimensions of size 1, which GGUF files may leave out.
 std::vector<std::int64_t> squeezed(std::vector<std::int64_t> shape) {
   shape.erase(std::remove(shape.begin(), shape.end() - 1, 1), shape.end() - 1);
   return shape;
+}
+
+// A vector may be stored in any shape, as Mamba's are in a column or in a row for each group.
+bool has_shape(const gguf::Tensor& tensor, const std::vector<std::int64_t>& shape) {
+  return shape.size() == 1 ? elements_in(tensor.shape) == shape[0]
+                           : squeezed(tensor.shape) == squeezed(shape);
 }
 
 constexpr std::array<std::string_view, 3> kGgufFloats{"F32", "F16", "BF16"};
@@ -80,6 +60,15 @@ MatrixSource reorder_cols(MatrixSource source, const std::vector<int>& order) {
   return source;
 }
 
+// For a tensor with a gate's rows and then an up projection's, or with those of each expert in turn.
+gguf::Layout gate_and_up_layout(std::vector<std::int64_t> shape, bool is_stack) {
+  const auto experts = static_cast<int>(is_stack ? shape[0] : 1);
+  const auto rows = static_cast<int>(shape[is_stack ? 1 : 0] /= 2);
+  return {
+      .stored_row = [=](int row) { return (row / rows % 2 * experts + row / rows / 2) * rows + row % rows; },
+      .part_shapes = {shape, shape}};
+}
+
 // The GGUF tensors behind one Hugging Face tensor. `layout` refers to the concatenation of their rows.
 struct GgufParts {
   std::vector<const gguf::Tensor*> tensors;
@@ -92,25 +81,17 @@ class GgufTensors final : public Tensors {
       : file_(path),
         prefix_(std::move(prefix)),
         architecture_(gguf::architecture_of(file_)),
-        modules_(architecture_.modules),
+        map_(file_),
         config_(architecture_.layout_of != nullptr ? gguf::config_of(file_) : Json()),
         notify_(notify ? each_once(notify) : [](const std::string&) {}) {
-    modules_.insert(kGgufModules.begin(), kGgufModules.end());
-    std::vector<std::string_view> supported(kGgufFloats.begin(), kGgufFloats.end());
-    for (const BlockCoding& coding : block_codings()) supported.push_back(coding.type);
     for (const auto& [name, tensor] : file_.tensors()) {
-      if (!architecture_.unread.empty() && name.starts_with(architecture_.unread)) {
-        ignored_.push_back(name);
-      } else if (std::ranges::count(supported, tensor.type.name) == 0) {
-        fail("{}: {} is stored as {}, which is not supported; use a file with only these types: {}",
-             file_.name(), name, tensor.type.name, fmt::join(supported, ", "));
-      }
+      if (!may_stay_unused(name) && tensor.type.name != "I32") require_weights(name, tensor);
     }
   }
 
   bool has(const std::string& name) const override { return file_.find(stored_names(name)[0]) != nullptr; }
   bool has_any(const std::string& prefix) const override {
-    const auto [block, rest] = block_and_rest(prefix_ + prefix);
+    const auto [block, rest] = gguf::block_and_rest(prefix_ + prefix);
     const auto next = file_.tensors().lower_bound(block + rest);
     return next != file_.tensors().end() && next->first.starts_with(block + rest);
   }
@@ -123,10 +104,11 @@ class GgufTensors final : public Tensors {
   MatrixSource matrix(const std::string& name, MatrixShape shape) override {
     const auto [tensors, layout] = take(name, shape.dims());
     std::vector<MatrixSource> parts;
-    parts.reserve(tensors.size());
-    for (const gguf::Tensor* tensor : tensors)
-      parts.push_back(
-          as_stored(*tensor, shape.all_rows() / static_cast<int>(tensors.size()), shape.cols, name));
+    for (const gguf::Tensor* tensor : tensors) {
+      MatrixSource part = as_stored(*tensor, name);
+      if (parts.empty() && layout.transposes_first) part = transpose_each(std::move(part), shape.cols);
+      parts.push_back(std::move(part));
+    }
     MatrixSource source = concat_rows(std::move(parts));
     if (layout.stored_row) source = select_rows(std::move(source), shape.all_rows(), layout.stored_row);
     if (!layout.stored_inputs.empty()) source = reorder_cols(std::move(source), layout.stored_inputs);
@@ -149,7 +131,7 @@ class GgufTensors final : public Tensors {
       value = layout.original(value);
       if (std::isnan(value))
         fail("{}: {} has a value out of its range; download or convert it again", file_.name(),
-             gguf_name(name));
+             stored_names(name)[0]);
     }
     return values;
   }
@@ -161,20 +143,15 @@ class GgufTensors final : public Tensors {
   }
 
   void ignore(const std::string& prefix) override {
-    const auto [block, rest] = block_and_rest(prefix_ + prefix);
-    if (block.empty()) return;
-    if (rest.empty()) return ignored_.push_back(block);
-    for (const auto& [module, stored] : modules_) {
-      if (module.starts_with(rest)) ignored_.push_back(block + std::string(stored));
-    }
+    std::ranges::move(map_.stored_prefixes(prefix_ + prefix), std::back_inserter(ignored_));
   }
 
   void check_unused() const override {
     for (const auto& entry : file_.tensors()) {
       const std::string& name = entry.first;
       const auto covers = [&](const std::string& prefix) { return name.starts_with(prefix); };
-      if (!covers(block_and_rest(prefix_).first)) continue;
-      if (!taken_.contains(name) && name != gguf::kRopeDivisors && std::ranges::none_of(ignored_, covers))
+      if (!covers(gguf::block_and_rest(prefix_).first)) continue;
+      if (!taken_.contains(name) && !may_stay_unused(name) && std::ranges::none_of(ignored_, covers))
         fail("{} has the tensor {}, for which its metadata has no place; use the model's safetensors",
              file_.name(), name);
     }
@@ -192,46 +169,50 @@ class GgufTensors final : public Tensors {
          name);
   }
 
-  // Translates a Hugging Face name. One without a GGUF counterpart is returned unchanged.
-  std::string gguf_name(const std::string& name) const {
-    const auto [block, rest] = block_and_rest(prefix_ + name);
-    const std::size_t end =
-        rest.ends_with(".weight") || rest.ends_with(".bias") ? rest.rfind('.') : rest.size();
-    const auto module = modules_.find(std::string_view(rest).substr(0, end));
-    return module == modules_.end() ? prefix_ + name
-                                    : fmt::format("{}{}{}", block, module->second, rest.substr(end));
-  }
-
-  // Most files store the experts' fused gate_up_proj as two tensors.
   std::vector<std::string> stored_names(const std::string& name) const {
-    const std::string stored = gguf_name(name);
-    const std::size_t fused = stored.find("gate_up_exps");
-    if (fused == std::string::npos || file_.find(stored) != nullptr) return {stored};
-    const std::string ending = stored.substr(stored.rfind('_'));
-    return {stored.substr(0, fused) + "gate" + ending, stored.substr(0, fused) + "up" + ending};
+    return map_.stored_names(prefix_ + name);
   }
 
-  GgufParts take(const std::string& name, std::vector<std::int64_t> shape) {
+  bool may_stay_unused(const std::string& stored) const {
+    const std::string_view unread = architecture_.unread;
+    return stored == gguf::kRopeDivisors || (!unread.empty() && stored.find(unread) != std::string::npos);
+  }
+
+  void require_weights(const std::string& stored, const gguf::Tensor& tensor) const {
+    if (coding_of(tensor) != nullptr || std::ranges::count(kGgufFloats, tensor.type.name) > 0) return;
+    std::vector<std::string_view> supported(kGgufFloats.begin(), kGgufFloats.end());
+    for (const BlockCoding& coding : block_codings()) supported.push_back(coding.type);
+    fail("{}: {} is stored as {}, which is not supported; use a file with only these types: {}", file_.name(),
+         stored, tensor.type.name, fmt::join(supported, ", "));
+  }
+
+  const gguf::Tensor& take_stored(const std::string& stored, const std::vector<std::int64_t>& shape) {
+    const gguf::Tensor* tensor = file_.find(stored);
+    if (tensor == nullptr) refuse_missing(stored);
+    if (!has_shape(*tensor, shape))
+      fail("{}: {} has the shape [{}], but the metadata implies [{}]; download or convert it again",
+           file_.name(), stored, fmt::join(tensor->shape, ", "), fmt::join(shape, ", "));
+    taken_.insert(stored);
+    return *tensor;
+  }
+
+  GgufParts take(const std::string& name, const std::vector<std::int64_t>& shape) {
     const std::vector<std::string> names = stored_names(name);
     GgufParts parts;
-    if (names.size() > 1) {  // each expert's gate rows, then its up rows
-      shape[1] /= 2;
-      parts.layout.stored_row = [experts = static_cast<int>(shape[0]),
-                                 rows = static_cast<int>(shape[1])](int row) {
-        return (row / rows % 2 * experts + row / rows / 2) * rows + row % rows;
-      };
-    } else if (architecture_.layout_of != nullptr) {
-      parts.layout = architecture_.layout_of(config_, names[0]);
+    if (architecture_.layout_of != nullptr) parts.layout = architecture_.layout_of(config_, names[0]);
+    const bool is_halves = names.size() > 1 && parts.layout.part_shapes.empty();
+    if (is_halves) parts.layout = gate_and_up_layout(shape, names[0].find("_exps.") != std::string::npos);
+    const auto shapes = names.size() > 1 ? parts.layout.part_shapes : std::vector(1, shape);
+    std::int64_t elements = 0;
+    for (std::size_t i = 0; i < names.size(); ++i) {
+      parts.tensors.push_back(&take_stored(names[i], shapes[i]));
+      require_weights(names[i], *parts.tensors[i]);
+      elements += elements_in(shapes[i]);
     }
-    for (const std::string& stored : names) {
-      const gguf::Tensor* tensor = file_.find(stored);
-      if (tensor == nullptr) refuse_missing(stored);
-      if (squeezed(tensor->shape) != squeezed(shape))
-        fail("{}: {} has the shape [{}], but the metadata implies [{}]; download or convert it again",
-             file_.name(), stored, fmt::join(tensor->shape, ", "), fmt::join(shape, ", "));
-      parts.tensors.push_back(tensor);
-      taken_.insert(stored);
-    }
+    // The parts' shapes come from this file's metadata, which in a drafter's file may not be the model's.
+    if (elements != elements_in(shape) || (!is_halves && shapes.back().back() != shape.back()))
+      fail("{}: {} do not make up a tensor of the shape [{}]; use a file that was made for this model",
+           file_.name(), fmt::join(names, " and "), fmt::join(shape, ", "));
     return parts;
   }
 
@@ -264,7 +245,9 @@ class GgufTensors final : public Tensors {
     return values;
   }
 
-  MatrixSource as_stored(const gguf::Tensor& tensor, int rows, int cols, const std::string& name) const {
+  MatrixSource as_stored(const gguf::Tensor& tensor, const std::string& name) const {
+    const auto cols = static_cast<int>(tensor.shape.back());
+    const auto rows = static_cast<int>(elements_in(tensor.shape) / cols);
     const std::size_t width = cols;
     if (const BlockCoding* coding = coding_of(tensor)) {
       const CodeReader read = [=, this, &tensor](int first, int count, CodeRows out) {
@@ -273,7 +256,7 @@ class GgufTensors final : public Tensors {
       return {.rows = rows, .cols = cols, .values = widened(read, cols), .codes = {{coding->format, read}}};
     }
     // MoE routers are in F32 in every file, so they get no notice.
-    if (tensor.type.name != "BF16" && gguf_name(name).find("ffn_gate_inp") == std::string::npos)
+    if (tensor.type.name != "BF16" && stored_names(name)[0].find("ffn_gate_inp") == std::string::npos)
       notify_(fmt::format("weights that are stored as {} are rounded to bf16", tensor.type.name));
     return {rows, cols, [=, this, &tensor](int first, int count, Bf16* out) {
               const std::span target(out, count * width);
@@ -286,7 +269,7 @@ class GgufTensors final : public Tensors {
   gguf::File file_;
   std::string prefix_;
   const gguf::Architecture& architecture_;
-  gguf::Modules modules_;
+  gguf::TensorMap map_;
   Json config_;
   Notify notify_;
   std::set<std::string> taken_;

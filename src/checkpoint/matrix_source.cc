@@ -163,6 +163,18 @@ MatrixSource concat_rows(std::vector<MatrixSource> parts) {
   return all;
 }
 
+MatrixSource transpose_each(MatrixSource source, int rows) {
+  const int cols = source.cols;
+  return {source.rows / rows * cols, rows,
+          [=, read = std::move(source.values)](int first, int count, Bf16* out) {
+            std::vector<Bf16> stored(std::size_t{1} * rows * cols);
+            for (int row = first; row < first + count; ++row) {
+              if (row == first || row % cols == 0) read(row / cols * rows, rows, stored.data());
+              for (int i = 0; i < rows; ++i) *out++ = stored[i * cols + row % cols];
+            }
+          }};
+}
+
 MatrixSource pad_rows(MatrixSource source, int rows) {
   source = widened(std::move(source));
   source.values = [stored = source.rows, cols = source.cols, read = source.values](int first, int count,

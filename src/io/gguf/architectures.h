@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <map>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -13,14 +14,17 @@ inline constexpr const char* kRopeDivisors = "rope_freqs.weight";
 
 // How a GGUF tensor differs from its Hugging Face counterpart. An empty member means no difference.
 struct Layout {
-  std::function<int(int)> stored_row;
+  std::function<int(int)> stored_row;  // if the tensor is stored in two parts, among the rows of both
   std::vector<int> stored_inputs;      // for each equal group of input columns, its index in the file
   float (*original)(float) = nullptr;  // maps a vector's stored value to the Hugging Face one
+  // The stored shapes of two parts, unless they are the halves of each matrix.
+  std::vector<std::vector<std::int64_t>> part_shapes;
+  bool transposes_first = false;  // the first part is a stack of transposed matrices
 };
 
 // Maps Hugging Face module names to GGUF ones, without the prefix and number of a layer. A tensor that is not
 // a module's weight or bias is listed under its whole name.
-using Modules = std::map<std::string_view, std::string_view>;
+using Modules = std::map<std::string, std::string>;
 
 // How one GGUF architecture maps to the Hugging Face format.
 struct Architecture {
@@ -28,18 +32,23 @@ struct Architecture {
   const char* model_type;  // in config.json
   // Adds the architecture's own config fields. `own` is the metadata under "<name>.", without that prefix.
   void (*add_own)(const File& file, const Fields& own, Json& config) = nullptr;
+  // For a tensor that is stored in two parts, `stored_name` is that of the first.
   Layout (*layout_of)(const Json& config, const std::string& stored_name) = nullptr;
   Modules modules;          // these override the common names
-  std::string_view unread;  // name prefix of tensors to ignore, if any
+  std::string_view unread;  // tensors with this in their names may stay unused
 };
 
-Architecture qwen35();
-Architecture qwen35_moe();
-Architecture gemma4();
-Architecture gemma4_assistant();
-Architecture gpt_oss();
+using Architectures = std::vector<Architecture>;
 
-void add_experts(const Fields& own, Json& config);  // the expert count and the experts per token
+Architectures llama_architectures();
+Architectures granite_architectures();
+Architectures qwen35_architectures();
+Architectures gemma3_architectures();
+Architectures gemma4_architectures();
+Architectures gpt_oss_architectures();
+
+// Llama's layout, which interleaves each head's Q and K rows into RoPE pairs. Hugging Face stores two halves.
+Layout paired_rows(const Json& config, const std::string& name);
 
 const Architecture& architecture_of(const File& file);
 

@@ -6,25 +6,10 @@
 
 #include "base/fail.h"
 #include "io/gguf/architectures.h"
+#include "io/gguf/metadata.h"
 
 namespace forerun::gguf {
 namespace {
-
-std::vector<double> list_of(const File& file, const std::string& key) {
-  return file.numbers(fmt::format("{}.{}", architecture_of(file).name, key));
-}
-
-// The key holds either a count for each layer or one count for all layers.
-std::vector<int> counts_by_layer(const File& file, const Fields& own, const std::string& key,
-                                 std::size_t layers) {
-  const Json* stored = own.find(key);
-  if (stored == nullptr || !stored->is_array()) return std::vector(layers, own.count(key));
-  std::vector<int> counts;
-  for (const double count : list_of(file, key)) counts.push_back(as_integer(count).value_or(0));
-  if (counts.size() != layers || std::ranges::min(counts) <= 0)
-    own.refuse(key, "a whole number above 0 for each layer");
-  return counts;
-}
 
 // Full-attention layers rotate only their first RoPE pairs. GGUF gives the other pairs huge divisors.
 Json gemma4_ropes(const File& file, const Fields& own, Json full) {
@@ -52,8 +37,8 @@ void add_gemma4_layers(const File& file, const Fields& own, Json& config) {
   for (const char* key : {"attention.value_length_swa", "rope.dimension_count_swa"}) {
     if (own.count(key, width) != width) own.refuse(key, fmt::format("{}, the width of a key", width));
   }
-  const std::vector<int> kv_heads = counts_by_layer(file, own, "attention.head_count_kv", is_sliding.size());
-  const std::vector<int> intermediate = counts_by_layer(file, own, "feed_forward_length", is_sliding.size());
+  const std::vector<int> kv_heads = counts_by_layer(file, own, "attention.head_count_kv");
+  const std::vector<int> intermediate = counts_by_layer(file, own, "feed_forward_length");
   for (std::size_t i = 0; i < is_sliding.size(); ++i) {
     config["layer_types"].push_back(is_sliding[i] != 0 ? "sliding_attention" : "full_attention");
     config["per_layer_config"][std::to_string(i)] = {{"head_dim", is_sliding[i] != 0 ? width : full_width},
@@ -88,8 +73,6 @@ void add_gemma4(const File& file, const Fields& own, Json& config) {
                  {"moe_intermediate_size", own.count("expert_feed_forward_length")}});
 }
 
-}  // namespace
-
 Architecture gemma4() {
   return {.name = "gemma4",
           .model_type = "gemma4_text",
@@ -120,5 +103,9 @@ Architecture gemma4_assistant() {
   modules.insert({{"pre_projection", "nextn.pre_projection"}, {"post_projection", "nextn.post_projection"}});
   return {"gemma4-assistant", "gemma4_text", add_gemma4_assistant, nullptr, modules, "masked_embd_"};
 }
+
+}  // namespace
+
+Architectures gemma4_architectures() { return {gemma4(), gemma4_assistant()}; }
 
 }  // namespace forerun::gguf

@@ -2,6 +2,7 @@
 #include <nlohmann/json.hpp>
 
 #include "io/gguf/architectures.h"
+#include "io/gguf/metadata.h"
 
 namespace forerun::gguf {
 namespace {
@@ -18,15 +19,15 @@ void add_gpt_oss(const File&, const Fields& own, Json& config) {
 
 }  // namespace
 
-Architecture gpt_oss() {
-  return {.name = "gpt-oss",
-          .model_type = "gpt_oss",
-          .add_own = add_gpt_oss,
-          .modules = {{"post_attention_layernorm", "post_attention_norm"},
-                      {"self_attn.sinks", "attn_sinks.weight"},
-                      {"mlp.router", "ffn_gate_inp"},
-                      {"mlp.experts.gate_up_proj_bias", "ffn_gate_up_exps.bias"},
-                      {"mlp.experts.down_proj_bias", "ffn_down_exps.bias"}}};
+Architectures gpt_oss_architectures() {
+  return {{.name = "gpt-oss",
+           .model_type = "gpt_oss",
+           .add_own = add_gpt_oss,
+           .modules = {{"post_attention_layernorm", "post_attention_norm"},
+                       {"self_attn.sinks", "attn_sinks.weight"},
+                       {"mlp.router", "ffn_gate_inp"},
+                       {"mlp.experts.gate_up_proj_bias", "ffn_gate_up_exps.bias"},
+                       {"mlp.experts.down_proj_bias", "ffn_down_exps.bias"}}}};
 }
 
 }  // namespace forerun::gguf

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "io/gguf/architectures.h"
+#include "io/gguf/metadata.h"
 
 namespace forerun::gguf {
 namespace {
@@ -15,15 +16,9 @@ void add_qwen35(const File&, const Fields& own, Json& config) {
   const int values = own.count("ssm.inner_size");
   if (values % heads != 0 || values / heads % kWidestSpan != 0)
     own.refuse("ssm.inner_size", fmt::format("a multiple of {} for each of {} heads", kWidestSpan, heads));
-  const int blocks = own.count("block_count");
-  const int mtp = own.integer("nextn_predict_layers").value_or(0);
-  if (mtp < 0 || mtp >= blocks) own.refuse("nextn_predict_layers", "from 0 to one less than block_count");
-  // The 0.5 keeps the count exact when the factor is multiplied back and truncated.
-  const double rotated = (own.count("rope.dimension_count") + 0.5) / config["head_dim"].get<int>();
-  config.update({{"num_hidden_layers", blocks - mtp},
-                 {"mtp_num_hidden_layers", mtp},
-                 {"partial_rotary_factor", rotated},
-                 {"full_attention_interval", own.count("full_attention_interval", 4)},
+  add_mtp_layers(own, config);
+  add_partial_rope(own, config);
+  config.update({{"full_attention_interval", own.count("full_attention_interval", 4)},
                  {"linear_num_key_heads", own.count("ssm.group_count")},
                  {"linear_num_value_heads", heads},
                  {"linear_key_head_dim", own.count("ssm.state_size")},
@@ -78,22 +73,14 @@ Modules qwen35_modules() {
           {"mlp.shared_expert_gate", "ffn_gate_inp_shexp"},
           {"mlp.shared_expert.gate_proj", "ffn_gate_shexp"},
           {"mlp.shared_expert.up_proj", "ffn_up_shexp"},
-          {"mlp.shared_expert.down_proj", "ffn_down_shexp"},
-          // The MTP layer follows the last one, as DeepSeek's does.
-          {"enorm", "nextn.enorm"},
-          {"hnorm", "nextn.hnorm"},
-          {"eh_proj", "nextn.eh_proj"},
-          {"embed_tokens", "nextn.embed_tokens"},
-          {"shared_head.norm", "nextn.shared_head_norm"},
-          {"shared_head.head", "nextn.shared_head_head"}};
+          {"mlp.shared_expert.down_proj", "ffn_down_shexp"}};
 }
 
 }  // namespace
 
-Architecture qwen35() { return {"qwen35", "qwen3_5_text", add_qwen35, qwen35_layout, qwen35_modules()}; }
-
-Architecture qwen35_moe() {
-  return {"qwen35moe", "qwen3_5_moe_text", add_qwen35_moe, qwen35_layout, qwen35_modules()};
+Architectures qwen35_architectures() {
+  return {{"qwen35", "qwen3_5_text", add_qwen35, qwen35_layout, qwen35_modules()},
+          {"qwen35moe", "qwen3_5_moe_text", add_qwen35_moe, qwen35_layout, qwen35_modules()}};
 }
 
 }  // namespace forerun::gguf

@@ -1,0 +1,86 @@
+#include "io/gguf/tensor_map.h"
+
+#include <array>
+
+namespace forerun::gguf {
+namespace {
+
+const Modules kCommonModules{{"model.embed_tokens", "token_embd"},
+                             {"model.norm", "output_norm"},
+                             {"lm_head", "output"},
+                             {"input_layernorm", "attn_norm"},
+                             {"self_attn.q_proj", "attn_q"},
+                             {"self_attn.k_proj", "attn_k"},
+                             {"self_attn.v_proj", "attn_v"},
+                             {"self_attn.o_proj", "attn_output"},
+                             {"self_attn.q_norm", "attn_q_norm"},
+                             {"self_attn.k_norm", "attn_k_norm"},
+                             {"post_attention_layernorm", "ffn_norm"},
+                             {"mlp.gate_proj", "ffn_gate"},
+                             {"mlp.up_proj", "ffn_up"},
+                             {"mlp.down_proj", "ffn_down"},
+                             {"mlp.gate", "ffn_gate_inp"},
+                             {"mlp.experts.gate_up_proj", "ffn_gate_up_exps.weight"},
+                             {"mlp.experts.down_proj", "ffn_down_exps.weight"},
+                             // An MTP layer follows the last one, as in DeepSeek's safetensors.
+                             {"enorm", "nextn.enorm"},
+                             {"hnorm", "nextn.hnorm"},
+                             {"eh_proj", "nextn.eh_proj"},
+                             {"embed_tokens", "nextn.embed_tokens"},
+                             {"shared_head.norm", "nextn.shared_head_norm"},
+                             {"shared_head.head", "nextn.shared_head_head"}};
+
+// A file that lacks a tensor with `whole` in its name has two in its place, with `first` and `second`.
+struct TwoParts {
+  std::string_view whole, first, second;
+};
+
+constexpr auto kTwoParts = std::to_array<TwoParts>({
+    {"ffn_gate_up", "ffn_gate", "ffn_up"},
+});
+
+}  // namespace
+
+std::pair<std::string, std::string> block_and_rest(const std::string& name) {
+  constexpr std::string_view kLayers = "model.layers.";
+  if (!name.starts_with(kLayers)) return {"", name};
+  const std::size_t end = name.find('.', kLayers.size()) + 1;
+  return {"blk." + name.substr(kLayers.size(), end - kLayers.size()), name.substr(end)};
+}
+
+TensorMap::TensorMap(const File& file) : file_(file), modules_(architecture_of(file).modules) {
+  modules_.insert(kCommonModules.begin(), kCommonModules.end());
+}
+
+std::string TensorMap::translated(const std::string& name) const {
+  const auto [block, rest] = block_and_rest(name);
+  if (const auto whole = modules_.find(rest); whole != modules_.end()) return block + whole->second;
+  if (!rest.ends_with(".weight") && !rest.ends_with(".bias")) return name;
+  const std::size_t end = rest.rfind('.');
+  const auto module = modules_.find(rest.substr(0, end));
+  return module == modules_.end() ? name : block + module->second + rest.substr(end);
+}
+
+std::vector<std::string> TensorMap::stored_names(const std::string& name) const {
+  const std::string stored = translated(name);
+  if (file_.find(stored) != nullptr) return {stored};
+  for (const auto& [whole, first, second] : kTwoParts) {
+    if (const std::size_t at = stored.find(whole); at != std::string::npos)
+      return {std::string(stored).replace(at, whole.size(), first),
+              std::string(stored).replace(at, whole.size(), second)};
+  }
+  return {stored};
+}
+
+std::vector<std::string> TensorMap::stored_prefixes(const std::string& prefix) const {
+  const auto [block, rest] = block_and_rest(prefix);
+  if (block.empty()) return {};
+  if (rest.empty()) return {block};
+  std::vector<std::string> prefixes;
+  for (const auto& [module, stored] : modules_) {
+    if (module.starts_with(rest)) prefixes.push_back(block + stored);
+  }
+  return prefixes;
+}
+
+}  // namespace forerun::gguf

@@ -1,0 +1,204 @@
+"""Converts a small checkpoint's folder to GGUF, with the keys, names and layouts of llama.cpp's files."""
+
+import json
+import math
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+import gguf
+import numpy as np
+import torch
+from expert_models import edit_tensors, save
+from gguf_files import SHAPE_KEYS, interleaved, quantise
+from safetensors.torch import load_file
+
+KEYS = SHAPE_KEYS | {
+    "vocab_size": "vocab_size",
+    "attention.value_length": "head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.sliding_window": "sliding_window",
+    "expert_count": "num_local_experts",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_group_count": "n_group",
+    "expert_group_used_count": "topk_group",
+}
+ROPE_KEYS = {
+    "rope.scaling.factor": "factor",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+}
+# The endings that llama.cpp's converter changes before it looks a name up.
+ENDINGS = {"correction_bias": "correction.bias", "dt_bias": "dt_proj.bias", "expert_bias": "expert_bias.bias"}
+ALWAYS_F32 = re.compile(r"ffn_gate_inp|conv1d|shortconv\.conv|ssm_(a|d|norm)\b|_ape|hc_\w*fn")
+
+
+class Form(NamedTuple):
+    """How one architecture is stored."""
+
+    keys: Callable  # config -> its own metadata
+    # (config, GGUF name, values) -> the stored tensors by name
+    tensors: Callable = lambda config, name, values: {name: values}
+    names: tuple = ()  # patterns and replacements, for the names that the `gguf` package does not know
+    named_as: str = ""  # the architecture under which the package knows the other names
+    extra: Callable = lambda config, originals: ({}, {})  # more metadata and tensors; may remove originals
+
+
+def fields(config, **keys):
+    """A keyword is a field of the config, and its value the GGUF key."""
+    return {key: config.get(field) for field, key in keys.items()}
+
+
+def rope_keys(rope):
+    scaling = rope if rope.get("rope_type") in ("linear", "yarn") else {}
+    keys = {
+        "rope.freq_base": float(rope.get("rope_theta", 1e4)),
+        "rope.scaling.type": scaling.get("rope_type"),
+    }
+    return keys | {key: scaling.get(field) for key, field in ROPE_KEYS.items()}
+
+
+def rotated(config):
+    return {
+        "rope.dimension_count": int(config["head_dim"] * config["rope_parameters"]["partial_rotary_factor"])
+    }
+
+
+def paired(config, name, values):
+    heads = {"attn_q": "num_attention_heads", "attn_k": "num_key_value_heads"}.get(name.split(".")[-2])
+    return {name: values[interleaved(len(values), config[heads])] if heads else values}
+
+
+def mistral3_keys(config):
+    return fields(
+        config["rope_parameters"],
+        mscale_all_dim="rope.scaling.yarn_log_multiplier",
+        llama_4_scaling_beta="attention.temperature_scale",
+    )
+
+
+def gemma3_keys(config):
+    ropes = config["rope_parameters"]
+    return rope_keys(ropes["full_attention"]) | {
+        "rope.freq_base_swa": ropes["sliding_attention"]["rope_theta"],
+        "final_logit_softcapping": config["final_logit_softcapping"],
+    }
+
+
+def norms_plus_one(config, name, values):
+    return {name: values + 1 if name.endswith("norm.weight") else values}
+
+
+def phi3_keys(config):
+    return rotated(config) | {
+        "attention.sliding_window": config["sliding_window"] or 0,
+        "rope.scaling.original_context_length": config["original_max_position_embeddings"],
+    }
+
+
+def longrope(config, originals):
+    rope, trained = config["rope_parameters"], config["original_max_position_embeddings"]
+    if "long_factor" not in rope:
+        return {}, {}
+    gain = math.sqrt(1 + math.log(config["max_position_embeddings"] / trained) / math.log(trained))
+    factors = {
+        f"rope_factors_{kind}.weight": np.float32(rope[f"{kind}_factor"]) for kind in ("long", "short")
+    }
+    return {"rope.scaling.attn_factor": gain}, factors
+
+
+def minimax_keys(config):
+    width = config["intermediate_size"]
+    return rotated(config) | {"expert_feed_forward_length": width, "expert_gating_func": 2}
+
+
+FORMS = {
+    "llama": Form(lambda _: {}, paired),
+    "smollm3": Form(lambda _: {}, paired),
+    "mistral3": Form(mistral3_keys, paired),
+    "gemma3": Form(gemma3_keys, norms_plus_one),
+    "phi3": Form(phi3_keys, extra=longrope),
+    "minimax-m2": Form(minimax_keys),
+}
+
+
+def snap(folder):
+    """Rounds a folder's matrices to values that both bf16 and Q8_0 hold exactly, in any order."""
+
+    def snapped(values):
+        if values.ndim < 2 or not values.is_floating_point() or not values.any():
+            return values
+        step = 2 ** (values.float().abs().max() / 127).log2().ceil()
+        return ((values.float() / step).round() * step).to(values.dtype)
+
+    edit_tensors(folder, lambda tensors: {name: snapped(values) for name, values in tensors.items()})
+    return folder
+
+
+def save_snapped(model, folder):
+    return snap(save(model, folder))
+
+
+def exact_q8_0(values):
+    """Each block's scale is a power of two."""
+    blocks = values.reshape(-1, 32)
+    steps = 2 ** np.ceil(np.log2(np.abs(blocks).max(1, keepdims=True).clip(2**-7) / 127))
+    codes = (blocks / steps).astype(np.int8)
+    assert np.array_equal(codes * steps, blocks)
+    stored = np.hstack([steps.astype(np.float16).view(np.uint8), codes.view(np.uint8)])
+    return stored.reshape(*values.shape[:-1], -1)
+
+
+def stored_as(kind, name, values):
+    values = np.ascontiguousarray(values)
+    if values.dtype.kind == "i":
+        return values.astype(np.int32), "I32"
+    if values.ndim == 1 or ALWAYS_F32.search(name):
+        return values, "F32"
+    if kind == "Q8_0":
+        return (exact_q8_0(values), kind) if values.shape[-1] % 32 == 0 else stored_as("BF16", name, values)
+    return quantise(values, kind), kind
+
+
+def read_stacked(folder):
+    """A folder's tensors, with the experts of each layer stacked."""
+    tensors, experts = {}, {}
+    for name, values in load_file(folder / "model.safetensors").items():
+        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+        if found := re.fullmatch(r"(.*\.experts)\.(\d+)(\..*)", name):
+            experts.setdefault(found[1] + found[3], {})[int(found[2])] = values
+        else:
+            tensors[name] = values
+    return tensors | {name: np.stack([own[i] for i in range(len(own))]) for name, own in experts.items()}
+
+
+def gguf_name(form, known, original):
+    for pattern, replacement in form.names:
+        if found := re.fullmatch(pattern, original):
+            return found.expand(replacement)
+    for ending, replacement in ENDINGS.items():
+        original = original.replace(ending, replacement)
+    if re.search(r"(block_sparse_moe|feed_forward)\.experts", original):
+        original = re.sub(r"model\.(layers\.\d+)\.\w+", r"\1.feed_forward", original)
+    name = known.get_name(original, try_suffixes=(".weight", ".bias"))
+    assert name, original
+    return name
+
+
+def convert_folder(folder, architecture, kind="Q8_0"):
+    """Returns metadata and tensors. For Q8_0, the folder must have gone through snap()."""
+    config, form = json.loads((folder / "config.json").read_text()), FORMS[architecture]
+    originals = read_stacked(folder)
+    own = {key: config.get(field) for key, field in KEYS.items()} | rope_keys(
+        config.get("rope_parameters") or {}
+    )
+    more, tensors = form.extra(config, originals)
+    own |= form.keys(config) | more
+    number = next(
+        key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == (form.named_as or architecture)
+    )
+    known = gguf.get_tensor_name_map(number, own["block_count"])
+    for original, values in originals.items():
+        tensors |= form.tensors(config, gguf_name(form, known, original), values)
+    metadata = {"general.architecture": architecture} | {f"{architecture}.{key}": own[key] for key in own}
+    return metadata, {name: stored_as(kind, name, values) for name, values in tensors.items()}
