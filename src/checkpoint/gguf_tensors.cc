@@ -104,11 +104,9 @@ class GgufTensors final : public Tensors {
   MatrixSource matrix(const std::string& name, MatrixShape shape) override {
     const auto [tensors, layout] = take(name, shape.dims());
     std::vector<MatrixSource> parts;
-    for (const gguf::Tensor* tensor : tensors) {
-      MatrixSource part = as_stored(*tensor, name);
-      if (parts.empty() && layout.transposes_first) part = transpose_each(std::move(part), shape.cols);
-      parts.push_back(std::move(part));
-    }
+    parts.reserve(tensors.size());
+    for (const gguf::Tensor* tensor : tensors) parts.push_back(as_stored(*tensor, name));
+    if (layout.transposes_first) parts = {transpose_each(parts[0], shape.cols), widened(parts[1])};
     MatrixSource source = concat_rows(std::move(parts));
     if (layout.stored_row) source = select_rows(std::move(source), shape.all_rows(), layout.stored_row);
     if (!layout.stored_inputs.empty()) source = reorder_cols(std::move(source), layout.stored_inputs);

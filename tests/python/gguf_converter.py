@@ -9,7 +9,7 @@ from typing import NamedTuple
 import gguf
 import numpy as np
 import torch
-from expert_models import edit_tensors, save
+from expert_models import edit_tensors
 from gguf_files import SHAPE_KEYS, interleaved, quantise
 from safetensors.torch import load_file
 
@@ -112,6 +112,61 @@ def minimax_keys(config):
     return rotated(config) | {"expert_feed_forward_length": width, "expert_gating_func": 2}
 
 
+def moe_keys(config):
+    """What the models with DeepSeek's experts have in common."""
+    mtp = config.get("num_nextn_predict_layers") if config.get("has_mtp") else 0
+    return fields(
+        config,
+        n_routed_experts="expert_count",
+        n_shared_experts="expert_shared_count",
+        first_k_dense_replace="leading_dense_block_count",
+        routed_scaling_factor="expert_weights_scale",
+        norm_topk_prob="expert_weights_norm",
+    ) | {"block_count": config["num_hidden_layers"] + mtp, "nextn_predict_layers": mtp or None}
+
+
+def indexer_keys(config):
+    return fields(
+        config,
+        index_n_heads="attention.indexer.head_count",
+        index_head_dim="attention.indexer.key_length",
+        index_topk="attention.indexer.top_k",
+    )
+
+
+def early_mla_keys(config):
+    mscale = config["rope_parameters"].get("mscale_all_dim")
+    return moe_keys(config) | {
+        "attention.q_lora_rank": config["q_lora_rank"],
+        "attention.kv_lora_rank": config["kv_lora_rank"],
+        "attention.key_length": config["qk_nope_head_dim"] + config["qk_rope_head_dim"],
+        "attention.value_length": config["v_head_dim"],
+        "rope.dimension_count": config["qk_rope_head_dim"],
+        "rope.scaling.yarn_log_multiplier": mscale and 0.1 * mscale,
+        "expert_gating_func": 1 if config["model_type"] == "deepseek_v2" else 2,
+    }
+
+
+def mla_keys(config):
+    keys, types = early_mla_keys(config) | indexer_keys(config), config.get("indexer_types")
+    return keys | {
+        "attention.head_count_kv": 1,
+        "attention.key_length": config["kv_lora_rank"] + config["qk_rope_head_dim"],
+        "attention.value_length": config["kv_lora_rank"],
+        "attention.key_length_mla": keys["attention.key_length"],
+        "attention.value_length_mla": keys["attention.value_length"],
+        "attention.indexer.types": types and [kind == "full" for kind in types],
+    }
+
+
+def split_kv_b(config, name, values):
+    if "attn_kv_b" not in name:
+        return {name: values}
+    heads = values.reshape(config["num_attention_heads"], -1, values.shape[1])
+    keys, values = np.split(heads, [config["qk_nope_head_dim"]], axis=1)
+    return {name.replace("kv_b", "k_b"): keys.swapaxes(1, 2), name.replace("kv_b", "v_b"): values}
+
+
 FORMS = {
     "llama": Form(lambda _: {}, paired),
     "smollm3": Form(lambda _: {}, paired),
@@ -119,6 +174,11 @@ FORMS = {
     "gemma3": Form(gemma3_keys, norms_plus_one),
     "phi3": Form(phi3_keys, extra=longrope),
     "minimax-m2": Form(minimax_keys),
+    "deepseek2": Form(mla_keys, split_kv_b, named_as="glm-dsa"),
+    "deepseek2 early": Form(early_mla_keys),
+    "deepseek32": Form(mla_keys, split_kv_b, named_as="glm-dsa"),
+    "glm-dsa": Form(mla_keys, split_kv_b),
+    "glm4moe": Form(lambda config: moe_keys(config) | rotated(config) | {"expert_gating_func": 2}),
 }
 
 
@@ -133,10 +193,6 @@ def snap(folder):
 
     edit_tensors(folder, lambda tensors: {name: snapped(values) for name, values in tensors.items()})
     return folder
-
-
-def save_snapped(model, folder):
-    return snap(save(model, folder))
 
 
 def exact_q8_0(values):
@@ -185,10 +241,11 @@ def gguf_name(form, known, original):
     return name
 
 
-def convert_folder(folder, architecture, kind="Q8_0"):
+def convert_folder(folder, form_name, kind="Q8_0"):
     """Returns metadata and tensors. For Q8_0, the folder must have gone through snap()."""
-    config, form = json.loads((folder / "config.json").read_text()), FORMS[architecture]
-    originals = read_stacked(folder)
+    config, form = json.loads((folder / "config.json").read_text()), FORMS[form_name]
+    architecture, originals = form_name.split()[0], read_stacked(folder)
+    config["has_mtp"] = any(name.endswith("eh_proj.weight") for name in originals)
     own = {key: config.get(field) for key, field in KEYS.items()} | rope_keys(
         config.get("rope_parameters") or {}
     )

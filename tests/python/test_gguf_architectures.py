@@ -1,20 +1,29 @@
 """Each GGUF architecture against the safetensors that its file was converted from."""
 
 import expert_models
+import numpy as np
 import pytest
+import torch
 from command import few_sanitized
 from family_models import FAMILIES, LONGROPE, make_recent
-from gguf_converter import convert_folder, save_snapped
+from gguf_converter import convert_folder, snap, stored_as
 from gguf_files import write
 from oracle import relative_errors
 from test_experts import PROMPTS
-from test_models import our_logits
+from test_gguf import draft_scores
+from test_models import MANY, our_logits
+from tiny_models import edit_json
 
 # Rows of whole blocks, so that the matrices are quantised.
 BLOCKS = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
 GEMMA3 = {"num_hidden_layers": 7, "layer_types": None, "query_pre_attn_scalar": 16}
 GEMMA3_27B = GEMMA3 | {"num_hidden_layers": 62, "head_dim": 8, "intermediate_size": 32}
-# The architecture, the model in expert_models or family_models, and changes to it.
+EXPERTS = {"moe_intermediate_size": 32}
+# GGUF has one key for both of YaRN's scales.
+MLA = EXPERTS | {"kv_lora_rank": 64, "q_lora_rank": 32, "qk_nope_head_dim": 32, "v_head_dim": 24}
+MLA |= {"head_dim": 12, "rope_parameters": expert_models.YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}}
+V3_GROUPS = {"n_routed_experts": 256, "n_group": 8, "topk_group": 4, "num_experts_per_tok": 8}
+# The form in gguf_converter, the model in expert_models or family_models, and changes to it.
 MODELS = {
     "mixtral": ("llama", "mixtral", {}),
     "mixtral-window": ("llama", "mixtral-window", {}),
@@ -29,29 +38,133 @@ MODELS = {
     ),
     "ministral3": ("mistral3", "ministral3", {}),
     "minimax-m2": ("minimax-m2", "minimax-m2", {}),
+    "v2": ("deepseek2", "v2", MLA),
+    "v2-lite-early": (
+        "deepseek2 early",
+        "v2-lite",
+        MLA | {"q_lora_rank": None, "n_group": 1, "topk_group": 1},
+    ),
+    "v3": ("deepseek2", "v3", MLA),
+    "v3-early": ("deepseek2 early", "v3", MLA | V3_GROUPS),
+    "glm-4.7-flash": ("deepseek2", "glm4-moe-lite", MLA | {"rope_parameters": None}),
+    "v3.2": ("deepseek32", "v3.2", MLA),
+    "glm-dsa": ("glm-dsa", "glm-moe-dsa", MLA | {"index_topk": 9}),
+    "glm-5.2": (
+        "glm-dsa",
+        "glm-moe-dsa",
+        MLA
+        | {
+            "index_topk": 9,
+            "num_hidden_layers": 7,
+            "index_topk_pattern": "FFFSSSF",
+            "max_position_embeddings": 2**20,
+        },
+    ),
+    "glm4moe": ("glm4moe", "glm4-moe", EXPERTS),
 }
+
+
+def made(name):
+    _, model, changes = MODELS[name]
+    make = make_recent if model in FAMILIES else expert_models.make_family
+    return make(model, **BLOCKS | changes)
 
 
 def converted(name, folder, kind="Q8_0"):
     """Saves the model in the folder, and returns its GGUF metadata and tensors."""
-    architecture, model, changes = MODELS[name]
-    make = make_recent if model in FAMILIES else expert_models.make_family
-    return convert_folder(save_snapped(make(model, **BLOCKS | changes), folder), architecture, kind)
+    return convert_folder(snap(expert_models.save(made(name), folder)), MODELS[name][0], kind)
 
 
 def assert_same_logits(build, path, folder):
     """The weights are equal. Only the order of sums differs, and so some roundings of the KV cache."""
     expected = our_logits(build, folder, "reference", PROMPTS[:9])
     assert relative_errors(our_logits(build, path, "reference", PROMPTS[:9]), expected).max() < 2e-3
-    return expected
 
 
 @pytest.mark.parametrize("name", few_sanitized(list(MODELS)))
 def test_logits(build, tmp_path, device, name):
     path = write(tmp_path / "m.gguf", *converted(name, tmp_path / "folder"))
-    expected = assert_same_logits(build, path, tmp_path / "folder")
-    # The device rounds activations, which flips a few choices of experts.
-    assert relative_errors(our_logits(build, path, device, PROMPTS[:9]), expected).median() < 0.1
+    assert_same_logits(build, path, tmp_path / "folder")
+    # Rounded activations flip a few choices of experts. Short prompts have no choice of keys.
+    short = [prompt[:8] for prompt in MANY[:15]]
+    errors = relative_errors(*(our_logits(build, path, own, short) for own in (device, "reference")))
+    assert errors.median() < 0.2  # a misplaced matrix gives about 1
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    few_sanitized(
+        [
+            ("v3-early", ["expert_group_count", "expert_group_used_count", "expert_gating_func"]),
+            ("glm-5.2", ["attention.indexer.types"]),
+        ]
+    ),
+)
+def test_keys_that_early_files_lack(build, tmp_path, name, keys):
+    metadata, tensors = converted(name, tmp_path / "folder")
+    metadata |= {f"{metadata['general.architecture']}.{key}": None for key in keys}
+    tensors |= {own.replace("blk.2.", "blk.3."): tensors[own] for own in tensors if "blk.2.indexer" in own}
+    assert_same_logits(build, write(tmp_path / "m.gguf", metadata, tensors), tmp_path / "folder")
+
+
+def add_mtp_layer(folder):
+    """Its layer is the model's last one with the rows of each tensor reversed."""
+    hidden, last = BLOCKS["hidden_size"], "model.layers.1."
+    own = {f"{norm}.weight": 1 + 0.3 * torch.randn(hidden) for norm in ("enorm", "hnorm", "shared_head.norm")}
+    own["eh_proj.weight"] = torch.randn(hidden, 2 * hidden) / hidden**0.5
+
+    def change(tensors):
+        layer = {name.removeprefix(last): tensors[name].flip(0) for name in tensors if name.startswith(last)}
+        layer |= own | {"shared_head.head.weight": tensors["lm_head.weight"].flip(1)}
+        return tensors | {"model.layers.2." + name: values.bfloat16() for name, values in layer.items()}
+
+    expert_models.edit_tensors(folder, change)
+    edit_json(folder / "config.json", num_nextn_predict_layers=1)
+    return folder
+
+
+@pytest.mark.parametrize("name", few_sanitized(["glm4moe", "v3.2"]))
+def test_the_mtp_layer_drafts_as_in_a_folder(build, tmp_path, name):
+    folder = snap(add_mtp_layer(expert_models.save(made(name), tmp_path / "folder")))
+    path = write(tmp_path / "m.gguf", *convert_folder(folder, MODELS[name][0]))
+    ours = draft_scores(build, path, "mtp")
+    assert len(ours) > 100 and (ours - draft_scores(build, folder, "mtp")).abs().max() < 0.01
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "others", "message"),
+    few_sanitized(
+        [
+            (
+                "phi3-longrope",
+                {},
+                {"rope_factors_short.weight": None},
+                "short.weight must be 6 values in F32",
+            ),
+            ("minimax-m2", {"block_count": 5000}, {}, "block_count is 5000, but must be at most 1024"),
+            ("v2", {"expert_weights_norm": True}, {}, "false with softmax gating"),
+            ("v3", {"expert_gating_func": 1}, {}, "expert_gating_func is 1, but must be 2"),
+            ("v3", {"attention.temperature_scale": 0.5}, {}, "temperature_scale is 0.5, but must be 0"),
+            ("v3", {"attention.key_length_mla": 12}, {}, "more than rope.dimension_count"),
+            ("v3", {}, {"blk.1.attn_v_b.weight": None}, "lacks the tensor blk.1.attn_v_b.weight"),
+            ("v3", {}, {"blk.0.attn_k_b.weight": np.ones((4, 32, 64))}, "the metadata implies [4, 64, 32]"),
+            ("glm-dsa", {"attention.indexer.types": [True]}, {}, "a flag for each layer"),
+        ]
+    ),
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_other_forms_are_refused(forerun, tmp_path, name, keys, others, message):
+    metadata, tensors = converted(name, tmp_path / "folder")
+    metadata |= {f"{metadata['general.architecture']}.{key}": value for key, value in keys.items()}
+    for own, values in others.items():
+        if values is None:
+            del tensors[own]
+        else:
+            tensors[own] = stored_as(
+                "F32", own, values.astype(np.int32 if values.dtype == int else np.float32)
+            )
+    refusal = forerun.refusal("run", write(tmp_path / "m.gguf", metadata, tensors), "--input", "-")
+    assert message in refusal and "m.gguf" in refusal
 
 
 def test_an_unsupported_architecture_is_named_first(forerun, tmp_path):

@@ -26,6 +26,12 @@ struct Layout {
 // a module's weight or bias is listed under its whole name.
 using Modules = std::map<std::string, std::string>;
 
+// Where both have a name, `own` wins.
+inline Modules joined(const Modules& common, Modules own) {
+  own.insert(common.begin(), common.end());
+  return own;
+}
+
 // How one GGUF architecture maps to the Hugging Face format.
 struct Architecture {
   std::string_view name;
@@ -42,6 +48,7 @@ using Architectures = std::vector<Architecture>;
 
 Architectures llama_architectures();
 Architectures granite_architectures();
+Architectures deepseek_architectures();
 Architectures qwen35_architectures();
 Architectures gemma3_architectures();
 Architectures gemma4_architectures();

@@ -60,6 +60,12 @@ void add_routed_experts(const Fields& own, Json& config) {
                  {"routed_scaling_factor", own.positive("expert_weights_scale", 1)}});
 }
 
+void add_indexer(const Fields& own, Json& config) {
+  config.update({{"index_n_heads", own.count("attention.indexer.head_count")},
+                 {"index_head_dim", own.count("attention.indexer.key_length")},
+                 {"index_topk", own.count("attention.indexer.top_k")}});
+}
+
 void add_mtp_layers(const Fields& own, Json& config) {
   const int blocks = own.count("block_count");
   const int mtp = own.integer("nextn_predict_layers").value_or(0);

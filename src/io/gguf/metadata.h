@@ -26,6 +26,7 @@ void require_gating(const Fields& own, Gating gating);
 void add_experts(const Fields& own, Json& config);  // the expert count and the experts per token
 // DeepSeek-V3's fields for the routed experts: their count, width, groups and weights.
 void add_routed_experts(const Fields& own, Json& config);
+void add_indexer(const Fields& own, Json& config);  // that of DeepSeek's sparse attention
 // The last nextn_predict_layers blocks are MTP layers.
 void add_mtp_layers(const Fields& own, Json& config);
 // RoPE rotates only rope.dimension_count elements of a head.

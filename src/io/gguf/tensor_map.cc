@@ -37,6 +37,7 @@ struct TwoParts {
 
 constexpr auto kTwoParts = std::to_array<TwoParts>({
     {"ffn_gate_up", "ffn_gate", "ffn_up"},
+    {"attn_kv_b", "attn_k_b", "attn_v_b"},
 });
 
 }  // namespace
@@ -48,9 +49,8 @@ std::pair<std::string, std::string> block_and_rest(const std::string& name) {
   return {"blk." + name.substr(kLayers.size(), end - kLayers.size()), name.substr(end)};
 }
 
-TensorMap::TensorMap(const File& file) : file_(file), modules_(architecture_of(file).modules) {
-  modules_.insert(kCommonModules.begin(), kCommonModules.end());
-}
+TensorMap::TensorMap(const File& file)
+    : file_(file), modules_(joined(kCommonModules, architecture_of(file).modules)) {}
 
 std::string TensorMap::translated(const std::string& name) const {
   const auto [block, rest] = block_and_rest(name);
