@@ -30,6 +30,7 @@ ROPE_KEYS = {
 }
 # The endings that llama.cpp's converter changes before it looks a name up.
 ENDINGS = {"correction_bias": "correction.bias", "dt_bias": "dt_proj.bias", "expert_bias": "expert_bias.bias"}
+LAYER = r"model\.layers\.(\d+)\."
 ALWAYS_F32 = re.compile(r"ffn_gate_inp|conv1d|shortconv\.conv|ssm_(a|d|norm)\b|_ape|hc_\w*fn")
 
 
@@ -167,6 +168,163 @@ def split_kv_b(config, name, values):
     return {name.replace("kv_b", "k_b"): keys.swapaxes(1, 2), name.replace("kv_b", "v_b"): values}
 
 
+def qwen_keys(config):
+    keys = fields(
+        config,
+        num_experts="expert_count",
+        shared_expert_intermediate_size="expert_shared_feed_forward_length",
+        linear_conv_kernel_dim="ssm.conv_kernel",
+        linear_key_head_dim="ssm.state_size",
+        linear_num_key_heads="ssm.group_count",
+        linear_num_value_heads="ssm.time_step_rank",
+    )
+    inner = config["linear_num_value_heads"] * config["linear_value_head_dim"]
+    return keys | rotated(config) | {"ssm.inner_size": inner}
+
+
+def early_qwen3_next(config, name, values):
+    if name.endswith("ssm_a"):
+        return {name: -np.exp(values)}
+    if "ssm_conv1d" in name or "gate_inp_shexp" in name:
+        return {name: values.squeeze()}
+    return {name: values + 1 if "norm" in name and "ssm_norm" not in name else values}
+
+
+def split_qkvz(config, name, values):
+    if "ssm_in" not in name:
+        return early_qwen3_next(config, name, values)
+    heads = values.reshape(config["linear_num_key_heads"], -1, values.shape[1])
+    keys, half = config["linear_key_head_dim"], heads.shape[1] // 2
+    *qkv, z = (
+        part.reshape(-1, values.shape[1]) for part in np.split(heads, [keys, 2 * keys, keys + half], 1)
+    )
+    return {name.replace("ssm_in", "attn_qkv"): np.vstack(qkv), name.replace("ssm_in", "attn_gate"): z}
+
+
+def by_layer(types, kinds, value):
+    return [value if kind in kinds else 0 for kind in types]
+
+
+def kv_heads(config, types):
+    heads = by_layer(types, ("attention", "full_attention"), config["num_key_value_heads"])
+    return {"attention.head_count_kv": heads}
+
+
+def mamba2(config, name, values):
+    if name.endswith(("ssm_a", "ssm_d")):
+        return {name: (-np.exp(values) if name.endswith("a") else values)[:, None]}
+    if "ssm_norm" in name:
+        return {name: values.reshape(config.get("n_groups") or config["mamba_n_groups"], -1)}
+    return paired(config, name, values.squeeze() if "conv1d" in name else values)
+
+
+def nemotron_keys(config):
+    types = config["layers_block_type"] + ["attention"] * config["has_mtp"]
+    has_experts = "moe" in types
+    width = config["moe_intermediate_size" if has_experts else "intermediate_size"]
+    keys = moe_keys(config | {"num_hidden_layers": len(config["layers_block_type"])}) | kv_heads(
+        config, types
+    )
+    keys |= fields(
+        config,
+        layer_norm_epsilon="attention.layer_norm_rms_epsilon",
+        moe_shared_expert_intermediate_size="expert_shared_feed_forward_length",
+        moe_latent_size="moe_latent_size",
+        conv_kernel="ssm.conv_kernel",
+        ssm_state_size="ssm.state_size",
+        n_groups="ssm.group_count",
+        mamba_num_heads="ssm.time_step_rank",
+    )
+    keys |= {
+        "feed_forward_length": by_layer(
+            config["layers_block_type"] + ["moe"] * config["has_mtp"], ("mlp", "moe"), width
+        ),
+        "ssm.inner_size": config["mamba_num_heads"] * config["mamba_head_dim"],
+        "rope.dimension_count": config["hidden_size"] // config["num_attention_heads"],
+    }
+    return keys if has_experts else keys | {key: None for key in KEYS | keys if key.startswith("expert")}
+
+
+def nemotron_mtp(config, originals):
+    """Makes one block of the two MTP layers."""
+    layer = len(config["layers_block_type"])
+    own = {
+        "0.enorm": "enorm",
+        "0.hnorm": "hnorm",
+        "0.eh_proj": "eh_proj",
+        "1.final_layernorm": "shared_head_norm",
+    }
+    names = {f"mtp.layers.{module}.weight": f"nextn.{stored}" for module, stored in own.items()}
+    names["mtp.layers.1.norm.weight"] = "post_attention_norm"
+    tensors = {
+        f"blk.{layer}.{names[name]}.weight": originals.pop(name) for name in names if name in originals
+    }
+    for name in list(originals):
+        originals[re.sub(r"^mtp\.layers\.\d", f"backbone.layers.{layer}", name)] = originals.pop(name)
+    return {}, tensors
+
+
+def granite_keys(config):
+    keys = fields(
+        config,
+        embedding_multiplier="embedding_scale",
+        attention_multiplier="attention.scale",
+        residual_multiplier="residual_scale",
+        logits_scaling="logit_scale",
+        shared_intermediate_size="expert_shared_feed_forward_length",
+        mamba_d_conv="ssm.conv_kernel",
+        mamba_d_state="ssm.state_size",
+        mamba_n_groups="ssm.group_count",
+        mamba_n_heads="ssm.time_step_rank",
+    )
+    return (
+        keys
+        | kv_heads(config, config["layer_types"])
+        | {
+            "ssm.inner_size": config["mamba_expand"] * config["hidden_size"],
+            "rope.scaling.finetuned": config["position_embedding_type"] == "rope",
+        }
+    )
+
+
+def granite_tensors(config, name, values):
+    if not config["num_local_experts"]:
+        name = name.replace("_shexp", "")
+    if "gate_up" not in name:
+        return mamba2(config, name, values)
+    halves = zip(("gate", "up"), np.split(values, 2, axis=-2), strict=True)
+    return {name.replace("gate_up", part): half for part, half in halves}
+
+
+GRANITE = Form(
+    granite_keys,
+    granite_tensors,
+    (
+        (LAYER + r"block_sparse_moe\.input_linear\.weight", r"blk.\1.ffn_gate_up_exps.weight"),
+        (LAYER + r"shared_mlp\.input_linear\.weight", r"blk.\1.ffn_gate_up_shexp.weight"),
+    ),
+    "granitehybrid",
+)
+
+
+def lfm2_keys(config):
+    return kv_heads(config, config["layer_types"]) | fields(
+        config,
+        norm_eps="attention.layer_norm_rms_epsilon",
+        conv_L_cache="shortconv.l_cache",
+        num_experts="expert_count",
+        num_dense_layers="leading_dense_block_count",
+    )
+
+
+def lfm2_width(config, originals):
+    return {"feed_forward_length": len(originals["model.layers.0.feed_forward.w1.weight"])}, {}
+
+
+def lfm2_tensors(config, name, values):
+    return {name: values.squeeze() if "shortconv.conv" in name else values}
+
+
 FORMS = {
     "llama": Form(lambda _: {}, paired),
     "smollm3": Form(lambda _: {}, paired),
@@ -179,6 +337,15 @@ FORMS = {
     "deepseek32": Form(mla_keys, split_kv_b, named_as="glm-dsa"),
     "glm-dsa": Form(mla_keys, split_kv_b),
     "glm4moe": Form(lambda config: moe_keys(config) | rotated(config) | {"expert_gating_func": 2}),
+    "qwen3next": Form(qwen_keys, split_qkvz),
+    "qwen3next early": Form(qwen_keys, early_qwen3_next),
+    "nemotron_h": Form(nemotron_keys, mamba2),
+    "nemotron_h_moe": Form(nemotron_keys, mamba2, extra=nemotron_mtp),
+    "granite": GRANITE,
+    "granitemoe": GRANITE,
+    "granitehybrid": GRANITE,
+    "lfm2": Form(lfm2_keys, lfm2_tensors, extra=lfm2_width),
+    "lfm2moe": Form(lambda config: lfm2_keys(config) | {"expert_gating_func": 2}, lfm2_tensors),
 }
 
 
@@ -236,6 +403,7 @@ def gguf_name(form, known, original):
         original = original.replace(ending, replacement)
     if re.search(r"(block_sparse_moe|feed_forward)\.experts", original):
         original = re.sub(r"model\.(layers\.\d+)\.\w+", r"\1.feed_forward", original)
+    original = re.sub(r"backbone(.*)mixer\.experts", r"model\1mlp.experts", original)
     name = known.get_name(original, try_suffixes=(".weight", ".bias"))
     assert name, original
     return name

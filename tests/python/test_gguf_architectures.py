@@ -23,6 +23,14 @@ EXPERTS = {"moe_intermediate_size": 32}
 MLA = EXPERTS | {"kv_lora_rank": 64, "q_lora_rank": 32, "qk_nope_head_dim": 32, "v_head_dim": 24}
 MLA |= {"head_dim": 12, "rope_parameters": expert_models.YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}}
 V3_GROUPS = {"n_routed_experts": 256, "n_group": 8, "topk_group": 4, "num_experts_per_tok": 8}
+QWEN = EXPERTS | {
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "shared_expert_intermediate_size": 64,
+}
+NEMOTRON = EXPERTS | {"mamba_head_dim": 32, "head_dim": 32, "moe_shared_expert_intermediate_size": 64}
+GRANITE = {"shared_intermediate_size": 96, "mamba_n_groups": 1}
+UNMIXED = GRANITE | {"layer_types": ["full_attention"] * 3, "position_embedding_type": "rope"}
 # The form in gguf_converter, the model in expert_models or family_models, and changes to it.
 MODELS = {
     "mixtral": ("llama", "mixtral", {}),
@@ -61,6 +69,21 @@ MODELS = {
         },
     ),
     "glm4moe": ("glm4moe", "glm4-moe", EXPERTS),
+    "qwen3next": ("qwen3next", "qwen3-next", QWEN | {"mlp_only_layers": []}),
+    "qwen3next-early": ("qwen3next early", "qwen3-next", QWEN | {"mlp_only_layers": []}),
+    "nemotron-h": ("nemotron_h", "nemotron-h", NEMOTRON | {"hybrid_override_pattern": "M-*-M"}),
+    "nemotron-moe": ("nemotron_h_moe", "nemotron-h", NEMOTRON | {"hybrid_override_pattern": "ME*EM"}),
+    "nemotron-latent": (
+        "nemotron_h_moe",
+        "nemotron-h",
+        NEMOTRON | {"hybrid_override_pattern": "M*E", "num_hidden_layers": 3, "moe_latent_size": 32},
+    ),
+    "granitehybrid": ("granitehybrid", "granite4", GRANITE | {"intermediate_size": 32}),
+    "granitehybrid-dense": ("granitehybrid", "granite4-dense", GRANITE),
+    "granite": ("granite", "granite4-dense", UNMIXED),
+    "granitemoe-shared": ("granitemoe", "granite4", UNMIXED | {"intermediate_size": 32}),
+    "lfm2": ("lfm2", "lfm2", {"conv_bias": False}),
+    "lfm2moe": ("lfm2moe", "lfm2-experts", EXPERTS),
 }
 
 
@@ -107,25 +130,46 @@ def test_keys_that_early_files_lack(build, tmp_path, name, keys):
     assert_same_logits(build, write(tmp_path / "m.gguf", metadata, tensors), tmp_path / "folder")
 
 
-def add_mtp_layer(folder):
-    """Its layer is the model's last one with the rows of each tensor reversed."""
-    hidden, last = BLOCKS["hidden_size"], "model.layers.1."
-    own = {f"{norm}.weight": 1 + 0.3 * torch.randn(hidden) for norm in ("enorm", "hnorm", "shared_head.norm")}
-    own["eh_proj.weight"] = torch.randn(hidden, 2 * hidden) / hidden**0.5
+DEEPSEEK_MTP = {
+    "layers": {"model.layers.1.": "model.layers.2."},
+    "first": "model.layers.2.",
+    "final_norm": "model.layers.2.shared_head.norm",
+}
+MTP_LAYERS = {
+    "glm4moe": DEEPSEEK_MTP,
+    "v3.2": DEEPSEEK_MTP,
+    "nemotron-moe": {
+        "layers": {"backbone.layers.2.": "mtp.layers.0.", "backbone.layers.3.": "mtp.layers.1."},
+        "first": "mtp.layers.0.",
+        "final_norm": "mtp.layers.1.final_layernorm",
+    },
+}
+
+
+def add_mtp_layer(folder, layers, first, final_norm):
+    """It has copies of the model's `layers` under new prefixes, with the rows of each tensor reversed."""
+    hidden = BLOCKS["hidden_size"]
+    own = {
+        f"{norm}.weight": 1 + 0.3 * torch.randn(hidden)
+        for norm in (first + "enorm", first + "hnorm", final_norm)
+    }
+    own[first + "eh_proj.weight"] = torch.randn(hidden, 2 * hidden) / hidden**0.5
 
     def change(tensors):
-        layer = {name.removeprefix(last): tensors[name].flip(0) for name in tensors if name.startswith(last)}
-        layer |= own | {"shared_head.head.weight": tensors["lm_head.weight"].flip(1)}
-        return tensors | {"model.layers.2." + name: values.bfloat16() for name, values in layer.items()}
+        for old, new in layers.items():
+            own.update({name.replace(old, new): tensors[name].flip(0) for name in tensors if old in name})
+        if "shared_head" in final_norm:
+            own[first + "shared_head.head.weight"] = tensors["lm_head.weight"].flip(1)
+        return tensors | {name: values.bfloat16() for name, values in own.items()}
 
     expert_models.edit_tensors(folder, change)
     edit_json(folder / "config.json", num_nextn_predict_layers=1)
     return folder
 
 
-@pytest.mark.parametrize("name", few_sanitized(["glm4moe", "v3.2"]))
+@pytest.mark.parametrize("name", few_sanitized(list(MTP_LAYERS)))
 def test_the_mtp_layer_drafts_as_in_a_folder(build, tmp_path, name):
-    folder = snap(add_mtp_layer(expert_models.save(made(name), tmp_path / "folder")))
+    folder = snap(add_mtp_layer(expert_models.save(made(name), tmp_path / "folder"), **MTP_LAYERS[name]))
     path = write(tmp_path / "m.gguf", *convert_folder(folder, MODELS[name][0]))
     ours = draft_scores(build, path, "mtp")
     assert len(ours) > 100 and (ours - draft_scores(build, folder, "mtp")).abs().max() < 0.01
@@ -149,6 +193,10 @@ def test_the_mtp_layer_drafts_as_in_a_folder(build, tmp_path, name):
             ("v3", {}, {"blk.1.attn_v_b.weight": None}, "lacks the tensor blk.1.attn_v_b.weight"),
             ("v3", {}, {"blk.0.attn_k_b.weight": np.ones((4, 32, 64))}, "the metadata implies [4, 64, 32]"),
             ("glm-dsa", {"attention.indexer.types": [True]}, {}, "a flag for each layer"),
+            ("qwen3next", {"ssm.group_count": 3}, {}, "a divisor of ssm.time_step_rank"),
+            ("nemotron-h", {"feed_forward_length": [0, 96]}, {}, "a whole number for each layer"),
+            ("nemotron-h", {}, {"blk.0.ssm_a": np.ones((4, 1))}, "ssm_a has a value out of its range"),
+            ("granitehybrid", {"ssm.inner_size": 100}, {}, "a multiple of embedding_length"),
         ]
     ),
     ids=lambda value: value if isinstance(value, str) else "",

@@ -12,9 +12,9 @@ namespace {
 
 Architectures known_architectures() {
   Architectures known;
-  for (const auto family :
-       {llama_architectures, granite_architectures, deepseek_architectures, qwen35_architectures,
-        gemma3_architectures, gemma4_architectures, gpt_oss_architectures}) {
+  for (const auto family : {llama_architectures, granite_architectures, deepseek_architectures,
+                            qwen35_architectures, nemotron_architectures, lfm2_architectures,
+                            gemma3_architectures, gemma4_architectures, gpt_oss_architectures}) {
     for (Architecture& architecture : family()) known.push_back(std::move(architecture));
   }
   return known;

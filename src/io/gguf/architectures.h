@@ -32,6 +32,11 @@ inline Modules joined(const Modules& common, Modules own) {
   return own;
 }
 
+// A file that lacks a tensor with `whole` in its name has two in its place, with `first` and `second`.
+struct TwoParts {
+  std::string_view whole, first, second;
+};
+
 // How one GGUF architecture maps to the Hugging Face format.
 struct Architecture {
   std::string_view name;
@@ -42,6 +47,8 @@ struct Architecture {
   Layout (*layout_of)(const Json& config, const std::string& stored_name) = nullptr;
   Modules modules;          // these override the common names
   std::string_view unread;  // tensors with this in their names may stay unused
+  TwoParts two_parts;       // besides the gate and up projections, which any file may split
+  Modules dense_modules;    // these override `modules` in a file without experts
 };
 
 using Architectures = std::vector<Architecture>;
@@ -50,6 +57,8 @@ Architectures llama_architectures();
 Architectures granite_architectures();
 Architectures deepseek_architectures();
 Architectures qwen35_architectures();
+Architectures nemotron_architectures();
+Architectures lfm2_architectures();
 Architectures gemma3_architectures();
 Architectures gemma4_architectures();
 Architectures gpt_oss_architectures();

@@ -117,10 +117,11 @@ Architectures deepseek_architectures() {
                                    {"self_attn.indexer.k_norm", "indexer.k_norm"},
                                    {"self_attn.indexer.wq_b", "indexer.attn_q_b"},
                                    {"self_attn.indexer.weights_proj", "indexer.proj"}});
-  return {{"deepseek2", "deepseek_v3", add_deepseek2, mla_layout, mla},
-          {"deepseek32", "deepseek_v32", add_deepseek32, mla_layout, mla},
+  const TwoParts kv_b{"attn_kv_b", "attn_k_b", "attn_v_b"};
+  return {{"deepseek2", "deepseek_v3", add_deepseek2, mla_layout, mla, "", kv_b},
+          {"deepseek32", "deepseek_v32", add_deepseek32, mla_layout, mla, "", kv_b},
           // A layer that shares an indexer may still have a copy of its tensors.
-          {"glm-dsa", "glm_moe_dsa", add_glm_dsa, mla_layout, mla, ".indexer."},
+          {"glm-dsa", "glm_moe_dsa", add_glm_dsa, mla_layout, mla, ".indexer.", kv_b},
           {"glm4moe", "glm4_moe", add_glm4_moe, nullptr,
            joined(moe, {{"post_attention_layernorm", "post_attention_norm"}})}};
 }

@@ -1,21 +1,23 @@
-// Qwen3.5 in GGUF.
+// Qwen3-Next and Qwen3.5 in GGUF.
 #include <fmt/core.h>
 
-#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "io/gguf/architectures.h"
+#include "io/gguf/mamba2.h"
 #include "io/gguf/metadata.h"
 
 namespace forerun::gguf {
 namespace {
 
-void add_qwen35(const File&, const Fields& own, Json& config) {
-  constexpr int kWidestSpan = 32;  // the largest block with one scale: reordering heads must not split one
+// A value head's width must be a multiple of `unit`.
+void add_delta_net(const Fields& own, int unit, Json& config) {
   const int heads = own.count("ssm.time_step_rank");
   const int values = own.count("ssm.inner_size");
-  if (values % heads != 0 || values / heads % kWidestSpan != 0)
-    own.refuse("ssm.inner_size", fmt::format("a multiple of {} for each of {} heads", kWidestSpan, heads));
+  if (values % heads != 0 || values / heads % unit != 0)
+    own.refuse("ssm.inner_size", fmt::format("a multiple of {} for each of {} heads", unit, heads));
+  if (heads % own.count("ssm.group_count") != 0)
+    own.refuse("ssm.group_count", "a divisor of ssm.time_step_rank");
   add_mtp_layers(own, config);
   add_partial_rope(own, config);
   config.update({{"full_attention_interval", own.count("full_attention_interval", 4)},
@@ -26,13 +28,60 @@ void add_qwen35(const File&, const Fields& own, Json& config) {
                  {"linear_conv_kernel_dim", own.count("ssm.conv_kernel")}});
 }
 
-void add_qwen35_moe(const File& file, const Fields& own, Json& config) {
-  add_qwen35(file, own, config);
-  config.update({{"intermediate_size", nullptr},
+void add_qwen35_experts(const Fields& own, Json& config) {
+  config.update({{"intermediate_size", own.count("expert_feed_forward_length")},  // no layer has a dense MLP
+
                  {"num_experts", own.count("expert_count")},
                  {"num_experts_per_tok", own.count("expert_used_count")},
                  {"moe_intermediate_size", own.count("expert_feed_forward_length")},
                  {"shared_expert_intermediate_size", own.count("expert_shared_feed_forward_length")}});
+}
+
+void add_qwen3_next(const File&, const Fields& own, Json& config) {
+  add_delta_net(own, 1, config);
+  add_qwen35_experts(own, config);
+}
+
+void add_qwen35(const File&, const Fields& own, Json& config) {
+  constexpr int kWidestSpan = 32;  // the largest block with one scale: reordering heads must not split one
+  add_delta_net(own, kWidestSpan, config);
+}
+
+void add_qwen35_moe(const File& file, const Fields& own, Json& config) {
+  add_qwen35(file, own, config);
+  add_qwen35_experts(own, config);
+}
+
+// GGUF stores the 1 + w by which a norm scales. The gated norm of a recurrent layer scales by w.
+Layout qwen_vector_layout(const Json& config, const std::string& name) {
+  if (name.find("norm") == std::string::npos || name.ends_with(".ssm_norm.weight"))
+    return mamba2_layout(config, name);
+  return {.original = [](float scale) { return scale - 1; }};
+}
+
+// in_proj_qkvz has q, k, v and z for each key head in turn. Early files keep it, as ssm_in. The others have
+// all heads' q, then their k and their v in attn_qkv, and z in attn_gate.
+Layout qwen3_next_layout(const Json& config, const std::string& name) {
+  if (!name.ends_with(".attn_qkv.weight")) return qwen_vector_layout(config, name);
+  const int heads = config["linear_num_key_heads"];
+  const std::int64_t hidden = config["hidden_size"];
+  const std::int64_t keys = config["linear_key_head_dim"];
+  const std::int64_t values =  // of a key head
+      config["linear_value_head_dim"].get<std::int64_t>() *
+      (config["linear_num_value_heads"].get<int>() / heads);
+  const auto stored_row = [=](int row) {
+    const std::int64_t head = row / (2 * keys + 2 * values);
+    std::int64_t own = row % (2 * keys + 2 * values);
+    std::int64_t first = 0;
+    for (const std::int64_t width : {keys, keys, values}) {
+      if (own < width) return static_cast<int>(first + head * width + own);
+      own -= width;
+      first += heads * width;
+    }
+    return static_cast<int>(first + head * values + own);
+  };
+  return {.stored_row = stored_row,
+          .part_shapes = {{heads * (2 * keys + values), hidden}, {heads * values, hidden}}};
 }
 
 // GGUF reorders the value heads: the first one of every key head, then the second of each, and so on.
@@ -51,9 +100,8 @@ Layout qwen35_layout(const Json& config, const std::string& name) {
     return {heads_from(2 * keys * config["linear_key_head_dim"].get<int>(), width)};
   if (is(".attn_gate.")) return {heads_from(0, width)};
   if (is(".ssm_alpha.") || is(".ssm_beta.") || is(".ssm_dt.")) return {heads_from(0, 1)};
-  if (name.ends_with(".ssm_a")) return {heads_from(0, 1), {}, [](float rate) { return std::log(-rate); }};
-  if (is("norm.weight") && !is(".ssm_norm.")) return {.original = [](float scale) { return scale - 1; }};
-  Layout layout;
+  Layout layout = qwen_vector_layout(config, name);
+  if (name.ends_with(".ssm_a")) layout.stored_row = heads_from(0, 1);
   for (int head = 0; is(".ssm_out.") && head < values; ++head)
     layout.stored_inputs.push_back(heads_from(0, 1)(head));
   return layout;
@@ -61,6 +109,8 @@ Layout qwen35_layout(const Json& config, const std::string& name) {
 
 Modules qwen35_modules() {
   return {{"post_attention_layernorm", "post_attention_norm"},
+          {"linear_attn.in_proj_qkvz", "ssm_in"},
+          {"linear_attn.in_proj_ba", "ssm_ba"},
           {"linear_attn.in_proj_qkv", "attn_qkv"},
           {"linear_attn.in_proj_z", "attn_gate"},
           {"linear_attn.in_proj_a", "ssm_alpha"},
@@ -79,7 +129,14 @@ Modules qwen35_modules() {
 }  // namespace
 
 Architectures qwen35_architectures() {
-  return {{"qwen35", "qwen3_5_text", add_qwen35, qwen35_layout, qwen35_modules()},
+  return {{"qwen3next",
+           "qwen3_next",
+           add_qwen3_next,
+           qwen3_next_layout,
+           qwen35_modules(),
+           "",
+           {"ssm_in", "attn_qkv", "attn_gate"}},
+          {"qwen35", "qwen3_5_text", add_qwen35, qwen35_layout, qwen35_modules()},
           {"qwen35moe", "qwen3_5_moe_text", add_qwen35_moe, qwen35_layout, qwen35_modules()}};
 }
 

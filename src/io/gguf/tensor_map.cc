@@ -1,6 +1,6 @@
 #include "io/gguf/tensor_map.h"
 
-#include <array>
+#include "io/gguf/metadata.h"
 
 namespace forerun::gguf {
 namespace {
@@ -30,15 +30,7 @@ const Modules kCommonModules{{"model.embed_tokens", "token_embd"},
                              {"shared_head.norm", "nextn.shared_head_norm"},
                              {"shared_head.head", "nextn.shared_head_head"}};
 
-// A file that lacks a tensor with `whole` in its name has two in its place, with `first` and `second`.
-struct TwoParts {
-  std::string_view whole, first, second;
-};
-
-constexpr auto kTwoParts = std::to_array<TwoParts>({
-    {"ffn_gate_up", "ffn_gate", "ffn_up"},
-    {"attn_kv_b", "attn_k_b", "attn_v_b"},
-});
+constexpr TwoParts kGateAndUp{"ffn_gate_up", "ffn_gate", "ffn_up"};
 
 }  // namespace
 
@@ -50,7 +42,12 @@ std::pair<std::string, std::string> block_and_rest(const std::string& name) {
 }
 
 TensorMap::TensorMap(const File& file)
-    : file_(file), modules_(joined(kCommonModules, architecture_of(file).modules)) {}
+    : file_(file),
+      architecture_(architecture_of(file)),
+      modules_(joined(kCommonModules, architecture_.modules)) {
+  if (!has_tensor_ending(file, ".ffn_gate_inp.weight"))
+    modules_ = joined(modules_, architecture_.dense_modules);
+}
 
 std::string TensorMap::translated(const std::string& name) const {
   const auto [block, rest] = block_and_rest(name);
@@ -64,8 +61,8 @@ std::string TensorMap::translated(const std::string& name) const {
 std::vector<std::string> TensorMap::stored_names(const std::string& name) const {
   const std::string stored = translated(name);
   if (file_.find(stored) != nullptr) return {stored};
-  for (const auto& [whole, first, second] : kTwoParts) {
-    if (const std::size_t at = stored.find(whole); at != std::string::npos)
+  for (const auto& [whole, first, second] : {architecture_.two_parts, kGateAndUp}) {
+    if (const std::size_t at = stored.find(whole); !whole.empty() && at != std::string::npos)
       return {std::string(stored).replace(at, whole.size(), first),
               std::string(stored).replace(at, whole.size(), second)};
   }

@@ -26,6 +26,7 @@ class TensorMap {
   std::string translated(const std::string& name) const;
 
   const File& file_;
+  const Architecture& architecture_;
   Modules modules_;
 };
 
