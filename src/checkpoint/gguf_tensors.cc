@@ -82,16 +82,19 @@ class GgufTensors final : public Tensors {
         prefix_(std::move(prefix)),
         architecture_(gguf::architecture_of(file_)),
         map_(file_),
-        config_(architecture_.layout_of != nullptr ? gguf::config_of(file_) : Json()),
+        config_(architecture_.layout_of != nullptr || !architecture_.reads_mtp ? gguf::config_of(file_)
+                                                                               : Json()),
         notify_(notify ? each_once(notify) : [](const std::string&) {}) {
     for (const auto& [name, tensor] : file_.tensors()) {
       if (!may_stay_unused(name) && tensor.type.name != "I32") require_weights(name, tensor);
     }
+    if (!architecture_.reads_mtp) set_mtp_aside();
   }
 
   bool has(const std::string& name) const override { return file_.find(stored_names(name)[0]) != nullptr; }
   bool has_any(const std::string& prefix) const override {
     const auto [block, rest] = gguf::block_and_rest(prefix_ + prefix);
+    if (std::ranges::count(set_aside_, block) > 0) return false;
     const auto next = file_.tensors().lower_bound(block + rest);
     return next != file_.tensors().end() && next->first.starts_with(block + rest);
   }
@@ -133,11 +136,23 @@ class GgufTensors final : public Tensors {
     }
     return values;
   }
-  // No model or drafter with integer tensors is supported in GGUF.
-  std::vector<std::int64_t> integers(const std::string& name) override { refuse_missing(name); }
-  std::vector<int> indices(const std::string& name, const std::vector<std::int64_t>& /*shape*/,
-                           int /*end*/) override {
-    refuse_missing(name);
+  // GGUF has such a tensor as a list in its metadata.
+  std::vector<std::int64_t> integers(const std::string& name) override {
+    const std::string key = stored_names(name)[0];
+    if (file_.metadata().find(key) == nullptr) file_.metadata().refuse(key, "a list of whole numbers");
+    return file_.integers(key);
+  }
+
+  std::vector<int> indices(const std::string& name, const std::vector<std::int64_t>& shape,
+                           int end) override {
+    const std::string stored = stored_names(name)[0];
+    const gguf::Tensor& tensor = take_stored(stored, shape);
+    if (tensor.type.name != "I32")
+      fail("{}: {} is stored as {}, but must be I32; convert the model again", file_.name(), stored,
+           tensor.type.name);
+    std::vector<std::int32_t> values(elements_in(shape));
+    file_.read(tensor, 0, std::as_writable_bytes(std::span(values)));
+    return require_indices({values.begin(), values.end()}, file_.name() + ": " + stored, end);
   }
 
   void ignore(const std::string& prefix) override {
@@ -169,6 +184,16 @@ class GgufTensors final : public Tensors {
 
   std::vector<std::string> stored_names(const std::string& name) const {
     return map_.stored_names(prefix_ + name);
+  }
+
+  void set_mtp_aside() {
+    const int blocks = file_.metadata().count(fmt::format("{}.block_count", architecture_.name));
+    for (int i = config_["num_hidden_layers"]; i < blocks; ++i)
+      set_aside_.push_back(fmt::format("blk.{}.", i));
+    ignored_ = set_aside_;
+    if (!set_aside_.empty())
+      notify_(fmt::format("the MTP layer of {} drafts only from safetensors, so the file's is not used",
+                          architecture_.name));
   }
 
   bool may_stay_unused(const std::string& stored) const {
@@ -272,6 +297,7 @@ class GgufTensors final : public Tensors {
   Notify notify_;
   std::set<std::string> taken_;
   std::vector<std::string> ignored_;
+  std::vector<std::string> set_aside_;  // blocks that has_any() does not see
 };
 
 }  // namespace

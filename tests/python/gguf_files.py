@@ -63,6 +63,8 @@ def write(path, metadata, tensors, **options):
     for key, value in metadata.items():
         if key == "general.alignment":
             writer.add_custom_alignment(value)
+        elif isinstance(value, np.ndarray):
+            writer.add_key_value(key, value.tolist(), gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64)
         elif key != "general.architecture" and value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, (stored, kind) in tensors.items():

@@ -31,7 +31,9 @@ QWEN = EXPERTS | {
 NEMOTRON = EXPERTS | {"mamba_head_dim": 32, "head_dim": 32, "moe_shared_expert_intermediate_size": 64}
 GRANITE = {"shared_intermediate_size": 96, "mamba_n_groups": 1}
 UNMIXED = GRANITE | {"layer_types": ["full_attention"] * 3, "position_embedding_type": "rope"}
-# The form in gguf_converter, the model in expert_models or family_models, and changes to it.
+DEEPSEEK4 = {"head_dim": 80, "q_lora_rank": 32, "o_lora_rank": 16, "intermediate_size": 32} | EXPERTS
+DEEPSEEK4["compress_rates"] = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
+# The form in gguf_forms, the model in expert_models or family_models, and changes to it.
 MODELS = {
     "mixtral": ("llama", "mixtral", {}),
     "mixtral-window": ("llama", "mixtral-window", {}),
@@ -84,6 +86,12 @@ MODELS = {
     "granitemoe-shared": ("granitemoe", "granite4", UNMIXED | {"intermediate_size": 32}),
     "lfm2": ("lfm2", "lfm2", {"conv_bias": False}),
     "lfm2moe": ("lfm2moe", "lfm2-experts", EXPERTS),
+    "deepseek4": ("deepseek4", "deepseek-v4", DEEPSEEK4),
+    "qwen4": (
+        "qwen4exp",
+        "qwen4-experts",
+        QWEN | {"ple_layer_ids": [3], "hc_lowrank": 32, "ple_embed_dim": 128},
+    ),
 }
 
 
@@ -175,6 +183,18 @@ def test_the_mtp_layer_drafts_as_in_a_folder(build, tmp_path, name):
     assert len(ours) > 100 and (ours - draft_scores(build, folder, "mtp")).abs().max() < 0.01
 
 
+def test_an_mtp_layer_that_cannot_draft_is_set_aside(forerun, tmp_path):
+    metadata, tensors = converted("deepseek4", tmp_path / "folder")
+    request = b'{"prompt": [1], "max_tokens": 1}'
+    metadata["deepseek4.nextn_predict_layers"] = 1
+    result = forerun("run", write(tmp_path / "m.gguf", metadata, tensors), "--input", "-", stdin=request)
+    assert result.returncode == 0 and "MTP" not in result.stderr, result.stderr
+    metadata["deepseek4.block_count"] += 1
+    tensors["blk.4.nextn.eh_proj.weight"] = np.ones((64, 128), np.float32), "F32"
+    result = forerun("run", write(tmp_path / "m.gguf", metadata, tensors), "--input", "-", stdin=request)
+    assert result.returncode == 0 and "drafts only from safetensors" in result.stderr, result.stderr
+
+
 @pytest.mark.parametrize(
     ("name", "keys", "others", "message"),
     few_sanitized(
@@ -197,6 +217,11 @@ def test_the_mtp_layer_drafts_as_in_a_folder(build, tmp_path, name):
             ("nemotron-h", {"feed_forward_length": [0, 96]}, {}, "a whole number for each layer"),
             ("nemotron-h", {}, {"blk.0.ssm_a": np.ones((4, 1))}, "ssm_a has a value out of its range"),
             ("granitehybrid", {"ssm.inner_size": 100}, {}, "a multiple of embedding_length"),
+            ("deepseek4", {"swiglu_clamp_shexp": 3.0}, {}, "the same number for all layers and experts"),
+            ("deepseek4", {}, {"blk.0.ffn_gate_tid2eid.weight": np.full((263, 3), 8)}, "numbers from 0 to 7"),
+            ("deepseek4", {}, {"blk.0.ffn_gate_tid2eid.weight": np.ones((263, 3))}, "but must be I32"),
+            ("qwen4", {"ple.layers": [0, 2]}, {}, "the number of one layer"),
+            ("qwen4", {"ple.layer_multipliers": None}, {}, "ple.layer_multipliers is missing"),
         ]
     ),
     ids=lambda value: value if isinstance(value, str) else "",

@@ -12,9 +12,10 @@ namespace {
 
 Architectures known_architectures() {
   Architectures known;
-  for (const auto family : {llama_architectures, granite_architectures, deepseek_architectures,
-                            qwen35_architectures, nemotron_architectures, lfm2_architectures,
-                            gemma3_architectures, gemma4_architectures, gpt_oss_architectures}) {
+  for (const auto family :
+       {llama_architectures, granite_architectures, deepseek_architectures, deepseek4_architectures,
+        qwen35_architectures, qwen4_architectures, nemotron_architectures, lfm2_architectures,
+        gemma3_architectures, gemma4_architectures, gpt_oss_architectures}) {
     for (Architecture& architecture : family()) known.push_back(std::move(architecture));
   }
   return known;
@@ -106,6 +107,7 @@ Json config_of(const File& file) {
   if (!config.contains("intermediate_size")) config["intermediate_size"] = own.count("feed_forward_length");
   if (!config.contains("num_key_value_heads"))
     config["num_key_value_heads"] = own.count("attention.head_count_kv", heads);
+  if (!architecture.reads_mtp) config.erase("num_nextn_predict_layers");
   check_unread_keys(own, config);
   return config;
 }

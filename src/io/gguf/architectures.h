@@ -32,6 +32,15 @@ inline Modules joined(const Modules& common, Modules own) {
   return own;
 }
 
+// Each of `prefixes` followed by each of `endings`.
+inline Modules combined(const Modules& prefixes, const Modules& endings) {
+  Modules all;
+  for (const auto& [prefix, stored_prefix] : prefixes) {
+    for (const auto& [ending, stored_ending] : endings) all[prefix + ending] = stored_prefix + stored_ending;
+  }
+  return all;
+}
+
 // A file that lacks a tensor with `whole` in its name has two in its place, with `first` and `second`.
 struct TwoParts {
   std::string_view whole, first, second;
@@ -49,6 +58,8 @@ struct Architecture {
   std::string_view unread;  // tensors with this in their names may stay unused
   TwoParts two_parts;       // besides the gate and up projections, which any file may split
   Modules dense_modules;    // these override `modules` in a file without experts
+  Modules outside_blocks;  // a layer's tensors that have no block: their whole names, or keys of the metadata
+  bool reads_mtp = true;   // else the blocks of an MTP layer are set aside
 };
 
 using Architectures = std::vector<Architecture>;
@@ -56,7 +67,9 @@ using Architectures = std::vector<Architecture>;
 Architectures llama_architectures();
 Architectures granite_architectures();
 Architectures deepseek_architectures();
+Architectures deepseek4_architectures();
 Architectures qwen35_architectures();
+Architectures qwen4_architectures();
 Architectures nemotron_architectures();
 Architectures lfm2_architectures();
 Architectures gemma3_architectures();

@@ -299,6 +299,17 @@ std::vector<double> File::numbers(const std::string& key) const {
   return values;
 }
 
+std::vector<std::int64_t> File::integers(const std::string& key) const {
+  const List* list = find_list(key, false);
+  if (list == nullptr) return {};
+  if (list->kind == kF32 || list->kind == kF64) metadata().refuse(key, "a list of whole numbers");
+  Cursor in(parts_[0], list->offset);
+  std::vector<std::int64_t> values(list->count);
+  for (std::int64_t& value : values)
+    value = in.number(list->kind, key, [](auto number) { return static_cast<std::int64_t>(number); });
+  return values;
+}
+
 const Tensor* File::find(const std::string& name) const {
   const auto found = tensors_.find(name);
   return found == tensors_.end() ? nullptr : &found->second;

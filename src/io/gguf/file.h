@@ -60,6 +60,7 @@ class File {
   // Empty if there is no such list. The strings may be any bytes.
   std::vector<std::string> strings(const std::string& key) const;
   std::vector<double> numbers(const std::string& key) const;
+  std::vector<std::int64_t> integers(const std::string& key) const;  // exact, also beyond 2^53
 
   const std::map<std::string, Tensor>& tensors() const { return tensors_; }
   const Tensor* find(const std::string& name) const;

@@ -65,9 +65,7 @@ Modules nemotron_modules() {
                                         {"mixer.fc1_latent_proj", "ffn_latent_down"},
                                         {"mixer.fc2_latent_proj", "ffn_latent_up"}});
   // The MTP drafter's two layers, 0 for attention and 1 for the experts, are one block in the file.
-  Modules all = joined(layer, {{"1.norm", "post_attention_norm"}});
-  for (const auto& [module, stored] : layer) all.insert({{"0." + module, stored}, {"1." + module, stored}});
-  return all;
+  return joined(combined({{"", ""}, {"0.", ""}, {"1.", ""}}, layer), {{"1.norm", "post_attention_norm"}});
 }
 
 }  // namespace

@@ -1,9 +1,10 @@
 // Qwen3-Next and Qwen3.5 in GGUF.
+#include "io/gguf/qwen35.h"
+
 #include <fmt/core.h>
 
 #include <nlohmann/json.hpp>
 
-#include "io/gguf/architectures.h"
 #include "io/gguf/mamba2.h"
 #include "io/gguf/metadata.h"
 
@@ -47,11 +48,6 @@ void add_qwen35(const File&, const Fields& own, Json& config) {
   add_delta_net(own, kWidestSpan, config);
 }
 
-void add_qwen35_moe(const File& file, const Fields& own, Json& config) {
-  add_qwen35(file, own, config);
-  add_qwen35_experts(own, config);
-}
-
 // GGUF stores the 1 + w by which a norm scales. The gated norm of a recurrent layer scales by w.
 Layout qwen_vector_layout(const Json& config, const std::string& name) {
   if (name.find("norm") == std::string::npos || name.ends_with(".ssm_norm.weight"))
@@ -82,6 +78,13 @@ Layout qwen3_next_layout(const Json& config, const std::string& name) {
   };
   return {.stored_row = stored_row,
           .part_shapes = {{heads * (2 * keys + values), hidden}, {heads * values, hidden}}};
+}
+
+}  // namespace
+
+void add_qwen35_moe(const File& file, const Fields& own, Json& config) {
+  add_qwen35(file, own, config);
+  add_qwen35_experts(own, config);
 }
 
 // GGUF reorders the value heads: the first one of every key head, then the second of each, and so on.
@@ -125,8 +128,6 @@ Modules qwen35_modules() {
           {"mlp.shared_expert.up_proj", "ffn_up_shexp"},
           {"mlp.shared_expert.down_proj", "ffn_down_shexp"}};
 }
-
-}  // namespace
 
 Architectures qwen35_architectures() {
   return {{"qwen3next",

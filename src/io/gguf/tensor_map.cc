@@ -51,6 +51,8 @@ TensorMap::TensorMap(const File& file)
 
 std::string TensorMap::translated(const std::string& name) const {
   const auto [block, rest] = block_and_rest(name);
+  const Modules& outside = architecture_.outside_blocks;
+  if (const auto found = outside.find(rest); found != outside.end()) return found->second;
   if (const auto whole = modules_.find(rest); whole != modules_.end()) return block + whole->second;
   if (!rest.ends_with(".weight") && !rest.ends_with(".bias")) return name;
   const std::size_t end = rest.rfind('.');
