@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
+#include "text/builtin_templates.h"
 #include "text/jinja/parser.h"
 #include "text/jinja/renderer.h"
 #include "text/special_tokens.h"
@@ -52,6 +53,12 @@ Sources read_config_templates(const ModelFiles& files) {
   return sources;
 }
 
+Sources read_builtin_template(const ModelFiles& files) {
+  const Json type = files.has("config.json") ? files.json("config.json").value("model_type", Json()) : Json();
+  const std::string_view source = type.is_string() ? builtin_template(type.get<std::string>()) : "";
+  return source.empty() ? Sources() : Sources{{"default", std::string(source)}};
+}
+
 jinja::Value to_text(const std::string& text) {
   if (!is_valid_utf8(text)) fail("a string in the conversation is not valid UTF-8");
   return text;
@@ -92,6 +99,7 @@ std::optional<ChatTemplate> ChatTemplate::load(const ModelFiles& files,
                                                const std::optional<std::string>& given) {
   Sources sources = given ? Sources{{"default", *given}} : read_template_files(files);
   if (sources.empty()) sources = read_config_templates(files);
+  if (sources.empty()) sources = read_builtin_template(files);
   if (sources.empty()) return std::nullopt;
 
   auto contents = std::make_shared<Contents>();

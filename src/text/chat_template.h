@@ -12,8 +12,8 @@ namespace forerun {
 class ChatTemplate {
  public:
   // Nullopt if the model has no template. chat_template.jinja and additional_chat_templates/ override
-  // tokenizer_config.json. A template that does not parse fails only in render(), so raw prompts still work.
-  // A `given` template overrides them all, and must parse.
+  // tokenizer_config.json, and that overrides builtin_template(). A template that does not parse fails only
+  // in render(), so raw prompts still work. A `given` template overrides them all, and must parse.
   static std::optional<ChatTemplate> load(const ModelFiles& files,
                                           const std::optional<std::string>& given = {});
 

@@ -96,11 +96,14 @@ Json parts_of(const std::string& text, const ReplyRules& rules, bool is_whole = 
   return read;
 }
 
-// The syntax of a request's `template`, whose EOS token is `end`, or else of its `form`.
+// The syntax of a request's `template` or model `folder`, whose EOS token is `end`, or else of its `form`.
 std::shared_ptr<const Syntax> syntax_in(const Json& request) {
-  if (request.contains("template")) {
-    const ModelFiles no_files(std::filesystem::path(__FILE__).parent_path());
-    if (const auto chat_template = ChatTemplate::load(no_files, request["template"]))
+  if (request.contains("end")) {
+    const ModelFiles files(request.value("folder", std::filesystem::path(__FILE__).parent_path().string()));
+    const auto given = request.contains("template")
+                           ? std::optional<std::string>(request["template"].get<std::string>())
+                           : std::nullopt;
+    if (const auto chat_template = ChatTemplate::load(files, given))
       return derive_syntax(*chat_template, {request["end"]});
   }
   const std::map<std::string, ToolForm> forms{
